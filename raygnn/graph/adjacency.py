@@ -1,0 +1,192 @@
+"""Edges grouped by target, on disk. Only arrays with one entry per node are held in memory."""
+
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from raygnn.graph import chunks
+from raygnn.graph.compiled import id_dtype, kernel, offsets
+
+_BUCKET_BITS = 12
+
+
+@dataclass(frozen=True)
+class Block:
+    """The in-edges of the nodes from `start` up to `stop`."""
+
+    start: int
+    stop: int
+    indptr: np.ndarray
+    source: np.ndarray
+    value: np.ndarray
+    """An edge id or a weight for each edge. Empty where it was not asked for."""
+
+    @property
+    def degree(self) -> np.ndarray:
+        return np.diff(self.indptr)
+
+    @property
+    def target(self) -> np.ndarray:
+        return np.repeat(np.arange(self.start, self.stop, dtype=self.source.dtype), self.degree)
+
+
+class _Column:
+    """A flat file of numbers."""
+
+    def __init__(self, path: Path, dtype: np.dtype) -> None:
+        self.path, self.dtype = path, dtype
+        path.touch()
+
+    def append(self, values: np.ndarray) -> None:
+        with self.path.open("ab") as file:
+            file.write(values.data)
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return np.fromfile(self.path, self.dtype, stop - start, offset=start * self.dtype.itemsize)
+
+
+@dataclass(frozen=True)
+class Adjacency:
+    indptr: np.ndarray
+    _source: _Column
+    _value: _Column
+
+    @property
+    def nodes(self) -> int:
+        return len(self.indptr) - 1
+
+    @property
+    def edges(self) -> int:
+        return int(self.indptr[-1])
+
+    def blocks(self, *, values: bool) -> Iterator[Block]:
+        for start, stop in _spans(self.indptr):
+            yield self.block(start, stop, values=values)
+
+    def block(self, start: int, stop: int, *, values: bool) -> Block:
+        first, last = int(self.indptr[start]), int(self.indptr[stop])
+        value = self._value.read(first, last if values else first)
+        return Block(
+            start, stop, self.indptr[start : stop + 1] - first, self._source.read(first, last), value
+        )
+
+
+class EdgeSorter:
+    """An external, stable sort by target: a node's in-edges keep the order in which they were added.
+
+    Each chunk is written as a run, grouped into ranges of targets. `finish` then takes a few ranges at a time
+    from every run.
+    """
+
+    def __init__(self, scratch: Path, sources: int, targets: int) -> None:
+        self._folder = Path(tempfile.mkdtemp(dir=scratch))
+        self._sources, self._targets = sources, targets
+        self._shift = max(0, targets.bit_length() - _BUCKET_BITS)
+        self._buckets = (targets >> self._shift) + 1
+        ids = id_dtype(max(sources, targets))
+        dtypes = {"source": ids, "target": ids, "value": np.dtype(np.int64)}
+        self._columns = [_Column(self._folder / f"runs-{name}", dtype) for name, dtype in dtypes.items()]
+        self._runs: list[np.ndarray] = []
+
+    def add(self, source: np.ndarray, target: np.ndarray, value: np.ndarray) -> None:
+        arrays = [
+            np.require(array, column.dtype, ["C", "W"])
+            for array, column in zip((source, target, value), self._columns, strict=True)
+        ]
+        bounds, arrays = _grouped(arrays, 0, self._shift, self._buckets)
+        for column, array in zip(self._columns, arrays, strict=True):
+            column.append(array)
+        self._runs.append(bounds + (self._runs[-1][-1] if self._runs else 0))
+
+    def finish(self, repeats: Literal["keep", "first", "sum"]) -> Adjacency:
+        """`repeats` says what becomes of a repeated edge: it stays, or merges with the first or summed value."""
+        sources = _Column(self._folder / "source", self._columns[0].dtype)
+        values = _Column(self._folder / "value", self._columns[2].dtype)
+        indptr = np.zeros(self._targets + 1, np.int64)
+        last_seen = np.full(0 if repeats == "keep" else self._sources, -1, np.int64)
+        sizes = sum((np.diff(run) for run in self._runs), np.zeros(self._buckets, np.int64))
+        for first, last in _spans(offsets(sizes)) if self._runs else ():
+            start, stop = (min(bucket << self._shift, self._targets) for bucket in (first, last))
+            arrays = [
+                np.concatenate([column.read(int(run[first]), int(run[last])) for run in self._runs])
+                for column in self._columns
+            ]
+            bounds, (source, _, value) = _grouped(arrays, start, 0, stop - start)
+            if repeats != "keep":
+                _merge_repeats(bounds, source, value, last_seen, indptr[start], repeats == "sum")
+            sources.append(source[: bounds[-1]])
+            values.append(value[: bounds[-1]])
+            indptr[start : stop + 1] = indptr[start] + bounds
+        for column in self._columns:
+            column.path.unlink()
+        return Adjacency(indptr, sources, values)
+
+
+def both_ways(source: np.ndarray, target: np.ndarray, value: np.ndarray) -> list[np.ndarray]:
+    """Follow each edge with its reverse."""
+    return [np.stack(pair, axis=1).ravel() for pair in ((source, target), (target, source), (value, value))]
+
+
+def _spans(indptr: np.ndarray) -> Iterator[tuple[int, int]]:
+    """Cut rows into spans of about one chunk of edges. A longer row is a span of its own."""
+    start, rows = 0, len(indptr) - 1
+    while start < rows:
+        fitting = int(np.searchsorted(indptr, indptr[start] + chunks.CHUNK_EDGES, side="right")) - 1
+        stop = min(max(fitting, start + 1), rows)
+        yield start, stop
+        start = stop
+
+
+def _grouped(
+    arrays: list[np.ndarray], low: int, shift: int, groups: int
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    bounds = np.zeros(groups + 2, np.int64)
+    (source, target, value), out = arrays, [np.empty_like(array) for array in arrays]
+    _counting_sort(source, target, value, low, shift, bounds, out[0], out[1], out[2])
+    return bounds[:-1], out
+
+
+@kernel
+def _counting_sort(
+    source: np.ndarray,
+    target: np.ndarray,
+    value: np.ndarray,
+    low: int,
+    shift: int,
+    bounds: np.ndarray,
+    source_out: np.ndarray,
+    target_out: np.ndarray,
+    value_out: np.ndarray,
+) -> None:
+    for edge in range(len(target)):
+        bounds[((target[edge] - low) >> shift) + 2] += 1
+    for group in range(2, len(bounds)):
+        bounds[group] += bounds[group - 1]
+    for edge in range(len(target)):
+        cursor = ((target[edge] - low) >> shift) + 1
+        place = bounds[cursor]
+        bounds[cursor] += 1
+        source_out[place], target_out[place], value_out[place] = source[edge], target[edge], value[edge]
+
+
+@kernel
+def _merge_repeats(
+    indptr: np.ndarray, source: np.ndarray, value: np.ndarray, last_seen: np.ndarray, base: int, add: bool
+) -> None:
+    """Compact the rows in place. `last_seen` holds where, in the whole file, each source was last written."""
+    kept, begin = 0, 0
+    for row in range(len(indptr) - 1):
+        row_start, end = base + kept, indptr[row + 1]
+        for edge in range(begin, end):
+            seen = last_seen[source[edge]]
+            if seen < row_start:
+                last_seen[source[edge]] = base + kept
+                source[kept], value[kept] = source[edge], value[edge]
+                kept += 1
+            elif add:
+                value[seen - base] += value[edge]
+        indptr[row + 1], begin = kept, end

@@ -1,0 +1,142 @@
+"""From a source's chunks to a store: check, sort, partition, write."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from raygnn.graph.adjacency import Adjacency, EdgeSorter, both_ways
+from raygnn.graph.chunks import EdgeSet, GraphInput, NodeSet
+from raygnn.graph.compiled import kernel, mix, offsets
+from raygnn.graph.manifest import EdgeType, Features, Manifest, NodeType, Targets
+from raygnn.graph.splits import TRAIN, assign_splits
+from raygnn.graph.writer import StoreWriter
+from raygnn.spec.errors import InputError, counted
+from raygnn.spec.graph import Split
+
+# Features are kept sparse when they are at least this wide and at most this full.
+SPARSE_FROM_WIDTH, SPARSE_UP_TO_DENSITY = 64, 0.1
+
+
+@dataclass(frozen=True)
+class _SortedEdges:
+    adjacency: Adjacency
+    source_type: int
+    target_type: int
+    symmetric: bool
+
+
+def build_store(
+    graph: GraphInput, folder: Path, scratch: Path, *, partitions: int, split: Split | None, fingerprint: str
+) -> None:
+    """Fill the empty `folder`. What is left in `scratch` is the caller's to remove."""
+    notes = list(graph.notes)
+    type_names = [nodes.name for nodes in graph.nodes]
+    labelled_type = type_names.index(graph.labels.node_type)
+    splits = assign_splits(graph.labels, split, notes)
+    features = [_inspect_features(nodes) for nodes in graph.nodes]
+    counts = [nodes.count for nodes in graph.nodes]
+
+    edges = [_sort_edges(edge_set, type_names, counts, scratch, notes) for edge_set in graph.edges]
+    seeds = offsets(np.array(counts))[labelled_type] + np.flatnonzero(splits == TRAIN)
+    writer = StoreWriter(folder, _assign_parts(edges, counts, seeds, partitions, scratch), partitions)
+    edge_types = []
+    for index, (edge_set, done) in enumerate(zip(graph.edges, edges, strict=True)):
+        ends = done.source_type, done.target_type
+        sizes, cut = writer.write_edges(index, done.adjacency, *ends)
+        edge_types.append(EdgeType(edge_set.name, *ends, sizes, cut, index if edge_set.undirected else None))
+
+    node_types = []
+    for index, nodes in enumerate(graph.nodes):
+        bounds = writer.write_nodes(index, nodes, features[index])
+        node_types.append(NodeType(nodes.name, bounds, features[index], nodes.ids is not None))
+    split_sizes = writer.write_targets(labelled_type, graph.labels.y, splits)
+    targets = Targets(labelled_type, graph.labels.classes, split_sizes)
+    files = {name: (folder / name).stat().st_size for name in sorted(writer.names)}
+    Manifest(fingerprint, node_types, edge_types, targets, files, notes).write(folder)
+
+
+def _inspect_features(nodes: NodeSet) -> Features:
+    """Refuse values that are not finite before any long work starts, and choose the layout."""
+    done, filled = 0, 0
+    for chunk in nodes.features():
+        values = chunk.data if isinstance(chunk, csr_array) else chunk
+        if not np.isfinite(values).all():
+            dense = chunk.toarray() if isinstance(chunk, csr_array) else chunk
+            row, column = (int(index) for index in np.argwhere(~np.isfinite(dense))[0])
+            found = "missing or NaN" if np.isnan(dense[row, column]) else "infinite or too large for float32"
+            raise InputError(
+                f"{nodes.locate(done + row, column)} is {found}. Features must be finite numbers: "
+                "fill in such values, or leave that feature out"
+            )
+        done += chunk.shape[0]
+        filled += int(np.count_nonzero(values))
+    assert done == nodes.count
+    sparse = nodes.width >= SPARSE_FROM_WIDTH and filled <= SPARSE_UP_TO_DENSITY * nodes.count * nodes.width
+    return Features(nodes.groups, "float32", "sparse" if sparse else "dense")
+
+
+def _sort_edges(
+    edges: EdgeSet, type_names: list[str], counts: list[int], scratch: Path, notes: list[str]
+) -> _SortedEdges:
+    """Group edges by target. An edge's id is its row in the input."""
+    source_type, target_type = type_names.index(edges.source_type), type_names.index(edges.target_type)
+    assert source_type == target_type or not edges.undirected
+    sorter = EdgeSorter(scratch, counts[source_type], counts[target_type])
+    rows, loops, asymmetry = 0, 0, 0
+    for chunk in edges.chunks():
+        source, target = (np.array(ends, np.int64) for ends in (chunk.source, chunk.target))
+        edge_id = np.arange(rows, rows + len(source))
+        rows += len(source)
+        if edges.undirected:
+            loops += int(np.count_nonzero(source == target))
+            sorter.add(*both_ways(source, target, edge_id))
+        else:
+            asymmetry += int(_asymmetry(source, target))
+            sorter.add(source, target, edge_id)
+    adjacency = sorter.finish("first" if edges.undirected else "keep")
+    if edges.undirected and adjacency.edges < 2 * rows - loops:
+        notes.append(
+            f"Making the graph undirected merged repeated edges: {counted(rows, 'row')} gave "
+            f"{counted(adjacency.edges, 'edge')}, counting each direction."
+        )
+    symmetric = source_type == target_type and asymmetry % 2**64 == 0
+    return _SortedEdges(adjacency, source_type, target_type, symmetric)
+
+
+@kernel
+def _asymmetry(source: np.ndarray, target: np.ndarray) -> np.uint64:
+    """A checksum that sums to 0, modulo 2**64, over edges that all have their reverse."""
+    total, zero = np.uint64(0), np.uint64(0)
+    for edge in range(len(source)):
+        total += mix(mix(zero, source[edge]), target[edge]) - mix(mix(zero, target[edge]), source[edge])
+    return total
+
+
+def _assign_parts(
+    edges: list[_SortedEdges], counts: list[int], seeds: np.ndarray, partitions: int, scratch: Path
+) -> list[np.ndarray]:
+    """Partition the nodes of all types as one undirected graph. Return each type's share of the result."""
+    if partitions == 1:
+        return [np.zeros(count, np.int16) for count in counts]
+    from raygnn.graph.partitioner.multilevel import partition
+
+    first = offsets(np.array(counts))
+    total = int(first[-1])
+    balanced = np.zeros((total, 3), np.int64)
+    balanced[:, 0] = 1
+    for edge in edges:
+        balanced[first[edge.target_type] : first[edge.target_type + 1], 1] += np.diff(edge.adjacency.indptr)
+    balanced[seeds, 2] = 1
+
+    if len(counts) == len(edges) == 1 and edges[0].symmetric:
+        undirected = edges[0].adjacency
+    else:
+        sorter = EdgeSorter(scratch, total, total)
+        for edge in edges:
+            for block in edge.adjacency.blocks(values=True):
+                ends = block.source + first[edge.source_type], block.target + first[edge.target_type]
+                sorter.add(*both_ways(*ends, block.value))
+        undirected = sorter.finish("keep")
+    return np.split(partition(undirected, balanced, partitions, scratch), first[1:-1])

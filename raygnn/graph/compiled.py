@@ -1,0 +1,72 @@
+"""What every Numba kernel shares: how it is compiled, a hash, and ranges as index arrays."""
+
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+import numba
+import numpy as np
+
+_Function = TypeVar("_Function", bound=Callable[..., object])
+
+# The constants of SplitMix64 (Steele, Lea and Flood, 2014).
+GOLDEN = 0x9E3779B97F4A7C15
+MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
+MIX_LAST_SHIFT = 31
+
+
+def kernel(function: _Function) -> _Function:
+    """Compile on first use, without the GIL, and keep the result on disk where there is a place for it."""
+    try:
+        return cast(_Function, numba.njit(cache=True, nogil=True)(function))
+    except RuntimeError:
+        return cast(_Function, numba.njit(nogil=True)(function))
+
+
+def read_only(array: np.ndarray) -> np.ndarray:
+    """Numba compiles apart for writable and read-only arrays. Mapped files and Ray give the latter."""
+    view = np.ascontiguousarray(array).view()
+    view.flags.writeable = False
+    return view
+
+
+@kernel
+def mix(key: np.uint64, counter: int) -> np.uint64:
+    """Return the `counter`-th random number of the stream `key`. It can be the key of another stream."""
+    bits = np.uint64(key) + (np.uint64(counter) + np.uint64(1)) * np.uint64(GOLDEN)
+    bits = (bits ^ (bits >> np.uint64(MIX_ROUNDS[0][0]))) * np.uint64(MIX_ROUNDS[0][1])
+    bits = (bits ^ (bits >> np.uint64(MIX_ROUNDS[1][0]))) * np.uint64(MIX_ROUNDS[1][1])
+    return bits ^ (bits >> np.uint64(MIX_LAST_SHIFT))
+
+
+def offsets(counts: np.ndarray) -> np.ndarray:
+    """Return the running sum of `counts`, from 0: the `indptr` of rows that long."""
+    result = np.zeros(len(counts) + 1, np.int64)
+    np.cumsum(counts, out=result[1:])
+    return result
+
+
+def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Return `arange(start, start + count)` for each pair, joined."""
+    starts, counts = (read_only(array.astype(np.int64, copy=False)) for array in (starts, counts))
+    positions = np.empty(counts.sum(), np.int64)
+    _fill_ranges(starts, counts, positions)
+    return positions
+
+
+@kernel
+def _fill_ranges(starts: np.ndarray, counts: np.ndarray, positions: np.ndarray) -> None:
+    filled = 0
+    for row in range(len(starts)):
+        for step in range(counts[row]):
+            positions[filled + step] = starts[row] + step
+        filled += counts[row]
+
+
+def id_dtype(count: int) -> np.dtype:
+    return np.dtype(np.int32 if count < 2**31 else np.int64)
+
+
+def group_by(keys: np.ndarray, groups: int) -> list[np.ndarray]:
+    """Return, for each key below `groups`, the positions that hold it, in order."""
+    order = np.argsort(keys.astype(np.uint16), kind="stable")
+    return np.split(order, np.cumsum(np.bincount(keys, minlength=groups))[:-1])

@@ -1,0 +1,168 @@
+"""The store's table of contents, and where its arrays lie. `docs/formats.md` describes the format."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Literal
+
+from raygnn.spec.errors import InputError
+from raygnn.storage.atomic import write_json
+
+STORE_FORMAT, STORE_VERSION = "raygnn-store", 1
+MANIFEST = "manifest.json"
+SPLITS = ("train", "val", "test", "other")
+TARGETS = "targets"
+
+
+@dataclass(frozen=True)
+class FeatureGroup:
+    """Neighbouring columns of the feature matrix that come from one column or file of the input."""
+
+    name: str
+    width: int
+    categories: list[str] | None = None
+    """For a one-hot group, the value that each column stands for."""
+
+
+@dataclass(frozen=True)
+class Features:
+    groups: list[FeatureGroup]
+    dtype: Literal["float32"]
+    layout: Literal["dense", "sparse"]
+
+    @property
+    def width(self) -> int:
+        return sum(group.width for group in self.groups)
+
+
+@dataclass(frozen=True)
+class NodeType:
+    name: str
+    offsets: list[int]
+    """Partition p owns the global ids from `offsets[p]` up to `offsets[p + 1]`."""
+    features: Features
+    has_ids: bool
+
+    @property
+    def count(self) -> int:
+        return self.offsets[-1]
+
+
+@dataclass(frozen=True)
+class EdgeType:
+    name: str
+    source_type: int
+    target_type: int
+    counts: list[int]
+    """Per partition. An edge lives with its target."""
+    cut: int
+    reverse: int | None
+    """The edge type in which the same edge id is the reverse edge."""
+
+
+@dataclass(frozen=True)
+class Targets:
+    node_type: int
+    classes: list[str] | list[int] | list[bool]
+    counts: dict[str, list[int]]
+    """Per split, then per partition."""
+
+    def size(self, split: str) -> int:
+        return sum(self.counts[split])
+
+
+@dataclass(frozen=True)
+class Manifest:
+    fingerprint: str
+    """Of the input, whatever the number of partitions."""
+    node_types: list[NodeType]
+    edge_types: list[EdgeType]
+    targets: Targets
+    files: dict[str, int]
+    """The size of each file."""
+    notes: list[str]
+
+    @property
+    def partitions(self) -> int:
+        return len(self.node_types[0].offsets) - 1
+
+    @property
+    def nodes(self) -> int:
+        return sum(node_type.count for node_type in self.node_types)
+
+    @property
+    def edges(self) -> int:
+        return sum(sum(edge_type.counts) for edge_type in self.edge_types)
+
+    @property
+    def cut(self) -> int:
+        return sum(edge_type.cut for edge_type in self.edge_types)
+
+    def loads(self) -> dict[str, list[int]]:
+        """Return what is balanced, per partition."""
+        parts = range(self.partitions)
+        return {
+            "nodes": [sum(t.offsets[p + 1] - t.offsets[p] for t in self.node_types) for p in parts],
+            "edges": [sum(t.counts[p] for t in self.edge_types) for p in parts],
+            "seeds": self.targets.counts["train"],
+        }
+
+    def files_in(self, folder: str) -> dict[str, int]:
+        return {name: size for name, size in self.files.items() if name.startswith(f"{folder}/")}
+
+    def write(self, store: Path) -> None:
+        write_json(store / MANIFEST, {"format": STORE_FORMAT, "version": STORE_VERSION, **asdict(self)})
+
+
+def part_folder(partition: int) -> str:
+    return f"parts/{partition}"
+
+
+def node_file(partition: int, node_type: int, array: str) -> str:
+    return f"{part_folder(partition)}/nodes/{node_type}/{array}.npy"
+
+
+def edge_file(partition: int, edge_type: int, array: str) -> str:
+    return f"{part_folder(partition)}/edges/{edge_type}/{array}.npy"
+
+
+def target_file(split: str, array: str) -> str:
+    return f"{TARGETS}/{split}/{array}.npy"
+
+
+def global_id_file(node_type: int) -> str:
+    return f"nodes/{node_type}/global_id.npy"
+
+
+def user_id_file(node_type: int) -> str:
+    return f"nodes/{node_type}/ids.arrow"
+
+
+def read_manifest(store: Path) -> Manifest:
+    """Read a store's manifest, and check that every file it lists is there at its size."""
+    from pydantic import TypeAdapter  # Actors get their manifest from the driver, and skip this import.
+
+    remedy = "Write it again with raygnn partition"
+    try:
+        values = json.loads((store / MANIFEST).read_bytes())
+    except OSError as error:
+        raise InputError(
+            f"{store} is not a store: {MANIFEST}: {error.strerror}. Give what raygnn partition wrote"
+        ) from None
+    except ValueError:
+        values = None
+    if not isinstance(values, dict) or values.get("format") != STORE_FORMAT:
+        raise InputError(f"{store / MANIFEST} is not the manifest of a raygnn store. {remedy}")
+    if values.get("version") != STORE_VERSION:
+        raise InputError(
+            f"{store} has format version {values.get('version')}, and this raygnn reads version "
+            f"{STORE_VERSION}. Upgrade raygnn"
+        )
+    try:
+        manifest = TypeAdapter(Manifest).validate_python(values)
+    except ValueError:
+        raise InputError(f"{store / MANIFEST} is damaged. {remedy}") from None
+    for name, size in manifest.files.items():
+        if not (store / name).is_file() or (store / name).stat().st_size != size:
+            raise InputError(f"{store / name} is missing or cut short, so the store is damaged. {remedy}")
+    return manifest

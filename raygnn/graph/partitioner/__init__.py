@@ -1,0 +1,1 @@
+"""Balanced min-cut partitioning that keeps the edges on disk."""

@@ -1,0 +1,64 @@
+"""A shard as tensors. Lists run over the store's node types and edge types."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+
+def row_of_each_entry(indptr: Tensor, entries: int) -> Tensor:
+    return torch.repeat_interleave(indptr.diff(), output_size=entries)
+
+
+@dataclass(frozen=True)
+class SparseFeatures:
+    indptr: Tensor
+    column: Tensor
+    value: Tensor
+    width: int
+    entries_in_first: dict[int, int]
+    """`indptr` at the end of each hop, kept on the host so that slicing never waits for the device."""
+
+    def to_dense(self) -> Tensor:
+        dense = self.value.new_zeros(len(self.indptr) - 1, self.width)
+        dense[row_of_each_entry(self.indptr, len(self.column)), self.column] = self.value
+        return dense
+
+
+@dataclass(frozen=True)
+class NodeBatch:
+    x: Tensor | SparseFeatures
+    hop_ends: list[int]
+    """The number of nodes within 0, 1, 2, ... hops of the seeds."""
+
+
+@dataclass(frozen=True)
+class EdgeBatch:
+    """Edges in compressed rows, a row per target. Targets are the first nodes of their type."""
+
+    indptr: Tensor
+    source: Tensor
+    hop_ends: list[int]
+    """The number of edges into the nodes within 0, 1, 2, ... hops."""
+    degree: Tensor
+    """Each target's in-degree in the whole graph."""
+    input_id: Tensor
+    """Each target's input id."""
+    plain_degree: Tensor | None = None
+    """For models that ask: the in-degree without self loops of every node of the target type."""
+
+    @cached_property
+    def target(self) -> Tensor:
+        return row_of_each_entry(self.indptr, len(self.source))
+
+
+@dataclass(frozen=True)
+class Batch:
+    nodes: list[NodeBatch]
+    edges: list[EdgeBatch]
+    y: Tensor
+    """A label for each seed, or -1."""
+    key: int
+    """The step's random key."""
+    shard: int

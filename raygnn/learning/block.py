@@ -1,0 +1,88 @@
+"""The part of a subgraph that one layer needs, and the two products that layers are made of."""
+
+from dataclasses import dataclass
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from raygnn.learning.batch import Batch, EdgeBatch, SparseFeatures
+
+Features = Tensor | SparseFeatures
+_GATHER_COST = 16  # of moving one value along an edge, in multiply-adds of a matrix product
+
+
+@dataclass(frozen=True)
+class Block:
+    """The edges into the first `targets` nodes. A layer computes those rows and no others."""
+
+    all_edges: EdgeBatch
+    targets: int
+    edges: int
+
+    @classmethod
+    def within(cls, hops: int, batch: Batch) -> "Block":
+        (nodes,), (edges,) = batch.nodes, batch.edges
+        return cls(edges, nodes.hop_ends[hops], edges.hop_ends[hops])
+
+    @property
+    def indptr(self) -> Tensor:
+        return self.all_edges.indptr[: self.targets + 1]
+
+    @property
+    def source(self) -> Tensor:
+        return self.all_edges.source[: self.edges]
+
+    @property
+    def target(self) -> Tensor:
+        return self.all_edges.target[: self.edges]
+
+    @property
+    def input_id(self) -> Tensor:
+        return self.all_edges.input_id[: self.targets]
+
+    @property
+    def sample_size(self) -> Tensor:
+        """For each target, and at least 1, so that it can divide."""
+        return self.indptr.diff().clamp_(min=1)
+
+    @property
+    def sampling_ratio(self) -> Tensor:
+        """For each target, what turns a sum over its sample into an estimate of the sum over all its edges."""
+        return self.all_edges.degree[: self.targets] / self.sample_size
+
+    def sum(self, x: Tensor, edge_weight: Tensor) -> Tensor:
+        return weighted_sum(x, self.indptr, self.source, edge_weight)
+
+    def convolve(
+        self, x: Features, weight: Tensor, edge_weight: Tensor, own_weight: Tensor | None = None
+    ) -> Tensor:
+        """Return `A x Wᵀ`, multiplied in the cheaper order. `A` has `own_weight` on its diagonal."""
+
+        def propagate(h: Tensor) -> Tensor:
+            total = self.sum(h, edge_weight)
+            if own_weight is None:
+                return total
+            return total.addcmul(h[: self.targets], own_weight.to(h.dtype).view(-1, 1))
+
+        if isinstance(x, Tensor):
+            narrowing = weight.shape[1] - weight.shape[0]
+            if (len(x) - self.targets) * weight.numel() >= _GATHER_COST * self.edges * narrowing:
+                return F.linear(propagate(x), weight)
+        return propagate(project(x, weight))
+
+
+def project(x: Features, weight: Tensor, bias: Tensor | None = None, rows: int | None = None) -> Tensor:
+    """A linear layer on the first `rows` of `x`, or on all."""
+    if isinstance(x, Tensor):
+        return F.linear(x if rows is None else x[:rows], weight, bias)
+    entries = len(x.column) if rows is None else x.entries_in_first[rows]
+    indptr = x.indptr if rows is None else x.indptr[: rows + 1]
+    out = weighted_sum(weight.t().contiguous(), indptr, x.column[:entries], x.value[:entries])
+    return out if bias is None else out + bias
+
+
+def weighted_sum(table: Tensor, indptr: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+    """A sparse matrix times `table`, fused: no row is copied per edge, on the CPU or on CUDA."""
+    return F.embedding_bag(
+        index, table, indptr, mode="sum", per_sample_weights=weight.to(table.dtype), include_last_offset=True
+    )

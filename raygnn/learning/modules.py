@@ -1,0 +1,57 @@
+"""Builds a recipe's module, and moves its weights to and from safetensors."""
+
+import pickle
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from raygnn.learning.networks import BuiltIn, Network, Users
+from raygnn.learning.recipe import Recipe
+from raygnn.learning.user_errors import users_code
+from raygnn.learning.user_models import import_object
+from raygnn.spec.errors import InputError
+
+
+def build_module(recipe: Recipe) -> nn.Module:
+    made: Any = import_object(recipe.import_path) if recipe.shipped is None else None
+    with users_code():
+        if recipe.shipped is not None:
+            made = pickle.loads(recipe.shipped)
+        module = made if recipe.args is None else made(**recipe.args)
+    if not isinstance(module, nn.Module):
+        raise InputError(
+            f"model.import: {recipe.import_path} made a {type(module).__name__}, not a torch module"
+        )
+    return module
+
+
+def build_network(recipe: Recipe, outputs: int, seed: int) -> Network:
+    torch.manual_seed(seed)
+    module = build_module(recipe)
+    return Users(module, outputs) if recipe.built_in is None else BuiltIn(recipe.built_in, module)
+
+
+def copy_weights(module: nn.Module) -> dict[str, Tensor]:
+    """Copy to the host, untying shared tensors, which safetensors refuses."""
+    return {
+        name: value.detach().to("cpu", copy=True).contiguous()
+        for name, value in module.state_dict().items()
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    }
+
+
+def load_weights(module: nn.Module, weights: dict[str, Tensor]) -> None:
+    module.load_state_dict({**_not_saved(module), **weights})
+
+
+def to_bytes(weights: dict[str, Tensor]) -> bytes:
+    return safetensors.torch.save(weights)
+
+
+def _not_saved(module: nn.Module) -> dict[str, Any]:
+    state = module.state_dict().items()
+    return {
+        name: value for name, value in state if not isinstance(value, Tensor) or nn.parameter.is_lazy(value)
+    }

@@ -1,0 +1,88 @@
+"""A network runs a plain PyG module on a `Batch`, and returns the seeds' outputs."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch_geometric.nn import MessagePassing
+
+from raygnn.learning import layers
+from raygnn.learning.batch import Batch
+from raygnn.learning.block import Block
+from raygnn.learning.dropout import dropout_mask
+from raygnn.learning.user_errors import users_code
+from raygnn.sampling.kernels import derive_key
+from raygnn.spec.errors import InputError
+
+
+class Network(nn.Module):
+    needs_degrees = False
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module: Any = module
+
+
+class BuiltIn(Network):
+    """PyG's `GraphSAGE`, `GCN`, `GAT` or `GIN`, on the fused and layer-trimmed path."""
+
+    def __init__(self, name: str, module: nn.Module) -> None:
+        super().__init__(module)
+        self.needs_degrees = name == "gcn"
+        self._layer = getattr(layers, name)
+
+    def forward(self, batch: Batch) -> Tensor:
+        x: Any = batch.nodes[0].x
+        for depth, conv in enumerate(self.module.convs):
+            hops_left = len(self.module.convs) - 1 - depth
+            block = Block.within(hops_left, batch)
+            x = self._layer(conv, x, block, partial(self._drop, derive_key(batch.key, "edges", depth)))
+            if hops_left:
+                x = self._drop(derive_key(batch.key, "nodes", depth), x.relu_(), block.input_id)
+        return x
+
+    def _drop(self, key: int, x: Tensor, ids: Tensor) -> Tensor:
+        p = self.module.dropout.p
+        return x * dropout_mask(ids, x.shape[1], p, key).to(x.dtype) if self.training and p else x
+
+
+class Users(Network):
+    """Any module with `forward(x, edge_index)`. It sees the whole subgraph, as under PyG's `NeighborLoader`."""
+
+    def __init__(self, module: nn.Module, outputs: int) -> None:
+        super().__init__(module)
+        self._outputs = outputs
+        for layer in module.modules():
+            # A layer that caches its first graph would apply it to every later subgraph.
+            if isinstance(layer, MessagePassing) and getattr(layer, "cached", False):
+                layer.cached = False
+                for name in vars(layer):
+                    if name.startswith("_cached_"):
+                        setattr(layer, name, None)
+
+    def forward(self, batch: Batch) -> Tensor:
+        (nodes,), (edges,) = batch.nodes, batch.edges
+        x = nodes.x if isinstance(nodes.x, Tensor) else nodes.x.to_dense()
+        edge_index = torch.stack([edges.source, edges.target]).long()
+        seed_generators(derive_key(batch.key, "shard", batch.shard), x.device)
+        with users_code():
+            out = self.module(x, edge_index)
+        if (
+            not isinstance(out, Tensor)
+            or out.dim() != 2
+            or len(out) != len(x)
+            or out.shape[1] < self._outputs
+        ):
+            found = f"shape {list(out.shape)}" if isinstance(out, Tensor) else f"a {type(out).__name__}"
+            raise InputError(
+                f"model: {type(self.module).__name__}.forward returned {found} for {len(x)} nodes. It must "
+                f"return a row for each node, with a score for each of the {self._outputs} classes"
+            )
+        return out[: nodes.hop_ends[0]]
+
+
+def seed_generators(key: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(key)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(key)

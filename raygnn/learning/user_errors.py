@@ -1,0 +1,48 @@
+"""Errors in the user's own code, carried from an actor to the driver with only the user's frames."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from raygnn.spec.errors import RunError
+
+_OUR_FOLDER = str(Path(__file__).parent.parent) + "/"
+_Frames = list[tuple[str, int, str, None]]
+
+
+class ModelError(RunError):
+    """Source lines are looked up when it is shown, since only the driver knows a notebook's cells."""
+
+    def __init__(self, chain: list[tuple[_Frames, str]]) -> None:
+        super().__init__(chain)
+
+    def __str__(self) -> str:
+        parts = [
+            "Traceback (most recent call last):\n" + "".join(traceback.format_list(frames)) + last_line
+            for frames, last_line in self.args[0]
+        ]
+        return "The model raised an error.\n\n" + "\nwhich led to:\n\n".join(parts).rstrip()
+
+
+@contextmanager
+def users_code() -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit) as error:
+        raise ModelError(_chain(error)) from None
+
+
+def _chain(error: BaseException) -> list[tuple[_Frames, str]]:
+    frames = [
+        (frame.f_code.co_filename, line, frame.f_code.co_name, None)
+        for frame, line in traceback.walk_tb(error.__traceback__)
+        if not _is_plumbing(frame.f_code.co_filename)
+    ]
+    earlier = _chain(error.__cause__) if error.__cause__ not in (None, error) and error.__cause__ else []
+    return [*earlier, (frames, "".join(traceback.format_exception_only(error)))]
+
+
+def _is_plumbing(file: str) -> bool:
+    ends = ("torch/nn/modules/module.py", "/contextlib.py", "/importlib/__init__.py")
+    return file.startswith((_OUR_FOLDER, "<frozen importlib")) or file.endswith(ends)

@@ -1,0 +1,149 @@
+"""The driver's side of a user's model: finding it, and packing it for nodes that do not have its code."""
+
+import importlib
+import inspect
+import operator
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import cloudpickle
+import xxhash
+
+from raygnn.learning.recipe import Recipe
+from raygnn.learning.user_errors import users_code
+from raygnn.spec.errors import InputError, suggest
+from raygnn.storage import fingerprints
+
+_GENERATED = ("_propagate", "_edge_updater")  # modules that PyG writes for each MessagePassing class
+
+
+def import_object(import_path: str, folders: tuple[Path, ...] = ()) -> Any:
+    """Import `module:Name`, looking in `folders` and the current folder first."""
+    module_name, _, name = import_path.partition(":")
+    with _searching([*folders, Path.cwd()]) as searched:
+        with users_code():
+            module = _import_if_there(module_name)
+        if module is None:
+            raise InputError(
+                f"model.import: there is no module {module_name!r} in {' or '.join(searched)}, and none is "
+                "installed. Put it beside the job file"
+            )
+    try:
+        return operator.attrgetter(name)(module)
+    except AttributeError:
+        public = [
+            each for each, value in vars(module).items() if callable(value) and not each.startswith("_")
+        ]
+        raise InputError(f"model.import: {module_name} has no {name!r}. {suggest(name, public)}") from None
+
+
+class UserModel:
+    """A module object, or the class or function that an import path names."""
+
+    def __init__(
+        self, given: Any, import_path: str, args: dict[str, Any] | None, folders: tuple[Path, ...]
+    ) -> None:
+        self._given, self._import_path, self._args = given, import_path, args
+        self._own_modules = _modules_under([*folders, Path.cwd()])
+        self._sizes_wanted = [] if args is None else _check_arguments(given, import_path, args)
+        self._shipped = self._pickle()
+
+    def recipe(self, inputs: int, outputs: int) -> Recipe:
+        sizes = {"in_channels": inputs, "out_channels": outputs}
+        args = None if self._args is None else {name: sizes[name] for name in self._sizes_wanted} | self._args
+        return Recipe(self._import_path, args, shipped=self._shipped)
+
+    def fingerprint(self) -> str:
+        """Changes with the source of the model's class or file, and with a module object's weights."""
+        if self._args is not None:
+            return fingerprints.of_value(_source(inspect.getmodule(self._given)))
+        from raygnn.learning.modules import copy_weights, to_bytes
+
+        classes = sorted({_source(type(layer)) for layer in self._given.modules()})
+        weights = xxhash.xxh3_128_hexdigest(to_bytes(copy_weights(self._given)))
+        return fingerprints.of_value([repr(self._given), classes, weights])
+
+    def _pickle(self) -> bytes:
+        registered = cloudpickle.list_registry_pickle_by_value()
+        added = [module for module in self._own_modules if module.__name__ not in registered]
+        for module in added:
+            cloudpickle.register_pickle_by_value(module)
+        try:
+            return cloudpickle.dumps(self._given)
+        except Exception as error:
+            raise InputError(
+                f"model: {self._import_path} cannot be sent to the trainers: {error}. Remove open files, locks "
+                "and the like from the module and from the globals that it uses"
+            ) from None
+        finally:
+            for module in added:
+                cloudpickle.unregister_pickle_by_value(module)
+
+
+def _check_arguments(make: Any, import_path: str, args: dict[str, Any]) -> list[str]:
+    """Return those of `in_channels` and `out_channels` that `make` takes."""
+    if not callable(make):
+        raise InputError(
+            f"model.import: {import_path} is a {type(make).__name__}. Name a class or a function"
+        )
+    signature = inspect.signature(make)
+    wanted = [name for name in ("in_channels", "out_channels") if name in signature.parameters]
+    try:
+        signature.bind(**{**dict.fromkeys(wanted), **args})
+    except TypeError as error:
+        names = ", ".join(signature.parameters) or "no arguments"
+        raise InputError(f"model.args: {error}. {import_path} takes {names}") from None
+    return wanted
+
+
+def _import_if_there(name: str) -> ModuleType | None:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        if f"{name}.".startswith(f"{error.name}."):
+            return None
+        raise
+
+
+@contextmanager
+def _searching(folders: list[Path]) -> Iterator[list[str]]:
+    names = list(dict.fromkeys(map(str, folders)))
+    sys.path[:0] = names
+    importlib.invalidate_caches()
+    try:
+        yield names
+    finally:
+        for name in names:
+            sys.path.remove(name)
+
+
+def _modules_under(folders: list[Path]) -> list[ModuleType]:
+    """The loaded modules that are the user's own files, and those that PyG generated for the user's layers."""
+    installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+    script_folder = [Path(sys.path[0]).resolve()] if sys.path and sys.path[0] else []
+    roots = tuple(f"{folder}/" for folder in (*folders, *script_folder))
+    own = []
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if not isinstance(file, str) or module.__name__ != name or name.partition(".")[0] == "raygnn":
+            continue
+        generated = name.endswith(_GENERATED) and not name.startswith("torch_geometric.")
+        local = file.startswith(roots) and not file.startswith(installed) and "-packages/" not in file
+        if file.endswith(".py") and (generated or local):
+            own.append(module)
+    return own
+
+
+def _source(thing: Any) -> str:
+    try:
+        return inspect.getsource(thing)
+    except (OSError, TypeError):
+        # A notebook's classes have no source, though their methods have byte code.
+        methods = [value.__code__ for value in vars(thing).values() if inspect.isfunction(value)]
+        constants = [[c for c in code.co_consts if not inspect.iscode(c)] for code in methods]
+        return repr([[(code.co_code, code.co_names) for code in methods], constants])

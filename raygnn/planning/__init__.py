@@ -1,0 +1,1 @@
+"""Pure functions from a snapshot of the cluster to a decision."""

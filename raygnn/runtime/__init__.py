@@ -1,0 +1,1 @@
+"""Ray actors, the launcher and the controller."""

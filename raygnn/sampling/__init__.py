@@ -1,0 +1,1 @@
+"""The step schedule, neighbour sampling and feature gathering."""

@@ -1,0 +1,79 @@
+"""One partition's arrays, and the questions that can be asked of them. Nodes are named by global id."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from raygnn.graph.compiled import ranges
+from raygnn.graph.manifest import Manifest, edge_file, node_file, part_folder
+from raygnn.sampling import kernels
+from raygnn.storage.local_copy import LocalArrays
+
+
+@dataclass(frozen=True)
+class Drawn:
+    """Sampled in-neighbours of some nodes, node after node."""
+
+    degree: np.ndarray
+    input_id: np.ndarray
+    source: np.ndarray
+
+
+@dataclass(frozen=True)
+class SparseRows:
+    lengths: np.ndarray
+    column: np.ndarray
+    value: np.ndarray
+
+
+def partition_files(manifest: Manifest, index: int) -> dict[str, int]:
+    """The files that training reads, with their sizes."""
+    files = manifest.files_in(part_folder(index))
+    return {name: size for name, size in files.items() if not name.endswith("/edge_id.npy")}
+
+
+class Partition:
+    def __init__(self, manifest: Manifest, index: int, arrays: LocalArrays) -> None:
+        self._manifest, self._index = manifest, index
+        self._arrays = {name: arrays.map(name) for name in partition_files(manifest, index)}
+
+    def draw(self, nodes: np.ndarray, edge_type: int, fan_out: int, key: int) -> Drawn:
+        node_type = self._manifest.edge_types[edge_type].target_type
+        rows, indptr = self._rows(nodes, node_type), self._edge_array(edge_type, "indptr")
+        starts = indptr[rows]
+        degree, input_id = indptr[rows + 1] - starts, self._node_array(node_type, "input_id")[rows]
+        positions = kernels.choose(starts, degree, input_id, fan_out, key)
+        return Drawn(degree, input_id, self._edge_array(edge_type, "source").take(positions))
+
+    def degrees(self, nodes: np.ndarray, edge_type: int) -> np.ndarray:
+        """In-degrees in the whole graph, without self loops."""
+        rows = self._rows(nodes, self._manifest.edge_types[edge_type].target_type)
+        return self._edge_array(edge_type, "degree")[rows].astype(np.float32)
+
+    def sparse_rows(self, nodes: np.ndarray, node_type: int) -> SparseRows:
+        rows, indptr = self._rows(nodes, node_type), self._node_array(node_type, "x_indptr")
+        lengths = indptr[rows + 1] - indptr[rows]
+        positions = ranges(indptr[rows], lengths)
+        column, value = (
+            self._node_array(node_type, name).take(positions) for name in ("x_column", "x_value")
+        )
+        return SparseRows(lengths.astype(np.int32), column, value)
+
+    def dense_rows(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
+        out = np.empty((len(nodes), self._manifest.node_types[node_type].features.width), np.float32)
+        self.copy_dense_rows(nodes, node_type, out, np.arange(len(nodes)))
+        return out
+
+    def copy_dense_rows(
+        self, nodes: np.ndarray, node_type: int, out: np.ndarray, out_rows: np.ndarray
+    ) -> None:
+        kernels.copy_rows(self._node_array(node_type, "x"), self._rows(nodes, node_type), out, out_rows)
+
+    def _rows(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
+        return nodes.astype(np.int64) - self._manifest.node_types[node_type].offsets[self._index]
+
+    def _node_array(self, node_type: int, array: str) -> np.ndarray:
+        return self._arrays[node_file(self._index, node_type, array)]
+
+    def _edge_array(self, edge_type: int, array: str) -> np.ndarray:
+        return self._arrays[edge_file(self._index, edge_type, array)]

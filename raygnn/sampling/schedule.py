@@ -1,0 +1,85 @@
+"""Which steps a job has, and which seeds each of their shards takes. All of it follows from the spec."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+
+from raygnn.graph.manifest import Manifest
+from raygnn.spec.job import JobSpec
+
+
+@dataclass(frozen=True)
+class Step:
+    """The `index`-th batch of a split. Evaluation has no epoch: it takes the same batches every time."""
+
+    split: str
+    index: int
+    epoch: int | None = None
+
+    @property
+    def learns(self) -> bool:
+        return self.epoch is not None
+
+
+@dataclass(frozen=True)
+class Schedule:
+    seed: int
+    epochs: int
+    batch_size: int
+    shards: int
+    sizes: Mapping[str, int]
+    """The number of seeds in each split."""
+    num_neighbors: list[int]
+    eval_num_neighbors: list[int]
+
+    @classmethod
+    def of(cls, spec: JobSpec, manifest: Manifest, shards: int) -> "Schedule":
+        sizes = {split: manifest.targets.size(split) for split in manifest.targets.counts}
+        training, fan_outs = spec.training, (spec.num_neighbors, spec.eval_num_neighbors)
+        return cls(spec.seed, training.epochs, training.batch_size, shards, sizes, *fan_outs)
+
+    def count(self, split: str) -> int:
+        return -(-self.sizes[split] // self.batch_size)
+
+    def steps(self, split: str, epoch: int | None = None) -> Iterator[Step]:
+        return (Step(split, index, epoch) for index in range(self.count(split)))
+
+    def epoch(self, epoch: int) -> Iterator[Step]:
+        """An epoch's training steps, then its validation."""
+        return chain(self.steps("train", epoch), self.steps("val"))
+
+    def number(self, step: Step) -> int:
+        """Count a training step over the whole job, from 1."""
+        assert step.epoch is not None
+        return step.epoch * self.count("train") + step.index + 1
+
+    def size(self, step: Step) -> int:
+        return min(self.batch_size, self.sizes[step.split] - step.index * self.batch_size)
+
+    def slice_of(self, step: Step, shard: int) -> slice:
+        """The part of a step's seeds that a shard takes. It is empty where there are too few."""
+        size = self.size(step)
+        return slice(shard * size // self.shards, (shard + 1) * size // self.shards)
+
+    def shards_of(self, step: Step, rank: int, trainers: int) -> list[int]:
+        """The shards with seeds that a trainer takes. They are neighbours, and so mostly in one partition."""
+        shards = range(rank * self.shards // trainers, (rank + 1) * self.shards // trainers)
+        return [shard for shard in shards if (part := self.slice_of(step, shard)).start < part.stop]
+
+    def fan_outs(self, step: Step) -> list[int]:
+        return self.num_neighbors if step.learns else self.eval_num_neighbors
+
+
+@dataclass(frozen=True)
+class Agenda:
+    """The steps that trainers will be asked for, in order, so that they can fetch ahead."""
+
+    epochs: range = range(0)
+    splits: tuple[str, ...] = ()
+    """Splits to go through once, after the epochs."""
+
+    def steps(self, schedule: Schedule) -> Iterator[Step]:
+        return chain(
+            chain.from_iterable(map(schedule.epoch, self.epochs)),
+            chain.from_iterable(map(schedule.steps, self.splits)),
+        )

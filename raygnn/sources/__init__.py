@@ -1,0 +1,1 @@
+"""Users' graphs, read as streams of chunks."""

@@ -1,0 +1,65 @@
+"""`graph.arrays`: a folder of `.npy` files, or one `.npz`."""
+
+import shutil
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raygnn.graph.chunks import GraphInput
+from raygnn.sources.arrays import ARRAY_NAMES, read_arrays
+from raygnn.sources.source import require_file
+from raygnn.spec.errors import InputError
+from raygnn.spec.graph import Graph
+from raygnn.storage import fingerprints
+from raygnn.storage.npy import map_array
+
+
+class ArrayFiles:
+    def __init__(self, path: Path, graph: Graph) -> None:
+        self._path, self._graph = path, graph
+        files = _arrays_in(path).values() if path.is_dir() else [path]
+        self._files = [require_file(file, "graph.arrays") for file in files]
+
+    def fingerprint(self) -> Any:
+        return {
+            file.name if self._path.is_dir() else "npz": fingerprints.of_file(file) for file in self._files
+        }
+
+    @contextmanager
+    def open(self, scratch: Path) -> Iterator[GraphInput]:
+        if not self._path.is_dir():
+            self._unpack(scratch)
+        files = _arrays_in(self._path if self._path.is_dir() else scratch)
+        openers = {name: partial(self._map, file) for name, file in files.items()}
+        yield read_arrays(openers, str(self._path), self._graph)
+
+    def _unpack(self, folder: Path) -> None:
+        """Members are copied out as streams, since NumPy would load each one whole."""
+        try:
+            with zipfile.ZipFile(self._path) as archive:
+                for name in {f"{name}.npy" for name in ARRAY_NAMES} & set(archive.namelist()):
+                    with archive.open(name) as member, (folder / name).open("wb") as file:
+                        shutil.copyfileobj(member, file)
+        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+            raise InputError(
+                f"{self._path} is not a whole .npz file ({error}). Give one, or a folder of .npy files"
+            ) from None
+
+    def _map(self, file: Path) -> np.ndarray:
+        try:
+            return map_array(file)
+        except (ValueError, EOFError):
+            raise InputError(
+                f"{self._path}: {file.name} is cut short, or holds Python objects, which are never loaded. "
+                "Save plain numbers or text with numpy.save"
+            ) from None
+
+
+def _arrays_in(folder: Path) -> dict[str, Path]:
+    return {name: folder / f"{name}.npy" for name in ARRAY_NAMES if (folder / f"{name}.npy").exists()}

@@ -1,0 +1,50 @@
+"""What every source offers, and the choice of one from the spec."""
+
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Protocol
+
+from raygnn.graph.chunks import GraphInput
+from raygnn.spec.errors import InputError, suggest
+from raygnn.spec.graph import Graph
+
+
+class Source(Protocol):
+    def fingerprint(self) -> Any:
+        """Return plain values that change whenever the graph does, but not when its files are only moved."""
+
+    def open(self, scratch: Path) -> AbstractContextManager[GraphInput]:
+        """`scratch` is a folder for temporary files, which outlives the block."""
+
+
+def choose_source(graph: Graph, data: Any = None) -> Source:
+    """Each source is imported only when it is used: PyG alone takes seconds."""
+    if data is not None or graph.pyg is not None:
+        from raygnn.sources import pyg
+
+        return pyg.from_data(data, graph) if graph.pyg is None else pyg.from_dataset(graph.pyg, graph)
+    if graph.arrays is not None:
+        from raygnn.sources.array_files import ArrayFiles
+
+        return ArrayFiles(graph.arrays, graph)
+    if graph.synthetic is not None:
+        from raygnn.sources.synthetic import SyntheticGraph
+
+        return SyntheticGraph(graph.synthetic)
+    from raygnn.sources.tables.graph import Tables
+
+    return Tables(graph)
+
+
+def require_file(path: Path, key: str) -> Path:
+    if path.is_dir():
+        raise InputError(f"{key}: {path} is a folder. Give one file")
+    try:
+        path.open("rb").close()
+    except FileNotFoundError:
+        beside = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+        hint = suggest(path.name, sorted(beside)) if beside else "Paths are relative to the job file."
+        raise InputError(f"{key}: there is no file {path}. {hint}") from None
+    except OSError as error:
+        raise InputError(f"{key}: cannot read {path}: {error.strerror}") from None
+    return path

@@ -1,0 +1,86 @@
+"""`graph.synthetic`: an undirected graph with power-law degrees and planted communities.
+
+A node's class follows from its community, and its features are noise around a faint class centre, so a model
+has to use the edges to do well.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from raygnn.graph.chunks import (
+    EDGE_TYPE,
+    NODE_TYPE,
+    EdgeChunk,
+    EdgeSet,
+    GraphInput,
+    Labels,
+    NodeSet,
+    rows_per_chunk,
+)
+from raygnn.graph.compiled import offsets
+from raygnn.graph.manifest import FeatureGroup
+from raygnn.spec.graph import Synthetic
+
+_PAIRS_PER_CHUNK = 500_000
+_DEGREE_EXPONENT, _LARGEST_WEIGHT = 1.8, 600
+_NODES_PER_COMMUNITY = 1064
+_TICKETS_PER_WEIGHT = 4
+
+
+class SyntheticGraph:
+    def __init__(self, spec: Synthetic) -> None:
+        self._spec = spec
+
+    def fingerprint(self) -> Any:
+        return self._spec.model_dump()
+
+    @contextmanager
+    def open(self, scratch: Path) -> Iterator[GraphInput]:
+        spec = self._spec
+        communities = spec.communities or max(spec.classes, round(spec.nodes / _NODES_PER_COMMUNITY))
+        community = self._stream("communities").integers(communities, size=spec.nodes)
+        y = (community % spec.classes).astype(np.int32)
+        nodes = NodeSet(
+            NODE_TYPE,
+            spec.nodes,
+            [FeatureGroup("x", spec.features)],
+            lambda: self._features(y),
+            lambda *_: "graph.synthetic.signal",
+        )
+        edges = EdgeSet(EDGE_TYPE, NODE_TYPE, NODE_TYPE, lambda: self._edges(community), undirected=True)
+        yield GraphInput(
+            [nodes], [edges], Labels(NODE_TYPE, list(range(spec.classes)), y, None, "graph.synthetic"), []
+        )
+
+    def _stream(self, purpose: str) -> np.random.Generator:
+        return np.random.default_rng([self._spec.seed, *purpose.encode()])
+
+    def _features(self, y: np.ndarray) -> Iterator[np.ndarray]:
+        spec, random = self._spec, self._stream("features")
+        centres = spec.signal * random.standard_normal((spec.classes, spec.features), np.float32)
+        step = rows_per_chunk(spec.features)
+        for start in range(0, spec.nodes, step):
+            classes = y[start : start + step]
+            yield centres[classes] + random.standard_normal((len(classes), spec.features), np.float32)
+
+    def _edges(self, community: np.ndarray) -> Iterator[EdgeChunk]:
+        """Each node holds tickets in proportion to its weight, and an edge joins the owners of two tickets."""
+        spec, random = self._spec, self._stream("edges")
+        weight = np.minimum((1 - random.random(spec.nodes)) ** (-1 / _DEGREE_EXPONENT), _LARGEST_WEIGHT)
+        tickets = np.rint(weight * _TICKETS_PER_WEIGHT).astype(np.int64)
+        by_community = np.argsort(community, kind="stable").astype(np.int32)
+        owner = np.repeat(by_community, tickets[by_community])
+        first_ticket = offsets(np.bincount(community, tickets).astype(np.int64))
+        pairs = round(spec.nodes * spec.degree / 2)
+        for done in range(0, pairs, _PAIRS_PER_CHUNK):
+            size = min(_PAIRS_PER_CHUNK, pairs - done)
+            source = owner[random.integers(len(owner), size=size)]
+            anywhere, home = random.random(size) < spec.mixing, community[source]
+            low = np.where(anywhere, 0, first_ticket[home])
+            high = np.where(anywhere, len(owner), first_ticket[home + 1])
+            target = owner[random.integers(low, high)]
+            yield EdgeChunk(source[source != target], target[source != target])

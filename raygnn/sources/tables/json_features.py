@@ -1,0 +1,117 @@
+"""A JSON file of features: `{id: [indices of ones]}` or `{id: [values]}`, parsed as a stream."""
+
+import gzip
+import itertools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import ijson
+import numpy as np
+import pyarrow as pa
+from scipy.sparse import csr_array
+
+from raygnn.graph.chunks import FeatureChunk
+from raygnn.graph.manifest import FeatureGroup
+from raygnn.sources.tables.features import check_one_entry_per_node
+from raygnn.spec.errors import InputError
+from raygnn.spec.graph import Feature
+
+MOST_WIDTH = 10_000_000
+_ENTRIES_PER_BATCH = 2048
+_SCHEMA = pa.schema({"row": pa.int64(), "key": pa.string(), "numbers": pa.list_(pa.float64())})
+
+
+class JsonFeatures:
+    def __init__(
+        self, spec: Feature, key: str, db: duckdb.DuckDBPyConnection, table: str, notes: list[str]
+    ) -> None:
+        assert spec.path is not None
+        self._path, self._db, self._table = spec.path, db, table
+        db.execute(f"CREATE TABLE {table} (row BIGINT, key VARCHAR, numbers DOUBLE[])")
+        for batch in _batches(spec.path):
+            db.from_arrow(batch).insert_into(table)
+        check_one_entry_per_node(db, table, str(spec.path), notes)
+        self._indices, width = self._choose_encoding(spec, key)
+        self.groups = [FeatureGroup(spec.path.name, width)]
+
+    def chunks(self, rows: int) -> Iterator[FeatureChunk]:
+        query = f"SELECT numbers FROM {self._table} JOIN nodes USING (key) ORDER BY nodes.row"
+        with self._db.cursor() as cursor:
+            for batch in cursor.sql(query).to_arrow_reader(rows):
+                shape, lists = (len(batch), self.groups[0].width), batch["numbers"]
+                numbers = lists.flatten().to_numpy(zero_copy_only=False)
+                if self._indices:
+                    indptr = np.asarray(lists.offsets) - lists.offsets[0].as_py()
+                    ones = csr_array(
+                        (np.ones(len(numbers), np.float32), numbers.astype(np.int32), indptr), shape
+                    )
+                    ones.sum_duplicates()
+                    yield ones.minimum(1)
+                else:
+                    with np.errstate(over="ignore"):
+                        values = numbers.astype(np.float32)
+                    yield values.reshape(shape)
+
+    def place(self, node: int) -> str:
+        ((key,),) = self._db.execute("SELECT key FROM nodes WHERE row = ?", [node]).fetchall()
+        return f"{self._path}, id {key!r}"
+
+    def _choose_encoding(self, spec: Feature, key: str) -> tuple[bool, int]:
+        """Return whether the lists are indices, and the number of features."""
+        shortest, longest, short_id, largest, odd_id = self._db.execute(
+            "SELECT min(len(numbers)), max(len(numbers)), arg_min(key, len(numbers)), max(list_max(numbers)), "
+            "min(key) FILTER (len(list_filter(numbers, lambda n: n IS NULL OR n < 0 OR n <> floor(n))) > 0) "
+            f"FROM {self._table}"
+        ).fetchall()[0]
+        if longest == 0:
+            raise InputError(f"{self._path}: every list is empty. Leave the file out of the features")
+        if spec.encoding == "auto" and odd_id is None and shortest == longest:
+            raise InputError(
+                f"{key}: every list in {self._path} has {longest} whole numbers, which could be values or the "
+                "indices of ones. Add encoding: values or encoding: indices"
+            )
+        if spec.encoding == "values" or (spec.encoding == "auto" and odd_id is not None):
+            if shortest != longest or spec.width not in (None, longest):
+                raise InputError(
+                    f"{self._path}, id {short_id!r}: {shortest} values, where {spec.width or longest} are "
+                    "expected. Give every id as many values, or only indices, which are whole numbers from 0"
+                )
+            return False, longest
+        if odd_id is not None:
+            raise InputError(f"{self._path}, id {odd_id!r}: indices must be whole numbers from 0")
+        if largest >= min(spec.width or MOST_WIDTH, MOST_WIDTH):
+            raise InputError(
+                f"{key}: {self._path} has the index {largest:.0f}, and the width is at most "
+                f"{min(spec.width or MOST_WIDTH, MOST_WIDTH):,}. Number the features from 0, or raise width"
+            )
+        return True, spec.width or int(largest) + 1
+
+
+def _batches(path: Path) -> Iterator[pa.Table]:
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with opener(path, "rb") as file:
+            if file.read(3) != b"\xef\xbb\xbf":
+                file.seek(0)
+            entries = enumerate(ijson.kvitems(file, "", use_float=True))
+            while batch := list(itertools.islice(entries, _ENTRIES_PER_BATCH)):
+                yield _to_table(batch, path)
+    except (ijson.JSONError, UnicodeError, EOFError, gzip.BadGzipFile) as error:
+        cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+        raise InputError(
+            f"{path} is not one JSON object in UTF-8: {' '.join(cause.split('(right here)')[0].split())}. "
+            'It should look like {"id": [1, 2]}, with no NaN'
+        ) from None
+
+
+def _to_table(batch: list[tuple[int, tuple[str, Any]]], path: Path) -> pa.Table:
+    for _, (key, numbers) in batch:
+        if not isinstance(numbers, list) or not set(map(type, numbers)) <= {int, float, type(None)}:
+            raise InputError(f"{path}, id {key!r}: expected a list of numbers, not {str(numbers)[:60]}")
+    rows = [{"row": row, "key": key.strip(), "numbers": numbers} for row, (key, numbers) in batch]
+    try:
+        return pa.Table.from_pylist(rows, _SCHEMA)
+    except (pa.ArrowInvalid, OverflowError) as error:
+        raise InputError(f"{path}: a number is too large to be a feature ({error}). Scale it down") from None

@@ -1,0 +1,1 @@
+"""The job's schema, units, overrides and errors."""

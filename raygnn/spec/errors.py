@@ -1,0 +1,31 @@
+"""The two kinds of failure that users see, and wording shared by their messages."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """A mistake in the job or its data. The message names the place and the remedy. Exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that started and could not finish. Exit status 1."""
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that offers the closest of `choices`, or else lists them."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    if close:
+        return f"Did you mean {by_lower_case[close[0]]!r}?"
+    return f"Choose from: {listing(by_lower_case.values())}."
+
+
+def listing(names: Iterable[object], most: int = 20) -> str:
+    items = [str(name) for name in names]
+    rest = f" and {len(items) - most:,} more" if len(items) > most else ""
+    return (", ".join(items[:most]) or "(nothing)") + rest
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

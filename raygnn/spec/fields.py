@@ -1,0 +1,107 @@
+"""The base class and the value types that the schema's sections share."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
+
+from raygnn.spec.errors import suggest
+from raygnn.spec.units import GB, parse_budget, parse_size
+
+
+class KeyProblem(ValueError):
+    """Raised by a section's validator to blame one of its keys, so that the message has that key's line."""
+
+    def __init__(self, key: str, message: str) -> None:
+        super().__init__(message)
+        self.key = key
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True
+    )
+
+    @classmethod
+    def check_keys(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            known = [field.alias or name for name, field in cls.model_fields.items()]
+            for key in given:
+                if key not in known:
+                    raise KeyProblem(str(key), f"unknown key. {suggest(str(key), known)}")
+        return given
+
+    @classmethod
+    def spelled_out(cls, given: Any) -> Any:
+        """Turn the section's short form, if it has one, into its mapping."""
+        return given
+
+    @model_validator(mode="before")
+    @classmethod
+    def _prepare(cls, given: Any) -> Any:
+        return cls.check_keys(cls.spelled_out({} if given is None else given))
+
+
+def local_path(value: Any, folder: Path) -> Path:
+    if not isinstance(value, str | Path) or not str(value).strip():
+        raise ValueError(f"expected a path, not {value!r}")
+    if "://" in str(value):
+        raise ValueError(f"{value} is a URI. Give a path on the machine where the job starts")
+    try:
+        return (folder / Path(value).expanduser()).resolve()
+    except RuntimeError as error:
+        raise ValueError(f"cannot resolve {value}: {error}") from None
+
+
+def input_path(value: Any, info: ValidationInfo) -> Path:
+    return local_path(value, (info.context or {}).get("folder") or Path.cwd())
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
+def _size_or_auto(value: str) -> str:
+    if value != "auto":
+        parse_size(value)
+    return value
+
+
+def _budget(value: str) -> str:
+    if parse_budget(value, whole=GB) == 0:
+        raise ValueError("must be more than nothing")
+    return value
+
+
+def _count_or_auto(value: Any) -> Any:
+    if value != "auto" and (not str(value).isdigit() or int(value) < 1):
+        raise ValueError(f"expected auto or a whole number from 1 up, not {value!r}")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | int | dict) else value
+
+
+Listed = BeforeValidator(_listed)
+Whole = Annotated[int, BeforeValidator(_not_boolean)]
+Number = Annotated[float, BeforeValidator(_not_boolean)]
+Count = Annotated[Whole, Field(ge=1, lt=2**31)]
+CountOrAuto = Annotated[int | Literal["auto"], BeforeValidator(_count_or_auto)]
+Seed = Annotated[Whole, Field(ge=0, lt=2**63)]
+Share = Annotated[Number, Field(ge=0, le=1)]
+Seconds = Annotated[Number, Field(gt=0)]
+SizeOrAuto = Annotated[str, AfterValidator(_size_or_auto)]
+Budget = Annotated[str, AfterValidator(_budget)]
+InputPath = Annotated[Path, BeforeValidator(input_path)]
+OutputPath = Annotated[Path, BeforeValidator(lambda value: local_path(value, Path.cwd()))]

@@ -1,0 +1,162 @@
+"""From a file, a dict or a spec, with overrides and `${NAME}`, to a checked `JobSpec`."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from raygnn.spec import yaml_text
+from raygnn.spec.errors import InputError, suggest
+from raygnn.spec.fields import KeyProblem, Section
+from raygnn.spec.graph import Split, Table
+from raygnn.spec.job import JobSpec, Model, Task, Trainers
+
+# An override may reach into a section that the file gives in its short form.
+_SHORT_FORMS: dict[str, type[Section]] = {
+    "task": Task,
+    "model": Model,
+    "resources.trainers": Trainers,
+    "graph.nodes": Table,
+    "graph.edges": Table,
+    "graph.split": Split,
+}
+
+
+@dataclass(frozen=True)
+class _Origin:
+    """Knows where each key was written."""
+
+    file: Path | None = None
+    lines: Mapping[str, int] = field(default_factory=dict)
+    overridden: Sequence[str] = ()
+
+    def of(self, key: str) -> str:
+        if any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in self.overridden):
+            return f"{key} (overridden)" if self.file else key
+        if self.file is None:
+            return key or "the job"
+        nearest = key
+        while nearest and nearest not in self.lines:
+            nearest = nearest.rpartition(".")[0]
+        place = f"{self.file}, line {self.lines[nearest]}" if nearest else str(self.file)
+        return f"{place}: {key}" if key else place
+
+
+def load_spec(
+    job: str | os.PathLike[str] | Mapping[str, Any] | JobSpec,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    graph_in_memory: bool = False,
+) -> JobSpec:
+    overrides = overrides or {}
+    if isinstance(job, str | os.PathLike):
+        file = Path(job).expanduser()
+        values, lines = yaml_text.parse_file(file)
+        if not isinstance(values, dict):
+            raise InputError(f"{file}: a job file is a YAML mapping with at least a graph key")
+        values = {"name": file.stem, **values}
+        origin = _Origin(file, lines, list(overrides))
+    else:
+        values, origin = job, _Origin()
+    values = _plain(values)
+    for key, value in overrides.items():
+        _override(values, key, _plain(value))
+    context = {"folder": origin.file and origin.file.resolve().parent, "graph_in_memory": graph_in_memory}
+    try:
+        return JobSpec.model_validate(_expand(values, "", origin), context=context)
+    except ValidationError as error:
+        raise InputError(_describe(error.errors()[0], origin)) from None
+
+
+def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
+    """Read the command line's `KEY=VALUE` arguments. Values are YAML."""
+    overrides = {}
+    for argument in arguments:
+        key, equals, text = argument.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"{argument!r} is not an override. Write KEY=VALUE, as in training.epochs=3")
+        overrides[key.strip()] = yaml_text.parse(text, f"the value of {key}")[0]
+    return overrides
+
+
+def _plain(value: Any) -> Any:
+    """Copy `value` into dicts and lists of our own, so that overrides never touch the caller's."""
+    if isinstance(value, BaseModel):
+        return value.model_dump(by_alias=True, exclude_unset=True)
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value
+
+
+def _override(values: dict[str, Any], dotted: str, value: Any) -> None:
+    keys = dotted.split(".")
+    holder: Any = values
+    for depth, key in enumerate(keys):
+        parent = ".".join(keys[:depth])
+        slot: str | int = key
+        if isinstance(holder, list):
+            if not key.isdigit() or int(key) >= len(holder):
+                raise InputError(f"{dotted}: {parent} is a list of {len(holder)}, counted from 0")
+            slot = int(key)
+        elif not isinstance(holder, dict):
+            raise InputError(f"{dotted}: {parent} is a single value, with no keys inside it")
+        if depth == len(keys) - 1:
+            holder[slot] = value
+            return
+        inner = holder.get(slot) if isinstance(holder, dict) else holder[int(slot)]
+        section = _SHORT_FORMS.get(".".join(keys[: depth + 1]))
+        if inner is None:
+            inner = {}
+        elif section is not None and not isinstance(inner, dict):
+            inner = section.spelled_out(inner)
+        holder[slot] = inner
+        holder = inner
+
+
+def _expand(value: Any, key: str, origin: _Origin) -> Any:
+    """Replace `${NAME}` and `${NAME:-default}` from the environment. `$${` is a literal `${`."""
+
+    def replace(match: re.Match[str]) -> str:
+        if match[1]:
+            return match[0][1:]
+        found = os.environ.get(match[2], match[3])
+        if found is None:
+            raise InputError(f"{origin.of(key)}: the environment variable {match[2]} is not set. Set it")
+        return found
+
+    prefix = f"{key}." if key else ""
+    if isinstance(value, dict):
+        return {name: _expand(item, f"{prefix}{name}", origin) for name, item in value.items()}
+    if isinstance(value, list):
+        return [_expand(item, f"{prefix}{index}", origin) for index, item in enumerate(value)]
+    if isinstance(value, str):
+        return re.sub(r"(\$?)\$\{(\w+)(?::-([^}]*))?\}", replace, value)
+    return value
+
+
+def _describe(error: ErrorDetails, origin: _Origin) -> str:
+    keys = [str(part) for part in error["loc"]]
+    context = error.get("ctx", {})
+    cause = context.get("error")
+    if isinstance(cause, KeyProblem):
+        keys.append(cause.key)
+    if cause is not None:
+        problem = str(cause)
+    elif error["type"] == "missing":
+        problem = "is missing. Add it"
+    elif error["type"] == "literal_error":
+        choices = re.findall(r"'([^']*)'", context["expected"])
+        problem = f"{error['input']!r} is not known. {suggest(str(error['input']), choices)}"
+    elif error["type"] == "model_type":
+        problem = f"expected keys and values, not {error['input']!r}"
+    else:
+        expectation = error["msg"].split(", unable to")[0].removeprefix("Input ")
+        problem = f"{expectation}, not {error['input']!r}"
+    return f"{origin.of('.'.join(keys))}: {problem}"

@@ -1,0 +1,36 @@
+"""Sizes such as `8GB` and `10240MB`. Units are binary, as on memory chips: 1GB is 1024MB."""
+
+import re
+
+KB, MB, GB, TB = 2**10, 2**20, 2**30, 2**40
+_UNITS = {"": 1, "k": KB, "m": MB, "g": GB, "t": TB}
+_NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
+
+
+def parse_size(size: str | int) -> int:
+    """Return `size` in bytes. A number without a unit counts bytes."""
+    text = str(size).strip().lower()
+    match = re.fullmatch(_NUMBER + r"\s*(?:([kmgt])i?)?b?", text)
+    if match is None:
+        raise ValueError(f"{size!r} is not a size. Write it like 8GB or 10240MB")
+    number = float(match[1])
+    if text == match[1] and 0 < number < MB:
+        raise ValueError(f"{size!r} would be that many bytes. Add a unit, as in {size}GB")
+    return int(number * _UNITS[match[2] or ""])
+
+
+def parse_budget(budget: str | int, whole: int) -> int:
+    """Return in bytes a size, or a percentage of `whole`."""
+    match = re.fullmatch(_NUMBER + r"\s*%", str(budget).strip())
+    if match is None:
+        return parse_size(budget)
+    if not 0 < float(match[1]) <= 100:
+        raise ValueError(f"{budget!r} must be above 0% and at most 100%")
+    return int(whole * float(match[1]) / 100)
+
+
+def format_size(size: float) -> str:
+    for unit, name in ((TB, "TB"), (GB, "GB"), (MB, "MB"), (KB, "KB")):
+        if size >= unit:
+            return f"{size / unit:.{0 if size >= 100 * unit else 1}f}{name}"
+    return f"{size:.0f}B"

@@ -1,0 +1,78 @@
+"""Writes that a crash cannot leave half done."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from raygnn.storage.locks import try_lock
+
+
+def write_text(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.draft")
+    draft.write_text(text, encoding="utf-8")
+    _flush(draft)
+    draft.replace(path)
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+
+
+@contextmanager
+def new_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
+    """Yield a draft folder that becomes `path` if the block succeeds, and is removed if it does not.
+
+    Without `replace`, a folder that another process finished at `path` meanwhile is kept.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    _sweep_drafts(path.parent)
+    draft = _draft_beside(path)
+    draft.mkdir()
+    lock = try_lock(draft)
+    replaced = _draft_beside(path)
+    try:
+        yield draft
+        for entry in (*draft.rglob("*"), draft):
+            _flush(entry)
+        if replace and path.exists():
+            path.rename(replaced)
+        try:
+            draft.rename(path)
+        except OSError:
+            if replace or not path.is_dir():
+                raise
+        _flush(path.parent)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+        if lock is not None:
+            lock.release()
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def _draft_beside(path: Path) -> Path:
+    return path.with_name(f".raygnn-draft-{uuid.uuid4().hex}")
+
+
+def _sweep_drafts(folder: Path) -> None:
+    """Remove the drafts of dead writers. An empty one is spared: its writer may be about to lock it."""
+    for draft in folder.glob(".raygnn-draft-*"):
+        try:
+            if any(draft.iterdir()) and (lock := try_lock(draft)) is not None:
+                if lock.descriptor is not None:  # Without real locks, a live writer looks dead.
+                    shutil.rmtree(draft, ignore_errors=True)
+                lock.release()
+        except OSError:
+            continue
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,62 @@
+"""A node's copy of some of a store's arrays, which the other processes on that node map read-only.
+
+The copy is one file without a name, reached through its holder's entry in `/proc`. However the processes end,
+the kernel frees it with the last of them, so there is never anything to sweep.
+"""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from raygnn.spec.errors import RunError
+from raygnn.spec.units import format_size
+from raygnn.storage.npy import map_array
+
+_ALIGNMENT = 4096
+
+
+@dataclass(frozen=True)
+class LocalArrays:
+    """Where `.npy` files start on this node. It can be sent to the node's other processes."""
+
+    places: Mapping[str, tuple[Path, int]]
+
+    @classmethod
+    def in_folder(cls, folder: Path, names: Mapping[str, int]) -> "LocalArrays":
+        return cls({name: (folder / name, 0) for name in names})
+
+    def map(self, name: str) -> np.ndarray:
+        return map_array(*self.places[name])
+
+
+class LocalCopy:
+    def __init__(
+        self,
+        sizes: Mapping[str, int],
+        read: Callable[[str, int], Iterator[bytes]],
+        folder: Path | None = None,
+    ) -> None:
+        """`read(name, size)` streams a file."""
+        places = {}
+        try:
+            if folder is not None:
+                folder.mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - it lives as long as this object
+            path = Path(f"/proc/{os.getpid()}/fd/{self._file.fileno()}")
+            for name, size in sizes.items():
+                self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+                places[name] = path, self._file.tell()
+                for block in read(name, size):
+                    self._file.write(block)
+            self._file.flush()
+        except OSError as error:
+            raise RunError(
+                f"Could not copy {format_size(sum(sizes.values()))} of the store to "
+                f"{folder or tempfile.gettempdir()} on {os.uname().nodename}: {error.strerror}. Make room "
+                "there, or set resources.local_dir"
+            ) from None
+        self.arrays = LocalArrays(places)

@@ -1,0 +1,49 @@
+"""`.npy` files written and read a slice at a time, so that memory does not grow with them."""
+
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+
+class NpyAppender:
+    """Grows an array along its first axis. Holds no file open, so there can be thousands."""
+
+    def __init__(self, path: Path, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> None:
+        self.path = path
+        self.rows = 0
+        self._dtype = np.dtype(dtype)
+        self._row_shape = row_shape
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            self._write_header(file)
+
+    def append(self, rows: np.ndarray) -> None:
+        if len(rows) == 0:
+            return
+        assert rows.shape[1:] == self._row_shape
+        self.rows += len(rows)
+        with self.path.open("r+b") as file:
+            self._write_header(file)
+            file.seek(0, 2)
+            file.write(np.ascontiguousarray(rows, self._dtype).data)
+
+    def _write_header(self, file: BinaryIO) -> None:
+        # NumPy pads the header so that its length stays the same as the first axis grows.
+        header = {"descr": self._dtype.str, "fortran_order": False, "shape": (self.rows, *self._row_shape)}
+        np.lib.format.write_array_header_1_0(file, header)
+
+
+def map_array(path: Path, offset: int = 0) -> np.ndarray:
+    """Map, read-only, the array that starts at `offset`. Pages stay resident until the result is dropped."""
+    with path.open("rb") as file:
+        file.seek(offset)
+        old = np.lib.format.read_magic(file) == (1, 0)
+        read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
+        shape, fortran_order, dtype = read_header(file)
+        if dtype.hasobject:
+            raise ValueError(f"{path} holds Python objects")
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        return np.asarray(np.memmap(file, dtype, "r", file.tell(), shape, "F" if fortran_order else "C"))

@@ -1,0 +1,1 @@
+"""One rank's loop: feeding, stepping, collectives and evaluation."""

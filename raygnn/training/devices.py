@@ -1,0 +1,61 @@
+"""Host buffers that are reused, and their way to the device."""
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_HEADROOM = 1.125  # shards differ in size, so a buffer that must grow grows a little further
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def keep_freed_memory() -> None:
+    """Tell glibc to reuse large blocks. Faulting in fresh pages costs a step as much as its arithmetic."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
+    if mallopt is not None:
+        mallopt(_M_MMAP_MAX, 0)
+        mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+class Staging:
+    """Carries one batch at a time from NumPy to the device.
+
+    On CUDA its buffers are pinned and its copies run on a stream of their own, beside the compute stream.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._cuda = device.type == "cuda"
+        self._stream = torch.cuda.Stream(device) if self._cuda else None
+        self._buffers: dict[int, Tensor] = {}
+
+    def matrix(self, slot: int, rows: int, width: int) -> Tensor:
+        """Return a host matrix to fill. The next call for `slot` returns the same memory."""
+        if slot not in self._buffers or len(self._buffers[slot]) < rows:
+            self._buffers.pop(slot, None)
+            self._buffers[slot] = torch.empty(int(rows * _HEADROOM), width, pin_memory=self._cuda)
+        return self._buffers[slot][:rows]
+
+    @contextmanager
+    def copying(self) -> Iterator[None]:
+        """`send` belongs in this block. At its end the copies have arrived; only the calling thread waited."""
+        if self._stream is None:
+            yield
+            return
+        with torch.cuda.stream(self._stream):
+            yield
+        self._stream.synchronize()
+
+    def send(self, values: np.ndarray | Tensor) -> Tensor:
+        tensor = (
+            values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, requirements="W"))
+        )
+        if not self._cuda:
+            return tensor
+        on_device = tensor.pin_memory().to(self._device, non_blocking=True)
+        on_device.record_stream(torch.cuda.default_stream(self._device))
+        return on_device

@@ -1,0 +1,90 @@
+"""A thread that keeps a trainer's next batches coming while it computes."""
+
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+
+from raygnn.sampling.sampler import Shard
+from raygnn.sampling.schedule import Step
+from raygnn.spec.errors import RunError
+from raygnn.training.devices import Staging
+from raygnn.training.loading import Loaded, Loader
+
+StartSampling = Callable[[Step, int], Callable[[], Shard]]
+"""Starts sampling a shard, and returns the function that waits for it."""
+
+
+class Feeder:
+    """At most `prefetch` shards are being sampled, and at most one batch is loaded per staging area."""
+
+    def __init__(
+        self,
+        wanted: Iterator[tuple[Step, int]],
+        start_sampling: StartSampling,
+        loader: Loader,
+        stagings: list[Staging],
+        prefetch: int,
+        timeout_s: float,
+    ) -> None:
+        self.prefetch = prefetch
+        self._wanted, self._start_sampling, self._loader, self._timeout_s = (
+            wanted,
+            start_sampling,
+            loader,
+            timeout_s,
+        )
+        self._free: queue.SimpleQueue[Staging | None] = queue.SimpleQueue()
+        self._ready: queue.SimpleQueue[tuple[Step, Loaded, Staging] | Exception] = queue.SimpleQueue()
+        self._stopping = False
+        for staging in stagings:
+            self._free.put(staging)
+        self._thread = threading.Thread(target=self._feed, name="raygnn-feeder", daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def take(self, step: Step, shard: int) -> Iterator[Loaded]:
+        """The batch's memory is filled again after the block."""
+        try:
+            item = self._ready.get(timeout=self._timeout_s)
+        except queue.Empty:
+            raise RunError(
+                f"Waited {self._timeout_s:g} s for the samples and features of shard {shard}. If that is to be "
+                "expected, raise resources.step_timeout_s"
+            ) from None
+        if isinstance(item, Exception):
+            raise item
+        fed_step, loaded, staging = item
+        assert (fed_step, loaded.batch.shard) == (step, shard), "steps must follow the agenda"
+        try:
+            yield loaded
+        finally:
+            self._free.put(staging)
+
+    def stop(self) -> None:
+        """Return once the thread has let go of the loader and the staging areas."""
+        self._stopping = True
+        self._free.put(None)
+        self._thread.join(self._timeout_s)
+        if self._thread.is_alive():
+            raise RunError(f"Waited {self._timeout_s:g} s for a batch that was being fetched ahead")
+
+    def _feed(self) -> None:
+        sampling: deque[tuple[Step, int, Callable[[], Shard]]] = deque()
+
+        def top_up() -> None:
+            for step, shard in islice(self._wanted, max(0, self.prefetch - len(sampling))):
+                sampling.append((step, shard, self._start_sampling(step, shard)))
+
+        try:
+            top_up()
+            while sampling and (staging := self._free.get()) is not None and not self._stopping:
+                step, shard, wait = sampling.popleft()
+                sampled = wait()
+                top_up()
+                self._ready.put((step, self._loader.load(sampled, shard, staging), staging))
+                del sampled, wait
+        except Exception as error:
+            self._ready.put(error)

@@ -1,0 +1,66 @@
+"""From a sampled shard to a `Batch` on the device."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from raygnn.graph.compiled import offsets
+from raygnn.learning.batch import Batch, EdgeBatch, NodeBatch, SparseFeatures
+from raygnn.sampling.features import FeatureReader
+from raygnn.sampling.sampler import SampledNodes, Shard
+from raygnn.sampling.view import GraphView
+from raygnn.training.devices import Staging
+
+
+@dataclass(frozen=True)
+class Loaded:
+    batch: Batch
+    rows: np.ndarray
+    """The seeds' rows in their split."""
+    remote_bytes: int
+
+
+class Loader:
+    def __init__(self, view: GraphView, cache_bytes: int, *, degrees: bool) -> None:
+        self._view, self._degrees = view, degrees
+        self._reader = FeatureReader(view, cache_bytes)
+
+    def load(self, shard: Shard, index: int, staging: Staging) -> Loaded:
+        graph, send = shard.subgraph, staging.send
+        targets = [graph.nodes[edge_type.target_type] for edge_type in self._view.manifest.edge_types]
+        degrees = [
+            self._reader.start_degrees(nodes.n_id, edge_type) if self._degrees else None
+            for edge_type, nodes in enumerate(targets)
+        ]
+        with staging.copying():
+            nodes = [
+                NodeBatch(self._features(sampled, node_type, staging), sampled.hop_ends)
+                for node_type, sampled in enumerate(graph.nodes)
+            ]
+            edges = [
+                EdgeBatch(
+                    send(sampled.indptr),
+                    send(sampled.source),
+                    sampled.indptr[target.hop_ends[:-1]].tolist(),
+                    send(sampled.degree),
+                    send(sampled.input_id),
+                    None if degree is None else send(degree()),
+                )
+                for sampled, target, degree in zip(graph.edges, targets, degrees, strict=True)
+            ]
+            batch = Batch(nodes, edges, send(shard.y.astype(np.int64)), shard.key, index)
+        return Loaded(batch, shard.rows.copy(), shard.remote_bytes + self._view.take_remote_bytes())
+
+    def _features(self, nodes: SampledNodes, node_type: int, staging: Staging) -> Tensor | SparseFeatures:
+        features = self._view.manifest.node_types[node_type].features
+        if features.layout == "dense":
+            x = staging.matrix(node_type, len(nodes.n_id), features.width)
+            self._reader.dense(nodes.n_id, node_type, x.numpy())
+            return staging.send(x)
+        rows = self._reader.sparse(nodes.n_id, node_type)
+        indptr = offsets(rows.lengths).astype(np.int32)
+        ends = {end: int(indptr[end]) for end in nodes.hop_ends}
+        return SparseFeatures(
+            staging.send(indptr), staging.send(rows.column), staging.send(rows.value), features.width, ends
+        )

@@ -1,0 +1,152 @@
+"""One rank. It starts in two phases: the constructor allocates and waits for nobody; `join` meets the others."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from raygnn.learning import classification, modules
+from raygnn.learning.batch import Batch, EdgeBatch, NodeBatch
+from raygnn.learning.metrics import Tally
+from raygnn.sampling.schedule import Agenda, Step
+from raygnn.sampling.view import GraphView
+from raygnn.spec.errors import InputError
+from raygnn.training.devices import Staging
+from raygnn.training.feeder import Feeder, StartSampling
+from raygnn.training.group import Rendezvous, join_group
+from raygnn.training.loading import Loader
+from raygnn.training.messages import StepReport, TrainerSetup
+from raygnn.training.replica import Replica, average_buffers
+
+SaveScores = Callable[[str, np.ndarray, np.ndarray], None]
+"""Takes a split, rows of it, and their class probabilities."""
+_STAGING_AREAS = 2  # one batch is computed on while the next is loaded
+_TRIAL_NODES = 16
+
+
+class Trainer:
+    def __init__(self, setup: TrainerSetup, device: torch.device) -> None:
+        self._setup, self._device = setup, device
+        self._classes = len(setup.manifest.targets.classes)
+        self.network = modules.build_network(setup.recipe, self._classes, setup.schedule.seed)
+        self.network.to(device)
+        self._try_out()
+        self._optimizer = torch.optim.Adam(
+            self._trainable(), setup.lr, weight_decay=setup.weight_decay, fused=True
+        )
+        self._stagings = [Staging(device) for _ in range(_STAGING_AREAS)]
+        self._feeder: Feeder | None = None
+        self._best: dict[str, Tensor] = {}
+        self._seeds_since_averaging = 0
+
+    def connect(
+        self, view: GraphView, start_sampling: StartSampling, *, prefetch: int, cache_bytes: int
+    ) -> None:
+        self._loader = Loader(view, cache_bytes, degrees=self.network.needs_degrees)
+        self._start_sampling, self._prefetch = start_sampling, prefetch
+
+    def join(self, rendezvous: Rendezvous, rank: int, own_host: str) -> None:
+        join_group(rendezvous, rank, own_host, self._device, self._setup.step_timeout_s)
+        self._rank, self._trainers = rank, rendezvous.trainers
+        self._replica = Replica(self.network, self._loss, self._setup.schedule.shards)
+
+    def begin(self, agenda: Agenda) -> None:
+        """Start fetching for `agenda`, and drop what was fetched for the one before."""
+        if self._feeder is not None:
+            self._feeder.stop()
+        wanted = (
+            (step, shard) for step in agenda.steps(self._setup.schedule) for shard in self._shards(step)
+        )
+        self._feeder = Feeder(
+            wanted,
+            self._start_sampling,
+            self._loader,
+            self._stagings,
+            self._prefetch,
+            self._setup.step_timeout_s,
+        )
+
+    def learn(self, step: Step) -> StepReport:
+        assert self._feeder is not None
+        schedule, shards = self._setup.schedule, self._shards(step)
+        self.network.train()
+        losses, remote_bytes = [], 0
+        for shard in shards:
+            with self._feeder.take(step, shard) as loaded:
+                backward = self._replica.finish if shard == shards[-1] else self._replica.add
+                losses.append((len(loaded.rows), backward(loaded.batch, schedule.size(step))))
+                remote_bytes += loaded.remote_bytes
+        if not shards:
+            self._replica.finish(None, schedule.size(step))
+        self._optimizer.step()
+        self._seeds_since_averaging += sum(seeds for seeds, _ in losses)
+        if step.index == schedule.count("train") - 1 and self._setup.recipe.built_in is None:
+            average_buffers(self.network, self._seeds_since_averaging, self._device)
+            self._seeds_since_averaging = 0
+        return StepReport([Tally(seeds, float(loss)) for seeds, loss in losses], remote_bytes)
+
+    @torch.no_grad()
+    def evaluate(self, step: Step, save_scores: SaveScores | None = None) -> StepReport:
+        assert self._feeder is not None
+        self.network.eval()
+        tallies, remote_bytes = [], 0
+        for shard in self._shards(step):
+            with self._feeder.take(step, shard) as loaded:
+                with self._precision():
+                    out = self.network(loaded.batch)
+                tallies.append(classification.tally(out, loaded.batch.y, self._classes))
+                remote_bytes += loaded.remote_bytes
+                if save_scores is not None:
+                    scores = classification.probabilities(out, self._classes)
+                    save_scores(step.split, loaded.rows, scores.cpu().numpy())
+        return StepReport(tallies, remote_bytes)
+
+    def keep_as_best(self) -> None:
+        self._best = modules.copy_weights(self.network.module)
+
+    def return_to_best(self) -> None:
+        modules.load_weights(self.network.module, self._best)
+
+    def best_weights(self) -> bytes:
+        return modules.to_bytes(self._best)
+
+    def _shards(self, step: Step) -> list[int]:
+        return self._setup.schedule.shards_of(step, self._rank, self._trainers)
+
+    def _loss(self, batch: Batch) -> Tensor:
+        with self._precision():
+            out = self.network(batch)
+        return classification.summed_loss(out, batch.y)
+
+    def _precision(self) -> AbstractContextManager[object]:
+        return torch.autocast(self._device.type, torch.bfloat16, enabled=self._setup.precision == "bf16")
+
+    @torch.no_grad()
+    def _try_out(self) -> None:
+        """Run the model on a small ring. That makes lazy parameters real, and finds a model that cannot run."""
+        hops, device = len(self._setup.schedule.num_neighbors), self._device
+        node = torch.arange(_TRIAL_NODES + 1, dtype=torch.int32, device=device)
+        ones = torch.ones(_TRIAL_NODES, device=device)
+        x = torch.zeros(_TRIAL_NODES, self._setup.manifest.node_types[0].features.width, device=device)
+        ring = EdgeBatch(node, node[1:] % _TRIAL_NODES, [_TRIAL_NODES] * hops, ones, node[:-1].long(), ones)
+        batch = Batch(
+            [NodeBatch(x, [_TRIAL_NODES] * (hops + 1))], [ring], ones.long(), self._setup.schedule.seed, 0
+        )
+        self.network.eval()
+        with self._precision():
+            self.network(batch)
+
+    def _trainable(self) -> list[nn.Parameter]:
+        trainable = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
+        name = type(self.network.module).__name__
+        if not trainable:
+            raise InputError(f"model: {name} has no parameters to train")
+        if any(map(nn.parameter.is_lazy, trainable)):
+            raise InputError(
+                f"model: {name} has a lazy layer that forward does not use. Give it its input size"
+            )
+        for parameter in trainable:
+            parameter.data = parameter.data.contiguous()
+        return trainable
