@@ -96,7 +96,7 @@ def _sort_edges(
             asymmetry += int(_asymmetry(source, target))
             sorter.add(source, target, edge_id)
     adjacency = sorter.finish("first" if edges.undirected else "keep")
-    if edges.undirected and adjacency.edges < 2 * rows - loops:
+    if edges.undirected and not edges.generated and adjacency.edges < 2 * rows - loops:
         notes.append(
             f"Making the graph undirected merged repeated edges: {counted(rows, 'row')} gave "
             f"{counted(adjacency.edges, 'edge')}, counting each direction."

@@ -51,6 +51,8 @@ class EdgeSet:
     target_type: str
     chunks: Callable[[], Iterator[EdgeChunk]]
     undirected: bool = False
+    generated: bool = False
+    """Whether raygnn made the edges up, so that the user need not hear of repeats."""
 
 
 @dataclass(frozen=True)

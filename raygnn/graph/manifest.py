@@ -138,6 +138,14 @@ def user_id_file(node_type: int) -> str:
     return f"nodes/{node_type}/ids.arrow"
 
 
+def holds_store(folder: Path) -> bool:
+    """Tell whether raygnn wrote `folder`, whole or not."""
+    try:
+        return bool(json.loads((folder / MANIFEST).read_bytes())["format"] == STORE_FORMAT)
+    except (OSError, ValueError, LookupError, TypeError):
+        return False
+
+
 def read_manifest(store: Path) -> Manifest:
     """Read a store's manifest, and check that every file it lists is there at its size."""
     from pydantic import TypeAdapter  # Actors get their manifest from the driver, and skip this import.

@@ -25,9 +25,6 @@ class Store:
         loads = self._manifest.loads().items()
         return {name: max(load) * len(load) / sum(load) if sum(load) else 1.0 for name, load in loads}
 
-    def __fspath__(self) -> str:
-        return str(self.path)
-
     def __str__(self) -> str:
         manifest, loads = self._manifest, self._manifest.loads()
         lines = [
@@ -43,7 +40,7 @@ class Store:
             f"cut: {self.cut:.1%} of edges ({manifest.cut:,})",
             f"balance (largest over mean): {balance}",
         ]
-        return "\n".join(lines)
+        return "\n".join([*manifest.notes, *lines])
 
 
 def describe(manifest: Manifest) -> str:

@@ -19,6 +19,10 @@ def dropout_mask(ids: Tensor, width: int, p: float, key: int) -> Tensor:
     return mask
 
 
+def compile_kernel() -> None:
+    dropout_mask(torch.zeros(1, dtype=torch.int64), 1, 0.5, key=0)
+
+
 def mask_with_torch(ids: Tensor, width: int, p: float, key: int) -> Tensor:
     """The same bits as the kernel's, on any device."""
     words = torch.arange(-(-width // _LANES), device=ids.device)

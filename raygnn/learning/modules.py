@@ -1,6 +1,8 @@
 """Builds a recipe's module, and moves its weights to and from safetensors."""
 
+import copy
 import pickle
+from pathlib import Path
 from typing import Any
 
 import safetensors.torch
@@ -14,8 +16,8 @@ from raygnn.learning.user_models import import_object
 from raygnn.spec.errors import InputError
 
 
-def build_module(recipe: Recipe) -> nn.Module:
-    made: Any = import_object(recipe.import_path) if recipe.shipped is None else None
+def build_module(recipe: Recipe, folders: tuple[Path, ...] = ()) -> nn.Module:
+    made: Any = import_object(recipe.import_path, folders) if recipe.shipped is None else None
     with users_code():
         if recipe.shipped is not None:
             made = pickle.loads(recipe.shipped)
@@ -31,6 +33,16 @@ def build_network(recipe: Recipe, outputs: int, seed: int) -> Network:
     torch.manual_seed(seed)
     module = build_module(recipe)
     return Users(module, outputs) if recipe.built_in is None else BuiltIn(recipe.built_in, module)
+
+
+def load_saved(file: Path, recipe: Recipe, like: nn.Module | None, folders: tuple[Path, ...]) -> nn.Module:
+    with torch.random.fork_rng(devices=[]):
+        module = build_module(recipe, folders) if like is None else copy.deepcopy(like).cpu()
+    try:
+        load_weights(module, safetensors.torch.load_file(file))
+    except (RuntimeError, OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"{file} does not load into {type(module).__name__}: {error}") from None
+    return module.eval()
 
 
 def copy_weights(module: nn.Module) -> dict[str, Tensor]:

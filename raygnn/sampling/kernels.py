@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 
 import numpy as np
+from numba.core.registry import cpu_target
 
 from raygnn.graph.compiled import kernel, mix, offsets, ranges, read_only
 from raygnn.storage.locks import taking_turns
@@ -63,6 +64,7 @@ def copy_rows(
 def compile_all() -> None:
     """Compile the kernels or load them from disk. Processes take turns, so one of them does the compiling."""
     one, matrix = np.ones(1, np.int64), np.zeros((2, 1), np.float32)
+    cpu_target.target_context.refresh()  # Numba's own start takes a second, and needs no turn.
     with taking_turns(Path(__file__), _COMPILE_PATIENCE_S):
         shuffled(0, 1, 1, key=0)
         choose(one, one, one, 1, key=0)

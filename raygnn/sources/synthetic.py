@@ -51,7 +51,9 @@ class SyntheticGraph:
             lambda: self._features(y),
             lambda *_: "graph.synthetic.signal",
         )
-        edges = EdgeSet(EDGE_TYPE, NODE_TYPE, NODE_TYPE, lambda: self._edges(community), undirected=True)
+        edges = EdgeSet(
+            EDGE_TYPE, NODE_TYPE, NODE_TYPE, lambda: self._edges(community), undirected=True, generated=True
+        )
         yield GraphInput(
             [nodes], [edges], Labels(NODE_TYPE, list(range(spec.classes)), y, None, "graph.synthetic"), []
         )

@@ -9,6 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 
@@ -33,6 +34,11 @@ class LocalArrays:
         return map_array(*self.places[name])
 
 
+def path_for_others(file: IO[bytes]) -> Path:
+    """Return a path by which the user's other processes on this node can open a file that has no name."""
+    return Path(f"/proc/{os.getpid()}/fd/{file.fileno()}")
+
+
 class LocalCopy:
     def __init__(
         self,
@@ -46,7 +52,7 @@ class LocalCopy:
             if folder is not None:
                 folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - it lives as long as this object
-            path = Path(f"/proc/{os.getpid()}/fd/{self._file.fileno()}")
+            path = path_for_others(self._file)
             for name, size in sizes.items():
                 self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
                 places[name] = path, self._file.tell()

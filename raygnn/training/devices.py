@@ -1,6 +1,7 @@
 """Host buffers that are reused, and their way to the device."""
 
 import ctypes
+import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +10,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raygnn.spec.errors import InputError
+from raygnn.spec.units import parse_budget
+
 _HEADROOM = 1.125  # shards differ in size, so a buffer that must grow grows a little further
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
-def keep_freed_memory() -> None:
+def prepare(wanted: str, device_memory: str | None, threads: int) -> torch.device:
+    """Set this process up for training. With `auto`, a GPU that torch cannot use gives way to the CPU."""
+    _keep_freed_memory()
+    torch.set_num_threads(threads)
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise InputError(
+            f"resources.device is cuda, but torch {torch.__version__} on {socket.gethostname()} cannot use its "
+            "GPU. Install a CUDA build of torch and its driver there, or set resources.device to cpu"
+        )
+    device = torch.device("cuda", 0)  # Ray shows each trainer its own GPU only.
+    torch.cuda.set_device(device)
+    if device_memory is not None:
+        whole = torch.cuda.get_device_properties(device).total_memory
+        torch.cuda.set_per_process_memory_fraction(
+            min(1.0, parse_budget(device_memory, whole) / whole), device
+        )
+    return device
+
+
+def _keep_freed_memory() -> None:
     """Tell glibc to reuse large blocks. Faulting in fresh pages costs a step as much as its arithmetic."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
     if mallopt is not None:

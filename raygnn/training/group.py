@@ -2,50 +2,45 @@
 
 import os
 import socket
-from dataclasses import dataclass
+import sys
+import tempfile
 from datetime import timedelta
 
 import psutil
 import torch
 import torch.distributed as dist
 
-from raygnn.spec.errors import RunError
+from raygnn.storage.local_copy import path_for_others
+from raygnn.training.messages import CollectiveError, Rendezvous
 
 
-class CollectiveError(RunError):
-    """Another trainer is gone or silent. Whatever happened to that one is the better message."""
+class MeetingPoint:
+    """The store at which a group's trainers find each other. It lasts as long as this object."""
 
-
-@dataclass(frozen=True)
-class Rendezvous:
-    host: str
-    port: int
-    trainers: int
-    timeout_s: float
-
-
-def open_meeting_point(host: str, timeout_s: float) -> dist.TCPStore:
-    """Start the store that a group meets at. Left to itself, it would listen on every interface."""
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        host,
-        port,
-        is_master=True,
-        timeout=timedelta(seconds=timeout_s),
-        wait_for_workers=False,
-        master_listen_fd=listener.detach(),
-    )
+    def __init__(self, host: str, *, one_node: bool) -> None:
+        self.place: str | tuple[str, int]
+        if one_node and sys.platform == "linux":
+            # A file needs no open port, and spares the reverse DNS look-ups that `TCPStore` makes.
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            self.place = path_for_others(self._file).as_posix()
+            return
+        # Left to itself, `TCPStore` would listen on every interface.
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+        self.place = host, listener.getsockname()[1]
+        self._server = dist.TCPStore(
+            *self.place, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
 
 
 def join_group(
     rendezvous: Rendezvous, rank: int, own_host: str, device: torch.device, step_timeout_s: float
 ) -> None:
     _use_interface_of(own_host)
+    place, timeout = rendezvous.place, timedelta(seconds=rendezvous.timeout_s)
     try:
-        store = dist.TCPStore(
-            rendezvous.host, rendezvous.port, timeout=timedelta(seconds=rendezvous.timeout_s)
+        store = (
+            dist.FileStore(place, -1) if isinstance(place, str) else dist.TCPStore(*place, timeout=timeout)
         )
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
@@ -57,7 +52,7 @@ def join_group(
         )
     except RuntimeError as error:
         raise CollectiveError(
-            f"Trainer {rank} could not join the others at {rendezvous.host}:{rendezvous.port}: {error}. Check "
+            f"Trainer {rank} could not join the others at {place}: {error}. Check "
             "that the nodes can reach each other on any TCP port"
         ) from None
 

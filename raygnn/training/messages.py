@@ -6,6 +6,19 @@ from raygnn.graph.manifest import Manifest
 from raygnn.learning.metrics import Tally
 from raygnn.learning.recipe import Recipe
 from raygnn.sampling.schedule import Schedule
+from raygnn.spec.errors import RunError
+
+
+class CollectiveError(RunError):
+    """Another trainer is gone or silent. Whatever happened to that one is the better message."""
+
+
+@dataclass(frozen=True)
+class Rendezvous:
+    place: str | tuple[str, int]
+    """A file, or a host and port."""
+    trainers: int
+    timeout_s: float
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raygnn.learning.batch import Batch
 from raygnn.learning.user_errors import users_code
-from raygnn.training.group import CollectiveError
+from raygnn.training.messages import CollectiveError
 
 # Summing shards in float64 makes the result independent of which rank took which. It doubles the all-reduce,
 # so large models go without, and two shards do not need it: a + b is b + a.

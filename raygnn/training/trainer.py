@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch_geometric.nn import MessagePassing
 
 from raygnn.learning import classification, modules
 from raygnn.learning.batch import Batch, EdgeBatch, NodeBatch
@@ -15,9 +16,9 @@ from raygnn.sampling.view import GraphView
 from raygnn.spec.errors import InputError
 from raygnn.training.devices import Staging
 from raygnn.training.feeder import Feeder, StartSampling
-from raygnn.training.group import Rendezvous, join_group
+from raygnn.training.group import join_group
 from raygnn.training.loading import Loader
-from raygnn.training.messages import StepReport, TrainerSetup
+from raygnn.training.messages import Rendezvous, StepReport, TrainerSetup
 from raygnn.training.replica import Replica, average_buffers
 
 SaveScores = Callable[[str, np.ndarray, np.ndarray], None]
@@ -40,6 +41,10 @@ class Trainer:
         self._feeder: Feeder | None = None
         self._best: dict[str, Tensor] = {}
         self._seeds_since_averaging = 0
+
+    @property
+    def message_passing_layers(self) -> int:
+        return sum(isinstance(layer, MessagePassing) for layer in self.network.modules())
 
     def connect(
         self, view: GraphView, start_sampling: StartSampling, *, prefetch: int, cache_bytes: int

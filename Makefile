@@ -1,0 +1,34 @@
+# WRAP is put before every command that starts Ray, for example to run it in a network namespace.
+WRAP ?=
+PYTHON ?= python3
+PYTEST_ARGS ?=
+BIN := .venv/bin
+
+.PHONY: install demo test test-slow lint format
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m raygnn.training.precompile
+	touch $@
+
+demo: install
+	$(WRAP) $(BIN)/raygnn run jobs/quickstart.yaml
+
+test: install
+	$(WRAP) $(BIN)/pytest -m 'not slow' $(PYTEST_ARGS)
+
+test-slow: install
+	$(WRAP) $(BIN)/pytest -m slow $(PYTEST_ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+format: install
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .

@@ -1,0 +1,5 @@
+"""`python -m raygnn`."""
+
+from raygnn.cli import main
+
+main()

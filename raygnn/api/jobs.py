@@ -1,0 +1,86 @@
+"""From what the user passes to a front door, to a checked job."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raygnn.graph.manifest import Manifest
+from raygnn.learning.recipe import Recipe, built_in_recipe
+from raygnn.sources.stores import StoreRequest
+from raygnn.spec.errors import InputError
+from raygnn.spec.job import JobSpec
+from raygnn.spec.loading import load_spec
+
+if TYPE_CHECKING:
+    from raygnn.learning.user_models import UserModel
+
+
+@dataclass(frozen=True)
+class Job:
+    spec: JobSpec
+    data: Any
+    """The graph, if it was given as an object."""
+    module: Any
+    """The model, if it was given as an object."""
+    folders: tuple[Path, ...]
+    """Where the user's own code may be."""
+
+    def store_request(self) -> StoreRequest:
+        return StoreRequest(self.spec.graph, self.data)
+
+    def user_model(self) -> "UserModel | None":
+        path = self.spec.model.import_path
+        if path is None:
+            return None
+        from raygnn.learning.user_models import UserModel, import_object
+
+        if self.module is None:
+            return UserModel(import_object(path, self.folders), path, self.spec.model.args, self.folders)
+        return UserModel(self.module, path, None, self.folders)
+
+    def recipe(self, user_model: "UserModel | None", manifest: Manifest) -> Recipe:
+        sizes = manifest.node_types[manifest.targets.node_type].features.width, len(manifest.targets.classes)
+        if user_model is None:
+            return built_in_recipe(self.spec.model, self.spec.num_layers, *sizes)
+        return user_model.recipe(*sizes)
+
+
+def read_job(job: Any, overrides: Mapping[str, Any] | None, keys: Mapping[str, Any]) -> Job:
+    """`keys` are top-level keys of the spec. Their sections are merged into the job's, and `overrides` come last."""
+    is_file = isinstance(job, str | os.PathLike)
+    data = None if job is None or is_file or isinstance(job, Mapping | JobSpec) else job
+    if job is None or data is not None:
+        job = {} if data is None else {"graph": {}}
+
+    changes: dict[str, Any] = {}
+    module = None
+    for key, value in keys.items():
+        if key == "model" and hasattr(value, "state_dict"):
+            module, changes["model"] = value, _describe_module(value)
+        elif isinstance(value, Mapping) and not (key == "model" and {"name", "import"} & value.keys()):
+            changes |= {f"{key}.{inner}": item for inner, item in value.items()}
+        else:
+            changes[key] = value
+    spec = load_spec(job, changes | dict(overrides or {}), graph_in_memory=data is not None)
+    if module is not None and spec.model.layers is None and spec.training.num_neighbors is None:
+        changes["model.layers"] = len(spec.training.eval_num_neighbors or ()) or _count_layers(module)
+        spec = load_spec(job, changes | dict(overrides or {}), graph_in_memory=data is not None)
+    return Job(spec, data, module, (Path(job).expanduser().resolve().parent,) if is_file else ())
+
+
+def _describe_module(module: Any) -> dict[str, Any]:
+    if isinstance(module, type):
+        raise InputError(
+            f"model is the class {module.__name__}. Pass an object of it, as in {module.__name__}(...)"
+        )
+    return {"import": f"{type(module).__module__}:{type(module).__qualname__}"}
+
+
+def _count_layers(module: Any) -> int:
+    """A guess at how many hops a module looks across."""
+    from torch_geometric.nn import MessagePassing
+
+    layers = sum(isinstance(layer, MessagePassing) for layer in module.modules())
+    return min(layers, 64) or 2

@@ -1,0 +1,55 @@
+"""`raygnn.partition`."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from raygnn.api.jobs import read_job
+from raygnn.graph.manifest import holds_store, read_manifest
+from raygnn.graph.store import Store
+from raygnn.runs.folder import check_output
+from raygnn.spec.errors import InputError
+from raygnn.spec.fields import local_path
+
+
+def partition(
+    job: Any = None,
+    /,
+    *,
+    output: str | os.PathLike[str],
+    overrides: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    **keys: Any,
+) -> Store:
+    """Write the job's graph to `output` as a store, for `graph.store`. This needs no Ray.
+
+    `job`, `overrides` and `keys` are as for `train`. With `graph.partitions: auto` there is one partition for
+    each trainer that the job allows, or else two. A store of the same input is kept; any other store is
+    replaced only with `overwrite`.
+    """
+    checked = read_job(job, overrides, keys)
+    if checked.spec.graph.store is not None:
+        raise InputError(
+            "graph.store: this graph is partitioned already. Name the input that it was made from"
+        )
+    try:
+        path = local_path(os.fspath(output), Path.cwd())
+    except ValueError as error:
+        raise InputError(f"output: {error}") from None
+    check_output(path, "output")
+    request, trainers = checked.store_request(), checked.spec.resources.trainers
+    partitions = request.partitions or (trainers.max if trainers else 2)
+    if not request.is_at(path, partitions):
+        occupied = path.exists() and any(path.iterdir())
+        if occupied and not holds_store(path):
+            raise InputError(
+                f"output: {path} holds files that are not a store. Choose an empty or new folder"
+            )
+        if occupied and not overwrite:
+            raise InputError(
+                f"output: {path} holds another store, or a damaged one. Choose another folder, or pass "
+                "--overwrite (overwrite=True in Python)"
+            )
+        request.build(path, partitions, replace=occupied)
+    return Store(path, read_manifest(path))

@@ -1,0 +1,80 @@
+"""`Run`: a run folder, read."""
+
+import json
+import os
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raygnn.learning.recipe import Recipe
+from raygnn.runs import folder
+from raygnn.runs.progress import describe_metrics
+from raygnn.spec.errors import InputError
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+    from raygnn.runs.predictions import Predictions
+
+
+class Run:
+    """One execution of a job. `raygnn.train` and `raygnn.load_run` return it."""
+
+    def __init__(
+        self, path: Path, module: "Module | None" = None, code_folders: tuple[Path, ...] = ()
+    ) -> None:
+        self.path = path
+        self.result: dict[str, Any] = folder.read_result(path)
+        """What `result.json` holds."""
+        self._module, self._code_folders = module, code_folders
+
+    @property
+    def metrics(self) -> dict[str, dict[str, float]]:
+        """`val` and `test` metrics, of the best epoch's model."""
+        self._require_success("metrics")
+        metrics: dict[str, dict[str, float]] = self.result["metrics"]
+        return metrics
+
+    @cached_property
+    def predictions(self) -> "Predictions":
+        from raygnn.runs.predictions import Predictions
+
+        self._require_success("predictions")
+        return Predictions(self.path / folder.PREDICTIONS)
+
+    @cached_property
+    def model(self) -> "Module":
+        """The best epoch's model, as a plain PyG module on the CPU, in evaluation mode."""
+        from raygnn.learning.modules import load_saved
+
+        self._require_success("model")
+        saved = self.path / folder.MODEL
+        settings = json.loads((saved / folder.MODEL_SETTINGS).read_bytes())
+        if self._module is None and settings["args"] is None:
+            raise InputError(
+                f"The model of {self.path} was passed as an object ({settings['import']}), and code is never "
+                "stored. Pass one like it: raygnn.load_run(path, model=...)"
+            )
+        recipe = Recipe(settings["import"], settings["args"])
+        return load_saved(saved / folder.WEIGHTS, recipe, self._module, self._code_folders)
+
+    def __repr__(self) -> str:
+        status = self.result["status"]
+        return (
+            f"Run({str(self.path)!r}: {describe_metrics(self.metrics) if status == 'succeeded' else status})"
+        )
+
+    def _require_success(self, wanted: str) -> None:
+        if self.result["status"] != "succeeded":
+            raise InputError(
+                f"{self.path} has no {wanted}: its status is {self.result['status']}. Run the job again"
+            )
+
+
+def load_run(path: str | os.PathLike[str], *, model: "Module | None" = None) -> Run:
+    """Open a run folder.
+
+    A model that was passed to `train` as an object has only its weights saved. For such a run, pass an object
+    like it as `model`, and `Run.model` is a copy of that with the trained weights.
+    """
+    return Run(Path(path).expanduser().resolve(), model)

@@ -1,0 +1,89 @@
+"""The command line. It only parses, calls the Python API and chooses the exit status."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import raygnn
+from raygnn.spec.errors import InputError, RunError
+
+app = typer.Typer(
+    help="Train graph neural networks on Ray.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="The job file.", readable=False)]
+Overrides = Annotated[
+    list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as training.epochs=3.")
+]
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"raygnn {raygnn.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
+    ] = False,
+) -> None:
+    pass
+
+
+@app.command()
+def run(
+    job: JobFile,
+    overrides: Overrides = None,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace a finished run at the job's output.")
+    ] = False,
+) -> None:
+    """Train a model, and write its metrics, weights and predictions to a run folder."""
+    with _exit_status():
+        raygnn.train(job, overrides=_parsed(overrides), overwrite=overwrite)
+
+
+@app.command()
+def partition(
+    job: JobFile,
+    output: Annotated[str, typer.Option(metavar="STORE", help="The folder to write.")],
+    overrides: Overrides = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another store there.")] = False,
+) -> None:
+    """Write the job's graph as a store, and print its cut and balance."""
+    with _exit_status():
+        print(raygnn.partition(job, output=output, overrides=_parsed(overrides), overwrite=overwrite))
+
+
+def _parsed(overrides: list[str] | None) -> dict[str, object]:
+    from raygnn.spec.loading import parse_overrides
+
+    return parse_overrides(overrides or [])
+
+
+@contextmanager
+def _exit_status() -> Iterator[None]:
+    try:
+        yield
+    except (InputError, RunError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise typer.Exit(1) from None
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    app(prog_name="raygnn")

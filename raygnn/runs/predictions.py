@@ -1,0 +1,107 @@
+"""Predictions in Parquet, under the user's ids and in the order of the input."""
+
+import json
+import tempfile
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raygnn.graph.manifest import SPLITS, Manifest, global_id_file, target_file, user_id_file
+from raygnn.spec.units import MB
+from raygnn.storage.atomic import new_folder
+from raygnn.storage.npy import map_array
+
+if TYPE_CHECKING:
+    import pandas
+
+_CHUNK_BYTES, _CHUNKS_PER_FILE = 8 * MB, 64
+_CLASSES_KEY = b"raygnn.classes"
+
+
+class Predictions:
+    """A run's predictions. They stay on disk until asked for."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @cached_property
+    def classes(self) -> list[Any]:
+        """The class that each entry of the `scores` column stands for."""
+        classes: list[Any] = json.loads(pq.read_schema(self._files()[0]).metadata[_CLASSES_KEY])
+        return classes
+
+    def to_arrow(self) -> pa.Table:
+        return pa.concat_tables(pq.ParquetFile(file).read() for file in self._files())
+
+    def to_pandas(self) -> "pandas.DataFrame":
+        return self.to_arrow().to_pandas()
+
+    def __len__(self) -> int:
+        return sum(pq.read_metadata(file).num_rows for file in self._files())
+
+    def __repr__(self) -> str:
+        return f"Predictions({str(self.path)!r})"
+
+    def _files(self) -> list[Path]:
+        return sorted(self.path.glob("*.parquet"))
+
+
+class PredictionWriter:
+    """Scores arrive in any order and wait in a temporary file, so that memory does not grow with them."""
+
+    def __init__(self, store: Path, manifest: Manifest, path: Path) -> None:
+        self._store, self._manifest, self._path = store, manifest, path
+        self._file = tempfile.TemporaryFile(dir=path.parent)  # noqa: SIM115 - `finish` closes it
+        self._width = len(manifest.targets.classes)
+        nodes = manifest.node_types[manifest.targets.node_type].count
+        self._split = np.full(nodes, -1, np.int8)
+        self._row = np.zeros(nodes, np.int64)
+        self._rows = 0
+
+    def add(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None:
+        nodes = map_array(self._store / target_file(split, "node"))[rows]
+        self._split[nodes] = SPLITS.index(split)
+        self._row[nodes] = np.arange(self._rows, self._rows + len(nodes))
+        self._file.write(np.ascontiguousarray(scores, np.float32).data)
+        self._rows += len(nodes)
+
+    def finish(self) -> None:
+        self._file.flush()
+        step = max(1, _CHUNK_BYTES // (4 * self._width))
+        starts = range(0, len(self._split), step)
+        with self._file, new_folder(self._path) as draft:
+            for number, first in enumerate(range(0, len(starts), _CHUNKS_PER_FILE)):
+                tables = (
+                    self._table(start, start + step) for start in starts[first : first + _CHUNKS_PER_FILE]
+                )
+                with pq.ParquetWriter(
+                    draft / f"part-{number:05}.parquet", self._table(0, 0).schema
+                ) as writer:
+                    for table in tables:
+                        writer.write_table(table)
+
+    def _table(self, start: int, stop: int) -> pa.Table:
+        targets = self._manifest.targets
+        nodes = map_array(self._store / global_id_file(targets.node_type))[start:stop]
+        kept = np.flatnonzero(self._split[nodes] >= 0)
+        nodes, ids = nodes[kept], pa.array(start + kept)
+        if self._manifest.node_types[targets.node_type].has_ids:
+            with pa.memory_map(str(self._store / user_id_file(targets.node_type))) as file:
+                ids = pa.ipc.open_file(file).read_all()["id"][start:stop].take(kept)
+        scores = np.empty((0, self._width), np.float32)
+        if len(nodes):
+            scores = np.memmap(self._file, np.float32, "r", shape=(self._rows, self._width))[self._row[nodes]]
+        columns = {
+            "id": ids,
+            "prediction": pa.array(targets.classes).take(scores.argmax(axis=1)),
+            "split": pa.array([name if name != "other" else None for name in SPLITS]).take(
+                self._split[nodes]
+            ),
+            "score": scores.max(axis=1),
+            "scores": pa.FixedSizeListArray.from_arrays(np.asarray(scores).ravel(), self._width),
+        }
+        return pa.table(columns, metadata={_CLASSES_KEY: json.dumps(targets.classes)})

@@ -1,0 +1,78 @@
+"""Shows a run's events: with a bar on a terminal, and as plain lines anywhere else."""
+
+import sys
+import time
+from collections.abc import Mapping
+from typing import Self
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+from raygnn.runs.events import Event
+
+_QUIET_S = 15  # without a bar, a long epoch gets a line this often
+
+
+class Display:
+    def __init__(self) -> None:
+        self._bar: Progress | None = None
+        self._last_line_at = time.monotonic()
+        self._epochs = self._steps = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._bar is not None:
+            self._bar.stop()
+
+    def show(self, event: Event) -> None:
+        match event["event"]:
+            case "note":
+                self._print(event["text"])
+            case "training_started":
+                self._epochs, self._steps = event["epochs"], event["steps"]
+                self._last_line_at = time.monotonic()
+                self._start_bar()
+            case "step":
+                self._advance(
+                    f"epoch {event['epoch']}/{self._epochs}, loss {event['loss']:.4f}",
+                    event["step"],
+                    self._steps,
+                )
+            case "predicting":
+                self._advance("predicting", event["step"], event["steps"])
+            case "epoch":
+                val = f"  val accuracy {event['val']['accuracy']:.4f}" if event["val"] else ""
+                count = f"{event['epoch']:>{len(str(self._epochs))}}/{self._epochs}"
+                self._print(f"epoch {count}  loss {event['loss']:.4f}{val}  {event['train_s']:.2f} s")
+
+    def _start_bar(self) -> None:
+        if sys.stdout.isatty():
+            columns = (
+                TextColumn("{task.description}"),
+                BarColumn(),
+                MofNCompleteColumn(),
+                TimeRemainingColumn(),
+            )
+            self._bar = Progress(*columns, console=Console(), transient=True, refresh_per_second=4)
+            self._task = self._bar.add_task("starting", total=self._steps)
+            self._bar.start()
+
+    def _advance(self, doing: str, step: int, steps: int) -> None:
+        if self._bar is not None:
+            self._bar.update(self._task, description=doing, completed=step, total=steps)
+        elif time.monotonic() - self._last_line_at > _QUIET_S:
+            self._print(f"step {step}/{steps}: {doing}")
+
+    def _print(self, text: str) -> None:
+        self._last_line_at = time.monotonic()
+        if self._bar is None:
+            print(text, flush=True)
+        else:
+            self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def describe_metrics(metrics: Mapping[str, Mapping[str, float]]) -> str:
+    parts = [f"{split} accuracy {scores['accuracy']:.4f}" for split, scores in metrics.items() if scores]
+    return ", ".join(parts) or "no validation or test nodes"

@@ -1,0 +1,152 @@
+"""Joining the Ray cluster that there is, or starting a private one."""
+
+import logging
+import os
+import signal
+import site
+import socket
+import tempfile
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import ray
+from ray._private import ray_constants, state, utils
+from ray.exceptions import AuthenticationError
+
+from raygnn.planning.placement import Node
+from raygnn.runtime.managed import USERS_HOME
+from raygnn.spec.errors import InputError, RunError
+
+_PROBE_TIMEOUT_S = 5
+
+
+def existing_cluster() -> str | None:
+    """Return the address of the cluster to join: this process's, `RAY_ADDRESS`, or one started on this machine."""
+    if ray.is_initialized():
+        if ray.util.client.ray.is_connected():
+            raise InputError("raygnn cannot run over Ray Client (ray://). Use ray job submit")
+        return str(ray.get_runtime_context().gcs_address)
+    named = os.environ.get("RAY_ADDRESS", "")
+    if named == "local":
+        return None
+    if "://" in named:
+        raise InputError(
+            f"RAY_ADDRESS is {named}, and raygnn must run on one of the cluster's nodes. Send it there with "
+            "ray job submit, or set RAY_ADDRESS to the head's HOST:PORT"
+        )
+    address = utils.read_ray_address() if named in ("", "auto") else named
+    if address and _answers(address):
+        return str(address)
+    if named:
+        raise InputError(
+            f"RAY_ADDRESS is {named}, but no Ray cluster answers there. Start it, or unset RAY_ADDRESS to have "
+            "raygnn start its own"
+        )
+    return None
+
+
+@contextmanager
+def connected(address: str | None, say: Callable[[str], None]) -> Iterator[None]:
+    """Be connected to the cluster at `address`, or to a new one, and afterwards leave all as it was."""
+    if ray.is_initialized():
+        yield
+        return
+    with ExitStack() as stack:
+        if address is None:
+            home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raygnn-ray-home-")))
+        stack.callback(ray.shutdown)
+        if address is None:
+            say("Starting a Ray cluster on this machine")
+            dashboard = _start_private_cluster(home).dashboard_url
+        else:
+            dashboard = _init(address=address).dashboard_url
+        if dashboard:
+            say(f"Ray dashboard: http://{dashboard}")
+        yield
+
+
+def snapshot() -> list[Node]:
+    """The live nodes, the driver's first."""
+    free, here = state.available_resources_per_node(), ray.get_runtime_context().get_node_id()
+    nodes = [
+        Node(
+            node["NodeID"],
+            node["NodeManagerAddress"],
+            node["Resources"].get("CPU", 0),
+            free[node["NodeID"]].get("CPU", 0),
+            int(node["Resources"].get("GPU", 0)),
+            int(free[node["NodeID"]].get("GPU", 0)),
+            int(free[node["NodeID"]].get("memory", 0)),
+        )
+        for node in ray.nodes()
+        if node["Alive"] and node["NodeID"] in free
+    ]
+    return sorted(nodes, key=lambda node: (node.id != here, node.address, node.id))
+
+
+def _start_private_cluster(home: Path) -> Any:
+    """Start a cluster that listens on loopback only and sends nothing out.
+
+    Even with usage statistics off, a head asks cloud metadata addresses where it is, unless its home folder
+    has a `ray_bootstrap_config.yaml`. So Ray's own processes get a home with one, and with a link to the user's
+    `.ray`, where the token is. Actors take the user's home back as they start.
+    """
+    users_home = Path.home()
+    (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    with suppress(OSError):
+        (users_home / ".ray").mkdir(mode=0o700, exist_ok=True)
+        (home / ".ray").symlink_to(users_home / ".ray")
+    settings = {
+        "HOME": str(home),
+        USERS_HOME: str(users_home),
+        "PYTHONUSERBASE": site.getuserbase(),
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "off",
+        ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # one machine: the node's address is loopback
+    }
+    # This process read that last setting when it imported Ray.
+    with _environment(settings), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        return _init(address="local")
+
+
+def _init(**options: Any) -> Any:
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        return ray.init(logging_level=logging.ERROR, **options)
+    except AuthenticationError:
+        raise InputError(
+            f"The Ray cluster at {options['address']} did not accept this machine's token, or there is none. "
+            "Copy the head's ~/.ray/auth_token here, or set RAY_AUTH_TOKEN"
+        ) from None
+    except (OSError, RuntimeError) as error:
+        raise RunError(f"Could not start or join Ray ({options['address']}): {error}") from None
+    finally:
+        if threading.current_thread() is threading.main_thread() and on_sigterm is not None:
+            signal.signal(signal.SIGTERM, on_sigterm)
+
+
+@contextmanager
+def _environment(settings: Mapping[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
+
+
+def _answers(address: str) -> bool:
+    host, _, port = address.rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), _PROBE_TIMEOUT_S).close()
+    except (OSError, ValueError, OverflowError):
+        return False
+    return True

@@ -1,0 +1,31 @@
+"""`python -m raygnn.training.precompile` compiles every kernel ahead of the first job, which would do it itself."""
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from raygnn.graph.adjacency import EdgeSorter
+from raygnn.graph.partitioner.coarsen import cluster
+from raygnn.graph.partitioner.level import Level
+from raygnn.learning import dropout
+from raygnn.sampling import kernels
+from raygnn.sources.stores import StoreRequest
+from raygnn.spec.loading import load_spec
+
+
+def main() -> None:
+    kernels.compile_all()
+    dropout.compile_kernel()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for array, values in {"edge_index": [[0, 1], [1, 2]], "x": [0.0, 1.0, 2.0], "y": [0, 1, 0]}.items():
+            np.save(folder / array, values)
+        for undirected in (False, True):
+            graph = load_spec({"graph": {"arrays": folder, "undirected": undirected}}).graph
+            StoreRequest(graph).build(folder / "store", partitions=2, replace=True)
+        cluster(Level(EdgeSorter(folder, 1, 1).finish("keep"), False, np.ones((1, 3))), cap=1.0)
+
+
+if __name__ == "__main__":
+    main()
