@@ -12,5 +12,4 @@ training:
   num_neighbors: [15, 10]
   lr: 0.01
 resources:
-  trainers: 2
   device: cpu

@@ -7,22 +7,42 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from raygnn.api.launching import ActorGroup, ActorSpec, launch
     from raygnn.api.partitioning import partition
+    from raygnn.api.planning import Plan, plan
     from raygnn.api.results import Run, load_run
     from raygnn.api.training import train
     from raygnn.spec.errors import InputError, RunError
     from raygnn.spec.job import JobSpec
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "JobSpec", "Run", "RunError", "load_run", "partition", "train"]
+__all__ = [
+    "ActorGroup",
+    "ActorSpec",
+    "InputError",
+    "JobSpec",
+    "Plan",
+    "Run",
+    "RunError",
+    "launch",
+    "load_run",
+    "partition",
+    "plan",
+    "train",
+]
 
 _HOMES = {
+    "ActorGroup": "api.launching",
+    "ActorSpec": "api.launching",
     "InputError": "spec.errors",
     "JobSpec": "spec.job",
+    "Plan": "api.planning",
     "Run": "api.results",
     "RunError": "spec.errors",
+    "launch": "api.launching",
     "load_run": "api.results",
     "partition": "api.partitioning",
+    "plan": "api.planning",
     "train": "api.training",
 }
 

@@ -34,9 +34,7 @@ def _print_version(wanted: bool) -> None:
 
 @app.callback()
 def _options(
-    version: Annotated[
-        bool, typer.Option("--version", help="Print the version.", callback=_print_version)
-    ] = False,
+    version: Annotated[bool, typer.Option("--version", help="Print the version.", callback=_print_version)] = False,
 ) -> None:
     pass
 
@@ -45,13 +43,38 @@ def _options(
 def run(
     job: JobFile,
     overrides: Overrides = None,
-    overwrite: Annotated[
-        bool, typer.Option("--overwrite", help="Replace a finished run at the job's output.")
-    ] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a finished run at the job's output.")] = False,
 ) -> None:
     """Train a model, and write its metrics, weights and predictions to a run folder."""
     with _exit_status():
         raygnn.train(job, overrides=_parsed(overrides), overwrite=overwrite)
+
+
+@app.command()
+def plan(
+    job: Annotated[str | None, typer.Argument(metavar="[JOB.yaml]", help="The job file.")] = None,
+    overrides: Overrides = None,
+    cluster: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NODES",
+            help="Plan for these nodes: count=4,memory=256GB,cpus=32,gpus=4. May be repeated.",
+        ),
+    ] = None,
+    dimensions: Annotated[
+        str | None,
+        typer.Option(metavar="GRAPH", help="Plan for this graph: nodes=111M,edges=1.6B,features=128."),
+    ] = None,
+) -> None:
+    """Print what would go on each node, its memory and the order of starts. No trainer is started."""
+    with _exit_status():
+        if job is not None and "=" in job and not Path(job).exists():
+            overrides = [job, *(overrides or [])]
+            job = None
+        planned = raygnn.plan(job, overrides=_parsed(overrides), cluster=cluster, dimensions=dimensions)
+        print(str(planned).removesuffix(planned.problem or "").rstrip(), flush=True)
+        if planned.problem is not None:
+            raise InputError(planned.problem)
 
 
 @app.command()

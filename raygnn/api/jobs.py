@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,7 @@ class Job:
     def store_request(self) -> StoreRequest:
         return StoreRequest(self.spec.graph, self.data)
 
+    @cached_property
     def user_model(self) -> "UserModel | None":
         path = self.spec.model.import_path
         if path is None:
@@ -40,11 +42,11 @@ class Job:
             return UserModel(import_object(path, self.folders), path, self.spec.model.args, self.folders)
         return UserModel(self.module, path, None, self.folders)
 
-    def recipe(self, user_model: "UserModel | None", manifest: Manifest) -> Recipe:
+    def recipe(self, manifest: Manifest) -> Recipe:
         sizes = manifest.node_types[manifest.targets.node_type].features.width, len(manifest.targets.classes)
-        if user_model is None:
+        if self.user_model is None:
             return built_in_recipe(self.spec.model, self.spec.num_layers, *sizes)
-        return user_model.recipe(*sizes)
+        return self.user_model.recipe(*sizes)
 
 
 def read_job(job: Any, overrides: Mapping[str, Any] | None, keys: Mapping[str, Any]) -> Job:
@@ -72,9 +74,7 @@ def read_job(job: Any, overrides: Mapping[str, Any] | None, keys: Mapping[str, A
 
 def _describe_module(module: Any) -> dict[str, Any]:
     if isinstance(module, type):
-        raise InputError(
-            f"model is the class {module.__name__}. Pass an object of it, as in {module.__name__}(...)"
-        )
+        raise InputError(f"model is the class {module.__name__}. Pass an object of it, as in {module.__name__}(...)")
     return {"import": f"{type(module).__module__}:{type(module).__qualname__}"}
 
 

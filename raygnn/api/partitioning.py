@@ -30,9 +30,7 @@ def partition(
     """
     checked = read_job(job, overrides, keys)
     if checked.spec.graph.store is not None:
-        raise InputError(
-            "graph.store: this graph is partitioned already. Name the input that it was made from"
-        )
+        raise InputError("graph.store: this graph is partitioned already. Name the input that it was made from")
     try:
         path = local_path(os.fspath(output), Path.cwd())
     except ValueError as error:
@@ -43,9 +41,7 @@ def partition(
     if not request.is_at(path, partitions):
         occupied = path.exists() and any(path.iterdir())
         if occupied and not holds_store(path):
-            raise InputError(
-                f"output: {path} holds files that are not a store. Choose an empty or new folder"
-            )
+            raise InputError(f"output: {path} holds files that are not a store. Choose an empty or new folder")
         if occupied and not overwrite:
             raise InputError(
                 f"output: {path} holds another store, or a damaged one. Choose another folder, or pass "

@@ -20,9 +20,7 @@ if TYPE_CHECKING:
 class Run:
     """One execution of a job. `raygnn.train` and `raygnn.load_run` return it."""
 
-    def __init__(
-        self, path: Path, module: "Module | None" = None, code_folders: tuple[Path, ...] = ()
-    ) -> None:
+    def __init__(self, path: Path, module: "Module | None" = None, code_folders: tuple[Path, ...] = ()) -> None:
         self.path = path
         self.result: dict[str, Any] = folder.read_result(path)
         """What `result.json` holds."""
@@ -60,15 +58,11 @@ class Run:
 
     def __repr__(self) -> str:
         status = self.result["status"]
-        return (
-            f"Run({str(self.path)!r}: {describe_metrics(self.metrics) if status == 'succeeded' else status})"
-        )
+        return f"Run({str(self.path)!r}: {describe_metrics(self.metrics) if status == 'succeeded' else status})"
 
     def _require_success(self, wanted: str) -> None:
         if self.result["status"] != "succeeded":
-            raise InputError(
-                f"{self.path} has no {wanted}: its status is {self.result['status']}. Run the job again"
-            )
+            raise InputError(f"{self.path} has no {wanted}: its status is {self.result['status']}. Run the job again")
 
 
 def load_run(path: str | os.PathLike[str], *, model: "Module | None" = None) -> Run:

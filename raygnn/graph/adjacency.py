@@ -70,9 +70,7 @@ class Adjacency:
     def block(self, start: int, stop: int, *, values: bool) -> Block:
         first, last = int(self.indptr[start]), int(self.indptr[stop])
         value = self._value.read(first, last if values else first)
-        return Block(
-            start, stop, self.indptr[start : stop + 1] - first, self._source.read(first, last), value
-        )
+        return Block(start, stop, self.indptr[start : stop + 1] - first, self._source.read(first, last), value)
 
 
 class EdgeSorter:
@@ -141,9 +139,7 @@ def _spans(indptr: np.ndarray) -> Iterator[tuple[int, int]]:
         start = stop
 
 
-def _grouped(
-    arrays: list[np.ndarray], low: int, shift: int, groups: int
-) -> tuple[np.ndarray, list[np.ndarray]]:
+def _grouped(arrays: list[np.ndarray], low: int, shift: int, groups: int) -> tuple[np.ndarray, list[np.ndarray]]:
     bounds = np.zeros(groups + 2, np.int64)
     (source, target, value), out = arrays, [np.empty_like(array) for array in arrays]
     _counting_sort(source, target, value, low, shift, bounds, out[0], out[1], out[2])

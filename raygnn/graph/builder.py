@@ -1,5 +1,6 @@
 """From a source's chunks to a store: check, sort, partition, write."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from scipy.sparse import csr_array
 from raygnn.graph.adjacency import Adjacency, EdgeSorter, both_ways
 from raygnn.graph.chunks import EdgeSet, GraphInput, NodeSet
 from raygnn.graph.compiled import kernel, mix, offsets
-from raygnn.graph.manifest import EdgeType, Features, Manifest, NodeType, Targets
+from raygnn.graph.manifest import Dimensions, EdgeType, Features, Manifest, NodeType, Targets
 from raygnn.graph.splits import TRAIN, assign_splits
 from raygnn.graph.writer import StoreWriter
 from raygnn.spec.errors import InputError, counted
@@ -28,9 +29,15 @@ class _SortedEdges:
 
 
 def build_store(
-    graph: GraphInput, folder: Path, scratch: Path, *, partitions: int, split: Split | None, fingerprint: str
-) -> None:
-    """Fill the empty `folder`. What is left in `scratch` is the caller's to remove."""
+    graph: GraphInput,
+    folder: Path,
+    scratch: Path,
+    *,
+    choose_partitions: Callable[[Dimensions], int],
+    split: Split | None,
+    fingerprint: str,
+) -> int:
+    """Fill the empty `folder`, and return the number of partitions. `scratch` is the caller's to remove."""
     notes = list(graph.notes)
     type_names = [nodes.name for nodes in graph.nodes]
     labelled_type = type_names.index(graph.labels.node_type)
@@ -39,6 +46,10 @@ def build_store(
     counts = [nodes.count for nodes in graph.nodes]
 
     edges = [_sort_edges(edge_set, type_names, counts, scratch, notes) for edge_set in graph.edges]
+    total = sum(done.adjacency.edges for done in edges)
+    partitions = choose_partitions(
+        Dimensions.of(list(zip(counts, features, strict=True)), total, len(graph.labels.classes))
+    )
     seeds = offsets(np.array(counts))[labelled_type] + np.flatnonzero(splits == TRAIN)
     writer = StoreWriter(folder, _assign_parts(edges, counts, seeds, partitions, scratch), partitions)
     edge_types = []
@@ -55,6 +66,7 @@ def build_store(
     targets = Targets(labelled_type, graph.labels.classes, split_sizes)
     files = {name: (folder / name).stat().st_size for name in sorted(writer.names)}
     Manifest(fingerprint, node_types, edge_types, targets, files, notes).write(folder)
+    return partitions
 
 
 def _inspect_features(nodes: NodeSet) -> Features:
@@ -74,7 +86,7 @@ def _inspect_features(nodes: NodeSet) -> Features:
         filled += int(np.count_nonzero(values))
     assert done == nodes.count
     sparse = nodes.width >= SPARSE_FROM_WIDTH and filled <= SPARSE_UP_TO_DENSITY * nodes.count * nodes.width
-    return Features(nodes.groups, "float32", "sparse" if sparse else "dense")
+    return Features(nodes.groups, "float32", "sparse" if sparse else "dense", filled)
 
 
 def _sort_edges(

@@ -1,6 +1,7 @@
 """The store's table of contents, and where its arrays lie. `docs/formats.md` describes the format."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
@@ -29,6 +30,8 @@ class Features:
     groups: list[FeatureGroup]
     dtype: Literal["float32"]
     layout: Literal["dense", "sparse"]
+    entries: int
+    """The number of values that are not zero."""
 
     @property
     def width(self) -> int:
@@ -72,6 +75,27 @@ class Targets:
 
 
 @dataclass(frozen=True)
+class Dimensions:
+    """What is known of a graph before it is partitioned."""
+
+    nodes: int
+    edges: int
+    features: int
+    classes: int
+    row_bytes: float
+    """Of a node's features as they are stored, on average."""
+    sparse: bool = False
+
+    @classmethod
+    def of(cls, nodes: Sequence[tuple[int, Features]], edges: int, classes: int) -> "Dimensions":
+        """`nodes` has each type's count and features."""
+        count = sum(count for count, _ in nodes)
+        stored = sum(8 * (n + x.entries) if x.layout == "sparse" else 4 * n * x.width for n, x in nodes)
+        sparse = all(features.layout == "sparse" for _, features in nodes)
+        return cls(count, edges, max(features.width for _, features in nodes), classes, stored / count, sparse)
+
+
+@dataclass(frozen=True)
 class Manifest:
     fingerprint: str
     """Of the input, whatever the number of partitions."""
@@ -98,6 +122,11 @@ class Manifest:
     def cut(self) -> int:
         return sum(edge_type.cut for edge_type in self.edge_types)
 
+    @property
+    def dimensions(self) -> Dimensions:
+        nodes = [(node_type.count, node_type.features) for node_type in self.node_types]
+        return Dimensions.of(nodes, self.edges, len(self.targets.classes))
+
     def loads(self) -> dict[str, list[int]]:
         """Return what is balanced, per partition."""
         parts = range(self.partitions)
@@ -109,6 +138,11 @@ class Manifest:
 
     def files_in(self, folder: str) -> dict[str, int]:
         return {name: size for name, size in self.files.items() if name.startswith(f"{folder}/")}
+
+    def partition_files(self, partition: int) -> dict[str, int]:
+        """The files that training reads, with their sizes."""
+        files = self.files_in(part_folder(partition))
+        return {name: size for name, size in files.items() if not name.endswith("/edge_id.npy")}
 
     def write(self, store: Path) -> None:
         write_json(store / MANIFEST, {"format": STORE_FORMAT, "version": STORE_VERSION, **asdict(self)})

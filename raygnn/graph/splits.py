@@ -26,8 +26,7 @@ def assign_splits(labels: Labels, wanted: Split | None, notes: list[str]) -> np.
         notes.append(f"Left out of their split for having no label: {counted(int(dropped), 'node')}.")
     if not (split == TRAIN).any():
         raise InputError(
-            f"{labels.origin}: the training split has no labelled node. Add some, or give fractions in "
-            "graph.split"
+            f"{labels.origin}: the training split has no labelled node. Add some, or give fractions in graph.split"
         )
     return split
 

@@ -53,9 +53,7 @@ class Block:
     def sum(self, x: Tensor, edge_weight: Tensor) -> Tensor:
         return weighted_sum(x, self.indptr, self.source, edge_weight)
 
-    def convolve(
-        self, x: Features, weight: Tensor, edge_weight: Tensor, own_weight: Tensor | None = None
-    ) -> Tensor:
+    def convolve(self, x: Features, weight: Tensor, edge_weight: Tensor, own_weight: Tensor | None = None) -> Tensor:
         """Return `A x Wᵀ`, multiplied in the cheaper order. `A` has `own_weight` on its diagonal."""
 
         def propagate(h: Tensor) -> Tensor:

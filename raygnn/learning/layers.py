@@ -19,9 +19,7 @@ _SLOT_BITS = 28
 
 def sage(conv: Any, x: Features, block: Block, dropout: Dropout) -> Tensor:
     mean = (1 / block.sample_size).index_select(0, block.target)
-    return block.convolve(x, conv.lin_l.weight, mean) + project(
-        x, conv.lin_r.weight, conv.lin_l.bias, block.targets
-    )
+    return block.convolve(x, conv.lin_l.weight, mean) + project(x, conv.lin_r.weight, conv.lin_l.bias, block.targets)
 
 
 def gcn(conv: Any, x: Features, block: Block, dropout: Dropout) -> Tensor:
@@ -30,9 +28,7 @@ def gcn(conv: Any, x: Features, block: Block, dropout: Dropout) -> Tensor:
     norm = (block.all_edges.plain_degree + 1).rsqrt()
     own = norm[: block.targets]
     weight = (own * block.sampling_ratio).index_select(0, block.target) * norm.index_select(0, block.source)
-    return (
-        block.convolve(x, conv.lin.weight, weight * (block.source != block.target), own.square()) + conv.bias
-    )
+    return block.convolve(x, conv.lin.weight, weight * (block.source != block.target), own.square()) + conv.bias
 
 
 def gin(conv: Any, x: Features, block: Block, dropout: Dropout) -> Tensor:
@@ -48,9 +44,7 @@ def gat(conv: Any, x: Features, block: Block, dropout: Dropout) -> Tensor:
     own = h[: block.targets]
     as_source, as_target = (h * conv.att_src).sum(-1), (own * conv.att_dst).sum(-1)
     own_score = F.leaky_relu(as_source[: block.targets] + as_target, conv.negative_slope)
-    score = F.leaky_relu(
-        as_source.index_select(0, source) + as_target.index_select(0, target), conv.negative_slope
-    )
+    score = F.leaky_relu(as_source.index_select(0, source) + as_target.index_select(0, target), conv.negative_slope)
     score = score.masked_fill((source == target)[:, None], -torch.inf)
 
     spread = target.long()[:, None].expand_as(score)
@@ -65,8 +59,7 @@ def gat(conv: Any, x: Features, block: Block, dropout: Dropout) -> Tensor:
 
     rows = h.view(-1, width)
     sums = [
-        weighted_sum(rows, block.indptr, source * heads + head, share[:, head].contiguous())
-        for head in range(heads)
+        weighted_sum(rows, block.indptr, source * heads + head, share[:, head].contiguous()) for head in range(heads)
     ]
     out = (torch.stack(sums, dim=1) + own_share[..., None] * own) / total[..., None]
     return (out.flatten(1) if conv.concat else out.mean(dim=1)) + conv.bias

@@ -23,9 +23,7 @@ def build_module(recipe: Recipe, folders: tuple[Path, ...] = ()) -> nn.Module:
             made = pickle.loads(recipe.shipped)
         module = made if recipe.args is None else made(**recipe.args)
     if not isinstance(module, nn.Module):
-        raise InputError(
-            f"model.import: {recipe.import_path} made a {type(module).__name__}, not a torch module"
-        )
+        raise InputError(f"model.import: {recipe.import_path} made a {type(module).__name__}, not a torch module")
     return module
 
 
@@ -64,6 +62,4 @@ def to_bytes(weights: dict[str, Tensor]) -> bytes:
 
 def _not_saved(module: nn.Module) -> dict[str, Any]:
     state = module.state_dict().items()
-    return {
-        name: value for name, value in state if not isinstance(value, Tensor) or nn.parameter.is_lazy(value)
-    }
+    return {name: value for name, value in state if not isinstance(value, Tensor) or nn.parameter.is_lazy(value)}

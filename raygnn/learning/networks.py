@@ -68,12 +68,7 @@ class Users(Network):
         seed_generators(derive_key(batch.key, "shard", batch.shard), x.device)
         with users_code():
             out = self.module(x, edge_index)
-        if (
-            not isinstance(out, Tensor)
-            or out.dim() != 2
-            or len(out) != len(x)
-            or out.shape[1] < self._outputs
-        ):
+        if not isinstance(out, Tensor) or out.dim() != 2 or len(out) != len(x) or out.shape[1] < self._outputs:
             found = f"shape {list(out.shape)}" if isinstance(out, Tensor) else f"a {type(out).__name__}"
             raise InputError(
                 f"model: {type(self.module).__name__}.forward returned {found} for {len(x)} nodes. It must "

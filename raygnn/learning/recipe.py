@@ -1,9 +1,10 @@
 """How to make a job's model. A recipe needs no torch until it is built, so the driver can hold one cheaply."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from raygnn.spec.job import Model
+if TYPE_CHECKING:
+    from raygnn.spec.job import Model
 
 PYG_CLASSES = {"sage": "GraphSAGE", "gcn": "GCN", "gat": "GAT", "gin": "GIN"}
 
@@ -18,7 +19,7 @@ class Recipe:
     """The user's class or module, pickled with its code. It travels to trainers, and is never stored."""
 
 
-def built_in_recipe(model: Model, layers: int, inputs: int, outputs: int) -> Recipe:
+def built_in_recipe(model: "Model", layers: int, inputs: int, outputs: int) -> Recipe:
     assert model.name is not None
     args = {
         "in_channels": inputs,

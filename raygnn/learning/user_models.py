@@ -3,6 +3,7 @@
 import importlib
 import inspect
 import operator
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -36,18 +37,14 @@ def import_object(import_path: str, folders: tuple[Path, ...] = ()) -> Any:
     try:
         return operator.attrgetter(name)(module)
     except AttributeError:
-        public = [
-            each for each, value in vars(module).items() if callable(value) and not each.startswith("_")
-        ]
+        public = [each for each, value in vars(module).items() if callable(value) and not each.startswith("_")]
         raise InputError(f"model.import: {module_name} has no {name!r}. {suggest(name, public)}") from None
 
 
 class UserModel:
     """A module object, or the class or function that an import path names."""
 
-    def __init__(
-        self, given: Any, import_path: str, args: dict[str, Any] | None, folders: tuple[Path, ...]
-    ) -> None:
+    def __init__(self, given: Any, import_path: str, args: dict[str, Any] | None, folders: tuple[Path, ...]) -> None:
         self._given, self._import_path, self._args = given, import_path, args
         self._own_modules = _modules_under([*folders, Path.cwd()])
         self._sizes_wanted = [] if args is None else _check_arguments(given, import_path, args)
@@ -58,15 +55,21 @@ class UserModel:
         args = None if self._args is None else {name: sizes[name] for name in self._sizes_wanted} | self._args
         return Recipe(self._import_path, args, shipped=self._shipped)
 
-    def fingerprint(self) -> str:
-        """Changes with the source of the model's class or file, and with a module object's weights."""
+    def code_fingerprint(self) -> str:
+        """Changes with the model's file, or with a module object's classes and layers."""
         if self._args is not None:
             return fingerprints.of_value(_source(inspect.getmodule(self._given)))
+        classes = sorted(map(_source, {type(layer) for layer in self._given.modules()}))
+        return fingerprints.of_value([re.sub(r" at 0x\w+", "", repr(self._given)), classes])
+
+    def fingerprint(self) -> str:
+        """Changes with the code, and with a module object's weights."""
+        if self._args is not None:
+            return self.code_fingerprint()
         from raygnn.learning.modules import copy_weights, to_bytes
 
-        classes = sorted({_source(type(layer)) for layer in self._given.modules()})
         weights = xxhash.xxh3_128_hexdigest(to_bytes(copy_weights(self._given)))
-        return fingerprints.of_value([repr(self._given), classes, weights])
+        return fingerprints.of_value([self.code_fingerprint(), weights])
 
     def _pickle(self) -> bytes:
         registered = cloudpickle.list_registry_pickle_by_value()
@@ -88,9 +91,7 @@ class UserModel:
 def _check_arguments(make: Any, import_path: str, args: dict[str, Any]) -> list[str]:
     """Return those of `in_channels` and `out_channels` that `make` takes."""
     if not callable(make):
-        raise InputError(
-            f"model.import: {import_path} is a {type(make).__name__}. Name a class or a function"
-        )
+        raise InputError(f"model.import: {import_path} is a {type(make).__name__}. Name a class or a function")
     signature = inspect.signature(make)
     wanted = [name for name in ("in_channels", "out_channels") if name in signature.parameters]
     try:

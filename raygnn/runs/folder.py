@@ -74,9 +74,7 @@ class RunFolder:
         self.path.mkdir(parents=True, exist_ok=True)
         with self._locked():
             if self._holds_result():
-                raise InputError(
-                    f"output: another run of this job has just finished in {self.path}. See its result"
-                )
+                raise InputError(f"output: another run of this job has just finished in {self.path}. See its result")
             self._identity = {"job": self._job, "resolved_job": resolved_job}
             self.write_result("running")
             (self.path / EVENTS).unlink(missing_ok=True)
@@ -99,9 +97,7 @@ class RunFolder:
     def _locked(self) -> Iterator[None]:
         lock = try_lock(self.path)
         if lock is None:
-            raise InputError(
-                f"output: another run is writing to {self.path}. Wait for it, or choose another output"
-            )
+            raise InputError(f"output: another run is writing to {self.path}. Wait for it, or choose another output")
         try:
             yield
         finally:
@@ -109,11 +105,9 @@ class RunFolder:
 
     def _holds_result(self) -> bool:
         if not (self.path / RESULT).exists():
-            if others := sorted(
-                entry.name for entry in self.path.iterdir() if not entry.name.startswith(".")
-            ):
+            if others := sorted(entry.name for entry in self.path.iterdir() if not entry.name.startswith(".")):
                 raise InputError(
-                    f"output: {self.path} is not a run folder, and holds {listing(others, 3)}. Choose an empty or new one"
+                    f"output: {self.path} is not a run folder, and holds {listing(others, 3)}. Choose a new one"
                 )
             return False
         result = read_result(self.path)
@@ -127,7 +121,7 @@ class RunFolder:
         if all(differences):
             raise InputError(
                 f"output: {self.path} holds a finished run of another job, which differs in "
-                f"{listing(min(differences, key=len), 5)}. Choose another output, or pass --overwrite "
+                f"{listing(sorted(differences, key=len)[0], 5)}. Choose another output, or pass --overwrite "
                 "(overwrite=True in Python)"
             )
         return True

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from raygnn.graph.manifest import SPLITS, Manifest, global_id_file, target_file, user_id_file
 from raygnn.spec.units import MB
 from raygnn.storage.atomic import new_folder
-from raygnn.storage.npy import map_array
+from raygnn.storage.npy import map_array, take_in_windows
 
 if TYPE_CHECKING:
     import pandas
@@ -75,12 +75,8 @@ class PredictionWriter:
         starts = range(0, len(self._split), step)
         with self._file, new_folder(self._path) as draft:
             for number, first in enumerate(range(0, len(starts), _CHUNKS_PER_FILE)):
-                tables = (
-                    self._table(start, start + step) for start in starts[first : first + _CHUNKS_PER_FILE]
-                )
-                with pq.ParquetWriter(
-                    draft / f"part-{number:05}.parquet", self._table(0, 0).schema
-                ) as writer:
+                tables = (self._table(start, start + step) for start in starts[first : first + _CHUNKS_PER_FILE])
+                with pq.ParquetWriter(draft / f"part-{number:05}.parquet", self._table(0, 0).schema) as writer:
                     for table in tables:
                         writer.write_table(table)
 
@@ -94,14 +90,13 @@ class PredictionWriter:
                 ids = pa.ipc.open_file(file).read_all()["id"][start:stop].take(kept)
         scores = np.empty((0, self._width), np.float32)
         if len(nodes):
-            scores = np.memmap(self._file, np.float32, "r", shape=(self._rows, self._width))[self._row[nodes]]
+            saved = np.memmap(self._file, np.float32, "r", shape=(self._rows, self._width))
+            scores = take_in_windows(saved, self._row[nodes])
         columns = {
             "id": ids,
             "prediction": pa.array(targets.classes).take(scores.argmax(axis=1)),
-            "split": pa.array([name if name != "other" else None for name in SPLITS]).take(
-                self._split[nodes]
-            ),
+            "split": pa.array([name if name != "other" else None for name in SPLITS]).take(self._split[nodes]),
             "score": scores.max(axis=1),
-            "scores": pa.FixedSizeListArray.from_arrays(np.asarray(scores).ravel(), self._width),
+            "scores": pa.FixedSizeListArray.from_arrays(scores.ravel(), self._width),
         }
         return pa.table(columns, metadata={_CLASSES_KEY: json.dumps(targets.classes)})

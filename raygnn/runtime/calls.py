@@ -5,22 +5,26 @@ import time
 import traceback
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, ParamSpec
+from typing import TYPE_CHECKING, Any, ParamSpec
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError
+from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayError, RayTaskError
 
-from raygnn.spec.errors import InputError, RunError, listing
-from raygnn.training.messages import CollectiveError
+from raygnn.spec.errors import CollectiveError, InputError, RunError, listing
+
+if TYPE_CHECKING:
+    from raygnn.spec.job import Resources
 
 _Arguments = ParamSpec("_Arguments")
 _FIRST_CAUSE_PATIENCE_S = 5
+_SIGNS_OF_A_KILL = ("SYSTEM_ERROR", "NODE_OUT_OF_MEMORY", "running low on memory")
 
 
 class ActorLost(RunError):
-    def __init__(self, name: str, cause: str) -> None:
-        super().__init__(name, cause)
-        self.name, self.cause = name, cause
+    def __init__(self, name: str, cause: str, killed: bool) -> None:
+        """`killed` says that its process was ended from outside, as Ray's monitor and the kernel do for memory."""
+        super().__init__(name, cause, killed)
+        self.name, self.cause, self.killed = name, cause, killed
 
     def __str__(self) -> str:
         return f"Lost {self.name}: {self.cause}"
@@ -59,9 +63,20 @@ class Deadline:
     """Where the user can change it."""
 
     def passed(self, waiting_for: str) -> RunError:
-        return RunError(
-            f"Waited {self.seconds:g} s for {waiting_for}. If that is to be expected, raise {self.setting}"
-        )
+        return RunError(f"Waited {self.seconds:g} s for {waiting_for}. If that is to be expected, raise {self.setting}")
+
+
+@dataclass(frozen=True)
+class Deadlines:
+    waiting: Deadline
+    starting: Deadline
+    rendezvous: Deadline
+    stepping: Deadline
+
+    @classmethod
+    def of(cls, resources: "Resources") -> "Deadlines":
+        keys = ("wait_timeout_s", "start_timeout_s", "rendezvous_timeout_s", "step_timeout_s")
+        return cls(*(Deadline(getattr(resources, key), f"resources.{key}") for key in keys))
 
 
 def answer(name: str, call: ray.ObjectRef, doing: str, deadline: Deadline) -> Any:
@@ -70,8 +85,11 @@ def answer(name: str, call: ray.ObjectRef, doing: str, deadline: Deadline) -> An
         value = ray.get(call, timeout=deadline.seconds)
     except GetTimeoutError:
         raise deadline.passed(f"{name} to {doing}") from None
+    except RayTaskError as error:
+        raise RunError(f"{name} failed to {doing}:\n{error.traceback_str.strip()}") from None
     except RayError as error:
-        raise ActorLost(name, _cause(error)) from None
+        killed = isinstance(error, OutOfMemoryError) or any(sign in str(error) for sign in _SIGNS_OF_A_KILL)
+        raise ActorLost(name, _cause(error), killed) from None
     if isinstance(value, Failure):
         raise value.error from None
     return value

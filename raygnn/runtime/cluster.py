@@ -14,10 +14,9 @@ from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import ray_constants, state, utils
+from ray._private import ray_constants, utils
 from ray.exceptions import AuthenticationError
 
-from raygnn.planning.placement import Node
 from raygnn.runtime.managed import USERS_HOME
 from raygnn.spec.errors import InputError, RunError
 
@@ -50,7 +49,7 @@ def existing_cluster() -> str | None:
 
 
 @contextmanager
-def connected(address: str | None, say: Callable[[str], None]) -> Iterator[None]:
+def connected(address: str | None, say: Callable[[str], None], object_store: int | None = None) -> Iterator[None]:
     """Be connected to the cluster at `address`, or to a new one, and afterwards leave all as it was."""
     if ray.is_initialized():
         yield
@@ -61,7 +60,7 @@ def connected(address: str | None, say: Callable[[str], None]) -> Iterator[None]
         stack.callback(ray.shutdown)
         if address is None:
             say("Starting a Ray cluster on this machine")
-            dashboard = _start_private_cluster(home).dashboard_url
+            dashboard = _start_private_cluster(home, object_store).dashboard_url
         else:
             dashboard = _init(address=address).dashboard_url
         if dashboard:
@@ -69,26 +68,7 @@ def connected(address: str | None, say: Callable[[str], None]) -> Iterator[None]
         yield
 
 
-def snapshot() -> list[Node]:
-    """The live nodes, the driver's first."""
-    free, here = state.available_resources_per_node(), ray.get_runtime_context().get_node_id()
-    nodes = [
-        Node(
-            node["NodeID"],
-            node["NodeManagerAddress"],
-            node["Resources"].get("CPU", 0),
-            free[node["NodeID"]].get("CPU", 0),
-            int(node["Resources"].get("GPU", 0)),
-            int(free[node["NodeID"]].get("GPU", 0)),
-            int(free[node["NodeID"]].get("memory", 0)),
-        )
-        for node in ray.nodes()
-        if node["Alive"] and node["NodeID"] in free
-    ]
-    return sorted(nodes, key=lambda node: (node.id != here, node.address, node.id))
-
-
-def _start_private_cluster(home: Path) -> Any:
+def _start_private_cluster(home: Path, object_store: int | None) -> Any:
     """Start a cluster that listens on loopback only and sends nothing out.
 
     Even with usage statistics off, a head asks cloud metadata addresses where it is, unless its home folder
@@ -110,7 +90,7 @@ def _start_private_cluster(home: Path) -> Any:
     }
     # This process read that last setting when it imported Ray.
     with _environment(settings), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
-        return _init(address="local")
+        return _init(address="local", object_store_memory=object_store)
 
 
 def _init(**options: Any) -> Any:

@@ -36,9 +36,7 @@ class Controller:
         if patience is not None and schedule.sizes["val"] == 0:
             self._events.say("There are no validation nodes, so training.patience has no effect.")
         self._crew.tell_trainers("begin", Agenda(epochs=range(schedule.epochs)))
-        self._events.emit(
-            "training_started", epochs=schedule.epochs, steps=schedule.epochs * schedule.count("train")
-        )
+        self._events.emit("training_started", epochs=schedule.epochs, steps=schedule.epochs * schedule.count("train"))
         for epoch in range(1, schedule.epochs + 1):
             record = self._epoch(epoch)
             self.epochs.append(record)
@@ -102,7 +100,11 @@ class Controller:
         if step.epoch is not None:
             self._last_step = self._schedule.number(step)
             self._events.emit(
-                "step", step=self._last_step, epoch=step.epoch + 1, loss=loss, trainers=self._crew.trainers
+                "step",
+                step=self._last_step,
+                epoch=step.epoch + 1,
+                loss=loss,
+                trainers=self._crew.layout.trainers,
             )
         if not math.isfinite(loss):
             when = "at" if step.learns else f"on the {step.split} split after"

@@ -1,6 +1,7 @@
 """The actors that hold and sample the graph. They never import torch.
 
-Each constructor does the heavy work and waits for no peer. `connect` is light.
+Each constructor does the heavy work, and waits for no peer but the store actor. `connect` is light.
+Numba is imported only there, after the gate, and only by the actors that need it.
 """
 
 from collections import deque
@@ -8,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import ray
@@ -16,13 +17,14 @@ import ray
 from raygnn.graph.manifest import TARGETS, Manifest
 from raygnn.runtime.calls import Deadline, answer, guarded
 from raygnn.runtime.managed import quick_imports
-from raygnn.sampling import kernels
-from raygnn.sampling.partition import Partition, partition_files
-from raygnn.sampling.sampler import Sampler, Shard
+from raygnn.runtime.readings import local_folder
 from raygnn.sampling.schedule import Schedule, Step
-from raygnn.sampling.view import GraphView
 from raygnn.spec.units import MB
 from raygnn.storage.local_copy import LocalArrays, LocalCopy
+
+if TYPE_CHECKING:
+    from raygnn.sampling.sampler import Shard
+    from raygnn.sampling.view import GraphView
 
 BLOCK_BYTES, BLOCKS_IN_FLIGHT = 4 * MB, 3
 
@@ -35,14 +37,14 @@ class StoreAccess:
     manifest: Manifest
     node_id: str
     actor: Any
-    local_dir: Path | None
+    local_dir: str | None
     deadline: Deadline
 
     def hold(self, files: Mapping[str, int]) -> tuple[LocalArrays, LocalCopy | None]:
         """Make `files` mappable on this node. They stay so while the second value is kept."""
         if ray.get_runtime_context().get_node_id() == self.node_id:
             return LocalArrays.in_folder(self.path, files), None
-        copy = LocalCopy(files, self._stream, self.local_dir)
+        copy = LocalCopy(files, self._stream, local_folder(self.local_dir))
         return copy.arrays, copy
 
     def _stream(self, name: str, size: int) -> Iterator[bytes]:
@@ -61,24 +63,35 @@ class GraphAccess:
     manifest: Manifest
     local: Mapping[int, LocalArrays]
     actors: list[Any]
+    features_on_disk: bool
     deadline: Deadline
 
-    def view(self) -> GraphView:
-        return GraphView(self.manifest, self.local, self._call)
+    def view(self) -> "GraphView":
+        from raygnn.sampling.view import GraphView
+
+        return GraphView(self.manifest, self.local, self._call, self.features_on_disk)
 
     def _call(self, partition: int, method: str, args: tuple[Any, ...]) -> Callable[[], Any]:
         call = self.actors[partition].ask.remote(method, *args)
         return partial(answer, f"partition {partition}", call, f"answer a request ({method})", self.deadline)
 
 
+def load_kernels() -> None:
+    with quick_imports():
+        from raygnn.sampling import kernels
+
+        kernels.compile_all()
+
+
 class PartitionActor:
-    def __init__(self, index: int, store: StoreAccess, has_clients: bool) -> None:
+    def __init__(self, index: int, store: StoreAccess, has_clients: bool, features_on_disk: bool) -> None:
         """Actors on its own node map the partition themselves. Only those on others are clients."""
-        self._arrays, self._copy = store.hold(partition_files(store.manifest, index))
-        self._partition = Partition(store.manifest, index, self._arrays)
+        self._arrays, self._copy = store.hold(store.manifest.partition_files(index))
         if has_clients:
-            with quick_imports():
-                kernels.compile_all()
+            load_kernels()
+            from raygnn.sampling.partition import Partition
+
+            self._partition = Partition(store.manifest, index, self._arrays, features_on_disk)
 
     def arrays(self) -> LocalArrays:
         return self._arrays
@@ -93,18 +106,19 @@ class SamplerActor:
         """One sampler on each node holds the seeds and labels for all."""
         if holds_targets:
             self._targets, self._copy = store.hold(store.manifest.files_in(TARGETS))
-        with quick_imports():
-            kernels.compile_all()
+        load_kernels()
 
     def targets(self) -> LocalArrays:
         return self._targets
 
     @guarded
     def connect(self, graph: GraphAccess, targets: LocalArrays, schedule: Schedule) -> None:
+        from raygnn.sampling.sampler import Sampler
+
         self._sampler = Sampler(graph.view(), targets, schedule)
 
     @guarded
-    def sample(self, step: Step, shard: int) -> Shard:
+    def sample(self, step: Step, shard: int) -> "Shard":
         return self._sampler.shard(step, shard)
 
 

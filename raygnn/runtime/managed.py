@@ -1,44 +1,68 @@
-"""What the launcher adds to an actor's class: a name for the dashboard, and a report on its constructor."""
+"""What the launcher adds to an actor's class: its constructor waits at the gate, and is measured."""
 
 import functools
 import gc
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import ray
 
-from raygnn.runtime.calls import Failure
+from raygnn.runtime.calls import Deadline, Failure, answer
+from raygnn.runtime.readings import process_usage
 
 USERS_HOME = "RAYGNN_USERS_HOME"  # set where raygnn started Ray under another home folder
+
+
+@dataclass(frozen=True)
+class Ticket:
+    name: str
+    gate: Any
+    deadline: Deadline
 
 
 @dataclass(frozen=True)
 class Ready:
     pid: int
     gpus: list[str]
+    started: float
+    """When the constructor began, in Unix seconds."""
+    start_s: float
+    peak_bytes: int
+    settled_bytes: int
 
 
 @functools.cache
-def managed(cls: type) -> Any:
-    def __init__(self: Any, name: str, *args: Any) -> None:
-        self._raygnn_name = name
-        if USERS_HOME in os.environ:
-            os.environ["HOME"] = os.environ[USERS_HOME]
+def managed(cls: Any) -> Any:
+    """Return a Ray actor class like `cls`, whose first argument is a `Ticket`."""
+
+    def __init__(self: Any, ticket: Ticket, *args: Any, **kwargs: Any) -> None:
+        self._raygnn_name = ticket.name
         try:
-            cls.__init__(self, *args)  # type: ignore[misc]
-            self._raygnn_outcome = Ready(os.getpid(), list(map(str, ray.get_gpu_ids())))
+            self._raygnn_outcome = _start(ticket, lambda: cls.__init__(self, *args, **kwargs))
         except Exception as error:
             self._raygnn_outcome = Failure.of(error)
 
-    methods = {
-        "__init__": __init__,
-        "__repr__": lambda self: self._raygnn_name,
-        "raygnn_ready": lambda self: self._raygnn_outcome,
-    }
+    methods = {"__init__": __init__, "raygnn_ready": lambda self: self._raygnn_outcome}
+    if cls.__repr__ is object.__repr__:
+        methods["__repr__"] = lambda self: self._raygnn_name
     return ray.remote(type(cls.__name__, (cls,), methods))
+
+
+def _start(ticket: Ticket, construct: Callable[[], None]) -> Ready:
+    if USERS_HOME in os.environ:
+        os.environ["HOME"] = os.environ[USERS_HOME]
+    pid, name, gate = os.getpid(), ticket.name, ticket.gate
+    answer("the node's gate", gate.enter.remote(name, pid), f"let {name} start", ticket.deadline)
+    started = time.time()
+    construct()
+    usage = process_usage(pid)
+    start_s = time.time() - started
+    peak = answer("the node's gate", gate.settle.remote(name, usage.highest, usage.own), "answer", ticket.deadline)
+    return Ready(pid, list(map(str, ray.get_gpu_ids())), started, start_s, peak, usage.own)
 
 
 @contextmanager

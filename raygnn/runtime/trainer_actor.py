@@ -2,20 +2,25 @@
 
 import itertools
 import os
+import threading
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import numpy as np
 import ray
 
-from raygnn.runtime.calls import Failure, answer, guarded
-from raygnn.runtime.graph_actors import GraphAccess
+from raygnn.planning.plan import Tuning
+from raygnn.planning.pressure import RELIEF_STEPS, kept_share
+from raygnn.runtime.calls import Deadline, Failure, answer, guarded
+from raygnn.runtime.gate import LONGEST_POLL_S
+from raygnn.runtime.graph_actors import GraphAccess, load_kernels
 from raygnn.runtime.managed import quick_imports
-from raygnn.sampling import kernels
-from raygnn.sampling.sampler import Shard
+from raygnn.runtime.readings import process_usage
 from raygnn.sampling.schedule import Agenda, Step
-from raygnn.training.messages import Rendezvous, StepReport, TrainerSetup
+from raygnn.spec.errors import RunError
+from raygnn.training.messages import Rendezvous, StepReport, TrainerFacts, TrainerSetup
 
 
 class TrainerActor:
@@ -24,35 +29,45 @@ class TrainerActor:
         with quick_imports():
             from raygnn.training import devices
             from raygnn.training.trainer import Trainer
-
-            kernels.compile_all()
+        load_kernels()
         self._device = devices.prepare(device, device_memory, threads)
         self._trainer = Trainer(setup, self._device)
         self._failure: Failure | None = None
         self._host = ray.util.get_node_ip_address()
 
-    def describe(self) -> dict[str, Any]:
-        return {"device": self._device.type, "message_passing_layers": self._trainer.message_passing_layers}
+    def facts(self) -> TrainerFacts:
+        return self._trainer.facts()
+
+    def growth(self) -> int | None:
+        """Memory taken since `connect`, without the cache. None if some had to be given up."""
+        grown = process_usage(os.getpid()).own - self._settled - self._trainer.cache_bytes
+        return None if self._relief else max(0, grown)
 
     @guarded
-    def connect(
-        self, graph: GraphAccess, samplers: dict[str, Any], store: Any, prefetch: int, cache_bytes: int
-    ) -> None:
+    def connect(self, graph: GraphAccess, samplers: dict[str, Any], store: Any, gate: Any, tuning: Tuning) -> None:
         turns = itertools.cycle(samplers.items())
 
-        def start_sampling(step: Step, shard: int) -> Callable[[], Shard]:
+        def start_sampling(step: Step, shard: int) -> Callable[[], Any]:
             name, sampler = next(turns)
-            return partial(
-                answer, name, sampler.sample.remote(step, shard), f"sample shard {shard}", graph.deadline
-            )
+            return partial(answer, name, sampler.sample.remote(step, shard), f"sample shard {shard}", graph.deadline)
 
         def save_scores(split: str, rows: np.ndarray, scores: np.ndarray) -> None:
-            answer(
-                "the store actor", store.add_scores.remote(split, rows, scores), "save scores", graph.deadline
-            )
+            answer("the store actor", store.add_scores.remote(split, rows, scores), "save scores", graph.deadline)
 
         self._save_scores = save_scores
-        self._trainer.connect(graph.view(), start_sampling, prefetch=prefetch, cache_bytes=cache_bytes)
+        self._trainer.connect(graph.view(), start_sampling, prefetch=tuning.prefetch, cache_bytes=tuning.cache)
+        self._settled, self._relief = process_usage(os.getpid()).own, 0
+        threading.Thread(target=self._heed, args=(gate, graph.deadline), name="raygnn-relief", daemon=True).start()
+
+    def _heed(self, gate: Any, deadline: Deadline) -> None:
+        """Give memory up when the node's gate says so, without waiting for the steps that are queued."""
+        patience = Deadline(deadline.seconds + LONGEST_POLL_S, deadline.setting)
+        with suppress(RunError):  # The driver reports a lost gate.
+            while self._relief < RELIEF_STEPS:
+                level = answer("the node's gate", gate.relief.remote(self._relief), "answer", patience)
+                if level > self._relief:
+                    self._trainer.give_up_memory(kept_share(level) / kept_share(self._relief))
+                    self._relief = level
 
     @guarded
     def host_rendezvous(self, trainers: int, one_node: bool, timeout_s: float) -> Rendezvous:

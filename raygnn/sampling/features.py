@@ -1,5 +1,6 @@
 """Gathers what a subgraph's nodes carry: from mapped partitions, then the cache, then remote partitions."""
 
+import mmap
 from collections.abc import Callable
 
 import numpy as np
@@ -15,7 +16,9 @@ class RowCache:
 
     def __init__(self, nodes: int, width: int, size: int) -> None:
         capacity = min(size // (4 * width), nodes, 2**31 - 1)
-        self._rows = np.empty((capacity, width), np.float32)
+        # Memory of its own, outside the heap, so that `shrink` really gives it back.
+        self._memory = mmap.mmap(-1, max(1, 4 * width * capacity), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        self._rows = np.frombuffer(self._memory, np.float32, capacity * width).reshape(capacity, width)
         self._slot = np.zeros(nodes if capacity else 0, np.int32)  # 0, or 1 more than the node's row
         self._filled = 0
 
@@ -34,6 +37,19 @@ class RowCache:
         self._slot[nodes[: stop - start]] = np.arange(start + 1, stop + 1)
         self._filled = stop
 
+    @property
+    def used_bytes(self) -> int:
+        return self._rows[: self._filled].nbytes + self._slot.nbytes
+
+    def shrink(self, share: float) -> None:
+        """Keep `share` of the rows that are here, the oldest, and take no more."""
+        self._filled = int(self._filled * share)
+        self._rows = self._rows[: self._filled]
+        self._slot[self._slot > self._filled] = 0
+        start = -(-self._rows.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        if start < len(self._memory):
+            self._memory.madvise(mmap.MADV_DONTNEED, start)
+
 
 class FeatureReader:
     def __init__(self, view: GraphView, cache_bytes: int) -> None:
@@ -41,18 +57,23 @@ class FeatureReader:
         node_types = view.manifest.node_types
         dense = {index: t for index, t in enumerate(node_types) if t.features.layout == "dense"}
         self._caches = {
-            index: RowCache(t.count, t.features.width, cache_bytes // len(dense))
-            for index, t in dense.items()
+            index: RowCache(t.count, t.features.width, cache_bytes // len(dense)) for index, t in dense.items()
         }
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(cache.used_bytes for cache in self._caches.values())
+
+    def shrink_cache(self, share: float) -> None:
+        for cache in self._caches.values():
+            cache.shrink(share)
 
     def dense(self, nodes: np.ndarray, node_type: int, out: np.ndarray) -> None:
         view, cache = self._view, self._caches[node_type]
         owners, pending = view.by_owner(nodes, node_type), []
         for owner, positions in owners.items():
             if owner not in view.local and len(missing := cache.read(nodes[positions], out, positions)):
-                pending.append(
-                    (missing, view.start(owner, nodes[missing], node_type, "dense_rows", node_type))
-                )
+                pending.append((missing, view.start(owner, nodes[missing], node_type, "dense_rows", node_type)))
         for owner, positions in owners.items():
             if owner in view.local:
                 view.local[owner].copy_dense_rows(nodes[positions], node_type, out, positions)
@@ -75,9 +96,7 @@ class FeatureReader:
 
     def start_degrees(self, nodes: np.ndarray, edge_type: int) -> Callable[[], np.ndarray]:
         """Ask for in-degrees, and return the function that waits for them."""
-        answers = self._view.ask(
-            nodes, self._view.manifest.edge_types[edge_type].target_type, "degrees", edge_type
-        )
+        answers = self._view.ask(nodes, self._view.manifest.edge_types[edge_type].target_type, "degrees", edge_type)
 
         def wait() -> np.ndarray:
             degree = np.empty(len(nodes), np.float32)

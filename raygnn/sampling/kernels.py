@@ -31,9 +31,7 @@ def sample_sizes(degree: np.ndarray, fan_out: int) -> np.ndarray:
     return degree if fan_out < 0 else np.minimum(degree, fan_out)
 
 
-def choose(
-    starts: np.ndarray, degree: np.ndarray, input_id: np.ndarray, fan_out: int, key: int
-) -> np.ndarray:
+def choose(starts: np.ndarray, degree: np.ndarray, input_id: np.ndarray, fan_out: int, key: int) -> np.ndarray:
     """Draw up to `fan_out` positions from each row, uniformly and without replacement."""
     if fan_out < 0:
         return ranges(starts, degree)
@@ -51,13 +49,9 @@ def relabel(source: np.ndarray, index_of: np.ndarray, known: int) -> tuple[np.nd
     return local, new[: _relabel(read_only(source.astype(np.int64, copy=False)), index_of, known, local, new)]
 
 
-def copy_rows(
-    source: np.ndarray, source_rows: np.ndarray, target: np.ndarray, target_rows: np.ndarray
-) -> None:
+def copy_rows(source: np.ndarray, source_rows: np.ndarray, target: np.ndarray, target_rows: np.ndarray) -> None:
     """`target[target_rows] = source[source_rows]`, with no array in between."""
-    source_rows, target_rows = (
-        read_only(rows.astype(np.int64, copy=False)) for rows in (source_rows, target_rows)
-    )
+    source_rows, target_rows = (read_only(rows.astype(np.int64, copy=False)) for rows in (source_rows, target_rows))
     _copy_rows(read_only(source), source_rows, target, target_rows)
 
 
@@ -134,9 +128,7 @@ def _relabel(source: np.ndarray, index_of: np.ndarray, known: int, local: np.nda
 
 
 @kernel
-def _copy_rows(
-    source: np.ndarray, source_rows: np.ndarray, target: np.ndarray, target_rows: np.ndarray
-) -> None:
+def _copy_rows(source: np.ndarray, source_rows: np.ndarray, target: np.ndarray, target_rows: np.ndarray) -> None:
     for index in range(len(source_rows)):
         row, into = source[source_rows[index]], target[target_rows[index]]
         for column in range(len(row)):

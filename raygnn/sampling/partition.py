@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from raygnn.graph.compiled import ranges
-from raygnn.graph.manifest import Manifest, edge_file, node_file, part_folder
+from raygnn.graph.manifest import Manifest, edge_file, node_file
 from raygnn.sampling import kernels
 from raygnn.storage.local_copy import LocalArrays
+from raygnn.storage.npy import in_windows, take_in_windows
 
 
 @dataclass(frozen=True)
@@ -26,16 +27,11 @@ class SparseRows:
     value: np.ndarray
 
 
-def partition_files(manifest: Manifest, index: int) -> dict[str, int]:
-    """The files that training reads, with their sizes."""
-    files = manifest.files_in(part_folder(index))
-    return {name: size for name, size in files.items() if not name.endswith("/edge_id.npy")}
-
-
 class Partition:
-    def __init__(self, manifest: Manifest, index: int, arrays: LocalArrays) -> None:
+    def __init__(self, manifest: Manifest, index: int, arrays: LocalArrays, features_on_disk: bool = False) -> None:
+        self._features_on_disk = features_on_disk
         self._manifest, self._index = manifest, index
-        self._arrays = {name: arrays.map(name) for name in partition_files(manifest, index)}
+        self._arrays = {name: arrays.map(name) for name in manifest.partition_files(index)}
 
     def draw(self, nodes: np.ndarray, edge_type: int, fan_out: int, key: int) -> Drawn:
         node_type = self._manifest.edge_types[edge_type].target_type
@@ -54,9 +50,8 @@ class Partition:
         rows, indptr = self._rows(nodes, node_type), self._node_array(node_type, "x_indptr")
         lengths = indptr[rows + 1] - indptr[rows]
         positions = ranges(indptr[rows], lengths)
-        column, value = (
-            self._node_array(node_type, name).take(positions) for name in ("x_column", "x_value")
-        )
+        take = take_in_windows if self._features_on_disk else np.take
+        column, value = (take(self._node_array(node_type, name), positions) for name in ("x_column", "x_value"))
         return SparseRows(lengths.astype(np.int32), column, value)
 
     def dense_rows(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
@@ -64,10 +59,10 @@ class Partition:
         self.copy_dense_rows(nodes, node_type, out, np.arange(len(nodes)))
         return out
 
-    def copy_dense_rows(
-        self, nodes: np.ndarray, node_type: int, out: np.ndarray, out_rows: np.ndarray
-    ) -> None:
-        kernels.copy_rows(self._node_array(node_type, "x"), self._rows(nodes, node_type), out, out_rows)
+    def copy_dense_rows(self, nodes: np.ndarray, node_type: int, out: np.ndarray, out_rows: np.ndarray) -> None:
+        x, rows = self._node_array(node_type, "x"), self._rows(nodes, node_type)
+        for group in in_windows(x, rows) if self._features_on_disk else [slice(None)]:
+            kernels.copy_rows(x, rows[group], out, out_rows[group])
 
     def _rows(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
         return nodes.astype(np.int64) - self._manifest.node_types[node_type].offsets[self._index]

@@ -103,13 +103,9 @@ class Sampler:
             for index, edge_type in enumerate(manifest.edge_types):
                 drawn = self._draw(found[edge_type.target_type][hop], index, fan_out, key)
                 known = found[edge_type.source_type]
-                source, new = kernels.relabel(
-                    drawn.source, self._index_of[edge_type.source_type], sum(map(len, known))
-                )
+                source, new = kernels.relabel(drawn.source, self._index_of[edge_type.source_type], sum(map(len, known)))
                 known[-1] = np.concatenate([known[-1], new])
-                hops[index].append(
-                    (kernels.sample_sizes(drawn.degree, fan_out), source, drawn.degree, drawn.input_id)
-                )
+                hops[index].append((kernels.sample_sizes(drawn.degree, fan_out), source, drawn.degree, drawn.input_id))
 
         nodes = [
             SampledNodes(
@@ -121,18 +117,14 @@ class Sampler:
         edges = []
         for per_hop in hops:
             counts, source, degree, input_id = map(np.concatenate, zip(*per_hop, strict=True))
-            edges.append(
-                SampledEdges(offsets(counts).astype(np.int32), source, degree.astype(np.float32), input_id)
-            )
+            edges.append(SampledEdges(offsets(counts).astype(np.int32), source, degree.astype(np.float32), input_id))
         return Subgraph(nodes, edges)
 
     def _draw(self, frontier: np.ndarray, edge_type: int, fan_out: int, key: int) -> Drawn:
         """Merge the partitions' answers back into the frontier's order."""
         node_type = self._view.manifest.edge_types[edge_type].target_type
         answers = list(
-            self._view.ask(
-                frontier, node_type, "draw", edge_type, fan_out, kernels.derive_key(key, edge_type)
-            )
+            self._view.ask(frontier, node_type, "draw", edge_type, fan_out, kernels.derive_key(key, edge_type))
         )
         if len(answers) == 1:
             return answers[0][1]

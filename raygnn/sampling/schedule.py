@@ -3,9 +3,12 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
+from typing import TYPE_CHECKING
 
 from raygnn.graph.manifest import Manifest
-from raygnn.spec.job import JobSpec
+
+if TYPE_CHECKING:
+    from raygnn.spec.job import JobSpec
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Schedule:
     eval_num_neighbors: list[int]
 
     @classmethod
-    def of(cls, spec: JobSpec, manifest: Manifest, shards: int) -> "Schedule":
+    def of(cls, spec: "JobSpec", manifest: Manifest, shards: int) -> "Schedule":
         sizes = {split: manifest.targets.size(split) for split in manifest.targets.counts}
         training, fan_outs = spec.training, (spec.num_neighbors, spec.eval_num_neighbors)
         return cls(spec.seed, training.epochs, training.batch_size, shards, sizes, *fan_outs)

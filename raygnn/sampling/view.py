@@ -10,7 +10,7 @@ import numpy as np
 
 from raygnn.graph.compiled import group_by, id_dtype
 from raygnn.graph.manifest import Manifest
-from raygnn.sampling.partition import Partition, partition_files
+from raygnn.sampling.partition import Partition
 from raygnn.storage.local_copy import LocalArrays
 
 RemoteCall = Callable[[int, str, tuple[Any, ...]], Callable[[], Any]]
@@ -19,19 +19,21 @@ RemoteCall = Callable[[int, str, tuple[Any, ...]], Callable[[], Any]]
 
 class GraphView:
     def __init__(
-        self, manifest: Manifest, local: Mapping[int, LocalArrays], remote: RemoteCall | None
+        self,
+        manifest: Manifest,
+        local: Mapping[int, LocalArrays],
+        remote: RemoteCall | None,
+        features_on_disk: bool = False,
     ) -> None:
         self.manifest = manifest
-        self.local = {index: Partition(manifest, index, arrays) for index, arrays in local.items()}
+        self.local = {index: Partition(manifest, index, arrays, features_on_disk) for index, arrays in local.items()}
         self._remote = remote
         self._remote_bytes = 0
 
     @classmethod
     def of_store(cls, store: Path, manifest: Manifest) -> "GraphView":
         parts = range(manifest.partitions)
-        return cls(
-            manifest, {p: LocalArrays.in_folder(store, partition_files(manifest, p)) for p in parts}, None
-        )
+        return cls(manifest, {p: LocalArrays.in_folder(store, manifest.partition_files(p)) for p in parts}, None)
 
     def by_owner(self, nodes: np.ndarray, node_type: int) -> dict[int, np.ndarray]:
         """Return, for each partition that owns some of `nodes`, their positions."""
@@ -39,9 +41,7 @@ class GraphView:
         groups = group_by(owner, self.manifest.partitions)
         return {partition: positions for partition, positions in enumerate(groups) if len(positions)}
 
-    def ask(
-        self, nodes: np.ndarray, node_type: int, method: str, *args: Any
-    ) -> Iterator[tuple[np.ndarray, Any]]:
+    def ask(self, nodes: np.ndarray, node_type: int, method: str, *args: Any) -> Iterator[tuple[np.ndarray, Any]]:
         """Put a question to the owners of `nodes`, and yield each one's positions with its answer.
 
         Remote partitions are asked at once, and work while the local ones answer.
@@ -49,16 +49,12 @@ class GraphView:
         local, remote = [], []
         for owner, positions in self.by_owner(nodes, node_type).items():
             if owner in self.local:
-                local.append(
-                    (positions, partial(getattr(self.local[owner], method), nodes[positions], *args))
-                )
+                local.append((positions, partial(getattr(self.local[owner], method), nodes[positions], *args)))
             else:
                 remote.append((positions, self.start(owner, nodes[positions], node_type, method, *args)))
         return ((positions, answer()) for positions, answer in local + remote)
 
-    def start(
-        self, owner: int, nodes: np.ndarray, node_type: int, method: str, *args: Any
-    ) -> Callable[[], Any]:
+    def start(self, owner: int, nodes: np.ndarray, node_type: int, method: str, *args: Any) -> Callable[[], Any]:
         assert self._remote is not None
         nodes = nodes.astype(id_dtype(self.manifest.node_types[node_type].count), copy=False)
         wait = self._remote(owner, method, (nodes, *args))

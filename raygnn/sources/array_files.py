@@ -27,9 +27,7 @@ class ArrayFiles:
         self._files = [require_file(file, "graph.arrays") for file in files]
 
     def fingerprint(self) -> Any:
-        return {
-            file.name if self._path.is_dir() else "npz": fingerprints.of_file(file) for file in self._files
-        }
+        return {file.name if self._path.is_dir() else "npz": fingerprints.of_file(file) for file in self._files}
 
     @contextmanager
     def open(self, scratch: Path) -> Iterator[GraphInput]:

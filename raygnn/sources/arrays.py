@@ -34,9 +34,7 @@ Opener = Callable[[], Any]
 def read_arrays(arrays: Mapping[str, Opener], origin: str, graph: Graph) -> GraphInput:
     for name in ("edge_index", "x", "y"):
         if name not in arrays:
-            raise InputError(
-                f"{origin} has no array {name}. It needs edge_index, x and y, and has: {listing(arrays)}"
-            )
+            raise InputError(f"{origin} has no array {name}. It needs edge_index, x and y, and has: {listing(arrays)}")
     notes: list[str] = []
     nodes = _nodes(arrays["x"], origin)
     edges = EdgeSet(
@@ -50,9 +48,7 @@ def read_arrays(arrays: Mapping[str, Opener], origin: str, graph: Graph) -> Grap
 def _nodes(x: Opener, origin: str) -> NodeSet:
     shape, dtype = x().shape, x().dtype
     if len(shape) not in (1, 2) or 0 in shape or dtype.kind not in "biuf":
-        raise InputError(
-            f"{origin}: x is {dtype} of shape {shape}. It must be numbers of shape [nodes, features]"
-        )
+        raise InputError(f"{origin}: x is {dtype} of shape {shape}. It must be numbers of shape [nodes, features]")
     count, width = shape[0], shape[1] if len(shape) == 2 else 1
 
     def features() -> Iterator[FeatureChunk]:
@@ -76,9 +72,7 @@ def _edges(edge_index: Opener, nodes: int, origin: str) -> Callable[[], Iterator
     if 0 in shape:
         return lambda: iter(())
     if len(shape) != 2 or 2 not in shape or dtype.kind not in "iu":
-        raise InputError(
-            f"{origin}: edge_index is {dtype} of shape {shape}. It must be integers of shape [2, edges]"
-        )
+        raise InputError(f"{origin}: edge_index is {dtype} of shape {shape}. It must be integers of shape [2, edges]")
     in_columns = shape[0] == 2
 
     def edge_chunks() -> Iterator[EdgeChunk]:
@@ -99,8 +93,7 @@ def _labels(y: np.ndarray, nodes: int, origin: str, notes: list[str]) -> tuple[n
     """Whole numbers are class indices as they stand, so that a model's outputs mean what they do in PyG."""
     if y.shape not in ((nodes,), (nodes, 1)) or y.dtype.kind not in "biufU":
         raise InputError(
-            f"{origin}: y is {y.dtype} of shape {y.shape}. It must hold one class for each of the {nodes:,} "
-            "rows of x"
+            f"{origin}: y is {y.dtype} of shape {y.shape}. It must hold one class for each of the {nodes:,} rows of x"
         )
     y = y.reshape(nodes)
     labelled = y != "" if y.dtype.kind == "U" else y >= 0
@@ -123,9 +116,7 @@ def _labels(y: np.ndarray, nodes: int, origin: str, notes: list[str]) -> tuple[n
 
 def check_class_count(count: int, where: str) -> None:
     if count > MOST_CLASSES:
-        raise InputError(
-            f"{where} has {count:,} classes, and the limit is {MOST_CLASSES:,}. Is it the label?"
-        )
+        raise InputError(f"{where} has {count:,} classes, and the limit is {MOST_CLASSES:,}. Is it the label?")
 
 
 def _split(arrays: Mapping[str, Opener], nodes: int, origin: str, notes: list[str]) -> np.ndarray | None:

@@ -44,13 +44,9 @@ def from_data(data: Any, graph: Graph, origin: str = "the Data object") -> PygGr
             raise InputError(f"{origin} holds {len(data):,} graphs. raygnn trains on a single graph")
         data = data[0]
     if isinstance(data, torch_geometric.data.HeteroData):
-        raise InputError(
-            f"{origin} has several types, which raygnn cannot train on. Use its to_homogeneous()"
-        )
+        raise InputError(f"{origin} has several types, which raygnn cannot train on. Use its to_homogeneous()")
     if not isinstance(data, torch_geometric.data.Data):
-        raise InputError(
-            f"A job is a path, a dict, a JobSpec or a PyG Data object, not a {type(data).__name__}"
-        )
+        raise InputError(f"A job is a path, a dict, a JobSpec or a PyG Data object, not a {type(data).__name__}")
     arrays = {name: _to_numpy(data[name], name) for name in ARRAY_NAMES if name in data}
     return PygGraph(arrays, origin, graph)
 

@@ -54,9 +54,7 @@ class SyntheticGraph:
         edges = EdgeSet(
             EDGE_TYPE, NODE_TYPE, NODE_TYPE, lambda: self._edges(community), undirected=True, generated=True
         )
-        yield GraphInput(
-            [nodes], [edges], Labels(NODE_TYPE, list(range(spec.classes)), y, None, "graph.synthetic"), []
-        )
+        yield GraphInput([nodes], [edges], Labels(NODE_TYPE, list(range(spec.classes)), y, None, "graph.synthetic"), [])
 
     def _stream(self, purpose: str) -> np.random.Generator:
         return np.random.default_rng([self._spec.seed, *purpose.encode()])

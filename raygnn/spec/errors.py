@@ -1,4 +1,4 @@
-"""The two kinds of failure that users see, and wording shared by their messages."""
+"""The kinds of failure that users see, and wording shared by their messages."""
 
 import difflib
 from collections.abc import Iterable
@@ -10,6 +10,10 @@ class InputError(ValueError):
 
 class RunError(RuntimeError):
     """A run that started and could not finish. Exit status 1."""
+
+
+class CollectiveError(RunError):
+    """Another trainer is gone or silent. Whatever happened to that one is the better message."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -105,6 +105,14 @@ class Trainers(Section):
         return self
 
 
+class Placement(Section):
+    """A Ray label selector for each role. Samplers share their trainer's node, so both selectors apply to it."""
+
+    partitions: dict[str, str] = {}
+    samplers: dict[str, str] = {}
+    trainers: dict[str, str] = {}
+
+
 class Resources(Section):
     trainers: Trainers | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -113,13 +121,24 @@ class Resources(Section):
     memory_per_node: Budget | None = None
     device_memory: Budget | None = None
     feature_cache: SizeOrAuto = "auto"
-    start_timeout_s: Seconds = 600
+    placement: Placement = Field(default_factory=Placement)
+    local_dir: str | None = None
+    wait_timeout_s: Annotated[Number, Field(ge=0)] = 600
+    start_timeout_s: Seconds = 1800
+    rendezvous_timeout_s: Seconds = 60
     step_timeout_s: Seconds = 600
 
     @field_validator("trainers", mode="before")
     @classmethod
     def _auto_trainers(cls, given: Any) -> Any:
         return None if given == "auto" else given
+
+    @field_validator("local_dir")
+    @classmethod
+    def _check_local_dir(cls, folder: str | None) -> str | None:
+        if folder is not None and not folder.startswith(("/", "~/")):
+            raise ValueError("every node uses this folder, so give it from / or ~/")
+        return folder
 
 
 class JobSpec(Section):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -15,6 +15,8 @@ from raygnn.spec.errors import InputError, suggest
 from raygnn.spec.fields import KeyProblem, Section
 from raygnn.spec.graph import Split, Table
 from raygnn.spec.job import JobSpec, Model, Task, Trainers
+
+_Section = TypeVar("_Section", bound=Section)
 
 # An override may reach into a section that the file gives in its short form.
 _SHORT_FORMS: dict[str, type[Section]] = {
@@ -71,6 +73,19 @@ def load_spec(
         return JobSpec.model_validate(_expand(values, "", origin), context=context)
     except ValidationError as error:
         raise InputError(_describe(error.errors()[0], origin)) from None
+
+
+def load_section(section: type[_Section], values: Any, name: str) -> _Section:
+    """Check values that are not part of a job. Text is read as `key=value,key=value`."""
+    if isinstance(values, str):
+        given, values = parse_overrides(values.split(",")), {}
+        for key, value in given.items():
+            outer, _, inner = key.partition(".")
+            values[outer] = values.get(outer, {}) | {inner: value} if inner else value
+    try:
+        return section.model_validate(values)
+    except ValidationError as error:
+        raise InputError(f"{name}: {_describe(error.errors()[0], _Origin())}") from None
 
 
 def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:

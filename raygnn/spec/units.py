@@ -34,3 +34,8 @@ def format_size(size: float) -> str:
         if size >= unit:
             return f"{size / unit:.{0 if size >= 100 * unit else 1}f}{name}"
     return f"{size:.0f}B"
+
+
+def round_up(size: int) -> str:
+    """Write a size of at least `size`, for the user to put in a spec."""
+    return f"{-(-size // (50 * MB)) * 50}MB" if size < 10 * GB else f"{-(-size // GB)}GB"

@@ -24,38 +24,47 @@ def write_json(path: Path, value: Any) -> None:
 
 
 @contextmanager
-def new_folder(path: Path, *, replace: bool = False) -> Iterator[Path]:
-    """Yield a draft folder that becomes `path` if the block succeeds, and is removed if it does not.
+def new_folder(path: Path) -> Iterator[Path]:
+    """Yield a draft folder that becomes `path` if the block succeeds."""
+    with draft_in(path.parent) as draft:
+        yield draft
+        publish(draft, path, replace=True)
 
-    Without `replace`, a folder that another process finished at `path` meanwhile is kept.
-    """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    _sweep_drafts(path.parent)
-    draft = _draft_beside(path)
+
+@contextmanager
+def draft_in(parent: Path) -> Iterator[Path]:
+    """Yield a hidden folder, which is removed after the block unless it has been published."""
+    parent.mkdir(parents=True, exist_ok=True)
+    _sweep_drafts(parent)
+    draft = _draft_name(parent)
     draft.mkdir()
     lock = try_lock(draft)
-    replaced = _draft_beside(path)
     try:
         yield draft
-        for entry in (*draft.rglob("*"), draft):
-            _flush(entry)
-        if replace and path.exists():
-            path.rename(replaced)
-        try:
-            draft.rename(path)
-        except OSError:
-            if replace or not path.is_dir():
-                raise
-        _flush(path.parent)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
         if lock is not None:
             lock.release()
+
+
+def publish(draft: Path, path: Path, *, replace: bool) -> None:
+    """Without `replace`, a folder that another process has finished at `path` meanwhile is kept."""
+    for entry in (*draft.rglob("*"), draft):
+        _flush(entry)
+    replaced = _draft_name(path.parent)
+    if replace and path.exists():
+        path.rename(replaced)
+    try:
+        draft.rename(path)
+    except OSError:
+        if replace or not path.is_dir():
+            raise
+    _flush(path.parent)
     shutil.rmtree(replaced, ignore_errors=True)
 
 
-def _draft_beside(path: Path) -> Path:
-    return path.with_name(f".raygnn-draft-{uuid.uuid4().hex}")
+def _draft_name(parent: Path) -> Path:
+    return parent / f".raygnn-draft-{uuid.uuid4().hex}"
 
 
 def _sweep_drafts(folder: Path) -> None:

@@ -44,13 +44,12 @@ class LocalCopy:
         self,
         sizes: Mapping[str, int],
         read: Callable[[str, int], Iterator[bytes]],
-        folder: Path | None = None,
+        folder: Path,
     ) -> None:
         """`read(name, size)` streams a file."""
         places = {}
         try:
-            if folder is not None:
-                folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115 - it lives as long as this object
             path = path_for_others(self._file)
             for name, size in sizes.items():
@@ -62,7 +61,7 @@ class LocalCopy:
         except OSError as error:
             raise RunError(
                 f"Could not copy {format_size(sum(sizes.values()))} of the store to "
-                f"{folder or tempfile.gettempdir()} on {os.uname().nodename}: {error.strerror}. Make room "
+                f"{folder} on {os.uname().nodename}: {error.strerror}. Make room "
                 "there, or set resources.local_dir"
             ) from None
         self.arrays = LocalArrays(places)

@@ -1,10 +1,14 @@
 """`.npy` files written and read a slice at a time, so that memory does not grow with them."""
 
+import mmap
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike
+
+WINDOW_BYTES = 32 * 2**20
 
 
 class NpyAppender:
@@ -47,3 +51,32 @@ def map_array(path: Path, offset: int = 0) -> np.ndarray:
         if 0 in shape:
             return np.empty(shape, dtype)
         return np.asarray(np.memmap(file, dtype, "r", file.tell(), shape, "F" if fortran_order else "C"))
+
+
+def in_windows(array: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield positions in `rows`, grouped so that each group reads one window of the mapped `array`.
+
+    After each group the pages that were read are unmapped, so at most a window is ever resident.
+    """
+    if len(rows) == 0:
+        return
+    window = rows // max(1, WINDOW_BYTES // array.strides[0])
+    order = np.argsort(window, kind="stable")
+    for group in np.split(order, np.flatnonzero(np.diff(window[order])) + 1):
+        yield group
+        _release_pages(array)
+
+
+def take_in_windows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    out = np.empty((len(rows), *array.shape[1:]), array.dtype)
+    for group in in_windows(array, rows):
+        out[group] = array[rows[group]]
+    return out
+
+
+def _release_pages(array: np.ndarray) -> None:
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    assert isinstance(owner, mmap.mmap)
+    owner.madvise(mmap.MADV_DONTNEED)

@@ -1,6 +1,7 @@
 """Host buffers that are reused, and their way to the device."""
 
 import ctypes
+import gc
 import socket
 import sys
 from collections.abc import Iterator
@@ -19,7 +20,6 @@ _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 def prepare(wanted: str, device_memory: str | None, threads: int) -> torch.device:
     """Set this process up for training. With `auto`, a GPU that torch cannot use gives way to the CPU."""
-    _keep_freed_memory()
     torch.set_num_threads(threads)
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
@@ -32,18 +32,24 @@ def prepare(wanted: str, device_memory: str | None, threads: int) -> torch.devic
     torch.cuda.set_device(device)
     if device_memory is not None:
         whole = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(
-            min(1.0, parse_budget(device_memory, whole) / whole), device
-        )
+        torch.cuda.set_per_process_memory_fraction(min(1.0, parse_budget(device_memory, whole) / whole), device)
     return device
 
 
-def _keep_freed_memory() -> None:
+def keep_freed_memory() -> None:
     """Tell glibc to reuse large blocks. Faulting in fresh pages costs a step as much as its arithmetic."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
-    if mallopt is not None:
-        mallopt(_M_MMAP_MAX, 0)
-        mallopt(_M_TRIM_THRESHOLD, -1)
+    _call_glibc("mallopt", _M_MMAP_MAX, 0)
+    _call_glibc("mallopt", _M_TRIM_THRESHOLD, -1)
+
+
+def return_freed_memory() -> None:
+    gc.collect()
+    _call_glibc("malloc_trim", 0)
+
+
+def _call_glibc(function: str, *args: int) -> None:
+    if sys.platform == "linux" and hasattr(ctypes.CDLL(None), function):
+        getattr(ctypes.CDLL(None), function)(*args)
 
 
 class Staging:
@@ -76,9 +82,7 @@ class Staging:
         self._stream.synchronize()
 
     def send(self, values: np.ndarray | Tensor) -> Tensor:
-        tensor = (
-            values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, requirements="W"))
-        )
+        tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, requirements="W"))
         if not self._cuda:
             return tensor
         on_device = tensor.pin_memory().to(self._device, non_blocking=True)

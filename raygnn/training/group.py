@@ -10,8 +10,9 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from raygnn.spec.errors import CollectiveError
 from raygnn.storage.local_copy import path_for_others
-from raygnn.training.messages import CollectiveError, Rendezvous
+from raygnn.training.messages import Rendezvous
 
 
 class MeetingPoint:
@@ -33,15 +34,11 @@ class MeetingPoint:
         )
 
 
-def join_group(
-    rendezvous: Rendezvous, rank: int, own_host: str, device: torch.device, step_timeout_s: float
-) -> None:
+def join_group(rendezvous: Rendezvous, rank: int, own_host: str, device: torch.device, step_timeout_s: float) -> None:
     _use_interface_of(own_host)
     place, timeout = rendezvous.place, timedelta(seconds=rendezvous.timeout_s)
     try:
-        store = (
-            dist.FileStore(place, -1) if isinstance(place, str) else dist.TCPStore(*place, timeout=timeout)
-        )
+        store = dist.FileStore(place, -1) if isinstance(place, str) else dist.TCPStore(*place, timeout=timeout)
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             store=store,

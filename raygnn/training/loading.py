@@ -1,5 +1,6 @@
 """From a sampled shard to a `Batch` on the device."""
 
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,16 +25,22 @@ class Loaded:
 class Loader:
     def __init__(self, view: GraphView, cache_bytes: int, *, degrees: bool) -> None:
         self._view, self._degrees = view, degrees
-        self._reader = FeatureReader(view, cache_bytes)
+        self.reader = FeatureReader(view, cache_bytes)
+        self._lock = threading.Lock()
+
+    def shrink_cache(self, share: float) -> None:
+        """Any thread may call this. It waits for the load in progress."""
+        with self._lock:
+            self.reader.shrink_cache(share)
 
     def load(self, shard: Shard, index: int, staging: Staging) -> Loaded:
         graph, send = shard.subgraph, staging.send
         targets = [graph.nodes[edge_type.target_type] for edge_type in self._view.manifest.edge_types]
         degrees = [
-            self._reader.start_degrees(nodes.n_id, edge_type) if self._degrees else None
+            self.reader.start_degrees(nodes.n_id, edge_type) if self._degrees else None
             for edge_type, nodes in enumerate(targets)
         ]
-        with staging.copying():
+        with self._lock, staging.copying():
             nodes = [
                 NodeBatch(self._features(sampled, node_type, staging), sampled.hop_ends)
                 for node_type, sampled in enumerate(graph.nodes)
@@ -56,9 +63,9 @@ class Loader:
         features = self._view.manifest.node_types[node_type].features
         if features.layout == "dense":
             x = staging.matrix(node_type, len(nodes.n_id), features.width)
-            self._reader.dense(nodes.n_id, node_type, x.numpy())
+            self.reader.dense(nodes.n_id, node_type, x.numpy())
             return staging.send(x)
-        rows = self._reader.sparse(nodes.n_id, node_type)
+        rows = self.reader.sparse(nodes.n_id, node_type)
         indptr = offsets(rows.lengths).astype(np.int32)
         ends = {end: int(indptr[end]) for end in nodes.hop_ends}
         return SparseFeatures(

@@ -6,11 +6,6 @@ from raygnn.graph.manifest import Manifest
 from raygnn.learning.metrics import Tally
 from raygnn.learning.recipe import Recipe
 from raygnn.sampling.schedule import Schedule
-from raygnn.spec.errors import RunError
-
-
-class CollectiveError(RunError):
-    """Another trainer is gone or silent. Whatever happened to that one is the better message."""
 
 
 @dataclass(frozen=True)
@@ -37,3 +32,13 @@ class StepReport:
     tallies: list[Tally]
     """One for each shard that this trainer took."""
     remote_bytes: int
+
+
+@dataclass(frozen=True)
+class TrainerFacts:
+    """What only a trainer can know, since only it builds the model."""
+
+    device: str
+    message_passing_layers: int
+    parameters: int
+    width: int

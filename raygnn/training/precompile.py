@@ -20,7 +20,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for array, values in {"edge_index": [[0, 1], [1, 2]], "x": [0.0, 1.0, 2.0], "y": [0, 1, 0]}.items():
-            np.save(folder / array, values)
+            np.save(folder / array, np.array(values))
         for undirected in (False, True):
             graph = load_spec({"graph": {"arrays": folder, "undirected": undirected}}).graph
             StoreRequest(graph).build(folder / "store", partitions=2, replace=True)

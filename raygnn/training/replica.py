@@ -10,7 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raygnn.learning.batch import Batch
 from raygnn.learning.user_errors import users_code
-from raygnn.training.messages import CollectiveError
+from raygnn.spec.errors import CollectiveError
 
 # Summing shards in float64 makes the result independent of which rank took which. It doubles the all-reduce,
 # so large models go without, and two shards do not need it: a + b is b + a.
@@ -24,9 +24,7 @@ class _Objective(nn.Module):
 
     def forward(self, batch: Batch | None) -> Tensor:
         """DDP waits for a gradient of every parameter. Those that the loss does not reach get zeros."""
-        zeros = torch.cat(
-            [p.view(-1)[:0].float() for p in self.network.parameters() if p.requires_grad]
-        ).sum()
+        zeros = torch.cat([p.view(-1)[:0].float() for p in self.network.parameters() if p.requires_grad]).sum()
         return zeros if batch is None else self._loss(batch) + zeros
 
 
@@ -87,11 +85,7 @@ class Replica:
 
 def average_buffers(module: nn.Module, weight: float, device: torch.device) -> None:
     """Give every rank the same running statistics, weighted by the seeds that each has seen."""
-    buffers = [
-        buffer
-        for buffer in module.buffers()
-        if not nn.parameter.is_lazy(buffer) and buffer.is_floating_point()
-    ]
+    buffers = [buffer for buffer in module.buffers() if not nn.parameter.is_lazy(buffer) and buffer.is_floating_point()]
     if not buffers or dist.get_world_size() == 1:
         return
     flat = torch.cat([*(buffer.double().flatten() for buffer in buffers), torch.ones(1, device=device)])

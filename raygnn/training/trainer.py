@@ -14,11 +14,11 @@ from raygnn.learning.metrics import Tally
 from raygnn.sampling.schedule import Agenda, Step
 from raygnn.sampling.view import GraphView
 from raygnn.spec.errors import InputError
-from raygnn.training.devices import Staging
+from raygnn.training.devices import Staging, keep_freed_memory, return_freed_memory
 from raygnn.training.feeder import Feeder, StartSampling
 from raygnn.training.group import join_group
 from raygnn.training.loading import Loader
-from raygnn.training.messages import Rendezvous, StepReport, TrainerSetup
+from raygnn.training.messages import Rendezvous, StepReport, TrainerFacts, TrainerSetup
 from raygnn.training.replica import Replica, average_buffers
 
 SaveScores = Callable[[str, np.ndarray, np.ndarray], None]
@@ -34,23 +34,36 @@ class Trainer:
         self.network = modules.build_network(setup.recipe, self._classes, setup.schedule.seed)
         self.network.to(device)
         self._try_out()
-        self._optimizer = torch.optim.Adam(
-            self._trainable(), setup.lr, weight_decay=setup.weight_decay, fused=True
-        )
+        self._optimizer = torch.optim.Adam(self._trainable(), setup.lr, weight_decay=setup.weight_decay, fused=True)
         self._stagings = [Staging(device) for _ in range(_STAGING_AREAS)]
         self._feeder: Feeder | None = None
         self._best: dict[str, Tensor] = {}
         self._seeds_since_averaging = 0
+        # In this order, so that what the model needed only while it was built is not kept.
+        return_freed_memory()
+        keep_freed_memory()
 
-    @property
-    def message_passing_layers(self) -> int:
-        return sum(isinstance(layer, MessagePassing) for layer in self.network.modules())
+    def facts(self) -> TrainerFacts:
+        layers = sum(isinstance(layer, MessagePassing) for layer in self.network.modules())
+        sizes = [parameter.shape for parameter in self._optimizer.param_groups[0]["params"]]
+        width = max((shape[0] for shape in sizes if len(shape) == 2), default=1)
+        return TrainerFacts(self._device.type, layers, sum(shape.numel() for shape in sizes), width)
 
-    def connect(
-        self, view: GraphView, start_sampling: StartSampling, *, prefetch: int, cache_bytes: int
-    ) -> None:
+    def connect(self, view: GraphView, start_sampling: StartSampling, *, prefetch: int, cache_bytes: int) -> None:
         self._loader = Loader(view, cache_bytes, degrees=self.network.needs_degrees)
         self._start_sampling, self._prefetch = start_sampling, prefetch
+
+    def give_up_memory(self, share: float) -> None:
+        """Keep `share` of the cache and of the prefetch depth. Any thread may call this."""
+        self._prefetch = max(1, int(self._prefetch * share))
+        if self._feeder is not None:
+            self._feeder.prefetch = self._prefetch
+        self._loader.shrink_cache(share)
+        return_freed_memory()
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._loader.reader.cache_bytes
 
     def join(self, rendezvous: Rendezvous, rank: int, own_host: str) -> None:
         join_group(rendezvous, rank, own_host, self._device, self._setup.step_timeout_s)
@@ -61,9 +74,7 @@ class Trainer:
         """Start fetching for `agenda`, and drop what was fetched for the one before."""
         if self._feeder is not None:
             self._feeder.stop()
-        wanted = (
-            (step, shard) for step in agenda.steps(self._setup.schedule) for shard in self._shards(step)
-        )
+        wanted = ((step, shard) for step in agenda.steps(self._setup.schedule) for shard in self._shards(step))
         self._feeder = Feeder(
             wanted,
             self._start_sampling,
@@ -136,9 +147,7 @@ class Trainer:
         ones = torch.ones(_TRIAL_NODES, device=device)
         x = torch.zeros(_TRIAL_NODES, self._setup.manifest.node_types[0].features.width, device=device)
         ring = EdgeBatch(node, node[1:] % _TRIAL_NODES, [_TRIAL_NODES] * hops, ones, node[:-1].long(), ones)
-        batch = Batch(
-            [NodeBatch(x, [_TRIAL_NODES] * (hops + 1))], [ring], ones.long(), self._setup.schedule.seed, 0
-        )
+        batch = Batch([NodeBatch(x, [_TRIAL_NODES] * (hops + 1))], [ring], ones.long(), self._setup.schedule.seed, 0)
         self.network.eval()
         with self._precision():
             self.network(batch)
@@ -149,9 +158,7 @@ class Trainer:
         if not trainable:
             raise InputError(f"model: {name} has no parameters to train")
         if any(map(nn.parameter.is_lazy, trainable)):
-            raise InputError(
-                f"model: {name} has a lazy layer that forward does not use. Give it its input size"
-            )
+            raise InputError(f"model: {name} has a lazy layer that forward does not use. Give it its input size")
         for parameter in trainable:
             parameter.data = parameter.data.contiguous()
         return trainable

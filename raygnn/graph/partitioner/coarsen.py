@@ -84,9 +84,7 @@ def _propagate(
         label[node] = best
 
 
-def _join_loners(
-    loners: np.ndarray, favourite: np.ndarray, bulk: np.ndarray, cap: float, label: np.ndarray
-) -> None:
+def _join_loners(loners: np.ndarray, favourite: np.ndarray, bulk: np.ndarray, cap: float, label: np.ndarray) -> None:
     """Group lone nodes that want the same full cluster, or none. Stars and isolated nodes shrink only so."""
     loners = loners[bulk[loners] <= cap / 2]
     loners = loners[np.argsort(favourite[loners], kind="stable")]

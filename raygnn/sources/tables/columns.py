@@ -122,9 +122,7 @@ def read_labels(
     position = {label: index for index, label in enumerate(classes)}
     y = np.array([position[labels[text]] if text in labels else -1 for text in texts], np.int32)[codes]
     if doubtful := [label for label in classes if str(label).lower() in _MISSING_WORDS]:
-        notes.append(
-            f"The label {doubtful[0]!r} counts as a class. If it means none, set graph.nodes.unlabelled."
-        )
+        notes.append(f"The label {doubtful[0]!r} counts as a class. If it means none, set graph.nodes.unlabelled.")
     if missing := int(np.count_nonzero(y < 0)):
         notes.append(f"Unlabelled: {counted(missing, 'node')}.")
     return y, classes

@@ -24,9 +24,7 @@ class FeaturePart(Protocol):
 
 
 class TableFeatures:
-    def __init__(
-        self, file: TableFile, indices: list[int], notes: list[str], keys: str | None = None
-    ) -> None:
+    def __init__(self, file: TableFile, indices: list[int], notes: list[str], keys: str | None = None) -> None:
         """`keys` names a table of each `row` and its id, `key`. Without it, `file` is the node table."""
         self._file, self._columns = file, feature_columns(file, indices, notes)
         self.groups = [column.group for column in self._columns]
@@ -40,9 +38,7 @@ class TableFeatures:
     def chunks(self, rows: int) -> Iterator[FeatureChunk]:
         for batch in self._file.stream(self._query, rows):
             in_file = batch["row"].to_numpy()
-            yield side_by_side(
-                [column.encode(batch[f"c{column.index}"], in_file) for column in self._columns]
-            )
+            yield side_by_side([column.encode(batch[f"c{column.index}"], in_file) for column in self._columns])
 
     def place(self, node: int) -> str:
         ((row,),) = self._file.execute(f"SELECT row FROM ({self._query}) WHERE node = {node}")
@@ -61,13 +57,9 @@ def check_one_entry_per_node(db: duckdb.DuckDBPyConnection, keys: str, origin: s
     def count_and_example(query: str) -> tuple[int, str]:
         return db.execute(f"SELECT count(*), arg_min(key, row) FROM ({query})").fetchall()[0]
 
-    count, example = count_and_example(
-        f"SELECT key, min(row) AS row FROM {keys} GROUP BY key HAVING count(*) > 1"
-    )
+    count, example = count_and_example(f"SELECT key, min(row) AS row FROM {keys} GROUP BY key HAVING count(*) > 1")
     if count:
-        raise InputError(
-            f"{origin} repeats {counted(count, 'id')}, such as {example!r}. Keep one entry for each"
-        )
+        raise InputError(f"{origin} repeats {counted(count, 'id')}, such as {example!r}. Keep one entry for each")
     count, example = count_and_example(f"SELECT * FROM nodes ANTI JOIN {keys} USING (key)")
     if count:
         raise InputError(

@@ -43,14 +43,10 @@ class TableFile:
             index for index, found in enumerate(self.names) if found.lower() == name.strip().lower()
         ]
         if len(matches) > 1:
-            raise InputError(
-                f"{key}: {self.path} has {len(matches)} columns named {name!r}. Rename all but one"
-            )
+            raise InputError(f"{key}: {self.path} has {len(matches)} columns named {name!r}. Rename all but one")
         if not matches:
             header = " Its first line must name the columns." if self.is_text else ""
-            raise InputError(
-                f"{key}: {self.path} has no column {name!r}.{header} {suggest(name, self.names)}"
-            )
+            raise InputError(f"{key}: {self.path} has no column {name!r}.{header} {suggest(name, self.names)}")
         return matches[0]
 
     def find_ids(self, name: str, key: str) -> int:

@@ -110,9 +110,7 @@ class Tables:
         where = f"{file.path}: column {self._nodes.label!r}"
         y, classes = read_labels(table[f"c{label}"], self._nodes.unlabelled, where, notes)
         splits = None if split is None else read_split(table[f"c{split}"], file.names[split], file.place)
-        return _as_integers(ids) if file.is_text else ids, Labels(
-            NODE_TYPE, classes, y, splits, str(file.path)
-        )
+        return _as_integers(ids) if file.is_text else ids, Labels(NODE_TYPE, classes, y, splits, str(file.path))
 
     def _feature_parts(
         self, db: duckdb.DuckDBPyConnection, node_file: TableFile, nodes: int, notes: list[str]
@@ -144,9 +142,7 @@ class Tables:
         if not columns:
             # Neither the label nor the index that pandas saves is a feature.
             skipped = (self._nodes.label.lower(), "__index_level_0__", "")
-            columns = [
-                index for index, name in enumerate(file.names) if index != ids and name.lower() not in skipped
-            ]
+            columns = [index for index, name in enumerate(file.names) if index != ids and name.lower() not in skipped]
         if not columns:
             raise InputError(f"{key}: {file.path} has no column of features beside its ids")
         file.execute(f"CREATE TABLE {table} AS SELECT row, c{ids}::VARCHAR AS key FROM {file.rows([ids])}")
@@ -165,9 +161,7 @@ class Tables:
                     f"SELECT count(*), min(e.row), arg_min_null({unknown}, e.row) {joined} "
                     "WHERE s.row IS NULL OR t.row IS NULL"
                 )[0]
-                problem = (
-                    "an id is empty" if example is None else f"{example!r} is not an id in {self._nodes.path}"
-                )
+                problem = "an id is empty" if example is None else f"{example!r} is not an id in {self._nodes.path}"
                 raise InputError(
                     f"{file.place(row)}: {problem} ({counted(count, 'such edge')} in all). Add the missing "
                     "nodes, or remove these edges"
@@ -187,7 +181,8 @@ def _node_set(ids: pa.ChunkedArray, parts: list[FeaturePart]) -> NodeSet:
         for part in parts:
             for group in part.groups:
                 if column < group.width:
-                    return f"{part.place(node)}: {group.name if group.width == 1 else f'value {column} of {group.name}'}"
+                    name = group.name if group.width == 1 else f"value {column} of {group.name}"
+                    return f"{part.place(node)}: {name}"
                 column -= group.width
         raise AssertionError(column)
 

@@ -24,9 +24,7 @@ _SCHEMA = pa.schema({"row": pa.int64(), "key": pa.string(), "numbers": pa.list_(
 
 
 class JsonFeatures:
-    def __init__(
-        self, spec: Feature, key: str, db: duckdb.DuckDBPyConnection, table: str, notes: list[str]
-    ) -> None:
+    def __init__(self, spec: Feature, key: str, db: duckdb.DuckDBPyConnection, table: str, notes: list[str]) -> None:
         assert spec.path is not None
         self._path, self._db, self._table = spec.path, db, table
         db.execute(f"CREATE TABLE {table} (row BIGINT, key VARCHAR, numbers DOUBLE[])")
@@ -44,9 +42,7 @@ class JsonFeatures:
                 numbers = lists.flatten().to_numpy(zero_copy_only=False)
                 if self._indices:
                     indptr = np.asarray(lists.offsets) - lists.offsets[0].as_py()
-                    ones = csr_array(
-                        (np.ones(len(numbers), np.float32), numbers.astype(np.int32), indptr), shape
-                    )
+                    ones = csr_array((np.ones(len(numbers), np.float32), numbers.astype(np.int32), indptr), shape)
                     ones.sum_duplicates()
                     yield ones.minimum(1)
                 else:

@@ -1,0 +1,151 @@
+"""`raygnn.launch`: the staggered start, for any Ray actors."""
+
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, Self
+
+from raygnn.planning.admission import Entrant, headroom
+from raygnn.planning.footprint import GATE, WORKER, Footprint
+from raygnn.planning.spreading import Request, spread
+from raygnn.runtime import cluster, survey
+from raygnn.runtime.calls import Deadline, answers
+from raygnn.runtime.gate import GateSettings
+from raygnn.runtime.launcher import Launch, Occupant, Seat, Site
+from raygnn.runtime.reservations import when_possible
+from raygnn.spec.errors import InputError, suggest
+from raygnn.spec.units import GB, parse_budget, parse_size
+
+_PLACED_BY_RAYGNN = (
+    "memory",
+    "resources",
+    "scheduling_strategy",
+    "placement_group",
+    "max_restarts",
+    "lifetime",
+)
+
+
+@dataclass(frozen=True)
+class ActorSpec:
+    """An actor to launch. Its constructor does the heavy loading, and must not wait for the other actors.
+
+    Sizes are of the whole process, in bytes or like `"1GB"`.
+    """
+
+    cls: Any
+    """A plain class, or one under `@ray.remote`."""
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    _: KW_ONLY
+    peak: str | int | None = None
+    """The most it takes in its constructor. Without it, the class's first actor on each node starts alone."""
+    steady: str | int | None = None
+    """What it holds afterwards. This much is reserved in Ray."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Ray's actor options, such as `num_cpus` (0 by default), `num_gpus` and `label_selector`."""
+
+
+class ActorGroup:
+    """Launched actors. Leaving its `with` block ends them and frees what they reserved."""
+
+    def __init__(self, launched: Launch, names: list[str], stack: ExitStack) -> None:
+        self._launch, self._names, self._stack = launched, names, stack
+
+    @property
+    def actors(self) -> list[Any]:
+        """Ray's handles, in the order of the specs."""
+        return [self._launch.actors[name] for name in self._names]
+
+    def replace(self, index: int) -> Any:
+        """End an actor if it is alive, start another like it when its node has room, and return its handle."""
+        return self._launch.replace(self._names[index], lambda name, ready: None)
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def launch(
+    actors: Sequence[ActorSpec],
+    *,
+    memory_per_node: str | int | None = None,
+    then: str | None = None,
+    wait_timeout_s: float = 600,
+    start_timeout_s: float = 1800,
+    rendezvous_timeout_s: float = 60,
+) -> ActorGroup:
+    """Start `actors`, on each node as many at once as its memory allows, and return when all are ready.
+
+    Args:
+        memory_per_node: A size or a percentage. By default, what each node has free.
+        then: A method without arguments to call on all actors at once, after the last is ready. Barriers and
+            process groups belong there.
+        wait_timeout_s: How long to wait for resources that others hold.
+        start_timeout_s: How long may pass with no actor becoming ready.
+        rendezvous_timeout_s: How long `then` may take.
+    """
+    budget = None if memory_per_node is None else str(memory_per_node)
+    try:
+        parse_budget(budget or "100%", GB)
+    except ValueError as error:
+        raise InputError(f"memory_per_node: {error}") from None
+    members = [_member(index, spec, then) for index, spec in enumerate(actors)]
+    waiting, starting = (
+        Deadline(wait_timeout_s, "wait_timeout_s"),
+        Deadline(start_timeout_s, "start_timeout_s"),
+    )
+
+    def attempt() -> Launch:
+        seats, sites = [], {}
+        for share in spread([request for request, _ in members], survey.survey_cluster(None, starting, print), budget):
+            node, entrants = share.node, [request.entrant for request in share.requests]
+            seats += [Seat(r.entrant, node.id, r.entrant.name, {"CPU": r.cpus, "GPU": r.gpus}) for r in share.requests]
+            gate = GateSettings(node.name, share.budget - GATE, None, waiting)
+            sites[node.id] = Site(gate, headroom(entrants, gate.start_budget))
+        return Launch(f"launch-{uuid.uuid4().hex[:6]}", seats, sites, starting, print)
+
+    with ExitStack() as stack:
+        stack.enter_context(cluster.connected(cluster.existing_cluster(), print))
+        launched = when_possible(attempt, waiting, print)
+        stack.callback(launched.close)
+        launched.open_gates()
+        for request, occupant in sorted(members, key=lambda member: member[0].entrant.footprint.priority):
+            launched.seat(request.entrant.name, occupant)
+        launched.wait_until_ready(lambda name, ready: None)
+        if then is not None:
+            calls = {name: getattr(actor, then).remote() for name, actor in launched.actors.items()}
+            answers(calls, f"return from {then}", Deadline(rendezvous_timeout_s, "rendezvous_timeout_s"))
+        return ActorGroup(launched, [request.entrant.name for request, _ in members], stack.pop_all())
+
+
+def _member(index: int, spec: ActorSpec, then: str | None) -> tuple[Request, Occupant]:
+    cls = getattr(getattr(spec, "cls", None), "__ray_actor_class__", getattr(spec, "cls", None))
+    if not isinstance(spec, ActorSpec) or not isinstance(cls, type):
+        raise InputError(f"actors[{index}] must be a raygnn.ActorSpec of a class")
+    name = f"{cls.__name__} {index}"
+    if then is not None and not callable(getattr(cls, then, None)):
+        methods = [each for each in dir(cls) if not each.startswith("_")]
+        raise InputError(f"then: {cls.__name__} has no method {then!r}. {suggest(then, methods)}")
+    options = {**getattr(spec.cls, "_default_options", {}), **spec.options}
+    if taken := [key for key in _PLACED_BY_RAYGNN if options.get(key)]:
+        raise InputError(f"{name}: raygnn places and restarts these actors itself. Remove the option {taken[0]}")
+    try:
+        steady, peak = (max(WORKER, parse_size(size or 0)) for size in (spec.steady, spec.peak))
+    except ValueError as error:
+        raise InputError(f"{name}: {error}") from None
+    footprint = Footprint(max(peak, steady), steady, steady, known=spec.peak is not None)
+    entrant = Entrant(name, f"{cls.__module__}.{cls.__qualname__} {spec.peak} {spec.steady}", footprint)
+    request = Request(
+        entrant,
+        options.get("num_cpus") or 0,
+        options.get("num_gpus") or 0,
+        options.pop("label_selector", None) or {},
+    )
+    return request, Occupant(cls, tuple(spec.args), spec.kwargs, options)

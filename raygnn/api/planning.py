@@ -1,0 +1,178 @@
+"""`raygnn.plan`, and the planning that `raygnn.train` shares with it."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import raygnn
+from raygnn.api.jobs import Job, read_job
+from raygnn.graph.manifest import Dimensions, Manifest
+from raygnn.planning.estimates import Measured
+from raygnn.planning.nodes import Machine, Node, NotYet
+from raygnn.planning.plan import Layout
+from raygnn.planning.planner import Planner, WorkloadOf, guessing
+from raygnn.planning.workload import Workload, measure_workload
+from raygnn.runs.measurements import Measurements
+from raygnn.sampling.schedule import Schedule
+from raygnn.spec.job import JobSpec
+from raygnn.spec.loading import load_section
+from raygnn.spec.sizing import GraphSize, NodeGroup
+from raygnn.spec.units import parse_size
+from raygnn.storage import fingerprints
+from raygnn.storage.places import cache_folder
+
+_RAYS_SHARE = 0.3  # of a node's memory, which Ray by default sets aside for its object store
+
+
+class Plan:
+    """Which actor would go on which node, with its steady and its start-up memory. Print it to see all."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+
+    @property
+    def fits(self) -> bool:
+        return self._layout.problem is None
+
+    @property
+    def problem(self) -> str | None:
+        """Why the job does not fit, and what would make it."""
+        return self._layout.problem
+
+    @property
+    def nodes(self) -> list[dict[str, Any]]:
+        """For each node in use, its `name`, `actors` and `starts`, and sizes in bytes such as `budget` and `peak`."""
+        return [node.to_dict() for node in self._layout.nodes]
+
+    def __repr__(self) -> str:
+        return self._layout.describe()
+
+
+def plan(
+    job: Any = None,
+    /,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    cluster: Sequence[Mapping[str, Any] | str] | None = None,
+    dimensions: Mapping[str, Any] | str | None = None,
+    **keys: Any,
+) -> Plan:
+    """Plan a job without starting it. `job`, `overrides` and `keys` are as for `train`.
+
+    Args:
+        cluster: Groups of nodes to plan for instead of the real ones, such as
+            `[{"count": 4, "memory": "256GB", "cpus": 32, "gpus": 4, "device_memory": "24GB"}]`.
+        dimensions: A graph to plan for instead of the job's, such as
+            `{"nodes": "111M", "edges": "1.6B", "features": 128, "classes": 172}`. The job's is then not read.
+    """
+    size = None if dimensions is None else load_section(GraphSize, dimensions, "dimensions")
+    groups = [load_section(NodeGroup, group, "cluster") for group in cluster or ()]
+    checked = read_job({"graph": {"synthetic": {}}} if job is None and size else job, overrides, keys)
+    planning = Planning(checked)
+    nodes = _imagined_nodes(groups) if groups else _real_nodes(checked.spec)
+    if size is None:
+        request = checked.store_request()
+        store = request.obtain(lambda graph: request.partitions or planning.planner.partitions(nodes, graph), print)
+        workload_of = sampling_from(*store)
+    else:
+        graph = Dimensions(size.nodes, size.edges, size.features, size.classes, row_bytes=4 * size.features)
+        count = checked.spec.graph.partitions
+        workload_of = guessing(graph, planning.planner.partitions(nodes, graph) if count == "auto" else count)
+    try:
+        return Plan(planning.planner.layout(nodes, workload_of))
+    except NotYet as need:
+        layout = planning.planner.layout([node.idle() for node in nodes], workload_of)
+        layout.notes.append(f"As the cluster is now, the job would first wait for {need}.")
+        return Plan(layout)
+
+
+class Planning:
+    """A job's planner, with what earlier runs of its model have measured."""
+
+    def __init__(self, job: Job) -> None:
+        self._spec = job.spec
+        self._code = job.user_model and job.user_model.code_fingerprint()
+        self._measurements = Measurements(cache_folder() / "measurements")
+        self.planner = Planner(job.spec, self.measured)
+
+    def measured(self, graph: Dimensions, on_gpus: bool) -> Measured | None:
+        return self._measurements.get(self._key(graph, on_gpus))
+
+    def record(self, graph: Dimensions, on_gpus: bool, measured: Measured) -> None:
+        self._measurements.put(self._key(graph, on_gpus), measured)
+
+    def _key(self, graph: Dimensions, on_gpus: bool) -> str:
+        """A graph that has only grown a little, as from one night to the next, keeps its key."""
+        spec, training = self._spec, self._spec.training
+        work = (
+            training.batch_size,
+            training.shards,
+            training.precision,
+            spec.num_neighbors,
+            spec.eval_num_neighbors,
+        )
+        sizes = (
+            graph.nodes.bit_length(),
+            graph.edges.bit_length(),
+            graph.features,
+            graph.classes,
+            graph.sparse,
+        )
+        return fingerprints.of_value([raygnn.__version__, spec.to_dict()["model"], self._code, work, sizes, on_gpus])
+
+
+def sampling_from(store: Path, manifest: Manifest) -> WorkloadOf:
+    known: dict[tuple[int, int], Workload] = {}
+
+    def workload_of(spec: JobSpec, shards: int) -> Workload:
+        key = spec.training.batch_size, shards
+        if key not in known:
+            known[key] = measure_workload(store, manifest, Schedule.of(spec, manifest, shards))
+        return known[key]
+
+    return workload_of
+
+
+def _real_nodes(spec: JobSpec) -> list[Node]:
+    from raygnn.runtime import cluster, survey
+    from raygnn.runtime.calls import Deadlines
+
+    address, local_dir = cluster.existing_cluster(), spec.resources.local_dir
+    if address is None:
+        return survey.survey_this_machine(local_dir)
+    with cluster.connected(address, lambda text: None):
+        return survey.survey_cluster(local_dir, Deadlines.of(spec.resources).starting, print)
+
+
+def _imagined_nodes(groups: Sequence[NodeGroup]) -> list[Node]:
+    """As `ray start` would set them up by default. The first is the driver's."""
+    nodes: list[Node] = []
+    for group in groups:
+        whole, device = parse_size(group.memory), group.device_memory and parse_size(group.device_memory)
+        store = int(_RAYS_SHARE * whole)
+        for _ in range(group.count):
+            name, memory = str(len(nodes)), whole - store
+            machine = Machine(
+                whole,
+                whole,
+                max(1, int(group.cpus)),
+                name,
+                device_memory=device or None,
+                device_free=device or None,
+            )
+            nodes.append(
+                Node(
+                    name,
+                    name,
+                    machine,
+                    group.cpus,
+                    group.cpus,
+                    memory,
+                    memory,
+                    group.gpus,
+                    group.gpus,
+                    store,
+                    group.labels,
+                )
+            )
+    return nodes

@@ -1,0 +1,52 @@
+"""What a run folder says about its job: the filled-in spec, the job's identity, and the model's settings."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from raygnn.api.jobs import Job
+from raygnn.graph.manifest import Manifest
+from raygnn.learning.recipe import Recipe
+from raygnn.planning.plan import Layout
+from raygnn.spec.job import JobSpec
+
+
+def resolved_spec(job: Job, store: Path, layout: Layout, output: Path) -> dict[str, Any]:
+    """Fill in all that decides the result. What is chosen node by node stays `auto`."""
+    spec, values = job.spec, job.spec.to_dict()
+    if job.data is not None:
+        values["graph"] = {"store": str(store)}
+    values["graph"]["partitions"] = layout.partitions
+    values["model"]["layers"] = spec.num_layers
+    values["training"] |= {
+        "num_neighbors": list(spec.num_neighbors),
+        "eval_num_neighbors": list(spec.eval_num_neighbors),
+        "shards": layout.shards,
+    }
+    values["resources"]["trainers"] = values["resources"]["trainers"] or {
+        "min": layout.trainers,
+        "max": layout.trainers,
+    }
+    return values | {"output": str(output)}
+
+
+def identity(values: Mapping[str, Any], graph: str, model: str | None) -> dict[str, Any]:
+    """What tells one job from another. The input counts by its fingerprint, since submitted jobs move."""
+    keys = {"the input graph": graph, "the model's code or weights": model, "seed": values["seed"]}
+    keys["graph.partitions"] = values["graph"]["partitions"]
+    for section in ("task", "model", "training"):
+        keys |= {f"{section}.{key}": value for key, value in values[section].items()}
+    return keys | {f"resources.{key}": values["resources"][key] for key in ("trainers", "device")}
+
+
+def model_settings(recipe: Recipe, manifest: Manifest, spec: JobSpec) -> dict[str, Any]:
+    return {
+        "import": recipe.import_path,
+        "args": recipe.args,
+        "built_in": recipe.built_in,
+        "task": spec.task.name,
+        "num_neighbors": spec.eval_num_neighbors,
+        "classes": manifest.targets.classes,
+        "features": {t.name: [asdict(group) for group in t.features.groups] for t in manifest.node_types},
+    }

@@ -1,0 +1,160 @@
+"""Gets a job its store, its cluster and a crew that fits, and learns from what the crew turns out to need."""
+
+import uuid
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from raygnn.api.jobs import Job
+from raygnn.api.planning import Planning, sampling_from
+from raygnn.graph.manifest import Dimensions
+from raygnn.graph.store import describe
+from raygnn.planning.estimates import Estimates, Measured
+from raygnn.planning.nodes import Node
+from raygnn.planning.plan import Layout
+from raygnn.runs.events import EventLog
+from raygnn.runtime import cluster, survey
+from raygnn.runtime.calls import Deadlines
+from raygnn.runtime.crew import Crew
+from raygnn.runtime.gate import StartDoesNotFit
+from raygnn.runtime.managed import Ready
+from raygnn.runtime.reservations import when_possible
+from raygnn.sampling.schedule import Schedule
+from raygnn.sources.stores import StoreRequest
+from raygnn.spec.errors import InputError, counted
+from raygnn.spec.units import MB, format_size
+from raygnn.training.messages import TrainerFacts, TrainerSetup
+
+_LEAST_OBJECT_STORE = 256 * MB
+_OBJECT_STORE_MARGIN = 4
+
+
+class Staffing:
+    def __init__(self, job: Job, request: StoreRequest, events: EventLog) -> None:
+        self._job, self._spec, self._request, self._events = job, job.spec, request, events
+        self._planning, self._deadlines = Planning(job), Deadlines.of(job.spec.resources)
+        self._planner = self._planning.planner
+        self._stack = ExitStack()
+        self._facts: list[tuple[Ready, TrainerFacts]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stack.close()
+
+    def reserve(self) -> None:
+        """On a machine with no cluster, bad data and a job that cannot fit are found before Ray starts."""
+        address, say = cluster.existing_cluster(), self._events.say
+        if address is not None:
+            self._stack.enter_context(cluster.connected(address, say))
+        nodes = self._survey() if address else survey.survey_this_machine(self._spec.resources.local_dir)
+        self._planner.check_team(nodes)
+
+        def choose_partitions(graph: Dimensions) -> int:
+            partitions = self._request.partitions or self._planner.partitions(nodes, graph)
+            self._planner.check_structure(nodes, graph, partitions)
+            return partitions
+
+        self.store, self.manifest = self._request.obtain(choose_partitions, say)
+        for note in (f"The graph has {describe(self.manifest)}", *self.manifest.notes):
+            say(note)
+        self._workload_of = sampling_from(self.store, self.manifest)
+        if address is None:
+            object_store = max(_LEAST_OBJECT_STORE, _OBJECT_STORE_MARGIN * self._layout(nodes).nodes[0].object_store)
+            self._stack.enter_context(cluster.connected(None, say, min(object_store, nodes[0].memory // 3)))
+        self._reserve_crew()
+        self._stack.callback(lambda: self.crew.close())
+
+    def start(self, predictions: Path) -> TrainerSetup:
+        """Start the crew. If its trainers turn out to need more than was planned, plan and start once more."""
+        training, shards = self._spec.training, self.crew.layout.shards
+        setup = TrainerSetup(
+            self.manifest,
+            Schedule.of(self._spec, self.manifest, shards),
+            self._job.recipe(self.manifest),
+            training.lr,
+            training.weight_decay,
+            training.precision,
+            self._spec.resources.step_timeout_s,
+        )
+        try:
+            self._start_crew(setup, predictions)
+        except StartDoesNotFit as error:
+            self._events.say(f"{error}. Planning again with what was measured.")
+            self.crew.close()
+            self._planner = replace(self._planner, shards=shards)
+            self._reserve_crew()
+            self._start_crew(setup, predictions)
+        self._check_trainers()
+        self.crew.join(setup)
+        return setup
+
+    def record_working_memory(self) -> None:
+        growths = [growth for growth in self.crew.tell_trainers("growth") if growth is not None]
+        estimates = self._estimates()
+        if growths and estimates.measured is not None:
+            self._record(replace(estimates.measured, working_ratio=max(growths) / estimates.trainer_working))
+
+    def _survey(self) -> list[Node]:
+        return survey.survey_cluster(self._spec.resources.local_dir, self._deadlines.starting, self._events.say)
+
+    def _layout(self, nodes: list[Node]) -> Layout:
+        layout = self._planner.layout(nodes, self._workload_of)
+        if layout.problem is not None:
+            raise InputError(layout.problem)
+        return layout
+
+    def _reserve_crew(self) -> None:
+        def attempt() -> Crew:
+            name = f"{self._spec.name}-{uuid.uuid4().hex[:6]}"
+            return Crew(name, self._layout(self._survey()), self._spec.resources, self._events)
+
+        self.crew = when_possible(attempt, self._deadlines.waiting, self._events.say)
+        layout = self.crew.layout
+        self._events.emit("planned", shards=layout.shards, nodes=[node.to_dict() for node in layout.nodes])
+        for note in (f"Starting {layout.summary()}", *layout.notes):
+            self._events.say(note)
+
+    def _start_crew(self, setup: TrainerSetup, predictions: Path) -> None:
+        planned, self._facts = self._estimates(), []
+
+        def on_trainer(ready: Ready, facts: TrainerFacts) -> None:
+            self._facts.append((ready, facts))
+            peak, settled = (
+                max(getattr(each, key) for each, _ in self._facts) for key in ("peak_bytes", "settled_bytes")
+            )
+            ratio = planned.measured.working_ratio if planned.measured else 1.0
+            self._record(Measured(peak, settled, facts.width, facts.parameters, ratio))
+            measured = self._estimates().trainer.steady
+            for node in self.crew.layout.nodes:
+                extra = len(node.numbers("trainer")) * (measured - planned.trainer.steady)
+                if not planned.trainer.known and node.steady + extra + node.mapped > node.budget:
+                    raise StartDoesNotFit(
+                        f"A trainer needs {format_size(measured)}, not {format_size(planned.trainer.steady)}"
+                    )
+
+        self.crew.start(self.store, setup, predictions, on_trainer)
+
+    def _check_trainers(self) -> None:
+        facts, hops = [each for _, each in self._facts], self._spec.num_layers
+        devices = {each.device for each in facts}
+        if len(devices) > 1:
+            raise InputError(
+                "resources.device: only some trainers can use their GPU. Mend the others, or set it to cpu"
+            )
+        if self.crew.layout.device and devices == {"cpu"}:
+            self._events.say("Each trainer was given a GPU that torch cannot use, so they train on CPUs.")
+        if facts[0].message_passing_layers > hops:
+            self._events.say(
+                f"The model has {facts[0].message_passing_layers} message-passing layers, and the job samples "
+                f"{counted(hops, 'hop')}. If they run one after another, lengthen training.num_neighbors."
+            )
+
+    def _estimates(self) -> Estimates:
+        layout = self.crew.layout
+        return self._planner.estimates(layout.device > 0, self._workload_of(self._spec, layout.shards))
+
+    def _record(self, measured: Measured) -> None:
+        self._planning.record(self.manifest.dimensions, self.crew.layout.device > 0, measured)

@@ -1,0 +1,119 @@
+"""Each role's memory. `make bench-memory` holds these figures against measurements."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from raygnn.planning.admission import LEARNED_MARGIN
+from raygnn.planning.footprint import Footprint
+from raygnn.planning.model_memory import ModelSize
+from raygnn.planning.workload import Workload
+from raygnn.spec.units import MB
+from raygnn.storage.npy import WINDOW_BYTES
+
+# A process's own memory once its imports are done.
+WITH_NUMPY, WITH_NUMBA, WITH_ARROW, WITH_TORCH = 72 * MB, 125 * MB, 125 * MB, 365 * MB
+WITH_CUDA, CUDA_CONTEXT = 1500 * MB, 600 * MB  # Not measured: a CUDA trainer starts alone until one has been.
+# Pages of libraries, which a node's processes share.
+CODE, TORCH_CODE = 130 * MB, 170 * MB
+COPY_BUFFERS = 16 * MB
+_AT_WORK = 20 * MB  # thread stacks, Gloo, and BLAS workspaces
+_HEAP_SLACK = 1.35  # glibc keeps what a trainer frees, and blocks of changing sizes do not pack tightly
+_STAGED_BATCHES = 2 * 1.125
+
+
+@dataclass(frozen=True)
+class Measured:
+    """What a trainer of this model took in an earlier run."""
+
+    peak: int
+    settled: int
+    width: int
+    """The hidden width, as the shapes of its weights suggest."""
+    parameters: int
+    working_ratio: float = 1.0
+    """Its growth at work, over the estimate of that."""
+
+
+@dataclass(frozen=True)
+class Estimates:
+    workload: Workload
+    model: ModelSize
+    on_gpus: bool
+    measured: Measured | None = None
+
+    @cached_property
+    def trainer_working(self) -> int:
+        """A trainer's growth between its start and full work, without its cache. Evaluation is included."""
+        compute = 0 if self.on_gpus else self._compute
+        return int(_AT_WORK + _STAGED_BATCHES * self._batch + 4 * self.model.parameters + compute)
+
+    @cached_property
+    def trainer(self) -> Footprint:
+        settled = WITH_CUDA if self.on_gpus else WITH_TORCH + 4 * self.model.parameters
+        if self.measured is None:
+            known = self.model.name is not None and not self.on_gpus
+            return replace(Footprint.flat(settled, self.trainer_working), known=known)
+        peak, settled = int(self.measured.peak * LEARNED_MARGIN), self.measured.settled
+        working = int(self.trainer_working * self.measured.working_ratio * LEARNED_MARGIN)
+        return Footprint(peak, settled, settled + working)
+
+    @cached_property
+    def device(self) -> int:
+        """On each trainer's GPU."""
+        return int(CUDA_CONTEXT + 4 * self.model.parameters + 2 * self._batch + self._compute) if self.on_gpus else 0
+
+    @cached_property
+    def sampler(self) -> Footprint:
+        return Footprint.flat(WITH_NUMBA, 4 * self.workload.graph.nodes + 4 * self.sample)
+
+    @cached_property
+    def store(self) -> Footprint:
+        graph = self.workload.graph
+        scores = 3 * min(8 * MB, 4 * graph.classes * graph.nodes)
+        return Footprint.flat(WITH_NUMPY, WITH_ARROW - WITH_NUMPY + 9 * graph.nodes + scores)
+
+    def partition(self, serves: bool) -> Footprint:
+        return Footprint.flat(WITH_NUMBA, self.reply) if serves else Footprint.flat(WITH_NUMPY)
+
+    @cached_property
+    def sample(self) -> int:
+        """One shard's indices, as they wait in the object store."""
+        shapes = self.workload.training, self.workload.evaluation
+        return max(4 * shape.nodes[-1] + 16 * shape.nodes[-2] + 4 * shape.edges[-1] for shape in shapes)
+
+    @cached_property
+    def rows(self) -> int:
+        """One shard's features."""
+        nodes = max(self.workload.training.nodes[-1], self.workload.evaluation.nodes[-1])
+        return int(nodes * self.workload.graph.row_bytes)
+
+    @cached_property
+    def reply(self) -> int:
+        """The features that one partition sends for one shard."""
+        others = len(self.workload.partitions) - 1
+        return int(self.rows * self.workload.foreign_share / others) if others else self.rows
+
+    def remote_share(self, local_partitions: int) -> float:
+        """Of a shard's nodes, for a trainer with this many partitions on its node."""
+        partitions = len(self.workload.partitions)
+        if local_partitions == 0:
+            return 1.0
+        return self.workload.foreign_share * (partitions - local_partitions) / max(1, partitions - 1)
+
+    def scores_mapped(self) -> int:
+        graph = self.workload.graph
+        return min(WINDOW_BYTES, 4 * graph.classes * graph.nodes)
+
+    @cached_property
+    def _batch(self) -> float:
+        return self.rows * (3 if self.workload.graph.sparse else 1) + 3 * self.sample
+
+    @cached_property
+    def _compute(self) -> int:
+        """Activations, then gradients, DDP's buckets, Adam's two moments and the float64 sums."""
+        workload, sparse = self.workload, self.workload.graph.sparse
+        activations = max(
+            self.model.activations(workload.training, learning=True, sparse_input=sparse),
+            self.model.activations(workload.evaluation, learning=False, sparse_input=sparse),
+        )
+        return int(_HEAP_SLACK * activations) + 4 * 8 * self.model.parameters

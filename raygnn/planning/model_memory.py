@@ -1,0 +1,72 @@
+"""A model's parameters, and the most that its activations hold at once on one shard.
+
+The counts follow `learning/layers.py`. They are in float32 values per node or edge, and bf16 is not assumed
+to save any.
+"""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from raygnn.graph.manifest import Dimensions
+from raygnn.planning.workload import ShardShape
+from raygnn.spec.job import JobSpec
+
+_GUESSED_WIDTH = 256
+_WIDTH_WORDS = ("hidden", "width", "dim")
+
+
+@dataclass(frozen=True)
+class ModelSize:
+    name: str | None
+    """None for the user's own."""
+    widths: list[int]
+    """The input's, then each layer's output's."""
+    heads: int
+    dropout: bool
+    parameters: int
+
+    @classmethod
+    def of(cls, spec: JobSpec, graph: Dimensions, module_sizes: tuple[int, int] | None = None) -> "ModelSize":
+        """`module_sizes` are the hidden width and the parameter count that a trainer has reported."""
+        model = spec.model
+        named = [v for k, v in model.args.items() if isinstance(v, int) and any(word in k for word in _WIDTH_WORDS)]
+        hidden = model.hidden or (module_sizes[0] if module_sizes else max(named, default=_GUESSED_WIDTH))
+        widths, heads = [graph.features, *[hidden] * (spec.num_layers - 1), graph.classes], model.heads or 1
+        parameters = 0
+        for inputs, outputs in pairwise([*widths[:-1], widths[-1] * heads]):
+            second_matrix = {"gcn": 0, "gat": 0, "gin": outputs * outputs}.get(model.name or "", inputs * outputs)
+            parameters += inputs * outputs + second_matrix + 3 * outputs
+        return cls(model.name, widths, heads, model.dropout != 0, module_sizes[1] if module_sizes else parameters)
+
+    def activations(self, shape: ShardShape, *, learning: bool, sparse_input: bool) -> int:
+        """Bytes kept for the backward pass, plus the most that any one layer adds for a moment."""
+        kept, passing = 0, 0
+        for depth in range(len(self.widths) - 1):
+            layer = self._users_layer if self.name is None else self._built_in_layer
+            saved, temporary = layer(depth, shape, sparse_input and depth == 0)
+            kept, passing = (
+                (kept + saved, max(passing, temporary)) if learning else (0, max(passing, saved + temporary))
+            )
+        return 4 * (kept + passing)
+
+    def _built_in_layer(self, depth: int, shape: ShardShape, sparse: bool) -> tuple[int, int]:
+        hops_left = len(shape.edges) - 1 - depth
+        sources, targets, edges = shape.nodes[hops_left + 1], shape.nodes[hops_left], shape.edges[hops_left]
+        inputs, outputs = self.widths[depth : depth + 2]
+        result = targets * outputs * (3 if self.dropout and hops_left else 1)
+        input_gradient = 2 * sources * inputs if depth else 0
+        if self.name == "gat":
+            wide = outputs * (1 if hops_left else self.heads)
+            saved = result + (sources + targets) * wide + edges * (8 * self.heads + 6)
+            return saved, max(3 * sources * wide, input_gradient) + 8 * edges
+        projects_first = sparse or (sources - targets) * inputs * outputs < 16 * edges * (inputs - outputs)
+        saved = result + 6 * edges + (sources * outputs if projects_first else targets * inputs)
+        saved += targets * outputs if self.name == "gin" else 0
+        return saved, max(2 * targets * outputs, input_gradient) + 4 * edges
+
+    def _users_layer(self, depth: int, shape: ShardShape, sparse: bool) -> tuple[int, int]:
+        """As a plain PyG layer: every node at every layer, and a message for each edge."""
+        nodes, edges = shape.nodes[-1], shape.edges[-1]
+        inputs, outputs = self.widths[depth : depth + 2]
+        saved = nodes * (inputs * (2 if sparse else 1) + 3 * outputs) + 6 * edges
+        return saved, (edges + 2 * nodes) * max(inputs, outputs)

@@ -1,0 +1,153 @@
+"""One node while a job is being packed onto it: what that would take, and how to make it fit."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from raygnn.planning import estimates
+from raygnn.planning.estimates import Estimates
+from raygnn.planning.nodes import Node
+from raygnn.planning.plan import NodePlan, PlannedActor, Tuning
+from raygnn.spec.job import Resources
+from raygnn.spec.units import MB, format_size, parse_size
+from raygnn.storage.npy import WINDOW_BYTES
+
+_SLACK = 0.05  # of the budget, which the cache leaves alone
+_OBJECT_STORE_SLACK = 1.5  # its allocator touches more pages than its objects fill
+_LEAST_USEFUL_CACHE = MB
+
+
+@dataclass
+class NodeLoad:
+    node: Node
+    budget: int
+    estimates: Estimates
+    trainers_in_job: int
+    has_store: bool
+    alone: bool
+    """Whether no other node can take part, so that every partition will be here."""
+    ranks: list[int] = field(default_factory=list)
+    partitions: list[int] = field(default_factory=list)
+    features_on_disk: bool = False
+
+    @property
+    def is_used(self) -> bool:
+        return bool(self.has_store or self.ranks or self.partitions)
+
+    @property
+    def leanest(self) -> Tuning:
+        return Tuning(cache=0, prefetch=1, samplers=1, features_on_disk=self.features_on_disk)
+
+    def room(self) -> int:
+        return self.budget - self.plan(self.leanest, packed=False).least_budget
+
+    def problem(self, plan: NodePlan) -> str | None:
+        """Say what the node is short of, if anything."""
+        machine, name = self.node.machine, self.node.name
+        if plan.least_budget > self.budget:
+            return "memory"
+        if plan.object_store > min(self.node.object_store, machine.shm_free):
+            place, room, remedy = (
+                "its object store",
+                self.node.object_store,
+                "Raise Ray's --object-store-memory",
+            )
+            if machine.shm_free < room:
+                place, room, remedy = "/dev/shm", machine.shm_free, "Enlarge it (docker run --shm-size)"
+            return (
+                f"the samplers and trainers on node {name} need {format_size(plan.object_store)} in {place}, "
+                f"which has {format_size(room)}. {remedy}, or lower training.batch_size"
+            )
+        if self._copied() > machine.disk_free:
+            return (
+                f"the partitions on node {name} need {format_size(self._copied())} of disk, and "
+                f"{format_size(machine.disk_free)} is free. Set resources.local_dir to a larger one"
+            )
+        return None
+
+    def fits(self) -> bool:
+        """In its leanest form, while packing is under way."""
+        return self.problem(self.plan(self.leanest, packed=False)) is None
+
+    def tuned(self, resources: Resources) -> tuple[NodePlan, Tuning]:
+        """Return the best plan that fits, or else the leanest, and the tuning that was wanted."""
+        wanted = self._wanted(resources)
+        for tuning in self._concessions(wanted):
+            plan = self.plan(tuning)
+            if self.problem(plan) is None:
+                return plan, wanted
+        return plan, wanted
+
+    def plan(self, tuning: Tuning, *, packed: bool = True) -> NodePlan:
+        """Until the job is `packed`, a trainer is taken to get its partition, and others to need this node's."""
+        sizes, workload = self.estimates, self.estimates.workload
+        trainers, local = len(self.ranks), len(self.partitions)
+        if not packed:
+            local = len(workload.partitions) if self.alone else max(local, 1)
+        clients = self.trainers_in_job - trainers if packed or not self.alone else 0
+
+        trainer = sizes.trainer
+        if tuning.cache:
+            trainer = replace(trainer, steady=trainer.steady + tuning.cache + 4 * workload.graph.nodes)
+        actors = [PlannedActor("trainer", (rank,), trainer) for rank in self.ranks]
+        actors += [
+            PlannedActor("sampler", (rank, index), sizes.sampler)
+            for rank in self.ranks
+            for index in range(tuning.samplers)
+        ]
+        partition = sizes.partition(serves=clients > 0)
+        actors += [PlannedActor("partition", (index,), partition) for index in self.partitions]
+        actors += [PlannedActor("store", (), sizes.store)] if self.has_store else []
+
+        incoming = trainers * ((tuning.prefetch + 1) * sizes.sample + sizes.rows * sizes.remote_share(local))
+        outgoing = len(self.partitions) * clients * sizes.reply
+        copying = 0 if self.has_store and clients == 0 else estimates.COPY_BUFFERS
+        object_store = int(_OBJECT_STORE_SLACK * (incoming + outgoing)) + copying
+
+        held = [workload.partitions[index] for index in self.partitions]
+        features = sum(size.features for size in held)
+        if tuning.features_on_disk and (self.has_store or not self.node.machine.disk_is_memory):
+            features = min(features, WINDOW_BYTES * (trainers + (len(held) if clients else 0)))
+        data = features + sum(size.structure for size in held) + (workload.targets if trainers else 0)
+        data += sizes.scores_mapped() if self.has_store else 0
+        code = estimates.CODE + (estimates.TORCH_CODE if trainers else 0)
+        return NodePlan(self.node, self.budget, actors, object_store, code, data, tuning)
+
+    def _copied(self) -> int:
+        """The driver's node maps the store where it lies."""
+        workload = self.estimates.workload
+        sizes = [workload.partitions[index] for index in self.partitions]
+        total = sum(size.structure + size.features for size in sizes) + (workload.targets if self.ranks else 0)
+        return 0 if self.has_store else total
+
+    def _wanted(self, resources: Resources) -> Tuning:
+        if not self.ranks:
+            return self.leanest
+        cores = int(min(self.node.cpus, self.node.machine.cores)) // len(self.ranks)
+        # A sampler is some ten times faster than a CPU core's training, and slower than a GPU's.
+        enough = min(4, cores - 1) if self.estimates.on_gpus else cores // 8
+        samplers = max(1, enough) if resources.samplers == "auto" else resources.samplers
+        prefetch = 2 * samplers + 1 if resources.prefetch == "auto" else resources.prefetch
+        workload, here = self.estimates.workload, set(self.partitions)
+        remote = workload.features - sum(workload.partitions[index].features for index in here)
+        cache = 0 if workload.graph.sparse else remote
+        if resources.feature_cache != "auto":
+            cache = min(cache, parse_size(resources.feature_cache) // len(self.ranks))
+        return Tuning(cache, prefetch, samplers)
+
+    def _concessions(self, wanted: Tuning) -> Iterator[Tuning]:
+        if not self.features_on_disk:
+            spare = self.budget * (1 - _SLACK) - self.plan(replace(wanted, cache=1)).least_budget
+            cache = min(wanted.cache, int(spare) // max(1, len(self.ranks)))
+            if cache > 0 and cache >= min(wanted.cache, _LEAST_USEFUL_CACHE):
+                yield replace(wanted, cache=cache)
+            for prefetch in _halvings(wanted.prefetch):
+                yield Tuning(0, prefetch, wanted.samplers)
+            for samplers in range(wanted.samplers - 1, 0, -1):
+                yield Tuning(0, 1, samplers)
+        yield replace(self.leanest, features_on_disk=bool(self.partitions))
+
+
+def _halvings(number: int) -> Iterator[int]:
+    while number:
+        yield number
+        number //= 2

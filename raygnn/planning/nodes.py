@@ -1,0 +1,72 @@
+"""A node as the planner sees it, and how much of its memory a job may have."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+from raygnn.spec.units import parse_budget
+
+UNLIMITED = 2**62
+CPUS_PER_ACTOR, LEAST_FREE_CPUS = 0.1, 0.01
+
+
+class NotYet(Exception):
+    """The cluster is large enough, but others hold what this job needs. The message says what."""
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What a node's operating system says. Swap is never counted."""
+
+    memory: int
+    """The machine's, or its container's limit."""
+    available: int
+    """What can still be allocated before Ray's monitor starts to kill."""
+    cores: int
+    key: str
+    """The same for Ray nodes that share their cores."""
+    shm_free: int = UNLIMITED
+    """Room for the object store to grow into, if it lives in `/dev/shm`."""
+    disk_free: int = UNLIMITED
+    """In the folder for node-local files."""
+    disk_is_memory: bool = False
+    device_memory: int | None = None
+    device_free: int | None = None
+
+
+@dataclass(frozen=True)
+class Node:
+    """`free_` amounts are what Ray has not promised to any job."""
+
+    id: str
+    name: str
+    machine: Machine
+    cpus: float
+    free_cpus: float
+    memory: int
+    free_memory: int
+    gpus: int = 0
+    free_gpus: int = 0
+    object_store: int = UNLIMITED
+    labels: Mapping[str, str] = field(default_factory=dict)
+
+    def budget(self, memory_per_node: str | None) -> int:
+        cap = UNLIMITED if memory_per_node is None else parse_budget(memory_per_node, self.machine.memory)
+        return max(0, min(cap, self.free_memory, self.machine.available))
+
+    def idle(self) -> "Node":
+        """The node as it would be once other jobs have ended."""
+        available = min(self.machine.memory, self.machine.available + self.memory - self.free_memory)
+        device_free = self.machine.device_memory if self.free_gpus < self.gpus else self.machine.device_free
+        machine = replace(self.machine, available=available, device_free=device_free)
+        return replace(self, machine=machine, free_cpus=self.cpus, free_gpus=self.gpus, free_memory=self.memory)
+
+    def matches(self, selector: Mapping[str, str]) -> bool:
+        """Apply a Ray label selector, whose values are `a`, `!a`, `in(a, b)` or `!in(a, b)`."""
+        for label, condition in selector.items():
+            wanted = condition.removeprefix("!")
+            listed = re.fullmatch(r"in\((.*)\)", wanted)
+            values = [value.strip() for value in listed[1].split(",")] if listed else [wanted]
+            if (self.labels.get(label) in values) == condition.startswith("!"):
+                return False
+        return True

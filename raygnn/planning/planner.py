@@ -1,0 +1,112 @@
+"""The planner's front: the number of partitions, the layout, and what would make a job fit that does not."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from raygnn.graph.manifest import Dimensions
+from raygnn.planning.estimates import Estimates, Measured
+from raygnn.planning.model_memory import ModelSize
+from raygnn.planning.nodes import Node, NotYet
+from raygnn.planning.placement import choose_team, place
+from raygnn.planning.plan import Layout
+from raygnn.planning.workload import Workload, guess_workload
+from raygnn.spec.errors import InputError
+from raygnn.spec.graph import MOST_PARTITIONS
+from raygnn.spec.job import JobSpec
+from raygnn.spec.units import round_up
+
+WorkloadOf = Callable[[JobSpec, int], Workload]
+"""Takes a spec and its number of shards."""
+_MOST_PARTITIONS_PER_NODE = 4
+
+
+@dataclass(frozen=True)
+class Planner:
+    spec: JobSpec
+    measured: Callable[[Dimensions, bool], Measured | None] = lambda graph, on_gpus: None
+    shards: int | None = None
+    """Fixes the number, once a run has recorded it."""
+
+    def check_team(self, nodes: Sequence[Node]) -> None:
+        """Refuse, before its graph is read, a job that these nodes' GPUs, CPUs or labels rule out."""
+        choose_team(self.spec, [node.idle() for node in nodes])
+
+    def partitions(self, nodes: Sequence[Node], graph: Dimensions) -> int:
+        """One for each node with trainers, or as many more as it takes to keep the features in memory.
+
+        What other jobs hold is left out, so that the same job on the same cluster gets the same store.
+        """
+        nodes = [node.idle() for node in nodes]
+        team = choose_team(self.spec, nodes)
+        most = 1 if len(nodes) == 1 else min(MOST_PARTITIONS, _MOST_PARTITIONS_PER_NODE * len(team.partition_nodes))
+        count, fitting = min(team.spread, most), []
+        while count <= most:
+            layout = self._place(nodes, guessing(graph, count))
+            if layout.problem is None and not any(node.tuning.features_on_disk for node in layout.nodes):
+                return count
+            fitting += [count] if layout.problem is None else []
+            count *= 2
+        return fitting[0] if fitting else min(most, max(team.spread, len(team.partition_nodes)))
+
+    def check_structure(self, nodes: Sequence[Node], graph: Dimensions, partitions: int) -> None:
+        """Refuse, before it is partitioned, a graph that would not fit with batches of one seed."""
+        nodes, workload_of = [node.idle() for node in nodes], guessing(graph, partitions)
+        one_seed = self.spec.training.model_copy(update={"batch_size": 1})
+        smallest = replace(self, spec=self.spec.model_copy(update={"training": one_seed}))
+        if smallest._place(nodes, workload_of).problem is not None:
+            raise InputError(str(self.layout(nodes, workload_of).problem))
+
+    def layout(self, nodes: Sequence[Node], workload_of: WorkloadOf) -> Layout:
+        """Raise `NotYet` if the job would fit but for other jobs. If it never would, `problem` has a remedy."""
+        layout = self._place(nodes, workload_of)
+        if layout.problem is None:
+            return layout
+        idle = [node.idle() for node in nodes]
+        if idle != list(nodes):
+            if (alone := self._place(idle, workload_of)).problem is None:
+                raise NotYet(f"memory that other jobs hold ({layout.problem.partition(': ')[2].split('. ')[0]})")
+            layout = alone
+        return replace(layout, problem=f"{layout.problem} {self._remedy(idle, layout, workload_of)}".strip())
+
+    def estimates(self, on_gpus: bool, workload: Workload) -> Estimates:
+        measured = self.measured(workload.graph, on_gpus)
+        model = ModelSize.of(self.spec, workload.graph, (measured.width, measured.parameters) if measured else None)
+        return Estimates(workload, model, on_gpus, measured)
+
+    def _place(self, nodes: Sequence[Node], workload_of: WorkloadOf) -> Layout:
+        team = choose_team(self.spec, nodes, self.shards)
+        return place(self.spec, nodes, team, self.estimates(team.on_gpus, workload_of(self.spec, team.shards)))
+
+    def _remedy(self, nodes: Sequence[Node], layout: Layout, workload_of: WorkloadOf) -> str:
+        """Offer only settings with which the job has been found to fit."""
+
+        def fits(section: str, key: str, value: object) -> bool:
+            changed = getattr(self.spec, section).model_copy(update={key: value})
+            planner = replace(self, spec=self.spec.model_copy(update={section: changed}))
+            return planner._place(nodes, workload_of).problem is None
+
+        remedies = []
+        needed = max(node.least_budget for node in layout.nodes)
+        if self.spec.resources.memory_per_node and fits("resources", "memory_per_node", round_up(needed)):
+            remedies.append(f"resources.memory_per_node={round_up(needed)}")
+        batch_size = self.spec.training.batch_size // 2
+        if batch_size and fits("training", "batch_size", 1):
+            while not fits("training", "batch_size", batch_size):
+                batch_size //= 2
+            remedies.append(f"training.batch_size={batch_size}")
+        trainers = self.spec.resources.trainers
+        if trainers and trainers.min > 1 and fits("resources", "trainers", trainers.model_copy(update={"min": 1})):
+            remedies.append("resources.trainers.min=1")
+        if remedies:
+            return f"It would fit with {', or with '.join(remedies)}."
+        if any(node.least_budget > node.budget for node in layout.nodes):
+            return f"Use nodes with {round_up(needed)} to spare, or more nodes and more graph.partitions."
+        return ""
+
+
+def guessing(graph: Dimensions, partitions: int) -> WorkloadOf:
+    def workload_of(spec: JobSpec, shards: int) -> Workload:
+        seeds = -(-spec.training.batch_size // shards)
+        return guess_workload(graph, partitions, seeds, (spec.num_neighbors, spec.eval_num_neighbors))
+
+    return workload_of

@@ -1,0 +1,59 @@
+"""What readings of a node's memory mean: when to hold starts back, and when trainers must give memory up."""
+
+from dataclasses import dataclass
+
+from raygnn.spec.units import MB, format_size
+
+SWAPPING_BYTES_PER_S = 4 * MB
+MAJOR_FAULTS_PER_S = 2000
+RELIEF_STEPS = 2  # the first halves cache and prefetch; the second takes all of both
+_RELIEF_PAUSE_S = 1.0
+_LOW_SHARE = 0.03  # of the machine's memory, left before Ray's monitor kills
+
+
+@dataclass(frozen=True)
+class Reading:
+    time_s: float
+    memory: int
+    available: int
+    """Before Ray's monitor kills. Swap is no part of it."""
+    swapped_bytes: int
+    """In and out, since boot."""
+    major_faults: int
+
+
+def thrashing(earlier: Reading, now: Reading) -> str | None:
+    seconds = now.time_s - earlier.time_s
+    swapped, faults = now.swapped_bytes - earlier.swapped_bytes, now.major_faults - earlier.major_faults
+    if swapped > SWAPPING_BYTES_PER_S * seconds:
+        return f"is swapping {format_size(swapped / seconds)} a second"
+    if faults > MAJOR_FAULTS_PER_S * seconds:
+        return f"has {faults / seconds:,.0f} major page faults a second"
+    return None
+
+
+class Relief:
+    """Counts the steps of relief taken. It only rises, so it cannot flap."""
+
+    def __init__(self, budget: int) -> None:
+        self.level = 0
+        self._budget = budget
+        self._changed_at_s = float("-inf")
+
+    def update(self, reading: Reading, job_using: int) -> str | None:
+        """Take another step if the node needs one, and return why."""
+        if self.level == RELIEF_STEPS or reading.time_s - self._changed_at_s < _RELIEF_PAUSE_S:
+            return None
+        if job_using > self._budget:
+            cause = f"the job uses {format_size(job_using)} of its {format_size(self._budget)}"
+        elif reading.available < _LOW_SHARE * reading.memory:
+            cause = f"only {format_size(max(0, reading.available))} is left before Ray starts to kill"
+        else:
+            return None
+        self.level, self._changed_at_s = self.level + 1, reading.time_s
+        return cause
+
+
+def kept_share(level: int) -> float:
+    """Of the cache and the prefetch depth, at a level of relief."""
+    return 1 - level / RELIEF_STEPS

@@ -1,0 +1,70 @@
+"""Places users' own actors, which need no neighbours, over the nodes with most room."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from raygnn.planning.admission import Entrant
+from raygnn.planning.footprint import GATE, one_at_a_time
+from raygnn.planning.nodes import Node, NotYet
+from raygnn.spec.errors import InputError
+from raygnn.spec.units import format_size
+
+
+@dataclass(frozen=True)
+class Request:
+    entrant: Entrant
+    cpus: float
+    gpus: float
+    selector: Mapping[str, str]
+
+
+@dataclass
+class Share:
+    """The actors of one node."""
+
+    node: Node
+    budget: int
+    requests: list[Request] = field(default_factory=list)
+
+    def steady(self, *more: Request) -> int:
+        return GATE + sum(request.entrant.footprint.steady for request in (*self.requests, *more))
+
+    def needed(self, *more: Request) -> int:
+        starting = one_at_a_time(request.entrant.footprint for request in (*self.requests, *more))
+        return max(self.steady(*more), GATE + starting)
+
+    def has_processors_for(self, request: Request) -> bool:
+        cpus, gpus = (sum(getattr(each, key) for each in (*self.requests, request)) for key in ("cpus", "gpus"))
+        return cpus <= self.node.free_cpus + 1e-6 and gpus <= self.node.free_gpus + 1e-6
+
+
+def spread(requests: Sequence[Request], nodes: Sequence[Node], memory_per_node: str | None) -> list[Share]:
+    """Raise `NotYet` where the actors would fit but for other jobs, and `InputError` where they never would."""
+    try:
+        return _spread(requests, nodes, memory_per_node)
+    except InputError as error:
+        _spread(requests, [node.idle() for node in nodes], memory_per_node)
+        raise NotYet(f"resources that other jobs hold ({str(error).partition('. ')[0]})") from None
+
+
+def _spread(requests: Sequence[Request], nodes: Sequence[Node], memory_per_node: str | None) -> list[Share]:
+    shares = [Share(node, node.budget(memory_per_node)) for node in nodes]
+    largest_first = sorted(requests, key=lambda r: (not r.selector, -r.gpus, -r.entrant.footprint.peak))
+    for request in largest_first:
+        name = request.entrant.name
+        able = [share for share in shares if share.node.matches(request.selector) and share.has_processors_for(request)]
+        if not able:
+            labels = f" and the labels {dict(request.selector)}" if request.selector else ""
+            raise InputError(
+                f"{name} needs {request.cpus:g} CPUs, {request.gpus:g} GPUs{labels}, and no node has that left. "
+                "Ask for fractions, or add nodes"
+            )
+        able.sort(key=lambda share: share.steady() - share.budget)
+        home = next((share for share in able if share.needed(request) <= share.budget), None)
+        if home is None:
+            raise InputError(
+                f"{name} does not fit: with it node {able[0].node.name} needs {format_size(able[0].needed(request))} "
+                f"and has {format_size(able[0].budget)} available. Raise memory_per_node, or add nodes"
+            )
+        home.requests.append(request)
+    return [share for share in shares if share.requests]

@@ -1,0 +1,183 @@
+"""A job's gate on one node: an actor that lets others start as memory allows, and then watches that memory."""
+
+import asyncio
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from raygnn.planning.admission import Admission, Entrant
+from raygnn.planning.nodes import UNLIMITED
+from raygnn.planning.pressure import Reading, Relief, thrashing
+from raygnn.runtime import readings
+from raygnn.runtime.calls import Deadline, Failure
+from raygnn.runtime.ledger import Ledger
+from raygnn.spec.errors import InputError, listing
+from raygnn.spec.units import format_size
+
+LONGEST_POLL_S = 10
+_BUSY_PERIOD_S, _IDLE_PERIOD_S = 0.05, 0.25
+_RATE_WINDOW_S = 1.0
+_HOLD_WHILE_THRASHING_S = 10  # after which one actor is let in, since the cause may be another program for good
+_REPORT_WAIT_AFTER_S = 2
+
+
+class StartDoesNotFit(InputError):
+    """Measurements during the start have shown that the plan was too small."""
+
+
+@dataclass(frozen=True)
+class GateSettings:
+    node_name: str
+    start_budget: int
+    """For the actors' own memory while they start."""
+    budget: int | None
+    """For all that the job holds here at work, but for pages of files. None if it has nothing to give up."""
+    waiting: Deadline
+
+
+class Gate:
+    def __init__(
+        self,
+        settings: GateSettings,
+        entrants: Sequence[Entrant],
+        read: Callable[[], Reading] = readings.read_memory,
+    ) -> None:
+        self._settings, self._read = settings, read
+        self._admission, self._relief, self._ledger = (
+            Admission(settings.start_budget),
+            Relief(settings.budget or 0),
+            Ledger(),
+        )
+        for entrant in entrants:
+            self._admission.expect(entrant)
+        self._pids: dict[str, int] = {}
+        self._highest: dict[str, int] = {}
+        self._doors: dict[str, asyncio.Future[Failure | None]] = {}
+        self._recent = deque([read()])
+        self._news: list[str] = []
+        self._changed = asyncio.Event()
+        self._watcher: asyncio.Task[None] | None = None
+        self._stalled_since: float | None = None
+        self._reported: set[str] = set()
+        self._highest_total = 0
+
+    def __repr__(self) -> str:
+        return f"gate on {self._settings.node_name}"
+
+    async def expect_replacement(self, entrant: Entrant) -> None:
+        self._pids.pop(entrant.name, None)
+        self._admission.expect(entrant)
+
+    async def enter(self, name: str, pid: int) -> Failure | None:
+        """Return when the actor may run its constructor."""
+        self._watcher = self._watcher or asyncio.create_task(self._watch())
+        self._pids[name] = pid
+        self._admission.arrive(name, readings.process_usage(pid).own)
+        door = self._doors[name] = asyncio.get_running_loop().create_future()
+        self._tick()
+        return await door
+
+    async def settle(self, name: str, peak: int, settled: int) -> int:
+        """Return the peak, which may have been seen higher from here."""
+        peak = max(peak, self._highest.pop(name, 0))
+        self._admission.settle(name, peak, settled)
+        self._tick()
+        return peak
+
+    async def died(self, name: str) -> None:
+        """The actor was killed before it had settled, and will enter again."""
+        self._pids.pop(name, None)
+        self._doors.pop(name, None)
+        self._admission.killed(name, self._highest.pop(name, 0))
+
+    async def news(self) -> list[str]:
+        """Wait a while for something to tell the user."""
+        await self._until(lambda: bool(self._news))
+        news, self._news = self._news, []
+        return news
+
+    async def relief(self, known_level: int) -> int:
+        """Wait a while for the level of relief to rise."""
+        await self._until(lambda: self._relief.level > known_level)
+        return self._relief.level
+
+    async def highest_use(self) -> int:
+        return self._highest_total
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LONGEST_POLL_S):
+                while not condition():
+                    self._changed.clear()
+                    await self._changed.wait()
+
+    async def _watch(self) -> None:
+        while True:
+            self._tick()
+            await asyncio.sleep(_BUSY_PERIOD_S if self._admission.named("waiting", "starting") else _IDLE_PERIOD_S)
+
+    def _tick(self) -> None:
+        try:
+            self._observe()
+            if self._doors or self._admission.named("starting") or self._ledger.has_promises:
+                self._let_in()
+        except Exception as error:
+            self._open(list(self._doors), Failure.of(error))
+
+    def _observe(self) -> None:
+        usages = {name: readings.process_usage(pid) for name, pid in self._pids.items()}
+        self._admission.observe({name: usage.own for name, usage in usages.items()})
+        for name in self._admission.named("starting"):
+            self._highest[name] = max(self._highest.get(name, 0), usages[name].own)
+        everyone = [*usages.values(), readings.process_usage(os.getpid())]
+        total = sum(usage.own for usage in everyone) + max(usage.shared for usage in everyone)
+        self._highest_total = max(self._highest_total, total)
+
+        now = self._read()
+        self._recent.append(now)
+        while now.time_s - self._recent[1].time_s >= _RATE_WINDOW_S:
+            self._recent.popleft()
+        at_work = self._settings.budget is not None and not self._admission.named("expected", "waiting", "starting")
+        if at_work and (cause := self._relief.update(now, total)):
+            self._tell(f"is short of memory ({cause}), so its trainers give up cache and prefetch")
+
+    def _let_in(self) -> None:
+        admission, earlier, now = self._admission, self._recent[0], self._recent[-1]
+        stalled_s = 0.0 if self._stalled_since is None else time.monotonic() - self._stalled_since
+        strain = thrashing(earlier, now) if now.time_s - earlier.time_s >= _RATE_WINDOW_S else None
+        if strain and self._doors:
+            self._tell(f"{strain}, so further starts are held back", once="thrashing")
+        with self._ledger.turn() as promised:
+            room = self._read().available - promised
+            most = UNLIMITED if strain is None else int(stalled_s > _HOLD_WHILE_THRASHING_S)
+            self._open(admission.admit(room, most), None)
+            self._ledger.promise(admission.unspent)
+
+        if not self._doors or admission.named("starting", "expected"):
+            self._stalled_since = None
+        elif shortfall := admission.shortfall():
+            self._open(
+                list(self._doors),
+                Failure(StartDoesNotFit(f"On node {self._settings.node_name}, {shortfall}")),
+            )
+        else:
+            self._stalled_since = self._stalled_since or time.monotonic()
+            why = strain or f"has {format_size(max(0, room))} to spare"
+            wanted = f"memory to start {listing(self._doors, 3)} on node {self._settings.node_name}, which {why}"
+            if stalled_s > self._settings.waiting.seconds:
+                self._open(list(self._doors), Failure(self._settings.waiting.passed(wanted)))
+            elif stalled_s > _REPORT_WAIT_AFTER_S and strain is None:
+                self._tell(f"{why}, so {listing(self._doors, 3)} must wait for memory", once="waiting")
+
+    def _open(self, names: Sequence[str], outcome: Failure | None) -> None:
+        for name in names:
+            self._doors.pop(name).set_result(outcome)
+
+    def _tell(self, text: str, once: str | None = None) -> None:
+        if once not in self._reported:
+            self._reported |= {once} if once else set()
+            self._news.append(f"Node {self._settings.node_name} {text}.")
+            self._changed.set()

@@ -1,0 +1,30 @@
+import os
+from pathlib import Path
+
+import pytest
+
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Stores and measurements stay out of the user's own cache, and no test joins the user's cluster."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("RAY_ADDRESS", "local")
+        yield
+
+
+@pytest.fixture(scope="session")
+def real_graphs():
+    if not os.environ.get("RAYGNN_TEST_DATA"):
+        pytest.skip("RAYGNN_TEST_DATA does not name the folder of real graphs")
+    return Path(os.environ["RAYGNN_TEST_DATA"]).resolve()
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    from tests.support.ranks import Ranks
+
+    with Ranks(3) as pool:
+        yield pool

@@ -1,0 +1,106 @@
+"""Small graphs, and stores of them."""
+
+import pickle
+import uuid
+from pathlib import Path
+
+import numpy as np
+
+import raygnn
+from raygnn.graph.manifest import TARGETS, edge_file, global_id_file, node_file, read_manifest
+from raygnn.sampling.sampler import Sampler
+from raygnn.sampling.view import GraphView
+from raygnn.storage.local_copy import LocalArrays
+
+
+def untidy_graph(nodes=90, edges=420, features=6, classes=3, seed=0, sparse=False):
+    """Directed, with isolated nodes, self loops, repeated edges and unlabelled nodes."""
+    random = np.random.default_rng(seed)
+    edge_index = random.integers(nodes - 4, size=(2, edges))
+    edge_index[1, :12] = edge_index[0, :12]
+    edge_index[:, 20:36] = edge_index[:, 4:20]
+    y = random.integers(classes, size=nodes)
+    x = random.standard_normal((nodes, 80 if sparse else features)).astype(np.float32)
+    if sparse:
+        x *= random.random(x.shape) < 0.05
+    x[np.arange(nodes), y] += 1
+    order = random.permutation(nodes)
+    train, val, test, rest = np.split(order, [nodes * 41 // 90, nodes * 60 // 90, nodes * 80 // 90])
+    y[rest[::2]] = -1
+    return {"edge_index": edge_index, "x": x, "y": y, "train_idx": train, "val_idx": val, "test_idx": test}
+
+
+def save_arrays(folder, arrays):
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, array in arrays.items():
+        np.save(folder / name, array)
+    return folder
+
+
+def make_store(folder, arrays=None, partitions=1, **graph):
+    unique = folder / uuid.uuid4().hex[:8]
+    if arrays is not None:
+        graph["arrays"] = save_arrays(unique / "input", arrays)
+    return StoreContents(raygnn.partition(graph={**graph, "partitions": partitions}, output=unique / "store").path)
+
+
+class StoreContents:
+    """Reads a store back into the input's own order, by the format's description alone."""
+
+    def __init__(self, path):
+        self.path, self.manifest = path, read_manifest(path)
+        self.parts = range(self.manifest.partitions)
+
+    def global_id(self, node_type=0):
+        return np.load(self.path / global_id_file(node_type))
+
+    def input_id(self, node_type=0):
+        return np.concatenate([np.load(self.path / node_file(p, node_type, "input_id")) for p in self.parts])
+
+    def part(self):
+        return np.searchsorted(self.manifest.node_types[0].offsets, self.global_id(), side="right") - 1
+
+    def x(self):
+        from raygnn.sampling.features import FeatureReader
+
+        reader, node_type = FeatureReader(self.view(), 0), self.manifest.node_types[0]
+        x = np.zeros((node_type.count, node_type.features.width), np.float32)
+        if node_type.features.layout == "dense":
+            reader.dense(self.global_id(), 0, x)
+        else:
+            rows = reader.sparse(self.global_id(), 0)
+            x[np.repeat(np.arange(len(x)), rows.lengths), rows.column] = rows.value
+        return x
+
+    def edges(self, edge_type=0):
+        """Return (edge id, source, target) rows, sorted."""
+        kind = self.manifest.edge_types[edge_type]
+
+        def joined(array, change=lambda values: values):
+            return np.concatenate([change(np.load(self.path / edge_file(p, edge_type, array))) for p in self.parts])
+
+        target = np.repeat(self.input_id(kind.target_type), joined("indptr", np.diff))
+        source = self.input_id(kind.source_type)[joined("source")]
+        return sorted(zip(joined("edge_id").tolist(), source.tolist(), target.tolist(), strict=True))
+
+    def split(self, name):
+        """Return {input id: label} of a split's nodes."""
+        nodes, y = (np.load(self.path / TARGETS / name / f"{array}.npy") for array in ("node", "y"))
+        labels = [self.manifest.targets.classes[index] if index >= 0 else None for index in y]
+        return dict(zip(self.input_id()[nodes].tolist(), labels, strict=True))
+
+    def view(self, local=None, features_on_disk=False):
+        """Partitions that are not `local` answer through pickles, as if from another node."""
+        everything = GraphView.of_store(self.path, self.manifest)
+
+        def call(partition, method, args):
+            return lambda: pickle.loads(pickle.dumps(getattr(everything.local[partition], method)(*args)))
+
+        here = self.parts if local is None else local
+        arrays = {p: LocalArrays.in_folder(self.path, self.manifest.partition_files(p)) for p in here}
+        return GraphView(self.manifest, arrays, call, features_on_disk)
+
+    def sampler(self, schedule=None, local=None):
+        targets = LocalArrays.in_folder(self.path, self.manifest.files_in(TARGETS))
+        return Sampler(self.view(local), targets, schedule)

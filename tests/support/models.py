@@ -1,0 +1,51 @@
+"""Models as users write them. They import nothing of raygnn."""
+
+import torch
+import torch.nn.functional as F
+from torch_geometric.nn import BatchNorm, GCNConv, SAGEConv
+
+
+class Net(torch.nn.Module):
+    """With lazy layers, dropout, and a parameter that the loss never reaches."""
+
+    def __init__(self, out_channels, dropout=0.4):
+        super().__init__()
+        self.first, self.second = SAGEConv(-1, 8), SAGEConv(-1, out_channels)
+        self.unused, self.dropout = torch.nn.Linear(2, 2), dropout
+
+    def forward(self, x, edge_index):
+        x = F.dropout(self.first(x, edge_index).relu(), self.dropout, self.training)
+        return self.second(x, edge_index).log_softmax(dim=1)
+
+
+class Stateful(torch.nn.Module):
+    def __init__(self, in_channels, out_channels):
+        super().__init__()
+        self.conv, self.norm = GCNConv(in_channels, out_channels, cached=True), BatchNorm(out_channels)
+
+    def forward(self, x, edge_index):
+        return self.norm(self.conv(x, edge_index))
+
+
+class Fails(Net):
+    def forward(self, x, edge_index):
+        if self.training:
+            raise KeyError("the user's own mistake")
+        return super().forward(x, edge_index)
+
+
+class Pooled(Net):
+    def forward(self, x, edge_index):
+        return super().forward(x, edge_index).mean(dim=0)
+
+
+class Spiky(Net):
+    """Takes `spike_mb` for a while as it is built, as when a checkpoint is converted."""
+
+    def __init__(self, out_channels, spike_mb, spike_s):
+        import time
+
+        spike = torch.ones(spike_mb, 2**18)
+        time.sleep(spike_s)
+        del spike
+        super().__init__(out_channels)

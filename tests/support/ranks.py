@@ -1,0 +1,97 @@
+"""Real trainers in real processes and a real process group, with no Ray."""
+
+import multiprocessing
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import safetensors.torch
+import torch
+import torch.distributed as dist
+
+from raygnn.api.jobs import read_job
+from raygnn.graph.manifest import SPLITS
+from raygnn.learning.metrics import mean_loss
+from raygnn.sampling.schedule import Agenda, Schedule
+from raygnn.training.group import MeetingPoint
+from raygnn.training.messages import Rendezvous, TrainerSetup
+from raygnn.training.trainer import Trainer
+from tests.support.graphs import StoreContents
+
+
+@dataclass
+class Outcome:
+    losses: list
+    weights: list
+    """Each rank's."""
+    scores: np.ndarray
+    """By input id."""
+
+
+def setup_for(store, **keys):
+    job = read_job({"graph": {"store": store.path}}, None, keys)
+    spec, training = job.spec, job.spec.training
+    schedule = Schedule.of(spec, store.manifest, 1 if training.shards == "auto" else training.shards)
+    recipe = job.recipe(store.manifest)
+    return TrainerSetup(store.manifest, schedule, recipe, training.lr, training.weight_decay, training.precision, 60)
+
+
+def run_rank(path, setup, rendezvous, rank, device="cpu"):
+    """Each rank has every `trainers`-th partition, and reaches the others by the remote path."""
+    torch.set_num_threads(1)
+    if device != "cpu":
+        torch.cuda.set_device(device)
+    store, schedule = StoreContents(path), setup.schedule
+    local = store.parts[rank :: max(2, rendezvous.trainers)]
+    sampler, trainer = store.sampler(schedule, local), Trainer(setup, torch.device(device))
+    trainer.connect(store.view(local), lambda *shard: partial(sampler.shard, *shard), prefetch=2, cache_bytes=480)
+    trainer.join(rendezvous, rank, "127.0.0.1")
+    try:
+        agenda, tallies, scores = Agenda(range(schedule.epochs), SPLITS), [], {}
+
+        def save(split, rows, probabilities):
+            scores.update(zip(np.array(list(store.split(split)))[rows].tolist(), probabilities, strict=True))
+
+        trainer.begin(agenda)
+        in_epochs = sum(1 for _ in Agenda(agenda.epochs).steps(schedule))
+        for number, step in enumerate(agenda.steps(schedule)):
+            if step.learns:
+                tallies.append(trainer.learn(step).tallies)
+            else:
+                trainer.evaluate(step, save if number >= in_epochs else None)
+        trainer.keep_as_best()
+        return tallies, trainer.best_weights(), scores
+    finally:
+        dist.destroy_process_group()
+
+
+def merge(results):
+    steps = zip(*(tallies for tallies, _, _ in results), strict=True)
+    scores = {node: row for _, _, each in results for node, row in each.items()}
+    return Outcome(
+        [mean_loss([tally for of_rank in step for tally in of_rank]) for step in steps],
+        [safetensors.torch.load(weights) for _, weights, _ in results],
+        np.stack([scores[node] for node in range(len(scores))]),
+    )
+
+
+class Ranks:
+    def __init__(self, most):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload([__name__])
+        self._pool = context.Pool(most)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self._pool.terminate()
+
+    def train(self, store, trainers=1, devices=None, **keys):
+        setup, meeting = setup_for(store, **keys), MeetingPoint("127.0.0.1", one_node=True)
+        rendezvous = Rendezvous(meeting.place, trainers, 60)
+        calls = [
+            self._pool.apply_async(run_rank, (store.path, setup, rendezvous, rank, devices[rank] if devices else "cpu"))
+            for rank in range(trainers)
+        ]
+        return merge([call.get(timeout=180) for call in calls])
