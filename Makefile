@@ -4,7 +4,7 @@ PYTHON ?= python3
 PYTEST_ARGS ?=
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow lint format
+.PHONY: install demo test test-slow bench-memory lint format
 
 install: .venv/installed
 
@@ -22,6 +22,10 @@ test: install
 
 test-slow: install
 	$(WRAP) $(BIN)/pytest -m slow $(PYTEST_ARGS)
+
+bench-memory: install
+	$(WRAP) $(BIN)/python -m tests.benchmarks.startup docs/start-up.png
+	$(WRAP) $(BIN)/python -m tests.benchmarks.memory
 
 lint: install
 	$(BIN)/ruff check .

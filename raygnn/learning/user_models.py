@@ -2,6 +2,8 @@
 
 import importlib
 import inspect
+import io
+import marshal
 import operator
 import re
 import sys
@@ -9,7 +11,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
+from types import CodeType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -21,6 +23,14 @@ from raygnn.spec.errors import InputError, suggest
 from raygnn.storage import fingerprints
 
 _GENERATED = ("_propagate", "_edge_updater")  # modules that PyG writes for each MessagePassing class
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """Keep the file name of code, which cloudpickle drops and tracebacks need."""
+        if isinstance(value, CodeType):
+            return marshal.loads, (marshal.dumps(value),)
+        return super().reducer_override(value)
 
 
 def import_object(import_path: str, folders: tuple[Path, ...] = ()) -> Any:
@@ -77,7 +87,9 @@ class UserModel:
         for module in added:
             cloudpickle.register_pickle_by_value(module)
         try:
-            return cloudpickle.dumps(self._given)
+            buffer = io.BytesIO()
+            _Pickler(buffer).dump(self._given)
+            return buffer.getvalue()
         except Exception as error:
             raise InputError(
                 f"model: {self._import_path} cannot be sent to the trainers: {error}. Remove open files, locks "

@@ -37,10 +37,10 @@ class Failure:
     error: Exception
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException, who: str = "An actor") -> "Failure":
         if isinstance(error, InputError | RunError):
             return cls(error)
-        return cls(RunError(f"An actor failed:\n{''.join(traceback.format_exception(error)).rstrip()}"))
+        return cls(RunError(f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}"))
 
 
 def guarded(method: Callable[_Arguments, Any]) -> Callable[_Arguments, Any]:
@@ -59,11 +59,12 @@ def guarded(method: Callable[_Arguments, Any]) -> Callable[_Arguments, Any]:
 @dataclass(frozen=True)
 class Deadline:
     seconds: float
-    setting: str
+    setting: str | None
     """Where the user can change it."""
 
     def passed(self, waiting_for: str) -> RunError:
-        return RunError(f"Waited {self.seconds:g} s for {waiting_for}. If that is to be expected, raise {self.setting}")
+        remedy = f". If that is to be expected, raise {self.setting}" if self.setting else ""
+        return RunError(f"Waited {self.seconds:g} s for {waiting_for}{remedy}")
 
 
 @dataclass(frozen=True)

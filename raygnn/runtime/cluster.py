@@ -15,6 +15,7 @@ from unittest import mock
 
 import ray
 from ray._private import ray_constants, utils
+from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray.exceptions import AuthenticationError
 
 from raygnn.runtime.managed import USERS_HOME
@@ -72,14 +73,13 @@ def _start_private_cluster(home: Path, object_store: int | None) -> Any:
     """Start a cluster that listens on loopback only and sends nothing out.
 
     Even with usage statistics off, a head asks cloud metadata addresses where it is, unless its home folder
-    has a `ray_bootstrap_config.yaml`. So Ray's own processes get a home with one, and with a link to the user's
-    `.ray`, where the token is. Actors take the user's home back as they start.
+    has a `ray_bootstrap_config.yaml`. So Ray's own processes get a home with one. Actors take the
+    user's home back as they start.
     """
     users_home = Path.home()
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    with suppress(OSError):
-        (users_home / ".ray").mkdir(mode=0o700, exist_ok=True)
-        (home / ".ray").symlink_to(users_home / ".ray")
+    with suppress(OSError, RuntimeError):  # In a home that is not writable, the token lasts as long as the cluster.
+        ensure_token_if_auth_enabled()
     settings = {
         "HOME": str(home),
         USERS_HOME: str(users_home),
@@ -88,6 +88,9 @@ def _start_private_cluster(home: Path, object_store: int | None) -> Any:
         "RAY_USAGE_STATS_REPORT_URL": "off",
         ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0",  # one machine: the node's address is loopback
     }
+    token = users_home / ".ray" / "auth_token"
+    if token.exists() and not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
+        settings["RAY_AUTH_TOKEN_PATH"] = str(token)
     # This process read that last setting when it imported Ray.
     with _environment(settings), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
         return _init(address="local", object_store_memory=object_store)

@@ -65,7 +65,8 @@ class Crew:
         def announce(name: str, ready: Ready) -> None:
             node, actor = self._homes[name]
             self._ready[name] = ready
-            self._events.emit("actor_ready", role=actor.role, name=name, node=node.node.id, **asdict(ready))
+            if actor.role != "store":
+                self._events.emit("actor_ready", role=actor.role, name=name, node=node.node.id, **asdict(ready))
             if actor.role == "trainer":
                 on_trainer(ready, self._tell([name], "facts")[0])
 

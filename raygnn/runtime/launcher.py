@@ -8,12 +8,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray.exceptions import RayError
+from ray.exceptions import ActorAlreadyExistsError, RayError
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raygnn.planning.admission import Entrant
 from raygnn.planning.footprint import GATE
+from raygnn.planning.nodes import NotYet
 from raygnn.runtime.calls import ActorLost, Deadline, answer, answers
 from raygnn.runtime.gate import Gate, GateSettings
 from raygnn.runtime.managed import Ready, Ticket, managed
@@ -128,7 +129,15 @@ class Launch:
             self._starting.setting,
         )
         ticket = Ticket(name, self.gates[seat.node_id], patience)
-        actor = managed(occupant.cls).options(**options).remote(ticket, *occupant.args, **occupant.kwargs)
+
+        def create() -> Any:
+            try:
+                return managed(occupant.cls).options(**options).remote(ticket, *occupant.args, **occupant.kwargs)
+            except ActorAlreadyExistsError:
+                raise NotYet(f"the actor name {options['name']!r} to be free") from None
+
+        # Ray frees a dead actor's name a moment after it reports the death.
+        actor = when_possible(create, Deadline(_EXIT_PATIENCE_S, None), lambda text: None)
         self.actors[name] = actor
         self._pending[actor.raygnn_ready.remote()] = name
         return actor

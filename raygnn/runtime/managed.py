@@ -44,7 +44,7 @@ def managed(cls: Any) -> Any:
         try:
             self._raygnn_outcome = _start(ticket, lambda: cls.__init__(self, *args, **kwargs))
         except Exception as error:
-            self._raygnn_outcome = Failure.of(error)
+            self._raygnn_outcome = Failure.of(error, ticket.name)
 
     methods = {"__init__": __init__, "raygnn_ready": lambda self: self._raygnn_outcome}
     if cls.__repr__ is object.__repr__:

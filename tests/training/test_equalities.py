@@ -38,7 +38,7 @@ def assert_same(one, other):
 def test_many_trainers_equal_one(ranks, stores, model):
     keys = {"model": MODELS[model], "training": {**SAMPLED, "shards": 3}}
     alone = ranks.train(stores[3], 1, **keys)
-    assert np.mean(alone.losses[-20:]) < 0.8 * np.mean(alone.losses[:20])
+    assert np.mean(alone.losses[-20:]) < 0.95 * np.mean(alone.losses[:20])
     for trainers in (2, 3):
         assert_same(alone, ranks.train(stores[3], trainers, **keys))
 

@@ -1,0 +1,54 @@
+import os
+from pathlib import Path
+
+import pytest
+import ray
+
+from tests.support.clusters import Cluster, wait_for
+from tests.support.graphs import save_arrays, untidy_graph
+
+
+@pytest.fixture(scope="session")
+def two_nodes():
+    node = ["--num-cpus=1", "--num-gpus=1", f"--memory={6 * 2**30}"]
+    with Cluster([*node, "--labels=market=on-demand"], [*node, "--labels=market=spot"], dashboard=True) as cluster:
+        yield cluster
+
+
+def leftovers():
+    actors = [actor["Name"] for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
+    groups = [group["name"] for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+    return [name for name in actors + groups if not name.startswith("_ray_internal")]
+
+
+@pytest.fixture
+def cluster(two_nodes, monkeypatch):
+    """This process is connected, and whatever the test ran must leave nothing behind."""
+    for name, value in two_nodes.settings.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
+    if not ray.is_initialized():
+        ray.init(address=two_nodes.address)
+    shared_files = set(os.listdir("/dev/shm"))  # noqa: PTH208
+    yield two_nodes
+    wait_for(lambda: not leftovers(), f"the end of {leftovers()}", 20)
+    wait_for(lambda: ray.available_resources().get("CPU") == 2, "Ray to report free CPUs", 20)
+    assert set(os.listdir("/dev/shm")) <= shared_files  # noqa: PTH208
+
+
+@pytest.fixture(scope="module", autouse=True)
+def disconnect_afterwards():
+    yield
+    ray.shutdown()
+
+
+@pytest.fixture
+def job(tmp_path):
+    return {
+        "graph": {"arrays": str(save_arrays(tmp_path / "input", untidy_graph())), "partitions": 2},
+        "model": {"hidden": 8, "dropout": 0.3},
+        "training": {"epochs": 25, "batch_size": 13, "num_neighbors": [3, 2], "lr": 0.01},
+        "resources": {"trainers": 2, "device": "cpu"},
+        "output": str(tmp_path / "run"),
+    }

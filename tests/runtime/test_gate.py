@@ -1,0 +1,106 @@
+"""The gate's own loop, with readings that the test makes up and no Ray."""
+
+import asyncio
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+import pytest
+
+from raygnn.planning.admission import Entrant
+from raygnn.planning.footprint import Footprint
+from raygnn.planning.pressure import Reading
+from raygnn.runtime.calls import Deadline
+from raygnn.runtime.gate import Gate, GateSettings
+from raygnn.runtime.ledger import Ledger
+from raygnn.spec.units import GB, MB
+
+NO_PROCESS = 2**22 + 1
+
+
+@pytest.fixture(autouse=True)
+def own_ledger(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+
+class FakeMachine:
+    def __init__(self, available):
+        self.available, self.swapped, self.swap_per_reading = available, 0, 0
+
+    def __call__(self):
+        self.swapped += self.swap_per_reading
+        return Reading(time.monotonic(), 16 * GB, self.available, self.swapped, 0)
+
+
+def gate(machine, names, wait_s=60, budget=64 * GB):
+    entrants = [Entrant(name, "same", Footprint(GB, 100 * MB, 100 * MB)) for name in names]
+    return Gate(GateSettings("here", 64 * GB, budget, Deadline(wait_s, "the setting")), entrants, machine)
+
+
+async def is_held(entering):
+    return not (await asyncio.wait([entering], timeout=0.3))[0]
+
+
+def test_two_jobs_do_not_spend_the_same_free_memory():
+    async def scenario():
+        machine = FakeMachine(int(1.5 * GB))
+        one, other = gate(machine, ["a"]), gate(machine, ["b"])
+        assert await one.enter("a", NO_PROCESS) is None
+        entering = asyncio.create_task(other.enter("b", NO_PROCESS))
+        assert await is_held(entering)
+        await one.settle("a", GB, 100 * MB)
+        assert await asyncio.wait_for(entering, 30) is None
+
+    asyncio.run(scenario())
+
+
+def test_a_dead_gates_promise_is_void(tmp_path):
+    code = (
+        "import sys, pathlib; from raygnn.runtime.ledger import Ledger;"
+        "ledger = Ledger(pathlib.Path(sys.argv[1])); ledger.promise(7); print(flush=True); input()"
+    )
+    with subprocess.Popen([sys.executable, "-c", code, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
+        job.stdout.readline()
+        with Ledger(tmp_path).turn() as promised:
+            assert promised == 7
+        job.kill()
+    with Ledger(tmp_path).turn() as promised:
+        assert (promised, list(tmp_path.iterdir())) == (0, [])
+
+
+def test_swapping_holds_starts_back_and_is_reported():
+    async def scenario():
+        machine = FakeMachine(12 * GB)
+        door = gate(machine, ["a", "b"])
+        await door.enter("a", NO_PROCESS)
+        machine.swap_per_reading = 100 * MB
+        await asyncio.sleep(1.2)
+        entering = asyncio.create_task(door.enter("b", NO_PROCESS))
+        assert await is_held(entering)
+        assert "is swapping" in (await door.news())[0]
+        machine.swap_per_reading = 0
+        assert await asyncio.wait_for(entering, 30) is None
+
+    asyncio.run(scenario())
+
+
+def test_the_wait_for_memory_has_a_deadline():
+    failure = asyncio.run(gate(FakeMachine(200 * MB), ["a"], wait_s=0.2).enter("a", NO_PROCESS))
+    assert str(failure.error).startswith("Waited 0.2 s for memory to start a on node here, which has 200MB to spare")
+
+
+def test_pressure_reaches_those_who_listen():
+    async def scenario():
+        machine = FakeMachine(12 * GB)
+        door = gate(machine, ["a"])
+        await door.enter("a", os.getpid())
+        await door.settle("a", GB, 100 * MB)
+        listening = asyncio.create_task(door.relief(0))
+        assert await is_held(listening)
+        machine.available = 100 * MB
+        assert (await listening, await door.relief(1)) == (1, 2)
+        assert "give up cache and prefetch" in (await door.news())[0]
+
+    asyncio.run(scenario())

@@ -1,0 +1,51 @@
+import os
+
+import pytest
+
+from raygnn.planning.nodes import UNLIMITED
+from raygnn.runtime import readings
+from raygnn.spec.units import MB
+
+V2_NESTED = {
+    "proc/self/cgroup": "0::/pod/job\n",
+    "sys/fs/cgroup/pod/job/memory.max": "max\n",
+    "sys/fs/cgroup/pod/job/memory.current": "10\n",
+    "sys/fs/cgroup/pod/memory.max": "1000\n",
+    "sys/fs/cgroup/pod/memory.current": "700\n",
+    "sys/fs/cgroup/pod/memory.stat": "anon 500\ninactive_file 150\nactive_file 50\n",
+    "sys/fs/cgroup/pod/memory.swap.max": "9000\n",
+}
+V1_IN_A_CONTAINER = {
+    "proc/self/cgroup": "5:cpu:/docker/abc\n4:memory:/docker/abc\n",
+    "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000\n",
+    "sys/fs/cgroup/memory/memory.usage_in_bytes": "400\n",
+}
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"), [(V2_NESTED, (1000, 500)), (V1_IN_A_CONTAINER, (1000, 600)), ({}, (UNLIMITED, UNLIMITED))]
+)
+def test_container_limits(tmp_path, files, expected):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert readings.container_memory(tmp_path) == expected
+
+
+def test_a_containers_limit_bounds_the_reading(monkeypatch):
+    monkeypatch.setattr(readings, "container_memory", lambda root: (1000 * MB, 300 * MB))
+    reading = readings.read_memory()
+    assert (reading.memory, reading.available) == (1000 * MB, pytest.approx(250 * MB))
+
+
+def test_a_process_is_seen_to_grow_and_its_peak_is_kept():
+    before = readings.process_usage(os.getpid())
+    block = b"x" * (200 * MB)
+    during = readings.process_usage(os.getpid())
+    del block
+    assert during.own - before.own == pytest.approx(200 * MB, rel=0.1)
+    assert readings.process_usage(os.getpid()).highest >= 0.98 * during.own
+
+
+def test_a_folder_in_memory_is_recognised():
+    assert readings.probe_machine("/dev/shm/not/there/yet", with_gpus=False).disk_is_memory
