@@ -27,6 +27,9 @@ _PLACED_BY_RAYGNN = (
 )
 
 
+_open_groups: set["ActorGroup"] = set()  # so that actors outlive a group that is dropped without being closed
+
+
 @dataclass(frozen=True)
 class ActorSpec:
     """An actor to launch. Its constructor does the heavy loading, and must not wait for the other actors.
@@ -52,6 +55,7 @@ class ActorGroup:
 
     def __init__(self, launched: Launch, names: list[str], stack: ExitStack) -> None:
         self._launch, self._names, self._stack = launched, names, stack
+        _open_groups.add(self)
 
     @property
     def actors(self) -> list[Any]:
@@ -63,6 +67,7 @@ class ActorGroup:
         return self._launch.replace(self._names[index], lambda name, ready: None)
 
     def close(self) -> None:
+        _open_groups.discard(self)
         self._stack.close()
 
     def __enter__(self) -> Self:

@@ -103,14 +103,7 @@ class Planning:
 
     def _key(self, graph: Dimensions, on_gpus: bool) -> str:
         """A graph that has only grown a little, as from one night to the next, keeps its key."""
-        spec, training = self._spec, self._spec.training
-        work = (
-            training.batch_size,
-            training.shards,
-            training.precision,
-            spec.num_neighbors,
-            spec.eval_num_neighbors,
-        )
+        spec = self._spec
         sizes = (
             graph.nodes.bit_length(),
             graph.edges.bit_length(),
@@ -118,7 +111,9 @@ class Planning:
             graph.classes,
             graph.sparse,
         )
-        return fingerprints.of_value([raygnn.__version__, spec.to_dict()["model"], self._code, work, sizes, on_gpus])
+        return fingerprints.of_value(
+            [raygnn.__version__, spec.to_dict()["model"], self._code, spec.num_layers, sizes, on_gpus]
+        )
 
 
 def sampling_from(store: Path, manifest: Manifest) -> WorkloadOf:

@@ -1,5 +1,6 @@
 """Gets a job its store, its cluster and a crew that fits, and learns from what the crew turns out to need."""
 
+import functools
 import uuid
 from contextlib import ExitStack
 from dataclasses import replace
@@ -26,7 +27,8 @@ from raygnn.spec.errors import InputError, counted
 from raygnn.spec.units import MB, format_size
 from raygnn.training.messages import TrainerFacts, TrainerSetup
 
-_LEAST_OBJECT_STORE = 256 * MB
+# Up to this size, Ray moves an object store that /dev/shm cannot hold to disk. Above it, Ray refuses to start.
+_LEAST_OBJECT_STORE, _MOST_OBJECT_STORE = 256 * MB, 9000 * MB
 _OBJECT_STORE_MARGIN = 4
 
 
@@ -35,7 +37,7 @@ class Staffing:
         self._job, self._spec, self._request, self._events = job, job.spec, request, events
         self._planning, self._deadlines = Planning(job), Deadlines.of(job.spec.resources)
         self._planner = self._planning.planner
-        self._stack = ExitStack()
+        self._stack, self._say_once = ExitStack(), functools.cache(events.say)
         self._facts: list[tuple[Ready, TrainerFacts]] = []
 
     def __enter__(self) -> Self:
@@ -63,9 +65,10 @@ class Staffing:
         self._workload_of = sampling_from(self.store, self.manifest)
         if address is None:
             object_store = max(_LEAST_OBJECT_STORE, _OBJECT_STORE_MARGIN * self._layout(nodes).nodes[0].object_store)
-            self._stack.enter_context(cluster.connected(None, say, min(object_store, nodes[0].memory // 3)))
+            self._stack.enter_context(
+                cluster.connected(None, say, min(object_store, nodes[0].memory // 3, _MOST_OBJECT_STORE))
+            )
         self._reserve_crew()
-        self._stack.callback(lambda: self.crew.close())
 
     def start(self, predictions: Path) -> TrainerSetup:
         """Start the crew. If its trainers turn out to need more than was planned, plan and start once more."""
@@ -79,14 +82,19 @@ class Staffing:
             training.precision,
             self._spec.resources.step_timeout_s,
         )
-        try:
-            self._start_crew(setup, predictions)
-        except StartDoesNotFit as error:
-            self._events.say(f"{error}. Planning again with what was measured.")
-            self.crew.close()
-            self._planner = replace(self._planner, shards=shards)
-            self._reserve_crew()
-            self._start_crew(setup, predictions)
+        for last_try in (False, True):
+            try:
+                self._start_crew(setup, predictions)
+                break
+            except StartDoesNotFit as error:
+                self._events.say(f"{error}. Planning again with what was measured.")
+                nodes = self.crew.layout.nodes
+                with survey.freeing(sum(actor.footprint.steady for node in nodes for actor in node.actors)):
+                    self.crew.close()
+                self._planner = replace(self._planner, shards=shards)
+                self._reserve_crew()
+                if last_try:
+                    raise InputError(f"{error}. Raise resources.memory_per_node, or lower resources.trainers") from None
         self._check_trainers()
         self.crew.join(setup)
         return setup
@@ -95,10 +103,10 @@ class Staffing:
         growths = [growth for growth in self.crew.tell_trainers("growth") if growth is not None]
         estimates = self._estimates()
         if growths and estimates.measured is not None:
-            self._record(replace(estimates.measured, working_ratio=max(growths) / estimates.trainer_working))
+            self._record(replace(estimates.measured, growth=max(growths), estimated_growth=estimates.trainer_working))
 
     def _survey(self) -> list[Node]:
-        return survey.survey_cluster(self._spec.resources.local_dir, self._deadlines.starting, self._events.say)
+        return survey.survey_cluster(self._spec.resources.local_dir, self._deadlines.starting, self._say_once)
 
     def _layout(self, nodes: list[Node]) -> Layout:
         layout = self._planner.layout(nodes, self._workload_of)
@@ -112,6 +120,7 @@ class Staffing:
             return Crew(name, self._layout(self._survey()), self._spec.resources, self._events)
 
         self.crew = when_possible(attempt, self._deadlines.waiting, self._events.say)
+        self._stack.callback(self.crew.close)
         layout = self.crew.layout
         self._events.emit("planned", shards=layout.shards, nodes=[node.to_dict() for node in layout.nodes])
         for note in (f"Starting {layout.summary()}", *layout.notes):
@@ -125,8 +134,10 @@ class Staffing:
             peak, settled = (
                 max(getattr(each, key) for each, _ in self._facts) for key in ("peak_bytes", "settled_bytes")
             )
-            ratio = planned.measured.working_ratio if planned.measured else 1.0
-            self._record(Measured(peak, settled, facts.width, facts.parameters, ratio))
+            if (facts.device == "cuda") != planned.on_gpus:
+                return
+            growth = (planned.measured.growth, planned.measured.estimated_growth) if planned.measured else (0, 0)
+            self._record(Measured(peak, settled, facts.width, facts.parameters, *growth))
             measured = self._estimates().trainer.steady
             for node in self.crew.layout.nodes:
                 extra = len(node.numbers("trainer")) * (measured - planned.trainer.steady)
@@ -145,7 +156,10 @@ class Staffing:
                 "resources.device: only some trainers can use their GPU. Mend the others, or set it to cpu"
             )
         if self.crew.layout.device and devices == {"cpu"}:
-            self._events.say("Each trainer was given a GPU that torch cannot use, so they train on CPUs.")
+            self._events.say(
+                "Each trainer was given a GPU that torch cannot use, so they train on CPUs, beyond the memory plan. "
+                "resources.device=cpu plans for that."
+            )
         if facts[0].message_passing_layers > hops:
             self._events.say(
                 f"The model has {facts[0].message_passing_layers} message-passing layers, and the job samples "

@@ -93,6 +93,9 @@ class Admission:
             if other.kind == entry.kind:
                 other.suspected_peak = max(other.suspected_peak, suspected)
 
+    def remove(self, name: str) -> None:
+        self._entries.pop(name, None)
+
     def named(self, *states: str) -> list[str]:
         return [name for name, entry in self._entries.items() if entry.state in states]
 

@@ -4,21 +4,23 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from raygnn.planning.admission import LEARNED_MARGIN
-from raygnn.planning.footprint import Footprint
+from raygnn.planning.footprint import CUDA_CONTEXT, Footprint
 from raygnn.planning.model_memory import ModelSize
 from raygnn.planning.workload import Workload
 from raygnn.spec.units import MB
 from raygnn.storage.npy import WINDOW_BYTES
 
 # A process's own memory once its imports are done.
-WITH_NUMPY, WITH_NUMBA, WITH_ARROW, WITH_TORCH = 72 * MB, 125 * MB, 125 * MB, 365 * MB
-WITH_CUDA, CUDA_CONTEXT = 1500 * MB, 600 * MB  # Not measured: a CUDA trainer starts alone until one has been.
+WITH_NUMPY, WITH_NUMBA, WITH_ARROW, WITH_TORCH = 62 * MB, 110 * MB, 150 * MB, 350 * MB
+WITH_CUDA = 1500 * MB  # Not measured: a CUDA trainer starts alone until one has been.
 # Pages of libraries, which a node's processes share.
 CODE, TORCH_CODE = 130 * MB, 170 * MB
-COPY_BUFFERS = 16 * MB
-_AT_WORK = 20 * MB  # thread stacks, Gloo, and BLAS workspaces
+COPY_BUFFERS = 12 * MB
+_AT_WORK = 40 * MB  # thread stacks, Gloo, and BLAS workspaces
 _HEAP_SLACK = 1.35  # glibc keeps what a trainer frees, and blocks of changing sizes do not pack tightly
 _STAGED_BATCHES = 2 * 1.125
+_PINNED_SLACK = 2  # torch rounds pinned blocks up to a power of two
+_LIKE_WORK = 1.5
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,9 @@ class Measured:
     width: int
     """The hidden width, as the shapes of its weights suggest."""
     parameters: int
-    working_ratio: float = 1.0
-    """Its growth at work, over the estimate of that."""
+    growth: int = 0
+    """At work, once a run has finished."""
+    estimated_growth: int = 0
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,10 @@ class Estimates:
     @cached_property
     def trainer_working(self) -> int:
         """A trainer's growth between its start and full work, without its cache. Evaluation is included."""
-        compute = 0 if self.on_gpus else self._compute
-        return int(_AT_WORK + _STAGED_BATCHES * self._batch + 4 * self.model.parameters + compute)
+        staged = _STAGED_BATCHES * self._batch
+        return int(
+            _AT_WORK + 4 * self.model.parameters + (_PINNED_SLACK * staged if self.on_gpus else staged + self._compute)
+        )
 
     @cached_property
     def trainer(self) -> Footprint:
@@ -54,7 +59,9 @@ class Estimates:
             known = self.model.name is not None and not self.on_gpus
             return replace(Footprint.flat(settled, self.trainer_working), known=known)
         peak, settled = int(self.measured.peak * LEARNED_MARGIN), self.measured.settled
-        working = int(self.trainer_working * self.measured.working_ratio * LEARNED_MARGIN)
+        working, earlier = self.trainer_working, self.measured.estimated_growth
+        if earlier / _LIKE_WORK <= working <= earlier * _LIKE_WORK:
+            working = int(working / earlier * self.measured.growth * LEARNED_MARGIN)
         return Footprint(peak, settled, settled + working)
 
     @cached_property

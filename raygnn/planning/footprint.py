@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from raygnn.spec.units import MB
 
-WORKER = 64 * MB  # a Ray worker that has run nothing yet
-GATE = 66 * MB
+WORKER = 60 * MB  # a Ray worker that has run nothing yet
+GATE = 62 * MB
+CUDA_CONTEXT = 600 * MB  # on the device; not measured
 
 
 @dataclass(frozen=True)

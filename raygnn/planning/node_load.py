@@ -105,12 +105,14 @@ class NodeLoad:
 
         held = [workload.partitions[index] for index in self.partitions]
         features = sum(size.features for size in held)
-        if tuning.features_on_disk and (self.has_store or not self.node.machine.disk_is_memory):
+        if tuning.features_on_disk:
             features = min(features, WINDOW_BYTES * (trainers + (len(held) if clients else 0)))
         data = features + sum(size.structure for size in held) + (workload.targets if trainers else 0)
+        copies = self._copied() if self.node.machine.disk_is_memory else 0
+        data = 0 if copies else data
         data += sizes.scores_mapped() if self.has_store else 0
         code = estimates.CODE + (estimates.TORCH_CODE if trainers else 0)
-        return NodePlan(self.node, self.budget, actors, object_store, code, data, tuning)
+        return NodePlan(self.node, self.budget, actors, object_store, copies, code, data, tuning)
 
     def _copied(self) -> int:
         """The driver's node maps the store where it lies."""

@@ -1,81 +1,43 @@
 """Packs a job's trainers, with their samplers, and its partitions onto nodes of any sizes."""
 
 import heapq
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 
 from raygnn.planning.estimates import Estimates
 from raygnn.planning.node_load import NodeLoad
-from raygnn.planning.nodes import LEAST_FREE_CPUS, Node, NotYet
+from raygnn.planning.nodes import LEAST_FREE_CPUS, Node
 from raygnn.planning.plan import Layout, NodePlan, Tuning
-from raygnn.spec.errors import InputError, counted, listing
+from raygnn.planning.team import Team
+from raygnn.spec.errors import counted, listing
 from raygnn.spec.job import JobSpec
 from raygnn.spec.units import format_size, parse_budget, round_up
 
 
-@dataclass(frozen=True)
-class Team:
-    """What a cluster's CPUs, GPUs and labels allow, before memory is looked at."""
-
-    on_gpus: bool
-    least: int
-    most: int
-    shards: int
-    trainer_slots: dict[str, int]
-    """By node id."""
-    partition_nodes: set[str]
-
-    @property
-    def spread(self) -> int:
-        """Over how many nodes the trainers are likely to go."""
-        if not self.on_gpus:
-            return min(self.most, len(self.trainer_slots))
-        return min(len(self.trainer_slots), -(-self.most // max(self.trainer_slots.values())))
-
-
-def choose_team(spec: JobSpec, nodes: Sequence[Node], shards: int | None = None) -> Team:
-    resources, placement = spec.resources, spec.resources.placement
-    for_trainers = _eligible(_eligible(nodes, "trainers", placement.trainers), "samplers", placement.samplers)
-    for_partitions = _eligible(nodes, "partitions", placement.partitions)
-    gpus = sum(node.gpus for node in for_trainers)
-    on_gpus = resources.device == "cuda" or (resources.device == "auto" and gpus > 0)
-    least = resources.trainers.min if resources.trainers else 1
-    if on_gpus and gpus == 0:
-        raise InputError("resources.device is cuda, but there is no GPU for the trainers. Set it to auto or cpu")
-    if on_gpus and gpus < least:
-        raise InputError(
-            f"resources.trainers: {least} trainers need a GPU each, and the cluster has {gpus}. Ask for fewer, "
-            "or set resources.device to cpu"
-        )
-
-    per_node = resources.trainers.max if resources.trainers else 1
-    slots = {n.id: n.free_gpus if on_gpus else per_node for n in for_trainers if n.free_cpus >= LEAST_FREE_CPUS}
-    slots = {node: count for node, count in slots.items() if count}
-    homes = {node.id for node in for_partitions if node.free_cpus >= LEAST_FREE_CPUS}
-    if on_gpus and sum(slots.values()) < least:
-        raise NotYet(f"{counted(least, 'GPU')} with a free CPU beside it ({sum(slots.values())} of {gpus} are free)")
-    if not slots or not homes:
-        raise NotYet(f"a free CPU for the {'partitions' if slots else 'trainers'}")
-
-    allowed = resources.trainers.max if resources.trainers else sum(slots.values())
-    shards = shards or (allowed if spec.training.shards == "auto" else spec.training.shards)
-    cores = sum(max(1, int(node.free_cpus)) for node in for_trainers if node.id in slots)
-    most = min(allowed, shards, sum(slots.values()), allowed if on_gpus else max(least, cores))
-    return Team(on_gpus, least, most, shards, slots, homes)
-
-
 def place(spec: JobSpec, nodes: Sequence[Node], team: Team, estimates: Estimates) -> Layout:
     """`nodes[0]` is the driver's. Where the job does not fit, the layout's `problem` says why."""
+    fewest = None
     for trainers in _counts(team.least, team.most):
-        for on_disk in (False, True):
-            for partitions_first in (False, True):
-                packing = _Packing(spec, nodes, team, estimates, trainers)
-                if packing.pack(on_disk, partitions_first) and (layout := packing.layout()).problem is None:
-                    return layout
+        if (layout := pack(spec, nodes, team, estimates, trainers)) is not None:
+            return layout
+        # Before trying every count, see whether any can fit.
+        fewest = fewest or (trainers > team.least and pack(spec, nodes, team, estimates, team.least))
+        if not fewest:
+            break
     packing = _Packing(spec, nodes, team, estimates, team.least, force=True)
     packing.pack(on_disk=True, partitions_first=False)
     return packing.layout()
+
+
+def pack(spec: JobSpec, nodes: Sequence[Node], team: Team, estimates: Estimates, trainers: int) -> Layout | None:
+    for on_disk, partitions_first in itertools.product((False, True), repeat=2):
+        packing = _Packing(spec, nodes, team, estimates, trainers)
+        if packing.pack(on_disk, partitions_first) and (layout := packing.layout()).problem is None:
+            return layout
+    return None
 
 
 class _Packing:
@@ -135,13 +97,15 @@ class _Packing:
             cpus = max(load.node.free_cpus, LEAST_FREE_CPUS)
             return bool(load.ranks), len(load.ranks) / cpus, not load.partitions, -cpus, not load.has_store
 
-        queue = _Queue(candidates, preference)
+        def force(load: NodeLoad) -> bool:
+            has_slot = len(load.ranks) < slots[load.node.id]
+            load.ranks += [0] * has_slot
+            return has_slot
+
+        queue, roomiest = _Queue(candidates, preference), _by_room(candidates)
         for _ in range(self._trainers):
-            if not queue.offer(self._try_trainer):
-                if not self._force:
-                    return False
-                open_loads = [load for load in candidates if len(load.ranks) < slots[load.node.id]]
-                max(open_loads, key=NodeLoad.room).ranks.append(0)
+            if not queue.offer(self._try_trainer) and not (self._force and roomiest.offer(force)):
+                return False
         # Neighbouring ranks take neighbouring shards, so rank order should follow partition order.
         for load in sorted(self._loads, key=lambda load: load.partitions[:1]):
             first = len(self._by_rank)
@@ -160,7 +124,13 @@ class _Packing:
         """A partition goes to the trainer that takes most of its seeds, or else to the node with most room."""
         candidates = [load for load in self._loads if load.node.id in self._team.partition_nodes]
         count = len(self._estimates.workload.partitions)
-        in_memory, from_disk = (_Queue(candidates, lambda load: (-load.room(),)) for _ in range(2))
+        in_memory, from_disk, roomiest = (_by_room(candidates) for _ in range(3))
+
+        def force(index: int, load: NodeLoad) -> bool:
+            load.partitions.append(index)
+            load.features_on_disk = True
+            return True
+
         for index in range(count):
 
             def try_partition(load: NodeLoad, leave_on_disk: bool = False, index: int = index) -> bool:
@@ -180,11 +150,8 @@ class _Packing:
                 (near and try_partition(near, True)) or from_disk.offer(lambda load: try_partition(load, True))
             ):
                 continue
-            if not self._force:
+            if not (self._force and roomiest.offer(partial(force, index))):
                 return False
-            roomiest = max(candidates, key=NodeLoad.room)
-            roomiest.partitions.append(index)
-            roomiest.features_on_disk = True
         return True
 
     def _device_problem(self, load: NodeLoad) -> str | None:
@@ -194,14 +161,12 @@ class _Packing:
             limits.append(parse_budget(setting, machine.device_memory or 0))
         if not load.ranks or needed <= min(limits, default=needed):
             return None
-        remedy = (
-            f". Raise resources.device_memory to {round_up(needed)}"
-            if needed <= (machine.device_free or needed)
-            else ""
-        )
+        remedy = "Use larger GPUs"
+        if machine.device_free is None or needed <= machine.device_free:
+            remedy = f"Raise resources.device_memory to {round_up(needed)}"
         return (
             f"a trainer on node {load.node.name} needs {format_size(needed)} on its GPU, and "
-            f"{format_size(min(limits))} is available{remedy}"
+            f"{format_size(min(limits))} is available. {remedy}"
         )
 
 
@@ -223,14 +188,8 @@ class _Queue:
         return False
 
 
-def _eligible(nodes: Sequence[Node], role: str, selector: dict[str, str]) -> list[Node]:
-    matching = [node for node in nodes if node.matches(selector)]
-    if not matching:
-        found = sorted({f"{label}={node.labels.get(label, '(none)')}" for node in nodes for label in selector})
-        raise InputError(f"resources.placement.{role}: no node matches {selector}. The nodes have: {listing(found)}")
-    if not any(node.cpus for node in matching):
-        raise InputError(f"No node that could take the {role} has a CPU in Ray. Start one with --num-cpus 1 or more")
-    return matching
+def _by_room(loads: list[NodeLoad]) -> _Queue:
+    return _Queue(loads, lambda load: (-load.room(),))
 
 
 def _counts(least: int, most: int) -> Iterator[int]:

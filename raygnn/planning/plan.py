@@ -46,6 +46,8 @@ class NodePlan:
     budget: int
     actors: list[PlannedActor]
     object_store: int
+    copies: int
+    """Node-local files, where their folder is in memory."""
     code: int
     """Pages of libraries."""
     data: int
@@ -55,11 +57,11 @@ class NodePlan:
 
     @property
     def steady(self) -> int:
-        return GATE + self.object_store + sum(actor.footprint.steady for actor in self.actors)
+        return GATE + self.copies + self.object_store + sum(actor.footprint.steady for actor in self.actors)
 
     @property
     def peak(self) -> int:
-        return max(self.steady, GATE + self.starts[1])
+        return max(self.steady, GATE + self.copies + self.starts[1])
 
     @property
     def mapped(self) -> int:
@@ -69,11 +71,11 @@ class NodePlan:
     def least_budget(self) -> int:
         """What the node needs at work, or to start its actors one at a time, whichever is more."""
         starting = one_at_a_time(actor.footprint for actor in self.actors)
-        return self.code + max(self.steady + self.data, GATE + starting)
+        return self.code + max(self.steady + self.data, GATE + self.copies + starting)
 
     @property
     def start_budget(self) -> int:
-        return self.budget - GATE - self.code
+        return self.budget - GATE - self.copies - self.code
 
     @cached_property
     def starts(self) -> tuple[list[list[str]], int]:
@@ -140,6 +142,7 @@ def _describe_node(plan: NodePlan, device: int) -> list[str]:
         name = actors[0].name if len(actors) == 1 else f"{actors[0].name} to {actors[-1].name[len(role) + 1 :]}, each"
         lines.append(row(name, footprint.steady, format_size(footprint.peak) + ("" if footprint.known else " or more")))
     lines += [row("gate", GATE), row("object store", plan.object_store)]
+    lines += [row("files in a folder in memory", plan.copies)] if plan.copies else []
     lines.append(
         f"  steady {format_size(plan.steady)}, peak {format_size(plan.peak)}, and {format_size(plan.mapped)} "
         f"of mapped files{' (features stay on disk)' if plan.tuning.features_on_disk else ''}"

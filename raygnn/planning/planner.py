@@ -7,8 +7,9 @@ from raygnn.graph.manifest import Dimensions
 from raygnn.planning.estimates import Estimates, Measured
 from raygnn.planning.model_memory import ModelSize
 from raygnn.planning.nodes import Node, NotYet
-from raygnn.planning.placement import choose_team, place
+from raygnn.planning.placement import pack, place
 from raygnn.planning.plan import Layout
+from raygnn.planning.team import choose_team
 from raygnn.planning.workload import Workload, guess_workload
 from raygnn.spec.errors import InputError
 from raygnn.spec.graph import MOST_PARTITIONS
@@ -53,7 +54,7 @@ class Planner:
         nodes, workload_of = [node.idle() for node in nodes], guessing(graph, partitions)
         one_seed = self.spec.training.model_copy(update={"batch_size": 1})
         smallest = replace(self, spec=self.spec.model_copy(update={"training": one_seed}))
-        if smallest._place(nodes, workload_of).problem is not None:
+        if not smallest._fits(nodes, workload_of):
             raise InputError(str(self.layout(nodes, workload_of).problem))
 
     def layout(self, nodes: Sequence[Node], workload_of: WorkloadOf) -> Layout:
@@ -66,7 +67,10 @@ class Planner:
             if (alone := self._place(idle, workload_of)).problem is None:
                 raise NotYet(f"memory that other jobs hold ({layout.problem.partition(': ')[2].split('. ')[0]})")
             layout = alone
-        return replace(layout, problem=f"{layout.problem} {self._remedy(idle, layout, workload_of)}".strip())
+        problem = f"{layout.problem} {self._remedy(idle, layout, workload_of)}".strip()
+        if self.measured(workload_of(self.spec, layout.shards).graph, layout.device > 0) is not None:
+            problem += " A trainer's size was measured in an earlier start; raygnn's cache folder keeps it."
+        return replace(layout, problem=problem)
 
     def estimates(self, on_gpus: bool, workload: Workload) -> Estimates:
         measured = self.measured(workload.graph, on_gpus)
@@ -77,30 +81,41 @@ class Planner:
         team = choose_team(self.spec, nodes, self.shards)
         return place(self.spec, nodes, team, self.estimates(team.on_gpus, workload_of(self.spec, team.shards)))
 
+    def _fits(self, nodes: Sequence[Node], workload_of: WorkloadOf) -> bool:
+        team = choose_team(self.spec, nodes, self.shards)
+        estimates = self.estimates(team.on_gpus, workload_of(self.spec, team.shards))
+        return pack(self.spec, nodes, team, estimates, team.least) is not None
+
     def _remedy(self, nodes: Sequence[Node], layout: Layout, workload_of: WorkloadOf) -> str:
         """Offer only settings with which the job has been found to fit."""
 
         def fits(section: str, key: str, value: object) -> bool:
             changed = getattr(self.spec, section).model_copy(update={key: value})
             planner = replace(self, spec=self.spec.model_copy(update={section: changed}))
-            return planner._place(nodes, workload_of).problem is None
+            return planner._fits(nodes, workload_of)
 
         remedies = []
-        needed = max(node.least_budget for node in layout.nodes)
-        if self.spec.resources.memory_per_node and fits("resources", "memory_per_node", round_up(needed)):
-            remedies.append(f"resources.memory_per_node={round_up(needed)}")
+        resources = self.spec.resources
+        if resources.memory_per_node and fits("resources", "memory_per_node", None):
+            cap = max(node.least_budget for node in layout.nodes)
+            while not fits("resources", "memory_per_node", round_up(cap)):
+                cap += cap // 10
+            remedies.append(f"resources.memory_per_node={round_up(cap)}")
         batch_size = self.spec.training.batch_size // 2
         if batch_size and fits("training", "batch_size", 1):
             while not fits("training", "batch_size", batch_size):
                 batch_size //= 2
             remedies.append(f"training.batch_size={batch_size}")
-        trainers = self.spec.resources.trainers
+        trainers = resources.trainers
         if trainers and trainers.min > 1 and fits("resources", "trainers", trainers.model_copy(update={"min": 1})):
             remedies.append("resources.trainers.min=1")
+        if layout.device and fits("resources", "device", "cpu"):
+            remedies.append("resources.device=cpu")
         if remedies:
             return f"It would fit with {', or with '.join(remedies)}."
         if any(node.least_budget > node.budget for node in layout.nodes):
-            return f"Use nodes with {round_up(needed)} to spare, or more nodes and more graph.partitions."
+            cap = ", and raise resources.memory_per_node" if resources.memory_per_node else ""
+            return f"No one setting makes it fit. Use larger nodes, or more with more graph.partitions{cap}."
         return ""
 
 

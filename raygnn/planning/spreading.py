@@ -34,8 +34,13 @@ class Share:
         return max(self.steady(*more), GATE + starting)
 
     def has_processors_for(self, request: Request) -> bool:
-        cpus, gpus = (sum(getattr(each, key) for each in (*self.requests, request)) for key in ("cpus", "gpus"))
-        return cpus <= self.node.free_cpus + 1e-6 and gpus <= self.node.free_gpus + 1e-6
+        everyone = (*self.requests, request)
+        devices: list[float] = []  # A fraction of a GPU cannot span two.
+        for share in sorted((each.gpus for each in everyone if 0 < each.gpus < 1), reverse=True):
+            index = next((index for index, used in enumerate(devices) if used + share <= 1 + 1e-6), len(devices))
+            devices[index : index + 1] = [share + sum(devices[index : index + 1])]
+        gpus = len(devices) + sum(each.gpus for each in everyone if each.gpus >= 1)
+        return sum(each.cpus for each in everyone) <= self.node.free_cpus + 1e-6 and gpus <= self.node.free_gpus
 
 
 def spread(requests: Sequence[Request], nodes: Sequence[Node], memory_per_node: str | None) -> list[Share]:

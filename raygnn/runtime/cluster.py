@@ -22,6 +22,8 @@ from raygnn.runtime.managed import USERS_HOME
 from raygnn.spec.errors import InputError, RunError
 
 _PROBE_TIMEOUT_S = 5
+# A connection that raygnn made lasts until the last call or actor group that uses it has ended.
+_connection, _users, _lock = ExitStack(), 0, threading.RLock()
 
 
 def existing_cluster() -> str | None:
@@ -52,9 +54,22 @@ def existing_cluster() -> str | None:
 @contextmanager
 def connected(address: str | None, say: Callable[[str], None], object_store: int | None = None) -> Iterator[None]:
     """Be connected to the cluster at `address`, or to a new one, and afterwards leave all as it was."""
-    if ray.is_initialized():
+    global _users
+    with _lock:
+        if not ray.is_initialized():
+            _connection.close()
+            _connect(address, say, object_store)
+        _users += 1
+    try:
         yield
-        return
+    finally:
+        with _lock:
+            _users -= 1
+            if _users == 0:
+                _connection.close()
+
+
+def _connect(address: str | None, say: Callable[[str], None], object_store: int | None) -> None:
     with ExitStack() as stack:
         if address is None:
             home = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="raygnn-ray-home-")))
@@ -66,7 +81,7 @@ def connected(address: str | None, say: Callable[[str], None], object_store: int
             dashboard = _init(address=address).dashboard_url
         if dashboard:
             say(f"Ray dashboard: http://{dashboard}")
-        yield
+        _connection.enter_context(stack.pop_all())
 
 
 def _start_private_cluster(home: Path, object_store: int | None) -> Any:
@@ -105,7 +120,7 @@ def _init(**options: Any) -> Any:
             f"The Ray cluster at {options['address']} did not accept this machine's token, or there is none. "
             "Copy the head's ~/.ray/auth_token here, or set RAY_AUTH_TOKEN"
         ) from None
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, ValueError) as error:
         raise RunError(f"Could not start or join Ray ({options['address']}): {error}") from None
     finally:
         if threading.current_thread() is threading.main_thread() and on_sigterm is not None:

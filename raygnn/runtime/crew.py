@@ -1,5 +1,6 @@
 """A job's actors: started where the plan says, and introduced to each other."""
 
+import os
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
@@ -160,7 +161,9 @@ class Crew:
     def _occupant(self, node: NodePlan, actor: PlannedActor, store: StoreAccess, setup: TrainerSetup) -> Occupant:
         if actor.role == "trainer":
             device = self._resources.device if self.layout.device else "cpu"
-            return Occupant(TrainerActor, (setup, device, self._resources.device_memory, node.threads))
+            return Occupant(
+                TrainerActor, (setup, device, self._resources.device_memory, node.threads), options=_trainer_options()
+            )
         if actor.role == "sampler":
             return Occupant(SamplerActor, (store, actor.name == _first_sampler(node)))
         has_clients = len(node.numbers("trainer")) < len(self._trainers)
@@ -169,3 +172,13 @@ class Crew:
 
 def _first_sampler(node: NodePlan) -> str:
     return f"sampler {node.numbers('trainer')[0]}.0"
+
+
+def _trainer_options() -> dict[str, Any]:
+    """Turn off glibc's caches of small blocks, which can only be done before a process starts.
+
+    The scraps that they hold lie between a trainer's large blocks and keep those from merging. With them the
+    heap grew for dozens of steps, to twice what was in use.
+    """
+    tunables = ["glibc.malloc.tcache_count=0", "glibc.malloc.mxfast=0", os.environ.get("GLIBC_TUNABLES")]
+    return {"runtime_env": {"env_vars": {"GLIBC_TUNABLES": ":".join(filter(None, tunables))}}}

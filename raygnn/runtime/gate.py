@@ -63,6 +63,7 @@ class Gate:
         self._stalled_since: float | None = None
         self._reported: set[str] = set()
         self._highest_total = 0
+        self._strain: str | None = None
 
     def __repr__(self) -> str:
         return f"gate on {self._settings.node_name}"
@@ -70,6 +71,11 @@ class Gate:
     async def expect_replacement(self, entrant: Entrant) -> None:
         self._pids.pop(entrant.name, None)
         self._admission.expect(entrant)
+
+    async def forget(self, name: str) -> None:
+        self._pids.pop(name, None)
+        self._doors.pop(name, None)
+        self._admission.remove(name)
 
     async def enter(self, name: str, pid: int) -> Failure | None:
         """Return when the actor may run its constructor."""
@@ -140,16 +146,19 @@ class Gate:
         self._recent.append(now)
         while now.time_s - self._recent[1].time_s >= _RATE_WINDOW_S:
             self._recent.popleft()
+        earlier = self._recent[0]
+        self._strain = thrashing(earlier, now) if now.time_s - earlier.time_s >= _RATE_WINDOW_S else None
+        if self._strain and self._doors:
+            self._tell(f"{self._strain}, so further starts are held back", once="held back")
+        elif self._strain and not self._admission.named("expected", "starting"):
+            self._tell(f"{self._strain}, which slows the job", once="slowed")
         at_work = self._settings.budget is not None and not self._admission.named("expected", "waiting", "starting")
         if at_work and (cause := self._relief.update(now, total)):
             self._tell(f"is short of memory ({cause}), so its trainers give up cache and prefetch")
 
     def _let_in(self) -> None:
-        admission, earlier, now = self._admission, self._recent[0], self._recent[-1]
+        admission, strain = self._admission, self._strain
         stalled_s = 0.0 if self._stalled_since is None else time.monotonic() - self._stalled_since
-        strain = thrashing(earlier, now) if now.time_s - earlier.time_s >= _RATE_WINDOW_S else None
-        if strain and self._doors:
-            self._tell(f"{strain}, so further starts are held back", once="thrashing")
         with self._ledger.turn() as promised:
             room = self._read().available - promised
             most = UNLIMITED if strain is None else int(stalled_s > _HOLD_WHILE_THRASHING_S)

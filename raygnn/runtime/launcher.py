@@ -16,13 +16,13 @@ from raygnn.planning.admission import Entrant
 from raygnn.planning.footprint import GATE
 from raygnn.planning.nodes import NotYet
 from raygnn.runtime.calls import ActorLost, Deadline, answer, answers
-from raygnn.runtime.gate import Gate, GateSettings
+from raygnn.runtime.gate import Gate, GateSettings, StartDoesNotFit
 from raygnn.runtime.managed import Ready, Ticket, managed
 from raygnn.runtime.reservations import Bundles, reserve, when_possible
-from raygnn.spec.errors import RunError, listing
+from raygnn.spec.errors import InputError, RunError, listing
 
 MOST_STARTS = 4  # of an actor that keeps being killed while it starts
-_EXIT_PATIENCE_S = 10
+_EXIT_PATIENCE_S, _LAST_ANSWERS_S = 10, 5
 _MOST_WAITING_CALLS = 10_000
 
 
@@ -144,6 +144,19 @@ class Launch:
 
     def wait_until_ready(self, on_ready: Callable[[str, Ready], None]) -> None:
         """The deadline starts again with each actor that is ready. A node's headroom is freed with its last."""
+        try:
+            self._collect(on_ready)
+        except StartDoesNotFit:
+            # The actor whose measurement showed that may answer after those that were turned away.
+            calls = list(self._pending)
+            for call in ray.wait(calls, num_returns=len(calls), timeout=_LAST_ANSWERS_S)[0] if calls else ():
+                with suppress(InputError, RunError):
+                    on_ready(self._pending[call], answer(self._pending[call], call, "start", self._starting))
+            raise
+        finally:
+            self._pending.clear()
+
+    def _collect(self, on_ready: Callable[[str, Ready], None]) -> None:
         left = Counter(self._seats[name].node_id for name in self._pending.values())
         end = time.monotonic() + self._starting.seconds
         while self._pending:
@@ -158,8 +171,8 @@ class Launch:
                 on_ready(name, ready)
                 node_id = self._seats[name].node_id
                 left[node_id] -= 1
-                if left[node_id] == 0 and (headroom := self._groups.pop(self._title("start-up", node_id), None)):
-                    remove_placement_group(headroom)
+                if left[node_id] == 0:
+                    self._free_headroom(node_id)
             end = time.monotonic() + self._starting.seconds
 
     def replace(self, name: str, on_ready: Callable[[str, Ready], None]) -> Any:
@@ -168,10 +181,16 @@ class Launch:
         self._end([self.actors[name]])
         headroom = self._headroom(seat.node_id, seat.entrant.footprint.peak - seat.entrant.footprint.steady)
         self._groups |= when_possible(lambda: reserve(headroom), site.gate.waiting, self._say)
-        self._ask_gate(seat.node_id, "expect_replacement", seat.entrant)
-        self._starts[name] = 0
-        self.seat(name, self._occupants[name])
-        self.wait_until_ready(on_ready)
+        try:
+            self._ask_gate(seat.node_id, "expect_replacement", seat.entrant)
+            self._starts[name] = 0
+            self.seat(name, self._occupants[name])
+            self.wait_until_ready(on_ready)
+        except BaseException:
+            self._free_headroom(seat.node_id)
+            ray.kill(self.actors[name])
+            self.gates[seat.node_id].forget.remote(name)
+            raise
         return self.actors[name]
 
     def pass_on_news(self) -> None:
@@ -184,11 +203,14 @@ class Launch:
 
     def close(self) -> None:
         """An error here would only hide the one that led here, and Ray removes a driver's leftovers anyway."""
-        with suppress(RayError, OSError):
-            self._end([*reversed(self.actors.values()), *self.gates.values()])
+        actors, self.actors, self.gates = [*reversed(self.actors.values()), *self.gates.values()], {}, {}
+        try:
+            with suppress(RayError, OSError):
+                self._end(actors)
+        finally:
             while self._groups:
-                remove_placement_group(self._groups.popitem()[1])
-        self.actors, self.gates = {}, {}
+                with suppress(RayError, OSError):
+                    remove_placement_group(self._groups.popitem()[1])
 
     def _outcome(self, name: str, call: ray.ObjectRef) -> Ready | None:
         """Return None where the actor was killed and has been started again."""
@@ -230,6 +252,10 @@ class Launch:
 
     def _headroom(self, node_id: str, size: int) -> dict[str, Bundles]:
         return {self._title("start-up", node_id): Bundles(node_id, [{"memory": size}])} if size > 0 else {}
+
+    def _free_headroom(self, node_id: str) -> None:
+        if (group := self._groups.pop(self._title("start-up", node_id), None)) is not None:
+            remove_placement_group(group)
 
     def _title(self, what: str, node_id: str) -> str:
         return f"{self._name} {what} {self._numbers[node_id]}"

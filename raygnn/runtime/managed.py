@@ -12,7 +12,7 @@ from typing import Any
 import ray
 
 from raygnn.runtime.calls import Deadline, Failure, answer
-from raygnn.runtime.readings import process_usage
+from raygnn.runtime.readings import forget_highest_usage, process_usage
 
 USERS_HOME = "RAYGNN_USERS_HOME"  # set where raygnn started Ray under another home folder
 
@@ -57,6 +57,7 @@ def _start(ticket: Ticket, construct: Callable[[], None]) -> Ready:
         os.environ["HOME"] = os.environ[USERS_HOME]
     pid, name, gate = os.getpid(), ticket.name, ticket.gate
     answer("the node's gate", gate.enter.remote(name, pid), f"let {name} start", ticket.deadline)
+    forget_highest_usage()
     started = time.time()
     construct()
     usage = process_usage(pid)

@@ -49,6 +49,12 @@ def process_usage(pid: int) -> Usage:
     return Usage(0, 0, 0)
 
 
+def forget_highest_usage() -> None:
+    """Ray may give an actor a worker that has run other tasks."""
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
 def read_memory() -> Reading:
     system, counters = psutil.virtual_memory(), _numbers(Path("/proc/vmstat"))
     limit, room = container_memory(Path("/"))

@@ -1,6 +1,8 @@
 """The planner's snapshot: of the live cluster, or of this machine before it has one."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import ray
 from ray._private import state
@@ -12,7 +14,7 @@ from raygnn.runtime.calls import Deadline, answer
 from raygnn.spec.errors import RunError
 
 _probe = ray.remote(num_cpus=0, max_retries=0)(readings.probe_machine)
-_PROBE_TIMEOUT_S = 120
+_PROBE_TIMEOUT_S, _LAG_S = 120, 5
 
 
 def survey_cluster(local_dir: str | None, deadline: Deadline, say: Callable[[str], None]) -> list[Node]:
@@ -33,6 +35,7 @@ def survey_cluster(local_dir: str | None, deadline: Deadline, say: Callable[[str
         name, free = f"{node['NodeManagerAddress']}/{node_id[:6]}", unreserved.get(node_id, {})
         try:
             if node_id != here and not ray.wait([probe], timeout=0)[0]:
+                ray.cancel(probe)
                 raise RunError("it did not report its memory in time")
             machine = answer(f"a probe of node {name}", probe, "report its memory", deadline)
         except RunError as error:
@@ -56,6 +59,16 @@ def survey_cluster(local_dir: str | None, deadline: Deadline, say: Callable[[str
             )
         )
     return nodes
+
+
+@contextmanager
+def freeing(memory: int) -> Iterator[None]:
+    """After the block, wait a while for Ray to report `memory` more as free. Its view lags."""
+    expected = ray.available_resources().get("memory", 0) + memory
+    yield
+    end = time.monotonic() + _LAG_S
+    while ray.available_resources().get("memory", 0) < expected and time.monotonic() < end:
+        time.sleep(0.05)
 
 
 def survey_this_machine(local_dir: str | None) -> list[Node]:

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raygnn.planning.footprint import CUDA_CONTEXT
 from raygnn.spec.errors import InputError
-from raygnn.spec.units import parse_budget
+from raygnn.spec.units import MB, parse_budget
 
 _HEADROOM = 1.125  # shards differ in size, so a buffer that must grow grows a little further
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _DEFAULT_MMAP_MAX = -1, -4, 65536
 
 
 def prepare(wanted: str, device_memory: str | None, threads: int) -> torch.device:
@@ -32,7 +33,8 @@ def prepare(wanted: str, device_memory: str | None, threads: int) -> torch.devic
     torch.cuda.set_device(device)
     if device_memory is not None:
         whole = torch.cuda.get_device_properties(device).total_memory
-        torch.cuda.set_per_process_memory_fraction(min(1.0, parse_budget(device_memory, whole) / whole), device)
+        for_tensors = max(0, parse_budget(device_memory, whole) - CUDA_CONTEXT)
+        torch.cuda.set_per_process_memory_fraction(min(1.0, for_tensors / whole), device)
     return device
 
 
@@ -40,6 +42,11 @@ def keep_freed_memory() -> None:
     """Tell glibc to reuse large blocks. Faulting in fresh pages costs a step as much as its arithmetic."""
     _call_glibc("mallopt", _M_MMAP_MAX, 0)
     _call_glibc("mallopt", _M_TRIM_THRESHOLD, -1)
+
+
+def stop_keeping_freed_memory() -> None:
+    _call_glibc("mallopt", _M_MMAP_MAX, _DEFAULT_MMAP_MAX)
+    _call_glibc("mallopt", _M_TRIM_THRESHOLD, MB)
 
 
 def return_freed_memory() -> None:

@@ -13,8 +13,8 @@ from raygnn.learning.batch import Batch, EdgeBatch, NodeBatch
 from raygnn.learning.metrics import Tally
 from raygnn.sampling.schedule import Agenda, Step
 from raygnn.sampling.view import GraphView
-from raygnn.spec.errors import InputError
-from raygnn.training.devices import Staging, keep_freed_memory, return_freed_memory
+from raygnn.spec.errors import CollectiveError, InputError
+from raygnn.training.devices import Staging, keep_freed_memory, return_freed_memory, stop_keeping_freed_memory
 from raygnn.training.feeder import Feeder, StartSampling
 from raygnn.training.group import join_group
 from raygnn.training.loading import Loader
@@ -59,6 +59,8 @@ class Trainer:
         if self._feeder is not None:
             self._feeder.prefetch = self._prefetch
         self._loader.shrink_cache(share)
+        if share == 0:
+            stop_keeping_freed_memory()
         return_freed_memory()
 
     @property
@@ -68,7 +70,10 @@ class Trainer:
     def join(self, rendezvous: Rendezvous, rank: int, own_host: str) -> None:
         join_group(rendezvous, rank, own_host, self._device, self._setup.step_timeout_s)
         self._rank, self._trainers = rank, rendezvous.trainers
-        self._replica = Replica(self.network, self._loss, self._setup.schedule.shards)
+        try:
+            self._replica = Replica(self.network, self._loss, self._setup.schedule.shards)
+        except RuntimeError as error:
+            raise CollectiveError(f"Trainer {rank} could not compare its model with the others': {error}") from None
 
     def begin(self, agenda: Agenda) -> None:
         """Start fetching for `agenda`, and drop what was fetched for the one before."""

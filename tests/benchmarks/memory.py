@@ -29,7 +29,8 @@ REFERENCE = {
     "resources": {"trainers": 2},
 }
 ATTENTION = {
-    "graph": {"synthetic": {"nodes": 200_000, "degree": 30, "features": 256}, "split": {"train": 0.1, "val": 0.02}},
+    "graph": {"synthetic": {"nodes": 200_000, "degree": 30, "features": 256}, "split": {"train": 0.05, "val": 0.01}},
+    "task": {"predict": "val"},
     "model": {"name": "gat", "hidden": 256, "heads": 4},
     "training": {"epochs": 3, "batch_size": 1024, "num_neighbors": [20, 10]},
 }
@@ -52,18 +53,17 @@ def of_kind(log, kind):
     return [event for event in log if event["event"] == kind]
 
 
-def compare(goals, name, job, cluster, runs=1, **keys):
+def compare(goals, name, job, cluster):
     with connected_cluster(*cluster):
-        for turn in range(runs):
-            result, log, watch = watched(job, **keys)
-            a_pid_on = {event["node"]: event["pid"] for event in of_kind(log, "actor_ready")}
-            for index, node in enumerate(result["memory"]):
-                planned, measured = node["planned_peak"], watch.peak(a_pid_on[node["node"]])
-                text = f"planned {planned / MB:.0f}MB, measured {measured / MB:.0f}MB, {planned / measured - 1:+.1%}"
-                goals.check(0.95 <= planned / measured <= 1.2, f"{name}, run {turn + 1}, node {index}: {text}")
-            planned = of_kind(log, "planned")[-1]["nodes"][0]["actors"]
-            print("       planned", {name: sizes["steady"] // MB for name, sizes in planned.items()})
-            print("       measured", watch.peaks_by_class())
+        result, log, watch = watched(job)
+    a_pid_on = {event["node"]: event["pid"] for event in of_kind(log, "actor_ready")}
+    for index, node in enumerate(result["memory"]):
+        planned, measured = node["planned_peak"], watch.peak(a_pid_on[node["node"]])
+        text = f"planned {planned / MB:.0f}MB, measured {measured / MB:.0f}MB, {planned / measured - 1:+.1%}"
+        goals.check(0.95 <= planned / measured <= 1.2, f"{name}, node {index}: {text}")
+    actors = of_kind(log, "planned")[-1]["nodes"][0]["actors"]
+    print("       planned", {name: sizes["steady"] // MB for name, sizes in actors.items()})
+    print("       measured", watch.peaks_by_class())
     return log, watch
 
 
@@ -81,7 +81,7 @@ def own_model(goals):
     first = Goals()
     with connected_cluster(*ONE_NODE):
         for each in (first, goals):
-            result, _, watch = watched(ATTENTION, model=model, task={"predict": "val"})
+            result, _, watch = watched(ATTENTION, model=model)
             ratio = result["memory"][0]["planned_peak"] / watch.peak()
             text = f"measured {watch.peak() / MB:.0f}MB, planned {ratio - 1:+.1%}"
             each.check(0.95 <= ratio <= 1.2, f"imported model, {'first' if each is first else 'second'} run: {text}")

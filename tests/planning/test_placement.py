@@ -125,7 +125,7 @@ def test_what_other_jobs_hold_is_respected():
             {"resources.memory_per_node": "500MB"},
             r"needs 1.\dGB and has 500MB.*1 trainer of.*memory_per_node=1\d+MB",
         ),
-        ([node("a", 16, available=GB // 2)], {}, "has 512MB available.*Use nodes with"),
+        ([node("a", 16, available=GB // 2)], {}, "has 512MB available.*Use larger nodes"),
         ([node("a", 16, shm_free=MB)], {}, r"in /dev/shm, which has 1.0MB.*--shm-size"),
         ([node("a", 16, cpus=0), node("b", 16, disk_free=GB)], {}, "of disk.*resources.local_dir"),
         ([node("a", 16, cpus=0), node("b", 2, disk_is_memory=True)], {}, "node b needs 3"),
@@ -134,6 +134,17 @@ def test_what_other_jobs_hold_is_respected():
 )
 def test_a_job_that_cannot_fit_is_told_why(nodes, overrides, message):
     assert re.search(message, lay_out(nodes, 1, overrides).problem)
+
+
+def test_copies_in_a_folder_in_memory_count_while_actors_start():
+    own = replace(planner({"resources.trainers": 4}), measured=lambda *_: Measured(1500 * MB, 350 * MB, 8, 100))
+    plan = own.layout([node("a", 8, cpus=0), node("b", 7.5, disk_is_memory=True)], guessing(GRAPH, 1)).nodes[1]
+    assert plan.copies > 2 * GB
+    assert plan.copies + plan.starts[1] + plan.code <= plan.budget
+
+
+def test_gpus_on_a_node_without_cpus_do_not_count():
+    assert lay_out([node("head", 16, cpus=0, gpus=1), node("a", 16)], 1).device == 0
 
 
 def test_a_small_dev_shm_costs_prefetch_first():
