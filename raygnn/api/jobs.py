@@ -79,8 +79,8 @@ def _describe_module(module: Any) -> dict[str, Any]:
 
 
 def _count_layers(module: Any) -> int:
-    """A guess at how many hops a module looks across."""
+    """A guess at how many hops a module looks across. Layers such as APPNP take `K`."""
     from torch_geometric.nn import MessagePassing
 
-    layers = sum(isinstance(layer, MessagePassing) for layer in module.modules())
+    layers = sum(getattr(layer, "K", 1) for layer in module.modules() if isinstance(layer, MessagePassing))
     return min(layers, 64) or 2

@@ -1,7 +1,6 @@
 """Builds a recipe's module, and moves its weights to and from safetensors."""
 
 import copy
-import pickle
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from raygnn.learning.networks import BuiltIn, Network, Users
 from raygnn.learning.recipe import Recipe
 from raygnn.learning.user_errors import users_code
-from raygnn.learning.user_models import import_object
+from raygnn.learning.user_models import import_object, unpack
 from raygnn.spec.errors import InputError
 
 
@@ -20,7 +19,7 @@ def build_module(recipe: Recipe, folders: tuple[Path, ...] = ()) -> nn.Module:
     made: Any = import_object(recipe.import_path, folders) if recipe.shipped is None else None
     with users_code():
         if recipe.shipped is not None:
-            made = pickle.loads(recipe.shipped)
+            made = unpack(recipe.shipped)
         module = made if recipe.args is None else made(**recipe.args)
     if not isinstance(module, nn.Module):
         raise InputError(f"model.import: {recipe.import_path} made a {type(module).__name__}, not a torch module")

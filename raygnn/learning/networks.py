@@ -53,7 +53,10 @@ class Users(Network):
     def __init__(self, module: nn.Module, outputs: int) -> None:
         super().__init__(module)
         self._outputs = outputs
+        self._batch_norms = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm1d)]
         for layer in module.modules():
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+                layer.sparse = False  # Adam takes dense gradients.
             # A layer that caches its first graph would apply it to every later subgraph.
             if isinstance(layer, MessagePassing) and getattr(layer, "cached", False):
                 layer.cached = False
@@ -66,14 +69,22 @@ class Users(Network):
         x = nodes.x if isinstance(nodes.x, Tensor) else nodes.x.to_dense()
         edge_index = torch.stack([edges.source, edges.target]).long()
         seed_generators(derive_key(batch.key, "shard", batch.shard), x.device)
+        # A shard may be one isolated seed, which has no batch statistics.
+        resting = [layer for layer in self._batch_norms if layer.training and len(x) == 1]
+        for layer in resting:
+            layer.eval()
         with users_code():
             out = self.module(x, edge_index)
+        for layer in resting:
+            layer.train()
         if not isinstance(out, Tensor) or out.dim() != 2 or len(out) != len(x) or out.shape[1] < self._outputs:
             found = f"shape {list(out.shape)}" if isinstance(out, Tensor) else f"a {type(out).__name__}"
             raise InputError(
                 f"model: {type(self.module).__name__}.forward returned {found} for {len(x)} nodes. It must "
                 f"return a row for each node, with a score for each of the {self._outputs} classes"
             )
+        if torch.is_grad_enabled() and not out.requires_grad:
+            raise InputError(f"model: {type(self.module).__name__}'s output has no gradient. Is it detached?")
         return out[: nodes.hop_ends[0]]
 
 

@@ -5,6 +5,7 @@ import inspect
 import io
 import marshal
 import operator
+import pickle
 import re
 import sys
 import sysconfig
@@ -26,11 +27,27 @@ _GENERATED = ("_propagate", "_edge_updater")  # modules that PyG writes for each
 
 
 class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file)
+        self.code_files: set[str] = set()
+
     def reducer_override(self, value: Any) -> Any:
         """Keep the file name of code, which cloudpickle drops and tracebacks need."""
         if isinstance(value, CodeType):
+            self.code_files.add(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
+
+
+def unpack(shipped: bytes) -> Any:
+    """PyG looks a layer's module up by name as the layer is made, so the user's modules get stand-ins."""
+    buffer = io.BytesIO(shipped)
+    given, imports = pickle.load(buffer), pickle.load(buffer)
+    for name, names in imports.items():
+        if name not in sys.modules:
+            sys.modules[name] = ModuleType(name)
+            vars(sys.modules[name]).update(names, __path__=[])
+    return given
 
 
 def import_object(import_path: str, folders: tuple[Path, ...] = ()) -> Any:
@@ -66,11 +83,12 @@ class UserModel:
         return Recipe(self._import_path, args, shipped=self._shipped)
 
     def code_fingerprint(self) -> str:
-        """Changes with the model's file, or with a module object's classes and layers."""
+        """Changes with the files that the model's code comes from, and with a module object's layers."""
+        files = sorted(map(_source, self._used))
         if self._args is not None:
-            return fingerprints.of_value(_source(inspect.getmodule(self._given)))
+            return fingerprints.of_value([files, _source(inspect.getmodule(self._given))])
         classes = sorted(map(_source, {type(layer) for layer in self._given.modules()}))
-        return fingerprints.of_value([re.sub(r" at 0x\w+", "", repr(self._given)), classes])
+        return fingerprints.of_value([files, re.sub(r" at 0x\w+", "", repr(self._given)), classes])
 
     def fingerprint(self) -> str:
         """Changes with the code, and with a module object's weights."""
@@ -88,7 +106,13 @@ class UserModel:
             cloudpickle.register_pickle_by_value(module)
         try:
             buffer = io.BytesIO()
-            _Pickler(buffer).dump(self._given)
+            pickler = _Pickler(buffer)
+            pickler.dump(self._given)
+            own = [
+                module for module in self._own_modules if not _is_generated(module) and module.__name__ != "__main__"
+            ]
+            self._used = [module for module in own if module.__file__ in pickler.code_files]
+            cloudpickle.dump({module.__name__: _imported_names(module, own) for module in self._used}, buffer)
             return buffer.getvalue()
         except Exception as error:
             raise InputError(
@@ -145,11 +169,26 @@ def _modules_under(folders: list[Path]) -> list[ModuleType]:
         file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
         if not isinstance(file, str) or module.__name__ != name or name.partition(".")[0] == "raygnn":
             continue
-        generated = name.endswith(_GENERATED) and not name.startswith("torch_geometric.")
         local = file.startswith(roots) and not file.startswith(installed) and "-packages/" not in file
-        if file.endswith(".py") and (generated or local):
+        if file.endswith(".py") and (local or _is_generated(module)):
             own.append(module)
     return own
+
+
+def _is_generated(module: ModuleType) -> bool:
+    return module.__name__.endswith(_GENERATED) and not module.__name__.startswith("torch_geometric.")
+
+
+def _imported_names(module: ModuleType, own: list[ModuleType]) -> dict[str, Any]:
+    """The libraries and types that a module's annotations may name."""
+
+    def is_from_a_library(value: Any) -> bool:
+        if isinstance(value, ModuleType):
+            return value not in own
+        is_type = isinstance(value, type) or type(value).__module__ in ("typing", "types")
+        return is_type and sys.modules.get(getattr(value, "__module__", "")) not in own
+
+    return {name: value for name, value in vars(module).items() if is_from_a_library(value)}
 
 
 def _source(thing: Any) -> str:

@@ -14,7 +14,7 @@ import numpy as np
 from raygnn.graph.chunks import GraphInput
 from raygnn.sources.arrays import ARRAY_NAMES, read_arrays
 from raygnn.sources.source import require_file
-from raygnn.spec.errors import InputError
+from raygnn.spec.errors import InputError, listing, suggest
 from raygnn.spec.graph import Graph
 from raygnn.storage import fingerprints
 from raygnn.storage.npy import map_array
@@ -35,7 +35,16 @@ class ArrayFiles:
             self._unpack(scratch)
         files = _arrays_in(self._path if self._path.is_dir() else scratch)
         openers = {name: partial(self._map, file) for name, file in files.items()}
-        yield read_arrays(openers, str(self._path), self._graph)
+        graph = read_arrays(openers, str(self._path), self._graph)
+        if unused := sorted(set(self._names()) - files.keys()):
+            graph.notes.append(f"Not used: the arrays {listing(unused)}. {suggest(unused[0], ARRAY_NAMES)}")
+        yield graph
+
+    def _names(self) -> list[str]:
+        if self._path.is_dir():
+            return [file.stem for file in self._path.glob("*.npy")]
+        with zipfile.ZipFile(self._path) as archive:
+            return [name.removesuffix(".npy") for name in archive.namelist()]
 
     def _unpack(self, folder: Path) -> None:
         """Members are copied out as streams, since NumPy would load each one whole."""

@@ -109,6 +109,8 @@ def _labels(y: np.ndarray, nodes: int, origin: str, notes: list[str]) -> tuple[n
     else:
         classes, index = np.unique(known, return_inverse=True)
     check_class_count(len(classes), f"{origin}: y")
+    if 0 < 2 * (used := len(np.unique(index))) < len(classes):
+        notes.append(f"y counts classes from 0, so there are {len(classes):,}, of which {used:,} occur.")
     result = np.full(nodes, -1, np.int32)
     result[labelled] = index
     return result, classes.tolist()

@@ -27,7 +27,7 @@ class Feature(Section):
     path: InputPath | None = None
     id: str | None = None
     columns: Annotated[list[str], Listed] | None = None
-    encoding: Literal["auto", "indices", "values"] = "auto"
+    encoding: Literal["auto", "indices", "values", "number", "category"] = "auto"
     width: Count | None = None
 
     @classmethod
@@ -42,10 +42,13 @@ class Feature(Section):
     def _check(self) -> Self:
         if (self.column is None) == (self.path is None):
             raise ValueError("a feature is either a column's name or {path: FILE}")
-        fitting = ("encoding", "width") if self.is_json else ("id", "columns") if self.path else ()
-        for key, kind in (("id", "table"), ("columns", "table"), ("encoding", "JSON"), ("width", "JSON")):
-            if getattr(self, key) not in (None, "auto") and key not in fitting:
+        fitting = ("width",) if self.is_json else ("id", "columns") if self.path else ()
+        for key, kind in (("id", "table"), ("columns", "table"), ("width", "JSON")):
+            if getattr(self, key) is not None and key not in fitting:
                 raise KeyProblem(key, f"applies only to a {kind} file of features. Remove it")
+        encodings = ("indices", "values") if self.is_json else ("number", "category")
+        if self.encoding not in ("auto", *encodings):
+            raise KeyProblem("encoding", f"is {' or '.join(encodings)} here")
         return self
 
 
@@ -67,7 +70,8 @@ class NodeTable(Table):
     def _check(self) -> Self:
         if not self.features:
             raise KeyProblem("features", "name at least one column, or a file as {path: FILE}")
-        if any(feature.column == self.label for feature in self.features):
+        named = [name for item in self.features for name in (item.column, *(item.columns or ())) if name]
+        if self.label.strip().lower() in [name.strip().lower() for name in named]:
             raise KeyProblem("features", f"the label {self.label!r} cannot also be a feature. Remove it")
         return self
 

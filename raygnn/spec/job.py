@@ -56,7 +56,8 @@ class Model(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if self.import_path is not None:
-            if not all(self.import_path.partition(":")):
+            module, _, name = self.import_path.partition(":")
+            if not (module and name) or module.startswith(".") or module.endswith(".py"):
                 raise KeyProblem("import", f"write {self.import_path!r} as module:Name, like my.models:Net")
             for key in _BUILT_IN_DEFAULTS:
                 if getattr(self, key) is not None:
@@ -165,7 +166,7 @@ class JobSpec(Section):
     def num_layers(self) -> int:
         listed = self.training.num_neighbors or self.training.eval_num_neighbors
         in_args = self.model.args.get("num_layers")
-        return self.model.layers or len(listed or ()) or (in_args if isinstance(in_args, int) else 0) or 2
+        return self.model.layers or (in_args if isinstance(in_args, int) else 0) or len(listed or ()) or 2
 
     @property
     def num_neighbors(self) -> list[int]:

@@ -127,6 +127,8 @@ def _override(values: dict[str, Any], dotted: str, value: Any) -> None:
             return
         inner = holder.get(slot) if isinstance(holder, dict) else holder[int(slot)]
         section = _SHORT_FORMS.get(".".join(keys[: depth + 1]))
+        if inner is None and keys[depth + 1].isdigit():
+            raise InputError(f"{dotted}: the job has no such list to change. Give the whole list, as in [15, 10]")
         if inner is None:
             inner = {}
         elif section is not None and not isinstance(inner, dict):

@@ -44,7 +44,7 @@ def parse(text: str | bytes, origin: str) -> tuple[Any, dict[str, int]]:
         raise InputError(f"{origin}: nested more than {MOST_DEPTH} levels deep") from None
     except InputError:
         raise
-    except ValueError as error:
+    except (ValueError, LookupError) as error:
         raise InputError(f"{origin}: not valid YAML: {error}. Put the value in quotes") from None
 
 

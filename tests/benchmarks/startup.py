@@ -127,9 +127,7 @@ def run_case(name, loads, goals):
 
     first_s, schedule_s = median(trial.first_s for trial in trials["all at once"]), best_schedule_s(loads)
     best_s = first_s + schedule_s
-    print(
-        f"\n{name}: the best possible is {best_s:.1f} s ({first_s:.1f} s for Ray's first process, {schedule_s} s of loading)"
-    )
+    print(f"\n{name}: at best {best_s:.1f} s ({first_s:.1f} s for Ray's first process, {schedule_s} s of loading)")
     ready = {way: median(trial.ready_s for trial in each) for way, each in trials.items()}
     for way, each in trials.items():
         print(f"  {way:<32}{ready[way]:6.1f} s {ready[way] / best_s:5.2f}x  peak {max(t.peak_mb for t in each):5.0f}MB")

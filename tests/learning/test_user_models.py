@@ -9,7 +9,9 @@ from raygnn.api.jobs import read_job
 from tests.support.models import Net
 
 LAYER = """
+from __future__ import annotations
 import torch
+from torch import Tensor
 from torch_geometric.nn import MessagePassing
 from torch_geometric.utils import softmax
 
@@ -25,7 +27,7 @@ class Layer(MessagePassing):
     def edge_update(self, x_j, index):
         return softmax(x_j.sum(1), index)
 
-    def message(self, x_j, alpha):
+    def message(self, x_j: Tensor, alpha: Tensor) -> Tensor:
         return alpha[:, None] * x_j
 """
 
@@ -59,6 +61,17 @@ def test_models_work_in_a_process_that_does_not_have_their_code(tmp_path):
     """)
     subprocess.run([sys.executable, "-c", send], cwd=tmp_path / "project", check=True)
     assert subprocess.check_output([sys.executable, "-c", receive], cwd=tmp_path, text=True) == "[3, 2]\n" * 3
+
+
+def test_a_change_in_a_helper_file_makes_another_model(tmp_path, monkeypatch):
+    fingerprints = set()
+    for width in (1, 22):
+        (tmp_path / "helping.py").write_text(f"def width(): return {width}")
+        for name in ("helping", "helped"):
+            monkeypatch.delitem(sys.modules, name, raising=False)
+        code = "from helping import width\ndef Net(): return width()"
+        fingerprints.add(user_model(tmp_path, monkeypatch, "helped", code).fingerprint())
+    assert len(fingerprints) == 2
 
 
 def test_sizes_are_filled_in_only_where_they_are_wanted(tmp_path, monkeypatch):

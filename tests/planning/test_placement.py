@@ -170,5 +170,5 @@ def test_a_cluster_and_a_graph_that_do_not_exist():
     assert plan.fits and "8 trainers on GPUs, 2 partitions" in str(plan)
     assert sum(each["mapped"] for each in plan.nodes) > 111e6 * 128 * 4 + 1.6e9 * 4
     assert not raygnn.plan(cluster=[{"memory": "8GB"}], dimensions=graph).fits
-    with pytest.raises(InputError, match="cluster: memroy: unknown key. Did you mean 'memory'"):
+    with pytest.raises(InputError, match=r"cluster: memroy: unknown key\. Did you mean 'memory'"):
         raygnn.plan(cluster=["memroy=8GB"], dimensions=graph)

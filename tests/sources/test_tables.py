@@ -21,7 +21,7 @@ def build(tmp_path, nodes=NODES, edges=EDGES, features=("age",), files=None, spl
             pq.write_table(content, tmp_path / name)
         else:
             (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    features = [{**each, "path": tmp_path / each["path"]} if isinstance(each, dict) else each for each in features]
+    features = [{**each, "path": tmp_path / each["path"]} if "path" in each else each for each in features]
     table = {"path": tmp_path / "nodes.csv", "label": "kind", "features": features, **node_keys}
     return make_store(tmp_path, partitions=2, nodes=table, edges=tmp_path / "edges.csv", split=split or "fold")
 
@@ -102,6 +102,19 @@ def test_a_placeholder_label_is_pointed_out_and_can_be_declared(tmp_path):
     assert build(tmp_path, nodes, unlabelled=-1).manifest.targets.classes == [4]
 
 
+def test_codes_are_categories_when_asked_or_when_parquet_says_text(tmp_path):
+    assert build(tmp_path, features=[{"column": "age", "encoding": "category"}]).x().argmax(axis=1).tolist() == [
+        2,
+        3,
+        0,
+        1,
+    ]
+    table = pa.table({"id": [1, 2, 3], "kind": list("aba"), "zip": ["02139", "", "10001"], "size": [10, 2, 10]})
+    features = ["zip", {"column": "size", "encoding": "category"}]
+    store = build(tmp_path, table, "source,target\n", features, split={"train": 1})
+    assert store.x().tolist() == [[1, 0, 1, 0], [0, 0, 0, 1], [0, 1, 1, 0]]
+
+
 def as_json(text, **keys):
     return {"features": [{"path": "x.json", **keys}], "files": {"x.json": text}}
 
@@ -125,6 +138,11 @@ def test_json_values(tmp_path):
         ({"edges": EDGES + "\n7,x\ny,7\n"}, "edges.csv, line 7: 'x' is not an id in"),
         ({"edges": EDGES + "7,\n"}, "line 6: an id is empty (1 such edge in all)"),
         ({"edges": EDGES + "7,7,7\n"}, "line 6: 3 values, where the header has 2"),
+        ({"features": ["age", "KIND"]}, "the label 'kind' cannot also be a feature"),
+        ({"label": "age", "features": ["fold"]}, "holds 1.5, which is not a class"),
+        ({"edges": 'source\ttarget\tnote\n7\t7\t"big\nd\td\t12"\n'}, "a value starts with a quote"),
+        ({"edges": gzip.compress(EDGES.encode())[:12] + b"damaged" * 9}, "cannot be read as a table"),
+        ({"nodes": NODES.replace("1.5", '"[1, 5]"')}, "age is '[1, 5]', which is not a number"),
         ({"edges": ""}, "edges.csv is empty"),
         ({"nodes": NODES.replace("-3e2", "NaN")}, "nodes.csv, line 4: age is missing or NaN"),
         ({"nodes": NODES.replace("-3e2", "")}, "nodes.csv, line 4: age is missing or NaN"),

@@ -75,6 +75,7 @@ def test_sizes():
             GRAPH + "model: {layers: 3}\ntraining:\n  num_neighbors: [5]",
             "line 5: training.num_neighbors: [5] has 1 fan-out",
         ),
+        (GRAPH + "model: {import: 'a:b', args: {num_layers: 3}}\ntraining: {num_neighbors: [5]}", "has 3 layers"),
         (GRAPH + "model: {import: a.b}", "module:Name"),
         (GRAPH + "model: {import: 'a:b', hidden: 3}", "model.hidden: is for built-in models"),
         (GRAPH + "model: {name: gat, heads: 3}", "must divide hidden"),

@@ -48,6 +48,14 @@ def test_cached_layers_work_and_ranks_share_batch_statistics(ranks, tmp_path):
     assert torch.equal(first, second)
 
 
+def test_batch_norm_survives_a_shard_of_one_isolated_seed(ranks, tmp_path):
+    store = make_store(tmp_path, {**untidy_graph(), "edge_index": np.empty((2, 0), int)})
+    outcome = ranks.train(
+        store, model={"import": "tests.support.models:Stateful"}, training={"epochs": 1, "batch_size": 40}
+    )
+    assert len(outcome.losses) == 2 and np.isfinite(outcome.losses).all()
+
+
 def test_an_error_in_the_model_shows_only_the_users_frames(ranks, tmp_path):
     with pytest.raises(ModelError) as caught:
         ranks.train(make_store(tmp_path, untidy_graph()), model={"import": "tests.support.models:Fails"})

@@ -1,6 +1,7 @@
 """What a column's values mean: as features, as labels, or as the names of splits."""
 
 import re
+import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -15,13 +16,13 @@ from raygnn.graph.compiled import offsets
 from raygnn.graph.manifest import FeatureGroup
 from raygnn.graph.splits import OTHER, TEST, TRAIN, VAL
 from raygnn.sources.arrays import check_class_count
-from raygnn.sources.tables.files import TableFile
+from raygnn.sources.tables.files import TableFile, is_text
 from raygnn.spec.errors import InputError, counted, listing
 
 MOST_CATEGORIES = 10_000
 _TRUTH = {"false": "0", "true": "1"}
 _MISSING_WORDS = {"-1", "?", "-", "na", "n/a", "nan", "none", "null"}
-_NUMBER_LIKE = re.compile(r"[-+$€£]?[.,]?\d[\d.,/:\s'TZeE+-]*[%€]?|true|false|[-+]?inf|nan", re.IGNORECASE)
+_NUMBER_LIKE = re.compile(r"[-+$€£]?[.,]?\d[\d.,/:\s'TZeE+-]*[%€]?|true|false|[-+]?inf|nan|\[.*\]", re.IGNORECASE)
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "eval", "dev"), VAL),
@@ -49,7 +50,7 @@ class FeatureColumn:
                 problem = f"has {counted(lengths[odd[0]], 'value')}, where others have {self.group.width}"
                 self._refuse(rows[odd[0]], f"{problem}. Give every row as many")
             values = values.flatten()
-        elif _is_text(values.type):
+        elif is_text(values.type):
             values = self._parse(values, rows)
         with np.errstate(over="ignore"):
             numbers = values.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False).astype(np.float32)
@@ -64,41 +65,58 @@ class FeatureColumn:
             try:
                 numbers.append(None if text is None else float(_TRUTH.get(text.lower(), text)))
             except ValueError:
-                self._refuse(row, f"is {text!r}, which is not a number. Write numbers like 1234.5")
+                self._refuse(
+                    row,
+                    (
+                        f"is {text[:60]!r}, which is not a number. Write numbers like 1234.5, or give the feature as "
+                        f"{{column: {self.group.name}, encoding: category}}"
+                    ),
+                )
         return pa.array(numbers, pa.float64())
 
     def _refuse(self, row: int, problem: str) -> NoReturn:
         raise InputError(f"{self.file.place(int(row))}: {self.group.name} {problem}") from None
 
 
-def feature_columns(file: TableFile, indices: list[int], notes: list[str]) -> list[FeatureColumn]:
+def feature_columns(file: TableFile, encodings: list[tuple[int, str]], notes: list[str]) -> list[FeatureColumn]:
     """Tell numbers, lists of numbers and categories apart, from the first rows where that is enough."""
-    head = file.load(f"FROM {file.rows(indices)} LIMIT 256")
-    return [FeatureColumn(file, index, _group(file, index, head[f"c{index}"], notes)) for index in indices]
+    head = file.load(f"FROM {file.rows([index for index, _ in encodings])} LIMIT 256")
+    return [
+        FeatureColumn(file, index, _group(file, index, encoding, head[f"c{index}"], notes))
+        for index, encoding in encodings
+    ]
 
 
-def _group(file: TableFile, index: int, head: pa.ChunkedArray, notes: list[str]) -> FeatureGroup:
+def _group(file: TableFile, index: int, encoding: str, head: pa.ChunkedArray, notes: list[str]) -> FeatureGroup:
+    """Parquet's types are trusted. In a text file, one value that looks like a number makes a column of numbers."""
     name, kind = file.names[index], head.type
-    if _is_number(kind) or (_is_text(kind) and any(map(_looks_numeric, head.to_pylist()))):
+    guessing = encoding == "auto" and file.is_text
+    if encoding == "auto" and (_is_number(kind) or (guessing and any(map(_looks_numeric, head.to_pylist())))):
         return FeatureGroup(name, 1)
     if _is_number(getattr(kind, "value_type", pa.null())):
         return FeatureGroup(name, int(pc.max(pc.list_value_length(head)).as_py() or 1))
-    if not _is_text(kind):
+    if not is_text(kind) and not _is_number(kind):
         raise InputError(
             f"{file.path}: column {name!r} is {kind}. A feature is a number, a list of numbers or a category"
         )
-    query = f"SELECT c{index}, count(*) FROM {file.rows([index])} GROUP BY 1 LIMIT {MOST_CATEGORIES + 2}"
-    counts = dict(file.execute(query))
-    empty = counts.pop(None, 0)
-    if not counts or any(map(_looks_numeric, counts)):
+    if encoding == "number":
         return FeatureGroup(name, 1)
-    if len(counts) > MOST_CATEGORIES:
+    query = f"SELECT c{index}, count(*) FROM {file.rows([index])} GROUP BY 1 LIMIT {MOST_CATEGORIES + 2}"
+    found = file.load(query)
+    counts = dict(zip(found.column(0).cast(pa.string()).to_pylist(), found.column(1).to_pylist(), strict=True))
+    empty = counts.pop(None, 0)
+    if not counts or (guessing and any(map(_looks_numeric, counts))):
+        return FeatureGroup(name, 1)
+    nearly_unique = encoding == "auto" and len(counts) > max(100, 0.9 * sum(counts.values()))
+    if len(counts) > MOST_CATEGORIES or nearly_unique:
         raise InputError(
-            f"{file.path}: column {name!r} is text with over {MOST_CATEGORIES:,} values, too many for a "
-            "category. Leave it out of the features"
+            f"{file.path}: column {name!r} has too many different values for a category (nearly one for each row, "
+            f"or over {MOST_CATEGORIES:,}). Leave it out of the features, or give it encoding: number"
         )
+    if len({unicodedata.normalize("NFC", text).casefold() for text in counts}) < len(counts):
+        notes.append(f"Some values of {name!r} differ only in letter case or Unicode form. They stay apart.")
     blank = f", and all zeros in the {counted(empty, 'row')} where it is empty" if empty else ""
-    notes.append(f"The text column {name!r} became {counted(len(counts), 'one-hot feature')}{blank}.")
+    notes.append(f"The column {name!r} became {counted(len(counts), 'one-hot feature')}{blank}.")
     return FeatureGroup(name, len(counts), sorted(counts))
 
 
@@ -106,18 +124,22 @@ def read_labels(
     values: pa.ChunkedArray, unlabelled: list[str], where: str, notes: list[str]
 ) -> tuple[np.ndarray, list[Any]]:
     """Return each row's index into the sorted classes, or -1, and those classes."""
-    if pa.types.is_nested(values.type):
+    if pa.types.is_nested(values.type) or pa.types.is_binary(values.type):
         raise InputError(f"{where} is {values.type}. A label is one number or text for each node")
     if pa.types.is_floating(values.type):
         values = pc.if_else(pc.is_nan(values), None, values)
     codes, texts = _distinct(values)
     check_class_count(len(texts), where)
-    meant = {text: text for text in texts if text != "" and _whole(text) not in map(_whole, unlabelled)}
+    meant = {text: str(_whole(text)) for text in texts if text != "" and _whole(text) not in map(_whole, unlabelled)}
     labels: dict[str, Any] = meant
     if pa.types.is_boolean(values.type):
         labels = {text: text == "true" for text in meant}
     elif all(isinstance(_whole(text), int) for text in meant):
         labels = {text: _whole(text) for text in meant}
+    elif all(re.fullmatch(r"-?\d*\.?\d+(e-?\d+)?", text) for text in meant) and (
+        fractions := [text for text in meant if not float(text).is_integer()]
+    ):
+        raise InputError(f"{where} holds {fractions[0]}, which is not a class. Use whole numbers or text")
     classes = sorted(set(labels.values()))
     position = {label: index for index, label in enumerate(classes)}
     y = np.array([position[labels[text]] if text in labels else -1 for text in texts], np.int32)[codes]
@@ -157,7 +179,3 @@ def _looks_numeric(text: str | None) -> bool:
 def _is_number(kind: pa.DataType) -> bool:
     checks = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
     return any(check(kind) for check in checks)
-
-
-def _is_text(kind: pa.DataType) -> bool:
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))

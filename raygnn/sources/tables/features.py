@@ -24,9 +24,12 @@ class FeaturePart(Protocol):
 
 
 class TableFeatures:
-    def __init__(self, file: TableFile, indices: list[int], notes: list[str], keys: str | None = None) -> None:
+    def __init__(
+        self, file: TableFile, encodings: list[tuple[int, str]], notes: list[str], keys: str | None = None
+    ) -> None:
         """`keys` names a table of each `row` and its id, `key`. Without it, `file` is the node table."""
-        self._file, self._columns = file, feature_columns(file, indices, notes)
+        self._file, self._columns = file, feature_columns(file, encodings, notes)
+        indices = [index for index, _ in encodings]
         self.groups = [column.group for column in self._columns]
         self._query = f"SELECT row AS node, * FROM {file.rows(indices)}"
         if keys is not None:

@@ -7,8 +7,9 @@ import csv
 import gzip
 import itertools
 import re
+import zlib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,6 +21,11 @@ from raygnn.spec.errors import InputError, suggest
 
 _SEPARATORS = ",\t;|"
 _MOST_ROWS_RESCANNED = 2_000_000
+
+
+def is_text(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind))
 
 
 class TableFile:
@@ -58,10 +64,16 @@ class TableFile:
 
     def rows(self, columns: Sequence[int]) -> str:
         """Return a subquery with `row`, counted from 0, and `columns`. Only this class can run it."""
-        cell = "nullif(trim(c{0}), '') AS c{0}" if self.is_text else "c{0}"
-        cells = ", ".join(cell.format(column) for column in dict.fromkeys(columns))
+        cell = "nullif(trim(c{0}, ' ' || chr(9)), '') AS c{0}"
+        cells = ", ".join(
+            cell.format(column) if is_text(self.types[column]) else f"c{column}" for column in dict.fromkeys(columns)
+        )
         every = ", ".join(f"c{column}" for column in range(len(self.names)))
         filled = f"WHERE trim(concat({every})) <> ''" if self.is_text else ""
+        if self.is_text and self._separator == "\t":
+            # Many TSV files do not quote, and there a stray quote would swallow the rows up to the next one.
+            swallowed = f"contains(concat({every}), chr(10)) AND contains(concat({every}), chr(9))"
+            filled += f" AND CASE WHEN {swallowed} THEN error('unterminated quote') ELSE true END"
         return f"(SELECT row_number() OVER () - 1 AS row, {cells} FROM {self._scan} AS t({every}) {filled})"
 
     def execute(self, query: str) -> list[tuple[Any, ...]]:
@@ -79,15 +91,16 @@ class TableFile:
     def place(self, row: int) -> str:
         """Name the file and line of a row, for an error message."""
         if self.is_text and row < _MOST_ROWS_RESCANNED:
-            for line, _ in itertools.islice(self._records(self._separator), row + 1, None):
-                return f"{self.path}, line {line}"
+            with suppress(csv.Error):
+                for line, _ in itertools.islice(self._records(self._separator), row + 1, None):
+                    return f"{self.path}, line {line}"
         return f"{self.path}, row {row + 1}"
 
     @contextmanager
     def reading(self) -> Iterator[None]:
         try:
             yield
-        except (duckdb.Error, pa.ArrowException, csv.Error, EOFError, OSError) as error:
+        except (duckdb.Error, pa.ArrowException, csv.Error, zlib.error, EOFError, OSError) as error:
             text = str(error)
             if re.search("Out of Memory|No space left", text):
                 raise OSError(text.splitlines()[0]) from None
@@ -98,7 +111,9 @@ class TableFile:
             elif re.search("unicode|utf-8", text, re.IGNORECASE):
                 problem = "not UTF-8 text. Save the file as UTF-8"
             elif "unterminated quote" in text:
-                problem = 'a quote is left open. Close it, and write a quote inside a value as ""'
+                problem = 'a value starts with a quote and does not end with it. Put "..." around it, and "" inside'
+            elif "state machine" in text:
+                problem = "its lines do not all end the same way. Save it with one kind of line ending"
             else:
                 problem = f"cannot be read as a table: {text.splitlines()[0]}. Export it again"
             raise InputError(f"{place}: {problem}") from None

@@ -27,7 +27,7 @@ from raygnn.sources.tables.columns import read_labels, read_split
 from raygnn.sources.tables.features import FeaturePart, TableFeatures, check_one_entry_per_node, side_by_side
 from raygnn.sources.tables.files import TableFile
 from raygnn.sources.tables.json_features import JsonFeatures
-from raygnn.spec.errors import InputError, counted
+from raygnn.spec.errors import InputError, counted, listing
 from raygnn.spec.graph import Feature, Graph
 from raygnn.spec.units import MB
 from raygnn.storage import fingerprints
@@ -63,6 +63,8 @@ class Tables:
         }
         with duckdb.connect(config=config) as db:
             db.execute("SET enable_progress_bar = false")
+            # DuckDB takes any CSV file for tiny, and would hash the edges instead of the nodes.
+            db.execute("SET disabled_optimizers = 'build_side_probe_side,join_order'")
             notes: list[str] = []
             node_file, edge_file = TableFile(self._nodes.path, db), TableFile(self._edges.path, db)
             source = edge_file.find_ids(self._edges.source, "graph.edges.source")
@@ -122,7 +124,7 @@ class Tables:
             items, table = list(run), f"features_{len(parts)}"
             item = items[0]
             if item.path is None:
-                columns = [node_file.find(str(each.column), key) for each in items]
+                columns = [(node_file.find(str(each.column), key), each.encoding) for each in items]
                 parts.append(TableFeatures(node_file, columns, notes))
             elif item.is_json:
                 parts.append(JsonFeatures(item, key, db, table, notes))
@@ -140,14 +142,16 @@ class Tables:
         ids = file.find_ids(item.id or self._nodes.id, f"{key}: id")
         columns = [file.find(name, f"{key}: columns") for name in item.columns or ()]
         if not columns:
-            # Neither the label nor the index that pandas saves is a feature.
-            skipped = (self._nodes.label.lower(), "__index_level_0__", "")
+            # The label, the split and an index that pandas saved are no features.
+            split = self._graph.split.column if self._graph.split else None
+            skipped = (self._nodes.label.lower(), (split or "").lower(), "__index_level_0__", "unnamed: 0", "")
             columns = [index for index, name in enumerate(file.names) if index != ids and name.lower() not in skipped]
+            notes.append(f"Features from {file.path.name}: {listing((file.names[index] for index in columns), 8)}.")
         if not columns:
             raise InputError(f"{key}: {file.path} has no column of features beside its ids")
         file.execute(f"CREATE TABLE {table} AS SELECT row, c{ids}::VARCHAR AS key FROM {file.rows([ids])}")
         check_one_entry_per_node(db, table, str(file.path), notes)
-        return TableFeatures(file, columns, notes, keys=table)
+        return TableFeatures(file, [(column, item.encoding) for column in columns], notes, keys=table)
 
     def _read_edges(self, file: TableFile, source: int, target: int) -> Iterator[EdgeChunk]:
         joined = (
@@ -162,6 +166,7 @@ class Tables:
                     "WHERE s.row IS NULL OR t.row IS NULL"
                 )[0]
                 problem = "an id is empty" if example is None else f"{example!r} is not an id in {self._nodes.path}"
+                problem += ", and whole numbers must be written without .0" if str(example).endswith(".0") else ""
                 raise InputError(
                     f"{file.place(row)}: {problem} ({counted(count, 'such edge')} in all). Add the missing "
                     "nodes, or remove these edges"

@@ -2,6 +2,7 @@
 
 import gzip
 import itertools
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -63,9 +64,9 @@ class JsonFeatures:
         ).fetchall()[0]
         if longest == 0:
             raise InputError(f"{self._path}: every list is empty. Leave the file out of the features")
-        if spec.encoding == "auto" and odd_id is None and shortest == longest:
+        if spec.encoding == "auto" and odd_id is None and (shortest == longest or largest <= 1 < longest):
             raise InputError(
-                f"{key}: every list in {self._path} has {longest} whole numbers, which could be values or the "
+                f"{key}: the lists of whole numbers in {self._path} could be values or the "
                 "indices of ones. Add encoding: values or encoding: indices"
             )
         if spec.encoding == "values" or (spec.encoding == "auto" and odd_id is not None):
@@ -94,7 +95,7 @@ def _batches(path: Path) -> Iterator[pa.Table]:
             entries = enumerate(ijson.kvitems(file, "", use_float=True))
             while batch := list(itertools.islice(entries, _ENTRIES_PER_BATCH)):
                 yield _to_table(batch, path)
-    except (ijson.JSONError, UnicodeError, EOFError, gzip.BadGzipFile) as error:
+    except (ijson.JSONError, UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
         cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
         raise InputError(
             f"{path} is not one JSON object in UTF-8: {' '.join(cause.split('(right here)')[0].split())}. "
