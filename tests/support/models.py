@@ -1,5 +1,7 @@
 """Models as users write them. They import nothing of raygnn."""
 
+import time
+
 import torch
 import torch.nn.functional as F
 from torch_geometric.nn import BatchNorm, GCNConv, SAGEConv
@@ -43,9 +45,22 @@ class Spiky(Net):
     """Takes `spike_mb` for a while as it is built, as when a checkpoint is converted."""
 
     def __init__(self, out_channels, spike_mb, spike_s):
-        import time
-
         spike = torch.ones(spike_mb, 2**18)
         time.sleep(spike_s)
         del spike
         super().__init__(out_channels)
+
+
+class Hoarder(Net):
+    """Takes `hoard_mb` for good at its 40th step, and slows down so that others can notice."""
+
+    def __init__(self, out_channels, hoard_mb):
+        super().__init__(out_channels)
+        self.hoard_mb, self.steps = hoard_mb, 0
+
+    def forward(self, x, edge_index):
+        self.steps += self.training
+        if self.training and self.steps == 40:
+            self.hoard = torch.ones(self.hoard_mb, 2**18)
+        time.sleep(0.1 * (40 <= self.steps < 80))
+        return super().forward(x, edge_index)
