@@ -46,6 +46,8 @@ class ActorSpec:
     """The most it takes in its constructor. Without it, the class's first actor on each node starts alone."""
     steady: str | int | None = None
     """What it holds afterwards. This much is reserved in Ray."""
+    start_s: float = 1.0
+    """Roughly how long the constructor takes. Where actors differ, this lets the long ones start early."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """Ray's actor options, such as `num_cpus` (0 by default), `num_gpus` and `label_selector`."""
 
@@ -146,7 +148,7 @@ def _member(index: int, spec: ActorSpec, then: str | None) -> tuple[Request, Occ
     except ValueError as error:
         raise InputError(f"{name}: {error}") from None
     footprint = Footprint(max(peak, steady), steady, steady, known=spec.peak is not None)
-    entrant = Entrant(name, f"{cls.__module__}.{cls.__qualname__} {spec.peak} {spec.steady}", footprint)
+    entrant = Entrant(name, f"{cls.__module__}.{cls.__qualname__} {spec.peak} {spec.steady}", footprint, spec.start_s)
     request = Request(
         entrant,
         options.get("num_cpus") or 0,

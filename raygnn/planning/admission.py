@@ -19,16 +19,24 @@ class Entrant:
     kind: str
     """Actors of one kind are expected to need the same."""
     footprint: Footprint
+    start_s: float = 1.0
+    """How long its constructor takes, roughly. It only orders the starts."""
 
 
 @dataclass
 class _Entry:
     kind: str
     footprint: Footprint
+    start_s: float
     state: Literal["expected", "waiting", "starting", "settled"] = "expected"
     using: int = 0
     suspected_peak: int = 0
     """Set after a kill. Being a guess, it keeps others out but never rules the actor itself out."""
+
+    @property
+    def urgency(self) -> tuple[bool, float]:
+        """Low goes first. Those that hold most headroom for longest are the hardest to fit in later."""
+        return self.footprint.known, (self.footprint.settled - self.footprint.peak) * self.start_s
 
     @property
     def claim(self) -> int:
@@ -47,7 +55,7 @@ class Admission:
         self._measured: dict[str, tuple[int, int]] = {}
 
     def expect(self, entrant: Entrant) -> None:
-        self._entries[entrant.name] = entry = _Entry(entrant.kind, entrant.footprint)
+        self._entries[entrant.name] = entry = _Entry(entrant.kind, entrant.footprint, entrant.start_s)
         self._correct(entry)
 
     def arrive(self, name: str, using: int) -> None:
@@ -64,7 +72,7 @@ class Admission:
     def admit(self, live_room: int = UNLIMITED, most: int = UNLIMITED) -> list[str]:
         """Return who starts now. `live_room` is what the machine can give, less what other jobs were promised."""
         admitted: list[str] = []
-        pending = sorted(self.named("expected", "waiting"), key=lambda name: self._entries[name].footprint.priority)
+        pending = sorted(self.named("expected", "waiting"), key=lambda name: self._entries[name].urgency)
         for name in pending:
             entry = self._entries[name]
             if entry.state == "waiting" and len(admitted) < most and self._may_start(entry, live_room - self.unspent):

@@ -16,7 +16,7 @@ from tests.benchmarks.harness import Goals, connected_cluster
 from tests.benchmarks.watch import MB, Watch
 from tests.support.loaders import Barrier, Spiker
 
-BUDGET_MB, SETTLED_MB, REPEATS = 4096, 100, 3
+BUDGET_MB, WAITING_MB, SETTLED_MB, REPEATS = 4096, 58, 100, 3
 # Each actor's peak in MB, and how long it holds it.
 CASES = {
     "equal": [(1024, 3)] * 8,
@@ -34,31 +34,26 @@ class Trial:
 
 
 def fits(loads, starts):
-    return all(
-        sum(
-            peak if start <= at < start + seconds else SETTLED_MB
-            for (peak, seconds), start in zip(loads, starts, strict=True)
-        )
-        <= BUDGET_MB
-        for at in starts
-    )
+    """Those beyond the end of `starts` have not started."""
+
+    def holds(load, start, at):
+        return WAITING_MB if start is None or at < start else load[0] if at < start + load[1] else SETTLED_MB
+
+    return all(sum(holds(*each, at) for each in itertools.zip_longest(loads, starts)) <= BUDGET_MB for at in starts)
 
 
 def best_schedule_s(loads):
-    """Try every order, starting each actor as early as the budget allows. One of these schedules is the shortest."""
+    """Try every order, starting each actor as early as the budget allows, and keep the shortest."""
     best = float("inf")
     for order in set(itertools.permutations(loads)):
-        starts, waiting = [], [(SETTLED_MB, 0)] * len(loads)
-        for count in range(1, len(order) + 1):
-            ends = sorted({0, *(start + seconds for start, (_, seconds) in zip(starts, order, strict=False))})
-            rest = len(order) - count
-            starts.append(
-                next(at for at in ends if fits([*order[:count], *waiting[:rest]], [*starts, at, *[0] * rest]))
-            )
-            if starts[-1] + order[count - 1][1] >= best:
+        starts, ends = [], [0]
+        for _, seconds in order:
+            starts.append(next(at for at in sorted(ends) if fits(order, [*starts, at])))
+            ends.append(starts[-1] + seconds)
+            if ends[-1] >= best:
                 break
         else:
-            best = max(start + seconds for start, (_, seconds) in zip(starts, order, strict=True))
+            best = max(ends)
     return best
 
 
@@ -66,7 +61,7 @@ def measure(start):
     """`start` returns once the barrier has been passed, with the actors and a function that ends them."""
     barrier = ray.remote(num_cpus=0)(Barrier).remote(8)
     ray.get(barrier.__ray_ready__.remote(), timeout=120)
-    with Watch() as watch:
+    with Watch(0.2) as watch:
         began = time.time()
         actors, end = start(barrier)
         ready_s = time.time() - began
@@ -74,7 +69,7 @@ def measure(start):
         time.sleep(0.5)
     end()
     ray.kill(barrier)
-    time.sleep(2)
+    time.sleep(1)
     watch.titles = {pid: title for pid, title in watch.titles.items() if title != "Barrier"}
     return Trial(ready_s, first - began, watch.peak() / MB, [(at - began, size / MB) for at, size in watch.series()])
 
@@ -89,13 +84,17 @@ def by_hand(loads, sleep_s=0.0, line_up=False):
     return measure(start)
 
 
-def by_raygnn(loads, declared=True):
+def by_raygnn(loads, peaks=True, durations=True):
     def start(barrier):
         specs = [
             raygnn.ActorSpec(
-                Spiker, (*load, SETTLED_MB, barrier), peak=load[0] * MB if declared else None, steady=SETTLED_MB * MB
+                Spiker,
+                (peak_mb, seconds, SETTLED_MB, barrier),
+                peak=peak_mb * MB if peaks else None,
+                steady=SETTLED_MB * MB,
+                start_s=seconds if durations else 1,
             )
-            for load in loads
+            for peak_mb, seconds in loads
         ]
         group = raygnn.launch(specs, memory_per_node=BUDGET_MB * MB, then="join")
         return group.actors, group.close
@@ -120,10 +119,13 @@ def run_case(name, loads, goals):
         "raygnn": lambda: by_raygnn(loads),
     }
     if len(set(loads)) == 1:
-        ways["raygnn, peaks learned"] = lambda: by_raygnn(loads, declared=False)
+        ways["raygnn, peaks learned"] = lambda: by_raygnn(loads, peaks=False)
+    else:
+        ways["raygnn, durations not given"] = lambda: by_raygnn(loads, durations=False)
     trials = {way: [] for way in ways}
-    for _, (way, run) in itertools.product(range(REPEATS), ways.items()):
-        trials[way].append(run())
+    for turn, (way, run) in itertools.product(range(REPEATS), ways.items()):
+        if turn == 0 or "barrier" not in way:
+            trials[way].append(run())
 
     first_s, schedule_s = median(trial.first_s for trial in trials["all at once"]), best_schedule_s(loads)
     best_s = first_s + schedule_s
@@ -151,7 +153,7 @@ def plot(cases, path):
             title=f"{name} peaks and durations",
             xlabel="seconds (a dot marks the barrier)",
             ylabel="MB",
-            ylim=(0, 12_500),
+            ylim=(0, 10_000),
         )
         axes.legend(fontsize=8, ncols=2, loc="upper left")
     figure.savefig(path, dpi=90)

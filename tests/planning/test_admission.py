@@ -46,7 +46,7 @@ def test_no_order_of_events_passes_the_budget_or_deadlocks(seed):
     footprints = {str(index): each for index, each in enumerate(random_footprints(draw, 10))}
     admission = Admission(one_at_a_time(footprints.values()) + draw.choice([0, 0, 300, 2000]))
     for name, each in footprints.items():
-        admission.expect(Entrant(name, name, each))
+        admission.expect(Entrant(name, name, each, start_s=draw.uniform(0.1, 10)))
     holds, kills = dict.fromkeys(footprints, 10), 3
     while len(admission.named("settled")) < len(footprints):
         for name in admission.admit():
@@ -72,6 +72,14 @@ def test_as_many_start_as_fit_and_the_next_when_one_settles():
     assert admission.admit() == ["3"]
     entrants = [Entrant(str(index), "same", footprint(1000, 100, waiting=60)) for index in range(8)]
     assert list(map(len, rehearse(entrants, 4000)[0])) == [3, 3, 2]
+
+
+def test_a_long_start_goes_before_a_short_one():
+    admission = Admission(1500)
+    for name, start_s in (("short", 1), ("long", 9)):
+        admission.expect(Entrant(name, name, footprint(1000, 100), start_s))
+        admission.arrive(name, 10)
+    assert admission.admit() == ["long"]
 
 
 def test_live_readings_count_beside_reservations():
