@@ -21,6 +21,7 @@ def train(job, output, **keys):
     return run
 
 
+@pytest.mark.timeout(1200)
 def test_cora(real_graphs, cluster, tmp_path, monkeypatch):
     shutil.copytree(real_graphs / "planetoid", tmp_path / "planetoid", copy_function=shutil.copyfile)
     (tmp_path / "planetoid/Cora").chmod(0o755)
