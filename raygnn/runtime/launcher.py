@@ -226,6 +226,7 @@ class Launch:
                 ) from None
             self._say(f"{name} was killed while it started, probably for memory. Trying again with fewer at once.")
             self._ask_gate(self._seats[name].node_id, "died", name)
+            self._end([self.actors[name]])  # Until then this process takes the dead actor's name for used.
             self.seat(name, self._occupants[name])
             return None
         return ready
