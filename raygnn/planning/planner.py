@@ -114,8 +114,8 @@ class Planner:
         if remedies:
             return f"It would fit with {', or with '.join(remedies)}."
         if any(node.least_budget > node.budget for node in layout.nodes):
-            cap = ", and raise resources.memory_per_node" if resources.memory_per_node else ""
-            return f"No one setting makes it fit. Use larger nodes, or more with more graph.partitions{cap}."
+            also = ", and raise resources.memory_per_node" if resources.memory_per_node else ""
+            return f"No one setting makes it fit. Use larger nodes, or more with more graph.partitions{also}."
         return ""
 
 

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -78,7 +78,7 @@ class FeatureColumn:
         raise InputError(f"{self.file.place(int(row))}: {self.group.name} {problem}") from None
 
 
-def feature_columns(file: TableFile, encodings: list[tuple[int, str]], notes: list[str]) -> list[FeatureColumn]:
+def feature_columns(file: TableFile, encodings: Sequence[tuple[int, str]], notes: list[str]) -> list[FeatureColumn]:
     """Tell numbers, lists of numbers and categories apart, from the first rows where that is enough."""
     head = file.load(f"FROM {file.rows([index for index, _ in encodings])} LIMIT 256")
     return [

@@ -1,6 +1,6 @@
 """Features from the node table's own columns, and from tables keyed by id. They stream in the nodes' order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
 import duckdb
@@ -25,7 +25,7 @@ class FeaturePart(Protocol):
 
 class TableFeatures:
     def __init__(
-        self, file: TableFile, encodings: list[tuple[int, str]], notes: list[str], keys: str | None = None
+        self, file: TableFile, encodings: Sequence[tuple[int, str]], notes: list[str], keys: str | None = None
     ) -> None:
         """`keys` names a table of each `row` and its id, `key`. Without it, `file` is the node table."""
         self._file, self._columns = file, feature_columns(file, encodings, notes)
