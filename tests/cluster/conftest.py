@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,11 @@ def two_nodes():
     node = ["--num-cpus=1", "--num-gpus=1", f"--memory={6 * 2**30}"]
     with Cluster([*node, "--labels=market=on-demand"], [*node, "--labels=market=spot"], dashboard=True) as cluster:
         yield cluster
+
+
+def shared_files():
+    """Without the semaphores of `multiprocessing`, which belong to the tests' own pools."""
+    return {file.name for file in Path("/dev/shm").iterdir() if not file.name.startswith("sem.mp-")}
 
 
 def leftovers():
@@ -30,11 +34,11 @@ def cluster(two_nodes, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     if not ray.is_initialized():
         ray.init(address=two_nodes.address)
-    shared_files = set(os.listdir("/dev/shm"))  # noqa: PTH208
+    before = shared_files()
     yield two_nodes
     wait_for(lambda: not leftovers(), f"the end of {leftovers()}", 20)
     wait_for(lambda: ray.available_resources().get("CPU") == 2, "Ray to report free CPUs", 20)
-    assert set(os.listdir("/dev/shm")) <= shared_files  # noqa: PTH208
+    assert shared_files() <= before
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -74,6 +74,7 @@ def test_the_watch_notices_an_outside_address(tmp_path, monkeypatch):
     assert len((tmp_path / "log").read_text().splitlines()) == 1
 
 
+@pytest.mark.slow
 def test_it_keeps_to_itself_and_runs_more_actors_than_cores(tmp_path):
     (tmp_path / "sitecustomize.py").write_text(WATCH)
     (tmp_path / "home").mkdir()

@@ -109,6 +109,7 @@ def test_a_notebooks_model_on_a_data_object_stops_early(cluster, tmp_path):
         raygnn.load_run(run.path).model  # noqa: B018
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_run_whose_graph_actors_never_loaded_torch(start, job):
     process = start(job, "training.epochs=100000")
     wait_for(lambda: events(job["output"], "epoch") or process.poll() is not None, "an epoch")
@@ -127,6 +128,7 @@ def test_ctrl_c_ends_a_run_whose_graph_actors_never_loaded_torch(start, job):
     wait_for(lambda: not any(psutil.pid_exists(event["pid"]) for event in actors), "the actors' processes to end", 20)
 
 
+@pytest.mark.slow
 def test_an_error_in_the_model_is_shown_once(start, job, tmp_path):
     (tmp_path / "mine.py").write_text((Path(__file__).parents[1] / "support/models.py").read_text())
     process = start({**job, "model": "mine:Fails"})
