@@ -18,7 +18,10 @@ def _sizes(pid):
 
 
 def _sample(root, period_s, connection):
-    raylets = [process for process in psutil.Process(root).children(recursive=True) if process.name() == "raylet"]
+    raylets = []
+    for process in psutil.Process(root).children(recursive=True):
+        with suppress(psutil.NoSuchProcess):  # An earlier job's actors may just be ending.
+            raylets += [process] if process.name() == "raylet" else []
     samples, titles, nodes = [], {}, {}
     connection.send("watching")
     while not connection.poll(period_s):
