@@ -10,7 +10,9 @@ from raygnn.graph.manifest import holds_store, read_manifest
 from raygnn.graph.store import Store
 from raygnn.runs.folder import check_output
 from raygnn.spec.errors import InputError
-from raygnn.spec.fields import local_path
+from raygnn.spec.fields import location
+from raygnn.storage.folders import UNFINISHED, open_folder
+from raygnn.storage.lease import LEASE
 
 
 def partition(
@@ -22,7 +24,7 @@ def partition(
     overwrite: bool = False,
     **keys: Any,
 ) -> Store:
-    """Write the job's graph to `output` as a store, for `graph.store`. This needs no Ray.
+    """Write the job's graph to `output`, a path or a URI, as a store for `graph.store`. This needs no Ray.
 
     `job`, `overrides` and `keys` are as for `train`. With `graph.partitions: auto` there is one partition for
     each trainer that the job allows, or else two. A store of the same input is kept; any other store is
@@ -32,20 +34,22 @@ def partition(
     if checked.spec.graph.store is not None:
         raise InputError("graph.store: this graph is partitioned already. Name the input that it was made from")
     try:
-        path = local_path(os.fspath(output), Path.cwd())
+        path = location(os.fspath(output), Path.cwd())
     except ValueError as error:
         raise InputError(f"output: {error}") from None
     check_output(path, "output")
     request, trainers = checked.store_request(), checked.spec.resources.trainers
     partitions = request.partitions or (trainers.max if trainers else 2)
-    if not request.is_at(path, partitions):
-        occupied = path.exists() and any(path.iterdir())
-        if occupied and not holds_store(path):
+    folder = open_folder(path)
+    if not request.is_at(folder, partitions):
+        names = folder.names()
+        occupied = holds_store(folder)
+        if not occupied and UNFINISHED not in names and set(names) - {LEASE}:
             raise InputError(f"output: {path} holds files that are not a store. Choose an empty or new folder")
         if occupied and not overwrite:
             raise InputError(
                 f"output: {path} holds another store, or a damaged one. Choose another folder, or pass "
                 "--overwrite (overwrite=True in Python)"
             )
-        request.build(path, partitions, replace=occupied)
+        request.build(folder, partitions, print, replace=occupied)
     return Store(path, read_manifest(path))

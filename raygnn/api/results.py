@@ -10,6 +10,8 @@ from raygnn.learning.recipe import Recipe
 from raygnn.runs import folder
 from raygnn.runs.progress import describe_metrics
 from raygnn.spec.errors import InputError
+from raygnn.spec.fields import location
+from raygnn.storage.folders import Location, open_folder
 
 if TYPE_CHECKING:
     from torch.nn import Module
@@ -20,11 +22,12 @@ if TYPE_CHECKING:
 class Run:
     """One execution of a job. `raygnn.train` and `raygnn.load_run` return it."""
 
-    def __init__(self, path: Path, module: "Module | None" = None, code_folders: tuple[Path, ...] = ()) -> None:
-        self.path = path
-        self.result: dict[str, Any] = folder.read_result(path)
+    def __init__(self, location: Location, module: "Module | None" = None, folders: tuple[Path, ...] = ()) -> None:
+        """`folders` are where the user's own code may be."""
+        self.path = location
+        self.result: dict[str, Any] = folder.read_result(location)
         """What `result.json` holds."""
-        self._module, self._code_folders = module, code_folders
+        self._module, self._code_folders = module, folders
 
     @property
     def metrics(self) -> dict[str, dict[str, float]]:
@@ -38,7 +41,7 @@ class Run:
         from raygnn.runs.predictions import Predictions
 
         self._require_success("predictions")
-        return Predictions(self.path / folder.PREDICTIONS)
+        return Predictions((open_folder(self.path) / folder.PREDICTIONS).location)
 
     @cached_property
     def model(self) -> "Module":
@@ -46,15 +49,16 @@ class Run:
         from raygnn.learning.modules import load_saved
 
         self._require_success("model")
-        saved = self.path / folder.MODEL
-        settings = json.loads((saved / folder.MODEL_SETTINGS).read_bytes())
+        saved = open_folder(self.path) / folder.MODEL
+        settings = json.loads(saved.read(folder.MODEL_SETTINGS))
         if self._module is None and settings["args"] is None:
             raise InputError(
                 f"The model of {self.path} was passed as an object ({settings['import']}), and code is never "
                 "stored. Pass one like it: raygnn.load_run(path, model=...)"
             )
         recipe = Recipe(settings["import"], settings["args"])
-        return load_saved(saved / folder.WEIGHTS, recipe, self._module, self._code_folders)
+        with saved.fetched([folder.WEIGHTS]) as local:
+            return load_saved(local / folder.WEIGHTS, recipe, self._module, self._code_folders)
 
     def __repr__(self) -> str:
         status = self.result["status"]
@@ -66,9 +70,13 @@ class Run:
 
 
 def load_run(path: str | os.PathLike[str], *, model: "Module | None" = None) -> Run:
-    """Open a run folder.
+    """Open a run folder, by its path or its URI.
 
     A model that was passed to `train` as an object has only its weights saved. For such a run, pass an object
     like it as `model`, and `Run.model` is a copy of that with the trained weights.
     """
-    return Run(Path(path).expanduser().resolve(), model)
+    try:
+        place = location(os.fspath(path), Path.cwd())
+    except ValueError as error:
+        raise InputError(str(error)) from None
+    return Run(place, model)

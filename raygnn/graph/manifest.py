@@ -1,13 +1,15 @@
 """The store's table of contents, and where its arrays lie. `docs/formats.md` describes the format."""
 
-import json
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal
 
 from raygnn.spec.errors import InputError
+from raygnn.storage import records
 from raygnn.storage.atomic import write_json
+from raygnn.storage.folders import Folder, Location, open_folder
 
 STORE_FORMAT, STORE_VERSION = "raygnn-store", 1
 MANIFEST = "manifest.json"
@@ -172,39 +174,45 @@ def user_id_file(node_type: int) -> str:
     return f"nodes/{node_type}/ids.arrow"
 
 
-def holds_store(folder: Path) -> bool:
-    """Tell whether raygnn wrote `folder`, whole or not."""
+def holds_store(folder: Folder) -> bool:
+    """Tell whether `folder` has a store's manifest, whatever state its other files are in."""
     try:
-        return bool(json.loads((folder / MANIFEST).read_bytes())["format"] == STORE_FORMAT)
-    except (OSError, ValueError, LookupError, TypeError):
+        return records.decode(folder.read(MANIFEST), STORE_FORMAT) is not None
+    except FileNotFoundError:
         return False
 
 
-def read_manifest(store: Path) -> Manifest:
+def read_manifest(store: Location) -> Manifest:
     """Read a store's manifest, and check that every file it lists is there at its size."""
+    folder = open_folder(store)
+    with folder.first_contact():
+        return _read_manifest(folder)
+
+
+def find_manifest(folder: Folder) -> Manifest | None:
+    """Return None where there is no whole store. A failure to look is an `OSError`."""
+    with suppress(InputError):
+        return _read_manifest(folder)
+    return None
+
+
+def _read_manifest(store: Folder) -> Manifest:
     from pydantic import TypeAdapter  # Actors get their manifest from the driver, and skip this import.
 
     remedy = "Write it again with raygnn partition"
     try:
-        values = json.loads((store / MANIFEST).read_bytes())
-    except OSError as error:
-        raise InputError(
-            f"{store} is not a store: {MANIFEST}: {error.strerror}. Give what raygnn partition wrote"
-        ) from None
-    except ValueError:
-        values = None
-    if not isinstance(values, dict) or values.get("format") != STORE_FORMAT:
+        values = records.decode(store.read(MANIFEST), STORE_FORMAT)
+    except FileNotFoundError:
+        raise InputError(f"{store} is not a store: it has no {MANIFEST}. Give what raygnn partition wrote") from None
+    if values is None:
         raise InputError(f"{store / MANIFEST} is not the manifest of a raygnn store. {remedy}")
-    if values.get("version") != STORE_VERSION:
-        raise InputError(
-            f"{store} has format version {values.get('version')}, and this raygnn reads version "
-            f"{STORE_VERSION}. Upgrade raygnn"
-        )
+    records.check_version(store, values, STORE_VERSION)
     try:
         manifest = TypeAdapter(Manifest).validate_python(values)
     except ValueError:
         raise InputError(f"{store / MANIFEST} is damaged. {remedy}") from None
+    sizes = store.sizes()
     for name, size in manifest.files.items():
-        if not (store / name).is_file() or (store / name).stat().st_size != size:
+        if sizes.get(name) != size:
             raise InputError(f"{store / name} is missing or cut short, so the store is damaged. {remedy}")
     return manifest

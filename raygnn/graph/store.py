@@ -1,17 +1,17 @@
-"""A store on disk, as `raygnn.partition` returns it."""
+"""A store, as `raygnn.partition` returns it."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from raygnn.graph.manifest import Manifest
 from raygnn.spec.errors import counted
+from raygnn.storage.folders import Location
 
 
 @dataclass(frozen=True)
 class Store:
     """A partitioned graph. Printing it shows the cut and the balance."""
 
-    path: Path
+    path: Location
     _manifest: Manifest = field(repr=False)
 
     @property

@@ -1,40 +1,71 @@
-"""`events.jsonl`: a line for each thing that happens, flushed as it does."""
+"""A run's events: a line of JSON for each thing that happens, written as it does."""
 
+import errno
 import json
 import math
+import os
+import threading
 import time
+from collections import deque
 from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+from contextlib import suppress
+from typing import IO, Any
 
 Event = dict[str, Any]
 
 
 class EventLog:
-    """Events that come before the run has a folder are held until `write_to`."""
+    """Any thread may use it. Lines are held while there is no file, or no room in it."""
 
     def __init__(self, listener: Callable[[Event], None]) -> None:
         self._listener = listener
-        self._path: Path | None = None
-        self._held: list[str] = []
+        self._file: IO[bytes] | None = None
+        self._size = 0
+        self._held: deque[bytes] = deque()
+        self._lock = threading.RLock()
 
-    def write_to(self, path: Path) -> None:
-        self._path = path
-        self._flush()
+    def write_to(self, file: IO[bytes] | None) -> None:
+        """Append to `file` from now on."""
+        with self._lock:
+            self.flush()
+            self._file, self._size = file, os.fstat(file.fileno()).st_size if file else 0
+            self.flush()
 
     def emit(self, event: str, **fields: Any) -> None:
-        record = {"time": time.time(), "event": event, **fields}
-        # JSON has no NaN or infinity.
-        valid = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}
-        self._held.append(json.dumps(valid, ensure_ascii=False) + "\n")
-        self._flush()
-        self._listener(record)
+        with self._lock:
+            record = {"time": time.time(), "event": event, **fields}
+            line = json.dumps(_finite(record), ensure_ascii=False) + "\n"
+            self._held.append(line.encode(errors="backslashreplace"))
+            self.flush()
+            try:
+                self._listener(record)
+            except OSError as error:  # What it prints may go to the same full disk.
+                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                    raise
 
     def say(self, text: str) -> None:
         self.emit("note", text=text)
 
-    def _flush(self) -> None:
-        if self._path is not None:
-            lines, self._held = self._held, []
-            with self._path.open("a", encoding="utf-8") as file:
-                file.writelines(lines)
+    def flush(self) -> int:
+        """Write the lines for which there is room, and return the size of the file's whole lines."""
+        with self._lock:
+            while self._file is not None and self._held:
+                line, written = self._held[0], 0
+                with suppress(OSError):
+                    written = os.pwrite(self._file.fileno(), line, self._size)
+                if written < len(line):
+                    with suppress(OSError):
+                        os.ftruncate(self._file.fileno(), self._size)
+                    break
+                self._size += written
+                self._held.popleft()
+            return self._size
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN or infinity."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,24 +1,27 @@
 """The run folder: what it holds, and when a job may write to it. `docs/formats.md` describes the format."""
 
-import json
 import os
 import re
-import shutil
 import time
 import uuid
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import yaml
 
-from raygnn.spec.errors import InputError, listing
-from raygnn.storage import atomic
-from raygnn.storage.locks import try_lock
+from raygnn.runs.checkpoints import Checkpoint, Checkpoints
+from raygnn.runs.event_file import EVENTS, EventFile
+from raygnn.runs.events import EventLog
+from raygnn.runs.resuming import Verdict, judge
+from raygnn.spec.errors import InputError, RunError, listing
+from raygnn.storage import records
+from raygnn.storage.folders import Folder, Location, open_folder
+from raygnn.storage.locks import Hold
 
 RUN_FORMAT, RUN_VERSION = "raygnn-run", 1
-SPEC, EVENTS, RESULT, PREDICTIONS, MODEL = "spec.yaml", "events.jsonl", "result.json", "predictions", "model"
+SPEC, RESULT, PREDICTIONS, MODEL, CHECKPOINTS = "spec.yaml", "result.json", "predictions", "model", "checkpoints"
 WEIGHTS, MODEL_SETTINGS = "model.safetensors", "model.json"
 
 
@@ -27,101 +30,150 @@ def new_run_path(name: str) -> Path:
     return Path.home() / "raygnn_runs" / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
 
 
-def check_output(path: Path, key: str) -> None:
+def check_output(location: Location, key: str) -> None:
     """Refuse, before any work is done, a place where results could not be written or would not last."""
-    if "/runtime_resources/working_dir_files/" in f"{path}/":
+    if isinstance(location, str):
+        folder = open_folder(location)
+        with folder.first_contact(key):
+            folder.names()
+        return
+    if "/runtime_resources/working_dir_files/" in f"{location}/":
         raise InputError(
-            f"{key}: {path} is inside the submitted job's working folder, which Ray deletes. Give an absolute "
-            "path on the node where the job's driver runs"
+            f"{key}: {location} is inside the submitted job's working folder, which Ray deletes. Give a URI, or "
+            "an absolute path on the node where the job's driver runs"
         )
-    nearest = next(folder for folder in (path, *path.parents) if os.path.lexists(folder))
+    nearest = next(path for path in (location, *location.parents) if os.path.lexists(path))
     if not nearest.is_dir():
         raise InputError(f"{key}: {nearest} is not a folder. Choose another place")
     if not os.access(nearest, os.W_OK | os.X_OK):
         raise InputError(f"{key}: {nearest} is not writable. Choose another place")
 
 
-def read_result(path: Path) -> dict[str, Any]:
-    try:
-        result = json.loads((path / RESULT).read_bytes())
-    except (OSError, ValueError):
-        result = None
-    if not isinstance(result, dict) or result.get("format") != RUN_FORMAT:
-        raise InputError(f"{path} is not a run folder: it has no {RESULT} written by raygnn. Check the path")
-    if result.get("version") != RUN_VERSION:
-        raise InputError(
-            f"{path} has format version {result.get('version')}, and this raygnn reads version {RUN_VERSION}. "
-            "Upgrade raygnn"
-        )
-    return result
+def read_result(location: Location) -> dict[str, Any]:
+    folder = open_folder(location)
+    with folder.first_contact():
+        return _read_result(folder)
+
+
+def _read_result(folder: Folder) -> dict[str, Any]:
+    with suppress(FileNotFoundError):
+        if result := records.decode(folder.read(RESULT), RUN_FORMAT):
+            records.check_version(folder, result, RUN_VERSION)
+            return result
+    raise InputError(f"{folder} is not a run folder: it has no {RESULT} written by raygnn. Check the path")
 
 
 class RunFolder:
-    def __init__(self, path: Path, job: Mapping[str, Any], *, overwrite: bool) -> None:
-        """`job` maps dotted keys to the values that tell this job from any other."""
-        self.path, self._job, self._overwrite = path, job, overwrite
+    """One job's hold on its output. Entering looks at what is there, and nothing is changed before `claim`."""
 
-    def is_done(self) -> bool:
-        """Tell whether this job has already succeeded here. Refuse a folder that holds anything else of worth."""
-        if not self.path.exists():
-            return False
-        with self._locked():
-            return self._holds_result()
+    def __init__(self, location: Location, job: Mapping[str, Any], *, overwrite: bool, events: EventLog) -> None:
+        """`job` maps dotted keys to the values that tell this job from any other. `auto` matches any value."""
+        self.location = location
+        self._folder, self._job, self._overwrite, self._events = open_folder(location), job, overwrite, events
+        self._verdict = Verdict()
+        self._hold: Hold | None = None
+        self._event_file: EventFile | None = None
+        self._closing = ExitStack()
 
-    @contextmanager
-    def claim(self, spec: Mapping[str, Any], resolved_job: Mapping[str, Any]) -> Iterator[None]:
-        """Clear the folder of an earlier run, and hold it. `spec` has every default filled in."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        with self._locked():
-            if self._holds_result():
-                raise InputError(f"output: another run of this job has just finished in {self.path}. See its result")
-            self._identity = {"job": self._job, "resolved_job": resolved_job}
-            self.write_result("running")
-            (self.path / EVENTS).unlink(missing_ok=True)
-            for folder in (PREDICTIONS, MODEL):
-                shutil.rmtree(self.path / folder, ignore_errors=True)
-            text = yaml.safe_dump(dict(spec), sort_keys=False, allow_unicode=True)
-            atomic.write_text(self.path / SPEC, text.replace("${", "$${"))
-            yield
+    def __enter__(self) -> Self:
+        check_output(self.location, "output")
+        try:
+            if self._names() or (isinstance(self.location, Path) and self.location.exists()):
+                self._verdict = self._lock_and_judge()
+        except BaseException:
+            self._closing.close()
+            raise
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._closing.close()
+
+    @property
+    def finished(self) -> bool:
+        """Whether this job has already succeeded here, and is not to be run again."""
+        return self._verdict.finished
+
+    @property
+    def resumes(self) -> dict[str, Any] | None:
+        """The identity of the run that this job continues, if it does."""
+        return self._verdict.resumes
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return self._verdict.checkpoint
+
+    def claim(self, spec: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+        """Begin to write. `spec` has every default filled in, and `identity` is the job with no `auto` left."""
+        assert not self.finished
+        if self._hold is None and self._lock_and_judge() != Verdict():
+            raise InputError(f"output: another run of this job has just used {self._folder}. Run the command again")
+        self._identity = dict(identity)
+        self.confirm()
+        if self.resumes is None:  # First, or a kill could leave another job's checkpoints under this one's name.
+            self._folder.delete(CHECKPOINTS)
+        self.write_result("running")
+        if self.resumes is None:
+            for name in (EVENTS, PREDICTIONS, MODEL):
+                self._folder.delete(name)
+        text = yaml.safe_dump(dict(spec), sort_keys=False, allow_unicode=True)
+        self._folder.write(SPEC, text.replace("${", "$${").encode())
+        self._event_file = EventFile(self._folder, self._events, self.confirm)
+        self._closing.callback(self._event_file.close)
+
+    def checkpoints(self, keep: int) -> Checkpoints:
+        return Checkpoints(self._folder / CHECKPOINTS, keep, self._events.say, self._before_checkpoint)
 
     def write_result(self, status: str, **fields: Any) -> None:
         header = {"format": RUN_FORMAT, "version": RUN_VERSION, "status": status}
-        atomic.write_json(self.path / RESULT, {**header, **fields, "identity": self._identity})
+        self.confirm()
+        self._folder.write(RESULT, records.encode({**header, **fields, "identity": self._identity}))
 
     def write_model(self, weights: bytes, settings: Mapping[str, Any]) -> None:
-        with atomic.new_folder(self.path / MODEL) as draft:
+        self.confirm()
+        with (self._folder / MODEL).rewritten() as draft:
             (draft / WEIGHTS).write_bytes(weights)
-            atomic.write_json(draft / MODEL_SETTINGS, {"version": RUN_VERSION, **settings})
+            (draft / MODEL_SETTINGS).write_bytes(records.encode({"version": RUN_VERSION, **settings}))
 
-    @contextmanager
-    def _locked(self) -> Iterator[None]:
-        lock = try_lock(self.path)
-        if lock is None:
-            raise InputError(f"output: another run is writing to {self.path}. Wait for it, or choose another output")
-        try:
-            yield
-        finally:
-            lock.release()
-
-    def _holds_result(self) -> bool:
-        if not (self.path / RESULT).exists():
-            if others := sorted(entry.name for entry in self.path.iterdir() if not entry.name.startswith(".")):
-                raise InputError(
-                    f"output: {self.path} is not a run folder, and holds {listing(others, 3)}. Choose a new one"
-                )
-            return False
-        result = read_result(self.path)
-        if result["status"] != "succeeded" or self._overwrite:
-            return False
-        # Keys that a later release adds are missing from an older run, and do not make it another job.
-        differences = [
-            [key for key, value in earlier.items() if self._job.get(key) != value]
-            for earlier in result["identity"].values()
-        ]
-        if all(differences):
-            raise InputError(
-                f"output: {self.path} holds a finished run of another job, which differs in "
-                f"{listing(sorted(differences, key=len)[0], 5)}. Choose another output, or pass --overwrite "
-                "(overwrite=True in Python)"
+    def verify(self) -> None:
+        """Raise if the lock is known to be lost. This does no I/O."""
+        if self._hold is not None and self._hold.lost:
+            raise RunError(
+                f"This run has lost its lock on {self._folder}: another run has taken the folder over, or it was "
+                "deleted. Give each run an output of its own"
             )
-        return True
+
+    def confirm(self) -> None:
+        """As `verify`, but find out if in doubt, as after this process was frozen. Call it before writing."""
+        if self._hold is None:
+            raise RunError(f"This run does not hold {self._folder}, and may not write to it")
+        self._hold.confirm()
+        self.verify()
+
+    def _before_checkpoint(self) -> None:
+        self.confirm()
+        if self._event_file is not None:
+            self._event_file.sync()
+
+    def _lock_and_judge(self) -> Verdict:
+        with self._folder.first_contact("output"):
+            self._hold = self._folder.try_hold(self._events.say)
+        if self._hold is None:
+            raise InputError(f"output: another run is writing to {self._folder}. Wait for it, or choose another output")
+        self._closing.callback(self._release, self._hold)
+        if RESULT not in self._names():
+            return Verdict()
+        latest = self.checkpoints(keep=1).latest
+        return judge(self._folder, _read_result(self._folder), self._job, latest, overwrite=self._overwrite)
+
+    def _release(self, hold: Hold) -> None:
+        self._hold = self._event_file = None
+        hold.release()
+
+    def _names(self) -> list[str]:
+        """List the folder, and refuse one of other files."""
+        names = self._folder.names()
+        if RESULT not in names and (others := [name for name in names if not name.startswith(".")]):
+            raise InputError(
+                f"output: {self._folder} is not a run folder, and holds {listing(others, 3)}. Choose a new one"
+            )
+        return names

@@ -2,8 +2,9 @@
 
 import json
 import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -11,8 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raygnn.graph.manifest import SPLITS, Manifest, global_id_file, target_file, user_id_file
+from raygnn.runs.folder import PREDICTIONS
+from raygnn.spec.errors import InputError
 from raygnn.spec.units import MB
-from raygnn.storage.atomic import new_folder
+from raygnn.storage.folders import Location, open_folder
 from raygnn.storage.npy import map_array, take_in_windows
 
 if TYPE_CHECKING:
@@ -23,39 +26,51 @@ _CLASSES_KEY = b"raygnn.classes"
 
 
 class Predictions:
-    """A run's predictions. They stay on disk until asked for."""
+    """A run's predictions. They stay in the run folder until asked for."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Location) -> None:
         self.path = path
 
     @cached_property
     def classes(self) -> list[Any]:
         """The class that each entry of the `scores` column stands for."""
-        classes: list[Any] = json.loads(pq.read_schema(self._files()[0]).metadata[_CLASSES_KEY])
+        classes: list[Any] = json.loads(next(self._files()).schema_arrow.metadata[_CLASSES_KEY])
         return classes
 
     def to_arrow(self) -> pa.Table:
-        return pa.concat_tables(pq.ParquetFile(file).read() for file in self._files())
+        return pa.concat_tables(file.read() for file in self._files())
 
     def to_pandas(self) -> "pandas.DataFrame":
         return self.to_arrow().to_pandas()
 
     def __len__(self) -> int:
-        return sum(pq.read_metadata(file).num_rows for file in self._files())
+        return sum(file.metadata.num_rows for file in self._files())
 
     def __repr__(self) -> str:
         return f"Predictions({str(self.path)!r})"
 
-    def _files(self) -> list[Path]:
-        return sorted(self.path.glob("*.parquet"))
+    def _files(self) -> Iterator[pq.ParquetFile]:
+        folder = open_folder(self.path)
+        names = [name for name in folder.names() if name.endswith(".parquet")]
+        if not names:
+            raise InputError(f"{folder} has no Parquet files. Run the job again with --overwrite")
+        for name in names:
+            with folder.open(name) as file:
+                yield pq.ParquetFile(file)
 
 
 class PredictionWriter:
     """Scores arrive in any order and wait in a temporary file, so that memory does not grow with them."""
 
-    def __init__(self, store: Path, manifest: Manifest, path: Path) -> None:
-        self._store, self._manifest, self._path = store, manifest, path
-        self._file = tempfile.TemporaryFile(dir=path.parent)  # noqa: SIM115 - `finish` closes it
+    def __init__(self, store: Location, manifest: Manifest, output: Location) -> None:
+        """`output` is the run folder."""
+        self._manifest, self._folder = manifest, open_folder(output) / PREDICTIONS
+        node_type = manifest.targets.node_type
+        needed = [*(target_file(split, "node") for split in SPLITS), global_id_file(node_type), user_id_file(node_type)]
+        self._closing = ExitStack()
+        self._store = self._closing.enter_context(open_folder(store).fetched(manifest.files.keys() & needed))
+        self._folder.drafts.mkdir(parents=True, exist_ok=True)
+        self._file = self._closing.enter_context(tempfile.TemporaryFile(dir=self._folder.drafts))  # noqa: SIM115
         self._width = len(manifest.targets.classes)
         nodes = manifest.node_types[manifest.targets.node_type].count
         self._split = np.full(nodes, -1, np.int8)
@@ -63,6 +78,7 @@ class PredictionWriter:
         self._rows = 0
 
     def add(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None:
+        """Rows may come again, and then their last scores count."""
         nodes = map_array(self._store / target_file(split, "node"))[rows]
         self._split[nodes] = SPLITS.index(split)
         self._row[nodes] = np.arange(self._rows, self._rows + len(nodes))
@@ -73,12 +89,13 @@ class PredictionWriter:
         self._file.flush()
         step = max(1, _CHUNK_BYTES // (4 * self._width))
         starts = range(0, len(self._split), step)
-        with self._file, new_folder(self._path) as draft:
+        with self._folder.rewritten() as draft:
             for number, first in enumerate(range(0, len(starts), _CHUNKS_PER_FILE)):
                 tables = (self._table(start, start + step) for start in starts[first : first + _CHUNKS_PER_FILE])
                 with pq.ParquetWriter(draft / f"part-{number:05}.parquet", self._table(0, 0).schema) as writer:
                     for table in tables:
                         writer.write_table(table)
+        self._closing.close()
 
     def _table(self, start: int, stop: int) -> pa.Table:
         targets = self._manifest.targets

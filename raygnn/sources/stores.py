@@ -1,18 +1,30 @@
 """Gets a job its store: the one it names, the one built before from the same input, or a new one."""
 
 import tempfile
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from raygnn.graph.manifest import STORE_VERSION, Dimensions, Manifest, read_manifest
+from raygnn.graph.manifest import (
+    MANIFEST,
+    STORE_VERSION,
+    Dimensions,
+    Manifest,
+    find_manifest,
+    holds_store,
+    read_manifest,
+)
 from raygnn.sources.source import choose_source
 from raygnn.spec.errors import InputError, RunError, counted
 from raygnn.spec.graph import Graph
 from raygnn.storage import fingerprints
 from raygnn.storage.atomic import draft_in, publish
+from raygnn.storage.folders import Folder, Location, open_folder
 from raygnn.storage.places import cache_folder
+
+_UPLOAD_PATIENCE_S = 3600
 
 
 class StoreRequest:
@@ -33,51 +45,64 @@ class StoreRequest:
             )
         self.partitions, self.fingerprint = manifest.partitions, manifest.fingerprint
 
-    def obtain(self, choose: Callable[[Dimensions], int], say: Callable[[str], None]) -> tuple[Path, Manifest]:
+    def obtain(self, choose: Callable[[Dimensions], int], say: Callable[[str], None]) -> tuple[Location, Manifest]:
         """`choose` gives the number of partitions, or refuses the graph before it is partitioned."""
         if self._graph.store is not None:
             return self._graph.store, read_manifest(self._graph.store)
-        cache, stem = (
-            self._graph.cache_dir or cache_folder() / "stores",
-            f"v{STORE_VERSION}-{self.fingerprint}",
-        )
-        partitions, whole = self.partitions, set()
-        earlier = set(cache.glob(f"{stem}-*"))
-        for path in earlier:
-            with suppress(InputError):
-                dimensions = read_manifest(path).dimensions
-                whole.add(path)
-        if whole and partitions is None:
-            partitions = choose(dimensions)
-        path = cache / f"{stem}-{partitions}"
-        if path in whole:
-            say(f"Reusing the store at {path}")
-        else:
-            say(f"Building the store in {cache}")
-            with self._building(cache, choose) as (draft, count):
-                path = cache / f"{stem}-{count}"
-                publish(draft, path, replace=path in earlier)
-        return path, read_manifest(path)
+        cache = open_folder(self._graph.cache_dir or cache_folder() / "stores")
+        stem, partitions = f"v{STORE_VERSION}-{self.fingerprint}", self.partitions
+        with cache.first_contact("graph.cache_dir"):
+            earlier = {name: find_manifest(cache / name) for name in cache.names() if name.startswith(f"{stem}-")}
+        if partitions is None and (whole := next(filter(None, earlier.values()), None)):
+            partitions = choose(whole.dimensions)
+        name = f"{stem}-{partitions}"
+        if manifest := earlier.get(name):
+            say(f"Reusing the store at {cache / name}")
+            return (cache / name).location, manifest
+        say(f"Building the store in {cache}")
+        with self._building(cache / name, choose) as (draft, count):
+            name = f"{stem}-{count}"
+            self._publish(draft, cache / name, count, say, replace=name in earlier)
+        return (cache / name).location, read_manifest((cache / name).location)
 
-    def is_at(self, path: Path, partitions: int) -> bool:
-        """Tell whether `path` holds this very store, whole."""
+    def is_at(self, folder: Folder, partitions: int) -> bool:
+        """Tell whether `folder` holds this very store, whole."""
+        manifest = find_manifest(folder)
+        return manifest is not None and (manifest.fingerprint, manifest.partitions) == (self.fingerprint, partitions)
+
+    def build(self, folder: Folder, partitions: int, say: Callable[[str], None], *, replace: bool) -> None:
+        with self._building(folder, lambda _: partitions) as (draft, _):
+            self._publish(draft, folder, partitions, say, replace=replace)
+
+    def _publish(
+        self, draft: Path, folder: Folder, partitions: int, say: Callable[[str], None], *, replace: bool
+    ) -> None:
+        """Without `replace`, a store that another process has finished there meanwhile is kept."""
+        if isinstance(folder.location, Path):
+            publish(draft, folder.location, replace=replace)
+            return
+        # A bucket has no rename, so uploaders take turns.
+        deadline = time.monotonic() + _UPLOAD_PATIENCE_S
+        hold = folder.try_hold(say)
+        if hold is None:
+            say(f"Waiting for another process that is uploading to {folder}")
+        while hold is None:
+            if time.monotonic() > deadline:
+                raise RunError(f"Another process is still uploading to {folder}. Try again when it has finished")
+            hold = folder.try_hold(lambda _: None)
         try:
-            manifest = read_manifest(path)
-        except InputError:
-            return False
-        return (manifest.fingerprint, manifest.partitions) == (self.fingerprint, partitions)
-
-    def build(self, path: Path, partitions: int, *, replace: bool) -> None:
-        with self._building(path.parent, lambda _: partitions) as (draft, _):
-            publish(draft, path, replace=replace)
+            if not self.is_at(folder, partitions) and (replace or not holds_store(folder)):
+                folder.publish(draft, last=MANIFEST)
+        finally:
+            hold.release()
 
     @contextmanager
-    def _building(self, parent: Path, choose: Callable[[Dimensions], int]) -> Iterator[tuple[Path, int]]:
-        """Yield a finished draft, and its number of partitions."""
+    def _building(self, folder: Folder, choose: Callable[[Dimensions], int]) -> Iterator[tuple[Path, int]]:
+        """Yield a finished draft for `folder` or one beside it, and its number of partitions."""
         from raygnn.graph.builder import build_store
 
         try:
-            with draft_in(parent) as draft:
+            with draft_in(folder.drafts) as draft:
                 with (
                     tempfile.TemporaryDirectory(dir=draft) as scratch,
                     self._source.open(Path(scratch)) as graph,
@@ -92,7 +117,11 @@ class StoreRequest:
                     )
                 yield draft, partitions
         except OSError as error:
+            if "://" in str(error.filename):
+                remedy = "Check the network and the right to write there, and run the command again"
+                raise RunError(f"Could not upload the store to {error.filename}: {error.strerror}. {remedy}") from None
+            setting = "graph.cache_dir or --output" if isinstance(folder.location, Path) else "XDG_CACHE_HOME"
             raise RunError(
-                f"Could not write a store in {parent}: {error}. Make room there, or choose another folder "
-                "with graph.cache_dir or --output"
+                f"Could not write a store in {folder.drafts}: {error}. Make room there, or choose another folder "
+                f"with {setting}"
             ) from None

@@ -1,5 +1,6 @@
 """The base class and the value types that the schema's sections share."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,6 +16,7 @@ from pydantic import (
 
 from raygnn.spec.errors import suggest
 from raygnn.spec.units import GB, parse_budget, parse_size
+from raygnn.spec.uris import split_uri
 
 
 class KeyProblem(ValueError):
@@ -61,8 +63,27 @@ def local_path(value: Any, folder: Path) -> Path:
         raise ValueError(f"cannot resolve {value}: {error}") from None
 
 
+def location(value: Any, folder: Path) -> Path | str:
+    """Return a local path, or a bucket's URI as text."""
+    if isinstance(value, str) and "://" in value:
+        uri = re.sub(r"(?<=[^:/])/+$", "", value.strip())
+        split_uri(uri)
+        return uri
+    if re.match(r"(s3|gs):/", str(value)):  # which is what pathlib makes of a URI
+        raise ValueError(f"{value} has lost a slash. Write the URI with ://, and in Python as a str")
+    return local_path(value, folder)
+
+
 def input_path(value: Any, info: ValidationInfo) -> Path:
-    return local_path(value, (info.context or {}).get("folder") or Path.cwd())
+    return local_path(value, _job_folder(info))
+
+
+def _input_location(value: Any, info: ValidationInfo) -> Path | str:
+    return location(value, _job_folder(info))
+
+
+def _job_folder(info: ValidationInfo) -> Path:
+    return (info.context or {}).get("folder") or Path.cwd()
 
 
 def _not_boolean(value: Any) -> Any:
@@ -104,4 +125,5 @@ Seconds = Annotated[Number, Field(gt=0)]
 SizeOrAuto = Annotated[str, AfterValidator(_size_or_auto)]
 Budget = Annotated[str, AfterValidator(_budget)]
 InputPath = Annotated[Path, BeforeValidator(input_path)]
-OutputPath = Annotated[Path, BeforeValidator(lambda value: local_path(value, Path.cwd()))]
+InputLocation = Annotated[Path | str, BeforeValidator(_input_location)]
+OutputPath = Annotated[Path | str, BeforeValidator(lambda value: location(value, Path.cwd()))]

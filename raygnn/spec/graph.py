@@ -7,6 +7,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from raygnn.spec.fields import (
     Count,
     CountOrAuto,
+    InputLocation,
     InputPath,
     KeyProblem,
     Listed,
@@ -139,11 +140,11 @@ class Graph(Section):
     pyg: PygDataset | None = None
     arrays: InputPath | None = None
     synthetic: Synthetic | None = None
-    store: InputPath | None = None
+    store: InputLocation | None = None
     undirected: bool = False
     split: Split | None = None
     partitions: CountOrAuto = "auto"
-    cache_dir: InputPath | None = None
+    cache_dir: InputLocation | None = None
 
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Self:

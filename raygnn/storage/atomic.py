@@ -1,6 +1,5 @@
 """Writes that a crash cannot leave half done."""
 
-import json
 import os
 import shutil
 import uuid
@@ -9,26 +8,32 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from raygnn.storage import records
 from raygnn.storage.locks import try_lock
 
 
-def write_text(path: Path, text: str) -> None:
+def write_bytes(path: Path, data: bytes) -> None:
     draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(text, encoding="utf-8")
-    _flush(draft)
-    draft.replace(path)
+    try:
+        draft.write_bytes(data)
+        _flush(draft)
+        draft.replace(path)
+    except OSError as error:
+        draft.unlink(missing_ok=True)
+        raise OSError(error.errno, error.strerror, str(path)) from None
+    _flush(path.parent)
 
 
 def write_json(path: Path, value: Any) -> None:
-    write_text(path, json.dumps(value, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+    write_bytes(path, records.encode(value))
 
 
-@contextmanager
-def new_folder(path: Path) -> Iterator[Path]:
-    """Yield a draft folder that becomes `path` if the block succeeds."""
-    with draft_in(path.parent) as draft:
-        yield draft
-        publish(draft, path, replace=True)
+def make_folder(path: Path) -> None:
+    """Create `path` and its parents so that they outlast a power cut."""
+    if not path.is_dir():
+        make_folder(path.parent)
+        path.mkdir(exist_ok=True)
+        _flush(path.parent)
 
 
 @contextmanager

@@ -59,6 +59,8 @@ class LocalCopy:
                     self._file.write(block)
             self._file.flush()
         except OSError as error:
+            if "://" in str(error.filename):  # The bucket failed, not this disk.
+                raise
             raise RunError(
                 f"Could not copy {format_size(sum(sizes.values()))} of the store to "
                 f"{folder} on {os.uname().nodename}: {error.strerror}. Make room "

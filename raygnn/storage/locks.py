@@ -4,9 +4,21 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Protocol
+
+
+class Hold(Protocol):
+    """The right to be a folder's one writer."""
+
+    lost: bool
+
+    def confirm(self) -> None:
+        """Bring `lost` up to date, or raise `OSError` if there is no telling."""
+
+    def release(self) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -30,6 +42,29 @@ def try_lock(path: Path) -> Lock | None:
         os.close(descriptor)
         return None if isinstance(error, BlockingIOError) else Lock(None)
     return Lock(descriptor)
+
+
+class FolderLock:
+    """A hold on a local folder. It is lost only if the folder is deleted or moved."""
+
+    def __init__(self, path: Path, lock: Lock) -> None:
+        self.lost = False
+        self._path, self._lock = path, lock
+
+    @classmethod
+    def try_at(cls, path: Path) -> "FolderLock | None":
+        lock = try_lock(path)
+        return None if lock is None else cls(path, lock)
+
+    def confirm(self) -> None:
+        if self._lock.descriptor is not None:
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(self._lock.descriptor), self._path.stat()):
+                    return
+            self.lost = True
+
+    def release(self) -> None:
+        self._lock.release()
 
 
 @contextmanager

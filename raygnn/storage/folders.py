@@ -1,0 +1,157 @@
+"""A folder of files, on a local disk or in a bucket. Names are relative to it, with `/` between their parts."""
+
+import os
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from raygnn.spec.errors import InputError
+from raygnn.spec.units import MB
+from raygnn.storage import atomic
+from raygnn.storage.locks import FolderLock, Hold
+
+Location = Path | str
+"""A `str` is an `s3://` or `gs://` URI without a trailing slash."""
+
+BLOCK_BYTES = 16 * MB
+UNFINISHED = ".raygnn-unfinished"
+"""In a bucket, this marks the files beside it as those of an upload that has not ended."""
+
+
+def open_folder(location: Location) -> "Folder":
+    """This does no I/O, and the folder need not exist."""
+    if isinstance(location, Path):
+        return LocalFolder(location)
+    from raygnn.storage.buckets import BucketFolder
+
+    return BucketFolder(location)
+
+
+class Folder(ABC):
+    """A missing file raises `FileNotFoundError`, and any other failure another `OSError`."""
+
+    location: Location
+
+    def __str__(self) -> str:
+        return str(self.location)
+
+    def __truediv__(self, name: str) -> "Folder":
+        here = self.location
+        return open_folder(here / name if isinstance(here, Path) else f"{here}/{name}")
+
+    def read(self, name: str) -> bytes:
+        return b"".join(self.blocks(name, BLOCK_BYTES))
+
+    def blocks(self, name: str, block_bytes: int) -> Iterator[bytes]:
+        with self.open(name) as file:
+            while block := file.read(block_bytes):
+                yield block
+
+    @contextmanager
+    def rewritten(self) -> Iterator[Path]:
+        """Yield a local draft, whose files replace this folder's if the block succeeds."""
+        with atomic.draft_in(self.drafts) as draft:
+            yield draft
+            self.publish(draft)
+
+    @property
+    @abstractmethod
+    def drafts(self) -> Path:
+        """The local folder in which to prepare what will be published here."""
+
+    @abstractmethod
+    def first_contact(self, key: str = "") -> AbstractContextManager[None]:
+        """Within the block, a place that cannot be used is the user's mistake: an `InputError` that blames `key`."""
+
+    @abstractmethod
+    def open(self, name: str) -> AbstractContextManager[BinaryIO]:
+        """Open a file for reading and seeking."""
+
+    @abstractmethod
+    def fetched(self, names: Iterable[str]) -> AbstractContextManager[Path]:
+        """Yield a local folder that has these files until the block ends."""
+
+    @abstractmethod
+    def names(self) -> list[str]:
+        """List the files and folders directly inside, in order. A missing folder has none."""
+
+    @abstractmethod
+    def sizes(self) -> dict[str, int]:
+        """List the files at every depth."""
+
+    @abstractmethod
+    def write(self, name: str, data: bytes) -> None:
+        """Readers see the old file or the whole new one."""
+
+    @abstractmethod
+    def delete(self, name: str) -> None:
+        """Remove a file or a whole folder, if it is there."""
+
+    @abstractmethod
+    def publish(self, draft: Path, last: str | None = None) -> None:
+        """Replace all files with the draft's. The file `last` is there only while the others are whole."""
+
+    @abstractmethod
+    def try_hold(self, say: Callable[[str], None]) -> Hold | None:
+        """Create the folder if need be and become its one writer, or return None if it has a live one."""
+
+
+@dataclass(frozen=True)
+class LocalFolder(Folder):
+    location: Path
+
+    @property
+    def drafts(self) -> Path:
+        return self.location.parent
+
+    @contextmanager
+    def first_contact(self, key: str = "") -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            problem = f"{error.filename or self} cannot be used: {error.strerror}. Check the path, its rights and room"
+            raise InputError(f"{key}: {problem}" if key else problem) from None
+
+    def open(self, name: str) -> BinaryIO:
+        try:
+            return (self.location / name).open("rb")
+        except NotADirectoryError as error:
+            raise FileNotFoundError(error.errno, error.strerror, error.filename) from None
+
+    @contextmanager
+    def fetched(self, names: Iterable[str]) -> Iterator[Path]:
+        yield self.location
+
+    def names(self) -> list[str]:
+        return sorted(entry.name for entry in self.location.iterdir()) if self.location.is_dir() else []
+
+    def sizes(self) -> dict[str, int]:
+        sizes = {}
+        for parent, _, names in os.walk(self.location, followlinks=True):
+            for path in (Path(parent, name) for name in names):
+                with suppress(FileNotFoundError):
+                    sizes[str(path.relative_to(self.location))] = path.stat().st_size
+        return sizes
+
+    def write(self, name: str, data: bytes) -> None:
+        path = self.location / name
+        atomic.make_folder(path.parent)
+        atomic.write_bytes(path, data)
+
+    def delete(self, name: str) -> None:
+        path = self.location / name
+        if path.is_dir() and not path.is_symlink():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+
+    def publish(self, draft: Path, last: str | None = None) -> None:
+        atomic.publish(draft, self.location, replace=True)
+
+    def try_hold(self, say: Callable[[str], None]) -> Hold | None:
+        atomic.make_folder(self.location)
+        return FolderLock.try_at(self.location)
