@@ -40,6 +40,7 @@ def raygnn(tmp_path, monkeypatch):
         ("job.yaml resources.device=cuda", "there is no GPU"),
         ("job.yaml resources.memory_per_node=300MB", "It would fit with resources.memory_per_node="),
         ("job.yaml output=edges.csv/run", "is not a folder"),
+        ("job.yaml output=hdfs://host/run", "or an s3:// or gs:// URI"),
         ("job.yaml output=.", "is not a run folder"),
     ],
 )

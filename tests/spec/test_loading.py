@@ -57,6 +57,15 @@ def test_inputs_are_relative_to_the_file_and_values_come_from_the_environment(tm
     )
 
 
+@pytest.mark.parametrize(
+    ("given", "held"), [("s3://b/a run/", "s3://b/a run"), ("gs://b", "gs://b"), ("/a", Path("/a"))]
+)
+def test_stores_and_outputs_may_be_uris(given, held):
+    spec = load_spec({"graph": {"store": given, "cache_dir": given}, "output": given})
+    for each in (spec, load_spec(spec), load_spec(spec.to_dict())):
+        assert each.output == each.graph.store == each.graph.cache_dir == held
+
+
 def test_sizes():
     assert parse_size("10240MB") == parse_size("10GB") == parse_size("10 GiB") == parse_size(10 * GB) == 10 * GB
     assert (parse_size("1.5g"), parse_size(0), parse_budget("25%", 8 * GB)) == (1.5 * GB, 0, 2 * GB)
@@ -88,7 +97,12 @@ def test_sizes():
         (GRAPH + "resources: {memory_per_node: 120%}", "at most 100%"),
         (GRAPH + "resources: {feature_cache: lots}", "is not a size"),
         (GRAPH + "  split: {train: 0.8, test: 0.3}", "add up to 1.1"),
-        (GRAPH + "output: s3://bucket/run", "is a URI"),
+        (GRAPH + "output: ftp://host/run", "line 3: output: ftp://host/run is not a place that raygnn can use"),
+        (GRAPH + "output: s3://", "Write s3://BUCKET/PREFIX"),
+        (GRAPH + "output: gs://bucket/a//b", "Write gs://BUCKET/PREFIX"),
+        (GRAPH + "output: s3:/bucket/run", "has lost a slash"),
+        (GRAPH + "output: s3://key:secret@bucket/run", "may not hold credentials"),
+        ("graph: {arrays: 's3://bucket/arrays'}", "graph.arrays: s3://bucket/arrays is a URI"),
         (GRAPH + "output: ${NO_SUCH_NAME}", "line 3: output: the environment variable NO_SUCH_NAME is not set"),
         (GRAPH + "seed: 1\nseed: 2", "line 4: seed is also set on line 3"),
         (GRAPH + "version: 2\nnovelty: 1", "Upgrade raygnn"),

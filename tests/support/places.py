@@ -1,0 +1,64 @@
+"""Fixtures for tests that hold both on a local disk and in a bucket, and ways to make either fail."""
+
+import subprocess
+import sys
+import time
+import uuid
+
+import pytest
+
+from raygnn.storage import lease
+from raygnn.storage.folders import open_folder
+from tests.support.s3 import S3Server
+
+
+@pytest.fixture(scope="session")
+def s3_server():
+    with S3Server() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    """A folder that does not exist yet, where leases run five times as fast as usual."""
+    for name, value in s3_server.settings.items():
+        monkeypatch.setenv(name, value)
+    for name in ("RENEW_S", "EXPIRY_S", "SETTLE_S"):
+        monkeypatch.setattr(lease, name, getattr(lease, name) / 5)
+    return open_folder(f"{s3_server.uri}/{uuid.uuid4().hex}/a place")
+
+
+@pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.slow)])
+def place(request, tmp_path):
+    return request.getfixturevalue("bucket") if request.param == "s3" else open_folder(tmp_path / "a place")
+
+
+def contents(folder):
+    return {name: folder.read(name) for name in folder.sizes()}
+
+
+def eventually(condition, timeout_s=30):
+    deadline = time.monotonic() + timeout_s
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+def child(code, folder, **options):
+    """Start Python on `code`, which finds the same place as `folder`."""
+    start = (
+        "import os, signal, sys; from pathlib import PosixPath; from raygnn.storage.folders import open_folder\n"
+        f"folder = open_folder({folder.location!r})\n"
+    )
+    return subprocess.Popen([sys.executable, "-c", start + code], text=True, **options)
+
+
+def on_small_disk(code, path):
+    """Run `code` where `path`, which it finds as `sys.argv[1]`, is a disk of 256KB. Return what it prints."""
+    script = 'mount -t tmpfs -o size=256k tmpfs "$0" && exec "$@"'
+    mounted = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, path]
+    try:
+        subprocess.run([*mounted, "true"], check=True, capture_output=True, timeout=30)
+    except (OSError, subprocess.CalledProcessError):
+        pytest.skip("this user may not mount a tmpfs")
+    return subprocess.check_output([*mounted, sys.executable, "-c", code, path], text=True, timeout=60)

@@ -1,0 +1,56 @@
+"""An S3 server on the loopback interface."""
+
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+
+
+def unused_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def s3_settings(port):
+    """The environment in which a client talks to this port and to nothing else."""
+    return {
+        **dict.fromkeys(("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"), f"http://127.0.0.1:{port}"),
+        "AWS_ACCESS_KEY_ID": "tests",
+        "AWS_SECRET_ACCESS_KEY": "tests",
+        "AWS_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+    }
+
+
+class S3Server:
+    """moto, with one empty bucket at `uri`. Clients need `settings` in their environment."""
+
+    uri = "s3://bucket"
+
+    def __enter__(self):
+        port = unused_port()
+        self.settings = s3_settings(port)
+        command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
+        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        try:
+            self._create_bucket(port)
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *error):
+        self.process.kill()
+        self.process.wait(30)
+
+    def _create_bucket(self, port):
+        request = urllib.request.Request(f"http://127.0.0.1:{port}/bucket", method="PUT")
+        deadline = time.monotonic() + 60
+        while True:
+            try:
+                return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=30).close()
+            except OSError as error:
+                assert self.process.poll() is None, "moto has ended. Is it installed? Run make install"
+                assert time.monotonic() < deadline, f"moto did not answer: {error}"
+                time.sleep(0.1)
