@@ -83,7 +83,8 @@ class StoreRequest:
             return
         # A bucket has no rename, so uploaders take turns.
         deadline = time.monotonic() + _UPLOAD_PATIENCE_S
-        hold = folder.try_hold(say)
+        with folder.first_contact():
+            hold = folder.try_hold(say)
         if hold is None:
             say(f"Waiting for another process that is uploading to {folder}")
         while hold is None:
