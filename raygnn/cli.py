@@ -10,7 +10,9 @@ from typing import Annotated
 import typer
 
 import raygnn
-from raygnn.spec.errors import InputError, RunError
+from raygnn.spec.errors import InputError, Interrupted, RunError
+
+_RESUMABLE = 75
 
 app = typer.Typer(
     help="Train graph neural networks on Ray.",
@@ -43,7 +45,7 @@ def _options(
 def run(
     job: JobFile,
     overrides: Overrides = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a finished run at the job's output.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a run that cannot be resumed.")] = False,
 ) -> None:
     """Train a model, and write its metrics, weights and predictions to a run folder."""
     with _exit_status():
@@ -101,10 +103,11 @@ def _exit_status() -> Iterator[None]:
         yield
     except (InputError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        raise typer.Exit(2 if isinstance(error, InputError) else 1) from None
-    except KeyboardInterrupt:
+        resumable = isinstance(error, RunError) and error.resumable
+        raise typer.Exit(2 if isinstance(error, InputError) else _RESUMABLE if resumable else 1) from None
+    except KeyboardInterrupt as interrupt:
         print("Interrupted.", file=sys.stderr)
-        raise typer.Exit(1) from None
+        raise typer.Exit(_RESUMABLE if isinstance(interrupt, Interrupted) else 1) from None
 
 
 def main() -> None:

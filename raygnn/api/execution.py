@@ -1,16 +1,24 @@
 """One call of `train`: get the store, the cluster and the actors, run the job, and record the result."""
 
+import signal
+import sys
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raygnn.api import records
 from raygnn.api.jobs import Job
 from raygnn.runs.events import EventLog
-from raygnn.runs.folder import EVENTS, PREDICTIONS, RunFolder, check_output, new_run_path, read_result
+from raygnn.runs.folder import RunFolder, check_output, new_run_path, read_result
+from raygnn.runs.history import History
+from raygnn.runs.logbook import Logbook
 from raygnn.runs.progress import describe_metrics
+from raygnn.runs.saver import Saver
+from raygnn.sampling.schedule import Schedule
+from raygnn.spec.errors import GaveUp, Interrupted, RunError
+from raygnn.storage.folders import Location
 
 if TYPE_CHECKING:
     from raygnn.api.staffing import Staffing
@@ -24,66 +32,105 @@ class Execution:
         check_output(output, "output")
         self._request = job.store_request()
         self._fingerprints = self._request.fingerprint, job.user_model.fingerprint() if job.user_model else None
-        self._folder = RunFolder(
-            output, records.identity(self._spec.to_dict(), *self._fingerprints), overwrite=overwrite
-        )
+        identity = records.identity(records.filled_in(self._spec), *self._fingerprints)
+        self._folder = RunFolder(output, identity, overwrite=overwrite, events=events)
 
-    def run(self) -> Path:
-        if self._folder.is_done():
-            self._events.say("This job has already finished here. Pass --overwrite to run it again.")
-        else:
-            self._start_and_train()
-        result = read_result(self._folder.path)
-        self._events.say(f"Best epoch {result['best_epoch']}: {describe_metrics(result['metrics'])}")
-        self._events.say(f"Results are in {self._folder.path}")
-        return self._folder.path
+    def run(self) -> Location:
+        with _unwinding_on_sigterm(), self._marking_resumable(), self._folder as folder:
+            if folder.finished:
+                self._events.say("This job has already finished here. Pass --overwrite to run it again.")
+            else:
+                self._start_and_train()
+            result = read_result(folder.location)
+            self._events.say(f"Best epoch {result['best_epoch']}: {describe_metrics(result['metrics'])}")
+            self._events.say(f"Results are in {folder.location}")
+        return folder.location
 
     def _start_and_train(self) -> None:
         from raygnn.api.staffing import Staffing
 
-        with Staffing(self._job, self._request, self._events) as staffing:
+        spec, folder, events = self._spec, self._folder, self._events
+        with Staffing(self._job, self._request, folder.resumes, events) as staffing:
             staffing.reserve()
-            resolved = records.resolved_spec(self._job, staffing.store, staffing.crew.layout, self._folder.path)
-            with self._folder.claim(resolved, records.identity(resolved, *self._fingerprints)):
-                self._events.write_to(self._folder.path / EVENTS)
-                manifest = staffing.manifest
-                graph = {"nodes": manifest.nodes, "edges": manifest.edges, "partitions": manifest.partitions}
-                result: dict[str, Any] = {
-                    "graph": {**graph, "store": str(staffing.store)},
-                    "metrics": {},
-                    "epochs": [],
-                }
-                with self._recording(result):
-                    self._train(staffing, result)
+            layout, manifest = staffing.crew.layout, staffing.manifest
+            resolved = records.resolved_spec(self._job, staffing.store, layout, folder.location)
+            folder.claim(resolved, records.identity(resolved, *self._fingerprints))
+            saver = Saver(folder.checkpoints(spec.checkpoints.keep), spec.checkpoints, events, folder.checkpoint)
+            history = saver.latest.history if saver.latest else History()
+            if saver.latest is not None:
+                events.emit("resumed", step=history.steps)
+                events.say(f"Resuming after step {history.steps}")
+            schedule = Schedule.of(spec, manifest, layout.shards)
+            logbook = Logbook(history, schedule, spec.training.patience, spec.task.predict, events)
+            graph = {"nodes": manifest.nodes, "edges": manifest.edges, "partitions": manifest.partitions}
 
-    def _train(self, staffing: "Staffing", result: dict[str, Any]) -> None:
+            def outcome() -> dict[str, Any]:
+                return {
+                    "graph": {**graph, "store": str(staffing.store)},
+                    "metrics": logbook.metrics if logbook.has_predicted() else {},
+                    "epochs": logbook.history.epochs,
+                    "best_epoch": logbook.history.best_epoch,
+                    "memory": staffing.crew.memory(),
+                }
+
+            with self._recording(outcome, saver):
+                self._train(staffing, logbook, saver)
+
+    def _train(self, staffing: "Staffing", logbook: Logbook, saver: Saver) -> None:
         from raygnn.runtime.controller import Controller
 
-        setup = staffing.start(self._folder.path / PREDICTIONS)
-        controller = Controller(staffing.crew, setup.schedule, self._events)
-        result["epochs"] = controller.epochs
-        result["best_epoch"] = controller.fit(self._spec.training.patience)
-        self._folder.write_model(
-            staffing.crew.best_weights(), records.model_settings(setup.recipe, setup.manifest, self._spec)
+        staffing.start(self._folder.location)
+        setup = staffing.crew.roles.setup
+        settings = records.model_settings(setup.recipe, setup.manifest, self._spec)
+        controller = Controller(
+            staffing.crew, staffing.look_around, self._folder, logbook, saver, settings, self._events
         )
-        result["metrics"] = controller.evaluate(self._spec.task.predict)
-        result["memory"] = staffing.crew.memory()
-        staffing.record_working_memory()
+        controller.run()
+        staffing.record_working_memory(controller.generation)
 
     @contextmanager
-    def _recording(self, result: dict[str, Any]) -> Iterator[None]:
+    def _recording(self, outcome: Callable[[], dict[str, Any]], saver: Saver) -> Iterator[None]:
         def record(status: str, **more: Any) -> None:
-            self._folder.write_result(status, **result, **more, wall_s=time.monotonic() - self._started)
+            self._folder.write_result(status, **outcome(), **more, wall_s=time.monotonic() - self._started)
             self._events.emit("run_ended", status=status, **more)
 
         try:
             yield
-        except Exception as error:
-            with suppress(OSError):
-                record("failed", error=str(error))
-            raise
-        except BaseException:
-            with suppress(OSError):
-                record("interrupted")
+        except BaseException as error:
+            if saver.written.steps and (isinstance(error, GaveUp | OSError) or not isinstance(error, Exception)):
+                how = "Run the same job again" if self._spec.output else f"Add output={self._folder.location}"
+                self._events.say(f"Step {saver.written.steps} is saved. {how} to resume.")
+            with suppress(OSError, RunError):
+                record("failed", error=str(error)) if isinstance(error, Exception) else record("interrupted")
             raise
         record("succeeded")
+
+    @contextmanager
+    def _marking_resumable(self) -> Iterator[None]:
+        """Without an `output`, the same job would start in a new folder."""
+        resumable = self._spec.output is not None
+        try:
+            yield
+        except KeyboardInterrupt as interrupt:
+            raise (Interrupted() if resumable else interrupt) from None
+        except (GaveUp, OSError) as error:
+            ending = (
+                error if isinstance(error, GaveUp) else GaveUp(f"Could not go on in {self._folder.location}: {error}")
+            )
+            ending.resumable = resumable
+            raise ending from None
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """By default SIGTERM would end the process before it could save."""
+    unhandled = (
+        threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    )
+    if unhandled:
+        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        if unhandled:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -12,8 +12,10 @@ from raygnn.planning.spreading import Request, spread
 from raygnn.runtime import cluster, survey
 from raygnn.runtime.calls import Deadline, answers
 from raygnn.runtime.gate import GateSettings
-from raygnn.runtime.launcher import Launch, Occupant, Seat, Site
+from raygnn.runtime.launcher import Occupant, Seat
 from raygnn.runtime.reservations import when_possible
+from raygnn.runtime.sites import SiteRequest
+from raygnn.runtime.staggered import StaggeredStart
 from raygnn.spec.errors import InputError, suggest
 from raygnn.spec.units import GB, parse_budget, parse_size
 
@@ -55,7 +57,7 @@ class ActorSpec:
 class ActorGroup:
     """Launched actors. Leaving its `with` block ends them and frees what they reserved."""
 
-    def __init__(self, launched: Launch, names: list[str], stack: ExitStack) -> None:
+    def __init__(self, launched: StaggeredStart, names: list[str], stack: ExitStack) -> None:
         self._launch, self._names, self._stack = launched, names, stack
         _open_groups.add(self)
 
@@ -66,7 +68,7 @@ class ActorGroup:
 
     def replace(self, index: int) -> Any:
         """End an actor if it is alive, start another like it when its node has room, and return its handle."""
-        return self._launch.replace(self._names[index], lambda name, ready: None)
+        return self._launch.replace(self._names[index])
 
     def close(self) -> None:
         _open_groups.discard(self)
@@ -109,23 +111,25 @@ def launch(
         Deadline(start_timeout_s, "start_timeout_s"),
     )
 
-    def attempt() -> Launch:
+    launched = StaggeredStart(f"launch-{uuid.uuid4().hex[:6]}", starting, print)
+
+    def reserve() -> None:
         seats, sites = [], {}
         for share in spread([request for request, _ in members], survey.survey_cluster(None, starting, print), budget):
             node, entrants = share.node, [request.entrant for request in share.requests]
-            seats += [Seat(r.entrant, node.id, r.entrant.name, {"CPU": r.cpus, "GPU": r.gpus}) for r in share.requests]
+            for each in share.requests:
+                resources = {"CPU": each.cpus, "GPU": each.gpus, "memory": each.entrant.footprint.steady}
+                seats.append(Seat(each.entrant, node.id, each.entrant.name, resources))
             gate = GateSettings(node.name, share.budget - GATE, None, waiting)
-            sites[node.id] = Site(gate, headroom(entrants, gate.start_budget))
-        return Launch(f"launch-{uuid.uuid4().hex[:6]}", seats, sites, starting, print)
+            sites[node.id] = SiteRequest(gate, headroom(entrants, gate.start_budget))
+        launched.reserve(seats, sites)
 
     with ExitStack() as stack:
         stack.enter_context(cluster.connected(cluster.existing_cluster(), print))
-        launched = when_possible(attempt, waiting, print)
         stack.callback(launched.close)
-        launched.open_gates()
-        for request, occupant in sorted(members, key=lambda member: member[0].entrant.footprint.priority):
-            launched.seat(request.entrant.name, occupant)
-        launched.wait_until_ready(lambda name, ready: None)
+        when_possible(reserve, waiting, print)
+        by_urgency = sorted(members, key=lambda member: member[0].entrant.urgency)
+        launched.start({request.entrant.name: occupant for request, occupant in by_urgency})
         if then is not None:
             calls = {name: getattr(actor, then).remote() for name, actor in launched.actors.items()}
             answers(calls, f"return from {then}", Deadline(rendezvous_timeout_s, "rendezvous_timeout_s"))

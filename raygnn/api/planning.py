@@ -1,7 +1,6 @@
 """`raygnn.plan`, and the planning that `raygnn.train` shares with it."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import raygnn
@@ -19,6 +18,7 @@ from raygnn.spec.loading import load_section
 from raygnn.spec.sizing import GraphSize, NodeGroup
 from raygnn.spec.units import parse_size
 from raygnn.storage import fingerprints
+from raygnn.storage.folders import Location
 from raygnn.storage.places import cache_folder
 
 _RAYS_SHARE = 0.3  # of a node's memory, which Ray by default sets aside for its object store
@@ -116,7 +116,7 @@ class Planning:
         )
 
 
-def sampling_from(store: Path, manifest: Manifest) -> WorkloadOf:
+def sampling_from(store: Location, manifest: Manifest) -> WorkloadOf:
     known: dict[tuple[int, int], Workload] = {}
 
     def workload_of(spec: JobSpec, shards: int) -> Workload:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from raygnn.api.jobs import Job
@@ -10,25 +9,26 @@ from raygnn.graph.manifest import Manifest
 from raygnn.learning.recipe import Recipe
 from raygnn.planning.plan import Layout
 from raygnn.spec.job import JobSpec
+from raygnn.storage.folders import Location
 
 
-def resolved_spec(job: Job, store: Path, layout: Layout, output: Path) -> dict[str, Any]:
+def resolved_spec(job: Job, store: Location, layout: Layout, output: Location) -> dict[str, Any]:
     """Fill in all that decides the result. What is chosen node by node stays `auto`."""
-    spec, values = job.spec, job.spec.to_dict()
+    values = filled_in(job.spec)
     if job.data is not None:
         values["graph"] = {"store": str(store)}
     values["graph"]["partitions"] = layout.partitions
-    values["model"]["layers"] = spec.num_layers
-    values["training"] |= {
-        "num_neighbors": list(spec.num_neighbors),
-        "eval_num_neighbors": list(spec.eval_num_neighbors),
-        "shards": layout.shards,
-    }
-    values["resources"]["trainers"] = values["resources"]["trainers"] or {
-        "min": layout.trainers,
-        "max": layout.trainers,
-    }
+    values["training"]["shards"] = layout.shards
+    values["resources"]["trainers"] = values["resources"]["trainers"] or {"min": 1, "max": layout.shards}
     return values | {"output": str(output)}
+
+
+def filled_in(spec: JobSpec) -> dict[str, Any]:
+    """The spec with the defaults that need no cluster."""
+    values = spec.to_dict()
+    values["model"]["layers"] = spec.num_layers
+    values["training"] |= {"num_neighbors": spec.num_neighbors, "eval_num_neighbors": spec.eval_num_neighbors}
+    return values
 
 
 def identity(values: Mapping[str, Any], graph: str, model: str | None) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def identity(values: Mapping[str, Any], graph: str, model: str | None) -> dict[s
     keys["graph.partitions"] = values["graph"]["partitions"]
     for section in ("task", "model", "training"):
         keys |= {f"{section}.{key}": value for key, value in values[section].items()}
-    return keys | {f"resources.{key}": values["resources"][key] for key in ("trainers", "device")}
+    return keys
 
 
 def model_settings(recipe: Recipe, manifest: Manifest, spec: JobSpec) -> dict[str, Any]:

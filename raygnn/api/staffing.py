@@ -2,42 +2,59 @@
 
 import functools
 import uuid
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import Self
+from typing import Any, Self, TypeVar
 
 from raygnn.api.jobs import Job
 from raygnn.api.planning import Planning, sampling_from
 from raygnn.graph.manifest import Dimensions
 from raygnn.graph.store import describe
 from raygnn.planning.estimates import Estimates, Measured
-from raygnn.planning.nodes import Node
+from raygnn.planning.nodes import Node, NotYet
 from raygnn.planning.plan import Layout
+from raygnn.planning.roster import Member
+from raygnn.planning.team import check_shards, lacking_trainers
 from raygnn.runs.events import EventLog
 from raygnn.runtime import cluster, survey
-from raygnn.runtime.calls import Deadlines
+from raygnn.runtime.calls import Deadlines, answer
 from raygnn.runtime.crew import Crew
+from raygnn.runtime.demand import Demand, Want, can_grow
 from raygnn.runtime.gate import StartDoesNotFit
+from raygnn.runtime.generation import Generation
 from raygnn.runtime.managed import Ready
+from raygnn.runtime.recruiter import Recruiter
 from raygnn.runtime.reservations import when_possible
+from raygnn.runtime.roles import Roles
 from raygnn.sampling.schedule import Schedule
 from raygnn.sources.stores import StoreRequest
-from raygnn.spec.errors import InputError, counted
+from raygnn.spec.errors import Fault, InputError, counted
 from raygnn.spec.units import MB, format_size
+from raygnn.storage.folders import Location
 from raygnn.training.messages import TrainerFacts, TrainerSetup
 
+_Result = TypeVar("_Result")
 # Up to this size, Ray moves an object store that /dev/shm cannot hold to disk. Above it, Ray refuses to start.
 _LEAST_OBJECT_STORE, _MOST_OBJECT_STORE = 256 * MB, 9000 * MB
 _OBJECT_STORE_MARGIN = 4
+_START_PERIOD_S = 0.5
 
 
 class Staffing:
-    def __init__(self, job: Job, request: StoreRequest, events: EventLog) -> None:
+    def __init__(self, job: Job, request: StoreRequest, resumes: Mapping[str, Any] | None, events: EventLog) -> None:
+        """A run that `resumes` keeps the shards and partitions that it recorded."""
         self._job, self._spec, self._request, self._events = job, job.spec, request, events
         self._planning, self._deadlines = Planning(job), Deadlines.of(job.spec.resources)
         self._planner = self._planning.planner
+        if resumes is not None:
+            check_shards(job.spec, resumes["training.shards"])
+            self._planner = replace(self._planner, shards=resumes["training.shards"])
+            request.partitions = resumes["graph.partitions"]
         self._stack, self._say_once = ExitStack(), functools.cache(events.say)
+        self._name = f"{self._spec.name}-{uuid.uuid4().hex[:6]}"
+        self._demand: Demand | None = None
+        self._can_grow = False
         self._facts: list[tuple[Ready, TrainerFacts]] = []
 
     def __enter__(self) -> Self:
@@ -49,14 +66,19 @@ class Staffing:
     def reserve(self) -> None:
         """On a machine with no cluster, bad data and a job that cannot fit are found before Ray starts."""
         address, say = cluster.existing_cluster(), self._events.say
-        if address is not None:
-            self._stack.enter_context(cluster.connected(address, say))
-        nodes = self._survey() if address else survey.survey_this_machine(self._spec.resources.local_dir)
-        self._planner.check_team(nodes)
+        if address is None:
+            nodes = survey.survey_this_machine(self._spec.resources.local_dir)
+            self._planner.check_team(nodes)
+        else:
+            self._connect(address)
+            self._demand, self._can_grow = Demand(self._name, self._spec.resources.placement), can_grow()
+            self._stack.callback(self._demand.withdraw)
+            nodes = self._when_possible(self._with_team)
 
         def choose_partitions(graph: Dimensions) -> int:
             partitions = self._request.partitions or self._planner.partitions(nodes, graph)
-            self._planner.check_structure(nodes, graph, partitions)
+            if not self._can_grow:
+                self._planner.check_structure(nodes, graph, partitions)
             return partitions
 
         self.store, self.manifest = self._request.obtain(choose_partitions, say)
@@ -65,12 +87,10 @@ class Staffing:
         self._workload_of = sampling_from(self.store, self.manifest)
         if address is None:
             object_store = max(_LEAST_OBJECT_STORE, _OBJECT_STORE_MARGIN * self._layout(nodes).nodes[0].object_store)
-            self._stack.enter_context(
-                cluster.connected(None, say, min(object_store, nodes[0].memory // 3, _MOST_OBJECT_STORE))
-            )
+            self._connect(None, min(object_store, nodes[0].memory // 3, _MOST_OBJECT_STORE))
         self._reserve_crew()
 
-    def start(self, predictions: Path) -> TrainerSetup:
+    def start(self, output: Location) -> None:
         """Start the crew. If its trainers turn out to need more than was planned, plan and start once more."""
         training, shards = self._spec.training, self.crew.layout.shards
         setup = TrainerSetup(
@@ -84,7 +104,7 @@ class Staffing:
         )
         for last_try in (False, True):
             try:
-                self._start_crew(setup, predictions)
+                self._start_crew(setup, output)
                 break
             except StartDoesNotFit as error:
                 self._events.say(f"{error}. Planning again with what was measured.")
@@ -96,17 +116,44 @@ class Staffing:
                 if last_try:
                     raise InputError(f"{error}. Raise resources.memory_per_node, or lower resources.trainers") from None
         self._check_trainers()
-        self.crew.join(setup)
-        return setup
 
-    def record_working_memory(self) -> None:
-        growths = [growth for growth in self.crew.tell_trainers("growth") if growth is not None]
+    def look_around(self) -> str | None:
+        """Follow the cluster. Return what keeps the job from getting its minimum, if anything."""
+        self._recruiter.tend()
+        return self._recruiter.obstacle
+
+    def record_working_memory(self, generation: Generation) -> None:
+        growths = []
+        with suppress(Fault):
+            growths = [growth for growth in generation.tell(generation.cast.trainers, "growth") if growth is not None]
         estimates = self._estimates()
         if growths and estimates.measured is not None:
             self._record(replace(estimates.measured, growth=max(growths), estimated_growth=estimates.trainer_working))
 
-    def _survey(self) -> list[Node]:
-        return survey.survey_cluster(self._spec.resources.local_dir, self._deadlines.starting, self._say_once)
+    def _connect(self, address: str | None, object_store: int | None = None) -> None:
+        self._stack.enter_context(cluster.connected(address, self._events.say, object_store))
+        self._scout = survey.Scout(self._spec.resources.local_dir, self._deadlines.starting, self._say_once)
+
+    def _with_team(self, nodes: list[Node]) -> list[Node]:
+        self._planner.check_team(nodes)
+        return nodes
+
+    def _when_possible(self, attempt: Callable[[list[Node]], _Result]) -> _Result:
+        """While the job waits, an autoscaler is told what for. With one, a cluster that is too small is no error."""
+
+        def asking() -> _Result:
+            nodes = self._scout.survey()
+            try:
+                return attempt(nodes)
+            except (NotYet, InputError) as need:
+                if isinstance(need, InputError) and not self._can_grow:
+                    raise
+                if self._demand is not None:
+                    trainers, gpus = lacking_trainers(self._spec, nodes)
+                    self._demand.ask([Want("trainer", gpus)] * trainers, self._scout.alive.keys())
+                raise (need if isinstance(need, NotYet) else NotYet(f"more nodes ({need})")) from None
+
+        return when_possible(asking, self._deadlines.waiting, self._events.say)
 
     def _layout(self, nodes: list[Node]) -> Layout:
         layout = self._planner.layout(nodes, self._workload_of)
@@ -115,19 +162,27 @@ class Staffing:
         return layout
 
     def _reserve_crew(self) -> None:
-        def attempt() -> Crew:
+        def attempt(nodes: list[Node]) -> Crew:
             name = f"{self._spec.name}-{uuid.uuid4().hex[:6]}"
-            return Crew(name, self._layout(self._survey()), self._spec.resources, self._events)
+            return Crew(name, self._layout(nodes), self._spec.resources, self._events)
 
-        self.crew = when_possible(attempt, self._deadlines.waiting, self._events.say)
+        self.crew = self._when_possible(attempt)
         self._stack.callback(self.crew.close)
-        layout = self.crew.layout
-        self._events.emit("planned", shards=layout.shards, nodes=[node.to_dict() for node in layout.nodes])
-        for note in (f"Starting {layout.summary()}", *layout.notes):
+        for note in (f"Starting {self.crew.layout.summary()}", *self.crew.layout.notes):
             self._events.say(note)
 
-    def _start_crew(self, setup: TrainerSetup, predictions: Path) -> None:
-        planned, self._facts = self._estimates(), []
+    def _start_crew(self, setup: TrainerSetup, output: Location) -> None:
+        """The heavy phase: nodes proceed on their own, and no actor waits for a peer in lock-step."""
+        crew, resources, planned, self._facts = self.crew, self._spec.resources, self._estimates(), []
+        device = resources.device if crew.layout.device else "cpu"
+        crew.roles = Roles(setup, self.store, output, resources, device, self._scout.here)
+        self._recruiter = Recruiter(crew, self._spec, planned, self._scout, self._demand, self._events)
+
+        def on_ready(member: Member, ready: Ready) -> None:
+            if member.role == "trainer":
+                with suppress(Fault):
+                    call = crew.actor(member).facts.remote()
+                    on_trainer(ready, answer(member.name, call, "answer", self._deadlines.heartbeat))
 
         def on_trainer(ready: Ready, facts: TrainerFacts) -> None:
             self._facts.append((ready, facts))
@@ -146,11 +201,19 @@ class Staffing:
                         f"A trainer needs {format_size(measured)}, not {format_size(planned.trainer.steady)}"
                     )
 
-        self.crew.start(self.store, setup, predictions, on_trainer)
+        crew.on_ready = on_ready
+        while not all(member.ready for member in crew.members):
+            crew.tend(_START_PERIOD_S)
+            self._recruiter.tend()
+        crew.on_ready = lambda member, ready: None
+        self._recruiter.estimates = self._estimates()
 
     def _check_trainers(self) -> None:
         facts, hops = [each for _, each in self._facts], self._spec.num_layers
         devices = {each.device for each in facts}
+        if not facts:
+            return
+        self.crew.roles = replace(self.crew.roles, device=facts[0].device)
         if len(devices) > 1:
             raise InputError(
                 "resources.device: only some trainers can use their GPU. Mend the others, or set it to cpu"

@@ -18,14 +18,14 @@ def train(
     Args:
         job: A job file's path, a dict, a `JobSpec`, or a PyG `Data` object to train on.
         overrides: Values by dotted key, such as `{"training.epochs": 3}`.
-        overwrite: Replace a finished run at `output`. Otherwise the same job returns that run, and any other
-            is refused.
+        overwrite: Replace a finished run, or another job's, at `output`. Otherwise the same job returns that run,
+            and any other is refused. An unfinished run of the same job resumes either way.
         keys: The spec's top-level keys, merged into the job. `model` may also be a torch module with
             `forward(x, edge_index)`; it is copied, not changed.
 
     Raises:
         InputError: The job or its data has a mistake, or the job cannot fit.
-        RunError: The run could not finish.
+        RunError: The run could not finish. If its `resumable` is true, the same call would go on from there.
     """
     checked = read_job(job, overrides, keys)
     with Display() as display:

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raygnn.learning.batch import Batch, EdgeBatch, SparseFeatures
+from raygnn.planning.model_memory import GATHER_COST
 
 Features = Tensor | SparseFeatures
-_GATHER_COST = 16  # of moving one value along an edge, in multiply-adds of a matrix product
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class Block:
 
         if isinstance(x, Tensor):
             narrowing = weight.shape[1] - weight.shape[0]
-            if (len(x) - self.targets) * weight.numel() >= _GATHER_COST * self.edges * narrowing:
+            if (len(x) - self.targets) * weight.numel() >= GATHER_COST * self.edges * narrowing:
                 return F.linear(propagate(x), weight)
         return propagate(project(x, weight))
 

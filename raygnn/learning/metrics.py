@@ -1,45 +1,35 @@
 """Metrics as sums, which merge exactly however the seeds were shared out. The driver uses them, without torch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Tally:
-    seeds: int
-    loss: float
+    seeds: int = 0
+    loss: float = 0.0
     correct: int = 0
 
+    def __add__(self, other: "Tally") -> "Tally":
+        return Tally(self.seeds + other.seeds, self.loss + other.loss, self.correct + other.correct)
 
-def mean_loss(tallies: Sequence[Tally]) -> float:
+    @property
+    def mean_loss(self) -> float:
+        return self.loss / max(1, self.seeds)
+
+    def metrics(self) -> dict[str, float]:
+        """An empty split has none."""
+        return {"accuracy": self.correct / self.seeds, "loss": self.mean_loss} if self.seeds else {}
+
+
+def merged(tallies: Sequence[Tally]) -> Tally:
+    """The sum of a step's shards, whatever their order."""
     losses = [tally.loss for tally in tallies]
-    total = math.fsum(losses) if all(map(math.isfinite, losses)) else sum(losses)
-    return total / max(1, sum(tally.seeds for tally in tallies))
+    loss = math.fsum(losses) if all(map(math.isfinite, losses)) else sum(losses)
+    return Tally(sum(tally.seeds for tally in tallies), loss, sum(tally.correct for tally in tallies))
 
 
-def metrics(tallies: Sequence[Tally]) -> dict[str, float]:
-    """An empty split has no metrics."""
-    seeds = sum(tally.seeds for tally in tallies)
-    if seeds == 0:
-        return {}
-    return {"accuracy": sum(tally.correct for tally in tallies) / seeds, "loss": mean_loss(tallies)}
-
-
-class BestEpoch:
-    """The epoch with the best validation accuracy, then the lowest loss. Without validation, the latest."""
-
-    def __init__(self, patience: int | None) -> None:
-        self.epoch = 0
-        self._score = (-math.inf, -math.inf)
-        self._patience = patience
-
-    def offer(self, epoch: int, val: dict[str, float]) -> bool:
-        """Return whether `epoch` is the new best."""
-        score = (val["accuracy"], -val["loss"]) if val else (epoch, 0)
-        if score > self._score:
-            self.epoch, self._score = epoch, score
-        return self.epoch == epoch
-
-    def out_of_patience(self, epoch: int) -> bool:
-        return self._patience is not None and epoch - self.epoch >= self._patience
+def beats(val: Mapping[str, float], best: Mapping[str, float]) -> bool:
+    """Compare validation by accuracy, then by loss. Without validation, the later epoch wins."""
+    return not val or (val["accuracy"], -val["loss"]) > (best["accuracy"], -best["loss"])

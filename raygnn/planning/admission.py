@@ -22,6 +22,15 @@ class Entrant:
     start_s: float = 1.0
     """How long its constructor takes, roughly. It only orders the starts."""
 
+    @property
+    def urgency(self) -> tuple[bool, float]:
+        return _urgency(self.footprint, self.start_s)
+
+
+def _urgency(footprint: Footprint, start_s: float) -> tuple[bool, float]:
+    """Low goes first. Those that hold most headroom for longest are the hardest to fit in later."""
+    return footprint.known, (footprint.settled - footprint.peak) * start_s
+
 
 @dataclass
 class _Entry:
@@ -35,8 +44,7 @@ class _Entry:
 
     @property
     def urgency(self) -> tuple[bool, float]:
-        """Low goes first. Those that hold most headroom for longest are the hardest to fit in later."""
-        return self.footprint.known, (self.footprint.settled - self.footprint.peak) * self.start_s
+        return _urgency(self.footprint, self.start_s)
 
     @property
     def claim(self) -> int:

@@ -16,6 +16,7 @@ WITH_CUDA = 1500 * MB  # Not measured: a CUDA trainer starts alone until one has
 # Pages of libraries, which a node's processes share.
 CODE, TORCH_CODE = 130 * MB, 170 * MB
 COPY_BUFFERS = 12 * MB
+_BUCKET_CLIENT = 40 * MB
 _AT_WORK = 40 * MB  # thread stacks, Gloo, and BLAS workspaces
 _HEAP_SLACK = 1.35  # glibc keeps what a trainer frees, and blocks of changing sizes do not pack tightly
 _STAGED_BATCHES = 2 * 1.125
@@ -71,7 +72,7 @@ class Estimates:
 
     @cached_property
     def sampler(self) -> Footprint:
-        return Footprint.flat(WITH_NUMBA, 4 * self.workload.graph.nodes + 4 * self.sample)
+        return Footprint.flat(WITH_NUMBA + self._client, 4 * self.workload.graph.nodes + 4 * self.sample)
 
     @cached_property
     def store(self) -> Footprint:
@@ -80,7 +81,7 @@ class Estimates:
         return Footprint.flat(WITH_NUMPY, WITH_ARROW - WITH_NUMPY + 9 * graph.nodes + scores)
 
     def partition(self, serves: bool) -> Footprint:
-        return Footprint.flat(WITH_NUMBA, self.reply) if serves else Footprint.flat(WITH_NUMPY)
+        return Footprint.flat((WITH_NUMBA if serves else WITH_NUMPY) + self._client, serves * self.reply)
 
     @cached_property
     def sample(self) -> int:
@@ -110,6 +111,10 @@ class Estimates:
     def scores_mapped(self) -> int:
         graph = self.workload.graph
         return min(WINDOW_BYTES, 4 * graph.classes * graph.nodes)
+
+    @property
+    def _client(self) -> int:
+        return _BUCKET_CLIENT * self.workload.at_uri
 
     @cached_property
     def _batch(self) -> float:

@@ -11,6 +11,7 @@ from raygnn.graph.manifest import Dimensions
 from raygnn.planning.workload import ShardShape
 from raygnn.spec.job import JobSpec
 
+GATHER_COST = 16  # of moving one value along an edge, in multiply-adds of a matrix product
 _GUESSED_WIDTH = 256
 _WIDTH_WORDS = ("hidden", "width", "dim")
 
@@ -59,7 +60,7 @@ class ModelSize:
             wide = outputs * (1 if hops_left else self.heads)
             saved = result + (sources + targets) * wide + edges * (8 * self.heads + 6)
             return saved, max(3 * sources * wide, input_gradient) + 8 * edges
-        projects_first = sparse or (sources - targets) * inputs * outputs < 16 * edges * (inputs - outputs)
+        projects_first = sparse or (sources - targets) * inputs * outputs < GATHER_COST * edges * (inputs - outputs)
         saved = result + 6 * edges + (sources * outputs if projects_first else targets * inputs)
         saved += targets * outputs if self.name == "gin" else 0
         return saved, max(2 * targets * outputs, input_gradient) + 4 * edges

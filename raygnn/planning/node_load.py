@@ -16,6 +16,17 @@ _OBJECT_STORE_SLACK = 1.5  # its allocator touches more pages than its objects f
 _LEAST_USEFUL_CACHE = MB
 
 
+@dataclass(frozen=True)
+class Held:
+    """What a running job has on a node, and keeps."""
+
+    trainers: int = 0
+    partitions: tuple[int, ...] = ()
+    samplers: int = 0
+    """For each trainer."""
+    features_on_disk: bool = False
+
+
 @dataclass
 class NodeLoad:
     node: Node
@@ -28,6 +39,16 @@ class NodeLoad:
     ranks: list[int] = field(default_factory=list)
     partitions: list[int] = field(default_factory=list)
     features_on_disk: bool = False
+    held: Held | None = None
+
+    @property
+    def grows(self) -> bool:
+        held = self.held
+        return held is None or len(self.ranks) > held.trainers or not set(self.partitions) <= set(held.partitions)
+
+    @property
+    def _fixed_samplers(self) -> int:
+        return self.held.samplers if self.held else 0
 
     @property
     def is_used(self) -> bool:
@@ -35,7 +56,7 @@ class NodeLoad:
 
     @property
     def leanest(self) -> Tuning:
-        return Tuning(cache=0, prefetch=1, samplers=1, features_on_disk=self.features_on_disk)
+        return Tuning(cache=0, prefetch=1, samplers=self._fixed_samplers or 1, features_on_disk=self.features_on_disk)
 
     def room(self) -> int:
         return self.budget - self.plan(self.leanest, packed=False).least_budget
@@ -115,11 +136,11 @@ class NodeLoad:
         return NodePlan(self.node, self.budget, actors, object_store, copies, code, data, tuning)
 
     def _copied(self) -> int:
-        """The driver's node maps the store where it lies."""
+        """The driver's node maps a local store where it lies."""
         workload = self.estimates.workload
         sizes = [workload.partitions[index] for index in self.partitions]
         total = sum(size.structure + size.features for size in sizes) + (workload.targets if self.ranks else 0)
-        return 0 if self.has_store else total
+        return 0 if self.has_store and not workload.at_uri else total
 
     def _wanted(self, resources: Resources) -> Tuning:
         if not self.ranks:
@@ -127,7 +148,7 @@ class NodeLoad:
         cores = int(min(self.node.cpus, self.node.machine.cores)) // len(self.ranks)
         # A sampler is some ten times faster than a CPU core's training, and slower than a GPU's.
         enough = min(4, cores - 1) if self.estimates.on_gpus else cores // 8
-        samplers = max(1, enough) if resources.samplers == "auto" else resources.samplers
+        samplers = self._fixed_samplers or (max(1, enough) if resources.samplers == "auto" else resources.samplers)
         prefetch = 2 * samplers + 1 if resources.prefetch == "auto" else resources.prefetch
         workload, here = self.estimates.workload, set(self.partitions)
         remote = workload.features - sum(workload.partitions[index].features for index in here)
@@ -144,7 +165,7 @@ class NodeLoad:
                 yield replace(wanted, cache=cache)
             for prefetch in _halvings(wanted.prefetch):
                 yield Tuning(0, prefetch, wanted.samplers)
-            for samplers in range(wanted.samplers - 1, 0, -1):
+            for samplers in range(wanted.samplers - 1, self._fixed_samplers, -1):
                 yield Tuning(0, 1, samplers)
         yield replace(self.leanest, features_on_disk=bool(self.partitions))
 

@@ -20,27 +20,27 @@ from raygnn.spec.units import format_size, parse_budget, round_up
 def place(spec: JobSpec, nodes: Sequence[Node], team: Team, estimates: Estimates) -> Layout:
     """`nodes[0]` is the driver's. Where the job does not fit, the layout's `problem` says why."""
     fewest = None
-    for trainers in _counts(team.least, team.most):
+    for trainers in trainer_counts(team.least, team.most):
         if (layout := pack(spec, nodes, team, estimates, trainers)) is not None:
             return layout
         # Before trying every count, see whether any can fit.
         fewest = fewest or (trainers > team.least and pack(spec, nodes, team, estimates, team.least))
         if not fewest:
             break
-    packing = _Packing(spec, nodes, team, estimates, team.least, force=True)
+    packing = Packing(spec, nodes, team, estimates, team.least, force=True)
     packing.pack(on_disk=True, partitions_first=False)
     return packing.layout()
 
 
 def pack(spec: JobSpec, nodes: Sequence[Node], team: Team, estimates: Estimates, trainers: int) -> Layout | None:
     for on_disk, partitions_first in itertools.product((False, True), repeat=2):
-        packing = _Packing(spec, nodes, team, estimates, trainers)
+        packing = Packing(spec, nodes, team, estimates, trainers)
         if packing.pack(on_disk, partitions_first) and (layout := packing.layout()).problem is None:
             return layout
     return None
 
 
-class _Packing:
+class Packing:
     """A greedy attempt. With `force`, what fits nowhere goes where there is most room, to show the shortfall."""
 
     def __init__(
@@ -67,6 +67,7 @@ class _Packing:
         return self._add_trainers() and self._add_partitions(on_disk)
 
     def layout(self) -> Layout:
+        """Its `problem` says where a node is short."""
         loads = [load for load in self._loads if load.is_used]
         sharing = Counter[str]()
         for load in loads:
@@ -75,7 +76,7 @@ class _Packing:
         for load in loads:
             plan, wanted = load.tuned(self._resources)
             plans.append(replace(plan, threads=_threads(plan, sharing[load.node.machine.key])))
-            if problem := load.problem(plan) or self._device_problem(load):
+            if load.grows and (problem := load.problem(plan) or self._device_problem(load)):
                 problems.append(_memory_problem(plan) if problem == "memory" else problem)
             for text in _given_up(wanted, plan.tuning):
                 concessions.setdefault(text, []).append(load.node.name)
@@ -103,15 +104,22 @@ class _Packing:
             return has_slot
 
         queue, roomiest = _Queue(candidates, preference), _by_room(candidates)
-        for _ in range(self._trainers):
+        for _ in range(self._trainers - sum(len(load.ranks) for load in self._loads)):
             if not queue.offer(self._try_trainer) and not (self._force and roomiest.offer(force)):
                 return False
-        # Neighbouring ranks take neighbouring shards, so rank order should follow partition order.
-        for load in sorted(self._loads, key=lambda load: load.partitions[:1]):
+        for load in self._in_rank_order():
             first = len(self._by_rank)
             load.ranks = list(range(first, first + len(load.ranks)))
             self._by_rank += [load] * len(load.ranks)
         return True
+
+    def _in_rank_order(self) -> list[NodeLoad]:
+        """Neighbouring ranks take neighbouring shards, so rank order should follow partition order."""
+        return sorted(self._loads, key=lambda load: load.partitions[:1])
+
+    def _homeless(self) -> list[int]:
+        placed = {index for load in self._loads for index in load.partitions}
+        return [index for index in range(len(self._estimates.workload.partitions)) if index not in placed]
 
     def _try_trainer(self, load: NodeLoad) -> bool:
         load.ranks.append(0)
@@ -131,7 +139,7 @@ class _Packing:
             load.features_on_disk = True
             return True
 
-        for index in range(count):
+        for index in self._homeless():
 
             def try_partition(load: NodeLoad, leave_on_disk: bool = False, index: int = index) -> bool:
                 before = load.features_on_disk
@@ -192,7 +200,7 @@ def _by_room(loads: list[NodeLoad]) -> _Queue:
     return _Queue(loads, lambda load: (-load.room(),))
 
 
-def _counts(least: int, most: int) -> Iterator[int]:
+def trainer_counts(least: int, most: int) -> Iterator[int]:
     """From `most` down to `least`, in steps of at most a tenth."""
     while most >= least:
         yield most

@@ -30,17 +30,20 @@ class Planner:
 
     def check_team(self, nodes: Sequence[Node]) -> None:
         """Refuse, before its graph is read, a job that these nodes' GPUs, CPUs or labels rule out."""
-        choose_team(self.spec, [node.idle() for node in nodes])
+        choose_team(self.spec, [node.idle() for node in nodes], self.shards)
 
     def partitions(self, nodes: Sequence[Node], graph: Dimensions) -> int:
-        """One for each node with trainers, or as many more as it takes to keep the features in memory.
+        """One for each node that the job may come to have trainers on, or more to keep the features in memory.
 
         What other jobs hold is left out, so that the same job on the same cluster gets the same store.
         """
         nodes = [node.idle() for node in nodes]
-        team = choose_team(self.spec, nodes)
-        most = 1 if len(nodes) == 1 else min(MOST_PARTITIONS, _MOST_PARTITIONS_PER_NODE * len(team.partition_nodes))
-        count, fitting = min(team.spread, most), []
+        team = choose_team(self.spec, nodes, self.shards)
+        allowed = min(team.shards, self.spec.resources.trainers.max) if self.spec.resources.trainers else team.most
+        grown = -(-team.spread * allowed // team.most)
+        most = min(MOST_PARTITIONS, _MOST_PARTITIONS_PER_NODE * len(team.partition_nodes))
+        most = min(most, grown) if len(nodes) == 1 else most
+        count, fitting = min(grown, most), []
         while count <= most:
             layout = self._place(nodes, guessing(graph, count))
             if layout.problem is None and not any(node.tuning.features_on_disk for node in layout.nodes):

@@ -59,6 +59,24 @@ def choose_team(spec: JobSpec, nodes: Sequence[Node], shards: int | None = None)
     return Team(on_gpus, least, most, shards, slots, homes)
 
 
+def check_shards(spec: JobSpec, shards: int) -> None:
+    """Refuse to resume with more trainers than the run has shards."""
+    if spec.resources.trainers and spec.resources.trainers.min > shards:
+        raise InputError(
+            f"resources.trainers: {spec.resources.trainers.min} trainers cannot share the {counted(shards, 'shard')} "
+            "that this run began with. Ask for fewer"
+        )
+
+
+def lacking_trainers(spec: JobSpec, nodes: Sequence[Node]) -> tuple[int, int]:
+    """For a job that cannot start yet, return how many trainers to ask an autoscaler for, and the GPUs of each."""
+    resources, placement = spec.resources, spec.resources.placement
+    nodes = [node for node in nodes if node.matches(placement.samplers | placement.trainers)]
+    on_gpus = resources.device == "cuda" or (resources.device == "auto" and any(node.gpus for node in nodes))
+    free = sum(node.free_gpus if on_gpus else int(node.free_cpus) for node in nodes)
+    return max(1, (resources.trainers.max if resources.trainers else 1) - free), int(on_gpus)
+
+
 def _eligible(nodes: Sequence[Node], role: str, selector: dict[str, str]) -> list[Node]:
     matching = [node for node in nodes if node.matches(selector)]
     if not matching:

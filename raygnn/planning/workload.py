@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from raygnn.graph.manifest import TARGETS, Dimensions, Manifest
 from raygnn.sampling.schedule import Schedule, Step
+from raygnn.storage.folders import Location
 
 _SHARDS_SAMPLED = 3
 _GUESSED_IMBALANCE = 1.05
@@ -37,19 +38,32 @@ class Workload:
     evaluation: ShardShape
     foreign_share: float
     """Of a shard's nodes, those outside the partition that has most of them."""
+    at_uri: bool = False
+    """Whether every node copies its share of the store from a bucket."""
 
     @cached_property
     def features(self) -> int:
         return sum(size.features for size in self.partitions)
 
 
-def measure_workload(store: Path, manifest: Manifest, schedule: Schedule) -> Workload:
-    """Sample a few of the job's own shards, and keep the largest sizes seen."""
+def measure_workload(store: Location, manifest: Manifest, schedule: Schedule) -> Workload:
+    """Sample a few of the job's own shards, and keep the largest sizes seen. For a store at a URI, guess them."""
+    targets, sizes = manifest.files_in(TARGETS), []
+    for index in range(manifest.partitions):
+        files = manifest.partition_files(index)
+        features = sum(size for name, size in files.items() if name.rpartition("/")[2].startswith("x"))
+        sizes.append(PartitionSize(sum(files.values()) - features, features))
+    if not isinstance(store, Path):
+        seeds = -(-min(schedule.batch_size, max(schedule.sizes.values())) // schedule.shards)
+        fan_outs = schedule.num_neighbors, schedule.eval_num_neighbors
+        guess = guess_workload(manifest.dimensions, manifest.partitions, seeds, fan_outs)
+        return replace(guess, partitions=sizes, targets=sum(targets.values()), at_uri=True)
+
     from raygnn.sampling.sampler import Sampler
     from raygnn.sampling.view import GraphView
     from raygnn.storage.local_copy import LocalArrays
 
-    view, targets = GraphView.of_store(store, manifest), manifest.files_in(TARGETS)
+    view = GraphView.of_store(store, manifest)
     sampler = Sampler(view, LocalArrays.in_folder(store, targets), schedule)
     foreign = [0.0]
 
@@ -70,11 +84,6 @@ def measure_workload(store: Path, manifest: Manifest, schedule: Schedule) -> Wor
 
     training = largest([Step("train", 0, epoch) for epoch in range(_SHARDS_SAMPLED)])
     evaluation = largest([Step(split, 0) for split, size in schedule.sizes.items() if size])
-    sizes = []
-    for index in range(manifest.partitions):
-        files = manifest.partition_files(index)
-        features = sum(size for name, size in files.items() if name.rpartition("/")[2].startswith("x"))
-        sizes.append(PartitionSize(sum(files.values()) - features, features))
     return Workload(manifest.dimensions, sizes, sum(targets.values()), training, evaluation, max(foreign))
 
 

@@ -3,24 +3,26 @@
 import functools
 import time
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 import ray
 from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayError, RayTaskError
 
-from raygnn.spec.errors import CollectiveError, InputError, RunError, listing
+from raygnn.spec.errors import Fault, InputError, RunError, TimedOut, listing
+from raygnn.training.messages import CHECK_PERIOD_S, Check
 
 if TYPE_CHECKING:
     from raygnn.spec.job import Resources
 
 _Arguments = ParamSpec("_Arguments")
-_FIRST_CAUSE_PATIENCE_S = 5
+_TENDING_PERIOD_S, _FIRST_TRANSFER_S = 0.1, 2
 _SIGNS_OF_A_KILL = ("SYSTEM_ERROR", "NODE_OUT_OF_MEMORY", "running low on memory")
 
 
-class ActorLost(RunError):
+class ActorLost(Fault):
     def __init__(self, name: str, cause: str, killed: bool) -> None:
         """`killed` says that its process was ended from outside, as Ray's monitor and the kernel do for memory."""
         super().__init__(name, cause, killed)
@@ -62,9 +64,9 @@ class Deadline:
     setting: str | None
     """Where the user can change it."""
 
-    def passed(self, waiting_for: str) -> RunError:
+    def passed(self, waiting_for: str) -> TimedOut:
         remedy = f". If that is to be expected, raise {self.setting}" if self.setting else ""
-        return RunError(f"Waited {self.seconds:g} s for {waiting_for}{remedy}")
+        return TimedOut(f"Waited {self.seconds:g} s for {waiting_for}{remedy}")
 
 
 @dataclass(frozen=True)
@@ -73,20 +75,23 @@ class Deadlines:
     starting: Deadline
     rendezvous: Deadline
     stepping: Deadline
+    heartbeat: Deadline
 
     @classmethod
     def of(cls, resources: "Resources") -> "Deadlines":
-        keys = ("wait_timeout_s", "start_timeout_s", "rendezvous_timeout_s", "step_timeout_s")
+        keys = ("wait_timeout_s", "start_timeout_s", "rendezvous_timeout_s", "step_timeout_s", "heartbeat_timeout_s")
         return cls(*(Deadline(getattr(resources, key), f"resources.{key}") for key in keys))
 
 
-def answer(name: str, call: ray.ObjectRef, doing: str, deadline: Deadline) -> Any:
+def answer(name: str, call: ray.ObjectRef, doing: str, deadline: Deadline, check: Check | None = None) -> Any:
     """Return what the actor `name` answered."""
     try:
-        value = ray.get(call, timeout=deadline.seconds)
+        value = ray.get(call, timeout=deadline.seconds) if check is None else _get(call, deadline.seconds, check)
     except GetTimeoutError:
         raise deadline.passed(f"{name} to {doing}") from None
     except RayTaskError as error:
+        if isinstance(error.cause, RayError):  # An argument was to come from an actor that is lost.
+            raise Fault(f"{name} did not get what it needed to {doing}: {_cause(error.cause)}") from None
         raise RunError(f"{name} failed to {doing}:\n{error.traceback_str.strip()}") from None
     except RayError as error:
         killed = isinstance(error, OutOfMemoryError) or any(sign in str(error) for sign in _SIGNS_OF_A_KILL)
@@ -96,22 +101,41 @@ def answer(name: str, call: ray.ObjectRef, doing: str, deadline: Deadline) -> An
     return value
 
 
-def answers(calls: Mapping[str, ray.ObjectRef], doing: str, deadline: Deadline) -> list[Any]:
+def answers(
+    calls: Mapping[str, ray.ObjectRef], doing: str, deadline: Deadline, check: Check | None = None
+) -> list[Any]:
     """Return each actor's answer, in order. Raise as soon as any has failed: the rest may be waiting for it."""
     pending, values = {call: name for name, call in calls.items()}, {}
-    end, knock_on = time.monotonic() + deadline.seconds, None
+    end = time.monotonic() + deadline.seconds
     while pending:
-        done, _ = ray.wait(list(pending), timeout=max(0, end - time.monotonic()))
-        if not done:
-            raise knock_on or deadline.passed(f"{listing(pending.values())} to {doing}")
-        name = pending.pop(done[0])
-        try:
-            values[name] = answer(name, done[0], doing, deadline)
-        except CollectiveError as error:
-            knock_on, end = knock_on or error, min(end, time.monotonic() + _FIRST_CAUSE_PATIENCE_S)
-    if knock_on is not None:
-        raise knock_on
+        if done := ray.wait(list(pending), timeout=_TENDING_PERIOD_S, fetch_local=False)[0]:
+            name = pending.pop(done[0])
+            values[name] = answer(name, done[0], doing, deadline, check)
+        elif time.monotonic() > end:
+            raise deadline.passed(f"{listing(pending.values())} to {doing}")
+        elif check is not None:
+            check()
     return [values[name] for name in calls]
+
+
+def finished(calls: Collection[ray.ObjectRef], timeout_s: float = 0) -> list[ray.ObjectRef]:
+    """Return the calls that have ended, as soon as there is one."""
+    if not calls or (timeout_s and not ray.wait(list(calls), timeout=timeout_s, fetch_local=False)[0]):
+        return []
+    return list(ray.wait(list(calls), num_returns=len(calls), timeout=0, fetch_local=False)[0])
+
+
+def _get(call: ray.ObjectRef, timeout_s: float, check: Check) -> Any:
+    """A timeout of `ray.get` cancels the transfer of a large answer, so each attempt gets twice the time."""
+    end, attempt_s = time.monotonic() + timeout_s, _FIRST_TRANSFER_S
+    while not ray.wait([call], timeout=CHECK_PERIOD_S, fetch_local=False)[0] and time.monotonic() < end:
+        check()
+    while time.monotonic() + attempt_s < end:
+        with suppress(GetTimeoutError):
+            return ray.get(call, timeout=attempt_s)
+        check()
+        attempt_s *= 2
+    return ray.get(call, timeout=max(0, end - time.monotonic()))
 
 
 def _cause(error: RayError) -> str:

@@ -1,184 +1,238 @@
-"""A job's actors: started where the plan says, and introduced to each other."""
+"""A job's actors: started where the plan says, watched, and started again in their seats when they are lost."""
 
-import os
+import itertools
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import asdict
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from dataclasses import asdict, replace
 from typing import Any
 
-import ray
-
-from raygnn.planning.nodes import CPUS_PER_ACTOR
-from raygnn.planning.plan import Layout, NodePlan, PlannedActor
+from raygnn.planning.changes import changes_for
+from raygnn.planning.failures import Backoff, Failures
+from raygnn.planning.plan import Layout, NodePlan
+from raygnn.planning.roster import Cast, Member, choose_cast
 from raygnn.runs.events import EventLog
-from raygnn.runtime.calls import ActorLost, Deadlines, answers
-from raygnn.runtime.gate import GateSettings
-from raygnn.runtime.graph_actors import GraphAccess, PartitionActor, SamplerActor, StoreAccess, StoreActor
-from raygnn.runtime.launcher import Launch, Occupant, Seat, Site
+from raygnn.runtime.calls import ActorLost, Deadlines, answer, finished
+from raygnn.runtime.gate import StartDoesNotFit
+from raygnn.runtime.launcher import GateLost, Launch
 from raygnn.runtime.managed import Ready
-from raygnn.runtime.trainer_actor import TrainerActor
+from raygnn.runtime.roles import Roles, seats_on
+from raygnn.spec.errors import Fault, GaveUp
 from raygnn.spec.job import Resources
-from raygnn.training.messages import TrainerFacts, TrainerSetup
 
-_NEWS_PERIOD_S = 0.5
+_SIGN_OF_LIFE_S, _BARRED_S = 2, 300
 
 
 class Crew:
+    roles: Roles
+    """Must be set before `tend`."""
+
     def __init__(self, name: str, layout: Layout, resources: Resources, events: EventLog) -> None:
         """Reserve what `layout` needs, or raise `NotYet`."""
-        self.layout, self._resources, self._events = layout, resources, events
-        self._deadlines = Deadlines.of(resources)
-        self._homes = {actor.name: (node, actor) for node in layout.nodes for actor in node.actors}
-        self._trainers = [f"trainer {rank}" for rank in range(layout.trainers)]
-        self._partitions = [f"partition {index}" for index in range(layout.partitions)]
-        self._ready: dict[str, Ready] = {}
-        self._news_read_at = 0.0
-        seats = [self._seat(node, actor) for node, actor in self._homes.values()]
-        sites = {
-            node.node.id: Site(
-                GateSettings(node.node.name, node.start_budget, node.budget - node.mapped, self._deadlines.waiting),
-                node.headroom,
-            )
-            for node in layout.nodes
-        }
-        self._launch = Launch(name, seats, sites, self._deadlines.starting, events.say)
+        self.name, self._events, self.deadlines = name, events, Deadlines.of(resources)
+        self.least = resources.trainers.min if resources.trainers else 1
+        self.failures, self._backoff = Failures(resources.max_failures), Backoff()
+        self.launch = Launch(name, self.deadlines.starting, events.say)
+        self.plans: dict[str, NodePlan] = {}
+        self.last_cast: Cast | None = None
+        self.on_ready: Callable[[Member, Ready], None] = lambda member, ready: None
+        self.version = 0
+        """Rises whenever a member or a gate comes or goes."""
+        self.doubted: set[str] = set()
+        """Nodes that were given up for lost."""
+        self._members: dict[str, Member] = {}
+        self._due: dict[str, tuple[float, bool]] = {}  # when to start a seat's actor, and whether after a kill
+        self._ready_at: dict[str, float] = {}
+        self._barred_at: dict[str, float] = {}
+        self._highest_use: dict[str, int] = {}
+        self._lives = itertools.count(1)
+        self.adopt(layout)
 
-    def start(
-        self,
-        store: Path,
-        setup: TrainerSetup,
-        predictions: Path,
-        on_trainer: Callable[[Ready, TrainerFacts], None],
-    ) -> None:
-        """The heavy phase: nodes proceed on their own, and no actor waits for a peer in lock-step."""
-        launch, home = self._launch, self.layout.nodes[0].node.id
-        launch.open_gates()
-        store_actor = launch.seat("store", Occupant(StoreActor, (store, setup.manifest, predictions), retried=False))
-        access = StoreAccess(
-            store, setup.manifest, home, store_actor, self._resources.local_dir, self._deadlines.starting
-        )
-        # Trainers take longest, so their processes come first.
-        for name, (node, actor) in sorted(self._homes.items(), key=lambda item: item[1][1].role != "trainer"):
-            if actor.role != "store":
-                launch.seat(name, self._occupant(node, actor, access, setup))
+    @property
+    def members(self) -> list[Member]:
+        return list(self._members.values())
 
-        def announce(name: str, ready: Ready) -> None:
-            node, actor = self._homes[name]
-            self._ready[name] = ready
-            if actor.role != "store":
-                self._events.emit("actor_ready", role=actor.role, name=name, node=node.node.id, **asdict(ready))
-            if actor.role == "trainer":
-                on_trainer(ready, self._tell([name], "facts")[0])
+    @property
+    def barred(self) -> list[str]:
+        """Nodes on which a start has lately failed."""
+        return [node_id for node_id, at in self._barred_at.items() if time.monotonic() - at < _BARRED_S]
 
-        launch.wait_until_ready(announce)
+    def has(self, member: Member) -> bool:
+        return self._members.get(member.seat) == member
 
-    def join(self, setup: TrainerSetup) -> None:
-        """The light phase. Its deadline starts only now, however long any actor took to load."""
-        actors, resources, calls = self._launch.actors, self._resources, dict[str, ray.ObjectRef]()
-        arrays, partitions = (
-            self._tell(self._partitions, "arrays"),
-            [actors[name] for name in self._partitions],
-        )
-        with_trainers = [node for node in self.layout.nodes if node.numbers("trainer")]
-        for node in with_trainers:
-            tuning, local = node.tuning, {index: arrays[index] for index in node.numbers("partition")}
-            graph = GraphAccess(setup.manifest, local, partitions, tuning.features_on_disk, self._deadlines.stepping)
-            targets = actors[_first_sampler(node)].targets.remote()
-            for rank in node.numbers("trainer"):
-                names = [f"sampler {rank}.{index}" for index in range(tuning.samplers)]
-                calls |= {name: actors[name].connect.remote(graph, targets, setup.schedule) for name in names}
-                calls[f"trainer {rank}"] = actors[f"trainer {rank}"].connect.remote(
-                    graph,
-                    {name: actors[name] for name in names},
-                    actors["store"],
-                    self._launch.gates[node.node.id],
-                    tuning,
-                )
-        self.wait(calls, "connect")
-        group = len(self._trainers), len(with_trainers) == 1, resources.rendezvous_timeout_s
-        (rendezvous,) = self._tell(self._trainers[:1], "host_rendezvous", *group)
-        joining = {name: actors[name].join.remote(rendezvous, rank) for rank, name in enumerate(self._trainers)}
-        answers(joining, "join the other trainers", self._deadlines.rendezvous)
+    def actor(self, member: Member) -> Any:
+        if not self.has(member):
+            raise Fault(f"Lost {member.name}")
+        return self.launch.actors[member.seat]
 
-    def call_trainers(self, method: str, *args: Any) -> dict[str, ray.ObjectRef]:
-        return self._call(self._trainers, method, *args)
+    def cast(self) -> Cast | str:
+        return choose_cast(self.members, self.least, self.layout.partitions, self.last_cast)
 
-    def tell_trainers(self, method: str, *args: Any) -> list[Any]:
-        return self._tell(self._trainers, method, *args)
+    def adopt(self, layout: Layout) -> None:
+        """Reserve what `layout` adds, or raise `NotYet`. What it drops stays until `retire`."""
+        changes, plans = changes_for(layout, self.members, self._lives), {plan.node.id: plan for plan in layout.nodes}
+        seats, sites = [], {}
+        for node_id, newcomers in changes.newcomers.items():
+            held = [seat for seat in self.launch.seats.values() if seat.node_id == node_id]
+            new, sites[node_id] = seats_on(plans[node_id], newcomers, held, layout.device > 0, self.deadlines)
+            seats += new
+        self.launch.reserve(seats, sites)
+        self.layout, self.plans = layout, self.plans | plans
+        self._members = {member.seat: member for member in changes.members}
+        self._due |= {seat.entrant.name: (0.0, False) for seat in seats}
+        self._vacate(member for member in self.members if member.leaving and not member.ready)
+        for member in self.members:
+            tuning = self.plans[member.node_id].tuning
+            if member.ready and member.role == "trainer":
+                self.actor(member).make_room.remote(tuning)
+            elif member.ready and member.role == "partition" and self._serves_others(member):
+                self.actor(member).serve.remote(tuning.features_on_disk)
+        self._events.emit("planned", shards=layout.shards, nodes=[plan.to_dict() for plan in layout.nodes])
 
-    def tell_store(self, method: str) -> None:
-        answers(self._call(["store"], method), method.replace("_", " "), self._deadlines.starting)
+    def tend(self, timeout_s: float = 0) -> None:
+        """Start what is due, and take in what has happened."""
+        self._seat_those_due()
+        for outcome in self.launch.poll(timeout_s):
+            if isinstance(outcome, GateLost):
+                self._lose_gate(outcome.node_id, outcome.error)
+            elif isinstance(outcome.result, Ready):
+                self._welcome(self._members[outcome.name], outcome.result)
+            elif isinstance(outcome.result, ActorLost):
+                self.lose(self._members[outcome.name], outcome.result)
+            else:
+                self._fail_start(self._members[outcome.name], outcome.result)
+        self._highest_use |= {node_id: site.highest_use for node_id, site in self.launch.sites.items()}
 
-    def best_weights(self) -> bytes:
-        weights: bytes = self._tell(self._trainers[:1], "best_weights")[0]
-        return weights
+    def lose(self, member: Member, error: Fault) -> None:
+        """End an actor that is dead or silent, and have another start in its seat."""
+        if not self.has(member):
+            return
+        member = self._members[member.seat]
+        self._report(member, error)
+        if member.leaving:
+            self._vacate(self._with_its_team(member) if member.role == "trainer" else [member])
+            return
+        killed = not member.ready and isinstance(error, ActorLost) and error.killed and error.name == member.seat
+        self._members[member.seat] = replace(member, life=next(self._lives), ready=False)
+        delay_s, others = 0.0, sum(each.role == "trainer" and each.ready for each in self.members)
+        if member.role == "trainer" and others >= self.least and self.last_cast is not None:
+            lived_s = time.monotonic() - self._ready_at[member.seat] if member.ready else 0
+            delay_s = self._backoff.delay_s(member.seat, lived_s)
+        self.launch.end(member.seat, forget=delay_s > 0)
+        self._due[member.seat] = time.monotonic() + delay_s, killed
+        self.version += 1
+        self.failures.record(member.name, error)
 
-    def wait(self, calls: Mapping[str, ray.ObjectRef], doing: str) -> list[Any]:
-        try:
-            if time.monotonic() - self._news_read_at > _NEWS_PERIOD_S:
-                self._news_read_at = time.monotonic()
-                self._launch.pass_on_news()
-            return answers(calls, doing, self._deadlines.stepping)
-        except ActorLost as lost:
-            if lost.name in self._ready:
-                node, actor = self._homes[lost.name]
-                pid = self._ready[lost.name].pid
-                self._events.emit("actor_lost", role=actor.role, name=lost.name, node=node.node.id, pid=pid)
-            raise
+    def lose_node(self, node_id: str, cause: str) -> None:
+        here = [member for member in self.members if member.node_id == node_id]
+        error = Fault(f"Lost node {self.plans[node_id].node.name}: {cause}")
+        self._events.say(str(error))
+        for member in here:
+            if member.ready:
+                self._report(member, error, quietly=True)
+        self._vacate(here)
+        self.doubted.add(node_id)
+        for member in here:
+            self.failures.record(member.name, error)
+
+    def drain(self, node_id: str) -> None:
+        here = [member for member in self.members if member.node_id == node_id and member.leaving != "drained"]
+        if here:
+            self._events.emit("node_draining", node=node_id)
+            self._events.say(f"Node {self.plans[node_id].node.name} is being drained, so the job leaves it.")
+            self._members |= {member.seat: replace(member, leaving="drained") for member in here}
+            self._vacate(member for member in here if not member.ready)
+
+    def retire(self, keep: Collection[Member]) -> None:
+        """Let go of those that are leaving."""
+        if leaving := [member for member in self.members if member.leaving and member not in keep]:
+            self._vacate(leaving)
 
     def memory(self) -> list[dict[str, Any]]:
-        highest = self._launch.highest_use()
         return [
-            {
-                "node": node.node.id,
-                "budget": node.budget,
-                "planned_peak": node.peak,
-                "measured_peak": highest[node.node.id],
-            }
-            for node in self.layout.nodes
+            {"node": node, "budget": plan.budget, "planned_peak": plan.peak, "measured_peak": self._highest_use[node]}
+            for node, plan in self.plans.items()
+            if node in self._highest_use
         ]
 
     def close(self) -> None:
-        self._launch.close()
+        self.launch.close()
 
-    def _call(self, names: list[str], method: str, *args: Any) -> dict[str, ray.ObjectRef]:
-        return {name: getattr(self._launch.actors[name], method).remote(*args) for name in names}
+    def _seat_those_due(self) -> None:
+        """The store comes first, since others need its handle. Then come trainers, which take longest."""
+        due = [self._members[seat] for seat, (at, _) in self._due.items() if at <= time.monotonic()]
+        for member in sorted(due, key=lambda member: (member.role != "store", member.role != "trainer")):
+            store, plan = self.launch.actors.get("store"), self.plans[member.node_id]
+            occupant = self.roles.occupant(member, plan, store, serves_others=self._serves_others(member))
+            self.launch.seat(member.seat, occupant, after_kill=self._due.pop(member.seat)[1])
 
-    def _tell(self, names: list[str], method: str, *args: Any) -> list[Any]:
-        return self.wait(self._call(names, method, *args), f"answer ({method})")
+    def _serves_others(self, member: Member) -> bool:
+        if member.role == "partition":
+            return any(other.role == "trainer" and other.node_id != member.node_id for other in self._members.values())
+        samplers = (other for other in self.members if other.role == "sampler" and other.node_id == member.node_id)
+        return member.role == "sampler" and member == next(samplers)
 
-    def _seat(self, node: NodePlan, actor: PlannedActor) -> Seat:
-        """A share of a CPU is reserved, since a node of one core must be able to hold every role."""
-        cpus = min(CPUS_PER_ACTOR, int(10_000 * node.node.free_cpus / len(node.actors)) / 10_000)
-        resources = {
-            "CPU": 0 if actor.role == "store" else cpus,
-            "GPU": int(actor.role == "trainer" and self.layout.device > 0),
-        }
-        group = f"trainer {actor.number[0]}" if actor.role == "sampler" else actor.name
-        return Seat(actor.entrant, node.node.id, group, resources)
+    def _welcome(self, member: Member, ready: Ready) -> None:
+        self._members[member.seat], self._ready_at[member.seat] = replace(member, ready=True), time.monotonic()
+        self.version += 1
+        if member.role != "store":
+            self._events.emit("actor_ready", role=member.role, name=member.name, node=member.node_id, **asdict(ready))
+        self.on_ready(member, ready)
 
-    def _occupant(self, node: NodePlan, actor: PlannedActor, store: StoreAccess, setup: TrainerSetup) -> Occupant:
-        if actor.role == "trainer":
-            device = self._resources.device if self.layout.device else "cpu"
-            return Occupant(
-                TrainerActor, (setup, device, self._resources.device_memory, node.threads), options=_trainer_options()
-            )
-        if actor.role == "sampler":
-            return Occupant(SamplerActor, (store, actor.name == _first_sampler(node)))
-        has_clients = len(node.numbers("trainer")) < len(self._trainers)
-        return Occupant(PartitionActor, (actor.number[0], store, has_clients, node.tuning.features_on_disk))
+    def _report(self, member: Member, error: Fault, quietly: bool = False) -> None:
+        pid = self.launch.ready[member.seat].pid if member.ready else None
+        cause = error.cause if isinstance(error, ActorLost) else str(error)
+        self._events.emit("actor_lost", role=member.role, name=member.name, node=member.node_id, pid=pid, cause=cause)
+        if not quietly:
+            self._events.say(f"Lost {member.name}{'' if member.ready else ' while it started'}: {_brief(cause)}")
+
+    def _fail_start(self, member: Member, error: Exception) -> None:
+        """A job that can do without the actor goes on, and leaves that node alone for a while."""
+        if self.last_cast is None or isinstance(self.cast(), str):
+            at_fault = isinstance(error, Fault) or (isinstance(error, StartDoesNotFit) and self.last_cast is not None)
+            raise GaveUp(str(error)) if at_fault else error
+        node_name = self.plans[member.node_id].node.name
+        self._events.say(f"Going on without {member.name}, which could not start on node {node_name}: {error}")
+        self._barred_at[member.node_id] = time.monotonic()
+        self._vacate([member] if member.role == "partition" else self._with_its_team(member))
+
+    def _lose_gate(self, node_id: str, error: Fault) -> None:
+        """If anything else answers there, only the gate is gone."""
+        here = [member for member in self.members if member.node_id == node_id]
+        if node_id != self.roles.home and not self._any_answers([member for member in here if member.ready]):
+            self.lose_node(node_id, error.cause if isinstance(error, ActorLost) else str(error))
+            return
+        self._events.say(f"Replacing the gate on node {self.plans[node_id].node.name}.")
+        self.launch.replace_gate(node_id)
+        self.version += 1
+        self.failures.record(f"the gate on node {self.plans[node_id].node.name}", error)
+        for member in here:
+            if member.seat in self.launch.starting:
+                self.lose(member, error)
+
+    def _any_answers(self, members: list[Member]) -> bool:
+        calls, end = (
+            {self.actor(member).__ray_ready__.remote() for member in members},
+            time.monotonic() + _SIGN_OF_LIFE_S,
+        )
+        while calls and (left_s := end - time.monotonic()) > 0:
+            for call in finished(calls, left_s):
+                calls.remove(call)
+                with suppress(Fault):
+                    return bool(answer("an actor", call, "answer", self.deadlines.heartbeat))
+        return False
+
+    def _with_its_team(self, member: Member) -> list[Member]:
+        return [m for m in self.members if m.role in ("trainer", "sampler") and m.number[0] == member.number[0]]
+
+    def _vacate(self, members: Iterable[Member]) -> None:
+        for member in list(members):
+            self.launch.vacate(member.seat)
+            del self._members[member.seat]
+            self._due.pop(member.seat, None)
+        self.version += 1
 
 
-def _first_sampler(node: NodePlan) -> str:
-    return f"sampler {node.numbers('trainer')[0]}.0"
-
-
-def _trainer_options() -> dict[str, Any]:
-    """Turn off glibc's caches of small blocks, which can only be done before a process starts.
-
-    The scraps that they hold lie between a trainer's large blocks and keep those from merging. With them the
-    heap grew for dozens of steps, to twice what was in use.
-    """
-    tunables = ["glibc.malloc.tcache_count=0", "glibc.malloc.mxfast=0", os.environ.get("GLIBC_TUNABLES")]
-    return {"runtime_env": {"env_vars": {"GLIBC_TUNABLES": ":".join(filter(None, tunables))}}}
+def _brief(cause: str) -> str:
+    """Ray explains a death at length. The event has all of it."""
+    return cause.partition(". ")[0].rstrip(".") + "."

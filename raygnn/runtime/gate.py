@@ -1,4 +1,4 @@
-"""A job's gate on one node: an actor that lets others start as memory allows, and then watches that memory."""
+"""A job's gate on one node: an actor that lets others start as memory allows, and then watches them."""
 
 import asyncio
 import os
@@ -14,10 +14,12 @@ from raygnn.planning.pressure import Reading, Relief, thrashing
 from raygnn.runtime import readings
 from raygnn.runtime.calls import Deadline, Failure
 from raygnn.runtime.ledger import Ledger
-from raygnn.spec.errors import InputError, listing
+from raygnn.runtime.liveness import Loss, ProcessWatch
+from raygnn.spec.errors import Fault, InputError, listing
 from raygnn.spec.units import format_size
 
 LONGEST_POLL_S = 10
+HEARTBEAT_S = 1
 _BUSY_PERIOD_S, _IDLE_PERIOD_S = 0.05, 0.25
 _RATE_WINDOW_S = 1.0
 _HOLD_WHILE_THRASHING_S = 10  # after which one actor is let in, since the cause may be another program for good
@@ -36,6 +38,16 @@ class GateSettings:
     budget: int | None
     """For all that the job holds here at work, but for pages of files. None if it has nothing to give up."""
     waiting: Deadline
+    heartbeat: Deadline | None = None
+    """For how long a process may be stopped, or the gate be silent. None where no one watches for faults."""
+
+
+@dataclass(frozen=True)
+class News:
+    texts: list[str]
+    """For the user."""
+    losses: list[Loss]
+    highest_use: int
 
 
 class Gate:
@@ -64,58 +76,89 @@ class Gate:
         self._reported: set[str] = set()
         self._highest_total = 0
         self._strain: str | None = None
+        self._losses: list[Loss] = []
+        self._watched: dict[str, ProcessWatch] = {}
+        self._ended = 0
 
     def __repr__(self) -> str:
         return f"gate on {self._settings.node_name}"
 
-    async def expect_replacement(self, entrant: Entrant) -> None:
-        self._pids.pop(entrant.name, None)
+    async def expect(self, entrant: Entrant, after_kill: bool = False) -> None:
+        """Make room for an actor. `after_kill` says that the last one of this name was killed before it settled."""
+        highest = self._highest.get(entrant.name, 0)
+        self._drop(entrant.name)
+        if after_kill and entrant.name in self._admission.named("expected", "waiting", "starting"):
+            self._admission.killed(entrant.name, highest)
+        else:
+            self._admission.expect(entrant)
+
+    async def take_over(self, entrant: Entrant, pid: int) -> None:
+        """Watch an actor that an earlier gate let in."""
         self._admission.expect(entrant)
+        self._follow(entrant.name, pid)
+        using = readings.process_usage(pid).own
+        self._admission.settle(entrant.name, 0, min(using, entrant.footprint.settled))
 
     async def forget(self, name: str) -> None:
-        self._pids.pop(name, None)
-        self._doors.pop(name, None)
+        self._drop(name)
         self._admission.remove(name)
 
     async def enter(self, name: str, pid: int) -> Failure | None:
         """Return when the actor may run its constructor."""
-        self._watcher = self._watcher or asyncio.create_task(self._watch())
-        self._pids[name] = pid
+        if name not in self._admission.named("expected"):
+            return Failure(Fault(f"{name} is no longer expected"))
+        self._follow(name, pid)
         self._admission.arrive(name, readings.process_usage(pid).own)
         door = self._doors[name] = asyncio.get_running_loop().create_future()
         self._tick()
         return await door
 
-    async def settle(self, name: str, peak: int, settled: int) -> int:
+    async def settle(self, name: str, pid: int, peak: int, settled: int) -> int:
         """Return the peak, which may have been seen higher from here."""
-        peak = max(peak, self._highest.pop(name, 0))
-        self._admission.settle(name, peak, settled)
-        self._tick()
+        if self._pids.get(name) == pid:
+            peak = max(peak, self._highest.pop(name, 0))
+            self._admission.settle(name, peak, settled)
+            self._tick()
         return peak
 
-    async def died(self, name: str) -> None:
-        """The actor was killed before it had settled, and will enter again."""
-        self._pids.pop(name, None)
-        self._doors.pop(name, None)
-        self._admission.killed(name, self._highest.pop(name, 0))
-
-    async def news(self) -> list[str]:
-        """Wait a while for something to tell the user."""
-        await self._until(lambda: bool(self._news))
-        news, self._news = self._news, []
+    async def news(self) -> News:
+        """Wait a moment for something to tell. The answer is also the node's heartbeat."""
+        await self._until(lambda: bool(self._news or self._losses), HEARTBEAT_S)
+        news, self._news, self._losses = News(self._news, self._losses, self._highest_total), [], []
         return news
+
+    async def end_generation(self, number: int) -> None:
+        """Actors that are stuck in a wait cannot take calls. They ask here whether to go on waiting."""
+        self._ended = max(self._ended, number)
+
+    async def last_ended(self) -> int:
+        return self._ended
 
     async def relief(self, known_level: int) -> int:
         """Wait a while for the level of relief to rise."""
-        await self._until(lambda: self._relief.level > known_level)
+        await self._until(lambda: self._relief.level > known_level, LONGEST_POLL_S)
         return self._relief.level
 
     async def highest_use(self) -> int:
         return self._highest_total
 
-    async def _until(self, condition: Callable[[], bool]) -> None:
+    def _follow(self, name: str, pid: int) -> None:
+        self._watcher = self._watcher or asyncio.create_task(self._watch())
+        self._pids[name] = pid
+        if self._settings.heartbeat is not None:
+            self._watched[name] = ProcessWatch(name, pid, self._settings.heartbeat)
+
+    def _drop(self, name: str) -> None:
+        if (watch := self._watched.pop(name, None)) is not None:
+            watch.kill_if_stopped()
+        if name in self._doors:
+            self._open([name], Failure(Fault(f"{name} is no longer expected")))
+        self._pids.pop(name, None)
+        self._highest.pop(name, None)
+
+    async def _until(self, condition: Callable[[], bool], timeout_s: float) -> None:
         with suppress(TimeoutError):
-            async with asyncio.timeout(LONGEST_POLL_S):
+            async with asyncio.timeout(timeout_s):
                 while not condition():
                     self._changed.clear()
                     await self._changed.wait()
@@ -128,6 +171,10 @@ class Gate:
     def _tick(self) -> None:
         try:
             self._observe()
+            for watch in self._watched.values():
+                if loss := watch.newly_lost():
+                    self._losses.append(loss)
+                    self._changed.set()
             if self._doors or self._admission.named("starting") or self._ledger.has_promises:
                 self._let_in()
         except Exception as error:

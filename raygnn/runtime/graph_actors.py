@@ -6,6 +6,7 @@ Numba is imported only there, after the gate, and only by the actors that need i
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -13,13 +14,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import ray
+from ray.exceptions import GetTimeoutError, RayActorError
 
 from raygnn.graph.manifest import TARGETS, Manifest
 from raygnn.runtime.calls import Deadline, answer, guarded
 from raygnn.runtime.managed import quick_imports
 from raygnn.runtime.readings import local_folder
 from raygnn.sampling.schedule import Schedule, Step
+from raygnn.spec.errors import CollectiveError, Fault, GaveUp
 from raygnn.spec.units import MB
+from raygnn.storage.folders import Location, open_folder
 from raygnn.storage.local_copy import LocalArrays, LocalCopy
 
 if TYPE_CHECKING:
@@ -27,13 +31,14 @@ if TYPE_CHECKING:
     from raygnn.sampling.view import GraphView
 
 BLOCK_BYTES, BLOCKS_IN_FLIGHT = 4 * MB, 3
+_GATE_PATIENCE_S = 1
 
 
 @dataclass(frozen=True)
 class StoreAccess:
-    """How a node gets at the master store: in place on the driver's node, through the store actor elsewhere."""
+    """How a node gets at the master store. One on the driver's disk comes through the store actor."""
 
-    path: Path
+    location: Location
     manifest: Manifest
     node_id: str
     actor: Any
@@ -42,10 +47,20 @@ class StoreAccess:
 
     def hold(self, files: Mapping[str, int]) -> tuple[LocalArrays, LocalCopy | None]:
         """Make `files` mappable on this node. They stay so while the second value is kept."""
-        if ray.get_runtime_context().get_node_id() == self.node_id:
-            return LocalArrays.in_folder(self.path, files), None
-        copy = LocalCopy(files, self._stream, local_folder(self.local_dir))
+        if isinstance(self.location, Path) and ray.get_runtime_context().get_node_id() == self.node_id:
+            return LocalArrays.in_folder(self.location, files), None
+        read = self._stream if isinstance(self.location, Path) else self._download
+        copy = LocalCopy(files, read, local_folder(self.local_dir))
         return copy.arrays, copy
+
+    def _download(self, name: str, size: int) -> Iterator[bytes]:
+        try:
+            yield from open_folder(self.location).blocks(name, BLOCK_BYTES)
+        except OSError as error:
+            raise Fault(
+                f"Node {ray.util.get_node_ip_address()} could not read {self.location}: {error}. Every node needs "
+                "credentials of its own for the store's bucket"
+            ) from None
 
     def _stream(self, name: str, size: int) -> Iterator[bytes]:
         calls: deque[ray.ObjectRef] = deque()
@@ -58,22 +73,40 @@ class StoreAccess:
 
 @dataclass(frozen=True)
 class GraphAccess:
-    """How the actors of one node reach each partition."""
+    """How the actors of one node reach each partition, during one generation."""
 
     manifest: Manifest
     local: Mapping[int, LocalArrays]
     actors: list[Any]
     features_on_disk: bool
     deadline: Deadline
+    gate: Any
+    generation: int
 
     def view(self) -> "GraphView":
         from raygnn.sampling.view import GraphView
 
-        return GraphView(self.manifest, self.local, self._call, self.features_on_disk)
+        try:
+            return GraphView(self.manifest, self.local, self._call, self.features_on_disk)
+        except OSError as error:
+            raise Fault(f"A partition's holder has ended: {error}") from None
+
+    def check(self) -> None:
+        """Raise a `Fault` if the driver has ended this generation, or the node's gate is lost."""
+        with suppress(GetTimeoutError):
+            try:
+                ended = ray.get(self.gate.last_ended.remote(), timeout=_GATE_PATIENCE_S)
+            except RayActorError:
+                ended = self.generation
+            if ended >= self.generation:
+                raise CollectiveError("The step was given up, since an actor was lost")
+
+    def answer(self, name: str, call: ray.ObjectRef, doing: str) -> Any:
+        return answer(name, call, doing, self.deadline, self.check)
 
     def _call(self, partition: int, method: str, args: tuple[Any, ...]) -> Callable[[], Any]:
         call = self.actors[partition].ask.remote(method, *args)
-        return partial(answer, f"partition {partition}", call, f"answer a request ({method})", self.deadline)
+        return partial(self.answer, f"partition {partition}", call, f"answer a request ({method})")
 
 
 def load_kernels() -> None:
@@ -86,15 +119,22 @@ def load_kernels() -> None:
 class PartitionActor:
     def __init__(self, index: int, store: StoreAccess, has_clients: bool, features_on_disk: bool) -> None:
         """Actors on its own node map the partition themselves. Only those on others are clients."""
+        self._index, self._manifest, self._serving = index, store.manifest, set[bool]()
         self._arrays, self._copy = store.hold(store.manifest.partition_files(index))
         if has_clients:
-            load_kernels()
-            from raygnn.sampling.partition import Partition
-
-            self._partition = Partition(store.manifest, index, self._arrays, features_on_disk)
+            self.serve(features_on_disk)
 
     def arrays(self) -> LocalArrays:
         return self._arrays
+
+    def serve(self, features_on_disk: bool) -> None:
+        """Get ready for clients."""
+        if self._serving != {features_on_disk}:
+            load_kernels()
+            from raygnn.sampling.partition import Partition
+
+            self._partition = Partition(self._manifest, self._index, self._arrays, features_on_disk)
+            self._serving = {features_on_disk}
 
     @guarded
     def ask(self, method: str, *args: Any) -> Any:
@@ -104,18 +144,22 @@ class PartitionActor:
 class SamplerActor:
     def __init__(self, store: StoreAccess, holds_targets: bool) -> None:
         """One sampler on each node holds the seeds and labels for all."""
-        if holds_targets:
-            self._targets, self._copy = store.hold(store.manifest.files_in(TARGETS))
+        self._held = store.hold(store.manifest.files_in(TARGETS)) if holds_targets else None
         load_kernels()
 
-    def targets(self) -> LocalArrays:
-        return self._targets
+    @guarded
+    def targets(self, store: StoreAccess) -> LocalArrays:
+        self._held = self._held or store.hold(store.manifest.files_in(TARGETS))
+        return self._held[0]
 
     @guarded
     def connect(self, graph: GraphAccess, targets: LocalArrays, schedule: Schedule) -> None:
         from raygnn.sampling.sampler import Sampler
 
-        self._sampler = Sampler(graph.view(), targets, schedule)
+        try:
+            self._sampler = Sampler(graph.view(), targets, schedule)
+        except OSError as error:
+            raise Fault(f"The holder of the node's seeds has ended: {error}") from None
 
     @guarded
     def sample(self, step: Step, shard: int) -> "Shard":
@@ -125,24 +169,34 @@ class SamplerActor:
 class StoreActor:
     """Runs on the driver's node, whose disk no other node needs to see. Partitions go out and scores come in."""
 
-    def __init__(self, store: Path, manifest: Manifest, predictions: Path) -> None:
-        self._store, self._manifest, self._predictions = store, manifest, predictions
+    def __init__(self, store: Location, manifest: Manifest, output: Location) -> None:
+        self._store, self._manifest, self._output = store, manifest, output
 
     @guarded
     def read(self, name: str, start: int) -> np.ndarray:
         size = min(BLOCK_BYTES, self._manifest.files[name] - start)
-        return np.fromfile(self._store / name, np.uint8, size, offset=start)
+        return np.fromfile(Path(self._store, name), np.uint8, size, offset=start)
 
     @guarded
     def open_predictions(self) -> None:
         from raygnn.runs.predictions import PredictionWriter
 
-        self._writer = PredictionWriter(self._store, self._manifest, self._predictions)
+        with self._writing():
+            self._writer = PredictionWriter(self._store, self._manifest, self._output)
 
     @guarded
     def add_scores(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None:
-        self._writer.add(split, rows, scores)
+        with self._writing():
+            self._writer.add(split, rows, scores)
 
     @guarded
     def finish_predictions(self) -> None:
-        self._writer.finish()
+        with self._writing():
+            self._writer.finish()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise GaveUp(f"Could not write the predictions to {self._output}: {error}. Make room there") from None

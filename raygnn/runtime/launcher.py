@@ -1,29 +1,30 @@
-"""Starts actors in their placement groups and through their nodes' gates, and takes all of it away again."""
+"""Starts actors in their placement groups and through their nodes' gates, and takes all of it away again.
+
+Only `reserve` and `close` wait. What becomes of the actors is learned from `poll`.
+"""
 
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import ray
 from ray.exceptions import ActorAlreadyExistsError, RayError
-from ray.util.placement_group import PlacementGroup, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.placement_group import PlacementGroup
 
 from raygnn.planning.admission import Entrant
 from raygnn.planning.footprint import GATE
 from raygnn.planning.nodes import NotYet
-from raygnn.runtime.calls import ActorLost, Deadline, answer, answers
-from raygnn.runtime.gate import Gate, GateSettings, StartDoesNotFit
+from raygnn.runtime.calls import ActorLost, Deadline, answer, finished
 from raygnn.runtime.managed import Ready, Ticket, managed
-from raygnn.runtime.reservations import Bundles, reserve, when_possible
-from raygnn.spec.errors import InputError, RunError, listing
+from raygnn.runtime.reservations import Bundles, inside, release, reserve, when_possible
+from raygnn.runtime.sites import Site, SiteRequest, numbered
+from raygnn.spec.errors import Fault, InputError, RunError, listing
 
-MOST_STARTS = 4  # of an actor that keeps being killed while it starts
-_EXIT_PATIENCE_S, _LAST_ANSWERS_S = 10, 5
-_MOST_WAITING_CALLS = 10_000
+_EXIT_PATIENCE_S = 10
+_MOST_TURNS = 100_000  # An actor's own wait at the gate is a last resort. The driver's ends sooner.
 
 
 @dataclass(frozen=True)
@@ -35,16 +36,6 @@ class Seat:
     group: str
     """Seats with the same name share a placement group."""
     resources: Mapping[str, float]
-    """Beside its steady memory."""
-
-
-@dataclass(frozen=True)
-class Site:
-    """A node that takes part."""
-
-    gate: GateSettings
-    headroom: int
-    """Reserved beyond the seats' steady memory, until all have started."""
 
 
 @dataclass(frozen=True)
@@ -53,82 +44,78 @@ class Occupant:
     args: tuple[Any, ...] = ()
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     options: Mapping[str, Any] = field(default_factory=dict)
-    retried: bool = True
-    """False where others hold its handle before it is ready."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """An actor is ready, or has failed to start, or is lost."""
+
+    name: str
+    result: Ready | InputError | RunError
+
+
+@dataclass(frozen=True)
+class GateLost:
+    node_id: str
+    error: Fault
 
 
 class Launch:
-    def __init__(
-        self,
-        name: str,
-        seats: Sequence[Seat],
-        sites: Mapping[str, Site],
-        starting: Deadline,
-        say: Callable[[str], None],
-    ) -> None:
-        """Reserve everything, or raise `NotYet`."""
-        self._name, self._sites, self._starting, self._say = name, sites, starting, say
-        self._seats = {seat.entrant.name: seat for seat in seats}
-        self._numbers = {node_id: number for number, node_id in enumerate(sites)}
+    def __init__(self, name: str, starting: Deadline, say: Callable[[str], None]) -> None:
+        self._name, self._starting, self._say = name, starting, say
+        self.seats: dict[str, Seat] = {}
+        self.sites: dict[str, Site] = {}
         self.actors: dict[str, Any] = {}
-        self.gates: dict[str, Any] = {}
-        self._occupants: dict[str, Occupant] = {}
-        self._pending: dict[ray.ObjectRef, str] = {}
-        self._news: dict[ray.ObjectRef, str] = {}
-        self._starts = Counter[str]()
+        self.ready: dict[str, Ready] = {}
+        self._bundles: dict[str, tuple[PlacementGroup, int]] = {}
+        self._pending: dict[str, ray.ObjectRef] = {}
+        self._lives, self._titles = Counter[str](), Counter[str]()
+        self._numbers: dict[str, int] = {}
+        self._advanced_at = time.monotonic()
 
+    def reserve(self, seats: Sequence[Seat], sites: Mapping[str, SiteRequest]) -> None:
+        """Reserve all of this, or raise `NotYet`. Nodes that are new get a gate."""
         by_group: dict[str, list[Seat]] = {}
         for seat in seats:
             by_group.setdefault(seat.group, []).append(seat)
-        self._bundle_index = {s.entrant.name: index for group in by_group.values() for index, s in enumerate(group)}
-        wanted = {
-            f"{name} {group}": Bundles(
-                inside[0].node_id, [{**s.resources, "memory": s.entrant.footprint.steady} for s in inside]
-            )
-            for group, inside in by_group.items()
-        }
-        for node_id, site in sites.items():
-            wanted[self._title("gate", node_id)] = Bundles(node_id, [{"memory": GATE}])
-            wanted |= self._headroom(node_id, site.headroom)
-        self._groups = reserve(wanted)
+        wanted = {group: Bundles(each[0].node_id, [s.resources for s in each]) for group, each in by_group.items()}
+        for node_id, request in sites.items():
+            number, site = self._numbers.setdefault(node_id, len(self._numbers)), self.sites.get(node_id)
+            if site is None:
+                wanted[f"gate {number}"] = Bundles(node_id, [{"memory": GATE}])
+            if request.headroom > 0 and (site is None or site.headroom is None):
+                wanted[f"start-up {number}"] = Bundles(node_id, [{"memory": request.headroom}])
+        self._titles.update(wanted.keys())
+        titles = {key: numbered(f"{self._name} {key}", self._titles[key]) for key in wanted}
+        reserved = reserve({titles[key]: bundles for key, bundles in wanted.items()})
+        groups = {key: reserved[titles[key]] for key in wanted}
 
-    def open_gates(self) -> None:
-        entrants: dict[str, list[Entrant]] = {node_id: [] for node_id in self._sites}
-        for seat in self._seats.values():
-            entrants[seat.node_id].append(seat.entrant)
-        for node_id, site in self._sites.items():
-            title = self._title("gate", node_id)
-            self.gates[node_id] = _GateActor.options(
-                name=title,
-                num_cpus=0,
-                memory=GATE,
-                max_concurrency=_MOST_WAITING_CALLS,
-                scheduling_strategy=_inside(self._groups[title], 0),
-            ).remote(site.gate, entrants[node_id])
-            self._news[self.gates[node_id].news.remote()] = node_id
-        # Otherwise a gate's process might be started last, while all the others wait for it.
-        self.highest_use()
+        for group, each in by_group.items():
+            for index, seat in enumerate(each):
+                self.seats[seat.entrant.name], self._bundles[seat.entrant.name] = seat, (groups[group], index)
+        for node_id, request in sites.items():
+            gate, entrants = f"gate {self._numbers[node_id]}", [s.entrant for s in seats if s.node_id == node_id]
+            if gate in groups:
+                self.sites[node_id] = Site(titles[gate], request.gate, groups[gate], self._starting)
+                self.sites[node_id].open_gate(entrants)
+            site = self.sites[node_id]
+            site.headroom = groups.get(f"start-up {self._numbers[node_id]}", site.headroom)
 
-    def seat(self, name: str, occupant: Occupant) -> Any:
+    def seat(self, name: str, occupant: Occupant, *, after_kill: bool = False) -> None:
         """Create an actor's process at once. Its constructor runs when the gate lets it."""
-        seat, self._occupants[name] = self._seats[name], occupant
-        self._starts[name] += 1
+        seat, site = self.seats[name], self.sites[self.seats[name].node_id]
+        self._lives[name] += 1
         options = {
-            "name": f"{self._name} {name}",
+            "name": numbered(f"{self._name} {name}", self._lives[name]),
             **occupant.options,
             "num_cpus": seat.resources.get("CPU", 0),
             "num_gpus": seat.resources.get("GPU", 0),
-            "memory": seat.entrant.footprint.steady,
+            "memory": seat.resources["memory"],
             "max_restarts": 0,
-            "scheduling_strategy": _inside(self._groups[f"{self._name} {seat.group}"], self._bundle_index[name]),
+            "scheduling_strategy": inside(*self._bundles[name]),
         }
-        # Each of the node's actors may take the whole deadline. The driver's own wait ends sooner on a real stall.
-        turns = MOST_STARTS * len(self._seats)
-        patience = Deadline(
-            turns * (self._starting.seconds + self._sites[seat.node_id].gate.waiting.seconds),
-            self._starting.setting,
-        )
-        ticket = Ticket(name, self.gates[seat.node_id], patience)
+        patience = Deadline(min(_MOST_TURNS * self._starting.seconds, 1e8), self._starting.setting)
+        ticket = Ticket(name, site.gate, site.gate.expect.remote(seat.entrant, after_kill), patience)
 
         def create() -> Any:
             try:
@@ -136,134 +123,109 @@ class Launch:
             except ActorAlreadyExistsError:
                 raise NotYet(f"the actor name {options['name']!r} to be free") from None
 
-        # Ray frees a dead actor's name a moment after it reports the death.
-        actor = when_possible(create, Deadline(_EXIT_PATIENCE_S, None), lambda text: None)
-        self.actors[name] = actor
-        self._pending[actor.raygnn_ready.remote()] = name
-        return actor
+        self.actors[name] = when_possible(create, Deadline(_EXIT_PATIENCE_S, None), lambda text: None)
+        if not self._pending:
+            self._advanced_at = time.monotonic()
+        self._pending[name] = self.actors[name].raygnn_ready.remote()
 
-    def wait_until_ready(self, on_ready: Callable[[str, Ready], None]) -> None:
-        """The deadline starts again with each actor that is ready. A node's headroom is freed with its last."""
-        try:
-            self._collect(on_ready)
-        except StartDoesNotFit:
-            # The actor whose measurement showed that may answer after those that were turned away.
-            calls = list(self._pending)
-            for call in ray.wait(calls, num_returns=len(calls), timeout=_LAST_ANSWERS_S)[0] if calls else ():
-                with suppress(InputError, RunError):
-                    on_ready(self._pending[call], answer(self._pending[call], call, "start", self._starting))
-            raise
-        finally:
-            self._pending.clear()
+    @property
+    def starting(self) -> list[str]:
+        return list(self._pending)
 
-    def _collect(self, on_ready: Callable[[str, Ready], None]) -> None:
-        left = Counter(self._seats[name].node_id for name in self._pending.values())
-        end = time.monotonic() + self._starting.seconds
-        while self._pending:
-            done, _ = ray.wait([*self._pending, *self._news], timeout=max(0, end - time.monotonic()))
-            if not done or time.monotonic() > end:
-                raise self._starting.passed(f"{listing(self._pending.values())} to start")
-            if done[0] in self._news:
-                self._pass_on(done[0])
-                continue
-            name = self._pending.pop(done[0])
-            if (ready := self._outcome(name, done[0])) is not None:
-                on_ready(name, ready)
-                node_id = self._seats[name].node_id
-                left[node_id] -= 1
-                if left[node_id] == 0:
-                    self._free_headroom(node_id)
-            end = time.monotonic() + self._starting.seconds
+    def poll(self, timeout_s: float = 0) -> Iterator[Outcome | GateLost]:
+        """Yield what has happened. The caller may act on each, and must on a lost gate."""
+        done = set(finished([*self._pending.values(), *(site.call for site in self.sites.values())], timeout_s))
+        for node_id, site in list(self.sites.items()):
+            if self.sites.get(node_id) is site:
+                yield from self._hear(node_id, site, site.call in done)
+        for name, call in list(self._pending.items()):
+            if call in done and self._pending.get(name) is call:
+                yield self._outcome(name)
+        if self._pending and time.monotonic() - self._advanced_at > self._starting.seconds:
+            late, self._advanced_at = self.starting, time.monotonic()
+            error = RunError(str(self._starting.passed(f"{listing(late)} to start")))
+            yield from (Outcome(name, error) for name in late if name in self._pending)
 
-    def replace(self, name: str, on_ready: Callable[[str, Ready], None]) -> Any:
-        """End an actor, if it is alive, and start another in its seat, through the same gate."""
-        seat, site = self._seats[name], self._sites[self._seats[name].node_id]
-        self._end([self.actors[name]])
-        headroom = self._headroom(seat.node_id, seat.entrant.footprint.peak - seat.entrant.footprint.steady)
-        self._groups |= when_possible(lambda: reserve(headroom), site.gate.waiting, self._say)
-        try:
-            self._ask_gate(seat.node_id, "expect_replacement", seat.entrant)
-            self._starts[name] = 0
-            self.seat(name, self._occupants[name])
-            self.wait_until_ready(on_ready)
-        except BaseException:
-            self._free_headroom(seat.node_id)
-            ray.kill(self.actors[name])
-            self.gates[seat.node_id].forget.remote(name)
-            raise
-        return self.actors[name]
+    def end(self, name: str, *, forget: bool = True) -> None:
+        """Kill the actor in a seat, if there is one. Without `forget`, the gate keeps its claim for the next."""
+        self._pending.pop(name, None)
+        self.ready.pop(name, None)
+        if (actor := self.actors.pop(name, None)) is not None:
+            ray.kill(actor)
+        if forget:
+            self.sites[self.seats[name].node_id].gate.forget.remote(name)
 
-    def pass_on_news(self) -> None:
-        for call in ray.wait(list(self._news), num_returns=len(self._news), timeout=0)[0]:
-            self._pass_on(call)
+    def vacate(self, name: str) -> None:
+        """End an actor, and give up its seat. A node without seats is left."""
+        self.end(name)
+        node_id, (group, _) = self.seats.pop(name).node_id, self._bundles.pop(name)
+        if all(other is not group for other, _ in self._bundles.values()):
+            release(group)
+        if all(seat.node_id != node_id for seat in self.seats.values()):
+            self.sites.pop(node_id).close()
+        else:
+            self.free_headroom(node_id)
 
-    def highest_use(self) -> dict[str, int]:
-        calls = {self._title("gate", node_id): gate.highest_use.remote() for node_id, gate in self.gates.items()}
-        return dict(zip(self.gates, answers(calls, "answer", self._starting), strict=True))
+    def replace_gate(self, node_id: str) -> None:
+        """Actors that were still starting there are left to the caller."""
+        site = self.sites[node_id]
+        site.open_gate([])
+        for name, ready in self.ready.items():
+            if self.seats[name].node_id == node_id:
+                site.gate.take_over.remote(self.seats[name].entrant, ready.pid)
+
+    def free_headroom(self, node_id: str) -> None:
+        """Unless an actor there is still starting."""
+        if all(self.seats[name].node_id != node_id for name in self._pending):
+            self.sites[node_id].free_headroom()
 
     def close(self) -> None:
-        """An error here would only hide the one that led here, and Ray removes a driver's leftovers anyway."""
-        actors, self.actors, self.gates = [*reversed(self.actors.values()), *self.gates.values()], {}, {}
+        actors = [*reversed(self.actors.values()), *(site.gate for site in self.sites.values())]
+        self.actors, self._pending = {}, {}
         try:
             with suppress(RayError, OSError):
-                self._end(actors)
+                end_actors(actors)
         finally:
-            while self._groups:
-                with suppress(RayError, OSError):
-                    remove_placement_group(self._groups.popitem()[1])
+            for group in {id(group): group for group, _ in self._bundles.values()}.values():
+                release(group)
+            for site in self.sites.values():
+                site.close()
+            self._bundles, self.sites = {}, {}
 
-    def _outcome(self, name: str, call: ray.ObjectRef) -> Ready | None:
-        """Return None where the actor was killed and has been started again."""
+    def _outcome(self, name: str) -> Outcome:
+        self._advanced_at = time.monotonic()
         try:
-            ready: Ready = answer(name, call, "start", self._starting)
-        except ActorLost as lost:
-            if lost.name != name or not lost.killed or not self._occupants[name].retried:
-                raise
-            if self._starts[name] == MOST_STARTS:
-                raise RunError(
-                    f"{name} was killed each of the {MOST_STARTS} times that it started, probably for memory. Give "
-                    f"it a node with more. Ray said: {lost.cause}"
-                ) from None
-            self._say(f"{name} was killed while it started, probably for memory. Trying again with fewer at once.")
-            self._ask_gate(self._seats[name].node_id, "died", name)
-            self._end([self.actors[name]])  # Until then this process takes the dead actor's name for used.
-            self.seat(name, self._occupants[name])
-            return None
-        return ready
+            self.ready[name] = answer(name, self._pending.pop(name), "start", self._starting)
+        except (InputError, RunError) as error:
+            return Outcome(name, error)
+        self.free_headroom(self.seats[name].node_id)
+        return Outcome(name, self.ready[name])
 
-    def _pass_on(self, call: ray.ObjectRef) -> None:
-        node_id = self._news.pop(call)
-        for text in answer(f"the gate on {self._sites[node_id].gate.node_name}", call, "answer", self._starting):
+    def _hear(self, node_id: str, site: Site, has_answered: bool) -> Iterator[Outcome | GateLost]:
+        if not has_answered:
+            if (silence := site.silence()) and not finished([site.call]):
+                yield GateLost(node_id, silence)
+            return
+        try:
+            news = site.read_news()
+        except Fault as error:
+            yield GateLost(node_id, error)
+            return
+        for text in news.texts:
             self._say(text)
-        self._news[self.gates[node_id].news.remote()] = node_id
-
-    def _ask_gate(self, node_id: str, method: str, *args: Any) -> None:
-        call = getattr(self.gates[node_id], method).remote(*args)
-        answer(f"the gate on {self._sites[node_id].gate.node_name}", call, "answer", self._starting)
-
-    def _end(self, actors: Sequence[Any]) -> None:
-        """Kill `actors`, and wait a while for Ray to know that they are dead."""
-        for actor in actors:
-            ray.kill(actor)
-        end = time.monotonic() + _EXIT_PATIENCE_S
-        for actor in actors:
-            with suppress(RayError):
-                while time.monotonic() < end:
-                    ray.get(actor.__ray_ready__.remote(), timeout=max(0, end - time.monotonic()))
-
-    def _headroom(self, node_id: str, size: int) -> dict[str, Bundles]:
-        return {self._title("start-up", node_id): Bundles(node_id, [{"memory": size}])} if size > 0 else {}
-
-    def _free_headroom(self, node_id: str) -> None:
-        if (group := self._groups.pop(self._title("start-up", node_id), None)) is not None:
-            remove_placement_group(group)
-
-    def _title(self, what: str, node_id: str) -> str:
-        return f"{self._name} {what} {self._numbers[node_id]}"
+        for loss in news.losses:
+            # Ray reports the end of an actor that is starting, and says better why.
+            ready = self.ready.get(loss.name)
+            if ready.pid == loss.pid if ready else loss.frozen and loss.name in self._pending:
+                yield Outcome(loss.name, ActorLost(loss.name, loss.cause, killed=False))
 
 
-_GateActor: Any = ray.remote(Gate)
-
-
-def _inside(group: PlacementGroup, bundle: int) -> PlacementGroupSchedulingStrategy:
-    return PlacementGroupSchedulingStrategy(group, bundle)
+def end_actors(actors: Sequence[Any]) -> None:
+    """Kill `actors`, and wait a while for Ray to know that they are dead."""
+    for actor in actors:
+        ray.kill(actor)
+    end = time.monotonic() + _EXIT_PATIENCE_S
+    for actor in actors:
+        with suppress(RayError):
+            while time.monotonic() < end:
+                ray.get(actor.__ray_ready__.remote(), timeout=max(0, end - time.monotonic()))

@@ -21,6 +21,8 @@ USERS_HOME = "RAYGNN_USERS_HOME"  # set where raygnn started Ray under another h
 class Ticket:
     name: str
     gate: Any
+    expected: ray.ObjectRef
+    """The call that tells the gate of this actor."""
     deadline: Deadline
 
 
@@ -56,13 +58,15 @@ def _start(ticket: Ticket, construct: Callable[[], None]) -> Ready:
     if USERS_HOME in os.environ:
         os.environ["HOME"] = os.environ[USERS_HOME]
     pid, name, gate = os.getpid(), ticket.name, ticket.gate
+    answer("the node's gate", ticket.expected, "answer", ticket.deadline)
     answer("the node's gate", gate.enter.remote(name, pid), f"let {name} start", ticket.deadline)
     forget_highest_usage()
     started = time.time()
     construct()
     usage = process_usage(pid)
     start_s = time.time() - started
-    peak = answer("the node's gate", gate.settle.remote(name, usage.highest, usage.own), "answer", ticket.deadline)
+    settling = gate.settle.remote(name, pid, usage.highest, usage.own)
+    peak = answer("the node's gate", settling, "answer", ticket.deadline)
     return Ready(pid, list(map(str, ray.get_gpu_ids())), started, start_s, peak, usage.own)
 
 

@@ -3,16 +3,20 @@
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
+from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raygnn.planning.nodes import NotYet
 from raygnn.runtime.calls import Deadline
+from raygnn.spec.errors import GaveUp
 
 _Result = TypeVar("_Result")
-_GROUP_PATIENCE_S = 5
+_GROUP_PATIENCE_S = 3
 
 
 @dataclass(frozen=True)
@@ -34,9 +38,19 @@ def reserve(wanted: Mapping[str, Bundles]) -> dict[str, PlacementGroup]:
                 raise NotYet(f"the resources of {name}, which another job took first")
     except BaseException:
         for group in groups.values():
-            remove_placement_group(group)
+            release(group)
         raise
     return groups
+
+
+def release(group: PlacementGroup) -> None:
+    """An error here would only hide the one that led here, and Ray removes a driver's leftovers anyway."""
+    with suppress(RayError, OSError):
+        remove_placement_group(group)
+
+
+def inside(group: PlacementGroup, bundle: int = 0) -> PlacementGroupSchedulingStrategy:
+    return PlacementGroupSchedulingStrategy(group, bundle)
 
 
 def when_possible(attempt: Callable[[], _Result], deadline: Deadline, say: Callable[[str], None]) -> _Result:
@@ -47,7 +61,7 @@ def when_possible(attempt: Callable[[], _Result], deadline: Deadline, say: Calla
             return attempt()
         except NotYet as need:
             if time.monotonic() >= end:
-                raise deadline.passed(str(need)) from None
+                raise GaveUp(str(deadline.passed(str(need)))) from None
             if not told:
                 say(f"Waiting up to {deadline.seconds:g} s for {need}")
             told = True

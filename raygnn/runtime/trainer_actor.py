@@ -19,66 +19,96 @@ from raygnn.runtime.graph_actors import GraphAccess, load_kernels
 from raygnn.runtime.managed import quick_imports
 from raygnn.runtime.readings import process_usage
 from raygnn.sampling.schedule import Agenda, Step
-from raygnn.spec.errors import RunError
-from raygnn.training.messages import Rendezvous, StepReport, TrainerFacts, TrainerSetup
+from raygnn.spec.errors import Fault, RunError
+from raygnn.training.messages import Rendezvous, Standing, StepReport, TrainerFacts, TrainerSetup
 
 
 class TrainerActor:
     def __init__(self, setup: TrainerSetup, device: str, device_memory: str | None, threads: int) -> None:
-        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+        os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # The driver reports a lost peer, and only once.
         with quick_imports():
             from raygnn.training import devices
             from raygnn.training.trainer import Trainer
         load_kernels()
-        self._device = devices.prepare(device, device_memory, threads)
-        self._trainer = Trainer(setup, self._device)
-        self._failure: Failure | None = None
         self._host = ray.util.get_node_ip_address()
+        self._trainer = Trainer(setup, devices.prepare(device, device_memory, threads), self._host)
+        self._failure: Failure | None = None
+        self._meeting_points: dict[bool, Any] = {}
+        self._settled, self._relief, self._generations = process_usage(os.getpid()).own, 0, 0
+        self._tuning: Tuning | None = None
+        self._heeded: Any = None
 
     def facts(self) -> TrainerFacts:
         return self._trainer.facts()
 
     def growth(self) -> int | None:
-        """Memory taken since `connect`, without the cache. None if some had to be given up."""
+        """Memory taken since the start, without the cache. None if the work was not all as first planned."""
         grown = process_usage(os.getpid()).own - self._settled - self._trainer.cache_bytes
-        return None if self._relief else max(0, grown)
+        return None if self._relief or self._generations > 1 else max(0, grown)
 
     @guarded
-    def connect(self, graph: GraphAccess, samplers: dict[str, Any], store: Any, gate: Any, tuning: Tuning) -> None:
+    def connect(self, graph: GraphAccess, samplers: dict[str, Any], store: Any, tuning: Tuning, threads: int) -> None:
+        import torch
+
         turns = itertools.cycle(samplers.items())
 
         def start_sampling(step: Step, shard: int) -> Callable[[], Any]:
             name, sampler = next(turns)
-            return partial(answer, name, sampler.sample.remote(step, shard), f"sample shard {shard}", graph.deadline)
+            return partial(graph.answer, name, sampler.sample.remote(step, shard), f"sample shard {shard}")
 
         def save_scores(split: str, rows: np.ndarray, scores: np.ndarray) -> None:
-            answer("the store actor", store.add_scores.remote(split, rows, scores), "save scores", graph.deadline)
+            graph.answer("the store actor", store.add_scores.remote(split, rows, scores), "save scores")
 
-        self._save_scores = save_scores
-        self._trainer.connect(graph.view(), start_sampling, prefetch=tuning.prefetch, cache_bytes=tuning.cache)
-        self._settled, self._relief = process_usage(os.getpid()).own, 0
-        threading.Thread(target=self._heed, args=(gate, graph.deadline), name="raygnn-relief", daemon=True).start()
-
-    def _heed(self, gate: Any, deadline: Deadline) -> None:
-        """Give memory up when the node's gate says so, without waiting for the steps that are queued."""
-        patience = Deadline(deadline.seconds + LONGEST_POLL_S, deadline.setting)
-        with suppress(RunError):  # The driver reports a lost gate.
-            while self._relief < RELIEF_STEPS:
-                level = answer("the node's gate", gate.relief.remote(self._relief), "answer", patience)
-                if level > self._relief:
-                    self._trainer.give_up_memory(kept_share(level) / kept_share(self._relief))
-                    self._relief = level
+        torch.set_num_threads(threads)
+        self._save_scores, self._tuning, self._failure = save_scores, tuning, None
+        self._generations += 1
+        self._trainer.connect(graph.view(), start_sampling, graph.check, **self._allowance())
+        if graph.gate != self._heeded:
+            self._heeded = graph.gate
+            threading.Thread(target=self._heed, args=(graph,), name="raygnn-relief", daemon=True).start()
 
     @guarded
-    def host_rendezvous(self, trainers: int, one_node: bool, timeout_s: float) -> Rendezvous:
+    def make_room(self, tuning: Tuning) -> None:
+        """Shrink to a new plan's share now, since the actors that it adds must start before the next `connect`."""
+        if self._tuning is not None and tuning.cache < self._tuning.cache:
+            self._tuning = tuning
+            self._trainer.limit_memory(**self._allowance())
+
+    def _allowance(self) -> dict[str, Any]:
+        assert self._tuning is not None
+        share = kept_share(self._relief)
+        return {"prefetch": max(1, int(share * self._tuning.prefetch)), "cache_bytes": int(share * self._tuning.cache)}
+
+    def _heed(self, graph: GraphAccess) -> None:
+        """Give memory up when the node's gate says so, without waiting for the steps that are queued."""
+        patience = Deadline(graph.deadline.seconds + LONGEST_POLL_S, graph.deadline.setting)
+        with suppress(RunError):  # The driver replaces a lost gate.
+            while self._relief < RELIEF_STEPS:
+                level = answer("the node's gate", graph.gate.relief.remote(self._relief), "answer", patience)
+                if level > self._relief:
+                    self._relief = level
+                    self._trainer.limit_memory(**self._allowance(), keep_freed=level < RELIEF_STEPS)
+
+    @guarded
+    def meeting_place(self, one_node: bool) -> str | tuple[str, int]:
+        """It is never closed, since a trainer of an earlier generation may still be knocking."""
         from raygnn.training.group import MeetingPoint
 
-        self._meeting_point = MeetingPoint(self._host, one_node=one_node)
-        return Rendezvous(self._meeting_point.place, trainers, timeout_s)
+        if one_node not in self._meeting_points:
+            self._meeting_points[one_node] = MeetingPoint(self._host, one_node=one_node)
+        place: str | tuple[str, int] = self._meeting_points[one_node].place
+        return place
 
     @guarded
     def join(self, rendezvous: Rendezvous, rank: int) -> None:
-        self._trainer.join(rendezvous, rank, self._host)
+        self._trainer.join(rendezvous, rank)
+
+    @guarded
+    def leave(self) -> Standing | Failure:
+        """An error that is no fault is reported even if a peer's fault reached the driver first."""
+        if self._failure is not None and not isinstance(self._failure.error, Fault):
+            return self._failure
+        return self._trainer.leave()
 
     @guarded
     def begin(self, agenda: Agenda) -> None:
@@ -96,8 +126,19 @@ class TrainerActor:
         return self._failure
 
     @guarded
-    def keep_as_best(self) -> None:
-        self._trainer.keep_as_best()
+    def state(self) -> bytes:
+        return self._trainer.state()
+
+    @guarded
+    def adopt(self, state: bytes | Failure) -> Failure | None:
+        if isinstance(state, Failure):
+            return state
+        self._trainer.adopt(state)
+        return None
+
+    @guarded
+    def keep_as_best(self, epoch: int) -> None:
+        self._trainer.keep_as_best(epoch)
 
     @guarded
     def return_to_best(self) -> None:

@@ -16,7 +16,7 @@ class RowCache:
 
     def __init__(self, nodes: int, width: int, size: int) -> None:
         capacity = min(size // (4 * width), nodes, 2**31 - 1)
-        # Memory of its own, outside the heap, so that `shrink` really gives it back.
+        # Memory of its own, outside the heap, so that `limit` really gives it back.
         self._memory = mmap.mmap(-1, max(1, 4 * width * capacity), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self._rows = np.frombuffer(self._memory, np.float32, capacity * width).reshape(capacity, width)
         self._slot = np.zeros(nodes if capacity else 0, np.int32)  # 0, or 1 more than the node's row
@@ -41,10 +41,10 @@ class RowCache:
     def used_bytes(self) -> int:
         return self._rows[: self._filled].nbytes + self._slot.nbytes
 
-    def shrink(self, share: float) -> None:
-        """Keep `share` of the rows that are here, the oldest, and take no more."""
-        self._filled = int(self._filled * share)
-        self._rows = self._rows[: self._filled]
+    def limit(self, size: int) -> None:
+        """Hold at most `size` bytes of rows from now on. The oldest stay."""
+        self._rows = self._rows[: size // (4 * self._rows.shape[1])]
+        self._filled = min(self._filled, len(self._rows))
         self._slot[self._slot > self._filled] = 0
         start = -(-self._rows.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
         if start < len(self._memory):
@@ -53,20 +53,34 @@ class RowCache:
 
 class FeatureReader:
     def __init__(self, view: GraphView, cache_bytes: int) -> None:
-        self._view = view
-        node_types = view.manifest.node_types
-        dense = {index: t for index, t in enumerate(node_types) if t.features.layout == "dense"}
-        self._caches = {
-            index: RowCache(t.count, t.features.width, cache_bytes // len(dense)) for index, t in dense.items()
-        }
+        self._view, self._cache_limit = view, cache_bytes
+        self._caches: dict[int, RowCache] = {}
+        self._new_caches(cache_bytes)
+
+    def use(self, view: GraphView, cache_bytes: int) -> None:
+        """The cache keeps its rows, unless it is to grow or other partitions are local now."""
+        same, self._view = view.local.keys() == self._view.local.keys(), view
+        if same and cache_bytes <= self._cache_limit:
+            self.limit_cache(cache_bytes)
+        else:
+            self._new_caches(cache_bytes)
 
     @property
     def cache_bytes(self) -> int:
         return sum(cache.used_bytes for cache in self._caches.values())
 
-    def shrink_cache(self, share: float) -> None:
-        for cache in self._caches.values():
-            cache.shrink(share)
+    def limit_cache(self, cache_bytes: int) -> None:
+        if cache_bytes < self._cache_limit:
+            self._cache_limit = cache_bytes
+            for cache in self._caches.values():
+                cache.limit(cache_bytes // len(self._caches))
+
+    def _new_caches(self, cache_bytes: int) -> None:
+        dense = {index: t for index, t in enumerate(self._view.manifest.node_types) if t.features.layout == "dense"}
+        self._cache_limit = cache_bytes
+        self._caches = {
+            index: RowCache(t.count, t.features.width, cache_bytes // len(dense)) for index, t in dense.items()
+        }
 
     def dense(self, nodes: np.ndarray, node_type: int, out: np.ndarray) -> None:
         view, cache = self._view, self._caches[node_type]

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import TYPE_CHECKING
 
 from raygnn.graph.manifest import Manifest
@@ -80,9 +80,9 @@ class Agenda:
     epochs: range = range(0)
     splits: tuple[str, ...] = ()
     """Splits to go through once, after the epochs."""
+    done: int = 0
+    """How many of these steps to leave out, from the start."""
 
     def steps(self, schedule: Schedule) -> Iterator[Step]:
-        return chain(
-            chain.from_iterable(map(schedule.epoch, self.epochs)),
-            chain.from_iterable(map(schedule.steps, self.splits)),
-        )
+        parts = chain(map(schedule.epoch, self.epochs), map(schedule.steps, self.splits))
+        return islice(chain.from_iterable(parts), self.done, None)

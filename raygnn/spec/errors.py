@@ -9,11 +9,30 @@ class InputError(ValueError):
 
 
 class RunError(RuntimeError):
-    """A run that started and could not finish. Exit status 1."""
+    """A run that started and could not finish. Exit status 1, or 75 if it is `resumable`."""
+
+    resumable = False
+    """Whether the same job, run again, would go on from where this run ended."""
 
 
-class CollectiveError(RunError):
+class Fault(RunError):
+    """A failure of a process, a node or the network. The same work may succeed when it is asked for again."""
+
+
+class TimedOut(Fault):
+    """A deadline has passed."""
+
+
+class CollectiveError(Fault):
     """Another trainer is gone or silent. Whatever happened to that one is the better message."""
+
+
+class GaveUp(RunError):
+    """The run ends through no mistake of the job's: the cluster or a disk has failed it for too long."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C or SIGTERM, in a run that the same command would resume."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -91,6 +91,12 @@ class Training(Section):
         return fan_outs
 
 
+class Checkpointing(Section):
+    every_s: Seconds = 60
+    every_steps: Count | None = None
+    keep: Count = 2
+
+
 class Trainers(Section):
     min: Count = 1
     max: Count
@@ -128,6 +134,8 @@ class Resources(Section):
     start_timeout_s: Seconds = 1800
     rendezvous_timeout_s: Seconds = 60
     step_timeout_s: Seconds = 600
+    heartbeat_timeout_s: Annotated[Number, Field(ge=2)] = 10
+    max_failures: Annotated[Whole, Field(ge=0)] = 5
 
     @field_validator("trainers", mode="before")
     @classmethod
@@ -153,6 +161,7 @@ class JobSpec(Section):
     model: Model = Field(default_factory=lambda: Model.model_validate({}))
     training: Training = Field(default_factory=Training)
     resources: Resources = Field(default_factory=Resources)
+    checkpoints: Checkpointing = Field(default_factory=Checkpointing)
     output: OutputPath | None = None
 
     @classmethod

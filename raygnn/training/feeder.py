@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,9 +10,10 @@ from itertools import islice
 
 from raygnn.sampling.sampler import Shard
 from raygnn.sampling.schedule import Step
-from raygnn.spec.errors import RunError
+from raygnn.spec.errors import TimedOut
 from raygnn.training.devices import Staging
 from raygnn.training.loading import Loaded, Loader
+from raygnn.training.messages import CHECK_PERIOD_S, Check
 
 StartSampling = Callable[[Step, int], Callable[[], Shard]]
 """Starts sampling a shard, and returns the function that waits for it."""
@@ -28,8 +30,9 @@ class Feeder:
         stagings: list[Staging],
         prefetch: int,
         timeout_s: float,
+        check: Check,
     ) -> None:
-        self.prefetch = prefetch
+        self.prefetch, self._check = prefetch, check
         self._wanted, self._start_sampling, self._loader, self._timeout_s = (
             wanted,
             start_sampling,
@@ -47,13 +50,17 @@ class Feeder:
     @contextmanager
     def take(self, step: Step, shard: int) -> Iterator[Loaded]:
         """The batch's memory is filled again after the block."""
-        try:
-            item = self._ready.get(timeout=self._timeout_s)
-        except queue.Empty:
-            raise RunError(
-                f"Waited {self._timeout_s:g} s for the samples and features of shard {shard}. If that is to be "
-                "expected, raise resources.step_timeout_s"
-            ) from None
+        end, item = time.monotonic() + self._timeout_s, None
+        while item is None:
+            try:
+                item = self._ready.get(timeout=CHECK_PERIOD_S)
+            except queue.Empty:
+                self._check()
+                if time.monotonic() > end:
+                    raise TimedOut(
+                        f"Waited {self._timeout_s:g} s for the samples and features of shard {shard}. If that is "
+                        "to be expected, raise resources.step_timeout_s"
+                    ) from None
         if isinstance(item, Exception):
             raise item
         fed_step, loaded, staging = item
@@ -69,7 +76,7 @@ class Feeder:
         self._free.put(None)
         self._thread.join(self._timeout_s)
         if self._thread.is_alive():
-            raise RunError(f"Waited {self._timeout_s:g} s for a batch that was being fetched ahead")
+            raise TimedOut(f"Waited {self._timeout_s:g} s for a batch that was being fetched ahead")
 
     def _feed(self) -> None:
         sampling: deque[tuple[Step, int, Callable[[], Shard]]] = deque()

@@ -1,22 +1,36 @@
-"""The trainers' process group: Gloo on CPUs and NCCL on GPUs, listening on the node's own address only."""
+"""One generation's process group: Gloo on CPUs and NCCL on GPUs, listening on the node's own address only.
+
+No wait here is left to the backend. Gloo cannot be aborted, and would wait out its timeout for a node that has
+vanished. So the trainer waits in slices, and walks away from a group that is no longer wanted.
+"""
 
 import os
 import socket
 import sys
 import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
 from datetime import timedelta
+from pathlib import Path
+from typing import IO, Any
 
 import psutil
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from raygnn.spec.errors import CollectiveError
+from raygnn.spec.errors import CollectiveError, Fault, TimedOut
 from raygnn.storage.local_copy import path_for_others
-from raygnn.training.messages import Rendezvous
+from raygnn.training.messages import CHECK_PERIOD_S, Check, Rendezvous
+
+_NCCL_POLL_S = 5e-5
+_file_stores: dict[tuple[int, int], tuple[dist.Store, IO[bytes]]] = {}
 
 
 class MeetingPoint:
-    """The store at which a group's trainers find each other. It lasts as long as this object."""
+    """The store at which trainers find each other. It lasts as long as this object, and serves many generations."""
 
     def __init__(self, host: str, *, one_node: bool) -> None:
         self.place: str | tuple[str, int]
@@ -34,27 +48,115 @@ class MeetingPoint:
         )
 
 
-def join_group(rendezvous: Rendezvous, rank: int, own_host: str, device: torch.device, step_timeout_s: float) -> None:
-    _use_interface_of(own_host)
+class Group:
+    def __init__(
+        self, rendezvous: Rendezvous, rank: int, own_host: str, device: torch.device, timeout_s: float, check: Check
+    ) -> None:
+        self.rank, self.size = rank, rendezvous.trainers
+        self._cuda, self._timeout_s, self._check = device.type == "cuda", timeout_s, check
+        self._backend: Any = None
+        use_interface_of(own_host)
+        if self.size == 1:
+            return
+        connected: Future[Any] = Future()
+        threading.Thread(target=_connect, args=(rendezvous, rank, device, connected), daemon=True).start()
+        try:
+            self._wait(lambda seconds: bool(wait([connected], seconds).done), rendezvous.timeout_s)
+            self._backend = connected.result()
+        except CollectiveError:
+            raise
+        except (RuntimeError, OSError) as error:
+            raise CollectiveError(
+                f"A trainer could not join the others at {rendezvous.place}: {error}. Check that the nodes can "
+                "reach each other on any TCP port, or raise resources.rendezvous_timeout_s"
+            ) from None
+
+    def start_sum(self, tensor: Tensor) -> Callable[[], None]:
+        """Start summing `tensor` over the ranks, in place. Every error is raised by the function that waits."""
+        if self._backend is None:
+            return lambda: None
+        options: Any = dist.AllreduceOptions()
+        options.timeout = timedelta(seconds=self._timeout_s)
+        failure, done = None, threading.Event()
+        try:
+            work = self._backend.allreduce([tensor], options)
+            if not self._cuda:
+                work.get_future().add_done_callback(lambda _: done.set())
+        except RuntimeError as error:
+            failure = str(error)
+
+        def finish() -> None:
+            try:
+                if failure is not None:
+                    raise RuntimeError(failure)
+                self._wait((lambda seconds: _completes(work, seconds)) if self._cuda else done.wait, self._timeout_s)
+                work.wait()
+            except Fault:
+                raise
+            except RuntimeError as error:
+                raise CollectiveError(f"An all-reduce between the trainers failed: {error}") from None
+
+        return finish
+
+    def leave(self) -> None:
+        """Return at once. Gloo's destructor waits for work in progress, so another thread runs it."""
+        held, self._backend = [self._backend], None
+        if self._cuda and held[0] is not None:
+            held[0].abort()
+        threading.Thread(target=held.clear, name="raygnn-old-group", daemon=True).start()
+
+    def _wait(self, is_done: Callable[[float], bool], timeout_s: float) -> None:
+        end = time.monotonic() + timeout_s
+        while not is_done(CHECK_PERIOD_S):
+            self._check()
+            if time.monotonic() > end:
+                raise TimedOut(f"Waited {timeout_s:g} s for the other trainers")
+
+
+def _connect(rendezvous: Rendezvous, rank: int, device: torch.device, connected: "Future[Any]") -> None:
     place, timeout = rendezvous.place, timedelta(seconds=rendezvous.timeout_s)
     try:
-        store = dist.FileStore(place, -1) if isinstance(place, str) else dist.TCPStore(*place, timeout=timeout)
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
-            store=store,
-            rank=rank,
-            world_size=rendezvous.trainers,
-            timeout=timedelta(seconds=step_timeout_s),
-            device_id=device if device.type == "cuda" else None,
-        )
-    except RuntimeError as error:
-        raise CollectiveError(
-            f"Trainer {rank} could not join the others at {place}: {error}. Check "
-            "that the nodes can reach each other on any TCP port"
-        ) from None
+        shared = _file_store(place) if isinstance(place, str) else dist.TCPStore(*place, timeout=timeout)
+        shared.set_timeout(timeout)
+        store = dist.PrefixStore(str(rendezvous.generation), shared)
+        if device.type == "cpu":
+            connected.set_result(dist.ProcessGroupGloo(store, rank, rendezvous.trainers, timeout))
+            return
+        # Otherwise torch's watchdog ends the process when a peer is lost.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
+        torch.cuda.set_device(device)
+        backend = dist.ProcessGroupNCCL(store, rank, rendezvous.trainers, dist.ProcessGroupNCCL.Options())
+        backend.eager_connect_single_device(device)
+        connected.set_result(backend)
+    except Exception as error:
+        connected.set_exception(error)
 
 
-def _use_interface_of(host: str) -> None:
+def _file_store(place: str) -> dist.Store:
+    """A `FileStore` opens its path for every use, and ends the process if it cannot do so when it is destroyed.
+
+    So this process holds the file open itself, and keeps the store for good.
+    """
+    file = Path(place).open("r+b")  # noqa: SIM115
+    status = os.fstat(file.fileno())
+    if (key := (status.st_dev, status.st_ino)) in _file_stores:
+        file.close()
+    else:
+        _file_stores[key] = dist.FileStore(str(path_for_others(file)), -1), file
+    return _file_stores[key][0]
+
+
+def _completes(work: Any, seconds: float) -> bool:
+    """NCCL's `wait` only orders streams. The host must know that the sum is whole before it steps."""
+    end = time.monotonic() + seconds
+    while not work.is_completed():
+        if time.monotonic() > end:
+            return False
+        time.sleep(_NCCL_POLL_S)
+    return True
+
+
+def use_interface_of(host: str) -> None:
     """Gloo would take the address of the host's name, which other nodes often cannot reach."""
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.address == host for address in addresses):

@@ -28,10 +28,16 @@ class Loader:
         self.reader = FeatureReader(view, cache_bytes)
         self._lock = threading.Lock()
 
-    def shrink_cache(self, share: float) -> None:
+    def use(self, view: GraphView, cache_bytes: int) -> None:
+        """Read through another view from now on. No load may be in progress."""
+        with self._lock:
+            self._view = view
+            self.reader.use(view, cache_bytes)
+
+    def limit_cache(self, cache_bytes: int) -> None:
         """Any thread may call this. It waits for the load in progress."""
         with self._lock:
-            self.reader.shrink_cache(share)
+            self.reader.limit_cache(cache_bytes)
 
     def load(self, shard: Shard, index: int, staging: Staging) -> Loaded:
         graph, send = shard.subgraph, staging.send

@@ -1,5 +1,6 @@
 """What the driver and a trainer tell each other. The driver reads these without importing torch."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from raygnn.graph.manifest import Manifest
@@ -7,11 +8,17 @@ from raygnn.learning.metrics import Tally
 from raygnn.learning.recipe import Recipe
 from raygnn.sampling.schedule import Schedule
 
+Check = Callable[[], None]
+"""Is called now and then during a long wait. It raises a `Fault` if what is waited for is no longer wanted."""
+CHECK_PERIOD_S = 0.25
+MOST_STEPS_QUEUED = 8
+
 
 @dataclass(frozen=True)
 class Rendezvous:
     place: str | tuple[str, int]
     """A file, or a host and port."""
+    generation: int
     trainers: int
     timeout_s: float
 
@@ -30,8 +37,17 @@ class TrainerSetup:
 @dataclass(frozen=True)
 class StepReport:
     tallies: list[Tally]
-    """One for each shard that this trainer took."""
+    """In evaluation, one for each shard that this trainer took. In training, one for the whole step."""
     remote_bytes: int
+
+
+@dataclass(frozen=True)
+class Standing:
+    """How far a trainer's weights have come."""
+
+    steps: int
+    recent: list[Tally]
+    """Of its latest steps, the last one last. The driver may not have heard of them."""
 
 
 @dataclass(frozen=True)

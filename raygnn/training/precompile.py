@@ -12,6 +12,7 @@ from raygnn.learning import dropout
 from raygnn.sampling import kernels
 from raygnn.sources.stores import StoreRequest
 from raygnn.spec.loading import load_spec
+from raygnn.storage.folders import open_folder
 
 
 def main() -> None:
@@ -23,7 +24,7 @@ def main() -> None:
             np.save(folder / array, np.array(values))
         for undirected in (False, True):
             graph = load_spec({"graph": {"arrays": folder, "undirected": undirected}}).graph
-            StoreRequest(graph).build(folder / "store", partitions=2, replace=True)
+            StoreRequest(graph).build(open_folder(folder / "store"), 2, print, replace=True)
         cluster(Level(EdgeSorter(folder, 1, 1).finish("keep"), False, np.ones((1, 3))), cap=1.0)
 
 

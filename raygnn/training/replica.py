@@ -1,7 +1,12 @@
-"""One rank's copy of the model under DDP, whose gradient is the sum over all of a step's shards."""
+"""One trainer's copy of the model under DDP, whose gradient is the sum over all of a step's shards.
+
+DDP buckets the gradients and hands each bucket over as the backward pass completes it. The all-reduce runs in its
+communication hook, on the group of the moment. DDP itself sees a group of one, so it outlives every generation and
+makes no collective of its own that a lost peer could hang.
+"""
 
 from collections.abc import Callable
-from typing import Any
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
@@ -10,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raygnn.learning.batch import Batch
 from raygnn.learning.user_errors import users_code
-from raygnn.spec.errors import CollectiveError
+from raygnn.training.group import Group, use_interface_of
 
 # Summing shards in float64 makes the result independent of which rank took which. It doubles the all-reduce,
 # so large models go without, and two shards do not need it: a + b is b + a.
@@ -24,75 +29,86 @@ class _Objective(nn.Module):
 
     def forward(self, batch: Batch | None) -> Tensor:
         """DDP waits for a gradient of every parameter. Those that the loss does not reach get zeros."""
-        zeros = torch.cat([p.view(-1)[:0].float() for p in self.network.parameters() if p.requires_grad]).sum()
-        return zeros if batch is None else self._loss(batch) + zeros
+        loss = 0 if batch is None else self._loss(batch)
+        # Made last, so that autograd takes these first, and they hold no bucket back.
+        return loss + torch.cat([p.view(-1)[:0].float() for p in self.network.parameters() if p.requires_grad]).sum()
 
 
 class Replica:
-    def __init__(self, network: nn.Module, loss: Callable[[Batch], Tensor], shards: int) -> None:
+    """A step is `open`, an `add` for each shard, and `close`. One that is given up needs no clean-up."""
+
+    def __init__(self, network: nn.Module, loss: Callable[[Batch], Tensor], shards: int, own_host: str) -> None:
         self._parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         small = sum(parameter.numel() for parameter in self._parameters) <= MOST_PARAMETERS_IN_FLOAT64
         self._sum_dtype = torch.float64 if shards > 2 and small else torch.float32
-        self._carried: dict[Tensor, Tensor] = {}
-        self._failure: Exception | None = None
-        self._ddp = DistributedDataParallel(_Objective(network, loss), forward_sync_buffers=False)
-        self._ddp.register_comm_hook(None, self._all_reduce)
+        self._losses = torch.zeros(shards, device=self._parameters[0].device)
+        if not dist.is_initialized():
+            use_interface_of(own_host)
+            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        self._ddp = DistributedDataParallel(_Objective(network, loss), forward_sync_buffers=False, init_sync=False)
+        self._ddp.register_comm_hook(None, self._start_sum)
+        # DDP lays its buckets out anew, once, in the order of its first gradients. Let that be the same everywhere.
+        for _ in range(2):
+            self.open(None, 1)
+            self.add(None, last=True)
+        self._ddp.zero_grad()
 
-    def add(self, batch: Batch, denominator: int) -> Tensor:
-        """Add a shard's gradient to this rank's sum, and return the shard's summed loss."""
-        with self._ddp.no_sync():
-            loss = self._backward(batch, denominator)
-        for parameter in self._parameters:
+    def open(self, group: Group | None, denominator: int) -> None:
+        self._group, self._denominator = group, denominator
+        self._carried: dict[Tensor, Tensor] = {}
+        self._sums: list[tuple[list[Tensor], Tensor, Callable[[], None]]] = []
+        self._losses.zero_()
+
+    def add(self, batch: Batch | None, *, last: bool) -> None:
+        """Add a shard's gradient to this trainer's sum. A trainer without shards adds None."""
+        self._ddp.zero_grad()
+        with nullcontext() if last else self._ddp.no_sync():
+            loss = self._ddp(batch)
+            if batch is not None:
+                self._losses[batch.shard] = loss.detach()
+            with users_code():
+                (loss / self._denominator).backward()
+        for parameter in () if last else self._parameters:
             assert parameter.grad is not None
             if parameter in self._carried:
                 self._carried[parameter].add_(parameter.grad)
             else:
                 self._carried[parameter] = parameter.grad.to(self._sum_dtype)
-        return loss
 
-    def finish(self, batch: Batch | None, denominator: int) -> Tensor:
-        """Add this rank's last shard, if it has any, and leave the sum over all ranks in each `grad`."""
-        loss = self._backward(batch, denominator)
-        self._carried.clear()
-        if self._failure is not None:
-            raise CollectiveError(f"The all-reduce of the gradients failed: {self._failure}")
-        return loss
+    def close(self) -> list[float]:
+        """Leave the sum over all ranks in each `grad`, and return the summed loss of every shard of the step."""
+        for parameters, total, wait in self._sums:
+            wait()
+            sizes = [parameter.numel() for parameter in parameters]
+            *parts, losses = total.split([*sizes, len(total) - sum(sizes)])
+            for parameter, part in zip(parameters, parts, strict=True):
+                assert parameter.grad is not None
+                parameter.grad.copy_(part.view_as(parameter))
+        self._carried, self._sums = {}, []
+        return losses.tolist()
 
-    def _backward(self, batch: Batch | None, denominator: int) -> Tensor:
-        self._ddp.zero_grad()
-        loss = self._ddp(batch)
-        with users_code():
-            (loss / denominator).backward()
-        return loss.detach()
-
-    def _all_reduce(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        """Errors are kept for `finish`. Raised inside `backward`, they would look like the model's."""
-        buffer = bucket.buffer()
-        total = buffer.to(torch.promote_types(buffer.dtype, self._sum_dtype))
-        if self._carried:
-            total += torch.cat([self._carried[parameter].view(-1) for parameter in bucket.parameters()])
-
-        def store(done: Any) -> Tensor:
-            try:
-                done.value()
-            except Exception as error:
-                self._failure = error
-            return buffer.copy_(total)
-
-        work: Any = dist.all_reduce(total, async_op=True)
-        return work.get_future().then(store)
+    def _start_sum(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        """The losses ride with the last bucket, so that any one survivor knows the whole step's."""
+        buffer, parameters = bucket.buffer(), bucket.parameters()
+        if self._group is not None:
+            dtype, losses = torch.promote_types(buffer.dtype, self._sum_dtype), self._losses
+            total = buffer.new_empty(len(buffer) + len(losses) * bucket.is_last(), dtype=dtype)
+            total[: len(buffer)], total[len(buffer) :] = buffer, losses[: len(total) - len(buffer)]
+            if self._carried:
+                total[: len(buffer)] += torch.cat([self._carried[parameter].view(-1) for parameter in parameters])
+            self._sums.append((parameters, total, self._group.start_sum(total)))
+        unchanged: torch.futures.Future[Tensor] = torch.futures.Future()
+        unchanged.set_result(buffer)
+        return unchanged
 
 
-def average_buffers(module: nn.Module, weight: float, device: torch.device) -> None:
+def average_buffers(module: nn.Module, weight: float, group: Group, device: torch.device) -> None:
     """Give every rank the same running statistics, weighted by the seeds that each has seen."""
     buffers = [buffer for buffer in module.buffers() if not nn.parameter.is_lazy(buffer) and buffer.is_floating_point()]
-    if not buffers or dist.get_world_size() == 1:
+    if not buffers or group.size == 1:
         return
     flat = torch.cat([*(buffer.double().flatten() for buffer in buffers), torch.ones(1, device=device)])
     flat = flat * weight if weight else torch.zeros_like(flat)
-    try:
-        dist.all_reduce(flat)
-    except RuntimeError as error:
-        raise CollectiveError(f"The all-reduce of the model's buffers failed: {error}") from None
+    group.start_sum(flat)()
     for buffer, total in zip(buffers, flat[:-1].split([buffer.numel() for buffer in buffers]), strict=True):
         buffer.copy_((total / flat[-1]).view_as(buffer))

@@ -1,5 +1,6 @@
-"""One rank. It starts in two phases: the constructor allocates and waits for nobody; `join` meets the others."""
+"""One trainer. Its constructor allocates and waits for nobody. It then joins one generation after another."""
 
+from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
@@ -10,15 +11,24 @@ from torch_geometric.nn import MessagePassing
 
 from raygnn.learning import classification, modules
 from raygnn.learning.batch import Batch, EdgeBatch, NodeBatch
-from raygnn.learning.metrics import Tally
+from raygnn.learning.metrics import Tally, merged
 from raygnn.sampling.schedule import Agenda, Step
 from raygnn.sampling.view import GraphView
-from raygnn.spec.errors import CollectiveError, InputError
+from raygnn.spec.errors import InputError
+from raygnn.training import state
 from raygnn.training.devices import Staging, keep_freed_memory, return_freed_memory, stop_keeping_freed_memory
 from raygnn.training.feeder import Feeder, StartSampling
-from raygnn.training.group import join_group
+from raygnn.training.group import Group
 from raygnn.training.loading import Loader
-from raygnn.training.messages import Rendezvous, StepReport, TrainerFacts, TrainerSetup
+from raygnn.training.messages import (
+    MOST_STEPS_QUEUED,
+    Check,
+    Rendezvous,
+    Standing,
+    StepReport,
+    TrainerFacts,
+    TrainerSetup,
+)
 from raygnn.training.replica import Replica, average_buffers
 
 SaveScores = Callable[[str, np.ndarray, np.ndarray], None]
@@ -28,16 +38,20 @@ _TRIAL_NODES = 16
 
 
 class Trainer:
-    def __init__(self, setup: TrainerSetup, device: torch.device) -> None:
-        self._setup, self._device = setup, device
+    def __init__(self, setup: TrainerSetup, device: torch.device, own_host: str) -> None:
+        self._setup, self._device, self._host = setup, device, own_host
         self._classes = len(setup.manifest.targets.classes)
         self.network = modules.build_network(setup.recipe, self._classes, setup.schedule.seed)
         self.network.to(device)
         self._try_out()
         self._optimizer = torch.optim.Adam(self._trainable(), setup.lr, weight_decay=setup.weight_decay, fused=True)
+        self._replica = Replica(self.network, self._loss, setup.schedule.shards, own_host)
         self._stagings = [Staging(device) for _ in range(_STAGING_AREAS)]
+        self._loader: Loader | None = None
         self._feeder: Feeder | None = None
-        self._best: dict[str, Tensor] = {}
+        self._group: Group | None = None
+        self._steps, self._recent = 0, deque[Tally](maxlen=MOST_STEPS_QUEUED)
+        self._best, self._best_epoch = dict[str, Tensor](), 0
         self._seeds_since_averaging = 0
         # In this order, so that what the model needed only while it was built is not kept.
         return_freed_memory()
@@ -49,36 +63,45 @@ class Trainer:
         width = max((shape[0] for shape in sizes if len(shape) == 2), default=1)
         return TrainerFacts(self._device.type, layers, sum(shape.numel() for shape in sizes), width)
 
-    def connect(self, view: GraphView, start_sampling: StartSampling, *, prefetch: int, cache_bytes: int) -> None:
-        self._loader = Loader(view, cache_bytes, degrees=self.network.needs_degrees)
-        self._start_sampling, self._prefetch = start_sampling, prefetch
+    def connect(
+        self, view: GraphView, start_sampling: StartSampling, check: Check, *, prefetch: int, cache_bytes: int
+    ) -> None:
+        self._stop_feeding()
+        self._loader = self._loader or Loader(view, cache_bytes, degrees=self.network.needs_degrees)
+        self._loader.use(view, cache_bytes)
+        self._start_sampling, self._prefetch, self._check = start_sampling, prefetch, check
 
-    def give_up_memory(self, share: float) -> None:
-        """Keep `share` of the cache and of the prefetch depth. Any thread may call this."""
-        self._prefetch = max(1, int(self._prefetch * share))
-        if self._feeder is not None:
-            self._feeder.prefetch = self._prefetch
-        self._loader.shrink_cache(share)
-        if share == 0:
+    def limit_memory(self, *, prefetch: int, cache_bytes: int, keep_freed: bool = True) -> None:
+        """Any thread may call this."""
+        self._prefetch = prefetch
+        if (feeder := self._feeder) is not None:
+            feeder.prefetch = prefetch
+        if self._loader is not None:
+            self._loader.limit_cache(cache_bytes)
+        if not keep_freed:
             stop_keeping_freed_memory()
         return_freed_memory()
 
     @property
     def cache_bytes(self) -> int:
-        return self._loader.reader.cache_bytes
+        return self._loader.reader.cache_bytes if self._loader else 0
 
-    def join(self, rendezvous: Rendezvous, rank: int, own_host: str) -> None:
-        join_group(rendezvous, rank, own_host, self._device, self._setup.step_timeout_s)
-        self._rank, self._trainers = rank, rendezvous.trainers
-        try:
-            self._replica = Replica(self.network, self._loss, self._setup.schedule.shards)
-        except RuntimeError as error:
-            raise CollectiveError(f"Trainer {rank} could not compare its model with the others': {error}") from None
+    def join(self, rendezvous: Rendezvous, rank: int) -> None:
+        self.leave()
+        self._group = Group(rendezvous, rank, self._host, self._device, self._setup.step_timeout_s, self._check)
+
+    def leave(self) -> Standing:
+        """Give up the group and the step in progress. The weights are those of the last whole step."""
+        if self._group is not None:
+            self._group.leave()
+        self._group = None
+        self._stop_feeding()
+        return Standing(self._steps, list(self._recent))
 
     def begin(self, agenda: Agenda) -> None:
         """Start fetching for `agenda`, and drop what was fetched for the one before."""
-        if self._feeder is not None:
-            self._feeder.stop()
+        assert self._loader is not None
+        self._stop_feeding()
         wanted = ((step, shard) for step in agenda.steps(self._setup.schedule) for shard in self._shards(step))
         self._feeder = Feeder(
             wanted,
@@ -87,26 +110,32 @@ class Trainer:
             self._stagings,
             self._prefetch,
             self._setup.step_timeout_s,
+            self._check,
         )
 
     def learn(self, step: Step) -> StepReport:
-        assert self._feeder is not None
+        """A step is a transaction: the optimiser runs only after every collective has succeeded."""
+        assert self._feeder is not None and self._group is not None
         schedule, shards = self._setup.schedule, self._shards(step)
+        assert schedule.number(step) == self._steps + 1, "a step was skipped or repeated"
         self.network.train()
-        losses, remote_bytes = [], 0
+        self._replica.open(self._group, schedule.size(step))
+        remote_bytes = seeds = 0
         for shard in shards:
             with self._feeder.take(step, shard) as loaded:
-                backward = self._replica.finish if shard == shards[-1] else self._replica.add
-                losses.append((len(loaded.rows), backward(loaded.batch, schedule.size(step))))
-                remote_bytes += loaded.remote_bytes
+                self._replica.add(loaded.batch, last=shard == shards[-1])
+                remote_bytes, seeds = remote_bytes + loaded.remote_bytes, seeds + len(loaded.rows)
         if not shards:
-            self._replica.finish(None, schedule.size(step))
-        self._optimizer.step()
-        self._seeds_since_averaging += sum(seeds for seeds, _ in losses)
+            self._replica.add(None, last=True)
+        losses = self._replica.close()
+        self._seeds_since_averaging += seeds
         if step.index == schedule.count("train") - 1 and self._setup.recipe.built_in is None:
-            average_buffers(self.network, self._seeds_since_averaging, self._device)
+            average_buffers(self.network, self._seeds_since_averaging, self._group, self._device)
             self._seeds_since_averaging = 0
-        return StepReport([Tally(seeds, float(loss)) for seeds, loss in losses], remote_bytes)
+        self._optimizer.step()
+        self._steps += 1
+        self._recent.append(merged([Tally(schedule.size(step)), *(Tally(0, loss) for loss in losses)]))
+        return StepReport([self._recent[-1]], remote_bytes)
 
     @torch.no_grad()
     def evaluate(self, step: Step, save_scores: SaveScores | None = None) -> StepReport:
@@ -124,8 +153,10 @@ class Trainer:
                     save_scores(step.split, loaded.rows, scores.cpu().numpy())
         return StepReport(tallies, remote_bytes)
 
-    def keep_as_best(self) -> None:
-        self._best = modules.copy_weights(self.network.module)
+    def keep_as_best(self, epoch: int) -> None:
+        """Take the weights as those of the best epoch, unless that epoch's are kept already."""
+        if epoch != self._best_epoch:
+            self._best, self._best_epoch = modules.copy_weights(self.network.module), epoch
 
     def return_to_best(self) -> None:
         modules.load_weights(self.network.module, self._best)
@@ -133,8 +164,24 @@ class Trainer:
     def best_weights(self) -> bytes:
         return modules.to_bytes(self._best)
 
+    def state(self) -> bytes:
+        """All that another trainer, or a later run, needs to go on from here."""
+        standing = Standing(self._steps, list(self._recent))
+        return state.pack(self.network.module, self._optimizer, state.Kept(standing, self._best, self._best_epoch))
+
+    def adopt(self, packed: bytes) -> None:
+        kept = state.unpack(packed, self.network.module, self._optimizer)
+        self._steps, self._recent = kept.standing.steps, deque(kept.standing.recent, MOST_STEPS_QUEUED)
+        self._best, self._best_epoch = kept.best, kept.best_epoch
+
+    def _stop_feeding(self) -> None:
+        if self._feeder is not None:
+            self._feeder.stop()
+        self._feeder = None
+
     def _shards(self, step: Step) -> list[int]:
-        return self._setup.schedule.shards_of(step, self._rank, self._trainers)
+        assert self._group is not None
+        return self._setup.schedule.shards_of(step, self._group.rank, self._group.size)
 
     def _loss(self, batch: Batch) -> Tensor:
         with self._precision():

@@ -5,9 +5,7 @@ import tempfile
 from contextlib import contextmanager
 from unittest import mock
 
-import ray
-
-from tests.support.clusters import Cluster
+from tests.support.clusters import Cluster, connected
 
 
 @contextmanager
@@ -15,15 +13,11 @@ def connected_cluster(*nodes):
     """Earlier runs' stores and measurements are out of sight, so every estimate is a first one."""
     with (
         tempfile.TemporaryDirectory() as cache,
+        mock.patch.dict(os.environ, {"XDG_CACHE_HOME": cache}),
         Cluster(*nodes) as cluster,
-        mock.patch.dict(os.environ, {**cluster.settings, "XDG_CACHE_HOME": cache}),
-        mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
+        connected(cluster),
     ):
-        ray.init(address=cluster.address, logging_level="ERROR")
-        try:
-            yield
-        finally:
-            ray.shutdown()
+        yield cluster
 
 
 class Goals:

@@ -46,7 +46,7 @@ class Watch:
         self._period_s = period_s
 
     def __enter__(self):
-        context = multiprocessing.get_context("fork")
+        context = multiprocessing.get_context("spawn")  # A fork would break this process's gRPC connections.
         self._connection, other_end = context.Pipe()
         self._process = context.Process(
             target=_sample, args=(psutil.Process().pid, self._period_s, other_end), daemon=True

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import ray
 
-from tests.support.clusters import Cluster, wait_for
+from tests.support.clusters import Cluster, leftovers, wait_for
 from tests.support.graphs import save_arrays, untidy_graph
 
 
@@ -17,12 +17,6 @@ def two_nodes():
 def shared_files():
     """Without the semaphores of `multiprocessing`, which belong to the tests' own pools."""
     return {file.name for file in Path("/dev/shm").iterdir() if not file.name.startswith("sem.mp-")}
-
-
-def leftovers():
-    actors = [actor["Name"] for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
-    groups = [group["name"] for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
-    return [name for name in actors + groups if not name.startswith("_ray_internal")]
 
 
 @pytest.fixture

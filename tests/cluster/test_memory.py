@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import raygnn
-from raygnn.runtime import crew
+from raygnn.runtime import roles
 from raygnn.runtime.graph_actors import PartitionActor
 from tests.support.clusters import events
 from tests.support.graphs import StoreContents
@@ -28,7 +28,7 @@ def test_a_slow_partition_does_not_fail_the_rendezvous(cluster, job, monkeypatch
             time.sleep(10 * index)
             super().__init__(index, *args)
 
-    monkeypatch.setattr(crew, "PartitionActor", SlowPartition)
+    monkeypatch.setattr(roles, "PartitionActor", SlowPartition)
     run = raygnn.train(job, training={"epochs": 1}, resources={"rendezvous_timeout_s": 8})
     ready = {event["name"]: event["time"] for event in events(run.path, "actor_ready")}
     assert ready["partition 1"] > max(ready["trainer 0"], ready["trainer 1"]) + 8

@@ -16,8 +16,7 @@ from torch_geometric.data import Data
 from torch_geometric.nn import GCN, SAGEConv
 
 import raygnn
-from tests.cluster.conftest import leftovers
-from tests.support.clusters import BIN, events, wait_for
+from tests.support.clusters import BIN, events, leftovers, wait_for
 from tests.support.graphs import StoreContents, untidy_graph
 
 
@@ -122,7 +121,7 @@ def test_ctrl_c_ends_a_run_whose_graph_actors_never_loaded_torch(start, job):
 
     process.send_signal(signal.SIGINT)
     output = process.communicate(timeout=60)[0]
-    assert (process.returncode, output.splitlines()[-1]) == (1, "Interrupted.")
+    assert (process.returncode, output.splitlines()[-1]) == (75, "Interrupted.")
     assert "Traceback" not in output
     assert raygnn.load_run(job["output"]).result["status"] == "interrupted"
     wait_for(lambda: not any(psutil.pid_exists(event["pid"]) for event in actors), "the actors' processes to end", 20)
@@ -143,28 +142,6 @@ def test_a_loss_that_is_not_finite_stops_the_run(cluster, job):
     with pytest.raises(raygnn.RunError, match=r"The loss is (nan|inf) at step 2,"):
         raygnn.train(job, training={"lr": 1e30}, resources={"trainers": 1})
     assert [step["loss"] is None for step in events(job["output"], "step")] == [False, True]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "fault", "message"),
-    [
-        ("trainer 1", signal.SIGKILL, "error: Lost trainer 1"),
-        ("partition 1", signal.SIGKILL, "error: Lost partition 1"),
-        ("sampler 0.0", signal.SIGSTOP, "resources.step_timeout_s"),
-    ],
-    ids=["trainer", "partition", "frozen sampler"],
-)
-def test_a_lost_or_frozen_actor_ends_the_run_by_name(start, job, name, fault, message):
-    process = start(job, "training.epochs=100000", "resources.step_timeout_s=8")
-    wait_for(lambda: events(job["output"], "epoch") or process.poll() is not None, "an epoch")
-    (pid,) = [event["pid"] for event in events(job["output"], "actor_ready") if event["name"] == name]
-    os.kill(pid, fault)
-    output = process.communicate(timeout=90)[0]
-    assert process.returncode == 1
-    assert message in output and name in output.splitlines()[-1] and "Traceback" not in output
-    assert [event["pid"] for event in events(job["output"], "actor_lost")] == [pid] * (fault == signal.SIGKILL)
-    wait_for(lambda: not psutil.pid_exists(pid), "the actor's process to end", 30)
 
 
 def test_a_submitted_job_reads_tables_and_leaves_its_results(cluster, tmp_path):

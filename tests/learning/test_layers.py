@@ -6,7 +6,7 @@ from torch_geometric import nn as pyg
 from raygnn.learning import layers
 from raygnn.learning.block import Block
 from raygnn.learning.dropout import dropout_mask, mask_with_torch
-from raygnn.learning.metrics import BestEpoch, Tally, metrics
+from raygnn.learning.metrics import Tally, merged
 from raygnn.sampling.sampler import Shard
 from raygnn.training.devices import Staging
 from raygnn.training.loading import Loader
@@ -46,13 +46,5 @@ def test_dropout_drops_its_share_independently():
 
 
 def test_metrics_weigh_each_seed_alike():
-    assert metrics([Tally(9, 18.0, 9), Tally(1, 12.0, 0)]) == {"accuracy": 0.9, "loss": 3.0}
-    assert metrics([]) == {}
-
-
-def test_the_best_epoch_has_the_best_accuracy_then_the_lowest_loss():
-    best = BestEpoch(patience=2)
-    scores = [(0.5, 1.0), (0.7, 0.9), (0.7, 0.8), (0.7, 0.85), (0.6, 0.1)]
-    offers = [best.offer(epoch, {"accuracy": a, "loss": loss}) for epoch, (a, loss) in enumerate(scores, start=1)]
-    assert offers == [True, True, True, False, False]
-    assert not best.out_of_patience(4) and best.out_of_patience(5)
+    assert merged([Tally(9, 18.0, 9), Tally(1, 12.0, 0)]).metrics() == {"accuracy": 0.9, "loss": 3.0}
+    assert merged([]).metrics() == {}

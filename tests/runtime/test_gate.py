@@ -50,7 +50,7 @@ def test_two_jobs_do_not_spend_the_same_free_memory():
         assert await one.enter("a", NO_PROCESS) is None
         entering = asyncio.create_task(other.enter("b", NO_PROCESS))
         assert await is_held(entering)
-        await one.settle("a", GB, 100 * MB)
+        await one.settle("a", NO_PROCESS, GB, 100 * MB)
         assert await asyncio.wait_for(entering, 30) is None
 
     asyncio.run(scenario())
@@ -79,7 +79,7 @@ def test_swapping_holds_starts_back_and_is_reported():
         await asyncio.sleep(1.2)
         entering = asyncio.create_task(door.enter("b", NO_PROCESS))
         assert await is_held(entering)
-        assert "is swapping" in (await door.news())[0]
+        assert "is swapping" in (await door.news()).texts[0]
         machine.swap_per_reading = 0
         assert await asyncio.wait_for(entering, 30) is None
 
@@ -96,11 +96,11 @@ def test_pressure_reaches_those_who_listen():
         machine = FakeMachine(12 * GB)
         door = gate(machine, ["a"])
         await door.enter("a", os.getpid())
-        await door.settle("a", GB, 100 * MB)
+        await door.settle("a", os.getpid(), GB, 100 * MB)
         listening = asyncio.create_task(door.relief(0))
         assert await is_held(listening)
         machine.available = 100 * MB
         assert (await listening, await door.relief(1)) == (1, 2)
-        assert "give up cache and prefetch" in (await door.news())[0]
+        assert "give up cache and prefetch" in (await door.news()).texts[0]
 
     asyncio.run(scenario())

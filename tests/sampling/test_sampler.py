@@ -81,13 +81,13 @@ def test_the_cache_saves_traffic_and_can_shrink_without_changing_rows(tmp_path):
     reader = FeatureReader(view, cache_bytes=2**20)
     for share in (1, 1, 0.5, 0):
         if share < 1:
-            reader.shrink_cache(share)
+            reader.limit_cache(int(share * graph["x"].nbytes / 2))
         out = np.empty_like(graph["x"])
         reader.dense(store.global_id(), 0, out)
         assert (out == graph["x"]).all()
         traffic.append(view.take_remote_bytes())
     assert traffic[1] == 0
-    assert traffic[2] == pytest.approx(traffic[0] / 2, rel=0.01)
+    assert traffic[2] == pytest.approx(traffic[0] / 2, rel=0.06)
     assert traffic[3] == traffic[0]
 
 

@@ -3,15 +3,18 @@
 import json
 import os
 import secrets
+import signal
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import psutil
+import ray
 
 BIN = Path(sys.executable).parent
 TOKEN = secrets.token_hex(32)  # One for all clusters, since a process reads its token only once.
@@ -49,14 +52,31 @@ def quiet_ray_settings(home):
     }
 
 
+def family(pid):
+    with suppress(psutil.NoSuchProcess):
+        return [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]
+    return []
+
+
+def signal_all(processes, number):
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
 class Cluster:
-    def __init__(self, *nodes, dashboard=False):
+    def __init__(self, *nodes, dashboard=False, env=None):
         """Each node is a list of options for `ray start`. The first is the head."""
         self._home = tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True)  # Short, for sockets.
         self._nodes, self._processes, self._dashboard = nodes, [], dashboard
         self.address, self.dashboard_url = f"127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
         home = Path(self._home.name)
-        self.settings = {**quiet_ray_settings(home), "RAY_TMPDIR": str(home), "RAY_ADDRESS": self.address}
+        self.settings = {
+            **quiet_ray_settings(home),
+            "RAY_TMPDIR": str(home),
+            "RAY_ADDRESS": self.address,
+            **(env or {}),
+        }
 
     def __enter__(self):
         head = [
@@ -65,10 +85,9 @@ class Cluster:
             f"--dashboard-port={self.dashboard_url.rpartition(':')[2]}",
         ]
         try:
-            for index, options in enumerate(self._nodes):
-                self._start(
-                    [sys.executable, "-c", JOIN, "start", f"--address={self.address}"] if index else head, options
-                )
+            self._start(head, self._nodes[0])
+            for options in self._nodes[1:]:
+                self.add_node(options)
         except BaseException:
             self.__exit__()
             raise
@@ -76,12 +95,32 @@ class Cluster:
 
     def __exit__(self, *error):
         for process in reversed(self._processes):
-            with suppress(psutil.NoSuchProcess):
-                for each in [*psutil.Process(process.pid).children(recursive=True), process]:
-                    with suppress(psutil.NoSuchProcess):
-                        each.kill()
-            process.wait(30)
+            self.kill_node(process)
         self._home.cleanup()
+
+    def add_node(self, options):
+        """Return the process under which all of the node's run."""
+        return self._start([sys.executable, "-c", JOIN, "start", f"--address={self.address}"], options)
+
+    def node_of(self, pid):
+        return next(process for process in self._processes if pid in [each.pid for each in family(process.pid)])
+
+    def kill_node(self, process):
+        """All is stopped first, so that no process can say goodbye."""
+        if process.poll() is None:
+            processes = family(process.pid)
+            signal_all(processes, signal.SIGSTOP)
+            signal_all(processes, signal.SIGKILL)
+        process.wait(30)
+
+    def drain(self, node_id):
+        reason = [
+            "--reason=DRAIN_NODE_REASON_PREEMPTION",
+            "--reason-message=a test",
+            "--deadline-remaining-seconds=600",
+        ]
+        command = [BIN / "ray", "drain-node", f"--address={self.address}", f"--node-id={node_id}", *reason]
+        subprocess.run(command, env=os.environ | self.settings, check=True, timeout=60)
 
     def _start(self, command, options):
         log = Path(self._home.name) / f"node-{len(self._processes)}.log"
@@ -106,3 +145,24 @@ class Cluster:
         self._processes.append(process)
         wait_for(lambda: "Ray runtime started" in log.read_text() or process.poll() is not None, "a Ray node")
         assert process.poll() is None, log.read_text()
+        return process
+
+
+def leftovers():
+    """Of the cluster that this process is connected to."""
+    actors = [actor["Name"] for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
+    groups = [group["name"] for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
+    return [name for name in actors + groups if not name.startswith("_ray_internal")]
+
+
+@contextmanager
+def connected(cluster):
+    with (
+        mock.patch.dict(os.environ, cluster.settings),
+        mock.patch.object(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False),
+    ):
+        ray.init(address=cluster.address, logging_level="ERROR", log_to_driver=False)
+        try:
+            yield cluster
+        finally:
+            ray.shutdown()

@@ -1,6 +1,8 @@
 """Models as users write them. They import nothing of raygnn."""
 
+import os
 import time
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -64,3 +66,23 @@ class Hoarder(Net):
             self.hoard = torch.ones(self.hoard_mb, 2**18)
         time.sleep(0.1 * (40 <= self.steps < 80))
         return super().forward(x, edge_index)
+
+
+class Steered(Net):
+    """Does as the files in the folder `orders` say, so that a test can choose the moment of a fault."""
+
+    def __init__(self, out_channels, orders):
+        self.orders = Path(orders)
+        self.wait_at("building")
+        super().__init__(out_channels)
+
+    def forward(self, x, edge_index):
+        if x.abs().sum() > 0:  # Not the trial run in a trainer's constructor.
+            self.wait_at("training" if self.training else "evaluating")
+            time.sleep(0.1 * (self.orders / "slowly").exists())
+        return super().forward(x, edge_index)
+
+    def wait_at(self, place):
+        while (self.orders / f"hold {place}").exists() or (self.orders / f"hold {place} {os.getpid()}").exists():
+            (self.orders / f"held {place} {os.getpid()}").touch()
+            time.sleep(0.02)

@@ -7,11 +7,9 @@ from functools import partial
 import numpy as np
 import safetensors.torch
 import torch
-import torch.distributed as dist
 
 from raygnn.api.jobs import read_job
 from raygnn.graph.manifest import SPLITS
-from raygnn.learning.metrics import mean_loss
 from raygnn.sampling.schedule import Agenda, Schedule
 from raygnn.training.group import MeetingPoint
 from raygnn.training.messages import Rendezvous, TrainerSetup
@@ -43,11 +41,12 @@ def run_rank(path, setup, rendezvous, rank, device="cpu"):
         torch.cuda.set_device(device)
     store, schedule = StoreContents(path), setup.schedule
     local = store.parts[rank :: max(2, rendezvous.trainers)]
-    sampler, trainer = store.sampler(schedule, local), Trainer(setup, torch.device(device))
-    trainer.connect(store.view(local), lambda *shard: partial(sampler.shard, *shard), prefetch=2, cache_bytes=480)
-    trainer.join(rendezvous, rank, "127.0.0.1")
+    sampler, trainer = store.sampler(schedule, local), Trainer(setup, torch.device(device), "127.0.0.1")
+    view, start_sampling = store.view(local), lambda *shard: partial(sampler.shard, *shard)
+    trainer.connect(view, start_sampling, lambda: None, prefetch=2, cache_bytes=480)
+    trainer.join(rendezvous, rank)
     try:
-        agenda, tallies, scores = Agenda(range(schedule.epochs), SPLITS), [], {}
+        agenda, losses, scores = Agenda(range(schedule.epochs), SPLITS), [], {}
 
         def save(split, rows, probabilities):
             scores.update(zip(np.array(list(store.split(split)))[rows].tolist(), probabilities, strict=True))
@@ -56,20 +55,20 @@ def run_rank(path, setup, rendezvous, rank, device="cpu"):
         in_epochs = sum(1 for _ in Agenda(agenda.epochs).steps(schedule))
         for number, step in enumerate(agenda.steps(schedule)):
             if step.learns:
-                tallies.append(trainer.learn(step).tallies)
+                losses.append(trainer.learn(step).tallies[0].mean_loss)
             else:
                 trainer.evaluate(step, save if number >= in_epochs else None)
-        trainer.keep_as_best()
-        return tallies, trainer.best_weights(), scores
+        trainer.keep_as_best(1)
+        return losses, trainer.best_weights(), scores
     finally:
-        dist.destroy_process_group()
+        trainer.leave()
 
 
 def merge(results):
-    steps = zip(*(tallies for tallies, _, _ in results), strict=True)
+    assert all(losses == results[0][0] for losses, _, _ in results)
     scores = {node: row for _, _, each in results for node, row in each.items()}
     return Outcome(
-        [mean_loss([tally for of_rank in step for tally in of_rank]) for step in steps],
+        results[0][0],
         [safetensors.torch.load(weights) for _, weights, _ in results],
         np.stack([scores[node] for node in range(len(scores))]),
     )
@@ -89,7 +88,7 @@ class Ranks:
 
     def train(self, store, trainers=1, devices=None, **keys):
         setup, meeting = setup_for(store, **keys), MeetingPoint("127.0.0.1", one_node=True)
-        rendezvous = Rendezvous(meeting.place, trainers, 60)
+        rendezvous = Rendezvous(meeting.place, 1, trainers, 60)
         calls = [
             self._pool.apply_async(run_rank, (store.path, setup, rendezvous, rank, devices[rank] if devices else "cpu"))
             for rank in range(trainers)

@@ -16,7 +16,9 @@ class Loader:
 def test_it_runs_ahead_by_a_bounded_number_of_shards():
     started = []
     wanted = (("step", shard) for shard in range(100))
-    feeder = Feeder(wanted, lambda step, shard: started.append(shard) or (lambda: None), Loader(), ["a", "b"], 3, 30)
+    feeder = Feeder(
+        wanted, lambda step, shard: started.append(shard) or (lambda: None), Loader(), ["a", "b"], 3, 30, lambda: None
+    )
     for shard in range(10):
         with feeder.take("step", shard) as loaded:
             deadline = time.monotonic() + 30
@@ -30,7 +32,7 @@ def test_it_runs_ahead_by_a_bounded_number_of_shards():
 
 def test_a_sampler_that_never_answers_meets_the_deadline():
     release = threading.Event()
-    feeder = Feeder(iter([("step", 4)]), lambda *_: release.wait, Loader(), ["a"], 1, 0.05)
+    feeder = Feeder(iter([("step", 4)]), lambda *_: release.wait, Loader(), ["a"], 1, 0.05, lambda: None)
     with pytest.raises(RunError, match=r"Waited 0.05 s for .* shard 4"), feeder.take("step", 4):
         pass
     release.set()

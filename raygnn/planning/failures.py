@@ -1,0 +1,48 @@
+"""How often a job tries again, and how soon."""
+
+from collections import Counter
+
+from raygnn.spec.errors import GaveUp
+
+_SHORT_LIFE_S, _LONGEST_DELAY_S = 30, 60
+
+
+class Failures:
+    """Counts each actor's failures since the job last got further than it had ever been."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self.total = most, 0
+        self._counts = Counter[str]()
+        self._first: Exception | None = None
+        self._furthest: tuple[int, ...] = ()
+
+    def reached(self, position: tuple[int, ...]) -> None:
+        if position > self._furthest:
+            self._furthest, self._first = position, None
+            self._counts.clear()
+
+    def note(self, error: Exception) -> None:
+        """Remember a cause, without blaming anyone yet."""
+        self._first = self._first or error
+
+    def record(self, who: str, error: Exception) -> None:
+        """Raise `GaveUp` when `who` has failed too often."""
+        self.note(error)
+        self.total += 1
+        self._counts[who] += 1
+        if self._counts[who] > self._most:
+            times = "once" if self._most == 0 else f"{self._counts[who]} times with no progress in between"
+            raise GaveUp(
+                f"Gave up, since {who} failed {times} (resources.max_failures). The first cause: {self._first}"
+            )
+
+
+class Backoff:
+    """Keeps a trainer that dies young again and again from pausing the others each time."""
+
+    def __init__(self) -> None:
+        self._short_lives = Counter[str]()
+
+    def delay_s(self, seat: str, lived_s: float) -> float:
+        self._short_lives[seat] = self._short_lives[seat] + 1 if lived_s < _SHORT_LIFE_S else 0
+        return float(min(_LONGEST_DELAY_S, max(0, 2 ** self._short_lives[seat] - 2)))

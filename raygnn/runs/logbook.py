@@ -1,0 +1,94 @@
+"""What a run has committed. Every change of its history goes through here, and is told as an event."""
+
+import math
+from collections.abc import Sequence
+
+from raygnn.graph.manifest import SPLITS
+from raygnn.learning.metrics import Tally
+from raygnn.runs.events import EventLog
+from raygnn.runs.history import History, Stretch
+from raygnn.sampling.schedule import Agenda, Schedule, Step
+from raygnn.spec.errors import RunError, counted
+
+
+class Logbook:
+    def __init__(
+        self, history: History, schedule: Schedule, patience: int | None, predict: Sequence[str], events: EventLog
+    ) -> None:
+        self.history, self._schedule, self._patience, self._events = history, schedule, patience, events
+        self.saved_splits = set(SPLITS if "all" in predict else predict)
+        self._splits = tuple(split for split in SPLITS if split in {"val", "test", *self.saved_splits})
+        self._to_predict, self._trainers = sum(map(schedule.count, self._splits)), 0
+        self.restart_predicting()
+
+    @property
+    def position(self) -> tuple[int, ...]:
+        return *self.history.position, self._predicted
+
+    @property
+    def metrics(self) -> dict[str, dict[str, float]]:
+        return {split: self._tallies[split].metrics() for split in ("val", "test")}
+
+    def resize(self, trainers: int) -> None:
+        """A generation has formed."""
+        schedule, steps, before = self._schedule, self.history.steps, self._trainers
+        self._trainers = trainers
+        if before == 0:
+            if self._patience is not None and schedule.sizes["val"] == 0:
+                self._events.say("There are no validation nodes, so training.patience has no effect.")
+            total = schedule.epochs * schedule.count("train")
+            self._events.emit("training_started", epochs=schedule.epochs, steps=total)
+        elif trainers != before:
+            self._events.emit("resized", trainers=trainers, before=before, step=steps)
+            self._events.say(f"Going on from step {steps} with {counted(trainers, 'trainer')} instead of {before}.")
+
+    def commit(self, step: Step, stretch: Stretch) -> None:
+        loss, epochs = stretch.tally.mean_loss, len(self.history.epochs)
+        if step.learns:
+            number = self._schedule.number(step)
+            self._events.emit("step", step=number, epoch=epochs + 1, loss=loss, trainers=self._trainers)
+        self._require_finite(step, loss)
+        self.history = self.history.after(step, stretch, self._schedule)
+        if len(self.history.epochs) > epochs:
+            self._events.emit("epoch", **self.history.epochs[-1])
+
+    def catch_up(self, steps: int, recent: Sequence[Tally]) -> None:
+        """Commit the steps that a surviving trainer finished while the driver waited for one that was lost."""
+        while (missed := steps - self.history.steps) > 0:
+            self.commit(Step("train", self.history.done, len(self.history.epochs)), Stretch(recent[-missed]))
+
+    def return_to(self, history: History) -> None:
+        if history.steps < self.history.steps:
+            self._events.emit("rolled_back", step=history.steps, before=self.history.steps)
+            self._events.say(f"No trainer is left with step {self.history.steps}. Going back to step {history.steps}.")
+        self.history = history
+
+    def is_trained(self) -> bool:
+        return len(self.history.epochs) >= self._schedule.epochs or self.history.out_of_patience(self._patience)
+
+    def conclude(self) -> None:
+        if (epochs := len(self.history.epochs)) < self._schedule.epochs:
+            unimproved = counted(epochs - self.history.best_epoch, "epoch")
+            self._events.say(f"Stopping early: validation has not improved for {unimproved}.")
+
+    def restart_predicting(self) -> None:
+        self._predicted, self._tallies = 0, dict.fromkeys(SPLITS, Tally())
+
+    def left_to_predict(self) -> Agenda:
+        return Agenda(splits=self._splits, done=self._predicted)
+
+    def commit_prediction(self, step: Step, tally: Tally) -> None:
+        self._require_finite(step, tally.mean_loss)
+        self._predicted, self._tallies[step.split] = self._predicted + 1, self._tallies[step.split] + tally
+        self._events.emit("predicting", step=self._predicted, steps=self._to_predict)
+
+    def has_predicted(self) -> bool:
+        return self._predicted == self._to_predict
+
+    def _require_finite(self, step: Step, loss: float) -> None:
+        if not math.isfinite(loss):
+            when = "at" if step.learns else f"on the {step.split} split after"
+            raise RunError(
+                f"The loss is {loss} {when} step {self.history.steps + step.learns}, so the run was stopped. Lower "
+                "training.lr, or scale the features down"
+            )

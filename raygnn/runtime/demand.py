@@ -1,0 +1,73 @@
+"""Tells Ray's autoscaler what a job lacks.
+
+Each want is a placement group that no present node may take. Unlike `request_resources`, these do not replace another
+job's request, and they end with the driver.
+"""
+
+import time
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from ray._private import state
+from ray.exceptions import RayError
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table
+
+from raygnn.runtime.reservations import release
+from raygnn.runtime.sites import numbered
+from raygnn.spec.job import Placement
+
+_CALM_S = 3  # after a node has come, for the job to take it and to see what it still lacks
+
+
+@dataclass(frozen=True)
+class Want:
+    role: str
+    gpus: int = 0
+    memory: int = 0
+
+
+class Demand:
+    def __init__(self, name: str, placement: Placement) -> None:
+        self._name, self._posted = name, 0
+        self._selectors = {"trainer": placement.samplers | placement.trainers, "partition": placement.partitions}
+        self._groups: list[PlacementGroup] = []
+        self._asked: list[Want] = []
+        self._known: set[str] | None = None
+        self._granted: set[str] = set()
+        self._calm_at = 0.0
+
+    def ask(self, wants: Sequence[Want], nodes: Collection[str], in_use: Collection[str] = ()) -> None:
+        """Replace what was asked before. Call this often: it also frees a new node for the job itself."""
+        if self._known is not None and not self._known.issuperset(nodes):
+            for group in self._groups:
+                self._granted |= set(placement_group_table(group)["bundles_to_node_id"].values())
+            self.withdraw()
+            self._calm_at = time.monotonic() + _CALM_S
+        self._known = set(nodes)
+        # A node that came for this job and is of no use to it must not be followed by more of the same.
+        self._granted &= self._known
+        wants = list(wants)[len(self._granted - set(in_use)) :]
+        if time.monotonic() >= self._calm_at and wants != self._asked:
+            self.withdraw()
+            self._asked, self._groups = wants, [self._post(want, nodes) for want in wants]
+
+    def withdraw(self) -> None:
+        self._asked = []
+        while self._groups:
+            release(self._groups.pop())
+
+    def _post(self, want: Want, nodes: Collection[str]) -> PlacementGroup:
+        self._posted += 1
+        bundle = {kind: n for kind, n in {"CPU": 1, "GPU": want.gpus, "memory": want.memory}.items() if n}
+        selector = {"ray.io/node-id": f"!in({','.join(nodes)})", **self._selectors[want.role]}
+        name = numbered(f"{self._name} wants a {want.role}", self._posted)
+        return placement_group([bundle], name=name, bundle_label_selector=[selector])
+
+
+def can_grow() -> bool:
+    """Tell whether an autoscaler may add nodes to this cluster."""
+    with suppress(RayError):
+        config = state.state.get_cluster_config()
+        return config is not None and any(group.max_count != 0 for group in config.node_group_configs)
+    return False

@@ -1,0 +1,64 @@
+"""A trainer's state as safetensors bytes. A newcomer takes them from a peer, and a resumed run from a checkpoint."""
+
+from collections import defaultdict
+from dataclasses import astuple, dataclass
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from raygnn.learning import modules
+from raygnn.learning.metrics import Tally
+from raygnn.spec.errors import InputError
+from raygnn.training.messages import Standing
+
+
+@dataclass(frozen=True)
+class Kept:
+    """What a trainer holds beside its model and its optimiser."""
+
+    standing: Standing
+    best: dict[str, Tensor]
+    best_epoch: int
+
+
+def pack(module: nn.Module, optimizer: torch.optim.Optimizer, kept: Kept) -> bytes:
+    moments = optimizer.state_dict()["state"]
+    sections = {
+        "model": modules.copy_weights(module),
+        "best": kept.best,
+        "optimizer": {f"{at}/{name}": value.cpu() for at, each in moments.items() for name, value in each.items()},
+        "progress": {
+            "steps": torch.tensor(kept.standing.steps),
+            "best_epoch": torch.tensor(kept.best_epoch),
+            "recent": torch.tensor([astuple(tally)[:2] for tally in kept.standing.recent], dtype=torch.float64),
+        },
+    }
+    return modules.to_bytes(
+        {f"{part}/{name}": value for part, each in sections.items() for name, value in each.items()}
+    )
+
+
+def unpack(packed: bytes, module: nn.Module, optimizer: torch.optim.Optimizer) -> Kept:
+    """Load the model and the optimiser in place, and return the rest."""
+    sections = _by_prefix(safetensors.torch.load(packed))
+    moments = {int(at): each for at, each in _by_prefix(sections["optimizer"]).items()}
+    try:
+        modules.load_weights(module, sections["model"])
+    except RuntimeError as error:
+        raise InputError(
+            f"model: {type(module).__name__} does not take the weights of its checkpoint, or of another trainer. It "
+            f"must be built the same way every time, and on every node. {error}"
+        ) from None
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
+    progress = sections["progress"]
+    recent = [Tally(int(seeds), loss) for seeds, loss in progress["recent"].tolist()]
+    return Kept(Standing(int(progress["steps"]), recent), sections["best"], int(progress["best_epoch"]))
+
+
+def _by_prefix(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, value in tensors.items():
+        prefix, _, name = key.partition("/")
+        groups[prefix][name] = value
+    return groups

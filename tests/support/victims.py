@@ -1,0 +1,166 @@
+"""A job that runs as a user would run it, while a test does it harm."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import safetensors.numpy
+import yaml
+
+import raygnn
+from tests.support.clusters import BIN, events, wait_for
+from tests.support.graphs import save_arrays, untidy_graph
+
+NODE = ["--num-cpus=1", f"--memory={5 * 2**30}"]
+EPOCHS, STEPS_PER_EPOCH = 75, 4
+
+
+@dataclass
+class Result:
+    losses: dict
+    """By step. One that was done twice must have had the same loss."""
+    last_weights: dict
+    best_weights: dict
+    epochs: list
+    metrics: dict
+    predictions: list
+
+    @classmethod
+    def of(cls, folder):
+        losses, run = {}, raygnn.load_run(folder)
+        for step in events(folder, "step"):
+            assert losses.setdefault(step["step"], step["loss"]) == step["loss"]
+        files = max((folder / "checkpoints").glob("*/trainer.safetensors")), folder / "model/model.safetensors"
+        last, best = ({name: value.tolist() for name, value in safetensors.numpy.load_file(f).items()} for f in files)
+        epochs = [(epoch["loss"], epoch["val"]) for epoch in run.result["epochs"]]
+        return cls(losses, last, best, epochs, run.metrics, run.predictions.to_arrow().to_pylist())
+
+
+class Victim:
+    """It trains slowly until `finish`. Every one that shares a `home` is the same job."""
+
+    def __init__(self, home, folder, epochs=EPOCHS):
+        self.output, self._orders, self._folder, self.process = folder / "run", home / "orders", folder, None
+        shutil.rmtree(self._orders, ignore_errors=True)
+        self._orders.mkdir()
+        self.order("slowly")
+        if not (home / "input").exists():
+            save_arrays(home / "input", untidy_graph())
+        job = {
+            "graph": {"arrays": str(home / "input"), "partitions": 3},
+            "model": {"import": "tests.support.models:Steered", "args": {"orders": str(self._orders)}},
+            "training": {"epochs": epochs, "batch_size": 13, "num_neighbors": [3, 2], "lr": 0.01, "shards": 3},
+            "resources": {"trainers": {"min": 1, "max": 3}, "device": "cpu"},
+            "checkpoints": {"every_steps": 10},
+            "output": str(self.output),
+        }
+        self.job = folder / "job.yaml"
+        self.job.write_text(yaml.safe_dump(job))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        if self.process is not None:
+            self.process.kill()
+            self.process.wait(30)
+            print(self.log)
+
+    def start(self, *overrides):
+        def as_in_a_terminal():
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs ignore it.
+
+        with (self._folder / "log").open("w") as log:
+            self.process = subprocess.Popen(
+                [BIN / "raygnn", "run", self.job, *overrides],
+                stdout=log,
+                stderr=log,
+                preexec_fn=as_in_a_terminal,
+                env=os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])},
+            )
+        self.mark()
+        return self
+
+    @property
+    def log(self):
+        return (self._folder / "log").read_text()
+
+    def events(self, kind=None):
+        return events(self.output, kind)
+
+    def mark(self):
+        """From now on, `expect` looks at later events only."""
+        self._seen = len(self.events())
+
+    def expect(self, kind, timeout_s=120, **fields):
+        """Wait for the next such event."""
+
+        def find():
+            ended = self.process.poll() is not None
+            for index, event in list(enumerate(self.events()))[self._seen :]:
+                if event["event"] == kind and fields.items() <= event.items():
+                    self._seen = index + 1
+                    return event
+            assert not ended, f"the run ended before {kind} {fields}"
+
+        return wait_for(find, f"{kind} {fields}", timeout_s)
+
+    def actors(self, role=None):
+        """Those that are alive, by name."""
+        alive = (event for event in self.events("actor_ready") if is_alive(event["pid"]))
+        return {event["name"]: event for event in alive if role in (None, event["role"])}
+
+    def strike(self, *names, number=signal.SIGKILL):
+        """Return their process ids."""
+        pids = [self.actors()[name]["pid"] for name in names]
+        self.mark()
+        for pid in pids:
+            os.kill(pid, number)
+        return pids
+
+    def was_lost(self, *pids):
+        def lost():
+            return set(pids) <= {event["pid"] for event in self.events("actor_lost")}
+
+        return wait_for(lambda: lost() and not any(map(is_alive, pids)), f"the loss of {pids}")
+
+    def order(self, text):
+        (self._orders / text).touch()
+
+    def cancel(self, text):
+        (self._orders / text).unlink()
+
+    def held(self, place, count=1):
+        def pids():
+            found = [int(file.name.split()[-1]) for file in self._orders.glob(f"held {place} *")]
+            return found if len(found) >= count else None
+
+        return wait_for(pids, f"{count} trainers to be held at {place}")
+
+    def wait(self, status):
+        assert self.process.wait(300) == status
+        assert "Traceback" not in self.log
+
+    def finish(self):
+        self.cancel("slowly")
+        self.wait(0)
+        return Result.of(self.output)
+
+    def redone(self):
+        steps = [event["step"] for event in self.events("step")]
+        return len(steps) - len(set(steps))
+
+    def status(self):
+        return json.loads((self.output / "result.json").read_text())["status"]
+
+
+def is_alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
