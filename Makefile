@@ -4,7 +4,7 @@ PYTHON ?= python3
 PYTEST_ARGS ?=
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow bench-memory lint format
+.PHONY: install demo test test-slow bench-memory bench-recovery soak lint format
 
 install: .venv/installed
 
@@ -26,6 +26,12 @@ test-slow: install
 bench-memory: install
 	$(WRAP) $(BIN)/python -m tests.benchmarks.startup docs/start-up.png
 	$(WRAP) $(BIN)/python -m tests.benchmarks.memory
+
+bench-recovery: install
+	$(WRAP) $(BIN)/python -m tests.benchmarks.recovery
+
+soak: install
+	$(WRAP) $(BIN)/python -m tests.benchmarks.soak
 
 lint: install
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Gets a job its store, its cluster and a crew that fits, and learns from what the crew turns out to need."""
 
 import functools
+import time
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
@@ -14,7 +15,7 @@ from raygnn.graph.store import describe
 from raygnn.planning.estimates import Estimates, Measured
 from raygnn.planning.nodes import Node, NotYet
 from raygnn.planning.plan import Layout
-from raygnn.planning.roster import Member
+from raygnn.planning.roster import GROWTH_PATIENCE_S, Member, can_begin
 from raygnn.planning.team import check_shards, lacking_trainers
 from raygnn.runs.events import EventLog
 from raygnn.runtime import cluster, survey
@@ -150,7 +151,8 @@ class Staffing:
                     raise
                 if self._demand is not None:
                     trainers, gpus = lacking_trainers(self._spec, nodes)
-                    self._demand.ask([Want("trainer", gpus)] * trainers, self._scout.alive.keys())
+                    alive = self._scout.alive.keys()
+                    self._demand.ask([Want("trainer", gpus)] * max(1, trainers), alive, alive if trainers else ())
                 raise (need if isinstance(need, NotYet) else NotYet(f"more nodes ({need})")) from None
 
         return when_possible(asking, self._deadlines.waiting, self._events.say)
@@ -202,9 +204,12 @@ class Staffing:
                     )
 
         crew.on_ready = on_ready
-        while not all(member.ready for member in crew.members):
+        held_up_at = time.monotonic()
+        while not all(member.ready for member in crew.members) and time.monotonic() - held_up_at < GROWTH_PATIENCE_S:
             crew.tend(_START_PERIOD_S)
             self._recruiter.tend()
+            if not can_begin(crew.cast(), crew.members):
+                held_up_at = time.monotonic()
         crew.on_ready = lambda member, ready: None
         self._recruiter.estimates = self._estimates()
 

@@ -19,7 +19,8 @@ class Changes:
 
 def changes_for(layout: Layout, members: Sequence[Member], lives: Iterator[int]) -> Changes:
     """Trainers keep their numbers whatever their ranks. A new one takes the lowest that is free."""
-    taken, seats = {m.number[0] for m in members if m.role == "trainer"}, {member.seat for member in members}
+    taken = {member.number[0] for member in members if member.role in ("trainer", "sampler")}
+    seats = {member.seat for member in members}
     free = (number for number in itertools.count() if number not in taken)
     by_node = _by_node(members)
     staying: list[Member] = []

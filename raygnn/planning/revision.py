@@ -45,7 +45,7 @@ def revise(
                 return layout
     if whole and trainers >= team.least:
         return None
-    raise NotYet(f"nodes with the memory for {counted(team.least, 'trainer')} and all partitions")
+    raise NotYet(f"nodes with room for {counted(team.least, 'trainer')} and all partitions")
 
 
 class _Repacking(Packing):

@@ -83,6 +83,12 @@ def choose_cast(members: Sequence[Member], least: int, partitions: int, last: Ca
     )
 
 
+def can_begin(cast: Cast | str, members: Iterable[Member]) -> bool:
+    """Trainers at work would take the headroom of actors that are still starting beside them."""
+    busy = {member.node_id for member in members if not member.ready}
+    return not isinstance(cast, str) and all(member.node_id not in busy for member in cast.trainers)
+
+
 def should_regroup(current: Cast, best: Cast | str, members: Iterable[Member], better_for_s: float) -> bool:
     """Regrouping pauses everyone, so changes that are on their way are waited for, and made together."""
     if best == current:
@@ -95,6 +101,27 @@ def should_regroup(current: Cast, best: Cast | str, members: Iterable[Member], b
     if all(member.ready for member in members):
         return True
     return len(best.trainers) > len(current.trainers) and better_for_s >= GROWTH_PATIENCE_S
+
+
+def with_dependants(going: Sequence[Member], members: Sequence[Member]) -> list[Member]:
+    """Samplers go with their trainer, and a trainer with its last sampler unless it is leaving anyway."""
+    gone = set(going)
+    rest = [member for member in members if member not in gone]
+    trainers, sampled = ({m.number[0] for m in rest if m.role == role} for role in ("trainer", "sampler"))
+    return [
+        *going,
+        *(m for m in rest if m.role == "sampler" and m.number[0] not in trainers),
+        *(m for m in rest if m.role == "trainer" and m.number[0] not in sampled and not m.leaving),
+    ]
+
+
+def is_indispensable(member: Member, members: Sequence[Member], least: int) -> bool:
+    """Tell whether the job would have to wait without `member`."""
+    going = set(with_dependants([member], members))
+    rest = [other for other in members if other not in going and other.leaving != "drained"]
+    if member.role in ("trainer", "sampler"):
+        return sum(other.role == "trainer" for other in rest) < least
+    return all(other.name != member.name for other in rest)
 
 
 def _home(copies: list[Member]) -> Member | None:

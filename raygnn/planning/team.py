@@ -69,12 +69,12 @@ def check_shards(spec: JobSpec, shards: int) -> None:
 
 
 def lacking_trainers(spec: JobSpec, nodes: Sequence[Node]) -> tuple[int, int]:
-    """For a job that cannot start yet, return how many trainers to ask an autoscaler for, and the GPUs of each."""
+    """For a job that cannot start yet, return for how many trainers there is no CPU or GPU, and the GPUs of each."""
     resources, placement = spec.resources, spec.resources.placement
     nodes = [node for node in nodes if node.matches(placement.samplers | placement.trainers)]
     on_gpus = resources.device == "cuda" or (resources.device == "auto" and any(node.gpus for node in nodes))
     free = sum(node.free_gpus if on_gpus else int(node.free_cpus) for node in nodes)
-    return max(1, (resources.trainers.max if resources.trainers else 1) - free), int(on_gpus)
+    return max(0, (resources.trainers.max if resources.trainers else 1) - free), int(on_gpus)
 
 
 def _eligible(nodes: Sequence[Node], role: str, selector: dict[str, str]) -> list[Node]:

@@ -1,5 +1,6 @@
 """Decides when a checkpoint is due, and writes it on a thread of its own, so that training goes on."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -42,6 +43,10 @@ class Saver:
         if due := counted or time.monotonic() - self._asked_at >= self._settings.every_s:
             self._asked_at = time.monotonic()
         return due
+
+    def hurry(self) -> None:
+        """Make a checkpoint due after the next step."""
+        self._asked_at = -math.inf
 
     def save(self, history: History, state: bytes) -> None:
         self.latest = Snapshot(history, state)

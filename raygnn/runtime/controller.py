@@ -10,7 +10,7 @@ from typing import Any
 
 import ray
 
-from raygnn.planning.roster import Cast, should_regroup
+from raygnn.planning.roster import Cast, Member, should_regroup
 from raygnn.runs.events import EventLog
 from raygnn.runs.folder import RunFolder
 from raygnn.runs.logbook import Logbook
@@ -206,7 +206,16 @@ class Controller:
         if fault is not None and crew.failures.total == self._failures_before:
             self._events.say(f"Trying again, though no actor was lost: {fault}")
             crew.failures.record("a step", fault)
+            for member in self._strangers():
+                crew.dismiss(member, fault)
         return State.WAITING
+
+    def _strangers(self) -> list[Member]:
+        """Trainers on new nodes, in a generation that failed to form although all are alive. The job has others."""
+        last, trainers = self._crew.last_cast, self.generation.cast.trainers
+        proven = {member.node_id for member in last.trainers} if last else set()
+        strangers = [member for member in trainers if member.node_id not in proven]
+        return strangers if len(trainers) - len(strangers) >= self._crew.least else []
 
     def _tend(self) -> None:
         if time.monotonic() - self._tended_at >= _TENDING_PERIOD_S:
@@ -219,6 +228,8 @@ class Controller:
         crew, cast, now = self._crew, self.generation.cast, time.monotonic()
         if self._best[0] != crew.version:
             self._best = crew.version, crew.cast()
+            if all(member.leaving == "drained" for member in crew.members if member in cast.trainers):
+                self._saver.hurry()
         if self._best[1] == cast:
             self._better_since = None
             return False

@@ -10,7 +10,7 @@ from typing import Any
 from raygnn.planning.changes import changes_for
 from raygnn.planning.failures import Backoff, Failures
 from raygnn.planning.plan import Layout, NodePlan
-from raygnn.planning.roster import Cast, Member, choose_cast
+from raygnn.planning.roster import Cast, Member, choose_cast, is_indispensable, with_dependants
 from raygnn.runs.events import EventLog
 from raygnn.runtime.calls import ActorLost, Deadlines, answer, finished
 from raygnn.runtime.gate import StartDoesNotFit
@@ -20,7 +20,8 @@ from raygnn.runtime.roles import Roles, seats_on
 from raygnn.spec.errors import Fault, GaveUp
 from raygnn.spec.job import Resources
 
-_SIGN_OF_LIFE_S, _BARRED_S = 2, 300
+_SIGN_OF_LIFE_S = 2
+_BARRED_S, _BARRED_BRIEFLY_S = 300, 10
 
 
 class Crew:
@@ -43,7 +44,7 @@ class Crew:
         self._members: dict[str, Member] = {}
         self._due: dict[str, tuple[float, bool]] = {}  # when to start a seat's actor, and whether after a kill
         self._ready_at: dict[str, float] = {}
-        self._barred_at: dict[str, float] = {}
+        self._bars: dict[str, tuple[float, str]] = {}
         self._highest_use: dict[str, int] = {}
         self._lives = itertools.count(1)
         self.adopt(layout)
@@ -53,9 +54,9 @@ class Crew:
         return list(self._members.values())
 
     @property
-    def barred(self) -> list[str]:
-        """Nodes on which a start has lately failed."""
-        return [node_id for node_id, at in self._barred_at.items() if time.monotonic() - at < _BARRED_S]
+    def barred(self) -> dict[str, str]:
+        """Nodes on which a start has lately failed, and how."""
+        return {node_id: reason for node_id, (until, reason) in self._bars.items() if time.monotonic() < until}
 
     def has(self, member: Member) -> bool:
         return self._members.get(member.seat) == member
@@ -110,7 +111,7 @@ class Crew:
         member = self._members[member.seat]
         self._report(member, error)
         if member.leaving:
-            self._vacate(self._with_its_team(member) if member.role == "trainer" else [member])
+            self._vacate([member])
             return
         killed = not member.ready and isinstance(error, ActorLost) and error.killed and error.name == member.seat
         self._members[member.seat] = replace(member, life=next(self._lives), ready=False)
@@ -134,6 +135,14 @@ class Crew:
         self.doubted.add(node_id)
         for member in here:
             self.failures.record(member.name, error)
+
+    def dismiss(self, member: Member, error: Exception, barred_s: float = _BARRED_S) -> None:
+        """Give up an actor that cannot work where it is, and start nothing on its node for a while."""
+        if self.has(member):
+            reason = f"{member.name} failed on node {self.plans[member.node_id].node.name}: {error}"
+            self._events.say(f"Starting nothing there for {barred_s:g} s, since {reason}")
+            self._bars[member.node_id] = time.monotonic() + barred_s, reason
+            self._vacate([member])
 
     def drain(self, node_id: str) -> None:
         here = [member for member in self.members if member.node_id == node_id and member.leaving != "drained"]
@@ -187,14 +196,18 @@ class Crew:
             self._events.say(f"Lost {member.name}{'' if member.ready else ' while it started'}: {_brief(cause)}")
 
     def _fail_start(self, member: Member, error: Exception) -> None:
-        """A job that can do without the actor goes on, and leaves that node alone for a while."""
-        if self.last_cast is None or isinstance(self.cast(), str):
-            at_fault = isinstance(error, Fault) or (isinstance(error, StartDoesNotFit) and self.last_cast is not None)
-            raise GaveUp(str(error)) if at_fault else error
-        node_name = self.plans[member.node_id].node.name
-        self._events.say(f"Going on without {member.name}, which could not start on node {node_name}: {error}")
-        self._barred_at[member.node_id] = time.monotonic()
-        self._vacate([member] if member.role == "partition" else self._with_its_team(member))
+        """Once training has begun, only a mistake of the user's in an actor that the job needs is the end."""
+        if self.last_cast is None:
+            raise GaveUp(str(error)) if isinstance(error, Fault) else error
+        is_needed = is_indispensable(member, self.members, self.least)
+        if is_needed and not isinstance(error, Fault | StartDoesNotFit):
+            raise error
+        if member.role == "store":
+            self.lose(member, Fault(str(error)))
+            return
+        self.dismiss(member, error, _BARRED_BRIEFLY_S if is_needed else _BARRED_S)
+        if is_needed:
+            self.failures.record(member.name, error)
 
     def _lose_gate(self, node_id: str, error: Fault) -> None:
         """If anything else answers there, only the gate is gone."""
@@ -222,11 +235,8 @@ class Crew:
                     return bool(answer("an actor", call, "answer", self.deadlines.heartbeat))
         return False
 
-    def _with_its_team(self, member: Member) -> list[Member]:
-        return [m for m in self.members if m.role in ("trainer", "sampler") and m.number[0] == member.number[0]]
-
     def _vacate(self, members: Iterable[Member]) -> None:
-        for member in list(members):
+        for member in with_dependants(list(members), self.members):
             self.launch.vacate(member.seat)
             del self._members[member.seat]
             self._due.pop(member.seat, None)

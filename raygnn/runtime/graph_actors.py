@@ -6,7 +6,7 @@ Numba is imported only there, after the gate, and only by the actors that need i
 
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import ray
-from ray.exceptions import GetTimeoutError, RayActorError
+from ray.exceptions import GetTimeoutError, RayError
 
 from raygnn.graph.manifest import TARGETS, Manifest
 from raygnn.runtime.calls import Deadline, answer, guarded
@@ -93,13 +93,14 @@ class GraphAccess:
 
     def check(self) -> None:
         """Raise a `Fault` if the driver has ended this generation, or the node's gate is lost."""
-        with suppress(GetTimeoutError):
-            try:
-                ended = ray.get(self.gate.last_ended.remote(), timeout=_GATE_PATIENCE_S)
-            except RayActorError:
-                ended = self.generation
-            if ended >= self.generation:
-                raise CollectiveError("The step was given up, since an actor was lost")
+        try:
+            ended = ray.get(self.gate.last_ended.remote(), timeout=_GATE_PATIENCE_S)
+        except GetTimeoutError:
+            return
+        except RayError:
+            ended = self.generation
+        if ended >= self.generation:
+            raise CollectiveError("The step was given up, since an actor was lost")
 
     def answer(self, name: str, call: ray.ObjectRef, doing: str) -> Any:
         return answer(name, call, doing, self.deadline, self.check)
@@ -171,6 +172,7 @@ class StoreActor:
 
     def __init__(self, store: Location, manifest: Manifest, output: Location) -> None:
         self._store, self._manifest, self._output = store, manifest, output
+        self._finished = False
 
     @guarded
     def read(self, name: str, start: int) -> np.ndarray:
@@ -191,8 +193,11 @@ class StoreActor:
 
     @guarded
     def finish_predictions(self) -> None:
-        with self._writing():
-            self._writer.finish()
+        """A fault elsewhere may make the driver ask again."""
+        if not self._finished:
+            with self._writing():
+                self._writer.finish()
+            self._finished = True
 
     @contextmanager
     def _writing(self) -> Iterator[None]:

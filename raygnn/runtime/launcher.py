@@ -143,7 +143,7 @@ class Launch:
                 yield self._outcome(name)
         if self._pending and time.monotonic() - self._advanced_at > self._starting.seconds:
             late, self._advanced_at = self.starting, time.monotonic()
-            error = RunError(str(self._starting.passed(f"{listing(late)} to start")))
+            error = self._starting.passed(f"{listing(late)} to start")
             yield from (Outcome(name, error) for name in late if name in self._pending)
 
     def end(self, name: str, *, forget: bool = True) -> None:

@@ -14,7 +14,7 @@ from raygnn.runtime.demand import Demand, Want
 from raygnn.runtime.survey import Scout
 from raygnn.spec.job import JobSpec
 
-_PERIOD_S = 1.0
+_PERIOD_S, _RETRY_S = 1.0, 30
 _DRAIN_PATIENCE_S = 4  # for probes of other nodes, so that successors start while their forerunners still work
 
 
@@ -28,7 +28,7 @@ class Recruiter:
         self._crew, self._spec, self._scout, self._demand, self._events = crew, spec, scout, demand, events
         trainers, shards = spec.resources.trainers, crew.layout.shards
         self._most = min(shards, trainers.max) if trainers else shards
-        self._looked_at = time.monotonic()
+        self._looked_at = self._retry_at = time.monotonic()
         self._draining_since: dict[str, float] = {}
         self._considered: object = None
 
@@ -56,22 +56,27 @@ class Recruiter:
     def _replan(self, nodes: list[Node]) -> None:
         crew = self._crew
         held = holdings(crew.members, crew.plans)
-        if self._considered == (situation := (nodes, held, crew.barred)):
+        resting = time.monotonic() < self._retry_at and not isinstance(crew.cast(), str)
+        if self._considered == (situation := (nodes, held, crew.barred)) or resting:
             return
         try:
             layout = revise(self._spec, nodes, held, crew.layout.shards, self.estimates, crew.barred)
         except NotYet as need:
-            self._considered, self.obstacle = situation, str(need)
-            return
-        try:
-            if layout is not None:
-                crew.adopt(layout)
-                for note in (f"Changing to {layout.summary()}", *layout.notes):
-                    self._events.say(note)
-        except NotYet as need:
-            self.obstacle = str(need)
+            self._considered, self.obstacle = situation, ". ".join([str(need), *crew.barred.values()])
             return
         self._considered, self.obstacle = situation, None
+        if layout is None:
+            return
+        try:
+            crew.adopt(layout)
+        except NotYet as need:
+            # Training stood still while the reservation was waited for.
+            is_stopped = isinstance(crew.cast(), str) and all(member.ready for member in crew.members)
+            self._considered, self.obstacle = None, str(need) if is_stopped else None
+            self._retry_at = time.monotonic() + _RETRY_S
+        else:
+            for note in (f"Changing to {layout.summary()}", *layout.notes):
+                self._events.say(note)
 
     def _as_if_left(self, node: Node) -> Node:
         """Count what the job holds there as free."""

@@ -59,7 +59,7 @@ class Group:
         if self.size == 1:
             return
         connected: Future[Any] = Future()
-        threading.Thread(target=_connect, args=(rendezvous, rank, device, connected), daemon=True).start()
+        threading.Thread(target=_connect, args=(rendezvous, rank, device, timeout_s, connected), daemon=True).start()
         try:
             self._wait(lambda seconds: bool(wait([connected], seconds).done), rendezvous.timeout_s)
             self._backend = connected.result()
@@ -99,10 +99,13 @@ class Group:
         return finish
 
     def leave(self) -> None:
-        """Return at once. Gloo's destructor waits for work in progress, so another thread runs it."""
+        """Gloo's destructor waits for work in progress, so another thread runs it."""
         held, self._backend = [self._backend], None
         if self._cuda and held[0] is not None:
-            held[0].abort()
+            try:
+                held[0].abort()
+            except RuntimeError as error:
+                raise CollectiveError(f"Its NCCL communicator could not be aborted: {error}") from None
         threading.Thread(target=held.clear, name="raygnn-old-group", daemon=True).start()
 
     def _wait(self, is_done: Callable[[float], bool], timeout_s: float) -> None:
@@ -113,7 +116,9 @@ class Group:
                 raise TimedOut(f"Waited {timeout_s:g} s for the other trainers")
 
 
-def _connect(rendezvous: Rendezvous, rank: int, device: torch.device, connected: "Future[Any]") -> None:
+def _connect(
+    rendezvous: Rendezvous, rank: int, device: torch.device, step_timeout_s: float, connected: "Future[Any]"
+) -> None:
     place, timeout = rendezvous.place, timedelta(seconds=rendezvous.timeout_s)
     try:
         shared = _file_store(place) if isinstance(place, str) else dist.TCPStore(*place, timeout=timeout)
@@ -124,8 +129,11 @@ def _connect(rendezvous: Rendezvous, rank: int, device: torch.device, connected:
             return
         # Otherwise torch's watchdog ends the process when a peer is lost.
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # Connect here, and not in the first all-reduce.
         torch.cuda.set_device(device)
-        backend = dist.ProcessGroupNCCL(store, rank, rendezvous.trainers, dist.ProcessGroupNCCL.Options())
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = timedelta(seconds=step_timeout_s)
+        backend = dist.ProcessGroupNCCL(store, rank, rendezvous.trainers, options)
         backend.eager_connect_single_device(device)
         connected.set_result(backend)
     except Exception as error:

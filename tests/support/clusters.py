@@ -65,18 +65,14 @@ def signal_all(processes, number):
 
 
 class Cluster:
-    def __init__(self, *nodes, dashboard=False, env=None):
+    def __init__(self, *nodes, dashboard=False, head_env=None):
         """Each node is a list of options for `ray start`. The first is the head."""
         self._home = tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True)  # Short, for sockets.
         self._nodes, self._processes, self._dashboard = nodes, [], dashboard
         self.address, self.dashboard_url = f"127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
         home = Path(self._home.name)
-        self.settings = {
-            **quiet_ray_settings(home),
-            "RAY_TMPDIR": str(home),
-            "RAY_ADDRESS": self.address,
-            **(env or {}),
-        }
+        self.settings = {**quiet_ray_settings(home), "RAY_TMPDIR": str(home), "RAY_ADDRESS": self.address}
+        self._head_env = head_env or {}
 
     def __enter__(self):
         head = [
@@ -85,7 +81,8 @@ class Cluster:
             f"--dashboard-port={self.dashboard_url.rpartition(':')[2]}",
         ]
         try:
-            self._start(head, self._nodes[0])
+            with mock.patch.dict(os.environ, self._head_env):
+                self._start(head, self._nodes[0])
             for options in self._nodes[1:]:
                 self.add_node(options)
         except BaseException:

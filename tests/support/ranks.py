@@ -86,6 +86,10 @@ class Ranks:
     def __exit__(self, *error):
         self._pool.terminate()
 
+    def call(self, function, *args):
+        """Trainers change their process's allocator and process group, so none is made in the tests' own."""
+        return self._pool.apply_async(function, args).get(timeout=180)
+
     def train(self, store, trainers=1, devices=None, **keys):
         setup, meeting = setup_for(store, **keys), MeetingPoint("127.0.0.1", one_node=True)
         rendezvous = Rendezvous(meeting.place, 1, trainers, 60)

@@ -1,0 +1,122 @@
+"""Whole nodes come and go. Results are compared to the last bit."""
+
+import json
+import signal
+from pathlib import Path
+
+import pytest
+import ray
+import yaml
+from ray.autoscaler._private.fake_multi_node import node_provider as fake
+
+from tests.support.clusters import Cluster, connected, family, leftovers, signal_all, wait_for
+from tests.support.victims import NODE, is_alive
+
+pytestmark = pytest.mark.slow
+BARE_HEAD = ["--num-cpus=0"]
+
+
+def homes(victim, role):
+    return {name: event["node"] for name, event in victim.actors(role).items()}
+
+
+def test_nodes_are_added_killed_frozen_and_drained(victim, undisturbed):
+    with Cluster(NODE) as cluster, connected(cluster):
+        victim.start("resources.heartbeat_timeout_s=5").expect("step", trainers=1)
+        first = victim.actors()["trainer 0"]
+        wait_for(lambda: sum("wants a trainer" in name for name in leftovers()) == 2, "the job's demand")
+
+        def add_node(trainers):
+            victim.mark()
+            node = cluster.add_node(NODE)
+            victim.expect("resized", trainers=trainers)
+            victim.expect("step", trainers=trainers)
+            here = [each.pid for each in family(node.pid)]
+            actors = [event for event in victim.actors().values() if event["pid"] in here]
+            assert {event["role"] for event in actors} == {"trainer", "sampler", "partition"}
+            victim.mark()
+            return node, [event["pid"] for event in actors], actors[0]["node"]
+
+        killed, pids, _ = add_node(2)
+        frozen, frozen_pids, _ = add_node(3)
+        assert len(set(homes(victim, "partition").values())) == 3
+        cluster.kill_node(killed)
+        assert victim.was_lost(*pids)
+        victim.expect("step", trainers=2)
+
+        # This is how a node looks whose network has gone: no connection closes.
+        victim.mark()
+        signal_all(family(frozen.pid), signal.SIGSTOP)
+        victim.expect("resized", trainers=1)
+        victim.expect("step", trainers=1)
+        cluster.kill_node(frozen)
+        assert victim.was_lost(*frozen_pids)
+
+        _, pids, node_id = add_node(2)
+        lost = victim.events("actor_lost")
+        cluster.drain(node_id)
+        victim.expect("node_draining", node=node_id)
+        wait_for(lambda: not any(map(is_alive, pids)), "the job to leave the drained node")
+        victim.expect("step", trainers=1)
+        assert (victim.events("actor_lost"), victim.actors()["trainer 0"]) == (lost, first)
+        result = victim.finish()
+        assert (victim.redone(), [event["trainers"] for event in victim.events("resized")]) == (0, [2, 3, 2, 1, 2, 1])
+        wait_for(lambda: not leftovers(), f"the end of {leftovers()}")
+        assert result == undisturbed()
+
+
+def test_below_its_minimum_a_job_waits_with_its_state_saved(victim, undisturbed):
+    with Cluster(BARE_HEAD, NODE) as cluster, connected(cluster):
+        victim.start("checkpoints.every_steps=null", "resources.wait_timeout_s=20").expect("step", step=7)
+        cluster.drain(victim.actors()["trainer 0"]["node"])
+        saved = victim.expect("checkpoint")["step"]
+        wait_for(lambda: "Waiting up to 20 s" in victim.log and not victim.actors(), "the job to wait")
+        assert victim.events("step")[-1]["step"] == saved
+        node = cluster.add_node(NODE)
+        assert victim.expect("step")["step"] == saved + 1
+        assert victim.redone() == 0
+
+        cluster.kill_node(node)
+        victim.wait(75)
+        assert "Waited 20 s for 1 trainer" in victim.log and "resources.wait_timeout_s" in victim.log
+        cluster.add_node(NODE)
+        assert victim.start().finish() == undisturbed()
+
+
+def test_trainers_that_share_a_core_move_to_a_new_node(victim, undisturbed):
+    with Cluster(NODE) as cluster, connected(cluster):
+        victim.start("resources.trainers=2").expect("step", trainers=2)
+        cluster.add_node(NODE)
+        wait_for(lambda: len(set(homes(victim, "trainer").values())) == len(victim.actors("trainer")) == 2, "a move")
+        assert victim.finish() == undisturbed()
+        assert (victim.redone(), victim.events("resized"), victim.events("actor_lost")) == (0, [], [])
+
+
+def test_rays_autoscaler_grows_a_job_from_one_trainer_to_three(victim, undisturbed, tmp_path):
+    env = {
+        "RAY_FAKE_CLUSTER": "1",
+        "AUTOSCALER_UPDATE_INTERVAL_S": "1",
+        "RAY_enable_autoscaler_v2": "1",
+        "RAY_CLOUD_INSTANCE_ID": fake.FAKE_HEAD_NODE_ID,
+        "RAY_OVERRIDE_NODE_ID_FOR_TESTING": fake.FAKE_HEAD_NODE_ID,
+    }
+    head = [*NODE, f"--autoscaling-config={tmp_path / 'autoscaling.json'}"]
+    cluster = Cluster(head, head_env=env)
+    (tmp_path / "autoscaling.json").write_text(json.dumps(fake_provider_config(cluster.address)))
+    with cluster, connected(cluster):
+        assert len(ray.nodes()) == 1
+        victim.start().expect("step", trainers=3, timeout_s=240)
+        assert len(victim.events("planned")[0]["nodes"]) == 1
+        assert len(set(homes(victim, "trainer").values())) == len(ray.nodes()) == 3
+        assert victim.finish() == undisturbed()
+
+
+def fake_provider_config(address):
+    config = yaml.safe_load((Path(fake.__file__).parent / "example.yaml").read_text())
+    worker = {"CPU": 1, "object_store_memory": 300_000_000}
+    config["available_node_types"] = {
+        "ray.head.default": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 0},
+        "worker": {"resources": worker, "node_config": {}, "min_workers": 0, "max_workers": 5},
+    }
+    config["provider"] |= {"launch_multiple": True, "head_node_id": fake.FAKE_HEAD_NODE_ID, "gcs_address": address}
+    return config | {"max_workers": 5, "idle_timeout_minutes": 10}

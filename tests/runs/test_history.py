@@ -1,0 +1,90 @@
+"""The driver's record of a run, and its checkpoints' thread."""
+
+import json
+import threading
+from itertools import islice
+
+import pytest
+
+from raygnn.learning.metrics import Tally
+from raygnn.runs.events import EventLog
+from raygnn.runs.history import History, Stretch
+from raygnn.runs.logbook import Logbook
+from raygnn.runs.saver import Saver
+from raygnn.sampling.schedule import Schedule
+from raygnn.spec.errors import Fault
+from raygnn.spec.job import Checkpointing
+
+SCHEDULE = Schedule(0, 5, 10, 2, {"train": 25, "val": 20, "test": 5, "other": 0}, [2], [2])
+
+
+def after(steps, history=None):
+    history = history or History()
+    for step in islice(history.agenda(SCHEDULE).steps(SCHEDULE), steps):
+        history = history.after(step, Stretch(Tally(10, 1 / (3 + step.index + history.steps), 3)), SCHEDULE)
+    return history
+
+
+@pytest.mark.parametrize("cut", range(0, 25, 2))
+def test_a_history_goes_on_from_json_as_if_unbroken(cut):
+    saved = History.from_dict(json.loads(json.dumps(after(cut).to_dict())))
+    assert after(25 - cut, saved) == after(25)
+    assert (after(25).steps, after(25).position) == (15, (5, 0))
+
+
+def test_the_best_epoch_has_the_best_accuracy_then_the_lowest_loss():
+    history, seen = History(), []
+    for epoch, (correct, loss) in enumerate([(5, 1.0), (7, 0.9), (7, 0.8), (7, 0.85), (6, 0.1)]):
+        for step in SCHEDULE.epoch(epoch):
+            history = history.after(step, Stretch(Tally(10, loss, correct)), SCHEDULE)
+        seen.append((history.best_epoch, history.out_of_patience(2)))
+    assert seen == [(1, False), (2, False), (3, False), (3, False), (3, True)]
+
+
+def test_steps_that_a_survivor_finished_are_committed_with_their_losses():
+    events = []
+    logbook = Logbook(after(6), SCHEDULE, None, ["all"], EventLog(events.append))
+    logbook.catch_up(6, [Tally(10, 90.0), Tally(10, 50.0), Tally(5, 30.0)])
+    assert [(event["step"], event["epoch"], event["loss"]) for event in events] == [(5, 2, 5.0), (6, 2, 6.0)]
+    assert logbook.history.position == (1, 3)
+
+
+class Disk:
+    def __init__(self):
+        self.steps, self.entered, self.free, self.full = [], threading.Event(), threading.Event(), False
+
+    def write(self, checkpoint):
+        self.entered.set()
+        assert self.free.wait(30)
+        if self.full:
+            raise OSError(28, "No space left on device")
+        self.steps.append(checkpoint.step)
+
+
+def test_saving_never_waits_for_the_disk_and_only_the_newest_is_kept_waiting():
+    disk = Disk()
+    saver = Saver(disk, Checkpointing(), EventLog(lambda event: None), None)
+    saver.save(after(1), b"1")
+    assert disk.entered.wait(30)
+    saver.save(after(2), b"2")
+    saver.save(after(3), b"3")
+    disk.free.set()
+    saver.flush()
+    assert (disk.steps, saver.written) == ([1, 3], after(3))
+
+
+def test_a_failed_write_is_told_and_its_state_is_still_there_to_fall_back_on():
+    disk, events = Disk(), []
+    disk.full = True
+    disk.free.set()
+    saver = Saver(disk, Checkpointing(), EventLog(events.append), None)
+    saver.save_later(after(2), lambda: b"2")
+    saver.flush()
+
+    def lost():
+        raise Fault("gone")
+
+    saver.save_later(after(3), lost)
+    saver.flush()
+    assert (saver.latest.state, saver.written.steps) == (b"2", 0)
+    assert ["No space left" in event["text"] for event in events] == [True]
