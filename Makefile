@@ -4,7 +4,7 @@ PYTHON ?= python3
 PYTEST_ARGS ?=
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow bench-memory bench-recovery soak lint format
+.PHONY: install demo test test-slow bench bench-memory bench-recovery soak lint format
 
 install: .venv/installed
 
@@ -22,6 +22,14 @@ test: install
 
 test-slow: install
 	$(WRAP) $(BIN)/pytest -m slow $(PYTEST_ARGS)
+
+# Every benchmark runs, even after a missed goal. The installs need the network, so they are not wrapped.
+bench: install
+	@test -n "$$RAYGNN_TEST_HOSTS" || { echo 'Set RAYGNN_TEST_HOSTS to the folder of two-hosts and ray-join'; exit 2; }
+	$(BIN)/python -m tests.benchmarks.peers
+	status=0; for name in sampling partitioning epochs controller; do \
+		$(WRAP) $(BIN)/python -m tests.benchmarks.$$name || status=1; \
+	done; exit $$status
 
 bench-memory: install
 	$(WRAP) $(BIN)/python -m tests.benchmarks.startup docs/start-up.png
