@@ -75,7 +75,8 @@ def plan(
         store = request.obtain(lambda graph: request.partitions or planning.planner.partitions(nodes, graph), print)
         workload_of = sampling_from(*store)
     else:
-        graph = Dimensions(size.nodes, size.edges, size.features, size.classes, row_bytes=4 * size.features)
+        row_bytes = size.features * (4 if checked.spec.graph.feature_dtype == "fp32" else 2)
+        graph = Dimensions(size.nodes, size.edges, size.features, size.classes, row_bytes)
         count = checked.spec.graph.partitions
         workload_of = guessing(graph, planning.planner.partitions(nodes, graph) if count == "auto" else count)
     try:

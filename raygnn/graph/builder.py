@@ -5,19 +5,16 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from scipy.sparse import csr_array
 
 from raygnn.graph.adjacency import Adjacency, EdgeSorter, both_ways
-from raygnn.graph.chunks import EdgeSet, GraphInput, NodeSet
+from raygnn.graph.chunks import EdgeSet, GraphInput
 from raygnn.graph.compiled import kernel, mix, offsets
-from raygnn.graph.manifest import Dimensions, EdgeType, Features, Manifest, NodeType, Targets
+from raygnn.graph.features import inspect_features
+from raygnn.graph.manifest import Dimensions, EdgeType, Manifest, NodeType, Targets
 from raygnn.graph.splits import TRAIN, assign_splits
 from raygnn.graph.writer import StoreWriter
-from raygnn.spec.errors import InputError, counted
+from raygnn.spec.errors import counted
 from raygnn.spec.graph import Split
-
-# Features are kept sparse when they are at least this wide and at most this full.
-SPARSE_FROM_WIDTH, SPARSE_UP_TO_DENSITY = 64, 0.1
 
 
 @dataclass(frozen=True)
@@ -36,13 +33,14 @@ def build_store(
     choose_partitions: Callable[[Dimensions], int],
     split: Split | None,
     fingerprint: str,
+    feature_dtype: str = "fp32",
 ) -> int:
     """Fill the empty `folder`, and return the number of partitions. `scratch` is the caller's to remove."""
     notes = list(graph.notes)
     type_names = [nodes.name for nodes in graph.nodes]
     labelled_type = type_names.index(graph.labels.node_type)
     splits = assign_splits(graph.labels, split, notes)
-    features = [_inspect_features(nodes) for nodes in graph.nodes]
+    features = [inspect_features(nodes, feature_dtype, notes) for nodes in graph.nodes]
     counts = [nodes.count for nodes in graph.nodes]
 
     edges = [_sort_edges(edge_set, type_names, counts, scratch, notes) for edge_set in graph.edges]
@@ -67,26 +65,6 @@ def build_store(
     files = {name: (folder / name).stat().st_size for name in sorted(writer.names)}
     Manifest(fingerprint, node_types, edge_types, targets, files, notes).write(folder)
     return partitions
-
-
-def _inspect_features(nodes: NodeSet) -> Features:
-    """Refuse values that are not finite before any long work starts, and choose the layout."""
-    done, filled = 0, 0
-    for chunk in nodes.features():
-        values = chunk.data if isinstance(chunk, csr_array) else chunk
-        if not np.isfinite(values).all():
-            dense = chunk.toarray() if isinstance(chunk, csr_array) else chunk
-            row, column = (int(index) for index in np.argwhere(~np.isfinite(dense))[0])
-            found = "missing or NaN" if np.isnan(dense[row, column]) else "infinite or too large for float32"
-            raise InputError(
-                f"{nodes.locate(done + row, column)} is {found}. Features must be finite numbers: "
-                "fill in such values, or leave that feature out"
-            )
-        done += chunk.shape[0]
-        filled += int(np.count_nonzero(values))
-    assert done == nodes.count
-    sparse = nodes.width >= SPARSE_FROM_WIDTH and filled <= SPARSE_UP_TO_DENSITY * nodes.count * nodes.width
-    return Features(nodes.groups, "float32", "sparse" if sparse else "dense", filled)
 
 
 def _sort_edges(

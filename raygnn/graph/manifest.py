@@ -16,6 +16,9 @@ MANIFEST = "manifest.json"
 SPLITS = ("train", "val", "test", "other")
 TARGETS = "targets"
 
+FeatureDtype = Literal["float32", "float16", "bfloat16"]
+FEATURE_DTYPES: dict[str, FeatureDtype] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
 
 @dataclass(frozen=True)
 class FeatureGroup:
@@ -30,7 +33,7 @@ class FeatureGroup:
 @dataclass(frozen=True)
 class Features:
     groups: list[FeatureGroup]
-    dtype: Literal["float32"]
+    dtype: FeatureDtype
     layout: Literal["dense", "sparse"]
     entries: int
     """The number of values that are not zero."""
@@ -38,6 +41,15 @@ class Features:
     @property
     def width(self) -> int:
         return sum(group.width for group in self.groups)
+
+    @property
+    def array_dtype(self) -> str:
+        """NumPy has no bfloat16, so a file holds its bits."""
+        return "uint16" if self.dtype == "bfloat16" else self.dtype
+
+    @property
+    def value_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
 
 
 @dataclass(frozen=True)
@@ -92,7 +104,7 @@ class Dimensions:
     def of(cls, nodes: Sequence[tuple[int, Features]], edges: int, classes: int) -> "Dimensions":
         """`nodes` has each type's count and features."""
         count = sum(count for count, _ in nodes)
-        stored = sum(8 * (n + x.entries) if x.layout == "sparse" else 4 * n * x.width for n, x in nodes)
+        stored = sum(8 * (n + x.entries) if x.layout == "sparse" else x.value_bytes * n * x.width for n, x in nodes)
         sparse = all(features.layout == "sparse" for _, features in nodes)
         return cls(count, edges, max(features.width for _, features in nodes), classes, stored / count, sparse)
 

@@ -13,6 +13,7 @@ from raygnn.graph import manifest
 from raygnn.graph.adjacency import Adjacency
 from raygnn.graph.chunks import NodeSet
 from raygnn.graph.compiled import group_by, id_dtype, offsets, ranges
+from raygnn.graph.features import encode
 from raygnn.storage.npy import NpyAppender
 
 
@@ -38,7 +39,7 @@ class StoreWriter:
         for partition, input_id in enumerate(members):
             self._save(manifest.node_file(partition, node_type, "input_id"), input_id)
         if features.layout == "dense":
-            self._write_dense(node_type, nodes)
+            self._write_dense(node_type, nodes, features)
         else:
             self._write_sparse(node_type, nodes)
         return offsets(np.array([len(rows) for rows in members])).tolist()
@@ -75,11 +76,11 @@ class StoreWriter:
             sizes[split] = np.bincount(self._parts[node_type][rows], minlength=self._partitions).tolist()
         return sizes
 
-    def _write_dense(self, node_type: int, nodes: NodeSet) -> None:
-        files = self._node_appenders(node_type, "x", np.dtype(np.float32), (nodes.width,))
+    def _write_dense(self, node_type: int, nodes: NodeSet, features: manifest.Features) -> None:
+        files = self._node_appenders(node_type, "x", np.dtype(features.array_dtype), (nodes.width,))
         done = 0
         for chunk in nodes.features():
-            dense = chunk.toarray() if isinstance(chunk, csr_array) else chunk
+            dense = encode(chunk, features.dtype)
             for partition, rows in self._rows_by_partition(node_type, done, done + len(dense)):
                 files[partition].append(dense[rows])
             done += len(dense)

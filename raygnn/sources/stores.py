@@ -35,7 +35,8 @@ class StoreRequest:
         if graph.store is None:
             self._source = choose_source(graph, data)
             split = graph.split and graph.split.model_dump()
-            self.fingerprint = fingerprints.of_value([self._source.fingerprint(), graph.undirected, split])
+            settings = graph.undirected, split, graph.feature_dtype
+            self.fingerprint = fingerprints.of_value([self._source.fingerprint(), *settings])
             return
         manifest = read_manifest(graph.store)
         if self.partitions not in (None, manifest.partitions):
@@ -115,6 +116,7 @@ class StoreRequest:
                         choose_partitions=choose,
                         split=self._graph.split,
                         fingerprint=self.fingerprint,
+                        feature_dtype=self._graph.feature_dtype,
                     )
                 yield draft, partitions
         except OSError as error:

@@ -143,6 +143,7 @@ class Graph(Section):
     store: InputLocation | None = None
     undirected: bool = False
     split: Split | None = None
+    feature_dtype: Literal["fp32", "fp16", "bf16"] = "fp32"
     partitions: CountOrAuto = "auto"
     cache_dir: InputLocation | None = None
 
@@ -158,9 +159,9 @@ class Graph(Section):
             raise ValueError("say where the graph is, with nodes and edges, pyg, arrays, synthetic or store")
         if len(sources) > 1:
             raise KeyProblem(sources[1], f"the graph already comes from {sources[0]}. Keep one of the two")
-        if self.store and (self.undirected or self.split):
-            key = "split" if self.split else "undirected"
-            raise KeyProblem(key, "was fixed when the store was written. Remove it, or partition again")
+        for key in ("split", "undirected", "feature_dtype") if self.store else ():
+            if getattr(self, key) != Graph.model_fields[key].default:
+                raise KeyProblem(key, "was fixed when the store was written. Remove it, or partition again")
         if self.split and self.split.column and not self.nodes:
             raise KeyProblem("split", "a split column needs a node table. Give fractions instead")
         if self.partitions != "auto" and self.partitions > MOST_PARTITIONS:
