@@ -9,7 +9,9 @@ from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from ray._private import state
+import ray
+from ray._raylet import GcsClient
+from ray.autoscaler.v2.sdk import get_cluster_resource_state
 from ray.exceptions import RayError
 from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table
 
@@ -24,7 +26,6 @@ _CALM_S = 3  # after a node has come, for the job to take it and to see what it 
 class Want:
     role: str
     gpus: int = 0
-    memory: int = 0
 
 
 class Demand:
@@ -59,15 +60,16 @@ class Demand:
 
     def _post(self, want: Want, nodes: Collection[str]) -> PlacementGroup:
         self._posted += 1
-        bundle = {kind: n for kind, n in {"CPU": 1, "GPU": want.gpus, "memory": want.memory}.items() if n}
+        # Memory is left out. Many node types do not declare theirs, and would never be chosen.
+        bundle = {"CPU": 1.0} | ({"GPU": float(want.gpus)} if want.gpus else {})
         selector = {"ray.io/node-id": f"!in({','.join(nodes)})", **self._selectors[want.role]}
         name = numbered(f"{self._name} wants a {want.role}", self._posted)
         return placement_group([bundle], name=name, bundle_label_selector=[selector])
 
 
 def can_grow() -> bool:
-    """Tell whether an autoscaler may add nodes to this cluster."""
+    """Tell whether Ray's cluster launcher or KubeRay made this cluster. Ray does not say how far it may grow."""
     with suppress(RayError):
-        config = state.state.get_cluster_config()
-        return config is not None and any(group.max_count != 0 for group in config.node_group_configs)
+        nodes = get_cluster_resource_state(GcsClient(ray.get_runtime_context().gcs_address)).node_states
+        return any(node.instance_id for node in nodes)
     return False

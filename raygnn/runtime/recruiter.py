@@ -4,7 +4,7 @@ import time
 from dataclasses import replace
 
 from raygnn.planning.changes import holdings
-from raygnn.planning.estimates import CODE, TORCH_CODE, Estimates
+from raygnn.planning.estimates import Estimates
 from raygnn.planning.footprint import GATE
 from raygnn.planning.nodes import Node, NotYet
 from raygnn.planning.revision import revise
@@ -96,12 +96,9 @@ class Recruiter:
         staying = [member for member in self._crew.members if not member.leaving]
         trainers = self._most - sum(member.role == "trainer" for member in staying)
         homeless = self._crew.layout.partitions - sum(member.role == "partition" for member in staying)
-        sizes, placement = self.estimates, self._spec.resources.placement
-        trainer = sizes.trainer.steady + sizes.sampler.steady + GATE + CODE + TORCH_CODE
-        wants = [Want("trainer", int(sizes.on_gpus), trainer)] * trainers
-        if homeless and (placement.partitions or not wants):
-            structure = max(size.structure for size in sizes.workload.partitions)
-            wants.append(Want("partition", 0, sizes.partition(serves=True).steady + structure + GATE + CODE))
+        wants = [Want("trainer", int(self.estimates.on_gpus))] * trainers
+        if homeless and (self._spec.resources.placement.partitions or not wants):
+            wants.append(Want("partition"))
         return wants
 
     def _is_crowded(self) -> bool:

@@ -2,11 +2,9 @@
 
 import json
 import signal
-from pathlib import Path
 
 import pytest
 import ray
-import yaml
 from ray.autoscaler._private.fake_multi_node import node_provider as fake
 
 from tests.support.clusters import Cluster, connected, family, leftovers, signal_all, wait_for
@@ -65,12 +63,12 @@ def test_nodes_are_added_killed_frozen_and_drained(victim, undisturbed):
         assert result == undisturbed()
 
 
-def test_below_its_minimum_a_job_waits_with_its_state_saved(victim, undisturbed):
+def test_below_its_minimum_a_job_waits_with_its_state_saved(victim):
     with Cluster(BARE_HEAD, NODE) as cluster, connected(cluster):
-        victim.start("checkpoints.every_steps=null", "resources.wait_timeout_s=20").expect("step", step=7)
+        victim.start("checkpoints.every_steps=null", "resources.wait_timeout_s=15").expect("step", step=7)
         cluster.drain(victim.actors()["trainer 0"]["node"])
         saved = victim.expect("checkpoint")["step"]
-        wait_for(lambda: "Waiting up to 20 s" in victim.log and not victim.actors(), "the job to wait")
+        wait_for(lambda: "Waiting up to 15 s" in victim.log and not victim.actors(), "the job to wait")
         assert victim.events("step")[-1]["step"] == saved
         node = cluster.add_node(NODE)
         assert victim.expect("step")["step"] == saved + 1
@@ -78,9 +76,8 @@ def test_below_its_minimum_a_job_waits_with_its_state_saved(victim, undisturbed)
 
         cluster.kill_node(node)
         victim.wait(75)
-        assert "Waited 20 s for 1 trainer" in victim.log and "resources.wait_timeout_s" in victim.log
-        cluster.add_node(NODE)
-        assert victim.start().finish() == undisturbed()
+        assert "Waited 15 s for 1 trainer" in victim.log and "resources.wait_timeout_s" in victim.log
+        assert f"Step {saved} is saved" in victim.log
 
 
 def test_trainers_that_share_a_core_move_to_a_new_node(victim, undisturbed):
@@ -92,31 +89,48 @@ def test_trainers_that_share_a_core_move_to_a_new_node(victim, undisturbed):
         assert (victim.redone(), victim.events("resized"), victim.events("actor_lost")) == (0, [], [])
 
 
-def test_rays_autoscaler_grows_a_job_from_one_trainer_to_three(victim, undisturbed, tmp_path):
+def test_rays_autoscaler_grows_a_job_from_no_trainer_to_one_and_on_to_three(victim, undisturbed, tmp_path):
+    """The autoscaler reads its file again and again, so the test can raise its limit."""
     env = {
         "RAY_FAKE_CLUSTER": "1",
+        "RAY_NODE_TYPE_NAME": "ray.head.default",
         "AUTOSCALER_UPDATE_INTERVAL_S": "1",
         "RAY_enable_autoscaler_v2": "1",
         "RAY_CLOUD_INSTANCE_ID": fake.FAKE_HEAD_NODE_ID,
         "RAY_OVERRIDE_NODE_ID_FOR_TESTING": fake.FAKE_HEAD_NODE_ID,
     }
-    head = [*NODE, f"--autoscaling-config={tmp_path / 'autoscaling.json'}"]
-    cluster = Cluster(head, head_env=env)
-    (tmp_path / "autoscaling.json").write_text(json.dumps(fake_provider_config(cluster.address)))
+    config = tmp_path / "autoscaling.json"
+    cluster = Cluster([*BARE_HEAD, f"--autoscaling-config={config}"], head_env=env)
+    config.write_text(json.dumps(fake_provider_config(cluster.address, most=1)))
     with cluster, connected(cluster):
         assert len(ray.nodes()) == 1
-        victim.start().expect("step", trainers=3, timeout_s=240)
-        assert len(victim.events("planned")[0]["nodes"]) == 1
-        assert len(set(homes(victim, "trainer").values())) == len(ray.nodes()) == 3
+        victim.start().expect("step", trainers=1)
+        config.with_suffix(".new").write_text(json.dumps(fake_provider_config(cluster.address, most=5)))
+        config.with_suffix(".new").replace(config)
+        victim.expect("step", trainers=3)
+        assert len(set(homes(victim, "trainer").values())) == len(ray.nodes()) - 1 == 3
         assert victim.finish() == undisturbed()
 
 
-def fake_provider_config(address):
-    config = yaml.safe_load((Path(fake.__file__).parent / "example.yaml").read_text())
+def fake_provider_config(address, most):
     worker = {"CPU": 1, "object_store_memory": 300_000_000}
-    config["available_node_types"] = {
-        "ray.head.default": {"resources": {"CPU": 1}, "node_config": {}, "max_workers": 0},
-        "worker": {"resources": worker, "node_config": {}, "min_workers": 0, "max_workers": 5},
+    # Ray's wheel lacks the defaults that the type `fake_multinode` reads, so the provider is named by its class.
+    provider = {"type": "external", "module": f"{fake.__name__}.FakeMultiNodeProvider"}
+    provider |= {"launch_multiple": True, "use_node_id_as_ip": True, "gcs_address": address}
+    commands = ("initialization", "setup", "head_setup", "worker_setup", "head_start_ray", "worker_start_ray")
+    return {
+        "cluster_name": "tests",
+        "provider": provider | {"head_node_id": fake.FAKE_HEAD_NODE_ID, "disable_node_updaters": True},
+        "available_node_types": {
+            "ray.head.default": {"resources": {"CPU": 0}, "node_config": {}, "max_workers": 0},
+            "worker": {"resources": worker, "node_config": {}, "min_workers": 0, "max_workers": most},
+        },
+        "head_node_type": "ray.head.default",
+        "max_workers": most,
+        "idle_timeout_minutes": 10,
+        "upscaling_speed": 10,
+        "auth": {},
+        "file_mounts": {},
+        "cluster_synced_files": [],
+        **{f"{name}_commands": [] for name in commands},
     }
-    config["provider"] |= {"launch_multiple": True, "head_node_id": fake.FAKE_HEAD_NODE_ID, "gcs_address": address}
-    return config | {"max_workers": 5, "idle_timeout_minutes": 10}

@@ -7,6 +7,7 @@ import psutil
 import pytest
 
 from tests.support.clusters import family, wait_for
+from tests.support.victims import EPOCHS
 
 pytestmark = pytest.mark.usefixtures("three_nodes")
 TRAINERS = "trainer 0", "trainer 1", "trainer 2"
@@ -96,7 +97,7 @@ def test_kills_during_start_up_validation_and_prediction(victim, undisturbed):
     victim.expect("epoch")
 
     victim.cancel("slowly")
-    victim.expect("epoch", epoch=65)
+    victim.expect("epoch", epoch=EPOCHS - 6)
     victim.order("slowly")
     victim.expect("predicting", step=1)
     victim.order("hold evaluating")
@@ -125,7 +126,9 @@ def test_the_gates_and_the_store_actor_are_replaced_too(three_nodes, victim, und
 
 @pytest.mark.slow
 def test_repeated_failures_end_at_the_limit_with_the_first_cause(victim):
-    victim.start("resources.trainers=1", "resources.max_failures=1").expect("checkpoint")
+    victim.start("resources.trainers=1", "resources.max_failures=1", "resources.heartbeat_timeout_s=4").expect(
+        "checkpoint"
+    )
     victim.order("hold building")
     victim.strike("trainer 0", number=signal.SIGSTOP)
     os.kill(victim.held("building")[0], signal.SIGKILL)

@@ -10,7 +10,7 @@ import raygnn
 from raygnn.storage.folders import open_folder
 from tests.support.clusters import BIN, Cluster, connected, leftovers, wait_for
 from tests.support.s3 import S3Server
-from tests.support.victims import EPOCHS, NODE, Result, is_alive
+from tests.support.victims import EPOCHS, NODE, STEPS_PER_EPOCH, Result, is_alive
 
 pytestmark = pytest.mark.slow
 
@@ -28,9 +28,9 @@ def kill_driver(victim):
 
 def test_the_driver_is_killed_and_signalled_and_resumes_on_other_trainers(victim, undisturbed):
     with Cluster(NODE, NODE) as cluster, connected(cluster):
-        victim.start().expect("checkpoint", step=30)
-        refused = subprocess.run([BIN / "raygnn", "run", victim.job], capture_output=True, text=True, timeout=60)
-        assert refused.returncode == 2 and "another run is writing" in refused.stderr
+        victim.start().expect("checkpoint", step=20)
+        with pytest.raises(raygnn.InputError, match="another run is writing"):
+            raygnn.train(victim.job)
 
         victim.cancel("slowly")
         stop_inside_a_write(victim)
@@ -41,10 +41,10 @@ def test_the_driver_is_killed_and_signalled_and_resumes_on_other_trainers(victim
         weights.write_bytes(weights.read_bytes()[:-1] + b"?")
         assert victim.status() == "running"
 
-        victim.start("training.batch_size=14").wait(2)
-        assert "training.batch_size" in victim.log
-        victim.start("resources.trainers=4", "training.shards=auto").wait(2)
-        assert "cannot share the 3 shards" in victim.log
+        with pytest.raises(raygnn.InputError, match=r"differs in training\.batch_size \(was 13, now 14\)"):
+            raygnn.train(victim.job, training={"batch_size": 14})
+        with pytest.raises(raygnn.InputError, match="cannot share the 3 shards"):
+            raygnn.train(victim.job, training={"shards": "auto"}, resources={"trainers": 4})
 
         victim.start("resources.trainers=1", "training.shards=auto", "graph.partitions=auto")
         assert victim.expect("resumed")["step"] == int(good.name.split("-")[-1])
@@ -52,13 +52,14 @@ def test_the_driver_is_killed_and_signalled_and_resumes_on_other_trainers(victim
         victim.expect("step", trainers=1)
         victim.process.send_signal(signal.SIGTERM)
         victim.wait(75)
-        last, redone = victim.events("step")[-1]["step"], victim.redone()
+        last = victim.events("step")[-1]["step"]
         assert (victim.status(), victim.events("checkpoint")[-1]["step"]) == ("interrupted", last)
 
-        assert victim.start(f"training.epochs={EPOCHS - 5}").finish() != undisturbed()
+        assert victim.start(f"training.epochs={EPOCHS - 5}", "resources.trainers=1").finish() != undisturbed()
         victim.order("slowly")
         assert victim.start("resources.trainers=3").finish() == undisturbed()
-        assert victim.redone() == redone and len(checkpoints(victim)) == 2
+        assert [event["step"] for event in victim.events("resumed")[1:]] == [last, STEPS_PER_EPOCH * (EPOCHS - 5)]
+        assert len(checkpoints(victim)) == 2
         wait_for(lambda: not leftovers(), f"the end of {leftovers()}")
 
 

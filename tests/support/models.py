@@ -79,7 +79,7 @@ class Steered(Net):
     def forward(self, x, edge_index):
         if x.abs().sum() > 0:  # Not the trial run in a trainer's constructor.
             self.wait_at("training" if self.training else "evaluating")
-            time.sleep(0.1 * (self.orders / "slowly").exists())
+            time.sleep(0.2 * (self.orders / "slowly").exists())
         return super().forward(x, edge_index)
 
     def wait_at(self, place):
