@@ -228,6 +228,11 @@ class Staffing:
                 "Each trainer was given a GPU that torch cannot use, so they train on CPUs, beyond the memory plan. "
                 "resources.device=cpu plans for that."
             )
+        if slow := sum(each.precision != self._spec.training.precision for each in facts):
+            self._events.say(
+                f"The hardware of {counted(slow, 'trainer')} has no bf16 instructions, and would be many times slower "
+                "with that precision. It uses fp32 instead."
+            )
         if facts[0].message_passing_layers > hops:
             self._events.say(
                 f"The model has {facts[0].message_passing_layers} message-passing layers, and the job samples "

@@ -158,6 +158,11 @@ class Manifest:
         files = self.files_in(part_folder(partition))
         return {name: size for name, size in files.items() if not name.endswith("/edge_id.npy")}
 
+    def structure_files(self, partition: int) -> dict[str, int]:
+        """Those of them that sampling reads: all but the features."""
+        files = self.partition_files(partition)
+        return {name: size for name, size in files.items() if not name.rpartition("/")[2].startswith("x")}
+
     def write(self, store: Path) -> None:
         write_json(store / MANIFEST, {"format": STORE_FORMAT, "version": STORE_VERSION, **asdict(self)})
 

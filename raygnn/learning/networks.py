@@ -11,6 +11,7 @@ from raygnn.learning import layers
 from raygnn.learning.batch import Batch
 from raygnn.learning.block import Block
 from raygnn.learning.dropout import dropout_mask
+from raygnn.learning.sage_stack import sage_stack
 from raygnn.learning.user_errors import users_code
 from raygnn.sampling.kernels import derive_key
 from raygnn.spec.errors import InputError
@@ -29,11 +30,14 @@ class BuiltIn(Network):
 
     def __init__(self, name: str, module: nn.Module) -> None:
         super().__init__(module)
-        self.needs_degrees = name == "gcn"
+        self.needs_degrees, self._is_sage = name == "gcn", name == "sage"
         self._layer = getattr(layers, name)
 
     def forward(self, batch: Batch) -> Tensor:
         x: Any = batch.nodes[0].x
+        if self._is_sage and isinstance(x, Tensor) and x.device.type == "cpu":
+            keys = [derive_key(batch.key, "nodes", depth) for depth in range(len(self.module.convs))]
+            return sage_stack(self.module.convs, batch, self.module.dropout.p if self.training else 0.0, keys)
         for depth, conv in enumerate(self.module.convs):
             hops_left = len(self.module.convs) - 1 - depth
             block = Block.within(hops_left, batch)

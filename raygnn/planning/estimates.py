@@ -16,6 +16,7 @@ WITH_CUDA = 1500 * MB  # Not measured: a CUDA trainer starts alone until one has
 # Pages of libraries, which a node's processes share.
 CODE, TORCH_CODE = 130 * MB, 170 * MB
 COPY_BUFFERS = 12 * MB
+CACHE_BYTES_PER_NODE = 7  # of the graph, for a cache's bookkeeping
 _BUCKET_CLIENT = 40 * MB
 _AT_WORK = 40 * MB  # thread stacks, Gloo, and BLAS workspaces
 _HEAP_SLACK = 1.35  # glibc keeps what a trainer frees, and blocks of changing sizes do not pack tightly
@@ -70,6 +71,16 @@ class Estimates:
         """On each trainer's GPU."""
         return int(CUDA_CONTEXT + 4 * self.model.parameters + 2 * self._batch + self._compute) if self.on_gpus else 0
 
+    @property
+    def can_cache_on_device(self) -> bool:
+        """The room that a user's model leaves there is not known."""
+        return self.on_gpus and self.model.name is not None and not self.workload.graph.sparse
+
+    @property
+    def device_gather(self) -> int:
+        """Beside a cache on the GPU, the rows that were missing and their copies."""
+        return int(3 * self._batch)
+
     @cached_property
     def sampler(self) -> Footprint:
         return Footprint.flat(WITH_NUMBA + self._client, 4 * self.workload.graph.nodes + 4 * self.sample)
@@ -118,14 +129,16 @@ class Estimates:
 
     @cached_property
     def _batch(self) -> float:
-        return self.rows * (3 if self.workload.graph.sparse else 1) + 3 * self.sample
+        """Dense rows are widened to float32."""
+        graph = self.workload.graph
+        return self.rows * (3 if graph.sparse else 4 * graph.features / graph.row_bytes) + 3 * self.sample
 
     @cached_property
     def _compute(self) -> int:
         """Activations, then gradients, DDP's buckets, Adam's two moments and the float64 sums."""
         workload, sparse = self.workload, self.workload.graph.sparse
         activations = max(
-            self.model.activations(workload.training, learning=True, sparse_input=sparse),
-            self.model.activations(workload.evaluation, learning=False, sparse_input=sparse),
+            self.model.activations(workload.training, learning=True, sparse_input=sparse, on_gpus=self.on_gpus),
+            self.model.activations(workload.evaluation, learning=False, sparse_input=sparse, on_gpus=self.on_gpus),
         )
         return int(_HEAP_SLACK * activations) + 4 * 8 * self.model.parameters

@@ -1,7 +1,7 @@
 """A model's parameters, and the most that its activations hold at once on one shard.
 
-The counts follow `learning/layers.py`. They are in float32 values per node or edge, and bf16 is not assumed
-to save any.
+The counts follow `learning/layers.py` and `learning/sage_stack.py`. They are in float32 values per node or edge,
+and bf16 is not assumed to save any.
 """
 
 from dataclasses import dataclass
@@ -39,8 +39,10 @@ class ModelSize:
             parameters += inputs * outputs + second_matrix + 3 * outputs
         return cls(model.name, widths, heads, model.dropout != 0, module_sizes[1] if module_sizes else parameters)
 
-    def activations(self, shape: ShardShape, *, learning: bool, sparse_input: bool) -> int:
+    def activations(self, shape: ShardShape, *, learning: bool, sparse_input: bool, on_gpus: bool) -> int:
         """Bytes kept for the backward pass, plus the most that any one layer adds for a moment."""
+        if self.name == "sage" and not sparse_input and not on_gpus:
+            return 4 * self._sage_stack(shape, learning)
         kept, passing = 0, 0
         for depth in range(len(self.widths) - 1):
             layer = self._users_layer if self.name is None else self._built_in_layer
@@ -49,6 +51,12 @@ class ModelSize:
                 (kept + saved, max(passing, temporary)) if learning else (0, max(passing, saved + temporary))
             )
         return 4 * (kept + passing)
+
+    def _sage_stack(self, shape: ShardShape, learning: bool) -> int:
+        """Each layer's joined inputs and its outputs, and in the backward pass the gradients of the former."""
+        layers = list(zip(reversed(shape.nodes[:-1]), pairwise(self.widths), strict=True))
+        joined, results = zip(*((rows * 2 * inputs, rows * outputs) for rows, (inputs, outputs) in layers), strict=True)
+        return sum(results) + (sum(joined) + max(joined[1:], default=0) if learning else 0)
 
     def _built_in_layer(self, depth: int, shape: ShardShape, sparse: bool) -> tuple[int, int]:
         hops_left = len(shape.edges) - 1 - depth

@@ -8,12 +8,15 @@ from raygnn.planning.estimates import Estimates
 from raygnn.planning.nodes import Node
 from raygnn.planning.plan import NodePlan, PlannedActor, Tuning
 from raygnn.spec.job import Resources
-from raygnn.spec.units import MB, format_size, parse_size
+from raygnn.spec.units import MB, format_size, parse_budget, parse_size
 from raygnn.storage.npy import WINDOW_BYTES
 
 _SLACK = 0.05  # of the budget, which the cache leaves alone
 _OBJECT_STORE_SLACK = 1.5  # its allocator touches more pages than its objects fill
 _LEAST_USEFUL_CACHE = MB
+_DEVICE_SLACK = 0.2  # The estimates for CUDA have not been measured.
+_MOST_FOR_NEIGHBOURS = 0.25  # of the budget. A larger copy would also delay the start.
+_WINDOW = 2  # further shards that are sampled ahead, so that a cache knows what to keep
 
 
 @dataclass(frozen=True)
@@ -78,9 +81,9 @@ class NodeLoad:
                 f"the samplers and trainers on node {name} need {format_size(plan.object_store)} in {place}, "
                 f"which has {format_size(room)}. {remedy}, or lower training.batch_size"
             )
-        if self._copied() > machine.disk_free:
+        if self._copied(plan.tuning) > machine.disk_free:
             return (
-                f"the partitions on node {name} need {format_size(self._copied())} of disk, and "
+                f"the partitions on node {name} need {format_size(self._copied(plan.tuning))} of disk, and "
                 f"{format_size(machine.disk_free)} is free. Set resources.local_dir to a larger one"
             )
         return None
@@ -95,8 +98,15 @@ class NodeLoad:
         for tuning in self._concessions(wanted):
             plan = self.plan(tuning)
             if self.problem(plan) is None:
-                return plan, wanted
+                return self._with_extras(plan, resources, has_all=tuning == wanted), wanted
         return plan, wanted
+
+    def device_limit(self, resources: Resources) -> int | None:
+        machine, setting = self.node.machine, resources.device_memory
+        limits = [] if machine.device_free is None else [machine.device_free]
+        if setting is not None and (machine.device_memory or not setting.endswith("%")):
+            limits.append(parse_budget(setting, machine.device_memory or 0))
+        return min(limits, default=None)
 
     def plan(self, tuning: Tuning, *, packed: bool = True) -> NodePlan:
         """Until the job is `packed`, a trainer is taken to get its partition, and others to need this node's."""
@@ -107,8 +117,9 @@ class NodeLoad:
         clients = self.trainers_in_job - trainers if packed or not self.alone else 0
 
         trainer = sizes.trainer
-        if tuning.cache:
-            trainer = replace(trainer, steady=trainer.steady + tuning.cache + 4 * workload.graph.nodes)
+        if caches := [size for size in (tuning.cache, tuning.device_cache) if size]:
+            books = len(caches) * estimates.CACHE_BYTES_PER_NODE * workload.graph.nodes
+            trainer = replace(trainer, steady=trainer.steady + tuning.cache + books)
         actors = [PlannedActor("trainer", (rank,), trainer) for rank in self.ranks]
         actors += [
             PlannedActor("sampler", (rank, index), sizes.sampler)
@@ -129,17 +140,40 @@ class NodeLoad:
         if tuning.features_on_disk:
             features = min(features, WINDOW_BYTES * (trainers + (len(held) if clients else 0)))
         data = features + sum(size.structure for size in held) + (workload.targets if trainers else 0)
-        copies = self._copied() if self.node.machine.disk_is_memory else 0
+        data += self._other_edges() if tuning.neighbours else 0
+        copies = self._copied(tuning) if self.node.machine.disk_is_memory else 0
         data = 0 if copies else data
         data += sizes.scores_mapped() if self.has_store else 0
         code = estimates.CODE + (estimates.TORCH_CODE if trainers else 0)
         return NodePlan(self.node, self.budget, actors, object_store, copies, code, data, tuning)
 
-    def _copied(self) -> int:
+    def _with_extras(self, plan: NodePlan, resources: Resources, has_all: bool) -> NodePlan:
+        """Use memory that is left over. `feature_cache: 0` turns all of this off."""
+        workload = self.estimates.workload
+        if not self.ranks or (resources.feature_cache != "auto" and parse_size(resources.feature_cache) == 0):
+            return plan
+        extras = []
+        if self.estimates.can_cache_on_device and (limit := self.device_limit(resources)):
+            spare = int(limit * (1 - _DEVICE_SLACK)) - self.estimates.device - self.estimates.device_gather
+            extras.append({"device_cache": max(0, min(spare, workload.features))})
+        if has_all and 0 < self._other_edges() <= _MOST_FOR_NEIGHBOURS * self.budget:
+            extras.append({"neighbours": True})
+        for extra in extras:
+            larger = self.plan(replace(plan.tuning, **extra))  # type: ignore[arg-type]
+            if self.problem(larger) is None and larger.least_budget <= self.budget * (1 - _SLACK):
+                plan = larger
+        return plan
+
+    def _other_edges(self) -> int:
+        workload = self.estimates.workload
+        return workload.structure - sum(workload.partitions[index].structure for index in self.partitions)
+
+    def _copied(self, tuning: Tuning) -> int:
         """The driver's node maps a local store where it lies."""
         workload = self.estimates.workload
         sizes = [workload.partitions[index] for index in self.partitions]
         total = sum(size.structure + size.features for size in sizes) + (workload.targets if self.ranks else 0)
+        total += self._other_edges() if tuning.neighbours else 0
         return 0 if self.has_store and not workload.at_uri else total
 
     def _wanted(self, resources: Resources) -> Tuning:
@@ -149,12 +183,12 @@ class NodeLoad:
         # A sampler is some ten times faster than a CPU core's training, and slower than a GPU's.
         enough = min(4, cores - 1) if self.estimates.on_gpus else cores // 8
         samplers = self._fixed_samplers or (max(1, enough) if resources.samplers == "auto" else resources.samplers)
-        prefetch = 2 * samplers + 1 if resources.prefetch == "auto" else resources.prefetch
         workload, here = self.estimates.workload, set(self.partitions)
         remote = workload.features - sum(workload.partitions[index].features for index in here)
         cache = 0 if workload.graph.sparse else remote
         if resources.feature_cache != "auto":
             cache = min(cache, parse_size(resources.feature_cache) // len(self.ranks))
+        prefetch = 2 * samplers + 1 + _WINDOW * (cache > 0) if resources.prefetch == "auto" else resources.prefetch
         return Tuning(cache, prefetch, samplers)
 
     def _concessions(self, wanted: Tuning) -> Iterator[Tuning]:

@@ -14,7 +14,7 @@ from raygnn.planning.plan import Layout, NodePlan, Tuning
 from raygnn.planning.team import Team
 from raygnn.spec.errors import counted, listing
 from raygnn.spec.job import JobSpec
-from raygnn.spec.units import format_size, parse_budget, round_up
+from raygnn.spec.units import format_size, round_up
 
 
 def place(spec: JobSpec, nodes: Sequence[Node], team: Team, estimates: Estimates) -> Layout:
@@ -163,18 +163,15 @@ class Packing:
         return True
 
     def _device_problem(self, load: NodeLoad) -> str | None:
-        machine, setting, needed = load.node.machine, self._resources.device_memory, self._estimates.device
-        limits = [] if machine.device_free is None else [machine.device_free]
-        if setting is not None and (machine.device_memory or not setting.endswith("%")):
-            limits.append(parse_budget(setting, machine.device_memory or 0))
-        if not load.ranks or needed <= min(limits, default=needed):
+        machine, needed, limit = load.node.machine, self._estimates.device, load.device_limit(self._resources)
+        if not load.ranks or limit is None or needed <= limit:
             return None
         remedy = "Use larger GPUs"
         if machine.device_free is None or needed <= machine.device_free:
             remedy = f"Raise resources.device_memory to {round_up(needed)}"
         return (
             f"a trainer on node {load.node.name} needs {format_size(needed)} on its GPU, and "
-            f"{format_size(min(limits))} is available. {remedy}"
+            f"{format_size(limit)} is available. {remedy}"
         )
 
 

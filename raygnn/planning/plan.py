@@ -14,7 +14,7 @@ from raygnn.spec.units import format_size
 
 @dataclass(frozen=True)
 class Tuning:
-    """What a node gives up when memory is short, in the order of the fields. None of it changes the result."""
+    """What a node gives up when memory is short, in the order of the first four fields. None changes the result."""
 
     cache: int
     """Bytes for each trainer."""
@@ -22,6 +22,10 @@ class Tuning:
     samplers: int
     """For each trainer."""
     features_on_disk: bool = False
+    neighbours: bool = False
+    """Whether the node keeps a copy of the other partitions' edges. It has one only with memory to spare."""
+    device_cache: int = 0
+    """Bytes of features on each trainer's GPU."""
 
 
 @dataclass(frozen=True)
@@ -149,9 +153,11 @@ def _describe_node(plan: NodePlan, device: int) -> list[str]:
     )
     if plan.numbers("trainer"):
         tuning, on_gpu = plan.tuning, f", {format_size(device)} on its GPU" if device else ""
+        on_gpu += f" beside {format_size(tuning.device_cache)} of features" if tuning.device_cache else ""
         lines.append(
             f"  each trainer: {counted(tuning.samplers, 'sampler')}, prefetch {tuning.prefetch}, cache "
             f"{format_size(tuning.cache)}, {counted(plan.threads, 'thread')}{on_gpu}"
         )
+        lines += ["  the other partitions' edges are copied here"] * tuning.neighbours
     waves = [listing(wave, 8) for wave in plan.starts[0]]
     return [*lines, f"  order of starts: {'all at once' if len(waves) == 1 else '; then '.join(waves)}"]

@@ -42,6 +42,10 @@ class Workload:
     """Whether every node copies its share of the store from a bucket."""
 
     @cached_property
+    def structure(self) -> int:
+        return sum(size.structure for size in self.partitions)
+
+    @cached_property
     def features(self) -> int:
         return sum(size.features for size in self.partitions)
 
@@ -50,9 +54,8 @@ def measure_workload(store: Location, manifest: Manifest, schedule: Schedule) ->
     """Sample a few of the job's own shards, and keep the largest sizes seen. For a store at a URI, guess them."""
     targets, sizes = manifest.files_in(TARGETS), []
     for index in range(manifest.partitions):
-        files = manifest.partition_files(index)
-        features = sum(size for name, size in files.items() if name.rpartition("/")[2].startswith("x"))
-        sizes.append(PartitionSize(sum(files.values()) - features, features))
+        structure = sum(manifest.structure_files(index).values())
+        sizes.append(PartitionSize(structure, sum(manifest.partition_files(index).values()) - structure))
     if not isinstance(store, Path):
         seeds = -(-min(schedule.batch_size, max(schedule.sizes.values())) // schedule.shards)
         fan_outs = schedule.num_neighbors, schedule.eval_num_neighbors

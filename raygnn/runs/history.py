@@ -14,9 +14,10 @@ class Stretch:
     tally: Tally = field(default_factory=Tally)
     seconds: float = 0.0
     remote_bytes: int = 0
+    compute_s: float = 0.0
 
     def __add__(self, other: "Stretch") -> "Stretch":
-        return Stretch(self.tally + other.tally, self.seconds + other.seconds, self.remote_bytes + other.remote_bytes)
+        return Stretch(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,7 @@ class History:
             "epoch": number,
             "loss": self.train.tally.mean_loss,
             "train_s": self.train.seconds,
+            "compute_s": self.train.compute_s,
             "val_s": self.val.seconds,
             "remote_bytes": self.train.remote_bytes,
             "val": val,

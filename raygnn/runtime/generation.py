@@ -5,6 +5,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 import ray
@@ -46,7 +47,11 @@ class Generation:
                 actor.serve.remote(crew.plans[member.node_id].tuning.features_on_disk)
         holders = {each[0].node_id: each[0] for each in reversed(cast.samplers)}
         access = crew.roles.access(store)
-        targets = dict(zip(holders, self.tell(holders.values(), "targets", access, slow=True), strict=True))
+        asked = {
+            each.name: crew.actor(each).node_arrays.remote(access, crew.roles.neighbours(crew.plans[node_id]))
+            for node_id, each in holders.items()
+        }
+        shared = dict(zip(holders, self.wait(asked, "copy the seeds", crew.deadlines.starting), strict=True))
         arrays = self.tell(cast.partitions, "arrays", slow=True)
         calls: dict[str, ray.ObjectRef] = {}
         for trainer, samplers in zip(cast.trainers, cast.samplers, strict=True):
@@ -54,9 +59,11 @@ class Generation:
             plan, gate = crew.plans[node_id], self._gates[node_id]
             local = {index: arrays[index] for index, each in enumerate(cast.partitions) if each.node_id == node_id}
             on_disk, deadline = plan.tuning.features_on_disk, crew.deadlines.stepping
-            graph = GraphAccess(setup.manifest, local, partitions, on_disk, deadline, gate, self._number)
+            graph = GraphAccess(
+                setup.manifest, local, shared[node_id], partitions, on_disk, deadline, gate, self._number
+            )
             handles = {sampler.name: crew.actor(sampler) for sampler in samplers}
-            calls |= self.call(samplers, "connect", graph, targets[node_id], setup.schedule)
+            calls |= self.call(samplers, "connect", graph, setup.schedule)
             calls |= self.call([trainer], "connect", graph, handles, store, plan.tuning, plan.threads)
         self.wait(calls, "connect")
         (place,) = self.tell(cast.trainers[:1], "meeting_place", len(self._gates) == 1)
@@ -90,7 +97,11 @@ class Generation:
             tally = merged([each for report in reports[: 1 if step.learns else None] for each in report.tallies])
             seconds, last_at = time.monotonic() - last_at, time.monotonic()
             self._step_s = max(1e-6, seconds if math.isinf(self._step_s) else 0.8 * self._step_s + 0.2 * seconds)
-            yield Done(step, Stretch(tally, seconds, sum(report.remote_bytes for report in reports)), state)
+            remote_bytes, compute_s = (
+                sum(each.remote_bytes for each in reports),
+                fmean(each.compute_s for each in reports),
+            )
+            yield Done(step, Stretch(tally, seconds, remote_bytes, compute_s), state)
 
     def end(self) -> None:
         """Release the actors that wait for one that is lost."""

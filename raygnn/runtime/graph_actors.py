@@ -5,7 +5,7 @@ Numba is imported only there, after the gate, and only by the actors that need i
 """
 
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -72,11 +72,21 @@ class StoreAccess:
 
 
 @dataclass(frozen=True)
+class NodeArrays:
+    """What one of a node's samplers holds for all its samplers and trainers."""
+
+    targets: LocalArrays
+    neighbours: Mapping[int, LocalArrays]
+    """Other nodes' partitions, without their features."""
+
+
+@dataclass(frozen=True)
 class GraphAccess:
     """How the actors of one node reach each partition, during one generation."""
 
     manifest: Manifest
     local: Mapping[int, LocalArrays]
+    shared: NodeArrays
     actors: list[Any]
     features_on_disk: bool
     deadline: Deadline
@@ -87,7 +97,7 @@ class GraphAccess:
         from raygnn.sampling.view import GraphView
 
         try:
-            return GraphView(self.manifest, self.local, self._call, self.features_on_disk)
+            return GraphView(self.manifest, self.local, self._call, self.features_on_disk, self.shared.neighbours)
         except OSError as error:
             raise Fault(f"A partition's holder has ended: {error}") from None
 
@@ -143,22 +153,28 @@ class PartitionActor:
 
 
 class SamplerActor:
-    def __init__(self, store: StoreAccess, holds_targets: bool) -> None:
-        """One sampler on each node holds the seeds and labels for all."""
-        self._held = store.hold(store.manifest.files_in(TARGETS)) if holds_targets else None
+    def __init__(self, store: StoreAccess, holds: Sequence[int] | None) -> None:
+        """One sampler on each node `holds` its `NodeArrays`, with the edges of these partitions."""
+        self._targets: tuple[LocalArrays, LocalCopy | None] | None = None
+        self._neighbours: dict[int, tuple[LocalArrays, LocalCopy | None]] = {}
+        if holds is not None:
+            self._neighbours = {index: store.hold(store.manifest.structure_files(index)) for index in holds}
+            self._targets = store.hold(store.manifest.files_in(TARGETS))
         load_kernels()
 
     @guarded
-    def targets(self, store: StoreAccess) -> LocalArrays:
-        self._held = self._held or store.hold(store.manifest.files_in(TARGETS))
-        return self._held[0]
+    def node_arrays(self, store: StoreAccess, wanted: Sequence[int]) -> NodeArrays:
+        """Everyone waits for this, so edges that are not here yet are not copied now."""
+        self._targets = self._targets or store.hold(store.manifest.files_in(TARGETS))
+        self._neighbours = {index: held for index, held in self._neighbours.items() if index in wanted}
+        return NodeArrays(self._targets[0], {index: arrays for index, (arrays, _) in self._neighbours.items()})
 
     @guarded
-    def connect(self, graph: GraphAccess, targets: LocalArrays, schedule: Schedule) -> None:
+    def connect(self, graph: GraphAccess, schedule: Schedule) -> None:
         from raygnn.sampling.sampler import Sampler
 
         try:
-            self._sampler = Sampler(graph.view(), targets, schedule)
+            self._sampler = Sampler(graph.view(), graph.shared.targets, schedule)
         except OSError as error:
             raise Fault(f"The holder of the node's seeds has ended: {error}") from None
 

@@ -34,6 +34,13 @@ class Roles:
         deadline = Deadlines.of(self.resources).starting
         return StoreAccess(self.store, self.setup.manifest, self.home, store_actor, self.resources.local_dir, deadline)
 
+    def neighbours(self, plan: NodePlan) -> list[int]:
+        """The partitions whose edges a node copies."""
+        here = set(plan.numbers("partition"))
+        return [
+            index for index in range(self.setup.manifest.partitions) if plan.tuning.neighbours and index not in here
+        ]
+
     def occupant(self, member: Member, plan: NodePlan, store_actor: Any, *, serves_others: bool) -> Occupant:
         """`serves_others` says that a partition has clients, or that a sampler holds the node's seeds."""
         match member.role:
@@ -41,7 +48,8 @@ class Roles:
                 args = self.setup, self.device, self.resources.device_memory, plan.threads
                 return Occupant(TrainerActor, args, options=_trainer_options())
             case "sampler":
-                return Occupant(SamplerActor, (self.access(store_actor), serves_others))
+                holds = self.neighbours(plan) if serves_others else None
+                return Occupant(SamplerActor, (self.access(store_actor), holds))
             case "partition":
                 on_disk = plan.tuning.features_on_disk
                 return Occupant(PartitionActor, (member.number[0], self.access(store_actor), serves_others, on_disk))

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -31,7 +32,9 @@ class TrainerActor:
             from raygnn.training.trainer import Trainer
         load_kernels()
         self._host = ray.util.get_node_ip_address()
-        self._trainer = Trainer(setup, devices.prepare(device, device_memory, threads), self._host)
+        prepared = devices.prepare(device, device_memory, threads)
+        setup = setup if devices.multiplies_bf16(prepared) else replace(setup, precision="fp32")
+        self._trainer = Trainer(setup, prepared, self._host)
         self._failure: Failure | None = None
         self._meeting_points: dict[bool, Any] = {}
         self._settled, self._relief, self._generations = process_usage(os.getpid()).own, 0, 0
@@ -62,7 +65,9 @@ class TrainerActor:
         torch.set_num_threads(threads)
         self._save_scores, self._tuning, self._failure = save_scores, tuning, None
         self._generations += 1
-        self._trainer.connect(graph.view(), start_sampling, graph.check, **self._allowance())
+        self._trainer.connect(
+            graph.view(), start_sampling, graph.check, **self._allowance(), device_cache_bytes=tuning.device_cache
+        )
         if graph.gate != self._heeded:
             self._heeded = graph.gate
             threading.Thread(target=self._heed, args=(graph,), name="raygnn-relief", daemon=True).start()

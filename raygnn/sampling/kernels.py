@@ -1,16 +1,21 @@
 """The compiled loops of sampling. Their random numbers are functions of a key, and never of a state."""
 
 import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from numba.core.registry import cpu_target
 
 from raygnn.graph.compiled import kernel, mix, offsets, ranges, read_only
+from raygnn.sampling.prefetch import prefetch
+from raygnn.sampling.rows import compile_rows
 from raygnn.storage.locks import taking_turns
 
 _FEISTEL_ROUNDS = 6
 _COMPILE_PATIENCE_S = 120
+_AHEAD = 32  # how many items before its use a random read is begun
 
 
 def derive_key(*parts: int | str) -> int:
@@ -31,13 +36,34 @@ def sample_sizes(degree: np.ndarray, fan_out: int) -> np.ndarray:
     return degree if fan_out < 0 else np.minimum(degree, fan_out)
 
 
-def choose(starts: np.ndarray, degree: np.ndarray, input_id: np.ndarray, fan_out: int, key: int) -> np.ndarray:
-    """Draw up to `fan_out` positions from each row, uniformly and without replacement."""
-    if fan_out < 0:
-        return ranges(starts, degree)
-    out = np.empty(sample_sizes(degree, fan_out).sum(), np.int64)
-    _choose(starts, degree, input_id, fan_out, key, out)
+def look_up(indptr: np.ndarray, input_ids: np.ndarray, nodes: np.ndarray, first: int) -> np.ndarray:
+    """Return three rows: where each node's edges start, how many there are, and its input id."""
+    out = np.empty((3, len(nodes)), np.int64)
+    _look_up(read_only(indptr), read_only(input_ids), read_only(nodes), first, out)
     return out
+
+
+def draw(
+    neighbours: np.ndarray, starts: np.ndarray, degree: np.ndarray, input_id: np.ndarray, fan_out: int, key: int
+) -> np.ndarray:
+    """Draw up to `fan_out` of each row's neighbours, uniformly and without replacement."""
+    sizes = sample_sizes(degree, fan_out)
+    out = np.empty(sizes.sum(), neighbours.dtype)
+    picks = np.empty(min(len(out), _AHEAD * sizes.max(initial=0)), np.int64)
+    _draw(read_only(neighbours), starts, degree, input_id, 2**62 if fan_out < 0 else fan_out, key, picks, out)
+    return out
+
+
+def by_owner(nodes: np.ndarray, first_ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the positions of `nodes`, grouped by the partition that owns them, and where each group starts."""
+    order, bounds = np.empty(len(nodes), np.int64), np.zeros(len(first_ids) + 1, np.int64)
+    _by_owner(read_only(nodes), first_ids, np.empty(len(nodes), np.int16), order, bounds)
+    return order, bounds[:-1]
+
+
+def place_runs(values: np.ndarray, rows: np.ndarray, indptr: np.ndarray, out: np.ndarray) -> None:
+    """`values` holds the entries of `rows`, one row after another. Put each where `indptr` says."""
+    _place_runs(read_only(values), rows, indptr, out)
 
 
 def relabel(source: np.ndarray, index_of: np.ndarray, known: int) -> tuple[np.ndarray, np.ndarray]:
@@ -45,26 +71,28 @@ def relabel(source: np.ndarray, index_of: np.ndarray, known: int) -> tuple[np.nd
 
     `index_of` has an entry per node of the graph: 0, or 1 more than its index among the `known` nodes.
     """
-    local, new = np.empty(len(source), np.int32), np.empty(min(len(source), len(index_of)), np.int64)
-    return local, new[: _relabel(read_only(source.astype(np.int64, copy=False)), index_of, known, local, new)]
+    local, new = np.empty(len(source), np.int32), np.empty(min(len(source), len(index_of)) + 1, source.dtype)
+    return local, new[: _relabel(read_only(source), index_of, known, local, new)]
 
 
-def copy_rows(source: np.ndarray, source_rows: np.ndarray, target: np.ndarray, target_rows: np.ndarray) -> None:
-    """`target[target_rows] = source[source_rows]`, with no array in between."""
-    source_rows, target_rows = (read_only(rows.astype(np.int64, copy=False)) for rows in (source_rows, target_rows))
-    _copy_rows(read_only(source), source_rows, target, target_rows)
+@contextmanager
+def compiling() -> Iterator[None]:
+    """A node's processes take turns, so that one compiles a kernel and the others load it from disk."""
+    cpu_target.target_context.refresh()  # Numba's own start takes a second, and needs no turn.
+    with taking_turns(Path(__file__), _COMPILE_PATIENCE_S):
+        yield
 
 
 def compile_all() -> None:
-    """Compile the kernels or load them from disk. Processes take turns, so one of them does the compiling."""
-    one, matrix = np.ones(1, np.int64), np.zeros((2, 1), np.float32)
-    cpu_target.target_context.refresh()  # Numba's own start takes a second, and needs no turn.
-    with taking_turns(Path(__file__), _COMPILE_PATIENCE_S):
+    one, node = np.ones(1, np.int64), np.zeros(1, np.int32)
+    with compiling():
         shuffled(0, 1, 1, key=0)
-        choose(one, one, one, 1, key=0)
+        starts, degree, input_id = look_up(offsets(one), one, node, 0)
+        draw(node, starts, degree, input_id, 1, key=0)
         ranges(offsets(one)[:1], one)
-        relabel(one, np.zeros(2, np.int32), 0)
-        copy_rows(matrix, one, matrix, one)
+        place_runs(node, by_owner(node, offsets(one))[0], offsets(one), node.copy())
+        relabel(node, np.zeros(1, np.int32), 0)
+        compile_rows()
 
 
 @kernel
@@ -85,51 +113,103 @@ def _permute(start: int, size: int, half_bits: int, key: int, out: np.ndarray) -
 
 
 @kernel
-def _choose(
-    starts: np.ndarray, degree: np.ndarray, input_id: np.ndarray, fan_out: int, key: int, out: np.ndarray
+def _look_up(indptr: np.ndarray, input_ids: np.ndarray, nodes: np.ndarray, first: int, out: np.ndarray) -> None:
+    for index in range(len(nodes)):
+        later = nodes[min(index + _AHEAD, len(nodes) - 1)] - first
+        prefetch(indptr, later)
+        prefetch(input_ids, later)
+        row = np.uint64(nodes[index] - first)
+        out[0, index], out[1, index], out[2, index] = (
+            indptr[row],
+            indptr[row + np.uint64(1)] - indptr[row],
+            input_ids[row],
+        )
+
+
+@kernel
+def _draw(
+    neighbours: np.ndarray,
+    starts: np.ndarray,
+    degree: np.ndarray,
+    input_id: np.ndarray,
+    fan_out: int,
+    key: int,
+    picks: np.ndarray,
+    out: np.ndarray,
 ) -> None:
-    filled = 0
-    for row in range(len(starts)):
-        start, size, first = starts[row], degree[row], filled
-        stream = mix(np.uint64(key), input_id[row])
-        if size <= fan_out:
-            for position in range(size):
-                out[filled] = start + position
-                filled += 1
-        elif fan_out <= 32 or fan_out * fan_out <= 8 * size:
-            # Floyd's algorithm: the cost depends on the fan-out alone, so hubs are cheap.
-            for limit in range(size - fan_out, size):
-                pick = start + int((mix(stream, limit) >> np.uint64(11)) * 2.0**-53 * (limit + 1))
-                repeated = False
-                for earlier in range(first, filled):
-                    repeated |= out[earlier] == pick
-                out[filled] = start + limit if repeated else pick
-                filled += 1
-        else:
-            # Selection sampling: one pass over the row.
-            for position in range(size):
-                chance = (mix(stream, position) >> np.uint64(11)) * 2.0**-53
-                if chance * (size - position) < fan_out - (filled - first):
-                    out[filled] = start + position
+    """Positions are chosen for a few rows, and only then read, so that the reads wait for memory together."""
+    done = 0
+    for block in range(0, len(starts), _AHEAD):
+        filled = 0
+        for row in range(block, min(block + _AHEAD, len(starts))):
+            start, size, first = starts[row], degree[row], filled
+            stream = mix(np.uint64(key), input_id[row])
+            if size <= fan_out:
+                prefetch(neighbours, start)
+                for position in range(size):
+                    picks[np.uint64(filled + position)] = start + position
+                filled += size
+            elif fan_out <= 32 or fan_out * fan_out <= 8 * size:
+                # Floyd's algorithm: the cost depends on the fan-out alone, so hubs are cheap.
+                for limit in range(size - fan_out, size):
+                    pick = start + int(np.int64(mix(stream, limit) >> np.uint64(11)) * 2.0**-53 * (limit + 1))
+                    repeated = False
+                    for earlier in range(first, filled):
+                        repeated |= picks[np.uint64(earlier)] == pick
+                    picks[np.uint64(filled)] = pick = start + limit if repeated else pick
+                    prefetch(neighbours, pick)
                     filled += 1
+            else:
+                # Selection sampling: one pass over the row.
+                for position in range(size):
+                    chance = np.int64(mix(stream, position) >> np.uint64(11)) * 2.0**-53
+                    if chance * (size - position) < fan_out - (filled - first):
+                        picks[filled] = start + position
+                        filled += 1
+        for index in range(filled):
+            out[np.uint64(done + index)] = neighbours[np.uint64(picks[index])]
+        done += filled
+
+
+@kernel
+def _by_owner(
+    nodes: np.ndarray, first_ids: np.ndarray, owners: np.ndarray, order: np.ndarray, bounds: np.ndarray
+) -> None:
+    for index in range(len(nodes)):
+        owner, left = 0, len(first_ids) - 1
+        while left > 1:  # A binary search without a branch to mispredict.
+            half = left // 2
+            owner += half * (first_ids[np.uint64(owner + half)] <= nodes[index])
+            left -= half
+        owners[index] = owner
+        bounds[np.uint64(owner + 2)] += 1
+    for group in range(2, len(bounds)):
+        bounds[group] += bounds[group - 1]
+    for index in range(len(nodes)):
+        cursor = np.uint64(owners[index] + 1)
+        order[np.uint64(bounds[cursor])] = index
+        bounds[cursor] += 1
+
+
+@kernel
+def _place_runs(values: np.ndarray, rows: np.ndarray, indptr: np.ndarray, out: np.ndarray) -> None:
+    taken = 0
+    for row in rows:
+        for place in range(indptr[row], indptr[row + 1]):
+            out[np.uint64(place)] = values[np.uint64(taken)]
+            taken += 1
 
 
 @kernel
 def _relabel(source: np.ndarray, index_of: np.ndarray, known: int, local: np.ndarray, new: np.ndarray) -> int:
+    """Whether a node is new is as good as random, so nothing here branches on it."""
     added = 0
     for edge in range(len(source)):
-        node = source[edge]
-        if index_of[node] == 0:
-            new[added] = node
-            added += 1
-            index_of[node] = known + added
-        local[edge] = index_of[node] - 1
+        prefetch(index_of, source[min(edge + _AHEAD, len(source) - 1)])
+        node = np.uint64(source[edge])
+        is_new = index_of[node] == 0
+        new[np.uint64(added)] = source[edge]
+        added += is_new
+        index_of[node] = label = index_of[node] + is_new * (known + added)
+        local[edge] = label - 1
     return added
-
-
-@kernel
-def _copy_rows(source: np.ndarray, source_rows: np.ndarray, target: np.ndarray, target_rows: np.ndarray) -> None:
-    for index in range(len(source_rows)):
-        row, into = source[source_rows[index]], target[target_rows[index]]
-        for column in range(len(row)):
-            into[column] = row[column]

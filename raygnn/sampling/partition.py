@@ -7,6 +7,7 @@ import numpy as np
 from raygnn.graph.compiled import ranges
 from raygnn.graph.manifest import Manifest, edge_file, node_file
 from raygnn.sampling import kernels
+from raygnn.sampling.rows import copy_rows, stored
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.storage.npy import in_windows, take_in_windows
 
@@ -29,17 +30,18 @@ class SparseRows:
 
 class Partition:
     def __init__(self, manifest: Manifest, index: int, arrays: LocalArrays, features_on_disk: bool = False) -> None:
+        """`arrays` may leave out the features."""
         self._features_on_disk = features_on_disk
         self._manifest, self._index = manifest, index
-        self._arrays = {name: arrays.map(name) for name in manifest.partition_files(index)}
+        self._arrays = {name: arrays.map(name) for name in manifest.partition_files(index) if name in arrays.places}
 
     def draw(self, nodes: np.ndarray, edge_type: int, fan_out: int, key: int) -> Drawn:
         node_type = self._manifest.edge_types[edge_type].target_type
-        rows, indptr = self._rows(nodes, node_type), self._edge_array(edge_type, "indptr")
-        starts = indptr[rows]
-        degree, input_id = indptr[rows + 1] - starts, self._node_array(node_type, "input_id")[rows]
-        positions = kernels.choose(starts, degree, input_id, fan_out, key)
-        return Drawn(degree, input_id, self._edge_array(edge_type, "source").take(positions))
+        indptr, input_ids = self._edge_array(edge_type, "indptr"), self._node_array(node_type, "input_id")
+        first = self._manifest.node_types[node_type].offsets[self._index]
+        starts, degree, input_id = kernels.look_up(indptr, input_ids, nodes, first)
+        source = kernels.draw(self._edge_array(edge_type, "source"), starts, degree, input_id, fan_out, key)
+        return Drawn(degree, input_id, source)
 
     def degrees(self, nodes: np.ndarray, edge_type: int) -> np.ndarray:
         """In-degrees in the whole graph, without self loops."""
@@ -55,14 +57,16 @@ class Partition:
         return SparseRows(lengths.astype(np.int32), column, value)
 
     def dense_rows(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
-        out = np.empty((len(nodes), self._manifest.node_types[node_type].features.width), np.float32)
+        """As they are stored."""
+        x = stored(self._node_array(node_type, "x"))
+        out = np.empty((len(nodes), x.shape[1]), x.dtype)
         self.copy_dense_rows(nodes, node_type, out, np.arange(len(nodes)))
         return out
 
     def copy_dense_rows(self, nodes: np.ndarray, node_type: int, out: np.ndarray, out_rows: np.ndarray) -> None:
-        x, rows = self._node_array(node_type, "x"), self._rows(nodes, node_type)
+        x, rows = stored(self._node_array(node_type, "x")), self._rows(nodes, node_type)
         for group in in_windows(x, rows) if self._features_on_disk else [slice(None)]:
-            kernels.copy_rows(x, rows[group], out, out_rows[group])
+            copy_rows(x, rows[group], out, out_rows[group], self._manifest.node_types[node_type].features.dtype)
 
     def _rows(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
         return nodes.astype(np.int64) - self._manifest.node_types[node_type].offsets[self._index]

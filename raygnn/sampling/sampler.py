@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raygnn.graph.compiled import id_dtype, offsets, ranges
+from raygnn.graph.compiled import id_dtype, offsets
 from raygnn.graph.manifest import SPLITS, target_file
 from raygnn.sampling import kernels
 from raygnn.sampling.partition import Drawn
@@ -92,14 +92,14 @@ class Sampler:
         return subgraph
 
     def _expand(self, seeds: np.ndarray, fan_outs: list[int], key: int) -> Subgraph:
-        manifest, nothing = self._view.manifest, np.empty(0, np.int64)
-        found: list[list[np.ndarray]] = [[nothing] for _ in manifest.node_types]
+        manifest = self._view.manifest
+        found: list[list[np.ndarray]] = [[np.empty(0, id_dtype(each.count))] for each in manifest.node_types]
         seed_type = manifest.targets.node_type
         found[seed_type][0] = kernels.relabel(seeds, self._index_of[seed_type], 0)[1]
         hops: list[list[tuple[np.ndarray, ...]]] = [[] for _ in manifest.edge_types]
         for hop, fan_out in enumerate(fan_outs):
             for arrays in found:
-                arrays.append(nothing)
+                arrays.append(arrays[0][:0])
             for index, edge_type in enumerate(manifest.edge_types):
                 drawn = self._draw(found[edge_type.target_type][hop], index, fan_out, key)
                 known = found[edge_type.source_type]
@@ -122,7 +122,8 @@ class Sampler:
 
     def _draw(self, frontier: np.ndarray, edge_type: int, fan_out: int, key: int) -> Drawn:
         """Merge the partitions' answers back into the frontier's order."""
-        node_type = self._view.manifest.edge_types[edge_type].target_type
+        manifest = self._view.manifest
+        node_type = manifest.edge_types[edge_type].target_type
         answers = list(
             self._view.ask(frontier, node_type, "draw", edge_type, fan_out, kernels.derive_key(key, edge_type))
         )
@@ -131,9 +132,8 @@ class Sampler:
         degree, input_id = np.empty(len(frontier), np.int64), np.empty(len(frontier), np.int64)
         for positions, drawn in answers:
             degree[positions], input_id[positions] = drawn.degree, drawn.input_id
-        counts = kernels.sample_sizes(degree, fan_out)
-        starts = offsets(counts)
-        source = np.empty(starts[-1], np.int64)
+        indptr = offsets(kernels.sample_sizes(degree, fan_out))
+        source = np.empty(indptr[-1], id_dtype(manifest.node_types[manifest.edge_types[edge_type].source_type].count))
         for positions, drawn in answers:
-            source[ranges(starts[positions], counts[positions])] = drawn.source
+            kernels.place_runs(drawn.source, positions, indptr, source)
         return Drawn(degree, input_id, source)

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from raygnn.graph.compiled import group_by, id_dtype
+from raygnn.graph.compiled import id_dtype
 from raygnn.graph.manifest import Manifest
+from raygnn.sampling import kernels
 from raygnn.sampling.partition import Partition
 from raygnn.storage.local_copy import LocalArrays
 
@@ -24,9 +25,13 @@ class GraphView:
         local: Mapping[int, LocalArrays],
         remote: RemoteCall | None,
         features_on_disk: bool = False,
+        neighbours: Mapping[int, LocalArrays] | None = None,
     ) -> None:
+        """`neighbours` are this node's copies of other partitions, without their features."""
         self.manifest = manifest
         self.local = {index: Partition(manifest, index, arrays, features_on_disk) for index, arrays in local.items()}
+        copies = {index: Partition(manifest, index, arrays) for index, arrays in (neighbours or {}).items()}
+        self._with_edges = copies | self.local
         self._remote = remote
         self._remote_bytes = 0
 
@@ -37,19 +42,18 @@ class GraphView:
 
     def by_owner(self, nodes: np.ndarray, node_type: int) -> dict[int, np.ndarray]:
         """Return, for each partition that owns some of `nodes`, their positions."""
-        owner = np.searchsorted(self.manifest.node_types[node_type].offsets, nodes, side="right") - 1
-        groups = group_by(owner, self.manifest.partitions)
-        return {partition: positions for partition, positions in enumerate(groups) if len(positions)}
+        order, bounds = kernels.by_owner(nodes, np.array(self.manifest.node_types[node_type].offsets))
+        return {int(owner): order[bounds[owner] : bounds[owner + 1]] for owner in np.flatnonzero(np.diff(bounds))}
 
     def ask(self, nodes: np.ndarray, node_type: int, method: str, *args: Any) -> Iterator[tuple[np.ndarray, Any]]:
         """Put a question to the owners of `nodes`, and yield each one's positions with its answer.
 
         Remote partitions are asked at once, and work while the local ones answer.
         """
-        local, remote = [], []
+        local, remote, here = [], [], self._with_edges if method in ("draw", "degrees") else self.local
         for owner, positions in self.by_owner(nodes, node_type).items():
-            if owner in self.local:
-                local.append((positions, partial(getattr(self.local[owner], method), nodes[positions], *args)))
+            if owner in here:
+                local.append((positions, partial(getattr(here[owner], method), nodes[positions], *args)))
             else:
                 remote.append((positions, self.start(owner, nodes[positions], node_type, method, *args)))
         return ((positions, answer()) for positions, answer in local + remote)

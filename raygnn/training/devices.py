@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import platform
 import socket
 import sys
 from collections.abc import Iterator
@@ -36,6 +37,15 @@ def prepare(wanted: str, device_memory: str | None, threads: int) -> torch.devic
         for_tensors = max(0, parse_budget(device_memory, whole) - CUDA_CONTEXT)
         torch.cuda.set_per_process_memory_fraction(min(1.0, for_tensors / whole), device)
     return device
+
+
+def multiplies_bf16(device: torch.device) -> bool:
+    """A CPU without the instructions takes some twenty times as long as for float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported()
+    if platform.machine() in ("aarch64", "arm64"):
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def keep_freed_memory() -> None:
@@ -88,10 +98,14 @@ class Staging:
             yield
         self._stream.synchronize()
 
+    def hand_over(self, tensor: Tensor) -> Tensor:
+        """A tensor made in `copying` must not be freed while the compute stream still reads it."""
+        if self._cuda:
+            tensor.record_stream(torch.cuda.default_stream(self._device))
+        return tensor
+
     def send(self, values: np.ndarray | Tensor) -> Tensor:
         tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, requirements="W"))
         if not self._cuda:
             return tensor
-        on_device = tensor.pin_memory().to(self._device, non_blocking=True)
-        on_device.record_stream(torch.cuda.default_stream(self._device))
-        return on_device
+        return self.hand_over(tensor.pin_memory().to(self._device, non_blocking=True))

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 
+from raygnn.sampling.cache import LONGEST_WINDOW
 from raygnn.sampling.sampler import Shard
 from raygnn.sampling.schedule import Step
 from raygnn.spec.errors import TimedOut
@@ -80,18 +81,28 @@ class Feeder:
 
     def _feed(self) -> None:
         sampling: deque[tuple[Step, int, Callable[[], Shard]]] = deque()
+        sampled: deque[tuple[Step, int, Shard]] = deque()
 
         def top_up() -> None:
-            for step, shard in islice(self._wanted, max(0, self.prefetch - len(sampling))):
+            for step, shard in islice(self._wanted, max(0, self.prefetch - len(sampling) - len(sampled))):
                 sampling.append((step, shard, self._start_sampling(step, shard)))
 
-        try:
-            top_up()
-            while sampling and (staging := self._free.get()) is not None and not self._stopping:
+        def collect(count: int) -> None:
+            while sampling and len(sampled) < count:
                 step, shard, wait = sampling.popleft()
-                sampled = wait()
+                sampled.append((step, shard, wait()))
+                self._loader.announce(sampled[-1][2])
+
+        try:
+            self._loader.forget_announced()
+            top_up()
+            while (sampled or sampling) and (staging := self._free.get()) is not None and not self._stopping:
+                collect(1)
+                step, shard, subgraph = sampled.popleft()
                 top_up()
-                self._ready.put((step, self._loader.load(sampled, shard, staging), staging))
-                del sampled, wait
+                if self._loader.looks_ahead:
+                    collect(min(self.prefetch - 1, LONGEST_WINDOW))
+                self._ready.put((step, self._loader.load(subgraph, shard, staging), staging))
+                del subgraph
         except Exception as error:
             self._ready.put(error)

@@ -39,6 +39,8 @@ class StepReport:
     tallies: list[Tally]
     """In evaluation, one for each shard that this trainer took. In training, one for the whole step."""
     remote_bytes: int
+    compute_s: float = 0.0
+    """The training thread's CPU time in the forward pass, the backward pass and the optimiser."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,7 @@ class TrainerFacts:
     """What only a trainer can know, since only it builds the model."""
 
     device: str
+    precision: str
     message_passing_layers: int
     parameters: int
     width: int

@@ -8,7 +8,7 @@ import numpy as np
 from raygnn.graph.adjacency import EdgeSorter
 from raygnn.graph.partitioner.coarsen import cluster
 from raygnn.graph.partitioner.level import Level
-from raygnn.learning import dropout
+from raygnn.learning import dropout, sage_stack
 from raygnn.sampling import kernels
 from raygnn.sources.stores import StoreRequest
 from raygnn.spec.loading import load_spec
@@ -18,6 +18,7 @@ from raygnn.storage.folders import open_folder
 def main() -> None:
     kernels.compile_all()
     dropout.compile_kernel()
+    sage_stack.compile_kernels()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for array, values in {"edge_index": [[0, 1], [1, 2]], "x": [0.0, 1.0, 2.0], "y": [0, 1, 0]}.items():

@@ -1,17 +1,19 @@
 """One trainer. Its constructor allocates and waits for nobody. It then joins one generation after another."""
 
+import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing
 
-from raygnn.learning import classification, modules
+from raygnn.learning import classification, modules, sage_stack
 from raygnn.learning.batch import Batch, EdgeBatch, NodeBatch
 from raygnn.learning.metrics import Tally, merged
+from raygnn.sampling.kernels import compiling
 from raygnn.sampling.schedule import Agenda, Step
 from raygnn.sampling.view import GraphView
 from raygnn.spec.errors import InputError
@@ -43,6 +45,9 @@ class Trainer:
         self._classes = len(setup.manifest.targets.classes)
         self.network = modules.build_network(setup.recipe, self._classes, setup.schedule.seed)
         self.network.to(device)
+        if setup.recipe.built_in == "sage" and device.type == "cpu":
+            with compiling():
+                sage_stack.compile_kernels()
         self._try_out()
         self._optimizer = torch.optim.Adam(self._trainable(), setup.lr, weight_decay=setup.weight_decay, fused=True)
         self._replica = Replica(self.network, self._loss, setup.schedule.shards, own_host)
@@ -61,14 +66,24 @@ class Trainer:
         layers = sum(isinstance(layer, MessagePassing) for layer in self.network.modules())
         sizes = [parameter.shape for parameter in self._optimizer.param_groups[0]["params"]]
         width = max((shape[0] for shape in sizes if len(shape) == 2), default=1)
-        return TrainerFacts(self._device.type, layers, sum(shape.numel() for shape in sizes), width)
+        return TrainerFacts(
+            self._device.type, self._setup.precision, layers, sum(shape.numel() for shape in sizes), width
+        )
 
     def connect(
-        self, view: GraphView, start_sampling: StartSampling, check: Check, *, prefetch: int, cache_bytes: int
+        self,
+        view: GraphView,
+        start_sampling: StartSampling,
+        check: Check,
+        *,
+        prefetch: int,
+        cache_bytes: int,
+        device_cache_bytes: int = 0,
     ) -> None:
         self._stop_feeding()
         self._loader = self._loader or Loader(view, cache_bytes, degrees=self.network.needs_degrees)
         self._loader.use(view, cache_bytes)
+        self._loader.keep_on_device(device_cache_bytes, self._device)
         self._start_sampling, self._prefetch, self._check = start_sampling, prefetch, check
 
     def limit_memory(self, *, prefetch: int, cache_bytes: int, keep_freed: bool = True) -> None:
@@ -120,9 +135,9 @@ class Trainer:
         assert schedule.number(step) == self._steps + 1, "a step was skipped or repeated"
         self.network.train()
         self._replica.open(self._group, schedule.size(step))
-        remote_bytes = seeds = 0
+        remote_bytes, seeds, self._compute_s = 0, 0, 0.0
         for shard in shards:
-            with self._feeder.take(step, shard) as loaded:
+            with self._feeder.take(step, shard) as loaded, self._computing():
                 self._replica.add(loaded.batch, last=shard == shards[-1])
                 remote_bytes, seeds = remote_bytes + loaded.remote_bytes, seeds + len(loaded.rows)
         if not shards:
@@ -132,10 +147,11 @@ class Trainer:
         if step.index == schedule.count("train") - 1 and self._setup.recipe.built_in is None:
             average_buffers(self.network, self._seeds_since_averaging, self._group, self._device)
             self._seeds_since_averaging = 0
-        self._optimizer.step()
+        with self._computing():
+            self._optimizer.step()
         self._steps += 1
         self._recent.append(merged([Tally(schedule.size(step)), *(Tally(0, loss) for loss in losses)]))
-        return StepReport([self._recent[-1]], remote_bytes)
+        return StepReport([self._recent[-1]], remote_bytes, self._compute_s)
 
     @torch.no_grad()
     def evaluate(self, step: Step, save_scores: SaveScores | None = None) -> StepReport:
@@ -173,6 +189,12 @@ class Trainer:
         kept = state.unpack(packed, self.network.module, self._optimizer)
         self._steps, self._recent = kept.standing.steps, deque(kept.standing.recent, MOST_STEPS_QUEUED)
         self._best, self._best_epoch = kept.best, kept.best_epoch
+
+    @contextmanager
+    def _computing(self) -> Iterator[None]:
+        began = time.thread_time()
+        yield
+        self._compute_s += time.thread_time() - began
 
     def _stop_feeding(self) -> None:
         if self._feeder is not None:

@@ -10,7 +10,9 @@ from raygnn.sampling import kernels
 
 def draws(rows, degree, fan_out, key=0, input_id=None):
     input_id = np.arange(rows) if input_id is None else input_id
-    return kernels.choose(np.zeros(rows, np.int64), np.full(rows, degree), input_id, fan_out, key).reshape(rows, -1)
+    return kernels.draw(
+        np.arange(degree), np.zeros(rows, np.int64), np.full(rows, degree), input_id, fan_out, key
+    ).reshape(rows, -1)
 
 
 def test_every_subset_of_neighbours_is_equally_likely():
@@ -38,9 +40,18 @@ def test_a_draw_depends_on_the_node_and_not_on_its_place():
     assert (draws(3, 50, 5, input_id=np.array([9, 4, 7]))[::-1] == draws(3, 50, 5, input_id=np.array([7, 4, 9]))).all()
 
 
-def test_offsets_beyond_32_bits_are_kept():
-    picks = kernels.choose(np.array([2**40]), np.array([2**33]), np.array([1]), 20, 0)
-    assert picks.min() >= 2**40 and 2**40 + 2**32 < picks.max() < 2**40 + 2**33
+def test_rows_and_offsets_beyond_32_bits_are_read(tmp_path):
+    """The file is sparse, and only the places that should be drawn are marked."""
+    with (tmp_path / "edges").open("wb") as file:
+        file.truncate(2**34)
+    neighbours = np.memmap(tmp_path / "edges", np.int8, "r+")
+    row = np.array([2**33]), np.array([2**33]), np.array([1])
+    stream = np.uint64(kernels.mix(np.uint64(0), 1))
+    draws = [int(kernels.mix(stream, limit)) >> 11 for limit in range(2**33 - 20, 2**33)]
+    picks = [2**33 + int(bits * 2.0**-53 * (2**33 - 19 + index)) for index, bits in enumerate(draws)]
+    neighbours[picks] = np.arange(1, 21)
+    assert max(picks) > 2**33 + 2**32
+    assert kernels.draw(np.asarray(neighbours), *row, 20, 0).tolist() == list(range(1, 21))
 
 
 @pytest.mark.parametrize("size", [1, 2, 5, 256, 257, 4999])

@@ -71,7 +71,9 @@ def test_an_epoch_takes_each_seed_once_in_shards_ordered_by_partition(tmp_path, 
 def test_remote_bytes_are_counted_only_for_remote_partitions(tmp_path):
     store, schedule = make_store(tmp_path, untidy_graph(), 2), Schedule(0, 1, 40, 1, {"train": 41}, [2], [2])
     near, far = (store.sampler(schedule, local).shard(Step("train", 0, 0), 0) for local in ([0, 1], [0]))
-    assert near.remote_bytes == 0 < far.remote_bytes
+    copied = store.sampler(schedule, [0], neighbours=[1]).shard(Step("train", 0, 0), 0)
+    assert near.remote_bytes == copied.remote_bytes == 0 < far.remote_bytes
+    assert in_input_ids(store, copied.subgraph) == in_input_ids(store, far.subgraph)
 
 
 def test_the_cache_saves_traffic_and_can_shrink_without_changing_rows(tmp_path):

@@ -90,7 +90,7 @@ class StoreContents:
         labels = [self.manifest.targets.classes[index] if index >= 0 else None for index in y]
         return dict(zip(self.input_id()[nodes].tolist(), labels, strict=True))
 
-    def view(self, local=None, features_on_disk=False):
+    def view(self, local=None, features_on_disk=False, neighbours=()):
         """Partitions that are not `local` answer through pickles, as if from another node."""
         everything = GraphView.of_store(self.path, self.manifest)
 
@@ -99,8 +99,9 @@ class StoreContents:
 
         here = self.parts if local is None else local
         arrays = {p: LocalArrays.in_folder(self.path, self.manifest.partition_files(p)) for p in here}
-        return GraphView(self.manifest, arrays, call, features_on_disk)
+        edges = {p: LocalArrays.in_folder(self.path, self.manifest.structure_files(p)) for p in neighbours}
+        return GraphView(self.manifest, arrays, call, features_on_disk, edges)
 
-    def sampler(self, schedule=None, local=None):
+    def sampler(self, schedule=None, local=None, neighbours=()):
         targets = LocalArrays.in_folder(self.path, self.manifest.files_in(TARGETS))
-        return Sampler(self.view(local), targets, schedule)
+        return Sampler(self.view(local, neighbours=neighbours), targets, schedule)

@@ -43,7 +43,9 @@ def run_rank(path, setup, rendezvous, rank, device="cpu"):
     local = store.parts[rank :: max(2, rendezvous.trainers)]
     sampler, trainer = store.sampler(schedule, local), Trainer(setup, torch.device(device), "127.0.0.1")
     view, start_sampling = store.view(local), lambda *shard: partial(sampler.shard, *shard)
-    trainer.connect(view, start_sampling, lambda: None, prefetch=2, cache_bytes=480)
+    trainer.connect(
+        view, start_sampling, lambda: None, prefetch=3, cache_bytes=480, device_cache_bytes=720 * (rank % 2)
+    )
     trainer.join(rendezvous, rank)
     try:
         agenda, losses, scores = Agenda(range(schedule.epochs), SPLITS), [], {}

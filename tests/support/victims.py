@@ -17,7 +17,7 @@ from tests.support.clusters import BIN, events, wait_for
 from tests.support.graphs import save_arrays, untidy_graph
 
 NODE = ["--num-cpus=1", f"--memory={5 * 2**30}"]
-EPOCHS, STEPS_PER_EPOCH = 75, 4
+EPOCHS, STEPS_PER_EPOCH = 50, 4
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Victim:
             "graph": {"arrays": str(home / "input"), "partitions": 3},
             "model": {"import": "tests.support.models:Steered", "args": {"orders": str(self._orders)}},
             "training": {"epochs": epochs, "batch_size": 13, "num_neighbors": [3, 2], "lr": 0.01, "shards": 3},
-            "resources": {"trainers": {"min": 1, "max": 3}, "device": "cpu"},
+            "resources": {"trainers": {"min": 1, "max": 3}, "device": "cpu", "feature_cache": 0},
             "checkpoints": {"every_steps": 10},
             "output": str(self.output),
         }

@@ -9,6 +9,14 @@ from raygnn.training.feeder import Feeder
 
 
 class Loader:
+    looks_ahead = False
+
+    def announce(self, sampled):
+        pass
+
+    def forget_announced(self):
+        pass
+
     def load(self, sampled, shard, staging):
         return SimpleNamespace(batch=SimpleNamespace(shard=shard), staging=staging)
 

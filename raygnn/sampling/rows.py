@@ -1,0 +1,69 @@
+"""Copies rows of dense features, and widens 16-bit ones on the way. Those travel and are cached as their bits."""
+
+import numpy as np
+
+from raygnn.graph.compiled import kernel, read_only
+from raygnn.sampling.prefetch import LINE_BYTES, prefetch
+
+_ROWS_AHEAD, _MOST_LINES = 8, 8  # Beyond these, the processor sees by itself that a row is being read.
+
+
+def stored(x: np.ndarray) -> np.ndarray:
+    return x.view(np.uint16) if x.itemsize == 2 else x
+
+
+def copy_rows(
+    source: np.ndarray, source_rows: np.ndarray, target: np.ndarray, target_rows: np.ndarray, dtype: str = "float32"
+) -> None:
+    """`target[target_rows] = source[source_rows]`, with no array in between. `dtype` is the store's."""
+    source_rows, target_rows = (read_only(rows.astype(np.int64, copy=False)) for rows in (source_rows, target_rows))
+    if source.dtype == target.dtype:
+        _copy(read_only(source), source_rows, target, target_rows)
+    else:
+        _widen(read_only(source), source_rows, target, target.view(np.uint32), target_rows, dtype == "float16")
+
+
+def compile_rows() -> None:
+    row, wide, narrow = np.zeros(1, np.int64), np.zeros((1, 1), np.float32), np.zeros((1, 1), np.uint16)
+    for source, target in ((wide, wide), (narrow, narrow), (narrow, wide)):
+        copy_rows(source, row, target, row)
+
+
+@kernel
+def fetch_row(table: np.ndarray, row: int) -> None:
+    width, per_line = table.shape[1], LINE_BYTES // table.itemsize
+    for column in range(0, min(width + per_line - 1, _MOST_LINES * per_line), per_line):
+        prefetch(table, row * width + column)
+
+
+@kernel
+def _copy(source: np.ndarray, source_rows: np.ndarray, target: np.ndarray, target_rows: np.ndarray) -> None:
+    for index in range(len(source_rows)):
+        fetch_row(source, source_rows[min(index + _ROWS_AHEAD, len(source_rows) - 1)])
+        row, into = np.uint64(source_rows[index]), np.uint64(target_rows[index])
+        for column in range(source.shape[1]):
+            target[into, column] = source[row, column]
+
+
+@kernel
+def _widen(
+    source: np.ndarray,
+    source_rows: np.ndarray,
+    target: np.ndarray,
+    bits: np.ndarray,
+    target_rows: np.ndarray,
+    is_float16: bool,
+) -> None:
+    """A bfloat16 is the upper half of a float32. A finite float16 is one whose exponent is 112 too low."""
+    for index in range(len(source_rows)):
+        fetch_row(source, source_rows[min(index + _ROWS_AHEAD, len(source_rows) - 1)])
+        row, into = np.uint64(source_rows[index]), np.uint64(target_rows[index])
+        if is_float16:
+            for column in range(source.shape[1]):
+                half = np.uint32(source[row, column])
+                bits[into, column] = (half & 0x8000) << 16 | (half & 0x7FFF) << 13
+            for column in range(source.shape[1]):
+                target[into, column] *= np.float32(2.0**112)
+        else:
+            for column in range(source.shape[1]):
+                bits[into, column] = np.uint32(source[row, column]) << 16
