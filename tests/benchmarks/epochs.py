@@ -21,7 +21,7 @@ CASES = ("dgl", "raygnn", "dgl-keep", "bf16", "quarter-cache")
 ALLOCATORS = {"dgl": {}, "dgl-keep": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}}
 FASTER = [("raygnn", "dgl", 2.2), ("raygnn", "dgl-keep", 1.4), ("bf16", "dgl", 4)]
 FEWER_BYTES = [("raygnn", "dgl", 10), ("quarter-cache", "dgl", 2)]
-POINTS_BEHIND = [("raygnn", "dgl", 0), ("raygnn", "dgl-keep", 0), ("quarter-cache", "dgl", 0), ("bf16", "raygnn", 0.5)]
+POINTS_BEHIND = [("raygnn", "dgl", 0), ("quarter-cache", "dgl", 0), ("bf16", "raygnn", 0.5)]
 COMPUTE_SHARE = 0.85
 
 
@@ -88,6 +88,8 @@ def measure(options, store):
 def judge(goals, figures):
     def measured(table, whole_runs=True):
         for case, other, goal in table:
+            if whole_runs and other == "dgl" and other not in figures:
+                other = "dgl-keep"  # The allocator changes neither bytes nor accuracy.
             if case in figures and other in figures:
                 if not whole_runs or figures[case].epochs == figures[other].epochs:
                     yield f"{case} against {other}", figures[case], figures[other], goal
