@@ -85,7 +85,10 @@ class Execution:
         controller = Controller(
             staffing.crew, staffing.look_around, self._folder, logbook, saver, settings, self._events
         )
-        controller.run()
+        try:
+            controller.run()
+        except OSError as error:
+            raise GaveUp(f"Could not write to {self._folder.location}: {error}. Make room there") from None
         staffing.record_working_memory(controller.generation)
 
     @contextmanager
@@ -97,7 +100,7 @@ class Execution:
         try:
             yield
         except BaseException as error:
-            if saver.written.steps and (isinstance(error, GaveUp | OSError) or not isinstance(error, Exception)):
+            if saver.written.steps and (isinstance(error, GaveUp) or not isinstance(error, Exception)):
                 how = "Run the same job again" if self._spec.output else f"Add output={self._folder.location}"
                 self._events.say(f"Step {saver.written.steps} is saved. {how} to resume.")
             with suppress(OSError, RunError):
@@ -113,12 +116,9 @@ class Execution:
             yield
         except KeyboardInterrupt as interrupt:
             raise (Interrupted() if resumable else interrupt) from None
-        except (GaveUp, OSError) as error:
-            ending = (
-                error if isinstance(error, GaveUp) else GaveUp(f"Could not go on in {self._folder.location}: {error}")
-            )
-            ending.resumable = resumable
-            raise ending from None
+        except GaveUp as error:
+            error.resumable = resumable
+            raise
 
 
 @contextmanager

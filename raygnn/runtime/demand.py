@@ -44,7 +44,7 @@ class Demand:
             for group in self._groups:
                 self._granted |= set(placement_group_table(group)["bundles_to_node_id"].values())
             self.withdraw()
-            self._calm_at = time.monotonic() + _CALM_S
+            self.hold_off()
         self._known = set(nodes)
         # A node that came for this job and is of no use to it must not be followed by more of the same.
         self._granted &= self._known
@@ -52,6 +52,10 @@ class Demand:
         if time.monotonic() >= self._calm_at and wants != self._asked:
             self.withdraw()
             self._asked, self._groups = wants, [self._post(want, nodes) for want in wants]
+
+    def hold_off(self) -> None:
+        """Ask for nothing new for a moment. A node that is still being looked at may be all that the job needs."""
+        self._calm_at = time.monotonic() + _CALM_S
 
     def withdraw(self) -> None:
         self._asked = []

@@ -50,6 +50,8 @@ class Recruiter:
                     crew.drain(node_id)
                 self._replan([self._as_if_left(node) for node in nodes])
         if self._demand is not None:
+            if scout.probes:
+                self._demand.hold_off()
             self._demand.ask(self._wants(), scout.alive.keys(), crew.launch.sites.keys())
         self._looked_at = time.monotonic()
 

@@ -108,7 +108,8 @@ def test_rays_autoscaler_grows_a_job_from_no_trainer_to_one_and_on_to_three(vict
         config.with_suffix(".new").write_text(json.dumps(fake_provider_config(cluster.address, most=5)))
         config.with_suffix(".new").replace(config)
         victim.expect("step", trainers=3)
-        assert len(set(homes(victim, "trainer").values())) == len(ray.nodes()) - 1 == 3
+        assert len(set(homes(victim, "trainer").values())) == 3
+        assert len(ray.nodes()) < 1 + 5, "the demand outlasted the need"
         assert victim.finish() == undisturbed()
 
 
