@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ParamSpec
 
 import ray
-from ray.exceptions import GetTimeoutError, OutOfMemoryError, RayError, RayTaskError
+from ray.exceptions import ActorUnavailableError, GetTimeoutError, OutOfMemoryError, RayError, RayTaskError
 
 from raygnn.spec.errors import Fault, InputError, RunError, TimedOut, listing
 from raygnn.training.messages import CHECK_PERIOD_S, Check
@@ -140,5 +140,7 @@ def _get(call: ray.ObjectRef, timeout_s: float, check: Check) -> Any:
 
 def _cause(error: RayError) -> str:
     """Leave out the lines in which Ray lists the actor's ids."""
+    if isinstance(error, ActorUnavailableError):
+        return f"It cannot be reached. {error}"
     lines = [line.strip() for line in str(error).splitlines() if line.strip() and not line.startswith("\t")]
     return " ".join(lines)[:1500]

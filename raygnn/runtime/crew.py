@@ -213,7 +213,7 @@ class Crew:
         """If anything else answers there, only the gate is gone."""
         here = [member for member in self.members if member.node_id == node_id]
         if node_id != self.roles.home and not self._any_answers([member for member in here if member.ready]):
-            self.lose_node(node_id, error.cause if isinstance(error, ActorLost) else str(error))
+            self.lose_node(node_id, _brief(error.cause) if isinstance(error, ActorLost) else str(error))
             return
         self._events.say(f"Replacing the gate on node {self.plans[node_id].node.name}.")
         self.launch.replace_gate(node_id)

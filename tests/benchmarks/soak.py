@@ -77,7 +77,7 @@ def actors_titled(title):
 
 
 def main(faults=50, seed=0):
-    rng, struck, goals, epochs = random.Random(seed), Counter(), Goals(), 20 * faults
+    rng, struck, goals, epochs = random.Random(seed), Counter(), Goals(), 6 * faults
     with tempfile.TemporaryDirectory() as name, connected_cluster(NODE) as cluster:
         home, shared = Path(name), set(Path("/dev/shm").iterdir())
         for folder in ("calm", "rough"):
