@@ -29,7 +29,12 @@ class Job:
     """Where the user's own code may be."""
 
     def store_request(self) -> StoreRequest:
-        return StoreRequest(self.spec.graph, self.data)
+        return StoreRequest(self.spec.graph, self.data, self._sort_partitions)
+
+    def _sort_partitions(self, *arguments: Any) -> Any:
+        from raygnn.runtime.sorting import sort_anywhere
+
+        return sort_anywhere(self.spec.resources, *arguments)
 
     @cached_property
     def user_model(self) -> "UserModel | None":

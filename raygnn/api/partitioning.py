@@ -9,6 +9,7 @@ from raygnn.api.jobs import read_job
 from raygnn.graph.manifest import holds_store, read_manifest
 from raygnn.graph.store import Store
 from raygnn.runs.folder import check_output
+from raygnn.sources.stores import PIECES
 from raygnn.spec.errors import InputError
 from raygnn.spec.fields import location
 from raygnn.storage.folders import UNFINISHED, open_folder
@@ -24,11 +25,11 @@ def partition(
     overwrite: bool = False,
     **keys: Any,
 ) -> Store:
-    """Write the job's graph to `output`, a path or a URI, as a store for `graph.store`. This needs no Ray.
+    """Write the job's graph to `output`, a path or a URI, as a store for `graph.store`.
 
     `job`, `overrides` and `keys` are as for `train`. With `graph.partitions: auto` there is one partition for
     each trainer that the job allows, or else two. A store of the same input is kept; any other store is
-    replaced only with `overwrite`.
+    replaced only with `overwrite`. No Ray is started, but `graph.partitioner: hash` uses the cluster that there is.
     """
     checked = read_job(job, overrides, keys)
     if checked.spec.graph.store is not None:
@@ -44,7 +45,7 @@ def partition(
     if not request.is_at(folder, partitions):
         names = folder.names()
         occupied = holds_store(folder)
-        if not occupied and UNFINISHED not in names and set(names) - {LEASE}:
+        if not occupied and UNFINISHED not in names and set(names) - {LEASE, PIECES}:
             raise InputError(f"output: {path} holds files that are not a store. Choose an empty or new folder")
         if occupied and not overwrite:
             raise InputError(

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 
 from raygnn.graph import chunks
-from raygnn.graph.compiled import id_dtype, kernel, offsets
+from raygnn.graph.compiled import id_dtype, kernel, offsets, read_only
 
 _BUCKET_BITS = 12
 
@@ -35,7 +35,7 @@ class Block:
 
 
 class _Column:
-    """A flat file of numbers."""
+    """A flat file of numbers or records."""
 
     def __init__(self, path: Path, dtype: np.dtype) -> None:
         self.path, self.dtype = path, dtype
@@ -45,8 +45,15 @@ class _Column:
         with self.path.open("ab") as file:
             file.write(values.data)
 
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return np.fromfile(self.path, self.dtype, stop - start, offset=start * self.dtype.itemsize)
+    def read(self, *spans: tuple[int, int]) -> np.ndarray:
+        """Return the values from each start up to its stop, joined."""
+        out, filled = np.empty(sum(stop - start for start, stop in spans), self.dtype), 0
+        with self.path.open("rb") as file:
+            for start, stop in spans:
+                file.seek(start * self.dtype.itemsize)
+                filled += file.readinto(out[filled : filled + stop - start].data) // self.dtype.itemsize
+        assert filled == len(out)
+        return out
 
 
 @dataclass(frozen=True)
@@ -69,8 +76,8 @@ class Adjacency:
 
     def block(self, start: int, stop: int, *, values: bool) -> Block:
         first, last = int(self.indptr[start]), int(self.indptr[stop])
-        value = self._value.read(first, last if values else first)
-        return Block(start, stop, self.indptr[start : stop + 1] - first, self._source.read(first, last), value)
+        value = self._value.read((first, last if values else first))
+        return Block(start, stop, self.indptr[start : stop + 1] - first, self._source.read((first, last)), value)
 
 
 class EdgeSorter:
@@ -85,43 +92,51 @@ class EdgeSorter:
         self._sources, self._targets = sources, targets
         self._shift = max(0, targets.bit_length() - _BUCKET_BITS)
         self._buckets = (targets >> self._shift) + 1
-        ids = id_dtype(max(sources, targets))
-        dtypes = {"source": ids, "target": ids, "value": np.dtype(np.int64)}
-        self._columns = [_Column(self._folder / f"runs-{name}", dtype) for name, dtype in dtypes.items()]
+        self._record = edge_record(max(sources, targets))
+        self._file = _Column(self._folder / "runs", self._record)
         self._runs: list[np.ndarray] = []
 
     def add(self, source: np.ndarray, target: np.ndarray, value: np.ndarray) -> None:
-        arrays = [
-            np.require(array, column.dtype, ["C", "W"])
-            for array, column in zip((source, target, value), self._columns, strict=True)
-        ]
-        bounds, arrays = _grouped(arrays, 0, self._shift, self._buckets)
-        for column, array in zip(self._columns, arrays, strict=True):
-            column.append(array)
+        bounds, run = grouped(source, target, value, target >> self._shift, self._buckets, self._record)
+        self._file.append(run)
         self._runs.append(bounds + (self._runs[-1][-1] if self._runs else 0))
 
     def finish(self, repeats: Literal["keep", "first", "sum"]) -> Adjacency:
         """`repeats` says what becomes of a repeated edge: it stays, or merges with the first or summed value."""
-        sources = _Column(self._folder / "source", self._columns[0].dtype)
-        values = _Column(self._folder / "value", self._columns[2].dtype)
+        sources = _Column(self._folder / "source", self._record["source"])
+        values = _Column(self._folder / "value", self._record["value"])
         indptr = np.zeros(self._targets + 1, np.int64)
         last_seen = np.full(0 if repeats == "keep" else self._sources, -1, np.int64)
         sizes = sum((np.diff(run) for run in self._runs), np.zeros(self._buckets, np.int64))
         for first, last in _spans(offsets(sizes)) if self._runs else ():
             start, stop = (min(bucket << self._shift, self._targets) for bucket in (first, last))
-            arrays = [
-                np.concatenate([column.read(int(run[first]), int(run[last])) for run in self._runs])
-                for column in self._columns
-            ]
-            bounds, (source, _, value) = _grouped(arrays, start, 0, stop - start)
+            edges = self._file.read(*((int(run[first]), int(run[last])) for run in self._runs))
+            bounds = np.zeros(stop - start + 2, np.int64)
+            source, value = np.empty(len(edges), sources.dtype), np.empty(len(edges), values.dtype)
+            _sort_by_target(edges, start, bounds, source, value)
+            bounds = bounds[:-1]
             if repeats != "keep":
                 _merge_repeats(bounds, source, value, last_seen, indptr[start], repeats == "sum")
             sources.append(source[: bounds[-1]])
             values.append(value[: bounds[-1]])
             indptr[start : stop + 1] = indptr[start] + bounds
-        for column in self._columns:
-            column.path.unlink()
+        self._file.path.unlink()
         return Adjacency(indptr, sources, values)
+
+
+def edge_record(nodes: int) -> np.dtype:
+    return np.dtype([("source", id_dtype(nodes)), ("target", id_dtype(nodes)), ("value", np.int64)])
+
+
+def grouped(
+    source: np.ndarray, target: np.ndarray, value: np.ndarray, group: np.ndarray, groups: int, record: np.dtype
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return where each group starts, and the edges as records in the stable order of their groups."""
+    arrays = zip((source, target, value, group), (record[0], record[1], record[2], np.dtype(np.uint16)), strict=True)
+    source, target, value, group = (read_only(np.asarray(array, dtype)) for array, dtype in arrays)
+    bounds, edges = np.zeros(groups + 2, np.int64), np.empty(len(source), record)
+    _sort_by_group(source, target, value, group, bounds, edges)
+    return bounds[:-1], edges
 
 
 def both_ways(source: np.ndarray, target: np.ndarray, value: np.ndarray) -> list[np.ndarray]:
@@ -139,34 +154,30 @@ def _spans(indptr: np.ndarray) -> Iterator[tuple[int, int]]:
         start = stop
 
 
-def _grouped(arrays: list[np.ndarray], low: int, shift: int, groups: int) -> tuple[np.ndarray, list[np.ndarray]]:
-    bounds = np.zeros(groups + 2, np.int64)
-    (source, target, value), out = arrays, [np.empty_like(array) for array in arrays]
-    _counting_sort(source, target, value, low, shift, bounds, out[0], out[1], out[2])
-    return bounds[:-1], out
+@kernel
+def _sort_by_group(
+    source: np.ndarray, target: np.ndarray, value: np.ndarray, group: np.ndarray, bounds: np.ndarray, out: np.ndarray
+) -> None:
+    for edge in range(len(group)):
+        bounds[group[edge] + 2] += 1
+    for index in range(2, len(bounds)):
+        bounds[index] += bounds[index - 1]
+    for edge in range(len(group)):
+        record = out[bounds[group[edge] + 1]]
+        bounds[group[edge] + 1] += 1
+        record["source"], record["target"], record["value"] = source[edge], target[edge], value[edge]
 
 
 @kernel
-def _counting_sort(
-    source: np.ndarray,
-    target: np.ndarray,
-    value: np.ndarray,
-    low: int,
-    shift: int,
-    bounds: np.ndarray,
-    source_out: np.ndarray,
-    target_out: np.ndarray,
-    value_out: np.ndarray,
-) -> None:
-    for edge in range(len(target)):
-        bounds[((target[edge] - low) >> shift) + 2] += 1
-    for group in range(2, len(bounds)):
-        bounds[group] += bounds[group - 1]
-    for edge in range(len(target)):
-        cursor = ((target[edge] - low) >> shift) + 1
-        place = bounds[cursor]
+def _sort_by_target(edges: np.ndarray, low: int, bounds: np.ndarray, source: np.ndarray, value: np.ndarray) -> None:
+    for edge in edges:
+        bounds[edge["target"] - low + 2] += 1
+    for index in range(2, len(bounds)):
+        bounds[index] += bounds[index - 1]
+    for edge in edges:
+        cursor = edge["target"] - low + 1
+        source[bounds[cursor]], value[bounds[cursor]] = edge["source"], edge["value"]
         bounds[cursor] += 1
-        source_out[place], target_out[place], value_out[place] = source[edge], target[edge], value[edge]
 
 
 @kernel

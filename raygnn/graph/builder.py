@@ -9,12 +9,13 @@ import numpy as np
 from raygnn.graph.adjacency import Adjacency, EdgeSorter, both_ways
 from raygnn.graph.chunks import EdgeSet, GraphInput
 from raygnn.graph.compiled import kernel, mix, offsets
+from raygnn.graph.edges import EdgeReader, note_merging
 from raygnn.graph.features import inspect_features
-from raygnn.graph.manifest import Dimensions, EdgeType, Manifest, NodeType, Targets
+from raygnn.graph.manifest import MANIFEST, Dimensions, EdgeType, Manifest
 from raygnn.graph.splits import TRAIN, assign_splits
 from raygnn.graph.writer import StoreWriter
-from raygnn.spec.errors import counted
 from raygnn.spec.graph import Split
+from raygnn.storage.folders import LocalFolder
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def build_store(
     fingerprint: str,
     feature_dtype: str = "fp32",
 ) -> int:
-    """Fill the empty `folder`, and return the number of partitions. `scratch` is the caller's to remove."""
+    """Fill the empty `folder`, and return the number of partitions. `scratch` is elsewhere or hidden, and stays."""
     notes = list(graph.notes)
     type_names = [nodes.name for nodes in graph.nodes]
     labelled_type = type_names.index(graph.labels.node_type)
@@ -56,43 +57,25 @@ def build_store(
         sizes, cut = writer.write_edges(index, done.adjacency, *ends)
         edge_types.append(EdgeType(edge_set.name, *ends, sizes, cut, index if edge_set.undirected else None))
 
-    node_types = []
-    for index, nodes in enumerate(graph.nodes):
-        bounds = writer.write_nodes(index, nodes, features[index])
-        node_types.append(NodeType(nodes.name, bounds, features[index], nodes.ids is not None))
-    split_sizes = writer.write_targets(labelled_type, graph.labels.y, splits)
-    targets = Targets(labelled_type, graph.labels.classes, split_sizes)
-    files = {name: (folder / name).stat().st_size for name in sorted(writer.names)}
-    Manifest(fingerprint, node_types, edge_types, targets, files, notes).write(folder)
+    node_types = [writer.write_nodes(index, nodes, features[index]) for index, nodes in enumerate(graph.nodes)]
+    targets = writer.write_targets(labelled_type, graph.labels, splits)
+    files = {name: size for name, size in sorted(LocalFolder(folder).sizes().items()) if not name.startswith(".")}
+    LocalFolder(folder).write(MANIFEST, Manifest(fingerprint, node_types, edge_types, targets, files, notes).encode())
     return partitions
 
 
 def _sort_edges(
     edges: EdgeSet, type_names: list[str], counts: list[int], scratch: Path, notes: list[str]
 ) -> _SortedEdges:
-    """Group edges by target. An edge's id is its row in the input."""
-    source_type, target_type = type_names.index(edges.source_type), type_names.index(edges.target_type)
-    assert source_type == target_type or not edges.undirected
-    sorter = EdgeSorter(scratch, counts[source_type], counts[target_type])
-    rows, loops, asymmetry = 0, 0, 0
-    for chunk in edges.chunks():
-        source, target = (np.array(ends, np.int64) for ends in (chunk.source, chunk.target))
-        edge_id = np.arange(rows, rows + len(source))
-        rows += len(source)
-        if edges.undirected:
-            loops += int(np.count_nonzero(source == target))
-            sorter.add(*both_ways(source, target, edge_id))
-        else:
-            asymmetry += int(_asymmetry(source, target))
-            sorter.add(source, target, edge_id)
+    reader = EdgeReader(edges, type_names)
+    sorter, asymmetry = EdgeSorter(scratch, counts[reader.source_type], counts[reader.target_type]), 0
+    for source, target, edge_id in reader:
+        asymmetry += 0 if edges.undirected else int(_asymmetry(source, target))
+        sorter.add(source, target, edge_id)
     adjacency = sorter.finish("first" if edges.undirected else "keep")
-    if edges.undirected and not edges.generated and adjacency.edges < 2 * rows - loops:
-        notes.append(
-            f"Making the graph undirected merged repeated edges: {counted(rows, 'row')} gave "
-            f"{counted(adjacency.edges, 'edge')}, counting each direction."
-        )
-    symmetric = source_type == target_type and asymmetry % 2**64 == 0
-    return _SortedEdges(adjacency, source_type, target_type, symmetric)
+    note_merging(reader.rows_to_report, reader.unmerged, adjacency.edges, notes)
+    symmetric = reader.source_type == reader.target_type and asymmetry % 2**64 == 0
+    return _SortedEdges(adjacency, reader.source_type, reader.target_type, symmetric)
 
 
 @kernel

@@ -3,12 +3,10 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from pathlib import Path
 from typing import Literal
 
 from raygnn.spec.errors import InputError
 from raygnn.storage import records
-from raygnn.storage.atomic import write_json
 from raygnn.storage.folders import Folder, Location, open_folder
 
 STORE_FORMAT, STORE_VERSION = "raygnn-store", 1
@@ -112,7 +110,7 @@ class Dimensions:
 @dataclass(frozen=True)
 class Manifest:
     fingerprint: str
-    """Of the input, whatever the number of partitions."""
+    """Of the input and of how it is stored, whatever the number of partitions."""
     node_types: list[NodeType]
     edge_types: list[EdgeType]
     targets: Targets
@@ -158,8 +156,8 @@ class Manifest:
         files = self.files_in(part_folder(partition))
         return {name: size for name, size in files.items() if not name.endswith("/edge_id.npy")}
 
-    def write(self, store: Path) -> None:
-        write_json(store / MANIFEST, {"format": STORE_FORMAT, "version": STORE_VERSION, **asdict(self)})
+    def encode(self) -> bytes:
+        return records.encode({"format": STORE_FORMAT, "version": STORE_VERSION, **asdict(self)})
 
 
 def part_folder(partition: int) -> str:

@@ -11,28 +11,59 @@ from scipy.sparse import csr_array
 
 from raygnn.graph import manifest
 from raygnn.graph.adjacency import Adjacency
-from raygnn.graph.chunks import NodeSet
-from raygnn.graph.compiled import group_by, id_dtype, offsets, ranges
+from raygnn.graph.chunks import Labels, NodeSet
+from raygnn.graph.compiled import group_by, id_dtype, kernel, offsets
 from raygnn.graph.features import encode
 from raygnn.storage.npy import NpyAppender
+
+
+def number_nodes(part: np.ndarray, partitions: int) -> tuple[np.ndarray, list[int]]:
+    """Return each node's global id; and the first one of each partition, with the node count after them."""
+    global_id, first = np.empty(len(part), id_dtype(len(part))), np.zeros(partitions + 2, np.int64)
+    _number(part, first, global_id)
+    return global_id, first[:-1].tolist()
+
+
+class EdgeFiles:
+    """One partition's edges of one type, which are appended target after target."""
+
+    def __init__(
+        self, store: Path, partition: int, edge_type: int, ids: np.dtype, source_offsets: list[int], same_type: bool
+    ) -> None:
+        self._indptr, self._degree, self._source, self._edge_id = (
+            NpyAppender(store / manifest.edge_file(partition, edge_type, array), ids if array == "source" else np.int64)
+            for array in ("indptr", "degree", "source", "edge_id")
+        )
+        self._indptr.append(np.zeros(1))
+        (self._first, self._last), self._same_type = source_offsets[partition : partition + 2], same_type
+        self.cut = 0
+
+    @property
+    def count(self) -> int:
+        return self._source.rows
+
+    def append(self, degree: np.ndarray, source: np.ndarray, edge_id: np.ndarray) -> None:
+        """`source` holds global ids."""
+        indptr, loops = offsets(degree), np.zeros(len(degree), np.int64)
+        if self._same_type:
+            _count_loops(self._first + self._degree.rows, indptr, source, loops)
+        self.cut += int(np.count_nonzero((source < self._first) | (source >= self._last)))
+        self._indptr.append(indptr[1:] + self.count)
+        self._degree.append(degree - loops)
+        self._source.append(source)
+        self._edge_id.append(edge_id)
 
 
 class StoreWriter:
     def __init__(self, folder: Path, parts: list[np.ndarray], partitions: int) -> None:
         self._folder, self._parts, self._partitions = folder, parts, partitions
-        self.names: list[str] = []
-        self._global_ids = []
-        for part in parts:
-            global_id = np.empty(len(part), id_dtype(len(part)))
-            global_id[np.argsort(part, kind="stable")] = np.arange(len(part), dtype=global_id.dtype)
-            self._global_ids.append(global_id)
+        self._global_ids, self._offsets = zip(*(number_nodes(part, partitions) for part in parts), strict=True)
 
-    def write_nodes(self, node_type: int, nodes: NodeSet, features: manifest.Features) -> list[int]:
-        """Return the first global id of each partition, and the node count after them."""
+    def write_nodes(self, node_type: int, nodes: NodeSet, features: manifest.Features) -> manifest.NodeType:
         self._save(manifest.global_id_file(node_type), self._global_ids[node_type])
         if nodes.ids is not None:
             table = pa.table({"id": nodes.ids})
-            path = self._new_file(manifest.user_id_file(node_type))
+            path = self._folder / manifest.user_id_file(node_type)
             with pa.ipc.new_file(str(path), table.schema) as file:
                 file.write_table(table)
         members = group_by(self._parts[node_type], self._partitions)
@@ -42,39 +73,32 @@ class StoreWriter:
             self._write_dense(node_type, nodes, features)
         else:
             self._write_sparse(node_type, nodes)
-        return offsets(np.array([len(rows) for rows in members])).tolist()
+        return manifest.NodeType(nodes.name, self._offsets[node_type], features, nodes.ids is not None)
 
     def write_edges(
         self, edge_type: int, adjacency: Adjacency, source_type: int, target_type: int
     ) -> tuple[list[int], int]:
         """Return the number of edges in each partition, and the number that come from another."""
-        global_id, source_part = self._global_ids[source_type], self._parts[source_type]
-        sources = self._edge_appenders(edge_type, "source", global_id.dtype)
-        edge_ids = self._edge_appenders(edge_type, "edge_id", np.dtype(np.int64))
-        degree = np.diff(adjacency.indptr)
-        without_loops, cut = degree.copy(), 0
+        global_id, first = self._global_ids[source_type], self._offsets[source_type]
+        files = [
+            EdgeFiles(self._folder, partition, edge_type, global_id.dtype, first, source_type == target_type)
+            for partition in range(self._partitions)
+        ]
         for block in adjacency.blocks(values=True):
-            if source_type == target_type:
-                np.subtract.at(without_loops, block.source[block.source == block.target], 1)
+            degree = block.degree
             for partition, rows in self._rows_by_partition(target_type, block.start, block.stop):
-                positions = ranges(block.indptr[rows], degree[block.start + rows])
-                source = block.source[positions]
-                cut += int(np.count_nonzero(source_part[source] != partition))
-                sources[partition].append(global_id[source])
-                edge_ids[partition].append(block.value[positions])
-        for partition, rows in enumerate(group_by(self._parts[target_type], self._partitions)):
-            self._save(manifest.edge_file(partition, edge_type, "indptr"), offsets(degree[rows]))
-            self._save(manifest.edge_file(partition, edge_type, "degree"), without_loops[rows])
-        return [appender.rows for appender in sources], cut
+                source, edge_id = (np.empty(degree[rows].sum(), dtype) for dtype in (global_id.dtype, np.int64))
+                _pick_rows(rows, block.indptr, block.source, block.value, global_id, source, edge_id)
+                files[partition].append(degree[rows], source, edge_id)
+        return [each.count for each in files], sum(each.cut for each in files)
 
-    def write_targets(self, node_type: int, y: np.ndarray, splits: np.ndarray) -> dict[str, list[int]]:
-        """Return the number of seeds in each split and partition."""
+    def write_targets(self, node_type: int, labels: Labels, splits: np.ndarray) -> manifest.Targets:
         sizes = {}
         for split, rows in zip(manifest.SPLITS, group_by(splits, len(manifest.SPLITS)), strict=True):
             self._save(manifest.target_file(split, "node"), self._global_ids[node_type][rows])
-            self._save(manifest.target_file(split, "y"), y[rows].astype(np.int32))
+            self._save(manifest.target_file(split, "y"), labels.y[rows].astype(np.int32))
             sizes[split] = np.bincount(self._parts[node_type][rows], minlength=self._partitions).tolist()
-        return sizes
+        return manifest.Targets(node_type, labels.classes, sizes)
 
     def _write_dense(self, node_type: int, nodes: NodeSet, features: manifest.Features) -> None:
         files = self._node_appenders(node_type, "x", np.dtype(features.array_dtype), (nodes.width,))
@@ -110,15 +134,44 @@ class StoreWriter:
         self, node_type: int, array: str, dtype: np.dtype, row_shape: tuple[int, ...] = ()
     ) -> list[NpyAppender]:
         names = [manifest.node_file(partition, node_type, array) for partition in range(self._partitions)]
-        return [NpyAppender(self._new_file(name), dtype, row_shape) for name in names]
-
-    def _edge_appenders(self, edge_type: int, array: str, dtype: np.dtype) -> list[NpyAppender]:
-        names = [manifest.edge_file(partition, edge_type, array) for partition in range(self._partitions)]
-        return [NpyAppender(self._new_file(name), dtype) for name in names]
+        return [NpyAppender(self._folder / name, dtype, row_shape) for name in names]
 
     def _save(self, name: str, array: np.ndarray) -> None:
-        NpyAppender(self._new_file(name), array.dtype).append(array)
+        NpyAppender(self._folder / name, array.dtype).append(array)
 
-    def _new_file(self, name: str) -> Path:
-        self.names.append(name)
-        return self._folder / name
+
+@kernel
+def _number(part: np.ndarray, first: np.ndarray, global_id: np.ndarray) -> None:
+    for node in range(len(part)):
+        first[part[node] + 2] += 1
+    for partition in range(2, len(first)):
+        first[partition] += first[partition - 1]
+    for node in range(len(part)):
+        global_id[node] = first[part[node] + 1]
+        first[part[node] + 1] += 1
+
+
+@kernel
+def _count_loops(first: int, indptr: np.ndarray, source: np.ndarray, loops: np.ndarray) -> None:
+    for row in range(len(loops)):
+        count = 0
+        for edge in range(indptr[row], indptr[row + 1]):
+            count += source[edge] == first + row
+        loops[row] = count
+
+
+@kernel
+def _pick_rows(
+    rows: np.ndarray,
+    indptr: np.ndarray,
+    source: np.ndarray,
+    edge_id: np.ndarray,
+    global_id: np.ndarray,
+    source_out: np.ndarray,
+    edge_id_out: np.ndarray,
+) -> None:
+    filled = 0
+    for row in rows:
+        for edge in range(indptr[row], indptr[row + 1]):
+            source_out[filled], edge_id_out[filled] = global_id[source[edge]], edge_id[edge]
+            filled += 1

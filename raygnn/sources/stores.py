@@ -1,11 +1,10 @@
 """Gets a job its store: the one it names, the one built before from the same input, or a new one."""
 
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raygnn.graph.manifest import (
     MANIFEST,
@@ -21,21 +20,26 @@ from raygnn.spec.errors import InputError, RunError, counted
 from raygnn.spec.graph import Graph
 from raygnn.storage import fingerprints
 from raygnn.storage.atomic import draft_in, publish
-from raygnn.storage.folders import Folder, Location, open_folder
+from raygnn.storage.folders import Folder, Location, holding, open_folder
 from raygnn.storage.places import cache_folder
 
-_UPLOAD_PATIENCE_S = 3600
+if TYPE_CHECKING:
+    from raygnn.graph.hashed.sorting import Sorter
+    from raygnn.sources.hashed_stores import HashedStore
+
+PIECES = ".raygnn-pieces"
 
 
 class StoreRequest:
-    def __init__(self, graph: Graph, data: Any = None) -> None:
-        self._graph = graph
+    def __init__(self, graph: Graph, data: Any = None, sorter: "Sorter | None" = None) -> None:
+        """`sorter` runs the tasks of the hash partitioner, which otherwise run in this process."""
+        self._graph, self._sorter = graph, sorter
         self.partitions = None if graph.partitions == "auto" else graph.partitions
         """The number that the job fixes, if it does."""
         if graph.store is None:
             self._source = choose_source(graph, data)
             split = graph.split and graph.split.model_dump()
-            settings = graph.undirected, split, graph.feature_dtype
+            settings = graph.undirected, split, graph.feature_dtype, graph.partitioner
             self.fingerprint = fingerprints.of_value([self._source.fingerprint(), *settings])
             return
         manifest = read_manifest(graph.store)
@@ -61,6 +65,14 @@ class StoreRequest:
             say(f"Reusing the store at {cache / name}")
             return (cache / name).location, manifest
         say(f"Building the store in {cache}")
+        if self._graph.partitioner == "hash":
+
+            def place(graph: Dimensions) -> tuple[Folder, int, bool]:
+                count = choose(graph)
+                return cache / f"{stem}-{count}", count, f"{stem}-{count}" in earlier
+
+            store = self._hashed(say).build(cache / f"{PIECES}-{stem}", place).location
+            return store, read_manifest(store)
         with self._building(cache / name, choose) as (draft, count):
             name = f"{stem}-{count}"
             self._publish(draft, cache / name, count, say, replace=name in earlier)
@@ -72,6 +84,11 @@ class StoreRequest:
         return manifest is not None and (manifest.fingerprint, manifest.partitions) == (self.fingerprint, partitions)
 
     def build(self, folder: Folder, partitions: int, say: Callable[[str], None], *, replace: bool) -> None:
+        if self._graph.partitioner == "hash":
+            path = folder.location  # The right to write in a bucket may end at the store's own prefix.
+            work = open_folder(path.parent / f"{PIECES}-{path.name}") if isinstance(path, Path) else folder / PIECES
+            self._hashed(say).build(work, lambda _: (folder, partitions, replace))
+            return
         with self._building(folder, lambda _: partitions) as (draft, _):
             self._publish(draft, folder, partitions, say, replace=replace)
 
@@ -82,21 +99,15 @@ class StoreRequest:
         if isinstance(folder.location, Path):
             publish(draft, folder.location, replace=replace)
             return
-        # A bucket has no rename, so uploaders take turns.
-        deadline = time.monotonic() + _UPLOAD_PATIENCE_S
-        with folder.first_contact():
-            hold = folder.try_hold(say)
-        if hold is None:
-            say(f"Waiting for another process that is uploading to {folder}")
-        while hold is None:
-            if time.monotonic() > deadline:
-                raise RunError(f"Another process is still uploading to {folder}. Try again when it has finished")
-            hold = folder.try_hold(lambda _: None)
-        try:
+        with holding(folder, say):  # A bucket has no rename, so uploaders take turns.
             if not self.is_at(folder, partitions) and (replace or not holds_store(folder)):
                 folder.publish(draft, last=MANIFEST)
-        finally:
-            hold.release()
+
+    def _hashed(self, say: Callable[[str], None]) -> "HashedStore":
+        from raygnn.graph.hashed.sorting import sort_here
+        from raygnn.sources.hashed_stores import HashedStore
+
+        return HashedStore(self._source, self._graph, self.fingerprint, self._sorter or sort_here, say)
 
     @contextmanager
     def _building(self, folder: Folder, choose: Callable[[Dimensions], int]) -> Iterator[tuple[Path, int]]:
@@ -106,7 +117,7 @@ class StoreRequest:
         try:
             with draft_in(folder.drafts) as draft:
                 with (
-                    tempfile.TemporaryDirectory(dir=draft) as scratch,
+                    tempfile.TemporaryDirectory(dir=draft, prefix=".") as scratch,
                     self._source.open(Path(scratch)) as graph,
                 ):
                     partitions = build_store(

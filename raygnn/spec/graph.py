@@ -144,6 +144,7 @@ class Graph(Section):
     undirected: bool = False
     split: Split | None = None
     feature_dtype: Literal["fp32", "fp16", "bf16"] = "fp32"
+    partitioner: Literal["mincut", "hash"] = "mincut"
     partitions: CountOrAuto = "auto"
     cache_dir: InputLocation | None = None
 
@@ -159,7 +160,7 @@ class Graph(Section):
             raise ValueError("say where the graph is, with nodes and edges, pyg, arrays, synthetic or store")
         if len(sources) > 1:
             raise KeyProblem(sources[1], f"the graph already comes from {sources[0]}. Keep one of the two")
-        for key in ("split", "undirected", "feature_dtype") if self.store else ():
+        for key in ("split", "undirected", "feature_dtype", "partitioner") if self.store else ():
             if getattr(self, key) != Graph.model_fields[key].default:
                 raise KeyProblem(key, "was fixed when the store was written. Remove it, or partition again")
         if self.split and self.split.column and not self.nodes:

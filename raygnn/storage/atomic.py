@@ -28,6 +28,13 @@ def write_json(path: Path, value: Any) -> None:
     write_bytes(path, records.encode(value))
 
 
+def move(file: Path, path: Path) -> None:
+    make_folder(path.parent)
+    _flush(file)
+    file.replace(path)
+    _flush(path.parent)
+
+
 def make_folder(path: Path) -> None:
     """Create `path` and its parents so that they outlast a power cut."""
     if not path.is_dir():

@@ -84,6 +84,10 @@ class BucketFolder(Folder):
     def write(self, name: str, data: bytes) -> None:
         self._upload(name, [data])
 
+    def take(self, name: str, file: Path) -> None:
+        self._upload(name, LocalFolder(file.parent).blocks(file.name, BLOCK_BYTES))
+        file.unlink()
+
     def delete(self, name: str) -> None:
         with self._at(name) as (client, path):
             kind = client.get_file_info(path).type

@@ -1,7 +1,9 @@
 """A folder of files, on a local disk or in a bucket. Names are relative to it, with `/` between their parts."""
 
+import errno
 import os
 import shutil
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -9,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from raygnn.spec.errors import InputError
+from raygnn.spec.errors import InputError, RunError
 from raygnn.spec.units import MB
 from raygnn.storage import atomic
 from raygnn.storage.locks import FolderLock, Hold
@@ -20,6 +22,7 @@ Location = Path | str
 BLOCK_BYTES = 16 * MB
 UNFINISHED = ".raygnn-unfinished"
 """In a bucket, this marks the files beside it as those of an upload that has not ended."""
+_HOLD_PATIENCE_S = 3600
 
 
 def open_folder(location: Location) -> "Folder":
@@ -29,6 +32,25 @@ def open_folder(location: Location) -> "Folder":
     from raygnn.storage.buckets import BucketFolder
 
     return BucketFolder(location)
+
+
+@contextmanager
+def holding(folder: "Folder", say: Callable[[str], None]) -> Iterator[Hold]:
+    """Wait to become the folder's one writer."""
+    deadline = time.monotonic() + _HOLD_PATIENCE_S
+    with folder.first_contact():
+        hold = folder.try_hold(say)
+    if hold is None:
+        say(f"Waiting for another process that is writing to {folder}")
+    while hold is None:
+        if time.monotonic() > deadline:
+            raise RunError(f"Another process is still writing to {folder}. Try again when it has finished")
+        time.sleep(0.1)
+        hold = folder.try_hold(lambda _: None)
+    try:
+        yield hold
+    finally:
+        hold.release()
 
 
 class Folder(ABC):
@@ -45,6 +67,14 @@ class Folder(ABC):
 
     def read(self, name: str) -> bytes:
         return b"".join(self.blocks(name, BLOCK_BYTES))
+
+    def read_range(self, name: str, start: int, size: int) -> bytes:
+        with self.open(name) as file:
+            file.seek(start)
+            data = file.read(size)
+        if len(data) < size:
+            raise OSError(errno.EIO, "The file is cut short", str(self / name))
+        return data
 
     def blocks(self, name: str, block_bytes: int) -> Iterator[bytes]:
         with self.open(name) as file:
@@ -86,6 +116,10 @@ class Folder(ABC):
     @abstractmethod
     def write(self, name: str, data: bytes) -> None:
         """Readers see the old file or the whole new one."""
+
+    @abstractmethod
+    def take(self, name: str, file: Path) -> None:
+        """Move a local file here. For a local folder, it must be on the same file system."""
 
     @abstractmethod
     def delete(self, name: str) -> None:
@@ -141,6 +175,9 @@ class LocalFolder(Folder):
         path = self.location / name
         atomic.make_folder(path.parent)
         atomic.write_bytes(path, data)
+
+    def take(self, name: str, file: Path) -> None:
+        atomic.move(file, self.location / name)
 
     def delete(self, name: str) -> None:
         path = self.location / name

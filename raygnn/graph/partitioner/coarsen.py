@@ -62,9 +62,8 @@ def _propagate(
         for edge in range(indptr[row], indptr[row + 1]):
             if source[edge] != node:
                 other = label[source[edge]]
-                if pull[other] == 0:
-                    touched[count] = other
-                    count += 1
+                touched[count] = other
+                count += pull[other] == 0  # A branch here would keep the cache misses from overlapping.
                 pull[other] += weight[edge] if len(weight) else 1
         own, node_key = label[node], mix(key, node)
         best, best_pull, hardest = own, 0.0, 0.0

@@ -1,0 +1,130 @@
+"""The driver's part: read the input, have the partitions sorted, and write the manifest.
+
+A piece is finished once its receipt is there, which is written after its files and lists their sizes.
+"""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import TypeAdapter
+
+from raygnn.graph.chunks import GraphInput
+from raygnn.graph.edges import note_merging
+from raygnn.graph.features import inspect_features
+from raygnn.graph.hashed.dealing import DealtEdges, deal, hashed_parts
+from raygnn.graph.hashed.sorting import SortedPartition, Sorter, Sorting
+from raygnn.graph.manifest import Dimensions, EdgeType, Features, Manifest, NodeType, Targets
+from raygnn.graph.splits import assign_splits
+from raygnn.graph.writer import StoreWriter
+from raygnn.spec.errors import counted
+from raygnn.spec.graph import Graph
+from raygnn.storage import records
+from raygnn.storage.folders import Folder, LocalFolder
+
+RECEIPTS = ".raygnn-receipts"
+
+
+@dataclass(frozen=True)
+class Dealt:
+    counts: list[int]
+    features: list[Features]
+    edges: list[DealtEdges]
+    classes: int
+    notes: list[str]
+    files: dict[str, int]
+
+    @property
+    def dimensions(self) -> Dimensions:
+        """Repeated edges still count, since they are merged only in their partitions."""
+        nodes = list(zip(self.counts, self.features, strict=True))
+        return Dimensions.of(nodes, sum(edges.unmerged for edges in self.edges), self.classes)
+
+
+@dataclass(frozen=True)
+class _WrittenNodes:
+    node_types: list[NodeType]
+    targets: Targets
+    files: dict[str, int]
+
+
+_Piece = TypeVar("_Piece", Dealt, _WrittenNodes, SortedPartition)
+
+
+class _Receipts:
+    def __init__(self, folder: Folder) -> None:
+        self._folder, self._sizes = folder, folder.sizes()
+
+    def find(self, name: str, kind: type[_Piece]) -> _Piece | None:
+        if f"{RECEIPTS}/{name}" not in self._sizes:
+            return None
+        try:
+            piece = TypeAdapter(kind).validate_json(self._folder.read(f"{RECEIPTS}/{name}"))
+        except ValueError:
+            return None
+        return piece if piece.files.items() <= self._sizes.items() else None
+
+    def add(self, name: str, piece: _Piece) -> _Piece:
+        self._folder.write(f"{RECEIPTS}/{name}", records.encode(asdict(piece)))
+        return piece
+
+
+@dataclass(frozen=True)
+class HashBuilder:
+    graph: Callable[[], GraphInput]
+    """Opens the input, which a build that resumes may not need."""
+    spec: Graph
+    work: Folder
+    scratch: Path
+    say: Callable[[str], None]
+
+    def deal(self) -> Dealt:
+        receipts = _Receipts(self.work)
+        if dealt := receipts.find("runs", Dealt):
+            return dealt
+        graph = self.graph()
+        notes, names, counts = list(graph.notes), [n.name for n in graph.nodes], [n.count for n in graph.nodes]
+        assign_splits(graph.labels, self.spec.split, notes)
+        features = [inspect_features(nodes, self.spec.feature_dtype, notes) for nodes in graph.nodes]
+        edges = [deal(each, names, counts, self.work, f"runs/{index}") for index, each in enumerate(graph.edges)]
+        sizes = self.work.sizes()
+        files = {name: sizes[name] for each in edges for name in each.runs}
+        return receipts.add("runs", Dealt(counts, features, edges, len(graph.labels.classes), notes, files))
+
+    def fill(self, dealt: Dealt, store: Folder, partitions: int, sorter: Sorter, fingerprint: str) -> Manifest:
+        """Write whichever of the store's arrays are not there yet, and return the manifest that they need."""
+        receipts = _Receipts(store)
+        found = {p: piece for p in range(partitions) if (piece := receipts.find(str(p), SortedPartition))}
+        if found:
+            self.say(f"Resuming the store: {len(found):,} of {counted(partitions, 'partition')} sorted already")
+        nodes = receipts.find("nodes", _WrittenNodes) or receipts.add("nodes", self._nodes(dealt, store, partitions))
+        if missing := [p for p in range(partitions) if p not in found]:
+            sorting = Sorting(self.work, store, dealt.counts, dealt.edges, partitions)
+            with closing(sorter(sorting, missing, self.say)) as pieces:
+                for piece in pieces:
+                    found[piece.partition] = receipts.add(str(piece.partition), piece)
+
+        done, notes, edge_types = [found[p] for p in range(partitions)], list(dealt.notes), []
+        for index, edges in enumerate(dealt.edges):
+            counts, cut = [piece.counts[index] for piece in done], sum(piece.cuts[index] for piece in done)
+            reverse = index if edges.undirected else None
+            edge_types.append(EdgeType(edges.name, edges.source_type, edges.target_type, counts, cut, reverse))
+            note_merging(edges.rows, edges.unmerged, sum(counts), notes)
+        files = nodes.files | {name: size for piece in done for name, size in piece.files.items()}
+        return Manifest(fingerprint, nodes.node_types, edge_types, nodes.targets, dict(sorted(files.items())), notes)
+
+    def _nodes(self, dealt: Dealt, store: Folder, partitions: int) -> _WrittenNodes:
+        """These arrays are only copied from the input, which no other node can see."""
+        graph, draft = self.graph(), self.scratch / "store"
+        writer = StoreWriter(draft, [hashed_parts(count, partitions) for count in dealt.counts], partitions)
+        node_types = [
+            writer.write_nodes(index, nodes, dealt.features[index]) for index, nodes in enumerate(graph.nodes)
+        ]
+        labelled_type = [nodes.name for nodes in graph.nodes].index(graph.labels.node_type)
+        targets = writer.write_targets(labelled_type, graph.labels, assign_splits(graph.labels, self.spec.split, []))
+        sizes = LocalFolder(draft).sizes()
+        for name in sizes:
+            store.take(name, draft / name)
+        return _WrittenNodes(node_types, targets, sizes)

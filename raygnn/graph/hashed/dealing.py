@@ -1,0 +1,98 @@
+"""The one pass over the input's edges, which saves them in runs that any number of partitions can share out.
+
+A node's input id is hashed to one of `SLOTS` slots, and a partition is a range of slots. A run is one chunk of edges
+in the order of their targets' slots, after a table of where each slot starts.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from raygnn.graph import chunks
+from raygnn.graph.adjacency import edge_record, grouped
+from raygnn.graph.chunks import EdgeSet
+from raygnn.graph.compiled import kernel, mix
+from raygnn.graph.edges import EdgeReader
+from raygnn.storage.folders import Folder
+
+SLOTS = 2**16
+_TABLE_BYTES = 8 * (SLOTS + 1)
+
+
+class Shelf(Protocol):
+    """What a task needs of a folder, which may be on another node's disk."""
+
+    def read_range(self, name: str, start: int, size: int) -> bytes: ...
+
+    def take(self, name: str, file: Path) -> None: ...
+
+
+@dataclass(frozen=True)
+class DealtEdges:
+    name: str
+    source_type: int
+    target_type: int
+    undirected: bool
+    unmerged: int
+    """The number of edges in the runs."""
+    rows: int | None
+    """Of the input, if the user is to hear of merged edges."""
+    runs: list[str]
+
+
+def hashed_parts(nodes: int, partitions: int) -> np.ndarray:
+    part = np.empty(nodes, np.int16)
+    _fill_parts(partitions, part)
+    return part
+
+
+def deal(edges: EdgeSet, type_names: list[str], counts: list[int], folder: Folder, prefix: str) -> DealtEdges:
+    """A run is named for its rows of the input, so one that an earlier attempt left whole is kept."""
+    reader, record, runs = EdgeReader(edges, type_names), edge_record(max(counts)), []
+    earlier = folder.sizes()
+    for source, target, edge_id in reader:
+        if len(source) == 0:
+            continue
+        runs.append(f"{prefix}/{edge_id[0]}-{edge_id[-1]}")
+        if earlier.get(runs[-1]) != _TABLE_BYTES + len(source) * record.itemsize:
+            slot = np.empty(len(target), np.uint16)
+            _fill_slots(target, slot)
+            table, run = grouped(source, target, edge_id, slot, SLOTS, record)
+            folder.write(runs[-1], b"".join([table.data, run.data]))
+    ends = reader.source_type, reader.target_type
+    return DealtEdges(edges.name, *ends, edges.undirected, reader.unmerged, reader.rows_to_report, runs)
+
+
+def share(shelf: Shelf, runs: list[str], counts: list[int], partition: int, partitions: int) -> Iterator[np.ndarray]:
+    """Yield a partition's edges, about a chunk at a time. Those with the same target are in input order."""
+    first, last = (-(-each * SLOTS // partitions) for each in (partition, partition + 1))
+    record, held, count = edge_record(max(counts)), [], 0
+    for name in runs:
+        table = np.frombuffer(shelf.read_range(name, 8 * first, 8 * (last - first + 1)), np.int64)
+        start, size = int(table[0]), int(table[-1] - table[0])
+        if size:
+            held.append(shelf.read_range(name, _TABLE_BYTES + start * record.itemsize, size * record.itemsize))
+            count += size
+        if count >= chunks.CHUNK_EDGES or name == runs[-1]:
+            yield np.frombuffer(b"".join(held), record)
+            held, count = [], 0
+
+
+@kernel
+def _slot(node: int) -> np.int64:
+    return np.int64(mix(np.uint64(0), node) % np.uint64(SLOTS))
+
+
+@kernel
+def _fill_slots(nodes: np.ndarray, slot: np.ndarray) -> None:
+    for index in range(len(nodes)):
+        slot[index] = _slot(nodes[index])
+
+
+@kernel
+def _fill_parts(partitions: int, part: np.ndarray) -> None:
+    for node in range(len(part)):
+        part[node] = _slot(node) * partitions // SLOTS
