@@ -2,8 +2,8 @@
 
 import os
 import uuid
-from collections.abc import Callable, Generator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -34,20 +34,30 @@ class Depot:
 
     @guarded
     def read(self, folder: Folder, name: str, start: int, size: int) -> bytes:
-        return folder.read_range(name, start, size)
+        with self._on_disk():
+            return folder.read_range(name, start, size)
 
     @guarded
     def write(self, upload: str, start: int, block: bytes) -> None:
-        self._incoming.mkdir(exist_ok=True)
-        (self._incoming / upload).touch()
-        with (self._incoming / upload).open("r+b") as file:
-            file.seek(start)
-            file.write(block)
+        with self._on_disk():
+            self._incoming.mkdir(exist_ok=True)
+            (self._incoming / upload).touch()
+            with (self._incoming / upload).open("r+b") as file:
+                file.seek(start)
+                file.write(block)
 
     @guarded
     def finish(self, upload: str, folder: Folder, name: str) -> None:
-        if (self._incoming / upload).exists():
-            folder.take(name, self._incoming / upload)
+        with self._on_disk():
+            if (self._incoming / upload).exists():
+                folder.take(name, self._incoming / upload)
+
+    @contextmanager
+    def _on_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise Fault(f"the driver's node could not use {self._incoming.parent}: {error}. Make room there") from None
 
 
 @dataclass(frozen=True)
@@ -78,11 +88,12 @@ def sort_partition(
     away = depot is not None and ray.get_runtime_context().get_node_id() != home
     runs: Shelf = _DriversFolder(sorting.runs, depot, deadline) if away else sorting.runs
     store: Shelf = _DriversFolder(sorting.store, depot, deadline) if away else sorting.store
-    drafts = local_folder(local_dir) if away or depot is None else sorting.runs.drafts
+    beside_store = depot is not None and not away  # Files can then be moved there without a copy.
+    drafts = sorting.runs.drafts if beside_store else local_folder(local_dir)
     try:
         return sorting.sort(partition, runs, store, drafts)
     except OSError as error:
-        remedy = "Make room there, or set resources.local_dir"
+        remedy = f"Make room in {drafts}" + ("" if beside_store else ", or set resources.local_dir")
         if "://" in str(error.filename):
             remedy = "Every node needs credentials of its own for the store's bucket"
         raise Fault(f"{os.uname().nodename} could not sort partition {partition}: {error}. {remedy}") from None

@@ -58,7 +58,8 @@ class StoreRequest:
         stem, partitions = f"v{STORE_VERSION}-{self.fingerprint}", self.partitions
         with cache.first_contact("graph.cache_dir"):
             earlier = {name: find_manifest(cache / name) for name in cache.names() if name.startswith(f"{stem}-")}
-        if partitions is None and (whole := next(filter(None, earlier.values()), None)):
+        whole = next(filter(None, earlier.values()), None)
+        if partitions is None and whole:
             partitions = choose(whole.dimensions)
         name = f"{stem}-{partitions}"
         if manifest := earlier.get(name):
@@ -68,7 +69,7 @@ class StoreRequest:
         if self._graph.partitioner == "hash":
 
             def place(graph: Dimensions) -> tuple[Folder, int, bool]:
-                count = choose(graph)
+                count = choose(whole.dimensions if whole else graph)
                 return cache / f"{stem}-{count}", count, f"{stem}-{count}" in earlier
 
             store = self._hashed(say).build(cache / f"{PIECES}-{stem}", place).location

@@ -126,7 +126,11 @@ def test_damaged_pieces_are_made_again(tmp_path, graph, undisturbed, monkeypatch
     assert (sorted_later, contents(open_folder(store.path))) == ([0, 2], undisturbed)
 
 
-@pytest.mark.parametrize("other", [{"partitions": 5}, {"undirected": False}])
+@pytest.mark.parametrize(
+    ("place", "other"),
+    [("local", {"undirected": False}), pytest.param("s3", {"partitions": 5}, marks=pytest.mark.slow)],
+    indirect=["place"],
+)
 def test_pieces_of_another_build_are_not_used(place, graph, undisturbed, monkeypatch, other):
     interrupt(monkeypatch, graph | other, place.location, 4 if "partitions" in other else 2)
     raygnn.partition(graph=graph, output=place.location)
