@@ -10,6 +10,7 @@ import numpy as np
 
 from raygnn.graph import chunks
 from raygnn.graph.compiled import id_dtype, kernel, offsets, read_only
+from raygnn.graph.lookahead import AHEAD, prefetch
 
 _BUCKET_BITS = 12
 
@@ -189,6 +190,7 @@ def _merge_repeats(
     for row in range(len(indptr) - 1):
         row_start, end = base + kept, indptr[row + 1]
         for edge in range(begin, end):
+            prefetch(last_seen, source[min(edge + AHEAD, len(source) - 1)])
             seen = last_seen[source[edge]]
             if seen < row_start:
                 last_seen[source[edge]] = base + kept

@@ -14,6 +14,7 @@ from raygnn.graph.adjacency import Adjacency
 from raygnn.graph.chunks import Labels, NodeSet
 from raygnn.graph.compiled import group_by, id_dtype, kernel, offsets
 from raygnn.graph.features import encode
+from raygnn.graph.lookahead import look_up
 from raygnn.storage.npy import NpyAppender
 
 
@@ -85,10 +86,10 @@ class StoreWriter:
             for partition in range(self._partitions)
         ]
         for block in adjacency.blocks(values=True):
-            degree = block.degree
+            degree, renamed = block.degree, look_up(global_id, block.source)
             for partition, rows in self._rows_by_partition(target_type, block.start, block.stop):
                 source, edge_id = (np.empty(degree[rows].sum(), dtype) for dtype in (global_id.dtype, np.int64))
-                _pick_rows(rows, block.indptr, block.source, block.value, global_id, source, edge_id)
+                _pick_rows(rows, block.indptr, renamed, block.value, source, edge_id)
                 files[partition].append(degree[rows], source, edge_id)
         return [each.count for each in files], sum(each.cut for each in files)
 
@@ -166,12 +167,11 @@ def _pick_rows(
     indptr: np.ndarray,
     source: np.ndarray,
     edge_id: np.ndarray,
-    global_id: np.ndarray,
     source_out: np.ndarray,
     edge_id_out: np.ndarray,
 ) -> None:
     filled = 0
     for row in rows:
         for edge in range(indptr[row], indptr[row + 1]):
-            source_out[filled], edge_id_out[filled] = global_id[source[edge]], edge_id[edge]
+            source_out[filled], edge_id_out[filled] = source[edge], edge_id[edge]
             filled += 1

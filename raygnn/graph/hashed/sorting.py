@@ -8,6 +8,7 @@ import numpy as np
 
 from raygnn.graph.adjacency import EdgeSorter
 from raygnn.graph.hashed.dealing import DealtEdges, Shelf, hashed_parts, share
+from raygnn.graph.lookahead import look_up
 from raygnn.graph.writer import EdgeFiles, number_nodes
 from raygnn.spec.units import MB
 from raygnn.storage.atomic import draft_in
@@ -49,7 +50,8 @@ class Sorting:
                 first, last = target_offsets[partition : partition + 2]
                 sorter = EdgeSorter(scratch, len(source_id), last - first)
                 for run in share(runs, edges.runs, self.counts, partition, self.partitions):
-                    sorter.add(source_id[run["source"]], target_id[run["target"]] - first, run["value"])
+                    source, target = look_up(source_id, run["source"]), look_up(target_id, run["target"])
+                    sorter.add(source, target - first, run["value"])
                 adjacency = sorter.finish("first" if edges.undirected else "keep")
                 same_type = edges.source_type == edges.target_type
                 files = EdgeFiles(scratch / "store", partition, index, source_id.dtype, source_offsets, same_type)

@@ -6,6 +6,7 @@ import numpy as np
 
 from raygnn.graph.adjacency import EdgeSorter
 from raygnn.graph.compiled import id_dtype, kernel, mix
+from raygnn.graph.lookahead import AHEAD, look_up, prefetch
 from raygnn.graph.partitioner.level import Level
 
 _SWEEPS = 3
@@ -33,7 +34,7 @@ def contract(level: Level, clusters: np.ndarray, scratch: Path) -> Level:
     count = int(clusters.max()) + 1
     sorter = EdgeSorter(scratch, count, count)
     for block in level.blocks():
-        source = clusters[block.source]
+        source = look_up(clusters, block.source)
         target = np.repeat(clusters[block.start : block.stop], block.degree)
         between = np.flatnonzero(source != target)
         weight = block.value[between] if level.weighted else np.ones(len(between), np.int64)
@@ -60,10 +61,13 @@ def _propagate(
     for row in range(len(indptr) - 1):
         node, count = start + row, 0
         for edge in range(indptr[row], indptr[row + 1]):
+            if edge + 2 * AHEAD < len(source):
+                prefetch(label, source[edge + 2 * AHEAD])
+                prefetch(pull, label[source[edge + AHEAD]])
             if source[edge] != node:
                 other = label[source[edge]]
                 touched[count] = other
-                count += pull[other] == 0  # A branch here would keep the cache misses from overlapping.
+                count += pull[other] == 0  # faster than a branch
                 pull[other] += weight[edge] if len(weight) else 1
         own, node_key = label[node], mix(key, node)
         best, best_pull, hardest = own, 0.0, 0.0

@@ -8,6 +8,7 @@ different quantity can still trade nodes.
 import numpy as np
 
 from raygnn.graph.compiled import kernel
+from raygnn.graph.lookahead import AHEAD, prefetch
 from raygnn.graph.partitioner.level import Level
 
 _PROHIBITIVE = 1e18
@@ -60,6 +61,7 @@ def _move(
         node = start + row
         own = part[node]
         for edge in range(indptr[row], indptr[row + 1]):
+            prefetch(part, source[min(edge + AHEAD, len(source) - 1)])
             if source[edge] != node:
                 pull[part[source[edge]]] += weight[edge] if len(weight) else 1
         relief = 0.0

@@ -1,0 +1,43 @@
+"""Random reads of arrays with an entry per node. Once those outgrow the cache, asking ahead keeps the time linear."""
+
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from raygnn.graph.compiled import kernel, read_only
+
+AHEAD = 24  # edges
+
+
+@intrinsic
+def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        data = context.make_array(array)(context, builder, arguments[0]).data
+        address, flag = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t), cgutils.int32_t
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        builder.call(function, [address, flag(0), flag(3), flag(1)])  # to read, into every level, as data
+
+    return types.void(array, index), generate
+
+
+prefetch: Any = _prefetch
+"""In a kernel, `prefetch(array, index)` starts to load that entry of a contiguous array."""
+
+
+def look_up(table: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """`table[index]`, where every index is known to be in range."""
+    out = np.empty(len(index), table.dtype)
+    _look_up(table, read_only(index), out)
+    return out
+
+
+@kernel
+def _look_up(table: np.ndarray, index: np.ndarray, out: np.ndarray) -> None:
+    for at in range(len(index)):
+        prefetch(table, index[min(at + 2 * AHEAD, len(index) - 1)])
+        out[at] = table[index[at]]
