@@ -26,7 +26,7 @@ def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
 
 
 prefetch: Any = _prefetch
-"""In a kernel, `prefetch(array, index)` starts to load that entry of a contiguous array."""
+"""In a kernel, this starts to load entry `index` of a contiguous `array`, counted flat. It never faults."""
 
 
 def look_up(table: np.ndarray, index: np.ndarray) -> np.ndarray:

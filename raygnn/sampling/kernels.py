@@ -9,7 +9,7 @@ import numpy as np
 from numba.core.registry import cpu_target
 
 from raygnn.graph.compiled import kernel, mix, offsets, ranges, read_only
-from raygnn.sampling.prefetch import prefetch
+from raygnn.graph.lookahead import prefetch
 from raygnn.sampling.rows import compile_rows
 from raygnn.storage.locks import taking_turns
 

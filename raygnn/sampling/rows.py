@@ -3,8 +3,9 @@
 import numpy as np
 
 from raygnn.graph.compiled import kernel, read_only
-from raygnn.sampling.prefetch import LINE_BYTES, prefetch
+from raygnn.graph.lookahead import prefetch
 
+_LINE_BYTES = 64
 _ROWS_AHEAD, _MOST_LINES = 8, 8  # Beyond these, the processor sees by itself that a row is being read.
 
 
@@ -31,7 +32,7 @@ def compile_rows() -> None:
 
 @kernel
 def fetch_row(table: np.ndarray, row: int) -> None:
-    width, per_line = table.shape[1], LINE_BYTES // table.itemsize
+    width, per_line = table.shape[1], _LINE_BYTES // table.itemsize
     for column in range(0, min(width + per_line - 1, _MOST_LINES * per_line), per_line):
         prefetch(table, row * width + column)
 
