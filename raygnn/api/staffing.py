@@ -218,7 +218,10 @@ class Staffing:
         devices = {each.device for each in facts}
         if not facts:
             return
-        self.crew.roles = replace(self.crew.roles, device=facts[0].device)
+        setup = self.crew.roles.setup
+        if all(each.precision == "fp32" for each in facts):
+            setup = replace(setup, precision="fp32")
+        self.crew.roles = replace(self.crew.roles, setup=setup, device=facts[0].device)
         if len(devices) > 1:
             raise InputError(
                 "resources.device: only some trainers can use their GPU. Mend the others, or set it to cpu"

@@ -72,6 +72,11 @@ class Estimates:
         return int(CUDA_CONTEXT + 4 * self.model.parameters + 2 * self._batch + self._compute) if self.on_gpus else 0
 
     @property
+    def cache_overhead(self) -> float:
+        """For each byte of cached rows. A cache notes each row's node."""
+        return 8 / self.workload.graph.row_bytes
+
+    @property
     def can_cache_on_device(self) -> bool:
         """The room that a user's model leaves there is not known."""
         return self.on_gpus and self.model.name is not None and not self.workload.graph.sparse

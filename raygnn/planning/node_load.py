@@ -119,6 +119,7 @@ class NodeLoad:
         trainer = sizes.trainer
         if caches := [size for size in (tuning.cache, tuning.device_cache) if size]:
             books = len(caches) * estimates.CACHE_BYTES_PER_NODE * workload.graph.nodes
+            books += int(sizes.cache_overhead * sum(caches))
             trainer = replace(trainer, steady=trainer.steady + tuning.cache + books)
         actors = [PlannedActor("trainer", (rank,), trainer) for rank in self.ranks]
         actors += [
@@ -194,7 +195,7 @@ class NodeLoad:
     def _concessions(self, wanted: Tuning) -> Iterator[Tuning]:
         if not self.features_on_disk:
             spare = self.budget * (1 - _SLACK) - self.plan(replace(wanted, cache=1)).least_budget
-            cache = min(wanted.cache, int(spare) // max(1, len(self.ranks)))
+            cache = min(wanted.cache, int(spare / (1 + self.estimates.cache_overhead)) // max(1, len(self.ranks)))
             if cache > 0 and cache >= min(wanted.cache, _LEAST_USEFUL_CACHE):
                 yield replace(wanted, cache=cache)
             for prefetch in _halvings(wanted.prefetch):

@@ -27,11 +27,12 @@ from raygnn.storage.folders import Location, open_folder
 from raygnn.storage.local_copy import LocalArrays, LocalCopy
 
 if TYPE_CHECKING:
-    from raygnn.sampling.sampler import Shard
+    from raygnn.sampling.sampler import Sampler, Shard
     from raygnn.sampling.view import GraphView
 
 BLOCK_BYTES, BLOCKS_IN_FLIGHT = 4 * MB, 3
 _GATE_PATIENCE_S = 1
+_GIVEN_UP = "The step was given up, since an actor was lost"
 
 
 @dataclass(frozen=True)
@@ -110,7 +111,7 @@ class GraphAccess:
         except RayError:
             ended = self.generation
         if ended >= self.generation:
-            raise CollectiveError("The step was given up, since an actor was lost")
+            raise CollectiveError(_GIVEN_UP)
 
     def answer(self, name: str, call: ray.ObjectRef, doing: str) -> Any:
         return answer(name, call, doing, self.deadline, self.check)
@@ -157,6 +158,7 @@ class SamplerActor:
         """One sampler on each node `holds` its `NodeArrays`, with the edges of these partitions."""
         self._targets: tuple[LocalArrays, LocalCopy | None] | None = None
         self._neighbours: dict[int, tuple[LocalArrays, LocalCopy | None]] = {}
+        self._sampler: Sampler | None = None
         if holds is not None:
             self._neighbours = {index: store.hold(store.manifest.structure_files(index)) for index in holds}
             self._targets = store.hold(store.manifest.files_in(TARGETS))
@@ -180,7 +182,13 @@ class SamplerActor:
 
     @guarded
     def sample(self, step: Step, shard: int) -> "Shard":
+        if self._sampler is None:
+            raise CollectiveError(_GIVEN_UP)
         return self._sampler.shard(step, shard)
+
+    def leave(self) -> None:
+        """Unmap the node's files, whose holder may be lost."""
+        self._sampler = None
 
 
 class StoreActor:

@@ -28,7 +28,7 @@ class Survivors:
         crew, calls, end = self._crew, {}, time.monotonic() + deadline.seconds
         for member in filter(crew.has, {*members, *self._standings}):
             actor = crew.actor(member)
-            calls[(actor.leave if member.role == "trainer" else actor.__ray_ready__).remote()] = member
+            calls[(actor.leave if member.role in ("trainer", "sampler") else actor.__ray_ready__).remote()] = member
         while calls := {call: member for call, member in calls.items() if crew.has(member)}:
             late = time.monotonic() > end
             for call in finished(calls, _PERIOD_S):

@@ -40,6 +40,7 @@ class TrainerActor:
         self._settled, self._relief, self._generations = process_usage(os.getpid()).own, 0, 0
         self._tuning: Tuning | None = None
         self._heeded: Any = None
+        self._allowing = threading.Lock()
 
     def facts(self) -> TrainerFacts:
         return self._trainer.facts()
@@ -65,9 +66,9 @@ class TrainerActor:
         torch.set_num_threads(threads)
         self._save_scores, self._tuning, self._failure = save_scores, tuning, None
         self._generations += 1
-        self._trainer.connect(
-            graph.view(), start_sampling, graph.check, **self._allowance(), device_cache_bytes=tuning.device_cache
-        )
+        view, on_device = graph.view(), tuning.device_cache if self.facts().device == "cuda" else 0
+        with self._allowing:
+            self._trainer.connect(view, start_sampling, graph.check, **self._allowance(), device_cache_bytes=on_device)
         if graph.gate != self._heeded:
             self._heeded = graph.gate
             threading.Thread(target=self._heed, args=(graph,), name="raygnn-relief", daemon=True).start()
@@ -77,7 +78,11 @@ class TrainerActor:
         """Shrink to a new plan's share now, since the actors that it adds must start before the next `connect`."""
         if self._tuning is not None and tuning.cache < self._tuning.cache:
             self._tuning = tuning
-            self._trainer.limit_memory(**self._allowance())
+            self._limit_memory()
+
+    def _limit_memory(self) -> None:
+        with self._allowing:
+            self._trainer.limit_memory(**self._allowance(), keep_freed=self._relief < RELIEF_STEPS)
 
     def _allowance(self) -> dict[str, Any]:
         assert self._tuning is not None
@@ -92,7 +97,7 @@ class TrainerActor:
                 level = answer("the node's gate", graph.gate.relief.remote(self._relief), "answer", patience)
                 if level > self._relief:
                     self._relief = level
-                    self._trainer.limit_memory(**self._allowance(), keep_freed=level < RELIEF_STEPS)
+                    self._limit_memory()
 
     @guarded
     def meeting_place(self, one_node: bool) -> str | tuple[str, int]:

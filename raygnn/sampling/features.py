@@ -14,18 +14,22 @@ from raygnn.sampling.view import GraphView
 
 class FeatureReader:
     def __init__(self, view: GraphView, cache_bytes: int) -> None:
-        self._view, self._cache_limit = view, cache_bytes
+        self._view, self._local, self._cache_limit = view, set(view.local), cache_bytes
         self.caches: dict[int, RowCache] = {}
         """By node type."""
         self._new_caches(cache_bytes)
 
     def use(self, view: GraphView, cache_bytes: int) -> None:
         """The cache keeps its rows, unless it is to grow or other partitions are local now."""
-        same, self._view = view.local.keys() == self._view.local.keys(), view
+        same, self._view = view.local.keys() == self._local, view
         if same and cache_bytes <= self._cache_limit:
             self.limit_cache(cache_bytes)
         else:
             self._new_caches(cache_bytes)
+
+    def let_go(self) -> None:
+        """Unmap the partitions until the next `use`."""
+        self._view = GraphView(self._view.manifest, {}, None)
 
     @property
     def cache_bytes(self) -> int:
@@ -39,7 +43,7 @@ class FeatureReader:
 
     def _new_caches(self, cache_bytes: int) -> None:
         dense = {index: t for index, t in enumerate(self._view.manifest.node_types) if t.features.layout == "dense"}
-        self._cache_limit = cache_bytes
+        self._local, self._cache_limit = set(self._view.local), cache_bytes
         self.caches = {}
         for index, each in dense.items():
             local = sum(each.offsets[owner + 1] - each.offsets[owner] for owner in self._view.local)

@@ -13,7 +13,7 @@ from typing import IO
 
 import numpy as np
 
-from raygnn.spec.errors import RunError
+from raygnn.spec.errors import Fault
 from raygnn.spec.units import format_size
 from raygnn.storage.npy import map_array
 
@@ -61,7 +61,7 @@ class LocalCopy:
         except OSError as error:
             if "://" in str(error.filename):  # The bucket failed, not this disk.
                 raise
-            raise RunError(
+            raise Fault(
                 f"Could not copy {format_size(sum(sizes.values()))} of the store to "
                 f"{folder} on {os.uname().nodename}: {error.strerror}. Make room "
                 "there, or set resources.local_dir"

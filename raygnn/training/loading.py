@@ -38,6 +38,12 @@ class Loader:
             self._view = view
             self.reader.use(view, cache_bytes)
 
+    def let_go(self) -> None:
+        """A lost holder's copy takes room until it is unmapped, and its successor is about to write another."""
+        with self._lock:
+            self._view = GraphView(self._view.manifest, {}, None)
+            self.reader.let_go()
+
     def keep_on_device(self, size: int, device: torch.device) -> None:
         """The first call decides."""
         dense = {index: self._view.manifest.node_types[index] for index in self.reader.caches}

@@ -102,15 +102,15 @@ class Trainer:
         return self._loader.reader.cache_bytes if self._loader else 0
 
     def join(self, rendezvous: Rendezvous, rank: int) -> None:
-        self.leave()
+        self._leave_group()
         self._group = Group(rendezvous, rank, self._host, self._device, self._setup.step_timeout_s, self._check)
 
     def leave(self) -> Standing:
         """Give up the group and the step in progress. The weights are those of the last whole step."""
-        if self._group is not None:
-            self._group.leave()
-        self._group = None
+        self._leave_group()
         self._stop_feeding()
+        if self._loader is not None:
+            self._loader.let_go()
         return Standing(self._steps, list(self._recent))
 
     def begin(self, agenda: Agenda) -> None:
@@ -195,6 +195,11 @@ class Trainer:
         began = time.thread_time()
         yield
         self._compute_s += time.thread_time() - began
+
+    def _leave_group(self) -> None:
+        if self._group is not None:
+            self._group.leave()
+        self._group = None
 
     def _stop_feeding(self) -> None:
         if self._feeder is not None:

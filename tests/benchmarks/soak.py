@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 
 from tests.benchmarks.harness import Goals, connected_cluster
-from tests.support.clusters import family, leftovers, signal_all, wait_for
+from tests.support.clusters import family, leftovers, shared_files, signal_all, wait_for
 from tests.support.victims import NODE, Victim, is_alive
 
 SETTINGS = "resources.heartbeat_timeout_s=5", "resources.max_failures=50"
@@ -79,7 +79,7 @@ def actors_titled(title):
 def main(faults=50, seed=0):
     rng, struck, goals, epochs = random.Random(seed), Counter(), Goals(), 6 * faults
     with tempfile.TemporaryDirectory() as name, connected_cluster(NODE) as cluster:
-        home, shared = Path(name), set(Path("/dev/shm").iterdir())
+        home, shared = Path(name), shared_files()
         for folder in ("calm", "rough"):
             (home / folder).mkdir()
         with Victim(home, home / "calm", epochs) as calm:
@@ -105,7 +105,7 @@ def main(faults=50, seed=0):
             processes = [
                 each.pid for title in (*_TITLES.values(), "Gate", "StoreActor") for each in actors_titled(title)
             ]
-            drafts = [*victim.output.rglob(".*"), *(set(Path("/dev/shm").iterdir()) - shared)]
+            drafts = [*victim.output.rglob(".*"), *(shared_files() - shared)]
             return [*leftovers(), *processes, *drafts]
 
         with suppress(AssertionError):

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 import ray
 
-from tests.support.clusters import Cluster, leftovers, wait_for
+from tests.support.clusters import Cluster, leftovers, shared_files, wait_for
 from tests.support.graphs import save_arrays, untidy_graph
 
 
@@ -12,11 +12,6 @@ def two_nodes():
     node = ["--num-cpus=1", "--num-gpus=1", f"--memory={6 * 2**30}"]
     with Cluster([*node, "--labels=market=on-demand"], [*node, "--labels=market=spot"], dashboard=True) as cluster:
         yield cluster
-
-
-def shared_files():
-    """Without the semaphores of `multiprocessing`, which belong to the tests' own pools."""
-    return {file.name for file in Path("/dev/shm").iterdir() if not file.name.startswith("sem.mp-")}
 
 
 @pytest.fixture

@@ -42,7 +42,7 @@ def start(cluster, tmp_path):
 def test_two_nodes_train_as_one_process_does(cluster, job, ranks, capsys):
     job["model"]["name"], job["training"]["shards"] = "gcn", 3
     job["training"]["eval_num_neighbors"] = [-1, -1]
-    run = raygnn.train(job, overrides={"resources.device": "auto", "resources.feature_cache": 240})
+    run = raygnn.train(job, overrides={"resources.device": "auto", "resources.feature_cache": "240B"})
     assert not leftovers()
 
     ready = {event["name"]: event for event in events(run.path, "actor_ready")}

@@ -145,6 +145,11 @@ class Cluster:
         return process
 
 
+def shared_files():
+    """Without the semaphores of `multiprocessing`, which belong to the tests' own pools."""
+    return {file.name for file in Path("/dev/shm").iterdir() if not file.name.startswith("sem.mp-")}
+
+
 def leftovers():
     """Of the cluster that this process is connected to."""
     actors = [actor["Name"] for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
