@@ -99,13 +99,13 @@ class Controller:
             self._save_from_survivors(crew.deadlines.stepping, self._tend)
             crew.retire(keep=[member for member in crew.members if member.leaving == "moved"])
         end = time.monotonic() + deadline.seconds
-        while isinstance(lack := crew.cast(), str):
+        while isinstance(crew.cast(), str):
             crew.tend(_TENDING_PERIOD_S)
             self._tend()
             if self._obstacle is None:
                 end = time.monotonic() + deadline.seconds
             elif time.monotonic() > end:
-                raise GaveUp(str(deadline.passed(f"{lack}, which takes {self._obstacle}")))
+                raise GaveUp(str(deadline.passed(self._obstacle)))
             elif not told:
                 self._events.emit("waiting", step=self._log.history.steps, reason=self._obstacle)
                 self._events.say(f"Waiting up to {deadline.seconds:g} s for {self._obstacle}")

@@ -224,10 +224,8 @@ class Crew:
                 self.lose(member, error)
 
     def _any_answers(self, members: list[Member]) -> bool:
-        calls, end = (
-            {self.actor(member).__ray_ready__.remote() for member in members},
-            time.monotonic() + _SIGN_OF_LIFE_S,
-        )
+        calls = {self.actor(member).__ray_ready__.remote() for member in members}
+        end = time.monotonic() + _SIGN_OF_LIFE_S
         while calls and (left_s := end - time.monotonic()) > 0:
             for call in finished(calls, left_s):
                 calls.remove(call)

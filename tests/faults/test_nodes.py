@@ -76,8 +76,8 @@ def test_below_its_minimum_a_job_waits_with_its_state_saved(victim):
 
         cluster.kill_node(node)
         victim.wait(75)
-        assert "Waited 15 s for 1 trainer" in victim.log and "resources.wait_timeout_s" in victim.log
-        assert f"Step {saved} is saved" in victim.log
+        assert "Waited 15 s for nodes for 1 trainer" in victim.log and "resources.wait_timeout_s" in victim.log
+        assert f"Step {victim.events('checkpoint')[-1]['step']} is saved" in victim.log
 
 
 def test_trainers_that_share_a_core_move_to_a_new_node(victim, undisturbed):
