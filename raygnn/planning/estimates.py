@@ -20,8 +20,9 @@ CACHE_BYTES_PER_NODE = 7  # of the graph, for a cache's bookkeeping
 _BUCKET_CLIENT = 40 * MB
 _AT_WORK = 40 * MB  # thread stacks, Gloo, and BLAS workspaces
 _HEAP_SLACK = 1.35  # glibc keeps what a trainer frees, and blocks of changing sizes do not pack tightly
-_STAGED_BATCHES = 2 * 1.125
-_PINNED_SLACK = 2  # torch rounds pinned blocks up to a power of two
+_STACK_SLACK = 1.05  # The fused GraphSAGE takes a few blocks, in the same order every step.
+_STAGED_BATCHES = 2
+_PINNED_SLACK = 2.25  # A buffer's spare rows are resident when pinned, and torch rounds it up to a power of two.
 _LIKE_WORK = 1.5
 
 
@@ -146,4 +147,5 @@ class Estimates:
             self.model.activations(workload.training, learning=True, sparse_input=sparse, on_gpus=self.on_gpus),
             self.model.activations(workload.evaluation, learning=False, sparse_input=sparse, on_gpus=self.on_gpus),
         )
-        return int(_HEAP_SLACK * activations) + 4 * 8 * self.model.parameters
+        slack = _STACK_SLACK if self.model.is_one_function(sparse, self.on_gpus) else _HEAP_SLACK
+        return int(slack * activations) + 4 * 8 * self.model.parameters

@@ -39,9 +39,13 @@ class ModelSize:
             parameters += inputs * outputs + second_matrix + 3 * outputs
         return cls(model.name, widths, heads, model.dropout != 0, module_sizes[1] if module_sizes else parameters)
 
+    def is_one_function(self, sparse_input: bool, on_gpus: bool) -> bool:
+        """Tell whether the model runs through `learning/sage_stack.py`."""
+        return self.name == "sage" and not sparse_input and not on_gpus
+
     def activations(self, shape: ShardShape, *, learning: bool, sparse_input: bool, on_gpus: bool) -> int:
         """Bytes kept for the backward pass, plus the most that any one layer adds for a moment."""
-        if self.name == "sage" and not sparse_input and not on_gpus:
+        if self.is_one_function(sparse_input, on_gpus):
             return 4 * self._sage_stack(shape, learning)
         kept, passing = 0, 0
         for depth in range(len(self.widths) - 1):
