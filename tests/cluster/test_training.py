@@ -72,7 +72,7 @@ def test_two_nodes_train_as_one_process_does(cluster, job, ranks, capsys):
     before = (run.path / "events.jsonl").read_bytes()
     assert raygnn.train(run.path / "spec.yaml").metrics == raygnn.load_run(run.path).metrics == run.metrics
     assert "already finished" in capsys.readouterr().out
-    with pytest.raises(raygnn.InputError, match=r"differs in seed\."):
+    with pytest.raises(raygnn.InputError, match=r"differs in seed \(was 0, now 1\)\."):
         raygnn.train(job, overrides={"resources.device": "auto"}, seed=1)
     assert (run.path / "events.jsonl").read_bytes() == before
 
