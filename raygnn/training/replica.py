@@ -7,6 +7,7 @@ makes no collective of its own that a lost peer could hang.
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from raygnn.training.group import Group, use_interface_of
 # Summing shards in float64 makes the result independent of which rank took which. It doubles the all-reduce,
 # so large models go without, and two shards do not need it: a + b is b + a.
 MOST_PARAMETERS_IN_FLOAT64 = 4_000_000
+_OWN_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers": False}
 
 
 class _Objective(nn.Module):
@@ -45,7 +47,7 @@ class Replica:
         if not dist.is_initialized():
             use_interface_of(own_host)
             dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        self._ddp = DistributedDataParallel(_Objective(network, loss), forward_sync_buffers=False, init_sync=False)
+        self._ddp = DistributedDataParallel(_Objective(network, loss), init_sync=False, **_OWN_BUFFERS)
         self._ddp.register_comm_hook(None, self._start_sum)
         # DDP lays its buckets out anew, once, in the order of its first gradients. Let that be the same everywhere.
         for _ in range(2):

@@ -6,10 +6,13 @@ Epoch time leaves out validation and the first epoch. Bytes are those of a whole
 import argparse
 import json
 import tempfile
+import timeit
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import mean, median
+
+import torch
 
 import raygnn
 from raygnn.graph.manifest import read_manifest
@@ -112,6 +115,13 @@ def judge(goals, figures):
         print(f"       {name}: bytes and accuracy are not compared, since the numbers of epochs differ")
 
 
+def product_rate(dtype):
+    """One core's best rate, in GFLOP/s, at the product that most of a step's arithmetic is in."""
+    torch.set_num_threads(1)
+    rows, weight = torch.randn(1024, 201, dtype=dtype), torch.randn(201, 256, dtype=dtype)
+    return 2 * len(rows) * weight.numel() / min(timeit.repeat(lambda: rows @ weight, number=1, repeat=200)) / 1e9
+
+
 def read_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=CASES, help=f"some of {', '.join(CASES)}; default: all")
@@ -132,6 +142,8 @@ def read_options():
 if __name__ == "__main__":
     options, goals = read_options(), Goals()
     scripts()
+    for dtype in (torch.float32, torch.bfloat16):
+        print(f"One core multiplies {dtype} matrices at {product_rate(dtype):.0f} GFLOP/s")
     with tempfile.TemporaryDirectory() as scratch:
         runs = measure(options, (options.store or Path(scratch) / "store").resolve())
     figures = {case: Figures.of(each) for case, each in runs.items()}

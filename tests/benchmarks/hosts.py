@@ -1,7 +1,7 @@
 """One run of the reference job on two hosts of one core each, by DistDGL or by raygnn.
 
 `RAYGNN_TEST_HOSTS` names the folder of the scripts that make the hosts. A run gives `epochs` and `metrics` as in
-`result.json`, and `link_bytes`: all that crossed the link in either direction, from start to end.
+`result.json`, raygnn's the rest of that too, and `link_bytes`: all that crossed the link in either direction, from start to end.
 """
 
 import json
@@ -116,4 +116,4 @@ def _run(commands, env, home, result):
     if hosts.returncode:
         raise SystemExit(f"The run on two hosts ended with status {hosts.returncode}")
     found, link_bytes = json.loads(result.read_text()), log.read_text().split("bytes on the link:")[1].split()[0]
-    return {"epochs": found["epochs"], "metrics": found["metrics"], "link_bytes": int(link_bytes)}
+    return found | {"link_bytes": int(link_bytes)}

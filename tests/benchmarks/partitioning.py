@@ -2,7 +2,7 @@
 
 Usage: python -m tests.benchmarks.partitioning [NAME ...] [runs=3]
 
-`scale` runs only when it is named. The Facebook graph is looked for in RAYGNN_TEST_DATA.
+`scale`, `train` and `hash` run only when they are named. The Facebook graph is looked for in RAYGNN_TEST_DATA.
 """
 
 import json
@@ -21,6 +21,7 @@ from scipy.sparse import csr_array
 import raygnn
 from raygnn.graph.manifest import read_manifest
 from tests.benchmarks.harness import Goals
+from tests.benchmarks.hosts import run_raygnn
 from tests.benchmarks.peers import REFERENCE_NODES, dgl_python, reference_arrays
 from tests.support.graphs import save_arrays
 
@@ -114,8 +115,28 @@ def scale(goals):
         goals.check(after <= 10 * before, text)
 
 
+def hashed(goals):
+    """Without a cluster, so that the driver runs the tasks in turn."""
+    graph = {"synthetic": {"nodes": REFERENCE_NODES}, "split": SPLIT}
+    (seconds, memory), _ = alternating({name: ours(**graph, partitioner=name) for name in ("hash", "mincut")})
+    print(f"       hash: {seconds:.1f} s and {memory:.0f}MB")
+
+
+def train_at_scale(goals):
+    """One epoch of the reference job on two hosts."""
+    with tempfile.TemporaryDirectory() as folder:
+        graph = {"synthetic": {"nodes": 10 * REFERENCE_NODES}, "split": SPLIT}
+        store = raygnn.partition(graph=graph, output=Path(folder) / "store")
+        run = run_raygnn(store.path, 1, 0, ["resources.memory_per_node=6GB"])
+    text = f"{run['graph']['edges']:,} edges: {run['epochs'][0]['train_s']:.0f} s an epoch"
+    print(f"       {text}, test accuracy {run['metrics']['test']['accuracy']:.2%}, {run['link_bytes']:,} bytes")
+    for node in run["memory"]:
+        text = ", ".join(f"{key} {node[key] / 2**20:.0f}MB" for key in ("budget", "planned_peak", "measured_peak"))
+        goals.check(node["measured_peak"] <= node["budget"], text)
+
+
 if __name__ == "__main__":
     goals, names = Goals(), [word for word in sys.argv[1:] if "=" not in word] or ["dgl", "cut"]
     for name in names:
-        {"dgl": dgl, "cut": cut, "scale": scale}[name](goals)
+        {"dgl": dgl, "cut": cut, "scale": scale, "hash": hashed, "train": train_at_scale}[name](goals)
     goals.exit()

@@ -1,6 +1,7 @@
 """Real trainers in real processes and a real process group, with no Ray."""
 
 import multiprocessing
+import os
 from dataclasses import dataclass
 from functools import partial
 
@@ -34,14 +35,25 @@ def setup_for(store, **keys):
     return TrainerSetup(store.manifest, schedule, recipe, training.lr, training.weight_decay, training.precision, 60)
 
 
-def run_rank(path, setup, rendezvous, rank, device="cpu"):
-    """Each rank has every `trainers`-th partition, and reaches the others by the remote path."""
+def gpus(count):
+    """A GPU for each rank. Where there are too few, ranks share them."""
+    return [f"cuda:{rank % torch.cuda.device_count()}" for rank in range(count)]
+
+
+def take_device(device):
+    """NCCL refuses two ranks on one GPU of one host, so each process is a host of its own."""
     torch.set_num_threads(1)
     if device != "cpu":
+        os.environ["NCCL_HOSTID"] = str(os.getpid())
         torch.cuda.set_device(device)
+    return torch.device(device)
+
+
+def run_rank(path, setup, rendezvous, rank, device="cpu"):
+    """Each rank has every `trainers`-th partition, and reaches the others by the remote path."""
     store, schedule = StoreContents(path), setup.schedule
     local = store.parts[rank :: max(2, rendezvous.trainers)]
-    sampler, trainer = store.sampler(schedule, local), Trainer(setup, torch.device(device), "127.0.0.1")
+    sampler, trainer = store.sampler(schedule, local), Trainer(setup, take_device(device), "127.0.0.1")
     view, start_sampling = store.view(local), lambda *shard: partial(sampler.shard, *shard)
     trainer.connect(
         view, start_sampling, lambda: None, prefetch=3, cache_bytes=480, device_cache_bytes=720 * (rank % 2)
@@ -90,13 +102,15 @@ class Ranks:
 
     def call(self, function, *args):
         """Trainers change their process's allocator and process group, so none is made in the tests' own."""
-        return self._pool.apply_async(function, args).get(timeout=180)
+        return self.together(function, [args])[0]
+
+    def together(self, function, arguments):
+        """Each call must wait for the others, or one process may take two."""
+        calls = [self._pool.apply_async(function, args) for args in arguments]
+        return [call.get(timeout=180) for call in calls]
 
     def train(self, store, trainers=1, devices=None, **keys):
         setup, meeting = setup_for(store, **keys), MeetingPoint("127.0.0.1", one_node=True)
         rendezvous = Rendezvous(meeting.place, 1, trainers, 60)
-        calls = [
-            self._pool.apply_async(run_rank, (store.path, setup, rendezvous, rank, devices[rank] if devices else "cpu"))
-            for rank in range(trainers)
-        ]
-        return merge([call.get(timeout=180) for call in calls])
+        ranked = enumerate(devices or ["cpu"] * trainers)
+        return merge(self.together(run_rank, [(store.path, setup, rendezvous, *each) for each in ranked]))
