@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from raygnn.api.launching import ActorGroup, ActorSpec, launch
     from raygnn.api.partitioning import partition
     from raygnn.api.planning import Plan, plan
+    from raygnn.api.predicting import predict
     from raygnn.api.results import Run, load_run
     from raygnn.api.training import train
     from raygnn.spec.errors import InputError, RunError
@@ -28,6 +29,7 @@ __all__ = [
     "load_run",
     "partition",
     "plan",
+    "predict",
     "train",
 ]
 
@@ -43,6 +45,7 @@ _HOMES = {
     "load_run": "api.results",
     "partition": "api.partitioning",
     "plan": "api.planning",
+    "predict": "api.predicting",
     "train": "api.training",
 }
 

@@ -91,6 +91,34 @@ def partition(
         print(raygnn.partition(job, output=output, overrides=_parsed(overrides), overwrite=overwrite))
 
 
+@app.command()
+def predict(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="The folder of a finished run. It is not changed.")],
+    output: Annotated[str, typer.Option(metavar="DIR", help="The folder for the Parquet files.")],
+    overrides: Overrides = None,
+    graph: Annotated[
+        Path | None,
+        typer.Option(metavar="JOB.yaml", help="Predict on this job's graph, with its resources.", readable=False),
+    ] = None,
+    seeds: Annotated[
+        str | None, typer.Option(metavar="IDS", help="Only these nodes: a file of ids, or ids with commas between.")
+    ] = None,
+    embeddings: Annotated[bool, typer.Option("--embeddings", help="Write each node's embedding too.")] = False,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace finished predictions there.")] = False,
+) -> None:
+    """Predict with a run's model, exactly and layer by layer, on its graph or on a new one."""
+    with _exit_status():
+        raygnn.predict(
+            run,
+            output=output,
+            graph=graph,
+            seeds=seeds,
+            embeddings=embeddings,
+            overrides=_parsed(overrides),
+            overwrite=overwrite,
+        )
+
+
 def _parsed(overrides: list[str] | None) -> dict[str, object]:
     from raygnn.spec.loading import parse_overrides
 

@@ -10,15 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from raygnn.api import records
 from raygnn.api.jobs import Job
+from raygnn.runs.destination import Destination
 from raygnn.runs.events import EventLog
-from raygnn.runs.folder import RunFolder, check_output, new_run_path, read_result
+from raygnn.runs.folder import PREDICTIONS, RunFolder, check_output, new_run_path, read_result
 from raygnn.runs.history import History
 from raygnn.runs.logbook import Logbook
 from raygnn.runs.progress import describe_metrics
 from raygnn.runs.saver import Saver
 from raygnn.sampling.schedule import Schedule
 from raygnn.spec.errors import GaveUp, Interrupted, RunError
-from raygnn.storage.folders import Location
+from raygnn.storage.folders import Location, open_folder
 
 if TYPE_CHECKING:
     from raygnn.api.staffing import Staffing
@@ -36,7 +37,7 @@ class Execution:
         self._folder = RunFolder(output, identity, overwrite=overwrite, events=events)
 
     def run(self) -> Location:
-        with _unwinding_on_sigterm(), self._marking_resumable(), self._folder as folder:
+        with unwinding_on_sigterm(), self._marking_resumable(), self._folder as folder:
             if folder.finished:
                 self._events.say("This job has already finished here. Pass --overwrite to run it again.")
             else:
@@ -77,19 +78,27 @@ class Execution:
                 self._train(staffing, logbook, saver)
 
     def _train(self, staffing: "Staffing", logbook: Logbook, saver: Saver) -> None:
-        from raygnn.runtime.controller import Controller
+        from raygnn.runtime.training_controller import TrainingController
 
-        staffing.start(self._folder.location)
+        staffing.start(staffing.setup(), Destination((open_folder(self._folder.location) / PREDICTIONS).location))
         setup = staffing.crew.roles.setup
         settings = records.model_settings(setup.recipe, setup.manifest, self._spec)
-        controller = Controller(
-            staffing.crew, staffing.look_around, self._folder, logbook, saver, settings, self._events
+        layerwise = self._spec.task.inference == "layerwise"
+        controller = TrainingController(
+            staffing.crew,
+            staffing.look_around,
+            self._folder,
+            logbook,
+            saver,
+            settings,
+            self._events,
+            layerwise=layerwise,
         )
         try:
             controller.run()
         except OSError as error:
             raise GaveUp(f"Could not write to {self._folder.location}: {error}. Make room there") from None
-        staffing.record_working_memory(controller.generation)
+        staffing.record_working(controller.generation, controller.costs)
 
     @contextmanager
     def _recording(self, outcome: Callable[[], dict[str, Any]], saver: Saver) -> Iterator[None]:
@@ -122,7 +131,7 @@ class Execution:
 
 
 @contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
+def unwinding_on_sigterm() -> Iterator[None]:
     """By default SIGTERM would end the process before it could save."""
     unhandled = (
         threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL

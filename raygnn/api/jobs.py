@@ -16,6 +16,7 @@ from raygnn.spec.loading import load_spec
 
 if TYPE_CHECKING:
     from raygnn.learning.user_models import UserModel
+    from raygnn.sources.conforming import Trained
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,8 @@ class Job:
     folders: tuple[Path, ...]
     """Where the user's own code may be."""
 
-    def store_request(self) -> StoreRequest:
-        return StoreRequest(self.spec.graph, self.data, self._sort_partitions)
+    def store_request(self, trained: "Trained | None" = None) -> StoreRequest:
+        return StoreRequest(self.spec.graph, self.data, self._sort_partitions, trained)
 
     def _sort_partitions(self, *arguments: Any) -> Any:
         from raygnn.runtime.sorting import sort_anywhere
@@ -54,12 +55,16 @@ class Job:
         return self.user_model.recipe(*sizes)
 
 
-def read_job(job: Any, overrides: Mapping[str, Any] | None, keys: Mapping[str, Any]) -> Job:
-    """`keys` are top-level keys of the spec. Their sections are merged into the job's, and `overrides` come last."""
+def read_job(job: Any, overrides: Mapping[str, Any] | None, keys: Mapping[str, Any], *, in_memory: Any = None) -> Job:
+    """`keys` are top-level keys of the spec. Their sections are merged into the job's, and `overrides` come last.
+
+    `in_memory` is the graph of a job whose `graph` section names none.
+    """
     is_file = isinstance(job, str | os.PathLike)
     data = None if job is None or is_file or isinstance(job, Mapping | JobSpec) else job
     if job is None or data is not None:
         job = {} if data is None else {"graph": {}}
+    data = in_memory if data is None else data
 
     changes: dict[str, Any] = {}
     module = None

@@ -1,15 +1,17 @@
 """`raygnn.plan`, and the planning that `raygnn.train` shares with it."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import raygnn
 from raygnn.api.jobs import Job, read_job
 from raygnn.graph.manifest import Dimensions, Manifest
-from raygnn.planning.estimates import Measured
+from raygnn.planning.estimates import Estimates, Measured
 from raygnn.planning.nodes import Machine, Node, NotYet
 from raygnn.planning.plan import Layout
 from raygnn.planning.planner import Planner, WorkloadOf, guessing
+from raygnn.planning.splitting import Split
 from raygnn.planning.workload import Workload, measure_workload
 from raygnn.runs.measurements import Measurements
 from raygnn.sampling.schedule import Schedule
@@ -27,8 +29,8 @@ _RAYS_SHARE = 0.3  # of a node's memory, which Ray by default sets aside for its
 class Plan:
     """Which actor would go on which node, with its steady and its start-up memory. Print it to see all."""
 
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, layout: Layout, split: Split | None = None) -> None:
+        self._layout, self._split = layout, split
 
     @property
     def fits(self) -> bool:
@@ -43,6 +45,11 @@ class Plan:
     def nodes(self) -> list[dict[str, Any]]:
         """For each node in use, its `name`, `actors` and `starts`, and sizes in bytes such as `budget` and `peak`."""
         return [node.to_dict() for node in self._layout.nodes]
+
+    @property
+    def dependencies(self) -> dict[str, Any] | None:
+        """For `full_graph`: what each of the `layers` would have `cached` and `communicated`, and `predicted_s`."""
+        return self._split.to_dict() if self._split else None
 
     def __repr__(self) -> str:
         return self._layout.describe()
@@ -70,6 +77,7 @@ def plan(
     checked = read_job({"graph": {"synthetic": {}}} if job is None and size else job, overrides, keys)
     planning = Planning(checked)
     nodes = _imagined_nodes(groups) if groups else _real_nodes(checked.spec)
+    store = None
     if size is None:
         request = checked.store_request()
         store = request.obtain(lambda graph: request.partitions or planning.planner.partitions(nodes, graph), print)
@@ -80,11 +88,32 @@ def plan(
         count = checked.spec.graph.partitions
         workload_of = guessing(graph, planning.planner.partitions(nodes, graph) if count == "auto" else count)
     try:
-        return Plan(planning.planner.layout(nodes, workload_of))
+        layout = planning.planner.layout(nodes, workload_of)
     except NotYet as need:
         layout = planning.planner.layout([node.idle() for node in nodes], workload_of)
         layout.notes.append(f"As the cluster is now, the job would first wait for {need}.")
+    if not layout.is_whole or layout.problem is not None:
         return Plan(layout)
+    if store is None or not isinstance(store[0], Path):
+        layout.notes.append("Which neighbours would be cached can be shown only for a store on this machine's disk.")
+        return Plan(layout)
+    estimates = planning.planner.estimates(layout.device > 0, workload_of(checked.spec, layout.shards))
+    return Plan(layout, _preview(store[0], store[1], layout, estimates, checked.spec.training.remote_neighbors))
+
+
+def _preview(store: Path, manifest: Manifest, layout: Layout, estimates: Estimates, strategy: str) -> Split:
+    from raygnn.planning.preview import preview
+
+    costs = estimates.measured and estimates.measured.costs
+    if costs is None or (layout.trainers > 1 and not costs.link.byte_s):
+        origin = "assumed, since this model has not run here. The job measures its own as it starts"
+        costs = estimates.costs(max(node.threads for node in layout.nodes))
+    else:
+        origin = "those that the last run of this model measured"
+    rooms = [node.tuning.tables for node in layout.nodes for _ in node.numbers("trainer")]
+    split = preview(store, manifest, costs, strategy, rooms)
+    layout.notes.extend([*split.describe(), f"The costs of a vertex, an edge and a byte are {origin}."])
+    return split
 
 
 class Planning:
@@ -112,8 +141,9 @@ class Planning:
             graph.classes,
             graph.sparse,
         )
+        model = spec.to_dict()["model"], self._code, spec.num_layers
         return fingerprints.of_value(
-            [raygnn.__version__, spec.to_dict()["model"], self._code, spec.num_layers, sizes, on_gpus]
+            [raygnn.__version__, model, sizes, on_gpus, spec.training.mode, spec.training.epochs > 0]
         )
 
 
@@ -123,7 +153,8 @@ def sampling_from(store: Location, manifest: Manifest) -> WorkloadOf:
     def workload_of(spec: JobSpec, shards: int) -> Workload:
         key = spec.training.batch_size, shards
         if key not in known:
-            known[key] = measure_workload(store, manifest, Schedule.of(spec, manifest, shards))
+            schedule = Schedule.of(spec, manifest, shards)
+            known[key] = measure_workload(store, manifest, schedule, samples=not spec.training.is_whole)
         return known[key]
 
     return workload_of

@@ -37,6 +37,7 @@ def identity(values: Mapping[str, Any], graph: str, model: str | None) -> dict[s
     keys["graph.partitions"] = values["graph"]["partitions"]
     for section in ("task", "model", "training"):
         keys |= {f"{section}.{key}": value for key, value in values[section].items()}
+    del keys["training.remote_neighbors"]  # It changes the time taken, and nothing else.
     return keys
 
 

@@ -1,6 +1,5 @@
 """`Run`: a run folder, read."""
 
-import json
 import os
 from functools import cached_property
 from pathlib import Path
@@ -50,7 +49,7 @@ class Run:
 
         self._require_success("model")
         saved = open_folder(self.path) / folder.MODEL
-        settings = json.loads(saved.read(folder.MODEL_SETTINGS))
+        settings = folder.read_model_settings(self.path, "import", "args")
         if self._module is None and settings["args"] is None:
             raise InputError(
                 f"The model of {self.path} was passed as an object ({settings['import']}), and code is never "

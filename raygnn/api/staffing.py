@@ -10,13 +10,15 @@ from typing import Any, Self, TypeVar
 
 from raygnn.api.jobs import Job
 from raygnn.api.planning import Planning, sampling_from
-from raygnn.graph.manifest import Dimensions
+from raygnn.graph.manifest import Dimensions, Manifest
 from raygnn.graph.store import describe
+from raygnn.planning.costs import Costs
 from raygnn.planning.estimates import Estimates, Measured
 from raygnn.planning.nodes import Node, NotYet
 from raygnn.planning.plan import Layout
 from raygnn.planning.roster import GROWTH_PATIENCE_S, Member, can_begin
 from raygnn.planning.team import check_shards, lacking_trainers
+from raygnn.runs.destination import Destination
 from raygnn.runs.events import EventLog
 from raygnn.runtime import cluster, survey
 from raygnn.runtime.calls import Deadlines, answer
@@ -64,8 +66,11 @@ class Staffing:
     def __exit__(self, *error: object) -> None:
         self._stack.close()
 
-    def reserve(self) -> None:
-        """On a machine with no cluster, bad data and a job that cannot fit are found before Ray starts."""
+    def reserve(self, inspect: Callable[[Location, Manifest], Manifest] = lambda store, manifest: manifest) -> None:
+        """On a machine with no cluster, bad data and a job that cannot fit are found before Ray starts.
+
+        `inspect` may refuse the store, and returns its manifest as the actors are to see it.
+        """
         address, say = cluster.existing_cluster(), self._events.say
         if address is None:
             nodes = survey.survey_this_machine(self._spec.resources.local_dir)
@@ -83,6 +88,7 @@ class Staffing:
             return partitions
 
         self.store, self.manifest = self._request.obtain(choose_partitions, say)
+        self.manifest = inspect(self.store, self.manifest)
         for note in (f"The graph has {describe(self.manifest)}", *self.manifest.notes):
             say(note)
         self._workload_of = sampling_from(self.store, self.manifest)
@@ -91,18 +97,13 @@ class Staffing:
             self._connect(None, min(object_store, nodes[0].memory // 3, _MOST_OBJECT_STORE))
         self._reserve_crew()
 
-    def start(self, output: Location) -> None:
+    def setup(self) -> TrainerSetup:
+        schedule = Schedule.of(self._spec, self.manifest, self.crew.layout.shards)
+        return TrainerSetup.of(self._spec, self.manifest, schedule, self._job.recipe(self.manifest))
+
+    def start(self, setup: TrainerSetup, output: Destination) -> None:
         """Start the crew. If its trainers turn out to need more than was planned, plan and start once more."""
-        training, shards = self._spec.training, self.crew.layout.shards
-        setup = TrainerSetup(
-            self.manifest,
-            Schedule.of(self._spec, self.manifest, shards),
-            self._job.recipe(self.manifest),
-            training.lr,
-            training.weight_decay,
-            training.precision,
-            self._spec.resources.step_timeout_s,
-        )
+        shards = self.crew.layout.shards
         for last_try in (False, True):
             try:
                 self._start_crew(setup, output)
@@ -123,12 +124,14 @@ class Staffing:
         self._recruiter.tend()
         return self._recruiter.obstacle
 
-    def record_working_memory(self, generation: Generation) -> None:
+    def record_working(self, generation: Generation, costs: Costs | None) -> None:
         growths = []
         with suppress(Fault):
             growths = [growth for growth in generation.tell(generation.cast.trainers, "growth") if growth is not None]
         estimates = self._estimates()
-        if growths and estimates.measured is not None:
+        if costs is not None and estimates.measured is not None:
+            self._record(replace(estimates.measured, costs=costs))
+        elif growths and estimates.measured is not None:
             self._record(replace(estimates.measured, growth=max(growths), estimated_growth=estimates.trainer_working))
 
     def _connect(self, address: str | None, object_store: int | None = None) -> None:
@@ -173,7 +176,7 @@ class Staffing:
         for note in (f"Starting {self.crew.layout.summary()}", *self.crew.layout.notes):
             self._events.say(note)
 
-    def _start_crew(self, setup: TrainerSetup, output: Location) -> None:
+    def _start_crew(self, setup: TrainerSetup, output: Destination) -> None:
         """The heavy phase: nodes proceed on their own, and no actor waits for a peer in lock-step."""
         crew, resources, planned, self._facts = self.crew, self._spec.resources, self._estimates(), []
         device = resources.device if crew.layout.device else "cpu"
@@ -193,8 +196,8 @@ class Staffing:
             )
             if (facts.device == "cuda") != planned.on_gpus:
                 return
-            growth = (planned.measured.growth, planned.measured.estimated_growth) if planned.measured else (0, 0)
-            self._record(Measured(peak, settled, facts.width, facts.parameters, *growth))
+            earlier = planned.measured or Measured(0, 0, 0, 0)
+            self._record(replace(earlier, peak=peak, settled=settled, width=facts.width, parameters=facts.parameters))
             measured = self._estimates().trainer.steady
             for node in self.crew.layout.nodes:
                 extra = len(node.numbers("trainer")) * (measured - planned.trainer.steady)
@@ -236,7 +239,7 @@ class Staffing:
                 f"The hardware of {counted(slow, 'trainer')} has no bf16 instructions, and would be many times slower "
                 "with that precision. It uses fp32 instead."
             )
-        if facts[0].message_passing_layers > hops:
+        if facts[0].message_passing_layers > hops and not setup.is_whole:
             self._events.say(
                 f"The model has {facts[0].message_passing_layers} message-passing layers, and the job samples "
                 f"{counted(hops, 'hop')}. If they run one after another, lengthen training.num_neighbors."

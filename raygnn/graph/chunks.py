@@ -4,9 +4,9 @@ Nodes are numbered from 0 within their type, in the order of the input: their *i
 value per node is an array. Edges and features are streams, which may be opened more than once.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -64,6 +64,12 @@ class Labels:
     split: np.ndarray | None
     """An index into `manifest.SPLITS`, if the input has a split of its own."""
     origin: str
+    are_read: bool = True
+
+    @classmethod
+    def none(cls, nodes: NodeSet, classes: Sequence[Any] = ()) -> "Labels":
+        """For a graph that is only predicted on."""
+        return cls(nodes.name, list(classes), np.full(nodes.count, -1, np.int32), None, "", are_read=False)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ DEFAULT_FRACTIONS = (0.6, 0.2, 0.2)
 def assign_splits(labels: Labels, wanted: Split | None, notes: list[str]) -> np.ndarray:
     """Return each node's index into `SPLITS`. Fractions in the spec win over the input's own split."""
     labelled = labels.y >= 0
+    if not labels.are_read:
+        return np.full(len(labelled), OTHER, np.int8)
     if not labelled.any():
         raise InputError(f"{labels.origin}: no node has a label, so there is nothing to learn from")
     if wanted is not None and wanted.column is None:

@@ -14,7 +14,7 @@ from raygnn.learning.block import Block, Features, project, weighted_sum
 
 Dropout = Callable[[Tensor, Tensor], Tensor]
 """Takes rows of values, and an id for each row."""
-_SLOT_BITS = 28
+SLOT_BITS = 28
 
 
 def sage(conv: Any, x: Features, block: Block, dropout: Dropout) -> Tensor:
@@ -53,7 +53,7 @@ def gat(conv: Any, x: Features, block: Block, dropout: Dropout) -> Tensor:
     total = own_share.index_add(0, target, share)
 
     # An edge is named by its target and its place in that target's sample. Place 0 is the self loop.
-    own_id = block.input_id << _SLOT_BITS
+    own_id = block.input_id << SLOT_BITS
     place = torch.arange(1, block.edges + 1, device=h.device) - block.indptr.index_select(0, target)
     own_share, share = dropout(own_share, own_id), dropout(share, own_id.index_select(0, target) + place)
 

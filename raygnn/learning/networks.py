@@ -1,11 +1,12 @@
 """A network runs a plain PyG module on a `Batch`, and returns the seeds' outputs."""
 
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch_geometric.nn import MessagePassing
+from torch_geometric.nn import Linear, MessagePassing
 
 from raygnn.learning import layers
 from raygnn.learning.batch import Batch
@@ -23,6 +24,33 @@ class Network(nn.Module):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module: Any = module
+
+    def with_embeddings(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return also the seeds' inputs of the last linear or message-passing layer that the module calls."""
+        seen, inside = [], 0
+
+        def enter(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            nonlocal inside
+            if not inside:
+                seen[:] = [*args, *kwargs.values()][:1]
+            inside += 1
+
+        def leave(*_: object) -> None:
+            nonlocal inside
+            inside -= 1
+
+        with ExitStack() as hooks:
+            for layer in self.module.modules():
+                if isinstance(layer, MessagePassing | Linear | nn.Linear):
+                    hooks.enter_context(layer.register_forward_pre_hook(enter, with_kwargs=True))
+                    hooks.enter_context(layer.register_forward_hook(leave))
+            out = self(batch)
+        if not seen or not isinstance(seen[0], Tensor) or len(seen[0]) != batch.nodes[0].hop_ends[-1]:
+            raise InputError(
+                f"{type(self.module).__name__} has no embeddings to write: its last linear or message-passing layer "
+                "does not take a row for each node. Predict without them"
+            )
+        return out, seen[0][: len(out)].flatten(1)
 
 
 class BuiltIn(Network):

@@ -5,9 +5,7 @@ Here a layer is one product, `[mean of neighbours, own row, 1] @ [W_l, W_r, b]áµ
 the processor's cache. A hidden layer's gradient is gathered chunk by chunk, and never exists as a whole.
 """
 
-import functools
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +17,7 @@ from raygnn.graph.compiled import kernel
 from raygnn.learning.batch import Batch
 from raygnn.learning.block import Block
 from raygnn.learning.dropout import compile_kernel, dropout_mask
+from raygnn.learning.threads import in_parallel
 from raygnn.sampling.rows import fetch_row
 
 _CHUNK_ROWS = 1024  # for each thread
@@ -122,16 +121,7 @@ def _chunks(rows: int) -> Iterator[tuple[slice, int]]:
 def _on_all_threads(function: Callable[..., None], *args: Any) -> None:
     """The last of `args` has the rows to fill. The kernel also gets the range that is its share."""
     rows = len(args[-1])
-    first, *rest = [(low, min(low + _CHUNK_ROWS, rows)) for low in range(0, rows, _CHUNK_ROWS)]
-    others = [_pool(torch.get_num_threads() - 1).submit(function, *args, *share) for share in rest]
-    function(*args, *first)
-    for other in others:
-        other.result()
-
-
-@functools.cache
-def _pool(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads, "raygnn-gather")
+    in_parallel(function, args, [(low, min(low + _CHUNK_ROWS, rows)) for low in range(0, rows, _CHUNK_ROWS)])
 
 
 @kernel

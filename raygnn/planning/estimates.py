@@ -4,8 +4,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from raygnn.planning.admission import LEARNED_MARGIN
+from raygnn.planning.costs import Costs
 from raygnn.planning.footprint import CUDA_CONTEXT, Footprint
 from raygnn.planning.model_memory import ModelSize
+from raygnn.planning.whole_memory import Budget, assumed_costs, table_bytes
 from raygnn.planning.workload import Workload
 from raygnn.spec.units import MB
 from raygnn.storage.npy import WINDOW_BYTES
@@ -24,6 +26,7 @@ _STACK_SLACK = 1.05  # The fused GraphSAGE takes a few blocks, in the same order
 _STAGED_BATCHES = 2
 _PINNED_SLACK = 2.25  # A buffer's spare rows are resident when pinned, and torch rounds it up to a power of two.
 _LIKE_WORK = 1.5
+_LEAST_TABLES, _WHOLE_BATCH = 8 * MB, 16 * MB
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,14 @@ class Measured:
     growth: int = 0
     """At work, once a run has finished."""
     estimated_growth: int = 0
+    costs: Costs | None = None
+    """Of training on the whole graph."""
+
+
+@dataclass(frozen=True)
+class Whole:
+    learns: bool
+    may_cache: bool
 
 
 @dataclass(frozen=True)
@@ -46,10 +57,14 @@ class Estimates:
     model: ModelSize
     on_gpus: bool
     measured: Measured | None = None
+    whole: Whole | None = None
+    """For a job that samples nothing."""
 
     @cached_property
     def trainer_working(self) -> int:
-        """A trainer's growth between its start and full work, without its cache. Evaluation is included."""
+        """A trainer's growth between its start and full work, without its cache and its tables, with evaluation."""
+        if self.whole is not None:
+            return _AT_WORK
         staged = _STAGED_BATCHES * self._batch
         return int(
             _AT_WORK + 4 * self.model.parameters + (_PINNED_SLACK * staged if self.on_gpus else staged + self._compute)
@@ -63,14 +78,39 @@ class Estimates:
             return replace(Footprint.flat(settled, self.trainer_working), known=known)
         peak, settled = int(self.measured.peak * LEARNED_MARGIN), self.measured.settled
         working, earlier = self.trainer_working, self.measured.estimated_growth
-        if earlier / _LIKE_WORK <= working <= earlier * _LIKE_WORK:
+        if self.whole is None and earlier / _LIKE_WORK <= working <= earlier * _LIKE_WORK:
             working = int(working / earlier * self.measured.growth * LEARNED_MARGIN)
         return Footprint(peak, settled, settled + working)
 
     @cached_property
     def device(self) -> int:
-        """On each trainer's GPU."""
+        """On each trainer's GPU. A pass over the whole graph makes do with this, and takes more if it can."""
+        if self.whole is not None:
+            return self.budget(None, 1).least if self.on_gpus else 0
         return int(CUDA_CONTEXT + 4 * self.model.parameters + 2 * self._batch + self._compute) if self.on_gpus else 0
+
+    def budget(self, total: int | None, threads: int) -> Budget:
+        return Budget(total, self.on_gpus, threads, self.model.parameters, self.workload.graph.nodes)
+
+    def costs(self, threads: int) -> Costs:
+        assert self.whole is not None
+        graph, learning = self.workload.graph, self.whole.learns
+        return assumed_costs(self.model, graph, learning=learning, on_gpus=self.on_gpus, threads=threads)
+
+    def tables(self, trainers: int) -> tuple[int, int]:
+        """Return what a trainer's own nodes take, and the most that it could use with its neighbours and validation."""
+        assert self.whole is not None
+        costs, graph, own = self.costs(1), self.workload.graph, 1 / trainers
+        reached = min(1, own * (1 + graph.edges / graph.nodes))
+        most = table_bytes(costs, graph, own, reached - own)
+        if self.whole.may_cache:
+            most = max(most, table_bytes(costs, graph, 1, 0))
+        return table_bytes(costs, graph, own, 0), (1 + self.whole.learns) * most + _LEAST_TABLES
+
+    @property
+    def tables_after_sampling(self) -> int:
+        """The final pass of a sampled job has what its batches took."""
+        return _LEAST_TABLES + (self.trainer_working - _AT_WORK) // 2
 
     @property
     def cache_overhead(self) -> float:
@@ -80,7 +120,7 @@ class Estimates:
     @property
     def can_cache_on_device(self) -> bool:
         """The room that a user's model leaves there is not known."""
-        return self.on_gpus and self.model.name is not None and not self.workload.graph.sparse
+        return self.on_gpus and self.model.name is not None and not self.workload.graph.sparse and self.whole is None
 
     @property
     def device_gather(self) -> int:
@@ -108,7 +148,9 @@ class Estimates:
 
     @cached_property
     def rows(self) -> int:
-        """One shard's features."""
+        """One shard's features, or one batch of those that a pass reads."""
+        if self.whole is not None:
+            return min(_WHOLE_BATCH, self.workload.features)
         nodes = max(self.workload.training.nodes[-1], self.workload.evaluation.nodes[-1])
         return int(nodes * self.workload.graph.row_bytes)
 

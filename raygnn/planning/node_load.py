@@ -7,6 +7,7 @@ from raygnn.planning import estimates
 from raygnn.planning.estimates import Estimates
 from raygnn.planning.nodes import Node
 from raygnn.planning.plan import NodePlan, PlannedActor, Tuning
+from raygnn.planning.whole_memory import Budget
 from raygnn.spec.job import Resources
 from raygnn.spec.units import MB, format_size, parse_budget, parse_size
 from raygnn.storage.npy import WINDOW_BYTES
@@ -43,6 +44,7 @@ class NodeLoad:
     partitions: list[int] = field(default_factory=list)
     features_on_disk: bool = False
     held: Held | None = None
+    device_memory: str | None = None
 
     @property
     def grows(self) -> bool:
@@ -64,7 +66,7 @@ class NodeLoad:
     def room(self) -> int:
         return self.budget - self.plan(self.leanest, packed=False).least_budget
 
-    def problem(self, plan: NodePlan) -> str | None:
+    def problem(self, plan: NodePlan, *, packed: bool = True) -> str | None:
         """Say what the node is short of, if anything."""
         machine, name = self.node.machine, self.node.name
         if plan.least_budget > self.budget:
@@ -81,16 +83,22 @@ class NodeLoad:
                 f"the samplers and trainers on node {name} need {format_size(plan.object_store)} in {place}, "
                 f"which has {format_size(room)}. {remedy}, or lower training.batch_size"
             )
-        if self._copied(plan.tuning) > machine.disk_free:
+        if (spilled := self._spilled(plan.tuning) if packed else 0) and machine.disk_is_memory:
             return (
-                f"the partitions on node {name} need {format_size(self._copied(plan.tuning))} of disk, and "
+                f"{format_size(spilled)} of the trainers' activations on node {name} do not fit in memory, and its "
+                "folder for local files is in memory too. Set resources.local_dir to a disk"
+            )
+        if (on_disk := self._copied(plan.tuning) + spilled) > machine.disk_free:
+            files = "partitions and activations" if spilled else "partitions"
+            return (
+                f"the {files} on node {name} need {format_size(on_disk)} of disk, and "
                 f"{format_size(machine.disk_free)} is free. Set resources.local_dir to a larger one"
             )
         return None
 
     def fits(self) -> bool:
         """In its leanest form, while packing is under way."""
-        return self.problem(self.plan(self.leanest, packed=False)) is None
+        return self.problem(self.plan(self.leanest, packed=False), packed=False) is None
 
     def tuned(self, resources: Resources) -> tuple[NodePlan, Tuning]:
         """Return the best plan that fits, or else the leanest, and the tuning that was wanted."""
@@ -101,8 +109,10 @@ class NodeLoad:
                 return self._with_extras(plan, resources, has_all=tuning == wanted), wanted
         return plan, wanted
 
-    def device_limit(self, resources: Resources) -> int | None:
-        machine, setting = self.node.machine, resources.device_memory
+    def device_limit(self) -> int | None:
+        machine, setting = self.node.machine, self.device_memory
+        if not self.estimates.on_gpus:
+            return None if setting is None else parse_budget(setting, machine.memory)
         limits = [] if machine.device_free is None else [machine.device_free]
         if setting is not None and (machine.device_memory or not setting.endswith("%")):
             limits.append(parse_budget(setting, machine.device_memory or 0))
@@ -121,6 +131,8 @@ class NodeLoad:
             books = len(caches) * estimates.CACHE_BYTES_PER_NODE * workload.graph.nodes
             books += int(sizes.cache_overhead * sum(caches))
             trainer = replace(trainer, steady=trainer.steady + tuning.cache + books)
+        if sizes.whole is not None:
+            trainer = replace(trainer, steady=trainer.steady + tuning.tables + self.pass_budget().on_host)
         actors = [PlannedActor("trainer", (rank,), trainer) for rank in self.ranks]
         actors += [
             PlannedActor("sampler", (rank, index), sizes.sampler)
@@ -151,10 +163,12 @@ class NodeLoad:
     def _with_extras(self, plan: NodePlan, resources: Resources, has_all: bool) -> NodePlan:
         """Use memory that is left over. `feature_cache: 0` turns all of this off."""
         workload = self.estimates.workload
+        if self.estimates.whole is None:
+            plan = replace(plan, tuning=replace(plan.tuning, tables=self.estimates.tables_after_sampling))
         if not self.ranks or (resources.feature_cache != "auto" and parse_size(resources.feature_cache) == 0):
             return plan
         extras = []
-        if self.estimates.can_cache_on_device and (limit := self.device_limit(resources)):
+        if self.estimates.can_cache_on_device and (limit := self.device_limit()):
             spare = int(limit * (1 - _DEVICE_SLACK)) - self.estimates.device - self.estimates.device_gather
             extras.append({"device_cache": max(0, min(spare, workload.features))})
         if has_all and 0 < self._other_edges() <= _MOST_FOR_NEIGHBOURS * self.budget:
@@ -164,6 +178,17 @@ class NodeLoad:
             if self.problem(larger) is None and larger.least_budget <= self.budget * (1 - _SLACK):
                 plan = larger
         return plan
+
+    def pass_budget(self) -> Budget:
+        cores = int(min(self.node.cpus, self.node.machine.cores))
+        return self.estimates.budget(self.device_limit(), max(1, cores // max(1, len(self.ranks))))
+
+    def _spilled(self, tuning: Tuning) -> int:
+        """At the least. How many rows of other trainers come on top is found when the job starts."""
+        if self.estimates.whole is None or not self.ranks:
+            return 0
+        on_device = (self.pass_budget().tables or 0) * self.estimates.on_gpus
+        return len(self.ranks) * max(0, self.estimates.tables(self.trainers_in_job)[0] - tuning.tables - on_device)
 
     def _other_edges(self) -> int:
         workload = self.estimates.workload
@@ -180,6 +205,11 @@ class NodeLoad:
     def _wanted(self, resources: Resources) -> Tuning:
         if not self.ranks:
             return self.leanest
+        if self.estimates.whole is not None:
+            most, limit = self.estimates.tables(self.trainers_in_job)[1], self.pass_budget().tables
+            return replace(
+                self.leanest, tables=most if limit is None or self.estimates.on_gpus else max(0, min(most, limit))
+            )
         cores = int(min(self.node.cpus, self.node.machine.cores)) // len(self.ranks)
         # A sampler is some ten times faster than a CPU core's training, and slower than a GPU's.
         enough = min(4, cores - 1) if self.estimates.on_gpus else cores // 8
@@ -193,6 +223,14 @@ class NodeLoad:
         return Tuning(cache, prefetch, samplers)
 
     def _concessions(self, wanted: Tuning) -> Iterator[Tuning]:
+        if self.estimates.whole is not None:
+            # A pass reads the partitions' features once, so they give way before its tables do.
+            for on_disk in (self.features_on_disk, bool(self.partitions)):
+                tuning = replace(wanted, tables=0, features_on_disk=on_disk)
+                spare = int(self.budget * (1 - _SLACK) - self.plan(tuning).least_budget) // max(1, len(self.ranks))
+                if spare >= wanted.tables or on_disk == bool(self.partitions):
+                    yield replace(tuning, tables=max(0, min(wanted.tables, spare)))
+            return
         if not self.features_on_disk:
             spare = self.budget * (1 - _SLACK) - self.plan(replace(wanted, cache=1)).least_budget
             cache = min(wanted.cache, int(spare / (1 + self.estimates.cache_overhead)) // max(1, len(self.ranks)))

@@ -59,6 +59,8 @@ class Packing:
             NodeLoad(node, node.budget(spec.resources.memory_per_node), estimates, trainers, index == 0, alone)
             for index, node in enumerate(nodes)
         ]
+        for load in self._loads:
+            load.device_memory = spec.resources.device_memory
         self._by_rank: list[NodeLoad] = []
 
     def pack(self, on_disk: bool, partitions_first: bool) -> bool:
@@ -85,7 +87,8 @@ class Packing:
             notes.append(f"Memory is short: {counted(self._trainers, 'trainer')} instead of {self._team.most}.")
         partitions = len(self._estimates.workload.partitions)
         problem = f"The job does not fit: {problems[0]}." if problems else None
-        return Layout(plans, self._team.shards, partitions, self._estimates.device, problem, [] if problems else notes)
+        device, is_whole = self._estimates.device, self._estimates.whole is not None
+        return Layout(plans, self._team.shards, partitions, device, problem, [] if problems else notes, is_whole)
 
     def _add_trainers(self) -> bool:
         """GPU trainers fill a node before the next, for a faster all-reduce. CPU trainers spread over the cores."""
@@ -163,7 +166,11 @@ class Packing:
         return True
 
     def _device_problem(self, load: NodeLoad) -> str | None:
-        machine, needed, limit = load.node.machine, self._estimates.device, load.device_limit(self._resources)
+        machine, needed, limit = load.node.machine, self._estimates.device, load.device_limit()
+        if load.ranks and self._estimates.whole is not None:
+            # Only a trainer knows the size of a user's model.
+            is_known = self._estimates.model.name is not None or self._estimates.measured is not None
+            return load.pass_budget().refusal() if is_known else None
         if not load.ranks or limit is None or needed <= limit:
             return None
         remedy = "Use larger GPUs"
@@ -227,6 +234,8 @@ def _memory_problem(plan: NodePlan) -> str:
 def _given_up(wanted: Tuning, got: Tuning) -> Iterator[str]:
     if got.cache < wanted.cache:
         yield f"the cache is {format_size(got.cache)} a trainer instead of {format_size(wanted.cache)}"
+    if got.tables < wanted.tables:
+        yield f"activations beyond {format_size(got.tables)} a trainer go to disk"
     if got.prefetch < wanted.prefetch:
         yield f"prefetch is {got.prefetch} instead of {wanted.prefetch}"
     if got.samplers < wanted.samplers:

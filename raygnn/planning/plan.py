@@ -26,6 +26,8 @@ class Tuning:
     """Whether the node keeps a copy of the other partitions' edges. It has one only with memory to spare."""
     device_cache: int = 0
     """Bytes of features on each trainer's GPU."""
+    tables: int = 0
+    """Bytes of each trainer's memory for a pass over the whole graph. What is beyond them goes to disk."""
 
 
 @dataclass(frozen=True)
@@ -114,26 +116,26 @@ class Layout:
     problem: str | None = None
     """Why the job does not fit. The nodes then show its smallest form."""
     notes: list[str] = field(default_factory=list)
+    is_whole: bool = False
 
     @cached_property
     def trainers(self) -> int:
         return sum(len(node.numbers("trainer")) for node in self.nodes)
 
     def summary(self) -> str:
-        return (
-            f"{counted(self.trainers, 'trainer')} on {'GPUs' if self.device else 'CPUs'}, "
-            f"{counted(self.partitions, 'partition')} and {counted(self.shards, 'shard')}, on "
-            f"{counted(len(self.nodes), 'node')}"
-        )
+        trainers = f"{counted(self.trainers, 'trainer')} on {'GPUs' if self.device else 'CPUs'}"
+        partitions = counted(self.partitions, "partition")
+        rest = f" and {partitions}" if self.is_whole else f", {partitions} and {counted(self.shards, 'shard')}"
+        return f"{trainers}{rest}, on {counted(len(self.nodes), 'node')}"
 
     def describe(self) -> str:
         lines = [self.summary()]
         for node in self.nodes:
-            lines += ["", *_describe_node(node, self.device)]
+            lines += ["", *_describe_node(node, self.device, self.is_whole)]
         return "\n".join([*lines, "", *self.notes, self.problem or "The job fits."])
 
 
-def _describe_node(plan: NodePlan, device: int) -> list[str]:
+def _describe_node(plan: NodePlan, device: int, is_whole: bool) -> list[str]:
     def row(name: str, steady: int, peak: str = "") -> str:
         return f"  {name:<34}{format_size(steady):>9}{peak:>15}".rstrip()
 
@@ -154,10 +156,11 @@ def _describe_node(plan: NodePlan, device: int) -> list[str]:
     if plan.numbers("trainer"):
         tuning, on_gpu = plan.tuning, f", {format_size(device)} on its GPU" if device else ""
         on_gpu += f" beside {format_size(tuning.device_cache)} of features" if tuning.device_cache else ""
-        lines.append(
-            f"  each trainer: {counted(tuning.samplers, 'sampler')}, prefetch {tuning.prefetch}, cache "
-            f"{format_size(tuning.cache)}, {counted(plan.threads, 'thread')}{on_gpu}"
-        )
+        has = f"{counted(tuning.samplers, 'sampler')}, prefetch {tuning.prefetch}, cache {format_size(tuning.cache)}"
+        if is_whole:
+            has = f"up to {format_size(tuning.tables)} of features and activations in memory and the rest on disk"
+            on_gpu = ", chunks that fit its GPU" if device else ""
+        lines.append(f"  each trainer: {has}, {counted(plan.threads, 'thread')}{on_gpu}")
         lines += ["  the other partitions' edges are copied here"] * tuning.neighbours
     waves = [listing(wave, 8) for wave in plan.starts[0]]
     return [*lines, f"  order of starts: {'all at once' if len(waves) == 1 else '; then '.join(waves)}"]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from raygnn.graph.manifest import Dimensions
-from raygnn.planning.estimates import Estimates, Measured
+from raygnn.planning.estimates import Estimates, Measured, Whole
 from raygnn.planning.model_memory import ModelSize
 from raygnn.planning.nodes import Node, NotYet
 from raygnn.planning.placement import pack, place
@@ -43,6 +43,8 @@ class Planner:
         grown = -(-team.spread * allowed // team.most)
         most = min(MOST_PARTITIONS, _MOST_PARTITIONS_PER_NODE * len(team.partition_nodes))
         most = min(most, grown) if len(nodes) == 1 else most
+        if self.spec.training.is_whole:  # Each trainer owns a part of the graph.
+            grown, most = max(grown, team.most), max(most, min(MOST_PARTITIONS, team.most))
         count, fitting = min(grown, most), []
         while count <= most:
             layout = self._place(nodes, guessing(graph, count))
@@ -78,7 +80,9 @@ class Planner:
     def estimates(self, on_gpus: bool, workload: Workload) -> Estimates:
         measured = self.measured(workload.graph, on_gpus)
         model = ModelSize.of(self.spec, workload.graph, (measured.width, measured.parameters) if measured else None)
-        return Estimates(workload, model, on_gpus, measured)
+        training = self.spec.training
+        whole = Whole(training.epochs > 0, training.epochs > 0 and training.remote_neighbors != "communicate")
+        return Estimates(workload, model, on_gpus, measured, whole if training.is_whole else None)
 
     def _place(self, nodes: Sequence[Node], workload_of: WorkloadOf) -> Layout:
         team = choose_team(self.spec, nodes, self.shards)
@@ -124,7 +128,7 @@ class Planner:
 
 def guessing(graph: Dimensions, partitions: int) -> WorkloadOf:
     def workload_of(spec: JobSpec, shards: int) -> Workload:
-        seeds = -(-spec.training.batch_size // shards)
+        seeds = 0 if spec.training.is_whole else -(-spec.training.batch_size // shards)
         return guess_workload(graph, partitions, seeds, (spec.num_neighbors, spec.eval_num_neighbors))
 
     return workload_of

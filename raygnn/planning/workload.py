@@ -50,17 +50,17 @@ class Workload:
         return sum(size.features for size in self.partitions)
 
 
-def measure_workload(store: Location, manifest: Manifest, schedule: Schedule) -> Workload:
+def measure_workload(store: Location, manifest: Manifest, schedule: Schedule, *, samples: bool = True) -> Workload:
     """Sample a few of the job's own shards, and keep the largest sizes seen. For a store at a URI, guess them."""
     targets, sizes = manifest.files_in(TARGETS), []
     for index in range(manifest.partitions):
         structure = sum(manifest.structure_files(index).values())
         sizes.append(PartitionSize(structure, sum(manifest.partition_files(index).values()) - structure))
-    if not isinstance(store, Path):
-        seeds = -(-min(schedule.batch_size, max(schedule.sizes.values())) // schedule.shards)
+    if not isinstance(store, Path) or not samples:
+        seeds = -(-min(schedule.batch_size, max(schedule.sizes.values())) // schedule.shards) * samples
         fan_outs = schedule.num_neighbors, schedule.eval_num_neighbors
         guess = guess_workload(manifest.dimensions, manifest.partitions, seeds, fan_outs)
-        return replace(guess, partitions=sizes, targets=sum(targets.values()), at_uri=True)
+        return replace(guess, partitions=sizes, targets=sum(targets.values()), at_uri=not isinstance(store, Path))
 
     from raygnn.sampling.sampler import Sampler
     from raygnn.sampling.view import GraphView
@@ -85,8 +85,8 @@ def measure_workload(store: Location, manifest: Manifest, schedule: Schedule) ->
             foreign.append(1 - max(map(len, view.by_owner(n_id, manifest.targets.node_type).values())) / len(n_id))
         return ShardShape(*([max(sizes) for sizes in zip(*rows, strict=True)] for rows in (nodes, edges)))
 
-    training = largest([Step("train", 0, epoch) for epoch in range(_SHARDS_SAMPLED)])
     evaluation = largest([Step(split, 0) for split, size in schedule.sizes.items() if size])
+    training = largest([Step("train", 0, epoch) for epoch in range(_SHARDS_SAMPLED)]) if schedule.epochs else evaluation
     return Workload(manifest.dimensions, sizes, sum(targets.values()), training, evaluation, max(foreign))
 
 

@@ -18,18 +18,18 @@ UPLOAD_S, UPLOAD_S_PER_MB = 3.0, 4.0
 
 
 class EventFile:
-    def __init__(self, folder: Folder, events: EventLog, confirm: Callable[[], None]) -> None:
+    def __init__(self, folder: Folder, events: EventLog, confirm: Callable[[], None], name: str = EVENTS) -> None:
         """Go on from the whole lines that are there. `confirm` raises unless the folder may be written to."""
-        self._folder, self._events, self._confirm = folder, events, confirm
+        self._folder, self._events, self._confirm, self._name = folder, events, confirm, name
         self._uploading, self._closed = threading.Lock(), threading.Event()
         self._file: IO[bytes]
         if isinstance(folder.location, Path):
-            (folder.location / EVENTS).touch()
-            self._file = (folder.location / EVENTS).open("r+b")
+            (folder.location / name).touch()
+            self._file = (folder.location / name).open("r+b")
         else:
             self._file = tempfile.TemporaryFile()  # noqa: SIM115 - `close` closes it
             with suppress(FileNotFoundError):
-                self._file.writelines(folder.blocks(EVENTS, BLOCK_BYTES))
+                self._file.writelines(folder.blocks(name, BLOCK_BYTES))
         self._uploaded = self._file.truncate(_whole_lines(self._file))
         events.write_to(self._file)
         if isinstance(folder.location, str):
@@ -42,7 +42,7 @@ class EventFile:
             if isinstance(self._folder.location, str) and size > self._uploaded:
                 self._confirm()
                 self._file.seek(0)
-                self._folder.write(EVENTS, self._file.read(size))
+                self._folder.write(self._name, self._file.read(size))
                 self._uploaded = size
 
     def close(self) -> None:

@@ -1,11 +1,12 @@
 """The run folder: what it holds, and when a job may write to it. `docs/formats.md` describes the format."""
 
+import json
 import os
 import re
 import time
 import uuid
 from collections.abc import Mapping
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,11 +15,11 @@ import yaml
 from raygnn.runs.checkpoints import Checkpoint, Checkpoints
 from raygnn.runs.event_file import EVENTS, EventFile
 from raygnn.runs.events import EventLog
+from raygnn.runs.holding import HeldFolder
 from raygnn.runs.resuming import Verdict, judge
-from raygnn.spec.errors import InputError, RunError, listing
+from raygnn.spec.errors import InputError, listing
 from raygnn.storage import records
 from raygnn.storage.folders import Folder, Location, open_folder
-from raygnn.storage.locks import Hold
 
 RUN_FORMAT, RUN_VERSION = "raygnn-run", 1
 SPEC, RESULT, PREDICTIONS, MODEL, CHECKPOINTS = "spec.yaml", "result.json", "predictions", "model", "checkpoints"
@@ -63,17 +64,25 @@ def _read_result(folder: Folder) -> dict[str, Any]:
     raise InputError(f"{folder} is not a run folder: it has no {RESULT} written by raygnn. Check the path")
 
 
-class RunFolder:
+def read_model_settings(location: Location, *needed: str) -> dict[str, Any]:
+    saved = open_folder(location) / MODEL
+    with saved.first_contact():
+        text = saved.read(MODEL_SETTINGS)
+    with suppress(ValueError):
+        settings = json.loads(text)
+        if isinstance(settings, dict) and set(needed) <= settings.keys():
+            return settings
+    raise InputError(f"{saved / MODEL_SETTINGS} is damaged. Restore it, or run the job again with --overwrite")
+
+
+class RunFolder(HeldFolder):
     """One job's hold on its output. Entering looks at what is there, and nothing is changed before `claim`."""
 
     def __init__(self, location: Location, job: Mapping[str, Any], *, overwrite: bool, events: EventLog) -> None:
         """`job` maps dotted keys to the values that tell this job from any other. `auto` matches any value."""
-        self.location = location
-        self._folder, self._job, self._overwrite, self._events = open_folder(location), job, overwrite, events
-        self._verdict = Verdict()
-        self._hold: Hold | None = None
+        super().__init__(location, events)
+        self._job, self._overwrite, self._verdict = job, overwrite, Verdict()
         self._event_file: EventFile | None = None
-        self._closing = ExitStack()
 
     def __enter__(self) -> Self:
         check_output(self.location, "output")
@@ -84,9 +93,6 @@ class RunFolder:
             self._closing.close()
             raise
         return self
-
-    def __exit__(self, *error: object) -> None:
-        self._closing.close()
 
     @property
     def finished(self) -> bool:
@@ -134,40 +140,17 @@ class RunFolder:
             (draft / WEIGHTS).write_bytes(weights)
             (draft / MODEL_SETTINGS).write_bytes(records.encode({"version": RUN_VERSION, **settings}))
 
-    def verify(self) -> None:
-        """Raise if the lock is known to be lost. This does no I/O."""
-        if self._hold is not None and self._hold.lost:
-            raise RunError(
-                f"This run has lost its lock on {self._folder}: another run has taken the folder over, or it was "
-                "deleted. Give each run an output of its own"
-            )
-
-    def confirm(self) -> None:
-        """As `verify`, but find out if in doubt, as after this process was frozen. Call it before writing."""
-        if self._hold is None:
-            raise RunError(f"This run does not hold {self._folder}, and may not write to it")
-        self._hold.confirm()
-        self.verify()
-
     def _before_checkpoint(self) -> None:
         self.confirm()
         if self._event_file is not None:
             self._event_file.sync()
 
     def _lock_and_judge(self) -> Verdict:
-        with self._folder.first_contact("output"):
-            self._hold = self._folder.try_hold(self._events.say)
-        if self._hold is None:
-            raise InputError(f"output: another run is writing to {self._folder}. Wait for it, or choose another output")
-        self._closing.callback(self._release, self._hold)
+        self._take_hold()
         if RESULT not in self._names():
             return Verdict()
         latest = self.checkpoints(keep=1).latest
         return judge(self._folder, _read_result(self._folder), self._job, latest, overwrite=self._overwrite)
-
-    def _release(self, hold: Hold) -> None:
-        self._hold = self._event_file = None
-        hold.release()
 
     def _names(self) -> list[str]:
         """List the folder, and refuse one of other files."""

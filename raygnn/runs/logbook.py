@@ -17,7 +17,8 @@ class Logbook:
     ) -> None:
         self.history, self._schedule, self._patience, self._events = history, schedule, patience, events
         self.saved_splits = set(SPLITS if "all" in predict else predict)
-        self._splits = tuple(split for split in SPLITS if split in {"val", "test", *self.saved_splits})
+        evaluated = ("val", "test") if schedule.epochs else ()
+        self._splits = tuple(split for split in SPLITS if split in {*evaluated, *self.saved_splits})
         self._to_predict, self._trainers = sum(map(schedule.count, self._splits)), 0
         self.restart_predicting()
 
@@ -33,14 +34,17 @@ class Logbook:
         """A generation has formed."""
         schedule, steps, before = self._schedule, self.history.steps, self._trainers
         self._trainers = trainers
-        if before == 0:
+        if before == 0 and schedule.epochs == 0:
+            self._events.emit("predicting", step=0, steps=self._to_predict)
+        elif before == 0:
             if self._patience is not None and schedule.sizes["val"] == 0:
                 self._events.say("There are no validation nodes, so training.patience has no effect.")
             total = schedule.epochs * schedule.count("train")
             self._events.emit("training_started", epochs=schedule.epochs, steps=total)
         elif trainers != before:
             self._events.emit("resized", trainers=trainers, before=before, step=steps)
-            self._events.say(f"Going on from step {steps} with {counted(trainers, 'trainer')} instead of {before}.")
+            since = f" from step {steps}" if schedule.epochs else ""
+            self._events.say(f"Going on{since} with {counted(trainers, 'trainer')} instead of {before}.")
 
     def commit(self, step: Step, stretch: Stretch) -> None:
         loss, epochs = stretch.tally.mean_loss, len(self.history.epochs)
@@ -74,8 +78,8 @@ class Logbook:
     def restart_predicting(self) -> None:
         self._predicted, self._tallies = 0, dict.fromkeys(SPLITS, Tally())
 
-    def left_to_predict(self) -> Agenda:
-        return Agenda(splits=self._splits, done=self._predicted)
+    def left_to_predict(self, *, layerwise: bool = False) -> Agenda:
+        return Agenda(splits=self._splits, done=self._predicted, layerwise=layerwise)
 
     def commit_prediction(self, step: Step, tally: Tally) -> None:
         self._require_finite(step, tally.mean_loss)

@@ -12,9 +12,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raygnn.graph.manifest import SPLITS, Manifest, global_id_file, target_file, user_id_file
-from raygnn.runs.folder import PREDICTIONS
+from raygnn.runs.destination import Destination
 from raygnn.spec.errors import InputError
 from raygnn.spec.units import MB
+from raygnn.storage.atomic import draft_in
 from raygnn.storage.folders import Location, open_folder
 from raygnn.storage.npy import map_array, take_in_windows
 
@@ -26,7 +27,7 @@ _CLASSES_KEY = b"raygnn.classes"
 
 
 class Predictions:
-    """A run's predictions. They stay in the run folder until asked for."""
+    """Parquet files of predictions. They stay where they are until asked for."""
 
     def __init__(self, path: Location) -> None:
         self.path = path
@@ -62,23 +63,23 @@ class Predictions:
 class PredictionWriter:
     """Scores arrive in any order and wait in a temporary file, so that memory does not grow with them."""
 
-    def __init__(self, store: Location, manifest: Manifest, output: Location) -> None:
-        """`output` is the run folder."""
-        self._manifest, self._folder = manifest, open_folder(output) / PREDICTIONS
+    def __init__(self, store: Location, manifest: Manifest, output: Destination) -> None:
+        self._manifest, self._folder, self._is_shared = manifest, open_folder(output.folder), output.is_shared
         node_type = manifest.targets.node_type
         needed = [*(target_file(split, "node") for split in SPLITS), global_id_file(node_type), user_id_file(node_type)]
         self._closing = ExitStack()
         self._store = self._closing.enter_context(open_folder(store).fetched(manifest.files.keys() & needed))
         self._folder.drafts.mkdir(parents=True, exist_ok=True)
         self._file = self._closing.enter_context(tempfile.TemporaryFile(dir=self._folder.drafts))  # noqa: SIM115
-        self._width = len(manifest.targets.classes)
+        self._width = self._classes = len(manifest.targets.classes)
         nodes = manifest.node_types[manifest.targets.node_type].count
         self._split = np.full(nodes, -1, np.int8)
         self._row = np.zeros(nodes, np.int64)
         self._rows = 0
 
     def add(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None:
-        """Rows may come again, and then their last scores count."""
+        """Rows may come again, and then their last scores count. Columns beyond the classes are an embedding."""
+        self._width = scores.shape[1]
         nodes = map_array(self._store / target_file(split, "node"))[rows]
         self._split[nodes] = SPLITS.index(split)
         self._row[nodes] = np.arange(self._rows, self._rows + len(nodes))
@@ -89,12 +90,17 @@ class PredictionWriter:
         self._file.flush()
         step = max(1, _CHUNK_BYTES // (4 * self._width))
         starts = range(0, len(self._split), step)
-        with self._folder.rewritten() as draft:
+        with draft_in(self._folder.drafts) as draft:
             for number, first in enumerate(range(0, len(starts), _CHUNKS_PER_FILE)):
                 tables = (self._table(start, start + step) for start in starts[first : first + _CHUNKS_PER_FILE])
                 with pq.ParquetWriter(draft / f"part-{number:05}.parquet", self._table(0, 0).schema) as writer:
-                    for table in tables:
+                    for table in filter(len, tables):
                         writer.write_table(table)
+            if self._is_shared:
+                for file in sorted(draft.glob("*.parquet")):
+                    self._folder.take(file.name, file)
+            else:
+                self._folder.publish(draft)
         self._closing.close()
 
     def _table(self, start: int, stop: int) -> pa.Table:
@@ -109,11 +115,14 @@ class PredictionWriter:
         if len(nodes):
             saved = np.memmap(self._file, np.float32, "r", shape=(self._rows, self._width))
             scores = take_in_windows(saved, self._row[nodes])
+        scores, embeddings = np.hsplit(scores, [self._classes])
         columns = {
             "id": ids,
             "prediction": pa.array(targets.classes).take(scores.argmax(axis=1)),
             "split": pa.array([name if name != "other" else None for name in SPLITS]).take(self._split[nodes]),
             "score": scores.max(axis=1),
-            "scores": pa.FixedSizeListArray.from_arrays(scores.ravel(), self._width),
+            "scores": pa.FixedSizeListArray.from_arrays(scores.ravel(), self._classes),
         }
+        if embeddings.shape[1]:
+            columns["embedding"] = pa.FixedSizeListArray.from_arrays(embeddings.ravel(), embeddings.shape[1])
         return pa.table(columns, metadata={_CLASSES_KEY: json.dumps(targets.classes)})

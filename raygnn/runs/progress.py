@@ -41,6 +41,8 @@ class Display:
                     self._steps,
                 )
             case "predicting":
+                if event["step"] == 0:
+                    self._start_bar()
                 self._advance("predicting", event["step"], event["steps"])
             case "epoch":
                 val = f"  val accuracy {event['val']['accuracy']:.4f}" if event["val"] else ""

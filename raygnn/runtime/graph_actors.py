@@ -17,6 +17,7 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError
 
 from raygnn.graph.manifest import TARGETS, Manifest
+from raygnn.runs.destination import Destination
 from raygnn.runtime.calls import Deadline, answer, guarded
 from raygnn.runtime.managed import quick_imports
 from raygnn.runtime.readings import local_folder
@@ -194,7 +195,7 @@ class SamplerActor:
 class StoreActor:
     """Runs on the driver's node, whose disk no other node needs to see. Partitions go out and scores come in."""
 
-    def __init__(self, store: Location, manifest: Manifest, output: Location) -> None:
+    def __init__(self, store: Location, manifest: Manifest, output: Destination) -> None:
         self._store, self._manifest, self._output = store, manifest, output
         self._finished = False
 
@@ -228,4 +229,6 @@ class StoreActor:
         try:
             yield
         except OSError as error:
-            raise GaveUp(f"Could not write the predictions to {self._output}: {error}. Make room there") from None
+            raise GaveUp(
+                f"Could not write the predictions to {self._output.folder}: {error}. Make room there"
+            ) from None

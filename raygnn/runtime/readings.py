@@ -86,12 +86,7 @@ def container_memory(root: Path) -> tuple[int, int]:
 
 def probe_machine(local_dir: str | None, with_gpus: bool) -> Machine:
     reading, folder = read_memory(), local_folder(local_dir)
-    folder = next(path for path in (folder, *folder.parents) if path.exists()).resolve()
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
-    in_memory = bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in (
-        "tmpfs",
-        "ramfs",
-    )
+    folder = _nearest(folder)
     cores = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
     devices = visible_gpus() if with_gpus else []
     return Machine(
@@ -101,7 +96,7 @@ def probe_machine(local_dir: str | None, with_gpus: bool) -> Machine:
         key=f"{socket.gethostname()} {cores}",
         shm_free=_room_in_shm(),
         disk_free=shutil.disk_usage(folder).free,
-        disk_is_memory=in_memory,
+        disk_is_memory=is_in_memory(folder),
         device_memory=min((total for total, _ in devices), default=None),
         device_free=max((free for _, free in devices), default=None),
     )
@@ -109,6 +104,15 @@ def probe_machine(local_dir: str | None, with_gpus: bool) -> Machine:
 
 def local_folder(local_dir: str | None) -> Path:
     return Path(local_dir or tempfile.gettempdir()).expanduser()
+
+
+def is_in_memory(folder: Path) -> bool:
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if _nearest(folder).is_relative_to(mount.mountpoint)]
+    return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs")
+
+
+def _nearest(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if path.exists()).resolve()
 
 
 def visible_gpus() -> list[tuple[int, int]]:

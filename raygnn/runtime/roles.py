@@ -9,6 +9,7 @@ from raygnn.planning.footprint import GATE
 from raygnn.planning.nodes import CPUS_PER_ACTOR
 from raygnn.planning.plan import NodePlan, PlannedActor
 from raygnn.planning.roster import Member
+from raygnn.runs.destination import Destination
 from raygnn.runtime.calls import Deadlines
 from raygnn.runtime.gate import GateSettings
 from raygnn.runtime.graph_actors import PartitionActor, SamplerActor, StoreAccess, StoreActor
@@ -24,7 +25,7 @@ from raygnn.training.messages import TrainerSetup
 class Roles:
     setup: TrainerSetup
     store: Location
-    output: Location
+    output: Destination
     resources: Resources
     device: str
     home: str
@@ -45,7 +46,7 @@ class Roles:
         """`serves_others` says that a partition has clients, or that a sampler holds the node's seeds."""
         match member.role:
             case "trainer":
-                args = self.setup, self.device, self.resources.device_memory, plan.threads
+                args = self.setup, self.device, self.resources.local_dir, plan.threads
                 return Occupant(TrainerActor, args, options=_trainer_options())
             case "sampler":
                 holds = self.neighbours(plan) if serves_others else None

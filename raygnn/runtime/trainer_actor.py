@@ -18,24 +18,26 @@ from raygnn.runtime.calls import Deadline, Failure, answer, guarded
 from raygnn.runtime.gate import LONGEST_POLL_S
 from raygnn.runtime.graph_actors import GraphAccess, load_kernels
 from raygnn.runtime.managed import quick_imports
-from raygnn.runtime.readings import process_usage
+from raygnn.runtime.readings import is_in_memory, local_folder, process_usage
 from raygnn.sampling.schedule import Agenda, Step
 from raygnn.spec.errors import Fault, RunError
-from raygnn.training.messages import Rendezvous, Standing, StepReport, TrainerFacts, TrainerSetup
+from raygnn.training.messages import PassReport, Rendezvous, Standing, StepReport, TrainerFacts, TrainerSetup
 
 
 class TrainerActor:
-    def __init__(self, setup: TrainerSetup, device: str, device_memory: str | None, threads: int) -> None:
+    def __init__(self, setup: TrainerSetup, device: str, local_dir: str | None, threads: int) -> None:
         os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # The driver reports a lost peer, and only once.
         with quick_imports():
             from raygnn.training import devices
             from raygnn.training.trainer import Trainer
         load_kernels()
         self._host = ray.util.get_node_ip_address()
-        prepared = devices.prepare(device, device_memory, threads)
+        prepared = devices.prepare(device, setup.device_memory, threads)
         setup = setup if devices.multiplies_bf16(prepared) else replace(setup, precision="fp32")
         self._trainer = Trainer(setup, prepared, self._host)
+        self._folder = None if is_in_memory(local_folder(local_dir)) else local_folder(local_dir)
         self._failure: Failure | None = None
+        self._growth: int | None = None
         self._meeting_points: dict[bool, Any] = {}
         self._settled, self._relief, self._generations = process_usage(os.getpid()).own, 0, 0
         self._tuning: Tuning | None = None
@@ -46,13 +48,14 @@ class TrainerActor:
         return self._trainer.facts()
 
     def growth(self) -> int | None:
-        """Memory taken since the start, without the cache. None if the work was not all as first planned."""
-        grown = process_usage(os.getpid()).own - self._settled - self._trainer.cache_bytes
-        return None if self._relief or self._generations > 1 else max(0, grown)
+        """Memory taken until training ended, without the cache. None if the work was not all as first planned."""
+        return None if self._relief or self._generations > 1 else self._growth
 
     @guarded
     def connect(self, graph: GraphAccess, samplers: dict[str, Any], store: Any, tuning: Tuning, threads: int) -> None:
         import torch
+
+        from raygnn.training.whole_graph import Surroundings
 
         turns = itertools.cycle(samplers.items())
 
@@ -68,7 +71,10 @@ class TrainerActor:
         self._generations += 1
         view, on_device = graph.view(), tuning.device_cache if self.facts().device == "cuda" else 0
         with self._allowing:
-            self._trainer.connect(view, start_sampling, graph.check, **self._allowance(), device_cache_bytes=on_device)
+            tables = int(kept_share(self._relief) * (tuning.tables + tuning.cache))
+            sizes = self._allowance() | {"device_cache_bytes": on_device}
+            around = Surroundings(graph.shared.targets, tables, self._folder)
+            self._trainer.connect(view, start_sampling, graph.check, **sizes, around=around)
         if graph.gate != self._heeded:
             self._heeded = graph.gate
             threading.Thread(target=self._heed, args=(graph,), name="raygnn-relief", daemon=True).start()
@@ -121,8 +127,15 @@ class TrainerActor:
         return self._trainer.leave()
 
     @guarded
-    def begin(self, agenda: Agenda) -> None:
-        self._trainer.begin(agenda)
+    def obstacle_to_layers(self) -> str | None:
+        return self._trainer.obstacle_to_layers()
+
+    @guarded
+    def begin(self, agenda: Agenda) -> PassReport | None:
+        return self._trainer.begin(agenda)
+
+    def usage(self) -> dict[str, int]:
+        return self._trainer.usage()
 
     def run(self, step: Step, save_scores: bool) -> StepReport | Failure:
         """Steps are queued ahead. Once one has failed, those behind it fail the same way."""
@@ -151,7 +164,12 @@ class TrainerActor:
         self._trainer.keep_as_best(epoch)
 
     @guarded
+    def take_as_best(self, weights: bytes) -> None:
+        self._trainer.take_as_best(weights)
+
+    @guarded
     def return_to_best(self) -> None:
+        self._growth = max(0, process_usage(os.getpid()).own - self._settled - self._trainer.cache_bytes)
         self._trainer.return_to_best()
 
     @guarded

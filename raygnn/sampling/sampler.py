@@ -10,10 +10,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from raygnn.graph.compiled import id_dtype, offsets
-from raygnn.graph.manifest import SPLITS, target_file
 from raygnn.sampling import kernels
-from raygnn.sampling.partition import Drawn
 from raygnn.sampling.schedule import Schedule, Step
+from raygnn.sampling.seeds import Seeds
 from raygnn.sampling.view import GraphView
 from raygnn.storage.local_copy import LocalArrays
 
@@ -58,26 +57,30 @@ class Shard:
     remote_bytes: int
 
 
+def step_key(schedule: Schedule, step: Step) -> int:
+    """The key of a step's samples and dropout."""
+    return kernels.derive_key(_order_key(schedule, step), step.index)
+
+
+def _order_key(schedule: Schedule, step: Step) -> int:
+    return kernels.derive_key(schedule.seed, step.split, "any" if step.epoch is None else step.epoch)
+
+
 class Sampler:
     def __init__(self, view: GraphView, targets: LocalArrays, schedule: Schedule) -> None:
         self._view, self._schedule = view, schedule
-        self._seeds = {split: targets.map(target_file(split, "node")) for split in SPLITS}
-        self._y = {split: targets.map(target_file(split, "y")) for split in SPLITS}
+        self._seeds = Seeds(targets, schedule)
         self._index_of = [np.zeros(node_type.count, np.int32) for node_type in view.manifest.node_types]
 
     def shard(self, step: Step, shard: int) -> Shard:
-        schedule, seeds = self._schedule, self._seeds[step.split]
-        epoch = "any" if step.epoch is None else step.epoch
-        first, order_key = (
-            step.index * schedule.batch_size,
-            kernels.derive_key(schedule.seed, step.split, epoch),
-        )
-        rows = kernels.shuffled(first, first + schedule.size(step), len(seeds), order_key)
+        schedule, seeds = self._schedule, self._seeds.nodes(step.split)
+        first = step.index * schedule.batch_size
+        rows = kernels.shuffled(first, first + schedule.size(step), len(seeds), _order_key(schedule, step))
         by_partition = rows[np.argsort(seeds[rows])]
         rows = np.sort(by_partition[schedule.slice_of(step, shard)])
-        key = kernels.derive_key(order_key, step.index)
+        key = step_key(schedule, step)
         subgraph = self.subgraph(seeds[rows], schedule.fan_outs(step), key)
-        return Shard(subgraph, rows, self._y[step.split][rows], key, self._view.take_remote_bytes())
+        return Shard(subgraph, *self._seeds.rows_and_labels(step.split, rows), key, self._view.take_remote_bytes())
 
     def subgraph(self, seeds: np.ndarray, fan_outs: list[int], key: int) -> Subgraph:
         """`seeds` are distinct nodes of the labelled type."""
@@ -101,7 +104,7 @@ class Sampler:
             for arrays in found:
                 arrays.append(arrays[0][:0])
             for index, edge_type in enumerate(manifest.edge_types):
-                drawn = self._draw(found[edge_type.target_type][hop], index, fan_out, key)
+                drawn = self._view.draw(found[edge_type.target_type][hop], index, fan_out, key)
                 known = found[edge_type.source_type]
                 source, new = kernels.relabel(drawn.source, self._index_of[edge_type.source_type], sum(map(len, known)))
                 known[-1] = np.concatenate([known[-1], new])
@@ -119,21 +122,3 @@ class Sampler:
             counts, source, degree, input_id = map(np.concatenate, zip(*per_hop, strict=True))
             edges.append(SampledEdges(offsets(counts).astype(np.int32), source, degree.astype(np.float32), input_id))
         return Subgraph(nodes, edges)
-
-    def _draw(self, frontier: np.ndarray, edge_type: int, fan_out: int, key: int) -> Drawn:
-        """Merge the partitions' answers back into the frontier's order."""
-        manifest = self._view.manifest
-        node_type = manifest.edge_types[edge_type].target_type
-        answers = list(
-            self._view.ask(frontier, node_type, "draw", edge_type, fan_out, kernels.derive_key(key, edge_type))
-        )
-        if len(answers) == 1:
-            return answers[0][1]
-        degree, input_id = np.empty(len(frontier), np.int64), np.empty(len(frontier), np.int64)
-        for positions, drawn in answers:
-            degree[positions], input_id[positions] = drawn.degree, drawn.input_id
-        indptr = offsets(kernels.sample_sizes(degree, fan_out))
-        source = np.empty(indptr[-1], id_dtype(manifest.node_types[manifest.edge_types[edge_type].source_type].count))
-        for positions, drawn in answers:
-            kernels.place_runs(drawn.source, positions, indptr, source)
-        return Drawn(degree, input_id, source)

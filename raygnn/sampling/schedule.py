@@ -1,9 +1,11 @@
 """Which steps a job has, and which seeds each of their shards takes. All of it follows from the spec."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from raygnn.graph.manifest import Manifest
 
@@ -34,12 +36,19 @@ class Schedule:
     """The number of seeds in each split."""
     num_neighbors: list[int]
     eval_num_neighbors: list[int]
+    only: Mapping[str, np.ndarray] | None = None
+    """The rows of each split that are seeds, where not all are."""
 
     @classmethod
     def of(cls, spec: "JobSpec", manifest: Manifest, shards: int) -> "Schedule":
         sizes = {split: manifest.targets.size(split) for split in manifest.targets.counts}
         training, fan_outs = spec.training, (spec.num_neighbors, spec.eval_num_neighbors)
-        return cls(spec.seed, training.epochs, training.batch_size, shards, sizes, *fan_outs)
+        # Whole-graph training takes a split in one step. Without epochs, batches only carry scores away.
+        batch_size = max(sizes.values()) if training.is_whole and training.epochs else training.batch_size
+        return cls(spec.seed, training.epochs, batch_size, shards, sizes, *fan_outs)
+
+    def limited_to(self, rows: Mapping[str, np.ndarray]) -> "Schedule":
+        return replace(self, sizes={split: len(each) for split, each in rows.items()}, only=rows)
 
     def count(self, split: str) -> int:
         return -(-self.sizes[split] // self.batch_size)
@@ -82,6 +91,8 @@ class Agenda:
     """Splits to go through once, after the epochs."""
     done: int = 0
     """How many of these steps to leave out, from the start."""
+    layerwise: bool = False
+    """Whether `splits` are computed in one pass over the whole graph, whatever the mode of training."""
 
     def steps(self, schedule: Schedule) -> Iterator[Step]:
         parts = chain(map(schedule.epoch, self.epochs), map(schedule.steps, self.splits))

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from raygnn.graph.compiled import id_dtype
+from raygnn.graph.compiled import id_dtype, offsets
 from raygnn.graph.manifest import Manifest
 from raygnn.sampling import kernels
-from raygnn.sampling.partition import Partition
+from raygnn.sampling.partition import Drawn, Partition
 from raygnn.storage.local_copy import LocalArrays
 
 RemoteCall = Callable[[int, str, tuple[Any, ...]], Callable[[], Any]]
@@ -57,6 +57,22 @@ class GraphView:
             else:
                 remote.append((positions, self.start(owner, nodes[positions], node_type, method, *args)))
         return ((positions, answer()) for positions, answer in local + remote)
+
+    def draw(self, frontier: np.ndarray, edge_type: int, fan_out: int, key: int) -> Drawn:
+        """Draw in-neighbours, and merge the partitions' answers back into the frontier's order."""
+        manifest = self.manifest
+        node_type = manifest.edge_types[edge_type].target_type
+        answers = list(self.ask(frontier, node_type, "draw", edge_type, fan_out, kernels.derive_key(key, edge_type)))
+        if len(answers) == 1:
+            return answers[0][1]
+        degree, input_id = np.empty(len(frontier), np.int64), np.empty(len(frontier), np.int64)
+        for positions, drawn in answers:
+            degree[positions], input_id[positions] = drawn.degree, drawn.input_id
+        indptr = offsets(kernels.sample_sizes(degree, fan_out))
+        source = np.empty(indptr[-1], id_dtype(manifest.node_types[manifest.edge_types[edge_type].source_type].count))
+        for positions, drawn in answers:
+            kernels.place_runs(drawn.source, positions, indptr, source)
+        return Drawn(degree, input_id, source)
 
     def start(self, owner: int, nodes: np.ndarray, node_type: int, method: str, *args: Any) -> Callable[[], Any]:
         assert self._remote is not None

@@ -3,7 +3,7 @@
 import shutil
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -32,9 +32,9 @@ class ArrayFiles:
     @contextmanager
     def open(self, scratch: Path) -> Iterator[GraphInput]:
         if not self._path.is_dir():
-            self._unpack(scratch)
+            unpack(self._path, {name: name for name in ARRAY_NAMES}, scratch)
         files = _arrays_in(self._path if self._path.is_dir() else scratch)
-        openers = {name: partial(self._map, file) for name, file in files.items()}
+        openers = {name: partial(map_checked, file, self._path) for name, file in files.items()}
         graph = read_arrays(openers, str(self._path), self._graph)
         if unused := sorted(set(self._names()) - files.keys()):
             graph.notes.append(f"Not used: the arrays {listing(unused)}. {suggest(unused[0], ARRAY_NAMES)}")
@@ -46,26 +46,26 @@ class ArrayFiles:
         with zipfile.ZipFile(self._path) as archive:
             return [name.removesuffix(".npy") for name in archive.namelist()]
 
-    def _unpack(self, folder: Path) -> None:
-        """Members are copied out as streams, since NumPy would load each one whole."""
-        try:
-            with zipfile.ZipFile(self._path) as archive:
-                for name in {f"{name}.npy" for name in ARRAY_NAMES} & set(archive.namelist()):
-                    with archive.open(name) as member, (folder / name).open("wb") as file:
-                        shutil.copyfileobj(member, file)
-        except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-            raise InputError(
-                f"{self._path} is not a whole .npz file ({error}). Give one, or a folder of .npy files"
-            ) from None
 
-    def _map(self, file: Path) -> np.ndarray:
-        try:
-            return map_array(file)
-        except (ValueError, EOFError):
-            raise InputError(
-                f"{self._path}: {file.name} is cut short, or holds Python objects, which are never loaded. "
-                "Save plain numbers or text with numpy.save"
-            ) from None
+def unpack(npz: Path, names: Mapping[str, str], folder: Path) -> None:
+    """Copy the members that are there to their new names, as streams, since NumPy would load each one whole."""
+    try:
+        with zipfile.ZipFile(npz) as archive:
+            for name in (name for name in names if f"{name}.npy" in archive.namelist()):
+                with archive.open(f"{name}.npy") as member, (folder / f"{names[name]}.npy").open("wb") as file:
+                    shutil.copyfileobj(member, file)
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise InputError(f"{npz} is not a whole .npz file ({error}). Give one, or a folder of .npy files") from None
+
+
+def map_checked(file: Path, origin: Path) -> np.ndarray:
+    try:
+        return map_array(file)
+    except (ValueError, EOFError):
+        raise InputError(
+            f"{origin}: {file.name} is cut short, or holds Python objects, which are never loaded. "
+            "Save plain numbers or text with numpy.save"
+        ) from None
 
 
 def _arrays_in(folder: Path) -> dict[str, Path]:

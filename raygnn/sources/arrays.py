@@ -32,7 +32,7 @@ Opener = Callable[[], Any]
 
 
 def read_arrays(arrays: Mapping[str, Opener], origin: str, graph: Graph) -> GraphInput:
-    for name in ("edge_index", "x", "y"):
+    for name in ("edge_index", "x", "y")[: 2 + graph.reads_labels]:
         if name not in arrays:
             raise InputError(f"{origin} has no array {name}. It needs edge_index, x and y, and has: {listing(arrays)}")
     notes: list[str] = []
@@ -40,6 +40,8 @@ def read_arrays(arrays: Mapping[str, Opener], origin: str, graph: Graph) -> Grap
     edges = EdgeSet(
         EDGE_TYPE, NODE_TYPE, NODE_TYPE, _edges(arrays["edge_index"], nodes.count, origin), graph.undirected
     )
+    if not graph.reads_labels:
+        return GraphInput([nodes], [edges], Labels.none(nodes), notes)
     y, classes = _labels(arrays["y"](), nodes.count, origin, notes)
     split = None if graph.split else _split(arrays, nodes.count, origin, notes)
     return GraphInput([nodes], [edges], Labels(NODE_TYPE, classes, y, split, origin), notes)

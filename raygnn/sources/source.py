@@ -27,6 +27,10 @@ def choose_source(graph: Graph, data: Any = None) -> Source:
         from raygnn.sources.array_files import ArrayFiles
 
         return ArrayFiles(graph.arrays, graph)
+    if graph.ogb is not None:
+        from raygnn.sources.ogb import OgbFolder
+
+        return OgbFolder(graph.ogb, graph)
     if graph.synthetic is not None:
         from raygnn.sources.synthetic import SyntheticGraph
 

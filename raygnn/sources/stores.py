@@ -17,7 +17,7 @@ from raygnn.graph.manifest import (
 )
 from raygnn.sources.source import choose_source
 from raygnn.spec.errors import InputError, RunError, counted
-from raygnn.spec.graph import Graph
+from raygnn.spec.graph import Graph, UnlabelledGraph
 from raygnn.storage import fingerprints
 from raygnn.storage.atomic import draft_in, publish
 from raygnn.storage.folders import Folder, Location, holding, open_folder
@@ -25,19 +25,30 @@ from raygnn.storage.places import cache_folder
 
 if TYPE_CHECKING:
     from raygnn.graph.hashed.sorting import Sorter
+    from raygnn.sources.conforming import Trained
     from raygnn.sources.hashed_stores import HashedStore
 
 PIECES = ".raygnn-pieces"
 
 
 class StoreRequest:
-    def __init__(self, graph: Graph, data: Any = None, sorter: "Sorter | None" = None) -> None:
-        """`sorter` runs the tasks of the hash partitioner, which otherwise run in this process."""
+    def __init__(
+        self, graph: Graph, data: Any = None, sorter: "Sorter | None" = None, trained: "Trained | None" = None
+    ) -> None:
+        """`sorter` runs the tasks of the hash partitioner, which otherwise run in this process.
+
+        With `trained`, the graph is one for that model to predict on.
+        """
         self._graph, self._sorter = graph, sorter
         self.partitions = None if graph.partitions == "auto" else graph.partitions
         """The number that the job fixes, if it does."""
         if graph.store is None:
-            self._source = choose_source(graph, data)
+            if trained is None:
+                self._source = choose_source(graph, data)
+            else:
+                from raygnn.sources.conforming import Conforming
+
+                self._source = Conforming(choose_source(UnlabelledGraph.model_construct(**dict(graph)), data), trained)
             split = graph.split and graph.split.model_dump()
             settings = graph.undirected, split, graph.feature_dtype, graph.partitioner
             self.fingerprint = fingerprints.of_value([self._source.fingerprint(), *settings])

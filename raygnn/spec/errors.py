@@ -31,6 +31,10 @@ class GaveUp(RunError):
     """The run ends through no mistake of the job's: the cluster or a disk has failed it for too long."""
 
 
+class NoRoom(GaveUp):
+    """A pass over the whole graph needs more disk, or more of a device, than there is."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM, in a run that the same command would resume."""
 

@@ -1,6 +1,6 @@
 """The `graph` section: where the graph comes from, and how it is split and partitioned."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
@@ -139,6 +139,7 @@ class Graph(Section):
     edges: EdgeTable | None = None
     pyg: PygDataset | None = None
     arrays: InputPath | None = None
+    ogb: InputPath | None = None
     synthetic: Synthetic | None = None
     store: InputLocation | None = None
     undirected: bool = False
@@ -147,17 +148,18 @@ class Graph(Section):
     partitioner: Literal["mincut", "hash"] = "mincut"
     partitions: CountOrAuto = "auto"
     cache_dir: InputLocation | None = None
+    reads_labels: ClassVar[bool] = True
 
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Self:
         if (self.nodes is None) != (self.edges is None):
             raise KeyProblem("edges" if self.nodes else "nodes", "is missing. Tables need nodes and edges")
-        sources = [key for key in ("nodes", "pyg", "arrays", "synthetic", "store") if getattr(self, key)]
+        sources = [key for key in ("nodes", "pyg", "arrays", "ogb", "synthetic", "store") if getattr(self, key)]
         if (info.context or {}).get("graph_in_memory"):
             if sources:
                 raise KeyProblem(sources[0], "the graph is already given as a Data object. Remove this key")
         elif not sources:
-            raise ValueError("say where the graph is, with nodes and edges, pyg, arrays, synthetic or store")
+            raise ValueError("say where the graph is, with nodes and edges, pyg, arrays, ogb, synthetic or store")
         if len(sources) > 1:
             raise KeyProblem(sources[1], f"the graph already comes from {sources[0]}. Keep one of the two")
         for key in ("split", "undirected", "feature_dtype", "partitioner") if self.store else ():
@@ -168,3 +170,9 @@ class Graph(Section):
         if self.partitions != "auto" and self.partitions > MOST_PARTITIONS:
             raise KeyProblem("partitions", f"may be {MOST_PARTITIONS} at most")
         return self
+
+
+class UnlabelledGraph(Graph):
+    """One that is only predicted on."""
+
+    reads_labels: ClassVar[bool] = False

@@ -29,6 +29,7 @@ _Layers = Annotated[Count, Field(le=64)]
 class Task(Section):
     name: Literal["node_classification"] = "node_classification"
     predict: Annotated[list[Literal["all", "train", "val", "test"]], Listed] = ["all"]
+    inference: Literal["layerwise", "sampled"] = "layerwise"
 
     @classmethod
     def spelled_out(cls, given: Any) -> Any:
@@ -72,7 +73,8 @@ class Model(Section):
 
 
 class Training(Section):
-    mode: Literal["sampled"] = "sampled"
+    mode: Literal["sampled", "full_graph"] = "sampled"
+    remote_neighbors: Literal["hybrid", "cache", "communicate"] = "hybrid"
     epochs: Count = 10
     batch_size: Count = 1024
     num_neighbors: list[Whole] | None = None
@@ -82,6 +84,10 @@ class Training(Section):
     weight_decay: Annotated[Number, Field(ge=0)] = 0
     patience: Count | None = None
     precision: Literal["fp32", "bf16"] = "fp32"
+
+    @property
+    def is_whole(self) -> bool:
+        return self.mode == "full_graph"
 
     @field_validator("num_neighbors", "eval_num_neighbors")
     @classmethod
@@ -199,6 +205,8 @@ class JobSpec(Section):
                     f"{fan_outs} has {counted(len(fan_outs), 'fan-out')}, but the model has "
                     f"{counted(self.num_layers, 'layer')}. Give one per layer, or change model.layers",
                 )
+        if self.training.is_whole and self.task.inference == "sampled":
+            raise KeyProblem("task.inference", "a full_graph job samples nothing. Remove this key")
         shards, trainers = self.training.shards, self.resources.trainers
         if shards != "auto" and trainers is not None and trainers.min > shards:
             raise KeyProblem(

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
+import psutil
 import torch
 from torch import Tensor
 
@@ -37,6 +38,15 @@ def prepare(wanted: str, device_memory: str | None, threads: int) -> torch.devic
         for_tensors = max(0, parse_budget(device_memory, whole) - CUDA_CONTEXT)
         torch.cuda.set_per_process_memory_fraction(min(1.0, for_tensors / whole), device)
     return device
+
+
+def memory_budget(device: torch.device, device_memory: str | None) -> int | None:
+    """On a GPU it is no more than this process has or could get. A CPU has none unless it is given one."""
+    if device.type == "cpu":
+        return None if device_memory is None else parse_budget(device_memory, psutil.virtual_memory().total)
+    free, whole = torch.cuda.mem_get_info(device)
+    within_reach = free + torch.cuda.memory_reserved(device) + CUDA_CONTEXT
+    return within_reach if device_memory is None else min(within_reach, parse_budget(device_memory, whole))
 
 
 def multiplies_bf16(device: torch.device) -> bool:

@@ -10,9 +10,10 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
@@ -61,7 +62,7 @@ class Group:
         connected: Future[Any] = Future()
         threading.Thread(target=_connect, args=(rendezvous, rank, device, timeout_s, connected), daemon=True).start()
         try:
-            self._wait(lambda seconds: bool(wait([connected], seconds).done), rendezvous.timeout_s)
+            self._wait(partial(_is_done, connected), rendezvous.timeout_s)
             self._backend = connected.result()
         except CollectiveError:
             raise
@@ -98,6 +99,39 @@ class Group:
 
         return finish
 
+    def start_ring(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], way: int) -> Callable[[int], None]:
+        """At turn `t` from 1, send `outgoing[t - 1]` to the rank `t * way` places on, and receive from as far back.
+
+        Return the function that waits for a turn. Gloo can only block for these, so a thread takes the turns.
+        """
+        assert not self._cuda
+        backend, timeout = self._backend, timedelta(seconds=self._timeout_s)
+        turns: list[Future[None]] = [Future() for _ in outgoing]
+
+        def go_round() -> None:
+            try:
+                for turn, (sent, received, done) in enumerate(zip(outgoing, incoming, turns, strict=True), 1):
+                    works = [
+                        move([tensor], (self.rank + sign * turn * way) % self.size, 0)
+                        for move, tensor, sign in ((backend.recv, received, -1), (backend.send, sent, 1))
+                        if tensor.numel()
+                    ]
+                    for work in works:
+                        work.wait(timeout)
+                    done.set_result(None)
+            except RuntimeError as error:
+                for done in (each for each in turns if not each.done()):
+                    done.set_exception(CollectiveError(f"An exchange between the trainers failed: {error}"))
+
+        def finish(turn: int) -> None:
+            for done in turns[:turn][-1:]:
+                self._wait(partial(_is_done, done), self._timeout_s)
+                done.result()
+
+        if turns:
+            threading.Thread(target=go_round, name="raygnn-ring", daemon=True).start()
+        return finish
+
     def leave(self) -> None:
         """Gloo's destructor waits for work in progress, so another thread runs it."""
         held, self._backend = [self._backend], None
@@ -123,7 +157,7 @@ def _connect(
     try:
         shared = _file_store(place) if isinstance(place, str) else dist.TCPStore(*place, timeout=timeout)
         shared.set_timeout(timeout)
-        store = dist.PrefixStore(str(rendezvous.generation), shared)
+        store = dist.PrefixStore(f"{rendezvous.generation}/{device.type}", shared)
         if device.type == "cpu":
             connected.set_result(dist.ProcessGroupGloo(store, rank, rendezvous.trainers, timeout))
             return
@@ -152,6 +186,10 @@ def _file_store(place: str) -> dist.Store:
     else:
         _file_stores[key] = dist.FileStore(str(path_for_others(file)), -1), file
     return _file_stores[key][0]
+
+
+def _is_done(future: "Future[Any]", seconds: float) -> bool:
+    return bool(wait([future], seconds).done)
 
 
 def _completes(work: Any, seconds: float) -> bool:

@@ -2,11 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from raygnn.graph.manifest import Manifest
 from raygnn.learning.metrics import Tally
 from raygnn.learning.recipe import Recipe
+from raygnn.planning.costs import Costs
+from raygnn.planning.splitting import Split
 from raygnn.sampling.schedule import Schedule
+
+if TYPE_CHECKING:
+    from raygnn.spec.job import JobSpec
 
 Check = Callable[[], None]
 """Is called now and then during a long wait. It raises a `Fault` if what is waited for is no longer wanted."""
@@ -32,12 +38,42 @@ class TrainerSetup:
     weight_decay: float
     precision: str
     step_timeout_s: float
+    wait_s: float
+    """For other trainers, which may be in a long pass. The driver has deadlines of its own."""
+    is_whole: bool
+    remote_neighbors: str
+    device_memory: str | None
+    embeddings: bool = False
+
+    @classmethod
+    def of(cls, spec: "JobSpec", manifest: Manifest, schedule: Schedule, recipe: Recipe) -> "TrainerSetup":
+        training, resources = spec.training, spec.resources
+        return cls(
+            manifest,
+            schedule,
+            recipe,
+            training.lr,
+            training.weight_decay,
+            training.precision,
+            resources.step_timeout_s,
+            max(resources.step_timeout_s, resources.start_timeout_s),
+            training.is_whole,
+            training.remote_neighbors,
+            resources.device_memory,
+        )
+
+
+@dataclass(frozen=True)
+class PassReport:
+    split: Split
+    costs: Costs
+    """As this trainer measured them."""
 
 
 @dataclass(frozen=True)
 class StepReport:
     tallies: list[Tally]
-    """In evaluation, one for each shard that this trainer took. In training, one for the whole step."""
+    """In evaluation, one for each shard or chunk that this trainer took. In training, one for the whole step."""
     remote_bytes: int
     compute_s: float = 0.0
     """The training thread's CPU time in the forward pass, the backward pass and the optimiser."""

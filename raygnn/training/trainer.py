@@ -1,11 +1,10 @@
 """One trainer. Its constructor allocates and waits for nobody. It then joins one generation after another."""
 
-import time
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
 
 import numpy as np
+import safetensors.torch
 import torch
 from torch import Tensor, nn
 from torch_geometric.nn import MessagePassing
@@ -18,24 +17,25 @@ from raygnn.sampling.schedule import Agenda, Step
 from raygnn.sampling.view import GraphView
 from raygnn.spec.errors import InputError
 from raygnn.training import state
-from raygnn.training.devices import Staging, keep_freed_memory, return_freed_memory, stop_keeping_freed_memory
-from raygnn.training.feeder import Feeder, StartSampling
+from raygnn.training.devices import keep_freed_memory, return_freed_memory, stop_keeping_freed_memory
+from raygnn.training.feeder import StartSampling
 from raygnn.training.group import Group
-from raygnn.training.loading import Loader
 from raygnn.training.messages import (
     MOST_STEPS_QUEUED,
     Check,
+    PassReport,
     Rendezvous,
     Standing,
     StepReport,
     TrainerFacts,
     TrainerSetup,
 )
-from raygnn.training.replica import Replica, average_buffers
+from raygnn.training.sampled import SampledSteps
+from raygnn.training.steps import Steps, Work
+from raygnn.training.whole_graph import Surroundings, WholeGraphSteps
 
 SaveScores = Callable[[str, np.ndarray, np.ndarray], None]
-"""Takes a split, rows of it, and their class probabilities."""
-_STAGING_AREAS = 2  # one batch is computed on while the next is loaded
+"""Takes a split, rows of it, and their class probabilities, which any embeddings follow in the same row."""
 _TRIAL_NODES = 16
 
 
@@ -50,14 +50,15 @@ class Trainer:
                 sage_stack.compile_kernels()
         self._try_out()
         self._optimizer = torch.optim.Adam(self._trainable(), setup.lr, weight_decay=setup.weight_decay, fused=True)
-        self._replica = Replica(self.network, self._loss, setup.schedule.shards, own_host)
-        self._stagings = [Staging(device) for _ in range(_STAGING_AREAS)]
-        self._loader: Loader | None = None
-        self._feeder: Feeder | None = None
-        self._group: Group | None = None
+        self._whole = WholeGraphSteps(self.network.module, setup, device)
+        self._sampled = None if setup.is_whole else SampledSteps(self.network, setup, device, own_host)
+        if setup.is_whole:
+            self._whole.get_ready()
+        self._way: Steps = self._whole
+        self._groups: dict[str, Group] = {}
+        self._connection: tuple[GraphView, Surroundings] | None = None
         self._steps, self._recent = 0, deque[Tally](maxlen=MOST_STEPS_QUEUED)
         self._best, self._best_epoch = dict[str, Tensor](), 0
-        self._seeds_since_averaging = 0
         # In this order, so that what the model needed only while it was built is not kept.
         return_freed_memory()
         keep_freed_memory()
@@ -79,100 +80,86 @@ class Trainer:
         prefetch: int,
         cache_bytes: int,
         device_cache_bytes: int = 0,
+        around: Surroundings | None = None,
     ) -> None:
-        self._stop_feeding()
-        self._loader = self._loader or Loader(view, cache_bytes, degrees=self.network.needs_degrees)
-        self._loader.use(view, cache_bytes)
-        self._loader.keep_on_device(device_cache_bytes, self._device)
-        self._start_sampling, self._prefetch, self._check = start_sampling, prefetch, check
+        self._connection, self._check = around and (view, around), check
+        if self._sampled is not None:
+            sizes = {"prefetch": prefetch, "cache_bytes": cache_bytes, "device_cache_bytes": device_cache_bytes}
+            self._sampled.connect(view, start_sampling, check, **sizes)
 
     def limit_memory(self, *, prefetch: int, cache_bytes: int, keep_freed: bool = True) -> None:
         """Any thread may call this."""
-        self._prefetch = prefetch
-        if (feeder := self._feeder) is not None:
-            feeder.prefetch = prefetch
-        if self._loader is not None:
-            self._loader.limit_cache(cache_bytes)
+        if self._sampled is not None:
+            self._sampled.limit_memory(prefetch, cache_bytes)
         if not keep_freed:
             stop_keeping_freed_memory()
         return_freed_memory()
 
     @property
     def cache_bytes(self) -> int:
-        return self._loader.reader.cache_bytes if self._loader else 0
+        return self._sampled.cache_bytes if self._sampled else 0
 
     def join(self, rendezvous: Rendezvous, rank: int) -> None:
-        self._leave_group()
-        self._group = Group(rendezvous, rank, self._host, self._device, self._setup.step_timeout_s, self._check)
+        self._leave_groups()
+        self._place = rendezvous, rank
+        self._group(torch.device("cpu") if self._sampled is None else self._device)
 
     def leave(self) -> Standing:
         """Give up the group and the step in progress. The weights are those of the last whole step."""
-        self._leave_group()
-        self._stop_feeding()
-        if self._loader is not None:
-            self._loader.let_go()
+        self._leave_groups()
+        self._whole.stop()
+        self._connection = None
+        if self._sampled is not None:
+            self._sampled.stop()
         return Standing(self._steps, list(self._recent))
 
-    def begin(self, agenda: Agenda) -> None:
-        """Start fetching for `agenda`, and drop what was fetched for the one before."""
-        assert self._loader is not None
-        self._stop_feeding()
-        wanted = ((step, shard) for step in agenda.steps(self._setup.schedule) for shard in self._shards(step))
-        self._feeder = Feeder(
-            wanted,
-            self._start_sampling,
-            self._loader,
-            self._stagings,
-            self._prefetch,
-            self._setup.step_timeout_s,
-            self._check,
-        )
+    def obstacle_to_layers(self) -> str | None:
+        return self._whole.obstacle()
+
+    def begin(self, agenda: Agenda) -> PassReport | None:
+        if self._sampled is not None and not agenda.layerwise:
+            self._way = self._sampled
+            self._sampled.begin(agenda, self._group(self._device))
+            return None
+        assert self._connection is not None
+        if self._sampled is not None:
+            self._sampled.release()
+            return_freed_memory()
+        self._way = self._whole
+        return self._whole.begin(agenda, *self._connection, self._group(torch.device("cpu")), self._check)
+
+    def usage(self) -> dict[str, int]:
+        return self._whole.usage()
 
     def learn(self, step: Step) -> StepReport:
         """A step is a transaction: the optimiser runs only after every collective has succeeded."""
-        assert self._feeder is not None and self._group is not None
-        schedule, shards = self._setup.schedule, self._shards(step)
+        schedule, work = self._setup.schedule, Work()
         assert schedule.number(step) == self._steps + 1, "a step was skipped or repeated"
-        self.network.train()
-        self._replica.open(self._group, schedule.size(step))
-        remote_bytes, seeds, self._compute_s = 0, 0, 0.0
-        for shard in shards:
-            with self._feeder.take(step, shard) as loaded, self._computing():
-                self._replica.add(loaded.batch, last=shard == shards[-1])
-                remote_bytes, seeds = remote_bytes + loaded.remote_bytes, seeds + len(loaded.rows)
-        if not shards:
-            self._replica.add(None, last=True)
-        losses = self._replica.close()
-        self._seeds_since_averaging += seeds
-        if step.index == schedule.count("train") - 1 and self._setup.recipe.built_in is None:
-            average_buffers(self.network, self._seeds_since_averaging, self._group, self._device)
-            self._seeds_since_averaging = 0
-        with self._computing():
+        losses = self._way.find_gradient(step, work)
+        with work.computing():
             self._optimizer.step()
         self._steps += 1
         self._recent.append(merged([Tally(schedule.size(step)), *(Tally(0, loss) for loss in losses)]))
-        return StepReport([self._recent[-1]], remote_bytes, self._compute_s)
+        return StepReport([self._recent[-1]], work.remote_bytes, work.compute_s)
 
     @torch.no_grad()
     def evaluate(self, step: Step, save_scores: SaveScores | None = None) -> StepReport:
-        assert self._feeder is not None
-        self.network.eval()
-        tallies, remote_bytes = [], 0
-        for shard in self._shards(step):
-            with self._feeder.take(step, shard) as loaded:
-                with self._precision():
-                    out = self.network(loaded.batch)
-                tallies.append(classification.tally(out, loaded.batch.y, self._classes))
-                remote_bytes += loaded.remote_bytes
-                if save_scores is not None:
-                    scores = classification.probabilities(out, self._classes)
-                    save_scores(step.split, loaded.rows, scores.cpu().numpy())
-        return StepReport(tallies, remote_bytes)
+        tallies, work = [], Work()
+        for each in self._way.outputs(step, work):
+            tallies.append(classification.tally(each.out, each.y, self._classes))
+            if save_scores is not None:
+                scores = classification.probabilities(each.out, self._classes)
+                scores = scores if each.embeddings is None else torch.cat([scores, each.embeddings.float()], dim=1)
+                save_scores(step.split, each.rows, scores.cpu().numpy())
+        return StepReport(tallies, work.remote_bytes)
 
     def keep_as_best(self, epoch: int) -> None:
         """Take the weights as those of the best epoch, unless that epoch's are kept already."""
         if epoch != self._best_epoch:
             self._best, self._best_epoch = modules.copy_weights(self.network.module), epoch
+
+    def take_as_best(self, weights: bytes) -> None:
+        self._best = safetensors.torch.load(weights)
 
     def return_to_best(self) -> None:
         modules.load_weights(self.network.module, self._best)
@@ -190,33 +177,15 @@ class Trainer:
         self._steps, self._recent = kept.standing.steps, deque(kept.standing.recent, MOST_STEPS_QUEUED)
         self._best, self._best_epoch = kept.best, kept.best_epoch
 
-    @contextmanager
-    def _computing(self) -> Iterator[None]:
-        began = time.thread_time()
-        yield
-        self._compute_s += time.thread_time() - began
+    def _group(self, device: torch.device) -> Group:
+        """Passes over the whole graph use Gloo on any device. All trainers come here at the same point."""
+        if device.type not in self._groups:
+            self._groups[device.type] = Group(*self._place, self._host, device, self._setup.wait_s, self._check)
+        return self._groups[device.type]
 
-    def _leave_group(self) -> None:
-        if self._group is not None:
-            self._group.leave()
-        self._group = None
-
-    def _stop_feeding(self) -> None:
-        if self._feeder is not None:
-            self._feeder.stop()
-        self._feeder = None
-
-    def _shards(self, step: Step) -> list[int]:
-        assert self._group is not None
-        return self._setup.schedule.shards_of(step, self._group.rank, self._group.size)
-
-    def _loss(self, batch: Batch) -> Tensor:
-        with self._precision():
-            out = self.network(batch)
-        return classification.summed_loss(out, batch.y)
-
-    def _precision(self) -> AbstractContextManager[object]:
-        return torch.autocast(self._device.type, torch.bfloat16, enabled=self._setup.precision == "bf16")
+    def _leave_groups(self) -> None:
+        while self._groups:
+            self._groups.popitem()[1].leave()
 
     @torch.no_grad()
     def _try_out(self) -> None:
@@ -228,7 +197,7 @@ class Trainer:
         ring = EdgeBatch(node, node[1:] % _TRIAL_NODES, [_TRIAL_NODES] * hops, ones, node[:-1].long(), ones)
         batch = Batch([NodeBatch(x, [_TRIAL_NODES] * (hops + 1))], [ring], ones.long(), self._setup.schedule.seed, 0)
         self.network.eval()
-        with self._precision():
+        with torch.autocast(device.type, torch.bfloat16, enabled=self._setup.precision == "bf16"):
             self.network(batch)
 
     def _trainable(self) -> list[nn.Parameter]:

@@ -1,7 +1,8 @@
 """One run of the reference job on two hosts of one core each, by DistDGL or by raygnn.
 
 `RAYGNN_TEST_HOSTS` names the folder of the scripts that make the hosts. A run gives `epochs` and `metrics` as in
-`result.json`, raygnn's the rest of that too, and `link_bytes`: all that crossed the link in either direction, from start to end.
+`result.json`, raygnn's the rest of that too, and `link_bytes`: all that crossed the link in either direction, from
+start to end.
 """
 
 import json
@@ -74,7 +75,7 @@ def run_raygnn(store, epochs, seed, overrides):
         job = {
             "seed": seed,
             "graph": {"store": str(store)},
-            "task": {"predict": []},
+            "task": {"predict": [], "inference": "sampled"},  # as DistDGL evaluates
             "model": {"name": "sage", "hidden": 256, "layers": 3, "dropout": 0},
             "training": {"epochs": epochs, "batch_size": 2048, "num_neighbors": [15, 10, 5], "lr": 0.003},
             "resources": {"trainers": 2, "device": "cpu"},

@@ -68,6 +68,11 @@ class Watch:
     def peak(self, beside=None, files=False):
         return max(size for _, size in self.series(beside, files))
 
+    def growth(self, pid, since):
+        """Of one process, beyond its size just before the time `since`."""
+        sizes = [(at, sizes[pid][0]) for at, sizes in self._samples if pid in sizes]
+        return max(size for at, size in sizes if at > since) - [size for at, size in sizes if at <= since][-1]
+
     def peaks_by_class(self):
         peaks = defaultdict(int)
         for _, sizes in self._samples:

@@ -22,12 +22,13 @@ def train(job, output, **keys):
 
 
 @pytest.mark.timeout(1200)
-def test_cora(real_graphs, cluster, tmp_path, monkeypatch):
+@pytest.mark.parametrize("job", ["cora.yaml", "cora-full.yaml"])
+def test_cora(real_graphs, cluster, tmp_path, monkeypatch, job):
     shutil.copytree(real_graphs / "planetoid", tmp_path / "planetoid", copy_function=shutil.copyfile)
     (tmp_path / "planetoid/Cora").chmod(0o755)
     monkeypatch.setenv("PLANETOID_ROOT", str(tmp_path / "planetoid"))
-    accuracies = [train("cora.yaml", tmp_path / str(seed), seed=seed).metrics["test"]["accuracy"] for seed in range(3)]
-    print("Cora:", accuracies)
+    accuracies = [train(job, tmp_path / str(seed), seed=seed).metrics["test"]["accuracy"] for seed in range(3)]
+    print(job, accuracies)
     assert mean(accuracies) >= 0.80
 
 

@@ -17,6 +17,7 @@ import raygnn
 from raygnn import InputError, RunError
 from raygnn.runs import event_file, predictions
 from raygnn.runs.checkpoints import Checkpoint
+from raygnn.runs.destination import Destination
 from raygnn.runs.events import EventLog
 from raygnn.runs.folder import RunFolder, read_result
 from raygnn.storage.folders import open_folder
@@ -239,7 +240,9 @@ def test_predictions_come_out_in_the_order_of_the_input(place, tmp_path, monkeyp
     output, scores, split_of = place / "run", random.random((90, 3), np.float32), {}
     leave_run(output, "succeeded")
     output.write("predictions/part-00099.parquet", b"earlier")
-    writer = predictions.PredictionWriter((place / "store").location, store.manifest, output.location)
+    writer = predictions.PredictionWriter(
+        (place / "store").location, store.manifest, Destination((output / "predictions").location)
+    )
     for split in splits:
         nodes = np.array(list(store.split(split)))
         split_of |= dict.fromkeys(nodes.tolist(), None if split == "other" else split)

@@ -35,8 +35,8 @@ def wait_for(condition, what, timeout_s=120):
     return value
 
 
-def events(folder, kind=None):
-    file = Path(folder) / "events.jsonl"
+def events(folder, kind=None, name="events.jsonl"):
+    file = Path(folder) / name
     lines = file.read_text().split("\n")[:-1] if file.exists() else []
     return [event for event in map(json.loads, lines) if kind in (None, event["event"])]
 

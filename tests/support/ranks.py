@@ -1,5 +1,6 @@
 """Real trainers in real processes and a real process group, with no Ray."""
 
+import gc
 import multiprocessing
 import os
 from dataclasses import dataclass
@@ -31,8 +32,7 @@ def setup_for(store, **keys):
     job = read_job({"graph": {"store": store.path}}, None, keys)
     spec, training = job.spec, job.spec.training
     schedule = Schedule.of(spec, store.manifest, 1 if training.shards == "auto" else training.shards)
-    recipe = job.recipe(store.manifest)
-    return TrainerSetup(store.manifest, schedule, recipe, training.lr, training.weight_decay, training.precision, 60)
+    return TrainerSetup.of(spec, store.manifest, schedule, job.recipe(store.manifest))
 
 
 def gpus(count):
@@ -42,6 +42,7 @@ def gpus(count):
 
 def take_device(device):
     """NCCL refuses two ranks on one GPU of one host, so each process is a host of its own."""
+    gc.freeze()  # A new trainer collects garbage, and would go through all of PyG each time.
     torch.set_num_threads(1)
     if device != "cpu":
         os.environ["NCCL_HOSTID"] = str(os.getpid())

@@ -1,6 +1,7 @@
 """These need a GPU and no Ray: `pytest -m gpu tests/training/test_cuda.py`."""
 
 import math
+import tempfile
 import time
 
 import numpy as np
@@ -8,11 +9,15 @@ import pytest
 import torch
 
 from raygnn.learning.dropout import dropout_mask
+from raygnn.planning.footprint import CUDA_CONTEXT
+from raygnn.sampling.schedule import Agenda, Step
 from raygnn.spec.errors import Fault
+from raygnn.spec.units import GB, MB
 from raygnn.training.devices import Staging
 from raygnn.training.group import Group, MeetingPoint
 from raygnn.training.messages import Rendezvous
-from tests.support.graphs import make_store, untidy_graph
+from tests.support.graphs import StoreContents, make_store, untidy_graph
+from tests.support.passes import Conditions, assert_same, connected_trainer, train_whole, whole_setup
 from tests.support.ranks import gpus, take_device
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
@@ -93,3 +98,44 @@ def test_copies_are_pinned_and_do_not_wait_for_the_compute_stream():
 def test_dropout_masks_are_those_of_the_cpu():
     ids = torch.arange(1000) * 7919
     assert torch.equal(dropout_mask(ids.cuda(), 37, 0.3, 5).cpu(), dropout_mask(ids, 37, 0.3, 5))
+
+
+@pytest.mark.parametrize("model", ["sage", "gcn", "gat", "gin", "tests.support.stacks:Residual"])
+def test_whole_graph_training_equals_that_on_the_cpu(ranks, tmp_path, model):
+    store = make_store(tmp_path, untidy_graph(sparse=model == "gcn"), 2)
+    keys = {"model": model, "training": {"epochs": 5, "remote_neighbors": "communicate"}}
+    on_cpu = train_whole(ranks, store, **keys)
+    assert_same(train_whole(ranks, store, 2, Conditions(slowness=None), gpus(2), **keys), on_cpu)
+    from_disk = Conditions(chunk_bytes=50_000, on_disk=True, device_room=0)
+    assert_same(train_whole(ranks, store, 2, from_disk, gpus(2), **keys), on_cpu)
+
+
+def within(path, setup, allowed):
+    """Torch's allocator gives no more than `allowed` bytes, whatever the budget says."""
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = connected_trainer(StoreContents(path), setup, Rendezvous("", 1, 1, 60), 0, "cuda:0", 64 * GB, folder)
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+        try:
+            trainer.begin(Agenda(range(1)))
+            loss = trainer.learn(Step("train", 0, 0)).tallies[0].mean_loss
+            return loss, trainer.usage()["halvings"], torch.cuda.max_memory_reserved()
+        finally:
+            torch.cuda.set_per_process_memory_fraction(1.0)
+            trainer.leave()
+
+
+@pytest.mark.parametrize("model", ["sage", "gat"])
+def test_a_gpu_keeps_to_its_budget_and_halves_chunks_that_it_cannot_hold(ranks, tmp_path, model):
+    store = make_store(tmp_path, synthetic={"nodes": 400_000, "features": 512, "degree": 6})
+    keys = {"model": {"name": model, "hidden": 512, "layers": 3}}
+    free, budgeted = whole_setup(store, **keys), whole_setup(store, **keys, resources={"device_memory": "900MB"})
+    loss, halvings, peak = ranks.call(within, store.path, free, 64 * GB)
+    assert halvings == 0 and peak > 2 * GB
+    in_budget, squeezed = (
+        ranks.call(within, store.path, budgeted, 64 * GB),
+        ranks.call(within, store.path, free, 250 * MB),
+    )
+    assert in_budget[2] <= 900 * MB - CUDA_CONTEXT and squeezed[1] > 0
+    assert [in_budget[0], squeezed[0]] == pytest.approx([loss, loss], abs=1e-4)

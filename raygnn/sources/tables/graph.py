@@ -78,15 +78,15 @@ class Tables:
                 lambda: self._read_edges(edge_file, source, target),
                 self._graph.undirected,
             )
-            yield GraphInput([nodes], [edges], labels, notes)
+            yield GraphInput([nodes], [edges], labels or Labels.none(nodes), notes)
 
     def _read_nodes(
         self, db: duckdb.DuckDBPyConnection, file: TableFile, notes: list[str]
-    ) -> tuple[pa.ChunkedArray, Labels]:
+    ) -> tuple[pa.ChunkedArray, Labels | None]:
         """Also make the table `nodes`, of each `row` and its id as text, `key`."""
-        split_name = self._graph.split.column if self._graph.split else None
+        split_name = self._graph.split.column if self._graph.split and self._graph.reads_labels else None
         id_column = file.find_ids(self._nodes.id, "graph.nodes.id")
-        label = file.find(self._nodes.label, "graph.nodes.label")
+        label = file.find(self._nodes.label, "graph.nodes.label") if self._graph.reads_labels else id_column
         split = None if split_name is None else file.find(split_name, "graph.split.column")
         wanted = [id_column, label] if split is None else [id_column, label, split]
         table = file.load(f"FROM {file.rows(wanted)}")
@@ -109,10 +109,13 @@ class Tables:
                 "Keep one row for each node"
             )
 
+        ids = _as_integers(ids) if file.is_text else ids
+        if not self._graph.reads_labels:
+            return ids, None
         where = f"{file.path}: column {self._nodes.label!r}"
         y, classes = read_labels(table[f"c{label}"], self._nodes.unlabelled, where, notes)
         splits = None if split is None else read_split(table[f"c{split}"], file.names[split], file.place)
-        return _as_integers(ids) if file.is_text else ids, Labels(NODE_TYPE, classes, y, splits, str(file.path))
+        return ids, Labels(NODE_TYPE, classes, y, splits, str(file.path))
 
     def _feature_parts(
         self, db: duckdb.DuckDBPyConnection, node_file: TableFile, nodes: int, notes: list[str]

@@ -1,0 +1,1 @@
+"""The three ways to aggregate a layer's messages over its edges."""

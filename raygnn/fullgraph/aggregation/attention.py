@@ -1,0 +1,97 @@
+"""GAT's softmax, in chunks of edges that may end in the middle of a node's neighbours.
+
+Each target keeps its highest score so far, and sums that are scaled by it. A chunk with a higher one scales them anew.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from raygnn.fullgraph.aggregation.base import Aggregation, Gradients
+from raygnn.fullgraph.edges import Edges
+from raygnn.learning.dropout import dropout_mask
+from raygnn.learning.layers import SLOT_BITS
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class _Chunk:
+    rows: Tensor
+    source: Tensor
+    """These two are where the tables are, and the rest on the device."""
+    target: Tensor
+    """Indices into `rows`."""
+    messages: Tensor
+    as_target: Tensor
+    mask: Tensor | None
+
+
+@dataclass
+class Attention(Aggregation):
+    def __post_init__(self) -> None:
+        self._heads, self._dropout = self.step.layer.heads, self.step.layer.dropout * self.step.layer.training
+        self._top = self.workspace.table(len(self.tables.total), self._heads, self.tables.resident)
+
+    def forward(self, wave: int, key: int) -> None:
+        total, device = self.tables.total, self.workspace.device
+        if wave == 0:
+            total.zero_()
+            self._top.fill_(-torch.inf)
+
+        def compute(chunk: _Chunk) -> tuple[Tensor, Tensor, Tensor]:
+            before, score = self._top[chunk.rows].to(device), self._score(chunk)
+            top = before.scatter_reduce(0, chunk.target[:, None].expand_as(score), score, "amax")
+            earlier = total[chunk.rows].to(device).unflatten(1, (self._heads, -1)) * (before - top).exp()[..., None]
+            sums = earlier.index_add_(0, chunk.target, self._weighted(chunk, score, top))
+            return chunk.rows, sums.flatten(1).to(total.device), top.to(total.device)
+
+        for rows, sums, top in self._chunks(self.waves[wave].edges, key, 6, compute):
+            total.index_copy_(0, rows, sums)
+            self._top.index_copy_(0, rows, top)
+
+    @torch.enable_grad()
+    def backward(self, wave: int, key: int, gradients: Gradients) -> None:
+        tables, device = self.tables, self.workspace.device
+        tables.message_gradient[self.waves[wave].low : self.waves[wave].high] = 0
+
+        def compute(chunk: _Chunk) -> list[Tensor]:
+            inputs = chunk.messages.requires_grad_(), chunk.as_target.requires_grad_()
+            weighted = self._weighted(chunk, self._score(chunk), self._top[chunk.rows].to(device))
+            above = tables.total[chunk.rows].to(device).index_select(0, chunk.target)
+            found = torch.autograd.grad(weighted.flatten(1), inputs, above)
+            return [chunk.source, chunk.rows, *(each.flatten(1).to(tables.total.device) for each in found)]
+
+        for source, rows, of_messages, of_targets in self._chunks(self.waves[wave].edges, key, 10, compute):
+            tables.message_gradient.index_add_(0, source, of_messages)
+            tables.own_gradient[:, : self._heads].index_add_(0, rows, of_targets)
+
+    def _score(self, chunk: _Chunk) -> Tensor:
+        score = chunk.messages[..., -1] + chunk.as_target.index_select(0, chunk.target)
+        return F.leaky_relu(score, self.step.layer.negative_slope)
+
+    def _weighted(self, chunk: _Chunk, score: Tensor, top: Tensor) -> Tensor:
+        weight = (score - top.index_select(0, chunk.target)).exp()
+        kept = weight if chunk.mask is None else weight * chunk.mask
+        return torch.cat([chunk.messages[..., :-1] * kept[..., None], weight[..., None]], dim=-1)
+
+    def _chunks(self, edges: Edges, key: int, copies: int, compute: Callable[[_Chunk], _Result]) -> Iterator[_Result]:
+        """`compute` holds up to this many `copies` of the messages."""
+        each_bytes, load = 4 * copies * self.tables.messages.shape[1] + 64, partial(self._load, edges, key)
+        for _, result in self.workspace.by_size(0, len(edges.source), each_bytes, lambda span: compute(load(span))):
+            yield result
+
+    def _load(self, edges: Edges, key: int, span: slice) -> _Chunk:
+        tables, device, mask = self.tables, self.workspace.device, None
+        rows, target = map(torch.from_numpy, edges.targets_of(span))
+        if self._dropout:
+            ids = (self.input_id[rows] << SLOT_BITS)[target] + torch.from_numpy(edges.place[span])
+            mask = dropout_mask(ids.to(device), self._heads, self._dropout, key)
+        rows, source = rows.to(tables.total.device), torch.from_numpy(edges.source[span]).to(tables.total.device)
+        messages = tables.messages.index_select(0, source).to(device).unflatten(1, (self._heads, -1))
+        return _Chunk(rows, source, target.to(device), messages, tables.own[rows, : self._heads].to(device), mask)

@@ -1,0 +1,141 @@
+"""A layer's edges on one trainer, between rows of its tables."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+import numpy as np
+
+from raygnn.graph.compiled import kernel, read_only
+from raygnn.sampling.whole import Neighbourhoods
+from raygnn.storage.space import Space
+
+
+@dataclass(frozen=True)
+class Edges:
+    """Compressed rows, a row for each target."""
+
+    indptr: np.ndarray
+    source: np.ndarray
+    place: np.ndarray
+    """Empty, or each edge's place among its target's in the store, from 1. An added self loop has place 0."""
+
+    @classmethod
+    def read(
+        cls,
+        graph: Neighbourhoods,
+        targets: np.ndarray,
+        count: int,
+        row_of: np.ndarray,
+        space: Space,
+        *,
+        loops: bool,
+        places: bool,
+    ) -> "Edges":
+        """The store has `count` edges into `targets`. With `loops`, each gets one self loop in place of its own."""
+        size = count + loops * len(targets)
+        indptr, source = space.zeros(len(targets) + 1, np.int64), space.zeros(size, np.int32)
+        place = space.zeros(size * places, np.int32)
+        for first, bounds, nodes in graph.batches(targets):
+            _append(first, bounds, read_only(nodes), row_of, loops, indptr, source, place)
+        return cls(indptr, source[: indptr[-1]], place[: indptr[-1]])
+
+    def between(self, low: int, high: int, space: Space) -> "Edges":
+        """Those whose source is from `low` up to `high`."""
+        indptr = space.zeros(len(self.indptr), np.int64)
+        _count_between(self.indptr, self.source, low, high, indptr)
+        source, place = space.zeros(indptr[-1], np.int32), space.zeros(indptr[-1] * bool(len(self.place)), np.int32)
+        _copy_between(self.source, self.place, low, high, source, place)
+        return Edges(indptr, source, place)
+
+    def reversed(self, low: int, high: int, space: Space) -> "Edges":
+        """A row for each source. All of them are from `low` up to `high`."""
+        bounds, target = space.zeros(high - low + 2, np.int64), space.zeros(len(self.source), np.int32)
+        _reverse(self.indptr, self.source, low, bounds, target)
+        return Edges(bounds[:-1], target, self.place[:0])
+
+    def reach(self, row: int, size: int, row_bytes: int, edge_bytes: int) -> int:
+        """Return where the rows from `row` on end, if they and their edges may take `size` bytes."""
+        rows = range(row + 1, len(self.indptr))
+        return row + bisect_right(rows, size, key=lambda end: self.size(row, end, row_bytes, edge_bytes))
+
+    def size(self, start: int, stop: int, row_bytes: int, edge_bytes: int) -> int:
+        return (stop - start) * row_bytes + int(self.indptr[stop] - self.indptr[start]) * edge_bytes
+
+    def targets_of(self, span: slice) -> tuple[np.ndarray, np.ndarray]:
+        """Return the rows that some edges lead to, and each edge's index among those."""
+        rows, index = np.empty((2, span.stop - span.start), np.int64)
+        return rows[: _targets_of(self.indptr, span.start, rows, index)], index
+
+
+@kernel
+def _append(
+    first: int,
+    bounds: np.ndarray,
+    nodes: np.ndarray,
+    row_of: np.ndarray,
+    loops: bool,
+    indptr: np.ndarray,
+    source: np.ndarray,
+    place: np.ndarray,
+) -> None:
+    filled = indptr[first]
+    for index in range(len(bounds) - 1):
+        if loops:
+            source[filled] = first + index
+            filled += 1
+        for edge in range(bounds[index], bounds[index + 1]):
+            row = row_of[nodes[edge]]
+            if not loops or row != first + index:
+                source[filled] = row
+                if len(place):
+                    place[filled] = edge - bounds[index] + 1
+                filled += 1
+        indptr[first + index + 1] = filled
+
+
+@kernel
+def _count_between(indptr: np.ndarray, source: np.ndarray, low: int, high: int, out: np.ndarray) -> None:
+    count = 0
+    for row in range(len(indptr) - 1):
+        for edge in range(indptr[row], indptr[row + 1]):
+            count += (low <= source[edge]) & (source[edge] < high)
+        out[row + 1] = count
+
+
+@kernel
+def _copy_between(
+    source: np.ndarray, place: np.ndarray, low: int, high: int, out_source: np.ndarray, out_place: np.ndarray
+) -> None:
+    filled = 0
+    for edge in range(len(source)):
+        if low <= source[edge] < high:
+            out_source[filled] = source[edge]
+            if len(place):
+                out_place[filled] = place[edge]
+            filled += 1
+
+
+@kernel
+def _reverse(indptr: np.ndarray, source: np.ndarray, low: int, bounds: np.ndarray, target: np.ndarray) -> None:
+    for node in source:
+        bounds[node - low + 2] += 1
+    for node in range(2, len(bounds)):
+        bounds[node] += bounds[node - 1]
+    for row in range(len(indptr) - 1):
+        for edge in range(indptr[row], indptr[row + 1]):
+            cursor = source[edge] - low + 1
+            target[bounds[cursor]] = row
+            bounds[cursor] += 1
+
+
+@kernel
+def _targets_of(indptr: np.ndarray, start: int, rows: np.ndarray, index: np.ndarray) -> int:
+    row, count = np.searchsorted(indptr, start, "right") - 1, 0
+    for edge in range(len(index)):
+        while indptr[row + 1] <= start + edge:
+            row += 1
+        if count == 0 or rows[count - 1] != row:
+            rows[count] = row
+            count += 1
+        index[edge] = count - 1
+    return count

@@ -1,0 +1,131 @@
+"""Messages between trainers, round a ring. At turn `t` each sends to the rank `t` places on.
+
+They pass through host memory, so that tables on a GPU, in memory and on disk all take the same way.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raygnn.fullgraph.workspace import Workspace
+from raygnn.graph.compiled import kernel, offsets
+from raygnn.planning.dependencies import Talk
+
+_Result = TypeVar("_Result")
+
+
+class Ring(Protocol):
+    rank: int
+    size: int
+
+    def start_ring(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], way: int) -> Callable[[int], None]: ...
+
+
+class Alone:
+    rank, size = 0, 1
+
+    def start_ring(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], way: int) -> Callable[[int], None]:
+        return lambda turn: None
+
+
+def by_turn(ring: Ring, by_rank: Sequence[_Result], way: int) -> list[_Result]:
+    """`way` is 1 for those that are sent to, and -1 for those that are received from."""
+    return [by_rank[(ring.rank + way * turn) % ring.size] for turn in range(1, ring.size)]
+
+
+def all_to_all(ring: Ring, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """Send each rank its array, and return what each had for this one. All are flat, and of one type."""
+    outgoing = [torch.from_numpy(array) for array in by_turn(ring, arrays, 1)]
+    sizes = [torch.zeros(1, dtype=torch.int64) for _ in outgoing]
+    ring.start_ring([torch.tensor([len(each)]) for each in outgoing], sizes, 1)(ring.size - 1)
+    incoming = [np.empty(int(size), arrays[0].dtype) for size in sizes]
+    ring.start_ring(outgoing, list(map(torch.from_numpy, incoming)), 1)(ring.size - 1)
+    incoming.insert(0, arrays[ring.rank])
+    return [incoming[(ring.rank - rank) % ring.size] for rank in range(ring.size)]
+
+
+def talk_over(ring: Ring, talk: Talk[_Result]) -> _Result:
+    try:
+        arrays = next(talk)
+        while True:
+            arrays = talk.send(all_to_all(ring, arrays))
+    except StopIteration as end:
+        return end.value
+
+
+class Exchange:
+    """One layer's. Every row's place in the buffers is fixed, so no id travels with it."""
+
+    def __init__(
+        self,
+        ring: Ring,
+        sent: Sequence[np.ndarray],
+        received: Sequence[int],
+        messages: Tensor,
+        resident: bool,
+        workspace: Workspace,
+    ) -> None:
+        """For each turn, `sent` has rows of `messages` and `received` a count. Those are its last rows."""
+        self._ring, self._resident, self._workspace, width = ring, resident, workspace, messages.shape[1]
+        self._rows = torch.from_numpy(workspace.space.copy(np.concatenate([np.empty(0, np.int32), *sent])))
+        self._sent, self._received = list(map(len, sent)), list(received)
+        self.bounds = (len(messages) - sum(received) + offsets(np.array(received, np.int64))).tolist()
+        """Where each turn's rows start, and the last one's end."""
+        self._buffer = workspace.table(len(self._rows), width, resident=False)
+        self._landing = workspace.table(sum(received), width, resident=False) if resident else None
+        self.sent_bytes = 0
+
+    def start(self, messages: Tensor) -> Callable[[int], None]:
+        """Return the function that waits until the rows of all turns up to one are in `messages`."""
+        if self._resident:
+            for span, rows in self._in_chunks(messages, lambda index, span: messages.index_select(0, index)):
+                self._buffer[span] = rows
+        else:
+            torch.index_select(messages, 0, self._rows, out=self._buffer)
+        tail, self.sent_bytes = messages[self.bounds[0] :], self.sent_bytes + self._buffer.nbytes
+        parts = (tail if self._landing is None else self._landing).split(self._received)
+        wait, landed = self._ring.start_ring(self._buffer.split(self._sent), parts, 1), 0
+
+        def finish(turn: int) -> None:
+            nonlocal landed
+            wait(turn)
+            for earlier in range(landed, turn) if self._resident else ():
+                messages[self.bounds[earlier] : self.bounds[earlier + 1]] = parts[earlier]
+            landed = turn
+
+        return finish
+
+    def start_return(self, gradient: Tensor) -> Callable[[], None]:
+        """Send the received rows' gradients back. Return the function that adds those of the rows that were sent."""
+        tail = gradient[self.bounds[0] :]
+        tail, self.sent_bytes = (
+            tail if self._landing is None else self._landing.copy_(tail),
+            self.sent_bytes + tail.nbytes,
+        )
+        wait = self._ring.start_ring(tail.split(self._received), self._buffer.split(self._sent), -1)
+
+        def finish() -> None:
+            wait(self._ring.size - 1)
+            if not self._resident:
+                add_at(gradient.numpy(), self._rows.numpy(), self._buffer.numpy())
+                return
+            for _, moved in self._in_chunks(gradient, lambda index, span: (index, self._buffer[span].to(index.device))):
+                gradient.index_add_(0, *moved)
+
+        return finish
+
+    def _in_chunks(self, table: Tensor, work: Callable[[Tensor, slice], _Result]) -> Iterator[tuple[slice, _Result]]:
+        return self._workspace.by_size(
+            0, len(self._rows), 8 * table.shape[1] + 8, lambda span: work(self._rows[span].to(table.device), span)
+        )
+
+
+@kernel
+def add_at(table: np.ndarray, rows: np.ndarray, values: np.ndarray) -> None:
+    for index in range(len(rows)):
+        row = np.uint64(rows[index])
+        for column in range(table.shape[1]):
+            table[row, column] += values[index, column]

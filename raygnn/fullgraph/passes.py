@@ -1,0 +1,188 @@
+"""One trainer's share of a pass over the whole graph, forward and backward.
+
+Only the tables between stages are kept. The backward pass computes each chunk of a stage again.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raygnn.fullgraph.aggregation.base import Gradients
+from raygnn.fullgraph.exchange import Ring
+from raygnn.fullgraph.inputs import Inputs
+from raygnn.fullgraph.layer import Layer
+from raygnn.fullgraph.stack import Stack
+from raygnn.fullgraph.workspace import Workspace
+from raygnn.planning.dependencies import Dependencies
+from raygnn.sampling.whole import Neighbourhoods
+
+Loss = Callable[[Tensor, slice], Tensor]
+"""Takes the outputs of some of the wanted nodes, and where those stand among them."""
+_BACKWARD_COPIES = 2
+
+
+class Pass:
+    def __init__(
+        self, stack: Stack, dependencies: Dependencies, graph: Neighbourhoods, workspace: Workspace, ring: Ring
+    ) -> None:
+        self.stack, self._dependencies, self._graph, self._workspace, self._ring = (
+            stack,
+            dependencies,
+            graph,
+            workspace,
+            ring,
+        )
+        self.wanted = dependencies.nodes[: dependencies.ends[-1]]
+        self.seconds: defaultdict[tuple[str, int], float] | None = None
+        """If set, it collects the time of each level's `vertex` and `edge` work."""
+        self._inputs = Inputs(graph, dependencies.nodes, workspace)
+        self._layers: dict[int, Layer] = {}
+        self._repeats, self._sent_bytes = False, 0
+
+    @torch.no_grad()
+    def prepare(self) -> None:
+        """Get ready to run many times. Otherwise a layer is built when it is reached, and dropped when it is passed."""
+        self._repeats = True
+        self.stack.module.train(self.stack.training)
+        if self.stack.is_first_constant:
+            self._advance(0, key=0)
+            self._layers[0].settle()
+        else:
+            self._inputs.hold_features()
+        for level in range(self.stack.depth):
+            self._layer(level)
+
+    def take_sent_bytes(self) -> int:
+        taken, self._sent_bytes = self._sent_bytes, 0
+        return taken
+
+    @torch.no_grad()
+    def outputs(self, key: int) -> Tensor:
+        """Return a row for each of `wanted`, on the host."""
+        self._forward(key)
+        depth, out = self.stack.depth, self._workspace.table(len(self.wanted), self.stack.outputs, resident=False)
+        with self._timing("vertex", depth):
+            for span, (rows,) in self._chunks(depth, 1, lambda span: self._run(depth, span, key)[1]):
+                out[span] = rows
+        return out
+
+    @torch.no_grad()
+    def learn(self, key: int, loss: Loss, gradients: Gradients) -> None:
+        """Add this trainer's share of the loss and of its gradient. The shares of all sum to the whole graph's."""
+        self._forward(key)
+        for level in reversed(range(self.stack.depth + 1)):
+            if level < self.stack.depth:
+                widths = self.stack.widths[level]
+                if widths.total.learns:
+                    with self._timing("edge", level + 1):
+                        self._layers[level].backward(key, gradients)
+                    self._sent_bytes += self._layers[level].take_sent_bytes()
+                if not (widths.message.learns or widths.own.learns):
+                    return
+            with self._timing("vertex", level):
+                self._stage_backward(level, key, loss, gradients)
+
+    def _forward(self, key: int) -> None:
+        self.stack.module.train(self.stack.training)
+        for level in range(self._repeats and self.stack.is_first_constant, self.stack.depth):
+            self._advance(level, key)
+
+    def _advance(self, level: int, key: int) -> None:
+        layer = self._layer(level)
+        with self._timing("vertex", level):
+            for span, (messages, *own) in self._chunks(level, 1, lambda span: self._run(level, span, key)[1]):
+                layer.tables.messages[span] = messages
+                if own:
+                    layer.tables.own[span] = own[0]
+        if not self._repeats:
+            self._layers.pop(level - 1, None)
+        with self._timing("edge", level + 1):
+            layer.forward(key)
+        self._sent_bytes += layer.take_sent_bytes()
+        if not self._repeats:
+            layer.settle()
+
+    def _stage_backward(self, level: int, key: int, loss: Loss, gradients: Gradients) -> None:
+        stack, device = self.stack, self._workspace.device
+
+        @torch.enable_grad()
+        def compute(span: slice) -> tuple[Any, ...]:
+            inputs, outputs = self._run(level, span, key)
+            above: list[Any] = [None]
+            if level == stack.depth:
+                outputs = [loss(outputs[0], span)]
+            else:
+                tables = self._layers[level].tables
+                above = [tables.message_gradient[span].to(device), tables.own_gradient[span].to(device)]
+            pairs = [(out, gradient) for out, gradient in zip(outputs, above, strict=False) if _learns(out)]
+            leaves = [each for each in inputs if _learns(each)]
+            found: Any = [None] * (len(leaves) + len(stack.parameters))
+            if pairs:
+                ends, starts = zip(*pairs, strict=True)
+                found = torch.autograd.grad(ends, [*leaves, *stack.parameters], starts, allow_unused=True)
+            return outputs[0].detach() if level == stack.depth else None, found[: len(leaves)], found[len(leaves) :]
+
+        below = []
+        if level:
+            widths, tables = stack.widths[level - 1], self._layers[level - 1].tables
+            below = [tables.total] * widths.total.learns + [tables.own_gradient] * (
+                widths.own.learns and widths.own.width > 0
+            )
+        for span, (value, of_inputs, of_parameters) in self._chunks(level, _BACKWARD_COPIES, compute):
+            gradients.add(stack.parameters, of_parameters)
+            if value is not None:
+                gradients.flat[-1:].add_(value)
+            for table, gradient in zip(below, of_inputs, strict=True):
+                table[span] = 0 if gradient is None else gradient
+
+    def _run(self, level: int, span: slice, key: int) -> tuple[list[Any], list[Tensor]]:
+        inputs: list[Any]
+        if level == 0:
+            inputs = [self._inputs.features(span)]
+        else:
+            tables, widths = self._layers[level - 1].tables, self.stack.widths[level - 1]
+            inputs = [
+                table[span]
+                .to(self._workspace.device)
+                .detach()
+                .requires_grad_(column.learns and torch.is_grad_enabled())
+                for table, column in ((tables.total, widths.total), (tables.own, widths.own))
+            ]
+        targets = level < self.stack.depth and span.start < self._dependencies.ends[level + 1]
+        with self._workspace.precision():
+            return inputs, self.stack.run(level, inputs, self._inputs.rows(span), key, targets=targets)
+
+    def _chunks(self, level: int, copies: int, compute: Callable[[slice], Any]) -> Iterator[tuple[slice, Any]]:
+        """The next layer's targets come first, and share no chunk with the others."""
+        each_bytes = copies * self.stack.row_bytes[level] + self._inputs.row_bytes * (level == 0)
+        end, targets = [*self._dependencies.ends, 0][level : level + 2]
+        yield from self._workspace.by_size(0, targets, each_bytes, compute)
+        yield from self._workspace.by_size(targets, end, each_bytes, compute)
+
+    def _layer(self, level: int) -> Layer:
+        if level not in self._layers:
+            self._layers[level] = Layer(
+                self.stack, level, self._dependencies, self._graph, self._inputs.input_id, self._workspace, self._ring
+            )
+        return self._layers[level]
+
+    @contextmanager
+    def _timing(self, kind: str, level: int) -> Iterator[None]:
+        def now() -> float:
+            if self.seconds is not None and self._workspace.device.type == "cuda":
+                torch.cuda.synchronize()
+            return time.perf_counter()
+
+        began = now()
+        yield
+        if self.seconds is not None:
+            self.seconds[kind, level] += now() - began
+
+
+def _learns(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and value.numel() > 0

@@ -1,0 +1,123 @@
+"""A random graph in memory, on which a model is tried out and timed."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from raygnn.fullgraph.aggregation.base import Gradients
+from raygnn.fullgraph.edges import Edges
+from raygnn.fullgraph.exchange import Alone, add_at
+from raygnn.fullgraph.inputs import Inputs
+from raygnn.fullgraph.passes import Pass
+from raygnn.fullgraph.stack import Stack
+from raygnn.fullgraph.tracing import NotAStack, check_learnable
+from raygnn.fullgraph.workspace import Workspace
+from raygnn.graph.compiled import offsets
+from raygnn.graph.manifest import Features
+from raygnn.planning import caching
+from raygnn.planning.dependencies import Dependencies
+from raygnn.sampling.partition import Drawn, SparseRows
+from raygnn.sampling.whole import Neighbourhoods
+from raygnn.spec.units import GB, MB
+from raygnn.storage.space import Space
+
+_TRIAL_NODES, _TRIAL_DEGREE, _DISTINCT_ROWS = 23, 3, 23
+_TOLERANCE = 1e-3
+
+
+class ToyGraph(Neighbourhoods):
+    """Directed, with degrees from 0 to twice the mean, and the same every time."""
+
+    def __init__(self, nodes: int, degree: int, features: Features, entries: int) -> None:
+        """A node with sparse features has this many `entries`."""
+        self._degree = np.arange(nodes) % (2 * degree + 1)
+        super().__init__(nodes, int(self._degree.sum()), features, MB // 4, lambda: None)
+        random = np.random.default_rng(0)
+        width = features.width if features.layout == "dense" else min(features.width, max(1, entries))
+        self._values = random.standard_normal((_DISTINCT_ROWS, width), np.float32)
+        self._columns = np.stack([random.choice(features.width, width, replace=False) for _ in self._values])
+
+    def draw(self, nodes: np.ndarray, fan_out: int) -> Drawn:
+        degree = self._degree[nodes]
+        counts = degree * (fan_out != 0)
+        place = np.arange(counts.sum()) - np.repeat(offsets(counts)[:-1], counts)
+        scrambled = (np.repeat(nodes, counts).astype(np.int64) * 31 + place * 1009 + 1) ** 2 // 7
+        return Drawn(degree, nodes.astype(np.int64), (scrambled % self.nodes).astype(np.int32))
+
+    def plain_degrees(self, nodes: np.ndarray) -> np.ndarray:
+        drawn = self.draw(nodes, -1)
+        row = np.repeat(np.arange(len(nodes)), drawn.degree)
+        return np.bincount(row, drawn.source != nodes[row], len(nodes)).astype(np.float32)
+
+    def rows(self, nodes: np.ndarray) -> np.ndarray | SparseRows:
+        values = self._values[nodes % _DISTINCT_ROWS]
+        if self.features.layout == "dense":
+            return values
+        columns = self._columns[nodes % _DISTINCT_ROWS].astype(np.int32)
+        return SparseRows(np.full(len(nodes), values.shape[1], np.int32), columns.ravel(), values.ravel())
+
+    def whole_pass(self, stack: Stack, workspace: Workspace) -> Pass:
+        """Over every node at every level."""
+        levels, nodes = stack.depth + 1, np.arange(self.nodes, dtype=np.int32)
+        none = [[nodes[:0]]] * stack.depth
+        dependencies = Dependencies(nodes, [self.nodes] * levels, [self.edges] * levels, [0] * levels, none, none)
+        return Pass(stack, dependencies, self, workspace, Alone())
+
+
+def make_stack(
+    module: nn.Module,
+    features: Features,
+    device: torch.device,
+    *,
+    is_users: bool,
+    training: bool,
+    repeated: bool,
+    embeddings: bool = False,
+) -> Stack:
+    """Raise `NotAStack` for a user's model unless it gives the same node by node as on a whole small graph."""
+    graph, workspace = ToyGraph(_TRIAL_NODES, _TRIAL_DEGREE, features, 4), Workspace(device, Space(GB, None), 1)
+    nodes, everything = np.arange(graph.nodes, dtype=np.int32), slice(0, graph.nodes)
+    inputs = Inputs(graph, nodes, workspace)
+    x, rows = inputs.features(everything), inputs.rows(everything)
+    module.train(training)
+    if training:
+        check_learnable(module, is_users=is_users)
+    if not is_users:
+        return Stack(module, x, rows, repeated=repeated, embeddings=embeddings)
+    try:
+        stack = Stack(module, x, rows, repeated=repeated, embeddings=embeddings)
+        drawn = graph.draw(nodes, -1)
+        edge_index = torch.from_numpy(np.stack([drawn.source, np.repeat(nodes, drawn.degree)])).long().to(device)
+        with torch.no_grad():
+            whole = stack.run_whole(x if isinstance(x, Tensor) else x.to_dense(), edge_index, rows, key=0).cpu()
+        in_chunks = graph.whole_pass(stack, workspace).outputs(key=0)
+    except NotAStack:
+        raise
+    except Exception as error:
+        raise NotAStack(f"it fails on part of a graph, with {type(error).__name__}: {error}") from None
+    if not torch.allclose(in_chunks, whole, _TOLERANCE, _TOLERANCE * float(whole.std()) + 1e-6):
+        raise NotAStack(
+            "its result changes when nodes are taken a few at a time. It may look beyond direct neighbours or at "
+            "their degrees in one layer, combine all nodes, or draw random numbers other than by dropout"
+        )
+    return stack
+
+
+def warm_up(stack: Stack, features: Features, device: torch.device, bf16: bool) -> None:
+    """Load the kernels and libraries that a pass uses, so that none adds to a trainer at work."""
+    graph = ToyGraph(_TRIAL_NODES, _TRIAL_DEGREE, features, 4)
+    run = graph.whole_pass(stack, Workspace(device, Space(GB, None), MB, bf16=bf16))
+    run.prepare()
+    if stack.training:
+        run.learn(0, lambda out, span: out.sum(), Gradients(stack.parameters, torch.float32))
+    else:
+        run.outputs(0)
+    compile_kernels()
+
+
+def compile_kernels() -> None:
+    space, (indptr, source) = Space(GB, None), (np.zeros(2, dtype) for dtype in (np.int64, np.int32))
+    edges = Edges(indptr, source[:0], source[:0]).between(0, 1, space).reversed(0, 1, space)
+    edges.targets_of(slice(0, 0))
+    add_at(np.zeros((1, 1), np.float32), source[:0], np.zeros((0, 1), np.float32))
+    caching.compile_kernels()

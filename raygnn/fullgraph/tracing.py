@@ -1,0 +1,124 @@
+"""Finds the layers of a module with `forward(x, edge_index)`, and what lies between them, with `torch.fx`."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+from torch_geometric.nn import MLP, Linear, MessagePassing
+
+
+class NotAStack(Exception):
+    """The message says why a model cannot run layer by layer."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """Of a message-passing layer."""
+
+    node: fx.Node
+    layer: Any
+    x: fx.Node
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Trace:
+    root: nn.Module
+    x: fx.Node
+    edge_index: fx.Node
+    steps: list[fx.Node]
+    """All that depends on `x`, in order."""
+    calls: list[Call]
+    dropouts: dict[fx.Node, float]
+    out: fx.Node
+    embedding: fx.Node
+    """The input of the last linear or message-passing layer."""
+
+
+class _Root(nn.Module):
+    """Leaves the module's further arguments at their defaults, and takes the constants that tracing stores."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Any:
+        return self.model(x, edge_index)
+
+
+class _Tracer(fx.Tracer):
+    def is_leaf_module(self, module: nn.Module, name: str) -> bool:
+        if isinstance(module, MessagePassing):
+            return True
+        is_from_a_library = type(module).__module__.startswith(("torch.nn", "torch_geometric."))
+        holds_steps = any(isinstance(each, MessagePassing | MLP | nn.Sequential) for each in module.modules())
+        return is_from_a_library and not holds_steps
+
+
+def trace(model: nn.Module) -> Trace:
+    """In the mode that `model` is in."""
+    root, buffers = _Root(model), [(buffer, buffer.clone()) for buffer in model.buffers()]
+    try:
+        x, edge_index, *nodes, output = _Tracer().trace(root).nodes
+    except Exception as error:
+        cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
+        raise NotAStack(f"its forward depends on the graph's values or size ({cause})") from None
+    finally:
+        changed = [buffer.copy_(before) for buffer, before in buffers if not torch.equal(buffer, before)]
+    if changed and model.training:
+        raise NotAStack("its forward changes a buffer")
+
+    by_rows, calls, dropouts, embedding = {x: None}, [], {}, x
+    for node in nodes:
+        module = root.get_submodule(str(node.target)) if node.op == "call_module" else None
+        if isinstance(module, MessagePassing):
+            calls.append(_call(node, module, by_rows, edge_index))
+        elif edge_index in node.all_input_nodes:
+            raise NotAStack(f"it uses edge_index outside a message-passing layer, in {describe(node)}")
+        if by_rows.keys().isdisjoint(node.all_input_nodes):
+            continue
+        by_rows[node] = None
+        if isinstance(module, MessagePassing | Linear | nn.Linear):
+            embedding = next(each for each in node.all_input_nodes if each in by_rows)
+        if isinstance(module, nn.Dropout):
+            dropouts[node] = module.p * module.training
+        elif node.target is F.dropout:
+            settings = inspect.signature(F.dropout).bind(*node.args, **node.kwargs).arguments
+            dropouts[node] = settings.get("p", 0.5) * settings.get("training", True)
+    if not isinstance(out := output.args[0], fx.Node) or out not in by_rows:
+        raise NotAStack("its forward does not return one tensor that depends on x")
+    return Trace(root, x, edge_index, list(by_rows)[1:], calls, dropouts, out, embedding)
+
+
+def check_learnable(model: nn.Module, *, is_users: bool) -> None:
+    """Refuse what would make training depend on the chunks and the trainers."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm):
+            raise NotAStack(f"{name} normalises over all nodes at once, where torch.nn.LayerNorm would do so for each")
+        if is_users and isinstance(module, MessagePassing) and any(map(_drops_out, module.modules())):
+            raise NotAStack(
+                f"{name} ({type(module).__name__}) has dropout inside it, which cannot be keyed by node as dropout "
+                "between layers is"
+            )
+
+
+def describe(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target)).removeprefix("model.")
+
+
+def _drops_out(module: nn.Module) -> bool:
+    rate = module.p if isinstance(module, nn.modules.dropout._DropoutNd) else getattr(module, "dropout", 0)
+    return any(rate) if isinstance(rate, list) else isinstance(rate, float) and rate > 0
+
+
+def _call(node: fx.Node, layer: Any, by_rows: dict[fx.Node, None], edge_index: fx.Node) -> Call:
+    arguments = dict(inspect.signature(layer.forward).bind(*node.args, **node.kwargs).arguments)
+    x, edges, *_ = *(arguments.pop(name) for name in list(arguments)[:2]), None, None
+    inside: list[fx.Node] = []
+    fx.node.map_arg(list(arguments.values()), inside.append)
+    if not isinstance(x, fx.Node) or x not in by_rows or edges is not edge_index or inside:
+        raise NotAStack(f"{describe(node)} is not called as layer(x, edge_index)")
+    return Call(node, layer, x, arguments)

@@ -1,0 +1,70 @@
+"""What a pass over the whole graph costs a trainer, and how the nodes are shared out by that.
+
+A node's *level* 0 is its features, and level `l` is its output of layer `l`. At each level but the last it has a
+*message*: what its neighbours aggregate, and what crosses the link if it is communicated.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+import numpy as np
+
+EDGE_BYTES = 8  # for each layer: by target, and by source
+_LIKE_SPEED = 1.5  # Below this, a difference may be noise, and is not worth cutting a partition for.
+
+
+@dataclass(frozen=True)
+class Link:
+    """While all trainers send and receive at once."""
+
+    byte_s: float = 0.0
+    byte_cpu_s: float = 0.0
+    """The part of `byte_s` that takes the trainer's own cores, which computing cannot hide."""
+    turn_s: float = 0.0
+
+
+@dataclass(frozen=True)
+class Costs:
+    """Lists run over the levels. Times include the backward pass."""
+
+    vertex_s: list[float]
+    edge_s: list[float]
+    """For each in-edge of a row at that level."""
+    held_bytes: list[int]
+    """Of tables, for each row that is computed."""
+    message_bytes: list[int]
+    trips: list[int]
+    """How often a message crosses in a pass: twice if its gradient returns, and never if it is constant."""
+    link: Link = Link()
+
+    @property
+    def depth(self) -> int:
+        return len(self.message_bytes)
+
+    def row_s(self, level: int, degree: float | np.ndarray) -> float | np.ndarray:
+        return self.vertex_s[level] + self.edge_s[level] * degree
+
+    def sending_s(self, level: int) -> float:
+        return self.trips[level] * self.message_bytes[level] * self.link.byte_s
+
+    def computing_s(self, rows: Sequence[float], edges: Sequence[float]) -> float:
+        return float(np.dot(self.vertex_s, rows) + np.dot(self.edge_s, edges))
+
+    def waiting_s(self, level: int, rows: int, turns: int, beside_s: float) -> float:
+        """For an exchange of `rows` in each direction, while `beside_s` of work goes on."""
+        size, link = rows * self.trips[level] * self.message_bytes[level], self.link
+        idle_s = size * max(0, link.byte_s - link.byte_cpu_s) + turns * self.trips[level] * link.turn_s
+        return size * link.byte_cpu_s + max(0, idle_s - beside_s)
+
+
+def share_out(offsets: Sequence[int], seconds: Sequence[float]) -> list[int]:
+    """Return where each trainer's range of global ids begins, given how long each takes for the same work.
+
+    Trainers of about one speed get equal shares, which then end where partitions do.
+    """
+    classes = [int(math.log(each / min(seconds), _LIKE_SPEED)) for each in seconds]
+    speeds = [1 / fmean(s for s, other in zip(seconds, classes, strict=True) if other == own) for own in classes]
+    places = np.cumsum([0, *speeds]) / sum(speeds) * (len(offsets) - 1)
+    return [round(bound) for bound in np.interp(places, np.arange(len(offsets)), offsets).tolist()]

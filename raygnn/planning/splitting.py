@@ -1,0 +1,29 @@
+"""How a whole-graph job's work is split, as the plan and the run tell it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from raygnn.spec.errors import listing
+
+
+@dataclass(frozen=True)
+class Split:
+    layers: dict[int, tuple[int, int]]
+    """Each layer's remote inputs that are cached, and communicated, over all trainers. Constant ones are left out."""
+    nodes: list[int]
+    """How many each trainer owns."""
+    predicted_s: float
+
+    def to_dict(self) -> dict[str, Any]:
+        layers = [{"layer": at, "cached": each[0], "communicated": each[1]} for at, each in self.layers.items()]
+        return {"layers": layers, "nodes": self.nodes, "predicted_s": self.predicted_s}
+
+    def describe(self) -> list[str]:
+        lines = [
+            f"Remote neighbours of layer {layer}: {cached:,} cached, {communicated:,} communicated"
+            for layer, (cached, communicated) in self.layers.items()
+            if cached or communicated
+        ]
+        if max(self.nodes) > 1.2 * min(self.nodes):
+            lines.append(f"Nodes for each trainer, by its speed: {listing(f'{count:,}' for count in self.nodes)}")
+        return [*lines, f"Predicted time of an epoch: {self.predicted_s:.3g} s"]

@@ -1,0 +1,148 @@
+"""The states of the driver's loop that train: epochs, checkpoints, and the state that outlives a generation."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import ray
+
+from raygnn.planning.costs import Costs
+from raygnn.runs.events import EventLog
+from raygnn.runs.folder import RunFolder
+from raygnn.runs.logbook import Logbook
+from raygnn.runs.saver import Saver, Snapshot
+from raygnn.runtime.calls import Deadline, answer
+from raygnn.runtime.controller import Controller, State
+from raygnn.runtime.crew import Crew
+from raygnn.runtime.generation import Generation
+from raygnn.sampling.schedule import Step
+from raygnn.spec.errors import GaveUp, InputError, RunError, counted
+
+_LAST_SAVE_PATIENCE_S = 60
+
+
+class TrainingController(Controller):
+    def __init__(
+        self,
+        crew: Crew,
+        look_around: Callable[[], str | None],
+        folder: RunFolder,
+        logbook: Logbook,
+        saver: Saver,
+        model_settings: Mapping[str, Any],
+        events: EventLog,
+        *,
+        layerwise: bool,
+    ) -> None:
+        super().__init__(crew, look_around, folder, logbook, events, layerwise=layerwise)
+        self._saver, self._concluded = saver, False
+        self._write_model = partial(folder.write_model, settings=model_settings)
+        self._transitions |= {State.TRAINING: self._train, State.CONCLUDING: self._conclude}
+        self.costs: Costs | None = None
+        """Of training on the whole graph, as last measured."""
+
+    def run(self) -> None:
+        try:
+            super().run()
+        except (KeyboardInterrupt, SystemExit, GaveUp):
+            self._save_on_the_way_out()
+            raise
+        finally:
+            self._saver.flush()
+
+    def _equip(self, generation: Generation) -> None:
+        crew, cast = self._crew, generation.cast
+        survivors = self._survivors.most_advanced(self._log.history.steps)
+        if survivors is None:
+            self._fall_back(generation)
+        elif behind := [member for member in cast.trainers if member not in survivors[0]]:
+            generation.tell(behind, "adopt", crew.actor(survivors[0][0]).state.remote())
+        generation.form()
+        if survivors is not None:
+            self._log.catch_up(survivors[1].steps, survivors[1].recent)
+        self._survivors.reset(cast.trainers)
+
+    def _set_off(self) -> State:
+        if self._concluded:
+            return State.PREDICTING
+        generation, trainers = self.generation, self.generation.cast.trainers
+        generation.tell(trainers, "keep_as_best", self._log.history.best_epoch)
+        if self._log.is_trained():
+            return State.CONCLUDING
+        is_whole, agenda = self._crew.roles.setup.is_whole, self._log.history.agenda(self._schedule)
+        reports = generation.tell(trainers, "begin", agenda, slow=is_whole)
+        if is_whole:
+            split, self.costs = reports[0].split, reports[0].costs
+            self._events.emit("dependencies", **split.to_dict(), costs=[asdict(each.costs) for each in reports])
+            for line in split.describe():
+                self._events.say(line)
+        return State.TRAINING
+
+    def _before_waiting(self) -> None:
+        self._save_from_survivors(self._crew.deadlines.stepping, self._tend)
+
+    def _on_change(self) -> None:
+        trainers = self.generation.cast.trainers
+        if all(member.leaving == "drained" for member in self._crew.members if member in trainers):
+            self._saver.hurry()
+
+    def _fall_back(self, generation: Generation) -> None:
+        """No trainer has the state. At the very start, the first one's new weights become everyone's."""
+        trainers, saver = generation.cast.trainers, self._saver
+        self._survivors.reset(())
+        if saver.latest is None:
+            saver.latest = Snapshot(self._log.history, generation.tell(trainers[:1], "state")[0])
+        snapshot = saver.latest
+        self._log.return_to(snapshot.history)
+        generation.tell(trainers, "adopt", ray.put(snapshot.state))
+
+    def _train(self) -> State:
+        log, generation, schedule = self._log, self.generation, self._schedule
+        if log.is_trained():
+            return State.CONCLUDING
+        epoch, best = len(log.history.epochs), log.history.best_epoch
+        steps = islice(schedule.epoch(epoch), log.history.done, None)
+        for done in generation.run(steps, until=self._wants_to_regroup, state_after=self._is_checkpoint_due):
+            log.commit(done.step, done.stretch)
+            self._crew.failures.reached(log.position)
+            if done.state is not None:
+                fetch = partial(answer, "a trainer", done.state, "send its state", self._crew.deadlines.stepping)
+                self._saver.save_later(log.history, fetch)
+        if len(log.history.epochs) == epoch:
+            return State.DISBANDING
+        if log.history.best_epoch != best:
+            generation.tell(generation.cast.trainers, "keep_as_best", log.history.best_epoch)
+        return State.TRAINING
+
+    def _conclude(self) -> State:
+        generation = self.generation
+        first = generation.cast.trainers[:1]
+        self._saver.save(self._log.history, generation.tell(first, "state")[0])
+        self._write_model(generation.tell(first, "best_weights")[0])
+        self._tell_usage("training")
+        self._log.conclude()
+        self._concluded = True
+        return State.PREDICTING
+
+    def _is_checkpoint_due(self, step: Step) -> bool:
+        return self._saver.is_due(self._schedule.number(step) if step.learns else None)
+
+    def _save_from_survivors(self, deadline: Deadline, check: Callable[[], None] | None) -> None:
+        """After training, the weights are the best epoch's, and the last checkpoint has been taken."""
+        if not self._concluded and (survivors := self._survivors.most_advanced(self._log.history.steps)):
+            (holder, *_), standing = survivors
+            state = answer(holder.name, self._crew.actor(holder).state.remote(), "send its state", deadline, check)
+            self._log.catch_up(standing.steps, standing.recent)
+            self._saver.save(self._log.history, state)
+
+    def _save_on_the_way_out(self) -> None:
+        if self._generation is not None and not self._concluded:
+            deadline = Deadline(_LAST_SAVE_PATIENCE_S, None)
+            self._events.say(f"Saving after {counted(self._log.history.steps, 'step')}")
+            with suppress(InputError, RunError):
+                self._generation.end()
+                self._survivors.hear_from_one(self._log.history.steps, deadline)
+                self._save_from_survivors(deadline, None)

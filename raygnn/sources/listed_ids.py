@@ -1,0 +1,93 @@
+"""The nodes that a user lists by id, as rows of a store's splits."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raygnn.graph.manifest import SPLITS, Manifest, global_id_file, target_file, user_id_file
+from raygnn.sources.source import require_file
+from raygnn.spec.errors import InputError, counted
+from raygnn.storage.folders import Location, open_folder
+from raygnn.storage.npy import map_array
+
+_FILE_ENDINGS = (".txt", ".csv", ".tsv", ".gz", ".parquet", ".npy")
+
+
+def read_ids(given: str | os.PathLike[str] | Iterable[Any], id_column: str) -> list[str]:
+    """Text is a file's path, or else ids with commas between them. Ids match by their text."""
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and _is_path(given)):
+        values = _read_file(require_file(Path(given).expanduser(), "seeds"), id_column)
+    elif isinstance(given, str):
+        values = given.split(",")
+    else:
+        values = given.tolist() if hasattr(given, "tolist") else given
+    if not isinstance(values, Iterable):
+        raise InputError(f"seeds: give a list of ids or a file of them, not {given!r}")
+    ids = [text for value in values if value is not None and (text := str(value).strip())]
+    if not ids:
+        raise InputError("seeds: no id is listed. Give at least one, or leave seeds out to predict for every node")
+    return ids
+
+
+def rows_of(ids: list[str], store: Location, manifest: Manifest) -> dict[str, np.ndarray]:
+    node_type = manifest.targets.node_type
+    needed = [*(target_file(split, "node") for split in SPLITS), global_id_file(node_type), user_id_file(node_type)]
+    with open_folder(store).fetched(manifest.files.keys() & needed) as folder:
+        global_id = map_array(folder / global_id_file(node_type))
+        if manifest.node_types[node_type].has_ids:
+            with pa.memory_map(str(folder / user_id_file(node_type))) as file:
+                known = pa.ipc.open_file(file).read_all()["id"].cast(pa.large_string())
+                listed = np.flatnonzero(pc.is_in(known, pa.array(ids, pa.large_string())))
+                found = set(known.take(listed).to_pylist())
+        else:
+            found = {text for text in ids if re.fullmatch(r"0|[1-9][0-9]{0,17}", text) and int(text) < len(global_id)}
+            listed = np.array(list(map(int, found)), np.int64)
+        if unknown := [text for text in ids if text not in found]:
+            raise InputError(
+                f"seeds: the graph has no node {unknown[0][:80]!r} ({counted(len(unknown), 'such id')} in all). "
+                "Remove it, or give the graph that has it"
+            )
+        nodes = global_id[listed]
+        return {
+            split: np.flatnonzero(np.isin(map_array(folder / target_file(split, "node")), nodes)) for split in SPLITS
+        }
+
+
+def _is_path(text: str) -> bool:
+    return os.path.exists(os.path.expanduser(text)) or text.lower().endswith(_FILE_ENDINGS)  # noqa: PTH110, PTH111
+
+
+def _read_file(path: Path, id_column: str) -> list[Any]:
+    """A table whose header names the id column, or else an id on each line."""
+    if path.suffix.lower() == ".npy":
+        try:
+            return np.load(path).ravel().tolist()
+        except (ValueError, EOFError) as error:
+            raise InputError(f"seeds: {path} is not an array of ids: {error}") from None
+    import duckdb
+
+    from raygnn.sources.tables.files import TableFile
+
+    data = path.read_bytes()
+    if not data.startswith((b"PAR1", b"\x1f\x8b")):
+        try:
+            lines = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig").splitlines()
+        except UnicodeError:
+            raise InputError(f"seeds: {path} is not UTF-8 text. Save it as that, with an id on each line") from None
+        lines = [line for line in lines if line.strip()] or [""]
+        names = [name.strip(' "').lower() for name in re.split(r"[,;\t|]", lines[0])]
+        has_header = not {id_column.lower(), "id"}.isdisjoint(names)
+        if len(names) == 1 or not has_header:
+            return [line.strip().removeprefix('"').removesuffix('"') for line in lines[has_header:]]
+    with duckdb.connect(config={"autoinstall_known_extensions": False, "autoload_known_extensions": False}) as db:
+        file = TableFile(path, db)
+        names = [name.lower() for name in file.names]
+        wanted = file.names[0] if len(names) == 1 else id_column if id_column.lower() in names else "id"
+        column = file.find_ids(wanted, "seeds")
+        return file.load(f"FROM {file.rows([column])}")[f"c{column}"].to_pylist()

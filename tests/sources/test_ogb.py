@@ -1,0 +1,44 @@
+"""Folders in the layout of OGB's node data sets."""
+
+import numpy as np
+import pytest
+
+from raygnn import InputError
+from tests.support.graphs import make_store, untidy_graph
+
+
+def ogb_folder(folder, graph, binary=False):
+    y = np.where(graph["y"] < 0, np.nan, graph["y"])[:, None]
+    (folder / "raw").mkdir(parents=True)
+    (folder / "split/time").mkdir(parents=True)
+    for name in ("train", "val", "test"):
+        np.savetxt(folder / f"split/time/{name.replace('val', 'valid')}.csv.gz", graph[f"{name}_idx"], "%d")
+    if binary:
+        np.savez_compressed(folder / "raw/data.npz", edge_index=graph["edge_index"], node_feat=graph["x"])
+        np.savez_compressed(folder / "raw/node-label.npz", node_label=y)
+        return folder
+    for name, array in (("edge", graph["edge_index"].T), ("node-feat", graph["x"]), ("node-label", y)):
+        np.savetxt(folder / f"raw/{name}.csv.gz", array, "%.9g", ",")
+    return folder
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_it_is_read_as_the_same_arrays_are(tmp_path, binary):
+    graph = untidy_graph()
+    ours, expected = make_store(tmp_path, ogb=ogb_folder(tmp_path / "ogb", graph, binary)), make_store(tmp_path, graph)
+    assert ours.edges() == expected.edges()
+    np.testing.assert_array_equal(ours.x(), graph["x"])
+    assert all(ours.split(name) == expected.split(name) for name in ("train", "val", "test", "other"))
+
+
+def test_a_damaged_folder_is_refused_by_the_file(tmp_path):
+    folder = ogb_folder(tmp_path / "ogb", untidy_graph())
+    edges = folder / "raw/edge.csv.gz"
+    edges.write_bytes(edges.read_bytes()[:200])
+    with pytest.raises(InputError, match=r"edge.csv.gz is not gzipped rows of numbers"):
+        make_store(tmp_path, ogb=folder)
+    (folder / "raw/node-feat.csv.gz").unlink()
+    with pytest.raises(InputError, match=r"graph.ogb: there is no file .*node-feat.csv.gz"):
+        make_store(tmp_path, ogb=folder)
+    with pytest.raises(InputError, match="holds raw/ and split/"):
+        make_store(tmp_path, ogb=tmp_path)

@@ -1,0 +1,145 @@
+"""Whole-graph training by real trainers in a real process group, with no Ray, and by plain PyG."""
+
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from raygnn.fullgraph.workspace import Workspace
+from raygnn.graph.manifest import SPLITS, TARGETS
+from raygnn.learning.modules import build_network
+from raygnn.planning.caching import Caching
+from raygnn.planning.costs import Link
+from raygnn.sampling.schedule import Agenda
+from raygnn.storage import space
+from raygnn.storage.local_copy import LocalArrays
+from raygnn.training import whole_graph
+from raygnn.training.group import MeetingPoint
+from raygnn.training.messages import Rendezvous
+from raygnn.training.trainer import Trainer
+from raygnn.training.whole_graph import Surroundings
+from tests.support.graphs import StoreContents
+from tests.support.ranks import setup_for, take_device
+
+
+@dataclass(frozen=True)
+class Conditions:
+    chunk_bytes: int | None = None
+    on_disk: bool = False
+    device_room: int | None = None
+    """On a CPU too, which then takes the way of tables on a GPU."""
+    slowness: tuple[float, ...] | None = (1, 1, 1)
+    """Each rank's. With this, costs are made up and `hybrid` caches every other dependency."""
+
+
+@dataclass
+class Trained:
+    losses: list
+    gradients: dict
+    """Of the first step."""
+    scores: np.ndarray
+    """By input id."""
+    splits: list = ()
+    usage: list = ()
+
+
+def _under(conditions, rank, patches):
+    def workspace(device, room, chunk_bytes, **rest):
+        rest |= {} if conditions.device_room is None else {"device_room": conditions.device_room}
+        return Workspace(device, room, conditions.chunk_bytes or chunk_bytes, **rest)
+
+    def costs(stack, graph, share, workspace):
+        plain, unit = whole_graph.untimed_costs(stack, graph), conditions.slowness[rank]
+        levels = range(stack.depth + 1)
+        return replace(plain, vertex_s=[unit for _ in levels], edge_s=[unit * (level > 1) for level in levels])
+
+    patches.enter_context(mock.patch.object(whole_graph, "Workspace", workspace))
+    if conditions.slowness:
+        patches.enter_context(mock.patch.object(whole_graph, "measure_costs", costs))
+        patches.enter_context(mock.patch.object(whole_graph, "measure_link", lambda *_: Link(1e6, 1e6)))
+        for way in ("greedily", "wholly"):
+            patches.enter_context(mock.patch.object(Caching, way, lambda self, level, nodes, present: nodes[::2]))
+    if conditions.on_disk:
+        patches.enter_context(mock.patch.object(space, "_SMALL", 0))
+
+
+def connected_trainer(store, setup, rendezvous, rank, device, table_bytes, folder, host="127.0.0.1"):
+    trainer = Trainer(setup, take_device(device), host)
+    around = Surroundings(
+        LocalArrays.in_folder(store.path, store.manifest.files_in(TARGETS)), table_bytes, Path(folder)
+    )
+    view = store.view(store.parts[rank :: max(2, rendezvous.trainers)])
+    trainer.connect(view, None, lambda: None, prefetch=1, cache_bytes=0, around=around)
+    trainer.join(rendezvous, rank)
+    return trainer
+
+
+def run_rank(path, setup, rendezvous, rank, device, conditions):
+    store, schedule, losses, scores, gradients = StoreContents(path), setup.schedule, [], {}, None
+
+    def save(split, rows, probabilities):
+        scores.update(zip(np.array(list(store.split(split)))[rows].tolist(), probabilities, strict=True))
+
+    with ExitStack() as patches:
+        _under(conditions, rank, patches)
+        folder = patches.enter_context(tempfile.TemporaryDirectory())
+        trainer = connected_trainer(store, setup, rendezvous, rank, device, 0 if conditions.on_disk else 2**32, folder)
+        patches.callback(trainer.leave)
+        report = trainer.begin(agenda := Agenda(range(schedule.epochs)))
+        for step in agenda.steps(schedule):
+            if step.learns:
+                losses.append(trainer.learn(step).tallies[0].mean_loss)
+                named = trainer.network.module.named_parameters()
+                gradients = gradients or {name: each.grad.cpu().numpy().copy() for name, each in named}
+            else:
+                trainer.evaluate(step)
+        usage = trainer.usage()
+        trainer.begin(agenda := Agenda(splits=SPLITS, layerwise=True))
+        for step in agenda.steps(schedule):
+            trainer.evaluate(step, save)
+    return losses, gradients, scores, report.split, usage
+
+
+def whole_setup(store, **keys):
+    return setup_for(store, **keys | {"training": {"mode": "full_graph", **keys.get("training", {})}})
+
+
+def train_whole(ranks, store, trainers=1, conditions=Conditions(), devices=None, **keys):
+    setup, meeting = whole_setup(store, **keys), MeetingPoint("127.0.0.1", one_node=True)
+    rendezvous, ranked = Rendezvous(meeting.place, 1, trainers, 60), enumerate(devices or ["cpu"] * trainers)
+    results = ranks.together(run_rank, [(store.path, setup, rendezvous, *each, conditions) for each in ranked])
+    losses, gradients, scores, splits, usage = zip(*results, strict=True)
+    assert all(each == losses[0] for each in losses)
+    scores = {node: row for each in scores for node, row in each.items()}
+    return Trained(losses[0], gradients[0], np.stack([scores[node] for node in range(len(scores))]), splits, usage)
+
+
+def train_with_pyg(store, arrays, **keys):
+    """From the same first weights. The model must have no dropout."""
+    setup = whole_setup(store, **keys)
+    x, edge_index, y, train = (torch.as_tensor(arrays[name]) for name in ("x", "edge_index", "y", "train_idx"))
+    module, losses, gradients = build_network(setup.recipe, 1, setup.schedule.seed).module.eval(), [], None
+    module(x, edge_index)
+    optimizer = torch.optim.Adam(module.parameters(), setup.lr)
+    for _ in range(setup.schedule.epochs):
+        optimizer.zero_grad()
+        loss = F.cross_entropy(module.train()(x, edge_index)[train], y[train])
+        loss.backward()
+        found = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in module.named_parameters()}
+        gradients = gradients or {name: each.numpy().copy() for name, each in found.items()}
+        optimizer.step()
+        losses.append(loss.item())
+    return Trained(losses, gradients, module.eval()(x, edge_index).softmax(dim=1).detach().numpy())
+
+
+def assert_same(ours, theirs, tolerance=1e-4):
+    np.testing.assert_allclose(ours.losses, theirs.losses, atol=tolerance)
+    np.testing.assert_allclose(ours.scores, theirs.scores, atol=tolerance)
+    assert ours.gradients.keys() == theirs.gradients.keys()
+    for name, gradient in theirs.gradients.items():
+        np.testing.assert_allclose(ours.gradients[name], gradient, atol=tolerance / 10, rtol=tolerance, err_msg=name)
