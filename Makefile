@@ -4,7 +4,7 @@ PYTHON ?= python3
 PYTEST_ARGS ?=
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow bench bench-memory bench-recovery soak lint format
+.PHONY: install demo test test-slow bench bench-scale bench-gpu bench-memory bench-recovery soak lint format
 
 install: .venv/installed
 
@@ -27,9 +27,15 @@ test-slow: install
 bench: install
 	@test -n "$$RAYGNN_TEST_HOSTS" || { echo 'Set RAYGNN_TEST_HOSTS to the folder of two-hosts and ray-join'; exit 2; }
 	$(BIN)/python -m tests.benchmarks.peers
-	status=0; for name in sampling partitioning epochs controller; do \
+	status=0; for name in sampling partitioning epochs controller whole_graph hybrid; do \
 		$(WRAP) $(BIN)/python -m tests.benchmarks.$$name || status=1; \
 	done; exit $$status
+
+bench-scale: install
+	$(WRAP) $(BIN)/python -m tests.benchmarks.partitioning scale hash train runs=1
+
+bench-gpu: install
+	$(BIN)/python -m tests.benchmarks.gpu_step
 
 bench-memory: install
 	$(WRAP) $(BIN)/python -m tests.benchmarks.startup docs/start-up.png

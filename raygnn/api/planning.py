@@ -104,7 +104,7 @@ def plan(
 def _preview(store: Path, manifest: Manifest, layout: Layout, estimates: Estimates, strategy: str) -> Split:
     from raygnn.planning.preview import preview
 
-    costs = estimates.measured and estimates.measured.costs
+    costs = estimates.measured.costs if estimates.measured else None
     if costs is None or (layout.trainers > 1 and not costs.link.byte_s):
         origin = "assumed, since this model has not run here. The job measures its own as it starts"
         costs = estimates.costs(max(node.threads for node in layout.nodes))

@@ -94,7 +94,7 @@ class Stack:
     def _divide(self) -> None:
         calls = [call.node for call in self._trace.calls]
         self._segments: list[list[fx.Node]] = [[] for _ in range(self.depth + 1)]
-        made, last_used, level = {self._trace.x: 0}, {}, 0
+        made, last_used, level = {self._trace.x: 0}, dict[fx.Node, int](), 0
         for node in self._trace.steps:
             last_used |= dict.fromkeys(node.all_input_nodes, level)
             if node in calls:

@@ -27,7 +27,7 @@ class Network(nn.Module):
 
     def with_embeddings(self, batch: Batch) -> tuple[Tensor, Tensor]:
         """Return also the seeds' inputs of the last linear or message-passing layer that the module calls."""
-        seen, inside = [], 0
+        seen, inside = list[Any](), 0
 
         def enter(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             nonlocal inside

@@ -227,9 +227,9 @@ class NodeLoad:
             # A pass reads the partitions' features once, so they give way before its tables do.
             for on_disk in (self.features_on_disk, bool(self.partitions)):
                 tuning = replace(wanted, tables=0, features_on_disk=on_disk)
-                spare = int(self.budget * (1 - _SLACK) - self.plan(tuning).least_budget) // max(1, len(self.ranks))
-                if spare >= wanted.tables or on_disk == bool(self.partitions):
-                    yield replace(tuning, tables=max(0, min(wanted.tables, spare)))
+                left = int(self.budget * (1 - _SLACK) - self.plan(tuning).least_budget) // max(1, len(self.ranks))
+                if left >= wanted.tables or on_disk == bool(self.partitions):
+                    yield replace(tuning, tables=max(0, min(wanted.tables, left)))
             return
         if not self.features_on_disk:
             spare = self.budget * (1 - _SLACK) - self.plan(replace(wanted, cache=1)).least_budget

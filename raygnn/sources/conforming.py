@@ -73,7 +73,7 @@ def _conformed(nodes: NodeSet, trained: list[FeatureGroup], notes: list[str]) ->
     check_columns(nodes.groups, trained)
     if nodes.groups == trained:
         return nodes
-    want, places = _by_name(trained), []
+    want, places = _by_name(trained), list[int]()
     starts = dict(zip(want, np.cumsum([0, *(group.width for group in trained)]).tolist(), strict=False))
     for name, group in _by_name(nodes.groups).items():
         if group.categories is None:

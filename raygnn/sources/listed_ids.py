@@ -21,6 +21,7 @@ _FILE_ENDINGS = (".txt", ".csv", ".tsv", ".gz", ".parquet", ".npy")
 
 def read_ids(given: str | os.PathLike[str] | Iterable[Any], id_column: str) -> list[str]:
     """Text is a file's path, or else ids with commas between them. Ids match by their text."""
+    values: Any
     if isinstance(given, os.PathLike) or (isinstance(given, str) and _is_path(given)):
         values = _read_file(require_file(Path(given).expanduser(), "seeds"), id_column)
     elif isinstance(given, str):

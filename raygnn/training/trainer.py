@@ -82,7 +82,7 @@ class Trainer:
         device_cache_bytes: int = 0,
         around: Surroundings | None = None,
     ) -> None:
-        self._connection, self._check = around and (view, around), check
+        self._connection, self._check = (view, around) if around else None, check
         if self._sampled is not None:
             sizes = {"prefetch": prefetch, "cache_bytes": cache_bytes, "device_cache_bytes": device_cache_bytes}
             self._sampled.connect(view, start_sampling, check, **sizes)
