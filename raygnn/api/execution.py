@@ -82,7 +82,7 @@ class Execution:
 
         staffing.start(staffing.setup(), Destination((open_folder(self._folder.location) / PREDICTIONS).location))
         setup = staffing.crew.roles.setup
-        settings = records.model_settings(setup.recipe, setup.manifest, self._spec)
+        settings = records.model_settings(setup.recipe, setup.manifest, self._job)
         layerwise = self._spec.task.inference == "layerwise"
         controller = TrainingController(
             staffing.crew,

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from raygnn.api.execution import unwinding_on_sigterm
 from raygnn.api.results import Run, load_run
 from raygnn.api.scoring_job import ScoringJob, read_scoring_job
-from raygnn.graph.manifest import Manifest
+from raygnn.graph.manifest import SPLITS, Manifest
 from raygnn.runs.destination import Destination
 from raygnn.runs.events import EventLog
 from raygnn.runs.history import History
 from raygnn.runs.logbook import Logbook
 from raygnn.runs.progress import Display
 from raygnn.runs.scoring_folder import ScoringFolder
-from raygnn.spec.errors import GaveUp, InputError, counted
+from raygnn.spec.errors import GaveUp, InputError, counted, listing
 from raygnn.spec.fields import location
 from raygnn.storage.folders import Location
 
@@ -64,8 +64,7 @@ def predict(
         events = EventLog(display.show)
         with ScoringFolder(place, overwrite=overwrite, events=events) as folder:
             scoring = read_scoring_job(run, graph, overrides, keys, embeddings=embeddings, say=events.say)
-            nodes = scoring.job.spec.graph.nodes
-            _score(scoring, None if seeds is None else read_ids(seeds, nodes.id if nodes else "id"), folder, events)
+            _score(scoring, None if seeds is None else read_ids(seeds, scoring.id_column), folder, events)
     return Predictions(place)
 
 
@@ -79,9 +78,14 @@ def _score(scoring: ScoringJob, ids: list[str] | None, folder: ScoringFolder, ev
     def inspect(store: Location, manifest: Manifest) -> Manifest:
         manifest = scoring.as_the_models(manifest)
         only.update({} if ids is None else rows_of(ids, store, manifest))
+        splits = SPLITS if "all" in spec.task.predict else spec.task.predict
+        if not any(len(only[split]) if only else manifest.targets.size(split) for split in splits):
+            raise InputError(
+                f"task.predict: no wanted node is in {listing(splits)}. A new graph has no splits. Use all"
+            )
         return manifest
 
-    with Staffing(scoring.job, scoring.job.store_request(scoring.trained), None, events) as staffing:
+    with Staffing(scoring.job, scoring.request, None, events) as staffing:
         staffing.reserve(inspect)
         folder.claim()
         setup = staffing.setup()

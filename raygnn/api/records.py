@@ -41,10 +41,12 @@ def identity(values: Mapping[str, Any], graph: str, model: str | None) -> dict[s
     return keys
 
 
-def model_settings(recipe: Recipe, manifest: Manifest, spec: JobSpec) -> dict[str, Any]:
+def model_settings(recipe: Recipe, manifest: Manifest, job: Job) -> dict[str, Any]:
+    spec = job.spec
     return {
         "import": recipe.import_path,
         "args": recipe.args,
+        "folders": [] if recipe.built_in else list(map(str, job.folders)),
         "built_in": recipe.built_in,
         "task": spec.task.name,
         "num_neighbors": spec.eval_num_neighbors,

@@ -57,7 +57,12 @@ class Run:
             )
         recipe = Recipe(settings["import"], settings["args"])
         with saved.fetched([folder.WEIGHTS]) as local:
-            return load_saved(local / folder.WEIGHTS, recipe, self._module, self._code_folders)
+            return load_saved(local / folder.WEIGHTS, recipe, self._module, self._folders)
+
+    @property
+    def _folders(self) -> tuple[Path, ...]:
+        """Where the user's own code may be, with where it was when the job ran."""
+        return *self._code_folders, *map(Path, folder.read_model_settings(self.path).get("folders", ()))
 
     def __repr__(self) -> str:
         status = self.result["status"]

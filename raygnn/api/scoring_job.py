@@ -14,6 +14,7 @@ from raygnn.api.results import Run
 from raygnn.graph.manifest import FeatureGroup, Features, Manifest, read_manifest
 from raygnn.runs import folder
 from raygnn.sources.conforming import Trained, check_columns
+from raygnn.sources.stores import StoreRequest
 from raygnn.spec.errors import InputError
 from raygnn.spec.fields import location
 from raygnn.spec.job import JobSpec
@@ -27,6 +28,8 @@ class ScoringJob:
     trained: Trained
     weights: bytes
     embeddings: bool
+    request: StoreRequest
+    id_column: str
 
     def as_the_models(self, manifest: Manifest) -> Manifest:
         """Refuse a store of other features, and give it the model's classes."""
@@ -67,8 +70,10 @@ def read_scoring_job(
     values |= {"output": None, "task": {"name": values["task"]["name"]}}
     values["training"] |= {"mode": "sampled", "shards": "auto"}
     values["resources"]["trainers"] = None
-    values["graph"] = _training_store(run) or values["graph"]
-    data, folders = None, run._code_folders
+    id_column = (values["graph"].get("nodes") or {}).get("id", "id")
+    is_own_graph = graph is None and not any(key.startswith("graph") for key in (*keys, *(overrides or ())))
+    values["graph"] = (is_own_graph and _training_store(run)) or values["graph"]
+    data, folders = None, run._folders
     if graph is not None:
         given = read_job({"graph": graph} if isinstance(graph, Mapping) and "graph" not in graph else graph, None, {})
         data, folders = given.data, (*folders, *given.folders)
@@ -81,9 +86,21 @@ def read_scoring_job(
     if layerwise and module is not None and (obstacle := _obstacle(module, trained, embeddings)):
         say(f"Predicting by sampling, since the model cannot run layer by layer: {obstacle}.")
         layerwise = False
-    return ScoringJob(
-        Job(_without_epochs(spec, layerwise), data, module, folders), run.path, trained, weights, embeddings
-    )
+    job = Job(_without_epochs(spec, layerwise), data, module, folders)
+    request = (is_own_graph and _same_input(job, run, say)) or job.store_request(trained)
+    id_column = spec.graph.nodes.id if spec.graph.nodes else id_column
+    return ScoringJob(job, run.path, trained, weights, embeddings, request, id_column)
+
+
+def _same_input(job: Job, run: Run, say: Callable[[str], None]) -> StoreRequest | None:
+    try:
+        request = job.store_request()
+    except InputError as error:
+        raise InputError(f"The store of {run.path} is gone, so give the graph with --graph. {error}") from None
+    if request.fingerprint == run.result["identity"]["the input graph"]:
+        return request
+    say("The run's store is gone, and its input has changed since. Predicting on the input as it is now.")
+    return None
 
 
 def _read_records(run: Location) -> tuple[dict[str, Any], bytes]:

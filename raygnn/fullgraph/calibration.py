@@ -13,7 +13,7 @@ from raygnn.fullgraph.layer import row_widths
 from raygnn.fullgraph.stack import Stack
 from raygnn.fullgraph.toy import ToyGraph
 from raygnn.fullgraph.workspace import Workspace
-from raygnn.planning.costs import Costs, Link
+from raygnn.planning.costs import LIKE_SPEED, Costs, Link
 from raygnn.planning.whole_memory import FACT_BYTES
 from raygnn.sampling.whole import Neighbourhoods
 from raygnn.spec.units import KB, MB
@@ -35,25 +35,34 @@ def untimed_costs(stack: Stack, graph: Neighbourhoods) -> Costs:
     return Costs([0.0] * levels, [0.0] * levels, held, [4 * each.message.width for each in stack.widths], trips)
 
 
-def measure_costs(stack: Stack, graph: Neighbourhoods, share: int, workspace: Workspace) -> Costs:
-    """Time passes over a random graph, which grows towards the trainer's `share` of nodes until that takes a while."""
-    nodes, degree = min(_FIRST_NODES, max(share, 16)), min(_MOST_DEGREE, max(1, graph.edges // graph.nodes))
-    workspace = replace(workspace)
+def measure_costs(stack: Stack, graph: Neighbourhoods, ring: Ring, workspace: Workspace) -> tuple[Costs, list[float]]:
+    """Return this trainer's costs, and each one's time for the same work.
+
+    That is a pass over a random graph, which grows towards a trainer's share of the real one until it takes a while.
+    A trainer that seems slow gets more tries, since that may have been a disturbance.
+    """
+    share, degree = max(16, graph.nodes // ring.size), min(_MOST_DEGREE, max(1, graph.edges // graph.nodes))
+    nodes, workspace, retries = min(_FIRST_NODES, share), replace(workspace), 0
+    best: dict[tuple[str, int], float] = {}
     while True:
         toy = ToyGraph(nodes, degree, graph.features, graph.features.entries // graph.nodes)
-        seconds = _time(stack, toy, workspace)
-        if sum(seconds.values()) >= _LONG_ENOUGH_S or nodes >= share:
+        best = {key: min(value, best.get(key, value)) for key, value in _time(stack, toy, workspace).items()}
+        seconds = np.concatenate(all_to_all(ring, [np.array([sum(best.values())])] * ring.size)).tolist()
+        if max(seconds) < _LONG_ENOUGH_S and nodes < share:
+            nodes, best = min(share, nodes * _GROWTH), {}
+        elif max(seconds) < LIKE_SPEED * min(seconds) or (retries := retries + 1) > _REPEATS:
             break
-        nodes = min(share, nodes * _GROWTH)
     levels = range(stack.depth + 1)
-    vertex_s = [seconds.get(("vertex", level), 0) / nodes for level in levels]
-    edge_s = [seconds.get(("edge", level), 0) / toy.edges for level in levels]
-    return replace(untimed_costs(stack, graph), vertex_s=vertex_s, edge_s=edge_s)
+    vertex_s = [best.get(("vertex", level), 0) / nodes for level in levels]
+    edge_s = [best.get(("edge", level), 0) / toy.edges for level in levels]
+    return replace(untimed_costs(stack, graph), vertex_s=vertex_s, edge_s=edge_s), seconds
 
 
 def _time(stack: Stack, toy: ToyGraph, workspace: Workspace) -> dict[tuple[str, int], float]:
     run, tries = toy.whole_pass(stack, workspace), []
     run.prepare()
+    if stack.training and workspace.most_bytes is None:
+        run.use_spare_memory()
     gradients = Gradients(stack.parameters, torch.float32)
     for _ in range(_REPEATS):
         run.seconds = defaultdict(float)

@@ -128,7 +128,8 @@ class Gat(Convolution):
 def convolution(layer: Any, arguments: dict[str, Any]) -> Convolution:
     """`arguments` are those of its call, beside `x` and `edge_index`."""
     kind, sums = type(layer), layer.aggr in ("add", "sum")
-    if all(value is None for value in arguments.values()) and layer.flow == "source_to_target":
+    has_hooks = any(each._forward_pre_hooks or each._forward_hooks for each in layer.modules())
+    if all(value is None for value in arguments.values()) and layer.flow == "source_to_target" and not has_hooks:
         if kind is GCNConv and sums and layer.normalize and layer.add_self_loops and not layer.improved:
             return Gcn(layer, layer.lin)
         is_plain = kind is SAGEConv and layer.root_weight and not (layer.normalize or layer.project)
@@ -136,6 +137,7 @@ def convolution(layer: Any, arguments: dict[str, Any]) -> Convolution:
             return Sage(layer, layer.lin_l)
         if kind is GINConv and sums:
             return Gin(layer)
-        if kind is GATConv and sums and layer.add_self_loops and layer.lin is not None and not layer.residual:
+        is_plain = kind is GATConv and layer.add_self_loops and layer.lin is not None and not layer.residual
+        if is_plain and sums and layer.att_src.requires_grad >= layer.att_dst.requires_grad:
             return Gat(layer, {})
     return Convolution(layer, arguments)

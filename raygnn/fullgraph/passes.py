@@ -1,11 +1,12 @@
 """One trainer's share of a pass over the whole graph, forward and backward.
 
-Only the tables between stages are kept. The backward pass computes each chunk of a stage again.
+The tables between stages are all that must be kept. The backward pass computes each chunk of a stage again, unless
+there is memory to spare for what autograd saves.
 """
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -23,6 +24,8 @@ from raygnn.sampling.whole import Neighbourhoods
 
 Loss = Callable[[Tensor, slice], Tensor]
 """Takes the outputs of some of the wanted nodes, and where those stand among them."""
+_Saved = tuple[slice, list[Any], list[Tensor]]
+_NONE: Mapping[int, _Saved] = {}
 _BACKWARD_COPIES = 2
 
 
@@ -43,6 +46,8 @@ class Pass:
         self._inputs = Inputs(graph, dependencies.nodes, workspace)
         self._layers: dict[int, Layer] = {}
         self._repeats, self._sent_bytes = False, 0
+        self._saved: dict[int, dict[int, _Saved]] = {}
+        """For the levels that are not computed again, by each chunk's first row."""
 
     @torch.no_grad()
     def prepare(self) -> None:
@@ -56,6 +61,15 @@ class Pass:
             self._inputs.hold_features()
         for level in range(self.stack.depth):
             self._layer(level)
+
+    def use_spare_memory(self) -> None:
+        """Call this once all passes are prepared."""
+        workspace, stack = self._workspace, self.stack
+        room = workspace.space.limit - workspace.space.used if workspace.device.type == "cpu" else workspace.device_room
+        for level, widths in reversed(list(enumerate(stack.widths))):
+            size = self._dependencies.ends[level] * stack.row_bytes[level]
+            if (widths.message.learns or widths.own.learns) and size <= room:
+                self._saved[level], room = {}, room - size
 
     def take_sent_bytes(self) -> int:
         taken, self._sent_bytes = self._sent_bytes, 0
@@ -74,6 +88,7 @@ class Pass:
     @torch.no_grad()
     def learn(self, key: int, loss: Loss, gradients: Gradients) -> None:
         """Add this trainer's share of the loss and of its gradient. The shares of all sum to the whole graph's."""
+        self._saved = {} if self._workspace.halvings else {level: {} for level in self._saved}
         self._forward(key)
         for level in reversed(range(self.stack.depth + 1)):
             if level < self.stack.depth:
@@ -93,9 +108,17 @@ class Pass:
             self._advance(level, key)
 
     def _advance(self, level: int, key: int) -> None:
-        layer = self._layer(level)
+        layer, saved = self._layer(level), self._saved.get(level)
+
+        def compute(span: slice) -> list[Tensor]:
+            with torch.set_grad_enabled(saved is not None):
+                inputs, outputs = self._run(level, span, key)
+            if saved is not None:
+                saved[span.start] = span, inputs, outputs
+            return outputs
+
         with self._timing("vertex", level):
-            for span, (messages, *own) in self._chunks(level, 1, lambda span: self._run(level, span, key)[1]):
+            for span, (messages, *own) in self._chunks(level, 1 if saved is None else _BACKWARD_COPIES, compute):
                 layer.tables.messages[span] = messages
                 if own:
                     layer.tables.own[span] = own[0]
@@ -108,11 +131,11 @@ class Pass:
             layer.settle()
 
     def _stage_backward(self, level: int, key: int, loss: Loss, gradients: Gradients) -> None:
-        stack, device = self.stack, self._workspace.device
+        stack, device, saved = self.stack, self._workspace.device, self._saved.get(level, {})
 
         @torch.enable_grad()
         def compute(span: slice) -> tuple[Any, ...]:
-            inputs, outputs = self._run(level, span, key)
+            _, inputs, outputs = saved.pop(span.start, None) or (span, *self._run(level, span, key))
             above: list[Any] = [None]
             if level == stack.depth:
                 outputs = [loss(outputs[0], span)]
@@ -133,7 +156,7 @@ class Pass:
             below = [tables.total] * widths.total.learns + [tables.own_gradient] * (
                 widths.own.learns and widths.own.width > 0
             )
-        for span, (value, of_inputs, of_parameters) in self._chunks(level, _BACKWARD_COPIES, compute):
+        for span, (value, of_inputs, of_parameters) in self._chunks(level, _BACKWARD_COPIES, compute, saved):
             gradients.add(stack.parameters, of_parameters)
             if value is not None:
                 gradients.flat[-1:].add_(value)
@@ -146,23 +169,30 @@ class Pass:
             inputs = [self._inputs.features(span)]
         else:
             tables, widths = self._layers[level - 1].tables, self.stack.widths[level - 1]
+            # `data`, since autograd would otherwise take a write to any other rows of the table for one to these.
             inputs = [
-                table[span]
-                .to(self._workspace.device)
-                .detach()
-                .requires_grad_(column.learns and torch.is_grad_enabled())
+                table[span].data.to(self._workspace.device).requires_grad_(column.learns and torch.is_grad_enabled())
                 for table, column in ((tables.total, widths.total), (tables.own, widths.own))
             ]
         targets = level < self.stack.depth and span.start < self._dependencies.ends[level + 1]
         with self._workspace.precision():
             return inputs, self.stack.run(level, inputs, self._inputs.rows(span), key, targets=targets)
 
-    def _chunks(self, level: int, copies: int, compute: Callable[[slice], Any]) -> Iterator[tuple[slice, Any]]:
+    def _chunks(
+        self, level: int, copies: int, compute: Callable[[slice], Any], saved: Mapping[int, _Saved] = _NONE
+    ) -> Iterator[tuple[slice, Any]]:
         """The next layer's targets come first, and share no chunk with the others."""
         each_bytes = copies * self.stack.row_bytes[level] + self._inputs.row_bytes * (level == 0)
         end, targets = [*self._dependencies.ends, 0][level : level + 2]
-        yield from self._workspace.by_size(0, targets, each_bytes, compute)
-        yield from self._workspace.by_size(targets, end, each_bytes, compute)
+
+        def reach(start: int, size: int) -> int:
+            """A chunk that is done again in halves ends where the next saved one starts."""
+            if start in saved:
+                return int(saved[start][0].stop)
+            return min(start + size // each_bytes, next(iter(saved), end))
+
+        yield from self._workspace.in_chunks(0, targets, reach, compute)
+        yield from self._workspace.in_chunks(targets, end, reach, compute)
 
     def _layer(self, level: int) -> Layer:
         if level not in self._layers:

@@ -5,13 +5,15 @@ embedding is never stored. Values that skip a layer, as in a residual, ride alon
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
+from torch_geometric.nn import MessagePassing
 
 from raygnn.fullgraph.convolutions import Rows, Summing, convolution
 from raygnn.fullgraph.tracing import NotAStack, describe, trace
@@ -155,7 +157,9 @@ class Stack:
         inputs: list[Any] = [x]
         loops = torch.arange(len(rows.degree), device=rows.degree.device).expand(2, -1)
         for level in range(self.depth + 1):
-            outputs = self.run(level, inputs, rows, 0, targets=True)
+            with _widths_inside(self.module) as inner:
+                outputs = self.run(level, inputs, rows, 0, targets=True)
+            self.row_bytes[level] += 4 * sum(inner) // len(rows.degree)
             self.row_bytes[level] += 8 * sum(each.shape[1] for each in (*inputs, *outputs) if isinstance(each, Tensor))
             if level < self.depth:
                 step, (message, own) = self.convolutions[level], outputs
@@ -164,6 +168,21 @@ class Stack:
                 columns = (Column(each.shape[1], each.requires_grad) for each in (message, own, inputs[0]))
                 self.widths.append(Widths(*columns))
         self.classes, self.outputs = self._shapes[self._trace.out].numel(), outputs[0].shape[1]
+
+
+@contextmanager
+def _widths_inside(module: nn.Module) -> Iterator[list[int]]:
+    """Collect the sizes of what the networks inside message-passing layers return."""
+    sizes: list[int] = []
+
+    def note(_: nn.Module, args: Any, out: Any) -> None:
+        sizes.append(out.numel() if isinstance(out, Tensor) else 0)
+
+    with ExitStack() as hooks:
+        for layer in (each for each in module.modules() if isinstance(each, MessagePassing)):
+            for inner in layer.modules():
+                hooks.enter_context(inner.register_forward_hook(note))
+        yield sizes
 
 
 def _joined(tensors: list[Tensor]) -> Tensor:

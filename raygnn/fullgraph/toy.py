@@ -1,5 +1,8 @@
 """A random graph in memory, on which a model is tried out and timed."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -34,7 +37,7 @@ class ToyGraph(Neighbourhoods):
         super().__init__(nodes, int(self._degree.sum()), features, MB // 4, lambda: None)
         random = np.random.default_rng(0)
         width = features.width if features.layout == "dense" else min(features.width, max(1, entries))
-        self._values = random.standard_normal((_DISTINCT_ROWS, width), np.float32)
+        self._values = random.uniform(0.05, 1, (_DISTINCT_ROWS, width)).astype(np.float32)  # Fit for a logarithm.
         self._columns = np.stack([random.choice(features.width, width, replace=False) for _ in self._values])
 
     def draw(self, nodes: np.ndarray, fan_out: int) -> Drawn:
@@ -88,19 +91,37 @@ def make_stack(
         stack = Stack(module, x, rows, repeated=repeated, embeddings=embeddings)
         drawn = graph.draw(nodes, -1)
         edge_index = torch.from_numpy(np.stack([drawn.source, np.repeat(nodes, drawn.degree)])).long().to(device)
-        with torch.no_grad():
-            whole = stack.run_whole(x if isinstance(x, Tensor) else x.to_dense(), edge_index, rows, key=0).cpu()
-        in_chunks = graph.whole_pass(stack, workspace).outputs(key=0)
+        x = x if isinstance(x, Tensor) else x.to_dense()
+        with torch.no_grad(), _without_zeros(module):
+            whole = stack.run_whole(x, edge_index, rows, key=0) if training else module(x.clone(), edge_index)
+            whole = whole.float().cpu()
+            in_chunks = graph.whole_pass(stack, workspace).outputs(key=0)[:, : stack.classes]
     except NotAStack:
         raise
     except Exception as error:
         raise NotAStack(f"it fails on part of a graph, with {type(error).__name__}: {error}") from None
+    if not whole.isfinite().all():
+        raise NotAStack("it cannot be checked, as its result for features between 0 and 1 is not finite")
     if not torch.allclose(in_chunks, whole, _TOLERANCE, _TOLERANCE * float(whole.std()) + 1e-6):
         raise NotAStack(
             "its result changes when nodes are taken a few at a time. It may look beyond direct neighbours or at "
             "their degrees in one layer, combine all nodes, or draw random numbers other than by dropout"
         )
     return stack
+
+
+@contextmanager
+def _without_zeros(module: nn.Module) -> Iterator[None]:
+    """A weight that starts at zero would hide whatever it multiplies."""
+    saved, random = [(each, each.clone()) for each in module.parameters()], torch.Generator().manual_seed(0)
+    try:
+        for parameter, _ in saved:
+            noise = (0.3 * torch.rand(parameter.shape, generator=random)).to(parameter)
+            parameter += noise * (parameter.abs() < _TOLERANCE)
+        yield
+    finally:
+        for parameter, value in saved:
+            parameter.copy_(value)
 
 
 def warm_up(stack: Stack, features: Features, device: torch.device, bf16: bool) -> None:

@@ -1,9 +1,12 @@
 """Finds the layers of a module with `forward(x, edge_index)`, and what lies between them, with `torch.fx`."""
 
 import inspect
+import pickle
+import random
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
@@ -61,6 +64,7 @@ class _Tracer(fx.Tracer):
 def trace(model: nn.Module) -> Trace:
     """In the mode that `model` is in."""
     root, buffers = _Root(model), [(buffer, buffer.clone()) for buffer in model.buffers()]
+    states = _random_states()
     try:
         x, edge_index, *nodes, output = _Tracer().trace(root).nodes
     except Exception as error:
@@ -70,6 +74,8 @@ def trace(model: nn.Module) -> Trace:
         changed = [buffer.copy_(before) for buffer, before in buffers if not torch.equal(buffer, before)]
     if changed and model.training:
         raise NotAStack("its forward changes a buffer")
+    if _random_states() != states:
+        raise NotAStack("its forward draws random numbers other than by dropout")
 
     by_rows, calls, dropouts, embedding = {x: None}, [], {}, x
     for node in nodes:
@@ -88,6 +94,8 @@ def trace(model: nn.Module) -> Trace:
         elif node.target is F.dropout:
             settings = inspect.signature(F.dropout).bind(*node.args, **node.kwargs).arguments
             dropouts[node] = settings.get("p", 0.5) * settings.get("training", True)
+    if any(rate and not node.users for node, rate in dropouts.items()):
+        raise NotAStack("it drops out in place without using the result, as x = dropout(x) would")
     if not isinstance(out := output.args[0], fx.Node) or out not in by_rows:
         raise NotAStack("its forward does not return one tensor that depends on x")
     return Trace(root, x, edge_index, list(by_rows)[1:], calls, dropouts, out, embedding)
@@ -107,6 +115,10 @@ def check_learnable(model: nn.Module, *, is_users: bool) -> None:
 
 def describe(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target)).removeprefix("model.")
+
+
+def _random_states() -> list[Any]:
+    return [torch.get_rng_state().tolist(), random.getstate(), pickle.dumps(np.random.get_state())]
 
 
 def _drops_out(module: nn.Module) -> bool:

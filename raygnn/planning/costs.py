@@ -12,7 +12,7 @@ from statistics import fmean
 import numpy as np
 
 EDGE_BYTES = 8  # for each layer: by target, and by source
-_LIKE_SPEED = 1.5  # Below this, a difference may be noise, and is not worth cutting a partition for.
+LIKE_SPEED = 1.5  # Below this, a difference may be noise, and is not worth cutting a partition for.
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ def share_out(offsets: Sequence[int], seconds: Sequence[float]) -> list[int]:
 
     Trainers of about one speed get equal shares, which then end where partitions do.
     """
-    classes = [int(math.log(each / min(seconds), _LIKE_SPEED)) for each in seconds]
+    classes = [int(math.log(each / min(seconds), LIKE_SPEED)) for each in seconds]
     speeds = [1 / fmean(s for s, other in zip(seconds, classes, strict=True) if other == own) for own in classes]
     places = np.cumsum([0, *speeds]) / sum(speeds) * (len(offsets) - 1)
     return [round(bound) for bound in np.interp(places, np.arange(len(offsets)), offsets).tolist()]

@@ -7,7 +7,7 @@ from raygnn.planning.admission import LEARNED_MARGIN
 from raygnn.planning.costs import Costs
 from raygnn.planning.footprint import CUDA_CONTEXT, Footprint
 from raygnn.planning.model_memory import ModelSize
-from raygnn.planning.whole_memory import Budget, assumed_costs, table_bytes
+from raygnn.planning.whole_memory import REACH, Budget, assumed_costs, table_bytes
 from raygnn.planning.workload import Workload
 from raygnn.spec.units import MB
 from raygnn.storage.npy import WINDOW_BYTES
@@ -48,7 +48,7 @@ class Measured:
 @dataclass(frozen=True)
 class Whole:
     learns: bool
-    may_cache: bool
+    strategy: str
 
 
 @dataclass(frozen=True)
@@ -86,11 +86,11 @@ class Estimates:
     def device(self) -> int:
         """On each trainer's GPU. A pass over the whole graph makes do with this, and takes more if it can."""
         if self.whole is not None:
-            return self.budget(None, 1).least if self.on_gpus else 0
+            return self.budget(None, 1, 1).least if self.on_gpus else 0
         return int(CUDA_CONTEXT + 4 * self.model.parameters + 2 * self._batch + self._compute) if self.on_gpus else 0
 
-    def budget(self, total: int | None, threads: int) -> Budget:
-        return Budget(total, self.on_gpus, threads, self.model.parameters, self.workload.graph.nodes)
+    def budget(self, total: int | None, threads: int, trainers: int) -> Budget:
+        return Budget(total, self.on_gpus, threads, self.model.parameters, self.workload.graph.nodes, trainers)
 
     def costs(self, threads: int) -> Costs:
         assert self.whole is not None
@@ -101,16 +101,16 @@ class Estimates:
         """Return what a trainer's own nodes take, and the most that it could use with its neighbours and validation."""
         assert self.whole is not None
         costs, graph, own = self.costs(1), self.workload.graph, 1 / trainers
-        reached = min(1, own * (1 + graph.edges / graph.nodes))
+        reached = 1 if self.whole.strategy == "cache" else min(1, REACH * own)
         most = table_bytes(costs, graph, own, reached - own)
-        if self.whole.may_cache:
-            most = max(most, table_bytes(costs, graph, 1, 0))
+        if self.whole.strategy != "communicate":
+            most = max(most, table_bytes(costs, graph, reached, 0))
         return table_bytes(costs, graph, own, 0), (1 + self.whole.learns) * most + _LEAST_TABLES
 
     @property
-    def tables_after_sampling(self) -> int:
-        """The final pass of a sampled job has what its batches took."""
-        return _LEAST_TABLES + (self.trainer_working - _AT_WORK) // 2
+    def freed_by_sampling(self) -> int:
+        """What a sampled job's final pass can have of the memory that its batches took."""
+        return self.trainer_working - _AT_WORK // 2
 
     @property
     def cache_overhead(self) -> float:

@@ -106,7 +106,7 @@ class NodeLoad:
         for tuning in self._concessions(wanted):
             plan = self.plan(tuning)
             if self.problem(plan) is None:
-                return self._with_extras(plan, resources, has_all=tuning == wanted), wanted
+                return self._with_last_pass(self._with_extras(plan, resources, has_all=tuning == wanted)), wanted
         return plan, wanted
 
     def device_limit(self) -> int | None:
@@ -163,8 +163,6 @@ class NodeLoad:
     def _with_extras(self, plan: NodePlan, resources: Resources, has_all: bool) -> NodePlan:
         """Use memory that is left over. `feature_cache: 0` turns all of this off."""
         workload = self.estimates.workload
-        if self.estimates.whole is None:
-            plan = replace(plan, tuning=replace(plan.tuning, tables=self.estimates.tables_after_sampling))
         if not self.ranks or (resources.feature_cache != "auto" and parse_size(resources.feature_cache) == 0):
             return plan
         extras = []
@@ -179,13 +177,25 @@ class NodeLoad:
                 plan = larger
         return plan
 
+    def _with_last_pass(self, plan: NodePlan) -> NodePlan:
+        """A sampled job makes it when its batches and caches are gone. It may take half of the rest too."""
+        if self.estimates.whole is not None or not self.ranks:
+            return plan
+        left = max(0, int(self.budget * (1 - _SLACK)) - plan.least_budget) // (2 * len(self.ranks))
+        tables = self.estimates.freed_by_sampling + plan.tuning.cache + left - self.pass_budget().on_host
+        return replace(plan, tuning=replace(plan.tuning, tables=tables))
+
     def pass_budget(self) -> Budget:
         cores = int(min(self.node.cpus, self.node.machine.cores))
-        return self.estimates.budget(self.device_limit(), max(1, cores // max(1, len(self.ranks))))
+        threads = max(1, cores // max(1, len(self.ranks)))
+        return self.estimates.budget(self.device_limit(), threads, self.trainers_in_job)
 
     def _spilled(self, tuning: Tuning) -> int:
-        """At the least. How many rows of other trainers come on top is found when the job starts."""
-        if self.estimates.whole is None or not self.ranks:
+        """At the least. How many rows of other trainers come on top is found when the job starts.
+
+        A job that predicts may want only a few nodes.
+        """
+        if self.estimates.whole is None or not self.estimates.whole.learns or not self.ranks:
             return 0
         on_device = (self.pass_budget().tables or 0) * self.estimates.on_gpus
         return len(self.ranks) * max(0, self.estimates.tables(self.trainers_in_job)[0] - tuning.tables - on_device)

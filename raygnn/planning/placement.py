@@ -234,8 +234,8 @@ def _memory_problem(plan: NodePlan) -> str:
 def _given_up(wanted: Tuning, got: Tuning) -> Iterator[str]:
     if got.cache < wanted.cache:
         yield f"the cache is {format_size(got.cache)} a trainer instead of {format_size(wanted.cache)}"
-    if got.tables < wanted.tables:
-        yield f"activations beyond {format_size(got.tables)} a trainer go to disk"
+    if wanted.tables and got.tables < wanted.tables:
+        yield f"any activations beyond {format_size(got.tables)} a trainer go to disk"
     if got.prefetch < wanted.prefetch:
         yield f"prefetch is {got.prefetch} instead of {wanted.prefetch}"
     if got.samplers < wanted.samplers:

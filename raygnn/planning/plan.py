@@ -14,7 +14,7 @@ from raygnn.spec.units import format_size
 
 @dataclass(frozen=True)
 class Tuning:
-    """What a node gives up when memory is short, in the order of the first four fields. None changes the result."""
+    """What a node gives up when memory is short, in the order of the first four fields."""
 
     cache: int
     """Bytes for each trainer."""
@@ -27,7 +27,10 @@ class Tuning:
     device_cache: int = 0
     """Bytes of features on each trainer's GPU."""
     tables: int = 0
-    """Bytes of each trainer's memory for a pass over the whole graph. What is beyond them goes to disk."""
+    """Bytes of each trainer's memory for a pass over the whole graph. What is beyond them goes to disk.
+
+    Below 0, there is no room for a pass, and a sampled job predicts by sampling.
+    """
 
 
 @dataclass(frozen=True)

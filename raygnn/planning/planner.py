@@ -81,7 +81,7 @@ class Planner:
         measured = self.measured(workload.graph, on_gpus)
         model = ModelSize.of(self.spec, workload.graph, (measured.width, measured.parameters) if measured else None)
         training = self.spec.training
-        whole = Whole(training.epochs > 0, training.epochs > 0 and training.remote_neighbors != "communicate")
+        whole = Whole(training.epochs > 0, training.remote_neighbors if training.epochs else "communicate")
         return Estimates(workload, model, on_gpus, measured, whole if training.is_whole else None)
 
     def _place(self, nodes: Sequence[Node], workload_of: WorkloadOf) -> Layout:

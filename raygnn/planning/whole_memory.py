@@ -10,7 +10,8 @@ from raygnn.planning.model_memory import GATHER_COST, ModelSize
 from raygnn.spec.units import KB, MB
 
 FACT_BYTES = 20  # a row's id, input id and degrees
-PLANNING_BYTES = 40  # for each node of the graph, while dependencies are traced
+REACH = 3  # A trainer is taken to need this many nodes for each that it owns.
+_NODE_BYTES, _REACHED_BYTES = 5, 35  # while dependencies are traced
 _PARAMETER_BYTES = 64  # gradients and their sum, Adam's moments, the best weights, and the state as it is sent
 _BASE, _CUDA_BASE = 12 * MB, CUDA_CONTEXT + 96 * MB
 _LEAST_CHUNK, _CHUNK_PER_THREAD, _CUDA_CHUNK = 256 * KB, 8 * MB, 512 * MB  # The second stays in a processor's cache.
@@ -28,15 +29,21 @@ class Budget:
     threads: int
     parameters: int
     nodes: int
+    trainers: int
 
     @property
     def least(self) -> int:
         return self._fixed + (_CHUNKS_AT_ONCE + 1) * _LEAST_CHUNK
 
     @property
+    def free(self) -> int | None:
+        """For chunks and tables."""
+        return None if self.total is None else max(self.total, self.least) - self._fixed
+
+    @property
     def chunk(self) -> int:
         best = _CUDA_CHUNK if self.on_gpu else _CHUNK_PER_THREAD * self.threads
-        return best if self.total is None else min(best, (self.total - self._fixed) // (_CHUNKS_AT_ONCE + 1))
+        return best if self.free is None else min(best, self.free // (_CHUNKS_AT_ONCE + 1))
 
     @property
     def batch(self) -> int:
@@ -46,20 +53,22 @@ class Budget:
     @property
     def tables(self) -> int | None:
         """What may stay on the device."""
-        if self.total is None:
-            return None
-        return int(_TABLE_SHARE * (self.total - self._fixed - _CHUNKS_AT_ONCE * self.chunk))
+        return None if self.free is None else int(_TABLE_SHARE * (self.free - _CHUNKS_AT_ONCE * self.chunk))
 
     @property
     def on_host(self) -> int:
         """Beside the tables."""
         if self.on_gpu:
-            return _BASE + PLANNING_BYTES * self.nodes + _PARAMETER_BYTES * self.parameters // 2 + self.chunk
-        return self._fixed + _CHUNKS_AT_ONCE * max(self.chunk, _LEAST_CHUNK)
+            return _BASE + self._planning + _PARAMETER_BYTES * self.parameters // 2 + self.chunk
+        return self._fixed + _CHUNKS_AT_ONCE * self.chunk
+
+    @property
+    def _planning(self) -> int:
+        return int(self.nodes * (_NODE_BYTES + _REACHED_BYTES * min(1, REACH / self.trainers)))
 
     @property
     def _fixed(self) -> int:
-        base = _CUDA_BASE if self.on_gpu else _BASE + PLANNING_BYTES * self.nodes
+        base = _CUDA_BASE if self.on_gpu else _BASE + self._planning
         return base + _PARAMETER_BYTES * self.parameters
 
     def refusal(self) -> str | None:

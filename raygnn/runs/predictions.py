@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -69,8 +70,11 @@ class PredictionWriter:
         needed = [*(target_file(split, "node") for split in SPLITS), global_id_file(node_type), user_id_file(node_type)]
         self._closing = ExitStack()
         self._store = self._closing.enter_context(open_folder(store).fetched(manifest.files.keys() & needed))
-        self._folder.drafts.mkdir(parents=True, exist_ok=True)
-        self._file = self._closing.enter_context(tempfile.TemporaryFile(dir=self._folder.drafts))  # noqa: SIM115
+        # A folder that is shared may be a mount point, or the only one that may be written to.
+        is_inside = output.is_shared and isinstance(output.folder, Path)
+        self._drafts = Path(output.folder) if is_inside else self._folder.drafts
+        self._drafts.mkdir(parents=True, exist_ok=True)
+        self._file = self._closing.enter_context(tempfile.TemporaryFile(dir=self._drafts))  # noqa: SIM115
         self._width = self._classes = len(manifest.targets.classes)
         nodes = manifest.node_types[manifest.targets.node_type].count
         self._split = np.full(nodes, -1, np.int8)
@@ -90,7 +94,7 @@ class PredictionWriter:
         self._file.flush()
         step = max(1, _CHUNK_BYTES // (4 * self._width))
         starts = range(0, len(self._split), step)
-        with draft_in(self._folder.drafts) as draft:
+        with draft_in(self._drafts) as draft:
             for number, first in enumerate(range(0, len(starts), _CHUNKS_PER_FILE)):
                 tables = (self._table(start, start + step) for start in starts[first : first + _CHUNKS_PER_FILE])
                 with pq.ParquetWriter(draft / f"part-{number:05}.parquet", self._table(0, 0).schema) as writer:

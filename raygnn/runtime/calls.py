@@ -1,6 +1,7 @@
 """Calls between processes: every wait has a deadline, and an error is reported once, by its first cause."""
 
 import functools
+import math
 import time
 import traceback
 from collections.abc import Callable, Collection, Mapping
@@ -102,16 +103,23 @@ def answer(name: str, call: ray.ObjectRef, doing: str, deadline: Deadline, check
 
 
 def answers(
-    calls: Mapping[str, ray.ObjectRef], doing: str, deadline: Deadline, check: Check | None = None
+    calls: Mapping[str, ray.ObjectRef],
+    doing: str,
+    deadline: Deadline,
+    check: Check | None = None,
+    idle_s: Callable[[], float] = lambda: math.inf,
 ) -> list[Any]:
-    """Return each actor's answer, in order. Raise as soon as any has failed: the rest may be waiting for it."""
+    """Return each actor's answer, in order. Raise as soon as any has failed: the rest may be waiting for it.
+
+    The deadline counts from the last sign of work, if `idle_s` tells of one.
+    """
     pending, values = {call: name for name, call in calls.items()}, {}
     end = time.monotonic() + deadline.seconds
     while pending:
         if done := ray.wait(list(pending), timeout=_TENDING_PERIOD_S, fetch_local=False)[0]:
             name = pending.pop(done[0])
             values[name] = answer(name, done[0], doing, deadline, check)
-        elif time.monotonic() > end:
+        elif time.monotonic() > end and (end := deadline.seconds - idle_s() + time.monotonic()) < time.monotonic():
             raise deadline.passed(f"{listing(pending.values())} to {doing}")
         elif check is not None:
             check()

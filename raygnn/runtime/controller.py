@@ -136,10 +136,9 @@ class Controller(ABC):
             log.restart_predicting()
             self._scores_with = store
         generation.tell(trainers, "return_to_best")
-        if self.is_layerwise and (
-            obstacle := next(filter(None, generation.tell(trainers, "obstacle_to_layers")), None)
-        ):
-            self._sample_instead(f"the model cannot run layer by layer: {obstacle}")
+        obstacles = generation.tell(trainers, "obstacle_to_layers") if self.is_layerwise else []
+        if any(obstacles):
+            self._sample_instead(f"the model cannot run layer by layer: {next(filter(None, obstacles))}")
         agenda = log.left_to_predict(layerwise=self.is_layerwise)
         try:
             generation.tell(trainers, "begin", agenda, slow=self.is_layerwise)
@@ -149,7 +148,9 @@ class Controller(ABC):
             self._sample_instead(f"there is no room to go layer by layer. {error}")
             return State.DISBANDING
         steps = agenda.steps(self._schedule)
-        for done in generation.run(steps, until=self._wants_to_regroup, save_scores_of=log.saved_splits):
+        # After a pass the steps only carry its scores away, and a new generation would have to make it again.
+        until = (lambda: False) if self.is_layerwise else self._wants_to_regroup
+        for done in generation.run(steps, until=until, save_scores_of=log.saved_splits):
             log.commit_prediction(done.step, done.stretch.tally)
             self._crew.failures.reached(log.position)
         if not log.has_predicted():

@@ -1,6 +1,7 @@
 """A job's gate on one node: an actor that lets others start as memory allows, and then watches them."""
 
 import asyncio
+import math
 import os
 import time
 from collections import deque
@@ -57,7 +58,7 @@ class Gate:
         entrants: Sequence[Entrant],
         read: Callable[[], Reading] = readings.read_memory,
     ) -> None:
-        self._settings, self._read = settings, read
+        self._settings, self._read, self._worked_at = settings, read, -math.inf
         self._admission, self._relief, self._ledger = (
             Admission(settings.start_budget),
             Relief(settings.budget or 0),
@@ -133,6 +134,13 @@ class Gate:
 
     async def last_ended(self) -> int:
         return self._ended
+
+    async def note_work(self) -> None:
+        """A trainer here has got further in a pass over the whole graph."""
+        self._worked_at = time.monotonic()
+
+    async def idle_s(self) -> float:
+        return time.monotonic() - self._worked_at
 
     async def relief(self, known_level: int) -> int:
         """Wait a while for the level of relief to rise."""

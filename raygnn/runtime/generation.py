@@ -116,7 +116,11 @@ class Generation:
         return self.wait(self.call(members, method, *args), f"answer ({method})", deadline)
 
     def wait(self, calls: Mapping[str, ray.ObjectRef], doing: str, deadline: Deadline | None = None) -> list[Any]:
-        return answers(calls, doing, deadline or self._crew.deadlines.stepping, self.check)
+        return answers(calls, doing, deadline or self._crew.deadlines.stepping, self.check, self._idle_s)
+
+    def _idle_s(self) -> float:
+        calls = {f"the gate on node {node_id}": gate.idle_s.remote() for node_id, gate in self._gates.items()}
+        return float(min(answers(calls, "answer", self._crew.deadlines.heartbeat, self.check)))
 
     def check(self) -> None:
         self._tend()

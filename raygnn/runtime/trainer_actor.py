@@ -71,9 +71,9 @@ class TrainerActor:
         self._generations += 1
         view, on_device = graph.view(), tuning.device_cache if self.facts().device == "cuda" else 0
         with self._allowing:
-            tables = int(kept_share(self._relief) * (tuning.tables + tuning.cache))
+            tables = int(kept_share(self._relief) * tuning.tables) if tuning.tables > 0 else tuning.tables
             sizes = self._allowance() | {"device_cache_bytes": on_device}
-            around = Surroundings(graph.shared.targets, tables, self._folder)
+            around = Surroundings(graph.shared.targets, tables, self._folder, graph.gate.note_work.remote)
             self._trainer.connect(view, start_sampling, graph.check, **sizes, around=around)
         if graph.gate != self._heeded:
             self._heeded = graph.gate

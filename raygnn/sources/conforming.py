@@ -11,8 +11,9 @@ from scipy.sparse import csr_array
 
 from raygnn.graph.chunks import FeatureChunk, GraphInput, Labels, NodeSet
 from raygnn.graph.manifest import FeatureGroup
-from raygnn.sources.source import Source
+from raygnn.sources.source import choose_source
 from raygnn.spec.errors import InputError, counted, listing
+from raygnn.spec.graph import Graph, UnlabelledGraph
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,17 @@ class Trained:
 
 
 class Conforming:
-    def __init__(self, source: Source, trained: Trained) -> None:
-        self._source, self._trained = source, trained
+    def __init__(self, graph: Graph, data: Any, trained: Trained) -> None:
+        """A file of indices has the width that it had, whichever of them occur in it now."""
+        values = dict(graph)
+        if graph.nodes is not None:
+            widths = (group.width for (name, _), group in _by_name(trained.groups).items() if name == ".json")
+            items = [
+                (item, next(widths, None) if item.path and item.is_json else None) for item in graph.nodes.features
+            ]
+            features = [item.model_copy(update={"width": item.width or width}) for item, width in items]
+            values["nodes"] = graph.nodes.model_copy(update={"features": features})
+        self._source, self._trained = choose_source(UnlabelledGraph.model_construct(**values), data), trained
 
     def fingerprint(self) -> Any:
         return [self._source.fingerprint(), asdict(self._trained)]

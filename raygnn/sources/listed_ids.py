@@ -1,7 +1,9 @@
 """The nodes that a user lists by id, as rows of a store's splits."""
 
+import gzip
 import os
 import re
+import zlib
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -68,7 +70,7 @@ def _read_file(path: Path, id_column: str) -> list[Any]:
     """A table whose header names the id column, or else an id on each line."""
     if path.suffix.lower() == ".npy":
         try:
-            return np.load(path).ravel().tolist()
+            return map_array(path).ravel().tolist()
         except (ValueError, EOFError) as error:
             raise InputError(f"seeds: {path} is not an array of ids: {error}") from None
     import duckdb
@@ -76,10 +78,11 @@ def _read_file(path: Path, id_column: str) -> list[Any]:
     from raygnn.sources.tables.files import TableFile
 
     data = path.read_bytes()
-    if not data.startswith((b"PAR1", b"\x1f\x8b")):
+    if not data.startswith(b"PAR1"):
         try:
+            data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
             lines = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig").splitlines()
-        except UnicodeError:
+        except (UnicodeError, EOFError, OSError, zlib.error):
             raise InputError(f"seeds: {path} is not UTF-8 text. Save it as that, with an id on each line") from None
         lines = [line for line in lines if line.strip()] or [""]
         names = [name.strip(' "').lower() for name in re.split(r"[,;\t|]", lines[0])]

@@ -17,7 +17,7 @@ from raygnn.graph.manifest import (
 )
 from raygnn.sources.source import choose_source
 from raygnn.spec.errors import InputError, RunError, counted
-from raygnn.spec.graph import Graph, UnlabelledGraph
+from raygnn.spec.graph import Graph
 from raygnn.storage import fingerprints
 from raygnn.storage.atomic import draft_in, publish
 from raygnn.storage.folders import Folder, Location, holding, open_folder
@@ -48,7 +48,7 @@ class StoreRequest:
             else:
                 from raygnn.sources.conforming import Conforming
 
-                self._source = Conforming(choose_source(UnlabelledGraph.model_construct(**dict(graph)), data), trained)
+                self._source = Conforming(graph, data, trained)
             split = graph.split and graph.split.model_dump()
             settings = graph.undirected, split, graph.feature_dtype, graph.partitioner
             self.fingerprint = fingerprints.of_value([self._source.fingerprint(), *settings])

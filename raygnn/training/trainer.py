@@ -124,7 +124,6 @@ class Trainer:
         assert self._connection is not None
         if self._sampled is not None:
             self._sampled.release()
-            return_freed_memory()
         self._way = self._whole
         return self._whole.begin(agenda, *self._connection, self._group(torch.device("cpu")), self._check)
 
@@ -163,6 +162,7 @@ class Trainer:
 
     def return_to_best(self) -> None:
         modules.load_weights(self.network.module, self._best)
+        self._whole.forget_traces()
 
     def best_weights(self) -> bytes:
         return modules.to_bytes(self._best)
@@ -176,6 +176,7 @@ class Trainer:
         kept = state.unpack(packed, self.network.module, self._optimizer)
         self._steps, self._recent = kept.standing.steps, deque(kept.standing.recent, MOST_STEPS_QUEUED)
         self._best, self._best_epoch = kept.best, kept.best_epoch
+        self._whole.forget_traces()
 
     def _group(self, device: torch.device) -> Group:
         """Passes over the whole graph use Gloo on any device. All trainers come here at the same point."""

@@ -80,6 +80,11 @@ def compare(goals, name, store, throttled, folder):
         for strategy, seconds in zip(STRATEGIES, times, strict=True)
     )
     text = f"{name}, {RATE if throttled else 'fast'} link: {figures}; {share:.0%} cached, {ratio:.2f} of the better"
+    text += "".join(
+        f", {key} has shares {each['nodes']}"
+        for key, each in found.items()
+        if each["nodes"] != found["hybrid"]["nodes"]
+    )
     goals.check(ratio <= 0.9 and 0.1 <= share <= 0.9 if name == "planted" else ratio <= 1.05, text)
 
 

@@ -47,7 +47,7 @@ def test_sparse_features_of_an_undirected_graph_equal_pyg(ranks, tmp_path, name)
         assert_same(train_whole(ranks, store, 2, **keys), train_with_pyg(store, arrays, **keys))
 
 
-@pytest.mark.parametrize("name", ["Residual", "sequential", "jumping", "NoEdges"])
+@pytest.mark.parametrize("name", ["Residual", "sequential", "jumping", "NoEdges", "Tuned"])
 def test_a_users_stack_equals_pyg(ranks, graph, name):
     keys = {"model": users(name), "training": {"epochs": 3}}
     expected = train_with_pyg(*graph, **keys)
@@ -84,6 +84,16 @@ def test_a_faster_trainer_takes_more_and_one_without_nodes_still_takes_part(rank
     assert ours.usage[0]["chunks"] > 1.5 * ours.usage[1]["chunks"]
 
 
+def test_one_layer_and_no_edges_and_no_validation(ranks, tmp_path):
+    arrays = {name: each for name, each in untidy_graph().items() if name != "val_idx"}
+    for edges, name in ((0, "gat"), (0, "sage"), (420, "gcn")):
+        graph = arrays | {"edge_index": arrays["edge_index"][:, :edges]}
+        store, keys = make_store(tmp_path, graph, 2), {"model": built_in(name, layers=1), "training": {"epochs": 2}}
+        assert_same(
+            train_whole(ranks, store, 2, Conditions(slowness=None), **keys), train_with_pyg(store, graph, **keys)
+        )
+
+
 def test_measured_costs_give_the_same_result(ranks, graph):
     keys = {"model": built_in("sage"), "training": {"epochs": 2}}
     ours = train_whole(ranks, graph[0], 2, Conditions(slowness=None), **keys)
@@ -109,6 +119,9 @@ def test_bf16_stays_near_fp32(ranks, graph):
         ("two hops", "result changes"),
         ("degrees", "result changes"),
         ("centred", "result changes"),
+        ("gated", "result changes"),
+        ("aliased", "result changes"),
+        ("chance", "draws random numbers"),
         ("reversed", "uses edge_index outside a message-passing layer, in flip"),
         ("edge dropout", "depends on the graph's values or size|uses edge_index"),
         ("branch", "depends on the graph's values or size"),

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from raygnn.fullgraph import sharing
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.graph.manifest import SPLITS, TARGETS
 from raygnn.learning.modules import build_network
@@ -53,15 +54,15 @@ def _under(conditions, rank, patches):
         rest |= {} if conditions.device_room is None else {"device_room": conditions.device_room}
         return Workspace(device, room, conditions.chunk_bytes or chunk_bytes, **rest)
 
-    def costs(stack, graph, share, workspace):
-        plain, unit = whole_graph.untimed_costs(stack, graph), conditions.slowness[rank]
-        levels = range(stack.depth + 1)
-        return replace(plain, vertex_s=[unit for _ in levels], edge_s=[unit * (level > 1) for level in levels])
+    def costs(stack, graph, ring, workspace):
+        unit, levels = conditions.slowness[rank], range(stack.depth + 1)
+        times = {"vertex_s": [unit for _ in levels], "edge_s": [unit * (level > 1) for level in levels]}
+        return replace(sharing.untimed_costs(stack, graph), **times), conditions.slowness[: ring.size]
 
     patches.enter_context(mock.patch.object(whole_graph, "Workspace", workspace))
     if conditions.slowness:
-        patches.enter_context(mock.patch.object(whole_graph, "measure_costs", costs))
-        patches.enter_context(mock.patch.object(whole_graph, "measure_link", lambda *_: Link(1e6, 1e6)))
+        patches.enter_context(mock.patch.object(sharing, "measure_costs", costs))
+        patches.enter_context(mock.patch.object(sharing, "measure_link", lambda *_: Link(10, 10)))
         for way in ("greedily", "wholly"):
             patches.enter_context(mock.patch.object(Caching, way, lambda self, level, nodes, present: nodes[::2]))
     if conditions.on_disk:
@@ -79,6 +80,13 @@ def connected_trainer(store, setup, rendezvous, rank, device, table_bytes, folde
     return trainer
 
 
+def _gradients(module):
+    found = {
+        name: torch.zeros_like(each) if each.grad is None else each.grad for name, each in module.named_parameters()
+    }
+    return {name: each.cpu().numpy().copy() for name, each in found.items()}
+
+
 def run_rank(path, setup, rendezvous, rank, device, conditions):
     store, schedule, losses, scores, gradients = StoreContents(path), setup.schedule, [], {}, None
 
@@ -94,8 +102,7 @@ def run_rank(path, setup, rendezvous, rank, device, conditions):
         for step in agenda.steps(schedule):
             if step.learns:
                 losses.append(trainer.learn(step).tallies[0].mean_loss)
-                named = trainer.network.module.named_parameters()
-                gradients = gradients or {name: each.grad.cpu().numpy().copy() for name, each in named}
+                gradients = gradients or _gradients(trainer.network.module)
             else:
                 trainer.evaluate(step)
         usage = trainer.usage()
@@ -130,8 +137,7 @@ def train_with_pyg(store, arrays, **keys):
         optimizer.zero_grad()
         loss = F.cross_entropy(module.train()(x, edge_index)[train], y[train])
         loss.backward()
-        found = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in module.named_parameters()}
-        gradients = gradients or {name: each.numpy().copy() for name, each in found.items()}
+        gradients = gradients or _gradients(module)
         optimizer.step()
         losses.append(loss.item())
     return Trained(losses, gradients, module.eval()(x, edge_index).softmax(dim=1).detach().numpy())

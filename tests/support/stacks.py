@@ -3,6 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch_geometric import nn as gnn
 from torch_geometric.utils import dropout_edge
 
@@ -57,6 +58,7 @@ class Odd(nn.Module):
         }
         self.kind, self.layer = kind, layers.get(kind, lambda: gnn.SAGEConv(in_channels, out_channels))()
         self.norm = gnn.BatchNorm(out_channels) if kind == "batch norm" else nn.Identity()
+        self.gate = nn.Parameter(torch.zeros(1))
 
     def forward(self, x, edge_index):
         if self.kind == "edge dropout":
@@ -65,5 +67,27 @@ class Odd(nn.Module):
             edge_index = edge_index.flip(0)
         if self.kind == "branch" and x.sum() > 1e9:
             x = x * 2
+        if self.kind == "chance" and torch.rand(1).item() < 0.5:
+            x = x * 2
         x = self.norm(self.layer(x, edge_index))
+        if self.kind == "gated":
+            x = x + self.gate * x.mean(dim=0)
+        if self.kind == "aliased":
+            same = x
+            x += 1
+            x = x * same
         return x - x.mean(dim=0) if self.kind == "centred" else x
+
+
+class Tuned(nn.Module):
+    """With a weight that a hook computes, and attention of which only the targets' side learns."""
+
+    def __init__(self, in_channels, out_channels):
+        super().__init__()
+        self.first, self.second = gnn.GATConv(in_channels, 8), gnn.SAGEConv(8, out_channels)
+        self.first.lin.requires_grad_(False)
+        self.first.att_src.requires_grad_(False)
+        prune.l1_unstructured(self.second.lin_l, "weight", 0.5)
+
+    def forward(self, x, edge_index):
+        return self.second(self.first(x.abs().log1p(), edge_index), edge_index)
