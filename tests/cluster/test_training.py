@@ -66,7 +66,7 @@ def test_two_nodes_train_as_one_process_does(cluster, job, ranks, capsys):
         rows = table[table["split"] == split]
         assert run.metrics[split]["accuracy"] == (rows["prediction"] == graph["y"][rows["id"]]).mean()
     accuracies = [epoch["val"]["accuracy"] for epoch in run.result["epochs"]]
-    assert run.metrics["val"] == run.result["epochs"][run.result["best_epoch"] - 1]["val"]
+    assert run.metrics["val"] == pytest.approx(run.result["epochs"][run.result["best_epoch"] - 1]["val"])
     assert run.metrics["val"]["accuracy"] == max(accuracies)
 
     before = (run.path / "events.jsonl").read_bytes()

@@ -2,7 +2,9 @@
 
 import json
 import os
+import shutil
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,9 +14,12 @@ import pytest
 import torch
 
 import raygnn
-from tests.support.clusters import events, wait_for
+from raygnn.runs.predictions import Predictions
+from raygnn.storage.folders import open_folder
+from tests.support.clusters import BIN, events, wait_for
 from tests.support.graphs import StoreContents, save_arrays, untidy_graph
 from tests.support.passes import train_whole
+from tests.support.s3 import S3Server
 
 
 def scores_by_pyg(run, graph):
@@ -143,3 +148,48 @@ def test_a_sampled_job_with_no_room_for_the_last_pass_samples_instead(cluster, j
     run = raygnn.train(job, training={"epochs": 1}, resources={"device_memory": "2MB"})
     assert "Predicting by sampling, since there is no room" in capsys.readouterr().out
     assert len(run.predictions) == 90
+
+
+SLOW_MODEL = """
+import time
+from torch_geometric.nn import GraphConv, Sequential
+
+class Slow(GraphConv):
+    def forward(self, x, edge_index):
+        time.sleep(0.06 * (len(x) > 100))
+        return super().forward(x, edge_index)
+
+def make(in_channels, out_channels):
+    return Sequential("x, edge_index", [(Slow(in_channels, out_channels), "x, edge_index -> x")])
+"""
+
+
+@pytest.mark.slow
+def test_a_long_pass_outlasts_the_deadline_resumes_and_predicts_into_a_bucket(cluster, tmp_path, monkeypatch):
+    """The prediction is made from another folder, after the store has been deleted."""
+    project, graph = tmp_path / "project", untidy_graph(nodes=6000, edges=40_000)
+    save_arrays(project / "input", graph)
+    (project / "unhurried.py").write_text(SLOW_MODEL)
+    job = {
+        "graph": {"arrays": "input", "cache_dir": "stores"},
+        "model": "unhurried:make",
+        "training": {"mode": "full_graph", "epochs": 1},
+        "resources": {"device": "cpu", "trainers": 1, "device_memory": "14MB", "step_timeout_s": 3},
+        "output": str(tmp_path / "run"),
+    }
+    (project / "job.yaml").write_text(json.dumps(job))
+    raygnn.train(project / "job.yaml")
+    run = raygnn.train(project / "job.yaml", training={"epochs": 2})
+    assert [event["step"] for event in events(run.path, "step")] == [1, 2] and events(run.path, "resumed")
+    assert min(epoch["train_s"] for epoch in run.result["epochs"]) > 3 and not events(run.path, "actor_lost")
+
+    shutil.rmtree(project / "stores")
+    with S3Server() as server:
+        for name, value in server.settings.items():
+            monkeypatch.setenv(name, value)
+        command = [BIN / "raygnn", "predict", run.path, "--output", f"{server.uri}/scores", "task.predict=test"]
+        subprocess.run(command, cwd=tmp_path, env=os.environ | {"RAY_ADDRESS": "local"}, check=True, timeout=200)
+        table = Predictions(f"{server.uri}/scores").to_pandas()
+        assert "_SUCCESS" in open_folder(f"{server.uri}/scores").names()
+    assert table["id"].tolist() == sorted(graph["test_idx"])
+    np.testing.assert_allclose(np.stack(table["scores"]), scores_by_pyg(run, graph)[table["id"]], atol=1e-5)

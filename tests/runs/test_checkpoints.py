@@ -6,8 +6,8 @@ import pytest
 from raygnn import InputError
 from raygnn.runs.checkpoints import RECORD, STATE, Checkpoint, Checkpoints
 from raygnn.storage.folders import open_folder
+from tests.support.clusters import free_port
 from tests.support.places import child, on_small_disk
-from tests.support.s3 import unused_port
 
 
 def at(step):
@@ -70,7 +70,7 @@ def test_a_server_that_cannot_be_reached_is_not_damage(bucket, monkeypatch):
 
     def cut_off(folder, name):
         if name == STATE:
-            monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{unused_port()}")
+            monkeypatch.setenv("AWS_ENDPOINT_URL_S3", f"http://127.0.0.1:{free_port()}")
         return read(folder, name)
 
     monkeypatch.setattr(type(bucket), "read", cut_off)

@@ -16,8 +16,9 @@ from raygnn.runs.folder import check_output
 from raygnn.sources.stores import StoreRequest
 from raygnn.spec.loading import load_spec
 from raygnn.storage.folders import open_folder
+from tests.support.clusters import free_port
 from tests.support.places import child, contents
-from tests.support.s3 import s3_settings, unused_port
+from tests.support.s3 import s3_settings
 
 
 def test_files_are_written_listed_read_and_deleted(place):
@@ -145,7 +146,7 @@ def test_an_endpoint_that_never_answers_ends_the_command_soon(monkeypatch, tmp_p
     (tmp_path / "job.yaml").write_text("graph: {synthetic: {}}")
     command = [sys.executable, "-m", "raygnn", "partition", tmp_path / "job.yaml", "--output", f"{scheme}://bucket/x"]
     with socket.create_server(("127.0.0.1", 0)) as silent:
-        use_port(monkeypatch, silent.getsockname()[1] if listens else unused_port())
+        use_port(monkeypatch, silent.getsockname()[1] if listens else free_port())
         started = time.monotonic()
         result = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1) and time.monotonic() - started < 25

@@ -9,6 +9,7 @@ import numpy as np
 import raygnn
 from raygnn.graph.manifest import TARGETS, edge_file, global_id_file, node_file, read_manifest
 from raygnn.sampling.sampler import Sampler
+from raygnn.sampling.schedule import Schedule
 from raygnn.sampling.view import GraphView
 from raygnn.storage.local_copy import LocalArrays
 
@@ -104,4 +105,5 @@ class StoreContents:
 
     def sampler(self, schedule=None, local=None, neighbours=()):
         targets = LocalArrays.in_folder(self.path, self.manifest.files_in(TARGETS))
+        schedule = schedule or Schedule(0, 1, 1, 1, {}, [], [])
         return Sampler(self.view(local, neighbours=neighbours), targets, schedule)

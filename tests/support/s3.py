@@ -1,15 +1,11 @@
 """An S3 server on the loopback interface."""
 
-import socket
 import subprocess
 import sys
 import time
 import urllib.request
 
-
-def unused_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+from tests.support.clusters import free_port
 
 
 def s3_settings(port):
@@ -29,7 +25,7 @@ class S3Server:
     uri = "s3://bucket"
 
     def __enter__(self):
-        port = unused_port()
+        port = free_port()
         self.settings = s3_settings(port)
         command = [sys.executable, "-m", "moto.server", "--host", "127.0.0.1", "--port", str(port)]
         self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
