@@ -43,6 +43,9 @@ def measure_costs(stack: Stack, graph: Neighbourhoods, ring: Ring, workspace: Wo
     """
     share, degree = max(16, graph.nodes // ring.size), min(_MOST_DEGREE, max(1, graph.edges // graph.nodes))
     nodes, workspace, retries = min(_FIRST_NODES, share), replace(workspace), 0
+    costs = untimed_costs(stack, graph)
+    if share * sum(costs.held_bytes) > workspace.device_room:
+        workspace.device_room = 0  # The real tables will be on the host.
     best: dict[tuple[str, int], float] = {}
     while True:
         toy = ToyGraph(nodes, degree, graph.features, graph.features.entries // graph.nodes)
@@ -55,7 +58,7 @@ def measure_costs(stack: Stack, graph: Neighbourhoods, ring: Ring, workspace: Wo
     levels = range(stack.depth + 1)
     vertex_s = [best.get(("vertex", level), 0) / nodes for level in levels]
     edge_s = [best.get(("edge", level), 0) / toy.edges for level in levels]
-    return replace(untimed_costs(stack, graph), vertex_s=vertex_s, edge_s=edge_s), seconds
+    return replace(costs, vertex_s=vertex_s, edge_s=edge_s), seconds
 
 
 def _time(stack: Stack, toy: ToyGraph, workspace: Workspace) -> dict[tuple[str, int], float]:

@@ -21,6 +21,7 @@ from raygnn.storage.space import Space
 _Result = TypeVar("_Result")
 Talk: TypeAlias = Generator[list[np.ndarray], list[np.ndarray], _Result]
 _Choice = Callable[[int, np.ndarray, np.ndarray], np.ndarray]
+_MIXING_MARGIN = 0.95  # Even a few rows make the trainers wait for each other, which the costs do not count.
 
 
 @dataclass(frozen=True)
@@ -64,19 +65,19 @@ class Tracer:
     def decide(self, wanted: np.ndarray, strategy: str) -> Talk[tuple[Dependencies, Split]]:
         """`wanted` are this rank's own nodes whose outputs count.
 
-        `hybrid` predicts the slowest trainer's time without caching, with the greedy choice, and with whole levels
-        cached, and keeps the best that fits.
+        `hybrid` predicts the slowest trainer's time without caching, with whole levels cached, and with the greedy
+        choice, and keeps the best that fits.
         """
         plain = yield from self._trace(wanted, _everything if strategy == "cache" else _nothing)
         best, seconds = plain, (yield from self._slowest(plain.seconds(self._costs)))
         if strategy == "hybrid" and len(self._bounds) > 2:
             spare, plain_s = max(0, self._room - plain.size(self._costs)), seconds
-            for way in ("greedily", "wholly"):
+            for way, margin in (("wholly", 1), ("greedily", _MIXING_MARGIN)):
                 caching = Caching(self._graph, self._costs, self._space, spare, plain_s)
                 other = yield from self._trace(wanted, getattr(caching, way))
                 fits = other.size(self._costs) <= max(self._room, plain.size(self._costs))
                 other_s = yield from self._slowest(other.seconds(self._costs) if fits else math.inf)
-                if other_s < seconds:
+                if other_s < margin * seconds:
                     best, seconds = other, other_s
         counts = np.array([best.cached[:-1], list(map(_total, best.received))], np.int64).reshape(2, -1)
         cached, received = np.sum((yield [counts.ravel()] * (len(self._bounds) - 1)), axis=0).reshape(2, -1).tolist()

@@ -178,11 +178,15 @@ class NodeLoad:
         return plan
 
     def _with_last_pass(self, plan: NodePlan) -> NodePlan:
-        """A sampled job makes it when its batches and caches are gone. It may take half of the rest too."""
+        """A sampled job makes it in the memory of its batches and caches, and on disk.
+
+        Only what can go to neither may take from what the node has left.
+        """
         if self.estimates.whole is not None or not self.ranks:
             return plan
-        left = max(0, int(self.budget * (1 - _SLACK)) - plan.least_budget) // (2 * len(self.ranks))
-        tables = self.estimates.freed_by_sampling + plan.tuning.cache + left - self.pass_budget().on_host
+        left = max(0, int(self.budget * (1 - _SLACK)) - plan.least_budget) // len(self.ranks)
+        tables = self.estimates.freed_by_sampling + plan.tuning.cache - self.pass_budget().on_host
+        tables = tables + left if self.node.machine.disk_is_memory else max(tables, min(0, tables + left))
         return replace(plan, tuning=replace(plan.tuning, tables=tables))
 
     def pass_budget(self) -> Budget:

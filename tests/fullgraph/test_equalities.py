@@ -94,11 +94,11 @@ def test_one_layer_and_no_edges_and_no_validation(ranks, tmp_path):
         )
 
 
-def test_measured_costs_give_the_same_result(ranks, graph):
-    keys = {"model": built_in("sage"), "training": {"epochs": 2}}
-    ours = train_whole(ranks, graph[0], 2, Conditions(slowness=None), **keys)
+def test_a_slow_trainer_is_found_by_measuring(ranks, graph):
+    keys = {"model": built_in("sage", layers=2), "training": {"epochs": 2}}
+    ours = train_whole(ranks, graph[0], 2, Conditions(slowness=None, row_s=(0, 5e-4)), **keys)
     assert_same(ours, train_with_pyg(*graph, **keys))
-    assert 0 < ours.splits[0].predicted_s < 60
+    assert ours.splits[0].nodes[0] > 2 * ours.splits[0].nodes[1]
 
 
 def test_bf16_stays_near_fp32(ranks, graph):

@@ -37,7 +37,7 @@ def test_a_sampled_job_has_room_for_its_last_pass_only_where_the_nodes_do():
         )
         return min(node["tables"] for node in plan.nodes)
 
-    assert tables("10GB") < 0 < tables("256GB")
+    assert tables("10GB") < 0 <= tables("256GB")
 
 
 def test_the_plan_shows_the_split_and_a_time(tmp_path):

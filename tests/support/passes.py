@@ -1,6 +1,7 @@
 """Whole-graph training by real trainers in a real process group, with no Ray, and by plain PyG."""
 
 import tempfile
+import time
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +12,7 @@ import torch
 import torch.nn.functional as F
 
 from raygnn.fullgraph import sharing
+from raygnn.fullgraph.stack import Stack
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.graph.manifest import SPLITS, TARGETS
 from raygnn.learning.modules import build_network
@@ -34,6 +36,8 @@ class Conditions:
     on_disk: bool = False
     device_room: int | None = None
     """On a CPU too, which then takes the way of tables on a GPU."""
+    row_s: tuple[float, ...] | None = None
+    """How much longer each rank really takes for a row."""
     slowness: tuple[float, ...] | None = (1, 1, 1)
     """Each rank's. With this, costs are made up and `hybrid` caches every other dependency."""
 
@@ -65,6 +69,13 @@ def _under(conditions, rank, patches):
         patches.enter_context(mock.patch.object(sharing, "measure_link", lambda *_: Link(10, 10)))
         for way in ("greedily", "wholly"):
             patches.enter_context(mock.patch.object(Caching, way, lambda self, level, nodes, present: nodes[::2]))
+    if conditions.row_s:
+
+        def run(stack, level, inputs, rows, key, targets, plain=Stack.run):
+            time.sleep(conditions.row_s[rank] * len(rows.degree))
+            return plain(stack, level, inputs, rows, key, targets=targets)
+
+        patches.enter_context(mock.patch.object(Stack, "run", run))
     if conditions.on_disk:
         patches.enter_context(mock.patch.object(space, "_SMALL", 0))
 
