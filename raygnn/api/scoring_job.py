@@ -149,7 +149,7 @@ def _obstacle(module: Any, trained: Trained, embeddings: bool) -> str | None:
     Users(module, len(trained.classes))  # It turns off the layers' caches.
     try:
         make_stack(
-            module, features, torch.device("cpu"), is_users=True, training=False, repeated=False, embeddings=embeddings
+            module, features, torch.device("cpu"), checked=True, training=False, repeated=False, embeddings=embeddings
         )
     except NotAStack as reason:
         return str(reason)

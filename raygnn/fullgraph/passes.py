@@ -33,13 +33,8 @@ class Pass:
     def __init__(
         self, stack: Stack, dependencies: Dependencies, graph: Neighbourhoods, workspace: Workspace, ring: Ring
     ) -> None:
-        self.stack, self._dependencies, self._graph, self._workspace, self._ring = (
-            stack,
-            dependencies,
-            graph,
-            workspace,
-            ring,
-        )
+        self.stack, self._dependencies, self._graph = stack, dependencies, graph
+        self._workspace, self._ring = workspace, ring
         self.wanted = dependencies.nodes[: dependencies.ends[-1]]
         self.seconds: defaultdict[tuple[str, int], float] | None = None
         """If set, it collects the time of each level's `vertex` and `edge` work."""
@@ -135,7 +130,7 @@ class Pass:
 
         @torch.enable_grad()
         def compute(span: slice) -> tuple[Any, ...]:
-            _, inputs, outputs = saved.pop(span.start, None) or (span, *self._run(level, span, key))
+            inputs, outputs = saved.pop(span.start)[1:] if span.start in saved else self._run(level, span, key)
             above: list[Any] = [None]
             if level == stack.depth:
                 outputs = [loss(outputs[0], span)]
@@ -153,9 +148,8 @@ class Pass:
         below = []
         if level:
             widths, tables = stack.widths[level - 1], self._layers[level - 1].tables
-            below = [tables.total] * widths.total.learns + [tables.own_gradient] * (
-                widths.own.learns and widths.own.width > 0
-            )
+            has_own = widths.own.learns and widths.own.width > 0
+            below = [tables.total] * widths.total.learns + [tables.own_gradient] * has_own
         for span, (value, of_inputs, of_parameters) in self._chunks(level, _BACKWARD_COPIES, compute, saved):
             gradients.add(stack.parameters, of_parameters)
             if value is not None:

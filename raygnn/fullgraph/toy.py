@@ -72,21 +72,21 @@ def make_stack(
     features: Features,
     device: torch.device,
     *,
-    is_users: bool,
+    checked: bool,
     training: bool,
     repeated: bool,
     embeddings: bool = False,
 ) -> Stack:
-    """Raise `NotAStack` for a user's model unless it gives the same node by node as on a whole small graph."""
+    """If `checked`, raise `NotAStack` unless the model gives the same node by node as on a whole small graph."""
     graph, workspace = ToyGraph(_TRIAL_NODES, _TRIAL_DEGREE, features, 4), Workspace(device, Space(GB, None), 1)
     nodes, everything = np.arange(graph.nodes, dtype=np.int32), slice(0, graph.nodes)
     inputs = Inputs(graph, nodes, workspace)
     x, rows = inputs.features(everything), inputs.rows(everything)
     module.train(training)
-    if training:
-        check_learnable(module, is_users=is_users)
-    if not is_users:
+    if not checked:
         return Stack(module, x, rows, repeated=repeated, embeddings=embeddings)
+    if training:
+        check_learnable(module)
     try:
         stack = Stack(module, x, rows, repeated=repeated, embeddings=embeddings)
         drawn = graph.draw(nodes, -1)
@@ -117,7 +117,7 @@ def _without_zeros(module: nn.Module) -> Iterator[None]:
     try:
         for parameter, _ in saved:
             noise = (0.3 * torch.rand(parameter.shape, generator=random)).to(parameter)
-            parameter += noise * (parameter.abs() < _TOLERANCE)
+            parameter.add_(noise * (parameter.abs() < _TOLERANCE))
         yield
     finally:
         for parameter, value in saved:

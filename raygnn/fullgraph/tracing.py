@@ -101,12 +101,12 @@ def trace(model: nn.Module) -> Trace:
     return Trace(root, x, edge_index, list(by_rows)[1:], calls, dropouts, out, embedding)
 
 
-def check_learnable(model: nn.Module, *, is_users: bool) -> None:
+def check_learnable(model: nn.Module) -> None:
     """Refuse what would make training depend on the chunks and the trainers."""
     for name, module in model.named_modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             raise NotAStack(f"{name} normalises over all nodes at once, where torch.nn.LayerNorm would do so for each")
-        if is_users and isinstance(module, MessagePassing) and any(map(_drops_out, module.modules())):
+        if isinstance(module, MessagePassing) and any(map(_drops_out, module.modules())):
             raise NotAStack(
                 f"{name} ({type(module).__name__}) has dropout inside it, which cannot be keyed by node as dropout "
                 "between layers is"

@@ -129,7 +129,8 @@ class Estimates:
 
     @cached_property
     def sampler(self) -> Footprint:
-        return Footprint.flat(WITH_NUMBA + self._client, 4 * self.workload.graph.nodes + 4 * self.sample)
+        working = 4 * self.workload.graph.nodes + 4 * self.sample if self.whole is None else 0
+        return Footprint.flat(WITH_NUMBA + self._client, working)
 
     @cached_property
     def store(self) -> Footprint:

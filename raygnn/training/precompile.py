@@ -24,7 +24,7 @@ def main() -> None:
     dropout.compile_kernel()
     sage_stack.compile_kernels()
     features, cpu = Features([FeatureGroup("x", 2)], "float32", "dense", 0), torch.device("cpu")
-    stack = toy.make_stack(GCN(2, 2, 2), features, cpu, is_users=False, training=True, repeated=True)
+    stack = toy.make_stack(GCN(2, 2, 2), features, cpu, checked=False, training=True, repeated=True)
     toy.warm_up(stack, features, cpu, bf16=False)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)

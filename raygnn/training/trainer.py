@@ -44,13 +44,15 @@ class Trainer:
         self._setup, self._device, self._host = setup, device, own_host
         self._classes = len(setup.manifest.targets.classes)
         self.network = modules.build_network(setup.recipe, self._classes, setup.schedule.seed)
+        self._whole = WholeGraphSteps(self.network.module, setup, device)
+        if setup.is_whole:
+            self._whole.check_budget()  # before the device refuses the weights
         self.network.to(device)
         if setup.recipe.built_in == "sage" and device.type == "cpu":
             with compiling():
                 sage_stack.compile_kernels()
         self._try_out()
         self._optimizer = torch.optim.Adam(self._trainable(), setup.lr, weight_decay=setup.weight_decay, fused=True)
-        self._whole = WholeGraphSteps(self.network.module, setup, device)
         self._sampled = None if setup.is_whole else SampledSteps(self.network, setup, device, own_host)
         if setup.is_whole:
             self._whole.get_ready()

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from raygnn.fullgraph.aggregation.base import Gradients
 from raygnn.fullgraph.passes import Pass
@@ -51,11 +52,15 @@ class Surroundings:
 class WholeGraphSteps:
     def __init__(self, module: nn.Module, setup: TrainerSetup, device: torch.device) -> None:
         self._module, self._setup, self._device = module, setup, device
-        self._stack = functools.cache(self._make_stack)
+        self._stack, self._needs_checking = functools.cache(self._make_stack), setup.recipe.built_in is None
         self._training: Pass | None = None
         self._validation: Pass | None = None
         self._found: tuple[np.ndarray, Tensor] | None = None
         self._workspace: Workspace | None = None
+
+    def check_budget(self) -> None:
+        if refusal := self._budget(self._setup.schedule.shards).refusal():
+            raise InputError(refusal)
 
     def get_ready(self) -> None:
         """Refuse a model or a budget that will not do, and load all that a pass needs."""
@@ -70,8 +75,8 @@ class WholeGraphSteps:
                 "layers, each called as layer(x, edge_index), with work on single nodes between them. Change it, or "
                 "set training.mode to sampled"
             ) from None
-        if refusal := self._budget(self._setup.schedule.shards).refusal():
-            raise InputError(refusal)
+        self._needs_checking = False
+        self.check_budget()
         with compiling():
             warm_up(stacks[-1], self._setup.manifest.node_types[0].features, self._device, self._is_bf16)
 
@@ -193,7 +198,7 @@ class WholeGraphSteps:
             self._module,
             setup.manifest.node_types[0].features,
             self._device,
-            is_users=setup.recipe.built_in is None,
+            checked=self._needs_checking,
             training=training,
             repeated=repeated,
             embeddings=setup.embeddings,
@@ -201,7 +206,7 @@ class WholeGraphSteps:
 
     def _budget(self, trainers: int) -> Budget:
         total, on_gpu = memory_budget(self._device, self._setup.device_memory), self._device.type == "cuda"
-        parameters = sum(parameter.numel() for parameter in self._module.parameters())
+        parameters = sum(parameter.numel() for parameter in self._module.parameters() if not is_lazy(parameter))
         return Budget(total, on_gpu, torch.get_num_threads(), parameters, self._setup.manifest.nodes, trainers)
 
     def _labels(self, wanted: np.ndarray, space: Space) -> Tensor:

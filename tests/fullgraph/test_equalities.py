@@ -76,6 +76,14 @@ def test_with_dropout_it_equals_sampling_every_neighbour(ranks, graph, name):
     np.testing.assert_allclose(whole.scores, sampled.scores, atol=1e-4)
 
 
+@pytest.mark.parametrize("name", ["gat", "sage"])
+def test_running_out_of_memory_in_the_middle_of_a_pass_changes_nothing(ranks, graph, name):
+    keys = {"model": built_in(name), "training": {"epochs": 2}}
+    ours = train_whole(ranks, graph[0], 2, Conditions(most_rows=12), **keys)
+    assert_same(ours, train_with_pyg(*graph, **keys))
+    assert all(each["halvings"] > 0 for each in ours.usage)
+
+
 def test_a_faster_trainer_takes_more_and_one_without_nodes_still_takes_part(ranks, graph):
     keys = {"model": built_in("gat"), "training": {"epochs": 2}}
     ours = train_whole(ranks, graph[0], 3, Conditions(chunk_bytes=5000, slowness=(1, 3, 1e6)), **keys)

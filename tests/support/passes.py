@@ -36,6 +36,8 @@ class Conditions:
     on_disk: bool = False
     device_room: int | None = None
     """On a CPU too, which then takes the way of tables on a GPU."""
+    most_rows: int | None = None
+    """A backward pass over more runs out of memory."""
     row_s: tuple[float, ...] | None = None
     """How much longer each rank really takes for a row."""
     slowness: tuple[float, ...] | None = (1, 1, 1)
@@ -69,6 +71,15 @@ def _under(conditions, rank, patches):
         patches.enter_context(mock.patch.object(sharing, "measure_link", lambda *_: Link(10, 10)))
         for way in ("greedily", "wholly"):
             patches.enter_context(mock.patch.object(Caching, way, lambda self, level, nodes, present: nodes[::2]))
+    if conditions.most_rows:
+
+        def grad(outputs, inputs, *args, plain=torch.autograd.grad, **keys):
+            found = plain(outputs, inputs, *args, **keys)
+            if len(inputs[0]) > conditions.most_rows:
+                raise torch.OutOfMemoryError
+            return found
+
+        patches.enter_context(mock.patch.object(torch.autograd, "grad", grad))
     if conditions.row_s:
 
         def run(stack, level, inputs, rows, key, targets, plain=Stack.run):
