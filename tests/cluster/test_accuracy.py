@@ -22,14 +22,15 @@ def train(job, output, **keys):
 
 
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("job", ["cora.yaml", "cora-full.yaml"])
-def test_cora(real_graphs, cluster, tmp_path, monkeypatch, job):
+def test_cora(real_graphs, cluster, tmp_path, monkeypatch):
     shutil.copytree(real_graphs / "planetoid", tmp_path / "planetoid", copy_function=shutil.copyfile)
     (tmp_path / "planetoid/Cora").chmod(0o755)
     monkeypatch.setenv("PLANETOID_ROOT", str(tmp_path / "planetoid"))
-    accuracies = [train(job, tmp_path / str(seed), seed=seed).metrics["test"]["accuracy"] for seed in range(3)]
-    print(job, accuracies)
-    assert mean(accuracies) >= 0.80
+    whole = [train("cora-full.yaml", tmp_path / str(seed), seed=seed).metrics["test"]["accuracy"] for seed in range(3)]
+    sampled = train("cora.yaml", tmp_path / "sampled").metrics["test"]["accuracy"]
+    print("Cora:", whole, sampled)
+    assert mean(whole) >= 0.80
+    assert sampled == pytest.approx(whole[0], abs=0.005), "sampling every neighbour is the same training"
 
 
 def test_facebook(real_graphs, cluster, tmp_path, monkeypatch):

@@ -156,7 +156,7 @@ from torch_geometric.nn import GraphConv, Sequential
 
 class Slow(GraphConv):
     def forward(self, x, edge_index):
-        time.sleep(0.06 * (len(x) > 100))
+        time.sleep(0.1 * (len(x) > 100))
         return super().forward(x, edge_index)
 
 def make(in_channels, out_channels):
