@@ -20,9 +20,8 @@ from raygnn.learning.dropout import compile_kernel, dropout_mask
 from raygnn.learning.threads import in_parallel
 from raygnn.sampling.rows import fetch_row
 
-# For each thread. Float32 products lose by leaving the processor's cache, and bf16 ones by each call's set-up.
-_CHUNK_ROWS = {torch.float32: 512, torch.bfloat16: 2048}
-_LEAST_SHARE, _EDGES_AHEAD = 256, 12
+_CHUNK_ROWS = 1024  # for each thread
+_EDGES_AHEAD = 12
 
 
 @dataclass(frozen=True)
@@ -60,8 +59,8 @@ class _Stack(torch.autograd.Function):
                 x.new_empty(block.targets, len(weight)),
             )
             joined = x.new_empty(block.targets if learns else 0, weight.shape[1], dtype=dtype)
-            scratch = x.new_empty(min(block.targets, _chunk_rows(dtype)), weight.shape[1])
-            for rows, size in _chunks(block.targets, weight.dtype):
+            scratch = x.new_empty(min(block.targets, _chunk_rows()), weight.shape[1])
+            for rows, size in _chunks(block.targets):
                 inputs = joined[rows] if learns and dtype == x.dtype else scratch[:size]
                 _on_all_threads(_gather, *edges, rows.start, inputs.numpy())
                 if dtype == x.dtype:
@@ -84,10 +83,10 @@ class _Stack(torch.autograd.Function):
             (joined, weight, out), block = ctx.saved.pop(), layer.block
             total, scratch = (
                 torch.zeros(weight.shape[::-1]),
-                torch.empty(min(block.targets, _chunk_rows(weight.dtype)), len(weight)),
+                torch.empty(min(block.targets, _chunk_rows()), len(weight)),
             )
             below = torch.empty(block.targets if depth else 0, weight.shape[1] - 1)
-            for rows, size in _chunks(block.targets, weight.dtype):
+            for rows, size in _chunks(block.targets):
                 gradient = last_gradient[rows] if out is None else scratch[:size]
                 if out is not None:
                     kept = 1 / (1 - layer.dropout)
@@ -110,20 +109,19 @@ def _multiply(left: Tensor, right: Tensor, out: Tensor, *, add: bool) -> None:
         (out.add_ if add else out.copy_)(left @ right)
 
 
-def _chunk_rows(dtype: torch.dtype) -> int:
-    return _CHUNK_ROWS[dtype] * torch.get_num_threads()
+def _chunk_rows() -> int:
+    return _CHUNK_ROWS * torch.get_num_threads()
 
 
-def _chunks(rows: int, dtype: torch.dtype) -> Iterator[tuple[slice, int]]:
-    step = _chunk_rows(dtype)
+def _chunks(rows: int) -> Iterator[tuple[slice, int]]:
+    step = _chunk_rows()
     return ((slice(start, start + step), min(step, rows - start)) for start in range(0, rows, step))
 
 
 def _on_all_threads(function: Callable[..., None], *args: Any) -> None:
     """The last of `args` has the rows to fill. The kernel also gets the range that is its share."""
     rows = len(args[-1])
-    each = max(_LEAST_SHARE, -(-rows // torch.get_num_threads()))
-    in_parallel(function, args, [(low, min(low + each, rows)) for low in range(0, rows, each)])
+    in_parallel(function, args, [(low, min(low + _CHUNK_ROWS, rows)) for low in range(0, rows, _CHUNK_ROWS)])
 
 
 @kernel

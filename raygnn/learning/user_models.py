@@ -176,7 +176,9 @@ def _modules_under(folders: list[Path]) -> list[ModuleType]:
 
 
 def _is_generated(module: ModuleType) -> bool:
-    return module.__name__.endswith(_GENERATED) and not module.__name__.startswith("torch_geometric.")
+    """PyG also writes one, with a random name, for each `Sequential` object."""
+    name = module.__name__
+    return "_Sequential_" in name or (name.endswith(_GENERATED) and not name.startswith("torch_geometric."))
 
 
 def _imported_names(module: ModuleType, own: list[ModuleType]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 Usage: python -m tests.benchmarks.hybrid
 
 Each host's process holds a trainer for each strategy, and they take their epochs in turn, so that all meet the same
-noise. The time is the median epoch's.
+noise. Times are the median epoch's, and a ratio is the median of the rounds' ratios.
 """
 
 import json
@@ -26,14 +26,14 @@ from tests.benchmarks.hosts import ADDRESSES, TIMEOUT_S, scripts
 from tests.support.graphs import StoreContents, make_store
 from tests.support.passes import connected_trainer, whole_setup
 
-STRATEGIES, EPOCHS, RATE = ("hybrid", "cache", "communicate"), 16, "400mbit"
+STRATEGIES, EPOCHS, RATE = ("hybrid", "cache", "communicate"), 31, "400mbit"
 MODEL = {"name": "gcn", "hidden": 128, "layers": 3, "dropout": 0}
 
 
 def planted(folder):
     """In each partition, seeds depend on cheap nodes of the other, which have no neighbours, and on costly ones.
 
-    The costly ones have many neighbours of their own, and are seeds themselves, so their owner computes them anyway.
+    The costly ones have many neighbours of their own, and seeds beside them, so their owner computes them anyway.
     """
     cheap, costly, each, nodes, random = 9000, 4000, 20, 220_000, np.random.default_rng(0)
     arrays = {"x": random.standard_normal((nodes, 100), np.float32), "y": random.integers(47, size=nodes)}
@@ -42,7 +42,8 @@ def planted(folder):
     sides, edges, train = [np.split(np.flatnonzero(part == side), ends) for side in (0, 1)], [], []
     for (seeds, _, hubs, spokes, _), (_, their_cheap, their_hubs, _, _) in zip(sides, sides[::-1], strict=True):
         edges += [[np.concatenate([their_cheap, their_hubs]), seeds], [spokes, np.repeat(hubs, each)]]
-        train += [seeds, hubs]
+        edges.append([hubs, seeds[:costly]])
+        train.append(seeds)
     arrays |= {"edge_index": np.concatenate(edges, axis=1), "train_idx": np.concatenate(train)}
     return make_store(folder, arrays, 2, partitioner="hash")
 
@@ -72,9 +73,10 @@ def compare(goals, name, store, throttled, folder):
     commands = [shape + shlex.join([*run, str(rank), str(store.path), str(place), str(result)]) for rank in (0, 1)]
     subprocess.run([scripts() / "two-hosts", *commands], check=True, timeout=TIMEOUT_S, stdout=subprocess.DEVNULL)
     found = json.loads(result.read_text())
-    hybrid, *pure = times = [median(found[strategy]["times"][1:]) for strategy in STRATEGIES]
+    hybrid, *pure = rounds = [np.array(found[strategy]["times"][1:]) for strategy in STRATEGIES]
+    times = list(map(median, rounds))
     cached, communicated = (sum(each[key] for each in found["hybrid"]["layers"]) for key in ("cached", "communicated"))
-    share, ratio = cached / (cached + communicated), hybrid / min(pure)
+    share, ratio = cached / (cached + communicated), max(median(hybrid / each) for each in pure)
     figures = ", ".join(
         f"{strategy} {seconds:.3f} s (predicted {found[strategy]['predicted_s']:.3f})"
         for strategy, seconds in zip(STRATEGIES, times, strict=True)

@@ -24,8 +24,7 @@ def threads(request):
 @pytest.mark.parametrize("bf16", [False, True])
 @pytest.mark.parametrize(("fan_outs", "dropout"), [([4], 0), ([3, 0], 0.5), ([3, 2, -1], 0), ([2, 2, 2, 2], 0.3)])
 def test_outputs_and_gradients_are_autograds(tmp_path, monkeypatch, fan_outs, dropout, bf16, threads):
-    monkeypatch.setattr(sage_stack, "_CHUNK_ROWS", dict.fromkeys(sage_stack._CHUNK_ROWS, 7))
-    monkeypatch.setattr(sage_stack, "_LEAST_SHARE", 1)
+    monkeypatch.setattr(sage_stack, "_CHUNK_ROWS", 7)
     store = make_store(tmp_path, untidy_graph(), 2)
     shard = store.sampler(Schedule(0, 1, 20, 1, {"train": 41}, fan_outs, fan_outs)).shard(Step("train", 0, 0), 0)
     batch = Loader(store.view(), 0, degrees=False).load(shard, 0, Staging(torch.device("cpu"))).batch

@@ -50,6 +50,8 @@ def test_models_work_in_a_process_that_does_not_have_their_code(tmp_path):
         job = {"graph": {"synthetic": {}}}
         import pack.net
         models = [Layer(), {"import": "pack.net:make"}, pack.net.make()]
+        from torch_geometric.nn import Sequential
+        models += [Sequential("x, e", [(make(), "x, e -> x"), torch.nn.ReLU()]) for make in (Layer, pack.net.make)]
         recipes = [read_job(job, None, {"model": model}).user_model.recipe(2, 2) for model in models]
         pickle.dump(recipes, open("../recipes", "wb"))
     """)
@@ -60,7 +62,7 @@ def test_models_work_in_a_process_that_does_not_have_their_code(tmp_path):
             print(list(build_module(recipe)(torch.ones(3, 2), torch.tensor([[0, 1], [1, 2]])).shape))
     """)
     subprocess.run([sys.executable, "-c", send], cwd=tmp_path / "project", check=True)
-    assert subprocess.check_output([sys.executable, "-c", receive], cwd=tmp_path, text=True) == "[3, 2]\n" * 3
+    assert subprocess.check_output([sys.executable, "-c", receive], cwd=tmp_path, text=True) == "[3, 2]\n" * 5
 
 
 def test_a_change_in_a_helper_file_makes_another_model(tmp_path, monkeypatch):
