@@ -141,8 +141,8 @@ def _escaped(value: Any) -> Any:
 def _obstacle(module: Any, trained: Trained, embeddings: bool) -> str | None:
     import torch
 
-    from raygnn.fullgraph.toy import make_stack
     from raygnn.fullgraph.tracing import NotAStack
+    from raygnn.fullgraph.trial import make_stack
     from raygnn.learning.networks import Users
 
     features = Features(trained.groups, "float32", "dense", 0)

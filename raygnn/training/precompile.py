@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch_geometric.nn import GCN
 
-from raygnn.fullgraph import toy
+from raygnn.fullgraph import trial
 from raygnn.graph.adjacency import EdgeSorter
 from raygnn.graph.manifest import FeatureGroup, Features
 from raygnn.graph.partitioner.coarsen import cluster
@@ -24,8 +24,8 @@ def main() -> None:
     dropout.compile_kernel()
     sage_stack.compile_kernels()
     features, cpu = Features([FeatureGroup("x", 2)], "float32", "dense", 0), torch.device("cpu")
-    stack = toy.make_stack(GCN(2, 2, 2), features, cpu, checked=False, training=True, repeated=True)
-    toy.warm_up(stack, features, cpu, bf16=False)
+    stack = trial.make_stack(GCN(2, 2, 2), features, cpu, checked=False, training=True, repeated=True)
+    trial.warm_up(stack, features, cpu, bf16=False)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for array, values in {"edge_index": [[0, 1], [1, 2]], "x": [0.0, 1.0, 2.0], "y": [0, 1, 0]}.items():

@@ -14,8 +14,8 @@ from raygnn.fullgraph.aggregation.base import Gradients
 from raygnn.fullgraph.passes import Pass
 from raygnn.fullgraph.sharing import Sharing
 from raygnn.fullgraph.stack import Stack
-from raygnn.fullgraph.toy import make_stack, warm_up
 from raygnn.fullgraph.tracing import NotAStack
+from raygnn.fullgraph.trial import make_stack, warm_up
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.learning import classification
 from raygnn.planning.whole_memory import Budget
