@@ -27,10 +27,11 @@ class Sharing:
         self.costs, seconds = untimed_costs(stack, graph), [1.0]
         if stack.training or ring.size > 1:
             self.costs, seconds = measure_costs(stack, graph, ring, workspace)
-        crossing = max(self.costs.message_bytes, default=0) * min(graph.nodes, graph.edges // ring.size)
-        self.costs = replace(self.costs, link=measure_link(ring, crossing, workspace))
         equal, by_speed = share_out(offsets, [1.0] * ring.size), share_out(offsets, seconds)
         self._choices = [equal] if by_speed == equal else [equal, by_speed]
+        if stack.training or by_speed != equal:  # Otherwise nothing depends on the link.
+            crossing = max(self.costs.message_bytes, default=0) * min(graph.nodes, graph.edges // ring.size)
+            self.costs = replace(self.costs, link=measure_link(ring, crossing, workspace))
 
     def owns(self, nodes: np.ndarray) -> np.ndarray:
         """Known once there is a pass."""

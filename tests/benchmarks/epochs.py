@@ -20,7 +20,7 @@ from tests.benchmarks.harness import Goals
 from tests.benchmarks.hosts import run_distdgl, run_raygnn, scripts
 from tests.benchmarks.peers import FOLDER, REFERENCE_NODES, reference_arrays
 
-CASES = ("dgl", "raygnn", "dgl-keep", "bf16", "quarter-cache")
+CASES = ("dgl", "raygnn", "dgl-keep", "bf16", "quarter-cache", "layerwise")
 ALLOCATORS = {"dgl": {}, "dgl-keep": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}}
 FASTER = [("raygnn", "dgl", 2.2), ("raygnn", "dgl-keep", 1.4), ("bf16", "dgl", 4)]
 FEWER_BYTES = [("raygnn", "dgl", 10), ("quarter-cache", "dgl", 2)]
@@ -67,6 +67,7 @@ def runner(case, nodes, store):
     first = manifest.node_types[0].offsets[1]
     quarter = min(first, nodes - first) // 4 * manifest.dimensions.row_bytes
     overrides = {"bf16": ["training.precision=bf16"], "quarter-cache": [f"resources.feature_cache={quarter}B"]}
+    overrides["layerwise"] = ["task.inference=layerwise"]
     return partial(run_raygnn, store, overrides=overrides.get(case, []))
 
 
