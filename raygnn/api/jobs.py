@@ -11,8 +11,10 @@ from raygnn.graph.manifest import Manifest
 from raygnn.learning.recipe import Recipe, built_in_recipe
 from raygnn.sources.stores import StoreRequest
 from raygnn.spec.errors import InputError
+from raygnn.spec.fields import location
 from raygnn.spec.job import JobSpec
 from raygnn.spec.loading import load_spec
+from raygnn.storage.folders import Location
 
 if TYPE_CHECKING:
     from raygnn.learning.user_models import UserModel
@@ -80,6 +82,14 @@ def read_job(job: Any, overrides: Mapping[str, Any] | None, keys: Mapping[str, A
         changes["model.layers"] = len(spec.training.eval_num_neighbors or ()) or _count_layers(module)
         spec = load_spec(job, changes | dict(overrides or {}), graph_in_memory=data is not None)
     return Job(spec, data, module, (Path(job).expanduser().resolve().parent,) if is_file else ())
+
+
+def given_location(given: str | os.PathLike[str], key: str = "") -> Location:
+    """A path or a URI that is an argument, and no part of the job."""
+    try:
+        return location(os.fspath(given), Path.cwd())
+    except ValueError as error:
+        raise InputError(f"{key}: {error}" if key else str(error)) from None
 
 
 def _describe_module(module: Any) -> dict[str, Any]:

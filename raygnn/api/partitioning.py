@@ -2,16 +2,14 @@
 
 import os
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from raygnn.api.jobs import read_job
+from raygnn.api.jobs import given_location, read_job
 from raygnn.graph.manifest import holds_store, read_manifest
 from raygnn.graph.store import Store
 from raygnn.runs.folder import check_output
 from raygnn.sources.stores import PIECES
 from raygnn.spec.errors import InputError
-from raygnn.spec.fields import location
 from raygnn.storage.folders import UNFINISHED, open_folder
 from raygnn.storage.lease import LEASE
 
@@ -34,10 +32,7 @@ def partition(
     checked = read_job(job, overrides, keys)
     if checked.spec.graph.store is not None:
         raise InputError("graph.store: this graph is partitioned already. Name the input that it was made from")
-    try:
-        path = location(os.fspath(output), Path.cwd())
-    except ValueError as error:
-        raise InputError(f"output: {error}") from None
+    path = given_location(output, "output")
     check_output(path, "output")
     request, trainers = checked.store_request(), checked.spec.resources.trainers
     partitions = request.partitions or (trainers.max if trainers else 2)

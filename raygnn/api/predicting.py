@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raygnn.api.execution import unwinding_on_sigterm
+from raygnn.api.jobs import given_location
 from raygnn.api.results import Run, load_run
 from raygnn.api.scoring_job import ScoringJob, read_scoring_job
 from raygnn.graph.manifest import SPLITS, Manifest
@@ -17,7 +18,6 @@ from raygnn.runs.logbook import Logbook
 from raygnn.runs.progress import Display
 from raygnn.runs.scoring_folder import ScoringFolder
 from raygnn.spec.errors import GaveUp, InputError, counted, listing
-from raygnn.spec.fields import location
 from raygnn.storage.folders import Location
 
 if TYPE_CHECKING:
@@ -54,10 +54,7 @@ def predict(
     from raygnn.sources.listed_ids import read_ids
 
     run = run if isinstance(run, Run) else load_run(run)
-    try:
-        place = location(os.fspath(output), Path.cwd())
-    except ValueError as error:
-        raise InputError(f"output: {error}") from None
+    place = given_location(output, "output")
     if f"{_resolved(place)}/".startswith(f"{_resolved(run.path)}/"):
         raise InputError(f"output: {place} is inside the run, which predicting never changes. Choose another folder")
     with Display() as display, unwinding_on_sigterm():

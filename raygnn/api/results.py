@@ -5,11 +5,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from raygnn.api.jobs import given_location
 from raygnn.learning.recipe import Recipe
 from raygnn.runs import folder
 from raygnn.runs.progress import describe_metrics
 from raygnn.spec.errors import InputError
-from raygnn.spec.fields import location
 from raygnn.storage.folders import Location, open_folder
 
 if TYPE_CHECKING:
@@ -79,8 +79,4 @@ def load_run(path: str | os.PathLike[str], *, model: "Module | None" = None) -> 
     A model that was passed to `train` as an object has only its weights saved. For such a run, pass an object
     like it as `model`, and `Run.model` is a copy of that with the trained weights.
     """
-    try:
-        place = location(os.fspath(path), Path.cwd())
-    except ValueError as error:
-        raise InputError(str(error)) from None
-    return Run(place, model)
+    return Run(given_location(path), model)

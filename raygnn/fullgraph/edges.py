@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raygnn.graph.compiled import kernel, read_only
+from raygnn.graph.compiled import kernel, read_only, reverse_edges
 from raygnn.sampling.whole import Neighbourhoods
 from raygnn.storage.space import Space
 
@@ -50,7 +50,7 @@ class Edges:
     def reversed(self, low: int, high: int, space: Space) -> "Edges":
         """A row for each source. All of them are from `low` up to `high`."""
         bounds, target = space.zeros(high - low + 2, np.int64), space.zeros(len(self.source), np.int32)
-        _reverse(self.indptr, self.source, low, bounds, target)
+        reverse_edges(self.indptr, self.source, low, bounds, target)
         return Edges(bounds[:-1], target, self.place[:0])
 
     def reach(self, row: int, size: int, row_bytes: int, edge_bytes: int) -> int:
@@ -113,19 +113,6 @@ def _copy_between(
             if len(place):
                 out_place[filled] = place[edge]
             filled += 1
-
-
-@kernel
-def _reverse(indptr: np.ndarray, source: np.ndarray, low: int, bounds: np.ndarray, target: np.ndarray) -> None:
-    for node in source:
-        bounds[node - low + 2] += 1
-    for node in range(2, len(bounds)):
-        bounds[node] += bounds[node - 1]
-    for row in range(len(indptr) - 1):
-        for edge in range(indptr[row], indptr[row + 1]):
-            cursor = source[edge] - low + 1
-            target[bounds[cursor]] = row
-            bounds[cursor] += 1
 
 
 @kernel

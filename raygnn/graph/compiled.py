@@ -62,6 +62,20 @@ def _fill_ranges(starts: np.ndarray, counts: np.ndarray, positions: np.ndarray) 
         filled += counts[row]
 
 
+@kernel
+def reverse_edges(indptr: np.ndarray, source: np.ndarray, low: int, bounds: np.ndarray, target: np.ndarray) -> None:
+    """Group edges by source, counted from `low`. `bounds` is two more zeros than sources, and becomes their indptr."""
+    for node in source:
+        bounds[node - low + 2] += 1
+    for node in range(2, len(bounds)):
+        bounds[node] += bounds[node - 1]
+    for row in range(len(indptr) - 1):
+        for edge in range(indptr[row], indptr[row + 1]):
+            cursor = source[edge] - low + 1
+            target[bounds[cursor]] = row
+            bounds[cursor] += 1
+
+
 def id_dtype(count: int) -> np.dtype:
     return np.dtype(np.int32 if count < 2**31 else np.int64)
 

@@ -161,6 +161,12 @@ class Manifest:
         files = self.partition_files(partition)
         return {name: size for name, size in files.items() if not name.rpartition("/")[2].startswith("x")}
 
+    def id_files(self) -> set[str]:
+        """Those that lead from the rows of a split to the user's ids, and back."""
+        node_type = self.targets.node_type
+        nodes = (target_file(split, "node") for split in SPLITS)
+        return self.files.keys() & {*nodes, global_id_file(node_type), user_id_file(node_type)}
+
     def encode(self) -> bytes:
         return records.encode({"format": STORE_FORMAT, "version": STORE_VERSION, **asdict(self)})
 

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raygnn.graph.compiled import kernel
+from raygnn.graph.compiled import kernel, reverse_edges
 from raygnn.learning.batch import Batch
 from raygnn.learning.block import Block
 from raygnn.learning.dropout import compile_kernel, dropout_mask
@@ -175,16 +175,8 @@ def _gather_gradient(
             total[column] = scale * total[column] if passed[column] > 0 else 0
 
 
-@kernel
 def _transposed(indptr: np.ndarray, source: np.ndarray, sources: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the same edges grouped by source: where each one's start, and their targets."""
     bounds, target = np.zeros(sources + 2, np.int64), np.empty(len(source), np.int32)
-    for node in source:
-        bounds[node + 2] += 1
-    for node in range(2, len(bounds)):
-        bounds[node] += bounds[node - 1]
-    for row in range(len(indptr) - 1):
-        for edge in range(indptr[row], indptr[row + 1]):
-            target[bounds[source[edge] + 1]] = row
-            bounds[source[edge] + 1] += 1
+    reverse_edges(indptr, source, 0, bounds, target)
     return bounds[:-1], target

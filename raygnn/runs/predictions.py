@@ -66,10 +66,8 @@ class PredictionWriter:
 
     def __init__(self, store: Location, manifest: Manifest, output: Destination) -> None:
         self._manifest, self._folder, self._is_shared = manifest, open_folder(output.folder), output.is_shared
-        node_type = manifest.targets.node_type
-        needed = [*(target_file(split, "node") for split in SPLITS), global_id_file(node_type), user_id_file(node_type)]
         self._closing = ExitStack()
-        self._store = self._closing.enter_context(open_folder(store).fetched(manifest.files.keys() & needed))
+        self._store = self._closing.enter_context(open_folder(store).fetched(manifest.id_files()))
         # A folder that is shared may be a mount point, or the only one that may be written to.
         is_inside = output.is_shared and isinstance(output.folder, Path)
         self._drafts = Path(output.folder) if is_inside else self._folder.drafts

@@ -40,8 +40,7 @@ def read_ids(given: str | os.PathLike[str] | Iterable[Any], id_column: str) -> l
 
 def rows_of(ids: list[str], store: Location, manifest: Manifest) -> dict[str, np.ndarray]:
     node_type = manifest.targets.node_type
-    needed = [*(target_file(split, "node") for split in SPLITS), global_id_file(node_type), user_id_file(node_type)]
-    with open_folder(store).fetched(manifest.files.keys() & needed) as folder:
+    with open_folder(store).fetched(manifest.id_files()) as folder:
         global_id = map_array(folder / global_id_file(node_type))
         if manifest.node_types[node_type].has_ids:
             with pa.memory_map(str(folder / user_id_file(node_type))) as file:
@@ -75,7 +74,7 @@ def _read_file(path: Path, id_column: str) -> list[Any]:
             raise InputError(f"seeds: {path} is not an array of ids: {error}") from None
     import duckdb
 
-    from raygnn.sources.tables.files import TableFile
+    from raygnn.sources.tables.files import OFFLINE, TableFile
 
     data = path.read_bytes()
     if not data.startswith(b"PAR1"):
@@ -89,7 +88,7 @@ def _read_file(path: Path, id_column: str) -> list[Any]:
         has_header = not {id_column.lower(), "id"}.isdisjoint(names)
         if len(names) == 1 or not has_header:
             return [line.strip().removeprefix('"').removesuffix('"') for line in lines[has_header:]]
-    with duckdb.connect(config={"autoinstall_known_extensions": False, "autoload_known_extensions": False}) as db:
+    with duckdb.connect(config=dict(OFFLINE)) as db:
         file = TableFile(path, db)
         names = [name.lower() for name in file.names]
         wanted = file.names[0] if len(names) == 1 else id_column if id_column.lower() in names else "id"

@@ -19,6 +19,8 @@ import pyarrow.parquet as pq
 
 from raygnn.spec.errors import InputError, suggest
 
+OFFLINE: dict[str, Any] = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+"""DuckDB's settings, without which it would download extensions."""
 _SEPARATORS = ",\t;|"
 _MOST_ROWS_RESCANNED = 2_000_000
 

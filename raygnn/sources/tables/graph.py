@@ -25,7 +25,7 @@ from raygnn.graph.chunks import (
 from raygnn.sources.source import require_file
 from raygnn.sources.tables.columns import read_labels, read_split
 from raygnn.sources.tables.features import FeaturePart, TableFeatures, check_one_entry_per_node, side_by_side
-from raygnn.sources.tables.files import TableFile
+from raygnn.sources.tables.files import OFFLINE, TableFile
 from raygnn.sources.tables.json_features import JsonFeatures
 from raygnn.spec.errors import InputError, counted, listing
 from raygnn.spec.graph import Feature, Graph
@@ -56,8 +56,7 @@ class Tables:
     @contextmanager
     def open(self, scratch: Path) -> Iterator[GraphInput]:
         config: dict[str, Any] = {
-            "autoinstall_known_extensions": False,
-            "autoload_known_extensions": False,
+            **OFFLINE,
             "temp_directory": str(scratch / "duckdb"),
             "threads": min(_MOST_THREADS, os.cpu_count() or 1),
         }
