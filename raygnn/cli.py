@@ -103,6 +103,12 @@ def predict(
     seeds: Annotated[
         str | None, typer.Option(metavar="IDS", help="Only these nodes: a file of ids, or ids with commas between.")
     ] = None,
+    pairs: Annotated[
+        str | None, typer.Option(metavar="FILE", help="For a task on edges: score this table's pairs of ids instead.")
+    ] = None,
+    top_k: Annotated[
+        int | None, typer.Option(metavar="K", help="For links: the K best new targets for each of the seeds.")
+    ] = None,
     embeddings: Annotated[bool, typer.Option("--embeddings", help="Write each node's embedding too.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace finished predictions there.")] = False,
 ) -> None:
@@ -113,6 +119,8 @@ def predict(
             output=output,
             graph=graph,
             seeds=seeds,
+            pairs=pairs,
+            top_k=top_k,
             embeddings=embeddings,
             overrides=_parsed(overrides),
             overwrite=overwrite,

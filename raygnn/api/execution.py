@@ -32,7 +32,7 @@ class Execution:
         output = self._spec.output or new_run_path(self._spec.name)
         check_output(output, "output")
         self._request = job.store_request()
-        self._fingerprints = self._request.fingerprint, job.user_model.fingerprint() if job.user_model else None
+        self._fingerprints = self._request.fingerprint, job.code_fingerprint()
         identity = records.identity(records.filled_in(self._spec), *self._fingerprints)
         self._folder = RunFolder(output, identity, overwrite=overwrite, events=events)
 
@@ -62,7 +62,8 @@ class Execution:
                 events.emit("resumed", step=history.steps)
                 events.say(f"Resuming after step {history.steps}")
             schedule = Schedule.of(spec, manifest, layout.shards)
-            logbook = Logbook(history, schedule, spec.training.patience, spec.task.predict, events)
+            predict = [*spec.task.predict, *["embeddings"] * (spec.task.is_link and "all" in spec.task.predict)]
+            logbook = Logbook(history, schedule, self._job.judge(manifest), spec.training.patience, predict, events)
             graph = {"nodes": manifest.nodes, "edges": manifest.edges, "partitions": manifest.partitions}
 
             def outcome() -> dict[str, Any]:
@@ -82,8 +83,8 @@ class Execution:
 
         staffing.start(staffing.setup(), Destination((open_folder(self._folder.location) / PREDICTIONS).location))
         setup = staffing.crew.roles.setup
-        settings = records.model_settings(setup.recipe, setup.manifest, self._job)
-        layerwise = self._spec.task.inference == "layerwise"
+        settings = records.model_settings(setup, self._job)
+        layerwise = self._spec.task.inference == "layerwise" and not setup.manifest.is_timed
         controller = TrainingController(
             staffing.crew,
             staffing.look_around,

@@ -8,17 +8,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raygnn.graph.manifest import Manifest
+from raygnn.learning.metrics import Judge
 from raygnn.learning.recipe import Recipe, built_in_recipe
+from raygnn.learning.wiring import Wiring
+from raygnn.sampling.schedule import Schedule
 from raygnn.sources.stores import StoreRequest
 from raygnn.spec.errors import InputError
 from raygnn.spec.fields import location
 from raygnn.spec.job import JobSpec
 from raygnn.spec.loading import load_spec
+from raygnn.storage import fingerprints
 from raygnn.storage.folders import Location
+from raygnn.training.messages import TrainerSetup
 
 if TYPE_CHECKING:
-    from raygnn.learning.user_models import UserModel
-    from raygnn.sources.conforming import Trained
+    from raygnn.learning.user_models import UserCode, UserModel
+    from raygnn.sources.trained import Trained
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,7 @@ class Job:
     """Where the user's own code may be."""
 
     def store_request(self, trained: "Trained | None" = None) -> StoreRequest:
-        return StoreRequest(self.spec.graph, self.data, self._sort_partitions, trained)
+        return StoreRequest(self.spec.graph, self.spec.task, self.data, self._sort_partitions, trained)
 
     def _sort_partitions(self, *arguments: Any) -> Any:
         from raygnn.runtime.sorting import sort_anywhere
@@ -50,11 +55,37 @@ class Job:
             return UserModel(import_object(path, self.folders), path, self.spec.model.args, self.folders)
         return UserModel(self.module, path, None, self.folders)
 
+    @cached_property
+    def user_functions(self) -> dict[str, "UserCode"]:
+        """The task's own loss and metrics, by import path."""
+        named = [("task.loss", self.spec.task.loss or ""), *(("task.metric", name) for name in self.spec.task.metric)]
+        found = {}
+        for key, path in (each for each in named if ":" in each[1]):
+            from raygnn.learning.user_models import UserCode, import_object
+
+            function = import_object(path, self.folders, key)
+            if isinstance(function, type) or not callable(function):
+                raise InputError(f"{key}: {path} is a {type(function).__name__}. Name a function")
+            found[path] = UserCode(function, path, self.folders, key)
+        return found
+
+    def code_fingerprint(self) -> str | None:
+        model = self.user_model.fingerprint() if self.user_model else None
+        functions = [each.code_fingerprint() for each in self.user_functions.values()]
+        return fingerprints.of_value([model, functions]) if functions else model
+
     def recipe(self, manifest: Manifest) -> Recipe:
-        sizes = manifest.node_types[manifest.targets.node_type].features.width, len(manifest.targets.classes)
+        wiring = Wiring.of(manifest, self.spec.model)
         if self.user_model is None:
-            return built_in_recipe(self.spec.model, self.spec.num_layers, *sizes)
-        return self.user_model.recipe(*sizes)
+            return built_in_recipe(self.spec.model, self.spec.num_layers, wiring)
+        return self.user_model.recipe(wiring)
+
+    def judge(self, manifest: Manifest) -> Judge:
+        return Judge.of(self.spec.task, manifest.targets, lambda path: self.user_functions[path].given)
+
+    def setup(self, manifest: Manifest, shards: int) -> TrainerSetup:
+        loss, schedule = self.user_functions.get(self.spec.task.loss or ""), Schedule.of(self.spec, manifest, shards)
+        return TrainerSetup.of(self.spec, manifest, schedule, self.recipe(manifest), loss.shipped if loss else None)
 
 
 def read_job(job: Any, overrides: Mapping[str, Any] | None, keys: Mapping[str, Any], *, in_memory: Any = None) -> Job:
@@ -79,7 +110,7 @@ def read_job(job: Any, overrides: Mapping[str, Any] | None, keys: Mapping[str, A
             changes[key] = value
     spec = load_spec(job, changes | dict(overrides or {}), graph_in_memory=data is not None)
     if module is not None and spec.model.layers is None and spec.training.num_neighbors is None:
-        changes["model.layers"] = len(spec.training.eval_num_neighbors or ()) or _count_layers(module)
+        changes["model.layers"] = spec.training.hops or _count_layers(module)
         spec = load_spec(job, changes | dict(overrides or {}), graph_in_memory=data is not None)
     return Job(spec, data, module, (Path(job).expanduser().resolve().parent,) if is_file else ())
 
@@ -99,8 +130,6 @@ def _describe_module(module: Any) -> dict[str, Any]:
 
 
 def _count_layers(module: Any) -> int:
-    """A guess at how many hops a module looks across. Layers such as APPNP take `K`."""
-    from torch_geometric.nn import MessagePassing
+    from raygnn.learning.users_network import count_hops
 
-    layers = sum(getattr(layer, "K", 1) for layer in module.modules() if isinstance(layer, MessagePassing))
-    return min(layers, 64) or 2
+    return min(count_hops(module), 64) or 2

@@ -5,8 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import raygnn
+from raygnn.api.fitting import check_fit
 from raygnn.api.jobs import Job, read_job
-from raygnn.graph.manifest import Dimensions, Manifest
+from raygnn.graph.dimensions import Dimensions
+from raygnn.graph.manifest import Manifest
 from raygnn.planning.estimates import Estimates, Measured
 from raygnn.planning.nodes import Machine, Node, NotYet
 from raygnn.planning.plan import Layout
@@ -81,6 +83,7 @@ def plan(
     if size is None:
         request = checked.store_request()
         store = request.obtain(lambda graph: request.partitions or planning.planner.partitions(nodes, graph), print)
+        check_fit(checked, store[1])
         workload_of = sampling_from(*store)
     else:
         row_bytes = size.features * (4 if checked.spec.graph.feature_dtype == "fp32" else 2)
@@ -140,8 +143,10 @@ class Planning:
             graph.features,
             graph.classes,
             graph.sparse,
+            graph.edge_types,
+            graph.edge_features,
         )
-        model = spec.to_dict()["model"], self._code, spec.num_layers
+        model = spec.to_dict()["model"], self._code, spec.num_layers, spec.task.name
         return fingerprints.of_value(
             [raygnn.__version__, model, sizes, on_gpus, spec.training.mode, spec.training.epochs > 0]
         )

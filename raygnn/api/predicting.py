@@ -1,28 +1,29 @@
 """`raygnn.predict`."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raygnn.api.execution import unwinding_on_sigterm
 from raygnn.api.jobs import given_location
+from raygnn.api.requests import Request
 from raygnn.api.results import Run, load_run
 from raygnn.api.scoring_job import ScoringJob, read_scoring_job
 from raygnn.graph.manifest import SPLITS, Manifest
 from raygnn.runs.destination import Destination
 from raygnn.runs.events import EventLog
+from raygnn.runs.folder import MODEL
 from raygnn.runs.history import History
 from raygnn.runs.logbook import Logbook
 from raygnn.runs.progress import Display
 from raygnn.runs.scoring_folder import ScoringFolder
+from raygnn.sampling.schedule import Schedule
 from raygnn.spec.errors import GaveUp, InputError, counted, listing
-from raygnn.storage.folders import Location
+from raygnn.storage.folders import Location, open_folder
 
 if TYPE_CHECKING:
-    import numpy as np
-
     from raygnn.runs.predictions import Predictions
 
 
@@ -33,6 +34,8 @@ def predict(
     output: str | os.PathLike[str],
     graph: Any = None,
     seeds: str | os.PathLike[str] | Iterable[Any] | None = None,
+    pairs: Any = None,
+    top_k: int | None = None,
     embeddings: bool = False,
     overrides: Mapping[str, Any] | None = None,
     overwrite: bool = False,
@@ -45,13 +48,14 @@ def predict(
         output: The folder or URI for the predictions. Its `_SUCCESS` is written last.
         graph: A new graph with the same features: a job, the `graph` section of one, or a PyG `Data` object.
             Its labels are not read. By default it is the graph that the model was trained on.
-        seeds: Only these nodes: their ids, or a file of them.
-        embeddings: Write each node's input of the model's last layer too.
+        seeds: Only these nodes, or the edges from them: their ids, or a file of them.
+        pairs: For a task on edges, the pairs to score instead: a table's file, a DataFrame, or tuples of ids.
+        top_k: For links, this many best new targets for each of `seeds`, or for every node.
+        embeddings: Write each node's embedding too.
         overrides: As for `train`, as are `keys`, such as `resources`.
         overwrite: Replace finished predictions at `output`.
     """
     from raygnn.runs.predictions import Predictions
-    from raygnn.sources.listed_ids import read_ids
 
     run = run if isinstance(run, Run) else load_run(run)
     place = given_location(output, "output")
@@ -61,24 +65,30 @@ def predict(
         events = EventLog(display.show)
         with ScoringFolder(place, overwrite=overwrite, events=events) as folder:
             scoring = read_scoring_job(run, graph, overrides, keys, embeddings=embeddings, say=events.say)
-            _score(scoring, None if seeds is None else read_ids(seeds, scoring.id_column), folder, events)
+            request = Request.read(scoring, seeds, pairs, top_k)
+            _score(scoring, request, embeddings and scoring.job.spec.task.on_edges, folder, events)
     return Predictions(place)
 
 
-def _score(scoring: ScoringJob, ids: list[str] | None, folder: ScoringFolder, events: EventLog) -> None:
+def _score(
+    scoring: ScoringJob, request: Request, all_embeddings: bool, folder: ScoringFolder, events: EventLog
+) -> None:
     from raygnn.api.staffing import Staffing
     from raygnn.runtime.controller import PredictionController
-    from raygnn.sources.listed_ids import rows_of
 
-    spec, only = scoring.job.spec, dict[str, "np.ndarray"]()
+    spec, narrow = scoring.job.spec, list[Callable[[Schedule], Schedule]]()
+    predict = [*spec.task.predict, *["embeddings"] * all_embeddings]
 
     def inspect(store: Location, manifest: Manifest) -> Manifest:
-        manifest = scoring.as_the_models(manifest)
-        only.update({} if ids is None else rows_of(ids, store, manifest))
-        splits = SPLITS if "all" in spec.task.predict else spec.task.predict
-        if not any(len(only[split]) if only else manifest.targets.size(split) for split in splits):
+        manifest = scoring.trained.as_the_models(manifest)
+        narrow.append(request.resolve(store, manifest))
+        sizes, splits = (
+            narrow[0](Schedule.of(spec, manifest, 1)).sizes,
+            SPLITS if "all" in predict else spec.task.predict,
+        )
+        if "embeddings" not in predict and not any(sizes[split] for split in splits):
             raise InputError(
-                f"task.predict: no wanted node is in {listing(splits)}. A new graph has no splits. Use all"
+                f"task.predict: no wanted seed is in {listing(splits)}. A new graph has no splits. Use all"
             )
         return manifest
 
@@ -86,16 +96,15 @@ def _score(scoring: ScoringJob, ids: list[str] | None, folder: ScoringFolder, ev
         staffing.reserve(inspect)
         folder.claim()
         setup = staffing.setup()
-        schedule = setup.schedule.limited_to(only) if only else setup.schedule
-        staffing.start(
-            replace(setup, schedule=schedule, embeddings=scoring.embeddings), Destination(folder.location, True)
-        )
-        logbook = Logbook(History(), schedule, None, spec.task.predict, events)
+        schedule, objective = narrow[0](setup.schedule), replace(setup.objective, top_k=request.top_k(setup.manifest))
+        setup = replace(setup, schedule=schedule, objective=objective, embeddings=scoring.embeddings)
+        staffing.start(setup, Destination(folder.location, True))
+        logbook = Logbook(History(), schedule, scoring.job.judge(setup.manifest), None, predict, events)
         controller = PredictionController(
             staffing.crew, staffing.look_around, folder, logbook, events, layerwise=spec.training.is_whole
         )
-        controller.weights = scoring.weights
-        rows = sum(schedule.sizes[split] for split in logbook.saved_splits)
+        controller.weights, controller.model = scoring.weights, open_folder(scoring.run) / MODEL
+        rows = sum(schedule.sizes[split] for split in logbook.saved_splits if split in SPLITS)
         try:
             controller.run()
             inference = "layerwise" if controller.is_layerwise else "sampled"
@@ -104,7 +113,8 @@ def _score(scoring: ScoringJob, ids: list[str] | None, folder: ScoringFolder, ev
             )
         except OSError as error:
             raise GaveUp(f"Could not write to {folder.location}: {error}. Make room there") from None
-    events.say(f"Predictions for {counted(rows, 'node')} are in {folder.location}")
+    noun = "pair" if spec.task.on_edges and not objective.top_k else "node"
+    events.say(f"Predictions for {counted(rows, noun)} are in {folder.location}")
 
 
 def _resolved(place: Location) -> Location:

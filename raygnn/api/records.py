@@ -4,12 +4,17 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from raygnn.api.jobs import Job
-from raygnn.graph.manifest import Manifest
-from raygnn.learning.recipe import Recipe
+from raygnn.learning.wiring import Wiring
 from raygnn.planning.plan import Layout
+from raygnn.runs.folder import MODEL, MODEL_SETTINGS, read_model_settings
+from raygnn.sources.trained import Trained
+from raygnn.spec.errors import InputError
 from raygnn.spec.job import JobSpec
 from raygnn.storage.folders import Location
+from raygnn.training.messages import TrainerSetup
 
 
 def resolved_spec(job: Job, store: Location, layout: Layout, output: Location) -> dict[str, Any]:
@@ -37,19 +42,33 @@ def identity(values: Mapping[str, Any], graph: str, model: str | None) -> dict[s
     keys["graph.partitions"] = values["graph"]["partitions"]
     for section in ("task", "model", "training"):
         keys |= {f"{section}.{key}": value for key, value in values[section].items()}
+    # Their files count with the input graph.
+    keys["task.labels"], keys["task.negatives"] = None, keys["task.negatives"] | {"hard": None}
     del keys["training.remote_neighbors"]  # It changes the time taken, and nothing else.
     return keys
 
 
-def model_settings(recipe: Recipe, manifest: Manifest, job: Job) -> dict[str, Any]:
-    spec = job.spec
+def model_settings(setup: TrainerSetup, job: Job) -> dict[str, Any]:
+    spec, recipe = job.spec, setup.recipe
     return {
         "import": recipe.import_path,
         "args": recipe.args,
         "folders": [] if recipe.built_in else list(map(str, job.folders)),
         "built_in": recipe.built_in,
         "task": spec.task.name,
+        "decoder": spec.task.decoder,
         "num_neighbors": spec.eval_num_neighbors,
-        "classes": manifest.targets.classes,
-        "features": {t.name: [asdict(group) for group in t.features.groups] for t in manifest.node_types},
+        "classes": setup.manifest.targets.classes,
+        "wiring": asdict(setup.wiring),
+        "graph": asdict(Trained.of(setup.manifest)),
     }
+
+
+def read_trained(run: Location) -> tuple[Trained, Wiring]:
+    settings = read_model_settings(run, "graph", "wiring")
+    try:
+        return TypeAdapter(tuple[Trained, Wiring]).validate_python((settings["graph"], settings["wiring"]))
+    except ValueError:
+        raise InputError(
+            f"{run}/{MODEL}/{MODEL_SETTINGS} is damaged. Restore it, or run the job again with --overwrite"
+        ) from None

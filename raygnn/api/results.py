@@ -59,6 +59,17 @@ class Run:
         with saved.fetched([folder.WEIGHTS]) as local:
             return load_saved(local / folder.WEIGHTS, recipe, self._module, self._folders)
 
+    @cached_property
+    def decoder(self) -> "Module":
+        """What turns `model`'s outputs into predictions: for links and edges, it takes those of sources and targets."""
+        from raygnn.api.records import read_trained
+        from raygnn.learning.modules import load_saved_decoder
+
+        self._require_success("model")
+        name = folder.read_model_settings(self.path, "decoder")["decoder"]
+        with (open_folder(self.path) / folder.MODEL).fetched([folder.WEIGHTS]) as local:
+            return load_saved_decoder(local / folder.WEIGHTS, read_trained(self.path)[0].targets, name)
+
     @property
     def _folders(self) -> tuple[Path, ...]:
         """Where the user's own code may be, with where it was when the job ran."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +10,21 @@ import safetensors
 import yaml
 
 from raygnn.api.jobs import Job, read_job
+from raygnn.api.records import read_trained
 from raygnn.api.results import Run
-from raygnn.graph.manifest import FeatureGroup, Features, Manifest, read_manifest
+from raygnn.graph.manifest import read_manifest
+from raygnn.learning.wiring import Wiring
 from raygnn.runs import folder
-from raygnn.sources.conforming import Trained, check_columns
 from raygnn.sources.stores import StoreRequest
+from raygnn.sources.trained import Trained
 from raygnn.spec.errors import InputError
 from raygnn.spec.fields import location
+from raygnn.spec.graph import Graph
 from raygnn.spec.job import JobSpec
+from raygnn.spec.loading import load_section
 from raygnn.storage.folders import Location, open_folder
+
+_PART_OF_THE_MODEL = ("name", "target", "transform", "decoder")
 
 
 @dataclass(frozen=True)
@@ -29,22 +35,8 @@ class ScoringJob:
     weights: bytes
     embeddings: bool
     request: StoreRequest
-    id_column: str
-
-    def as_the_models(self, manifest: Manifest) -> Manifest:
-        """Refuse a store of other features, and give it the model's classes."""
-        groups, trained = manifest.node_types[0].features.groups, self.trained.groups
-        check_columns(groups, trained)
-        for group, wanted in zip(groups, trained, strict=True):
-            is_renamed_file = ".json" in group.name.lower() and ".json" in wanted.name.lower()
-            if group.categories != wanted.categories or not (
-                is_renamed_file or group.name.lower() == wanted.name.lower()
-            ):
-                raise InputError(
-                    f"graph.store: its feature {group.name} stands in another place, or has other categories, than "
-                    "when the model was trained. Give the tables that the store was made from instead"
-                )
-        return replace(manifest, targets=replace(manifest.targets, classes=self.trained.classes))
+    graph: Graph
+    """As the user gave it, for the names of its columns."""
 
 
 def read_scoring_job(
@@ -58,38 +50,44 @@ def read_scoring_job(
 ) -> ScoringJob:
     run._require_success("model")
     for key in (*keys, *(overrides or ())):
-        if key.partition(".")[0] in ("model", "output"):
+        if key.partition(".")[0] in ("model", "output") or key in [f"task.{each}" for each in _PART_OF_THE_MODEL]:
             raise InputError(
                 f"{key} cannot be set when predicting. The model is the run's. Use --output for the folder"
             )
-    settings = folder.read_model_settings(run.path, "built_in", "classes", "features")
+    settings, (trained, wiring) = folder.read_model_settings(run.path, "built_in"), read_trained(run.path)
     values, weights = _read_records(run.path)
-    (groups,) = settings["features"].values()
-    trained = Trained([FeatureGroup(**group) for group in groups], settings["classes"])
-
-    values |= {"output": None, "task": {"name": values["task"]["name"]}}
+    task = {key: value for key, value in values["task"].items() if key in _PART_OF_THE_MODEL}
+    own_tables = {key: values["task"][key] for key in ("labels", "negatives") if key in values["task"]}
+    values |= {"output": None, "task": task}
     values["training"] |= {"mode": "sampled", "shards": "auto"}
     values["resources"]["trainers"] = None
-    id_column = (values["graph"].get("nodes") or {}).get("id", "id")
+    described, store = values["graph"], None
     is_own_graph = graph is None and not any(key.startswith("graph") for key in (*keys, *(overrides or ())))
-    values["graph"] = (is_own_graph and _training_store(run)) or values["graph"]
+    if is_own_graph and (store := _training_store(run)):
+        values["graph"] = store
+    elif graph is None:
+        values["task"] |= own_tables if is_own_graph else {"labels": own_tables.get("labels")}
     data, folders = None, run._folders
     if graph is not None:
         given = read_job({"graph": graph} if isinstance(graph, Mapping) and "graph" not in graph else graph, None, {})
         data, folders = given.data, (*folders, *given.folders)
         written = _escaped(given.spec.model_dump(mode="json", by_alias=True, exclude_unset=True, fallback=repr))
         values |= {key: written[key] for key in ("graph", "resources") if key in written}
+        values["task"]["labels"] = written.get("task", {}).get("labels")
     spec = read_job(values, overrides, keys, in_memory=data).spec
 
     module = None if settings["built_in"] else Run(run.path, run._module, folders).model
-    layerwise = spec.task.inference == "layerwise" or (embeddings and module is None)
-    if layerwise and module is not None and (obstacle := _obstacle(module, trained, embeddings)):
+    layerwise, embeddings = (
+        spec.task.inference == "layerwise" and not trained.is_timed,
+        embeddings and not spec.task.on_edges,
+    )
+    if layerwise and module is not None and (obstacle := _obstacle(module, wiring, embeddings)):
         say(f"Predicting by sampling, since the model cannot run layer by layer: {obstacle}.")
         layerwise = False
     job = Job(_without_epochs(spec, layerwise), data, module, folders)
     request = (is_own_graph and _same_input(job, run, say)) or job.store_request(trained)
-    id_column = spec.graph.nodes.id if spec.graph.nodes else id_column
-    return ScoringJob(job, run.path, trained, weights, embeddings, request, id_column)
+    tables = load_section(Graph, described, "graph") if store else spec.graph
+    return ScoringJob(job, run.path, trained, weights, embeddings, request, tables)
 
 
 def _same_input(job: Job, run: Run, say: Callable[[str], None]) -> StoreRequest | None:
@@ -138,19 +136,23 @@ def _escaped(value: Any) -> Any:
     return value.replace("${", "$${") if isinstance(value, str) else value
 
 
-def _obstacle(module: Any, trained: Trained, embeddings: bool) -> str | None:
+def _obstacle(module: Any, wiring: Wiring, embeddings: bool) -> str | None:
     import torch
 
+    from raygnn.fullgraph.replay import Replay
     from raygnn.fullgraph.tracing import NotAStack
     from raygnn.fullgraph.trial import make_stack
-    from raygnn.learning.networks import Users
+    from raygnn.learning.users_network import Users
+    from raygnn.training.replayed import needs_replay
 
-    features = Features(trained.groups, "float32", "dense", 0)
-    Users(module, len(trained.classes))  # It turns off the layers' caches.
+    network, cpu = Users(module, wiring), torch.device("cpu")
     try:
-        make_stack(
-            module, features, torch.device("cpu"), checked=True, training=False, repeated=False, embeddings=embeddings
-        )
+        if needs_replay(network):
+            Replay(network, cpu, checked=True, embeddings=embeddings)
+        else:
+            make_stack(
+                module, wiring.inputs(), cpu, checked=True, training=False, repeated=False, embeddings=embeddings
+            )
     except NotAStack as reason:
         return str(reason)
     return None

@@ -8,9 +8,11 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
+from raygnn.api.fitting import check_fit
 from raygnn.api.jobs import Job
 from raygnn.api.planning import Planning, sampling_from
-from raygnn.graph.manifest import Dimensions, Manifest
+from raygnn.graph.dimensions import Dimensions
+from raygnn.graph.manifest import Manifest
 from raygnn.graph.store import describe
 from raygnn.planning.costs import Costs
 from raygnn.planning.estimates import Estimates, Measured
@@ -30,7 +32,6 @@ from raygnn.runtime.managed import Ready
 from raygnn.runtime.recruiter import Recruiter
 from raygnn.runtime.reservations import when_possible
 from raygnn.runtime.roles import Roles
-from raygnn.sampling.schedule import Schedule
 from raygnn.sources.stores import StoreRequest
 from raygnn.spec.errors import Fault, InputError, counted
 from raygnn.spec.units import MB, format_size
@@ -89,7 +90,11 @@ class Staffing:
 
         self.store, self.manifest = self._request.obtain(choose_partitions, say)
         self.manifest = inspect(self.store, self.manifest)
-        for note in (f"The graph has {describe(self.manifest)}", *self.manifest.notes):
+        for note in (
+            f"The graph has {describe(self.manifest)}",
+            *self.manifest.notes,
+            *check_fit(self._job, self.manifest),
+        ):
             say(note)
         self._workload_of = sampling_from(self.store, self.manifest)
         if address is None:
@@ -98,8 +103,7 @@ class Staffing:
         self._reserve_crew()
 
     def setup(self) -> TrainerSetup:
-        schedule = Schedule.of(self._spec, self.manifest, self.crew.layout.shards)
-        return TrainerSetup.of(self._spec, self.manifest, schedule, self._job.recipe(self.manifest))
+        return self._job.setup(self.manifest, self.crew.layout.shards)
 
     def start(self, setup: TrainerSetup, output: Destination) -> None:
         """Start the crew. If its trainers turn out to need more than was planned, plan and start once more."""

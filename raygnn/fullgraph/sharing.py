@@ -33,10 +33,14 @@ class Sharing:
             crossing = max(self.costs.message_bytes, default=0) * min(graph.nodes, graph.edges // ring.size)
             self.costs = replace(self.costs, link=measure_link(ring, crossing, workspace))
 
-    def owns(self, nodes: np.ndarray) -> np.ndarray:
-        """Known once there is a pass."""
+    @property
+    def bounds(self) -> list[int]:
+        """Of each trainer's nodes. They are known once there is a pass."""
         (bounds,) = self._choices
-        return _between(nodes, bounds, self._ring.rank)
+        return bounds
+
+    def owns(self, nodes: np.ndarray) -> np.ndarray:
+        return _between(nodes, self.bounds, self._ring.rank)
 
     def plan(self, stack: Stack, seeds: Sequence[np.ndarray], strategy: str) -> tuple[Pass, Split]:
         """The first pass decides between equal shares and shares by speed, which cut partitions in the middle."""

@@ -7,7 +7,7 @@ from raygnn.fullgraph.passes import Pass
 from raygnn.fullgraph.stack import Stack
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.graph.compiled import offsets
-from raygnn.graph.manifest import Features
+from raygnn.graph.schema import Features
 from raygnn.planning.dependencies import Dependencies
 from raygnn.sampling.partition import Drawn, SparseRows
 from raygnn.sampling.whole import Neighbourhoods

@@ -15,7 +15,7 @@ from raygnn.fullgraph.stack import Stack
 from raygnn.fullgraph.toy import ToyGraph
 from raygnn.fullgraph.tracing import NotAStack, check_learnable
 from raygnn.fullgraph.workspace import Workspace
-from raygnn.graph.manifest import Features
+from raygnn.graph.schema import Features
 from raygnn.planning import caching
 from raygnn.spec.units import GB, MB
 from raygnn.storage.space import Space
@@ -49,14 +49,19 @@ def make_stack(
         drawn = graph.draw(nodes, -1)
         edge_index = torch.from_numpy(np.stack([drawn.source, np.repeat(nodes, drawn.degree)])).long().to(device)
         x = x if isinstance(x, Tensor) else x.to_dense()
-        with torch.no_grad(), _without_zeros(module):
+        with torch.no_grad(), without_zeros(module):
             whole = stack.run_whole(x, edge_index, rows, key=0) if training else module(x.clone(), edge_index)
-            whole = whole.float().cpu()
+            whole = whole.float().cpu().reshape(graph.nodes, -1)
             in_chunks = graph.whole_pass(stack, workspace).outputs(key=0)[:, : stack.classes]
     except NotAStack:
         raise
     except Exception as error:
         raise NotAStack(f"it fails on part of a graph, with {type(error).__name__}: {error}") from None
+    check_agreement(in_chunks, whole)
+    return stack
+
+
+def check_agreement(in_chunks: Tensor, whole: Tensor) -> None:
     if not whole.isfinite().all():
         raise NotAStack("it cannot be checked, as its result for features between 0 and 1 is not finite")
     if not torch.allclose(in_chunks, whole, _TOLERANCE, _TOLERANCE * float(whole.std()) + 1e-6):
@@ -64,11 +69,10 @@ def make_stack(
             "its result changes when nodes are taken a few at a time. It may look beyond direct neighbours or at "
             "their degrees in one layer, combine all nodes, or draw random numbers other than by dropout"
         )
-    return stack
 
 
 @contextmanager
-def _without_zeros(module: nn.Module) -> Iterator[None]:
+def without_zeros(module: nn.Module) -> Iterator[None]:
     """A weight that starts at zero would hide whatever it multiplies."""
     saved, random = [(each, each.clone()) for each in module.parameters()], torch.Generator().manual_seed(0)
     try:

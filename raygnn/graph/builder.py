@@ -7,22 +7,24 @@ from pathlib import Path
 import numpy as np
 
 from raygnn.graph.adjacency import Adjacency, EdgeSorter, both_ways
-from raygnn.graph.chunks import EdgeSet, GraphInput
+from raygnn.graph.chunks import GraphInput
 from raygnn.graph.compiled import kernel, mix, offsets
-from raygnn.graph.edges import EdgeReader, note_merging
+from raygnn.graph.dimensions import Dimensions
+from raygnn.graph.edges import EdgeForm, EdgeReader, RecordSpool, note_merging
 from raygnn.graph.features import inspect_features
-from raygnn.graph.manifest import MANIFEST, Dimensions, EdgeType, Manifest
-from raygnn.graph.splits import TRAIN, assign_splits
+from raygnn.graph.manifest import MANIFEST, Manifest
+from raygnn.graph.purpose import Purpose
+from raygnn.graph.splits import TRAIN
+from raygnn.graph.targets import find_targets
 from raygnn.graph.writer import StoreWriter
-from raygnn.spec.graph import Split
 from raygnn.storage.folders import LocalFolder
 
 
 @dataclass(frozen=True)
 class _SortedEdges:
+    form: EdgeForm
     adjacency: Adjacency
-    source_type: int
-    target_type: int
+    spool: RecordSpool
     symmetric: bool
 
 
@@ -32,50 +34,43 @@ def build_store(
     scratch: Path,
     *,
     choose_partitions: Callable[[Dimensions], int],
-    split: Split | None,
+    purpose: Purpose,
     fingerprint: str,
     feature_dtype: str = "fp32",
 ) -> int:
     """Fill the empty `folder`, and return the number of partitions. `scratch` is elsewhere or hidden, and stays."""
-    notes = list(graph.notes)
-    type_names = [nodes.name for nodes in graph.nodes]
-    labelled_type = type_names.index(graph.labels.node_type)
-    splits = assign_splits(graph.labels, split, notes)
+    graph, rows = find_targets(graph, purpose)
+    notes, counts = graph.notes, [nodes.count for nodes in graph.nodes]
     features = [inspect_features(nodes, feature_dtype, notes) for nodes in graph.nodes]
-    counts = [nodes.count for nodes in graph.nodes]
-
-    edges = [_sort_edges(edge_set, type_names, counts, scratch, notes) for edge_set in graph.edges]
-    total = sum(done.adjacency.edges for done in edges)
-    partitions = choose_partitions(
-        Dimensions.of(list(zip(counts, features, strict=True)), total, len(graph.labels.classes))
+    edges = [_sort_edges(graph, index, scratch) for index in range(len(graph.edges))]
+    sizes = (
+        [(nodes.name, nodes.count, x) for nodes, x in zip(graph.nodes, features, strict=True)],
+        [(done.adjacency.edges, done.form.columns) for done in edges],
     )
-    seeds = offsets(np.array(counts))[labelled_type] + np.flatnonzero(splits == TRAIN)
+    partitions = choose_partitions(
+        Dimensions.of(*sizes, len(rows.targets.classes), len(rows.split), bool(rows.targets.time))
+    )
+    seeds = offsets(np.array(counts))[rows.targets.node_type] + rows.arrays["node"][rows.split == TRAIN]
     writer = StoreWriter(folder, _assign_parts(edges, counts, seeds, partitions, scratch), partitions)
-    edge_types = []
-    for index, (edge_set, done) in enumerate(zip(graph.edges, edges, strict=True)):
-        ends = done.source_type, done.target_type
-        sizes, cut = writer.write_edges(index, done.adjacency, *ends)
-        edge_types.append(EdgeType(edge_set.name, *ends, sizes, cut, index if edge_set.undirected else None))
-
+    edge_types = [writer.write_edges(index, done.form, done.adjacency, done.spool) for index, done in enumerate(edges)]
     node_types = [writer.write_nodes(index, nodes, features[index]) for index, nodes in enumerate(graph.nodes)]
-    targets = writer.write_targets(labelled_type, graph.labels, splits)
+    targets = writer.write_targets(rows)
     files = {name: size for name, size in sorted(LocalFolder(folder).sizes().items()) if not name.startswith(".")}
     LocalFolder(folder).write(MANIFEST, Manifest(fingerprint, node_types, edge_types, targets, files, notes).encode())
     return partitions
 
 
-def _sort_edges(
-    edges: EdgeSet, type_names: list[str], counts: list[int], scratch: Path, notes: list[str]
-) -> _SortedEdges:
-    reader = EdgeReader(edges, type_names)
-    sorter, asymmetry = EdgeSorter(scratch, counts[reader.source_type], counts[reader.target_type]), 0
-    for source, target, edge_id in reader:
-        asymmetry += 0 if edges.undirected else int(_asymmetry(source, target))
-        sorter.add(source, target, edge_id)
-    adjacency = sorter.finish("first" if edges.undirected else "keep")
-    note_merging(reader.rows_to_report, reader.unmerged, adjacency.edges, notes)
-    symmetric = reader.source_type == reader.target_type and asymmetry % 2**64 == 0
-    return _SortedEdges(adjacency, reader.source_type, reader.target_type, symmetric)
+def _sort_edges(graph: GraphInput, index: int, scratch: Path) -> _SortedEdges:
+    reader = EdgeReader(index, graph.edges, graph.nodes)
+    form, asymmetry = reader.form, 0
+    sorter = EdgeSorter(scratch, graph.nodes[form.source_type].count, graph.nodes[form.target_type].count)
+    spool = RecordSpool(scratch / f"edge-records-{index}", form.record)
+    for source, target, values in reader:
+        asymmetry += 0 if graph.edges[index].undirected else int(_asymmetry(source, target))
+        sorter.add(source, target, spool.put(values))
+    adjacency = sorter.finish("first" if form.merges else "keep")
+    note_merging(reader.rows_to_report, reader.unmerged, adjacency.edges, graph.notes)
+    return _SortedEdges(form, adjacency, spool, form.source_type == form.target_type and asymmetry % 2**64 == 0)
 
 
 @kernel
@@ -100,8 +95,8 @@ def _assign_parts(
     balanced = np.zeros((total, 3), np.int64)
     balanced[:, 0] = 1
     for edge in edges:
-        balanced[first[edge.target_type] : first[edge.target_type + 1], 1] += np.diff(edge.adjacency.indptr)
-    balanced[seeds, 2] = 1
+        balanced[first[edge.form.target_type] : first[edge.form.target_type + 1], 1] += np.diff(edge.adjacency.indptr)
+    balanced[:, 2] = np.bincount(seeds, minlength=total)
 
     if len(counts) == len(edges) == 1 and edges[0].symmetric:
         undirected = edges[0].adjacency
@@ -109,7 +104,7 @@ def _assign_parts(
         sorter = EdgeSorter(scratch, total, total)
         for edge in edges:
             for block in edge.adjacency.blocks(values=True):
-                ends = block.source + first[edge.source_type], block.target + first[edge.target_type]
+                ends = block.source + first[edge.form.source_type], block.target + first[edge.form.target_type]
                 sorter.add(*both_ways(*ends, block.value))
         undirected = sorter.finish("keep")
     return np.split(partition(undirected, balanced, partitions, scratch), first[1:-1])

@@ -1,23 +1,23 @@
 """What a source hands to the store's builder.
 
 Nodes are numbered from 0 within their type, in the order of the input: their *input ids*. Whatever has one
-value per node is an array. Edges and features are streams, which may be opened more than once.
+value per node or per label is an array. Edges and features are streams, which may be opened more than once.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
-from raygnn.graph.manifest import FeatureGroup
+from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup, TimeKind
 from raygnn.spec.units import MB
 
 CHUNK_EDGES = 1_000_000
 CHUNK_BYTES = 16 * MB
-NODE_TYPE, EDGE_TYPE = "node", "to"  # the types of a homogeneous graph
 
 FeatureChunk: TypeAlias = np.ndarray | csr_array
 
@@ -26,6 +26,17 @@ FeatureChunk: TypeAlias = np.ndarray | csr_array
 class EdgeChunk:
     source: np.ndarray
     target: np.ndarray
+    time: np.ndarray | None = None
+    weight: np.ndarray | None = None
+    x: np.ndarray | None = None
+    kept: np.ndarray | None = None
+    """Which of them carry messages, where not all do."""
+
+
+@dataclass(frozen=True)
+class Times:
+    values: np.ndarray
+    kind: TimeKind
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,7 @@ class NodeSet:
     """Says where the feature at (input id, column) stands in the user's files."""
     ids: pa.ChunkedArray | None = None
     """The user's ids, unless those are the input ids."""
+    time: Times | None = None
 
     @property
     def width(self) -> int:
@@ -46,30 +58,33 @@ class NodeSet:
 
 @dataclass(frozen=True)
 class EdgeSet:
-    name: str
-    source_type: str
-    target_type: str
+    name: EdgeName
     chunks: Callable[[], Iterator[EdgeChunk]]
     undirected: bool = False
     generated: bool = False
     """Whether raygnn made the edges up, so that the user need not hear of repeats."""
+    columns: EdgeColumns = field(default_factory=EdgeColumns)
+    reverse: EdgeName | None = None
+    """The type that has the same rows with their ends swapped."""
 
 
 @dataclass(frozen=True)
 class Labels:
+    """A row for each node of a type, for each entry of `node`, or for each edge of the `edges`, type after type."""
+
     node_type: str
-    classes: list[str] | list[int] | list[bool]
-    y: np.ndarray
-    """An index into `classes`, or -1."""
+    classes: list[Any]
+    y: np.ndarray | None
+    """An index into `classes` or -1; or a row of 0, 1 and -1; or a row of floats. None for links, or if not read."""
     split: np.ndarray | None
     """An index into `manifest.SPLITS`, if the input has a split of its own."""
     origin: str
-    are_read: bool = True
-
-    @classmethod
-    def none(cls, nodes: NodeSet, classes: Sequence[Any] = ()) -> "Labels":
-        """For a graph that is only predicted on."""
-        return cls(nodes.name, list(classes), np.full(nodes.count, -1, np.int32), None, "", are_read=False)
+    node: np.ndarray | None = None
+    time: Times | None = None
+    edges: Sequence[EdgeName] = ()
+    columns: Sequence[str] = ()
+    """The names under which the labels may be among the edges' features."""
+    hard_negatives: EdgeChunk | None = None
 
 
 @dataclass(frozen=True)
@@ -83,3 +98,25 @@ class GraphInput:
 
 def rows_per_chunk(width: int) -> int:
     return max(1, CHUNK_BYTES // (4 * max(width, 1)))
+
+
+def edges_per_chunk(width: int) -> int:
+    return min(CHUNK_EDGES, rows_per_chunk(width))
+
+
+def with_reverses(edges: Sequence[EdgeSet], wanted: Sequence[bool], undirected: bool) -> list[EdgeSet]:
+    """Add the `wanted` reverse types. `undirected` does as PyG's `ToUndirected`, but adds no type that is there."""
+    names, result, added = [each.name for each in edges], [], []
+    for each, is_wanted in zip(edges, wanted, strict=True):
+        name, is_loop = each.name, each.name.source == each.name.target
+        is_paired = name.reversed() in names or name in [other.reversed() for other in names]
+        if not is_paired and (is_wanted or (undirected and not is_loop)):
+            result.append(replace(each, reverse=name.reversed()))
+            added.append(replace(each, name=name.reversed(), chunks=partial(_swapped, each), reverse=name))
+        else:
+            result.append(replace(each, undirected=undirected and not is_paired))
+    return result + added
+
+
+def _swapped(edges: EdgeSet) -> Iterator[EdgeChunk]:
+    return (replace(chunk, source=chunk.target, target=chunk.source) for chunk in edges.chunks())

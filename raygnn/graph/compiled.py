@@ -38,6 +38,20 @@ def mix(key: np.uint64, counter: int) -> np.uint64:
     return bits ^ (bits >> np.uint64(MIX_LAST_SHIFT))
 
 
+def mixed(keys: np.ndarray | int, counters: np.ndarray) -> np.ndarray:
+    """`mix`, entry by entry, with NumPy's broadcasting."""
+    bits = np.asarray(keys).astype(np.uint64) + (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(GOLDEN)
+    for shift, multiplier in MIX_ROUNDS:
+        bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(multiplier)
+    return np.asarray(bits ^ (bits >> np.uint64(MIX_LAST_SHIFT)))
+
+
+def is_among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    if len(ordered) == 0:
+        return np.zeros(values.shape, bool)
+    return np.asarray(ordered[np.minimum(np.searchsorted(ordered, values), len(ordered) - 1)] == values)
+
+
 def offsets(counts: np.ndarray) -> np.ndarray:
     """Return the running sum of `counts`, from 0: the `indptr` of rows that long."""
     result = np.zeros(len(counts) + 1, np.int64)

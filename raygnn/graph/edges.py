@@ -1,39 +1,122 @@
 """An input's edges as a store counts them, whichever way it is built."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from raygnn.graph.adjacency import both_ways
-from raygnn.graph.chunks import EdgeSet
+from raygnn.graph.chunks import EdgeChunk, EdgeSet, NodeSet
 from raygnn.graph.compiled import read_only
+from raygnn.graph.manifest import EdgeType
+from raygnn.graph.schema import EdgeColumns, EdgeName
 from raygnn.spec.errors import counted
+
+COLUMN_FILES = {"time": "time", "weight": "weight", "x": "edge_attr"}
+
+
+@dataclass(frozen=True)
+class EdgeForm:
+    """An edge type, as far as it is known before its edges are read."""
+
+    name: EdgeName
+    source_type: int
+    target_type: int
+    merges: bool
+    """Whether repeats become one edge. Those with times are events of their own."""
+    reverse: int | None
+    columns: EdgeColumns
+
+    @property
+    def record(self) -> np.dtype | None:
+        """Of an edge's id and columns, if it has any."""
+        fields: list[tuple[str, type] | tuple[str, type, tuple[int]]] = []
+        fields += [("time", np.float64)] if self.columns.time else []
+        fields += [("weight", np.float32)] if self.columns.weight else []
+        fields += [("x", np.float32, (self.columns.width,))] if self.columns.width else []
+        return np.dtype([("edge_id", np.int64), *fields]) if fields else None
+
+    def counted(self, counts: list[int], cut: int) -> EdgeType:
+        ends = self.source_type, self.target_type
+        return EdgeType(self.name.relation, *ends, counts, cut, self.reverse, self.columns, self.name.table)
 
 
 class EdgeReader:
-    """Yields sources, targets and edge ids. An edge's id is its row in the input."""
+    """Yields sources, targets, and edge ids or else records. An edge's id is its row in the input."""
 
-    def __init__(self, edges: EdgeSet, type_names: list[str]) -> None:
-        self.source_type, self.target_type = type_names.index(edges.source_type), type_names.index(edges.target_type)
-        assert self.source_type == self.target_type or not edges.undirected
-        self._edges, self._rows = edges, 0
+    def __init__(self, index: int, edge_sets: Sequence[EdgeSet], nodes: Sequence[NodeSet]) -> None:
+        self._edges, self._rows = edge_sets[index], 0
+        name, columns, names = self._edges.name, self._edges.columns, [each.name for each in nodes]
+        source_type, target_type = names.index(name.source), names.index(name.target)
+        assert source_type == target_type or not self._edges.undirected
+        self._since = nodes[source_type].time
+        if self._since is not None and columns.time is None:
+            columns = EdgeColumns(self._since.kind, columns.weight, columns.features)
+        reverse = next((at for at, each in enumerate(edge_sets) if each.name == self._edges.reverse), None)
+        merges = self._edges.undirected and self._edges.columns.time is None
+        self.form = EdgeForm(
+            name, source_type, target_type, merges, index if self._edges.undirected else reverse, columns
+        )
         self.unmerged = 0
         """How many edges there have been so far, if none is a repeat."""
 
     def __iter__(self) -> Iterator[list[np.ndarray]]:
+        first = 0
         for chunk in self._edges.chunks():
             source, target = (np.asarray(ends, np.int64) for ends in (chunk.source, chunk.target))
-            arrays = [source, target, np.arange(self._rows, self._rows + len(source))]
-            self._rows += len(source)
-            self.unmerged += len(source)
+            arrays = [source, target, np.arange(first, first + len(source))]
+            arrays = arrays if chunk.kept is None else [array[chunk.kept] for array in arrays]
+            self._rows += len(arrays[0])
+            self.unmerged += len(arrays[0])
             if self._edges.undirected:
-                self.unmerged += int(np.count_nonzero(source != target))
+                self.unmerged += int(np.count_nonzero(arrays[0] != arrays[1]))
                 arrays = both_ways(*arrays)
+                if not self.form.merges:  # A self loop is its own reverse.
+                    once = (arrays[0] != arrays[1]) | (np.arange(len(arrays[0])) % 2 == 0)
+                    arrays = [array[once] for array in arrays]
+            if (record := self.form.record) is not None:
+                arrays[2] = self._records(record, chunk, arrays[0], arrays[2], first)
+            first += len(source)
             yield [read_only(array) for array in arrays]
 
     @property
     def rows_to_report(self) -> int | None:
         return None if self._edges.generated else self._rows
+
+    def _records(
+        self, dtype: np.dtype, chunk: EdgeChunk, source: np.ndarray, ids: np.ndarray, first: int
+    ) -> np.ndarray:
+        """An edge is not there before its source is."""
+        records = np.empty(len(ids), dtype)
+        records["edge_id"] = ids
+        for name in COLUMN_FILES:
+            if (values := getattr(chunk, name)) is not None:
+                records[name] = values[ids - first]
+        if self._since is not None:
+            since = self._since.values[source]
+            records["time"] = since if chunk.time is None else np.maximum(since, records["time"])
+        return records
+
+
+class RecordSpool:
+    """Keeps edges' records on disk while the edges are sorted with their places in it. Plain ids pass through."""
+
+    def __init__(self, file: Path, record: np.dtype | None) -> None:
+        self._file, self._record, self._rows = file, record, 0
+
+    def put(self, values: np.ndarray) -> np.ndarray:
+        if self._record is None:
+            return values
+        with self._file.open("ab") as file:
+            file.write(values.tobytes())
+        self._rows += len(values)
+        return np.arange(self._rows - len(values), self._rows)
+
+    def take(self, places: np.ndarray) -> np.ndarray:
+        if self._record is None:
+            return places
+        return np.memmap(self._file, self._record, "r")[places] if len(places) else np.empty(0, self._record)
 
 
 def note_merging(rows: int | None, unmerged: int, edges: int, notes: list[str]) -> None:

@@ -4,7 +4,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from raygnn.graph.chunks import FeatureChunk, NodeSet
-from raygnn.graph.manifest import FEATURE_DTYPES, FeatureDtype, Features
+from raygnn.graph.schema import FEATURE_DTYPES, FeatureDtype, Features
 from raygnn.spec.errors import InputError
 
 # Features are kept sparse when they are at least this wide and at most this full.
@@ -15,6 +15,8 @@ _ROUNDS_TO_INFINITY = {"float32": np.inf, "float16": 65520.0, "bfloat16": (2 - 2
 def inspect_features(nodes: NodeSet, precision: str, notes: list[str]) -> Features:
     """Refuse values that cannot be stored before any long work starts, and choose the layout."""
     dtype = FEATURE_DTYPES[precision]
+    if nodes.width == 0:
+        return Features([], dtype, "dense", 0)
     done, filled, too_large = 0, 0, None
     for chunk in nodes.features():
         values = chunk.data if isinstance(chunk, csr_array) else chunk

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal
 
+from raygnn.graph.dimensions import Dimensions
+from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup, Features, TimeKind
 from raygnn.spec.errors import InputError
 from raygnn.storage import records
 from raygnn.storage.folders import Folder, Location, open_folder
@@ -13,41 +15,7 @@ STORE_FORMAT, STORE_VERSION = "raygnn-store", 1
 MANIFEST = "manifest.json"
 SPLITS = ("train", "val", "test", "other")
 TARGETS = "targets"
-
-FeatureDtype = Literal["float32", "float16", "bfloat16"]
-FEATURE_DTYPES: dict[str, FeatureDtype] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
-
-
-@dataclass(frozen=True)
-class FeatureGroup:
-    """Neighbouring columns of the feature matrix that come from one column or file of the input."""
-
-    name: str
-    width: int
-    categories: list[str] | None = None
-    """For a one-hot group, the value that each column stands for."""
-
-
-@dataclass(frozen=True)
-class Features:
-    groups: list[FeatureGroup]
-    dtype: FeatureDtype
-    layout: Literal["dense", "sparse"]
-    entries: int
-    """The number of values that are not zero."""
-
-    @property
-    def width(self) -> int:
-        return sum(group.width for group in self.groups)
-
-    @property
-    def array_dtype(self) -> str:
-        """NumPy has no bfloat16, so a file holds its bits."""
-        return "uint16" if self.dtype == "bfloat16" else self.dtype
-
-    @property
-    def value_bytes(self) -> int:
-        return 4 if self.dtype == "float32" else 2
+KNOWN_LINKS, HARD_NEGATIVES = f"{TARGETS}/known.npy", f"{TARGETS}/hard.npy"
 
 
 @dataclass(frozen=True)
@@ -73,38 +41,53 @@ class EdgeType:
     cut: int
     reverse: int | None
     """The edge type in which the same edge id is the reverse edge."""
+    columns: EdgeColumns = field(default_factory=EdgeColumns)
+    table: str = ""
+
+
+@dataclass(frozen=True)
+class TargetEdges:
+    """Lists run over the relations that seeds may be of."""
+
+    types: list[int]
+    target_type: int
+    features: list[FeatureGroup]
+    """What a seed knows of its own edge."""
+    mirrors: list[list[int]]
+    """For links: the other edge types that hold the same edges reversed."""
+    symmetric: list[bool]
+    has_hard_negatives: bool = False
 
 
 @dataclass(frozen=True)
 class Targets:
     node_type: int
+    """Of the seeds, or of their edges' sources."""
     classes: list[str] | list[int] | list[bool]
+    """Or the names of the numbers that are predicted."""
     counts: dict[str, list[int]]
     """Per split, then per partition."""
+    kind: Literal["class", "multilabel", "number", "link"] = "class"
+    edges: TargetEdges | None = None
+    time: TimeKind | None = None
+    transform: str | None = None
+    mean: list[float] = field(default_factory=list)
+    scale: list[float] = field(default_factory=list)
+    """Over the training rows: each class's share of them, or each number's mean and standard deviation."""
 
     def size(self, split: str) -> int:
         return sum(self.counts[split])
 
+    @property
+    def task(self) -> str:
+        if self.kind == "link":
+            return "link_prediction"
+        return f"{'edge' if self.edges else 'node'}_{'regression' if self.kind == 'number' else 'classification'}"
 
-@dataclass(frozen=True)
-class Dimensions:
-    """What is known of a graph before it is partitioned."""
-
-    nodes: int
-    edges: int
-    features: int
-    classes: int
-    row_bytes: float
-    """Of a node's features as they are stored, on average."""
-    sparse: bool = False
-
-    @classmethod
-    def of(cls, nodes: Sequence[tuple[int, Features]], edges: int, classes: int) -> "Dimensions":
-        """`nodes` has each type's count and features."""
-        count = sum(count for count, _ in nodes)
-        stored = sum(8 * (n + x.entries) if x.layout == "sparse" else x.value_bytes * n * x.width for n, x in nodes)
-        sparse = all(features.layout == "sparse" for _, features in nodes)
-        return cls(count, edges, max(features.width for _, features in nodes), classes, stored / count, sparse)
+    @property
+    def node_types(self) -> list[int]:
+        """Those whose outputs the task needs."""
+        return list(dict.fromkeys([self.node_type, *([self.edges.target_type] if self.edges else [])]))
 
 
 @dataclass(frozen=True)
@@ -136,8 +119,19 @@ class Manifest:
 
     @property
     def dimensions(self) -> Dimensions:
-        nodes = [(node_type.count, node_type.features) for node_type in self.node_types]
-        return Dimensions.of(nodes, self.edges, len(self.targets.classes))
+        nodes = [(each.name, each.count, each.features) for each in self.node_types]
+        edges, targets = [(sum(each.counts), each.columns) for each in self.edge_types], self.targets
+        return Dimensions.of(nodes, edges, len(targets.classes), sum(map(targets.size, SPLITS)), bool(targets.time))
+
+    @property
+    def edge_names(self) -> list[EdgeName]:
+        names = [each.name for each in self.node_types]
+        return [EdgeName(names[t.source_type], t.name, names[t.target_type], t.table) for t in self.edge_types]
+
+    @property
+    def is_timed(self) -> bool:
+        """Whether what a seed may see depends on its time."""
+        return bool(self.targets.time) and any(each.columns.time for each in self.edge_types)
 
     def loads(self) -> dict[str, list[int]]:
         """Return what is balanced, per partition."""
@@ -161,11 +155,18 @@ class Manifest:
         files = self.partition_files(partition)
         return {name: size for name, size in files.items() if not name.rpartition("/")[2].startswith("x")}
 
-    def id_files(self) -> set[str]:
-        """Those that lead from the rows of a split to the user's ids, and back."""
-        node_type = self.targets.node_type
-        nodes = (target_file(split, "node") for split in SPLITS)
-        return self.files.keys() & {*nodes, global_id_file(node_type), user_id_file(node_type)}
+    def seed_files(self) -> dict[str, int]:
+        """Those that every node with a trainer needs. Links are also drawn and ranked by input id."""
+        numbering = map(global_id_file, self.targets.node_types if self.targets.edges else ())
+        files = self.files_in(TARGETS) | {name: self.files[name] for name in numbering}
+        return {name: size for name, size in files.items() if not name.endswith("/row.npy")}
+
+    def id_files(self, node_types: Sequence[int] | None = None) -> set[str]:
+        """Those that lead from the rows of a split to the user's ids, and back. Or only the ids of some types."""
+        arrays = ("row", "node", "target", "relation", "time") if node_types is None else ()
+        types = self.targets.node_types if node_types is None else node_types
+        seeds = (target_file(split, array) for split in SPLITS for array in arrays)
+        return self.files.keys() & {*seeds, *map(global_id_file, types), *map(user_id_file, types)}
 
     def encode(self) -> bytes:
         return records.encode({"format": STORE_FORMAT, "version": STORE_VERSION, **asdict(self)})

@@ -1,44 +1,74 @@
-"""Which labelled nodes train, validate and test."""
+"""Which labelled rows train, validate and test."""
 
 import numpy as np
 
-from raygnn.graph.chunks import Labels
 from raygnn.graph.manifest import SPLITS
 from raygnn.spec.errors import InputError, counted
 from raygnn.spec.graph import Split
 
 TRAIN, VAL, TEST, OTHER = range(len(SPLITS))
-DEFAULT_FRACTIONS = (0.6, 0.2, 0.2)
+_DEFAULT_FRACTIONS = {"link": (0.85, 0.05, 0.1)}
 
 
-def assign_splits(labels: Labels, wanted: Split | None, notes: list[str]) -> np.ndarray:
-    """Return each node's index into `SPLITS`. Fractions in the spec win over the input's own split."""
-    labelled = labels.y >= 0
-    if not labels.are_read:
-        return np.full(len(labelled), OTHER, np.int8)
+def assign_splits(
+    labelled: np.ndarray,
+    given: np.ndarray | None,
+    time: np.ndarray | None,
+    wanted: Split | None,
+    *,
+    noun: str,
+    origin: str,
+    notes: list[str],
+) -> np.ndarray:
+    """Return each row's index into `SPLITS`. Fractions and times in the spec win over the `given` split."""
     if not labelled.any():
-        raise InputError(f"{labels.origin}: no node has a label, so there is nothing to learn from")
-    if wanted is not None and wanted.column is None:
-        return _by_fractions(labelled, wanted.fractions, wanted.seed)
-    if labels.split is None:
-        notes.append("No split was given, so labelled nodes were split 60/20/20. graph.split changes that.")
-        return _by_fractions(labelled, DEFAULT_FRACTIONS, seed=0)
-    split = np.where(labelled, labels.split, OTHER).astype(np.int8)
-    if dropped := np.count_nonzero(split != labels.split):
-        notes.append(f"Left out of their split for having no label: {counted(int(dropped), 'node')}.")
-    if not (split == TRAIN).any():
+        problem = "there are no edges to predict" if noun == "link" else f"no {noun} has a label"
+        raise InputError(f"{origin}: {problem}, so there is nothing to learn from")
+    if wanted is None and given is None:
+        fractions = _DEFAULT_FRACTIONS.get(noun, (0.6, 0.2, 0.2))
+        wanted = Split(train=fractions[0], val=fractions[1], test=fractions[2])
+        what, shares = "links" if noun == "link" else f"labelled {noun}s", "/".join(f"{100 * f:g}" for f in fractions)
+        how = "" if time is None else " by time"
+        notes.append(f"No split was given, so {what} were split {shares}{how}. graph.split changes that.")
+    if wanted is None or wanted.column is not None:
+        assert given is not None
+        split = np.where(labelled, given, OTHER).astype(np.int8)
+        if dropped := np.count_nonzero(split != given):
+            notes.append(f"Left out of their split for having no label: {counted(int(dropped), noun)}.")
+        remedy = "Add some, or give fractions in graph.split"
+    elif time is None and (wanted.by == "time" or wanted.starts):
         raise InputError(
-            f"{labels.origin}: the training split has no labelled node. Add some, or give fractions in graph.split"
+            f"graph.split: the {noun}s of {origin} have no times to split by. Name their column with time, or split "
+            "by random fractions"
         )
+    elif time is None or wanted.by == "random":
+        return _by_fractions(labelled, wanted.fractions, wanted.seed)
+    else:
+        starts = wanted.starts or _starts(time[labelled], wanted.fractions)
+        split = np.where(labelled, np.searchsorted(starts, time, "right"), OTHER).astype(np.int8)
+        span = f"{time[labelled].min():.15g} to {time[labelled].max():.15g}"
+        remedy = f"Their times run from {span}, and those from {starts[0]:.15g} are held out. Change graph.split"
+    if not (split == TRAIN).any():
+        sizes = ", ".join(f"{name} {count:,}" for name, count in zip(SPLITS, np.bincount(split, None, 4), strict=True))
+        raise InputError(f"{origin}: the training split has no labelled {noun} ({sizes}). {remedy}")
     return split
+
+
+def _ends(fractions: tuple[float, ...], rows: int) -> np.ndarray:
+    return np.maximum(np.rint(np.cumsum(fractions) * rows).astype(np.int64), 1)
+
+
+def _starts(time: np.ndarray, fractions: tuple[float, ...]) -> list[float]:
+    """Rows of one time stay together, in the later split."""
+    ordered = np.append(np.sort(time), np.inf)
+    return list(ordered[_ends(fractions, len(time))].tolist())
 
 
 def _by_fractions(labelled: np.ndarray, fractions: tuple[float, ...], seed: int) -> np.ndarray:
     # Unlike Generator.permutation, a bit generator's raw stream is the same in every NumPy release.
-    nodes = np.flatnonzero(labelled)
-    nodes = nodes[np.argsort(np.random.PCG64(seed).random_raw(len(nodes)), kind="stable")]
-    ends = np.maximum(np.rint(np.cumsum(fractions) * len(nodes)).astype(np.int64), 1)
+    rows = np.flatnonzero(labelled)
+    rows = rows[np.argsort(np.random.PCG64(seed).random_raw(len(rows)), kind="stable")]
     split = np.full(len(labelled), OTHER, np.int8)
-    for code, members in zip((TRAIN, VAL, TEST), np.split(nodes, ends), strict=False):
+    for code, members in zip((TRAIN, VAL, TEST), np.split(rows, _ends(fractions, len(rows))), strict=False):
         split[members] = code
     return split

@@ -3,6 +3,7 @@
 A partition keeps its nodes in input order, so each of its files is written by appending alone.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,10 +12,15 @@ from scipy.sparse import csr_array
 
 from raygnn.graph import manifest
 from raygnn.graph.adjacency import Adjacency
-from raygnn.graph.chunks import Labels, NodeSet
+from raygnn.graph.chunks import NodeSet
 from raygnn.graph.compiled import group_by, id_dtype, kernel, offsets
+from raygnn.graph.edges import COLUMN_FILES, EdgeForm, RecordSpool
 from raygnn.graph.features import encode
 from raygnn.graph.lookahead import look_up
+from raygnn.graph.pairs import PairCoding
+from raygnn.graph.schema import Features
+from raygnn.graph.splits import TEST, VAL
+from raygnn.graph.targets import TargetRows
 from raygnn.storage.npy import NpyAppender
 
 
@@ -29,22 +35,40 @@ class EdgeFiles:
     """One partition's edges of one type, which are appended target after target."""
 
     def __init__(
-        self, store: Path, partition: int, edge_type: int, ids: np.dtype, source_offsets: list[int], same_type: bool
+        self, store: Path, partition: int, edge_type: int, form: EdgeForm, source_offsets: list[int], spool: RecordSpool
     ) -> None:
-        self._indptr, self._degree, self._source, self._edge_id = (
-            NpyAppender(store / manifest.edge_file(partition, edge_type, array), ids if array == "source" else np.int64)
-            for array in ("indptr", "degree", "source", "edge_id")
+        def appender(array: str, dtype: np.dtype | type, row_shape: tuple[int, ...] = ()) -> NpyAppender:
+            return NpyAppender(store / manifest.edge_file(partition, edge_type, array), dtype, row_shape)
+
+        self._indptr, self._degree, self._edge_id = (
+            appender(name, np.int64) for name in ("indptr", "degree", "edge_id")
         )
+        self._source, self._spool, record = appender("source", id_dtype(source_offsets[-1])), spool, form.record
+        self._columns = {
+            name: appender(file, record[name].base, record[name].shape)
+            for name, file in COLUMN_FILES.items()
+            if record is not None and name in (record.names or ())
+        }
         self._indptr.append(np.zeros(1))
-        (self._first, self._last), self._same_type = source_offsets[partition : partition + 2], same_type
+        (self._first, self._last), self._same_type = (
+            source_offsets[partition : partition + 2],
+            form.source_type == form.target_type,
+        )
         self.cut = 0
 
     @property
     def count(self) -> int:
         return self._source.rows
 
-    def append(self, degree: np.ndarray, source: np.ndarray, edge_id: np.ndarray) -> None:
-        """`source` holds global ids."""
+    def append(self, degree: np.ndarray, source: np.ndarray, values: np.ndarray) -> None:
+        """`source` holds global ids, and `values` come from the spool. Edges with times are put in their order."""
+        edge_id = records = self._spool.take(values)
+        if "time" in self._columns:
+            order = np.lexsort((records["time"], np.repeat(np.arange(len(degree)), degree)))
+            source, records = source[order], records[order]
+        for name, file in self._columns.items():
+            file.append(records[name])
+            edge_id = records["edge_id"]
         indptr, loops = offsets(degree), np.zeros(len(degree), np.int64)
         if self._same_type:
             _count_loops(self._first + self._degree.rows, indptr, source, loops)
@@ -60,7 +84,7 @@ class StoreWriter:
         self._folder, self._parts, self._partitions = folder, parts, partitions
         self._global_ids, self._offsets = zip(*(number_nodes(part, partitions) for part in parts), strict=True)
 
-    def write_nodes(self, node_type: int, nodes: NodeSet, features: manifest.Features) -> manifest.NodeType:
+    def write_nodes(self, node_type: int, nodes: NodeSet, features: Features) -> manifest.NodeType:
         self._save(manifest.global_id_file(node_type), self._global_ids[node_type])
         if nodes.ids is not None:
             table = pa.table({"id": nodes.ids})
@@ -70,38 +94,53 @@ class StoreWriter:
         members = group_by(self._parts[node_type], self._partitions)
         for partition, input_id in enumerate(members):
             self._save(manifest.node_file(partition, node_type, "input_id"), input_id)
-        if features.layout == "dense":
-            self._write_dense(node_type, nodes, features)
-        else:
+        if features.layout == "sparse":
             self._write_sparse(node_type, nodes)
+        elif features.width:
+            self._write_dense(node_type, nodes, features)
         return manifest.NodeType(nodes.name, self._offsets[node_type], features, nodes.ids is not None)
 
     def write_edges(
-        self, edge_type: int, adjacency: Adjacency, source_type: int, target_type: int
-    ) -> tuple[list[int], int]:
-        """Return the number of edges in each partition, and the number that come from another."""
-        global_id, first = self._global_ids[source_type], self._offsets[source_type]
-        files = [
-            EdgeFiles(self._folder, partition, edge_type, global_id.dtype, first, source_type == target_type)
-            for partition in range(self._partitions)
-        ]
+        self, edge_type: int, form: EdgeForm, adjacency: Adjacency, spool: RecordSpool
+    ) -> manifest.EdgeType:
+        global_id, first = self._global_ids[form.source_type], self._offsets[form.source_type]
+        files = [EdgeFiles(self._folder, part, edge_type, form, first, spool) for part in range(self._partitions)]
         for block in adjacency.blocks(values=True):
             degree, renamed = block.degree, look_up(global_id, block.source)
-            for partition, rows in self._rows_by_partition(target_type, block.start, block.stop):
+            for partition, rows in self._rows_by_partition(form.target_type, block.start, block.stop):
                 source, edge_id = (np.empty(degree[rows].sum(), dtype) for dtype in (global_id.dtype, np.int64))
                 _pick_rows(rows, block.indptr, renamed, block.value, source, edge_id)
                 files[partition].append(degree[rows], source, edge_id)
-        return [each.count for each in files], sum(each.cut for each in files)
+        return form.counted([each.count for each in files], sum(each.cut for each in files))
 
-    def write_targets(self, node_type: int, labels: Labels, splits: np.ndarray) -> manifest.Targets:
-        sizes = {}
-        for split, rows in zip(manifest.SPLITS, group_by(splits, len(manifest.SPLITS)), strict=True):
-            self._save(manifest.target_file(split, "node"), self._global_ids[node_type][rows])
-            self._save(manifest.target_file(split, "y"), labels.y[rows].astype(np.int32))
-            sizes[split] = np.bincount(self._parts[node_type][rows], minlength=self._partitions).tolist()
-        return manifest.Targets(node_type, labels.classes, sizes)
+    def write_targets(self, rows: TargetRows) -> manifest.Targets:
+        targets, arrays, counts = rows.targets, dict(rows.arrays), {}
+        part = self._parts[targets.node_type][arrays["node"]]
+        arrays["node"] = self._global_ids[targets.node_type][arrays["node"]]
+        if targets.edges is not None:
+            arrays["target"] = self._global_ids[targets.edges.target_type][arrays["target"]]
+        for split, members in zip(manifest.SPLITS, group_by(rows.split, len(manifest.SPLITS)), strict=True):
+            self._save(manifest.target_file(split, "row"), members.astype(id_dtype(len(part))))
+            for name, values in arrays.items():
+                self._save(manifest.target_file(split, name), values[members])
+            counts[split] = np.bincount(part[members], minlength=self._partitions).tolist()
+        if targets.kind == "link":
+            self._write_links(rows, arrays["node"], arrays["target"])
+        return replace(targets, counts=counts)
 
-    def _write_dense(self, node_type: int, nodes: NodeSet, features: manifest.Features) -> None:
+    def _write_links(self, rows: TargetRows, source: np.ndarray, target: np.ndarray) -> None:
+        edges, relation = rows.targets.edges, rows.arrays["relation"]
+        assert edges is not None
+        coding = PairCoding(len(edges.types), len(self._global_ids[edges.target_type]))
+        held_out, back = np.isin(rows.split, (VAL, TEST)), np.array(edges.symmetric)[relation]
+        keys = [2 * coding.key(source, target, relation) + held_out]
+        keys += [(2 * coding.key(target, source, relation) + held_out)[back]]
+        self._save(manifest.KNOWN_LINKS, np.unique(np.concatenate(keys)))
+        if (hard := rows.hard_negatives) is not None:
+            sources = self._global_ids[rows.targets.node_type][hard.source]
+            self._save(manifest.HARD_NEGATIVES, np.unique(coding.key(sources, hard.target, 0)))
+
+    def _write_dense(self, node_type: int, nodes: NodeSet, features: Features) -> None:
         files = self._node_appenders(node_type, "x", np.dtype(features.array_dtype), (nodes.width,))
         done = 0
         for chunk in nodes.features():
@@ -138,7 +177,7 @@ class StoreWriter:
         return [NpyAppender(self._folder / name, dtype, row_shape) for name in names]
 
     def _save(self, name: str, array: np.ndarray) -> None:
-        NpyAppender(self._folder / name, array.dtype).append(array)
+        NpyAppender(self._folder / name, array.dtype, array.shape[1:]).append(array)
 
 
 @kernel

@@ -31,6 +31,12 @@ class NodeBatch:
     x: Tensor | SparseFeatures
     hop_ends: list[int]
     """The number of nodes within 0, 1, 2, ... hops of the seeds."""
+    input_id: Tensor
+    """Of all but the nodes of the last hop."""
+
+    @property
+    def dense(self) -> Tensor:
+        return self.x if isinstance(self.x, Tensor) else self.x.to_dense()
 
 
 @dataclass(frozen=True)
@@ -43,8 +49,10 @@ class EdgeBatch:
     """The number of edges into the nodes within 0, 1, 2, ... hops."""
     degree: Tensor
     """Each target's in-degree in the whole graph."""
-    input_id: Tensor
-    """Each target's input id."""
+    source_type: int
+    target_type: int
+    attr: Tensor | None = None
+    weight: Tensor | None = None
     plain_degree: Tensor | None = None
     """For models that ask: the in-degree without self loops of every node of the target type."""
 
@@ -52,13 +60,29 @@ class EdgeBatch:
     def target(self) -> Tensor:
         return row_of_each_entry(self.indptr, len(self.source))
 
+    @property
+    def edge_index(self) -> Tensor:
+        return torch.stack([self.source, self.target]).long()
+
+
+@dataclass(frozen=True)
+class SeedBatch:
+    """`SeedRows`, with each node as its row among the outputs of its type."""
+
+    node: Tensor
+    y: Tensor | None = None
+    target: Tensor | None = None
+    relation: Tensor | None = None
+    x: Tensor | None = None
+    negative: Tensor | None = None
+    in_shard: Tensor | None = None
+
 
 @dataclass(frozen=True)
 class Batch:
     nodes: list[NodeBatch]
     edges: list[EdgeBatch]
-    y: Tensor
-    """A label for each seed, or -1."""
+    seeds: SeedBatch | None
     key: int
     """The step's random key."""
     shard: int

@@ -18,11 +18,13 @@ class Block:
     all_edges: EdgeBatch
     targets: int
     edges: int
+    input_id: Tensor
 
     @classmethod
-    def within(cls, hops: int, batch: Batch) -> "Block":
-        (nodes,), (edges,) = batch.nodes, batch.edges
-        return cls(edges, nodes.hop_ends[hops], edges.hop_ends[hops])
+    def within(cls, hops: int, batch: Batch, edge_type: int = 0) -> "Block":
+        edges = batch.edges[edge_type]
+        nodes = batch.nodes[edges.target_type]
+        return cls(edges, nodes.hop_ends[hops], edges.hop_ends[hops], nodes.input_id[: nodes.hop_ends[hops]])
 
     @property
     def indptr(self) -> Tensor:
@@ -37,8 +39,8 @@ class Block:
         return self.all_edges.target[: self.edges]
 
     @property
-    def input_id(self) -> Tensor:
-        return self.all_edges.input_id[: self.targets]
+    def mean_weight(self) -> Tensor:
+        return (1 / self.sample_size).index_select(0, self.target)
 
     @property
     def sample_size(self) -> Tensor:
@@ -73,6 +75,8 @@ def project(x: Features, weight: Tensor, bias: Tensor | None = None, rows: int |
     """A linear layer on the first `rows` of `x`, or on all."""
     if isinstance(x, Tensor):
         return F.linear(x if rows is None else x[:rows], weight, bias)
+    if rows == 0 or len(x.indptr) == 1:
+        return weight.new_empty(0, len(weight))
     entries = len(x.column) if rows is None else x.entries_in_first[rows]
     indptr = x.indptr if rows is None else x.indptr[: rows + 1]
     out = weighted_sum(weight.t().contiguous(), indptr, x.column[:entries], x.value[:entries])

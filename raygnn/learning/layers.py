@@ -18,7 +18,7 @@ SLOT_BITS = 28
 
 
 def sage(conv: Any, x: Features, block: Block, dropout: Dropout) -> Tensor:
-    mean = (1 / block.sample_size).index_select(0, block.target)
+    mean = block.mean_weight
     return block.convolve(x, conv.lin_l.weight, mean) + project(x, conv.lin_r.weight, conv.lin_l.bias, block.targets)
 
 
@@ -57,9 +57,28 @@ def gat(conv: Any, x: Features, block: Block, dropout: Dropout) -> Tensor:
     place = torch.arange(1, block.edges + 1, device=h.device) - block.indptr.index_select(0, target)
     own_share, share = dropout(own_share, own_id), dropout(share, own_id.index_select(0, target) + place)
 
-    rows = h.view(-1, width)
-    sums = [
-        weighted_sum(rows, block.indptr, source * heads + head, share[:, head].contiguous()) for head in range(heads)
-    ]
-    out = (torch.stack(sums, dim=1) + own_share[..., None] * own) / total[..., None]
+    out = (sums_by_head(h, block, share) + own_share[..., None] * own) / total[..., None]
     return (out.flatten(1) if conv.concat else out.mean(dim=1)) + conv.bias
+
+
+def gat_between_types(conv: Any, x: Features, own: Features, block: Block) -> Tensor:
+    """Without self loops. `own` has the targets' type."""
+    shape, target = (-1, conv.heads, conv.out_channels), block.target
+    h = project(x, conv.lin_src.weight).float().view(shape)
+    as_target = (project(own, conv.lin_dst.weight, rows=block.targets).float().view(shape) * conv.att_dst).sum(-1)
+    score = (h * conv.att_src).sum(-1).index_select(0, block.source) + as_target.index_select(0, target)
+    if block.all_edges.attr is not None:
+        score = score + (conv.lin_edge(block.all_edges.attr[: block.edges]).float().view(shape) * conv.att_edge).sum(-1)
+    score = F.leaky_relu(score, conv.negative_slope)
+    spread, nothing = target.long()[:, None].expand_as(score), torch.zeros_like(as_target)
+    top = nothing.scatter_reduce(0, spread, score.detach(), "amax", include_self=False)
+    share = (score - top.index_select(0, target)).exp()
+    return sums_by_head(h, block, share / nothing.index_add(0, target, share).index_select(0, target)).flatten(1)
+
+
+def sums_by_head(h: Tensor, block: Block, share: Tensor) -> Tensor:
+    heads, rows = h.shape[1], h.flatten(0, 1)
+    sums = [
+        weighted_sum(rows, block.indptr, block.source * heads + at, share[:, at].contiguous()) for at in range(heads)
+    ]
+    return torch.stack(sums, dim=1)

@@ -1,35 +1,148 @@
-"""Metrics as sums, which merge exactly however the seeds were shared out. The driver uses them, without torch."""
+"""Metrics over a whole split, however its seeds were shared out. The driver computes them, without torch."""
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from raygnn.graph.manifest import Targets
+from raygnn.learning.user_errors import users_code
+from raygnn.spec.errors import InputError, listing
+
+if TYPE_CHECKING:
+    from raygnn.spec.task import Task
+
+_Kept = Mapping[str, np.ndarray]
+_LOWER_IS_BETTER = ("loss", "rmse", "mae")
+_BY_SCORES = ("roc_auc", "average_precision")
 
 
 @dataclass(frozen=True)
 class Tally:
     seeds: int = 0
     loss: float = 0.0
-    correct: int = 0
+    kept: tuple[_Kept, ...] = field(default=(), compare=False)
+    """Of validation and test seeds: their `rows` in the split, and a few numbers for each."""
 
     def __add__(self, other: "Tally") -> "Tally":
-        return Tally(self.seeds + other.seeds, self.loss + other.loss, self.correct + other.correct)
+        return Tally(self.seeds + other.seeds, self.loss + other.loss, self.kept + other.kept)
 
     @property
     def mean_loss(self) -> float:
         return self.loss / max(1, self.seeds)
-
-    def metrics(self) -> dict[str, float]:
-        """An empty split has none."""
-        return {"accuracy": self.correct / self.seeds, "loss": self.mean_loss} if self.seeds else {}
 
 
 def merged(tallies: Sequence[Tally]) -> Tally:
     """The sum of a step's shards, whatever their order."""
     losses = [tally.loss for tally in tallies]
     loss = math.fsum(losses) if all(map(math.isfinite, losses)) else sum(losses)
-    return Tally(sum(tally.seeds for tally in tallies), loss, sum(tally.correct for tally in tallies))
+    return Tally(sum(tally.seeds for tally in tallies), loss, tuple(each for tally in tallies for each in tally.kept))
 
 
-def beats(val: Mapping[str, float], best: Mapping[str, float]) -> bool:
-    """Compare validation by accuracy, then by loss. Without validation, the later epoch wins."""
-    return not val or (val["accuracy"], -val["loss"]) > (best["accuracy"], -best["loss"])
+@dataclass(frozen=True)
+class Judge:
+    kind: str
+    names: list[str]
+    """The first picks the best epoch."""
+    minimize: bool
+    own: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, task: "Task", targets: Targets, load: Callable[[str], Any]) -> "Judge":
+        """`load` imports a user's function."""
+        built_in = {
+            "class": ["accuracy", "macro_f1", *(_BY_SCORES if len(targets.classes) == 2 else ())],
+            "multilabel": ["micro_f1", "macro_f1", *_BY_SCORES],
+            "number": ["rmse", "mae", "r2"],
+            "link": [*_BY_SCORES, *(["mrr", *(f"recall@{k}" for k in task.k)] if task.ranking else ())],
+        }[targets.kind] + ["loss"]
+        for name in (name for name in task.metric if ":" not in name and name not in built_in):
+            raise InputError(
+                f"task.metric: this task has no metric {name!r}. Choose from: {listing(built_in)}, or give your own "
+                "as module:function"
+            )
+        own = {name: load(name) for name in task.metric if ":" in name}
+        names = list(dict.fromkeys([*task.metric, *built_in]))
+        return cls(targets.kind, names, task.minimize or names[0] in _LOWER_IS_BETTER, own)
+
+    def metrics(self, tally: Tally) -> dict[str, float]:
+        """An empty split has none, and one that the split does not define is left out."""
+        if not tally.seeds:
+            return {}
+        order = np.argsort(np.concatenate([each["rows"] for each in tally.kept]))
+        kept = {name: np.concatenate([each[name] for each in tally.kept])[order] for name in tally.kept[0]}
+        if self.kind == "link":
+            is_there = kept["scores"] != -np.inf
+            kept |= {"y": np.broadcast_to([1, 0], is_there.shape)[is_there], "scores": kept["scores"][is_there]}
+        elif "scores" in kept and kept["scores"].shape[1] == (2 if self.kind == "class" else 1):
+            kept |= {"y": kept["y"].ravel(), "scores": kept["scores"][:, -1]}
+        found = {"loss": tally.mean_loss} | _MEASURES[self.kind](kept)
+        if "rank" in kept:
+            found["mrr"] = float(np.mean(1 / kept["rank"]))
+            at_most = {name: int(name.partition("@")[2]) for name in self.names if name.startswith("recall@")}
+            found |= {name: float(np.mean(kept["rank"] <= k)) for name, k in at_most.items()}
+        for name, function in self.own.items():
+            with users_code("metric"):
+                found[name] = float(function(kept["y"].copy(), kept["scores"].copy()))
+        return {name: found[name] for name in self.names if math.isfinite(found.get(name, math.nan))}
+
+    def beats(self, val: Mapping[str, float], best: Mapping[str, float]) -> bool:
+        """Compare validation by the first metric, then by loss. Without validation, the later epoch wins."""
+
+        def worth(metrics: Mapping[str, float]) -> tuple[float, float]:
+            value = metrics.get(self.names[0])
+            return -math.inf if value is None else -value if self.minimize else value, -metrics["loss"]
+
+        return not val or worth(val) > worth(best)
+
+
+def _by_scores(y: np.ndarray, scores: np.ndarray) -> dict[str, float]:
+    """Equal scores are one threshold."""
+    level = np.unique(-scores, return_inverse=True)[1]
+    hits, misses = np.bincount(level, y == 1), np.bincount(level, y == 0)
+    if not (hits.sum() and misses.sum()):
+        return {}
+    found, taken = np.cumsum(hits), np.cumsum(hits + misses)
+    return {
+        "roc_auc": float((misses * (found - hits / 2)).sum() / (hits.sum() * misses.sum())),
+        "average_precision": float((hits * found / taken).sum() / hits.sum()),
+    }
+
+
+def _macro_f1(hits: np.ndarray, mentions: np.ndarray) -> float:
+    """`mentions` counts each class's labels and predictions together. A class with neither is left out."""
+    return float(np.mean(2 * hits[mentions > 0] / mentions[mentions > 0])) if mentions.any() else math.nan
+
+
+def _of_classes(kept: _Kept) -> dict[str, float]:
+    y, predicted = kept["y"], kept["predicted"]
+    mentions = np.bincount(np.concatenate([y, predicted]))
+    hits = np.bincount(y[y == predicted], minlength=len(mentions))
+    found = {"accuracy": int(hits.sum()) / len(y), "macro_f1": _macro_f1(hits, mentions)}
+    return found | (_by_scores(y, kept["scores"]) if "scores" in kept and kept["scores"].ndim == 1 else {})
+
+
+def _of_several_labels(kept: _Kept) -> dict[str, float]:
+    y, scores = (kept[name].reshape(len(kept["rows"]), -1) for name in ("y", "scores"))
+    predicted = (scores > 0.5) & (y >= 0)
+    hits, mentions = (predicted & (y == 1)).sum(axis=0), predicted.sum(axis=0) + (y == 1).sum(axis=0)
+    found = {"micro_f1": 2 * int(hits.sum()) / max(1, int(mentions.sum())), "macro_f1": _macro_f1(hits, mentions)}
+    each = [_by_scores(own[own >= 0], column[own >= 0]) for own, column in zip(y.T, scores.T, strict=True)]
+    return found | {name: float(np.mean([one[name] for one in each if one])) for name in _BY_SCORES if any(each)}
+
+
+def _of_numbers(kept: _Kept) -> dict[str, float]:
+    y = kept["y"].astype(np.float64)
+    error, spread = kept["scores"] - y, y.var(axis=0)
+    r2 = float(np.mean(1 - np.square(error).mean(axis=0) / spread)) if np.all(spread) else math.nan
+    return {"rmse": float(np.sqrt(np.square(error).mean())), "mae": float(np.abs(error).mean()), "r2": r2}
+
+
+_MEASURES: dict[str, Callable[[_Kept], dict[str, float]]] = {
+    "class": _of_classes,
+    "multilabel": _of_several_labels,
+    "number": _of_numbers,
+    "link": lambda kept: _by_scores(kept["y"], kept["scores"]),
+}

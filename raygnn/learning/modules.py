@@ -8,11 +8,17 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from raygnn.learning.networks import BuiltIn, Network, Users
-from raygnn.learning.recipe import Recipe
+from raygnn.graph.manifest import Targets
+from raygnn.learning.decoders import load_decoder
+from raygnn.learning.networks import BuiltIn, Network, Typed
+from raygnn.learning.recipe import TYPED_MODEL, Recipe
 from raygnn.learning.user_errors import users_code
 from raygnn.learning.user_models import import_object, unpack
+from raygnn.learning.users_network import Users
+from raygnn.learning.wiring import Wiring
 from raygnn.spec.errors import InputError
+
+_DECODER = "decoder:"
 
 
 def build_module(recipe: Recipe, folders: tuple[Path, ...] = ()) -> nn.Module:
@@ -20,26 +26,35 @@ def build_module(recipe: Recipe, folders: tuple[Path, ...] = ()) -> nn.Module:
     with users_code():
         if recipe.shipped is not None:
             made = unpack(recipe.shipped)
-        module = made if recipe.args is None else made(**recipe.args)
+        module = made if recipe.args is None else made(**_with_tuples(recipe.args))
     if not isinstance(module, nn.Module):
         raise InputError(f"model.import: {recipe.import_path} made a {type(module).__name__}, not a torch module")
     return module
 
 
-def build_network(recipe: Recipe, outputs: int, seed: int) -> Network:
+def build_network(recipe: Recipe, wiring: Wiring, seed: int) -> Network:
     torch.manual_seed(seed)
     module = build_module(recipe)
-    return Users(module, outputs) if recipe.built_in is None else BuiltIn(recipe.built_in, module)
+    if recipe.built_in is None:
+        return Users(module, wiring)
+    return Typed(module, wiring) if recipe.import_path == TYPED_MODEL else BuiltIn(recipe.built_in, module, wiring)
 
 
 def load_saved(file: Path, recipe: Recipe, like: nn.Module | None, folders: tuple[Path, ...]) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         module = build_module(recipe, folders) if like is None else copy.deepcopy(like).cpu()
     try:
-        load_weights(module, safetensors.torch.load_file(file))
+        load_weights(module, split_weights(safetensors.torch.load_file(file))[0])
     except (RuntimeError, OSError, safetensors.SafetensorError) as error:
         raise InputError(f"{file} does not load into {type(module).__name__}: {error}") from None
     return module.eval()
+
+
+def load_saved_decoder(file: Path, targets: Targets, name: str) -> nn.Module:
+    try:
+        return load_decoder(targets, name, split_weights(safetensors.torch.load_file(file))[1])
+    except (RuntimeError, OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"{file} does not load into the task's decoder: {error}") from None
 
 
 def copy_weights(module: nn.Module) -> dict[str, Tensor]:
@@ -55,6 +70,21 @@ def load_weights(module: nn.Module, weights: dict[str, Tensor]) -> None:
     module.load_state_dict({**_not_saved(module), **weights})
 
 
+def copy_all(module: nn.Module, decoder: nn.Module) -> dict[str, Tensor]:
+    return copy_weights(module) | {f"{_DECODER}{name}": value for name, value in copy_weights(decoder).items()}
+
+
+def load_all(module: nn.Module, decoder: nn.Module, weights: dict[str, Tensor]) -> None:
+    for each, own in zip((module, decoder), split_weights(weights), strict=True):
+        load_weights(each, own)
+
+
+def split_weights(weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return the module's, and the decoder's."""
+    decoders = {name.removeprefix(_DECODER): value for name, value in weights.items() if name.startswith(_DECODER)}
+    return {name: value for name, value in weights.items() if not name.startswith(_DECODER)}, decoders
+
+
 def to_bytes(weights: dict[str, Tensor]) -> bytes:
     return safetensors.torch.save(weights)
 
@@ -62,3 +92,11 @@ def to_bytes(weights: dict[str, Tensor]) -> bytes:
 def _not_saved(module: nn.Module) -> dict[str, Any]:
     state = module.state_dict().items()
     return {name: value for name, value in state if not isinstance(value, Tensor) or nn.parameter.is_lazy(value)}
+
+
+def _with_tuples(args: dict[str, Any]) -> dict[str, Any]:
+    """PyG's `metadata` has tuples, which JSON has made lists."""
+    match args.get("metadata"):
+        case [list(node_types), list(edge_types)]:
+            return args | {"metadata": (node_types, list(map(tuple, edge_types)))}
+    return args

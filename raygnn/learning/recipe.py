@@ -3,10 +3,15 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from raygnn.learning.wiring import Wiring
+from raygnn.spec.errors import InputError
+
 if TYPE_CHECKING:
     from raygnn.spec.job import Model
 
 PYG_CLASSES = {"sage": "GraphSAGE", "gcn": "GCN", "gat": "GAT", "gin": "GIN"}
+TYPED_MODEL = "raygnn.learning.typed:TypedGNN"
+"""Saved models name it, so it must stay where it is."""
 
 
 @dataclass(frozen=True)
@@ -19,15 +24,25 @@ class Recipe:
     """The user's class or module, pickled with its code. It travels to trainers, and is never stored."""
 
 
-def built_in_recipe(model: "Model", layers: int, inputs: int, outputs: int) -> Recipe:
+def built_in_recipe(model: "Model", layers: int, wiring: Wiring) -> Recipe:
     assert model.name is not None
-    args = {
-        "in_channels": inputs,
+    args: dict[str, Any] = {
+        "in_channels": wiring.widths[0],
         "hidden_channels": model.hidden,
         "num_layers": layers,
-        "out_channels": outputs,
+        "out_channels": wiring.outputs or model.hidden,
         "dropout": model.dropout,
     }
-    if model.name == "gat":
-        args["heads"] = model.heads
-    return Recipe(f"torch_geometric.nn:{PYG_CLASSES[model.name]}", args, model.name)
+    args |= {"heads": model.heads} if model.name == "gat" else {}
+    if model.name in ("gcn", "gin") and not wiring.is_single:
+        raise InputError(f"model.name: {model.name} is for graphs of one type. Choose from: sage, gat, rgcn")
+    if model.name in ("gcn", "gin") or (wiring.is_single and model.name != "rgcn" and not any(wiring.edge_features)):
+        return Recipe(f"torch_geometric.nn:{PYG_CLASSES[model.name]}", args, model.name)
+    args |= {
+        "conv": model.name,
+        "in_channels": dict(zip(wiring.node_types, wiring.widths, strict=True)),
+        "edge_types": wiring.edge_types,
+        "edge_channels": wiring.edge_features,
+        "out_types": [wiring.node_types[each] for each in wiring.wanted],
+    }
+    return Recipe(TYPED_MODEL, args | ({"bases": model.bases} if model.name == "rgcn" else {}), model.name)

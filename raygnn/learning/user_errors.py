@@ -14,23 +14,23 @@ _Frames = list[tuple[str, int, str, None]]
 class ModelError(RunError):
     """Source lines are looked up when it is shown, since only the driver knows a notebook's cells."""
 
-    def __init__(self, chain: list[tuple[_Frames, str]]) -> None:
-        super().__init__(chain)
+    def __init__(self, chain: list[tuple[_Frames, str]], what: str) -> None:
+        super().__init__(chain, what)
 
     def __str__(self) -> str:
         parts = [
             "Traceback (most recent call last):\n" + "".join(traceback.format_list(frames)) + last_line
             for frames, last_line in self.args[0]
         ]
-        return "The model raised an error.\n\n" + "\nwhich led to:\n\n".join(parts).rstrip()
+        return f"The {self.args[1]} raised an error.\n\n" + "\nwhich led to:\n\n".join(parts).rstrip()
 
 
 @contextmanager
-def users_code() -> Iterator[None]:
+def users_code(what: str = "model") -> Iterator[None]:
     try:
         yield
     except (Exception, SystemExit) as error:
-        raise ModelError(_chain(error)) from None
+        raise ModelError(_chain(error), what) from None
 
 
 def _chain(error: BaseException) -> list[tuple[_Frames, str]]:

@@ -1,4 +1,4 @@
-"""The driver's side of a user's model: finding it, and packing it for nodes that do not have its code."""
+"""The driver's side of a user's model or function: finding it, and packing it for nodes that lack its code."""
 
 import importlib
 import inspect
@@ -20,7 +20,9 @@ import xxhash
 
 from raygnn.learning.recipe import Recipe
 from raygnn.learning.user_errors import users_code
+from raygnn.learning.wiring import Wiring
 from raygnn.spec.errors import InputError, suggest
+from raygnn.spec.job import DEFAULT_WIDTH
 from raygnn.storage import fingerprints
 
 _GENERATED = ("_propagate", "_edge_updater")  # modules that PyG writes for each MessagePassing class
@@ -50,7 +52,7 @@ def unpack(shipped: bytes) -> Any:
     return given
 
 
-def import_object(import_path: str, folders: tuple[Path, ...] = ()) -> Any:
+def import_object(import_path: str, folders: tuple[Path, ...] = (), key: str = "model.import") -> Any:
     """Import `module:Name`, looking in `folders` and the current folder first."""
     module_name, _, name = import_path.partition(":")
     with _searching([*folders, Path.cwd()]) as searched:
@@ -58,46 +60,25 @@ def import_object(import_path: str, folders: tuple[Path, ...] = ()) -> Any:
             module = _import_if_there(module_name)
         if module is None:
             raise InputError(
-                f"model.import: there is no module {module_name!r} in {' or '.join(searched)}, and none is "
+                f"{key}: there is no module {module_name!r} in {' or '.join(searched)}, and none is "
                 "installed. Put it beside the job file"
             )
     try:
         return operator.attrgetter(name)(module)
     except AttributeError:
         public = [each for each, value in vars(module).items() if callable(value) and not each.startswith("_")]
-        raise InputError(f"model.import: {module_name} has no {name!r}. {suggest(name, public)}") from None
+        raise InputError(f"{key}: {module_name} has no {name!r}. {suggest(name, public)}") from None
 
 
-class UserModel:
-    """A module object, or the class or function that an import path names."""
-
-    def __init__(self, given: Any, import_path: str, args: dict[str, Any] | None, folders: tuple[Path, ...]) -> None:
-        self._given, self._import_path, self._args = given, import_path, args
+class UserCode:
+    def __init__(self, given: Any, import_path: str, folders: tuple[Path, ...], key: str) -> None:
+        self.given, self._import_path, self._key = given, import_path, key
         self._own_modules = _modules_under([*folders, Path.cwd()])
-        self._sizes_wanted = [] if args is None else _check_arguments(given, import_path, args)
-        self._shipped = self._pickle()
-
-    def recipe(self, inputs: int, outputs: int) -> Recipe:
-        sizes = {"in_channels": inputs, "out_channels": outputs}
-        args = None if self._args is None else {name: sizes[name] for name in self._sizes_wanted} | self._args
-        return Recipe(self._import_path, args, shipped=self._shipped)
+        self.shipped = self._pickle()
 
     def code_fingerprint(self) -> str:
-        """Changes with the files that the model's code comes from, and with a module object's layers."""
-        files = sorted(map(_source, self._used))
-        if self._args is not None:
-            return fingerprints.of_value([files, _source(inspect.getmodule(self._given))])
-        classes = sorted(map(_source, {type(layer) for layer in self._given.modules()}))
-        return fingerprints.of_value([files, re.sub(r" at 0x\w+", "", repr(self._given)), classes])
-
-    def fingerprint(self) -> str:
-        """Changes with the code, and with a module object's weights."""
-        if self._args is not None:
-            return self.code_fingerprint()
-        from raygnn.learning.modules import copy_weights, to_bytes
-
-        weights = xxhash.xxh3_128_hexdigest(to_bytes(copy_weights(self._given)))
-        return fingerprints.of_value([self.code_fingerprint(), weights])
+        """Changes with the files that the code comes from."""
+        return fingerprints.of_value([sorted(map(_source, self._used)), _source(inspect.getmodule(self.given))])
 
     def _pickle(self) -> bytes:
         registered = cloudpickle.list_registry_pickle_by_value()
@@ -107,7 +88,7 @@ class UserModel:
         try:
             buffer = io.BytesIO()
             pickler = _Pickler(buffer)
-            pickler.dump(self._given)
+            pickler.dump(self.given)
             own = [
                 module for module in self._own_modules if not _is_generated(module) and module.__name__ != "__main__"
             ]
@@ -116,7 +97,7 @@ class UserModel:
             return buffer.getvalue()
         except Exception as error:
             raise InputError(
-                f"model: {self._import_path} cannot be sent to the trainers: {error}. Remove open files, locks "
+                f"{self._key}: {self._import_path} cannot be sent to the trainers: {error}. Remove open files, locks "
                 "and the like from the module and from the globals that it uses"
             ) from None
         finally:
@@ -124,12 +105,47 @@ class UserModel:
                 cloudpickle.unregister_pickle_by_value(module)
 
 
+class UserModel(UserCode):
+    """A module object, or the class or function that an import path names."""
+
+    def __init__(self, given: Any, import_path: str, args: dict[str, Any] | None, folders: tuple[Path, ...]) -> None:
+        self._args, self._sizes_wanted = args, [] if args is None else _check_arguments(given, import_path, args)
+        super().__init__(given, import_path, folders, "model")
+
+    def recipe(self, wiring: Wiring) -> Recipe:
+        sizes = {
+            "in_channels": dict(zip(wiring.node_types, wiring.widths, strict=True))
+            if wiring.is_named
+            else wiring.widths[0],
+            "out_channels": wiring.outputs or DEFAULT_WIDTH,
+            "metadata": (wiring.node_types, wiring.edge_types),
+        }
+        args = None if self._args is None else {name: sizes[name] for name in self._sizes_wanted} | self._args
+        return Recipe(self._import_path, args, shipped=self.shipped)
+
+    def code_fingerprint(self) -> str:
+        """For a module object, it changes with its layers too."""
+        if self._args is not None:
+            return super().code_fingerprint()
+        files, classes = sorted(map(_source, self._used)), sorted(map(_source, {type(x) for x in self.given.modules()}))
+        return fingerprints.of_value([files, re.sub(r" at 0x\w+", "", repr(self.given)), classes])
+
+    def fingerprint(self) -> str:
+        """Changes with the code, and with a module object's weights."""
+        if self._args is not None:
+            return self.code_fingerprint()
+        from raygnn.learning.modules import copy_weights, to_bytes
+
+        weights = xxhash.xxh3_128_hexdigest(to_bytes(copy_weights(self.given)))
+        return fingerprints.of_value([self.code_fingerprint(), weights])
+
+
 def _check_arguments(make: Any, import_path: str, args: dict[str, Any]) -> list[str]:
-    """Return those of `in_channels` and `out_channels` that `make` takes."""
+    """Return those of `in_channels`, `out_channels` and `metadata` that `make` takes."""
     if not callable(make):
         raise InputError(f"model.import: {import_path} is a {type(make).__name__}. Name a class or a function")
     signature = inspect.signature(make)
-    wanted = [name for name in ("in_channels", "out_channels") if name in signature.parameters]
+    wanted = [name for name in ("in_channels", "out_channels", "metadata") if name in signature.parameters]
     try:
         signature.bind(**{**dict.fromkeys(wanted), **args})
     except TypeError as error:

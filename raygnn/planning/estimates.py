@@ -26,6 +26,7 @@ _STACK_SLACK = 1.05  # The fused GraphSAGE takes a few blocks, in the same order
 _STAGED_BATCHES = 2
 _PINNED_SLACK = 2.25  # A buffer's spare rows are resident when pinned, and torch rounds it up to a power of two.
 _LIKE_WORK = 1.5
+_TOUCHED_COPIES = 16  # gradients, their sum, the values to go back to, and Adam's arithmetic
 _LEAST_TABLES, _WHOLE_BATCH = 8 * MB, 16 * MB
 
 
@@ -115,12 +116,18 @@ class Estimates:
     @property
     def cache_overhead(self) -> float:
         """For each byte of cached rows. A cache notes each row's node."""
-        return 8 / self.workload.graph.row_bytes
+        return 8 / max(1, self.workload.graph.row_bytes)
 
     @property
     def can_cache_on_device(self) -> bool:
         """The room that a user's model leaves there is not known."""
-        return self.on_gpus and self.model.name is not None and not self.workload.graph.sparse and self.whole is None
+        return (
+            self.on_gpus
+            and self.model.name is not None
+            and not self.workload.graph.sparse
+            and self.whole is None
+            and self.workload.features > 0
+        )
 
     @property
     def device_gather(self) -> int:
@@ -135,25 +142,41 @@ class Estimates:
     @cached_property
     def store(self) -> Footprint:
         graph = self.workload.graph
-        scores = 3 * min(8 * MB, 4 * graph.classes * graph.nodes)
-        return Footprint.flat(WITH_NUMPY, WITH_ARROW - WITH_NUMPY + 9 * graph.nodes + scores)
+        scores = 3 * min(8 * MB, self._scores)
+        return Footprint.flat(
+            WITH_NUMPY, WITH_ARROW - WITH_NUMPY + 8 * max(graph.seeds, graph.nodes) + 4 * graph.nodes + scores
+        )
 
-    def partition(self, serves: bool) -> Footprint:
-        return Footprint.flat((WITH_NUMBA if serves else WITH_NUMPY) + self._client, serves * self.reply)
+    def partition(self, index: int, serves: bool) -> Footprint:
+        """With learned embeddings it holds its share of those, and a few copies of the rows that a step touches."""
+        workload, widths = self.workload, self.model.learned
+        counts = workload.partitions[index].nodes or [
+            n / len(workload.partitions) for _, n, _ in workload.graph.node_types
+        ]
+        table = int(4 * sum(count * width for count, width in zip(counts, widths, strict=True)))
+        touched = min(table, 4 * max(widths, default=0) * workload.training.nodes[-1] * len(workload.partitions))
+        settled = (
+            (WITH_NUMBA if serves or any(widths) else WITH_NUMPY) + self._client + self.model.learned_planes * table
+        )
+        return Footprint.flat(settled, serves * self.reply + _TOUCHED_COPIES * touched + any(widths) * COPY_BUFFERS)
+
+    @cached_property
+    def learned_rows(self) -> int:
+        """One shard's learned embeddings."""
+        return 4 * max(self.model.learned, default=0) * self._shard_nodes
 
     @cached_property
     def sample(self) -> int:
         """One shard's indices, as they wait in the object store."""
-        shapes = self.workload.training, self.workload.evaluation
-        return max(4 * shape.nodes[-1] + 16 * shape.nodes[-2] + 4 * shape.edges[-1] for shape in shapes)
+        shapes, per_edge = (self.workload.training, self.workload.evaluation), 4 + 4 * self.workload.graph.edge_features
+        return max(4 * shape.nodes[-1] + 16 * shape.nodes[-2] + per_edge * shape.edges[-1] for shape in shapes)
 
     @cached_property
     def rows(self) -> int:
         """One shard's features, or one batch of those that a pass reads."""
         if self.whole is not None:
             return min(_WHOLE_BATCH, self.workload.features)
-        nodes = max(self.workload.training.nodes[-1], self.workload.evaluation.nodes[-1])
-        return int(nodes * self.workload.graph.row_bytes)
+        return int(self._shard_nodes * self.workload.graph.row_bytes)
 
     @cached_property
     def reply(self) -> int:
@@ -169,8 +192,16 @@ class Estimates:
         return self.workload.foreign_share * (partitions - local_partitions) / max(1, partitions - 1)
 
     def scores_mapped(self) -> int:
+        return min(WINDOW_BYTES, self._scores)
+
+    @property
+    def _scores(self) -> int:
         graph = self.workload.graph
-        return min(WINDOW_BYTES, 4 * graph.classes * graph.nodes)
+        return 4 * (graph.classes * (graph.seeds or graph.nodes) or self.model.widths[-1] * graph.nodes)
+
+    @property
+    def _shard_nodes(self) -> int:
+        return max(self.workload.training.nodes[-1], self.workload.evaluation.nodes[-1])
 
     @property
     def _client(self) -> int:
@@ -180,7 +211,11 @@ class Estimates:
     def _batch(self) -> float:
         """Dense rows are widened to float32."""
         graph = self.workload.graph
-        return self.rows * (3 if graph.sparse else 4 * graph.features / graph.row_bytes) + 3 * self.sample
+        return (
+            self.rows * (3 if graph.sparse else 4 * graph.features / max(1, graph.row_bytes))
+            + 3 * self.sample
+            + 2 * self.learned_rows
+        )
 
     @cached_property
     def _compute(self) -> int:

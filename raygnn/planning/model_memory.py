@@ -7,8 +7,9 @@ and bf16 is not assumed to save any.
 from dataclasses import dataclass
 from itertools import pairwise
 
-from raygnn.graph.manifest import Dimensions
+from raygnn.graph.dimensions import Dimensions
 from raygnn.planning.workload import ShardShape
+from raygnn.sampling.learned_layout import PLANES
 from raygnn.spec.job import JobSpec
 
 GATHER_COST = 16  # of moving one value along an edge, in multiply-adds of a matrix product
@@ -25,6 +26,9 @@ class ModelSize:
     heads: int
     dropout: bool
     parameters: int
+    learned: tuple[int, ...] = ()
+    """The width of each node type's learned embeddings."""
+    learned_planes: int = 0
 
     @classmethod
     def of(cls, spec: JobSpec, graph: Dimensions, module_sizes: tuple[int, int] | None = None) -> "ModelSize":
@@ -32,16 +36,24 @@ class ModelSize:
         model = spec.model
         named = [v for k, v in model.args.items() if isinstance(v, int) and any(word in k for word in _WIDTH_WORDS)]
         hidden = model.hidden or (module_sizes[0] if module_sizes else max(named, default=_GUESSED_WIDTH))
-        widths, heads = [graph.features, *[hidden] * (spec.num_layers - 1), graph.classes], model.heads or 1
-        parameters = 0
+        learned = tuple(model.learned_width(name, width) for name, _, width in graph.node_types)
+        inputs = max(
+            [1, graph.features, *(each[2] + more for each, more in zip(graph.node_types, learned, strict=True))]
+        )
+        # The typed model is sized as a user's is: generously, and measured when the first trainer starts.
+        is_typed = graph.edge_types > 1 or len(graph.node_types) > 1 or graph.edge_features > 0 or model.name == "rgcn"
+        outputs = hidden if spec.task.on_edges or is_typed else graph.classes
+        widths, heads, parameters = [inputs, *[hidden] * (spec.num_layers - 1), outputs], model.heads or 1, 0
         for inputs, outputs in pairwise([*widths[:-1], widths[-1] * heads]):
             second_matrix = {"gcn": 0, "gat": 0, "gin": outputs * outputs}.get(model.name or "", inputs * outputs)
-            parameters += inputs * outputs + second_matrix + 3 * outputs
-        return cls(model.name, widths, heads, model.dropout != 0, module_sizes[1] if module_sizes else parameters)
+            parameters += (inputs * outputs + second_matrix + 3 * outputs) * graph.edge_types
+        parameters = module_sizes[1] if module_sizes else parameters
+        planes = PLANES if spec.training.epochs else 1
+        return cls(None if is_typed else model.name, widths, heads, model.dropout != 0, parameters, learned, planes)
 
     def is_one_function(self, sparse_input: bool, on_gpus: bool) -> bool:
         """Tell whether the model runs through `learning/sage_stack.py`."""
-        return self.name == "sage" and not sparse_input and not on_gpus
+        return self.name == "sage" and not (sparse_input or on_gpus or any(self.learned))
 
     def activations(self, shape: ShardShape, *, learning: bool, sparse_input: bool, on_gpus: bool) -> int:
         """Bytes kept for the backward pass, plus the most that any one layer adds for a moment."""

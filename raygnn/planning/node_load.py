@@ -139,12 +139,14 @@ class NodeLoad:
             for rank in self.ranks
             for index in range(tuning.samplers)
         ]
-        partition = sizes.partition(serves=clients > 0)
-        actors += [PlannedActor("partition", (index,), partition) for index in self.partitions]
+        actors += [
+            PlannedActor("partition", (index,), sizes.partition(index, serves=clients > 0)) for index in self.partitions
+        ]
         actors += [PlannedActor("store", (), sizes.store)] if self.has_store else []
 
         incoming = trainers * ((tuning.prefetch + 1) * sizes.sample + sizes.rows * sizes.remote_share(local))
         outgoing = len(self.partitions) * clients * sizes.reply
+        incoming += 2 * sizes.learned_rows * (trainers + clients * bool(self.partitions))
         copying = 0 if self.has_store and clients == 0 else estimates.COPY_BUFFERS
         object_store = int(_OBJECT_STORE_SLACK * (incoming + outgoing)) + copying
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from raygnn.graph.manifest import Dimensions
+from raygnn.graph.dimensions import Dimensions
 from raygnn.planning.estimates import Estimates, Measured, Whole
 from raygnn.planning.model_memory import ModelSize
 from raygnn.planning.nodes import Node, NotYet
@@ -11,6 +11,7 @@ from raygnn.planning.placement import pack, place
 from raygnn.planning.plan import Layout
 from raygnn.planning.team import choose_team
 from raygnn.planning.workload import Workload, guess_workload
+from raygnn.sampling.schedule import FanOut
 from raygnn.spec.errors import InputError
 from raygnn.spec.graph import MOST_PARTITIONS
 from raygnn.spec.job import JobSpec
@@ -129,6 +130,11 @@ class Planner:
 def guessing(graph: Dimensions, partitions: int) -> WorkloadOf:
     def workload_of(spec: JobSpec, shards: int) -> Workload:
         seeds = 0 if spec.training.is_whole else -(-spec.training.batch_size // shards)
-        return guess_workload(graph, partitions, seeds, (spec.num_neighbors, spec.eval_num_neighbors))
+        seeds *= 2 + spec.task.negatives.uniform * spec.task.is_link if spec.task.on_edges else 1
+        fan_outs: list[Sequence[FanOut]] = [
+            list(map(list, zip(*each.values(), strict=True))) if isinstance(each, dict) else each
+            for each in (spec.num_neighbors, spec.eval_num_neighbors)
+        ]
+        return guess_workload(graph, partitions, seeds, fan_outs)
 
     return workload_of

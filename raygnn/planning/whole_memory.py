@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from itertools import pairwise
 
-from raygnn.graph.manifest import Dimensions
+from raygnn.graph.dimensions import Dimensions
 from raygnn.planning.costs import EDGE_BYTES, Costs, Link
 from raygnn.planning.footprint import CUDA_CONTEXT
 from raygnn.planning.model_memory import GATHER_COST, ModelSize

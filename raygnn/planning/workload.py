@@ -1,13 +1,15 @@
 """The sizes that memory depends on: the graph's, and a shard's. They come from a store, or from a few numbers."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from raygnn.graph.manifest import TARGETS, Dimensions, Manifest
-from raygnn.sampling.schedule import Schedule, Step
+from raygnn.graph.dimensions import Dimensions
+from raygnn.graph.manifest import Manifest
+from raygnn.sampling.schedule import FanOut, Schedule, Step
 from raygnn.storage.folders import Location
 
 _SHARDS_SAMPLED = 3
@@ -18,6 +20,8 @@ _GUESSED_IMBALANCE = 1.05
 class PartitionSize:
     structure: int
     features: int
+    nodes: tuple[int, ...] = ()
+    """By type, where that is known."""
 
 
 @dataclass(frozen=True)
@@ -52,12 +56,14 @@ class Workload:
 
 def measure_workload(store: Location, manifest: Manifest, schedule: Schedule, *, samples: bool = True) -> Workload:
     """Sample a few of the job's own shards, and keep the largest sizes seen. For a store at a URI, guess them."""
-    targets, sizes = manifest.files_in(TARGETS), []
+    targets, sizes = manifest.seed_files(), []
     for index in range(manifest.partitions):
         structure = sum(manifest.structure_files(index).values())
-        sizes.append(PartitionSize(structure, sum(manifest.partition_files(index).values()) - structure))
+        nodes = tuple(each.offsets[index + 1] - each.offsets[index] for each in manifest.node_types)
+        sizes.append(PartitionSize(structure, sum(manifest.partition_files(index).values()) - structure, nodes))
     if not isinstance(store, Path) or not samples:
         seeds = -(-min(schedule.batch_size, max(schedule.sizes.values())) // schedule.shards) * samples
+        seeds *= 2 + schedule.uniform_negatives + schedule.hard_negatives if manifest.targets.edges else 1
         fan_outs = schedule.num_neighbors, schedule.eval_num_neighbors
         guess = guess_workload(manifest.dimensions, manifest.partitions, seeds, fan_outs)
         return replace(guess, partitions=sizes, targets=sum(targets.values()), at_uri=not isinstance(store, Path))
@@ -81,8 +87,10 @@ def measure_workload(store: Location, manifest: Manifest, schedule: Schedule, *,
                 for each, edge_type in zip(graph.edges, manifest.edge_types, strict=True)
             ]
             edges.append([int(sum(ends)) for ends in zip(*per_type, strict=True)])
-            n_id = graph.nodes[manifest.targets.node_type].n_id
-            foreign.append(1 - max(map(len, view.by_owner(n_id, manifest.targets.node_type).values())) / len(n_id))
+            owned = Counter[int]()
+            for node_type, each in enumerate(graph.nodes):
+                owned.update({owner: len(places) for owner, places in view.by_owner(each.n_id, node_type).items()})
+            foreign.append(1 - max(owned.values()) / owned.total())
         return ShardShape(*([max(sizes) for sizes in zip(*rows, strict=True)] for rows in (nodes, edges)))
 
     evaluation = largest([Step(split, 0) for split, size in schedule.sizes.items() if size])
@@ -90,21 +98,38 @@ def measure_workload(store: Location, manifest: Manifest, schedule: Schedule, *,
     return Workload(manifest.dimensions, sizes, sum(targets.values()), training, evaluation, max(foreign))
 
 
-def guess_workload(graph: Dimensions, partitions: int, seeds_per_shard: int, fan_outs: Sequence[list[int]]) -> Workload:
+def guess_workload(
+    graph: Dimensions, partitions: int, seeds_per_shard: int, fan_outs: Sequence[Sequence[FanOut]]
+) -> Workload:
     """For a graph that is not there yet, as if its edges fell at random. Real graphs need less."""
     id_bytes, share = 4 if graph.nodes < 2**31 else 8, min(1, _GUESSED_IMBALANCE / partitions)
-    structure = graph.edges * id_bytes + graph.nodes * 24
+    structure = graph.edges * (id_bytes + graph.edge_bytes) + graph.nodes * (8 + 16 * _types_into_a_node(graph))
     size = PartitionSize(int(structure * share), int(graph.nodes * graph.row_bytes * share))
     training, evaluation = (_guess_shape(graph, seeds_per_shard, each) for each in fan_outs)
-    return Workload(graph, [size] * partitions, graph.nodes * (id_bytes + 4), training, evaluation, 1 - 1 / partitions)
+    return Workload(
+        graph,
+        [size] * partitions,
+        max(graph.nodes * (id_bytes + 4), graph.seeds * 4 * id_bytes * (graph.seeds > graph.nodes)),
+        training,
+        evaluation,
+        1 - 1 / partitions,
+    )
 
 
-def _guess_shape(graph: Dimensions, seeds: int, fan_outs: list[int]) -> ShardShape:
-    nodes, edges, frontier = [min(seeds, graph.nodes)], [0], float(min(seeds, graph.nodes))
-    for fan_out in fan_outs:
+def _guess_shape(graph: Dimensions, seeds: int, fan_outs: Sequence[FanOut]) -> ShardShape:
+    frontier = float(seeds if graph.timed else min(seeds, graph.nodes))  # With times, nodes come more than once.
+    nodes, edges = [int(frontier)], [0]
+    for each in fan_outs:
         # Edges lead to nodes of more than average degree, so a fan-out is taken to be reached.
-        drawn = min(frontier * (graph.edges / graph.nodes if fan_out < 0 else fan_out), graph.edges - edges[-1])
-        frontier = (graph.nodes - nodes[-1]) * -math.expm1(-drawn / graph.nodes)
+        counts = each if isinstance(each, list) else [each]
+        drawn = frontier * (graph.edges / graph.nodes if min(counts) < 0 else max(counts) * _types_into_a_node(graph))
+        drawn = drawn if graph.timed else min(drawn, graph.edges - edges[-1])
+        frontier = drawn if graph.timed else (graph.nodes - nodes[-1]) * -math.expm1(-drawn / graph.nodes)
         nodes.append(nodes[-1] + round(frontier))
         edges.append(edges[-1] + round(drawn))
     return ShardShape(nodes, edges[1:])
+
+
+def _types_into_a_node(graph: Dimensions) -> float:
+    """A node is taken to have no more types of in-edges than the average node has edges."""
+    return max(1, min(graph.edge_types / max(1, len(graph.node_types)), graph.edges / graph.nodes))

@@ -2,16 +2,21 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import xxhash
 
-from raygnn.spec.errors import InputError
+from raygnn.spec.errors import Fault, InputError
 from raygnn.storage import records
-from raygnn.storage.folders import Folder
+from raygnn.storage.atomic import draft_in
+from raygnn.storage.folders import BLOCK_BYTES, Folder, LocalFolder
+from raygnn.storage.npy import NpyAppender, map_array
 
 CHECKPOINT_FORMAT, CHECKPOINT_VERSION = "raygnn-checkpoint", 1
 RECORD, STATE = "checkpoint.json", "trainer.safetensors"
@@ -24,6 +29,12 @@ class Checkpoint:
     history: dict[str, Any]
     """JSON values. Floats come back exactly, NaN and the infinities too."""
     state: bytes
+    name: str = field(default="", compare=False)
+    """Of its folder, once it has one."""
+
+
+Tables = Mapping[str, Callable[[], Iterator[np.ndarray]]]
+"""Arrays that are too large to hold, by their files' names. Each comes in blocks of rows."""
 
 
 class _Damaged(Exception):
@@ -52,23 +63,24 @@ class Checkpoints:
             self._say(f"Warning: no checkpoint in {self._folder} is whole")
         return None
 
-    def write(self, checkpoint: Checkpoint) -> str:
+    def write(self, checkpoint: Checkpoint, tables: Tables | None = None) -> str:
         """Return the new checkpoint's name. After an `OSError` the earlier ones are as they were."""
         earlier = self._newest_first()
         name = f"{earlier[0][0] + 1 if earlier else 1:06}-step-{checkpoint.step}"
-        values = {
-            "format": CHECKPOINT_FORMAT,
-            "version": CHECKPOINT_VERSION,
-            "step": checkpoint.step,
-            "history": checkpoint.history,
-            "files": {STATE: xxhash.xxh3_128_hexdigest(checkpoint.state)},
-        }
-        record = json.dumps({**values, "checksum": _checksum(values)}).encode() + b"\n"
         try:
+            hashes = {file: self._write_table(f"{name}/{file}", blocks()) for file, blocks in (tables or {}).items()}
+            values = {
+                "format": CHECKPOINT_FORMAT,
+                "version": CHECKPOINT_VERSION,
+                "step": checkpoint.step,
+                "history": checkpoint.history,
+                "files": {STATE: xxhash.xxh3_128_hexdigest(checkpoint.state), **hashes},
+            }
+            record = json.dumps({**values, "checksum": _checksum(values)}).encode() + b"\n"
             for file, data in ((STATE, checkpoint.state), (RECORD, record)):
                 self._confirm()
                 self._folder.write(f"{name}/{file}", data)
-        except OSError:
+        except (OSError, Fault):
             with suppress(OSError):
                 self._delete(name)
             raise
@@ -77,6 +89,23 @@ class Checkpoints:
         except OSError as error:
             self._say(f"Warning: could not remove old checkpoints from {self._folder}: {error}")
         return name
+
+    @contextmanager
+    def table(self, name: str, file: str) -> Iterator[Callable[[], np.ndarray]]:
+        """Yield the function that maps one of a checkpoint's tables."""
+        with (self._folder / name).fetched([file]) as folder:
+            yield partial(map_array, folder / file)
+
+    def _write_table(self, name: str, blocks: Iterator[np.ndarray]) -> str:
+        with draft_in(self._folder.drafts) as draft:
+            first = next(blocks)
+            table = NpyAppender(draft / "table", first.dtype, first.shape[1:])
+            for block in chain([first], blocks):
+                table.append(block)
+            digest = _digest(LocalFolder(draft), "table")
+            self._confirm()
+            self._folder.take(name, table.path)
+        return digest
 
     def _newest_first(self) -> list[tuple[int, str]]:
         matches = filter(None, map(_NAME.fullmatch, self._folder.names()))
@@ -96,15 +125,15 @@ class Checkpoints:
             records.check_version(folder, values, CHECKPOINT_VERSION)
         if not ours or version != CHECKPOINT_VERSION:
             raise _Damaged(f"{RECORD} does not match its checksum")
-        files = {}
-        for file, expected in values["files"].items():
-            try:
-                files[file] = folder.read(file)
-            except FileNotFoundError:
-                raise _Damaged(f"{file} is missing") from None
-            if xxhash.xxh3_128_hexdigest(files[file]) != expected:
-                raise _Damaged(f"{file} does not match its checksum")
-        return Checkpoint(values["step"], values["history"], files[STATE])
+        file = STATE
+        try:
+            state = folder.read(STATE)
+            for file, expected in values["files"].items():
+                if (xxhash.xxh3_128_hexdigest(state) if file == STATE else _digest(folder, file)) != expected:
+                    raise _Damaged(f"{file} does not match its checksum")
+        except FileNotFoundError:
+            raise _Damaged(f"{file} is missing") from None
+        return Checkpoint(values["step"], values["history"], state, name)
 
     def _prune(self, earlier: list[str]) -> None:
         kept = 1
@@ -128,3 +157,10 @@ class Checkpoints:
 
 def _checksum(values: Mapping[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(values).encode())
+
+
+def _digest(folder: Folder, file: str) -> str:
+    digest = xxhash.xxh3_128()
+    for block in folder.blocks(file, BLOCK_BYTES):
+        digest.update(block)
+    return digest.hexdigest()

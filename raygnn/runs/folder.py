@@ -5,7 +5,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Self
@@ -134,9 +134,14 @@ class RunFolder(HeldFolder):
         self.confirm()
         self._folder.write(RESULT, records.encode({**header, **fields, "identity": self._identity}))
 
-    def write_model(self, weights: bytes, settings: Mapping[str, Any]) -> None:
+    def write_model(
+        self, weights: bytes, settings: Mapping[str, Any], add: Callable[[Path], None] | None = None
+    ) -> None:
+        """`add` puts further files in the draft."""
         self.confirm()
         with (self._folder / MODEL).rewritten() as draft:
+            if add is not None:
+                add(draft)
             (draft / WEIGHTS).write_bytes(weights)
             (draft / MODEL_SETTINGS).write_bytes(records.encode({"version": RUN_VERSION, **settings}))
 

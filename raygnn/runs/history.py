@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from raygnn.learning.metrics import Tally, beats
+from raygnn.learning.metrics import Judge, Tally
 from raygnn.sampling.schedule import Agenda, Schedule, Step
 
 
@@ -32,16 +32,24 @@ class History:
     """Training and validation steps of the epoch in progress."""
     train: Stretch = field(default_factory=Stretch)
     val: Stretch = field(default_factory=Stretch)
+    validated: int = 0
+    """Of the steps that are `done`."""
 
     @property
     def position(self) -> tuple[int, int]:
         return len(self.epochs), self.done
 
-    def after(self, step: Step, stretch: Stretch, schedule: Schedule) -> "History":
+    def after(self, step: Step, stretch: Stretch, schedule: Schedule, judge: Judge) -> "History":
         """`step` is the next on the agenda."""
-        train, val = (self.train + stretch, self.val) if step.learns else (self.train, self.val + stretch)
-        later = replace(self, steps=self.steps + step.learns, done=self.done + 1, train=train, val=val)
-        return later._closed() if later.done == schedule.count("train") + schedule.count("val") else later
+        if step.learns:
+            later = replace(self, steps=self.steps + 1, done=self.done + 1, train=self.train + stretch)
+        else:
+            later = replace(self, done=self.done + 1, val=self.val + stretch, validated=self.validated + 1)
+        return later._closed(judge) if later.done == schedule.count("train") + schedule.count("val") else later
+
+    def savable(self) -> "History":
+        """A validation holds numbers for each seed, so one that is under way is not saved, and begins again."""
+        return replace(self, done=self.done - self.validated, val=Stretch(), validated=0)
 
     def agenda(self, schedule: Schedule) -> Agenda:
         """What is left of training."""
@@ -51,15 +59,17 @@ class History:
         return patience is not None and len(self.epochs) - self.best_epoch >= patience
 
     def to_dict(self) -> dict[str, Any]:
-        return asdict(self)
+        assert not self.validated
+        train = asdict(self.train) | {"tally": {"seeds": self.train.tally.seeds, "loss": self.train.tally.loss}}
+        return {name: getattr(self, name) for name in ("epochs", "best_epoch", "steps", "done")} | {"train": train}
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "History":
-        train, val = (Stretch(**each | {"tally": Tally(**each["tally"])}) for each in (values["train"], values["val"]))
-        return cls(tuple(values["epochs"]), values["best_epoch"], values["steps"], values["done"], train, val)
+        train = Stretch(**values["train"] | {"tally": Tally(**values["train"]["tally"])})
+        return cls(tuple(values["epochs"]), values["best_epoch"], values["steps"], values["done"], train)
 
-    def _closed(self) -> "History":
-        number, val = len(self.epochs) + 1, self.val.tally.metrics()
+    def _closed(self, judge: Judge) -> "History":
+        number, val = len(self.epochs) + 1, judge.metrics(self.val.tally)
         record = {
             "epoch": number,
             "loss": self.train.tally.mean_loss,
@@ -69,5 +79,5 @@ class History:
             "remote_bytes": self.train.remote_bytes,
             "val": val,
         }
-        is_best = number == 1 or beats(val, self.epochs[self.best_epoch - 1]["val"])
+        is_best = number == 1 or judge.beats(val, self.epochs[self.best_epoch - 1]["val"])
         return History((*self.epochs, record), number if is_best else self.best_epoch, self.steps)

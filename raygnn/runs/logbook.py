@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 from raygnn.graph.manifest import SPLITS
-from raygnn.learning.metrics import Tally
+from raygnn.learning.metrics import Judge, Tally
 from raygnn.runs.events import EventLog
 from raygnn.runs.history import History, Stretch
 from raygnn.sampling.schedule import Agenda, Schedule, Step
@@ -13,12 +13,21 @@ from raygnn.spec.errors import RunError, counted
 
 class Logbook:
     def __init__(
-        self, history: History, schedule: Schedule, patience: int | None, predict: Sequence[str], events: EventLog
+        self,
+        history: History,
+        schedule: Schedule,
+        judge: Judge,
+        patience: int | None,
+        predict: Sequence[str],
+        events: EventLog,
     ) -> None:
-        self.history, self._schedule, self._patience, self._events = history, schedule, patience, events
-        self.saved_splits = set(SPLITS if "all" in predict else predict)
+        self.history, self._schedule, self._judge = history, schedule, judge
+        self._patience, self._events = patience, events
+        self.saved_splits = {
+            split for split in schedule.sizes if {*predict} & ({"all", split} if split in SPLITS else {"embeddings"})
+        }
         evaluated = ("val", "test") if schedule.epochs else ()
-        self._splits = tuple(split for split in SPLITS if split in {*evaluated, *self.saved_splits})
+        self._splits = tuple(split for split in schedule.sizes if split in {*evaluated, *self.saved_splits})
         self._to_predict, self._trainers = sum(map(schedule.count, self._splits)), 0
         self.restart_predicting()
 
@@ -28,7 +37,7 @@ class Logbook:
 
     @property
     def metrics(self) -> dict[str, dict[str, float]]:
-        return {split: self._tallies[split].metrics() for split in ("val", "test")}
+        return {split: self._judge.metrics(self._tallies[split]) for split in ("val", "test")}
 
     def resize(self, trainers: int) -> None:
         """A generation has formed."""
@@ -38,7 +47,7 @@ class Logbook:
             self._events.emit("predicting", step=0, steps=self._to_predict)
         elif before == 0:
             if self._patience is not None and schedule.sizes["val"] == 0:
-                self._events.say("There are no validation nodes, so training.patience has no effect.")
+                self._events.say("There are no validation seeds, so training.patience has no effect.")
             total = schedule.epochs * schedule.count("train")
             self._events.emit("training_started", epochs=schedule.epochs, steps=total)
         elif trainers != before:
@@ -52,7 +61,7 @@ class Logbook:
             number = self._schedule.number(step)
             self._events.emit("step", step=number, epoch=epochs + 1, loss=loss, trainers=self._trainers)
         self._require_finite(step, loss)
-        self.history = self.history.after(step, stretch, self._schedule)
+        self.history = self.history.after(step, stretch, self._schedule, self._judge)
         if len(self.history.epochs) > epochs:
             self._events.emit("epoch", **self.history.epochs[-1])
 
@@ -61,10 +70,10 @@ class Logbook:
         while (missed := steps - self.history.steps) > 0:
             self.commit(Step("train", self.history.done, len(self.history.epochs)), Stretch(recent[-missed]))
 
-    def return_to(self, history: History) -> None:
+    def return_to(self, history: History, lost: str) -> None:
         if history.steps < self.history.steps:
             self._events.emit("rolled_back", step=history.steps, before=self.history.steps)
-            self._events.say(f"No trainer is left with step {self.history.steps}. Going back to step {history.steps}.")
+            self._events.say(f"{lost} step {self.history.steps}. Going back to step {history.steps}.")
         self.history = history
 
     def is_trained(self) -> bool:
@@ -76,7 +85,7 @@ class Logbook:
             self._events.say(f"Stopping early: validation has not improved for {unimproved}.")
 
     def restart_predicting(self) -> None:
-        self._predicted, self._tallies = 0, dict.fromkeys(SPLITS, Tally())
+        self._predicted, self._tallies = 0, dict.fromkeys(self._schedule.sizes, Tally())
 
     def left_to_predict(self, *, layerwise: bool = False) -> Agenda:
         return Agenda(splits=self._splits, done=self._predicted, layerwise=layerwise)

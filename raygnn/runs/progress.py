@@ -45,7 +45,7 @@ class Display:
                     self._start_bar()
                 self._advance("predicting", event["step"], event["steps"])
             case "epoch":
-                val = f"  val accuracy {event['val']['accuracy']:.4f}" if event["val"] else ""
+                val = f"  val {_first(event['val'])}" if event["val"] else ""
                 count = f"{event['epoch']:>{len(str(self._epochs))}}/{self._epochs}"
                 self._print(f"epoch {count}  loss {event['loss']:.4f}{val}  {event['train_s']:.2f} s")
 
@@ -76,5 +76,11 @@ class Display:
 
 
 def describe_metrics(metrics: Mapping[str, Mapping[str, float]]) -> str:
-    parts = [f"{split} accuracy {scores['accuracy']:.4f}" for split, scores in metrics.items() if scores]
-    return ", ".join(parts) or "no validation or test nodes"
+    parts = [f"{split} {_first(scores)}" for split, scores in metrics.items() if scores]
+    return ", ".join(parts) or "no validation or test seeds"
+
+
+def _first(metrics: Mapping[str, float]) -> str:
+    """That is the one which picks the best epoch."""
+    name, value = next(iter(metrics.items()))
+    return f"{name} {value:.4f}"

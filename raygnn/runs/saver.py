@@ -3,22 +3,27 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
-from raygnn.runs.checkpoints import Checkpoint, Checkpoints
+import numpy as np
+
+from raygnn.runs.checkpoints import Checkpoint, Checkpoints, Tables
 from raygnn.runs.events import EventLog
 from raygnn.runs.history import History
 from raygnn.spec.errors import Fault, RunError
 from raygnn.spec.job import Checkpointing
 
-_WRITE_PATIENCE_S = 600
+_WRITE_PATIENCE_S, _FLUSH_PERIOD_S = 600, 0.1
 
 
 @dataclass(frozen=True)
 class Snapshot:
     history: History
     state: bytes
+    name: str = ""
+    """Of the checkpoint, if it is known to have been written."""
 
 
 class Saver:
@@ -27,12 +32,12 @@ class Saver:
     def __init__(
         self, checkpoints: Checkpoints, settings: Checkpointing, events: EventLog, resumed: Checkpoint | None
     ) -> None:
-        self._checkpoints, self._settings, self._events = checkpoints, settings, events
-        self.latest = Snapshot(History.from_dict(resumed.history), resumed.state) if resumed else None
-        """What the run falls back on if every trainer is lost. It need not have been written."""
+        self.checkpoints, self._settings, self._events = checkpoints, settings, events
+        self.latest = Snapshot(History.from_dict(resumed.history), resumed.state, resumed.name) if resumed else None
+        """What the run falls back on if every trainer is lost. It need not have been written, unless it has tables."""
         self.written = self.latest.history if self.latest else History()
-        self._asked_at = time.monotonic()
-        self._waiting: tuple[History, Callable[[], bytes]] | None = None
+        self._asked_at = self._block_at = time.monotonic()
+        self._waiting: tuple[History, Callable[[], bytes], Tables | None] | None = None
         self._lock, self._idle = threading.Lock(), threading.Event()
         self._idle.set()
 
@@ -48,20 +53,27 @@ class Saver:
         """Make a checkpoint due after the next step."""
         self._asked_at = -math.inf
 
-    def save(self, history: History, state: bytes) -> None:
-        self.latest = Snapshot(history, state)
-        self.save_later(history, lambda: state)
+    def save(self, history: History, state: bytes, tables: Tables | None = None) -> None:
+        self.latest = self.latest if tables else Snapshot(history.savable(), state)
+        self.save_later(history, lambda: state, tables)
 
-    def save_later(self, history: History, fetch: Callable[[], bytes]) -> None:
+    def save_later(self, history: History, fetch: Callable[[], bytes], tables: Tables | None = None) -> None:
         with self._lock:
-            self._waiting = history, fetch
+            self._waiting = history.savable(), fetch, tables
             if self._idle.is_set():
                 self._idle.clear()
                 threading.Thread(target=self._work, name="raygnn-checkpoints", daemon=True).start()
 
-    def flush(self) -> None:
-        if not self._idle.wait(_WRITE_PATIENCE_S):
-            self._events.say(f"Waited {_WRITE_PATIENCE_S} s for a checkpoint to be written. The one before it stands.")
+    def flush(self, meanwhile: Callable[[], None] = lambda: None) -> None:
+        """A write may take as long as it needs, while blocks of its tables keep coming."""
+        began = time.monotonic()
+        while not self._idle.wait(_FLUSH_PERIOD_S):
+            meanwhile()
+            if time.monotonic() - max(began, self._block_at) > _WRITE_PATIENCE_S:
+                self._events.say(
+                    f"Waited {_WRITE_PATIENCE_S} s for a checkpoint to be written. The one before it stands."
+                )
+                return
 
     def _work(self) -> None:
         while True:
@@ -72,17 +84,23 @@ class Saver:
                     return
             self._write(*waiting)
 
-    def _write(self, history: History, fetch: Callable[[], bytes]) -> None:
+    def _write(self, history: History, fetch: Callable[[], bytes], tables: Tables | None) -> None:
+        def noted(blocks: Callable[[], Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
+            for block in blocks():
+                self._block_at = time.monotonic()
+                yield block
+
         try:
             state = fetch()
-            if self.latest is None or history.position > self.latest.history.position:
+            if not tables and (self.latest is None or history.position > self.latest.history.position):
                 self.latest = Snapshot(history, state)
             if history.position > self.written.position:
-                name = self._checkpoints.write(Checkpoint(history.steps, history.to_dict(), state))
-                self.written = history
+                streams = {file: partial(noted, blocks) for file, blocks in (tables or {}).items()}
+                name = self.checkpoints.write(Checkpoint(history.steps, history.to_dict(), state), streams)
+                self.written, self.latest = history, Snapshot(history, state, name) if tables else self.latest
                 self._events.emit("checkpoint", step=history.steps, name=name)
         except Fault:
-            return  # Its trainer is lost, which the controller will find.
+            return  # Its trainer or a partition is lost, which the controller will find.
         except (OSError, RunError) as error:
             self._events.say(
                 f"Could not write the checkpoint of step {history.steps}, so the one before it stands: {error}"

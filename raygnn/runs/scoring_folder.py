@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from raygnn.runs.destination import EMBEDDINGS
 from raygnn.runs.event_file import EventFile
 from raygnn.runs.events import EventLog
 from raygnn.runs.folder import check_output
@@ -38,7 +39,7 @@ class ScoringFolder(HeldFolder):
 
     def _earlier(self) -> list[str]:
         names = [name for name in self._folder.names() if not name.startswith(".")]
-        ours = re.compile(rf"{SUCCESS}|{SCORING_EVENTS}|part-\d+\.parquet")
+        ours = re.compile(rf"{SUCCESS}|{SCORING_EVENTS}|{EMBEDDINGS}|part-\d+\.parquet")
         if others := [name for name in names if SCORING_EVENTS not in names or not ours.fullmatch(name)]:
             raise InputError(f"output: {self._folder} holds {listing(others, 3)}. Choose an empty or new folder")
         if SUCCESS in names and not self._overwrite:

@@ -17,8 +17,10 @@ from raygnn.runs.logbook import Logbook
 from raygnn.runtime.calls import Deadline
 from raygnn.runtime.crew import Crew
 from raygnn.runtime.generation import Generation
+from raygnn.runtime.learned_tables import LearnedTables
 from raygnn.runtime.survivors import Survivors
 from raygnn.spec.errors import Fault, GaveUp, NoRoom, TimedOut, counted
+from raygnn.storage.folders import Folder
 
 _TENDING_PERIOD_S = 0.1
 
@@ -57,7 +59,7 @@ class Controller(ABC):
             State.PREDICTING: self._predict,
             State.DISBANDING: self._disband,
         }
-        self._survivors = Survivors(crew, self._tend)
+        self._survivors, self._learned = Survivors(crew, self._tend), LearnedTables(crew, self._tend)
         self._generation: Generation | None = None
         self._generations = 0
         self._fault: Fault | None = None
@@ -218,8 +220,16 @@ class Controller(ABC):
 
 class PredictionController(Controller):
     weights: bytes
-    """Must be set before `run`."""
+    model: Folder
+    """These two must be set before `run`."""
 
     def _equip(self, generation: Generation) -> None:
         generation.tell(generation.cast.trainers, "take_as_best", ray.put(self.weights))
+        if not self._learned.are_with(generation.cast.partitions):
+            for name, count in self._learned.load_best(generation.cast.partitions, self.model).items():
+                if count and generation.number == 1:
+                    self._events.say(
+                        f"The model has no embedding for {counted(count, 'new id')} of {name}. Those get zeros."
+                    )
+        self._learned.align(0, generation.number)
         generation.form()

@@ -34,7 +34,7 @@ class Done:
 
 class Generation:
     def __init__(self, number: int, cast: Cast, crew: Crew, tend: Callable[[], None]) -> None:
-        self.cast, self._number, self._crew, self._tend = cast, number, crew, tend
+        self.cast, self.number, self._crew, self._tend = cast, number, crew, tend
         self._gates = {member.node_id: crew.launch.sites[member.node_id].gate for member in cast.trainers}
         self._version, self._step_s = crew.version, math.inf
 
@@ -60,14 +60,14 @@ class Generation:
             local = {index: arrays[index] for index, each in enumerate(cast.partitions) if each.node_id == node_id}
             on_disk, deadline = plan.tuning.features_on_disk, crew.deadlines.stepping
             graph = GraphAccess(
-                setup.manifest, local, shared[node_id], partitions, on_disk, deadline, gate, self._number
+                setup.manifest, local, shared[node_id], partitions, on_disk, deadline, gate, self.number
             )
             handles = {sampler.name: crew.actor(sampler) for sampler in samplers}
             calls |= self.call(samplers, "connect", graph, setup.schedule)
             calls |= self.call([trainer], "connect", graph, handles, store, plan.tuning, plan.threads)
         self.wait(calls, "connect")
         (place,) = self.tell(cast.trainers[:1], "meeting_place", len(self._gates) == 1)
-        rendezvous = Rendezvous(place, self._number, len(cast.trainers), crew.deadlines.rendezvous.seconds)
+        rendezvous = Rendezvous(place, self.number, len(cast.trainers), crew.deadlines.rendezvous.seconds)
         joining = {each.name: crew.actor(each).join.remote(rendezvous, rank) for rank, each in enumerate(cast.trainers)}
         self.wait(joining, "join the other trainers", crew.deadlines.rendezvous)
 
@@ -79,13 +79,19 @@ class Generation:
         state_after: Callable[[Step], bool] = lambda step: False,
         save_scores_of: Collection[str] = (),
     ) -> Iterator[Done]:
-        """Yield each step when every trainer has finished it. None is begun once `until` holds."""
+        """Yield each step when every trainer has finished it. None is begun once `until` holds.
+
+        Learned embeddings must be saved as they are just after a step, so there none is begun before that is yielded.
+        """
+        pauses = any(self._crew.roles.setup.learned.widths)
         queued: deque[tuple[Step, dict[str, ray.ObjectRef], ray.ObjectRef | None]] = deque()
         trainers, last_at = self.cast.trainers, time.monotonic()
         while True:
             self.check()
             depth = min(MOST_STEPS_QUEUED, _LEAST_STEPS_QUEUED + int(_QUEUED_S / self._step_s))
-            while len(queued) < depth and not until() and (step := next(steps, None)) is not None:
+            while len(queued) < depth and not (pauses and queued and queued[-1][2] is not None):
+                if until() or (step := next(steps, None)) is None:
+                    break
                 calls = self.call(trainers, "run", step, step.split in save_scores_of)
                 queued.append(
                     (step, calls, self._crew.actor(trainers[0]).state.remote() if state_after(step) else None)
@@ -106,7 +112,7 @@ class Generation:
     def end(self) -> None:
         """Release the actors that wait for one that is lost."""
         for gate in self._gates.values():
-            gate.end_generation.remote(self._number)
+            gate.end_generation.remote(self.number)
 
     def call(self, members: Iterable[Member], method: str, *args: Any) -> dict[str, ray.ObjectRef]:
         return {member.name: getattr(self._crew.actor(member), method).remote(*args) for member in members}

@@ -16,11 +16,12 @@ import numpy as np
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
-from raygnn.graph.manifest import TARGETS, Manifest
+from raygnn.graph.manifest import Manifest
 from raygnn.runs.destination import Destination
 from raygnn.runtime.calls import Deadline, answer, guarded
 from raygnn.runtime.managed import quick_imports
 from raygnn.runtime.readings import local_folder
+from raygnn.sampling.learned_layout import LearnedSettings
 from raygnn.sampling.schedule import Schedule, Step
 from raygnn.spec.errors import CollectiveError, Fault, GaveUp
 from raygnn.spec.units import MB
@@ -117,6 +118,11 @@ class GraphAccess:
     def answer(self, name: str, call: ray.ObjectRef, doing: str) -> Any:
         return answer(name, call, doing, self.deadline, self.check)
 
+    def call_learned(self, partition: int, method: str, args: tuple[Any, ...]) -> Callable[[], Any]:
+        """Learned embeddings change, so even a partition on this node is asked for them."""
+        call = self.actors[partition].learned.remote(method, self.generation, *args)
+        return partial(self.answer, f"partition {partition}", call, f"{method} learned embeddings")
+
     def _call(self, partition: int, method: str, args: tuple[Any, ...]) -> Callable[[], Any]:
         call = self.actors[partition].ask.remote(method, *args)
         return partial(self.answer, f"partition {partition}", call, f"answer a request ({method})")
@@ -130,12 +136,18 @@ def load_kernels() -> None:
 
 
 class PartitionActor:
-    def __init__(self, index: int, store: StoreAccess, has_clients: bool, features_on_disk: bool) -> None:
+    def __init__(
+        self, index: int, store: StoreAccess, has_clients: bool, features_on_disk: bool, learned: LearnedSettings
+    ) -> None:
         """Actors on its own node map the partition themselves. Only those on others are clients."""
         self._index, self._manifest, self._serving = index, store.manifest, set[bool]()
         self._arrays, self._copy = store.hold(store.manifest.partition_files(index))
         if has_clients:
             self.serve(features_on_disk)
+        if any(learned.widths):
+            with quick_imports():
+                from raygnn.sampling.learned import LearnedRows
+            self._learned, self._local_dir = LearnedRows(store.manifest, index, self._arrays, learned), store.local_dir
 
     def arrays(self) -> LocalArrays:
         return self._arrays
@@ -153,6 +165,14 @@ class PartitionActor:
     def ask(self, method: str, *args: Any) -> Any:
         return getattr(self._partition, method)(*args)
 
+    @guarded
+    def learned(self, method: str, *args: Any) -> Any:
+        return getattr(self._learned, method)(*args)
+
+    @guarded
+    def take_snapshot(self) -> None:
+        self._learned.take_snapshot(local_folder(self._local_dir))
+
 
 class SamplerActor:
     def __init__(self, store: StoreAccess, holds: Sequence[int] | None) -> None:
@@ -162,13 +182,13 @@ class SamplerActor:
         self._sampler: Sampler | None = None
         if holds is not None:
             self._neighbours = {index: store.hold(store.manifest.structure_files(index)) for index in holds}
-            self._targets = store.hold(store.manifest.files_in(TARGETS))
+            self._targets = store.hold(store.manifest.seed_files())
         load_kernels()
 
     @guarded
     def node_arrays(self, store: StoreAccess, wanted: Sequence[int]) -> NodeArrays:
         """Everyone waits for this, so edges that are not here yet are not copied now."""
-        self._targets = self._targets or store.hold(store.manifest.files_in(TARGETS))
+        self._targets = self._targets or store.hold(store.manifest.seed_files())
         self._neighbours = {index: held for index, held in self._neighbours.items() if index in wanted}
         return NodeArrays(self._targets[0], {index: arrays for index, (arrays, _) in self._neighbours.items()})
 
@@ -195,8 +215,10 @@ class SamplerActor:
 class StoreActor:
     """Runs on the driver's node, whose disk no other node needs to see. Partitions go out and scores come in."""
 
-    def __init__(self, store: Location, manifest: Manifest, output: Destination) -> None:
-        self._store, self._manifest, self._output = store, manifest, output
+    def __init__(
+        self, store: Location, manifest: Manifest, output: Destination, asked: Mapping[str, np.ndarray] | None
+    ) -> None:
+        self._store, self._manifest, self._output, self._asked = store, manifest, output, asked
         self._finished = False
 
     @guarded
@@ -206,10 +228,10 @@ class StoreActor:
 
     @guarded
     def open_predictions(self) -> None:
-        from raygnn.runs.predictions import PredictionWriter
+        from raygnn.runs.prediction_writer import PredictionWriter
 
         with self._writing():
-            self._writer = PredictionWriter(self._store, self._manifest, self._output)
+            self._writer = PredictionWriter(self._store, self._manifest, self._output, self._asked)
 
     @guarded
     def add_scores(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None:

@@ -52,9 +52,9 @@ class Roles:
                 holds = self.neighbours(plan) if serves_others else None
                 return Occupant(SamplerActor, (self.access(store_actor), holds))
             case "partition":
-                on_disk = plan.tuning.features_on_disk
-                return Occupant(PartitionActor, (member.number[0], self.access(store_actor), serves_others, on_disk))
-        return Occupant(StoreActor, (self.store, self.setup.manifest, self.output))
+                settings = serves_others, plan.tuning.features_on_disk, self.setup.learned
+                return Occupant(PartitionActor, (member.number[0], self.access(store_actor), *settings))
+        return Occupant(StoreActor, (self.store, self.setup.manifest, self.output, self.setup.schedule.asked))
 
 
 def seats_on(

@@ -55,7 +55,7 @@ class TrainerActor:
     def connect(self, graph: GraphAccess, samplers: dict[str, Any], store: Any, tuning: Tuning, threads: int) -> None:
         import torch
 
-        from raygnn.training.whole_graph import Surroundings
+        from raygnn.training.steps import Surroundings
 
         turns = itertools.cycle(samplers.items())
 
@@ -73,7 +73,9 @@ class TrainerActor:
         with self._allowing:
             tables = int(kept_share(self._relief) * tuning.tables) if tuning.tables > 0 else tuning.tables
             sizes = self._allowance() | {"device_cache_bytes": on_device}
-            around = Surroundings(graph.shared.targets, tables, self._folder, graph.gate.note_work.remote)
+            around = Surroundings(
+                graph.shared.targets, tables, self._folder, graph.gate.note_work.remote, graph.call_learned
+            )
             self._trainer.connect(view, start_sampling, graph.check, **sizes, around=around)
         if graph.gate != self._heeded:
             self._heeded = graph.gate

@@ -10,8 +10,10 @@ from typing import Any
 import ray
 
 from raygnn.planning.costs import Costs
+from raygnn.runs.checkpoints import Tables
 from raygnn.runs.events import EventLog
 from raygnn.runs.folder import RunFolder
+from raygnn.runs.history import History
 from raygnn.runs.logbook import Logbook
 from raygnn.runs.saver import Saver, Snapshot
 from raygnn.runtime.calls import Deadline, answer
@@ -55,11 +57,15 @@ class TrainingController(Controller):
 
     def _equip(self, generation: Generation) -> None:
         crew, cast = self._crew, generation.cast
-        survivors = self._survivors.most_advanced(self._log.history.steps)
+        learned, survivors = self._learned, self._survivors.most_advanced(self._log.history.steps)
+        if not learned.are_with(cast.partitions):  # They move, or come back, by way of a checkpoint.
+            self._save_from_survivors(crew.deadlines.stepping, self._tend)
+            survivors = None
         if survivors is None:
             self._fall_back(generation)
         elif behind := [member for member in cast.trainers if member not in survivors[0]]:
             generation.tell(behind, "adopt", crew.actor(survivors[0][0]).state.remote())
+        learned.align(survivors[1].steps if survivors else self._log.history.steps, generation.number)
         generation.form()
         if survivors is not None:
             self._log.catch_up(survivors[1].steps, survivors[1].recent)
@@ -69,7 +75,7 @@ class TrainingController(Controller):
         if self._concluded:
             return State.PREDICTING
         generation, trainers = self.generation, self.generation.cast.trainers
-        generation.tell(trainers, "keep_as_best", self._log.history.best_epoch)
+        self._keep_as_best()
         if self._log.is_trained():
             return State.CONCLUDING
         is_whole, agenda = self._crew.roles.setup.is_whole, self._log.history.agenda(self._schedule)
@@ -92,12 +98,40 @@ class TrainingController(Controller):
     def _fall_back(self, generation: Generation) -> None:
         """No trainer has the state. At the very start, the first one's new weights become everyone's."""
         trainers, saver = generation.cast.trainers, self._saver
+        had_trainers = self._survivors.most_advanced(self._log.history.steps) is not None
         self._survivors.reset(())
+        if self._learned.exist:
+            saver.flush(self._tend)
         if saver.latest is None:
             saver.latest = Snapshot(self._log.history, generation.tell(trainers[:1], "state")[0])
         snapshot = saver.latest
-        self._log.return_to(snapshot.history)
+        self._concluded &= snapshot.history.position == self._log.history.position
+        self._log.return_to(
+            snapshot.history,
+            "A partition is lost, with the learned embeddings of" if had_trainers else "No trainer is left with",
+        )
         generation.tell(trainers, "adopt", ray.put(snapshot.state))
+        self._learned.restore(generation.cast.partitions, snapshot, saver.checkpoints)
+
+    def _keep_as_best(self) -> None:
+        self.generation.tell(self.generation.cast.trainers, "keep_as_best", self._log.history.best_epoch)
+        self._learned.keep_as_best(self._log.history)
+
+    def _save(self, save: Callable[[History, Any, Tables], None], state: Any) -> None:
+        """Partitions keep one snapshot, so the last must be written before the next is taken."""
+        history = self._log.history
+        if self._learned.exist:
+            self._saver.flush(self._tend)
+            if history.savable().position <= self._saver.written.position:
+                return
+        try:
+            tables = self._learned.snapshot(history)
+        except GaveUp as error:
+            self._events.say(
+                f"Could not take the checkpoint of step {history.steps}, so the one before it stands: {error}"
+            )
+        else:
+            save(history, state, tables)
 
     def _train(self) -> State:
         log, generation, schedule = self._log, self.generation, self._schedule
@@ -110,18 +144,18 @@ class TrainingController(Controller):
             self._crew.failures.reached(log.position)
             if done.state is not None:
                 fetch = partial(answer, "a trainer", done.state, "send its state", self._crew.deadlines.stepping)
-                self._saver.save_later(log.history, fetch)
+                self._save(self._saver.save_later, fetch)
         if len(log.history.epochs) == epoch:
             return State.DISBANDING
         if log.history.best_epoch != best:
-            generation.tell(generation.cast.trainers, "keep_as_best", log.history.best_epoch)
+            self._keep_as_best()
         return State.TRAINING
 
     def _conclude(self) -> State:
         generation = self.generation
         first = generation.cast.trainers[:1]
-        self._saver.save(self._log.history, generation.tell(first, "state")[0])
-        self._write_model(generation.tell(first, "best_weights")[0])
+        self._save(self._saver.save, generation.tell(first, "state")[0])
+        self._write_model(generation.tell(first, "best_weights")[0], add=self._learned.save_best)
         self._tell_usage("training")
         self._log.conclude()
         self._concluded = True
@@ -132,11 +166,13 @@ class TrainingController(Controller):
 
     def _save_from_survivors(self, deadline: Deadline, check: Callable[[], None] | None) -> None:
         """After training, the weights are the best epoch's, and the last checkpoint has been taken."""
-        if not self._concluded and (survivors := self._survivors.most_advanced(self._log.history.steps)):
+        survivors = self._survivors.most_advanced(self._log.history.steps)
+        if survivors and self._learned.are_intact and not self._concluded:
             (holder, *_), standing = survivors
             state = answer(holder.name, self._crew.actor(holder).state.remote(), "send its state", deadline, check)
             self._log.catch_up(standing.steps, standing.recent)
-            self._saver.save(self._log.history, state)
+            self._learned.align(standing.steps)
+            self._save(self._saver.save, state)
 
     def _save_on_the_way_out(self) -> None:
         if self._generation is not None and not self._concluded:

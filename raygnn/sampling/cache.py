@@ -9,7 +9,7 @@ from collections import deque
 
 import numpy as np
 
-from raygnn.graph.manifest import Features
+from raygnn.graph.schema import Features
 from raygnn.sampling.rows import copy_rows
 
 LONGEST_WINDOW = 7  # shards. A node has a byte, with a bit for each of these and for the one being loaded.

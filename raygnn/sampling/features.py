@@ -1,7 +1,5 @@
 """Gathers what a subgraph's nodes carry: from mapped partitions, then the cache, then remote partitions."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from raygnn.graph.compiled import offsets
@@ -42,7 +40,11 @@ class FeatureReader:
                 cache.limit(cache_bytes // len(self.caches))
 
     def _new_caches(self, cache_bytes: int) -> None:
-        dense = {index: t for index, t in enumerate(self._view.manifest.node_types) if t.features.layout == "dense"}
+        dense = {
+            index: t
+            for index, t in enumerate(self._view.manifest.node_types)
+            if t.features.layout == "dense" and t.features.width
+        }
         self._local, self._cache_limit = set(self._view.local), cache_bytes
         self.caches = {}
         for index, each in dense.items():
@@ -75,15 +77,3 @@ class FeatureReader:
             place_runs(rows.column, positions, starts, merged.column)
             place_runs(rows.value.view(np.int32), positions, starts, merged.value.view(np.int32))
         return merged
-
-    def start_degrees(self, nodes: np.ndarray, edge_type: int) -> Callable[[], np.ndarray]:
-        """Ask for in-degrees, and return the function that waits for them."""
-        answers = self._view.ask(nodes, self._view.manifest.edge_types[edge_type].target_type, "degrees", edge_type)
-
-        def wait() -> np.ndarray:
-            degree = np.empty(len(nodes), np.float32)
-            for positions, answer in answers:
-                degree[positions] = answer
-            return degree
-
-        return wait

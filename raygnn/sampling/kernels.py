@@ -10,6 +10,7 @@ from numba.core.registry import cpu_target
 
 from raygnn.graph.compiled import kernel, mix, offsets, ranges, read_only
 from raygnn.graph.lookahead import prefetch
+from raygnn.sampling.choosing import compile_choosing
 from raygnn.sampling.rows import compile_rows
 from raygnn.storage.locks import taking_turns
 
@@ -24,11 +25,10 @@ def derive_key(*parts: int | str) -> int:
     return int.from_bytes(digest, "little") >> 1
 
 
-def shuffled(start: int, stop: int, size: int, key: int) -> np.ndarray:
-    """Return a slice of the permutation of `range(size)` that `key` names, without making the rest of it."""
-    half_bits = max(4, (size.bit_length() + 1) // 2)
-    out = np.empty(stop - start, np.int64)
-    _permute(start, size, half_bits, key, out)
+def shuffled(places: np.ndarray, size: int, key: int) -> np.ndarray:
+    """Return some entries of the permutation of `range(size)` that `key` names, without making the rest of it."""
+    out = places.astype(np.int64)
+    _permute(size, max(4, (size.bit_length() + 1) // 2), key, out)
     return out
 
 
@@ -86,21 +86,22 @@ def compiling() -> Iterator[None]:
 def compile_all() -> None:
     one, node = np.ones(1, np.int64), np.zeros(1, np.int32)
     with compiling():
-        shuffled(0, 1, 1, key=0)
+        shuffled(node, 1, key=0)
         starts, degree, input_id = look_up(offsets(one), one, node, 0)
         draw(node, starts, degree, input_id, 1, key=0)
         ranges(offsets(one)[:1], one)
         place_runs(node, by_owner(node, offsets(one))[0], offsets(one), node.copy())
         relabel(node, np.zeros(1, np.int32), 0)
         compile_rows()
+        compile_choosing()
 
 
 @kernel
-def _permute(start: int, size: int, half_bits: int, key: int, out: np.ndarray) -> None:
+def _permute(size: int, half_bits: int, key: int, out: np.ndarray) -> None:
     """A Feistel network permutes a power of four. Applying it until the result is in range permutes `size`."""
     mask = (1 << half_bits) - 1
     for index in range(len(out)):
-        value = start + index
+        value = out[index]
         while True:
             left, right = value >> half_bits, value & mask
             for turn in range(_FEISTEL_ROUNDS):

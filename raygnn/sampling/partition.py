@@ -4,9 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raygnn.graph.compiled import ranges
+from raygnn.graph.compiled import mixed, ranges
 from raygnn.graph.manifest import Manifest, edge_file, node_file
-from raygnn.sampling import kernels
+from raygnn.graph.pairs import PairCoding
+from raygnn.sampling import choosing, kernels
+from raygnn.sampling.choosing import Limits
 from raygnn.sampling.rows import copy_rows, stored
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.storage.npy import in_windows, take_in_windows
@@ -19,6 +21,13 @@ class Drawn:
     degree: np.ndarray
     input_id: np.ndarray
     source: np.ndarray
+    taken: np.ndarray | None = None
+    """For each node, where its degree and the fan-out do not tell."""
+    attr: np.ndarray | None = None
+    weight: np.ndarray | None = None
+
+    def sizes(self, fan_out: int) -> np.ndarray:
+        return kernels.sample_sizes(self.degree, fan_out) if self.taken is None else self.taken
 
 
 @dataclass(frozen=True)
@@ -36,17 +45,50 @@ class Partition:
         self._arrays = {name: arrays.map(name) for name in manifest.partition_files(index) if name in arrays.places}
 
     def draw(self, nodes: np.ndarray, edge_type: int, fan_out: int, key: int) -> Drawn:
-        node_type = self._manifest.edge_types[edge_type].target_type
-        indptr, input_ids = self._edge_array(edge_type, "indptr"), self._node_array(node_type, "input_id")
-        first = self._manifest.node_types[node_type].offsets[self._index]
-        starts, degree, input_id = kernels.look_up(indptr, input_ids, nodes, first)
+        starts, degree, input_id = self._look_up(nodes, edge_type)
         source = kernels.draw(self._edge_array(edge_type, "source"), starts, degree, input_id, fan_out, key)
         return Drawn(degree, input_id, source)
 
-    def degrees(self, nodes: np.ndarray, edge_type: int) -> np.ndarray:
-        """In-degrees in the whole graph, without self loops."""
-        rows = self._rows(nodes, self._manifest.edge_types[edge_type].target_type)
-        return self._edge_array(edge_type, "degree")[rows].astype(np.float32)
+    def choose(
+        self,
+        nodes: np.ndarray,
+        edge_type: int,
+        fan_out: int,
+        key: int,
+        limits: Limits,
+        before: np.ndarray | None = None,
+    ) -> Drawn:
+        """As `draw`, among edges that are not hidden and are earlier than each node's `before`, with their columns."""
+        columns, (starts, degree, input_id) = (
+            self._manifest.edge_types[edge_type].columns,
+            self._look_up(nodes, edge_type),
+        )
+        rows, streams = self._visible(nodes, edge_type, starts, degree, limits, before), input_id
+        if before is not None and degree.any():  # Later edges may change ids, and must not change this sample.
+            time = self._edge_array(edge_type, "time")
+            latest = time[np.maximum(starts + rows.sizes - 1, 0)]
+            streams = mixed(mixed(before.view(np.int64), latest.view(np.int64)), rows.sizes)
+        weight = self._edge_array(edge_type, "weight") if columns.weight else np.empty(0, np.float32)
+        degree, taken, picks = choosing.choose(rows, weight, streams, fan_out, limits.way, key)
+        attr = self._edge_array(edge_type, "edge_attr")[picks] if columns.width else None
+        return Drawn(degree, input_id, rows.source[picks], taken, attr, weight[picks] if columns.weight else None)
+
+    def degrees(
+        self, nodes: np.ndarray, edge_type: int, limits: Limits | None = None, before: np.ndarray | None = None
+    ) -> np.ndarray:
+        """In-degrees without self loops: in the whole graph, or among the edges that `choose` could take."""
+        plain = self._edge_array(edge_type, "degree")[
+            self._rows(nodes, self._manifest.edge_types[edge_type].target_type)
+        ]
+        if limits is None:
+            return plain.astype(np.float32)
+        starts, degree, _ = self._look_up(nodes, edge_type)
+        return choosing.count_plain(
+            self._visible(nodes, edge_type, starts, degree, limits, before), nodes, plain < degree
+        )
+
+    def input_ids(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
+        return self._node_array(node_type, "input_id")[self._rows(nodes, node_type)]
 
     def sparse_rows(self, nodes: np.ndarray, node_type: int) -> SparseRows:
         rows, indptr = self._rows(nodes, node_type), self._node_array(node_type, "x_indptr")
@@ -67,6 +109,26 @@ class Partition:
         x, rows = stored(self._node_array(node_type, "x")), self._rows(nodes, node_type)
         for group in in_windows(x, rows) if self._features_on_disk else [slice(None)]:
             copy_rows(x, rows[group], out, out_rows[group], self._manifest.node_types[node_type].features.dtype)
+
+    def _look_up(self, nodes: np.ndarray, edge_type: int) -> np.ndarray:
+        node_type = self._manifest.edge_types[edge_type].target_type
+        indptr, input_ids = self._edge_array(edge_type, "indptr"), self._node_array(node_type, "input_id")
+        return kernels.look_up(indptr, input_ids, nodes, self._manifest.node_types[node_type].offsets[self._index])
+
+    def _visible(
+        self,
+        nodes: np.ndarray,
+        edge_type: int,
+        starts: np.ndarray,
+        degree: np.ndarray,
+        limits: Limits,
+        before: np.ndarray | None,
+    ) -> choosing.Rows:
+        if before is not None:
+            degree = choosing.count_earlier(self._edge_array(edge_type, "time"), starts, degree, before)
+        sources = self._manifest.node_types[self._manifest.edge_types[edge_type].source_type].count
+        spans = PairCoding(1, sources).spans(limits.hidden, nodes, 0)
+        return choosing.Rows(self._edge_array(edge_type, "source"), starts, degree, limits.hidden % sources, spans)
 
     def _rows(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
         return nodes.astype(np.int64) - self._manifest.node_types[node_type].offsets[self._index]

@@ -1,57 +1,25 @@
-"""From a step and a shard to a subgraph, hop by hop.
+"""From a step and a shard to its seeds and their subgraph."""
 
-Seeds come first in a subgraph, then the nodes that each hop added. A node is expanded once, in that order, so
-the edges come out grouped by target, and the edges that a layer needs are a prefix of them. No order here
-depends on the partitioning.
-"""
-
+from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
-from raygnn.graph.compiled import id_dtype, offsets
-from raygnn.sampling import kernels
-from raygnn.sampling.schedule import Schedule, Step
-from raygnn.sampling.seeds import Seeds
+from raygnn.graph.manifest import Targets
+from raygnn.graph.pairs import PairCoding
+from raygnn.sampling.kernels import derive_key
+from raygnn.sampling.schedule import Schedule, Step, node_type_of
+from raygnn.sampling.seeds import SeedRows, Seeds, order_key
+from raygnn.sampling.subgraphs import Expander, Subgraph
 from raygnn.sampling.view import GraphView
 from raygnn.storage.local_copy import LocalArrays
 
 
 @dataclass(frozen=True)
-class SampledNodes:
-    n_id: np.ndarray
-    """Global ids."""
-    hop_ends: list[int]
-    """The number of nodes within 0, 1, 2, ... hops of the seeds."""
-
-
-@dataclass(frozen=True)
-class SampledEdges:
-    """Edges into the expanded nodes: all but those of the last hop."""
-
-    indptr: np.ndarray
-    source: np.ndarray
-    """Indices into the source type's `n_id`."""
-    degree: np.ndarray
-    """Each target's in-degree in the whole graph."""
-    input_id: np.ndarray
-    """Each target's input id."""
-
-
-@dataclass(frozen=True)
-class Subgraph:
-    """Lists run over the store's node types and edge types."""
-
-    nodes: list[SampledNodes]
-    edges: list[SampledEdges]
-
-
-@dataclass(frozen=True)
 class Shard:
     subgraph: Subgraph
-    rows: np.ndarray
-    """The seeds' rows in their split."""
-    y: np.ndarray
+    seeds: SeedRows
+    ends: "Ends"
     key: int
     """The step's key."""
     remote_bytes: int
@@ -59,66 +27,72 @@ class Shard:
 
 def step_key(schedule: Schedule, step: Step) -> int:
     """The key of a step's samples and dropout."""
-    return kernels.derive_key(_order_key(schedule, step), step.index)
+    return derive_key(order_key(schedule, step), step.index)
 
 
-def _order_key(schedule: Schedule, step: Step) -> int:
-    return kernels.derive_key(schedule.seed, step.split, "any" if step.epoch is None else step.epoch)
+class Ends:
+    """The nodes whose outputs some seeds need, joined by type: their own, their targets and their negatives."""
+
+    def __init__(self, seeds: SeedRows, targets: Targets, split: str) -> None:
+        own = node_type_of(split)
+        self.node_type = targets.node_type if own is None else own
+        self.target_type = targets.edges.target_type if targets.edges else self.node_type
+        self._seeds = seeds
+
+    def joined(self, values: np.ndarray | None = None) -> dict[int, np.ndarray]:
+        """Return the nodes, or for each of them its seed's entry of `values`."""
+        by_type = defaultdict(list)
+        for _, node_type, nodes in self._parts():
+            each = nodes if values is None else np.broadcast_to(values, nodes.shape[::-1]).T
+            by_type[node_type].append(each[nodes >= 0])
+        return {node_type: np.concatenate(parts) for node_type, parts in by_type.items()}
+
+    def places(self, joined: dict[int, np.ndarray]) -> dict[str, np.ndarray]:
+        """Share a number for each of the joined nodes out to `node`, `target` and `negative`. A gap stays -1."""
+        places, used = {}, defaultdict[int, int](int)
+        for name, node_type, nodes in self._parts():
+            places[name], first = np.full(nodes.shape, -1, np.int64), used[node_type]
+            used[node_type] += int(np.count_nonzero(nodes >= 0))
+            places[name][nodes >= 0] = joined[node_type][first : used[node_type]]
+        return places
+
+    def _parts(self) -> list[tuple[str, int, np.ndarray]]:
+        types = {"node": self.node_type, "target": self.target_type, "negative": self.target_type}
+        return [
+            (name, each, nodes) for name, each in types.items() if (nodes := getattr(self._seeds, name)) is not None
+        ]
 
 
 class Sampler:
     def __init__(self, view: GraphView, targets: LocalArrays, schedule: Schedule) -> None:
-        self._view, self._schedule = view, schedule
-        self._seeds = Seeds(targets, schedule)
-        self._index_of = [np.zeros(node_type.count, np.int32) for node_type in view.manifest.node_types]
+        self._view, self._manifest, self._schedule = view, view.manifest, schedule
+        self._seeds = Seeds(view.manifest, targets, schedule)
+        self.expander = Expander(view, schedule.sampling, timed=view.manifest.is_timed)
 
     def shard(self, step: Step, shard: int) -> Shard:
-        schedule, seeds = self._schedule, self._seeds.nodes(step.split)
-        first = step.index * schedule.batch_size
-        rows = kernels.shuffled(first, first + schedule.size(step), len(seeds), _order_key(schedule, step))
-        by_partition = rows[np.argsort(seeds[rows])]
-        rows = np.sort(by_partition[schedule.slice_of(step, shard)])
-        key = step_key(schedule, step)
-        subgraph = self.subgraph(seeds[rows], schedule.fan_outs(step), key)
-        return Shard(subgraph, *self._seeds.rows_and_labels(step.split, rows), key, self._view.take_remote_bytes())
+        schedule, targets, positions = self._schedule, self._manifest.targets, self._seeds.order(step)
+        by_partition = positions[np.argsort(self._seeds.nodes(step.split, positions), kind="stable")]
+        seeds = self._seeds.for_step(step, np.sort(by_partition[schedule.slice_of(step, shard)]))
+        ends, key, before = Ends(seeds, targets, step.split), step_key(schedule, step), None
+        if self._manifest.is_timed:
+            time = np.full(len(seeds.rows), step.before) if seeds.time is None else seeds.time
+            # A node sees the edges of its own moment. An edge does not, since it is one of them.
+            before = ends.joined(time if targets.edges else np.nextafter(time, np.inf))
+            key = key if step.learns else derive_key(schedule.seed, "timed")
+        hidden = self._hidden(self._seeds.take(step.split, positions)) if step.learns and targets.kind == "link" else {}
+        subgraph = self.expander.subgraph(ends.joined(), schedule.fan_outs(step), key, before, hidden)
+        return Shard(subgraph, seeds, ends, key, self._view.take_remote_bytes())
 
-    def subgraph(self, seeds: np.ndarray, fan_outs: list[int], key: int) -> Subgraph:
-        """`seeds` are distinct nodes of the labelled type."""
-        try:
-            subgraph = self._expand(seeds, fan_outs, key)
-        except BaseException:
-            for index_of in self._index_of:
-                index_of.fill(0)
-            raise
-        for index_of, nodes in zip(self._index_of, subgraph.nodes, strict=True):
-            index_of[nodes.n_id] = 0
-        return subgraph
-
-    def _expand(self, seeds: np.ndarray, fan_outs: list[int], key: int) -> Subgraph:
-        manifest = self._view.manifest
-        found: list[list[np.ndarray]] = [[np.empty(0, id_dtype(each.count))] for each in manifest.node_types]
-        seed_type = manifest.targets.node_type
-        found[seed_type][0] = kernels.relabel(seeds, self._index_of[seed_type], 0)[1]
-        hops: list[list[tuple[np.ndarray, ...]]] = [[] for _ in manifest.edge_types]
-        for hop, fan_out in enumerate(fan_outs):
-            for arrays in found:
-                arrays.append(arrays[0][:0])
-            for index, edge_type in enumerate(manifest.edge_types):
-                drawn = self._view.draw(found[edge_type.target_type][hop], index, fan_out, key)
-                known = found[edge_type.source_type]
-                source, new = kernels.relabel(drawn.source, self._index_of[edge_type.source_type], sum(map(len, known)))
-                known[-1] = np.concatenate([known[-1], new])
-                hops[index].append((kernels.sample_sizes(drawn.degree, fan_out), source, drawn.degree, drawn.input_id))
-
-        nodes = [
-            SampledNodes(
-                np.concatenate(arrays, dtype=id_dtype(node_type.count)),
-                np.cumsum(list(map(len, arrays))).tolist(),
-            )
-            for arrays, node_type in zip(found, manifest.node_types, strict=True)
-        ]
-        edges = []
-        for per_hop in hops:
-            counts, source, degree, input_id = map(np.concatenate, zip(*per_hop, strict=True))
-            edges.append(SampledEdges(offsets(counts).astype(np.int32), source, degree.astype(np.float32), input_id))
-        return Subgraph(nodes, edges)
+    def _hidden(self, links: SeedRows) -> dict[int, np.ndarray]:
+        """The whole step's links and their reverses, by edge type. Where times are heeded, those hide them already."""
+        manifest, edges, hidden = self._manifest, self._manifest.targets.edges, defaultdict[int, list[np.ndarray]](list)
+        assert edges is not None and links.target is not None and links.relation is not None
+        for relation in np.unique(links.relation).tolist():
+            ends = links.node[links.relation == relation], links.target[links.relation == relation]
+            for index in (edges.types[relation], *edges.mirrors[relation]):
+                kind = manifest.edge_types[index]
+                if not (manifest.is_timed and kind.columns.time):
+                    coding = PairCoding(1, manifest.node_types[kind.source_type].count)
+                    hidden[index] += [coding.key(ends[1], ends[0], 0)] * (kind.target_type == edges.target_type)
+                    hidden[index] += [coding.key(ends[0], ends[1], 0)] * (kind.source_type == edges.target_type)
+        return {index: np.unique(np.concatenate(keys)) for index, keys in hidden.items()}

@@ -1,5 +1,6 @@
 """Which steps a job has, and which seeds each of their shards takes. All of it follows from the spec."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, islice
@@ -7,10 +8,24 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from raygnn.graph.manifest import Manifest
+from raygnn.graph.manifest import SPLITS, Manifest
+from raygnn.graph.schema import find_edge_types
 
 if TYPE_CHECKING:
-    from raygnn.spec.job import JobSpec
+    from raygnn.spec.job import FanOuts, JobSpec
+
+FanOut = int | list[int]
+"""Of one hop: for all edge types, or for each."""
+_NODES = "nodes/"
+
+
+def node_split(node_type: int) -> str:
+    """A task on edges can also go through all the nodes of a type, for their embeddings."""
+    return f"{_NODES}{node_type}"
+
+
+def node_type_of(split: str) -> int | None:
+    return int(split.removeprefix(_NODES)) if split.startswith(_NODES) else None
 
 
 @dataclass(frozen=True)
@@ -20,6 +35,8 @@ class Step:
     split: str
     index: int
     epoch: int | None = None
+    before: float = math.inf
+    """The time of seeds that have none of their own."""
 
     @property
     def learns(self) -> bool:
@@ -34,21 +51,45 @@ class Schedule:
     shards: int
     sizes: Mapping[str, int]
     """The number of seeds in each split."""
-    num_neighbors: list[int]
-    eval_num_neighbors: list[int]
+    num_neighbors: list[FanOut]
+    eval_num_neighbors: list[FanOut]
+    sampling: str = "auto"
+    uniform_negatives: int = 0
+    hard_negatives: int = 0
+    in_shard_negatives: bool = False
+    balance: bool = False
     only: Mapping[str, np.ndarray] | None = None
     """The rows of each split that are seeds, where not all are."""
+    asked: Mapping[str, np.ndarray] | None = None
+    """Seeds that are in no split, with the arrays of one. They stand in for `other`."""
 
     @classmethod
     def of(cls, spec: "JobSpec", manifest: Manifest, shards: int) -> "Schedule":
-        sizes = {split: manifest.targets.size(split) for split in manifest.targets.counts}
-        training, fan_outs = spec.training, (spec.num_neighbors, spec.eval_num_neighbors)
+        targets, training, negatives = manifest.targets, spec.training, spec.task.negatives
+        sizes = {split: targets.size(split) for split in SPLITS}
         # Whole-graph training takes a split in one step. Without epochs, batches only carry scores away.
         batch_size = max(sizes.values()) if training.is_whole and training.epochs else training.batch_size
-        return cls(spec.seed, training.epochs, batch_size, shards, sizes, *fan_outs)
+        sizes |= {node_split(each): manifest.node_types[each].count for each in targets.node_types if targets.edges}
+        return cls(
+            spec.seed,
+            training.epochs,
+            batch_size,
+            shards,
+            sizes,
+            _by_hop(spec.num_neighbors, manifest, "training.num_neighbors"),
+            _by_hop(spec.eval_num_neighbors, manifest, "training.eval_num_neighbors"),
+            training.sampling,
+            negatives.uniform,
+            negatives.hard_per_edge if targets.edges and targets.edges.has_hard_negatives else 0,
+            negatives.in_shard,
+            spec.task.balance,
+        )
 
     def limited_to(self, rows: Mapping[str, np.ndarray]) -> "Schedule":
-        return replace(self, sizes={split: len(each) for split, each in rows.items()}, only=rows)
+        return replace(self, sizes={**self.sizes, **{split: len(each) for split, each in rows.items()}}, only=rows)
+
+    def asking(self, seeds: Mapping[str, np.ndarray]) -> "Schedule":
+        return replace(self, sizes={**self.sizes, **dict.fromkeys(SPLITS, 0), "other": len(seeds["node"])}, asked=seeds)
 
     def count(self, split: str) -> int:
         return -(-self.sizes[split] // self.batch_size)
@@ -78,7 +119,7 @@ class Schedule:
         shards = range(rank * self.shards // trainers, (rank + 1) * self.shards // trainers)
         return [shard for shard in shards if (part := self.slice_of(step, shard)).start < part.stop]
 
-    def fan_outs(self, step: Step) -> list[int]:
+    def fan_outs(self, step: Step) -> list[FanOut]:
         return self.num_neighbors if step.learns else self.eval_num_neighbors
 
 
@@ -97,3 +138,17 @@ class Agenda:
     def steps(self, schedule: Schedule) -> Iterator[Step]:
         parts = chain(map(schedule.epoch, self.epochs), map(schedule.steps, self.splits))
         return islice(chain.from_iterable(parts), self.done, None)
+
+
+def _by_hop(fan_outs: "FanOuts", manifest: Manifest, key: str) -> list[FanOut]:
+    """Where several names fit a type, the one that fits fewest types counts."""
+    if not isinstance(fan_outs, dict):
+        return list(fan_outs)
+    by_type = [fan_outs["default"]] * len(manifest.edge_types)
+    named = [
+        (find_edge_types(name, manifest.edge_names, key), fan_outs[name]) for name in fan_outs if name != "default"
+    ]
+    for edge_types, hops in sorted(named, key=lambda each: -len(each[0])):
+        for index in edge_types:
+            by_type[index] = hops
+    return list(map(list, zip(*by_type, strict=True)))

@@ -8,9 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from raygnn.graph.compiled import id_dtype, offsets
+from raygnn.graph.compiled import id_dtype, offsets, ranges
 from raygnn.graph.manifest import Manifest
 from raygnn.sampling import kernels
+from raygnn.sampling.choosing import Limits
 from raygnn.sampling.partition import Drawn, Partition
 from raygnn.storage.local_copy import LocalArrays
 
@@ -45,34 +46,69 @@ class GraphView:
         order, bounds = kernels.by_owner(nodes, np.array(self.manifest.node_types[node_type].offsets))
         return {int(owner): order[bounds[owner] : bounds[owner + 1]] for owner in np.flatnonzero(np.diff(bounds))}
 
-    def ask(self, nodes: np.ndarray, node_type: int, method: str, *args: Any) -> Iterator[tuple[np.ndarray, Any]]:
+    def ask(
+        self, nodes: np.ndarray, node_type: int, method: str, *args: Any, each: np.ndarray | None = None
+    ) -> Iterator[tuple[np.ndarray, Any]]:
         """Put a question to the owners of `nodes`, and yield each one's positions with its answer.
 
-        Remote partitions are asked at once, and work while the local ones answer.
+        Remote partitions are asked at once, and work while the local ones answer. `each` has a last
+        argument for each node.
         """
-        local, remote, here = [], [], self._with_edges if method in ("draw", "degrees") else self.local
+        local, remote, here = [], [], self._with_edges if not method.endswith("_rows") else self.local
         for owner, positions in self.by_owner(nodes, node_type).items():
+            given = args if each is None else (*args, each[positions])
             if owner in here:
-                local.append((positions, partial(getattr(here[owner], method), nodes[positions], *args)))
+                local.append((positions, partial(getattr(here[owner], method), nodes[positions], *given)))
             else:
-                remote.append((positions, self.start(owner, nodes[positions], node_type, method, *args)))
+                remote.append((positions, self.start(owner, nodes[positions], node_type, method, *given)))
         return ((positions, answer()) for positions, answer in local + remote)
 
-    def draw(self, frontier: np.ndarray, edge_type: int, fan_out: int, key: int) -> Drawn:
+    def draw(
+        self,
+        frontier: np.ndarray,
+        edge_type: int,
+        fan_out: int,
+        key: int,
+        limits: Limits | None = None,
+        before: np.ndarray | None = None,
+    ) -> Drawn:
         """Draw in-neighbours, and merge the partitions' answers back into the frontier's order."""
-        manifest = self.manifest
-        node_type = manifest.edge_types[edge_type].target_type
-        answers = list(self.ask(frontier, node_type, "draw", edge_type, fan_out, kernels.derive_key(key, edge_type)))
+        kind, args = self.manifest.edge_types[edge_type], (edge_type, fan_out, kernels.derive_key(key, edge_type))
+        question = ("draw", *args) if limits is None else ("choose", *args, limits)
+        answers = list(self.ask(frontier, kind.target_type, *question, each=before))
         if len(answers) == 1:
             return answers[0][1]
-        degree, input_id = np.empty(len(frontier), np.int64), np.empty(len(frontier), np.int64)
+        degree, input_id, taken = np.empty((3, len(frontier)), np.int64)
         for positions, drawn in answers:
-            degree[positions], input_id[positions] = drawn.degree, drawn.input_id
-        indptr = offsets(kernels.sample_sizes(degree, fan_out))
-        source = np.empty(indptr[-1], id_dtype(manifest.node_types[manifest.edge_types[edge_type].source_type].count))
+            degree[positions], input_id[positions], taken[positions] = (
+                drawn.degree,
+                drawn.input_id,
+                drawn.sizes(fan_out),
+            )
+        indptr = offsets(taken)
+        source = np.empty(indptr[-1], id_dtype(self.manifest.node_types[kind.source_type].count))
+        attr = np.empty((indptr[-1], kind.columns.width), np.float32) if limits and kind.columns.width else None
+        weight = np.empty(indptr[-1], np.float32) if limits and kind.columns.weight else None
         for positions, drawn in answers:
             kernels.place_runs(drawn.source, positions, indptr, source)
-        return Drawn(degree, input_id, source)
+            for merged, values in ((attr, drawn.attr), (weight, drawn.weight)):
+                if merged is not None:
+                    merged[ranges(indptr[positions], taken[positions])] = values
+        return Drawn(degree, input_id, source, taken, attr, weight)
+
+    def start_values(
+        self, nodes: np.ndarray, node_type: int, dtype: type, *question: Any, each: np.ndarray | None = None
+    ) -> Callable[[], np.ndarray]:
+        """Ask for one number about each node, and return the function that waits for them."""
+        answers = self.ask(nodes, node_type, *question, each=each)
+
+        def wait() -> np.ndarray:
+            values: np.ndarray = np.empty(len(nodes), dtype)
+            for positions, answer in answers:
+                values[positions] = answer
+            return values
+
+        return wait
 
     def start(self, owner: int, nodes: np.ndarray, node_type: int, method: str, *args: Any) -> Callable[[], Any]:
         assert self._remote is not None
@@ -82,7 +118,9 @@ class GraphView:
         def counting() -> Any:
             answer = wait()
             arrays = vars(answer).values() if is_dataclass(answer) else [answer]
-            self._remote_bytes += nodes.nbytes + sum(array.nbytes for array in arrays)
+            self._remote_bytes += nodes.nbytes + sum(
+                array.nbytes for array in (*arrays, *args) if isinstance(array, np.ndarray)
+            )
             return answer
 
         return counting

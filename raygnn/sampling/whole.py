@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from raygnn.graph.compiled import offsets
-from raygnn.graph.manifest import Features
+from raygnn.graph.schema import Features
 from raygnn.sampling.features import FeatureReader
 from raygnn.sampling.partition import Drawn, SparseRows
 from raygnn.sampling.view import GraphView
@@ -59,17 +59,19 @@ class StoredNeighbourhoods(Neighbourhoods):
     def __init__(self, view: GraphView, batch_bytes: int, check: Callable[[], None]) -> None:
         (node_type,) = view.manifest.node_types
         super().__init__(node_type.count, view.manifest.edges, node_type.features, batch_bytes, check)
+        self._stored = node_type.features
         self._view, self._reader = view, FeatureReader(view, 0)
 
     def draw(self, nodes: np.ndarray, fan_out: int) -> Drawn:
         return self._view.draw(nodes, 0, fan_out, 0)
 
     def plain_degrees(self, nodes: np.ndarray) -> np.ndarray:
-        return self._reader.start_degrees(nodes, 0)()
+        return self._view.start_values(nodes, 0, np.float32, "degrees", 0)()
 
     def rows(self, nodes: np.ndarray) -> np.ndarray | SparseRows:
-        if self.features.layout == "sparse":
+        if self._stored.layout == "sparse":
             return self._reader.sparse(nodes, 0)
-        x = np.empty((len(nodes), self.features.width), np.float32)
-        self._reader.dense(nodes, 0, x)
+        x = np.empty((len(nodes), self._stored.width), np.float32)
+        if self._stored.width:
+            self._reader.dense(nodes, 0, x)
         return x

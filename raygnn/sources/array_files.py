@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from raygnn.graph.chunks import GraphInput
-from raygnn.sources.arrays import ARRAY_NAMES, read_arrays
+from raygnn.graph.purpose import Purpose
+from raygnn.sources.arrays import ARRAY_NAMES, TypedArrays, read_arrays
 from raygnn.sources.source import require_file
 from raygnn.spec.errors import InputError, listing, suggest
 from raygnn.spec.graph import Graph
@@ -21,8 +22,8 @@ from raygnn.storage.npy import map_array
 
 
 class ArrayFiles:
-    def __init__(self, path: Path, graph: Graph) -> None:
-        self._path, self._graph = path, graph
+    def __init__(self, path: Path, graph: Graph, purpose: Purpose) -> None:
+        self._path, self._graph, self._purpose = path, graph, purpose
         files = _arrays_in(path).values() if path.is_dir() else [path]
         self._files = [require_file(file, "graph.arrays") for file in files]
 
@@ -35,7 +36,7 @@ class ArrayFiles:
             unpack(self._path, {name: name for name in ARRAY_NAMES}, scratch)
         files = _arrays_in(self._path if self._path.is_dir() else scratch)
         openers = {name: partial(map_checked, file, self._path) for name, file in files.items()}
-        graph = read_arrays(openers, str(self._path), self._graph)
+        graph = read_arrays(TypedArrays.of_one_type(openers), str(self._path), self._graph.undirected, self._purpose)
         if unused := sorted(set(self._names()) - files.keys()):
             graph.notes.append(f"Not used: the arrays {listing(unused)}. {suggest(unused[0], ARRAY_NAMES)}")
         yield graph

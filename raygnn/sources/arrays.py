@@ -1,57 +1,116 @@
 """A graph as PyG's named arrays, wherever they are kept."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from raygnn.graph import chunks
-from raygnn.graph.chunks import (
-    EDGE_TYPE,
-    NODE_TYPE,
-    EdgeChunk,
-    EdgeSet,
-    FeatureChunk,
-    GraphInput,
-    Labels,
-    NodeSet,
-)
-from raygnn.graph.manifest import SPLITS, FeatureGroup
-from raygnn.graph.splits import OTHER
-from raygnn.spec.errors import InputError, counted, listing
-from raygnn.spec.graph import Graph
+from raygnn.graph.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, Labels, NodeSet, Times, with_reverses
+from raygnn.graph.purpose import Purpose
+from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup, TimeKind
+from raygnn.sources.array_labels import SPLIT_NAMES, Arrays, Opener, read_labels, read_split
+from raygnn.sources.target_types import target_edge_types, target_node_type
+from raygnn.spec.errors import InputError, listing
+from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE
 
-MOST_CLASSES = 100_000
-_SPLIT_WORDS = (("train",), ("val", "valid"), ("test",))
-_SPLIT_ARRAYS = [[f"{word}_{kind}" for word in words for kind in ("idx", "mask")] for words in _SPLIT_WORDS]
-ARRAY_NAMES = ["edge_index", "x", "y", *(name for names in _SPLIT_ARRAYS for name in names)]
-
-Opener = Callable[[], Any]
-"""Returns an array. It is called again for each chunk, so that a mapped file's pages do not pile up."""
+NODE_ARRAYS = ["x", "y", "time", *SPLIT_NAMES]
+EDGE_ARRAYS = ["edge_index", "edge_attr", "edge_weight", "edge_time", "edge_label"]
+ARRAY_NAMES = [*EDGE_ARRAYS, *NODE_ARRAYS]
 
 
-def read_arrays(arrays: Mapping[str, Opener], origin: str, graph: Graph) -> GraphInput:
-    for name in ("edge_index", "x", "y")[: 2 + graph.reads_labels]:
-        if name not in arrays:
-            raise InputError(f"{origin} has no array {name}. It needs edge_index, x and y, and has: {listing(arrays)}")
-    notes: list[str] = []
-    nodes = _nodes(arrays["x"], origin)
-    edges = EdgeSet(
-        EDGE_TYPE, NODE_TYPE, NODE_TYPE, _edges(arrays["edge_index"], nodes.count, origin), graph.undirected
+@dataclass(frozen=True)
+class TypedArrays:
+    nodes: Mapping[str, Arrays]
+    edges: Mapping[EdgeName, Arrays]
+    counts: Mapping[str, int | None] = field(default_factory=dict)
+    """Of the types whose input says how many nodes they have."""
+
+    @classmethod
+    def of_one_type(cls, arrays: Arrays, count: int | None = None) -> "TypedArrays":
+        """As in PyG, `time` is the nodes' or the edges' by its length."""
+        nodes, edges = (
+            {name: arrays[name] for name in names if name in arrays} for names in (NODE_ARRAYS, EDGE_ARRAYS)
+        )
+        count = next((arrays[name]().shape[0] for name in ("x", "y") if name in arrays and arrays[name]().ndim), count)
+        if "time" in nodes and nodes["time"]().shape[:1] != (count,):
+            edges.setdefault("edge_time", nodes.pop("time"))
+        return cls({NODE_TYPE: nodes}, {EdgeName(NODE_TYPE, EDGE_TYPE, NODE_TYPE): edges}, {NODE_TYPE: count})
+
+
+def read_arrays(arrays: TypedArrays, origin: str, undirected: bool, purpose: Purpose) -> GraphInput:
+    def where(name: str | EdgeName) -> str:
+        return origin if list(arrays.nodes) == [NODE_TYPE] else f"{origin}, type {name}"
+
+    for name, each in arrays.edges.items():
+        _require(each, "edge_index", where(name))
+    nodes = {
+        name: _nodes(name, each, _count(name, arrays, where(name)), where(name)) for name, each in arrays.nodes.items()
+    }
+    edges = [_edges(name, each, nodes, where(name)) for name, each in arrays.edges.items()]
+    task, notes = purpose.task, list[str]()
+    graph = partial(
+        GraphInput, list(nodes.values()), with_reverses(edges, [False] * len(edges), undirected), notes=notes
     )
-    if not graph.reads_labels:
-        return GraphInput([nodes], [edges], Labels.none(nodes), notes)
-    y, classes = _labels(arrays["y"](), nodes.count, origin, notes)
-    split = None if graph.split else _split(arrays, nodes.count, origin, notes)
-    return GraphInput([nodes], [edges], Labels(NODE_TYPE, classes, y, split, origin), notes)
+    if task.on_edges and not purpose.learns:
+        return graph(Labels(next(iter(nodes)), [], None, None, origin))
+    if task.on_edges:
+        labelled = [name for name, each in arrays.edges.items() if "edge_label" in each and not task.is_link]
+        (name,) = target_edge_types(task, list(arrays.edges), labelled)
+        given, array, place = arrays.edges[name], "edge_label", where(name)
+        rows, labels = _edge_count(given["edge_index"]()), partial(Labels, name.source, edges=[name])
+    else:
+        node_type = target_node_type(task, list(nodes), [name for name, each in arrays.nodes.items() if "y" in each])
+        given, array, place = arrays.nodes[node_type], "y", where(node_type)
+        rows, labels = nodes[node_type].count, partial(Labels, node_type, time=nodes[node_type].time)
+    y, classes = None, list[object]()
+    if purpose.learns and not task.is_link:
+        y, classes = read_labels(_require(given, array, place)(), rows, f"{place}: {array}", task.is_regression, notes)
+    split = read_split(given, rows, place, notes) if purpose.learns and not purpose.split else None
+    return graph(labels(classes, y, split, place))
 
 
-def _nodes(x: Opener, origin: str) -> NodeSet:
+def _require(arrays: Arrays, name: str, where: str) -> Opener:
+    if name not in arrays:
+        raise InputError(f"{where} has no array {name}, which this job needs. It has: {listing(arrays)}")
+    return arrays[name]
+
+
+def _edge_count(edge_index: np.ndarray) -> int:
+    return edge_index.size // 2
+
+
+def _count(name: str, arrays: TypedArrays, where: str) -> int:
+    """Without features, labels or a stated number, it is one more than the largest that an edge names."""
+    for array in ("x", "y"):
+        if array in arrays.nodes[name] and (shape := arrays.nodes[name][array]().shape):
+            return int(shape[0])
+    if count := arrays.counts.get(name):
+        return count
+    count = 0
+    for edge_name, each in arrays.edges.items():
+        for pairs in _pairs(each["edge_index"], chunks.CHUNK_EDGES, where):
+            ends = zip(pairs, (edge_name.source, edge_name.target), strict=True)
+            count = max([count, *(int(nodes.max()) + 1 for nodes, node_type in ends if node_type == name)])
+    if count == 0:
+        raise InputError(f"{where} has no nodes. Give it x or edges, or remove it")
+    return count
+
+
+def _nodes(name: str, arrays: Arrays, count: int, where: str) -> NodeSet:
+    time = None
+    if "time" in arrays:
+        values = _column(arrays["time"], count, "time", where)()
+        time = Times(_finite(_seconds(values), "time", 0, where), _time_kind(values))
+    if "x" not in arrays:
+        return NodeSet(name, count, [], lambda: iter(()), lambda row, column: where, time=time)
+    x = arrays["x"]
     shape, dtype = x().shape, x().dtype
     if len(shape) not in (1, 2) or 0 in shape or dtype.kind not in "biuf":
-        raise InputError(f"{origin}: x is {dtype} of shape {shape}. It must be numbers of shape [nodes, features]")
-    count, width = shape[0], shape[1] if len(shape) == 2 else 1
+        raise InputError(f"{where}: x is {dtype} of shape {shape}. It must be numbers of shape [nodes, features]")
+    width = shape[1] if len(shape) == 2 else 1
 
     def features() -> Iterator[FeatureChunk]:
         step = chunks.rows_per_chunk(width)
@@ -60,99 +119,75 @@ def _nodes(x: Opener, origin: str) -> NodeSet:
                 rows = x()[start : start + step].astype(np.float32)
             yield rows if isinstance(rows, csr_array) else rows.reshape(-1, width)
 
-    return NodeSet(
-        NODE_TYPE,
-        count,
-        [FeatureGroup("x", width)],
-        features,
-        lambda row, column: f"{origin}: x[{row}, {column}]",
-    )
+    return NodeSet(name, count, [FeatureGroup("x", width)], features, lambda *at: f"{where}: x{list(at)}", time=time)
 
 
-def _edges(edge_index: Opener, nodes: int, origin: str) -> Callable[[], Iterator[EdgeChunk]]:
+def _pairs(edge_index: Opener, step: int, where: str) -> Iterator[np.ndarray]:
     shape, dtype = edge_index().shape, edge_index().dtype
-    if 0 in shape:
-        return lambda: iter(())
-    if len(shape) != 2 or 2 not in shape or dtype.kind not in "iu":
-        raise InputError(f"{origin}: edge_index is {dtype} of shape {shape}. It must be integers of shape [2, edges]")
-    in_columns = shape[0] == 2
+    if 0 not in shape and (len(shape) != 2 or 2 not in shape or dtype.kind not in "iu"):
+        raise InputError(f"{where}: edge_index is {dtype} of shape {shape}. It must be integers of shape [2, edges]")
+    starts = range(0, _edge_count(edge_index()), step)
+    return ((edge_index() if shape[0] == 2 else edge_index().T)[:, start : start + step] for start in starts)
+
+
+def _edges(name: EdgeName, arrays: Arrays, nodes: Mapping[str, NodeSet], where: str) -> EdgeSet:
+    count, limits = (
+        _edge_count(arrays["edge_index"]()),
+        np.array([[nodes[name.source].count], [nodes[name.target].count]]),
+    )
+    _pairs(arrays["edge_index"], 1, where)
+    time, weight, x = (
+        _column(arrays[array], count, array, where) if array in arrays else None
+        for array in ("edge_time", "edge_weight", "edge_attr")
+    )
+    groups = [] if x is None else [FeatureGroup("edge_attr", x().shape[1])]
+    columns = EdgeColumns(time and _time_kind(time()), weight is not None, groups)
+    step = chunks.edges_per_chunk(columns.width)
 
     def edge_chunks() -> Iterator[EdgeChunk]:
-        for start in range(0, shape[1] if in_columns else shape[0], chunks.CHUNK_EDGES):
-            pairs = (edge_index() if in_columns else edge_index().T)[:, start : start + chunks.CHUNK_EDGES]
-            if pairs.min() < 0 or pairs.max() >= nodes:
-                bad = int(np.flatnonzero(((pairs < 0) | (pairs >= nodes)).any(axis=0))[0])
+        for number, pairs in enumerate(_pairs(arrays["edge_index"], step, where)):
+            start, rows = number * step, slice(number * step, (number + 1) * step)
+            if pairs.min() < 0 or (pairs.max(axis=1, keepdims=True) >= limits).any():
+                bad, end = (int(at) for at in np.argwhere(((pairs < 0) | (pairs >= limits)).T)[0])
                 raise InputError(
-                    f"{origin}: edge {start + bad} of edge_index is {pairs[0, bad]} -> {pairs[1, bad]}, but x "
-                    f"has nodes 0 to {nodes - 1}. Remove the edge, or give its node a row in x"
+                    f"{where}: edge {start + bad} of edge_index is {pairs[0, bad]} -> {pairs[1, bad]}, but x "
+                    f"has nodes 0 to {limits[end, 0] - 1}. Remove the edge, or give its node a row in x"
                 )
-            yield EdgeChunk(pairs[0], pairs[1])
+            with np.errstate(over="ignore"):
+                yield EdgeChunk(
+                    pairs[0],
+                    pairs[1],
+                    time and _finite(_seconds(time()[rows]), "edge_time", start, where),
+                    weight and _finite(weight()[rows].astype(np.float32), "edge_weight", start, where, least=0),
+                    x and _finite(x()[rows].astype(np.float32), "edge_attr", start, where),
+                )
 
-    return edge_chunks
+    return EdgeSet(name, edge_chunks, columns=columns)
 
 
-def _labels(y: np.ndarray, nodes: int, origin: str, notes: list[str]) -> tuple[np.ndarray, list[Any]]:
-    """Whole numbers are class indices as they stand, so that a model's outputs mean what they do in PyG."""
-    if y.shape not in ((nodes,), (nodes, 1)) or y.dtype.kind not in "biufU":
+def _column(array: Opener, rows: int, name: str, where: str) -> Opener:
+    """Features come as a matrix, and anything else as a vector."""
+    shape, dtype, is_wide = array().shape, array().dtype, name == "edge_attr"
+    fits = shape in ((rows,), (rows, 1)) or (is_wide and len(shape) == 2 and shape[0] == rows and shape[1] > 0)
+    if not fits or dtype.kind not in "biuf" + "M" * name.endswith("time"):
+        raise InputError(f"{where}: {name} is {dtype} of shape {shape}. It must have numbers for each of {rows:,} rows")
+    return lambda: array().reshape((rows, shape[1] if len(shape) == 2 else 1) if is_wide else rows)
+
+
+def _time_kind(values: np.ndarray) -> TimeKind:
+    return "date" if values.dtype.kind == "M" else "number" if values.dtype.kind == "f" else "integer"
+
+
+def _seconds(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "M":
+        return np.asarray((values - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
+    return values.astype(np.float64)
+
+
+def _finite(values: np.ndarray, name: str, first: int, where: str, least: float = -np.inf) -> np.ndarray:
+    if (bad := np.argwhere(~(np.isfinite(values) & (values >= least)))).size:
         raise InputError(
-            f"{origin}: y is {y.dtype} of shape {y.shape}. It must hold one class for each of the {nodes:,} rows of x"
+            f"{where}: {name} is {values[tuple(bad[0])]} in row {first + bad[0][0]}. It must be a finite number"
+            + " from 0 up" * (least == 0)
         )
-    y = y.reshape(nodes)
-    labelled = y != "" if y.dtype.kind == "U" else y >= 0
-    known = y[labelled]
-    if y.dtype.kind == "f" and (odd := known[~np.isfinite(known) | (known != np.floor(known))]).size:
-        raise InputError(f"{origin}: y holds {odd[0]}, which is not a class. Use whole numbers or text")
-    if len(known) < nodes:
-        notes.append(f"Unlabelled (y is negative, NaN or empty): {counted(nodes - len(known), 'node')}.")
-    if y.dtype.kind in "iuf":
-        known = known.astype(np.int64)
-    if known.dtype.kind == "i" and known.max(initial=0) < MOST_CLASSES:
-        classes, index = np.arange(known.max(initial=0) + 1), known
-    else:
-        classes, index = np.unique(known, return_inverse=True)
-    check_class_count(len(classes), f"{origin}: y")
-    if 0 < 2 * (used := len(np.unique(index))) < len(classes):
-        notes.append(f"y counts classes from 0, so there are {len(classes):,}, of which {used:,} occur.")
-    result = np.full(nodes, -1, np.int32)
-    result[labelled] = index
-    return result, classes.tolist()
-
-
-def check_class_count(count: int, where: str) -> None:
-    if count > MOST_CLASSES:
-        raise InputError(f"{where} has {count:,} classes, and the limit is {MOST_CLASSES:,}. Is it the label?")
-
-
-def _split(arrays: Mapping[str, Opener], nodes: int, origin: str, notes: list[str]) -> np.ndarray | None:
-    given = [next((name for name in names if name in arrays), None) for names in _SPLIT_ARRAYS]
-    if not any(given):
-        return None
-    split = np.full(nodes, OTHER, np.int8)
-    for code, name in enumerate(given):
-        if name is None:
-            continue
-        members = _members(arrays[name](), name, nodes, origin, notes)
-        if (taken := members[split[members] != OTHER]).size:
-            raise InputError(
-                f"{origin}: {name} shares {counted(len(taken), 'node')} with the {SPLITS[split[taken[0]]]} "
-                f"split, such as node {taken[0]}. Put each node in one split, or give fractions in graph.split"
-            )
-        split[members] = code
-    return split
-
-
-def _members(array: np.ndarray, name: str, nodes: int, origin: str, notes: list[str]) -> np.ndarray:
-    if array.size == 0:
-        return np.empty(0, np.int64)
-    if name.endswith("_mask") or array.dtype == bool:
-        if array.ndim not in (1, 2) or len(array) != nodes or not np.isin(array, (0, 1)).all():
-            raise InputError(f"{origin}: {name} must be true or false for each of the {nodes:,} nodes")
-        if array.ndim == 2 and array.shape[1] > 1:
-            notes.append(f"{name} holds {array.shape[1]} splits. The first is used.")
-        return np.flatnonzero(array.reshape(nodes, -1)[:, 0])
-    if array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= nodes:
-        raise InputError(f"{origin}: {name} must hold integers from 0 to {nodes - 1}, the rows of x")
-    members = np.unique(array)
-    if len(members) < array.size:
-        notes.append(f"{name} lists some nodes more than once. Each counts once.")
-    return members
+    return values

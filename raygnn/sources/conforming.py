@@ -1,41 +1,34 @@
-"""A new graph for a trained model: its features become the model's columns, and its labels are not read."""
+"""A new graph for a trained model: its types and features become the model's, and its labels are not read."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from raygnn.graph.chunks import FeatureChunk, GraphInput, Labels, NodeSet
-from raygnn.graph.manifest import FeatureGroup
+from raygnn.graph.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, NodeSet
+from raygnn.graph.purpose import Purpose
+from raygnn.graph.schema import FeatureGroup
 from raygnn.sources.source import choose_source
-from raygnn.spec.errors import InputError, counted, listing
-from raygnn.spec.graph import Graph, UnlabelledGraph
-
-
-@dataclass(frozen=True)
-class Trained:
-    """What a model was trained on."""
-
-    groups: list[FeatureGroup]
-    classes: list[Any]
+from raygnn.sources.trained import Trained, by_name, check_columns, check_types
+from raygnn.spec.errors import listing
+from raygnn.spec.graph import NODE_TYPE, Graph
+from raygnn.spec.tables import NodeTable
 
 
 class Conforming:
-    def __init__(self, graph: Graph, data: Any, trained: Trained) -> None:
-        """A file of indices has the width that it had, whichever of them occur in it now."""
-        values = dict(graph)
+    def __init__(self, graph: Graph, purpose: Purpose, data: Any, trained: Trained) -> None:
         if graph.nodes is not None:
-            widths = (group.width for (name, _), group in _by_name(trained.groups).items() if name == ".json")
-            items = [
-                (item, next(widths, None) if item.path and item.is_json else None) for item in graph.nodes.features
-            ]
-            features = [item.model_copy(update={"width": item.width or width}) for item, width in items]
-            values["nodes"] = graph.nodes.model_copy(update={"features": features})
-        self._source, self._trained = choose_source(UnlabelledGraph.model_construct(**values), data), trained
+            graph = graph.model_copy(update={"nodes": _as_wide(graph.nodes, trained.features.get(NODE_TYPE, []))})
+        elif graph.node_types:
+            tables = {name: _as_wide(each, trained.features.get(name, [])) for name, each in graph.node_types.items()}
+            graph = graph.model_copy(update={"node_types": tables})
+        self._node_type = list(trained.features)[trained.targets.node_type]
+        task = purpose.task.model_copy(update={"target": None if purpose.task.on_edges else self._node_type})
+        self._source, self._trained = choose_source(graph, replace(purpose, task=task), data), trained
 
     def fingerprint(self) -> Any:
         return [self._source.fingerprint(), asdict(self._trained)]
@@ -43,61 +36,78 @@ class Conforming:
     @contextmanager
     def open(self, scratch: Path) -> Iterator[GraphInput]:
         with self._source.open(scratch) as graph:
-            (nodes,), notes = graph.nodes, list(graph.notes)
-            labels = Labels.none(nodes, self._trained.classes)
-            yield GraphInput([_conformed(nodes, self._trained.groups, notes)], graph.edges, labels, notes)
+            trained, notes, given = self._trained, list(graph.notes), {each.name: each for each in graph.nodes}
+            check_types("node", list(given), list(trained.features), ordered=False)
+            nodes = [_conformed_nodes(given[name], groups, notes) for name, groups in trained.features.items()]
+            labels = replace(graph.labels, node_type=self._node_type, classes=trained.targets.classes, y=None, edges=())
+            if (seeds := trained.targets.edges) is not None:
+                types = [trained.edges[index] for index in seeds.types]
+                hidden = [group.name for group in types[0][1].features if group not in seeds.features]
+                labels = replace(labels, edges=[name for name, _ in types], columns=hidden)
+            yield GraphInput(nodes, self._edges(graph.edges, notes), labels, notes)
+
+    def _edges(self, edge_sets: list[EdgeSet], notes: list[str]) -> list[EdgeSet]:
+        """The relations of one table may differ from night to night."""
+        given, known, result = {each.name: each for each in edge_sets}, dict(self._trained.edges), []
+        tables = {name.table for name in given} & {name.table for name in known} - {""}
+        new, missing = [name for name in given if name not in known], [name for name in known if name not in given]
+        if any(name.table not in tables for name in (*new, *missing)):
+            check_types("edge", list(map(str, given)), list(map(str, known)), ordered=False)
+        if new:
+            notes.append(f"Not used, since the model has not seen them: the edges of {listing(new, 5)}.")
+        for name, columns in known.items():
+            if name in given:
+                result.append(_conformed_edges(given[name], columns.features, notes))
+            else:
+                result.append(EdgeSet(name, lambda: iter(()), columns=columns))
+        return result
 
 
-def check_columns(groups: Sequence[FeatureGroup], trained: Sequence[FeatureGroup]) -> None:
-    """Name what differs, apart from the order of the columns and the values of their categories."""
-    have, want = _by_name(groups), _by_name(trained)
-    differences = []
-    if missing := [group.name for name, group in want.items() if name not in have]:
-        differences.append(f"it lacks {listing(missing, 8)}")
-    if extra := [group.name for name, group in have.items() if name not in want]:
-        differences.append(f"it has {listing(extra, 8)}, which the model was not trained on")
-    for name, group in have.items():
-        if name in want and _kind(group) != _kind(want[name]):
-            differences.append(f"{group.name} is {_kind(group)}, and was {_kind(want[name])}")
-    if differences:
-        raise InputError(
-            f"graph: its features are not the model's: {'; '.join(differences[:8])}. Give the features that the "
-            f"model was trained on: {listing((group.name for group in trained), 8)}"
-        )
+def _as_wide(table: NodeTable, trained: list[FeatureGroup]) -> NodeTable:
+    """A file of indices has the width that it had, whichever of them occur in it now."""
+    widths = (group.width for (name, _), group in by_name(trained).items() if name == ".json")
+    items = [(item, next(widths, None) if item.path and item.is_json else None) for item in table.features]
+    return table.model_copy(
+        update={"features": [item.model_copy(update={"width": item.width or w}) for item, w in items]}
+    )
 
 
-def _by_name(groups: Sequence[FeatureGroup]) -> dict[tuple[str, int], FeatureGroup]:
-    """A JSON file's group has the file's name, which may change from night to night. Those go by their order."""
-    named: dict[tuple[str, int], FeatureGroup] = {}
-    for group in groups:
-        name = ".json" if group.name.lower().endswith((".json", ".json.gz")) else group.name.lower()
-        named[name, sum(other == name for other, _ in named)] = group
-    return named
-
-
-def _kind(group: FeatureGroup) -> str:
-    return counted(group.width, "number") if group.categories is None else "a category"
-
-
-def _conformed(nodes: NodeSet, trained: list[FeatureGroup], notes: list[str]) -> NodeSet:
-    check_columns(nodes.groups, trained)
-    if nodes.groups == trained:
-        return nodes
-    want, places = _by_name(trained), list[int]()
+def _places(groups: list[FeatureGroup], trained: list[FeatureGroup], notes: list[str]) -> tuple[list[int], csr_array]:
+    """Return where each column belongs, or -1, and the matrix that moves it there."""
+    check_columns(groups, trained)
+    want, places = by_name(trained), list[int]()
     starts = dict(zip(want, np.cumsum([0, *(group.width for group in trained)]).tolist(), strict=False))
-    for name, group in _by_name(nodes.groups).items():
+    for name, group in by_name(groups).items():
         if group.categories is None:
             places += range(starts[name], starts[name] + group.width)
             continue
         known = {value: starts[name] + index for index, value in enumerate(want[name].categories or ())}
         places += [known.get(value, -1) for value in group.categories]
-        if new := [repr(value) for value in group.categories if value not in known]:
-            notes.append(f"The model has not seen {group.name} be {listing(new, 5)}. That counts as an empty value.")
+        new = [repr(value) for value in group.categories if value not in known]
+        note = f"The model has not seen {group.name} be {listing(new, 5)}. That counts as an empty value."
+        notes += [note] if new and note not in notes else []
     kept = np.flatnonzero(np.array(places) >= 0)
-    into, width = np.array(places)[kept], sum(group.width for group in trained)
-    moving = csr_array((np.ones(len(kept), np.float32), (kept, into)), shape=(nodes.width, width))
+    shape = len(places), sum(group.width for group in trained)
+    return places, csr_array((np.ones(len(kept), np.float32), (kept, np.array(places)[kept])), shape=shape)
+
+
+def _conformed_nodes(nodes: NodeSet, trained: list[FeatureGroup], notes: list[str]) -> NodeSet:
+    if nodes.groups == trained:
+        return nodes
+    places, moving = _places(nodes.groups, trained, notes)
 
     def features() -> Iterator[FeatureChunk]:
         return (csr_array(chunk) @ moving for chunk in nodes.features())
 
     return replace(nodes, groups=trained, features=features, locate=lambda row, at: nodes.locate(row, places.index(at)))
+
+
+def _conformed_edges(edges: EdgeSet, trained: list[FeatureGroup], notes: list[str]) -> EdgeSet:
+    if edges.columns.features == trained:
+        return edges
+    moving = _places(edges.columns.features, trained, notes)[1]
+
+    def chunks() -> Iterator[EdgeChunk]:
+        return (replace(chunk, x=chunk.x @ moving) for chunk in edges.chunks())
+
+    return replace(edges, chunks=chunks, columns=replace(edges.columns, features=trained))

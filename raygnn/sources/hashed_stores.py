@@ -9,12 +9,14 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from raygnn.graph.dimensions import Dimensions
 from raygnn.graph.hashed.builder import RECEIPTS, Dealt, HashBuilder
 from raygnn.graph.hashed.sorting import Sorter
-from raygnn.graph.manifest import MANIFEST, Dimensions, find_manifest, holds_store
+from raygnn.graph.manifest import MANIFEST, find_manifest, holds_store
+from raygnn.graph.purpose import Purpose
+from raygnn.graph.targets import find_targets
 from raygnn.sources.source import Source
 from raygnn.spec.errors import Fault, GaveUp, InputError, Interrupted
-from raygnn.spec.graph import Graph
 from raygnn.storage import atomic
 from raygnn.storage.folders import UNFINISHED, Folder, holding
 from raygnn.storage.lease import LEASE
@@ -24,7 +26,8 @@ from raygnn.storage.locks import Hold
 @dataclass(frozen=True)
 class HashedStore:
     source: Source
-    spec: Graph
+    purpose: Purpose
+    feature_dtype: str
     fingerprint: str
     sorter: Sorter
     say: Callable[[str], None]
@@ -37,8 +40,8 @@ class HashedStore:
                 work.write(UNFINISHED, self.fingerprint.encode())
             scratch = stack.enter_context(atomic.draft_in(work.drafts)) / "scratch"
             scratch.mkdir()  # An empty draft would never be swept.
-            graph = functools.cache(lambda: stack.enter_context(self.source.open(scratch)))
-            builder = HashBuilder(graph, self.spec, work, scratch, self.say)
+            graph = functools.cache(lambda: find_targets(stack.enter_context(self.source.open(scratch)), self.purpose))
+            builder = HashBuilder(graph, self.feature_dtype, work, scratch, self.say)
             try:
                 dealt = builder.deal()
             except InputError:

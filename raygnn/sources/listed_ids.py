@@ -4,15 +4,15 @@ import gzip
 import os
 import re
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from raygnn.graph.manifest import SPLITS, Manifest, global_id_file, target_file, user_id_file
+from raygnn.graph.manifest import SPLITS, Manifest, target_file
+from raygnn.graph.user_ids import UserIds
 from raygnn.sources.source import require_file
 from raygnn.spec.errors import InputError, counted
 from raygnn.storage.folders import Location, open_folder
@@ -38,24 +38,22 @@ def read_ids(given: str | os.PathLike[str] | Iterable[Any], id_column: str) -> l
     return ids
 
 
+def nodes_of(ids: Sequence[Any] | None, key: str, store: Location, manifest: Manifest, node_type: int) -> np.ndarray:
+    """Return their global ids, or those of all nodes in the order of the input."""
+    with open_folder(store).fetched(manifest.id_files([node_type])) as folder:
+        known = UserIds(folder, manifest, node_type)
+        nodes = np.array(known.global_id) if ids is None else known.find(pa.array(ids, pa.large_string()))
+    if ids is not None and (unknown := np.flatnonzero(nodes < 0)).size:
+        raise InputError(
+            f"{key}: the graph has no {manifest.node_types[node_type].name} {str(ids[unknown[0]])[:80]!r} "
+            f"({counted(len(unknown), 'such id')} in all). Remove it, or give the graph that has it"
+        )
+    return nodes
+
+
 def rows_of(ids: list[str], store: Location, manifest: Manifest) -> dict[str, np.ndarray]:
-    node_type = manifest.targets.node_type
-    with open_folder(store).fetched(manifest.id_files()) as folder:
-        global_id = map_array(folder / global_id_file(node_type))
-        if manifest.node_types[node_type].has_ids:
-            with pa.memory_map(str(folder / user_id_file(node_type))) as file:
-                known = pa.ipc.open_file(file).read_all()["id"].cast(pa.large_string())
-                listed = np.flatnonzero(pc.is_in(known, pa.array(ids, pa.large_string())))
-                found = set(known.take(listed).to_pylist())
-        else:
-            found = {text for text in ids if re.fullmatch(r"0|[1-9][0-9]{0,17}", text) and int(text) < len(global_id)}
-            listed = np.array(list(map(int, found)), np.int64)
-        if unknown := [text for text in ids if text not in found]:
-            raise InputError(
-                f"seeds: the graph has no node {unknown[0][:80]!r} ({counted(len(unknown), 'such id')} in all). "
-                "Remove it, or give the graph that has it"
-            )
-        nodes = global_id[listed]
+    nodes = nodes_of(ids, "seeds", store, manifest, manifest.targets.node_type)
+    with open_folder(store).fetched([target_file(split, "node") for split in SPLITS]) as folder:
         return {
             split: np.flatnonzero(np.isin(map_array(folder / target_file(split, "node")), nodes)) for split in SPLITS
         }
@@ -74,7 +72,8 @@ def _read_file(path: Path, id_column: str) -> list[Any]:
             raise InputError(f"seeds: {path} is not an array of ids: {error}") from None
     import duckdb
 
-    from raygnn.sources.tables.files import OFFLINE, TableFile
+    from raygnn.sources.tables.files import OFFLINE
+    from raygnn.sources.tables.table import Table
 
     data = path.read_bytes()
     if not data.startswith(b"PAR1"):
@@ -89,7 +88,7 @@ def _read_file(path: Path, id_column: str) -> list[Any]:
         if len(names) == 1 or not has_header:
             return [line.strip().removeprefix('"').removesuffix('"') for line in lines[has_header:]]
     with duckdb.connect(config=dict(OFFLINE)) as db:
-        file = TableFile(path, db)
+        file = Table([path], db)
         names = [name.lower() for name in file.names]
         wanted = file.names[0] if len(names) == 1 else id_column if id_column.lower() in names else "id"
         column = file.find_ids(wanted, "seeds")

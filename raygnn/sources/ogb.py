@@ -1,8 +1,11 @@
-"""`graph.ogb`: the folder of an OGB node data set with one type of node, as its download unpacks."""
+"""`graph.ogb`: the folder of an OGB node data set, as its download unpacks."""
 
+import csv
+import gzip
+import tempfile
+import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,59 +15,122 @@ import pyarrow as pa
 import pyarrow.csv
 
 from raygnn.graph.chunks import GraphInput
+from raygnn.graph.purpose import Purpose
+from raygnn.graph.schema import EdgeName
 from raygnn.sources.array_files import map_checked, unpack
-from raygnn.sources.arrays import read_arrays
+from raygnn.sources.array_labels import Arrays
+from raygnn.sources.arrays import TypedArrays, read_arrays
 from raygnn.sources.source import require_file
 from raygnn.spec.errors import InputError, listing
-from raygnn.spec.graph import Graph
+from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE, Graph
 from raygnn.spec.units import MB
 from raygnn.storage import fingerprints
 from raygnn.storage.npy import NpyAppender
 
-_TEXT = {"edge_index": "edge.csv.gz", "x": "node-feat.csv.gz", "y": "node-label.csv.gz"}
-_BINARY = {"edge_index": "data.npz", "x": "data.npz", "y": "node-label.npz"}
-_MEMBERS = {"edge_index": "edge_index", "x": "node_feat", "y": "node_label"}
-_DTYPES = {"x": "float32", "y": "float64"}
+_TEXT = {"edge_index": "edge", "edge_attr": "edge-feat", "x": "node-feat", "y": "node-label"}
+_BINARY = {"edge_index": "data", "edge_attr": "data", "x": "data", "y": "node-label"}
+_MEMBERS = {"edge_index": "edge_index", "edge_attr": "edge_feat", "x": "node_feat", "y": "node_label"}
+_DTYPES = {"x": "float32", "edge_attr": "float32", "y": "float64"}
+_Files = dict[str, Path]
 
 
 class OgbFolder:
-    def __init__(self, path: Path, graph: Graph) -> None:
-        self._path, self._graph = path, graph
-        if not (path / "raw").is_dir():
-            raise InputError(f"graph.ogb: there is no folder {path / 'raw'}. Give the one that holds raw/ and split/")
-        names = _BINARY if (path / "raw/data.npz").exists() else _TEXT
-        files = {array: path / "raw" / name for array, name in names.items() if graph.reads_labels or array != "y"}
-        if graph.split is None and graph.reads_labels:
-            splits = sorted(each.parent for each in path.glob("split/*/train.csv.gz"))
-            if len(splits) != 1:
-                found = listing(each.name for each in splits)
-                raise InputError(
-                    f"graph.ogb: {path / 'split'} must hold one split, and has: {found}. "
-                    "Keep one, or give fractions in graph.split"
-                )
-            files |= {f"{name}_idx": splits[0] / f"{name}.csv.gz" for name in ("train", "valid", "test")}
-        self._files = {array: require_file(file, "graph.ogb") for array, file in files.items()}
+    def __init__(self, path: Path, graph: Graph, purpose: Purpose) -> None:
+        self._path, self._raw, self._graph, self._purpose = path, path / "raw", graph, purpose
+        if not self._raw.is_dir():
+            raise InputError(f"graph.ogb: there is no folder {self._raw}. Give the one that holds raw/ and split/")
+        self._counts: dict[str, int] = {}
+        self._is_typed = (self._raw / "triplet-type-list.csv.gz").exists()
+        self._nodes, self._edges = self._typed_files() if self._is_typed else self._plain_files()
+        for files in (*self._nodes.values(), *self._edges.values()):
+            for file in files.values():
+                require_file(file, "graph.ogb")
 
     def fingerprint(self) -> Any:
-        return {array: fingerprints.of_file(file) for array, file in self._files.items()}
+        types = [*self._nodes.items(), *self._edges.items()]
+        files = [[str(key), {name: fingerprints.of_file(file) for name, file in each.items()}] for key, each in types]
+        return [files, self._counts]
 
     @contextmanager
     def open(self, scratch: Path) -> Iterator[GraphInput]:
-        openers = {}
-        for array, file in self._files.items():
-            if file.suffix == ".npz":
-                unpack(file, {_MEMBERS[array]: array}, scratch)
-            else:
-                _convert(file, scratch / f"{array}.npy", _DTYPES.get(array, "int64"), by_column=array == "edge_index")
-            if (scratch / f"{array}.npy").exists():
-                openers[array] = partial(map_checked, scratch / f"{array}.npy", file)
-        graph = read_arrays(openers, str(self._path), self._graph)
+        nodes = {name: _opened(files, scratch) for name, files in self._nodes.items()}
+        edges = {name: _opened(files, scratch) for name, files in self._edges.items()}
+        arrays = TypedArrays(nodes, edges, self._counts)
+        graph = read_arrays(arrays, str(self._path), self._graph.undirected, self._purpose)
         if not self._graph.undirected:
-            note = (
-                "The edges count in one direction. For ogbn-products, set graph.undirected, as OGB's own loader does."
-            )
-            graph = replace(graph, notes=[*graph.notes, note])
+            why = "For ogbn-mag and ogbn-products, set graph.undirected, as OGB's own examples do."
+            graph.notes.append(f"The edges count in one direction. {why}")
         yield graph
+
+    def _plain_files(self) -> tuple[dict[str, _Files], dict[EdgeName, _Files]]:
+        names, ending = (_BINARY, ".npz") if (self._raw / "data.npz").exists() else (_TEXT, ".csv.gz")
+        files = {array: self._raw / f"{name}{ending}" for array, name in names.items()}
+        if (count := self._raw / "num-node-list.csv.gz").exists():
+            self._counts = {NODE_TYPE: _whole_number(_rows(count)[0][0], count)}
+        nodes = _present({"x": files["x"]}) | self._labels(files["y"], "")
+        edges = {"edge_index": files["edge_index"]} | _present({"edge_attr": files["edge_attr"]})
+        return {NODE_TYPE: nodes}, {EdgeName(NODE_TYPE, EDGE_TYPE, NODE_TYPE): edges}
+
+    def _typed_files(self) -> tuple[dict[str, _Files], dict[EdgeName, _Files]]:
+        counts, triples = self._raw / "num-node-dict.csv.gz", self._raw / "triplet-type-list.csv.gz"
+        names, numbers, *_ = *_rows(counts), []
+        if len(names) != len(numbers) or any(len(row) != 3 or {row[0], row[2]} - {*names} for row in _rows(triples)):
+            raise InputError(f"{triples} and {counts.name} do not agree. Download the data set again")
+        self._counts = {name: _whole_number(number, counts) for name, number in zip(names, numbers, strict=True)}
+        nodes, edges = {}, {}
+        for name in names:
+            labels = self._raw / "node-label" / name / "node-label.csv.gz"
+            nodes[name] = _present({"x": self._raw / "node-feat" / name / "node-feat.csv.gz"})
+            nodes[name] |= self._labels(labels, f"{name}/") if labels.exists() else {}
+        for triple in _rows(triples):
+            folder = self._raw / "relations" / "___".join(triple)
+            features = _present({"edge_attr": folder / "edge-feat.csv.gz"})
+            edges[EdgeName(*triple)] = {"edge_index": folder / "edge.csv.gz"} | features
+        return nodes, edges
+
+    def _labels(self, file: Path, inside_split: str) -> _Files:
+        if not self._purpose.learns or self._purpose.task.on_edges:
+            return {}
+        if self._purpose.split is not None:
+            return {"y": file}
+        splits = sorted(each.parent for each in self._path.glob(f"split/*/{inside_split}train.csv.gz"))
+        if len(splits) != 1:
+            found = listing(each.relative_to(self._path / "split") for each in splits)
+            raise InputError(
+                f"graph.ogb: {self._path / 'split'} must hold one split, and has: {found}. "
+                "Keep one, or give fractions in graph.split"
+            )
+        return {"y": file} | {f"{name}_idx": splits[0] / f"{name}.csv.gz" for name in ("train", "valid", "test")}
+
+
+def _present(files: _Files) -> _Files:
+    return {array: file for array, file in files.items() if file.exists()}
+
+
+def _rows(file: Path) -> list[list[str]]:
+    require_file(file, "graph.ogb")
+    with suppress(OSError, EOFError, UnicodeError, zlib.error, csv.Error), gzip.open(file, "rt") as lines:
+        if rows := list(filter(None, csv.reader(lines))):
+            return rows
+    raise InputError(f"{file} is not gzipped rows of text. Download the data set again")
+
+
+def _whole_number(text: str, file: Path) -> int:
+    if not text.strip().isdecimal():
+        raise InputError(f"{file} has {text[:40]!r} for a number of nodes. Download the data set again")
+    return int(text)
+
+
+def _opened(files: _Files, scratch: Path) -> Arrays:
+    folder, openers = Path(tempfile.mkdtemp(dir=scratch)), {}
+    for array, file in files.items():
+        if file.suffix == ".npz":
+            unpack(file, {_MEMBERS[array]: array}, folder)
+        else:
+            _convert(file, folder / f"{array}.npy", _DTYPES.get(array, "int64"), by_column=array == "edge_index")
+        if (folder / f"{array}.npy").exists():
+            openers[array] = partial(map_checked, folder / f"{array}.npy", file)
+    return openers
 
 
 def _convert(file: Path, target: Path, dtype: str, *, by_column: bool) -> None:

@@ -1,4 +1,4 @@
-"""`graph.pyg` and `Data` objects."""
+"""`graph.pyg` and `Data` and `HeteroData` objects."""
 
 import random
 from collections.abc import Iterator
@@ -15,43 +15,72 @@ import xxhash
 from scipy.sparse import csr_array
 
 from raygnn.graph.chunks import GraphInput
-from raygnn.sources.arrays import ARRAY_NAMES, read_arrays
+from raygnn.graph.purpose import Purpose
+from raygnn.graph.schema import EdgeName
+from raygnn.sources.array_labels import SPLIT_NAMES, Arrays
+from raygnn.sources.arrays import ARRAY_NAMES, EDGE_ARRAYS, NODE_ARRAYS, TypedArrays, read_arrays
 from raygnn.spec.errors import InputError, suggest
 from raygnn.spec.graph import Graph, PygDataset
 
 
 class PygGraph:
-    def __init__(self, arrays: dict[str, Any], origin: str, graph: Graph) -> None:
-        self._arrays, self._origin, self._graph = arrays, origin, graph
+    def __init__(self, arrays: TypedArrays, origin: str, graph: Graph, purpose: Purpose) -> None:
+        self._arrays, self._origin, self._graph, self._purpose = arrays, origin, graph, purpose
 
     def fingerprint(self) -> Any:
         def digest(array: Any) -> Any:
             parts = [array.indptr, array.indices, array.data] if isinstance(array, csr_array) else [array]
-            hashes = [xxhash.xxh3_128_hexdigest(np.ascontiguousarray(part).ravel().data) for part in parts]
+            hashes = [
+                xxhash.xxh3_128_hexdigest(np.ascontiguousarray(part).ravel().view(np.uint8).data) for part in parts
+            ]
             return [array.shape, array.dtype.str, hashes]
 
-        return {name: digest(array) for name, array in self._arrays.items()}
+        types = [*self._arrays.nodes.items(), *self._arrays.edges.items()]
+        digests = [[str(key), {name: digest(array()) for name, array in arrays.items()}] for key, arrays in types]
+        return [digests, dict(self._arrays.counts)]
 
     @contextmanager
     def open(self, scratch: Path) -> Iterator[GraphInput]:
-        openers = {name: partial(self._arrays.get, name) for name in self._arrays}
-        yield read_arrays(openers, self._origin, self._graph)
+        yield read_arrays(self._arrays, self._origin, self._graph.undirected, self._purpose)
 
 
-def from_data(data: Any, graph: Graph, origin: str = "the Data object") -> PygGraph:
+def from_data(data: Any, graph: Graph, purpose: Purpose, origin: str = "the Data object") -> PygGraph:
     if isinstance(data, torch_geometric.data.Dataset):
         if len(data) != 1:
             raise InputError(f"{origin} holds {len(data):,} graphs. raygnn trains on a single graph")
         data = data[0]
     if isinstance(data, torch_geometric.data.HeteroData):
-        raise InputError(f"{origin} has several types, which raygnn cannot train on. Use its to_homogeneous()")
+        return PygGraph(_typed(data, origin), origin, graph, purpose)
     if not isinstance(data, torch_geometric.data.Data):
         raise InputError(f"A job is a path, a dict, a JobSpec or a PyG Data object, not a {type(data).__name__}")
-    arrays = {name: _to_numpy(data[name], name) for name in ARRAY_NAMES if name in data}
-    return PygGraph(arrays, origin, graph)
+    arrays = TypedArrays.of_one_type(
+        _openers(data, {name: name for name in ARRAY_NAMES}), data.to_dict().get("num_nodes")
+    )
+    return PygGraph(arrays, origin, graph, purpose)
 
 
-def from_dataset(spec: PygDataset, graph: Graph) -> PygGraph:
+def _typed(data: Any, origin: str) -> TypedArrays:
+    if not data.edge_types:
+        raise InputError(f"{origin} has no edge types. Give it at least one edge_index")
+    stores: dict[str, Any] = {end: {} for source, _, target in data.edge_types for end in (source, target)} | dict(
+        data.node_items()
+    )
+    stores = {name: stores[name] for name in dict.fromkeys([*data.node_types, *stores])}
+    edge_names = {"time": "edge_time", "y": "edge_label"} | {name: name for name in (*EDGE_ARRAYS, *SPLIT_NAMES)}
+    return TypedArrays(
+        {name: _openers(store, {each: each for each in NODE_ARRAYS}) for name, store in stores.items()},
+        {EdgeName(*triple): _openers(store, edge_names) for triple, store in data.edge_items()},
+        {name: int(store["num_nodes"]) for name, store in stores.items() if "num_nodes" in store},
+    )
+
+
+def _openers(store: Any, names: dict[str, str]) -> Arrays:
+    """`names` leads from PyG's to ours."""
+    arrays = {ours: _to_numpy(store[theirs], ours) for theirs, ours in names.items() if theirs in store}
+    return {name: partial(arrays.get, name) for name in arrays}
+
+
+def from_dataset(spec: PygDataset, graph: Graph, purpose: Purpose) -> PygGraph:
     transforms = []
     for item in spec.transforms:
         for name, args in ({item: {}} if isinstance(item, str) else item).items():
@@ -62,7 +91,7 @@ def from_dataset(spec: PygDataset, graph: Graph) -> PygGraph:
         dataset = _find(torch_geometric.datasets, spec.dataset, "graph.pyg.dataset")(**spec.args)
         if transforms:
             dataset.transform = torch_geometric.transforms.Compose(transforms)
-        return from_data(dataset, graph, f"the data set {spec.dataset}")
+        return from_data(dataset, graph, purpose, f"the data set {spec.dataset}")
 
 
 def _to_numpy(value: Any, name: str) -> Any:

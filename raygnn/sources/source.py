@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from raygnn.graph.chunks import GraphInput
+from raygnn.graph.purpose import Purpose
 from raygnn.spec.errors import InputError, suggest
 from raygnn.spec.graph import Graph
 
@@ -17,27 +18,27 @@ class Source(Protocol):
         """`scratch` is a folder for temporary files, which outlives the block."""
 
 
-def choose_source(graph: Graph, data: Any = None) -> Source:
+def choose_source(graph: Graph, purpose: Purpose, data: Any = None) -> Source:
     """Each source is imported only when it is used: PyG alone takes seconds."""
     if data is not None or graph.pyg is not None:
         from raygnn.sources import pyg
 
-        return pyg.from_data(data, graph) if graph.pyg is None else pyg.from_dataset(graph.pyg, graph)
+        return pyg.from_data(data, graph, purpose) if graph.pyg is None else pyg.from_dataset(graph.pyg, graph, purpose)
     if graph.arrays is not None:
         from raygnn.sources.array_files import ArrayFiles
 
-        return ArrayFiles(graph.arrays, graph)
+        return ArrayFiles(graph.arrays, graph, purpose)
     if graph.ogb is not None:
         from raygnn.sources.ogb import OgbFolder
 
-        return OgbFolder(graph.ogb, graph)
+        return OgbFolder(graph.ogb, graph, purpose)
     if graph.synthetic is not None:
         from raygnn.sources.synthetic import SyntheticGraph
 
-        return SyntheticGraph(graph.synthetic)
+        return SyntheticGraph(graph.synthetic, purpose.task)
     from raygnn.sources.tables.graph import Tables
 
-    return Tables(graph)
+    return Tables(graph, purpose)
 
 
 def require_file(path: Path, key: str) -> Path:

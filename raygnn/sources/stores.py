@@ -6,18 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raygnn.graph.manifest import (
-    MANIFEST,
-    STORE_VERSION,
-    Dimensions,
-    Manifest,
-    find_manifest,
-    holds_store,
-    read_manifest,
-)
+from raygnn.graph.dimensions import Dimensions
+from raygnn.graph.manifest import MANIFEST, STORE_VERSION, Manifest, find_manifest, holds_store, read_manifest
+from raygnn.graph.purpose import Purpose, check_task
 from raygnn.sources.source import choose_source
 from raygnn.spec.errors import InputError, RunError, counted
 from raygnn.spec.graph import Graph
+from raygnn.spec.task import Task
 from raygnn.storage import fingerprints
 from raygnn.storage.atomic import draft_in, publish
 from raygnn.storage.folders import Folder, Location, holding, open_folder
@@ -33,27 +28,33 @@ PIECES = ".raygnn-pieces"
 
 class StoreRequest:
     def __init__(
-        self, graph: Graph, data: Any = None, sorter: "Sorter | None" = None, trained: "Trained | None" = None
+        self,
+        graph: Graph,
+        task: Task,
+        data: Any = None,
+        sorter: "Sorter | None" = None,
+        trained: "Trained | None" = None,
     ) -> None:
         """`sorter` runs the tasks of the hash partitioner, which otherwise run in this process.
 
         With `trained`, the graph is one for that model to predict on.
         """
         self._graph, self._sorter = graph, sorter
+        self._purpose = Purpose(task, graph.split) if trained is None else Purpose(task, learns=False)
         self.partitions = None if graph.partitions == "auto" else graph.partitions
         """The number that the job fixes, if it does."""
         if graph.store is None:
             if trained is None:
-                self._source = choose_source(graph, data)
+                self._source = choose_source(graph, self._purpose, data)
             else:
                 from raygnn.sources.conforming import Conforming
 
-                self._source = Conforming(graph, data, trained)
-            split = graph.split and graph.split.model_dump()
-            settings = graph.undirected, split, graph.feature_dtype, graph.partitioner
+                self._source = Conforming(graph, self._purpose, data, trained)
+            settings = graph.undirected, self._purpose.fingerprint(), graph.feature_dtype, graph.partitioner
             self.fingerprint = fingerprints.of_value([self._source.fingerprint(), *settings])
             return
         manifest = read_manifest(graph.store)
+        check_task(task, manifest, graph.store)
         if self.partitions not in (None, manifest.partitions):
             raise InputError(
                 f"graph.partitions is {self.partitions}, but {graph.store} has "
@@ -119,7 +120,9 @@ class StoreRequest:
         from raygnn.graph.hashed.sorting import sort_here
         from raygnn.sources.hashed_stores import HashedStore
 
-        return HashedStore(self._source, self._graph, self.fingerprint, self._sorter or sort_here, say)
+        return HashedStore(
+            self._source, self._purpose, self._graph.feature_dtype, self.fingerprint, self._sorter or sort_here, say
+        )
 
     @contextmanager
     def _building(self, folder: Folder, choose: Callable[[Dimensions], int]) -> Iterator[tuple[Path, int]]:
@@ -137,7 +140,7 @@ class StoreRequest:
                         draft,
                         Path(scratch),
                         choose_partitions=choose,
-                        split=self._graph.split,
+                        purpose=self._purpose,
                         fingerprint=self.fingerprint,
                         feature_dtype=self._graph.feature_dtype,
                     )

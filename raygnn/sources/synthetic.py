@@ -11,19 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from raygnn.graph.chunks import (
-    EDGE_TYPE,
-    NODE_TYPE,
-    EdgeChunk,
-    EdgeSet,
-    GraphInput,
-    Labels,
-    NodeSet,
-    rows_per_chunk,
-)
+from raygnn.graph.chunks import EdgeChunk, EdgeSet, GraphInput, Labels, NodeSet, rows_per_chunk
 from raygnn.graph.compiled import offsets
-from raygnn.graph.manifest import FeatureGroup
-from raygnn.spec.graph import Synthetic
+from raygnn.graph.schema import EdgeName, FeatureGroup
+from raygnn.sources.target_types import target_edge_types, target_node_type
+from raygnn.spec.errors import InputError
+from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE, Synthetic
+from raygnn.spec.task import Task
 
 _PAIRS_PER_CHUNK = 500_000
 _DEGREE_EXPONENT, _LARGEST_WEIGHT = 1.8, 600
@@ -32,8 +26,10 @@ _TICKETS_PER_WEIGHT = 4
 
 
 class SyntheticGraph:
-    def __init__(self, spec: Synthetic) -> None:
-        self._spec = spec
+    def __init__(self, spec: Synthetic, task: Task) -> None:
+        self._spec, self._task = spec, task
+        if task.name not in ("node_classification", "link_prediction"):
+            raise InputError(f"task: graph.synthetic has no labels for {task.name}. It has classes of nodes, and links")
 
     def fingerprint(self) -> Any:
         return self._spec.model_dump()
@@ -51,10 +47,16 @@ class SyntheticGraph:
             lambda: self._features(y),
             lambda *_: "graph.synthetic.signal",
         )
-        edges = EdgeSet(
-            EDGE_TYPE, NODE_TYPE, NODE_TYPE, lambda: self._edges(community), undirected=True, generated=True
-        )
-        yield GraphInput([nodes], [edges], Labels(NODE_TYPE, list(range(spec.classes)), y, None, "graph.synthetic"), [])
+        name = EdgeName(NODE_TYPE, EDGE_TYPE, NODE_TYPE)
+        edges = EdgeSet(name, lambda: self._edges(community), undirected=True, generated=True)
+        if self._task.is_link:
+            labels = Labels(
+                NODE_TYPE, [], None, None, "graph.synthetic", edges=target_edge_types(self._task, [name], ())
+            )
+        else:
+            node_type = target_node_type(self._task, [NODE_TYPE], [])
+            labels = Labels(node_type, list(range(spec.classes)), y, None, "graph.synthetic")
+        yield GraphInput([nodes], [edges], labels, [])
 
     def _stream(self, purpose: str) -> np.random.Generator:
         return np.random.default_rng([self._spec.seed, *purpose.encode()])

@@ -1,6 +1,9 @@
 """The base class and the value types that the schema's sections share."""
 
+import math
 import re
+from contextlib import suppress
+from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -78,6 +81,26 @@ def input_path(value: Any, info: ValidationInfo) -> Path:
     return local_path(value, _job_folder(info))
 
 
+def _input_paths(value: Any, info: ValidationInfo) -> Path | list[Path]:
+    return [input_path(each, info) for each in value] if isinstance(value, list) and value else input_path(value, info)
+
+
+def seconds(moment: float | str) -> float:
+    """A number stands as it is. A date becomes Unix seconds, and is in UTC unless it says otherwise."""
+    with suppress(ValueError):
+        return float(moment)
+    parsed = datetime.fromisoformat(str(moment))
+    return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
+
+
+def _moment(value: Any) -> Any:
+    value = value.isoformat() if isinstance(value, date) else _not_boolean(value)
+    with suppress(ValueError, TypeError):
+        if math.isfinite(seconds(value)):
+            return value
+    raise ValueError(f"expected a number or a date like 2024-01-31, not {value!r}")
+
+
 def _input_location(value: Any, info: ValidationInfo) -> Path | str:
     return location(value, _job_folder(info))
 
@@ -125,5 +148,7 @@ Seconds = Annotated[Number, Field(gt=0)]
 SizeOrAuto = Annotated[str, AfterValidator(_size_or_auto)]
 Budget = Annotated[str, AfterValidator(_budget)]
 InputPath = Annotated[Path, BeforeValidator(input_path)]
+InputPaths = Annotated[Path | list[Path], BeforeValidator(_input_paths)]
+Moment = Annotated[int | float | str, BeforeValidator(_moment)]
 InputLocation = Annotated[Path | str, BeforeValidator(_input_location)]
 OutputPath = Annotated[Path | str, BeforeValidator(lambda value: location(value, Path.cwd()))]

@@ -1,9 +1,10 @@
 """The `graph` section: where the graph comes from, and how it is split and partitioned."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from raygnn.spec.errors import suggest
 from raygnn.spec.fields import (
     Count,
     CountOrAuto,
@@ -11,75 +12,20 @@ from raygnn.spec.fields import (
     InputPath,
     KeyProblem,
     Listed,
+    Moment,
     Number,
     Section,
     Seed,
     Share,
     input_path,
+    seconds,
 )
+from raygnn.spec.tables import EdgeTable, NodeTable
 
 MOST_PARTITIONS = 4096
+NODE_TYPE, EDGE_TYPE = "node", "to"  # the types of a graph that names none
 
-
-class Feature(Section):
-    """A column of the node table, or a file of features keyed by id."""
-
-    column: str | None = None
-    path: InputPath | None = None
-    id: str | None = None
-    columns: Annotated[list[str], Listed] | None = None
-    encoding: Literal["auto", "indices", "values", "number", "category"] = "auto"
-    width: Count | None = None
-
-    @classmethod
-    def spelled_out(cls, given: Any) -> Any:
-        return {"column": given} if isinstance(given, str | int) else given
-
-    @property
-    def is_json(self) -> bool:
-        return self.path is not None and ".json" in [suffix.lower() for suffix in self.path.suffixes[-2:]]
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if (self.column is None) == (self.path is None):
-            raise ValueError("a feature is either a column's name or {path: FILE}")
-        fitting = ("width",) if self.is_json else ("id", "columns") if self.path else ()
-        for key, kind in (("id", "table"), ("columns", "table"), ("width", "JSON")):
-            if getattr(self, key) is not None and key not in fitting:
-                raise KeyProblem(key, f"applies only to a {kind} file of features. Remove it")
-        encodings = ("indices", "values") if self.is_json else ("number", "category")
-        if self.encoding not in ("auto", *encodings):
-            raise KeyProblem("encoding", f"is {' or '.join(encodings)} here")
-        return self
-
-
-class Table(Section):
-    path: InputPath
-
-    @classmethod
-    def spelled_out(cls, given: Any) -> Any:
-        return given if isinstance(given, dict | Section) else {"path": given}
-
-
-class NodeTable(Table):
-    id: str = "id"
-    label: str = "label"
-    unlabelled: Annotated[list[str], Listed] = []
-    features: Annotated[list[Feature], Listed] = []
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if not self.features:
-            raise KeyProblem("features", "name at least one column, or a file as {path: FILE}")
-        named = [name for item in self.features for name in (item.column, *(item.columns or ())) if name]
-        if self.label.strip().lower() in [name.strip().lower() for name in named]:
-            raise KeyProblem("features", f"the label {self.label!r} cannot also be a feature. Remove it")
-        return self
-
-
-class EdgeTable(Table):
-    source: str = "source"
-    target: str = "target"
+_TypeName = Annotated[str, Field(min_length=1, max_length=200)]
 
 
 class PygDataset(Section):
@@ -105,12 +51,15 @@ class Synthetic(Section):
 
 
 class Split(Section):
-    """Fractions of the labelled nodes, or a column that names each node's split."""
+    """Fractions of the labelled rows, the times at which splits begin, or a column that names each row's split."""
 
     train: Share | None = None
     val: Share | None = None
     test: Share | None = None
     seed: Seed = 0
+    by: Literal["auto", "random", "time"] = "auto"
+    val_from: Moment | None = None
+    test_from: Moment | None = None
     column: str | None = None
 
     @classmethod
@@ -122,21 +71,35 @@ class Split(Section):
         val, test = self.val or 0.0, self.test or 0.0
         return (1 - val - test if self.train is None else self.train), val, test
 
+    @property
+    def starts(self) -> list[float] | None:
+        """The times from which rows validate and test, if those are given."""
+        if self.val_from is None and self.test_from is None:
+            return None
+        test = float("inf") if self.test_from is None else seconds(self.test_from)
+        return [test if self.val_from is None else seconds(self.val_from), test]
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         given = [share for share in (self.train, self.val, self.test) if share is not None]
-        if bool(given) == (self.column is not None):
-            raise ValueError("give either fractions (train, val, test) or a column")
+        if bool(given) + (self.column is not None) + (self.starts is not None) != 1:
+            raise ValueError("give either fractions (train, val, test), times (val_from, test_from) or a column")
+        if not given and self.by not in ("auto", "time" if self.starts else "auto"):
+            raise KeyProblem("by", "goes with fractions. Remove it")
+        if self.starts and self.starts[0] > self.starts[1]:
+            raise KeyProblem("val_from", "is after test_from. Validation comes first")
         if sum(given) > 1 + 1e-9:
             raise ValueError(f"the fractions add up to {sum(given):g}. They may add up to 1 at most")
         if self.fractions[0] <= 1e-12:
-            raise ValueError("these fractions leave no training nodes. Raise train")
+            raise ValueError("these fractions leave nothing to train on. Raise train")
         return self
 
 
 class Graph(Section):
     nodes: NodeTable | None = None
     edges: EdgeTable | None = None
+    node_types: dict[_TypeName, NodeTable] | None = None
+    edge_types: dict[_TypeName, EdgeTable] | None = None
     pyg: PygDataset | None = None
     arrays: InputPath | None = None
     ogb: InputPath | None = None
@@ -148,13 +111,55 @@ class Graph(Section):
     partitioner: Literal["mincut", "hash"] = "mincut"
     partitions: CountOrAuto = "auto"
     cache_dir: InputLocation | None = None
-    reads_labels: ClassVar[bool] = True
+
+    @property
+    def edge_tables(self) -> dict[str, EdgeTable]:
+        """With the types of their ends filled in."""
+        tables = {EDGE_TYPE: self.edges} if self.edges else self.edge_types or {}
+        only = next(iter(self.node_types or ()), NODE_TYPE)
+        return {
+            name: table.model_copy(
+                update={"source_type": table.source_type or only, "target_type": table.target_type or only}
+            )
+            for name, table in tables.items()
+        }
+
+    @property
+    def node_tables(self) -> dict[str, NodeTable]:
+        if self.nodes or self.node_types:
+            return {NODE_TYPE: self.nodes} if self.nodes else self.node_types or {}
+        ends = (end for table in self.edge_tables.values() for end in (table.source_type, table.target_type))
+        return {str(end): NodeTable() for end in ends}
+
+    def node_key(self, name: str) -> str:
+        return f"graph.node_types.{name}" if self.node_types or name != NODE_TYPE else "graph.nodes"
+
+    def edge_key(self, name: str) -> str:
+        return "graph.edges" if self.edges else f"graph.edge_types.{name}"
+
+    def _check_tables(self) -> None:
+        for one, many in (("nodes", "node_types"), ("edges", "edge_types")):
+            if getattr(self, one) and getattr(self, many):
+                raise KeyProblem(many, f"there is {one} already. Keep one of the two")
+        if (self.nodes or self.node_types) and not self.edge_tables:
+            raise KeyProblem("edges" if self.nodes else "edge_types", "is missing. A graph needs edges")
+        for name, table in ({EDGE_TYPE: self.edges} if self.edges else self.edge_types or {}).items():
+            for end in ("source_type", "target_type"):
+                key, given = f"{self.edge_key(name).removeprefix('graph.')}.{end}", getattr(table, end)
+                if given is None and len(self.node_tables) > 1:
+                    raise KeyProblem(key, f"is missing. {suggest('', self.node_types or self.node_tables)}")
+                if given is not None and given not in self.node_tables:
+                    raise KeyProblem(
+                        key,
+                        f"there is no node type {given!r}. {suggest(given, self.node_tables)} One that has no table "
+                        f"is written as {given}: {{}} under node_types",
+                    )
 
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Self:
-        if (self.nodes is None) != (self.edges is None):
-            raise KeyProblem("edges" if self.nodes else "nodes", "is missing. Tables need nodes and edges")
-        sources = [key for key in ("nodes", "pyg", "arrays", "ogb", "synthetic", "store") if getattr(self, key)]
+        self._check_tables()
+        keys = "edges", "edge_types", "pyg", "arrays", "ogb", "synthetic", "store"
+        sources = [key for key in keys if getattr(self, key)]
         if (info.context or {}).get("graph_in_memory"):
             if sources:
                 raise KeyProblem(sources[0], "the graph is already given as a Data object. Remove this key")
@@ -165,14 +170,8 @@ class Graph(Section):
         for key in ("split", "undirected", "feature_dtype", "partitioner") if self.store else ():
             if getattr(self, key) != Graph.model_fields[key].default:
                 raise KeyProblem(key, "was fixed when the store was written. Remove it, or partition again")
-        if self.split and self.split.column and not self.nodes:
-            raise KeyProblem("split", "a split column needs a node table. Give fractions instead")
+        if self.split and self.split.column and not self.edge_tables:
+            raise KeyProblem("split", "a split column needs a table. Give fractions instead")
         if self.partitions != "auto" and self.partitions > MOST_PARTITIONS:
             raise KeyProblem("partitions", f"may be {MOST_PARTITIONS} at most")
         return self
-
-
-class UnlabelledGraph(Graph):
-    """One that is only predicted on."""
-
-    reads_labels: ClassVar[bool] = False

@@ -10,7 +10,6 @@ from raygnn.spec.fields import (
     Count,
     CountOrAuto,
     KeyProblem,
-    Listed,
     Number,
     OutputPath,
     Seconds,
@@ -20,30 +19,27 @@ from raygnn.spec.fields import (
     Whole,
 )
 from raygnn.spec.graph import Graph
+from raygnn.spec.task import Task, check_import_path
 
 SPEC_VERSION = 1
 _BUILT_IN_DEFAULTS = {"name": "sage", "hidden": 128, "dropout": 0.5, "heads": 1}
+DEFAULT_WIDTH = 64  # of learned embeddings, and of what a user's module returns for a task on edges
+
+FanOuts = list[int] | dict[str, list[int]]
+"""For each hop, or that by edge type."""
 _Layers = Annotated[Count, Field(le=64)]
-
-
-class Task(Section):
-    name: Literal["node_classification"] = "node_classification"
-    predict: Annotated[list[Literal["all", "train", "val", "test"]], Listed] = ["all"]
-    inference: Literal["layerwise", "sampled"] = "layerwise"
-
-    @classmethod
-    def spelled_out(cls, given: Any) -> Any:
-        return {"name": given} if isinstance(given, str) else given
 
 
 class Model(Section):
     """A built-in model by `name`, or the user's own by `import`."""
 
-    name: Literal["sage", "gcn", "gat", "gin"] | None = None
+    name: Literal["sage", "gcn", "gat", "gin", "rgcn"] | None = None
     hidden: Count | None = None
     layers: _Layers | None = None
     dropout: Annotated[Number, Field(ge=0, lt=1)] | None = None
     heads: Count | None = None
+    bases: Count | None = None
+    embeddings: int | dict[str, int] | None = None
     import_path: str | None = Field(None, alias="import")
     args: dict[str, Any] = {}
 
@@ -54,12 +50,26 @@ class Model(Section):
             return _BUILT_IN_DEFAULTS | {key: value for key, value in given.items() if value is not None}
         return given
 
+    def learned_width(self, node_type: str, features: int) -> int:
+        """Of the learned embeddings of a type that has this many features."""
+        if isinstance(self.embeddings, dict):
+            return self.embeddings.get(node_type, 0 if features else DEFAULT_WIDTH)
+        return 0 if features else DEFAULT_WIDTH if self.embeddings is None else self.embeddings
+
+    @field_validator("embeddings", mode="before")
+    @classmethod
+    def _check_widths(cls, given: Any) -> Any:
+        widths = given.values() if isinstance(given, dict) else [] if given is None else [given]
+        if not all(str(width).isdigit() and int(width) <= 2**16 for width in widths):
+            raise ValueError("give a width from 0 to 65,536, or one for each of some node types, as in {user: 32}")
+        return given
+
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.bases is not None and self.name != "rgcn":
+            raise KeyProblem("bases", "only rgcn has bases. Remove it")
         if self.import_path is not None:
-            module, _, name = self.import_path.partition(":")
-            if not (module and name) or module.startswith(".") or module.endswith(".py"):
-                raise KeyProblem("import", f"write {self.import_path!r} as module:Name, like my.models:Net")
+            check_import_path(self.import_path, "import", "my.models:Net")
             for key in _BUILT_IN_DEFAULTS:
                 if getattr(self, key) is not None:
                     raise KeyProblem(key, "is for built-in models. Your own model takes its settings in args")
@@ -77,10 +87,12 @@ class Training(Section):
     remote_neighbors: Literal["hybrid", "cache", "communicate"] = "hybrid"
     epochs: Count = 10
     batch_size: Count = 1024
-    num_neighbors: list[Whole] | None = None
-    eval_num_neighbors: list[Whole] | None = None
+    num_neighbors: FanOuts | None = None
+    eval_num_neighbors: FanOuts | None = None
+    sampling: Literal["auto", "uniform", "weighted", "recent"] = "auto"
     shards: CountOrAuto = "auto"
     lr: Annotated[Number, Field(gt=0)] = 0.003
+    embedding_lr: Annotated[Number, Field(gt=0)] | None = None
     weight_decay: Annotated[Number, Field(ge=0)] = 0
     patience: Count | None = None
     precision: Literal["fp32", "bf16"] = "fp32"
@@ -89,12 +101,30 @@ class Training(Section):
     def is_whole(self) -> bool:
         return self.mode == "full_graph"
 
-    @field_validator("num_neighbors", "eval_num_neighbors")
+    @property
+    def hops(self) -> int:
+        """That the fan-outs name, or 0."""
+        return max(map(len, _lists(self.num_neighbors or self.eval_num_neighbors or [])))
+
+    @field_validator("num_neighbors", "eval_num_neighbors", mode="before")
     @classmethod
-    def _check_fan_outs(cls, fan_outs: list[int] | None) -> list[int] | None:
-        if fan_outs is not None and not (0 < len(fan_outs) <= 64 and all(-1 <= n < 2**31 for n in fan_outs)):
-            raise ValueError("give one number per layer, as in [15, 10]; -1 takes every neighbour")
-        return fan_outs
+    def _check_fan_outs(cls, given: Any) -> Any:
+        def is_count(value: Any) -> bool:
+            return str(value) == "-1" or (str(value).isdigit() and int(value) < 2**31)
+
+        for hops in () if given is None else _lists(given or None):
+            if not (isinstance(hops, list) and 0 < len(hops) <= 64 and all(map(is_count, hops))):
+                raise ValueError(
+                    "give one number per layer, as in [15, 10], or such a list for each edge type; -1 takes every "
+                    "neighbour"
+                )
+        if isinstance(given, dict):
+            return {"__".join(name) if isinstance(name, tuple) else str(name): hops for name, hops in given.items()}
+        return given
+
+
+def _lists(fan_outs: Any) -> list[Any]:
+    return list(fan_outs.values()) if isinstance(fan_outs, dict) else [fan_outs]
 
 
 class Checkpointing(Section):
@@ -179,17 +209,20 @@ class JobSpec(Section):
 
     @property
     def num_layers(self) -> int:
-        listed = self.training.num_neighbors or self.training.eval_num_neighbors
         in_args = self.model.args.get("num_layers")
-        return self.model.layers or (in_args if isinstance(in_args, int) else 0) or len(listed or ()) or 2
+        return self.model.layers or (in_args if isinstance(in_args, int) else 0) or self.training.hops or 2
 
     @property
-    def num_neighbors(self) -> list[int]:
-        return self.training.num_neighbors or ([15, 10] + [5] * self.num_layers)[: self.num_layers]
+    def num_neighbors(self) -> FanOuts:
+        return self._with_default(self.training.num_neighbors)
 
     @property
-    def eval_num_neighbors(self) -> list[int]:
-        return self.training.eval_num_neighbors or self.num_neighbors
+    def eval_num_neighbors(self) -> FanOuts:
+        return self._with_default(self.training.eval_num_neighbors or self.training.num_neighbors)
+
+    def _with_default(self, given: FanOuts | None) -> FanOuts:
+        default = ([15, 10] + [5] * self.num_layers)[: self.num_layers]
+        return {"default": default} | given if isinstance(given, dict) else given or default
 
     def to_dict(self) -> dict[str, Any]:
         """Return the spec as plain values that load back to the same job."""
@@ -198,8 +231,7 @@ class JobSpec(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         for key in ("num_neighbors", "eval_num_neighbors"):
-            fan_outs = getattr(self, key)
-            if len(fan_outs) != self.num_layers:
+            for fan_outs in (each for each in _lists(getattr(self, key)) if len(each) != self.num_layers):
                 raise KeyProblem(
                     f"training.{key}",
                     f"{fan_outs} has {counted(len(fan_outs), 'fan-out')}, but the model has "
@@ -207,6 +239,13 @@ class JobSpec(Section):
                 )
         if self.training.is_whole and self.task.inference == "sampled":
             raise KeyProblem("task.inference", "a full_graph job samples nothing. Remove this key")
+        if self.training.is_whole and (self.task.on_edges or self.task.balance):
+            what = self.task.name if self.task.on_edges else "task.balance"
+            raise KeyProblem("training.mode", f"{what} needs sampled training. Remove this key")
+        for key, table in (("labels", self.task.labels), ("negatives.hard", self.task.negatives.hard)):
+            if table is not None and not self.graph.edge_tables:
+                problem = "was fixed when the store was written" if self.graph.store else "needs a graph of tables"
+                raise KeyProblem(f"task.{key}", f"{problem}. Remove it")
         shards, trainers = self.training.shards, self.resources.trainers
         if shards != "auto" and trainers is not None and trainers.min > shards:
             raise KeyProblem(

@@ -13,8 +13,10 @@ from pydantic_core import ErrorDetails
 from raygnn.spec import yaml_text
 from raygnn.spec.errors import InputError, suggest
 from raygnn.spec.fields import KeyProblem, Section
-from raygnn.spec.graph import Split, Table
-from raygnn.spec.job import JobSpec, Model, Task, Trainers
+from raygnn.spec.graph import Split
+from raygnn.spec.job import JobSpec, Model, Trainers
+from raygnn.spec.tables import Table
+from raygnn.spec.task import Negatives, Task
 
 _Section = TypeVar("_Section", bound=Section)
 
@@ -23,8 +25,8 @@ _SHORT_FORMS: dict[str, type[Section]] = {
     "task": Task,
     "model": Model,
     "resources.trainers": Trainers,
-    "graph.nodes": Table,
-    "graph.edges": Table,
+    "task.negatives": Negatives,
+    **dict.fromkeys(("graph.nodes", "graph.edges", "task.labels", "task.negatives.hard"), Table),
     "graph.split": Split,
 }
 
@@ -126,7 +128,8 @@ def _override(values: dict[str, Any], dotted: str, value: Any) -> None:
             holder[slot] = value
             return
         inner = holder.get(slot) if isinstance(holder, dict) else holder[int(slot)]
-        section = _SHORT_FORMS.get(".".join(keys[: depth + 1]))
+        is_a_type = parent in ("graph.node_types", "graph.edge_types")
+        section = Table if is_a_type else _SHORT_FORMS.get(".".join(keys[: depth + 1]))
         if inner is None and keys[depth + 1].isdigit():
             raise InputError(f"{dotted}: the job has no such list to change. Give the whole list, as in [15, 10]")
         if inner is None:

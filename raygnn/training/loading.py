@@ -1,17 +1,20 @@
 """From a sampled shard to a `Batch` on the device."""
 
 import threading
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from raygnn.graph.compiled import offsets
-from raygnn.learning.batch import Batch, EdgeBatch, NodeBatch, SparseFeatures
+from raygnn.learning.batch import Batch, EdgeBatch, NodeBatch, SeedBatch, SparseFeatures
 from raygnn.sampling.cache import Slots
 from raygnn.sampling.features import FeatureReader
-from raygnn.sampling.sampler import SampledNodes, Shard
+from raygnn.sampling.sampler import Shard
+from raygnn.sampling.seeds import SeedRows
+from raygnn.sampling.subgraphs import SampledNodes, Subgraph
 from raygnn.sampling.view import GraphView
 from raygnn.training.device_rows import DeviceRows
 from raygnn.training.devices import Staging
@@ -20,8 +23,8 @@ from raygnn.training.devices import Staging
 @dataclass(frozen=True)
 class Loaded:
     batch: Batch
-    rows: np.ndarray
-    """The seeds' rows in their split."""
+    seeds: SeedRows
+    n_ids: list[np.ndarray]
     remote_bytes: int
 
 
@@ -64,7 +67,8 @@ class Loader:
         """Shards are announced in the order in which they will be loaded."""
         with self._lock:
             for node_type, slots in self._all_slots():
-                slots.announce(shard.subgraph.nodes[node_type].n_id)
+                nodes = shard.subgraph.nodes[node_type]
+                slots.announce(nodes.n_id if nodes.before is None else np.unique(nodes.n_id))
 
     def forget_announced(self) -> None:
         with self._lock:
@@ -72,40 +76,57 @@ class Loader:
                 slots.forget_announced()
 
     def load(self, shard: Shard, index: int, staging: Staging) -> Loaded:
-        graph, send = shard.subgraph, staging.send
-        targets = [graph.nodes[edge_type.target_type] for edge_type in self._view.manifest.edge_types]
-        degrees = [
-            self.reader.start_degrees(nodes.n_id, edge_type) if self._degrees else None
-            for edge_type, nodes in enumerate(targets)
-        ]
+        batch, graph = self.batch(shard.subgraph, staging), shard.subgraph
+        with staging.copying():
+            seeds = seed_batch(shard.seeds, shard.ends.places(graph.seeds), staging.send)
+        batch, remote_bytes = replace(batch, seeds=seeds, key=shard.key, shard=index), self._view.take_remote_bytes()
+        return Loaded(batch, shard.seeds, [nodes.n_id for nodes in graph.nodes], shard.remote_bytes + remote_bytes)
+
+    def batch(self, graph: Subgraph, staging: Staging, only: Collection[int] | None = None) -> Batch:
+        """Node types that are not among `only` get zeros for their features."""
+        kinds, send = self._view.manifest.edge_types, staging.send
+        degrees = [self._start_degrees(graph, index) if self._degrees else None for index in range(len(kinds))]
         with self._lock, staging.copying():
             for _, slots in self._all_slots():
                 slots.arrive()
             nodes = [
-                NodeBatch(self._features(sampled, node_type, staging), sampled.hop_ends)
-                for node_type, sampled in enumerate(graph.nodes)
+                NodeBatch(
+                    self._features(each, at, staging, only is None or at in only), each.hop_ends, send(each.input_id)
+                )
+                for at, each in enumerate(graph.nodes)
             ]
             edges = [
                 EdgeBatch(
                     send(sampled.indptr),
                     send(sampled.source),
-                    sampled.indptr[target.hop_ends[:-1]].tolist(),
+                    sampled.indptr[graph.nodes[kind.target_type].hop_ends[:-1]].tolist(),
                     send(sampled.degree),
-                    send(sampled.input_id),
-                    None if degree is None else send(degree()),
+                    kind.source_type,
+                    kind.target_type,
+                    *(
+                        None if each is None else send(each)
+                        for each in (sampled.attr, sampled.weight, degree and degree())
+                    ),
                 )
-                for sampled, target, degree in zip(graph.edges, targets, degrees, strict=True)
+                for sampled, kind, degree in zip(graph.edges, kinds, degrees, strict=True)
             ]
-            batch = Batch(nodes, edges, send(shard.y.astype(np.int64)), shard.key, index)
-        return Loaded(batch, shard.rows.copy(), shard.remote_bytes + self._view.take_remote_bytes())
+        return Batch(nodes, edges, None, 0, 0)
+
+    def _start_degrees(self, graph: Subgraph, edge_type: int) -> Callable[[], np.ndarray]:
+        kind = self._view.manifest.edge_types[edge_type]
+        nodes, question = graph.nodes[kind.target_type], ("degrees", edge_type, graph.edges[edge_type].limits)
+        before = nodes.before if kind.columns.time else None
+        return self._view.start_values(nodes.n_id, kind.target_type, np.float32, *question, each=before)
 
     def _all_slots(self) -> list[tuple[int, Slots]]:
         return [
             (index, cache.slots) for caches in (self.reader.caches, self._on_device) for index, cache in caches.items()
         ]
 
-    def _features(self, nodes: SampledNodes, node_type: int, staging: Staging) -> Tensor | SparseFeatures:
+    def _features(self, nodes: SampledNodes, node_type: int, staging: Staging, needed: bool) -> Tensor | SparseFeatures:
         features = self._view.manifest.node_types[node_type].features
+        if not (needed and features.width):
+            return staging.send(torch.zeros(len(nodes.n_id), features.width))
         if features.layout == "dense":
 
             def from_host(n_id: np.ndarray) -> Tensor:
@@ -114,10 +135,19 @@ class Loader:
                 return staging.send(x)
 
             on_device = self._on_device.get(node_type)
-            return from_host(nodes.n_id) if on_device is None else on_device.gather(nodes.n_id, from_host, staging)
+            # A cache takes each node once.
+            n_id, back = (nodes.n_id, None) if nodes.before is None else np.unique(nodes.n_id, return_inverse=True)
+            x = from_host(n_id) if on_device is None else on_device.gather(n_id, from_host, staging)
+            return x if back is None else staging.hand_over(x.index_select(0, staging.send(back)))
         rows = self.reader.sparse(nodes.n_id, node_type)
         indptr = offsets(rows.lengths).astype(np.int32)
         ends = {end: int(indptr[end]) for end in nodes.hop_ends}
         return SparseFeatures(
             staging.send(indptr), staging.send(rows.column), staging.send(rows.value), features.width, ends
         )
+
+
+def seed_batch(seeds: SeedRows, places: Mapping[str, np.ndarray], send: Callable[[np.ndarray], Tensor]) -> SeedBatch:
+    relation = None if seeds.relation is None else seeds.relation.astype(np.int64)
+    arrays = {**places, "y": seeds.y, "relation": relation, "x": seeds.x, "in_shard": seeds.in_shard}
+    return SeedBatch(**{name: send(values) for name, values in arrays.items() if values is not None})

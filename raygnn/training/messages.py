@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING
 
 from raygnn.graph.manifest import Manifest
 from raygnn.learning.metrics import Tally
+from raygnn.learning.objective import Objective
 from raygnn.learning.recipe import Recipe
+from raygnn.learning.wiring import Wiring
 from raygnn.planning.costs import Costs
 from raygnn.planning.splitting import Split
+from raygnn.sampling.learned_layout import LearnedSettings
 from raygnn.sampling.schedule import Schedule
 
 if TYPE_CHECKING:
@@ -34,6 +37,9 @@ class TrainerSetup:
     manifest: Manifest
     schedule: Schedule
     recipe: Recipe
+    wiring: Wiring
+    objective: Objective
+    learned: LearnedSettings
     lr: float
     weight_decay: float
     precision: str
@@ -44,14 +50,20 @@ class TrainerSetup:
     remote_neighbors: str
     device_memory: str | None
     embeddings: bool = False
+    """Whether a task on nodes writes them beside its scores."""
 
     @classmethod
-    def of(cls, spec: "JobSpec", manifest: Manifest, schedule: Schedule, recipe: Recipe) -> "TrainerSetup":
-        training, resources = spec.training, spec.resources
+    def of(
+        cls, spec: "JobSpec", manifest: Manifest, schedule: Schedule, recipe: Recipe, own_loss: bytes | None = None
+    ) -> "TrainerSetup":
+        training, resources, wiring = spec.training, spec.resources, Wiring.of(manifest, spec.model)
         return cls(
             manifest,
             schedule,
             recipe,
+            wiring,
+            Objective.of(spec.task, manifest.targets, own_loss),
+            LearnedSettings(wiring.learned, training.embedding_lr or training.lr, spec.seed, training.epochs > 0),
             training.lr,
             training.weight_decay,
             training.precision,

@@ -9,9 +9,9 @@ from torch_geometric.nn import GCN
 
 from raygnn.fullgraph import trial
 from raygnn.graph.adjacency import EdgeSorter
-from raygnn.graph.manifest import FeatureGroup, Features
 from raygnn.graph.partitioner.coarsen import cluster
 from raygnn.graph.partitioner.level import Level
+from raygnn.graph.schema import FeatureGroup, Features
 from raygnn.learning import dropout, sage_stack
 from raygnn.sampling import kernels
 from raygnn.sources.stores import StoreRequest
@@ -31,8 +31,8 @@ def main() -> None:
         for array, values in {"edge_index": [[0, 1], [1, 2]], "x": [0.0, 1.0, 2.0], "y": [0, 1, 0]}.items():
             np.save(folder / array, np.array(values))
         for undirected in (False, True):
-            graph = load_spec({"graph": {"arrays": folder, "undirected": undirected}}).graph
-            StoreRequest(graph).build(open_folder(folder / "store"), 2, print, replace=True)
+            spec = load_spec({"graph": {"arrays": folder, "undirected": undirected}})
+            StoreRequest(spec.graph, spec.task).build(open_folder(folder / "store"), 2, print, replace=True)
         cluster(Level(EdgeSorter(folder, 1, 1).finish("keep"), False, np.ones((1, 3))), cap=1.0)
 
 

@@ -1,31 +1,37 @@
 """A trainer's steps on sampled subgraphs."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager
+from dataclasses import replace
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from raygnn.learning import classification
 from raygnn.learning.batch import Batch
 from raygnn.learning.networks import Network
-from raygnn.sampling.schedule import Agenda, Step
+from raygnn.learning.tasks import Task
+from raygnn.sampling.schedule import Agenda, Step, node_split
 from raygnn.sampling.view import GraphView
+from raygnn.spec.units import MB
+from raygnn.storage.space import Space
 from raygnn.training.devices import Staging
 from raygnn.training.feeder import Feeder, StartSampling
 from raygnn.training.group import Group
 from raygnn.training.loading import Loader
 from raygnn.training.messages import Check, TrainerSetup
 from raygnn.training.replica import Replica, average_buffers
-from raygnn.training.steps import Outputs, Work
+from raygnn.training.steps import Candidates, Outputs, Venue, Work
 
+_CANDIDATES_IN_MEMORY = 16 * MB  # More than that go to disk, since the batches keep their memory.
 _STAGING_AREAS = 2  # one batch is computed on while the next is loaded
 
 
 class SampledSteps:
-    def __init__(self, network: Network, setup: TrainerSetup, device: torch.device, own_host: str) -> None:
-        self._network, self._setup, self._device = network, setup, device
-        self._replica = Replica(network, self._loss, setup.schedule.shards, own_host) if setup.schedule.epochs else None
+    def __init__(self, network: Network, task: Task, setup: TrainerSetup, device: torch.device, own_host: str) -> None:
+        self._network, self._task, self._setup, self._device = network, task, setup, device
+        learner, schedule = nn.ModuleList([network, task]), setup.schedule
+        self._replica = Replica(learner, self._loss, schedule.shards, own_host) if schedule.epochs else None
         self._stagings: list[Staging] = []
         self._loader: Loader | None = None
         self._feeder: Feeder | None = None
@@ -59,12 +65,20 @@ class SampledSteps:
     def cache_bytes(self) -> int:
         return self._loader.reader.cache_bytes if self._loader else 0
 
-    def begin(self, agenda: Agenda, group: Group) -> None:
-        """Start fetching for `agenda`, and drop what was fetched for the one before."""
+    def begin(self, agenda: Agenda, venue: Venue, group: Group, ranked: Collection[str]) -> None:
+        """Start fetching for `agenda`, and drop what was fetched before. `ranked` splits need candidates."""
         assert self._loader is not None
         self._stop_feeding()
         self._group, self._stagings = group, self._stagings or [Staging(self._device) for _ in range(_STAGING_AREAS)]
-        wanted = ((step, shard) for step in agenda.steps(self._setup.schedule) for shard in self._shards(step))
+        self._venue = venue
+
+        def steps() -> Iterator[Step]:
+            for number, step in enumerate(agenda.steps(self._setup.schedule)):
+                if step.split in ranked and 0 in (number, step.index):
+                    yield from self._candidate_steps(step)
+                yield step
+
+        wanted = ((step, shard) for step in steps() for shard in self._shards(step))
         self._feeder = Feeder(
             wanted,
             self._start_sampling,
@@ -77,6 +91,7 @@ class SampledSteps:
 
     def stop(self) -> None:
         self._stop_feeding()
+        vars(self).pop("_venue", None)
         if self._loader is not None:
             self._loader.let_go()
 
@@ -87,16 +102,25 @@ class SampledSteps:
 
     def find_gradient(self, step: Step, work: Work) -> list[float]:
         assert self._feeder is not None and self._replica is not None
-        schedule, shards, seeds = self._setup.schedule, self._shards(step), 0
+        schedule, shards, learned = self._setup.schedule, self._shards(step), self._venue.learned
         self._network.train()
         self._replica.open(self._group, schedule.size(step))
+        seeds, pushes = 0, []
         for shard in shards:
-            with self._feeder.take(step, shard) as loaded, work.computing():
-                self._replica.add(loaded.batch, last=shard == shards[-1])
-                work.remote_bytes, seeds = work.remote_bytes + loaded.remote_bytes, seeds + len(loaded.rows)
+            with self._feeder.take(step, shard) as loaded:
+                batch, leaves = learned.complete(loaded.batch, loaded.n_ids)
+                with work.computing():
+                    self._replica.add(batch, last=shard == shards[-1])
+                pushes += learned.push(schedule.number(step), shard, leaves)
+                work.remote_bytes += loaded.remote_bytes + learned.take_remote_bytes()
+                seeds += len(loaded.seeds.rows)
         if not shards:
             self._replica.add(None, last=True)
         losses = self._replica.close()
+        if any(self._setup.wiring.learned):  # No one may finish the step before the partitions have all of it.
+            for wait in pushes:
+                wait()
+            self._group.start_sum(torch.zeros(1, device=self._device))()
         self._seeds_since_averaging += seeds
         if step.index == schedule.count("train") - 1 and self._setup.recipe.built_in is None:
             average_buffers(self._network, self._seeds_since_averaging, self._group, self._device)
@@ -108,13 +132,37 @@ class SampledSteps:
         self._network.eval()
         for shard in self._shards(step):
             with self._feeder.take(step, shard) as loaded:
+                batch, embeddings = self._venue.learned.complete(loaded.batch, loaded.n_ids)[0], None
                 with self._precision():
                     if self._setup.embeddings:
-                        out, embeddings = self._network.with_embeddings(loaded.batch)
+                        encoded, embeddings = self._network.with_embeddings(batch)
                     else:
-                        out, embeddings = self._network(loaded.batch), None
+                        encoded = self._network(batch)
                 work.remote_bytes += loaded.remote_bytes
-                yield Outputs(loaded.rows, loaded.batch.y, out, embeddings)
+                assert batch.seeds is not None
+                yield Outputs(loaded.seeds, batch.seeds, encoded, embeddings)
+
+    def candidates(self, step: Step, work: Work) -> Candidates:
+        """They are sampled once for a split. With times, that is as of its first link, so that none sees the future."""
+        around, schedule = self._venue.around, self._setup.schedule
+        steps, filled = list(self._candidate_steps(step)), 0
+        parts = (schedule.slice_of(each, shard) for each in steps for shard in self._shards(each))
+        count = sum(part.stop - part.start for part in parts)
+        space = Space(_CANDIDATES_IN_MEMORY if around.folder else around.table_bytes, around.folder)
+        nodes, rows = np.empty(count, np.int64), torch.from_numpy(space.zeros((count, self._task.width), np.float32))
+        for each in (outputs for part in steps for outputs in self.outputs(part, work)):
+            span = slice(filled, filled := filled + len(each.seeds.node))
+            nodes[span], rows[span] = each.seeds.node, each.encoded[self._target_type][each.batch.node]
+            around.note_work()
+        return Candidates(nodes, rows)
+
+    @property
+    def _target_type(self) -> int:
+        return self._setup.manifest.targets.node_types[-1]
+
+    def _candidate_steps(self, step: Step) -> Iterator[Step]:
+        before = self._venue.seeds.earliest(step.split)
+        return (replace(each, before=before) for each in self._setup.schedule.steps(node_split(self._target_type)))
 
     def _stop_feeding(self) -> None:
         if self._feeder is not None:
@@ -126,8 +174,9 @@ class SampledSteps:
 
     def _loss(self, batch: Batch) -> Tensor:
         with self._precision():
-            out = self._network(batch)
-        return classification.summed_loss(out, batch.y)
+            encoded = self._network(batch)
+        assert batch.seeds is not None
+        return self._task.loss(self._task(encoded, batch.seeds), batch.seeds.y)
 
     def _precision(self) -> AbstractContextManager[object]:
         return torch.autocast(self._device.type, torch.bfloat16, enabled=self._setup.precision == "bf16")

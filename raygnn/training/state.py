@@ -1,7 +1,7 @@
 """A trainer's state as safetensors bytes. A newcomer takes them from a peer, and a resumed run from a checkpoint."""
 
 from collections import defaultdict
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import safetensors.torch
 import torch
@@ -22,16 +22,16 @@ class Kept:
     best_epoch: int
 
 
-def pack(module: nn.Module, optimizer: torch.optim.Optimizer, kept: Kept) -> bytes:
+def pack(module: nn.Module, decoder: nn.Module, optimizer: torch.optim.Optimizer, kept: Kept) -> bytes:
     moments = optimizer.state_dict()["state"]
     sections = {
-        "model": modules.copy_weights(module),
+        "model": modules.copy_all(module, decoder),
         "best": kept.best,
         "optimizer": {f"{at}/{name}": value.cpu() for at, each in moments.items() for name, value in each.items()},
         "progress": {
             "steps": torch.tensor(kept.standing.steps),
             "best_epoch": torch.tensor(kept.best_epoch),
-            "recent": torch.tensor([astuple(tally)[:2] for tally in kept.standing.recent], dtype=torch.float64),
+            "recent": torch.tensor([(tally.seeds, tally.loss) for tally in kept.standing.recent], dtype=torch.float64),
         },
     }
     return modules.to_bytes(
@@ -39,12 +39,12 @@ def pack(module: nn.Module, optimizer: torch.optim.Optimizer, kept: Kept) -> byt
     )
 
 
-def unpack(packed: bytes, module: nn.Module, optimizer: torch.optim.Optimizer) -> Kept:
+def unpack(packed: bytes, module: nn.Module, decoder: nn.Module, optimizer: torch.optim.Optimizer) -> Kept:
     """Load the model and the optimiser in place, and return the rest."""
     sections = _by_prefix(safetensors.torch.load(packed))
     moments = {int(at): each for at, each in _by_prefix(sections["optimizer"]).items()}
     try:
-        modules.load_weights(module, sections["model"])
+        modules.load_all(module, decoder, sections["model"])
     except RuntimeError as error:
         raise InputError(
             f"model: {type(module).__name__} does not take the weights of its checkpoint, or of another trainer. It "

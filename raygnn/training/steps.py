@@ -1,15 +1,23 @@
 """What a trainer asks of either way to take a step: on samples, or on the whole graph."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 from torch import Tensor
 
+from raygnn.learning.batch import SeedBatch
+from raygnn.learning.networks import Encoded
 from raygnn.sampling.schedule import Step
+from raygnn.sampling.seeds import SeedRows, Seeds
+from raygnn.sampling.view import GraphView, RemoteCall
+from raygnn.storage.local_copy import LocalArrays
+from raygnn.training.learned import LearnedInputs
+from raygnn.training.messages import Check
 
 
 @dataclass
@@ -27,17 +35,53 @@ class Work:
 
 
 @dataclass(frozen=True)
+class Surroundings:
+    """What a trainer has for its passes during one generation."""
+
+    targets: LocalArrays
+    table_bytes: int
+    """Of the host's memory."""
+    folder: Path | None
+    """For the tables beyond that."""
+    note_work: Callable[[], object] = lambda: None
+    """Is called now and then while a pass gets further, so that it may take as long as it needs."""
+    learned: RemoteCall | None = None
+
+
+@dataclass(frozen=True)
+class Venue:
+    """All that the steps of one agenda work with."""
+
+    view: GraphView
+    around: Surroundings
+    seeds: Seeds
+    learned: LearnedInputs
+    check: Check
+
+    def check_at_work(self) -> None:
+        self.around.note_work()
+        self.check()
+
+
+@dataclass(frozen=True)
 class Outputs:
-    rows: np.ndarray
-    """In the step's split."""
-    y: Tensor
-    out: Tensor
-    embeddings: Tensor | None
+    seeds: SeedRows
+    batch: SeedBatch
+    encoded: Encoded
+    embeddings: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """This trainer's share of all the nodes that a link could lead to."""
+
+    nodes: np.ndarray
+    rows: Tensor
 
 
 class Steps(Protocol):
-    def find_gradient(self, step: Step, work: Work) -> list[float]:
-        """Leave the whole step's gradient in each `grad`, and return sums that make up its loss."""
-
     def outputs(self, step: Step, work: Work) -> Iterator[Outputs]:
         """Yield this trainer's share."""
+
+    def candidates(self, step: Step, work: Work) -> Candidates:
+        """They are asked for before the first step of a split whose links are ranked."""

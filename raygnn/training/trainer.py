@@ -1,25 +1,30 @@
 """One trainer. Its constructor allocates and waits for nobody. It then joins one generation after another."""
 
 from collections import deque
-from collections.abc import Callable
+from dataclasses import replace
 
-import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
-from torch_geometric.nn import MessagePassing
 
-from raygnn.learning import classification, modules, sage_stack
-from raygnn.learning.batch import Batch, EdgeBatch, NodeBatch
+from raygnn.learning import modules, sage_stack
 from raygnn.learning.metrics import Tally, merged
+from raygnn.learning.networks import BuiltIn
+from raygnn.learning.tasks import build_task
+from raygnn.learning.trial_graph import TrialGraph
+from raygnn.learning.users_network import count_hops
 from raygnn.sampling.kernels import compiling
+from raygnn.sampling.learned_layout import BEST
 from raygnn.sampling.schedule import Agenda, Step
+from raygnn.sampling.seeds import Seeds
 from raygnn.sampling.view import GraphView
-from raygnn.spec.errors import InputError
+from raygnn.spec.errors import Fault, InputError
 from raygnn.training import state
 from raygnn.training.devices import keep_freed_memory, return_freed_memory, stop_keeping_freed_memory
+from raygnn.training.evaluation import Evaluation, SaveScores, ranked_splits
 from raygnn.training.feeder import StartSampling
 from raygnn.training.group import Group
+from raygnn.training.learned import LearnedInputs
 from raygnn.training.messages import (
     MOST_STEPS_QUEUED,
     Check,
@@ -30,33 +35,35 @@ from raygnn.training.messages import (
     TrainerFacts,
     TrainerSetup,
 )
+from raygnn.training.passes import PassSteps, check_budget
+from raygnn.training.replayed import ReplayedSteps, needs_replay
 from raygnn.training.sampled import SampledSteps
-from raygnn.training.steps import Steps, Work
-from raygnn.training.whole_graph import Surroundings, WholeGraphSteps
-
-SaveScores = Callable[[str, np.ndarray, np.ndarray], None]
-"""Takes a split, rows of it, and their class probabilities, which any embeddings follow in the same row."""
-_TRIAL_NODES = 16
+from raygnn.training.steps import Surroundings, Venue, Work
+from raygnn.training.whole_graph import WholeGraphSteps
 
 
 class Trainer:
     def __init__(self, setup: TrainerSetup, device: torch.device, own_host: str) -> None:
         self._setup, self._device, self._host = setup, device, own_host
-        self._classes = len(setup.manifest.targets.classes)
-        self.network = modules.build_network(setup.recipe, self._classes, setup.schedule.seed)
-        self._whole = WholeGraphSteps(self.network.module, setup, device)
+        self.network = modules.build_network(setup.recipe, setup.wiring, setup.schedule.seed)
         if setup.is_whole:
-            self._whole.check_budget()  # before the device refuses the weights
+            check_budget(self.network.module, setup, device)  # before the device refuses the weights
         self.network.to(device)
-        if setup.recipe.built_in == "sage" and device.type == "cpu":
+        if setup.recipe.built_in == "sage" and isinstance(self.network, BuiltIn) and device.type == "cpu":
             with compiling():
                 sage_stack.compile_kernels()
-        self._try_out()
+        self.task = build_task(setup.objective, self._try_out()).to(device)
         self._optimizer = torch.optim.Adam(self._trainable(), setup.lr, weight_decay=setup.weight_decay, fused=True)
-        self._sampled = None if setup.is_whole else SampledSteps(self.network, setup, device, own_host)
+        self._sampled = None if setup.is_whole else SampledSteps(self.network, self.task, setup, device, own_host)
+        self._whole: PassSteps = (
+            ReplayedSteps(self.network, self.task, setup, device)
+            if needs_replay(self.network)
+            else WholeGraphSteps(self.network.module, self.task, setup, device)
+        )
         if setup.is_whole:
             self._whole.get_ready()
-        self._way: Steps = self._whole
+        self._evaluation: Evaluation | None = None
+        self._is_at_best = False
         self._groups: dict[str, Group] = {}
         self._connection: tuple[GraphView, Surroundings] | None = None
         self._steps, self._recent = 0, deque[Tally](maxlen=MOST_STEPS_QUEUED)
@@ -66,7 +73,7 @@ class Trainer:
         keep_freed_memory()
 
     def facts(self) -> TrainerFacts:
-        layers = sum(isinstance(layer, MessagePassing) for layer in self.network.modules())
+        layers = count_hops(self.network.module)
         sizes = [parameter.shape for parameter in self._optimizer.param_groups[0]["params"]]
         width = max((shape[0] for shape in sizes if len(shape) == 2), default=1)
         return TrainerFacts(
@@ -82,9 +89,9 @@ class Trainer:
         prefetch: int,
         cache_bytes: int,
         device_cache_bytes: int = 0,
-        around: Surroundings | None = None,
+        around: Surroundings,
     ) -> None:
-        self._connection, self._check = (view, around) if around else None, check
+        self._connection, self._check = (view, around), check
         if self._sampled is not None:
             sizes = {"prefetch": prefetch, "cache_bytes": cache_bytes, "device_cache_bytes": device_cache_bytes}
             self._sampled.connect(view, start_sampling, check, **sizes)
@@ -110,7 +117,7 @@ class Trainer:
         """Give up the group and the step in progress. The weights are those of the last whole step."""
         self._leave_groups()
         self._whole.stop()
-        self._connection = None
+        self._connection = self._evaluation = None
         if self._sampled is not None:
             self._sampled.stop()
         return Standing(self._steps, list(self._recent))
@@ -119,15 +126,24 @@ class Trainer:
         return self._whole.obstacle()
 
     def begin(self, agenda: Agenda) -> PassReport | None:
-        if self._sampled is not None and not agenda.layerwise:
-            self._way = self._sampled
-            self._sampled.begin(agenda, self._group(self._device))
-            return None
         assert self._connection is not None
+        (view, around), setup, cpu = self._connection, self._setup, torch.device("cpu")
+        try:
+            seeds = Seeds(setup.manifest, around.targets, setup.schedule)
+        except OSError as error:
+            raise Fault(f"The holder of the node's seeds has ended: {error}") from None
+        learned = LearnedInputs(setup.wiring, view, around.learned, lambda: BEST if self._is_at_best else self._steps)
+        venue, ranked = Venue(view, around, seeds, learned, self._check), ranked_splits(setup, agenda)
+        way = self._whole if self._sampled is None or agenda.layerwise else self._sampled
+        self._evaluation = Evaluation(
+            self.task, setup, way, venue, ranked, self._group(cpu) if ranked else None, self._device
+        )
+        if isinstance(way, SampledSteps):
+            way.begin(agenda, venue, self._group(self._device), ranked)
+            return None
         if self._sampled is not None:
             self._sampled.release()
-        self._way = self._whole
-        return self._whole.begin(agenda, *self._connection, self._group(torch.device("cpu")), self._check)
+        return way.begin(agenda, venue, self._group(cpu))
 
     def usage(self) -> dict[str, int]:
         return self._whole.usage()
@@ -136,34 +152,30 @@ class Trainer:
         """A step is a transaction: the optimiser runs only after every collective has succeeded."""
         schedule, work = self._setup.schedule, Work()
         assert schedule.number(step) == self._steps + 1, "a step was skipped or repeated"
-        losses = self._way.find_gradient(step, work)
+        way = self._sampled or self._whole
+        assert isinstance(way, SampledSteps | WholeGraphSteps)
+        losses = way.find_gradient(step, work)
         with work.computing():
             self._optimizer.step()
         self._steps += 1
         self._recent.append(merged([Tally(schedule.size(step)), *(Tally(0, loss) for loss in losses)]))
         return StepReport([self._recent[-1]], work.remote_bytes, work.compute_s)
 
-    @torch.no_grad()
     def evaluate(self, step: Step, save_scores: SaveScores | None = None) -> StepReport:
-        tallies, work = [], Work()
-        for each in self._way.outputs(step, work):
-            tallies.append(classification.tally(each.out, each.y, self._classes))
-            if save_scores is not None:
-                scores = classification.probabilities(each.out, self._classes)
-                scores = scores if each.embeddings is None else torch.cat([scores, each.embeddings.float()], dim=1)
-                save_scores(step.split, each.rows, scores.cpu().numpy())
-        return StepReport(tallies, work.remote_bytes)
+        assert self._evaluation is not None
+        return self._evaluation.run(step, save_scores)
 
     def keep_as_best(self, epoch: int) -> None:
         """Take the weights as those of the best epoch, unless that epoch's are kept already."""
         if epoch != self._best_epoch:
-            self._best, self._best_epoch = modules.copy_weights(self.network.module), epoch
+            self._best, self._best_epoch = modules.copy_all(self.network.module, self.task.decoder), epoch
 
     def take_as_best(self, weights: bytes) -> None:
         self._best = safetensors.torch.load(weights)
 
     def return_to_best(self) -> None:
-        modules.load_weights(self.network.module, self._best)
+        modules.load_all(self.network.module, self.task.decoder, self._best)
+        self._is_at_best = True
         self._whole.forget_traces()
 
     def best_weights(self) -> bytes:
@@ -172,12 +184,14 @@ class Trainer:
     def state(self) -> bytes:
         """All that another trainer, or a later run, needs to go on from here."""
         standing = Standing(self._steps, list(self._recent))
-        return state.pack(self.network.module, self._optimizer, state.Kept(standing, self._best, self._best_epoch))
+        return state.pack(
+            self.network.module, self.task.decoder, self._optimizer, state.Kept(standing, self._best, self._best_epoch)
+        )
 
     def adopt(self, packed: bytes) -> None:
-        kept = state.unpack(packed, self.network.module, self._optimizer)
+        kept = state.unpack(packed, self.network.module, self.task.decoder, self._optimizer)
         self._steps, self._recent = kept.standing.steps, deque(kept.standing.recent, MOST_STEPS_QUEUED)
-        self._best, self._best_epoch = kept.best, kept.best_epoch
+        self._best, self._best_epoch, self._is_at_best = kept.best, kept.best_epoch, False
         self._whole.forget_traces()
 
     def _group(self, device: torch.device) -> Group:
@@ -191,20 +205,15 @@ class Trainer:
             self._groups.popitem()[1].leave()
 
     @torch.no_grad()
-    def _try_out(self) -> None:
-        """Run the model on a small ring. That makes lazy parameters real, and finds a model that cannot run."""
-        hops, device = len(self._setup.schedule.num_neighbors), self._device
-        node = torch.arange(_TRIAL_NODES + 1, dtype=torch.int32, device=device)
-        ones = torch.ones(_TRIAL_NODES, device=device)
-        x = torch.zeros(_TRIAL_NODES, self._setup.manifest.node_types[0].features.width, device=device)
-        ring = EdgeBatch(node, node[1:] % _TRIAL_NODES, [_TRIAL_NODES] * hops, ones, node[:-1].long(), ones)
-        batch = Batch([NodeBatch(x, [_TRIAL_NODES] * (hops + 1))], [ring], ones.long(), self._setup.schedule.seed, 0)
+    def _try_out(self) -> list[int]:
+        """Run the model on a small graph, which makes lazy parameters real. Return the widths of its outputs."""
+        batch = TrialGraph(self._setup.wiring, self._device).whole(len(self._setup.schedule.num_neighbors))
         self.network.eval()
-        with torch.autocast(device.type, torch.bfloat16, enabled=self._setup.precision == "bf16"):
-            self.network(batch)
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._setup.precision == "bf16"):
+            return [out.shape[1] for out in self.network(replace(batch, key=self._setup.schedule.seed)).values()]
 
     def _trainable(self) -> list[nn.Parameter]:
-        trainable = [parameter for parameter in self.network.parameters() if parameter.requires_grad]
+        trainable = [each for part in (self.network, self.task) for each in part.parameters() if each.requires_grad]
         name = type(self.network.module).__name__
         if not trainable:
             raise InputError(f"model: {name} has no parameters to train")

@@ -23,7 +23,7 @@ from raygnn.training.messages import Rendezvous
 from raygnn.training.trainer import Trainer
 from tests.benchmarks.peers import REFERENCE_NODES
 from tests.support.graphs import make_store
-from tests.support.ranks import setup_for
+from tests.support.ranks import setup_for, surroundings
 
 SAMPLERS, EPOCHS = 4, 4
 MODEL = {"name": "sage", "hidden": 256, "layers": 3, "dropout": 0}
@@ -64,6 +64,7 @@ def ours(store, precision, device_cache):
             prefetch=2 * SAMPLERS + 1,
             cache_bytes=0,
             device_cache_bytes=device_cache,
+            around=surroundings(store),
         )
         trainer.join(Rendezvous("", 1, 1, 60), 0)
         trainer.begin(Agenda(range(EPOCHS)))
@@ -81,7 +82,9 @@ def plain_pyg(store):
         (nodes,), (edges,) = shard.subgraph.nodes, shard.subgraph.edges
         edge_index = np.stack([edges.source, np.repeat(np.arange(len(edges.degree)), np.diff(edges.indptr))])
         counts = np.diff([0, *nodes.hop_ends]).tolist(), np.diff([0, *edges.indptr[nodes.hop_ends[:-1]]]).tolist()
-        batches.append((*(torch.tensor(each).long().to(DEVICE) for each in (nodes.n_id, edge_index, shard.y)), *counts))
+        batches.append(
+            (*(torch.tensor(each).long().to(DEVICE) for each in (nodes.n_id, edge_index, shard.seeds.y)), *counts)
+        )
     model = GraphSAGE(x.shape[1], MODEL["hidden"], MODEL["layers"], len(store.manifest.targets.classes)).to(DEVICE)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
 

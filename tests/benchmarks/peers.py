@@ -16,6 +16,7 @@ import numpy as np
 
 from raygnn.sources.synthetic import SyntheticGraph
 from raygnn.spec.graph import Synthetic
+from raygnn.spec.task import Task
 
 ROOT = Path(__file__).resolve().parents[2]
 FOLDER = Path(os.environ.get("RAYGNN_BENCH_DIR") or ROOT / ".peers").resolve()
@@ -49,7 +50,7 @@ def reference_arrays(nodes=REFERENCE_NODES) -> Path:
 
 
 def _generate(nodes, scratch):
-    with SyntheticGraph(Synthetic(nodes=nodes)).open(scratch) as graph:
+    with SyntheticGraph(Synthetic(nodes=nodes), Task()).open(scratch) as graph:
         pairs = np.concatenate([[chunk.source, chunk.target] for chunk in graph.edges[0].chunks()], 1, dtype=np.int64)
         x, y = np.concatenate(list(graph.nodes[0].features())), graph.labels.y.astype(np.int64)
     keys = np.sort(pairs * nodes + pairs[::-1], axis=None)

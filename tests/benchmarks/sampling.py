@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 
 import raygnn
-from raygnn.graph.manifest import TARGETS, global_id_file, read_manifest
+from raygnn.graph.manifest import global_id_file, read_manifest
 from raygnn.sampling.sampler import Sampler
 from raygnn.sampling.schedule import Schedule
 from raygnn.sampling.view import GraphView
@@ -48,7 +48,7 @@ def turns(store, peer):
     """Yield seconds, nodes and edges, of raygnn and of the peer."""
     manifest = read_manifest(store)
     schedule = Schedule(0, 1, 2048, 2, {"train": manifest.targets.size("train")}, FAN_OUTS, FAN_OUTS)
-    targets = LocalArrays.in_folder(store, manifest.files_in(TARGETS))
+    targets = LocalArrays.in_folder(store, manifest.seed_files())
     sampler = Sampler(GraphView.of_store(store, manifest), targets, schedule)
     input_id = np.argsort(np.load(store / global_id_file(0)))
     for step in (step for epoch in count() for step in schedule.steps("train", epoch)):

@@ -7,15 +7,14 @@ import pytest
 import raygnn
 from raygnn import InputError, RunError
 from raygnn.graph import chunks
-from raygnn.graph.chunks import EdgeChunk, EdgeSet, GraphInput, Labels, NodeSet
-from raygnn.graph.hashed.builder import HashBuilder
-from raygnn.graph.hashed.sorting import Sorting, sort_here
-from raygnn.graph.manifest import MANIFEST, FeatureGroup, edge_file
+from raygnn.graph.hashed.sorting import Sorting
+from raygnn.graph.manifest import MANIFEST, edge_file
 from raygnn.sources.array_files import ArrayFiles
 from raygnn.sources.stores import StoreRequest
 from raygnn.spec.loading import load_spec
+from raygnn.spec.task import Task
 from raygnn.storage.folders import open_folder
-from tests.support.graphs import StoreContents, make_store, save_arrays, untidy_graph
+from tests.support.graphs import make_store, save_arrays, untidy_graph
 from tests.support.places import contents
 
 
@@ -91,24 +90,6 @@ def test_one_partition_has_the_same_bytes_either_way(tmp_path, edges):
     assert hashed | {MANIFEST: hashed[MANIFEST].replace(*fingerprints)} == plain
 
 
-def test_several_types_take_the_same_path(tmp_path, graph):
-    random, counts = np.random.default_rng(0), {"user": 30, "item": 7}
-    bought = np.stack([random.integers(30, size=50), random.integers(7, size=50)])
-    nodes = [
-        NodeSet(k, n, [FeatureGroup("x", 2)], lambda n=n: iter([np.ones((n, 2))]), None) for k, n in counts.items()
-    ]
-    edges = [
-        EdgeSet("buys", "user", "item", lambda: iter([EdgeChunk(*bought)])),
-        EdgeSet("sold to", "item", "user", lambda: iter([EdgeChunk(*bought[::-1])])),
-    ]
-    given = GraphInput(nodes, edges, Labels("user", [0, 1], np.arange(30) % 2, None, "labels"), [])
-    spec, folder = load_spec({"graph": graph}).graph, open_folder(tmp_path / "store")
-    builder = HashBuilder(lambda: given, spec, open_folder(tmp_path / "work"), tmp_path / "scratch", print)
-    folder.write(MANIFEST, builder.fill(builder.deal(), folder, 3, sort_here, "").encode())
-    store = StoreContents(folder.location)
-    assert [[ends for _, *ends in store.edges(kind)] for kind in (0, 1)] == [bought.T.tolist(), bought[::-1].T.tolist()]
-
-
 def test_a_failed_build_resumes_without_its_input(place, graph, undisturbed, monkeypatch):
     sorted_later = interrupt(monkeypatch, graph, place.location, 2)
     assert MANIFEST not in place.names()
@@ -155,7 +136,9 @@ def test_a_driver_killed_while_reading_keeps_its_runs(tmp_path, graph, undisturb
 
 def test_the_number_of_partitions_can_follow_from_the_graph(place, graph, undisturbed):
     seen, said = [], []
-    request = StoreRequest(load_spec({"graph": graph | {"partitions": "auto", "cache_dir": place.location}}).graph)
+    request = StoreRequest(
+        load_spec({"graph": graph | {"partitions": "auto", "cache_dir": place.location}}).graph, Task()
+    )
     location, manifest = request.obtain(lambda size: seen.append(size) or 3, said.append)
     assert contents(open_folder(location)) == undisturbed
     assert len(place.sizes()) == len(undisturbed)

@@ -8,7 +8,9 @@ import pytest
 from raygnn.graph import adjacency
 from raygnn.graph.adjacency import Adjacency, EdgeSorter
 from raygnn.graph.compiled import offsets
+from raygnn.graph.edges import EdgeForm, RecordSpool
 from raygnn.graph.manifest import edge_file, read_manifest
+from raygnn.graph.schema import EdgeColumns
 from raygnn.graph.writer import EdgeFiles
 from raygnn.sampling.partition import Partition
 from raygnn.storage.local_copy import LocalArrays
@@ -53,7 +55,8 @@ def test_blocks_are_read_from_there(tmp_path, hole):
 def test_what_is_written_there_is_drawn(tmp_path, hole):
     path = make_store(tmp_path, {"edge_index": [SOURCE, TARGET], "x": np.ones((4, 1)), "y": np.zeros(4, int)}).path
     manifest = read_manifest(path)
-    files = EdgeFiles(path, 0, 0, np.dtype(np.int32), [0, 4], True)
+    form = EdgeForm(manifest.edge_names[0], 0, 0, False, None, EdgeColumns())
+    files = EdgeFiles(path, 0, 0, form, [0, 4], RecordSpool(path, None))
     for appender, size in ((files._source, 4), (files._edge_id, 8)):  # The hole is the edges of node 0.
         lengthen(appender.path, hole * size)
         appender.rows = hole

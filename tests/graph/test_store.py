@@ -2,7 +2,6 @@ import json
 import subprocess
 import sys
 
-import numpy as np
 import pytest
 import torch
 from torch_geometric.utils import to_undirected
@@ -10,12 +9,10 @@ from torch_geometric.utils import to_undirected
 import raygnn
 from raygnn import InputError
 from raygnn.graph import chunks
-from raygnn.graph.builder import build_store
-from raygnn.graph.chunks import EdgeChunk, EdgeSet, GraphInput, Labels, NodeSet
-from raygnn.graph.manifest import FeatureGroup, read_manifest
+from raygnn.graph.manifest import read_manifest
 from raygnn.sources.stores import StoreRequest
 from raygnn.spec.loading import load_spec
-from tests.support.graphs import StoreContents, make_store, save_arrays, untidy_graph
+from tests.support.graphs import make_store, save_arrays, untidy_graph
 
 
 @pytest.fixture
@@ -46,35 +43,12 @@ def test_undirected_is_as_in_pyg_and_an_edge_shares_its_id_with_its_reverse(tmp_
     assert any("merged repeated edges" in note for note in store.manifest.notes)
 
 
-def test_several_types_take_the_same_path(tmp_path):
-    random, counts = np.random.default_rng(0), {"user": 30, "item": 2}
-    bought = np.stack([random.integers(30, size=50), random.integers(2, size=50)])
-    nodes = [
-        NodeSet(name, n, [FeatureGroup("x", 2)], lambda n=n: iter([np.ones((n, 2), np.float32)]), None)
-        for name, n in counts.items()
-    ]
-    edges = [
-        EdgeSet("buys", "user", "item", lambda: iter([EdgeChunk(*bought)])),
-        EdgeSet("sold to", "item", "user", lambda: iter([EdgeChunk(*bought[::-1])])),
-    ]
-    graph = GraphInput(nodes, edges, Labels("user", [0, 1], np.arange(30) % 2, None, "labels"), [])
-    (tmp_path / "store").mkdir()
-    build_store(graph, tmp_path / "store", tmp_path, choose_partitions=lambda _: 3, split=None, fingerprint="")
-    store = StoreContents(tmp_path / "store")
-    assert [ends for _, *ends in store.edges(0)] == bought.T.tolist()
-    user = bought[0, 0]
-    users, items = store.sampler(local=[0]).subgraph(store.global_id()[[user]], [-1, -1], 0).nodes
-    its_items = set(bought[1, bought[0] == user])
-    assert set(store.input_id(1)[items.n_id]) == its_items
-    assert set(store.input_id(0)[users.n_id]) == set(bought[0, np.isin(bought[1], list(its_items))])
-
-
 def test_a_store_is_reused_until_the_input_changes_or_it_is_damaged(tmp_path):
     folder, graph = tmp_path / "input", untidy_graph()
 
     def obtain(**keys):
         said, spec = [], load_spec({"graph": {"arrays": folder, "cache_dir": tmp_path / "cache", **keys}})
-        path, _ = StoreRequest(spec.graph).obtain(lambda _: 2, said.append)
+        path, _ = StoreRequest(spec.graph, spec.task).obtain(lambda _: 2, said.append)
         return path, said[0].split()[0]
 
     save_arrays(folder, graph)

@@ -6,8 +6,7 @@ from torch_geometric import nn as pyg
 from raygnn.learning import layers
 from raygnn.learning.block import Block
 from raygnn.learning.dropout import dropout_mask, mask_with_torch
-from raygnn.learning.metrics import Tally, merged
-from raygnn.sampling.sampler import Shard
+from raygnn.sampling.subgraphs import Expander
 from raygnn.training.devices import Staging
 from raygnn.training.loading import Loader
 from tests.support.graphs import make_store, untidy_graph
@@ -21,10 +20,9 @@ def test_a_sampled_sum_estimates_the_whole_one(tmp_path, name):
     conv = {"gcn": pyg.GCN, "gin": pyg.GIN}[name](6, 4, 1).convs[0].requires_grad_(False)
     for parameter in conv.parameters():
         parameter.abs_()  # With nothing negative, GIN's inner ReLU is linear, so the mean is exact.
-    sampler, loader, total = store.sampler(), Loader(store.view(), 0, degrees=True), 0
+    expander, loader, total = Expander(store.view()), Loader(store.view(), 0, degrees=True), 0
     for key in range(600):
-        shard = Shard(sampler.subgraph(store.global_id(), [3], key), np.arange(20), graph["y"], key, 0)
-        batch = loader.load(shard, 0, Staging(torch.device("cpu"))).batch
+        batch = loader.batch(expander.subgraph({0: store.global_id()}, [3], key), Staging(torch.device("cpu")))
         total += getattr(layers, name)(conv, batch.nodes[0].x, Block.within(0, batch), None)
     whole = conv(torch.as_tensor(graph["x"]), torch.as_tensor(graph["edge_index"]))
     torch.testing.assert_close(total / 600, whole, rtol=0.04, atol=0)
@@ -43,8 +41,3 @@ def test_dropout_drops_its_share_independently():
     assert one.mean() == pytest.approx(1, abs=0.01)
     for a, b in ((one, other), (one[1:], one[:-1]), (one[:, 1:], one[:, :-1])):
         assert ((a == 0) & (b == 0)).float().mean() == pytest.approx(0.09, abs=0.004)
-
-
-def test_metrics_weigh_each_seed_alike():
-    assert merged([Tally(9, 18.0, 9), Tally(1, 12.0, 0)]).metrics() == {"accuracy": 0.9, "loss": 3.0}
-    assert merged([]).metrics() == {}

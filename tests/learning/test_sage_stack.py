@@ -29,12 +29,12 @@ def test_outputs_and_gradients_are_autograds(tmp_path, monkeypatch, fan_outs, dr
     shard = store.sampler(Schedule(0, 1, 20, 1, {"train": 41}, fan_outs, fan_outs)).shard(Step("train", 0, 0), 0)
     batch = Loader(store.view(), 0, degrees=False).load(shard, 0, Staging(torch.device("cpu"))).batch
     torch.manual_seed(0)
-    network, weights = BuiltIn("sage", GraphSAGE(6, 8, len(fan_outs), 3, dropout=dropout)), torch.randn(20, 3)
+    network, weights = BuiltIn("sage", GraphSAGE(6, 8, len(fan_outs), 3, dropout=dropout), None), torch.randn(20, 3)
 
     def results():
-        out = network(batch)
+        out = network(batch)[0]
         with torch.no_grad():
-            torch.testing.assert_close(out, network(batch))
+            torch.testing.assert_close(out, network(batch)[0])
         return torch.cat(
             [each.flatten() for each in (out, *torch.autograd.grad(out, list(network.parameters()), weights))]
         )

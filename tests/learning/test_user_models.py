@@ -79,7 +79,11 @@ def test_a_change_in_a_helper_file_makes_another_model(tmp_path, monkeypatch):
 def test_sizes_are_filled_in_only_where_they_are_wanted(tmp_path, monkeypatch):
     code = "def Net(in_channels, out_channels, depth): pass"
     model = user_model(tmp_path, monkeypatch, "sized", code, args={"depth": 2, "in_channels": -1})
-    assert model.recipe(10, 3).args == {"in_channels": -1, "out_channels": 3, "depth": 2}
+    assert model.recipe(Wiring(["node"], [10], [0], [("node", "to", "node")], [0], [False], [0], 3)).args == {
+        "in_channels": -1,
+        "out_channels": 3,
+        "depth": 2,
+    }
 
 
 @pytest.mark.parametrize(

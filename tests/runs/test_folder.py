@@ -15,7 +15,7 @@ import torch
 
 import raygnn
 from raygnn import InputError, RunError
-from raygnn.runs import event_file, predictions
+from raygnn.runs import event_file, prediction_writer
 from raygnn.runs.checkpoints import Checkpoint
 from raygnn.runs.destination import Destination
 from raygnn.runs.events import EventLog
@@ -232,21 +232,21 @@ def test_a_run_from_a_later_release_is_refused(tmp_path):
 
 @pytest.mark.parametrize("splits", [("test", "other", "train", "val"), ("val",), ()])
 def test_predictions_come_out_in_the_order_of_the_input(place, tmp_path, monkeypatch, splits):
-    monkeypatch.setattr(predictions, "_CHUNK_BYTES", 100)
-    monkeypatch.setattr(predictions, "_CHUNKS_PER_FILE", 3)
+    monkeypatch.setattr(prediction_writer, "_CHUNK_BYTES", 600)
+    monkeypatch.setattr(prediction_writer, "_CHUNKS_PER_FILE", 3)
     store, random = make_store(tmp_path, untidy_graph(), 3), np.random.default_rng(0)
     for name, data in contents(open_folder(store.path)).items():
         place.write(f"store/{name}", data)
     output, scores, split_of = place / "run", random.random((90, 3), np.float32), {}
     leave_run(output, "succeeded")
     output.write("predictions/part-00099.parquet", b"earlier")
-    writer = predictions.PredictionWriter(
+    writer = prediction_writer.PredictionWriter(
         (place / "store").location, store.manifest, Destination((output / "predictions").location)
     )
     for split in splits:
         nodes = np.array(list(store.split(split)))
         split_of |= dict.fromkeys(nodes.tolist(), None if split == "other" else split)
-        writer.add(split, np.arange(3), np.zeros((3, 3)))
+        writer.add(split, np.arange(3), np.zeros((3, 3), np.float32))
         for rows in np.array_split(random.permutation(len(nodes)), 3):
             writer.add(split, rows, scores[nodes[rows]])
     assert contents(output / "predictions") == {"part-00099.parquet": b"earlier"}

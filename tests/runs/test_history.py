@@ -4,9 +4,10 @@ import json
 import threading
 from itertools import islice
 
+import numpy as np
 import pytest
 
-from raygnn.learning.metrics import Tally
+from raygnn.learning.metrics import Judge, Tally
 from raygnn.runs.events import EventLog
 from raygnn.runs.history import History, Stretch
 from raygnn.runs.logbook import Logbook
@@ -16,19 +17,25 @@ from raygnn.spec.errors import Fault
 from raygnn.spec.job import Checkpointing
 
 SCHEDULE = Schedule(0, 5, 10, 2, {"train": 25, "val": 20, "test": 5, "other": 0}, [2], [2])
+JUDGE = Judge("class", ["accuracy", "loss"], minimize=False)
+
+
+def stretch(loss, correct):
+    kept = {"rows": np.arange(10), "y": np.ones(10, int), "predicted": (np.arange(10) < correct).astype(int)}
+    return Stretch(Tally(10, loss, (kept,)))
 
 
 def after(steps, history=None):
     history = history or History()
     for step in islice(history.agenda(SCHEDULE).steps(SCHEDULE), steps):
-        history = history.after(step, Stretch(Tally(10, 1 / (3 + step.index + history.steps), 3)), SCHEDULE)
+        history = history.after(step, stretch(1 / (3 + step.index + history.steps), 3), SCHEDULE, JUDGE)
     return history
 
 
 @pytest.mark.parametrize("cut", range(0, 25, 2))
 def test_a_history_goes_on_from_json_as_if_unbroken(cut):
-    saved = History.from_dict(json.loads(json.dumps(after(cut).to_dict())))
-    assert after(25 - cut, saved) == after(25)
+    saved = History.from_dict(json.loads(json.dumps(after(cut).savable().to_dict())))
+    assert after(25 - cut + after(cut).validated, saved) == after(25)
     assert (after(25).steps, after(25).position) == (15, (5, 0))
 
 
@@ -36,14 +43,14 @@ def test_the_best_epoch_has_the_best_accuracy_then_the_lowest_loss():
     history, seen = History(), []
     for epoch, (correct, loss) in enumerate([(5, 1.0), (7, 0.9), (7, 0.8), (7, 0.85), (6, 0.1)]):
         for step in SCHEDULE.epoch(epoch):
-            history = history.after(step, Stretch(Tally(10, loss, correct)), SCHEDULE)
+            history = history.after(step, stretch(loss, correct), SCHEDULE, JUDGE)
         seen.append((history.best_epoch, history.out_of_patience(2)))
     assert seen == [(1, False), (2, False), (3, False), (3, False), (3, True)]
 
 
 def test_steps_that_a_survivor_finished_are_committed_with_their_losses():
     events = []
-    logbook = Logbook(after(6), SCHEDULE, None, ["all"], EventLog(events.append))
+    logbook = Logbook(after(6), SCHEDULE, JUDGE, None, ["all"], EventLog(events.append))
     logbook.catch_up(6, [Tally(10, 90.0), Tally(10, 50.0), Tally(5, 30.0)])
     assert [(event["step"], event["epoch"], event["loss"]) for event in events] == [(5, 2, 5.0), (6, 2, 6.0)]
     assert logbook.history.position == (1, 3)
@@ -53,7 +60,7 @@ class Disk:
     def __init__(self):
         self.steps, self.entered, self.free, self.full = [], threading.Event(), threading.Event(), False
 
-    def write(self, checkpoint):
+    def write(self, checkpoint, tables):
         self.entered.set()
         assert self.free.wait(30)
         if self.full:

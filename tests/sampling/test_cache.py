@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from raygnn.graph.manifest import FeatureGroup, Features
+from raygnn.graph.schema import FeatureGroup, Features
 from raygnn.sampling.cache import LONGEST_WINDOW, RowCache
 from raygnn.sampling.rows import copy_rows
 from raygnn.sampling.schedule import Schedule, Step

@@ -56,12 +56,12 @@ def test_rows_and_offsets_beyond_32_bits_are_read(tmp_path):
 
 @pytest.mark.parametrize("size", [1, 2, 5, 256, 257, 4999])
 def test_slices_of_a_shuffle_make_a_permutation(size):
-    whole = kernels.shuffled(0, size, size, key=3)
+    whole = kernels.shuffled(np.arange(size), size, key=3)
     assert sorted(whole) == list(range(size))
-    assert (kernels.shuffled(size // 2, size, size, key=3) == whole[size // 2 :]).all()
+    assert (kernels.shuffled(np.arange(size // 2, size), size, key=3) == whole[size // 2 :]).all()
 
 
 def test_all_orders_are_equally_likely():
-    counts = Counter(tuple(kernels.shuffled(0, 4, 4, kernels.derive_key(key))) for key in range(6000))
+    counts = Counter(tuple(kernels.shuffled(np.arange(4), 4, kernels.derive_key(key))) for key in range(6000))
     assert len(counts) == 24
     assert stats.chisquare(list(counts.values())).pvalue > 1e-3

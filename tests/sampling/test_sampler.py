@@ -25,7 +25,7 @@ def test_subgraphs_are_valid_and_do_not_depend_on_the_partitioning(tmp_path, see
     results = []
     for partitions, local in ((1, None), (4, [1]), (3, [])):
         store = make_store(tmp_path, graph, partitions)
-        subgraph = store.sampler(local=local).subgraph(store.global_id()[seeds], fan_outs, key=seed)
+        subgraph = store.subgraph(seeds, fan_outs, seed, local=local)
         results.append(in_input_ids(store, subgraph))
     assert results[0] == results[1] == results[2]
 
@@ -42,7 +42,7 @@ def test_subgraphs_are_valid_and_do_not_depend_on_the_partitioning(tmp_path, see
 def test_edges_are_followed_as_in_pyg(tmp_path):
     graph = untidy_graph(edges=150)
     store = make_store(tmp_path, graph, 2)
-    names, _ = in_input_ids(store, store.sampler(local=[0]).subgraph(store.global_id()[[3, 8]], [-1, -1], 0))
+    names, _ = in_input_ids(store, store.subgraph([3, 8], [-1, -1], local=[0]))
     edge_index = torch.as_tensor(graph["edge_index"])
     assert sorted(names) == k_hop_subgraph([3, 8], 2, edge_index, num_nodes=90)[0].tolist()
     assert sorted(names) != k_hop_subgraph([3, 8], 2, edge_index.flip(0), num_nodes=90)[0].tolist()

@@ -65,7 +65,7 @@ def with_nan():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"x": None}, "has no array x"),
+        ({"y": None}, "has no array y"),
         ({"x": with_nan()}, "x[7, 2] is missing or NaN"),
         ({"x": np.array([{}] * 90)}, "x.npy is cut short, or holds Python objects"),
         ({"edge_index": np.array([[0, 1, 2], [1, 90, 0]])}, "edge 1 of edge_index is 1 -> 90"),
@@ -89,7 +89,7 @@ def test_bad_arrays_are_refused(tmp_path, change, message):
         ({"graph": {"pyg": {"dataset": "Planetod"}}}, "Did you mean 'Planetoid'"),
         ({"graph": {"pyg": {"dataset": "Planetoid"}}}, "Planetoid failed with TypeError"),
         ({"graph": {"store": "/"}}, "is not a store|partitioned already"),
-        (HeteroData(), "has several types"),
+        (HeteroData(), "has no edge types"),
         (3, "not a int"),
     ],
     ids=range(5),

@@ -8,11 +8,13 @@ import pandas as pd
 import pytest
 
 from raygnn import InputError
-from raygnn.graph.manifest import FeatureGroup
-from raygnn.sources.conforming import Trained
+from raygnn.graph.manifest import Targets
+from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup
 from raygnn.sources.listed_ids import read_ids
 from raygnn.sources.stores import StoreRequest
+from raygnn.sources.trained import Trained
 from raygnn.spec.loading import load_spec
+from raygnn.spec.task import Task
 from tests.support.graphs import StoreContents
 
 
@@ -23,10 +25,11 @@ def test_features_become_the_models_columns(tmp_path, partitioner):
     (tmp_path / "tuesday.json").write_text(json.dumps({"a": [0], "b": [1, 2], "c": []}))
     nodes = {"path": tmp_path / "nodes.csv", "features": ["Colour", {"path": tmp_path / "tuesday.json"}]}
     graph = load_spec({"graph": {"nodes": nodes, "edges": tmp_path / "edges.csv", "partitioner": partitioner}}).graph
-    trained = Trained([FeatureGroup("monday.json", 4), FeatureGroup("colour", 3, ["blue", "green", "red"])], ["x", "y"])
-    store = StoreContents(StoreRequest(graph, trained=trained).obtain(lambda _: 2, print)[0])
+    groups = [FeatureGroup("monday.json", 4), FeatureGroup("colour", 3, ["blue", "green", "red"])]
+    trained = Trained({"node": groups}, [(EdgeName("node", "to", "node"), EdgeColumns())], Targets(0, ["x", "y"], {}))
+    store = StoreContents(StoreRequest(graph, Task(), trained=trained).obtain(lambda _: 2, print)[0])
     assert store.x().tolist() == [[1, 0, 0, 0, 0, 0, 1], [0, 1, 1, 0, 0, 0, 0], [0, 0, 0, 0, 1, 0, 0]]
-    assert (store.manifest.node_types[0].features.groups, store.manifest.targets.size("other")) == (trained.groups, 3)
+    assert (store.manifest.node_types[0].features.groups, store.manifest.targets.size("other")) == (groups, 3)
 
 
 @pytest.mark.parametrize(

@@ -37,8 +37,8 @@ def test_a_damaged_folder_is_refused_by_the_file(tmp_path):
     edges.write_bytes(edges.read_bytes()[:200])
     with pytest.raises(InputError, match=r"edge.csv.gz is not gzipped rows of numbers"):
         make_store(tmp_path, ogb=folder)
-    (folder / "raw/node-feat.csv.gz").unlink()
-    with pytest.raises(InputError, match=r"graph.ogb: there is no file .*node-feat.csv.gz"):
+    (folder / "raw/node-label.csv.gz").unlink()
+    with pytest.raises(InputError, match=r"graph.ogb: there is no file .*node-label.csv.gz"):
         make_store(tmp_path, ogb=folder)
     with pytest.raises(InputError, match="holds raw/ and split/"):
         make_store(tmp_path, ogb=tmp_path)

@@ -98,7 +98,7 @@ def test_names_and_paths_stay_text(tmp_path):
 
 def test_a_placeholder_label_is_pointed_out_and_can_be_declared(tmp_path):
     nodes = NODES.replace('"dog, big"', "-1").replace("cat", "4")
-    assert any("graph.nodes.unlabelled" in note for note in build(tmp_path, nodes).manifest.notes)
+    assert any("under unlabelled" in note for note in build(tmp_path, nodes).manifest.notes)
     assert build(tmp_path, nodes, unlabelled=-1).manifest.targets.classes == [4]
 
 

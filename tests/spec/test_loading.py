@@ -128,7 +128,8 @@ def test_a_bad_override_is_refused(tmp_path, override, message):
 
 @pytest.mark.parametrize("job", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda job: job.name)
 def test_the_example_jobs_load(job, monkeypatch):
-    monkeypatch.setenv("FACEBOOK_DIR", "/data")
+    for name in ("FACEBOOK", "IMDB", "CHAMELEON", "MOVIELENS"):
+        monkeypatch.setenv(f"{name}_DIR", "/data")
     assert load_spec(job).name == job.stem
 
 

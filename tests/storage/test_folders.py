@@ -15,6 +15,7 @@ from raygnn.graph.manifest import read_manifest
 from raygnn.runs.folder import check_output
 from raygnn.sources.stores import StoreRequest
 from raygnn.spec.loading import load_spec
+from raygnn.spec.task import Task
 from raygnn.storage.folders import open_folder
 from tests.support.clusters import free_port
 from tests.support.places import child, contents
@@ -63,7 +64,7 @@ def test_a_store_in_a_bucket_equals_a_local_one_and_is_replaced_only_when_asked(
     local = raygnn.partition(graph=graph(partitions=3), output=tmp_path / "store")
     assert raygnn.partition(graph=graph(partitions=3), output=f"{bucket}/").path == bucket.location
     assert contents(bucket) == contents(open_folder(local.path))
-    request = StoreRequest(load_spec({"graph": {"store": bucket.location}}).graph)
+    request = StoreRequest(load_spec({"graph": {"store": bucket.location}}).graph, Task())
     assert request.obtain(None, None) == (bucket.location, read_manifest(local.path))
     with pytest.raises(InputError, match="holds another store"):
         raygnn.partition(graph=graph(50), output=bucket.location)
@@ -92,7 +93,7 @@ def test_a_killed_upload_leaves_no_store_and_may_be_repeated(bucket):
 
 def test_a_cached_store_is_reused_with_the_partitions_of_the_run_that_resumes(place):
     def obtain(partitions=None):
-        said, request = [], StoreRequest(load_spec({"graph": graph(cache_dir=place.location)}).graph)
+        said, request = [], StoreRequest(load_spec({"graph": graph(cache_dir=place.location)}).graph, Task())
         request.partitions = partitions
         location, manifest = request.obtain(lambda _: request.partitions or 2, said.append)
         assert manifest == read_manifest(location)

@@ -9,7 +9,7 @@ import numpy as np
 import raygnn
 from raygnn.graph.manifest import TARGETS, edge_file, global_id_file, node_file, read_manifest
 from raygnn.sampling.sampler import Sampler
-from raygnn.sampling.schedule import Schedule
+from raygnn.sampling.subgraphs import Expander
 from raygnn.sampling.view import GraphView
 from raygnn.storage.local_copy import LocalArrays
 
@@ -39,11 +39,12 @@ def save_arrays(folder, arrays):
     return folder
 
 
-def make_store(folder, arrays=None, partitions=1, **graph):
+def make_store(folder, arrays=None, partitions=1, *, data=None, task=None, **graph):
     unique = folder / uuid.uuid4().hex[:8]
     if arrays is not None:
         graph["arrays"] = save_arrays(unique / "input", arrays)
-    return StoreContents(raygnn.partition(graph={**graph, "partitions": partitions}, output=unique / "store").path)
+    keys = {"graph": {**graph, "partitions": partitions}, "task": task or {}}
+    return StoreContents(raygnn.partition(data, output=unique / "store", **keys).path)
 
 
 class StoreContents:
@@ -62,15 +63,15 @@ class StoreContents:
     def part(self):
         return np.searchsorted(self.manifest.node_types[0].offsets, self.global_id(), side="right") - 1
 
-    def x(self):
+    def x(self, index=0):
         from raygnn.sampling.features import FeatureReader
 
-        reader, node_type = FeatureReader(self.view(), 0), self.manifest.node_types[0]
+        reader, node_type = FeatureReader(self.view(), 0), self.manifest.node_types[index]
         x = np.zeros((node_type.count, node_type.features.width), np.float32)
         if node_type.features.layout == "dense":
-            reader.dense(self.global_id(), 0, x)
+            reader.dense(self.global_id(index), index, x)
         else:
-            rows = reader.sparse(self.global_id(), 0)
+            rows = reader.sparse(self.global_id(index), index)
             x[np.repeat(np.arange(len(x)), rows.lengths), rows.column] = rows.value
         return x
 
@@ -91,6 +92,19 @@ class StoreContents:
         labels = [self.manifest.targets.classes[index] if index >= 0 else None for index in y]
         return dict(zip(self.input_id()[nodes].tolist(), labels, strict=True))
 
+    def seeds(self, split, array):
+        """Nodes come as input ids."""
+        values, targets = np.load(self.path / TARGETS / split / f"{array}.npy"), self.manifest.targets
+        node_type = {"node": targets.node_type, "target": targets.node_types[-1]}.get(array)
+        return values if node_type is None else self.input_id(node_type)[values]
+
+    def seed_arrays(self):
+        return LocalArrays.in_folder(self.path, self.manifest.seed_files())
+
+    def subgraph(self, seeds, fan_outs, key=0, **view):
+        """Around input ids of the first type."""
+        return Expander(self.view(**view)).subgraph({0: self.global_id()[seeds]}, fan_outs, key)
+
     def view(self, local=None, features_on_disk=False, neighbours=()):
         """Partitions that are not `local` answer through pickles, as if from another node."""
         everything = GraphView.of_store(self.path, self.manifest)
@@ -103,7 +117,5 @@ class StoreContents:
         edges = {p: LocalArrays.in_folder(self.path, self.manifest.structure_files(p)) for p in neighbours}
         return GraphView(self.manifest, arrays, call, features_on_disk, edges)
 
-    def sampler(self, schedule=None, local=None, neighbours=()):
-        targets = LocalArrays.in_folder(self.path, self.manifest.files_in(TARGETS))
-        schedule = schedule or Schedule(0, 1, 1, 1, {}, [], [])
-        return Sampler(self.view(local, neighbours=neighbours), targets, schedule)
+    def sampler(self, schedule, local=None, neighbours=()):
+        return Sampler(self.view(local, neighbours=neighbours), self.seed_arrays(), schedule)

@@ -1,6 +1,6 @@
 """Snapshots of clusters, for the planner."""
 
-from raygnn.graph.manifest import Dimensions
+from raygnn.graph.dimensions import Dimensions
 from raygnn.planning.nodes import Machine, Node
 from raygnn.planning.planner import Planner, guessing
 from raygnn.spec.loading import load_spec

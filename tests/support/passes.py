@@ -14,20 +14,18 @@ import torch.nn.functional as F
 from raygnn.fullgraph import sharing
 from raygnn.fullgraph.stack import Stack
 from raygnn.fullgraph.workspace import Workspace
-from raygnn.graph.manifest import SPLITS, TARGETS
+from raygnn.graph.manifest import SPLITS
 from raygnn.learning.modules import build_network
 from raygnn.planning.caching import Caching
 from raygnn.planning.costs import Link
 from raygnn.sampling.schedule import Agenda
 from raygnn.storage import space
-from raygnn.storage.local_copy import LocalArrays
-from raygnn.training import whole_graph
+from raygnn.training import passes
 from raygnn.training.group import MeetingPoint
 from raygnn.training.messages import Rendezvous
 from raygnn.training.trainer import Trainer
-from raygnn.training.whole_graph import Surroundings
 from tests.support.graphs import StoreContents
-from tests.support.ranks import setup_for, take_device
+from tests.support.ranks import setup_for, surroundings, take_device
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def _under(conditions, rank, patches):
         times = {"vertex_s": [unit for _ in levels], "edge_s": [unit * (level > 1) for level in levels]}
         return replace(sharing.untimed_costs(stack, graph), **times), conditions.slowness[: ring.size]
 
-    patches.enter_context(mock.patch.object(whole_graph, "Workspace", workspace))
+    patches.enter_context(mock.patch.object(passes, "Workspace", workspace))
     if conditions.slowness:
         patches.enter_context(mock.patch.object(sharing, "measure_costs", costs))
         patches.enter_context(mock.patch.object(sharing, "measure_link", lambda *_: Link(10, 10)))
@@ -93,9 +91,7 @@ def _under(conditions, rank, patches):
 
 def connected_trainer(store, setup, rendezvous, rank, device, table_bytes, folder, host="127.0.0.1"):
     trainer = Trainer(setup, take_device(device), host)
-    around = Surroundings(
-        LocalArrays.in_folder(store.path, store.manifest.files_in(TARGETS)), table_bytes, Path(folder)
-    )
+    around = surroundings(store, table_bytes, Path(folder))
     view = store.view(store.parts[rank :: max(2, rendezvous.trainers)])
     trainer.connect(view, None, lambda: None, prefetch=1, cache_bytes=0, around=around)
     trainer.join(rendezvous, rank)
@@ -152,7 +148,7 @@ def train_with_pyg(store, arrays, **keys):
     """From the same first weights. The model must have no dropout."""
     setup = whole_setup(store, **keys)
     x, edge_index, y, train = (torch.as_tensor(arrays[name]) for name in ("x", "edge_index", "y", "train_idx"))
-    module, losses, gradients = build_network(setup.recipe, 1, setup.schedule.seed).module.eval(), [], None
+    module, losses, gradients = build_network(setup.recipe, setup.wiring, setup.schedule.seed).module.eval(), [], None
     module(x, edge_index)
     optimizer = torch.optim.Adam(module.parameters(), setup.lr)
     for _ in range(setup.schedule.epochs):

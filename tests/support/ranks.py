@@ -3,8 +3,10 @@
 import gc
 import multiprocessing
 import os
+import threading
 from dataclasses import dataclass
 from functools import partial
+from multiprocessing.managers import BaseManager
 
 import numpy as np
 import safetensors.torch
@@ -12,9 +14,13 @@ import torch
 
 from raygnn.api.jobs import read_job
 from raygnn.graph.manifest import SPLITS
-from raygnn.sampling.schedule import Agenda, Schedule
+from raygnn.learning.metrics import merged
+from raygnn.sampling.learned import LearnedRows
+from raygnn.sampling.schedule import Agenda, node_type_of
+from raygnn.storage.local_copy import LocalArrays
 from raygnn.training.group import MeetingPoint
-from raygnn.training.messages import Rendezvous, TrainerSetup
+from raygnn.training.messages import Rendezvous
+from raygnn.training.steps import Surroundings
 from raygnn.training.trainer import Trainer
 from tests.support.graphs import StoreContents
 
@@ -25,14 +31,59 @@ class Outcome:
     weights: list
     """Each rank's."""
     scores: np.ndarray
-    """By input id."""
+    """By row of the input."""
+    embeddings: dict
+    """For a task on edges: by node type, then by input id."""
+    metrics: dict
+    learned: dict = None
+
+
+def job_for(store, **keys):
+    return read_job({"graph": {"store": store.path}}, keys.pop("overrides", None), keys)
 
 
 def setup_for(store, **keys):
-    job = read_job({"graph": {"store": store.path}}, None, keys)
-    spec, training = job.spec, job.spec.training
-    schedule = Schedule.of(spec, store.manifest, 1 if training.shards == "auto" else training.shards)
-    return TrainerSetup.of(spec, store.manifest, schedule, job.recipe(store.manifest))
+    job = job_for(store, **keys)
+    return job.setup(store.manifest, 1 if job.spec.training.shards == "auto" else job.spec.training.shards)
+
+
+def surroundings(store, table_bytes=2**30, folder=None, learned=None):
+    return Surroundings(store.seed_arrays(), table_bytes, folder, learned=learned)
+
+
+class Partitions:
+    """Every partition's learned embeddings. As in an actor, one call runs at a time."""
+
+    def __init__(self, path, setup):
+        self._store, self._lock, self._widths = StoreContents(path), threading.Lock(), setup.learned.widths
+        arrays = [LocalArrays.in_folder(path, setup.manifest.partition_files(index)) for index in self._store.parts]
+        self._rows = [LearnedRows(setup.manifest, index, each, setup.learned) for index, each in enumerate(arrays)]
+        self.tell("align", 0, 1)
+
+    def call(self, partition, method, args):
+        with self._lock:
+            return getattr(self._rows[partition], method)(1, *args)
+
+    def tell(self, method, *args):
+        return [getattr(rows, method)(*args) for rows in self._rows]
+
+    def tables(self, steps):
+        """By node type, then by input id."""
+        self.tell("keep_as_best", steps, steps + 1)
+        types = [node_type for node_type, width in enumerate(self._widths) if width]
+        parts = {each: [rows for _, rows in self.tell("read_best", each, 0, None)] for each in types}
+        return {each: np.concatenate(rows)[self._store.global_id(each)] for each, rows in parts.items()}
+
+
+class Manager(BaseManager):
+    pass
+
+
+Manager.register("Partitions", Partitions)
+
+
+def calling(partitions):
+    return lambda *question: partial(lambda answer: answer, partitions.call(*question))
 
 
 def gpus(count):
@@ -50,56 +101,61 @@ def take_device(device):
     return torch.device(device)
 
 
-def run_rank(path, setup, rendezvous, rank, device="cpu"):
+def run_rank(path, setup, rendezvous, rank, device, partitions, layerwise):
     """Each rank has every `trainers`-th partition, and reaches the others by the remote path."""
     store, schedule = StoreContents(path), setup.schedule
     local = store.parts[rank :: max(2, rendezvous.trainers)]
     sampler, trainer = store.sampler(schedule, local), Trainer(setup, take_device(device), "127.0.0.1")
     view, start_sampling = store.view(local), lambda *shard: partial(sampler.shard, *shard)
+    sizes = {"prefetch": 3, "cache_bytes": 480, "device_cache_bytes": 720 * (rank % 2)}
     trainer.connect(
-        view, start_sampling, lambda: None, prefetch=3, cache_bytes=480, device_cache_bytes=720 * (rank % 2)
+        view, start_sampling, lambda: None, **sizes, around=surroundings(store, learned=calling(partitions))
     )
     trainer.join(rendezvous, rank)
     try:
-        agenda, losses, scores = Agenda(range(schedule.epochs), SPLITS), [], {}
+        losses, scores, tallies = [], {}, {"val": [], "test": []}
 
-        def save(split, rows, probabilities):
-            scores.update(zip(np.array(list(store.split(split)))[rows].tolist(), probabilities, strict=True))
+        def save(split, rows, values):
+            rows = store.seeds(split, "row")[rows] if split in SPLITS else rows
+            scores.setdefault(node_type_of(split), {}).update(zip(rows.tolist(), values, strict=True))
 
-        trainer.begin(agenda)
-        in_epochs = sum(1 for _ in Agenda(agenda.epochs).steps(schedule))
-        for number, step in enumerate(agenda.steps(schedule)):
-            if step.learns:
-                losses.append(trainer.learn(step).tallies[0].mean_loss)
-            else:
-                trainer.evaluate(step, save if number >= in_epochs else None)
+        trainer.begin(agenda := Agenda(range(schedule.epochs)))
+        for step in agenda.steps(schedule):
+            losses += [trainer.learn(step).tallies[0].mean_loss] if step.learns else trainer.evaluate(step).tallies[:0]
+        assert not layerwise or (obstacle := trainer.obstacle_to_layers()) is None, obstacle
+        trainer.begin(agenda := Agenda(splits=tuple(schedule.sizes), layerwise=layerwise))
+        for step in agenda.steps(schedule):
+            tallies.get(step.split, []).extend(trainer.evaluate(step, save).tallies)
         trainer.keep_as_best(1)
-        return losses, trainer.best_weights(), scores
+        return losses, trainer.best_weights(), scores, tallies
     finally:
         trainer.leave()
 
 
-def merge(results):
-    assert all(losses == results[0][0] for losses, _, _ in results)
-    scores = {node: row for _, _, each in results for node, row in each.items()}
-    return Outcome(
-        results[0][0],
-        [safetensors.torch.load(weights) for _, weights, _ in results],
-        np.stack([scores[node] for node in range(len(scores))]),
-    )
+def merge(results, judge):
+    losses, weights, scores, tallies = zip(*results, strict=True)
+    assert all(each == losses[0] for each in losses)
+    tables = {}
+    for kind in set().union(*scores):
+        rows = {row: values for each in scores for row, values in each.get(kind, {}).items()}
+        tables[kind] = np.stack([rows[row] for row in range(len(rows))])
+    metrics = {split: judge.metrics(merged([one for each in tallies for one in each[split]])) for split in tallies[0]}
+    return Outcome(losses[0], list(map(safetensors.torch.load, weights)), tables.pop(None), tables, metrics)
 
 
 class Ranks:
     def __init__(self, most):
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload([__name__])
-        self._pool = context.Pool(most)
+        self._pool, self._manager = context.Pool(most), Manager(ctx=context)
+        self._manager.start()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *error):
         self._pool.terminate()
+        self._manager.shutdown()
 
     def call(self, function, *args):
         """Trainers change their process's allocator and process group, so none is made in the tests' own."""
@@ -110,8 +166,13 @@ class Ranks:
         calls = [self._pool.apply_async(function, args) for args in arguments]
         return [call.get(timeout=180) for call in calls]
 
-    def train(self, store, trainers=1, devices=None, **keys):
-        setup, meeting = setup_for(store, **keys), MeetingPoint("127.0.0.1", one_node=True)
-        rendezvous = Rendezvous(meeting.place, 1, trainers, 60)
+    def train(self, store, trainers=1, devices=None, layerwise=False, change=lambda setup: setup, **keys):
+        setup, meeting = change(setup_for(store, **keys)), MeetingPoint("127.0.0.1", one_node=True)
+        rendezvous, partitions = Rendezvous(meeting.place, 1, trainers, 60), self._manager.Partitions(store.path, setup)
         ranked = enumerate(devices or ["cpu"] * trainers)
-        return merge(self.together(run_rank, [(store.path, setup, rendezvous, *each) for each in ranked]))
+        results = self.together(
+            run_rank, [(store.path, setup, rendezvous, *each, partitions, layerwise) for each in ranked]
+        )
+        outcome = merge(results, job_for(store, **keys).judge(store.manifest))
+        outcome.learned = partitions.tables(len(outcome.losses))
+        return outcome

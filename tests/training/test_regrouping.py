@@ -14,7 +14,7 @@ from raygnn.training.group import Group, MeetingPoint
 from raygnn.training.messages import Rendezvous
 from raygnn.training.trainer import Trainer
 from tests.support.graphs import StoreContents, make_store, untidy_graph
-from tests.support.ranks import setup_for
+from tests.support.ranks import setup_for, surroundings
 
 TRAINING = {"epochs": 25, "batch_size": 13, "num_neighbors": [3, 2], "shards": 3}
 
@@ -29,7 +29,7 @@ def relay(path, setup, leg):
         if state is not None:
             trainer.adopt(state)
         view, start_sampling = store.view(store.parts), lambda *shard: partial(sampler.shard, *shard)
-        trainer.connect(view, start_sampling, lambda: None, prefetch=2, cache_bytes=0)
+        trainer.connect(view, start_sampling, lambda: None, prefetch=2, cache_bytes=0, around=surroundings(store))
         trainer.join(Rendezvous("", 1, 1, 1), 0)
         trainer.begin(Agenda(range(schedule.epochs), done=start))
         for step in steps[start : start + leg]:

@@ -12,15 +12,16 @@ from typing import TypeVar
 from pydantic import TypeAdapter
 
 from raygnn.graph.chunks import GraphInput
+from raygnn.graph.dimensions import Dimensions
 from raygnn.graph.edges import note_merging
 from raygnn.graph.features import inspect_features
 from raygnn.graph.hashed.dealing import DealtEdges, deal, hashed_parts
 from raygnn.graph.hashed.sorting import SortedPartition, Sorter, Sorting
-from raygnn.graph.manifest import Dimensions, EdgeType, Features, Manifest, NodeType, Targets
-from raygnn.graph.splits import assign_splits
+from raygnn.graph.manifest import Manifest, NodeType, Targets
+from raygnn.graph.schema import Features
+from raygnn.graph.targets import TargetRows
 from raygnn.graph.writer import StoreWriter
 from raygnn.spec.errors import counted
-from raygnn.spec.graph import Graph
 from raygnn.storage import records
 from raygnn.storage.folders import Folder, LocalFolder
 
@@ -32,15 +33,10 @@ class Dealt:
     counts: list[int]
     features: list[Features]
     edges: list[DealtEdges]
-    classes: int
+    dimensions: Dimensions
+    """Repeated edges still count, since they are merged only in their partitions."""
     notes: list[str]
     files: dict[str, int]
-
-    @property
-    def dimensions(self) -> Dimensions:
-        """Repeated edges still count, since they are merged only in their partitions."""
-        nodes = list(zip(self.counts, self.features, strict=True))
-        return Dimensions.of(nodes, sum(edges.unmerged for edges in self.edges), self.classes)
 
 
 @dataclass(frozen=True)
@@ -73,9 +69,9 @@ class _Receipts:
 
 @dataclass(frozen=True)
 class HashBuilder:
-    graph: Callable[[], GraphInput]
+    graph: Callable[[], tuple[GraphInput, TargetRows]]
     """Opens the input, which a build that resumes may not need."""
-    spec: Graph
+    feature_dtype: str
     work: Folder
     scratch: Path
     say: Callable[[str], None]
@@ -84,14 +80,20 @@ class HashBuilder:
         receipts = _Receipts(self.work)
         if dealt := receipts.find("runs", Dealt):
             return dealt
-        graph = self.graph()
-        notes, names, counts = list(graph.notes), [n.name for n in graph.nodes], [n.count for n in graph.nodes]
-        assign_splits(graph.labels, self.spec.split, notes)
-        features = [inspect_features(nodes, self.spec.feature_dtype, notes) for nodes in graph.nodes]
-        edges = [deal(each, names, counts, self.work, f"runs/{index}") for index, each in enumerate(graph.edges)]
+        graph, rows = self.graph()
+        notes, counts = list(graph.notes), [nodes.count for nodes in graph.nodes]
+        features = [inspect_features(nodes, self.feature_dtype, notes) for nodes in graph.nodes]
+        edges = [deal(graph, index, self.work) for index in range(len(graph.edges))]
+        dimensions = Dimensions.of(
+            [(nodes.name, nodes.count, x) for nodes, x in zip(graph.nodes, features, strict=True)],
+            [(each.unmerged, each.form.columns) for each in edges],
+            len(rows.targets.classes),
+            len(rows.split),
+            bool(rows.targets.time),
+        )
         sizes = self.work.sizes()
         files = {name: sizes[name] for each in edges for name in each.runs}
-        return receipts.add("runs", Dealt(counts, features, edges, len(graph.labels.classes), notes, files))
+        return receipts.add("runs", Dealt(counts, features, edges, dimensions, notes, files))
 
     def fill(self, dealt: Dealt, store: Folder, partitions: int, sorter: Sorter, fingerprint: str) -> Manifest:
         """Write whichever of the store's arrays are not there yet, and return the manifest that they need."""
@@ -109,21 +111,19 @@ class HashBuilder:
         done, notes, edge_types = [found[p] for p in range(partitions)], list(dealt.notes), []
         for index, edges in enumerate(dealt.edges):
             counts, cut = [piece.counts[index] for piece in done], sum(piece.cuts[index] for piece in done)
-            reverse = index if edges.undirected else None
-            edge_types.append(EdgeType(edges.name, edges.source_type, edges.target_type, counts, cut, reverse))
+            edge_types.append(edges.form.counted(counts, cut))
             note_merging(edges.rows, edges.unmerged, sum(counts), notes)
         files = nodes.files | {name: size for piece in done for name, size in piece.files.items()}
         return Manifest(fingerprint, nodes.node_types, edge_types, nodes.targets, dict(sorted(files.items())), notes)
 
     def _nodes(self, dealt: Dealt, store: Folder, partitions: int) -> _WrittenNodes:
         """These arrays are only copied from the input, which no other node can see."""
-        graph, draft = self.graph(), self.scratch / "store"
+        (graph, rows), draft = self.graph(), self.scratch / "store"
         writer = StoreWriter(draft, [hashed_parts(count, partitions) for count in dealt.counts], partitions)
         node_types = [
             writer.write_nodes(index, nodes, dealt.features[index]) for index, nodes in enumerate(graph.nodes)
         ]
-        labelled_type = [nodes.name for nodes in graph.nodes].index(graph.labels.node_type)
-        targets = writer.write_targets(labelled_type, graph.labels, assign_splits(graph.labels, self.spec.split, []))
+        targets = writer.write_targets(rows)
         sizes = LocalFolder(draft).sizes()
         for name in sizes:
             store.take(name, draft / name)

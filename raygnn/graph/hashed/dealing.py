@@ -13,9 +13,9 @@ import numpy as np
 
 from raygnn.graph import chunks
 from raygnn.graph.adjacency import edge_record, grouped
-from raygnn.graph.chunks import EdgeSet
+from raygnn.graph.chunks import GraphInput
 from raygnn.graph.compiled import kernel, mix
-from raygnn.graph.edges import EdgeReader
+from raygnn.graph.edges import EdgeForm, EdgeReader
 from raygnn.storage.folders import Folder
 
 SLOTS = 2**16
@@ -32,10 +32,7 @@ class Shelf(Protocol):
 
 @dataclass(frozen=True)
 class DealtEdges:
-    name: str
-    source_type: int
-    target_type: int
-    undirected: bool
+    form: EdgeForm
     unmerged: int
     """The number of edges in the runs."""
     rows: int | None
@@ -49,36 +46,46 @@ def hashed_parts(nodes: int, partitions: int) -> np.ndarray:
     return part
 
 
-def deal(edges: EdgeSet, type_names: list[str], counts: list[int], folder: Folder, prefix: str) -> DealtEdges:
+def deal(graph: GraphInput, index: int, folder: Folder) -> DealtEdges:
     """A run is named for its rows of the input, so one that an earlier attempt left whole is kept."""
-    reader, record, runs = EdgeReader(edges, type_names), edge_record(max(counts)), []
-    earlier = folder.sizes()
-    for source, target, edge_id in reader:
+    reader, runs, earlier = EdgeReader(index, graph.edges, graph.nodes), [], folder.sizes()
+    plain = edge_record(max(nodes.count for nodes in graph.nodes))
+    record = _run_record(plain, reader.form)
+    for source, target, values in reader:
         if len(source) == 0:
             continue
-        runs.append(f"{prefix}/{edge_id[0]}-{edge_id[-1]}")
+        edge_id = values if record == plain else values["edge_id"]
+        runs.append(f"runs/{index}/{edge_id[0]}-{edge_id[-1]}")
         if earlier.get(runs[-1]) != _TABLE_BYTES + len(source) * record.itemsize:
             slot = np.empty(len(target), np.uint16)
             _fill_slots(target, slot)
-            table, run = grouped(source, target, edge_id, slot, SLOTS, record)
+            table, run = grouped(
+                source, target, edge_id if record == plain else np.arange(len(slot)), slot, SLOTS, plain
+            )
+            if record != plain:
+                run = np.rec.fromarrays([run["source"], run["target"], values[run["value"]]], dtype=record)
             folder.write(runs[-1], b"".join([table.data, run.data]))
-    ends = reader.source_type, reader.target_type
-    return DealtEdges(edges.name, *ends, edges.undirected, reader.unmerged, reader.rows_to_report, runs)
+    return DealtEdges(reader.form, reader.unmerged, reader.rows_to_report, runs)
 
 
-def share(shelf: Shelf, runs: list[str], counts: list[int], partition: int, partitions: int) -> Iterator[np.ndarray]:
+def share(shelf: Shelf, edges: DealtEdges, counts: list[int], partition: int, partitions: int) -> Iterator[np.ndarray]:
     """Yield a partition's edges, about a chunk at a time. Those with the same target are in input order."""
     first, last = (-(-each * SLOTS // partitions) for each in (partition, partition + 1))
-    record, held, count = edge_record(max(counts)), [], 0
-    for name in runs:
+    record, held, count = _run_record(edge_record(max(counts)), edges.form), [], 0
+    for name in edges.runs:
         table = np.frombuffer(shelf.read_range(name, 8 * first, 8 * (last - first + 1)), np.int64)
         start, size = int(table[0]), int(table[-1] - table[0])
         if size:
             held.append(shelf.read_range(name, _TABLE_BYTES + start * record.itemsize, size * record.itemsize))
             count += size
-        if count >= chunks.CHUNK_EDGES or name == runs[-1]:
+        if count >= chunks.edges_per_chunk(edges.form.columns.width) or name == edges.runs[-1]:
             yield np.frombuffer(b"".join(held), record)
             held, count = [], 0
+
+
+def _run_record(plain: np.dtype, form: EdgeForm) -> np.dtype:
+    value = plain["value"] if form.record is None else form.record
+    return np.dtype([("source", plain["source"]), ("target", plain["target"]), ("value", value)])
 
 
 @kernel

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from raygnn.graph.adjacency import EdgeSorter
+from raygnn.graph.edges import RecordSpool
 from raygnn.graph.hashed.dealing import DealtEdges, Shelf, hashed_parts, share
 from raygnn.graph.lookahead import look_up
 from raygnn.graph.writer import EdgeFiles, number_nodes
@@ -45,16 +46,16 @@ class Sorting:
         counts, cuts = [], []
         with draft_in(drafts) as scratch:
             for index, edges in enumerate(self.edges):
-                source_id, source_offsets = numbered[edges.source_type]
-                target_id, target_offsets = numbered[edges.target_type]
+                form, spool = edges.form, RecordSpool(scratch / f"edge-records-{index}", edges.form.record)
+                source_id, source_offsets = numbered[form.source_type]
+                target_id, target_offsets = numbered[form.target_type]
                 first, last = target_offsets[partition : partition + 2]
                 sorter = EdgeSorter(scratch, len(source_id), last - first)
-                for run in share(runs, edges.runs, self.counts, partition, self.partitions):
+                for run in share(runs, edges, self.counts, partition, self.partitions):
                     source, target = look_up(source_id, run["source"]), look_up(target_id, run["target"])
-                    sorter.add(source, target - first, run["value"])
-                adjacency = sorter.finish("first" if edges.undirected else "keep")
-                same_type = edges.source_type == edges.target_type
-                files = EdgeFiles(scratch / "store", partition, index, source_id.dtype, source_offsets, same_type)
+                    sorter.add(source, target - first, spool.put(run["value"]))
+                adjacency = sorter.finish("first" if form.merges else "keep")
+                files = EdgeFiles(scratch / "store", partition, index, form, source_offsets, spool)
                 for block in adjacency.blocks(values=True):
                     files.append(np.diff(block.indptr), block.source, block.value)
                 counts.append(files.count)

@@ -1,10 +1,10 @@
-"""What a column's values mean: as features, as labels, or as the names of splits."""
+"""What a column's values mean as features."""
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -12,38 +12,34 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from raygnn.graph.chunks import FeatureChunk
-from raygnn.graph.compiled import offsets
-from raygnn.graph.manifest import FeatureGroup
-from raygnn.graph.splits import OTHER, TEST, TRAIN, VAL
-from raygnn.sources.arrays import check_class_count
-from raygnn.sources.tables.files import TableFile, is_text
-from raygnn.spec.errors import InputError, counted, listing
+from raygnn.graph.schema import FeatureGroup
+from raygnn.sources.tables.files import is_text
+from raygnn.sources.tables.table import Table
+from raygnn.spec.errors import InputError, counted
+from raygnn.spec.tables import Feature
 
 MOST_CATEGORIES = 10_000
-_TRUTH = {"false": "0", "true": "1"}
-_MISSING_WORDS = {"-1", "?", "-", "na", "n/a", "nan", "none", "null"}
+_ROWS_PER_BATCH = 100_000
+TRUTH = {"false": "0", "true": "1"}
 _NUMBER_LIKE = re.compile(r"[-+$€£]?[.,]?\d[\d.,/:\s'TZeE+-]*[%€]?|true|false|[-+]?inf|nan|\[.*\]", re.IGNORECASE)
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), TRAIN),
-    **dict.fromkeys(("val", "valid", "validation", "eval", "dev"), VAL),
-    **dict.fromkeys(("test", "testing"), TEST),
-    **dict.fromkeys(("none", "other", ""), OTHER),
-}
 
 
 @dataclass(frozen=True)
 class FeatureColumn:
-    file: TableFile
+    file: Table
     index: int
     group: FeatureGroup
+    separator: str | None = None
+    is_feature: bool = True
 
     def encode(self, values: pa.Array, rows: np.ndarray) -> FeatureChunk:
         """`rows` are the values' rows in the file. A missing number becomes NaN, which the builder refuses."""
         if self.group.categories is not None:
-            found = pc.index_in(values.cast(pa.string()), pa.array(self.group.categories))
-            columns, indptr = found.drop_null().to_numpy(), offsets(np.asarray(found.is_valid()))
-            ones = np.ones(len(columns), np.float32)
-            return csr_array((ones, columns, indptr), shape=(len(values), self.group.width))
+            row, texts = items_of(values, self.separator)
+            found = pc.index_in(texts, pa.array(self.group.categories))
+            places = row[np.asarray(found.is_valid())], found.drop_null().to_numpy()
+            ones = csr_array((np.ones(len(places[0]), np.float32), places), shape=(len(values), self.group.width))
+            return ones.minimum(1)
         if pa.types.is_nested(values.type):
             lengths = np.asarray(pc.list_value_length(values).fill_null(0))
             if (odd := np.flatnonzero(lengths != self.group.width)).size:
@@ -63,13 +59,14 @@ class FeatureColumn:
             numbers = []
         for row, text in zip(rows, values.to_pylist(), strict=True):
             try:
-                numbers.append(None if text is None else float(_TRUTH.get(text.lower(), text)))
+                numbers.append(None if text is None else float(TRUTH.get(text.lower(), text)))
             except ValueError:
                 self._refuse(
                     row,
                     (
-                        f"is {text[:60]!r}, which is not a number. Write numbers like 1234.5, or give the feature as "
-                        f"{{column: {self.group.name}, encoding: category}}"
+                        f"is {text[:60]!r}, which is not a number. Write numbers like 1234.5"
+                        + f", or give the feature as {{column: {self.group.name}, encoding: category}}"
+                        * self.is_feature
                     ),
                 )
         return pa.array(numbers, pa.float64())
@@ -78,16 +75,53 @@ class FeatureColumn:
         raise InputError(f"{self.file.place(int(row))}: {self.group.name} {problem}") from None
 
 
-def feature_columns(file: TableFile, encodings: Sequence[tuple[int, str]], notes: list[str]) -> list[FeatureColumn]:
+def feature_columns(file: Table, items: Sequence[tuple[int, Feature]], notes: list[str]) -> list[FeatureColumn]:
     """Tell numbers, lists of numbers and categories apart, from the first rows where that is enough."""
-    head = file.load(f"FROM {file.rows([index for index, _ in encodings])} LIMIT 256")
-    return [
-        FeatureColumn(file, index, _group(file, index, encoding, head[f"c{index}"], notes))
-        for index, encoding in encodings
-    ]
+    head, columns = file.load(f"FROM {file.rows([index for index, _ in items])} LIMIT 256"), []
+    for index, item in items:
+        inner = getattr(file.types[index], "value_type", pa.null()) if pa.types.is_nested(file.types[index]) else None
+        if item.separator or (inner is not None and (is_text(inner) or item.encoding == "category")):
+            group = _several_categories(file, index, item.separator, notes)
+        else:
+            group = _group(file, index, item.encoding, head[f"c{index}"], notes)
+        columns.append(FeatureColumn(file, index, group, item.separator))
+    return columns
 
 
-def _group(file: TableFile, index: int, encoding: str, head: pa.ChunkedArray, notes: list[str]) -> FeatureGroup:
+def as_floats(file: Table, index: int, values: pa.Array, rows: np.ndarray) -> np.ndarray:
+    """Read a column that is no feature, and must hold numbers or lists of them."""
+    name, kind = file.names[index], values.type
+    if not (is_text(kind) or _is_number(getattr(kind, "value_type", kind))):
+        raise InputError(f"{file.origin}: column {name!r} is {kind}. It must hold numbers")
+    width = int(pc.max(pc.list_value_length(values)).as_py() or 1) if pa.types.is_nested(kind) else 1
+    return np.asarray(FeatureColumn(file, index, FeatureGroup(name, width), is_feature=False).encode(values, rows))
+
+
+def items_of(values: pa.Array, separator: str | None) -> tuple[np.ndarray, pa.Array]:
+    """Return the row and the text of each value, or of each item of the lists that the values are."""
+    if not pa.types.is_nested(values.type):
+        values = values.cast(pa.string())
+        if separator is None:
+            return np.arange(len(values)), values
+        values = pc.split_pattern(values, separator)
+    lengths = np.asarray(pc.list_value_length(values).fill_null(0))
+    return np.repeat(np.arange(len(values)), lengths), pc.utf8_trim_whitespace(values.flatten().cast(pa.string()))
+
+
+def _several_categories(file: Table, index: int, separator: str | None, notes: list[str]) -> FeatureGroup:
+    name, found = file.names[index], set[str]()
+    for batch in file.stream(f"FROM {file.rows([index])}", _ROWS_PER_BATCH):
+        found |= set(items_of(batch[f"c{index}"], separator)[1].unique().to_pylist()) - {None, ""}
+        if len(found) > MOST_CATEGORIES:
+            break
+    if not 0 < len(found) <= MOST_CATEGORIES:
+        problem = f"over {MOST_CATEGORIES:,} different items" if found else "no items"
+        raise InputError(f"{file.origin}: column {name!r} has {problem}. Leave it out of the features")
+    notes.append(f"The column {name!r} became {counted(len(found), 'feature')}, one for each of its items.")
+    return FeatureGroup(name, len(found), sorted(found))
+
+
+def _group(file: Table, index: int, encoding: str, head: pa.ChunkedArray, notes: list[str]) -> FeatureGroup:
     """Parquet's types are trusted. In a text file, one value that looks like a number makes a column of numbers."""
     name, kind = file.names[index], head.type
     guessing = encoding == "auto" and file.is_text
@@ -97,7 +131,7 @@ def _group(file: TableFile, index: int, encoding: str, head: pa.ChunkedArray, no
         return FeatureGroup(name, int(pc.max(pc.list_value_length(head)).as_py() or 1))
     if not is_text(kind) and not _is_number(kind):
         raise InputError(
-            f"{file.path}: column {name!r} is {kind}. A feature is a number, a list of numbers or a category"
+            f"{file.origin}: column {name!r} is {kind}. A feature is a number, a list of numbers or a category"
         )
     if encoding == "number":
         return FeatureGroup(name, 1)
@@ -110,7 +144,7 @@ def _group(file: TableFile, index: int, encoding: str, head: pa.ChunkedArray, no
     nearly_unique = encoding == "auto" and len(counts) > max(100, 0.9 * sum(counts.values()))
     if len(counts) > MOST_CATEGORIES or nearly_unique:
         raise InputError(
-            f"{file.path}: column {name!r} has too many different values for a category (nearly one for each row, "
+            f"{file.origin}: column {name!r} has too many different values for a category (nearly one for each row, "
             f"or over {MOST_CATEGORIES:,}). Leave it out of the features, or give it encoding: number"
         )
     if len({unicodedata.normalize("NFC", text).casefold() for text in counts}) < len(counts):
@@ -118,58 +152,6 @@ def _group(file: TableFile, index: int, encoding: str, head: pa.ChunkedArray, no
     blank = f", and all zeros in the {counted(empty, 'row')} where it is empty" if empty else ""
     notes.append(f"The column {name!r} became {counted(len(counts), 'one-hot feature')}{blank}.")
     return FeatureGroup(name, len(counts), sorted(counts))
-
-
-def read_labels(
-    values: pa.ChunkedArray, unlabelled: list[str], where: str, notes: list[str]
-) -> tuple[np.ndarray, list[Any]]:
-    """Return each row's index into the sorted classes, or -1, and those classes."""
-    if pa.types.is_nested(values.type) or pa.types.is_binary(values.type):
-        raise InputError(f"{where} is {values.type}. A label is one number or text for each node")
-    if pa.types.is_floating(values.type):
-        values = pc.if_else(pc.is_nan(values), None, values)
-    codes, texts = _distinct(values)
-    check_class_count(len(texts), where)
-    meant = {text: str(_whole(text)) for text in texts if text != "" and _whole(text) not in map(_whole, unlabelled)}
-    labels: dict[str, Any] = meant
-    if pa.types.is_boolean(values.type):
-        labels = {text: text == "true" for text in meant}
-    elif all(isinstance(_whole(text), int) for text in meant):
-        labels = {text: _whole(text) for text in meant}
-    elif all(re.fullmatch(r"-?\d*\.?\d+(e-?\d+)?", text) for text in meant) and (
-        fractions := [text for text in meant if not float(text).is_integer()]
-    ):
-        raise InputError(f"{where} holds {fractions[0]}, which is not a class. Use whole numbers or text")
-    classes = sorted(set(labels.values()))
-    position = {label: index for index, label in enumerate(classes)}
-    y = np.array([position[labels[text]] if text in labels else -1 for text in texts], np.int32)[codes]
-    if doubtful := [label for label in classes if str(label).lower() in _MISSING_WORDS]:
-        notes.append(f"The label {doubtful[0]!r} counts as a class. If it means none, set graph.nodes.unlabelled.")
-    if missing := int(np.count_nonzero(y < 0)):
-        notes.append(f"Unlabelled: {counted(missing, 'node')}.")
-    return y, classes
-
-
-def read_split(values: pa.ChunkedArray, name: str, place: Callable[[int], str]) -> np.ndarray:
-    codes, texts = _distinct(values)
-    for code, text in enumerate(texts):
-        if text.lower() not in _SPLIT_WORDS:
-            raise InputError(
-                f"{place(int(np.argmax(codes == code)))}: {name} is {text!r}, which is not a split. "
-                f"Leave it empty, or use one of: {listing(filter(None, _SPLIT_WORDS))}"
-            )
-    return np.array([_SPLIT_WORDS[text.lower()] for text in texts], np.int8)[codes]
-
-
-def _distinct(values: pa.ChunkedArray) -> tuple[np.ndarray, list[str]]:
-    encoded = values.cast(pa.large_string()).fill_null("").combine_chunks().dictionary_encode()
-    return encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
-
-
-def _whole(text: str) -> int | str:
-    """Read `3` and `3.0` as 3. `007` stays text."""
-    match = re.fullmatch(r"(0|-?[1-9]\d{0,17})(\.0*)?", text)
-    return int(match[1]) if match else text
 
 
 def _looks_numeric(text: str | None) -> bool:

@@ -8,10 +8,11 @@ import numpy as np
 import scipy.sparse
 
 from raygnn.graph.chunks import FeatureChunk
-from raygnn.graph.manifest import FeatureGroup
+from raygnn.graph.schema import FeatureGroup
 from raygnn.sources.tables.columns import feature_columns
-from raygnn.sources.tables.files import TableFile
+from raygnn.sources.tables.table import Table
 from raygnn.spec.errors import InputError, counted
+from raygnn.spec.tables import Feature
 
 
 class FeaturePart(Protocol):
@@ -25,17 +26,17 @@ class FeaturePart(Protocol):
 
 class TableFeatures:
     def __init__(
-        self, file: TableFile, encodings: Sequence[tuple[int, str]], notes: list[str], keys: str | None = None
+        self, file: Table, items: Sequence[tuple[int, Feature]], notes: list[str], nodes: str, keys: str | None = None
     ) -> None:
-        """`keys` names a table of each `row` and its id, `key`. Without it, `file` is the node table."""
-        self._file, self._columns = file, feature_columns(file, encodings, notes)
-        indices = [index for index, _ in encodings]
+        """`nodes` and `keys` name tables of each `row` and its id, `key`. Without `keys`, `file` is the node table."""
+        self._file, self._columns = file, feature_columns(file, items, notes)
+        indices = [index for index, _ in items]
         self.groups = [column.group for column in self._columns]
         self._query = f"SELECT row AS node, * FROM {file.rows(indices)}"
         if keys is not None:
             self._query = (
                 f"SELECT nodes.row AS node, f.* FROM {file.rows(indices)} AS f JOIN {keys} AS k USING (row) "
-                "JOIN nodes USING (key) ORDER BY node"
+                f"JOIN {nodes} AS nodes USING (key) ORDER BY node"
             )
 
     def chunks(self, rows: int) -> Iterator[FeatureChunk]:
@@ -54,7 +55,9 @@ def side_by_side(chunks: list[FeatureChunk]) -> FeatureChunk:
     return np.hstack(chunks)
 
 
-def check_one_entry_per_node(db: duckdb.DuckDBPyConnection, keys: str, origin: str, notes: list[str]) -> None:
+def check_one_entry_per_node(
+    db: duckdb.DuckDBPyConnection, nodes: str, keys: str, origin: str, notes: list[str]
+) -> None:
     """Check that the column `key` of the table `keys` has each node's id exactly once."""
 
     def count_and_example(query: str) -> tuple[int, str]:
@@ -63,11 +66,11 @@ def check_one_entry_per_node(db: duckdb.DuckDBPyConnection, keys: str, origin: s
     count, example = count_and_example(f"SELECT key, min(row) AS row FROM {keys} GROUP BY key HAVING count(*) > 1")
     if count:
         raise InputError(f"{origin} repeats {counted(count, 'id')}, such as {example!r}. Keep one entry for each")
-    count, example = count_and_example(f"SELECT * FROM nodes ANTI JOIN {keys} USING (key)")
+    count, example = count_and_example(f"SELECT * FROM {nodes} ANTI JOIN {keys} USING (key)")
     if count:
         raise InputError(
             f"{origin} has no features for {counted(count, 'node')}, such as {example!r}. Add an entry for each"
         )
-    count, example = count_and_example(f"SELECT key, row FROM {keys} ANTI JOIN nodes USING (key)")
+    count, example = count_and_example(f"SELECT key, row FROM {keys} ANTI JOIN {nodes} USING (key)")
     if count:
         notes.append(f"Not used from {origin}: {counted(count, 'id')} that no node has, such as {example!r}.")

@@ -1,57 +1,58 @@
-"""The source: a node table and an edge table, with the edges' ids replaced by rows of the node table."""
+"""The source: tables of nodes and of edges, and those that the task names."""
 
-import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import duckdb
 import numpy as np
-import pyarrow as pa
 
-from raygnn.graph import chunks
-from raygnn.graph.chunks import (
-    EDGE_TYPE,
-    NODE_TYPE,
-    EdgeChunk,
-    EdgeSet,
-    FeatureChunk,
-    GraphInput,
-    Labels,
-    NodeSet,
-)
+from raygnn.graph.chunks import EdgeChunk, GraphInput, Labels, NodeSet, with_reverses
+from raygnn.graph.purpose import Purpose
+from raygnn.graph.schema import EdgeName
+from raygnn.graph.splits import OTHER
 from raygnn.sources.source import require_file
-from raygnn.sources.tables.columns import read_labels, read_split
-from raygnn.sources.tables.features import FeaturePart, TableFeatures, check_one_entry_per_node, side_by_side
-from raygnn.sources.tables.files import OFFLINE, TableFile
-from raygnn.sources.tables.json_features import JsonFeatures
-from raygnn.spec.errors import InputError, counted, listing
-from raygnn.spec.graph import Feature, Graph
+from raygnn.sources.tables.edges import EdgeReader
+from raygnn.sources.tables.files import OFFLINE
+from raygnn.sources.tables.ids import Lookup, NodeIds
+from raygnn.sources.tables.labels import LabelColumns, read_times, time_kind
+from raygnn.sources.tables.nodes import NodeReader
+from raygnn.sources.tables.table import Table
+from raygnn.sources.target_types import target_edge_types, target_node_type
+from raygnn.spec.errors import InputError
+from raygnn.spec.graph import Graph
+from raygnn.spec.tables import LabelTable
 from raygnn.spec.units import MB
 from raygnn.storage import fingerprints
 
 # DuckDB spills to disk beyond this much memory.
 _BASE_MEMORY, _MEMORY_PER_NODE, _MEMORY_PER_COLUMN = 512 * MB, 128, MB
 _MOST_THREADS = 4
-_LEAST_ROWS_PER_CHUNK = 256
 
 
 class Tables:
-    def __init__(self, graph: Graph) -> None:
-        assert graph.nodes is not None and graph.edges is not None
-        self._nodes, self._edges, self._graph = graph.nodes, graph.edges, graph
-        self._files = [
-            require_file(graph.nodes.path, "graph.nodes.path"),
-            require_file(graph.edges.path, "graph.edges.path"),
-            *(require_file(item.path, "graph.nodes.features") for item in graph.nodes.features if item.path),
+    def __init__(self, graph: Graph, purpose: Purpose) -> None:
+        self._graph, self._purpose, task = graph, purpose, purpose.task
+        tables = [
+            *((graph.node_key(name), table) for name, table in graph.node_tables.items()),
+            *((graph.edge_key(name), table) for name, table in graph.edge_tables.items()),
+            ("task.labels", task.labels),
+            ("task.negatives.hard", task.negatives.hard),
         ]
+        self._tables = [(key, table) for key, table in tables if table is not None]
+        self._files = []
+        for key, table in self._tables:
+            self._files += [require_file(path, f"{key}.path") for path in table.paths]
+            items = getattr(table, "features", ())
+            self._files += [require_file(item.path, f"{key}.features") for item in items if item.path]
 
     def fingerprint(self) -> Any:
-        nodes = self._nodes.model_dump(exclude={"path": True, "features": {"__all__": {"path"}}})
-        files = [(file.name, fingerprints.of_file(file)) for file in self._files]
-        return [nodes, self._edges.model_dump(exclude={"path"}), files]
+        without_paths: Any = {"path": True, "features": {"__all__": {"path"}}}
+        tables = [(key, len(table.paths), table.model_dump(exclude=without_paths)) for key, table in self._tables]
+        return [tables, [(file.name, fingerprints.of_file(file)) for file in self._files]]
 
     @contextmanager
     def open(self, scratch: Path) -> Iterator[GraphInput]:
@@ -64,142 +65,160 @@ class Tables:
             db.execute("SET enable_progress_bar = false")
             # DuckDB takes any CSV file for tiny, and would hash the edges instead of the nodes.
             db.execute("SET disabled_optimizers = 'build_side_probe_side,join_order'")
-            notes: list[str] = []
-            node_file, edge_file = TableFile(self._nodes.path, db), TableFile(self._edges.path, db)
-            source = edge_file.find_ids(self._edges.source, "graph.edges.source")
-            target = edge_file.find_ids(self._edges.target, "graph.edges.target")
-            ids, labels = self._read_nodes(db, node_file, notes)
-            nodes = _node_set(ids, self._feature_parts(db, node_file, len(ids), notes))
-            edges = EdgeSet(
-                EDGE_TYPE,
-                NODE_TYPE,
-                NODE_TYPE,
-                lambda: self._read_edges(edge_file, source, target),
-                self._graph.undirected,
+            yield _Reading(self._graph, self._purpose, db).graph()
+
+
+class _Reading:
+    def __init__(self, graph: Graph, purpose: Purpose, db: duckdb.DuckDBPyConnection) -> None:
+        self._graph, self._purpose, self._task, self._db = graph, purpose, purpose.task, db
+        self._notes, self._memory = list[str](), _BASE_MEMORY
+        self._nodes = {
+            name: NodeReader(
+                table,
+                graph.node_key(name),
+                self._open(table.paths) if table.paths else None,
+                db,
+                lambda item: self._open([item.path] if item.path else []),
+                graph.split.column if graph.split else None,
+                self._notes,
             )
-            yield GraphInput([nodes], [edges], labels or Labels.none(nodes), notes)
+            for name, table in graph.node_tables.items()
+        }
+        self._edges = [
+            EdgeReader(name, table, graph.edge_key(name), self._open(table.paths))
+            for name, table in graph.edge_tables.items()
+        ]
+        self._reader_of: dict[EdgeName, EdgeReader] = {}
+        for reader in self._edges:
+            for name in (name for name in reader.names if self._reader_of.setdefault(name, reader) is not reader):
+                raise InputError(f"{reader.key} and {self._reader_of[name].key} both hold {name}. Make them one entry")
 
-    def _read_nodes(
-        self, db: duckdb.DuckDBPyConnection, file: TableFile, notes: list[str]
-    ) -> tuple[pa.ChunkedArray, Labels | None]:
-        """Also make the table `nodes`, of each `row` and its id as text, `key`."""
-        split_name = self._graph.split.column if self._graph.split and self._graph.reads_labels else None
-        id_column = file.find_ids(self._nodes.id, "graph.nodes.id")
-        label = file.find(self._nodes.label, "graph.nodes.label") if self._graph.reads_labels else id_column
-        split = None if split_name is None else file.find(split_name, "graph.split.column")
-        wanted = [id_column, label] if split is None else [id_column, label, split]
-        table = file.load(f"FROM {file.rows(wanted)}")
-        ids = table[f"c{id_column}"]
-        if len(table) == 0:
-            raise InputError(f"{file.path} has no rows. A graph needs nodes")
-        if ids.null_count:
-            row = int(np.argmax(np.asarray(ids.is_null())))
-            raise InputError(f"{file.place(row)}: {self._nodes.id} is empty. Give every node an id")
+    def graph(self) -> GraphInput:
+        """Every column that the task needs is looked for before the long work begins."""
+        task, labelled = self._task, [name for name, each in self._nodes.items() if each.spec.label]
+        node_type = None if task.on_edges else target_node_type(task, list(self._nodes), labelled)
+        names = self._target_edges() if task.on_edges and self._purpose.learns else []
+        file, columns = self._label_columns(node_type, names)
+        label_ids = [file.find_ids(task.labels.id, "task.labels.id")] if file and task.labels else []
+        ids = {
+            name: self._ids(
+                name, f"nodes_{index}", [(file, label_ids)] if file and label_ids and name == node_type else []
+            )
+            for index, name in enumerate(self._nodes)
+        }
+        nodes = {name: reader.node_set(name, ids[name]) for name, reader in self._nodes.items()}
+        edges, reverses = [], []
+        for index, reader in enumerate(self._edges):
+            ends = [ids[reader.names[0].source], ids[reader.names[0].target]]
+            also = columns.indices if columns and reader.file is file else []
+            edges += reader.edge_sets(ends, also, f"edges_{index}", self._notes)
+            reverses += [reader.spec.reverse] * len(reader.names)
+        if file is None or columns is None:
+            node_type = node_type or next(iter(nodes))
+            labels = Labels(node_type, [], None, None, "graph", time=nodes[node_type].time)
+        elif node_type is None:
+            labels = self._edge_labels(names, columns, ids)
+        elif task.labels is not None:
+            labels = self._listed_labels(task.labels, file, columns, (label_ids[0], ids[node_type]), nodes[node_type])
+        else:
+            read = columns.read(file.load(f"FROM {file.rows(columns.indices)}"), "node", self._notes)
+            labels = Labels(node_type, *read, file.origin, time=nodes[node_type].time)
+        return GraphInput(
+            list(nodes.values()), with_reverses(edges, reverses, self._graph.undirected), labels, self._notes
+        )
 
-        db.from_arrow(table).query(
-            "given", f"CREATE TABLE nodes AS SELECT row, c{id_column}::VARCHAR AS key FROM given"
-        )
-        repeats = db.execute(
-            "SELECT count(*) OVER (), key, max(row) FROM nodes GROUP BY key HAVING count(*) > 1 ORDER BY 3 LIMIT 1"
-        )
-        for count, key, row in repeats.fetchall():
+    def _open(self, paths: Sequence[Path]) -> Table:
+        table = Table(paths, self._db)
+        self._allow(len(table.names) * _MEMORY_PER_COLUMN)
+        return table
+
+    def _allow(self, more: int) -> None:
+        self._memory += more
+        self._db.execute(f"SET memory_limit = '{self._memory}B'")
+
+    def _target_edges(self) -> list[EdgeName]:
+        labelled = [name for name, each in self._reader_of.items() if each.spec.label and not self._task.is_link]
+        return target_edge_types(self._task, list(self._reader_of), labelled)
+
+    def _label_columns(self, node_type: str | None, names: list[EdgeName]) -> tuple[Table | None, LabelColumns | None]:
+        if self._task.labels is not None:
+            file = self._open(self._task.labels.paths)
+            return file, LabelColumns(file, self._task.labels, "task.labels", self._purpose)
+        if not self._purpose.learns:
+            return None, None
+        reader = self._reader_of[names[0]] if node_type is None else self._nodes[node_type]
+        if reader.file is None:
             raise InputError(
-                f"{file.place(row)}: the id {key!r} is there already ({counted(count, 'repeated id')} in all). "
-                "Keep one row for each node"
+                f"{reader.key} has no table, so {self._task.name} has no labels. Give one with path, or give "
+                "task.labels, or set task to link_prediction"
             )
+        if not self._task.is_link and not reader.spec.time and (label := reader.spec.label_among(reader.spec.features)):
+            raise InputError(
+                f"{reader.key}.features: the label {label!r} can be one only if edges have a time. Remove it"
+            )
+        return reader.file, LabelColumns(reader.file, reader.spec, reader.key, self._purpose)
 
-        ids = _as_integers(ids) if file.is_text else ids
-        if not self._graph.reads_labels:
-            return ids, None
-        where = f"{file.path}: column {self._nodes.label!r}"
-        y, classes = read_labels(table[f"c{label}"], self._nodes.unlabelled, where, notes)
-        splits = None if split is None else read_split(table[f"c{split}"], file.names[split], file.place)
-        return ids, Labels(NODE_TYPE, classes, y, splits, str(file.path))
-
-    def _feature_parts(
-        self, db: duckdb.DuckDBPyConnection, node_file: TableFile, nodes: int, notes: list[str]
-    ) -> list[FeaturePart]:
-        key, parts = "graph.nodes.features", list[FeaturePart]()
-        memory = _BASE_MEMORY + nodes * _MEMORY_PER_NODE + len(node_file.names) * _MEMORY_PER_COLUMN
-        db.execute(f"SET memory_limit = '{memory}B'")
-        for _, run in itertools.groupby(self._nodes.features, lambda item: item.path and id(item)):
-            items, table = list(run), f"features_{len(parts)}"
-            item = items[0]
-            if item.path is None:
-                columns = [(node_file.find(str(each.column), key), each.encoding) for each in items]
-                parts.append(TableFeatures(node_file, columns, notes))
-            elif item.is_json:
-                parts.append(JsonFeatures(item, key, db, table, notes))
-            else:
-                file = TableFile(item.path, db)
-                memory += len(file.names) * _MEMORY_PER_COLUMN
-                db.execute(f"SET memory_limit = '{memory}B'")
-                parts.append(self._keyed_table(db, file, item, table, notes))
-        return parts
-
-    def _keyed_table(
-        self, db: duckdb.DuckDBPyConnection, file: TableFile, item: Feature, table: str, notes: list[str]
-    ) -> FeaturePart:
-        key = "graph.nodes.features"
-        ids = file.find_ids(item.id or self._nodes.id, f"{key}: id")
-        columns = [file.find(name, f"{key}: columns") for name in item.columns or ()]
-        if not columns:
-            # The label, the split and an index that pandas saved are no features.
-            split = self._graph.split.column if self._graph.split else None
-            skipped = (self._nodes.label.lower(), (split or "").lower(), "__index_level_0__", "unnamed: 0", "")
-            columns = [index for index, name in enumerate(file.names) if index != ids and name.lower() not in skipped]
-            notes.append(f"Features from {file.path.name}: {listing((file.names[index] for index in columns), 8)}.")
-        if not columns:
-            raise InputError(f"{key}: {file.path} has no column of features beside its ids")
-        file.execute(f"CREATE TABLE {table} AS SELECT row, c{ids}::VARCHAR AS key FROM {file.rows([ids])}")
-        check_one_entry_per_node(db, table, str(file.path), notes)
-        return TableFeatures(file, [(column, item.encoding) for column in columns], notes, keys=table)
-
-    def _read_edges(self, file: TableFile, source: int, target: int) -> Iterator[EdgeChunk]:
-        joined = (
-            f"FROM {file.rows([source, target])} AS e LEFT JOIN nodes AS s ON e.c{source}::VARCHAR = s.key "
-            f"LEFT JOIN nodes AS t ON e.c{target}::VARCHAR = t.key"
-        )
-        for batch in file.stream(f"SELECT s.row, t.row {joined} ORDER BY e.row", chunks.CHUNK_EDGES):
-            if batch.column(0).null_count or batch.column(1).null_count:
-                unknown = f"(CASE WHEN s.row IS NULL THEN e.c{source}::VARCHAR ELSE e.c{target}::VARCHAR END)"
-                count, row, example = file.execute(
-                    f"SELECT count(*), min(e.row), arg_min_null({unknown}, e.row) {joined} "
-                    "WHERE s.row IS NULL OR t.row IS NULL"
-                )[0]
-                problem = "an id is empty" if example is None else f"{example!r} is not an id in {self._nodes.path}"
-                problem += ", and whole numbers must be written without .0" if str(example).endswith(".0") else ""
-                raise InputError(
-                    f"{file.place(row)}: {problem} ({counted(count, 'such edge')} in all). Add the missing "
-                    "nodes, or remove these edges"
-                )
-            yield EdgeChunk(batch.column(0).to_numpy(), batch.column(1).to_numpy())
-
-
-def _node_set(ids: pa.ChunkedArray, parts: list[FeaturePart]) -> NodeSet:
-    groups = [group for part in parts for group in part.groups]
-    rows = max(_LEAST_ROWS_PER_CHUNK, chunks.rows_per_chunk(sum(group.width for group in groups)))
-
-    def features() -> Iterator[FeatureChunk]:
-        for pieces in zip(*(part.chunks(rows) for part in parts), strict=True):
-            yield side_by_side(list(pieces))
-
-    def locate(node: int, column: int) -> str:
-        for part in parts:
-            for group in part.groups:
-                if column < group.width:
-                    name = group.name if group.width == 1 else f"value {column} of {group.name}"
-                    return f"{part.place(node)}: {name}"
-                column -= group.width
-        raise AssertionError(column)
-
-    return NodeSet(NODE_TYPE, len(ids), groups, features, locate, ids)
-
-
-def _as_integers(ids: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Text ids become integers only if every one would be written back the same."""
-    try:
-        numbers = ids.cast(pa.int64())
-    except pa.ArrowInvalid:
+    def _ids(self, name: str, table: str, labelled: list[tuple[Table, list[int]]]) -> NodeIds:
+        reader = self._nodes[name]
+        if reader.file is not None:
+            ids = NodeIds.listed(self._db, table, reader.file, reader.file.find_ids(reader.spec.id, f"{reader.key}.id"))
+        else:
+            uses = []
+            for each in self._edges:
+                ends = zip(each.ends, (each.spec.source_type, each.spec.target_type), strict=True)
+                uses.append((each.file, [column for column, node_type in ends if node_type == name]))
+            ids = NodeIds.mentioned(self._db, table, [use for use in uses if use[1]] + labelled, reader.key)
+        self._allow(len(ids.ids) * _MEMORY_PER_NODE)
         return ids
-    return numbers if numbers.cast(ids.type).equals(ids) else ids
+
+    def _edge_labels(self, names: list[EdgeName], columns: LabelColumns, ids: dict[str, NodeIds]) -> Labels:
+        reader, hard = self._reader_of[names[0]], None
+        classes, y, split = list[Any](), None, None
+        if columns.indices:
+            classes, y, split = columns.read(reader.load(names, columns.indices), "edge", self._notes)
+        if (spec := self._task.negatives.hard) is not None:
+            file = self._open(spec.paths)
+            ends = [
+                (file.find_ids(getattr(spec, end), f"task.negatives.hard.{end}"), ids[getattr(names[0], end)])
+                for end in ("source", "target")
+            ]
+            lookup = Lookup(file, ends, "pair")
+            hard = EdgeChunk(*lookup.nodes(file.load(lookup.query())))
+        own = reader.spec.label_columns
+        return Labels(
+            names[0].source, classes, y, split, reader.file.origin, edges=names, columns=own, hard_negatives=hard
+        )
+
+    def _listed_labels(
+        self, spec: LabelTable, file: Table, columns: LabelColumns, ids: tuple[int, NodeIds], nodes: NodeSet
+    ) -> Labels:
+        time = [] if spec.time is None else [file.find(spec.time, "task.labels.time")]
+        lookup = Lookup(file, [ids], "label")
+        table = file.load(f"{lookup.query([*columns.indices, *time])} ORDER BY e.row")
+        (node,), (classes, y, split) = lookup.nodes(table), columns.read(table, "row", self._notes)
+        labels = Labels(nodes.name, classes, y, split, file.origin, node)
+        if time:
+            return replace(labels, time=read_times(file, time[0], time_kind(file, time[0]), table))
+        return _by_node(labels, nodes, file)
+
+
+def _by_node(labels: Labels, nodes: NodeSet, file: Table) -> Labels:
+    """Labels without times are as if they stood in the node table."""
+    assert labels.node is not None and nodes.ids is not None
+    is_first = np.zeros(len(labels.node), bool)
+    is_first[np.unique(labels.node, return_index=True)[1]] = True
+    for row in np.flatnonzero(~is_first)[:1].tolist():
+        raise InputError(
+            f"{file.place(row)}: {nodes.ids[labels.node[row]].as_py()!r} has a label already. Keep one row for each "
+            "node, or name the column that tells them apart with task.labels.time"
+        )
+
+    def spread(values: np.ndarray | None, absent: float) -> np.ndarray | None:
+        if values is None:
+            return None
+        everyone = np.full((nodes.count, *values.shape[1:]), absent, values.dtype)
+        everyone[labels.node] = values
+        return everyone
+
+    y = spread(labels.y, np.nan if labels.y is not None and labels.y.dtype.kind == "f" else -1)
+    return replace(labels, y=y, split=spread(labels.split, OTHER), node=None, time=nodes.time)

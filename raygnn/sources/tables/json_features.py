@@ -14,10 +14,10 @@ import pyarrow as pa
 from scipy.sparse import csr_array
 
 from raygnn.graph.chunks import FeatureChunk
-from raygnn.graph.manifest import FeatureGroup
+from raygnn.graph.schema import FeatureGroup
 from raygnn.sources.tables.features import check_one_entry_per_node
 from raygnn.spec.errors import InputError
-from raygnn.spec.graph import Feature
+from raygnn.spec.tables import Feature
 
 MOST_WIDTH = 10_000_000
 _ENTRIES_PER_BATCH = 2048
@@ -25,18 +25,20 @@ _SCHEMA = pa.schema({"row": pa.int64(), "key": pa.string(), "numbers": pa.list_(
 
 
 class JsonFeatures:
-    def __init__(self, spec: Feature, key: str, db: duckdb.DuckDBPyConnection, table: str, notes: list[str]) -> None:
+    def __init__(
+        self, spec: Feature, key: str, db: duckdb.DuckDBPyConnection, nodes: str, table: str, notes: list[str]
+    ) -> None:
         assert spec.path is not None
-        self._path, self._db, self._table = spec.path, db, table
+        self._path, self._db, self._nodes, self._table = spec.path, db, nodes, table
         db.execute(f"CREATE TABLE {table} (row BIGINT, key VARCHAR, numbers DOUBLE[])")
         for batch in _batches(spec.path):
             db.from_arrow(batch).insert_into(table)
-        check_one_entry_per_node(db, table, str(spec.path), notes)
+        check_one_entry_per_node(db, nodes, table, str(spec.path), notes)
         self._indices, width = self._choose_encoding(spec, key)
         self.groups = [FeatureGroup(spec.path.name, width)]
 
     def chunks(self, rows: int) -> Iterator[FeatureChunk]:
-        query = f"SELECT numbers FROM {self._table} JOIN nodes USING (key) ORDER BY nodes.row"
+        query = f"SELECT numbers FROM {self._table} JOIN {self._nodes} AS nodes USING (key) ORDER BY nodes.row"
         with self._db.cursor() as cursor:
             for batch in cursor.sql(query).to_arrow_reader(rows):
                 shape, lists = (len(batch), self.groups[0].width), batch["numbers"]
@@ -52,7 +54,7 @@ class JsonFeatures:
                     yield values.reshape(shape)
 
     def place(self, node: int) -> str:
-        ((key,),) = self._db.execute("SELECT key FROM nodes WHERE row = ?", [node]).fetchall()
+        ((key,),) = self._db.execute(f"SELECT key FROM {self._nodes} WHERE row = ?", [node]).fetchall()
         return f"{self._path}, id {key!r}"
 
     def _choose_encoding(self, spec: Feature, key: str) -> tuple[bool, int]:

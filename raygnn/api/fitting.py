@@ -1,0 +1,56 @@
+"""Whether a job's settings fit its graph. This is known once there is a store, and before any actor starts."""
+
+from raygnn.api.jobs import Job
+from raygnn.graph.manifest import Manifest
+from raygnn.graph.schema import short_names
+from raygnn.learning.recipe import TYPED_MODEL
+from raygnn.spec.errors import InputError, listing
+from raygnn.training.messages import TrainerSetup
+
+
+def check_fit(job: Job, manifest: Manifest) -> list[str]:
+    """Raise if they do not. Return what the user should know of how the graph will be used."""
+    spec, setup, targets = job.spec, job.setup(manifest, 1), manifest.targets
+    schedule, wiring, sampling = setup.schedule, setup.wiring, spec.training.sampling
+    job.judge(manifest)
+    column = {"weighted": "weight", "recent": "time"}.get(sampling)
+    if column and not any(getattr(each.columns, column) for each in manifest.edge_types):
+        raise InputError(
+            f"training.sampling: {sampling} needs edges with a {column}. Name that column for one of: "
+            f"{listing(short_names(manifest.edge_names))}"
+        )
+    if spec.task.balance and targets.kind != "class":
+        raise InputError(
+            "task.balance: rows have several labels, so they cannot be dealt out by class. Use class_weights"
+        )
+    if spec.task.is_link and not (schedule.uniform_negatives or schedule.hard_negatives or schedule.in_shard_negatives):
+        raise InputError("task.negatives: there are none to learn from. Raise uniform, or set in_shard or hard")
+    if spec.training.is_whole and spec.training.epochs and (obstacle := _obstacle_to_whole(setup)):
+        raise InputError(f"training.mode: full_graph does not train {obstacle}. Set it to sampled")
+    notes = [
+        f"{f'The type {name!r}' if wiring.is_named else 'Each node'} gets learned embeddings of width {width}."
+        for name, width in zip(wiring.node_types, wiring.learned, strict=True)
+        if width and spec.training.epochs
+    ]
+    if any(wiring.edge_features) and setup.recipe.built_in and setup.recipe.import_path != TYPED_MODEL:
+        notes.append(f"{setup.recipe.built_in} does not use the edges' features. sage, gat and rgcn do.")
+    reached = {target for _, target in wiring.ends}
+    if lonely := [wiring.node_types[each] for each in wiring.wanted if each not in reached]:
+        notes.append(
+            f"No edges lead to {listing(lonely)}, so the graph tells the model nothing of it. Set graph.undirected."
+        )
+    if manifest.is_timed:
+        notes.append("Seeds have times, so each sees only the edges before its own, and all predictions are sampled.")
+    return notes
+
+
+def _obstacle_to_whole(setup: TrainerSetup) -> str | None:
+    manifest, wiring = setup.manifest, setup.wiring
+    obstacles = {
+        "on graphs of several types": not wiring.is_single,
+        "rgcn, or sage and gat with edge features": setup.recipe.import_path == TYPED_MODEL,
+        "learned embeddings": any(wiring.learned),
+        "on seeds with times": manifest.is_timed
+        or (manifest.targets.time and manifest.dimensions.seeds != manifest.nodes),
+    }
+    return next((what for what, is_there in obstacles.items() if is_there), None)

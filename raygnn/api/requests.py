@@ -1,0 +1,75 @@
+"""Which seeds a call of `predict` asks for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from raygnn.api.scoring_job import ScoringJob
+from raygnn.graph.manifest import Manifest
+from raygnn.sampling.schedule import Schedule
+from raygnn.spec.errors import InputError
+from raygnn.spec.tables import EdgeTable
+from raygnn.storage.folders import Location
+
+if TYPE_CHECKING:
+    from raygnn.sources.listed_pairs import Pairs
+
+MOST_TOP_K = 10_000
+
+
+@dataclass(frozen=True)
+class Request:
+    ids: list[str] | None
+    pairs: "Pairs | None"
+    k: int
+
+    @classmethod
+    def read(cls, scoring: ScoringJob, seeds: Any, pairs: Any, top_k: int | None) -> "Request":
+        from raygnn.sources.listed_ids import read_ids
+        from raygnn.sources.listed_pairs import read_pairs
+
+        trained, targets = scoring.trained, scoring.trained.targets
+        if pairs is not None and (targets.edges is None or seeds is not None or top_k is not None):
+            raise InputError(
+                f"pairs: they go without seeds and top_k, for a task on edges. This model's is {targets.task}"
+            )
+        if pairs is not None and targets.edges is not None and targets.edges.features:
+            raise InputError(
+                "pairs: this model reads each edge's own features. Give a graph that has the edges instead"
+            )
+        if top_k is not None and targets.kind != "link":
+            raise InputError(f"top_k is for link_prediction, and this model's task is {targets.task}. Remove it")
+        if top_k is not None and not (isinstance(top_k, int | np.integer) and 0 < top_k <= MOST_TOP_K):
+            raise InputError(f"top_k: give a whole number from 1 to {MOST_TOP_K:,}, not {top_k!r}")
+        nodes = scoring.graph.node_tables.get(list(trained.features)[targets.node_type])
+        edges = EdgeTable.model_construct()
+        if targets.edges is not None:
+            name = trained.edges[targets.edges.types[0]][0]
+            edges = scoring.graph.edge_tables.get(name.table or name.relation, edges)
+        id_column = nodes.id if nodes and nodes.path else edges.source if targets.edges else "id"
+        ids = None if seeds is None else read_ids(seeds, id_column)
+        return cls(ids, None if pairs is None else read_pairs(pairs, edges, targets), int(top_k or 0))
+
+    def top_k(self, manifest: Manifest) -> int:
+        return min(self.k, manifest.node_types[manifest.targets.node_types[-1]].count)
+
+    def resolve(self, store: Location, manifest: Manifest) -> Callable[[Schedule], Schedule]:
+        """Look the ids up, and return the function that narrows a schedule to them."""
+        from raygnn.sources.listed_ids import nodes_of, rows_of
+
+        targets = manifest.targets
+        if self.pairs is not None:
+            asked = self.pairs.resolve(store, manifest)
+        elif self.k:
+            assert targets.edges is not None
+            nodes, relations = nodes_of(self.ids, "seeds", store, manifest, targets.node_type), len(targets.edges.types)
+            nodes = nodes[np.sort(np.unique(nodes, return_index=True)[1])]
+            asked = {"node": np.repeat(nodes, relations), "relation": np.tile(np.arange(relations), len(nodes))}
+        elif self.ids is not None:
+            rows = rows_of(self.ids, store, manifest)
+            return lambda schedule: schedule.limited_to(rows)
+        else:
+            return lambda schedule: schedule
+        return lambda schedule: schedule.asking(asked)

@@ -1,0 +1,99 @@
+"""What a graph's nodes and edges carry, and the names by which users speak of its types."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from raygnn.spec.errors import InputError, listing, suggest
+
+TimeKind = Literal["integer", "number", "date"]
+"""What the user's times were. All are kept as float64, and dates as Unix seconds."""
+FeatureDtype = Literal["float32", "float16", "bfloat16"]
+FEATURE_DTYPES: dict[str, FeatureDtype] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+@dataclass(frozen=True)
+class FeatureGroup:
+    """Neighbouring columns of the feature matrix that come from one column or file of the input."""
+
+    name: str
+    width: int
+    categories: list[str] | None = None
+    """For a one-hot group, the value that each column stands for."""
+
+
+@dataclass(frozen=True)
+class Features:
+    groups: list[FeatureGroup]
+    dtype: FeatureDtype
+    layout: Literal["dense", "sparse"]
+    entries: int
+    """The number of values that are not zero."""
+
+    @property
+    def width(self) -> int:
+        return sum(group.width for group in self.groups)
+
+    @property
+    def array_dtype(self) -> str:
+        """NumPy has no bfloat16, so a file holds its bits."""
+        return "uint16" if self.dtype == "bfloat16" else self.dtype
+
+    @property
+    def value_bytes(self) -> int:
+        return 4 if self.dtype == "float32" else 2
+
+
+@dataclass(frozen=True)
+class EdgeColumns:
+    time: TimeKind | None = None
+    weight: bool = False
+    features: list[FeatureGroup] = field(default_factory=list)
+
+    @property
+    def width(self) -> int:
+        return sum(group.width for group in self.features)
+
+    @property
+    def row_bytes(self) -> int:
+        return 8 * bool(self.time) + 4 * (self.weight + self.width)
+
+
+@dataclass(frozen=True)
+class EdgeName:
+    source: str
+    relation: str
+    target: str
+    table: str = field(default="", compare=False)
+    """The name of the table whose relation column gave this type, if one did."""
+
+    @property
+    def triple(self) -> tuple[str, str, str]:
+        return self.source, self.relation, self.target
+
+    def __str__(self) -> str:
+        return "__".join(self.triple)
+
+    def reversed(self) -> "EdgeName":
+        return EdgeName(self.target, f"rev_{self.relation}", self.source, self.table and f"rev_{self.table}")
+
+
+def short_names(names: Sequence[EdgeName]) -> list[str]:
+    """A relation's name is enough where no other type has it."""
+    relations = [name.relation for name in names]
+    return [name.relation if relations.count(name.relation) == 1 else str(name) for name in names]
+
+
+def find_edge_types(wanted: str, names: Sequence[EdgeName], key: str) -> list[int]:
+    """`wanted` is a relation, `SOURCE__RELATION__TARGET`, or a table of several relations."""
+    found = [index for index, name in enumerate(names) if wanted in (name.relation, str(name), name.table or None)]
+    if not found:
+        choices = dict.fromkeys([*filter(None, (name.table for name in names)), *short_names(names)])
+        raise InputError(f"{key}: the graph has no edge type {wanted!r}. Choose from: {listing(choices)}")
+    return found
+
+
+def find_node_type(wanted: str, names: Sequence[str], key: str) -> int:
+    if wanted not in names:
+        raise InputError(f"{key}: the graph has no node type {wanted!r}. {suggest('', names)}")
+    return names.index(wanted)

@@ -1,0 +1,115 @@
+"""From an input's labels to the rows that a task goes through, each with its split."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from raygnn.graph.chunks import EdgeChunk, EdgeSet, GraphInput, Labels
+from raygnn.graph.links import LinkSplit, find_mirrors, is_symmetric
+from raygnn.graph.manifest import TargetEdges, Targets
+from raygnn.graph.purpose import Purpose
+from raygnn.graph.schema import FeatureGroup
+from raygnn.graph.splits import OTHER, TRAIN, assign_splits
+from raygnn.spec.errors import InputError
+
+
+@dataclass(frozen=True)
+class TargetRows:
+    targets: Targets
+    """Still without counts."""
+    split: np.ndarray
+    arrays: dict[str, np.ndarray]
+    """`node`, and whichever there are of `y`, `target`, `relation`, `time` and `x`. Nodes are input ids."""
+    hard_negatives: EdgeChunk | None = None
+
+
+def find_targets(graph: GraphInput, purpose: Purpose) -> tuple[GraphInput, TargetRows]:
+    """Return also the graph as it is to be stored: with more notes, and without links that are held out."""
+    labels, names = graph.labels, [nodes.name for nodes in graph.nodes]
+    graph, node_type = replace(graph, notes=list(graph.notes)), names.index(labels.node_type)
+    kind = (
+        "number"
+        if purpose.task.is_regression
+        else "multilabel"
+        if labels.y is not None and labels.y.ndim == 2
+        else "class"
+    )
+    targets = Targets(node_type, labels.classes, {}, "link" if purpose.task.is_link else kind)  # type: ignore[arg-type]
+    if labels.edges:
+        targets, arrays = _edge_rows(graph, targets)
+    else:
+        arrays = {"node": np.arange(graph.nodes[node_type].count) if labels.node is None else labels.node}
+        if labels.time is not None:
+            targets, arrays["time"] = replace(targets, time=labels.time.kind), labels.time.values
+    if purpose.task.is_link:
+        assert targets.edges is not None
+        links = LinkSplit(arrays, targets, labels, purpose.split, graph.notes, learns=purpose.learns)
+        rows = TargetRows(targets, links.split, links.arrays, labels.hard_negatives)
+        return replace(graph, edges=links.without_held_out(graph.edges)), rows
+    if labels.y is None:
+        return graph, TargetRows(targets, np.full(len(arrays["node"]), OTHER, np.int8), arrays)
+    y = arrays["y"] = _transformed(labels, purpose.task.transform)
+    is_known = (~np.isnan(y) if kind == "number" else y >= 0).reshape(len(y), -1 if len(y) else 1)
+    labelled = np.asarray(is_known.all(axis=1) if kind == "number" else is_known.any(axis=1))
+    noun = "edge" if labels.edges else "node" if labels.node is None else "row"
+    split = assign_splits(
+        labelled, labels.split, arrays.get("time"), purpose.split, noun=noun, origin=labels.origin, notes=graph.notes
+    )
+    targets = replace(_with_statistics(targets, y[split == TRAIN]), transform=purpose.task.transform)
+    return graph, TargetRows(targets, split, arrays)
+
+
+def _edge_rows(graph: GraphInput, targets: Targets) -> tuple[Targets, dict[str, np.ndarray]]:
+    labels, names, is_link = graph.labels, [edges.name for edges in graph.edges], targets.kind == "link"
+    types = [names.index(name) for name in labels.edges]
+    sets = [graph.edges[index] for index in types]
+    groups, columns = ([], []) if is_link else _own_features(sets[0], labels)
+    dtypes = {"node": np.int64, "target": np.int64, "relation": np.int16}
+    parts: dict[str, list[np.ndarray]] = {name: [np.empty(0, dtype)] for name, dtype in dtypes.items()}
+    parts |= {"time": [np.empty(0)]} if sets[0].columns.time else {}
+    parts |= {"x": [np.empty((0, len(columns)), np.float32)]} if columns else {}
+    for relation, edges in enumerate(sets):
+        for chunk in edges.chunks():
+            values = {"node": chunk.source, "target": chunk.target, "time": chunk.time}
+            values["relation"] = np.full(len(chunk.source), relation, np.int16)
+            values["x"] = None if chunk.x is None else chunk.x[:, columns]
+            for name, pieces in parts.items():
+                pieces.append(np.asarray(values[name], pieces[0].dtype))
+    mirrors = [find_mirrors(index, graph.edges, types) if is_link else [] for index in types]
+    target_type = [nodes.name for nodes in graph.nodes].index(sets[0].name.target)
+    symmetric = [is_link and is_symmetric(edges) for edges in sets]
+    described = TargetEdges(types, target_type, groups, mirrors, symmetric, labels.hard_negatives is not None)
+    arrays = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
+    return replace(targets, edges=described, time=sets[0].columns.time), arrays
+
+
+def _own_features(edges: EdgeSet, labels: Labels) -> tuple[list[FeatureGroup], list[int]]:
+    """Earlier edges may show their labels to later seeds. A seed never sees its own."""
+    groups, columns, start = [], list[int](), 0
+    for group in edges.columns.features:
+        if group.name.lower() not in [name.strip().lower() for name in labels.columns]:
+            groups.append(group)
+            columns += range(start, start + group.width)
+        start += group.width
+    return groups, columns
+
+
+def _transformed(labels: Labels, transform: str | None) -> np.ndarray:
+    assert labels.y is not None
+    if transform is None:
+        return labels.y
+    if (bad := labels.y[labels.y <= (0 if transform == "log" else -1)]).size:
+        remedy = "Use log1p, which takes 0" if bad.min() > -1 else "Remove task.transform"
+        raise InputError(
+            f"task.transform: {labels.origin} has the label {bad[0]:g}, which has no {transform}. {remedy}"
+        )
+    return np.asarray(getattr(np, transform)(labels.y))
+
+
+def _with_statistics(targets: Targets, y: np.ndarray) -> Targets:
+    if targets.kind == "class":
+        return replace(targets, mean=(np.bincount(y, minlength=len(targets.classes)) / len(y)).tolist())
+    if targets.kind == "multilabel":
+        return replace(targets, mean=((y == 1).sum(axis=0) / np.maximum(1, (y >= 0).sum(axis=0))).tolist())
+    scale = y.std(axis=0, dtype=np.float64)
+    return replace(targets, mean=y.mean(axis=0, dtype=np.float64).tolist(), scale=np.where(scale, scale, 1).tolist())

@@ -1,0 +1,46 @@
+"""Between a store's numbers for one type's nodes and the user's own ids, which match by their text."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raygnn.graph.manifest import Manifest, global_id_file, user_id_file
+from raygnn.storage.npy import map_array
+
+
+class UserIds:
+    def __init__(self, folder: Path, manifest: Manifest, node_type: int) -> None:
+        """`folder` has the store's `id_files`."""
+        self._folder, self._node_type, self._has_ids = folder, node_type, manifest.node_types[node_type].has_ids
+
+    @property
+    def global_id(self) -> np.ndarray:
+        """By input id."""
+        return map_array(self._folder / global_id_file(self._node_type))
+
+    def of_input_ids(self, rows: np.ndarray) -> pa.Array | pa.ChunkedArray:
+        return self._all().take(rows) if self._has_ids else pa.array(rows.astype(np.int64))
+
+    def of_global_ids(self, nodes: np.ndarray) -> pa.Array | pa.ChunkedArray:
+        return self.of_input_ids(self._input_id[nodes])
+
+    def find(self, ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
+        """Return each one's global id, or -1."""
+        known = self._all() if self._has_ids else pa.array(np.arange(len(self.global_id)))
+        if known.type != ids.type:
+            known, ids = known.cast(pa.large_string()), ids.cast(pa.large_string())
+        rows = np.asarray(pc.index_in(ids, known).fill_null(-1))
+        return np.where(rows < 0, -1, self.global_id[rows])
+
+    def _all(self) -> pa.ChunkedArray:
+        with pa.memory_map(str(self._folder / user_id_file(self._node_type))) as file:
+            return pa.ipc.open_file(file).read_all()["id"]
+
+    @cached_property
+    def _input_id(self) -> np.ndarray:
+        inverse = np.empty_like(global_id := self.global_id)
+        inverse[global_id] = np.arange(len(global_id), dtype=global_id.dtype)
+        return inverse

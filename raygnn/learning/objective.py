@@ -1,0 +1,50 @@
+"""What a job minimises and keeps for its metrics, in plain values. `tasks.py` turns it into tensors' work."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+from raygnn.graph.manifest import Targets
+from raygnn.spec.errors import InputError, listing
+
+if TYPE_CHECKING:
+    from raygnn.spec.task import Task
+
+
+@dataclass(frozen=True)
+class Objective:
+    targets: Targets
+    class_weights: list[float] | None = None
+    """Of each class, or with several labels of each one's positives."""
+    decoder: str = "dot"
+    loss: str | None = None
+    own_loss: bytes | None = field(default=None, repr=False)
+    keeps_scores: bool = False
+    """Whether a metric needs every class's score."""
+    ranks: Literal["never", "at the end", "always"] = "never"
+    top_k: int = 0
+
+    @classmethod
+    def of(cls, task: "Task", targets: Targets, own_loss: bytes | None = None) -> "Objective":
+        ranks: Literal["never", "at the end", "always"] = "at the end" if task.is_link and task.ranking else "never"
+        if ranks != "never" and any(name == "mrr" or name.startswith("recall@") for name in task.metric):
+            ranks = "always"
+        keeps_scores = len(targets.classes) == 2 or any(":" in name for name in task.metric)
+        return cls(targets, _class_weights(task, targets), task.decoder, task.loss, own_loss, keeps_scores, ranks)
+
+
+def _class_weights(task: "Task", targets: Targets) -> list[float] | None:
+    """They are scaled to a mean of 1 over the training rows, so that a step's loss is still divided by its seeds."""
+    shares, names = targets.mean, [str(name) for name in targets.classes]
+    if task.class_weights is None:
+        return None
+    if task.class_weights == "balanced":
+        weights = [(1 - share * (targets.kind == "multilabel")) / share if share else 1.0 for share in shares]
+    else:
+        for name in task.class_weights.keys() - set(names):
+            raise InputError(f"task.class_weights: there is no class {name!r}. Choose from: {listing(names)}")
+        weights = [task.class_weights.get(name, 1.0) for name in names]
+    if targets.kind == "multilabel":
+        return weights
+    if not (mean := sum(weight * share for weight, share in zip(weights, shares, strict=True))):
+        raise InputError("task.class_weights: every class that there is to train on has the weight 0. Raise one")
+    return [weight / mean for weight in weights]

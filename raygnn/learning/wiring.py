@@ -1,0 +1,65 @@
+"""What a model is given and must return, type by type. It needs no torch."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from raygnn.graph.manifest import Manifest
+from raygnn.graph.schema import FeatureGroup, Features, find_node_type
+from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE
+
+if TYPE_CHECKING:
+    from raygnn.spec.job import Model
+
+
+@dataclass(frozen=True)
+class Wiring:
+    node_types: list[str]
+    features: list[int]
+    learned: list[int]
+    """The widths of what follows each type's features."""
+    edge_types: list[tuple[str, str, str]]
+    edge_features: list[int]
+    edge_weights: list[bool]
+    wanted: list[int]
+    """The node types whose outputs the task needs."""
+    outputs: int | None
+    """None for a task on edges, which takes embeddings of any width."""
+
+    @classmethod
+    def of(cls, manifest: Manifest, model: "Model") -> "Wiring":
+        names, targets = [each.name for each in manifest.node_types], manifest.targets
+        for name in model.embeddings if isinstance(model.embeddings, dict) else ():
+            find_node_type(name, names, "model.embeddings")
+        return cls(
+            names,
+            [each.features.width for each in manifest.node_types],
+            [model.learned_width(each.name, each.features.width) for each in manifest.node_types],
+            [name.triple for name in manifest.edge_names],
+            [each.columns.width for each in manifest.edge_types],
+            [each.columns.weight for each in manifest.edge_types],
+            targets.node_types,
+            None if targets.edges else len(targets.classes),
+        )
+
+    @property
+    def widths(self) -> list[int]:
+        """A type with neither features nor learned embeddings has a constant 1."""
+        return [max(1, features + learned) for features, learned in zip(self.features, self.learned, strict=True)]
+
+    @property
+    def is_single(self) -> bool:
+        return len(self.node_types) == len(self.edge_types) == 1
+
+    @property
+    def is_named(self) -> bool:
+        return self.edge_types != [(NODE_TYPE, EDGE_TYPE, NODE_TYPE)] or not self.is_single
+
+    @property
+    def ends(self) -> list[tuple[int, int]]:
+        return [(self.node_types.index(source), self.node_types.index(target)) for source, _, target in self.edge_types]
+
+    def inputs(self, stored: Features | None = None) -> Features:
+        """Of a graph of one type."""
+        if stored is not None and stored.width == self.widths[0]:
+            return stored
+        return Features([FeatureGroup("x", self.widths[0])], "float32", "dense", 0)

@@ -1,0 +1,166 @@
+"""Sampling that heeds times, weights and hidden edges. `kernels.draw` is the fast case without any of them."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from raygnn.graph.compiled import kernel, mix, read_only
+
+UNIFORM, WEIGHTED, RECENT = range(3)
+_ALL = 2**62
+_MOST_BY_FLOYD = 64
+
+
+@dataclass(frozen=True)
+class Limits:
+    way: int = UNIFORM
+    hidden: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
+    """Pairs of a target and a source, in order, as `PairCoding` writes them."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some nodes' in-edges, and for each node the sources that are hidden from it."""
+
+    source: np.ndarray
+    starts: np.ndarray
+    sizes: np.ndarray
+    hidden: np.ndarray
+    hidden_spans: np.ndarray
+
+    @property
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        source, starts, sizes, hidden, spans = map(read_only, vars(self).values())
+        return source, starts, sizes, hidden, spans
+
+
+def count_earlier(time: np.ndarray, starts: np.ndarray, sizes: np.ndarray, before: np.ndarray) -> np.ndarray:
+    """Each row's edges are in the order of their times."""
+    counts = np.empty(len(starts), np.int64)
+    _count_earlier(read_only(time), read_only(starts), read_only(sizes), read_only(before), counts)
+    return counts
+
+
+def choose(rows: Rows, weight: np.ndarray, streams: np.ndarray, fan_out: int, way: int, key: int) -> list[np.ndarray]:
+    """Return how many edges each row shows, how many of them were taken, and where those stand."""
+    most = _ALL if fan_out < 0 else fan_out
+    degree, taken = np.empty((2, len(streams)), np.int64)
+    picks = np.empty(np.minimum(rows.sizes, most).sum(), np.int64)
+    _choose(*rows.arrays, read_only(weight), read_only(streams.astype(np.uint64)), most, way, key, degree, taken, picks)
+    return [degree, taken, picks[: taken.sum()]]
+
+
+def count_plain(rows: Rows, nodes: np.ndarray, has_loops: np.ndarray) -> np.ndarray:
+    """Return how many edges each row shows that are no self loops."""
+    counts = np.empty(len(nodes), np.float32)
+    _count_plain(*rows.arrays, read_only(nodes.astype(np.int64)), read_only(has_loops), counts)
+    return counts
+
+
+def compile_choosing() -> None:
+    none = np.empty(0, np.int64)
+    rows = Rows(np.empty(0, np.int32), none, none, none, np.empty((2, 0), np.int64))
+    count_earlier(np.empty(0), none, none, np.empty(0))
+    choose(rows, np.empty(0, np.float32), none, 0, UNIFORM, 0)
+    count_plain(rows, none, np.empty(0, bool))
+
+
+@kernel
+def _first_from(values: np.ndarray, low: int, high: int, value: float) -> int:
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if values[middle] < value else (low, middle)
+    return low
+
+
+@kernel
+def _count_earlier(
+    time: np.ndarray, starts: np.ndarray, sizes: np.ndarray, before: np.ndarray, out: np.ndarray
+) -> None:
+    for row in range(len(starts)):
+        out[row] = _first_from(time, starts[row], starts[row] + sizes[row], before[row]) - starts[row]
+
+
+@kernel
+def _is_hidden(node: int, hidden: np.ndarray, spans: np.ndarray, row: int) -> bool:
+    end = spans[0, row] + spans[1, row]
+    at = _first_from(hidden, spans[0, row], end, node)
+    return bool(at < end and hidden[at] == node)
+
+
+@kernel
+def _chance(stream: np.uint64, counter: int) -> float:
+    return float((np.int64(mix(stream, counter) >> np.uint64(12)) + 0.5) * 2.0**-52)
+
+
+@kernel
+def _choose(
+    source: np.ndarray,
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    hidden: np.ndarray,
+    spans: np.ndarray,
+    weight: np.ndarray,
+    streams: np.ndarray,
+    fan_out: int,
+    way: int,
+    key: int,
+    degree: np.ndarray,
+    taken: np.ndarray,
+    picks: np.ndarray,
+) -> None:
+    """Only weights and hidden edges make a row cost more than its fan-out."""
+    filled, costs = 0, np.empty(min(fan_out, len(picks)) if fan_out < _ALL else 0)
+    for row in range(len(starts)):
+        start, size, stream = starts[row], sizes[row], mix(np.uint64(key), streams[row])
+        is_plain, degree[row], count = spans[1, row] == 0 and way != WEIGHTED, size, min(size, fan_out)
+        if is_plain and (size <= fan_out or way == RECENT):
+            for place in range(count):
+                picks[filled + place] = start + size - count + place
+        elif is_plain and fan_out <= _MOST_BY_FLOYD:
+            for place in range(count):
+                limit = size - count + place
+                pick = start + int(_chance(stream, limit) * (limit + 1))
+                for earlier in range(filled, filled + place):
+                    pick = start + limit if picks[earlier] == pick else pick
+                picks[filled + place] = pick
+        else:
+            # The edges whose exponential clocks ring first (Efraimidis and Spirakis, 2006), kept by insertion.
+            count = 0
+            for edge in range(start, start + size):
+                rate = weight[edge] if way == WEIGHTED and fan_out < _ALL else 1.0
+                if _is_hidden(source[edge], hidden, spans, row):
+                    degree[row] -= 1
+                elif rate > 0 and size <= fan_out:
+                    picks[filled + count] = edge
+                    count += 1
+                elif rate > 0 and fan_out > 0:
+                    cost = -float(edge) if way == RECENT else -np.log(_chance(stream, edge - start)) / rate
+                    if count < fan_out or cost < costs[count - 1]:
+                        count = min(count + 1, fan_out)
+                        place = count - 1
+                        while place > 0 and costs[place - 1] > cost:
+                            costs[place], picks[filled + place] = costs[place - 1], picks[filled + place - 1]
+                            place -= 1
+                        costs[place], picks[filled + place] = cost, edge
+        taken[row] = count
+        filled += count
+
+
+@kernel
+def _count_plain(
+    source: np.ndarray,
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    hidden: np.ndarray,
+    spans: np.ndarray,
+    nodes: np.ndarray,
+    has_loops: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    for row in range(len(starts)):
+        count = sizes[row]
+        if has_loops[row] or spans[1, row]:
+            for edge in range(starts[row], starts[row] + sizes[row]):
+                count -= (has_loops[row] and source[edge] == nodes[row]) or _is_hidden(source[edge], hidden, spans, row)
+        out[row] = count

@@ -1,0 +1,16 @@
+"""What the driver, the planner and the trainers know of learned embeddings. It needs no Numba."""
+
+from dataclasses import dataclass
+
+BEST = -1
+"""Stands for a step's number, and asks for the best epoch's embeddings."""
+PLANES = 4  # for each node: the best epoch's embedding, the present one, and Adam's two moments
+
+
+@dataclass(frozen=True)
+class LearnedSettings:
+    widths: list[int]
+    """By node type."""
+    lr: float
+    seed: int
+    learns: bool

@@ -1,0 +1,118 @@
+"""Labels and splits that are given as arrays."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from raygnn.graph.manifest import SPLITS
+from raygnn.graph.splits import OTHER
+from raygnn.spec.errors import InputError, counted
+
+MOST_CLASSES = 100_000
+_SPLIT_WORDS = (("train",), ("val", "valid"), ("test",))
+_SPLIT_ARRAYS = [[f"{word}_{kind}" for word in words for kind in ("idx", "mask")] for words in _SPLIT_WORDS]
+SPLIT_NAMES = [name for names in _SPLIT_ARRAYS for name in names]
+
+Opener = Callable[[], Any]
+"""Returns an array. It is called again for each chunk, so that a mapped file's pages do not pile up."""
+Arrays = Mapping[str, Opener]
+
+
+def read_labels(
+    y: np.ndarray, rows: int, where: str, regression: bool, notes: list[str]
+) -> tuple[np.ndarray, list[Any]]:
+    """Several columns are several numbers, or else a 0 or 1 for each of several labels."""
+    several = y.ndim == 2 and y.shape[1] > 1
+    if y.ndim not in (1, 2) or len(y) != rows or y.dtype.kind not in "biuf" + "U" * (not regression and not several):
+        what = "a number" if regression else "one class"
+        raise InputError(f"{where} is {y.dtype} of shape {y.shape}. It must hold {what} for each of the {rows:,} rows")
+    if regression:
+        return as_numbers(y.reshape(rows, -1), where), list(range(y.shape[1] if several else 1))
+    if several:
+        return as_indicators(y, where), list(range(y.shape[1]))
+    return _classes(y, rows, where, notes)
+
+
+def as_numbers(y: np.ndarray, where: str) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        numbers = y.astype(np.float32)
+    if np.isinf(numbers).any():
+        raise InputError(f"{where} holds {y[np.isinf(numbers)][0]}, which is too large. Scale it, or leave it empty")
+    return numbers
+
+
+def as_indicators(y: np.ndarray, where: str) -> np.ndarray:
+    """A negative number or NaN means that this one label is not known."""
+    is_known = y >= 0
+    if (odd := y[is_known & (y != 0) & (y != 1)]).size:
+        raise InputError(
+            f"{where} has several labels in a row, and one is {odd[0]:g}. Each must be 0 or 1, unless the task is "
+            "regression"
+        )
+    return np.where(is_known, y, np.int8(-1)).astype(np.int8)
+
+
+def _classes(y: np.ndarray, nodes: int, origin: str, notes: list[str]) -> tuple[np.ndarray, list[Any]]:
+    """Whole numbers are class indices as they stand, so that a model's outputs mean what they do in PyG."""
+    y = y.reshape(nodes)
+    labelled = y != "" if y.dtype.kind == "U" else y >= 0
+    known = y[labelled]
+    if y.dtype.kind == "f" and (odd := known[~np.isfinite(known) | (known != np.floor(known))]).size:
+        raise InputError(
+            f"{origin} holds {odd[0]}, which is not a class. Use whole numbers or text, or a regression task"
+        )
+    if len(known) < nodes:
+        notes.append(f"Unlabelled (y is negative, NaN or empty): {counted(nodes - len(known), 'row')}.")
+    if y.dtype.kind in "iuf":
+        known = known.astype(np.int64)
+    if known.dtype.kind == "i" and known.max(initial=0) < MOST_CLASSES:
+        classes, index = np.arange(known.max(initial=0) + 1), known
+    else:
+        classes, index = np.unique(known, return_inverse=True)
+    check_class_count(len(classes), f"{origin}")
+    if 0 < 2 * (used := len(np.unique(index))) < len(classes):
+        notes.append(f"y counts classes from 0, so there are {len(classes):,}, of which {used:,} occur.")
+    result = np.full(nodes, -1, np.int32)
+    result[labelled] = index
+    return result, classes.tolist()
+
+
+def check_class_count(count: int, where: str) -> None:
+    if count > MOST_CLASSES:
+        raise InputError(f"{where} has {count:,} classes, and the limit is {MOST_CLASSES:,}. Is it the label?")
+
+
+def read_split(arrays: Arrays, nodes: int, origin: str, notes: list[str]) -> np.ndarray | None:
+    given = [next((name for name in names if name in arrays), None) for names in _SPLIT_ARRAYS]
+    if not any(given):
+        return None
+    split = np.full(nodes, OTHER, np.int8)
+    for code, name in enumerate(given):
+        if name is None:
+            continue
+        members = _members(arrays[name](), name, nodes, origin, notes)
+        if (taken := members[split[members] != OTHER]).size:
+            raise InputError(
+                f"{origin}: {name} shares {counted(len(taken), 'node')} with the {SPLITS[split[taken[0]]]} "
+                f"split, such as node {taken[0]}. Put each node in one split, or give fractions in graph.split"
+            )
+        split[members] = code
+    return split
+
+
+def _members(array: np.ndarray, name: str, nodes: int, origin: str, notes: list[str]) -> np.ndarray:
+    if array.size == 0:
+        return np.empty(0, np.int64)
+    if name.endswith("_mask") or array.dtype == bool:
+        if array.ndim not in (1, 2) or len(array) != nodes or not np.isin(array, (0, 1)).all():
+            raise InputError(f"{origin}: {name} must be true or false for each of the {nodes:,} rows")
+        if array.ndim == 2 and array.shape[1] > 1:
+            notes.append(f"{name} holds {array.shape[1]} splits. The first is used.")
+        return np.flatnonzero(array.reshape(nodes, -1)[:, 0])
+    if array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= nodes:
+        raise InputError(f"{origin}: {name} must hold integers from 0 to {nodes - 1}")
+    members = np.unique(array)
+    if len(members) < array.size:
+        notes.append(f"{name} lists some nodes more than once. Each counts once.")
+    return members

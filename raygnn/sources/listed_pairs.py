@@ -1,0 +1,79 @@
+"""The pairs of nodes that a user wants scored."""
+
+import os
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raygnn.graph.manifest import Manifest, Targets
+from raygnn.sources.listed_ids import nodes_of
+from raygnn.sources.source import require_file
+from raygnn.sources.tables.files import OFFLINE
+from raygnn.sources.tables.labels import read_times, time_kind
+from raygnn.sources.tables.table import Table
+from raygnn.spec.errors import InputError, listing
+from raygnn.spec.tables import EdgeTable
+from raygnn.storage.folders import Location
+
+
+@dataclass(frozen=True)
+class Pairs:
+    texts: dict[str, pa.Array]
+    """`source`, `target`, and `relation` if the model has several."""
+    time: np.ndarray | None
+
+    def resolve(self, store: Location, manifest: Manifest) -> dict[str, np.ndarray]:
+        """Return them as the arrays of a split."""
+        targets, edges = manifest.targets, manifest.targets.edges
+        assert edges is not None
+        ends = ("node", "source", targets.node_type), ("target", "target", edges.target_type)
+        arrays = {name: nodes_of(self.texts[end], "pairs", store, manifest, each) for name, end, each in ends}
+        arrays["relation"] = np.zeros(len(arrays["node"]), np.int16)
+        if "relation" in self.texts:
+            index = {manifest.edge_types[each].name: at for at, each in enumerate(edges.types)}
+            for unknown in set(self.texts["relation"].to_pylist()) - index.keys():
+                raise InputError(f"pairs: the model has no relation {unknown!r}. Choose from: {listing(index)}")
+            arrays["relation"][:] = [index[name] for name in self.texts["relation"].to_pylist()]
+        return arrays if self.time is None else arrays | {"time": self.time}
+
+
+def read_pairs(given: Any, spec: EdgeTable, targets: Targets) -> Pairs:
+    """Columns have the names that the graph's own edges do, or else `source`, `target`, `relation` and `time`."""
+    assert targets.edges is not None
+    needed = ["source", "target", *["relation"] * (len(targets.edges.types) > 1)]
+    with duckdb.connect(config=dict(OFFLINE)) as db, tempfile.TemporaryDirectory() as scratch:
+        if isinstance(given, str | os.PathLike):
+            path = require_file(Path(given).expanduser(), "pairs")
+        else:
+            pq.write_table(_as_table(given, [*needed, "time"]), path := Path(scratch, "pairs"))
+        file = Table([path], db)
+        have = {name.lower() for name in file.names}
+        names = {key: own if (own := getattr(spec, key) or key).lower() in have else key for key in (*needed, "time")}
+        columns = {key: file.find_ids(names[key], "pairs") for key in needed}
+        time = [file.find(names["time"], "pairs")] if targets.time and names["time"].lower() in have else []
+        table = file.load(f"FROM {file.rows([*columns.values(), *time])}")
+        if len(table) == 0:
+            raise InputError("pairs: none is listed. Give at least one")
+        texts = {key: table[f"c{column}"].cast(pa.large_string()).combine_chunks() for key, column in columns.items()}
+        return Pairs(texts, read_times(file, time[0], time_kind(file, time[0]), table).values if time else None)
+
+
+def _as_table(given: Any, names: list[str]) -> pa.Table:
+    try:
+        if hasattr(given, "columns") or isinstance(given, dict):
+            return pa.table(given)
+        rows = given.tolist() if hasattr(given, "tolist") else given
+        if isinstance(rows, Iterable) and (rows := list(rows)) and not any(isinstance(row, str) for row in rows):
+            columns = list(zip(*rows, strict=True))
+            if len(names) - 1 <= len(columns) <= len(names):
+                return pa.table(dict(zip(names, map(list, columns), strict=False)))
+    except (TypeError, ValueError, pa.ArrowException) as error:
+        raise InputError(f"pairs: cannot read them as a table: {error}") from None
+    raise InputError(f"pairs: give a file, a DataFrame, or a tuple of ({', '.join(names[:-1])}) for each pair")

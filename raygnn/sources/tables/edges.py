@@ -1,0 +1,95 @@
+"""One table of edges, with its ids replaced by rows of the nodes. It is one edge type, or one for each relation."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+from scipy.sparse import csr_array
+
+from raygnn.graph import chunks
+from raygnn.graph.chunks import EdgeChunk, EdgeSet
+from raygnn.graph.schema import EdgeColumns, EdgeName
+from raygnn.sources.tables.columns import as_floats, feature_columns
+from raygnn.sources.tables.ids import Lookup, NodeIds
+from raygnn.sources.tables.labels import read_times, time_kind
+from raygnn.sources.tables.table import Table
+from raygnn.spec.errors import InputError
+from raygnn.spec.tables import EdgeTable
+
+MOST_RELATIONS = 2000
+
+
+class EdgeReader:
+    def __init__(self, name: str, spec: EdgeTable, key: str, file: Table) -> None:
+        self.spec, self.key, self.file = spec, key, file
+        self.ends = [file.find_ids(getattr(spec, end), f"{key}.{end}") for end in ("source", "target")]
+        self._time, self._weight = (
+            None if column is None else file.find(column, f"{key}.{word}")
+            for word, column in (("time", spec.time), ("weight", spec.weight))
+        )
+        self._items = [(file.find(str(item.column), f"{key}.features"), item) for item in spec.features]
+        self._relation = None if spec.relation is None else file.find_ids(spec.relation, f"{key}.relation")
+        types = str(spec.source_type), str(spec.target_type)
+        relations = [(name, "")] if self._relation is None else [(each, name) for each in self._relations()]
+        self.names = [EdgeName(types[0], relation, types[1], table) for relation, table in relations]
+
+    def edge_sets(self, nodes: Sequence[NodeIds], also: Sequence[int], table: str, notes: list[str]) -> list[EdgeSet]:
+        """`load` can then give the columns `also`. `table` is a free name in the database."""
+        file, self._lookup = self.file, Lookup(self.file, list(zip(self.ends, nodes, strict=True)), "edge")
+        self._features = feature_columns(file, self._items, notes) if self._items else []
+        kind = None if self._time is None else time_kind(file, self._time)
+        self._columns = EdgeColumns(kind, self._weight is not None, [column.group for column in self._features])
+        self._used = [each for each in (self._time, self._weight, *dict(self._items)) if each is not None]
+        self._table = table
+        if self._relation is not None:  # Sorted once, so that no relation has to go through the others' rows.
+            rank = f"dense_rank() OVER (ORDER BY c{self._relation}::VARCHAR) - 1"
+            query = self._lookup.query([*self._used, *also, self._relation])
+            file.execute(f"CREATE TABLE {table} AS SELECT {rank} AS relation, * FROM ({query}) ORDER BY relation, row")
+        return [EdgeSet(name, partial(self._chunks, name), columns=self._columns) for name in self.names]
+
+    def load(self, names: Sequence[EdgeName], columns: Sequence[int]) -> pa.Table:
+        """Return each `row` and its `columns`, type after type."""
+        if self._relation is None:
+            return self.file.load(f"FROM {self.file.rows(columns)}")
+        return pa.concat_tables(self.file.load(self._query(name)) for name in names)
+
+    def _relations(self) -> list[str]:
+        file, column = self.file, f"c{self._relation}::VARCHAR"
+        assert self._relation is not None
+        query = f"SELECT {column}, min(row) FROM {file.rows([self._relation])} GROUP BY 1 ORDER BY 1 NULLS FIRST"
+        found = file.execute(f"{query} LIMIT {MOST_RELATIONS + 1}")
+        if found and found[0][0] is None:
+            raise InputError(f"{file.place(found[0][1])}: {self.spec.relation} is empty. Give every edge a relation")
+        if not 0 < len(found) <= MOST_RELATIONS:
+            problem = f"over {MOST_RELATIONS:,} different values" if found else "no values"
+            raise InputError(f"{self.key}.relation: {file.origin} has {problem} in that column. Name another")
+        return [name for name, _ in found]
+
+    def _query(self, name: EdgeName) -> str:
+        if self._relation is None:
+            return f"{self._lookup.query(self._used)} ORDER BY e.row"
+        return f"FROM {self._table} WHERE relation = {self.names.index(name)} ORDER BY row"
+
+    def _chunks(self, name: EdgeName) -> Iterator[EdgeChunk]:
+        file, kind = self.file, self._columns.time
+        for batch in file.stream(self._query(name), chunks.edges_per_chunk(self._columns.width)):
+            (source, target), rows = self._lookup.nodes(batch), batch["row"].to_numpy()
+            time = weight = x = None
+            if self._time is not None and kind is not None:
+                time = read_times(file, self._time, kind, batch).values
+            if self._weight is not None:
+                weight = as_floats(file, self._weight, batch[f"c{self._weight}"], rows)[:, 0]
+                self._require(np.isfinite(weight) & (weight >= 0), rows, self._weight, "a number from 0 up")
+            if self._features:
+                parts = [column.encode(batch[f"c{column.index}"], rows) for column in self._features]
+                parts = [part.toarray() if isinstance(part, csr_array) else part for part in parts]
+                for column, part in zip(self._features, parts, strict=True):
+                    self._require(np.isfinite(part).min(axis=1), rows, column.index, "a finite number")
+                x = np.hstack(parts)
+            yield EdgeChunk(source, target, time, weight, x)
+
+    def _require(self, is_good: np.ndarray, rows: np.ndarray, column: int, what: str) -> None:
+        if not is_good.all():
+            place, name = self.file.place(int(rows[np.argmin(is_good)])), self.file.names[column]
+            raise InputError(f"{place}: {name} is empty, or is not {what}. Give every edge one")

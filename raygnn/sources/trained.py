@@ -1,0 +1,92 @@
+"""What a model was trained on, and whether another graph has the same."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from raygnn.graph.manifest import Manifest, Targets
+from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup
+from raygnn.spec.errors import InputError, counted, listing
+
+
+@dataclass(frozen=True)
+class Trained:
+    features: dict[str, list[FeatureGroup]]
+    """By node type."""
+    edges: list[tuple[EdgeName, EdgeColumns]]
+    targets: Targets
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> "Trained":
+        edges = [(name, each.columns) for name, each in zip(manifest.edge_names, manifest.edge_types, strict=True)]
+        features = {each.name: each.features.groups for each in manifest.node_types}
+        return cls(features, edges, replace(manifest.targets, counts={}))
+
+    @property
+    def is_timed(self) -> bool:
+        return bool(self.targets.time) and any(columns.time for _, columns in self.edges)
+
+    def as_the_models(self, manifest: Manifest) -> Manifest:
+        """Refuse a store of other types or features, and give it the model's classes and scales."""
+        have, targets = Trained.of(manifest), self.targets
+        check_types("node", list(have.features), list(self.features), ordered=True)
+        check_types("edge", *([str(name) for name, _ in each.edges] for each in (have, self)), ordered=True)
+        pairs = [(have.features[name], groups) for name, groups in self.features.items()]
+        for (name, columns), (_, wanted) in zip(have.edges, self.edges, strict=True):
+            pairs.append((columns.features, wanted.features))
+            for key in (key for key in ("time", "weight") if getattr(wanted, key) and not getattr(columns, key)):
+                raise InputError(f"graph: the edges {name} have no {key}, and the model was trained with one. Name it")
+        for groups, trained in pairs:
+            check_columns(groups, trained)
+            for (key, group), (wanted_key, wanted_group) in zip(
+                *(by_name(g).items() for g in (groups, trained)), strict=True
+            ):
+                if key != wanted_key or group.categories != wanted_group.categories:
+                    raise InputError(
+                        f"graph.store: its feature {group.name} stands in another place, or has other categories, "
+                        "than when the model was trained. Give the tables that the store was made from instead"
+                    )
+        own = manifest.targets
+        if (own.node_type, own.edges and own.edges.types) != (targets.node_type, targets.edges and targets.edges.types):
+            raise InputError(
+                "graph.store: it was written for another task.target. Give the tables that it was made from"
+            )
+        return replace(manifest, targets=replace(targets, counts=own.counts, time=own.time, edges=own.edges))
+
+
+def check_types(kind: str, names: Sequence[str], trained: Sequence[str], *, ordered: bool) -> None:
+    if list(names) != list(trained) if ordered else set(names) != set(trained):
+        raise InputError(
+            f"graph: its {kind} types are {listing(names)}. Give those that the model was trained on"
+            f"{', in their order' * ordered}: {listing(trained)}"
+        )
+
+
+def check_columns(groups: Sequence[FeatureGroup], trained: Sequence[FeatureGroup]) -> None:
+    """Name what differs, apart from the order of the columns and the values of their categories."""
+    have, want = by_name(groups), by_name(trained)
+    differences = []
+    if missing := [group.name for name, group in want.items() if name not in have]:
+        differences.append(f"it lacks {listing(missing, 8)}")
+    if extra := [group.name for name, group in have.items() if name not in want]:
+        differences.append(f"it has {listing(extra, 8)}, which the model was not trained on")
+    for name, group in have.items():
+        if name in want and _kind(group) != _kind(want[name]):
+            differences.append(f"{group.name} is {_kind(group)}, and was {_kind(want[name])}")
+    if differences:
+        raise InputError(
+            f"graph: its features are not the model's: {'; '.join(differences[:8])}. Give the features that the "
+            f"model was trained on: {listing((group.name for group in trained), 8)}"
+        )
+
+
+def by_name(groups: Sequence[FeatureGroup]) -> dict[tuple[str, int], FeatureGroup]:
+    """A JSON file's group has the file's name, which may change from night to night. Those go by their order."""
+    named: dict[tuple[str, int], FeatureGroup] = {}
+    for group in groups:
+        name = ".json" if group.name.lower().endswith((".json", ".json.gz")) else group.name.lower()
+        named[name, sum(other == name for other, _ in named)] = group
+    return named
+
+
+def _kind(group: FeatureGroup) -> str:
+    return counted(group.width, "number") if group.categories is None else "a category"

@@ -1,0 +1,110 @@
+"""A trainer's side of learned embeddings: rows come from the partitions just before use, and gradients go back."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raygnn.learning.batch import Batch
+from raygnn.learning.wiring import Wiring
+from raygnn.sampling.partition import SparseRows
+from raygnn.sampling.view import GraphView, RemoteCall
+from raygnn.sampling.whole import StoredNeighbourhoods
+from raygnn.training.messages import Check
+
+Leaves = dict[int, tuple[np.ndarray, Tensor]]
+"""By node type: distinct nodes, and the tensor that gathers their gradients."""
+
+
+class LearnedInputs:
+    def __init__(self, wiring: Wiring, view: GraphView, call: RemoteCall | None, version: Callable[[], int]) -> None:
+        """`call` reaches a partition's `LearnedRows`. `version` gives the step whose embeddings are wanted."""
+        self._wiring, self._view, self._call, self._version = wiring, view, call, version
+        self._remote_bytes = 0
+
+    def complete(
+        self, batch: Batch, n_ids: Sequence[np.ndarray], only: Collection[int] | None = None
+    ) -> tuple[Batch, Leaves]:
+        """Give each type's features what follows them. Those that are not among `only` get zeros."""
+        wiring, device = self._wiring, batch.edges[0].source.device
+        types = [at for at, width in enumerate(wiring.learned) if width and (only is None or at in only)]
+        distinct = {at: np.unique(n_ids[at], return_inverse=True) for at in types}
+        pulled, leaves, nodes = self.pull({at: each[0] for at, each in distinct.items()}), {}, list(batch.nodes)
+        for at, each in enumerate(batch.nodes):
+            if at in pulled:
+                leaf = torch.from_numpy(pulled[at]).to(device).requires_grad_(torch.is_grad_enabled())
+                leaves[at], rows = (
+                    (distinct[at][0], leaf),
+                    leaf.index_select(0, torch.from_numpy(distinct[at][1]).to(device)),
+                )
+            elif width := wiring.widths[at] - wiring.features[at]:
+                rows = torch.full((len(n_ids[at]), width), float(not wiring.learned[at]), device=device)
+            else:
+                continue
+            nodes[at] = replace(each, x=torch.cat([each.dense, rows], dim=1) if wiring.features[at] else rows)
+        return replace(batch, nodes=nodes), leaves
+
+    def pull(self, nodes: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
+        rows = {at: np.empty((len(each), self._wiring.learned[at]), np.float32) for at, each in nodes.items()}
+        calls = [
+            (
+                places,
+                self._start(owner, places, "pull", self._version(), {at: nodes[at][p] for at, p in places.items()}),
+            )
+            for owner, places in self._by_owner(nodes).items()
+        ]
+        for places, wait in calls:
+            for at, values in wait().items():
+                rows[at][places[at]] = values
+        return rows
+
+    def push(self, step: int, shard: int, leaves: Leaves) -> list[Callable[[], Any]]:
+        """Return the functions that wait until the partitions have the gradients."""
+        found = {at: (nodes, leaf.grad.cpu().numpy()) for at, (nodes, leaf) in leaves.items() if leaf.grad is not None}
+        return [
+            self._start(
+                owner, places, "push", step, shard, {at: (found[at][0][p], found[at][1][p]) for at, p in places.items()}
+            )
+            for owner, places in self._by_owner({at: nodes for at, (nodes, _) in found.items()}).items()
+        ]
+
+    def take_remote_bytes(self) -> int:
+        taken, self._remote_bytes = self._remote_bytes, 0
+        return taken
+
+    def _by_owner(self, nodes: Mapping[int, np.ndarray]) -> dict[int, dict[int, np.ndarray]]:
+        by_owner: dict[int, dict[int, np.ndarray]] = {}
+        for node_type, each in nodes.items():
+            for owner, places in self._view.by_owner(each, node_type).items():
+                by_owner.setdefault(owner, {})[node_type] = places
+        return by_owner
+
+    def _start(self, owner: int, places: Mapping[int, np.ndarray], method: str, *args: Any) -> Callable[[], Any]:
+        assert self._call is not None
+        if owner not in self._view.local:
+            self._remote_bytes += sum(4 * len(each) * (1 + self._wiring.learned[at]) for at, each in places.items())
+        return self._call(owner, method, args)
+
+
+class CompletedNeighbourhoods(StoredNeighbourhoods):
+    """A graph of one type, whose rows are the model's inputs."""
+
+    def __init__(self, view: GraphView, wiring: Wiring, learned: LearnedInputs, batch_bytes: int, check: Check) -> None:
+        super().__init__(view, batch_bytes, check)
+        self._wiring, self._learned, self.features = wiring, learned, wiring.inputs(self.features)
+
+    def rows(self, nodes: np.ndarray) -> np.ndarray | SparseRows:
+        wiring, stored = self._wiring, super().rows(nodes)
+        if wiring.widths == wiring.features:
+            return stored
+        x = np.full((len(nodes), wiring.widths[0]), float(not wiring.learned[0]), np.float32)
+        if isinstance(stored, SparseRows):
+            x[np.repeat(np.arange(len(nodes)), stored.lengths), stored.column] = stored.value
+        else:
+            x[:, : wiring.features[0]] = stored
+        if wiring.learned[0]:
+            x[:, wiring.features[0] :] = self._learned.pull({0: nodes})[0]
+        return x

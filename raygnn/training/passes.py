@@ -1,0 +1,126 @@
+"""What a trainer's two ways through the whole graph share: their memory, and steps that read the finished rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from raygnn.fullgraph.shared_rows import SharedRows
+from raygnn.fullgraph.tracing import NotAStack
+from raygnn.fullgraph.workspace import Workspace
+from raygnn.learning.tasks import Task
+from raygnn.planning.whole_memory import Budget
+from raygnn.sampling.sampler import Ends
+from raygnn.sampling.schedule import Agenda, Step
+from raygnn.spec.errors import InputError, NoRoom
+from raygnn.spec.units import format_size
+from raygnn.storage.space import Space
+from raygnn.training.devices import memory_budget, return_freed_memory
+from raygnn.training.group import Group
+from raygnn.training.loading import seed_batch
+from raygnn.training.messages import PassReport, TrainerSetup
+from raygnn.training.steps import Candidates, Outputs, Venue, Work
+
+
+def pass_budget(module: nn.Module, setup: TrainerSetup, device: torch.device, trainers: int) -> Budget:
+    total, on_gpu = memory_budget(device, setup.device_memory), device.type == "cuda"
+    parameters = sum(parameter.numel() for parameter in module.parameters() if not is_lazy(parameter))
+    return Budget(total, on_gpu, torch.get_num_threads(), parameters, setup.manifest.nodes, trainers)
+
+
+def check_budget(module: nn.Module, setup: TrainerSetup, device: torch.device) -> None:
+    if refusal := pass_budget(module, setup, device, setup.schedule.shards).refusal():
+        raise InputError(refusal)
+
+
+class PassSteps(ABC):
+    def __init__(self, module: nn.Module, task: Task, setup: TrainerSetup, device: torch.device) -> None:
+        self._module, self._task, self._setup, self._device = module, task, setup, device
+        self._workspace: Workspace | None = None
+        self._rows: dict[int, SharedRows] = {}
+
+    @abstractmethod
+    def get_ready(self) -> None:
+        """Refuse a model or a budget that will not do, and load all that a pass needs."""
+
+    @abstractmethod
+    def forget_traces(self) -> None:
+        """Call this when weights are loaded. What a model computes from its buffers alone is a constant in a trace."""
+
+    @abstractmethod
+    def _analyse(self) -> object:
+        """Raise `NotAStack` if the model cannot predict layer by layer."""
+
+    @abstractmethod
+    def _begin(self, agenda: Agenda, workspace: Workspace, budget: Budget) -> PassReport | None: ...
+
+    def obstacle(self) -> str | None:
+        try:
+            self._analyse()
+        except NotAStack as reason:
+            return str(reason)
+        return None
+
+    def begin(self, agenda: Agenda, venue: Venue, group: Group) -> PassReport | None:
+        """Plan the epochs' passes, or else plan and make the one that all of the agenda's splits need."""
+        self.stop()
+        return_freed_memory()  # The error that ended the last generation may still hold its tables.
+        setup, around = self._setup, venue.around
+        if refusal := pass_budget(self._module, setup, self._device, setup.schedule.shards).refusal():
+            raise NoRoom(refusal)
+        if around.table_bytes < 0:
+            raise NoRoom(f"A trainer's node is {format_size(-around.table_bytes)} short of memory for planning it")
+        budget, space = (
+            pass_budget(self._module, setup, self._device, group.size),
+            Space(around.table_bytes, around.folder),
+        )
+        self._workspace = workspace = Workspace(
+            self._device,
+            space,
+            budget.chunk,
+            device_room=(budget.tables or 0) * budget.on_gpu,
+            bf16=setup.precision == "bf16",
+            on_check=venue.check_at_work,
+        )
+        if not budget.on_gpu and budget.tables is not None and budget.free is not None:
+            space.limit = min(space.limit, budget.tables)
+            workspace.most_bytes = budget.free - space.limit
+        self._venue, self._group = venue, group
+        return self._begin(agenda, workspace, budget)
+
+    def stop(self) -> None:
+        """Drop the tables, and unmap the node's files, whose holder may be lost."""
+        self._rows = {}
+        vars(self).pop("_venue", None)
+        if self._workspace is not None:
+            self._workspace.on_check = lambda: None
+
+    def usage(self) -> dict[str, int]:
+        """Since `begin`."""
+        if (workspace := self._workspace) is None:
+            return {}
+        sizes = {"chunk_bytes": workspace.chunk_bytes, "disk_bytes": workspace.space.most_on_disk}
+        return {"chunks": workspace.chunks, "halvings": workspace.halvings, **sizes}
+
+    def outputs(self, step: Step, work: Work) -> Iterator[Outputs]:
+        """A step takes its split's seeds in their order. Each trainer fetches the rows for an equal share of them."""
+        schedule, width = self._setup.schedule, self._task.width
+        positions = step.index * schedule.batch_size + np.arange(schedule.size(step))
+        seeds = self._venue.seeds.for_step(step, np.array_split(positions, self._group.size)[self._group.rank])
+        ends = Ends(seeds, self._setup.manifest.targets, step.split)
+        rows = {each: self._rows[each].fetch(nodes).to(self._device) for each, nodes in ends.joined().items()}
+        if len(seeds.rows):
+            places = ends.places({each: np.arange(len(found)) for each, found in rows.items()})
+            embeddings = rows[ends.node_type][:, width:] if self._setup.embeddings else None
+            encoded = {each: found[:, :width] for each, found in rows.items()}
+            yield Outputs(seeds, seed_batch(seeds, places, self._send), encoded, embeddings)
+
+    def candidates(self, step: Step, work: Work) -> Candidates:
+        shared = self._rows[self._setup.manifest.targets.node_types[-1]]
+        return Candidates(shared.nodes, shared.rows)
+
+    def _send(self, values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(values).to(self._device)

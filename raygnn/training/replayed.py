@@ -1,0 +1,62 @@
+"""Layer-wise prediction for a model that takes several types, or the columns of edges."""
+
+import functools
+from collections.abc import Collection
+
+import torch
+
+from raygnn.fullgraph.replay import Replay
+from raygnn.fullgraph.replayed_pass import ReplayedPass
+from raygnn.fullgraph.workspace import Workspace
+from raygnn.learning.batch import Batch
+from raygnn.learning.networks import Network, Typed
+from raygnn.learning.tasks import Task
+from raygnn.learning.users_network import Users
+from raygnn.planning.whole_memory import Budget
+from raygnn.sampling.schedule import Agenda
+from raygnn.sampling.subgraphs import Subgraph
+from raygnn.spec.errors import InputError
+from raygnn.training.devices import Staging
+from raygnn.training.loading import Loader
+from raygnn.training.messages import TrainerSetup
+from raygnn.training.passes import PassSteps, check_budget
+
+
+def needs_replay(network: Network) -> bool:
+    """Otherwise the model is a candidate for the stacks of `WholeGraphSteps`, which are faster and can train."""
+    return isinstance(network, Typed) or (
+        isinstance(network, Users) and bool(network.takes_dicts or network.edge_columns)
+    )
+
+
+class ReplayedSteps(PassSteps):
+    def __init__(self, network: Network, task: Task, setup: TrainerSetup, device: torch.device) -> None:
+        super().__init__(network.module, task, setup, device)
+        plain = network if isinstance(network, Users) else Users(network.module, network.wiring)
+        self._replay = functools.cache(
+            lambda: Replay(plain, device, checked=plain is network, embeddings=setup.embeddings)
+        )
+
+    def get_ready(self) -> None:
+        if self._setup.schedule.epochs:
+            raise InputError(
+                f"model: {type(self._module).__name__} takes dicts or the columns of edges, so it cannot be trained on "
+                "the whole graph. Set training.mode to sampled"
+            )
+        check_budget(self._module, self._setup, self._device)
+
+    def forget_traces(self) -> None:
+        self._replay.cache_clear()
+
+    def _analyse(self) -> Replay:
+        return self._replay()
+
+    def _begin(self, agenda: Agenda, workspace: Workspace, budget: Budget) -> None:
+        view, learned = self._venue.view, self._venue.learned
+        loader, staging = Loader(view, 0, degrees=False), Staging(self._device)
+
+        def load(subgraph: Subgraph, types: Collection[int]) -> Batch:
+            return learned.complete(loader.batch(subgraph, staging, types), [n.n_id for n in subgraph.nodes], types)[0]
+
+        self._module.eval()
+        self._rows = ReplayedPass(self._replay(), self._setup.wiring, view, load, self._group, workspace).outputs()
