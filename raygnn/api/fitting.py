@@ -39,6 +39,8 @@ def check_fit(job: Job, manifest: Manifest) -> list[str]:
         notes.append(
             f"No edges lead to {listing(lonely)}, so the graph tells the model nothing of it. Set graph.undirected."
         )
+    if spec.task.ranking and spec.training.epochs and not targets.can_rank:
+        notes.append("Links are not ranked, since some held-out ones are earlier than training ones. Split by time.")
     if manifest.is_timed:
         notes.append("Seeds have times, so each sees only the edges before its own, and all predictions are sampled.")
     return notes

@@ -65,7 +65,7 @@ def predict(
         events = EventLog(display.show)
         with ScoringFolder(place, overwrite=overwrite, events=events) as folder:
             scoring = read_scoring_job(run, graph, overrides, keys, embeddings=embeddings, say=events.say)
-            request = Request.read(scoring, seeds, pairs, top_k)
+            request = Request.read(scoring, seeds, pairs, top_k, events.say)
             _score(scoring, request, embeddings and scoring.job.spec.task.on_edges, folder, events)
     return Predictions(place)
 

@@ -26,7 +26,9 @@ class Request:
     k: int
 
     @classmethod
-    def read(cls, scoring: ScoringJob, seeds: Any, pairs: Any, top_k: int | None) -> "Request":
+    def read(
+        cls, scoring: ScoringJob, seeds: Any, pairs: Any, top_k: int | None, say: Callable[[str], None]
+    ) -> "Request":
         from raygnn.sources.listed_ids import read_ids
         from raygnn.sources.listed_pairs import read_pairs
 
@@ -50,7 +52,7 @@ class Request:
             edges = scoring.graph.edge_tables.get(name.table or name.relation, edges)
         id_column = nodes.id if nodes and nodes.path else edges.source if targets.edges else "id"
         ids = None if seeds is None else read_ids(seeds, id_column)
-        return cls(ids, None if pairs is None else read_pairs(pairs, edges, targets), int(top_k or 0))
+        return cls(ids, None if pairs is None else read_pairs(pairs, edges, targets, say), int(top_k or 0))
 
     def top_k(self, manifest: Manifest) -> int:
         return min(self.k, manifest.node_types[manifest.targets.node_types[-1]].count)

@@ -101,7 +101,7 @@ def rows_per_chunk(width: int) -> int:
 
 
 def edges_per_chunk(width: int) -> int:
-    return min(CHUNK_EDGES, rows_per_chunk(width))
+    return min(CHUNK_EDGES, rows_per_chunk(width)) if width else CHUNK_EDGES
 
 
 def with_reverses(edges: Sequence[EdgeSet], wanted: Sequence[bool], undirected: bool) -> list[EdgeSet]:

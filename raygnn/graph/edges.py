@@ -123,5 +123,5 @@ def note_merging(rows: int | None, unmerged: int, edges: int, notes: list[str]) 
     if rows is not None and edges < unmerged:
         notes.append(
             f"Making the graph undirected merged repeated edges: {counted(rows, 'row')} gave "
-            f"{counted(edges, 'edge')}, counting each direction."
+            f"{counted(edges, 'edge')}, counting each direction. The first of each was kept."
         )

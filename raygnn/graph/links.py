@@ -12,30 +12,11 @@ import numpy as np
 from raygnn.graph.chunks import EdgeChunk, EdgeSet, Labels
 from raygnn.graph.compiled import is_among, mixed
 from raygnn.graph.manifest import Targets
-from raygnn.graph.splits import OTHER, TEST, TRAIN, VAL, assign_splits
+from raygnn.graph.splits import OTHER, TEST, TRAIN, VAL, assign_splits, groups_of
 from raygnn.spec.errors import counted
 from raygnn.spec.graph import Split
 
 _BY_PRECEDENCE = np.array([OTHER, TRAIN, VAL, TEST], np.int8)
-
-
-def is_symmetric(edges: EdgeSet) -> bool:
-    name = edges.name
-    return edges.undirected or (name.source == name.target and _checksum(edges) == _checksum(edges, swapped=True))
-
-
-def find_mirrors(index: int, edge_sets: Sequence[EdgeSet], targets: Sequence[int]) -> list[int]:
-    """Return the types that hold this one's edges reversed, by their names or by their pairs."""
-    name, found, checksum = edge_sets[index].name, [], None
-    for at, other in enumerate(edge_sets):
-        if at in targets or (other.name.source, other.name.target) != (name.target, name.source):
-            continue
-        if other.name == name.reversed() or other.name.reversed() == name:
-            found.append(at)
-        elif other.reverse not in [edge_sets[each].name for each in targets]:
-            checksum = _checksum(edge_sets[index]) if checksum is None else checksum
-            found += [at] if _checksum(other, swapped=True) == checksum else []
-    return found
 
 
 class LinkSplit:
@@ -55,35 +36,46 @@ class LinkSplit:
         self._edges, self._is_loop = targets.edges, targets.node_type == targets.edges.target_type
         source, target, relation, time = (arrays.get(name) for name in ("node", "target", "relation", "time"))
         assert source is not None and target is not None and relation is not None
-        pair = mixed(self._key(source, target, time), relation)
+        types = self._edges.types  # Relations that mirror each other are split as one.
+        family = [
+            min(types.index(each) for each in (own, *others) if each in types)
+            for own, others in zip(types, self._edges.mirrors, strict=True)
+        ]
+        pair = mixed(self._key(source, target, time), np.array(family)[relation])
         backwards = (source > target) & ~np.array(self._edges.symmetric)[relation] & self._is_loop
-        kept = np.sort(np.unique(mixed(pair, backwards), return_index=True)[1])
+        kept = np.sort(np.unique(mixed(pair, 2 * relation + backwards), return_index=True)[1])
         if len(kept) < len(pair):
             notes.append(f"Without repeats, {counted(len(pair), 'row')} gave {counted(len(kept), 'link')} to predict.")
         self.arrays = {name: values[kept] for name, values in arrays.items()}
         self.split = np.full(len(kept), OTHER, np.int8)
         if not learns:
             return
-        _, first, group = np.unique(pair, return_index=True, return_inverse=True)
-        order, given = np.argsort(first), None
-        group = np.argsort(order)[group]
+        (first, group), given = groups_of(pair), None
         if labels.split is not None:
             precedence = np.zeros(len(first), np.int64)
             np.maximum.at(precedence, group, np.argsort(_BY_PRECEDENCE)[labels.split])
             given = _BY_PRECEDENCE[precedence]
-        time, everything = None if time is None else time[first[order]], np.ones(len(first), bool)
+        time, everything = None if time is None else time[first], np.ones(len(first), bool)
         split = assign_splits(everything, given, time, wanted, noun="link", origin=labels.origin, notes=notes)
         self.split = split[group[kept]]
+
+    @property
+    def is_in_order(self) -> bool:
+        """Whether no link is held out that is earlier than one which trains."""
+        time = self.arrays.get("time", np.zeros(len(self.split)))
+        latest = time[self.split == TRAIN].max(initial=-np.inf)
+        return bool((time[np.isin(self.split, (VAL, TEST))] >= latest).all())
 
     def without_held_out(self, edge_sets: Sequence[EdgeSet]) -> list[EdgeSet]:
         result, held_out = list(edge_sets), np.isin(self.split, (VAL, TEST))
         for relation, (index, mirrors) in enumerate(zip(self._edges.types, self._edges.mirrors, strict=True)):
             rows = np.flatnonzero(held_out & (self.arrays["relation"] == relation))
             for at in (index, *mirrors) if len(rows) else ():
+                swapped = result[at].name.source != result[index].name.source
                 is_timed = "time" in self.arrays and result[at].columns.time is not None
                 time = self.arrays["time"][rows] if is_timed else None
                 keys = np.sort(self._key(self.arrays["node"][rows], self.arrays["target"][rows], time))
-                result[at] = replace(result[at], chunks=partial(self._marked, result[at], keys, at != index, is_timed))
+                result[at] = replace(result[at], chunks=partial(self._marked, result[at], keys, swapped, is_timed))
         return result
 
     def _marked(self, edges: EdgeSet, keys: np.ndarray, swapped: bool, is_timed: bool) -> Iterator[EdgeChunk]:
@@ -97,11 +89,3 @@ class LinkSplit:
             source, target = np.minimum(source, target), np.maximum(source, target)
         key = mixed(mixed(0, source), target)
         return key if time is None else mixed(key, (time + 0.0).view(np.int64))
-
-
-def _checksum(edges: EdgeSet, swapped: bool = False) -> int:
-    total = 0
-    for chunk in edges.chunks():
-        first, second = (chunk.target, chunk.source) if swapped else (chunk.source, chunk.target)
-        total += int(mixed(mixed(0, first), second).sum())
-    return total % 2**64

@@ -54,7 +54,7 @@ class TargetEdges:
     features: list[FeatureGroup]
     """What a seed knows of its own edge."""
     mirrors: list[list[int]]
-    """For links: the other edge types that hold the same edges reversed."""
+    """For links: the other edge types that hold the same pairs."""
     symmetric: list[bool]
     has_hard_negatives: bool = False
 
@@ -74,6 +74,8 @@ class Targets:
     mean: list[float] = field(default_factory=list)
     scale: list[float] = field(default_factory=list)
     """Over the training rows: each class's share of them, or each number's mean and standard deviation."""
+    can_rank: bool = True
+    """Candidates are embedded as of a split's first link, which says nothing where splits are mixed in time."""
 
     def size(self, split: str) -> int:
         return sum(self.counts[split])

@@ -48,10 +48,20 @@ def assign_splits(
         split = np.where(labelled, np.searchsorted(starts, time, "right"), OTHER).astype(np.int8)
         span = f"{time[labelled].min():.15g} to {time[labelled].max():.15g}"
         remedy = f"Their times run from {span}, and those from {starts[0]:.15g} are held out. Change graph.split"
+        asked = (wanted.val or wanted.val_from, wanted.test or wanted.test_from)
+        for code in (code for code, is_asked in zip((VAL, TEST), asked, strict=True) if is_asked and code not in split):
+            notes.append(f"Warning: the {SPLITS[code]} split is empty. The {noun}s' times run from {span}.")
     if not (split == TRAIN).any():
         sizes = ", ".join(f"{name} {count:,}" for name, count in zip(SPLITS, np.bincount(split, None, 4), strict=True))
         raise InputError(f"{origin}: the training split has no labelled {noun} ({sizes}). {remedy}")
     return split
+
+
+def groups_of(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the first row of each distinct key, in order, and each row's place among those."""
+    _, first, group = np.unique(keys, return_index=True, return_inverse=True)
+    order = np.argsort(first)
+    return first[order], np.argsort(order)[group]
 
 
 def _ends(fractions: tuple[float, ...], rows: int) -> np.ndarray:

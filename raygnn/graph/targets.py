@@ -1,16 +1,19 @@
 """From an input's labels to the rows that a task goes through, each with its split."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from raygnn.graph.chunks import EdgeChunk, EdgeSet, GraphInput, Labels
-from raygnn.graph.links import LinkSplit, find_mirrors, is_symmetric
+from raygnn.graph.compiled import mixed
+from raygnn.graph.links import LinkSplit
 from raygnn.graph.manifest import TargetEdges, Targets
+from raygnn.graph.mirrors import Mirrors
 from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import FeatureGroup
-from raygnn.graph.splits import OTHER, TRAIN, assign_splits
-from raygnn.spec.errors import InputError
+from raygnn.graph.splits import OTHER, TRAIN, assign_splits, groups_of
+from raygnn.spec.errors import InputError, listing
 
 
 @dataclass(frozen=True)
@@ -41,10 +44,13 @@ def find_targets(graph: GraphInput, purpose: Purpose) -> tuple[GraphInput, Targe
         arrays = {"node": np.arange(graph.nodes[node_type].count) if labels.node is None else labels.node}
         if labels.time is not None:
             targets, arrays["time"] = replace(targets, time=labels.time.kind), labels.time.values
+    _check_times(graph)
     if purpose.task.is_link:
         assert targets.edges is not None
         links = LinkSplit(arrays, targets, labels, purpose.split, graph.notes, learns=purpose.learns)
-        rows = TargetRows(targets, links.split, links.arrays, labels.hard_negatives)
+        rows = TargetRows(
+            replace(targets, can_rank=links.is_in_order), links.split, links.arrays, labels.hard_negatives
+        )
         return replace(graph, edges=links.without_held_out(graph.edges)), rows
     if labels.y is None:
         return graph, TargetRows(targets, np.full(len(arrays["node"]), OTHER, np.int8), arrays)
@@ -52,11 +58,35 @@ def find_targets(graph: GraphInput, purpose: Purpose) -> tuple[GraphInput, Targe
     is_known = (~np.isnan(y) if kind == "number" else y >= 0).reshape(len(y), -1 if len(y) else 1)
     labelled = np.asarray(is_known.all(axis=1) if kind == "number" else is_known.any(axis=1))
     noun = "edge" if labels.edges else "node" if labels.node is None else "row"
+    firsts: Any = slice(None)
+    group = firsts
+    if targets.edges and any(targets.edges.symmetric) and "time" not in arrays and labels.split is None:
+        ends = arrays["node"], arrays["target"]  # An edge that is listed in both directions must not test on itself.
+        firsts, group = groups_of(mixed(mixed(arrays["relation"], np.minimum(*ends)), np.maximum(*ends)) * labelled)
     split = assign_splits(
-        labelled, labels.split, arrays.get("time"), purpose.split, noun=noun, origin=labels.origin, notes=graph.notes
-    )
+        labelled[firsts],
+        labels.split,
+        arrays.get("time"),
+        purpose.split,
+        noun=noun,
+        origin=labels.origin,
+        notes=graph.notes,
+    )[group]
     targets = replace(_with_statistics(targets, y[split == TRAIN]), transform=purpose.task.transform)
     return graph, TargetRows(targets, split, arrays)
+
+
+def _check_times(graph: GraphInput) -> None:
+    kinds = {f"the edges {each.name.relation}": each.columns.time for each in graph.edges}
+    kinds |= {f"the type {each.name}": each.time.kind for each in graph.nodes if each.time}
+    kinds |= {graph.labels.origin: graph.labels.time.kind} if graph.labels.time else {}
+    dates, numbers = (
+        [name for name, kind in kinds.items() if kind in each] for each in (["date"], ["integer", "number"])
+    )
+    if dates and numbers:
+        raise InputError(
+            f"The times of {dates[0]} are dates, and those of {numbers[0]} are numbers. Give all in one form"
+        )
 
 
 def _edge_rows(graph: GraphInput, targets: Targets) -> tuple[Targets, dict[str, np.ndarray]]:
@@ -75,9 +105,16 @@ def _edge_rows(graph: GraphInput, targets: Targets) -> tuple[Targets, dict[str, 
             values["x"] = None if chunk.x is None else chunk.x[:, columns]
             for name, pieces in parts.items():
                 pieces.append(np.asarray(values[name], pieces[0].dtype))
-    mirrors = [find_mirrors(index, graph.edges, types) if is_link else [] for index in types]
+    finder = Mirrors(graph.edges)
+    mirrors = [finder.of(index) if is_link else [] for index in types]
+    if unnamed := {names[at] for index, each in zip(types, mirrors, strict=True) for at in each} - {
+        n.reversed() for n in labels.edges
+    }:
+        graph.notes.append(
+            f"Held-out links are taken out of {listing(sorted(map(str, unnamed)), 5)} too, which hold the same pairs."
+        )
     target_type = [nodes.name for nodes in graph.nodes].index(sets[0].name.target)
-    symmetric = [is_link and is_symmetric(edges) for edges in sets]
+    symmetric = list(map(finder.is_symmetric, types))
     described = TargetEdges(types, target_type, groups, mirrors, symmetric, labels.hard_negatives is not None)
     arrays = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
     return replace(targets, edges=described, time=sets[0].columns.time), arrays

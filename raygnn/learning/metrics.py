@@ -56,7 +56,10 @@ class Judge:
             "class": ["accuracy", "macro_f1", *(_BY_SCORES if len(targets.classes) == 2 else ())],
             "multilabel": ["micro_f1", "macro_f1", *_BY_SCORES],
             "number": ["rmse", "mae", "r2"],
-            "link": [*_BY_SCORES, *(["mrr", *(f"recall@{k}" for k in task.k)] if task.ranking else ())],
+            "link": [
+                *_BY_SCORES,
+                *(["mrr", *(f"recall@{k}" for k in task.k)] if task.ranking and targets.can_rank else ()),
+            ],
         }[targets.kind] + ["loss"]
         for name in (name for name in task.metric if ":" not in name and name not in built_in):
             raise InputError(

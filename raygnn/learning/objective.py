@@ -25,7 +25,9 @@ class Objective:
 
     @classmethod
     def of(cls, task: "Task", targets: Targets, own_loss: bytes | None = None) -> "Objective":
-        ranks: Literal["never", "at the end", "always"] = "at the end" if task.is_link and task.ranking else "never"
+        ranks: Literal["never", "at the end", "always"] = (
+            "at the end" if task.is_link and task.ranking and targets.can_rank else "never"
+        )
         if ranks != "never" and any(name == "mrr" or name.startswith("recall@") for name in task.metric):
             ranks = "always"
         keeps_scores = len(targets.classes) == 2 or any(":" in name for name in task.metric)

@@ -45,7 +45,10 @@ class Task(nn.Module):
         if not self._own_loss:
             return self._built_in_loss(out, y)
         with users_code("loss"):
-            loss = self._own_loss[0](*self._for_own_loss(out, y))
+            function = (
+                self._own_loss[0].to(out.device) if isinstance(self._own_loss[0], nn.Module) else self._own_loss[0]
+            )
+            loss = function(*self._for_own_loss(out, y))
         if not isinstance(loss, Tensor) or loss.shape[:1] not in ((), (len(out),)):
             found = f"shape {list(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise InputError(

@@ -150,15 +150,18 @@ class Estimates:
     def partition(self, index: int, serves: bool) -> Footprint:
         """With learned embeddings it holds its share of those, and a few copies of the rows that a step touches."""
         workload, widths = self.workload, self.model.learned
-        counts = workload.partitions[index].nodes or [
-            n / len(workload.partitions) for _, n, _ in workload.graph.node_types
-        ]
-        table = int(4 * sum(count * width for count, width in zip(counts, widths, strict=True)))
-        touched = min(table, 4 * max(widths, default=0) * workload.training.nodes[-1] * len(workload.partitions))
+        table = self.learned_table(index)
+        touched = min(table, self.learned_rows) * -(-workload.shards // len(workload.partitions))
         settled = (
             (WITH_NUMBA if serves or any(widths) else WITH_NUMPY) + self._client + self.model.learned_planes * table
         )
         return Footprint.flat(settled, serves * self.reply + _TOUCHED_COPIES * touched + any(widths) * COPY_BUFFERS)
+
+    def learned_table(self, index: int) -> int:
+        """One plane of a partition's learned embeddings."""
+        partitions, types = self.workload.partitions, self.workload.graph.node_types
+        counts = partitions[index].nodes or [count / len(partitions) for _, count, _ in types]
+        return int(4 * sum(count * width for count, width in zip(counts, self.model.learned, strict=True)))
 
     @cached_property
     def learned_rows(self) -> int:

@@ -8,6 +8,7 @@ from raygnn.planning.estimates import Estimates
 from raygnn.planning.nodes import Node
 from raygnn.planning.plan import NodePlan, PlannedActor, Tuning
 from raygnn.planning.whole_memory import Budget
+from raygnn.sampling.learned_layout import PLANES
 from raygnn.spec.job import Resources
 from raygnn.spec.units import MB, format_size, parse_budget, parse_size
 from raygnn.storage.npy import WINDOW_BYTES
@@ -157,7 +158,7 @@ class NodeLoad:
         data = features + sum(size.structure for size in held) + (workload.targets if trainers else 0)
         data += self._other_edges() if tuning.neighbours else 0
         copies = self._copied(tuning) if self.node.machine.disk_is_memory else 0
-        data = 0 if copies else data
+        data = 0 if copies and (workload.at_uri or not self.has_store) else data
         data += sizes.scores_mapped() if self.has_store else 0
         code = estimates.CODE + (estimates.TORCH_CODE if trainers else 0)
         return NodePlan(self.node, self.budget, actors, object_store, copies, code, data, tuning)
@@ -216,7 +217,10 @@ class NodeLoad:
         sizes = [workload.partitions[index] for index in self.partitions]
         total = sum(size.structure + size.features for size in sizes) + (workload.targets if self.ranks else 0)
         total += self._other_edges() if tuning.neighbours else 0
-        return 0 if self.has_store and not workload.at_uri else total
+        snapshots = (
+            PLANES * sum(map(self.estimates.learned_table, self.partitions)) * (self.estimates.model.learned_planes > 1)
+        )
+        return snapshots + (0 if self.has_store and not workload.at_uri else total)
 
     def _wanted(self, resources: Resources) -> Tuning:
         if not self.ranks:

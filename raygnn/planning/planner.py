@@ -135,6 +135,6 @@ def guessing(graph: Dimensions, partitions: int) -> WorkloadOf:
             list(map(list, zip(*each.values(), strict=True))) if isinstance(each, dict) else each
             for each in (spec.num_neighbors, spec.eval_num_neighbors)
         ]
-        return guess_workload(graph, partitions, seeds, fan_outs)
+        return replace(guess_workload(graph, partitions, seeds, fan_outs), shards=shards)
 
     return workload_of

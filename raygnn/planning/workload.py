@@ -44,6 +44,7 @@ class Workload:
     """Of a shard's nodes, those outside the partition that has most of them."""
     at_uri: bool = False
     """Whether every node copies its share of the store from a bucket."""
+    shards: int = 1
 
     @cached_property
     def structure(self) -> int:
@@ -66,7 +67,13 @@ def measure_workload(store: Location, manifest: Manifest, schedule: Schedule, *,
         seeds *= 2 + schedule.uniform_negatives + schedule.hard_negatives if manifest.targets.edges else 1
         fan_outs = schedule.num_neighbors, schedule.eval_num_neighbors
         guess = guess_workload(manifest.dimensions, manifest.partitions, seeds, fan_outs)
-        return replace(guess, partitions=sizes, targets=sum(targets.values()), at_uri=not isinstance(store, Path))
+        return replace(
+            guess,
+            partitions=sizes,
+            targets=sum(targets.values()),
+            at_uri=not isinstance(store, Path),
+            shards=schedule.shards,
+        )
 
     from raygnn.sampling.sampler import Sampler
     from raygnn.sampling.view import GraphView
@@ -95,7 +102,9 @@ def measure_workload(store: Location, manifest: Manifest, schedule: Schedule, *,
 
     evaluation = largest([Step(split, 0) for split, size in schedule.sizes.items() if size])
     training = largest([Step("train", 0, epoch) for epoch in range(_SHARDS_SAMPLED)]) if schedule.epochs else evaluation
-    return Workload(manifest.dimensions, sizes, sum(targets.values()), training, evaluation, max(foreign))
+    return Workload(
+        manifest.dimensions, sizes, sum(targets.values()), training, evaluation, max(foreign), shards=schedule.shards
+    )
 
 
 def guess_workload(

@@ -64,8 +64,8 @@ class Saver:
                 self._idle.clear()
                 threading.Thread(target=self._work, name="raygnn-checkpoints", daemon=True).start()
 
-    def flush(self, meanwhile: Callable[[], None] = lambda: None) -> None:
-        """A write may take as long as it needs, while blocks of its tables keep coming."""
+    def flush(self, meanwhile: Callable[[], None] = lambda: None) -> bool:
+        """Tell whether all is written. A write may take as long as it needs, while blocks of its tables keep coming."""
         began = time.monotonic()
         while not self._idle.wait(_FLUSH_PERIOD_S):
             meanwhile()
@@ -73,7 +73,8 @@ class Saver:
                 self._events.say(
                     f"Waited {_WRITE_PATIENCE_S} s for a checkpoint to be written. The one before it stands."
                 )
-                return
+                return False
+        return True
 
     def _work(self) -> None:
         while True:

@@ -1,5 +1,6 @@
 """The states of the driver's loop that train: epochs, checkpoints, and the state that outlives a generation."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
@@ -21,7 +22,7 @@ from raygnn.runtime.controller import Controller, State
 from raygnn.runtime.crew import Crew
 from raygnn.runtime.generation import Generation
 from raygnn.sampling.schedule import Step
-from raygnn.spec.errors import GaveUp, InputError, RunError, counted
+from raygnn.spec.errors import GaveUp, InputError, NoRoom, RunError, counted
 
 _LAST_SAVE_PATIENCE_S = 60
 
@@ -89,10 +90,13 @@ class TrainingController(Controller):
 
     def _before_waiting(self) -> None:
         self._save_from_survivors(self._crew.deadlines.stepping, self._tend)
+        if self._learned.exist:  # Partitions that are leaving are about to be ended.
+            self._saver.flush(self._tend)
 
     def _on_change(self) -> None:
         trainers = self.generation.cast.trainers
-        if all(member.leaving == "drained" for member in self._crew.members if member in trainers):
+        drained = [member for member in self._crew.members if member.leaving == "drained"]
+        if set(trainers) <= set(drained) or (self._learned.exist and any(each.role == "partition" for each in drained)):
             self._saver.hurry()
 
     def _fall_back(self, generation: Generation) -> None:
@@ -120,13 +124,13 @@ class TrainingController(Controller):
     def _save(self, save: Callable[[History, Any, Tables], None], state: Any) -> None:
         """Partitions keep one snapshot, so the last must be written before the next is taken."""
         history = self._log.history
-        if self._learned.exist:
-            self._saver.flush(self._tend)
-            if history.savable().position <= self._saver.written.position:
-                return
+        if self._learned.exist and (
+            not self._saver.flush(self._tend) or history.savable().position <= self._saver.written.position
+        ):
+            return
         try:
             tables = self._learned.snapshot(history)
-        except GaveUp as error:
+        except NoRoom as error:
             self._events.say(
                 f"Could not take the checkpoint of step {history.steps}, so the one before it stands: {error}"
             )
@@ -176,7 +180,7 @@ class TrainingController(Controller):
 
     def _save_on_the_way_out(self) -> None:
         if self._generation is not None and not self._concluded:
-            deadline = Deadline(_LAST_SAVE_PATIENCE_S, None)
+            deadline, self._tended_at = Deadline(_LAST_SAVE_PATIENCE_S, None), math.inf  # Nothing is replaced any more.
             self._events.say(f"Saving after {counted(self._log.history.steps, 'step')}")
             with suppress(InputError, RunError):
                 self._generation.end()

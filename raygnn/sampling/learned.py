@@ -16,7 +16,7 @@ from raygnn.graph.compiled import mixed
 from raygnn.graph.manifest import Manifest, node_file
 from raygnn.sampling.kernels import derive_key
 from raygnn.sampling.learned_layout import BEST, PLANES, LearnedSettings
-from raygnn.spec.errors import CollectiveError, GaveUp
+from raygnn.spec.errors import CollectiveError, NoRoom
 from raygnn.storage.local_copy import LocalArrays
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
@@ -96,7 +96,7 @@ class LearnedRows:
                 file.flush()
         except OSError as error:
             self._snapshots = {}
-            raise GaveUp(f"there is no room for a copy of the learned embeddings in {folder}: {error}") from None
+            raise NoRoom(f"there is no room for a copy of the learned embeddings in {folder}: {error}") from None
 
     def read_snapshot(self, node_type: int, start: int, stop: int) -> np.ndarray:
         """The last rows of a type end its snapshot."""

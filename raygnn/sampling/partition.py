@@ -64,10 +64,11 @@ class Partition:
             self._look_up(nodes, edge_type),
         )
         rows, streams = self._visible(nodes, edge_type, starts, degree, limits, before), input_id
-        if before is not None and degree.any():  # Later edges may change ids, and must not change this sample.
-            time = self._edge_array(edge_type, "time")
-            latest = time[np.maximum(starts + rows.sizes - 1, 0)]
-            streams = mixed(mixed(before.view(np.int64), latest.view(np.int64)), rows.sizes)
+        if before is not None:  # Later edges may change ids, and must not change this sample.
+            streams = mixed(before.view(np.int64), rows.sizes)
+            if columns.time and degree.any():
+                latest = self._edge_array(edge_type, "time")[np.maximum(starts + rows.sizes - 1, 0)]
+                streams = mixed(streams, latest.view(np.int64))
         weight = self._edge_array(edge_type, "weight") if columns.weight else np.empty(0, np.float32)
         degree, taken, picks = choosing.choose(rows, weight, streams, fan_out, limits.way, key)
         attr = self._edge_array(edge_type, "edge_attr")[picks] if columns.width else None
@@ -124,7 +125,7 @@ class Partition:
         limits: Limits,
         before: np.ndarray | None,
     ) -> choosing.Rows:
-        if before is not None:
+        if before is not None and self._manifest.edge_types[edge_type].columns.time:
             degree = choosing.count_earlier(self._edge_array(edge_type, "time"), starts, degree, before)
         sources = self._manifest.node_types[self._manifest.edge_types[edge_type].source_type].count
         spans = PairCoding(1, sources).spans(limits.hidden, nodes, 0)

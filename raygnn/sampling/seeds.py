@@ -76,7 +76,7 @@ class Seeds:
         return SeedRows(rows, **{name: values[rows] for name, values in self._arrays[split].items()})
 
     def for_step(self, step: Step, positions: np.ndarray) -> SeedRows:
-        """As `take`, with what a task on links adds. That depends on the row and the epoch, and on no other seed."""
+        """As `take`, with what a task on links adds. A row's own negatives follow from it and the epoch."""
         seeds = self.take(step.split, positions)
         if self._targets.kind != "link" or not self._schedule.epochs:
             return seeds

@@ -156,8 +156,7 @@ class Expander:
         kind = self._view.manifest.edge_types[edge_type]
         targets, sources = found[kind.target_type], found[kind.source_type]
         frontier, before = targets.nodes[hop], targets.before[hop]
-        cut_off = before if self._timed and kind.columns.time else None
-        drawn = self._view.draw(frontier, edge_type, fan_out, key, limits, cut_off)
+        drawn = self._view.draw(frontier, edge_type, fan_out, key, limits, before if self._timed else None)
         targets.input_id[hop], sizes = drawn.input_id, drawn.sizes(fan_out)
         if not self._timed:
             return sizes, sources.add(drawn.source, None), drawn.degree, drawn.attr, drawn.weight
@@ -170,7 +169,8 @@ class Expander:
     def _limits(self, edge_type: int, hidden: Mapping[int, np.ndarray]) -> Limits | None:
         if edge_type in hidden:
             return Limits(self._ways[edge_type], hidden[edge_type])
-        return Limits(self._ways[edge_type]) if self._view.manifest.edge_types[edge_type].columns.row_bytes else None
+        is_plain = not (self._timed or self._view.manifest.edge_types[edge_type].columns.row_bytes)
+        return None if is_plain else Limits(self._ways[edge_type])
 
     def _nodes(self, node_type: int, found: _Found) -> SampledNodes:
         n_id, hop_ends = np.concatenate(found.nodes), np.cumsum(list(map(len, found.nodes))).tolist()

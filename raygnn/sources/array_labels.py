@@ -28,7 +28,9 @@ def read_labels(
         what = "a number" if regression else "one class"
         raise InputError(f"{where} is {y.dtype} of shape {y.shape}. It must hold {what} for each of the {rows:,} rows")
     if regression:
-        return as_numbers(y.reshape(rows, -1), where), list(range(y.shape[1] if several else 1))
+        return as_numbers(y.reshape(rows, y.shape[1] if several else 1), where), list(
+            range(y.shape[1] if several else 1)
+        )
     if several:
         return as_indicators(y, where), list(range(y.shape[1]))
     return _classes(y, rows, where, notes)

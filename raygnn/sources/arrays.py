@@ -17,7 +17,7 @@ from raygnn.spec.errors import InputError, listing
 from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE
 
 NODE_ARRAYS = ["x", "y", "time", *SPLIT_NAMES]
-EDGE_ARRAYS = ["edge_index", "edge_attr", "edge_weight", "edge_time", "edge_label"]
+EDGE_ARRAYS = ["edge_index", "edge_attr", "edge_weight", "edge_time", "edge_label", "edge_label_index"]
 ARRAY_NAMES = [*EDGE_ARRAYS, *NODE_ARRAYS]
 
 
@@ -30,13 +30,16 @@ class TypedArrays:
 
     @classmethod
     def of_one_type(cls, arrays: Arrays, count: int | None = None) -> "TypedArrays":
-        """As in PyG, `time` is the nodes' or the edges' by its length."""
+        """As in PyG, labels, masks and times are the nodes' or the edges' by their length."""
         nodes, edges = (
             {name: arrays[name] for name in names if name in arrays} for names in (NODE_ARRAYS, EDGE_ARRAYS)
         )
-        count = next((arrays[name]().shape[0] for name in ("x", "y") if name in arrays and arrays[name]().ndim), count)
-        if "time" in nodes and nodes["time"]().shape[:1] != (count,):
-            edges.setdefault("edge_time", nodes.pop("time"))
+        lengths = {name: array().shape[0] for name, array in nodes.items() if array().ndim}
+        of_edges = _edge_count(edges["edge_index"]()) if "edge_index" in edges else None
+        count = lengths.get("x") or count or (lengths.get("y") if lengths.get("y") != of_edges else None)
+        for name, length in lengths.items():
+            if length == of_edges != count and not name.endswith("_idx"):
+                edges.setdefault({"y": "edge_label", "time": "edge_time"}.get(name, name), nodes.pop(name))
         return cls({NODE_TYPE: nodes}, {EdgeName(NODE_TYPE, EDGE_TYPE, NODE_TYPE): edges}, {NODE_TYPE: count})
 
 
@@ -60,6 +63,11 @@ def read_arrays(arrays: TypedArrays, origin: str, undirected: bool, purpose: Pur
         labelled = [name for name, each in arrays.edges.items() if "edge_label" in each and not task.is_link]
         (name,) = target_edge_types(task, list(arrays.edges), labelled)
         given, array, place = arrays.edges[name], "edge_label", where(name)
+        if "edge_label_index" in given and not np.array_equal(given["edge_label_index"](), given["edge_index"]()):
+            raise InputError(
+                f"{place} has an edge_label_index of its own, as after RandomLinkSplit. Give the graph from before "
+                "that, with any edge_label for each edge of edge_index. graph.split holds edges out"
+            )
         rows, labels = _edge_count(given["edge_index"]()), partial(Labels, name.source, edges=[name])
     else:
         node_type = target_node_type(task, list(nodes), [name for name, each in arrays.nodes.items() if "y" in each])
@@ -170,7 +178,10 @@ def _column(array: Opener, rows: int, name: str, where: str) -> Opener:
     shape, dtype, is_wide = array().shape, array().dtype, name == "edge_attr"
     fits = shape in ((rows,), (rows, 1)) or (is_wide and len(shape) == 2 and shape[0] == rows and shape[1] > 0)
     if not fits or dtype.kind not in "biuf" + "M" * name.endswith("time"):
-        raise InputError(f"{where}: {name} is {dtype} of shape {shape}. It must have numbers for each of {rows:,} rows")
+        raise InputError(
+            f"{where}: {name} is {dtype} of shape {shape}. It must have numbers for each of {rows:,} rows. "
+            "Mend it, or delete it"
+        )
     return lambda: array().reshape((rows, shape[1] if len(shape) == 2 else 1) if is_wide else rows)
 
 
@@ -189,5 +200,6 @@ def _finite(values: np.ndarray, name: str, first: int, where: str, least: float 
         raise InputError(
             f"{where}: {name} is {values[tuple(bad[0])]} in row {first + bad[0][0]}. It must be a finite number"
             + " from 0 up" * (least == 0)
+            + ". Mend it, or delete the array"
         )
     return values

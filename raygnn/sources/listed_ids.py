@@ -54,9 +54,16 @@ def nodes_of(ids: Sequence[Any] | None, key: str, store: Location, manifest: Man
 def rows_of(ids: list[str], store: Location, manifest: Manifest) -> dict[str, np.ndarray]:
     nodes = nodes_of(ids, "seeds", store, manifest, manifest.targets.node_type)
     with open_folder(store).fetched([target_file(split, "node") for split in SPLITS]) as folder:
-        return {
-            split: np.flatnonzero(np.isin(map_array(folder / target_file(split, "node")), nodes)) for split in SPLITS
-        }
+        seeds = {split: map_array(folder / target_file(split, "node")) for split in SPLITS}
+        rows = {split: np.flatnonzero(np.isin(each, nodes)) for split, each in seeds.items()}
+        if (absent := np.flatnonzero(~np.isin(nodes, np.concatenate([seeds[s][rows[s]] for s in SPLITS])))).size:
+            what = (
+                "is the source of no edge. Use pairs or top_k"
+                if manifest.targets.edges
+                else "has no row in task.labels. Add one, with an empty label"
+            )
+            raise InputError(f"seeds: {ids[absent[0]][:80]!r} (one of {counted(len(absent), 'such id')}) {what}")
+    return rows
 
 
 def _is_path(text: str) -> bool:

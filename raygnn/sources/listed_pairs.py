@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -44,7 +44,7 @@ class Pairs:
         return arrays if self.time is None else arrays | {"time": self.time}
 
 
-def read_pairs(given: Any, spec: EdgeTable, targets: Targets) -> Pairs:
+def read_pairs(given: Any, spec: EdgeTable, targets: Targets, say: Callable[[str], None]) -> Pairs:
     """Columns have the names that the graph's own edges do, or else `source`, `target`, `relation` and `time`."""
     assert targets.edges is not None
     needed = ["source", "target", *["relation"] * (len(targets.edges.types) > 1)]
@@ -52,8 +52,9 @@ def read_pairs(given: Any, spec: EdgeTable, targets: Targets) -> Pairs:
         if isinstance(given, str | os.PathLike):
             path = require_file(Path(given).expanduser(), "pairs")
         else:
-            pq.write_table(_as_table(given, [*needed, "time"]), path := Path(scratch, "pairs"))
+            pq.write_table(_as_table(given, needed, bool(targets.time)), path := Path(scratch, "pairs"))
         file = Table([path], db)
+        file.origin = file.origin if isinstance(given, str | os.PathLike) else "the table"
         have = {name.lower() for name in file.names}
         names = {key: own if (own := getattr(spec, key) or key).lower() in have else key for key in (*needed, "time")}
         columns = {key: file.find_ids(names[key], "pairs") for key in needed}
@@ -62,18 +63,27 @@ def read_pairs(given: Any, spec: EdgeTable, targets: Targets) -> Pairs:
         if len(table) == 0:
             raise InputError("pairs: none is listed. Give at least one")
         texts = {key: table[f"c{column}"].cast(pa.large_string()).combine_chunks() for key, column in columns.items()}
-        return Pairs(texts, read_times(file, time[0], time_kind(file, time[0]), table).values if time else None)
+        for key, values in (each for each in texts.items() if each[1].null_count):
+            raise InputError(
+                f"pairs: in row {np.argmax(values.is_null()) + 1} of {file.origin}, {names[key]} is empty. Fill it in"
+            )
+        if targets.time and not time:
+            say(f"The pairs have no column {spec.time or 'time'!r}, so they are scored as of the end of the graph.")
+        if time and ((kind := time_kind(file, time[0])) == "date") != (targets.time == "date"):
+            form = "dates" if targets.time == "date" else "numbers"
+            raise InputError(f"pairs: the model's times are {form}. Give {names['time']} as such")
+        return Pairs(texts, read_times(file, time[0], kind, table).values if time else None)
 
 
-def _as_table(given: Any, names: list[str]) -> pa.Table:
+def _as_table(given: Any, needed: list[str], is_timed: bool) -> pa.Table:
     try:
         if hasattr(given, "columns") or isinstance(given, dict):
             return pa.table(given)
         rows = given.tolist() if hasattr(given, "tolist") else given
         if isinstance(rows, Iterable) and (rows := list(rows)) and not any(isinstance(row, str) for row in rows):
             columns = list(zip(*rows, strict=True))
-            if len(names) - 1 <= len(columns) <= len(names):
-                return pa.table(dict(zip(names, map(list, columns), strict=False)))
+            if len(needed) <= len(columns) <= len(needed) + is_timed:
+                return pa.table(dict(zip([*needed, "time"], map(list, columns), strict=False)))
     except (TypeError, ValueError, pa.ArrowException) as error:
         raise InputError(f"pairs: cannot read them as a table: {error}") from None
-    raise InputError(f"pairs: give a file, a DataFrame, or a tuple of ({', '.join(names[:-1])}) for each pair")
+    raise InputError(f"pairs: give a file, a DataFrame, or a tuple of ({', '.join(needed)}) for each pair")

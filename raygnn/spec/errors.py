@@ -32,7 +32,7 @@ class GaveUp(RunError):
 
 
 class NoRoom(GaveUp):
-    """A pass over the whole graph needs more disk, or more of a device, than there is."""
+    """A pass over the whole graph, or a snapshot, needs more disk, or more of a device, than there is."""
 
 
 class Interrupted(KeyboardInterrupt):

@@ -89,7 +89,7 @@ def seconds(moment: float | str) -> float:
     """A number stands as it is. A date becomes Unix seconds, and is in UTC unless it says otherwise."""
     with suppress(ValueError):
         return float(moment)
-    parsed = datetime.fromisoformat(str(moment))
+    parsed = datetime.fromisoformat(re.sub(r"(?<=\d) (?=[-+]\d|Z$)", "", str(moment).replace("UTC", "Z")))
     return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
 
 

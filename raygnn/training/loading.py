@@ -115,8 +115,7 @@ class Loader:
     def _start_degrees(self, graph: Subgraph, edge_type: int) -> Callable[[], np.ndarray]:
         kind = self._view.manifest.edge_types[edge_type]
         nodes, question = graph.nodes[kind.target_type], ("degrees", edge_type, graph.edges[edge_type].limits)
-        before = nodes.before if kind.columns.time else None
-        return self._view.start_values(nodes.n_id, kind.target_type, np.float32, *question, each=before)
+        return self._view.start_values(nodes.n_id, kind.target_type, np.float32, *question, each=nodes.before)
 
     def _all_slots(self) -> list[tuple[int, Slots]]:
         return [

@@ -29,7 +29,7 @@ class Ranking:
         query, (source, relation, target), own = self._shared(query, source, relation, target)
         true, places = np.zeros(len(query), np.float32), self._places(target)
         here = np.flatnonzero(places >= 0)
-        true[here] = (query[here] * self.candidates.rows[places[here]].to(query)).sum(dim=1).float().cpu()
+        true[here] = (query[here] * self.candidates.rows[self._order[places[here]]].to(query)).sum(dim=1).float().cpu()
         level = torch.from_numpy(np.sum(self._from_all(true), axis=0)).to(query.device)[:, None]
         ahead = torch.zeros(len(query), dtype=torch.int64, device=query.device)
         for _, scores in self._scores(query, source, relation, held_out=True):
@@ -41,8 +41,9 @@ class Ranking:
         query, (source, relation), own = self._shared(query, source, relation)
         best = np.full((len(query), 2, k), -np.inf)
         for span, scores in self._scores(query, source, relation, held_out=False):
-            top, places = (each.cpu().numpy() for each in scores.topk(min(k, scores.shape[1])))
-            best = _best([best, np.stack([self.candidates.nodes[span][places], top], axis=1)], k)
+            places = _without_ties(scores).topk(min(k, scores.shape[1])).indices
+            found = [self._ordered[span][places.cpu().numpy()], scores.gather(1, places).cpu().numpy()]
+            best = _best([best, np.stack(found, axis=1)], k)
         return _best([each.reshape(best.shape)[own] for each in self._from_all(best)], k).reshape(-1, 2 * k)
 
     def _shared(self, query: Tensor, *arrays: np.ndarray) -> tuple[Tensor, list[np.ndarray], slice]:
@@ -60,10 +61,9 @@ class Ranking:
         return all_to_all(self._ring, [values.ravel()] * self._ring.size)
 
     def _places(self, nodes: np.ndarray) -> np.ndarray:
-        """Among this trainer's candidates, or -1."""
-        at, places = np.searchsorted(self._ordered, nodes), np.full(len(nodes), -1)
-        places[self._ordered[at] == nodes] = self._order[at[self._ordered[at] == nodes]]
-        return places
+        """Among this trainer's candidates in the order of their ids, or -1."""
+        at = np.searchsorted(self._ordered, nodes)
+        return np.where(self._ordered[at] == nodes, at, -1)
 
     def _scores(
         self, query: Tensor, source: np.ndarray, relation: np.ndarray, *, held_out: bool
@@ -76,7 +76,7 @@ class Ranking:
         asker, places, step = asker[order], places[order], max(1, _SCORES_AT_ONCE // max(query.shape))
         for start in range(0, len(self.candidates.nodes), step):
             self._check()
-            scores = (query @ self.candidates.rows[start : start + step].to(query).t()).float()
+            scores = (query @ self.candidates.rows[self._order[start : start + step]].to(query).t()).float()
             inside = slice(*np.searchsorted(places, [start, start + step]))
             scores[asker[inside], places[inside] - start] = -torch.inf
             yield slice(start, start + step), scores
@@ -86,3 +86,9 @@ def _best(parts: list[np.ndarray], k: int) -> np.ndarray:
     """Each part has, for each query, a row of nodes and a row of their scores."""
     joined = np.concatenate(parts, axis=2)
     return np.take_along_axis(joined, np.lexsort((joined[:, 0], -joined[:, 1]))[:, None, :k], axis=2)
+
+
+def _without_ties(scores: Tensor) -> Tensor:
+    """Return integers in the order of the scores. Of equal ones, the first is the largest."""
+    bits = (scores + 0.0).view(torch.int32).long()
+    return (torch.where(bits < 0, bits ^ (2**31 - 1), bits) << 32) - torch.arange(scores.shape[1], device=scores.device)

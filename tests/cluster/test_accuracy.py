@@ -1,9 +1,14 @@
-"""The example jobs on real graphs, with two partitions and two trainers on two Ray nodes."""
+"""The example jobs on real graphs, with two partitions and two trainers on two Ray nodes.
 
+RAYGNN_TEST_SEEDS sets how many seeds the figures are means of. The docs' are of 3.
+"""
+
+import os
 import shutil
 from pathlib import Path
 from statistics import mean
 
+import numpy as np
 import pandas as pd
 import pytest
 
@@ -21,16 +26,78 @@ def train(job, output, **keys):
     return run
 
 
-@pytest.mark.timeout(1200)
-def test_cora(real_graphs, cluster, tmp_path, monkeypatch):
+@pytest.fixture
+def runs(real_graphs, cluster, tmp_path, monkeypatch):
     shutil.copytree(real_graphs / "planetoid", tmp_path / "planetoid", copy_function=shutil.copyfile)
     (tmp_path / "planetoid/Cora").chmod(0o755)
     monkeypatch.setenv("PLANETOID_ROOT", str(tmp_path / "planetoid"))
-    whole = [train("cora-full.yaml", tmp_path / str(seed), seed=seed).metrics["test"]["accuracy"] for seed in range(3)]
+    for name in ("imdb", "chameleon", "movielens"):
+        monkeypatch.setenv(f"{name.upper()}_DIR", str(real_graphs / name))
+    seeds = range(int(os.environ.get("RAYGNN_TEST_SEEDS", 1)))
+    return lambda job: [train(f"{job}.yaml", tmp_path / f"{job}-{seed}", seed=seed) for seed in seeds]
+
+
+def mean_of(runs, metric):
+    values = [run.metrics["test"][metric] for run in runs]
+    print(runs[0].path.name, metric, np.round(values, 4), f"{mean(values):.4f}")
+    return mean(values)
+
+
+@pytest.mark.timeout(1200)
+def test_cora(runs, tmp_path):
+    whole = runs("cora-full")
+    assert mean_of(whole, "accuracy") >= 0.80
     sampled = train("cora.yaml", tmp_path / "sampled").metrics["test"]["accuracy"]
-    print("Cora:", whole, sampled)
-    assert mean(whole) >= 0.80
-    assert sampled == pytest.approx(whole[0], abs=0.005), "sampling every neighbour is the same training"
+    assert sampled == pytest.approx(mean_of(whole[:1], "accuracy"), abs=0.005), "every neighbour is the same training"
+
+
+@pytest.mark.parametrize(
+    ("job", "metric", "goal"), [("imdb", "accuracy", 0.71), ("cora-links", "roc_auc", 0.88), ("chameleon", "r2", 0.6)]
+)
+def test_typed_graphs_links_and_numbers(runs, job, metric, goal):
+    assert mean_of(runs(job), metric) >= goal
+
+
+def with_ratings(run, real_graphs):
+    ratings = pd.read_csv(real_graphs / "movielens/ratings.csv").set_axis(
+        ["source", "target", "rating", "time"], axis=1
+    )
+    table = ratings.merge(run.predictions.to_pandas(), "left", on=["source", "target", "time"]).sort_values("time")
+    return table, table["split"] == "test", table["time"] < table["time"].quantile(0.8)
+
+
+def test_movielens_ratings_beat_each_movies_mean(runs, real_graphs):
+    done = runs("movielens-ratings")
+    table, is_test, is_train = with_ratings(done[0], real_graphs)
+    earlier = table.groupby("target")["rating"]
+    guesses = {
+        "ours": table["prediction"],
+        "mean in training": table["target"].map(table[is_train].groupby("target")["rating"].mean()),
+        "mean so far": (earlier.cumsum() - table["rating"]) / earlier.cumcount().replace(0, np.nan),
+    }
+    usual = table["rating"][is_train].mean()
+    errors = {
+        name: ((guess.fillna(usual) - table["rating"])[is_test] ** 2).mean() ** 0.5 for name, guess in guesses.items()
+    }
+    print(errors)
+    assert errors.pop("ours") == pytest.approx(done[0].metrics["test"]["rmse"])
+    assert mean_of(done, "rmse") < min(errors.values())
+
+
+def test_movielens_links_beside_popularity(runs, real_graphs):
+    done = runs("movielens-links")
+    table, is_test, is_train = with_ratings(done[0], real_graphs)
+    movies = pd.read_csv(real_graphs / "movielens/movies.csv")["movieId"]
+    popularity, places = table["target"][is_train].value_counts().reindex(movies, fill_value=0), []
+    for user, own in table[is_test].groupby("source"):
+        others = np.sort(popularity.drop(table["target"][table["source"] == user]))
+        ahead = [len(others) - np.searchsorted(others, popularity[own["target"]], side) for side in ("left", "right")]
+        places += list(1 + np.mean(ahead, axis=0))
+    places = np.array(places)
+    for name, value in {"mrr": 1 / places, "recall@10": places <= 10, "recall@100": places <= 100}.items():
+        print(f"popularity {name} {value.mean():.4f}")
+        ours = mean_of(done, name)
+    assert ours > 5 * 100 / len(movies), "far above chance"
 
 
 def test_facebook(real_graphs, cluster, tmp_path, monkeypatch):

@@ -6,6 +6,7 @@ import pytest
 
 from raygnn import InputError, RunError
 from raygnn.api.jobs import read_job
+from raygnn.learning.wiring import Wiring
 from tests.support.models import Net
 
 LAYER = """
@@ -52,7 +53,9 @@ def test_models_work_in_a_process_that_does_not_have_their_code(tmp_path):
         models = [Layer(), {"import": "pack.net:make"}, pack.net.make()]
         from torch_geometric.nn import Sequential
         models += [Sequential("x, e", [(make(), "x, e -> x"), torch.nn.ReLU()]) for make in (Layer, pack.net.make)]
-        recipes = [read_job(job, None, {"model": model}).user_model.recipe(2, 2) for model in models]
+        from raygnn.learning.wiring import Wiring
+        wiring = Wiring(["node"], [2], [0], [("node", "to", "node")], [0], [False], [0], 2)
+        recipes = [read_job(job, None, {"model": model}).user_model.recipe(wiring) for model in models]
         pickle.dump(recipes, open("../recipes", "wb"))
     """)
     receive = textwrap.dedent("""

@@ -8,6 +8,7 @@ import numpy as np
 
 import raygnn
 from raygnn.graph.manifest import TARGETS, edge_file, global_id_file, node_file, read_manifest
+from raygnn.graph.user_ids import UserIds
 from raygnn.sampling.sampler import Sampler
 from raygnn.sampling.subgraphs import Expander
 from raygnn.sampling.view import GraphView
@@ -60,6 +61,13 @@ class StoreContents:
     def input_id(self, node_type=0):
         return np.concatenate([np.load(self.path / node_file(p, node_type, "input_id")) for p in self.parts])
 
+    def user_ids(self, node_type=0):
+        return (
+            UserIds(self.path, self.manifest, node_type)
+            .of_input_ids(np.arange(len(self.global_id(node_type))))
+            .to_pylist()
+        )
+
     def part(self):
         return np.searchsorted(self.manifest.node_types[0].offsets, self.global_id(), side="right") - 1
 
@@ -75,16 +83,26 @@ class StoreContents:
             x[np.repeat(np.arange(len(x)), rows.lengths), rows.column] = rows.value
         return x
 
-    def edges(self, edge_type=0):
-        """Return (edge id, source, target) rows, sorted."""
+    def edge_array(self, edge_type, array, change=lambda values: values):
+        return np.concatenate([change(np.load(self.path / edge_file(p, edge_type, array))) for p in self.parts])
+
+    def ends(self, edge_type=0):
+        """Return sources and targets, in the store's order."""
         kind = self.manifest.edge_types[edge_type]
+        target = np.repeat(self.input_id(kind.target_type), self.edge_array(edge_type, "indptr", np.diff))
+        return self.input_id(kind.source_type)[self.edge_array(edge_type, "source")], target
 
-        def joined(array, change=lambda values: values):
-            return np.concatenate([change(np.load(self.path / edge_file(p, edge_type, array))) for p in self.parts])
+    def edges(self, edge_type=0, *columns):
+        """Return (edge id, source, target, *columns) rows, sorted."""
+        arrays = (
+            self.edge_array(edge_type, "edge_id"),
+            *self.ends(edge_type),
+            *(self.edge_array(edge_type, c) for c in columns),
+        )
+        return sorted(zip(*(array.tolist() for array in arrays), strict=True))
 
-        target = np.repeat(self.input_id(kind.target_type), joined("indptr", np.diff))
-        source = self.input_id(kind.source_type)[joined("source")]
-        return sorted(zip(joined("edge_id").tolist(), source.tolist(), target.tolist(), strict=True))
+    def links(self, split):
+        return list(zip(self.seeds(split, "node").tolist(), self.seeds(split, "target").tolist(), strict=True))
 
     def split(self, name):
         """Return {input id: label} of a split's nodes."""

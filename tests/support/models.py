@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch_geometric.nn import BatchNorm, GCNConv, SAGEConv
 
+from tests.support.shops import ByType
+
 
 class Net(torch.nn.Module):
     """With lazy layers, dropout, and a parameter that the loss never reaches."""
@@ -68,16 +70,16 @@ class Hoarder(Net):
         return super().forward(x, edge_index)
 
 
-class Steered(Net):
+class Steering:
     """Does as the files in the folder `orders` say, so that a test can choose the moment of a fault."""
 
-    def __init__(self, out_channels, orders):
+    def __init__(self, orders, *sizes):
         self.orders = Path(orders)
         self.wait_at("building")
-        super().__init__(out_channels)
+        super().__init__(*sizes)
 
     def forward(self, x, edge_index):
-        if x.abs().sum() > 0:  # Not the trial run in a trainer's constructor.
+        if min(each.min() for each in (x.values() if isinstance(x, dict) else [x]) if len(each)) < 0:  # Not a trial.
             self.wait_at("training" if self.training else "evaluating")
             time.sleep(0.2 * (self.orders / "slowly").exists())
         return super().forward(x, edge_index)
@@ -86,3 +88,13 @@ class Steered(Net):
         while (self.orders / f"hold {place}").exists() or (self.orders / f"hold {place} {os.getpid()}").exists():
             (self.orders / f"held {place} {os.getpid()}").touch()
             time.sleep(0.02)
+
+
+class Steered(Steering, Net):
+    def __init__(self, out_channels, orders):
+        super().__init__(orders, out_channels)
+
+
+class SteeredByType(Steering, ByType):
+    def __init__(self, metadata, out_channels, orders):
+        super().__init__(orders, metadata, out_channels)

@@ -109,7 +109,7 @@ def run_rank(path, setup, rendezvous, rank, device, conditions):
     store, schedule, losses, scores, gradients = StoreContents(path), setup.schedule, [], {}, None
 
     def save(split, rows, probabilities):
-        scores.update(zip(np.array(list(store.split(split)))[rows].tolist(), probabilities, strict=True))
+        scores.update(zip(store.seeds(split, "row")[rows].tolist(), probabilities, strict=True))
 
     with ExitStack() as patches:
         _under(conditions, rank, patches)

@@ -29,6 +29,8 @@ class EdgeReader:
             for word, column in (("time", spec.time), ("weight", spec.weight))
         )
         self._items = [(file.find(str(item.column), f"{key}.features"), item) for item in spec.features]
+        if self._weight is not None and pa.types.is_nested(file.types[self._weight]):
+            raise InputError(f"{key}.weight: {file.origin}: column {spec.weight!r} holds lists. A weight is one number")
         self._relation = None if spec.relation is None else file.find_ids(spec.relation, f"{key}.relation")
         types = str(spec.source_type), str(spec.target_type)
         relations = [(name, "")] if self._relation is None else [(each, name) for each in self._relations()]
@@ -53,6 +55,15 @@ class EdgeReader:
         if self._relation is None:
             return self.file.load(f"FROM {self.file.rows(columns)}")
         return pa.concat_tables(self.file.load(self._query(name)) for name in names)
+
+    def check_label_is_hidden(self) -> None:
+        """With times, an edge's label is seen only by later seeds."""
+        spec, names = self.spec, [name.strip().lower() for name in self.spec.label_columns]
+        if (spec.relation or "").strip().lower() in names:
+            raise InputError(f"{self.key}.relation: the label cannot also be the relation. Remove one of the two")
+        uses = {"features": spec.label_among(spec.features), "weight": (spec.weight or "").strip().lower() in names}
+        for key in (key for key, is_used in uses.items() if is_used and not spec.time):
+            raise InputError(f"{self.key}.{key}: the label may be used there only if the edges have a time. Remove it")
 
     def _relations(self) -> list[str]:
         file, column = self.file, f"c{self._relation}::VARCHAR"

@@ -72,6 +72,8 @@ class _Reading:
     def __init__(self, graph: Graph, purpose: Purpose, db: duckdb.DuckDBPyConnection) -> None:
         self._graph, self._purpose, self._task, self._db = graph, purpose, purpose.task, db
         self._notes, self._memory = list[str](), _BASE_MEMORY
+        own = [*purpose.task.labels.label_columns, purpose.task.labels.time] if purpose.task.labels else []
+        not_features = list(filter(None, [*own, graph.split.column if graph.split else None]))
         self._nodes = {
             name: NodeReader(
                 table,
@@ -79,7 +81,7 @@ class _Reading:
                 self._open(table.paths) if table.paths else None,
                 db,
                 lambda item: self._open([item.path] if item.path else []),
-                graph.split.column if graph.split else None,
+                not_features,
                 self._notes,
             )
             for name, table in graph.node_tables.items()
@@ -142,6 +144,9 @@ class _Reading:
 
     def _label_columns(self, node_type: str | None, names: list[EdgeName]) -> tuple[Table | None, LabelColumns | None]:
         if self._task.labels is not None:
+            nodes = self._nodes[str(node_type)]
+            if not self._task.labels.time and (label := self._task.labels.label_among(nodes.spec.features)):
+                raise InputError(f"{nodes.key}.features: the label {label!r} cannot also be a feature. Remove it")
             file = self._open(self._task.labels.paths)
             return file, LabelColumns(file, self._task.labels, "task.labels", self._purpose)
         if not self._purpose.learns:
@@ -152,10 +157,8 @@ class _Reading:
                 f"{reader.key} has no table, so {self._task.name} has no labels. Give one with path, or give "
                 "task.labels, or set task to link_prediction"
             )
-        if not self._task.is_link and not reader.spec.time and (label := reader.spec.label_among(reader.spec.features)):
-            raise InputError(
-                f"{reader.key}.features: the label {label!r} can be one only if edges have a time. Remove it"
-            )
+        if isinstance(reader, EdgeReader) and not self._task.is_link:
+            reader.check_label_is_hidden()
         return reader.file, LabelColumns(reader.file, reader.spec, reader.key, self._purpose)
 
     def _ids(self, name: str, table: str, labelled: list[tuple[Table, list[int]]]) -> NodeIds:
@@ -167,7 +170,7 @@ class _Reading:
             for each in self._edges:
                 ends = zip(each.ends, (each.spec.source_type, each.spec.target_type), strict=True)
                 uses.append((each.file, [column for column, node_type in ends if node_type == name]))
-            ids = NodeIds.mentioned(self._db, table, [use for use in uses if use[1]] + labelled, reader.key)
+            ids = NodeIds.mentioned(self._db, table, [use for use in uses if use[1]], labelled, reader.key, self._notes)
         self._allow(len(ids.ids) * _MEMORY_PER_NODE)
         return ids
 

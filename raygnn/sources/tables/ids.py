@@ -11,6 +11,8 @@ import pyarrow as pa
 from raygnn.sources.tables.table import Table
 from raygnn.spec.errors import InputError, counted
 
+_Use = tuple[Table, list[int]]
+
 
 @dataclass(frozen=True)
 class NodeIds:
@@ -41,9 +43,16 @@ class NodeIds:
 
     @classmethod
     def mentioned(
-        cls, db: duckdb.DuckDBPyConnection, name: str, uses: Sequence[tuple[Table, list[int]]], key: str
+        cls,
+        db: duckdb.DuckDBPyConnection,
+        name: str,
+        edges: Sequence[_Use],
+        labels: Sequence[_Use],
+        key: str,
+        notes: list[str],
     ) -> "NodeIds":
         """The ids in some columns of other tables, in the order in which they first appear."""
+        uses = [*edges, *labels]
         db.execute(f"CREATE TABLE {name}_seen (key VARCHAR, use INTEGER, first BIGINT)")
         for use, (file, columns) in enumerate(uses):
             keys = ", ".join(f"c{column}::VARCHAR" for column in columns)
@@ -52,6 +61,16 @@ class NodeIds:
                 f"INSERT INTO {name}_seen SELECT key, {use}, min(place) FROM (SELECT {places} FROM "
                 f"{file.rows(columns)}) WHERE key IS NOT NULL GROUP BY key"
             )
+        twins = f"FROM {name}_seen WHERE regexp_full_match(key, '-?[0-9]+[.]0')"
+        twins += f" AND key[:-3] IN (SELECT key FROM {name}_seen)"
+        for twin, use, place in db.execute(f"{twins} ORDER BY use, first LIMIT 1").fetchall():
+            raise InputError(
+                f"{uses[use][0].place(place // 2)}: the id {twin!r} is written {twin[:-2]!r} elsewhere, so it would be "
+                "another node. Write whole numbers without .0"
+            )
+        unlinked = f"SELECT count(*) FROM (SELECT key FROM {name}_seen GROUP BY key HAVING min(use) >= {len(edges)})"
+        if count := db.execute(unlinked).fetchall()[0][0]:
+            notes.append(f"No edge names {counted(count, 'id')} of task.labels. Those are nodes without neighbours.")
         db.execute(
             f"CREATE TABLE {name} AS SELECT row_number() OVER (ORDER BY min((use, first))) - 1 AS row, key "
             f"FROM {name}_seen GROUP BY key; DROP TABLE {name}_seen"

@@ -119,11 +119,23 @@ def _means_none(text: str, unlabelled: list[str]) -> bool:
 
 def _sets(values: pa.Array, spec: Labelled, where: str) -> tuple[np.ndarray, list[Any]]:
     """Lists that are all as long, and all of 0 and 1, say which labels apply. Any others name them."""
+    if pa.types.is_nested(getattr(values.type, "value_type", pa.null())):
+        raise InputError(f"{where} is {values.type}. A label is one number or text for each row, or a list of them")
     (row, items), is_known = items_of(values, spec.label_separator), np.asarray(values.is_valid())
     codes, texts = _distinct(pa.chunked_array([items]))
-    meant, lengths = [_whole(TRUTH.get(text, text)) for text in texts], set(np.bincount(row)[np.unique(row)].tolist())
-    if set(meant) <= {0, 1} and len(lengths) == 1 and len(np.unique(row)) == is_known.sum() and min(lengths) > 1:
-        y = np.full((len(values), min(lengths)), -1, np.int8)
+    if odd := [text for text in texts if re.fullmatch(r"\[.*|.*\]|-?\d*\.\d*[1-9]\d*", text)]:
+        raise InputError(
+            f"{where} has the item {odd[0]!r}. List the labels' names without brackets, or a 0 or 1 for each"
+        )
+    meant = [-1 if text.lower() in ("", "nan") else _whole(TRUTH.get(text.lower(), text)) for text in texts]
+    lengths = np.bincount(row, minlength=len(values))[is_known]
+    repeats = len(np.unique(row * len(texts) + codes)) < len(row)  # which a list of names has no reason to do
+    if set(meant) <= {-1, 0, 1} and lengths.max(initial=0) > 1 and (repeats or lengths.min() == lengths.max()):
+        if lengths.min() < lengths.max():
+            raise InputError(
+                f"{where} has lists of {lengths.min()} to {lengths.max()} zeros and ones. Make them all as long"
+            )
+        y = np.full((len(values), lengths[0]), -1, np.int8)
         y[is_known] = np.array(meant, np.int8)[codes].reshape(-1, y.shape[1])
         return y, list(range(y.shape[1]))
     names = {text: _whole(text) for text in texts if not _means_none(text, spec.unlabelled)}

@@ -26,7 +26,7 @@ class NodeReader:
     file: Table | None
     db: duckdb.DuckDBPyConnection
     open_table: Callable[[Feature], Table]
-    split_column: str | None
+    not_features: list[str]
     notes: list[str]
 
     def node_set(self, name: str, ids: NodeIds) -> NodeSet:
@@ -77,7 +77,7 @@ class NodeReader:
         columns = [file.find(name, f"{key}: columns") for name in item.columns or ()]
         if not columns:
             # The label, the split, the time and an index that pandas saved are no features.
-            named = *self.spec.label_columns, self.split_column or "", self.spec.time or ""
+            named = *self.spec.label_columns, *self.not_features, self.spec.time or ""
             skipped = (*map(str.lower, named), "__index_level_0__", "unnamed: 0", "")
             columns = [index for index, name in enumerate(file.names) if index != ids and name.lower() not in skipped]
             self.notes.append(f"Features from {item.path.name}: {listing((file.names[at] for at in columns), 8)}.")

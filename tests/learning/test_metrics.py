@@ -1,0 +1,81 @@
+"""Metrics against their definitions, on whole splits that arrive in pieces."""
+
+import numpy as np
+import pytest
+
+from raygnn import InputError
+from raygnn.graph.manifest import Targets
+from raygnn.learning.metrics import Judge, Tally, merged
+from raygnn.spec.task import Task
+
+
+def judge(kind, classes, **task):
+    return Judge.of(Task(**task), Targets(0, list(range(classes)), {}, kind), lambda path: lambda y, scores: scores[0])
+
+
+def in_pieces(**arrays):
+    pieces = np.split(np.random.default_rng(0).permutation(len(arrays["y"])), [1, 30])
+    return merged(
+        [
+            Tally(len(rows), 2.0 * len(rows), ({"rows": rows} | {k: v[rows] for k, v in arrays.items()},))
+            for rows in pieces
+        ]
+    )
+
+
+def by_definition(y, scores):
+    positive, negative = scores[y == 1, None], scores[y == 0]
+    auc = np.mean((positive > negative) + (positive == negative) / 2)
+    return auc, np.mean([y[(scores >= level) & (y >= 0)].mean() for level in positive[:, 0]])
+
+
+def f1(y, predicted):
+    return 2 * (y & predicted).sum() / (y.sum() + predicted.sum())
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_two_classes(seed):
+    random = np.random.default_rng(seed)
+    y = random.integers(2, size=80)
+    scores = (random.integers(8, size=80) + y) / 9
+    predicted = (scores > 0.5).astype(int)
+    found = judge("class", 2).metrics(in_pieces(y=y, predicted=predicted, scores=np.stack([1 - scores, scores], 1)))
+    macro = (f1(y, predicted) + f1(1 - y, 1 - predicted)) / 2
+    assert list(found) == ["accuracy", "macro_f1", "roc_auc", "average_precision", "loss"]
+    assert list(found.values()) == pytest.approx([np.mean(y == predicted), macro, *by_definition(y, scores), 2])
+
+
+def test_several_labels_leave_out_what_is_not_known():
+    random = np.random.default_rng(0)
+    y, scores = random.integers(-1, 2, (80, 3)), random.random((80, 3))
+    predicted = (scores > 0.5) & (y >= 0)
+    macro = np.mean([f1(y[:, at] == 1, predicted[:, at]) for at in range(3)])
+    areas = np.mean([by_definition(y[:, at], scores[:, at]) for at in range(3)], axis=0)
+    found = judge("multilabel", 3).metrics(in_pieces(y=y, scores=scores))
+    assert list(found.values()) == pytest.approx([f1(y == 1, predicted), macro, *areas, 2])
+
+
+def test_numbers_and_a_metric_of_ones_own_that_sees_the_rows_in_order():
+    y = np.arange(80.0)[:, None]
+    found = judge("number", 1, name="node_regression", metric="my:first").metrics(in_pieces(y=y, scores=y + 3))
+    assert found == pytest.approx({"my:first": 3, "rmse": 3, "mae": 3, "r2": 1 - 9 / y.var(), "loss": 2})
+
+
+def test_a_metric_that_a_split_does_not_define_is_left_out():
+    tally = in_pieces(y=np.zeros(40, int), predicted=np.zeros(40, int), scores=np.full((40, 2), 0.5))
+    chosen = judge("class", 2, metric="roc_auc")
+    assert (list(chosen.metrics(tally)), chosen.metrics(Tally())) == (["accuracy", "macro_f1", "loss"], {})
+    assert chosen.beats({"loss": 1}, {"loss": 2})
+
+
+@pytest.mark.parametrize(
+    ("task", "lower_wins"), [({}, True), ({"metric": "r2"}, False), ({"metric": "a:b", "minimize": True}, True)]
+)
+def test_the_first_metric_picks_the_best_epoch(task, lower_wins):
+    low, high = ({"rmse": value, "r2": value, "a:b": value, "loss": 0} for value in (1, 2))
+    assert judge("number", 1, name="node_regression", **task).beats(low, high) == lower_wins
+
+
+def test_an_unknown_metric_is_refused_with_the_choices():
+    with pytest.raises(InputError, match=r"no metric 'roc_auc'. Choose from: accuracy, macro_f1, loss"):
+        judge("class", 3, metric="roc_auc")
