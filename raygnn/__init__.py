@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from raygnn.api.planning import Plan, plan
     from raygnn.api.predicting import predict
     from raygnn.api.results import Run, load_run
+    from raygnn.api.sampling import sample
     from raygnn.api.training import train
     from raygnn.spec.errors import InputError, RunError
     from raygnn.spec.job import JobSpec
@@ -30,6 +31,7 @@ __all__ = [
     "partition",
     "plan",
     "predict",
+    "sample",
     "train",
 ]
 
@@ -46,6 +48,7 @@ _HOMES = {
     "partition": "api.partitioning",
     "plan": "api.planning",
     "predict": "api.predicting",
+    "sample": "api.sampling",
     "train": "api.training",
 }
 

@@ -94,6 +94,7 @@ class Execution:
             settings,
             self._events,
             layerwise=layerwise,
+            init_from=self._job.warm_start.model if self._job.warm_start else None,
         )
         try:
             controller.run()

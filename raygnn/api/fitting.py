@@ -13,6 +13,8 @@ def check_fit(job: Job, manifest: Manifest) -> list[str]:
     spec, setup, targets = job.spec, job.setup(manifest, 1), manifest.targets
     schedule, wiring, sampling = setup.schedule, setup.wiring, spec.training.sampling
     job.judge(manifest)
+    if job.warm_start is not None:
+        job.warm_start.check(setup, manifest)
     column = {"weighted": "weight", "recent": "time"}.get(sampling)
     if column and not any(getattr(each.columns, column) for each in manifest.edge_types):
         raise InputError(

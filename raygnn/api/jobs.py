@@ -3,25 +3,26 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import xxhash
 
 from raygnn.graph.manifest import Manifest
 from raygnn.learning.metrics import Judge
 from raygnn.learning.recipe import Recipe, built_in_recipe
 from raygnn.learning.wiring import Wiring
 from raygnn.sampling.schedule import Schedule
-from raygnn.sources.stores import StoreRequest
+from raygnn.sources.stores import StoreRequest, Workers
 from raygnn.spec.errors import InputError
-from raygnn.spec.fields import location
 from raygnn.spec.job import JobSpec
 from raygnn.spec.loading import load_spec
 from raygnn.storage import fingerprints
-from raygnn.storage.folders import Location
 from raygnn.training.messages import TrainerSetup
 
 if TYPE_CHECKING:
+    from raygnn.api.warm_start import WarmStart
     from raygnn.learning.user_models import UserCode, UserModel
     from raygnn.sources.trained import Trained
 
@@ -37,12 +38,35 @@ class Job:
     """Where the user's own code may be."""
 
     def store_request(self, trained: "Trained | None" = None) -> StoreRequest:
-        return StoreRequest(self.spec.graph, self.spec.task, self.data, self._sort_partitions, trained)
+        """With `trained`, the graph is one for that model to predict on."""
+        spec, warm, workers = self.spec, self.warm_start, Workers(self._stage_files, self._sort_partitions)
+        request = partial(StoreRequest, spec.graph, spec.task, self.data, workers=workers)
+        if warm is None:
+            return request(trained=trained, learns=trained is None)
+        return request(trained=warm.model.trained, keep=warm.store() if spec.graph.keep_partitions else None)
+
+    def _stage_files(self, stagings: Any, targets: Any) -> Any:
+        """A single file is read without importing Ray."""
+        from raygnn.sources.tables.staging import stage_here
+
+        if len(stagings) < 2:
+            return stage_here(stagings, targets)
+        from raygnn.runtime.staging import stage_anywhere
+
+        return stage_anywhere(self.spec.resources, stagings, targets)
 
     def _sort_partitions(self, *arguments: Any) -> Any:
         from raygnn.runtime.sorting import sort_anywhere
 
         return sort_anywhere(self.spec.resources, *arguments)
+
+    @cached_property
+    def warm_start(self) -> "WarmStart | None":
+        if self.spec.training.init_from is None:
+            return None
+        from raygnn.api.warm_start import WarmStart
+
+        return WarmStart.read(self.spec)
 
     @cached_property
     def user_model(self) -> "UserModel | None":
@@ -72,6 +96,7 @@ class Job:
     def code_fingerprint(self) -> str | None:
         model = self.user_model.fingerprint() if self.user_model else None
         functions = [each.code_fingerprint() for each in self.user_functions.values()]
+        functions += [xxhash.xxh3_128_hexdigest(self.warm_start.model.weights)] if self.warm_start else []
         return fingerprints.of_value([model, functions]) if functions else model
 
     def recipe(self, manifest: Manifest) -> Recipe:
@@ -113,14 +138,6 @@ def read_job(job: Any, overrides: Mapping[str, Any] | None, keys: Mapping[str, A
         changes["model.layers"] = spec.training.hops or _count_layers(module)
         spec = load_spec(job, changes | dict(overrides or {}), graph_in_memory=data is not None)
     return Job(spec, data, module, (Path(job).expanduser().resolve().parent,) if is_file else ())
-
-
-def given_location(given: str | os.PathLike[str], key: str = "") -> Location:
-    """A path or a URI that is an argument, and no part of the job."""
-    try:
-        return location(os.fspath(given), Path.cwd())
-    except ValueError as error:
-        raise InputError(f"{key}: {error}" if key else str(error)) from None
 
 
 def _describe_module(module: Any) -> dict[str, Any]:

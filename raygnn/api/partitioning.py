@@ -4,12 +4,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from raygnn.api.jobs import given_location, read_job
+from raygnn.api.jobs import read_job
 from raygnn.graph.manifest import holds_store, read_manifest
 from raygnn.graph.store import Store
 from raygnn.runs.folder import check_output
 from raygnn.sources.stores import PIECES
 from raygnn.spec.errors import InputError
+from raygnn.spec.fields import given_location
 from raygnn.storage.folders import UNFINISHED, open_folder
 from raygnn.storage.lease import LEASE
 

@@ -7,21 +7,20 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raygnn.api.execution import unwinding_on_sigterm
-from raygnn.api.jobs import given_location
 from raygnn.api.requests import Request
 from raygnn.api.results import Run, load_run
 from raygnn.api.scoring_job import ScoringJob, read_scoring_job
 from raygnn.graph.manifest import SPLITS, Manifest
 from raygnn.runs.destination import Destination
 from raygnn.runs.events import EventLog
-from raygnn.runs.folder import MODEL
 from raygnn.runs.history import History
 from raygnn.runs.logbook import Logbook
 from raygnn.runs.progress import Display
 from raygnn.runs.scoring_folder import ScoringFolder
 from raygnn.sampling.schedule import Schedule
 from raygnn.spec.errors import GaveUp, InputError, counted, listing
-from raygnn.storage.folders import Location, open_folder
+from raygnn.spec.fields import given_location
+from raygnn.storage.folders import Location
 
 if TYPE_CHECKING:
     from raygnn.runs.predictions import Predictions
@@ -80,7 +79,7 @@ def _score(
     predict = [*spec.task.predict, *["embeddings"] * all_embeddings]
 
     def inspect(store: Location, manifest: Manifest) -> Manifest:
-        manifest = scoring.trained.as_the_models(manifest)
+        manifest = scoring.model.trained.as_the_models(manifest)
         narrow.append(request.resolve(store, manifest))
         sizes, splits = (
             narrow[0](Schedule.of(spec, manifest, 1)).sizes,
@@ -103,7 +102,7 @@ def _score(
         controller = PredictionController(
             staffing.crew, staffing.look_around, folder, logbook, events, layerwise=spec.training.is_whole
         )
-        controller.weights, controller.model = scoring.weights, open_folder(scoring.run) / MODEL
+        controller.model = scoring.model
         rows = sum(schedule.sizes[split] for split in logbook.saved_splits if split in SPLITS)
         try:
             controller.run()

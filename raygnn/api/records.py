@@ -4,14 +4,10 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-from pydantic import TypeAdapter
-
 from raygnn.api.jobs import Job
-from raygnn.learning.wiring import Wiring
 from raygnn.planning.plan import Layout
-from raygnn.runs.folder import MODEL, MODEL_SETTINGS, read_model_settings
 from raygnn.sources.trained import Trained
-from raygnn.spec.errors import InputError
+from raygnn.spec.inputs import has_tables_in_memory
 from raygnn.spec.job import JobSpec
 from raygnn.storage.folders import Location
 from raygnn.training.messages import TrainerSetup
@@ -20,8 +16,12 @@ from raygnn.training.messages import TrainerSetup
 def resolved_spec(job: Job, store: Location, layout: Layout, output: Location) -> dict[str, Any]:
     """Fill in all that decides the result. What is chosen node by node stays `auto`."""
     values = filled_in(job.spec)
-    if job.data is not None:
-        values["graph"] = {"store": str(store)}
+    if job.data is not None or has_tables_in_memory(job.spec.graph, job.spec.task):
+        values["graph"], values["task"]["labels"], values["task"]["negatives"]["hard"] = (
+            {"store": str(store)},
+            None,
+            None,
+        )
     values["graph"]["partitions"] = layout.partitions
     values["training"]["shards"] = layout.shards
     values["resources"]["trainers"] = values["resources"]["trainers"] or {"min": 1, "max": layout.shards}
@@ -62,13 +62,3 @@ def model_settings(setup: TrainerSetup, job: Job) -> dict[str, Any]:
         "wiring": asdict(setup.wiring),
         "graph": asdict(Trained.of(setup.manifest)),
     }
-
-
-def read_trained(run: Location) -> tuple[Trained, Wiring]:
-    settings = read_model_settings(run, "graph", "wiring")
-    try:
-        return TypeAdapter(tuple[Trained, Wiring]).validate_python((settings["graph"], settings["wiring"]))
-    except ValueError:
-        raise InputError(
-            f"{run}/{MODEL}/{MODEL_SETTINGS} is damaged. Restore it, or run the job again with --overwrite"
-        ) from None

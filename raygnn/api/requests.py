@@ -32,7 +32,7 @@ class Request:
         from raygnn.sources.listed_ids import read_ids
         from raygnn.sources.listed_pairs import read_pairs
 
-        trained, targets = scoring.trained, scoring.trained.targets
+        trained, targets = scoring.model.trained, scoring.model.trained.targets
         if pairs is not None and (targets.edges is None or seeds is not None or top_k is not None):
             raise InputError(
                 f"pairs: they go without seeds and top_k, for a task on edges. This model's is {targets.task}"

@@ -5,11 +5,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raygnn.api.jobs import given_location
 from raygnn.learning.recipe import Recipe
 from raygnn.runs import folder
 from raygnn.runs.progress import describe_metrics
 from raygnn.spec.errors import InputError
+from raygnn.spec.fields import given_location
 from raygnn.storage.folders import Location, open_folder
 
 if TYPE_CHECKING:
@@ -62,13 +62,12 @@ class Run:
     @cached_property
     def decoder(self) -> "Module":
         """What turns `model`'s outputs into predictions: for links and edges, it takes those of sources and targets."""
-        from raygnn.api.records import read_trained
         from raygnn.learning.modules import load_saved_decoder
+        from raygnn.runs.saved_model import SavedModel
 
         self._require_success("model")
-        name = folder.read_model_settings(self.path, "decoder")["decoder"]
-        with (open_folder(self.path) / folder.MODEL).fetched([folder.WEIGHTS]) as local:
-            return load_saved_decoder(local / folder.WEIGHTS, read_trained(self.path)[0].targets, name)
+        saved = SavedModel.read(self.path)
+        return load_saved_decoder(saved.weights, saved.trained.targets, saved.settings["decoder"], str(saved.folder))
 
     @property
     def _folders(self) -> tuple[Path, ...]:

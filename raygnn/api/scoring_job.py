@@ -6,17 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import safetensors
 import yaml
 
 from raygnn.api.jobs import Job, read_job
-from raygnn.api.records import read_trained
 from raygnn.api.results import Run
 from raygnn.graph.manifest import read_manifest
 from raygnn.learning.wiring import Wiring
 from raygnn.runs import folder
+from raygnn.runs.saved_model import DAMAGED, SavedModel
 from raygnn.sources.stores import StoreRequest
-from raygnn.sources.trained import Trained
 from raygnn.spec.errors import InputError
 from raygnn.spec.fields import location
 from raygnn.spec.graph import Graph
@@ -31,8 +29,7 @@ _PART_OF_THE_MODEL = ("name", "target", "transform", "decoder")
 class ScoringJob:
     job: Job
     run: Location
-    trained: Trained
-    weights: bytes
+    model: SavedModel
     embeddings: bool
     request: StoreRequest
     graph: Graph
@@ -54,12 +51,12 @@ def read_scoring_job(
             raise InputError(
                 f"{key} cannot be set when predicting. The model is the run's. Use --output for the folder"
             )
-    settings, (trained, wiring) = folder.read_model_settings(run.path, "built_in"), read_trained(run.path)
-    values, weights = _read_records(run.path)
+    values, model = _read_spec(run.path), SavedModel.read(run.path)
+    trained = model.trained
     task = {key: value for key, value in values["task"].items() if key in _PART_OF_THE_MODEL}
     own_tables = {key: values["task"][key] for key in ("labels", "negatives") if key in values["task"]}
     values |= {"output": None, "task": task}
-    values["training"] |= {"mode": "sampled", "shards": "auto"}
+    values["training"] |= {"mode": "sampled", "shards": "auto", "init_from": None}
     values["resources"]["trainers"] = None
     described, store = values["graph"], None
     is_own_graph = graph is None and not any(key.startswith("graph") for key in (*keys, *(overrides or ())))
@@ -71,23 +68,24 @@ def read_scoring_job(
     if graph is not None:
         given = read_job({"graph": graph} if isinstance(graph, Mapping) and "graph" not in graph else graph, None, {})
         data, folders = given.data, (*folders, *given.folders)
-        written = _escaped(given.spec.model_dump(mode="json", by_alias=True, exclude_unset=True, fallback=repr))
+        written = _escaped(given.spec.model_dump(by_alias=True, exclude_unset=True))
         values |= {key: written[key] for key in ("graph", "resources") if key in written}
         values["task"]["labels"] = written.get("task", {}).get("labels")
+    values["graph"].pop("keep_partitions", None)
     spec = read_job(values, overrides, keys, in_memory=data).spec
 
-    module = None if settings["built_in"] else Run(run.path, run._module, folders).model
+    module = None if model.settings["built_in"] else Run(run.path, run._module, folders).model
     layerwise, embeddings = (
         spec.task.inference == "layerwise" and not trained.is_timed,
         embeddings and not spec.task.on_edges,
     )
-    if layerwise and module is not None and (obstacle := _obstacle(module, wiring, embeddings)):
+    if layerwise and module is not None and (obstacle := _obstacle(module, model.wiring, embeddings)):
         say(f"Predicting by sampling, since the model cannot run layer by layer: {obstacle}.")
         layerwise = False
     job = Job(_without_epochs(spec, layerwise), data, module, folders)
     request = (is_own_graph and _same_input(job, run, say)) or job.store_request(trained)
     tables = load_section(Graph, described, "graph") if store else spec.graph
-    return ScoringJob(job, run.path, trained, weights, embeddings, request, tables)
+    return ScoringJob(job, run.path, model, embeddings, request, tables)
 
 
 def _same_input(job: Job, run: Run, say: Callable[[str], None]) -> StoreRequest | None:
@@ -101,21 +99,16 @@ def _same_input(job: Job, run: Run, say: Callable[[str], None]) -> StoreRequest 
     return None
 
 
-def _read_records(run: Location) -> tuple[dict[str, Any], bytes]:
+def _read_spec(run: Location) -> dict[str, Any]:
     place = open_folder(run)
     with place.first_contact():
-        text, weights = place.read(folder.SPEC), (place / folder.MODEL).read(folder.WEIGHTS)
-    remedy = "is damaged. Restore it, or run the job again with --overwrite"
-    try:
-        safetensors.deserialize(weights)
-    except safetensors.SafetensorError:
-        raise InputError(f"{place / folder.MODEL / folder.WEIGHTS} {remedy}") from None
+        text = place.read(folder.SPEC)
     with suppress(yaml.YAMLError):
         values = yaml.safe_load(text)
         sections = ("graph", "task", "model", "training", "resources")
         if isinstance(values, dict) and all(isinstance(values.get(key), dict) for key in sections):
-            return values, weights
-    raise InputError(f"{place / folder.SPEC} {remedy}")
+            return values
+    raise InputError(f"{place / folder.SPEC} {DAMAGED}")
 
 
 def _training_store(run: Run) -> dict[str, Any] | None:

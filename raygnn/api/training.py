@@ -16,12 +16,12 @@ def train(
     """Train a model on Ray, and return the finished run.
 
     Args:
-        job: A job file's path, a dict, a `JobSpec`, or a PyG `Data` object to train on.
+        job: A job file's path, a dict, a `JobSpec`, or a PyG `Data` or `HeteroData` object to train on.
         overrides: Values by dotted key, such as `{"training.epochs": 3}`.
         overwrite: Replace a finished run, or another job's, at `output`. Otherwise the same job returns that run,
             and any other is refused. An unfinished run of the same job resumes either way.
         keys: The spec's top-level keys, merged into the job. `model` may also be a torch module with
-            `forward(x, edge_index)`; it is copied, not changed.
+            `forward(x, edge_index)` or its form with dicts; it is copied, not changed.
 
     Raises:
         InputError: The job or its data has a mistake, or the job cannot fit.

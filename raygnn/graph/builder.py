@@ -12,11 +12,14 @@ from raygnn.graph.compiled import kernel, mix, offsets
 from raygnn.graph.dimensions import Dimensions
 from raygnn.graph.edges import EdgeForm, EdgeReader, RecordSpool, note_merging
 from raygnn.graph.features import inspect_features
+from raygnn.graph.keeping import EarlierStore, place_newcomers
 from raygnn.graph.manifest import MANIFEST, Manifest
 from raygnn.graph.purpose import Purpose
+from raygnn.graph.rules import with_rules
 from raygnn.graph.splits import TRAIN
 from raygnn.graph.targets import find_targets
 from raygnn.graph.writer import StoreWriter
+from raygnn.spec.errors import counted
 from raygnn.storage.folders import LocalFolder
 
 
@@ -37,9 +40,10 @@ def build_store(
     purpose: Purpose,
     fingerprint: str,
     feature_dtype: str = "fp32",
+    keep: EarlierStore | None = None,
 ) -> int:
     """Fill the empty `folder`, and return the number of partitions. `scratch` is elsewhere or hidden, and stays."""
-    graph, rows = find_targets(graph, purpose)
+    graph, rows = with_rules(*find_targets(graph, purpose))
     notes, counts = graph.notes, [nodes.count for nodes in graph.nodes]
     features = [inspect_features(nodes, feature_dtype, notes) for nodes in graph.nodes]
     edges = [_sort_edges(graph, index, scratch) for index in range(len(graph.edges))]
@@ -51,7 +55,12 @@ def build_store(
         Dimensions.of(*sizes, len(rows.targets.classes), len(rows.split), bool(rows.targets.time))
     )
     seeds = offsets(np.array(counts))[rows.targets.node_type] + rows.arrays["node"][rows.split == TRAIN]
-    writer = StoreWriter(folder, _assign_parts(edges, counts, seeds, partitions, scratch), partitions)
+    kept = None if keep is None else np.concatenate([keep.parts(nodes) for nodes in graph.nodes])
+    if kept is not None:
+        notes.append(
+            f"{counted(int((kept >= 0).sum()), 'node')} kept their partition, and {(kept < 0).sum():,} are new."
+        )
+    writer = StoreWriter(folder, _assign_parts(edges, counts, seeds, partitions, kept, scratch), partitions)
     edge_types = [writer.write_edges(index, done.form, done.adjacency, done.spool) for index, done in enumerate(edges)]
     node_types = [writer.write_nodes(index, nodes, features[index]) for index, nodes in enumerate(graph.nodes)]
     targets = writer.write_targets(rows)
@@ -83,7 +92,12 @@ def _asymmetry(source: np.ndarray, target: np.ndarray) -> np.uint64:
 
 
 def _assign_parts(
-    edges: list[_SortedEdges], counts: list[int], seeds: np.ndarray, partitions: int, scratch: Path
+    edges: list[_SortedEdges],
+    counts: list[int],
+    seeds: np.ndarray,
+    partitions: int,
+    kept: np.ndarray | None,
+    scratch: Path,
 ) -> list[np.ndarray]:
     """Partition the nodes of all types as one undirected graph. Return each type's share of the result."""
     if partitions == 1:
@@ -107,4 +121,6 @@ def _assign_parts(
                 ends = block.source + first[edge.form.source_type], block.target + first[edge.form.target_type]
                 sorter.add(*both_ways(*ends, block.value))
         undirected = sorter.finish("keep")
+    if kept is not None:
+        return np.split(place_newcomers(undirected, kept, partitions), first[1:-1])
     return np.split(partition(undirected, balanced, partitions, scratch), first[1:-1])

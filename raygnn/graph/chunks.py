@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
+from raygnn.graph.manifest import Targets
 from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup, TimeKind
 from raygnn.spec.units import MB
 
@@ -85,6 +86,8 @@ class Labels:
     columns: Sequence[str] = ()
     """The names under which the labels may be among the edges' features."""
     hard_negatives: EdgeChunk | None = None
+    scaled_as: Targets | None = None
+    """An earlier model's, whose outputs are to keep their meaning."""
 
 
 @dataclass(frozen=True)

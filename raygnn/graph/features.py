@@ -26,7 +26,7 @@ def inspect_features(nodes: NodeSet, precision: str, notes: list[str]) -> Featur
             found = "missing or NaN" if np.isnan(value) else "infinite or too large for float32"
             raise InputError(
                 f"{nodes.locate(done + row, column)} is {found}. Features must be finite numbers: "
-                "fill in such values, or leave that feature out"
+                "fill in such values, leave that feature out, or for a table's column set missing to mean or a number"
             )
         if too_large is None and largest >= _ROUNDS_TO_INFINITY[dtype]:
             row, column, value = _first_beyond(chunk, _ROUNDS_TO_INFINITY[dtype])

@@ -3,7 +3,7 @@
 Edges are matched by their ends and not by their rows, since inputs repeat edges and list their reverses.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -28,6 +28,7 @@ class LinkSplit:
         targets: Targets,
         labels: Labels,
         wanted: Split | None,
+        keys: Callable[[], np.ndarray],
         notes: list[str],
         *,
         learns: bool,
@@ -56,7 +57,9 @@ class LinkSplit:
             np.maximum.at(precedence, group, np.argsort(_BY_PRECEDENCE)[labels.split])
             given = _BY_PRECEDENCE[precedence]
         time, everything = None if time is None else time[first], np.ones(len(first), bool)
-        split = assign_splits(everything, given, time, wanted, noun="link", origin=labels.origin, notes=notes)
+        split = assign_splits(
+            everything, given, time, wanted, keys=lambda: keys()[first], noun="link", origin=labels.origin, notes=notes
+        )
         self.split = split[group[kept]]
 
     @property

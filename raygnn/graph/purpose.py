@@ -19,7 +19,12 @@ class Purpose:
 
     def fingerprint(self) -> Any:
         """The task's own tables count with the source's."""
-        return [self.task.name, self.task.target, self.task.transform, self.split and self.split.model_dump()]
+        return [
+            self.task.name,
+            self.task.target,
+            self.task.transform,
+            self.split and self.split.model_dump(exclude={"table"}),
+        ]
 
 
 def check_task(task: Task, manifest: Manifest, store: object) -> None:

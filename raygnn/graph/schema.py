@@ -13,6 +13,18 @@ FEATURE_DTYPES: dict[str, FeatureDtype] = {"fp32": "float32", "fp16": "float16",
 
 
 @dataclass(frozen=True)
+class Rule:
+    """A number becomes `(x - shift) * factor`, after a logarithm for `log`, with `fill` for one that is missing."""
+
+    scale: str | None = None
+    missing: str | float | None = None
+    fill: list[float] = field(default_factory=list)
+    shift: list[float] = field(default_factory=list)
+    factor: list[float] = field(default_factory=list)
+    """These three are empty until the rule is fitted."""
+
+
+@dataclass(frozen=True)
 class FeatureGroup:
     """Neighbouring columns of the feature matrix that come from one column or file of the input."""
 
@@ -20,6 +32,7 @@ class FeatureGroup:
     width: int
     categories: list[str] | None = None
     """For a one-hot group, the value that each column stands for."""
+    rule: Rule | None = None
 
 
 @dataclass(frozen=True)

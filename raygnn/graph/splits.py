@@ -1,7 +1,10 @@
 """Which labelled rows train, validate and test."""
 
+from collections.abc import Callable
+
 import numpy as np
 
+from raygnn.graph.compiled import mixed
 from raygnn.graph.manifest import SPLITS
 from raygnn.spec.errors import InputError, counted
 from raygnn.spec.graph import Split
@@ -16,11 +19,15 @@ def assign_splits(
     time: np.ndarray | None,
     wanted: Split | None,
     *,
+    keys: Callable[[], np.ndarray],
     noun: str,
     origin: str,
     notes: list[str],
 ) -> np.ndarray:
-    """Return each row's index into `SPLITS`. Fractions and times in the spec win over the `given` split."""
+    """Return each row's index into `SPLITS`. Fractions and times in the spec win over the `given` split.
+
+    Random splits go by the rows' `keys`, so that a row stays in its split when others are added or moved.
+    """
     if not labelled.any():
         problem = "there are no edges to predict" if noun == "link" else f"no {noun} has a label"
         raise InputError(f"{origin}: {problem}, so there is nothing to learn from")
@@ -42,7 +49,7 @@ def assign_splits(
             "by random fractions"
         )
     elif time is None or wanted.by == "random":
-        return _by_fractions(labelled, wanted.fractions, wanted.seed)
+        return _by_fractions(labelled, wanted.fractions, mixed(mixed(wanted.seed, np.zeros(1)), keys()))
     else:
         starts = wanted.starts or _starts(time[labelled], wanted.fractions)
         split = np.where(labelled, np.searchsorted(starts, time, "right"), OTHER).astype(np.int8)
@@ -74,10 +81,9 @@ def _starts(time: np.ndarray, fractions: tuple[float, ...]) -> list[float]:
     return list(ordered[_ends(fractions, len(time))].tolist())
 
 
-def _by_fractions(labelled: np.ndarray, fractions: tuple[float, ...], seed: int) -> np.ndarray:
-    # Unlike Generator.permutation, a bit generator's raw stream is the same in every NumPy release.
+def _by_fractions(labelled: np.ndarray, fractions: tuple[float, ...], keys: np.ndarray) -> np.ndarray:
     rows = np.flatnonzero(labelled)
-    rows = rows[np.argsort(np.random.PCG64(seed).random_raw(len(rows)), kind="stable")]
+    rows = rows[np.argsort(keys[rows], kind="stable")]
     split = np.full(len(labelled), OTHER, np.int8)
     for code, members in zip((TRAIN, VAL, TEST), np.split(rows, _ends(fractions, len(rows))), strict=False):
         split[members] = code

@@ -1,12 +1,15 @@
 """From an input's labels to the rows that a task goes through, each with its split."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from raygnn.graph.chunks import EdgeChunk, EdgeSet, GraphInput, Labels
 from raygnn.graph.compiled import mixed
+from raygnn.graph.id_keys import id_keys, text_keys
 from raygnn.graph.links import LinkSplit
 from raygnn.graph.manifest import TargetEdges, Targets
 from raygnn.graph.mirrors import Mirrors
@@ -45,9 +48,10 @@ def find_targets(graph: GraphInput, purpose: Purpose) -> tuple[GraphInput, Targe
         if labels.time is not None:
             targets, arrays["time"] = replace(targets, time=labels.time.kind), labels.time.values
     _check_times(graph)
+    keys = partial(_row_keys, graph, targets, arrays)
     if purpose.task.is_link:
         assert targets.edges is not None
-        links = LinkSplit(arrays, targets, labels, purpose.split, graph.notes, learns=purpose.learns)
+        links = LinkSplit(arrays, targets, labels, purpose.split, keys, graph.notes, learns=purpose.learns)
         rows = TargetRows(
             replace(targets, can_rank=links.is_in_order), links.split, links.arrays, labels.hard_negatives
         )
@@ -68,12 +72,25 @@ def find_targets(graph: GraphInput, purpose: Purpose) -> tuple[GraphInput, Targe
         labels.split,
         arrays.get("time"),
         purpose.split,
+        keys=lambda: keys()[firsts],
         noun=noun,
         origin=labels.origin,
         notes=graph.notes,
     )[group]
     targets = replace(_with_statistics(targets, y[split == TRAIN]), transform=purpose.task.transform)
+    if labels.scaled_as is not None:
+        targets = replace(targets, mean=labels.scaled_as.mean, scale=labels.scaled_as.scale)
     return graph, TargetRows(targets, split, arrays)
+
+
+def _row_keys(graph: GraphInput, targets: Targets, arrays: dict[str, np.ndarray]) -> np.ndarray:
+    keys = id_keys(graph.nodes[targets.node_type])[arrays["node"]]
+    if targets.edges is not None:
+        others = id_keys(graph.nodes[targets.edges.target_type])[arrays["target"]]
+        ends = (np.minimum(keys, others), np.maximum(keys, others)) if len(targets.node_types) == 1 else (keys, others)
+        relations = text_keys(pa.chunked_array([[name.relation for name in graph.labels.edges]]))
+        keys = mixed(mixed(relations[arrays["relation"]], ends[0]), ends[1])
+    return mixed(keys, arrays["time"].view(np.int64)) if "time" in arrays else keys
 
 
 def _check_times(graph: GraphInput) -> None:

@@ -50,11 +50,11 @@ def load_saved(file: Path, recipe: Recipe, like: nn.Module | None, folders: tupl
     return module.eval()
 
 
-def load_saved_decoder(file: Path, targets: Targets, name: str) -> nn.Module:
+def load_saved_decoder(weights: bytes, targets: Targets, name: str, origin: str) -> nn.Module:
     try:
-        return load_decoder(targets, name, split_weights(safetensors.torch.load_file(file))[1])
-    except (RuntimeError, OSError, safetensors.SafetensorError) as error:
-        raise InputError(f"{file} does not load into the task's decoder: {error}") from None
+        return load_decoder(targets, name, split_weights(safetensors.torch.load(weights))[1])
+    except RuntimeError as error:
+        raise InputError(f"{origin} does not load into the task's decoder: {error}") from None
 
 
 def copy_weights(module: nn.Module) -> dict[str, Tensor]:

@@ -14,13 +14,13 @@ from raygnn.planning.roster import Cast, Member, should_regroup
 from raygnn.runs.events import EventLog
 from raygnn.runs.holding import HeldFolder
 from raygnn.runs.logbook import Logbook
+from raygnn.runs.saved_model import SavedModel
 from raygnn.runtime.calls import Deadline
 from raygnn.runtime.crew import Crew
 from raygnn.runtime.generation import Generation
 from raygnn.runtime.learned_tables import LearnedTables
 from raygnn.runtime.survivors import Survivors
 from raygnn.spec.errors import Fault, GaveUp, NoRoom, TimedOut, counted
-from raygnn.storage.folders import Folder
 
 _TENDING_PERIOD_S = 0.1
 
@@ -219,14 +219,13 @@ class Controller(ABC):
 
 
 class PredictionController(Controller):
-    weights: bytes
-    model: Folder
-    """These two must be set before `run`."""
+    model: SavedModel
+    """Must be set before `run`."""
 
     def _equip(self, generation: Generation) -> None:
-        generation.tell(generation.cast.trainers, "take_as_best", ray.put(self.weights))
+        generation.tell(generation.cast.trainers, "take_as_best", ray.put(self.model.weights))
         if not self._learned.are_with(generation.cast.partitions):
-            for name, count in self._learned.load_best(generation.cast.partitions, self.model).items():
+            for name, count in self._learned.load_best(generation.cast.partitions, self.model.folder).items():
                 if count and generation.number == 1:
                     self._events.say(
                         f"The model has no embedding for {counted(count, 'new id')} of {name}. Those get zeros."

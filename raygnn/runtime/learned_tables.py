@@ -10,6 +10,7 @@ import numpy as np
 from raygnn.planning.roster import Member
 from raygnn.runs.checkpoints import Checkpoints, Tables
 from raygnn.runs.history import History
+from raygnn.runs.saved_model import SavedModel
 from raygnn.runs.saver import Snapshot
 from raygnn.runtime.calls import answer, answers
 from raygnn.runtime.crew import Crew
@@ -56,10 +57,14 @@ class LearnedTables:
             for node_type in self._widths
         }
 
-    def restore(self, partitions: Sequence[Member], snapshot: Snapshot, checkpoints: Checkpoints) -> None:
-        """A snapshot that is no checkpoint is the start of the run."""
+    def restore(
+        self, partitions: Sequence[Member], snapshot: Snapshot, checkpoints: Checkpoints, init_from: SavedModel | None
+    ) -> None:
+        """A snapshot that is no checkpoint is the start of the run, where new ids begin as they would in any."""
         self._holders = ()
         self._tell(partitions, "learned", "reset", snapshot.history.best_epoch)
+        if init_from is not None and not snapshot.name:
+            self.load_best(partitions, init_from.folder)
         for index, holder in enumerate(partitions if snapshot.name else ()):
             for node_type in self._widths:
                 first = self._manifest.node_types[node_type].offsets[index]
@@ -81,7 +86,7 @@ class LearnedTables:
 
     def load_best(self, partitions: Sequence[Member], model: Folder) -> dict[str, int]:
         """Return, by node type, how many nodes the model has no embedding for."""
-        unknown = {}
+        unknown, planes = {}, 1 + self._crew.roles.setup.learned.learns
         for node_type, width in self._widths.items():
             from raygnn.runs.learned_files import read_learned
 
@@ -94,7 +99,14 @@ class LearnedTables:
                 )
                 for index in np.unique(owner).tolist():
                     own = owner == index
-                    self._tell([partitions[index]], "learned", "write", node_type, nodes[own], values[own, None])
+                    self._tell(
+                        [partitions[index]],
+                        "learned",
+                        "write",
+                        node_type,
+                        nodes[own],
+                        values[own, None].repeat(planes, axis=1),
+                    )
         self._holders = partitions
         return unknown
 

@@ -166,6 +166,10 @@ class TrainerActor:
         self._trainer.keep_as_best(epoch)
 
     @guarded
+    def start_from(self, weights: bytes) -> None:
+        self._trainer.start_from(weights)
+
+    @guarded
     def take_as_best(self, weights: bytes) -> None:
         self._trainer.take_as_best(weights)
 

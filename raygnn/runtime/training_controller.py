@@ -16,6 +16,7 @@ from raygnn.runs.events import EventLog
 from raygnn.runs.folder import RunFolder
 from raygnn.runs.history import History
 from raygnn.runs.logbook import Logbook
+from raygnn.runs.saved_model import SavedModel
 from raygnn.runs.saver import Saver, Snapshot
 from raygnn.runtime.calls import Deadline, answer
 from raygnn.runtime.controller import Controller, State
@@ -39,9 +40,10 @@ class TrainingController(Controller):
         events: EventLog,
         *,
         layerwise: bool,
+        init_from: SavedModel | None,
     ) -> None:
         super().__init__(crew, look_around, folder, logbook, events, layerwise=layerwise)
-        self._saver, self._concluded = saver, False
+        self._saver, self._concluded, self._init_from = saver, False, init_from
         self._write_model = partial(folder.write_model, settings=model_settings)
         self._transitions |= {State.TRAINING: self._train, State.CONCLUDING: self._conclude}
         self.costs: Costs | None = None
@@ -107,6 +109,8 @@ class TrainingController(Controller):
         if self._learned.exist:
             saver.flush(self._tend)
         if saver.latest is None:
+            if self._init_from is not None:
+                generation.tell(trainers[:1], "start_from", self._init_from.weights)
             saver.latest = Snapshot(self._log.history, generation.tell(trainers[:1], "state")[0])
         snapshot = saver.latest
         self._concluded &= snapshot.history.position == self._log.history.position
@@ -115,7 +119,7 @@ class TrainingController(Controller):
             "A partition is lost, with the learned embeddings of" if had_trainers else "No trainer is left with",
         )
         generation.tell(trainers, "adopt", ray.put(snapshot.state))
-        self._learned.restore(generation.cast.partitions, snapshot, saver.checkpoints)
+        self._learned.restore(generation.cast.partitions, snapshot, saver.checkpoints, self._init_from)
 
     def _keep_as_best(self) -> None:
         self.generation.tell(self.generation.cast.trainers, "keep_as_best", self._log.history.best_epoch)

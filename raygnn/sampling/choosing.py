@@ -16,6 +16,7 @@ class Limits:
     way: int = UNIFORM
     hidden: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     """Pairs of a target and a source, in order, as `PairCoding` writes them."""
+    tells_times: bool = False
 
 
 @dataclass(frozen=True)

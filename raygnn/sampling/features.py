@@ -66,6 +66,17 @@ class FeatureReader:
             copy_rows(rows, np.arange(len(rows)), out, positions, view.manifest.node_types[node_type].features.dtype)
             cache.offer(nodes[positions], rows)
 
+    def as_matrix(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
+        """Whatever the layout."""
+        features = self._view.manifest.node_types[node_type].features
+        x = np.zeros((len(nodes), features.width), np.float32)
+        if features.layout == "sparse":
+            rows = self.sparse(nodes, node_type)
+            x[np.repeat(np.arange(len(nodes)), rows.lengths), rows.column] = rows.value
+        elif features.width:
+            self.dense(nodes, node_type, x)
+        return x
+
     def sparse(self, nodes: np.ndarray, node_type: int) -> SparseRows:
         answers = list(self._view.ask(nodes, node_type, "sparse_rows", node_type))
         lengths = np.empty(len(nodes), np.int32)

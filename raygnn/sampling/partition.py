@@ -25,6 +25,7 @@ class Drawn:
     """For each node, where its degree and the fan-out do not tell."""
     attr: np.ndarray | None = None
     weight: np.ndarray | None = None
+    time: np.ndarray | None = None
 
     def sizes(self, fan_out: int) -> np.ndarray:
         return kernels.sample_sizes(self.degree, fan_out) if self.taken is None else self.taken
@@ -72,7 +73,8 @@ class Partition:
         weight = self._edge_array(edge_type, "weight") if columns.weight else np.empty(0, np.float32)
         degree, taken, picks = choosing.choose(rows, weight, streams, fan_out, limits.way, key)
         attr = self._edge_array(edge_type, "edge_attr")[picks] if columns.width else None
-        return Drawn(degree, input_id, rows.source[picks], taken, attr, weight[picks] if columns.weight else None)
+        time = self._edge_array(edge_type, "time")[picks] if columns.time and limits.tells_times else None
+        return Drawn(degree, input_id, rows.source[picks], taken, attr, weight[picks] if columns.weight else None, time)
 
     def degrees(
         self, nodes: np.ndarray, edge_type: int, limits: Limits | None = None, before: np.ndarray | None = None

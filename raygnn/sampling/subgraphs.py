@@ -44,6 +44,7 @@ class SampledEdges:
     """Each target's number of in-edges that could have been taken."""
     attr: np.ndarray | None
     weight: np.ndarray | None
+    time: np.ndarray | None
     limits: Limits | None
 
 
@@ -88,9 +89,11 @@ class _Found:
 
 
 class Expander:
-    def __init__(self, view: GraphView, sampling: str = "auto", *, timed: bool = False) -> None:
+    def __init__(
+        self, view: GraphView, sampling: str = "auto", *, timed: bool = False, tells_times: bool = False
+    ) -> None:
         """`sampling` applies to the edge types that have what it needs."""
-        self._view, self._timed = view, timed
+        self._view, self._timed, self._tells_times = view, timed, tells_times
         self._index_of = [None if timed else np.zeros(each.count, np.int32) for each in view.manifest.node_types]
         self._ways = []
         for columns in (each.columns for each in view.manifest.edge_types):
@@ -141,12 +144,14 @@ class Expander:
                 hops[index].append(self._hop(found, hop, index, count, key, limits[index]))
         edges = []
         for per_hop, limit in zip(hops, limits, strict=True):
-            sizes, source, degree, attr, weight = (
+            sizes, source, degree, attr, weight, time = (
                 None if parts[0] is None else np.concatenate(parts) for parts in zip(*per_hop, strict=True)
             )
             assert sizes is not None and source is not None and degree is not None
             edges.append(
-                SampledEdges(offsets(sizes).astype(np.int32), source, degree.astype(np.float32), attr, weight, limit)
+                SampledEdges(
+                    offsets(sizes).astype(np.int32), source, degree.astype(np.float32), attr, weight, time, limit
+                )
             )
         return Subgraph([self._nodes(node_type, each) for node_type, each in enumerate(found)], edges, places)
 
@@ -159,18 +164,18 @@ class Expander:
         drawn = self._view.draw(frontier, edge_type, fan_out, key, limits, before if self._timed else None)
         targets.input_id[hop], sizes = drawn.input_id, drawn.sizes(fan_out)
         if not self._timed:
-            return sizes, sources.add(drawn.source, None), drawn.degree, drawn.attr, drawn.weight
+            return sizes, sources.add(drawn.source, None), drawn.degree, drawn.attr, drawn.weight, drawn.time
         row = np.repeat(np.arange(len(frontier)), sizes)
         source = (sum(map(len, targets.nodes[:hop])) + row).astype(np.int32)
         others = (drawn.source != frontier[row]) | (targets is not sources)  # A self loop stays one.
         source[others] = sources.add(drawn.source[others], before[row[others]])
-        return sizes, source, drawn.degree, drawn.attr, drawn.weight
+        return sizes, source, drawn.degree, drawn.attr, drawn.weight, drawn.time
 
     def _limits(self, edge_type: int, hidden: Mapping[int, np.ndarray]) -> Limits | None:
         if edge_type in hidden:
             return Limits(self._ways[edge_type], hidden[edge_type])
         is_plain = not (self._timed or self._view.manifest.edge_types[edge_type].columns.row_bytes)
-        return None if is_plain else Limits(self._ways[edge_type])
+        return None if is_plain else Limits(self._ways[edge_type], tells_times=self._tells_times)
 
     def _nodes(self, node_type: int, found: _Found) -> SampledNodes:
         n_id, hop_ends = np.concatenate(found.nodes), np.cumsum(list(map(len, found.nodes))).tolist()

@@ -89,12 +89,13 @@ class GraphView:
         source = np.empty(indptr[-1], id_dtype(self.manifest.node_types[kind.source_type].count))
         attr = np.empty((indptr[-1], kind.columns.width), np.float32) if limits and kind.columns.width else None
         weight = np.empty(indptr[-1], np.float32) if limits and kind.columns.weight else None
+        time = np.empty(indptr[-1]) if limits and limits.tells_times and kind.columns.time else None
         for positions, drawn in answers:
             kernels.place_runs(drawn.source, positions, indptr, source)
-            for merged, values in ((attr, drawn.attr), (weight, drawn.weight)):
+            for merged, values in ((attr, drawn.attr), (weight, drawn.weight), (time, drawn.time)):
                 if merged is not None:
                     merged[ranges(indptr[positions], taken[positions])] = values
-        return Drawn(degree, input_id, source, taken, attr, weight)
+        return Drawn(degree, input_id, source, taken, attr, weight, time)
 
     def start_values(
         self, nodes: np.ndarray, node_type: int, dtype: type, *question: Any, each: np.ndarray | None = None

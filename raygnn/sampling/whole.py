@@ -71,7 +71,4 @@ class StoredNeighbourhoods(Neighbourhoods):
     def rows(self, nodes: np.ndarray) -> np.ndarray | SparseRows:
         if self._stored.layout == "sparse":
             return self._reader.sparse(nodes, 0)
-        x = np.empty((len(nodes), self._stored.width), np.float32)
-        if self._stored.width:
-            self._reader.dense(nodes, 0, x)
-        return x
+        return self._reader.as_matrix(nodes, 0)

@@ -1,34 +1,41 @@
-"""A new graph for a trained model: its types and features become the model's, and its labels are not read."""
+"""A new graph for a trained model: its types and features, and any labels, become the model's."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from raygnn.graph.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, NodeSet
+from raygnn.graph.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, Labels, NodeSet
+from raygnn.graph.manifest import Targets
 from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import FeatureGroup
 from raygnn.sources.source import choose_source
 from raygnn.sources.trained import Trained, by_name, check_columns, check_types
-from raygnn.spec.errors import listing
+from raygnn.spec.errors import InputError, listing
 from raygnn.spec.graph import NODE_TYPE, Graph
 from raygnn.spec.tables import NodeTable
 
+if TYPE_CHECKING:
+    from raygnn.sources.tables.staging import Stager
+
 
 class Conforming:
-    def __init__(self, graph: Graph, purpose: Purpose, data: Any, trained: Trained) -> None:
+    def __init__(self, graph: Graph, purpose: Purpose, data: Any, stager: "Stager | None", trained: Trained) -> None:
         if graph.nodes is not None:
             graph = graph.model_copy(update={"nodes": _as_wide(graph.nodes, trained.features.get(NODE_TYPE, []))})
         elif graph.node_types:
             tables = {name: _as_wide(each, trained.features.get(name, [])) for name, each in graph.node_types.items()}
             graph = graph.model_copy(update={"node_types": tables})
         self._node_type = list(trained.features)[trained.targets.node_type]
-        task = purpose.task.model_copy(update={"target": None if purpose.task.on_edges else self._node_type})
-        self._source, self._trained = choose_source(graph, replace(purpose, task=task), data), trained
+        task = purpose.task.model_copy(
+            update={"target": purpose.task.target if purpose.task.on_edges else self._node_type}
+        )
+        self._source, self._trained = choose_source(graph, replace(purpose, task=task), data, stager), trained
+        self._learns = purpose.learns
 
     def fingerprint(self) -> Any:
         return [self._source.fingerprint(), asdict(self._trained)]
@@ -39,9 +46,18 @@ class Conforming:
             trained, notes, given = self._trained, list(graph.notes), {each.name: each for each in graph.nodes}
             check_types("node", list(given), list(trained.features), ordered=False)
             nodes = [_conformed_nodes(given[name], groups, notes) for name, groups in trained.features.items()]
-            labels = replace(graph.labels, node_type=self._node_type, classes=trained.targets.classes, y=None, edges=())
+            y = _conformed_labels(graph.labels, trained.targets) if self._learns else None
+            scaled_as = trained.targets if trained.targets.kind == "number" else None
+            labels = replace(
+                graph.labels, node_type=self._node_type, classes=trained.targets.classes, y=y, scaled_as=scaled_as
+            )
             if (seeds := trained.targets.edges) is not None:
                 types = [trained.edges[index] for index in seeds.types]
+                if others := [name for name in graph.labels.edges if name not in dict(types)]:
+                    raise InputError(
+                        f"training.init_from: that model predicts {listing(dict(types), 5)}, and not "
+                        f"{listing(others, 5)}. Leave those edges out, or train from the start"
+                    )
                 hidden = [group.name for group in types[0][1].features if group not in seeds.features]
                 labels = replace(labels, edges=[name for name, _ in types], columns=hidden)
             yield GraphInput(nodes, self._edges(graph.edges, notes), labels, notes)
@@ -61,6 +77,27 @@ class Conforming:
             else:
                 result.append(EdgeSet(name, lambda: iter(()), columns=columns))
         return result
+
+
+def _conformed_labels(labels: Labels, trained: Targets) -> np.ndarray | None:
+    """A class that is gone keeps its output. A new one has none, and is refused."""
+    if (y := labels.y) is None:
+        return None
+    known = {str(name): at for at, name in enumerate(trained.classes)}
+    occurring = np.unique(y[y >= 0]) if y.ndim == 1 else range(len(labels.classes))
+    new = [labels.classes[at] for at in occurring if str(labels.classes[at]) not in known]
+    is_other = (y.ndim == 1) != (trained.kind == "class") or (trained.kind == "number" and y.shape[1] != len(known))
+    if is_other or (new and trained.kind != "number"):
+        raise InputError(
+            f"training.init_from: {labels.origin} has the labels {listing(new or labels.classes, 5)}, and that model "
+            f"predicts {listing(known, 10)}. List new ones under unlabelled, or train from the start"
+        )
+    places = np.array([*(known.get(str(name), -1) for name in labels.classes), -1], np.int32)
+    if y.ndim == 1 or new:
+        return places[y] if y.ndim == 1 else y
+    result = np.repeat(np.where((y == -1).all(axis=1, keepdims=True), -1, 0), len(known), axis=1).astype(y.dtype)
+    result[:, places[:-1]] = y
+    return result
 
 
 def _as_wide(table: NodeTable, trained: list[FeatureGroup]) -> NodeTable:
@@ -95,6 +132,8 @@ def _conformed_nodes(nodes: NodeSet, trained: list[FeatureGroup], notes: list[st
     if nodes.groups == trained:
         return nodes
     places, moving = _places(nodes.groups, trained, notes)
+    if places == list(range(moving.shape[1])):
+        return replace(nodes, groups=trained)
 
     def features() -> Iterator[FeatureChunk]:
         return (csr_array(chunk) @ moving for chunk in nodes.features())

@@ -14,6 +14,7 @@ from raygnn.graph.hashed.builder import RECEIPTS, Dealt, HashBuilder
 from raygnn.graph.hashed.sorting import Sorter
 from raygnn.graph.manifest import MANIFEST, find_manifest, holds_store
 from raygnn.graph.purpose import Purpose
+from raygnn.graph.rules import with_rules
 from raygnn.graph.targets import find_targets
 from raygnn.sources.source import Source
 from raygnn.spec.errors import Fault, GaveUp, InputError, Interrupted
@@ -40,7 +41,9 @@ class HashedStore:
                 work.write(UNFINISHED, self.fingerprint.encode())
             scratch = stack.enter_context(atomic.draft_in(work.drafts)) / "scratch"
             scratch.mkdir()  # An empty draft would never be swept.
-            graph = functools.cache(lambda: find_targets(stack.enter_context(self.source.open(scratch)), self.purpose))
+            graph = functools.cache(
+                lambda: with_rules(*find_targets(stack.enter_context(self.source.open(scratch)), self.purpose))
+            )
             builder = HashBuilder(graph, self.feature_dtype, work, scratch, self.say)
             try:
                 dealt = builder.deal()

@@ -1,9 +1,7 @@
 """The nodes that a user lists by id, as rows of a store's splits."""
 
-import gzip
 import os
-import re
-import zlib
+import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,9 +11,11 @@ import pyarrow as pa
 
 from raygnn.graph.manifest import SPLITS, Manifest, target_file
 from raygnn.graph.user_ids import UserIds
-from raygnn.sources.source import require_file
 from raygnn.spec.errors import InputError, counted
+from raygnn.spec.fields import given_location
+from raygnn.spec.tables import Files
 from raygnn.storage.folders import Location, open_folder
+from raygnn.storage.input_files import list_files, one_file
 from raygnn.storage.npy import map_array
 
 _FILE_ENDINGS = (".txt", ".csv", ".tsv", ".gz", ".parquet", ".npy")
@@ -25,7 +25,7 @@ def read_ids(given: str | os.PathLike[str] | Iterable[Any], id_column: str) -> l
     """Text is a file's path, or else ids with commas between them. Ids match by their text."""
     values: Any
     if isinstance(given, os.PathLike) or (isinstance(given, str) and _is_path(given)):
-        values = _read_file(require_file(Path(given).expanduser(), "seeds"), id_column)
+        values = _read_files(given_location(given, "seeds"), id_column)
     elif isinstance(given, str):
         values = given.split(",")
     else:
@@ -67,36 +67,28 @@ def rows_of(ids: list[str], store: Location, manifest: Manifest) -> dict[str, np
 
 
 def _is_path(text: str) -> bool:
-    return os.path.exists(os.path.expanduser(text)) or text.lower().endswith(_FILE_ENDINGS)  # noqa: PTH110, PTH111
+    return "://" in text or os.path.exists(os.path.expanduser(text)) or text.lower().endswith(_FILE_ENDINGS)  # noqa: PTH110, PTH111
 
 
-def _read_file(path: Path, id_column: str) -> list[Any]:
-    """A table whose header names the id column, or else an id on each line."""
-    if path.suffix.lower() == ".npy":
+def _read_files(place: Location, id_column: str) -> list[Any]:
+    """Tables whose header names the id column, or else an id on each line."""
+    from raygnn.sources.tables.files import TableFile
+    from raygnn.sources.tables.text_layout import TextLayout
+    from raygnn.sources.tables.workbench import workbench
+
+    files, named = list_files(place, "seeds"), [id_column, "id"]
+    if files[0].name.lower().endswith(".npy"):
         try:
-            return map_array(path).ravel().tolist()
+            with one_file(place, "seeds").local() as path:
+                return map_array(path).ravel().tolist()
         except (ValueError, EOFError) as error:
-            raise InputError(f"seeds: {path} is not an array of ids: {error}") from None
-    import duckdb
-
-    from raygnn.sources.tables.files import OFFLINE
-    from raygnn.sources.tables.table import Table
-
-    data = path.read_bytes()
-    if not data.startswith(b"PAR1"):
-        try:
-            data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-            lines = data.decode("utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig").splitlines()
-        except (UnicodeError, EOFError, OSError, zlib.error):
-            raise InputError(f"seeds: {path} is not UTF-8 text. Save it as that, with an id on each line") from None
-        lines = [line for line in lines if line.strip()] or [""]
-        names = [name.strip(' "').lower() for name in re.split(r"[,;\t|]", lines[0])]
-        has_header = not {id_column.lower(), "id"}.isdisjoint(names)
-        if len(names) == 1 or not has_header:
-            return [line.strip().removeprefix('"').removesuffix('"') for line in lines[has_header:]]
-    with duckdb.connect(config=dict(OFFLINE)) as db:
-        file = Table([path], db)
-        names = [name.lower() for name in file.names]
-        wanted = file.names[0] if len(names) == 1 else id_column if id_column.lower() in names else "id"
+            raise InputError(f"seeds: {place} is not an array of ids: {error}") from None
+    first = TableFile.of(files[0], str(files[0]), Files(), named)
+    have = [name for name in named if name.lower() in map(str.lower, first.names)]
+    is_list = isinstance(first.layout, TextLayout) and not have
+    spec = Files(header=False, delimiter="\x1f", comment="") if is_list else Files()
+    wanted = have[0] if have else "0" if is_list or len(first.names) == 1 else id_column
+    with tempfile.TemporaryDirectory() as scratch, workbench(Path(scratch)) as bench:
+        file = bench.open(spec, files, [wanted], "seeds")
         column = file.find_ids(wanted, "seeds")
         return file.load(f"FROM {file.rows([column])}")[f"c{column}"].to_pylist()

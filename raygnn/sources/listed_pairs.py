@@ -7,20 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import duckdb
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from raygnn.graph.manifest import Manifest, Targets
 from raygnn.sources.listed_ids import nodes_of
-from raygnn.sources.source import require_file
-from raygnn.sources.tables.files import OFFLINE
 from raygnn.sources.tables.labels import read_times, time_kind
-from raygnn.sources.tables.table import Table
+from raygnn.sources.tables.workbench import workbench
 from raygnn.spec.errors import InputError, listing
-from raygnn.spec.tables import EdgeTable
+from raygnn.spec.fields import given_location
+from raygnn.spec.tables import EdgeTable, Files
 from raygnn.storage.folders import Location
+from raygnn.storage.input_files import list_files
 
 
 @dataclass(frozen=True)
@@ -48,13 +46,14 @@ def read_pairs(given: Any, spec: EdgeTable, targets: Targets, say: Callable[[str
     """Columns have the names that the graph's own edges do, or else `source`, `target`, `relation` and `time`."""
     assert targets.edges is not None
     needed = ["source", "target", *["relation"] * (len(targets.edges.types) > 1)]
-    with duckdb.connect(config=dict(OFFLINE)) as db, tempfile.TemporaryDirectory() as scratch:
-        if isinstance(given, str | os.PathLike):
-            path = require_file(Path(given).expanduser(), "pairs")
-        else:
-            pq.write_table(_as_table(given, needed, bool(targets.time)), path := Path(scratch, "pairs"))
-        file = Table([path], db)
-        file.origin = file.origin if isinstance(given, str | os.PathLike) else "the table"
+    with tempfile.TemporaryDirectory() as scratch, workbench(Path(scratch)) as bench:
+        is_file, keys = isinstance(given, str | os.PathLike), (*needed, "time")
+        inputs = (
+            list_files(given_location(given, "pairs"), "pairs")
+            if is_file
+            else _as_table(given, needed, bool(targets.time))
+        )
+        file = bench.open(Files(), inputs, [*keys, *(getattr(spec, key) or key for key in keys)], "pairs")
         have = {name.lower() for name in file.names}
         names = {key: own if (own := getattr(spec, key) or key).lower() in have else key for key in (*needed, "time")}
         columns = {key: file.find_ids(names[key], "pairs") for key in needed}

@@ -2,12 +2,15 @@
 
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from raygnn.graph.chunks import GraphInput
 from raygnn.graph.purpose import Purpose
 from raygnn.spec.errors import InputError, suggest
 from raygnn.spec.graph import Graph
+
+if TYPE_CHECKING:
+    from raygnn.sources.tables.staging import Stager
 
 
 class Source(Protocol):
@@ -18,7 +21,7 @@ class Source(Protocol):
         """`scratch` is a folder for temporary files, which outlives the block."""
 
 
-def choose_source(graph: Graph, purpose: Purpose, data: Any = None) -> Source:
+def choose_source(graph: Graph, purpose: Purpose, data: Any = None, stager: "Stager | None" = None) -> Source:
     """Each source is imported only when it is used: PyG alone takes seconds."""
     if data is not None or graph.pyg is not None:
         from raygnn.sources import pyg
@@ -38,7 +41,7 @@ def choose_source(graph: Graph, purpose: Purpose, data: Any = None) -> Source:
         return SyntheticGraph(graph.synthetic, purpose.task)
     from raygnn.sources.tables.graph import Tables
 
-    return Tables(graph, purpose)
+    return Tables(graph, purpose, stager)
 
 
 def require_file(path: Path, key: str) -> Path:

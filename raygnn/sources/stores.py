@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -20,10 +21,20 @@ from raygnn.storage.places import cache_folder
 
 if TYPE_CHECKING:
     from raygnn.graph.hashed.sorting import Sorter
-    from raygnn.sources.conforming import Trained
+    from raygnn.graph.keeping import EarlierStore
     from raygnn.sources.hashed_stores import HashedStore
+    from raygnn.sources.tables.staging import Stager
+    from raygnn.sources.trained import Trained
 
 PIECES = ".raygnn-pieces"
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Who reads a table's files and sorts a hashed store's partitions, if this process is not to."""
+
+    stager: "Stager | None" = None
+    sorter: "Sorter | None" = None
 
 
 class StoreRequest:
@@ -32,26 +43,34 @@ class StoreRequest:
         graph: Graph,
         task: Task,
         data: Any = None,
-        sorter: "Sorter | None" = None,
+        *,
+        workers: Workers | None = None,
         trained: "Trained | None" = None,
+        learns: bool = True,
+        keep: "EarlierStore | None" = None,
     ) -> None:
-        """`sorter` runs the tasks of the hash partitioner, which otherwise run in this process.
-
-        With `trained`, the graph is one for that model to predict on.
-        """
-        self._graph, self._sorter = graph, sorter
-        self._purpose = Purpose(task, graph.split) if trained is None else Purpose(task, learns=False)
+        """With `trained`, the graph is made to fit that model. Nodes `keep` the partitions that they have there."""
+        self._graph, self._workers, self._keep = graph, workers or Workers(), keep
+        self._purpose = Purpose(task, graph.split if learns else None, learns)
         self.partitions = None if graph.partitions == "auto" else graph.partitions
         """The number that the job fixes, if it does."""
         if graph.store is None:
             if trained is None:
-                self._source = choose_source(graph, self._purpose, data)
+                self._source = choose_source(graph, self._purpose, data, self._workers.stager)
             else:
                 from raygnn.sources.conforming import Conforming
 
-                self._source = Conforming(graph, self._purpose, data, trained)
-            settings = graph.undirected, self._purpose.fingerprint(), graph.feature_dtype, graph.partitioner
-            self.fingerprint = fingerprints.of_value([self._source.fingerprint(), *settings])
+                self._source = Conforming(graph, self._purpose, data, self._workers.stager, trained)
+            if keep is not None and self.partitions not in (None, keep.manifest.partitions):
+                raise InputError(
+                    f"graph.keep_partitions: the earlier run has {counted(keep.manifest.partitions, 'partition')}, and "
+                    f"graph.partitions is {self.partitions}. Remove one of the two keys"
+                )
+            self.partitions = keep.manifest.partitions if keep else self.partitions
+            settings = graph.undirected, self._purpose.fingerprint(), learns, graph.feature_dtype, graph.partitioner
+            self.fingerprint = fingerprints.of_value(
+                [self._source.fingerprint(), *settings, keep and keep.manifest.fingerprint]
+            )
             return
         manifest = read_manifest(graph.store)
         check_task(task, manifest, graph.store)
@@ -121,7 +140,12 @@ class StoreRequest:
         from raygnn.sources.hashed_stores import HashedStore
 
         return HashedStore(
-            self._source, self._purpose, self._graph.feature_dtype, self.fingerprint, self._sorter or sort_here, say
+            self._source,
+            self._purpose,
+            self._graph.feature_dtype,
+            self.fingerprint,
+            self._workers.sorter or sort_here,
+            say,
         )
 
     @contextmanager
@@ -143,6 +167,7 @@ class StoreRequest:
                         purpose=self._purpose,
                         fingerprint=self.fingerprint,
                         feature_dtype=self._graph.feature_dtype,
+                        keep=self._keep,
                     )
                 yield draft, partitions
         except OSError as error:

@@ -40,10 +40,10 @@ class Trained:
             for (key, group), (wanted_key, wanted_group) in zip(
                 *(by_name(g).items() for g in (groups, trained)), strict=True
             ):
-                if key != wanted_key or group.categories != wanted_group.categories:
+                if key != wanted_key or (group.categories, group.rule) != (wanted_group.categories, wanted_group.rule):
                     raise InputError(
-                        f"graph.store: its feature {group.name} stands in another place, or has other categories, "
-                        "than when the model was trained. Give the tables that the store was made from instead"
+                        f"graph.store: its feature {group.name} stands in another place, or has other categories or "
+                        "scales, than when the model was trained. Give the tables that the store was made from instead"
                     )
         own = manifest.targets
         if (own.node_type, own.edges and own.edges.types) != (targets.node_type, targets.edges and targets.edges.types):

@@ -1,6 +1,7 @@
 """The base class and the value types that the schema's sections share."""
 
 import math
+import os
 import re
 from contextlib import suppress
 from datetime import UTC, date, datetime
@@ -17,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from raygnn.spec.errors import suggest
+from raygnn.spec.errors import InputError, suggest
 from raygnn.spec.units import GB, parse_budget, parse_size
 from raygnn.spec.uris import split_uri
 
@@ -77,12 +78,34 @@ def location(value: Any, folder: Path) -> Path | str:
     return local_path(value, folder)
 
 
+def given_location(given: str | os.PathLike[str], key: str = "") -> Path | str:
+    """A path or a URI that is an argument, and no part of the job."""
+    try:
+        return location(os.fspath(given), Path.cwd())
+    except ValueError as error:
+        raise InputError(f"{key}: {error}" if key else str(error)) from None
+
+
 def input_path(value: Any, info: ValidationInfo) -> Path:
     return local_path(value, _job_folder(info))
 
 
-def _input_paths(value: Any, info: ValidationInfo) -> Path | list[Path]:
-    return [input_path(each, info) for each in value] if isinstance(value, list) and value else input_path(value, info)
+class InMemory:
+    """A table that was given as an object. It stays out of comparisons, copies and records."""
+
+    def __init__(self, table: Any) -> None:
+        self.table = table
+
+    def __repr__(self) -> str:
+        return f"a {type(self.table).__name__} in memory"
+
+
+def _table_places(value: Any, info: ValidationInfo) -> Any:
+    if isinstance(value, list) and value:
+        return [_input_location(each, info) for each in value]
+    if hasattr(value, "__arrow_c_stream__"):
+        return InMemory(value)
+    return value if value is None or isinstance(value, InMemory) else _input_location(value, info)
 
 
 def seconds(moment: float | str) -> float:
@@ -148,7 +171,8 @@ Seconds = Annotated[Number, Field(gt=0)]
 SizeOrAuto = Annotated[str, AfterValidator(_size_or_auto)]
 Budget = Annotated[str, AfterValidator(_budget)]
 InputPath = Annotated[Path, BeforeValidator(input_path)]
-InputPaths = Annotated[Path | list[Path], BeforeValidator(_input_paths)]
+TablePlaces = Annotated[Any, BeforeValidator(_table_places)]
+"""A file, a folder or a pattern, here or in a bucket; a list of those; or a table `InMemory`."""
 Moment = Annotated[int | float | str, BeforeValidator(_moment)]
 InputLocation = Annotated[Path | str, BeforeValidator(_input_location)]
 OutputPath = Annotated[Path | str, BeforeValidator(lambda value: location(value, Path.cwd()))]

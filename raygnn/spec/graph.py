@@ -20,7 +20,7 @@ from raygnn.spec.fields import (
     input_path,
     seconds,
 )
-from raygnn.spec.tables import EdgeTable, NodeTable
+from raygnn.spec.tables import EdgeTable, NodeTable, SplitTable
 
 MOST_PARTITIONS = 4096
 NODE_TYPE, EDGE_TYPE = "node", "to"  # the types of a graph that names none
@@ -61,6 +61,7 @@ class Split(Section):
     val_from: Moment | None = None
     test_from: Moment | None = None
     column: str | None = None
+    table: SplitTable | None = None
 
     @classmethod
     def spelled_out(cls, given: Any) -> Any:
@@ -84,6 +85,8 @@ class Split(Section):
         given = [share for share in (self.train, self.val, self.test) if share is not None]
         if bool(given) + (self.column is not None) + (self.starts is not None) != 1:
             raise ValueError("give either fractions (train, val, test), times (val_from, test_from) or a column")
+        if self.table and self.column is None:
+            raise KeyProblem("table", "goes with column, which names the one of its columns that has the splits")
         if not given and self.by not in ("auto", "time" if self.starts else "auto"):
             raise KeyProblem("by", "goes with fractions. Remove it")
         if self.starts and self.starts[0] > self.starts[1]:
@@ -110,6 +113,7 @@ class Graph(Section):
     feature_dtype: Literal["fp32", "fp16", "bf16"] = "fp32"
     partitioner: Literal["mincut", "hash"] = "mincut"
     partitions: CountOrAuto = "auto"
+    keep_partitions: bool = False
     cache_dir: InputLocation | None = None
 
     @property
@@ -167,11 +171,13 @@ class Graph(Section):
             raise ValueError("say where the graph is, with nodes and edges, pyg, arrays, ogb, synthetic or store")
         if len(sources) > 1:
             raise KeyProblem(sources[1], f"the graph already comes from {sources[0]}. Keep one of the two")
-        for key in ("split", "undirected", "feature_dtype", "partitioner") if self.store else ():
+        for key in ("split", "undirected", "feature_dtype", "partitioner", "keep_partitions") if self.store else ():
             if getattr(self, key) != Graph.model_fields[key].default:
                 raise KeyProblem(key, "was fixed when the store was written. Remove it, or partition again")
         if self.split and self.split.column and not self.edge_tables:
             raise KeyProblem("split", "a split column needs a table. Give fractions instead")
+        if self.keep_partitions and self.partitioner == "hash":
+            raise KeyProblem("keep_partitions", "needs the mincut partitioner. Remove one of the two keys")
         if self.partitions != "auto" and self.partitions > MOST_PARTITIONS:
             raise KeyProblem("partitions", f"may be {MOST_PARTITIONS} at most")
         return self

@@ -85,6 +85,7 @@ class Model(Section):
 class Training(Section):
     mode: Literal["sampled", "full_graph"] = "sampled"
     remote_neighbors: Literal["hybrid", "cache", "communicate"] = "hybrid"
+    init_from: OutputPath | None = None
     epochs: Count = 10
     batch_size: Count = 1024
     num_neighbors: FanOuts | None = None
@@ -246,6 +247,12 @@ class JobSpec(Section):
             if table is not None and not self.graph.edge_tables:
                 problem = "was fixed when the store was written" if self.graph.store else "needs a graph of tables"
                 raise KeyProblem(f"task.{key}", f"{problem}. Remove it")
+        if self.graph.split and self.graph.split.table and (self.task.on_edges or self.task.labels):
+            raise KeyProblem("graph.split.table", "is for labels in a node table. Put the column beside the labels")
+        if self.graph.keep_partitions and self.training.init_from is None:
+            raise KeyProblem("graph.keep_partitions", "keeps those of training.init_from, which is not given")
+        if self.training.init_from is not None and self.training.init_from == self.output:
+            raise KeyProblem("training.init_from", "is this run's own output. Give each run a folder of its own")
         shards, trainers = self.training.shards, self.resources.trainers
         if shards != "auto" and trainers is not None and trainers.min > shards:
             raise KeyProblem(

@@ -26,7 +26,7 @@ _SHORT_FORMS: dict[str, type[Section]] = {
     "model": Model,
     "resources.trainers": Trainers,
     "task.negatives": Negatives,
-    **dict.fromkeys(("graph.nodes", "graph.edges", "task.labels", "task.negatives.hard"), Table),
+    **dict.fromkeys(("graph.nodes", "graph.edges", "task.labels", "task.negatives.hard", "graph.split.table"), Table),
     "graph.split": Split,
 }
 

@@ -1,67 +1,129 @@
 """The tables that a job reads: of nodes, of edges, of labels and of pairs."""
 
+import codecs
+import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from raygnn.spec.fields import Count, InputPath, InputPaths, KeyProblem, Listed, Section
+from raygnn.spec.fields import Count, InMemory, KeyProblem, Listed, Number, Section, TablePlaces
 
 Separator = Annotated[str, Field(min_length=1, max_length=8)]
 
 
-class Feature(Section):
-    """A column of the node table, or a file of features keyed by id."""
+class Files(Section):
+    """Where a table is, and how its files are written."""
 
-    column: str | None = None
-    path: InputPath | None = None
-    id: str | None = None
-    columns: Annotated[list[str], Listed] | None = None
-    encoding: Literal["auto", "indices", "values", "number", "category"] = "auto"
-    width: Count | None = None
-    separator: Separator | None = None
+    path: TablePlaces = None
+    format: Literal["auto", "uint32"] = "auto"
+    header: bool | None = None
+    delimiter: str = "auto"
+    comment: Annotated[str, Field(max_length=8)] | None = None
+    charset: str | None = None
+    decimal: Literal["auto", ".", ","] = "auto"
+
+    first_columns: ClassVar[tuple[str, ...]] = ()
+    """The keys that default to the first positions where there is no header."""
 
     @classmethod
     def spelled_out(cls, given: Any) -> Any:
-        return {"column": given} if isinstance(given, str | int) else given
+        given = given if isinstance(given, dict | Section) else {"path": given}
+        if isinstance(given, dict) and (given.get("header") is False or given.get("format") == "uint32"):
+            return {key: at for at, key in enumerate(cls.first_columns)} | given
+        return given
+
+    @property
+    def paths(self) -> list[Path | str | InMemory]:
+        return self.path if isinstance(self.path, list) else [self.path] if self.path else []
+
+    @field_validator("delimiter")
+    @classmethod
+    def _check_delimiter(cls, given: str) -> str:
+        given = {"\\t": "\t", "tab": "\t", " ": "blanks"}.get(given, given)
+        if given not in ("auto", "blanks") and (len(given.encode()) != 1 or given in '"\r\n'):
+            raise ValueError("give one character, tab, or blanks for runs of spaces and tabs")
+        return given
+
+    @field_validator("charset")
+    @classmethod
+    def _check_charset(cls, given: str | None) -> str | None:
+        try:
+            return given and b"".decode(given) + codecs.lookup(given).name
+        except LookupError:
+            raise ValueError(f"{given!r} is not an encoding of text. Give one such as cp1252 or shift_jis") from None
+
+
+class NumberRules(Section):
+    scale: Literal["none", "standard", "minmax", "log"] | None = None
+    missing: Literal["error", "mean"] | Number | None = None
+
+    @field_validator("missing", mode="before")
+    @classmethod
+    def _check_missing(cls, given: Any) -> Any:
+        if given not in (None, "error", "mean") and not re.fullmatch(r"-?\d*\.?\d+(e[-+]?\d+)?", str(given)):
+            raise ValueError(f"expected error, mean or a number, not {given!r}")
+        return given
+
+
+class Feature(Files, NumberRules):
+    """Columns of the table that names it, or a file of features keyed by id."""
+
+    column: str | None = None
+    id: str | None = None
+    columns: Annotated[list[str], Listed] | None = None
+    encoding: Literal["auto", "indices", "values", "number", "category", "date"] = "auto"
+    width: Count | None = None
+    separator: Separator | None = None
+
+    first_columns = ("id",)
+
+    @classmethod
+    def spelled_out(cls, given: Any) -> Any:
+        return {"column": given} if isinstance(given, str | int) else super().spelled_out(given)
 
     @property
     def is_json(self) -> bool:
-        return self.path is not None and ".json" in [suffix.lower() for suffix in self.path.suffixes[-2:]]
+        return isinstance(self.path, Path | str) and str(self.path).lower().endswith((".json", ".json.gz"))
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if (self.column is None) == (self.path is None):
             raise ValueError("a feature is either a column's name or {path: FILE}")
-        fitting = ("width",) if self.is_json else ("id", "columns") if self.path else ()
-        for key, kind in (("id", "table"), ("columns", "table"), ("width", "JSON")):
-            if getattr(self, key) is not None and key not in fitting:
-                raise KeyProblem(key, f"applies only to a {kind} file of features. Remove it")
-        if self.separator is not None and (self.column is None or self.encoding == "number"):
-            raise KeyProblem("separator", "applies only to a column of categories. Remove it")
-        encodings = ("indices", "values") if self.is_json else ("number", "category")
+        of_tables = ["id", "columns", *list(Files.model_fields)[1:]]
+        fitting = ["width"] if self.is_json else of_tables if self.path else []
+        for key in (*of_tables, "width"):
+            if getattr(self, key) != Feature.model_fields[key].default and key not in fitting:
+                raise KeyProblem(
+                    key, f"applies only to a {'JSON' if key == 'width' else 'table'} file of features. Remove it"
+                )
+        if self.separator is not None and self.is_json:
+            raise KeyProblem("separator", "applies only to columns. Remove it")
+        encodings = ("indices", "values") if self.is_json else ("number", "category", "date")
         if self.encoding not in ("auto", *encodings):
             raise KeyProblem("encoding", f"is {' or '.join(encodings)} here")
         return self
 
 
-class Table(Section):
-    path: InputPaths | None = None
-
-    @classmethod
-    def spelled_out(cls, given: Any) -> Any:
-        return given if isinstance(given, dict | Section) else {"path": given}
-
+class Table(Files):
     @property
-    def paths(self) -> list[Path]:
-        return self.path if isinstance(self.path, list) else [self.path] if self.path else []
+    def named_columns(self) -> list[str]:
+        keys = ("id", "source", "target", "relation", "weight", "time")
+        named = [getattr(self, key, None) for key in keys] + [item.column for item in getattr(self, "features", ())]
+        return [name for name in (*named, *getattr(self, "label_columns", ())) if name]
 
     @model_validator(mode="after")
     def _check_path(self) -> Self:
         if self.path is None and not isinstance(self, NodeTable):
             raise KeyProblem("path", "is missing. Add it")
         return self
+
+
+class Referring(Table):
+    """Its rows name nodes."""
+
+    unknown_ids: Literal["error", "drop"] = "error"
 
 
 class Labelled(Table):
@@ -79,11 +141,14 @@ class Labelled(Table):
         return next((name for name in self.label_columns if name.strip().lower() in named), None)
 
 
-class NodeTable(Labelled):
+class NodeTable(Labelled, NumberRules):
     """Without a `path`, the nodes are the ids that the edges name."""
 
     id: str = "id"
     features: Annotated[list[Feature], Listed] = []
+    duplicates: Literal["error", "first", "last"] = "error"
+
+    first_columns = ("id",)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -94,7 +159,7 @@ class NodeTable(Labelled):
         return self
 
 
-class EdgeTable(Labelled):
+class EdgeTable(Labelled, Referring, NumberRules):
     source: str = "source"
     target: str = "target"
     source_type: str | None = None
@@ -104,6 +169,8 @@ class EdgeTable(Labelled):
     weight: str | None = None
     features: Annotated[list[Feature], Listed] = []
 
+    first_columns = ("source", "target")
+
     @field_validator("features")
     @classmethod
     def _only_columns(cls, features: list[Feature]) -> list[Feature]:
@@ -112,10 +179,20 @@ class EdgeTable(Labelled):
         return features
 
 
-class LabelTable(Labelled):
+class LabelTable(Labelled, Referring):
     id: str = "id"
 
+    first_columns = ("id", "label")
 
-class PairTable(Table):
+
+class SplitTable(Referring):
+    id: str = "id"
+
+    first_columns = ("id",)
+
+
+class PairTable(Referring):
     source: str = "source"
     target: str = "target"
+
+    first_columns = ("source", "target")

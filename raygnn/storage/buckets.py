@@ -81,6 +81,15 @@ class BucketFolder(Folder):
     def sizes(self) -> dict[str, int]:
         return {name: info.size for name, info in self._list(recursive=True).items() if info.is_file}
 
+    def stamps(self) -> dict[str, tuple[int, int]]:
+        """List the files at every depth, with their sizes and their times."""
+        return {name: (info.size, info.mtime_ns) for name, info in self._list(recursive=True).items() if info.is_file}
+
+    def stamp(self, name: str) -> tuple[int, int] | None:
+        with self._at(name) as (client, path):
+            info = client.get_file_info(path)
+        return (info.size, info.mtime_ns) if info.is_file else None
+
     def write(self, name: str, data: bytes) -> None:
         self._upload(name, [data])
 

@@ -97,14 +97,8 @@ class CompletedNeighbourhoods(StoredNeighbourhoods):
         self._wiring, self._learned, self.features = wiring, learned, wiring.inputs(self.features)
 
     def rows(self, nodes: np.ndarray) -> np.ndarray | SparseRows:
-        wiring, stored = self._wiring, super().rows(nodes)
+        wiring = self._wiring
         if wiring.widths == wiring.features:
-            return stored
-        x = np.full((len(nodes), wiring.widths[0]), float(not wiring.learned[0]), np.float32)
-        if isinstance(stored, SparseRows):
-            x[np.repeat(np.arange(len(nodes)), stored.lengths), stored.column] = stored.value
-        else:
-            x[:, : wiring.features[0]] = stored
-        if wiring.learned[0]:
-            x[:, wiring.features[0] :] = self._learned.pull({0: nodes})[0]
-        return x
+            return super().rows(nodes)
+        more = self._learned.pull({0: nodes})[0] if wiring.learned[0] else np.ones((len(nodes), 1), np.float32)
+        return np.hstack([self._reader.as_matrix(nodes, 0), more])

@@ -170,6 +170,15 @@ class Trainer:
         if epoch != self._best_epoch:
             self._best, self._best_epoch = modules.copy_all(self.network.module, self.task.decoder), epoch
 
+    def start_from(self, weights: bytes) -> None:
+        try:
+            modules.load_all(self.network.module, self.task.decoder, safetensors.torch.load(weights))
+        except RuntimeError as error:
+            name = type(self.network.module).__name__
+            raise InputError(
+                f"training.init_from: {name} does not take that run's weights. Give the same model. {error}"
+            ) from None
+
     def take_as_best(self, weights: bytes) -> None:
         self._best = safetensors.torch.load(weights)
 

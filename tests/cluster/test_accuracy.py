@@ -11,6 +11,8 @@ from statistics import mean
 import numpy as np
 import pandas as pd
 import pytest
+import torch
+from torch_geometric.nn import GCN
 
 import raygnn
 from tests.support.clusters import events
@@ -31,8 +33,8 @@ def runs(real_graphs, cluster, tmp_path, monkeypatch):
     shutil.copytree(real_graphs / "planetoid", tmp_path / "planetoid", copy_function=shutil.copyfile)
     (tmp_path / "planetoid/Cora").chmod(0o755)
     monkeypatch.setenv("PLANETOID_ROOT", str(tmp_path / "planetoid"))
-    for name in ("imdb", "chameleon", "movielens"):
-        monkeypatch.setenv(f"{name.upper()}_DIR", str(real_graphs / name))
+    for name in ("imdb", "chameleon", "movielens", "cora-text", "facebook"):
+        monkeypatch.setenv(f"{name.upper().replace('-', '_')}_DIR", str(real_graphs / name))
     seeds = range(int(os.environ.get("RAYGNN_TEST_SEEDS", 1)))
     return lambda job: [train(f"{job}.yaml", tmp_path / f"{job}-{seed}", seed=seed) for seed in seeds]
 
@@ -49,6 +51,33 @@ def test_cora(runs, tmp_path):
     assert mean_of(whole, "accuracy") >= 0.80
     sampled = train("cora.yaml", tmp_path / "sampled").metrics["test"]["accuracy"]
     assert sampled == pytest.approx(mean_of(whole[:1], "accuracy"), abs=0.005), "every neighbour is the same training"
+
+
+def plain_gcn_accuracy(folder, seed):
+    x, y, split = (
+        pd.read_csv(folder / f"cora.{name}", sep=r"\s+", header=None, index_col=0).sort_index()
+        for name in ("featuretable", "labeltable", "mask")
+    )
+    x, y = torch.tensor(x.to_numpy(), dtype=torch.float32), torch.tensor(y[1].to_numpy())
+    train, val, test = (torch.tensor((split[1] == word).to_numpy()) for word in ("train", "eval", "test"))
+    edge_index = torch.from_numpy(np.fromfile(folder / "cora.2708.edge", "<u4").reshape(-1, 2).T.astype(np.int64))
+    torch.manual_seed(seed)
+    model, scores = GCN(x.shape[1], 64, 2, 7, dropout=0.5), []
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
+    for _ in range(100):
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(model.train()(x, edge_index)[train], y[train]).backward()
+        optimiser.step()
+        is_right = (model.eval()(x, edge_index).argmax(1) == y).float()
+        scores.append((is_right[val].mean().item(), is_right[test].mean().item()))
+    return max(scores, key=lambda pair: pair[0])[1]
+
+
+def test_cora_from_neutronstars_files(runs, real_graphs):
+    done = runs("cora-text")
+    plain = mean(plain_gcn_accuracy(real_graphs / "cora-text", seed) for seed in range(len(done)))
+    print(f"plain PyG {plain:.4f}")
+    assert mean_of(done, "accuracy") == pytest.approx(plain, abs=0.02)
 
 
 @pytest.mark.parametrize(
@@ -100,10 +129,9 @@ def test_movielens_links_beside_popularity(runs, real_graphs):
     assert ours > 5 * 100 / len(movies), "far above chance"
 
 
-def test_facebook(real_graphs, cluster, tmp_path, monkeypatch):
-    monkeypatch.setenv("FACEBOOK_DIR", str(real_graphs / "facebook"))
-    run = train("facebook.yaml", tmp_path / "run")
-    print("Facebook:", run.metrics)
+def test_facebook(runs, real_graphs):
+    run, *_ = done = runs("facebook")
+    mean_of(done, "accuracy")
     table = run.predictions.to_pandas().merge(pd.read_csv(real_graphs / "facebook/facebook_target.csv"), on="id")
     test = table[table["split"] == "test"]
     assert len(table) == 22_470

@@ -4,30 +4,11 @@ import re
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 from raygnn import InputError
 from raygnn.graph import chunks
-from tests.support.graphs import make_store
-
-NODES = 'id,age,kind,fold\n007,1.5,cat,train\n7,2,"dog, big",Valid\nb\'c,-3e2,cat,test\nd,0,,\n'
-EDGES = "source,target\n007,7\n7,b'c\nd,d\n007,7\n"
-
-
-def build(tmp_path, nodes=NODES, edges=EDGES, features=("age",), files=None, split=None, **node_keys):
-    for name, content in {"nodes.csv": nodes, "edges.csv": edges, **(files or {})}.items():
-        if isinstance(content, pa.Table):
-            pq.write_table(content, tmp_path / name)
-        else:
-            (tmp_path / name).write_bytes(content if isinstance(content, bytes) else content.encode())
-    features = [{**each, "path": tmp_path / each["path"]} if "path" in each else each for each in features]
-    table = {"path": tmp_path / "nodes.csv", "label": "kind", "features": features, **node_keys}
-    return make_store(tmp_path, partitions=2, nodes=table, edges=tmp_path / "edges.csv", split=split or "fold")
-
-
-def ids(store):
-    return pa.ipc.open_file(store.path / "nodes/0/ids.arrow").read_all()["id"].to_pylist()
+from tests.support.tables import EDGES, NODES, build
 
 
 def rewrite(separator):
@@ -44,11 +25,15 @@ def rewrite(separator):
         lambda text: "\n" + text.replace("\n", "\n\n"),
         lambda text: text.replace("id,age", " ID , Age").replace("source,", "Source, ").replace(",7", ", 7"),
         lambda text: gzip.compress(text.encode()),
+        lambda text: text.encode("utf-16"),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: rewrite(";")(text).replace("1.5", "1,5") + ";;;\n",
+        lambda text: "Export of 3 May, 2024\n,,\n" + text,
     ],
 )
 def test_text_tables_with_text_ids_and_labels(tmp_path, change):
     store = build(tmp_path, change(NODES), change(EDGES))
-    assert ids(store) == ["007", "7", "b'c", "d"]
+    assert store.user_ids() == ["007", "7", "b'c", "d"]
     assert store.edges() == [(0, 0, 1), (1, 1, 2), (2, 3, 3), (3, 0, 1)]
     assert store.x().tolist() == [[1.5], [2], [-300], [0]]
     splits = [store.split(name) for name in ("train", "val", "test", "other")]
@@ -66,7 +51,7 @@ def test_parquet_nodes_with_long_ids_and_lists_beside_text_edges(tmp_path):
         "land": pa.array(["se", "fi"]).dictionary_encode(),
     }
     store = build(tmp_path, pa.table(columns), f"source,target\n{big + 1},{big}\n", ["vector", "flag", "land"])
-    assert (ids(store), store.edges(), store.split("train")) == ([big, big + 1], [(0, 1, 0)], {0: 2})
+    assert (store.user_ids(), store.edges(), store.split("train")) == ([big, big + 1], [(0, 1, 0)], {0: 2})
     assert store.x().tolist() == [[1, 2, 1, 0, 1], [3, 4, 0, 1, 0]]
     assert any("for having no label: 1 node" in note for note in store.manifest.notes)
 
@@ -83,7 +68,7 @@ def test_many_rows_keep_their_order_across_chunks_and_files(tmp_path, monkeypatc
         "more.csv": "b,id\n" + "".join(f"{-name},{name}\n" for name in range(5000)),
     }
     store = build(tmp_path, nodes, edges, ["a", {"path": "ones.json"}, {"path": "more.csv"}], files, {"train": 1})
-    assert (ids(store), store.manifest.targets.classes) == (names, [0, 1, 2])
+    assert (store.user_ids(), store.manifest.targets.classes) == (names, [0, 1, 2])
     assert [ends for _, *ends in store.edges()] == pairs
     assert (store.x() == np.column_stack([range(5000), np.eye(4)[np.array(names) % 4], np.negative(names)])).all()
     assert any("1 id that no node has, such as '5000'" in note for note in store.manifest.notes)
@@ -133,28 +118,31 @@ def test_json_values(tmp_path):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"features": ["agee"]}, "has no column 'agee'. Its first line must name the columns. Did you mean 'age'?"),
+        (
+            {"features": ["agee"]},
+            "no column 'agee'. Its first line must name the columns, or else set header: false. Did you mean 'age'?",
+        ),
         ({"features": [{"path": "nodez.csv"}]}, "nodez.csv. Did you mean 'nodes.csv'?"),
         ({"edges": EDGES + "\n7,x\ny,7\n"}, "edges.csv, line 7: 'x' is not an id in"),
         ({"edges": EDGES + "7,\n"}, "line 6: an id is empty (1 such edge in all)"),
         ({"edges": EDGES + "7,7,7\n"}, "line 6: 3 values, where the header has 2"),
         ({"features": ["age", "KIND"]}, "the label 'kind' cannot also be a feature"),
-        ({"label": "age", "features": ["fold"]}, "holds 1.5, which is not a class"),
+        ({"label": "age", "features": []}, "holds 1.5, which is not a class"),
         ({"edges": 'source\ttarget\tnote\n7\t7\t"big\nd\td\t12"\n'}, "a value starts with a quote"),
         ({"edges": gzip.compress(EDGES.encode())[:12] + b"damaged" * 9}, "cannot be read as a table"),
-        ({"nodes": NODES.replace("1.5", '"[1, 5]"')}, "age is '[1, 5]', which is not a number"),
+        ({"nodes": NODES.replace("1.5", '"[1, 5]"')}, "line 3: age has 1 value, where others have 2"),
         ({"edges": ""}, "edges.csv is empty"),
         ({"nodes": NODES.replace("-3e2", "NaN")}, "nodes.csv, line 4: age is missing or NaN"),
         ({"nodes": NODES.replace("-3e2", "")}, "nodes.csv, line 4: age is missing or NaN"),
         ({"nodes": NODES.replace("-3e2", "1e50")}, "line 4: age is infinite or too large"),
         ({"nodes": NODES.replace("-3e2", "old")}, "line 4: age is 'old', which is not a number"),
-        ({"nodes": NODES.replace("1.5", '"1,5"')}, "line 2: age is '1,5', which is not a number"),
         ({"nodes": NODES + "7,1,cat,\n"}, "line 6: the id '7' is there already"),
         ({"nodes": NODES + ",1,cat,\n"}, "line 6: id is empty"),
         ({"nodes": NODES.replace("test", "later")}, "line 4: fold is 'later', which is not a split"),
         ({"nodes": NODES.replace("train", "test")}, "the training split has no labelled node"),
         ({"nodes": NODES.replace("cat", "ké").encode("latin-1")}, "not UTF-8"),
-        ({"nodes": NODES.encode("utf-16")}, "UTF-16"),
+        ({"nodes": NODES.encode("utf-16-le")}, "charset: utf-16-le"),
+        ({"nodes": b"PK\x03\x04 and so on"}, "is a workbook or zip archive"),
         ({"nodes": NODES.splitlines()[0]}, "has no rows"),
         ({"nodes": b"PAR1 and no more"}, "cannot be read as a table"),
         (as_json('{"007": [1]}'), "has no features for 3 nodes, such as '7'"),

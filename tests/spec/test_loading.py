@@ -138,6 +138,6 @@ def test_the_reference_names_every_key():
         return [cls, *(each for sub in cls.__subclasses__() for each in sections(sub))]
 
     assert JobSpec in sections(Section)
-    text = "".join((ROOT / f"docs/{page}.md").read_text() for page in ("job-spec", "memory", "elasticity"))
+    text = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     keys = {field.alias or name for cls in sections(Section) for name, field in cls.model_fields.items()}
     assert [key for key in keys if not re.search(rf"`(\w+\.)*{key}`", text)] == []

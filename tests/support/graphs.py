@@ -9,6 +9,7 @@ import numpy as np
 import raygnn
 from raygnn.graph.manifest import TARGETS, edge_file, global_id_file, node_file, read_manifest
 from raygnn.graph.user_ids import UserIds
+from raygnn.sampling.features import FeatureReader
 from raygnn.sampling.sampler import Sampler
 from raygnn.sampling.subgraphs import Expander
 from raygnn.sampling.view import GraphView
@@ -72,16 +73,7 @@ class StoreContents:
         return np.searchsorted(self.manifest.node_types[0].offsets, self.global_id(), side="right") - 1
 
     def x(self, index=0):
-        from raygnn.sampling.features import FeatureReader
-
-        reader, node_type = FeatureReader(self.view(), 0), self.manifest.node_types[index]
-        x = np.zeros((node_type.count, node_type.features.width), np.float32)
-        if node_type.features.layout == "dense":
-            reader.dense(self.global_id(index), index, x)
-        else:
-            rows = reader.sparse(self.global_id(index), index)
-            x[np.repeat(np.arange(len(x)), rows.lengths), rows.column] = rows.value
-        return x
+        return FeatureReader(self.view(), 0).as_matrix(self.global_id(index), index)
 
     def edge_array(self, edge_type, array, change=lambda values: values):
         return np.concatenate([change(np.load(self.path / edge_file(p, edge_type, array))) for p in self.parts])

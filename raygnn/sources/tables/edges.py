@@ -10,10 +10,11 @@ from scipy.sparse import csr_array
 from raygnn.graph import chunks
 from raygnn.graph.chunks import EdgeChunk, EdgeSet
 from raygnn.graph.schema import EdgeColumns, EdgeName
-from raygnn.sources.tables.columns import as_floats, feature_columns
+from raygnn.sources.tables.columns import feature_columns
 from raygnn.sources.tables.ids import Lookup, NodeIds
 from raygnn.sources.tables.labels import read_times, time_kind
 from raygnn.sources.tables.table import Table
+from raygnn.sources.tables.values import Numbers
 from raygnn.spec.errors import InputError
 from raygnn.spec.tables import EdgeTable
 
@@ -28,7 +29,9 @@ class EdgeReader:
             None if column is None else file.find(column, f"{key}.{word}")
             for word, column in (("time", spec.time), ("weight", spec.weight))
         )
-        self._items = [(file.find(str(item.column), f"{key}.features"), item) for item in spec.features]
+        self._items = [
+            (at, item) for item in spec.features for at in file.find_all(str(item.column), f"{key}.features")
+        ]
         if self._weight is not None and pa.types.is_nested(file.types[self._weight]):
             raise InputError(f"{key}.weight: {file.origin}: column {spec.weight!r} holds lists. A weight is one number")
         self._relation = None if spec.relation is None else file.find_ids(spec.relation, f"{key}.relation")
@@ -36,33 +39,36 @@ class EdgeReader:
         relations = [(name, "")] if self._relation is None else [(each, name) for each in self._relations()]
         self.names = [EdgeName(types[0], relation, types[1], table) for relation, table in relations]
 
-    def edge_sets(self, nodes: Sequence[NodeIds], also: Sequence[int], table: str, notes: list[str]) -> list[EdgeSet]:
+    def edge_sets(self, nodes: Sequence[NodeIds], also: Sequence[int], table: str) -> list[EdgeSet]:
         """`load` can then give the columns `also`. `table` is a free name in the database."""
-        file, self._lookup = self.file, Lookup(self.file, list(zip(self.ends, nodes, strict=True)), "edge")
-        self._features = feature_columns(file, self._items, notes) if self._items else []
+        file, self._lookup = self.file, Lookup(self.file, list(zip(self.ends, nodes, strict=True)), "edge", self.key)
+        self._features = feature_columns(file, self._items, self.spec) if self._items else []
         kind = None if self._time is None else time_kind(file, self._time)
         self._columns = EdgeColumns(kind, self._weight is not None, [column.group for column in self._features])
         self._used = [each for each in (self._time, self._weight, *dict(self._items)) if each is not None]
         self._table = table
         if self._relation is not None:  # Sorted once, so that no relation has to go through the others' rows.
-            rank = f"dense_rank() OVER (ORDER BY c{self._relation}::VARCHAR) - 1"
-            query = self._lookup.query([*self._used, *also, self._relation])
-            file.execute(f"CREATE TABLE {table} AS SELECT {rank} AS relation, * FROM ({query}) ORDER BY relation, row")
+            value, query = f"c{self._relation}::VARCHAR", self._lookup.query([*self._used, *also, self._relation])
+            values = f"SELECT DISTINCT {value} AS name FROM {file.rows([self._relation])}"
+            numbered = f"SELECT name, row_number() OVER (ORDER BY name) - 1 AS relation FROM ({values})"
+            file.execute(
+                f"CREATE TABLE {table} AS FROM ({query}) JOIN ({numbered}) ON name = {value} ORDER BY relation, row"
+            )
         return [EdgeSet(name, partial(self._chunks, name), columns=self._columns) for name in self.names]
 
     def load(self, names: Sequence[EdgeName], columns: Sequence[int]) -> pa.Table:
         """Return each `row` and its `columns`, type after type."""
         if self._relation is None:
-            return self.file.load(f"FROM {self.file.rows(columns)}")
+            joined = f"{self._lookup.query(columns)} ORDER BY e.row"
+            return self.file.load(joined if self._lookup.drops else f"FROM {self.file.rows(columns)}")
         return pa.concat_tables(self.file.load(self._query(name)) for name in names)
 
-    def check_label_is_hidden(self) -> None:
+    def check_label_is_hidden(self, labels: Sequence[int]) -> None:
         """With times, an edge's label is seen only by later seeds."""
-        spec, names = self.spec, [name.strip().lower() for name in self.spec.label_columns]
-        if (spec.relation or "").strip().lower() in names:
+        if self._relation in labels:
             raise InputError(f"{self.key}.relation: the label cannot also be the relation. Remove one of the two")
-        uses = {"features": spec.label_among(spec.features), "weight": (spec.weight or "").strip().lower() in names}
-        for key in (key for key, is_used in uses.items() if is_used and not spec.time):
+        uses = {"features": dict(self._items), "weight": [self._weight]}
+        for key in (key for key, used in uses.items() if set(labels) & set(used) and self._time is None):
             raise InputError(f"{self.key}.{key}: the label may be used there only if the edges have a time. Remove it")
 
     def _relations(self) -> list[str]:
@@ -84,23 +90,26 @@ class EdgeReader:
 
     def _chunks(self, name: EdgeName) -> Iterator[EdgeChunk]:
         file, kind = self.file, self._columns.time
+        weights = None if self._weight is None else Numbers(file, self._weight)
         for batch in file.stream(self._query(name), chunks.edges_per_chunk(self._columns.width)):
             (source, target), rows = self._lookup.nodes(batch), batch["row"].to_numpy()
             time = weight = x = None
             if self._time is not None and kind is not None:
                 time = read_times(file, self._time, kind, batch).values
-            if self._weight is not None:
-                weight = as_floats(file, self._weight, batch[f"c{self._weight}"], rows)[:, 0]
+            if self._weight is not None and weights is not None:
+                weight = weights.read(batch[f"c{self._weight}"], rows, 1)[:, 0]
                 self._require(np.isfinite(weight) & (weight >= 0), rows, self._weight, "a number from 0 up")
             if self._features:
                 parts = [column.encode(batch[f"c{column.index}"], rows) for column in self._features]
                 parts = [part.toarray() if isinstance(part, csr_array) else part for part in parts]
                 for column, part in zip(self._features, parts, strict=True):
-                    self._require(np.isfinite(part).min(axis=1), rows, column.index, "a finite number")
+                    may_lack = column.group.rule is not None and column.group.rule.missing is not None
+                    is_good = np.isfinite(part) | (np.isnan(part) & may_lack)
+                    self._require(is_good.min(axis=1), rows, column.index, "a finite number", ", or set missing")
                 x = np.hstack(parts)
             yield EdgeChunk(source, target, time, weight, x)
 
-    def _require(self, is_good: np.ndarray, rows: np.ndarray, column: int, what: str) -> None:
+    def _require(self, is_good: np.ndarray, rows: np.ndarray, column: int, what: str, remedy: str = "") -> None:
         if not is_good.all():
             place, name = self.file.place(int(rows[np.argmin(is_good)])), self.file.names[column]
-            raise InputError(f"{place}: {name} is empty, or is not {what}. Give every edge one")
+            raise InputError(f"{place}: {name} is empty, or is not {what}. Give every edge one{remedy}")

@@ -12,7 +12,7 @@ from raygnn.graph.schema import FeatureGroup
 from raygnn.sources.tables.columns import feature_columns
 from raygnn.sources.tables.table import Table
 from raygnn.spec.errors import InputError, counted
-from raygnn.spec.tables import Feature
+from raygnn.spec.tables import Feature, NumberRules
 
 
 class FeaturePart(Protocol):
@@ -26,10 +26,15 @@ class FeaturePart(Protocol):
 
 class TableFeatures:
     def __init__(
-        self, file: Table, items: Sequence[tuple[int, Feature]], notes: list[str], nodes: str, keys: str | None = None
+        self,
+        file: Table,
+        items: Sequence[tuple[int, Feature]],
+        defaults: NumberRules,
+        nodes: str,
+        keys: str | None = None,
     ) -> None:
         """`nodes` and `keys` name tables of each `row` and its id, `key`. Without `keys`, `file` is the node table."""
-        self._file, self._columns = file, feature_columns(file, items, notes)
+        self._file, self._columns = file, feature_columns(file, items, defaults)
         indices = [index for index, _ in items]
         self.groups = [column.group for column in self._columns]
         self._query = f"SELECT row AS node, * FROM {file.rows(indices)}"

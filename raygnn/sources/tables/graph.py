@@ -1,93 +1,70 @@
 """The source: tables of nodes and of edges, and those that the task names."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import duckdb
 import numpy as np
 
 from raygnn.graph.chunks import EdgeChunk, GraphInput, Labels, NodeSet, with_reverses
 from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import EdgeName
 from raygnn.graph.splits import OTHER
-from raygnn.sources.source import require_file
 from raygnn.sources.tables.edges import EdgeReader
-from raygnn.sources.tables.files import OFFLINE
-from raygnn.sources.tables.ids import Lookup, NodeIds
-from raygnn.sources.tables.labels import LabelColumns, read_times, time_kind
+from raygnn.sources.tables.ids import Lookup, NodeIds, make_keys
+from raygnn.sources.tables.labels import LabelColumns, read_split, read_times, time_kind
 from raygnn.sources.tables.nodes import NodeReader
+from raygnn.sources.tables.staging import Stager
 from raygnn.sources.tables.table import Table
+from raygnn.sources.tables.workbench import Inputs, Workbench, find_inputs, fingerprint_of, workbench
 from raygnn.sources.target_types import target_edge_types, target_node_type
 from raygnn.spec.errors import InputError
 from raygnn.spec.graph import Graph
-from raygnn.spec.tables import LabelTable
-from raygnn.spec.units import MB
-from raygnn.storage import fingerprints
+from raygnn.spec.inputs import tables_of
+from raygnn.spec.tables import Files, LabelTable, SplitTable
+from raygnn.spec.tables import Table as TableSpec
 
-# DuckDB spills to disk beyond this much memory.
-_BASE_MEMORY, _MEMORY_PER_NODE, _MEMORY_PER_COLUMN = 512 * MB, 128, MB
-_MOST_THREADS = 4
+_MEMORY_PER_NODE = 128  # of the database's
 
 
 class Tables:
-    def __init__(self, graph: Graph, purpose: Purpose) -> None:
-        self._graph, self._purpose, task = graph, purpose, purpose.task
-        tables = [
-            *((graph.node_key(name), table) for name, table in graph.node_tables.items()),
-            *((graph.edge_key(name), table) for name, table in graph.edge_tables.items()),
-            ("task.labels", task.labels),
-            ("task.negatives.hard", task.negatives.hard),
+    def __init__(self, graph: Graph, purpose: Purpose, stager: Stager | None) -> None:
+        self._graph, self._purpose, self._stager = graph, purpose, stager
+        self._tables = [
+            (key, table) for key, table in tables_of(graph, purpose.task) if purpose.learns or ".split" not in key
         ]
-        self._tables = [(key, table) for key, table in tables if table is not None]
-        self._files = []
-        for key, table in self._tables:
-            self._files += [require_file(path, f"{key}.path") for path in table.paths]
-            items = getattr(table, "features", ())
-            self._files += [require_file(item.path, f"{key}.features") for item in items if item.path]
+        self._inputs = {id(table.path): find_inputs(table, f"{key}.path") for key, table in self._tables}
 
     def fingerprint(self) -> Any:
         without_paths: Any = {"path": True, "features": {"__all__": {"path"}}}
-        tables = [(key, len(table.paths), table.model_dump(exclude=without_paths)) for key, table in self._tables]
-        return [tables, [(file.name, fingerprints.of_file(file)) for file in self._files]]
+        return [
+            (key, table.model_dump(exclude=without_paths), fingerprint_of(self._inputs[id(table.path)]))
+            for key, table in self._tables
+        ]
 
     @contextmanager
     def open(self, scratch: Path) -> Iterator[GraphInput]:
-        config: dict[str, Any] = {
-            **OFFLINE,
-            "temp_directory": str(scratch / "duckdb"),
-            "threads": min(_MOST_THREADS, os.cpu_count() or 1),
-        }
-        with duckdb.connect(config=config) as db:
-            db.execute("SET enable_progress_bar = false")
-            # DuckDB takes any CSV file for tiny, and would hash the edges instead of the nodes.
-            db.execute("SET disabled_optimizers = 'build_side_probe_side,join_order'")
-            yield _Reading(self._graph, self._purpose, db).graph()
+        with workbench(scratch, self._stager) as bench:
+            yield _Reading(self._graph, self._purpose, bench, lambda table: self._inputs[id(table.path)]).graph()
 
 
 class _Reading:
-    def __init__(self, graph: Graph, purpose: Purpose, db: duckdb.DuckDBPyConnection) -> None:
-        self._graph, self._purpose, self._task, self._db = graph, purpose, purpose.task, db
-        self._notes, self._memory = list[str](), _BASE_MEMORY
-        own = [*purpose.task.labels.label_columns, purpose.task.labels.time] if purpose.task.labels else []
-        not_features = list(filter(None, [*own, graph.split.column if graph.split else None]))
+    def __init__(self, graph: Graph, purpose: Purpose, bench: Workbench, inputs: Callable[[Files], Inputs]) -> None:
+        self._graph, self._purpose, self._task = graph, purpose, purpose.task
+        self._bench, self._inputs, self._notes = bench, inputs, bench.notes
+        self._split = [graph.split.column] if graph.split and graph.split.column else []
+        own = [*purpose.task.labels.label_columns, purpose.task.labels.time or ""] if purpose.task.labels else []
         self._nodes = {
             name: NodeReader(
-                table,
-                graph.node_key(name),
-                self._open(table.paths) if table.paths else None,
-                db,
-                lambda item: self._open([item.path] if item.path else []),
-                not_features,
-                self._notes,
+                table, key, self._open(table, key) if table.paths else None, bench, inputs, own + self._split
             )
             for name, table in graph.node_tables.items()
+            for key in [graph.node_key(name)]
         }
         self._edges = [
-            EdgeReader(name, table, graph.edge_key(name), self._open(table.paths))
+            EdgeReader(name, table, graph.edge_key(name), self._open(table, graph.edge_key(name)))
             for name, table in graph.edge_tables.items()
         ]
         self._reader_of: dict[EdgeName, EdgeReader] = {}
@@ -113,7 +90,7 @@ class _Reading:
         for index, reader in enumerate(self._edges):
             ends = [ids[reader.names[0].source], ids[reader.names[0].target]]
             also = columns.indices if columns and reader.file is file else []
-            edges += reader.edge_sets(ends, also, f"edges_{index}", self._notes)
+            edges += reader.edge_sets(ends, also, f"edges_{index}")
             reverses += [reader.spec.reverse] * len(reader.names)
         if file is None or columns is None:
             node_type = node_type or next(iter(nodes))
@@ -125,18 +102,14 @@ class _Reading:
         else:
             read = columns.read(file.load(f"FROM {file.rows(columns.indices)}"), "node", self._notes)
             labels = Labels(node_type, *read, file.origin, time=nodes[node_type].time)
+            if (split := self._purpose.split) and split.table:
+                labels = replace(labels, split=self._listed_splits(split.table, ids[node_type]))
         return GraphInput(
             list(nodes.values()), with_reverses(edges, reverses, self._graph.undirected), labels, self._notes
         )
 
-    def _open(self, paths: Sequence[Path]) -> Table:
-        table = Table(paths, self._db)
-        self._allow(len(table.names) * _MEMORY_PER_COLUMN)
-        return table
-
-    def _allow(self, more: int) -> None:
-        self._memory += more
-        self._db.execute(f"SET memory_limit = '{self._memory}B'")
+    def _open(self, spec: TableSpec, key: str) -> Table:
+        return self._bench.open(spec, self._inputs(spec), [*spec.named_columns, *self._split], key)
 
     def _target_edges(self) -> list[EdgeName]:
         labelled = [name for name, each in self._reader_of.items() if each.spec.label and not self._task.is_link]
@@ -147,7 +120,7 @@ class _Reading:
             nodes = self._nodes[str(node_type)]
             if not self._task.labels.time and (label := self._task.labels.label_among(nodes.spec.features)):
                 raise InputError(f"{nodes.key}.features: the label {label!r} cannot also be a feature. Remove it")
-            file = self._open(self._task.labels.paths)
+            file = self._open(self._task.labels, "task.labels")
             return file, LabelColumns(file, self._task.labels, "task.labels", self._purpose)
         if not self._purpose.learns:
             return None, None
@@ -157,21 +130,29 @@ class _Reading:
                 f"{reader.key} has no table, so {self._task.name} has no labels. Give one with path, or give "
                 "task.labels, or set task to link_prediction"
             )
-        if isinstance(reader, EdgeReader) and not self._task.is_link:
-            reader.check_label_is_hidden()
-        return reader.file, LabelColumns(reader.file, reader.spec, reader.key, self._purpose)
+        columns = LabelColumns(reader.file, reader.spec, reader.key, self._purpose)
+        if isinstance(reader, EdgeReader):
+            reader.check_label_is_hidden(columns.labels)
+        elif shared := {column for each in reader.own_features.values() for column in each} & {*columns.indices}:
+            raise InputError(
+                f"{reader.key}.features: {reader.file.names[min(shared)]!r} is the label or the split. Leave it out"
+            )
+        return reader.file, columns
 
     def _ids(self, name: str, table: str, labelled: list[tuple[Table, list[int]]]) -> NodeIds:
         reader = self._nodes[name]
         if reader.file is not None:
-            ids = NodeIds.listed(self._db, table, reader.file, reader.file.find_ids(reader.spec.id, f"{reader.key}.id"))
+            column = reader.file.find_ids(reader.spec.id, f"{reader.key}.id")
+            ids = NodeIds.listed(table, reader.file, column, reader.spec.duplicates, reader.key)
         else:
             uses = []
             for each in self._edges:
                 ends = zip(each.ends, (each.spec.source_type, each.spec.target_type), strict=True)
                 uses.append((each.file, [column for column, node_type in ends if node_type == name]))
-            ids = NodeIds.mentioned(self._db, table, [use for use in uses if use[1]], labelled, reader.key, self._notes)
-        self._allow(len(ids.ids) * _MEMORY_PER_NODE)
+            ids = NodeIds.mentioned(
+                self._bench.db, table, [use for use in uses if use[1]], labelled, reader.key, self._notes
+            )
+        self._bench.allow(len(ids.ids) * _MEMORY_PER_NODE)
         return ids
 
     def _edge_labels(self, names: list[EdgeName], columns: LabelColumns, ids: dict[str, NodeIds]) -> Labels:
@@ -180,23 +161,34 @@ class _Reading:
         if columns.indices:
             classes, y, split = columns.read(reader.load(names, columns.indices), "edge", self._notes)
         if (spec := self._task.negatives.hard) is not None:
-            file = self._open(spec.paths)
+            file = self._open(spec, "task.negatives.hard")
             ends = [
                 (file.find_ids(getattr(spec, end), f"task.negatives.hard.{end}"), ids[getattr(names[0], end)])
                 for end in ("source", "target")
             ]
-            lookup = Lookup(file, ends, "pair")
+            lookup = Lookup(file, ends, "pair", "task.negatives.hard")
             hard = EdgeChunk(*lookup.nodes(file.load(lookup.query())))
         own = reader.spec.label_columns
         return Labels(
             names[0].source, classes, y, split, reader.file.origin, edges=names, columns=own, hard_negatives=hard
         )
 
+    def _listed_splits(self, spec: SplitTable, nodes: NodeIds) -> np.ndarray:
+        key = "graph.split.table"
+        file = self._open(spec, key)
+        ids, column = file.find_ids(spec.id, f"{key}.id"), file.find(self._split[0], "graph.split.column")
+        make_keys("splits", file, ids, "error", "")
+        lookup, split = Lookup(file, [(ids, nodes)], "row", key), np.full(len(nodes.ids), OTHER, np.int8)
+        table = file.load(lookup.query([column]))
+        words = read_split(table[f"c{column}"], file.names[column], lambda at: file.place(table["row"][at].as_py()))
+        split[lookup.nodes(table)[0]] = words
+        return split
+
     def _listed_labels(
         self, spec: LabelTable, file: Table, columns: LabelColumns, ids: tuple[int, NodeIds], nodes: NodeSet
     ) -> Labels:
         time = [] if spec.time is None else [file.find(spec.time, "task.labels.time")]
-        lookup = Lookup(file, [ids], "label")
+        lookup = Lookup(file, [ids], "label", "task.labels")
         table = file.load(f"{lookup.query([*columns.indices, *time])} ORDER BY e.row")
         (node,), (classes, y, split) = lookup.nodes(table), columns.read(table, "row", self._notes)
         labels = Labels(nodes.name, classes, y, split, file.origin, node)

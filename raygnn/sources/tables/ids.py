@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NoReturn
 
 import duckdb
 import numpy as np
@@ -22,23 +21,10 @@ class NodeIds:
     origin: str
 
     @classmethod
-    def listed(cls, db: duckdb.DuckDBPyConnection, name: str, file: Table, column: int) -> "NodeIds":
-        table = file.load(f"FROM {file.rows([column])}")
-        ids = table[f"c{column}"]
-        if len(table) == 0:
+    def listed(cls, name: str, file: Table, column: int, keep: str, key: str) -> "NodeIds":
+        ids = make_keys(name, file, column, keep, key)
+        if len(ids) == 0:
             raise InputError(f"{file.origin} has no rows. A graph needs nodes")
-        if ids.null_count:
-            row = int(np.argmax(np.asarray(ids.is_null())))
-            raise InputError(f"{file.place(row)}: {file.names[column]} is empty. Give every node an id")
-        db.from_arrow(table).query("given", f"CREATE TABLE {name} AS SELECT row, c{column}::VARCHAR AS key FROM given")
-        repeats = db.execute(
-            f"SELECT count(*) OVER (), key, max(row) FROM {name} GROUP BY key HAVING count(*) > 1 ORDER BY 3 LIMIT 1"
-        )
-        for count, key, row in repeats.fetchall():
-            raise InputError(
-                f"{file.place(row)}: the id {key!r} is there already ({counted(count, 'repeated id')} in all). "
-                "Keep one row for each node"
-            )
         return cls(name, _as_integers(ids) if file.is_text else ids, file.origin)
 
     @classmethod
@@ -82,21 +68,71 @@ class NodeIds:
         return cls(name, ids if are_text else _as_integers(ids), "the edges")
 
 
+def make_keys(name: str, file: Table, column: int, keep: str, key: str) -> pa.ChunkedArray:
+    """Make the table `name`, of each `row` and its id as text, `key`, and return the ids.
+
+    Rows that repeat an id are dropped from `file` if the columns in use are the same, or if `keep` says which stays.
+    """
+    keys = f"SELECT row, c{column}::VARCHAR AS key FROM {file.rows([column])}"
+    file.execute(f"CREATE OR REPLACE TABLE {name} AS {keys}")
+    ((rows, distinct, empty),) = file.execute(
+        f"SELECT count(*), count(DISTINCT key), min(row) FILTER (key IS NULL) FROM {name}"
+    )
+    if empty is not None:
+        raise InputError(f"{file.place(empty)}: {file.names[column]} is empty. Give every node an id")
+    if distinct == rows:
+        return file.load(f"SELECT c{column} FROM {file.rows([column])}").column(0)
+    cells = ", ".join(f"c{each}" for each in file.used)
+    repeats = file.load(
+        f"SELECT c{column}::VARCHAR AS key, list(row ORDER BY row) AS rows, count(DISTINCT hash({cells})) > 1 "
+        f"AS differ FROM {file.rows(file.used)} GROUP BY 1 HAVING count(*) > 1 ORDER BY min(row)"
+    )
+    conflicts = repeats.filter(repeats["differ"])
+    if len(conflicts) and keep == "error":
+        first, *_, last = conflicts["rows"][0].as_py()
+        raise InputError(
+            f"{file.place(last)}: the id {conflicts['key'][0].as_py()!r} is there already with other values, at "
+            f"{file.place(first)} ({counted(len(conflicts), 'such id')} in all). Keep one row for each node"
+            + f", or set {key}.duplicates to first or last"
+            * bool(key)
+        )
+    lists, is_kept = repeats["rows"].combine_chunks(), np.ones(rows, bool)
+    members, starts = lists.flatten().to_numpy(), lists.offsets.to_numpy()
+    is_kept[members] = False
+    is_kept[members[starts[1:] - 1 if keep == "last" else starts[:-1]]] = True
+    differing = f" For {counted(len(conflicts), 'id')} they differ, and the {keep} was kept." if len(conflicts) else ""
+    file.notes.append(
+        f"Warning: merged {counted(rows - distinct, 'repeated row')} of {file.origin}, such as those of "
+        f"{repeats['key'][0].as_py()!r}.{differing}"
+    )
+    file.keep_only(is_kept)
+    return make_keys(name, file, column, keep, key)
+
+
 class Lookup:
     """A table's rows as `e`, and for each of its columns of ids the nodes' rows, as `n0`, `n1`, ..."""
 
-    def __init__(self, file: Table, ends: Sequence[tuple[int, NodeIds]], noun: str) -> None:
-        self._file, self._ends, self._noun = file, ends, noun
+    def __init__(self, file: Table, ends: Sequence[tuple[int, NodeIds]], noun: str, key: str) -> None:
+        self._file, self._ends, self._noun, self._key = file, ends, noun, key
+        self.drops = getattr(file.spec, "unknown_ids", None) == "drop"
+        if self.drops and (unknown := self._unknown()):
+            file.notes.append(
+                f"Warning: dropped {counted(unknown[0], noun)} with unknown ids. The first is at {unknown[1]}."
+            )
 
     def query(self, columns: Sequence[int] = ()) -> str:
         found = ", ".join(f"t{at}.row AS n{at}" for at in range(len(self._ends)))
         cells = "".join(f", e.c{column}" for column in dict.fromkeys(columns))
-        return f"SELECT e.row, {found}{cells} {self._joined(columns)}"
+        known = " AND ".join(f"t{at}.row IS NOT NULL" for at in range(len(self._ends))) if self.drops else "true"
+        return f"SELECT e.row, {found}{cells} {self._joined(columns)} WHERE {known}"
 
     def nodes(self, batch: pa.RecordBatch | pa.Table) -> list[np.ndarray]:
         found = [batch[f"n{at}"] for at in range(len(self._ends))]
-        if any(each.null_count for each in found):
-            self._refuse()
+        if any(each.null_count for each in found) and (unknown := self._unknown()):
+            raise InputError(
+                f"{unknown[1]} ({counted(unknown[0], f'such {self._noun}')} in all). Add the missing nodes, or drop "
+                f"these {self._noun}s with {self._key}.unknown_ids: drop"
+            )
         return [each.to_numpy() for each in found]
 
     def _joined(self, columns: Sequence[int]) -> str:
@@ -106,19 +142,20 @@ class Lookup:
         )
         return f"FROM {self._file.rows([*(column for column, _ in self._ends), *columns])} AS e {' '.join(joins)}"
 
-    def _refuse(self) -> NoReturn:
+    def _unknown(self) -> tuple[int, str] | None:
+        """Return how many rows name an unknown id, and what is wrong with the first."""
         lacking = [f"t{at}.row IS NULL" for at in range(len(self._ends))]
         cases = " ".join(f"WHEN {lacking[at]} THEN ({at}, e.c{end[0]}::VARCHAR)" for at, end in enumerate(self._ends))
-        ((count, row, (at, example)),) = self._file.execute(
+        ((count, row, first),) = self._file.execute(
             f"SELECT count(*), min(e.row), arg_min(CASE {cases} END, e.row) {self._joined(())} "
             f"WHERE {' OR '.join(lacking)}"
         )
+        if not count:
+            return None
+        at, example = first
         problem = "an id is empty" if example is None else f"{example!r} is not an id in {self._ends[at][1].origin}"
         problem += ", and whole numbers must be written without .0" if str(example).endswith(".0") else ""
-        raise InputError(
-            f"{self._file.place(row)}: {problem} ({counted(count, f'such {self._noun}')} in all). Add the missing "
-            f"nodes, or remove these {self._noun}s"
-        )
+        return count, f"{self._file.place(row)}: {problem}"
 
 
 def _as_integers(ids: pa.ChunkedArray) -> pa.ChunkedArray:

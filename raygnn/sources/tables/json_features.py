@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import duckdb
 import ijson
 import numpy as np
 import pyarrow as pa
@@ -15,9 +14,12 @@ from scipy.sparse import csr_array
 
 from raygnn.graph.chunks import FeatureChunk
 from raygnn.graph.schema import FeatureGroup
+from raygnn.sources.tables.columns import rule_of
 from raygnn.sources.tables.features import check_one_entry_per_node
+from raygnn.sources.tables.workbench import Workbench
 from raygnn.spec.errors import InputError
-from raygnn.spec.tables import Feature
+from raygnn.spec.tables import Feature, NumberRules
+from raygnn.storage.input_files import InputFile
 
 MOST_WIDTH = 10_000_000
 _ENTRIES_PER_BATCH = 2048
@@ -25,17 +27,15 @@ _SCHEMA = pa.schema({"row": pa.int64(), "key": pa.string(), "numbers": pa.list_(
 
 
 class JsonFeatures:
-    def __init__(
-        self, spec: Feature, key: str, db: duckdb.DuckDBPyConnection, nodes: str, table: str, notes: list[str]
-    ) -> None:
-        assert spec.path is not None
-        self._path, self._db, self._nodes, self._table = spec.path, db, nodes, table
+    def __init__(self, spec: Feature, file: InputFile, key: str, bench: Workbench, nodes: str, table: str) -> None:
+        self._path, self._db, self._nodes, self._table, db = str(file), bench.db, nodes, table, bench.db
         db.execute(f"CREATE TABLE {table} (row BIGINT, key VARCHAR, numbers DOUBLE[])")
-        for batch in _batches(spec.path):
-            db.from_arrow(batch).insert_into(table)
-        check_one_entry_per_node(db, nodes, table, str(spec.path), notes)
+        with file.local() as path:
+            for batch in _batches(path, str(file)):
+                db.from_arrow(batch).insert_into(table)
+        check_one_entry_per_node(db, nodes, table, str(file), bench.notes)
         self._indices, width = self._choose_encoding(spec, key)
-        self.groups = [FeatureGroup(spec.path.name, width)]
+        self.groups = [FeatureGroup(Path(file.name).name, width, rule=rule_of(spec, NumberRules()))]
 
     def chunks(self, rows: int) -> Iterator[FeatureChunk]:
         query = f"SELECT numbers FROM {self._table} JOIN {self._nodes} AS nodes USING (key) ORDER BY nodes.row"
@@ -88,10 +88,10 @@ class JsonFeatures:
         return True, spec.width or int(largest) + 1
 
 
-def _batches(path: Path) -> Iterator[pa.Table]:
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+def _batches(file_path: Path, path: str) -> Iterator[pa.Table]:
+    opener: Any = gzip.open if file_path.suffix.lower() == ".gz" else open
     try:
-        with opener(path, "rb") as file:
+        with opener(file_path, "rb") as file:
             if file.read(3) != b"\xef\xbb\xbf":
                 file.seek(0)
             entries = enumerate(ijson.kvitems(file, "", use_float=True))
@@ -105,7 +105,7 @@ def _batches(path: Path) -> Iterator[pa.Table]:
         ) from None
 
 
-def _to_table(batch: list[tuple[int, tuple[str, Any]]], path: Path) -> pa.Table:
+def _to_table(batch: list[tuple[int, tuple[str, Any]]], path: str) -> pa.Table:
     for _, (key, numbers) in batch:
         if not isinstance(numbers, list) or not set(map(type, numbers)) <= {int, float, type(None)}:
             raise InputError(f"{path}, id {key!r}: expected a list of numbers, not {str(numbers)[:60]}")

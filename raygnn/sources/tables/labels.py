@@ -13,13 +13,13 @@ from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import TimeKind
 from raygnn.graph.splits import OTHER, TEST, TRAIN, VAL
 from raygnn.sources.array_labels import as_indicators, as_numbers, check_class_count
-from raygnn.sources.tables.columns import TRUTH, as_floats, items_of
 from raygnn.sources.tables.files import is_text
 from raygnn.sources.tables.table import Table
+from raygnn.sources.tables.values import TRUTH, Numbers, as_seconds, is_date, items_of
 from raygnn.spec.errors import InputError, counted, listing
-from raygnn.spec.fields import seconds
 from raygnn.spec.tables import Labelled
 
+_TIME = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 _MISSING_WORDS = {"-1", "?", "-", "na", "n/a", "nan", "none", "null"}
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), TRAIN),
@@ -35,23 +35,23 @@ class LabelColumns:
     def __init__(self, file: Table, spec: Labelled, key: str, purpose: Purpose) -> None:
         self._file, self._spec, self._regression = file, spec, purpose.task.is_regression
         names = spec.label_columns if purpose.learns and not purpose.task.is_link else []
-        self._labels = [file.find(name, f"{key}.label") for name in names]
-        split = purpose.split and purpose.split.column
+        self.labels = [column for name in names for column in file.find_all(name, f"{key}.label")]
+        split = purpose.split and not purpose.split.table and purpose.split.column
         self._split = [file.find(split, "graph.split.column")] if split else []
-        self.indices = [*self._labels, *self._split]
+        self.indices = [*self.labels, *self._split]
 
     def read(self, table: pa.Table, noun: str, notes: list[str]) -> tuple[list[Any], Any, np.ndarray | None]:
         """Return the classes, the labels and the split. `table` has these columns, and each `row` in the file."""
         file, rows, split = self._file, table["row"].to_numpy(), None
         for column in self._split:
-            split = _split(table[f"c{column}"], file.names[column], lambda at: file.place(int(rows[at])))
-        if not self._labels:
+            split = read_split(table[f"c{column}"], file.names[column], lambda at: file.place(int(rows[at])))
+        if not self.labels:
             return [], None, split
-        names, first = [file.names[column] for column in self._labels], table[f"c{self._labels[0]}"]
+        names, first = [file.names[column] for column in self.labels], table[f"c{self.labels[0]}"]
         where = f"{file.origin}: column {listing(map(repr, names))}"
         classes: list[Any]
         if self._regression or len(names) > 1:
-            y = np.hstack([self._numbers(column, table, rows) for column in self._labels])
+            y = np.hstack([self._numbers(column, table, rows) for column in self.labels])
             y = as_numbers(y, where) if self._regression else as_indicators(y, where)
             classes = names if len(names) == y.shape[1] else list(range(y.shape[1]))
         elif self._spec.label_separator or pa.types.is_list(first.type) or pa.types.is_fixed_size_list(first.type):
@@ -66,7 +66,7 @@ class LabelColumns:
         if not pa.types.is_nested(values.type):
             codes, texts = _distinct(table[f"c{column}"])
             is_known = is_known & ~np.array([_means_none(text, self._spec.unlabelled) for text in texts], bool)[codes]
-        known = as_floats(self._file, column, values.filter(is_known), rows[is_known])
+        known = Numbers(self._file, column).read(values.filter(is_known), rows[is_known])
         y = np.full((len(rows), known.shape[1]), np.nan, np.float32)
         y[is_known] = known
         return y
@@ -79,7 +79,7 @@ def time_kind(file: Table, column: int) -> TimeKind:
         query = f"SELECT count(c{column}), {number}, count_if(regexp_full_match(c{column}, '-?[0-9]+'))"
         ((count, numbers, integers),) = file.execute(f"{query} FROM {file.rows([column])}")
         return "integer" if integers == count else "number" if 2 * numbers > count else "date"
-    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+    if is_date(kind):
         return "date"
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)):
         raise InputError(f"{file.origin}: column {file.names[column]!r} is {kind}. A time is a number or a date")
@@ -89,13 +89,9 @@ def time_kind(file: Table, column: int) -> TimeKind:
 def read_times(file: Table, column: int, kind: TimeKind, batch: pa.Table | pa.RecordBatch) -> Times:
     values = batch[f"c{column}"]
     try:
-        if kind == "date":
-            moments = values.cast(pa.timestamp("us", getattr(values.type, "tz", None)), safe=False)
-            times = np.asarray(moments.cast(pa.int64()).cast(pa.float64(), safe=False)) / 1e6
-        else:
-            times = np.asarray(values.cast(pa.float64(), safe=False))
-    except pa.ArrowInvalid:  # as for text with time zones
-        times = np.array([_seconds_or_nan(text, kind) for text in values.to_pylist()], np.float64)
+        times = as_seconds(values) if kind == "date" else np.asarray(values.cast(pa.float64(), safe=False))
+    except pa.ArrowInvalid:
+        times = np.array([float(text) if re.fullmatch(_TIME, text or "") else np.nan for text in values.to_pylist()])
     for at in np.flatnonzero(~np.isfinite(times))[:1].tolist():
         found = "empty" if values[at].as_py() is None else repr(str(values[at].as_py())[:60])
         raise InputError(
@@ -103,14 +99,6 @@ def read_times(file: Table, column: int, kind: TimeKind, batch: pa.Table | pa.Re
             "of them numbers, or all dates like 2024-01-31 or 2024-01-31T09:30:00"
         )
     return Times(times, kind)
-
-
-def _seconds_or_nan(text: str | None, kind: TimeKind) -> float:
-    try:
-        is_number = re.fullmatch(r"[-+]?[\d.]+([eE][-+]?\d+)?", text or "") is not None
-        return seconds(text or "") if is_number != (kind == "date") else np.nan
-    except ValueError:
-        return np.nan
 
 
 def _means_none(text: str, unlabelled: list[str]) -> bool:
@@ -182,7 +170,7 @@ def _classes(
     return y, classes
 
 
-def _split(values: pa.ChunkedArray, name: str, place: Callable[[int], str]) -> np.ndarray:
+def read_split(values: pa.ChunkedArray, name: str, place: Callable[[int], str]) -> np.ndarray:
     codes, texts = _distinct(values)
     for code, text in enumerate(texts):
         if text.lower() not in _SPLIT_WORDS:

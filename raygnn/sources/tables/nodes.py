@@ -3,18 +3,19 @@
 import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-
-import duckdb
+from functools import cached_property
 
 from raygnn.graph import chunks
 from raygnn.graph.chunks import FeatureChunk, NodeSet, Times
 from raygnn.sources.tables.features import FeaturePart, TableFeatures, check_one_entry_per_node, side_by_side
-from raygnn.sources.tables.ids import NodeIds
+from raygnn.sources.tables.ids import NodeIds, make_keys
 from raygnn.sources.tables.json_features import JsonFeatures
 from raygnn.sources.tables.labels import read_times, time_kind
 from raygnn.sources.tables.table import Table
+from raygnn.sources.tables.workbench import Inputs, Workbench
 from raygnn.spec.errors import InputError, listing
-from raygnn.spec.tables import Feature, NodeTable
+from raygnn.spec.tables import Feature, Files, NodeTable
+from raygnn.storage.input_files import one_file
 
 _LEAST_ROWS_PER_CHUNK = 256
 
@@ -24,10 +25,15 @@ class NodeReader:
     spec: NodeTable
     key: str
     file: Table | None
-    db: duckdb.DuckDBPyConnection
-    open_table: Callable[[Feature], Table]
+    bench: Workbench
+    inputs: Callable[[Files], Inputs]
     not_features: list[str]
-    notes: list[str]
+
+    @cached_property
+    def own_features(self) -> dict[int, list[int]]:
+        """By each item's position, its columns of the node table."""
+        file, items = self.file, enumerate(self.spec.features)
+        return {at: file.find_all(item.column, f"{self.key}.features") for at, item in items if file and item.column}
 
     def node_set(self, name: str, ids: NodeIds) -> NodeSet:
         parts = self._feature_parts(ids.table)
@@ -58,31 +64,34 @@ class NodeReader:
 
     def _feature_parts(self, nodes: str) -> list[FeaturePart]:
         key, parts = f"{self.key}.features", list[FeaturePart]()
-        for _, run in itertools.groupby(self.spec.features, lambda item: item.path and id(item)):
-            items, table = list(run), f"{nodes}_features_{len(parts)}"
-            if items[0].path is None:
+        for _, run in itertools.groupby(enumerate(self.spec.features), lambda each: each[1].path and id(each[1])):
+            items, table = dict(run), f"{nodes}_features_{len(parts)}"
+            first = next(iter(items.values()))
+            if first.path is None:
                 assert self.file is not None
-                columns = [(self.file.find(str(each.column), key), each) for each in items]
-                parts.append(TableFeatures(self.file, columns, self.notes, nodes))
-            elif items[0].is_json:
-                parts.append(JsonFeatures(items[0], key, self.db, nodes, table, self.notes))
+                columns = [(column, item) for at, item in items.items() for column in self.own_features[at]]
+                parts.append(TableFeatures(self.file, columns, self.spec, nodes))
+            elif first.is_json:
+                parts.append(JsonFeatures(first, one_file(first.path, key), key, self.bench, nodes, table))
             else:
-                parts.append(self._keyed_table(items[0], nodes, table))
+                parts.append(self._keyed_table(first, nodes, table))
         return parts
 
     def _keyed_table(self, item: Feature, nodes: str, table: str) -> FeaturePart:
-        assert item.path is not None
-        key, file = f"{self.key}.features", self.open_table(item)
-        ids = file.find_ids(item.id or self.spec.id, f"{key}: id")
-        columns = [file.find(name, f"{key}: columns") for name in item.columns or ()]
+        key, notes, id_name = f"{self.key}.features", self.bench.notes, item.id or self.spec.id
+        file = self.bench.open(
+            item, self.inputs(item), [id_name, *(item.columns or ())], key, all_columns=not item.columns
+        )
+        ids = file.find_ids(id_name, f"{key}: id")
+        columns = [column for name in item.columns or () for column in file.find_all(name, f"{key}: columns")]
         if not columns:
             # The label, the split, the time and an index that pandas saved are no features.
             named = *self.spec.label_columns, *self.not_features, self.spec.time or ""
-            skipped = (*map(str.lower, named), "__index_level_0__", "unnamed: 0", "")
+            skipped = (*(name.lower() for name in named if not name.isdecimal()), "__index_level_0__", "unnamed: 0", "")
             columns = [index for index, name in enumerate(file.names) if index != ids and name.lower() not in skipped]
-            self.notes.append(f"Features from {item.path.name}: {listing((file.names[at] for at in columns), 8)}.")
+            notes.append(f"Features from {file.origin}: {listing((file.names[at] for at in columns), 8)}.")
         if not columns:
             raise InputError(f"{key}: {file.origin} has no column of features beside its ids")
-        file.execute(f"CREATE TABLE {table} AS SELECT row, c{ids}::VARCHAR AS key FROM {file.rows([ids])}")
-        check_one_entry_per_node(self.db, nodes, table, file.origin, self.notes)
-        return TableFeatures(file, [(column, item) for column in columns], self.notes, nodes, table)
+        make_keys(table, file, ids, self.spec.duplicates, self.key)
+        check_one_entry_per_node(self.bench.db, nodes, table, file.origin, notes)
+        return TableFeatures(file, [(column, item) for column in columns], self.spec, nodes, table)

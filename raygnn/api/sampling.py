@@ -1,0 +1,56 @@
+"""`raygnn.sample`."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from raygnn.api.jobs import read_job
+from raygnn.graph.manifest import holds_store, read_manifest
+from raygnn.graph.store import Store
+from raygnn.sampling.schedule import Schedule
+from raygnn.spec.errors import InputError
+from raygnn.spec.fields import given_location
+from raygnn.storage.folders import open_folder
+
+
+def sample(
+    job: Any = None,
+    /,
+    *,
+    seeds: int | str | os.PathLike[str] | Iterable[Any] = 100,
+    num_neighbors: Any = None,
+    overrides: Mapping[str, Any] | None = None,
+    **keys: Any,
+) -> Any:
+    """Return a neighbourhood of some seeds as a PyG `Data` or `HeteroData`, the seeds first. No Ray is started.
+
+    Args:
+        job: A store's folder, or what `partition` returned, or a job as for `train`, whose store is built if need be.
+        seeds: How many to draw from all the splits, by the job's `seed`; or their ids, or a file of them.
+        num_neighbors: Short for `training.num_neighbors`.
+        overrides: As for `train`, as are `keys`.
+    """
+    from raygnn.learning.pyg_sample import draw_sample
+    from raygnn.sources.listed_ids import nodes_of, read_ids
+
+    place = job.path if isinstance(job, Store) else given_location(job) if isinstance(job, str | os.PathLike) else None
+    if place is not None and not os.path.isfile(place) and (isinstance(job, Store) or holds_store(open_folder(place))):  # noqa: PTH113
+        job = {"graph": {"store": place}, "task": read_manifest(place).targets.task}
+    fan_outs: dict[str, Any] = (
+        {}
+        if num_neighbors is None
+        else {"training.num_neighbors": num_neighbors, "training.eval_num_neighbors": None, "model": {}}
+    )
+    checked = read_job(job, {**fan_outs, **(overrides or {})}, keys)
+    if isinstance(seeds, int) and seeds < 1:
+        raise InputError(f"seeds: give a number from 1 up, or ids, not {seeds}")
+    request = checked.store_request()
+    store, manifest = request.obtain(lambda graph: request.partitions or 1, print)
+    ids = (
+        seeds
+        if isinstance(seeds, int)
+        else nodes_of(read_ids(seeds, "id"), "seeds", store, manifest, manifest.targets.node_type)
+    )
+    with open_folder(store).fetched(manifest.files) as folder:
+        return draw_sample(folder, manifest, replace(Schedule.of(checked.spec, manifest, 1), epochs=1), ids)

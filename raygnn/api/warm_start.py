@@ -1,0 +1,70 @@
+"""`training.init_from`: the run whose model a job begins with."""
+
+import json
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from raygnn.graph.manifest import Manifest, read_manifest
+from raygnn.runs import folder
+from raygnn.runs.saved_model import SavedModel
+from raygnn.spec.errors import InputError
+from raygnn.spec.fields import given_location
+from raygnn.spec.job import JobSpec
+from raygnn.training.messages import TrainerSetup
+
+if TYPE_CHECKING:
+    from raygnn.graph.keeping import EarlierStore
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    model: SavedModel
+    result: dict[str, Any]
+
+    @classmethod
+    def read(cls, spec: JobSpec) -> "WarmStart":
+        assert spec.training.init_from is not None
+        try:
+            result = folder.read_result(spec.training.init_from)
+            if result["status"] != "succeeded":
+                raise InputError(f"{spec.training.init_from} has no model: its status is {result['status']}. Finish it")
+            model = SavedModel.read(spec.training.init_from)
+        except InputError as error:
+            raise InputError(f"training.init_from: {error}") from None
+        targets = model.trained.targets
+        _require_same({"task": (targets.task, spec.task.name)})
+        if spec.graph.store is None:
+            _require_same({"task.transform": (targets.transform, spec.task.transform)})
+        return cls(model, result)
+
+    def store(self) -> "EarlierStore":
+        from raygnn.graph.keeping import EarlierStore
+
+        place = given_location(self.result["graph"]["store"])
+        try:
+            return EarlierStore(place, read_manifest(place))
+        except InputError as error:
+            raise InputError(f"graph.keep_partitions needs the earlier run's store. Remove the key. {error}") from None
+
+    def check(self, setup: TrainerSetup, manifest: Manifest) -> None:
+        """Refuse a model that the weights do not fit. A user's module is checked by the trainer that builds it."""
+        settings, trained = self.model.settings, self.model.trained
+        trained.as_the_models(manifest)
+        args, earlier = json.loads(json.dumps(setup.recipe.args or {}, default=repr)), settings["args"] or {}
+        sizes = {f"the model's {key}": (earlier.get(key), args.get(key)) for key in earlier | args if key != "dropout"}
+        _require_same(
+            {"the store's labels": (trained.targets.classes, manifest.targets.classes)}
+            | {"the store's scale": (trained.targets.scale, manifest.targets.scale)}
+            | {"model.embeddings": (self.model.wiring.learned, setup.wiring.learned)}
+            | {
+                "model": (settings["built_in"], setup.recipe.built_in),
+                "task.decoder": (settings["decoder"], setup.objective.decoder),
+            }
+            | (sizes if setup.recipe.built_in else {})
+        )
+
+
+def _require_same(pairs: dict[str, tuple[Any, Any]]) -> None:
+    for what, (was, now) in pairs.items():
+        if was != now:
+            raise InputError(f"training.init_from: {what} was {was} in that run, and is {now} here. Make it the same")

@@ -1,0 +1,53 @@
+"""Partitions for a graph that has grown: nodes that were there stay, and new ones join their neighbours."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from raygnn.graph.adjacency import Adjacency
+from raygnn.graph.chunks import NodeSet
+from raygnn.graph.compiled import kernel
+from raygnn.graph.manifest import Manifest
+from raygnn.graph.user_ids import UserIds
+from raygnn.storage.folders import Location, open_folder
+
+_IMBALANCE = 0.05
+
+
+@dataclass(frozen=True)
+class EarlierStore:
+    path: Location
+    manifest: Manifest
+
+    def parts(self, nodes: NodeSet) -> np.ndarray:
+        """Return each node's partition there, or -1."""
+        node_type = [each.name for each in self.manifest.node_types].index(nodes.name)
+        with open_folder(self.path).fetched(self.manifest.id_files([node_type])) as folder:
+            found = UserIds(folder, self.manifest, node_type).find(
+                pa.array(np.arange(nodes.count)) if nodes.ids is None else nodes.ids
+            )
+        return (np.searchsorted(self.manifest.node_types[node_type].offsets, found, "right") - 1).astype(np.int16)
+
+
+def place_newcomers(adjacency: Adjacency, part: np.ndarray, partitions: int) -> np.ndarray:
+    """`adjacency` is symmetric. A partition that is full takes no more."""
+    sizes, most = np.bincount(part[part >= 0], minlength=partitions), int((1 + _IMBALANCE) * len(part) / partitions) + 1
+    for block in adjacency.blocks(values=False):
+        _place(block.start, block.indptr, block.source, part, sizes, most)
+    return part
+
+
+@kernel
+def _place(first: int, indptr: np.ndarray, source: np.ndarray, part: np.ndarray, sizes: np.ndarray, most: int) -> None:
+    votes = np.zeros(len(sizes), np.int64)
+    for row in range(len(indptr) - 1):
+        if part[first + row] < 0:
+            votes[:] = 0
+            for neighbour in source[indptr[row] : indptr[row + 1]]:
+                votes[part[neighbour]] += part[neighbour] >= 0
+            best = int(np.argmin(sizes))
+            for each in range(len(sizes)):
+                best = each if sizes[each] < most and votes[each] > votes[best] else best
+            part[first + row] = best
+            sizes[best] += 1

@@ -1,0 +1,44 @@
+"""A run's `model/`, read and checked."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors
+from pydantic import TypeAdapter
+
+from raygnn.learning.wiring import Wiring
+from raygnn.runs.folder import MODEL, MODEL_SETTINGS, WEIGHTS, read_model_settings
+from raygnn.sources.trained import Trained
+from raygnn.spec.errors import InputError
+from raygnn.storage.folders import Folder, Location, open_folder
+
+DAMAGED = "is damaged. Restore it, or run the job again with --overwrite"
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    folder: Folder
+    settings: dict[str, Any]
+    trained: Trained
+    wiring: Wiring
+    weights: bytes
+
+    @classmethod
+    def read(cls, run: Location) -> "SavedModel":
+        folder, settings = (
+            open_folder(run) / MODEL,
+            read_model_settings(run, "args", "built_in", "decoder", "graph", "wiring"),
+        )
+        try:
+            trained, wiring = TypeAdapter(tuple[Trained, Wiring]).validate_python(
+                (settings["graph"], settings["wiring"])
+            )
+        except ValueError:
+            raise InputError(f"{folder / MODEL_SETTINGS} {DAMAGED}") from None
+        with folder.first_contact():
+            weights = folder.read(WEIGHTS)
+        try:
+            safetensors.deserialize(weights)
+        except safetensors.SafetensorError:
+            raise InputError(f"{folder / WEIGHTS} {DAMAGED}") from None
+        return cls(folder, settings, trained, wiring, weights)

@@ -1,0 +1,95 @@
+"""Where tables are read: a database of bounded memory, and a folder for their staged files."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from raygnn.sources.tables.files import TableFile
+from raygnn.sources.tables.staging import Stager, stage_here
+from raygnn.sources.tables.table import Table
+from raygnn.spec.errors import InputError
+from raygnn.spec.fields import InMemory
+from raygnn.spec.tables import Files
+from raygnn.spec.units import MB
+from raygnn.storage.input_files import InputFile, list_files
+
+# DuckDB spills to disk beyond this much memory.
+_BASE_MEMORY, _MEMORY_PER_COLUMN = 512 * MB, MB
+_MOST_THREADS, _FILES_AT_ONCE = 4, 16
+
+Inputs: TypeAlias = list[InputFile] | pa.Table
+
+
+def find_inputs(spec: Files, key: str) -> Inputs:
+    if not isinstance(spec.path, InMemory):
+        return [file for place in spec.paths if not isinstance(place, InMemory) for file in list_files(place, key)]
+    try:
+        given = spec.path.table
+        return pa.Table.from_pandas(given) if type(given).__module__.startswith("pandas") else pa.table(given)
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        cause = ". ".join(map(str, error.args))
+        raise InputError(
+            f"{key}: {spec.path} cannot become an Arrow table: {cause}. Give each column one type"
+        ) from None
+
+
+def fingerprint_of(inputs: Inputs) -> Any:
+    if isinstance(inputs, list):
+        return [(Path(file.name).name, file.fingerprint()) for file in inputs]
+    digest = xxhash.xxh3_128()
+    for batch in inputs.to_batches(2**16):
+        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as stream:
+            stream.write_batch(batch)
+        digest.update(sink.getvalue())
+    return [inputs.schema.names, digest.hexdigest()]
+
+
+@dataclass
+class Workbench:
+    db: duckdb.DuckDBPyConnection
+    scratch: Path
+    stager: Stager
+    notes: list[str] = field(default_factory=list)
+    _memory: int = _BASE_MEMORY
+
+    def open(self, spec: Files, inputs: Inputs, named: Sequence[str], key: str, *, all_columns: bool = False) -> Table:
+        """Only the `named` columns can be read, unless `all_columns` are asked for."""
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        if isinstance(inputs, list):
+            with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+                files = list(pool.map(lambda file: TableFile.of(file, str(file), spec, named), inputs))
+        else:
+            pq.write_table(inputs, folder / "given")
+            files = [TableFile.of(list_files(folder / "given", key)[0], f"the table of {key}", Files(), named)]
+        table = Table(files, spec, None if all_columns else named, self, folder)
+        self.allow(len(table.names) * _MEMORY_PER_COLUMN)
+        return table
+
+    def allow(self, more: int) -> None:
+        self._memory += more
+        self.db.execute(f"SET memory_limit = '{self._memory}B'")
+
+
+@contextmanager
+def workbench(scratch: Path, stager: Stager | None = None) -> Iterator[Workbench]:
+    config: dict[str, Any] = {
+        "autoinstall_known_extensions": False,  # It would download them.
+        "autoload_known_extensions": False,
+        "temp_directory": str(scratch / "duckdb"),
+        "threads": min(_MOST_THREADS, os.cpu_count() or 1),
+    }
+    with duckdb.connect(config=config) as db:
+        db.execute("SET enable_progress_bar = false")
+        # The nodes are to be hashed, and the edges streamed past them.
+        db.execute("SET disabled_optimizers = 'build_side_probe_side,join_order'")
+        yield Workbench(db, scratch, stager or stage_here)

@@ -1,0 +1,24 @@
+"""All the tables that a job reads."""
+
+from typing import Any
+
+from raygnn.spec.fields import InMemory
+from raygnn.spec.graph import Graph
+from raygnn.spec.tables import Files
+from raygnn.spec.task import Task
+
+
+def tables_of(graph: Graph, task: Task) -> list[tuple[str, Files]]:
+    """Each comes with its key."""
+    found: list[tuple[str, Any]] = []
+    for name, nodes in graph.node_tables.items():
+        key = graph.node_key(name)
+        found += [(key, nodes), *((f"{key}.features", item) for item in nodes.features if item.path)]
+    found += [(graph.edge_key(name), table) for name, table in graph.edge_tables.items()]
+    found += [("task.labels", task.labels), ("task.negatives.hard", task.negatives.hard)]
+    found += [("graph.split.table", graph.split and graph.split.table)]
+    return [(key, table) for key, table in found if table is not None]
+
+
+def has_tables_in_memory(graph: Graph, task: Task) -> bool:
+    return any(isinstance(table.path, InMemory) for _, table in tables_of(graph, task))

@@ -1,0 +1,78 @@
+"""Scaling and missing values, which are fitted on the training rows and kept for other graphs."""
+
+import datetime
+
+import numpy as np
+import pyarrow as pa
+import pytest
+
+from raygnn import InputError
+from raygnn.graph import chunks
+from raygnn.sources.stores import StoreRequest
+from raygnn.sources.tables.columns import MOST_CATEGORIES
+from raygnn.sources.trained import Trained
+from raygnn.spec.loading import load_spec
+from raygnn.spec.task import Task
+from tests.support.graphs import StoreContents
+from tests.support.tables import build, notes, write
+
+NO_EDGES = "source,target\n"
+
+
+@pytest.mark.parametrize("scale", ["none", "standard", "minmax", "log"])
+@pytest.mark.parametrize("missing", ["mean", -1])
+def test_rules_see_only_training_rows(tmp_path, monkeypatch, scale, missing):
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1)
+    random = np.random.default_rng(0)
+    is_train = random.random(900) < 0.5
+    values = np.where(random.random(900) < 0.1, np.nan, random.normal(np.where(is_train, 5, 50), 3))
+    nodes = pa.table(
+        {"id": range(900), "age": values, "kind": ["a"] * 900, "fold": np.where(is_train, "train", "test")}
+    )
+    store = build(tmp_path, nodes, NO_EDGES, scale=scale, missing=missing)
+
+    warp = (lambda x: np.sign(x) * np.log1p(np.abs(x))) if scale == "log" else (lambda x: x)
+    seen = warp(values[is_train & ~np.isnan(values)])
+    shift, spread = {"none": (0, 1), "minmax": (seen.min(), np.ptp(seen))}.get(scale, (seen.mean(), seen.std()))
+    filled = np.where(np.isnan(values), seen.mean() if missing == "mean" else warp(missing), warp(values))
+    np.testing.assert_allclose(store.x()[:, 0], (filled - shift) / spread, atol=1e-4)
+
+
+def test_booleans_dates_and_lists_are_the_same_from_text_and_from_parquet(tmp_path):
+    text = 'id,new,born,at,kind,fold\n1,True,2024-01-01,"[1, 2]",a,train\n2,false,2024-01-03,"[3, 4]",a,train\n'
+    days = [datetime.date(2024, 1, 1), datetime.date(2024, 1, 3)]
+    columns = {"id": [1, 2], "new": [True, False], "born": days, "at": [[1, 2], [3, 4]]}
+    for nodes in (text, pa.table(columns | {"kind": ["a"] * 2, "fold": ["train"] * 2})):
+        store = build(tmp_path, nodes, NO_EDGES, ["new..at"])
+        assert store.x().tolist() == [[1, -1, 1, 2], [0, 1, 3, 4]]
+        assert "The dates in 'born' became days since 1970, scaled" in notes(store)
+
+
+def test_too_many_categories_are_refused(tmp_path):
+    names = [f"c{at % (MOST_CATEGORIES + 1)}" for at in range(3 * MOST_CATEGORIES)]
+    with pytest.raises(InputError, match="too many different values"):
+        build(tmp_path, pa.table({"id": range(len(names)), "age": names, "kind": names, "fold": names}), NO_EDGES)
+
+
+def test_the_next_night_keeps_encoders_labels_and_splits(tmp_path):
+    def night(rows, trained=None):
+        write(tmp_path, {"nodes.csv": "id,age,colour,kind\n" + "".join(rows), "edges.csv": NO_EDGES})
+        nodes = {"path": tmp_path / "nodes.csv", "label": "kind", "features": ["age", "colour"]}
+        nodes |= {"scale": "minmax", "missing": "mean"}
+        graph = load_spec({"graph": {"nodes": nodes, "edges": tmp_path / "edges.csv"}}).graph
+        return StoreContents(StoreRequest(graph, Task(), trained=trained).obtain(lambda _: 1, print)[0])
+
+    def in_split(store, split):
+        return {store.user_ids()[node] for node in store.split(split)}
+
+    rows = [f"n{at},{at % 2 * 10},{['red', 'blue'][at % 2]},{'bc'[at % 2]}\n" for at in range(300)]
+    monday = night(rows)
+    trained = Trained.of(monday.manifest)
+    tuesday = night(["x,40,amber,c\n", "y,,red,c\n", *rows[::-1]], trained)
+    assert Trained.of(tuesday.manifest).features == trained.features
+    np.testing.assert_allclose(tuesday.x()[:2], [[4, 0, 0], [0.5, 0, 1]], atol=0.1)
+    assert (tuesday.x()[:1:-1] == monday.x()).all() and "has not seen colour be 'amber'" in notes(tuesday)
+    assert not in_split(monday, "train") & in_split(tuesday, "test")
+    assert set(night(rows[1::2], trained).split("train").values()) == {"c"}
+    with pytest.raises(InputError, match="has the labels a, and that model predicts b, c"):
+        night([*rows, "z,1,red,a\n"], trained)
