@@ -1,0 +1,271 @@
+"""The files in `clusters/`. Each check also gets a spoilt copy, which it must refuse."""
+
+import copy
+import json
+import os
+import re
+import runpy
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, Request, build_opener
+
+import jsonschema
+import psutil
+import pytest
+import ray
+import yaml
+from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
+from ray.autoscaler._private.util import prepare_config, validate_config
+from ray.scripts.scripts import start
+
+from raygnn.spec.loading import load_spec, parse_overrides
+from tests.support.clusters import family, signal_all, wait_for
+
+ROOT = Path(__file__).parents[2]
+LOCAL = ROOT / "clusters" / "local.py"
+LAUNCHED = ["hosts.yaml", "aws.yaml"]
+
+
+def read(name, old="", new=""):
+    text = (ROOT / "clusters" / name).read_text()
+    assert old in text
+    return yaml.safe_load(text.replace(old, new, 1))
+
+
+def groups(job):
+    cluster = job["spec"]["rayClusterSpec"]
+    return [cluster["headGroupSpec"], *cluster["workerGroupSpecs"]]
+
+
+def start_options(file):
+    """Return what each `ray start` is given, the head's first, as the installed Ray parses it."""
+    if "spec" in file:
+        flags = {name for option in start.params if option.is_flag for name in option.opts}
+        commands = [
+            [f"--{key}" if f"--{key}" in flags else f"--{key}={value}" for key, value in each["rayStartParams"].items()]
+            for each in groups(file)
+        ]
+    else:
+        config = prepare_config(file)  # Where a file has no commands, Ray's defaults expose the dashboard.
+        lines = config["head_start_ray_commands"] + config["worker_start_ray_commands"]
+        commands = [shlex.split(line.partition("ray start")[2]) for line in lines if "ray start" in line]
+    assert len(commands) >= 2
+    known = {name for option in start.params for name in option.opts}
+    assert {word.partition("=")[0] for words in commands for word in words} <= known
+    return [start.make_context("start", words).params for words in commands]
+
+
+def check_rays_schema(file):
+    jsonschema.validate(file, json.loads((Path(ray.__file__).parent / "autoscaler" / "ray-schema.json").read_text()))
+    validate_config(prepare_config(file))
+
+
+def check_mounts(file):
+    mounted = set(file["file_mounts"].values())
+    assert all((ROOT / source).exists() for source in mounted)
+    assert mounted >= {"raygnn", "pyproject.toml", "README.md", "constraints.txt"}
+
+
+def check_metrics(file):
+    assert {options["metrics_export_port"] for options in start_options(file)} == {8080}
+
+
+def check_authentication(file):
+    assert (file["spec"]["rayClusterSpec"]["authOptions"]["mode"] if "spec" in file else file["auth_mode"]) == "token"
+    assert "RAY_AUTH" not in json.dumps(file)  # Such a variable would win.
+
+
+def check_dashboard(file):
+    if "spec" in file:
+        head = groups(file)[0]
+        assert (head["serviceType"], head["enableIngress"]) == ("ClusterIP", False)
+        assert not re.search("headService|hostNetwork|hostPort", json.dumps(file))
+    else:
+        assert start_options(file)[0]["dashboard_host"] == "127.0.0.1"
+        assert "security_group" not in file["provider"]
+
+
+def check_markets(file):
+    for name, kind in file["available_node_types"].items():
+        market = kind["node_config"].get("InstanceMarketOptions", {}).get("MarketType", "on-demand")
+        assert kind["labels"]["market"] == market == ("spot" if name == "trainers" else "on-demand")
+
+
+def check_shared_memory(job):
+    for group, options in zip(groups(job), start_options(job), strict=True):
+        pod = group["template"]["spec"]
+        mounts = {mount["mountPath"]: mount["name"] for mount in pod["containers"][0]["volumeMounts"]}
+        volume = next(volume["emptyDir"] for volume in pod["volumes"] if volume["name"] == mounts["/dev/shm"])
+        assert volume["medium"] == "Memory"
+        assert int(volume["sizeLimit"].removesuffix("Gi")) * 2**30 > options["object_store_memory"]
+
+
+def check_autoscaling(job):
+    """Ray's autoscaler can read the cluster, and finds a group for what the job's entry point asks."""
+    cluster = job["spec"]["rayClusterSpec"]
+    assert cluster["enableInTreeAutoscaling"]
+    assert cluster["rayVersion"] == re.search(r"^ray==(.*)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)[1]
+    config = _derive_autoscaling_config_from_ray_cr({"metadata": {"name": "a", "namespace": "a"}, "spec": cluster})
+    _, _, path, *overrides = job["spec"]["entrypoint"].split()
+    placement = load_spec(ROOT / Path(path).relative_to("/opt/raygnn"), parse_overrides(overrides)).resources.placement
+    for selector, resource in ((placement.partitions, "CPU"), (placement.trainers, "GPU")):
+        kinds = [kind for kind in config["available_node_types"].values() if kind["labels"] == selector]
+        assert any(kind["resources"].get(resource) and kind["max_workers"] > kind["min_workers"] for kind in kinds)
+
+
+SPOILT = [
+    *(
+        (name, *case)
+        for name in LAUNCHED
+        for case in [
+            (check_rays_schema, "rsync_exclude:", "rsync_excludes:"),
+            (check_mounts, ": README.md", ": README.rst"),
+            (start_options, "--disable-usage-stats", "--no-usage-stats"),
+            (check_metrics, ":6379 --metrics-export-port=8080", ":6379"),
+            (check_authentication, "auth_mode: token", "auth_mode: disabled"),
+            (check_authentication, "ulimit -n hard;", "export RAY_AUTH_MODE=disabled;"),
+            (check_dashboard, "--dashboard-host=127.0.0.1", "--dashboard-host=0.0.0.0"),
+        ]
+    ),
+    ("aws.yaml", check_rays_schema, "head_node_type: head", "head_node_type: missing"),
+    ("aws.yaml", check_dashboard, "cache_stopped_nodes: false", "security_group: {IpPermissions: [{FromPort: 8265}]}"),
+    ("aws.yaml", check_markets, "{market: spot}", "{market: on-demand}"),
+    ("rayjob.yaml", start_options, "num-cpus:", "cpus:"),
+    ("rayjob.yaml", check_metrics, '"8080"', '"9090"'),
+    ("rayjob.yaml", check_authentication, "{mode: token}", "{mode: disabled}"),
+    ("rayjob.yaml", check_dashboard, "ClusterIP", "LoadBalancer"),
+    ("rayjob.yaml", check_shared_memory, "sizeLimit: 10Gi", "sizeLimit: 1Gi"),
+    ("rayjob.yaml", check_autoscaling, "{pool: trainers}", "{pool: gpus}"),
+]
+
+
+@pytest.mark.parametrize(("name", "check", "old", "new"), SPOILT)
+def test_a_file_passes_and_a_spoilt_copy_does_not(name, check, old, new):
+    check(read(name))
+    spoilt = read(name, old, new)
+    with pytest.raises((AssertionError, ValueError, jsonschema.ValidationError)):
+        check(spoilt)
+
+
+def closed(schema):
+    """Refuse unknown fields, as kubectl does. A CRD does not say so itself."""
+    schema = copy.copy(schema)
+    if "properties" in schema:
+        schema["properties"] = {name: closed(field) for name, field in schema["properties"].items()}
+        schema.setdefault("additionalProperties", schema.get("x-kubernetes-preserve-unknown-fields", False))
+    if "items" in schema:
+        schema["items"] = closed(schema["items"])
+    return schema
+
+
+def test_the_rayjob_fits_kuberays_schema():
+    if not os.environ.get("RAYGNN_TEST_KUBERAY_CRD"):
+        pytest.skip("RAYGNN_TEST_KUBERAY_CRD does not name KubeRay's ray.io_rayjobs.yaml")
+    job, crd = read("rayjob.yaml"), yaml.safe_load(Path(os.environ["RAYGNN_TEST_KUBERAY_CRD"]).read_text())["spec"]
+    versions = {f"{crd['group']}/{version['name']}": version["schema"] for version in crd["versions"]}
+    validator = jsonschema.Draft4Validator(closed(versions[job["apiVersion"]]["openAPIV3Schema"]))
+    assert job["kind"] == crd["names"]["kind"]
+    validator.validate(job)
+    for old, new in [("minReplicas:", "minReplica:"), ("sizeLimit:", "size:"), ('"8080"', "8080")]:
+        assert not validator.is_valid(read("rayjob.yaml", old, new))
+
+
+def test_the_image_is_built_from_the_checkout_and_holds_no_token():
+    text = (ROOT / "clusters" / "Dockerfile").read_text()
+    copied = {source for line in re.findall(r"^COPY (.*) \S+$", text, re.MULTILINE) for source in line.split()}
+    assert copied == set(read("hosts.yaml")["file_mounts"].values())
+    assert re.findall(r"RAY_AUTH\S*|get-auth-token|^EXPOSE", text, re.MULTILINE) == ["RAY_AUTH_MODE=token"]
+
+
+@pytest.mark.parametrize(
+    "option", ["--nodes=0", "--nodes=two", "--cpus=0", "--memory=4", "--memory=1MB", "--metrics-port=70000", "--gpus=1"]
+)
+def test_a_bad_option_gets_one_line(option, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        runpy.run_path(str(LOCAL))["parse_options"]([option])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert option.partition("=")[0] in line
+
+
+def test_a_port_in_use_is_refused():
+    local = runpy.run_path(str(LOCAL))
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(local["ClusterError"], match="--metrics-port"):
+        local["free_port"](taken.getsockname()[1], "--metrics-port")
+
+
+def get(url, token=None):
+    request = Request(url, headers={"Authorization": f"Bearer {token}"} if token else {})
+    try:
+        with build_opener(ProxyHandler({})).open(request, timeout=10) as response:
+            return response.status, response.read().decode()
+    except HTTPError as error:
+        return error.code, ""
+    except OSError:
+        return None, ""
+
+
+def running(processes):
+    alive = []
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            alive += [process] * (process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
+    return alive
+
+
+@pytest.fixture
+def local_cluster():
+    with tempfile.TemporaryDirectory(prefix="r", ignore_cleanup_errors=True) as name:  # Short, for sockets.
+        home, log = Path(name), Path(name) / "log"
+        env = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
+        env |= {"HOME": name, "TMPDIR": name, "RAY_AUTH_MODE": "disabled"}  # which it must not obey
+        port = 20000 + os.getpid() % 10000  # Below those that the kernel hands out, so that the next is free too.
+        ports = [f"--metrics-port={port}", f"--dashboard-port={port - 1}"]
+        with log.open("w") as out:
+            command = [sys.executable, LOCAL, "--nodes=2", "--cpus=3", "--memory=1GB", *ports]
+            process = subprocess.Popen(command, env=env, stdin=subprocess.PIPE, stdout=out, stderr=out)
+        try:
+            wait_for(lambda: "Ctrl-C" in log.read_text() or process.poll() is not None, "the cluster")
+            assert process.poll() is None, log.read_text()
+            yield process, log, (home / ".ray" / "auth_token").read_text().strip()
+        finally:
+            if process.poll() is None:
+                signal_all(family(process.pid), signal.SIGKILL)
+            process.wait(30)
+
+
+@pytest.mark.slow
+def test_local_runs_two_nodes_kills_one_and_leaves_nothing(local_cluster):
+    process, log, token = local_cluster
+    nodes_url = re.search(r"Dashboard: (\S+)", log.read_text())[1] + "/api/v0/nodes"
+    nodes = json.loads(get(nodes_url, token)[1])["data"]["result"]["result"]
+    seen = {(node["labels"]["node"], node["node_ip"], node["state"], node["resources_total"]["CPU"]) for node in nodes}
+    assert seen == {("0", "127.0.0.1", "ALIVE", 3), ("1", "127.0.0.1", "ALIVE", 3)}
+
+    (_, head_port), (pid, port) = re.findall(r"pid (\d+), metrics on 127.0.0.1:(\d+)", log.read_text())
+    assert int(port) == int(head_port) + 1
+    metrics_url = f"http://127.0.0.1:{port}/metrics"
+    wait_for(lambda: "\nray_" in get(metrics_url, token)[1], "the metrics of node 1", 30)
+    assert get(nodes_url)[0] == get(metrics_url)[0] == 401
+
+    everyone, victims = family(process.pid), family(int(pid))
+    pids = {each.pid for each in everyone}
+    sockets = [each for each in psutil.net_connections("tcp") if each.pid in pids and each.status == "LISTEN"]
+    assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
+
+    process.stdin.write(b"kill 1\n")
+    process.stdin.close()
+    wait_for(lambda: "Node 1 is killed" in log.read_text() and not running(victims), "node 1 to die", 10)
+    with pytest.raises(subprocess.TimeoutExpired):
+        process.wait(2)  # The end of its input does not end it.
+    assert get(nodes_url, token)[0] == 200
+
+    process.terminate()
+    assert process.wait(30) == 0
+    wait_for(lambda: not running(everyone), "every process to end", 10)
