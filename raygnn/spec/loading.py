@@ -1,5 +1,6 @@
 """From a file, a dict or a spec, with overrides and `${NAME}`, to a checked `JobSpec`."""
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,7 @@ from raygnn.spec.tables import Table
 from raygnn.spec.task import Negatives, Task
 
 _Section = TypeVar("_Section", bound=Section)
+_NUMBER_OR_BOOLEAN = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?|true|false")
 
 # An override may reach into a section that the file gives in its short form.
 _SHORT_FORMS: dict[str, type[Section]] = {
@@ -157,7 +159,9 @@ def _expand(value: Any, key: str, origin: _Origin) -> Any:
     if isinstance(value, list):
         return [_expand(item, f"{prefix}{index}", origin) for index, item in enumerate(value)]
     if isinstance(value, str):
-        return re.sub(r"(\$?)\$\{(\w+)(?::-([^}]*))?\}", replace, value)
+        text = re.sub(r"(\$?)\$\{(\w+)(?::-([^}]*))?\}", replace, value)
+        has_no_schema = key.startswith("model.args.")
+        return json.loads(text) if has_no_schema and text != value and _NUMBER_OR_BOOLEAN.fullmatch(text) else text
     return value
 
 
