@@ -5,6 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from raygnn.api.jobs import read_job
 from raygnn.graph.manifest import holds_store, read_manifest
 from raygnn.graph.store import Store
@@ -43,14 +45,18 @@ def sample(
         else {"training.num_neighbors": num_neighbors, "training.eval_num_neighbors": None, "model": {}}
     )
     checked = read_job(job, {**fan_outs, **(overrides or {})}, keys)
+    seeds = int(seeds) if isinstance(seeds, np.integer) else seeds
     if isinstance(seeds, int) and seeds < 1:
         raise InputError(f"seeds: give a number from 1 up, or ids, not {seeds}")
     request = checked.store_request()
     store, manifest = request.obtain(lambda graph: request.partitions or 1, print)
+    nodes = checked.spec.graph.node_tables.get(manifest.node_types[manifest.targets.node_type].name)
     ids = (
         seeds
         if isinstance(seeds, int)
-        else nodes_of(read_ids(seeds, "id"), "seeds", store, manifest, manifest.targets.node_type)
+        else nodes_of(
+            read_ids(seeds, nodes.id if nodes else "id"), "seeds", store, manifest, manifest.targets.node_type
+        )
     )
     with open_folder(store).fetched(manifest.files) as folder:
         return draw_sample(folder, manifest, replace(Schedule.of(checked.spec, manifest, 1), epochs=1), ids)

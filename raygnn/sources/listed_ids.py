@@ -28,6 +28,8 @@ def read_ids(given: str | os.PathLike[str] | Iterable[Any], id_column: str) -> l
         values = _read_files(given_location(given, "seeds"), id_column)
     elif isinstance(given, str):
         values = given.split(",")
+    elif hasattr(given, "columns"):
+        raise InputError("seeds: give the table's column of ids, and not the whole table")
     else:
         values = given.tolist() if hasattr(given, "tolist") else given
     if not isinstance(values, Iterable):
@@ -73,7 +75,7 @@ def _is_path(text: str) -> bool:
 def _read_files(place: Location, id_column: str) -> list[Any]:
     """Tables whose header names the id column, or else an id on each line."""
     from raygnn.sources.tables.files import TableFile
-    from raygnn.sources.tables.text_layout import TextLayout
+    from raygnn.sources.tables.text_layout import BLANKS, TextLayout
     from raygnn.sources.tables.workbench import workbench
 
     files, named = list_files(place, "seeds"), [id_column, "id"]
@@ -85,6 +87,8 @@ def _read_files(place: Location, id_column: str) -> list[Any]:
             raise InputError(f"seeds: {place} is not an array of ids: {error}") from None
     first = TableFile.of(files[0], str(files[0]), Files(), named)
     have = [name for name in named if name.lower() in map(str.lower, first.names)]
+    if isinstance(layout := first.layout, TextLayout) and layout.titles:
+        have = have if len(first.names) > 1 and layout.delimiter != BLANKS else []  # Or else it is one of the ids.
     is_list = isinstance(first.layout, TextLayout) and not have
     spec = Files(header=False, delimiter="\x1f", comment="") if is_list else Files()
     wanted = have[0] if have else "0" if is_list or len(first.names) == 1 else id_column

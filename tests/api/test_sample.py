@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch_geometric.data import Data, HeteroData
@@ -6,6 +7,7 @@ from torch_geometric.utils import k_hop_subgraph
 
 import raygnn
 from tests.support.graphs import make_store, untidy_graph
+from tests.support.tables import write
 
 
 @pytest.fixture(scope="module")
@@ -45,7 +47,14 @@ def test_a_typed_graph_gives_hetero_data():
     assert piece["item", "sold to", "user"].num_edges == 2
 
 
+def test_seeds_as_a_numpy_count_or_under_the_jobs_id_column(store, tmp_path):
+    assert raygnn.sample(store, seeds=np.int64(3)).batch_size == 3
+    write(tmp_path, {"nodes": "user,label\na,0\nb,1\n", "edges": "source,target\na,b\n", "seeds": "user\nb\n"})
+    graph = {"nodes": {"path": tmp_path / "nodes", "id": "user"}, "edges": tmp_path / "edges"}
+    assert raygnn.sample(graph=graph, seeds=tmp_path / "seeds").node_id == ["b", "a"]
+
+
 def test_bad_seeds(store):
-    for seeds, message in ((0, "from 1 up"), (["nobody"], "nobody")):
+    for seeds, message in ((0, "from 1 up"), (["nobody"], "nobody"), (pd.DataFrame({"id": [1]}), "column of ids")):
         with pytest.raises(raygnn.InputError, match=message):
             raygnn.sample(store, seeds=seeds)

@@ -64,3 +64,9 @@ def test_other_lists_of_ids_and_what_is_none(tmp_path):
     ):
         with pytest.raises(InputError, match=message):
             read_ids(given, "id")
+
+
+@pytest.mark.parametrize("ids", [["a", "id", "c"], ["a", "my id", "c"]])
+def test_an_id_in_a_list_is_not_taken_for_a_header(tmp_path, ids):
+    (tmp_path / "ids").write_text("\n".join(ids))
+    assert read_ids(tmp_path / "ids", "id") == ids
