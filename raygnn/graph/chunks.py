@@ -84,7 +84,7 @@ class Labels:
     time: Times | None = None
     edges: Sequence[EdgeName] = ()
     columns: Sequence[str] = ()
-    """The names under which the labels may be among the edges' features."""
+    """The names of the labels' columns, under which they may be among the edges' features."""
     hard_negatives: EdgeChunk | None = None
     scaled_as: Targets | None = None
     """An earlier model's, whose outputs are to keep their meaning."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raygnn.graph.manifest import Manifest
-from raygnn.graph.schema import find_edge_types, find_node_type
+from raygnn.graph.schema import FeatureGroup, find_edge_types, find_node_type
 from raygnn.spec.errors import InputError
 from raygnn.spec.graph import Split
 from raygnn.spec.task import Task
@@ -16,6 +16,9 @@ class Purpose:
     split: Split | None = None
     learns: bool = True
     """Otherwise it is only predicted on, and labels and splits are not read."""
+    node_features: dict[str, list[FeatureGroup]] = field(default_factory=dict)
+    edge_features: dict[str, list[FeatureGroup]] = field(default_factory=dict)
+    """These two are those of a model that was trained before, by the name of their table."""
 
     def fingerprint(self) -> Any:
         """The task's own tables count with the source's."""

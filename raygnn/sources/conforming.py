@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 from raygnn.graph.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, Labels, NodeSet
 from raygnn.graph.manifest import Targets
 from raygnn.graph.purpose import Purpose
-from raygnn.graph.schema import FeatureGroup
+from raygnn.graph.schema import FeatureGroup, TimeKind
 from raygnn.sources.source import choose_source
 from raygnn.sources.trained import Trained, by_name, check_columns, check_types
 from raygnn.spec.errors import InputError, listing
@@ -34,7 +34,9 @@ class Conforming:
         task = purpose.task.model_copy(
             update={"target": purpose.task.target if purpose.task.on_edges else self._node_type}
         )
-        self._source, self._trained = choose_source(graph, replace(purpose, task=task), data, stager), trained
+        by_table = {name.table or name.relation: columns.features for name, columns in trained.edges}
+        purpose = replace(purpose, task=task, node_features=trained.features, edge_features=by_table)
+        self._source, self._trained = choose_source(graph, purpose, data, stager), trained
         self._learns = purpose.learns
 
     def fingerprint(self) -> Any:
@@ -73,29 +75,45 @@ class Conforming:
             notes.append(f"Not used, since the model has not seen them: the edges of {listing(new, 5)}.")
         for name, columns in known.items():
             if name in given:
+                _check_times(given[name], columns.time)
                 result.append(_conformed_edges(given[name], columns.features, notes))
             else:
                 result.append(EdgeSet(name, lambda: iter(()), columns=columns))
         return result
 
 
+def _check_times(edges: EdgeSet, trained: TimeKind | None) -> None:
+    differ = trained and edges.columns.time and (edges.columns.time == "date") != (trained == "date")
+    if differ and any(len(chunk.source) for chunk in edges.chunks()):
+        form = "dates" if trained == "date" else "numbers"
+        raise InputError(f"graph: the model's times of the edges {edges.name} are {form}. Give them as such")
+
+
 def _conformed_labels(labels: Labels, trained: Targets) -> np.ndarray | None:
     """A class that is gone keeps its output. A new one has none, and is refused."""
     if (y := labels.y) is None:
         return None
-    known = {str(name): at for at, name in enumerate(trained.classes)}
+    case_counts = any(
+        len({str(name).lower() for name in each}) < len(each) for each in (labels.classes, trained.classes)
+    )
+
+    def key(name: Any) -> str:
+        return str(name) if case_counts else str(name).lower()
+
+    known = {key(name): at for at, name in enumerate(trained.classes)}
     occurring = np.unique(y[y >= 0]) if y.ndim == 1 else range(len(labels.classes))
-    new = [labels.classes[at] for at in occurring if str(labels.classes[at]) not in known]
+    new = [labels.classes[at] for at in occurring if key(labels.classes[at]) not in known]
     is_other = (y.ndim == 1) != (trained.kind == "class") or (trained.kind == "number" and y.shape[1] != len(known))
     if is_other or (new and trained.kind != "number"):
         raise InputError(
             f"training.init_from: {labels.origin} has the labels {listing(new or labels.classes, 5)}, and that model "
-            f"predicts {listing(known, 10)}. List new ones under unlabelled, or train from the start"
+            f"predicts {listing(trained.classes, 10)}. List new ones under unlabelled, or train from the start"
         )
-    places = np.array([*(known.get(str(name), -1) for name in labels.classes), -1], np.int32)
+    places = np.array([*(known.get(key(name), -1) for name in labels.classes), -1], np.int32)
     if y.ndim == 1 or new:
         return places[y] if y.ndim == 1 else y
-    result = np.repeat(np.where((y == -1).all(axis=1, keepdims=True), -1, 0), len(known), axis=1).astype(y.dtype)
+    is_unknown = (y == -1).all(axis=1, keepdims=True) | (len(labels.columns) > 1)  # A column that is gone says nothing.
+    result = np.repeat(np.where(is_unknown, -1, 0), len(known), axis=1).astype(y.dtype)
     result[:, places[:-1]] = y
     return result
 

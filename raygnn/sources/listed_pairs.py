@@ -13,7 +13,7 @@ import pyarrow as pa
 from raygnn.graph.manifest import Manifest, Targets
 from raygnn.sources.listed_ids import nodes_of
 from raygnn.sources.tables.labels import read_times, time_kind
-from raygnn.sources.tables.workbench import workbench
+from raygnn.sources.tables.workbench import as_arrow, workbench
 from raygnn.spec.errors import InputError, listing
 from raygnn.spec.fields import given_location
 from raygnn.spec.tables import EdgeTable, Files
@@ -77,7 +77,7 @@ def read_pairs(given: Any, spec: EdgeTable, targets: Targets, say: Callable[[str
 def _as_table(given: Any, needed: list[str], is_timed: bool) -> pa.Table:
     try:
         if hasattr(given, "columns") or isinstance(given, dict):
-            return pa.table(given)
+            return as_arrow(given)
         rows = given.tolist() if hasattr(given, "tolist") else given
         if isinstance(rows, Iterable) and (rows := list(rows)) and not any(isinstance(row, str) for row in rows):
             columns = list(zip(*rows, strict=True))

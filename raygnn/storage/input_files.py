@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NoReturn
 
 from raygnn.spec.errors import InputError, suggest
 from raygnn.storage import fingerprints
 from raygnn.storage.folders import Folder, LocalFolder, Location
 
 _PATTERN = re.compile(r"[*?\[]")
+_DELTA_LOG = "_delta_log"
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,11 @@ def _local(path: Path, key: str) -> list[InputFile]:
         beside = sorted(entry.name for entry in path.parent.iterdir()) if path.parent.is_dir() else []
         hint = suggest(path.name, beside) if beside else "Paths are relative to the job file."
         raise InputError(f"{key}: there is no file {path}. {hint}")
-    files = {each for each in matches if each.is_file() and _is_data(each.name)}
+    fixed = next((at for at, part in enumerate(path.parts) if _PATTERN.search(part)), len(path.parts))
+    matches = [each for each in matches if each == path or _is_data("/".join(each.parts[fixed:]))]
+    files = set(filter(Path.is_file, matches))
+    if (path / _DELTA_LOG).is_dir():
+        _refuse_delta(path, key)
     for folder in filter(Path.is_dir, matches):
         files |= {
             each for each in folder.rglob("*") if each.is_file() and _is_data(each.relative_to(folder).as_posix())
@@ -95,8 +101,17 @@ def _in_bucket(uri: str, key: str) -> list[InputFile]:
         if len(parts) > 3 and (stamp := (parent := BucketFolder("/".join(parts[:-1]))).stamp(parts[-1])):
             return [InputFile(parent, parts[-1], *stamp)]
         stamps = folder.stamps()
+    if not pattern and any(name.startswith(f"{_DELTA_LOG}/") for name in stamps):
+        _refuse_delta(uri, key)
     wanted = (name for name in stamps if _is_data(name) and _matches(name.split("/"), pattern))
     return [InputFile(folder, name, *stamps[name]) for name in wanted if stamps[name][0]]
+
+
+def _refuse_delta(place: Location, key: str) -> NoReturn:
+    raise InputError(
+        f"{key}: {place} is a Delta table, whose files also hold rows that were deleted or replaced. Export it as "
+        "Parquet, or if rows were only ever added, give a pattern that ends in /**/*.parquet"
+    )
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:

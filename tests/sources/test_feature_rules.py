@@ -14,9 +14,7 @@ from raygnn.sources.trained import Trained
 from raygnn.spec.loading import load_spec
 from raygnn.spec.task import Task
 from tests.support.graphs import StoreContents
-from tests.support.tables import build, notes, write
-
-NO_EDGES = "source,target\n"
+from tests.support.tables import NO_EDGES, build, notes, write
 
 
 @pytest.mark.parametrize("scale", ["none", "standard", "minmax", "log"])
@@ -76,3 +74,58 @@ def test_the_next_night_keeps_encoders_labels_and_splits(tmp_path):
     assert set(night(rows[1::2], trained).split("train").values()) == {"c"}
     with pytest.raises(InputError, match="has the labels a, and that model predicts b, c"):
         night([*rows, "z,1,red,a\n"], trained)
+
+
+def next_night(folder, first, second, task="node_classification", **graph):
+    """`first` and `second` are the file `rows`."""
+    spec, trained = load_spec({"graph": graph | {"split": {"train": 1}}, "task": task}), None
+    for rows in (first, second):
+        write(folder, {"rows": rows, "none": NO_EDGES})
+        store = StoreContents(StoreRequest(spec.graph, spec.task, trained=trained).obtain(lambda _: 1, print)[0])
+        trained = Trained.of(store.manifest)
+    return store
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "x"),
+    [
+        (["a", "b"], ["", ""], [[0, 0], [0, 0]]),
+        (["a", "b"], ["b", "3"], [[0, 1], [0, 0]]),
+        ([f"k{at:03}" for at in range(120)] * 2, [f"k{at:03}" for at in range(120)], np.eye(120).tolist()),
+        (["[1 2]", "[3 4]"], ["", ""], [[2, 3], [2, 3]]),
+        (["1", "3"], ["NULL", "NULL"], [[2], [2]]),
+    ],
+)
+def test_a_column_stays_what_it_was(tmp_path, first, second, x):
+    files = ("id,f,label\n" + "".join(f"{at},{f},a\n" for at, f in enumerate(each)) for each in (first, second))
+    nodes = {"path": tmp_path / "rows", "features": "f", "missing": "mean"}
+    assert next_night(tmp_path, *files, nodes=nodes, edges=tmp_path / "none").x().tolist() == x
+
+
+def test_labels_stay_what_they_were_in_another_letter_case(tmp_path):
+    graph = {"nodes": {"path": tmp_path / "rows", "label": ["a", "b"]}, "edges": tmp_path / "none"}
+    store = next_night(tmp_path, "id,a,b\n1,0,1\n", "id,B,A\n1,0,1\n", **graph)
+    assert store.seeds("train", "y").tolist() == [[1, 0]]
+    graph["nodes"]["label"] = "a"
+    store = next_night(tmp_path, pa.table({"id": [1, 2], "a": [True, False]}), "id,a\n1,true\n", **graph)
+    assert store.split("train") == {0: True}
+
+
+def test_a_label_column_that_is_gone_is_unknown(tmp_path):
+    graph = {"nodes": {"path": tmp_path / "rows", "label": "a..c"}, "edges": tmp_path / "none"}
+    store = next_night(tmp_path, "id,a,b,c\n1,0,1,1\n", "id,a,c\n1,0,1\n", **graph)
+    assert store.seeds("train", "y").tolist() == [[0, -1, 1]]
+
+
+def test_edges_stay_what_they_were(tmp_path):
+    edges, header = {"path": tmp_path / "rows", "time": "at", "features": "by"}, "source,target,at,by\n"
+    store = next_night(tmp_path, header + "1,2,5,web\n", header + "1,2,6,\n", "link_prediction", edges=edges)
+    assert store.edges(0, "edge_attr") == [(0, 0, 1, [0])] and "is empty in every row" in notes(store)
+    with pytest.raises(InputError, match=r"the model's times of the edges .* are numbers"):
+        next_night(tmp_path, header + "1,2,5,web\n", header + "1,2,2024-01-31,web\n", "link_prediction", edges=edges)
+
+
+def test_a_night_without_edges(tmp_path):
+    write(tmp_path, {"nodes": "id,label\n1,a\n2,b\n"})
+    edges, header = {"path": tmp_path / "rows", "time": "at", "features": "by"}, "source,target,at,by\n"
+    assert next_night(tmp_path, header + "1,2,5,web\n", header, nodes=tmp_path / "nodes", edges=edges).edges() == []

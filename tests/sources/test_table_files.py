@@ -3,6 +3,7 @@
 import gzip
 import io
 import re
+from decimal import Decimal
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ import raygnn
 from raygnn import InputError
 from raygnn.sources.tables import staging
 from tests.support.graphs import make_store
-from tests.support.tables import EDGES, NODES, build, contents, notes, write
+from tests.support.tables import EDGES, NO_EDGES, NODES, build, contents, notes, write
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +25,10 @@ def plain(tmp_path_factory):
 def frame(text):
     table = pd.read_csv(io.StringIO(text), dtype=str)
     return table.astype({"age": float}) if "age" in table else table
+
+
+def indexed(text):
+    return frame(text).set_index(text.split(",")[0])
 
 
 @pytest.mark.parametrize("pattern", ["", "/day=*", "/**/part-*"])
@@ -37,6 +42,7 @@ def test_folders_and_patterns(tmp_path, plain, place, pattern):
         "nodes/day=2/part-2.csv": b"",
         "nodes/_SUCCESS": b"done",
         "nodes/_temporary/part-0.csv": b"half a file",
+        "edges/day=0/part-0": pd.DataFrame({"source": [], "target": []}).to_parquet(index=False),
         "edges/day=1/part-0": frame(EDGES)[:3].to_parquet(index=False),
         "edges/day=1/part-1": frame(EDGES)[3:][["target", "source"]].to_parquet(index=False),
     }
@@ -46,7 +52,7 @@ def test_folders_and_patterns(tmp_path, plain, place, pattern):
     assert contents(make_store(tmp_path, nodes=nodes, edges=f"{place}/edges{pattern}", split="fold")) == plain
 
 
-@pytest.mark.parametrize("convert", [frame, lambda text: pa.table(frame(text))])
+@pytest.mark.parametrize("convert", [frame, lambda text: pa.table(frame(text)), indexed])
 def test_tables_in_memory(tmp_path, plain, convert):
     nodes = {"path": convert(NODES), "label": "kind", "features": "age"}
     assert contents(make_store(tmp_path, nodes=nodes, edges=convert(EDGES), split="fold")) == plain
@@ -95,6 +101,79 @@ def test_another_encoding_and_thousands(tmp_path):
     assert contents(store)[:3] == (["Zoë"], [(0, 0, 0)], [[1234.5]])
 
 
+@pytest.mark.parametrize(
+    ("decimal", "text"), [(",", "0.125"), (",", "1234.567"), (".", "1,234,567.5"), (".", "-1,234")]
+)
+def test_only_marks_between_thousands_are_removed(tmp_path, decimal, text):
+    store = build(tmp_path, f"id;age;kind;fold\n1;{text};a;train\n", NO_EDGES, decimal=decimal)
+    assert store.x()[0, 0] == np.float32(text.replace(",", ""))
+
+
+@pytest.mark.parametrize("null", ["\\N", "NULL"])
+def test_null_markers(tmp_path, plain, null):
+    nodes = NODES.replace("d,0,,", f"d,{null},\\N,{null}")
+    assert contents(build(tmp_path, nodes, missing=0)) == plain
+    nodes = f'id,age,at,kind,fold\n1,{null},{null},a,train\n2,{null},"[1, 2]",a,train\n'
+    assert build(tmp_path, nodes, NO_EDGES, ["age", "at"], missing=9).x().tolist() == [[9, 9, 9], [9, 1, 2]]
+
+
+def test_a_null_marker_is_no_node_in_silence(tmp_path):
+    write(tmp_path, {"word": EDGES + "7,NULL\n", "mark": EDGES + "7,\\N\n"})
+    keys = {"task": "link_prediction", "split": {"train": 1}}
+    assert "Warning: 'NULL' counts as the id of a node" in notes(make_store(tmp_path, edges=tmp_path / "word", **keys))
+    with pytest.raises(InputError, match="line 6: an id is empty"):
+        make_store(tmp_path, edges=tmp_path / "mark", **keys)
+
+
+def test_quotes_with_backslashes(tmp_path):
+    written = {r'"a \"b\", c"': 'a "b", c', r'"5\""': '5"', r'"C:\"': "C:\\", r'"x\""y"': r"x\"y"}
+    nodes = "id,age,kind,fold\n" + "".join(f'{each},1,"a",train\n' for each in written)
+    assert build(tmp_path, nodes, NO_EDGES).user_ids() == list(written.values())
+
+
+def test_a_frame_keeps_its_categories_and_its_row_numbers_are_no_feature(tmp_path):
+    nodes = pd.DataFrame({"id": [1, 2, 3], "kind": "a", "fold": "train", "age": pd.Categorical([10, 20, 10])})
+    store = build(tmp_path, edges=NO_EDGES, features=["age.."], path=nodes.iloc[[2, 0, 1]])
+    assert store.x().tolist() == [[1, 0], [1, 0], [0, 1]]
+
+
+def test_decimals_as_classes(tmp_path):
+    kinds = pa.array([Decimal(0), Decimal(1)], pa.decimal128(38, 9))
+    nodes = pa.table({"id": [1, 2], "age": [1, 2], "kind": kinds, "fold": ["train"] * 2})
+    assert build(tmp_path, nodes, NO_EDGES).split("train") == {0: 0, 1: 1}
+
+
+def test_files_with_other_columns(tmp_path):
+    files = {"parts/a": NODES, "parts/b": "id,age,AGE,fold\ne,5,6,train\n"}
+    store = build(tmp_path, files=files, path=tmp_path / "parts")
+    assert store.x()[4] == 5 and "parts/b lacks 'kind', read as empty" in notes(store)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"a": EDGES, "b": "d,7\n"}, "have no column in common"),
+        ({"a": EDGES, "_delta_log/0.json": "{}"}, "is a Delta table"),
+        ({"target=7/a": "source\n7\n"}, "has 'target' only in the names of its folders"),
+    ],
+)
+def test_folders_that_are_not_one_table(tmp_path, place, files, message):
+    for name, content in files.items():
+        place.write(f"edges/{name}", content.encode())
+    with pytest.raises(InputError, match=message):
+        build(tmp_path, edge_keys={"path": f"{place}/edges"})
+
+
+def test_a_range_of_labels_is_no_feature(tmp_path):
+    write(tmp_path, {"rows": "id,source,target,time,a,b\n1,1,2,1,0,1\n2,2,1,2,1,0\n"})
+    table, split = {"path": tmp_path / "rows", "label": "a..b"}, {"train": 1}
+    nodes = table | {"features": {"path": tmp_path / "rows"}}
+    assert make_store(tmp_path, nodes=nodes, edges=tmp_path / "rows", split=split).x().shape == (2, 3)
+    edges = table | {"time": "time", "features": ["id", "a", "b"]}
+    targets = make_store(tmp_path, edges=edges, task="edge_regression", split=split).manifest.targets
+    assert [group.name for group in targets.edges.features] == ["id"]
+
+
 def test_ids_come_back_as_they_were_given(tmp_path):
     ids = ["9223372036854775807", "9999999999999999999", "1e3", "1000", "+1", "NA", "null", "1.0"]
     nodes = "id,age,kind,fold\n" + "".join(f"{each},1,a,train\n" for each in ids)
@@ -126,6 +205,11 @@ def test_repeated_rows_and_unknown_ids_are_dropped_only_aloud(tmp_path, plain):
         ),
         ({"edges": EDGES + "# the end\n"}, 'line 6: 1 values, where the header has 2. Set comment: "#"'),
         ({"edges": "# from to\n7 7\n", "edge_keys": {"header": False}}, 'comments, set comment: "#"'),
+        ({"edges": EDGES + EDGES}, "line 6: the header is there again"),
+        ({"edges": 'source,target,note\n7,d,"a\nd,7,b\nd,d,"c\n'}, "line 2: a value starts with a quote"),
+        ({"edges": pa.table({"source": [b"\xff"], "target": ["7"]})}, "is binary. Store ids as integers or text"),
+        ({"edges": pa.table({"source": pa.array([7], pa.decimal256(76)), "target": [7]})}, "Store ids as integers"),
+        ({"path": pd.DataFrame({"id": [1], "age": pd.cut([1], 2)})}, "a column has a type that cannot be read"),
         ({"edges": "7,7\n"}, "or else set header: false"),
         ({"edges": "7\n", "edge_keys": {"header": False}}, "Without a header, they are 0 to 0"),
         ({"edges": b"12345", "edge_keys": {"format": "uint32"}}, "has 5 bytes, and a pair of uint32 takes 8"),

@@ -7,6 +7,7 @@ from tests.support.graphs import make_store
 
 NODES = 'id,age,kind,fold\n007,1.5,cat,train\n7,2,"dog, big",Valid\nb\'c,-3e2,cat,test\nd,0,,\n'
 EDGES = "source,target\n007,7\n7,b'c\nd,d\n007,7\n"
+NO_EDGES = "source,target\n"
 
 
 def write(folder, files):

@@ -56,12 +56,30 @@ class FeatureColumn:
         return days.astype(np.float32)[:, None]
 
 
-def feature_columns(file: Table, items: Sequence[tuple[int, Feature]], defaults: NumberRules) -> list[FeatureColumn]:
-    """Tell numbers, dates, lists and categories apart, from the first rows where that is enough."""
+def feature_columns(
+    file: Table, items: Sequence[tuple[int, Feature]], defaults: NumberRules, trained: Sequence[FeatureGroup]
+) -> list[FeatureColumn]:
+    """Tell numbers, dates, lists and categories apart, from the first rows where that is enough.
+
+    What a model was `trained` on settles what the rows leave open.
+    """
+    known = {group.name.lower(): group for group in trained}
     head, columns = file.load(f"FROM {file.rows([index for index, _ in items])} LIMIT 256"), []
     for index, item in items:
         name, values = file.names[index], head[f"c{index}"]
-        if isinstance(kind := _kind(file, index, item, values), FeatureGroup):
+        was = known.get(name.lower()) if sum(group.name.lower() == name.lower() for group in trained) == 1 else None
+        if values.null_count == len(values):
+            values = file.load(f"SELECT c{index} FROM {file.rows([index])} WHERE c{index} IS NOT NULL LIMIT 1").column(
+                0
+            )
+        was_category = was is not None and was.categories is not None
+        if item.encoding == "auto" and (name in file.categorical or (was_category and is_text(file.types[index]))):
+            item = item.model_copy(update={"encoding": "category"})
+        if was is not None and len(values) == 0:
+            file.notes.append(f"Warning: the column {name!r} of {file.origin} is empty in every row.")
+            are_numbers = not (was_category or is_date(file.types[index]))
+            columns.append(FeatureColumn(file, index, was, numbers=Numbers(file, index) if are_numbers else None))
+        elif isinstance(kind := _kind(file, index, item, values), FeatureGroup):
             columns.append(FeatureColumn(file, index, kind, item.separator))
         elif kind == "date":
             rule = rule_of(item, defaults.model_copy(update={"scale": "standard"}))
@@ -73,10 +91,6 @@ def feature_columns(file: Table, items: Sequence[tuple[int, Feature]], defaults:
             numbers = Numbers(
                 file, index, item.separator, f", or give the feature as {{column: {name}, encoding: category}}"
             )
-            if values.null_count == len(values):
-                values = file.load(
-                    f"SELECT c{index} FROM {file.rows([index])} WHERE c{index} IS NOT NULL LIMIT 1"
-                ).column(0)
             numbers.has_decimal_commas  # noqa: B018 - so that its note is there before the rows are read
             group = FeatureGroup(name, numbers.width(values), rule=rule_of(item, defaults))
             columns.append(FeatureColumn(file, index, group, numbers=numbers))
@@ -109,8 +123,10 @@ def _kind(file: Table, index: int, item: Feature, head: pa.ChunkedArray) -> Feat
     found = file.load(f"SELECT c{index}, count(*) FROM {file.rows([index])} GROUP BY 1 LIMIT {MOST_CATEGORIES + 2}")
     counts = dict(zip(found.column(0).cast(pa.string()).to_pylist(), found.column(1).to_pylist(), strict=True))
     empty = counts.pop(None, 0)
-    if not counts or (guessing and (guess := _guess(list(counts)))):
-        return guess if counts else "number"
+    if not counts or (guessing and all(text.lower() in MISSING for text in counts)):
+        return "number"
+    if guessing and (guess := _guess(list(counts))):
+        return guess
     nearly_unique = encoding == "auto" and len(counts) > max(100, 0.9 * sum(counts.values()))
     if len(counts) > MOST_CATEGORIES or nearly_unique:
         raise InputError(

@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 
 from raygnn.graph import chunks
 from raygnn.graph.chunks import EdgeChunk, EdgeSet
-from raygnn.graph.schema import EdgeColumns, EdgeName
+from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup
 from raygnn.sources.tables.columns import feature_columns
 from raygnn.sources.tables.ids import Lookup, NodeIds
 from raygnn.sources.tables.labels import read_times, time_kind
@@ -22,8 +22,8 @@ MOST_RELATIONS = 2000
 
 
 class EdgeReader:
-    def __init__(self, name: str, spec: EdgeTable, key: str, file: Table) -> None:
-        self.spec, self.key, self.file = spec, key, file
+    def __init__(self, name: str, spec: EdgeTable, key: str, file: Table, trained: Sequence[FeatureGroup]) -> None:
+        self.spec, self.key, self.file, self._trained = spec, key, file, trained
         self.ends = [file.find_ids(getattr(spec, end), f"{key}.{end}") for end in ("source", "target")]
         self._time, self._weight = (
             None if column is None else file.find(column, f"{key}.{word}")
@@ -42,7 +42,7 @@ class EdgeReader:
     def edge_sets(self, nodes: Sequence[NodeIds], also: Sequence[int], table: str) -> list[EdgeSet]:
         """`load` can then give the columns `also`. `table` is a free name in the database."""
         file, self._lookup = self.file, Lookup(self.file, list(zip(self.ends, nodes, strict=True)), "edge", self.key)
-        self._features = feature_columns(file, self._items, self.spec) if self._items else []
+        self._features = feature_columns(file, self._items, self.spec, self._trained) if self._items else []
         kind = None if self._time is None else time_kind(file, self._time)
         self._columns = EdgeColumns(kind, self._weight is not None, [column.group for column in self._features])
         self._used = [each for each in (self._time, self._weight, *dict(self._items)) if each is not None]

@@ -30,11 +30,12 @@ class TableFeatures:
         file: Table,
         items: Sequence[tuple[int, Feature]],
         defaults: NumberRules,
+        trained: Sequence[FeatureGroup],
         nodes: str,
         keys: str | None = None,
     ) -> None:
         """`nodes` and `keys` name tables of each `row` and its id, `key`. Without `keys`, `file` is the node table."""
-        self._file, self._columns = file, feature_columns(file, items, defaults)
+        self._file, self._columns = file, feature_columns(file, items, defaults, trained)
         indices = [index for index, _ in items]
         self.groups = [column.group for column in self._columns]
         self._query = f"SELECT row AS node, * FROM {file.rows(indices)}"

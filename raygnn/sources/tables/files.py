@@ -30,6 +30,10 @@ class TableFile:
     layout: TextLayout | str
     names: tuple[str, ...]
     types: tuple[pa.DataType, ...]
+    is_empty: bool = False
+    """Said of Parquet without rows, whose types mean nothing."""
+    categorical: tuple[str, ...] = ()
+    """The columns that pandas held as categories. Parquet's types say so only of text."""
 
     @classmethod
     def of(cls, file: InputFile, origin: str, spec: Files, named: Sequence[str]) -> "TableFile":
@@ -40,8 +44,12 @@ class TableFile:
         head = file.head(HEAD_BYTES)
         if head.startswith(b"PAR1"):
             with reading(origin), file.folder.open(file.name) as opened:
-                schema = pq.read_schema(opened)
-            return cls(file, origin, "parquet", tuple(name.strip() for name in schema.names), tuple(schema.types))
+                parquet = pq.ParquetFile(opened)
+                schema, is_empty = parquet.schema_arrow, parquet.metadata.num_rows == 0
+            held = (schema.pandas_metadata or {}).get("columns", [])
+            categorical = tuple(str(each["name"]).strip() for each in held if each["pandas_type"] == "categorical")
+            names = tuple(name.strip() for name in schema.names)
+            return cls(file, origin, "parquet", names, tuple(schema.types), is_empty, categorical)
         layout = find_layout(head, file.size <= HEAD_BYTES, spec, named, origin)
         return cls(file, origin, layout, layout.names, (pa.string(),) * len(layout.names))
 

@@ -58,14 +58,21 @@ class _Reading:
         own = [*purpose.task.labels.label_columns, purpose.task.labels.time or ""] if purpose.task.labels else []
         self._nodes = {
             name: NodeReader(
-                table, key, self._open(table, key) if table.paths else None, bench, inputs, own + self._split
+                table,
+                key,
+                self._open(table, key) if table.paths else None,
+                bench,
+                inputs,
+                own + self._split,
+                purpose.node_features.get(name, []),
             )
             for name, table in graph.node_tables.items()
             for key in [graph.node_key(name)]
         }
         self._edges = [
-            EdgeReader(name, table, graph.edge_key(name), self._open(table, graph.edge_key(name)))
+            EdgeReader(name, table, key, self._open(table, key), purpose.edge_features.get(name, []))
             for name, table in graph.edge_tables.items()
+            for key in [graph.edge_key(name)]
         ]
         self._reader_of: dict[EdgeName, EdgeReader] = {}
         for reader in self._edges:
@@ -101,7 +108,7 @@ class _Reading:
             labels = self._listed_labels(task.labels, file, columns, (label_ids[0], ids[node_type]), nodes[node_type])
         else:
             read = columns.read(file.load(f"FROM {file.rows(columns.indices)}"), "node", self._notes)
-            labels = Labels(node_type, *read, file.origin, time=nodes[node_type].time)
+            labels = Labels(node_type, *read, file.origin, time=nodes[node_type].time, columns=columns.names)
             if (split := self._purpose.split) and split.table:
                 labels = replace(labels, split=self._listed_splits(split.table, ids[node_type]))
         return GraphInput(
@@ -168,9 +175,15 @@ class _Reading:
             ]
             lookup = Lookup(file, ends, "pair", "task.negatives.hard")
             hard = EdgeChunk(*lookup.nodes(file.load(lookup.query())))
-        own = reader.spec.label_columns
         return Labels(
-            names[0].source, classes, y, split, reader.file.origin, edges=names, columns=own, hard_negatives=hard
+            names[0].source,
+            classes,
+            y,
+            split,
+            reader.file.origin,
+            edges=names,
+            columns=columns.names,
+            hard_negatives=hard,
         )
 
     def _listed_splits(self, spec: SplitTable, nodes: NodeIds) -> np.ndarray:
@@ -191,7 +204,7 @@ class _Reading:
         lookup = Lookup(file, [ids], "label", "task.labels")
         table = file.load(f"{lookup.query([*columns.indices, *time])} ORDER BY e.row")
         (node,), (classes, y, split) = lookup.nodes(table), columns.read(table, "row", self._notes)
-        labels = Labels(nodes.name, classes, y, split, file.origin, node)
+        labels = Labels(nodes.name, classes, y, split, file.origin, node, columns=columns.names)
         if time:
             return replace(labels, time=read_times(file, time[0], time_kind(file, time[0]), table))
         return _by_node(labels, nodes, file)

@@ -54,6 +54,10 @@ class NodeIds:
                 f"{uses[use][0].place(place // 2)}: the id {twin!r} is written {twin[:-2]!r} elsewhere, so it would be "
                 "another node. Write whole numbers without .0"
             )
+        for (marker,) in db.execute(
+            f"SELECT key FROM {name}_seen WHERE key IN ('NULL', 'null', 'nan', 'NaN', 'None') LIMIT 1"
+        ).fetchall():
+            notes.append(f"Warning: {marker!r} counts as the id of a node. If it means none, export it as empty.")
         unlinked = f"SELECT count(*) FROM (SELECT key FROM {name}_seen GROUP BY key HAVING min(use) >= {len(edges)})"
         if count := db.execute(unlinked).fetchall()[0][0]:
             notes.append(f"No edge names {counted(count, 'id')} of task.labels. Those are nodes without neighbours.")

@@ -25,7 +25,7 @@ _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "eval", "dev"), VAL),
     **dict.fromkeys(("test", "testing"), TEST),
-    **dict.fromkeys(("none", "other", ""), OTHER),
+    **dict.fromkeys(("none", "null", "other", ""), OTHER),
 }
 
 
@@ -38,7 +38,7 @@ class LabelColumns:
         self.labels = [column for name in names for column in file.find_all(name, f"{key}.label")]
         split = purpose.split and not purpose.split.table and purpose.split.column
         self._split = [file.find(split, "graph.split.column")] if split else []
-        self.indices = [*self.labels, *self._split]
+        self.indices, self.names = [*self.labels, *self._split], [file.names[column] for column in self.labels]
 
     def read(self, table: pa.Table, noun: str, notes: list[str]) -> tuple[list[Any], Any, np.ndarray | None]:
         """Return the classes, the labels and the split. `table` has these columns, and each `row` in the file."""
@@ -47,7 +47,7 @@ class LabelColumns:
             split = read_split(table[f"c{column}"], file.names[column], lambda at: file.place(int(rows[at])))
         if not self.labels:
             return [], None, split
-        names, first = [file.names[column] for column in self.labels], table[f"c{self.labels[0]}"]
+        names, first = self.names, table[f"c{self.labels[0]}"]
         where = f"{file.origin}: column {listing(map(repr, names))}"
         classes: list[Any]
         if self._regression or len(names) > 1:
@@ -144,6 +144,8 @@ def _classes(
     """Return each row's index into the sorted classes, or -1, and those classes."""
     if pa.types.is_nested(values.type) or pa.types.is_binary(values.type):
         raise InputError(f"{where} is {values.type}. A label is one number or text for each row, or a list of them")
+    if pa.types.is_decimal(values.type) and values.type.scale:  # whose zero is written 0E-9
+        values = values.cast(pa.string()).cast(pa.float64())
     if pa.types.is_floating(values.type):
         values = pc.if_else(pc.is_nan(values), None, values)
     codes, texts = _distinct(values)

@@ -7,11 +7,12 @@ from functools import cached_property
 
 from raygnn.graph import chunks
 from raygnn.graph.chunks import FeatureChunk, NodeSet, Times
+from raygnn.graph.schema import FeatureGroup
 from raygnn.sources.tables.features import FeaturePart, TableFeatures, check_one_entry_per_node, side_by_side
 from raygnn.sources.tables.ids import NodeIds, make_keys
 from raygnn.sources.tables.json_features import JsonFeatures
 from raygnn.sources.tables.labels import read_times, time_kind
-from raygnn.sources.tables.table import Table
+from raygnn.sources.tables.table import PANDAS_INDEX, Table
 from raygnn.sources.tables.workbench import Inputs, Workbench
 from raygnn.spec.errors import InputError, listing
 from raygnn.spec.tables import Feature, Files, NodeTable
@@ -28,6 +29,7 @@ class NodeReader:
     bench: Workbench
     inputs: Callable[[Files], Inputs]
     not_features: list[str]
+    trained: list[FeatureGroup]
 
     @cached_property
     def own_features(self) -> dict[int, list[int]]:
@@ -70,7 +72,7 @@ class NodeReader:
             if first.path is None:
                 assert self.file is not None
                 columns = [(column, item) for at, item in items.items() for column in self.own_features[at]]
-                parts.append(TableFeatures(self.file, columns, self.spec, nodes))
+                parts.append(TableFeatures(self.file, columns, self.spec, self.trained, nodes))
             elif first.is_json:
                 parts.append(JsonFeatures(first, one_file(first.path, key), key, self.bench, nodes, table))
             else:
@@ -86,12 +88,22 @@ class NodeReader:
         columns = [column for name in item.columns or () for column in file.find_all(name, f"{key}: columns")]
         if not columns:
             # The label, the split, the time and an index that pandas saved are no features.
-            named = *self.spec.label_columns, *self.not_features, self.spec.time or ""
-            skipped = (*(name.lower() for name in named if not name.isdecimal()), "__index_level_0__", "unnamed: 0", "")
-            columns = [index for index, name in enumerate(file.names) if index != ids and name.lower() not in skipped]
+            named = [*self.spec.label_columns, *self.not_features, self.spec.time or ""]
+            named = [name for name in named if not any(map(str.isdecimal, name.split("..")))]
+            skipped = {
+                *(file.names[at].lower() for at in file.find_any(named)),
+                *map(str.lower, named),
+                "unnamed: 0",
+                "",
+            }
+            columns = [
+                index
+                for index, name in enumerate(file.names)
+                if index != ids and name.lower() not in skipped and not name.startswith(PANDAS_INDEX)
+            ]
             notes.append(f"Features from {file.origin}: {listing((file.names[at] for at in columns), 8)}.")
         if not columns:
             raise InputError(f"{key}: {file.origin} has no column of features beside its ids")
         make_keys(table, file, ids, self.spec.duplicates, self.key)
         check_one_entry_per_node(self.bench.db, nodes, table, file.origin, notes)
-        return TableFeatures(file, [(column, item) for column in columns], self.spec, nodes, table)
+        return TableFeatures(file, [(column, item) for column in columns], self.spec, self.trained, nodes, table)

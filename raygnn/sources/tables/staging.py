@@ -104,7 +104,7 @@ class _Text:
         for _ in islice(text, self._layout.skipped):
             pass
         comment, block = self._layout.comment.encode(), b""
-        while more := (text.read(BLOCK_BYTES) + text.readline()).encode():
+        while more := self._layout.unescaped(text.read(BLOCK_BYTES) + text.readline()).encode():
             block += (
                 re.sub(rb"(?m)^[ \t]*%s.*" % re.escape(comment), b"", more) if comment and comment in more else more
             )
@@ -135,12 +135,14 @@ class _Text:
             )
         except pa.ArrowInvalid as error:
             self._refuse(f"cannot be read as a table: {str(error)[:200]}. Export it again")
-        # Many TSV files do not quote, and there a stray quote would swallow the rows up to the next one.
-        if self._delimiter == "\t" and any(_has(each, b"\n") and _has(each, b"\t") for each in table.columns):
+        if self._has_stray_quote(block, table):
             self._refuse(_OPEN_QUOTE)
         columns = (
             [pc.utf8_trim(each, " \t") for each in table.columns] if b" " in block or b"\t" in block else table.columns
         )
+        self._check_header_is_not_repeated(columns)
+        if b"\\N" in block:  # which is how Hive, MySQL, PostgreSQL and Snowflake write NULL
+            columns = [pc.if_else(pc.equal(each, "\\N"), "", each) for each in columns]
         filled = [pc.not_equal(each, "") for each in columns]
         columns = [
             each if pc.all(mask).as_py() else pc.if_else(mask, each, None)
@@ -148,6 +150,26 @@ class _Text:
         ]
         table = pa.table(columns, names)
         return table.filter(reduce(pc.or_, filled)) if columns[0].null_count else table
+
+    def _has_stray_quote(self, block: bytes, table: pa.Table) -> bool:
+        """In a file that does not quote, one would swallow the rows up to the next."""
+        if b'"' not in block or not (of_lines := [each for each in table.columns if _has(each, b"\n")]):
+            return False
+        if self._delimiter == "\t" and any(_has(each, b"\t") for each in of_lines):
+            return True
+        after = (block[found.end() : found.end() + 1] for found in self._quoted.finditer(block) if b"\n" in found[0])
+        return any(each not in b" \t\n" + self._delimiter.encode() for each in after)
+
+    def _check_header_is_not_repeated(self, columns: list[pa.ChunkedArray]) -> None:
+        names = self._layout.names
+        found = (pc.index(each, name).as_py() >= 0 for each, name in zip(columns, names, strict=True))
+        if self._layout.skipped and len(names) > 1 and all(found):
+            with self._layout.open(self._path, "replace") as text:
+                for line in (line for line, _, fields in self._layout.records(text) if tuple(fields) == names):
+                    raise InputError(
+                        f"{self._origin}, line {line}: the header is there again. Remove the line, or give the files "
+                        "that were joined as a folder"
+                    )
 
     def _refuse(self, otherwise: str) -> NoReturn:
         """Look for the line that is to blame."""

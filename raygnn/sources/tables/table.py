@@ -5,7 +5,7 @@ Columns are renamed `c0`, `c1`, ... and paths are parameters, so no text of the 
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
@@ -19,13 +19,14 @@ import pyarrow.parquet as pq
 from raygnn.sources.tables.files import TableFile, is_text, reading
 from raygnn.sources.tables.staging import Staging
 from raygnn.sources.tables.text_layout import TextLayout
-from raygnn.spec.errors import InputError, counted, suggest
+from raygnn.spec.errors import InputError, counted, listing, suggest
 from raygnn.spec.tables import Files
 
 if TYPE_CHECKING:
     from raygnn.sources.tables.workbench import Workbench
 
 _ROWS_PER_BATCH = 8192
+PANDAS_INDEX = "__index_level_"
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Table:
     def __init__(
         self, files: list[TableFile], spec: Files, named: Sequence[str] | None, bench: "Workbench", folder: Path
     ) -> None:
-        self._files = [file for file in files if file.names] or files[:1]
+        self._files = [file for file in files if file.names and not file.is_empty] or files[:1]
         first, others = self._files[0], self._files[1:]
         self.spec, self.notes, self._named, self._bench, self._folder = spec, bench.notes, named, bench, folder
         self.origin = first.origin + (f" (and {counted(len(others), 'more file')})" if others else "")
@@ -55,6 +56,7 @@ class Table:
         for at, name in enumerate(self.names):
             self._by_lower_case[name.lower()].append(at)
         self._columns_of = [list(range(len(self.names))), *map(self._columns_for, others)]
+        self.categorical = {name for file in self._files for name in file.categorical}
         self._with_commas: set[int] = set()
         self._kept: np.ndarray | None = None
         if titled := [file for file in self._files if getattr(file.layout, "titles", 0)]:
@@ -63,6 +65,10 @@ class Table:
                 + " and others" * (len(titled) > 1)
                 + "."
             )
+        for file, columns in zip(self._files, self._columns_of, strict=True):
+            if lacking := [repr(self.names[column]) for column in sorted({*self.used} - {*columns})]:
+                self.notes.append(f"Warning: {file.origin} lacks {listing(lacking, 5)}, read as empty in its rows.")
+                break
 
     def find(self, name: str, key: str) -> int:
         """Return a column's index. Letter case counts only where it tells two columns apart."""
@@ -72,6 +78,11 @@ class Table:
         if not matches and self.spec.header is False and self.is_text:
             raise InputError(
                 f"{key}: {self.origin} has no column {name!r}. Without a header, they are 0 to {len(self.names) - 1}"
+            )
+        if not matches and f"/{name.lower()}=" in self._files[0].origin.lower():
+            raise InputError(
+                f"{key}: {self.origin} has {name!r} only in the names of its folders, which are not read. Export it "
+                "as a column too"
             )
         if not matches:
             header = " Its first line must name the columns, or else set header: false." if self.is_text else ""
@@ -86,21 +97,25 @@ class Table:
         start, stop = self.find(first, key) if first else 0, self.find(last, key) if last else len(self.names) - 1
         if start > stop:
             raise InputError(f"{key}: in {self.origin}, {first!r} comes after {last!r}. Turn the range round")
-        return list(range(start, stop + 1))
+        return [at for at in range(start, stop + 1) if not self.names[at].startswith(PANDAS_INDEX)]
 
     def find_ids(self, name: str, key: str) -> int:
         column = self.find(name, key)
         kind = self.types[column]
-        if pa.types.is_floating(kind) or pa.types.is_nested(kind):
+        checks = pa.types.is_floating, pa.types.is_nested, pa.types.is_binary, pa.types.is_fixed_size_binary
+        is_rounded = pa.types.is_decimal(kind) and kind.precision > 38  # DuckDB reads those as doubles.
+        if is_rounded or any(check(kind) for check in checks):
             raise InputError(f"{key}: {self.origin}: column {name!r} is {kind}. Store ids as integers or text")
         return column
 
     @cached_property
     def used(self) -> list[int]:
-        if self._named is None:
-            return list(range(len(self.names)))
+        return list(range(len(self.names))) if self._named is None else self.find_any(self._named)
+
+    def find_any(self, names: Iterable[str]) -> list[int]:
+        """Return those of the columns and ranges that are there."""
         found = set[int]()
-        for name in self._named:
+        for name in names:
             try:
                 found.update(self.find_all(name, ""))
             except InputError:
@@ -208,13 +223,21 @@ class Table:
             raise InputError(
                 f"{file.origin} has {len(file.names)} columns, and {first.origin} has {len(first.names)}. Mend one"
             )
-        columns = []
+        if not any(name.lower() in self._by_lower_case for name in file.names):
+            raise InputError(
+                f"{file.origin} and {first.origin} are one table, and have no column in common. Give each file the "
+                "header, or pick the table's files with a pattern such as part-*"
+            )
+        columns, taken = [], set[int]()
         for name, kind in zip(file.names, file.types, strict=True):
-            if not (alike := self._by_lower_case[name.lower()]):
-                alike.append(len(self.names))
+            free = [at for at in self._by_lower_case[name.lower()] if at not in taken]
+            column = min(free, key=lambda at: self.names[at] != name, default=len(self.names))
+            if not free:
+                self._by_lower_case[name.lower()].append(column)
                 self.names.append(name)
                 self.types.append(kind)
-            columns.append(column := self._matches(name)[0])
+            columns.append(column)
+            taken.add(column)
             try:
                 both = [pa.schema({"value": _plain(each)}) for each in (self.types[column], kind)]
                 self.types[column] = pa.unify_schemas(both, promote_options="permissive").types[0]

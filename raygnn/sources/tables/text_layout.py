@@ -52,12 +52,20 @@ class TextLayout:
         if self.delimiter == BLANKS:
             yield from ((at, at, fields) for at, line in enumerate(lines, 1) if (fields := line.split()))
             return
-        reader, first = csv.reader(lines, delimiter=self.delimiter, skipinitialspace=True), 1
+        reader, first = csv.reader(map(self.unescaped, lines), delimiter=self.delimiter, skipinitialspace=True), 1
         with suppress(csv.Error):
             for fields in reader:
                 if "".join(fields).strip(PADDING):
                     yield first, reader.line_num, [field.strip() for field in fields]
                 first = reader.line_num + 1
+
+    def unescaped(self, text: str) -> str:
+        """Spark writes a quote inside quotes with a backslash. It becomes two quotes, as in any other CSV."""
+        if self.delimiter == BLANKS or '\\"' not in text:
+            return text
+        edge = re.escape(self.delimiter)
+        value = rf'(?<![^\n{edge}])"(?:[^"\\\n]|\\[^"\n])*+\\"(?:[^"\\\n]|\\.)*+"(?![^\n{edge}])'
+        return re.sub(value, lambda found: found[0][:-1].replace('\\"', '""') + '"', text)
 
     def is_comment(self, line: str) -> bool:
         return bool(self.comment) and line.lstrip(" \t").startswith(self.comment)

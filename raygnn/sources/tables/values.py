@@ -70,18 +70,20 @@ class Numbers:
         if not is_text(values.type):
             return values
         if self._separator is not None:
-            return pc.split_pattern(values, self._separator)
+            return pc.split_pattern(_without_missing(values), self._separator)
         first = values.drop_null()[:1].to_pylist()
+        if first and first[0].lower() in MISSING:
+            first = _without_missing(values).drop_null()[:1].to_pylist()
         if first and first[0].startswith(("[", "{")):
-            return pc.split_pattern_regex(pc.utf8_trim(values, "[]{} \n"), r"\s*[,;]\s*|\s+")
+            return pc.split_pattern_regex(pc.utf8_trim(_without_missing(values), "[]{} \n"), r"\s*[,;]\s*|\s+")
         return values
 
     def _parse(self, values: pa.Array, rows: np.ndarray) -> pa.Array:
         given = values
         if self.has_decimal_commas:
-            values = pc.replace_substring(pc.replace_substring_regex(values, r"\.(\d{3})\b", r"\1"), ",", ".")
+            values = pc.replace_substring(_ungrouped(values, "."), ",", ".")
         elif self._file.spec.decimal == ".":
-            values = pc.replace_substring_regex(values, r",(\d{3})\b", r"\1")
+            values = _ungrouped(values, ",")
         try:
             return values.cast(pa.float64())
         except pa.ArrowInvalid:
@@ -102,6 +104,16 @@ class Numbers:
 
     def _refuse(self, row: int, problem: str) -> NoReturn:
         raise InputError(f"{self._file.place(int(row))}: {self._name} {problem}") from None
+
+
+def _without_missing(texts: pa.Array) -> pa.Array:
+    return pc.if_else(pc.is_in(pc.utf8_lower(texts), pa.array(MISSING)), None, texts)
+
+
+def _ungrouped(texts: pa.Array, mark: str) -> pa.Array:
+    """Remove the marks between thousands. The one in `0.125` is not such a mark."""
+    is_grouped = pc.match_substring_regex(texts, rf"^\s*[-+]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+([^\d{mark}][^{mark}]*)?$")
+    return pc.if_else(is_grouped, pc.replace_substring(texts, mark, ""), texts)
 
 
 def as_seconds(values: pa.Array | pa.ChunkedArray) -> np.ndarray:

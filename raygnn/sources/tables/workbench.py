@@ -34,13 +34,20 @@ def find_inputs(spec: Files, key: str) -> Inputs:
     if not isinstance(spec.path, InMemory):
         return [file for place in spec.paths if not isinstance(place, InMemory) for file in list_files(place, key)]
     try:
-        given = spec.path.table
-        return pa.Table.from_pandas(given) if type(given).__module__.startswith("pandas") else pa.table(given)
+        return as_arrow(spec.path.table)
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
         cause = ". ".join(map(str, error.args))
         raise InputError(
             f"{key}: {spec.path} cannot become an Arrow table: {cause}. Give each column one type"
         ) from None
+
+
+def as_arrow(given: Any) -> pa.Table:
+    """A DataFrame's named index becomes its first columns."""
+    if not type(given).__module__.startswith("pandas"):
+        return pa.table(given)
+    levels = [name for name in given.index.names if name is not None and name not in given.columns]
+    return pa.Table.from_pandas(given.reset_index(levels) if levels else given)
 
 
 def fingerprint_of(inputs: Inputs) -> Any:
@@ -69,7 +76,12 @@ class Workbench:
             with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
                 files = list(pool.map(lambda file: TableFile.of(file, str(file), spec, named), inputs))
         else:
-            pq.write_table(inputs, folder / "given")
+            try:
+                pq.write_table(inputs, folder / "given")
+            except pa.ArrowNotImplementedError as error:
+                raise InputError(
+                    f"{key}: a column has a type that cannot be read: {error}. Drop it, or make it text"
+                ) from None
             files = [TableFile.of(list_files(folder / "given", key)[0], f"the table of {key}", Files(), named)]
         table = Table(files, spec, None if all_columns else named, self, folder)
         self.allow(len(table.names) * _MEMORY_PER_COLUMN)
