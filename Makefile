@@ -27,7 +27,7 @@ test-slow: install
 bench: install
 	@test -n "$$RAYGNN_TEST_HOSTS" || { echo 'Set RAYGNN_TEST_HOSTS to the folder of two-hosts and ray-join'; exit 2; }
 	$(BIN)/python -m tests.benchmarks.peers
-	status=0; for name in sampling partitioning tables epochs controller whole_graph hybrid; do \
+	status=0; for name in sampling partitioning tables epochs accounting controller whole_graph hybrid; do \
 		$(WRAP) $(BIN)/python -m tests.benchmarks.$$name || status=1; \
 	done; exit $$status
 
@@ -56,3 +56,4 @@ lint: install
 format: install
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
+	$(BIN)/python -m tests.spec.schema

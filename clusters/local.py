@@ -18,8 +18,8 @@ from typing import NoReturn
 
 import psutil
 
-from raygnn.runtime.managed import USERS_HOME
 from raygnn.spec.units import MB, parse_size
+from raygnn.storage.places import USERS_HOME
 
 HOST = "127.0.0.1"
 TIMEOUT_S = 120

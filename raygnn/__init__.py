@@ -8,10 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from raygnn.api.launching import ActorGroup, ActorSpec, launch
+    from raygnn.api.loading import Loader, loader
     from raygnn.api.partitioning import partition
     from raygnn.api.planning import Plan, plan
     from raygnn.api.predicting import predict
+    from raygnn.api.reporting import Report, report
     from raygnn.api.results import Run, load_run
+    from raygnn.api.running import Running, start
     from raygnn.api.sampling import sample
     from raygnn.api.training import train
     from raygnn.spec.errors import InputError, RunError
@@ -23,15 +26,21 @@ __all__ = [
     "ActorSpec",
     "InputError",
     "JobSpec",
+    "Loader",
     "Plan",
+    "Report",
     "Run",
     "RunError",
+    "Running",
     "launch",
     "load_run",
+    "loader",
     "partition",
     "plan",
     "predict",
+    "report",
     "sample",
+    "start",
     "train",
 ]
 
@@ -40,15 +49,21 @@ _HOMES = {
     "ActorSpec": "api.launching",
     "InputError": "spec.errors",
     "JobSpec": "spec.job",
+    "Loader": "api.loading",
     "Plan": "api.planning",
+    "Report": "api.reporting",
     "Run": "api.results",
     "RunError": "spec.errors",
+    "Running": "api.running",
     "launch": "api.launching",
     "load_run": "api.results",
+    "loader": "api.loading",
     "partition": "api.partitioning",
     "plan": "api.planning",
     "predict": "api.predicting",
+    "report": "api.reporting",
     "sample": "api.sampling",
+    "start": "api.running",
     "train": "api.training",
 }
 

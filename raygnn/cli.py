@@ -10,9 +10,8 @@ from typing import Annotated
 import typer
 
 import raygnn
-from raygnn.spec.errors import InputError, Interrupted, RunError
-
-_RESUMABLE = 75
+from raygnn.spec.errors import RESUMABLE, InputError, Interrupted, RunError
+from raygnn.storage.places import take_users_home
 
 app = typer.Typer(
     help="Train graph neural networks on Ray.",
@@ -42,6 +41,22 @@ def _options(
 
 
 @app.command()
+def init(
+    job: Annotated[Path, typer.Argument(metavar="[JOB.yaml]", help="The file to write.", readable=False)] = Path(
+        "job.yaml"
+    ),
+    nodes: Annotated[str | None, typer.Option(metavar="TABLE", help="Your table of nodes.")] = None,
+    edges: Annotated[str | None, typer.Option(metavar="TABLE", help="Your table of edges.")] = None,
+    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The nodes' column to predict.")] = None,
+) -> None:
+    """Write a job that runs as it is: on a generated graph, or guessed from your tables."""
+    with _exit_status():
+        from raygnn.api.starter import write_starter
+
+        print(*write_starter(job, nodes, edges, label), sep="\n")
+
+
+@app.command()
 def run(
     job: JobFile,
     overrides: Overrides = None,
@@ -50,6 +65,28 @@ def run(
     """Train a model, and write its metrics, weights and predictions to a run folder."""
     with _exit_status():
         raygnn.train(job, overrides=_parsed(overrides), overwrite=overwrite)
+
+
+@app.command()
+def submit(
+    job: JobFile,
+    overrides: Overrides = None,
+    cluster: Annotated[str, typer.Option(metavar="URL", help="The cluster's dashboard.")] = "http://127.0.0.1:8265",
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a run that cannot be resumed.")] = False,
+) -> None:
+    """Send a job and its folder to a Ray cluster, and follow its log. Ctrl-C leaves it running."""
+    with _exit_status():
+        running = raygnn.start(job, cluster=cluster, overrides=_parsed(overrides), overwrite=overwrite)
+        print(f"Sent as {running.name}. To stop it: ray job stop --address {cluster} {running.name}", flush=True)
+        running.watch()
+
+
+@app.command(hidden=True)
+def run_for_parent(descriptor: int) -> None:
+    with _exit_status():
+        from raygnn.api.background import run_for_parent
+
+        run_for_parent(descriptor)
 
 
 @app.command()
@@ -127,6 +164,31 @@ def predict(
         )
 
 
+@app.command()
+def report(
+    run: Annotated[
+        str, typer.Argument(metavar="RUN", help="A run's folder. The run may be under way, or have crashed.")
+    ],
+    other: Annotated[str | None, typer.Argument(metavar="[OTHER_RUN]", help="A run to compare with it.")] = None,
+    output: Annotated[
+        str | None, typer.Option(metavar="FILE.html", help="Where to write the page, if not to RUN/report.html.")
+    ] = None,
+) -> None:
+    """Say where a run's time went and what would help, or why another run is faster or slower."""
+    with _exit_status():
+        print(result := raygnn.report(run, other, output=output))
+        if result.path is not None:
+            print(f"\nCharts are in {result.path}")
+
+
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a job file, for editors."""
+    from raygnn.api.starter import schema_text
+
+    print(schema_text(), end="")
+
+
 def _parsed(overrides: list[str] | None) -> dict[str, object]:
     from raygnn.spec.loading import parse_overrides
 
@@ -140,12 +202,13 @@ def _exit_status() -> Iterator[None]:
     except (InputError, RunError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         resumable = isinstance(error, RunError) and error.resumable
-        raise typer.Exit(2 if isinstance(error, InputError) else _RESUMABLE if resumable else 1) from None
+        raise typer.Exit(2 if isinstance(error, InputError) else RESUMABLE if resumable else 1) from None
     except KeyboardInterrupt as interrupt:
         print("Interrupted.", file=sys.stderr)
-        raise typer.Exit(_RESUMABLE if isinstance(interrupt, Interrupted) else 1) from None
+        raise typer.Exit(RESUMABLE if isinstance(interrupt, Interrupted) else 1) from None
 
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    take_users_home()
     app(prog_name="raygnn")

@@ -5,11 +5,13 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from raygnn.api import records
 from raygnn.api.jobs import Job
+from raygnn.api.reporting import write_own_report
+from raygnn.runs import tensorboard
 from raygnn.runs.destination import Destination
 from raygnn.runs.events import EventLog
 from raygnn.runs.folder import PREDICTIONS, RunFolder, check_output, new_run_path, read_result
@@ -18,11 +20,13 @@ from raygnn.runs.logbook import Logbook
 from raygnn.runs.progress import describe_metrics
 from raygnn.runs.saver import Saver
 from raygnn.sampling.schedule import Schedule
-from raygnn.spec.errors import GaveUp, Interrupted, RunError
+from raygnn.spec.errors import GaveUp, InputError, Interrupted, RunError
 from raygnn.storage.folders import Location, open_folder
 
 if TYPE_CHECKING:
     from raygnn.api.staffing import Staffing
+
+RUN_FOLDER_IS = "The run folder is "
 
 
 class Execution:
@@ -31,6 +35,10 @@ class Execution:
         self._started = time.monotonic()
         output = self._spec.output or new_run_path(self._spec.name)
         check_output(output, "output")
+        if self._spec.tensorboard is not None:
+            tensorboard.check_installed()
+            check_output(self._spec.tensorboard, "tensorboard")
+        events.emit("run_started")
         self._request = job.store_request()
         self._fingerprints = self._request.fingerprint, job.code_fingerprint()
         identity = records.identity(records.filled_in(self._spec), *self._fingerprints)
@@ -56,6 +64,7 @@ class Execution:
             layout, manifest = staffing.crew.layout, staffing.manifest
             resolved = records.resolved_spec(self._job, staffing.store, layout, folder.location)
             folder.claim(resolved, records.identity(resolved, *self._fingerprints))
+            events.say(f"{RUN_FOLDER_IS}{folder.location}")
             saver = Saver(folder.checkpoints(spec.checkpoints.keep), spec.checkpoints, events, folder.checkpoint)
             history = saver.latest.history if saver.latest else History()
             if saver.latest is not None:
@@ -75,7 +84,8 @@ class Execution:
                     "memory": staffing.crew.memory(),
                 }
 
-            with self._recording(outcome, saver):
+            board = tensorboard.logging_to(spec.tensorboard, events) if spec.tensorboard else nullcontext()
+            with self._recording(outcome, saver), board:
                 self._train(staffing, logbook, saver)
 
     def _train(self, staffing: "Staffing", logbook: Logbook, saver: Saver) -> None:
@@ -107,6 +117,13 @@ class Execution:
         def record(status: str, **more: Any) -> None:
             self._folder.write_result(status, **outcome(), **more, wall_s=time.monotonic() - self._started)
             self._events.emit("run_ended", status=status, **more)
+            try:
+                self._folder.sync()
+                verdict = write_own_report(self._folder.location)
+            except (OSError, InputError) as error:
+                verdict = [f"Warning: the report could not be written: {error}"]
+            for line in verdict if status == "succeeded" else ():
+                self._events.say(line)
 
         try:
             yield

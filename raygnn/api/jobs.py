@@ -124,20 +124,23 @@ def read_job(job: Any, overrides: Mapping[str, Any] | None, keys: Mapping[str, A
         job = {} if data is None else {"graph": {}}
     data = in_memory if data is None else data
 
-    changes: dict[str, Any] = {}
-    module = None
-    for key, value in keys.items():
-        if key == "model" and hasattr(value, "state_dict"):
-            module, changes["model"] = value, _describe_module(value)
-        elif isinstance(value, Mapping) and not (key == "model" and {"name", "import"} & value.keys()):
-            changes |= {f"{key}.{inner}": item for inner, item in value.items()}
-        else:
-            changes[key] = value
+    module = keys["model"] if hasattr(keys.get("model"), "state_dict") else None
+    changes = as_overrides(keys if module is None else {**keys, "model": _describe_module(module)})
     spec = load_spec(job, changes | dict(overrides or {}), graph_in_memory=data is not None)
     if module is not None and spec.model.layers is None and spec.training.num_neighbors is None:
         changes["model.layers"] = spec.training.hops or _count_layers(module)
         spec = load_spec(job, changes | dict(overrides or {}), graph_in_memory=data is not None)
     return Job(spec, data, module, (Path(job).expanduser().resolve().parent,) if is_file else ())
+
+
+def as_overrides(keys: Mapping[str, Any]) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    for key, value in keys.items():
+        if isinstance(value, Mapping) and not (key == "model" and {"name", "import"} & value.keys()):
+            changes |= {f"{key}.{inner}": item for inner, item in value.items()}
+        else:
+            changes[key] = value
+    return changes
 
 
 def _describe_module(module: Any) -> dict[str, Any]:

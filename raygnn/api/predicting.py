@@ -15,7 +15,7 @@ from raygnn.runs.destination import Destination
 from raygnn.runs.events import EventLog
 from raygnn.runs.history import History
 from raygnn.runs.logbook import Logbook
-from raygnn.runs.progress import Display
+from raygnn.runs.progress import open_display
 from raygnn.runs.scoring_folder import ScoringFolder
 from raygnn.sampling.schedule import Schedule
 from raygnn.spec.errors import GaveUp, InputError, counted, listing
@@ -60,7 +60,7 @@ def predict(
     place = given_location(output, "output")
     if f"{_resolved(place)}/".startswith(f"{_resolved(run.path)}/"):
         raise InputError(f"output: {place} is inside the run, which predicting never changes. Choose another folder")
-    with Display() as display, unwinding_on_sigterm():
+    with open_display() as display, unwinding_on_sigterm():
         events = EventLog(display.show)
         with ScoringFolder(place, overwrite=overwrite, events=events) as folder:
             scoring = read_scoring_job(run, graph, overrides, keys, embeddings=embeddings, say=events.say)

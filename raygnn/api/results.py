@@ -78,6 +78,11 @@ class Run:
         status = self.result["status"]
         return f"Run({str(self.path)!r}: {describe_metrics(self.metrics) if status == 'succeeded' else status})"
 
+    def _repr_html_(self) -> str:
+        from raygnn.api.reporting import outcome_as_html
+
+        return outcome_as_html(self.path)
+
     def _require_success(self, wanted: str) -> None:
         if self.result["status"] != "succeeded":
             raise InputError(f"{self.path} has no {wanted}: its status is {self.result['status']}. Run the job again")

@@ -1,6 +1,7 @@
 """Gets a job its store, its cluster and a crew that fits, and learns from what the crew turns out to need."""
 
 import functools
+import itertools
 import time
 import uuid
 from collections.abc import Callable, Mapping
@@ -22,7 +23,7 @@ from raygnn.planning.roster import GROWTH_PATIENCE_S, Member, can_begin
 from raygnn.planning.team import check_shards, lacking_trainers
 from raygnn.runs.destination import Destination
 from raygnn.runs.events import EventLog
-from raygnn.runtime import cluster, survey
+from raygnn.runtime import cluster, metrics, survey
 from raygnn.runtime.calls import Deadlines, answer
 from raygnn.runtime.crew import Crew
 from raygnn.runtime.demand import Demand, Want, can_grow
@@ -32,6 +33,7 @@ from raygnn.runtime.managed import Ready
 from raygnn.runtime.recruiter import Recruiter
 from raygnn.runtime.reservations import when_possible
 from raygnn.runtime.roles import Roles
+from raygnn.runtime.sites import numbered
 from raygnn.sources.stores import StoreRequest
 from raygnn.spec.errors import Fault, InputError, counted
 from raygnn.spec.units import MB, format_size
@@ -57,6 +59,7 @@ class Staffing:
             request.partitions = resumes["graph.partitions"]
         self._stack, self._say_once = ExitStack(), functools.cache(events.say)
         self._name = f"{self._spec.name}-{uuid.uuid4().hex[:6]}"
+        self._crews = itertools.count(1)
         self._demand: Demand | None = None
         self._can_grow = False
         self._facts: list[tuple[Ready, TrainerFacts]] = []
@@ -105,12 +108,12 @@ class Staffing:
     def setup(self) -> TrainerSetup:
         return self._job.setup(self.manifest, self.crew.layout.shards)
 
-    def start(self, setup: TrainerSetup, output: Destination) -> None:
+    def start(self, setup: TrainerSetup, output: Destination, *, only_loads: bool = False) -> None:
         """Start the crew. If its trainers turn out to need more than was planned, plan and start once more."""
         shards = self.crew.layout.shards
         for last_try in (False, True):
             try:
-                self._start_crew(setup, output)
+                self._start_crew(setup, output, only_loads)
                 break
             except StartDoesNotFit as error:
                 self._events.say(f"{error}. Planning again with what was measured.")
@@ -140,6 +143,7 @@ class Staffing:
 
     def _connect(self, address: str | None, object_store: int | None = None) -> None:
         self._stack.enter_context(cluster.connected(address, self._events.say, object_store))
+        self._stack.enter_context(metrics.exporting(self._name, self._events))
         self._scout = survey.Scout(self._spec.resources.local_dir, self._deadlines.starting, self._say_once)
 
     def _with_team(self, nodes: list[Node]) -> list[Node]:
@@ -172,23 +176,24 @@ class Staffing:
 
     def _reserve_crew(self) -> None:
         def attempt(nodes: list[Node]) -> Crew:
-            name = f"{self._spec.name}-{uuid.uuid4().hex[:6]}"
-            return Crew(name, self._layout(nodes), self._spec.resources, self._events)
+            return Crew(
+                numbered(self._name, next(self._crews)), self._layout(nodes), self._spec.resources, self._events
+            )
 
         self.crew = self._when_possible(attempt)
         self._stack.callback(self.crew.close)
-        for note in (f"Starting {self.crew.layout.summary()}", *self.crew.layout.notes):
+        for note in (f"Starting {self.crew.layout.summary()}, as {self.crew.name}", *self.crew.layout.notes):
             self._events.say(note)
 
-    def _start_crew(self, setup: TrainerSetup, output: Destination) -> None:
+    def _start_crew(self, setup: TrainerSetup, output: Destination, only_loads: bool) -> None:
         """The heavy phase: nodes proceed on their own, and no actor waits for a peer in lock-step."""
         crew, resources, planned, self._facts = self.crew, self._spec.resources, self._estimates(), []
         device = resources.device if crew.layout.device else "cpu"
-        crew.roles = Roles(setup, self.store, output, resources, device, self._scout.here)
+        crew.roles = Roles(setup, self.store, output, resources, device, self._scout.here, only_loads)
         self._recruiter = Recruiter(crew, self._spec, planned, self._scout, self._demand, self._events)
 
         def on_ready(member: Member, ready: Ready) -> None:
-            if member.role == "trainer":
+            if member.role == "trainer" and not only_loads:
                 with suppress(Fault):
                     call = crew.actor(member).facts.remote()
                     on_trainer(ready, answer(member.name, call, "answer", self._deadlines.heartbeat))

@@ -7,7 +7,7 @@ from raygnn.api.execution import Execution
 from raygnn.api.jobs import read_job
 from raygnn.api.results import Run
 from raygnn.runs.events import EventLog
-from raygnn.runs.progress import Display
+from raygnn.runs.progress import open_display
 
 
 def train(
@@ -28,6 +28,6 @@ def train(
         RunError: The run could not finish. If its `resumable` is true, the same call would go on from there.
     """
     checked = read_job(job, overrides, keys)
-    with Display() as display:
+    with open_display() as display:
         path = Execution(checked, overwrite, EventLog(display.show)).run()
     return Run(path, checked.module, checked.folders)

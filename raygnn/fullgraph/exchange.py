@@ -76,7 +76,6 @@ class Exchange:
         """Where each turn's rows start, and the last one's end."""
         self._buffer = workspace.table(len(self._rows), width, resident=False)
         self._landing = workspace.table(sum(received), width, resident=False) if resident else None
-        self.sent_bytes = 0
 
     def start(self, messages: Tensor) -> Callable[[int], None]:
         """Return the function that waits until the rows of all turns up to one are in `messages`."""
@@ -85,7 +84,7 @@ class Exchange:
                 self._buffer[span] = rows
         else:
             torch.index_select(messages, 0, self._rows, out=self._buffer)
-        tail, self.sent_bytes = messages[self.bounds[0] :], self.sent_bytes + self._buffer.nbytes
+        tail = messages[self.bounds[0] :]
         parts = (tail if self._landing is None else self._landing).split(self._received)
         wait, landed = self._ring.start_ring(self._buffer.split(self._sent), parts, 1), 0
 
@@ -101,10 +100,7 @@ class Exchange:
     def start_return(self, gradient: Tensor) -> Callable[[], None]:
         """Send the received rows' gradients back. Return the function that adds those of the rows that were sent."""
         tail = gradient[self.bounds[0] :]
-        tail, self.sent_bytes = (
-            tail if self._landing is None else self._landing.copy_(tail),
-            self.sent_bytes + tail.nbytes,
-        )
+        tail = tail if self._landing is None else self._landing.copy_(tail)
         wait = self._ring.start_ring(tail.split(self._received), self._buffer.split(self._sent), -1)
 
         def finish() -> None:

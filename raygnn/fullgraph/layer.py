@@ -90,12 +90,6 @@ class Layer:
         exchange = Exchange(ring, sent, list(map(len, received)), tables.messages, tables.resident, workspace)
         self._work: tuple[Aggregation, Exchange] | None = aggregation, exchange
 
-    def take_sent_bytes(self) -> int:
-        if self._work is None:
-            return 0
-        taken, self._work[1].sent_bytes = self._work[1].sent_bytes, 0
-        return taken
-
     def forward(self, key: int) -> None:
         """The trainer's own messages are aggregated while the others' arrive, and each wave while the next does."""
         assert self._work is not None

@@ -20,6 +20,7 @@ from raygnn.fullgraph.layer import Layer
 from raygnn.fullgraph.stack import Stack
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.planning.dependencies import Dependencies
+from raygnn.sampling.metering import Phase
 from raygnn.sampling.whole import Neighbourhoods
 
 Loss = Callable[[Tensor, slice], Tensor]
@@ -40,7 +41,7 @@ class Pass:
         """If set, it collects the time of each level's `vertex` and `edge` work."""
         self._inputs = Inputs(graph, dependencies.nodes, workspace)
         self._layers: dict[int, Layer] = {}
-        self._repeats, self._sent_bytes = False, 0
+        self._repeats = False
         self._saved: dict[int, dict[int, _Saved]] = {}
         """For the levels that are not computed again, by each chunk's first row."""
 
@@ -66,10 +67,6 @@ class Pass:
             if (widths.message.learns or widths.own.learns) and size <= room:
                 self._saved[level], room = {}, room - size
 
-    def take_sent_bytes(self) -> int:
-        taken, self._sent_bytes = self._sent_bytes, 0
-        return taken
-
     @torch.no_grad()
     def outputs(self, key: int) -> Tensor:
         """Return a row for each of `wanted`, on the host."""
@@ -84,14 +81,18 @@ class Pass:
     def learn(self, key: int, loss: Loss, gradients: Gradients) -> None:
         """Add this trainer's share of the loss and of its gradient. The shares of all sum to the whole graph's."""
         self._saved = {} if self._workspace.halvings else {level: {} for level in self._saved}
-        self._forward(key)
+        with Phase("forward"):
+            self._forward(key)
+        with Phase("backward"):
+            self._backward(key, loss, gradients)
+
+    def _backward(self, key: int, loss: Loss, gradients: Gradients) -> None:
         for level in reversed(range(self.stack.depth + 1)):
             if level < self.stack.depth:
                 widths = self.stack.widths[level]
                 if widths.total.learns:
                     with self._timing("edge", level + 1):
                         self._layers[level].backward(key, gradients)
-                    self._sent_bytes += self._layers[level].take_sent_bytes()
                 if not (widths.message.learns or widths.own.learns):
                     return
             with self._timing("vertex", level):
@@ -121,7 +122,6 @@ class Pass:
             self._layers.pop(level - 1, None)
         with self._timing("edge", level + 1):
             layer.forward(key)
-        self._sent_bytes += layer.take_sent_bytes()
         if not self._repeats:
             layer.settle()
 

@@ -25,7 +25,7 @@ class UserIds:
         return self._all().take(rows) if self._has_ids else pa.array(rows.astype(np.int64))
 
     def of_global_ids(self, nodes: np.ndarray) -> pa.Array | pa.ChunkedArray:
-        return self.of_input_ids(self._input_id[nodes])
+        return self.of_input_ids(self.input_id[nodes])
 
     def find(self, ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
         """Return each one's global id, or -1."""
@@ -40,7 +40,8 @@ class UserIds:
             return pa.ipc.open_file(file).read_all()["id"]
 
     @cached_property
-    def _input_id(self) -> np.ndarray:
+    def input_id(self) -> np.ndarray:
+        """By global id."""
         inverse = np.empty_like(global_id := self.global_id)
         inverse[global_id] = np.arange(len(global_id), dtype=global_id.dtype)
         return inverse

@@ -1,20 +1,19 @@
-"""A sampled piece of a store, in PyG's own classes."""
+"""A sampled piece of a store, with the labels that fall inside it."""
 
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch_geometric.data import Data, HeteroData
 
 from raygnn.graph.manifest import SPLITS, Manifest, target_file
 from raygnn.graph.user_ids import UserIds
+from raygnn.learning.pyg_piece import PygPiece, as_labels
 from raygnn.sampling.features import FeatureReader
 from raygnn.sampling.kernels import derive_key, shuffled
 from raygnn.sampling.schedule import Schedule
 from raygnn.sampling.subgraphs import Expander, Subgraph
 from raygnn.sampling.view import GraphView
-from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE
 from raygnn.storage.npy import map_array
 
 
@@ -23,30 +22,15 @@ def draw_sample(folder: Path, manifest: Manifest, schedule: Schedule, seeds: int
     view, targets, key = GraphView.of_store(folder, manifest), manifest.targets, derive_key(schedule.seed, "sample")
     starts = {targets.node_type: seeds} if isinstance(seeds, np.ndarray) else _drawn(folder, manifest, seeds, key)
     subgraph = Expander(view, schedule.sampling, tells_times=True).subgraph(starts, schedule.num_neighbors, key)
-    names = manifest.edge_names
-    is_plain = [name.triple for name in names] == [(NODE_TYPE, EDGE_TYPE, NODE_TYPE)]
-    data = Data() if is_plain else HeteroData()
-    for index, (kind, nodes) in enumerate(zip(manifest.node_types, subgraph.nodes, strict=True)):
-        store = data if is_plain else data[kind.name]
-        store.num_nodes, store.batch_size = len(nodes.n_id), nodes.hop_ends[0]
+    piece = PygPiece(manifest, subgraph, FeatureReader(view, 0).of_subgraph(subgraph))
+    for index, (store, nodes) in enumerate(zip(piece.nodes, subgraph.nodes, strict=True)):
         store.node_id = UserIds(folder, manifest, index).of_global_ids(nodes.n_id).to_pylist()
-        if kind.features.width:
-            store.x = torch.from_numpy(FeatureReader(view, 0).as_matrix(nodes.n_id, index))
-    for name, edges in zip(names, subgraph.edges, strict=True):
-        store = data if is_plain else data[name.triple]
-        store.edge_index = torch.from_numpy(
-            np.stack([edges.source, np.repeat(np.arange(len(edges.degree)), np.diff(edges.indptr))])
-        )
-        for column in (each for each in ("attr", "weight", "time") if getattr(edges, each) is not None):
-            store[f"edge_{column}"] = torch.from_numpy(getattr(edges, column))
     if targets.edges is None:
-        _label_nodes(
-            data if is_plain else data[manifest.node_types[targets.node_type].name], folder, manifest, subgraph
-        )
+        _label_nodes(piece.nodes[targets.node_type], folder, manifest, subgraph)
     elif targets.kind != "link":
         for relation, index in enumerate(targets.edges.types):
-            _label_edges(data if is_plain else data[names[index].triple], folder, manifest, subgraph, relation)
-    return data
+            _label_edges(piece.edges[index], folder, manifest, subgraph, relation)
+    return piece.data
 
 
 def _drawn(folder: Path, manifest: Manifest, count: int, key: int) -> dict[int, np.ndarray]:
@@ -82,10 +66,6 @@ def _rows_among(folder: Path, manifest: Manifest, subgraph: Subgraph) -> dict[st
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _labels(y: np.ndarray) -> torch.Tensor:
-    return torch.from_numpy(y if y.dtype.kind == "f" else y.astype(np.int64))
-
-
 def _label_nodes(store: Any, folder: Path, manifest: Manifest, subgraph: Subgraph) -> None:
     """A node with several rows gets its latest."""
     rows = _rows_among(folder, manifest, subgraph)
@@ -96,7 +76,7 @@ def _label_nodes(store: Any, folder: Path, manifest: Manifest, subgraph: Subgrap
         spread = np.full((store.num_nodes, *rows[name].shape[1:]), absent, rows[name].dtype)
         spread[rows["node"][order]] = rows[name][order]
         rows[name] = spread
-    store.y = _labels(rows["y"])
+    store.y = as_labels(rows["y"])
     for code, split in enumerate(SPLITS[:3]):
         store[f"{split}_mask"] = torch.from_numpy(rows["split"] == code)
 
@@ -106,4 +86,4 @@ def _label_edges(store: Any, folder: Path, manifest: Manifest, subgraph: Subgrap
     if "y" in rows:
         own = rows["relation"] == relation
         store.edge_label_index = torch.from_numpy(np.stack([rows["node"][own], rows["target"][own]])).long()
-        store.edge_label, store.edge_label_split = _labels(rows["y"][own]), torch.from_numpy(rows["split"][own])
+        store.edge_label, store.edge_label_split = as_labels(rows["y"][own]), torch.from_numpy(rows["split"][own])

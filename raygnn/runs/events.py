@@ -7,18 +7,19 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import IO, Any
 
 Event = dict[str, Any]
+_LONGEST_PERIOD_S = 30
 
 
 class EventLog:
     """Any thread may use it. Lines are held while there is no file, or no room in it."""
 
     def __init__(self, listener: Callable[[Event], None]) -> None:
-        self._listener = listener
+        self._listeners = [listener]
         self._file: IO[bytes] | None = None
         self._size = 0
         self._held: deque[bytes] = deque()
@@ -38,10 +39,19 @@ class EventLog:
             self._held.append(line.encode(errors="backslashreplace"))
             self.flush()
             try:
-                self._listener(record)
+                for listener in self._listeners:
+                    listener(record)
             except OSError as error:  # What it prints may go to the same full disk.
                 if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                     raise
+
+    @contextmanager
+    def also_to(self, listener: Callable[[Event], None]) -> Iterator[None]:
+        self._listeners = [*self._listeners, listener]
+        try:
+            yield
+        finally:
+            self._listeners = [each for each in self._listeners if each is not listener]
 
     def say(self, text: str) -> None:
         self.emit("note", text=text)
@@ -60,6 +70,19 @@ class EventLog:
                 self._size += written
                 self._held.popleft()
             return self._size
+
+
+class Pace:
+    """For events that recur: each second at first, and more rarely as a run gets long, so that its file stays small."""
+
+    def __init__(self) -> None:
+        self._began = self._last = time.monotonic()
+
+    def is_due(self) -> bool:
+        now = time.monotonic()
+        if is_due := now - self._last >= min(_LONGEST_PERIOD_S, max(1, (now - self._began) / 60)):
+            self._last = now
+        return is_due
 
 
 def _finite(value: Any) -> Any:

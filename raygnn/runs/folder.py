@@ -23,7 +23,7 @@ from raygnn.storage.folders import Folder, Location, open_folder
 
 RUN_FORMAT, RUN_VERSION = "raygnn-run", 1
 SPEC, RESULT, PREDICTIONS, MODEL, CHECKPOINTS = "spec.yaml", "result.json", "predictions", "model", "checkpoints"
-WEIGHTS, MODEL_SETTINGS = "model.safetensors", "model.json"
+WEIGHTS, MODEL_SETTINGS, REPORT = "model.safetensors", "model.json", "report.html"
 
 
 def new_run_path(name: str) -> Path:
@@ -118,6 +118,7 @@ class RunFolder(HeldFolder):
         if self.resumes is None:  # First, or a kill could leave another job's checkpoints under this one's name.
             self._folder.delete(CHECKPOINTS)
         self.write_result("running")
+        self._folder.delete(REPORT)
         if self.resumes is None:
             for name in (EVENTS, PREDICTIONS, MODEL):
                 self._folder.delete(name)
@@ -127,7 +128,7 @@ class RunFolder(HeldFolder):
         self._closing.callback(self._event_file.close)
 
     def checkpoints(self, keep: int) -> Checkpoints:
-        return Checkpoints(self._folder / CHECKPOINTS, keep, self._events.say, self._before_checkpoint)
+        return Checkpoints(self._folder / CHECKPOINTS, keep, self._events.say, self.sync)
 
     def write_result(self, status: str, **fields: Any) -> None:
         header = {"format": RUN_FORMAT, "version": RUN_VERSION, "status": status}
@@ -145,7 +146,8 @@ class RunFolder(HeldFolder):
             (draft / WEIGHTS).write_bytes(weights)
             (draft / MODEL_SETTINGS).write_bytes(records.encode({"version": RUN_VERSION, **settings}))
 
-    def _before_checkpoint(self) -> None:
+    def sync(self) -> None:
+        """Bring the folder's events up to date."""
         self.confirm()
         if self._event_file is not None:
             self._event_file.sync()

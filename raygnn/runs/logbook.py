@@ -80,6 +80,7 @@ class Logbook:
         return len(self.history.epochs) >= self._schedule.epochs or self.history.out_of_patience(self._patience)
 
     def conclude(self) -> None:
+        self._events.emit("trained", step=self.history.steps)
         if (epochs := len(self.history.epochs)) < self._schedule.epochs:
             unimproved = counted(epochs - self.history.best_epoch, "epoch")
             self._events.say(f"Stopping early: validation has not improved for {unimproved}.")

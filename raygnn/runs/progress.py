@@ -1,4 +1,4 @@
-"""Shows a run's events: with a bar on a terminal, and as plain lines anywhere else."""
+"""Shows a run's events: in a notebook's cell, with a bar on a terminal, and as plain lines anywhere else."""
 
 import sys
 import time
@@ -10,13 +10,14 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from raygnn.runs.events import Event
 
-_QUIET_S = 15  # without a bar, a long epoch gets a line this often
+_QUIET_S = 15  # without a bar, there is a line this often at first
+_EPOCH_LINES = 20
 
 
 class Display:
     def __init__(self) -> None:
         self._bar: Progress | None = None
-        self._last_line_at = time.monotonic()
+        self._began = self._last_line_at = self._last_epoch_at = time.monotonic()
         self._epochs = self._steps = 0
 
     def __enter__(self) -> Self:
@@ -32,7 +33,7 @@ class Display:
                 self._print(event["text"])
             case "training_started":
                 self._epochs, self._steps = event["epochs"], event["steps"]
-                self._last_line_at = time.monotonic()
+                self._last_line_at = self._last_epoch_at = time.monotonic()
                 self._start_bar()
             case "step":
                 self._advance(
@@ -44,10 +45,21 @@ class Display:
                 if event["step"] == 0:
                     self._start_bar()
                 self._advance("predicting", event["step"], event["steps"])
-            case "epoch":
+            case "epoch" if self._gets_a_line(event):
+                self._last_epoch_at = time.monotonic()
                 val = f"  val {_first(event['val'])}" if event["val"] else ""
                 count = f"{event['epoch']:>{len(str(self._epochs))}}/{self._epochs}"
                 self._print(f"epoch {count}  loss {event['loss']:.4f}{val}  {event['train_s']:.2f} s")
+
+    def _gets_a_line(self, epoch: Event) -> bool:
+        """Of many short epochs, only some do."""
+        is_round = epoch["epoch"] % max(1, -(-self._epochs // _EPOCH_LINES)) == 0
+        return is_round or epoch["epoch"] in (1, self._epochs) or self._is_long_since(self._last_epoch_at, 0.5)
+
+    def _is_long_since(self, moment: float, share: float = 1) -> bool:
+        """A long run's log stays short."""
+        now = time.monotonic()
+        return now - moment > share * max(_QUIET_S, (now - self._began) / 10)
 
     def _start_bar(self) -> None:
         if sys.stdout.isatty():
@@ -64,7 +76,7 @@ class Display:
     def _advance(self, doing: str, step: int, steps: int) -> None:
         if self._bar is not None:
             self._bar.update(self._task, description=doing, completed=step, total=steps)
-        elif time.monotonic() - self._last_line_at > _QUIET_S:
+        elif self._is_long_since(self._last_line_at):
             self._print(f"step {step}/{steps}: {doing}")
 
     def _print(self, text: str) -> None:
@@ -73,6 +85,14 @@ class Display:
             print(text, flush=True)
         else:
             self._bar.console.print(text, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def open_display() -> Display:
+    if "ipykernel" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel"):
+        from raygnn.runs.cell_display import CellDisplay
+
+        return CellDisplay()
+    return Display()
 
 
 def describe_metrics(metrics: Mapping[str, Mapping[str, float]]) -> str:

@@ -18,8 +18,8 @@ from ray._private import ray_constants, utils
 from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
 from ray.exceptions import AuthenticationError
 
-from raygnn.runtime.managed import USERS_HOME
 from raygnn.spec.errors import InputError, RunError
+from raygnn.storage.places import USERS_HOME
 
 _PROBE_TIMEOUT_S = 5
 # A connection that raygnn made lasts until the last call or actor group that uses it has ended.
@@ -107,7 +107,7 @@ def _start_private_cluster(home: Path, object_store: int | None) -> Any:
     if token.exists() and not {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
         settings["RAY_AUTH_TOKEN_PATH"] = str(token)
     # This process read that last setting when it imported Ray.
-    with _environment(settings), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+    with environment(settings), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
         return _init(address="local", object_store_memory=object_store)
 
 
@@ -128,7 +128,7 @@ def _init(**options: Any) -> Any:
 
 
 @contextmanager
-def _environment(settings: Mapping[str, str]) -> Iterator[None]:
+def environment(settings: Mapping[str, str]) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in settings}
     os.environ.update(settings)
     try:

@@ -11,7 +11,7 @@ from raygnn.planning.changes import changes_for
 from raygnn.planning.failures import Backoff, Failures
 from raygnn.planning.plan import Layout, NodePlan
 from raygnn.planning.roster import Cast, Member, choose_cast, is_indispensable, with_dependants
-from raygnn.runs.events import EventLog
+from raygnn.runs.events import EventLog, Pace
 from raygnn.runtime.calls import ActorLost, Deadlines, answer, finished
 from raygnn.runtime.gate import StartDoesNotFit
 from raygnn.runtime.launcher import GateLost, Launch
@@ -46,7 +46,7 @@ class Crew:
         self._ready_at: dict[str, float] = {}
         self._bars: dict[str, tuple[float, str]] = {}
         self._highest_use: dict[str, int] = {}
-        self._lives = itertools.count(1)
+        self._lives, self._pace = itertools.count(1), Pace()
         self.adopt(layout)
 
     @property
@@ -88,7 +88,8 @@ class Crew:
                 self.actor(member).make_room.remote(tuning)
             elif member.ready and member.role == "partition" and self._serves_others(member):
                 self.actor(member).serve.remote(tuning.features_on_disk)
-        self._events.emit("planned", shards=layout.shards, nodes=[plan.to_dict() for plan in layout.nodes])
+        nodes = [{"id": plan.node.id, **plan.to_dict()} for plan in layout.nodes]
+        self._events.emit("planned", run=self.name, shards=layout.shards, nodes=nodes)
 
     def tend(self, timeout_s: float = 0) -> None:
         """Start what is due, and take in what has happened."""
@@ -103,6 +104,8 @@ class Crew:
             else:
                 self._fail_start(self._members[outcome.name], outcome.result)
         self._highest_use |= {node_id: site.highest_use for node_id, site in self.launch.sites.items()}
+        if self._pace.is_due():
+            self._tell_memory()
 
     def lose(self, member: Member, error: Fault) -> None:
         """End an actor that is dead or silent, and have another start in its seat."""
@@ -166,6 +169,12 @@ class Crew:
 
     def close(self) -> None:
         self.launch.close()
+
+    def _tell_memory(self) -> None:
+        if used := {node: site.highest_lately for node, site in self.launch.sites.items() if site.highest_lately}:
+            self._events.emit("memory", nodes=used)
+        for site in self.launch.sites.values():
+            site.highest_lately = 0
 
     def _seat_those_due(self) -> None:
         """The store comes first, since others need its handle. Then come trainers, which take longest."""

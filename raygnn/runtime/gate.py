@@ -49,6 +49,7 @@ class News:
     """For the user."""
     losses: list[Loss]
     highest_use: int
+    """Since the last news."""
 
 
 class Gate:
@@ -75,7 +76,7 @@ class Gate:
         self._watcher: asyncio.Task[None] | None = None
         self._stalled_since: float | None = None
         self._reported: set[str] = set()
-        self._highest_total = 0
+        self._highest_total = self._highest_lately = 0
         self._strain: str | None = None
         self._losses: list[Loss] = []
         self._watched: dict[str, ProcessWatch] = {}
@@ -125,7 +126,8 @@ class Gate:
     async def news(self) -> News:
         """Wait a moment for something to tell. The answer is also the node's heartbeat."""
         await self._until(lambda: bool(self._news or self._losses), HEARTBEAT_S)
-        news, self._news, self._losses = News(self._news, self._losses, self._highest_total), [], []
+        news, self._news, self._losses = News(self._news, self._losses, self._highest_lately), [], []
+        self._highest_lately = 0
         return news
 
     async def end_generation(self, number: int) -> None:
@@ -195,7 +197,7 @@ class Gate:
             self._highest[name] = max(self._highest.get(name, 0), usages[name].own)
         everyone = [*usages.values(), readings.process_usage(os.getpid())]
         total = sum(usage.own for usage in everyone) + max(usage.shared for usage in everyone)
-        self._highest_total = max(self._highest_total, total)
+        self._highest_total, self._highest_lately = max(self._highest_total, total), max(self._highest_lately, total)
 
         now = self._read()
         self._recent.append(now)

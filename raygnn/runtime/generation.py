@@ -16,6 +16,7 @@ from raygnn.runs.history import Stretch
 from raygnn.runtime.calls import Deadline, answers
 from raygnn.runtime.crew import Crew
 from raygnn.runtime.graph_actors import GraphAccess
+from raygnn.sampling.metering import Usage
 from raygnn.sampling.schedule import Step
 from raygnn.spec.errors import Fault
 from raygnn.training.messages import MOST_STEPS_QUEUED, Rendezvous
@@ -28,6 +29,8 @@ _LEAST_STEPS_QUEUED, _QUEUED_S = 2, 0.25
 class Done:
     step: Step
     stretch: Stretch
+    usages: list[Usage]
+    """By rank."""
     state: ray.ObjectRef | None
     """A trainer's state just after this step, if that was asked for."""
 
@@ -40,6 +43,15 @@ class Generation:
 
     def form(self) -> None:
         """The light phase of a start. Its deadline starts only now, however long any actor took to load."""
+        crew, cast = self._crew, self.cast
+        self.connect()
+        (place,) = self.tell(cast.trainers[:1], "meeting_place", len(self._gates) == 1)
+        rendezvous = Rendezvous(place, self.number, len(cast.trainers), crew.deadlines.rendezvous.seconds)
+        joining = {each.name: crew.actor(each).join.remote(rendezvous, rank) for rank, each in enumerate(cast.trainers)}
+        self.wait(joining, "join the other trainers", crew.deadlines.rendezvous)
+
+    def connect(self) -> None:
+        """Tell samplers and trainers how to reach the graph."""
         crew, cast = self._crew, self.cast
         partitions, store = [crew.actor(member) for member in cast.partitions], crew.actor(cast.store)
         for member, actor in zip(cast.partitions, partitions, strict=True):
@@ -66,10 +78,6 @@ class Generation:
             calls |= self.call(samplers, "connect", graph, setup.schedule)
             calls |= self.call([trainer], "connect", graph, handles, store, plan.tuning, plan.threads)
         self.wait(calls, "connect")
-        (place,) = self.tell(cast.trainers[:1], "meeting_place", len(self._gates) == 1)
-        rendezvous = Rendezvous(place, self.number, len(cast.trainers), crew.deadlines.rendezvous.seconds)
-        joining = {each.name: crew.actor(each).join.remote(rendezvous, rank) for rank, each in enumerate(cast.trainers)}
-        self.wait(joining, "join the other trainers", crew.deadlines.rendezvous)
 
     def run(
         self,
@@ -101,13 +109,13 @@ class Generation:
             step, calls, state = queued.popleft()
             reports = self.wait(calls, f"finish {self._name(step)}")
             tally = merged([each for report in reports[: 1 if step.learns else None] for each in report.tallies])
-            seconds, last_at = time.monotonic() - last_at, time.monotonic()
+            seconds, last_at = (now := time.monotonic()) - last_at, now
             self._step_s = max(1e-6, seconds if math.isinf(self._step_s) else 0.8 * self._step_s + 0.2 * seconds)
-            remote_bytes, compute_s = (
-                sum(each.remote_bytes for each in reports),
-                fmean(each.compute_s for each in reports),
+            usages = [each.usage for each in reports]
+            compute_s = fmean(each.counts.get("compute_s", 0) for each in usages)
+            yield Done(
+                step, Stretch(tally, seconds, sum(each.remote_bytes for each in usages), compute_s), usages, state
             )
-            yield Done(step, Stretch(tally, seconds, remote_bytes, compute_s), state)
 
     def end(self) -> None:
         """Release the actors that wait for one that is lost."""

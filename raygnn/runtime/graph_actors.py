@@ -17,8 +17,9 @@ import ray
 from ray.exceptions import GetTimeoutError, RayError
 
 from raygnn.graph.manifest import Manifest
+from raygnn.planning.plan import Tuning
 from raygnn.runs.destination import Destination
-from raygnn.runtime.calls import Deadline, answer, guarded
+from raygnn.runtime.calls import Deadline, Failure, answer, guarded
 from raygnn.runtime.managed import quick_imports
 from raygnn.runtime.readings import local_folder
 from raygnn.sampling.learned_layout import LearnedSettings
@@ -29,6 +30,7 @@ from raygnn.storage.folders import Location, open_folder
 from raygnn.storage.local_copy import LocalArrays, LocalCopy
 
 if TYPE_CHECKING:
+    from raygnn.sampling.features import FeatureReader
     from raygnn.sampling.sampler import Sampler, Shard
     from raygnn.sampling.view import GraphView
 
@@ -210,6 +212,35 @@ class SamplerActor:
     def leave(self) -> None:
         """Unmap the node's files, whose holder may be lost."""
         self._sampler = None
+
+
+class LoaderActor:
+    """It answers the calls that the controller makes of any trainer, and has no model."""
+
+    def __init__(self) -> None:
+        self._reader: FeatureReader | None = None
+        load_kernels()
+
+    @guarded
+    def connect(self, graph: GraphAccess, samplers: Any, store: Any, tuning: Tuning, threads: int) -> None:
+        from raygnn.sampling.features import FeatureReader
+
+        self._reader = FeatureReader(graph.view(), tuning.cache)
+
+    def make_room(self, tuning: Tuning) -> None:
+        if self._reader is not None:
+            self._reader.limit_cache(tuning.cache)
+
+    @guarded
+    def complete(self, shard: "Shard | Failure") -> "tuple[Shard, list[np.ndarray]] | Failure":
+        if isinstance(shard, Failure):
+            return shard
+        if self._reader is None:
+            raise CollectiveError(_GIVEN_UP)
+        return shard, self._reader.of_subgraph(shard.subgraph)
+
+    def leave(self) -> None:
+        self._reader = None
 
 
 class StoreActor:

@@ -13,8 +13,7 @@ import ray
 
 from raygnn.runtime.calls import Deadline, Failure, answer
 from raygnn.runtime.readings import forget_highest_usage, process_usage
-
-USERS_HOME = "RAYGNN_USERS_HOME"  # set where raygnn started Ray under another home folder
+from raygnn.storage.places import take_users_home
 
 
 @dataclass(frozen=True)
@@ -55,8 +54,7 @@ def managed(cls: Any) -> Any:
 
 
 def _start(ticket: Ticket, construct: Callable[[], None]) -> Ready:
-    if USERS_HOME in os.environ:
-        os.environ["HOME"] = os.environ[USERS_HOME]
+    take_users_home()
     pid, name, gate = os.getpid(), ticket.name, ticket.gate
     answer("the node's gate", ticket.expected, "answer", ticket.deadline)
     answer("the node's gate", gate.enter.remote(name, pid), f"let {name} start", ticket.deadline)

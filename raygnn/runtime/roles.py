@@ -12,7 +12,7 @@ from raygnn.planning.roster import Member
 from raygnn.runs.destination import Destination
 from raygnn.runtime.calls import Deadlines
 from raygnn.runtime.gate import GateSettings
-from raygnn.runtime.graph_actors import PartitionActor, SamplerActor, StoreAccess, StoreActor
+from raygnn.runtime.graph_actors import LoaderActor, PartitionActor, SamplerActor, StoreAccess, StoreActor
 from raygnn.runtime.launcher import Occupant, Seat
 from raygnn.runtime.sites import SiteRequest
 from raygnn.runtime.trainer_actor import TrainerActor
@@ -30,6 +30,7 @@ class Roles:
     device: str
     home: str
     """The driver's node."""
+    only_loads: bool = False
 
     def access(self, store_actor: Any) -> StoreAccess:
         deadline = Deadlines.of(self.resources).starting
@@ -45,6 +46,8 @@ class Roles:
     def occupant(self, member: Member, plan: NodePlan, store_actor: Any, *, serves_others: bool) -> Occupant:
         """`serves_others` says that a partition has clients, or that a sampler holds the node's seeds."""
         match member.role:
+            case "trainer" if self.only_loads:
+                return Occupant(LoaderActor)
             case "trainer":
                 args = self.setup, self.device, self.resources.local_dir, plan.threads
                 return Occupant(TrainerActor, args, options=_trainer_options())

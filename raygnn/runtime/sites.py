@@ -28,7 +28,7 @@ class SiteRequest:
 
 class Site:
     def __init__(self, title: str, settings: GateSettings, group: PlacementGroup, starting: Deadline) -> None:
-        self.settings, self.highest_use = settings, 0
+        self.settings, self.highest_use, self.highest_lately = settings, 0, 0
         self.headroom: PlacementGroup | None = None
         self.gate: Any = None
         self._title, self._group, self._starting, self._gates = title, group, starting, 0
@@ -51,6 +51,7 @@ class Site:
         """Call this when `call` has ended. It raises a `Fault` if the gate is lost."""
         news: News = answer(f"the gate on {self.settings.node_name}", self.call, "answer", self._starting)
         self.highest_use = max(self.highest_use, news.highest_use)
+        self.highest_lately = max(self.highest_lately, news.highest_use)
         self._listen(self.settings.heartbeat)
         return news
 

@@ -78,7 +78,8 @@ def on_this_node() -> dict[str, Any]:
 
 @contextmanager
 def depot_here(incoming: Path, retries: int) -> Iterator[Any]:
-    depot = Depot.options(**on_this_node(), max_restarts=retries, max_task_retries=retries).remote(incoming)  # type: ignore[attr-defined]
+    name = f"raygnn-{uuid.uuid4().hex[:6]} store builder"
+    depot = Depot.options(**on_this_node(), name=name, max_restarts=retries, max_task_retries=retries).remote(incoming)  # type: ignore[attr-defined]
     try:
         yield depot
     finally:

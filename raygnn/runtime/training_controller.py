@@ -18,6 +18,7 @@ from raygnn.runs.history import History
 from raygnn.runs.logbook import Logbook
 from raygnn.runs.saved_model import SavedModel
 from raygnn.runs.saver import Saver, Snapshot
+from raygnn.runs.timesheet import Timesheet
 from raygnn.runtime.calls import Deadline, answer
 from raygnn.runtime.controller import Controller, State
 from raygnn.runtime.crew import Crew
@@ -46,6 +47,7 @@ class TrainingController(Controller):
         self._saver, self._concluded, self._init_from = saver, False, init_from
         self._write_model = partial(folder.write_model, settings=model_settings)
         self._transitions |= {State.TRAINING: self._train, State.CONCLUDING: self._conclude}
+        self._timesheet: Timesheet | None = None
         self.costs: Costs | None = None
         """Of training on the whole graph, as last measured."""
 
@@ -57,6 +59,15 @@ class TrainingController(Controller):
             raise
         finally:
             self._saver.flush()
+
+    def advance(self) -> None:
+        goes_on = False
+        try:
+            super().advance()
+            goes_on = self.state is State.TRAINING
+        finally:
+            if self._timesheet is not None and not goes_on:
+                self._timesheet.flush()
 
     def _equip(self, generation: Generation) -> None:
         crew, cast = self._crew, generation.cast
@@ -88,6 +99,11 @@ class TrainingController(Controller):
             self._events.emit("dependencies", **split.to_dict(), costs=[asdict(each.costs) for each in reports])
             for line in split.describe():
                 self._events.say(line)
+        homes = (
+            {member.name: member.node_id for member in trainers},
+            [each.node_id for each in generation.cast.partitions],
+        )
+        self._timesheet = Timesheet(*homes, self._crew.roles.device, self._events)
         return State.TRAINING
 
     def _before_waiting(self) -> None:
@@ -149,6 +165,8 @@ class TrainingController(Controller):
         steps = islice(schedule.epoch(epoch), log.history.done, None)
         for done in generation.run(steps, until=self._wants_to_regroup, state_after=self._is_checkpoint_due):
             log.commit(done.step, done.stretch)
+            if done.step.learns and self._timesheet is not None:
+                self._timesheet.add(log.history.steps, schedule.size(done.step), done.stretch.seconds, done.usages)
             self._crew.failures.reached(log.position)
             if done.state is not None:
                 fetch = partial(answer, "a trainer", done.state, "send its state", self._crew.deadlines.stepping)

@@ -3,10 +3,12 @@
 import numpy as np
 
 from raygnn.graph.compiled import offsets
+from raygnn.sampling import metering
 from raygnn.sampling.cache import RowCache
 from raygnn.sampling.kernels import place_runs
 from raygnn.sampling.partition import SparseRows
 from raygnn.sampling.rows import copy_rows
+from raygnn.sampling.subgraphs import Subgraph
 from raygnn.sampling.view import GraphView
 
 
@@ -56,8 +58,11 @@ class FeatureReader:
         view, cache = self._view, self.caches[node_type]
         owners, pending = view.by_owner(nodes, node_type), []
         for owner, positions in owners.items():
-            if owner not in view.local and len(missing := cache.read(nodes[positions], out, positions)):
-                pending.append((missing, view.start(owner, nodes[missing], node_type, "dense_rows", node_type)))
+            if owner not in view.local:
+                missing = cache.read(nodes[positions], out, positions)
+                metering.count(cache_hits=len(positions) - len(missing), cache_misses=len(missing))
+                if len(missing):
+                    pending.append((missing, view.start(owner, nodes[missing], node_type, "dense_rows", node_type)))
         for owner, positions in owners.items():
             if owner in view.local:
                 view.local[owner].copy_dense_rows(nodes[positions], node_type, out, positions)
@@ -76,6 +81,11 @@ class FeatureReader:
         elif features.width:
             self.dense(nodes, node_type, x)
         return x
+
+    def of_subgraph(self, subgraph: Subgraph) -> list[np.ndarray]:
+        """A matrix for each node type. With times a node can be there twice, and a cache takes it once."""
+        distinct = (np.unique(nodes.n_id, return_inverse=True) for nodes in subgraph.nodes)
+        return [self.as_matrix(nodes, node_type)[back] for node_type, (nodes, back) in enumerate(distinct)]
 
     def sparse(self, nodes: np.ndarray, node_type: int) -> SparseRows:
         answers = list(self._view.ask(nodes, node_type, "sparse_rows", node_type))

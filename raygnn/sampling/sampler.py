@@ -8,6 +8,7 @@ import numpy as np
 from raygnn.graph.manifest import Targets
 from raygnn.graph.pairs import PairCoding
 from raygnn.sampling.kernels import derive_key
+from raygnn.sampling.metering import Meter, Usage
 from raygnn.sampling.schedule import Schedule, Step, node_type_of
 from raygnn.sampling.seeds import SeedRows, Seeds, order_key
 from raygnn.sampling.subgraphs import Expander, Subgraph
@@ -22,7 +23,7 @@ class Shard:
     ends: "Ends"
     key: int
     """The step's key."""
-    remote_bytes: int
+    usage: Usage
 
 
 def step_key(schedule: Schedule, step: Step) -> int:
@@ -70,6 +71,15 @@ class Sampler:
         self.expander = Expander(view, schedule.sampling, timed=view.manifest.is_timed)
 
     def shard(self, step: Step, shard: int) -> Shard:
+        with Meter("sampling") as meter:
+            subgraph, seeds, ends, key = self._sample(step, shard)
+        usage = meter.take()
+        usage.seconds["neighbours"] = usage.seconds.pop("fetch", 0.0)
+        nodes, edges = sum(len(each.n_id) for each in subgraph.nodes), sum(len(each.source) for each in subgraph.edges)
+        usage.counts |= {"shards": 1, "seeds": len(seeds.rows), "nodes": nodes, "edges": edges}
+        return Shard(subgraph, seeds, ends, key, usage)
+
+    def _sample(self, step: Step, shard: int) -> tuple[Subgraph, SeedRows, Ends, int]:
         schedule, targets, positions = self._schedule, self._manifest.targets, self._seeds.order(step)
         by_partition = positions[np.argsort(self._seeds.nodes(step.split, positions), kind="stable")]
         seeds = self._seeds.for_step(step, np.sort(by_partition[schedule.slice_of(step, shard)]))
@@ -81,7 +91,7 @@ class Sampler:
             key = key if step.learns else derive_key(schedule.seed, "timed")
         hidden = self._hidden(self._seeds.take(step.split, positions)) if step.learns and targets.kind == "link" else {}
         subgraph = self.expander.subgraph(ends.joined(), schedule.fan_outs(step), key, before, hidden)
-        return Shard(subgraph, seeds, ends, key, self._view.take_remote_bytes())
+        return subgraph, seeds, ends, key
 
     def _hidden(self, links: SeedRows) -> dict[int, np.ndarray]:
         """The whole step's links and their reverses, by edge type. Where times are heeded, those hide them already."""

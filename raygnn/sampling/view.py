@@ -10,7 +10,7 @@ import numpy as np
 
 from raygnn.graph.compiled import id_dtype, offsets, ranges
 from raygnn.graph.manifest import Manifest
-from raygnn.sampling import kernels
+from raygnn.sampling import kernels, metering
 from raygnn.sampling.choosing import Limits
 from raygnn.sampling.partition import Drawn, Partition
 from raygnn.storage.local_copy import LocalArrays
@@ -34,7 +34,6 @@ class GraphView:
         copies = {index: Partition(manifest, index, arrays) for index, arrays in (neighbours or {}).items()}
         self._with_edges = copies | self.local
         self._remote = remote
-        self._remote_bytes = 0
 
     @classmethod
     def of_store(cls, store: Path, manifest: Manifest) -> "GraphView":
@@ -117,16 +116,11 @@ class GraphView:
         wait = self._remote(owner, method, (nodes, *args))
 
         def counting() -> Any:
-            answer = wait()
+            with metering.Phase("fetch"):
+                answer = wait()
             arrays = vars(answer).values() if is_dataclass(answer) else [answer]
-            self._remote_bytes += nodes.nbytes + sum(
-                array.nbytes for array in (*arrays, *args) if isinstance(array, np.ndarray)
-            )
+            size = sum(array.nbytes for array in (nodes, *arrays, *args) if isinstance(array, np.ndarray))
+            metering.count_call("features" if method.endswith("_rows") else "neighbours", owner, size)
             return answer
 
         return counting
-
-    def take_remote_bytes(self) -> int:
-        """Return the bytes sent to and received from remote partitions since the last call."""
-        taken, self._remote_bytes = self._remote_bytes, 0
-        return taken

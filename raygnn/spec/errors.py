@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+RESUMABLE = 75  # the exit status
+
 
 class InputError(ValueError):
     """A mistake in the job or its data. The message names the place and the remedy. Exit status 2."""

@@ -1,8 +1,9 @@
 """The job's schema. `docs/job-spec.md` describes every key."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from raygnn.spec.errors import counted
 from raygnn.spec.fields import (
@@ -17,6 +18,7 @@ from raygnn.spec.fields import (
     Seed,
     SizeOrAuto,
     Whole,
+    local_path,
 )
 from raygnn.spec.graph import Graph
 from raygnn.spec.task import Task, check_import_path
@@ -199,6 +201,7 @@ class JobSpec(Section):
     training: Training = Field(default_factory=Training)
     resources: Resources = Field(default_factory=Resources)
     checkpoints: Checkpointing = Field(default_factory=Checkpointing)
+    tensorboard: Annotated[Path, BeforeValidator(lambda given: local_path(given, Path.cwd()))] | None = None
     output: OutputPath | None = None
 
     @classmethod

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from raygnn.graph.manifest import NodeType
+from raygnn.sampling import metering
 from raygnn.sampling.cache import Slots
 from raygnn.training.devices import Staging
 
@@ -21,6 +22,7 @@ class DeviceRows:
         """`from_host` brings rows to the device. This belongs in `staging.copying`."""
         slot, send = self.slots.find(nodes), staging.send
         absent = np.flatnonzero(slot < 0)
+        metering.count(device_cache_hits=len(nodes) - len(absent))
         fetched = x = from_host(nodes[absent])
         if len(absent) < len(nodes):
             x = self._rows.index_select(0, send(np.maximum(slot, 0))).float().index_copy_(0, send(absent), fetched)

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from raygnn.planning.footprint import CUDA_CONTEXT
+from raygnn.sampling.metering import Phase
 from raygnn.spec.errors import InputError
 from raygnn.spec.units import MB, parse_budget
 
@@ -106,7 +107,8 @@ class Staging:
             return
         with torch.cuda.stream(self._stream):
             yield
-        self._stream.synchronize()
+        with Phase("copy"):
+            self._stream.synchronize()
 
     def hand_over(self, tensor: Tensor) -> Tensor:
         """A tensor made in `copying` must not be freed while the compute stream still reads it."""
@@ -118,4 +120,5 @@ class Staging:
         tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, requirements="W"))
         if not self._cuda:
             return tensor
-        return self.hand_over(tensor.pin_memory().to(self._device, non_blocking=True))
+        with Phase("copy"):
+            return self.hand_over(tensor.pin_memory().to(self._device, non_blocking=True))

@@ -15,7 +15,7 @@ from raygnn.sampling.schedule import Agenda, Step, node_type_of
 from raygnn.spec.errors import RunError
 from raygnn.training.messages import StepReport, TrainerSetup
 from raygnn.training.ranking import Ranking
-from raygnn.training.steps import Outputs, Steps, Venue, Work
+from raygnn.training.steps import Outputs, Steps, Venue
 
 SaveScores = Callable[[str, np.ndarray, np.ndarray], None]
 """Takes a split, rows of it, and their scores, which any embeddings follow in the same row."""
@@ -48,10 +48,10 @@ class Evaluation:
 
     @torch.no_grad()
     def run(self, step: Step, save: SaveScores | None) -> StepReport:
-        work, tallies, top_k = Work(), [], self._setup.objective.top_k
-        ranking = self._ranking_for(step, work) if step.split in self._ranked else None
+        tallies, top_k = [], self._setup.objective.top_k
+        ranking = self._ranking_for(step) if step.split in self._ranked else None
         links: list[tuple[Outputs, Tensor]] = []
-        for each in self._way.outputs(step, work):
+        for each in self._way.outputs(step):
             if ranking is not None and isinstance(self._task, Links):
                 links.append((each, self._task.query(each.encoded, each.batch)))
             if not (ranking and top_k):
@@ -72,7 +72,7 @@ class Evaluation:
                 tallies = [
                     replace(t, kept=({**t.kept[0], "rank": part},)) for t, part in zip(tallies, parts, strict=False)
                 ]
-        return StepReport(tallies, work.remote_bytes)
+        return StepReport(tallies)
 
     def _finish(self, step: Step, each: Outputs, save: SaveScores | None) -> list[Tally]:
         tallies, task = [], self._task
@@ -91,13 +91,11 @@ class Evaluation:
             save(step.split, each.seeds.rows, scores.cpu().numpy())
         return tallies
 
-    def _ranking_for(self, step: Step, work: Work) -> Ranking:
+    def _ranking_for(self, step: Step) -> Ranking:
         if self._ranking is None or step.index == 0:
             assert self._ring is not None
             self._ranking, is_loop = None, len(self._setup.manifest.targets.node_types) == 1
-            self._ranking = Ranking(
-                self._way.candidates(step, work), self._venue.seeds, self._ring, is_loop, self._check
-            )
+            self._ranking = Ranking(self._way.candidates(step), self._venue.seeds, self._ring, is_loop, self._check)
         return self._ranking
 
     def _check(self) -> None:

@@ -8,7 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 
+from raygnn.sampling import metering
 from raygnn.sampling.cache import LONGEST_WINDOW
+from raygnn.sampling.metering import Meter, Phase, Span, Usage
 from raygnn.sampling.sampler import Shard
 from raygnn.sampling.schedule import Step
 from raygnn.spec.errors import TimedOut
@@ -18,6 +20,7 @@ from raygnn.training.messages import CHECK_PERIOD_S, Check
 
 StartSampling = Callable[[Step, int], Callable[[], Shard]]
 """Starts sampling a shard, and returns the function that waits for it."""
+_Ready = tuple[Step, Loaded, Staging, Usage, list[Span]]
 
 
 class Feeder:
@@ -41,7 +44,7 @@ class Feeder:
             timeout_s,
         )
         self._free: queue.SimpleQueue[Staging | None] = queue.SimpleQueue()
-        self._ready: queue.SimpleQueue[tuple[Step, Loaded, Staging] | Exception] = queue.SimpleQueue()
+        self._ready: queue.SimpleQueue[_Ready | Exception] = queue.SimpleQueue()
         self._stopping = False
         for staging in stagings:
             self._free.put(staging)
@@ -51,6 +54,27 @@ class Feeder:
     @contextmanager
     def take(self, step: Step, shard: int) -> Iterator[Loaded]:
         """The batch's memory is filled again after the block."""
+        began = time.perf_counter()
+        with Phase("waiting"):
+            fed_step, loaded, staging, usage, spans = self._next(shard)
+        metering.blame(spans, began)
+        metering.count_helper(usage)
+        assert (fed_step, loaded.batch.shard) == (step, shard), "steps must follow the agenda"
+        try:
+            yield loaded
+        finally:
+            with Phase("gather"):  # which begins at once, and may take the core or the interpreter
+                self._free.put(staging)
+
+    def stop(self) -> None:
+        """Return once the thread has let go of the loader and the staging areas."""
+        self._stopping = True
+        self._free.put(None)
+        self._thread.join(self._timeout_s)
+        if self._thread.is_alive():
+            raise TimedOut(f"Waited {self._timeout_s:g} s for a batch that was being fetched ahead")
+
+    def _next(self, shard: int) -> _Ready:
         end, item = time.monotonic() + self._timeout_s, None
         while item is None:
             try:
@@ -64,20 +88,7 @@ class Feeder:
                     ) from None
         if isinstance(item, Exception):
             raise item
-        fed_step, loaded, staging = item
-        assert (fed_step, loaded.batch.shard) == (step, shard), "steps must follow the agenda"
-        try:
-            yield loaded
-        finally:
-            self._free.put(staging)
-
-    def stop(self) -> None:
-        """Return once the thread has let go of the loader and the staging areas."""
-        self._stopping = True
-        self._free.put(None)
-        self._thread.join(self._timeout_s)
-        if self._thread.is_alive():
-            raise TimedOut(f"Waited {self._timeout_s:g} s for a batch that was being fetched ahead")
+        return item
 
     def _feed(self) -> None:
         sampling: deque[tuple[Step, int, Callable[[], Shard]]] = deque()
@@ -97,12 +108,15 @@ class Feeder:
             self._loader.forget_announced()
             top_up()
             while (sampled or sampling) and (staging := self._free.get()) is not None and not self._stopping:
-                collect(1)
-                step, shard, subgraph = sampled.popleft()
-                top_up()
-                if self._loader.looks_ahead:
-                    collect(min(self.prefetch - 1, LONGEST_WINDOW))
-                self._ready.put((step, self._loader.load(subgraph, shard, staging), staging))
-                del subgraph
+                with Meter("samples") as meter:
+                    collect(1)
+                    step, shard, subgraph = sampled.popleft()
+                    top_up()
+                    if self._loader.looks_ahead:
+                        collect(min(self.prefetch - 1, LONGEST_WINDOW))
+                    meter.switch("gather")
+                    loaded = self._loader.load(subgraph, shard, staging)
+                self._ready.put((step, loaded, staging, meter.take(), meter.spans))
+                del subgraph, loaded
         except Exception as error:
             self._ready.put(error)

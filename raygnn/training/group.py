@@ -22,6 +22,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from raygnn.sampling import metering
 from raygnn.spec.errors import CollectiveError, Fault, TimedOut
 from raygnn.storage.local_copy import path_for_others
 from raygnn.training.messages import CHECK_PERIOD_S, Check, Rendezvous
@@ -87,6 +88,9 @@ class Group:
             failure = str(error)
 
         def finish() -> None:
+            # What a ring sends on to the next rank. The backend does not tell what it really sent.
+            sent = 2 * tensor.nbytes * (self.size - 1) // self.size
+            metering.count_call("gradients", (self.rank + 1) % self.size, sent)
             try:
                 if failure is not None:
                     raise RuntimeError(failure)
@@ -125,9 +129,12 @@ class Group:
 
         def finish(turn: int) -> None:
             for done in turns[:turn][-1:]:
-                self._wait(partial(_is_done, done), self._timeout_s)
+                with metering.Phase("exchange"):
+                    self._wait(partial(_is_done, done), self._timeout_s)
                 done.result()
 
+        for turn, sent in enumerate(outgoing, 1):
+            metering.count_call("messages", (self.rank + turn * way) % self.size, sent.nbytes)
         if turns:
             threading.Thread(target=go_round, name="raygnn-ring", daemon=True).start()
         return finish

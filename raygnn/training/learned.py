@@ -10,6 +10,7 @@ from torch import Tensor
 
 from raygnn.learning.batch import Batch
 from raygnn.learning.wiring import Wiring
+from raygnn.sampling import metering
 from raygnn.sampling.partition import SparseRows
 from raygnn.sampling.view import GraphView, RemoteCall
 from raygnn.sampling.whole import StoredNeighbourhoods
@@ -23,7 +24,6 @@ class LearnedInputs:
     def __init__(self, wiring: Wiring, view: GraphView, call: RemoteCall | None, version: Callable[[], int]) -> None:
         """`call` reaches a partition's `LearnedRows`. `version` gives the step whose embeddings are wanted."""
         self._wiring, self._view, self._call, self._version = wiring, view, call, version
-        self._remote_bytes = 0
 
     def complete(
         self, batch: Batch, n_ids: Sequence[np.ndarray], only: Collection[int] | None = None
@@ -71,10 +71,6 @@ class LearnedInputs:
             for owner, places in self._by_owner({at: nodes for at, (nodes, _) in found.items()}).items()
         ]
 
-    def take_remote_bytes(self) -> int:
-        taken, self._remote_bytes = self._remote_bytes, 0
-        return taken
-
     def _by_owner(self, nodes: Mapping[int, np.ndarray]) -> dict[int, dict[int, np.ndarray]]:
         by_owner: dict[int, dict[int, np.ndarray]] = {}
         for node_type, each in nodes.items():
@@ -85,7 +81,8 @@ class LearnedInputs:
     def _start(self, owner: int, places: Mapping[int, np.ndarray], method: str, *args: Any) -> Callable[[], Any]:
         assert self._call is not None
         if owner not in self._view.local:
-            self._remote_bytes += sum(4 * len(each) * (1 + self._wiring.learned[at]) for at, each in places.items())
+            size = sum(4 * len(each) * (1 + self._wiring.learned[at]) for at, each in places.items())
+            metering.count_call("embeddings", owner, size)
         return self._call(owner, method, args)
 
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Collection, Mapping
+from copy import deepcopy
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from raygnn.graph.compiled import offsets
 from raygnn.learning.batch import Batch, EdgeBatch, NodeBatch, SeedBatch, SparseFeatures
+from raygnn.sampling import metering
 from raygnn.sampling.cache import Slots
 from raygnn.sampling.features import FeatureReader
 from raygnn.sampling.sampler import Shard
@@ -25,7 +27,6 @@ class Loaded:
     batch: Batch
     seeds: SeedRows
     n_ids: list[np.ndarray]
-    remote_bytes: int
 
 
 class Loader:
@@ -79,8 +80,10 @@ class Loader:
         batch, graph = self.batch(shard.subgraph, staging), shard.subgraph
         with staging.copying():
             seeds = seed_batch(shard.seeds, shard.ends.places(graph.seeds), staging.send)
-        batch, remote_bytes = replace(batch, seeds=seeds, key=shard.key, shard=index), self._view.take_remote_bytes()
-        return Loaded(batch, shard.seeds, [nodes.n_id for nodes in graph.nodes], shard.remote_bytes + remote_bytes)
+        metering.count_helper(shard.usage)
+        batch = replace(batch, seeds=seeds, key=shard.key, shard=index)
+        # Copies, since letting go of a Ray object waits for any fetch that the feeder has under way.
+        return Loaded(batch, deepcopy(shard.seeds), [nodes.n_id.copy() for nodes in graph.nodes])
 
     def batch(self, graph: Subgraph, staging: Staging, only: Collection[int] | None = None) -> Batch:
         """Node types that are not among `only` get zeros for their features."""

@@ -1,7 +1,7 @@
 """What the driver and a trainer tell each other. The driver reads these without importing torch."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from raygnn.graph.manifest import Manifest
@@ -12,6 +12,7 @@ from raygnn.learning.wiring import Wiring
 from raygnn.planning.costs import Costs
 from raygnn.planning.splitting import Split
 from raygnn.sampling.learned_layout import LearnedSettings
+from raygnn.sampling.metering import Usage
 from raygnn.sampling.schedule import Schedule
 
 if TYPE_CHECKING:
@@ -86,9 +87,8 @@ class PassReport:
 class StepReport:
     tallies: list[Tally]
     """In evaluation, one for each shard or chunk that this trainer took. In training, one for the whole step."""
-    remote_bytes: int
-    compute_s: float = 0.0
-    """The training thread's CPU time in the forward pass, the backward pass and the optimiser."""
+    usage: Usage = field(default_factory=Usage)
+    """Of a training step, since the end of the step before it."""
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from raygnn.training.devices import memory_budget, return_freed_memory
 from raygnn.training.group import Group
 from raygnn.training.loading import seed_batch
 from raygnn.training.messages import PassReport, TrainerSetup
-from raygnn.training.steps import Candidates, Outputs, Venue, Work
+from raygnn.training.steps import Candidates, Outputs, Venue
 
 
 def pass_budget(module: nn.Module, setup: TrainerSetup, device: torch.device, trainers: int) -> Budget:
@@ -105,7 +105,7 @@ class PassSteps(ABC):
         sizes = {"chunk_bytes": workspace.chunk_bytes, "disk_bytes": workspace.space.most_on_disk}
         return {"chunks": workspace.chunks, "halvings": workspace.halvings, **sizes}
 
-    def outputs(self, step: Step, work: Work) -> Iterator[Outputs]:
+    def outputs(self, step: Step) -> Iterator[Outputs]:
         """A step takes its split's seeds in their order. Each trainer fetches the rows for an equal share of them."""
         schedule, width = self._setup.schedule, self._task.width
         positions = step.index * schedule.batch_size + np.arange(schedule.size(step))
@@ -118,7 +118,7 @@ class PassSteps(ABC):
             encoded = {each: found[:, :width] for each, found in rows.items()}
             yield Outputs(seeds, seed_batch(seeds, places, self._send), encoded, embeddings)
 
-    def candidates(self, step: Step, work: Work) -> Candidates:
+    def candidates(self, step: Step) -> Candidates:
         shared = self._rows[self._setup.manifest.targets.node_types[-1]]
         return Candidates(shared.nodes, shared.rows)
 

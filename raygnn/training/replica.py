@@ -16,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raygnn.learning.batch import Batch
 from raygnn.learning.user_errors import users_code
+from raygnn.sampling.metering import Phase
 from raygnn.training.group import Group, use_interface_of
 
 # Summing shards in float64 makes the result independent of which rank took which. It doubles the all-reduce,
@@ -63,14 +64,20 @@ class Replica:
 
     def add(self, batch: Batch | None, *, last: bool) -> None:
         """Add a shard's gradient to this trainer's sum. A trainer without shards adds None."""
-        self._ddp.zero_grad()
         with nullcontext() if last else self._ddp.no_sync():
-            loss = self._ddp(batch)
-            if batch is not None:
-                self._losses[batch.shard] = loss.detach()
-            with users_code():
-                (loss / self._denominator).backward()
-        for parameter in () if last else self._parameters:
+            with Phase("forward"):
+                self._ddp.zero_grad()
+                loss = self._ddp(batch)
+                if batch is not None:
+                    self._losses[batch.shard] = loss.detach()
+            with Phase("backward"):
+                with users_code():
+                    (loss / self._denominator).backward()
+                if not last:
+                    self._carry()
+
+    def _carry(self) -> None:
+        for parameter in self._parameters:
             assert parameter.grad is not None
             if parameter in self._carried:
                 self._carried[parameter].add_(parameter.grad)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from raygnn.learning.batch import Batch
 from raygnn.learning.networks import Network
 from raygnn.learning.tasks import Task
+from raygnn.sampling.metering import Phase
 from raygnn.sampling.schedule import Agenda, Step, node_split
 from raygnn.sampling.view import GraphView
 from raygnn.spec.units import MB
@@ -21,7 +22,7 @@ from raygnn.training.group import Group
 from raygnn.training.loading import Loader
 from raygnn.training.messages import Check, TrainerSetup
 from raygnn.training.replica import Replica, average_buffers
-from raygnn.training.steps import Candidates, Outputs, Venue, Work
+from raygnn.training.steps import Candidates, Outputs, Venue
 
 _CANDIDATES_IN_MEMORY = 16 * MB  # More than that go to disk, since the batches keep their memory.
 _STAGING_AREAS = 2  # one batch is computed on while the next is loaded
@@ -100,34 +101,37 @@ class SampledSteps:
         self._stop_feeding()
         self._loader, self._stagings = None, []
 
-    def find_gradient(self, step: Step, work: Work) -> list[float]:
+    def find_gradient(self, step: Step) -> list[float]:
         assert self._feeder is not None and self._replica is not None
         schedule, shards, learned = self._setup.schedule, self._shards(step), self._venue.learned
-        self._network.train()
-        self._replica.open(self._group, schedule.size(step))
-        seeds, pushes = 0, []
+        with Phase("forward"):
+            self._network.train()
+            self._replica.open(self._group, schedule.size(step))
+        seeds, pushes, embeddings = 0, [], "embeddings" if any(self._setup.wiring.learned) else "gather"
         for shard in shards:
             with self._feeder.take(step, shard) as loaded:
-                batch, leaves = learned.complete(loaded.batch, loaded.n_ids)
-                with work.computing():
-                    self._replica.add(batch, last=shard == shards[-1])
-                pushes += learned.push(schedule.number(step), shard, leaves)
-                work.remote_bytes += loaded.remote_bytes + learned.take_remote_bytes()
+                with Phase(embeddings):
+                    batch, leaves = learned.complete(loaded.batch, loaded.n_ids)
+                self._replica.add(batch, last=shard == shards[-1])
+                with Phase(embeddings):
+                    pushes += learned.push(schedule.number(step), shard, leaves)
                 seeds += len(loaded.seeds.rows)
         if not shards:
             self._replica.add(None, last=True)
-        losses = self._replica.close()
-        if any(self._setup.wiring.learned):  # No one may finish the step before the partitions have all of it.
-            for wait in pushes:
-                wait()
-            self._group.start_sum(torch.zeros(1, device=self._device))()
+        with Phase("allreduce"):
+            losses = self._replica.close()
+            if any(self._setup.wiring.learned):  # No one may finish the step before the partitions have all of it.
+                with Phase(embeddings):
+                    for wait in pushes:
+                        wait()
+                self._group.start_sum(torch.zeros(1, device=self._device))()
         self._seeds_since_averaging += seeds
         if step.index == schedule.count("train") - 1 and self._setup.recipe.built_in is None:
             average_buffers(self._network, self._seeds_since_averaging, self._group, self._device)
             self._seeds_since_averaging = 0
         return losses
 
-    def outputs(self, step: Step, work: Work) -> Iterator[Outputs]:
+    def outputs(self, step: Step) -> Iterator[Outputs]:
         assert self._feeder is not None
         self._network.eval()
         for shard in self._shards(step):
@@ -138,11 +142,10 @@ class SampledSteps:
                         encoded, embeddings = self._network.with_embeddings(batch)
                     else:
                         encoded = self._network(batch)
-                work.remote_bytes += loaded.remote_bytes
                 assert batch.seeds is not None
                 yield Outputs(loaded.seeds, batch.seeds, encoded, embeddings)
 
-    def candidates(self, step: Step, work: Work) -> Candidates:
+    def candidates(self, step: Step) -> Candidates:
         """They are sampled once for a split. With times, that is as of its first link, so that none sees the future."""
         around, schedule = self._venue.around, self._setup.schedule
         steps, filled = list(self._candidate_steps(step)), 0
@@ -150,7 +153,7 @@ class SampledSteps:
         count = sum(part.stop - part.start for part in parts)
         space = Space(_CANDIDATES_IN_MEMORY if around.folder else around.table_bytes, around.folder)
         nodes, rows = np.empty(count, np.int64), torch.from_numpy(space.zeros((count, self._task.width), np.float32))
-        for each in (outputs for part in steps for outputs in self.outputs(part, work)):
+        for each in (outputs for part in steps for outputs in self.outputs(part)):
             span = slice(filled, filled := filled + len(each.seeds.node))
             nodes[span], rows[span] = each.seeds.node, each.encoded[self._target_type][each.batch.node]
             around.note_work()

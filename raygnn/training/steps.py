@@ -1,8 +1,6 @@
 """What a trainer asks of either way to take a step: on samples, or on the whole graph."""
 
-import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -18,20 +16,6 @@ from raygnn.sampling.view import GraphView, RemoteCall
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.training.learned import LearnedInputs
 from raygnn.training.messages import Check
-
-
-@dataclass
-class Work:
-    """What a step has taken so far."""
-
-    remote_bytes: int = 0
-    compute_s: float = 0.0
-
-    @contextmanager
-    def computing(self) -> Iterator[None]:
-        began = time.thread_time()
-        yield
-        self.compute_s += time.thread_time() - began
 
 
 @dataclass(frozen=True)
@@ -80,8 +64,8 @@ class Candidates:
 
 
 class Steps(Protocol):
-    def outputs(self, step: Step, work: Work) -> Iterator[Outputs]:
+    def outputs(self, step: Step) -> Iterator[Outputs]:
         """Yield this trainer's share."""
 
-    def candidates(self, step: Step, work: Work) -> Candidates:
+    def candidates(self, step: Step) -> Candidates:
         """They are asked for before the first step of a split whose links are ranked."""

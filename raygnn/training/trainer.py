@@ -15,11 +15,13 @@ from raygnn.learning.trial_graph import TrialGraph
 from raygnn.learning.users_network import count_hops
 from raygnn.sampling.kernels import compiling
 from raygnn.sampling.learned_layout import BEST
+from raygnn.sampling.metering import Meter, Phase
 from raygnn.sampling.schedule import Agenda, Step
 from raygnn.sampling.seeds import Seeds
 from raygnn.sampling.view import GraphView
 from raygnn.spec.errors import Fault, InputError
 from raygnn.training import state
+from raygnn.training.cuda_meter import CudaMeter
 from raygnn.training.devices import keep_freed_memory, return_freed_memory, stop_keeping_freed_memory
 from raygnn.training.evaluation import Evaluation, SaveScores, ranked_splits
 from raygnn.training.feeder import StartSampling
@@ -38,7 +40,7 @@ from raygnn.training.messages import (
 from raygnn.training.passes import PassSteps, check_budget
 from raygnn.training.replayed import ReplayedSteps, needs_replay
 from raygnn.training.sampled import SampledSteps
-from raygnn.training.steps import Surroundings, Venue, Work
+from raygnn.training.steps import Surroundings, Venue
 from raygnn.training.whole_graph import WholeGraphSteps
 
 
@@ -63,6 +65,7 @@ class Trainer:
         if setup.is_whole:
             self._whole.get_ready()
         self._evaluation: Evaluation | None = None
+        self._meter = (CudaMeter if device.type == "cuda" else Meter)("driver")
         self._is_at_best = False
         self._groups: dict[str, Group] = {}
         self._connection: tuple[GraphView, Surroundings] | None = None
@@ -91,7 +94,7 @@ class Trainer:
         device_cache_bytes: int = 0,
         around: Surroundings,
     ) -> None:
-        self._connection, self._check = (view, around), check
+        self._connection, self._check, self._is_timing = (view, around), check, False
         if self._sampled is not None:
             sizes = {"prefetch": prefetch, "cache_bytes": cache_bytes, "device_cache_bytes": device_cache_bytes}
             self._sampled.connect(view, start_sampling, check, **sizes)
@@ -150,16 +153,19 @@ class Trainer:
 
     def learn(self, step: Step) -> StepReport:
         """A step is a transaction: the optimiser runs only after every collective has succeeded."""
-        schedule, work = self._setup.schedule, Work()
+        schedule, way = self._setup.schedule, self._sampled or self._whole
         assert schedule.number(step) == self._steps + 1, "a step was skipped or repeated"
-        way = self._sampled or self._whole
         assert isinstance(way, SampledSteps | WholeGraphSteps)
-        losses = way.find_gradient(step, work)
-        with work.computing():
-            self._optimizer.step()
-        self._steps += 1
-        self._recent.append(merged([Tally(schedule.size(step)), *(Tally(0, loss) for loss in losses)]))
-        return StepReport([self._recent[-1]], work.remote_bytes, work.compute_s)
+        if step.index == 0 or not self._is_timing:  # The driver's clock, too, stands still between epochs.
+            self._meter.reset()
+        self._is_timing = True
+        with self._meter, Phase("other"):
+            losses = way.find_gradient(step)
+            with Phase("optimiser"):
+                self._optimizer.step()
+            self._steps += 1
+            self._recent.append(merged([Tally(schedule.size(step)), *(Tally(0, loss) for loss in losses)]))
+        return StepReport([self._recent[-1]], self._meter.take())
 
     def evaluate(self, step: Step, save_scores: SaveScores | None = None) -> StepReport:
         assert self._evaluation is not None
@@ -192,10 +198,9 @@ class Trainer:
 
     def state(self) -> bytes:
         """All that another trainer, or a later run, needs to go on from here."""
-        standing = Standing(self._steps, list(self._recent))
-        return state.pack(
-            self.network.module, self.task.decoder, self._optimizer, state.Kept(standing, self._best, self._best_epoch)
-        )
+        kept = state.Kept(Standing(self._steps, list(self._recent)), self._best, self._best_epoch)
+        with self._meter, Phase("checkpoint"):
+            return state.pack(self.network.module, self.task.decoder, self._optimizer, kept)
 
     def adopt(self, packed: bytes) -> None:
         kept = state.unpack(packed, self.network.module, self.task.decoder, self._optimizer)

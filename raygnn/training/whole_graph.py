@@ -19,6 +19,7 @@ from raygnn.graph.compiled import id_dtype
 from raygnn.learning.tasks import Task
 from raygnn.planning.whole_memory import Budget
 from raygnn.sampling.kernels import compiling
+from raygnn.sampling.metering import Phase
 from raygnn.sampling.sampler import step_key
 from raygnn.sampling.schedule import Agenda, Step
 from raygnn.spec.errors import InputError
@@ -28,7 +29,7 @@ from raygnn.training.loading import seed_batch
 from raygnn.training.messages import PassReport, TrainerSetup
 from raygnn.training.passes import PassSteps, check_budget
 from raygnn.training.replica import MOST_PARAMETERS_IN_FLOAT64
-from raygnn.training.steps import Outputs, Work
+from raygnn.training.steps import Outputs
 
 
 class WholeGraphSteps(PassSteps):
@@ -96,7 +97,7 @@ class WholeGraphSteps(PassSteps):
         for name in ("_graph", "_sharing", "_y"):
             vars(self).pop(name, None)
 
-    def find_gradient(self, step: Step, work: Work) -> list[float]:
+    def find_gradient(self, step: Step) -> list[float]:
         assert self._training is not None
         parameters, seeds = self._training.stack.parameters, self._setup.schedule.size(step)
         is_small = sum(parameter.numel() for parameter in parameters) <= MOST_PARAMETERS_IN_FLOAT64
@@ -105,25 +106,23 @@ class WholeGraphSteps(PassSteps):
         def loss(out: Tensor, span: slice) -> Tensor:
             return self._task.loss(self._task.decoder(out), self._y[span].to(out.device)) / seeds
 
-        with work.computing():
-            self._training.learn(step_key(self._setup.schedule, step), loss, gradients)
-        total = gradients.flat.cpu()
-        self._group.start_sum(total)()
-        gradients.flat.copy_(total)
-        for parameter, part in gradients.parts.items():
-            parameter.grad = part.view(parameter.shape).to(parameter.dtype)
-        work.remote_bytes += self._training.take_sent_bytes()
+        self._training.learn(step_key(self._setup.schedule, step), loss, gradients)
+        with Phase("allreduce"):
+            total = gradients.flat.cpu()
+            self._group.start_sum(total)()
+            gradients.flat.copy_(total)
+            for parameter, part in gradients.parts.items():
+                parameter.grad = part.view(parameter.shape).to(parameter.dtype)
         return [float(total[-1]) * seeds]
 
-    def outputs(self, step: Step, work: Work) -> Iterator[Outputs]:
+    def outputs(self, step: Step) -> Iterator[Outputs]:
         """Of a step's nodes, each trainer takes those that it owns."""
         if self._rows:
-            yield from super().outputs(step, work)
+            yield from super().outputs(step)
             return
         if self._validation is not None:
             self._found = None
             self._found = self._validation.wanted, self._validation.outputs(key=0)
-            work.remote_bytes += self._validation.take_sent_bytes()
         assert self._found is not None
         (wanted, table), classes = self._found, self._task.width
         nodes, first = self._nodes_of(step), step.index * self._setup.schedule.batch_size

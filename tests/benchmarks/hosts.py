@@ -68,10 +68,11 @@ def run_distdgl(nodes, epochs, seed, settings):
         return _run(commands, env | settings, Path(home), result)
 
 
-def run_raygnn(store, epochs, seed, overrides):
+def run_raygnn(store, epochs, seed, overrides, mbit=None, output=None):
     """Host 1 cannot see the store, so its partition crosses the link."""
     with tempfile.TemporaryDirectory(prefix="ray") as folder:
         home = Path(folder)
+        output = output or home / "run"
         job = {
             "seed": seed,
             "graph": {"store": str(store)},
@@ -79,7 +80,7 @@ def run_raygnn(store, epochs, seed, overrides):
             "model": {"name": "sage", "hidden": 256, "layers": 3, "dropout": 0},
             "training": {"epochs": epochs, "batch_size": 2048, "num_neighbors": [15, 10, 5], "lr": 0.003},
             "resources": {"trainers": 2, "device": "cpu"},
-            "output": str(home / "run"),
+            "output": str(output),
         }
         (home / "job.yaml").write_text(yaml.safe_dump(job))
         options = "--num-cpus 1 --object-store-memory 500000000"
@@ -93,7 +94,8 @@ def run_raygnn(store, epochs, seed, overrides):
         ]
         env = quiet_ray_settings(home) | {"RAY_TMPDIR": folder, "RAY_ADDRESS": "", "XDG_CACHE_HOME": folder}
         env |= {"PATH": f"{BIN}:{os.environ['PATH']}", "PYTHONPATH": str(ROOT)}
-        return _run(commands, env, home, home / "run/result.json")
+        throttle = f"tc qdisc add dev wire root tbf rate {mbit}mbit burst 32kb latency 400ms && " * bool(mbit)
+        return _run([throttle + command for command in commands], env, home, output / "result.json")
 
 
 def _run(commands, env, home, result):

@@ -8,6 +8,7 @@ import torch
 
 from raygnn.graph.schema import FeatureGroup, Features
 from raygnn.sampling.cache import LONGEST_WINDOW, RowCache
+from raygnn.sampling.metering import Meter
 from raygnn.sampling.rows import copy_rows
 from raygnn.sampling.schedule import Schedule, Step
 from raygnn.training.devices import Staging
@@ -91,4 +92,6 @@ def test_batches_hold_the_stored_features_through_both_caches(tmp_path, setting,
         assert torch.equal(
             x, torch.as_tensor(graph["x"][store.input_id()[shard.subgraph.nodes[0].n_id]]).to(dtype).float()
         )
-    assert (loader.load(shard, 0, staging).remote_bytes == 0) == (on_device == 1000)
+    with Meter("gather") as meter:
+        loader.load(shard, 0, staging)
+    assert (meter.usage.remote_bytes == 0) == (on_device == 1000)

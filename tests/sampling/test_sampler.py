@@ -6,6 +6,7 @@ import torch
 from torch_geometric.utils import k_hop_subgraph
 
 from raygnn.sampling.features import FeatureReader
+from raygnn.sampling.metering import Meter
 from raygnn.sampling.schedule import Schedule, Step
 from raygnn.storage import npy
 from tests.support.graphs import make_store, untidy_graph
@@ -72,7 +73,7 @@ def test_remote_bytes_are_counted_only_for_remote_partitions(tmp_path):
     store, schedule = make_store(tmp_path, untidy_graph(), 2), Schedule(0, 1, 40, 1, {"train": 41}, [2], [2])
     near, far = (store.sampler(schedule, local).shard(Step("train", 0, 0), 0) for local in ([0, 1], [0]))
     copied = store.sampler(schedule, [0], neighbours=[1]).shard(Step("train", 0, 0), 0)
-    assert near.remote_bytes == copied.remote_bytes == 0 < far.remote_bytes
+    assert near.usage.remote_bytes == copied.usage.remote_bytes == 0 < far.usage.bytes["neighbours", 1]
     assert in_input_ids(store, copied.subgraph) == in_input_ids(store, far.subgraph)
 
 
@@ -85,9 +86,11 @@ def test_the_cache_saves_traffic_and_can_shrink_without_changing_rows(tmp_path):
         if share < 1:
             reader.limit_cache(int(share * graph["x"].nbytes / 2))
         out = np.empty_like(graph["x"])
-        reader.dense(store.global_id(), 0, out)
+        with Meter("gather") as meter:
+            reader.dense(store.global_id(), 0, out)
         assert (out == graph["x"]).all()
-        traffic.append(view.take_remote_bytes())
+        traffic.append(meter.usage.remote_bytes)
+        assert (meter.usage.counts["cache_misses"] == 0) == (traffic[-1] == 0)
     assert traffic[1] == 0
     assert traffic[2] == pytest.approx(traffic[0] / 2, rel=0.06)
     assert traffic[3] == traffic[0]

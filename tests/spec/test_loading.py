@@ -3,9 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from raygnn import InputError, JobSpec
+from raygnn import InputError
 from raygnn.api.jobs import read_job
-from raygnn.spec.fields import Section
 from raygnn.spec.loading import load_spec, parse_overrides
 from raygnn.spec.units import GB, parse_budget, parse_size
 
@@ -131,21 +130,3 @@ def test_the_example_jobs_load(job, monkeypatch):
     for name in ("FACEBOOK", "IMDB", "CHAMELEON", "MOVIELENS", "CORA_TEXT"):
         monkeypatch.setenv(f"{name}_DIR", "/data")
     assert load_spec(job).name == job.stem
-
-
-def test_the_reference_names_every_key():
-    def sections(cls):
-        return [cls, *(each for sub in cls.__subclasses__() for each in sections(sub))]
-
-    assert JobSpec in sections(Section)
-    text = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    keys = {field.alias or name for cls in sections(Section) for name, field in cls.model_fields.items()}
-    assert [key for key in keys if not re.search(rf"`(\w+\.)*{key}`", text)] == []
-
-
-@pytest.mark.parametrize(("text", "value"), [("3", 3), ("1e-3", 0.001), ("true", True), ("007", "007"), ("a", "a")])
-def test_a_variable_in_model_args_may_be_a_number(monkeypatch, text, value):
-    monkeypatch.setenv("VALUE", text)
-    model = {"import": "my.models:Net", "args": {"given": ["${VALUE}"], "text": "3"}}
-    args = load_spec({"graph": {"synthetic": {"nodes": 9}}, "model": model}).model.args
-    assert repr(args) == repr({"given": [value], "text": "3"})

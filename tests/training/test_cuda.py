@@ -10,9 +10,11 @@ import torch
 
 from raygnn.learning.dropout import dropout_mask
 from raygnn.planning.footprint import CUDA_CONTEXT
+from raygnn.sampling.metering import Phase
 from raygnn.sampling.schedule import Agenda, Step
 from raygnn.spec.errors import Fault
 from raygnn.spec.units import GB, MB
+from raygnn.training.cuda_meter import CudaMeter
 from raygnn.training.devices import Staging
 from raygnn.training.group import Group, MeetingPoint
 from raygnn.training.messages import Rendezvous
@@ -139,3 +141,13 @@ def test_a_gpu_keeps_to_its_budget_and_halves_chunks_that_it_cannot_hold(ranks, 
     )
     assert in_budget[2] <= 900 * MB - CUDA_CONTEXT and squeezed[1] > 0
     assert [in_budget[0], squeezed[0]] == pytest.approx([loss, loss], abs=1e-4)
+
+
+def test_the_meter_gives_a_kernels_time_to_the_phase_that_queued_it():
+    with CudaMeter("driver") as meter:
+        with Phase("forward"):
+            torch.cuda._sleep(10**9)
+        with Phase("allreduce"):
+            torch.cuda.synchronize()
+    seconds = meter.take().seconds
+    assert seconds["forward"] > 10 * seconds.get("allreduce", 0)

@@ -1,0 +1,79 @@
+"""A run in a process of its own, which neither slows a notebook's kernel nor hears of its interrupts."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping
+from typing import Any
+
+import cloudpickle
+
+from raygnn.api.execution import Execution
+from raygnn.api.jobs import read_job
+from raygnn.api.results import Run
+from raygnn.runs.events import EventLog
+from raygnn.runs.progress import Display
+from raygnn.spec.errors import InputError
+from raygnn.storage.folders import Location
+
+COMMAND = "run-for-parent"
+_lifelines: list["subprocess.Popen[bytes]"] = []  # Dropping one would close its pipe, and so stop its run.
+
+
+class ChildProcess:
+    def __init__(self, job: Any, overrides: Mapping[str, Any] | None, overwrite: bool, keys: Mapping[str, Any]) -> None:
+        self._job, env = read_job(job, overrides, keys), os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+            from raygnn.runtime.cluster import existing_cluster
+
+            env["RAY_ADDRESS"] = str(existing_cluster())
+        self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
+        with tempfile.TemporaryFile() as file:
+            try:
+                cloudpickle.dump((job, overrides, keys, overwrite), file)
+            except (pickle.PicklingError, TypeError) as error:
+                raise InputError(f"The job cannot be handed to another process: {error}. Use raygnn.train") from None
+            file.seek(0)
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "raygnn", COMMAND, str(file.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[file.fileno()],
+                env=env,
+                start_new_session=True,
+            )
+        _lifelines[:] = [*(each for each in _lifelines if each.poll() is None), self._process]
+        self.name = f"process {self._process.pid}"
+
+    def log(self) -> str:
+        return os.pread(self._log.fileno(), os.fstat(self._log.fileno()).st_size, 0).decode(errors="replace")
+
+    def exit_status(self) -> int | None:
+        return self._process.poll()
+
+    def interrupt(self) -> None:
+        self._process.terminate()
+
+    def open_run(self, path: Location) -> Run:
+        return Run(path, self._job.module, self._job.folders)
+
+
+def run_for_parent(descriptor: int) -> None:
+    """The child's side. Its input closes when the parent ends, however that does."""
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+
+    def stop_with_parent() -> None:
+        os.read(lifeline, 1)
+        os.kill(os.getpid(), signal.SIGTERM)
+
+    threading.Thread(target=stop_with_parent, name="raygnn-lifeline", daemon=True).start()
+    with os.fdopen(descriptor, "rb") as file:
+        job, overrides, keys, overwrite = pickle.load(file)
+    with Display() as display:
+        Execution(read_job(job, overrides, keys), overwrite, EventLog(display.show)).run()

@@ -1,0 +1,101 @@
+"""`raygnn.loader`."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from raygnn.api.jobs import Job, read_job
+from raygnn.graph.manifest import SPLITS
+from raygnn.graph.user_ids import UserIds
+from raygnn.runs.destination import Destination
+from raygnn.runs.events import Event, EventLog
+from raygnn.runs.history import History
+from raygnn.runs.holding import HeldFolder
+from raygnn.runs.logbook import Logbook
+from raygnn.spec.errors import InputError, suggest
+from raygnn.spec.job import Model, Trainers
+from raygnn.storage.folders import open_folder
+
+
+class Loader:
+    """Actors that hold and sample a graph, until `close` or the end of a `with` block."""
+
+    def __init__(self, job: Job) -> None:
+        from raygnn.api.staffing import Staffing
+        from raygnn.learning.pyg_piece import is_plain
+        from raygnn.runtime.serving import ServingController
+
+        events, nowhere = EventLog(_print_note), Path("/nowhere")
+        with ExitStack() as stack:
+            staffing = stack.enter_context(Staffing(job, job.store_request(), None, events))
+            staffing.reserve()
+            setup, manifest = staffing.setup(), staffing.manifest
+            staffing.start(setup, Destination(nowhere), only_loads=True)
+            log = Logbook(History(), setup.schedule, job.judge(manifest), None, (), events)
+            self._controller: ServingController | None = ServingController(
+                staffing.crew, staffing.look_around, HeldFolder(nowhere, events), log, events, layerwise=False
+            )
+            types = range(len(manifest.node_types))
+            folder = stack.enter_context(open_folder(staffing.store).fetched(manifest.id_files(types)))
+            self._ids = [UserIds(folder, manifest, node_type) for node_type in types]
+            self._stack = stack.pop_all()
+        self._manifest, self._schedule, self._epoch = manifest, setup.schedule, 0
+        widths = {each.name: each.features.width for each in manifest.node_types}
+        self.in_channels: int | dict[str, int] = next(iter(widths.values())) if is_plain(manifest) else widths
+        """The number of features, by type if the graph names its types."""
+        self.classes: list[Any] = list(manifest.targets.classes)
+        """What each index or column of the labels stands for."""
+
+    def batches(self, split: str = "train", *, epoch: int | None = None) -> Iterator[Any]:
+        """Go once through a split, as PyG `Data` or `HeteroData`. Training seeds are shuffled by the `epoch`.
+
+        That counts up from 0 with each call, unless it is given. The other splits have the same batches every time.
+        """
+        if split not in SPLITS:
+            raise InputError(f"split: {split!r} is not known. {suggest(str(split), SPLITS)}")
+        if split != "train":
+            return self._batches(split, None)
+        self._epoch = 1 + (self._epoch if epoch is None else epoch)
+        return self._batches(split, self._epoch - 1)
+
+    def close(self) -> None:
+        self._controller = None
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _batches(self, split: str, epoch: int | None) -> Iterator[Any]:
+        from raygnn.learning.pyg_piece import as_batch
+
+        for shard, features in self._open().serve(self._schedule.steps(split, epoch)):
+            yield as_batch(self._manifest, shard, features, self._ids)
+            self._open()
+
+    def _open(self) -> Any:
+        if self._controller is None:
+            raise InputError("This loader is closed. Take its batches inside its with block")
+        return self._controller
+
+
+def loader(job: Any = None, /, *, overrides: Mapping[str, Any] | None = None, **keys: Any) -> Loader:
+    """Start a job's partitions and samplers, for a training loop of your own. The arguments are as for `train`."""
+    given = read_job(job, overrides, keys)
+    spec = given.spec
+    # The plan then leaves room for a batch, and next to none for a model.
+    changes = {
+        "model": Model.model_validate({"hidden": 1, "layers": spec.num_layers, "embeddings": 0}),
+        "training": spec.training.model_copy(update={"mode": "sampled", "shards": 1, "init_from": None}),
+        "resources": spec.resources.model_copy(update={"trainers": Trainers(max=1), "device": "cpu"}),
+    }
+    return Loader(replace(given, spec=spec.model_copy(update=changes), module=None))
+
+
+def _print_note(event: Event) -> None:
+    if event["event"] == "note":
+        print(event["text"], flush=True)

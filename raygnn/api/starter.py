@@ -1,0 +1,50 @@
+"""`raygnn init`."""
+
+import os
+import shlex
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from raygnn.spec.errors import InputError
+
+SCHEMA = "job.schema.json"
+_GENERATED = {"synthetic": {"nodes": 10_000, "degree": 20, "features": 32, "classes": 8, "signal": 0.15}}
+_SETTINGS = {
+    "model": {"name": "sage", "hidden": 64, "layers": 2},
+    "training": {"epochs": 10, "batch_size": 512, "num_neighbors": [15, 10], "lr": 0.01},
+}
+
+
+def schema_text() -> str:
+    return (files("raygnn.spec") / SCHEMA).read_text(encoding="utf-8")
+
+
+def write_starter(file: Path, nodes: str | None, edges: str | None, label: str | None) -> list[str]:
+    """Write a job, and beside it the schema for editors. Return what the user should know."""
+    if os.path.lexists(file):
+        raise InputError(f"{file} is there already. Give another name, as in raygnn init other.yaml")
+    if edges is None and (nodes or label):
+        raise InputError("--edges is missing. A graph needs edges")
+    job: dict[str, Any] = {"graph": _GENERATED, "task": "node_classification"}
+    about, notes = "Its graph is generated. For your own tables: raygnn init --nodes FILE --edges FILE", []
+    if edges is not None:
+        from raygnn.sources.tables.guessing import Guess
+
+        guess = Guess(nodes, edges, label)
+        for table in (guess.graph[key] for key in ("nodes", "edges") if key in guess.graph):
+            if "://" not in table["path"] and not Path(table["path"]).expanduser().is_absolute():
+                table["path"] = os.path.relpath(Path(table["path"]).resolve(), file.parent.resolve())
+        job, notes = {"graph": guess.graph, "task": guess.task}, guess.notes
+        about = "It is guessed from the tables. Check that no feature gives the label away."
+    text = yaml.safe_dump(job | _SETTINGS, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100)
+    try:
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.with_name(f"raygnn-{SCHEMA}").write_text(schema_text(), encoding="utf-8")
+        header = f"# yaml-language-server: $schema=raygnn-{SCHEMA}\n# {about}\n"
+        file.write_text(header + text.replace("${", "$${"), encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"Cannot write {file}: {error.strerror}. Choose another place") from None
+    return [*notes, f"Wrote {file}, a job of {job['task']}. {about}", f"Next: raygnn run {shlex.quote(str(file))}"]

@@ -1,0 +1,143 @@
+"""A run that is sent to a cluster through Ray's Jobs API."""
+
+import json
+import logging
+import os
+import re
+import shlex
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import requests
+from ray.dashboard.modules.dashboard_sdk import SubmissionClient
+from ray.exceptions import AuthenticationError
+from ray.job_submission import JobStatus, JobSubmissionClient
+
+from raygnn.api.jobs import as_overrides
+from raygnn.api.results import Run
+from raygnn.runs.folder import new_run_path
+from raygnn.runtime.cluster import environment
+from raygnn.spec import yaml_text
+from raygnn.spec.errors import InputError, RunError
+from raygnn.spec.job import JobSpec
+from raygnn.storage.folders import Location
+
+_Result = TypeVar("_Result")
+_CONNECT_S, _ANSWER_S, _OUTAGE_S = 10, 120, 60
+_STOP_WAIT_S = 120  # Ray would kill a job 3 s after asking it to stop, before it has saved.
+
+
+class _Client(JobSubmissionClient):
+    def _do_request(self, *args: Any, **kwargs: Any) -> Any:
+        """Ray's own requests have no deadline."""
+        return super()._do_request(*args, **{"timeout": (_CONNECT_S, _ANSWER_S), **kwargs})
+
+
+class SubmittedJob:
+    def __init__(
+        self, address: str, job: Any, overrides: Mapping[str, Any] | None, overwrite: bool, keys: Mapping[str, Any]
+    ) -> None:
+        """The job is checked where it runs, since its files and variables are that machine's."""
+        if not re.fullmatch(r"https?://\S+", address):
+            raise InputError(f"cluster: give the address of a Ray dashboard, like http://127.0.0.1:8265, not {address}")
+        self._address, changes = address, as_overrides(keys) | dict(overrides or {})
+        arguments = [f"{key}={_as_yaml(value, key)}" for key, value in changes.items()] + ["--overwrite"] * overwrite
+        with _job_file(job) as file, self._blaming():
+            values = yaml_text.parse_file(file)[0]
+            name = changes.get("name") or (values.get("name") if isinstance(values, dict) else None) or file.stem
+            self.name = new_run_path(re.sub(r"[^A-Za-z0-9_-]+", "-", str(name))).name
+            with environment({"RAY_API_SERVER_ADDRESS": address}):  # Ray prefers any variable to its argument.
+                self._client = _Client(address)
+            logging.getLogger(SubmissionClient.__module__).setLevel(logging.WARNING)
+            self._client.submit_job(
+                entrypoint=shlex.join(["raygnn", "run", f"./{file.name}", *arguments]),
+                submission_id=self.name,
+                runtime_env={
+                    "working_dir": str(file.parent),
+                    "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_WAIT_S)},
+                },
+            )
+        self._failure = ""
+
+    def log(self) -> str:
+        log = self._ask(self._client.get_job_logs)
+        return log if "\nerror: " in log else log + self._failure
+
+    def exit_status(self) -> int | None:
+        info = self._ask(self._client.get_job_info)
+        if not info.status.is_terminal():
+            return None
+        if info.status == JobStatus.FAILED and info.driver_exit_code in (None, 127):
+            remedy = "Install raygnn on every node" if info.driver_exit_code else str(info.message).strip()
+            self._failure = f"\nerror: {self._address} could not run the job. {remedy}\n"
+        return 0 if info.status == JobStatus.SUCCEEDED else info.driver_exit_code or 1
+
+    def interrupt(self) -> None:
+        self._ask(self._client.stop_job)
+
+    def open_run(self, path: Location) -> Run:
+        if isinstance(path, Path) and not path.exists():
+            raise InputError(
+                f"{self.name} has succeeded, and its results are in {path} on the cluster's head. Copy that folder "
+                "here for raygnn.load_run, or give the job a bucket as its output"
+            )
+        return Run(path)
+
+    def _ask(self, question: Callable[[str], _Result]) -> _Result:
+        """A laptop's network comes and goes."""
+        end = time.monotonic() + _OUTAGE_S
+        while True:
+            try:
+                return question(self.name)
+            except (OSError, RuntimeError, AuthenticationError) as error:
+                if time.monotonic() > end:
+                    raise RunError(
+                        f"Waited {_OUTAGE_S} s for {self._address} to tell of {self.name}, which may still be running: "
+                        f"{str(error)[:200]}"
+                    ) from None
+            time.sleep(1)
+
+    @contextmanager
+    def _blaming(self) -> Iterator[None]:
+        try:
+            yield
+        except InputError:
+            raise
+        except AuthenticationError:
+            raise InputError(
+                f"cluster: {self._address} did not accept this machine's token, or there is none. Copy the head's "
+                "~/.ray/auth_token here, or set RAY_AUTH_TOKEN"
+            ) from None
+        except (ConnectionError, requests.ConnectionError, requests.Timeout):
+            raise InputError(
+                f"cluster: no Ray dashboard answers at {self._address}. Check the address, and any tunnel to it"
+            ) from None
+        except (OSError, RuntimeError, ValueError, KeyError) as error:
+            raise InputError(f"cluster: {self._address} did not take the job: {str(error)[:500]}") from None
+
+
+@contextmanager
+def _job_file(job: Any) -> Iterator[Path]:
+    if isinstance(job, str | os.PathLike):
+        yield Path(job).expanduser().resolve()
+        return
+    text = _as_yaml(job.to_dict() if isinstance(job, JobSpec) else {} if job is None else job, "the job")
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "raygnn.yaml")).write_text(text, encoding="utf-8")
+        yield file
+
+
+def _as_yaml(value: Any, key: str) -> str:
+    def plain(given: Any) -> str:
+        if not isinstance(given, os.PathLike):
+            raise InputError(
+                f"{key}: a {type(given).__name__} cannot be sent to a cluster. Put a graph in a bucket with "
+                "raygnn.partition, and a model in a file beside the job's"
+            )
+        return str(os.fspath(given))
+
+    return json.dumps(value, default=plain, ensure_ascii=False)

@@ -1,0 +1,39 @@
+"""`raygnn.start`, as far as it goes before Ray would start."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import raygnn
+from tests.support.clusters import wait_for
+from tests.support.victims import is_alive
+
+
+def test_a_mistake_in_the_spec_is_raised_at_once_and_one_in_the_data_by_wait(tmp_path):
+    with pytest.raises(raygnn.InputError, match="Did you mean 'epochs'"):
+        raygnn.start(graph={"edges": "a.csv"}, training={"epoch": 1})
+    running = raygnn.start(graph={"edges": tmp_path / "a.csv"})
+    with pytest.raises(TimeoutError, match="which goes on"):
+        running.wait(0)
+    with pytest.raises(raygnn.InputError, match=r"^graph.edges.path: there is no file"):
+        running.wait(60)
+    assert (running.status, running.path) == ("failed", None)
+
+
+def test_objects_are_not_sent_to_a_cluster():
+    with pytest.raises(raygnn.InputError, match="model: a Linear cannot be sent"):
+        raygnn.start({}, cluster="http://127.0.0.1:1", model=torch.nn.Linear(1, 1))
+
+
+def test_a_run_ends_with_the_process_that_started_it(tmp_path):
+    (tmp_path / "stuck.py").write_text("import pathlib, time\npathlib.Path('imported').touch()\ntime.sleep(300)")
+    code = "import raygnn, time; print(raygnn.start(graph={'synthetic': {}}, model='stuck:Net').name, flush=True); time.sleep(300)"
+    with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, stdout=subprocess.PIPE, text=True) as parent:
+        try:
+            pid = int(parent.stdout.readline().split()[1])
+            wait_for((tmp_path / "imported").exists, "the child to be at work")
+        finally:
+            parent.kill()
+    wait_for(lambda: not is_alive(pid), "the child's end", 30)
