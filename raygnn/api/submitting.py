@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import requests
-from ray.dashboard.modules.dashboard_sdk import SubmissionClient
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
 
@@ -52,7 +51,8 @@ class SubmittedJob:
             self.name = new_run_path(re.sub(r"[^A-Za-z0-9_-]+", "-", str(name))).name
             with environment({"RAY_API_SERVER_ADDRESS": address}):  # Ray prefers any variable to its argument.
                 self._client = _Client(address)
-            logging.getLogger(SubmissionClient.__module__).setLevel(logging.WARNING)
+            for talkative in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
+                logging.getLogger(talkative).setLevel(logging.WARNING)
             self._client.submit_job(
                 entrypoint=shlex.join(["raygnn", "run", f"./{file.name}", *arguments]),
                 submission_id=self.name,

@@ -29,7 +29,8 @@ def test_objects_are_not_sent_to_a_cluster():
 
 def test_a_run_ends_with_the_process_that_started_it(tmp_path):
     (tmp_path / "stuck.py").write_text("import pathlib, time\npathlib.Path('imported').touch()\ntime.sleep(300)")
-    code = "import raygnn, time; print(raygnn.start(graph={'synthetic': {}}, model='stuck:Net').name, flush=True); time.sleep(300)"
+    code = "import raygnn, time; print(raygnn.start(graph={'synthetic': {}}, model='stuck:Net').name, flush=True)"
+    code += "; time.sleep(300)"
     with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, stdout=subprocess.PIPE, text=True) as parent:
         try:
             pid = int(parent.stdout.readline().split()[1])

@@ -2,8 +2,8 @@
 
 Usage: python -m tests.benchmarks.accounting
 
-The cost is far below the noise between two runs, so it is taken directly: more calls of the meters than a step makes are
-timed on their own, with all that the driver does with the result.
+The cost is far below the noise between two runs, so it is taken directly: more calls of the meters than a step makes
+are timed on their own, with all that the driver does with the result.
 """
 
 import pickle
@@ -72,7 +72,7 @@ if __name__ == "__main__":
         accounts = {name: Account.of(Record.read(run.path)) for name, run in runs.items()}
     for name, account in accounts.items():
         everything, cost = sum(account.phases.values()) / account.wall_s, cost_s(account)
-        text = f"{name}: the named phases are {account.accounted:.1%} of {1000 * account.wall_s:.1f} ms, and all {everything:.1%}"
+        text = f"{name}: of {1000 * account.wall_s:.1f} ms, {account.accounted:.1%} named and {everything:.1%} in all"
         goals.check(abs(account.accounted - 1) <= 0.05, text)
         goals.check(
             cost < 0.02 * account.wall_s, f"{name}: measuring takes {1e6 * cost:.0f} us, {cost / account.wall_s:.2%}"

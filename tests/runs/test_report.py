@@ -69,6 +69,7 @@ def make_run(folder, ranks, allreduce=0.001, name="job", steps=10, seeds=100, ca
         ([rank(), rank(0.2), rank()], {}, "slow_rank", "trainer 1 on node job computes for 240 ms"),
         ([rank(), rank(0.2, counts={"shards": 2})], {}, "slow_rank", "Make training.shards a multiple of the 2"),
         ([rank(cpu=0.5), rank(cpu=0.5)], {}, "cores", "for only 50%"),
+        ([rank(cpu=0.3), rank(0.12, cpu=0.2)], {}, "cores", "give the nodes more cores"),
         ([rank(), rank()], {"allreduce": 0.05}, "allreduce", "raise training.batch_size"),
         ([rank(checkpoint=0.1), rank()], {}, "checkpoint", "Raise checkpoints.every_s"),
     ],

@@ -22,9 +22,16 @@ TOKEN = secrets.token_hex(32)  # One for all clusters, since a process reads its
 JOIN = "from ray.scripts import scripts; scripts.ray_constants.ENABLE_RAY_CLUSTER = True; scripts.main()"
 
 
+_given_ports = set()
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Never the same twice, since some are not taken at once."""
+    while True:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            if (port := listener.getsockname()[1]) not in _given_ports:
+                _given_ports.add(port)
+                return port
 
 
 def wait_for(condition, what, timeout_s=120):

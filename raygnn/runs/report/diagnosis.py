@@ -53,7 +53,9 @@ def costs(account: Account) -> dict[str, float]:
     others = [each for each in account.ranks if each is not rank] or [rank]
     usual_s = min(rank.computing_s, median(each.computing_s for each in others))
     busy_s = usual_s if account.on_gpus else min(usual_s, median(each.counts["compute_s"] for each in others))
-    computing = {"compute": busy_s, "cores": usual_s - busy_s, "slow_rank": rank.computing_s - usual_s}
+    # Where all must wait for a core, one of them is bound to wait longer.
+    slow_s = max(0, rank.computing_s - usual_s - (usual_s - busy_s))
+    computing = {"compute": busy_s, "cores": rank.computing_s - busy_s - slow_s, "slow_rank": slow_s}
     waits = {phase: seconds for phase, seconds in rank.seconds.items() if phase not in COMPUTING}
     return dict.fromkeys(CAUSES, 0.0) | waits | computing
 
