@@ -8,6 +8,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import cloudpickle
@@ -26,20 +27,22 @@ _lifelines: list["subprocess.Popen[bytes]"] = []  # Dropping one would close its
 
 class ChildProcess:
     def __init__(self, job: Any, overrides: Mapping[str, Any] | None, overwrite: bool, keys: Mapping[str, Any]) -> None:
-        self._job, env = read_job(job, overrides, keys), os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+        self._job = read_job(job, overrides, keys)
+        env = os.environ | {"PYTHONPATH": os.pathsep.join(each for each in sys.path if isinstance(each, str))}
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():
             from raygnn.runtime.cluster import existing_cluster
 
             env["RAY_ADDRESS"] = str(existing_cluster())
+        fingerprint = None if self._job.module is None else self._job.code_fingerprint()
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         with tempfile.TemporaryFile() as file:
             try:
-                cloudpickle.dump((job, overrides, keys, overwrite), file)
-            except (pickle.PicklingError, TypeError) as error:
+                cloudpickle.dump((job, overrides, keys, overwrite, fingerprint), file)
+            except Exception as error:
                 raise InputError(f"The job cannot be handed to another process: {error}. Use raygnn.train") from None
             file.seek(0)
             self._process = subprocess.Popen(
-                [sys.executable, "-m", "raygnn", COMMAND, str(file.fileno())],
+                [sys.executable, "-P", "-m", "raygnn", COMMAND, str(file.fileno())],  # -P: import as the parent does
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
@@ -74,6 +77,7 @@ def run_for_parent(descriptor: int) -> None:
 
     threading.Thread(target=stop_with_parent, name="raygnn-lifeline", daemon=True).start()
     with os.fdopen(descriptor, "rb") as file:
-        job, overrides, keys, overwrite = pickle.load(file)
+        job, overrides, keys, overwrite, fingerprint = pickle.load(file)
+    job = replace(read_job(job, overrides, keys), known_fingerprint=fingerprint)
     with Display() as display:
-        Execution(read_job(job, overrides, keys), overwrite, EventLog(display.show)).run()
+        Execution(job, overwrite, EventLog(display.show)).run()

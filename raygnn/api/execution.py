@@ -20,7 +20,7 @@ from raygnn.runs.logbook import Logbook
 from raygnn.runs.progress import describe_metrics
 from raygnn.runs.saver import Saver
 from raygnn.sampling.schedule import Schedule
-from raygnn.spec.errors import GaveUp, InputError, Interrupted, RunError
+from raygnn.spec.errors import GaveUp, Interrupted, RunError
 from raygnn.storage.folders import Location, open_folder
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ class Execution:
             try:
                 self._folder.sync()
                 verdict = write_own_report(self._folder.location)
-            except (OSError, InputError) as error:
+            except Exception as error:
                 verdict = [f"Warning: the report could not be written: {error}"]
             for line in verdict if status == "succeeded" else ():
                 self._events.say(line)

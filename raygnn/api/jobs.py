@@ -36,6 +36,8 @@ class Job:
     """The model, if it was given as an object."""
     folders: tuple[Path, ...]
     """Where the user's own code may be."""
+    known_fingerprint: str | None = None
+    """Of the code, from the process that made `module`. No other can see the source of a script's classes."""
 
     def store_request(self, trained: "Trained | None" = None) -> StoreRequest:
         """With `trained`, the graph is one for that model to predict on."""
@@ -94,6 +96,8 @@ class Job:
         return found
 
     def code_fingerprint(self) -> str | None:
+        if self.known_fingerprint is not None:
+            return self.known_fingerprint
         model = self.user_model.fingerprint() if self.user_model else None
         functions = [each.code_fingerprint() for each in self.user_functions.values()]
         functions += [xxhash.xxh3_128_hexdigest(self.warm_start.model.weights)] if self.warm_start else []

@@ -9,9 +9,11 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from datetime import date
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import requests
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus, JobSubmissionClient
@@ -132,7 +134,11 @@ def _job_file(job: Any) -> Iterator[Path]:
 
 
 def _as_yaml(value: Any, key: str) -> str:
-    def plain(given: Any) -> str:
+    def plain(given: Any) -> Any:
+        if isinstance(given, date):
+            return given.isoformat()
+        if isinstance(given, np.generic):
+            return given.item()
         if not isinstance(given, os.PathLike):
             raise InputError(
                 f"{key}: a {type(given).__name__} cannot be sent to a cluster. Put a graph in a bucket with "
@@ -140,4 +146,7 @@ def _as_yaml(value: Any, key: str) -> str:
             )
         return str(os.fspath(given))
 
-    return json.dumps(value, default=plain, ensure_ascii=False)
+    try:
+        return json.dumps(value, default=plain, ensure_ascii=False)
+    except TypeError as error:
+        raise InputError(f"{key} cannot be sent to a cluster: {error}. Name an edge type as a__b__c") from None

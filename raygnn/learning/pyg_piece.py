@@ -15,7 +15,8 @@ from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE
 
 
 def is_plain(manifest: Manifest) -> bool:
-    return [name.triple for name in manifest.edge_names] == [(NODE_TYPE, EDGE_TYPE, NODE_TYPE)]
+    triples = [name.triple for name in manifest.edge_names]
+    return len(manifest.node_types) == 1 and triples == [(NODE_TYPE, EDGE_TYPE, NODE_TYPE)]
 
 
 class PygPiece:

@@ -1,7 +1,7 @@
 """A run's events as TensorBoard's scalars."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import fmean
@@ -17,20 +17,31 @@ def check_installed() -> None:
 
 @contextmanager
 def logging_to(folder: Path, events: EventLog) -> Iterator[None]:
+    """The run goes on if the folder is removed or its disk fills up."""
     from tensorboard.summary import Writer
 
-    step = 0
+    step, has_failed, writer = 0, False, Writer(str(folder))
 
     def write(event: Event) -> None:
-        nonlocal step
+        nonlocal step, has_failed
+        if has_failed:
+            return
         step = event["step"] if event["event"] in ("step", "resumed", "rolled_back") else step
-        for tag, value in _scalars(event).items():
-            writer.add_scalar(tag, value, step, wall_time=event["time"])
-        if event["event"] == "timing":
-            writer.flush()
+        try:
+            for tag, value in _scalars(event).items():
+                writer.add_scalar(tag, value, step, wall_time=event["time"])
+            if event["event"] == "timing":
+                writer.flush()
+        except Exception as error:
+            has_failed = True
+            events.say(f"Warning: nothing more is logged for TensorBoard in {folder}: {error}")
 
-    with closing(Writer(str(folder))) as writer, events.also_to(write):
-        yield
+    try:
+        with events.also_to(write):
+            yield
+    finally:
+        with suppress(Exception):
+            writer.close()
 
 
 def _scalars(event: Event) -> dict[str, float]:

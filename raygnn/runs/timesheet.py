@@ -20,12 +20,14 @@ class Timesheet:
         for total, usage in zip(self._usages, usages, strict=True):
             total.add(usage)
         # A collective ends for all at once, so the last rank to arrive waits only for the collective itself.
-        for phase in ("allreduce", "exchange"):
-            waits = [usage.seconds.get(phase, 0.0) for usage in usages]
-            least = min(waits)
-            for total, wait in zip(self._usages, waits, strict=True):
-                if wait > least:
-                    add_to(total.seconds, {phase: least - wait, "straggler": wait - least})
+        # An exchange does not, so all that the busiest rank waits beyond that is for messages.
+        waits = [{phase: usage.seconds.get(phase, 0.0) for phase in ("allreduce", "exchange")} for usage in usages]
+        summing = min(each["allreduce"] for each in waits)
+        needed = {"allreduce": summing, "exchange": min(sum(each.values()) for each in waits) - summing}
+        for total, each in zip(self._usages, waits, strict=True):
+            for phase, wait in each.items():
+                if (spare := wait - needed[phase]) > 0:
+                    add_to(total.seconds, {phase: -spare, "straggler": spare})
         add_to(self._totals, {"steps": 1, "seeds": seeds, "wall_s": wall_s})
         self._step, self._done = step, self._done + 1
         if self._done == WARM_UP_STEPS or (self._done > WARM_UP_STEPS and self._pace.is_due()):

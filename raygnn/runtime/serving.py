@@ -39,7 +39,8 @@ class ServingController(Controller):
             self._served += 1
             crew.failures.reached((self._served,))
             yield loaded
-            generation.check()
+            if generation is self.generation:  # Another iterator may have met a fault, and dealt with it.
+                generation.check()
         if left and generation is self.generation:
             self.state = State.DISBANDING
 

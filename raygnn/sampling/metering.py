@@ -102,7 +102,9 @@ class Phase:
             self._meter.switch(self._name)
 
     def __exit__(self, *error: object) -> None:
-        if self._meter is not None:
+        if self._meter is not None and error[0] is not None:
+            self._meter.phase = self._outer  # The clock of a GPU that has failed would raise, and hide the error.
+        elif self._meter is not None:
             self._meter.switch(self._outer)
             if self._cpu_s is not None:
                 count(compute_s=time.thread_time() - self._cpu_s)

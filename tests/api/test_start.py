@@ -1,17 +1,22 @@
 """`raygnn.start`, as far as it goes before Ray would start."""
 
+import datetime
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
 import raygnn
+from raygnn.api.submitting import _as_yaml
+from raygnn.spec.loading import parse_overrides
 from tests.support.clusters import wait_for
 from tests.support.victims import is_alive
 
 
-def test_a_mistake_in_the_spec_is_raised_at_once_and_one_in_the_data_by_wait(tmp_path):
+def test_a_mistake_in_the_spec_is_raised_at_once_and_one_in_the_data_by_wait(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
     with pytest.raises(raygnn.InputError, match="Did you mean 'epochs'"):
         raygnn.start(graph={"edges": "a.csv"}, training={"epoch": 1})
     running = raygnn.start(graph={"edges": tmp_path / "a.csv"})
@@ -25,6 +30,13 @@ def test_a_mistake_in_the_spec_is_raised_at_once_and_one_in_the_data_by_wait(tmp
 def test_objects_are_not_sent_to_a_cluster():
     with pytest.raises(raygnn.InputError, match="model: a Linear cannot be sent"):
         raygnn.start({}, cluster="http://127.0.0.1:1", model=torch.nn.Linear(1, 1))
+
+
+def test_overrides_reach_a_cluster_as_they_were_meant():
+    given = {"from": datetime.date(2024, 1, 31), "lr": np.float32(0.5), "decay": 1e-5}
+    assert parse_overrides([f"a={_as_yaml(given, 'a')}"]) == {"a": given | {"from": "2024-01-31"}}
+    with pytest.raises(raygnn.InputError, match="Name an edge type as"):
+        _as_yaml({("user", "buys", "item"): [5]}, "training.num_neighbors")
 
 
 def test_a_run_ends_with_the_process_that_started_it(tmp_path):

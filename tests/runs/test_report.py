@@ -12,6 +12,7 @@ from typer.testing import CliRunner
 import raygnn
 from raygnn.cli import app
 from raygnn.runs.events import EventLog
+from raygnn.runs.report.page import curves
 from raygnn.runs.timesheet import WARM_UP_STEPS, Timesheet
 from raygnn.sampling.metering import Usage
 
@@ -71,6 +72,8 @@ def make_run(folder, ranks, allreduce=0.001, name="job", steps=10, seeds=100, ca
         ([rank(cpu=0.5), rank(cpu=0.5)], {}, "cores", "for only 50%"),
         ([rank(cpu=0.3), rank(0.12, cpu=0.2)], {}, "cores", "give the nodes more cores"),
         ([rank(), rank()], {"allreduce": 0.05}, "allreduce", "raise training.batch_size"),
+        ([rank(exchange=0.2), rank()], {}, "exchange", "wait for each other's rows"),
+        ([rank(exchange=0.2), rank(0.25)], {}, "slow_rank", "trainer 1 on node job"),
         ([rank(checkpoint=0.1), rank()], {}, "checkpoint", "Raise checkpoints.every_s"),
     ],
 )
@@ -131,3 +134,20 @@ def test_runs_that_are_cut_off_or_damaged_or_none(tmp_path, monkeypatch):
     (run / "events.jsonl").write_text("".join(lines).replace('"ranks"', '"rnks"'))
     for place, message in {run: "not as raygnn wrote them", tmp_path: "is not a run folder"}.items():
         assert (result := command(place)).exit_code == 2 and message in result.stderr
+
+
+def test_a_run_that_went_back_and_failed_without_a_word(tmp_path):
+    run = make_run(tmp_path / "run", [rank()])
+    with (run / "events.jsonl").open("a") as file:
+        for event in ({"event": "resumed", "step": 4}, {"event": "step", "step": 5, "epoch": 1, "loss": 1}):
+            print(json.dumps({"time": time.time(), "trainers": 1} | event), file=file)
+    result = json.loads((run / "result.json").read_text())
+    (run / "result.json").write_text(json.dumps(result | {"status": "failed", "error": ""}))
+    assert "failed\n5 of 20 steps, 0 epochs." in str(raygnn.report(run))
+
+
+@pytest.mark.parametrize("losses", [[1e-14, 3e-15], [1e-45], [0, 0], [3e38, 1e-30], [-2, -2], [None]])
+def test_losses_of_any_size_are_drawn(losses):
+    chart = curves([{"step": at, "loss": loss} for at, loss in enumerate(losses, 1)], [])
+    heights = [float(line.get("y1")) for line in chart.iter("line")]
+    assert len(set(heights)) == len(heights) > 1

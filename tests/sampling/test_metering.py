@@ -35,3 +35,9 @@ def test_a_meter_hears_only_its_own_thread_and_block():
         thread.join(30)
     metering.count(edges=1)
     assert meter.take().counts == {}
+
+
+def test_a_failed_clock_does_not_hide_the_error():
+    with pytest.raises(KeyError), Meter("other") as meter, Phase("forward"):
+        meter._now = None
+        raise KeyError

@@ -11,12 +11,14 @@ from typing import get_args
 
 from raygnn.spec.fields import Listed, Section
 from raygnn.spec.job import JobSpec
+from raygnn.spec.task import Task
 
 ROOT = Path(__file__).parents[2]
 FILE = ROOT / "raygnn/spec/job.schema.json"
 TEXT, PATHS = {"type": "string"}, {"type": "array", "items": {"type": "string"}}
 BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
-VARIABLE = {"type": "string", "pattern": r"\$\{|^[-+]?[\d.]+[eE][-+]?\d+$"}  # YAML 1.1 takes 5e-4 for text.
+# YAML 1.1 takes 5e-4 for text, and YAML 1.2, which editors read, 10_000.
+VARIABLE = {"type": "string", "pattern": r"\$\{|^[-+]?[\d.]+[eE][-+]?\d+$|^\d+(_\d+)+$"}
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,8 @@ def build():
             own = dict(given[section.__name__]["properties"][key])
             about = {"default": own.pop("default")} if "default" in own else {}
             value = {"anyOf": [TEXT, PATHS, {"type": "null"}]} if key == "path" else loosened(own)
+            if (section, key) == (Task, "target"):
+                value = {"anyOf": [value, PATHS]}
             if is_listed(field):
                 value = {
                     "anyOf": [value, next(each for each in value.get("anyOf", [value]) if "items" in each)["items"]]

@@ -55,6 +55,7 @@ def test_the_schema_takes_every_job_in_the_repository(validator):
     validator.validate(
         {"graph": {"edges": "a.csv", "split": "fold"}, "model": "gat", "resources": {"trainers": "auto"}}
     )
+    validator.validate({"graph": {"synthetic": {"nodes": "10_000"}}, "task": {"target": ["user", "buys", "item"]}})
 
 
 @pytest.mark.parametrize(

@@ -51,7 +51,7 @@ def lines(
     for y in y_ticks:
         shapes.append(tag("line", x1=_LEFT, x2=right, y1=up(y), y2=up(y), stroke="#e3e6ea"))
         shapes.append(tag("text", f"{y:,.6g}", x=_LEFT - 5, y=up(y) + 4, text_anchor="end"))
-    for x in (x for x in _ticks(x_low, x_high) if x_low <= x <= x_high and x == int(x)):
+    for x in (x for x in _ticks(x_low, x_high) if x_low <= x <= x_high and math.isclose(x, round(x), rel_tol=1e-12)):
         shapes.append(tag("text", f"{x:,.0f}", x=across(x), y=bottom + 14, text_anchor="middle"))
     for mark in marks:
         place = {"x1": across(mark.x), "x2": across(mark.x), "y1": _TOP, "y2": bottom}
@@ -96,4 +96,4 @@ def _ticks(low: float, high: float) -> list[float]:
     high = max(high, low + 1e-4 * abs(low)) if high > low else low + (abs(low) / 10 or 1)
     power = 10.0 ** math.floor(math.log10((high - low) / 4))
     gap = next(power * each for each in (1, 2, 5, 10) if (high - low) / (power * each) <= 6)
-    return [round(gap * count, 12) for count in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
+    return [gap * count for count in range(math.floor(low / gap), math.ceil(high / gap) + 1)]

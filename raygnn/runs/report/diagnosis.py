@@ -78,7 +78,11 @@ class _Advice:
         self._fan_outs = f"lower training.num_neighbors (now {record.setting('training.num_neighbors')})"
         self._larger_steps = f"raise training.batch_size (now {record.setting('training.batch_size')})"
         if self._is_whole:
-            self._fan_outs, self._larger_steps = "lower model.hidden", "lower resources.trainers"
+            self._fan_outs = "lower model.hidden" if record.setting("model.hidden") else "narrow the model"
+            self._larger_steps = (
+                "lower resources.trainers" if len(account.ranks) > 1 else "it would take a larger graph or model"
+            )
+        self._can_halve = record.setting("graph.feature_dtype") not in ("fp16", "bf16")
 
     def on(self, cause: str) -> str:
         explain: Callable[[], str] = getattr(self, f"_{cause}")
@@ -100,8 +104,8 @@ class _Advice:
         if self._plan.get("features_on_disk"):
             return "The features do not fit in memory, and are read from disk. Raise resources.memory_per_node."
         return (
-            f"{self._rank.name} gathers the rows of {self._rank.counts['nodes']:,.0f} nodes a step. Set "
-            f"graph.feature_dtype=fp16, or {self._fan_outs}."
+            f"{self._rank.name} gathers the rows of {self._rank.counts['nodes']:,.0f} nodes a step. To gather less, "
+            f"{'set graph.feature_dtype=fp16, or ' * self._can_halve}{self._fan_outs}."
         )
 
     def _fetch(self) -> str:
@@ -116,7 +120,7 @@ class _Advice:
             return f"{fact}, and there is no cache. {remedy}."
         return (
             f"{fact}, and a trainer's cache of {format_size(cache)} has {account.hit_rate:.0%} of the remote rows. "
-            "Raise resources.feature_cache, or set graph.feature_dtype=fp16 to halve them."
+            f"Raise resources.feature_cache{', or set graph.feature_dtype=fp16 to halve them' * self._can_halve}."
         )
 
     def _copy(self) -> str:
@@ -154,7 +158,7 @@ class _Advice:
                 f"{fact} Its subgraphs have {rank.counts['edges']:,.0f} edges against {usual.counts['edges']:,.0f}. "
                 f"To even them out, {self._fan_outs}."
             )
-        same = "" if self._is_whole else "Its work is no larger. "
+        same = "Its part of the graph may be more work. " if self._is_whole else "Its work is no larger. "
         return f"{fact} {same}Look for other load on that node, or keep trainers off it with resources.placement."
 
     def _exchange(self) -> str:

@@ -53,9 +53,7 @@ class Record:
         )
         if status == "running" and silent_s > _SILENT_S:
             return f"silent for {silent_s / 60:.0f} minutes, so its driver has probably died"
-        return (
-            f"failed: {str(self.result.get('error')).strip().splitlines()[-1]}" if status == "failed" else str(status)
-        )
+        return ": ".join([str(status), *str(self.result.get("error") or "").strip().splitlines()[-1:]])
 
     def setting(self, key: str) -> Any:
         value: Any = self.spec
@@ -71,11 +69,11 @@ class Record:
 
     @cached_property
     def steps(self) -> list[Event]:
-        return _latest(self.all("step"), "step")
+        return _standing(self.all("step", "resumed", "rolled_back"), "step")
 
     @cached_property
     def epochs(self) -> list[Event]:
-        return _latest(self.all("epoch"), "epoch")
+        return _standing(self.all("epoch", "step"), "epoch")
 
     @cached_property
     def nodes(self) -> dict[str, dict[str, Any]]:
@@ -114,6 +112,13 @@ def _parsed(line: bytes) -> Event | None:
     return None
 
 
-def _latest(events: Iterable[Event], key: str) -> list[Event]:
-    """What was done again counts once."""
-    return sorted({event[key]: event for event in events}.values(), key=lambda event: event[key])
+def _standing(events: Iterable[Event], kind: str) -> list[Event]:
+    """Those of one kind, without what the run has gone back on. The others tell where it stood."""
+    kept: list[Event] = []
+    for event in events:
+        undone_from = event[kind] + (event["event"] in ("resumed", "rolled_back"))
+        while kept and kept[-1][kind] >= undone_from:
+            kept.pop()
+        if event["event"] == kind:
+            kept.append(event)
+    return kept
