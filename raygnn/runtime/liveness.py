@@ -23,6 +23,7 @@ class ProcessWatch:
     def __init__(self, name: str, pid: int, deadline: Deadline) -> None:
         self._name, self._pid, self._deadline = name, pid, deadline
         self._ran_at, self._lost = time.monotonic(), False
+        self._last_work: object = None
         self._process: psutil.Process | None = None
         with suppress(psutil.Error):
             self._process = psutil.Process(pid)
@@ -35,8 +36,9 @@ class ProcessWatch:
         if status == psutil.STATUS_ZOMBIE:
             self._lost = True
             return Loss(self._name, self._pid, "its process has ended", frozen=False)
-        if status not in _STOPPED:
-            self._ran_at = now
+        work = self._work() if status in _STOPPED else None
+        if work is None or work != self._last_work:  # One that is throttled may be stopped at every look.
+            self._ran_at, self._last_work = now, work
         elif now - self._ran_at > self._deadline.seconds:
             self._lost = True
             cause = f"its process was frozen for {self._deadline.seconds:g} s ({self._deadline.setting})"
@@ -48,6 +50,13 @@ class ProcessWatch:
         if self._process is not None and self._status() in _STOPPED:
             with suppress(psutil.Error):
                 self._process.kill()
+
+    def _work(self) -> object:
+        """A value that changes if the process runs at all."""
+        with suppress(psutil.Error):
+            if self._process is not None:
+                return self._process.cpu_times(), self._process.num_ctx_switches()
+        return None
 
     def _status(self) -> str:
         with suppress(psutil.Error):
