@@ -33,6 +33,7 @@ class FeatureGroup:
     categories: list[str] | None = None
     """For a one-hot group, the value that each column stands for."""
     rule: Rule | None = None
+    dates: bool = False
 
 
 @dataclass(frozen=True)

@@ -89,4 +89,6 @@ def by_name(groups: Sequence[FeatureGroup]) -> dict[tuple[str, int], FeatureGrou
 
 
 def _kind(group: FeatureGroup) -> str:
-    return counted(group.width, "number") if group.categories is None else "a category"
+    if group.categories is not None:
+        return "a category"
+    return "a date" if group.dates else counted(group.width, "number")

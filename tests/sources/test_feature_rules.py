@@ -102,6 +102,22 @@ def test_a_column_stays_what_it_was(tmp_path, first, second, x):
     assert next_night(tmp_path, *files, nodes=nodes, edges=tmp_path / "none").x().tolist() == x
 
 
+@pytest.mark.parametrize(
+    ("first", "second", "keys", "message"),
+    [
+        ("2024-01-31", "20240131", {}, "f is 1 number, and was a date"),
+        ("7", "2024-01-31", {}, "f is a date, and was 1 number"),
+        ("31 Jan 2024", "", {}, "line 2: f is '31 Jan 2024'.* encoding: category"),
+        ('"January 31, 2024 9:30 PM"', "", {}, "Write it like 2024-01-31"),
+        ("red", "", {"scale": "log"}, "'f' is a category, and scale and missing apply to numbers"),
+    ],
+)
+def test_a_column_is_not_quietly_taken_for_something_else(tmp_path, first, second, keys, message):
+    nodes = {"path": tmp_path / "rows", "features": [{"column": "f", **keys}]}
+    with pytest.raises(InputError, match=message):
+        next_night(tmp_path, *(f"id,f,label\n1,{f},a\n" for f in (first, second)), nodes=nodes, edges=tmp_path / "none")
+
+
 def test_labels_stay_what_they_were_in_another_letter_case(tmp_path):
     graph = {"nodes": {"path": tmp_path / "rows", "label": ["a", "b"]}, "edges": tmp_path / "none"}
     store = next_night(tmp_path, "id,a,b\n1,0,1\n", "id,B,A\n1,0,1\n", **graph)

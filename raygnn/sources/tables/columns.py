@@ -23,6 +23,8 @@ _ROWS_PER_BATCH, _DAY_S = 100_000, 86_400
 _NUMBER_LIKE = re.compile(
     r"[-+$€£]?[.,]?\d[\d.,/:\s'TZeE+-]*[%€]?|true|false|[-+]?inf|[\[{]\s*[-+.\d].*", re.IGNORECASE | re.DOTALL
 )
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_DATE_IN_WORDS = re.compile(rf"(\d\d?[ -]{_MONTH}[ -]|{_MONTH} \d\d?,? )\d{{4}}([ ,][\d :apm]*)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,8 @@ class FeatureColumn:
             if (text := str(values[at].as_py())).lower() not in MISSING:
                 place = self.file.place(int(rows[at]))
                 raise InputError(
-                    f"{place}: {self.group.name} is {text[:60]!r}, which is not a date. Write it like 2024-01-31"
+                    f"{place}: {self.group.name} is {text[:60]!r}, which is not a date as raygnn reads them. Write "
+                    f"it like 2024-01-31, or give the feature as {{column: {self.group.name}, encoding: category}}"
                 )
         return days.astype(np.float32)[:, None]
 
@@ -80,13 +83,18 @@ def feature_columns(
             are_numbers = not (was_category or is_date(file.types[index]))
             columns.append(FeatureColumn(file, index, was, numbers=Numbers(file, index) if are_numbers else None))
         elif isinstance(kind := _kind(file, index, item, values), FeatureGroup):
+            if item.column and item.column.lower() == name.lower() and rule_of(item, NumberRules()):
+                raise InputError(
+                    f"{file.origin}: column {name!r} is a category, and scale and missing apply to numbers. Remove "
+                    "them from this feature, or give it encoding: number"
+                )
             columns.append(FeatureColumn(file, index, kind, item.separator))
         elif kind == "date":
             rule = rule_of(item, defaults.model_copy(update={"scale": "standard"}))
             file.notes.append(
                 f"The dates in {name!r} became days since 1970{', scaled' if rule and rule.scale else ''}."
             )
-            columns.append(FeatureColumn(file, index, FeatureGroup(name, 1, rule=rule)))
+            columns.append(FeatureColumn(file, index, FeatureGroup(name, 1, rule=rule, dates=True)))
         else:
             numbers = Numbers(
                 file, index, item.separator, f", or give the feature as {{column: {name}, encoding: category}}"
@@ -154,6 +162,6 @@ def _several_categories(file: Table, index: int, separator: str | None, notes: l
 
 
 def _guess(texts: list[str]) -> str:
-    if any(map(looks_like_a_date, texts)):
+    if any(looks_like_a_date(text) or _DATE_IN_WORDS.fullmatch(text) for text in texts):
         return "date"
     return "number" if any(map(_NUMBER_LIKE.fullmatch, texts)) else ""
