@@ -5,13 +5,19 @@ import pytest
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support.endpoints import gs_settings, s3_settings  # noqa: E402
+
+_CLOSED_PORT = 1
+
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
-    """Stores and measurements stay out of the user's own cache, and no test joins the user's cluster."""
+    """Stores and measurements stay out of the user's own cache, and no test reaches their cluster or a cloud."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("RAY_ADDRESS", "local")
+        for name, value in (s3_settings(_CLOSED_PORT) | gs_settings(_CLOSED_PORT)).items():
+            patch.setenv(name, value)
         yield
 
 

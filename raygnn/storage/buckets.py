@@ -76,7 +76,9 @@ class BucketFolder(Folder):
             yield copy
 
     def names(self) -> list[str]:
-        return sorted(self._list(recursive=False))
+        # In GCS, pyarrow lists a folder only if an empty object stands for it (apache/arrow#35993).
+        found = self._list(recursive=split_uri(self.location)[0] == "gs")
+        return sorted({name.partition("/")[0] for name in found})
 
     def sizes(self) -> dict[str, int]:
         return {name: info.size for name, info in self._list(recursive=True).items() if info.is_file}

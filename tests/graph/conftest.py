@@ -1,1 +1,1 @@
-from tests.support.places import bucket, place, s3_server  # noqa: F401
+from tests.support.places import bucket, gs_server, place, s3_server  # noqa: F401

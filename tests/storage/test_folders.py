@@ -18,8 +18,8 @@ from raygnn.spec.loading import load_spec
 from raygnn.spec.task import Task
 from raygnn.storage.folders import open_folder
 from tests.support.clusters import free_port
+from tests.support.endpoints import gs_settings, s3_settings
 from tests.support.places import child, contents
-from tests.support.s3 import s3_settings
 
 
 def test_files_are_written_listed_read_and_deleted(place):
@@ -125,7 +125,7 @@ class Refusing(BaseHTTPRequestHandler):
 
 
 def use_port(monkeypatch, port):
-    for name, value in (s3_settings(port) | {"STORAGE_EMULATOR_HOST": f"127.0.0.1:{port}"}).items():
+    for name, value in (s3_settings(port) | gs_settings(port)).items():
         monkeypatch.setenv(name, value)
 
 

@@ -9,6 +9,7 @@ import pytest
 
 from raygnn.storage import lease
 from raygnn.storage.folders import open_folder
+from tests.support.gcs import GcsServer
 from tests.support.s3 import S3Server
 
 
@@ -18,19 +19,31 @@ def s3_server():
         yield server
 
 
-@pytest.fixture
-def bucket(s3_server, monkeypatch):
-    """A folder that does not exist yet, where leases run five times as fast as usual."""
-    for name, value in s3_server.settings.items():
+@pytest.fixture(scope="session")
+def gs_server():
+    with GcsServer() as server:
+        yield server
+
+
+def _folder_on(server, monkeypatch):
+    """One that does not exist yet, where leases run five times as fast as usual."""
+    for name, value in server.settings.items():
         monkeypatch.setenv(name, value)
     for name in ("RENEW_S", "EXPIRY_S", "SETTLE_S"):
         monkeypatch.setattr(lease, name, getattr(lease, name) / 5)
-    return open_folder(f"{s3_server.uri}/{uuid.uuid4().hex}/a place")
+    return open_folder(f"{server.uri}/{uuid.uuid4().hex}/a place")
 
 
-@pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.slow)])
-def place(request, tmp_path):
-    return request.getfixturevalue("bucket") if request.param == "s3" else open_folder(tmp_path / "a place")
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    return _folder_on(s3_server, monkeypatch)
+
+
+@pytest.fixture(params=["local", *(pytest.param(scheme, marks=pytest.mark.slow) for scheme in ("s3", "gs"))])
+def place(request, tmp_path, monkeypatch):
+    if request.param == "local":
+        return open_folder(tmp_path / "a place")
+    return _folder_on(request.getfixturevalue(f"{request.param}_server"), monkeypatch)
 
 
 def contents(folder):

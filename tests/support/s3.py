@@ -6,17 +6,7 @@ import time
 import urllib.request
 
 from tests.support.clusters import free_port
-
-
-def s3_settings(port):
-    """The environment in which a client talks to this port and to nothing else."""
-    return {
-        **dict.fromkeys(("AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"), f"http://127.0.0.1:{port}"),
-        "AWS_ACCESS_KEY_ID": "tests",
-        "AWS_SECRET_ACCESS_KEY": "tests",
-        "AWS_REGION": "us-east-1",
-        "AWS_EC2_METADATA_DISABLED": "true",
-    }
+from tests.support.endpoints import s3_settings
 
 
 class S3Server:
