@@ -218,12 +218,24 @@ class Staffing:
         crew.on_ready = on_ready
         held_up_at = time.monotonic()
         while not all(member.ready for member in crew.members) and time.monotonic() - held_up_at < GROWTH_PATIENCE_S:
-            crew.tend(_START_PERIOD_S)
+            try:
+                crew.tend(_START_PERIOD_S)
+            except StartDoesNotFit:
+                self._hear_from_a_trainer()
+                raise
             self._recruiter.tend()
             if not can_begin(crew.cast(), crew.members):
                 held_up_at = time.monotonic()
         crew.on_ready = lambda member, ready: None
         self._recruiter.estimates = self._estimates()
+
+    def _hear_from_a_trainer(self) -> None:
+        """A gate's refusal can overtake the answer of the trainer whose measurement caused it."""
+        crew, end = self.crew, time.monotonic() + self._deadlines.heartbeat.seconds
+        seats = {member.seat for member in crew.members if member.role == "trainer"}
+        while not self._facts and seats.intersection(crew.launch.starting) and time.monotonic() < end:
+            with suppress(StartDoesNotFit):
+                crew.tend(_START_PERIOD_S)
 
     def _check_trainers(self) -> None:
         facts, hops = [each for _, each in self._facts], self._spec.num_layers

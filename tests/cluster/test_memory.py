@@ -9,6 +9,7 @@ import pytest
 import raygnn
 from raygnn.runtime import roles
 from raygnn.runtime.graph_actors import PartitionActor
+from raygnn.runtime.launcher import Launch
 from tests.support.clusters import events
 from tests.support.graphs import StoreContents
 
@@ -34,7 +35,15 @@ def test_a_slow_partition_does_not_fail_the_rendezvous(cluster, job, monkeypatch
     assert ready["partition 1"] > max(ready["trainer 0"], ready["trainer 1"]) + 8
 
 
-def test_a_measured_spike_leads_to_a_new_plan_and_informs_the_next(cluster, job):
+def test_a_measured_spike_leads_to_a_new_plan_and_informs_the_next(cluster, job, monkeypatch):
+    def refusal_first(launch, timeout_s=0, poll=Launch.poll):
+        """The driver hears from the trainer that was measured only after the gate has refused the other."""
+        late = {"trainer 0": launch._pending.pop("trainer 0")} if "trainer 1" in launch.starting else {}
+        outcomes = list(poll(launch, timeout_s))
+        launch._pending |= late
+        return outcomes
+
+    monkeypatch.setattr(Launch, "poll", refusal_first)
     job["model"] = {"import": "tests.support.models:Spiky", "args": {"spike_mb": 1200, "spike_s": 0.5}}
     job["resources"] |= {"memory_per_node": "2350MB", "placement": ON_THE_HEAD}
     assert raygnn.plan(job).fits
