@@ -1,6 +1,7 @@
 """The states of the driver's loop that train: epochs, checkpoints, and the state that outlives a generation."""
 
 import math
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
@@ -48,6 +49,7 @@ class TrainingController(Controller):
         self._write_model = partial(folder.write_model, settings=model_settings)
         self._transitions |= {State.TRAINING: self._train, State.CONCLUDING: self._conclude}
         self._timesheet: Timesheet | None = None
+        self._done_at = 0.0  # of the latest step of any kind, so that the pause between two epochs is accounted for
         self.costs: Costs | None = None
         """Of training on the whole graph, as last measured."""
 
@@ -104,6 +106,7 @@ class TrainingController(Controller):
             [each.node_id for each in generation.cast.partitions],
         )
         self._timesheet = Timesheet(*homes, self._crew.roles.device, self._events)
+        self._done_at = time.monotonic()
         return State.TRAINING
 
     def _before_waiting(self) -> None:
@@ -164,9 +167,10 @@ class TrainingController(Controller):
         epoch, best = len(log.history.epochs), log.history.best_epoch
         steps = islice(schedule.epoch(epoch), log.history.done, None)
         for done in generation.run(steps, until=self._wants_to_regroup, state_after=self._is_checkpoint_due):
+            wall_s, self._done_at = (now := time.monotonic()) - self._done_at, now
             log.commit(done.step, done.stretch)
             if done.step.learns and self._timesheet is not None:
-                self._timesheet.add(log.history.steps, schedule.size(done.step), done.stretch.seconds, done.usages)
+                self._timesheet.add(log.history.steps, schedule.size(done.step), wall_s, done.usages)
             self._crew.failures.reached(log.position)
             if done.state is not None:
                 fetch = partial(answer, "a trainer", done.state, "send its state", self._crew.deadlines.stepping)

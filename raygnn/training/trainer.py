@@ -156,7 +156,7 @@ class Trainer:
         schedule, way = self._setup.schedule, self._sampled or self._whole
         assert schedule.number(step) == self._steps + 1, "a step was skipped or repeated"
         assert isinstance(way, SampledSteps | WholeGraphSteps)
-        if step.index == 0 or not self._is_timing:  # The driver's clock, too, stands still between epochs.
+        if not self._is_timing:
             self._meter.reset()
         self._is_timing = True
         with self._meter, Phase("other"):
@@ -169,7 +169,9 @@ class Trainer:
 
     def evaluate(self, step: Step, save_scores: SaveScores | None = None) -> StepReport:
         assert self._evaluation is not None
-        return self._evaluation.run(step, save_scores)
+        report = self._evaluation.run(step, save_scores)
+        self._meter.reset()  # The next step's time begins here, as it does for the driver.
+        return report
 
     def keep_as_best(self, epoch: int) -> None:
         """Take the weights as those of the best epoch, unless that epoch's are kept already."""
