@@ -11,6 +11,7 @@ install: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -q raygnn tests/support
 	$(BIN)/python -m raygnn.training.precompile
 	touch $@
 
@@ -18,10 +19,10 @@ demo: install
 	$(WRAP) $(BIN)/raygnn run jobs/quickstart.yaml
 
 test: install
-	$(WRAP) $(BIN)/pytest -m 'not slow' $(PYTEST_ARGS)
+	$(WRAP) $(BIN)/pytest -n 2 -m 'not slow' $(PYTEST_ARGS)
 
 test-slow: install
-	$(WRAP) $(BIN)/pytest -m slow $(PYTEST_ARGS)
+	$(WRAP) $(BIN)/pytest -n 2 -m slow $(PYTEST_ARGS)
 
 # Every benchmark runs, even after a missed goal. The installs need the network, so they are not wrapped.
 bench: install

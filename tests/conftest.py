@@ -8,6 +8,21 @@ pytest.register_assert_rewrite("tests.support")
 from tests.support.endpoints import gs_settings, s3_settings  # noqa: E402
 
 _CLOSED_PORT = 1
+_WITH_RAY = ["api", "cluster_files", "faults", "notebooks", "cluster"]  # The last keeps its cluster to the end.
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that start Ray run one after another in one of xdist's processes, and the rest beside them."""
+
+    def place(item):
+        folder = item.path.parent.name
+        return _WITH_RAY.index(folder) if folder in _WITH_RAY else len(_WITH_RAY)
+
+    items.sort(key=place)
+    for item in items:
+        if place(item) < len(_WITH_RAY):
+            item.add_marker(pytest.mark.xdist_group("ray"))
 
 
 @pytest.fixture(scope="session", autouse=True)

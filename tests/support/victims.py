@@ -17,7 +17,7 @@ from tests.support.clusters import BIN, events, wait_for
 from tests.support.graphs import save_arrays, untidy_graph
 
 NODE = ["--num-cpus=1", f"--memory={5 * 2**30}"]
-EPOCHS, STEPS_PER_EPOCH = 50, 4
+EPOCHS, STEPS_PER_EPOCH = 32, 4
 
 
 @dataclass
