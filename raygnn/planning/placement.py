@@ -82,7 +82,10 @@ class Packing:
                 problems.append(_memory_problem(plan) if problem == "memory" else problem)
             for text in _given_up(wanted, plan.tuning):
                 concessions.setdefault(text, []).append(load.node.name)
-        notes = [f"Memory is short on {listing(names, 4)}: {text}." for text, names in concessions.items()]
+        notes = [
+            f"Memory is short on node{'s' * (len(names) > 1)} {listing(names, 4)}: {text}."
+            for text, names in concessions.items()
+        ]
         if self._trainers < self._team.most and not problems:
             notes.append(f"Memory is short: {counted(self._trainers, 'trainer')} instead of {self._team.most}.")
         partitions = len(self._estimates.workload.partitions)

@@ -70,7 +70,8 @@ def test_memory_is_given_up_in_order_and_that_is_said():
         layout = lay_out(nodes, 2, {**overrides, "resources.memory_per_node": f"{budget}MB"})
         if layout.problem or layout.trainers < 2:
             break
-        tuning, said = layout.nodes[1].tuning, " ".join(note for note in layout.notes if " on a" in note)
+        tuning = layout.nodes[1].tuning
+        said = " ".join(note for note in layout.notes if " node a" in note or " nodes a" in note)
         stage = ("cache is" in said, tuning.prefetch < 8, tuning.samplers < 3, tuning.features_on_disk)
         assert stage[1:] == ("prefetch is" in said, "sampler" in said, "on disk" in said)
         assert tuning.cache == 0 or not any(stage[1:])
