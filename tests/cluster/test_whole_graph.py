@@ -16,10 +16,10 @@ import torch
 import raygnn
 from raygnn.runs.predictions import Predictions
 from raygnn.storage.folders import open_folder
+from tests.support.bucket_servers import serving_s3
 from tests.support.clusters import BIN, events, wait_for
 from tests.support.graphs import StoreContents, save_arrays, untidy_graph
 from tests.support.passes import train_whole
-from tests.support.s3 import S3Server
 
 
 def scores_by_pyg(run, graph):
@@ -184,7 +184,7 @@ def test_a_long_pass_outlasts_the_deadline_resumes_and_predicts_into_a_bucket(cl
     assert min(epoch["train_s"] for epoch in run.result["epochs"]) > 3 and not events(run.path, "actor_lost")
 
     shutil.rmtree(project / "stores")
-    with S3Server() as server:
+    with serving_s3() as server:
         for name, value in server.settings.items():
             monkeypatch.setenv(name, value)
         command = [BIN / "raygnn", "predict", run.path, "--output", f"{server.uri}/scores", "task.predict=test"]

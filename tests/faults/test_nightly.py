@@ -9,9 +9,9 @@ import pytest
 import raygnn
 from raygnn.graph.manifest import read_manifest
 from raygnn.storage.folders import open_folder
+from tests.support.bucket_servers import serving_s3
 from tests.support.clusters import Cluster, connected
 from tests.support.graphs import StoreContents
-from tests.support.s3 import S3Server
 from tests.support.victims import NODE
 
 pytestmark = pytest.mark.slow
@@ -61,7 +61,7 @@ def steps_to(run, accuracy):
 
 
 def test_two_nights(monkeypatch, capsys):
-    with S3Server() as server:
+    with serving_s3() as server:
         for name, value in server.settings.items():
             monkeypatch.setenv(name, value)
         bucket = open_folder(server.uri)

@@ -8,8 +8,8 @@ import pytest
 
 import raygnn
 from raygnn.storage.folders import open_folder
+from tests.support.bucket_servers import serving_s3
 from tests.support.clusters import BIN, Cluster, connected, leftovers, wait_for
-from tests.support.s3 import S3Server
 from tests.support.victims import EPOCHS, NODE, STEPS_PER_EPOCH, Result, is_alive
 
 pytestmark = pytest.mark.slow
@@ -96,7 +96,7 @@ def test_ray_job_stop_saves_within_its_default_grace_period(victim):
 
 
 def test_a_job_in_a_bucket_resumes_on_a_new_cluster(victim, undisturbed, monkeypatch, tmp_path):
-    with S3Server() as server:
+    with serving_s3() as server:
         for name, value in server.settings.items():
             monkeypatch.setenv(name, value)
         store, output = f"{server.uri}/store", f"{server.uri}/run"

@@ -9,19 +9,18 @@ import pytest
 
 from raygnn.storage import lease
 from raygnn.storage.folders import open_folder
-from tests.support.gcs import GcsServer
-from tests.support.s3 import S3Server
+from tests.support.bucket_servers import serving_gcs, serving_s3
 
 
 @pytest.fixture(scope="session")
 def s3_server():
-    with S3Server() as server:
+    with serving_s3() as server:
         yield server
 
 
 @pytest.fixture(scope="session")
 def gs_server():
-    with GcsServer() as server:
+    with serving_gcs() as server:
         yield server
 
 
