@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import raygnn
-from raygnn.runtime import roles
+from raygnn.runtime import launcher, roles
+from raygnn.runtime.calls import finished
 from raygnn.runtime.graph_actors import PartitionActor
 from raygnn.runtime.launcher import Launch
 from tests.support.clusters import events
@@ -36,14 +37,17 @@ def test_a_slow_partition_does_not_fail_the_rendezvous(cluster, job, monkeypatch
 
 
 def test_a_measured_spike_leads_to_a_new_plan_and_informs_the_next(cluster, job, monkeypatch):
+    unheard = set()
+
     def refusal_first(launch, timeout_s=0, poll=Launch.poll):
         """The driver hears from the trainer that was measured only after the gate has refused the other."""
-        late = {"trainer 0": launch._pending.pop("trainer 0")} if "trainer 1" in launch.starting else {}
-        outcomes = list(poll(launch, timeout_s))
-        launch._pending |= late
-        return outcomes
+        unheard.clear()
+        if "trainer 1" in launch.starting:
+            unheard.add(launch._pending["trainer 0"])
+        return poll(launch, timeout_s)
 
     monkeypatch.setattr(Launch, "poll", refusal_first)
+    monkeypatch.setattr(launcher, "finished", lambda calls, *wait: finished(set(calls) - unheard, *wait))
     job["model"] = {"import": "tests.support.models:Spiky", "args": {"spike_mb": 1200, "spike_s": 0.5}}
     job["resources"] |= {"memory_per_node": "2350MB", "placement": ON_THE_HEAD}
     assert raygnn.plan(job).fits
