@@ -65,7 +65,7 @@ def test_nodes_are_added_killed_frozen_and_drained(victim, undisturbed):
 
 def test_below_its_minimum_a_job_waits_with_its_state_saved(victim):
     with Cluster(BARE_HEAD, NODE) as cluster, connected(cluster):
-        victim.start("checkpoints.every_steps=null", "resources.wait_timeout_s=15").expect("step", step=7)
+        victim.start("checkpoints.every_steps=null", "resources.wait_timeout_s=15").expect("step", step=3)
         cluster.drain(victim.actors()["trainer 0"]["node"])
         saved = victim.expect("checkpoint")["step"]
         wait_for(lambda: "Waiting up to 15 s" in victim.log and not victim.actors(), "the job to wait")

@@ -28,11 +28,12 @@ def kill_driver(victim):
 
 def test_the_driver_is_killed_and_signalled_and_resumes_on_other_trainers(victim, undisturbed):
     with Cluster(NODE, NODE) as cluster, connected(cluster):
-        victim.start().expect("checkpoint", step=20)
+        victim.start().expect("step")
         with pytest.raises(raygnn.InputError, match="another run is writing"):
             raygnn.train(victim.job)
 
         victim.cancel("slowly")
+        victim.expect("checkpoint", step=20)
         stop_inside_a_write(victim)
         kill_driver(victim)
         victim.order("slowly")
@@ -79,22 +80,6 @@ def stop_inside_a_write(victim):
             victim.process.send_signal(signal.SIGCONT)
 
 
-def test_ray_job_stop_saves_within_its_default_grace_period(victim):
-    with Cluster(NODE, dashboard=True) as cluster:
-        env = {name: value for name, value in (os.environ | cluster.settings).items() if name != "RAY_ADDRESS"}
-
-        def job(command, *args):
-            line = [BIN / "ray", "job", command, f"--address={cluster.dashboard_url}", *args]
-            subprocess.run(line, env=env, check=True, timeout=120, capture_output=True)
-
-        run = ["raygnn", "run", victim.job, "checkpoints.every_steps=null"]
-        job("submit", "--no-wait", "--submission-id=mine", "--", *run)
-        wait_for(lambda: len(victim.events("step")) > 5, "some steps")
-        job("stop", "mine")
-        assert victim.events("checkpoint")[-1]["step"] == victim.events("step")[-1]["step"]
-        assert victim.status() == "interrupted"
-
-
 def test_a_job_in_a_bucket_resumes_on_a_new_cluster(victim, undisturbed, monkeypatch, tmp_path):
     with serving_s3() as server:
         for name, value in server.settings.items():
@@ -105,7 +90,7 @@ def test_a_job_in_a_bucket_resumes_on_a_new_cluster(victim, undisturbed, monkeyp
         folder = open_folder(output)
 
         with Cluster(NODE, NODE) as cluster, connected(cluster):
-            victim.start(*in_the_bucket)
+            victim.start(*in_the_bucket, "checkpoints.every_steps=3")
             wait_for(lambda: sum(name.endswith("checkpoint.json") for name in folder.sizes()) >= 2, "checkpoints")
             victim.process.kill()
         monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a new head"))
@@ -121,3 +106,19 @@ def test_a_job_in_a_bucket_resumes_on_a_new_cluster(victim, undisturbed, monkeyp
             (victim.output / name).parent.mkdir(parents=True, exist_ok=True)
             (victim.output / name).write_bytes(folder.read(name))
         assert Result.of(victim.output) == calm
+
+
+def test_ray_job_stop_saves_within_its_default_grace_period(victim):
+    with Cluster(NODE, dashboard=True) as cluster:
+        env = {name: value for name, value in (os.environ | cluster.settings).items() if name != "RAY_ADDRESS"}
+
+        def job(command, *args):
+            line = [BIN / "ray", "job", command, f"--address={cluster.dashboard_url}", *args]
+            subprocess.run(line, env=env, check=True, timeout=120, capture_output=True)
+
+        run = ["raygnn", "run", victim.job, "checkpoints.every_steps=null"]
+        job("submit", "--no-wait", "--submission-id=mine", "--", *run)
+        wait_for(lambda: len(victim.events("step")) > 1, "some steps")
+        job("stop", "mine")
+        assert victim.events("checkpoint")[-1]["step"] == victim.events("step")[-1]["step"]
+        assert victim.status() == "interrupted"
