@@ -8,10 +8,12 @@ BIN := .venv/bin
 
 install: .venv/installed
 
+# Unlike pip, compileall uses every core. Some packages hold files for a later Python, which it cannot compile.
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -m compileall -q raygnn tests/support
+	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib || true
 	$(BIN)/python -m raygnn.training.precompile
 	touch $@
 
