@@ -27,6 +27,10 @@ def job_file(tmp_path):
     return tmp_path / "project/job.yaml"
 
 
+def trainers_at_work(folder):
+    return next((step["trainers"] for step in reversed(events(folder, "step"))), 0)
+
+
 def look_at_the_dashboard(browser, cluster, running, run_name):
     tab = Tab(browser, cluster.dashboard_url)
     tab.page.goto(f"{cluster.dashboard_url}/#/jobs/{running.name}")
@@ -50,7 +54,7 @@ def test_a_submitted_job_is_seen_everywhere(cluster, job_file, tmp_path, capsys)
     with prometheus(cluster, tmp_path) as ask:
         running, folder = raygnn.start(job_file, cluster=cluster.dashboard_url, **keys), tmp_path / "run"
         try:
-            wait_for(lambda: events(folder, "epoch") or running.status != "running", "an epoch")
+            wait_for(lambda: trainers_at_work(folder) == 2 or running.status != "running", "a step of both trainers")
             assert (running.status, running.path) == ("running", folder), running.log
             run_name = events(folder, "planned")[0]["run"]
             with chromium() as browser:
@@ -61,11 +65,12 @@ def test_a_submitted_job_is_seen_everywhere(cluster, job_file, tmp_path, capsys)
             queries += re.findall(r"label_values\((\w+)", json.dumps(dashboard))
             for query in queries:
                 wait_for(lambda: ask(query.replace("$run", run_name)), query, 60)  # noqa: B023
-            assert ask('ray_raygnn_workers{role="trainer"}')[0]["value"][1] == "2"
+            wait_for(lambda: ask('ray_raygnn_workers{role="trainer"}')[0]["value"][1] == "2", "a count of 2", 60)
 
             assert "): running" in str(raygnn.report(folder))
+            resizes = len(events(folder, "resized"))
             os.kill(next(e["pid"] for e in events(folder, "actor_ready") if e["name"] == "trainer 1"), signal.SIGKILL)
-            wait_for(lambda: len(events(folder, "resized")) == 2, "the trainer's return")
+            wait_for(lambda: len(events(folder, "resized")) == resizes + 2, "the trainer's return")
             wait_for(lambda: events(folder)[-1]["time"] > events(folder, "resized")[-1]["time"] + 3, "more steps")
         finally:
             running.stop()

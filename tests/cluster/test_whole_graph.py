@@ -22,6 +22,12 @@ from tests.support.graphs import StoreContents, save_arrays, untidy_graph
 from tests.support.passes import train_whole
 
 
+@pytest.fixture
+def starting_together(monkeypatch):
+    """An elastic job begins without a trainer that is late, as one can be on a busy machine. These jobs wait for it."""
+    monkeypatch.setattr("raygnn.api.staffing.GROWTH_PATIENCE_S", 120)
+
+
 def scores_by_pyg(run, graph):
     return run.model(torch.as_tensor(graph["x"]), torch.as_tensor(graph["edge_index"])).softmax(dim=1).detach().numpy()
 
@@ -35,7 +41,7 @@ def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
-def test_a_killed_trainer_does_not_change_the_curve(cluster, job, ranks):
+def test_a_killed_trainer_does_not_change_the_curve(cluster, job, ranks, starting_together):
     job["model"] |= {"name": "gat", "layers": 3}
     job["training"] = {"mode": "full_graph", "epochs": 120, "lr": 0.01}
     job["resources"]["trainers"] = {"min": 1, "max": 2}
@@ -115,7 +121,7 @@ def test_predicting_for_some_nodes_of_new_tables_without_labels(cluster, tmp_pat
 
 
 @pytest.mark.slow
-def test_predicting_survives_a_lost_worker_and_is_marked_only_at_the_end(cluster, job, tmp_path):
+def test_predicting_survives_a_lost_worker_and_is_marked_only_at_the_end(cluster, job, tmp_path, starting_together):
     run, scores = raygnn.train(job, training={"epochs": 1}, resources={"trainers": 1}), tmp_path / "scores"
     graph = untidy_graph(nodes=6000, edges=30_000, seed=1)
     arrays = save_arrays(tmp_path / "new", {name: graph[name] for name in ("x", "edge_index")})

@@ -13,6 +13,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("three_nodes")]
 
 
 def at_full_strength(victim):
+    """A job may begin without a trainer that is late."""
     victim.mark()
     victim.expect("step", trainers=3)
     return victim
@@ -29,7 +30,7 @@ def test_every_kind_of_actor_is_killed_and_no_step_is_redone(three_nodes, victim
 
 
 def kill_a_trainer_a_sampler_and_a_partition(victim):
-    others = victim.actors()
+    others, resizes = victim.actors(), len(victim.events("resized"))
     for name in ("trainer 0", "sampler 1.0", "partition 2"):
         assert victim.was_lost(*victim.strike(name))
         if name.startswith("trainer"):
@@ -39,7 +40,7 @@ def kill_a_trainer_a_sampler_and_a_partition(victim):
         victim.expect("step", trainers=3)
         del others[name]
     assert others.items() <= victim.actors().items()
-    assert [event["trainers"] for event in victim.events("resized")] == [2, 3]
+    assert [event["trainers"] for event in victim.events("resized")[resizes:]] == [2, 3]
 
 
 def kill_gates_and_the_store_actor(cluster, victim):
