@@ -99,7 +99,8 @@ class LocalCluster:
 
     def _role(self, number: int) -> list[str]:
         if number > 0:
-            return [f"--address={self.address}"]
+            # A node unpacks a job's files afresh. In a shared folder it would delete those that another is using.
+            return [f"--address={self.address}", f"--temp-dir={self._folder / str(number)}"]
         return [
             *("--head", f"--port={self.address.rpartition(':')[2]}", f"--ray-client-server-port={free_port()}"),
             *("--include-dashboard=true", f"--dashboard-host={HOST}"),

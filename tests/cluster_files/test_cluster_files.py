@@ -26,7 +26,7 @@ from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.scripts.scripts import start
 
 from raygnn.spec.loading import load_spec, parse_overrides
-from tests.support.clusters import family, signal_all, wait_for
+from tests.support.clusters import BIN, family, signal_all, wait_for
 
 ROOT = Path(__file__).parents[2]
 LOCAL = ROOT / "clusters" / "local.py"
@@ -240,10 +240,27 @@ def local_cluster():
             process.wait(30)
 
 
+USES_BOTH_NODES = """
+import os, ray
+for node in "01":
+    ray.get(ray.remote(label_selector={"node": node})(lambda: open("job.py").read()).remote())
+assert os.listdir() == ["job.py"]
+"""
+
+
+def check_that_a_submitted_job_keeps_its_files(dashboard_url, token, folder):
+    (folder / "job.py").write_text(USES_BOTH_NODES)
+    env = {key: value for key, value in os.environ.items() if not key.startswith("RAY_")}
+    env |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": token}
+    command = [BIN / "ray", "job", "submit", f"--address={dashboard_url}", "--working-dir=.", "--", "python", "job.py"]
+    subprocess.run(command, cwd=folder, env=env, check=True, timeout=120)
+
+
 @pytest.mark.slow
-def test_local_runs_two_nodes_kills_one_and_leaves_nothing(local_cluster):
+def test_local_runs_a_job_on_two_nodes_kills_one_and_leaves_nothing(local_cluster, tmp_path):
     process, log, token = local_cluster
-    nodes_url = re.search(r"Dashboard: (\S+)", log.read_text())[1] + "/api/v0/nodes"
+    dashboard_url = re.search(r"Dashboard: (\S+)", log.read_text())[1]
+    nodes_url = f"{dashboard_url}/api/v0/nodes"
     nodes = json.loads(get(nodes_url, token)[1])["data"]["result"]["result"]
     seen = {(node["labels"]["node"], node["node_ip"], node["state"], node["resources_total"]["CPU"]) for node in nodes}
     assert seen == {("0", "127.0.0.1", "ALIVE", 3), ("1", "127.0.0.1", "ALIVE", 3)}
@@ -254,11 +271,13 @@ def test_local_runs_two_nodes_kills_one_and_leaves_nothing(local_cluster):
     wait_for(lambda: "\nray_" in get(metrics_url, token)[1], "the metrics of node 1", 30)
     assert get(nodes_url)[0] == get(metrics_url)[0] == 401
 
-    everyone, victims = family(process.pid), family(int(pid))
-    pids = {each.pid for each in everyone}
+    pids = {each.pid for each in family(process.pid)}
     sockets = [each for each in psutil.net_connections("tcp") if each.pid in pids and each.status == "LISTEN"]
     assert {each.laddr.ip.removeprefix("::ffff:") for each in sockets} == {"127.0.0.1"}
 
+    check_that_a_submitted_job_keeps_its_files(dashboard_url, token, tmp_path)
+
+    everyone, victims = family(process.pid), family(int(pid))
     process.stdin.write(b"kill 1\n")
     process.stdin.close()
     wait_for(lambda: "Node 1 is killed" in log.read_text() and not running(victims), "node 1 to die", 10)

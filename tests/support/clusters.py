@@ -104,7 +104,8 @@ class Cluster:
 
     def add_node(self, options):
         """Return the process under which all of the node's run."""
-        return self._start([sys.executable, "-c", JOIN, "start", f"--address={self.address}"], options)
+        own_folder = f"--temp-dir={self._home.name}/{len(self._processes)}"  # as in clusters/local.py
+        return self._start([sys.executable, "-c", JOIN, "start", f"--address={self.address}", own_folder], options)
 
     def node_of(self, pid):
         return next(process for process in self._processes if pid in [each.pid for each in family(process.pid)])
