@@ -26,8 +26,10 @@ def test_nodes_are_added_killed_frozen_and_drained(victim, undisturbed):
 
         def add_node(trainers):
             victim.mark()
+            victim.order("more slowly")  # On a slow machine, the joins would take all the steps that there are.
             node = cluster.add_node(NODE)
             victim.expect("resized", trainers=trainers)
+            victim.cancel("more slowly")
             victim.expect("step", trainers=trainers)
             here = [each.pid for each in family(node.pid)]
             actors = [event for event in victim.actors().values() if event["pid"] in here]

@@ -82,6 +82,7 @@ class Steering:
         if min(each.min() for each in (x.values() if isinstance(x, dict) else [x]) if len(each)) < 0:  # Not a trial.
             self.wait_at("training" if self.training else "evaluating")
             time.sleep(0.25 * any((self.orders / name).exists() for name in ("slowly", f"slowly {os.getpid()}")))
+            time.sleep(0.5 * (self.orders / "more slowly").exists())
         return super().forward(x, edge_index)
 
     def wait_at(self, place):
