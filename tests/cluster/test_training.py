@@ -144,6 +144,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(cluster, job):
     assert [step["loss"] is None for step in events(job["output"], "step")] == [False, True]
 
 
+@pytest.mark.slow
 def test_a_submitted_job_reads_tables_and_leaves_its_results(cluster, tmp_path):
     project = tmp_path / "project"
     project.mkdir()

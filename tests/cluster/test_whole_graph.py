@@ -41,6 +41,7 @@ def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
+@pytest.mark.slow
 def test_a_killed_trainer_does_not_change_the_curve(cluster, job, ranks, starting_together):
     job["model"] |= {"name": "gat", "layers": 3}
     job["training"] = {"mode": "full_graph", "epochs": 120, "lr": 0.01}
@@ -171,6 +172,7 @@ def make(in_channels, out_channels):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_a_long_pass_outlasts_the_deadline_resumes_and_predicts_into_a_bucket(cluster, tmp_path, monkeypatch):
     """The prediction is made from another folder, after the store has been deleted."""
     project, graph = tmp_path / "project", untidy_graph(nodes=6000, edges=40_000)

@@ -65,6 +65,7 @@ def test_nodes_are_added_killed_frozen_and_drained(victim, undisturbed):
         assert result == undisturbed()
 
 
+@pytest.mark.long
 def test_below_its_minimum_a_job_waits_with_its_state_saved(victim):
     with Cluster(BARE_HEAD, NODE) as cluster, connected(cluster):
         victim.start("checkpoints.every_steps=null", "resources.wait_timeout_s=15").expect("step", step=3)
@@ -82,6 +83,7 @@ def test_below_its_minimum_a_job_waits_with_its_state_saved(victim):
         assert f"Step {victim.events('checkpoint')[-1]['step']} is saved" in victim.log
 
 
+@pytest.mark.long
 def test_trainers_that_share_a_core_move_to_a_new_node(victim, undisturbed):
     with Cluster(NODE) as cluster, connected(cluster):
         victim.start("resources.trainers=2").expect("step", trainers=2)
@@ -91,6 +93,7 @@ def test_trainers_that_share_a_core_move_to_a_new_node(victim, undisturbed):
         assert (victim.redone(), victim.events("resized"), victim.events("actor_lost")) == (0, [], [])
 
 
+@pytest.mark.long
 def test_rays_autoscaler_grows_a_job_from_no_trainer_to_one_and_on_to_three(victim, undisturbed, tmp_path):
     """The autoscaler reads its file again and again, so the test can raise its limit."""
     env = {

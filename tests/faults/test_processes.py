@@ -96,6 +96,7 @@ def test_frozen_and_hung_processes_are_found_and_then_all_trainers_are_killed(vi
     assert back["step"] % 10 == 0 and victim.redone() == back["before"] - back["step"] > 0
 
 
+@pytest.mark.long
 def test_kills_during_start_up_validation_and_prediction(victim, undisturbed):
     victim.order("hold building")
     victim.start("task.predict=all")

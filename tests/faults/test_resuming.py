@@ -108,6 +108,7 @@ def test_a_job_in_a_bucket_resumes_on_a_new_cluster(victim, undisturbed, monkeyp
         assert Result.of(victim.output) == calm
 
 
+@pytest.mark.long
 def test_ray_job_stop_saves_within_its_default_grace_period(victim):
     with Cluster(NODE, dashboard=True) as cluster:
         env = {name: value for name, value in (os.environ | cluster.settings).items() if name != "RAY_ADDRESS"}
