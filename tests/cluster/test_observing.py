@@ -13,6 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.util.tensor_util import make_ndarray
 
 import raygnn
+from raygnn.runs.report.account import Account
+from raygnn.runs.report.record import Record
 from tests.support.clusters import BIN, TOKEN, events, free_port, wait_for
 from tests.support.watchers import CLUSTERS, Tab, chromium, prometheus
 
@@ -29,12 +31,6 @@ def job_file(tmp_path):
 
 def trainers_at_work(folder):
     return next((step["trainers"] for step in reversed(events(folder, "step"))), 0)
-
-
-def lead_of_the_pair(folder):
-    """In steps, over a lone trainer. The report is of the team that did more."""
-    timings = [each for each in events(folder, "timing") if not each["warm_up"]]
-    return sum(each["steps"] if len(each["ranks"]) == 2 else -each["steps"] for each in timings)
 
 
 def look_at_the_dashboard(browser, cluster, running, run_name):
@@ -78,7 +74,7 @@ def test_a_submitted_job_is_seen_everywhere(cluster, job_file, tmp_path, capsys)
             os.kill(next(e["pid"] for e in events(folder, "actor_ready") if e["name"] == "trainer 1"), signal.SIGKILL)
             wait_for(lambda: len(events(folder, "resized")) == resizes + 2, "the trainer's return")
             wait_for(lambda: events(folder)[-1]["time"] > events(folder, "resized")[-1]["time"] + 3, "more steps")
-            wait_for(lambda: lead_of_the_pair(folder) > 0, "most steps to be of both trainers")
+            wait_for(lambda: len(Account.of(Record.read(folder)).ranks) == 2, "both trainers to have done most steps")
         finally:
             running.stop()
     running.watch()
