@@ -13,7 +13,7 @@ from typing import Any
 
 import cloudpickle
 
-from raygnn.api.execution import Execution
+from raygnn.api.execution import execute
 from raygnn.api.jobs import read_job
 from raygnn.api.results import Run
 from raygnn.runs.events import EventLog
@@ -30,7 +30,7 @@ class ChildProcess:
         self._job = read_job(job, overrides, keys)
         env = os.environ | {"PYTHONPATH": os.pathsep.join(each for each in sys.path if isinstance(each, str))}
         if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-            from raygnn.runtime.cluster import existing_cluster
+            from raygnn.runtime.ray.cluster import existing_cluster
 
             env["RAY_ADDRESS"] = str(existing_cluster())
         fingerprint = None if self._job.module is None else self._job.code_fingerprint()
@@ -80,4 +80,4 @@ def run_for_parent(descriptor: int) -> None:
         job, overrides, keys, overwrite, fingerprint = pickle.load(file)
     job = replace(read_job(job, overrides, keys), known_fingerprint=fingerprint)
     with Display() as display:
-        Execution(job, overwrite, EventLog(display.show)).run()
+        execute(job, overwrite, EventLog(display.show))

@@ -1,4 +1,4 @@
-"""One call of `train`: get the store, the cluster and the actors, run the job, and record the result."""
+"""One call of `train`: get the store, the executor and the workers, run the job, and record the result."""
 
 import signal
 import sys
@@ -19,19 +19,27 @@ from raygnn.runs.history import History
 from raygnn.runs.logbook import Logbook
 from raygnn.runs.progress import describe_metrics
 from raygnn.runs.saver import Saver
+from raygnn.runtime.backend import Backend, backend_for
 from raygnn.sampling.schedule import Schedule
 from raygnn.spec.errors import GaveUp, Interrupted, RunError
 from raygnn.storage.folders import Location, open_folder
 
 if TYPE_CHECKING:
-    from raygnn.api.staffing import Staffing
+    from raygnn.api.session import JobSession
 
 RUN_FOLDER_IS = "The run folder is "
 
 
+def execute(job: Job, overwrite: bool, events: EventLog) -> Location:
+    """Run a job, and return its run folder."""
+    backend = backend_for(job.spec.resources)
+    with backend.booting():
+        return Execution(job, backend, overwrite, events).run()
+
+
 class Execution:
-    def __init__(self, job: Job, overwrite: bool, events: EventLog) -> None:
-        self._job, self._spec, self._events = job, job.spec, events
+    def __init__(self, job: Job, backend: Backend, overwrite: bool, events: EventLog) -> None:
+        self._job, self._spec, self._backend, self._events = job, job.spec, backend, events
         self._started = time.monotonic()
         output = self._spec.output or new_run_path(self._spec.name)
         check_output(output, "output")
@@ -56,16 +64,17 @@ class Execution:
         return folder.location
 
     def _start_and_train(self) -> None:
-        from raygnn.api.staffing import Staffing
+        from raygnn.api.session import JobSession
 
         spec, folder, events = self._spec, self._folder, self._events
-        with Staffing(self._job, self._request, folder.resumes, events) as staffing:
-            staffing.reserve()
-            layout, manifest = staffing.crew.layout, staffing.manifest
-            resolved = records.resolved_spec(self._job, staffing.store, layout, folder.location)
+        output = Destination((open_folder(folder.location) / PREDICTIONS).location)
+        with JobSession(self._job, self._request, self._backend, events, output, resumes=folder.resumes) as session:
+            layout, manifest = session.pool.layout, session.manifest
+            resolved = records.resolved_spec(self._job, session.store, layout, folder.location)
             folder.claim(resolved, records.identity(resolved, *self._fingerprints))
             events.say(f"{RUN_FOLDER_IS}{folder.location}")
-            saver = Saver(folder.checkpoints(spec.checkpoints.keep), spec.checkpoints, events, folder.checkpoint)
+            checkpoints, clock = folder.checkpoints(spec.checkpoints.keep), session.pool.executor.clock
+            saver = Saver(checkpoints, spec.checkpoints, events, folder.checkpoint, clock)
             history = saver.latest.history if saver.latest else History()
             if saver.latest is not None:
                 events.emit("resumed", step=history.steps)
@@ -77,27 +86,28 @@ class Execution:
 
             def outcome() -> dict[str, Any]:
                 return {
-                    "graph": {**graph, "store": str(staffing.store)},
+                    "executor": spec.resources.executor,
+                    "graph": {**graph, "store": str(session.store)},
                     "metrics": logbook.metrics if logbook.has_predicted() else {},
                     "epochs": logbook.history.epochs,
                     "best_epoch": logbook.history.best_epoch,
-                    "memory": staffing.crew.memory(),
+                    "memory": session.pool.memory(),
                 }
 
             board = tensorboard.logging_to(spec.tensorboard, events) if spec.tensorboard else nullcontext()
             with self._recording(outcome, saver), board:
-                self._train(staffing, logbook, saver)
+                self._train(session, logbook, saver)
 
-    def _train(self, staffing: "Staffing", logbook: Logbook, saver: Saver) -> None:
-        from raygnn.runtime.training_controller import TrainingController
+    def _train(self, session: "JobSession", logbook: Logbook, saver: Saver) -> None:
+        from raygnn.control.training import TrainingController
 
-        staffing.start(staffing.setup(), Destination((open_folder(self._folder.location) / PREDICTIONS).location))
-        setup = staffing.crew.roles.setup
+        session.start()
+        setup = session.pool.factories.setup
         settings = records.model_settings(setup, self._job)
         layerwise = self._spec.task.inference == "layerwise" and not setup.manifest.is_timed
         controller = TrainingController(
-            staffing.crew,
-            staffing.look_around,
+            session.pool,
+            session.look_around,
             self._folder,
             logbook,
             saver,
@@ -110,7 +120,7 @@ class Execution:
             controller.run()
         except OSError as error:
             raise GaveUp(f"Could not write to {self._folder.location}: {error}. Make room there") from None
-        staffing.record_working(controller.generation, controller.costs)
+        session.record_working(controller.generation, controller.costs)
 
     @contextmanager
     def _recording(self, outcome: Callable[[], dict[str, Any]], saver: Saver) -> Iterator[None]:

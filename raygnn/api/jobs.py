@@ -13,8 +13,9 @@ from raygnn.graph.manifest import Manifest
 from raygnn.learning.metrics import Judge
 from raygnn.learning.recipe import Recipe, built_in_recipe
 from raygnn.learning.wiring import Wiring
+from raygnn.runtime.backend import backend_for
 from raygnn.sampling.schedule import Schedule
-from raygnn.sources.stores import StoreRequest, Workers
+from raygnn.sources.stores import StoreRequest
 from raygnn.spec.errors import InputError
 from raygnn.spec.job import JobSpec
 from raygnn.spec.loading import load_spec
@@ -41,26 +42,11 @@ class Job:
 
     def store_request(self, trained: "Trained | None" = None) -> StoreRequest:
         """With `trained`, the graph is one for that model to predict on."""
-        spec, warm, workers = self.spec, self.warm_start, Workers(self._stage_files, self._sort_partitions)
+        spec, warm, workers = self.spec, self.warm_start, backend_for(self.spec.resources).store_workers()
         request = partial(StoreRequest, spec.graph, spec.task, self.data, workers=workers)
         if warm is None:
             return request(trained=trained, learns=trained is None)
         return request(trained=warm.model.trained, keep=warm.store() if spec.graph.keep_partitions else None)
-
-    def _stage_files(self, stagings: Any, targets: Any) -> Any:
-        """A single file is read without importing Ray."""
-        from raygnn.sources.tables.staging import stage_here
-
-        if len(stagings) < 2:
-            return stage_here(stagings, targets)
-        from raygnn.runtime.staging import stage_anywhere
-
-        return stage_anywhere(self.spec.resources, stagings, targets)
-
-    def _sort_partitions(self, *arguments: Any) -> Any:
-        from raygnn.runtime.sorting import sort_anywhere
-
-        return sort_anywhere(self.spec.resources, *arguments)
 
     @cached_property
     def warm_start(self) -> "WarmStart | None":

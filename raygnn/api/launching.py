@@ -6,16 +6,18 @@ from contextlib import ExitStack
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Self
 
-from raygnn.planning.admission import Entrant, headroom
-from raygnn.planning.footprint import GATE, WORKER, Footprint
-from raygnn.planning.spreading import Request, spread
-from raygnn.runtime import cluster, survey
-from raygnn.runtime.calls import Deadline, answers
-from raygnn.runtime.gate import GateSettings
-from raygnn.runtime.launcher import Occupant, Seat
-from raygnn.runtime.reservations import when_possible
-from raygnn.runtime.sites import SiteRequest
-from raygnn.runtime.staggered import StaggeredStart
+from raygnn.control.calls import Deadline
+from raygnn.control.membership.launcher import NodeRequest, Slot
+from raygnn.control.membership.monitor import ClusterMonitor
+from raygnn.control.membership.reservations import when_possible
+from raygnn.control.node_agent import AgentSettings
+from raygnn.planning.admission import StartRequest, headroom
+from raygnn.planning.footprint import NODE_AGENT, WORKER, Footprint
+from raygnn.planning.spreading import Request, Share, spread
+from raygnn.runtime.ray import cluster
+from raygnn.runtime.ray.actors import ActorFactory
+from raygnn.runtime.ray.executor import RayExecutor
+from raygnn.runtime.ray.staggered import StaggeredStart
 from raygnn.spec.errors import InputError, suggest
 from raygnn.spec.units import GB, parse_budget, parse_size
 
@@ -64,11 +66,12 @@ class ActorGroup:
     @property
     def actors(self) -> list[Any]:
         """Ray's handles, in the order of the specs."""
-        return [self._launch.actors[name] for name in self._names]
+        return [self._launch.actor(name) for name in self._names]
 
     def replace(self, index: int) -> Any:
         """End an actor if it is alive, start another like it when its node has room, and return its handle."""
-        return self._launch.replace(self._names[index])
+        self._launch.replace(self._names[index])
+        return self._launch.actor(self._names[index])
 
     def close(self) -> None:
         _open_groups.discard(self)
@@ -111,32 +114,37 @@ def launch(
         Deadline(start_timeout_s, "start_timeout_s"),
     )
 
-    launched = StaggeredStart(f"launch-{uuid.uuid4().hex[:6]}", starting, print)
-
-    def reserve() -> None:
-        seats, sites = [], {}
-        for share in spread([request for request, _ in members], survey.survey_cluster(None, starting, print), budget):
-            node, entrants = share.node, [request.entrant for request in share.requests]
-            for each in share.requests:
-                resources = {"CPU": each.cpus, "GPU": each.gpus, "memory": each.entrant.footprint.steady}
-                seats.append(Seat(each.entrant, node.id, each.entrant.name, resources))
-            gate = GateSettings(node.name, share.budget - GATE, None, waiting)
-            sites[node.id] = SiteRequest(gate, headroom(entrants, gate.start_budget))
-        launched.reserve(seats, sites)
-
     with ExitStack() as stack:
-        stack.enter_context(cluster.connected(cluster.existing_cluster(), print))
+        executor = RayExecutor(stack.enter_context(cluster.connected(cluster.existing_cluster(), print)))
+        launched = StaggeredStart(executor, f"launch-{uuid.uuid4().hex[:6]}", starting, print)
         stack.callback(launched.close)
-        when_possible(reserve, waiting, print)
-        by_urgency = sorted(members, key=lambda member: member[0].entrant.urgency)
-        launched.start({request.entrant.name: occupant for request, occupant in by_urgency})
+        monitor, requests = ClusterMonitor(executor, None, starting, print), [request for request, _ in members]
+        when_possible(
+            lambda: _reserve(launched, spread(requests, monitor.survey(), budget), waiting),
+            executor.clock,
+            waiting,
+            print,
+        )
+        by_urgency = sorted(members, key=lambda member: member[0].start.urgency)
+        launched.start_all({request.start.name: factory for request, factory in by_urgency})
         if then is not None:
-            calls = {name: getattr(actor, then).remote() for name, actor in launched.actors.items()}
-            answers(calls, f"return from {then}", Deadline(rendezvous_timeout_s, "rendezvous_timeout_s"))
-        return ActorGroup(launched, [request.entrant.name for request, _ in members], stack.pop_all())
+            launched.call_all(then, Deadline(rendezvous_timeout_s, "rendezvous_timeout_s"))
+        return ActorGroup(launched, [request.start.name for request in requests], stack.pop_all())
 
 
-def _member(index: int, spec: ActorSpec, then: str | None) -> tuple[Request, Occupant]:
+def _reserve(launched: StaggeredStart, shares: Sequence[Share], waiting: Deadline) -> None:
+    slots, nodes = [], {}
+    for share in shares:
+        for each in share.requests:
+            resources = {"CPU": each.cpus, "GPU": each.gpus, "memory": each.start.footprint.steady}
+            slots.append(Slot(each.start, share.node.id, each.start.name, resources))
+        agent = AgentSettings(share.node.name, share.budget - NODE_AGENT, None, waiting)
+        starts = [each.start for each in share.requests]
+        nodes[share.node.id] = NodeRequest(agent, headroom(starts, agent.start_budget))
+    launched.reserve(slots, nodes)
+
+
+def _member(index: int, spec: ActorSpec, then: str | None) -> tuple[Request, ActorFactory]:
     cls = getattr(getattr(spec, "cls", None), "__ray_actor_class__", getattr(spec, "cls", None))
     if not isinstance(spec, ActorSpec) or not isinstance(cls, type):
         raise InputError(f"actors[{index}] must be a raygnn.ActorSpec of a class")
@@ -152,11 +160,13 @@ def _member(index: int, spec: ActorSpec, then: str | None) -> tuple[Request, Occ
     except ValueError as error:
         raise InputError(f"{name}: {error}") from None
     footprint = Footprint(max(peak, steady), steady, steady, known=spec.peak is not None)
-    entrant = Entrant(name, f"{cls.__module__}.{cls.__qualname__} {spec.peak} {spec.steady}", footprint, spec.start_s)
+    start = StartRequest(
+        name, f"{cls.__module__}.{cls.__qualname__} {spec.peak} {spec.steady}", footprint, spec.start_s
+    )
     request = Request(
-        entrant,
+        start,
         options.get("num_cpus") or 0,
         options.get("num_gpus") or 0,
         options.pop("label_selector", None) or {},
     )
-    return request, Occupant(cls, tuple(spec.args), spec.kwargs, options)
+    return request, ActorFactory(cls, tuple(spec.args), spec.kwargs, options)

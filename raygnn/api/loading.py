@@ -3,42 +3,39 @@
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from raygnn.api.jobs import Job, read_job
 from raygnn.graph.manifest import SPLITS
 from raygnn.graph.user_ids import UserIds
-from raygnn.runs.destination import Destination
 from raygnn.runs.events import Event, EventLog
-from raygnn.runs.history import History
-from raygnn.runs.holding import HeldFolder
-from raygnn.runs.logbook import Logbook
+from raygnn.runtime.backend import backend_for
 from raygnn.spec.errors import InputError, suggest
 from raygnn.spec.job import Model, Trainers
 from raygnn.storage.folders import open_folder
 
+if TYPE_CHECKING:
+    from raygnn.control.serving import ServingController
+
 
 class Loader:
-    """Actors that hold and sample a graph, until `close` or the end of a `with` block."""
+    """Workers that hold and sample a graph, until `close` or the end of a `with` block."""
 
     def __init__(self, job: Job) -> None:
-        from raygnn.api.staffing import Staffing
-        from raygnn.learning.pyg_piece import is_plain
-        from raygnn.runtime.serving import ServingController
+        backend, events = backend_for(job.spec.resources), EventLog(_print_note)
+        with ExitStack() as stack, backend.booting():
+            from raygnn.api.session import JobSession
+            from raygnn.control import serving
+            from raygnn.learning.pyg_piece import is_plain
 
-        events, nowhere = EventLog(_print_note), Path("/nowhere")
-        with ExitStack() as stack:
-            staffing = stack.enter_context(Staffing(job, job.store_request(), None, events))
-            staffing.reserve()
-            setup, manifest = staffing.setup(), staffing.manifest
-            staffing.start(setup, Destination(nowhere), only_loads=True)
-            log = Logbook(History(), setup.schedule, job.judge(manifest), None, (), events)
-            self._controller: ServingController | None = ServingController(
-                staffing.crew, staffing.look_around, HeldFolder(nowhere, events), log, events, layerwise=False
+            session = stack.enter_context(JobSession(job, job.store_request(), backend, events, None))
+            session.start()
+            setup, manifest = session.pool.factories.setup, session.manifest
+            self._controller: ServingController | None = serving.ServingController(
+                session.pool, session.look_around, events
             )
             types = range(len(manifest.node_types))
-            folder = stack.enter_context(open_folder(staffing.store).fetched(manifest.id_files(types)))
+            folder = stack.enter_context(open_folder(session.store).fetched(manifest.id_files(types)))
             self._ids = [UserIds(folder, manifest, node_type) for node_type in types]
             self._stack = stack.pop_all()
         self._manifest, self._schedule, self._epoch = manifest, setup.schedule, 0
@@ -77,7 +74,7 @@ class Loader:
             yield as_batch(self._manifest, shard, features, self._ids)
             self._open()
 
-    def _open(self) -> Any:
+    def _open(self) -> "ServingController":
         if self._controller is None:
             raise InputError("This loader is closed. Take its batches inside its with block")
         return self._controller

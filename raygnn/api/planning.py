@@ -1,6 +1,7 @@
 """`raygnn.plan`, and the planning that `raygnn.train` shares with it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from raygnn.planning.plan import Layout
 from raygnn.planning.planner import Planner, WorkloadOf, guessing
 from raygnn.planning.splitting import Split
 from raygnn.planning.workload import Workload, measure_workload
+from raygnn.runs.events import EventLog
 from raygnn.runs.measurements import Measurements
+from raygnn.runtime.backend import Backend, backend_for
 from raygnn.sampling.schedule import Schedule
 from raygnn.spec.job import JobSpec
 from raygnn.spec.loading import load_section
@@ -77,8 +80,10 @@ def plan(
     size = None if dimensions is None else load_section(GraphSize, dimensions, "dimensions")
     groups = [load_section(NodeGroup, group, "cluster") for group in cluster or ()]
     checked = read_job({"graph": {"synthetic": {}}} if job is None and size else job, overrides, keys)
-    planning = Planning(checked)
-    nodes = _imagined_nodes(groups) if groups else _real_nodes(checked.spec)
+    backend = backend_for(checked.spec.resources)
+    checked = replace(checked, spec=backend.limit(checked.spec, print))
+    planning = Planning(checked, checked.spec)
+    nodes = _imagined_nodes(groups) if groups else _real_nodes(checked.spec, backend)
     store = None
     if size is None:
         request = checked.store_request()
@@ -122,11 +127,12 @@ def _preview(store: Path, manifest: Manifest, layout: Layout, estimates: Estimat
 class Planning:
     """A job's planner, with what earlier runs of its model have measured."""
 
-    def __init__(self, job: Job) -> None:
-        self._spec = job.spec
+    def __init__(self, job: Job, spec: JobSpec) -> None:
+        """`spec` is the job's, as its executor can run it."""
+        self._spec = spec
         self._code = job.user_model and job.user_model.code_fingerprint()
         self._measurements = Measurements(cache_folder() / "measurements")
-        self.planner = Planner(job.spec, self.measured)
+        self.planner = Planner(spec, self.measured)
 
     def measured(self, graph: Dimensions, on_gpus: bool) -> Measured | None:
         return self._measurements.get(self._key(graph, on_gpus))
@@ -165,15 +171,14 @@ def sampling_from(store: Location, manifest: Manifest) -> WorkloadOf:
     return workload_of
 
 
-def _real_nodes(spec: JobSpec) -> list[Node]:
-    from raygnn.runtime import cluster, survey
-    from raygnn.runtime.calls import Deadlines
+def _real_nodes(spec: JobSpec, backend: Backend) -> list[Node]:
+    from raygnn.control.calls import Deadlines
+    from raygnn.control.membership.monitor import ClusterMonitor
 
-    address, local_dir = cluster.existing_cluster(), spec.resources.local_dir
-    if address is None:
-        return survey.survey_this_machine(local_dir)
-    with cluster.connected(address, lambda text: None):
-        return survey.survey_cluster(local_dir, Deadlines.of(spec.resources).starting, print)
+    if (expected := backend.expected_nodes()) is not None:
+        return expected
+    with backend.connect(spec.name, EventLog(lambda event: None)) as executor:
+        return ClusterMonitor(executor, spec.resources.local_dir, Deadlines.of(spec.resources).starting, print).survey()
 
 
 def _imagined_nodes(groups: Sequence[NodeGroup]) -> list[Node]:

@@ -1,7 +1,7 @@
 """`raygnn.predict`."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,10 +17,12 @@ from raygnn.runs.history import History
 from raygnn.runs.logbook import Logbook
 from raygnn.runs.progress import open_display
 from raygnn.runs.scoring_folder import ScoringFolder
+from raygnn.runtime.backend import Backend, backend_for
 from raygnn.sampling.schedule import Schedule
 from raygnn.spec.errors import GaveUp, InputError, counted, listing
 from raygnn.spec.fields import given_location
 from raygnn.storage.folders import Location
+from raygnn.training.messages import TrainerSetup
 
 if TYPE_CHECKING:
     from raygnn.runs.predictions import Predictions
@@ -64,51 +66,58 @@ def predict(
         events = EventLog(display.show)
         with ScoringFolder(place, overwrite=overwrite, events=events) as folder:
             scoring = read_scoring_job(run, graph, overrides, keys, embeddings=embeddings, say=events.say)
-            request = Request.read(scoring, seeds, pairs, top_k, events.say)
-            _score(scoring, request, embeddings and scoring.job.spec.task.on_edges, folder, events)
+            backend = backend_for(scoring.job.spec.resources)
+            with backend.booting():
+                request = Request.read(scoring, seeds, pairs, top_k, events.say)
+                _score(scoring, request, embeddings and scoring.job.spec.task.on_edges, backend, folder, events)
     return Predictions(place)
 
 
 def _score(
-    scoring: ScoringJob, request: Request, all_embeddings: bool, folder: ScoringFolder, events: EventLog
+    scoring: ScoringJob,
+    request: Request,
+    all_embeddings: bool,
+    backend: Backend,
+    folder: ScoringFolder,
+    events: EventLog,
 ) -> None:
-    from raygnn.api.staffing import Staffing
-    from raygnn.runtime.controller import PredictionController
+    from raygnn.api.session import JobSession, Work
+    from raygnn.control.prediction import SavedModelController
 
-    spec, narrow = scoring.job.spec, list[Callable[[Schedule], Schedule]]()
+    job, spec = scoring.job, scoring.job.spec
     predict = [*spec.task.predict, *["embeddings"] * all_embeddings]
 
-    def inspect(store: Location, manifest: Manifest) -> Manifest:
-        manifest = scoring.model.trained.as_the_models(manifest)
-        narrow.append(request.resolve(store, manifest))
-        sizes, splits = (
-            narrow[0](Schedule.of(spec, manifest, 1)).sizes,
-            SPLITS if "all" in predict else spec.task.predict,
-        )
+    def work_on(store: Location, stored: Manifest) -> Work:
+        manifest = scoring.model.trained.as_the_models(stored)
+        narrow = request.resolve(store, manifest)
+        sizes, splits = narrow(Schedule.of(spec, manifest, 1)).sizes, SPLITS if "all" in predict else spec.task.predict
         if "embeddings" not in predict and not any(sizes[split] for split in splits):
             raise InputError(
                 f"task.predict: no wanted seed is in {listing(splits)}. A new graph has no splits. Use all"
             )
-        return manifest
 
-    with Staffing(scoring.job, scoring.request, None, events) as staffing:
-        staffing.reserve(inspect)
+        def setup_for(shards: int) -> TrainerSetup:
+            setup = job.setup(manifest, shards)
+            objective = replace(setup.objective, top_k=request.top_k(manifest))
+            return replace(setup, schedule=narrow(setup.schedule), objective=objective, embeddings=scoring.embeddings)
+
+        return Work(manifest, setup_for)
+
+    output = Destination(folder.location, True)
+    with JobSession(job, scoring.request, backend, events, output, work_on=work_on) as session:
         folder.claim()
-        setup = staffing.setup()
-        schedule, objective = narrow[0](setup.schedule), replace(setup.objective, top_k=request.top_k(setup.manifest))
-        setup = replace(setup, schedule=schedule, objective=objective, embeddings=scoring.embeddings)
-        staffing.start(setup, Destination(folder.location, True))
-        logbook = Logbook(History(), schedule, scoring.job.judge(setup.manifest), None, predict, events)
-        controller = PredictionController(
-            staffing.crew, staffing.look_around, folder, logbook, events, layerwise=spec.training.is_whole
+        session.start()
+        schedule, objective = session.pool.factories.setup.schedule, session.pool.factories.setup.objective
+        logbook = Logbook(History(), schedule, job.judge(session.manifest), None, predict, events)
+        controller = SavedModelController(
+            session.pool, session.look_around, folder, logbook, scoring.model, events, layerwise=spec.training.is_whole
         )
-        controller.model = scoring.model
         rows = sum(schedule.sizes[split] for split in logbook.saved_splits if split in SPLITS)
         try:
             controller.run()
             inference = "layerwise" if controller.is_layerwise else "sampled"
             folder.complete(
-                {"run": str(scoring.run), "store": str(staffing.store), "rows": rows, "inference": inference}
+                {"run": str(scoring.run), "store": str(session.store), "rows": rows, "inference": inference}
             )
         except OSError as error:
             raise GaveUp(f"Could not write to {folder.location}: {error}. Make room there") from None

@@ -21,7 +21,7 @@ from ray.job_submission import JobStatus, JobSubmissionClient
 from raygnn.api.jobs import as_overrides
 from raygnn.api.results import Run
 from raygnn.runs.folder import new_run_path
-from raygnn.runtime.cluster import environment
+from raygnn.runtime.ray.cluster import environment
 from raygnn.spec import yaml_text
 from raygnn.spec.errors import InputError, RunError
 from raygnn.spec.job import JobSpec

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from raygnn.api.execution import Execution
+from raygnn.api.execution import execute
 from raygnn.api.jobs import read_job
 from raygnn.api.results import Run
 from raygnn.runs.events import EventLog
@@ -13,7 +13,7 @@ from raygnn.runs.progress import open_display
 def train(
     job: Any = None, /, *, overrides: Mapping[str, Any] | None = None, overwrite: bool = False, **keys: Any
 ) -> Run:
-    """Train a model on Ray, and return the finished run.
+    """Train a model, on Ray unless `resources.executor` is `local`, and return the finished run.
 
     Args:
         job: A job file's path, a dict, a `JobSpec`, or a PyG `Data` or `HeteroData` object to train on.
@@ -29,5 +29,5 @@ def train(
     """
     checked = read_job(job, overrides, keys)
     with open_display() as display:
-        path = Execution(checked, overwrite, EventLog(display.show)).run()
+        path = execute(checked, overwrite, EventLog(display.show))
     return Run(path, checked.module, checked.folders)

@@ -1,10 +1,16 @@
 """What every Numba kernel shares: how it is compiled, a hash, and ranges as index arrays."""
 
+import threading
 from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core import event
+
+from raygnn.storage.locks import taking_turns
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -12,6 +18,7 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 GOLDEN = 0x9E3779B97F4A7C15
 MIX_ROUNDS = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB))
 MIX_LAST_SHIFT = 31
+_COMPILE_PATIENCE_S = 120
 
 
 def kernel(function: _Function) -> _Function:
@@ -20,6 +27,34 @@ def kernel(function: _Function) -> _Function:
         return cast(_Function, numba.njit(cache=True, nogil=True)(function))
     except RuntimeError:
         return cast(_Function, numba.njit(nogil=True)(function))
+
+
+class _NotOnDisk(BaseException):
+    """It passes any handler of errors between the kernel and `compile_once`."""
+
+
+class _RefuseToCompile(event.Listener):
+    def __init__(self) -> None:
+        self._thread = threading.current_thread()
+
+    def on_start(self, started: event.Event) -> None:
+        if threading.current_thread() is self._thread:
+            raise _NotOnDisk
+
+    def on_end(self, ended: event.Event) -> None:
+        return
+
+
+def compile_once(call_kernels: Callable[[], object]) -> None:
+    """Run a function that calls some kernels, so that they are loaded. It may be cut short, and run again.
+
+    If any is not on disk, a node's processes take turns, so that one compiles it and the others load it.
+    """
+    with suppress(_NotOnDisk), event.install_listener("numba:compile", _RefuseToCompile()):
+        call_kernels()
+        return
+    with taking_turns(Path(__file__), _COMPILE_PATIENCE_S):
+        call_kernels()
 
 
 def read_only(array: np.ndarray) -> np.ndarray:

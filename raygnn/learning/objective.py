@@ -1,9 +1,10 @@
 """What a job minimises and keeps for its metrics, in plain values. `tasks.py` turns it into tensors' work."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from raygnn.graph.manifest import Targets
+from raygnn.learning.recipe import Shipped
 from raygnn.spec.errors import InputError, listing
 
 if TYPE_CHECKING:
@@ -17,14 +18,14 @@ class Objective:
     """Of each class, or with several labels of each one's positives."""
     decoder: str = "dot"
     loss: str | None = None
-    own_loss: bytes | None = field(default=None, repr=False)
+    own_loss: Shipped | None = None
     keeps_scores: bool = False
     """Whether a metric needs every class's score."""
     ranks: Literal["never", "at the end", "always"] = "never"
     top_k: int = 0
 
     @classmethod
-    def of(cls, task: "Task", targets: Targets, own_loss: bytes | None = None) -> "Objective":
+    def of(cls, task: "Task", targets: Targets, own_loss: Shipped | None = None) -> "Objective":
         ranks: Literal["never", "at the end", "always"] = (
             "at the end" if task.is_link and task.ranking and targets.can_rank else "never"
         )

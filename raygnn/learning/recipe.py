@@ -15,13 +15,24 @@ TYPED_MODEL = "raygnn.learning.typed:TypedGNN"
 
 
 @dataclass(frozen=True)
+class Shipped:
+    """The user's class, module or function, pickled with its code. It travels to trainers, and is never stored."""
+
+    pickled: bytes = field(repr=False)
+    original: Any = field(default=None, repr=False, compare=False)
+    """What was pickled, as long as this has not left its process."""
+
+    def __reduce__(self) -> tuple[type["Shipped"], tuple[bytes]]:
+        return Shipped, (self.pickled,)
+
+
+@dataclass(frozen=True)
 class Recipe:
     import_path: str
     args: dict[str, Any] | None
     """None for a module that was given as an object, whose arguments are not known."""
     built_in: str | None = None
-    shipped: bytes | None = field(default=None, repr=False)
-    """The user's class or module, pickled with its code. It travels to trainers, and is never stored."""
+    shipped: Shipped | None = None
 
 
 def built_in_recipe(model: "Model", layers: int, wiring: Wiring) -> Recipe:

@@ -1,11 +1,12 @@
 """Runs a Numba kernel on as many threads as torch has."""
 
-import functools
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
+
+_pools: dict[int, ThreadPoolExecutor] = {}
 
 
 def in_parallel(function: Callable[..., None], args: Sequence[Any], shares: Sequence[tuple[int, int]]) -> None:
@@ -17,6 +18,13 @@ def in_parallel(function: Callable[..., None], args: Sequence[Any], shares: Sequ
         other.result()
 
 
-@functools.cache
+def end_pools() -> None:
+    """They start again when they are needed."""
+    while _pools:
+        _pools.popitem()[1].shutdown()
+
+
 def _pool(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads, "raygnn-kernel")
+    if threads not in _pools:
+        _pools[threads] = ThreadPoolExecutor(threads, "raygnn-kernel")
+    return _pools[threads]

@@ -1,5 +1,6 @@
 """The driver's side of a user's model or function: finding it, and packing it for nodes that lack its code."""
 
+import copy
 import importlib
 import inspect
 import io
@@ -18,7 +19,7 @@ from typing import Any
 import cloudpickle
 import xxhash
 
-from raygnn.learning.recipe import Recipe
+from raygnn.learning.recipe import Recipe, Shipped
 from raygnn.learning.user_errors import users_code
 from raygnn.learning.wiring import Wiring
 from raygnn.spec.errors import InputError, suggest
@@ -41,9 +42,14 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def unpack(shipped: bytes) -> Any:
-    """PyG looks a layer's module up by name as the layer is made, so the user's modules get stand-ins."""
-    buffer = io.BytesIO(shipped)
+def unpack(shipped: Shipped) -> Any:
+    """Return a copy. In the user's own process, unpickling would bind the user's class to a copy of its globals.
+
+    PyG looks a layer's module up by name as the layer is made, so elsewhere the user's modules get stand-ins.
+    """
+    if shipped.original is not None:
+        return copy.deepcopy(shipped.original)
+    buffer = io.BytesIO(shipped.pickled)
     given, imports = pickle.load(buffer), pickle.load(buffer)
     for name, names in imports.items():
         if name not in sys.modules:
@@ -74,7 +80,7 @@ class UserCode:
     def __init__(self, given: Any, import_path: str, folders: tuple[Path, ...], key: str) -> None:
         self.given, self._import_path, self._key = given, import_path, key
         self._own_modules = _modules_under([*folders, Path.cwd()])
-        self.shipped = self._pickle()
+        self.shipped = Shipped(self._pickle(), given)
 
     def code_fingerprint(self) -> str:
         """Changes with the files that the code comes from."""

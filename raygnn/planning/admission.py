@@ -14,7 +14,7 @@ _RAISE_AFTER_KILL = 1.5
 
 
 @dataclass(frozen=True)
-class Entrant:
+class StartRequest:
     name: str
     kind: str
     """Actors of one kind are expected to need the same."""
@@ -62,8 +62,8 @@ class Admission:
         self._entries: dict[str, _Entry] = {}
         self._measured: dict[str, tuple[int, int]] = {}
 
-    def expect(self, entrant: Entrant) -> None:
-        self._entries[entrant.name] = entry = _Entry(entrant.kind, entrant.footprint, entrant.start_s)
+    def expect(self, request: StartRequest) -> None:
+        self._entries[request.name] = entry = _Entry(request.kind, request.footprint, request.start_s)
         self._correct(entry)
 
     def arrive(self, name: str, using: int) -> None:
@@ -172,16 +172,16 @@ class Admission:
             entry.footprint = replace(old, peak=max(old.peak, peak), settled=max(old.settled, settled), known=True)
 
 
-def rehearse(entrants: Sequence[Entrant], budget: int) -> tuple[list[list[str]], int]:
+def rehearse(requests: Sequence[StartRequest], budget: int) -> tuple[list[list[str]], int]:
     """Return the waves in which actors would start if all took equally long, and the highest sum of claims."""
-    footprints = {entrant.name: entrant.footprint for entrant in entrants}
+    footprints = {request.name: request.footprint for request in requests}
     together = sum(footprint.peak for footprint in footprints.values())
     if together <= budget and all(footprint.known for footprint in footprints.values()):
         return [list(footprints)], together
     admission = Admission(max(budget, one_at_a_time(footprints.values())))
-    for entrant in entrants:
-        admission.expect(entrant)
-        admission.arrive(entrant.name, entrant.footprint.waiting)
+    for request in requests:
+        admission.expect(request)
+        admission.arrive(request.name, request.footprint.waiting)
     waves, highest = [], admission.claimed
     while wave := admission.admit():
         waves.append(wave)
@@ -191,8 +191,8 @@ def rehearse(entrants: Sequence[Entrant], budget: int) -> tuple[list[list[str]],
     return [*waves, *([name] for name in admission.named("waiting"))], highest
 
 
-def headroom(entrants: Sequence[Entrant], budget: int) -> int:
+def headroom(requests: Sequence[StartRequest], budget: int) -> int:
     """Return what to reserve for the start, beyond steady memory. A peak that is not known may take it all."""
-    known = all(entrant.footprint.known for entrant in entrants)
-    highest = rehearse(entrants, budget)[1] if known else budget
-    return max(0, highest - sum(entrant.footprint.steady for entrant in entrants))
+    known = all(request.footprint.known for request in requests)
+    highest = rehearse(requests, budget)[1] if known else budget
+    return max(0, highest - sum(request.footprint.steady for request in requests))

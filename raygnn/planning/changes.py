@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from raygnn.planning.membership import Member
 from raygnn.planning.node_load import Held
 from raygnn.planning.plan import Layout, NodePlan, PlannedActor
-from raygnn.planning.roster import Member
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Changes:
 def changes_for(layout: Layout, members: Sequence[Member], lives: Iterator[int]) -> Changes:
     """Trainers keep their numbers whatever their ranks. A new one takes the lowest that is free."""
     taken = {member.number[0] for member in members if member.role in ("trainer", "sampler")}
-    seats = {member.seat for member in members}
+    slots = {member.slot for member in members}
     free = (number for number in itertools.count() if number not in taken)
     by_node = _by_node(members)
     staying: list[Member] = []
@@ -36,8 +36,8 @@ def changes_for(layout: Layout, members: Sequence[Member], lives: Iterator[int])
                 actor = replace(actor, number=(number_of[actor.number[0]], *actor.number[1:]))
             if actor.name not in present:
                 life = next(lives)
-                seat = f"{actor.name}, copy {life}" if actor.name in seats else actor.name
-                present[actor.name] = Member(seat, life, actor.role, actor.number, plan.node.id)
+                slot = f"{actor.name}, copy {life}" if actor.name in slots else actor.name
+                present[actor.name] = Member(slot, life, actor.role, actor.number, plan.node.id)
                 newcomers.setdefault(plan.node.id, []).append((present[actor.name], actor))
             staying.append(replace(present[actor.name], leaving=None))
     kept = set(staying)

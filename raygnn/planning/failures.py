@@ -43,6 +43,6 @@ class Backoff:
     def __init__(self) -> None:
         self._short_lives = Counter[str]()
 
-    def delay_s(self, seat: str, lived_s: float) -> float:
-        self._short_lives[seat] = self._short_lives[seat] + 1 if lived_s < _SHORT_LIFE_S else 0
-        return float(min(_LONGEST_DELAY_S, max(0, 2 ** self._short_lives[seat] - 2)))
+    def delay_s(self, slot: str, lived_s: float) -> float:
+        self._short_lives[slot] = self._short_lives[slot] + 1 if lived_s < _SHORT_LIFE_S else 0
+        return float(min(_LONGEST_DELAY_S, max(0, 2 ** self._short_lives[slot] - 2)))

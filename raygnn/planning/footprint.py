@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from raygnn.spec.units import MB
 
 WORKER = 60 * MB  # a Ray worker that has run nothing yet
-GATE = 62 * MB
+NODE_AGENT = 62 * MB
 CUDA_CONTEXT = 600 * MB  # on the device; not measured
 
 

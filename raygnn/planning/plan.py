@@ -5,8 +5,8 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from raygnn.planning.admission import Entrant, headroom, rehearse
-from raygnn.planning.footprint import GATE, Footprint, one_at_a_time
+from raygnn.planning.admission import StartRequest, headroom, rehearse
+from raygnn.planning.footprint import NODE_AGENT, Footprint, one_at_a_time
 from raygnn.planning.nodes import Node
 from raygnn.spec.errors import counted, listing
 from raygnn.spec.units import format_size
@@ -45,8 +45,8 @@ class PlannedActor:
         return f"{self.role} {'.'.join(map(str, self.number))}".strip()
 
     @property
-    def entrant(self) -> Entrant:
-        return Entrant(self.name, self.role, self.footprint)
+    def start(self) -> StartRequest:
+        return StartRequest(self.name, self.role, self.footprint)
 
 
 @dataclass(frozen=True)
@@ -66,11 +66,11 @@ class NodePlan:
 
     @property
     def steady(self) -> int:
-        return GATE + self.copies + self.object_store + sum(actor.footprint.steady for actor in self.actors)
+        return NODE_AGENT + self.copies + self.object_store + sum(actor.footprint.steady for actor in self.actors)
 
     @property
     def peak(self) -> int:
-        return max(self.steady, GATE + self.copies + self.starts[1])
+        return max(self.steady, NODE_AGENT + self.copies + self.starts[1])
 
     @property
     def mapped(self) -> int:
@@ -80,19 +80,19 @@ class NodePlan:
     def least_budget(self) -> int:
         """What the node needs at work, or to start its actors one at a time, whichever is more."""
         starting = one_at_a_time(actor.footprint for actor in self.actors)
-        return self.code + max(self.steady + self.data, GATE + self.copies + starting)
+        return self.code + max(self.steady + self.data, NODE_AGENT + self.copies + starting)
 
     @property
     def start_budget(self) -> int:
-        return self.budget - GATE - self.copies - self.code
+        return self.budget - NODE_AGENT - self.copies - self.code
 
     @cached_property
     def starts(self) -> tuple[list[list[str]], int]:
-        return rehearse([actor.entrant for actor in self.actors], self.start_budget)
+        return rehearse([actor.start for actor in self.actors], self.start_budget)
 
     @property
     def headroom(self) -> int:
-        return headroom([actor.entrant for actor in self.actors], self.start_budget)
+        return headroom([actor.start for actor in self.actors], self.start_budget)
 
     def to_dict(self) -> dict[str, Any]:
         sizes = {key: getattr(self, key) for key in ("budget", "steady", "peak", "mapped")}
@@ -150,7 +150,7 @@ def _describe_node(plan: NodePlan, device: int, is_whole: bool) -> list[str]:
         actors = list(same)
         name = actors[0].name if len(actors) == 1 else f"{actors[0].name} to {actors[-1].name[len(role) + 1 :]}, each"
         lines.append(row(name, footprint.steady, format_size(footprint.peak) + ("" if footprint.known else " or more")))
-    lines += [row("gate", GATE), row("object store", plan.object_store)]
+    lines += [row("node agent", NODE_AGENT), row("object store", plan.object_store)]
     lines += [row("files in a folder in memory", plan.copies)] if plan.copies else []
     lines.append(
         f"  steady {format_size(plan.steady)}, peak {format_size(plan.peak)}, and {format_size(plan.mapped)} "

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from raygnn.planning.admission import Entrant
-from raygnn.planning.footprint import GATE, one_at_a_time
+from raygnn.planning.admission import StartRequest
+from raygnn.planning.footprint import NODE_AGENT, one_at_a_time
 from raygnn.planning.nodes import Node, NotYet
 from raygnn.spec.errors import InputError
 from raygnn.spec.units import format_size
@@ -12,7 +12,7 @@ from raygnn.spec.units import format_size
 
 @dataclass(frozen=True)
 class Request:
-    entrant: Entrant
+    start: StartRequest
     cpus: float
     gpus: float
     selector: Mapping[str, str]
@@ -27,11 +27,11 @@ class Share:
     requests: list[Request] = field(default_factory=list)
 
     def steady(self, *more: Request) -> int:
-        return GATE + sum(request.entrant.footprint.steady for request in (*self.requests, *more))
+        return NODE_AGENT + sum(request.start.footprint.steady for request in (*self.requests, *more))
 
     def needed(self, *more: Request) -> int:
-        starting = one_at_a_time(request.entrant.footprint for request in (*self.requests, *more))
-        return max(self.steady(*more), GATE + starting)
+        starting = one_at_a_time(request.start.footprint for request in (*self.requests, *more))
+        return max(self.steady(*more), NODE_AGENT + starting)
 
     def has_processors_for(self, request: Request) -> bool:
         everyone = (*self.requests, request)
@@ -54,9 +54,9 @@ def spread(requests: Sequence[Request], nodes: Sequence[Node], memory_per_node: 
 
 def _spread(requests: Sequence[Request], nodes: Sequence[Node], memory_per_node: str | None) -> list[Share]:
     shares = [Share(node, node.budget(memory_per_node)) for node in nodes]
-    largest_first = sorted(requests, key=lambda r: (not r.selector, -r.gpus, -r.entrant.footprint.peak))
+    largest_first = sorted(requests, key=lambda r: (not r.selector, -r.gpus, -r.start.footprint.peak))
     for request in largest_first:
-        name = request.entrant.name
+        name = request.start.name
         able = [share for share in shares if share.node.matches(request.selector) and share.has_processors_for(request)]
         if not able:
             labels = f" and the labels {dict(request.selector)}" if request.selector else ""

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
 
+from raygnn.runs.clock import Clock
+
 Event = dict[str, Any]
 _LONGEST_PERIOD_S = 30
 
@@ -75,11 +77,12 @@ class EventLog:
 class Pace:
     """For events that recur: each second at first, and more rarely as a run gets long, so that its file stays small."""
 
-    def __init__(self) -> None:
-        self._began = self._last = time.monotonic()
+    def __init__(self, clock: Clock) -> None:
+        self._clock = clock
+        self._began = self._last = clock.now()
 
     def is_due(self) -> bool:
-        now = time.monotonic()
+        now = self._clock.now()
         if is_due := now - self._last >= min(_LONGEST_PERIOD_S, max(1, (now - self._began) / 60)):
             self._last = now
         return is_due

@@ -12,6 +12,7 @@ from raygnn.runs.events import Event
 
 _QUIET_S = 15  # without a bar, there is a line this often at first
 _EPOCH_LINES = 20
+_REDRAW_S = 0.25
 
 
 class Display:
@@ -19,6 +20,7 @@ class Display:
         self._bar: Progress | None = None
         self._began = self._last_line_at = self._last_epoch_at = time.monotonic()
         self._epochs = self._steps = 0
+        self._drawn_at = 0.0
 
     def __enter__(self) -> Self:
         return self
@@ -69,13 +71,17 @@ class Display:
                 MofNCompleteColumn(),
                 TimeRemainingColumn(),
             )
-            self._bar = Progress(*columns, console=Console(), transient=True, refresh_per_second=4)
+            # No thread redraws it, since that would write over a debugger's prompt.
+            self._bar = Progress(*columns, console=Console(), transient=True, auto_refresh=False)
             self._task = self._bar.add_task("starting", total=self._steps)
             self._bar.start()
 
     def _advance(self, doing: str, step: int, steps: int) -> None:
         if self._bar is not None:
             self._bar.update(self._task, description=doing, completed=step, total=steps)
+            if time.monotonic() - self._drawn_at > _REDRAW_S:
+                self._bar.refresh()
+                self._drawn_at = time.monotonic()
         elif self._is_long_since(self._last_line_at):
             self._print(f"step {step}/{steps}: {doing}")
 

@@ -2,7 +2,6 @@
 
 import math
 import threading
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from raygnn.runs.checkpoints import Checkpoint, Checkpoints, Tables
+from raygnn.runs.clock import Clock
 from raygnn.runs.events import EventLog
 from raygnn.runs.history import History
 from raygnn.spec.errors import Fault, RunError
@@ -30,13 +30,18 @@ class Saver:
     """Where checkpoints come faster than they can be written, only the newest waits."""
 
     def __init__(
-        self, checkpoints: Checkpoints, settings: Checkpointing, events: EventLog, resumed: Checkpoint | None
+        self,
+        checkpoints: Checkpoints,
+        settings: Checkpointing,
+        events: EventLog,
+        resumed: Checkpoint | None,
+        clock: Clock,
     ) -> None:
-        self.checkpoints, self._settings, self._events = checkpoints, settings, events
+        self.checkpoints, self._settings, self._events, self._clock = checkpoints, settings, events, clock
         self.latest = Snapshot(History.from_dict(resumed.history), resumed.state, resumed.name) if resumed else None
         """What the run falls back on if every trainer is lost. It need not have been written, unless it has tables."""
         self.written = self.latest.history if self.latest else History()
-        self._asked_at = self._block_at = time.monotonic()
+        self._asked_at = self._block_at = self._clock.now()
         self._waiting: tuple[History, Callable[[], bytes], Tables | None] | None = None
         self._lock, self._idle = threading.Lock(), threading.Event()
         self._idle.set()
@@ -45,8 +50,8 @@ class Saver:
         """Tell whether to save after a step, which has a number if it learns. A yes starts the clock again."""
         every_steps = self._settings.every_steps
         counted = step is not None and every_steps is not None and step % every_steps == 0
-        if due := counted or time.monotonic() - self._asked_at >= self._settings.every_s:
-            self._asked_at = time.monotonic()
+        if due := counted or self._clock.now() - self._asked_at >= self._settings.every_s:
+            self._asked_at = self._clock.now()
         return due
 
     def hurry(self) -> None:
@@ -62,14 +67,14 @@ class Saver:
             self._waiting = history.savable(), fetch, tables
             if self._idle.is_set():
                 self._idle.clear()
-                threading.Thread(target=self._work, name="raygnn-checkpoints", daemon=True).start()
+                self._clock.spawn(self._work, "raygnn-checkpoints")
 
     def flush(self, meanwhile: Callable[[], None] = lambda: None) -> bool:
         """Tell whether all is written. A write may take as long as it needs, while blocks of its tables keep coming."""
-        began = time.monotonic()
-        while not self._idle.wait(_FLUSH_PERIOD_S):
+        began = self._clock.now()
+        while not self._clock.wait(self._idle, _FLUSH_PERIOD_S):
             meanwhile()
-            if time.monotonic() - max(began, self._block_at) > _WRITE_PATIENCE_S:
+            if self._clock.now() - max(began, self._block_at) > _WRITE_PATIENCE_S:
                 self._events.say(
                     f"Waited {_WRITE_PATIENCE_S} s for a checkpoint to be written. The one before it stands."
                 )
@@ -88,7 +93,7 @@ class Saver:
     def _write(self, history: History, fetch: Callable[[], bytes], tables: Tables | None) -> None:
         def noted(blocks: Callable[[], Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
             for block in blocks():
-                self._block_at = time.monotonic()
+                self._block_at = self._clock.now()
                 yield block
 
         try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from raygnn.runs.clock import Clock
 from raygnn.runs.events import EventLog, Pace
 from raygnn.sampling.metering import BETWEEN_RANKS, Usage, add_to
 
@@ -9,10 +10,12 @@ WARM_UP_STEPS = 3
 
 
 class Timesheet:
-    def __init__(self, trainers: Mapping[str, str], partitions: Sequence[str], device: str, events: EventLog) -> None:
+    def __init__(
+        self, trainers: Mapping[str, str], partitions: Sequence[str], device: str, events: EventLog, clock: Clock
+    ) -> None:
         """`trainers` maps their names, by rank, to their nodes. `partitions` are the nodes of those."""
         self._trainers, self._partitions, self._device, self._events = trainers, partitions, device, events
-        self._pace, self._done = Pace(), 0
+        self._pace, self._done = Pace(clock), 0
         self._open()
 
     def add(self, step: int, seeds: int, wall_s: float, usages: Sequence[Usage]) -> None:

@@ -1,1 +1,1 @@
-"""Ray actors, the launcher and the controller."""
+"""The executors that a job can run on, and the real workers. Only `runtime.ray` imports Ray."""

@@ -6,7 +6,7 @@ from raygnn.graph.compiled import offsets
 from raygnn.sampling import metering
 from raygnn.sampling.cache import RowCache
 from raygnn.sampling.kernels import place_runs
-from raygnn.sampling.partition import SparseRows
+from raygnn.sampling.partition import Partition, SparseRows
 from raygnn.sampling.rows import copy_rows
 from raygnn.sampling.subgraphs import Subgraph
 from raygnn.sampling.view import GraphView
@@ -62,7 +62,9 @@ class FeatureReader:
                 missing = cache.read(nodes[positions], out, positions)
                 metering.count(cache_hits=len(positions) - len(missing), cache_misses=len(missing))
                 if len(missing):
-                    pending.append((missing, view.start(owner, nodes[missing], node_type, "dense_rows", node_type)))
+                    pending.append(
+                        (missing, view.start(owner, nodes[missing], node_type, Partition.dense_rows, node_type))
+                    )
         for owner, positions in owners.items():
             if owner in view.local:
                 view.local[owner].copy_dense_rows(nodes[positions], node_type, out, positions)
@@ -88,7 +90,7 @@ class FeatureReader:
         return [self.as_matrix(nodes, node_type)[back] for node_type, (nodes, back) in enumerate(distinct)]
 
     def sparse(self, nodes: np.ndarray, node_type: int) -> SparseRows:
-        answers = list(self._view.ask(nodes, node_type, "sparse_rows", node_type))
+        answers = list(self._view.ask(nodes, node_type, Partition.sparse_rows, node_type))
         lengths = np.empty(len(nodes), np.int32)
         for positions, rows in answers:
             lengths[positions] = rows.lengths

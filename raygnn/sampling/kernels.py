@@ -1,21 +1,15 @@
 """The compiled loops of sampling. Their random numbers are functions of a key, and never of a state."""
 
 import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
-from numba.core.registry import cpu_target
 
-from raygnn.graph.compiled import kernel, mix, offsets, ranges, read_only
+from raygnn.graph.compiled import compile_once, kernel, mix, offsets, ranges, read_only
 from raygnn.graph.lookahead import prefetch
 from raygnn.sampling.choosing import compile_choosing
 from raygnn.sampling.rows import compile_rows
-from raygnn.storage.locks import taking_turns
 
 _FEISTEL_ROUNDS = 6
-_COMPILE_PATIENCE_S = 120
 _AHEAD = 32  # how many items before its use a random read is begun
 
 
@@ -75,17 +69,10 @@ def relabel(source: np.ndarray, index_of: np.ndarray, known: int) -> tuple[np.nd
     return local, new[: _relabel(read_only(source), index_of, known, local, new)]
 
 
-@contextmanager
-def compiling() -> Iterator[None]:
-    """A node's processes take turns, so that one compiles a kernel and the others load it from disk."""
-    cpu_target.target_context.refresh()  # Numba's own start takes a second, and needs no turn.
-    with taking_turns(Path(__file__), _COMPILE_PATIENCE_S):
-        yield
-
-
 def compile_all() -> None:
     one, node = np.ones(1, np.int64), np.zeros(1, np.int32)
-    with compiling():
+
+    def call_each() -> None:
         shuffled(node, 1, key=0)
         starts, degree, input_id = look_up(offsets(one), one, node, 0)
         draw(node, starts, degree, input_id, 1, key=0)
@@ -94,6 +81,8 @@ def compile_all() -> None:
         relabel(node, np.zeros(1, np.int32), 0)
         compile_rows()
         compile_choosing()
+
+    compile_once(call_each)
 
 
 @kernel

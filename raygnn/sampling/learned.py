@@ -15,16 +15,13 @@ import numpy as np
 from raygnn.graph.compiled import mixed
 from raygnn.graph.manifest import Manifest, node_file
 from raygnn.sampling.kernels import derive_key
-from raygnn.sampling.learned_layout import BEST, PLANES, LearnedSettings
+from raygnn.sampling.learned_layout import BEST, PLANES, Gradients, LearnedSettings
 from raygnn.spec.errors import CollectiveError, NoRoom
 from raygnn.storage.local_copy import LocalArrays
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _INITIAL_DEVIATION = 0.1
 _VALUES_AT_ONCE = 2**18
-
-Gradients = Mapping[int, tuple[np.ndarray, np.ndarray]]
-"""By node type: distinct nodes, and a row for each."""
 
 
 class LearnedRows:

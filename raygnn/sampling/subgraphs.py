@@ -17,6 +17,7 @@ import numpy as np
 from raygnn.graph.compiled import id_dtype, offsets
 from raygnn.sampling import kernels
 from raygnn.sampling.choosing import RECENT, UNIFORM, WEIGHTED, Limits
+from raygnn.sampling.partition import Partition
 from raygnn.sampling.schedule import FanOut
 from raygnn.sampling.view import GraphView
 
@@ -182,5 +183,7 @@ class Expander:
         if found.input_id:
             input_id = np.concatenate(list(found.input_id.values()))
         else:  # No edge type leads to it.
-            input_id = self._view.start_values(n_id[: hop_ends[-2]], node_type, np.int64, "input_ids", node_type)()
+            input_id = self._view.start_values(
+                n_id[: hop_ends[-2]], node_type, np.int64, Partition.input_ids, node_type
+            )()
         return SampledNodes(n_id, hop_ends, input_id, np.concatenate(found.before) if self._timed else None)

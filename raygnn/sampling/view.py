@@ -1,10 +1,10 @@
 """The whole graph as one process sees it: some partitions mapped, the others a call away."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import is_dataclass
+from dataclasses import dataclass, is_dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -15,8 +15,24 @@ from raygnn.sampling.choosing import Limits
 from raygnn.sampling.partition import Drawn, Partition
 from raygnn.storage.local_copy import LocalArrays
 
-RemoteCall = Callable[[int, str, tuple[Any, ...]], Callable[[], Any]]
-"""Starts a method of a remote `Partition`, and returns the function that waits for its answer."""
+_Answer = TypeVar("_Answer")
+_NEED_FEATURES = Partition.dense_rows, Partition.sparse_rows
+
+
+class RemoteQuery(Protocol):
+    def __call__(self, index: int, question: Callable[[Partition], _Answer]) -> Callable[[], _Answer]:
+        """Send a question to a partition on another node, and return the function that waits for its answer."""
+
+
+@dataclass(frozen=True)
+class _Question(Generic[_Answer]):
+    """A method of `Partition` with its arguments. Unlike a lambda, it is pickled without its code."""
+
+    method: Callable[..., _Answer]
+    args: tuple[Any, ...]
+
+    def __call__(self, partition: Partition) -> _Answer:
+        return self.method(partition, *self.args)
 
 
 class GraphView:
@@ -24,7 +40,7 @@ class GraphView:
         self,
         manifest: Manifest,
         local: Mapping[int, LocalArrays],
-        remote: RemoteCall | None,
+        remote: RemoteQuery | None,
         features_on_disk: bool = False,
         neighbours: Mapping[int, LocalArrays] | None = None,
     ) -> None:
@@ -46,18 +62,24 @@ class GraphView:
         return {int(owner): order[bounds[owner] : bounds[owner + 1]] for owner in np.flatnonzero(np.diff(bounds))}
 
     def ask(
-        self, nodes: np.ndarray, node_type: int, method: str, *args: Any, each: np.ndarray | None = None
-    ) -> Iterator[tuple[np.ndarray, Any]]:
+        self,
+        nodes: np.ndarray,
+        node_type: int,
+        method: Callable[..., _Answer],
+        *args: Any,
+        each: np.ndarray | None = None,
+    ) -> Iterator[tuple[np.ndarray, _Answer]]:
         """Put a question to the owners of `nodes`, and yield each one's positions with its answer.
 
         Remote partitions are asked at once, and work while the local ones answer. `each` has a last
         argument for each node.
         """
-        local, remote, here = [], [], self._with_edges if not method.endswith("_rows") else self.local
+        local: list[tuple[np.ndarray, Callable[[], _Answer]]] = []
+        remote, here = [], self.local if method in _NEED_FEATURES else self._with_edges
         for owner, positions in self.by_owner(nodes, node_type).items():
             given = args if each is None else (*args, each[positions])
             if owner in here:
-                local.append((positions, partial(getattr(here[owner], method), nodes[positions], *given)))
+                local.append((positions, partial(method, here[owner], nodes[positions], *given)))
             else:
                 remote.append((positions, self.start(owner, nodes[positions], node_type, method, *given)))
         return ((positions, answer()) for positions, answer in local + remote)
@@ -73,8 +95,8 @@ class GraphView:
     ) -> Drawn:
         """Draw in-neighbours, and merge the partitions' answers back into the frontier's order."""
         kind, args = self.manifest.edge_types[edge_type], (edge_type, fan_out, kernels.derive_key(key, edge_type))
-        question = ("draw", *args) if limits is None else ("choose", *args, limits)
-        answers = list(self.ask(frontier, kind.target_type, *question, each=before))
+        method, more = (Partition.draw, ()) if limits is None else (Partition.choose, (limits,))
+        answers = list(self.ask(frontier, kind.target_type, method, *args, *more, each=before))
         if len(answers) == 1:
             return answers[0][1]
         degree, input_id, taken = np.empty((3, len(frontier)), np.int64)
@@ -97,10 +119,16 @@ class GraphView:
         return Drawn(degree, input_id, source, taken, attr, weight, time)
 
     def start_values(
-        self, nodes: np.ndarray, node_type: int, dtype: type, *question: Any, each: np.ndarray | None = None
+        self,
+        nodes: np.ndarray,
+        node_type: int,
+        dtype: type,
+        method: Callable[..., np.ndarray],
+        *args: Any,
+        each: np.ndarray | None = None,
     ) -> Callable[[], np.ndarray]:
         """Ask for one number about each node, and return the function that waits for them."""
-        answers = self.ask(nodes, node_type, *question, each=each)
+        answers = self.ask(nodes, node_type, method, *args, each=each)
 
         def wait() -> np.ndarray:
             values: np.ndarray = np.empty(len(nodes), dtype)
@@ -110,17 +138,19 @@ class GraphView:
 
         return wait
 
-    def start(self, owner: int, nodes: np.ndarray, node_type: int, method: str, *args: Any) -> Callable[[], Any]:
+    def start(
+        self, owner: int, nodes: np.ndarray, node_type: int, method: Callable[..., _Answer], *args: Any
+    ) -> Callable[[], _Answer]:
         assert self._remote is not None
         nodes = nodes.astype(id_dtype(self.manifest.node_types[node_type].count), copy=False)
-        wait = self._remote(owner, method, (nodes, *args))
+        wait = self._remote(owner, _Question(method, (nodes, *args)))
 
-        def counting() -> Any:
+        def counting() -> _Answer:
             with metering.Phase("fetch"):
                 answer = wait()
             arrays = vars(answer).values() if is_dataclass(answer) else [answer]
             size = sum(array.nbytes for array in (nodes, *arrays, *args) if isinstance(array, np.ndarray))
-            metering.count_call("features" if method.endswith("_rows") else "neighbours", owner, size)
+            metering.count_call("features" if method in _NEED_FEATURES else "neighbours", owner, size)
             return answer
 
         return counting

@@ -8,7 +8,7 @@ import numpy as np
 from raygnn.graph.compiled import offsets
 from raygnn.graph.schema import Features
 from raygnn.sampling.features import FeatureReader
-from raygnn.sampling.partition import Drawn, SparseRows
+from raygnn.sampling.partition import Drawn, Partition, SparseRows
 from raygnn.sampling.view import GraphView
 
 _BYTES_PER_EDGE, _BYTES_PER_NODE = 32, 128  # while a batch is read
@@ -66,7 +66,7 @@ class StoredNeighbourhoods(Neighbourhoods):
         return self._view.draw(nodes, 0, fan_out, 0)
 
     def plain_degrees(self, nodes: np.ndarray) -> np.ndarray:
-        return self._view.start_values(nodes, 0, np.float32, "degrees", 0)()
+        return self._view.start_values(nodes, 0, np.float32, Partition.degrees, 0)()
 
     def rows(self, nodes: np.ndarray) -> np.ndarray | SparseRows:
         if self._stored.layout == "sparse":

@@ -160,6 +160,7 @@ class Placement(Section):
 
 
 class Resources(Section):
+    executor: Literal["ray", "local"] = "ray"
     trainers: Trainers | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     samplers: CountOrAuto = "auto"

@@ -43,7 +43,7 @@ class LocalCopy:
     def __init__(
         self,
         sizes: Mapping[str, int],
-        read: Callable[[str, int], Iterator[bytes]],
+        read: Callable[[str, int], Iterator[bytes | memoryview]],
         folder: Path,
     ) -> None:
         """`read(name, size)` streams a file."""

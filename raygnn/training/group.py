@@ -57,9 +57,9 @@ class Group:
         self.rank, self.size = rank, rendezvous.trainers
         self._cuda, self._timeout_s, self._check = device.type == "cuda", timeout_s, check
         self._backend: Any = None
-        use_interface_of(own_host)
         if self.size == 1:
             return
+        _use_interface_of(own_host)
         connected: Future[Any] = Future()
         threading.Thread(target=_connect, args=(rendezvous, rank, device, timeout_s, connected), daemon=True).start()
         try:
@@ -141,8 +141,10 @@ class Group:
 
     def leave(self) -> None:
         """Gloo's destructor waits for work in progress, so another thread runs it."""
+        if self._backend is None:
+            return
         held, self._backend = [self._backend], None
-        if self._cuda and held[0] is not None:
+        if self._cuda:
             try:
                 held[0].abort()
             except RuntimeError as error:
@@ -209,7 +211,7 @@ def _completes(work: Any, seconds: float) -> bool:
     return True
 
 
-def use_interface_of(host: str) -> None:
+def _use_interface_of(host: str) -> None:
     """Gloo would take the address of the host's name, which other nodes often cannot reach."""
     for name, addresses in psutil.net_if_addrs().items():
         if any(address.address == host for address in addresses):

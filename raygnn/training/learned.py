@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -11,8 +11,9 @@ from torch import Tensor
 from raygnn.learning.batch import Batch
 from raygnn.learning.wiring import Wiring
 from raygnn.sampling import metering
+from raygnn.sampling.learned_layout import Gradients
 from raygnn.sampling.partition import SparseRows
-from raygnn.sampling.view import GraphView, RemoteCall
+from raygnn.sampling.view import GraphView
 from raygnn.sampling.whole import StoredNeighbourhoods
 from raygnn.training.messages import Check
 
@@ -20,10 +21,22 @@ Leaves = dict[int, tuple[np.ndarray, Tensor]]
 """By node type: distinct nodes, and the tensor that gathers their gradients."""
 
 
+class LearnedPartitions(Protocol):
+    """Reaches each partition's `LearnedRows`. Both calls return the function that waits for the answer."""
+
+    def pull(
+        self, partition: int, steps: int, nodes: Mapping[int, np.ndarray]
+    ) -> Callable[[], dict[int, np.ndarray]]: ...
+
+    def push(self, partition: int, step: int, shard: int, gradients: Gradients) -> Callable[[], None]: ...
+
+
 class LearnedInputs:
-    def __init__(self, wiring: Wiring, view: GraphView, call: RemoteCall | None, version: Callable[[], int]) -> None:
-        """`call` reaches a partition's `LearnedRows`. `version` gives the step whose embeddings are wanted."""
-        self._wiring, self._view, self._call, self._version = wiring, view, call, version
+    def __init__(
+        self, wiring: Wiring, view: GraphView, partitions: LearnedPartitions | None, version: Callable[[], int]
+    ) -> None:
+        """`version` gives the step whose embeddings are wanted."""
+        self._wiring, self._view, self._partitions, self._version = wiring, view, partitions, version
 
     def complete(
         self, batch: Batch, n_ids: Sequence[np.ndarray], only: Collection[int] | None = None
@@ -52,7 +65,7 @@ class LearnedInputs:
         calls = [
             (
                 places,
-                self._start(owner, places, "pull", self._version(), {at: nodes[at][p] for at, p in places.items()}),
+                self._to(owner, places).pull(owner, self._version(), {at: nodes[at][p] for at, p in places.items()}),
             )
             for owner, places in self._by_owner(nodes).items()
         ]
@@ -61,12 +74,12 @@ class LearnedInputs:
                 rows[at][places[at]] = values
         return rows
 
-    def push(self, step: int, shard: int, leaves: Leaves) -> list[Callable[[], Any]]:
+    def push(self, step: int, shard: int, leaves: Leaves) -> list[Callable[[], None]]:
         """Return the functions that wait until the partitions have the gradients."""
         found = {at: (nodes, leaf.grad.cpu().numpy()) for at, (nodes, leaf) in leaves.items() if leaf.grad is not None}
         return [
-            self._start(
-                owner, places, "push", step, shard, {at: (found[at][0][p], found[at][1][p]) for at, p in places.items()}
+            self._to(owner, places).push(
+                owner, step, shard, {at: (found[at][0][p], found[at][1][p]) for at, p in places.items()}
             )
             for owner, places in self._by_owner({at: nodes for at, (nodes, _) in found.items()}).items()
         ]
@@ -78,12 +91,13 @@ class LearnedInputs:
                 by_owner.setdefault(owner, {})[node_type] = places
         return by_owner
 
-    def _start(self, owner: int, places: Mapping[int, np.ndarray], method: str, *args: Any) -> Callable[[], Any]:
-        assert self._call is not None
+    def _to(self, owner: int, places: Mapping[int, np.ndarray]) -> LearnedPartitions:
+        """Count the traffic of a call that is about to be made."""
+        assert self._partitions is not None
         if owner not in self._view.local:
             size = sum(4 * len(each) * (1 + self._wiring.learned[at]) for at, each in places.items())
             metering.count_call("embeddings", owner, size)
-        return self._call(owner, method, args)
+        return self._partitions
 
 
 class CompletedNeighbourhoods(StoredNeighbourhoods):

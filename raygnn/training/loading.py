@@ -14,6 +14,7 @@ from raygnn.learning.batch import Batch, EdgeBatch, NodeBatch, SeedBatch, Sparse
 from raygnn.sampling import metering
 from raygnn.sampling.cache import Slots
 from raygnn.sampling.features import FeatureReader
+from raygnn.sampling.partition import Partition
 from raygnn.sampling.sampler import Shard
 from raygnn.sampling.seeds import SeedRows
 from raygnn.sampling.subgraphs import SampledNodes, Subgraph
@@ -117,8 +118,10 @@ class Loader:
 
     def _start_degrees(self, graph: Subgraph, edge_type: int) -> Callable[[], np.ndarray]:
         kind = self._view.manifest.edge_types[edge_type]
-        nodes, question = graph.nodes[kind.target_type], ("degrees", edge_type, graph.edges[edge_type].limits)
-        return self._view.start_values(nodes.n_id, kind.target_type, np.float32, *question, each=nodes.before)
+        nodes, limits = graph.nodes[kind.target_type], graph.edges[edge_type].limits
+        return self._view.start_values(
+            nodes.n_id, kind.target_type, np.float32, Partition.degrees, edge_type, limits, each=nodes.before
+        )
 
     def _all_slots(self) -> list[tuple[int, Slots]]:
         return [

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from raygnn.graph.manifest import Manifest
 from raygnn.learning.metrics import Tally
 from raygnn.learning.objective import Objective
-from raygnn.learning.recipe import Recipe
+from raygnn.learning.recipe import Recipe, Shipped
 from raygnn.learning.wiring import Wiring
 from raygnn.planning.costs import Costs
 from raygnn.planning.splitting import Split
@@ -55,7 +55,7 @@ class TrainerSetup:
 
     @classmethod
     def of(
-        cls, spec: "JobSpec", manifest: Manifest, schedule: Schedule, recipe: Recipe, own_loss: bytes | None = None
+        cls, spec: "JobSpec", manifest: Manifest, schedule: Schedule, recipe: Recipe, own_loss: Shipped | None = None
     ) -> "TrainerSetup":
         training, resources, wiring = spec.training, spec.resources, Wiring.of(manifest, spec.model)
         return cls(
@@ -92,7 +92,7 @@ class StepReport:
 
 
 @dataclass(frozen=True)
-class Standing:
+class TrainerProgress:
     """How far a trainer's weights have come."""
 
     steps: int

@@ -7,7 +7,7 @@ makes no collective of its own that a lost peer could hang.
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -17,12 +17,24 @@ from torch.nn.parallel import DistributedDataParallel
 from raygnn.learning.batch import Batch
 from raygnn.learning.user_errors import users_code
 from raygnn.sampling.metering import Phase
-from raygnn.training.group import Group, use_interface_of
+from raygnn.training.group import Group
 
 # Summing shards in float64 makes the result independent of which rank took which. It doubles the all-reduce,
 # so large models go without, and two shards do not need it: a + b is b + a.
 MOST_PARAMETERS_IN_FLOAT64 = 4_000_000
 _OWN_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers": False}
+
+
+def _group_of_one() -> dist.ProcessGroup:
+    """It is not registered with torch, whose default group may be the caller's own."""
+    store, kind, gloo = dist.HashStore(), dist.ProcessGroup.BackendType.GLOO, cast(Any, dist.ProcessGroupGloo)
+    options = gloo._Options()
+    options._devices, options._threads = [gloo.create_device(hostname="127.0.0.1")], 1
+    group, backend = dist.ProcessGroup(store, 0, 1), gloo(store, 0, 1, options)
+    group._set_default_backend(kind)
+    for device in ("cpu", "cuda"):
+        group._register_backend(torch.device(device), kind, backend)
+    return group
 
 
 class _Objective(nn.Module):
@@ -40,15 +52,14 @@ class _Objective(nn.Module):
 class Replica:
     """A step is `open`, an `add` for each shard, and `close`. One that is given up needs no clean-up."""
 
-    def __init__(self, network: nn.Module, loss: Callable[[Batch], Tensor], shards: int, own_host: str) -> None:
+    def __init__(self, network: nn.Module, loss: Callable[[Batch], Tensor], shards: int) -> None:
         self._parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
         small = sum(parameter.numel() for parameter in self._parameters) <= MOST_PARAMETERS_IN_FLOAT64
         self._sum_dtype = torch.float64 if shards > 2 and small else torch.float32
         self._losses = torch.zeros(shards, device=self._parameters[0].device)
-        if not dist.is_initialized():
-            use_interface_of(own_host)
-            dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-        self._ddp = DistributedDataParallel(_Objective(network, loss), init_sync=False, **_OWN_BUFFERS)
+        self._ddp = DistributedDataParallel(
+            _Objective(network, loss), process_group=_group_of_one(), init_sync=False, **_OWN_BUFFERS
+        )
         self._ddp.register_comm_hook(None, self._start_sum)
         # DDP lays its buckets out anew, once, in the order of its first gradients. Let that be the same everywhere.
         for _ in range(2):

@@ -29,10 +29,10 @@ _STAGING_AREAS = 2  # one batch is computed on while the next is loaded
 
 
 class SampledSteps:
-    def __init__(self, network: Network, task: Task, setup: TrainerSetup, device: torch.device, own_host: str) -> None:
+    def __init__(self, network: Network, task: Task, setup: TrainerSetup, device: torch.device) -> None:
         self._network, self._task, self._setup, self._device = network, task, setup, device
         learner, schedule = nn.ModuleList([network, task]), setup.schedule
-        self._replica = Replica(learner, self._loss, schedule.shards, own_host) if schedule.epochs else None
+        self._replica = Replica(learner, self._loss, schedule.shards) if schedule.epochs else None
         self._stagings: list[Staging] = []
         self._loader: Loader | None = None
         self._feeder: Feeder | None = None

@@ -10,14 +10,14 @@ from torch import Tensor, nn
 from raygnn.learning import modules
 from raygnn.learning.metrics import Tally
 from raygnn.spec.errors import InputError
-from raygnn.training.messages import Standing
+from raygnn.training.messages import TrainerProgress
 
 
 @dataclass(frozen=True)
 class Kept:
     """What a trainer holds beside its model and its optimiser."""
 
-    standing: Standing
+    progress: TrainerProgress
     best: dict[str, Tensor]
     best_epoch: int
 
@@ -29,9 +29,9 @@ def pack(module: nn.Module, decoder: nn.Module, optimizer: torch.optim.Optimizer
         "best": kept.best,
         "optimizer": {f"{at}/{name}": value.cpu() for at, each in moments.items() for name, value in each.items()},
         "progress": {
-            "steps": torch.tensor(kept.standing.steps),
+            "steps": torch.tensor(kept.progress.steps),
             "best_epoch": torch.tensor(kept.best_epoch),
-            "recent": torch.tensor([(tally.seeds, tally.loss) for tally in kept.standing.recent], dtype=torch.float64),
+            "recent": torch.tensor([(tally.seeds, tally.loss) for tally in kept.progress.recent], dtype=torch.float64),
         },
     }
     return modules.to_bytes(
@@ -53,7 +53,7 @@ def unpack(packed: bytes, module: nn.Module, decoder: nn.Module, optimizer: torc
     optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
     progress = sections["progress"]
     recent = [Tally(int(seeds), loss) for seeds, loss in progress["recent"].tolist()]
-    return Kept(Standing(int(progress["steps"]), recent), sections["best"], int(progress["best_epoch"]))
+    return Kept(TrainerProgress(int(progress["steps"]), recent), sections["best"], int(progress["best_epoch"]))
 
 
 def _by_prefix(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:

@@ -12,9 +12,9 @@ from raygnn.learning.batch import SeedBatch
 from raygnn.learning.networks import Encoded
 from raygnn.sampling.schedule import Step
 from raygnn.sampling.seeds import SeedRows, Seeds
-from raygnn.sampling.view import GraphView, RemoteCall
+from raygnn.sampling.view import GraphView
 from raygnn.storage.local_copy import LocalArrays
-from raygnn.training.learned import LearnedInputs
+from raygnn.training.learned import LearnedInputs, LearnedPartitions
 from raygnn.training.messages import Check
 
 
@@ -29,7 +29,7 @@ class Surroundings:
     """For the tables beyond that."""
     note_work: Callable[[], object] = lambda: None
     """Is called now and then while a pass gets further, so that it may take as long as it needs."""
-    learned: RemoteCall | None = None
+    learned: LearnedPartitions | None = None
 
 
 @dataclass(frozen=True)

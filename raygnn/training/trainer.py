@@ -7,13 +7,13 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from raygnn.graph.compiled import compile_once
 from raygnn.learning import modules, sage_stack
 from raygnn.learning.metrics import Tally, merged
 from raygnn.learning.networks import BuiltIn
 from raygnn.learning.tasks import build_task
 from raygnn.learning.trial_graph import TrialGraph
-from raygnn.learning.users_network import count_hops
-from raygnn.sampling.kernels import compiling
+from raygnn.learning.users_network import count_hops, seed_generators
 from raygnn.sampling.learned_layout import BEST
 from raygnn.sampling.metering import Meter, Phase
 from raygnn.sampling.schedule import Agenda, Step
@@ -22,7 +22,6 @@ from raygnn.sampling.view import GraphView
 from raygnn.spec.errors import Fault, InputError
 from raygnn.training import state
 from raygnn.training.cuda_meter import CudaMeter
-from raygnn.training.devices import keep_freed_memory, return_freed_memory, stop_keeping_freed_memory
 from raygnn.training.evaluation import Evaluation, SaveScores, ranked_splits
 from raygnn.training.feeder import StartSampling
 from raygnn.training.group import Group
@@ -32,9 +31,9 @@ from raygnn.training.messages import (
     Check,
     PassReport,
     Rendezvous,
-    Standing,
     StepReport,
     TrainerFacts,
+    TrainerProgress,
     TrainerSetup,
 )
 from raygnn.training.passes import PassSteps, check_budget
@@ -47,16 +46,16 @@ from raygnn.training.whole_graph import WholeGraphSteps
 class Trainer:
     def __init__(self, setup: TrainerSetup, device: torch.device, own_host: str) -> None:
         self._setup, self._device, self._host = setup, device, own_host
-        self.network = modules.build_network(setup.recipe, setup.wiring, setup.schedule.seed)
+        seed_generators(setup.schedule.seed, device)
+        self.network = modules.build_network(setup.recipe, setup.wiring)
         if setup.is_whole:
             check_budget(self.network.module, setup, device)  # before the device refuses the weights
         self.network.to(device)
         if setup.recipe.built_in == "sage" and isinstance(self.network, BuiltIn) and device.type == "cpu":
-            with compiling():
-                sage_stack.compile_kernels()
+            compile_once(sage_stack.compile_kernels)
         self.task = build_task(setup.objective, self._try_out()).to(device)
         self._optimizer = torch.optim.Adam(self._trainable(), setup.lr, weight_decay=setup.weight_decay, fused=True)
-        self._sampled = None if setup.is_whole else SampledSteps(self.network, self.task, setup, device, own_host)
+        self._sampled = None if setup.is_whole else SampledSteps(self.network, self.task, setup, device)
         self._whole: PassSteps = (
             ReplayedSteps(self.network, self.task, setup, device)
             if needs_replay(self.network)
@@ -71,9 +70,6 @@ class Trainer:
         self._connection: tuple[GraphView, Surroundings] | None = None
         self._steps, self._recent = 0, deque[Tally](maxlen=MOST_STEPS_QUEUED)
         self._best, self._best_epoch = dict[str, Tensor](), 0
-        # In this order, so that what the model needed only while it was built is not kept.
-        return_freed_memory()
-        keep_freed_memory()
 
     def facts(self) -> TrainerFacts:
         layers = count_hops(self.network.module)
@@ -99,13 +95,10 @@ class Trainer:
             sizes = {"prefetch": prefetch, "cache_bytes": cache_bytes, "device_cache_bytes": device_cache_bytes}
             self._sampled.connect(view, start_sampling, check, **sizes)
 
-    def limit_memory(self, *, prefetch: int, cache_bytes: int, keep_freed: bool = True) -> None:
+    def limit_memory(self, *, prefetch: int, cache_bytes: int) -> None:
         """Any thread may call this."""
         if self._sampled is not None:
             self._sampled.limit_memory(prefetch, cache_bytes)
-        if not keep_freed:
-            stop_keeping_freed_memory()
-        return_freed_memory()
 
     @property
     def cache_bytes(self) -> int:
@@ -116,14 +109,14 @@ class Trainer:
         self._place = rendezvous, rank
         self._group(torch.device("cpu") if self._sampled is None else self._device)
 
-    def leave(self) -> Standing:
+    def leave(self) -> TrainerProgress:
         """Give up the group and the step in progress. The weights are those of the last whole step."""
         self._leave_groups()
         self._whole.stop()
         self._connection = self._evaluation = None
         if self._sampled is not None:
             self._sampled.stop()
-        return Standing(self._steps, list(self._recent))
+        return TrainerProgress(self._steps, list(self._recent))
 
     def obstacle_to_layers(self) -> str | None:
         return self._whole.obstacle()
@@ -200,13 +193,13 @@ class Trainer:
 
     def state(self) -> bytes:
         """All that another trainer, or a later run, needs to go on from here."""
-        kept = state.Kept(Standing(self._steps, list(self._recent)), self._best, self._best_epoch)
+        kept = state.Kept(TrainerProgress(self._steps, list(self._recent)), self._best, self._best_epoch)
         with self._meter, Phase("checkpoint"):
             return state.pack(self.network.module, self.task.decoder, self._optimizer, kept)
 
     def adopt(self, packed: bytes) -> None:
         kept = state.unpack(packed, self.network.module, self.task.decoder, self._optimizer)
-        self._steps, self._recent = kept.standing.steps, deque(kept.standing.recent, MOST_STEPS_QUEUED)
+        self._steps, self._recent = kept.progress.steps, deque(kept.progress.recent, MOST_STEPS_QUEUED)
         self._best, self._best_epoch, self._is_at_best = kept.best, kept.best_epoch, False
         self._whole.forget_traces()
 

@@ -15,10 +15,9 @@ from raygnn.fullgraph.stack import Stack
 from raygnn.fullgraph.tracing import NotAStack
 from raygnn.fullgraph.trial import make_stack, warm_up
 from raygnn.fullgraph.workspace import Workspace
-from raygnn.graph.compiled import id_dtype
+from raygnn.graph.compiled import compile_once, id_dtype
 from raygnn.learning.tasks import Task
 from raygnn.planning.whole_memory import Budget
-from raygnn.sampling.kernels import compiling
 from raygnn.sampling.metering import Phase
 from raygnn.sampling.sampler import step_key
 from raygnn.sampling.schedule import Agenda, Step
@@ -55,8 +54,7 @@ class WholeGraphSteps(PassSteps):
             ) from None
         self._needs_checking = False
         check_budget(self._module, self._setup, self._device)
-        with compiling():
-            warm_up(stacks[-1], self._features, self._device, self._setup.precision == "bf16")
+        compile_once(lambda: warm_up(stacks[-1], self._features, self._device, self._setup.precision == "bf16"))
 
     def forget_traces(self) -> None:
         self._stack.cache_clear()

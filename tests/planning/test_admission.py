@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from raygnn.planning.admission import Admission, Entrant, rehearse
+from raygnn.planning.admission import Admission, StartRequest, rehearse
 from raygnn.planning.footprint import Footprint, one_at_a_time
 from raygnn.planning.pressure import Reading, Relief, thrashing
 from raygnn.spec.units import GB, MB
@@ -16,7 +16,7 @@ def footprint(peak, settled, known=True, waiting=10):
 def arrived(budget, *footprints, kind="same"):
     admission = Admission(budget)
     for index, each in enumerate(footprints):
-        admission.expect(Entrant(str(index), kind or str(index), each))
+        admission.expect(StartRequest(str(index), kind or str(index), each))
         admission.arrive(str(index), each.waiting)
     return admission
 
@@ -46,7 +46,7 @@ def test_no_order_of_events_passes_the_budget_or_deadlocks(seed):
     footprints = {str(index): each for index, each in enumerate(random_footprints(draw, 10))}
     admission = Admission(one_at_a_time(footprints.values()) + draw.choice([0, 0, 300, 2000]))
     for name, each in footprints.items():
-        admission.expect(Entrant(name, name, each, start_s=draw.uniform(0.1, 10)))
+        admission.expect(StartRequest(name, name, each, start_s=draw.uniform(0.1, 10)))
     holds, kills = dict.fromkeys(footprints, 10), 3
     while len(admission.named("settled")) < len(footprints):
         for name in admission.admit():
@@ -70,14 +70,14 @@ def test_as_many_start_as_fit_and_the_next_when_one_settles():
     assert admission.admit() == []
     admission.settle("1", 1000, 100)
     assert admission.admit() == ["3"]
-    entrants = [Entrant(str(index), "same", footprint(1000, 100, waiting=60)) for index in range(8)]
-    assert list(map(len, rehearse(entrants, 4000)[0])) == [3, 3, 2]
+    requests = [StartRequest(str(index), "same", footprint(1000, 100, waiting=60)) for index in range(8)]
+    assert list(map(len, rehearse(requests, 4000)[0])) == [3, 3, 2]
 
 
 def test_a_long_start_goes_before_a_short_one():
     admission = Admission(1500)
     for name, start_s in (("short", 1), ("long", 9)):
-        admission.expect(Entrant(name, name, footprint(1000, 100), start_s))
+        admission.expect(StartRequest(name, name, footprint(1000, 100), start_s))
         admission.arrive(name, 10)
     assert admission.admit() == ["long"]
 

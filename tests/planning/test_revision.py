@@ -13,7 +13,7 @@ from raygnn.planning.failures import Backoff, Failures
 from raygnn.planning.nodes import NotYet
 from raygnn.planning.planner import guessing
 from raygnn.planning.revision import revise
-from raygnn.planning.roster import GROWTH_PATIENCE_S, choose_cast, is_indispensable, should_regroup, with_dependants
+from raygnn.planning.membership import GROWTH_PATIENCE_S, choose_group, is_indispensable, should_regroup, with_dependants
 from tests.support.nodes import GRAPH, node, planner
 
 
@@ -50,11 +50,11 @@ class Job:
 
     def settle(self):
         self.start()
-        self.last = self.cast()
+        self.last = self.group()
         self.members = [member for member in self.members if not member.leaving]
 
-    def cast(self):
-        return choose_cast(self.members, self.least, self.partitions, self.last)
+    def group(self):
+        return choose_group(self.members, self.least, self.partitions, self.last)
 
     def lose(self, name, drained=False):
         self.nodes = [each for each in self.nodes if each.id != name]
@@ -62,7 +62,7 @@ class Job:
         self.members = [member for member in marked if drained or member.node_id != name]
 
     def homes(self, role):
-        return [member.node_id for member in getattr(self.cast(), role)]
+        return [member.node_id for member in getattr(self.group(), role)]
 
 
 def small(name, **more):
@@ -76,7 +76,7 @@ def test_a_new_node_gets_a_trainer_and_the_partitions_whose_seeds_it_takes():
     job = Job([HEAD, small("a")], partitions=4)
     job.nodes.append(small("b"))
     job.replan()
-    assert job.cast() == job.last
+    assert job.group() == job.last
     job.settle()
     assert (job.homes("trainers"), job.homes("partitions")) == (["a", "b"], ["a", "a", "b", "b"])
     assert job.replan() is None
@@ -104,7 +104,7 @@ def test_a_job_below_its_minimum_says_what_it_waits_for():
     job.lose("b")
     with pytest.raises(NotYet, match="nodes for 2 trainers"):
         job.replan()
-    assert job.cast() == "2 trainers (it has 1)"
+    assert job.group() == "2 trainers (it has 1)"
 
 
 def test_changes_are_made_together_unless_a_start_drags_on():
@@ -113,12 +113,12 @@ def test_changes_are_made_together_unless_a_start_drags_on():
     job.replan()
     job.start("partition")
     job.start("sampler")
-    assert job.cast() != job.last and not should_regroup(job.last, job.cast(), job.members, 1000)
+    assert job.group() != job.last and not should_regroup(job.last, job.group(), job.members, 1000)
     job.members = [replace(member, ready=member.ready or member.node_id == "b") for member in job.members]
-    assert not should_regroup(job.last, job.cast(), job.members, 0)
-    assert should_regroup(job.last, job.cast(), job.members, GROWTH_PATIENCE_S)
+    assert not should_regroup(job.last, job.group(), job.members, 0)
+    assert should_regroup(job.last, job.group(), job.members, GROWTH_PATIENCE_S)
     job.start()
-    assert should_regroup(job.last, job.cast(), job.members, 0)
+    assert should_regroup(job.last, job.group(), job.members, 0)
 
 
 @pytest.mark.parametrize(("least", "stays"), [(1, False), (2, True)])
@@ -135,13 +135,13 @@ def test_a_draining_trainer_works_on_only_while_the_job_would_otherwise_stop(lea
 def test_a_lost_sampler_does_not_shrink_the_job():
     job = Job([HEAD, small("a"), small("b")], partitions=2)
     job.members = [replace(member, ready=member.name != "sampler 1.0") for member in job.members]
-    assert job.cast() == "a sampler for trainer 1"
+    assert job.group() == "a sampler for trainer 1"
 
 
 def test_a_trainer_and_its_samplers_go_together():
     job = Job([HEAD, small("a"), small("b")], partitions=2)
     named = {member.name: member for member in job.members}
-    second = replace(named["sampler 1.0"], seat="sampler 1.1", number=(1, 1))
+    second = replace(named["sampler 1.0"], slot="sampler 1.1", number=(1, 1))
 
     def going(name, *more):
         return {member.name for member in with_dependants([named[name]], [*job.members, *more])}
@@ -174,8 +174,8 @@ def test_whatever_nodes_come_and_go_plans_fit_and_come_to_rest(seed):
         except NotYet:
             continue
         job.settle()
-        assert sum(held.trainers for held in before.values()) <= len(job.cast().trainers) <= job.shards
-        assert len(job.cast().partitions) == job.partitions and len(job.cast().trainers) >= job.least
+        assert sum(held.trainers for held in before.values()) <= len(job.group().trainers) <= job.shards
+        assert len(job.group().partitions) == job.partitions and len(job.group().trainers) >= job.least
         assert max(Counter(member.name for member in job.members).values()) == 1
         for plan in layout.nodes if layout else ():
             if plan.node.id not in before:

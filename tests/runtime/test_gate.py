@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from raygnn.planning.admission import Entrant
+from raygnn.planning.admission import StartRequest
 from raygnn.planning.footprint import Footprint
 from raygnn.planning.pressure import Reading
 from raygnn.runtime.calls import Deadline
@@ -35,8 +35,8 @@ class FakeMachine:
 
 
 def gate(machine, names, wait_s=60, budget=64 * GB):
-    entrants = [Entrant(name, "same", Footprint(GB, 100 * MB, 100 * MB)) for name in names]
-    return Gate(GateSettings("here", 64 * GB, budget, Deadline(wait_s, "the setting")), entrants, machine)
+    requests = [StartRequest(name, "same", Footprint(GB, 100 * MB, 100 * MB)) for name in names]
+    return Gate(GateSettings("here", 64 * GB, budget, Deadline(wait_s, "the setting")), requests, machine)
 
 
 async def is_held(entering):

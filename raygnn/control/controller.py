@@ -1,0 +1,157 @@
+"""The driver's loop, as named states. It hands out steps and reads their reports, and never touches graph data.
+
+This much is common to training, prediction and loading: forming generations, and what follows a fault.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from enum import Enum
+
+from raygnn.control.calls import Deadline
+from raygnn.control.executor import POLL_PERIOD_S
+from raygnn.control.generation import Generation
+from raygnn.control.membership.pool import WorkerPool
+from raygnn.control.survivors import Survivors
+from raygnn.planning.membership import ActiveGroup, Member, should_regroup
+from raygnn.runs.events import EventLog
+from raygnn.spec.errors import Fault, GaveUp, TimedOut
+
+LookAround = Callable[[], str | None]
+"""Is called often, to follow the cluster. It returns what keeps the job from getting its minimum, if anything."""
+
+
+class State(Enum):
+    WAITING = "for enough workers to be ready"
+    FORMING = "a generation, whose trainers all get the same state"
+    TRAINING = "one epoch, or what is left of it"
+    CONCLUDING = "the last checkpoint and the model"
+    PREDICTING = "and the final evaluation"
+    SERVING = "batches to a loop that is not ours"
+    DISBANDING = "a generation, after a fault or for a better one"
+    FINISHED = "with everything written"
+
+
+class Controller(ABC):
+    def __init__(self, pool: WorkerPool, look_around: LookAround, events: EventLog) -> None:
+        self.state = State.WAITING
+        self._pool, self._look_around, self._events = pool, look_around, events
+        self._schedule, self._now = pool.factories.setup.schedule, pool.executor.clock.now
+        self._transitions = {State.WAITING: self._wait, State.FORMING: self._form, State.DISBANDING: self._disband}
+        self._survivors = Survivors(pool, self._tend)
+        self._generation: Generation | None = None
+        self._generations = 0
+        self._fault: Fault | None = None
+        self._obstacle: str | None = None
+        self._tended_at, self._failures_before = 0.0, 0
+        self._best: tuple[int, ActiveGroup | str] = -1, ""
+        self._better_since: float | None = None
+
+    def run(self) -> None:
+        while self.state is not State.FINISHED:
+            self.advance()
+
+    def advance(self) -> None:
+        """Make one transition."""
+        try:
+            self.state = self._transitions[self.state]()
+        except Fault as fault:
+            self._fault, self.state = fault, State.DISBANDING
+
+    @property
+    def generation(self) -> Generation:
+        assert self._generation is not None
+        return self._generation
+
+    @abstractmethod
+    def _equip(self, generation: Generation) -> None:
+        """Give every trainer the same state, and form the generation."""
+
+    @abstractmethod
+    def _set_off(self) -> State:
+        """Return the state in which a generation that has formed goes to work."""
+
+    @property
+    def _committed_steps(self) -> int:
+        return 0
+
+    def _before_waiting(self) -> None:
+        return
+
+    def _on_change(self) -> None:
+        return
+
+    def _wait(self) -> State:
+        """The deadline runs only while there is no room for the minimum. A start has a deadline of its own."""
+        pool, deadline, told = self._pool, self._pool.deadlines.waiting, False
+        if isinstance(pool.best_group(), str):
+            self._before_waiting()
+            pool.retire(keep=[member for member in pool.members if member.leaving == "moved"])
+        end = self._now() + deadline.seconds
+        while isinstance(pool.best_group(), str):
+            pool.tend(POLL_PERIOD_S)
+            self._tend()
+            if self._obstacle is None:
+                end = self._now() + deadline.seconds
+            elif self._now() > end:
+                raise GaveUp(str(deadline.passed(self._obstacle)))
+            elif not told:
+                self._events.emit("waiting", step=self._committed_steps, reason=self._obstacle)
+                self._events.say(f"Waiting up to {deadline.seconds:g} s for {self._obstacle}")
+                told = True
+        return State.FORMING
+
+    def _form(self) -> State:
+        pool, group = self._pool, self._pool.best_group()
+        if isinstance(group, str):
+            return State.WAITING
+        self._generations, self._failures_before = self._generations + 1, pool.failures.total
+        generation = self._generation = Generation(self._generations, group, pool, self._tend)
+        self._equip(generation)
+        pool.last_group, self._better_since = group, None
+        pool.retire(keep=group.members)
+        return self._set_off()
+
+    def _disband(self) -> State:
+        """If a step has outlasted its deadline, those that are still silent get only a heartbeat's more."""
+        pool, fault, self._fault = self._pool, self._fault, None
+        self.generation.end()
+        deadline = pool.deadlines.stepping
+        if isinstance(fault, TimedOut):
+            deadline = Deadline(pool.deadlines.heartbeat.seconds, deadline.setting)
+            pool.failures.note(fault)
+            self._events.say(str(fault))
+        self._survivors.call_roll(self.generation.group.members, deadline)
+        if fault is not None and pool.failures.total == self._failures_before:
+            self._events.say(f"Trying again, though no actor was lost: {fault}")
+            pool.failures.record("a step", fault)
+            for member in self._expendable_newcomers():
+                pool.dismiss(member, fault)
+        return State.WAITING
+
+    def _expendable_newcomers(self) -> list[Member]:
+        """Return the trainers on new nodes, which can be dropped if enough remain. Their network may be at fault."""
+        last, trainers = self._pool.last_group, self.generation.group.trainers
+        proven = {member.node_id for member in last.trainers} if last else set()
+        newcomers = [member for member in trainers if member.node_id not in proven]
+        return newcomers if len(trainers) - len(newcomers) >= self._pool.least else []
+
+    def _tend(self) -> None:
+        """Every wait calls this. It does its work ten times a second."""
+        if self._now() - self._tended_at >= POLL_PERIOD_S:
+            self._look_after_workers()
+            self._tended_at = self._now()
+
+    def _look_after_workers(self) -> None:
+        self._pool.tend()
+        self._obstacle = self._look_around()
+
+    def _wants_to_regroup(self) -> bool:
+        pool, group, now = self._pool, self.generation.group, self._now()
+        if self._best[0] != pool.version:
+            self._best = pool.version, pool.best_group()
+            self._on_change()
+        if self._best[1] == group:
+            self._better_since = None
+            return False
+        self._better_since = self._better_since or now
+        return should_regroup(group, self._best[1], pool.members, now - self._better_since)

@@ -1,0 +1,151 @@
+"""The driver's side of learned embeddings. They pass through it only in blocks, between partitions and files."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+
+from raygnn.control.executor import gather
+from raygnn.control.membership.pool import WorkerPool
+from raygnn.control.workers import Partition
+from raygnn.planning.membership import Member
+from raygnn.runs.checkpoints import Checkpoints, Tables
+from raygnn.runs.history import History
+from raygnn.runs.saved_model import SavedModel
+from raygnn.runs.saver import Snapshot
+from raygnn.sampling.learned_layout import PLANES
+from raygnn.spec.units import MB
+from raygnn.storage.folders import Folder
+
+_Arguments = ParamSpec("_Arguments")
+_Block = TypeVar("_Block")
+_BLOCK_BYTES = 4 * MB
+_NO_GENERATION = -1
+
+
+class LearnedTables:
+    """For a job without learned embeddings, every method does nothing."""
+
+    def __init__(self, pool: WorkerPool, tend: Callable[[], None]) -> None:
+        self._pool, self._tend, setup = pool, tend, pool.factories.setup
+        self._manifest, self._widths = setup.manifest, {at: w for at, w in enumerate(setup.learned.widths) if w}
+        self._holders: Sequence[Member] = ()
+
+    @property
+    def exist(self) -> bool:
+        return bool(self._widths)
+
+    @property
+    def are_intact(self) -> bool:
+        return not self.exist or (bool(self._holders) and all(map(self._pool.has, self._holders)))
+
+    def are_with(self, partitions: Sequence[Member]) -> bool:
+        return not self.exist or self._holders == partitions
+
+    def align(self, steps: int, generation: int = _NO_GENERATION) -> None:
+        self._tell(self._holders, Partition.align, steps, generation)
+
+    def keep_as_best(self, history: History) -> None:
+        self._tell(self._holders, Partition.keep_as_best, history.steps, history.best_epoch)
+
+    def snapshot(self, history: History) -> Tables:
+        """No step may be under way. The result can be read, once and on any thread, while training goes on."""
+        self.keep_as_best(history)
+        self._tell(self._holders, Partition.take_snapshot)
+        return {
+            _file(index, node_type): partial(self._blocks, holder, index, node_type, Partition.read_snapshot)
+            for index, holder in enumerate(self._holders)
+            for node_type in self._widths
+        }
+
+    def restore(
+        self, partitions: Sequence[Member], snapshot: Snapshot, checkpoints: Checkpoints, init_from: SavedModel | None
+    ) -> None:
+        """A snapshot that is no checkpoint is the start of the run, where new ids begin as they would in any."""
+        self._holders = ()
+        self._tell(partitions, Partition.reset, snapshot.history.best_epoch)
+        if init_from is not None and not snapshot.name:
+            self.load_best(partitions, init_from.folder)
+        for index, holder in enumerate(partitions if snapshot.name else ()):
+            for node_type in self._widths:
+                first = self._manifest.node_types[node_type].offsets[index]
+                with checkpoints.table(snapshot.name, _file(index, node_type)) as table:
+                    for start, stop in self._spans(index, node_type):
+                        nodes = np.arange(first + start, first + stop)
+                        self._tell([holder], Partition.write, node_type, nodes, np.array(table()[start:stop]))
+        self._holders = partitions
+
+    def save_best(self, draft: Path) -> None:
+        for node_type in self._widths:
+            from raygnn.runs.learned_files import write_learned
+
+            blocks = (
+                block
+                for index, holder in enumerate(self._holders)
+                for block in self._blocks(holder, index, node_type, Partition.read_best, self._tend)
+            )
+            write_learned(draft, self._pool.factories.store, self._manifest, node_type, blocks)
+
+    def load_best(self, partitions: Sequence[Member], model: Folder) -> dict[str, int]:
+        """Return, by node type, how many nodes the model has no embedding for."""
+        unknown, planes = {}, 1 + self._pool.factories.setup.learned.learns
+        for node_type, width in self._widths.items():
+            from raygnn.runs.learned_files import read_learned
+
+            kind = self._manifest.node_types[node_type]
+            unknown[kind.name] = kind.count
+            for nodes, values in read_learned(model, self._pool.factories.store, self._manifest, node_type, width):
+                unknown[kind.name] -= len(nodes)
+                owner = np.searchsorted(kind.offsets, nodes, "right") - 1
+                for index in np.unique(owner).tolist():
+                    rows = values[owner == index, None].repeat(planes, axis=1)
+                    self._tell([partitions[index]], Partition.write, node_type, nodes[owner == index], rows)
+        self._holders = partitions
+        return unknown
+
+    def _spans(self, index: int, node_type: int) -> list[tuple[int, int]]:
+        """There is one even for a partition without such nodes."""
+        first, last = self._manifest.node_types[node_type].offsets[index : index + 2]
+        step = max(1, _BLOCK_BYTES // (4 * PLANES * self._widths[node_type]))
+        return [(start, min(start + step, last - first)) for start in range(0, max(1, last - first), step)]
+
+    def _blocks(
+        self,
+        holder: Member,
+        index: int,
+        node_type: int,
+        read: Callable[[Partition, int, int, int], _Block],
+        tend: Callable[[], None] = lambda: None,
+    ) -> Iterator[_Block]:
+        def check() -> None:
+            tend()
+            self._pool.require(holder)
+
+        for start, stop in self._spans(index, node_type):
+            call = self._pool.partition(holder).call(read, node_type, start, stop)
+            yield call.result("send learned embeddings", self._pool.deadlines.stepping, check)
+
+    def _tell(
+        self,
+        members: Sequence[Member],
+        method: Callable[Concatenate[Partition, _Arguments], None],
+        /,
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> None:
+        pool = self._pool
+
+        def check() -> None:
+            self._tend()
+            for member in members:
+                pool.require(member)
+
+        if self.exist:
+            calls = [pool.partition(member).call(method, *args, **kwargs) for member in members]
+            gather(pool.executor, calls, "answer about learned embeddings", pool.deadlines.starting, check)
+
+
+def _file(partition: int, node_type: int) -> str:
+    return f"learned-{partition}-{node_type}.npy"

@@ -1,0 +1,173 @@
+"""All that the controller asks of the place where a job runs: Ray, the calling process, or a simulation."""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+from raygnn.control.calls import Deadline, Future, Handle
+from raygnn.control.node_agent import AgentSettings, NodeAgent
+from raygnn.planning.admission import StartRequest
+from raygnn.planning.nodes import Machine
+from raygnn.runs.clock import Clock
+from raygnn.spec.errors import RunError, listing
+from raygnn.training.messages import Check
+
+_Value = TypeVar("_Value")
+_Worker = TypeVar("_Worker", covariant=True)
+
+NODE_ID = "ray.io/node-id"
+"""The label under which every node has its id."""
+Amounts = Mapping[str, float]
+"""Of `CPU`, `GPU`, `memory` and `object_store_memory`. One that is missing is 0."""
+POLL_PERIOD_S = 0.1
+_EXIT_PATIENCE_S = 10
+
+
+@dataclass(frozen=True)
+class NodeInfo:
+    id: str
+    address: str
+    resources: Amounts
+    labels: Mapping[str, str] = field(default_factory=dict)
+    is_draining: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.address if self.id == self.address else f"{self.address}/{self.id[:6]}"
+
+
+class Reservation(Protocol):
+    """Bundles of resources that are granted together, as in a placement group of Ray's."""
+
+    def wait(self, timeout_s: float) -> bool:
+        """Tell whether it has been granted."""
+
+    def node_ids(self) -> set[str]:
+        """Return where it has been granted, if anywhere."""
+
+    def release(self) -> None:
+        """Give it up, which ends any worker inside it. This never raises."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a worker goes: into one bundle of a reservation."""
+
+    title: str
+    """The worker's name among all jobs' workers, as a dashboard shows it."""
+    reservation: Reservation
+    bundle: int
+    resources: Amounts
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """What a worker needs to ask its node's agent for leave to run its constructor."""
+
+    name: str
+    agent: Handle[NodeAgent]
+    expected: Future[None]
+    """The call that tells the agent of this worker."""
+    deadline: Deadline
+
+
+@dataclass(frozen=True)
+class Ready:
+    """What was measured of a worker's constructor."""
+
+    pid: int
+    gpus: list[str]
+    started: float
+    """In Unix seconds."""
+    start_s: float
+    peak_bytes: int
+    settled_bytes: int
+
+
+class WorkerFactory(Generic[_Worker]):
+    """The arguments of a worker's constructor. An executor has a class for each kind of factory."""
+
+
+class Executor(Protocol):
+    @property
+    def clock(self) -> Clock: ...
+
+    @property
+    def home(self) -> str:
+        """The id of the driver's node."""
+
+    @property
+    def has_processes(self) -> bool:
+        """Whether each worker has a process of its own, so that calls can be queued ahead and its memory measured."""
+
+    def nodes(self) -> list[NodeInfo]:
+        """Return those that are alive, as far as is known. News of a death can be a minute late."""
+
+    def unreserved(self) -> Mapping[str, Amounts]:
+        """Return, by node id, what no job has reserved. This too may lag."""
+
+    def can_grow(self) -> bool:
+        """Tell whether an autoscaler adds nodes for reservations that cannot be granted."""
+
+    def probe(self, node: NodeInfo, local_dir: str | None) -> Future[Machine]:
+        """Ask a node's operating system for its memory, cores and disk."""
+
+    def cancel(self, probe: Future[Machine]) -> None: ...
+
+    def reserve(self, name: str, bundles: Sequence[Amounts], selector: Mapping[str, str]) -> Reservation:
+        """Ask for resources on nodes whose labels match `selector`, without waiting for them."""
+
+    def start_agent(
+        self, placement: Placement, settings: AgentSettings, expected: Sequence[StartRequest]
+    ) -> Handle[NodeAgent]: ...
+
+    def start(
+        self, factory: WorkerFactory[_Worker], placement: Placement, ticket: Ticket
+    ) -> tuple[Handle[_Worker], Future[Ready]]:
+        """Create a worker. Its constructor runs when the node's agent admits it, and the future tells how that went."""
+
+    def stop(self, worker: Handle[object]) -> None:
+        """Kill a worker, if it is alive, without waiting."""
+
+    def wait(self, calls: Collection[Future[_Value]], timeout_s: float = 0) -> list[Future[_Value]]:
+        """Return the calls that have ended, as soon as there is one. Their order is that of `calls`."""
+
+    def share(self, value: _Value) -> _Value:
+        """Stand for a large value that is an argument of several calls, so that it is copied only once."""
+
+
+def gather(
+    executor: Executor,
+    calls: Sequence[Future[_Value]],
+    doing: str,
+    deadline: Deadline,
+    check: Check | None = None,
+    idle_s: Callable[[], float] = lambda: math.inf,
+) -> list[_Value]:
+    """Return each call's value, in order. Raise as soon as any has failed, since the rest may be waiting for it.
+
+    The deadline counts from the last sign of work, if `idle_s` tells of one.
+    """
+    now, values = executor.clock.now, dict[Future[_Value], _Value]()
+    end = now() + deadline.seconds
+    while pending := [call for call in calls if call not in values]:
+        if done := executor.wait(pending, POLL_PERIOD_S):
+            values |= {call: call.result(doing, deadline, check) for call in done}
+        elif now() > end and (end := deadline.seconds - idle_s() + now()) < now():
+            raise deadline.passed(f"{listing(call.worker for call in pending)} to {doing}")
+        elif check is not None:
+            check()
+    return [values[call] for call in calls]
+
+
+def stop_and_wait(executor: Executor, workers: Sequence[Handle[Any]]) -> None:
+    """Kill `workers`, and wait a while for the executor to know that they are dead."""
+    for worker in workers:
+        executor.stop(worker)
+    end = executor.clock.now() + _EXIT_PATIENCE_S
+    for worker in workers:
+        with suppress(RunError):
+            while (left_s := end - executor.clock.now()) > 0:
+                worker.ping().result("end", Deadline(left_s, None))

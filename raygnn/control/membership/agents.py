@@ -1,0 +1,57 @@
+"""The driver's side of a node's agent: starting it, and listening for its heartbeat."""
+
+from collections.abc import Sequence
+
+from raygnn.control.calls import Deadline
+from raygnn.control.executor import Executor, Placement, Reservation
+from raygnn.control.membership.reservations import numbered
+from raygnn.control.node_agent import AgentSettings, News, NodeAgent
+from raygnn.planning.admission import StartRequest
+from raygnn.planning.footprint import NODE_AGENT
+from raygnn.spec.errors import Fault
+
+AGENT_RESOURCES = {"memory": NODE_AGENT}
+
+
+class AgentLink:
+    def __init__(
+        self,
+        executor: Executor,
+        title: str,
+        reservation: Reservation,
+        settings: AgentSettings,
+        expected: Sequence[StartRequest],
+        starting: Deadline,
+        life: int = 1,
+    ) -> None:
+        self._executor, self._title, self._reservation = executor, title, reservation
+        self.settings, self._starting, self._life = settings, starting, life
+        placement = Placement(numbered(title, life), reservation, 0, AGENT_RESOURCES)
+        self.agent = executor.start_agent(placement, settings, expected)
+        self.news = self.agent.call(NodeAgent.news)
+        """There is always one such call under way."""
+        self._asked_at = executor.clock.now()
+        self._deadline: Deadline | None = starting
+
+    def replaced(self) -> "AgentLink":
+        """End the agent, and start another in its place."""
+        self._executor.stop(self.agent)
+        return AgentLink(
+            self._executor, self._title, self._reservation, self.settings, [], self._starting, self._life + 1
+        )
+
+    def read_news(self) -> News:
+        """Call this when `news` has ended. It raises a `Fault` if the agent is lost."""
+        news = self.news.result("answer", self._starting)
+        self.news = self.agent.call(NodeAgent.news)
+        self._asked_at, self._deadline = self._executor.clock.now(), self.settings.heartbeat
+        return news
+
+    def silence(self) -> Fault | None:
+        if self._deadline is None or self._executor.clock.now() - self._asked_at < self._deadline.seconds:
+            return None
+        return self._deadline.passed(f"a sign of life from node {self.settings.node_name}")
+
+    def close(self) -> None:
+        """Releasing its reservation ends the agent."""
+        self._reservation.release()

@@ -1,0 +1,116 @@
+"""What each role reserves, whether it has work to do, and the arguments that its worker starts with."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from raygnn.control.calls import Deadlines, Handle
+from raygnn.control.executor import WorkerFactory
+from raygnn.control.membership.launcher import NodeRequest, Slot
+from raygnn.control.node_agent import AgentSettings
+from raygnn.control.workers import (
+    LoaderFactory,
+    PartitionFactory,
+    SamplerFactory,
+    Store,
+    StoreAccess,
+    StoreFactory,
+    TrainerFactory,
+)
+from raygnn.planning.footprint import NODE_AGENT
+from raygnn.planning.membership import Member
+from raygnn.planning.nodes import CPUS_PER_ACTOR
+from raygnn.planning.plan import NodePlan, PlannedActor
+from raygnn.runs.destination import Destination
+from raygnn.spec.job import Resources
+from raygnn.storage.folders import Location
+from raygnn.training.messages import TrainerSetup
+
+
+@dataclass(frozen=True)
+class Factories:
+    setup: TrainerSetup
+    store: Location
+    output: Destination | None
+    """Where predictions go. Without it the job only loads batches, and has a loader in place of a trainer."""
+    resources: Resources
+    device: str
+    home: str
+    """The driver's node."""
+
+    def access(self, node_id: str, server: Handle[Store] | None) -> StoreAccess:
+        resources, manifest = self.resources, self.setup.manifest
+        deadline = Deadlines.of(resources).starting
+        return StoreAccess(self.store, manifest, self._has_store(node_id), server, resources.local_dir, deadline)
+
+    def neighbours(self, plan: NodePlan) -> list[int]:
+        """Return the partitions whose edges a node copies."""
+        here = set(plan.numbers("partition"))
+        return [
+            index for index in range(self.setup.manifest.partitions) if plan.tuning.neighbours and index not in here
+        ]
+
+    def has_work(self, member: Member, members: Sequence[Member]) -> bool:
+        """Tell whether a member needs a worker. On the node that has the store, no one has to hold its files."""
+        match member.role:
+            case "partition" if self._has_store(member.node_id):
+                return any(self.setup.learned.widths) or has_clients(member, members)
+            case "sampler" if self._has_store(member.node_id):
+                return not self.setup.is_whole
+            case "store" if self.output is None:
+                return isinstance(self.store, Path) and any(other.node_id != self.home for other in members)
+        return True
+
+    def factory(
+        self, member: Member, members: Sequence[Member], plan: NodePlan, server: Handle[Store] | None
+    ) -> WorkerFactory[object]:
+        setup, access = self.setup, self.access(member.node_id, server)
+        match member.role:
+            case "trainer" if self.output is None:
+                return LoaderFactory()
+            case "trainer":
+                return TrainerFactory(setup, self.device, self.resources.local_dir, plan.threads)
+            case "sampler":
+                first = next(other for other in members if other.role == "sampler" and other.node_id == member.node_id)
+                return SamplerFactory(access, self.neighbours(plan) if member == first else None)
+            case "partition":
+                serves, on_disk = has_clients(member, members), plan.tuning.features_on_disk
+                return PartitionFactory(member.number[0], access, serves, on_disk, setup.learned)
+        return StoreFactory(self.store, setup.manifest, self.output, setup.schedule.asked)
+
+    def _has_store(self, node_id: str) -> bool:
+        return isinstance(self.store, Path) and node_id == self.home
+
+
+def has_clients(partition: Member, members: Sequence[Member]) -> bool:
+    return any(other.role == "trainer" and other.node_id != partition.node_id for other in members)
+
+
+def slots_on(
+    plan: NodePlan,
+    newcomers: Sequence[tuple[Member, PlannedActor]],
+    held: Sequence[Slot],
+    on_gpus: bool,
+    deadlines: Deadlines,
+) -> tuple[list[Slot], NodeRequest]:
+    """Slots that are `held` may reserve more than the plan now gives them. New ones then reserve what is left.
+
+    A share of a CPU is reserved, since a node of one core must be able to hold every role.
+    """
+    memory = plan.node.free_memory - NODE_AGENT - int(sum(slot.resources["memory"] for slot in held))
+    free_cpus = max(0, plan.node.free_cpus - sum(slot.resources["CPU"] for slot in held))
+    cpus, slots = min(CPUS_PER_ACTOR, int(10_000 * free_cpus / len(newcomers)) / 10_000), []
+    for member, actor in newcomers:
+        resources = {
+            "CPU": 0 if member.role == "store" else cpus,
+            "GPU": int(member.role == "trainer" and on_gpus),
+            "memory": max(1, min(actor.footprint.steady, memory - len(newcomers))),
+        }
+        memory -= int(resources["memory"])
+        group = f"trainer {member.number[0]}" if member.role == "sampler" else member.slot
+        slots.append(Slot(replace(actor.start, name=member.slot), member.node_id, group, resources))
+    spikes = sum(max(0, actor.footprint.peak - actor.footprint.steady) for _, actor in newcomers)
+    agent = AgentSettings(
+        plan.node.name, plan.start_budget, plan.budget - plan.mapped, deadlines.waiting, deadlines.heartbeat
+    )
+    return slots, NodeRequest(agent, min(spikes if held else plan.headroom, memory))

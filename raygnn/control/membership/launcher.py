@@ -1,0 +1,210 @@
+"""Starts workers in their reservations and through their nodes' agents, and takes all of it away again.
+
+Only `reserve` and `close` wait. What becomes of the workers is learned from `poll`.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from raygnn.control.calls import Deadline, Future, Handle, WorkerLost
+from raygnn.control.executor import (
+    Amounts,
+    Executor,
+    Placement,
+    Ready,
+    Reservation,
+    Ticket,
+    WorkerFactory,
+    stop_and_wait,
+)
+from raygnn.control.membership.agents import AGENT_RESOURCES, AgentLink
+from raygnn.control.membership.reservations import Bundles, numbered, reserve_all
+from raygnn.control.node_agent import AgentSettings, NodeAgent
+from raygnn.planning.admission import StartRequest
+from raygnn.spec.errors import Fault, InputError, RunError, listing
+
+_MOST_TURNS = 100_000  # A worker's own wait for admission is a last resort. The driver's ends sooner.
+
+
+@dataclass(frozen=True)
+class Slot:
+    """What is reserved for a worker, and for those that replace it."""
+
+    start: StartRequest
+    node_id: str
+    group: str
+    """Slots with the same name share a reservation."""
+    resources: Amounts
+
+
+@dataclass(frozen=True)
+class NodeRequest:
+    agent: AgentSettings
+    headroom: int
+    """Reserved beyond the slots' steady memory, until all have started."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A worker is ready, or has failed to start, or is lost."""
+
+    name: str
+    result: Ready | InputError | RunError
+
+
+@dataclass(frozen=True)
+class AgentLost:
+    node_id: str
+    error: Fault
+
+
+class Launcher:
+    def __init__(self, executor: Executor, name: str, starting: Deadline, say: Callable[[str], None]) -> None:
+        self._executor, self._name, self._starting, self._say = executor, name, starting, say
+        self.slots: dict[str, Slot] = {}
+        self.links: dict[str, AgentLink] = {}
+        """By node id."""
+        self.workers: dict[str, Handle[Any]] = {}
+        self.ready: dict[str, Ready] = {}
+        self.highest_use: dict[str, int] = {}
+        """By node id, the most memory that its agent has reported since the caller last cleared this."""
+        self._bundles: dict[str, tuple[Reservation, int]] = {}
+        self._headroom: dict[str, Reservation] = {}
+        self._pending: dict[str, Future[Ready]] = {}
+        self._lives, self._titles = Counter[str](), Counter[str]()
+        self._numbers: dict[str, int] = {}
+        self._advanced_at = executor.clock.now()
+
+    def reserve(self, slots: Sequence[Slot], nodes: Mapping[str, NodeRequest]) -> None:
+        """Reserve all of this, or raise `NotYet`. Nodes that are new get an agent."""
+        by_group: dict[str, list[Slot]] = {}
+        for slot in slots:
+            by_group.setdefault(slot.group, []).append(slot)
+        wanted = {group: Bundles(each[0].node_id, [s.resources for s in each]) for group, each in by_group.items()}
+        for node_id, request in nodes.items():
+            number = self._numbers.setdefault(node_id, len(self._numbers))
+            if node_id not in self.links:
+                wanted[f"node agent {number}"] = Bundles(node_id, [AGENT_RESOURCES])
+            if request.headroom > 0 and node_id not in self._headroom:
+                wanted[f"start-up {number}"] = Bundles(node_id, [{"memory": request.headroom}])
+        self._titles.update(wanted.keys())
+        titles = {key: numbered(f"{self._name} {key}", self._titles[key]) for key in wanted}
+        by_title = reserve_all(self._executor, {titles[key]: bundles for key, bundles in wanted.items()})
+        reserved = {key: by_title[titles[key]] for key in wanted}
+
+        for group, each in by_group.items():
+            for index, slot in enumerate(each):
+                self.slots[slot.start.name], self._bundles[slot.start.name] = slot, (reserved[group], index)
+        for node_id, request in nodes.items():
+            if (key := f"start-up {self._numbers[node_id]}") in reserved:
+                self._headroom[node_id] = reserved[key]
+            if (key := f"node agent {self._numbers[node_id]}") in reserved:
+                expected = [slot.start for slot in slots if slot.node_id == node_id]
+                self.links[node_id] = AgentLink(
+                    self._executor, titles[key], reserved[key], request.agent, expected, self._starting
+                )
+
+    def start(self, name: str, factory: WorkerFactory[Any], *, after_kill: bool = False) -> None:
+        """Create a worker's process at once. Its constructor runs when the node's agent admits it."""
+        slot = self.slots[name]
+        agent = self.links[slot.node_id].agent
+        self._lives[name] += 1
+        placement = Placement(numbered(f"{self._name} {name}", self._lives[name]), *self._bundles[name], slot.resources)
+        patience = Deadline(min(_MOST_TURNS * self._starting.seconds, 1e8), self._starting.setting)
+        ticket = Ticket(name, agent, agent.call(NodeAgent.expect, slot.start, after_kill), patience)
+        self.workers[name], ready = self._executor.start(factory, placement, ticket)
+        if not self._pending:
+            self._advanced_at = self._executor.clock.now()
+        self._pending[name] = ready
+
+    @property
+    def starting(self) -> list[str]:
+        return list(self._pending)
+
+    def poll(self, timeout_s: float = 0) -> Iterator[Outcome | AgentLost]:
+        """Yield what has happened. The caller may act on each, and must on a lost agent."""
+        calls: list[Future[object]] = [*self._pending.values(), *(link.news for link in self.links.values())]
+        done, now = set(self._executor.wait(calls, timeout_s)), self._executor.clock.now
+        for node_id, link in list(self.links.items()):
+            if self.links.get(node_id) is link:
+                yield from self._hear(node_id, link, link.news in done)
+        for name, call in list(self._pending.items()):
+            if call in done and self._pending.get(name) is call:
+                yield self._outcome(name)
+        if self._pending and now() - self._advanced_at > self._starting.seconds:
+            late, self._advanced_at = self.starting, now()
+            error = self._starting.passed(f"{listing(late)} to start")
+            yield from (Outcome(name, error) for name in late if name in self._pending)
+
+    def end(self, name: str, *, forget: bool = True) -> None:
+        """Kill the worker in a slot, if there is one. Without `forget`, the agent keeps its claim for the next."""
+        self._pending.pop(name, None)
+        self.ready.pop(name, None)
+        if (worker := self.workers.pop(name, None)) is not None:
+            self._executor.stop(worker)
+        if forget:
+            self.links[self.slots[name].node_id].agent.call(NodeAgent.forget, name)
+
+    def vacate(self, name: str) -> None:
+        """End a worker, and give up its slot. A node without slots is left."""
+        self.end(name)
+        node_id, (reservation, _) = self.slots.pop(name).node_id, self._bundles.pop(name)
+        if all(other is not reservation for other, _ in self._bundles.values()):
+            reservation.release()
+        self.free_headroom(node_id)
+        if all(slot.node_id != node_id for slot in self.slots.values()):
+            self.links.pop(node_id).close()
+
+    def replace_agent(self, node_id: str) -> None:
+        """Workers that were still starting there are left to the caller."""
+        link = self.links[node_id] = self.links[node_id].replaced()
+        for name, ready in self.ready.items():
+            if self.slots[name].node_id == node_id:
+                link.agent.call(NodeAgent.take_over, self.slots[name].start, ready.pid)
+
+    def free_headroom(self, node_id: str) -> None:
+        """Unless a worker there is still starting."""
+        if node_id in self._headroom and all(self.slots[name].node_id != node_id for name in self._pending):
+            self._headroom.pop(node_id).release()
+
+    def close(self) -> None:
+        workers = [*reversed(self.workers.values()), *(link.agent for link in self.links.values())]
+        self.workers, self._pending = {}, {}
+        try:
+            stop_and_wait(self._executor, workers)
+        finally:
+            for reservation in dict.fromkeys([*(each for each, _ in self._bundles.values()), *self._headroom.values()]):
+                reservation.release()
+            for link in self.links.values():
+                link.close()
+            self._bundles, self._headroom, self.links = {}, {}, {}
+
+    def _outcome(self, name: str) -> Outcome:
+        self._advanced_at = self._executor.clock.now()
+        try:
+            self.ready[name] = self._pending.pop(name).result("start", self._starting)
+        except (InputError, RunError) as error:
+            return Outcome(name, error)
+        self.free_headroom(self.slots[name].node_id)
+        return Outcome(name, self.ready[name])
+
+    def _hear(self, node_id: str, link: AgentLink, has_answered: bool) -> Iterator[Outcome | AgentLost]:
+        if not has_answered:
+            if (silence := link.silence()) and not self._executor.wait([link.news]):
+                yield AgentLost(node_id, silence)
+            return
+        try:
+            news = link.read_news()
+        except Fault as error:
+            yield AgentLost(node_id, error)
+            return
+        self.highest_use[node_id] = max(self.highest_use.get(node_id, 0), news.highest_use)
+        for text in news.texts:
+            self._say(text)
+        for loss in news.losses:
+            # The executor reports the end of a worker that is starting, and says better why.
+            ready = self.ready.get(loss.name)
+            if ready.pid == loss.pid if ready else loss.frozen and loss.name in self._pending:
+                yield Outcome(loss.name, WorkerLost(loss.name, loss.cause))

@@ -1,0 +1,304 @@
+"""A job's workers: started where the plan says, watched, and started again in their slots when they are lost."""
+
+import itertools
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+from raygnn.control.calls import Deadlines, Handle, WorkerLost
+from raygnn.control.executor import Executor, Ready
+from raygnn.control.membership.factories import Factories, has_clients, slots_on
+from raygnn.control.membership.launcher import AgentLost, Launcher
+from raygnn.control.node_agent import StartDoesNotFit
+from raygnn.control.workers import Consumer, Loader, Partition, Sampler, Store, Trainer
+from raygnn.planning.changes import changes_for
+from raygnn.planning.failures import Backoff, Failures
+from raygnn.planning.membership import ActiveGroup, Member, choose_group, is_indispensable, with_dependants
+from raygnn.planning.plan import Layout, NodePlan
+from raygnn.runs.events import EventLog, Pace
+from raygnn.spec.errors import Fault, GaveUp
+
+_SIGN_OF_LIFE_S = 2
+_BARRED_S, _BARRED_BRIEFLY_S = 300, 10
+
+
+class WorkerPool:
+    """A member that has nothing to do keeps its slot and counts as ready, but gets a worker only once it has work."""
+
+    def __init__(self, executor: Executor, name: str, layout: Layout, factories: Factories, events: EventLog) -> None:
+        """Reserve what `layout` needs, or raise `NotYet`. Workers start with the first `tend`."""
+        resources = factories.resources
+        self.executor, self.name, self.factories, self._events = executor, name, factories, events
+        self.deadlines, self._now = Deadlines.of(resources), executor.clock.now
+        self.least = resources.trainers.min if resources.trainers else 1
+        self.failures, self._backoff = Failures(resources.max_failures), Backoff()
+        self.launcher = Launcher(executor, name, self.deadlines.starting, events.say)
+        self.layout = layout
+        self.plans: dict[str, NodePlan] = {}
+        self.last_group: ActiveGroup | None = None
+        self.version = 0
+        """Rises whenever a member or an agent comes or goes."""
+        self.doubted: list[str] = []
+        """Nodes that were given up for lost."""
+        self._members: dict[str, Member] = {}
+        self._due: dict[str, tuple[float, bool]] = {}  # when to start a slot's worker, and whether after a kill
+        self._idle: set[str] = set()
+        self._ready_at: dict[str, float] = {}
+        self._bars: dict[str, tuple[float, str]] = {}
+        self._highest_use: dict[str, int] = {}
+        self._lives, self._pace = itertools.count(1), Pace(executor.clock)
+        self.adopt(layout)
+
+    @property
+    def members(self) -> list[Member]:
+        return list(self._members.values())
+
+    @property
+    def barred(self) -> dict[str, str]:
+        """Nodes on which a start has lately failed, and how."""
+        return {node_id: reason for node_id, (until, reason) in self._bars.items() if self._now() < until}
+
+    def has(self, member: Member) -> bool:
+        return self._members.get(member.slot) == member
+
+    def require(self, member: Member) -> None:
+        if not self.has(member):
+            raise Fault(f"Lost {member.name}")
+
+    def is_idle(self, member: Member) -> bool:
+        """Tell whether a member goes without a worker."""
+        self.require(member)
+        return member.slot in self._idle
+
+    def worker(self, member: Member) -> Handle[object]:
+        return self._handle(member, member.role)
+
+    def consumer(self, member: Member) -> Handle[Consumer]:
+        return self._handle(member, "trainer")
+
+    def trainer(self, member: Member) -> Handle[Trainer]:
+        return self._handle(member, "trainer")
+
+    def loader(self, member: Member) -> Handle[Loader]:
+        return self._handle(member, "trainer")
+
+    def sampler(self, member: Member) -> Handle[Sampler]:
+        return self._handle(member, "sampler")
+
+    def partition(self, member: Member) -> Handle[Partition]:
+        return self._handle(member, "partition")
+
+    def store(self, member: Member) -> Handle[Store]:
+        return self._handle(member, "store")
+
+    def best_group(self) -> ActiveGroup | str:
+        """Return the best group that the members can form now, or what there is to wait for."""
+        return choose_group(self.members, self.least, self.layout.partitions, self.last_group)
+
+    def adopt(self, layout: Layout) -> None:
+        """Reserve what `layout` adds, or raise `NotYet`. What it drops stays until `retire`."""
+        changes, plans = changes_for(layout, self.members, self._lives), {plan.node.id: plan for plan in layout.nodes}
+        slots, nodes = [], {}
+        for node_id, newcomers in changes.newcomers.items():
+            held = [slot for slot in self.launcher.slots.values() if slot.node_id == node_id]
+            new, nodes[node_id] = slots_on(plans[node_id], newcomers, held, layout.device > 0, self.deadlines)
+            slots += new
+        self.launcher.reserve(slots, nodes)
+        self.layout, self.plans = layout, self.plans | plans
+        self._members = {member.slot: member for member in changes.members}
+        self._due |= {slot.start.name: (0.0, False) for slot in slots}
+        self._vacate(member for member in self.members if member.leaving and not member.ready)
+        for member in (each for each in self.members if each.ready and each.slot not in self._idle):
+            tuning = self.plans[member.node_id].tuning
+            if member.role == "trainer":
+                self.consumer(member).call(Consumer.make_room, tuning)
+            elif member.role == "partition" and has_clients(member, self.members):
+                self.partition(member).call(Partition.serve, tuning.features_on_disk)
+        planned = [{"id": plan.node.id, **plan.to_dict()} for plan in layout.nodes]
+        self._events.emit("planned", run=self.name, shards=layout.shards, nodes=planned)
+
+    def use_device(self, device: str, precision: str) -> None:
+        """Have later trainers do as the first ones turned out to."""
+        self.factories = replace(
+            self.factories, device=device, setup=replace(self.factories.setup, precision=precision)
+        )
+
+    def tend(self, timeout_s: float = 0) -> None:
+        """Start what is due, and take in what has happened."""
+        self._start_those_due()
+        for outcome in self.launcher.poll(timeout_s):
+            if isinstance(outcome, AgentLost):
+                self._lose_agent(outcome.node_id, outcome.error)
+            elif isinstance(outcome.result, Ready):
+                self._welcome(self._members[outcome.name], outcome.result)
+            elif isinstance(outcome.result, WorkerLost):
+                self.lose(self._members[outcome.name], outcome.result)
+            else:
+                self._fail_start(self._members[outcome.name], outcome.result)
+        self._note_memory()
+
+    def lose(self, member: Member, error: Fault) -> None:
+        """End a worker that is dead or silent, and have another start in its slot."""
+        if not self.has(member):
+            return
+        member = self._members[member.slot]
+        self._report(member, error)
+        if member.leaving:
+            self._vacate([member])
+            return
+        killed = not member.ready and isinstance(error, WorkerLost) and error.killed and error.name == member.slot
+        self._members[member.slot] = replace(member, life=next(self._lives), ready=False)
+        delay_s, others = 0.0, sum(each.role == "trainer" and each.ready for each in self.members)
+        if member.role == "trainer" and others >= self.least and self.last_group is not None:
+            lived_s = self._now() - self._ready_at[member.slot] if member.ready else 0
+            delay_s = self._backoff.delay_s(member.slot, lived_s)
+        self.launcher.end(member.slot, forget=delay_s > 0)
+        self._due[member.slot] = self._now() + delay_s, killed
+        self.version += 1
+        self.failures.record(member.name, error)
+
+    def lose_node(self, node_id: str, cause: str) -> None:
+        here = [member for member in self.members if member.node_id == node_id]
+        error = Fault(f"Lost node {self.plans[node_id].node.name}: {cause}")
+        self._events.say(str(error))
+        for member in here:
+            if member.ready:
+                self._report(member, error, quietly=True)
+        self._vacate(here)
+        self.doubted.append(node_id)
+        for member in here:
+            self.failures.record(member.name, error)
+
+    def dismiss(self, member: Member, error: Exception, barred_s: float = _BARRED_S) -> None:
+        """Give up a worker that cannot work where it is, and start nothing on its node for a while."""
+        if self.has(member):
+            reason = f"{member.name} failed on node {self.plans[member.node_id].node.name}: {error}"
+            self._events.say(f"Starting nothing there for {barred_s:g} s, since {reason}")
+            self._bars[member.node_id] = self._now() + barred_s, reason
+            self._vacate([member])
+
+    def drain(self, node_id: str) -> None:
+        here = [member for member in self.members if member.node_id == node_id and member.leaving != "drained"]
+        if here:
+            self._events.emit("node_draining", node=node_id)
+            self._events.say(f"Node {self.plans[node_id].node.name} is being drained, so the job leaves it.")
+            self._members |= {member.slot: replace(member, leaving="drained") for member in here}
+            self._vacate(member for member in here if not member.ready)
+
+    def retire(self, keep: Collection[Member]) -> None:
+        """Let go of those that are leaving."""
+        if leaving := [member for member in self.members if member.leaving and member not in keep]:
+            self._vacate(leaving)
+
+    def memory(self) -> list[dict[str, Any]]:
+        """Return what `result.json` says of each node."""
+        return [
+            {"node": node, "budget": plan.budget, "planned_peak": plan.peak, "measured_peak": self._highest_use[node]}
+            for node, plan in self.plans.items()
+            if node in self._highest_use
+        ]
+
+    def close(self) -> None:
+        self.launcher.close()
+
+    def _handle(self, member: Member, role: str) -> Handle[Any]:
+        """The factory of a role decides its worker's type."""
+        assert member.role == role
+        self.require(member)
+        return self.launcher.workers[member.slot]
+
+    def _note_memory(self) -> None:
+        lately = self.launcher.highest_use
+        self._highest_use |= {node: max(size, self._highest_use.get(node, 0)) for node, size in lately.items()}
+        if self._pace.is_due():
+            if used := {node: size for node, size in lately.items() if size}:
+                self._events.emit("memory", nodes=used)
+            lately.clear()
+
+    def _start_those_due(self) -> None:
+        """Trainers come first, since they take longest. Then comes the store, whose handle the others need."""
+        members = self.members
+        for member in members:
+            if member.slot in self._idle and self.factories.has_work(member, members):
+                self._due[member.slot] = 0.0, False
+        due = [self._members[slot] for slot, (at, _) in self._due.items() if at <= self._now()]
+        for member in sorted(due, key=lambda member: (member.role != "trainer", member.role != "store")):
+            after_kill = self._due.pop(member.slot)[1]
+            if self.factories.has_work(member, members):
+                plan, server = self.plans[member.node_id], self.launcher.workers.get("store")
+                self._idle.discard(member.slot)
+                factory = self.factories.factory(member, members, plan, server)
+                self.launcher.start(member.slot, factory, after_kill=after_kill)
+            else:
+                self.launcher.end(member.slot)
+                self._idle.add(member.slot)
+                self._members[member.slot] = replace(member, ready=True)
+                self.version += 1
+        for node_id in dict.fromkeys(member.node_id for member in due):
+            self.launcher.free_headroom(node_id)
+
+    def _welcome(self, member: Member, ready: Ready) -> None:
+        self._members[member.slot], self._ready_at[member.slot] = replace(member, ready=True), self._now()
+        self.version += 1
+        if member.role != "store":
+            self._events.emit("actor_ready", role=member.role, name=member.name, node=member.node_id, **asdict(ready))
+
+    def _report(self, member: Member, error: Fault, quietly: bool = False) -> None:
+        ready = self.launcher.ready.get(member.slot)
+        pid, cause = ready.pid if ready else None, error.cause if isinstance(error, WorkerLost) else str(error)
+        self._events.emit("actor_lost", role=member.role, name=member.name, node=member.node_id, pid=pid, cause=cause)
+        if not quietly:
+            self._events.say(f"Lost {member.name}{'' if ready else ' while it started'}: {_brief(cause)}")
+
+    def _fail_start(self, member: Member, error: Exception) -> None:
+        """Once training has begun, only a mistake of the user's in a worker that the job needs is the end."""
+        if self.last_group is None:
+            raise GaveUp(str(error)) if isinstance(error, Fault) else error
+        is_needed = is_indispensable(member, self.members, self.least)
+        if is_needed and not isinstance(error, Fault | StartDoesNotFit):
+            raise error
+        if member.role == "store":
+            self.lose(member, Fault(str(error)))
+            return
+        self.dismiss(member, error, _BARRED_BRIEFLY_S if is_needed else _BARRED_S)
+        if is_needed:
+            self.failures.record(member.name, error)
+
+    def _lose_agent(self, node_id: str, error: Fault) -> None:
+        """If anything else answers there, only the agent is gone."""
+        here, name = [member for member in self.members if member.node_id == node_id], self.plans[node_id].node.name
+        if node_id != self.executor.home and not self._any_answers([member for member in here if member.ready]):
+            self.lose_node(node_id, _brief(error.cause) if isinstance(error, WorkerLost) else str(error))
+            return
+        self._events.say(f"Replacing the agent on node {name}.")
+        self.launcher.replace_agent(node_id)
+        self.version += 1
+        self.failures.record(f"the agent on node {name}", error)
+        for member in here:
+            if member.slot in self.launcher.starting:
+                self.lose(member, error)
+
+    def _any_answers(self, members: list[Member]) -> bool:
+        calls = [self.worker(member).ping() for member in members]
+        end = self._now() + _SIGN_OF_LIFE_S
+        while calls and (left_s := end - self._now()) > 0:
+            for call in self.executor.wait(calls, left_s):
+                calls.remove(call)
+                with suppress(Fault):
+                    call.result("answer", self.deadlines.heartbeat)
+                    return True
+        return False
+
+    def _vacate(self, members: Iterable[Member]) -> None:
+        for member in with_dependants(list(members), self.members):
+            self.launcher.vacate(member.slot)
+            del self._members[member.slot]
+            self._due.pop(member.slot, None)
+            self._idle.discard(member.slot)
+        self.version += 1
+
+
+def _brief(cause: str) -> str:
+    """Ray explains a death at length. The event has all of it."""
+    return cause.partition(". ")[0].rstrip(".") + "."

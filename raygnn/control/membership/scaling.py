@@ -1,0 +1,116 @@
+"""Follows the cluster for a running job: nodes that die or drain, and room for what the job lacks."""
+
+from dataclasses import replace
+
+from raygnn.control.membership.demand import Demand, Want
+from raygnn.control.membership.monitor import ClusterMonitor
+from raygnn.control.membership.pool import WorkerPool
+from raygnn.planning.changes import holdings
+from raygnn.planning.estimates import Estimates
+from raygnn.planning.footprint import NODE_AGENT
+from raygnn.planning.nodes import Node, NotYet
+from raygnn.planning.revision import revise
+from raygnn.runs.events import EventLog
+from raygnn.spec.job import JobSpec
+
+_PERIOD_S, _RETRY_S = 1.0, 30
+_DRAIN_PATIENCE_S = 4  # for probes of other nodes, so that successors start while their forerunners still work
+
+
+class ScalingController:
+    def __init__(
+        self,
+        pool: WorkerPool,
+        spec: JobSpec,
+        estimates: Estimates,
+        monitor: ClusterMonitor,
+        demand: Demand,
+        events: EventLog,
+    ) -> None:
+        self.estimates, self._now = estimates, pool.executor.clock.now
+        self.obstacle: str | None = None
+        """Why the job's minimum cannot be placed."""
+        self._pool, self._spec, self._monitor, self._demand, self._events = pool, spec, monitor, demand, events
+        trainers, shards = spec.resources.trainers, pool.layout.shards
+        self._most = min(shards, trainers.max) if trainers else shards
+        self._looked_at = self._retry_at = self._now()
+        self._draining_since: dict[str, float] = {}
+        self._considered: object = None
+
+    def tend(self) -> None:
+        """Call this often. It looks at the cluster once a second."""
+        pool, monitor = self._pool, self._monitor
+        if self._now() - self._looked_at < _PERIOD_S and not pool.doubted:
+            return
+        monitor.look()
+        for node_id in [node_id for node_id in pool.launcher.links if node_id not in monitor.alive]:
+            pool.lose_node(node_id, "Ray has declared it dead")
+        while pool.doubted:
+            monitor.doubt(pool.doubted.pop())
+        draining = [node_id for node_id in monitor.draining if node_id in pool.launcher.links]
+        if draining or self._wants() or self._is_crowded():
+            nodes = monitor.nodes(pool.launcher.links.keys(), urgent=self.obstacle is not None)
+            since = [self._draining_since.setdefault(node_id, self._now()) for node_id in draining]
+            if not (since and monitor.probes and self._now() - min(since) < _DRAIN_PATIENCE_S):
+                for node_id in draining:
+                    pool.drain(node_id)
+                self._replan([self._as_if_left(node) for node in nodes])
+        if monitor.probes:
+            self._demand.hold_off()
+        self._demand.ask(self._wants(), monitor.alive.keys(), pool.launcher.links.keys())
+        self._looked_at = self._now()
+
+    def _replan(self, nodes: list[Node]) -> None:
+        pool = self._pool
+        held = holdings(pool.members, pool.plans)
+        resting = self._now() < self._retry_at and not isinstance(pool.best_group(), str)
+        if self._considered == (situation := (nodes, held, pool.barred)) or resting:
+            return
+        try:
+            layout = revise(self._spec, nodes, held, pool.layout.shards, self.estimates, pool.barred)
+        except NotYet as need:
+            self._considered, self.obstacle = situation, ". ".join([str(need), *pool.barred.values()])
+            return
+        self._considered, self.obstacle = situation, None
+        if layout is None:
+            return
+        try:
+            pool.adopt(layout)
+        except NotYet as need:
+            # Training stood still while the reservation was waited for.
+            is_stopped = isinstance(pool.best_group(), str) and all(member.ready for member in pool.members)
+            self._considered, self.obstacle = None, str(need) if is_stopped else None
+            self._retry_at = self._now() + _RETRY_S
+        else:
+            for note in (f"Changing to {layout.summary()}", *layout.notes):
+                self._events.say(note)
+
+    def _as_if_left(self, node: Node) -> Node:
+        """Count what the job holds there as free."""
+        if node.id not in self._pool.launcher.links:
+            return node
+        held = [slot.resources for slot in self._pool.launcher.slots.values() if slot.node_id == node.id]
+        cpus, gpus, memory = (sum(each[kind] for each in held) for kind in ("CPU", "GPU", "memory"))
+        return replace(
+            node,
+            free_cpus=min(node.cpus, round(node.free_cpus + cpus, 4)),
+            free_gpus=min(node.gpus, node.free_gpus + int(gpus)),
+            free_memory=min(node.memory, node.free_memory + NODE_AGENT + int(memory)),
+        )
+
+    def _wants(self) -> list[Want]:
+        """A partition without a home is asked for only if new trainers' nodes cannot be expected to take it."""
+        staying = [member for member in self._pool.members if not member.leaving]
+        trainers = self._most - sum(member.role == "trainer" for member in staying)
+        homeless = self._pool.layout.partitions - sum(member.role == "partition" for member in staying)
+        wants = [Want("trainer", int(self.estimates.on_gpus))] * trainers
+        if homeless and (self._spec.resources.placement.partitions or not wants):
+            wants.append(Want("partition"))
+        return wants
+
+    def _is_crowded(self) -> bool:
+        pool = self._pool
+        return not self.estimates.on_gpus and any(
+            held.trainers > max(1, pool.plans[node_id].node.cpus)
+            for node_id, held in holdings(pool.members, pool.plans).items()
+        )

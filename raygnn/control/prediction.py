@@ -1,0 +1,127 @@
+"""The state of the driver's loop that predicts, at the end of training or with a saved model."""
+
+from raygnn.control.calls import Deadline
+from raygnn.control.controller import Controller, LookAround, State
+from raygnn.control.embeddings import LearnedTables
+from raygnn.control.generation import Generation
+from raygnn.control.membership.pool import WorkerPool
+from raygnn.control.workers import Store, Trainer
+from raygnn.planning.membership import Member
+from raygnn.runs.events import EventLog
+from raygnn.runs.holding import HeldFolder
+from raygnn.runs.logbook import Logbook
+from raygnn.runs.saved_model import SavedModel
+from raygnn.sampling.schedule import Agenda
+from raygnn.spec.errors import NoRoom, counted
+from raygnn.training.messages import PassReport
+
+
+class PredictingController(Controller):
+    """A controller that ends by writing predictions."""
+
+    def __init__(
+        self,
+        pool: WorkerPool,
+        look_around: LookAround,
+        folder: HeldFolder,
+        logbook: Logbook,
+        events: EventLog,
+        *,
+        layerwise: bool,
+    ) -> None:
+        """With `layerwise`, predictions are exact if the model and the room allow it."""
+        super().__init__(pool, look_around, events)
+        self._folder, self._log, self.is_layerwise = folder, logbook, layerwise
+        self._transitions[State.PREDICTING] = self._predict
+        self._learned = LearnedTables(pool, self._tend)
+        self._scores_with: Member | None = None
+
+    @property
+    def _committed_steps(self) -> int:
+        return self._log.history.steps
+
+    def _set_off(self) -> State:
+        self._log.resize(len(self.generation.group.trainers))
+        return State.PREDICTING
+
+    def _look_after_workers(self) -> None:
+        self._folder.verify()
+        super()._look_after_workers()
+
+    def _begin(self, agenda: Agenda, *, is_a_pass: bool) -> list[PassReport | None]:
+        generation = self.generation
+        deadline: Deadline | None = self._pool.deadlines.starting if is_a_pass else None
+        return generation.wait(generation.call(generation.group.trainers, Trainer.begin, agenda), "begin", deadline)
+
+    def _predict(self) -> State:
+        pool, log, generation = self._pool, self._log, self.generation
+        store, slow = generation.group.store, pool.deadlines.starting
+        if self._scores_with != store:
+            generation.wait([pool.store(store).call(Store.open_predictions)], "open the predictions", slow)
+            log.restart_predicting()
+            self._scores_with = store
+        generation.ask_all(Trainer.return_to_best)
+        obstacles = generation.ask_all(Trainer.obstacle_to_layers) if self.is_layerwise else []
+        if any(obstacles):
+            self._sample_instead(f"the model cannot run layer by layer: {next(filter(None, obstacles))}")
+        agenda = log.left_to_predict(layerwise=self.is_layerwise)
+        try:
+            self._begin(agenda, is_a_pass=self.is_layerwise)
+        except NoRoom as error:
+            if pool.factories.setup.is_whole:
+                raise
+            self._sample_instead(f"there is no room to go layer by layer. {error}")
+            return State.DISBANDING
+        # After a pass the steps only carry its scores away, and a new generation would have to make it again.
+        until = (lambda: False) if self.is_layerwise else self._wants_to_regroup
+        for done in generation.run(agenda.steps(self._schedule), until=until, save_scores_of=log.saved_splits):
+            log.commit_prediction(done.step, done.stretch.tally)
+            pool.failures.reached(log.position)
+        if not log.has_predicted():
+            return State.DISBANDING
+        self._tell_usage("prediction")
+        self._folder.confirm()
+        generation.wait([pool.store(store).call(Store.finish_predictions)], "write the predictions", slow)
+        return State.FINISHED
+
+    def _sample_instead(self, reason: str) -> None:
+        """The two ways take a split's seeds in different orders, so what is done so far does not count."""
+        self._events.say(f"Predicting by sampling, since {reason}.")
+        self.is_layerwise = False
+        self._log.restart_predicting()
+
+    def _tell_usage(self, doing: str) -> None:
+        usage = self.generation.ask_all(Trainer.usage)
+        if self.is_layerwise and all(usage):
+            self._events.emit("chunks", during=doing, trainers=usage)
+            if halved := sum(each["halvings"] > 0 for each in usage):
+                self._events.say(f"Memory ran out on {counted(halved, 'device')}, which went on with smaller chunks.")
+
+
+class SavedModelController(PredictingController):
+    """Predicts with a finished run's model."""
+
+    def __init__(
+        self,
+        pool: WorkerPool,
+        look_around: LookAround,
+        folder: HeldFolder,
+        logbook: Logbook,
+        model: SavedModel,
+        events: EventLog,
+        *,
+        layerwise: bool,
+    ) -> None:
+        super().__init__(pool, look_around, folder, logbook, events, layerwise=layerwise)
+        self._model = model
+
+    def _equip(self, generation: Generation) -> None:
+        generation.ask_all(Trainer.take_as_best, self._pool.executor.share(self._model.weights))
+        if not self._learned.are_with(generation.group.partitions):
+            for name, count in self._learned.load_best(generation.group.partitions, self._model.folder).items():
+                if count and generation.number == 1:
+                    self._events.say(
+                        f"The model has no embedding for {counted(count, 'new id')} of {name}. Those get zeros."
+                    )
+        self._learned.align(0, generation.number)
+        generation.form()

@@ -1,0 +1,71 @@
+"""Which trainers hold the run's state, and who is left after a fault."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from raygnn.control.calls import Deadline, Future, WorkerLost
+from raygnn.control.executor import POLL_PERIOD_S
+from raygnn.control.membership.pool import WorkerPool
+from raygnn.control.workers import Consumer, Sampler
+from raygnn.planning.membership import Member
+from raygnn.spec.errors import Fault
+from raygnn.training.messages import TrainerProgress
+
+
+class Survivors:
+    """Only the trainers of the last generation that formed count. Any other may hold the state of an earlier one."""
+
+    def __init__(self, pool: WorkerPool, tend: Callable[[], None]) -> None:
+        self._pool, self._tend, self._now = pool, tend, pool.executor.clock.now
+        self._progress: dict[Member, TrainerProgress | None] = {}
+
+    def reset(self, trainers: Iterable[Member]) -> None:
+        self._progress = dict.fromkeys(trainers)
+
+    def call_roll(self, members: Iterable[Member], deadline: Deadline) -> None:
+        """Have trainers leave their group. Those of `members` that are dead, or silent to the end, are replaced."""
+        pool, end = self._pool, self._now() + deadline.seconds
+        everyone = filter(pool.has, dict.fromkeys([*members, *self._progress]))
+        calls = {self._ask_to_leave(member): member for member in everyone if not pool.is_idle(member)}
+        while calls := {call: member for call, member in calls.items() if pool.has(member)}:
+            late = self._now() > end
+            for call in pool.executor.wait(calls, POLL_PERIOD_S):
+                member = calls.pop(call)
+                try:
+                    progress = call.result("answer", deadline)
+                except Fault as error:
+                    pool.lose(member, error)
+                else:
+                    if member in self._progress and isinstance(progress, TrainerProgress):
+                        self._progress[member] = progress
+            for member in calls.values() if late else ():
+                pool.lose(member, WorkerLost(member.name, str(deadline.passed("it to answer"))))
+            self._tend()
+
+    def hear_from_one(self, steps: int, deadline: Deadline) -> None:
+        """When the run is ending, any trainer that has done `steps` will do, and nothing is replaced."""
+        pool, end = self._pool, self._now() + deadline.seconds
+        calls = {pool.consumer(member).call(Consumer.leave): member for member in filter(pool.has, self._progress)}
+        self.reset(self._progress)
+        while calls and self.most_advanced(steps) is None and (left_s := end - self._now()) > 0:
+            for call in pool.executor.wait(calls, left_s):
+                member = calls.pop(call)
+                with suppress(Fault):
+                    self._progress[member] = call.result("answer", deadline)
+
+    def most_advanced(self, steps: int) -> tuple[list[Member], TrainerProgress] | None:
+        """Return the trainers that have come furthest, if that is at least `steps`."""
+        known = {member: each for member, each in self._progress.items() if each and self._pool.has(member)}
+        best = max(known.values(), key=lambda progress: progress.steps, default=None)
+        if best is None or best.steps < steps:
+            return None
+        return [member for member, progress in known.items() if progress.steps == best.steps], best
+
+    def _ask_to_leave(self, member: Member) -> Future[object]:
+        """Partitions and the store belong to no generation, and only have to answer."""
+        match member.role:
+            case "trainer":
+                return self._pool.consumer(member).call(Consumer.leave)
+            case "sampler":
+                return self._pool.sampler(member).call(Sampler.leave)
+        return self._pool.worker(member).ping()

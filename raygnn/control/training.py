@@ -1,0 +1,215 @@
+"""The states of the driver's loop that train: epochs, checkpoints, and the state that outlives a generation."""
+
+import math
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import asdict
+from functools import partial
+from itertools import islice
+from typing import Any, TypeVar
+
+from raygnn.control.calls import Deadline
+from raygnn.control.controller import LookAround, State
+from raygnn.control.generation import Generation
+from raygnn.control.membership.pool import WorkerPool
+from raygnn.control.prediction import PredictingController
+from raygnn.control.workers import Trainer
+from raygnn.planning.costs import Costs
+from raygnn.runs.checkpoints import Tables
+from raygnn.runs.events import EventLog
+from raygnn.runs.folder import RunFolder
+from raygnn.runs.history import History
+from raygnn.runs.logbook import Logbook
+from raygnn.runs.saved_model import SavedModel
+from raygnn.runs.saver import Saver, Snapshot
+from raygnn.runs.timesheet import Timesheet
+from raygnn.sampling.schedule import Step
+from raygnn.spec.errors import GaveUp, InputError, NoRoom, RunError, counted
+
+_State = TypeVar("_State")
+_LAST_SAVE_PATIENCE_S = 60
+
+
+class TrainingController(PredictingController):
+    def __init__(
+        self,
+        pool: WorkerPool,
+        look_around: LookAround,
+        folder: RunFolder,
+        logbook: Logbook,
+        saver: Saver,
+        model_settings: Mapping[str, Any],
+        events: EventLog,
+        *,
+        layerwise: bool,
+        init_from: SavedModel | None,
+    ) -> None:
+        super().__init__(pool, look_around, folder, logbook, events, layerwise=layerwise)
+        self._saver, self._concluded, self._init_from = saver, False, init_from
+        self._write_model = partial(folder.write_model, settings=model_settings)
+        self._transitions |= {State.TRAINING: self._train, State.CONCLUDING: self._conclude}
+        self._timesheet: Timesheet | None = None
+        self._done_at = 0.0  # of the latest step of any kind, so that the pause between two epochs is accounted for
+        self.costs: Costs | None = None
+        """Of training on the whole graph, as last measured."""
+
+    def run(self) -> None:
+        try:
+            super().run()
+        except (KeyboardInterrupt, SystemExit, GaveUp):
+            self._save_on_the_way_out()
+            raise
+        finally:
+            self._saver.flush()
+
+    def advance(self) -> None:
+        goes_on = False
+        try:
+            super().advance()
+            goes_on = self.state is State.TRAINING
+        finally:
+            if self._timesheet is not None and not goes_on:
+                self._timesheet.flush()
+
+    def _equip(self, generation: Generation) -> None:
+        pool, group = self._pool, generation.group
+        learned, survivors = self._learned, self._survivors.most_advanced(self._log.history.steps)
+        if not learned.are_with(group.partitions):  # They move, or come back, by way of a checkpoint.
+            self._save_from_survivors(pool.deadlines.stepping, self._tend)
+            survivors = None
+        if survivors is None:
+            self._fall_back(generation)
+        elif behind := [member for member in group.trainers if member not in survivors[0]]:
+            state = pool.trainer(survivors[0][0]).call(Trainer.state)
+            generation.wait(generation.call(behind, Trainer.adopt, state.as_argument()), "take a peer's state")
+        learned.align(survivors[1].steps if survivors else self._log.history.steps, generation.number)
+        generation.form()
+        if survivors is not None:
+            self._log.catch_up(survivors[1].steps, survivors[1].recent)
+        self._survivors.reset(group.trainers)
+
+    def _set_off(self) -> State:
+        super()._set_off()
+        if self._concluded:
+            return State.PREDICTING
+        generation, trainers = self.generation, self.generation.group.trainers
+        self._keep_as_best()
+        if self._log.is_trained():
+            return State.CONCLUDING
+        is_whole, agenda = self._pool.factories.setup.is_whole, self._log.history.agenda(self._schedule)
+        reports = [report for report in self._begin(agenda, is_a_pass=is_whole) if report is not None]
+        if reports:
+            split, self.costs = reports[0].split, reports[0].costs
+            self._events.emit("dependencies", **split.to_dict(), costs=[asdict(each.costs) for each in reports])
+            for line in split.describe():
+                self._events.say(line)
+        homes = (
+            {member.name: member.node_id for member in trainers},
+            [each.node_id for each in generation.group.partitions],
+        )
+        self._timesheet = Timesheet(*homes, self._pool.factories.device, self._events, self._pool.executor.clock)
+        self._done_at = self._now()
+        return State.TRAINING
+
+    def _before_waiting(self) -> None:
+        self._save_from_survivors(self._pool.deadlines.stepping, self._tend)
+        if self._learned.exist:  # Partitions that are leaving are about to be ended.
+            self._saver.flush(self._tend)
+
+    def _on_change(self) -> None:
+        trainers = self.generation.group.trainers
+        drained = [member for member in self._pool.members if member.leaving == "drained"]
+        if set(trainers) <= set(drained) or (self._learned.exist and any(each.role == "partition" for each in drained)):
+            self._saver.hurry()
+
+    def _fall_back(self, generation: Generation) -> None:
+        """No trainer has the state. At the very start, the first one's new weights become everyone's."""
+        saver = self._saver
+        had_trainers = self._survivors.most_advanced(self._log.history.steps) is not None
+        self._survivors.reset(())
+        if self._learned.exist:
+            saver.flush(self._tend)
+        if saver.latest is None:
+            if self._init_from is not None:
+                generation.ask_first(Trainer.start_from, self._init_from.weights)
+            saver.latest = Snapshot(self._log.history, generation.ask_first(Trainer.state))
+        snapshot = saver.latest
+        self._concluded &= snapshot.history.position == self._log.history.position
+        self._log.return_to(
+            snapshot.history,
+            "A partition is lost, with the learned embeddings of" if had_trainers else "No trainer is left with",
+        )
+        generation.ask_all(Trainer.adopt, self._pool.executor.share(snapshot.state))
+        self._learned.restore(generation.group.partitions, snapshot, saver.checkpoints, self._init_from)
+
+    def _keep_as_best(self) -> None:
+        self.generation.ask_all(Trainer.keep_as_best, self._log.history.best_epoch)
+        self._learned.keep_as_best(self._log.history)
+
+    def _save(self, save: Callable[[History, _State, Tables], None], state: _State) -> None:
+        """Partitions keep one snapshot, so the last must be written before the next is taken."""
+        history = self._log.history
+        if self._learned.exist and (
+            not self._saver.flush(self._tend) or history.savable().position <= self._saver.written.position
+        ):
+            return
+        try:
+            tables = self._learned.snapshot(history)
+        except NoRoom as error:
+            self._events.say(
+                f"Could not take the checkpoint of step {history.steps}, so the one before it stands: {error}"
+            )
+        else:
+            save(history, state, tables)
+
+    def _train(self) -> State:
+        log, generation, schedule = self._log, self.generation, self._schedule
+        if log.is_trained():
+            return State.CONCLUDING
+        epoch, best = len(log.history.epochs), log.history.best_epoch
+        steps = islice(schedule.epoch(epoch), log.history.done, None)
+        for done in generation.run(steps, until=self._wants_to_regroup, state_after=self._is_checkpoint_due):
+            wall_s, self._done_at = (now := self._now()) - self._done_at, now
+            log.commit(done.step, done.stretch)
+            if done.step.learns and self._timesheet is not None:
+                self._timesheet.add(log.history.steps, schedule.size(done.step), wall_s, done.usages)
+            self._pool.failures.reached(log.position)
+            if done.state is not None:
+                fetch = partial(done.state.result, "send its state", self._pool.deadlines.stepping)
+                self._save(self._saver.save_later, fetch)
+        if len(log.history.epochs) == epoch:
+            return State.DISBANDING
+        if log.history.best_epoch != best:
+            self._keep_as_best()
+        return State.TRAINING
+
+    def _conclude(self) -> State:
+        generation = self.generation
+        self._save(self._saver.save, generation.ask_first(Trainer.state))
+        self._write_model(generation.ask_first(Trainer.best_weights), add=self._learned.save_best)
+        self._tell_usage("training")
+        self._log.conclude()
+        self._concluded = True
+        return State.PREDICTING
+
+    def _is_checkpoint_due(self, step: Step) -> bool:
+        return self._saver.is_due(self._schedule.number(step) if step.learns else None)
+
+    def _save_from_survivors(self, deadline: Deadline, check: Callable[[], None] | None) -> None:
+        """After training, the weights are the best epoch's, and the last checkpoint has been taken."""
+        survivors = self._survivors.most_advanced(self._log.history.steps)
+        if survivors and self._learned.are_intact and not self._concluded:
+            (holder, *_), progress = survivors
+            state = self._pool.trainer(holder).call(Trainer.state).result("send its state", deadline, check)
+            self._log.catch_up(progress.steps, progress.recent)
+            self._learned.align(progress.steps)
+            self._save(self._saver.save, state)
+
+    def _save_on_the_way_out(self) -> None:
+        if self._generation is not None and not self._concluded:
+            deadline, self._tended_at = Deadline(_LAST_SAVE_PATIENCE_S, None), math.inf  # Nothing is replaced any more.
+            self._events.say(f"Saving after {counted(self._log.history.steps, 'step')}")
+            with suppress(InputError, RunError):
+                self._generation.end()
+                self._survivors.hear_from_one(self._log.history.steps, deadline)
+                self._save_from_survivors(deadline, None)

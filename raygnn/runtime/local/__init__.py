@@ -1,0 +1,1 @@
+"""The executor that runs every worker in the calling process."""

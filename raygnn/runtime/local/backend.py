@@ -1,0 +1,42 @@
+"""`resources.executor: local`."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
+
+from raygnn.control.executor import Executor
+from raygnn.runs.events import EventLog
+from raygnn.runtime.local.executor import LocalExecutor
+from raygnn.sources.stores import Workers
+from raygnn.spec.job import JobSpec, Placement, Resources, Trainers
+
+
+class LocalBackend:
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+
+    def limit(self, spec: JobSpec, say: Callable[[str], None]) -> JobSpec:
+        """The one trainer takes the shards of all that the job allows, so the result is the same as on Ray."""
+        resources, training = spec.resources, spec.training
+        asked = resources.trainers.max if resources.trainers else 1
+        if asked > 1:
+            say(f"The local executor has one trainer, which does the work of {asked}.")
+            training = training.model_copy(update={"shards": asked}) if training.shards == "auto" else training
+        if resources.placement != Placement():
+            say("The local executor has one node, so resources.placement has no effect.")
+        samplers = resources.samplers
+        if samplers not in ("auto", 1):
+            say("The local executor samples on one thread, so resources.samplers has no effect.")
+        resources = resources.model_copy(update={"trainers": Trainers(max=1), "placement": Placement(), "samplers": 1})
+        return spec.model_copy(update={"resources": resources, "training": training})
+
+    def store_workers(self) -> Workers:
+        return Workers()
+
+    def booting(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def expected_nodes(self) -> None:
+        return None
+
+    def connect(self, name: str, events: EventLog, object_store: int = 0) -> AbstractContextManager[Executor]:
+        return closing(LocalExecutor(self._resources.local_dir))

@@ -1,0 +1,27 @@
+"""What a trainer changes in its process, put back when that process is the caller's."""
+
+import random
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+import numpy as np
+import torch
+
+
+@contextmanager
+def borrowed(device: str) -> Iterator[None]:
+    """Inside the block, torch's modes are those of a new process. After it, all is as the caller left it."""
+    on_gpu = device != "cpu" and torch.cuda.is_available()
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(torch.random.fork_rng(devices=[0] if on_gpu else []))
+        stack.callback(torch.set_num_threads, torch.get_num_threads())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        if on_gpu:
+            stack.callback(torch.cuda.set_device, torch.cuda.current_device())
+            stack.callback(torch.cuda.set_per_process_memory_fraction, torch.cuda.get_per_process_memory_fraction(0), 0)
+        yield

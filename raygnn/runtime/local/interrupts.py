@@ -1,0 +1,55 @@
+"""Holds Ctrl-C and SIGTERM back while a worker runs on the main thread, so that they cannot tear its state."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+_Handler = Callable[[int, FrameType | None], object]
+
+
+class Interrupts:
+    """The first signal takes effect when the call ends, or at a safe point within it. A second does so at once."""
+
+    def __init__(self) -> None:
+        self._on_force: list[Callable[[], None]] = []  # one for each of the calls that are running, outermost first
+        self._held: Callable[[], object] | None = None
+
+    @contextmanager
+    def deferred(self, on_force: Callable[[], None]) -> Iterator[None]:
+        """`on_force` is called if the block is cut short by a second signal."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        numbers = () if self._on_force else (signal.SIGINT, signal.SIGTERM)
+        handlers = {number: handler for number in numbers if callable(handler := signal.getsignal(number))}
+        self._on_force.append(on_force)
+        try:
+            for number, handler in handlers.items():
+                signal.signal(number, self._holding_back(handler))
+            yield
+        finally:
+            self._on_force.pop()
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+            if not self._on_force:
+                self.deliver()
+
+    def deliver(self) -> None:
+        """Let a signal that was held back take effect. The caller must be at a point where it can be given up."""
+        if threading.current_thread() is threading.main_thread() and (held := self._held) is not None:
+            self._held = None
+            held()
+
+    def _holding_back(self, handler: _Handler) -> _Handler:
+        def hold_back(number: int, frame: FrameType | None) -> None:
+            if self._on_force and self._held is None:
+                self._held = lambda: handler(number, None)
+                return
+            self._held = None
+            for on_force in self._on_force:
+                on_force()
+            handler(number, frame)
+
+        return hold_back

@@ -1,0 +1,211 @@
+"""A node's agent, as `control.node_agent.NodeAgent` describes it. Its calls are coroutines, which may all wait."""
+
+import asyncio
+import math
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from raygnn.control.node_agent import HEARTBEAT_S, LONGEST_POLL_S, AgentSettings, Loss, News, StartDoesNotFit
+from raygnn.planning.admission import Admission, StartRequest
+from raygnn.planning.nodes import UNLIMITED
+from raygnn.planning.pressure import Reading, Relief, thrashing
+from raygnn.runtime.node import readings
+from raygnn.runtime.node.ledger import Ledger
+from raygnn.runtime.node.liveness import ProcessWatch
+from raygnn.spec.errors import Fault, listing
+from raygnn.spec.units import format_size
+
+_BUSY_PERIOD_S, _IDLE_PERIOD_S = 0.05, 0.25
+_RATE_WINDOW_S = 1.0
+_HOLD_WHILE_THRASHING_S = 10  # after which one actor is let in, since the cause may be another program for good
+_REPORT_WAIT_AFTER_S = 2
+
+
+class Agent:
+    def __init__(
+        self,
+        settings: AgentSettings,
+        requests: Sequence[StartRequest],
+        read: Callable[[], Reading] = readings.read_memory,
+    ) -> None:
+        self._settings, self._read, self._worked_at = settings, read, -math.inf
+        self._admission, self._relief, self._ledger = (
+            Admission(settings.start_budget),
+            Relief(settings.budget or 0),
+            Ledger(),
+        )
+        for request in requests:
+            self._admission.expect(request)
+        self._pids: dict[str, int] = {}
+        self._highest: dict[str, int] = {}
+        self._doors: dict[str, asyncio.Future[None]] = {}
+        self._recent = deque([read()])
+        self._news: list[str] = []
+        self._changed = asyncio.Event()
+        self._watcher: asyncio.Task[None] | None = None
+        self._stalled_since: float | None = None
+        self._reported: set[str] = set()
+        self._highest_lately = 0
+        self._strain: str | None = None
+        self._losses: list[Loss] = []
+        self._watched: dict[str, ProcessWatch] = {}
+        self._ended = 0
+
+    def __repr__(self) -> str:
+        return f"node agent on {self._settings.node_name}"
+
+    async def expect(self, request: StartRequest, after_kill: bool) -> None:
+        highest = self._highest.get(request.name, 0)
+        self._drop(request.name)
+        if after_kill and request.name in self._admission.named("expected", "waiting", "starting"):
+            self._admission.killed(request.name, highest)
+        else:
+            self._admission.expect(request)
+
+    async def take_over(self, request: StartRequest, pid: int) -> None:
+        self._admission.expect(request)
+        self._follow(request.name, pid)
+        using = readings.process_usage(pid).own
+        self._admission.settle(request.name, 0, min(using, request.footprint.settled))
+
+    async def forget(self, name: str) -> None:
+        self._drop(name)
+        self._admission.remove(name)
+
+    async def enter(self, name: str, pid: int) -> None:
+        if name not in self._admission.named("expected"):
+            raise Fault(f"{name} is no longer expected")
+        self._follow(name, pid)
+        self._admission.arrive(name, readings.process_usage(pid).own)
+        door = self._doors[name] = asyncio.get_running_loop().create_future()
+        self._tick()
+        await door
+
+    async def settle(self, name: str, pid: int, peak: int, settled: int) -> int:
+        if self._pids.get(name) == pid:
+            peak = max(peak, self._highest.pop(name, 0))
+            self._admission.settle(name, peak, settled)
+            self._tick()
+        return peak
+
+    async def news(self) -> News:
+        await self._until(lambda: bool(self._news or self._losses), HEARTBEAT_S)
+        news, self._news, self._losses = News(self._news, self._losses, self._highest_lately), [], []
+        self._highest_lately = 0
+        return news
+
+    async def end_generation(self, number: int) -> None:
+        self._ended = max(self._ended, number)
+
+    async def last_ended(self) -> int:
+        return self._ended
+
+    async def note_work(self) -> None:
+        self._worked_at = time.monotonic()
+
+    async def idle_s(self) -> float:
+        return time.monotonic() - self._worked_at
+
+    async def relief(self, known_level: int) -> int:
+        await self._until(lambda: self._relief.level > known_level, LONGEST_POLL_S)
+        return self._relief.level
+
+    def _follow(self, name: str, pid: int) -> None:
+        self._watcher = self._watcher or asyncio.create_task(self._watch())
+        self._pids[name] = pid
+        if self._settings.heartbeat is not None:
+            self._watched[name] = ProcessWatch(name, pid, self._settings.heartbeat)
+
+    def _drop(self, name: str) -> None:
+        if (watch := self._watched.pop(name, None)) is not None:
+            watch.kill_if_stopped()
+        if name in self._doors:
+            self._open([name], Fault(f"{name} is no longer expected"))
+        self._pids.pop(name, None)
+        self._highest.pop(name, None)
+
+    async def _until(self, condition: Callable[[], bool], timeout_s: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(timeout_s):
+                while not condition():
+                    self._changed.clear()
+                    await self._changed.wait()
+
+    async def _watch(self) -> None:
+        while True:
+            self._tick()
+            await asyncio.sleep(_BUSY_PERIOD_S if self._admission.named("waiting", "starting") else _IDLE_PERIOD_S)
+
+    def _tick(self) -> None:
+        try:
+            self._observe()
+            for watch in self._watched.values():
+                if loss := watch.newly_lost():
+                    self._losses.append(loss)
+                    self._changed.set()
+            if self._doors or self._admission.named("starting") or self._ledger.has_promises:
+                self._let_in()
+        except Exception as error:
+            self._open(list(self._doors), error)
+
+    def _observe(self) -> None:
+        usages = {name: readings.process_usage(pid) for name, pid in self._pids.items()}
+        self._admission.observe({name: usage.own for name, usage in usages.items()})
+        for name in self._admission.named("starting"):
+            self._highest[name] = max(self._highest.get(name, 0), usages[name].own)
+        everyone = [*usages.values(), readings.process_usage(os.getpid())]
+        total = sum(usage.own for usage in everyone) + max(usage.shared for usage in everyone)
+        self._highest_lately = max(self._highest_lately, total)
+
+        now = self._read()
+        self._recent.append(now)
+        while now.time_s - self._recent[1].time_s >= _RATE_WINDOW_S:
+            self._recent.popleft()
+        earlier = self._recent[0]
+        self._strain = thrashing(earlier, now) if now.time_s - earlier.time_s >= _RATE_WINDOW_S else None
+        if self._strain and self._doors:
+            self._tell(f"{self._strain}, so further starts are held back", once="held back")
+        elif self._strain and not self._admission.named("expected", "starting"):
+            self._tell(f"{self._strain}, which slows the job", once="slowed")
+        at_work = self._settings.budget is not None and not self._admission.named("expected", "waiting", "starting")
+        if at_work and (cause := self._relief.update(now, total)):
+            self._tell(f"is short of memory ({cause}), so its trainers give up cache and prefetch")
+
+    def _let_in(self) -> None:
+        admission, strain = self._admission, self._strain
+        stalled_s = 0.0 if self._stalled_since is None else time.monotonic() - self._stalled_since
+        with self._ledger.turn() as promised:
+            room = self._read().available - promised
+            most = UNLIMITED if strain is None else int(stalled_s > _HOLD_WHILE_THRASHING_S)
+            self._open(admission.admit(room, most), None)
+            self._ledger.promise(admission.unspent)
+
+        if not self._doors or admission.named("starting", "expected"):
+            self._stalled_since = None
+        elif shortfall := admission.shortfall():
+            self._open(list(self._doors), StartDoesNotFit(f"On node {self._settings.node_name}, {shortfall}"))
+        else:
+            self._stalled_since = self._stalled_since or time.monotonic()
+            why = strain or f"has {format_size(max(0, room))} to spare"
+            wanted = f"memory to start {listing(self._doors, 3)} on node {self._settings.node_name}, which {why}"
+            if stalled_s > self._settings.waiting.seconds:
+                self._open(list(self._doors), self._settings.waiting.passed(wanted))
+            elif stalled_s > _REPORT_WAIT_AFTER_S and strain is None:
+                self._tell(f"{why}, so {listing(self._doors, 3)} must wait for memory", once="waiting")
+
+    def _open(self, names: Sequence[str], refusal: Exception | None) -> None:
+        for name in names:
+            door = self._doors.pop(name)
+            if refusal is None:
+                door.set_result(None)
+            else:
+                door.set_exception(refusal)
+
+    def _tell(self, text: str, once: str | None = None) -> None:
+        if once not in self._reported:
+            self._reported |= {once} if once else set()
+            self._news.append(f"Node {self._settings.node_name} {text}.")
+            self._changed.set()

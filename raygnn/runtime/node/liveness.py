@@ -1,0 +1,57 @@
+"""Whether a process on this machine is still there, and running. It needs no Ray."""
+
+import time
+from contextlib import suppress
+
+import psutil
+
+from raygnn.control.calls import Deadline
+from raygnn.control.node_agent import Loss
+
+_STOPPED = psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP
+
+
+class ProcessWatch:
+    def __init__(self, name: str, pid: int, deadline: Deadline) -> None:
+        self._name, self._pid, self._deadline = name, pid, deadline
+        self._ran_at, self._lost = time.monotonic(), False
+        self._last_work: object = None
+        self._process: psutil.Process | None = None
+        with suppress(psutil.Error):
+            self._process = psutil.Process(pid)
+
+    def newly_lost(self) -> Loss | None:
+        """Report, once, when the process has ended or has been stopped for the whole deadline."""
+        if self._lost:
+            return None
+        status, now = self._status(), time.monotonic()
+        if status == psutil.STATUS_ZOMBIE:
+            self._lost = True
+            return Loss(self._name, self._pid, "its process has ended", frozen=False)
+        work = self._work() if status in _STOPPED else None
+        if work is None or work != self._last_work:  # One that is throttled may be stopped at every look.
+            self._ran_at, self._last_work = now, work
+        elif now - self._ran_at > self._deadline.seconds:
+            self._lost = True
+            cause = f"its process was frozen for {self._deadline.seconds:g} s ({self._deadline.setting})"
+            return Loss(self._name, self._pid, cause, frozen=True)
+        return None
+
+    def kill_if_stopped(self) -> None:
+        """Ray asks a worker to exit, which a stopped one cannot do."""
+        if self._process is not None and self._status() in _STOPPED:
+            with suppress(psutil.Error):
+                self._process.kill()
+
+    def _work(self) -> object:
+        """A value that changes if the process runs at all."""
+        with suppress(psutil.Error):
+            if self._process is not None:
+                return self._process.cpu_times(), self._process.num_ctx_switches()
+        return None
+
+    def _status(self) -> str:
+        with suppress(psutil.Error):
+            if self._process is not None:
+                return self._process.status()
+        return psutil.STATUS_ZOMBIE

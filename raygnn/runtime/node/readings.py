@@ -1,0 +1,165 @@
+"""What the operating system says about this machine's memory and about a process's. It needs no Ray."""
+
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+
+import psutil
+
+from raygnn.planning.nodes import UNLIMITED, Machine, Node
+from raygnn.planning.pressure import Reading
+from raygnn.spec.units import KB, MB
+
+_RAYS_THRESHOLD = 0.95
+_SMI_TIMEOUT_S = 30
+# A control group's mount, its limit, its usage, and the part of that which is cache the kernel can drop.
+_CGROUP_V2 = "sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file")
+_CGROUP_V1 = (
+    "sys/fs/cgroup/memory",
+    "memory.limit_in_bytes",
+    "memory.usage_in_bytes",
+    ("total_inactive_file", "total_active_file"),
+)
+
+
+@dataclass(frozen=True)
+class Usage:
+    own: int
+    """Anonymous memory."""
+    shared: int
+    highest: int
+    """The most that `own` has been, as far as the kernel's high-water mark tells."""
+
+
+def process_usage(pid: int) -> Usage:
+    """A process that has ended uses nothing."""
+    status = _numbers(Path(f"/proc/{pid}/status"))
+    if "RssAnon:" in status:
+        own, shared, files, highest = (KB * status[f"{key}:"] for key in ("RssAnon", "RssShmem", "RssFile", "VmHWM"))
+        return Usage(own, shared, max(own, highest - files - shared))
+    with suppress(psutil.Error):
+        resident = psutil.Process(pid).memory_info().rss
+        return Usage(resident, 0, resident)
+    return Usage(0, 0, 0)
+
+
+def forget_highest_usage() -> None:
+    """Ray may give an actor a worker that has run other tasks."""
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
+def read_memory() -> Reading:
+    system, counters = psutil.virtual_memory(), _numbers(Path("/proc/vmstat"))
+    limit, room = container_memory(Path("/"))
+    total = min(system.total, limit)
+    threshold = float(os.environ.get("RAY_memory_usage_threshold", _RAYS_THRESHOLD))  # noqa: SIM112
+    available = min(system.available, room) - int((1 - threshold) * total)
+    swapped = os.sysconf("SC_PAGESIZE") * (counters.get("pswpin", 0) + counters.get("pswpout", 0))
+    return Reading(time.monotonic(), total, available, swapped, counters.get("pgmajfault", 0))
+
+
+def container_memory(root: Path) -> tuple[int, int]:
+    """Return the tightest limit of this process's control groups, and the least room under any of them."""
+    limit = room = UNLIMITED
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, group = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        mount, limit_file, usage_file, droppable = _CGROUP_V1 if controllers else _CGROUP_V2
+        # In a container the group's path may not exist, since the mount is already that group.
+        for level in (Path(group), *Path(group).parents):
+            folder = root / mount / level.relative_to("/")
+            most, used = _text(folder / limit_file).strip(), _text(folder / usage_file).strip()
+            if most.isdigit() and used.isdigit() and int(most) < UNLIMITED:
+                statistics = _numbers(folder / "memory.stat")
+                limit = min(limit, int(most))
+                room = min(room, int(most) - int(used) + sum(statistics.get(key, 0) for key in droppable))
+    return limit, room
+
+
+def this_machine(local_dir: str | None, gpus: int) -> Node:
+    """Return this machine as a node that no other job uses."""
+    machine = probe_machine(local_dir, gpus > 0)
+    cpus, memory = machine.cores, max(0, machine.available)
+    return Node("local", "localhost", machine, cpus, cpus, memory, memory, gpus, gpus)
+
+
+def probe_machine(local_dir: str | None, with_gpus: bool, head_pid: int | None = None) -> Machine:
+    """`head_pid` is the process that started this machine's Ray node, if the caller is not one of its workers."""
+    reading, folder = read_memory(), local_folder(local_dir)
+    folder = _nearest(folder)
+    cores = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    devices = visible_gpus() if with_gpus else []
+    return Machine(
+        memory=reading.memory,
+        available=reading.available,
+        cores=len(cores),
+        key=f"{socket.gethostname()} {cores}",
+        shm_free=_room_in_shm(head_pid),
+        disk_free=shutil.disk_usage(folder).free,
+        disk_is_memory=is_in_memory(folder),
+        device_memory=min((total for total, _ in devices), default=None),
+        device_free=max((free for _, free in devices), default=None),
+    )
+
+
+def local_folder(local_dir: str | None) -> Path:
+    return Path(local_dir or tempfile.gettempdir()).expanduser()
+
+
+def is_in_memory(folder: Path) -> bool:
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if _nearest(folder).is_relative_to(mount.mountpoint)]
+    return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs")
+
+
+def _nearest(folder: Path) -> Path:
+    return next(path for path in (folder, *folder.parents) if path.exists()).resolve()
+
+
+def count_gpus() -> int:
+    """Return how many GPUs this process may use. CUDA reads its list of those up to the first that is not valid."""
+    gpus, listed = len(visible_gpus()), os.environ.get("CUDA_VISIBLE_DEVICES")
+    if listed is None:
+        return gpus
+    return min(gpus, len(list(takewhile(lambda name: name.strip()[:1] not in ("", "-"), listed.split(",")))))
+
+
+def visible_gpus() -> list[tuple[int, int]]:
+    """Each GPU's total and free memory. Asking the driver's own tool starts no CUDA context."""
+    command = ["nvidia-smi", "--query-gpu=memory.total,memory.free", "--format=csv,noheader,nounits"]
+    with suppress(OSError, ValueError, subprocess.SubprocessError):
+        lines = subprocess.run(command, capture_output=True, text=True, timeout=_SMI_TIMEOUT_S, check=True).stdout
+        return [(int(total) * MB, int(free) * MB) for total, free in (line.split(",") for line in lines.splitlines())]
+    return []
+
+
+def _room_in_shm(head_pid: int | None) -> int:
+    """Ray's object store is a deleted file that takes pages as it is written. Past the room, that is a bus error."""
+    pids = [child.pid for child in psutil.Process(head_pid).children()] if head_pid else [os.getpid(), os.getppid()]
+    if not any("/dev/shm/plasma" in _text(Path(f"/proc/{pid}/maps")) for pid in pids):
+        return UNLIMITED
+    taken = 0
+    for entry in Path("/dev/shm").rglob("*"):
+        with suppress(OSError):
+            taken += 512 * entry.lstat().st_blocks
+    return shutil.disk_usage("/dev/shm").total - taken
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace")
+    except OSError:
+        return ""
+
+
+def _numbers(path: Path) -> dict[str, int]:
+    rows = (line.split() for line in _text(path).splitlines())
+    return {row[0]: int(row[1]) for row in rows if len(row) > 1 and row[1].isdigit()}

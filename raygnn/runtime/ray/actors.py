@@ -1,0 +1,78 @@
+"""Turns a plain class into a Ray actor whose constructor waits for the node's agent, and is measured."""
+
+import functools
+import inspect
+import os
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+
+from raygnn.control.calls import reported
+from raygnn.control.executor import Ready, Ticket, WorkerFactory
+from raygnn.control.node_agent import NodeAgent
+from raygnn.runtime.node.readings import forget_highest_usage, process_usage
+from raygnn.runtime.ray.calls import Failure, guarded
+from raygnn.runtime.workers.process import Process
+from raygnn.storage.places import take_users_home
+
+
+@dataclass(frozen=True)
+class ActorFactory(WorkerFactory[Any]):
+    """Any class of the user's, for `raygnn.launch`."""
+
+    cls: type
+    args: tuple[Any, ...] = ()
+    kwargs: Mapping[str, Any] = field(default_factory=dict)
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+def guarded_methods(cls: Any) -> dict[str, Any]:
+    members = inspect.getmembers(cls, inspect.isfunction)
+    return {name: guarded(method) for name, method in members if not name.startswith("_")}
+
+
+@functools.cache
+def worker_actor(cls: Any) -> Any:
+    """Return the actor class of one of raygnn's workers. It takes a `Ticket` and the worker's factory."""
+
+    def construct(self: Any, factory: WorkerFactory[object]) -> None:
+        cls.__init__(self, factory, Process(ray.util.get_node_ip_address(), is_own=True))
+
+    return _admitted(cls, construct, guarded_methods(cls))
+
+
+@functools.cache
+def users_actor(cls: Any) -> Any:
+    """Return the actor class of a user's. It takes a `Ticket`, and then the class's own arguments."""
+    return _admitted(cls, lambda self, *args, **kwargs: cls.__init__(self, *args, **kwargs), {})
+
+
+def _admitted(cls: Any, construct: Callable[..., None], methods: dict[str, Any]) -> Any:
+    def __init__(self: Any, ticket: Ticket, *args: Any, **kwargs: Any) -> None:
+        self._raygnn_name = ticket.name
+        try:
+            self._raygnn_outcome = _start(ticket, lambda: construct(self, *args, **kwargs))
+        except Exception as error:
+            self._raygnn_outcome = Failure(reported(error, ticket.name))
+
+    methods |= {"__init__": __init__, "raygnn_ready": lambda self: self._raygnn_outcome}
+    if cls.__repr__ is object.__repr__:
+        methods["__repr__"] = lambda self: self._raygnn_name
+    return ray.remote(type(cls)(cls.__name__, (cls,), methods))
+
+
+def _start(ticket: Ticket, construct: Callable[[], None]) -> Ready:
+    take_users_home()
+    pid, name, agent = os.getpid(), ticket.name, ticket.agent
+    ticket.expected.result("answer", ticket.deadline)
+    agent.call(NodeAgent.enter, name, pid).result(f"let {name} start", ticket.deadline)
+    forget_highest_usage()
+    started = time.time()
+    construct()
+    usage = process_usage(pid)
+    start_s = time.time() - started
+    peak = agent.call(NodeAgent.settle, name, pid, usage.highest, usage.own).result("answer", ticket.deadline)
+    return Ready(pid, list(map(str, ray.get_gpu_ids())), started, start_s, peak, usage.own)

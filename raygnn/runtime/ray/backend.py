@@ -1,0 +1,91 @@
+"""`resources.executor: ray`. Ray is imported only when it is needed, so that its head can start first."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raygnn.runtime.node import readings
+from raygnn.runtime.ray.head import Head
+from raygnn.spec.job import JobSpec, Resources
+
+if TYPE_CHECKING:
+    from raygnn.control.executor import Executor
+    from raygnn.planning.nodes import Node
+    from raygnn.runs.events import EventLog
+    from raygnn.sources.stores import Workers
+
+
+class RayBackend:
+    def __init__(self, resources: Resources) -> None:
+        self._resources = resources
+        self._booting: list[Head] = []  # until `connect` takes it
+
+    def limit(self, spec: JobSpec, say: Callable[[str], None]) -> JobSpec:
+        return spec
+
+    def store_workers(self) -> "Workers":
+        from raygnn.sources.stores import Workers
+
+        return Workers(self._stage_files, self._sort_partitions)
+
+    @contextmanager
+    def booting(self) -> Iterator[None]:
+        self._booting += [Head()] if _seems_to_have_no_cluster() else []
+        try:
+            yield
+        finally:
+            while self._booting:
+                self._booting.pop().close()
+
+    def expected_nodes(self) -> "list[Node] | None":
+        from raygnn.runtime.ray import cluster, internals
+
+        if cluster.existing_cluster() is not None:
+            return None
+        return [readings.this_machine(self._resources.local_dir, internals.count_gpus())]
+
+    @contextmanager
+    def connect(self, name: str, events: "EventLog", object_store: int = 0) -> "Iterator[Executor]":
+        from raygnn.runtime.ray import cluster, metrics
+        from raygnn.runtime.ray.executor import RayExecutor
+
+        def head() -> Head:
+            if self._booting and self._booting[0].has_room_for(object_store):
+                return self._booting.pop()
+            while self._booting:
+                self._booting.pop().close()
+            return Head(object_store)
+
+        with (
+            cluster.connected(cluster.existing_cluster(), events.say, head) as head_pid,
+            metrics.exporting(name, events),
+        ):
+            yield RayExecutor(head_pid)
+
+    def _stage_files(self, stagings: Any, targets: Any) -> Any:
+        """A single file is read without importing Ray."""
+        from raygnn.sources.tables.staging import stage_here
+
+        if len(stagings) < 2:
+            return stage_here(stagings, targets)
+        from raygnn.runtime.ray.staging import stage_anywhere
+
+        return stage_anywhere(self._resources, stagings, targets)
+
+    def _sort_partitions(self, *arguments: Any) -> Any:
+        from raygnn.runtime.ray.sorting import sort_anywhere
+
+        return sort_anywhere(self._resources, *arguments)
+
+
+def _seems_to_have_no_cluster() -> bool:
+    """A guess that needs no Ray. If it is wrong, a head starts later or is ended unused, and only time is lost."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        return False
+    if named := os.environ.get("RAY_ADDRESS"):
+        return named == "local"
+    return not Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", "ray_current_cluster").exists()

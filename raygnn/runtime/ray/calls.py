@@ -1,0 +1,127 @@
+"""Calls to Ray actors and tasks."""
+
+import functools
+import inspect
+import time
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, cast
+
+import ray
+from ray.exceptions import ActorUnavailableError, GetTimeoutError, OutOfMemoryError, RayError, RayTaskError
+
+from raygnn.control.calls import Deadline, WorkerLost, reported
+from raygnn.spec.errors import Fault, RunError
+from raygnn.training.messages import CHECK_PERIOD_S, Check
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+_Worker = TypeVar("_Worker")
+_FIRST_TRANSFER_S = 2
+_SIGNS_OF_A_KILL = ("SYSTEM_ERROR", "NODE_OUT_OF_MEMORY", "running low on memory")
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error as a return value. Ray would print a raised one again for each call that nobody waits for."""
+
+    error: Exception
+
+
+def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a task or an actor's method return a `Failure` where it would raise, or is given one."""
+
+    @functools.wraps(function)
+    def guard(*args: Any, **kwargs: Any) -> Any:
+        for failure in (each for each in args if isinstance(each, Failure)):
+            return failure
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            return Failure(reported(error, "An actor"))
+
+    @functools.wraps(function)
+    async def guard_coroutine(*args: Any, **kwargs: Any) -> Any:
+        try:
+            return await function(*args, **kwargs)
+        except Exception as error:
+            return Failure(reported(error, "An actor"))
+
+    return guard_coroutine if inspect.iscoroutinefunction(function) else guard
+
+
+@dataclass(frozen=True, eq=False)
+class RayFuture(Generic[_Result]):
+    worker: str
+    ref: ray.ObjectRef
+
+    def result(self, doing: str, deadline: Deadline, check: Check | None = None) -> _Result:
+        try:
+            value = ray.get(self.ref, timeout=deadline.seconds) if check is None else self._get(deadline.seconds, check)
+        except GetTimeoutError:
+            raise deadline.passed(f"{self.worker} to {doing}") from None
+        except RayTaskError as error:
+            if isinstance(error.cause, RayError):  # An argument was to come from an actor that is lost.
+                raise Fault(f"{self.worker} did not get what it needed to {doing}: {_cause(error.cause)}") from None
+            raise RunError(f"{self.worker} failed to {doing}:\n{error.traceback_str.strip()}") from None
+        except RayError as error:
+            killed = isinstance(error, OutOfMemoryError) or any(sign in str(error) for sign in _SIGNS_OF_A_KILL)
+            raise WorkerLost(self.worker, _cause(error), killed) from None
+        if isinstance(value, Failure):
+            raise value.error from None
+        return cast(_Result, value)
+
+    def as_argument(self) -> _Result:
+        """Ray replaces a reference among a call's arguments by its value."""
+        return cast(_Result, self.ref)
+
+    def _get(self, timeout_s: float, check: Check) -> object:
+        """A timeout of `ray.get` cancels the transfer of a large answer, so each attempt gets twice the time."""
+        end, attempt_s = time.monotonic() + timeout_s, _FIRST_TRANSFER_S
+        while not ray.wait([self.ref], timeout=CHECK_PERIOD_S, fetch_local=False)[0] and time.monotonic() < end:
+            check()
+        while time.monotonic() + attempt_s < end:
+            with suppress(GetTimeoutError):
+                return ray.get(self.ref, timeout=attempt_s)
+            check()
+            attempt_s *= 2
+        return ray.get(self.ref, timeout=max(0, end - time.monotonic()))
+
+
+@dataclass(frozen=True, eq=False)
+class RayHandle(Generic[_Worker]):
+    name: str
+    actor: Any
+
+    def call(
+        self,
+        method: Callable[Concatenate[_Worker, _Arguments], _Result],
+        /,
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> RayFuture[_Result]:
+        return RayFuture(self.name, getattr(self.actor, method.__name__).remote(*args, **kwargs))
+
+    def ping(self) -> RayFuture[object]:
+        return RayFuture(self.name, self.actor.__ray_ready__.remote())
+
+
+def finished(calls: Collection[RayFuture[_Result]], timeout_s: float = 0) -> list[RayFuture[_Result]]:
+    """Return the calls that have ended, as soon as there is one."""
+    refs = [call.ref for call in calls]
+    if not refs:
+        return []
+    done = ray.wait(refs, timeout=timeout_s, fetch_local=False)[0]
+    if done and len(refs) > 1:
+        done = ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[0]
+    ended = set(done)
+    return [call for call in calls if call.ref in ended]
+
+
+def _cause(error: RayError) -> str:
+    """Leave out the lines in which Ray lists the actor's ids."""
+    if isinstance(error, ActorUnavailableError):
+        return f"It cannot be reached. {error}"
+    lines = [line.strip() for line in str(error).splitlines() if line.strip() and not line.startswith("\t")]
+    return " ".join(lines)[:1500]

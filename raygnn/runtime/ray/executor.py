@@ -1,0 +1,144 @@
+"""Workers as Ray actors in placement groups, on the cluster that this process is connected to."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar, cast
+
+import ray
+from ray.exceptions import ActorAlreadyExistsError, RayError
+from ray.util.placement_group import PlacementGroup, placement_group, placement_group_table, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from raygnn.control.calls import Deadline, Future, Handle
+from raygnn.control.executor import NODE_ID, Amounts, NodeInfo, Placement, Ready, Reservation, Ticket, WorkerFactory
+from raygnn.control.membership.reservations import when_possible
+from raygnn.control.node_agent import AgentSettings, NodeAgent
+from raygnn.control.workers import TrainerFactory
+from raygnn.planning.admission import StartRequest
+from raygnn.planning.nodes import Machine, NotYet
+from raygnn.runs.clock import Clock
+from raygnn.runtime.node import readings
+from raygnn.runtime.node.agent import Agent
+from raygnn.runtime.ray import internals
+from raygnn.runtime.ray.actors import ActorFactory, guarded_methods, users_actor, worker_actor
+from raygnn.runtime.ray.calls import RayFuture, RayHandle, finished
+from raygnn.runtime.ray.head import trainer_environment
+from raygnn.runtime.workers.classes import WORKER_CLASSES
+
+_Value = TypeVar("_Value")
+_Worker = TypeVar("_Worker")
+_MOST_WAITING_CALLS = 10_000
+_NAME_PATIENCE = Deadline(10, None)
+_AgentActor: Any = ray.remote(type("NodeAgent", (Agent,), guarded_methods(Agent)))
+_probe = ray.remote(num_cpus=0, max_retries=0)(readings.probe_machine)
+
+
+class RayExecutor:
+    has_processes = True
+
+    def __init__(self, head_pid: int | None) -> None:
+        """`head_pid` is the process of raygnn's own head, if that is the cluster."""
+        self.clock, self._head_pid = Clock(), head_pid
+        self.home: str = ray.get_runtime_context().get_node_id()
+
+    def nodes(self) -> list[NodeInfo]:
+        draining = internals.draining_nodes()
+        return [
+            NodeInfo(
+                node["NodeID"],
+                node["NodeManagerAddress"],
+                node["Resources"],
+                node.get("Labels", {}),
+                node["NodeID"] in draining,
+            )
+            for node in ray.nodes()
+            if node["Alive"]
+        ]
+
+    def unreserved(self) -> Mapping[str, Amounts]:
+        return internals.unreserved_resources()
+
+    def can_grow(self) -> bool:
+        return self._head_pid is None and internals.has_autoscaler()
+
+    def probe(self, node: NodeInfo, local_dir: str | None) -> Future[Machine]:
+        """raygnn's own head has the driver's limits, so the driver reads them, and no worker is started for it."""
+        name, with_gpus = f"a probe of node {node.name}", "GPU" in node.resources
+        if self._head_pid is not None:
+            return RayFuture(name, ray.put(readings.probe_machine(local_dir, with_gpus, self._head_pid)))
+        return RayFuture(name, _probe.options(label_selector={NODE_ID: node.id}).remote(local_dir, with_gpus))
+
+    def cancel(self, probe: Future[Machine]) -> None:
+        assert isinstance(probe, RayFuture)
+        ray.cancel(probe.ref)
+
+    def reserve(self, name: str, bundles: Sequence[Amounts], selector: Mapping[str, str]) -> Reservation:
+        amounts = [{kind: amount for kind, amount in bundle.items() if amount} for bundle in bundles]
+        return _Group(placement_group(amounts, name=name, bundle_label_selector=[dict(selector)] * len(amounts)))
+
+    def start_agent(
+        self, placement: Placement, settings: AgentSettings, expected: Sequence[StartRequest]
+    ) -> Handle[NodeAgent]:
+        options = {"name": placement.title, "max_concurrency": _MOST_WAITING_CALLS, **_inside(placement)}
+        return RayHandle(placement.title, _AgentActor.options(**options).remote(settings, expected))
+
+    def start(
+        self, factory: WorkerFactory[_Worker], placement: Placement, ticket: Ticket
+    ) -> tuple[Handle[_Worker], Future[Ready]]:
+        options: dict[str, Any] = {"name": placement.title}
+        if isinstance(factory, ActorFactory):
+            cls, args, kwargs = users_actor(factory.cls), factory.args, factory.kwargs
+            options |= factory.options
+        else:
+            cls, args, kwargs = worker_actor(WORKER_CLASSES[type(factory)]), (factory,), {}
+        # An actor with an environment of its own cannot take a process that Ray has started ahead.
+        if isinstance(factory, TrainerFactory) and self._head_pid is None:
+            options["runtime_env"] = {"env_vars": trainer_environment()}
+
+        def create() -> Any:
+            try:
+                return cls.options(**options | _inside(placement)).remote(ticket, *args, **kwargs)
+            except ActorAlreadyExistsError:
+                raise NotYet(f"the actor name {options['name']!r} to be free") from None
+
+        actor = when_possible(create, self.clock, _NAME_PATIENCE, lambda text: None)
+        return RayHandle(ticket.name, actor), RayFuture(ticket.name, actor.raygnn_ready.remote())
+
+    def stop(self, worker: Handle[object]) -> None:
+        assert isinstance(worker, RayHandle)
+        with suppress(RayError, OSError):
+            ray.kill(worker.actor)
+
+    def wait(self, calls: Collection[Future[_Value]], timeout_s: float = 0) -> list[Future[_Value]]:
+        return list(finished(cast(Collection[RayFuture[_Value]], calls), timeout_s))
+
+    def share(self, value: _Value) -> _Value:
+        return cast(_Value, ray.put(value))
+
+
+@dataclass(frozen=True, eq=False)
+class _Group:
+    group: PlacementGroup
+
+    def wait(self, timeout_s: float) -> bool:
+        return self.group.wait(timeout_s)
+
+    def node_ids(self) -> set[str]:
+        return set(placement_group_table(self.group)["bundles_to_node_id"].values()) - {""}
+
+    def release(self) -> None:
+        """An error here would only hide the one that led here, and Ray removes a driver's leftovers anyway."""
+        with suppress(RayError, OSError):
+            remove_placement_group(self.group)
+
+
+def _inside(placement: Placement) -> dict[str, Any]:
+    assert isinstance(placement.reservation, _Group)
+    return {
+        "num_cpus": placement.resources.get("CPU", 0),
+        "num_gpus": placement.resources.get("GPU", 0),
+        "memory": placement.resources["memory"],
+        "max_restarts": 0,
+        "scheduling_strategy": PlacementGroupSchedulingStrategy(placement.reservation.group, placement.bundle),
+    }

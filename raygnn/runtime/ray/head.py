@@ -1,0 +1,112 @@
+"""The driver's side of raygnn's own cluster, whose head starts in another process while the driver reads the graph.
+
+That cluster listens on loopback only, and sends nothing out. Nothing here imports Ray.
+"""
+
+import json
+import os
+import queue
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+import raygnn
+from raygnn.runtime.node import readings
+from raygnn.spec.errors import RunError
+from raygnn.spec.units import GB, MB
+
+_START_PATIENCE_S, _STOP_PATIENCE_S = 120, 10
+# Up to the last size, Ray moves an object store that /dev/shm cannot hold to disk. Above it, Ray refuses to start.
+_LEAST_OBJECT_STORE, _USUAL_OBJECT_STORE, _MOST_OBJECT_STORE = 256 * MB, GB, 9000 * MB
+_QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "off",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # one machine: the node's address is loopback
+}
+
+
+class Head:
+    def __init__(self, object_store: int = 0) -> None:
+        """Return at once. The object store takes memory only as it is written, so by default it is generous."""
+        memory = max(0, readings.read_memory().available)
+        usual = min(_USUAL_OBJECT_STORE, shutil.disk_usage("/dev/shm").free // 2 if sys.platform == "linux" else GB)
+        self._most_object_store = max(_LEAST_OBJECT_STORE, min(memory // 3, _MOST_OBJECT_STORE))
+        self._object_store = min(max(_LEAST_OBJECT_STORE, usual, object_store), self._most_object_store)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._replies: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+        self._is_closed = False
+        search = [str(Path(raygnn.__file__).parents[1]), os.environ.get("PYTHONPATH")]
+        reading, writing = os.pipe()
+        try:
+            arguments = map(str, (writing, memory, self._object_store))
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "raygnn.runtime.ray.head_main", *arguments],
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[writing],
+                env=os.environ | _QUIET | trainer_environment() | {"PYTHONPATH": os.pathsep.join(filter(None, search))},
+                start_new_session=True,  # Ctrl-C is for the driver, which needs the actors to save.
+            )
+        finally:
+            os.close(writing)
+        threading.Thread(target=self._listen, args=(os.fdopen(reading),), name="raygnn-head", daemon=True).start()
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def has_room_for(self, object_store: int) -> bool:
+        """Tell whether another head would not do better."""
+        return self._object_store >= min(object_store, self._most_object_store)
+
+    def wait_until_up(self) -> tuple[str, str | None]:
+        """Return the cluster's address, and the path of its token if that is not the user's."""
+        try:
+            reply = self._replies.get(timeout=_START_PATIENCE_S)
+        except queue.Empty:
+            reply = {"error": f"it was not up after {_START_PATIENCE_S} s"}
+        if "address" not in reply:
+            self._log.seek(0)
+            last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise RunError(f"Could not start Ray on this machine: {reply.get('error') or last_words}")
+        return reply["address"], reply["token_path"]
+
+    def on_dashboard(self, tell: Callable[[str], None]) -> None:
+        """After `wait_until_up`, have another thread `tell` the dashboard's host and port, once it answers there."""
+
+        def wait() -> None:
+            if (address := self._replies.get().get("dashboard")) and not self._is_closed:
+                tell(address)
+
+        threading.Thread(target=wait, name="raygnn-dashboard", daemon=True).start()
+
+    def close(self) -> None:
+        """A byte is sent, since a forked child of the caller's may hold the pipe open too."""
+        self._is_closed = True
+        with suppress(subprocess.TimeoutExpired):
+            self._process.communicate(b"\n", _STOP_PATIENCE_S)
+        self._process.kill()
+        self._log.close()
+
+    def _listen(self, lines: IO[str]) -> None:
+        with lines:
+            for line in lines:
+                self._replies.put(json.loads(line))
+        self._replies.put({})
+
+
+def trainer_environment() -> dict[str, str]:
+    """Turn off glibc's caches of small blocks, which can only be done before a process starts.
+
+    The scraps that they hold lie between a trainer's large blocks and keep those from merging. With them the
+    heap grew for dozens of steps, to twice what was in use.
+    """
+    tunables = ["glibc.malloc.tcache_count=0", "glibc.malloc.mxfast=0", os.environ.get("GLIBC_TUNABLES")]
+    return {"GLIBC_TUNABLES": ":".join(filter(None, tunables))}

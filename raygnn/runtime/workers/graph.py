@@ -1,0 +1,168 @@
+"""The workers that hold, sample and load the graph. They never import torch."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeVar
+
+import numpy as np
+
+from raygnn.control.workers import (
+    GIVEN_UP,
+    GraphAccess,
+    Loader,
+    LoaderFactory,
+    NodeArrays,
+    Partition,
+    PartitionFactory,
+    Peers,
+    Sampler,
+    SamplerFactory,
+    StoreAccess,
+)
+from raygnn.planning.plan import Tuning
+from raygnn.runtime.node.readings import local_folder
+from raygnn.runtime.workers.process import Process, Worker
+from raygnn.runtime.workers.store import Held, hold
+from raygnn.sampling.learned_layout import Gradients
+from raygnn.sampling.schedule import Schedule, Step
+from raygnn.spec.errors import CollectiveError, Fault
+from raygnn.storage.local_copy import LocalArrays
+
+if TYPE_CHECKING:
+    from raygnn.sampling import partition, sampler
+    from raygnn.sampling.features import FeatureReader
+    from raygnn.sampling.learned import LearnedRows
+    from raygnn.sampling.view import GraphView
+
+_Result = TypeVar("_Result")
+
+
+def view_of(graph: GraphAccess) -> "GraphView":
+    from raygnn.sampling.view import GraphView
+
+    def query(index: int, question: "Callable[[partition.Partition], _Result]") -> Callable[[], _Result]:
+        return graph.waiter(graph.partitions[index].call(Partition.query, question), "answer a request")
+
+    try:
+        return GraphView(graph.manifest, graph.local, query, graph.features_on_disk, graph.shared.neighbours)
+    except OSError as error:
+        raise Fault(f"A partition's holder has ended: {error}") from None
+
+
+class PartitionWorker(Worker, Partition):
+    def __init__(self, factory: PartitionFactory, process: Process) -> None:
+        self._index, self._store, self._process = factory.index, factory.store, process
+        manifest = factory.store.manifest
+        self._arrays, self._copy = hold(factory.store, manifest.partition_files(factory.index), process)
+        self._served: tuple[bool, partition.Partition] | None = None
+        self._learned_rows: LearnedRows | None = None
+        if factory.has_clients:
+            self.serve(factory.features_on_disk)
+        if any(factory.learned.widths):
+            with process.importing():
+                from raygnn.sampling import learned
+            self._learned_rows = learned.LearnedRows(manifest, factory.index, self._arrays, factory.learned)
+
+    def arrays(self) -> LocalArrays:
+        return self._arrays
+
+    def serve(self, features_on_disk: bool) -> None:
+        if self._served is None or self._served[0] != features_on_disk:
+            self._process.load_kernels()
+            from raygnn.sampling import partition
+
+            mapped = partition.Partition(self._store.manifest, self._index, self._arrays, features_on_disk)
+            self._served = features_on_disk, mapped
+
+    def query(self, question: "Callable[[partition.Partition], _Result]") -> _Result:
+        assert self._served is not None
+        return question(self._served[1])
+
+    def reset(self, best_epoch: int) -> None:
+        self._learned().reset(best_epoch)
+
+    def align(self, steps: int, generation: int) -> None:
+        self._learned().align(steps, generation)
+
+    def pull(self, generation: int, steps: int, nodes: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
+        return self._learned().pull(generation, steps, nodes)
+
+    def push(self, generation: int, step: int, shard: int, gradients: Gradients) -> None:
+        self._learned().push(generation, step, shard, gradients)
+
+    def keep_as_best(self, steps: int, epoch: int) -> None:
+        self._learned().keep_as_best(steps, epoch)
+
+    def write(self, node_type: int, nodes: np.ndarray, values: np.ndarray) -> None:
+        self._learned().write(node_type, nodes, values)
+
+    def take_snapshot(self) -> None:
+        self._learned().take_snapshot(local_folder(self._store.local_dir))
+
+    def read_snapshot(self, node_type: int, start: int, stop: int) -> np.ndarray:
+        return self._learned().read_snapshot(node_type, start, stop)
+
+    def read_best(self, node_type: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        return self._learned().read_best(node_type, start, stop)
+
+    def _learned(self) -> "LearnedRows":
+        assert self._learned_rows is not None
+        return self._learned_rows
+
+
+class SamplerWorker(Worker, Sampler):
+    def __init__(self, factory: SamplerFactory, process: Process) -> None:
+        store, self._process = factory.store, process
+        self._neighbours = {
+            index: hold(store, store.manifest.structure_files(index), process) for index in factory.holds or ()
+        }
+        self._targets: Held | None = None if factory.holds is None else self._hold_seeds(store)
+        self._sampler: sampler.Sampler | None = None
+        process.load_kernels()
+
+    def node_arrays(self, store: StoreAccess, wanted: Sequence[int]) -> NodeArrays:
+        """Everyone waits for this, so edges that are not here yet are not copied now."""
+        self._targets = self._targets or self._hold_seeds(store)
+        self._neighbours = {index: held for index, held in self._neighbours.items() if index in wanted}
+        return NodeArrays(self._targets[0], {index: arrays for index, (arrays, _) in self._neighbours.items()})
+
+    def connect(self, graph: GraphAccess, schedule: Schedule) -> None:
+        from raygnn.sampling import sampler
+
+        try:
+            self._sampler = sampler.Sampler(view_of(graph), graph.shared.targets, schedule)
+        except OSError as error:
+            raise Fault(f"The holder of the node's seeds has ended: {error}") from None
+
+    def sample(self, step: Step, shard: int) -> "sampler.Shard":
+        if self._sampler is None:
+            raise CollectiveError(GIVEN_UP)
+        return self._sampler.shard(step, shard)
+
+    def leave(self) -> None:
+        self._sampler = None
+
+    def _hold_seeds(self, store: StoreAccess) -> Held:
+        return hold(store, store.manifest.seed_files(), self._process)
+
+
+class LoaderWorker(Worker, Loader):
+    def __init__(self, factory: LoaderFactory, process: Process) -> None:
+        self._reader: FeatureReader | None = None
+        process.load_kernels()
+
+    def connect(self, peers: Peers) -> None:
+        from raygnn.sampling import features
+
+        self._reader = features.FeatureReader(view_of(peers.graph), peers.tuning.cache)
+
+    def make_room(self, tuning: Tuning) -> None:
+        if self._reader is not None:
+            self._reader.limit_cache(tuning.cache)
+
+    def complete(self, shard: "sampler.Shard") -> "tuple[sampler.Shard, list[np.ndarray]]":
+        if self._reader is None:
+            raise CollectiveError(GIVEN_UP)
+        return shard, self._reader.of_subgraph(shard.subgraph)
+
+    def leave(self) -> None:
+        self._reader = None

@@ -1,0 +1,97 @@
+"""The worker on the driver's node that sends the store's files out, and writes the predictions."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from raygnn.control.calls import Future
+from raygnn.control.workers import Store, StoreAccess, StoreFactory
+from raygnn.runtime.node.readings import local_folder
+from raygnn.runtime.workers.process import Process, Worker
+from raygnn.spec.errors import Fault, GaveUp
+from raygnn.spec.units import MB
+from raygnn.storage.folders import open_folder
+from raygnn.storage.local_copy import LocalArrays, LocalCopy
+
+if TYPE_CHECKING:
+    from raygnn.runs.prediction_writer import PredictionWriter
+
+BLOCK_BYTES, BLOCKS_IN_FLIGHT = 4 * MB, 3
+Held = tuple[LocalArrays, LocalCopy | None]
+"""Files that can be mapped on this node, for as long as the second value is kept."""
+
+
+class StoreWorker(Worker, Store):
+    def __init__(self, factory: StoreFactory, process: Process) -> None:
+        self._factory, self._finished = factory, False
+        self._writer: PredictionWriter | None = None
+        if factory.output is not None:
+            with process.importing():  # Now, while the trainers take longer anyway, and not while they wait.
+                import raygnn.runs.prediction_writer  # noqa: F401
+
+    def read(self, name: str, start: int) -> np.ndarray:
+        size = min(BLOCK_BYTES, self._factory.manifest.files[name] - start)
+        return np.fromfile(Path(self._factory.store, name), np.uint8, size, offset=start)
+
+    def open_predictions(self) -> None:
+        from raygnn.runs.prediction_writer import PredictionWriter
+
+        factory = self._factory
+        assert factory.output is not None
+        with self._writing():
+            self._writer = PredictionWriter(factory.store, factory.manifest, factory.output, factory.asked)
+
+    def add_scores(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None:
+        assert self._writer is not None
+        with self._writing():
+            self._writer.add(split, rows, scores)
+
+    def finish_predictions(self) -> None:
+        assert self._writer is not None
+        if not self._finished:
+            with self._writing():
+                self._writer.finish()
+            self._finished = True
+
+    def close(self) -> None:
+        self._writer = None
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        assert self._factory.output is not None
+        try:
+            yield
+        except OSError as error:
+            raise GaveUp(
+                f"Could not write the predictions to {self._factory.output.folder}: {error}. Make room there"
+            ) from None
+
+
+def hold(store: StoreAccess, files: Mapping[str, int], process: Process) -> Held:
+    """Make some of the store's files mappable on this node, by copying them here if they are elsewhere."""
+    if store.is_here:
+        return LocalArrays.in_folder(Path(store.location), files), None
+
+    def download(name: str, size: int) -> Iterator[bytes]:
+        try:
+            yield from open_folder(store.location).blocks(name, BLOCK_BYTES)
+        except OSError as error:
+            raise Fault(
+                f"Node {process.address} could not read {store.location}: {error}. Every node needs credentials of "
+                "its own for the store's bucket"
+            ) from None
+
+    def stream(name: str, size: int) -> Iterator[memoryview]:
+        assert store.server is not None
+        calls, starts = deque[Future[np.ndarray]](), deque(range(0, size, BLOCK_BYTES))
+        while starts or calls:
+            while starts and len(calls) < BLOCKS_IN_FLIGHT:
+                calls.append(store.server.call(Store.read, name, starts.popleft()))
+            yield calls.popleft().result(f"send {name}", store.deadline).data
+
+    copy = LocalCopy(files, stream if isinstance(store.location, Path) else download, local_folder(store.local_dir))
+    return copy.arrays, copy

@@ -1,0 +1,190 @@
+"""The worker around one rank. It imports torch in its constructor, so that a driver on Ray does not have to."""
+
+import itertools
+import os
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from raygnn.control.calls import Deadline, reported
+from raygnn.control.node_agent import LONGEST_POLL_S, NodeAgent
+from raygnn.control.workers import GraphAccess, Peers, Sampler, Store, Trainer, TrainerFactory
+from raygnn.planning.plan import Tuning
+from raygnn.planning.pressure import RELIEF_STEPS, kept_share
+from raygnn.runtime.node.readings import is_in_memory, local_folder, process_usage
+from raygnn.runtime.workers.graph import view_of
+from raygnn.runtime.workers.process import Process, Worker
+from raygnn.sampling.schedule import Agenda, Step
+from raygnn.spec.errors import Fault, RunError
+from raygnn.training.messages import PassReport, Rendezvous, StepReport, TrainerFacts, TrainerProgress
+
+if TYPE_CHECKING:
+    from raygnn.sampling.sampler import Shard
+    from raygnn.training.group import MeetingPoint
+
+
+class TrainerWorker(Worker, Trainer):
+    def __init__(self, factory: TrainerFactory, process: Process) -> None:
+        if process.is_own:
+            os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # The driver reports a lost peer, and only once.
+        with process.importing():
+            from raygnn.training import devices, trainer
+        process.load_kernels()
+        device = devices.prepare(factory.device, factory.setup.device_memory, factory.threads)
+        setup = factory.setup if devices.multiplies_bf16(device) else replace(factory.setup, precision="fp32")
+        self._trainer, self._process = trainer.Trainer(setup, device, process.address), process
+        if process.is_own:
+            # In this order, so that what the model needed only while it was built is not kept.
+            devices.return_freed_memory()
+            devices.keep_freed_memory()
+        folder = local_folder(factory.local_dir)
+        self._folder = None if is_in_memory(folder) else folder
+        self._peers: Peers | None = None
+        self._failure: Exception | None = None
+        self._growth: int | None = None
+        self._meeting_points: dict[bool, MeetingPoint] = {}
+        self._settled, self._relief, self._generations = process_usage(os.getpid()).own, 0, 0
+        self._heeded: str | None = None
+        self._allowing = threading.Lock()
+
+    def facts(self) -> TrainerFacts:
+        return self._trainer.facts()
+
+    def growth(self) -> int | None:
+        return None if self._relief or self._generations > 1 else self._growth
+
+    def connect(self, peers: Peers) -> None:
+        import torch
+
+        from raygnn.training.steps import Surroundings
+
+        graph, tuning, turns = peers.graph, peers.tuning, itertools.cycle(peers.samplers)
+
+        def start_sampling(step: Step, shard: int) -> "Callable[[], Shard]":
+            return graph.waiter(next(turns).call(Sampler.sample, step, shard), f"sample shard {shard}")
+
+        torch.set_num_threads(peers.threads)
+        self._peers, self._failure = peers, None
+        self._generations += 1
+        view, on_device = view_of(graph), tuning.device_cache if self.facts().device == "cuda" else 0
+        with self._allowing:
+            tables = int(kept_share(self._relief) * tuning.tables) if tuning.tables > 0 else tuning.tables
+            around = Surroundings(
+                graph.shared.targets, tables, self._folder, lambda: graph.agent.call(NodeAgent.note_work), graph
+            )
+            prefetch, cache = self._allowance()
+            self._trainer.connect(
+                view,
+                start_sampling,
+                graph.check,
+                prefetch=prefetch,
+                cache_bytes=cache,
+                device_cache_bytes=on_device,
+                around=around,
+            )
+        if self._process.is_own and graph.agent.name != self._heeded:
+            self._heeded = graph.agent.name
+            threading.Thread(target=self._heed, args=(graph,), name="raygnn-relief", daemon=True).start()
+
+    def make_room(self, tuning: Tuning) -> None:
+        if self._peers is not None and tuning.cache < self._peers.tuning.cache:
+            self._peers = replace(self._peers, tuning=tuning)
+            self._limit_memory()
+
+    def meeting_place(self, one_node: bool) -> str | tuple[str, int]:
+        """It is never closed, since a trainer of an earlier generation may still be knocking."""
+        from raygnn.training import group
+
+        if one_node not in self._meeting_points:
+            self._meeting_points[one_node] = group.MeetingPoint(self._process.address, one_node=one_node)
+        return self._meeting_points[one_node].place
+
+    def join(self, rendezvous: Rendezvous, rank: int) -> None:
+        self._trainer.join(rendezvous, rank)
+
+    def leave(self) -> TrainerProgress:
+        """An error that is no fault is reported even if a peer's fault reached the driver first."""
+        if self._failure is not None and not isinstance(self._failure, Fault):
+            raise self._failure
+        return self._trainer.leave()
+
+    def obstacle_to_layers(self) -> str | None:
+        return self._trainer.obstacle_to_layers()
+
+    def begin(self, agenda: Agenda) -> PassReport | None:
+        return self._trainer.begin(agenda)
+
+    def usage(self) -> dict[str, int]:
+        return self._trainer.usage()
+
+    def run(self, step: Step, save_scores: bool) -> StepReport:
+        if self._failure is None:
+            try:
+                if step.learns:
+                    return self._trainer.learn(step)
+                return self._trainer.evaluate(step, self._save_scores if save_scores else None)
+            except Exception as error:
+                self._failure = reported(error, "A trainer")
+        raise self._failure
+
+    def state(self) -> bytes:
+        return self._trainer.state()
+
+    def adopt(self, state: bytes) -> None:
+        self._trainer.adopt(state)
+
+    def keep_as_best(self, epoch: int) -> None:
+        self._trainer.keep_as_best(epoch)
+
+    def start_from(self, weights: bytes) -> None:
+        self._trainer.start_from(weights)
+
+    def take_as_best(self, weights: bytes) -> None:
+        self._trainer.take_as_best(weights)
+
+    def return_to_best(self) -> None:
+        self._growth = max(0, process_usage(os.getpid()).own - self._settled - self._trainer.cache_bytes)
+        self._trainer.return_to_best()
+
+    def best_weights(self) -> bytes:
+        return self._trainer.best_weights()
+
+    def close(self) -> None:
+        from raygnn.learning import threads
+
+        self._trainer.leave()
+        threads.end_pools()
+
+    def _save_scores(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None:
+        assert self._peers is not None and self._peers.store is not None
+        self._peers.graph.waiter(self._peers.store.call(Store.add_scores, split, rows, scores), "save scores")()
+
+    def _limit_memory(self) -> None:
+        from raygnn.training import devices
+
+        with self._allowing:
+            prefetch, cache = self._allowance()
+            self._trainer.limit_memory(prefetch=prefetch, cache_bytes=cache)
+            if self._relief == RELIEF_STEPS:
+                devices.stop_keeping_freed_memory()
+            devices.return_freed_memory()
+
+    def _allowance(self) -> tuple[int, int]:
+        """Return the prefetch depth and the cache's bytes, less what the node has asked back."""
+        assert self._peers is not None
+        share, tuning = kept_share(self._relief), self._peers.tuning
+        return max(1, int(share * tuning.prefetch)), int(share * tuning.cache)
+
+    def _heed(self, graph: GraphAccess) -> None:
+        """Give memory up when the node's agent says so, without waiting for the steps that are queued."""
+        patience = Deadline(graph.deadline.seconds + LONGEST_POLL_S, graph.deadline.setting)
+        with suppress(RunError):  # The driver replaces a lost agent.
+            while self._relief < RELIEF_STEPS:
+                level = graph.agent.call(NodeAgent.relief, self._relief).result("answer", patience)
+                if level > self._relief:
+                    self._relief = level
+                    self._limit_memory()
