@@ -39,7 +39,7 @@ class Survivors:
                     if member in self._progress and isinstance(progress, TrainerProgress):
                         self._progress[member] = progress
             for member in calls.values() if late else ():
-                pool.lose(member, WorkerLost(member.name, str(deadline.passed("it to answer"))))
+                pool.lose(member, WorkerLost(member.slot, str(deadline.passed("it to answer"))))
             self._tend()
 
     def hear_from_one(self, steps: int, deadline: Deadline) -> None:

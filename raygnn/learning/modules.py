@@ -32,8 +32,8 @@ def build_module(recipe: Recipe, folders: tuple[Path, ...] = ()) -> nn.Module:
     return module
 
 
-def build_network(recipe: Recipe, wiring: Wiring) -> Network:
-    """Its first weights come from torch's generator."""
+def build_network(recipe: Recipe, wiring: Wiring, seed: int) -> Network:
+    torch.default_generator.manual_seed(seed)
     module = build_module(recipe)
     if recipe.built_in is None:
         return Users(module, wiring)

@@ -123,7 +123,9 @@ def _team(
     for node_id, each in held.items():
         slots[node_id] = max(slots.get(node_id, 0), each.trainers)
     slots = {node_id: count for node_id, count in slots.items() if count}
-    return replace(team, trainer_slots=slots, partition_nodes=team.partition_nodes - set(barred))
+    cores = sum(max(1, int(node.free_cpus)) for node in nodes if node.id in slots)  # Barred ones do not count.
+    most = team.most if on_gpus else min(team.most, max(team.least, cores))
+    return replace(team, most=most, trainer_slots=slots, partition_nodes=team.partition_nodes - set(barred))
 
 
 def _uncrowded(held: Mapping[str, Held], nodes: Sequence[Node], team: Team) -> Mapping[str, Held]:

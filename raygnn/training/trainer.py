@@ -46,8 +46,8 @@ from raygnn.training.whole_graph import WholeGraphSteps
 class Trainer:
     def __init__(self, setup: TrainerSetup, device: torch.device, own_host: str) -> None:
         self._setup, self._device, self._host = setup, device, own_host
-        seed_generators(setup.schedule.seed, device)
-        self.network = modules.build_network(setup.recipe, setup.wiring)
+        seed_generators(setup.schedule.seed, device)  # for a module that makes its weights on the GPU
+        self.network = modules.build_network(setup.recipe, setup.wiring, setup.schedule.seed)
         if setup.is_whole:
             check_budget(self.network.module, setup, device)  # before the device refuses the weights
         self.network.to(device)

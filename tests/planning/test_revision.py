@@ -13,7 +13,13 @@ from raygnn.planning.failures import Backoff, Failures
 from raygnn.planning.nodes import NotYet
 from raygnn.planning.planner import guessing
 from raygnn.planning.revision import revise
-from raygnn.planning.membership import GROWTH_PATIENCE_S, choose_group, is_indispensable, should_regroup, with_dependants
+from raygnn.planning.membership import (
+    GROWTH_PATIENCE_S,
+    choose_group,
+    is_indispensable,
+    should_regroup,
+    with_dependants,
+)
 from tests.support.nodes import GRAPH, node, planner
 
 

@@ -119,8 +119,9 @@ class StoreContents:
         """Partitions that are not `local` answer through pickles, as if from another node."""
         everything = GraphView.of_store(self.path, self.manifest)
 
-        def call(partition, method, args):
-            return lambda: pickle.loads(pickle.dumps(getattr(everything.local[partition], method)(*args)))
+        def call(partition, question):
+            question = pickle.loads(pickle.dumps(question))
+            return lambda: pickle.loads(pickle.dumps(question(everything.local[partition])))
 
         here = self.parts if local is None else local
         arrays = {p: LocalArrays.in_folder(self.path, self.manifest.partition_files(p)) for p in here}

@@ -82,8 +82,19 @@ class Manager(BaseManager):
 Manager.register("Partitions", Partitions)
 
 
-def calling(partitions):
-    return lambda *question: partial(lambda answer: answer, partitions.call(*question))
+@dataclass
+class Calling:
+    """What a trainer is given to reach `Partitions`."""
+
+    partitions: Partitions
+
+    def pull(self, partition, *args):
+        rows = self.partitions.call(partition, "pull", args)
+        return lambda: rows
+
+    def push(self, partition, *args):
+        self.partitions.call(partition, "push", args)
+        return lambda: None
 
 
 def gpus(count):
@@ -109,7 +120,7 @@ def run_rank(path, setup, rendezvous, rank, device, partitions, layerwise):
     view, start_sampling = store.view(local), lambda *shard: partial(sampler.shard, *shard)
     sizes = {"prefetch": 3, "cache_bytes": 480, "device_cache_bytes": 720 * (rank % 2)}
     trainer.connect(
-        view, start_sampling, lambda: None, **sizes, around=surroundings(store, learned=calling(partitions))
+        view, start_sampling, lambda: None, **sizes, around=surroundings(store, learned=Calling(partitions))
     )
     trainer.join(rendezvous, rank)
     try:
@@ -158,7 +169,7 @@ class Ranks:
         self._manager.shutdown()
 
     def call(self, function, *args):
-        """Trainers change their process's allocator and process group, so none is made in the tests' own."""
+        """Run it in another process, where a trainer may change torch's threads and generators."""
         return self.together(function, [args])[0]
 
     def together(self, function, arguments):

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 
-from raygnn.control.calls import Deadline, Future
+from raygnn.control.calls import Deadline, Future, WorkerLost
 from raygnn.control.executor import Amounts, Executor, NodeInfo
 from raygnn.planning.nodes import Machine, Node
 from raygnn.spec.errors import RunError
 
-_PROBE_TIMEOUT_S, _LAG_S, _READING_LASTS_S = 120, 5, 10
+_SURVEY_TIMEOUT_S, _PROBE_TIMEOUT_S, _LAG_S, _READING_LASTS_S = 120, 30, 5, 10
 
 
 class ClusterMonitor:
@@ -54,22 +54,25 @@ class ClusterMonitor:
             if node_id in self.probes:
                 self._collect(node_id, keep=node_id not in in_use)
             elif stale and node_id not in in_use:
-                self.probes[node_id] = self._executor.probe(self.alive[node_id], self._local_dir)
-                self._probed[node_id] = self._now(), memory
+                self._send_probe(node_id, memory)
         return [self._node(node_id, unreserved.get(node_id, {})) for node_id in usable if node_id in self._machines]
 
     def survey(self) -> list[Node]:
         """Read every node afresh, and wait for the answers. One that cannot run raygnn is left out."""
         self._machines, self._probed = {}, {}
-        end = self._now() + min(self._deadline.seconds, _PROBE_TIMEOUT_S)
+        deadline = self._deadline if self._deadline.seconds <= _SURVEY_TIMEOUT_S else Deadline(_SURVEY_TIMEOUT_S, None)
+        end = self._now() + deadline.seconds
         while True:
             self.look()
             nodes = self.nodes(in_use=set(self._machines))
-            if not self.probes or self._now() > end:
+            if (not self.probes and self._home in self._machines) or self._now() > end:
                 break
-            self._executor.wait(list(self.probes.values()), 1)
-        if self._home in self.probes:
-            raise self._deadline.passed(f"node {self.alive[self._home].name} to report its memory")
+            if self.probes:
+                self._executor.wait(list(self.probes.values()), 1)
+            else:
+                self._executor.clock.sleep(1)
+        if self._home not in self._machines:
+            raise deadline.passed(f"node {self.alive[self._home].name} to report its memory")
         for node_id in self.probes:
             self._say(f"Leaving out node {self.alive[node_id].name}: it did not report its memory in time")
         return nodes
@@ -87,15 +90,27 @@ class ClusterMonitor:
         while free() < expected and self._now() < end:
             self._executor.clock.sleep(0.05)
 
+    def _send_probe(self, node_id: str, unreserved_memory: float) -> None:
+        self.probes[node_id] = self._executor.probe(self.alive[node_id], self._local_dir)
+        self._probed[node_id] = self._now(), unreserved_memory
+
     def _collect(self, node_id: str, keep: bool) -> None:
+        """A probe whose process is killed or frozen says nothing of its node, so another is sent later."""
+        asked_at = self._probed.get(node_id, (self._now(), -1))[0]
         if not self._executor.wait([self.probes[node_id]]):
+            if self._now() - asked_at > _PROBE_TIMEOUT_S:
+                self._executor.cancel(self.probes[node_id])
+                self._send_probe(node_id, -1)
             return
         try:
             machine = self.probes.pop(node_id).result("report its memory", self._deadline)
         except RunError as error:
-            if node_id == self._home:
+            if isinstance(error, WorkerLost):
+                self._probed[node_id] = asked_at, -1
+            elif node_id == self._home:
                 raise
-            self._say(f"Leaving out node {self.alive[node_id].name}: {error}")
+            if node_id != self._home:
+                self._say(f"Leaving out node {self.alive[node_id].name}: {error}")
         else:
             self._machines[node_id] = machine if keep else self._machines.get(node_id, machine)
 

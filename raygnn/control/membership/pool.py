@@ -246,7 +246,8 @@ class WorkerPool:
 
     def _report(self, member: Member, error: Fault, quietly: bool = False) -> None:
         ready = self.launcher.ready.get(member.slot)
-        pid, cause = ready.pid if ready else None, error.cause if isinstance(error, WorkerLost) else str(error)
+        pid = ready.pid if ready else None
+        cause = error.cause if isinstance(error, WorkerLost) and error.name == member.slot else str(error)
         self._events.emit("actor_lost", role=member.role, name=member.name, node=member.node_id, pid=pid, cause=cause)
         if not quietly:
             self._events.say(f"Lost {member.name}{'' if ready else ' while it started'}: {_brief(cause)}")

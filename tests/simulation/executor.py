@@ -1,0 +1,130 @@
+"""The simulated executor. Partitions, samplers, loaders and the store are the real workers. The rest stand in."""
+
+from contextlib import contextmanager, nullcontext
+
+from raygnn.control.executor import Ready
+from raygnn.control.node_agent import NodeAgent
+from raygnn.control.workers import TrainerFactory
+from raygnn.runtime.workers.classes import WORKER_CLASSES
+from raygnn.runtime.workers.process import Process
+from raygnn.sources.stores import Workers
+from raygnn.spec.units import MB
+from tests.simulation.agent import Agent
+from tests.simulation.calls import Worker
+from tests.simulation.trainer import Behaviour, Trainer
+
+
+class SimulatedExecutor:
+    has_processes = True
+
+    def __init__(self, cluster, behaviour=None):
+        self._cluster, self.clock, self.home = cluster, cluster.loop, cluster.nodes[0].id
+        self._behaviour, self._reservations, self._probes = behaviour or Behaviour(), [], {}
+
+    def nodes(self):
+        return [node.info for node in self._cluster.nodes if node.is_listed]
+
+    def unreserved(self):
+        return {node.id: self._cluster.free(node) for node in self._cluster.nodes if node.is_listed}
+
+    def can_grow(self):
+        return self._cluster.most_nodes is not None
+
+    def probe(self, node, local_dir):
+        (found,) = (each for each in self._cluster.nodes if each.id == node.id)
+        task = self._process(f"a probe of node {node.name}", found, lambda worker: found.machine)
+        self._probes[task.started] = task
+        task.started._waiters.append(lambda: self._cluster.stop(task))
+        return task.started
+
+    def cancel(self, probe):
+        self._cluster.stop(self._probes[probe])
+
+    def reserve(self, name, bundles, selector):
+        self._reservations.append(self._cluster.reserve(name, bundles, selector))
+        return self._reservations[-1]
+
+    def start_agent(self, placement, settings, expected):
+        def construct(worker):
+            worker.instance = Agent(self._cluster, worker.node, settings, expected)
+
+        return self._placed(f"agent {placement.reservation.node.id}", placement, construct, is_concurrent=True)
+
+    def start(self, factory, placement, ticket):
+        def construct(worker):
+            ticket.expected.result("answer", ticket.deadline)
+            ticket.agent.call(NodeAgent.enter, ticket.name, worker.pid).result("admit it", ticket.deadline)
+            started, is_trainer = self.clock.now(), isinstance(factory, TrainerFactory)
+            self.clock.sleep(worker.node.slowness * self.clock.random.uniform(0.5, 1.5) * (4 if is_trainer else 1))
+            self._cluster.reach(worker, "construct", "before")
+            if is_trainer:
+                worker.instance = Trainer(self._cluster, worker, factory.setup, self._behaviour)
+                peak, settled = self._behaviour.peak_bytes, self._behaviour.settled_bytes
+            else:
+                worker.instance = WORKER_CLASSES[type(factory)](factory, _Process(worker.node.id, is_own=False))
+                peak = settled = 60 * MB
+            settling = ticket.agent.call(NodeAgent.settle, ticket.name, worker.pid, peak, settled)
+            peak = settling.result("answer", ticket.deadline)
+            return Ready(worker.pid, [], started, self.clock.now() - started, peak, settled)
+
+        worker = self._placed(ticket.name, placement, construct)
+        return worker, worker.started
+
+    def stop(self, worker):
+        self._cluster.stop(worker)
+
+    def wait(self, calls, timeout_s=0):
+        self.clock.wait_for(lambda: not calls or any(call.is_done for call in calls), calls, timeout_s)
+        return [call for call in calls if call.is_done]
+
+    def share(self, value):
+        return value
+
+    def leftovers(self):
+        return [each.name for each in self._reservations if each in self._cluster.reservations]
+
+    def disconnect(self):
+        """All that a driver holds ends with it."""
+        for reservation in self._reservations:
+            reservation.release()
+
+    def _placed(self, name, placement, construct, **traits):
+        reservation, bundle = placement.reservation, placement.reservation.bundles[placement.bundle]
+        assert reservation in self._cluster.reservations, f"{name} was started in a reservation that is gone"
+        assert all(amount <= bundle.get(kind, 0) for kind, amount in placement.resources.items())
+        worker = self._process(name, reservation.node, construct, **traits)
+        worker.reservation = reservation
+        return worker
+
+    def _process(self, name, node, construct, **traits):
+        node.workers.append(worker := Worker(self._cluster, name, node, construct, **traits))
+        if not node.is_listed:
+            worker.declare_dead("Its node has died")
+        return worker
+
+
+class _Process(Process):
+    def load_kernels(self):
+        """They are loaded as they are first used."""
+
+
+class SimulatedBackend:
+    def __init__(self, executor, listener):
+        self._executor, self._listener = executor, listener
+
+    def limit(self, spec, say):
+        return spec
+
+    def store_workers(self):
+        return Workers()
+
+    def booting(self):
+        return nullcontext()
+
+    def expected_nodes(self):
+        return None
+
+    @contextmanager
+    def connect(self, name, events, object_store=0):
+        with events.also_to(self._listener):
+            yield self._executor

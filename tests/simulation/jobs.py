@@ -1,0 +1,198 @@
+"""A job whose driver runs in a simulated cluster, through raygnn's public functions, while a test does it harm."""
+
+import functools
+import json
+import os
+import shutil
+import tempfile
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from unittest import mock
+
+import pyarrow.parquet as pq
+
+import raygnn
+from tests.simulation.cluster import Cluster
+from tests.simulation.executor import SimulatedBackend, SimulatedExecutor
+from tests.simulation.loop import Process
+from tests.simulation.trainer import Behaviour
+from tests.support.clusters import events
+from tests.support.graphs import make_store, untidy_graph
+
+_PATIENCE_S = 3600
+
+
+def make_stores(folder):
+    """The `learned` one has no features, so its partitions hold embeddings."""
+    plain = untidy_graph()
+    graphs = {"plain": plain, "learned": {name: values for name, values in plain.items() if name != "x"}}
+    return {name: make_store(folder, graph, partitions=3).path for name, graph in graphs.items()}
+
+
+@dataclass
+class Result:
+    losses: dict
+    """By step."""
+    last_state: bytes
+    best_weights: bytes
+    embeddings: list
+    epochs: list
+    metrics: dict
+    predictions: list
+
+    @classmethod
+    def of(cls, folder):
+        result = json.loads((folder / "result.json").read_text())
+        return cls(
+            committed_losses(events(folder)),
+            max((folder / "checkpoints").glob("*/trainer.safetensors")).read_bytes(),
+            (folder / "model/model.safetensors").read_bytes(),
+            [pq.read_table(file).to_pylist() for file in folder.glob("model/embeddings/*/*.parquet")],
+            [(epoch["loss"], epoch["val"]) for epoch in result["epochs"]],
+            result["metrics"],
+            pq.read_table(folder / "predictions").to_pylist(),
+        )
+
+
+def committed_losses(log):
+    """Check that each step was committed exactly once, unless the run said that it went back before it."""
+    losses, last = {}, 0
+    for event in log:
+        if event["event"] in ("run_started", "resumed", "rolled_back"):
+            last = event.get("step", 0)
+        elif event["event"] == "step":
+            assert event["step"] == last + 1, f"step {event['step']} was committed after step {last}"
+            assert losses.setdefault(last := event["step"], event["loss"]) == event["loss"], f"step {last} differs"
+    return losses
+
+
+class SimulatedJob:
+    def __init__(self, cluster, store, folder, epochs):
+        self.cluster, self.loop, self.output, self.behaviour = cluster, cluster.loop, folder / "run", Behaviour()
+        self.spec = {
+            "graph": {"store": str(store)},
+            "model": {"hidden": 8, "embeddings": 2},
+            "training": {"epochs": epochs, "batch_size": 13, "num_neighbors": [3, 2], "shards": 3},
+            "resources": {"trainers": {"min": 1, "max": 3}, "device": "cpu", "feature_cache": 0},
+            "checkpoints": {"every_steps": 5},
+        }
+        self.log, self._seen, self._folder = [], 0, folder
+        """Every event of every driver."""
+        self.driver = self.executor = self._task = self.outcome = None
+        self._stack = ExitStack()
+
+    def __enter__(self):
+        def backend_for(resources):
+            return SimulatedBackend(self.executor, self._hear)
+
+        for module in ("execution", "predicting", "loading", "planning"):
+            self._stack.enter_context(mock.patch(f"raygnn.api.{module}.backend_for", backend_for))
+        self._stack.enter_context(mock.patch.dict(os.environ, {"XDG_CACHE_HOME": str(self._folder / "cache")}))
+        self._stack.callback(self.cluster.close)
+        return self
+
+    def __exit__(self, *error):
+        with self._stack:
+            if self.is_running:
+                self.kill_driver()
+
+    def start(self, overrides=None):
+        return self.drive(lambda: raygnn.train(self.spec, overrides=overrides, output=self.output))
+
+    def drive(self, program):
+        """Start a driver that runs `program`."""
+
+        def main():
+            try:
+                outcome = program()
+            except (Exception, KeyboardInterrupt) as error:
+                outcome = error
+            if driver.is_alive:
+                self.outcome, driver.is_alive = outcome, False
+
+        assert not self.is_running
+        if self.executor is not None:
+            self.executor.disconnect()
+        driver = self.driver = Process("driver")
+        self.executor, self.outcome = SimulatedExecutor(self.cluster, self.behaviour), None
+        self._task = self.loop.start_task(driver, main)
+        return self.mark()
+
+    @property
+    def is_running(self):
+        return self.driver is not None and self.driver.is_alive
+
+    def interrupt(self):
+        """As Ctrl-C or SIGTERM does."""
+        self.loop.interrupt(self._task, KeyboardInterrupt())
+
+    def kill_driver(self):
+        """The driver's locks and threads must end, but nothing that it writes on its way out may stay."""
+        self.driver.is_alive, kept = False, self._folder / "as it was"
+        if self.output.exists():
+            shutil.copytree(self.output, kept)
+        self.loop.unwind(self.driver)
+        shutil.rmtree(self.output, ignore_errors=True)
+        if kept.exists():
+            kept.rename(self.output)
+        self.executor.disconnect()
+
+    def events(self, kind):
+        return [event for event in self.log if event["event"] == kind]
+
+    @property
+    def notes(self):
+        return "\n".join(event["text"] for event in self.events("note"))
+
+    def mark(self):
+        """From now on, `expect` looks at later events only."""
+        self._seen = len(self.log)
+        return self
+
+    def expect(self, kind, **fields):
+        """Let time pass until the next such event."""
+
+        def find():
+            while self._seen < len(self.log):
+                self._seen += 1
+                if (event := self.log[self._seen - 1])["event"] == kind and fields.items() <= event.items():
+                    return event
+            assert self.is_running, f"the run ended before {kind} {fields}, with {self.outcome!r}"
+
+        return self.loop.run_until(find, _PATIENCE_S, f"{kind} {fields}")
+
+    def wait(self):
+        """Return what the driver's program returned or raised."""
+        self.loop.run_until(lambda: not self.is_running, _PATIENCE_S, "the end of the run")
+        return self.outcome
+
+    def finish(self):
+        if isinstance(outcome := self.wait(), BaseException):
+            raise AssertionError(f"the run failed: {outcome!r}") from outcome
+        assert not self.executor.leftovers(), f"left behind: {self.executor.leftovers()}"
+        return Result.of(self.output)
+
+    def ends_as_if_undisturbed(self):
+        training = self.spec["training"]
+        expected = Path(self.spec["graph"]["store"]), training["epochs"], training.get("mode", "sampled")
+        return self.finish() == undisturbed(*expected)
+
+    def homes(self, role):
+        """Return the node of each worker of a role that is alive."""
+        return [worker.node.id for worker in self.cluster.workers(role) if worker.is_alive]
+
+    def redone(self):
+        steps = [event["step"] for event in self.events("step")]
+        return len(steps) - len(set(steps))
+
+    def _hear(self, event):
+        if self.is_running:
+            self.log.append(event)
+
+
+@functools.cache
+def undisturbed(store, epochs, mode="sampled"):
+    """Return the result of one trainer on one node."""
+    with tempfile.TemporaryDirectory() as name, SimulatedJob(Cluster(cpus=[1]), store, Path(name), epochs) as job:
+        return job.start({"resources.trainers": 1, "training.mode": mode}).finish()

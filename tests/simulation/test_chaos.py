@@ -1,0 +1,51 @@
+"""Seeded faults at any call. `make soak` runs many more seeds."""
+
+import pytest
+
+from raygnn.control.embeddings import LearnedTables
+from raygnn.control.survivors import Survivors
+from raygnn.runs.logbook import Logbook
+from tests.simulation.chaos import ODDS, run_seed
+
+SEEDS = range(36)
+
+
+def test_every_step_is_committed_once_and_the_result_is_that_of_no_faults(stores):
+    struck = []
+    for seed in SEEDS:
+        print(f"Seed {seed}. To replay it: python -m tests.simulation.chaos {seed}")
+        struck += run_seed(seed, stores).struck.elements()
+    assert len(struck) >= 300 and set(struck) == set(ODDS)
+
+
+def test_a_seed_replays_exactly(stores):
+    first, again, other = (run_seed(seed, stores).cluster.trace for seed in (3, 3, 4))
+    assert first == again != other and len(first) > 500
+
+
+def taking_all_survivors_as_level(most_advanced):
+    def bug(self, steps):
+        found = most_advanced(self, steps)
+        return found and ([member for member, each in self._progress.items() if each], found[1])
+
+    return bug
+
+
+@pytest.mark.parametrize(
+    ("owner", "method", "plant"),
+    [
+        (Survivors, "most_advanced", taking_all_survivors_as_level),
+        (Logbook, "catch_up", lambda catch_up: lambda self, steps, recent: catch_up(self, steps, recent[::-1])),
+        (LearnedTables, "are_with", lambda are_with: lambda self, partitions: bool(self._holders) or not self.exist),
+    ],
+    ids=[
+        "a survivor one step behind keeps its state",
+        "missed steps get the wrong losses",
+        "lost embeddings stay lost",
+    ],
+)
+def test_a_bug_that_is_planted_in_recovery_is_found(stores, monkeypatch, owner, method, plant):
+    monkeypatch.setattr(owner, method, plant(getattr(owner, method)))
+    with pytest.raises(AssertionError):
+        for seed in SEEDS:
+            run_seed(seed, stores)

@@ -1,0 +1,212 @@
+"""Stands in for a trainer. Its weights are a hash chain of its steps, each with all that went into it.
+
+So a step that is skipped, repeated or made from another state, sample or embedding changes every later loss.
+"""
+
+import hashlib
+import itertools
+import json
+import math
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+import safetensors.numpy
+
+from raygnn.control.calls import reported
+from raygnn.control.node_agent import NodeAgent
+from raygnn.control.workers import Sampler, Store
+from raygnn.learning.metrics import Tally
+from raygnn.sampling.learned_layout import BEST
+from raygnn.spec.errors import CollectiveError, Fault, TimedOut
+from raygnn.spec.units import MB
+from raygnn.training.messages import CHECK_PERIOD_S, MOST_STEPS_QUEUED, StepReport, TrainerFacts, TrainerProgress
+from tests.simulation.loop import Signal
+
+
+@dataclass
+class Behaviour:
+    shard_s: float = 0.3
+    peak_bytes: int = 300 * MB
+    settled_bytes: int = 300 * MB
+
+
+def digest(*parts):
+    return hashlib.blake2b(repr(parts).encode(), digest_size=8).hexdigest()
+
+
+def fraction(text):
+    return int(text[:6], 16) / 2**24
+
+
+class Collective(Signal):
+    """One all-reduce. The ranks get its sum one after another, so a rank that dies can leave others without it."""
+
+    def __init__(self):
+        super().__init__()
+        self.parts, self.workers, self.delivered = {}, {}, set()
+
+    def deliver(self, loop):
+        def to(rank):
+            if all(worker.is_running for worker in self.workers.values()):
+                self.delivered.add(rank)
+                self.notify()
+            elif all(worker.is_alive for worker in self.workers.values()):
+                loop.after(0.5, lambda: to(rank))
+
+        for rank in self.parts:
+            loop.after(loop.random.uniform(0, 0.01), lambda rank=rank: to(rank))
+
+
+class Trainer:
+    def __init__(self, cluster, process, setup, behaviour):
+        self._cluster, self._loop, self._process, self._behaviour = cluster, cluster.loop, process, behaviour
+        self._setup, self._schedule = setup, setup.schedule
+        self._chain, self._steps, self._recent = "new", 0, deque(maxlen=MOST_STEPS_QUEUED)
+        self._best, self._best_epoch, self._is_at_best = None, 0, False
+        self._peers = self._group = self._agenda = self._failure = None
+        self.is_hung = False
+
+    def facts(self):
+        return TrainerFacts("cpu", self._setup.precision, 1, 1000, 8)
+
+    def growth(self):
+        return None
+
+    def connect(self, peers):
+        self._peers, self._samplers, self._failure = peers, itertools.cycle(peers.samplers), None
+
+    def make_room(self, tuning):
+        pass
+
+    def meeting_place(self, one_node):
+        return str(self._process.pid)
+
+    def join(self, rendezvous, rank):
+        self._group, self._rank, self._sums = rendezvous, rank, itertools.count()
+        if not self._process.node.is_reachable and rendezvous.trainers > 1:
+            raise CollectiveError("A trainer could not join the others")
+        self._sum({}, rendezvous.timeout_s, "join")
+
+    def leave(self):
+        if self._failure is not None and not isinstance(self._failure, Fault):
+            raise self._failure
+        self._peers = self._group = self._agenda = None
+        return TrainerProgress(self._steps, list(self._recent))
+
+    def obstacle_to_layers(self):
+        return None
+
+    def begin(self, agenda):
+        self._agenda = agenda.steps(self._schedule)
+
+    def usage(self):
+        return {}
+
+    def run(self, step, save_scores):
+        if self._failure is None:
+            try:
+                assert step == next(self._agenda), "steps must follow the agenda"
+                return self._learn(step) if step.learns else self._evaluate(step, save_scores)
+            except Exception as error:
+                self._failure = reported(error, self._process.name)
+        raise self._failure
+
+    def state(self):
+        recent = [(tally.seeds, tally.loss) for tally in self._recent]
+        return json.dumps([self._chain, self._steps, recent, self._best, self._best_epoch]).encode()
+
+    def adopt(self, state):
+        self._chain, self._steps, recent, self._best, self._best_epoch = json.loads(state)
+        self._recent, self._is_at_best = deque((Tally(*each) for each in recent), MOST_STEPS_QUEUED), False
+
+    def keep_as_best(self, epoch):
+        if epoch != self._best_epoch:
+            self._best, self._best_epoch = self._chain, epoch
+
+    def start_from(self, weights):
+        self._chain = safetensors.numpy.load(weights)["chain"].tobytes().decode()
+
+    def take_as_best(self, weights):
+        self._best = safetensors.numpy.load(weights)["chain"].tobytes().decode()
+
+    def return_to_best(self):
+        self._chain, self._is_at_best = self._best, True
+
+    def best_weights(self):
+        return safetensors.numpy.save({"chain": np.frombuffer(self._best.encode(), np.uint8)})
+
+    def _learn(self, step):
+        number, graph, gradients, pushes = self._schedule.number(step), self._peers.graph, {}, []
+        assert number == self._steps + 1, "a step was skipped or repeated"
+        for shard in self._shards(step):
+            gradients[shard], _, pulled = self._forward(step, shard)
+            for owner, rows in pulled.items():
+                change = {0: (rows[0], np.full_like(rows[1], fraction(gradients[shard]) - 0.5))}
+                pushes.append(graph.push(owner, number, shard, change))
+        total = self._sum(gradients, self._setup.wait_s, "all-reduce")
+        if any(self._setup.learned.widths):
+            for wait in pushes:
+                wait()
+            self._sum({}, self._setup.wait_s, "all-reduce")
+        self._chain, self._steps = digest(self._chain, sorted(total.items())), number
+        self._recent.append(Tally(self._schedule.size(step), fraction(self._chain)))
+        return StepReport([self._recent[-1]])
+
+    def _evaluate(self, step, save_scores):
+        tallies, classes = [], len(self._setup.manifest.targets.classes)
+        for shard in self._shards(step):
+            output, rows, _ = self._forward(step, shard)
+            scores = np.random.default_rng(int(output, 16)).dirichlet(np.ones(classes), len(rows)).astype(np.float32)
+            kept = {"rows": rows, "y": rows % classes, "predicted": scores.argmax(axis=1)}
+            tallies += [Tally(len(rows), fraction(output), (kept,))] * (step.split in ("val", "test"))
+            if save_scores:
+                self._peers.graph.waiter(self._peers.store.call(Store.add_scores, step.split, rows, scores), "save")()
+        return StepReport(tallies)
+
+    def _shards(self, step):
+        return self._schedule.shards_of(step, self._rank, self._group.trainers)
+
+    def _forward(self, step, shard):
+        """Return a hash of the weights and the inputs, the seeds' rows, and by partition what was pulled."""
+        graph, schedule = self._peers.graph, self._schedule
+        if self._setup.is_whole:
+            rows = step.index * schedule.batch_size + np.arange(schedule.size(step))[schedule.slice_of(step, shard)]
+            nodes = np.empty(0, np.int64)
+        else:
+            sample = graph.waiter(next(self._samplers).call(Sampler.sample, step, shard), f"sample shard {shard}")()
+            rows, nodes = sample.seeds.rows, np.unique(sample.subgraph.nodes[0].n_id)
+        pulled, version = {}, BEST if self._is_at_best else self._steps
+        if any(self._setup.learned.widths):
+            owners = np.searchsorted(graph.manifest.node_types[0].offsets, nodes, "right") - 1
+            for owner in np.unique(owners).tolist():
+                pulled[owner] = nodes[owners == owner], graph.pull(owner, version, {0: nodes[owners == owner]})()[0]
+        self._compute()
+        return digest(self._chain, nodes.tobytes(), [values.tobytes() for _, values in pulled.values()]), rows, pulled
+
+    def _compute(self):
+        end = self._loop.now() + self._behaviour.shard_s * self._loop.random.uniform(0.5, 1.5)
+        while self._setup.is_whole and end - self._loop.now() > 1:
+            self._loop.sleep(1)
+            self._peers.graph.agent.call(NodeAgent.note_work)
+            self._peers.graph.check()
+        self._loop.sleep(math.inf if self.is_hung else end - self._loop.now())
+
+    def _sum(self, parts, timeout_s, name):
+        group, loop = self._group, self._loop
+        if group.trainers == 1:
+            return parts
+        key = group.place, group.generation, next(self._sums)
+        collective, end = self._cluster.collectives.setdefault(key, Collective()), loop.now() + timeout_s
+        collective.parts[self._rank], collective.workers[self._rank] = parts, self._process
+        if len(collective.parts) == group.trainers:
+            self._cluster.collectives.pop(key).deliver(loop)
+        while not loop.wait_for(lambda: self._rank in collective.delivered, [collective], CHECK_PERIOD_S):
+            if any(not peer.is_alive and peer.node.is_running for peer in collective.workers.values()):
+                raise CollectiveError("An all-reduce between the trainers failed: a connection was closed")
+            self._peers.graph.check()
+            if loop.now() > end:
+                raise TimedOut(f"Waited {timeout_s:g} s for the other trainers")
+        if len(collective.delivered) < group.trainers:
+            self._cluster.reach(self._process, name, "partly summed")
+        return {shard: value for each in collective.parts.values() for shard, value in each.items()}
