@@ -101,7 +101,9 @@ def workbench(scratch: Path, stager: Stager | None = None) -> Iterator[Workbench
         "threads": min(_MOST_THREADS, os.cpu_count() or 1),
     }
     with duckdb.connect(config=config) as db:
-        db.execute("SET enable_progress_bar = false")
+        # In a notebook without ipywidgets the bar is off, and DuckDB refuses any SET of it. Cursors start with it off.
+        if db.execute("SELECT current_setting('enable_progress_bar')").fetchall() == [(True,)]:
+            db.execute("SET enable_progress_bar = false")
         # The nodes are to be hashed, and the edges streamed past them.
         db.execute("SET disabled_optimizers = 'build_side_probe_side,join_order'")
         yield Workbench(db, scratch, stager or stage_here)
