@@ -1,6 +1,7 @@
 """The notebooks of the docs, in a real kernel, each with the clusters that raygnn starts for itself."""
 
 import os
+import re
 import sys
 import threading
 from pathlib import Path
@@ -45,13 +46,15 @@ def test_training_after_an_interrupted_cell(home):
 
     threading.Thread(target=interrupt, daemon=True).start()
     client.execute()
-    _, interrupted, trained, table, accuracy, compared = (cell for cell in notebook.cells if cell.cell_type == "code")
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    _, interrupted, trained, table, accuracy, compared, from_tables = cells
     assert interrupted.outputs[-1]["ename"] == "Interrupted"
     assert "is saved" in shown(interrupted) and "<polyline" in shown(interrupted)
     assert raygnn.load_run(home / "endless").result["status"] == "interrupted"
     assert "validation accuracy" in shown(trained) and "<td>test</td>" in shown(trained)
     assert "<th>prediction</th>" in shown(table) and float(shown(accuracy, "text/plain")) > 0.85
     assert "With 2 trainers instead of 1" in shown(compared)
+    assert float(re.search(r"^test +([\d.]+)$", shown(from_tables, "text/plain"), re.MULTILINE)[1]) > 0.85
 
 
 def test_the_background_and_a_loop_of_ones_own(home):
