@@ -4,7 +4,7 @@ PYTHON ?= python3
 PYTEST_ARGS ?=
 BIN := .venv/bin
 
-.PHONY: install demo test test-slow test-long bench bench-scale bench-gpu bench-memory bench-recovery soak lint format
+.PHONY: install demo test test-slow bench bench-scale bench-gpu bench-memory bench-recovery bench-start soak lint format
 
 install: .venv/installed
 
@@ -18,16 +18,13 @@ install: .venv/installed
 	touch $@
 
 demo: install
-	$(WRAP) $(BIN)/raygnn run jobs/quickstart.yaml
+	$(WRAP) $(BIN)/raygnn run jobs/quickstart.yaml resources.trainers=2
 
 test: install
 	$(WRAP) $(BIN)/pytest -n 2 -m 'not slow' $(PYTEST_ARGS)
 
 test-slow: install
-	$(WRAP) $(BIN)/pytest -n 2 -m 'slow and not long' $(PYTEST_ARGS)
-
-test-long: install
-	$(WRAP) $(BIN)/pytest -m long $(PYTEST_ARGS)
+	$(WRAP) $(BIN)/pytest -n 2 -m slow $(PYTEST_ARGS)
 
 # Every benchmark runs, even after a missed goal. The installs need the network, so they are not wrapped.
 bench: install
@@ -50,7 +47,11 @@ bench-memory: install
 bench-recovery: install
 	$(WRAP) $(BIN)/python -m tests.benchmarks.recovery
 
+bench-start: install
+	$(WRAP) $(BIN)/python -m tests.benchmarks.quickstart
+
 soak: install
+	$(BIN)/python -m tests.benchmarks.soak_simulated
 	$(WRAP) $(BIN)/python -m tests.benchmarks.soak
 
 lint: install

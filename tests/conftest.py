@@ -3,12 +3,13 @@ from pathlib import Path
 
 import pytest
 
+os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and a thread that waits for a core holds up its team.
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.endpoints import gs_settings, s3_settings  # noqa: E402
 
 _CLOSED_PORT = 1
-_WITH_RAY = ["api", "cluster_files", "faults", "notebooks", "cluster"]  # The last keeps its cluster to the end.
+_WITH_RAY = ["cluster_files", "notebooks", "faults", "cluster"]  # The last keeps its cluster to the end.
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -49,3 +50,17 @@ def ranks():
 
     with Ranks(3) as pool:
         yield pool
+
+
+@pytest.fixture
+def job(tmp_path):
+    """A small job on the local executor, which takes about a second."""
+    from tests.support.graphs import save_arrays, untidy_graph
+
+    return {
+        "graph": {"arrays": str(save_arrays(tmp_path / "input", untidy_graph())), "partitions": 2},
+        "model": {"hidden": 8, "dropout": 0.3},
+        "training": {"epochs": 25, "batch_size": 13, "num_neighbors": [3, 2], "lr": 0.01},
+        "resources": {"executor": "local", "trainers": 2, "device": "cpu"},
+        "output": str(tmp_path / "run"),
+    }

@@ -126,6 +126,7 @@ class JobSession:
                 self.pool, self._scaling = self._reserve()
                 if last_try:
                     raise InputError(f"{error}. Raise resources.memory_per_node, or lower resources.trainers") from None
+        self.pool.tell_memory()
         self._check_trainers()
 
     def look_around(self) -> str | None:

@@ -1,7 +1,8 @@
-"""Everything here ends before Ray would start."""
+"""Everything here ends before Ray would be waited for."""
 
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import ray
@@ -9,7 +10,8 @@ import yaml
 from typer.testing import CliRunner
 
 from raygnn.cli import app
-from raygnn.runtime import survey
+from raygnn.runtime.node import readings
+from raygnn.runtime.ray import backend
 from tests.support.clusters import free_port
 from tests.support.nodes import node
 
@@ -19,7 +21,8 @@ NODES, EDGES = "id,x,label\na,1,p\nb,2,q\nc,3,p\n", "source,target\na,b\nb,c\n"
 @pytest.fixture
 def raygnn(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(ray, "init", lambda **_: pytest.fail("Ray was started"))
+    monkeypatch.setattr(ray, "init", lambda **_: pytest.fail("Ray was joined"))
+    monkeypatch.setattr(backend, "Head", mock.Mock)
     graph = {"nodes": {"path": "nodes.csv", "features": ["x"]}, "edges": "edges.csv"}
     files = {"nodes.csv": NODES, "edges.csv": EDGES, "nan.csv": NODES + "d,nan,p\n", "loose.csv": EDGES + "c,z\n"}
     for name, text in {**files, "job.yaml": yaml.safe_dump({"graph": graph, "output": "run"})}.items():
@@ -45,7 +48,7 @@ def raygnn(tmp_path, monkeypatch):
     ],
 )
 def test_a_mistake_gets_one_line_and_status_2(raygnn, tmp_path, monkeypatch, arguments, message):
-    monkeypatch.setattr(survey, "survey_this_machine", lambda _: [node("localhost", 8)])
+    monkeypatch.setattr(readings, "this_machine", lambda *_: node("localhost", 8))
     result = raygnn(f"run {arguments}")
     assert (result.exit_code, result.stderr.count("\n")) == (2, 1)
     assert message in result.stderr

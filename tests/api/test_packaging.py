@@ -61,7 +61,7 @@ def test_a_wheel_and_a_git_url_give_a_raygnn_that_runs_its_starter(tmp_path):
 
     (work := tmp_path / "work").mkdir()
     call(tmp_path / "from-wheel/bin/raygnn", "init", cwd=work)
-    call(tmp_path / "from-wheel/bin/raygnn", "run", "job.yaml", "output=run", cwd=work)
+    call(tmp_path / "from-wheel/bin/raygnn", "run", "job.yaml", "output=run", "resources.executor=local", cwd=work)
     assert raygnn.load_run(work / "run").metrics["test"]["accuracy"] > 0.9
 
 

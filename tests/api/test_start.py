@@ -1,4 +1,4 @@
-"""`raygnn.start`, as far as it goes before Ray would start."""
+"""`raygnn.start`, without Ray."""
 
 import datetime
 import subprocess
@@ -19,7 +19,7 @@ def test_a_mistake_in_the_spec_is_raised_at_once_and_one_in_the_data_by_wait(tmp
     monkeypatch.setattr(sys, "path", [*sys.path, tmp_path])
     with pytest.raises(raygnn.InputError, match="Did you mean 'epochs'"):
         raygnn.start(graph={"edges": "a.csv"}, training={"epoch": 1})
-    running = raygnn.start(graph={"edges": tmp_path / "a.csv"})
+    running = raygnn.start(graph={"edges": tmp_path / "a.csv"}, resources={"executor": "local"})
     with pytest.raises(TimeoutError, match="which goes on"):
         running.wait(0)
     with pytest.raises(raygnn.InputError, match=r"^graph.edges.path: there is no file"):
@@ -41,8 +41,8 @@ def test_overrides_reach_a_cluster_as_they_were_meant():
 
 def test_a_run_ends_with_the_process_that_started_it(tmp_path):
     (tmp_path / "stuck.py").write_text("import pathlib, time\npathlib.Path('imported').touch()\ntime.sleep(300)")
-    code = "import raygnn, time; print(raygnn.start(graph={'synthetic': {}}, model='stuck:Net').name, flush=True)"
-    code += "; time.sleep(300)"
+    job = {"graph": {"synthetic": {}}, "model": "stuck:Net", "resources": {"executor": "local"}}
+    code = f"import raygnn, time; print(raygnn.start({job}).name, flush=True); time.sleep(300)"
     with subprocess.Popen([sys.executable, "-c", code], cwd=tmp_path, stdout=subprocess.PIPE, text=True) as parent:
         try:
             pid = int(parent.stdout.readline().split()[1])

@@ -17,6 +17,7 @@ from statistics import median
 import yaml
 
 import raygnn
+from raygnn.runs.clock import Clock
 from raygnn.runs.events import EventLog
 from raygnn.runs.report.account import Account
 from raygnn.runs.report.record import Record
@@ -41,7 +42,7 @@ JOBS = {
 def cost_s(account):
     """For one step of one trainer with one shard, with more phases and calls than such a step has."""
     phases, calls = 16, 4 + int(account.sent("calls"))
-    sheet = Timesheet({"trainer 0": "a"}, ["a", "b"], "cpu", EventLog(lambda event: None))
+    sheet = Timesheet({"trainer 0": "a"}, ["a", "b"], "cpu", EventLog(lambda event: None), Clock())
 
     def measured(phases, helper=None, spans=()):
         with metering.Meter("other") as meter:

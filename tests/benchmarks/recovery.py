@@ -45,7 +45,7 @@ def pause_for_join(victim):
 
 def with_raygnn(folder):
     times = {"trainer": [], "join": [], "node": [], "silent node": []}
-    with connected_cluster(NODE, NODE, NODE) as cluster, Victim(folder, folder) as victim:
+    with connected_cluster(NODE, NODE, NODE) as cluster, Victim(folder) as victim:
         victim.job.write_text(yaml.safe_dump(JOB | {"output": str(victim.output)}))
         victim.start().expect("step", trainers=3)
 

@@ -1,4 +1,4 @@
-"""Random faults, one after another and often during each other's recovery. The result must not change by a bit.
+"""Real faults, one after another and often during each other's recovery. The result must not change by a bit.
 
 Usage: python -m tests.benchmarks.soak [FAULTS [SEED]]
 """
@@ -23,8 +23,8 @@ ODDS = {
     "kill trainer": 8,
     "kill sampler": 4,
     "kill partition": 4,
-    "kill Gate": 2,
-    "kill StoreActor": 1,
+    "kill NodeAgent": 2,
+    "kill StoreWorker": 1,
     "freeze": 3,
     "kill all trainers": 1,
     "kill node": 2,
@@ -32,7 +32,7 @@ ODDS = {
     "kill driver": 1,
     "stop driver": 1,
 }
-_TITLES = {"trainer": "TrainerActor", "sampler": "SamplerActor", "partition": "PartitionAct"}
+_TITLES = {"trainer": "TrainerWorker", "sampler": "SamplerWorker", "partition": "PartitionWorker"}
 
 
 class Saboteur:
@@ -77,14 +77,10 @@ def actors_titled(title):
 
 
 def main(faults=50, seed=0):
-    rng, struck, goals, epochs = random.Random(seed), Counter(), Goals(), 6 * faults
+    rng, struck, goals = random.Random(seed), Counter(), Goals()
     with tempfile.TemporaryDirectory() as name, connected_cluster(NODE) as cluster:
-        home, shared = Path(name), shared_files()
-        for folder in ("calm", "rough"):
-            (home / folder).mkdir()
-        with Victim(home, home / "calm", epochs) as calm:
-            undisturbed = calm.start("resources.trainers=1").finish()
-        with Victim(home, home / "rough", epochs) as victim:
+        shared = shared_files()
+        with Victim(Path(name)) as victim:
             saboteur = Saboteur(cluster, victim, seed)
             victim.start(*SETTINGS).expect("step")
             while struck.total() < faults:
@@ -97,13 +93,15 @@ def main(faults=50, seed=0):
                 if rng.random() < 0.6:
                     victim.mark()
                     victim.expect("step", timeout_s=300)
-            result = victim.finish()
+            victim.mark()
+            victim.expect("step", timeout_s=300)
+            result, undisturbed = victim.finish()
         print(dict(struck), f"and {len(victim.events('actor_lost'))} actors lost")
         goals.check(result == undisturbed, f"after {faults} faults, {len(result.losses)} losses and all else are equal")
 
         def leaks():
             processes = [
-                each.pid for title in (*_TITLES.values(), "Gate", "StoreActor") for each in actors_titled(title)
+                each.pid for title in (*_TITLES.values(), "NodeAgent", "StoreWorker") for each in actors_titled(title)
             ]
             drafts = [*victim.output.rglob(".*"), *(shared_files() - shared)]
             return [*leftovers(), *processes, *drafts]

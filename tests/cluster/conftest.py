@@ -4,7 +4,6 @@ import pytest
 import ray
 
 from tests.support.clusters import Cluster, leftovers, shared_files, wait_for
-from tests.support.graphs import save_arrays, untidy_graph
 
 
 @pytest.fixture(scope="session")
@@ -37,11 +36,6 @@ def disconnect_afterwards():
 
 
 @pytest.fixture
-def job(tmp_path):
-    return {
-        "graph": {"arrays": str(save_arrays(tmp_path / "input", untidy_graph())), "partitions": 2},
-        "model": {"hidden": 8, "dropout": 0.3},
-        "training": {"epochs": 25, "batch_size": 13, "num_neighbors": [3, 2], "lr": 0.01},
-        "resources": {"trainers": 2, "device": "cpu"},
-        "output": str(tmp_path / "run"),
-    }
+def job(job):
+    del job["resources"]["executor"]
+    return job

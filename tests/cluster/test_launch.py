@@ -9,6 +9,7 @@ import raygnn
 from raygnn import ActorSpec
 from tests.support.loaders import Loader, most_at_once
 
+pytestmark = pytest.mark.slow
 HEAD = {"label_selector": {"market": "on-demand"}}
 
 
@@ -17,9 +18,9 @@ def spans(group):
 
 
 def test_starts_are_staggered_and_the_rendezvous_waits_for_the_slowest(cluster):
-    seconds = [4, 1, 1, 1]
+    seconds = [2, 0.5, 0.5, 0.5]
     specs = [ActorSpec(Loader, (300, each), peak="400MB", steady="80MB", options=HEAD) for each in seconds]
-    with raygnn.launch(specs, memory_per_node="1100MB", then="meet", rendezvous_timeout_s=3) as group:
+    with raygnn.launch(specs, memory_per_node="1100MB", then="meet") as group:
         assert most_at_once(spans(group)) <= 2
         assert min(ray.get([actor.met.remote() for actor in group.actors])) > max(end for _, end in spans(group))
         names = [g["name"] for g in ray.util.placement_group_table().values() if g["state"] == "CREATED"]
@@ -31,9 +32,11 @@ def test_starts_are_staggered_and_the_rendezvous_waits_for_the_slowest(cluster):
         assert spans(group)[1][0] > spans(group)[0][1]
 
 
-def test_a_peak_is_learned_from_the_first_to_start(cluster):
+def test_a_peak_is_learned_from_the_first_to_start(cluster, tmp_path):
     decorated = ray.remote(num_cpus=0.1, **HEAD)(Loader)
-    with raygnn.launch([ActorSpec(decorated, (300, 2))] * 4, memory_per_node="1100MB") as group:
+    with raygnn.launch(
+        [ActorSpec(decorated, (300, 0.2), {"pairs_in": str(tmp_path)})] * 4, memory_per_node="1100MB"
+    ) as group:
         first, *rest = sorted(spans(group))
         assert first[1] <= rest[0][0]
         assert most_at_once(rest) == 2
@@ -48,10 +51,9 @@ def test_an_actor_killed_while_it_starts_is_tried_again_with_fewer_at_once(clust
     assert "was killed while it started" in capsys.readouterr().out
 
 
-@pytest.mark.slow
 def test_two_launches_do_not_spend_the_same_headroom(cluster):
     """The node has 6GB in Ray, so only one of these peaks fits at a time."""
-    specs = [ActorSpec(Loader, (10, 2), peak="4GB", steady="80MB", options=HEAD)] * 2
+    specs = [ActorSpec(Loader, (10, 1), peak="4GB", steady="80MB", options=HEAD)] * 2
     with ThreadPoolExecutor(2) as pool:
         one, other = pool.map(lambda _: raygnn.launch(specs, wait_timeout_s=120), range(2))
     with one, other:

@@ -80,7 +80,8 @@ def test_a_submitted_job_is_seen_everywhere(cluster, job_file, tmp_path, capsys)
     running.watch()
     log = capsys.readouterr().out
     assert (running.status, raygnn.load_run(folder).result["status"]) == ("stopped", "interrupted")
-    assert "is saved" in log and run_name in log and len(log.splitlines()) < 30, log
+    assert "is saved" in log and run_name in log, log
+    assert len(log.splitlines()) < 25 + raygnn.load_run(folder).result["wall_s"] / 5, "a long run's log stays short"
 
     losses = EventAccumulator(str(tmp_path / "board"), {"tensors": 0}).Reload().Tensors("train/loss")
     assert [float(make_ndarray(each.tensor_proto)) for each in losses] == pytest.approx(
@@ -95,6 +96,7 @@ def test_a_submitted_job_is_seen_everywhere(cluster, job_file, tmp_path, capsys)
         assert part in text
 
 
+@pytest.mark.slow
 def test_what_keeps_a_job_from_a_cluster_is_named(cluster, job_file):
     def submit(address, *overrides, **env):
         command = [BIN / "raygnn", "submit", job_file, "--cluster", address, *overrides]

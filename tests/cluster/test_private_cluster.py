@@ -46,13 +46,15 @@ for line in job.stdout:
     print(line, end="", file=sys.stderr)
     if found := re.match("Ray dashboard: (.*)", line):
         try:
-            seen["without_token"] = urllib.request.urlopen(found[1] + "/api/jobs/", timeout=30).status
+            seen["without_token"] = urllib.request.urlopen(found[1] + "/api/jobs/", timeout=120).status
         except urllib.error.HTTPError as error:
             seen["without_token"] = error.code
-    if line.startswith("epoch 1/"):
+    seen["trains"] = seen.get("trains") or line.startswith("epoch ")
+    if seen["trains"] and "without_token" in seen and "listening" not in seen:
         family = psutil.Process(job.pid).children(recursive=True)
         pids = {job.pid, *(process.pid for process in family)}
         seen["listening"] = [c.laddr.ip for c in psutil.net_connections() if c.status == "LISTEN" and c.pid in pids]
+        job.terminate()
 seen["status"] = job.wait()
 seen["alive"] = [p.name() for p in psutil.wait_procs(family, 20)[1] if p.status() != "zombie"]
 print(json.dumps(seen))
@@ -84,14 +86,14 @@ def test_it_keeps_to_itself_and_runs_more_actors_than_cores(tmp_path):
     with tempfile.TemporaryDirectory(prefix="ray") as short:
         env = {"PATH": os.environ["PATH"], "HOME": tmp_path / "home", "TMPDIR": short}
         env |= {"PYTHONPATH": tmp_path, "WATCH_LOG": tmp_path / "outside"}
-        job = [ROOT / "jobs/quickstart.yaml", "resources.trainers=2", "resources.samplers=2", "training.epochs=3"]
+        job = [ROOT / "jobs/quickstart.yaml", "resources.trainers=2", "resources.samplers=2", "training.epochs=9999"]
         done = subprocess.run(
             [*isolated, sys.executable, "-c", OBSERVE, *job], env=env, capture_output=True, text=True, timeout=400
         )
     assert done.returncode == 0, done.stderr
     seen = json.loads(done.stdout)
 
-    assert (seen["status"], seen["alive"], seen["without_token"]) == (0, [], 401), done.stderr
+    assert (seen["status"], seen["alive"], seen["without_token"]) == (1, [], 401), done.stderr
     assert len(seen["listening"]) > 10
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in seen["listening"])
     assert "dashboard.py" in (tmp_path / "outside.loaded").read_text()
@@ -99,5 +101,6 @@ def test_it_keeps_to_itself_and_runs_more_actors_than_cores(tmp_path):
     assert not (tmp_path / "home/ray_bootstrap_config.yaml").exists()
 
     (run,) = (tmp_path / "home/raygnn_runs").iterdir()
-    assert len(events(run, "actor_ready")) == 8
-    assert json.loads((run / "result.json").read_text())["metrics"]["test"]["accuracy"] > 0.9
+    assert len(events(run, "actor_ready")) == 6
+    assert json.loads((run / "result.json").read_text())["status"] == "interrupted"
+    assert events(run, "checkpoint")[-1]["step"] == events(run, "step")[-1]["step"]

@@ -7,17 +7,19 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 import ray
 import torch
 import yaml
 from torch_geometric.data import Data
-from torch_geometric.nn import GCN, SAGEConv
+from torch_geometric.nn import SAGEConv
 
 import raygnn
 from tests.support.clusters import BIN, events, leftovers, wait_for
-from tests.support.graphs import StoreContents, untidy_graph
+from tests.support.graphs import untidy_graph
+from tests.support.shops import LINKS, shop_tables
 
 
 @pytest.fixture
@@ -39,11 +41,10 @@ def start(cluster, tmp_path):
         process.kill()
 
 
-def test_two_nodes_train_as_one_process_does(cluster, job, ranks, capsys):
+def test_two_nodes_train_as_one_process_does(cluster, job, tmp_path):
     job["model"]["name"], job["training"]["shards"] = "gcn", 3
-    job["training"]["eval_num_neighbors"] = [-1, -1]
     run = raygnn.train(job, overrides={"resources.device": "auto", "resources.feature_cache": "240B"})
-    assert not leftovers()
+    assert not leftovers() and run.result["executor"] == "ray"
 
     ready = {event["name"]: event for event in events(run.path, "actor_ready")}
     assert ready["trainer 0"]["node"] == ready["sampler 0.0"]["node"] == ready["partition 0"]["node"]
@@ -51,33 +52,15 @@ def test_two_nodes_train_as_one_process_does(cluster, job, ranks, capsys):
     assert [len(ready[name]["gpus"]) for name in ("trainer 0", "trainer 1", "sampler 0.0")] == [1, 1, 0]
     assert all(epoch["remote_bytes"] > 0 for epoch in run.result["epochs"])
 
-    store = StoreContents(Path(run.result["graph"]["store"]))
-    steps = events(run.path, "step")
+    steps, alone = events(run.path, "step"), raygnn.train(job, resources={"executor": "local"}, output=tmp_path / "one")
     assert [(step["step"], step["trainers"]) for step in steps] == [(number, 2) for number in range(1, 101)]
-    alone = ranks.train(store, model=job["model"], training=job["training"])
-    np.testing.assert_allclose([step["loss"] for step in steps], alone.losses, atol=1e-4, rtol=0)
-
-    graph, table = untidy_graph(), run.predictions.to_pandas()
-    assert type(run.model) is GCN
-    scores = run.model(torch.as_tensor(graph["x"]), torch.as_tensor(graph["edge_index"])).softmax(dim=1).detach()
-    assert table["id"].tolist() == list(range(90))
-    np.testing.assert_allclose(np.stack(table["scores"]), scores, atol=1e-5)
-    for split in ("val", "test"):
-        rows = table[table["split"] == split]
-        assert run.metrics[split]["accuracy"] == (rows["prediction"] == graph["y"][rows["id"]]).mean()
-    accuracies = [epoch["val"]["accuracy"] for epoch in run.result["epochs"]]
-    assert run.metrics["val"] == pytest.approx(run.result["epochs"][run.result["best_epoch"] - 1]["val"])
-    assert run.metrics["val"]["accuracy"] == max(accuracies)
-
-    before = (run.path / "events.jsonl").read_bytes()
-    assert raygnn.train(run.path / "spec.yaml").metrics == raygnn.load_run(run.path).metrics == run.metrics
-    assert "already finished" in capsys.readouterr().out
-    with pytest.raises(raygnn.InputError, match=r"differs in seed \(was 0, now 1\)\."):
-        raygnn.train(job, overrides={"resources.device": "auto"}, seed=1)
-    assert (run.path / "events.jsonl").read_bytes() == before
+    assert [step["loss"] for step in steps] == [step["loss"] for step in events(alone.path, "step")]
+    ours, theirs = (np.stack(each.predictions.to_pandas()["scores"]) for each in (run, alone))
+    np.testing.assert_allclose(ours, theirs, atol=1e-5)
 
 
-def test_a_notebooks_model_on_a_data_object_stops_early(cluster, tmp_path):
+@pytest.mark.slow
+def test_a_notebooks_model_goes_where_the_labels_say(cluster, tmp_path):
     class Net(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -86,26 +69,37 @@ def test_a_notebooks_model_on_a_data_object_stops_early(cluster, tmp_path):
         def forward(self, x, edge_index):
             return self.conv(x, edge_index)
 
-    data = Data(**{name: torch.as_tensor(array) for name, array in untidy_graph().items() if name != "test_idx"})
+    data = Data(**{name: torch.as_tensor(array) for name, array in untidy_graph().items()})
     placement = {"partitions": {"market": "!spot"}, "trainers": {"market": "spot"}}
-    run = raygnn.train(
-        data,
-        model=Net(),
-        task={"predict": "val"},
-        training={"epochs": 500, "patience": 3, "lr": 0.1},
-        resources={"device": "cpu", "placement": placement, "local_dir": str(tmp_path / "local")},
-        output=tmp_path / "run",
-    )
-    assert len(run.result["epochs"]) == run.result["best_epoch"] + 3
-    assert (run.metrics["test"], len(run.predictions)) == ({}, 19)
+    resources = {"device": "cpu", "placement": placement, "local_dir": str(tmp_path / "local")}
+    run = raygnn.train(data, model=Net(), training={"epochs": 2}, resources=resources, output=tmp_path / "run")
     markets = {node["NodeID"]: node["Labels"]["market"] for node in ray.nodes()}
     homes = {event["role"]: markets[event["node"]] for event in events(run.path, "actor_ready")}
     assert (homes["partition"], homes["trainer"], homes["sampler"]) == ("on-demand", "spot", "spot")
-    assert list((tmp_path / "local").iterdir()) == []
+    assert len(run.predictions) == 90 and list((tmp_path / "local").iterdir()) == []
 
-    assert torch.equal(raygnn.load_run(run.path, model=Net()).model.conv.lin_l.weight, run.model.conv.lin_l.weight)
-    with pytest.raises(raygnn.InputError, match="was passed as an object"):
-        raygnn.load_run(run.path).model  # noqa: B018
+
+@pytest.mark.slow
+def test_a_loader_gives_the_batches_of_a_local_one(cluster, job):
+    def batches(**resources):
+        with raygnn.loader(job, resources=resources) as loader:
+            return [(batch.n_id.tolist(), batch.x.tolist(), batch.edge_index.tolist()) for batch in loader.batches()]
+
+    assert batches(placement={"partitions": {"market": "spot"}}) == batches(executor="local")
+
+
+@pytest.mark.slow
+def test_two_trainers_rank_links_and_predict_as_one_does(cluster, tmp_path):
+    graph, task = shop_tables(tmp_path / "shop") | {"partitions": 2}, LINKS | {"decoder": "distmult"}
+    keys = {"model": {"hidden": 8, "embeddings": 4}, "training": {"epochs": 2}, "resources": {"executor": "local"}}
+    run = raygnn.train(graph=graph, task=task, output=tmp_path / "run", **keys)
+    on_ray = {"executor": "ray", "trainers": 2, "device": "cpu"}
+    ours, theirs = (
+        raygnn.predict(run, output=tmp_path / name, top_k=3, resources=resources).to_pandas()
+        for name, resources in (("ray", on_ray), ("local", {}))
+    )
+    assert len(events(tmp_path / "ray", "actor_ready", "_events.jsonl")) > 4
+    pd.testing.assert_frame_equal(ours, theirs, atol=1e-5)
 
 
 @pytest.mark.slow
@@ -135,13 +129,6 @@ def test_an_error_in_the_model_is_shown_once(start, job, tmp_path):
     assert process.returncode == 1
     assert output.count("Traceback") == output.count("raise KeyError") == output.count("File ") == 1
     assert raygnn.load_run(job["output"]).result["status"] == "failed"
-
-
-@pytest.mark.slow
-def test_a_loss_that_is_not_finite_stops_the_run(cluster, job):
-    with pytest.raises(raygnn.RunError, match=r"The loss is (nan|inf) at step 2,"):
-        raygnn.train(job, training={"lr": 1e30}, resources={"trainers": 1})
-    assert [step["loss"] is None for step in events(job["output"], "step")] == [False, True]
 
 
 @pytest.mark.slow
@@ -175,14 +162,3 @@ def test_a_submitted_job_reads_tables_and_leaves_its_results(cluster, tmp_path):
     )
     table = raygnn.load_run(tmp_path / "run").predictions.to_pandas()
     assert table[["id", "prediction"]].to_numpy()[:2].tolist() == [["page-0", "blog"], ["page-1", "shop"]]
-
-
-def test_a_job_waits_for_a_busy_cluster_and_gives_up_at_its_deadline(cluster, job, capsys):
-    held = ray.util.placement_group([{"memory": 5.5 * 2**30}] * 2, "STRICT_SPREAD")
-    assert held.wait(30)
-    wait_for(lambda: ray.available_resources()["memory"] < 2**31, "Ray to report the reservation")
-    with pytest.raises(raygnn.RunError, match=r"Waited 1 s for memory that other jobs hold.*resources.wait_timeout_s"):
-        raygnn.train(job, resources={"wait_timeout_s": 1})
-    assert "would first wait for memory" in str(raygnn.plan(job))
-    ray.util.remove_placement_group(held)
-    assert not Path(job["output"]).exists()

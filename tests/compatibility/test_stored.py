@@ -17,7 +17,7 @@ import yaml
 import raygnn
 from tests.compatibility.release import DOCUMENTED, STORED, look_up, missing_keys, missing_members
 
-RESOURCES = {"trainers": 1, "device": "cpu"}  # of every job that these tests run
+RESOURCES = {"executor": "local", "device": "cpu"}  # of every job that these tests run
 TOLERANCE = 1e-4  # CPUs differ in the order of their sums.
 WRITTEN_IN = "/srv/raygnn-example/stored"
 

@@ -1,4 +1,4 @@
-"""The hash partitioner's tasks on two Ray nodes, under real kills."""
+"""The hash partitioner's tasks on two Ray nodes, under real kills, and other work of nodes that have only a bucket."""
 
 import os
 import signal
@@ -12,8 +12,10 @@ import pytest
 
 import raygnn
 from raygnn.storage.folders import open_folder
-from tests.support.clusters import Cluster, family, signal_all, wait_for
+from tests.support.clusters import Cluster, connected, family, signal_all, wait_for
+from tests.support.graphs import StoreContents
 from tests.support.places import bucket, contents, s3_server  # noqa: F401
+from tests.support.victims import LOCALLY, Result, Victim
 
 pytestmark = pytest.mark.slow
 # Each partition's edges are several blocks.
@@ -65,6 +67,34 @@ def test_tasks_write_to_a_bucket_and_a_killed_one_is_run_again(cluster, bucket, 
         task_at_work(cluster, tmp_path / "local").kill()
         assert process.wait(180) == 0
     assert contents(bucket) == undisturbed
+
+
+def test_nodes_read_tables_from_a_bucket(cluster, bucket, tmp_path, monkeypatch):  # noqa: F811
+    for part in range(3):
+        bucket.write(f"edges/part-{part}.csv", f"source,target\na{part},b{part}\nb{part},c\n".encode())
+    job = {"graph": {"edges": f"{bucket}/edges"}, "task": "link_prediction"}
+    here = StoreContents(raygnn.partition(job, overrides=LOCALLY, output=tmp_path / "here").path)
+    monkeypatch.setattr("raygnn.sources.tables.staging.stage_here", lambda *_: pytest.fail("the driver read them"))
+    with connected(cluster):
+        there = StoreContents(raygnn.partition(job, output=tmp_path / "there").path)
+    assert (there.user_ids(), there.edges()) == (here.user_ids(), here.edges()) and len(there.user_ids()) == 7
+
+
+def test_a_job_in_a_bucket_is_begun_locally_and_resumes_on_a_cluster(cluster, bucket, tmp_path):  # noqa: F811
+    victim = Victim(tmp_path)
+    victim.cancel("slowly")
+    keys = {"graph.arrays": None, "graph.store": raygnn.partition(victim.job, output=f"{bucket}/store").path}
+    keys |= {"training.epochs": 6, "task.inference": "sampled", "output": f"{bucket}/run"}
+    calm = raygnn.train(victim.job, overrides=keys | LOCALLY | {"output": tmp_path / "calm"})
+    raygnn.train(victim.job, overrides=keys | LOCALLY | {"training.epochs": 3})
+    with connected(cluster):
+        run = raygnn.train(victim.job, overrides=keys)
+    assert run.result["executor"] == "ray"
+    for name in (bucket / "run").sizes():
+        (victim.output / name).parent.mkdir(parents=True, exist_ok=True)
+        (victim.output / name).write_bytes((bucket / "run").read(name))
+    assert [event["step"] for event in victim.events("resumed")] == [12]
+    assert Result.of(victim.output) == Result.of(calm.path)
 
 
 def test_a_build_outlives_its_driver_and_then_a_node(cluster, undisturbed, tmp_path):

@@ -1,136 +1,134 @@
-"""Processes are killed or frozen on three nodes. Results are compared to the last bit."""
+"""Real kills on three Ray nodes. Results are compared to the last bit with those of the local executor.
 
-import os
+The faults share runs, since a start takes longer than any of them. `tests/simulation` has many more moments.
+"""
+
 import signal
 
-import psutil
 import pytest
+import ray
+import yaml
 
-from tests.support.clusters import family, wait_for
-from tests.support.victims import EPOCHS
+import raygnn
+from tests.support.clusters import Cluster, connected, family, leftovers, signal_all, wait_for
+from tests.support.shops import LINKS, shop_tables
+from tests.support.victims import NODE, is_alive
 
-pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("three_nodes")]
+pytestmark = pytest.mark.slow
 
 
-def at_full_strength(victim):
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster(NODE, NODE, NODE) as cluster, connected(cluster):
+        yield cluster
+
+
+def at_full_strength(victim, trainers=3):
     """A job may begin without a trainer that is late."""
     victim.mark()
-    victim.expect("step", trainers=3)
+    victim.expect("step", trainers=trainers)
     return victim
 
 
-def test_every_kind_of_actor_is_killed_and_no_step_is_redone(three_nodes, victim, undisturbed):
-    """The faults share a run, since its start takes longer than any of them."""
+def test_every_kind_of_actor_is_killed_and_no_step_is_redone(cluster, victim):
     at_full_strength(victim.start())
-    kill_a_trainer_a_sampler_and_a_partition(victim)
-    kill_gates_and_the_store_actor(three_nodes, victim)
-    kill_inside_an_all_reduce_and_during_the_recovery(victim)
-    assert victim.finish() == undisturbed()
-    assert victim.redone() == 0
+    kill_a_sampler_and_a_partition(victim)
+    kill_an_agent_and_the_store_worker(cluster, victim)
+    kill_inside_an_all_reduce_and_freeze_during_the_recovery(victim)
+    result, undisturbed = victim.finish()
+    assert result == undisturbed and victim.redone() == 0
 
 
-def kill_a_trainer_a_sampler_and_a_partition(victim):
-    others, resizes = victim.actors(), len(victim.events("resized"))
-    for name in ("trainer 0", "sampler 1.0", "partition 2"):
+def kill_a_sampler_and_a_partition(victim):
+    others = victim.actors()
+    for name in ("sampler 1.0", "partition 2"):
         assert victim.was_lost(*victim.strike(name))
-        if name.startswith("trainer"):
-            victim.expect("resized", trainers=2)
-            victim.expect("step", trainers=2)
         victim.expect("actor_ready", name=name)
         victim.expect("step", trainers=3)
         del others[name]
     assert others.items() <= victim.actors().items()
-    assert [event["trainers"] for event in victim.events("resized")[resizes:]] == [2, 3]
 
 
-def kill_gates_and_the_store_actor(cluster, victim):
+def kill_an_agent_and_the_store_worker(cluster, victim):
     before = victim.actors()
-    for near, title in (("trainer 1", "Gate"), ("trainer 0", "Gate"), ("trainer 0", "StoreActor")):
+    for near, title, note in (("trainer 1", "NodeAgent", "Replacing the agent"), ("trainer 0", "Store", "Lost store")):
         node = cluster.node_of(before[near]["pid"])
         (process,) = [each for each in family(node.pid) if each.name().startswith(f"ray::{title}")]
-        victim.mark()
         process.kill()
-        assert ("gate" if title == "Gate" else "Lost store") in victim.expect("note")["text"]
+        wait_for(lambda: any(note in event["text"] for event in victim.events("note")), note)  # noqa: B023
+        victim.mark()
         victim.expect("epoch")
         victim.expect("epoch")
     assert victim.actors() == before
 
 
-def kill_inside_an_all_reduce_and_during_the_recovery(victim):
-    """While one is held in its forward pass, the others can only be waiting for its gradient."""
-    slow, resizes = victim.actors()["trainer 0"]["pid"], victim.events("resized")
-    victim.order(f"hold training {slow}")
+def kill_inside_an_all_reduce_and_freeze_during_the_recovery(victim):
+    """While one is held in its forward pass, the others can get no further than waiting for its gradient."""
+    first, resizes = victim.actors()["trainer 0"], victim.events("resized")
+    victim.order(f"hold training {first['pid']}")
     victim.held("training")
-    waiting = psutil.Process(victim.actors()["trainer 2"]["pid"])
-    wait_for(lambda: waiting.cpu_percent(1) < 10, "the others to wait")
-    assert victim.was_lost(*victim.strike("trainer 2"))
-    # The recovery cannot end before the one that is held has answered.
-    assert victim.was_lost(*victim.strike("trainer 1"))
-    assert victim.events("resized") == resizes
-    victim.cancel(f"hold training {slow}")
-    victim.expect("step", trainers=1)
-
-
-def test_frozen_and_hung_processes_are_found_and_then_all_trainers_are_killed(victim, undisturbed):
-    at_full_strength(victim.start("resources.heartbeat_timeout_s=4", "resources.step_timeout_s=8"))
-    for name in ("trainer 1", "partition 0"):
-        assert victim.was_lost(*victim.strike(name, number=signal.SIGSTOP))
-        assert "frozen for 4 s" in victim.expect("actor_lost", name=name)["cause"]
-        victim.expect("actor_ready", name=name)
-        victim.expect("step", trainers=3)
-    hung = victim.actors()["trainer 2"]["pid"]
-    victim.order(f"hold training {hung}")
-    assert victim.was_lost(hung)
-    victim.mark()
-    victim.expect("checkpoint")
-    victim.expect("epoch")
-    victim.expect("step")
-    assert (victim.redone(), len(victim.events("actor_lost"))) == (0, 3)
-
-    pids = victim.strike(*victim.actors("trainer"), number=signal.SIGSTOP)
-    for pid in pids:
-        os.kill(pid, signal.SIGKILL)
-    assert victim.was_lost(*pids)
-    back = victim.expect("rolled_back")
-    assert victim.finish() == undisturbed()
-    assert back["step"] % 10 == 0 and victim.redone() == back["before"] - back["step"] > 0
-
-
-@pytest.mark.long
-def test_kills_during_start_up_validation_and_prediction(victim, undisturbed):
-    victim.order("hold building")
-    victim.start("task.predict=all")
-    os.kill(victim.held("building")[0], signal.SIGKILL)
-    assert victim.expect("actor_lost", role="trainer")["pid"] is None
-    victim.cancel("hold building")
+    frozen = victim.strike("trainer 1", number=signal.SIGSTOP)
+    assert victim.was_lost(*victim.strike("trainer 2"), *frozen)
+    assert "frozen for 10 s" in victim.expect("actor_lost", name="trainer 1")["cause"]
+    assert victim.events("resized") == resizes, "the recovery cannot end before the one that is held has answered"
+    victim.cancel(f"hold training {first['pid']}")
     at_full_strength(victim)
-
-    victim.order("hold evaluating")
-    validating = victim.held("evaluating")[0]
-    os.kill(validating, signal.SIGKILL)
-    victim.cancel("hold evaluating")
-    assert victim.was_lost(validating)
-    victim.expect("epoch")
-
-    victim.cancel("slowly")
-    victim.expect("epoch", epoch=EPOCHS - 6)
-    victim.order("slowly")
-    victim.expect("predicting", step=1)
-    victim.order("hold evaluating")
-    assert victim.was_lost(*victim.strike(next(iter(victim.actors("trainer")))))
-    victim.cancel("hold evaluating")
-    victim.expect("predicting")
-    assert victim.finish() == undisturbed()
-    assert victim.redone() == 0
+    assert victim.actors()["trainer 0"] == first
 
 
-def test_repeated_failures_end_at_the_limit_with_the_first_cause(victim):
-    limits = "resources.max_failures=1", "resources.heartbeat_timeout_s=4"
-    victim.start("resources.trainers=1", "checkpoints.every_steps=2", *limits).expect("checkpoint")
-    victim.order("hold building")
-    victim.strike("trainer 0", number=signal.SIGSTOP)
-    os.kill(victim.held("building")[0], signal.SIGKILL)
-    victim.wait(75)
-    assert "trainer 0 failed 2 times" in victim.log
-    assert "The first cause: Lost trainer 0: its process was frozen" in victim.log
-    assert victim.status() == "failed"
+def test_learned_embeddings_outlive_a_trainer_a_partition_and_the_driver(cluster, victim, tmp_path):
+    job = yaml.safe_load(victim.job.read_text())
+    task = LINKS | {"negatives": {"in_shard": True}}
+    job |= {"graph": shop_tables(tmp_path / "shop") | {"partitions": 2}, "task": task}
+    job["model"] |= {"import": "tests.support.models:SteeredByType", "embeddings": 4}
+    job["training"]["shards"] = job["resources"]["trainers"]["max"] = 2
+    victim.job.write_text(yaml.safe_dump(job))
+
+    at_full_strength(victim.start(), 2).expect("checkpoint")
+    with pytest.raises(raygnn.InputError, match="another run is writing"):
+        raygnn.train(victim.job)
+    assert victim.was_lost(*victim.strike("trainer 1"))
+    at_full_strength(victim, 2).expect("checkpoint")
+    assert not victim.events("rolled_back")
+
+    victim.order("hold training")
+    victim.held("training")
+    assert victim.was_lost(*victim.strike("partition 1"))
+    victim.cancel("hold training")
+    victim.expect("checkpoint")
+    assert all(event["step"] % 10 == 0 for event in victim.events("rolled_back"))
+
+    pids = [event["pid"] for event in victim.actors().values()]
+    victim.process.kill()
+    victim.wait(-signal.SIGKILL)
+    wait_for(lambda: not any(map(is_alive, pids)), "the actors to end with their driver")
+    assert victim.status() == "running"
+    result, undisturbed = victim.finish()
+    assert result == undisturbed and result.embeddings and victim.events("resumed")
+
+
+def test_nodes_are_frozen_drained_and_added(cluster, victim):
+    """It comes last, since it takes the cluster's nodes away."""
+    at_full_strength(victim.start())
+    head, first = ray.get_runtime_context().get_node_id(), victim.actors()["trainer 0"]
+    silent, drained = (event for event in victim.actors("trainer").values() if event["node"] != head)
+
+    # This is how a node looks whose network has gone: no connection closes.
+    node = cluster.node_of(silent["pid"])
+    signal_all(family(node.pid), signal.SIGSTOP)
+    victim.expect("resized", trainers=2)
+    cluster.kill_node(node)
+    victim.expect("step", trainers=2)
+
+    lost = victim.events("actor_lost")
+    cluster.drain(drained["node"])
+    victim.expect("node_draining", node=drained["node"])
+    wait_for(lambda: all(each["node"] == head for each in victim.actors().values()), "the job to leave the node")
+    victim.expect("step", trainers=1)
+    wait_for(lambda: sum("wants a trainer" in name for name in leftovers()) == 2, "the job's demand")
+
+    cluster.add_node(NODE)
+    at_full_strength(victim, 2)
+    assert (victim.events("actor_lost"), victim.actors()["trainer 0"]) == (lost, first)
+    result, undisturbed = victim.finish()
+    assert result == undisturbed and victim.redone() == 0

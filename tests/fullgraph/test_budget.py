@@ -12,7 +12,7 @@ import torch
 from raygnn import InputError, RunError
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.graph.manifest import SPLITS
-from raygnn.runtime.readings import process_usage
+from raygnn.runtime.node.readings import process_usage
 from raygnn.sampling.schedule import Agenda
 from raygnn.spec.units import GB, MB
 from raygnn.storage.space import Space

@@ -10,9 +10,6 @@ import pytest
 from raygnn import RunError
 from raygnn.planning.changes import changes_for, holdings
 from raygnn.planning.failures import Backoff, Failures
-from raygnn.planning.nodes import NotYet
-from raygnn.planning.planner import guessing
-from raygnn.planning.revision import revise
 from raygnn.planning.membership import (
     GROWTH_PATIENCE_S,
     choose_group,
@@ -20,6 +17,9 @@ from raygnn.planning.membership import (
     should_regroup,
     with_dependants,
 )
+from raygnn.planning.nodes import NotYet
+from raygnn.planning.planner import guessing
+from raygnn.planning.revision import revise
 from tests.support.nodes import GRAPH, node, planner
 
 

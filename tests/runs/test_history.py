@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from raygnn.learning.metrics import Judge, Tally
+from raygnn.runs.clock import Clock
 from raygnn.runs.events import EventLog
 from raygnn.runs.history import History, Stretch
 from raygnn.runs.logbook import Logbook
@@ -70,7 +71,7 @@ class Disk:
 
 def test_saving_never_waits_for_the_disk_and_only_the_newest_is_kept_waiting():
     disk = Disk()
-    saver = Saver(disk, Checkpointing(), EventLog(lambda event: None), None)
+    saver = Saver(disk, Checkpointing(), EventLog(lambda event: None), None, Clock())
     saver.save(after(1), b"1")
     assert disk.entered.wait(30)
     saver.save(after(2), b"2")
@@ -84,7 +85,7 @@ def test_a_failed_write_is_told_and_its_state_is_still_there_to_fall_back_on():
     disk, events = Disk(), []
     disk.full = True
     disk.free.set()
-    saver = Saver(disk, Checkpointing(), EventLog(events.append), None)
+    saver = Saver(disk, Checkpointing(), EventLog(events.append), None, Clock())
     saver.save_later(after(2), lambda: b"2")
     saver.flush()
 

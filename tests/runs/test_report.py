@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 import raygnn
 from raygnn.cli import app
+from raygnn.runs.clock import Clock
 from raygnn.runs.events import EventLog
 from raygnn.runs.report.page import curves
 from raygnn.runs.timesheet import WARM_UP_STEPS, Timesheet
@@ -45,7 +46,7 @@ def make_run(folder, ranks, allreduce=0.001, name="job", steps=10, seeds=100, ca
         )
         events.emit("memory", nodes={"node0": 2**29})
         events.emit("training_started", epochs=epochs, steps=epochs * steps)
-        sheet = Timesheet(homes, list(homes.values()), "cpu", events)
+        sheet = Timesheet(homes, list(homes.values()), "cpu", events, Clock())
         for step in range(1, 1 + epochs * steps):
             events.emit("step", step=step, epoch=1, loss=1 / step if step != 5 else None, trainers=len(ranks))
             sheet.add(step, seeds, wall_s * (10 if step <= WARM_UP_STEPS else 1), ranks)

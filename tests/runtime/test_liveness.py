@@ -5,8 +5,8 @@ import time
 
 import psutil
 
-from raygnn.runtime.calls import Deadline
-from raygnn.runtime.liveness import ProcessWatch
+from raygnn.control.calls import Deadline
+from raygnn.runtime.node.liveness import ProcessWatch
 from tests.support.clusters import wait_for
 
 

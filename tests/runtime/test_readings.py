@@ -3,7 +3,7 @@ import os
 import pytest
 
 from raygnn.planning.nodes import UNLIMITED
-from raygnn.runtime import readings
+from raygnn.runtime.node import readings
 from raygnn.spec.units import MB
 
 V2_NESTED = {
@@ -49,3 +49,12 @@ def test_a_process_is_seen_to_grow_and_its_peak_is_kept():
 
 def test_a_folder_in_memory_is_recognised():
     assert readings.probe_machine("/dev/shm/not/there/yet", with_gpus=False).disk_is_memory
+
+
+@pytest.mark.parametrize(("listed", "count"), [(None, 4), ("", 0), ("-1", 0), ("2,0", 2), ("1,-1,2", 1), ("GPU-8f", 1)])
+def test_only_the_gpus_that_cuda_shows_are_counted(monkeypatch, listed, count):
+    monkeypatch.setattr(readings, "visible_gpus", lambda: [(MB, MB)] * 4)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    if listed is not None:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
+    assert readings.count_gpus() == count

@@ -12,14 +12,18 @@ MB = 2**20
 
 
 class Loader:
-    """Holds `spike_mb` more for `seconds`, and notes when."""
+    """Holds `spike_mb` more for `seconds`, and notes when. With `pairs_in`, the second waits there for the third."""
 
-    def __init__(self, spike_mb, seconds, die_once=None):
+    def __init__(self, spike_mb, seconds, die_once=None, pairs_in=None):
         self._began = time.time()
         spike = b"x" * (spike_mb * MB)
         if die_once and not Path(die_once).exists():
             Path(die_once).touch()
             os.kill(os.getpid(), 9)
+        if pairs_in:
+            Path(pairs_in, str(os.getpid())).touch()
+            while len(list(Path(pairs_in).iterdir())) == 2:
+                time.sleep(0.05)
         time.sleep(max(0, self._began + seconds - time.time()))
         del spike
         self._ended = time.time()

@@ -45,28 +45,23 @@ class Pooled(Net):
         return super().forward(x, edge_index).mean(dim=0)
 
 
-class Spiky(Net):
-    """Takes `spike_mb` for a while as it is built, as when a checkpoint is converted."""
-
-    def __init__(self, out_channels, spike_mb, spike_s):
-        spike = torch.ones(spike_mb, 2**18)
-        time.sleep(spike_s)
-        del spike
-        super().__init__(out_channels)
-
-
 class Hoarder(Net):
-    """Takes `hoard_mb` for good at its 40th step, and slows down so that others can notice."""
+    """Takes `spike_mb` for a moment as it is built, and `hoard_mb` for good at its 40th step.
 
-    def __init__(self, out_channels, hoard_mb):
+    It then waits until the run's events say that its node has taken both steps of relief.
+    """
+
+    def __init__(self, out_channels, spike_mb, hoard_mb, events):
+        torch.ones(spike_mb, 2**18)
         super().__init__(out_channels)
-        self.hoard_mb, self.steps = hoard_mb, 0
+        self.hoard_mb, self.events, self.steps = hoard_mb, Path(events), 0
 
     def forward(self, x, edge_index):
         self.steps += self.training
         if self.training and self.steps == 40:
             self.hoard = torch.ones(self.hoard_mb, 2**18)
-        time.sleep(0.1 * (40 <= self.steps < 80))
+            while self.events.read_text().count("give up cache and prefetch") < 4:  # twice on each of two nodes
+                time.sleep(0.1)
         return super().forward(x, edge_index)
 
 
@@ -81,8 +76,9 @@ class Steering:
     def forward(self, x, edge_index):
         if min(each.min() for each in (x.values() if isinstance(x, dict) else [x]) if len(each)) < 0:  # Not a trial.
             self.wait_at("training" if self.training else "evaluating")
-            time.sleep(0.25 * any((self.orders / name).exists() for name in ("slowly", f"slowly {os.getpid()}")))
-            time.sleep(0.5 * (self.orders / "more slowly").exists())
+            time.sleep(
+                0.05 * (self.orders / "slowly").exists() + 0.25 * (self.orders / f"slowly {os.getpid()}").exists()
+            )
         return super().forward(x, edge_index)
 
     def wait_at(self, place):

@@ -2,13 +2,13 @@
 
 import json
 import os
-import shutil
 import signal
 import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+import pyarrow.parquet as pq
 import safetensors.numpy
 import yaml
 
@@ -17,7 +17,7 @@ from tests.support.clusters import BIN, events, wait_for
 from tests.support.graphs import save_arrays, untidy_graph
 
 NODE = ["--num-cpus=1", f"--memory={5 * 2**30}"]
-EPOCHS, STEPS_PER_EPOCH = 32, 4
+LOCALLY = {"resources.executor": "local"}
 
 
 @dataclass
@@ -29,6 +29,7 @@ class Result:
     epochs: list
     metrics: dict
     predictions: list
+    embeddings: list
 
     @classmethod
     def of(cls, folder):
@@ -38,23 +39,21 @@ class Result:
         files = max((folder / "checkpoints").glob("*/trainer.safetensors")), folder / "model/model.safetensors"
         last, best = ({name: value.tolist() for name, value in safetensors.numpy.load_file(f).items()} for f in files)
         epochs = [(epoch["loss"], epoch["val"]) for epoch in run.result["epochs"]]
-        return cls(losses, last, best, epochs, run.metrics, run.predictions.to_arrow().to_pylist())
+        learned = [pq.read_table(file).to_pylist() for file in sorted(folder.glob("model/embeddings/*/*.parquet"))]
+        return cls(losses, last, best, epochs, run.metrics, run.predictions.to_arrow().to_pylist(), learned)
 
 
 class Victim:
-    """It trains slowly until `finish`. Every one that shares a `home` is the same job."""
+    """It trains slowly, and until `finish`, however long the harm takes."""
 
-    def __init__(self, home, folder, epochs=EPOCHS):
-        self.output, self._orders, self._folder, self.process = folder / "run", home / "orders", folder, None
-        shutil.rmtree(self._orders, ignore_errors=True)
+    def __init__(self, folder):
+        self.output, self._orders, self._folder, self.process = folder / "run", folder / "orders", folder, None
         self._orders.mkdir()
         self.order("slowly")
-        if not (home / "input").exists():
-            save_arrays(home / "input", untidy_graph())
         job = {
-            "graph": {"arrays": str(home / "input"), "partitions": 3},
+            "graph": {"arrays": str(save_arrays(folder / "input", untidy_graph())), "partitions": 3},
             "model": {"import": "tests.support.models:Steered", "args": {"orders": str(self._orders)}},
-            "training": {"epochs": epochs, "batch_size": 13, "num_neighbors": [3, 2], "lr": 0.01, "shards": 3},
+            "training": {"epochs": 10**5, "batch_size": 13, "num_neighbors": [3, 2], "lr": 0.01, "shards": 3},
             "resources": {"trainers": {"min": 1, "max": 3}, "device": "cpu", "feature_cache": 0},
             "checkpoints": {"every_steps": 10},
             "output": str(self.output),
@@ -147,9 +146,14 @@ class Victim:
         assert "Traceback" not in self.log
 
     def finish(self):
+        """Stop it, and have the local executor finish its epoch and do another. Return that, and a calm run."""
+        if self.process.poll() is None:
+            self.process.send_signal(signal.SIGTERM)
+            self.wait(75)
         self.cancel("slowly")
-        self.wait(0)
-        return Result.of(self.output)
+        keys = LOCALLY | {"training.epochs": max(step["epoch"] for step in self.events("step")) + 1}
+        calm = raygnn.train(self.job, overrides=keys | {"checkpoints.every_steps": None}, output=self._folder / "calm")
+        return Result.of(raygnn.train(self.job, overrides=keys).path), Result.of(calm.path)
 
     def redone(self):
         steps = [event["step"] for event in self.events("step")]

@@ -199,22 +199,28 @@ class WorkerPool:
             if node in self._highest_use
         ]
 
+    def tell_memory(self) -> None:
+        """Emit what the agents have reported since the last time."""
+        if lately := self.launcher.highest_use:
+            self._events.emit("memory", nodes=dict(lately))
+            lately.clear()
+
     def close(self) -> None:
         self.launcher.close()
 
     def _handle(self, member: Member, role: str) -> Handle[Any]:
         """The factory of a role decides its worker's type."""
         assert member.role == role
-        self.require(member)
-        return self.launcher.workers[member.slot]
+        worker = self.launcher.workers.get(member.slot)
+        if worker is None or not self.has(member):  # The thread that writes checkpoints may outlast the workers.
+            raise Fault(f"Lost {member.name}")
+        return worker
 
     def _note_memory(self) -> None:
         lately = self.launcher.highest_use
         self._highest_use |= {node: max(size, self._highest_use.get(node, 0)) for node, size in lately.items()}
         if self._pace.is_due():
-            if used := {node: size for node, size in lately.items() if size}:
-                self._events.emit("memory", nodes=used)
-            lately.clear()
+            self.tell_memory()
 
     def _start_those_due(self) -> None:
         """Trainers come first, since they take longest. Then comes the store, whose handle the others need."""

@@ -33,7 +33,9 @@ class LocalExecutor:
         self.clock, self._interrupts, self._callers_state = Clock(), Interrupts(), ExitStack()
         node = readings.this_machine(local_dir, readings.count_gpus())
         self._machine = node.machine
-        self._resources = {"CPU": node.cpus, "GPU": node.gpus, "memory": node.memory, "object_store_memory": UNLIMITED}
+        limit = os.environ.get("OMP_NUM_THREADS", "")  # The trainer's threads follow from the node's CPUs.
+        cpus = min(node.cpus, int(limit)) if limit.isdecimal() and int(limit) else node.cpus
+        self._resources = {"CPU": cpus, "GPU": node.gpus, "memory": node.memory, "object_store_memory": UNLIMITED}
 
     def nodes(self) -> list[NodeInfo]:
         return [NodeInfo(self.home, self.home, self._resources)]

@@ -1,4 +1,4 @@
-"""A link-prediction job on two nodes, from typed tables to what `predict` can be asked."""
+"""A link-prediction job from typed tables to what `predict` can be asked."""
 
 import numpy as np
 import pandas as pd
@@ -9,15 +9,16 @@ import raygnn
 from tests.support.clusters import events
 from tests.support.shops import LINKS, shop_tables
 
-pytestmark = pytest.mark.slow
-
 
 def by_id(predictions):
     return {name: table.to_pandas().set_index("id")["embedding"] for name, table in predictions.embeddings.items()}
 
 
-def test_embeddings_pairs_and_the_top_k_agree_with_the_plain_model(cluster, tmp_path):
-    graph, resources = shop_tables(tmp_path / "monday") | {"partitions": 2}, {"trainers": 2, "device": "cpu"}
+def test_embeddings_pairs_and_the_top_k_agree_with_the_plain_model(tmp_path):
+    graph, resources = (
+        shop_tables(tmp_path / "monday") | {"partitions": 2},
+        {"executor": "local", "trainers": 2, "device": "cpu"},
+    )
     task = LINKS | {"decoder": "distmult", "metric": "mrr"}
     keys = {
         "model": {"hidden": 8, "embeddings": 4},

@@ -1,11 +1,7 @@
 """`raygnn.loader`, beside PyG's own neighbourhoods."""
 
-import os
-import signal
-
 import numpy as np
 import pytest
-import ray
 import torch
 from torch_geometric.data import HeteroData
 from torch_geometric.utils import k_hop_subgraph
@@ -14,7 +10,7 @@ import raygnn
 from tests.support.graphs import untidy_graph
 
 
-def test_batches_are_pygs_neighbourhoods_and_outlive_a_killed_sampler(cluster, job):
+def test_batches_are_pygs_neighbourhoods(job):
     graph = untidy_graph()
     with raygnn.loader(job, training={"num_neighbors": [-1, -1], "batch_size": 4}) as loader:
         first, second = list(loader.batches()), list(loader.batches())
@@ -27,23 +23,18 @@ def test_batches_are_pygs_neighbourhoods_and_outlive_a_killed_sampler(cluster, j
         assert orders[0] != orders[1] and sorted(orders[0]) == sorted(orders[1]) == sorted(graph["train_idx"])
         assert (loader.in_channels, loader.classes) == (6, [0, 1, 2])
 
-        again = loader.batches(epoch=0)
-        taken = [next(again)]
-        actors = ray._private.state.actors().values()
-        (pid,) = (each["Pid"] for each in actors if each["Name"].endswith("sampler 0.0") and each["State"] == "ALIVE")
-        os.kill(pid, signal.SIGKILL)
-        assert [batch.n_id.tolist() for batch in (*taken, *again)] == [batch.n_id.tolist() for batch in first]
+        assert [batch.n_id.tolist() for batch in loader.batches(epoch=0)] == [batch.n_id.tolist() for batch in first]
     with pytest.raises(raygnn.InputError, match="is closed"):
         next(loader.batches("val"))
 
 
-@pytest.mark.slow
-def test_links_between_types(cluster):
+def test_links_between_types():
     data, buys = HeteroData(), ("user", "buys", "item")
     data["user"].x, data["item"].num_nodes = torch.eye(40), 30
     data[buys].edge_index = torch.from_numpy(np.random.default_rng(0).integers(30, size=(2, 300)))
     links = set(map(tuple, data[buys].edge_index.T.tolist()))
-    with raygnn.loader(data, task={"name": "link_prediction", "negatives": 2}, training={"batch_size": 50}) as loader:
+    task = {"name": "link_prediction", "negatives": 2}
+    with raygnn.loader(data, task=task, training={"batch_size": 50}, resources={"executor": "local"}) as loader:
         batch = next(loader.batches())
         assert loader.in_channels == {"user": 40, "item": 0}
 

@@ -1,4 +1,4 @@
-"""The gate's own loop, with readings that the test makes up and no Ray."""
+"""A node agent's own loop, with readings that the test makes up and no Ray."""
 
 import asyncio
 import os
@@ -9,12 +9,14 @@ import time
 
 import pytest
 
+from raygnn.control.calls import Deadline
+from raygnn.control.node_agent import AgentSettings
 from raygnn.planning.admission import StartRequest
 from raygnn.planning.footprint import Footprint
 from raygnn.planning.pressure import Reading
-from raygnn.runtime.calls import Deadline
-from raygnn.runtime.gate import Gate, GateSettings
-from raygnn.runtime.ledger import Ledger
+from raygnn.runtime.node.agent import Agent
+from raygnn.runtime.node.ledger import Ledger
+from raygnn.spec.errors import TimedOut
 from raygnn.spec.units import GB, MB
 
 NO_PROCESS = 2**22 + 1
@@ -34,9 +36,9 @@ class FakeMachine:
         return Reading(time.monotonic(), 16 * GB, self.available, self.swapped, 0)
 
 
-def gate(machine, names, wait_s=60, budget=64 * GB):
+def agent(machine, names, wait_s=60, budget=64 * GB):
     requests = [StartRequest(name, "same", Footprint(GB, 100 * MB, 100 * MB)) for name in names]
-    return Gate(GateSettings("here", 64 * GB, budget, Deadline(wait_s, "the setting")), requests, machine)
+    return Agent(AgentSettings("here", 64 * GB, budget, Deadline(wait_s, "the setting")), requests, machine)
 
 
 async def is_held(entering):
@@ -46,7 +48,7 @@ async def is_held(entering):
 def test_two_jobs_do_not_spend_the_same_free_memory():
     async def scenario():
         machine = FakeMachine(int(1.5 * GB))
-        one, other = gate(machine, ["a"]), gate(machine, ["b"])
+        one, other = agent(machine, ["a"]), agent(machine, ["b"])
         assert await one.enter("a", NO_PROCESS) is None
         entering = asyncio.create_task(other.enter("b", NO_PROCESS))
         assert await is_held(entering)
@@ -56,9 +58,9 @@ def test_two_jobs_do_not_spend_the_same_free_memory():
     asyncio.run(scenario())
 
 
-def test_a_dead_gates_promise_is_void(tmp_path):
+def test_a_dead_agents_promise_is_void(tmp_path):
     code = (
-        "import sys, pathlib; from raygnn.runtime.ledger import Ledger;"
+        "import sys, pathlib; from raygnn.runtime.node.ledger import Ledger;"
         "ledger = Ledger(pathlib.Path(sys.argv[1])); ledger.promise(7); print(flush=True); input()"
     )
     with subprocess.Popen([sys.executable, "-c", code, tmp_path], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as job:
@@ -73,7 +75,7 @@ def test_a_dead_gates_promise_is_void(tmp_path):
 def test_swapping_holds_starts_back_and_is_reported():
     async def scenario():
         machine = FakeMachine(12 * GB)
-        door = gate(machine, ["a", "b"])
+        door = agent(machine, ["a", "b"])
         await door.enter("a", NO_PROCESS)
         machine.swap_per_reading = 100 * MB
         await asyncio.sleep(1.2)
@@ -87,14 +89,14 @@ def test_swapping_holds_starts_back_and_is_reported():
 
 
 def test_the_wait_for_memory_has_a_deadline():
-    failure = asyncio.run(gate(FakeMachine(200 * MB), ["a"], wait_s=0.2).enter("a", NO_PROCESS))
-    assert str(failure.error).startswith("Waited 0.2 s for memory to start a on node here, which has 200MB to spare")
+    with pytest.raises(TimedOut, match=r"^Waited 0.2 s for memory to start a on node here, which has 200MB to spare"):
+        asyncio.run(agent(FakeMachine(200 * MB), ["a"], wait_s=0.2).enter("a", NO_PROCESS))
 
 
 def test_pressure_reaches_those_who_listen():
     async def scenario():
         machine = FakeMachine(12 * GB)
-        door = gate(machine, ["a"])
+        door = agent(machine, ["a"])
         await door.enter("a", os.getpid())
         await door.settle("a", os.getpid(), GB, 100 * MB)
         listening = asyncio.create_task(door.relief(0))

@@ -1,4 +1,4 @@
-"""Two nights of the job in docs/nightly.md, with everything in S3, on a cluster whose head has no CPU."""
+"""Two nights of the job in docs/nightly.md, with everything in S3."""
 
 import json
 
@@ -10,9 +10,7 @@ import raygnn
 from raygnn.graph.manifest import read_manifest
 from raygnn.storage.folders import open_folder
 from tests.support.bucket_servers import serving_s3
-from tests.support.clusters import Cluster, connected
 from tests.support.graphs import StoreContents
-from tests.support.victims import NODE
 
 pytestmark = pytest.mark.slow
 MONDAY, TUESDAY = 3000, 3300
@@ -42,7 +40,7 @@ def export(bucket, day, count):
         },
         "model": {"hidden": 32, "layers": 1, "embeddings": 8},
         "training": {"epochs": 12, "batch_size": 512, "lr": 0.01},
-        "resources": {"trainers": 2, "device": "cpu"},
+        "resources": {"executor": "local", "trainers": 2, "device": "cpu"},
         "output": f"{bucket}/runs/{day}",
     }, accounts
 
@@ -65,16 +63,15 @@ def test_two_nights(monkeypatch, capsys):
         for name, value in server.settings.items():
             monkeypatch.setenv(name, value)
         bucket = open_folder(server.uri)
-        with Cluster(["--num-cpus=0"], NODE, NODE) as cluster, connected(cluster):
-            monday = raygnn.train(export(bucket, "monday", MONDAY)[0])
-            job, accounts = export(bucket, "tuesday", TUESDAY)
-            from_monday = {"training.init_from": monday.path, "graph.keep_partitions": True}
-            with pytest.raises(raygnn.InputError, match="hidden_channels was 32 in that run, and is 16 here"):
-                raygnn.train(job, overrides=from_monday | {"model.hidden": 16})
-            warm = raygnn.train(job, overrides=from_monday)
-            cold = raygnn.train(job, output=f"{bucket}/runs/cold")
-            bucket.write("wanted.txt", b"03299\n00007\n")
-            scores = raygnn.predict(warm.path, seeds=f"{bucket}/wanted.txt", output=f"{bucket}/scores").to_pandas()
+        monday = raygnn.train(export(bucket, "monday", MONDAY)[0])
+        job, accounts = export(bucket, "tuesday", TUESDAY)
+        from_monday = {"training.init_from": monday.path, "graph.keep_partitions": True}
+        with pytest.raises(raygnn.InputError, match="hidden_channels was 32 in that run, and is 16 here"):
+            raygnn.train(job, overrides=from_monday | {"model.hidden": 16})
+        warm = raygnn.train(job, overrides=from_monday)
+        cold = raygnn.train(job, output=f"{bucket}/runs/cold")
+        bucket.write("wanted.txt", b"03299\n00007\n")
+        scores = raygnn.predict(warm.path, seeds=f"{bucket}/wanted.txt", output=f"{bucket}/scores").to_pandas()
 
         assert "has not seen land be 'dk'" in "".join(capsys.readouterr())
         assert partitions(monday).items() < partitions(warm).items()

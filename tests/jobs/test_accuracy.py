@@ -1,0 +1,103 @@
+"""The example jobs on real graphs, on the local executor. `tests/cluster/test_accuracy.py` has some on Ray."""
+
+from statistics import mean
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch_geometric.nn import GCN
+
+from tests.support.examples import check_cora, check_facebook, example_runs, mean_of
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def runs(real_graphs, tmp_path, monkeypatch):
+    return example_runs("local", real_graphs, tmp_path, monkeypatch)
+
+
+def test_cora(runs):
+    whole, sampled = check_cora(runs("cora-full")), check_cora(runs("cora"))
+    assert sampled == pytest.approx(whole, abs=0.005), "every neighbour is the same training"
+
+
+def plain_gcn_accuracy(folder, seed):
+    x, y, split = (
+        pd.read_csv(folder / f"cora.{name}", sep=r"\s+", header=None, index_col=0).sort_index()
+        for name in ("featuretable", "labeltable", "mask")
+    )
+    x, y = torch.tensor(x.to_numpy(), dtype=torch.float32), torch.tensor(y[1].to_numpy())
+    train, val, test = (torch.tensor((split[1] == word).to_numpy()) for word in ("train", "eval", "test"))
+    edge_index = torch.from_numpy(np.fromfile(folder / "cora.2708.edge", "<u4").reshape(-1, 2).T.astype(np.int64))
+    torch.manual_seed(seed)
+    model, scores = GCN(x.shape[1], 64, 2, 7, dropout=0.5), []
+    optimiser = torch.optim.Adam(model.parameters(), lr=0.01, weight_decay=5e-4)
+    for _ in range(100):
+        optimiser.zero_grad()
+        torch.nn.functional.cross_entropy(model.train()(x, edge_index)[train], y[train]).backward()
+        optimiser.step()
+        is_right = (model.eval()(x, edge_index).argmax(1) == y).float()
+        scores.append((is_right[val].mean().item(), is_right[test].mean().item()))
+    return max(scores, key=lambda pair: pair[0])[1]
+
+
+def test_cora_from_neutronstars_files(runs, real_graphs):
+    done = runs("cora-text")
+    plain = mean(plain_gcn_accuracy(real_graphs / "cora-text", seed) for seed in range(len(done)))
+    print(f"plain PyG {plain:.4f}")
+    assert mean_of(done, "accuracy") == pytest.approx(plain, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("job", "metric", "goal"), [("imdb", "accuracy", 0.71), ("cora-links", "roc_auc", 0.88), ("chameleon", "r2", 0.6)]
+)
+def test_typed_graphs_links_and_numbers(runs, job, metric, goal):
+    assert mean_of(runs(job), metric) >= goal
+
+
+def with_ratings(run, real_graphs):
+    ratings = pd.read_csv(real_graphs / "movielens/ratings.csv").set_axis(
+        ["source", "target", "rating", "time"], axis=1
+    )
+    table = ratings.merge(run.predictions.to_pandas(), "left", on=["source", "target", "time"]).sort_values("time")
+    return table, table["split"] == "test", table["time"] < table["time"].quantile(0.8)
+
+
+def test_movielens_ratings_beat_each_movies_mean(runs, real_graphs):
+    done = runs("movielens-ratings")
+    table, is_test, is_train = with_ratings(done[0], real_graphs)
+    earlier = table.groupby("target")["rating"]
+    guesses = {
+        "ours": table["prediction"],
+        "mean in training": table["target"].map(table[is_train].groupby("target")["rating"].mean()),
+        "mean so far": (earlier.cumsum() - table["rating"]) / earlier.cumcount().replace(0, np.nan),
+    }
+    usual = table["rating"][is_train].mean()
+    errors = {
+        name: ((guess.fillna(usual) - table["rating"])[is_test] ** 2).mean() ** 0.5 for name, guess in guesses.items()
+    }
+    print(errors)
+    assert errors.pop("ours") == pytest.approx(done[0].metrics["test"]["rmse"])
+    assert mean_of(done, "rmse") < min(errors.values())
+
+
+def test_movielens_links_beside_popularity(runs, real_graphs):
+    done = runs("movielens-links")
+    table, is_test, is_train = with_ratings(done[0], real_graphs)
+    movies = pd.read_csv(real_graphs / "movielens/movies.csv")["movieId"]
+    popularity, places = table["target"][is_train].value_counts().reindex(movies, fill_value=0), []
+    for user, own in table[is_test].groupby("source"):
+        others = np.sort(popularity.drop(table["target"][table["source"] == user]))
+        ahead = [len(others) - np.searchsorted(others, popularity[own["target"]], side) for side in ("left", "right")]
+        places += list(1 + np.mean(ahead, axis=0))
+    places = np.array(places)
+    for name, value in {"mrr": 1 / places, "recall@10": places <= 10, "recall@100": places <= 100}.items():
+        print(f"popularity {name} {value.mean():.4f}")
+        ours = mean_of(done, name)
+    assert ours > 5 * 100 / len(movies), "far above chance"
+
+
+def test_facebook(runs, real_graphs):
+    check_facebook(runs("facebook"), real_graphs)

@@ -1,0 +1,50 @@
+"""The example jobs on real graphs.
+
+RAYGNN_TEST_SEEDS sets how many seeds the figures are means of. The docs' are of 3.
+"""
+
+import os
+import shutil
+from pathlib import Path
+from statistics import mean
+
+import numpy as np
+import pandas as pd
+
+import raygnn
+
+JOBS = Path(__file__).parents[2] / "jobs"
+
+
+def example_runs(executor, real_graphs, folder, monkeypatch):
+    """Return the function that runs a job, by its name, once for each seed."""
+    shutil.copytree(real_graphs / "planetoid", folder / "planetoid", copy_function=shutil.copyfile)
+    (folder / "planetoid/Cora").chmod(0o755)
+    monkeypatch.setenv("PLANETOID_ROOT", str(folder / "planetoid"))
+    for name in ("imdb", "chameleon", "movielens", "cora-text", "facebook"):
+        monkeypatch.setenv(f"{name.upper().replace('-', '_')}_DIR", str(real_graphs / name))
+    seeds, resources = range(int(os.environ.get("RAYGNN_TEST_SEEDS", 1))), {"executor": executor, "device": "cpu"}
+    return lambda job: [
+        raygnn.train(JOBS / f"{job}.yaml", output=folder / f"{job}-{seed}", seed=seed, resources=resources)
+        for seed in seeds
+    ]
+
+
+def mean_of(runs, metric):
+    values = [run.metrics["test"][metric] for run in runs]
+    print(runs[0].path.name, metric, np.round(values, 4), f"{mean(values):.4f}")
+    return mean(values)
+
+
+def check_cora(runs):
+    accuracy = mean_of(runs, "accuracy")
+    assert accuracy >= 0.80
+    return accuracy
+
+
+def check_facebook(runs, real_graphs):
+    mean_of(runs, "accuracy")
+    table = runs[0].predictions.to_pandas().merge(pd.read_csv(real_graphs / "facebook/facebook_target.csv"), on="id")
+    test = table[table["split"] == "test"]
+    assert len(table) == 22_470
+    assert (test["prediction"] == test["page_type"]).mean() == runs[0].metrics["test"]["accuracy"] >= 0.93
