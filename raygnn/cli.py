@@ -1,5 +1,6 @@
 """The command line. It only parses, calls the Python API and chooses the exit status."""
 
+import gc
 import signal
 import sys
 from collections.abc import Iterator
@@ -211,4 +212,7 @@ def _exit_status() -> Iterator[None]:
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     take_users_home()
-    app(prog_name="raygnn")
+    try:
+        app(prog_name="raygnn")
+    finally:
+        gc.freeze()  # Python would spend a second on collecting torch's objects as it exits.

@@ -15,7 +15,6 @@ from raygnn.learning.recipe import Recipe, built_in_recipe
 from raygnn.learning.wiring import Wiring
 from raygnn.runtime.backend import backend_for
 from raygnn.sampling.schedule import Schedule
-from raygnn.sources.stores import StoreRequest
 from raygnn.spec.errors import InputError
 from raygnn.spec.job import JobSpec
 from raygnn.spec.loading import load_spec
@@ -25,6 +24,7 @@ from raygnn.training.messages import TrainerSetup
 if TYPE_CHECKING:
     from raygnn.api.warm_start import WarmStart
     from raygnn.learning.user_models import UserCode, UserModel
+    from raygnn.sources.stores import StoreRequest
     from raygnn.sources.trained import Trained
 
 
@@ -40,8 +40,10 @@ class Job:
     known_fingerprint: str | None = None
     """Of the code, from the process that made `module`. No other can see the source of a script's classes."""
 
-    def store_request(self, trained: "Trained | None" = None) -> StoreRequest:
+    def store_request(self, trained: "Trained | None" = None) -> "StoreRequest":
         """With `trained`, the graph is one for that model to predict on."""
+        from raygnn.sources.stores import StoreRequest
+
         spec, warm, workers = self.spec, self.warm_start, backend_for(self.spec.resources).store_workers()
         request = partial(StoreRequest, spec.graph, spec.task, self.data, workers=workers)
         if warm is None:

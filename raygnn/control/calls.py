@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Concatenate, ParamSpec, Protocol, TypeVar
 
 from raygnn.spec.errors import Fault, InputError, RunError, TimedOut
-from raygnn.training.messages import Check
+from raygnn.training.waits import Check
 
 if TYPE_CHECKING:
     from raygnn.spec.job import Resources

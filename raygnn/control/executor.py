@@ -12,7 +12,7 @@ from raygnn.planning.admission import StartRequest
 from raygnn.planning.nodes import Machine
 from raygnn.runs.clock import Clock
 from raygnn.spec.errors import RunError, listing
-from raygnn.training.messages import Check
+from raygnn.training.waits import Check
 
 _Value = TypeVar("_Value")
 _Worker = TypeVar("_Worker", covariant=True)

@@ -16,7 +16,7 @@ from raygnn.sampling.schedule import Step
 from raygnn.spec.errors import TimedOut
 from raygnn.training.devices import Staging
 from raygnn.training.loading import Loaded, Loader
-from raygnn.training.messages import CHECK_PERIOD_S, Check
+from raygnn.training.waits import CHECK_PERIOD_S, Check
 
 StartSampling = Callable[[Step, int], Callable[[], Shard]]
 """Starts sampling a shard, and returns the function that waits for it."""

@@ -25,7 +25,8 @@ from torch import Tensor
 from raygnn.sampling import metering
 from raygnn.spec.errors import CollectiveError, Fault, TimedOut
 from raygnn.storage.local_copy import path_for_others
-from raygnn.training.messages import CHECK_PERIOD_S, Check, Rendezvous
+from raygnn.training.messages import Rendezvous
+from raygnn.training.waits import CHECK_PERIOD_S, Check
 
 _NCCL_POLL_S = 5e-5
 _file_stores: dict[tuple[int, int], tuple[dist.Store, IO[bytes]]] = {}

@@ -15,7 +15,7 @@ from raygnn.sampling.learned_layout import Gradients
 from raygnn.sampling.partition import SparseRows
 from raygnn.sampling.view import GraphView
 from raygnn.sampling.whole import StoredNeighbourhoods
-from raygnn.training.messages import Check
+from raygnn.training.waits import Check
 
 Leaves = dict[int, tuple[np.ndarray, Tensor]]
 """By node type: distinct nodes, and the tensor that gathers their gradients."""

@@ -1,6 +1,5 @@
 """What the driver and a trainer tell each other. The driver reads these without importing torch."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -18,9 +17,6 @@ from raygnn.sampling.schedule import Schedule
 if TYPE_CHECKING:
     from raygnn.spec.job import JobSpec
 
-Check = Callable[[], None]
-"""Is called now and then during a long wait. It raises a `Fault` if what is waited for is no longer wanted."""
-CHECK_PERIOD_S = 0.25
 MOST_STEPS_QUEUED = 8
 
 

@@ -20,9 +20,10 @@ from raygnn.training.devices import Staging
 from raygnn.training.feeder import Feeder, StartSampling
 from raygnn.training.group import Group
 from raygnn.training.loading import Loader
-from raygnn.training.messages import Check, TrainerSetup
+from raygnn.training.messages import TrainerSetup
 from raygnn.training.replica import Replica, average_buffers
 from raygnn.training.steps import Candidates, Outputs, Venue
+from raygnn.training.waits import Check
 
 _CANDIDATES_IN_MEMORY = 16 * MB  # More than that go to disk, since the batches keep their memory.
 _STAGING_AREAS = 2  # one batch is computed on while the next is loaded

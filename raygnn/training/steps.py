@@ -15,7 +15,7 @@ from raygnn.sampling.seeds import SeedRows, Seeds
 from raygnn.sampling.view import GraphView
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.training.learned import LearnedInputs, LearnedPartitions
-from raygnn.training.messages import Check
+from raygnn.training.waits import Check
 
 
 @dataclass(frozen=True)

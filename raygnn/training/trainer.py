@@ -28,7 +28,6 @@ from raygnn.training.group import Group
 from raygnn.training.learned import LearnedInputs
 from raygnn.training.messages import (
     MOST_STEPS_QUEUED,
-    Check,
     PassReport,
     Rendezvous,
     StepReport,
@@ -40,6 +39,7 @@ from raygnn.training.passes import PassSteps, check_budget
 from raygnn.training.replayed import ReplayedSteps, needs_replay
 from raygnn.training.sampled import SampledSteps
 from raygnn.training.steps import Surroundings, Venue
+from raygnn.training.waits import Check
 from raygnn.training.whole_graph import WholeGraphSteps
 
 

@@ -5,7 +5,7 @@ from collections import deque
 
 from raygnn.control.calls import WorkerLost, reported
 from raygnn.spec.errors import Fault
-from raygnn.training.messages import CHECK_PERIOD_S
+from raygnn.training.waits import CHECK_PERIOD_S
 from tests.simulation.loop import Process, Signal
 
 _LATENCIES_S = (0.0002, 0.0002, 0.001, 0.005, 0.03)

@@ -20,7 +20,8 @@ from raygnn.learning.metrics import Tally
 from raygnn.sampling.learned_layout import BEST
 from raygnn.spec.errors import CollectiveError, Fault, TimedOut
 from raygnn.spec.units import MB
-from raygnn.training.messages import CHECK_PERIOD_S, MOST_STEPS_QUEUED, StepReport, TrainerFacts, TrainerProgress
+from raygnn.training.messages import MOST_STEPS_QUEUED, StepReport, TrainerFacts, TrainerProgress
+from raygnn.training.waits import CHECK_PERIOD_S
 from tests.simulation.loop import Signal
 
 

@@ -7,7 +7,7 @@ from typing import Concatenate, Generic, ParamSpec, TypeVar, cast
 
 from raygnn.control.calls import Deadline, WorkerLost, reported
 from raygnn.runtime.local.interrupts import Interrupts
-from raygnn.training.messages import Check
+from raygnn.training.waits import Check
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

@@ -13,7 +13,7 @@ from ray.exceptions import ActorUnavailableError, GetTimeoutError, OutOfMemoryEr
 
 from raygnn.control.calls import Deadline, WorkerLost, reported
 from raygnn.spec.errors import Fault, RunError
-from raygnn.training.messages import CHECK_PERIOD_S, Check
+from raygnn.training.waits import CHECK_PERIOD_S, Check
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -64,7 +64,7 @@ class RayFuture(Generic[_Result]):
         except RayTaskError as error:
             if isinstance(error.cause, RayError):  # An argument was to come from an actor that is lost.
                 raise Fault(f"{self.worker} did not get what it needed to {doing}: {_cause(error.cause)}") from None
-            raise RunError(f"{self.worker} failed to {doing}:\n{error.traceback_str.strip()}") from None
+            raise RunError(f"{self.worker} failed to {doing}:\n{str(error).strip()}") from None
         except RayError as error:
             killed = isinstance(error, OutOfMemoryError) or any(sign in str(error) for sign in _SIGNS_OF_A_KILL)
             raise WorkerLost(self.worker, _cause(error), killed) from None

@@ -11,6 +11,7 @@ import site
 import sys
 import tempfile
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from raygnn.runtime.ray import internals
 from raygnn.storage.places import USERS_HOME
 
 _WORKERS_AHEAD = 4  # the least that a job needs: a node agent, a trainer, a sampler and the store
-_DASHBOARD_NICENESS = 19
+_SPARE_CORES, _DASHBOARD_DELAY_S = 2, 10
 
 
 def main(descriptor: int, memory: int, object_store: int) -> None:
@@ -42,9 +43,17 @@ def _serve(descriptor: int, home: Path, memory: int, object_store: int) -> None:
             print(json.dumps({"error": str(error)}), file=reply)
             return
         print(json.dumps({"address": node.address, "token_path": temporary_token}), file=reply)
-        os.nice(_DASHBOARD_NICENESS)  # It takes several seconds of a core to start, which the job needs more.
+        _wait_for_spare_cores()
         print(json.dumps({"dashboard": node.start_dashboard()}), file=reply)
     threading.Event().wait()
+
+
+def _wait_for_spare_cores() -> None:
+    """The dashboard takes some seconds of a core to start. On a small machine, the job's own start comes first."""
+    end = time.monotonic() + _DASHBOARD_DELAY_S
+    while time.monotonic() < end:
+        if sum(1 - busy / 100 for busy in psutil.cpu_percent(0.5, percpu=True)) >= _SPARE_CORES:
+            return
 
 
 def _move_home(home: Path) -> str | None:

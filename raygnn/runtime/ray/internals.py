@@ -3,7 +3,8 @@
 It imports nothing of raygnn, since the process of raygnn's own head loads it alone.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 from unittest import mock
@@ -19,6 +20,7 @@ from ray._raylet import AuthenticationTokenLoader, GcsClient  # type: ignore[att
 from ray.exceptions import RayError
 
 _PRESTART = "--num_prestart_python_workers="
+_QUICK_LOOKS_S = 10
 
 
 def address_from_ray_start() -> str | None:
@@ -73,10 +75,18 @@ class HeadNode(Node):
 
     def __init__(self, memory: int, object_store: int, workers: int) -> None:
         """Ray starts this many `workers` ahead, instead of one for each core."""
-        start: Callable[..., Any] = services.start_ray_process
+        start_ray_process, get_node = services.start_ray_process, services.get_node
 
         def start_process(command: list[str], *args: Any, **kwargs: Any) -> Any:
-            return start([f"{_PRESTART}{workers}" if w.startswith(_PRESTART) else w for w in command], *args, **kwargs)
+            command = [f"{_PRESTART}{workers}" if word.startswith(_PRESTART) else word for word in command]
+            return start_ray_process(command, *args, **kwargs)
+
+        def get_node_soon(*args: Any) -> Any:
+            """Ray's own wait for the raylet looks only once a second."""
+            end = time.monotonic() + _QUICK_LOOKS_S
+            while not self.get_gcs_client().get_all_node_info() and time.monotonic() < end:
+                time.sleep(0.02)
+            return get_node(*args)
 
         settings = RayParams(
             memory=memory,
@@ -85,9 +95,13 @@ class HeadNode(Node):
             dashboard_host="127.0.0.1",
             dashboard_port=None,
             resource_isolation_config=ResourceIsolationConfig(enable_resource_isolation=False),
-            _system_config={},
+            _system_config={"enable_worker_prestart": True},
         )
-        with mock.patch.object(services, "start_ray_process", start_process):
+        with (
+            mock.patch.multiple(services, start_ray_process=start_process, get_node=get_node_soon),
+            # raygnn requires those packages, and importing them to check takes almost half a second.
+            mock.patch.object(utils, "get_dashboard_dependency_error", lambda: None),
+        ):
             super().__init__(settings, head=True, shutdown_at_exit=False, ray_init_cluster=True)
 
     def start_api_server(self, **options: Any) -> None:

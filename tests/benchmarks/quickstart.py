@@ -1,0 +1,70 @@
+"""The quickstart with one trainer, as a whole process, beside an earlier release in the same environment.
+
+Usage: python -m tests.benchmarks.quickstart [ROUNDS [RELEASE]]
+
+In each round, every way runs once with an empty cache, and so builds its store, and once more with that store.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from tests.benchmarks.harness import Goals
+from tests.support.clusters import events
+
+ROOT = Path(__file__).parents[2]
+GOALS = {"ray": 0.6, "local": 0.4}
+CACHES = ("first run", "store reused")
+
+
+def python(source, *arguments, **env):
+    env = os.environ | {"PYTHONPATH": str(source), "RAY_ADDRESS": "local"} | env
+    began = time.perf_counter()
+    subprocess.run([sys.executable, *arguments], cwd=source, env=env, check=True, capture_output=True, timeout=900)
+    return time.perf_counter() - began
+
+
+def checked_out(release, folder):
+    archive = subprocess.check_output(["git", "archive", release, "raygnn", "jobs"], cwd=ROOT)
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
+    return folder
+
+
+def main(rounds="5", release="42836a8"):
+    goals, seconds, losses = Goals(), {}, {}
+    with tempfile.TemporaryDirectory() as name:
+        released = checked_out(release, Path(name))
+        ways = {"release": (released, []), "ray": (ROOT, []), "local": (ROOT, ["resources.executor=local"])}
+        for source in (released, ROOT):
+            python(source, "-m", "compileall", "-q", "raygnn")
+            python(source, "-m", "raygnn.training.precompile")
+        for _ in range(int(rounds)):
+            for way, (source, settings) in ways.items():
+                with tempfile.TemporaryDirectory() as folder:
+                    for cache in CACHES:
+                        job = "jobs/quickstart.yaml", "resources.trainers=1", f"output={folder}/{cache}", *settings
+                        taken = python(source, "-m", "raygnn", "run", *job, XDG_CACHE_HOME=folder)
+                        seconds.setdefault((way, cache), []).append(taken)
+                        losses.setdefault(way, set()).add(tuple(e["loss"] for e in events(f"{folder}/{cache}", "step")))
+            imports = python(ROOT, "-c", "import os, torch, torch_geometric, numba; os._exit(0)")
+            seconds.setdefault("imports", []).append(imports)
+    print(f"importing torch, PyG and Numba: {median(seconds['imports']):.1f} s")
+    for cache in CACHES:
+        print(f"{cache}, release: {median(seconds['release', cache]):.1f} s")
+        for way, goal in GOALS.items():
+            ratios = [
+                ours / theirs for ours, theirs in zip(seconds[way, cache], seconds["release", cache], strict=True)
+            ]
+            text = f"{median(seconds[way, cache]):.1f} s, {median(ratios):.2f} of the release's"
+            goals.check(median(ratios) <= goal, f"{cache}, {way}: {text} ({min(ratios):.2f} to {max(ratios):.2f})")
+    for way in GOALS:
+        goals.check(losses[way] == losses["release"] and len(losses[way]) == 1, f"{way} has the release's losses")
+    goals.exit()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
