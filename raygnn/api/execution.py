@@ -1,7 +1,6 @@
 """One call of `train`: get the store, the executor and the workers, run the job, and record the result."""
 
 import signal
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -21,7 +20,7 @@ from raygnn.runs.progress import describe_metrics
 from raygnn.runs.saver import Saver
 from raygnn.runtime.backend import Backend, backend_for
 from raygnn.sampling.schedule import Schedule
-from raygnn.spec.errors import GaveUp, Interrupted, RunError
+from raygnn.spec.errors import GaveUp, Interrupted, RunError, Terminated
 from raygnn.storage.folders import Location, open_folder
 
 if TYPE_CHECKING:
@@ -166,9 +165,13 @@ def unwinding_on_sigterm() -> Iterator[None]:
         threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     )
     if unhandled:
-        signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+        signal.signal(signal.SIGTERM, _terminate)
     try:
         yield
     finally:
         if unhandled:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _terminate(number: int, frame: object) -> None:
+    raise Terminated(128 + number)

@@ -1,6 +1,5 @@
 """Builds a recipe's module, and moves its weights to and from safetensors."""
 
-import copy
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from raygnn.learning.decoders import load_decoder
 from raygnn.learning.networks import BuiltIn, Network, Typed
 from raygnn.learning.recipe import TYPED_MODEL, Recipe
 from raygnn.learning.user_errors import users_code
-from raygnn.learning.user_models import import_object, unpack
+from raygnn.learning.user_models import copied, import_object, unpack
 from raygnn.learning.users_network import Users
 from raygnn.learning.wiring import Wiring
 from raygnn.spec.errors import InputError
@@ -42,7 +41,7 @@ def build_network(recipe: Recipe, wiring: Wiring, seed: int) -> Network:
 
 def load_saved(file: Path, recipe: Recipe, like: nn.Module | None, folders: tuple[Path, ...]) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
-        module = build_module(recipe, folders) if like is None else copy.deepcopy(like).cpu()
+        module = build_module(recipe, folders) if like is None else copied(like).cpu()
     try:
         load_weights(module, split_weights(safetensors.torch.load_file(file))[0])
     except (RuntimeError, OSError, safetensors.SafetensorError) as error:

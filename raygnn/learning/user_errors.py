@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from raygnn.spec.errors import RunError
+from raygnn.spec.errors import RunError, Terminated
 
 _OUR_FOLDER = str(Path(__file__).parent.parent) + "/"
 _Frames = list[tuple[str, int, str, None]]
@@ -29,6 +29,8 @@ class ModelError(RunError):
 def users_code(what: str = "model") -> Iterator[None]:
     try:
         yield
+    except Terminated:
+        raise
     except (Exception, SystemExit) as error:
         raise ModelError(_chain(error), what) from None
 

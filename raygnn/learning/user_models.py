@@ -1,6 +1,5 @@
 """The driver's side of a user's model or function: finding it, and packing it for nodes that lack its code."""
 
-import copy
 import importlib
 import inspect
 import io
@@ -13,7 +12,7 @@ import sysconfig
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import cloudpickle
@@ -42,13 +41,34 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def unpack(shipped: Shipped) -> Any:
-    """Return a copy. In the user's own process, unpickling would bind the user's class to a copy of its globals.
+def copied(given: Any) -> Any:
+    """Copy a module within the user's own process, to the same effect as sending it to another.
 
-    PyG looks a layer's module up by name as the layer is made, so elsewhere the user's modules get stand-ins.
+    `copy.deepcopy` would leave a lambda that uses `self` bound to the original. Plain unpickling would bind the user's
+    classes to a copy of their globals, so those, and functions that close over nothing, are passed as they are.
     """
+    kept, buffer = list[Any](), io.BytesIO()
+
+    class Pickler(_Pickler):
+        def persistent_id(self, value: Any) -> int | None:
+            if isinstance(value, type | ModuleType) or (isinstance(value, FunctionType) and not value.__closure__):
+                kept.append(value)
+                return len(kept) - 1
+            return None
+
+    class Unpickler(pickle.Unpickler):
+        def persistent_load(self, index: Any) -> Any:
+            return kept[index]
+
+    Pickler(buffer).dump(given)
+    buffer.seek(0)
+    return Unpickler(buffer).load()
+
+
+def unpack(shipped: Shipped) -> Any:
+    """PyG looks a layer's module up by name as the layer is made, so elsewhere the user's modules get stand-ins."""
     if shipped.original is not None:
-        return copy.deepcopy(shipped.original)
+        return copied(shipped.original)
     buffer = io.BytesIO(shipped.pickled)
     given, imports = pickle.load(buffer), pickle.load(buffer)
     for name, names in imports.items():

@@ -2,8 +2,8 @@
 
 import sys
 import time
-from collections.abc import Mapping
-from typing import Self
+from collections.abc import Callable, Mapping
+from typing import Self, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
@@ -13,6 +13,19 @@ from raygnn.runs.events import Event
 _QUIET_S = 15  # without a bar, there is a line this often at first
 _EPOCH_LINES = 20
 _REDRAW_S = 0.25
+
+
+class _BreakpointHook:
+    """Runs `before`, and then the hook that it replaces."""
+
+    def __init__(self, before: Callable[[], None]) -> None:
+        self._before, self.replaced = before, sys.breakpointhook
+
+    @property
+    def __call__(self) -> Callable[..., object]:
+        """As a method, it would be on the stack, and the debugger would stop in it and not in the user's code."""
+        self._before()
+        return self.replaced
 
 
 class Display:
@@ -26,8 +39,7 @@ class Display:
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self._bar is not None:
-            self._bar.stop()
+        self._stop_bar()
 
     def show(self, event: Event) -> None:
         match event["event"]:
@@ -75,6 +87,15 @@ class Display:
             self._bar = Progress(*columns, console=Console(), transient=True, auto_refresh=False)
             self._task = self._bar.add_task("starting", total=self._steps)
             self._bar.start()
+            sys.breakpointhook = cast(Callable[..., object], _BreakpointHook(self._stop_bar))
+
+    def _stop_bar(self) -> None:
+        """A debugger needs the terminal, so the run goes on with plain lines."""
+        if self._bar is not None:
+            self._bar.stop()
+            self._bar = None
+        if isinstance(hook := cast(object, sys.breakpointhook), _BreakpointHook):
+            sys.breakpointhook = hook.replaced
 
     def _advance(self, doing: str, step: int, steps: int) -> None:
         if self._bar is not None:

@@ -41,6 +41,10 @@ class Interrupted(KeyboardInterrupt):
     """Ctrl-C or SIGTERM, in a run that the same command would resume."""
 
 
+class Terminated(SystemExit):
+    """SIGTERM, in a program that has no handler of its own for it."""
+
+
 def suggest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that offers the closest of `choices`, or else lists them."""
     by_lower_case = {choice.lower(): choice for choice in choices}

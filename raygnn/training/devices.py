@@ -20,6 +20,8 @@ from raygnn.spec.units import MB, parse_budget
 
 _HEADROOM = 1.125  # shards differ in size, so a buffer that must grow grows a little further
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _DEFAULT_MMAP_MAX = -1, -4, 65536
+_held_by_caller: dict[torch.device, int] = {}
+"""Bytes of the tensors that were on a GPU before its trainer was built. They are neither ours nor free."""
 
 
 def prepare(wanted: str, device_memory: str | None, threads: int) -> torch.device:
@@ -34,9 +36,10 @@ def prepare(wanted: str, device_memory: str | None, threads: int) -> torch.devic
         )
     device = torch.device("cuda", 0)  # Ray shows each trainer its own GPU only.
     torch.cuda.set_device(device)
+    _held_by_caller[device] = torch.cuda.memory_allocated(device)
     if device_memory is not None:
         whole = torch.cuda.get_device_properties(device).total_memory
-        for_tensors = max(0, parse_budget(device_memory, whole) - CUDA_CONTEXT)
+        for_tensors = max(0, parse_budget(device_memory, whole) - CUDA_CONTEXT) + _held_by_caller[device]
         torch.cuda.set_per_process_memory_fraction(min(1.0, for_tensors / whole), device)
     return device
 
@@ -46,7 +49,7 @@ def memory_budget(device: torch.device, device_memory: str | None) -> int | None
     if device.type == "cpu":
         return None if device_memory is None else parse_budget(device_memory, psutil.virtual_memory().total)
     free, whole = torch.cuda.mem_get_info(device)
-    within_reach = free + torch.cuda.memory_reserved(device) + CUDA_CONTEXT
+    within_reach = free + torch.cuda.memory_reserved(device) - _held_by_caller.get(device, 0) + CUDA_CONTEXT
     return within_reach if device_memory is None else min(within_reach, parse_budget(device_memory, whole))
 
 

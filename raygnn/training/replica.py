@@ -5,6 +5,7 @@ communication hook, on the group of the moment. DDP itself sees a group of one, 
 makes no collective of its own that a lost peer could hang.
 """
 
+import weakref
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any, cast
@@ -60,7 +61,8 @@ class Replica:
         self._ddp = DistributedDataParallel(
             _Objective(network, loss), process_group=_group_of_one(), init_sync=False, **_OWN_BUFFERS
         )
-        self._ddp.register_comm_hook(None, self._start_sum)
+        # DDP holds the hook's state where Python's collector cannot see it, so a strong reference would never be freed.
+        self._ddp.register_comm_hook(weakref.proxy(self), Replica._start_sum)
         # DDP lays its buckets out anew, once, in the order of its first gradients. Let that be the same everywhere.
         for _ in range(2):
             self.open(None, 1)
@@ -107,7 +109,7 @@ class Replica:
         self._carried, self._sums = {}, []
         return losses.tolist()
 
-    def _start_sum(self, state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    def _start_sum(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         """The losses ride with the last bucket, so that any one survivor knows the whole step's."""
         buffer, parameters = bucket.buffer(), bucket.parameters()
         if self._group is not None:

@@ -102,6 +102,11 @@ class SampledSteps:
         self._stop_feeding()
         self._loader, self._stagings = None, []
 
+    def close(self) -> None:
+        """Give up DDP too, with its threads. No step can be learned after this."""
+        self.release()
+        self._replica = None
+
     def find_gradient(self, step: Step) -> list[float]:
         assert self._feeder is not None and self._replica is not None
         schedule, shards, learned = self._setup.schedule, self._shards(step), self._venue.learned

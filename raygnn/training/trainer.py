@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from raygnn.graph.compiled import compile_once
-from raygnn.learning import modules, sage_stack
+from raygnn.learning import modules, sage_stack, threads
 from raygnn.learning.metrics import Tally, merged
 from raygnn.learning.networks import BuiltIn
 from raygnn.learning.tasks import build_task
@@ -117,6 +117,13 @@ class Trainer:
         if self._sampled is not None:
             self._sampled.stop()
         return TrainerProgress(self._steps, list(self._recent))
+
+    def close(self) -> None:
+        """End all of its threads, where the process goes on without it."""
+        self.leave()
+        if self._sampled is not None:
+            self._sampled.close()
+        threads.end_pools()
 
     def obstacle_to_layers(self) -> str | None:
         return self._whole.obstacle()

@@ -1,4 +1,4 @@
-"""Eight actors with start-up peaks under a 4GB budget: all at once, with sleeps, and through raygnn's gate.
+"""Eight actors with start-up peaks under a 4GB budget: all at once, with sleeps, and through raygnn's node agent.
 
 Usage: python -m tests.benchmarks.startup [PLOT.png]
 """

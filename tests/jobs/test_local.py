@@ -2,15 +2,19 @@
 
 import gc
 import os
+import pty
 import random
 import re
 import signal
 import subprocess
 import sys
 import threading
+from contextlib import suppress
 from functools import partial
+from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -76,7 +80,7 @@ def test_the_callers_process_is_left_as_it_was(job, model, dtype, monkeypatch, r
 
     torch.set_num_threads(5)
     torch.set_default_dtype(dtype)
-    with torch.no_grad():
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         before, threads = callers_state(), set(threading.enumerate())
         run = raygnn.train(job)
         raygnn.predict(run, output=f"{job['output']}-scores")
@@ -86,6 +90,42 @@ def test_the_callers_process_is_left_as_it_was(job, model, dtype, monkeypatch, r
     wait_for(lambda: set(threading.enumerate()) <= threads, f"the end of {set(threading.enumerate()) - threads}", 30)
     assert "mallopt" not in glibc
     assert [step["loss"] for step in events(run.path, "step")] == [step["loss"] for step in expected]
+
+
+def test_the_callers_default_device_does_not_reach_the_trainer(job):
+    with torch.device("meta"):
+        assert raygnn.train(job, training={"epochs": 1}).metrics["test"]["loss"] > 0
+        assert torch.empty(1).is_meta
+
+
+def test_runs_leave_no_socket_or_native_thread_behind(job):
+    def left_after(seed):
+        raygnn.train(job, seed=seed, training={"epochs": 1}, overwrite=True)
+        gloo = [each for each in Path("/proc/self/task").glob("*/comm") if "gloo" in each.read_text()]
+        return len(gloo), len(psutil.Process().net_connections())
+
+    gc.collect()
+    gc.disable()
+    try:
+        assert left_after(1) == left_after(2)
+    finally:
+        gc.enable()
+
+
+def test_a_module_is_copied_with_what_its_lambdas_refer_to(job):
+    class WithLambda(Net):
+        def __init__(self):
+            super().__init__(3)
+            self.last = torch.nn.Linear(3, 3)
+            self.head = lambda h: self.last(h)
+
+        def forward(self, x, edge_index):
+            return self.head(super().forward(x, edge_index))
+
+    given = WithLambda()
+    run = raygnn.train(job, model=given, training={"epochs": 2})
+    assert given.last.weight.grad is None and not torch.equal(run.model.last.weight, given.last.weight)
+    assert torch.equal(run.model.head(torch.ones(3)), run.model.last(torch.ones(3)))
 
 
 def test_the_model_runs_on_the_callers_thread_and_its_class_keeps_its_globals(hooked):
@@ -113,7 +153,9 @@ class Net(torch.nn.Module):
 """
 
 
-def test_a_breakpoint_may_outlast_every_deadline_and_ray_is_never_imported(job, tmp_path):
+def test_a_breakpoint_may_outlast_every_deadline_and_ray_is_never_imported(job, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)  # The tests' own `ray.init` sets it.
+    monkeypatch.setenv("TERM", "xterm")
     job["model"], job["training"]["epochs"] = "stopping:Net", 2
     job["resources"] |= {"step_timeout_s": 1, "heartbeat_timeout_s": 2, "start_timeout_s": 1}
     (tmp_path / "stopping.py").write_text(WITH_A_BREAKPOINT)
@@ -121,9 +163,18 @@ def test_a_breakpoint_may_outlast_every_deadline_and_ray_is_never_imported(job, 
     code = "import sys; sys.modules['ray'] = None; from raygnn.cli import main; main()"
     typed = "p 'features', x.shape[1]\nimport time; time.sleep(2.5)\ncontinue\n"
     command = [sys.executable, "-c", code, "run", tmp_path / "job.yaml"]
-    done = subprocess.run(command, input=typed, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    assert re.search(r"stopping.py\(1[34]\)forward", done.stdout) and "('features', 6)" in done.stdout
+    terminal, its_end = pty.openpty()
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=its_end, text=True) as process:
+        os.close(its_end)
+        process.stdin.write(typed)
+        process.stdin.close()
+        shown = b""
+        with suppress(OSError), os.fdopen(terminal, "rb", buffering=0) as screen:  # It raises when the process ends.
+            while block := screen.read(4096):
+                shown += block
+    assert process.returncode == 0
+    before, session = re.split(r"stopping.py\(1[34]\)forward", shown.decode())
+    assert "━" in before and "━" not in session and "(Pdb) ('features', 6)" in session
     assert not events(job["output"], "actor_lost")
 
 
@@ -154,6 +205,20 @@ def test_a_second_ctrl_c_ends_the_step_at_once_and_the_last_checkpoint_stands(ho
         raygnn.train(hooked)
     assert [event["step"] for event in events(hooked["output"], "checkpoint")] == [4]
     assert Result.of(raygnn.train(hooked).path) == calm
+
+
+def terminated_while_built(out_channels):
+    signal.raise_signal(signal.SIGTERM)
+
+
+def test_sigterm_while_the_model_is_built_is_not_blamed_on_it(job, interruptible):
+    before = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            raygnn.train(job, model={"import": f"{__name__}:terminated_while_built"})
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert raygnn.load_run(job["output"]).result["status"] == "interrupted"
 
 
 def test_what_resuming_accepts_and_refuses(hooked, tmp_path, capsys):

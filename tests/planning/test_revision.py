@@ -24,7 +24,7 @@ from tests.support.nodes import GRAPH, node, planner
 
 
 class Job:
-    """Plays the crew's part, with starts that take no time unless a test says so."""
+    """Plays the worker pool's part, with starts that take no time unless a test says so."""
 
     def __init__(self, nodes, partitions, least=1, most=4):
         self.nodes, self.least, self.partitions = list(nodes), least, partitions

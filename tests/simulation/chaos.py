@@ -43,8 +43,9 @@ class Chaos:
         self._random = choose = random.Random(seed)
         self._store = stores[kind := choose.choice(sorted(stores))]
         self._calls = CALLS + CALLS_WITH_EMBEDDINGS * (kind == "learned")
-        self.cluster = Cluster(seed, [choose.choice([0, 1, 2]), *[1] * choose.randint(1, 3)])
+        self.cluster = Cluster(seed, [choose.choice([0, 1, 2]), *[1] * choose.randint(0, 3)])
         self.cluster.most_nodes = 0  # A driver that starts while there is no node for a trainer then waits for one.
+        self.cluster.loop.after(choose.uniform(8, 20), self.cluster.add_node)
         self.job = SimulatedJob(self.cluster, self._store, folder, EPOCHS)
         self._settings = {
             "resources.trainers.min": choose.choice([1, 1, 2]),

@@ -1,5 +1,8 @@
 """What a job starts, and what it does when the cluster or its memory is not as planned."""
 
+import numpy as np
+import pytest
+
 import raygnn
 from raygnn.spec.units import GB, MB
 
@@ -16,6 +19,23 @@ def test_partitions_get_processes_only_once_another_node_needs_them(simulate):
     job.expect("step", trainers=2)
     assert job.homes("partition") == ["node00"] * 3
     assert job.ends_as_if_undisturbed() and not job.events("actor_lost")
+
+
+@pytest.mark.parametrize("trouble", ["slow", "killed", "too late"])
+def test_training_goes_on_while_such_a_partition_has_trouble_starting(simulate, trouble):
+    job, cluster = simulate(1, epochs=40)
+    at_home = {"ray.io/node-id": "node00"}
+    job.start({"resources.placement.partitions": at_home, "resources.start_timeout_s": 60}).expect("step")
+    cluster.nodes[0].slowness = {"slow": 30, "killed": 1, "too late": 500}[trouble]
+    if trouble == "killed":
+        cluster.at_call(
+            lambda worker, method, moment: (worker.name, method) == ("partition 1", "construct"), cluster.kill
+        )
+    cluster.add_node()
+    assert job.ends_as_if_undisturbed()
+    begun = [at for at, _, method in cluster.trace if method == "run"]
+    assert max(np.diff(begun)) < 3 and sum(method == "leave" for _, _, method in cluster.trace) <= 2
+    assert [event["trainers"] for event in job.events("resized")] == ([] if trouble == "too late" else [2])
 
 
 def test_whole_graph_training_on_one_node_starts_no_sampler(simulate):

@@ -24,7 +24,10 @@ _BARRED_S, _BARRED_BRIEFLY_S = 300, 10
 
 
 class WorkerPool:
-    """A member that has nothing to do keeps its slot and counts as ready, but gets a worker only once it has work."""
+    """A member that has nothing to do is idle: it keeps its slot and counts as ready, but has no worker.
+
+    It gets one when the job spreads to other nodes, and stays idle for those at work until that one is ready.
+    """
 
     def __init__(self, executor: Executor, name: str, layout: Layout, factories: Factories, events: EventLog) -> None:
         """Reserve what `layout` needs, or raise `NotYet`. Workers start with the first `tend`."""
@@ -94,7 +97,10 @@ class WorkerPool:
 
     def best_group(self) -> ActiveGroup | str:
         """Return the best group that the members can form now, or what there is to wait for."""
-        return choose_group(self.members, self.least, self.layout.partitions, self.last_group)
+        members = self.members
+        if any(self.factories.has_work(self._members[slot], members) for slot in self._idle):
+            members = [replace(each, ready=False) if self._is_trainer_away(each) else each for each in members]
+        return choose_group(members, self.least, self.layout.partitions, self.last_group)
 
     def adopt(self, layout: Layout) -> None:
         """Reserve what `layout` adds, or raise `NotYet`. What it drops stays until `retire`."""
@@ -132,6 +138,8 @@ class WorkerPool:
                 self._lose_agent(outcome.node_id, outcome.error)
             elif isinstance(outcome.result, Ready):
                 self._welcome(self._members[outcome.name], outcome.result)
+            elif outcome.name in self._idle:
+                self._fail_to_wake(self._members[outcome.name], outcome.result)
             elif isinstance(outcome.result, WorkerLost):
                 self.lose(self._members[outcome.name], outcome.result)
             else:
@@ -226,14 +234,14 @@ class WorkerPool:
         """Trainers come first, since they take longest. Then comes the store, whose handle the others need."""
         members = self.members
         for member in members:
-            if member.slot in self._idle and self.factories.has_work(member, members):
+            is_asleep = member.slot in self._idle and member.slot not in self.launcher.workers
+            if is_asleep and self.factories.has_work(member, members):
                 self._due[member.slot] = 0.0, False
         due = [self._members[slot] for slot, (at, _) in self._due.items() if at <= self._now()]
         for member in sorted(due, key=lambda member: (member.role != "trainer", member.role != "store")):
             after_kill = self._due.pop(member.slot)[1]
             if self.factories.has_work(member, members):
                 plan, server = self.plans[member.node_id], self.launcher.workers.get("store")
-                self._idle.discard(member.slot)
                 factory = self.factories.factory(member, members, plan, server)
                 self.launcher.start(member.slot, factory, after_kill=after_kill)
             else:
@@ -246,6 +254,7 @@ class WorkerPool:
 
     def _welcome(self, member: Member, ready: Ready) -> None:
         self._members[member.slot], self._ready_at[member.slot] = replace(member, ready=True), self._now()
+        self._idle.discard(member.slot)
         self.version += 1
         if member.role != "store":
             self._events.emit("actor_ready", role=member.role, name=member.name, node=member.node_id, **asdict(ready))
@@ -272,6 +281,21 @@ class WorkerPool:
         if is_needed:
             self.failures.record(member.name, error)
 
+    def _fail_to_wake(self, member: Member, error: Exception) -> None:
+        """It is still of use to its own node. A kill is tried again, and otherwise the other nodes are given up."""
+        self.launcher.end(member.slot)
+        if isinstance(error, WorkerLost):
+            self._report(member, error)
+        else:
+            away = [each for each in self.members if self._is_trainer_away(each)]
+            is_needed = sum(each.role == "trainer" for each in self.members) - len(away) < self.least
+            for each in away:
+                self.dismiss(each, error, _BARRED_BRIEFLY_S if is_needed else _BARRED_S)
+        self.failures.record(member.name, error)
+
+    def _is_trainer_away(self, member: Member) -> bool:
+        return member.role == "trainer" and member.node_id != self.executor.home
+
     def _lose_agent(self, node_id: str, error: Fault) -> None:
         """If anything else answers there, only the agent is gone."""
         here, name = [member for member in self.members if member.node_id == node_id], self.plans[node_id].node.name
@@ -283,7 +307,9 @@ class WorkerPool:
         self.version += 1
         self.failures.record(f"the agent on node {name}", error)
         for member in here:
-            if member.slot in self.launcher.starting:
+            if member.slot in self.launcher.starting and member.slot in self._idle:
+                self.launcher.end(member.slot)
+            elif member.slot in self.launcher.starting:
                 self.lose(member, error)
 
     def _any_answers(self, members: list[Member]) -> bool:

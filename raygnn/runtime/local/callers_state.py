@@ -21,6 +21,10 @@ def borrowed(device: str) -> Iterator[None]:
         torch.set_default_dtype(torch.float32)
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        for kind in ("cpu", "cuda") if on_gpu else ("cpu",):
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        if torch.get_default_device().type != "cpu":
+            stack.enter_context(torch.device("cpu"))
         if on_gpu:
             stack.callback(torch.cuda.set_device, torch.cuda.current_device())
             stack.callback(torch.cuda.set_per_process_memory_fraction, torch.cuda.get_per_process_memory_fraction(0), 0)

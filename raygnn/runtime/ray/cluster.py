@@ -104,7 +104,9 @@ def _set_head_pid(pid: int | None) -> None:
 def _init(**options: Any) -> Any:
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
-        return ray.init(logging_level=logging.ERROR, **options)
+        # Ray puts a hook of its own there for good, which would take the user's debugger from later local runs.
+        with environment({"PYTHONBREAKPOINT": os.environ.get("PYTHONBREAKPOINT", "")}):
+            return ray.init(logging_level=logging.ERROR, **options)
     except AuthenticationError:
         raise InputError(
             f"The Ray cluster at {options['address']} did not accept this machine's token, or there is none. "

@@ -24,6 +24,9 @@ from raygnn.spec.units import GB, MB
 _START_PATIENCE_S, _STOP_PATIENCE_S = 120, 10
 # Up to the last size, Ray moves an object store that /dev/shm cannot hold to disk. Above it, Ray refuses to start.
 _LEAST_OBJECT_STORE, _USUAL_OBJECT_STORE, _MOST_OBJECT_STORE = 256 * MB, GB, 9000 * MB
+# raygnn may be on this process's path alone. Its folder comes last, so that it hides nothing.
+_PROGRAM = """import sys; sys.path.append(sys.argv[1])
+from raygnn.runtime.ray.head_main import main; main(*map(int, sys.argv[2:]))"""
 _QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "off",
@@ -41,17 +44,16 @@ class Head:
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._replies: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
         self._is_closed = False
-        search = [str(Path(raygnn.__file__).parents[1]), os.environ.get("PYTHONPATH")]
         reading, writing = os.pipe()
         try:
-            arguments = map(str, (writing, memory, self._object_store))
+            arguments = map(str, (Path(raygnn.__file__).parents[1], writing, memory, self._object_store))
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "raygnn.runtime.ray.head_main", *arguments],
+                [sys.executable, "-P", "-c", _PROGRAM, *arguments],
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
                 pass_fds=[writing],
-                env=os.environ | _QUIET | trainer_environment() | {"PYTHONPATH": os.pathsep.join(filter(None, search))},
+                env=os.environ | _QUIET | trainer_environment(),
                 start_new_session=True,  # Ctrl-C is for the driver, which needs the actors to save.
             )
         finally:

@@ -1,8 +1,6 @@
 """The program that runs the head of raygnn's own cluster, until its input ends.
 
-Usage: python -m raygnn.runtime.ray.head_main DESCRIPTOR MEMORY OBJECT_STORE
-
-It writes a line of JSON to the descriptor when the cluster is up, and another when the dashboard is.
+It writes a line of JSON to `descriptor` when the cluster is up, and another when the dashboard is.
 """
 
 import json
@@ -89,7 +87,3 @@ def _kill_descendants() -> None:
     for process in found:
         with suppress(psutil.Error):
             process.kill()
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))

@@ -1,7 +1,4 @@
-"""All that raygnn uses of Ray's private APIs. Check this module when Ray is upgraded.
-
-It imports nothing of raygnn, since the process of raygnn's own head loads it alone.
-"""
+"""All that raygnn uses of Ray's private APIs. Check this module when Ray is upgraded."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -95,7 +92,7 @@ class HeadNode(Node):
             dashboard_host="127.0.0.1",
             dashboard_port=None,
             resource_isolation_config=ResourceIsolationConfig(enable_resource_isolation=False),
-            _system_config={"enable_worker_prestart": True},
+            _system_config={"enable_worker_prestart": True},  # type: ignore[dict-item]
         )
         with (
             mock.patch.multiple(services, start_ray_process=start_process, get_node=get_node_soon),

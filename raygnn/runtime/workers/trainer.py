@@ -154,10 +154,7 @@ class TrainerWorker(Worker, Trainer):
         return self._trainer.best_weights()
 
     def close(self) -> None:
-        from raygnn.learning import threads
-
-        self._trainer.leave()
-        threads.end_pools()
+        self._trainer.close()
 
     def _save_scores(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None:
         assert self._peers is not None and self._peers.store is not None
