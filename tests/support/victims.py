@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import subprocess
 from dataclasses import dataclass
@@ -143,7 +144,8 @@ class Victim:
 
     def wait(self, status):
         assert self.process.wait(300) == status
-        assert "Traceback" not in self.log
+        # Python prints one for an actor that Ray ends while it happens to be in a destructor of Ray's.
+        assert "Traceback" not in re.sub(r"Exception ignored in: <function \w+\.__del__ .*\n.*Traceback", "", self.log)
 
     def finish(self):
         """Stop it, and have the local executor finish its epoch and do another. Return that, and a calm run."""
