@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class RayBackend:
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
-        self._booting: list[Head] = []  # until `connect` takes it
+        self._early_head: Head | None = None  # from `booting`, until `connect` takes it
 
     def limit(self, spec: JobSpec, say: Callable[[str], None]) -> JobSpec:
         return spec
@@ -34,12 +34,13 @@ class RayBackend:
 
     @contextmanager
     def booting(self) -> Iterator[None]:
-        self._booting += [Head()] if _seems_to_have_no_cluster() else []
+        self._early_head = Head() if _seems_to_have_no_cluster() else None
         try:
             yield
         finally:
-            while self._booting:
-                self._booting.pop().close()
+            if self._early_head is not None:
+                self._early_head.close()
+                self._early_head = None
 
     def expected_nodes(self) -> "list[Node] | None":
         from raygnn.runtime.ray import cluster, internals
@@ -54,10 +55,11 @@ class RayBackend:
         from raygnn.runtime.ray.executor import RayExecutor
 
         def head() -> Head:
-            if self._booting and self._booting[0].has_room_for(object_store):
-                return self._booting.pop()
-            while self._booting:
-                self._booting.pop().close()
+            early, self._early_head = self._early_head, None
+            if early is not None:
+                if early.has_room_for(object_store):
+                    return early
+                early.close()
             return Head(object_store)
 
         with (

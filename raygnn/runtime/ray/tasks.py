@@ -10,6 +10,7 @@ from typing import Any
 import ray
 
 from raygnn.control.calls import Deadline
+from raygnn.control.executor import NODE_ID
 from raygnn.runtime.ray.calls import RayFuture, finished, guarded
 from raygnn.spec.errors import Fault, counted
 from raygnn.spec.units import MB
@@ -74,7 +75,7 @@ class DriversFolder:
 
 
 def on_this_node() -> dict[str, Any]:
-    return {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
+    return {"label_selector": {NODE_ID: ray.get_runtime_context().get_node_id()}}
 
 
 @contextmanager
