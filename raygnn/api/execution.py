@@ -8,6 +8,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from raygnn.api import records
+from raygnn.api.identity import identity
 from raygnn.api.jobs import Job
 from raygnn.api.reporting import write_own_report
 from raygnn.runs import tensorboard
@@ -48,8 +49,8 @@ class Execution:
         events.emit("run_started")
         self._request = job.store_request()
         self._fingerprints = self._request.fingerprint, job.code_fingerprint()
-        identity = records.identity(records.filled_in(self._spec), *self._fingerprints)
-        self._folder = RunFolder(output, identity, overwrite=overwrite, events=events)
+        keys = identity(records.filled_in(self._spec), *self._fingerprints)
+        self._folder = RunFolder(output, keys, overwrite=overwrite, events=events, model_files=job.model_files())
 
     def run(self) -> Location:
         with unwinding_on_sigterm(), self._marking_resumable(), self._folder as folder:
@@ -70,7 +71,7 @@ class Execution:
         with JobSession(self._job, self._request, self._backend, events, output, resumes=folder.resumes) as session:
             layout, manifest = session.pool.layout, session.manifest
             resolved = records.resolved_spec(self._job, session.store, layout, folder.location)
-            folder.claim(resolved, records.identity(resolved, *self._fingerprints))
+            folder.claim(resolved, identity(resolved, *self._fingerprints))
             events.say(f"{RUN_FOLDER_IS}{folder.location}")
             checkpoints, clock = folder.checkpoints(spec.checkpoints.keep), session.pool.executor.clock
             saver = Saver(checkpoints, spec.checkpoints, events, folder.checkpoint, clock)

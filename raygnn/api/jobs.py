@@ -91,6 +91,10 @@ class Job:
         functions += [xxhash.xxh3_128_hexdigest(self.warm_start.model.weights)] if self.warm_start else []
         return fingerprints.of_value([model, functions]) if functions else model
 
+    def model_files(self) -> dict[str, bytes]:
+        """What the run's `model/` keeps beside the weights, by name."""
+        return {}
+
     def recipe(self, manifest: Manifest) -> Recipe:
         wiring = Wiring.of(manifest, self.spec.model)
         if self.user_model is None:

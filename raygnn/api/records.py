@@ -1,6 +1,5 @@
-"""What a run folder says about its job: the filled-in spec, the job's identity, and the model's settings."""
+"""What a run folder says about its job: the filled-in spec and the model's settings."""
 
-from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -34,18 +33,6 @@ def filled_in(spec: JobSpec) -> dict[str, Any]:
     values["model"]["layers"] = spec.num_layers
     values["training"] |= {"num_neighbors": spec.num_neighbors, "eval_num_neighbors": spec.eval_num_neighbors}
     return values
-
-
-def identity(values: Mapping[str, Any], graph: str, model: str | None) -> dict[str, Any]:
-    """What tells one job from another. The input counts by its fingerprint, since submitted jobs move."""
-    keys = {"the input graph": graph, "the model's code or weights": model, "seed": values["seed"]}
-    keys["graph.partitions"] = values["graph"]["partitions"]
-    for section in ("task", "model", "training"):
-        keys |= {f"{section}.{key}": value for key, value in values[section].items()}
-    # Their files count with the input graph.
-    keys["task.labels"], keys["task.negatives"] = None, keys["task.negatives"] | {"hard": None}
-    del keys["training.remote_neighbors"]  # It changes the time taken, and nothing else.
-    return keys
 
 
 def model_settings(setup: TrainerSetup, job: Job) -> dict[str, Any]:

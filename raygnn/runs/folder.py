@@ -78,11 +78,20 @@ def read_model_settings(location: Location, *needed: str) -> dict[str, Any]:
 class RunFolder(HeldFolder):
     """One job's hold on its output. Entering looks at what is there, and nothing is changed before `claim`."""
 
-    def __init__(self, location: Location, job: Mapping[str, Any], *, overwrite: bool, events: EventLog) -> None:
+    def __init__(
+        self,
+        location: Location,
+        job: Mapping[str, Any],
+        *,
+        overwrite: bool,
+        events: EventLog,
+        model_files: Mapping[str, bytes] | None = None,
+    ) -> None:
         """`job` maps dotted keys to the values that tell this job from any other. `auto` matches any value."""
         super().__init__(location, events)
         self._job, self._overwrite, self._verdict = job, overwrite, Verdict()
         self._event_file: EventFile | None = None
+        self._model_files = model_files or {}
 
     def __enter__(self) -> Self:
         check_output(self.location, "output")
@@ -143,6 +152,9 @@ class RunFolder(HeldFolder):
         with (self._folder / MODEL).rewritten() as draft:
             if add is not None:
                 add(draft)
+            for name, data in self._model_files.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).write_bytes(data)
             (draft / WEIGHTS).write_bytes(weights)
             (draft / MODEL_SETTINGS).write_bytes(records.encode({"version": RUN_VERSION, **settings}))
 
