@@ -6,6 +6,7 @@ from typing import Self
 from raygnn.runs.events import EventLog
 from raygnn.spec.errors import InputError, RunError
 from raygnn.storage.folders import Location, open_folder
+from raygnn.storage.lease import lock_lost
 from raygnn.storage.locks import Hold
 
 
@@ -25,10 +26,7 @@ class HeldFolder:
     def verify(self) -> None:
         """Raise if the lock is known to be lost. This does no I/O."""
         if self._hold is not None and self._hold.lost:
-            raise RunError(
-                f"This run has lost its lock on {self._folder}: another run has taken the folder over, or it was "
-                "deleted. Give each run an output of its own"
-            )
+            raise lock_lost(self._folder)
 
     def confirm(self) -> None:
         """As `verify`, but find out if in doubt, as after this process was frozen. Call it before writing."""
@@ -43,6 +41,7 @@ class HeldFolder:
         if self._hold is None:
             raise InputError(f"output: another run is writing to {self._folder}. Wait for it, or choose another output")
         self._closing.callback(self._release, self._hold)
+        self._folder = self._hold.fenced(self._folder)
 
     def _release(self, hold: Hold) -> None:
         self._hold = None

@@ -1,33 +1,31 @@
-"""A folder in an S3 or GCS bucket. Only what a job at a URI needs imports this, and with it pyarrow."""
+"""A folder in an S3 or GCS bucket. Only what a job at a URI needs imports this, and with it obstore."""
 
 import errno
-import re
-import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
-from typing import Any, BinaryIO
-
-import pyarrow as pa
-from pyarrow import fs
+from typing import BinaryIO, cast
 
 from raygnn.spec.errors import InputError
 from raygnn.spec.uris import split_uri
-from raygnn.storage import atomic, clients
+from raygnn.storage import atomic, clients, objects
 from raygnn.storage.folders import BLOCK_BYTES, UNFINISHED, Folder, LocalFolder
-from raygnn.storage.lease import Lease
+from raygnn.storage.lease import LEASE, Lease
 from raygnn.storage.locks import Hold
+from raygnn.storage.objects import Bucket, ObjectInfo, ObjectReader
 from raygnn.storage.places import cache_folder
 
-_PROBE_S = 12
-_REFUSED = re.compile(r"access.?denied|permission.?denied|unauthenticated|forbidden|access.?key|signature|token", re.I)
+_PAGE = 1000
 
 
 @dataclass(frozen=True)
 class BucketFolder(Folder):
-    """It holds only its URI. Each process finds its own credentials."""
+    """It holds only its URI. Each process finds its own credentials.
+
+    A folder exists while it has a file. Folder markers and released leases, which are empty objects, are not files.
+    """
 
     location: str
 
@@ -35,36 +33,35 @@ class BucketFolder(Folder):
         split_uri(self.location)
 
     @property
+    def bucket(self) -> Bucket:
+        return Bucket(*split_uri(self.location)[:2])
+
+    def key(self, name: str = "") -> str:
+        return "/".join(filter(None, (split_uri(self.location)[2], name)))
+
+    @property
     def drafts(self) -> Path:
         return cache_folder() / "drafts"
 
     @contextmanager
     def first_contact(self, key: str = "") -> Iterator[None]:
-        scheme, bucket, _ = split_uri(self.location)
-        place = f"{key}: {self}" if key else self
+        place, bucket = f"{key}: {self}" if key else self, self.bucket
         try:
             if self._lacks_bucket():
-                raise InputError(f"{place}: there is no bucket {bucket!r}. Create it, or correct the name")
+                raise InputError(f"{place}: there is no bucket {bucket.name!r}. Create it, or correct the name")
             yield
         except OSError as error:
-            cause = str(error.strerror or error).rstrip(".")
-            remedy = clients.CREDENTIALS[scheme] if _REFUSED.search(cause) else clients.ENDPOINT[scheme]
-            raise InputError(f"{place} cannot be used: {cause}. {remedy}") from None
+            remedies = {errno.EACCES: clients.CREDENTIALS[bucket.scheme], errno.EILSEQ: "Rename or remove that file"}
+            remedy = remedies.get(error.errno or 0, clients.ENDPOINT[bucket.scheme])
+            raise InputError(f"{place} cannot be used: {error.strerror or error}. {remedy}") from None
 
     @contextmanager
     def open(self, name: str) -> Iterator[BinaryIO]:
-        with self._at(name) as (client, path), client.open_input_file(path) as file:
-            yield file
+        with ObjectReader(self.bucket, self._to_read(name)) as file:
+            yield cast(BinaryIO, file)
 
-    def blocks(self, name: str, block_bytes: int) -> Iterator[bytes]:
-        with self._at(name) as (client, path), client.open_input_file(path) as file:
-            left = file.size()
-            while left:
-                block = file.read(min(block_bytes, left))
-                if not block:
-                    raise OSError("the download ended early")
-                left -= len(block)
-                yield block
+    def read(self, name: str) -> bytes:
+        return self.bucket.get(self.key(name))[0]
 
     @contextmanager
     def fetched(self, names: Iterable[str]) -> Iterator[Path]:
@@ -76,39 +73,52 @@ class BucketFolder(Folder):
             yield copy
 
     def names(self) -> list[str]:
-        # In GCS, pyarrow lists a folder only if an empty object stands for it (apache/arrow#35993).
-        found = self._list(recursive=split_uri(self.location)[0] == "gs")
-        return sorted({name.partition("/")[0] for name in found})
+        files, prefixes = self.bucket.children(self.key())
+        folders = [prefix for prefix in prefixes if any(map(_is_file, self.bucket.walk(prefix)))]
+        return sorted({self._name(key) for key in (*folders, *(info.key for info in files if _is_file(info)))})
 
     def sizes(self) -> dict[str, int]:
-        return {name: info.size for name, info in self._list(recursive=True).items() if info.is_file}
+        return {name: info.size for name, info in self.stamps().items()}
 
-    def stamps(self) -> dict[str, tuple[int, int]]:
-        """List the files at every depth, with their sizes and their times."""
-        return {name: (info.size, info.mtime_ns) for name, info in self._list(recursive=True).items() if info.is_file}
+    def stamps(self) -> dict[str, ObjectInfo]:
+        """List the files at every depth, with their sizes, times and ETags."""
+        return {self._name(info.key): info for info in self.bucket.walk(self.key()) if _is_file(info)}
 
-    def stamp(self, name: str) -> tuple[int, int] | None:
-        with self._at(name) as (client, path):
-            info = client.get_file_info(path)
-        return (info.size, info.mtime_ns) if info.is_file else None
+    def stamp(self, name: str) -> ObjectInfo | None:
+        info = self.bucket.find(self.key(name))
+        if info is not None and self.bucket.scheme == "gs":  # Only its listings give the time's milliseconds.
+            with suppress(OSError):
+                for listed in islice(self.bucket.walk(self.key(), after=info.key[:-1]), _PAGE):
+                    if listed.key >= info.key:
+                        return replace(info, changed_ns=listed.changed_ns) if listed.key == info.key else info
+        return info
 
     def write(self, name: str, data: bytes) -> None:
-        self._upload(name, [data])
+        starts = range(0, len(data), BLOCK_BYTES)
+        self._upload(name, (data[start : start + BLOCK_BYTES] for start in starts), len(data))
 
     def take(self, name: str, file: Path) -> None:
-        self._upload(name, LocalFolder(file.parent).blocks(file.name, BLOCK_BYTES))
+        self._upload(name, LocalFolder(file.parent).blocks(file.name, BLOCK_BYTES), file.stat().st_size)
         file.unlink()
 
+    def move(self, name: str, to: str) -> None:
+        """Move one file within the folder, over any file at `to`."""
+        source = self.bucket.head(self.key(name))
+        if name == to:
+            return
+        if self.bucket.can_copy(source.size):
+            self._before_change([self.key(to)])
+            self.bucket.copy(source, self.key(to))
+        else:
+            self._upload(to, self.blocks(name, BLOCK_BYTES), source.size)
+        self._delete([source.key])
+
     def delete(self, name: str) -> None:
-        with self._at(name) as (client, path):
-            kind = client.get_file_info(path).type
-            if kind == fs.FileType.File:
-                client.delete_file(path)
-        if kind == fs.FileType.Directory:
-            for inner in (self / name).sizes():
-                self.delete(f"{name}/{inner}")
-            with suppress(OSError), self._at(name) as (client, path):
-                client.delete_dir(path)  # The empty objects that stand for folders, where there are any.
+        key = self.key(name)
+        if key and self.bucket.find(key) is not None:
+            self._delete([key])
+        elif keys := [info.key for info in self.bucket.walk(key)]:
+            self._delete(keys)
 
     def publish(self, draft: Path, last: str | None = None) -> None:
         source = LocalFolder(draft)
@@ -120,54 +130,61 @@ class BucketFolder(Folder):
             if not name.startswith("."):
                 self.delete(name)
         for name in sorted(new, key=lambda name: name == last):
-            self._upload(name, source.blocks(name, BLOCK_BYTES))
+            self._upload(name, source.blocks(name, BLOCK_BYTES), new[name])
         if last is not None:
             self.delete(UNFINISHED)
 
     def try_hold(self, say: Callable[[str], None]) -> Hold | None:
         return Lease.try_at(self, say)
 
-    def _upload(self, name: str, blocks: Iterable[bytes]) -> None:
-        with self._at(name) as (client, path), client.open_output_stream(path, compression=None) as stream:
-            for block in blocks:
-                stream.write(block)
+    def _to_read(self, name: str) -> ObjectInfo:
+        return self.bucket.head(self.key(name))
 
-    def _list(self, *, recursive: bool) -> dict[str, Any]:
-        with self._at() as (client, path):
-            found = client.get_file_info(fs.FileSelector(path, allow_not_found=True, recursive=recursive))
-        return {name: info for info in found if (name := info.path[len(path) :].strip("/"))}
+    def _before_change(self, keys: list[str]) -> None:
+        """Called just before objects are replaced or deleted without a condition. A subclass may raise."""
+
+    def _upload(self, name: str, blocks: Iterable[bytes], size: int) -> None:
+        key = self.key(name)
+
+        def checked() -> Iterator[bytes]:
+            yield from blocks
+            self._before_change([key])
+
+        if size <= objects.PART_BYTES:
+            self.bucket.put(key, b"".join(checked()))
+        else:
+            self.bucket.upload(key, checked(), size)
+
+    def _delete(self, keys: list[str]) -> None:
+        self._before_change(keys)
+        self.bucket.delete(keys)
+
+    def _name(self, key: str) -> str:
+        return key.removeprefix(self.key()).removeprefix("/")
 
     def _lacks_bucket(self) -> bool:
-        """Ask from a thread, since GCS's client and the search for credentials take no timeout."""
-        answer: Future[bool] = Future()
-
-        def ask() -> None:
-            try:
-                with self._at(patient=False) as (client, path):
-                    answer.set_result(client.get_file_info(path.partition("/")[0]).type == fs.FileType.NotFound)
-            except Exception as error:
-                answer.set_exception(error)
-
-        threading.Thread(target=ask, daemon=True).start()
         try:
-            return answer.result(_PROBE_S)
-        except TimeoutError:
-            raise OSError(f"no answer in {_PROBE_S} s") from None
-        except OSError as error:
-            if _REFUSED.search(error.strerror or ""):  # Rights may cover the prefix alone.
-                return False
-            raise
-
-    @contextmanager
-    def _at(self, name: str = "", *, patient: bool = True) -> Iterator[tuple[Any, str]]:
-        """Yield the client and its path for `name`. Whatever it raises becomes an `OSError` with the URI."""
-        scheme, bucket, prefix = split_uri(self.location)
-        path = "/".join(part for part in (bucket, prefix, name) if part)
-        try:
-            yield clients.connect(scheme, bucket, patient=patient), path
+            self.bucket.impatient.children(self.key(LEASE))  # Nothing is below it, so the answer is short.
         except FileNotFoundError:
-            raise FileNotFoundError(errno.ENOENT, "No such file", f"{scheme}://{path}") from None
-        except (OSError, pa.ArrowException) as error:
-            # Without the "When ... in bucket ...:" that pyarrow puts first.
-            cause = re.sub(r"^When .*?: (?=AWS Error)", "", " ".join(str(error).split()))
-            raise OSError(errno.EIO, cause, f"{scheme}://{path}") from None
+            return True
+        except PermissionError as error:
+            if "no credentials" in str(error):  # Otherwise, rights may cover reading and not listing.
+                raise
+        return False
+
+
+@dataclass(frozen=True)
+class PinnedFolder(BucketFolder):
+    """A view in which one file is read as it was listed. If it has changed since, reading raises `Conflict`."""
+
+    listed: ObjectInfo
+
+    def read(self, name: str) -> bytes:
+        return b"".join(self.blocks(name, BLOCK_BYTES))
+
+    def _to_read(self, name: str) -> ObjectInfo:
+        return self.listed if self.key(name) == self.listed.key else super()._to_read(name)
+
+
+def _is_file(info: ObjectInfo) -> bool:
+    return info.size > 0 or info.key.rpartition("/")[2] != LEASE

@@ -1,9 +1,10 @@
 """The files that a path, a folder or a pattern stands for, here or in a bucket."""
 
+import errno
 import glob
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -23,6 +24,8 @@ class InputFile:
     name: str
     size: int
     changed_ns: int = 0
+    etag: str = ""
+    """Of a file in a bucket, when it was listed. Reading any other version of it is an `InputError`."""
 
     def __str__(self) -> str:
         return str(self.folder / self.name)
@@ -35,16 +38,30 @@ class InputFile:
         """One in a bucket is not downloaded for this."""
         if isinstance(self.folder.location, Path):
             return fingerprints.of_file(self.folder.location / self.name)
-        return fingerprints.of_value([str(self), self.size, self.changed_ns])
+        return fingerprints.of_value([str(self), self.size, self.etag or self.changed_ns])
 
     def head(self, size: int) -> bytes:
-        with self._blaming():
+        with self._blaming(), self._unchanged():
             return self.folder.read_range(self.name, 0, min(size, self.size))
 
     @contextmanager
     def local(self) -> Iterator[Path]:
-        with self.folder.fetched([self.name]) as folder:
+        with ExitStack() as stack:
+            with self._unchanged():
+                folder = stack.enter_context(self.folder.fetched([self.name]))
             yield folder / self.name
+
+    @contextmanager
+    def _unchanged(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in (errno.ESTALE, errno.ENOENT) or "://" not in str(error.filename):
+                raise
+            raise InputError(
+                f"{self} was replaced or deleted while the job was reading it. Run the job again when the export "
+                "has finished"
+            ) from None
 
     @contextmanager
     def _blaming(self) -> Iterator[None]:
@@ -92,19 +109,23 @@ def _local(path: Path, key: str) -> list[InputFile]:
 
 
 def _in_bucket(uri: str, key: str) -> list[InputFile]:
-    from raygnn.storage.buckets import BucketFolder
+    from raygnn.storage.buckets import BucketFolder, PinnedFolder
+    from raygnn.storage.objects import ObjectInfo
+
+    def as_listed(folder: BucketFolder, name: str, info: ObjectInfo) -> InputFile:
+        return InputFile(PinnedFolder(folder.location, info), name, info.size, info.changed_ns, info.etag)
 
     parts = uri.split("/")
     fixed = next((at for at, part in enumerate(parts) if _PATTERN.search(part)), len(parts))
     folder, pattern = BucketFolder("/".join(parts[: max(3, fixed)])), parts[fixed:]
     with folder.first_contact(key):
         if len(parts) > 3 and (stamp := (parent := BucketFolder("/".join(parts[:-1]))).stamp(parts[-1])):
-            return [InputFile(parent, parts[-1], *stamp)]
+            return [as_listed(parent, parts[-1], stamp)]
         stamps = folder.stamps()
     if not pattern and any(name.startswith(f"{_DELTA_LOG}/") for name in stamps):
         _refuse_delta(uri, key)
     wanted = (name for name in stamps if _is_data(name) and _matches(name.split("/"), pattern))
-    return [InputFile(folder, name, *stamps[name]) for name in wanted if stamps[name][0]]
+    return [as_listed(folder, name, stamps[name]) for name in wanted if stamps[name].size]
 
 
 def _refuse_delta(place: Location, key: str) -> NoReturn:

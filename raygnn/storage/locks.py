@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
+
+if TYPE_CHECKING:
+    from raygnn.storage.folders import Folder
 
 
 class Hold(Protocol):
@@ -17,6 +20,9 @@ class Hold(Protocol):
 
     def confirm(self) -> None:
         """Bring `lost` up to date, or raise `OSError` if there is no telling."""
+
+    def fenced(self, folder: "Folder") -> "Folder":
+        """Return the view of the held folder to write through, in which a late write cannot replace a successor's."""
 
     def release(self) -> None: ...
 
@@ -62,6 +68,10 @@ class FolderLock:
                 if os.path.samestat(os.fstat(self._lock.descriptor), self._path.stat()):
                     return
             self.lost = True
+
+    def fenced(self, folder: "Folder") -> "Folder":
+        """A frozen process keeps this lock, so it has no successor."""
+        return folder
 
     def release(self) -> None:
         self._lock.release()

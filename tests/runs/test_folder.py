@@ -136,7 +136,7 @@ from raygnn.runs.checkpoints import Checkpoint
 from raygnn.runs.events import EventLog
 from raygnn.runs.folder import RunFolder
 from raygnn.storage import lease
-lease.RENEW_S, lease.EXPIRY_S, lease.SETTLE_S = 0.2, 1.5, 0.1
+lease.RENEW_S, lease.EXPIRY_S = 0.2, 1.5
 events = EventLog(lambda _: None)
 with RunFolder(folder.location, {JOB}, overwrite=False, events=events) as run:
     run.claim({{}}, {JOB})

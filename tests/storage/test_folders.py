@@ -49,9 +49,12 @@ def test_a_draft_replaces_the_folder_only_if_it_is_finished(place):
     assert contents(place) == {"new": large} and not draft.exists()
 
 
-def test_a_local_folder_needs_no_pyarrow(tmp_path):
-    code = "import raygnn.runs.folder; folder.write('a', b''); print('pyarrow' in sys.modules)"
-    assert child(code, open_folder(tmp_path), stdout=subprocess.PIPE).communicate(timeout=60)[0] == "False\n"
+def test_a_local_folder_needs_no_pyarrow_and_no_client(tmp_path):
+    code = (
+        "import raygnn.runs.folder, raygnn.storage.input_files; folder.write('a', b''); folder.try_hold(print)\n"
+        "print({'pyarrow', 'obstore', 'botocore'} & sys.modules.keys())"
+    )
+    assert child(code, open_folder(tmp_path), stdout=subprocess.PIPE).communicate(timeout=60)[0] == "set()\n"
 
 
 def graph(nodes=99, **keys):
@@ -80,7 +83,7 @@ def test_a_store_in_a_bucket_equals_a_local_one_and_is_replaced_only_when_asked(
 def test_a_killed_upload_leaves_no_store_and_may_be_repeated(bucket):
     code = (
         "import raygnn; from raygnn.storage.buckets import BucketFolder as B; upload = B._upload\n"
-        "B._upload = lambda s, name, data: os.kill(os.getpid(), 9) if 'val' in name else upload(s, name, data)\n"
+        "B._upload = lambda s, name, *a: os.kill(os.getpid(), 9) if 'val' in name else upload(s, name, *a)\n"
         f"raygnn.partition(graph={graph()}, output=folder.location)"
     )
     assert child(code, bucket).wait(120) == -9 and len(bucket.sizes()) > 2

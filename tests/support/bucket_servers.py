@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tests.support.clusters import free_port, wait_for
-from tests.support.endpoints import gs_settings, s3_settings
+from tests.support.endpoints import s3_settings
+from tests.support.fake_bucket import FakeBucket
 
 
 @dataclass(frozen=True)
@@ -27,19 +28,19 @@ def serving_s3():
 
 @contextmanager
 def serving_gcs():
-    with _listening("gcp_storage_emulator", "start", "--in-memory", "--default-bucket=bucket") as port:
-        yield Server("gs://bucket", gs_settings(port))
+    with FakeBucket("gs") as server:
+        yield Server(server.uri, server.settings)
 
 
 @contextmanager
-def _listening(module, *options):
+def _listening(module):
     def listens():
         assert process.poll() is None, f"{module} has ended. Is it installed? Run make install"
         with socket.socket() as probe:
             return probe.connect_ex(("127.0.0.1", port)) == 0
 
     port = free_port()
-    command = [sys.executable, "-m", module, *options, "--host=127.0.0.1", f"--port={port}"]
+    command = [sys.executable, "-m", module, "--host=127.0.0.1", f"--port={port}"]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     try:
         wait_for(listens, module, 60)

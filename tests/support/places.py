@@ -7,9 +7,10 @@ import uuid
 
 import pytest
 
-from raygnn.storage import lease
+from raygnn.storage import clients, lease
 from raygnn.storage.folders import open_folder
 from tests.support.bucket_servers import serving_gcs, serving_s3
+from tests.support.fake_bucket import FakeBucket
 
 
 @pytest.fixture(scope="session")
@@ -25,17 +26,36 @@ def gs_server():
 
 
 def _folder_on(server, monkeypatch):
-    """One that does not exist yet, where leases run five times as fast as usual."""
+    """One that does not exist yet, where leases run five times as fast as usual, and retries do not pause."""
     for name, value in server.settings.items():
         monkeypatch.setenv(name, value)
-    for name in ("RENEW_S", "EXPIRY_S", "SETTLE_S"):
+    for name in ("RENEW_S", "EXPIRY_S"):
         monkeypatch.setattr(lease, name, getattr(lease, name) / 5)
+    for name in ("PATIENT", "BRIEF"):
+        monkeypatch.setattr(clients, name, clients.Timeouts(silence_s=60, retry_s=60, backoff_s=0.001))
     return open_folder(f"{server.uri}/{uuid.uuid4().hex}/a place")
 
 
 @pytest.fixture
 def bucket(s3_server, monkeypatch):
     return _folder_on(s3_server, monkeypatch)
+
+
+@pytest.fixture(params=["s3", pytest.param("gs", marks=pytest.mark.slow)])
+def server(request):
+    """A bucket's server in this process, which is quick to start and can be made to fail."""
+    with FakeBucket(request.param) as server:
+        yield server
+
+
+@pytest.fixture
+def remote(server, monkeypatch):
+    """A folder on `server`. Its leases are renewed only when a test asks."""
+    folder = _folder_on(server, monkeypatch)
+    monkeypatch.setattr(lease.Lease, "_keep", lambda _: None)
+    monkeypatch.setattr(lease, "RENEW_S", 0.01)
+    monkeypatch.setattr(lease, "EXPIRY_S", 0.01)
+    return folder
 
 
 @pytest.fixture(params=["local", *(pytest.param(scheme, marks=pytest.mark.slow) for scheme in ("s3", "gs"))])
