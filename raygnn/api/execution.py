@@ -5,16 +5,16 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raygnn.api import records
-from raygnn.api.identity import identity
+from raygnn.api.identity import identify, resolved
 from raygnn.api.jobs import Job
 from raygnn.api.reporting import write_own_report
 from raygnn.runs import tensorboard
-from raygnn.runs.destination import Destination
 from raygnn.runs.events import EventLog
-from raygnn.runs.folder import PREDICTIONS, RunFolder, check_output, new_run_path, read_result
+from raygnn.runs.folder import RunFolder, check_output, new_run_path, read_result
 from raygnn.runs.history import History
 from raygnn.runs.logbook import Logbook
 from raygnn.runs.progress import describe_metrics
@@ -22,7 +22,8 @@ from raygnn.runs.saver import Saver
 from raygnn.runtime.backend import Backend, backend_for
 from raygnn.sampling.schedule import Schedule
 from raygnn.spec.errors import GaveUp, Interrupted, RunError, Terminated
-from raygnn.storage.folders import Location, open_folder
+from raygnn.storage.failures import giving_up
+from raygnn.storage.folders import Location
 
 if TYPE_CHECKING:
     from raygnn.api.session import JobSession
@@ -48,9 +49,10 @@ class Execution:
             check_output(self._spec.tensorboard, "tensorboard")
         events.emit("run_started")
         self._request = job.store_request()
-        self._fingerprints = self._request.fingerprint, job.code_fingerprint()
-        keys = identity(records.filled_in(self._spec), *self._fingerprints)
-        self._folder = RunFolder(output, keys, overwrite=overwrite, events=events, model_files=job.model_files())
+        self._identity = identify(job, self._request)
+        self._folder = RunFolder(
+            output, self._identity, overwrite=overwrite, events=events, model_files=job.model_files()
+        )
 
     def run(self) -> Location:
         with unwinding_on_sigterm(), self._marking_resumable(), self._folder as folder:
@@ -67,13 +69,22 @@ class Execution:
         from raygnn.api.session import JobSession
 
         spec, folder, events = self._spec, self._folder, self._events
-        output = Destination((open_folder(folder.location) / PREDICTIONS).location)
-        with JobSession(self._job, self._request, self._backend, events, output, resumes=folder.resumes) as session:
+        resumes = folder.resumes
+        with JobSession(
+            self._job, self._request, self._backend, events, folder.predictions, resumes=resumes
+        ) as session:
             layout, manifest = session.pool.layout, session.manifest
-            resolved = records.resolved_spec(self._job, session.store, layout, folder.location)
-            folder.claim(resolved, identity(resolved, *self._fingerprints))
+            if folder.checkpoint is not None and not folder.checkpoint.fits(manifest):
+                folder.start_afresh(
+                    f"the checkpoint in {folder.location} has learned embeddings by partition, and {session.store} "
+                    "has the nodes in other partitions. Give the store that the run began on as graph.store"
+                )
+            identity = resolved(self._identity, self._job, manifest, layout.shards, resumes.auto if resumes else {})
+            with giving_up(f"Could not write to {folder.location}"):
+                folder.claim(records.resolved_spec(self._job, session.store, layout, folder.location), identity)
             events.say(f"{RUN_FOLDER_IS}{folder.location}")
-            checkpoints, clock = folder.checkpoints(spec.checkpoints.keep), session.pool.executor.clock
+            checkpoints = folder.checkpoints(spec.checkpoints.keep, manifest.assignment)
+            clock = session.pool.executor.clock
             saver = Saver(checkpoints, spec.checkpoints, events, folder.checkpoint, clock)
             history = saver.latest.history if saver.latest else History()
             if saver.latest is not None:
@@ -116,16 +127,15 @@ class Execution:
             layerwise=layerwise,
             init_from=self._job.warm_start.model if self._job.warm_start else None,
         )
-        try:
+        with giving_up("The job could not go on"):
             controller.run()
-        except OSError as error:
-            raise GaveUp(f"Could not write to {self._folder.location}: {error}. Make room there") from None
         session.record_working(controller.generation, controller.costs)
 
     @contextmanager
     def _recording(self, outcome: Callable[[], dict[str, Any]], saver: Saver) -> Iterator[None]:
         def record(status: str, **more: Any) -> None:
-            self._folder.write_result(status, **outcome(), **more, wall_s=time.monotonic() - self._started)
+            write = self._folder.succeed if status == "succeeded" else partial(self._folder.write_result, status)
+            write(**outcome(), **more, wall_s=time.monotonic() - self._started)
             self._events.emit("run_ended", status=status, **more)
             try:
                 self._folder.sync()
@@ -137,14 +147,16 @@ class Execution:
 
         try:
             yield
+            record("succeeded")
         except BaseException as error:
+            if self._folder.has_committed:
+                raise
             if saver.written.steps and (isinstance(error, GaveUp) or not isinstance(error, Exception)):
                 how = "Run the same job again" if self._spec.output else f"Add output={self._folder.location}"
                 self._events.say(f"Step {saver.written.steps} is saved. {how} to resume.")
             with suppress(OSError, RunError):
                 record("failed", error=str(error)) if isinstance(error, Exception) else record("interrupted")
             raise
-        record("succeeded")
 
     @contextmanager
     def _marking_resumable(self) -> Iterator[None]:

@@ -1,16 +1,46 @@
-"""What tells one job from another."""
+"""What tells one job from another: its input's content, its model's code, and the settings in effect."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
+from pydantic_core import to_jsonable_python
 
-def identity(values: Mapping[str, Any], graph: str, model: str | None) -> dict[str, Any]:
-    """What tells one job from another. The input counts by its fingerprint, since submitted jobs move."""
-    keys = {"the input graph": graph, "the model's code or weights": model, "seed": values["seed"]}
-    keys["graph.partitions"] = values["graph"]["partitions"]
-    for section in ("task", "model", "training"):
-        keys |= {f"{section}.{key}": value for key, value in values[section].items()}
-    # Their files count with the input graph.
-    keys["task.labels"], keys["task.negatives"] = None, keys["task.negatives"] | {"hard": None}
+from raygnn.api.jobs import Job
+from raygnn.graph.manifest import Manifest
+from raygnn.runs.resuming import CODE, INPUT, PARTITIONS, SHARDS, Identity
+from raygnn.sources.stores import StoreRequest
+from raygnn.spec.settings import settings_of
+
+_SAMPLING = "training.sampling"
+
+
+def identify(job: Job, request: StoreRequest) -> Identity:
+    """Files count by their content and not by their paths, since submitted jobs move."""
+    spec = job.spec
+    keys: dict[str, Any] = {INPUT: request.fingerprint, CODE: job.code_fingerprint(), "seed": spec.seed}
+    keys[PARTITIONS] = request.partitions or "auto"
+    for name in ("task", "model", "training"):
+        keys |= {f"{name}.{key}": value for key, value in settings_of(getattr(spec, name)).items()}
+    keys |= {
+        "model.layers": spec.num_layers,
+        "training.num_neighbors": spec.num_neighbors,
+        "training.eval_num_neighbors": spec.eval_num_neighbors,
+        "task.labels": None,  # These two tables count with the input graph.
+        "task.negatives": keys["task.negatives"] | {"hard": None},
+    }
+    del keys["training.init_from"]  # Its weights count with the code.
     del keys["training.remote_neighbors"]  # It changes the time taken, and nothing else.
-    return keys
+    trainers = spec.resources.trainers
+    auto = {SHARDS: trainers.max} if trainers else {}
+    return Identity(to_jsonable_python(keys, fallback=repr), auto, has_input=request.has_input)
+
+
+def resolved(identity: Identity, job: Job, manifest: Manifest, shards: int, earlier: Mapping[str, Any]) -> Identity:
+    """Replace each `auto` by what it has come to. `earlier` is the `auto` of the run that this one continues."""
+    has_weights = any(each.columns.weight for each in manifest.edge_types)
+    auto = {**earlier, _SAMPLING: "weighted" if has_weights else "uniform"}
+    auto |= {PARTITIONS: manifest.partitions} if job.spec.graph.partitions == "auto" else {}
+    auto |= {SHARDS: shards} if job.spec.training.shards == "auto" else {}
+    keys = {key: auto.get(key, value) if value == "auto" else value for key, value in identity.keys.items()}
+    return replace(identity, keys=keys | {INPUT: manifest.fingerprint}, auto=auto, builder=manifest.builder)

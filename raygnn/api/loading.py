@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any, Self
 
 from raygnn.api.jobs import Job, read_job
 from raygnn.graph.manifest import SPLITS
+from raygnn.graph.store_files import fetched
 from raygnn.graph.user_ids import UserIds
 from raygnn.runs.events import Event, EventLog
 from raygnn.runtime.backend import backend_for
 from raygnn.spec.errors import InputError, suggest
 from raygnn.spec.job import Model, Trainers
-from raygnn.storage.folders import open_folder
 
 if TYPE_CHECKING:
     from raygnn.control.serving import ServingController
@@ -35,8 +35,8 @@ class Loader:
                 session.pool, session.look_around, events
             )
             types = range(len(manifest.node_types))
-            folder = stack.enter_context(open_folder(session.store).fetched(manifest.id_files(types)))
-            self._ids = [UserIds(folder, manifest, node_type) for node_type in types]
+            files = stack.enter_context(fetched(session.store, manifest, manifest.id_files(types)))
+            self._ids = [UserIds(files, manifest, node_type) for node_type in types]
             self._stack = stack.pop_all()
         self._manifest, self._schedule, self._epoch = manifest, setup.schedule, 0
         widths = {each.name: each.features.width for each in manifest.node_types}

@@ -2,17 +2,15 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import closing
 from typing import Any
 
 from raygnn.api.jobs import read_job
-from raygnn.graph.manifest import holds_store, read_manifest
 from raygnn.graph.store import Store
 from raygnn.runs.folder import check_output
-from raygnn.sources.stores import PIECES
 from raygnn.spec.errors import InputError
 from raygnn.spec.fields import given_location
-from raygnn.storage.folders import UNFINISHED, open_folder
-from raygnn.storage.lease import LEASE
+from raygnn.storage.folders import open_folder
 
 
 def partition(
@@ -37,16 +35,5 @@ def partition(
     check_output(path, "output")
     request, trainers = checked.store_request(), checked.spec.resources.trainers
     partitions = request.partitions or (trainers.max if trainers else 2)
-    folder = open_folder(path)
-    if not request.is_at(folder, partitions):
-        names = folder.names()
-        occupied = holds_store(folder)
-        if not occupied and UNFINISHED not in names and set(names) - {LEASE, PIECES}:
-            raise InputError(f"output: {path} holds files that are not a store. Choose an empty or new folder")
-        if occupied and not overwrite:
-            raise InputError(
-                f"output: {path} holds another store, or a damaged one. Choose another folder, or pass "
-                "--overwrite (overwrite=True in Python)"
-            )
-        request.build(folder, partitions, print, replace=occupied)
-    return Store(path, read_manifest(path))
+    with closing(request.write(open_folder(path), partitions, print, overwrite=overwrite)) as store:
+        return Store(path, store.manifest)

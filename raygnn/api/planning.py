@@ -87,7 +87,9 @@ def plan(
     store = None
     if size is None:
         request = checked.store_request()
-        store = request.obtain(lambda graph: request.partitions or planning.planner.partitions(nodes, graph), print)
+        opened = request.obtain(lambda graph: request.partitions or planning.planner.partitions(nodes, graph), print)
+        opened.close()
+        store = opened.location, opened.manifest
         check_fit(checked, store[1])
         workload_of = sampling_from(*store)
     else:

@@ -11,7 +11,6 @@ from raygnn.api.requests import Request
 from raygnn.api.results import Run, load_run
 from raygnn.api.scoring_job import ScoringJob, read_scoring_job
 from raygnn.graph.manifest import SPLITS, Manifest
-from raygnn.runs.destination import Destination
 from raygnn.runs.events import EventLog
 from raygnn.runs.history import History
 from raygnn.runs.logbook import Logbook
@@ -19,8 +18,9 @@ from raygnn.runs.progress import open_display
 from raygnn.runs.scoring_folder import ScoringFolder
 from raygnn.runtime.backend import Backend, backend_for
 from raygnn.sampling.schedule import Schedule
-from raygnn.spec.errors import GaveUp, InputError, counted, listing
+from raygnn.spec.errors import InputError, counted, listing
 from raygnn.spec.fields import given_location
+from raygnn.storage.failures import giving_up
 from raygnn.storage.folders import Location
 from raygnn.training.messages import TrainerSetup
 
@@ -103,8 +103,7 @@ def _score(
 
         return Work(manifest, setup_for)
 
-    output = Destination(folder.location, True)
-    with JobSession(job, scoring.request, backend, events, output, work_on=work_on) as session:
+    with JobSession(job, scoring.request, backend, events, folder.predictions, work_on=work_on) as session:
         folder.claim()
         session.start()
         schedule, objective = session.pool.factories.setup.schedule, session.pool.factories.setup.objective
@@ -113,14 +112,12 @@ def _score(
             session.pool, session.look_around, folder, logbook, scoring.model, events, layerwise=spec.training.is_whole
         )
         rows = sum(schedule.sizes[split] for split in logbook.saved_splits if split in SPLITS)
-        try:
+        with giving_up("The job could not go on"):
             controller.run()
             inference = "layerwise" if controller.is_layerwise else "sampled"
             folder.complete(
                 {"run": str(scoring.run), "store": str(session.store), "rows": rows, "inference": inference}
             )
-        except OSError as error:
-            raise GaveUp(f"Could not write to {folder.location}: {error}. Make room there") from None
     noun = "pair" if spec.task.on_edges and not objective.top_k else "node"
     events.say(f"Predictions for {counted(rows, noun)} are in {folder.location}")
 

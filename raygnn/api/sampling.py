@@ -2,14 +2,16 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from raygnn.api.jobs import read_job
-from raygnn.graph.manifest import holds_store, read_manifest
+from raygnn.graph.manifest_file import holds_store, read_manifest
 from raygnn.graph.store import Store
+from raygnn.graph.store_files import fetched
 from raygnn.sampling.schedule import Schedule
 from raygnn.spec.errors import InputError
 from raygnn.spec.fields import given_location
@@ -49,14 +51,16 @@ def sample(
     if isinstance(seeds, int) and seeds < 1:
         raise InputError(f"seeds: give a number from 1 up, or ids, not {seeds}")
     request = checked.store_request()
-    store, manifest = request.obtain(lambda graph: request.partitions or 1, print)
-    nodes = checked.spec.graph.node_tables.get(manifest.node_types[manifest.targets.node_type].name)
-    ids = (
-        seeds
-        if isinstance(seeds, int)
-        else nodes_of(
-            read_ids(seeds, nodes.id if nodes else "id"), "seeds", store, manifest, manifest.targets.node_type
+    with (
+        closing(request.obtain(lambda graph: request.partitions or 1, print)) as store,
+        request.discarding_if_damaged(store),
+    ):
+        place, manifest, node_type = store.location, store.manifest, store.manifest.targets.node_type
+        table = checked.spec.graph.node_tables.get(manifest.node_types[node_type].name)
+        starts = (
+            seeds
+            if isinstance(seeds, int)
+            else nodes_of(read_ids(seeds, table.id if table else "id"), "seeds", place, manifest, node_type)
         )
-    )
-    with open_folder(store).fetched(manifest.files) as folder:
-        return draw_sample(folder, manifest, replace(Schedule.of(checked.spec, manifest, 1), epochs=1), ids)
+        with fetched(place, manifest, manifest.files) as files:
+            return draw_sample(files, manifest, replace(Schedule.of(checked.spec, manifest, 1), epochs=1), starts)

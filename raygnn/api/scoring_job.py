@@ -10,7 +10,7 @@ import yaml
 
 from raygnn.api.jobs import Job, read_job
 from raygnn.api.results import Run
-from raygnn.graph.manifest import read_manifest
+from raygnn.graph.manifest_file import read_manifest
 from raygnn.learning.wiring import Wiring
 from raygnn.runs import folder
 from raygnn.runs.saved_model import DAMAGED, SavedModel
@@ -93,7 +93,7 @@ def _same_input(job: Job, run: Run, say: Callable[[str], None]) -> StoreRequest 
         request = job.store_request()
     except InputError as error:
         raise InputError(f"The store of {run.path} is gone, so give the graph with --graph. {error}") from None
-    if request.fingerprint == run.result["identity"]["the input graph"]:
+    if request.has_input(run.result["identity"]["the input graph"]):
         return request
     say("The run's store is gone, and its input has changed since. Predicting on the input as it is now.")
     return None

@@ -2,7 +2,7 @@
 
 import itertools
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -22,6 +22,7 @@ from raygnn.control.workers import Trainer
 from raygnn.graph.dimensions import Dimensions
 from raygnn.graph.manifest import Manifest
 from raygnn.graph.store import describe
+from raygnn.graph.store_files import OpenStore
 from raygnn.planning.costs import Costs
 from raygnn.planning.estimates import Estimates, Measured
 from raygnn.planning.membership import GROWTH_PATIENCE_S, Member, can_begin
@@ -30,8 +31,9 @@ from raygnn.planning.plan import Layout
 from raygnn.planning.team import check_shards
 from raygnn.runs.destination import Destination
 from raygnn.runs.events import EventLog
+from raygnn.runs.resuming import INPUT, PARTITIONS, SHARDS, Identity
 from raygnn.runtime.backend import Backend
-from raygnn.sources.stores import StoreRequest
+from raygnn.sources.stores import StoreKey, StoreRequest
 from raygnn.spec.errors import Fault, InputError, counted
 from raygnn.spec.units import format_size
 from raygnn.storage.folders import Location
@@ -60,7 +62,7 @@ class JobSession:
         events: EventLog,
         output: Destination | None,
         *,
-        resumes: Mapping[str, Any] | None = None,
+        resumes: Identity | None = None,
         work_on: Callable[[Location, Manifest], Work] | None = None,
     ) -> None:
         """Get the store, and reserve room for the workers. None is started before `start`.
@@ -73,10 +75,12 @@ class JobSession:
         self._spec, self._output, self._events = backend.limit(job.spec, events.say), output, events
         self._planning = Planning(job, self._spec)
         self._planner = self._planning.planner
+        began_on = None
         if resumes is not None:
-            check_shards(self._spec, resumes["training.shards"])
-            self._planner = replace(self._planner, shards=resumes["training.shards"])
-            request.partitions = resumes["graph.partitions"]
+            check_shards(self._spec, resumes.keys[SHARDS])
+            self._planner = replace(self._planner, shards=resumes.keys[SHARDS])
+            request.partitions = resumes.keys[PARTITIONS]
+            began_on = StoreKey(resumes.keys[INPUT], resumes.builder, resumes.keys[PARTITIONS])
         self._name, self._attempts = f"{self._spec.name}-{uuid.uuid4().hex[:6]}", itertools.count(1)
         self._measured: dict[Member, tuple[Ready, TrainerFacts]] = {}
 
@@ -92,7 +96,10 @@ class JobSession:
                 nodes = capacity.when_enough(self._with_team)
             else:
                 capacity, nodes = None, self._with_team(expected)
-            self.store, manifest = self._obtain(request, nodes, capacity is not None and capacity.can_grow)
+            store = self._obtain(request, began_on, nodes, capacity is not None and capacity.can_grow)
+            stack.callback(store.close)
+            stack.enter_context(request.discarding_if_damaged(store))
+            self.store, manifest = store.location, store.manifest
             self._work = work_on(self.store, manifest) if work_on else Work(manifest, lambda n: job.setup(manifest, n))
             self.manifest = self._work.manifest
             notes = f"The graph has {describe(self.manifest)}", *self.manifest.notes, *check_fit(job, self.manifest)
@@ -107,8 +114,8 @@ class JobSession:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self._stack.close()
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
 
     def start(self) -> None:
         """Start the workers. If the trainers turn out to need more than was planned, plan and start once more."""
@@ -149,14 +156,14 @@ class JobSession:
         self._planner.check_team(nodes)
         return nodes
 
-    def _obtain(self, request: StoreRequest, nodes: list[Node], can_grow: bool) -> tuple[Location, Manifest]:
+    def _obtain(self, request: StoreRequest, began_on: StoreKey | None, nodes: list[Node], can_grow: bool) -> OpenStore:
         def choose_partitions(graph: Dimensions) -> int:
             partitions = request.partitions or self._planner.partitions(nodes, graph)
             if not can_grow:
                 self._planner.check_structure(nodes, graph, partitions)
             return partitions
 
-        return request.obtain(choose_partitions, self._events.say)
+        return request.obtain(choose_partitions, self._events.say, began_on)
 
     def _layout(self, nodes: list[Node]) -> Layout:
         layout = self._planner.layout(nodes, self._workload_of)

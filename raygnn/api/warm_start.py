@@ -4,7 +4,8 @@ import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from raygnn.graph.manifest import Manifest, read_manifest
+from raygnn.graph.manifest import Manifest
+from raygnn.graph.manifest_file import read_manifest
 from raygnn.runs import folder
 from raygnn.runs.saved_model import SavedModel
 from raygnn.spec.errors import InputError

@@ -11,7 +11,7 @@ from raygnn.control.executor import gather
 from raygnn.control.membership.pool import WorkerPool
 from raygnn.control.workers import Partition
 from raygnn.planning.membership import Member
-from raygnn.runs.checkpoints import Checkpoints, Tables
+from raygnn.runs.checkpoints import Checkpoints, Tables, table_file
 from raygnn.runs.history import History
 from raygnn.runs.saved_model import SavedModel
 from raygnn.runs.saver import Snapshot
@@ -55,7 +55,7 @@ class LearnedTables:
         self.keep_as_best(history)
         self._tell(self._holders, Partition.take_snapshot)
         return {
-            _file(index, node_type): partial(self._blocks, holder, index, node_type, Partition.read_snapshot)
+            table_file(index, node_type): partial(self._blocks, holder, index, node_type, Partition.read_snapshot)
             for index, holder in enumerate(self._holders)
             for node_type in self._widths
         }
@@ -71,7 +71,7 @@ class LearnedTables:
         for index, holder in enumerate(partitions if snapshot.name else ()):
             for node_type in self._widths:
                 first = self._manifest.node_types[node_type].offsets[index]
-                with checkpoints.table(snapshot.name, _file(index, node_type)) as table:
+                with checkpoints.table(snapshot.name, table_file(index, node_type)) as table:
                     for start, stop in self._spans(index, node_type):
                         nodes = np.arange(first + start, first + stop)
                         self._tell([holder], Partition.write, node_type, nodes, np.array(table()[start:stop]))
@@ -145,7 +145,3 @@ class LearnedTables:
         if self.exist:
             calls = [pool.partition(member).call(method, *args, **kwargs) for member in members]
             gather(pool.executor, calls, "answer about learned embeddings", pool.deadlines.starting, check)
-
-
-def _file(partition: int, node_type: int) -> str:
-    return f"learned-{partition}-{node_type}.npy"

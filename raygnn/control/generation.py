@@ -13,6 +13,7 @@ from raygnn.control.executor import gather
 from raygnn.control.membership.pool import WorkerPool
 from raygnn.control.node_agent import NodeAgent
 from raygnn.control.workers import Consumer, GraphAccess, NodeArrays, Partition, Peers, Sampler, Trainer
+from raygnn.graph.store_files import in_place
 from raygnn.learning.metrics import merged
 from raygnn.planning.membership import ActiveGroup, Member
 from raygnn.runs.history import Stretch
@@ -195,7 +196,7 @@ class Generation:
         return arrays | dict(zip(calls, held, strict=True))
 
     def _in_store(self, files: dict[str, int]) -> LocalArrays:
-        return LocalArrays.in_folder(Path(self._pool.factories.store), files)
+        return in_place(Path(self._pool.factories.store), self._pool.factories.setup.manifest, files)
 
     def _queue_depth(self) -> int:
         if not self._pool.executor.has_processes:

@@ -13,14 +13,14 @@ from raygnn.graph.dimensions import Dimensions
 from raygnn.graph.edges import EdgeForm, EdgeReader, RecordSpool, note_merging
 from raygnn.graph.features import inspect_features
 from raygnn.graph.keeping import EarlierStore, place_newcomers
-from raygnn.graph.manifest import MANIFEST, Manifest
+from raygnn.graph.manifest import Manifest
 from raygnn.graph.purpose import Purpose
 from raygnn.graph.rules import with_rules
 from raygnn.graph.splits import TRAIN
+from raygnn.graph.store_files import describe_files
 from raygnn.graph.targets import find_targets
 from raygnn.graph.writer import StoreWriter
 from raygnn.spec.errors import counted
-from raygnn.storage.folders import LocalFolder
 
 
 @dataclass(frozen=True)
@@ -41,8 +41,8 @@ def build_store(
     fingerprint: str,
     feature_dtype: str = "fp32",
     keep: EarlierStore | None = None,
-) -> int:
-    """Fill the empty `folder`, and return the number of partitions. `scratch` is elsewhere or hidden, and stays."""
+) -> Manifest:
+    """Write the arrays in the empty `folder`. `scratch` is elsewhere or hidden, and stays."""
     graph, rows = with_rules(*find_targets(graph, purpose))
     notes, counts = graph.notes, [nodes.count for nodes in graph.nodes]
     features = [inspect_features(nodes, feature_dtype, notes) for nodes in graph.nodes]
@@ -64,9 +64,8 @@ def build_store(
     edge_types = [writer.write_edges(index, done.form, done.adjacency, done.spool) for index, done in enumerate(edges)]
     node_types = [writer.write_nodes(index, nodes, features[index]) for index, nodes in enumerate(graph.nodes)]
     targets = writer.write_targets(rows)
-    files = {name: size for name, size in sorted(LocalFolder(folder).sizes().items()) if not name.startswith(".")}
-    LocalFolder(folder).write(MANIFEST, Manifest(fingerprint, node_types, edge_types, targets, files, notes).encode())
-    return partitions
+    files, checksums = describe_files(folder)
+    return Manifest(fingerprint, node_types, edge_types, targets, files, notes, checksums)
 
 
 def _sort_edges(graph: GraphInput, index: int, scratch: Path) -> _SortedEdges:

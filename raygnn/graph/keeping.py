@@ -9,8 +9,9 @@ from raygnn.graph.adjacency import Adjacency
 from raygnn.graph.chunks import NodeSet
 from raygnn.graph.compiled import kernel
 from raygnn.graph.manifest import Manifest
+from raygnn.graph.store_files import fetched
 from raygnn.graph.user_ids import UserIds
-from raygnn.storage.folders import Location, open_folder
+from raygnn.storage.folders import Location
 
 _IMBALANCE = 0.05
 
@@ -23,8 +24,8 @@ class EarlierStore:
     def parts(self, nodes: NodeSet) -> np.ndarray:
         """Return each node's partition there, or -1."""
         node_type = [each.name for each in self.manifest.node_types].index(nodes.name)
-        with open_folder(self.path).fetched(self.manifest.id_files([node_type])) as folder:
-            found = UserIds(folder, self.manifest, node_type).find(
+        with fetched(self.path, self.manifest, self.manifest.id_files([node_type])) as files:
+            found = UserIds(files, self.manifest, node_type).find(
                 pa.array(np.arange(nodes.count)) if nodes.ids is None else nodes.ids
             )
         return (np.searchsorted(self.manifest.node_types[node_type].offsets, found, "right") - 1).astype(np.int16)

@@ -1,21 +1,30 @@
 """The store's table of contents, and where its arrays lie. `docs/formats.md` describes the format."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Literal
 
 from raygnn.graph.dimensions import Dimensions
 from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup, Features, TimeKind
-from raygnn.spec.errors import InputError
-from raygnn.storage import records
-from raygnn.storage.folders import Folder, Location, open_folder
+from raygnn.storage import fingerprints
 
-STORE_FORMAT, STORE_VERSION = "raygnn-store", 1
+BUILDER = 2
+"""The revision of the code that reads inputs and builds stores. Raise it with any change that gives an input another
+store, such as a mended reader, so that cached stores are built again."""
 MANIFEST = "manifest.json"
 SPLITS = ("train", "val", "test", "other")
 TARGETS = "targets"
 KNOWN_LINKS, HARD_NEGATIVES = f"{TARGETS}/known.npy", f"{TARGETS}/hard.npy"
+ARRAY_FILE = (
+    r"nodes/\d+/(?:global_id\.npy|ids\.arrow)"
+    r"|parts/\d+/nodes/\d+/(?:input_id|x|x_indptr|x_column|x_value)\.npy"
+    r"|parts/\d+/edges/\d+/(?:indptr|source|edge_id|degree|time|weight|edge_attr)\.npy"
+    r"|targets/(?:(?:train|val|test|other)/(?:row|node|y|target|relation|x|time)|known|hard)\.npy"
+)
+"""A pattern for the name of every array that any store has had. raygnn removes no other files from a store's folder."""
+
+Stamp = tuple[int, int, int]
+"""A file's inode, size and modification time."""
 
 
 @dataclass(frozen=True)
@@ -102,6 +111,24 @@ class Manifest:
     files: dict[str, int]
     """The size of each file."""
     notes: list[str]
+    checksums: dict[str, str] = field(default_factory=dict)
+    """The XXH3-128 hash of each file, where it is known."""
+    builder: int = BUILDER
+    folder: str = ""
+    """The subfolder that has the files, if they are not beside the manifest."""
+    stamps: dict[str, Stamp] = field(default_factory=dict, compare=False)
+    """Each file's, from when a job opened the store on a disk. They are not stored."""
+
+    @property
+    def assignment(self) -> str:
+        """A hash of which node is where, for an open store. State that is saved by position is checked against it."""
+        return fingerprints.of_value(
+            [[each.offsets, self.checksums[global_id_file(index)]] for index, each in enumerate(self.node_types)]
+        )
+
+    def path_of(self, name: str) -> str:
+        """Return where a file is within the store's folder."""
+        return f"{self.folder}/{name}" if self.folder else name
 
     @property
     def partitions(self) -> int:
@@ -170,9 +197,6 @@ class Manifest:
         seeds = (target_file(split, array) for split in SPLITS for array in arrays)
         return self.files.keys() & {*seeds, *map(global_id_file, types), *map(user_id_file, types)}
 
-    def encode(self) -> bytes:
-        return records.encode({"format": STORE_FORMAT, "version": STORE_VERSION, **asdict(self)})
-
 
 def part_folder(partition: int) -> str:
     return f"parts/{partition}"
@@ -196,47 +220,3 @@ def global_id_file(node_type: int) -> str:
 
 def user_id_file(node_type: int) -> str:
     return f"nodes/{node_type}/ids.arrow"
-
-
-def holds_store(folder: Folder) -> bool:
-    """Tell whether `folder` has a store's manifest, whatever state its other files are in."""
-    try:
-        return records.decode(folder.read(MANIFEST), STORE_FORMAT) is not None
-    except FileNotFoundError:
-        return False
-
-
-def read_manifest(store: Location) -> Manifest:
-    """Read a store's manifest, and check that every file it lists is there at its size."""
-    folder = open_folder(store)
-    with folder.first_contact():
-        return _read_manifest(folder)
-
-
-def find_manifest(folder: Folder) -> Manifest | None:
-    """Return None where there is no whole store. A failure to look is an `OSError`."""
-    with suppress(InputError):
-        return _read_manifest(folder)
-    return None
-
-
-def _read_manifest(store: Folder) -> Manifest:
-    from pydantic import TypeAdapter  # Actors get their manifest from the driver, and skip this import.
-
-    remedy = "Write it again with raygnn partition"
-    try:
-        values = records.decode(store.read(MANIFEST), STORE_FORMAT)
-    except FileNotFoundError:
-        raise InputError(f"{store} is not a store: it has no {MANIFEST}. Give what raygnn partition wrote") from None
-    if values is None:
-        raise InputError(f"{store / MANIFEST} is not the manifest of a raygnn store. {remedy}")
-    records.check_version(store, values, STORE_VERSION)
-    try:
-        manifest = TypeAdapter(Manifest).validate_python(values)
-    except ValueError:
-        raise InputError(f"{store / MANIFEST} is damaged. {remedy}") from None
-    sizes = store.sizes()
-    for name, size in manifest.files.items():
-        if sizes.get(name) != size:
-            raise InputError(f"{store / name} is missing or cut short, so the store is damaged. {remedy}")
-    return manifest

@@ -7,6 +7,7 @@ from raygnn.graph.manifest import Manifest
 from raygnn.graph.schema import FeatureGroup, find_edge_types, find_node_type
 from raygnn.spec.errors import InputError
 from raygnn.spec.graph import Split
+from raygnn.spec.settings import settings_of
 from raygnn.spec.task import Task
 
 
@@ -26,7 +27,7 @@ class Purpose:
             self.task.name,
             self.task.target,
             self.task.transform,
-            self.split and self.split.model_dump(exclude={"table"}),
+            self.split and settings_of(self.split, without=["table"]),
         ]
 
 

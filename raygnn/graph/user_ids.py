@@ -1,25 +1,24 @@
 """Between a store's numbers for one type's nodes and the user's own ids, which match by their text."""
 
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raygnn.graph.manifest import Manifest, global_id_file, user_id_file
-from raygnn.storage.npy import map_array
+from raygnn.storage.local_copy import LocalArrays
 
 
 class UserIds:
-    def __init__(self, folder: Path, manifest: Manifest, node_type: int) -> None:
-        """`folder` has the store's `id_files`."""
-        self._folder, self._node_type, self._has_ids = folder, node_type, manifest.node_types[node_type].has_ids
+    def __init__(self, files: LocalArrays, manifest: Manifest, node_type: int) -> None:
+        """`files` are the store's `id_files`."""
+        self._files, self._node_type, self._has_ids = files, node_type, manifest.node_types[node_type].has_ids
 
     @property
     def global_id(self) -> np.ndarray:
         """By input id."""
-        return map_array(self._folder / global_id_file(self._node_type))
+        return self._files.map(global_id_file(self._node_type))
 
     def of_input_ids(self, rows: np.ndarray) -> pa.Array | pa.ChunkedArray:
         return self._all().take(rows) if self._has_ids else pa.array(rows.astype(np.int64))
@@ -36,8 +35,8 @@ class UserIds:
         return np.where(rows < 0, -1, self.global_id[rows])
 
     def _all(self) -> pa.ChunkedArray:
-        with pa.memory_map(str(self._folder / user_id_file(self._node_type))) as file:
-            return pa.ipc.open_file(file).read_all()["id"]
+        with self._files.open(user_id_file(self._node_type)) as file:
+            return pa.ipc.open_file(pa.py_buffer(np.memmap(file, mode="r"))).read_all()["id"]
 
     @cached_property
     def input_id(self) -> np.ndarray:

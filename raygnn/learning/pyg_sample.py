@@ -1,6 +1,5 @@
 """A sampled piece of a store, with the labels that fall inside it."""
 
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,26 +13,26 @@ from raygnn.sampling.kernels import derive_key, shuffled
 from raygnn.sampling.schedule import Schedule
 from raygnn.sampling.subgraphs import Expander, Subgraph
 from raygnn.sampling.view import GraphView
-from raygnn.storage.npy import map_array
+from raygnn.storage.local_copy import LocalArrays
 
 
-def draw_sample(folder: Path, manifest: Manifest, schedule: Schedule, seeds: int | np.ndarray) -> Any:
+def draw_sample(files: LocalArrays, manifest: Manifest, schedule: Schedule, seeds: int | np.ndarray) -> Any:
     """`seeds` is a number of rows to draw, or global ids."""
-    view, targets, key = GraphView.of_store(folder, manifest), manifest.targets, derive_key(schedule.seed, "sample")
-    starts = {targets.node_type: seeds} if isinstance(seeds, np.ndarray) else _drawn(folder, manifest, seeds, key)
+    view, targets, key = GraphView.of_files(files, manifest), manifest.targets, derive_key(schedule.seed, "sample")
+    starts = {targets.node_type: seeds} if isinstance(seeds, np.ndarray) else _drawn(files, manifest, seeds, key)
     subgraph = Expander(view, schedule.sampling, tells_times=True).subgraph(starts, schedule.num_neighbors, key)
     piece = PygPiece(manifest, subgraph, FeatureReader(view, 0).of_subgraph(subgraph))
     for index, (store, nodes) in enumerate(zip(piece.nodes, subgraph.nodes, strict=True)):
-        store.node_id = UserIds(folder, manifest, index).of_global_ids(nodes.n_id).to_pylist()
+        store.node_id = UserIds(files, manifest, index).of_global_ids(nodes.n_id).to_pylist()
     if targets.edges is None:
-        _label_nodes(piece.nodes[targets.node_type], folder, manifest, subgraph)
+        _label_nodes(piece.nodes[targets.node_type], files, manifest, subgraph)
     elif targets.kind != "link":
         for relation, index in enumerate(targets.edges.types):
-            _label_edges(piece.edges[index], folder, manifest, subgraph, relation)
+            _label_edges(piece.edges[index], files, manifest, subgraph, relation)
     return piece.data
 
 
-def _drawn(folder: Path, manifest: Manifest, count: int, key: int) -> dict[int, np.ndarray]:
+def _drawn(files: LocalArrays, manifest: Manifest, count: int, key: int) -> dict[int, np.ndarray]:
     """Rows in no split are drawn only where there are no others."""
     targets = manifest.targets
     splits = [split for split in SPLITS[:3] if targets.size(split)] or ["other"]
@@ -46,11 +45,11 @@ def _drawn(folder: Path, manifest: Manifest, count: int, key: int) -> dict[int, 
             ("node", targets.node_type),
             *[("target", targets.node_types[-1])] * bool(targets.edges),
         ]:
-            starts[node_type].append(map_array(folder / target_file(split, name))[rows])
+            starts[node_type].append(files.map(target_file(split, name))[rows])
     return {node_type: np.concatenate(parts) for node_type, parts in starts.items()}
 
 
-def _rows_among(folder: Path, manifest: Manifest, subgraph: Subgraph) -> dict[str, np.ndarray]:
+def _rows_among(files: LocalArrays, manifest: Manifest, subgraph: Subgraph) -> dict[str, np.ndarray]:
     """Return the arrays of the labelled rows whose nodes were all sampled, with those as indices, and their `split`."""
     targets, parts = manifest.targets, []
     ends = {"node": targets.node_type} | ({"target": targets.node_types[-1]} if targets.edges else {})
@@ -59,16 +58,16 @@ def _rows_among(folder: Path, manifest: Manifest, subgraph: Subgraph) -> dict[st
         index[subgraph.nodes[node_type].n_id] = np.arange(len(subgraph.nodes[node_type].n_id))
     for code, split in enumerate(SPLITS[:3]):
         names = [name for name in (*ends, "y", "relation", "time") if target_file(split, name) in manifest.files]
-        arrays = {name: map_array(folder / target_file(split, name)) for name in names}
+        arrays = {name: files.map(target_file(split, name)) for name in names}
         arrays |= {name: index_of[node_type][arrays[name]] for name, node_type in ends.items()}
         rows = np.flatnonzero(np.min([arrays[name] for name in ends], axis=0) >= 0)
         parts.append({name: values[rows] for name, values in arrays.items()} | {"split": np.full(len(rows), code)})
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
-def _label_nodes(store: Any, folder: Path, manifest: Manifest, subgraph: Subgraph) -> None:
+def _label_nodes(store: Any, files: LocalArrays, manifest: Manifest, subgraph: Subgraph) -> None:
     """A node with several rows gets its latest."""
-    rows = _rows_among(folder, manifest, subgraph)
+    rows = _rows_among(files, manifest, subgraph)
     if "y" not in rows:
         return
     order = np.argsort(rows.get("time", rows["split"]), kind="stable")
@@ -81,8 +80,8 @@ def _label_nodes(store: Any, folder: Path, manifest: Manifest, subgraph: Subgrap
         store[f"{split}_mask"] = torch.from_numpy(rows["split"] == code)
 
 
-def _label_edges(store: Any, folder: Path, manifest: Manifest, subgraph: Subgraph, relation: int) -> None:
-    rows = _rows_among(folder, manifest, subgraph)
+def _label_edges(store: Any, files: LocalArrays, manifest: Manifest, subgraph: Subgraph, relation: int) -> None:
+    rows = _rows_among(files, manifest, subgraph)
     if "y" in rows:
         own = rows["relation"] == relation
         store.edge_label_index = torch.from_numpy(np.stack([rows["node"][own], rows["target"][own]])).long()

@@ -5,21 +5,22 @@ from pathlib import Path
 import numpy as np
 
 from raygnn.graph.manifest import Manifest, target_file
+from raygnn.graph.store_files import in_place
 from raygnn.planning.costs import Costs, share_out
 from raygnn.planning.dependencies import Tracer, talk_alone
 from raygnn.planning.splitting import Split
 from raygnn.sampling.view import GraphView
 from raygnn.sampling.whole import StoredNeighbourhoods
 from raygnn.spec.units import MB, TB
-from raygnn.storage.npy import map_array
 from raygnn.storage.space import Space
 
 
 def preview(store: Path, manifest: Manifest, costs: Costs, strategy: str, rooms: list[int]) -> Split:
     """`rooms` has each trainer's memory for tables. They are taken to be of one speed."""
-    graph = StoredNeighbourhoods(GraphView.of_store(store, manifest), 32 * MB, lambda: None)
+    files = in_place(store, manifest)
+    graph = StoredNeighbourhoods(GraphView.of_files(files, manifest), 32 * MB, lambda: None)
     bounds = share_out(manifest.node_types[0].offsets, [1.0] * len(rooms))
-    seeds = np.sort(map_array(store / target_file("train", "node")))
+    seeds = np.sort(files.map(target_file("train", "node")))
     talks = [
         Tracer(graph, bounds, rank, costs, Space(TB, None), room).decide(own, strategy)
         for rank, (room, own) in enumerate(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from raygnn.graph.dimensions import Dimensions
 from raygnn.graph.manifest import Manifest
+from raygnn.graph.store_files import in_place
 from raygnn.sampling.schedule import FanOut, Schedule, Step
 from raygnn.storage.folders import Location
 
@@ -77,10 +78,10 @@ def measure_workload(store: Location, manifest: Manifest, schedule: Schedule, *,
 
     from raygnn.sampling.sampler import Sampler
     from raygnn.sampling.view import GraphView
-    from raygnn.storage.local_copy import LocalArrays
 
-    view = GraphView.of_store(store, manifest)
-    sampler = Sampler(view, LocalArrays.in_folder(store, targets), schedule)
+    files = in_place(store, manifest)
+    view = GraphView.of_files(files, manifest)
+    sampler = Sampler(view, files, schedule)
     foreign = [0.0]
 
     def largest(steps: Sequence[Step]) -> ShardShape:

@@ -12,15 +12,17 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from raygnn.graph.manifest import Manifest
 from raygnn.spec.errors import Fault, InputError
 from raygnn.storage import records
 from raygnn.storage.atomic import draft_in
-from raygnn.storage.folders import BLOCK_BYTES, Folder, LocalFolder
-from raygnn.storage.npy import NpyAppender, map_array
+from raygnn.storage.folders import Folder, LocalFolder
+from raygnn.storage.npy import NpyAppender, map_array, read_header
 
-CHECKPOINT_FORMAT, CHECKPOINT_VERSION = "raygnn-checkpoint", 1
+CHECKPOINT_FORMAT, CHECKPOINT_VERSION = "raygnn-checkpoint", 2
 RECORD, STATE = "checkpoint.json", "trainer.safetensors"
 _NAME = re.compile(r"(\d+)-step-\d+")
+_OWN_FILE = re.compile(r"\.?(checkpoint\.json|trainer\.safetensors|learned-\d+-\d+\.npy)(\.draft)?")
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,23 @@ class Checkpoint:
     state: bytes
     name: str = field(default="", compare=False)
     """Of its folder, once it has one."""
+    assignment: str | None = field(default=None, compare=False)
+    """The store's, as `Manifest.assignment` gives it. Version 1 has none."""
+    table_rows: Mapping[str, int] = field(default_factory=dict, compare=False)
+
+    def fits(self, manifest: Manifest) -> bool:
+        """Tell whether the store has each node in the place where the checkpoint's tables have its row."""
+        sizes = {
+            table_file(partition, index): each.offsets[partition + 1] - each.offsets[partition]
+            for index, each in enumerate(manifest.node_types)
+            for partition in range(manifest.partitions)
+        }
+        is_same = self.assignment in (None, manifest.assignment) and self.table_rows.items() <= sizes.items()
+        return is_same or not self.table_rows
+
+
+def table_file(partition: int, node_type: int) -> str:
+    return f"learned-{partition}-{node_type}.npy"
 
 
 Tables = Mapping[str, Callable[[], Iterator[np.ndarray]]]
@@ -43,11 +62,17 @@ class _Damaged(Exception):
 
 class Checkpoints:
     def __init__(
-        self, folder: Folder, keep: int, say: Callable[[str], None], confirm: Callable[[], None] = lambda: None
+        self,
+        folder: Folder,
+        keep: int,
+        say: Callable[[str], None],
+        confirm: Callable[[], None] = lambda: None,
+        assignment: str | None = None,
     ) -> None:
         """`confirm` is called before each change to the folder, and raises to forbid it."""
         assert keep >= 1
         self._folder, self._keep, self._say, self._confirm = folder, keep, say, confirm
+        self._assignment = assignment
 
     def latest(self) -> Checkpoint | None:
         """Return the newest one that is whole."""
@@ -74,6 +99,7 @@ class Checkpoints:
                 "version": CHECKPOINT_VERSION,
                 "step": checkpoint.step,
                 "history": checkpoint.history,
+                "assignment": self._assignment,
                 "files": {STATE: xxhash.xxh3_128_hexdigest(checkpoint.state), **hashes},
             }
             record = json.dumps({**values, "checksum": _checksum(values)}).encode() + b"\n"
@@ -90,6 +116,10 @@ class Checkpoints:
             self._say(f"Warning: could not remove old checkpoints from {self._folder}: {error}")
         return name
 
+    def clear(self) -> None:
+        for _, name in reversed(self._newest_first()):
+            self._delete(name)
+
     @contextmanager
     def table(self, name: str, file: str) -> Iterator[Callable[[], np.ndarray]]:
         """Yield the function that maps one of a checkpoint's tables."""
@@ -102,7 +132,7 @@ class Checkpoints:
             table = NpyAppender(draft / "table", first.dtype, first.shape[1:])
             for block in chain([first], blocks):
                 table.append(block)
-            digest = _digest(LocalFolder(draft), "table")
+            digest = LocalFolder(draft).checksum("table")
             self._confirm()
             self._folder.take(name, table.path)
         return digest
@@ -120,20 +150,23 @@ class Checkpoints:
             return None
         checksum, version = values.pop("checksum", None), values.get("version")
         # A record that differs from one of ours in the version alone has had that digit changed.
-        ours = checksum == _checksum(values | {"version": CHECKPOINT_VERSION})
-        if not ours and isinstance(version, int) and version > CHECKPOINT_VERSION:
+        versions = [
+            each for each in range(1, CHECKPOINT_VERSION + 1) if checksum == _checksum(values | {"version": each})
+        ]
+        if not versions and isinstance(version, int) and version > CHECKPOINT_VERSION:
             records.check_version(folder, values, CHECKPOINT_VERSION)
-        if not ours or version != CHECKPOINT_VERSION:
+        if version not in versions:
             raise _Damaged(f"{RECORD} does not match its checksum")
         file = STATE
         try:
             state = folder.read(STATE)
             for file, expected in values["files"].items():
-                if (xxhash.xxh3_128_hexdigest(state) if file == STATE else _digest(folder, file)) != expected:
+                if (xxhash.xxh3_128_hexdigest(state) if file == STATE else folder.checksum(file)) != expected:
                     raise _Damaged(f"{file} does not match its checksum")
         except FileNotFoundError:
             raise _Damaged(f"{file} is missing") from None
-        return Checkpoint(values["step"], values["history"], state, name)
+        rows = {file: _count_rows(folder, file) for file in values["files"] if file != STATE}
+        return Checkpoint(values["step"], values["history"], state, name, values.get("assignment"), rows)
 
     def _prune(self, earlier: list[str]) -> None:
         kept = 1
@@ -152,15 +185,14 @@ class Checkpoints:
     def _delete(self, name: str) -> None:
         self._confirm()
         self._folder.delete(f"{name}/{RECORD}")  # First, so that a kill leaves it unfinished and not damaged.
-        self._folder.delete(name)
+        for file in filter(_OWN_FILE.fullmatch, (self._folder / name).names()):
+            self._folder.delete(f"{name}/{file}")
+
+
+def _count_rows(folder: Folder, file: str) -> int:
+    with folder.open(file) as opened:
+        return read_header(opened)[0][0]
 
 
 def _checksum(values: Mapping[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(values).encode())
-
-
-def _digest(folder: Folder, file: str) -> str:
-    digest = xxhash.xxh3_128()
-    for block in folder.blocks(file, BLOCK_BYTES):
-        digest.update(block)
-    return digest.hexdigest()

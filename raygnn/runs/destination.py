@@ -7,13 +7,14 @@ from urllib.parse import quote
 from raygnn.storage.folders import Location
 
 EMBEDDINGS = "_embeddings"  # Readers of Parquet pass over such a name.
+PREDICTION_FILE = rf"(?:{EMBEDDINGS}/[^/]+/)?part-\d{{5}}\.parquet"
+"""A pattern for the names of the files that raygnn writes there."""
 
 
 @dataclass(frozen=True)
 class Destination:
     folder: Location
-    is_shared: bool = False
-    """Whether other files there must stay. Otherwise the whole folder is replaced at once."""
+    """A hidden one, from which the driver moves the files into place when all are whole."""
 
 
 def type_folder(name: str) -> str:

@@ -13,16 +13,19 @@ from typing import Any, Self
 import yaml
 
 from raygnn.runs.checkpoints import Checkpoint, Checkpoints
+from raygnn.runs.destination import Destination
 from raygnn.runs.event_file import EVENTS, EventFile
 from raygnn.runs.events import EventLog
-from raygnn.runs.holding import HeldFolder
-from raygnn.runs.resuming import Verdict, judge
-from raygnn.spec.errors import InputError, listing
-from raygnn.storage import records
-from raygnn.storage.folders import Folder, Location, open_folder
+from raygnn.runs.output_folder import OutputFolder
+from raygnn.runs.result_file import RESULT, RUN_FORMAT, RUN_VERSION, load_result, recorded_files, recorded_identity
+from raygnn.runs.resuming import Identity, Verdict, judge
+from raygnn.spec.errors import InputError, RunError, listing
+from raygnn.storage import records, replacement
+from raygnn.storage.atomic import draft_in
+from raygnn.storage.failures import giving_up
+from raygnn.storage.folders import LocalFolder, Location, open_folder
 
-RUN_FORMAT, RUN_VERSION = "raygnn-run", 1
-SPEC, RESULT, PREDICTIONS, MODEL, CHECKPOINTS = "spec.yaml", "result.json", "predictions", "model", "checkpoints"
+SPEC, PREDICTIONS, MODEL, CHECKPOINTS = "spec.yaml", "predictions", "model", "checkpoints"
 WEIGHTS, MODEL_SETTINGS, REPORT = "model.safetensors", "model.json", "report.html"
 
 
@@ -51,47 +54,49 @@ def check_output(location: Location, key: str) -> None:
 
 
 def read_result(location: Location) -> dict[str, Any]:
+    """A run that was killed while its finished results were being moved into place is completed first."""
     folder = open_folder(location)
     with folder.first_contact():
-        return _read_result(folder)
-
-
-def _read_result(folder: Folder) -> dict[str, Any]:
-    with suppress(FileNotFoundError):
-        if result := records.decode(folder.read(RESULT), RUN_FORMAT):
-            records.check_version(folder, result, RUN_VERSION)
+        result = load_result(folder)
+        if result.get("status") == "succeeded" or replacement.JOURNAL not in folder.names():
             return result
-    raise InputError(f"{folder} is not a run folder: it has no {RESULT} written by raygnn. Check the path")
+        with suppress(OSError, InputError, RunError), OutputFolder(location, EventLog(lambda _: None)) as held:
+            held.recover()
+        return load_result(folder)
 
 
 def read_model_settings(location: Location, *needed: str) -> dict[str, Any]:
     saved = open_folder(location) / MODEL
     with saved.first_contact():
         text = saved.read(MODEL_SETTINGS)
+    settings = None
     with suppress(ValueError):
         settings = json.loads(text)
-        if isinstance(settings, dict) and set(needed) <= settings.keys():
+    if isinstance(settings, dict):
+        records.check_version(saved / MODEL_SETTINGS, {"version": 1} | settings, RUN_VERSION)
+        if set(needed) <= settings.keys():
             return settings
     raise InputError(f"{saved / MODEL_SETTINGS} is damaged. Restore it, or run the job again with --overwrite")
 
 
-class RunFolder(HeldFolder):
+class RunFolder(OutputFolder):
     """One job's hold on its output. Entering looks at what is there, and nothing is changed before `claim`."""
 
     def __init__(
         self,
         location: Location,
-        job: Mapping[str, Any],
+        job: Identity,
         *,
         overwrite: bool,
         events: EventLog,
         model_files: Mapping[str, bytes] | None = None,
     ) -> None:
-        """`job` maps dotted keys to the values that tell this job from any other. `auto` matches any value."""
+        """`model_files` are saved beside the weights, by name."""
         super().__init__(location, events)
         self._job, self._overwrite, self._verdict = job, overwrite, Verdict()
         self._event_file: EventFile | None = None
         self._model_files = model_files or {}
+        self._identity, self._files = job, list[str]()
 
     def __enter__(self) -> Self:
         check_output(self.location, "output")
@@ -109,7 +114,7 @@ class RunFolder(HeldFolder):
         return self._verdict.finished
 
     @property
-    def resumes(self) -> dict[str, Any] | None:
+    def resumes(self) -> Identity | None:
         """The identity of the run that this job continues, if it does."""
         return self._verdict.resumes
 
@@ -117,46 +122,64 @@ class RunFolder(HeldFolder):
     def checkpoint(self) -> Checkpoint | None:
         return self._verdict.checkpoint
 
-    def claim(self, spec: Mapping[str, Any], identity: Mapping[str, Any]) -> None:
+    @property
+    def predictions(self) -> Destination:
+        return Destination((self._staged / PREDICTIONS).location)
+
+    def start_afresh(self, reason: str) -> None:
+        """Give up the checkpoint, if the user has allowed that. `reason` says why it cannot be used."""
+        if not self._overwrite:
+            raise InputError(f"output: {reason}, or pass --overwrite (overwrite=True in Python) to start afresh")
+        self._verdict = Verdict()
+
+    def claim(self, spec: Mapping[str, Any], identity: Identity) -> None:
         """Begin to write. `spec` has every default filled in, and `identity` is the job with no `auto` left."""
         assert not self.finished
         if self._hold is None and self._lock_and_judge() != Verdict():
             raise InputError(f"output: another run of this job has just used {self._folder}. Run the command again")
-        self._identity = dict(identity)
+        self._identity = identity
         self.confirm()
         if self.resumes is None:  # First, or a kill could leave another job's checkpoints under this one's name.
-            self._folder.delete(CHECKPOINTS)
+            self.checkpoints(keep=1).clear()
         self.write_result("running")
-        self._folder.delete(REPORT)
-        if self.resumes is None:
-            for name in (EVENTS, PREDICTIONS, MODEL):
-                self._folder.delete(name)
+        for name in (REPORT,) if self.resumes else (REPORT, EVENTS, *self._files):
+            self._folder.delete(name)
+        self._files = self._files if self.resumes else []
         text = yaml.safe_dump(dict(spec), sort_keys=False, allow_unicode=True)
         self._folder.write(SPEC, text.replace("${", "$${").encode())
         self._event_file = EventFile(self._folder, self._events, self.confirm)
         self._closing.callback(self._event_file.close)
 
-    def checkpoints(self, keep: int) -> Checkpoints:
-        return Checkpoints(self._folder / CHECKPOINTS, keep, self._events.say, self.sync)
+    def checkpoints(self, keep: int, assignment: str | None = None) -> Checkpoints:
+        return Checkpoints(self._folder / CHECKPOINTS, keep, self._events.say, self.sync, assignment)
 
     def write_result(self, status: str, **fields: Any) -> None:
-        header = {"format": RUN_FORMAT, "version": RUN_VERSION, "status": status}
+        """Record a run that has not succeeded."""
         self.confirm()
-        self._folder.write(RESULT, records.encode({**header, **fields, "identity": self._identity}))
+        self._folder.write(RESULT, self._result(status, fields, self._files))
+
+    def succeed(self, **fields: Any) -> None:
+        """Put the new model, predictions and result in the place of the earlier ones, as one step."""
+        with giving_up(f"Could not put the results in {self._folder}"):
+            files = replacement.staged_files(self._staged)
+            replacement.check_names(self._folder, files, self._files)
+            self._files = sorted({*self._files, *files})  # for the record of a failure or an interrupt on the way
+            self._commit(RESULT, self._result("succeeded", fields, files), self._files)
 
     def write_model(
         self, weights: bytes, settings: Mapping[str, Any], add: Callable[[Path], None] | None = None
     ) -> None:
-        """`add` puts further files in the draft."""
-        self.confirm()
-        with (self._folder / MODEL).rewritten() as draft:
+        """The model stays hidden until the run succeeds. `add` puts further files in its draft."""
+        record = records.encode({"version": RUN_VERSION, **settings})
+        with giving_up(f"Could not write the model to {self._folder}"), draft_in(self._folder.drafts) as draft:
+            self.confirm()
             if add is not None:
                 add(draft)
-            for name, data in self._model_files.items():
+            for name, data in {**self._model_files, WEIGHTS: weights, MODEL_SETTINGS: record}.items():
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 (draft / name).write_bytes(data)
-            (draft / WEIGHTS).write_bytes(weights)
-            (draft / MODEL_SETTINGS).write_bytes(records.encode({"version": RUN_VERSION, **settings}))
+            for name in LocalFolder(draft).sizes():
+                self._staged.take(f"{MODEL}/{name}", draft / name)
 
     def sync(self) -> None:
         """Bring the folder's events up to date."""
@@ -164,18 +187,30 @@ class RunFolder(HeldFolder):
         if self._event_file is not None:
             self._event_file.sync()
 
+    def _result(self, status: str, fields: Mapping[str, Any], files: list[str]) -> bytes:
+        header, identity = {"format": RUN_FORMAT, "version": RUN_VERSION, "status": status}, self._identity
+        recorded = {"identity": identity.keys, "auto": identity.auto, "builder": identity.builder, "files": files}
+        return records.encode({**header, **fields, **recorded})
+
     def _lock_and_judge(self) -> Verdict:
-        self._take_hold()
-        if RESULT not in self._names():
-            return Verdict()
-        latest = self.checkpoints(keep=1).latest
-        return judge(self._folder, _read_result(self._folder), self._job, latest, overwrite=self._overwrite)
+        with giving_up(f"Could not use {self._folder}"):
+            self.recover()
+            if RESULT not in self._names():
+                return Verdict()
+            result = load_result(self._folder)
+            try:
+                status, earlier = result["status"], recorded_identity(result)
+                self._files = recorded_files(self._folder, result)
+            except (KeyError, TypeError, ValueError):
+                raise InputError(f"output: {self._folder / RESULT} is damaged. Choose another output") from None
+            latest = self.checkpoints(keep=1).latest
+            return judge(self._folder, status, earlier, self._job, latest, overwrite=self._overwrite)
 
     def _names(self) -> list[str]:
         """List the folder, and refuse one of other files."""
-        names = self._folder.names()
-        if RESULT not in names and (others := [name for name in names if not name.startswith(".")]):
+        names = self._folder.visible_names()
+        if names and RESULT not in names:
             raise InputError(
-                f"output: {self._folder} is not a run folder, and holds {listing(others, 3)}. Choose a new one"
+                f"output: {self._folder} is not a run folder, and holds {listing(names, 3)}. Choose a new one"
             )
         return names

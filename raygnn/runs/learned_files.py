@@ -8,12 +8,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raygnn.graph.manifest import Manifest
+from raygnn.graph.store_files import fetched
 from raygnn.graph.user_ids import UserIds
 from raygnn.runs.destination import type_folder
 from raygnn.runs.prediction_columns import vectors
 from raygnn.spec.errors import InputError
 from raygnn.spec.units import MB
-from raygnn.storage.folders import Folder, Location, open_folder
+from raygnn.storage.folders import Folder, Location
 
 LEARNED = "embeddings"
 _FILE, _BATCH_BYTES = "part-00000.parquet", 4 * MB
@@ -25,7 +26,7 @@ def write_learned(
     """`blocks` are input ids, and their embeddings."""
     folder = draft / LEARNED / type_folder(manifest.node_types[node_type].name)
     folder.mkdir(parents=True)
-    with open_folder(store).fetched(manifest.id_files([node_type])) as local:
+    with fetched(store, manifest, manifest.id_files([node_type])) as local:
         ids = UserIds(local, manifest, node_type)
         tables = (pa.table({"id": ids.of_input_ids(rows), "embedding": vectors(values)}) for rows, values in blocks)
         first = next(tables)
@@ -41,7 +42,7 @@ def read_learned(
     """Yield the global ids of the saved nodes that this store has too, and their embeddings."""
     folder = model / LEARNED / type_folder(manifest.node_types[node_type].name)
     try:
-        with folder.open(_FILE) as opened, open_folder(store).fetched(manifest.id_files([node_type])) as local:
+        with folder.open(_FILE) as opened, fetched(store, manifest, manifest.id_files([node_type])) as local:
             file = pq.ParquetFile(opened, page_checksum_verification=True)
             nodes, done = UserIds(local, manifest, node_type).find(file.read(["id"])["id"]), 0
             for batch in file.iter_batches(max(1, _BATCH_BYTES // (4 * width)), columns=["embedding"]):

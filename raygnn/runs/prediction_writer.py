@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raygnn.graph.manifest import SPLITS, Manifest, target_file
+from raygnn.graph.store_files import confirm_unchanged, fetched
 from raygnn.graph.user_ids import UserIds
 from raygnn.runs.destination import EMBEDDINGS, Destination, type_folder
 from raygnn.runs.prediction_columns import PredictionColumns, vectors
@@ -20,7 +21,7 @@ from raygnn.sampling.schedule import node_type_of
 from raygnn.spec.units import MB
 from raygnn.storage.atomic import draft_in
 from raygnn.storage.folders import LocalFolder, Location, open_folder
-from raygnn.storage.npy import map_array, take_in_windows
+from raygnn.storage.npy import take_in_windows
 
 _CHUNK_BYTES, _CHUNKS_PER_FILE = 8 * MB, 64
 
@@ -59,14 +60,12 @@ class PredictionWriter:
         self, store: Location, manifest: Manifest, output: Destination, asked: Mapping[str, np.ndarray] | None = None
     ) -> None:
         """`asked` are the seeds, if those are not the store's."""
-        self._manifest, self._folder, self._is_shared = manifest, open_folder(output.folder), output.is_shared
+        self._store, self._manifest, self._folder = store, manifest, open_folder(output.folder)
         self._closing, self._asked = ExitStack(), asked
-        self._store = self._closing.enter_context(open_folder(store).fetched(manifest.id_files()))
-        # A folder that is shared may be a mount point, or the only one that may be written to.
-        is_inside = output.is_shared and isinstance(output.folder, Path)
-        self._drafts = Path(output.folder) if is_inside else self._folder.drafts
+        self._files = self._closing.enter_context(fetched(store, manifest, manifest.id_files()))
+        self._drafts = self._folder.drafts
         self._drafts.mkdir(parents=True, exist_ok=True)
-        self._ids = {each: UserIds(self._store, manifest, each) for each in manifest.targets.node_types}
+        self._ids = {each: UserIds(self._files, manifest, each) for each in manifest.targets.node_types}
         count = sum(map(manifest.targets.size, SPLITS)) if asked is None else len(asked["node"])
         self._scores, self._embeddings = _Spool(count, self._drafts, self._closing), dict[int, _Spool]()
         self._width = len(manifest.targets.classes) or 1
@@ -90,15 +89,13 @@ class PredictionWriter:
             for node_type, spool in self._embeddings.items():
                 folder = draft / EMBEDDINGS / type_folder(self._manifest.node_types[node_type].name)
                 spool.write(folder, partial(self._embedding_table, node_type))
-            if self._is_shared:
-                for name in sorted(name for name in LocalFolder(draft).sizes() if name.endswith(".parquet")):
-                    self._folder.take(name, draft / name)
-            else:
-                self._folder.publish(draft)
+            confirm_unchanged(self._store, self._manifest)
+            for name in sorted(LocalFolder(draft).sizes()):
+                self._folder.take(name, draft / name)
         self._closing.close()
 
     def _array(self, split: str, name: str) -> np.ndarray:
-        return map_array(self._store / target_file(split, name))
+        return self._files.map(target_file(split, name))
 
     def _table(self, rows: np.ndarray, scores: np.ndarray) -> pa.Table:
         split = np.full(len(rows), SPLITS.index("other"))

@@ -1,6 +1,7 @@
 """Predictions in Parquet, under the user's ids and in the order of the input."""
 
 import json
+import re
 from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -9,7 +10,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raygnn.runs.destination import EMBEDDINGS
+from raygnn.runs.destination import EMBEDDINGS, PREDICTION_FILE
 from raygnn.spec.errors import InputError
 from raygnn.storage.folders import Location, open_folder
 
@@ -35,7 +36,10 @@ class Predictions:
     def embeddings(self) -> dict[str, "Predictions"]:
         """For a task on edges: by node type, the `id` and `embedding` of each node, where those were written."""
         folder = open_folder(self.path) / EMBEDDINGS
-        return {unquote(name): Predictions((folder / name).location) for name in folder.names()}
+        types = {
+            name.partition("/")[0] for name in folder.sizes() if re.fullmatch(PREDICTION_FILE, f"{EMBEDDINGS}/{name}")
+        }
+        return {unquote(name): Predictions((folder / name).location) for name in sorted(types)}
 
     def to_arrow(self) -> pa.Table:
         return pa.concat_tables(file.read() for file in self._files())
@@ -51,7 +55,7 @@ class Predictions:
 
     def _files(self) -> Iterator[pq.ParquetFile]:
         folder = open_folder(self.path)
-        names = [name for name in folder.names() if name.endswith(".parquet")]
+        names = [name for name in folder.names() if re.fullmatch(PREDICTION_FILE, name)]
         if not names:
             raise InputError(f"{folder} has no Parquet files. Run the job again with --overwrite")
         for name in names:

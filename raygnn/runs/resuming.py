@@ -2,13 +2,41 @@
 
 import json
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from raygnn.runs.checkpoints import Checkpoint
 from raygnn.spec.errors import InputError, counted
 
-EPOCHS = "training.epochs"
+INPUT, CODE, SOURCES = "the input graph", "the model's code or weights", "the model's source files"
+EPOCHS, SHARDS, PARTITIONS = "training.epochs", "training.shards", "graph.partitions"
+_UNSET = "not set"
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What tells one job from another."""
+
+    keys: Mapping[str, Any]
+    """JSON values by dotted key. A key that is left out has the value that raygnn behaved as before it had the key."""
+    auto: Mapping[str, Any] = field(default_factory=dict)
+    """What `auto` stands for, where that is known."""
+    builder: int = 0
+    """The revision that built the run's store."""
+    unknown: frozenset[str] = frozenset()
+    """Keys that an old record cannot be compared on."""
+    has_input: Callable[[str], bool] = field(default=lambda _: False, compare=False)
+    """Recognises other fingerprints of the same input."""
+
+    def changes_from(self, recorded: "Identity") -> dict[str, str]:
+        """Describe each key in which this job differs from an earlier one."""
+        changes = {}
+        for key in (key for key in {**self.keys, **recorded.keys} if key not in recorded.unknown):
+            was, now = recorded.keys.get(key, _UNSET), self.keys.get(key, _UNSET)
+            meanings = [each.auto[key] for each in (recorded, self) if now == "auto" and key in each.auto]
+            if was not in (now, *meanings) and not (key == INPUT and self.has_input(was)):
+                changes[key] = key if key.startswith("the ") else f"{key} (was {_shown(was)}, now {_shown(now)})"
+        return changes
 
 
 @dataclass(frozen=True)
@@ -16,33 +44,28 @@ class Verdict:
     """By default the job starts afresh."""
 
     finished: bool = False
-    resumes: dict[str, Any] | None = None
+    resumes: Identity | None = None
     checkpoint: Checkpoint | None = None
 
 
 def judge(
     place: object,
-    result: Mapping[str, Any],
-    job: Mapping[str, Any],
+    status: str,
+    earlier: Identity,
+    identity: Identity,
     latest: Callable[[], Checkpoint | None],
     *,
     overwrite: bool,
 ) -> Verdict:
-    """`result` is the earlier run's. Raise if starting would destroy work that the user has not given up."""
-    recorded, job = result["identity"], json.loads(json.dumps(dict(job)))
-    # Keys that a later release adds are missing from an older record, and do not make it another job.
-    changes = {
-        key: key if key.startswith("the ") else f"{key} (was {_shown(recorded[key])}, now {_shown(value)})"
-        for key, value in job.items()
-        if key in recorded and value not in ("auto", recorded[key])
-    }
-    if result["status"] == "succeeded":
+    """`status` is the earlier run's. Raise if starting would destroy work that the user has not given up."""
+    recorded, job, changes = earlier.keys, identity.keys, identity.changes_from(earlier)
+    if status == "succeeded":
         if overwrite or not changes:
             return Verdict(finished=not overwrite)
         held = "a finished run"
         if changes.keys() == {EPOCHS} and job[EPOCHS] > recorded[EPOCHS]:
             if (checkpoint := latest()) is not None:
-                return Verdict(resumes=recorded, checkpoint=checkpoint)
+                return Verdict(resumes=earlier, checkpoint=checkpoint)
             changes[EPOCHS] += ", and has no checkpoint to go on from"
     else:
         if (overwrite and changes.keys() - {EPOCHS}) or (checkpoint := latest()) is None:
@@ -54,7 +77,7 @@ def judge(
         else:
             changes.pop(EPOCHS, None)
         if not changes:
-            return Verdict(resumes=recorded, checkpoint=checkpoint)
+            return Verdict(resumes=earlier, checkpoint=checkpoint)
         if overwrite:
             return Verdict()
     raise InputError(

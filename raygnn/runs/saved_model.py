@@ -4,15 +4,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import safetensors
-from pydantic import TypeAdapter
 
 from raygnn.learning.wiring import Wiring
 from raygnn.runs.folder import MODEL, MODEL_SETTINGS, WEIGHTS, read_model_settings
-from raygnn.sources.trained import Trained
+from raygnn.sources.trained import TRAINED_SCHEMA, Trained
 from raygnn.spec.errors import InputError
 from raygnn.storage.folders import Folder, Location, open_folder
+from raygnn.storage.records import Schema
 
 DAMAGED = "is damaged. Restore it, or run the job again with --overwrite"
+MODEL_SCHEMA = Schema(
+    {Wiring: "node_types features learned edge_types edge_features edge_weights wanted outputs"}, TRAINED_SCHEMA
+)
+"""Of `graph` and `wiring` in model.json."""
 
 
 @dataclass(frozen=True)
@@ -30,8 +34,9 @@ class SavedModel:
             read_model_settings(run, "args", "built_in", "decoder", "graph", "wiring"),
         )
         try:
-            trained, wiring = TypeAdapter(tuple[Trained, Wiring]).validate_python(
-                (settings["graph"], settings["wiring"])
+            trained, wiring = (
+                MODEL_SCHEMA.load(Trained, settings["graph"]),
+                MODEL_SCHEMA.load(Wiring, settings["wiring"]),
             )
         except ValueError:
             raise InputError(f"{folder / MODEL_SETTINGS} {DAMAGED}") from None

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, is_dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
@@ -52,9 +51,9 @@ class GraphView:
         self._remote = remote
 
     @classmethod
-    def of_store(cls, store: Path, manifest: Manifest) -> "GraphView":
-        parts = range(manifest.partitions)
-        return cls(manifest, {p: LocalArrays.in_folder(store, manifest.partition_files(p)) for p in parts}, None)
+    def of_files(cls, files: LocalArrays, manifest: Manifest) -> "GraphView":
+        """`files` are those of every partition."""
+        return cls(manifest, dict.fromkeys(range(manifest.partitions), files), None)
 
     def by_owner(self, nodes: np.ndarray, node_type: int) -> dict[int, np.ndarray]:
         """Return, for each partition that owns some of `nodes`, their positions."""

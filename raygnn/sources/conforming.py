@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from raygnn.graph.manifest import Targets
 from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import FeatureGroup, TimeKind
 from raygnn.sources.source import choose_source
-from raygnn.sources.trained import Trained, by_name, check_columns, check_types
+from raygnn.sources.trained import TRAINED_SCHEMA, Trained, by_name, check_columns, check_types
 from raygnn.spec.errors import InputError, listing
 from raygnn.spec.graph import NODE_TYPE, Graph
 from raygnn.spec.tables import NodeTable
@@ -40,7 +40,7 @@ class Conforming:
         self._learns = purpose.learns
 
     def fingerprint(self) -> Any:
-        return [self._source.fingerprint(), asdict(self._trained)]
+        return [self._source.fingerprint(), TRAINED_SCHEMA.dump(self._trained)]
 
     @contextmanager
     def open(self, scratch: Path) -> Iterator[GraphInput]:

@@ -10,11 +10,12 @@ import numpy as np
 import pyarrow as pa
 
 from raygnn.graph.manifest import SPLITS, Manifest, target_file
+from raygnn.graph.store_files import fetched
 from raygnn.graph.user_ids import UserIds
 from raygnn.spec.errors import InputError, counted
 from raygnn.spec.fields import given_location
 from raygnn.spec.tables import Files
-from raygnn.storage.folders import Location, open_folder
+from raygnn.storage.folders import Location
 from raygnn.storage.input_files import list_files, one_file
 from raygnn.storage.npy import map_array
 
@@ -42,8 +43,8 @@ def read_ids(given: str | os.PathLike[str] | Iterable[Any], id_column: str) -> l
 
 def nodes_of(ids: Sequence[Any] | None, key: str, store: Location, manifest: Manifest, node_type: int) -> np.ndarray:
     """Return their global ids, or those of all nodes in the order of the input."""
-    with open_folder(store).fetched(manifest.id_files([node_type])) as folder:
-        known = UserIds(folder, manifest, node_type)
+    with fetched(store, manifest, manifest.id_files([node_type])) as files:
+        known = UserIds(files, manifest, node_type)
         nodes = np.array(known.global_id) if ids is None else known.find(pa.array(ids, pa.large_string()))
     if ids is not None and (unknown := np.flatnonzero(nodes < 0)).size:
         raise InputError(
@@ -55,8 +56,8 @@ def nodes_of(ids: Sequence[Any] | None, key: str, store: Location, manifest: Man
 
 def rows_of(ids: list[str], store: Location, manifest: Manifest) -> dict[str, np.ndarray]:
     nodes = nodes_of(ids, "seeds", store, manifest, manifest.targets.node_type)
-    with open_folder(store).fetched([target_file(split, "node") for split in SPLITS]) as folder:
-        seeds = {split: map_array(folder / target_file(split, "node")) for split in SPLITS}
+    with fetched(store, manifest, [target_file(split, "node") for split in SPLITS]) as files:
+        seeds = {split: files.map(target_file(split, "node")) for split in SPLITS}
         rows = {split: np.flatnonzero(np.isin(each, nodes)) for split, each in seeds.items()}
         if (absent := np.flatnonzero(~np.isin(nodes, np.concatenate([seeds[s][rows[s]] for s in SPLITS])))).size:
             what = (

@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 class Source(Protocol):
     def fingerprint(self) -> Any:
-        """Return plain values that change whenever the graph does, but not when its files are only moved."""
+        """Return values that change whenever the graph does, but not when its files are only moved.
+
+        They are plain values and `InputFile`s. Runs record their hash, so for one input they must never change.
+        """
 
     def open(self, scratch: Path) -> AbstractContextManager[GraphInput]:
         """`scratch` is a folder for temporary files, which outlives the block."""

@@ -1,23 +1,30 @@
 """Gets a job its store: the one it names, the one built before from the same input, or a new one."""
 
+import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raygnn.graph.dimensions import Dimensions
-from raygnn.graph.manifest import MANIFEST, STORE_VERSION, Manifest, find_manifest, holds_store, read_manifest
+from raygnn.graph.manifest import BUILDER, MANIFEST, Manifest
+from raygnn.graph.manifest_file import find_manifest, holds_store, read_manifest
+from raygnn.graph.publishing import Publication, own_files, tidy
 from raygnn.graph.purpose import Purpose, check_task
+from raygnn.graph.store_files import OpenStore, open_store
 from raygnn.sources.source import choose_source
-from raygnn.spec.errors import InputError, RunError, counted
+from raygnn.sources.store_cache import PIECES, cached_name, default_cache
+from raygnn.spec.errors import DamagedStore, GaveUp, InputError, StoreChanged, counted
 from raygnn.spec.graph import Graph
 from raygnn.spec.task import Task
 from raygnn.storage import fingerprints
-from raygnn.storage.atomic import draft_in, publish
-from raygnn.storage.folders import Folder, Location, holding, open_folder
-from raygnn.storage.places import cache_folder
+from raygnn.storage.atomic import draft_in
+from raygnn.storage.failures import explain
+from raygnn.storage.folders import UNFINISHED, Folder, holding, open_folder
+from raygnn.storage.input_files import InputFile
 
 if TYPE_CHECKING:
     from raygnn.graph.hashed.sorting import Sorter
@@ -26,7 +33,7 @@ if TYPE_CHECKING:
     from raygnn.sources.tables.staging import Stager
     from raygnn.sources.trained import Trained
 
-PIECES = ".raygnn-pieces"
+Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,15 @@ class Workers:
 
     stager: "Stager | None" = None
     sorter: "Sorter | None" = None
+
+
+@dataclass(frozen=True)
+class StoreKey:
+    """What decides a store's content."""
+
+    fingerprint: str
+    builder: int
+    partitions: int
 
 
 class StoreRequest:
@@ -67,10 +83,8 @@ class StoreRequest:
                     f"graph.partitions is {self.partitions}. Remove one of the two keys"
                 )
             self.partitions = keep.manifest.partitions if keep else self.partitions
-            settings = graph.undirected, self._purpose.fingerprint(), learns, graph.feature_dtype, graph.partitioner
-            self.fingerprint = fingerprints.of_value(
-                [self._source.fingerprint(), *settings, keep and keep.manifest.fingerprint]
-            )
+            self.fingerprint = self._fingerprint(InputFile.fingerprint)
+            """Of the input's content and the keys that shape the store, but not of the code that builds it."""
             return
         manifest = read_manifest(graph.store)
         check_task(task, manifest, graph.store)
@@ -81,85 +95,136 @@ class StoreRequest:
             )
         self.partitions, self.fingerprint = manifest.partitions, manifest.fingerprint
 
-    def obtain(self, choose: Callable[[Dimensions], int], say: Callable[[str], None]) -> tuple[Location, Manifest]:
-        """`choose` gives the number of partitions, or refuses the graph before it is partitioned."""
+    def has_input(self, fingerprint: str) -> bool:
+        """Tell whether a fingerprint that a store or a run has recorded is that of this input."""
+        return fingerprint == self.fingerprint or (self._graph.store is None and fingerprint == self._first_fingerprint)
+
+    def obtain(self, choose: Callable[[Dimensions], int], say: Say, began_on: StoreKey | None = None) -> OpenStore:
+        """Return the store, which the caller closes.
+
+        Args:
+            choose: Gives the number of partitions, or refuses the graph before it is partitioned.
+            began_on: The store of a run that resumes. It is preferred while the cache has it.
+        """
         if self._graph.store is not None:
-            return self._graph.store, read_manifest(self._graph.store)
-        cache = open_folder(self._graph.cache_dir or cache_folder() / "stores")
-        stem, partitions = f"v{STORE_VERSION}-{self.fingerprint}", self.partitions
+            store = open_store(self._graph.store)
+            if (store.manifest.fingerprint, store.manifest.partitions) != (self.fingerprint, self.partitions):
+                store.close()
+                raise StoreChanged(f"The store at {store.location} was replaced as this job began. Run the job again")
+            return store
+        cache, partitions = self._cache, self.partitions
+        stem = cached_name(BUILDER, self.fingerprint)
         with cache.first_contact("graph.cache_dir"):
-            earlier = {name: find_manifest(cache / name) for name in cache.names() if name.startswith(f"{stem}-")}
-        whole = next(filter(None, earlier.values()), None)
+            names = cache.names()
+            whole = next(filter(None, (find_manifest(cache / n) for n in names if n.startswith(f"{stem}-"))), None)
         if partitions is None and whole:
             partitions = choose(whole.dimensions)
-        name = f"{stem}-{partitions}"
-        if manifest := earlier.get(name):
-            say(f"Reusing the store at {cache / name}")
-            return (cache / name).location, manifest
+        first = [f"{cached_name(began_on.builder, began_on.fingerprint)}-{began_on.partitions}"] if began_on else []
+        for name in dict.fromkeys(each for each in (*first, f"{stem}-{partitions}") if each in names):
+            if (found := _reuse(cache / name, say)) is not None:
+                say(f"Reusing the store at {cache / name}")
+                return found
         say(f"Building the store in {cache}")
+
+        def publication(count: int) -> Publication:
+            place = cache / f"{stem}-{count}"
+            return Publication(place, self.fingerprint, count, partial(_reuse, place, lambda _: None), say)
+
         if self._graph.partitioner == "hash":
+            work = cache / f"{PIECES}-{stem}"
+            return self._hashed(say).build(
+                work, lambda graph: publication(choose(whole.dimensions if whole else graph))
+            )
+        return self._build((cache / stem).drafts, choose, publication, "graph.cache_dir")
 
-            def place(graph: Dimensions) -> tuple[Folder, int, bool]:
-                count = choose(whole.dimensions if whole else graph)
-                return cache / f"{stem}-{count}", count, f"{stem}-{count}" in earlier
-
-            store = self._hashed(say).build(cache / f"{PIECES}-{stem}", place).location
-            return store, read_manifest(store)
-        with self._building(cache / name, choose) as (draft, count):
-            name = f"{stem}-{count}"
-            self._publish(draft, cache / name, count, say, replace=name in earlier)
-        return (cache / name).location, read_manifest((cache / name).location)
-
-    def is_at(self, folder: Folder, partitions: int) -> bool:
-        """Tell whether `folder` holds this very store, whole."""
-        manifest = find_manifest(folder)
-        return manifest is not None and (manifest.fingerprint, manifest.partitions) == (self.fingerprint, partitions)
-
-    def build(self, folder: Folder, partitions: int, say: Callable[[str], None], *, replace: bool) -> None:
+    def write(self, place: Folder, partitions: int, say: Say, *, overwrite: bool) -> OpenStore:
+        """Write the store in `place`, unless it is there. Only with `overwrite` is another store replaced."""
+        find = partial(self._find_at, place, partitions, overwrite=overwrite)
+        if (found := find()) is not None:
+            if UNFINISHED not in place.names() and len(own_files(place)) > 1:
+                with holding(place, say):
+                    tidy(place, say)
+            return found
+        publication = Publication(place, self.fingerprint, partitions, find, say)
         if self._graph.partitioner == "hash":
-            path = folder.location  # The right to write in a bucket may end at the store's own prefix.
-            work = open_folder(path.parent / f"{PIECES}-{path.name}") if isinstance(path, Path) else folder / PIECES
-            self._hashed(say).build(work, lambda _: (folder, partitions, replace))
-            return
-        with self._building(folder, lambda _: partitions) as (draft, _):
-            self._publish(draft, folder, partitions, say, replace=replace)
+            return self._hashed(say).build(place / PIECES, lambda _: publication)
+        return self._build(place.drafts, lambda _: partitions, lambda _: publication, "--output")
 
-    def _publish(
-        self, draft: Path, folder: Folder, partitions: int, say: Callable[[str], None], *, replace: bool
-    ) -> None:
-        """Without `replace`, a store that another process has finished there meanwhile is kept."""
-        if isinstance(folder.location, Path):
-            publish(draft, folder.location, replace=replace)
-            return
-        with holding(folder, say):  # A bucket has no rename, so uploaders take turns.
-            if not self.is_at(folder, partitions) and (replace or not holds_store(folder)):
-                folder.publish(draft, last=MANIFEST)
+    @contextmanager
+    def discarding_if_damaged(self, store: OpenStore) -> Iterator[None]:
+        """Damage in a bucket shows only as files are downloaded. A cached store is then dropped, to be built again."""
+        try:
+            yield
+        except DamagedStore as error:
+            if self._graph.store is not None:
+                raise
+            with suppress(OSError):
+                open_folder(store.location).delete(MANIFEST)
+                raise GaveUp(f"{error.problem}. It is dropped from the cache. Run the command again") from None
+            raise InputError(f"{error.problem}. Delete {store.location}, and run the command again") from None
 
-    def _hashed(self, say: Callable[[str], None]) -> "HashedStore":
+    @property
+    def _cache(self) -> Folder:
+        return open_folder(self._graph.cache_dir or default_cache())
+
+    @cached_property
+    def _first_fingerprint(self) -> str:
+        """The fingerprint as version 1 of the formats has it, in which a bucket's file counts by its size and time."""
+        return self._fingerprint(
+            lambda file: (
+                file.fingerprint() if file.is_local else fingerprints.of_value([str(file), file.size, file.changed_ns])
+            )
+        )
+
+    @cached_property
+    def _input(self) -> Any:
+        return self._source.fingerprint()
+
+    def _fingerprint(self, of_file: Callable[[InputFile], str]) -> str:
+        graph, purpose, kept = self._graph, self._purpose, self._keep and self._keep.manifest.fingerprint
+        settings = graph.undirected, purpose.fingerprint(), purpose.learns, graph.feature_dtype, graph.partitioner
+        return fingerprints.of_value(
+            [self._input, *settings, kept], lambda value: of_file(value) if isinstance(value, InputFile) else str(value)
+        )
+
+    def _find_at(self, place: Folder, partitions: int, *, overwrite: bool) -> OpenStore | None:
+        """Return this very store if `place` has it. Otherwise refuse to write there, or return None."""
+        there = find_manifest(place)
+        if there is not None and there.partitions == partitions and self.has_input(there.fingerprint):
+            with suppress(DamagedStore):
+                if there.builder == BUILDER or not overwrite:
+                    return open_store(place.location, download=overwrite)
+        names = place.names()
+        if holds_store(place) or (MANIFEST in names and own_files(place)):
+            if not overwrite:
+                raise InputError(
+                    f"output: {place} holds another store, or a damaged one. Choose another folder, or pass "
+                    "--overwrite (overwrite=True in Python)"
+                )
+        elif MANIFEST in names or (UNFINISHED not in names and place.visible_names()):
+            raise InputError(f"output: {place} holds files that are not a store. Choose an empty or new folder")
+        return None
+
+    def _hashed(self, say: Say) -> "HashedStore":
         from raygnn.graph.hashed.sorting import sort_here
         from raygnn.sources.hashed_stores import HashedStore
 
-        return HashedStore(
-            self._source,
-            self._purpose,
-            self._graph.feature_dtype,
-            self.fingerprint,
-            self._workers.sorter or sort_here,
-            say,
-        )
+        sorter = self._workers.sorter or sort_here
+        return HashedStore(self._source, self._purpose, self._graph.feature_dtype, self.fingerprint, sorter, say)
 
-    @contextmanager
-    def _building(self, folder: Folder, choose: Callable[[Dimensions], int]) -> Iterator[tuple[Path, int]]:
-        """Yield a finished draft for `folder` or one beside it, and its number of partitions."""
+    def _build(
+        self, drafts: Path, choose: Callable[[Dimensions], int], publication: Callable[[int], Publication], key: str
+    ) -> OpenStore:
+        """`key` is the setting that chose the store's place."""
         from raygnn.graph.builder import build_store
 
         try:
-            with draft_in(folder.drafts) as draft:
+            with draft_in(drafts) as draft:
                 with (
                     tempfile.TemporaryDirectory(dir=draft, prefix=".") as scratch,
                     self._source.open(Path(scratch)) as graph,
                 ):
-                    partitions = build_store(
+                    manifest = build_store(
                         graph,
                         draft,
                         Path(scratch),
@@ -169,13 +234,36 @@ class StoreRequest:
                         feature_dtype=self._graph.feature_dtype,
                         keep=self._keep,
                     )
-                yield draft, partitions
+                return publication(manifest.partitions).publish(partial(_move, draft, manifest))
         except OSError as error:
             if "://" in str(error.filename):
-                remedy = "Check the network and the right to write there, and run the command again"
-                raise RunError(f"Could not upload the store to {error.filename}: {error.strerror}. {remedy}") from None
-            setting = "graph.cache_dir or --output" if isinstance(folder.location, Path) else "XDG_CACHE_HOME"
-            raise RunError(
-                f"Could not write a store in {folder.drafts}: {error}. Make room there, or choose another folder "
-                f"with {setting}"
-            ) from None
+                ending = GaveUp(f"Could not write the store: {explain(error)}")
+            else:
+                setting = "XDG_CACHE_HOME" if drafts == default_cache().with_name("drafts") else key
+                ending = GaveUp(
+                    f"Could not write a store in {drafts}: {explain(error)}. {setting} chooses another folder, and "
+                    "raygnn cache prune removes cached stores"
+                )
+            ending.resumable = True
+            raise ending from None
+
+
+def _move(draft: Path, manifest: Manifest, folder: Folder) -> Manifest:
+    for name in manifest.files:
+        folder.take(name, draft / name)
+    return manifest
+
+
+def _reuse(place: Folder, say: Say) -> OpenStore | None:
+    """Open a cached store, if there is a sound one."""
+    if MANIFEST not in place.names():
+        return None
+    try:
+        store = open_store(place.location)
+    except DamagedStore as error:
+        say(f"{error.problem}. It will be built again.")
+        return None
+    if isinstance(place.location, Path):
+        with suppress(OSError):
+            os.utime(place.location)  # `raygnn cache` shows this as the time of its last use.
+    return store

@@ -17,6 +17,7 @@ from raygnn.graph.schema import EdgeName, FeatureGroup
 from raygnn.sources.target_types import target_edge_types, target_node_type
 from raygnn.spec.errors import InputError
 from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE, Synthetic
+from raygnn.spec.settings import settings_of
 from raygnn.spec.task import Task
 
 _PAIRS_PER_CHUNK = 500_000
@@ -32,7 +33,7 @@ class SyntheticGraph:
             raise InputError(f"task: graph.synthetic has no labels for {task.name}. It has classes of nodes, and links")
 
     def fingerprint(self) -> Any:
-        return self._spec.model_dump()
+        return settings_of(self._spec)
 
     @contextmanager
     def open(self, scratch: Path) -> Iterator[GraphInput]:

@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from raygnn.graph.manifest import Manifest, Targets
+from raygnn.graph.manifest_file import GRAPH_SCHEMA
 from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup
 from raygnn.spec.errors import InputError, counted, listing
+from raygnn.storage.records import Schema
 
 
 @dataclass(frozen=True)
@@ -51,6 +53,9 @@ class Trained:
                 "graph.store: it was written for another task.target. Give the tables that it was made from"
             )
         return replace(manifest, targets=replace(targets, counts=own.counts, time=own.time, edges=own.edges))
+
+
+TRAINED_SCHEMA = Schema({Trained: "features edges targets"}, GRAPH_SCHEMA)
 
 
 def check_types(kind: str, names: Sequence[str], trained: Sequence[str], *, ordered: bool) -> None:

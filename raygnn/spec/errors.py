@@ -1,20 +1,50 @@
 """The kinds of failure that users see, and wording shared by their messages."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 RESUMABLE = 75  # the exit status
+_USER = re.compile(r"(\b[a-z][a-z0-9+]{0,15}:/{1,2})(?:[^\s/@]+|[^\s/@]*:(?!\d+/)\S*)@", re.IGNORECASE)
+_QUERY = re.compile(r"(\b[a-z][a-z0-9+]{0,15}:/{1,2}[^\s?]*)\?[^\s'\"]+", re.IGNORECASE)
 
 
-class InputError(ValueError):
+def without_secrets(text: str) -> str:
+    """Hide the user, the password and the query of each URI in `text`."""
+    return _QUERY.sub(r"\1?***", _USER.sub(r"\1***@", text))
+
+
+class _Redacted(Exception):
+    """Its message holds no URI's secret, whoever wrote it."""
+
+    def __init__(self, *parts: object) -> None:
+        super().__init__(*(without_secrets(part) if isinstance(part, str) else part for part in parts))
+
+
+class InputError(_Redacted, ValueError):
     """A mistake in the job or its data. The message names the place and the remedy. Exit status 2."""
 
 
-class RunError(RuntimeError):
+class DamagedStore(InputError):
+    """A store's file is missing, or is not what its manifest says."""
+
+    def __init__(self, problem: str, remedy: str) -> None:
+        super().__init__(problem, remedy)
+        self.problem = problem
+
+    def __str__(self) -> str:
+        return ". ".join(self.args)
+
+
+class RunError(_Redacted, RuntimeError):
     """A run that started and could not finish. Exit status 1, or 75 if it is `resumable`."""
 
     resumable = False
     """Whether the same job, run again, would go on from where this run ended."""
+
+
+class StoreChanged(RunError):
+    """The store that a job opened has been replaced or deleted."""
 
 
 class Fault(RunError):

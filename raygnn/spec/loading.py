@@ -1,6 +1,5 @@
 """From a file, a dict or a spec, with overrides and `${NAME}`, to a checked `JobSpec`."""
 
-import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -18,9 +17,10 @@ from raygnn.spec.graph import Split
 from raygnn.spec.job import JobSpec, Model, Trainers
 from raygnn.spec.tables import Table
 from raygnn.spec.task import Negatives, Task
+from raygnn.spec.variables import FromEnvironment, expand, expand_argument
 
 _Section = TypeVar("_Section", bound=Section)
-_NUMBER_OR_BOOLEAN = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?|true|false")
+_ARGUMENTS = re.compile(r"model\.args\.|graph\.pyg\.(args\.(?!root$)|transforms\.\d+\.|transforms\.\D)")
 
 # An override may reach into a section that the file gives in its short form.
 _SHORT_FORMS: dict[str, type[Section]] = {
@@ -143,26 +143,17 @@ def _override(values: dict[str, Any], dotted: str, value: Any) -> None:
 
 
 def _expand(value: Any, key: str, origin: _Origin) -> Any:
-    """Replace `${NAME}` and `${NAME:-default}` from the environment. `$${` is a literal `${`."""
-
-    def replace(match: re.Match[str]) -> str:
-        if match[1]:
-            return match[0][1:]
-        found = os.environ.get(match[2], match[3])
-        if found is None:
-            raise InputError(f"{origin.of(key)}: the environment variable {match[2]} is not set. Set it")
-        return found
-
     prefix = f"{key}." if key else ""
     if isinstance(value, dict):
         return {name: _expand(item, f"{prefix}{name}", origin) for name, item in value.items()}
     if isinstance(value, list):
         return [_expand(item, f"{prefix}{index}", origin) for index, item in enumerate(value)]
-    if isinstance(value, str):
-        text = re.sub(r"(\$?)\$\{(\w+)(?::-([^}]*))?\}", replace, value)
-        has_no_schema = key.startswith("model.args.")
-        return json.loads(text) if has_no_schema and text != value and _NUMBER_OR_BOOLEAN.fullmatch(text) else text
-    return value
+    if not isinstance(value, str) or isinstance(value, FromEnvironment):
+        return value
+    try:
+        return expand_argument(value, numbers=key.startswith("model.")) if _ARGUMENTS.match(key) else expand(value)
+    except KeyError as name:
+        raise InputError(f"{origin.of(key)}: the environment variable {name.args[0]} is not set. Set it") from None
 
 
 def _describe(error: ErrorDetails, origin: _Origin) -> str:

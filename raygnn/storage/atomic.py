@@ -1,5 +1,6 @@
 """Writes that a crash cannot leave half done."""
 
+import errno
 import os
 import shutil
 import uuid
@@ -10,6 +11,8 @@ from typing import Any
 
 from raygnn.storage import records
 from raygnn.storage.locks import try_lock
+
+DRAFT = ".raygnn-draft"
 
 
 def write_bytes(path: Path, data: bytes) -> None:
@@ -31,7 +34,13 @@ def write_json(path: Path, value: Any) -> None:
 def move(file: Path, path: Path) -> None:
     make_folder(path.parent)
     _flush(file)
-    file.replace(path)
+    try:
+        file.replace(path)
+    except OSError as error:
+        if error.errno != errno.EXDEV:
+            raise
+        move(Path(shutil.copyfile(file, path.with_name(f".{path.name}.draft"))), path)
+        file.unlink()
     _flush(path.parent)
 
 
@@ -45,10 +54,10 @@ def make_folder(path: Path) -> None:
 
 @contextmanager
 def draft_in(parent: Path) -> Iterator[Path]:
-    """Yield a hidden folder, which is removed after the block unless it has been published."""
+    """Yield a hidden folder, which is removed after the block."""
     parent.mkdir(parents=True, exist_ok=True)
     _sweep_drafts(parent)
-    draft = _draft_name(parent)
+    draft = parent / f"{DRAFT}-{uuid.uuid4().hex}"
     draft.mkdir()
     lock = try_lock(draft)
     try:
@@ -59,29 +68,9 @@ def draft_in(parent: Path) -> Iterator[Path]:
             lock.release()
 
 
-def publish(draft: Path, path: Path, *, replace: bool) -> None:
-    """Without `replace`, a folder that another process has finished at `path` meanwhile is kept."""
-    for entry in (*draft.rglob("*"), draft):
-        _flush(entry)
-    replaced = _draft_name(path.parent)
-    if replace and path.exists():
-        path.rename(replaced)
-    try:
-        draft.rename(path)
-    except OSError:
-        if replace or not path.is_dir():
-            raise
-    _flush(path.parent)
-    shutil.rmtree(replaced, ignore_errors=True)
-
-
-def _draft_name(parent: Path) -> Path:
-    return parent / f".raygnn-draft-{uuid.uuid4().hex}"
-
-
 def _sweep_drafts(folder: Path) -> None:
     """Remove the drafts of dead writers. An empty one is spared: its writer may be about to lock it."""
-    for draft in folder.glob(".raygnn-draft-*"):
+    for draft in folder.glob(f"{DRAFT}-*"):
         try:
             if any(draft.iterdir()) and (lock := try_lock(draft)) is not None:
                 if lock.descriptor is not None:  # Without real locks, a live writer looks dead.

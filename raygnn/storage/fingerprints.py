@@ -1,8 +1,10 @@
 """Short strings that change when an input does."""
 
+import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import xxhash
 
@@ -11,8 +13,13 @@ from raygnn.spec.units import MB
 MOST_HASHED_BYTES = 256 * MB
 
 
-def of_value(value: Any) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=str).encode())
+def of_value(value: Any, describe: Callable[[Any], str] = str) -> str:
+    """`describe` stands in for the values that JSON lacks."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=describe).encode())
+
+
+def of_content(file: BinaryIO) -> str:
+    return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[call-overload]
 
 
 def of_file(path: Path) -> str:
@@ -20,8 +27,5 @@ def of_file(path: Path) -> str:
     status = path.stat()
     if status.st_size > MOST_HASHED_BYTES:
         return of_value([path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while block := file.read(4 * MB):
-            digest.update(block)
-    return digest.hexdigest()
+        return of_content(file)

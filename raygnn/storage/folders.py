@@ -11,6 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+import xxhash
+
 from raygnn.spec.errors import InputError, RunError
 from raygnn.spec.units import MB
 from raygnn.storage import atomic
@@ -21,8 +23,8 @@ Location = Path | str
 
 BLOCK_BYTES = 16 * MB
 UNFINISHED = ".raygnn-unfinished"
-"""In a bucket, this marks the files beside it as those of an upload that has not ended."""
-_HOLD_PATIENCE_S = 3600
+"""This marks a folder in which a store's build has begun, and not ended."""
+_CHECKSUM_BYTES, _HOLD_PATIENCE_S = MB, 3600
 
 
 def open_folder(location: Location) -> "Folder":
@@ -81,17 +83,32 @@ class Folder(ABC):
             while block := file.read(block_bytes):
                 yield block
 
-    @contextmanager
-    def rewritten(self) -> Iterator[Path]:
-        """Yield a local draft, whose files replace this folder's if the block succeeds."""
-        with atomic.draft_in(self.drafts) as draft:
-            yield draft
-            self.publish(draft)
+    def checksum(self, name: str) -> str:
+        digest = xxhash.xxh3_128()
+        for block in self.blocks(name, _CHECKSUM_BYTES):
+            digest.update(block)
+        return digest.hexdigest()
+
+    def visible_names(self) -> list[str]:
+        """Leave out hidden names, and the one that an empty mount point has."""
+        return [name for name in self.names() if not name.startswith(".") and name != "lost+found"]
+
+    def delete_tree(self, name: str) -> None:
+        """Remove a file or a whole folder. This is only for raygnn's own hidden folders."""
+        for inner in (self / name).sizes():
+            self.delete(f"{name}/{inner}")
+        self.delete(name)
+
+    def move(self, name: str, to: str) -> None:
+        """Move a file within this folder. It replaces any file at `to`."""
+        with self.fetched([name]) as local:
+            self.take(to, local / name)
+        self.delete(name)
 
     @property
     @abstractmethod
     def drafts(self) -> Path:
-        """The local folder in which to prepare what will be published here."""
+        """The local folder in which to prepare files for this one."""
 
     @abstractmethod
     def first_contact(self, key: str = "") -> AbstractContextManager[None]:
@@ -119,15 +136,11 @@ class Folder(ABC):
 
     @abstractmethod
     def take(self, name: str, file: Path) -> None:
-        """Move a local file here. For a local folder, it must be on the same file system."""
+        """Move a local file here."""
 
     @abstractmethod
     def delete(self, name: str) -> None:
-        """Remove a file or a whole folder, if it is there."""
-
-    @abstractmethod
-    def publish(self, draft: Path, last: str | None = None) -> None:
-        """Replace all files with the draft's. The file `last` is there only while the others are whole."""
+        """Remove a file if it is there, and the folders within this one that it leaves empty."""
 
     @abstractmethod
     def try_hold(self, say: Callable[[str], None]) -> Hold | None:
@@ -140,7 +153,8 @@ class LocalFolder(Folder):
 
     @property
     def drafts(self) -> Path:
-        return self.location.parent
+        """A folder that exists may be a mount point, or the only one that may be written to."""
+        return self.location if self.location.is_dir() else self.location.parent
 
     @contextmanager
     def first_contact(self, key: str = "") -> Iterator[None]:
@@ -179,15 +193,24 @@ class LocalFolder(Folder):
     def take(self, name: str, file: Path) -> None:
         atomic.move(file, self.location / name)
 
+    def move(self, name: str, to: str) -> None:
+        atomic.move(self.location / name, self.location / to)
+
     def delete(self, name: str) -> None:
+        if (self.location / name).is_dir():
+            return
+        with suppress(FileNotFoundError, NotADirectoryError):
+            (self.location / name).unlink()
+        with suppress(OSError):
+            for parent in Path(name).parents[:-1]:
+                (self.location / parent).rmdir()
+
+    def delete_tree(self, name: str) -> None:
         path = self.location / name
         if path.is_dir() and not path.is_symlink():
             shutil.rmtree(path)
         else:
             path.unlink(missing_ok=True)
-
-    def publish(self, draft: Path, last: str | None = None) -> None:
-        atomic.publish(draft, self.location, replace=True)
 
     def try_hold(self, say: Callable[[str], None]) -> Hold | None:
         atomic.make_folder(self.location)

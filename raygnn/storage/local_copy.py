@@ -7,31 +7,36 @@ the kernel frees it with the last of them, so there is never anything to sweep.
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, BinaryIO
 
 import numpy as np
 
 from raygnn.spec.errors import Fault
 from raygnn.spec.units import format_size
-from raygnn.storage.npy import map_array
+from raygnn.storage.npy import map_open
 
 _ALIGNMENT = 4096
 
 
 @dataclass(frozen=True)
 class LocalArrays:
-    """Where `.npy` files start on this node. It can be sent to the node's other processes."""
+    """Where a store's files start on this node. It can be sent to the node's other processes."""
 
     places: Mapping[str, tuple[Path, int]]
 
-    @classmethod
-    def in_folder(cls, folder: Path, names: Mapping[str, int]) -> "LocalArrays":
-        return cls({name: (folder / name, 0) for name in names})
+    @contextmanager
+    def open(self, name: str) -> Iterator[BinaryIO]:
+        path, offset = self.places[name]
+        with path.open("rb") as file:
+            file.seek(offset)
+            yield file
 
     def map(self, name: str) -> np.ndarray:
-        return map_array(*self.places[name])
+        with self.open(name) as file:
+            return map_open(file)
 
 
 def path_for_others(file: IO[bytes]) -> Path:

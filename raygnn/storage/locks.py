@@ -1,5 +1,6 @@
 """Locks that the kernel drops when their holder dies."""
 
+import errno
 import fcntl
 import os
 import time
@@ -8,6 +9,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
+
+_DELETION_S = 60
 
 
 class Hold(Protocol):
@@ -21,27 +24,39 @@ class Hold(Protocol):
     def release(self) -> None: ...
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lock:
     descriptor: int | None
 
     def release(self) -> None:
-        if self.descriptor is not None:
-            os.close(self.descriptor)
+        descriptor, self.descriptor = self.descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
 
 
-def try_lock(path: Path) -> Lock | None:
+def try_lock(path: Path, *, shared: bool = False) -> Lock | None:
     """Lock an existing file or folder, or return None if it is held.
 
     A file system that has no locks grants every request.
     """
-    descriptor = os.open(path, os.O_RDONLY)
+    writes = not shared and path.is_file() and os.access(path, os.W_OK)  # NFS asks that of an exclusive lock.
+    descriptor = os.open(path, os.O_RDWR if writes else os.O_RDONLY)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
     except OSError as error:
         os.close(descriptor)
         return None if isinstance(error, BlockingIOError) else Lock(None)
     return Lock(descriptor)
+
+
+def share_lock(path: Path) -> Lock:
+    """Lock a file together with its other readers. Whoever is deleting it is waited for."""
+    deadline = time.monotonic() + _DELETION_S
+    while (lock := try_lock(path, shared=True)) is None:
+        if time.monotonic() > deadline:
+            raise OSError(errno.EBUSY, f"Another process has kept it locked for {_DELETION_S} s", str(path))
+        time.sleep(0.02)
+    return lock
 
 
 class FolderLock:

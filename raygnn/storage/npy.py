@@ -39,18 +39,25 @@ class NpyAppender:
         np.lib.format.write_array_header_1_0(file, header)
 
 
-def map_array(path: Path, offset: int = 0) -> np.ndarray:
-    """Map, read-only, the array that starts at `offset`. Pages stay resident until the result is dropped."""
+def map_array(path: Path) -> np.ndarray:
     with path.open("rb") as file:
-        file.seek(offset)
-        old = np.lib.format.read_magic(file) == (1, 0)
-        read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        shape, fortran_order, dtype = read_header(file)
-        if dtype.hasobject:
-            raise ValueError(f"{path} holds Python objects")
-        if 0 in shape:
-            return np.empty(shape, dtype)
-        return np.asarray(np.memmap(file, dtype, "r", file.tell(), shape, "F" if fortran_order else "C"))
+        return map_open(file)
+
+
+def map_open(file: BinaryIO) -> np.ndarray:
+    """Map, read-only, the array that starts at the file's position. Pages stay resident until the result is dropped."""
+    shape, fortran_order, dtype = read_header(file)
+    if dtype.hasobject:
+        raise ValueError(f"{file.name} holds Python objects")
+    if 0 in shape:
+        return np.empty(shape, dtype)
+    return np.asarray(np.memmap(file, dtype, "r", file.tell(), shape, "F" if fortran_order else "C"))
+
+
+def read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Return the array's shape, whether it is in Fortran order, and its dtype."""
+    old = np.lib.format.read_magic(file) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
 
 
 def in_windows(array: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:

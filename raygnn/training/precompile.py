@@ -32,7 +32,7 @@ def main() -> None:
             np.save(folder / array, np.array(values))
         for undirected in (False, True):
             spec = load_spec({"graph": {"arrays": folder, "undirected": undirected}})
-            StoreRequest(spec.graph, spec.task).build(open_folder(folder / "store"), 2, print, replace=True)
+            StoreRequest(spec.graph, spec.task).write(open_folder(folder / "store"), 2, print, overwrite=True).close()
         cluster(Level(EdgeSorter(folder, 1, 1).finish("keep"), False, np.ones((1, 3))), cap=1.0)
 
 

@@ -15,7 +15,7 @@ from statistics import mean, median
 import torch
 
 import raygnn
-from raygnn.graph.manifest import read_manifest
+from raygnn.graph.manifest_file import read_manifest
 from tests.benchmarks.harness import Goals
 from tests.benchmarks.hosts import run_distdgl, run_raygnn, scripts
 from tests.benchmarks.peers import FOLDER, REFERENCE_NODES, reference_arrays

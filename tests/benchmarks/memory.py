@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 import raygnn
-from raygnn.graph.manifest import read_manifest
+from raygnn.graph.manifest_file import read_manifest
 from raygnn.planning.planner import guessing
 from tests.benchmarks.harness import Goals, connected_cluster
 from tests.benchmarks.watch import MB, Watch

@@ -18,11 +18,12 @@ from pathlib import Path
 import numpy as np
 
 import raygnn
-from raygnn.graph.manifest import global_id_file, read_manifest
+from raygnn.graph.manifest import global_id_file
+from raygnn.graph.manifest_file import read_manifest
+from raygnn.graph.store_files import in_place
 from raygnn.sampling.sampler import Sampler
 from raygnn.sampling.schedule import Schedule
 from raygnn.sampling.view import GraphView
-from raygnn.storage.local_copy import LocalArrays
 from tests.benchmarks.harness import Goals
 from tests.benchmarks.peers import pyg_lib_python, reference_arrays
 
@@ -48,8 +49,8 @@ def turns(store, peer):
     """Yield seconds, nodes and edges, of raygnn and of the peer."""
     manifest = read_manifest(store)
     schedule = Schedule(0, 1, 2048, 2, {"train": manifest.targets.size("train")}, FAN_OUTS, FAN_OUTS)
-    targets = LocalArrays.in_folder(store, manifest.seed_files())
-    sampler = Sampler(GraphView.of_store(store, manifest), targets, schedule)
+    targets = in_place(store, manifest)
+    sampler = Sampler(GraphView.of_files(targets, manifest), targets, schedule)
     input_id = np.argsort(np.load(store / global_id_file(0)))
     for step in (step for epoch in count() for step in schedule.steps("train", epoch)):
         began = time.perf_counter()

@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -86,8 +87,8 @@ def test_one_partition_has_the_same_bytes_either_way(tmp_path, edges):
     graph["edge_index"] = graph["edge_index"][:, :edges]
     stores = [make_store(tmp_path, graph, partitioner=name, feature_dtype="bf16") for name in ("hash", "mincut")]
     hashed, plain = (contents(open_folder(store.path)) for store in stores)
-    fingerprints = [store.manifest.fingerprint.encode() for store in stores]
-    assert hashed | {MANIFEST: hashed[MANIFEST].replace(*fingerprints)} == plain
+    assert hashed | {MANIFEST: b""} == plain | {MANIFEST: b""}
+    assert replace(stores[0].manifest, fingerprint=stores[1].manifest.fingerprint) == stores[1].manifest
 
 
 def test_a_failed_build_resumes_without_its_input(place, graph, undisturbed, monkeypatch):
@@ -100,8 +101,8 @@ def test_a_failed_build_resumes_without_its_input(place, graph, undisturbed, mon
 
 def test_damaged_pieces_are_made_again(tmp_path, graph, undisturbed, monkeypatch):
     sorted_later = interrupt(monkeypatch, graph, tmp_path / "store", 2)
-    (work,) = tmp_path.glob(".raygnn-pieces-*")
-    for name in ("runs/0/0-149", "store/parts/0/edges/0/source.npy", "store/parts/1/nodes/0/x.npy"):
+    work = tmp_path / "store"
+    for name in (".raygnn-pieces/runs/0/0-149", "parts/0/edges/0/source.npy", "parts/1/nodes/0/x.npy"):
         (work / name).write_bytes((work / name).read_bytes()[:-1])
     store = raygnn.partition(graph=graph, output=tmp_path / "store")
     assert (sorted_later, contents(open_folder(store.path))) == ([0, 2], undisturbed)
@@ -126,12 +127,12 @@ def test_a_driver_killed_while_reading_keeps_its_runs(tmp_path, graph, undisturb
         f"raygnn.partition(graph={graph}, output=sys.argv[1])"
     )
     assert subprocess.run([sys.executable, "-c", code, tmp_path / "store"], timeout=120).returncode == -9
-    (run,) = tmp_path.glob(".raygnn-pieces-*/runs/0/*")
+    (run,) = tmp_path.glob("store/.raygnn-pieces/runs/0/*")
     written = run.stat().st_mtime_ns
     interrupt(monkeypatch, graph, tmp_path / "store", 0)
     assert run.stat().st_mtime_ns == written
     assert contents(open_folder(raygnn.partition(graph=graph, output=tmp_path / "store").path)) == undisturbed
-    assert not list(tmp_path.glob(".*"))
+    assert not list(tmp_path.rglob(".*"))
 
 
 def test_the_number_of_partitions_can_follow_from_the_graph(place, graph, undisturbed):
@@ -139,11 +140,12 @@ def test_the_number_of_partitions_can_follow_from_the_graph(place, graph, undist
     request = StoreRequest(
         load_spec({"graph": graph | {"partitions": "auto", "cache_dir": place.location}}).graph, Task()
     )
-    location, manifest = request.obtain(lambda size: seen.append(size) or 3, said.append)
+    store = request.obtain(lambda size: seen.append(size) or 3, said.append)
+    location, manifest = store.location, store.manifest
     assert contents(open_folder(location)) == undisturbed
     assert len(place.sizes()) == len(undisturbed)
     assert seen[0].nodes == 90 and manifest.edges < seen[0].edges <= 2 * 420
-    assert request.obtain(lambda _: 3, said.append)[0] == location and said[-1].startswith("Reusing")
+    assert request.obtain(lambda _: 3, said.append).location == location and said[-1].startswith("Reusing")
 
 
 def test_bad_input_is_named_and_leaves_nothing(tmp_path, graph):

@@ -9,11 +9,12 @@ from raygnn.graph import adjacency
 from raygnn.graph.adjacency import Adjacency, EdgeSorter
 from raygnn.graph.compiled import offsets
 from raygnn.graph.edges import EdgeForm, RecordSpool
-from raygnn.graph.manifest import edge_file, read_manifest
+from raygnn.graph.manifest import edge_file
+from raygnn.graph.manifest_file import read_manifest
 from raygnn.graph.schema import EdgeColumns
+from raygnn.graph.store_files import in_place
 from raygnn.graph.writer import EdgeFiles
 from raygnn.sampling.partition import Partition
-from raygnn.storage.local_copy import LocalArrays
 from tests.support.graphs import make_store
 
 pytestmark = pytest.mark.parametrize("hole", [2**31 - 3, 2**32 + 5])
@@ -66,8 +67,8 @@ def test_what_is_written_there_is_drawn(tmp_path, hole):
     assert files.count == hole + 7
     assert np.load(path / edge_file(0, 0, "edge_id"), mmap_mode="r")[-1] == hole + 6
 
-    manifest = replace(manifest, edge_types=[replace(manifest.edge_types[0], counts=[files.count])])
-    partition = Partition(manifest, 0, LocalArrays.in_folder(path, manifest.partition_files(0)))
+    manifest = replace(manifest, edge_types=[replace(manifest.edge_types[0], counts=[files.count])], checksums={})
+    partition = Partition(manifest, 0, in_place(path, manifest, manifest.partition_files(0)))
     for fan_out in (-1, 4):
         assert partition.draw(np.array([3, 1, 2], np.int32), 0, fan_out, 0).source.tolist() == [1, 2, 3, 3, 1, 2, 1]
     drawn = partition.draw(np.array([0, 2], np.int32), 0, 3, 0)

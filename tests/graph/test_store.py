@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from contextlib import closing
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from torch_geometric.utils import to_undirected
 import raygnn
 from raygnn import InputError
 from raygnn.graph import chunks
-from raygnn.graph.manifest import read_manifest
+from raygnn.graph.manifest_file import read_manifest
 from raygnn.sources.stores import StoreRequest
 from raygnn.spec.loading import load_spec
 from tests.support.graphs import make_store, save_arrays, untidy_graph
@@ -48,8 +49,8 @@ def test_a_store_is_reused_until_the_input_changes_or_it_is_damaged(tmp_path):
 
     def obtain(**keys):
         said, spec = [], load_spec({"graph": {"arrays": folder, "cache_dir": tmp_path / "cache", **keys}})
-        path, _ = StoreRequest(spec.graph, spec.task).obtain(lambda _: 2, said.append)
-        return path, said[0].split()[0]
+        with closing(StoreRequest(spec.graph, spec.task).obtain(lambda _: 2, said.append)) as store:
+            return store.location, said[-1].split()[0]
 
     save_arrays(folder, graph)
     path, first = obtain()
@@ -93,7 +94,7 @@ def test_partition_replaces_only_a_store_and_only_when_asked(tmp_path):
 def test_a_store_from_a_later_release_or_a_damaged_one_is_refused(tmp_path):
     file = make_store(tmp_path, untidy_graph()).path / "manifest.json"
     values = json.loads(file.read_text())
-    for change, message in (({"version": 2}, "version 2.*Upgrade"), ({"targets": 3}, "is damaged")):
+    for change, message in (({"version": 3}, "version 3.*Upgrade"), ({"targets": 3}, "is damaged")):
         file.write_text(json.dumps(values | change))
         with pytest.raises(InputError, match=message):
             read_manifest(file.parent)

@@ -15,6 +15,6 @@ def test_a_second_type_does_not_overwrite_one_with_the_default_names(tmp_path):
     store = make_store(tmp_path, data=data, partitions=2)
     schedule = Schedule(0, 1, 8, 1, {"train": store.manifest.targets.size("train")}, [2], [2])
     shard = store.sampler(schedule).shard(Step("train", 0, 0), 0)
-    ids = [UserIds(store.path, store.manifest, at) for at in range(2)]
+    ids = [UserIds(store.files, store.manifest, at) for at in range(2)]
     nodes = as_batch(store.manifest, shard, FeatureReader(store.view(), 0).of_subgraph(shard.subgraph), ids)["node"]
     assert nodes.x.equal(data["node"].x[nodes.n_id]) and nodes.y.equal(nodes.n_id[:8] % 3)

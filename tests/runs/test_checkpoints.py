@@ -57,8 +57,8 @@ def test_no_flipped_bit_of_the_record_goes_unnoticed(tmp_path):
 
 def test_one_from_a_later_release_is_refused(tmp_path):
     folder = open_folder(tmp_path)
-    folder.write(f"000001-step-1/{RECORD}", b'{"format": "raygnn-checkpoint", "version": 2}')
-    with pytest.raises(InputError, match=r"version 2.*Upgrade raygnn"):
+    folder.write(f"000001-step-1/{RECORD}", b'{"format": "raygnn-checkpoint", "version": 3}')
+    with pytest.raises(InputError, match=r"version 3.*Upgrade raygnn"):
         Checkpoints(folder, 2, pytest.fail).latest()
 
 

@@ -20,17 +20,19 @@ from raygnn.runs.checkpoints import Checkpoint
 from raygnn.runs.destination import Destination
 from raygnn.runs.events import EventLog
 from raygnn.runs.folder import RunFolder, read_result
+from raygnn.runs.resuming import Identity
 from raygnn.storage.folders import open_folder
 from tests.support.graphs import make_store, untidy_graph
 from tests.support.places import child, contents, eventually
 
-JOB = {"the input graph": "a", "training.epochs": 5, "training.shards": 2, "training.num_neighbors": (4, 4)}
+KEYS = {"the input graph": "a", "training.epochs": 5, "training.shards": 2, "training.num_neighbors": [4, 4]}
+JOB = Identity(KEYS, {"training.shards": 2})
 IN_THIRD_EPOCH = Checkpoint(25, {"epochs": [{}, {}], "done": 5}, b"state")
 
 
 def run_folder(place, changes=None, overwrite=False, events=None):
     events = events or EventLog(lambda _: None)
-    return RunFolder(place.location, JOB | (changes or {}), overwrite=overwrite, events=events)
+    return RunFolder(place.location, Identity(KEYS | (changes or {})), overwrite=overwrite, events=events)
 
 
 @contextmanager
@@ -47,7 +49,7 @@ def leave_run(place, status, checkpoint=IN_THIRD_EPOCH):
         if checkpoint:
             folder.checkpoints(2).write(checkpoint)
         folder.write_model(b"weights", {})
-        folder.write_result(status)
+        folder.succeed() if status == "succeeded" else folder.write_result(status)
 
 
 def notes(place):
@@ -57,7 +59,9 @@ def notes(place):
 @pytest.mark.parametrize(
     ("status", "saved", "changes", "overwrite", "outcome"),
     [
-        ("succeeded", True, {"training.shards": "auto", "a later key": 1}, False, "finished"),
+        ("succeeded", True, {"training.shards": "auto"}, False, "finished"),
+        ("succeeded", True, {"training.later": 1}, False, "training.later (was not set, now 1)."),
+        ("succeeded", True, {"training.num_neighbors": "auto"}, False, "training.num_neighbors (was [4, 4], now auto)"),
         ("succeeded", True, {}, True, "afresh"),
         ("succeeded", True, {"training.epochs": 6}, False, "resumes"),
         ("succeeded", True, {"training.epochs": 6}, True, "afresh"),
@@ -86,10 +90,10 @@ def test_what_becomes_of_an_earlier_run(place, status, saved, changes, overwrite
     with folder:
         assert folder.finished == (outcome == "finished")
         assert folder.checkpoint == (IN_THIRD_EPOCH if outcome == "resumes" else None)
-        assert folder.resumes == (json.loads(json.dumps(JOB)) if outcome == "resumes" else None)
+        assert folder.resumes == (JOB if outcome == "resumes" else None)
         if not folder.finished:
             events.say("later")
-            folder.claim({}, {"new": 1})
+            folder.claim({}, Identity({"new": 1}))
     if outcome == "finished":
         assert contents(place) == before
         return
@@ -105,7 +109,7 @@ def test_a_run_whose_checkpoints_are_all_damaged_starts_afresh_with_a_warning(pl
     place.write("checkpoints/000001-step-25/trainer.safetensors", b"stale")
     with claimed(place) as folder:
         assert folder.resumes is None
-    assert "damaged checkpoint" in notes(place)[0] and "checkpoints" not in place.names()
+    assert "damaged checkpoint" in notes(place)[0] and (place / "checkpoints").names() == []
 
 
 def test_a_line_that_was_cut_off_is_dropped(place):
@@ -124,7 +128,7 @@ def test_nothing_is_created_before_the_claim_which_looks_again(place):
             for start in (run_folder(place, overwrite=True).__enter__, lambda: late.claim({}, JOB)):
                 with pytest.raises(InputError, match="another run is writing"):
                     start()
-            first.write_result("succeeded")
+            first.succeed()
         with pytest.raises(InputError, match="has just used"):
             late.claim({}, JOB)
     assert read_result(place.location)["status"] == "succeeded"
@@ -135,11 +139,12 @@ from raygnn import RunError
 from raygnn.runs.checkpoints import Checkpoint
 from raygnn.runs.events import EventLog
 from raygnn.runs.folder import RunFolder
+from raygnn.runs.resuming import Identity
 from raygnn.storage import lease
 lease.RENEW_S, lease.EXPIRY_S, lease.SETTLE_S = 0.2, 1.5, 0.1
 events = EventLog(lambda _: None)
-with RunFolder(folder.location, {JOB}, overwrite=False, events=events) as run:
-    run.claim({{}}, {JOB})
+with RunFolder(folder.location, Identity({KEYS}), overwrite=False, events=events) as run:
+    run.claim({{}}, Identity({KEYS}))
     events.say("before the checkpoint")
     run.checkpoints(2).write({IN_THIRD_EPOCH})
     os.kill(os.getpid(), signal.SIGSTOP)
@@ -210,7 +215,7 @@ def test_a_finished_run_is_loaded(place):
     trained = torch.nn.Linear(2, 3)
     with claimed(place) as folder:
         folder.write_model(safetensors.torch.save(trained.state_dict()), {"import": "a:B", "args": None})
-        folder.write_result("succeeded", metrics={"val": {"accuracy": 0.5}})
+        folder.succeed(metrics={"val": {"accuracy": 0.5}})
     run = raygnn.load_run(f"{place}/", model=torch.nn.Linear(2, 3))
     assert (run.path, run.metrics) == (place.location, {"val": {"accuracy": 0.5}})
     assert torch.equal(run.model.weight, trained.weight)
@@ -225,7 +230,7 @@ def test_a_folder_of_other_files_is_never_taken(place, name):
 
 
 def test_a_run_from_a_later_release_is_refused(tmp_path):
-    (tmp_path / "result.json").write_text(json.dumps({"format": "raygnn-run", "version": 2}))
+    (tmp_path / "result.json").write_text(json.dumps({"format": "raygnn-run", "version": 3}))
     with pytest.raises(InputError, match="Upgrade raygnn"):
         raygnn.load_run(tmp_path)
 
@@ -239,7 +244,6 @@ def test_predictions_come_out_in_the_order_of_the_input(place, tmp_path, monkeyp
         place.write(f"store/{name}", data)
     output, scores, split_of = place / "run", random.random((90, 3), np.float32), {}
     leave_run(output, "succeeded")
-    output.write("predictions/part-00099.parquet", b"earlier")
     writer = prediction_writer.PredictionWriter(
         (place / "store").location, store.manifest, Destination((output / "predictions").location)
     )
@@ -249,7 +253,7 @@ def test_predictions_come_out_in_the_order_of_the_input(place, tmp_path, monkeyp
         writer.add(split, np.arange(3), np.zeros((3, 3), np.float32))
         for rows in np.array_split(random.permutation(len(nodes)), 3):
             writer.add(split, rows, scores[nodes[rows]])
-    assert contents(output / "predictions") == {"part-00099.parquet": b"earlier"}
+    assert (output / "predictions").visible_names() == []
     writer.finish()
     saved = raygnn.load_run(output.location).predictions
     assert (saved.classes, len(saved)) == ([0, 1, 2], len(split_of))

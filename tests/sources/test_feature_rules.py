@@ -58,7 +58,7 @@ def test_the_next_night_keeps_encoders_labels_and_splits(tmp_path):
         nodes = {"path": tmp_path / "nodes.csv", "label": "kind", "features": ["age", "colour"]}
         nodes |= {"scale": "minmax", "missing": "mean"}
         graph = load_spec({"graph": {"nodes": nodes, "edges": tmp_path / "edges.csv"}}).graph
-        return StoreContents(StoreRequest(graph, Task(), trained=trained).obtain(lambda _: 1, print)[0])
+        return StoreContents(StoreRequest(graph, Task(), trained=trained).obtain(lambda _: 1, print).location)
 
     def in_split(store, split):
         return {store.user_ids()[node] for node in store.split(split)}
@@ -81,7 +81,7 @@ def next_night(folder, first, second, task="node_classification", **graph):
     spec, trained = load_spec({"graph": graph | {"split": {"train": 1}}, "task": task}), None
     for rows in (first, second):
         write(folder, {"rows": rows, "none": NO_EDGES})
-        store = StoreContents(StoreRequest(spec.graph, spec.task, trained=trained).obtain(lambda _: 1, print)[0])
+        store = StoreContents(StoreRequest(spec.graph, spec.task, trained=trained).obtain(lambda _: 1, print).location)
         trained = Trained.of(store.manifest)
     return store
 

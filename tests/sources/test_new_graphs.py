@@ -27,7 +27,9 @@ def test_features_become_the_models_columns(tmp_path, partitioner):
     graph = load_spec({"graph": {"nodes": nodes, "edges": tmp_path / "edges.csv", "partitioner": partitioner}}).graph
     groups = [FeatureGroup("monday.json", 4), FeatureGroup("colour", 3, ["blue", "green", "red"])]
     trained = Trained({"node": groups}, [(EdgeName("node", "to", "node"), EdgeColumns())], Targets(0, ["x", "y"], {}))
-    store = StoreContents(StoreRequest(graph, Task(), trained=trained, learns=False).obtain(lambda _: 2, print)[0])
+    store = StoreContents(
+        StoreRequest(graph, Task(), trained=trained, learns=False).obtain(lambda _: 2, print).location
+    )
     assert store.x().tolist() == [[1, 0, 0, 0, 0, 0, 1], [0, 1, 1, 0, 0, 0, 0], [0, 0, 0, 0, 1, 0, 0]]
     assert (store.manifest.node_types[0].features.groups, store.manifest.targets.size("other")) == (groups, 3)
 

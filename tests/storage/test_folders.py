@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import numpy as np
@@ -10,7 +11,7 @@ import pytest
 
 import raygnn
 from raygnn import InputError
-from raygnn.graph.manifest import read_manifest
+from raygnn.graph.manifest_file import read_manifest
 from raygnn.runs.folder import check_output
 from raygnn.sources.stores import StoreRequest
 from raygnn.spec.loading import load_spec
@@ -30,23 +31,20 @@ def test_files_are_written_listed_read_and_deleted(place):
     assert (place.names(), place.sizes()) == (["a", "b", "bb"], {"a": 5, "b/c/d.gz": 10, "b/e": 0, "bb": 1})
     assert list((place / "b").blocks("c/d.gz", 4)) == [b"0123", b"4567", b"89"]
     assert (place.read("a"), place.read("b/e")) == (b"newer", b"")
-    for name in ("b", "a", "never there"):
+    for name in ("b/c/d.gz", "b/e", "a", "never there"):
         place.delete(name)
     assert place.names() == ["bb"]
     with pytest.raises(FileNotFoundError, match="a place/a"):
         place.read("a")
 
 
-def test_a_draft_replaces_the_folder_only_if_it_is_finished(place):
+def test_a_large_file_is_taken_and_moved(place, tmp_path):
     large = np.random.default_rng(0).bytes(21 * 2**20)
-    place.write("old", b"1")
-    with pytest.raises(KeyError), place.rewritten() as draft:
-        (draft / "half").touch()
-        raise KeyError
-    assert contents(place) == {"old": b"1"}
-    with place.rewritten() as draft:
-        (draft / "new").write_bytes(large)
-    assert contents(place) == {"new": large} and not draft.exists()
+    (tmp_path / "large").write_bytes(large)
+    place.write("b/new", b"1")
+    place.take("a/new", tmp_path / "large")
+    place.move("a/new", "b/new")
+    assert contents(place) == {"b/new": large} and not (tmp_path / "large").exists()
 
 
 def test_a_local_folder_needs_no_pyarrow(tmp_path):
@@ -64,14 +62,15 @@ def test_a_store_in_a_bucket_equals_a_local_one_and_is_replaced_only_when_asked(
     assert raygnn.partition(graph=graph(partitions=3), output=f"{bucket}/").path == bucket.location
     assert contents(bucket) == contents(open_folder(local.path))
     request = StoreRequest(load_spec({"graph": {"store": bucket.location}}).graph, Task())
-    assert request.obtain(None, None) == (bucket.location, read_manifest(local.path))
+    assert request.obtain(None, None).manifest == read_manifest(local.path)
     with pytest.raises(InputError, match="holds another store"):
         raygnn.partition(graph=graph(50), output=bucket.location)
     with pytest.raises(InputError, match="not a store"):
         raygnn.partition(graph=graph(50), output=f"{bucket}/parts", overwrite=True)
     raygnn.partition(graph=graph(50), output=bucket.location, overwrite=True)
-    assert bucket.sizes().keys() == {"manifest.json", *read_manifest(bucket.location).files}
-    bucket.write("targets/val/y.npy", b"")
+    manifest = read_manifest(bucket.location)
+    assert bucket.sizes().keys() == {"manifest.json", *map(manifest.path_of, manifest.files)}
+    bucket.write(manifest.path_of("targets/val/y.npy"), b"")
     with pytest.raises(InputError, match=r"s3://.*/targets/val/y\.npy is missing or cut short"):
         read_manifest(bucket.location)
 
@@ -94,12 +93,12 @@ def test_a_cached_store_is_reused_with_the_partitions_of_the_run_that_resumes(pl
     def obtain(partitions=None):
         said, request = [], StoreRequest(load_spec({"graph": graph(cache_dir=place.location)}).graph, Task())
         request.partitions = partitions
-        location, manifest = request.obtain(lambda _: request.partitions or 2, said.append)
-        assert manifest == read_manifest(location)
-        return said[0].split()[0], manifest.partitions
+        with closing(request.obtain(lambda _: request.partitions or 2, said.append)) as store:
+            assert store.manifest == read_manifest(store.location)
+            return said[-1].split()[0], store.manifest.partitions
 
     assert [obtain(), obtain(), obtain(3), obtain(3)] == [(how, n) for n in (2, 3) for how in ("Building", "Reusing")]
-    (place / place.names()[0]).delete("parts/1")
+    (place / place.names()[0]).delete_tree("parts/1")
     assert obtain() == ("Building", 2)
 
 

@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 
 import raygnn
-from raygnn.graph.manifest import TARGETS, edge_file, global_id_file, node_file, read_manifest
+from raygnn.graph.manifest import TARGETS, edge_file, global_id_file, node_file
+from raygnn.graph.manifest_file import read_manifest
+from raygnn.graph.store_files import in_place
 from raygnn.graph.user_ids import UserIds
 from raygnn.sampling.features import FeatureReader
 from raygnn.sampling.sampler import Sampler
 from raygnn.sampling.subgraphs import Expander
 from raygnn.sampling.view import GraphView
-from raygnn.storage.local_copy import LocalArrays
 
 
 def untidy_graph(nodes=90, edges=420, features=6, classes=3, seed=0, sparse=False):
@@ -54,6 +55,7 @@ class StoreContents:
 
     def __init__(self, path):
         self.path, self.manifest = path, read_manifest(path)
+        self.files = in_place(path, self.manifest)
         self.parts = range(self.manifest.partitions)
 
     def global_id(self, node_type=0):
@@ -64,7 +66,7 @@ class StoreContents:
 
     def user_ids(self, node_type=0):
         return (
-            UserIds(self.path, self.manifest, node_type)
+            UserIds(self.files, self.manifest, node_type)
             .of_input_ids(np.arange(len(self.global_id(node_type))))
             .to_pylist()
         )
@@ -109,7 +111,7 @@ class StoreContents:
         return values if node_type is None else self.input_id(node_type)[values]
 
     def seed_arrays(self):
-        return LocalArrays.in_folder(self.path, self.manifest.seed_files())
+        return in_place(self.path, self.manifest, self.manifest.seed_files())
 
     def subgraph(self, seeds, fan_outs, key=0, **view):
         """Around input ids of the first type."""
@@ -117,15 +119,15 @@ class StoreContents:
 
     def view(self, local=None, features_on_disk=False, neighbours=()):
         """Partitions that are not `local` answer through pickles, as if from another node."""
-        everything = GraphView.of_store(self.path, self.manifest)
+        everything = GraphView.of_files(self.files, self.manifest)
 
         def call(partition, question):
             question = pickle.loads(pickle.dumps(question))
             return lambda: pickle.loads(pickle.dumps(question(everything.local[partition])))
 
         here = self.parts if local is None else local
-        arrays = {p: LocalArrays.in_folder(self.path, self.manifest.partition_files(p)) for p in here}
-        edges = {p: LocalArrays.in_folder(self.path, self.manifest.structure_files(p)) for p in neighbours}
+        arrays = {p: in_place(self.path, self.manifest, self.manifest.partition_files(p)) for p in here}
+        edges = {p: in_place(self.path, self.manifest, self.manifest.structure_files(p)) for p in neighbours}
         return GraphView(self.manifest, arrays, call, features_on_disk, edges)
 
     def sampler(self, schedule, local=None, neighbours=()):

@@ -14,10 +14,10 @@ import torch
 
 from raygnn.api.jobs import read_job
 from raygnn.graph.manifest import SPLITS
+from raygnn.graph.store_files import in_place
 from raygnn.learning.metrics import merged
 from raygnn.sampling.learned import LearnedRows
 from raygnn.sampling.schedule import Agenda, node_type_of
-from raygnn.storage.local_copy import LocalArrays
 from raygnn.training.group import MeetingPoint
 from raygnn.training.messages import Rendezvous
 from raygnn.training.steps import Surroundings
@@ -56,7 +56,7 @@ class Partitions:
 
     def __init__(self, path, setup):
         self._store, self._lock, self._widths = StoreContents(path), threading.Lock(), setup.learned.widths
-        arrays = [LocalArrays.in_folder(path, setup.manifest.partition_files(index)) for index in self._store.parts]
+        arrays = [in_place(path, setup.manifest, setup.manifest.partition_files(index)) for index in self._store.parts]
         self._rows = [LearnedRows(setup.manifest, index, each, setup.learned) for index, each in enumerate(arrays)]
         self.tell("align", 0, 1)
 

@@ -18,14 +18,14 @@ from raygnn.graph.features import inspect_features
 from raygnn.graph.hashed.dealing import DealtEdges, deal, hashed_parts
 from raygnn.graph.hashed.sorting import SortedPartition, Sorter, Sorting
 from raygnn.graph.manifest import Manifest, NodeType, Targets
+from raygnn.graph.publishing import RECEIPTS
 from raygnn.graph.schema import Features
+from raygnn.graph.store_files import describe_files
 from raygnn.graph.targets import TargetRows
 from raygnn.graph.writer import StoreWriter
 from raygnn.spec.errors import counted
 from raygnn.storage import records
-from raygnn.storage.folders import Folder, LocalFolder
-
-RECEIPTS = ".raygnn-receipts"
+from raygnn.storage.folders import Folder
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class _WrittenNodes:
     node_types: list[NodeType]
     targets: Targets
     files: dict[str, int]
+    checksums: dict[str, str]
 
 
 _Piece = TypeVar("_Piece", Dealt, _WrittenNodes, SortedPartition)
@@ -113,8 +114,10 @@ class HashBuilder:
             counts, cut = [piece.counts[index] for piece in done], sum(piece.cuts[index] for piece in done)
             edge_types.append(edges.form.counted(counts, cut))
             note_merging(edges.rows, edges.unmerged, sum(counts), notes)
-        files = nodes.files | {name: size for piece in done for name, size in piece.files.items()}
-        return Manifest(fingerprint, nodes.node_types, edge_types, nodes.targets, dict(sorted(files.items())), notes)
+        written: list[_WrittenNodes | SortedPartition] = [nodes, *done]
+        files = dict(sorted(item for piece in written for item in piece.files.items()))
+        checksums = dict(sorted(item for piece in written for item in piece.checksums.items()))
+        return Manifest(fingerprint, nodes.node_types, edge_types, nodes.targets, files, notes, checksums)
 
     def _nodes(self, dealt: Dealt, store: Folder, partitions: int) -> _WrittenNodes:
         """These arrays are only copied from the input, which no other node can see."""
@@ -124,7 +127,7 @@ class HashBuilder:
             writer.write_nodes(index, nodes, dealt.features[index]) for index, nodes in enumerate(graph.nodes)
         ]
         targets = writer.write_targets(rows)
-        sizes = LocalFolder(draft).sizes()
+        sizes, checksums = describe_files(draft)
         for name in sizes:
             store.take(name, draft / name)
-        return _WrittenNodes(node_types, targets, sizes)
+        return _WrittenNodes(node_types, targets, sizes, checksums)

@@ -10,10 +10,11 @@ from raygnn.graph.adjacency import EdgeSorter
 from raygnn.graph.edges import RecordSpool
 from raygnn.graph.hashed.dealing import DealtEdges, Shelf, hashed_parts, share
 from raygnn.graph.lookahead import look_up
+from raygnn.graph.store_files import describe_files
 from raygnn.graph.writer import EdgeFiles, number_nodes
 from raygnn.spec.units import MB
 from raygnn.storage.atomic import draft_in
-from raygnn.storage.folders import Folder, LocalFolder
+from raygnn.storage.folders import Folder
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class SortedPartition:
     cuts: list[int]
     """Like `counts`, by edge type."""
     files: dict[str, int]
+    checksums: dict[str, str]
 
 
 @dataclass(frozen=True)
@@ -60,10 +62,10 @@ class Sorting:
                     files.append(np.diff(block.indptr), block.source, block.value)
                 counts.append(files.count)
                 cuts.append(files.cut)
-            sizes = LocalFolder(scratch / "store").sizes()
+            sizes, checksums = describe_files(scratch / "store")
             for name in sizes:
                 store.take(name, scratch / "store" / name)
-        return SortedPartition(partition, counts, cuts, sizes)
+        return SortedPartition(partition, counts, cuts, sizes, checksums)
 
 
 Sorter = Callable[[Sorting, Sequence[int], Callable[[str], None]], Generator[SortedPartition, None, None]]

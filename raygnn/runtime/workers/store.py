@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,11 +10,12 @@ import numpy as np
 
 from raygnn.control.calls import Future
 from raygnn.control.workers import Store, StoreAccess, StoreFactory
+from raygnn.graph.store_files import blocks_of, in_place
 from raygnn.runtime.node.readings import local_folder
 from raygnn.runtime.workers.process import Process, Worker
-from raygnn.spec.errors import Fault, GaveUp
+from raygnn.spec.errors import Fault
 from raygnn.spec.units import MB
-from raygnn.storage.folders import open_folder
+from raygnn.storage.failures import giving_up
 from raygnn.storage.local_copy import LocalArrays, LocalCopy
 
 if TYPE_CHECKING:
@@ -34,8 +35,9 @@ class StoreWorker(Worker, Store):
                 import raygnn.runs.prediction_writer  # noqa: F401
 
     def read(self, name: str, start: int) -> np.ndarray:
-        size = min(BLOCK_BYTES, self._factory.manifest.files[name] - start)
-        return np.fromfile(Path(self._factory.store, name), np.uint8, size, offset=start)
+        store, manifest = self._factory.store, self._factory.manifest
+        with in_place(Path(store), manifest, [name]).open(name) as file:
+            return np.fromfile(file, np.uint8, min(BLOCK_BYTES, manifest.files[name] - start), offset=start)
 
     def open_predictions(self) -> None:
         from raygnn.runs.prediction_writer import PredictionWriter
@@ -60,25 +62,18 @@ class StoreWorker(Worker, Store):
     def close(self) -> None:
         self._writer = None
 
-    @contextmanager
-    def _writing(self) -> Iterator[None]:
-        assert self._factory.output is not None
-        try:
-            yield
-        except OSError as error:
-            raise GaveUp(
-                f"Could not write the predictions to {self._factory.output.folder}: {error}. Make room there"
-            ) from None
+    def _writing(self) -> AbstractContextManager[None]:
+        return giving_up("Could not write the predictions")
 
 
 def hold(store: StoreAccess, files: Mapping[str, int], process: Process) -> Held:
     """Make some of the store's files mappable on this node, by copying them here if they are elsewhere."""
     if store.is_here:
-        return LocalArrays.in_folder(Path(store.location), files), None
+        return in_place(Path(store.location), store.manifest, files), None
 
     def download(name: str, size: int) -> Iterator[bytes]:
         try:
-            yield from open_folder(store.location).blocks(name, BLOCK_BYTES)
+            yield from blocks_of(store.location, store.manifest, name, BLOCK_BYTES)
         except OSError as error:
             raise Fault(
                 f"Node {process.address} could not read {store.location}: {error}. Every node needs credentials of "

@@ -23,6 +23,7 @@ from raygnn.sources.target_types import target_edge_types, target_node_type
 from raygnn.spec.errors import InputError
 from raygnn.spec.graph import Graph
 from raygnn.spec.inputs import tables_of
+from raygnn.spec.settings import settings_of
 from raygnn.spec.tables import Files, LabelTable, SplitTable
 from raygnn.spec.tables import Table as TableSpec
 
@@ -38,9 +39,8 @@ class Tables:
         self._inputs = {id(table.path): find_inputs(table, f"{key}.path") for key, table in self._tables}
 
     def fingerprint(self) -> Any:
-        without_paths: Any = {"path": True, "features": {"__all__": {"path"}}}
         return [
-            (key, table.model_dump(exclude=without_paths), fingerprint_of(self._inputs[id(table.path)]))
+            (key, settings_of(table, without=["path"]), fingerprint_of(self._inputs[id(table.path)]))
             for key, table in self._tables
         ]
 

@@ -52,7 +52,7 @@ def as_arrow(given: Any) -> pa.Table:
 
 def fingerprint_of(inputs: Inputs) -> Any:
     if isinstance(inputs, list):
-        return [(Path(file.name).name, file.fingerprint()) for file in inputs]
+        return [(Path(file.name).name, file) for file in inputs]
     digest = xxhash.xxh3_128()
     for batch in inputs.to_batches(2**16):
         with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as stream:

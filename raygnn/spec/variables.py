@@ -1,0 +1,95 @@
+"""`${NAME}` in a job, and how what it brings from the environment is kept out of a run's files.
+
+Keys with a schema hold paths, names and numbers, which are recorded. The arguments of a model or a dataset may hold
+anything, so text that came from the environment is recorded as it was written, with a slow hash that tells if it has
+changed. A credential has no hash, since it may be rotated without changing the model.
+"""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+_VARIABLE = re.compile(r"(\$?)\$\{(\w+)(?::-([^}]*))?\}")
+_NUMBER_OR_BOOLEAN = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?|true|false")
+_CREDENTIAL = re.compile(r"(^|_)(token|secret|password|passwd|credentials?|(api|access|secret|private)_?key)$", re.I)
+_LONGEST_SETTING = 5  # characters. `PAD_TOKEN=0` is no credential.
+
+Place = tuple[str | int, ...]
+
+
+class FromEnvironment(str):
+    """Text that remembers the template that it was expanded from."""
+
+    template: str
+
+    def __new__(cls, text: str, template: str = "") -> Self:
+        self = super().__new__(cls, text)
+        self.template = template
+        return self
+
+    @property
+    def is_credential(self) -> bool:
+        names = [match[2] for match in _VARIABLE.finditer(self.template) if not match[1]]
+        return len(self) > _LONGEST_SETTING and all(map(_CREDENTIAL.search, names))
+
+    @property
+    def digest(self) -> str | None:
+        if self.is_credential:
+            return None
+        text, salt = (each.encode(errors="surrogateescape") for each in (self, self.template))
+        return hashlib.scrypt(text, salt=salt, n=2**14, r=8, p=1, dklen=16).hex()
+
+
+def expand(template: str) -> str:
+    """Replace `${NAME}` and `${NAME:-default}`. `$${` is a literal `${`. Raise `KeyError` for a name that is not set."""
+
+    def replace(match: re.Match[str]) -> str:
+        if match[1]:
+            return match[0][1:]
+        return os.environ[match[2]] if match[3] is None else os.environ.get(match[2], match[3])
+
+    return _VARIABLE.sub(replace, template)
+
+
+def expand_argument(template: str, *, numbers: bool) -> Any:
+    """As `expand`, for a value that has no schema. With `numbers`, one that reads as a number or a boolean is that."""
+    text = FromEnvironment(expand(template), template)
+    is_from_environment = any(not match[1] and match[2] in os.environ for match in _VARIABLE.finditer(template))
+    is_secret = is_from_environment and text.is_credential
+    if numbers and text != template and _NUMBER_OR_BOOLEAN.fullmatch(text) and not is_secret:
+        return json.loads(text)
+    return text if is_from_environment else str(text)
+
+
+def changing_text(value: Any, change: Callable[[str], Any]) -> Any:
+    """Copy nested dicts and lists, with each string among their values changed."""
+    if isinstance(value, dict):
+        return {key: changing_text(item, change) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(changing_text(item, change) for item in value)
+    return change(value) if isinstance(value, str) else value
+
+
+def as_written(value: Any) -> Any:
+    """Return values for a job file, which expand to these again."""
+    return changing_text(
+        value, lambda text: text.template if isinstance(text, FromEnvironment) else text.replace("${", "$${")
+    )
+
+
+def variables_in(value: Any, place: Place = ()) -> Iterator[tuple[Place, FromEnvironment]]:
+    if isinstance(value, FromEnvironment):
+        yield place, value
+    elif isinstance(value, dict | list | tuple):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from variables_in(item, (*place, key))
+
+
+def concealed(message: str, value: Any) -> str:
+    """Put the templates of `value` in the place of their text, which a model's own error may quote."""
+    for _, text in variables_in(value):
+        message = message.replace(text, text.template) if len(text) > _LONGEST_SETTING else message
+    return message

@@ -1,0 +1,70 @@
+"""Which jobs count as the same, and what state they may take over."""
+
+import json
+from typing import Literal
+
+import numpy as np
+import pytest
+
+import raygnn
+from raygnn import InputError
+from raygnn.graph import builder
+from raygnn.sources import stores
+from raygnn.spec import settings
+from raygnn.spec.job import Training
+from tests.support.graphs import save_arrays, untidy_graph
+
+
+@pytest.fixture
+def job(job):
+    job["training"]["epochs"] = 1
+    return job
+
+
+def test_auto_stands_for_one_setting_and_not_for_any(tmp_path, capsys):
+    edges = "".join(f"{i},{(7 * i + 1) % 30},{i}\n" for i in range(30))
+    (tmp_path / "edges.csv").write_text(f"source,target,when\n{edges}")
+    job = {"graph": {"edges": {"path": tmp_path / "edges.csv", "time": "when"}}, "task": "link_prediction"}
+    job |= {"training": {"epochs": 1}, "resources": {"executor": "local"}}
+    raygnn.train(job, training={"sampling": "recent", "shards": 3}, output=tmp_path / "recent")
+    with pytest.raises(InputError, match=r"sampling \(was recent, now auto\), training.shards \(was 3, now auto\)"):
+        raygnn.train(job, output=tmp_path / "recent")
+    raygnn.train(job, output=tmp_path / "auto")
+    raygnn.train(job, training={"sampling": "uniform", "shards": 1}, output=tmp_path / "auto")
+    assert "has already finished" in capsys.readouterr().out
+
+
+def test_a_later_key_counts_only_where_it_changes_what_raygnn_did(monkeypatch):
+    class Later(Training):
+        clip: float | None = None
+        scale: Literal["none", "standard"] = "standard"
+
+    monkeypatch.setitem(settings._FIRST_RELEASE, Later, settings._FIRST_RELEASE[Training])
+    monkeypatch.setitem(settings.BEHAVED_AS, (Later, "scale"), "none")
+    before = settings.settings_of(Training())
+    assert settings.settings_of(Later(scale="none")) == before
+    assert settings.settings_of(Later(clip=1)) == before | {"clip": 1, "scale": "standard"}
+
+
+def test_a_mended_builder_gives_new_jobs_a_new_store_and_leaves_a_run_its_own(job, tmp_path, monkeypatch):
+    first = raygnn.train(job).result["graph"]["store"]
+    monkeypatch.setattr(stores, "BUILDER", stores.BUILDER + 1)
+    assert raygnn.train(job, output=tmp_path / "other").result["graph"]["store"] != first
+    longer = raygnn.train(job, training={"epochs": 2})
+    assert (longer.result["graph"]["store"], len(longer.result["epochs"])) == (first, 2)
+
+
+def test_learned_embeddings_are_not_restored_into_other_partitions(job, tmp_path, monkeypatch):
+    arrays = {name: values for name, values in untidy_graph().items() if name != "x"}
+    job["graph"] = {"arrays": save_arrays(tmp_path / "bare", arrays), "partitions": 2, "cache_dir": tmp_path / "first"}
+    monkeypatch.setattr(builder, "_assign_parts", lambda *_: [np.arange(90, dtype=np.int16) % 2])
+    run = raygnn.train(job)
+    result = run.result | {"status": "interrupted"}
+    (run.path / "result.json").write_text(json.dumps(result))
+    monkeypatch.setattr(builder, "_assign_parts", lambda *_: [np.arange(90, dtype=np.int16) // 45])  # as many in each
+    job["graph"]["cache_dir"], job["training"]["epochs"] = tmp_path / "second", 2
+    with pytest.raises(InputError, match="has the nodes in other partitions"):
+        raygnn.train(job)
+    assert json.loads((run.path / "result.json").read_text()) == result
+    afresh = raygnn.train(job, overwrite=True)
+    assert '"resumed"' not in (afresh.path / "events.jsonl").read_text() and len(afresh.result["epochs"]) == 2
