@@ -44,7 +44,7 @@ class FromEnvironment(str):
 
 
 def expand(template: str) -> str:
-    """Replace `${NAME}` and `${NAME:-default}`. `$${` is a literal `${`. Raise `KeyError` for a name that is not set."""
+    """Replace `${NAME}` and `${NAME:-default}`. `$${` is a literal `${`. Raise `KeyError` for an unset name."""
 
     def replace(match: re.Match[str]) -> str:
         if match[1]:
