@@ -1,11 +1,10 @@
 # Ray on AWS: the head and the partitions on demand, and trainers on spot GPUs that come and go with the job.
-# Fill in the image. Then, in the checkout: ray up clusters/aws.yaml. See docs/clusters.md.
+# Fill in the image and the security group. Then, in the checkout: ray up clusters/aws.yaml. See docs/clusters.md.
 cluster_name: raygnn
 auth_mode: token  # `ray up` copies your token to the head, and the head copies it to each worker.
 max_workers: 12
 idle_timeout_minutes: 5
 
-# The security group that Ray makes lets in SSH and the cluster's own nodes, and nothing else.
 provider:
   type: aws
   region: us-west-2
@@ -23,6 +22,9 @@ available_node_types:
       InstanceType: r6i.2xlarge
       # Ubuntu 24.04 with NVIDIA's driver, in your region. Ray's default image is too old for torch.
       ImageId: &image ami-REPLACE_ME
+      # A group that lets in its own members, and SSH from your address. Every node type must name it:
+      # for one that does not, Ray makes a group that opens SSH to everyone, whatever provider.security_group says.
+      SecurityGroupIds: &groups [sg-REPLACE_ME]
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 300, VolumeType: gp3}
@@ -34,6 +36,7 @@ available_node_types:
     node_config:
       InstanceType: r6i.4xlarge
       ImageId: *image
+      SecurityGroupIds: *groups
       BlockDeviceMappings: *disk
   trainers:
     labels: {market: spot}
@@ -44,6 +47,7 @@ available_node_types:
       InstanceType: g5.4xlarge
       InstanceMarketOptions: {MarketType: spot}
       ImageId: *image
+      SecurityGroupIds: *groups
       BlockDeviceMappings: *disk
 
 # From the folder in which `ray up` runs. Not all of it, since Ray reads every mounted file, excluded or not.

@@ -1,5 +1,29 @@
 # One job on a Ray cluster of its own, which grows with it and ends with it. It needs KubeRay 1.6 or later.
 # Fill in the image (from clusters/Dockerfile) and the bucket. Then: kubectl apply -f clusters/rayjob.yaml
+
+# Trainers' traffic is not authenticated, so only the cluster's own pods may reach them. The policy comes first, to be
+# there before the pods. For a second job in the same namespace, change every name and label whose value is raygnn.
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: raygnn
+spec:
+  podSelector:
+    matchLabels: {raygnn/cluster: raygnn}
+  policyTypes: [Ingress]
+  ingress:
+    - from:  # on every port, since Ray, Gloo and NCCL choose theirs at random
+        - podSelector:
+            matchLabels: {raygnn/cluster: raygnn}
+    - ports:  # the head's dashboard, which asks for the token
+        - {protocol: TCP, port: 8265}
+      from:
+        - podSelector:
+            matchLabels: {raygnn/submitter: raygnn}
+        - namespaceSelector: {}  # KubeRay's operator, wherever it is installed
+          podSelector:
+            matchLabels: {app.kubernetes.io/component: kuberay-operator}
+---
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -29,6 +53,8 @@ spec:
         metrics-export-port: "8080"
         disable-usage-stats: "true"
       template:
+        metadata:
+          labels: &member {raygnn/cluster: raygnn}
         spec:
           restartPolicy: Never
           containers:
@@ -55,6 +81,8 @@ spec:
           object-store-memory: "8589934592"
           metrics-export-port: "8080"
         template:
+          metadata:
+            labels: *member
           spec:
             restartPolicy: Never
             containers:
@@ -77,6 +105,8 @@ spec:
           object-store-memory: "8589934592"
           metrics-export-port: "8080"
         template:
+          metadata:
+            labels: *member
           spec:
             restartPolicy: Never
             tolerations:
@@ -91,3 +121,16 @@ spec:
                   - {name: shm, mountPath: /dev/shm}
             volumes:
               - {name: shm, emptyDir: {medium: Memory, sizeLimit: 10Gi}}
+
+  # The pod that runs `ray job submit`. KubeRay adds the command and the token.
+  submitterPodTemplate:
+    metadata:
+      labels: {raygnn/submitter: raygnn}
+    spec:
+      restartPolicy: Never
+      containers:
+        - name: ray-job-submitter
+          image: *image
+          resources:
+            requests: {cpu: 500m, memory: 1Gi}
+            limits: {cpu: "1", memory: 1Gi}

@@ -12,7 +12,9 @@ import subprocess
 import sys
 import tempfile
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 from urllib.error import HTTPError
 from urllib.request import ProxyHandler, Request, build_opener
 
@@ -21,6 +23,7 @@ import psutil
 import pytest
 import ray
 import yaml
+from ray.autoscaler._private.aws import config as aws_config
 from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscaling_config_from_ray_cr
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.scripts.scripts import start
@@ -33,10 +36,14 @@ LOCAL = ROOT / "clusters" / "local.py"
 LAUNCHED = ["hosts.yaml", "aws.yaml"]
 
 
-def read(name, old="", new=""):
+def documents(name, old="", new=""):
     text = (ROOT / "clusters" / name).read_text()
     assert old in text
-    return yaml.safe_load(text.replace(old, new, 1))
+    return list(yaml.safe_load_all(text.replace(old, new, 1)))
+
+
+def read(name, old="", new=""):
+    return documents(name, old, new)[-1]
 
 
 def groups(job):
@@ -92,6 +99,13 @@ def check_dashboard(file):
         assert "security_group" not in file["provider"]
 
 
+def check_security_groups(file):
+    """Ray is not left to make a group, which would open SSH to everyone. All nodes share the user's."""
+    with patch.object(aws_config, "_upsert_security_groups", side_effect=AssertionError("Ray would make a group")):
+        kinds = aws_config._configure_security_group(file)["available_node_types"].values()
+    assert {tuple(kind["node_config"]["SecurityGroupIds"]) for kind in kinds} == {("sg-REPLACE_ME",)}
+
+
 def check_markets(file):
     for name, kind in file["available_node_types"].items():
         market = kind["node_config"].get("InstanceMarketOptions", {}).get("MarketType", "on-demand")
@@ -136,6 +150,8 @@ SPOILT = [
     ),
     ("aws.yaml", check_rays_schema, "head_node_type: head", "head_node_type: missing"),
     ("aws.yaml", check_dashboard, "cache_stopped_nodes: false", "security_group: {IpPermissions: [{FromPort: 8265}]}"),
+    ("aws.yaml", check_security_groups, "SecurityGroupIds: *groups", ""),
+    ("aws.yaml", check_security_groups, "SecurityGroupIds: *groups", "SecurityGroupIds: [sg-other]"),
     ("aws.yaml", check_markets, "{market: spot}", "{market: on-demand}"),
     ("rayjob.yaml", start_options, "num-cpus:", "cpus:"),
     ("rayjob.yaml", check_metrics, '"8080"', '"9090"'),
@@ -152,6 +168,59 @@ def test_a_file_passes_and_a_spoilt_copy_does_not(name, check, old, new):
     spoilt = read(name, old, new)
     with pytest.raises((AssertionError, ValueError, jsonschema.ValidationError)):
         check(spoilt)
+
+
+def admits(policy, source, target, port, same_namespace=True):
+    """Apply Kubernetes' rules for incoming traffic to two pods, given by their labels."""
+
+    def selects(selector, labels):
+        assert selector.keys() <= {"matchLabels"}
+        return selector.get("matchLabels", {}).items() <= labels.items()
+
+    def is_source(peer):
+        assert peer.keys() <= {"podSelector", "namespaceSelector"}
+        in_namespace = selects(peer["namespaceSelector"], {}) if "namespaceSelector" in peer else same_namespace
+        return in_namespace and selects(peer.get("podSelector", {}), source)
+
+    return not selects(policy["podSelector"], target) or any(
+        (not rule.get("ports") or port in [each["port"] for each in rule["ports"]])
+        and (not rule.get("from") or any(map(is_source, rule["from"])))
+        for rule in policy["ingress"]
+    )
+
+
+def check_network_policy(policy, job):
+    assert (policy["apiVersion"], policy["kind"]) == ("networking.k8s.io/v1", "NetworkPolicy")
+    assert policy["spec"]["policyTypes"] == ["Ingress"]  # Pods need DNS and buckets, and the autoscaler the API server.
+    reaches, dashboard, gloo = partial(admits, policy["spec"]), start_options(job)[0]["dashboard_port"], 40123
+    pods = [group["template"]["metadata"]["labels"] for group in groups(job)]
+    submitter = job["spec"]["submitterPodTemplate"]["metadata"]["labels"]
+    operator = {"app.kubernetes.io/component": "kuberay-operator"}  # as its Helm chart and its kustomization have it
+    assert all(reaches(source, target, gloo) for source in pods for target in pods)
+    assert reaches(submitter, pods[0], dashboard)
+    assert reaches(operator, pods[0], dashboard, same_namespace=False)
+    for pod in pods:
+        assert not reaches(operator, pod, gloo) and not reaches(submitter, pod, gloo)
+        for port in (dashboard, 6379, gloo):
+            assert not reaches({"ray.io/is-ray-node": "yes"}, pod, port)
+            assert not reaches(pod, pod, port, same_namespace=False)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("labels: *member", "labels: {}"),
+        ("labels: {raygnn/submitter: raygnn}", "labels: {}"),
+        ("- namespaceSelector: {}", "-"),
+        ("port: 8265", "port: 8266"),
+        ("- {protocol: TCP, port: 8265}", "[]"),
+        ("[Ingress]", "[Ingress, Egress]"),
+    ],
+)
+def test_only_the_rayjobs_own_pods_reach_its_trainers(old, new):
+    check_network_policy(*documents("rayjob.yaml"))
+    with pytest.raises(AssertionError):
+        check_network_policy(*documents("rayjob.yaml", old, new))
 
 
 def closed(schema):
