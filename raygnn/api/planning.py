@@ -20,9 +20,10 @@ from raygnn.runs.events import EventLog
 from raygnn.runs.measurements import Measurements
 from raygnn.runtime.backend import Backend, backend_for
 from raygnn.sampling.schedule import Schedule
-from raygnn.spec.job import JobSpec
+from raygnn.spec.errors import InputError
+from raygnn.spec.job import MOST_TRAINERS, JobSpec
 from raygnn.spec.loading import load_section
-from raygnn.spec.sizing import GraphSize, NodeGroup
+from raygnn.spec.sizing import MOST_NODES, GraphSize, NodeGroup
 from raygnn.spec.units import parse_size
 from raygnn.storage import fingerprints
 from raygnn.storage.folders import Location
@@ -80,6 +81,7 @@ def plan(
     size = None if dimensions is None else load_section(GraphSize, dimensions, "dimensions")
     groups = [load_section(NodeGroup, group, "cluster") for group in cluster or ()]
     checked = read_job({"graph": {"synthetic": {}}} if job is None and size else job, overrides, keys)
+    _check_size(groups, checked.spec)
     backend = backend_for(checked.spec.resources)
     checked = replace(checked, spec=backend.limit(checked.spec, print))
     planning = Planning(checked, checked.spec)
@@ -179,6 +181,17 @@ def _real_nodes(spec: JobSpec, backend: Backend) -> list[Node]:
         return expected
     with backend.connect(spec.name, EventLog(lambda event: None)) as executor:
         return ClusterMonitor(executor, spec.resources.local_dir, Deadlines.of(spec.resources).starting, print).survey()
+
+
+def _check_size(groups: Sequence[NodeGroup], spec: JobSpec) -> None:
+    if (nodes := sum(group.count for group in groups)) > MOST_NODES:
+        raise InputError(f"cluster: the groups have {nodes:,} nodes, and the limit is {MOST_NODES:,}. Lower a count")
+    gpus = sum(group.count * group.gpus for group in groups)
+    if gpus > MOST_TRAINERS and spec.resources.trainers is None and spec.resources.device != "cpu":
+        raise InputError(
+            f"cluster: its {gpus:,} GPUs would each get a trainer, and the limit is {MOST_TRAINERS:,}. Lower a count, "
+            "or set resources.trainers"
+        )
 
 
 def _imagined_nodes(groups: Sequence[NodeGroup]) -> list[Node]:

@@ -8,8 +8,8 @@ import numpy as np
 from raygnn.graph.manifest import SPLITS
 from raygnn.graph.splits import OTHER
 from raygnn.spec.errors import InputError, counted
+from raygnn.spec.graph import MOST_CLASSES
 
-MOST_CLASSES = 100_000
 _SPLIT_WORDS = (("train",), ("val", "valid"), ("test",))
 _SPLIT_ARRAYS = [[f"{word}_{kind}" for word in words for kind in ("idx", "mask")] for words in _SPLIT_WORDS]
 SPLIT_NAMES = [name for names in _SPLIT_ARRAYS for name in names]
@@ -64,6 +64,8 @@ def _classes(y: np.ndarray, nodes: int, origin: str, notes: list[str]) -> tuple[
         raise InputError(
             f"{origin} holds {odd[0]}, which is not a class. Use whole numbers or text, or a regression task"
         )
+    if y.dtype.kind in "uf" and (largest := known.max(initial=0)).item() >= 2**63:
+        raise InputError(f"{origin} holds {largest:.6g}, and a class must be below 2**63. Number the classes from 0")
     if len(known) < nodes:
         notes.append(f"Unlabelled (y is negative, NaN or empty): {counted(nodes - len(known), 'row')}.")
     if y.dtype.kind in "iuf":

@@ -12,8 +12,9 @@ from raygnn.graph.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, La
 from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup, TimeKind
 from raygnn.sources.array_labels import SPLIT_NAMES, Arrays, Opener, read_labels, read_split
+from raygnn.sources.limits import most_rows
 from raygnn.sources.target_types import target_edge_types, target_node_type
-from raygnn.spec.errors import InputError, listing
+from raygnn.spec.errors import InputError, counted, listing
 from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE
 
 NODE_ARRAYS = ["x", "y", "time", *SPLIT_NAMES]
@@ -94,8 +95,14 @@ def _count(name: str, arrays: TypedArrays, where: str) -> int:
     """Without features, labels or a stated number, it is one more than the largest that an edge names."""
     for array in ("x", "y"):
         if array in arrays.nodes[name] and (shape := arrays.nodes[name][array]().shape):
+            if 0 in shape[1:] and shape[0] > most_rows(0):
+                raise InputError(f"{where}: {array} has the shape {shape}, and so holds nothing. Delete it")
             return int(shape[0])
+    edges = sum(_edge_count(each["edge_index"]()) for each in arrays.edges.values())
+    limit = f"Without x or y, the limit for {counted(edges, 'edge')} is {most_rows(edges):,} nodes"
     if count := arrays.counts.get(name):
+        if count > most_rows(edges):
+            raise InputError(f"{where} says that it has {count:,} nodes. {limit}. Correct that number, or give x")
         return count
     count = 0
     for edge_name, each in arrays.edges.items():
@@ -104,6 +111,11 @@ def _count(name: str, arrays: TypedArrays, where: str) -> int:
             count = max([count, *(int(nodes.max()) + 1 for nodes, node_type in ends if node_type == name)])
     if count == 0:
         raise InputError(f"{where} has no nodes. Give it x or edges, or remove it")
+    if count > most_rows(edges):
+        raise InputError(
+            f"{where}: edge_index names node {count - 1:,}, and every lower number would be a node too. {limit}. "
+            "Number the nodes from 0 without gaps, or give the edges as a table in graph.edges, which takes any ids"
+        )
     return count
 
 

@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from raygnn.graph.manifest import SPLITS, Manifest, target_file
 from raygnn.graph.user_ids import UserIds
+from raygnn.sources.limits import excerpt
 from raygnn.spec.errors import InputError, counted
 from raygnn.spec.fields import given_location
 from raygnn.spec.tables import Files
@@ -33,7 +34,7 @@ def read_ids(given: str | os.PathLike[str] | Iterable[Any], id_column: str) -> l
     else:
         values = given.tolist() if hasattr(given, "tolist") else given
     if not isinstance(values, Iterable):
-        raise InputError(f"seeds: give a list of ids or a file of them, not {given!r}")
+        raise InputError(f"seeds: give a list of ids or a file of them, not {excerpt(repr(given))}")
     ids = [text for value in values if value is not None and (text := str(value).strip())]
     if not ids:
         raise InputError("seeds: no id is listed. Give at least one, or leave seeds out to predict for every node")
@@ -47,7 +48,7 @@ def nodes_of(ids: Sequence[Any] | None, key: str, store: Location, manifest: Man
         nodes = np.array(known.global_id) if ids is None else known.find(pa.array(ids, pa.large_string()))
     if ids is not None and (unknown := np.flatnonzero(nodes < 0)).size:
         raise InputError(
-            f"{key}: the graph has no {manifest.node_types[node_type].name} {str(ids[unknown[0]])[:80]!r} "
+            f"{key}: the graph has no {manifest.node_types[node_type].name} {excerpt(ids[unknown[0]])!r} "
             f"({counted(len(unknown), 'such id')} in all). Remove it, or give the graph that has it"
         )
     return nodes
@@ -64,7 +65,7 @@ def rows_of(ids: list[str], store: Location, manifest: Manifest) -> dict[str, np
                 if manifest.targets.edges
                 else "has no row in task.labels. Add one, with an empty label"
             )
-            raise InputError(f"seeds: {ids[absent[0]][:80]!r} (one of {counted(len(absent), 'such id')}) {what}")
+            raise InputError(f"seeds: {excerpt(ids[absent[0]])!r} (one of {counted(len(absent), 'such id')}) {what}")
     return rows
 
 
@@ -84,7 +85,7 @@ def _read_files(place: Location, id_column: str) -> list[Any]:
             with one_file(place, "seeds").local() as path:
                 return map_array(path).ravel().tolist()
         except (ValueError, EOFError) as error:
-            raise InputError(f"seeds: {place} is not an array of ids: {error}") from None
+            raise InputError(f"seeds: {place} is not an array of ids: {excerpt(error, 200)}") from None
     first = TableFile.of(files[0], str(files[0]), Files(), named)
     have = [name for name in named if name.lower() in map(str.lower, first.names)]
     if isinstance(layout := first.layout, TextLayout) and layout.titles:

@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from raygnn.graph.manifest import Manifest, Targets
+from raygnn.sources.limits import excerpt
 from raygnn.sources.listed_ids import nodes_of
 from raygnn.sources.tables.labels import read_times, time_kind
 from raygnn.sources.tables.workbench import as_arrow, workbench
@@ -37,7 +38,9 @@ class Pairs:
         if "relation" in self.texts:
             index = {manifest.edge_types[each].name: at for at, each in enumerate(edges.types)}
             for unknown in set(self.texts["relation"].to_pylist()) - index.keys():
-                raise InputError(f"pairs: the model has no relation {unknown!r}. Choose from: {listing(index)}")
+                raise InputError(
+                    f"pairs: the model has no relation {excerpt(unknown)!r}. Choose from: {listing(index)}"
+                )
             arrays["relation"][:] = [index[name] for name in self.texts["relation"].to_pylist()]
         return arrays if self.time is None else arrays | {"time": self.time}
 
@@ -77,12 +80,14 @@ def read_pairs(given: Any, spec: EdgeTable, targets: Targets, say: Callable[[str
 def _as_table(given: Any, needed: list[str], is_timed: bool) -> pa.Table:
     try:
         if hasattr(given, "columns") or isinstance(given, dict):
-            return as_arrow(given)
+            return as_arrow(given, "pairs: the table")
         rows = given.tolist() if hasattr(given, "tolist") else given
         if isinstance(rows, Iterable) and (rows := list(rows)) and not any(isinstance(row, str) for row in rows):
             columns = list(zip(*rows, strict=True))
             if len(needed) <= len(columns) <= len(needed) + is_timed:
                 return pa.table(dict(zip([*needed, "time"], map(list, columns), strict=False)))
+    except InputError:
+        raise
     except (TypeError, ValueError, pa.ArrowException) as error:
-        raise InputError(f"pairs: cannot read them as a table: {error}") from None
+        raise InputError(f"pairs: cannot read them as a table: {excerpt(error, 200)}") from None
     raise InputError(f"pairs: give a file, a DataFrame, or a tuple of ({', '.join(needed)}) for each pair")

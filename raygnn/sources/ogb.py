@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import re
 import tempfile
 import zlib
 from collections.abc import Iterator
@@ -20,6 +21,7 @@ from raygnn.graph.schema import EdgeName
 from raygnn.sources.array_files import map_checked, unpack
 from raygnn.sources.array_labels import Arrays
 from raygnn.sources.arrays import TypedArrays, read_arrays
+from raygnn.sources.limits import excerpt
 from raygnn.sources.source import require_file
 from raygnn.spec.errors import InputError, listing
 from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE, Graph
@@ -31,6 +33,7 @@ _TEXT = {"edge_index": "edge", "edge_attr": "edge-feat", "x": "node-feat", "y": 
 _BINARY = {"edge_index": "data", "edge_attr": "data", "x": "data", "y": "node-label"}
 _MEMBERS = {"edge_index": "edge_index", "edge_attr": "edge_feat", "x": "node_feat", "y": "node_label"}
 _DTYPES = {"x": "float32", "edge_attr": "float32", "y": "float64"}
+_LONGEST_ROW, _LONGEST_LIST = 8 * MB, MB
 _Files = dict[str, Path]
 
 
@@ -109,14 +112,18 @@ def _present(files: _Files) -> _Files:
 
 def _rows(file: Path) -> list[list[str]]:
     require_file(file, "graph.ogb")
-    with suppress(OSError, EOFError, UnicodeError, zlib.error, csv.Error), gzip.open(file, "rt") as lines:
-        if rows := list(filter(None, csv.reader(lines))):
+    with suppress(OSError, EOFError, UnicodeError, zlib.error, csv.Error), gzip.open(file, "rt") as opened:
+        if len(text := opened.read(_LONGEST_LIST + 1)) > _LONGEST_LIST:
+            raise InputError(
+                f"{file} unpacks to more than the limit of {_LONGEST_LIST // MB}MB. Download the data set again"
+            )
+        if rows := list(filter(None, csv.reader(text.split("\n")))):
             return rows
     raise InputError(f"{file} is not gzipped rows of text. Download the data set again")
 
 
 def _whole_number(text: str, file: Path) -> int:
-    if not text.strip().isdecimal():
+    if not re.fullmatch(r"\d{1,40}", text.strip()):
         raise InputError(f"{file} has {text[:40]!r} for a number of nodes. Download the data set again")
     return int(text)
 
@@ -135,7 +142,7 @@ def _opened(files: _Files, scratch: Path) -> Arrays:
 
 def _convert(file: Path, target: Path, dtype: str, *, by_column: bool) -> None:
     """Two rows of two edges would be taken for two columns, so a list that short is saved `by_column`."""
-    layout = pyarrow.csv.ReadOptions(autogenerate_column_names=True, block_size=8 * MB)
+    layout = pyarrow.csv.ReadOptions(autogenerate_column_names=True, block_size=_LONGEST_ROW)
     try:
         with pyarrow.csv.open_csv(file, layout) as reader:
             types = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(reader.schema.names, dtype))
@@ -148,6 +155,9 @@ def _convert(file: Path, target: Path, dtype: str, *, by_column: bool) -> None:
     except (pa.ArrowInvalid, OSError) as error:
         if isinstance(error, OSError) and error.errno:
             raise
-        raise InputError(f"{file} is not gzipped rows of numbers: {error}. Download the data set again") from None
+        raise InputError(
+            f"{file} is not gzipped rows of numbers, of {_LONGEST_ROW // MB}MB at most: {excerpt(error, 200)}. "
+            "Download the data set again"
+        ) from None
     if by_column and saved.rows == 2:
         np.save(target, np.load(target).T)

@@ -1,5 +1,6 @@
 """`graph.pyg` and `Data` and `HeteroData` objects."""
 
+import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,8 +20,11 @@ from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import EdgeName
 from raygnn.sources.array_labels import SPLIT_NAMES, Arrays
 from raygnn.sources.arrays import ARRAY_NAMES, EDGE_ARRAYS, NODE_ARRAYS, TypedArrays, read_arrays
-from raygnn.spec.errors import InputError, suggest
+from raygnn.sources.limits import most_rows
+from raygnn.spec.errors import InputError, counted, suggest
 from raygnn.spec.graph import Graph, PygDataset
+
+_MOST_MADE_DENSE, _DENSE_PER_ENTRY = 10**8, 10_000
 
 
 class PygGraph:
@@ -49,14 +53,40 @@ def from_data(data: Any, graph: Graph, purpose: Purpose, origin: str = "the Data
         if len(data) != 1:
             raise InputError(f"{origin} holds {len(data):,} graphs. raygnn trains on a single graph")
         data = data[0]
+    if not isinstance(data, torch_geometric.data.Data | torch_geometric.data.HeteroData):
+        raise InputError(f"A job is a path, a dict, a JobSpec or a PyG Data object, not a {type(data).__name__}")
+    _check_shapes(data, origin)
     if isinstance(data, torch_geometric.data.HeteroData):
         return PygGraph(_typed(data, origin), origin, graph, purpose)
-    if not isinstance(data, torch_geometric.data.Data):
-        raise InputError(f"A job is a path, a dict, a JobSpec or a PyG Data object, not a {type(data).__name__}")
     arrays = TypedArrays.of_one_type(
         _openers(data, {name: name for name in ARRAY_NAMES}), data.to_dict().get("num_nodes")
     )
     return PygGraph(arrays, origin, graph, purpose)
+
+
+def _check_shapes(data: Any, origin: str) -> None:
+    """Refuse a sparse or expanded tensor whose shape is far larger than what it stores, before it is converted."""
+    tensors = [
+        (name, store[name])
+        for store in data.stores
+        for name in ARRAY_NAMES
+        if name in store and isinstance(store[name], torch.Tensor)
+    ]
+    edges = sum(_stored(tensor) // 2 for name, tensor in tensors if name == "edge_index")
+    for name, tensor in tensors:
+        stored = _stored(tensor)
+        problem = f"{origin}: {name} has the shape {tuple(tensor.shape)}, and stores {counted(stored, 'value')}"
+        if max(tensor.shape, default=0) > (limit := most_rows(stored + edges)):
+            raise InputError(f"{problem}. For so few, the limit is {limit:,} rows or columns. Correct its shape")
+        limit = _MOST_MADE_DENSE + _DENSE_PER_ENTRY * (stored + edges)
+        if (name != "x" or tensor.layout == torch.strided) and math.prod(tensor.shape) > limit:
+            raise InputError(f"{problem}. For so few, the limit is {limit:,} once it is dense. Correct its shape")
+
+
+def _stored(tensor: torch.Tensor) -> int:
+    if tensor.layout == torch.strided:
+        return math.prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
+    return (tensor._values() if tensor.is_sparse else tensor.values()).numel()
 
 
 def _typed(data: Any, origin: str) -> TypedArrays:

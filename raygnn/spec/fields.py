@@ -4,6 +4,7 @@ import math
 import os
 import re
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, date, datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,13 +15,18 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    GetCoreSchemaHandler,
+    GetJsonSchemaHandler,
     ValidationInfo,
     model_validator,
 )
+from pydantic_core import CoreSchema, core_schema
 
 from raygnn.spec.errors import InputError, suggest
 from raygnn.spec.units import GB, parse_budget, parse_size
 from raygnn.spec.uris import split_uri
+
+_LONGEST_SIZE = 32
 
 
 class KeyProblem(ValueError):
@@ -138,14 +144,42 @@ def _not_boolean(value: Any) -> Any:
     return value
 
 
-def _size_or_auto(value: str) -> str:
-    if value != "auto":
-        parse_size(value)
+@dataclass(frozen=True)
+class AtMost:
+    """Bounds a number, with a message that has a remedy. `auto` passes."""
+
+    limit: int
+    remedy: str = "Lower it"
+
+    def __get_pydantic_core_schema__(self, source: Any, handler: GetCoreSchemaHandler) -> CoreSchema:
+        return core_schema.no_info_after_validator_function(self._check, handler(source))
+
+    def __get_pydantic_json_schema__(self, schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        return handler(schema) | {"maximum": self.limit}
+
+    def _check(self, value: Any) -> Any:
+        if value != "auto" and value > self.limit:
+            raise ValueError(f"may be {self.limit:,} at most. {self.remedy}")
+        return value
+
+
+def _short_size(value: str) -> str:
+    if len(value) > _LONGEST_SIZE:
+        raise ValueError(f"a size may have {_LONGEST_SIZE} characters at most. Write it like 8GB")
     return value
 
 
+def checked_size(value: str) -> str:
+    parse_size(_short_size(value))
+    return value
+
+
+def _size_or_auto(value: str) -> str:
+    return value if value == "auto" else checked_size(value)
+
+
 def _budget(value: str) -> str:
-    if parse_budget(value, whole=GB) == 0:
+    if parse_budget(_short_size(value), whole=GB) == 0:
         raise ValueError("must be more than nothing")
     return value
 
@@ -163,6 +197,7 @@ def _listed(value: Any) -> Any:
 Listed = BeforeValidator(_listed)
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
+Positive = Annotated[Whole, Field(ge=1)]
 Count = Annotated[Whole, Field(ge=1, lt=2**31)]
 CountOrAuto = Annotated[int | Literal["auto"], BeforeValidator(_count_or_auto)]
 Seed = Annotated[Whole, Field(ge=0, lt=2**63)]

@@ -6,7 +6,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from raygnn.spec.errors import suggest
 from raygnn.spec.fields import (
-    Count,
+    AtMost,
     CountOrAuto,
     InputLocation,
     InputPath,
@@ -14,18 +14,21 @@ from raygnn.spec.fields import (
     Listed,
     Moment,
     Number,
+    Positive,
     Section,
     Seed,
     Share,
+    Whole,
     input_path,
     seconds,
 )
 from raygnn.spec.tables import EdgeTable, NodeTable, SplitTable
 
-MOST_PARTITIONS = 4096
+MOST_PARTITIONS, MOST_CLASSES = 4096, 100_000
 NODE_TYPE, EDGE_TYPE = "node", "to"  # the types of a graph that names none
 
 _TypeName = Annotated[str, Field(min_length=1, max_length=200)]
+_SYNTHETIC_PRODUCTS = ("nodes", "degree", 10**11), ("nodes", "features", 10**11), ("classes", "features", 10**8)
 
 
 class PygDataset(Section):
@@ -40,14 +43,21 @@ class PygDataset(Section):
 
 
 class Synthetic(Section):
-    nodes: Count = 20_000
-    degree: Annotated[Number, Field(ge=0)] = 48
-    features: Count = 100
-    classes: Annotated[Count, Field(ge=2)] = 47
-    communities: Count | None = None
+    nodes: Annotated[Positive, AtMost(500_000_000)] = 20_000
+    degree: Annotated[Number, Field(ge=0), AtMost(100_000)] = 48
+    features: Annotated[Positive, AtMost(100_000)] = 100
+    classes: Annotated[Whole, Field(ge=2), AtMost(MOST_CLASSES)] = 47
+    communities: Annotated[Positive, AtMost(10_000_000)] | None = None
     mixing: Share = 0.15
     signal: Annotated[Number, Field(ge=0)] = 0.12
     seed: Seed = 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for rows, columns, limit in _SYNTHETIC_PRODUCTS:
+            if getattr(self, rows) * getattr(self, columns) > limit:
+                raise ValueError(f"{rows} times {columns} may be {limit:,} at most. Lower one of them")
+        return self
 
 
 class Split(Section):
@@ -112,7 +122,7 @@ class Graph(Section):
     split: Split | None = None
     feature_dtype: Literal["fp32", "fp16", "bf16"] = "fp32"
     partitioner: Literal["mincut", "hash"] = "mincut"
-    partitions: CountOrAuto = "auto"
+    partitions: Annotated[CountOrAuto, AtMost(MOST_PARTITIONS)] = "auto"
     keep_partitions: bool = False
     cache_dir: InputLocation | None = None
 
@@ -178,6 +188,4 @@ class Graph(Section):
             raise KeyProblem("split", "a split column needs a table. Give fractions instead")
         if self.keep_partitions and self.partitioner == "hash":
             raise KeyProblem("keep_partitions", "needs the mincut partitioner. Remove one of the two keys")
-        if self.partitions != "auto" and self.partitions > MOST_PARTITIONS:
-            raise KeyProblem("partitions", f"may be {MOST_PARTITIONS} at most")
         return self

@@ -7,12 +7,14 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from raygnn.spec.errors import counted
 from raygnn.spec.fields import (
+    AtMost,
     Budget,
     Count,
     CountOrAuto,
     KeyProblem,
     Number,
     OutputPath,
+    Positive,
     Seconds,
     Section,
     Seed,
@@ -26,21 +28,26 @@ from raygnn.spec.task import Task, check_import_path
 SPEC_VERSION = 1
 _BUILT_IN_DEFAULTS = {"name": "sage", "hidden": 128, "dropout": 0.5, "heads": 1}
 DEFAULT_WIDTH = 64  # of learned embeddings, and of what a user's module returns for a task on edges
+MOST_TRAINERS = 4096
+_MOST_WIDTH, _MOST_OWN_LAYERS = 2**16, 1024
 
 FanOuts = list[int] | dict[str, list[int]]
 """For each hop, or that by edge type."""
-_Layers = Annotated[Count, Field(le=64)]
+_Layers = Annotated[Positive, AtMost(64)]
+_Width = Annotated[Positive, AtMost(_MOST_WIDTH)]
+_TrainerCount = Annotated[Positive, AtMost(MOST_TRAINERS)]
+_TIMEOUT = AtMost(10**9)  # 31 years. The system's clocks overflow not far beyond it.
 
 
 class Model(Section):
     """A built-in model by `name`, or the user's own by `import`."""
 
     name: Literal["sage", "gcn", "gat", "gin", "rgcn"] | None = None
-    hidden: Count | None = None
+    hidden: _Width | None = None
     layers: _Layers | None = None
     dropout: Annotated[Number, Field(ge=0, lt=1)] | None = None
-    heads: Count | None = None
-    bases: Count | None = None
+    heads: _Width | None = None
+    bases: Annotated[Positive, AtMost(4096)] | None = None
     embeddings: int | dict[str, int] | None = None
     import_path: str | None = Field(None, alias="import")
     args: dict[str, Any] = {}
@@ -62,7 +69,7 @@ class Model(Section):
     @classmethod
     def _check_widths(cls, given: Any) -> Any:
         widths = given.values() if isinstance(given, dict) else [] if given is None else [given]
-        if not all(str(width).isdigit() and int(width) <= 2**16 for width in widths):
+        if not all(str(width).isdigit() and int(width) <= _MOST_WIDTH for width in widths):
             raise ValueError("give a width from 0 to 65,536, or one for each of some node types, as in {user: 32}")
         return given
 
@@ -72,6 +79,8 @@ class Model(Section):
             raise KeyProblem("bases", "only rgcn has bases. Remove it")
         if self.import_path is not None:
             check_import_path(self.import_path, "import", "my.models:Net")
+            if isinstance(layers := self.args.get("num_layers"), int) and layers > _MOST_OWN_LAYERS:
+                raise KeyProblem("args.num_layers", f"may be {_MOST_OWN_LAYERS:,} at most. Lower it")
             for key in _BUILT_IN_DEFAULTS:
                 if getattr(self, key) is not None:
                     raise KeyProblem(key, "is for built-in models. Your own model takes its settings in args")
@@ -93,7 +102,7 @@ class Training(Section):
     num_neighbors: FanOuts | None = None
     eval_num_neighbors: FanOuts | None = None
     sampling: Literal["auto", "uniform", "weighted", "recent"] = "auto"
-    shards: CountOrAuto = "auto"
+    shards: Annotated[CountOrAuto, AtMost(MOST_TRAINERS)] = "auto"
     lr: Annotated[Number, Field(gt=0)] = 0.003
     embedding_lr: Annotated[Number, Field(gt=0)] | None = None
     weight_decay: Annotated[Number, Field(ge=0)] = 0
@@ -137,8 +146,8 @@ class Checkpointing(Section):
 
 
 class Trainers(Section):
-    min: Count = 1
-    max: Count
+    min: _TrainerCount = 1
+    max: _TrainerCount
 
     @classmethod
     def spelled_out(cls, given: Any) -> Any:
@@ -163,18 +172,18 @@ class Resources(Section):
     executor: Literal["ray", "local"] = "ray"
     trainers: Trainers | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    samplers: CountOrAuto = "auto"
-    prefetch: CountOrAuto = "auto"
+    samplers: Annotated[CountOrAuto, AtMost(256)] = "auto"
+    prefetch: Annotated[CountOrAuto, AtMost(4096)] = "auto"
     memory_per_node: Budget | None = None
     device_memory: Budget | None = None
     feature_cache: SizeOrAuto = "auto"
     placement: Placement = Field(default_factory=Placement)
     local_dir: str | None = None
-    wait_timeout_s: Annotated[Number, Field(ge=0)] = 600
-    start_timeout_s: Seconds = 1800
-    rendezvous_timeout_s: Seconds = 60
-    step_timeout_s: Seconds = 600
-    heartbeat_timeout_s: Annotated[Number, Field(ge=2)] = 10
+    wait_timeout_s: Annotated[Number, Field(ge=0), _TIMEOUT] = 600
+    start_timeout_s: Annotated[Seconds, _TIMEOUT] = 1800
+    rendezvous_timeout_s: Annotated[Seconds, _TIMEOUT] = 60
+    step_timeout_s: Annotated[Seconds, _TIMEOUT] = 600
+    heartbeat_timeout_s: Annotated[Number, Field(ge=2), _TIMEOUT] = 10
     max_failures: Annotated[Whole, Field(ge=0)] = 5
 
     @field_validator("trainers", mode="before")

@@ -8,7 +8,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from raygnn.spec.fields import Count, InMemory, KeyProblem, Listed, Number, Section, TablePlaces
+from raygnn.spec.fields import AtMost, InMemory, KeyProblem, Listed, Number, Positive, Section, TablePlaces
+
+MOST_WIDTH = 10_000_000  # of a JSON file's features
 
 Separator = Annotated[str, Field(min_length=1, max_length=8)]
 
@@ -74,7 +76,7 @@ class Feature(Files, NumberRules):
     id: str | None = None
     columns: Annotated[list[str], Listed] | None = None
     encoding: Literal["auto", "indices", "values", "number", "category", "date"] = "auto"
-    width: Count | None = None
+    width: Annotated[Positive, AtMost(MOST_WIDTH)] | None = None
     separator: Separator | None = None
 
     first_columns = ("id",)

@@ -9,6 +9,7 @@ import scipy.sparse
 
 from raygnn.graph.chunks import FeatureChunk
 from raygnn.graph.schema import FeatureGroup
+from raygnn.sources.limits import excerpt
 from raygnn.sources.tables.columns import feature_columns
 from raygnn.sources.tables.table import Table
 from raygnn.spec.errors import InputError, counted
@@ -67,7 +68,8 @@ def check_one_entry_per_node(
     """Check that the column `key` of the table `keys` has each node's id exactly once."""
 
     def count_and_example(query: str) -> tuple[int, str]:
-        return db.execute(f"SELECT count(*), arg_min(key, row) FROM ({query})").fetchall()[0]
+        ((count, example),) = db.execute(f"SELECT count(*), arg_min(key, row) FROM ({query})").fetchall()
+        return count, excerpt(example)
 
     count, example = count_and_example(f"SELECT key, min(row) AS row FROM {keys} GROUP BY key HAVING count(*) > 1")
     if count:

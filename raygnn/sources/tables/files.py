@@ -1,21 +1,24 @@
 """One file of a table: its columns, and where a row stands in it."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
+from pathlib import Path
 
 import duckdb
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from raygnn.sources.tables.text_layout import HEAD_BYTES, TextLayout, find_layout
+from raygnn.sources.limits import LONGEST_ROW, check_columns, excerpt, row_too_long
+from raygnn.sources.tables.text_layout import HEAD_BYTES, TextLayout, bounded_lines, find_layout
 from raygnn.spec.errors import InputError
 from raygnn.spec.tables import Files
 from raygnn.storage.input_files import InputFile
 
-_MOST_ROWS_RESCANNED = 2_000_000
+_MOST_ROWS_RESCANNED, _ROWS_PER_BATCH = 2_000_000, 8192
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -45,6 +48,7 @@ class TableFile:
         if head.startswith(b"PAR1"):
             with reading(origin), file.folder.open(file.name) as opened:
                 parquet = pq.ParquetFile(opened)
+                check_columns(parquet.metadata.num_columns, origin)
                 schema, is_empty = parquet.schema_arrow, parquet.metadata.num_rows == 0
             held = (schema.pandas_metadata or {}).get("columns", [])
             categorical = tuple(str(each["name"]).strip() for each in held if each["pandas_type"] == "categorical")
@@ -53,11 +57,32 @@ class TableFile:
         layout = find_layout(head, file.size <= HEAD_BYTES, spec, named, origin)
         return cls(file, origin, layout, layout.names, (pa.string(),) * len(layout.names))
 
+    def check_lengths(self, path: Path, columns: Iterable[int]) -> None:
+        """Refuse Parquet with text that is too long. Only a row group that is large enough to hold such is read."""
+        if not (texts := [column for column in columns if is_text(self.types[column])]):
+            return
+        with reading(self.origin), pq.ParquetFile(path) as parquet:
+            names, first = parquet.schema_arrow.names, 0
+            wanted = {names[column] for column in texts}
+            for index in range(parquet.num_row_groups):
+                group = parquet.metadata.row_group(index)
+                for chunk in map(group.column, range(group.num_columns)):
+                    if chunk.total_uncompressed_size > LONGEST_ROW and chunk.path_in_schema in wanted:
+                        self._check_group(parquet, index, chunk.path_in_schema, first)
+                first += group.num_rows
+
+    def _check_group(self, parquet: pq.ParquetFile, group: int, name: str, row: int) -> None:
+        for batch in parquet.iter_batches(_ROWS_PER_BATCH, [group], [name]):
+            lengths = pc.binary_length(batch.column(0).cast(pa.large_string()))
+            if (at := pc.index(pc.greater(lengths, LONGEST_ROW), True).as_py()) >= 0:
+                raise row_too_long(self.place(row + at))
+            row += len(batch)
+
     def place(self, row: int) -> str:
         """Name the file and line of a row, for an error message."""
         if isinstance(self.layout, TextLayout) and row < _MOST_ROWS_RESCANNED:
             with self.file.local() as path, self.layout.open(path, "replace") as text:
-                for line, _, _ in islice(self.layout.records(text), row, None):
+                for line, _, _ in islice(self.layout.records(bounded_lines(text, self.origin)), row, None):
                     return f"{self.origin}, line {line}"
         return f"{self.origin}, row {row + 1}"
 
@@ -70,4 +95,4 @@ def reading(origin: str) -> Iterator[None]:
         cause = (str(error).splitlines() or [""])[0]
         if re.search("Out of Memory|No space left", str(error)):
             raise OSError(cause) from None
-        raise InputError(f"{origin}: cannot be read as a table: {cause}. Export it again") from None
+        raise InputError(f"{origin}: cannot be read as a table: {excerpt(cause, 300)}. Export it again") from None

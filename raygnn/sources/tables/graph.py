@@ -12,6 +12,7 @@ from raygnn.graph.chunks import EdgeChunk, GraphInput, Labels, NodeSet, with_rev
 from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import EdgeName
 from raygnn.graph.splits import OTHER
+from raygnn.sources.limits import excerpt
 from raygnn.sources.tables.edges import EdgeReader
 from raygnn.sources.tables.ids import Lookup, NodeIds, make_keys
 from raygnn.sources.tables.labels import LabelColumns, read_split, read_times, time_kind
@@ -216,8 +217,9 @@ def _by_node(labels: Labels, nodes: NodeSet, file: Table) -> Labels:
     is_first = np.zeros(len(labels.node), bool)
     is_first[np.unique(labels.node, return_index=True)[1]] = True
     for row in np.flatnonzero(~is_first)[:1].tolist():
+        node = nodes.ids[labels.node[row]].as_py()
         raise InputError(
-            f"{file.place(row)}: {nodes.ids[labels.node[row]].as_py()!r} has a label already. Keep one row for each "
+            f"{file.place(row)}: {excerpt(repr(node))} has a label already. Keep one row for each "
             "node, or name the column that tells them apart with task.labels.time"
         )
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raygnn.sources.limits import excerpt
 from raygnn.sources.tables.columns import feature_columns
 from raygnn.sources.tables.labels import read_split
 from raygnn.sources.tables.table import Table
@@ -76,8 +77,9 @@ class Guess:
         if len(ends) < 2:
             own = [at for at, name in enumerate(file.names) if name.lower() not in (*_INDEX_NAMES, "id", "edge_id")]
             ends = own[:2] if len(own) > 1 else [len(file.names) - 2, len(file.names) - 1]
+            source, target = (excerpt(file.names[end]) for end in ends)
             self.notes.append(
-                f"The columns {file.names[ends[0]]!r} and {file.names[ends[1]]!r} of {file.origin} are taken for the "
+                f"The columns {source!r} and {target!r} of {file.origin} are taken for the "
                 "edges' ends, and both for ids of one type of node. Two types need graph.edge_types."
             )
         self._ends = {*_head(file, ends[0]), *_head(file, ends[1])} - {None}
@@ -130,7 +132,8 @@ class Guess:
         except InputError as error:
             if half := len(columns) // 2:
                 return self._usable(file, columns[:half]) + self._usable(file, columns[half:])
-            self.notes.append(f"{file.names[columns[0]]!r} is no feature, since {str(error).partition('. ')[0]}.")
+            name, reason = excerpt(file.names[columns[0]]), excerpt(str(error).partition(". ")[0], 500)
+            self.notes.append(f"{name!r} is no feature, since {reason}.")
             return []
         return columns
 

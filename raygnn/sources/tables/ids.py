@@ -7,6 +7,7 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
+from raygnn.sources.limits import excerpt
 from raygnn.sources.tables.table import Table
 from raygnn.spec.errors import InputError, counted
 
@@ -51,8 +52,8 @@ class NodeIds:
         twins += f" AND key[:-3] IN (SELECT key FROM {name}_seen)"
         for twin, use, place in db.execute(f"{twins} ORDER BY use, first LIMIT 1").fetchall():
             raise InputError(
-                f"{uses[use][0].place(place // 2)}: the id {twin!r} is written {twin[:-2]!r} elsewhere, so it would be "
-                "another node. Write whole numbers without .0"
+                f"{uses[use][0].place(place // 2)}: the id {excerpt(twin)!r} is written {excerpt(twin[:-2])!r} "
+                "elsewhere, so it would be another node. Write whole numbers without .0"
             )
         for (marker,) in db.execute(
             f"SELECT key FROM {name}_seen WHERE key IN ('NULL', 'null', 'nan', 'NaN', 'None') LIMIT 1"
@@ -95,7 +96,7 @@ def make_keys(name: str, file: Table, column: int, keep: str, key: str) -> pa.Ch
     if len(conflicts) and keep == "error":
         first, *_, last = conflicts["rows"][0].as_py()
         raise InputError(
-            f"{file.place(last)}: the id {conflicts['key'][0].as_py()!r} is there already with other values, at "
+            f"{file.place(last)}: the id {excerpt(conflicts['key'][0])!r} is there already with other values, at "
             f"{file.place(first)} ({counted(len(conflicts), 'such id')} in all). Keep one row for each node"
             + f", or set {key}.duplicates to first or last"
             * bool(key)
@@ -107,7 +108,7 @@ def make_keys(name: str, file: Table, column: int, keep: str, key: str) -> pa.Ch
     differing = f" For {counted(len(conflicts), 'id')} they differ, and the {keep} was kept." if len(conflicts) else ""
     file.notes.append(
         f"Warning: merged {counted(rows - distinct, 'repeated row')} of {file.origin}, such as those of "
-        f"{repeats['key'][0].as_py()!r}.{differing}"
+        f"{excerpt(repeats['key'][0])!r}.{differing}"
     )
     file.keep_only(is_kept)
     return make_keys(name, file, column, keep, key)
@@ -157,7 +158,8 @@ class Lookup:
         if not count:
             return None
         at, example = first
-        problem = "an id is empty" if example is None else f"{example!r} is not an id in {self._ends[at][1].origin}"
+        origin = self._ends[at][1].origin
+        problem = "an id is empty" if example is None else f"{excerpt(example)!r} is not an id in {origin}"
         problem += ", and whole numbers must be written without .0" if str(example).endswith(".0") else ""
         return count, f"{self._file.place(row)}: {problem}"
 

@@ -5,7 +5,7 @@ import itertools
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import ijson
 import numpy as np
@@ -14,15 +14,17 @@ from scipy.sparse import csr_array
 
 from raygnn.graph.chunks import FeatureChunk
 from raygnn.graph.schema import FeatureGroup
+from raygnn.sources.limits import LONGEST_ROW, excerpt, row_too_long
 from raygnn.sources.tables.columns import rule_of
 from raygnn.sources.tables.features import check_one_entry_per_node
 from raygnn.sources.tables.workbench import Workbench
 from raygnn.spec.errors import InputError
-from raygnn.spec.tables import Feature, NumberRules
+from raygnn.spec.tables import MOST_WIDTH, Feature, NumberRules
+from raygnn.spec.units import MB
 from raygnn.storage.input_files import InputFile
 
-MOST_WIDTH = 10_000_000
 _ENTRIES_PER_BATCH = 2048
+_BUFFER_BYTES = 2 * MB  # The parser scans a text that spans buffers from its start for each of them.
 _SCHEMA = pa.schema({"row": pa.int64(), "key": pa.string(), "numbers": pa.list_(pa.float64())})
 
 
@@ -55,7 +57,7 @@ class JsonFeatures:
 
     def place(self, node: int) -> str:
         ((key,),) = self._db.execute(f"SELECT key FROM {self._nodes} WHERE row = ?", [node]).fetchall()
-        return f"{self._path}, id {key!r}"
+        return f"{self._path}, id {excerpt(key)!r}"
 
     def _choose_encoding(self, spec: Feature, key: str) -> tuple[bool, int]:
         """Return whether the lists are indices, and the number of features."""
@@ -74,18 +76,36 @@ class JsonFeatures:
         if spec.encoding == "values" or (spec.encoding == "auto" and odd_id is not None):
             if shortest != longest or spec.width not in (None, longest):
                 raise InputError(
-                    f"{self._path}, id {short_id!r}: {shortest} values, where {spec.width or longest} are "
+                    f"{self._path}, id {excerpt(short_id)!r}: {shortest} values, where {spec.width or longest} are "
                     "expected. Give every id as many values, or only indices, which are whole numbers from 0"
                 )
             return False, longest
         if odd_id is not None:
-            raise InputError(f"{self._path}, id {odd_id!r}: indices must be whole numbers from 0")
-        if largest >= min(spec.width or MOST_WIDTH, MOST_WIDTH):
+            raise InputError(f"{self._path}, id {excerpt(odd_id)!r}: indices must be whole numbers from 0")
+        if largest >= (limit := spec.width or MOST_WIDTH):
             raise InputError(
-                f"{key}: {self._path} has the index {largest:.0f}, and the width is at most "
-                f"{min(spec.width or MOST_WIDTH, MOST_WIDTH):,}. Number the features from 0, or raise width"
+                f"{key}: {self._path} has the index {largest:.15g}, and the width is at most {limit:,}. Number the "
+                "features from 0" + ", or raise width" * (largest < MOST_WIDTH)
             )
         return True, spec.width or int(largest) + 1
+
+
+class _Entries:
+    """The file's ids and lists. The parser reads through `read`, which refuses an entry that is too long."""
+
+    def __init__(self, file: IO[bytes], path: str) -> None:
+        self._file, self._path, self._done, self._pending = file, path, 0, 0
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        for entry in ijson.kvitems(self, "", use_float=True, buf_size=_BUFFER_BYTES):
+            self._done, self._pending = self._done + 1, 0
+            yield entry
+
+    def read(self, size: int) -> bytes:
+        if self._pending > LONGEST_ROW:
+            raise row_too_long(f"{self._path}, near entry {self._done + 1}")
+        self._pending += len(block := self._file.read(size))
+        return block
 
 
 def _batches(file_path: Path, path: str) -> Iterator[pa.Table]:
@@ -94,7 +114,7 @@ def _batches(file_path: Path, path: str) -> Iterator[pa.Table]:
         with opener(file_path, "rb") as file:
             if file.read(3) != b"\xef\xbb\xbf":
                 file.seek(0)
-            entries = enumerate(ijson.kvitems(file, "", use_float=True))
+            entries = enumerate(_Entries(file, path))
             while batch := list(itertools.islice(entries, _ENTRIES_PER_BATCH)):
                 yield _to_table(batch, path)
     except (ijson.JSONError, UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
@@ -108,7 +128,7 @@ def _batches(file_path: Path, path: str) -> Iterator[pa.Table]:
 def _to_table(batch: list[tuple[int, tuple[str, Any]]], path: str) -> pa.Table:
     for _, (key, numbers) in batch:
         if not isinstance(numbers, list) or not set(map(type, numbers)) <= {int, float, type(None)}:
-            raise InputError(f"{path}, id {key!r}: expected a list of numbers, not {str(numbers)[:60]}")
+            raise InputError(f"{path}, id {excerpt(key)!r}: expected a list of numbers, not {excerpt(numbers)}")
     rows = [{"row": row, "key": key.strip(), "numbers": numbers} for row, (key, numbers) in batch]
     try:
         return pa.Table.from_pylist(rows, _SCHEMA)

@@ -13,6 +13,7 @@ from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import TimeKind
 from raygnn.graph.splits import OTHER, TEST, TRAIN, VAL
 from raygnn.sources.array_labels import as_indicators, as_numbers, check_class_count
+from raygnn.sources.limits import excerpt
 from raygnn.sources.tables.files import is_text
 from raygnn.sources.tables.table import Table
 from raygnn.sources.tables.values import TRUTH, Numbers, as_seconds, is_date, items_of
@@ -113,7 +114,7 @@ def _sets(values: pa.Array, spec: Labelled, where: str) -> tuple[np.ndarray, lis
     codes, texts = _distinct(pa.chunked_array([items]))
     if odd := [text for text in texts if re.fullmatch(r"\[.*|.*\]|-?\d*\.\d*[1-9]\d*", text)]:
         raise InputError(
-            f"{where} has the item {odd[0]!r}. List the labels' names without brackets, or a 0 or 1 for each"
+            f"{where} has the item {excerpt(odd[0])!r}. List the labels' names without brackets, or a 0 or 1 for each"
         )
     meant = [-1 if text.lower() in ("", "nan") else _whole(TRUTH.get(text.lower(), text)) for text in texts]
     lengths = np.bincount(row, minlength=len(values))[is_known]
@@ -160,7 +161,8 @@ def _classes(
         fractions := [text for text in meant if not float(text).is_integer()]
     ):
         raise InputError(
-            f"{where} holds {fractions[0]}, which is not a class. Use whole numbers or text, or a regression task"
+            f"{where} holds {excerpt(fractions[0])}, which is not a class. Use whole numbers or text, or a "
+            "regression task"
         )
     classes = sorted(set(labels.values()))
     position = {label: index for index, label in enumerate(classes)}
@@ -177,7 +179,7 @@ def read_split(values: pa.ChunkedArray, name: str, place: Callable[[int], str]) 
     for code, text in enumerate(texts):
         if text.lower() not in _SPLIT_WORDS:
             raise InputError(
-                f"{place(int(np.argmax(codes == code)))}: {name} is {text!r}, which is not a split. "
+                f"{place(int(np.argmax(codes == code)))}: {name} is {excerpt(text)!r}, which is not a split. "
                 f"Leave it empty, or use one of: {listing(filter(None, _SPLIT_WORDS))}"
             )
     return np.array([_SPLIT_WORDS[text.lower()] for text in texts], np.int8)[codes]

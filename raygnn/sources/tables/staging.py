@@ -6,6 +6,7 @@ All later queries read that, so text is parsed once and a bucket is read once. A
 import re
 import shutil
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -20,14 +21,18 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from raygnn.sources.tables.text_layout import BLANKS, PADDING, TextLayout
+from raygnn.sources.limits import LONGEST_ROW, row_too_long
+from raygnn.sources.tables.text_layout import BLANKS, PADDING, TextLayout, bounded_lines
 from raygnn.spec.errors import InputError
 from raygnn.spec.units import MB
 from raygnn.storage.input_files import InputFile
 
-BLOCK_BYTES, _LONGEST_ROW = 8 * MB, 64 * MB
+BLOCK_BYTES = 8 * MB
 _THREADS = 2
-_OPEN_QUOTE = 'a value starts with a quote and does not end with it. Put "..." around it, and "" inside'
+_OPEN_QUOTE = (
+    f"a value starts with a quote and does not end with it, within a row's limit of {LONGEST_ROW // MB}MB. "
+    'Put "..." around it, and "" inside'
+)
 
 
 @dataclass(frozen=True)
@@ -88,8 +93,7 @@ class _Text:
             with self._layout.open(self._path) as text:
                 yield from map(self._parse, filter(bytes.strip, self._blocks(text)))
         except UnicodeError:
-            with self._layout.open(self._path, "replace") as text:
-                line = next((at for at, each in enumerate(text, 1) if "\ufffd" in each), 1)
+            line = next((at for at, each in enumerate(self._lines(), 1) if "\ufffd" in each), 1)
             raise InputError(
                 f"{self._origin}, line {line}: not {self._layout.charset.removesuffix('-sig').upper()} text. Name the "
                 "file's encoding, as in charset: cp1252, or save it as UTF-8"
@@ -99,12 +103,26 @@ class _Text:
                 raise
             raise InputError(f"{self._origin}: cannot be read as a table: {error}. Export it again") from None
 
+    def _lines(self) -> Iterator[str]:
+        """Read the file again, to find the line that a message should name."""
+        with self._layout.open(self._path, "replace") as text:
+            yield from bounded_lines(text, self._origin)
+
+    def _read_lines(self, text: IO[str]) -> str:
+        """Return about a block of whole lines."""
+        start = text.read(BLOCK_BYTES)
+        room = LONGEST_ROW - (len(start) - start.rfind("\n") - 1)
+        if len(rest := text.readline(room + 1)) > room:
+            deque(self._lines(), 0)  # which refuses that line by its number
+            raise row_too_long(self._origin)
+        return start + rest
+
     def _blocks(self, text: IO[str]) -> Iterator[bytes]:
         """Each ends between two rows."""
         for _ in islice(text, self._layout.skipped):
             pass
         comment, block = self._layout.comment.encode(), b""
-        while more := self._layout.unescaped(text.read(BLOCK_BYTES) + text.readline()).encode():
+        while more := self._layout.unescaped(self._read_lines(text)).encode():
             block += (
                 re.sub(rb"(?m)^[ \t]*%s.*" % re.escape(comment), b"", more) if comment and comment in more else more
             )
@@ -114,7 +132,7 @@ class _Text:
             elif block.count(b'"') % 2 == 0 or all(found[1] for found in self._quoted.finditer(block)):
                 yield self._spaces_before_quotes.sub(rb"\1", block) if b' "' in block else block
                 block = b""
-            elif len(block) > _LONGEST_ROW:
+            elif len(block) > LONGEST_ROW:
                 break
         if block:
             self._refuse(_OPEN_QUOTE)
@@ -164,33 +182,29 @@ class _Text:
         names = self._layout.names
         found = (pc.index(each, name).as_py() >= 0 for each, name in zip(columns, names, strict=True))
         if self._layout.skipped and len(names) > 1 and all(found):
-            with self._layout.open(self._path, "replace") as text:
-                for line in (line for line, _, fields in self._layout.records(text) if tuple(fields) == names):
-                    raise InputError(
-                        f"{self._origin}, line {line}: the header is there again. Remove the line, or give the files "
-                        "that were joined as a folder"
-                    )
+            for line in (line for line, _, fields in self._layout.records(self._lines()) if tuple(fields) == names):
+                raise InputError(
+                    f"{self._origin}, line {line}: the header is there again. Remove the line, or give the files "
+                    "that were joined as a folder"
+                )
 
     def _refuse(self, otherwise: str) -> NoReturn:
         """Look for the line that is to blame."""
         width, place, problem = len(self._layout.names), self._origin, otherwise
-        with self._layout.open(self._path, "replace") as text:
-            for line, last, fields in self._layout.records(text):
-                if otherwise == _OPEN_QUOTE and last > line:
-                    place = f"{self._origin}, line {line}"
-                    break
-                if otherwise != _OPEN_QUOTE and len(fields) != width:
-                    first = "the header" if self._layout.skipped else "the first row"
-                    remedy = (
-                        f'Set comment: "{fields[0][0]}"'
-                        if fields[0].startswith(("#", "%"))
-                        else "Mend or remove the line"
-                    )
-                    place, problem = (
-                        f"{self._origin}, line {line}",
-                        f"{len(fields)} values, where {first} has {width}. {remedy}",
-                    )
-                    break
+        for line, last, fields in self._layout.records(self._lines()):
+            if otherwise == _OPEN_QUOTE and last > line:
+                place = f"{self._origin}, line {line}"
+                break
+            if otherwise != _OPEN_QUOTE and len(fields) != width:
+                first = "the header" if self._layout.skipped else "the first row"
+                remedy = (
+                    f'Set comment: "{fields[0][0]}"' if fields[0].startswith(("#", "%")) else "Mend or remove the line"
+                )
+                place, problem = (
+                    f"{self._origin}, line {line}",
+                    f"{len(fields)} values, where {first} has {width}. {remedy}",
+                )
+                break
         raise InputError(f"{place}: {problem}") from None
 
 

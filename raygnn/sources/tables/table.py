@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from raygnn.sources.limits import check_columns, excerpt
 from raygnn.sources.tables.files import TableFile, is_text, reading
 from raygnn.sources.tables.staging import Staging
 from raygnn.sources.tables.text_layout import TextLayout
@@ -56,6 +57,7 @@ class Table:
         for at, name in enumerate(self.names):
             self._by_lower_case[name.lower()].append(at)
         self._columns_of = [list(range(len(self.names))), *map(self._columns_for, others)]
+        check_columns(len(self.names), self.origin)
         self.categorical = {name for file in self._files for name in file.categorical}
         self._with_commas: set[int] = set()
         self._kept: np.ndarray | None = None
@@ -86,7 +88,8 @@ class Table:
             )
         if not matches:
             header = " Its first line must name the columns, or else set header: false." if self.is_text else ""
-            raise InputError(f"{key}: {self.origin} has no column {name!r}.{header} {suggest(name, self.names)}")
+            hint = suggest(excerpt(name), map(excerpt, self.names))
+            raise InputError(f"{key}: {self.origin} has no column {excerpt(name)!r}.{header} {hint}")
         return matches[0]
 
     def find_all(self, name: str, key: str) -> list[int]:
@@ -176,6 +179,9 @@ class Table:
             stagings, self._bench.stager(list(stagings.values()), [paths[at] for at in stagings]), strict=True
         ):
             self._with_commas |= {self._columns_of[at][own] for own in commas}
+        for file, columns, path in zip(self._files, self._columns_of, paths, strict=True):
+            if file.layout == "parquet":
+                file.check_lengths(path, [own for own, each in enumerate(columns) if each in used])
         return paths
 
     @cached_property

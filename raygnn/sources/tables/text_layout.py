@@ -9,12 +9,15 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO
 
+from raygnn.sources.limits import LONGEST_ROW, MOST_COLUMNS, check_columns, row_too_long
 from raygnn.spec.errors import InputError
 from raygnn.spec.tables import Files
+from raygnn.spec.units import MB
 
 BLANKS, GZIP = "blanks", b"\x1f\x8b"
 HEAD_BYTES = 2**20
@@ -91,6 +94,12 @@ def find_layout(head: bytes, is_whole: bool, spec: Files, named: Sequence[str], 
             "binary ids, or charset: utf-16-le and the like"
         )
     lines = io.StringIO(text, newline=None).readlines()
+    is_cut = len(head) >= HEAD_BYTES and not is_whole and not lines[-1].endswith("\n")
+    if is_cut and not any(line.strip(PADDING) and not layout.is_comment(line) for line in lines[:-1]):
+        raise InputError(
+            f"{origin}, line {len(lines)}: the header or first row does not end within the limit of "
+            f"{HEAD_BYTES // MB}MB. Shorten it, or use Parquet. A table may have {MOST_COLUMNS:,} columns"
+        )
     lines = lines if is_whole else lines[:-1] or lines
     tried = [
         replace(layout, delimiter=each) for each in (_DELIMITERS if spec.delimiter == "auto" else [spec.delimiter])
@@ -100,7 +109,17 @@ def find_layout(head: bytes, is_whole: bool, spec: Files, named: Sequence[str], 
         if spec.header is False:
             return layout
         raise InputError(f"{origin} is empty. It needs a line of column names, then the rows")
-    return _without_header(heads, spec, origin) if spec.header is False else _with_header(heads, named)
+    layout = _without_header(heads, spec, origin) if spec.header is False else _with_header(heads, named)
+    check_columns(len(layout.names), origin)
+    return layout
+
+
+def bounded_lines(text: IO[str], origin: str) -> Iterator[str]:
+    """Yield the lines, and refuse one that is too long without reading all of it."""
+    for number, line in enumerate(iter(partial(text.readline, LONGEST_ROW + 1), ""), 1):
+        if len(line) > LONGEST_ROW:
+            raise row_too_long(f"{origin}, line {number}")
+        yield line
 
 
 _Heads = dict[TextLayout, list[tuple[int, int, list[str]]]]

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from raygnn.sources.limits import check_columns, excerpt
 from raygnn.sources.tables.files import TableFile
 from raygnn.sources.tables.staging import Stager, stage_here
 from raygnn.sources.tables.table import Table
@@ -34,18 +35,22 @@ def find_inputs(spec: Files, key: str) -> Inputs:
     if not isinstance(spec.path, InMemory):
         return [file for place in spec.paths if not isinstance(place, InMemory) for file in list_files(place, key)]
     try:
-        return as_arrow(spec.path.table)
+        return as_arrow(spec.path.table, f"{key}: {spec.path}")
+    except InputError:
+        raise
     except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
-        cause = ". ".join(map(str, error.args))
+        cause = ". ".join(excerpt(each, 200) for each in error.args)
         raise InputError(
             f"{key}: {spec.path} cannot become an Arrow table: {cause}. Give each column one type"
         ) from None
 
 
-def as_arrow(given: Any) -> pa.Table:
+def as_arrow(given: Any, origin: str) -> pa.Table:
     """A DataFrame's named index becomes its first columns."""
     if not type(given).__module__.startswith("pandas"):
-        return pa.table(given)
+        check_columns((table := pa.table(given)).num_columns, origin)
+        return table
+    check_columns(given.shape[1], origin)
     levels = [name for name in given.index.names if name is not None and name not in given.columns]
     return pa.Table.from_pandas(given.reset_index(levels) if levels else given)
 
@@ -80,7 +85,7 @@ class Workbench:
                 pq.write_table(inputs, folder / "given")
             except pa.ArrowNotImplementedError as error:
                 raise InputError(
-                    f"{key}: a column has a type that cannot be read: {error}. Drop it, or make it text"
+                    f"{key}: a column has a type that cannot be read: {excerpt(error, 200)}. Drop it, or make it text"
                 ) from None
             files = [TableFile.of(list_files(folder / "given", key)[0], f"the table of {key}", Files(), named)]
         table = Table(files, spec, None if all_columns else named, self, folder)
