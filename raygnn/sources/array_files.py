@@ -62,7 +62,7 @@ def unpack(npz: Path, names: Mapping[str, str], folder: Path) -> None:
 def map_checked(file: Path, origin: Path) -> np.ndarray:
     try:
         return map_array(file)
-    except (ValueError, EOFError):
+    except (ValueError, EOFError, OverflowError):
         raise InputError(
             f"{origin}: {file.name} is cut short, or holds Python objects, which are never loaded. "
             "Save plain numbers or text with numpy.save"

@@ -84,7 +84,7 @@ def _read_files(place: Location, id_column: str) -> list[Any]:
         try:
             with one_file(place, "seeds").local() as path:
                 return map_array(path).ravel().tolist()
-        except (ValueError, EOFError) as error:
+        except (ValueError, EOFError, OverflowError) as error:
             raise InputError(f"seeds: {place} is not an array of ids: {excerpt(error, 200)}") from None
     first = TableFile.of(files[0], str(files[0]), Files(), named)
     have = [name for name in named if name.lower() in map(str.lower, first.names)]

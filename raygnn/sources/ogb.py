@@ -21,7 +21,7 @@ from raygnn.graph.schema import EdgeName
 from raygnn.sources.array_files import map_checked, unpack
 from raygnn.sources.array_labels import Arrays
 from raygnn.sources.arrays import TypedArrays, read_arrays
-from raygnn.sources.limits import excerpt
+from raygnn.sources.limits import MOST_COLUMNS, excerpt
 from raygnn.sources.source import require_file
 from raygnn.spec.errors import InputError, listing
 from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE, Graph
@@ -140,10 +140,20 @@ def _opened(files: _Files, scratch: Path) -> Arrays:
     return openers
 
 
+def _check_width(file: Path) -> None:
+    with pa.input_stream(file) as stream:
+        first_row = re.split(rb"[\r\n]", stream.read(_LONGEST_ROW), maxsplit=1)[0]
+    if (columns := first_row.count(b",") + 1) > MOST_COLUMNS:
+        raise InputError(
+            f"{file} has {columns:,} columns, and the limit is {MOST_COLUMNS:,}. Give the graph as graph.arrays"
+        )
+
+
 def _convert(file: Path, target: Path, dtype: str, *, by_column: bool) -> None:
     """Two rows of two edges would be taken for two columns, so a list that short is saved `by_column`."""
     layout = pyarrow.csv.ReadOptions(autogenerate_column_names=True, block_size=_LONGEST_ROW)
     try:
+        _check_width(file)
         with pyarrow.csv.open_csv(file, layout) as reader:
             types = pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(reader.schema.names, dtype))
         with pyarrow.csv.open_csv(file, layout, convert_options=types) as reader:

@@ -10,7 +10,7 @@ from pydantic import Field, field_validator, model_validator
 
 from raygnn.spec.fields import AtMost, InMemory, KeyProblem, Listed, Number, Positive, Section, TablePlaces
 
-MOST_WIDTH = 10_000_000  # of a JSON file's features
+MOST_WIDTH = 10_000_000  # of the features in one list
 
 Separator = Annotated[str, Field(min_length=1, max_length=8)]
 

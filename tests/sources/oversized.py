@@ -64,6 +64,12 @@ def empty_labels():
     partition(arrays="graph.npz")
 
 
+def impossible_shape():
+    with Path("edge_index.npy").open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, {"descr": "<i8", "fortran_order": False, "shape": (2, 2**70)})
+    partition(arrays=".")
+
+
 def ogb(name, *content, **keys):
     write("ogb/raw/edge.csv.gz", "0,1\n1,2\n2,0")
     write(f"ogb/raw/{name}.csv.gz", *content, **keys)
@@ -122,6 +128,8 @@ CASES = {
     "OGB count": (partial(ogb, "num-node-list", str(BILLION)), "ogb says that it has .* 10,000,060 nodes"),
     "OGB list": (partial(ogb, "num-node-list", "3\n", "3\n"), "num-node-list.csv.gz .* limit of 1MB"),
     "OGB row": (partial(ogb, "edge", "0,1\n1,", "1"), "edge.csv.gz .* 8MB at most"),
+    "OGB columns": (partial(ogb, "node-feat", "1," * 99_999 + "1"), f"node-feat.csv.gz {WIDE}"),
+    "array's shape": (impossible_shape, "edge_index.npy is cut short"),
     "value": (partial(edges, "e.csv", EDGES + "2,", "a"), f"e.csv, line 4: {ROW_LIMIT}"),
     "packed value": (partial(edges, "e.csv.gz", EDGES + '2,"', "a", 4000, '"\n'), f"e.csv.gz, line 4: {ROW_LIMIT}"),
     "value of many lines": (partial(edges, "e.csv.gz", EDGES + '2,"', "a" * 1023 + "\n", end='"\n'), "limit of 64MB"),

@@ -13,7 +13,7 @@ from torch_geometric.data import Data, HeteroData
 
 from raygnn import InputError
 from raygnn.sources import limits
-from raygnn.sources.tables import staging, text_layout
+from raygnn.sources.tables import staging, text_layout, values
 from raygnn.spec.loading import load_spec
 from tests.sources.oversized import CASES
 from tests.support.graphs import make_store
@@ -95,6 +95,12 @@ def test_a_row_of_just_the_limit_is_read_wherever_a_block_ends(tmp_path, monkeyp
             build(tmp_path, edges=EDGES + "7," + "d".rjust(38) + "\n")
 
 
+def test_a_list_of_too_many_features_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(values, "MOST_WIDTH", 2)
+    with pytest.raises(InputError, match="column 'age' has a list of 3 values, and the limit is 2"):
+        build(tmp_path, nodes=NODES.replace("1.5", "[1 2 3]"))
+
+
 @pytest.mark.parametrize(
     "given",
     [
@@ -103,6 +109,7 @@ def test_a_row_of_just_the_limit_is_read_wherever_a_block_ends(tmp_path, monkeyp
         {"nodes": f"{NODES}{LONG},1,cat,\n{LONG},2,cat,\n"},
         {"nodes": f"{NODES}e,1,cat,{LONG}\n"},
         {"nodes": f"{NODES}e,1,[{LONG},\n", "label_separator": "|"},
+        {"nodes": NODES.replace("age", LONG) + "e,many,cat,\n", "features": ["1..1"], "header": True},
         {"features": [{"path": "x.json"}], "files": {"x.json": json.dumps({LONG: LONG})}},
         {"features": [{"path": "x.json"}], "files": {"x.json": f'{{"{LONG}": [1], "{LONG}": [1]}}'}},
     ],

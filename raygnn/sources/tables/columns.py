@@ -12,6 +12,7 @@ from scipy.sparse import csr_array
 
 from raygnn.graph.chunks import FeatureChunk
 from raygnn.graph.schema import FeatureGroup, Rule
+from raygnn.sources.limits import excerpt
 from raygnn.sources.tables.files import is_text
 from raygnn.sources.tables.table import Table
 from raygnn.sources.tables.values import MISSING, Numbers, as_seconds, is_date, is_number, items_of, looks_like_a_date
@@ -51,10 +52,10 @@ class FeatureColumn:
         days = as_seconds(values) / _DAY_S
         for at in np.flatnonzero(np.isnan(days) & np.asarray(values.is_valid())).tolist():
             if (text := str(values[at].as_py())).lower() not in MISSING:
-                place = self.file.place(int(rows[at]))
+                place, shown = self.file.place(int(rows[at])), excerpt(self.group.name)
                 raise InputError(
-                    f"{place}: {self.group.name} is {text[:60]!r}, which is not a date as raygnn reads them. Write "
-                    f"it like 2024-01-31, or give the feature as {{column: {self.group.name}, encoding: category}}"
+                    f"{place}: {shown} is {text[:60]!r}, which is not a date as raygnn reads them. Write "
+                    f"it like 2024-01-31, or give the feature as {{column: {shown}, encoding: category}}"
                 )
         return days.astype(np.float32)[:, None]
 
@@ -70,6 +71,7 @@ def feature_columns(
     head, columns = file.load(f"FROM {file.rows([index for index, _ in items])} LIMIT 256"), []
     for index, item in items:
         name, values = file.names[index], head[f"c{index}"]
+        shown = excerpt(name)
         was = known.get(name.lower()) if sum(group.name.lower() == name.lower() for group in trained) == 1 else None
         if values.null_count == len(values):
             values = file.load(f"SELECT c{index} FROM {file.rows([index])} WHERE c{index} IS NOT NULL LIMIT 1").column(
@@ -79,25 +81,25 @@ def feature_columns(
         if item.encoding == "auto" and (name in file.categorical or (was_category and is_text(file.types[index]))):
             item = item.model_copy(update={"encoding": "category"})
         if was is not None and len(values) == 0:
-            file.notes.append(f"Warning: the column {name!r} of {file.origin} is empty in every row.")
+            file.notes.append(f"Warning: the column {shown!r} of {file.origin} is empty in every row.")
             are_numbers = not (was_category or is_date(file.types[index]))
             columns.append(FeatureColumn(file, index, was, numbers=Numbers(file, index) if are_numbers else None))
         elif isinstance(kind := _kind(file, index, item, values), FeatureGroup):
             if item.column and item.column.lower() == name.lower() and rule_of(item, NumberRules()):
                 raise InputError(
-                    f"{file.origin}: column {name!r} is a category, and scale and missing apply to numbers. Remove "
+                    f"{file.origin}: column {shown!r} is a category, and scale and missing apply to numbers. Remove "
                     "them from this feature, or give it encoding: number"
                 )
             columns.append(FeatureColumn(file, index, kind, item.separator))
         elif kind == "date":
             rule = rule_of(item, defaults.model_copy(update={"scale": "standard"}))
             file.notes.append(
-                f"The dates in {name!r} became days since 1970{', scaled' if rule and rule.scale else ''}."
+                f"The dates in {shown!r} became days since 1970{', scaled' if rule and rule.scale else ''}."
             )
             columns.append(FeatureColumn(file, index, FeatureGroup(name, 1, rule=rule, dates=True)))
         else:
             numbers = Numbers(
-                file, index, item.separator, f", or give the feature as {{column: {name}, encoding: category}}"
+                file, index, item.separator, f", or give the feature as {{column: {shown}, encoding: category}}"
             )
             numbers.has_decimal_commas  # noqa: B018 - so that its note is there before the rows are read
             group = FeatureGroup(name, numbers.width(values), rule=rule_of(item, defaults))
@@ -114,6 +116,7 @@ def rule_of(item: NumberRules, defaults: NumberRules) -> Rule | None:
 def _kind(file: Table, index: int, item: Feature, head: pa.ChunkedArray) -> FeatureGroup | str:
     """Parquet's types are trusted. In a text file, one value that looks like a number makes a column of numbers."""
     name, kind, encoding = file.names[index], file.types[index], item.encoding
+    shown = excerpt(name)
     inner = getattr(kind, "value_type", pa.null()) if pa.types.is_nested(kind) else None
     if encoding == "number" or (encoding == "auto" and (is_number(inner or kind) or pa.types.is_null(kind))):
         return "number"
@@ -123,7 +126,7 @@ def _kind(file: Table, index: int, item: Feature, head: pa.ChunkedArray) -> Feat
         return "date"
     if encoding == "date" or not (is_text(kind) or is_number(kind) or is_date(kind)):
         raise InputError(
-            f"{file.origin}: column {name!r} is {kind}. A feature is a number, a date, a category or a list"
+            f"{file.origin}: column {shown!r} is {kind}. A feature is a number, a date, a category or a list"
         )
     guessing = encoding == "auto" and file.is_text
     if guessing and (guess := _guess(head.drop_null().to_pylist())):
@@ -138,26 +141,26 @@ def _kind(file: Table, index: int, item: Feature, head: pa.ChunkedArray) -> Feat
     nearly_unique = encoding == "auto" and len(counts) > max(100, 0.9 * sum(counts.values()))
     if len(counts) > MOST_CATEGORIES or nearly_unique:
         raise InputError(
-            f"{file.origin}: column {name!r} has too many different values for a category (nearly one for each row, "
+            f"{file.origin}: column {shown!r} has too many different values for a category (nearly one for each row, "
             f"or over {MOST_CATEGORIES:,}). Leave it out of the features, or give it encoding: number or date"
         )
     if len({unicodedata.normalize("NFC", text).casefold() for text in counts}) < len(counts):
-        file.notes.append(f"Some values of {name!r} differ only in letter case or Unicode form. They stay apart.")
+        file.notes.append(f"Some values of {shown!r} differ only in letter case or Unicode form. They stay apart.")
     blank = f", and all zeros in the {counted(empty, 'row')} where it is empty" if empty else ""
-    file.notes.append(f"The column {name!r} became {counted(len(counts), 'one-hot feature')}{blank}.")
+    file.notes.append(f"The column {shown!r} became {counted(len(counts), 'one-hot feature')}{blank}.")
     return FeatureGroup(name, len(counts), sorted(counts))
 
 
 def _several_categories(file: Table, index: int, separator: str | None, notes: list[str]) -> FeatureGroup:
-    name, found = file.names[index], set[str]()
+    name, shown, found = file.names[index], excerpt(file.names[index]), set[str]()
     for batch in file.stream(f"FROM {file.rows([index])}", _ROWS_PER_BATCH):
         found |= set(items_of(batch[f"c{index}"], separator)[1].unique().to_pylist()) - {None, ""}
         if len(found) > MOST_CATEGORIES:
             break
     if not 0 < len(found) <= MOST_CATEGORIES:
         problem = f"over {MOST_CATEGORIES:,} different items" if found else "no items"
-        raise InputError(f"{file.origin}: column {name!r} has {problem}. Leave it out of the features")
-    notes.append(f"The column {name!r} became {counted(len(found), 'feature')}, one for each of its items.")
+        raise InputError(f"{file.origin}: column {shown!r} has {problem}. Leave it out of the features")
+    notes.append(f"The column {shown!r} became {counted(len(found), 'feature')}, one for each of its items.")
     return FeatureGroup(name, len(found), sorted(found))
 
 

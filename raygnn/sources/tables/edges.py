@@ -10,6 +10,7 @@ from scipy.sparse import csr_array
 from raygnn.graph import chunks
 from raygnn.graph.chunks import EdgeChunk, EdgeSet
 from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup
+from raygnn.sources.limits import excerpt
 from raygnn.sources.tables.columns import feature_columns
 from raygnn.sources.tables.ids import Lookup, NodeIds
 from raygnn.sources.tables.labels import read_times, time_kind
@@ -111,5 +112,5 @@ class EdgeReader:
 
     def _require(self, is_good: np.ndarray, rows: np.ndarray, column: int, what: str, remedy: str = "") -> None:
         if not is_good.all():
-            place, name = self.file.place(int(rows[np.argmin(is_good)])), self.file.names[column]
+            place, name = self.file.place(int(rows[np.argmin(is_good)])), excerpt(self.file.names[column])
             raise InputError(f"{place}: {name} is empty, or is not {what}. Give every edge one{remedy}")

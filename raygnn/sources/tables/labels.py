@@ -49,7 +49,7 @@ class LabelColumns:
         if not self.labels:
             return [], None, split
         names, first = self.names, table[f"c{self.labels[0]}"]
-        where = f"{file.origin}: column {listing(map(repr, names))}"
+        where = f"{file.origin}: column {listing(repr(excerpt(name)) for name in names)}"
         classes: list[Any]
         if self._regression or len(names) > 1:
             y = np.hstack([self._numbers(column, table, rows) for column in self.labels])

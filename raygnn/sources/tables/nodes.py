@@ -8,6 +8,7 @@ from functools import cached_property
 from raygnn.graph import chunks
 from raygnn.graph.chunks import FeatureChunk, NodeSet, Times
 from raygnn.graph.schema import FeatureGroup
+from raygnn.sources.limits import excerpt
 from raygnn.sources.tables.features import FeaturePart, TableFeatures, check_one_entry_per_node, side_by_side
 from raygnn.sources.tables.ids import NodeIds, make_keys
 from raygnn.sources.tables.json_features import JsonFeatures
@@ -50,7 +51,7 @@ class NodeReader:
             for part in parts:
                 for group in part.groups:
                     if column < group.width:
-                        name = group.name if group.width == 1 else f"value {column} of {group.name}"
+                        name = f"value {column} of " * (group.width > 1) + excerpt(group.name)
                         return f"{part.place(node)}: {name}"
                     column -= group.width
             raise AssertionError(column)
@@ -101,7 +102,7 @@ class NodeReader:
                 for index, name in enumerate(file.names)
                 if index != ids and name.lower() not in skipped and not name.startswith(PANDAS_INDEX)
             ]
-            notes.append(f"Features from {file.origin}: {listing((file.names[at] for at in columns), 8)}.")
+            notes.append(f"Features from {file.origin}: {listing((excerpt(file.names[at]) for at in columns), 8)}.")
         if not columns:
             raise InputError(f"{key}: {file.origin} has no column of features beside its ids")
         make_keys(table, file, ids, self.spec.duplicates, self.key)

@@ -68,7 +68,7 @@ class Table:
                 + "."
             )
         for file, columns in zip(self._files, self._columns_of, strict=True):
-            if lacking := [repr(self.names[column]) for column in sorted({*self.used} - {*columns})]:
+            if lacking := [repr(excerpt(self.names[column])) for column in sorted({*self.used} - {*columns})]:
                 self.notes.append(f"Warning: {file.origin} lacks {listing(lacking, 5)}, read as empty in its rows.")
                 break
 

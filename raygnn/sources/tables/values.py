@@ -8,10 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from raygnn.sources.limits import excerpt
 from raygnn.sources.tables.files import is_text
 from raygnn.sources.tables.table import Table
 from raygnn.spec.errors import InputError, counted
 from raygnn.spec.fields import seconds
+from raygnn.spec.tables import MOST_WIDTH
 
 TRUTH = {"false": "0", "true": "1"}
 MISSING = ("na", "n/a", "nan", "null", "none", "\\n", "#n/a", "<na>", "nat")
@@ -23,13 +25,19 @@ class Numbers:
 
     def __init__(self, file: Table, index: int, separator: str | None = None, remedy: str = "") -> None:
         self._file, self._index, self._separator, self._remedy = file, index, separator, remedy
-        self._name, kind = file.names[index], file.types[index]
+        self._name, kind = excerpt(file.names[index]), file.types[index]
         if not (is_text(kind) or pa.types.is_null(kind) or is_number(getattr(kind, "value_type", kind))):
             raise InputError(f"{file.origin}: column {self._name!r} is {kind}. It must hold numbers")
 
     def width(self, values: pa.Array | pa.ChunkedArray) -> int:
         values = self._as_lists(values)
-        return int(pc.max(pc.list_value_length(values)).as_py() or 1) if pa.types.is_nested(values.type) else 1
+        width = int(pc.max(pc.list_value_length(values)).as_py() or 1) if pa.types.is_nested(values.type) else 1
+        if width > MOST_WIDTH:
+            raise InputError(
+                f"{self._file.origin}: column {self._name!r} has a list of {width:,} values, and the limit is "
+                f"{MOST_WIDTH:,}. Shorten it, or leave the column out"
+            )
+        return width
 
     def read(self, values: pa.Array, rows: np.ndarray, width: int | None = None) -> np.ndarray:
         """`rows` are the values' rows in the table. What is missing becomes NaN."""
