@@ -7,11 +7,12 @@ import pytest
 from raygnn import RunError
 from raygnn.runs.events import EventLog
 from raygnn.runs.folder import RunFolder, read_result
+from raygnn.runs.resuming import Identity
 from raygnn.storage import fencing, objects
 from tests.support.fake_bucket import error
 from tests.support.places import contents
 
-JOB = {"seed": 0}
+JOB = Identity({"seed": 0})
 
 
 def held(folder):
