@@ -49,7 +49,7 @@ class Publication:
             hold.confirm()
             if hold.lost:
                 raise Fault(f"Another process has taken over the build of {place}")
-            place.write(MANIFEST, encode_manifest(manifest))
+            hold.fenced(place).write(MANIFEST, encode_manifest(manifest))
             tidy(place, self.say)
             return open_store(place.location)
 

@@ -1,4 +1,4 @@
-"""Limits that several sources share, and how much of a value a message shows."""
+"""Limits that several sources share."""
 
 from raygnn.spec.errors import InputError
 from raygnn.spec.units import MB
@@ -26,9 +26,3 @@ def check_columns(count: int, origin: str) -> None:
 
 def row_too_long(place: str) -> InputError:
     return InputError(f"{place}: a row is longer than the limit of {LONGEST_ROW // MB}MB. Shorten or remove it")
-
-
-def excerpt(value: object, most: int = 80) -> str:
-    """Return the value's text, cut short if it is long."""
-    text = str(value)
-    return text if len(text) <= most else f"{text[:most]}..."

@@ -12,8 +12,7 @@ import pyarrow as pa
 from raygnn.graph.manifest import SPLITS, Manifest, target_file
 from raygnn.graph.store_files import fetched
 from raygnn.graph.user_ids import UserIds
-from raygnn.sources.limits import excerpt
-from raygnn.spec.errors import InputError, counted
+from raygnn.spec.errors import InputError, counted, excerpt
 from raygnn.spec.fields import given_location
 from raygnn.spec.tables import Files
 from raygnn.storage.folders import Location

@@ -11,11 +11,10 @@ import numpy as np
 import pyarrow as pa
 
 from raygnn.graph.manifest import Manifest, Targets
-from raygnn.sources.limits import excerpt
 from raygnn.sources.listed_ids import nodes_of
 from raygnn.sources.tables.labels import read_times, time_kind
 from raygnn.sources.tables.workbench import as_arrow, workbench
-from raygnn.spec.errors import InputError, listing
+from raygnn.spec.errors import InputError, excerpt, listing
 from raygnn.spec.fields import given_location
 from raygnn.spec.tables import EdgeTable, Files
 from raygnn.storage.folders import Location

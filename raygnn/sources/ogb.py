@@ -21,9 +21,9 @@ from raygnn.graph.schema import EdgeName
 from raygnn.sources.array_files import map_checked, unpack
 from raygnn.sources.array_labels import Arrays
 from raygnn.sources.arrays import TypedArrays, read_arrays
-from raygnn.sources.limits import MOST_COLUMNS, excerpt
+from raygnn.sources.limits import MOST_COLUMNS
 from raygnn.sources.source import require_file
-from raygnn.spec.errors import InputError, listing
+from raygnn.spec.errors import InputError, excerpt, listing
 from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE, Graph
 from raygnn.spec.units import MB
 from raygnn.storage import fingerprints

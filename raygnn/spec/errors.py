@@ -92,3 +92,9 @@ def listing(names: Iterable[object], most: int = 20) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def excerpt(value: object, most: int = 80) -> str:
+    """Return the value's text, cut short if it is long."""
+    text = str(value)
+    return text if len(text) <= most else f"{text[:most]}..."

@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from raygnn.spec import yaml_text
-from raygnn.spec.errors import InputError, suggest
+from raygnn.spec.errors import InputError, excerpt, suggest, without_secrets
 from raygnn.spec.fields import KeyProblem, Section
 from raygnn.spec.graph import Split
 from raygnn.spec.job import JobSpec, Model, Trainers
@@ -174,4 +174,4 @@ def _describe(error: ErrorDetails, origin: _Origin) -> str:
     else:
         expectation = error["msg"].split(", unable to")[0].removeprefix("Input ")
         problem = f"{expectation}, not {error['input']!r}"
-    return f"{origin.of('.'.join(keys))}: {problem}"
+    return f"{excerpt(origin.of('.'.join(keys)), 600)}: {excerpt(without_secrets(problem), 600)}"

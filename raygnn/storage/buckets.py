@@ -11,7 +11,7 @@ from typing import BinaryIO, cast
 from raygnn.spec.errors import InputError
 from raygnn.spec.uris import split_uri
 from raygnn.storage import atomic, clients, objects
-from raygnn.storage.folders import BLOCK_BYTES, UNFINISHED, Folder, LocalFolder
+from raygnn.storage.folders import BLOCK_BYTES, Folder, LocalFolder
 from raygnn.storage.lease import LEASE, Lease
 from raygnn.storage.locks import Hold
 from raygnn.storage.objects import Bucket, ObjectInfo, ObjectReader
@@ -102,7 +102,6 @@ class BucketFolder(Folder):
         file.unlink()
 
     def move(self, name: str, to: str) -> None:
-        """Move one file within the folder, over any file at `to`."""
         source = self.bucket.head(self.key(name))
         if name == to:
             return
@@ -114,25 +113,13 @@ class BucketFolder(Folder):
         self._delete([source.key])
 
     def delete(self, name: str) -> None:
-        key = self.key(name)
-        if key and self.bucket.find(key) is not None:
+        if self.bucket.find(key := self.key(name)) is not None:
             self._delete([key])
-        elif keys := [info.key for info in self.bucket.walk(key)]:
-            self._delete(keys)
 
-    def publish(self, draft: Path, last: str | None = None) -> None:
-        source = LocalFolder(draft)
-        new = source.sizes()
-        if last is not None:
-            self.write(UNFINISHED, b"")
-            self.delete(last)
-        for name in self.sizes().keys() - new.keys():
-            if not name.startswith("."):
-                self.delete(name)
-        for name in sorted(new, key=lambda name: name == last):
-            self._upload(name, source.blocks(name, BLOCK_BYTES), new[name])
-        if last is not None:
-            self.delete(UNFINISHED)
+    def delete_tree(self, name: str) -> None:
+        if keys := [info.key for info in self.bucket.walk(self.key(name))]:
+            self._delete(keys)
+        self.delete(name)
 
     def try_hold(self, say: Callable[[str], None]) -> Hold | None:
         return Lease.try_at(self, say)

@@ -93,18 +93,6 @@ class Folder(ABC):
         """Leave out hidden names, and the one that an empty mount point has."""
         return [name for name in self.names() if not name.startswith(".") and name != "lost+found"]
 
-    def delete_tree(self, name: str) -> None:
-        """Remove a file or a whole folder. This is only for raygnn's own hidden folders."""
-        for inner in (self / name).sizes():
-            self.delete(f"{name}/{inner}")
-        self.delete(name)
-
-    def move(self, name: str, to: str) -> None:
-        """Move a file within this folder. It replaces any file at `to`."""
-        with self.fetched([name]) as local:
-            self.take(to, local / name)
-        self.delete(name)
-
     @property
     @abstractmethod
     def drafts(self) -> Path:
@@ -141,6 +129,14 @@ class Folder(ABC):
     @abstractmethod
     def delete(self, name: str) -> None:
         """Remove a file if it is there, and the folders within this one that it leaves empty."""
+
+    @abstractmethod
+    def delete_tree(self, name: str) -> None:
+        """Remove a file or a whole folder. This is only for raygnn's own hidden folders."""
+
+    @abstractmethod
+    def move(self, name: str, to: str) -> None:
+        """Move a file within this folder. It replaces any file at `to`."""
 
     @abstractmethod
     def try_hold(self, say: Callable[[str], None]) -> Hold | None:

@@ -25,7 +25,7 @@ def check_odd_names(folder):
         folder.move(name, f"{name} #2")
     assert contents(folder) == {f"{name} #2": name.encode() for name in ODD_NAMES}
     for name in folder.names():
-        folder.delete(name)
+        folder.delete_tree(name)
     assert folder.sizes() == {}
 
 
@@ -42,7 +42,7 @@ def test_folder_markers_are_neither_files_nor_folders(remote, server):
     for name in ("", "hollow/", "hollow/deeper/", "full/", "full/empty", "empty"):
         server.store(f"{remote.key()}/{name}", b"")
     assert (remote.names(), remote.sizes()) == (["empty", "full"], {"empty": 0, "full/empty": 0})
-    remote.delete("full")
+    remote.delete_tree("full")
     assert remote.names() == ["empty"]
 
 
@@ -84,7 +84,7 @@ def test_other_threads_run_during_requests_and_their_retries(remote, server, mon
         server.intercept(method, "/a", lambda _: error(503, "SlowDown"), times=3)
     remote.write("a", b"12345")
     assert remote.read_range("a", 1, 3) == b"234"
-    remote.delete("a")
+    remote.delete_tree("a")
 
 
 def trickle(server, pause):
@@ -202,7 +202,7 @@ def test_a_file_that_changes_after_it_was_listed_is_refused(remote, later):
     remote.write("a.csv", b"1,2")
     file = one_file(remote.location, "path")
     assert file.head(9) == b"1,2"
-    remote.delete("a.csv") if later is None else remote.write("a.csv", later)
+    remote.delete_tree("a.csv") if later is None else remote.write("a.csv", later)
     for read in (lambda: file.head(9), file.local().__enter__):
         with pytest.raises(InputError, match=r"a\.csv was replaced or deleted while.*Run the job again"):
             read()

@@ -7,7 +7,7 @@ import uuid
 
 import pytest
 
-from raygnn.storage import clients, lease
+from raygnn.storage import lease
 from raygnn.storage.folders import open_folder
 from tests.support.bucket_servers import serving_gcs, serving_s3
 from tests.support.fake_bucket import FakeBucket
@@ -27,6 +27,8 @@ def gs_server():
 
 def _folder_on(server, monkeypatch):
     """One that does not exist yet, where leases run five times as fast as usual, and retries do not pause."""
+    from raygnn.storage import clients  # Tests on local disks need no obstore.
+
     for name, value in server.settings.items():
         monkeypatch.setenv(name, value)
     for name in ("RENEW_S", "EXPIRY_S"):

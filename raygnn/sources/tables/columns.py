@@ -12,11 +12,10 @@ from scipy.sparse import csr_array
 
 from raygnn.graph.chunks import FeatureChunk
 from raygnn.graph.schema import FeatureGroup, Rule
-from raygnn.sources.limits import excerpt
 from raygnn.sources.tables.files import is_text
 from raygnn.sources.tables.table import Table
 from raygnn.sources.tables.values import MISSING, Numbers, as_seconds, is_date, is_number, items_of, looks_like_a_date
-from raygnn.spec.errors import InputError, counted
+from raygnn.spec.errors import InputError, counted, excerpt
 from raygnn.spec.tables import Feature, NumberRules
 
 MOST_CATEGORIES = 10_000

@@ -10,13 +10,12 @@ from scipy.sparse import csr_array
 from raygnn.graph import chunks
 from raygnn.graph.chunks import EdgeChunk, EdgeSet
 from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup
-from raygnn.sources.limits import excerpt
 from raygnn.sources.tables.columns import feature_columns
 from raygnn.sources.tables.ids import Lookup, NodeIds
 from raygnn.sources.tables.labels import read_times, time_kind
 from raygnn.sources.tables.table import Table
 from raygnn.sources.tables.values import Numbers
-from raygnn.spec.errors import InputError
+from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.tables import EdgeTable
 
 MOST_RELATIONS = 2000

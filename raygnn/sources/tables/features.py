@@ -9,10 +9,9 @@ import scipy.sparse
 
 from raygnn.graph.chunks import FeatureChunk
 from raygnn.graph.schema import FeatureGroup
-from raygnn.sources.limits import excerpt
 from raygnn.sources.tables.columns import feature_columns
 from raygnn.sources.tables.table import Table
-from raygnn.spec.errors import InputError, counted
+from raygnn.spec.errors import InputError, counted, excerpt
 from raygnn.spec.tables import Feature, NumberRules
 
 

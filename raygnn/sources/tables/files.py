@@ -1,5 +1,6 @@
 """One file of a table: its columns, and where a row stands in it."""
 
+import errno
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,9 +13,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from raygnn.sources.limits import LONGEST_ROW, check_columns, excerpt, row_too_long
+from raygnn.sources.limits import LONGEST_ROW, check_columns, row_too_long
 from raygnn.sources.tables.text_layout import HEAD_BYTES, TextLayout, bounded_lines, find_layout
-from raygnn.spec.errors import InputError
+from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.tables import Files
 from raygnn.storage.input_files import InputFile
 
@@ -94,5 +95,5 @@ def reading(origin: str) -> Iterator[None]:
     except (duckdb.Error, pa.ArrowException, OSError) as error:
         cause = (str(error).splitlines() or [""])[0]
         if re.search("Out of Memory|No space left", str(error)):
-            raise OSError(cause) from None
+            raise OSError(errno.ENOSPC if "No space" in str(error) else errno.ENOMEM, cause) from None
         raise InputError(f"{origin}: cannot be read as a table: {excerpt(cause, 300)}. Export it again") from None

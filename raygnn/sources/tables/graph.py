@@ -12,7 +12,6 @@ from raygnn.graph.chunks import EdgeChunk, GraphInput, Labels, NodeSet, with_rev
 from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import EdgeName
 from raygnn.graph.splits import OTHER
-from raygnn.sources.limits import excerpt
 from raygnn.sources.tables.edges import EdgeReader
 from raygnn.sources.tables.ids import Lookup, NodeIds, make_keys
 from raygnn.sources.tables.labels import LabelColumns, read_split, read_times, time_kind
@@ -21,7 +20,7 @@ from raygnn.sources.tables.staging import Stager
 from raygnn.sources.tables.table import Table
 from raygnn.sources.tables.workbench import Inputs, Workbench, find_inputs, fingerprint_of, workbench
 from raygnn.sources.target_types import target_edge_types, target_node_type
-from raygnn.spec.errors import InputError
+from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.graph import Graph
 from raygnn.spec.inputs import tables_of
 from raygnn.spec.settings import settings_of

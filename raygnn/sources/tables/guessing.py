@@ -9,14 +9,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raygnn.sources.limits import excerpt
 from raygnn.sources.tables.columns import feature_columns
 from raygnn.sources.tables.labels import read_split
 from raygnn.sources.tables.table import Table
 from raygnn.sources.tables.text_layout import BLANKS
 from raygnn.sources.tables.values import Numbers
 from raygnn.sources.tables.workbench import Workbench, find_inputs, workbench
-from raygnn.spec.errors import InputError
+from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.loading import load_section
 from raygnn.spec.tables import Feature, Files, NumberRules
 

@@ -7,9 +7,8 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
-from raygnn.sources.limits import excerpt
 from raygnn.sources.tables.table import Table
-from raygnn.spec.errors import InputError, counted
+from raygnn.spec.errors import InputError, counted, excerpt
 
 _Use = tuple[Table, list[int]]
 

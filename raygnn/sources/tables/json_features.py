@@ -14,11 +14,11 @@ from scipy.sparse import csr_array
 
 from raygnn.graph.chunks import FeatureChunk
 from raygnn.graph.schema import FeatureGroup
-from raygnn.sources.limits import LONGEST_ROW, excerpt, row_too_long
+from raygnn.sources.limits import LONGEST_ROW, row_too_long
 from raygnn.sources.tables.columns import rule_of
 from raygnn.sources.tables.features import check_one_entry_per_node
 from raygnn.sources.tables.workbench import Workbench
-from raygnn.spec.errors import InputError
+from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.tables import MOST_WIDTH, Feature, NumberRules
 from raygnn.spec.units import MB
 from raygnn.storage.input_files import InputFile

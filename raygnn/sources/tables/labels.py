@@ -13,11 +13,10 @@ from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import TimeKind
 from raygnn.graph.splits import OTHER, TEST, TRAIN, VAL
 from raygnn.sources.array_labels import as_indicators, as_numbers, check_class_count
-from raygnn.sources.limits import excerpt
 from raygnn.sources.tables.files import is_text
 from raygnn.sources.tables.table import Table
 from raygnn.sources.tables.values import TRUTH, Numbers, as_seconds, is_date, items_of
-from raygnn.spec.errors import InputError, counted, listing
+from raygnn.spec.errors import InputError, counted, excerpt, listing
 from raygnn.spec.tables import Labelled
 
 _TIME = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"

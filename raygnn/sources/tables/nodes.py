@@ -8,14 +8,13 @@ from functools import cached_property
 from raygnn.graph import chunks
 from raygnn.graph.chunks import FeatureChunk, NodeSet, Times
 from raygnn.graph.schema import FeatureGroup
-from raygnn.sources.limits import excerpt
 from raygnn.sources.tables.features import FeaturePart, TableFeatures, check_one_entry_per_node, side_by_side
 from raygnn.sources.tables.ids import NodeIds, make_keys
 from raygnn.sources.tables.json_features import JsonFeatures
 from raygnn.sources.tables.labels import read_times, time_kind
 from raygnn.sources.tables.table import PANDAS_INDEX, Table
 from raygnn.sources.tables.workbench import Inputs, Workbench
-from raygnn.spec.errors import InputError, listing
+from raygnn.spec.errors import InputError, excerpt, listing
 from raygnn.spec.tables import Feature, Files, NodeTable
 from raygnn.storage.input_files import one_file
 

@@ -16,11 +16,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from raygnn.sources.limits import check_columns, excerpt
+from raygnn.sources.limits import check_columns
 from raygnn.sources.tables.files import TableFile, is_text, reading
 from raygnn.sources.tables.staging import Staging
 from raygnn.sources.tables.text_layout import TextLayout
-from raygnn.spec.errors import InputError, counted, listing, suggest
+from raygnn.spec.errors import InputError, counted, excerpt, listing, suggest
 from raygnn.spec.tables import Files
 
 if TYPE_CHECKING:

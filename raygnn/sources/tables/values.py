@@ -8,10 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raygnn.sources.limits import excerpt
 from raygnn.sources.tables.files import is_text
 from raygnn.sources.tables.table import Table
-from raygnn.spec.errors import InputError, counted
+from raygnn.spec.errors import InputError, counted, excerpt
 from raygnn.spec.fields import seconds
 from raygnn.spec.tables import MOST_WIDTH
 

@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from raygnn.sources.limits import check_columns, excerpt
+from raygnn.sources.limits import check_columns
 from raygnn.sources.tables.files import TableFile
 from raygnn.sources.tables.staging import Stager, stage_here
 from raygnn.sources.tables.table import Table
-from raygnn.spec.errors import InputError
+from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.fields import InMemory
 from raygnn.spec.tables import Files
 from raygnn.spec.units import MB
