@@ -122,11 +122,21 @@ class Controller(ABC):
             self._events.say(str(fault))
         self._survivors.call_roll(self.generation.group.members, deadline)
         if fault is not None and pool.failures.total == self._failures_before:
+            self._recover_without_a_loss(fault)
+        return State.WAITING
+
+    def _recover_without_a_loss(self, fault: Fault) -> None:
+        """Every worker answers the driver, so the network between them is the first suspect."""
+        pool, network = self._pool, self.generation.network
+        if cut_off := network.cut_off():
+            pool.failures.record("a step", next(iter(cut_off.values())))
+            self._before_waiting()  # Those that go may be the only ones with the newest state.
+            network.leave(cut_off)
+        elif pool.failures.total == self._failures_before:
             self._events.say(f"Trying again, though no actor was lost: {fault}")
             pool.failures.record("a step", fault)
             for member in self._expendable_newcomers():
                 pool.dismiss(member, fault)
-        return State.WAITING
 
     def _expendable_newcomers(self) -> list[Member]:
         """Return the trainers on new nodes, which can be dropped if enough remain. Their network may be at fault."""

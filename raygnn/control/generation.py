@@ -11,6 +11,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from raygnn.control.calls import Deadline, Future
 from raygnn.control.executor import gather
 from raygnn.control.membership.pool import WorkerPool
+from raygnn.control.network import Network
 from raygnn.control.node_agent import NodeAgent
 from raygnn.control.workers import Consumer, GraphAccess, NodeArrays, Partition, Peers, Sampler, Trainer
 from raygnn.learning.metrics import merged
@@ -26,6 +27,7 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 # Enough is queued that trainers never wait for the driver, and no more, since a resize waits for all of it.
 _LEAST_STEPS_QUEUED, _QUEUED_S = 2, 0.25
+_STALL_STEPS = 4  # A wait of this many usual steps, and a heartbeat's deadline, is a reason to test the network.
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class Generation:
         self.group, self.number, self._pool, self._tend = group, number, pool, tend
         self._agents = {member.node_id: pool.launcher.links[member.node_id].agent for member in group.trainers}
         self._version, self._step_s = pool.version, math.inf
+        self.network = Network(pool, group, tend)
 
     def form(self) -> None:
         """Connect the workers, and have the trainers meet. That deadline starts only now, however long any loaded."""
@@ -154,9 +157,22 @@ class Generation:
         return self.wait(calls, f"answer ({method.__name__})")[0]
 
     def wait(self, calls: Sequence[Future[_Result]], doing: str, deadline: Deadline | None = None) -> list[_Result]:
-        """By default the deadline is that of a step. Raise a `Fault` as soon as any of the group is lost."""
-        pool = self._pool
-        return gather(pool.executor, calls, doing, deadline or pool.deadlines.stepping, self.check, self._idle_s)
+        """By default the deadline is that of a step. Raise a `Fault` as soon as any of the group is lost.
+
+        A link that goes silent closes no connection, so a long wait tests the network, each time it has doubled.
+        """
+        pool, now = self._pool, self._pool.executor.clock.now
+        began, usual_s = now(), self._step_s if math.isfinite(self._step_s) else 0
+        patience_s = max(pool.deadlines.heartbeat.seconds, _STALL_STEPS * usual_s)
+
+        def check() -> None:
+            nonlocal patience_s
+            self.check()
+            if now() - began > patience_s:
+                self.network.check_trainers()
+                patience_s = 2 * (now() - began)
+
+        return gather(pool.executor, calls, doing, deadline or pool.deadlines.stepping, check, self._idle_s)
 
     def check(self) -> None:
         self._tend()

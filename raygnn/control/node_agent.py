@@ -1,5 +1,6 @@
 """The agent that a job has on each of its nodes. It admits workers as memory allows, and then watches them."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -79,3 +80,9 @@ class NodeAgent(Protocol):
 
     def relief(self, known_level: int) -> int:
         """Wait up to `LONGEST_POLL_S` for the node to need more memory back, and return the level of relief."""
+
+    def listen(self, host: str) -> int:
+        """Return a port at the node's address `host`, on which other agents can test their way here."""
+
+    def unreachable(self, places: Mapping[str, tuple[str, int]], timeout_s: float) -> list[str]:
+        """Connect to other agents' hosts and ports. Return the keys of those that took no connection in time."""

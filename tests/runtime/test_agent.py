@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import socket
 import subprocess
 import sys
 import tempfile
@@ -104,5 +105,18 @@ def test_pressure_reaches_those_who_listen():
         machine.available = 100 * MB
         assert (await listening, await door.relief(1)) == (1, 2)
         assert "give up cache and prefetch" in (await door.news()).texts[0]
+
+    asyncio.run(scenario())
+
+
+def test_an_agent_tells_which_others_it_cannot_reach():
+    async def scenario():
+        one, other = (agent(FakeMachine(12 * GB), []) for _ in range(2))
+        port = await other.listen("127.0.0.1")
+        assert await other.listen("127.0.0.1") == port
+        with socket.socket() as closed:
+            closed.bind(("127.0.0.1", 0))
+            places = {"open": ("127.0.0.1", port), "closed": closed.getsockname()}
+            assert await one.unreachable(places, 60) == ["closed"]
 
     asyncio.run(scenario())

@@ -11,7 +11,7 @@ from tests.simulation.loop import Signal
 
 class Agent:
     def __init__(self, cluster, node, settings, expected):
-        self._loop, self._node, self._settings = cluster.loop, node, settings
+        self._cluster, self._loop, self._node, self._settings = cluster, cluster.loop, node, settings
         self._admission, self._changed = Admission(settings.start_budget), Signal()
         self._watched, self._ended, self._worked_at = {}, 0, -math.inf
         for request in expected:
@@ -80,6 +80,14 @@ class Agent:
     def relief(self, known_level):
         self._loop.sleep(LONGEST_POLL_S)
         return known_level
+
+    def listen(self, host):
+        return 1
+
+    def unreachable(self, places, timeout_s):
+        missed = [name for name, (host, _) in places.items() if self._cluster.is_cut(self._node.id, host)]
+        self._loop.sleep(timeout_s if missed else 0)
+        return missed
 
     def _watch(self, name, pid):
         (self._watched[name],) = (worker for worker in self._node.workers if worker.pid == pid)

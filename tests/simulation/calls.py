@@ -3,6 +3,8 @@
 import math
 from collections import deque
 
+from greenlet import getcurrent
+
 from raygnn.control.calls import WorkerLost, reported
 from raygnn.spec.errors import Fault
 from raygnn.training.waits import CHECK_PERIOD_S
@@ -67,6 +69,8 @@ class Worker(Process):
         if self.lost is not None:
             self._reply(future, error=self.lost)
             return future
+        if self._is_cut_off():
+            return future
 
         def deliver():
             self._inbox.append((future, method, work, args))
@@ -75,6 +79,11 @@ class Worker(Process):
         self._delivered_at = max(self._delivered_at + 1e-6, loop.now() + (delay_s or loop.random.choice(_LATENCIES_S)))
         loop.after(self._delivered_at - loop.now(), deliver)
         return future
+
+    def _is_cut_off(self):
+        caller, home = getattr(getcurrent(), "process", None), self._cluster.nodes[0]
+        ends = self.node, getattr(caller, "node", home)
+        return home not in ends and self._cluster.is_cut(*(node.id for node in ends))
 
     def _serve(self):
         while self._loop.wait_for(lambda: self._inbox, [self._has_mail], math.inf):

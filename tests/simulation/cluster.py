@@ -20,7 +20,7 @@ class SimulatedNode:
     slowness: float = 1
     """How many times longer than usual its workers take to start."""
     is_reachable: bool = True
-    """For other nodes' trainers."""
+    """For other nodes' trainers. Unlike a link that is cut, this does not show in a test of the network."""
     is_alive: bool = True
     is_listed: bool = True
     is_draining: bool = False
@@ -75,7 +75,7 @@ class Cluster:
         """With a number, an autoscaler adds nodes up to it."""
         self.trace = []
         """Every call that has begun, with its moment."""
-        self._traps, self._launching = [], 0
+        self._traps, self._launching, self._cuts = [], 0, set()
         for count in cpus:
             self.add_node(count)
 
@@ -161,6 +161,16 @@ class Cluster:
 
     def drain(self, node):
         node.is_draining = True
+
+    def cut(self, some, others):
+        """Drop all that these nodes send to those, and back. Only Ray's calls to and from the driver's node pass."""
+        self._cuts |= {frozenset((one.id, other.id)) for one in some for other in others}
+
+    def mend(self):
+        self._cuts = set()
+
+    def is_cut(self, *node_ids):
+        return any(cut <= set(node_ids) for cut in self._cuts)
 
     def kill_node(self, node):
         """Its connections close at once, but it stays in the list of nodes for a while."""

@@ -201,7 +201,9 @@ class Trainer:
         collective, end = self._cluster.collectives.setdefault(key, Collective()), loop.now() + timeout_s
         collective.parts[self._rank], collective.workers[self._rank] = parts, self._process
         if len(collective.parts) == group.trainers:
-            self._cluster.collectives.pop(key).deliver(loop)
+            del self._cluster.collectives[key]
+            if not self._cluster.is_cut(*(worker.node.id for worker in collective.workers.values())):
+                collective.deliver(loop)
         while not loop.wait_for(lambda: self._rank in collective.delivered, [collective], CHECK_PERIOD_S):
             if any(not peer.is_alive and peer.node.is_running for peer in collective.workers.values()):
                 raise CollectiveError("An all-reduce between the trainers failed: a connection was closed")

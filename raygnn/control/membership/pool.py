@@ -178,11 +178,16 @@ class WorkerPool:
         for member in here:
             self.failures.record(member.name, error)
 
-    def dismiss(self, member: Member, error: Exception, barred_s: float = _BARRED_S) -> None:
-        """Give up a worker that cannot work where it is, and start nothing on its node for a while."""
+    def dismiss(self, member: Member, error: Exception, *, is_needed: bool = False) -> None:
+        """Give up a worker that cannot work where it is, and start nothing on its node for a while.
+
+        If the job has to wait without it, that node is soon tried again.
+        """
         if self.has(member):
+            barred_s = _BARRED_BRIEFLY_S if is_needed else _BARRED_S
             reason = f"{member.name} failed on node {self.plans[member.node_id].node.name}: {error}"
-            self._events.say(f"Starting nothing there for {barred_s:g} s, since {reason}")
+            if member.node_id not in self.barred:
+                self._events.say(f"Starting nothing there for {barred_s:g} s, since {reason}")
             self._bars[member.node_id] = self._now() + barred_s, reason
             self._vacate([member])
 
@@ -277,7 +282,7 @@ class WorkerPool:
         if member.role == "store":
             self.lose(member, Fault(str(error)))
             return
-        self.dismiss(member, error, _BARRED_BRIEFLY_S if is_needed else _BARRED_S)
+        self.dismiss(member, error, is_needed=is_needed)
         if is_needed:
             self.failures.record(member.name, error)
 
@@ -290,7 +295,7 @@ class WorkerPool:
             away = [each for each in self.members if self._is_trainer_away(each)]
             is_needed = sum(each.role == "trainer" for each in self.members) - len(away) < self.least
             for each in away:
-                self.dismiss(each, error, _BARRED_BRIEFLY_S if is_needed else _BARRED_S)
+                self.dismiss(each, error, is_needed=is_needed)
         self.failures.record(member.name, error)
 
     def _is_trainer_away(self, member: Member) -> bool:

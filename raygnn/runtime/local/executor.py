@@ -147,6 +147,12 @@ class _Agent(NodeAgent):
     def relief(self, known_level: int) -> int:
         return known_level
 
+    def listen(self, host: str) -> int:
+        return 0
+
+    def unreachable(self, places: Mapping[str, tuple[str, int]], timeout_s: float) -> list[str]:
+        return []
+
 
 def _memory_in_use() -> int:
     return readings.process_usage(os.getpid()).own

@@ -5,14 +5,14 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from raygnn.control.node_agent import HEARTBEAT_S, LONGEST_POLL_S, AgentSettings, Loss, News, StartDoesNotFit
 from raygnn.planning.admission import Admission, StartRequest
 from raygnn.planning.nodes import UNLIMITED
 from raygnn.planning.pressure import Reading, Relief, thrashing
-from raygnn.runtime.node import readings
+from raygnn.runtime.node import connections, readings
 from raygnn.runtime.node.ledger import Ledger
 from raygnn.runtime.node.liveness import ProcessWatch
 from raygnn.spec.errors import Fault, listing
@@ -53,6 +53,7 @@ class Agent:
         self._losses: list[Loss] = []
         self._watched: dict[str, ProcessWatch] = {}
         self._ended = 0
+        self._server: asyncio.Server | None = None
 
     def __repr__(self) -> str:
         return f"node agent on {self._settings.node_name}"
@@ -112,6 +113,16 @@ class Agent:
     async def relief(self, known_level: int) -> int:
         await self._until(lambda: self._relief.level > known_level, LONGEST_POLL_S)
         return self._relief.level
+
+    async def listen(self, host: str) -> int:
+        try:
+            self._server = self._server or await connections.listen(host)
+        except OSError as error:
+            raise Fault(f"Node {self._settings.node_name} could not listen on {host}: {error}") from None
+        return int(self._server.sockets[0].getsockname()[1])
+
+    async def unreachable(self, places: Mapping[str, tuple[str, int]], timeout_s: float) -> list[str]:
+        return await connections.unreachable(places, timeout_s)
 
     def _follow(self, name: str, pid: int) -> None:
         self._watcher = self._watcher or asyncio.create_task(self._watch())
