@@ -223,10 +223,13 @@ def _threads(plan: NodePlan, trainers_on_machine: int) -> int:
 
 
 def _memory_problem(plan: NodePlan) -> str:
-    roles = Counter(actor.role for actor in plan.actors)
-    largest = {actor.role: max(actor.footprint.steady, actor.footprint.peak) for actor in plan.actors}
+    sizes: dict[str, list[int]] = {}
+    for actor in plan.actors:
+        sizes.setdefault(actor.role, []).append(max(actor.footprint.steady, actor.footprint.peak))
     parts = [
-        f"{counted(count, role)} of {format_size(largest[role])}" for role, count in roles.items() if role != "store"
+        f"{counted(len(each), role)} of {'up to ' * (min(each) < max(each))}{format_size(max(each))}"
+        for role, each in sizes.items()
+        if role != "store"
     ]
     return (
         f"node {plan.node.name} needs {format_size(plan.least_budget)} and has {format_size(plan.budget)} available. "

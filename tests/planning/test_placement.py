@@ -10,7 +10,7 @@ from raygnn.planning.estimates import Measured
 from raygnn.planning.nodes import NotYet
 from raygnn.planning.planner import guessing
 from raygnn.spec.loading import parse_overrides
-from raygnn.spec.units import GB, MB
+from raygnn.spec.units import GB, MB, format_size
 from tests.support.nodes import GRAPH, lay_out, node, planner
 
 
@@ -55,6 +55,19 @@ def test_partitions_go_to_their_trainers_and_are_counted_once():
     assert homes(layout, "trainer") == homes(layout, "partition") == {0: "a", 1: "a", 2: "b", 3: "b"}
     more = lay_out([node("a", 32), node("b", 32)], 4, {"resources.trainers": 4, "resources.samplers": 4})
     assert more.nodes[1].mapped == layout.nodes[1].mapped
+
+
+def test_a_refusal_names_the_largest_actor_of_each_role():
+    graph = replace(GRAPH, features=0, row_bytes=0, node_types=(("node", GRAPH.nodes, 0),))
+
+    def unequal(spec, shards):
+        workload = guessing(graph, 2)(spec, shards)
+        sizes = zip(workload.partitions, (1_900_000, 100_000), strict=True)
+        return replace(workload, partitions=[replace(each, nodes=(count,)) for each, count in sizes])
+
+    layout = planner({"model.embeddings": 64}).layout([node("a", 1)], unequal)
+    first, last = (actor.footprint for actor in layout.nodes[0].actors if actor.role == "partition")
+    assert first.steady > last.steady and f"2 partitions of up to {format_size(first.steady)}" in layout.problem
 
 
 def test_unequal_nodes_take_unequal_shares():

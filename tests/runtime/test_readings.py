@@ -4,6 +4,7 @@ import pytest
 
 from raygnn.planning.nodes import UNLIMITED
 from raygnn.runtime.node import readings
+from raygnn.spec.errors import RunError
 from raygnn.spec.units import MB
 
 V2_NESTED = {
@@ -58,3 +59,8 @@ def test_only_the_gpus_that_cuda_shows_are_counted(monkeypatch, listed, count):
     if listed is not None:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
     assert readings.count_gpus() == count
+
+
+def test_a_folder_that_cannot_be_read_is_named_with_its_setting(tmp_path):
+    with pytest.raises(RunError, match=r"cannot use .* File name too long\. Set resources\.local_dir"):
+        readings.probe_machine(str(tmp_path / ("long" * 100)), with_gpus=False)

@@ -111,3 +111,17 @@ def test_a_measured_spike_leads_to_a_new_plan_and_informs_the_next(simulate):
 
     job.start({"resources.trainers.min": 1}).finish()
     assert [event["trainers"] for event in job.events("step")] == [1] * 4
+
+
+@pytest.mark.parametrize(("setting", "waited"), [(1800, 120), (40, 40)])
+def test_a_survey_that_gets_no_answer_says_how_long_it_waited(simulate, setting, waited):
+    job, cluster = simulate(1)
+
+    def freeze_each(probe):
+        cluster.freeze(probe)
+        cluster.at_call(lambda worker, method, moment: True, freeze_each)
+
+    cluster.at_call(lambda worker, method, moment: True, freeze_each)
+    began, error = job.loop.now(), job.start({"resources.start_timeout_s": setting}).wait()
+    assert waited <= job.loop.now() - began < waited + 2 and f"Waited {waited} s for the driver's node" in str(error)
+    assert error.resumable and ("resources.start_timeout_s" in str(error)) == (setting == waited)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from raygnn.control.calls import Deadline, Future, WorkerLost
 from raygnn.control.executor import Amounts, Executor, NodeInfo
 from raygnn.planning.nodes import Machine, Node
-from raygnn.spec.errors import RunError
+from raygnn.spec.errors import GaveUp, RunError
 
 _SURVEY_TIMEOUT_S, _PROBE_TIMEOUT_S, _LAG_S, _READING_LASTS_S = 120, 30, 5, 10
 
@@ -60,8 +60,8 @@ class ClusterMonitor:
     def survey(self) -> list[Node]:
         """Read every node afresh, and wait for the answers. One that cannot run raygnn is left out."""
         self._machines, self._probed = {}, {}
-        deadline = self._deadline if self._deadline.seconds <= _SURVEY_TIMEOUT_S else Deadline(_SURVEY_TIMEOUT_S, None)
-        end = self._now() + deadline.seconds
+        patience_s, setting = min(self._deadline.seconds, _SURVEY_TIMEOUT_S), self._deadline.setting
+        end = self._now() + patience_s
         while True:
             self.look()
             nodes = self.nodes(in_use=set(self._machines))
@@ -72,7 +72,11 @@ class ClusterMonitor:
             else:
                 self._executor.clock.sleep(1)
         if self._home not in self._machines:
-            raise deadline.passed(f"node {self.alive[self._home].name} to report its memory")
+            raise GaveUp(
+                f"Waited {patience_s:g} s for the driver's node to report its memory. Check that Ray can start a task "
+                "there: ray status and the node's raylet.out may say why not"
+                + (f". If it is only slow, raise {setting}" if patience_s < _SURVEY_TIMEOUT_S and setting else "")
+            )
         for node_id in self.probes:
             self._say(f"Leaving out node {self.alive[node_id].name}: it did not report its memory in time")
         return nodes

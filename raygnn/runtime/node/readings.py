@@ -15,6 +15,7 @@ import psutil
 
 from raygnn.planning.nodes import UNLIMITED, Machine, Node
 from raygnn.planning.pressure import Reading
+from raygnn.spec.errors import RunError
 from raygnn.spec.units import KB, MB
 
 _RAYS_THRESHOLD = 0.95
@@ -95,7 +96,13 @@ def this_machine(local_dir: str | None, gpus: int) -> Node:
 def probe_machine(local_dir: str | None, with_gpus: bool, head_pid: int | None = None) -> Machine:
     """`head_pid` is the process that started this machine's Ray node, if the caller is not one of its workers."""
     reading, folder = read_memory(), local_folder(local_dir)
-    folder = _nearest(folder)
+    try:
+        folder = _nearest(folder)
+        disk_free = shutil.disk_usage(folder).free
+    except OSError as error:
+        raise RunError(
+            f"{socket.gethostname()} cannot use {folder} for its copies: {error.strerror}. Set resources.local_dir"
+        ) from None
     cores = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
     devices = visible_gpus() if with_gpus else []
     return Machine(
@@ -104,7 +111,7 @@ def probe_machine(local_dir: str | None, with_gpus: bool, head_pid: int | None =
         cores=len(cores),
         key=f"{socket.gethostname()} {cores}",
         shm_free=_room_in_shm(head_pid),
-        disk_free=shutil.disk_usage(folder).free,
+        disk_free=disk_free,
         disk_is_memory=is_in_memory(folder),
         device_memory=min((total for total, _ in devices), default=None),
         device_free=max((free for _, free in devices), default=None),
