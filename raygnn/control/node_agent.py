@@ -45,6 +45,8 @@ class News:
     losses: list[Loss]
     highest_use: int
     """Bytes that the job has held on the node, since the last news."""
+    is_near_kill: bool = False
+    """Whether the node's memory has come close, or much closer, to the point at which Ray kills processes."""
 
 
 class NodeAgent(Protocol):

@@ -24,7 +24,7 @@ from raygnn.runs.saved_model import SavedModel
 from raygnn.runs.saver import Saver, Snapshot
 from raygnn.runs.timesheet import Timesheet
 from raygnn.sampling.schedule import Step
-from raygnn.spec.errors import GaveUp, InputError, NoRoom, RunError, counted
+from raygnn.spec.errors import GaveUp, InputError, NoRoom, RunError, counted, listing
 
 _State = TypeVar("_State")
 _LAST_SAVE_PATIENCE_S = 60
@@ -193,6 +193,10 @@ class TrainingController(PredictingController):
         return State.PREDICTING
 
     def _is_checkpoint_due(self, step: Step) -> bool:
+        if nodes := self._pool.launcher.near_kill:
+            self._events.say(f"Taking a checkpoint, since Ray may soon kill for memory on {listing(sorted(nodes), 3)}.")
+            self._saver.hurry()
+            nodes.clear()
         return self._saver.is_due(self._schedule.number(step) if step.learns else None)
 
     def _save_from_survivors(self, deadline: Deadline, check: Callable[[], None] | None) -> None:

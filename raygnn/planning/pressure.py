@@ -1,5 +1,6 @@
-"""What readings of a node's memory mean: when to hold starts back, and when trainers must give memory up."""
+"""What readings of a node's memory mean: when to hold starts back, to have trainers give memory up, and to save."""
 
+import math
 from dataclasses import dataclass
 
 from raygnn.spec.units import MB, format_size
@@ -9,6 +10,7 @@ MAJOR_FAULTS_PER_S = 2000
 RELIEF_STEPS = 2  # the first halves cache and prefetch; the second takes all of both
 _RELIEF_PAUSE_S = 1.0
 _LOW_SHARE = 0.03  # of the machine's memory, left before Ray's monitor kills
+_LAST_ALARM_SHARE, _CALM_S = 0.002, 60
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,27 @@ class Relief:
             return None
         self.level, self._changed_at_s = self.level + 1, reading.time_s
         return cause
+
+
+class KillAlarm:
+    """Tells when to save: as a node comes close to the point at which Ray kills, and whenever the rest has halved.
+
+    It starts over only after a minute without any shortage, so memory that swings with each step does not repeat it.
+    """
+
+    def __init__(self) -> None:
+        self._share, self._short_at_s = _LOW_SHARE, -math.inf
+
+    def sounds(self, reading: Reading) -> bool:
+        left = reading.available / reading.memory
+        if left >= _LOW_SHARE:
+            if reading.time_s - self._short_at_s > _CALM_S:
+                self._share = _LOW_SHARE
+            return False
+        self._short_at_s = reading.time_s
+        if sounds := left < self._share:
+            self._share = left / 2 if left > _LAST_ALARM_SHARE else -math.inf
+        return sounds
 
 
 def kept_share(level: int) -> float:

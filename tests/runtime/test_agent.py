@@ -120,3 +120,16 @@ def test_an_agent_tells_which_others_it_cannot_reach():
             assert await one.unreachable(places, 60) == ["closed"]
 
     asyncio.run(scenario())
+
+
+def test_the_driver_hears_once_that_ray_is_about_to_kill():
+    async def scenario():
+        door = agent(machine := FakeMachine(12 * GB), ["a"])
+        await door.enter("a", NO_PROCESS)
+        machine.available = 100 * MB
+        await door.settle("a", NO_PROCESS, GB, 100 * MB)
+        assert (await door.news()).is_near_kill
+        await door.settle("a", NO_PROCESS, GB, 100 * MB)
+        assert not (await door.news()).is_near_kill
+
+    asyncio.run(scenario())

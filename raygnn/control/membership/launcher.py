@@ -70,6 +70,8 @@ class Launcher:
         self.ready: dict[str, Ready] = {}
         self.highest_use: dict[str, int] = {}
         """By node id, the most memory that its agent has reported since the caller last cleared this."""
+        self.near_kill: set[str] = set()
+        """The names of nodes on which Ray is about to kill for memory, since the caller last cleared this."""
         self._bundles: dict[str, tuple[Reservation, int]] = {}
         self._headroom: dict[str, Reservation] = {}
         self._pending: dict[str, Future[Ready]] = {}
@@ -201,6 +203,8 @@ class Launcher:
             yield AgentLost(node_id, error)
             return
         self.highest_use[node_id] = max(self.highest_use.get(node_id, 0), news.highest_use)
+        if news.is_near_kill:
+            self.near_kill.add(link.settings.node_name)
         for text in news.texts:
             self._say(text)
         for loss in news.losses:

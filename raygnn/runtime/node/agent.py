@@ -11,7 +11,7 @@ from contextlib import suppress
 from raygnn.control.node_agent import HEARTBEAT_S, LONGEST_POLL_S, AgentSettings, Loss, News, StartDoesNotFit
 from raygnn.planning.admission import Admission, StartRequest
 from raygnn.planning.nodes import UNLIMITED
-from raygnn.planning.pressure import Reading, Relief, thrashing
+from raygnn.planning.pressure import KillAlarm, Reading, Relief, thrashing
 from raygnn.runtime.node import connections, readings
 from raygnn.runtime.node.ledger import Ledger
 from raygnn.runtime.node.liveness import ProcessWatch
@@ -49,6 +49,7 @@ class Agent:
         self._stalled_since: float | None = None
         self._reported: set[str] = set()
         self._highest_lately = 0
+        self._alarm, self._is_near_kill = KillAlarm(), False
         self._strain: str | None = None
         self._losses: list[Loss] = []
         self._watched: dict[str, ProcessWatch] = {}
@@ -93,9 +94,9 @@ class Agent:
         return peak
 
     async def news(self) -> News:
-        await self._until(lambda: bool(self._news or self._losses), HEARTBEAT_S)
-        news, self._news, self._losses = News(self._news, self._losses, self._highest_lately), [], []
-        self._highest_lately = 0
+        await self._until(lambda: bool(self._news or self._losses or self._is_near_kill), HEARTBEAT_S)
+        news = News(self._news, self._losses, self._highest_lately, self._is_near_kill)
+        self._news, self._losses, self._highest_lately, self._is_near_kill = [], [], 0, False
         return news
 
     async def end_generation(self, number: int) -> None:
@@ -172,6 +173,9 @@ class Agent:
         self._highest_lately = max(self._highest_lately, total)
 
         now = self._read()
+        if self._alarm.sounds(now):
+            self._is_near_kill = True
+            self._changed.set()
         self._recent.append(now)
         while now.time_s - self._recent[1].time_s >= _RATE_WINDOW_S:
             self._recent.popleft()
