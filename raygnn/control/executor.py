@@ -11,7 +11,7 @@ from raygnn.control.node_agent import AgentSettings, NodeAgent
 from raygnn.planning.admission import StartRequest
 from raygnn.planning.nodes import Machine
 from raygnn.runs.clock import Clock
-from raygnn.spec.errors import RunError, listing
+from raygnn.spec.errors import GaveUp, RunError, listing
 from raygnn.training.waits import Check
 
 _Value = TypeVar("_Value")
@@ -23,6 +23,10 @@ Amounts = Mapping[str, float]
 """Of `CPU`, `GPU`, `memory` and `object_store_memory`. One that is missing is 0."""
 POLL_PERIOD_S = 0.1
 _EXIT_PATIENCE_S = 10
+
+
+class HeadLost(GaveUp):
+    """The cluster can no longer list its nodes, nor start or stop anything. Workers still answer for a while."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +95,8 @@ class WorkerFactory(Generic[_Worker]):
 
 
 class Executor(Protocol):
+    """Any method but `cancel`, `wait` and `share` may raise `HeadLost`."""
+
     @property
     def clock(self) -> Clock: ...
 
@@ -164,8 +170,11 @@ def gather(
 
 def stop_and_wait(executor: Executor, workers: Sequence[Handle[Any]]) -> None:
     """Kill `workers`, and wait a while for the executor to know that they are dead."""
-    for worker in workers:
-        executor.stop(worker)
+    try:
+        for worker in workers:
+            executor.stop(worker)
+    except HeadLost:
+        return  # They end with their nodes.
     end = executor.clock.now() + _EXIT_PATIENCE_S
     for worker in workers:
         with suppress(RunError):

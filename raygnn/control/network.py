@@ -33,7 +33,7 @@ class Network:
     def cut_off(self) -> dict[str, Fault]:
         """Return the nodes that must go so that the rest can work together, each with the reason.
 
-        Every agent answers the driver, so Ray's calls get through to the driver's node. Only its trainers can be cut off.
+        Every agent answers the driver, so Ray's calls get through to the driver's node. It counts only if it trains.
         """
         pool, home = self._pool, self._pool.executor.home
         nodes = [*self._trainers, *(member.node_id for member in self._group.partitions if member.node_id != home)]

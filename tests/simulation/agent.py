@@ -63,7 +63,8 @@ class Agent:
                 losses.append(Loss(name, worker.pid, "its process has ended", frozen=False))
             elif limit and worker.frozen_since and self._loop.now() - worker.frozen_since > limit.seconds:
                 losses.append(Loss(name, worker.pid, f"its process was frozen for {limit.seconds:g} s", frozen=True))
-        return News([], losses, self._admission.claimed)
+        is_near_kill, self._node.is_near_kill = self._node.is_near_kill, False
+        return News([], losses, self._admission.claimed, is_near_kill)
 
     def end_generation(self, number):
         self._ended = max(self._ended, number)

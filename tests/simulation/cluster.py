@@ -21,6 +21,8 @@ class SimulatedNode:
     """How many times longer than usual its workers take to start."""
     is_reachable: bool = True
     """For other nodes' trainers. Unlike a link that is cut, this does not show in a test of the network."""
+    is_near_kill: bool = False
+    """Its agent reports this once."""
     is_alive: bool = True
     is_listed: bool = True
     is_draining: bool = False
@@ -71,6 +73,7 @@ class Cluster:
         """There is a node for each of `cpus`. The first is the driver's."""
         self.loop, self.nodes, self.reservations, self._memory = Loop(seed), [], [], memory
         self.pids, self.collectives = itertools.count(100), {}
+        self.has_head = True
         self.most_nodes = None
         """With a number, an autoscaler adds nodes up to it."""
         self.trace = []

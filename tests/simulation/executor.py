@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager, nullcontext
 
-from raygnn.control.executor import Ready
+from raygnn.control.executor import HeadLost, Ready
 from raygnn.control.node_agent import NodeAgent
 from raygnn.control.workers import TrainerFactory
 from raygnn.runtime.workers.classes import WORKER_CLASSES
@@ -22,9 +22,11 @@ class SimulatedExecutor:
         self._behaviour, self._reservations, self._probes = behaviour or Behaviour(), [], {}
 
     def nodes(self):
+        self._require_head()
         return [node.info for node in self._cluster.nodes if node.is_listed]
 
     def unreserved(self):
+        self._require_head()
         return {node.id: self._cluster.free(node) for node in self._cluster.nodes if node.is_listed}
 
     def can_grow(self):
@@ -41,6 +43,7 @@ class SimulatedExecutor:
         self._cluster.stop(self._probes[probe])
 
     def reserve(self, name, bundles, selector):
+        self._require_head()
         self._reservations.append(self._cluster.reserve(name, bundles, selector))
         return self._reservations[-1]
 
@@ -71,6 +74,7 @@ class SimulatedExecutor:
         return worker, worker.started
 
     def stop(self, worker):
+        self._require_head()
         self._cluster.stop(worker)
 
     def wait(self, calls, timeout_s=0):
@@ -88,6 +92,10 @@ class SimulatedExecutor:
         for reservation in self._reservations:
             reservation.release()
 
+    def _require_head(self):
+        if not self._cluster.has_head:
+            raise HeadLost("Lost Ray's head")
+
     def _placed(self, name, placement, construct, **traits):
         reservation, bundle = placement.reservation, placement.reservation.bundles[placement.bundle]
         assert reservation in self._cluster.reservations, f"{name} was started in a reservation that is gone"
@@ -97,6 +105,7 @@ class SimulatedExecutor:
         return worker
 
     def _process(self, name, node, construct, **traits):
+        self._require_head()
         node.workers.append(worker := Worker(self._cluster, name, node, construct, **traits))
         if not node.is_listed:
             worker.declare_dead("Its node has died")

@@ -1,5 +1,7 @@
 """Whole nodes come and go, and so does the driver."""
 
+import pytest
+
 import raygnn
 
 
@@ -111,3 +113,26 @@ def test_the_driver_is_killed_and_then_interrupted(simulate):
 
     assert job.start({"resources.trainers": 3}).expect("resumed")["step"] == last
     assert job.ends_as_if_undisturbed()
+
+
+@pytest.mark.parametrize("store", ["plain", "learned"])
+def test_without_its_head_a_job_saves_and_can_be_resumed(simulate, store):
+    job, cluster = simulate(1, 1, store=store, epochs=3)
+    job.start({"checkpoints.every_steps": None}).expect("step", step=3)
+    cluster.has_head = False
+    error, last = job.wait(), job.events("step")[-1]["step"]
+    assert error.resumable and "Lost Ray's head" in str(error)
+    cluster.has_head = True
+    assert job.start().expect("resumed")["step"] == last
+    assert job.ends_as_if_undisturbed()
+
+
+def test_a_job_saves_when_a_node_is_about_to_kill_for_memory(simulate):
+    job, cluster = simulate(1, 1, epochs=5)
+    job.start({"checkpoints.every_steps": None, "checkpoints.every_s": 3600}).expect("step", step=3)
+    cluster.nodes[1].is_near_kill = True
+    saved = job.expect("checkpoint")["step"]
+    for trainer in cluster.workers("trainer"):
+        cluster.kill(trainer)
+    assert 3 < saved < 10 and job.notes.count("Ray may soon kill for memory on node01") == 1
+    assert job.ends_as_if_undisturbed() and job.redone() <= 1

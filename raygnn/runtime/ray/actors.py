@@ -29,6 +29,10 @@ class ActorFactory(WorkerFactory[Any]):
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
+def raygnn_ping(actor: object) -> None:
+    """Every actor has this method, for `Handle.ping`."""
+
+
 def guarded_methods(cls: Any) -> dict[str, Any]:
     members = inspect.getmembers(cls, inspect.isfunction)
     return {name: guarded(method) for name, method in members if not name.startswith("_")}
@@ -58,7 +62,7 @@ def _admitted(cls: Any, construct: Callable[..., None], methods: dict[str, Any])
         except Exception as error:
             self._raygnn_outcome = Failure(reported(error, ticket.name))
 
-    methods |= {"__init__": __init__, "raygnn_ready": lambda self: self._raygnn_outcome}
+    methods |= {"__init__": __init__, "raygnn_ready": lambda self: self._raygnn_outcome, "raygnn_ping": raygnn_ping}
     if cls.__repr__ is object.__repr__:
         methods["__repr__"] = lambda self: self._raygnn_name
     return ray.remote(type(cls)(cls.__name__, (cls,), methods))

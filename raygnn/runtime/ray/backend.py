@@ -2,14 +2,12 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raygnn.runtime.node import readings
-from raygnn.runtime.ray.head import Head
+from raygnn.runtime.ray.head import Head, address_file
 from raygnn.spec.job import JobSpec, Resources
 
 if TYPE_CHECKING:
@@ -90,4 +88,4 @@ def _seems_to_have_no_cluster() -> bool:
         return False
     if named := os.environ.get("RAY_ADDRESS"):
         return named == "local"
-    return not Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", "ray_current_cluster").exists()
+    return not address_file().exists()

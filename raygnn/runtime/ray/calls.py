@@ -104,7 +104,7 @@ class RayHandle(Generic[_Worker]):
         return RayFuture(self.name, getattr(self.actor, method.__name__).remote(*args, **kwargs))
 
     def ping(self) -> RayFuture[object]:
-        return RayFuture(self.name, self.actor.__ray_ready__.remote())
+        return RayFuture(self.name, self.actor.raygnn_ping.remote())
 
 
 def finished(calls: Collection[RayFuture[_Result]], timeout_s: float = 0) -> list[RayFuture[_Result]]:

@@ -12,7 +12,7 @@ from typing import Any
 import ray
 from ray.exceptions import AuthenticationError
 
-from raygnn.runtime.ray import internals
+from raygnn.runtime.ray import gcs, internals
 from raygnn.runtime.ray.head import Head
 from raygnn.spec.errors import InputError, RunError
 
@@ -25,7 +25,7 @@ _head_pid: int | None = None
 def existing_cluster() -> str | None:
     """Return the address of the cluster to join: this process's, `RAY_ADDRESS`, or one started on this machine."""
     if ray.is_initialized():
-        if ray.util.client.ray.is_connected():
+        if internals.is_client():
             raise InputError("raygnn cannot run over Ray Client (ray://). Use ray job submit")
         return str(ray.get_runtime_context().gcs_address)
     named = os.environ.get("RAY_ADDRESS", "")
@@ -65,6 +65,8 @@ def connected(
                 else:
                     _join(address, say, stack)
                 _connection.enter_context(stack.pop_all())
+        if _users == 0:
+            gcs.forget_loss()
         _users += 1
     try:
         yield _head_pid

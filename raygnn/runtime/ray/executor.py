@@ -11,7 +11,17 @@ from ray.util.placement_group import PlacementGroup, placement_group, placement_
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raygnn.control.calls import Deadline, Future, Handle
-from raygnn.control.executor import NODE_ID, Amounts, NodeInfo, Placement, Ready, Reservation, Ticket, WorkerFactory
+from raygnn.control.executor import (
+    NODE_ID,
+    Amounts,
+    HeadLost,
+    NodeInfo,
+    Placement,
+    Ready,
+    Reservation,
+    Ticket,
+    WorkerFactory,
+)
 from raygnn.control.membership.reservations import when_possible
 from raygnn.control.node_agent import AgentSettings, NodeAgent
 from raygnn.control.workers import TrainerFactory
@@ -20,9 +30,9 @@ from raygnn.planning.nodes import Machine, NotYet
 from raygnn.runs.clock import Clock
 from raygnn.runtime.node import readings
 from raygnn.runtime.node.agent import Agent
-from raygnn.runtime.ray import internals
-from raygnn.runtime.ray.actors import ActorFactory, guarded_methods, users_actor, worker_actor
-from raygnn.runtime.ray.calls import RayFuture, RayHandle, finished
+from raygnn.runtime.ray import gcs, internals
+from raygnn.runtime.ray.actors import ActorFactory, guarded_methods, raygnn_ping, users_actor, worker_actor
+from raygnn.runtime.ray.calls import RayFuture, RayHandle, finished, guarded
 from raygnn.runtime.ray.head import trainer_environment
 from raygnn.runtime.workers.classes import WORKER_CLASSES
 
@@ -30,8 +40,8 @@ _Value = TypeVar("_Value")
 _Worker = TypeVar("_Worker")
 _MOST_WAITING_CALLS = 10_000
 _NAME_PATIENCE = Deadline(10, None)
-_AgentActor: Any = ray.remote(type("NodeAgent", (Agent,), guarded_methods(Agent)))
-_probe = ray.remote(num_cpus=0, max_retries=0)(readings.probe_machine)
+_AgentActor: Any = ray.remote(type("NodeAgent", (Agent,), guarded_methods(Agent) | {"raygnn_ping": raygnn_ping}))
+_probe = ray.remote(num_cpus=0, max_retries=0)(guarded(readings.probe_machine))
 
 
 class RayExecutor:
@@ -43,7 +53,7 @@ class RayExecutor:
         self.home: str = ray.get_runtime_context().get_node_id()
 
     def nodes(self) -> list[NodeInfo]:
-        draining = internals.draining_nodes()
+        draining = gcs.ask(internals.draining_nodes)
         return [
             NodeInfo(
                 node["NodeID"],
@@ -52,22 +62,23 @@ class RayExecutor:
                 node.get("Labels", {}),
                 node["NodeID"] in draining,
             )
-            for node in ray.nodes()
+            for node in gcs.ask(ray.nodes)
             if node["Alive"]
         ]
 
     def unreserved(self) -> Mapping[str, Amounts]:
-        return internals.unreserved_resources()
+        return gcs.ask(internals.unreserved_resources)
 
     def can_grow(self) -> bool:
-        return self._head_pid is None and internals.has_autoscaler()
+        return self._head_pid is None and gcs.ask(internals.has_autoscaler)
 
     def probe(self, node: NodeInfo, local_dir: str | None) -> Future[Machine]:
         """raygnn's own head has the driver's limits, so the driver reads them, and no worker is started for it."""
         name, with_gpus = f"a probe of node {node.name}", "GPU" in node.resources
         if self._head_pid is not None:
             return RayFuture(name, ray.put(readings.probe_machine(local_dir, with_gpus, self._head_pid)))
-        return RayFuture(name, _probe.options(label_selector={NODE_ID: node.id}).remote(local_dir, with_gpus))
+        task = _probe.options(label_selector={NODE_ID: node.id})
+        return RayFuture(name, gcs.ask(task.remote, local_dir, with_gpus))
 
     def cancel(self, probe: Future[Machine]) -> None:
         assert isinstance(probe, RayFuture)
@@ -75,13 +86,14 @@ class RayExecutor:
 
     def reserve(self, name: str, bundles: Sequence[Amounts], selector: Mapping[str, str]) -> Reservation:
         amounts = [{kind: amount for kind, amount in bundle.items() if amount} for bundle in bundles]
-        return _Group(placement_group(amounts, name=name, bundle_label_selector=[dict(selector)] * len(amounts)))
+        selectors = [dict(selector)] * len(amounts)
+        return _Group(gcs.ask(placement_group, amounts, name=name, bundle_label_selector=selectors))
 
     def start_agent(
         self, placement: Placement, settings: AgentSettings, expected: Sequence[StartRequest]
     ) -> Handle[NodeAgent]:
         options = {"name": placement.title, "max_concurrency": _MOST_WAITING_CALLS, **_inside(placement)}
-        return RayHandle(placement.title, _AgentActor.options(**options).remote(settings, expected))
+        return RayHandle(placement.title, gcs.ask(_AgentActor.options(**options).remote, settings, expected))
 
     def start(
         self, factory: WorkerFactory[_Worker], placement: Placement, ticket: Ticket
@@ -98,7 +110,7 @@ class RayExecutor:
 
         def create() -> Any:
             try:
-                return cls.options(**options | _inside(placement)).remote(ticket, *args, **kwargs)
+                return gcs.ask(cls.options(**options | _inside(placement)).remote, ticket, *args, **kwargs)
             except ActorAlreadyExistsError:
                 raise NotYet(f"the actor name {options['name']!r} to be free") from None
 
@@ -108,7 +120,7 @@ class RayExecutor:
     def stop(self, worker: Handle[object]) -> None:
         assert isinstance(worker, RayHandle)
         with suppress(RayError, OSError):
-            ray.kill(worker.actor)
+            gcs.ask(ray.kill, worker.actor)
 
     def wait(self, calls: Collection[Future[_Value]], timeout_s: float = 0) -> list[Future[_Value]]:
         return list(finished(cast(Collection[RayFuture[_Value]], calls), timeout_s))
@@ -125,12 +137,12 @@ class _Group:
         return self.group.wait(timeout_s)
 
     def node_ids(self) -> set[str]:
-        return set(placement_group_table(self.group)["bundles_to_node_id"].values()) - {""}
+        return set(gcs.ask(placement_group_table, self.group)["bundles_to_node_id"].values()) - {""}
 
     def release(self) -> None:
         """An error here would only hide the one that led here, and Ray removes a driver's leftovers anyway."""
-        with suppress(RayError, OSError):
-            remove_placement_group(self.group)
+        with suppress(RayError, OSError, HeadLost):
+            gcs.ask(remove_placement_group, self.group)
 
 
 def _inside(placement: Placement) -> dict[str, Any]:

@@ -104,6 +104,11 @@ class Head:
         self._replies.put({})
 
 
+def address_file() -> Path:
+    """Return the file in which `ray start` leaves its cluster's address."""
+    return Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", "ray_current_cluster")
+
+
 def trainer_environment() -> dict[str, str]:
     """Turn off glibc's caches of small blocks, which can only be done before a process starts.
 

@@ -1,110 +1,206 @@
-"""All that raygnn uses of Ray's private APIs. Check this module when Ray is upgraded."""
+"""All that raygnn uses of Ray's private APIs. Check this module when Ray is upgraded.
 
+Each name is imported where it is used, so a release of Ray that changes one costs only the function that needs it.
+"""
+
+import functools
+import logging
 import time
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
 import ray
-from ray._private import ray_constants, services, state, utils
-from ray._private.accelerators import NvidiaGPUAcceleratorManager
-from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
-from ray._private.node import Node
-from ray._private.parameter import RayParams
-from ray._private.resource_isolation_config import ResourceIsolationConfig
-from ray._raylet import AuthenticationTokenLoader, GcsClient  # type: ignore[attr-defined]
 from ray.exceptions import RayError
 
+from raygnn.runtime.node import readings
+from raygnn.runtime.ray.head import address_file
+from raygnn.spec.errors import RunError
+
+_TESTED_RELEASE = "2.61"
+_SIGNS_OF_A_CHANGE = ImportError, AttributeError, TypeError
 _PRESTART = "--num_prestart_python_workers="
 _QUICK_LOOKS_S = 10
 
 
 def address_from_ray_start() -> str | None:
     """Return the address that `ray start` last wrote on this machine. Its cluster may have ended."""
-    return utils.read_ray_address() or None
+    with _or_else("it may not find a cluster unless RAY_ADDRESS names it"):
+        from ray._private.utils import read_ray_address
+
+        return read_ray_address() or None
+    with suppress(OSError):
+        return address_file().read_text().strip() or None
+    return None
+
+
+def is_client() -> bool:
+    """Tell whether this process is connected through Ray Client."""
+    with _or_else("it cannot refuse Ray Client (ray://), over which it does not work"):
+        from ray.util.client import ray as client
+
+        return bool(client.is_connected())
+    return False
 
 
 def draining_nodes() -> set[str]:
-    return set(state.state.get_draining_nodes())
+    with _or_else("it leaves a draining node only when that node has ended"):
+        from ray._private.state import state
+
+        return set(state.get_draining_nodes())
+    return set()
 
 
 def unreserved_resources() -> Mapping[str, Mapping[str, float]]:
-    return dict(state.available_resources_per_node())
+    with _or_else("it plans as if no other job had reserved anything"):
+        from ray._private.state import available_resources_per_node
+
+        return dict(available_resources_per_node())
+    return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
 def has_autoscaler() -> bool:
     """Tell whether Ray's cluster launcher or KubeRay made this cluster. Ray does not say how far it may grow."""
-    from ray.autoscaler.v2.sdk import get_cluster_resource_state
+    with _or_else("a job that does not fit yet is refused, even if an autoscaler could add nodes"), suppress(RayError):
+        from ray._raylet import GcsClient  # type: ignore[attr-defined]
+        from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
-    with suppress(RayError):
         nodes = get_cluster_resource_state(GcsClient(ray.get_runtime_context().gcs_address)).node_states
         return any(node.instance_id for node in nodes)
     return False
 
 
+def gcs_is_silent(timeout_s: float) -> bool:
+    """Ask the GCS for a sign of life. Unlike Ray's public calls, this leaves no request behind if there is none."""
+    with _or_else("Ray may end this process a minute after its head has died"):
+        from ray._private.worker import global_worker
+
+        try:
+            if ray.is_initialized():
+                global_worker.gcs_client.check_alive([], timeout=timeout_s)  # type: ignore[attr-defined]
+        except RayError:
+            return True
+    return False
+
+
 def count_gpus() -> int:
     """Return how many GPUs a node of Ray's would have here."""
-    gpus = NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
-    visible = NvidiaGPUAcceleratorManager.get_current_process_visible_accelerator_ids()
-    return gpus if visible is None else min(gpus, len(visible))
+    with _or_else("it counts GPUs with nvidia-smi"):
+        from ray._private.accelerators import NvidiaGPUAcceleratorManager
+
+        gpus = NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
+        visible = NvidiaGPUAcceleratorManager.get_current_process_visible_accelerator_ids()
+        return gpus if visible is None else min(gpus, len(visible))
+    return readings.count_gpus()
 
 
 def ensure_token() -> None:
     """Load the token that Ray's processes authenticate with, or create one in the home folder."""
-    ensure_token_if_auth_enabled()
+    with _for_own_cluster():
+        from ray._private.authentication.authentication_token_setup import ensure_token_if_auth_enabled
+
+        ensure_token_if_auth_enabled()
 
 
 def forget_token() -> None:
     """A process otherwise reads its token only once."""
-    AuthenticationTokenLoader.instance().reset_cache()
+    with _or_else("a second run in this process may be refused for its token"):
+        from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
+
+        AuthenticationTokenLoader.instance().reset_cache()
 
 
 @contextmanager
 def on_loopback() -> Iterator[None]:
     """Have Ray take this machine's address to be 127.0.0.1. It read that setting when it was imported."""
-    with mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+    with ExitStack() as stack:
+        with _for_own_cluster():
+            from ray._private import ray_constants
+
+            stack.enter_context(mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         yield
 
 
-class HeadNode(Node):
+class HeadNode:
     """What `ray.init()` starts, without the autoscaler's process, and with the dashboard left until it is asked for."""
 
     def __init__(self, memory: int, object_store: int, workers: int) -> None:
         """Ray starts this many `workers` ahead, instead of one for each core."""
+        with _for_own_cluster(), ExitStack() as patches:
+            from ray._private.node import Node
+            from ray._private.parameter import RayParams
+            from ray._private.resource_isolation_config import ResourceIsolationConfig
+
+            settings = RayParams(
+                memory=memory,
+                object_store_memory=object_store,
+                no_monitor=True,
+                dashboard_host="127.0.0.1",
+                dashboard_port=None,
+                resource_isolation_config=ResourceIsolationConfig(enable_resource_isolation=False),
+                _system_config={"enable_worker_prestart": True},  # type: ignore[dict-item]
+            )
+            self._node = Node.__new__(Node)
+            with _or_else("its own cluster starts more slowly"):
+                self._hasten(patches, workers)
+            patches.enter_context(mock.patch.object(Node, "start_api_server"))
+            Node.__init__(self._node, settings, head=True, shutdown_at_exit=False, ray_init_cluster=True)
+            self.address: str = self._node.address
+
+    def start_dashboard(self) -> str | None:
+        """Return its host and port once it is up, or None if it could not start."""
+        with _or_else("its own cluster has no dashboard"):
+            self._node.start_api_server(include_dashboard=None, raise_on_failure=False)
+            return self._node.webui_url or None
+        return None
+
+    def _hasten(self, patches: ExitStack, workers: int) -> None:
+        from ray._private import services, utils
+
         start_ray_process, get_node = services.start_ray_process, services.get_node
 
         def start_process(command: list[str], *args: Any, **kwargs: Any) -> Any:
             command = [f"{_PRESTART}{workers}" if word.startswith(_PRESTART) else word for word in command]
             return start_ray_process(command, *args, **kwargs)
 
-        def get_node_soon(*args: Any) -> Any:
+        def get_node_soon(*args: Any, **kwargs: Any) -> Any:
             """Ray's own wait for the raylet looks only once a second."""
             end = time.monotonic() + _QUICK_LOOKS_S
-            while not self.get_gcs_client().get_all_node_info() and time.monotonic() < end:
-                time.sleep(0.02)
-            return get_node(*args)
+            with _or_else("its own cluster starts more slowly"):
+                while not self._node.get_gcs_client().get_all_node_info() and time.monotonic() < end:
+                    time.sleep(0.02)
+            return get_node(*args, **kwargs)
 
-        settings = RayParams(
-            memory=memory,
-            object_store_memory=object_store,
-            no_monitor=True,
-            dashboard_host="127.0.0.1",
-            dashboard_port=None,
-            resource_isolation_config=ResourceIsolationConfig(enable_resource_isolation=False),
-            _system_config={"enable_worker_prestart": True},  # type: ignore[dict-item]
-        )
-        with (
-            mock.patch.multiple(services, start_ray_process=start_process, get_node=get_node_soon),
-            # raygnn requires those packages, and importing them to check takes almost half a second.
-            mock.patch.object(utils, "get_dashboard_dependency_error", lambda: None),
-        ):
-            super().__init__(settings, head=True, shutdown_at_exit=False, ray_init_cluster=True)
+        patches.enter_context(mock.patch.multiple(services, start_ray_process=start_process, get_node=get_node_soon))
+        # raygnn requires those packages, and importing them to check takes almost half a second.
+        patches.enter_context(mock.patch.object(utils, "get_dashboard_dependency_error", lambda: None))
 
-    def start_api_server(self, **options: Any) -> None:
-        return
 
-    def start_dashboard(self) -> str | None:
-        """Return its host and port once it is up, or None if it could not start."""
-        super().start_api_server(include_dashboard=None, raise_on_failure=False)
-        return self.webui_url or None
+@contextmanager
+def _or_else(consequence: str) -> Iterator[None]:
+    """If Ray has changed what the block uses, say what follows for raygnn, and go on after the block."""
+    try:
+        yield
+    except _SIGNS_OF_A_CHANGE as error:
+        _warn_once(f"Warning: {_changed(error)}, so {consequence}. Install ray=={_TESTED_RELEASE}.* to avoid that.")
+
+
+@contextmanager
+def _for_own_cluster() -> Iterator[None]:
+    try:
+        yield
+    except _SIGNS_OF_A_CHANGE as error:
+        raise RunError(
+            f"{_changed(error)}, so it cannot start a cluster of its own. Start one with ray start --head, or "
+            f"install ray=={_TESTED_RELEASE}.*"
+        ) from None
+
+
+def _changed(error: Exception) -> str:
+    return f"raygnn uses a private API that Ray {ray.__version__} has changed ({error})"
+
+
+@functools.cache
+def _warn_once(text: str) -> None:
+    logging.getLogger("raygnn").warning(text)

@@ -1,5 +1,7 @@
 """What the Ray tasks that build a store share: a way to the driver's disk, and how they are waited for."""
 
+import errno
+import time
 import uuid
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,12 +13,14 @@ import ray
 
 from raygnn.control.calls import Deadline
 from raygnn.control.executor import NODE_ID
+from raygnn.runtime.ray import gcs
 from raygnn.runtime.ray.calls import RayFuture, finished, guarded
 from raygnn.spec.errors import Fault, counted
 from raygnn.spec.units import MB
 from raygnn.storage.folders import Folder, LocalFolder
 
 BLOCK_BYTES = 4 * MB
+_HEAD_PERIOD_S = 1
 
 
 @ray.remote(num_cpus=0)
@@ -51,7 +55,8 @@ class Depot:
         try:
             yield
         except OSError as error:
-            raise Fault(f"the driver's node could not use {self._incoming.parent}: {error}. Make room there") from None
+            remedy = ". Make room there" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
+            raise Fault(f"the driver's node could not use {self._incoming.parent}: {error}{remedy}") from None
 
 
 @dataclass(frozen=True)
@@ -95,8 +100,11 @@ def as_finished(
     left = [RayFuture[Any](f"the task of {name}", call) for call, name in calls.items()]
     try:
         while left:
-            if not (done := finished(left, deadline.seconds)):
-                raise deadline.passed(f"a task with a free CPU to {verb} one of {counted(len(left), noun)}")
+            end = time.monotonic() + deadline.seconds
+            while not (done := finished(left, min(_HEAD_PERIOD_S, deadline.seconds))):
+                gcs.check()
+                if time.monotonic() >= end:
+                    raise deadline.passed(f"a task with a free CPU to {verb} one of {counted(len(left), noun)}")
             left.remove(done[0])
             yield done[0].ref, done[0].result(f"{verb} it", deadline)
     finally:

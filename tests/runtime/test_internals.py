@@ -1,0 +1,91 @@
+"""Ray's private names stay in one module, and a release of Ray without them does little harm."""
+
+import ast
+import builtins
+import re
+from pathlib import Path
+
+import pytest
+import ray
+
+import raygnn
+from raygnn.runtime.node import readings
+from raygnn.runtime.ray import internals
+
+PACKAGE = Path(raygnn.__file__).parent
+PRIVATE = re.compile(r"ray(\.\w+)*\._(?!_version__)|ray\.(autoscaler|core|dashboard|experimental|util\.client)\b")
+NODE = {"NodeID": "a", "Alive": True, "Resources": {"CPU": 2.0}}
+
+
+def private_names(statements):
+    names = []
+    for node in (node for statement in statements for node in ast.walk(statement)):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            names += [".".join(filter(None, [getattr(node, "module", None), alias.name])) for alias in node.names]
+        elif isinstance(node, ast.Attribute) and (
+            node.attr.startswith("__ray") or ast.unparse(node).startswith("ray.")
+        ):
+            names.append(ast.unparse(node))
+    return [name for name in names if PRIVATE.match(name) or ".__ray" in name]
+
+
+def test_only_the_functions_of_one_module_use_them():
+    for file in PACKAGE.rglob("*.py"):
+        if not re.search(r"import ray\b|from ray\b|__ray", source := file.read_text()):
+            continue
+        statements = ast.parse(source).body
+        if file == Path(internals.__file__):
+            assert private_names(statements)
+            statements = [each for each in statements if not isinstance(each, ast.FunctionDef | ast.ClassDef)]
+        assert not private_names(statements), file
+
+
+def test_the_installed_ray_has_them():
+    """Otherwise an upgrade would only be a warning in some log."""
+    for node in ast.walk(ast.parse(Path(internals.__file__).read_text())):
+        if isinstance(node, ast.ImportFrom):
+            exec(ast.unparse(node), {})
+
+
+@pytest.fixture
+def changed_ray(monkeypatch):
+    def without_private_names(name, scope=None, *rest, real=builtins.__import__):
+        if PRIVATE.match(name) and scope is vars(internals):
+            raise ImportError(f"No module named {name!r}")
+        return real(name, scope, *rest)
+
+    monkeypatch.setattr(builtins, "__import__", without_private_names)
+    monkeypatch.setattr(ray, "nodes", lambda: [NODE])
+    monkeypatch.setattr(readings, "count_gpus", lambda: 3)
+    internals._warn_once.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        (internals.address_from_ray_start, "127.0.0.1:1"),
+        (internals.is_client, False),
+        (internals.draining_nodes, set()),
+        (internals.unreserved_resources, {"a": {"CPU": 2.0}}),
+        (internals.has_autoscaler, False),
+        (lambda: internals.gcs_is_silent(1), False),
+        (internals.count_gpus, 3),
+        (internals.forget_token, None),
+    ],
+)
+def test_a_job_on_a_cluster_does_without_them(changed_ray, monkeypatch, tmp_path, caplog, function, expected):
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+    (tmp_path / "ray").mkdir()
+    (tmp_path / "ray/ray_current_cluster").write_text("127.0.0.1:1\n")
+    assert function() == function() == expected
+    (warning,) = caplog.messages
+    assert f"Ray {ray.__version__} has changed" in warning and "Install ray==" in warning
+
+
+@pytest.mark.parametrize(
+    "function",
+    [internals.ensure_token, lambda: internals.on_loopback().__enter__(), lambda: internals.HeadNode(0, 0, 0)],
+)
+def test_an_own_cluster_is_refused_with_a_remedy(changed_ray, function):
+    with pytest.raises(raygnn.RunError, match=r"cannot start a cluster of its own\. Start one with ray start --head"):
+        function()
