@@ -75,10 +75,13 @@ def submit(
     cluster: Annotated[str, typer.Option(metavar="URL", help="The cluster's dashboard.")] = "http://127.0.0.1:8265",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a run that cannot be resumed.")] = False,
 ) -> None:
-    """Send a job and its folder to a Ray cluster, and follow its log. Ctrl-C leaves it running."""
+    """Send a job, its inputs and its code to a Ray cluster, and follow its log. Ctrl-C leaves it running."""
     with _exit_status():
+        from raygnn.api.submitting import without_credentials
+
         running = raygnn.start(job, cluster=cluster, overrides=_parsed(overrides), overwrite=overwrite)
-        print(f"Sent as {running.name}. To stop it: ray job stop --address {cluster} {running.name}", flush=True)
+        address = without_credentials(cluster)
+        print(f"Sent as {running.name}. To stop it: ray job stop --address {address} {running.name}", flush=True)
         running.watch()
 
 
@@ -149,6 +152,9 @@ def predict(
     ] = None,
     embeddings: Annotated[bool, typer.Option("--embeddings", help="Write each node's embedding too.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace finished predictions there.")] = False,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Run the code that the run folder holds or names.")
+    ] = False,
 ) -> None:
     """Predict with a run's model, exactly and layer by layer, on its graph or on a new one."""
     with _exit_status():
@@ -162,6 +168,7 @@ def predict(
             embeddings=embeddings,
             overrides=_parsed(overrides),
             overwrite=overwrite,
+            trust_code=trust_code,
         )
 
 

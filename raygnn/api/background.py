@@ -8,7 +8,8 @@ import sys
 import tempfile
 import threading
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -16,6 +17,9 @@ import cloudpickle
 from raygnn.api.execution import execute
 from raygnn.api.jobs import read_job
 from raygnn.api.results import Run
+from raygnn.api.trust import Caller
+from raygnn.learning.code.importing import isolate, keep_serving
+from raygnn.learning.code.sources import Sources
 from raygnn.runs.events import EventLog
 from raygnn.runs.progress import Display
 from raygnn.spec.errors import InputError
@@ -23,6 +27,16 @@ from raygnn.storage.folders import Location
 
 COMMAND = "run-for-parent"
 _lifelines: list["subprocess.Popen[bytes]"] = []  # Dropping one would close its pipe, and so stop its run.
+
+
+@dataclass(frozen=True)
+class _Known:
+    """What only the parent can know of the user's code."""
+
+    script: Path | None
+    fingerprint: str | None = None
+    sources: Sources = field(default_factory=dict)
+    isolated: list[Sources] = field(default_factory=list)
 
 
 class ChildProcess:
@@ -33,11 +47,15 @@ class ChildProcess:
             from raygnn.runtime.ray.cluster import existing_cluster
 
             env["RAY_ADDRESS"] = str(existing_cluster())
-        fingerprint = None if self._job.module is None else self._job.code_fingerprint()
+        model = None if self._job.module is None else self._job.user_model
+        known = _Known(self._job.script)
+        if model is not None:
+            known = _Known(self._job.script, self._job.code_fingerprint(), model.code.plain, model.code.isolated)
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         with tempfile.TemporaryFile() as file:
             try:
-                cloudpickle.dump((job, overrides, keys, overwrite, fingerprint), file)
+                pickle.dump(known, file)
+                cloudpickle.dump((job, overrides, keys, overwrite), file)
             except Exception as error:
                 raise InputError(f"The job cannot be handed to another process: {error}. Use raygnn.train") from None
             file.seek(0)
@@ -62,8 +80,8 @@ class ChildProcess:
     def interrupt(self) -> None:
         self._process.terminate()
 
-    def open_run(self, path: Location) -> Run:
-        return Run(path, self._job.module, self._job.folders)
+    def open_run(self, path: Location, has_trained: bool) -> Run:
+        return Run(path, Caller.of(self._job, has_trained=has_trained))
 
 
 def run_for_parent(descriptor: int) -> None:
@@ -77,7 +95,11 @@ def run_for_parent(descriptor: int) -> None:
 
     threading.Thread(target=stop_with_parent, name="raygnn-lifeline", daemon=True).start()
     with os.fdopen(descriptor, "rb") as file:
-        job, overrides, keys, overwrite, fingerprint = pickle.load(file)
-    job = replace(read_job(job, overrides, keys), known_fingerprint=fingerprint)
+        known: _Known = pickle.load(file)
+        keep_serving(known.sources, first=True)  # A model object's files may be edited while this process starts.
+        for sources in known.isolated:
+            isolate(sources)
+        job, overrides, keys, overwrite = pickle.load(file)
+    job = replace(read_job(job, overrides, keys), known_fingerprint=known.fingerprint, script=known.script)
     with Display() as display:
         execute(job, overwrite, EventLog(display.show))

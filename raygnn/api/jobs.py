@@ -1,15 +1,18 @@
 """From what the user passes to a front door, to a checked job."""
 
 import os
+import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import xxhash
 
+from raygnn.api.code_record import CodeRecord
 from raygnn.graph.manifest import Manifest
+from raygnn.learning.code.sources import file_of, hashes
 from raygnn.learning.metrics import Judge
 from raygnn.learning.recipe import Recipe, built_in_recipe
 from raygnn.learning.wiring import Wiring
@@ -39,6 +42,8 @@ class Job:
     """Where the user's own code may be."""
     known_fingerprint: str | None = None
     """Of the code, from the process that made `module`. No other can see the source of a script's classes."""
+    script: Path | None = field(default_factory=lambda: file_of(sys.modules.get("__main__")))
+    """The file of the program that started the job. It may hold secrets, so no run keeps it."""
 
     def store_request(self, trained: "Trained | None" = None) -> "StoreRequest":
         """With `trained`, the graph is one for that model to predict on."""
@@ -66,8 +71,9 @@ class Job:
         from raygnn.learning.user_models import UserModel, import_object
 
         if self.module is None:
-            return UserModel(import_object(path, self.folders), path, self.spec.model.args, self.folders)
-        return UserModel(self.module, path, None, self.folders)
+            given, module = import_object(path, self.folders)
+            return UserModel(given, module, path, self.spec.model.args, self.folders)
+        return UserModel(self.module, type(self.module).__module__, path, None, self.folders)
 
     @cached_property
     def user_functions(self) -> dict[str, "UserCode"]:
@@ -77,10 +83,10 @@ class Job:
         for key, path in (each for each in named if ":" in each[1]):
             from raygnn.learning.user_models import UserCode, import_object
 
-            function = import_object(path, self.folders, key)
+            function, module = import_object(path, self.folders, key)
             if isinstance(function, type) or not callable(function):
                 raise InputError(f"{key}: {path} is a {type(function).__name__}. Name a function")
-            found[path] = UserCode(function, path, self.folders, key)
+            found[path] = UserCode(function, module, path, self.folders, key)
         return found
 
     def code_fingerprint(self) -> str | None:
@@ -91,9 +97,19 @@ class Job:
         functions += [xxhash.xxh3_128_hexdigest(self.warm_start.model.weights)] if self.warm_start else []
         return fingerprints.of_value([model, functions]) if functions else model
 
+    def source_fingerprint(self) -> str | None:
+        """Changes with the source files of the user's model, loss and metrics, but not with where they lie."""
+        codes = [each.code for each in (self.user_model, *self.user_functions.values()) if each is not None]
+        files = sorted({pair for code in codes for pair in hashes(code.sources).items()})
+        return fingerprints.of_value(files) if files else None
+
+    def code_record(self) -> CodeRecord:
+        """What model.json says of the model's code."""
+        return CodeRecord.of(self.user_model.code, self.script) if self.user_model else CodeRecord()
+
     def model_files(self) -> dict[str, bytes]:
         """What the run's `model/` keeps beside the weights, by name."""
-        return {}
+        return self.code_record().copies(self.user_model.code.sources) if self.user_model else {}
 
     def recipe(self, manifest: Manifest) -> Recipe:
         wiring = Wiring.of(manifest, self.spec.model)

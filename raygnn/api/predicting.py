@@ -40,6 +40,7 @@ def predict(
     embeddings: bool = False,
     overrides: Mapping[str, Any] | None = None,
     overwrite: bool = False,
+    trust_code: bool = False,
     **keys: Any,
 ) -> "Predictions":
     """Predict with a finished run's model, and return the Parquet files. The run is never changed.
@@ -55,10 +56,12 @@ def predict(
         embeddings: Write each node's embedding too.
         overrides: As for `train`, as are `keys`, such as `resources`.
         overwrite: Replace finished predictions at `output`.
+        trust_code: As for `load_run`. A `Run` that was opened with it, or that `train` returned, does not need it.
     """
     from raygnn.runs.predictions import Predictions
 
     run = run if isinstance(run, Run) else load_run(run)
+    run = Run(run.path, replace(run._caller, trusts_code=True)) if trust_code else run
     place = given_location(output, "output")
     if f"{_resolved(place)}/".startswith(f"{_resolved(run.path)}/"):
         raise InputError(f"output: {place} is inside the run, which predicting never changes. Choose another folder")

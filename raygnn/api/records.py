@@ -41,6 +41,7 @@ def model_settings(setup: TrainerSetup, job: Job) -> dict[str, Any]:
         "import": recipe.import_path,
         "args": recipe.args,
         "folders": [] if recipe.built_in else list(map(str, job.folders)),
+        "code": job.code_record().to_json(),
         "built_in": recipe.built_in,
         "task": spec.task.name,
         "decoder": spec.task.decoder,

@@ -2,10 +2,9 @@
 
 import os
 from functools import cached_property
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raygnn.learning.recipe import Recipe
+from raygnn.api.trust import Caller
 from raygnn.runs import folder
 from raygnn.runs.progress import describe_metrics
 from raygnn.spec.errors import InputError
@@ -21,12 +20,11 @@ if TYPE_CHECKING:
 class Run:
     """One execution of a job. `raygnn.train` and `raygnn.load_run` return it."""
 
-    def __init__(self, location: Location, module: "Module | None" = None, folders: tuple[Path, ...] = ()) -> None:
-        """`folders` are where the user's own code may be."""
+    def __init__(self, location: Location, caller: Caller | None = None) -> None:
         self.path = location
         self.result: dict[str, Any] = folder.read_result(location)
         """What `result.json` holds."""
-        self._module, self._code_folders = module, folders
+        self._caller = caller or Caller()
 
     @property
     def metrics(self) -> dict[str, dict[str, float]]:
@@ -45,19 +43,13 @@ class Run:
     @cached_property
     def model(self) -> "Module":
         """The best epoch's model, as a plain PyG module on the CPU, in evaluation mode."""
+        from raygnn.api.saved_code import SavedCode
         from raygnn.learning.modules import load_saved
 
         self._require_success("model")
-        saved = open_folder(self.path) / folder.MODEL
-        settings = folder.read_model_settings(self.path, "import", "args")
-        if self._module is None and settings["args"] is None:
-            raise InputError(
-                f"The model of {self.path} was passed as an object ({settings['import']}), and code is never "
-                "stored. Pass one like it: raygnn.load_run(path, model=...)"
-            )
-        recipe = Recipe(settings["import"], settings["args"])
-        with saved.fetched([folder.WEIGHTS]) as local:
-            return load_saved(local / folder.WEIGHTS, recipe, self._module, self._folders)
+        make, recipe = SavedCode(self.path, self.result, self._caller).find()
+        with (open_folder(self.path) / folder.MODEL).fetched([folder.WEIGHTS]) as local:
+            return load_saved(local / folder.WEIGHTS, make, recipe)
 
     @cached_property
     def decoder(self) -> "Module":
@@ -68,11 +60,6 @@ class Run:
         self._require_success("model")
         saved = SavedModel.read(self.path)
         return load_saved_decoder(saved.weights, saved.trained.targets, saved.settings["decoder"], str(saved.folder))
-
-    @property
-    def _folders(self) -> tuple[Path, ...]:
-        """Where the user's own code may be, with where it was when the job ran."""
-        return *self._code_folders, *map(Path, folder.read_model_settings(self.path).get("folders", ()))
 
     def __repr__(self) -> str:
         status = self.result["status"]
@@ -88,10 +75,16 @@ class Run:
             raise InputError(f"{self.path} has no {wanted}: its status is {self.result['status']}. Run the job again")
 
 
-def load_run(path: str | os.PathLike[str], *, model: "Module | None" = None) -> Run:
+def load_run(path: str | os.PathLike[str], *, model: "Module | None" = None, trust_code: bool = False) -> Run:
     """Open a run folder, by its path or its URI.
 
-    A model that was passed to `train` as an object has only its weights saved. For such a run, pass an object
-    like it as `model`, and `Run.model` is a copy of that with the trained weights.
+    `Run.model` is built by the code that trained, or refused. That may be a torch module of an installed package, or
+    your own files, if they have the hashes that the run recorded.
+
+    Args:
+        path: The run folder.
+        model: For a run whose model was passed to `train` as an object, an object like it. `Run.model` is a copy of
+            that with the trained weights.
+        trust_code: Allow the run to execute code: its own copy of the model's source, and whatever its files name.
     """
-    return Run(given_location(path), model)
+    return Run(given_location(path), Caller(model, trusts_code=trust_code))

@@ -27,7 +27,7 @@ class Command(Protocol):
 
     def interrupt(self) -> None: ...
 
-    def open_run(self, path: Location) -> Run: ...
+    def open_run(self, path: Location, has_trained: bool) -> Run: ...
 
 
 class Running:
@@ -66,7 +66,7 @@ class Running:
         self._raise_failure()
         path = self.path
         assert path is not None
-        return self._command.open_run(path)
+        return self._command.open_run(path, has_trained=f"\n{RUN_FOLDER_IS}" in f"\n{self.log}")
 
     def stop(self) -> None:
         """Have it save a checkpoint and end, and wait for that. The same job with `path` as its `output` resumes."""
@@ -120,7 +120,7 @@ def start(
     Args:
         job: As for `train`, as are `overrides`, `overwrite` and `keys`.
         cluster: The address of a Ray dashboard, like `http://127.0.0.1:8265`, to send the job to. It is then a
-            dict, or a file whose folder is sent with it.
+            dict, or a file, which is sent with the inputs and the code that it names in its folder.
     """
     if cluster is None:
         from raygnn.api.background import ChildProcess

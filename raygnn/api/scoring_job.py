@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from raygnn.api.jobs import Job, read_job
+from raygnn.api.jobs import Job, as_overrides, read_job
 from raygnn.api.results import Run
 from raygnn.graph.manifest import read_manifest
 from raygnn.learning.wiring import Wiring
@@ -64,7 +64,7 @@ def read_scoring_job(
         values["graph"] = store
     elif graph is None:
         values["task"] |= own_tables if is_own_graph else {"labels": own_tables.get("labels")}
-    data, folders = None, run._folders
+    data, folders = None, run._caller.folders
     if graph is not None:
         given = read_job({"graph": graph} if isinstance(graph, Mapping) and "graph" not in graph else graph, None, {})
         data, folders = given.data, (*folders, *given.folders)
@@ -73,8 +73,12 @@ def read_scoring_job(
         values["task"]["labels"] = written.get("task", {}).get("labels")
     values["graph"].pop("keep_partitions", None)
     spec = read_job(values, overrides, keys, in_memory=data).spec
+    if graph is None and "graph.pyg" not in {*as_overrides(keys), *(overrides or ())}:
+        run._caller.check_dataset(spec.graph.pyg if described.get("pyg") else None, run.path)
+    if bool(model.settings["built_in"]) != (spec.model.import_path is None):
+        raise InputError(f"{open_folder(run.path) / folder.SPEC} names another model than model.json, so one {DAMAGED}")
 
-    module = None if model.settings["built_in"] else Run(run.path, run._module, folders).model
+    module = None if model.settings["built_in"] else Run(run.path, replace(run._caller, folders=folders)).model
     layerwise, embeddings = (
         spec.task.inference == "layerwise" and not trained.is_timed,
         embeddings and not spec.task.on_edges,

@@ -20,9 +20,10 @@ from ray.job_submission import JobStatus, JobSubmissionClient
 
 from raygnn.api.jobs import as_overrides
 from raygnn.api.results import Run
+from raygnn.api.trust import Caller
+from raygnn.api.upload import Upload
 from raygnn.runs.folder import new_run_path
 from raygnn.runtime.ray.cluster import environment
-from raygnn.spec import yaml_text
 from raygnn.spec.errors import InputError, RunError
 from raygnn.spec.job import JobSpec
 from raygnn.storage.folders import Location
@@ -43,25 +44,30 @@ class SubmittedJob:
         self, address: str, job: Any, overrides: Mapping[str, Any] | None, overwrite: bool, keys: Mapping[str, Any]
     ) -> None:
         """The job is checked where it runs, since its files and variables are that machine's."""
+        self._address, self._credentials = without_credentials(address), _credentials(address)
         if not re.fullmatch(r"https?://\S+", address):
-            raise InputError(f"cluster: give the address of a Ray dashboard, like http://127.0.0.1:8265, not {address}")
-        self._address, changes = address, as_overrides(keys) | dict(overrides or {})
-        arguments = [f"{key}={_as_yaml(value, key)}" for key, value in changes.items()] + ["--overwrite"] * overwrite
-        with _job_file(job) as file, self._blaming():
-            values = yaml_text.parse_file(file)[0]
-            name = changes.get("name") or (values.get("name") if isinstance(values, dict) else None) or file.stem
-            self.name = new_run_path(re.sub(r"[^A-Za-z0-9_-]+", "-", str(name))).name
+            raise InputError(
+                f"cluster: give the address of a Ray dashboard, like http://127.0.0.1:8265, not {self._address}"
+            )
+        if re.search(r"[/?#\[\]\\]", self._credentials):
+            raise InputError(f"cluster: percent-encode the user and the password for {self._address}, as in %2F for /")
+        changes = as_overrides(keys) | dict(overrides or {})
+        texts = {key: _as_yaml(value, key) for key, value in changes.items()}
+        arguments = [f"{key}={text}" for key, text in texts.items()] + ["--overwrite"] * overwrite
+        with _job_file(job) as file, tempfile.TemporaryDirectory() as folder, self._blaming():
+            self._folders = (file.parent,) if isinstance(job, str | os.PathLike) else ()
+            upload = Upload.of(file, {key: json.loads(text) for key, text in texts.items()}, alone=not self._folders)
+            self.name = new_run_path(re.sub(r"[^A-Za-z0-9_-]+", "-", upload.job_name)).name
             with environment({"RAY_API_SERVER_ADDRESS": address}):  # Ray prefers any variable to its argument.
                 self._client = _Client(address)
             for talkative in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
                 logging.getLogger(talkative).setLevel(logging.WARNING)
+            upload.copy_to(Path(folder))
+            print(f"Sending to {self._address}: {upload}", flush=True)
             self._client.submit_job(
                 entrypoint=shlex.join(["raygnn", "run", f"./{file.name}", *arguments]),
                 submission_id=self.name,
-                runtime_env={
-                    "working_dir": str(file.parent),
-                    "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_WAIT_S)},
-                },
+                runtime_env={"working_dir": folder, "env_vars": {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_WAIT_S)}},
             )
         self._failure = ""
 
@@ -81,13 +87,17 @@ class SubmittedJob:
     def interrupt(self) -> None:
         self._ask(self._client.stop_job)
 
-    def open_run(self, path: Location) -> Run:
+    def open_run(self, path: Location, has_trained: bool) -> Run:
         if isinstance(path, Path) and not path.exists():
             raise InputError(
                 f"{self.name} has succeeded, and its results are in {path} on the cluster's head. Copy that folder "
                 "here for raygnn.load_run, or give the job a bucket as its output"
             )
-        return Run(path)
+        return Run(path, Caller(folders=self._folders, trusts_code=has_trained))
+
+    def _describe(self, error: Exception) -> str:
+        """Ray's messages quote the address."""
+        return str(error).replace(f"{self._credentials}@", "") if self._credentials else str(error)
 
     def _ask(self, question: Callable[[str], _Result]) -> _Result:
         """A laptop's network comes and goes."""
@@ -99,7 +109,7 @@ class SubmittedJob:
                 if time.monotonic() > end:
                     raise RunError(
                         f"Waited {_OUTAGE_S} s for {self._address} to tell of {self.name}, which may still be running: "
-                        f"{str(error)[:200]}"
+                        f"{self._describe(error)[:200]}"
                     ) from None
             time.sleep(1)
 
@@ -119,7 +129,16 @@ class SubmittedJob:
                 f"cluster: no Ray dashboard answers at {self._address}. Check the address, and any tunnel to it"
             ) from None
         except (OSError, RuntimeError, ValueError, KeyError) as error:
-            raise InputError(f"cluster: {self._address} did not take the job: {str(error)[:500]}") from None
+            raise InputError(f"cluster: {self._address} did not take the job: {self._describe(error)[:500]}") from None
+
+
+def without_credentials(address: str) -> str:
+    """A dashboard behind a proxy may need `http://user:password@host`."""
+    return address.replace(f"{_credentials(address)}@", "", 1)
+
+
+def _credentials(address: str) -> str:
+    return re.sub(r"^\s*\w+://", "", address).rpartition("@")[0]
 
 
 @contextmanager

@@ -6,6 +6,7 @@ from typing import Any
 from raygnn.api.execution import execute
 from raygnn.api.jobs import read_job
 from raygnn.api.results import Run
+from raygnn.api.trust import Caller
 from raygnn.runs.events import EventLog
 from raygnn.runs.progress import open_display
 
@@ -28,6 +29,7 @@ def train(
         RunError: The run could not finish. If its `resumable` is true, the same call would go on from there.
     """
     checked = read_job(job, overrides, keys)
-    with open_display() as display:
-        path = execute(checked, overwrite, EventLog(display.show))
-    return Run(path, checked.module, checked.folders)
+    seen = set[str]()
+    with open_display() as display, (events := EventLog(display.show)).also_to(lambda event: seen.add(event["event"])):
+        path = execute(checked, overwrite, events)
+    return Run(path, Caller.of(checked, has_trained="run_ended" in seen))

@@ -20,12 +20,18 @@ from raygnn.spec.errors import InputError
 _DECODER = "decoder:"
 
 
-def build_module(recipe: Recipe, folders: tuple[Path, ...] = ()) -> nn.Module:
-    made: Any = import_object(recipe.import_path, folders) if recipe.shipped is None else None
+def build_module(recipe: Recipe) -> nn.Module:
+    if recipe.shipped is None:
+        return call_maker(import_object(recipe.import_path)[0], recipe)
     with users_code():
-        if recipe.shipped is not None:
-            made = unpack(recipe.shipped)
-        module = made if recipe.args is None else made(**_with_tuples(recipe.args))
+        made = unpack(recipe.shipped)
+    return call_maker(made, recipe)
+
+
+def call_maker(make: Any, recipe: Recipe) -> nn.Module:
+    """`make` is the class or function that the recipe names, or the module itself if it has no arguments."""
+    with users_code():
+        module = make if recipe.args is None else make(**_with_tuples(recipe.args))
     if not isinstance(module, nn.Module):
         raise InputError(f"model.import: {recipe.import_path} made a {type(module).__name__}, not a torch module")
     return module
@@ -39,9 +45,10 @@ def build_network(recipe: Recipe, wiring: Wiring, seed: int) -> Network:
     return Typed(module, wiring) if recipe.import_path == TYPED_MODEL else BuiltIn(recipe.built_in, module, wiring)
 
 
-def load_saved(file: Path, recipe: Recipe, like: nn.Module | None, folders: tuple[Path, ...]) -> nn.Module:
+def load_saved(file: Path, make: Any, recipe: Recipe) -> nn.Module:
+    """`make` is as for `call_maker`, and a module is copied."""
     with torch.random.fork_rng(devices=[]):
-        module = build_module(recipe, folders) if like is None else copied(like).cpu()
+        module = copied(make).cpu() if recipe.args is None else call_maker(make, recipe)
     try:
         load_weights(module, split_weights(safetensors.torch.load_file(file))[0])
     except (RuntimeError, OSError, safetensors.SafetensorError) as error:

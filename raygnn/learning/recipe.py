@@ -7,6 +7,7 @@ from raygnn.learning.wiring import Wiring
 from raygnn.spec.errors import InputError
 
 if TYPE_CHECKING:
+    from raygnn.learning.code.sources import Sources
     from raygnn.spec.job import Model
 
 PYG_CLASSES = {"sage": "GraphSAGE", "gcn": "GCN", "gat": "GAT", "gin": "GIN"}
@@ -21,9 +22,13 @@ class Shipped:
     pickled: bytes = field(repr=False)
     original: Any = field(default=None, repr=False, compare=False)
     """What was pickled, as long as this has not left its process."""
+    sources: "Sources" = field(default_factory=dict, repr=False, compare=False)
+    """The user's modules, for what the pickle does not hold, such as those that a function imports."""
+    isolated: "list[Sources]" = field(default_factory=list, repr=False, compare=False)
+    """Those that were imported in a package of their own, as a run folder's are. The pickle only names them."""
 
-    def __reduce__(self) -> tuple[type["Shipped"], tuple[bytes]]:
-        return Shipped, (self.pickled,)
+    def __reduce__(self) -> tuple[type["Shipped"], tuple[Any, ...]]:
+        return Shipped, (self.pickled, None, self.sources, self.isolated)
 
 
 @dataclass(frozen=True)

@@ -18,14 +18,17 @@ from typing import Any
 import cloudpickle
 import xxhash
 
+from raygnn.learning.code import importing
+from raygnn.learning.code.definitions import is_generated
+from raygnn.learning.code.loaded import as_running, is_another
+from raygnn.learning.code.running import RunningCode
+from raygnn.learning.code.sources import ModuleSearch, imported_by_functions
 from raygnn.learning.recipe import Recipe, Shipped
 from raygnn.learning.user_errors import users_code
 from raygnn.learning.wiring import Wiring
 from raygnn.spec.errors import InputError, suggest
 from raygnn.spec.job import DEFAULT_WIDTH
 from raygnn.storage import fingerprints
-
-_GENERATED = ("_propagate", "_edge_updater")  # modules that PyG writes for each MessagePassing class
 
 
 class _Pickler(cloudpickle.Pickler):
@@ -67,60 +70,83 @@ def copied(given: Any) -> Any:
 
 def unpack(shipped: Shipped) -> Any:
     """PyG looks a layer's module up by name as the layer is made, so elsewhere the user's modules get stand-ins."""
+    late = imported_by_functions(shipped.sources)
     if shipped.original is not None:
+        importing.keep_serving({name: shipped.sources[name] for name in late}, first=False)
         return copied(shipped.original)
+    importing.keep_serving(shipped.sources, first=True)
+    for sources in shipped.isolated:
+        importing.isolate(sources)
     buffer = io.BytesIO(shipped.pickled)
     given, imports = pickle.load(buffer), pickle.load(buffer)
     for name, names in imports.items():
-        if name not in sys.modules:
+        if name not in sys.modules and name not in late:
             sys.modules[name] = ModuleType(name)
             vars(sys.modules[name]).update(names, __path__=[])
     return given
 
 
-def import_object(import_path: str, folders: tuple[Path, ...] = (), key: str = "model.import") -> Any:
-    """Import `module:Name`, looking in `folders` and the current folder first."""
+def import_object(import_path: str, folders: tuple[Path, ...] = (), key: str = "model.import") -> tuple[Any, str]:
+    """Import `module:Name`, looking in `folders` and the current folder first. Return it, and its module's name.
+
+    A module that raygnn imported before its file was edited, or from another folder, is not used again.
+    """
     module_name, _, name = import_path.partition(":")
-    with _searching([*folders, Path.cwd()]) as searched:
+    sources = ModuleSearch([*folders, Path.cwd()]).collect([module_name])
+    is_isolated = module_name in sources and any(map(is_another, sources.values()))
+    if not is_isolated:
+        as_running(sources)
+    imported = f"{importing.isolate(sources)}.{module_name}" if is_isolated else module_name
+    with _searching([*folders, Path.cwd()]) as searched, importing.serving(sources):
         with users_code():
-            module = _import_if_there(module_name)
+            module = import_if_there(imported)
         if module is None:
             raise InputError(
                 f"{key}: there is no module {module_name!r} in {' or '.join(searched)}, and none is "
                 "installed. Put it beside the job file"
             )
+    return find_in(module, name, key), imported
+
+
+def find_in(module: ModuleType, name: str, key: str) -> Any:
     try:
         return operator.attrgetter(name)(module)
     except AttributeError:
         public = [each for each, value in vars(module).items() if callable(value) and not each.startswith("_")]
-        raise InputError(f"{key}: {module_name} has no {name!r}. {suggest(name, public)}") from None
+        raise InputError(
+            f"{key}: {importing.plain_name(module.__name__)} has no {name!r}. {suggest(name, public)}"
+        ) from None
 
 
 class UserCode:
-    def __init__(self, given: Any, import_path: str, folders: tuple[Path, ...], key: str) -> None:
+    def __init__(self, given: Any, module: str, import_path: str, folders: tuple[Path, ...], key: str) -> None:
+        """`module` is the one that `given` was taken from."""
         self.given, self._import_path, self._key = given, import_path, key
         self._own_modules = _modules_under([*folders, Path.cwd()])
-        self.shipped = Shipped(self._pickle(), given)
+        self.code = RunningCode.of(given, module, folders)
+        pickled, self._used = self._pickle(self._own_modules)
+        if self.code.isolated:  # Trainers import such modules from their source.
+            pickled, _ = self._pickle([x for x in self._own_modules if not importing.isolated_package(x.__name__)])
+        self.shipped = Shipped(pickled, given, self.code.plain, self.code.isolated)
 
     def code_fingerprint(self) -> str:
         """Changes with the files that the code comes from."""
         return fingerprints.of_value([sorted(map(_source, self._used)), _source(inspect.getmodule(self.given))])
 
-    def _pickle(self) -> bytes:
+    def _pickle(self, modules: list[ModuleType]) -> tuple[bytes, list[ModuleType]]:
+        """Return the pickle, which holds the code that it needs of `modules`, and those of them that it needs."""
         registered = cloudpickle.list_registry_pickle_by_value()
-        added = [module for module in self._own_modules if module.__name__ not in registered]
+        added = [module for module in modules if module.__name__ not in registered]
         for module in added:
             cloudpickle.register_pickle_by_value(module)
         try:
             buffer = io.BytesIO()
             pickler = _Pickler(buffer)
             pickler.dump(self.given)
-            own = [
-                module for module in self._own_modules if not _is_generated(module) and module.__name__ != "__main__"
-            ]
-            self._used = [module for module in own if module.__file__ in pickler.code_files]
-            cloudpickle.dump({module.__name__: _imported_names(module, own) for module in self._used}, buffer)
-            return buffer.getvalue()
+            own = [module for module in modules if not is_generated(module.__name__) and module.__name__ != "__main__"]
+            used = [module for module in own if importing.compiled_name(module) in pickler.code_files]
+            cloudpickle.dump({module.__name__: _imported_names(module, own) for module in used}, buffer)
+            return buffer.getvalue(), used
         except Exception as error:
             raise InputError(
                 f"{self._key}: {self._import_path} cannot be sent to the trainers: {error}. Remove open files, locks "
@@ -134,9 +160,11 @@ class UserCode:
 class UserModel(UserCode):
     """A module object, or the class or function that an import path names."""
 
-    def __init__(self, given: Any, import_path: str, args: dict[str, Any] | None, folders: tuple[Path, ...]) -> None:
+    def __init__(
+        self, given: Any, module: str, import_path: str, args: dict[str, Any] | None, folders: tuple[Path, ...]
+    ) -> None:
         self._args, self._sizes_wanted = args, [] if args is None else _check_arguments(given, import_path, args)
-        super().__init__(given, import_path, folders, "model")
+        super().__init__(given, module, import_path, folders, "model")
 
     def recipe(self, wiring: Wiring) -> Recipe:
         sizes = {
@@ -180,7 +208,7 @@ def _check_arguments(make: Any, import_path: str, args: dict[str, Any]) -> list[
     return wanted
 
 
-def _import_if_there(name: str) -> ModuleType | None:
+def import_if_there(name: str) -> ModuleType | None:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -212,15 +240,9 @@ def _modules_under(folders: list[Path]) -> list[ModuleType]:
         if not isinstance(file, str) or module.__name__ != name or name.partition(".")[0] == "raygnn":
             continue
         local = file.startswith(roots) and not file.startswith(installed) and "-packages/" not in file
-        if file.endswith(".py") and (local or _is_generated(module)):
+        if file.endswith(".py") and (local or is_generated(name)):
             own.append(module)
     return own
-
-
-def _is_generated(module: ModuleType) -> bool:
-    """PyG also writes one, with a random name, for each `Sequential` object."""
-    name = module.__name__
-    return "_Sequential_" in name or (name.endswith(_GENERATED) and not name.startswith("torch_geometric."))
 
 
 def _imported_names(module: ModuleType, own: list[ModuleType]) -> dict[str, Any]:

@@ -1,0 +1,44 @@
+"""The source of a model, loss or metric that is in memory."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from raygnn.learning.code.definitions import Definitions, is_users
+from raygnn.learning.code.importing import isolated_package, isolated_sources, plain_name
+from raygnn.learning.code.loaded import as_running
+from raygnn.learning.code.sources import ModuleSearch, Sources
+
+
+@dataclass(frozen=True)
+class RunningCode:
+    plain: Sources
+    """The modules that have their usual names."""
+    isolated: list[Sources]
+    """Those of each package that `importing.isolate` made."""
+    digest: str | None
+    """Of the byte code, if it is an object, or is defined in a script or a notebook. No file says all about those."""
+
+    @classmethod
+    def of(cls, given: Any, module: str, folders: tuple[Path, ...]) -> "RunningCode":
+        """`module` is the one that `given` was taken from."""
+        definitions = Definitions.of(given)
+        names = {module, *definitions.modules}
+        packages = sorted({package for name in names if (package := isolated_package(name))})
+        search = ModuleSearch([*folders, Path.cwd()], loaded_first=True)
+        plain = search.collect(name for name in names if not isolated_package(name))
+        isolated = list(map(isolated_sources, packages))
+        has_file = module in plain or any(plain_name(module) in each for each in isolated)
+        is_object = hasattr(type(given), "state_dict")
+        digest = definitions.digest() if is_object or (is_users(module) and not has_file) else None
+        return cls(as_running(plain, definitions.functions), isolated, digest)
+
+    @property
+    def sources(self) -> Sources:
+        return self.plain | {name: file for each in self.isolated for name, file in each.items()}
+
+
+def python_version() -> str:
+    """Digests can be compared only within one."""
+    return f"{sys.version_info.major}.{sys.version_info.minor}"
