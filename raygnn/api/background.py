@@ -8,8 +8,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import cloudpickle
@@ -19,7 +18,6 @@ from raygnn.api.jobs import read_job
 from raygnn.api.results import Run
 from raygnn.api.trust import Caller
 from raygnn.learning.code.importing import isolate, keep_serving
-from raygnn.learning.code.sources import Sources
 from raygnn.runs.events import EventLog
 from raygnn.runs.progress import Display
 from raygnn.spec.errors import InputError
@@ -27,16 +25,6 @@ from raygnn.storage.folders import Location
 
 COMMAND = "run-for-parent"
 _lifelines: list["subprocess.Popen[bytes]"] = []  # Dropping one would close its pipe, and so stop its run.
-
-
-@dataclass(frozen=True)
-class _Known:
-    """What only the parent can know of the user's code."""
-
-    script: Path | None
-    fingerprint: str | None = None
-    sources: Sources = field(default_factory=dict)
-    isolated: list[Sources] = field(default_factory=list)
 
 
 class ChildProcess:
@@ -48,13 +36,11 @@ class ChildProcess:
 
             env["RAY_ADDRESS"] = str(existing_cluster())
         model = None if self._job.module is None else self._job.user_model
-        known = _Known(self._job.script)
-        if model is not None:
-            known = _Known(self._job.script, self._job.code_fingerprint(), model.code.plain, model.code.isolated)
+        known = (self._job.code_fingerprint(), model.code) if model else (None, None)
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         with tempfile.TemporaryFile() as file:
             try:
-                pickle.dump(known, file)
+                pickle.dump((*known, self._job.script), file)
                 cloudpickle.dump((job, overrides, keys, overwrite), file)
             except Exception as error:
                 raise InputError(f"The job cannot be handed to another process: {error}. Use raygnn.train") from None
@@ -95,11 +81,12 @@ def run_for_parent(descriptor: int) -> None:
 
     threading.Thread(target=stop_with_parent, name="raygnn-lifeline", daemon=True).start()
     with os.fdopen(descriptor, "rb") as file:
-        known: _Known = pickle.load(file)
-        keep_serving(known.sources, first=True)  # A model object's files may be edited while this process starts.
-        for sources in known.isolated:
-            isolate(sources)
+        fingerprint, code, script = pickle.load(file)
+        if code is not None:  # A model object's files may be edited while this process starts.
+            keep_serving(code.plain, first=True)
+            for sources in code.isolated:
+                isolate(sources)
         job, overrides, keys, overwrite = pickle.load(file)
-    job = replace(read_job(job, overrides, keys), known_fingerprint=known.fingerprint, script=known.script)
+    job = replace(read_job(job, overrides, keys), known_fingerprint=fingerprint, known_code=code, script=script)
     with Display() as display:
         execute(job, overwrite, EventLog(display.show))

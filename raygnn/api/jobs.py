@@ -26,6 +26,7 @@ from raygnn.training.messages import TrainerSetup
 
 if TYPE_CHECKING:
     from raygnn.api.warm_start import WarmStart
+    from raygnn.learning.code.running import RunningCode
     from raygnn.learning.user_models import UserCode, UserModel
     from raygnn.sources.stores import StoreRequest
     from raygnn.sources.trained import Trained
@@ -42,6 +43,8 @@ class Job:
     """Where the user's own code may be."""
     known_fingerprint: str | None = None
     """Of the code, from the process that made `module`. No other can see the source of a script's classes."""
+    known_code: "RunningCode | None" = None
+    """The source of `module`, from that process too."""
     script: Path | None = field(default_factory=lambda: file_of(sys.modules.get("__main__")))
     """The file of the program that started the job. It may hold secrets, so no run keeps it."""
 
@@ -73,7 +76,7 @@ class Job:
         if self.module is None:
             given, module = import_object(path, self.folders)
             return UserModel(given, module, path, self.spec.model.args, self.folders)
-        return UserModel(self.module, type(self.module).__module__, path, None, self.folders)
+        return UserModel(self.module, type(self.module).__module__, path, None, self.folders, self.known_code)
 
     @cached_property
     def user_functions(self) -> dict[str, "UserCode"]:

@@ -119,11 +119,19 @@ def find_in(module: ModuleType, name: str, key: str) -> Any:
 
 
 class UserCode:
-    def __init__(self, given: Any, module: str, import_path: str, folders: tuple[Path, ...], key: str) -> None:
-        """`module` is the one that `given` was taken from."""
+    def __init__(
+        self,
+        given: Any,
+        module: str,
+        import_path: str,
+        folders: tuple[Path, ...],
+        key: str,
+        code: RunningCode | None = None,
+    ) -> None:
+        """`module` is the one that `given` was taken from. `code` is its source, if another process has found that."""
         self.given, self._import_path, self._key = given, import_path, key
         self._own_modules = _modules_under([*folders, Path.cwd()])
-        self.code = RunningCode.of(given, module, folders)
+        self.code = code or RunningCode.of(given, module, folders)
         pickled, self._used = self._pickle(self._own_modules)
         if self.code.isolated:  # Trainers import such modules from their source.
             pickled, _ = self._pickle([x for x in self._own_modules if not importing.isolated_package(x.__name__)])
@@ -161,10 +169,16 @@ class UserModel(UserCode):
     """A module object, or the class or function that an import path names."""
 
     def __init__(
-        self, given: Any, module: str, import_path: str, args: dict[str, Any] | None, folders: tuple[Path, ...]
+        self,
+        given: Any,
+        module: str,
+        import_path: str,
+        args: dict[str, Any] | None,
+        folders: tuple[Path, ...],
+        code: RunningCode | None = None,
     ) -> None:
         self._args, self._sizes_wanted = args, [] if args is None else _check_arguments(given, import_path, args)
-        super().__init__(given, module, import_path, folders, "model")
+        super().__init__(given, module, import_path, folders, "model", code)
 
     def recipe(self, wiring: Wiring) -> Recipe:
         sizes = {

@@ -1,16 +1,18 @@
 """The user's functions and classes that an object uses, as they are in memory. A notebook's have no file."""
 
+import ast
 import dis
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from raygnn.learning.code.importing import isolated_package, plain_name
-from raygnn.learning.code.sources import LIBRARIES, file_of, is_installed
+from raygnn.learning.code.sources import LIBRARIES, absolute_name, file_of, is_installed
 from raygnn.storage import fingerprints
 
 _GENERATED = ("_propagate", "_edge_updater")  # modules that PyG writes for each MessagePassing class
@@ -44,6 +46,9 @@ class Definitions:
                         found.functions.append(value)
                         found.modules.update(_operands(value.__code__, "IMPORT_NAME"))
                         pending += _used_by(value)
+        in_script = [each for each in found.functions if each.__module__ == "__main__"]
+        names = {name for each in in_script for name in _operands(each.__code__, "LOAD_GLOBAL")}
+        found.modules.update(_imported_by_script(in_script[0].__globals__, names) if in_script else ())
         return found
 
     def digest(self) -> str:
@@ -95,6 +100,23 @@ def instructions(code: CodeType) -> str:
 
 def _operands(code: CodeType, operation: str) -> list[str]:
     return [each.argval for part in nested(code) for each in dis.get_instructions(part) if each.opname == operation]
+
+
+def _imported_by_script(script: dict[str, Any], names: set[str]) -> Iterator[str]:
+    """The modules from which a script or a notebook's cells import these globals. A constant cannot tell itself."""
+    texts = list(script.get("_ih", ()))  # IPython's history
+    with suppress(OSError, KeyError, TypeError):
+        texts.append(Path(script["__file__"]).read_bytes())
+    for text in texts:
+        with suppress(SyntaxError, ValueError):
+            for node in ast.walk(ast.parse(text)):
+                if isinstance(node, ast.Import):
+                    yield from (x.name for x in node.names if (x.asname or x.name.partition(".")[0]) in names)
+                elif isinstance(node, ast.ImportFrom):
+                    origin = absolute_name("." * node.level + (node.module or ""), script.get("__package__") or "")
+                    offered = getattr(sys.modules.get(origin), "__dict__", {})
+                    bound = offered if node.names[0].name == "*" else [x.asname or x.name for x in node.names]
+                    yield from [origin] * (not names.isdisjoint(bound))
 
 
 def _used_by(function: FunctionType) -> list[Any]:

@@ -1,0 +1,157 @@
+"""What `raygnn submit` sends, to a stand-in for Ray's dashboard."""
+
+import io
+import json
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pytest
+import ray
+from typer.testing import CliRunner
+
+import raygnn
+from raygnn.api import upload
+from raygnn.cli import app
+
+FILES = {
+    **dict.fromkeys(["salaries.csv", "nodes.csv", "edges.csv", "other.csv", "words.json", "labels.csv"], "a,b\n"),
+    **dict.fromkeys(["parts/1.csv", "parts/2.csv", "parts/.env", "days/mon.csv", "days/notes.txt"], "a,b\n"),
+    **dict.fromkeys(["data/Cora/raw/x", "data/Cora/processed/data.pt", "data/PubMed/raw/x", "data/own.csv"], "x"),
+    **dict.fromkeys(["arrays/x.npy", "arrays/salaries.npy", "ogb/raw/edge.csv.gz", "store/manifest.json"], "x"),
+    **dict.fromkeys(["earlier/result.json", "earlier/model/model.json", "earlier/predictions/a.parquet"], "x"),
+    ".env": "TOKEN=made-up",
+    ".gitignore": "*.csv",
+    "net.py": "raise SystemExit('imported')\nfrom pack import a\ndef f():\n    import late",
+    "pack/__init__.py": "",
+    "pack/a.py": "import importlib\nfrom . import b\nimportlib.import_module(f'kinds.{b.KIND}')",
+    **dict.fromkeys(["pack/b.py", "pack/unused.py", "kinds/one.py", "late.py", "loss.py", "lift.py", "main.py"], ""),
+}
+NET = ["kinds/one.py", "late.py", "net.py", "pack/__init__.py", "pack/a.py", "pack/b.py"]
+
+
+@pytest.fixture
+def dashboard():
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self, status, value):
+            self.send_response(status), self.end_headers(), self.wfile.write(json.dumps(value).encode())
+
+        def do_GET(self):
+            if self.path.endswith("/logs"):
+                return self.answer(200, {"logs": ""})
+            if "/api/jobs/" in self.path:
+                return self.answer(200, {"type": "SUBMISSION", "status": "SUCCEEDED", "entrypoint": ""})
+            self.answer(404 if "packages" in self.path else 200, {"version": "4", "ray_version": ray.__version__})
+
+        def do_PUT(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            server.sent = sorted(zipfile.ZipFile(io.BytesIO(body)).namelist())
+            self.answer(200, {})
+
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.answer(200, {"job_id": "a", "submission_id": "a"})
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        server.sent, server.url = None, f"http://127.0.0.1:{server.server_port}"
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def file(tmp_path):
+    for name, text in (FILES | {"job.yaml": "graph: {synthetic: {}}"}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    return tmp_path / "job.yaml"
+
+
+@pytest.mark.parametrize(
+    ("job", "overrides", "sent"),
+    [
+        ("graph: {synthetic: {}}", {}, []),
+        (
+            "graph: {nodes: nodes.csv, edges: [edges.csv, parts]}",
+            {},
+            ["edges.csv", "nodes.csv", "parts/1.csv", "parts/2.csv"],
+        ),
+        ("graph: {node_types: {a: {features: [salaries.csv, {path: words.json}]}}}", {}, ["words.json"]),
+        ("graph: {edge_types: {a: {path: 'parts/1*'}}}\ntask: {labels: labels.csv}", {}, ["labels.csv", "parts/1.csv"]),
+        ("graph: {edges: edges.csv}", {"graph.edges.path": "other.csv"}, ["other.csv"]),
+        ("graph: {edges: edges.csv}", {"graph.edges.source": "a"}, ["edges.csv"]),
+        ("graph: {edges: [edges.csv, other.csv]}", {"graph.edges.path.0": "s3://bucket/a.csv"}, ["other.csv"]),
+        ("graph: {edges: 'days/${DAY}.csv', nodes: '${NODES:-nodes.csv}'}", {}, ["days/mon.csv", "nodes.csv"]),
+        ("graph: {edges: '${ON_THE_HEAD}', nodes: /data/nodes.csv}", {}, []),
+        (
+            "graph: {pyg: {dataset: Planetoid, args: {root: data, name: cora}}}",
+            {},
+            ["data/Cora/processed/data.pt", "data/Cora/raw/x"],
+        ),
+        ("graph: {arrays: arrays}", {}, ["arrays/x.npy"]),
+        ("graph: {ogb: ogb}", {}, ["ogb/raw/edge.csv.gz"]),
+        (
+            "graph: {store: store}",
+            {"training.init_from": "earlier"},
+            ["earlier/model/model.json", "earlier/result.json", "store/manifest.json"],
+        ),
+        ("model: net:Net", {}, NET),
+        ("model: main:Net", {"model.import": "net:Net"}, NET),
+        ("task: {loss: 'loss:f'}", {"task.metric": ["roc_auc", "lift:f"]}, ["lift.py", "loss.py"]),
+    ],
+)
+def test_only_what_the_job_names_is_sent(dashboard, file, capsys, job, overrides, sent):
+    file.write_text(job)
+    raygnn.start(file, cluster=dashboard.url, overrides=overrides)
+    assert [name for name in dashboard.sent if not name.endswith("/")] == sorted(["job.yaml", *sent])
+    (line,) = capsys.readouterr().out.splitlines()
+    assert line.startswith(f"Sending to {dashboard.url}: job.yaml") and f"({len(sent) + 1} file" in line
+
+
+@pytest.mark.parametrize(
+    ("job", "overrides", "message"),
+    [
+        ("output: s3://KEY:made-up/a@bucket/run", {"output": "/run"}, "output: a s3:// URI may not hold credentials"),
+        ("{}", {"graph.edges": ["gs://KEY:made-up@bucket/a"]}, "graph.edges.0: a gs:// URI may not"),
+        ("model: {args: {db: '${DB:-postgres://me:made-up@host}'}}", {}, "model.args.db: a postgres:// URI"),
+        ("{}\n# output: s3://KEY:made-up@bucket/run", {}, "line 2: a s3:// URI"),
+        ("graph: {edges: ../edges.csv}", {}, "graph.edges: ../edges.csv is outside the job file's folder"),
+    ],
+)
+def test_refusals_come_before_anything_is_sent(dashboard, file, job, overrides, message):
+    file.write_text(job)
+    with pytest.raises(raygnn.InputError, match=message) as raised:
+        raygnn.start(file, cluster=dashboard.url, overrides=overrides)
+    assert dashboard.sent is None and "made-up" not in str(raised.value)
+
+
+def test_a_password_in_a_variable_of_the_head_is_allowed(dashboard, file):
+    raygnn.start(file, cluster=dashboard.url, overrides={"model.args.db": "postgres://me:${PASSWORD}@host"})
+    assert dashboard.sent == ["job.yaml"]
+
+
+def test_a_large_dataset_is_left_to_the_head_and_other_large_inputs_are_refused(dashboard, file, monkeypatch):
+    monkeypatch.setattr(upload, "MOST_BYTES", 1)
+    raygnn.start(file, cluster=dashboard.url, graph={"pyg": {"dataset": "Cora", "args": {"root": "data"}}})
+    assert dashboard.sent == ["job.yaml"]
+    with pytest.raises(raygnn.InputError, match="Put them in a bucket"):
+        raygnn.start(file, cluster=dashboard.url, graph={"edges": "edges.csv"})
+
+
+@pytest.mark.parametrize(
+    ("address", "status"),
+    [
+        ("http://me:made-up@{}", 0),
+        ("me:made-up@{}", 2),
+        ("http://me:made-up/1@{}", 2),
+        ("http://me:made-up@127.0.0.1:1", 2),
+    ],
+)
+def test_the_dashboards_password_is_never_shown(dashboard, file, caplog, address, status):
+    address = address.format(dashboard.url.removeprefix("http://"))
+    done = CliRunner().invoke(app, ["submit", str(file), "--cluster", address])
+    assert done.exit_code == status and "127.0.0.1" in done.output
+    assert "made-up" not in done.output + caplog.text

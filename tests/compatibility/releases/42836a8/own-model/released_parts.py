@@ -1,0 +1,2 @@
+def activate(x):
+    return x.relu()
