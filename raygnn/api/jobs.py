@@ -44,7 +44,7 @@ class Job:
     known_fingerprint: str | None = None
     """Of the code, from the process that made `module`. No other can see the source of a script's classes."""
     known_code: "RunningCode | None" = None
-    """The source of `module`, from that process too."""
+    """The source of `module`, if that has been found already."""
     script: Path | None = field(default_factory=lambda: file_of(sys.modules.get("__main__")))
     """The file of the program that started the job. It may hold secrets, so no run keeps it."""
 

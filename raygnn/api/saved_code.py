@@ -10,7 +10,8 @@ from typing import Any
 from raygnn.api.code_record import CODE, CodeRecord
 from raygnn.api.released_code import ReleasedCode
 from raygnn.api.trust import TO_TRUST, Caller, is_outside, may_hold_torch_modules, objection
-from raygnn.learning.code.importing import isolate, serving
+from raygnn.learning.code.definitions import Definitions
+from raygnn.learning.code.importing import isolate, isolated_package, serving
 from raygnn.learning.code.loaded import Outdated, as_running, is_another
 from raygnn.learning.code.running import RunningCode, python_version
 from raygnn.learning.code.sources import (
@@ -24,7 +25,7 @@ from raygnn.learning.code.sources import (
 )
 from raygnn.learning.recipe import Recipe
 from raygnn.learning.user_errors import users_code
-from raygnn.learning.user_models import find_in, import_if_there
+from raygnn.learning.user_models import find_in, import_if_there, moved_to
 from raygnn.runs.folder import MODEL, MODEL_SETTINGS, WEIGHTS, read_model_settings
 from raygnn.runs.saved_model import DAMAGED
 from raygnn.spec.errors import InputError, listing
@@ -51,8 +52,7 @@ class SavedCode:
     def find(self) -> tuple[Any, Recipe]:
         """Return the class or function to call with the recipe's arguments, or the caller's module object."""
         if self._caller.module is not None:
-            self._check_object()
-            return self._caller.module, Recipe(self._import_path, None)
+            return self._object(), Recipe(self._import_path, None)
         if self._args is None:
             raise InputError(
                 f"The model of {self._run} was passed as an object ({self._import_path}), whose arguments are not "
@@ -67,6 +67,8 @@ class SavedCode:
         """Return what the run names, and the modules that are known to be the caller's own."""
         if self._record is not None and self._record.bytecode is not None:
             return self._from_memory(self._record), {self._module}
+        if self._record is None and self._module == "__main__" and self._caller.allows_model(self._import_path):
+            return find_in(sys.modules["__main__"], self._name, self._key), set()
         if self._record is None:
             is_installed = installed_folder(self._module) is not None and not any(self._own_sources([self._module]))
         else:
@@ -107,6 +109,19 @@ class SavedCode:
         self._check_in_memory(record, RunningCode.of(make, self._module, self._caller.folders))
         return make
 
+    def _object(self) -> Any:
+        """The object that a job trained outlives a reload of its modules: it then gets the run's copies of those."""
+        try:
+            self._check_object()
+        except InputError:
+            record, caller = self._record, self._caller
+            if record and not record.withheld and caller.spec is not None and caller.trusts_code:
+                moved = moved_to(caller.module, self._copies(record))
+                if all(isolated_package(each.__module__) for each in Definitions.of(moved).functions):
+                    return moved
+            raise
+        return self._caller.module
+
     def _check_object(self) -> None:
         given, record = self._caller.module, self._record
         if record is not None:
@@ -120,12 +135,13 @@ class SavedCode:
         """A class may move between a notebook and a file, so only the files that both have must be the same."""
         now = hashes(code.sources)
         changed = [name for name, digest in record.files.items() if now.get(name, digest) != digest]
+        is_in_same_files = self._module in code.sources and now == record.files
         if record.bytecode is None:
             if changed or (record.files and not record.files.keys() & now.keys()):
                 raise self._changed(changed or [self._import_path], "Leave out model=, or use")
         elif changed or (record.python == python_version() and record.bytecode != code.digest):
             raise self._changed(changed or [self._import_path])
-        elif record.python != python_version() and not self._caller.trusts_code:
+        elif record.bytecode != code.digest and not (self._caller.trusts_code or is_in_same_files):
             raise InputError(
                 f"{self._run} trained on Python {record.python}, so the code of {self._import_path} cannot be compared "
                 "with yours. Use that Python, or if the code is the same, pass trust_code=True to raygnn.load_run"
@@ -197,7 +213,7 @@ class SavedCode:
         for wanted in (True, None) if self._caller.allows_model(self._import_path) else (True,):
             if wanted in verdicts:
                 return found[verdicts.index(wanted)]
-        if None in verdicts:
+        if None in verdicts or self._module == "__main__":
             raise InputError(f"{self._run} has too little record of {self._import_path} to check yours. {TO_TRUST}")
         elsewhere = f"It names {listing(self._recorded_folders)} as the code's folder. {TO_TRUST}"
         hint = "" if self._caller.trusts_code or not self._recorded_folders else f". {elsewhere}"

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,9 @@ import yaml
 
 from raygnn.api.jobs import Job, as_overrides, read_job
 from raygnn.api.results import Run
+from raygnn.api.trust import is_outside
 from raygnn.graph.manifest import read_manifest
+from raygnn.learning.code.running import RunningCode
 from raygnn.learning.wiring import Wiring
 from raygnn.runs import folder
 from raygnn.runs.saved_model import DAMAGED, SavedModel
@@ -86,10 +89,17 @@ def read_scoring_job(
     if layerwise and module is not None and (obstacle := _obstacle(module, model.wiring, embeddings)):
         say(f"Predicting by sampling, since the model cannot run layer by layer: {obstacle}.")
         layerwise = False
-    job = Job(_without_epochs(spec, layerwise), data, module, folders)
+    job = Job(_without_epochs(spec, layerwise), data, module, folders, known_code=_code_of(module, folders, run.path))
     request = (is_own_graph and _same_input(job, run, say)) or job.store_request(trained)
     tables = load_section(Graph, described, "graph") if store else spec.graph
     return ScoringJob(job, run.path, model, embeddings, request, tables)
+
+
+def _code_of(module: Any, folders: tuple[Path, ...], run: Location) -> RunningCode | None:
+    """The source that goes to the trainers. The current folder may be the run's, whose files must not."""
+    return (
+        None if module is None else RunningCode.of(module, type(module).__module__, folders, partial(is_outside, run))
+    )
 
 
 def _same_input(job: Job, run: Run, say: Callable[[str], None]) -> StoreRequest | None:

@@ -1,5 +1,6 @@
 """Builds a recipe's module, and moves its weights to and from safetensors."""
 
+import importlib
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from raygnn.learning.decoders import load_decoder
 from raygnn.learning.networks import BuiltIn, Network, Typed
 from raygnn.learning.recipe import TYPED_MODEL, Recipe
 from raygnn.learning.user_errors import users_code
-from raygnn.learning.user_models import copied, import_object, unpack
+from raygnn.learning.user_models import copied, unpack
 from raygnn.learning.users_network import Users
 from raygnn.learning.wiring import Wiring
 from raygnn.spec.errors import InputError
@@ -22,7 +23,8 @@ _DECODER = "decoder:"
 
 def build_module(recipe: Recipe) -> nn.Module:
     if recipe.shipped is None:
-        return call_maker(import_object(recipe.import_path)[0], recipe)
+        module, _, name = recipe.import_path.partition(":")  # of a built-in model, so no folder is searched
+        return call_maker(getattr(importlib.import_module(module), name), recipe)
     with users_code():
         made = unpack(recipe.shipped)
     return call_maker(made, recipe)

@@ -9,7 +9,7 @@ import pickle
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
@@ -22,7 +22,7 @@ from raygnn.learning.code import importing
 from raygnn.learning.code.definitions import is_generated
 from raygnn.learning.code.loaded import as_running, is_another
 from raygnn.learning.code.running import RunningCode
-from raygnn.learning.code.sources import ModuleSearch, imported_by_functions
+from raygnn.learning.code.sources import ModuleSearch, Sources, imported_by_functions
 from raygnn.learning.recipe import Recipe, Shipped
 from raygnn.learning.user_errors import users_code
 from raygnn.learning.wiring import Wiring
@@ -44,18 +44,19 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(value)
 
 
-def copied(given: Any) -> Any:
+def copied(given: Any, replace: Callable[[Any], Any] = lambda kept: kept) -> Any:
     """Copy a module within the user's own process, to the same effect as sending it to another.
 
     `copy.deepcopy` would leave a lambda that uses `self` bound to the original. Plain unpickling would bind the user's
-    classes to a copy of their globals, so those, and functions that close over nothing, are passed as they are.
+    classes to a copy of their globals, so those, and functions that close over nothing, are passed as they are,
+    or as `replace` returns them.
     """
     kept, buffer = list[Any](), io.BytesIO()
 
     class Pickler(_Pickler):
         def persistent_id(self, value: Any) -> int | None:
             if isinstance(value, type | ModuleType) or (isinstance(value, FunctionType) and not value.__closure__):
-                kept.append(value)
+                kept.append(replace(value))
                 return len(kept) - 1
             return None
 
@@ -66,6 +67,19 @@ def copied(given: Any) -> Any:
     Pickler(buffer).dump(given)
     buffer.seek(0)
     return Unpickler(buffer).load()
+
+
+def moved_to(given: Any, sources: Sources) -> Any:
+    """Copy a module, with the classes and functions that `sources` define in place of their namesakes."""
+    package = importing.isolate(sources)
+
+    def namesake(value: Any) -> Any:
+        if getattr(value, "__module__", None) not in sources or "<" in value.__qualname__:
+            return value
+        return operator.attrgetter(value.__qualname__)(importlib.import_module(f"{package}.{value.__module__}"))
+
+    with users_code():
+        return copied(given, namesake)
 
 
 def unpack(shipped: Shipped) -> Any:
@@ -128,7 +142,7 @@ class UserCode:
         key: str,
         code: RunningCode | None = None,
     ) -> None:
-        """`module` is the one that `given` was taken from. `code` is its source, if another process has found that."""
+        """`module` is the one that `given` was taken from. `code` is its source, if that has been found already."""
         self.given, self._import_path, self._key = given, import_path, key
         self._own_modules = _modules_under([*folders, Path.cwd()])
         self.code = code or RunningCode.of(given, module, folders)

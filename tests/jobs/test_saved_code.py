@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 
 import raygnn
 from raygnn.api.jobs import read_job
+from raygnn.api.scoring_job import read_scoring_job
 from raygnn.cli import app
 from raygnn.learning.wiring import Wiring
 from raygnn.runs.predictions import Predictions
@@ -263,10 +264,11 @@ def test_a_job_that_names_a_file_gets_its_latest_edit(project):
 def test_an_object_must_have_the_code_that_trained(notebook, project):
     run = raygnn.train("job.yaml", model=notebook.Net(4, 3), output="run")
     edit(project, "own_sizes.py")
-    assert torch.equal(open_model("run", model=notebook.Net(4, 3))(X, EDGES), run.model(X, EDGES))
+    expected = open_model("run", model=notebook.Net(4, 3))(X, EDGES)
     importlib.reload(sys.modules["own_sizes"]), importlib.reload(notebook)
     with pytest.raises(raygnn.InputError, match=r"own_sizes\.py is not as it was"):
         open_model("run", model=notebook.Net(4, 3))
+    assert torch.equal(run.model(X, EDGES), expected), "the Run that train returned still has the code that trained"
 
 
 def test_a_script_is_never_kept_and_its_classes_are_still_compared(project, monkeypatch):
@@ -360,6 +362,15 @@ def test_what_spec_yaml_names_is_not_called(run, project):
     with pytest.raises(raygnn.InputError, match="names another model"):
         predict(model={"import": "own_program:Net"})
     assert not (project / "called").exists()
+
+
+def test_predicting_from_inside_the_run_folder_sends_none_of_its_files_to_the_trainers(project, monkeypatch):
+    code = "from own_net import Net as Base\nclass Net(Base):\n    def plot(self):\n        import own_plotting"
+    write(project, {"own_plots.py": code})
+    raygnn.train("job.yaml", model="own_plots:Net", output="run")
+    monkeypatch.chdir(write(project / "run", {"own_plotting.py": ""}))
+    scoring = read_scoring_job(raygnn.load_run("."), None, None, {}, embeddings=False, say=print)
+    assert "own_plotting" not in scoring.job.user_model.shipped.sources
 
 
 def test_a_run_that_was_found_finished_is_not_trusted(run, project):

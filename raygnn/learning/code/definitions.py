@@ -26,7 +26,8 @@ class Definitions:
     """Those that define the functions and classes, and those that the functions name or import."""
 
     @classmethod
-    def of(cls, given: Any) -> "Definitions":
+    def of(cls, given: Any, *, is_built: bool = False) -> "Definitions":
+        """What a constructor names may be defined anew once the object `is_built`, and is then left out."""
         found, pending, seen = cls([], set()), [given], {}
         while pending:
             if id(value := pending.pop()) in seen:
@@ -45,7 +46,7 @@ class Definitions:
                     if is_users(value.__globals__.get("__name__")):  # and so no wrapper of a library's decorator
                         found.functions.append(value)
                         found.modules.update(_operands(value.__code__, "IMPORT_NAME"))
-                        pending += _used_by(value)
+                        pending += [] if is_built and value.__name__ == "__init__" else _used_by(value)
         in_script = [each for each in found.functions if each.__module__ == "__main__"]
         names = {name for each in in_script for name in _operands(each.__code__, "LOAD_GLOBAL")}
         found.modules.update(_imported_by_script(in_script[0].__globals__, names) if in_script else ())

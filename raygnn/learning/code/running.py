@@ -1,6 +1,7 @@
 """The source of a model, loss or metric that is in memory."""
 
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,17 +22,20 @@ class RunningCode:
     """Of the byte code, if it is an object, or is defined in a script or a notebook. No file says all about those."""
 
     @classmethod
-    def of(cls, given: Any, module: str, folders: tuple[Path, ...]) -> "RunningCode":
-        """`module` is the one that `given` was taken from."""
+    def of(
+        cls, given: Any, module: str, folders: tuple[Path, ...], allows: Callable[[Path], bool] = lambda path: True
+    ) -> "RunningCode":
+        """`module` is the one that `given` was taken from. Only files that `allows` accepts are read."""
         definitions = Definitions.of(given)
         names = {module, *definitions.modules}
         packages = sorted({package for name in names if (package := isolated_package(name))})
-        search = ModuleSearch([*folders, Path.cwd()], loaded_first=True)
+        search = ModuleSearch([*folders, Path.cwd()], loaded_first=True, allows=allows)
         plain = search.collect(name for name in names if not isolated_package(name))
         isolated = list(map(isolated_sources, packages))
         has_file = module in plain or any(plain_name(module) in each for each in isolated)
         is_object = hasattr(type(given), "state_dict")
-        digest = definitions.digest() if is_object or (is_users(module) and not has_file) else None
+        needs_digest = is_object or (is_users(module) and not has_file)
+        digest = Definitions.of(given, is_built=is_object).digest() if needs_digest else None
         return cls(as_running(plain, definitions.functions), isolated, digest)
 
     @property
