@@ -70,7 +70,8 @@ class SavedCode:
         if self._record is None and self._module == "__main__" and self._caller.allows_model(self._import_path):
             return find_in(sys.modules["__main__"], self._name, self._key), set()
         if self._record is None:
-            is_installed = installed_folder(self._module) is not None and not any(self._own_sources([self._module]))
+            is_there = self._module.partition(".")[0] in sys.stdlib_module_names or installed_folder(self._module)
+            is_installed = bool(is_there) and not any(self._own_sources([self._module]))
         else:
             is_installed = self._module not in map(module_name, self._record.files)
         if is_installed:
@@ -86,11 +87,6 @@ class SavedCode:
             raise InputError(
                 f"{self._key} names {self._import_path}, which is no torch module of an installed package. "
                 f"Install its package if that is missing. {TO_TRUST}"
-            )
-        if (shadow := ModuleSearch([]).collect([self._module]).get(self._module)) is not None:
-            raise InputError(
-                f"{self._run} trained with an installed {self._module}, and here that name is {shadow.path}. "
-                "Rename that file, or open the run from another folder"
             )
         with users_code():
             module = import_if_there(self._module)
@@ -148,7 +144,11 @@ class SavedCode:
             )
 
     def _changed(self, names: list[str], remedy: str = "Use") -> InputError:
-        copy = f", of which {self._saved / CODE} has the files" if self._record and self._record.files else ""
+        copy = (
+            f", of which {self._saved / CODE} has the files"
+            if self._record and self._record.files.keys() >= {*names}
+            else ""
+        )
         return InputError(
             f"{listing(names, 5)} is not as it was when {self._run} trained. {remedy} the code of that time{copy}. To "
             f"put the weights in other code, load {self._saved / WEIGHTS} with safetensors"

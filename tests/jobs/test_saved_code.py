@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import json
+import os
 import pickle
 import shutil
 import subprocess
@@ -91,6 +92,7 @@ def write(folder, files):
 
 def edit(folder, name):
     (folder / name).write_text(CODE[name].replace(*EDITS[name]))
+    os.utime(folder / name, (0, 0))  # Python would reuse a .pyc of the same second.
 
 
 def forget():
@@ -308,6 +310,13 @@ def test_what_model_json_names_is_not_called(run, project, tmp_path, monkeypatch
     write(project, {"own_program.py": "open('called', 'w')"})
     monkeypatch.syspath_prepend(write(tmp_path / "site-packages", {"installed_program.py": "open('called', 'w')"}))
     change_settings(run, **{"import": name, "args": args, "code": {}})
+    with pytest.raises(raygnn.InputError, match="trust_code=True"):
+        open_model(run)
+    assert not (project / "called").exists()
+
+
+def test_nor_is_it_called_for_a_run_without_a_record_of_its_code(run, project):
+    (run / "model/model.json").write_text(json.dumps({"import": "os:mkdir", "args": {"path": "called"}}))
     with pytest.raises(raygnn.InputError, match="trust_code=True"):
         open_model(run)
     assert not (project / "called").exists()

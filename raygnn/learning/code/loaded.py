@@ -32,7 +32,7 @@ class Outdated(InputError):
         super().__init__(
             f"{file.path} differs from the module {file.module} that this process imported, so raygnn cannot tell "
             "which code runs. Restart Python, or call importlib.reload on it and then on the modules that import it, "
-            "and make the model again. Set its constants in the file, and not by assigning to them"
+            "and make the model again. If it still differs, delete its __pycache__, and assign to none of its constants"
         )
 
 
