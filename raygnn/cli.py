@@ -1,6 +1,7 @@
 """The command line. It only parses, calls the Python API and chooses the exit status."""
 
 import gc
+import os
 import signal
 import sys
 from collections.abc import Iterator
@@ -75,10 +76,13 @@ def submit(
     cluster: Annotated[str, typer.Option(metavar="URL", help="The cluster's dashboard.")] = "http://127.0.0.1:8265",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a run that cannot be resumed.")] = False,
 ) -> None:
-    """Send a job and its folder to a Ray cluster, and follow its log. Ctrl-C leaves it running."""
+    """Send a job, its inputs and its code to a Ray cluster, and follow its log. Ctrl-C leaves it running."""
     with _exit_status():
+        from raygnn.api.submitting import without_credentials
+
         running = raygnn.start(job, cluster=cluster, overrides=_parsed(overrides), overwrite=overwrite)
-        print(f"Sent as {running.name}. To stop it: ray job stop --address {cluster} {running.name}", flush=True)
+        address = without_credentials(cluster)
+        print(f"Sent as {running.name}. To stop it: ray job stop --address {address} {running.name}", flush=True)
         running.watch()
 
 
@@ -108,7 +112,7 @@ def plan(
 ) -> None:
     """Print what would go on each node, its memory and the order of starts. No trainer is started."""
     with _exit_status():
-        if job is not None and "=" in job and not Path(job).exists():
+        if job is not None and "=" in job and not os.path.exists(job):  # noqa: PTH110 - it never raises
             overrides = [job, *(overrides or [])]
             job = None
         planned = raygnn.plan(job, overrides=_parsed(overrides), cluster=cluster, dimensions=dimensions)
@@ -149,6 +153,9 @@ def predict(
     ] = None,
     embeddings: Annotated[bool, typer.Option("--embeddings", help="Write each node's embedding too.")] = False,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace finished predictions there.")] = False,
+    trust_code: Annotated[
+        bool, typer.Option("--trust-code", help="Run the code that the run folder holds or names.")
+    ] = False,
 ) -> None:
     """Predict with a run's model, exactly and layer by layer, on its graph or on a new one."""
     with _exit_status():
@@ -162,6 +169,7 @@ def predict(
             embeddings=embeddings,
             overrides=_parsed(overrides),
             overwrite=overwrite,
+            trust_code=trust_code,
         )
 
 
@@ -180,6 +188,35 @@ def report(
         print(result := raygnn.report(run, other, output=output))
         if result.path is not None:
             print(f"\nCharts are in {result.path}")
+
+
+cache = typer.Typer(
+    help="List or remove the stores that jobs have cached.", no_args_is_help=True, rich_markup_mode=None
+)
+app.add_typer(cache, name="cache")
+CacheDir = Annotated[str | None, typer.Option(metavar="DIR", help="A graph.cache_dir, instead of the default folder.")]
+
+
+@cache.command("list")
+def list_cache(cache_dir: CacheDir = None) -> None:
+    """Print each cached store's size, last use and graph."""
+    with _exit_status():
+        from raygnn.api.caching import describe_cache
+
+        print(*describe_cache(cache_dir), sep="\n")
+
+
+@cache.command()
+def prune(
+    cache_dir: CacheDir = None,
+    older_than: Annotated[float, typer.Option(metavar="DAYS", help="Keep the stores that were used since.")] = 0,
+) -> None:
+    """Remove the cached stores that no job is using."""
+    with _exit_status():
+        from raygnn.api.caching import prune_cache
+
+        for line in prune_cache(cache_dir, older_than):
+            print(line, flush=True)
 
 
 @app.command()

@@ -16,6 +16,8 @@ import cloudpickle
 from raygnn.api.execution import execute
 from raygnn.api.jobs import read_job
 from raygnn.api.results import Run
+from raygnn.api.trust import Caller
+from raygnn.learning.code.importing import isolate, keep_serving
 from raygnn.runs.events import EventLog
 from raygnn.runs.progress import Display
 from raygnn.spec.errors import InputError
@@ -33,11 +35,13 @@ class ChildProcess:
             from raygnn.runtime.ray.cluster import existing_cluster
 
             env["RAY_ADDRESS"] = str(existing_cluster())
-        fingerprint = None if self._job.module is None else self._job.code_fingerprint()
+        model = None if self._job.module is None else self._job.user_model
+        known = (self._job.code_fingerprint(), model.code) if model else (None, None)
         self._log = tempfile.TemporaryFile("a+b")  # noqa: SIM115
         with tempfile.TemporaryFile() as file:
             try:
-                cloudpickle.dump((job, overrides, keys, overwrite, fingerprint), file)
+                pickle.dump((*known, self._job.script), file)
+                cloudpickle.dump((job, overrides, keys, overwrite), file)
             except Exception as error:
                 raise InputError(f"The job cannot be handed to another process: {error}. Use raygnn.train") from None
             file.seek(0)
@@ -62,8 +66,8 @@ class ChildProcess:
     def interrupt(self) -> None:
         self._process.terminate()
 
-    def open_run(self, path: Location) -> Run:
-        return Run(path, self._job.module, self._job.folders)
+    def open_run(self, path: Location, has_trained: bool) -> Run:
+        return Run(path, Caller.of(self._job, has_trained=has_trained))
 
 
 def run_for_parent(descriptor: int) -> None:
@@ -77,7 +81,12 @@ def run_for_parent(descriptor: int) -> None:
 
     threading.Thread(target=stop_with_parent, name="raygnn-lifeline", daemon=True).start()
     with os.fdopen(descriptor, "rb") as file:
-        job, overrides, keys, overwrite, fingerprint = pickle.load(file)
-    job = replace(read_job(job, overrides, keys), known_fingerprint=fingerprint)
+        fingerprint, code, script = pickle.load(file)
+        if code is not None:  # A model object's files may be edited while this process starts.
+            keep_serving(code.plain, first=True)
+            for sources in code.isolated:
+                isolate(sources)
+        job, overrides, keys, overwrite = pickle.load(file)
+    job = replace(read_job(job, overrides, keys), known_fingerprint=fingerprint, known_code=code, script=script)
     with Display() as display:
         execute(job, overwrite, EventLog(display.show))

@@ -1,6 +1,6 @@
 """What tells one job from another: its input's content, its model's code, and the settings in effect."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -8,9 +8,10 @@ from pydantic_core import to_jsonable_python
 
 from raygnn.api.jobs import Job
 from raygnn.graph.manifest import Manifest
-from raygnn.runs.resuming import CODE, INPUT, PARTITIONS, SHARDS, Identity
+from raygnn.runs.resuming import CODE, INPUT, PARTITIONS, SHARDS, SOURCES, Identity
 from raygnn.sources.stores import StoreRequest
 from raygnn.spec.settings import settings_of
+from raygnn.spec.variables import as_recorded, variables_in
 
 _SAMPLING = "training.sampling"
 
@@ -29,11 +30,17 @@ def identify(job: Job, request: StoreRequest) -> Identity:
         "task.labels": None,  # These two tables count with the input graph.
         "task.negatives": keys["task.negatives"] | {"hard": None},
     }
+    if sources := job.source_fingerprint():
+        keys[SOURCES] = sources
+    earlier_forms: dict[str, Callable[[Any], bool]] = {INPUT: request.has_input}
+    if list(variables_in(spec.model.args)):
+        keys["model.args"] = as_recorded(spec.model.args)
+        earlier_forms["model.args"] = lambda was: bool(was == to_jsonable_python(spec.model.args, fallback=repr))
     del keys["training.init_from"]  # Its weights count with the code.
     del keys["training.remote_neighbors"]  # It changes the time taken, and nothing else.
     trainers = spec.resources.trainers
     auto = {SHARDS: trainers.max} if trainers else {}
-    return Identity(to_jsonable_python(keys, fallback=repr), auto, has_input=request.has_input)
+    return Identity(to_jsonable_python(keys, fallback=repr), auto, earlier_forms=earlier_forms)
 
 
 def resolved(identity: Identity, job: Job, manifest: Manifest, shards: int, earlier: Mapping[str, Any]) -> Identity:

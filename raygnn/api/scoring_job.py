@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from raygnn.api.jobs import Job, read_job
+from raygnn.api.jobs import Job, as_overrides, read_job
 from raygnn.api.results import Run
+from raygnn.api.trust import is_outside
 from raygnn.graph.manifest_file import read_manifest
+from raygnn.learning.code.running import RunningCode
 from raygnn.learning.wiring import Wiring
 from raygnn.runs import folder
 from raygnn.runs.saved_model import DAMAGED, SavedModel
@@ -20,6 +23,7 @@ from raygnn.spec.fields import location
 from raygnn.spec.graph import Graph
 from raygnn.spec.job import JobSpec
 from raygnn.spec.loading import load_section
+from raygnn.spec.variables import as_written, changing_text, literal
 from raygnn.storage.folders import Location, open_folder
 
 _PART_OF_THE_MODEL = ("name", "target", "transform", "decoder")
@@ -64,17 +68,21 @@ def read_scoring_job(
         values["graph"] = store
     elif graph is None:
         values["task"] |= own_tables if is_own_graph else {"labels": own_tables.get("labels")}
-    data, folders = None, run._folders
+    data, folders = None, run._caller.folders
     if graph is not None:
         given = read_job({"graph": graph} if isinstance(graph, Mapping) and "graph" not in graph else graph, None, {})
         data, folders = given.data, (*folders, *given.folders)
-        written = _escaped(given.spec.model_dump(by_alias=True, exclude_unset=True))
+        written = as_written(given.spec.model_dump(by_alias=True, exclude_unset=True))
         values |= {key: written[key] for key in ("graph", "resources") if key in written}
         values["task"]["labels"] = written.get("task", {}).get("labels")
     values["graph"].pop("keep_partitions", None)
     spec = read_job(values, overrides, keys, in_memory=data).spec
+    if graph is None and "graph.pyg" not in {*as_overrides(keys), *(overrides or ())}:
+        run._caller.check_dataset(spec.graph.pyg if described.get("pyg") else None, run.path)
+    if bool(model.settings["built_in"]) != (spec.model.import_path is None):
+        raise InputError(f"{open_folder(run.path) / folder.SPEC} names another model than model.json, so one {DAMAGED}")
 
-    module = None if model.settings["built_in"] else Run(run.path, run._module, folders).model
+    module = None if model.settings["built_in"] else Run(run.path, replace(run._caller, folders=folders)).model
     layerwise, embeddings = (
         spec.task.inference == "layerwise" and not trained.is_timed,
         embeddings and not spec.task.on_edges,
@@ -82,10 +90,17 @@ def read_scoring_job(
     if layerwise and module is not None and (obstacle := _obstacle(module, model.wiring, embeddings)):
         say(f"Predicting by sampling, since the model cannot run layer by layer: {obstacle}.")
         layerwise = False
-    job = Job(_without_epochs(spec, layerwise), data, module, folders)
+    job = Job(_without_epochs(spec, layerwise), data, module, folders, known_code=_code_of(module, folders, run.path))
     request = (is_own_graph and _same_input(job, run, say)) or job.store_request(trained)
     tables = load_section(Graph, described, "graph") if store else spec.graph
     return ScoringJob(job, run.path, model, embeddings, request, tables)
+
+
+def _code_of(module: Any, folders: tuple[Path, ...], run: Location) -> RunningCode | None:
+    """The source that goes to the trainers. The current folder may be the run's, whose files must not."""
+    return (
+        None if module is None else RunningCode.of(module, type(module).__module__, folders, partial(is_outside, run))
+    )
 
 
 def _same_input(job: Job, run: Run, say: Callable[[str], None]) -> StoreRequest | None:
@@ -107,8 +122,13 @@ def _read_spec(run: Location) -> dict[str, Any]:
         values = yaml.safe_load(text)
         sections = ("graph", "task", "model", "training", "resources")
         if isinstance(values, dict) and all(isinstance(values.get(key), dict) for key in sections):
-            return values
+            return changing_text(values, literal) | {"graph": _with_dataset(values["graph"])}
     raise InputError(f"{place / folder.SPEC} {DAMAGED}")
+
+
+def _with_dataset(graph: dict[str, Any]) -> dict[str, Any]:
+    """A run's files may not read the caller's variables. Only a dataset's arguments do, and loading one needs trust."""
+    return {key: value if key == "pyg" else changing_text(value, literal) for key, value in graph.items()}
 
 
 def _training_store(run: Run) -> dict[str, Any] | None:
@@ -116,17 +136,8 @@ def _training_store(run: Run) -> dict[str, Any] | None:
     with suppress(InputError):
         store = run.result["graph"]["store"]
         if read_manifest(location(store, Path.cwd())).fingerprint == run.result["identity"]["the input graph"]:
-            return _escaped({"store": store})
+            return as_written({"store": store})
     return None
-
-
-def _escaped(value: Any) -> Any:
-    """Values that have been expanded once are not to be expanded again."""
-    if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return list(map(_escaped, value))
-    return value.replace("${", "$${") if isinstance(value, str) else value
 
 
 def _obstacle(module: Any, wiring: Wiring, embeddings: bool) -> str | None:

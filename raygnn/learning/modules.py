@@ -1,5 +1,6 @@
 """Builds a recipe's module, and moves its weights to and from safetensors."""
 
+import importlib
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from raygnn.learning.decoders import load_decoder
 from raygnn.learning.networks import BuiltIn, Network, Typed
 from raygnn.learning.recipe import TYPED_MODEL, Recipe
 from raygnn.learning.user_errors import users_code
-from raygnn.learning.user_models import copied, import_object, unpack
+from raygnn.learning.user_models import copied, unpack
 from raygnn.learning.users_network import Users
 from raygnn.learning.wiring import Wiring
 from raygnn.spec.errors import InputError
@@ -20,12 +21,19 @@ from raygnn.spec.errors import InputError
 _DECODER = "decoder:"
 
 
-def build_module(recipe: Recipe, folders: tuple[Path, ...] = ()) -> nn.Module:
-    made: Any = import_object(recipe.import_path, folders) if recipe.shipped is None else None
+def build_module(recipe: Recipe) -> nn.Module:
+    if recipe.shipped is None:
+        module, _, name = recipe.import_path.partition(":")  # of a built-in model, so no folder is searched
+        return call_maker(getattr(importlib.import_module(module), name), recipe)
     with users_code():
-        if recipe.shipped is not None:
-            made = unpack(recipe.shipped)
-        module = made if recipe.args is None else made(**_with_tuples(recipe.args))
+        made = unpack(recipe.shipped)
+    return call_maker(made, recipe)
+
+
+def call_maker(make: Any, recipe: Recipe) -> nn.Module:
+    """`make` is the class or function that the recipe names, or the module itself if it has no arguments."""
+    with users_code():
+        module = make if recipe.args is None else make(**_with_tuples(recipe.args))
     if not isinstance(module, nn.Module):
         raise InputError(f"model.import: {recipe.import_path} made a {type(module).__name__}, not a torch module")
     return module
@@ -39,9 +47,10 @@ def build_network(recipe: Recipe, wiring: Wiring, seed: int) -> Network:
     return Typed(module, wiring) if recipe.import_path == TYPED_MODEL else BuiltIn(recipe.built_in, module, wiring)
 
 
-def load_saved(file: Path, recipe: Recipe, like: nn.Module | None, folders: tuple[Path, ...]) -> nn.Module:
+def load_saved(file: Path, make: Any, recipe: Recipe) -> nn.Module:
+    """`make` is as for `call_maker`, and a module is copied."""
     with torch.random.fork_rng(devices=[]):
-        module = build_module(recipe, folders) if like is None else copied(like).cpu()
+        module = copied(make).cpu() if recipe.args is None else call_maker(make, recipe)
     try:
         load_weights(module, split_weights(safetensors.torch.load_file(file))[0])
     except (RuntimeError, OSError, safetensors.SafetensorError) as error:

@@ -145,8 +145,7 @@ class RunFolder(OutputFolder):
         for name in (REPORT,) if self.resumes else (REPORT, EVENTS, *self._files):
             self._folder.delete(name)
         self._files = self._files if self.resumes else []
-        text = yaml.safe_dump(dict(spec), sort_keys=False, allow_unicode=True)
-        self._folder.write(SPEC, text.replace("${", "$${").encode())
+        self._folder.write(SPEC, yaml.safe_dump(dict(spec), sort_keys=False, allow_unicode=True).encode())
         self._event_file = EventFile(self._folder, self._events, self.confirm)
         self._closing.callback(self._event_file.close)
 

@@ -25,8 +25,8 @@ class Identity:
     """The revision that built the run's store."""
     unknown: frozenset[str] = frozenset()
     """Keys that an old record cannot be compared on."""
-    has_input: Callable[[str], bool] = field(default=lambda _: False, compare=False)
-    """Recognises other fingerprints of the same input."""
+    earlier_forms: Mapping[str, Callable[[Any], bool]] = field(default_factory=dict, compare=False)
+    """For keys that version 1 recorded in another form: a test of whether such a value is this job's."""
 
     def changes_from(self, recorded: "Identity") -> dict[str, str]:
         """Describe each key in which this job differs from an earlier one."""
@@ -34,8 +34,8 @@ class Identity:
         for key in (key for key in {**self.keys, **recorded.keys} if key not in recorded.unknown):
             was, now = recorded.keys.get(key, _UNSET), self.keys.get(key, _UNSET)
             meanings = [each.auto[key] for each in (recorded, self) if now == "auto" and key in each.auto]
-            if was not in (now, *meanings) and not (key == INPUT and self.has_input(was)):
-                changes[key] = key if key.startswith("the ") else f"{key} (was {_shown(was)}, now {_shown(now)})"
+            if was not in (now, *meanings) and not (key in self.earlier_forms and self.earlier_forms[key](was)):
+                changes[key] = key if key.startswith("the ") or key in self.earlier_forms else _change(key, was, now)
         return changes
 
 
@@ -84,6 +84,10 @@ def judge(
         f"output: {place} holds {held} of another job, which differs in {', '.join(changes.values())}. "
         "Choose another output, or pass --overwrite (overwrite=True in Python)"
     )
+
+
+def _change(key: str, was: Any, now: Any) -> str:
+    return f"{key} (was {_shown(was)}, now {_shown(now)})"
 
 
 def _shown(value: Any) -> str:

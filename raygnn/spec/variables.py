@@ -16,8 +16,7 @@ _VARIABLE = re.compile(r"(\$?)\$\{(\w+)(?::-([^}]*))?\}")
 _NUMBER_OR_BOOLEAN = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?|true|false")
 _CREDENTIAL = re.compile(r"(^|_)(token|secret|password|passwd|credentials?|(api|access|secret|private)_?key)$", re.I)
 _LONGEST_SETTING = 5  # characters. `PAD_TOKEN=0` is no credential.
-
-Place = tuple[str | int, ...]
+_TEMPLATE, _DIGEST = "from_environment", "digest"
 
 
 class FromEnvironment(str):
@@ -31,9 +30,12 @@ class FromEnvironment(str):
         return self
 
     @property
+    def has_credential_names(self) -> bool:
+        return all(_CREDENTIAL.search(match[2]) for match in _VARIABLE.finditer(self.template) if not match[1])
+
+    @property
     def is_credential(self) -> bool:
-        names = [match[2] for match in _VARIABLE.finditer(self.template) if not match[1]]
-        return len(self) > _LONGEST_SETTING and all(map(_CREDENTIAL.search, names))
+        return len(self) > _LONGEST_SETTING and self.has_credential_names
 
     @property
     def digest(self) -> str | None:
@@ -80,16 +82,52 @@ def as_written(value: Any) -> Any:
     )
 
 
-def variables_in(value: Any, place: Place = ()) -> Iterator[tuple[Place, FromEnvironment]]:
+def literal(template: str) -> str:
+    """Escape the variables of a template, so that it expands to itself."""
+    return re.sub(r"(?<!\$)\$\{", "$${", template)
+
+
+def as_recorded(arguments: Any) -> Any:
+    """Return arguments as JSON records hold them."""
+    return changing_text(
+        arguments,
+        lambda text: {_TEMPLATE: text.template, _DIGEST: text.digest} if isinstance(text, FromEnvironment) else text,
+    )
+
+
+def from_recorded(recorded: Any, known: Any = None) -> Any:
+    """Undo `as_recorded`, with the text that the `known` arguments have, or else from the environment.
+
+    Raises:
+        LookupError: A variable is not set, or has changed. The message says which.
+    """
+    if isinstance(recorded, list):
+        return [from_recorded(item, known) for item in recorded]
+    if not isinstance(recorded, dict):
+        return recorded
+    if recorded.keys() != {_TEMPLATE, _DIGEST}:
+        return {key: from_recorded(item, known) for key, item in recorded.items()}
+    template = str(recorded[_TEMPLATE])
+    try:
+        same = [text for text in variables_in(known) if text.template == template]
+        text = same[0] if same else FromEnvironment(expand(template), template)
+    except KeyError as name:
+        raise LookupError(f"the environment variable {name.args[0]} is not set") from None
+    if not (text.has_credential_names if recorded[_DIGEST] is None else text.digest == recorded[_DIGEST]):
+        raise LookupError(f"{template} has another value now")
+    return text
+
+
+def variables_in(value: Any) -> Iterator[FromEnvironment]:
     if isinstance(value, FromEnvironment):
-        yield place, value
+        yield value
     elif isinstance(value, dict | list | tuple):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            yield from variables_in(item, (*place, key))
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from variables_in(item)
 
 
 def concealed(message: str, value: Any) -> str:
     """Put the templates of `value` in the place of their text, which a model's own error may quote."""
-    for _, text in variables_in(value):
+    for text in variables_in(value):
         message = message.replace(text, text.template) if len(text) > _LONGEST_SETTING else message
     return message

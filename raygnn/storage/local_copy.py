@@ -16,6 +16,7 @@ import numpy as np
 
 from raygnn.spec.errors import Fault
 from raygnn.spec.units import format_size
+from raygnn.storage.failures import explain
 from raygnn.storage.npy import map_open
 
 _ALIGNMENT = 4096
@@ -68,7 +69,6 @@ class LocalCopy:
                 raise
             raise Fault(
                 f"Could not copy {format_size(sum(sizes.values()))} of the store to "
-                f"{folder} on {os.uname().nodename}: {error.strerror}. Make room "
-                "there, or set resources.local_dir"
+                f"{folder} on {os.uname().nodename}: {explain(error)}. resources.local_dir chooses another folder"
             ) from None
         self.arrays = LocalArrays(places)

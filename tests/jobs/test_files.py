@@ -6,10 +6,11 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
+from typer.testing import CliRunner
 
 import raygnn
 from raygnn import InputError, RunError
-from raygnn.api.caching import describe_cache, prune_cache
+from raygnn.cli import app
 from raygnn.control.training import TrainingController
 from raygnn.graph import builder
 from raygnn.graph.manifest_file import read_manifest
@@ -188,6 +189,11 @@ def test_a_damaged_store_in_a_buckets_cache_is_dropped(job, bucket, tmp_path):  
 
 
 def test_pruning_spares_stores_in_use_and_what_is_not_raygnns(tmp_path):
+    def command(*words):
+        result = CliRunner().invoke(app, ["cache", *words, "--cache-dir", str(cache)])
+        assert result.exit_code == 0, result.output
+        return result.output.splitlines()
+
     cache = tmp_path / "cache"
     for seed in range(3):
         raygnn.sample(graph=graph(seed, cache_dir=cache), seeds=1)
@@ -195,11 +201,11 @@ def test_pruning_spares_stores_in_use_and_what_is_not_raygnns(tmp_path):
     own = plant(cache, f"{annotated.name}/notes.txt", "mine/manifest.json")
     plant(cache, f".raygnn-draft-{'0' * 32}/left-by-a-killed-build")
     with closing(open_store(used)):
-        *lines, total = describe_cache(str(cache))
+        *lines, total = command("list")
         assert len(lines) == 4 and sum("60 nodes" in line for line in lines) == 3 and total.endswith(f"in {cache}")
         assert [line.split()[0] for line in lines if "in use" in line] == [used.name]
-        assert list(prune_cache(str(cache), 1)) == [f"Freed 0B in {cache}"]
-        assert sorted(line.split()[0] for line in prune_cache(str(cache), 0)) == ["Freed", "Kept", *["Removed"] * 3]
+        assert command("prune", "--older-than", "1") == [f"Freed 0B in {cache}"]
+        assert sorted(line.split()[0] for line in command("prune")) == ["Freed", "Kept", *["Removed"] * 3]
         open_store(used).close()
-    list(prune_cache(str(cache), 0))
+    command("prune")
     assert contents(open_folder(cache)) == own

@@ -12,7 +12,10 @@ from raygnn.graph import builder
 from raygnn.sources import stores
 from raygnn.spec import settings
 from raygnn.spec.job import Training
+from raygnn.storage import fingerprints
+from raygnn.storage.input_files import InputFile
 from tests.support.graphs import save_arrays, untidy_graph
+from tests.support.places import remote, server  # noqa: F401
 
 
 @pytest.fixture
@@ -68,3 +71,27 @@ def test_learned_embeddings_are_not_restored_into_other_partitions(job, tmp_path
     assert json.loads((run.path / "result.json").read_text()) == result
     afresh = raygnn.train(job, overwrite=True)
     assert '"resumed"' not in (afresh.path / "events.jsonl").read_text() and len(afresh.result["epochs"]) == 2
+
+
+def test_a_module_of_constants_is_part_of_a_job(job, tmp_path, monkeypatch):
+    (tmp_path / "identity_sizes.py").write_text("SLOPE = 0.1\n")
+    (tmp_path / "identity_net.py").write_text(
+        "from torch_geometric.nn import GAT\nfrom identity_sizes import SLOPE\n"
+        "def make(in_channels, out_channels):\n    return GAT(in_channels, 4, 2, out_channels, negative_slope=SLOPE)\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    raygnn.train(job, model="identity_net:make")
+    (tmp_path / "identity_sizes.py").write_text("SLOPE = 0.9\n")
+    with pytest.raises(InputError, match="the model's source files"):
+        raygnn.train(job, model="identity_net:make")
+
+
+def test_a_released_run_on_a_buckets_files_is_still_the_same_job(tmp_path, monkeypatch, remote, capsys):  # noqa: F811
+    remote.write("edges.csv", ("source,target\n" + "".join(f"{i},{(7 * i + 1) % 30}\n" for i in range(30))).encode())
+    job = {"graph": {"edges": f"{remote}/edges.csv"}, "task": "link_prediction", "training": {"epochs": 1}}
+    job |= {"resources": {"executor": "local"}, "output": tmp_path / "run"}
+    with monkeypatch.context() as patch:  # as the release had it
+        patch.setattr(InputFile, "fingerprint", lambda f: fingerprints.of_value([str(f), f.size, f.changed_ns]))
+        raygnn.train(job)
+    raygnn.train(job)
+    assert "has already finished" in capsys.readouterr().out

@@ -14,6 +14,7 @@ from raygnn.runtime.ray import cluster
 from raygnn.runtime.ray.calls import guarded
 from raygnn.runtime.ray.tasks import DriversFolder, as_finished, depot_here
 from raygnn.spec.errors import Fault, counted
+from raygnn.storage.failures import explain
 
 if TYPE_CHECKING:
     from raygnn.graph.hashed.dealing import Shelf
@@ -34,10 +35,10 @@ def sort_partition(
     try:
         return sorting.sort(partition, runs, store, drafts)
     except OSError as error:
-        remedy = f"Make room in {drafts}" + ("" if beside_store else ", or set resources.local_dir")
+        hint = f". It works in {drafts}" + ("" if beside_store else ", which resources.local_dir sets")
         if "://" in str(error.filename):
-            remedy = "Every node needs credentials of its own for the store's bucket"
-        raise Fault(f"{os.uname().nodename} could not sort partition {partition}: {error}. {remedy}") from None
+            hint = ". Every node needs credentials of its own"
+        raise Fault(f"{os.uname().nodename} could not sort partition {partition}: {explain(error)}{hint}") from None
 
 
 def sort_anywhere(

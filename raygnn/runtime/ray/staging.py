@@ -16,6 +16,7 @@ from raygnn.runtime.ray.calls import guarded
 from raygnn.runtime.ray.tasks import DriversFolder, as_finished, depot_here, on_this_node
 from raygnn.spec.errors import Fault
 from raygnn.spec.units import MB
+from raygnn.storage.failures import explain
 from raygnn.storage.folders import LocalFolder
 
 if TYPE_CHECKING:
@@ -39,12 +40,8 @@ def stage_file(
             DriversFolder(LocalFolder(target.parent), depot, deadline).take(target.name, Path(scratch, "staged"))
         return commas
     except OSError as error:
-        remedy = (
-            "Every node needs credentials of its own for the bucket"
-            if "://" in str(error.filename)
-            else "Make room there"
-        )
-        raise Fault(f"{os.uname().nodename} could not read {staging.file}: {error}. {remedy}") from None
+        hint = ". Every node needs credentials of its own" * ("://" in str(error.filename))
+        raise Fault(f"{os.uname().nodename} could not read {staging.file}: {explain(error)}{hint}") from None
 
 
 def stage_anywhere(resources: "Resources", stagings: Sequence["Staging"], targets: Sequence[Path]) -> list[set[int]]:
