@@ -59,6 +59,8 @@ def judge(
 ) -> Verdict:
     """`status` is the earlier run's. Raise if starting would destroy work that the user has not given up."""
     recorded, job, changes = earlier.keys, identity.keys, identity.changes_from(earlier)
+    if status != "succeeded" or job[EPOCHS] > recorded[EPOCHS]:  # A run that goes on settles what the job leaves open.
+        changes = {key: text for key, text in changes.items() if key not in (SHARDS, PARTITIONS) or job[key] != "auto"}
     if status == "succeeded":
         if overwrite or not changes:
             return Verdict(finished=not overwrite)

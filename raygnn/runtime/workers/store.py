@@ -36,8 +36,9 @@ class StoreWorker(Worker, Store):
 
     def read(self, name: str, start: int) -> np.ndarray:
         store, manifest = self._factory.store, self._factory.manifest
+        size = min(BLOCK_BYTES, manifest.files[name] - start)
         with in_place(Path(store), manifest, [name]).open(name) as file:
-            return np.fromfile(file, np.uint8, min(BLOCK_BYTES, manifest.files[name] - start), offset=start)
+            return np.fromfile(file, np.uint8, size, offset=start)
 
     def open_predictions(self) -> None:
         from raygnn.runs.prediction_writer import PredictionWriter
