@@ -22,7 +22,6 @@ from raygnn.runs.saver import Saver
 from raygnn.runtime.backend import Backend, backend_for
 from raygnn.sampling.schedule import Schedule
 from raygnn.spec.errors import GaveUp, Interrupted, RunError, Terminated
-from raygnn.spec.variables import changing_text, concealed
 from raygnn.storage.failures import giving_up
 from raygnn.storage.folders import Location
 
@@ -152,7 +151,6 @@ class Execution:
         except BaseException as error:
             if self._folder.has_committed:
                 raise
-            error.args = changing_text(error.args, lambda text: concealed(text, self._spec.model.args))
             if saver.written.steps and (isinstance(error, GaveUp) or not isinstance(error, Exception)):
                 how = "Run the same job again" if self._spec.output else f"Add output={self._folder.location}"
                 self._events.say(f"Step {saver.written.steps} is saved. {how} to resume.")

@@ -8,7 +8,8 @@ from pydantic_core import to_jsonable_python
 
 from raygnn.api.jobs import Job
 from raygnn.graph.manifest import Manifest
-from raygnn.runs.resuming import CODE, INPUT, PARTITIONS, SHARDS, SOURCES, Identity
+from raygnn.learning.code.running import python_version
+from raygnn.runs.resuming import CODE, FUNCTIONS, INPUT, PARTITIONS, SHARDS, SOURCES, Identity
 from raygnn.sources.stores import StoreRequest
 from raygnn.spec.settings import settings_of
 from raygnn.spec.variables import as_recorded, variables_in
@@ -33,7 +34,10 @@ def identify(job: Job, request: StoreRequest) -> Identity:
     if sources := job.source_fingerprint():
         keys[SOURCES] = sources
     earlier_forms: dict[str, Callable[[Any], bool]] = {INPUT: request.has_input}
-    if list(variables_in(spec.model.args)):
+    if functions := job.bytecode_fingerprint():  # Byte code can be compared only within one version of Python.
+        keys[FUNCTIONS] = f"{python_version()} {functions}"
+        earlier_forms[FUNCTIONS] = lambda was: not str(was).startswith(f"{python_version()} ")
+    if variables_in(spec.model.args):
         keys["model.args"] = as_recorded(spec.model.args)
         earlier_forms["model.args"] = lambda was: bool(was == to_jsonable_python(spec.model.args, fallback=repr))
     del keys["training.init_from"]  # Its weights count with the code.

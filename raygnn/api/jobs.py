@@ -103,9 +103,17 @@ class Job:
 
     def source_fingerprint(self) -> str | None:
         """Changes with the source files of the user's model, loss and metrics, but not with where they lie."""
-        codes = [each.code for each in (self.user_model, *self.user_functions.values()) if each is not None]
-        files = sorted({pair for code in codes for pair in hashes(code.sources).items()})
+        files = sorted({pair for code in self._codes for pair in hashes(code.sources).items()})
         return fingerprints.of_value(files) if files else None
+
+    def bytecode_fingerprint(self) -> str | None:
+        """Changes with the functions of a module object, a script or a notebook, which no source file covers."""
+        digests = [code.digest for code in self._codes if code.digest]
+        return fingerprints.of_value(digests) if digests else None
+
+    @property
+    def _codes(self) -> list["RunningCode"]:
+        return [each.code for each in (self.user_model, *self.user_functions.values()) if each is not None]
 
     def code_record(self) -> CodeRecord:
         """What model.json says of the model's code."""

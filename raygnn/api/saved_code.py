@@ -20,6 +20,7 @@ from raygnn.learning.code.sources import (
     Sources,
     hashes,
     imported_by_functions,
+    imports_by_name,
     installed_folder,
     module_name,
 )
@@ -190,8 +191,10 @@ class SavedCode:
             if not record.differences(sources):
                 return sources, is_callers
             found.append(sources)
-        if found:
-            problem = f"{listing(record.differences(found[0]), 5)} here is not as it was when {self._run} trained"
+        if found and (changed := [name for name in record.differences(found[0]) if name in hashes(found[0])]):
+            problem = f"{listing(changed, 5)} here is not as it was when {self._run} trained"
+        elif found:
+            problem = f"{self._run} trained with {listing(record.differences(found[0]), 5)}, which was not found here"
         else:
             problem = f"{self._run} trained with {self._import_path}, which is not among your own files here"
         if record.withheld:
@@ -235,7 +238,11 @@ class SavedCode:
 
 def _can_import_plainly(sources: Sources) -> bool:
     """Under their own names, the model's classes are the ones that the caller imports, and can be pickled."""
-    if any(map(is_another, sources.values())) or imported_by_functions(sources) - sys.modules.keys():
+    if (
+        imports_by_name(sources)
+        or any(map(is_another, sources.values()))
+        or imported_by_functions(sources) - sys.modules.keys()
+    ):
         return False
     with suppress(Outdated):
         return as_running(sources) == sources

@@ -13,10 +13,13 @@ from raygnn.api.jobs import Job, as_overrides, read_job
 from raygnn.api.results import Run
 from raygnn.api.trust import is_outside
 from raygnn.graph.manifest_file import read_manifest
+from raygnn.graph.store_files import open_store
 from raygnn.learning.code.running import RunningCode
 from raygnn.learning.wiring import Wiring
 from raygnn.runs import folder
+from raygnn.runs.resuming import INPUT
 from raygnn.runs.saved_model import DAMAGED, SavedModel
+from raygnn.sources.store_cache import is_cached
 from raygnn.sources.stores import StoreRequest
 from raygnn.spec.errors import InputError
 from raygnn.spec.fields import location
@@ -108,9 +111,12 @@ def _same_input(job: Job, run: Run, say: Callable[[str], None]) -> StoreRequest 
         request = job.store_request()
     except InputError as error:
         raise InputError(f"The store of {run.path} is gone, so give the graph with --graph. {error}") from None
-    if request.has_input(run.result["identity"]["the input graph"]):
+    if request.has_input(run.result["identity"][INPUT]):
         return request
-    say("The run's store is gone, and its input has changed since. Predicting on the input as it is now.")
+    say(
+        "The run's store is gone, and cannot be built as it was: its input has changed, or the run began from another. "
+        "Predicting on the input as it is now, without splits."
+    )
     return None
 
 
@@ -132,11 +138,13 @@ def _with_dataset(graph: dict[str, Any]) -> dict[str, Any]:
 
 
 def _training_store(run: Run) -> dict[str, Any] | None:
-    """Stores in the cache may have been deleted. The graph is then read again from its input."""
+    """Stores in the cache may have been deleted or damaged. The graph is then read again from its input."""
     with suppress(InputError):
-        store = run.result["graph"]["store"]
-        if read_manifest(location(store, Path.cwd())).fingerprint == run.result["identity"]["the input graph"]:
-            return as_written({"store": store})
+        store = location(run.result["graph"]["store"], Path.cwd())
+        if read_manifest(store).fingerprint == run.result["identity"][INPUT]:
+            if is_cached(store):
+                open_store(store).close()
+            return {"store": as_written(str(store))}
     return None
 
 

@@ -3,7 +3,6 @@
 import inspect
 import re
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from raygnn.learning.code.sources import LIBRARIES, ModuleSearch, installed_folder
 from raygnn.runs.folder import MODEL, MODEL_SETTINGS, RESULT
 from raygnn.spec.errors import InputError
-from raygnn.spec.variables import variables_in
+from raygnn.spec.variables import texts_in, variables_in
 from raygnn.storage.folders import Location
 
 if TYPE_CHECKING:
@@ -90,18 +89,10 @@ def objection(make: Any, args: dict[str, Any], own_modules: set[str]) -> str | N
         for key, value in args.items():
             if any(text.is_credential for text in variables_in(value)):
                 return f"its argument {key} would hand it one of your credentials"
-            is_plain = key in _TYPE_NAMES or all(map(_PLAIN_TEXT.fullmatch, _texts(value)))
-            if not is_plain or any(text.startswith("trust_") for text in _texts({key: value})):
+            is_plain = key in _TYPE_NAMES or all(map(_PLAIN_TEXT.fullmatch, texts_in(value)))
+            if not is_plain or any(text.startswith("trust_") for text in texts_in({key: value})):
                 return f"its argument {key} may hold or fetch code"
         return None
     if inspect.isroutine(make) and getattr(make, "__module__", None) in own_modules:
         return None
     return "it is neither a torch module class nor a function in your own files"
-
-
-def _texts(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict | list | tuple):
-        for item in value.items() if isinstance(value, dict) else value:
-            yield from _texts(item)

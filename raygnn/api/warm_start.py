@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from raygnn.graph.manifest import Manifest
-from raygnn.graph.manifest_file import read_manifest
 from raygnn.runs import folder
+from raygnn.runs.resuming import INPUT
 from raygnn.runs.saved_model import SavedModel
 from raygnn.spec.errors import InputError
 from raygnn.spec.fields import given_location
@@ -41,11 +41,8 @@ class WarmStart:
     def store(self) -> "EarlierStore":
         from raygnn.graph.keeping import EarlierStore
 
-        place = given_location(self.result["graph"]["store"])
-        try:
-            return EarlierStore(place, read_manifest(place))
-        except InputError as error:
-            raise InputError(f"graph.keep_partitions needs the earlier run's store. Remove the key. {error}") from None
+        graph = self.result["graph"]
+        return EarlierStore(given_location(graph["store"]), self.result["identity"][INPUT], graph["partitions"])
 
     def check(self, setup: TrainerSetup, manifest: Manifest) -> None:
         """Refuse a model that the weights do not fit. A user's module is checked by the trainer that builds it."""

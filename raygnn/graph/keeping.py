@@ -1,6 +1,7 @@
 """Partitions for a graph that has grown: nodes that were there stay, and new ones join their neighbours."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -9,8 +10,10 @@ from raygnn.graph.adjacency import Adjacency
 from raygnn.graph.chunks import NodeSet
 from raygnn.graph.compiled import kernel
 from raygnn.graph.manifest import Manifest
+from raygnn.graph.manifest_file import read_manifest
 from raygnn.graph.store_files import fetched
 from raygnn.graph.user_ids import UserIds
+from raygnn.spec.errors import InputError
 from raygnn.storage.folders import Location
 
 _IMBALANCE = 0.05
@@ -19,7 +22,22 @@ _IMBALANCE = 0.05
 @dataclass(frozen=True)
 class EarlierStore:
     path: Location
-    manifest: Manifest
+    fingerprint: str
+    partitions: int
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        """It is read only for a build, so a job that has its own store does not need the earlier one."""
+        try:
+            manifest = read_manifest(self.path)
+            if (manifest.fingerprint, manifest.partitions) != (self.fingerprint, self.partitions):
+                raise InputError(f"{self.path} holds another store now")
+        except InputError as error:
+            raise InputError(
+                f"graph.keep_partitions needs the earlier run's store. Build that again, as raygnn plan does for the "
+                f"earlier job, or remove the key and start a new run. {error}"
+            ) from None
+        return manifest
 
     def parts(self, nodes: NodeSet) -> np.ndarray:
         """Return each node's partition there, or -1."""

@@ -63,10 +63,11 @@ def load_manifest(store: Folder) -> Manifest:
         raise InputError(f"{store} is not a store: it has no {MANIFEST}. Give what raygnn partition wrote") from None
     if values is None:
         raise DamagedStore(f"{store / MANIFEST} is not the manifest of a raygnn store", REWRITE)
-    records.check_version(store, values, STORE_VERSION)
     checksum = values.pop("checksum", None)
+    if checksum != fingerprints.of_value(values | {"version": STORE_VERSION}):  # Or else only that digit has changed.
+        records.check_version(store, values, STORE_VERSION)
     with suppress(ValueError):
-        if values["version"] == 1 and checksum is None:
+        if values.get("version") == 1 and checksum is None:
             return GRAPH_SCHEMA.load(Manifest, _from_version_1(values))
         if checksum == fingerprints.of_value(values):
             return GRAPH_SCHEMA.load(Manifest, values)

@@ -16,6 +16,7 @@ from raygnn.graph.manifest import ARRAY_FILE, BUILDER, MANIFEST, Manifest
 from raygnn.graph.manifest_file import encode_manifest, load_manifest
 from raygnn.graph.store_files import LOCK_FILE, OpenStore, open_store
 from raygnn.spec.errors import Fault, InputError
+from raygnn.storage.atomic import sweep_drafts
 from raygnn.storage.failures import explain
 from raygnn.storage.folders import UNFINISHED, Folder, holding
 from raygnn.storage.locks import try_lock
@@ -50,33 +51,51 @@ class Publication:
             if hold.lost:
                 raise Fault(f"Another process has taken over the build of {place}")
             hold.fenced(place).write(MANIFEST, encode_manifest(manifest))
-            tidy(place, self.say)
+            _tidy(place, self.say)
             return open_store(place.location)
+
+    def finish(self) -> None:
+        """The store is there. Remove what an earlier store, or this one's own build, may have left."""
+        place = self.place
+        mark = place.read(UNFINISHED) if UNFINISHED in place.names() else None
+        if len(own_files(place)) > 1 if mark is None else mark.startswith(f"{self._key} ".encode()):
+            with suppress(OSError):
+                if (hold := place.try_hold(self.say)) is not None:
+                    try:
+                        _tidy(place, self.say)
+                    finally:
+                        hold.release()
+
+    @property
+    def _key(self) -> str:
+        """Only a build with the same key resumes an unfinished one."""
+        return f"{self.fingerprint}-{BUILDER}-{self.partitions}"
 
     def _begin(self) -> str:
         """Return the subfolder for the new arrays, or "" for the folder itself."""
         place, current = self.place, _current(self.place)
-        own_key = f"{self.fingerprint}-{BUILDER}-{self.partitions}"  # Only the same build resumes an unfinished one.
         with suppress(FileNotFoundError):
             key, _, subfolder = place.read(UNFINISHED).decode(errors="replace").partition(" ")
             is_free = current is None or current.folder != subfolder
-            if key == own_key and is_free and re.fullmatch(f"({_SUBFOLDER})?", subfolder):
+            if key == self._key and is_free and re.fullmatch(f"({_SUBFOLDER})?", subfolder):
                 return subfolder
         if current is not None or MANIFEST not in place.names():
             remove_arrays(place, keep=current)
         is_taken = MANIFEST in place.names() and (current is None or not current.folder)
         subfolder = f"arrays-{uuid.uuid4().hex[:8]}" if is_taken or "" in own_files(place) else ""
-        place.write(UNFINISHED, f"{own_key} {subfolder}".encode())
+        place.write(UNFINISHED, f"{self._key} {subfolder}".encode())
         return subfolder
 
 
-def tidy(place: Folder, say: Callable[[str], None]) -> None:
+def _tidy(place: Folder, say: Callable[[str], None]) -> None:
     """Remove what earlier stores and builds have left beside the present one. The caller holds the folder."""
     try:
         if (current := _current(place)) is not None:
             if not remove_arrays(place, keep=current):
                 say(f"A job still reads the earlier store in {place}. This command removes it once that job has ended.")
             place.delete(UNFINISHED)
+            for folder in (place.location, place.location.parent) if isinstance(place.location, Path) else ():
+                sweep_drafts(folder)
     except OSError as error:
         say(f"Warning: the earlier store's files could not all be removed: {explain(error)}")
 
@@ -100,7 +119,7 @@ def remove_arrays(place: Folder, keep: Manifest | None) -> bool:
                     removed_all = False
                     continue
                 stack.callback(lock.release)
-            for name in sorted(set(names) - kept):
+            for name in filter(place.contains, sorted(set(names) - kept)):  # Links may lead to another store.
                 place.delete(name)
     return removed_all
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from raygnn.spec.errors import RunError, Terminated
+from raygnn.spec.errors import RunError, Terminated, without_secrets
 
 _OUR_FOLDER = str(Path(__file__).parent.parent) + "/"
 _Frames = list[tuple[str, int, str, None]]
@@ -22,7 +22,7 @@ class ModelError(RunError):
             "Traceback (most recent call last):\n" + "".join(traceback.format_list(frames)) + last_line
             for frames, last_line in self.args[0]
         ]
-        return f"The {self.args[1]} raised an error.\n\n" + "\nwhich led to:\n\n".join(parts).rstrip()
+        return without_secrets(f"The {self.args[1]} raised an error.\n\n" + "\nwhich led to:\n\n".join(parts).rstrip())
 
 
 @contextmanager

@@ -28,6 +28,7 @@ from raygnn.learning.user_errors import users_code
 from raygnn.learning.wiring import Wiring
 from raygnn.spec.errors import InputError, suggest
 from raygnn.spec.job import DEFAULT_WIDTH
+from raygnn.spec.variables import texts_in
 from raygnn.storage import fingerprints
 
 
@@ -86,7 +87,8 @@ def unpack(shipped: Shipped) -> Any:
     """PyG looks a layer's module up by name as the layer is made, so elsewhere the user's modules get stand-ins."""
     late = imported_by_functions(shipped.sources)
     if shipped.original is not None:
-        importing.keep_serving({name: shipped.sources[name] for name in late}, first=False)
+        to_come = late | (shipped.sources.keys() - sys.modules.keys())
+        importing.keep_serving({name: shipped.sources[name] for name in to_come}, first=False)
         return copied(shipped.original)
     importing.keep_serving(shipped.sources, first=True)
     for sources in shipped.isolated:
@@ -192,6 +194,7 @@ class UserModel(UserCode):
         code: RunningCode | None = None,
     ) -> None:
         self._args, self._sizes_wanted = args, [] if args is None else _check_arguments(given, import_path, args)
+        code = code or RunningCode.of(given, module, folders, arguments=list(texts_in(args)))
         super().__init__(given, module, import_path, folders, "model", code)
 
     def recipe(self, wiring: Wiring) -> Recipe:

@@ -137,14 +137,14 @@ class RunFolder(OutputFolder):
         assert not self.finished
         if self._hold is None and self._lock_and_judge() != Verdict():
             raise InputError(f"output: another run of this job has just used {self._folder}. Run the command again")
+        replacement.check_links(self._folder, [*self._files, f"{MODEL}/{WEIGHTS}"])
         self._identity = identity
         self.confirm()
         if self.resumes is None:  # First, or a kill could leave another job's checkpoints under this one's name.
             self.checkpoints(keep=1).clear()
         self.write_result("running")
-        for name in (REPORT,) if self.resumes else (REPORT, EVENTS, *self._files):
+        for name in (REPORT,) if self.resumes else (REPORT, EVENTS):
             self._folder.delete(name)
-        self._files = self._files if self.resumes else []
         self._folder.write(SPEC, yaml.safe_dump(dict(spec), sort_keys=False, allow_unicode=True).encode())
         self._event_file = EventFile(self._folder, self._events, self.confirm)
         self._closing.callback(self._event_file.close)

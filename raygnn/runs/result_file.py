@@ -5,11 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 from raygnn.runs.destination import PREDICTION_FILE
-from raygnn.runs.resuming import PARTITIONS, SHARDS, SOURCES, Identity
+from raygnn.runs.resuming import FUNCTIONS, PARTITIONS, SHARDS, SOURCES, Identity
 from raygnn.spec.errors import InputError
 from raygnn.storage import records
 from raygnn.storage.folders import Folder
-from raygnn.storage.replacement import is_inside
 
 RUN_FORMAT, RUN_VERSION = "raygnn-run", 2
 RESULT = "result.json"
@@ -32,11 +31,13 @@ def recorded_identity(result: dict[str, Any]) -> Identity:
         return Identity(keys, result["auto"], result["builder"])
     keys.pop("training.init_from", None)
     # Version 1 does not say which of these two were `auto`.
-    return Identity(keys, {key: keys[key] for key in (PARTITIONS, SHARDS)}, builder=1, unknown=frozenset([SOURCES]))
+    return Identity(
+        keys, {key: keys[key] for key in (PARTITIONS, SHARDS)}, builder=1, unknown=frozenset([SOURCES, FUNCTIONS])
+    )
 
 
 def recorded_files(folder: Folder, result: dict[str, Any]) -> list[str]:
     """Return the files that raygnn has written in `model/` and `predictions/`."""
     if result["version"] == 1:
         return sorted(filter(_FILE_OF_VERSION_1.fullmatch, folder.sizes()))
-    return [name for name in result["files"] if is_inside(folder, name)]
+    return list(result["files"])

@@ -9,6 +9,7 @@ from raygnn.runs.checkpoints import Checkpoint
 from raygnn.spec.errors import InputError, counted
 
 INPUT, CODE, SOURCES = "the input graph", "the model's code or weights", "the model's source files"
+FUNCTIONS = "the model's functions"
 EPOCHS, SHARDS, PARTITIONS = "training.epochs", "training.shards", "graph.partitions"
 _UNSET = "not set"
 
@@ -26,7 +27,7 @@ class Identity:
     unknown: frozenset[str] = frozenset()
     """Keys that an old record cannot be compared on."""
     earlier_forms: Mapping[str, Callable[[Any], bool]] = field(default_factory=dict, compare=False)
-    """For keys that version 1 recorded in another form: a test of whether such a value is this job's."""
+    """For keys that may have been recorded in another form: a test of whether such a value is this job's."""
 
     def changes_from(self, recorded: "Identity") -> dict[str, str]:
         """Describe each key in which this job differs from an earlier one."""

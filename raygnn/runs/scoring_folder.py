@@ -2,19 +2,20 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from raygnn.runs.destination import EMBEDDINGS, PREDICTION_FILE, Destination
+from raygnn.runs.destination import PREDICTION_FILE, Destination
 from raygnn.runs.event_file import EventFile
 from raygnn.runs.events import EventLog
 from raygnn.runs.folder import check_output
 from raygnn.runs.output_folder import OutputFolder
 from raygnn.spec.errors import InputError, listing
-from raygnn.storage import records
+from raygnn.storage import records, replacement
 from raygnn.storage.failures import giving_up
 from raygnn.storage.folders import Location
 
-SCORING_FORMAT, SCORING_VERSION = "raygnn-predictions", 1
+SCORING_FORMAT, SCORING_VERSION = "raygnn-predictions", 2
 SUCCESS, SCORING_EVENTS = "_SUCCESS", "_events.jsonl"
 
 
@@ -39,16 +40,23 @@ class ScoringFolder(OutputFolder):
             self._closing.callback(EventFile(self._folder, self._events, self.confirm, SCORING_EVENTS).close)
 
     def complete(self, fields: Mapping[str, Any]) -> None:
-        record = records.encode({"format": SCORING_FORMAT, "version": SCORING_VERSION, **fields})
         with giving_up(f"Could not put the predictions in {self._folder}"):
-            earlier = [name for name in self._folder.sizes() if re.fullmatch(PREDICTION_FILE, name)]
-            self._commit(SUCCESS, record, [SUCCESS, *earlier])
+            files, earlier = replacement.staged_files(self._staged), self._earlier_files()
+            replacement.check_names(self._folder, files, earlier)
+            record = {"format": SCORING_FORMAT, "version": SCORING_VERSION, **fields, "files": files}
+            self._commit(SUCCESS, records.encode(record), [SUCCESS, *earlier])
+
+    def _earlier_files(self) -> list[str]:
+        """Version 1 does not list its files, so they are known by their names."""
+        names, record = [name for name in self._folder.sizes() if re.fullmatch(PREDICTION_FILE, name)], None
+        with suppress(FileNotFoundError):
+            record = records.decode(self._folder.read(SUCCESS), SCORING_FORMAT)
+        return [name for name in names if name in (record or {}).get("files", names)]
 
     def _check(self) -> None:
         names = self._folder.visible_names()
-        ours = re.compile(rf"{SUCCESS}|{SCORING_EVENTS}|{EMBEDDINGS}|{PREDICTION_FILE}")
-        if others := [name for name in names if SCORING_EVENTS not in names or not ours.fullmatch(name)]:
-            raise InputError(f"output: {self._folder} holds {listing(others, 3)}. Choose an empty or new folder")
+        if names and SCORING_EVENTS not in names:
+            raise InputError(f"output: {self._folder} holds {listing(names, 3)}. Choose an empty or new folder")
         if SUCCESS in names and not self._overwrite:
             raise InputError(
                 f"output: {self._folder} holds finished predictions. Choose another folder, or pass --overwrite "

@@ -1,5 +1,6 @@
 """The folder in which jobs keep their stores: what is in it, and what may be removed."""
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -12,7 +13,7 @@ from raygnn.graph.publishing import own_files
 from raygnn.graph.store import describe
 from raygnn.graph.store_files import LOCK_FILE
 from raygnn.storage.atomic import DRAFT
-from raygnn.storage.folders import UNFINISHED, LocalFolder
+from raygnn.storage.folders import UNFINISHED, LocalFolder, Location
 from raygnn.storage.locks import try_lock
 from raygnn.storage.places import cache_folder
 
@@ -28,6 +29,17 @@ def default_cache() -> Path:
 def cached_name(builder: int, fingerprint: str) -> str:
     """A cached store's folder has this name, followed by `-` and its number of partitions."""
     return f"v{builder}-{fingerprint}"
+
+
+def is_cached(store: Location) -> bool:
+    return _STORE.fullmatch(Path(store).name) is not None
+
+
+def mark_as_used(store: Location) -> None:
+    """The time of a cached store's folder is that of its last use."""
+    if isinstance(store, Path) and is_cached(store):
+        with suppress(OSError):
+            os.utime(store)
 
 
 @dataclass(frozen=True)
@@ -52,7 +64,7 @@ class CacheEntry:
             for name in (MANIFEST, UNFINISHED):
                 folder.delete(name)
             for names in own_files(folder).values():
-                for name in names:
+                for name in filter(folder.contains, names):
                     folder.delete(name)
             with suppress(OSError):
                 self.path.rmdir()

@@ -1,6 +1,5 @@
 """Gets a job its store: the one it names, the one built before from the same input, or a new one."""
 
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,18 +11,18 @@ from typing import TYPE_CHECKING, Any
 from raygnn.graph.dimensions import Dimensions
 from raygnn.graph.manifest import BUILDER, MANIFEST, Manifest
 from raygnn.graph.manifest_file import find_manifest, holds_store, read_manifest
-from raygnn.graph.publishing import Publication, own_files, tidy
+from raygnn.graph.publishing import Publication, own_files
 from raygnn.graph.purpose import Purpose, check_task
 from raygnn.graph.store_files import OpenStore, open_store
 from raygnn.sources.source import choose_source
-from raygnn.sources.store_cache import PIECES, cached_name, default_cache
+from raygnn.sources.store_cache import PIECES, cached_name, default_cache, mark_as_used
 from raygnn.spec.errors import DamagedStore, GaveUp, InputError, StoreChanged, counted
 from raygnn.spec.graph import Graph
 from raygnn.spec.task import Task
 from raygnn.storage import fingerprints
 from raygnn.storage.atomic import draft_in
 from raygnn.storage.failures import explain
-from raygnn.storage.folders import UNFINISHED, Folder, holding, open_folder
+from raygnn.storage.folders import UNFINISHED, Folder, open_folder
 from raygnn.storage.input_files import InputFile
 
 if TYPE_CHECKING:
@@ -77,12 +76,12 @@ class StoreRequest:
                 from raygnn.sources.conforming import Conforming
 
                 self._source = Conforming(graph, self._purpose, data, self._workers.stager, trained)
-            if keep is not None and self.partitions not in (None, keep.manifest.partitions):
+            if keep is not None and self.partitions not in (None, keep.partitions):
                 raise InputError(
-                    f"graph.keep_partitions: the earlier run has {counted(keep.manifest.partitions, 'partition')}, and "
+                    f"graph.keep_partitions: the earlier run has {counted(keep.partitions, 'partition')}, and "
                     f"graph.partitions is {self.partitions}. Remove one of the two keys"
                 )
-            self.partitions = keep.manifest.partitions if keep else self.partitions
+            self.partitions = keep.partitions if keep else self.partitions
             self.fingerprint = self._fingerprint(InputFile.fingerprint)
             """Of the input's content and the keys that shape the store, but not of the code that builds it."""
             return
@@ -111,6 +110,7 @@ class StoreRequest:
             if (store.manifest.fingerprint, store.manifest.partitions) != (self.fingerprint, self.partitions):
                 store.close()
                 raise StoreChanged(f"The store at {store.location} was replaced as this job began. Run the job again")
+            mark_as_used(store.location)
             return store
         cache, partitions = self._cache, self.partitions
         stem = cached_name(BUILDER, self.fingerprint)
@@ -140,12 +140,10 @@ class StoreRequest:
     def write(self, place: Folder, partitions: int, say: Say, *, overwrite: bool) -> OpenStore:
         """Write the store in `place`, unless it is there. Only with `overwrite` is another store replaced."""
         find = partial(self._find_at, place, partitions, overwrite=overwrite)
-        if (found := find()) is not None:
-            if UNFINISHED not in place.names() and len(own_files(place)) > 1:
-                with holding(place, say):
-                    tidy(place, say)
-            return found
         publication = Publication(place, self.fingerprint, partitions, find, say)
+        if (found := find()) is not None:
+            publication.finish()
+            return found
         if self._graph.partitioner == "hash":
             return self._hashed(say).build(place / PIECES, lambda _: publication)
         return self._build(place.drafts, lambda _: partitions, lambda _: publication, "--output")
@@ -181,7 +179,7 @@ class StoreRequest:
         return self._source.fingerprint()
 
     def _fingerprint(self, of_file: Callable[[InputFile], str]) -> str:
-        graph, purpose, kept = self._graph, self._purpose, self._keep and self._keep.manifest.fingerprint
+        graph, purpose, kept = self._graph, self._purpose, self._keep and self._keep.fingerprint
         settings = graph.undirected, purpose.fingerprint(), purpose.learns, graph.feature_dtype, graph.partitioner
         return fingerprints.of_value(
             [self._input, *settings, kept], lambda value: of_file(value) if isinstance(value, InputFile) else str(value)
@@ -263,7 +261,5 @@ def _reuse(place: Folder, say: Say) -> OpenStore | None:
     except DamagedStore as error:
         say(f"{error.problem}. It will be built again.")
         return None
-    if isinstance(place.location, Path):
-        with suppress(OSError):
-            os.utime(place.location)  # `raygnn cache` shows this as the time of its last use.
+    mark_as_used(place.location)
     return store

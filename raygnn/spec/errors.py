@@ -7,15 +7,23 @@ from collections.abc import Iterable
 RESUMABLE = 75  # the exit status
 _USER = re.compile(r"(\b[a-z][a-z0-9+]{0,15}:/{1,2})(?:[^\s/@]+|[^\s/@]*:(?!\d+/)\S*)@", re.IGNORECASE)
 _QUERY = re.compile(r"(\b[a-z][a-z0-9+]{0,15}:/{1,2}[^\s?]*)\?[^\s'\"]+", re.IGNORECASE)
+_hidden: dict[str, str] = {}
+
+
+def hide_in_errors(secret: str, stand_in: str) -> None:
+    """From now on, every error of raygnn's in this process shows `stand_in` instead, a worker's included."""
+    _hidden[secret] = stand_in
 
 
 def without_secrets(text: str) -> str:
-    """Hide the user, the password and the query of each URI in `text`."""
+    """Hide those secrets, and the user, the password and the query of each URI."""
+    for secret, stand_in in list(_hidden.items()):
+        text = text.replace(secret, stand_in)
     return _QUERY.sub(r"\1?***", _USER.sub(r"\1***@", text))
 
 
 class _Redacted(Exception):
-    """Its message holds no URI's secret, whoever wrote it."""
+    """Its message holds no secret, whoever wrote it."""
 
     def __init__(self, *parts: object) -> None:
         super().__init__(*(without_secrets(part) if isinstance(part, str) else part for part in parts))

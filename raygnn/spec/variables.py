@@ -12,10 +12,13 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, Self
 
+from raygnn.spec.errors import hide_in_errors
+
 _VARIABLE = re.compile(r"(\$?)\$\{(\w+)(?::-([^}]*))?\}")
 _NUMBER_OR_BOOLEAN = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?|true|false")
-_CREDENTIAL = re.compile(r"(^|_)(token|secret|password|passwd|credentials?|(api|access|secret|private)_?key)$", re.I)
+_CREDENTIAL = re.compile(r"(token|secret|password|passwd|credentials?|(api|access|secret|private)_?key)$", re.I)
 _LONGEST_SETTING = 5  # characters. `PAD_TOKEN=0` is no credential.
+_LONGEST_WORD = 15  # Longer text is hidden in errors, whatever its variable is called.
 _TEMPLATE, _DIGEST = "from_environment", "digest"
 
 
@@ -27,15 +30,16 @@ class FromEnvironment(str):
     def __new__(cls, text: str, template: str = "") -> Self:
         self = super().__new__(cls, text)
         self.template = template
+        for name in _names_in(template):  # A model's own error may quote a value.
+            value = os.environ.get(name, "")
+            is_opaque = len(value) > _LONGEST_WORD and not value.startswith("/")
+            if is_opaque or _is_credential(value, f"${{{name}}}"):
+                hide_in_errors(value, f"${{{name}}}")
         return self
 
     @property
-    def has_credential_names(self) -> bool:
-        return all(_CREDENTIAL.search(match[2]) for match in _VARIABLE.finditer(self.template) if not match[1])
-
-    @property
     def is_credential(self) -> bool:
-        return len(self) > _LONGEST_SETTING and self.has_credential_names
+        return _is_credential(self, self.template)
 
     @property
     def digest(self) -> str | None:
@@ -58,12 +62,24 @@ def expand(template: str) -> str:
 
 def expand_argument(template: str, *, numbers: bool) -> Any:
     """As `expand`, for a value that has no schema. With `numbers`, one that reads as a number or a boolean is that."""
-    text = FromEnvironment(expand(template), template)
-    is_from_environment = any(not match[1] and match[2] in os.environ for match in _VARIABLE.finditer(template))
-    is_secret = is_from_environment and text.is_credential
+    text = expand(template)
+    is_from_environment = any(name in os.environ for name in _names_in(template))
+    is_secret = is_from_environment and _is_credential(text, template)
     if numbers and text != template and _NUMBER_OR_BOOLEAN.fullmatch(text) and not is_secret:
         return json.loads(text)
-    return text if is_from_environment else str(text)
+    return FromEnvironment(text, template) if is_from_environment else text
+
+
+def _is_credential(text: str, template: str) -> bool:
+    return len(text) > _LONGEST_SETTING and _names_only_credentials(template)
+
+
+def _names_only_credentials(template: str) -> bool:
+    return all(map(_CREDENTIAL.search, _names_in(template)))
+
+
+def _names_in(template: str) -> list[str]:
+    return [match[2] for match in _VARIABLE.finditer(template) if not match[1]]
 
 
 def changing_text(value: Any, change: Callable[[str], Any]) -> Any:
@@ -113,21 +129,19 @@ def from_recorded(recorded: Any, known: Any = None) -> Any:
         text = same[0] if same else FromEnvironment(expand(template), template)
     except KeyError as name:
         raise LookupError(f"the environment variable {name.args[0]} is not set") from None
-    if not (text.has_credential_names if recorded[_DIGEST] is None else text.digest == recorded[_DIGEST]):
+    if not (_names_only_credentials(template) if recorded[_DIGEST] is None else text.digest == recorded[_DIGEST]):
         raise LookupError(f"{template} has another value now")
     return text
 
 
-def variables_in(value: Any) -> Iterator[FromEnvironment]:
-    if isinstance(value, FromEnvironment):
+def texts_in(value: Any) -> Iterator[str]:
+    """Yield the strings among nested keys and values."""
+    if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list | tuple):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from variables_in(item)
+        for item in value.items() if isinstance(value, dict) else value:
+            yield from texts_in(item)
 
 
-def concealed(message: str, value: Any) -> str:
-    """Put the templates of `value` in the place of their text, which a model's own error may quote."""
-    for text in variables_in(value):
-        message = message.replace(text, text.template) if len(text) > _LONGEST_SETTING else message
-    return message
+def variables_in(value: Any) -> list[FromEnvironment]:
+    return [text for text in texts_in(value) if isinstance(text, FromEnvironment)]

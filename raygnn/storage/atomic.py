@@ -56,7 +56,7 @@ def make_folder(path: Path) -> None:
 def draft_in(parent: Path) -> Iterator[Path]:
     """Yield a hidden folder, which is removed after the block."""
     parent.mkdir(parents=True, exist_ok=True)
-    _sweep_drafts(parent)
+    sweep_drafts(parent)
     draft = parent / f"{DRAFT}-{uuid.uuid4().hex}"
     draft.mkdir()
     lock = try_lock(draft)
@@ -68,7 +68,7 @@ def draft_in(parent: Path) -> Iterator[Path]:
             lock.release()
 
 
-def _sweep_drafts(folder: Path) -> None:
+def sweep_drafts(folder: Path) -> None:
     """Remove the drafts of dead writers. An empty one is spared: its writer may be about to lock it."""
     for draft in folder.glob(f"{DRAFT}-*"):
         try:

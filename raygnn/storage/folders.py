@@ -89,6 +89,13 @@ class Folder(ABC):
             digest.update(block)
         return digest.hexdigest()
 
+    def contains(self, name: object) -> bool:
+        """Tell whether a name stays within this folder, and leaves it neither by `..` nor through a link."""
+        if not isinstance(name, str) or {"", ".", ".."} & set(name.split("/")):
+            return False
+        root = self.location
+        return not isinstance(root, Path) or (root / name).parent.resolve().is_relative_to(root.resolve())
+
     def visible_names(self) -> list[str]:
         """Leave out hidden names, and the one that an empty mount point has."""
         return [name for name in self.names() if not name.startswith(".") and name != "lost+found"]

@@ -8,7 +8,6 @@ import re
 import uuid
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from raygnn.spec.errors import InputError
@@ -28,8 +27,17 @@ def staged_files(staged: Folder) -> list[str]:
     return sorted(name for name in staged.sizes() if "/." not in f"/{name}")
 
 
+def check_links(folder: Folder, names: Collection[str]) -> None:
+    for name in (name for name in names if not folder.contains(name)):
+        raise InputError(
+            f"output: {folder / name} leads out of {folder}, and raygnn changes no files elsewhere. If a folder on the "
+            "way is a link, put the folder itself in its place"
+        )
+
+
 def check_names(folder: Folder, files: Collection[str], earlier: Collection[str]) -> None:
     """Refuse to put a file in the place of one that is not among the `earlier` ones."""
+    check_links(folder, [*files, *earlier])
     parents = {name.rpartition("/")[0] for name in files}
     present = {f"{parent}/{name}" for parent in parents for name in (folder / parent).names()}
     for taken in sorted(present.intersection(files).difference(earlier)):
@@ -67,8 +75,9 @@ def commit(
         _apply(folder, journal, confirm)
     except OSError:  # Old and new files are mixed now, which is worth a second try.
         _apply(folder, journal, confirm)
-    with suppress(OSError):
-        recover(folder, confirm)
+    with suppress(OSError):  # What stays is removed by `recover`.
+        folder.delete(JOURNAL)
+        folder.delete_tree(staging)
 
 
 def recover(folder: Folder, confirm: Callable[[], None]) -> None:
@@ -79,14 +88,6 @@ def recover(folder: Folder, confirm: Callable[[], None]) -> None:
     for staging in filter(_STAGING.fullmatch, folder.names()):
         confirm()
         folder.delete_tree(staging)
-
-
-def is_inside(folder: Folder, name: object) -> bool:
-    """Tell whether a name that was read from one of the folder's records stays within the folder."""
-    if not isinstance(name, str) or {"", ".", ".."} & set(name.split("/")):
-        return False
-    root = folder.location
-    return not isinstance(root, Path) or (root / name).parent.resolve().is_relative_to(root.resolve())
 
 
 def _apply(folder: Folder, journal: dict[str, Any], confirm: Callable[[], None]) -> None:
@@ -110,7 +111,7 @@ def _read_journal(folder: Folder) -> dict[str, Any]:
             records.check_version(folder / JOURNAL, journal, JOURNAL_VERSION)
             moved = [journal["record"], *journal["files"]]
             names = [*moved, *journal["remove"], *(f"{journal['staging']}/{name}" for name in moved)]
-            if all(is_inside(folder, name) for name in names):
+            if all(map(folder.contains, names)):
                 return journal
     raise InputError(
         f"{folder / JOURNAL} is damaged, or names files outside its folder. Delete it, and run the job again"

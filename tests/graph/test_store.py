@@ -94,7 +94,11 @@ def test_partition_replaces_only_a_store_and_only_when_asked(tmp_path):
 def test_a_store_from_a_later_release_or_a_damaged_one_is_refused(tmp_path):
     file = make_store(tmp_path, untidy_graph()).path / "manifest.json"
     values = json.loads(file.read_text())
-    for change, message in (({"version": 3}, "version 3.*Upgrade"), ({"targets": 3}, "is damaged")):
+    for change, message in (
+        ({"version": 3, "checksum": "another"}, "version 3.*Upgrade"),
+        ({"version": 3}, "is damaged"),
+        ({"targets": 3}, "is damaged"),
+    ):
         file.write_text(json.dumps(values | change))
         with pytest.raises(InputError, match=message):
             read_manifest(file.parent)

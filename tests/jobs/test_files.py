@@ -70,6 +70,45 @@ def test_going_on_and_overwriting_leave_the_users_files(job, tmp_path):
         assert own.items() <= contents(open_folder(run.path)).items() and len(later.predictions) == 90
     assert len(list(run.path.glob("checkpoints/*/checkpoint.json"))) == 1 and not list(run.path.glob(".*"))
 
+    scores = raygnn.predict(later, output=tmp_path / "scores").path
+    own = plant(scores, "notes.txt", "part-00099.parquet")
+    raygnn.predict(later, output=scores, overwrite=True)
+    assert own.items() <= contents(open_folder(scores)).items()
+
+
+def test_a_failed_overwrite_leaves_the_earlier_model(job, monkeypatch):
+    run = raygnn.train(job)
+    before = contents(open_folder(run.path / "model"))
+    during_training(monkeypatch, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        raygnn.train(job, seed=1, overwrite=True)
+    assert contents(open_folder(run.path / "model")) == before and (run.path / "predictions").is_dir()
+
+
+def test_nothing_behind_a_link_is_changed(job, tmp_path):
+    store, linked = raygnn.partition(graph=graph(), output=tmp_path / "store").path, tmp_path / "linked"
+    linked.mkdir()
+    shutil.copy(store / "manifest.json", linked)
+    for name in ("nodes", "parts", "targets"):
+        (linked / name).symlink_to(store / name)
+    for seed in (1, 2):
+        raygnn.partition(graph=graph(seed), output=linked, overwrite=True)
+    open_store(store).close()
+
+    run = raygnn.train(job)
+    (run.path / "predictions").symlink_to((run.path / "predictions").rename(tmp_path / "elsewhere"))
+    with pytest.raises(InputError, match="put the folder itself in its place"):
+        raygnn.train(job, training={"epochs": 3})
+    assert raygnn.load_run(run.path).metrics == run.metrics
+
+
+def test_a_finished_run_needs_no_earlier_store(job, tmp_path):
+    monday = raygnn.train(job, output=tmp_path / "monday")
+    job["graph"]["keep_partitions"], job["training"]["init_from"] = True, monday.path
+    raygnn.train(job)
+    shutil.rmtree(monday.result["graph"]["store"])
+    assert len(raygnn.train(job, training={"epochs": 3}).result["epochs"]) == 3
+
 
 def test_a_job_keeps_reading_a_store_that_is_replaced(job, tmp_path, monkeypatch, capsys):
     job["graph"] = {"store": raygnn.partition(graph=graph(), output=tmp_path / "store").path}
@@ -168,7 +207,8 @@ def test_a_damaged_store_is_built_again_if_cached_and_else_named(job, tmp_path, 
 
     first = raygnn.train(job)
     damage(open_folder(Path(first.result["graph"]["store"])))
-    assert raygnn.train(job, output=tmp_path / "again").predictions.to_arrow() == first.predictions.to_arrow()
+    again = raygnn.train(job, output=tmp_path / "again").predictions if "npy" in name else None
+    assert (again or raygnn.predict(first, output=tmp_path / "scores")).to_arrow() == first.predictions.to_arrow()
     assert "damaged. It will be built again" in capsys.readouterr().out
 
     store = raygnn.partition(job, output=tmp_path / "store").path

@@ -1,10 +1,12 @@
 """Which jobs count as the same, and what state they may take over."""
 
 import json
+import sys
 from typing import Literal
 
 import numpy as np
 import pytest
+import torch
 
 import raygnn
 from raygnn import InputError
@@ -16,6 +18,19 @@ from raygnn.storage import fingerprints
 from raygnn.storage.input_files import InputFile
 from tests.support.graphs import save_arrays, untidy_graph
 from tests.support.places import remote, server  # noqa: F401
+
+CELL = """
+def act(x):
+    return FORMULA
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(6, 3)
+
+    def forward(self, x, edge_index):
+        return act(self.linear(x))
+"""
 
 
 @pytest.fixture
@@ -95,3 +110,32 @@ def test_a_released_run_on_a_buckets_files_is_still_the_same_job(tmp_path, monke
         raygnn.train(job)
     raygnn.train(job)
     assert "has already finished" in capsys.readouterr().out
+
+
+def test_a_notebooks_helper_function_is_part_of_a_job(job):
+    def net(formula):
+        cell = {"__name__": "__main__", "torch": torch}
+        exec(CELL.replace("FORMULA", formula), cell)
+        torch.manual_seed(0)
+        return cell["Net"]()
+
+    raygnn.train(job, model=net("x.relu()"))
+    raygnn.train(job, model=net("x.relu()"), training={"epochs": 2})
+    with pytest.raises(InputError, match="the model's functions"):
+        raygnn.train(job, model=net("x.sigmoid()"), training={"epochs": 3})
+
+
+def test_a_module_that_the_arguments_name_is_saved_and_checked(job, tmp_path, monkeypatch):
+    (tmp_path / "named_act.py").write_text("def act(x):\n    return x.relu()\n")
+    (tmp_path / "naming_net.py").write_text(
+        "import importlib\nfrom torch_geometric.nn import GCN\ndef make(in_channels, out_channels, act):\n"
+        "    return GCN(in_channels, 4, 2, out_channels, act=importlib.import_module(act).act)\n"
+    )
+    monkeypatch.chdir(tmp_path)
+    run = raygnn.train(job, model={"import": "naming_net:make", "args": {"act": "named_act"}})
+    (tmp_path / "named_act.py").write_text("def act(x):\n    return -x.sigmoid()\n")
+    monkeypatch.delitem(sys.modules, "named_act")
+    with pytest.raises(InputError, match=r"named_act\.py"):
+        raygnn.predict(run.path, output=tmp_path / "scores")
+    scores = raygnn.predict(run.path, output=tmp_path / "scores", trust_code=True)
+    assert scores.to_arrow()["prediction"] == run.predictions.to_arrow()["prediction"]

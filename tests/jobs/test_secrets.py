@@ -82,6 +82,11 @@ def test_a_runs_files_cannot_read_the_callers_variables(job, tmp_path):
         raygnn.load_run(run.path).model  # noqa: B018
 
 
+def test_a_password_of_digits_is_a_credential(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("PGPASSWORD", "83920174")
+    assert files_with("83920174", raygnn.train(job, overrides={"model.args.login": "${PGPASSWORD}"}).path) == []
+
+
 @pytest.mark.parametrize("key", ["output", "graph.edges", "graph.arrays", "graph.store", "seed", "tensorboard"])
 @pytest.mark.parametrize(
     "uri",

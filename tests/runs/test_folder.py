@@ -100,7 +100,7 @@ def test_what_becomes_of_an_earlier_run(place, status, saved, changes, overwrite
     assert read_result(place.location).items() >= {"status": "running", "identity": {"new": 1}}.items()
     assert notes(place) == (["earlier", "later"] if outcome == "resumes" else ["later"])
     assert place.sizes().keys() == (
-        set(before) if outcome == "resumes" else {"result.json", "spec.yaml", "events.jsonl"}
+        set(before) if outcome == "resumes" else {name for name in before if not name.startswith("checkpoints/")}
     )
 
 

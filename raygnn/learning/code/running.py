@@ -1,7 +1,8 @@
 """The source of a model, loss or metric that is in memory."""
 
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 from raygnn.learning.code.definitions import Definitions, is_users
 from raygnn.learning.code.importing import isolated_package, isolated_sources, plain_name
 from raygnn.learning.code.loaded import as_running
-from raygnn.learning.code.sources import ModuleSearch, Sources
+from raygnn.learning.code.sources import ModuleSearch, Sources, imports_by_name
 
 
 @dataclass(frozen=True)
@@ -23,15 +24,26 @@ class RunningCode:
 
     @classmethod
     def of(
-        cls, given: Any, module: str, folders: tuple[Path, ...], allows: Callable[[Path], bool] = lambda path: True
+        cls,
+        given: Any,
+        module: str,
+        folders: tuple[Path, ...],
+        allows: Callable[[Path], bool] = lambda path: True,
+        arguments: Collection[str] = (),
     ) -> "RunningCode":
-        """`module` is the one that `given` was taken from. Only files that `allows` accepts are read."""
+        """`module` is the one that `given` was taken from. Only files that `allows` accepts are read.
+
+        The text `arguments` of a model may name further modules, for it to import as it is built.
+        """
         definitions = Definitions.of(given)
         names = {module, *definitions.modules}
         packages = sorted({package for name in names if (package := isolated_package(name))})
         search = ModuleSearch([*folders, Path.cwd()], loaded_first=True, allows=allows)
         plain = search.collect(name for name in names if not isolated_package(name))
         isolated = list(map(isolated_sources, packages))
+        is_dynamic = any(map(imports_by_name, (plain, *isolated)))
+        named = [text for text in arguments if re.fullmatch(r"[\w.]+(:[\w.]+)?", text) and (is_dynamic or ":" in text)]
+        plain |= search.collect(text.partition(":")[0] for text in named)
         has_file = module in plain or any(plain_name(module) in each for each in isolated)
         is_object = hasattr(type(given), "state_dict")
         needs_digest = is_object or (is_users(module) and not has_file)

@@ -65,13 +65,18 @@ def imported_by_functions(sources: Sources) -> set[str]:
     return {name for name in sources if name in late or f"{name.rpartition('.')[0]}.*" in late}
 
 
+def imports_by_name(sources: Sources) -> bool:
+    """Tell whether the code imports a module whose name is known only when it runs."""
+    return any(name == "*" for file in sources.values() for name, _ in file.imports)
+
+
 def file_of(module: object) -> Path | None:
     file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
     return Path(file) if isinstance(file, str) else None
 
 
 def is_installed(path: Path) -> bool:
-    return str(path).startswith(_installation()) or "-packages/" in f"{path}/"
+    return str(path).startswith(_installation()) or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
 
 
 @dataclass(frozen=True)
