@@ -100,11 +100,11 @@ def test_a_job_in_a_bucket_is_begun_locally_and_resumes_on_a_cluster(cluster, bu
 def test_a_build_outlives_its_driver_and_then_a_node(cluster, undisturbed, tmp_path):
     output, local_dir = tmp_path / "out/store", tmp_path / "local"
     with driver(cluster, output, local_dir) as process:
-        (receipt,) = wait_for(lambda: list(output.parent.glob(".*/store/.raygnn-receipts/[0-9]")), "a partition")
+        (receipt,) = wait_for(lambda: list(output.glob(".raygnn-receipts/[0-9]")), "a partition")
         signal_all(family(process.pid), signal.SIGKILL)
     name = f"parts/{receipt.name}/edges/0/source.npy"
     written = (receipt.parents[1] / name).stat().st_mtime_ns
-    assert not output.exists()
+    assert not (output / "manifest.json").exists()
 
     with driver(cluster, output, tmp_path / "again") as process:
         assert "1 of 3 partitions sorted already" in process.stdout.readline()

@@ -152,7 +152,7 @@ def test_a_pass_in_chunks_resumes_and_predicts_into_a_bucket(tmp_path, monkeypat
         for name, value in server.settings.items():
             monkeypatch.setenv(name, value)
         command = [BIN / "raygnn", "predict", run.path, "--output", f"{server.uri}/scores", "task.predict=test"]
-        subprocess.run(command, cwd=tmp_path, check=True, timeout=200)
+        subprocess.run([*command, "--trust-code"], cwd=tmp_path, check=True, timeout=200)
         table = Predictions(f"{server.uri}/scores").to_pandas()
         assert "_SUCCESS" in open_folder(f"{server.uri}/scores").names()
     assert table["id"].tolist() == sorted(graph["test_idx"])
