@@ -13,6 +13,8 @@ from typer.testing import CliRunner
 import raygnn
 from raygnn.api import upload
 from raygnn.cli import app
+from raygnn.runtime.ray import internals
+from tests.support.clusters import TOKEN
 
 FILES = {
     **dict.fromkeys(["salaries.csv", "nodes.csv", "edges.csv", "other.csv", "words.json", "labels.csv"], "a,b\n"),
@@ -31,7 +33,10 @@ NET = ["kinds/one.py", "late.py", "net.py", "pack/__init__.py", "pack/a.py", "pa
 
 
 @pytest.fixture
-def dashboard():
+def dashboard(monkeypatch):
+    monkeypatch.setenv("RAY_AUTH_TOKEN", TOKEN)
+    internals.forget_token()
+
     class Handler(BaseHTTPRequestHandler):
         def answer(self, status, value):
             self.send_response(status), self.end_headers(), self.wfile.write(json.dumps(value).encode())
@@ -60,6 +65,7 @@ def dashboard():
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
+    internals.forget_token()
 
 
 @pytest.fixture
