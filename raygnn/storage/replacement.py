@@ -38,8 +38,8 @@ def check_links(folder: Folder, names: Collection[str]) -> None:
 def check_names(folder: Folder, files: Collection[str], earlier: Collection[str]) -> None:
     """Refuse to put a file in the place of one that is not among the `earlier` ones."""
     check_links(folder, [*files, *earlier])
-    parents = {name.rpartition("/")[0] for name in files}
-    present = {f"{parent}/{name}" for parent in parents for name in (folder / parent).names()}
+    parents = {name.rpartition("/")[0] for name in files} - {""}
+    present = {*folder.names(), *(f"{parent}/{name}" for parent in parents for name in (folder / parent).names())}
     for taken in sorted(present.intersection(files).difference(earlier)):
         raise InputError(f"output: raygnn did not write {folder / taken}, and needs that name. Move the file away")
 

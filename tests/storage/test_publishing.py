@@ -232,3 +232,20 @@ def test_a_journal_cannot_reach_outside_its_folder(tmp_path, name):
     with pytest.raises(InputError, match="outside its folder"):
         replacement.recover(folder, lambda: None)
     assert (tmp_path / "thesis.tex").read_text() == "mine"
+
+
+@pytest.mark.parametrize("name", ["part-00001.parquet", "_embeddings/a/part-00000.parquet"])
+def test_a_users_file_is_not_replaced_by_a_new_one_of_its_name(anywhere, name):
+    def publish(*files):
+        with ScoringFolder(anywhere.location, overwrite=True, events=QUIET) as scoring:
+            scoring.claim()
+            for file in files:
+                open_folder(scoring.predictions.folder).write(file, b"scores")
+            scoring.complete({})
+
+    publish("part-00000.parquet")
+    anywhere.write(name, b"mine")
+    before = visible(anywhere, ["_events.jsonl"])
+    with pytest.raises(InputError, match=f"did not write .*/{name}, and needs that name"):
+        publish("part-00000.parquet", name)
+    assert visible(anywhere, ["_events.jsonl"]) == before
