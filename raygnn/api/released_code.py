@@ -18,6 +18,7 @@ import yaml
 from raygnn.learning.code.sources import ModuleSearch, Sources, file_of, installed_folder
 from raygnn.learning.user_errors import users_code
 from raygnn.runs.folder import MODEL, SPEC, WEIGHTS
+from raygnn.runs.resuming import CODE
 from raygnn.spec.errors import InputError
 from raygnn.spec.fields import given_location
 from raygnn.storage import fingerprints
@@ -29,7 +30,7 @@ _MOST_CHOICES, _MOST_COMBINATIONS = 3_000, 200_000
 class ReleasedCode:
     def __init__(self, run: Location, result: Mapping[str, Any], module: str, *, is_trusted: bool) -> None:
         self._run, self._module, self._is_trusted = run, module, is_trusted
-        self._recorded = result.get("identity", {}).get("the model's code or weights")
+        self._recorded = result.get("identity", {}).get(CODE)
 
     def verdict(self, sources: Sources, search: ModuleSearch) -> bool | None:
         """Tell whether the model's files are the ones that trained, or return None if that cannot be known.

@@ -29,7 +29,6 @@ from raygnn.planning.membership import GROWTH_PATIENCE_S, Member, can_begin
 from raygnn.planning.nodes import Node
 from raygnn.planning.plan import Layout
 from raygnn.planning.team import check_shards
-from raygnn.runs.destination import Destination
 from raygnn.runs.events import EventLog
 from raygnn.runs.resuming import INPUT, PARTITIONS, SHARDS, Identity
 from raygnn.runtime.backend import Backend
@@ -60,7 +59,7 @@ class JobSession:
         request: StoreRequest,
         backend: Backend,
         events: EventLog,
-        output: Destination | None,
+        output: Location | None,
         *,
         resumes: Identity | None = None,
         work_on: Callable[[Location, Manifest], Work] | None = None,

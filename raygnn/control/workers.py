@@ -15,7 +15,6 @@ from raygnn.control.executor import WorkerFactory
 from raygnn.control.node_agent import NodeAgent
 from raygnn.graph.manifest import Manifest
 from raygnn.planning.plan import Tuning
-from raygnn.runs.destination import Destination
 from raygnn.sampling.learned_layout import Gradients, LearnedSettings
 from raygnn.sampling.schedule import Agenda, Schedule, Step
 from raygnn.spec.errors import CollectiveError, Fault, TimedOut
@@ -221,7 +220,7 @@ class Trainer(Consumer, Protocol):
 class StoreFactory(WorkerFactory[Store]):
     store: Location
     manifest: Manifest
-    output: Destination | None
+    output: Location | None
     """None for a job that writes no predictions."""
     asked: Mapping[str, np.ndarray] | None
 

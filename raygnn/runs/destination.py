@@ -1,20 +1,11 @@
-"""Where predictions are written."""
+"""The names of the files and folders that predictions are written to."""
 
 import re
-from dataclasses import dataclass
 from urllib.parse import quote
-
-from raygnn.storage.folders import Location
 
 EMBEDDINGS = "_embeddings"  # Readers of Parquet pass over such a name.
 PREDICTION_FILE = rf"(?:{EMBEDDINGS}/[^/]+/)?part-\d{{5}}\.parquet"
-"""A pattern for the names of the files that raygnn writes there."""
-
-
-@dataclass(frozen=True)
-class Destination:
-    folder: Location
-    """A hidden one, from which the driver moves the files into place when all are whole."""
+"""A pattern for the names of the files that raygnn writes."""
 
 
 def type_folder(name: str) -> str:

@@ -13,7 +13,6 @@ from typing import Any, Self
 import yaml
 
 from raygnn.runs.checkpoints import Checkpoint, Checkpoints
-from raygnn.runs.destination import Destination
 from raygnn.runs.event_file import EVENTS, EventFile
 from raygnn.runs.events import EventLog
 from raygnn.runs.output_folder import OutputFolder
@@ -93,10 +92,10 @@ class RunFolder(OutputFolder):
     ) -> None:
         """`model_files` are saved beside the weights, by name."""
         super().__init__(location, events)
-        self._job, self._overwrite, self._verdict = job, overwrite, Verdict()
+        self._identity, self._overwrite, self._verdict = job, overwrite, Verdict()
         self._event_file: EventFile | None = None
         self._model_files = model_files or {}
-        self._identity, self._files = job, list[str]()
+        self._files: list[str] = []
 
     def __enter__(self) -> Self:
         check_output(self.location, "output")
@@ -123,8 +122,9 @@ class RunFolder(OutputFolder):
         return self._verdict.checkpoint
 
     @property
-    def predictions(self) -> Destination:
-        return Destination((self._staged / PREDICTIONS).location)
+    def predictions(self) -> Location:
+        """A hidden folder, from which the files are moved into place when all are whole."""
+        return (self._staged / PREDICTIONS).location
 
     def start_afresh(self, reason: str) -> None:
         """Give up the checkpoint, if the user has allowed that. `reason` says why it cannot be used."""
@@ -203,7 +203,7 @@ class RunFolder(OutputFolder):
             except (KeyError, TypeError, ValueError):
                 raise InputError(f"output: {self._folder / RESULT} is damaged. Choose another output") from None
             latest = self.checkpoints(keep=1).latest
-            return judge(self._folder, status, earlier, self._job, latest, overwrite=self._overwrite)
+            return judge(self._folder, status, earlier, self._identity, latest, overwrite=self._overwrite)
 
     def _names(self) -> list[str]:
         """List the folder, and refuse one of other files."""

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from raygnn.graph.manifest import SPLITS, Manifest, target_file
 from raygnn.graph.store_files import confirm_unchanged, fetched
 from raygnn.graph.user_ids import UserIds
-from raygnn.runs.destination import EMBEDDINGS, Destination, type_folder
+from raygnn.runs.destination import EMBEDDINGS, type_folder
 from raygnn.runs.prediction_columns import PredictionColumns, vectors
 from raygnn.runs.predictions import CLASSES_KEY
 from raygnn.sampling.schedule import node_type_of
@@ -57,10 +57,10 @@ class _Spool:
 
 class PredictionWriter:
     def __init__(
-        self, store: Location, manifest: Manifest, output: Destination, asked: Mapping[str, np.ndarray] | None = None
+        self, store: Location, manifest: Manifest, output: Location, asked: Mapping[str, np.ndarray] | None = None
     ) -> None:
         """`asked` are the seeds, if those are not the store's."""
-        self._store, self._manifest, self._folder = store, manifest, open_folder(output.folder)
+        self._store, self._manifest, self._folder = store, manifest, open_folder(output)
         self._closing, self._asked = ExitStack(), asked
         self._files = self._closing.enter_context(fetched(store, manifest, manifest.id_files()))
         self._drafts = self._folder.drafts

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from raygnn.runs.destination import PREDICTION_FILE, Destination
+from raygnn.runs.destination import PREDICTION_FILE
 from raygnn.runs.event_file import EventFile
 from raygnn.runs.events import EventLog
 from raygnn.runs.folder import check_output
@@ -28,8 +28,9 @@ class ScoringFolder(OutputFolder):
         self._check()
 
     @property
-    def predictions(self) -> Destination:
-        return Destination(self._staged.location)
+    def predictions(self) -> Location:
+        """A hidden folder, from which the files are moved into place when all are whole."""
+        return self._staged.location
 
     def claim(self) -> None:
         """Earlier predictions stay until the new ones are `complete`."""

@@ -15,7 +15,7 @@ import xxhash
 
 from raygnn.spec.errors import InputError, RunError
 from raygnn.spec.units import MB
-from raygnn.storage import atomic
+from raygnn.storage import atomic, fingerprints
 from raygnn.storage.locks import FolderLock, Hold
 
 Location = Path | str
@@ -24,7 +24,7 @@ Location = Path | str
 BLOCK_BYTES = 16 * MB
 UNFINISHED = ".raygnn-unfinished"
 """This marks a folder in which a store's build has begun, and not ended."""
-_CHECKSUM_BYTES, _HOLD_PATIENCE_S = MB, 3600
+_HOLD_PATIENCE_S = 3600
 
 
 def open_folder(location: Location) -> "Folder":
@@ -85,7 +85,7 @@ class Folder(ABC):
 
     def checksum(self, name: str) -> str:
         digest = xxhash.xxh3_128()
-        for block in self.blocks(name, _CHECKSUM_BYTES):
+        for block in self.blocks(name, BLOCK_BYTES):
             digest.update(block)
         return digest.hexdigest()
 
@@ -187,6 +187,11 @@ class LocalFolder(Folder):
                 with suppress(FileNotFoundError):
                     sizes[str(path.relative_to(self.location))] = path.stat().st_size
         return sizes
+
+    def checksum(self, name: str) -> str:
+        """Small reads cost nothing on a disk, and many files are checked at once."""
+        with self.open(name) as file:
+            return fingerprints.of_content(file)
 
     def write(self, name: str, data: bytes) -> None:
         path = self.location / name

@@ -25,6 +25,7 @@ import shutil
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import yaml
@@ -158,20 +159,27 @@ def write_example(example, job, *new_scores):
     Path("expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
 
-def main(destination):
+@contextmanager
+def writing(place, result, destination):
+    """Work in `place`, which is deleted afterwards, and copy its folder `result` to `destination` with checksums."""
     if destination.exists():
         raise SystemExit(f"{destination} exists, and what a release wrote is never replaced")
-    PLACE.mkdir()
+    place.mkdir()
     try:
-        os.environ |= {"XDG_CACHE_HOME": str(PLACE / "cache"), "RAY_ADDRESS": "local"}
-        write_example(pages, "tables.yaml", "--seeds", "p3,p11,p40,p89")
-        write_example(shop, "store.yaml", "--seeds", "u0,u7,u29", "--top-k", "3")
-        shutil.copytree(PLACE / "stored", destination)
+        os.environ |= {"XDG_CACHE_HOME": str(place / "cache"), "RAY_ADDRESS": "local"}
+        yield place / result
+        shutil.copytree(place / result, destination)
     finally:
-        shutil.rmtree(PLACE)
+        shutil.rmtree(place)
     files = sorted(file for file in destination.rglob("*") if file.is_file())
     sums = [f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {file.relative_to(destination)}\n" for file in files]
     (destination / "SHA256SUMS").write_text("".join(sums))
+
+
+def main(destination):
+    with writing(PLACE, "stored", destination):
+        write_example(pages, "tables.yaml", "--seeds", "p3,p11,p40,p89")
+        write_example(shop, "store.yaml", "--seeds", "u0,u7,u29", "--top-k", "3")
 
 
 if __name__ == "__main__":

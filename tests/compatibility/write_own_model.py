@@ -5,12 +5,11 @@
 The folder holds the job, its code, and two runs: `finished`, and `with-loss`, whose loss is the user's too.
 """
 
-import hashlib
-import os
-import shutil
 import subprocess
 import sys
 from pathlib import Path
+
+from write_fixtures import writing
 
 PLACE = Path("/srv/raygnn-own-model")
 FILES = {
@@ -41,22 +40,14 @@ class Net(torch.nn.Module):
 
 
 def main(destination):
-    if destination.exists():
-        raise SystemExit(f"{destination} exists, and what a release wrote is never replaced")
-    (project := PLACE / "project").mkdir(parents=True)
-    try:
-        env = os.environ | {"XDG_CACHE_HOME": str(PLACE / "cache"), "RAY_ADDRESS": "local"}
+    with writing(PLACE, "project", destination) as project:
+        project.mkdir()
         for name, text in FILES.items():
             (project / name).write_text(text)
         for overrides in (["output=finished"], ["output=with-loss", "task.loss=released_loss:loss"]):
-            command = [sys.executable, "-B", "-m", "raygnn", "run", "job.yaml", *overrides]
-            subprocess.run(command, cwd=project, env=env, check=True)
-        shutil.copytree(project, destination)
-    finally:
-        shutil.rmtree(PLACE)
-    files = sorted(file for file in destination.rglob("*") if file.is_file())
-    sums = [f"{hashlib.sha256(file.read_bytes()).hexdigest()}  {file.relative_to(destination)}\n" for file in files]
-    (destination / "SHA256SUMS").write_text("".join(sums))
+            subprocess.run(
+                [sys.executable, "-B", "-m", "raygnn", "run", "job.yaml", *overrides], cwd=project, check=True
+            )
 
 
 if __name__ == "__main__":

@@ -17,7 +17,6 @@ import raygnn
 from raygnn import InputError, RunError
 from raygnn.runs import event_file, prediction_writer
 from raygnn.runs.checkpoints import Checkpoint
-from raygnn.runs.destination import Destination
 from raygnn.runs.events import EventLog
 from raygnn.runs.folder import RunFolder, read_result
 from raygnn.runs.resuming import Identity
@@ -245,7 +244,7 @@ def test_predictions_come_out_in_the_order_of_the_input(place, tmp_path, monkeyp
     output, scores, split_of = place / "run", random.random((90, 3), np.float32), {}
     leave_run(output, "succeeded")
     writer = prediction_writer.PredictionWriter(
-        (place / "store").location, store.manifest, Destination((output / "predictions").location)
+        (place / "store").location, store.manifest, (output / "predictions").location
     )
     for split in splits:
         nodes = np.array(list(store.split(split)))

@@ -152,7 +152,7 @@ def test_a_runs_results_are_the_old_ones_or_the_new_ones(anywhere, is_killed):
     def publish(name, run):
         run.write_model(name.encode(), {"of": name})
         for part in range(parts[name]):
-            open_folder(run.predictions.folder).write(f"part-{part:05}.parquet", name.encode())
+            open_folder(run.predictions).write(f"part-{part:05}.parquet", name.encode())
         run.succeed(of=name)
 
     @contextmanager
@@ -193,7 +193,7 @@ def test_predictions_are_the_old_ones_or_the_new_ones(anywhere, is_killed):
 
     def publish(name, scoring):
         for file in files[name]:
-            open_folder(scoring.predictions.folder).write(file, name.encode())
+            open_folder(scoring.predictions).write(file, name.encode())
         scoring.complete({"of": name})
 
     @contextmanager
@@ -240,7 +240,7 @@ def test_a_users_file_is_not_replaced_by_a_new_one_of_its_name(anywhere, name):
         with ScoringFolder(anywhere.location, overwrite=True, events=QUIET) as scoring:
             scoring.claim()
             for file in files:
-                open_folder(scoring.predictions.folder).write(file, b"scores")
+                open_folder(scoring.predictions).write(file, b"scores")
             scoring.complete({})
 
     publish("part-00000.parquet")

@@ -21,7 +21,6 @@ from raygnn.planning.footprint import NODE_AGENT
 from raygnn.planning.membership import Member
 from raygnn.planning.nodes import CPUS_PER_ACTOR
 from raygnn.planning.plan import NodePlan, PlannedActor
-from raygnn.runs.destination import Destination
 from raygnn.spec.job import Resources
 from raygnn.storage.folders import Location
 from raygnn.training.messages import TrainerSetup
@@ -31,7 +30,7 @@ from raygnn.training.messages import TrainerSetup
 class Factories:
     setup: TrainerSetup
     store: Location
-    output: Destination | None
+    output: Location | None
     """Where predictions go. Without it the job only loads batches, and has a loader in place of a trainer."""
     resources: Resources
     device: str

@@ -1,6 +1,5 @@
 """What the Ray tasks that build a store share: a way to the driver's disk, and how they are waited for."""
 
-import errno
 import time
 import uuid
 from collections.abc import Generator, Iterator, Mapping
@@ -17,6 +16,7 @@ from raygnn.runtime.ray import gcs
 from raygnn.runtime.ray.calls import RayFuture, finished, guarded
 from raygnn.spec.errors import Fault, counted
 from raygnn.spec.units import MB
+from raygnn.storage.failures import explain
 from raygnn.storage.folders import Folder, LocalFolder
 
 BLOCK_BYTES = 4 * MB
@@ -55,8 +55,7 @@ class Depot:
         try:
             yield
         except OSError as error:
-            remedy = ". Make room there" if error.errno in (errno.ENOSPC, errno.EDQUOT) else ""
-            raise Fault(f"the driver's node could not use {self._incoming.parent}: {error}{remedy}") from None
+            raise Fault(f"the driver's node could not use {self._incoming.parent}: {explain(error)}") from None
 
 
 @dataclass(frozen=True)
