@@ -12,7 +12,7 @@ from raygnn.api.released_code import ReleasedCode
 from raygnn.api.trust import TO_TRUST, Caller, is_outside, may_hold_torch_modules, objection
 from raygnn.learning.code.definitions import Definitions
 from raygnn.learning.code.importing import isolate, isolated_package, serving
-from raygnn.learning.code.loaded import Outdated, as_running, is_another
+from raygnn.learning.code.loaded import Outdated, as_running, assigned_from_outside, is_another
 from raygnn.learning.code.running import RunningCode, python_version
 from raygnn.learning.code.sources import (
     ModuleSearch,
@@ -245,5 +245,5 @@ def _can_import_plainly(sources: Sources) -> bool:
     ):
         return False
     with suppress(Outdated):
-        return as_running(sources) == sources
+        return as_running(sources) == sources and not assigned_from_outside(sources)
     return False

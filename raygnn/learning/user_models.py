@@ -20,13 +20,13 @@ import xxhash
 
 from raygnn.learning.code import importing
 from raygnn.learning.code.definitions import is_generated
-from raygnn.learning.code.loaded import as_running, is_another
+from raygnn.learning.code.loaded import as_running, assigned_from_outside, is_another
 from raygnn.learning.code.running import RunningCode
 from raygnn.learning.code.sources import ModuleSearch, Sources, imported_by_functions
 from raygnn.learning.recipe import Recipe, Shipped
 from raygnn.learning.user_errors import users_code
 from raygnn.learning.wiring import Wiring
-from raygnn.spec.errors import InputError, suggest
+from raygnn.spec.errors import InputError, listing, suggest
 from raygnn.spec.job import DEFAULT_WIDTH
 from raygnn.spec.variables import texts_in
 from raygnn.storage import fingerprints
@@ -195,6 +195,12 @@ class UserModel(UserCode):
     ) -> None:
         self._args, self._sizes_wanted = args, [] if args is None else _check_arguments(given, import_path, args)
         code = code or RunningCode.of(given, module, folders, arguments=list(texts_in(args)))
+        if args is not None and (names := assigned_from_outside(code.plain)):
+            raise InputError(
+                f"model: {listing(names, 5)} has been given another value than its file has, so the run could not "
+                "build this model again. Pass the value in model.args, or pass the model as an object, or write the "
+                "value in the file and restart Python"
+            )
         super().__init__(given, module, import_path, folders, "model", code)
 
     def recipe(self, wiring: Wiring) -> Recipe:

@@ -19,6 +19,7 @@ import raygnn
 from raygnn.api.jobs import read_job
 from raygnn.api.scoring_job import read_scoring_job
 from raygnn.cli import app
+from raygnn.learning.code import loaded
 from raygnn.learning.wiring import Wiring
 from raygnn.runs.predictions import Predictions
 
@@ -238,6 +239,45 @@ def test_a_module_that_was_imported_before_an_edit_is_not_taken_for_the_file(not
         importlib.reload(sys.modules[module])
     files = read_job("job.yaml", None, {"model": notebook.Net(4, 3)}).model_files()
     assert files[f"code/{name}"] == (project / name).read_bytes()
+
+
+@pytest.fixture
+def old_files(monkeypatch):
+    """As in a process that began after the files were written."""
+    monkeypatch.setattr(loaded, "_process_start", lambda: float("inf"))
+
+
+@pytest.mark.parametrize("module", ["own_net", "own_sizes"])
+def test_a_constant_that_a_script_assigned_is_refused_for_training_and_not_used_for_opening(
+    run, trained, notebook, old_files, module
+):
+    importlib.import_module("own_late")
+    sys.modules[module].SLOPE = 7
+    assert torch.equal(open_model(run)(X, EDGES), trained[1])
+    with pytest.raises(raygnn.InputError, match=rf"{module}\.SLOPE.*model\.args"):
+        raygnn.train("job.yaml", output="refused")
+    assert read_job("job.yaml", None, {"model": notebook.Net(4, 3)}).model_files()
+
+
+def test_the_models_own_code_may_change_its_variables(project, old_files, monkeypatch):
+    code = """if True:
+        import own_settings
+        from own_net import Net as Base
+        from own_settings import OPTIONS
+        own_settings.WIDTH, OPTIONS["a"] = 2, 2
+        own_settings.NAMES.append("b")
+    """
+    code += "\nclass Net(Base):\n    made = 0\nNet.made += 1"
+    write(
+        project,
+        {"own_setter.py": code, "own_settings.py": "WIDTH = 1\nOPTIONS = {'a': 1}\nNAMES = ['a']\nMORE = {'a': 1}"},
+    )
+    monkeypatch.syspath_prepend(project)
+    settings = importlib.import_module("own_setter").own_settings
+    assert read_job("job.yaml", None, {"model": "own_setter:Net"}).model_files()
+    settings.MORE["a"] = 2
+    with pytest.raises(raygnn.InputError, match=r"model: own_settings\.MORE has"):
+        read_job("job.yaml", None, {"model": "own_setter:Net"}).model_files()
 
 
 def test_reloading_only_a_helper_is_not_enough(notebook, project):

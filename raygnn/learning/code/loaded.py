@@ -24,6 +24,7 @@ from raygnn.spec.errors import InputError
 _START_UP_S = 0.02  # Python has imported none of the user's files by then.
 _PYC_HEADER_BYTES = 16
 _PLAIN = (ast.Constant, ast.Name, ast.Attribute, ast.BinOp, ast.UnaryOp, ast.Tuple, ast.List, ast.Dict)
+_IN_PLACE = ("append", "extend", "update", "setdefault", "pop")
 _verified: WeakKeyDictionary[ModuleType, tuple[Any, bytes]] = WeakKeyDictionary()  # Reloading replaces the spec.
 
 
@@ -57,11 +58,48 @@ def as_running(sources: Sources, functions: Iterable[FunctionType] = ()) -> Sour
     reloadable = {name for name in edited if not isinstance(sys.modules[name].__loader__, TextLoader)}
     for name, file in running.items() if edited else ():
         module = sys.modules.get(name)
-        if module is not None and _has_old_imports(module, file, lambda origin: origin in reloadable):
+        if module is not None and any(_old_imports(module, file, lambda origin: origin in reloadable)):
             raise Outdated(file)
         if name in edited and not _defines(file, functions):
             raise Outdated(file)
     return running
+
+
+def assigned_from_outside(sources: Sources) -> list[str]:
+    """Return each `module.NAME` that has been given another value than its file's, by code that is not in `sources`."""
+    modules = {
+        name: sys.modules[name] for name, file in sources.items() if name in sys.modules and not is_another(file)
+    }
+    trees = {name: ast.parse(sources[name].text) for name in modules}
+    changed_inside = {name for tree in trees.values() for name in _changed_in_place(tree)}
+    found = {
+        f"{name}.{each}"
+        for name, module in modules.items()
+        for each in _other_values(trees[name], module)
+        if each not in changed_inside
+    }
+    for name, module in modules.items():
+        for alias, origin in _old_imports(module, sources[name], lambda origin: origin in modules):
+            is_explained = f"{origin}.{alias.name}" in found or alias.name in changed_inside
+            if not is_explained and alias.name in _bound_once(trees[origin]):
+                found.add(f"{name}.{alias.asname or alias.name}")
+    return sorted(found)
+
+
+def _changed_in_place(tree: ast.Module) -> Iterator[str]:
+    """Yield the last name in each `a.NAME = ...`, `NAME[...] = ...` and `NAME.append`, unless `a` is `self`."""
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(ctx=ast.Store() | ast.Del()) if ast.unparse(node.value) != "self":
+                yield node.attr
+            case ast.Subscript(ctx=ast.Store() | ast.Del()):
+                yield _last_name(node.value)
+            case ast.Attribute() if node.attr in _IN_PLACE:
+                yield _last_name(node.value)
+
+
+def _last_name(expression: ast.expr) -> str:
+    return ast.unparse(expression).partition("[")[0].rpartition(".")[2]
 
 
 def _running_text(file: SourceFile) -> bytes:
@@ -102,11 +140,11 @@ def _could_be_from(module: ModuleType, file: SourceFile) -> bool:
         return False
     names = {node.name for node in tree.body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     deleted = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del)}
-    if not names - deleted <= vars(module).keys() or _has_old_imports(module, file, lambda origin: True):
+    if not names - deleted <= vars(module).keys() or any(_old_imports(module, file, lambda origin: True)):
         return False
     # A reload leaves the functions that the file has lost, which nothing calls.
     current = [value for name, value in vars(module).items() if name in names]
-    return _defines(file, Definitions.of(current).functions) and all(_same_values(tree, module))
+    return _defines(file, Definitions.of(current).functions) and not any(_other_values(tree, module))
 
 
 def _cached_code(module: ModuleType) -> CodeType | None:
@@ -137,13 +175,13 @@ def _bound_once(tree: ast.Module) -> set[str]:
                 counts[node.asname or node.name] += 1
             case ast.Subscript(value=ast.Name(id=name), ctx=ast.Store() | ast.Del()):
                 counts[name] += 1
-            case ast.Attribute(value=ast.Name(id=name), attr="append" | "extend" | "update" | "setdefault" | "pop"):
+            case ast.Attribute(value=ast.Name(id=name)) if node.attr in _IN_PLACE:
                 counts[name] += 1
     return {name for name, count in counts.items() if count == 1}
 
 
-def _same_values(tree: ast.Module, module: ModuleType) -> Iterator[bool]:
-    """Compare the constants, class attributes and default arguments that can be worked out without a call."""
+def _other_values(tree: ast.Module, module: ModuleType) -> Iterator[str]:
+    """Name the constants, class attributes and functions' defaults that differ, where that is known without a call."""
     names, once = vars(module), _bound_once(tree)
 
     def matches(expression: ast.expr, value: Any, if_a: type = object) -> bool:
@@ -158,7 +196,7 @@ def _same_values(tree: ast.Module, module: ModuleType) -> Iterator[bool]:
             return not isinstance(written, if_a) or _is_same(written, value)
         return True
 
-    def check(body: list[ast.stmt], values: Any, is_class: bool) -> Iterator[bool]:
+    def check(body: list[ast.stmt], values: Any, is_class: bool) -> Iterator[tuple[str, bool]]:
         for node in body:
             match node:
                 case (
@@ -166,34 +204,34 @@ def _same_values(tree: ast.Module, module: ModuleType) -> Iterator[bool]:
                     | ast.AnnAssign(target=ast.Name(id=name), value=ast.expr() as value)
                 ):
                     if is_class and isinstance(values.get(name), int | float | str):
-                        yield matches(value, values[name])
+                        yield name, matches(value, values[name])
                     elif not is_class and name in once:
-                        yield name in values and matches(value, values[name])
+                        yield name, name in values and matches(value, values[name])
                 case ast.ClassDef(name=name) if isinstance(values.get(name), type):
                     yield from check(node.body, vars(values[name]), True)
                 case ast.FunctionDef(name=name) if is_class and name not in values:
-                    yield name.startswith("__") and not name.endswith("__")  # Python renames those.
+                    yield name, name.startswith("__") and not name.endswith("__")  # Python renames those.
                 case ast.FunctionDef(name=name, decorator_list=[]) if isinstance(values.get(name), FunctionType):
-                    yield from map(matches, node.args.defaults, values[name].__defaults__ or ())
+                    yield name, all(map(matches, node.args.defaults, values[name].__defaults__ or ()))
 
-    return check(tree.body, names, False)
+    return (name for name, is_same in check(tree.body, names, False) if not is_same)
 
 
-def _has_old_imports(module: ModuleType, file: SourceFile, is_checked: Callable[[str], bool]) -> bool:
-    """After `from helper import name`, reloading only the helper leaves the old value here."""
+def _old_imports(
+    module: ModuleType, file: SourceFile, is_checked: Callable[[str], bool]
+) -> Iterator[tuple[ast.alias, str]]:
+    """Yield each `from origin import name` whose value differs from the origin's, as after a reload of only that."""
     tree = ast.parse(file.text)
     once, names = _bound_once(tree), vars(module)
     for node in (node for node in tree.body if isinstance(node, ast.ImportFrom)):
         origin = absolute_name("." * node.level + (node.module or ""), file.package)
-        if not is_checked(origin):
-            continue
-        if origin not in sys.modules:
-            return True
-        for alias in (alias for alias in node.names if (alias.asname or alias.name) in once):
-            with suppress(Exception):  # such as a comparison of tensors
-                if not _is_same(names.get(alias.asname or alias.name), getattr(sys.modules[origin], alias.name)):
-                    return True
-    return False
+        for alias in node.names if is_checked(origin) else ():
+            is_old = origin not in sys.modules
+            if not is_old and (name := alias.asname or alias.name) in once:
+                with suppress(Exception):  # such as a comparison of tensors
+                    is_old = not _is_same(names.get(name), getattr(sys.modules[origin], alias.name))
+            if is_old:
+                yield alias, origin
 
 
 def _is_same(one: Any, other: Any) -> bool:
