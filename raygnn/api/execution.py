@@ -115,7 +115,7 @@ class Execution:
         session.start()
         setup = session.pool.factories.setup
         settings = records.model_settings(setup, self._job)
-        layerwise = self._spec.task.inference == "layerwise" and not setup.manifest.is_timed
+        layerwise = self._spec.task.inference != "sampled" and not setup.manifest.is_timed
         controller = TrainingController(
             session.pool,
             session.look_around,

@@ -87,7 +87,7 @@ def read_scoring_job(
 
     module = None if model.settings["built_in"] else Run(run.path, replace(run._caller, folders=folders)).model
     layerwise, embeddings = (
-        spec.task.inference == "layerwise" and not trained.is_timed,
+        spec.task.inference != "sampled" and not trained.is_timed,
         embeddings and not spec.task.on_edges,
     )
     if layerwise and module is not None and (obstacle := _obstacle(module, model.wiring, embeddings)):

@@ -8,7 +8,7 @@ from raygnn.graph.dimensions import Dimensions
 from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup, Features, TimeKind
 from raygnn.storage import fingerprints
 
-BUILDER = 2
+BUILDER = 3
 """The revision of the code that reads inputs and builds stores. Raise it with any change that gives an input another
 store, such as a mended reader, so that cached stores are built again."""
 MANIFEST = "manifest.json"

@@ -36,7 +36,9 @@ class ArrayFiles:
             unpack(self._path, {name: name for name in ARRAY_NAMES}, scratch)
         files = _arrays_in(self._path if self._path.is_dir() else scratch)
         openers = {name: partial(map_checked, file, self._path) for name, file in files.items()}
-        graph = read_arrays(TypedArrays.of_one_type(openers), str(self._path), self._graph.undirected, self._purpose)
+        graph = read_arrays(
+            TypedArrays.of_one_type(openers), str(self._path), bool(self._graph.undirected), self._purpose
+        )
         if unused := sorted(set(self._names()) - files.keys()):
             graph.notes.append(f"Not used: the arrays {listing(unused)}. {suggest(unused[0], ARRAY_NAMES)}")
         yield graph

@@ -59,7 +59,7 @@ class OgbFolder:
         nodes = {name: _opened(files, scratch) for name, files in self._nodes.items()}
         edges = {name: _opened(files, scratch) for name, files in self._edges.items()}
         arrays = TypedArrays(nodes, edges, self._counts)
-        graph = read_arrays(arrays, str(self._path), self._graph.undirected, self._purpose)
+        graph = read_arrays(arrays, str(self._path), bool(self._graph.undirected), self._purpose)
         if not self._graph.undirected:
             why = "For ogbn-mag and ogbn-products, set graph.undirected, as OGB's own examples do."
             graph.notes.append(f"The edges count in one direction. {why}")

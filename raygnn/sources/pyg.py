@@ -45,7 +45,7 @@ class PygGraph:
 
     @contextmanager
     def open(self, scratch: Path) -> Iterator[GraphInput]:
-        yield read_arrays(self._arrays, self._origin, self._graph.undirected, self._purpose)
+        yield read_arrays(self._arrays, self._origin, bool(self._graph.undirected), self._purpose)
 
 
 def from_data(data: Any, graph: Graph, purpose: Purpose, origin: str = "the Data object") -> PygGraph:

@@ -82,7 +82,9 @@ class StoreRequest:
                     f"graph.partitions is {self.partitions}. Remove one of the two keys"
                 )
             self.partitions = keep.partitions if keep else self.partitions
-            self.fingerprint = self._fingerprint(InputFile.fingerprint)
+            self.fingerprint = self._fingerprint(
+                InputFile.fingerprint, [graph.undirected, graph.merge_repeats, graph.ignore]
+            )
             """Of the input's content and the keys that shape the store, but not of the code that builds it."""
             return
         manifest = read_manifest(graph.store)
@@ -178,11 +180,12 @@ class StoreRequest:
     def _input(self) -> Any:
         return self._source.fingerprint()
 
-    def _fingerprint(self, of_file: Callable[[InputFile], str]) -> str:
+    def _fingerprint(self, of_file: Callable[[InputFile], str], *later_keys: Any) -> str:
         graph, purpose, kept = self._graph, self._purpose, self._keep and self._keep.fingerprint
-        settings = graph.undirected, purpose.fingerprint(), purpose.learns, graph.feature_dtype, graph.partitioner
+        settings = bool(graph.undirected), purpose.fingerprint(), purpose.learns, graph.feature_dtype, graph.partitioner
         return fingerprints.of_value(
-            [self._input, *settings, kept], lambda value: of_file(value) if isinstance(value, InputFile) else str(value)
+            [self._input, *settings, kept, *later_keys],
+            lambda value: of_file(value) if isinstance(value, InputFile) else str(value),
         )
 
     def _find_at(self, place: Folder, partitions: int, *, overwrite: bool) -> OpenStore | None:

@@ -28,6 +28,7 @@ MOST_PARTITIONS, MOST_CLASSES = 4096, 100_000
 NODE_TYPE, EDGE_TYPE = "node", "to"  # the types of a graph that names none
 
 _TypeName = Annotated[str, Field(min_length=1, max_length=200)]
+_FIXED_IN_A_STORE = "split", "undirected", "merge_repeats", "ignore", "feature_dtype", "partitioner", "keep_partitions"
 _SYNTHETIC_PRODUCTS = ("nodes", "degree", 10**11), ("nodes", "features", 10**11), ("classes", "features", 10**8)
 
 
@@ -118,7 +119,9 @@ class Graph(Section):
     ogb: InputPath | None = None
     synthetic: Synthetic | None = None
     store: InputLocation | None = None
-    undirected: bool = False
+    undirected: bool | None = None
+    merge_repeats: Literal["sum", "first"] = "sum"
+    ignore: Annotated[list[str], Listed] = []
     split: Split | None = None
     feature_dtype: Literal["fp32", "fp16", "bf16"] = "fp32"
     partitioner: Literal["mincut", "hash"] = "mincut"
@@ -144,6 +147,10 @@ class Graph(Section):
             return {NODE_TYPE: self.nodes} if self.nodes else self.node_types or {}
         ends = (end for table in self.edge_tables.values() for end in (table.source_type, table.target_type))
         return {str(end): NodeTable() for end in ends}
+
+    def ignores(self, name: str) -> bool:
+        """Whether a column or an array is to be left alone, although its name gives it a meaning."""
+        return "*" in self.ignore or name.strip().lower() in (each.strip().lower() for each in self.ignore)
 
     def node_key(self, name: str) -> str:
         return f"graph.node_types.{name}" if self.node_types or name != NODE_TYPE else "graph.nodes"
@@ -181,8 +188,8 @@ class Graph(Section):
             raise ValueError("say where the graph is, with nodes and edges, pyg, arrays, ogb, synthetic or store")
         if len(sources) > 1:
             raise KeyProblem(sources[1], f"the graph already comes from {sources[0]}. Keep one of the two")
-        for key in ("split", "undirected", "feature_dtype", "partitioner", "keep_partitions") if self.store else ():
-            if getattr(self, key) != Graph.model_fields[key].default:
+        for key in _FIXED_IN_A_STORE if self.store else ():
+            if getattr(self, key) and getattr(self, key) != Graph.model_fields[key].default:
                 raise KeyProblem(key, "was fixed when the store was written. Remove it, or partition again")
         if self.split and self.split.column and not self.edge_tables:
             raise KeyProblem("split", "a split column needs a table. Give fractions instead")

@@ -48,6 +48,7 @@ class Model(Section):
     dropout: Annotated[Number, Field(ge=0, lt=1)] | None = None
     heads: _Width | None = None
     bases: Annotated[Positive, AtMost(4096)] | None = None
+    edge_weight: bool = True
     embeddings: int | dict[str, int] | None = None
     import_path: str | None = Field(None, alias="import")
     args: dict[str, Any] = {}
@@ -103,6 +104,7 @@ class Training(Section):
     eval_num_neighbors: FanOuts | None = None
     sampling: Literal["auto", "uniform", "weighted", "recent"] = "auto"
     shards: Annotated[CountOrAuto, AtMost(MOST_TRAINERS)] = "auto"
+    shard_by: Literal["auto", "partition", "random"] = "auto"
     lr: Annotated[Number, Field(gt=0)] = 0.003
     embedding_lr: Annotated[Number, Field(gt=0)] | None = None
     weight_decay: Annotated[Number, Field(ge=0)] = 0

@@ -25,6 +25,9 @@ class Files(Section):
     comment: Annotated[str, Field(max_length=8)] | None = None
     charset: str | None = None
     decimal: Literal["auto", ".", ","] = "auto"
+    date_order: Literal["auto", "day_first", "month_first"] = "auto"
+    na_values: Annotated[list[str], Listed] | None = None
+    match_case: bool = False
 
     first_columns: ClassVar[tuple[str, ...]] = ()
     """The keys that default to the first positions where there is no header."""
@@ -77,6 +80,7 @@ class Feature(Files, NumberRules):
     columns: Annotated[list[str], Listed] | None = None
     encoding: Literal["auto", "indices", "values", "number", "category", "date"] = "auto"
     width: Annotated[Positive, AtMost(MOST_WIDTH)] | None = None
+    withhold: bool | None = None
     separator: Separator | None = None
 
     first_columns = ("id",)

@@ -12,6 +12,7 @@ _ONLY_FOR = {
     "labels": ("node_classification", "node_regression"),
     "class_weights": _CLASSIFYING,
     "balance": _CLASSIFYING,
+    "positive": _CLASSIFYING,
     "transform": ("node_regression", "edge_regression"),
     **dict.fromkeys(("negatives", "decoder", "ranking", "k"), ("link_prediction",)),
 }
@@ -41,7 +42,8 @@ class Task(Section):
     target: str | None = None
     labels: LabelTable | None = None
     predict: Annotated[list[Literal["all", "train", "val", "test", "embeddings"]], Listed] = ["all"]
-    inference: Literal["layerwise", "sampled"] = "layerwise"
+    inference: Literal["auto", "layerwise", "sampled"] = "auto"
+    positive: bool | int | str | None = None
     metric: Annotated[list[str], Listed] = []
     minimize: bool = False
     loss: str | None = None

@@ -112,7 +112,7 @@ class _Reading:
             if (split := self._purpose.split) and split.table:
                 labels = replace(labels, split=self._listed_splits(split.table, ids[node_type]))
         return GraphInput(
-            list(nodes.values()), with_reverses(edges, reverses, self._graph.undirected), labels, self._notes
+            list(nodes.values()), with_reverses(edges, reverses, bool(self._graph.undirected)), labels, self._notes
         )
 
     def _open(self, spec: TableSpec, key: str) -> Table:
