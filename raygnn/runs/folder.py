@@ -188,8 +188,8 @@ class RunFolder(OutputFolder):
 
     def _result(self, status: str, fields: Mapping[str, Any], files: list[str]) -> bytes:
         header, identity = {"format": RUN_FORMAT, "version": RUN_VERSION, "status": status}, self._identity
-        recorded = {"identity": identity.keys, "auto": identity.auto, "builder": identity.builder, "files": files}
-        return records.encode({**header, **fields, **recorded})
+        recorded = {"identity": identity.keys, "auto": identity.auto, "builder": identity.builder}
+        return records.encode({**header, **fields, **recorded, "defaults": identity.defaults, "files": files})
 
     def _lock_and_judge(self) -> Verdict:
         with giving_up(f"Could not use {self._folder}"):

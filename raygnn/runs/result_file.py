@@ -25,14 +25,23 @@ def load_result(folder: Folder) -> dict[str, Any]:
     raise InputError(f"{folder} is not a run folder: it has no {RESULT} written by raygnn. Check the path")
 
 
+def defaults_of(result: dict[str, Any]) -> int:
+    """Return the revision of the defaults that the run began under."""
+    return int(result.get("defaults", 1))
+
+
 def recorded_identity(result: dict[str, Any]) -> Identity:
     keys = dict(result["identity"])
     if result["version"] > 1:
-        return Identity(keys, result["auto"], result["builder"])
+        return Identity(keys, result["auto"], result["builder"], defaults_of(result))
     keys.pop("training.init_from", None)
     # Version 1 does not say which of these two were `auto`.
     return Identity(
-        keys, {key: keys[key] for key in (PARTITIONS, SHARDS)}, builder=1, unknown=frozenset([SOURCES, FUNCTIONS])
+        keys,
+        {key: keys[key] for key in (PARTITIONS, SHARDS)},
+        builder=1,
+        defaults=1,
+        unknown=frozenset([SOURCES, FUNCTIONS]),
     )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from raygnn.runs.checkpoints import Checkpoint
 from raygnn.spec.errors import InputError, counted
+from raygnn.spec.first_defaults import DEFAULTS
 
 INPUT, CODE, SOURCES = "the input graph", "the model's code or weights", "the model's source files"
 FUNCTIONS = "the model's functions"
@@ -24,6 +25,8 @@ class Identity:
     """What `auto` stands for, where that is known."""
     builder: int = 0
     """The revision that built the run's store."""
+    defaults: int = DEFAULTS
+    """The revision of the defaults that the run began under."""
     unknown: frozenset[str] = frozenset()
     """Keys that an old record cannot be compared on."""
     earlier_forms: Mapping[str, Callable[[Any], bool]] = field(default_factory=dict, compare=False)

@@ -22,6 +22,8 @@ JOBS = sorted((RELEASE / "jobs").glob("*.yaml"))
 NODES = pd.DataFrame({"id": range(40), "label": [0, 1] * 20, "age": range(40)})
 EDGES = pd.DataFrame({"source": range(100), "target": range(1, 101)})
 
+CHANGED_DEFAULTS = {"graph.undirected": None, "task.inference": "auto"}  # CHANGELOG.md has the upgrade steps.
+
 
 def test_public_names():
     assert set(DOCUMENTED["public"]) <= set(raygnn.__all__)
@@ -102,7 +104,8 @@ def spec_keys():
 @pytest.mark.parametrize(("key", "entry", "job", "beside"), list(spec_keys()))
 def test_spec_keys(key, entry, job, beside):
     if "default" in entry:
-        assert look_up(loaded(job, beside), key) == entry["default"]
+        spec = loaded(job, beside)
+        assert look_up(spec, key) == CHANGED_DEFAULTS.get(key, entry["default"])
         assert loaded(job, beside | {key: entry["default"]}) == loaded(job, beside)
     for value in entry.get("values", ()):
         assert look_up(loaded(job, beside | {key: value}), key) not in (None, [], {})
