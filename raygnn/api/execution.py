@@ -9,7 +9,8 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from raygnn.api import records
-from raygnn.api.identity import identify, resolved
+from raygnn.api.earlier_defaults import job_in_effect
+from raygnn.api.identity import resolved
 from raygnn.api.jobs import Job
 from raygnn.api.reporting import write_own_report
 from raygnn.runs import tensorboard
@@ -48,8 +49,8 @@ class Execution:
             tensorboard.check_installed()
             check_output(self._spec.tensorboard, "tensorboard")
         events.emit("run_started")
-        self._request = job.store_request()
-        self._identity = identify(job, self._request)
+        self._job, self._request, self._identity = job_in_effect(job, output, overwrite, events.say)
+        self._spec = self._job.spec
         self._folder = RunFolder(
             output, self._identity, overwrite=overwrite, events=events, model_files=job.model_files()
         )
