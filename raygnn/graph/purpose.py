@@ -20,6 +20,10 @@ class Purpose:
     node_features: dict[str, list[FeatureGroup]] = field(default_factory=dict)
     edge_features: dict[str, list[FeatureGroup]] = field(default_factory=dict)
     """These two are those of a model that was trained before, by the name of their table."""
+    timed: bool | None = None
+    """Whether the seeds of that model had times. None without such a model."""
+    withholds: bool = True
+    """Whether features are searched, by their values, for those that give the label away."""
 
     def fingerprint(self) -> Any:
         """The task's own tables count with the source's."""
