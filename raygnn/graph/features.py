@@ -23,11 +23,13 @@ def inspect_features(nodes: NodeSet, precision: str, notes: list[str]) -> Featur
         largest = max(values.max(initial=0), -values.min(initial=0))
         if not np.isfinite(largest):
             row, column, value = _first_beyond(chunk, np.inf)
-            found = "missing or NaN" if np.isnan(value) else "infinite or too large for float32"
-            raise InputError(
-                f"{nodes.locate(done + row, column)} is {found}. Features must be finite numbers: "
-                "fill in such values, leave that feature out, or for a table's column set missing to mean or a number"
+            problem = (
+                "missing or NaN. Fill it in, leave that feature out, or for a table's column set missing to mean or "
+                "a number"
+                if np.isnan(value)
+                else "infinite or too large for float32. Replace it with a finite number, or leave that feature out"
             )
+            raise InputError(f"{nodes.locate(done + row, column)} is {problem}")
         if too_large is None and largest >= _ROUNDS_TO_INFINITY[dtype]:
             row, column, value = _first_beyond(chunk, _ROUNDS_TO_INFINITY[dtype])
             too_large = done + row, column, value

@@ -17,6 +17,7 @@ class Rule:
     """A number becomes `(x - shift) * factor`, after a logarithm for `log`, with `fill` for one that is missing."""
 
     scale: str | None = None
+    """`auto` where the job names none. Fitting makes that `standard`, or None if the numbers stay as they are."""
     missing: str | float | None = None
     fill: list[float] = field(default_factory=list)
     shift: list[float] = field(default_factory=list)

@@ -36,6 +36,51 @@ def test_rules_see_only_training_rows(tmp_path, monkeypatch, scale, missing):
     np.testing.assert_allclose(store.x()[:, 0], (filled - shift) / spread, atol=1e-4)
 
 
+def by_default(folder, is_train, **columns):
+    rows = {"id": range(len(is_train)), "kind": ["a"] * len(is_train), "fold": np.where(is_train, "train", "test")}
+    return build(folder, pa.table(rows | columns), NO_EDGES, list(columns), scale=None)
+
+
+def test_columns_are_standardised_unasked_and_keep_small_differences(tmp_path):
+    random, is_train = np.random.default_rng(0), np.arange(200) < 120
+    seconds = random.integers(0, 50, 200)
+    columns = {
+        "age": random.normal(np.where(is_train, 40, 4000), 9),
+        "at": 1_700_000_000 + seconds,
+        "text": [f"{1e9 + each / 100:.2f}" for each in seconds],
+        "day": np.datetime64("2024-01-31") + seconds.astype("m8[s]"),
+        "pair": np.column_stack([seconds, 1000 * seconds]).tolist(),
+    }
+    store = by_default(tmp_path, is_train, **columns)
+    values = np.column_stack([columns["age"], *[seconds] * 5])
+    expected = (values - values[is_train].mean(axis=0)) / values[is_train].std(axis=0)
+    np.testing.assert_allclose(store.x(), expected, atol=1e-4)
+    assert "Standardised: age, at, text, pair." in notes(store)
+
+
+def test_flags_and_embeddings_stay_as_they_are(tmp_path):
+    vectors, flags = np.random.default_rng(0).normal(0.1, 0.3, (50, 4)).astype(np.float32), np.arange(50) % 7 == 0
+    store = by_default(tmp_path, np.arange(50) < 30, flag=flags, vector=vectors.tolist())
+    assert (store.x() == np.column_stack([flags, vectors])).all()
+    assert [group.rule for group in store.manifest.node_types[0].features.groups] == [None, None]
+
+
+def test_a_wide_table_of_counts_stays_sparse(tmp_path):
+    random = np.random.default_rng(0)
+    counts = random.integers(1, 5, (100, 70)) * (random.random((100, 70)) < 0.03)
+    words = {f"w{at}": each for at, each in enumerate(counts.T)}
+    store = by_default(tmp_path, np.arange(100) < 20, **words, spent=counts[:, 0] * 1e5, age=np.arange(100))
+    assert store.manifest.node_types[0].features.layout == "sparse" and (store.x()[:, :70] == counts).all()
+    assert 0 < store.x()[:, 70].max() < 5 and abs(store.x()[:20, 71].mean()) < 1e-6
+
+
+@pytest.mark.parametrize("seen", [[7.0] * 50, 7 + np.arange(50) * 1e-9, [0] * 49 + [1]])
+def test_a_column_that_is_flat_in_the_training_rows_does_not_blow_up_in_the_others(tmp_path, seen):
+    values = np.concatenate([seen, np.linspace(0, 1e5, 50)])
+    x = by_default(tmp_path, np.arange(100) < 50, amount=values).x()[:, 0]
+    np.testing.assert_allclose(x, (values - values.mean()) / values.std(), atol=1e-5)
+
+
 def test_booleans_dates_and_lists_are_the_same_from_text_and_from_parquet(tmp_path):
     text = 'id,new,born,at,kind,fold\n1,True,2024-01-01,"[1, 2]",a,train\n2,false,2024-01-03,"[3, 4]",a,train\n'
     days = [datetime.date(2024, 1, 1), datetime.date(2024, 1, 3)]
@@ -93,7 +138,8 @@ def next_night(folder, first, second, task="node_classification", **graph):
         (["a", "b"], ["b", "3"], [[0, 1], [0, 0]]),
         ([f"k{at:03}" for at in range(120)] * 2, [f"k{at:03}" for at in range(120)], np.eye(120).tolist()),
         (["[1 2]", "[3 4]"], ["", ""], [[2, 3], [2, 3]]),
-        (["1", "3"], ["NULL", "NULL"], [[2], [2]]),
+        (["1", "3"], ["NULL", "5"], [[0], [3]]),
+        (["1", "3"], ["NULL", "NULL"], [[0], [0]]),
     ],
 )
 def test_a_column_stays_what_it_was(tmp_path, first, second, x):

@@ -22,7 +22,7 @@ def write(folder, files):
 def build(folder, nodes=NODES, edges=EDGES, features=("age",), files=None, split=None, edge_keys=None, **node_keys):
     write(folder, {"nodes.csv": nodes, "edges.csv": edges, **(files or {})})
     features = [{**each, "path": folder / each["path"]} if "path" in each else each for each in features]
-    nodes = {"path": folder / "nodes.csv", "label": "kind", "features": features, **node_keys}
+    nodes = {"path": folder / "nodes.csv", "label": "kind", "features": features, "scale": "none", **node_keys}
     edges = {"path": folder / "edges.csv", **(edge_keys or {})}
     return make_store(folder, partitions=2, nodes=nodes, edges=edges, split=split or "fold")
 

@@ -38,7 +38,7 @@ class FeatureColumn:
     def encode(self, values: pa.Array, rows: np.ndarray) -> FeatureChunk:
         """`rows` are the values' rows in the table. A missing number or date becomes NaN."""
         if self.numbers is not None:
-            return self.numbers.read(values, rows, self.group.width)
+            return self.numbers.read_float64(values, rows, self.group.width)
         if self.group.categories is None:
             return self._days(values, rows)
         row, texts = items_of(values, self.separator)
@@ -56,7 +56,7 @@ class FeatureColumn:
                     f"{place}: {shown} is {text[:60]!r}, which is not a date as raygnn reads them. Write "
                     f"it like 2024-01-31, or give the feature as {{column: {shown}, encoding: category}}"
                 )
-        return days.astype(np.float32)[:, None]
+        return days[:, None]
 
 
 def feature_columns(
@@ -101,13 +101,15 @@ def feature_columns(
                 file, index, item.separator, f", or give the feature as {{column: {shown}, encoding: category}}"
             )
             numbers.has_decimal_commas  # noqa: B018 - so that its note is there before the rows are read
-            group = FeatureGroup(name, numbers.width(values), rule=rule_of(item, defaults))
+            group = FeatureGroup(name, numbers.width(values), rule=rule_of(item, defaults, "auto"))
             columns.append(FeatureColumn(file, index, group, numbers=numbers))
     return columns
 
 
-def rule_of(item: NumberRules, defaults: NumberRules) -> Rule | None:
-    scale, missing = item.scale or defaults.scale, defaults.missing if item.missing is None else item.missing
+def rule_of(item: NumberRules, defaults: NumberRules, otherwise: str = "none") -> Rule | None:
+    """Return a feature's rule. `defaults` are its table's keys, and `otherwise` is the scale where neither has one."""
+    scale = item.scale or defaults.scale or otherwise
+    missing = defaults.missing if item.missing is None else item.missing
     rule = Rule(None if scale == "none" else scale, None if missing == "error" else missing)
     return None if rule == Rule() else rule
 

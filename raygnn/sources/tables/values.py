@@ -39,7 +39,11 @@ class Numbers:
         return width
 
     def read(self, values: pa.Array, rows: np.ndarray, width: int | None = None) -> np.ndarray:
-        """`rows` are the values' rows in the table. What is missing becomes NaN."""
+        """Return the numbers in float32. `rows` are the values' rows in the table. What is missing becomes NaN."""
+        return self.read_float64(values, rows, width).astype(np.float32)
+
+    def read_float64(self, values: pa.Array, rows: np.ndarray, width: int | None = None) -> np.ndarray:
+        """A number that is too large for float32 becomes infinite here too."""
         width, values = width or self.width(values), self._as_lists(values)
         is_there = np.asarray(values.is_valid())
         if pa.types.is_nested(values.type):
@@ -52,11 +56,12 @@ class Numbers:
         else:
             is_there = np.ones(len(values), bool)
         values = self._parse(values, rows) if is_text(values.type) else values.cast(pa.float64(), safe=False)
-        numbers = np.full((len(is_there), width), np.nan, np.float32)
+        numbers = np.full((len(is_there), width), np.nan)
+        numbers[is_there] = values.to_numpy(zero_copy_only=False).reshape(
+            np.count_nonzero(is_there), -1 if len(values) else 1
+        )
         with np.errstate(over="ignore"):
-            numbers[is_there] = values.to_numpy(zero_copy_only=False).reshape(
-                np.count_nonzero(is_there), -1 if len(values) else 1
-            )
+            numbers[np.isinf(numbers.astype(np.float32))] *= np.inf
         return numbers
 
     @cached_property
