@@ -47,7 +47,7 @@ def test_columns_are_standardised_unasked_and_keep_small_differences(tmp_path):
     columns = {
         "age": random.normal(np.where(is_train, 40, 4000), 9),
         "at": 1_700_000_000 + seconds,
-        "text": [f"{1e9 + each / 100:.2f}" for each in seconds],
+        "text": 1e9 + seconds / 100,
         "day": np.datetime64("2024-01-31") + seconds.astype("m8[s]"),
         "pair": np.column_stack([seconds, 1000 * seconds]).tolist(),
     }

@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -34,11 +34,12 @@ class FeatureColumn:
     group: FeatureGroup
     separator: str | None = None
     numbers: Numbers | None = None
+    dtype: type = np.float64
 
     def encode(self, values: pa.Array, rows: np.ndarray) -> FeatureChunk:
         """`rows` are the values' rows in the table. A missing number or date becomes NaN."""
         if self.numbers is not None:
-            return self.numbers.read_float64(values, rows, self.group.width)
+            return self.numbers.read_float64(values, rows, self.group.width).astype(self.dtype, copy=False)
         if self.group.categories is None:
             return self._days(values, rows)
         row, texts = items_of(values, self.separator)
@@ -56,7 +57,7 @@ class FeatureColumn:
                     f"{place}: {shown} is {text[:60]!r}, which is not a date as raygnn reads them. Write "
                     f"it like 2024-01-31, or give the feature as {{column: {shown}, encoding: category}}"
                 )
-        return days[:, None]
+        return days.astype(self.dtype)[:, None]
 
 
 def feature_columns(
@@ -103,7 +104,8 @@ def feature_columns(
             numbers.has_decimal_commas  # noqa: B018 - so that its note is there before the rows are read
             group = FeatureGroup(name, numbers.width(values), rule=rule_of(item, defaults, "auto"))
             columns.append(FeatureColumn(file, index, group, numbers=numbers))
-    return columns
+    is_rounded = getattr(defaults, "float_precision", None) == "fp32"
+    return [replace(column, dtype=np.float32) for column in columns] if is_rounded else columns
 
 
 def rule_of(item: NumberRules, defaults: NumberRules, otherwise: str = "none") -> Rule | None:
