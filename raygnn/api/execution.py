@@ -8,6 +8,8 @@ from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from raygnn.api import records
 from raygnn.api.earlier_defaults import job_in_effect
 from raygnn.api.identity import resolved
@@ -18,8 +20,8 @@ from raygnn.runs.events import EventLog
 from raygnn.runs.folder import RunFolder, check_output, new_run_path, read_result
 from raygnn.runs.history import History
 from raygnn.runs.logbook import Logbook
-from raygnn.runs.progress import describe_metrics
 from raygnn.runs.saver import Saver
+from raygnn.runs.scores import closing_lines
 from raygnn.runtime.backend import Backend, backend_for
 from raygnn.sampling.schedule import Schedule
 from raygnn.spec.errors import GaveUp, Interrupted, RunError, Terminated
@@ -43,6 +45,7 @@ class Execution:
     def __init__(self, job: Job, backend: Backend, overwrite: bool, events: EventLog) -> None:
         self._job, self._spec, self._backend, self._events = job, job.spec, backend, events
         self._started = time.monotonic()
+        self._inference: str | None = None
         output = self._spec.output or new_run_path(self._spec.name)
         check_output(output, "output")
         if self._spec.tensorboard is not None:
@@ -61,12 +64,13 @@ class Execution:
                 self._events.say("This job has already finished here. Pass --overwrite to run it again.")
             else:
                 self._start_and_train()
-            result = read_result(folder.location)
-            self._events.say(f"Best epoch {result['best_epoch']}: {describe_metrics(result['metrics'])}")
+            for line in closing_lines(read_result(folder.location)):
+                self._events.say(line)
             self._events.say(f"Results are in {folder.location}")
         return folder.location
 
     def _start_and_train(self) -> None:
+        from raygnn.api.judging import Judging
         from raygnn.api.session import JobSession
 
         spec, folder, events = self._spec, self._folder, self._events
@@ -80,6 +84,13 @@ class Execution:
                     f"the checkpoint in {folder.location} has learned embeddings by partition, and {session.store} "
                     "has the nodes in other partitions. Give the store that the run began on as graph.store"
                 )
+            schedule = Schedule.of(spec, manifest, layout.shards)
+            judging = Judging.of(self._job, session.store, manifest, schedule, self._identity.defaults)
+            if resumes is None:
+                judging.check()
+            for note in judging.notes():
+                events.say(note)
+            events.emit("scoring", **judging.recorded(), sampled_validation=self._samples_to_evaluate(schedule))
             identity = resolved(self._identity, self._job, manifest, layout.shards, resumes.auto if resumes else {})
             with giving_up(f"Could not write to {folder.location}"):
                 folder.claim(records.resolved_spec(self._job, session.store, layout, folder.location), identity)
@@ -91,9 +102,8 @@ class Execution:
             if saver.latest is not None:
                 events.emit("resumed", step=history.steps)
                 events.say(f"Resuming after step {history.steps}")
-            schedule = Schedule.of(spec, manifest, layout.shards)
             predict = [*spec.task.predict, *["embeddings"] * (spec.task.is_link and "all" in spec.task.predict)]
-            logbook = Logbook(history, schedule, self._job.judge(manifest), spec.training.patience, predict, events)
+            logbook = Logbook(history, schedule, judging.judge, spec.training.patience, predict, events)
             graph = {"nodes": manifest.nodes, "edges": manifest.edges, "partitions": manifest.partitions}
 
             def outcome() -> dict[str, Any]:
@@ -101,6 +111,8 @@ class Execution:
                     "executor": spec.resources.executor,
                     "graph": {**graph, "store": str(session.store)},
                     "metrics": logbook.metrics if logbook.has_predicted() else {},
+                    "inference": self._inference,
+                    **judging.recorded(),
                     "epochs": logbook.history.epochs,
                     "best_epoch": logbook.history.best_epoch,
                     "memory": session.pool.memory(),
@@ -108,14 +120,18 @@ class Execution:
 
             board = tensorboard.logging_to(spec.tensorboard, events) if spec.tensorboard else nullcontext()
             with self._recording(outcome, saver), board:
-                self._train(session, logbook, saver)
+                self._train(session, logbook, saver, judging.positive)
 
-    def _train(self, session: "JobSession", logbook: Logbook, saver: Saver) -> None:
+    def _samples_to_evaluate(self, schedule: Schedule) -> bool:
+        """Whether validation during training leaves some neighbours out."""
+        return not self._spec.training.is_whole and bool((np.hstack(schedule.eval_num_neighbors) >= 0).any())
+
+    def _train(self, session: "JobSession", logbook: Logbook, saver: Saver, positive: Any) -> None:
         from raygnn.control.training import TrainingController
 
         session.start()
         setup = session.pool.factories.setup
-        settings = records.model_settings(setup, self._job)
+        settings = records.model_settings(setup, self._job, positive)
         layerwise = self._spec.task.inference != "sampled" and not setup.manifest.is_timed
         controller = TrainingController(
             session.pool,
@@ -130,6 +146,7 @@ class Execution:
         )
         with giving_up("The job could not go on"):
             controller.run()
+        self._inference = "layerwise" if controller.is_layerwise else "sampled"
         session.record_working(controller.generation, controller.costs)
 
     @contextmanager

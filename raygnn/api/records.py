@@ -41,7 +41,7 @@ def _plain(value: Any) -> Any:
     return to_jsonable_python(value, fallback=repr)
 
 
-def model_settings(setup: TrainerSetup, job: Job) -> dict[str, Any]:
+def model_settings(setup: TrainerSetup, job: Job, positive: Any) -> dict[str, Any]:
     spec, recipe = job.spec, setup.recipe
     return {
         "import": recipe.import_path,
@@ -53,6 +53,7 @@ def model_settings(setup: TrainerSetup, job: Job) -> dict[str, Any]:
         "decoder": spec.task.decoder,
         "num_neighbors": spec.eval_num_neighbors,
         "classes": setup.manifest.targets.classes,
+        "positive": positive,
         "wiring": MODEL_SCHEMA.dump(setup.wiring),
         "graph": MODEL_SCHEMA.dump(Trained.of(setup.manifest)),
     }

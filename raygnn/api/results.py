@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from raygnn.api.trust import Caller
 from raygnn.runs import folder
-from raygnn.runs.progress import describe_metrics
+from raygnn.runs.scores import describe_metrics
 from raygnn.spec.errors import InputError
 from raygnn.spec.fields import given_location
 from raygnn.storage.folders import Location, open_folder
@@ -32,6 +32,11 @@ class Run:
         self._require_success("metrics")
         metrics: dict[str, dict[str, float]] = self.result["metrics"]
         return metrics
+
+    @property
+    def baselines(self) -> dict[str, dict[str, float]]:
+        """The same metrics of the commonest class, the mean, or popularity. A run of raygnn 0.1 has none."""
+        return dict(self.result.get("baselines", {}))
 
     @cached_property
     def predictions(self) -> "Predictions":
@@ -63,7 +68,7 @@ class Run:
 
     def __repr__(self) -> str:
         status = self.result["status"]
-        return f"Run({str(self.path)!r}: {describe_metrics(self.metrics) if status == 'succeeded' else status})"
+        return f"Run({str(self.path)!r}: {describe_metrics(self.result) if status == 'succeeded' else status})"
 
     def _repr_html_(self) -> str:
         from raygnn.api.reporting import outcome_as_html

@@ -37,7 +37,8 @@ class Store(Protocol):
     def read(self, name: str, start: int) -> np.ndarray:
         """Return one block of one of the store's files."""
 
-    def open_predictions(self) -> None: ...
+    def open_predictions(self, positive: int | None = None) -> None:
+        """`positive` is the index of the positive class, where there are two."""
 
     def add_scores(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None: ...
 

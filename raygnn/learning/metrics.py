@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from raygnn.graph.manifest import Targets
+from raygnn.learning.classes import positive_class
 from raygnn.learning.user_errors import users_code
 from raygnn.spec.errors import InputError, listing
 
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 _Kept = Mapping[str, np.ndarray]
 _LOWER_IS_BETTER = ("loss", "rmse", "mae")
 _BY_SCORES = ("roc_auc", "average_precision")
+_OF_TWO_CLASSES = (*_BY_SCORES, "precision", "recall", "f1")
+_RARE = 0.1  # of the training rows
 
 
 @dataclass(frozen=True)
@@ -48,12 +51,15 @@ class Judge:
     """The first picks the best epoch."""
     minimize: bool
     own: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+    positive: int | None = None
+    """The index of the positive class, where there are two."""
 
     @classmethod
     def of(cls, task: "Task", targets: Targets, load: Callable[[str], Any]) -> "Judge":
         """`load` imports a user's function."""
+        positive = positive_class(task.positive, targets)
         built_in = {
-            "class": ["accuracy", "macro_f1", *(_BY_SCORES if len(targets.classes) == 2 else ())],
+            "class": ["accuracy", "macro_f1", *(() if positive is None else _OF_TWO_CLASSES)],
             "multilabel": ["micro_f1", "macro_f1", *_BY_SCORES],
             "number": ["rmse", "mae", "r2"],
             "link": [
@@ -67,8 +73,13 @@ class Judge:
                 "as module:function"
             )
         own = {name: load(name) for name in task.metric if ":" in name}
-        names = list(dict.fromkeys([*task.metric, *built_in]))
-        return cls(targets.kind, names, task.minimize or names[0] in _LOWER_IS_BETTER, own)
+        names = list(dict.fromkeys([*(task.metric or _for_a_rare_class(task, targets, positive)), *built_in]))
+        return cls(targets.kind, names, task.minimize or names[0] in _LOWER_IS_BETTER, own, positive)
+
+    @property
+    def cutoffs(self) -> dict[str, int]:
+        """The K of each `recall@K`."""
+        return {name: int(name.partition("@")[2]) for name in self.names if name.startswith("recall@")}
 
     def metrics(self, tally: Tally) -> dict[str, float]:
         """An empty split has none, and one that the split does not define is left out."""
@@ -76,16 +87,23 @@ class Judge:
             return {}
         order = np.argsort(np.concatenate([each["rows"] for each in tally.kept]))
         kept = {name: np.concatenate([each[name] for each in tally.kept])[order] for name in tally.kept[0]}
+        return self.measure(kept, tally.mean_loss)
+
+    def measure(self, kept: _Kept, loss: float = math.nan) -> dict[str, float]:
+        """`kept` has a whole split's rows, in their order."""
+        kept = dict(kept)
         if self.kind == "link":
             is_there = kept["scores"] != -np.inf
             kept |= {"y": np.broadcast_to([1, 0], is_there.shape)[is_there], "scores": kept["scores"][is_there]}
-        elif "scores" in kept and kept["scores"].shape[1] == (2 if self.kind == "class" else 1):
-            kept |= {"y": kept["y"].ravel(), "scores": kept["scores"][:, -1]}
-        found = {"loss": tally.mean_loss} | _MEASURES[self.kind](kept)
+        elif self.positive is not None:
+            kept |= {name: (kept[name] == self.positive).astype(kept[name].dtype) for name in ("y", "predicted")}
+            kept["scores"] = kept["scores"][:, self.positive]
+        elif self.kind != "class" and kept["scores"].shape[1] == 1:
+            kept |= {"y": kept["y"].ravel(), "scores": kept["scores"][:, 0]}
+        found = {"loss": loss} | _MEASURES[self.kind](kept)
         if "rank" in kept:
             found["mrr"] = float(np.mean(1 / kept["rank"]))
-            at_most = {name: int(name.partition("@")[2]) for name in self.names if name.startswith("recall@")}
-            found |= {name: float(np.mean(kept["rank"] <= k)) for name, k in at_most.items()}
+            found |= {name: float(np.mean(kept["rank"] <= k)) for name, k in self.cutoffs.items()}
         for name, function in self.own.items():
             with users_code("metric"):
                 found[name] = float(function(kept["y"].copy(), kept["scores"].copy()))
@@ -99,6 +117,17 @@ class Judge:
             return -math.inf if value is None else -value if self.minimize else value, -metrics["loss"]
 
         return not val or worth(val) > worth(best)
+
+
+def _for_a_rare_class(task: "Task", targets: Targets, positive: int | None) -> list[str]:
+    """Return the metrics to put before accuracy, which favours an epoch that never predicts a rare class.
+
+    The loss is steadier than a ranking of a few rows. With `balance`, though, validation's is not the one minimised.
+    """
+    if positive is None or min(targets.mean, default=1) >= _RARE:
+        return []
+    ranking = "average_precision" if targets.mean[positive] < _RARE else "roc_auc"
+    return [ranking] if task.balance else ["loss", ranking]
 
 
 def _by_scores(y: np.ndarray, scores: np.ndarray) -> dict[str, float]:
@@ -124,11 +153,15 @@ def _of_classes(kept: _Kept) -> dict[str, float]:
     mentions = np.bincount(np.concatenate([y, predicted]))
     hits = np.bincount(y[y == predicted], minlength=len(mentions))
     found = {"accuracy": int(hits.sum()) / len(y), "macro_f1": _macro_f1(hits, mentions)}
-    return found | (_by_scores(y, kept["scores"]) if "scores" in kept and kept["scores"].ndim == 1 else {})
+    if "scores" not in kept or kept["scores"].ndim > 1 or not y.any():
+        return found
+    right, labelled, called = int((y & predicted).sum()), int(y.sum()), int(predicted.sum())
+    found |= {"precision": right / max(1, called), "recall": right / labelled, "f1": 2 * right / (labelled + called)}
+    return found | _by_scores(y, kept["scores"])
 
 
 def _of_several_labels(kept: _Kept) -> dict[str, float]:
-    y, scores = (kept[name].reshape(len(kept["rows"]), -1) for name in ("y", "scores"))
+    y, scores = (kept[name].reshape(len(kept["y"]), -1) for name in ("y", "scores"))
     predicted = (scores > 0.5) & (y >= 0)
     hits, mentions = (predicted & (y == 1)).sum(axis=0), predicted.sum(axis=0) + (y == 1).sum(axis=0)
     found = {"micro_f1": 2 * int(hits.sum()) / max(1, int(mentions.sum())), "macro_f1": _macro_f1(hits, mentions)}

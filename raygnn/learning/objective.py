@@ -4,8 +4,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from raygnn.graph.manifest import Targets
+from raygnn.learning.classes import find_class
 from raygnn.learning.recipe import Shipped
-from raygnn.spec.errors import InputError, listing
+from raygnn.spec.errors import InputError
 
 if TYPE_CHECKING:
     from raygnn.spec.task import Task
@@ -37,15 +38,16 @@ class Objective:
 
 def _class_weights(task: "Task", targets: Targets) -> list[float] | None:
     """They are scaled to a mean of 1 over the training rows, so that a step's loss is still divided by its seeds."""
-    shares, names = targets.mean, [str(name) for name in targets.classes]
+    shares = targets.mean
     if task.class_weights is None:
         return None
     if task.class_weights == "balanced":
         weights = [(1 - share * (targets.kind == "multilabel")) / share if share else 1.0 for share in shares]
     else:
-        for name in task.class_weights.keys() - set(names):
-            raise InputError(f"task.class_weights: there is no class {name!r}. Choose from: {listing(names)}")
-        weights = [task.class_weights.get(name, 1.0) for name in names]
+        given = {find_class(name, targets, "task.class_weights"): each for name, each in task.class_weights.items()}
+        if len(given) < len(task.class_weights):
+            raise InputError("task.class_weights: two of its names are the same class. Keep one")
+        weights = [given.get(at, 1.0) for at in range(len(targets.classes))]
     if targets.kind == "multilabel":
         return weights
     if not (mean := sum(weight * share for weight, share in zip(weights, shares, strict=True))):

@@ -54,5 +54,5 @@ class CellDisplay(Display):
         if self._progress is not None:
             doing, step, steps = self._progress
             parts += [tag("p", f"{doing}: {step:,} of {steps:,}"), tag("progress", value=step, max=steps)]
-        self._handle.update(HTML(fragment([*parts, curves(self._kept["step"], self._kept["epoch"])])))
+        self._handle.update(HTML(fragment([*parts, curves(self._kept["step"], self._kept["epoch"], self._scoring)])))
         self._drawn_at = time.monotonic()

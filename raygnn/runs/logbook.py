@@ -39,6 +39,11 @@ class Logbook:
     def metrics(self) -> dict[str, dict[str, float]]:
         return {split: self._judge.metrics(self._tallies[split]) for split in ("val", "test")}
 
+    @property
+    def positive(self) -> int | None:
+        """The index of the positive class, where there are two."""
+        return self._judge.positive
+
     def resize(self, trainers: int) -> None:
         """A generation has formed."""
         schedule, steps, before = self._schedule, self.history.steps, self._trainers

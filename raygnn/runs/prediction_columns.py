@@ -17,6 +17,8 @@ _INVERSES: dict[str | None, Any] = {"log": np.exp, "log1p": np.expm1, None: np.a
 class PredictionColumns:
     manifest: Manifest
     ids: Mapping[int, UserIds]
+    positive: int | None
+    """The index of the class whose probability is the `score`. Without one it is the predicted class's."""
 
     def of(self, seeds: Mapping[str, np.ndarray], split: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
         """Links that are asked for without targets have the best targets in `scores`, and then those ones' scores."""
@@ -51,7 +53,8 @@ class PredictionColumns:
 
     def _class(self, scores: np.ndarray) -> tuple[Any, dict[str, Any]]:
         prediction = pa.array(self.manifest.targets.classes).take(scores.argmax(axis=1))
-        return prediction, {"score": scores.max(axis=1), "scores": vectors(scores)}
+        score = scores.max(axis=1) if self.positive is None else scores[:, self.positive]
+        return prediction, {"score": score, "scores": vectors(scores)}
 
     def _multilabel(self, scores: np.ndarray) -> tuple[Any, dict[str, Any]]:
         starts = np.append(0, np.cumsum((scores > 0.5).sum(axis=1))).astype(np.int32)

@@ -4,7 +4,7 @@ import json
 import tempfile
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +16,7 @@ from raygnn.graph.store_files import confirm_unchanged, fetched
 from raygnn.graph.user_ids import UserIds
 from raygnn.runs.destination import EMBEDDINGS, type_folder
 from raygnn.runs.prediction_columns import PredictionColumns, vectors
-from raygnn.runs.predictions import CLASSES_KEY
+from raygnn.runs.predictions import CLASSES_KEY, POSITIVE_KEY
 from raygnn.sampling.schedule import node_type_of
 from raygnn.spec.units import MB
 from raygnn.storage.atomic import draft_in
@@ -57,11 +57,16 @@ class _Spool:
 
 class PredictionWriter:
     def __init__(
-        self, store: Location, manifest: Manifest, output: Location, asked: Mapping[str, np.ndarray] | None = None
+        self,
+        store: Location,
+        manifest: Manifest,
+        output: Location,
+        asked: Mapping[str, np.ndarray] | None = None,
+        positive: int | None = None,
     ) -> None:
-        """`asked` are the seeds, if those are not the store's."""
+        """`asked` are the seeds, if those are not the store's. `positive` is the index of the positive class."""
         self._store, self._manifest, self._folder = store, manifest, open_folder(output)
-        self._closing, self._asked = ExitStack(), asked
+        self._closing, self._asked, self._positive = ExitStack(), asked, positive
         self._files = self._closing.enter_context(fetched(store, manifest, manifest.id_files()))
         self._drafts = self._folder.drafts
         self._drafts.mkdir(parents=True, exist_ok=True)
@@ -97,6 +102,12 @@ class PredictionWriter:
     def _array(self, split: str, name: str) -> np.ndarray:
         return self._files.map(target_file(split, name))
 
+    @cached_property
+    def _sorters(self) -> dict[str, np.ndarray]:
+        """The order of the rows of each split that does not have them in the input's."""
+        rows = {split: self._array(split, "row") for split in SPLITS}
+        return {split: np.argsort(each) for split, each in rows.items() if (each[1:] < each[:-1]).any()}
+
     def _table(self, rows: np.ndarray, scores: np.ndarray) -> pa.Table:
         split = np.full(len(rows), SPLITS.index("other"))
         if self._asked:
@@ -109,15 +120,19 @@ class PredictionWriter:
             ]
             seeds = {name: np.empty(len(rows), self._array("other", name).dtype) for name in names}
             for code, each in enumerate(SPLITS):
-                members = self._array(each, "row")
-                at = np.searchsorted(members, rows.astype(members.dtype))
+                members, sorter = self._array(each, "row"), self._sorters.get(each)
+                at = np.searchsorted(members, rows.astype(members.dtype), sorter=sorter)
                 inside = np.flatnonzero(at < len(members))
+                if sorter is not None:
+                    at[inside] = sorter[at[inside]]
                 inside = inside[members[at[inside]] == rows[inside]]
                 split[inside] = code
                 for name, values in seeds.items():
                     values[inside] = self._array(each, name)[at[inside]]
-        columns = PredictionColumns(self._manifest, self._ids).of(seeds, split, scores)
-        return pa.table(columns, metadata={CLASSES_KEY: json.dumps(self._manifest.targets.classes)})
+        columns = PredictionColumns(self._manifest, self._ids, self._positive).of(seeds, split, scores)
+        classes = self._manifest.targets.classes
+        positive = None if self._positive is None else classes[self._positive]
+        return pa.table(columns, metadata={CLASSES_KEY: json.dumps(classes), POSITIVE_KEY: json.dumps(positive)})
 
     def _embedding_table(self, node_type: int, rows: np.ndarray, values: np.ndarray) -> pa.Table:
         return pa.table({"id": self._ids[node_type].of_input_ids(rows), "embedding": vectors(values)})

@@ -17,7 +17,7 @@ from raygnn.storage.folders import Location, open_folder
 if TYPE_CHECKING:
     import pandas
 
-CLASSES_KEY = b"raygnn.classes"
+CLASSES_KEY, POSITIVE_KEY = b"raygnn.classes", b"raygnn.positive"
 
 
 class Predictions:
@@ -31,6 +31,11 @@ class Predictions:
         """The class that each entry of the `scores` column stands for."""
         classes: list[Any] = json.loads(next(self._files()).schema_arrow.metadata[CLASSES_KEY])
         return classes
+
+    @cached_property
+    def positive(self) -> Any:
+        """Of two classes, the one whose probability is the `score` column. Otherwise None."""
+        return json.loads(next(self._files()).schema_arrow.metadata.get(POSITIVE_KEY, "null"))
 
     @cached_property
     def embeddings(self) -> dict[str, "Predictions"]:

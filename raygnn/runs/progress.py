@@ -2,13 +2,14 @@
 
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Self, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 from raygnn.runs.events import Event
+from raygnn.runs.scores import metric_title
 
 _QUIET_S = 15  # without a bar, there is a line this often at first
 _EPOCH_LINES = 20
@@ -34,6 +35,7 @@ class Display:
         self._began = self._last_line_at = self._last_epoch_at = time.monotonic()
         self._epochs = self._steps = 0
         self._drawn_at = 0.0
+        self._scoring: Event = {}
 
     def __enter__(self) -> Self:
         return self
@@ -45,6 +47,8 @@ class Display:
         match event["event"]:
             case "note":
                 self._print(event["text"])
+            case "scoring":
+                self._scoring = event
             case "training_started":
                 self._epochs, self._steps = event["epochs"], event["steps"]
                 self._last_line_at = self._last_epoch_at = time.monotonic()
@@ -61,9 +65,17 @@ class Display:
                 self._advance("predicting", event["step"], event["steps"])
             case "epoch" if self._gets_a_line(event):
                 self._last_epoch_at = time.monotonic()
-                val = f"  val {_first(event['val'])}" if event["val"] else ""
+                val = self._validation(event)
                 count = f"{event['epoch']:>{len(str(self._epochs))}}/{self._epochs}"
                 self._print(f"epoch {count}  loss {event['loss']:.4f}{val}  {event['train_s']:.2f} s")
+
+    def _validation(self, epoch: Event) -> str:
+        """Show the metric that picks the best epoch."""
+        if not epoch["val"]:
+            return ""
+        name, value = next(iter(epoch["val"].items()))
+        how = " (sampled)" if self._scoring.get("sampled_validation") else ""
+        return f"  val {metric_title(name, self._scoring)} {value:.4f}{how}"
 
     def _gets_a_line(self, epoch: Event) -> bool:
         """Of many short epochs, only some do."""
@@ -120,14 +132,3 @@ def open_display() -> Display:
 
         return CellDisplay()
     return Display()
-
-
-def describe_metrics(metrics: Mapping[str, Mapping[str, float]]) -> str:
-    parts = [f"{split} {_first(scores)}" for split, scores in metrics.items() if scores]
-    return ", ".join(parts) or "no validation or test seeds"
-
-
-def _first(metrics: Mapping[str, float]) -> str:
-    """That is the one which picks the best epoch."""
-    name, value = next(iter(metrics.items()))
-    return f"{name} {value:.4f}"

@@ -41,8 +41,11 @@ def test_two_classes(seed):
     predicted = (scores > 0.5).astype(int)
     found = judge("class", 2).metrics(in_pieces(y=y, predicted=predicted, scores=np.stack([1 - scores, scores], 1)))
     macro = (f1(y, predicted) + f1(1 - y, 1 - predicted)) / 2
-    assert list(found) == ["accuracy", "macro_f1", "roc_auc", "average_precision", "loss"]
-    assert list(found.values()) == pytest.approx([np.mean(y == predicted), macro, *by_definition(y, scores), 2])
+    own = y[predicted == 1].mean(), predicted[y == 1].mean(), f1(y, predicted)
+    assert list(found) == ["accuracy", "macro_f1", "roc_auc", "average_precision", "precision", "recall", "f1", "loss"]
+    assert list(found.values()) == pytest.approx([np.mean(y == predicted), macro, *by_definition(y, scores), *own, 2])
+    swapped = in_pieces(y=1 - y, predicted=1 - predicted, scores=np.stack([scores, 1 - scores], 1))
+    assert judge("class", 2, positive=0).metrics(swapped) == found
 
 
 def test_several_labels_leave_out_what_is_not_known():

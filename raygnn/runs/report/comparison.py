@@ -6,6 +6,7 @@ from raygnn.runs.report.account import Account, duration
 from raygnn.runs.report.diagnosis import CAUSES, costs
 from raygnn.runs.report.record import Record
 from raygnn.runs.report.summary import Table, verdict
+from raygnn.runs.scores import describe_metrics
 from raygnn.spec.errors import InputError, counted, listing
 from raygnn.spec.units import format_size
 
@@ -86,9 +87,14 @@ def compare(first: Record, second: Record) -> list[str | Table]:
         for cause in order
     ]
     return [
-        f"A: {first.name} ({first.location})\nB: {second.name} ({second.location})",
+        f"A: {_heading(first)}\nB: {_heading(second)}",
         Table(["", "A", "B"], [[name, value, b.facts()[name]] for name, value in a.facts().items()]),
         " ".join(words),
         Table(["seconds of an epoch", "A", "B", "ideal B", "gap"], rows),
         f"In B: {verdict(second, b.account)[0]}",
     ]
+
+
+def _heading(record: Record) -> str:
+    scores = f": {describe_metrics(record.result)}" if record.result.get("metrics") else ""
+    return f"{record.name} ({record.location}){scores}"

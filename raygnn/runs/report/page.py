@@ -10,6 +10,7 @@ from raygnn.runs.report.charts import Mark, legend, lines, stacked_bars, thinned
 from raygnn.runs.report.markup import table, tag
 from raygnn.runs.report.record import Record
 from raygnn.runs.report.summary import Table
+from raygnn.runs.scores import metric_title
 from raygnn.spec.errors import counted
 from raygnn.spec.units import MB, format_size
 
@@ -52,17 +53,19 @@ def outcome(record: Record) -> Iterator[Element]:
     yield from (tag("p", line) for line in summary.overview(record))
     if (metrics := summary.metrics_table(record)).rows:
         yield table(metrics)
-    yield curves(record.steps, record.epochs)
+    yield curves(record.steps, record.epochs, record.last("scoring"))
 
 
-def curves(steps: Sequence[Event], epochs: Sequence[Event]) -> Element:
-    """Of validation, it shows the metric that picks the best epoch."""
+def curves(steps: Sequence[Event], epochs: Sequence[Event], scoring: Event | None = None) -> Element:
+    """Of validation, it shows the metric that picks the best epoch. `scoring` is the run's event of that name."""
+    scoring = scoring or {}
     charts = (
         [lines("training loss", "step", {"loss": thinned([(e["step"], e["loss"]) for e in steps])})] if steps else []
     )
     for name in list(epochs[0]["val"])[:1] if epochs else ():
         points = thinned([(event["epoch"], event["val"].get(name)) for event in epochs])
-        charts.append(lines(f"validation {name}", "epoch", {name: points}))
+        title = f"{'sampled ' * scoring.get('sampled_validation', False)}validation {metric_title(name, scoring)}"
+        charts.append(lines(title, "epoch", {name: points}))
     return tag("div", charts, kind="row")
 
 

@@ -2,11 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from raygnn.runs.progress import describe_metrics
 from raygnn.runs.report.account import PHASES, Account, duration
 from raygnn.runs.report.diagnosis import findings
 from raygnn.runs.report.record import Record
+from raygnn.runs.scores import closing_lines, metric_title
 from raygnn.spec.errors import counted, listing
 from raygnn.spec.units import format_size
 
@@ -33,8 +34,8 @@ def overview(record: Record) -> list[str]:
         lines.append(
             f"{record.steps[-1]['step']:,} of {counted(steps, 'step')}, {counted(len(record.epochs), 'epoch')}."
         )
-    if metrics := record.result.get("metrics"):
-        lines.append(f"Best epoch {record.result['best_epoch']}: {describe_metrics(metrics)}.")
+    if record.result.get("metrics"):
+        lines += closing_lines(record.result)
     if stages := {name: seconds for name, seconds in record.stages.items() if seconds > 0}:
         parts = ", ".join(f"{name} {duration(seconds)}" for name, seconds in stages.items())
         lines.append(f"{duration(sum(stages.values()))} in all: {parts}.")
@@ -106,10 +107,16 @@ def traffic_table(record: Record, account: Account) -> Table:
 
 
 def metrics_table(record: Record) -> Table:
-    splits = {split: scores for split, scores in record.result.get("metrics", {}).items() if scores}
-    names = list(dict.fromkeys(name for scores in splits.values() for name in scores))
-    rows = [[split, *(_number(scores.get(name)) for name in names)] for split, scores in splits.items()]
-    return Table(["split", *names], rows)
+    """It has a row for each metric, and a column for each split and for its baseline."""
+    result, columns = record.result, dict[str, Any]()
+    for split, scores in result.get("metrics", {}).items():
+        columns |= {split: scores, f"{split} baseline": result.get("baselines", {}).get(split)}
+    columns = {title: scores for title, scores in columns.items() if scores}
+    rows = [
+        [metric_title(name, result), *(_number(scores.get(name)) for scores in columns.values())]
+        for name in dict.fromkeys(name for scores in columns.values() for name in scores)
+    ]
+    return Table(["metric", *columns], rows)
 
 
 def _number(value: float | None) -> str:

@@ -40,13 +40,13 @@ class StoreWorker(Worker, Store):
         with in_place(Path(store), manifest, [name]).open(name) as file:
             return np.fromfile(file, np.uint8, size, offset=start)
 
-    def open_predictions(self) -> None:
+    def open_predictions(self, positive: int | None = None) -> None:
         from raygnn.runs.prediction_writer import PredictionWriter
 
         factory = self._factory
         assert factory.output is not None
         with self._writing():
-            self._writer = PredictionWriter(factory.store, factory.manifest, factory.output, factory.asked)
+            self._writer = PredictionWriter(factory.store, factory.manifest, factory.output, factory.asked, positive)
 
     def add_scores(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None:
         assert self._writer is not None

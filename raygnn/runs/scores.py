@@ -1,0 +1,50 @@
+"""A run's metrics in words, each beside its baseline. Runs of raygnn 0.1 recorded nothing but the metrics."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from raygnn.spec.errors import counted
+
+_Result = Mapping[str, Any]
+_BASELINES = {"classification": "the commonest class", "regression": "the mean", "prediction": "popularity"}
+_INFERENCE = {"layerwise": "with all neighbours", "sampled": "with sampled neighbours"}
+
+
+def describe_metrics(result: _Result) -> str:
+    """Show the metric that picks the best epoch, and for two classes both accuracy and average precision."""
+    parts = []
+    for split, scores in result["metrics"].items():
+        baseline, names = result.get("baselines", {}).get(split, {}), list(scores)[:1]
+        names += [name for name in scores if name in baseline][:1]
+        if result.get("positive") is not None:
+            names = [name for name in (*names, "accuracy", "average_precision") if name in scores and name != "loss"]
+        shown = [
+            f"{metric_title(name, result)} {scores[name]:.4f}"
+            + (f" (baseline {baseline[name]:.4f})" if name in baseline else "")
+            for name in dict.fromkeys(names)
+        ]
+        parts += [f"{split} {' and '.join(shown)}"] if shown else []
+    return ", ".join(parts) or "no validation or test seeds"
+
+
+def metric_title(name: str, result: _Result) -> str:
+    """Add to a metric's name the class or the scale that it is of."""
+    if result.get("transform"):
+        return f"{name} of {result['transform']}(label)"
+    if result.get("positive") is not None and name in ("average_precision", "precision", "recall", "f1"):
+        return f"{name} of {result['positive']!r}"
+    return name
+
+
+def closing_lines(result: _Result) -> list[str]:
+    """Return a finished run's result, and how it was measured."""
+    lines = [f"Best epoch {result['best_epoch']}: {describe_metrics(result)}"]
+    if "baselines" in result and any(result["metrics"].values()):
+        noun, _, kind = result["task"].partition("_")
+        sizes = [
+            counted(size, f"{split} {noun}") for split in ("val", "test") if (size := result["split_sizes"][split])
+        ]
+        against = " roc_auc and average_precision set each link against one non-link." * (noun == "link")
+        how = f" {_INFERENCE[result['inference']]}" if result["inference"] in _INFERENCE else ""
+        lines.append(f"Scored{how} on {' and '.join(sizes)}.{against} The baseline is {_BASELINES[kind]}.")
+    return lines
