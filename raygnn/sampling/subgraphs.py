@@ -5,7 +5,7 @@ the edges come out grouped by target, and the edges that a layer needs are a pre
 depends on the partitioning.
 
 Where seeds have times, a node is there once for each time and hop at which it is reached. So what one seed sees
-never depends on the others.
+never depends on the others. The same holds for a subgraph with a context, in which a node is there once for each hop.
 """
 
 from collections.abc import Mapping, Sequence
@@ -31,7 +31,7 @@ class SampledNodes:
     input_id: np.ndarray
     """Of the expanded nodes: all but those of the last hop."""
     before: np.ndarray | None
-    """Each one sees the edges that are earlier than this."""
+    """Each one sees the edges that are earlier than this. It is None where no node is there twice."""
 
 
 @dataclass(frozen=True)
@@ -69,15 +69,25 @@ class _Found:
     nodes: list[np.ndarray] = field(default_factory=list)
     before: list[np.ndarray] = field(default_factory=list)
     input_id: dict[int, np.ndarray] = field(default_factory=dict)
+    in_context: list[np.ndarray] | None = None
+    """If the subgraph has a context, which nodes that reaches. Only those are found again at a later hop."""
 
     def open_hop(self) -> None:
+        if self.in_context is not None and self.index_of is not None:
+            if self.nodes:
+                self.index_of[self.nodes[-1][~self.in_context[-1]]] = 0
+            self.in_context.append(np.empty(0, bool))
         self.nodes.append(np.empty(0, self.dtype))
         self.before.append(np.empty(0))
 
-    def add(self, nodes: np.ndarray, before: np.ndarray | None) -> np.ndarray:
+    def add(self, nodes: np.ndarray, before: np.ndarray | None, in_context: np.ndarray | bool = False) -> np.ndarray:
         known = sum(map(len, self.nodes))
         if self.index_of is not None:
             index, new = kernels.relabel(nodes, self.index_of, known)
+            if self.in_context is not None:
+                first = known - len(self.nodes[-1])
+                self.in_context[-1] = np.pad(self.in_context[-1], (0, len(new)))
+                self.in_context[-1][index[in_context & (index >= first)] - first] = True
         else:
             assert before is not None
             moment = np.unique(before, return_inverse=True)[1]
@@ -108,12 +118,18 @@ class Expander:
         key: int,
         before: Mapping[int, np.ndarray] | None = None,
         hidden: Mapping[int, np.ndarray] | None = None,
+        context: Mapping[int, np.ndarray] | None = None,
     ) -> Subgraph:
-        """`seeds` may repeat. They and their times are by node type, and the `hidden` pairs by edge type."""
-        types = zip(self._index_of, self._view.manifest.node_types, strict=True)
-        found = [_Found(index_of, id_dtype(node_type.count)) for index_of, node_type in types]
+        """`seeds` may repeat. They and their times are by node type, and the `hidden` pairs by edge type.
+
+        A `context` is further seeds, perhaps none. Each of `seeds` then sees what it would in a batch with only those.
+        """
+        found = [
+            _Found(index_of, id_dtype(node_type.count), in_context=None if context is None else [])
+            for index_of, node_type in zip(self._index_of, self._view.manifest.node_types, strict=True)
+        ]
         try:
-            subgraph = self._expand(found, seeds, fan_outs, key, before or {}, hidden or {})
+            subgraph = self._expand(found, seeds, fan_outs, key, before or {}, hidden or {}, context or {})
         except BaseException:
             for index_of in (each for each in self._index_of if each is not None):
                 index_of.fill(0)
@@ -131,12 +147,15 @@ class Expander:
         key: int,
         before: Mapping[int, np.ndarray],
         hidden: Mapping[int, np.ndarray],
+        context: Mapping[int, np.ndarray],
     ) -> Subgraph:
         edge_types = range(len(self._ways))
         limits, hops = [self._limits(index, hidden) for index in edge_types], [list[Any]() for _ in edge_types]
         for each in found:
             each.open_hop()
         places = {node_type: found[node_type].add(nodes, before.get(node_type)) for node_type, nodes in seeds.items()}
+        for node_type, nodes in context.items():
+            found[node_type].add(nodes, None, in_context=True)
         for hop, fan_out in enumerate(fan_outs):
             for each in found:
                 each.open_hop()
@@ -164,12 +183,15 @@ class Expander:
         frontier, before = targets.nodes[hop], targets.before[hop]
         drawn = self._view.draw(frontier, edge_type, fan_out, key, limits, before if self._timed else None)
         targets.input_id[hop], sizes = drawn.input_id, drawn.sizes(fan_out)
-        if not self._timed:
+        if not self._timed and targets.in_context is None:
             return sizes, sources.add(drawn.source, None), drawn.degree, drawn.attr, drawn.weight, drawn.time
         row = np.repeat(np.arange(len(frontier)), sizes)
         source = (sum(map(len, targets.nodes[:hop])) + row).astype(np.int32)
         others = (drawn.source != frontier[row]) | (targets is not sources)  # A self loop stays one.
-        source[others] = sources.add(drawn.source[others], before[row[others]])
+        if targets.in_context is None:
+            source[others] = sources.add(drawn.source[others], before[row[others]])
+        else:
+            source[others] = sources.add(drawn.source[others], None, targets.in_context[hop][row[others]])
         return sizes, source, drawn.degree, drawn.attr, drawn.weight, drawn.time
 
     def _limits(self, edge_type: int, hidden: Mapping[int, np.ndarray]) -> Limits | None:
@@ -186,4 +208,6 @@ class Expander:
             input_id = self._view.start_values(
                 n_id[: hop_ends[-2]], node_type, np.int64, Partition.input_ids, node_type
             )()
+        if found.in_context is not None:
+            return SampledNodes(n_id, hop_ends, input_id, np.full(len(n_id), np.inf))
         return SampledNodes(n_id, hop_ends, input_id, np.concatenate(found.before) if self._timed else None)
