@@ -1,7 +1,7 @@
 """Edges grouped by target, on disk. Only arrays with one entry per node are held in memory."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -102,8 +102,13 @@ class EdgeSorter:
         self._file.append(run)
         self._runs.append(bounds + (self._runs[-1][-1] if self._runs else 0))
 
-    def finish(self, repeats: Literal["keep", "first", "sum"]) -> Adjacency:
-        """`repeats` says what becomes of a repeated edge: it stays, or merges with the first or summed value."""
+    def finish(
+        self, repeats: Literal["keep", "first", "sum"], on_merge: Callable[[np.ndarray, np.ndarray], None] | None = None
+    ) -> Adjacency:
+        """`repeats` says what becomes of a repeated edge: it stays, or merges with the first or summed value.
+
+        `on_merge` is called with the values of the edges that stay, and those of the repeats that merged with them.
+        """
         sources = _Column(self._folder / "source", self._record["source"])
         values = _Column(self._folder / "value", self._record["value"])
         indptr = np.zeros(self._targets + 1, np.int64)
@@ -117,7 +122,10 @@ class EdgeSorter:
             _sort_by_target(edges, start, bounds, source, value)
             bounds = bounds[:-1]
             if repeats != "keep":
-                _merge_repeats(bounds, source, value, last_seen, indptr[start], repeats == "sum")
+                merged = np.empty((2, len(edges) if on_merge else 0), np.int64)
+                _merge_repeats(bounds, source, value, last_seen, indptr[start], repeats == "sum", merged)
+                if on_merge and (count := len(edges) - bounds[-1]):
+                    on_merge(merged[0, :count], merged[1, :count])
             sources.append(source[: bounds[-1]])
             values.append(value[: bounds[-1]])
             indptr[start : stop + 1] = indptr[start] + bounds
@@ -183,9 +191,18 @@ def _sort_by_target(edges: np.ndarray, low: int, bounds: np.ndarray, source: np.
 
 @kernel
 def _merge_repeats(
-    indptr: np.ndarray, source: np.ndarray, value: np.ndarray, last_seen: np.ndarray, base: int, add: bool
+    indptr: np.ndarray,
+    source: np.ndarray,
+    value: np.ndarray,
+    last_seen: np.ndarray,
+    base: int,
+    add: bool,
+    merged: np.ndarray,
 ) -> None:
-    """Compact the rows in place. `last_seen` holds where, in the whole file, each source was last written."""
+    """Compact the rows in place. `last_seen` holds where, in the whole file, each source was last written.
+
+    If `merged` has room, it gets a column for each repeat: the value of the edge that stays, and its own.
+    """
     kept, begin = 0, 0
     for row in range(len(indptr) - 1):
         row_start, end = base + kept, indptr[row + 1]
@@ -198,4 +215,6 @@ def _merge_repeats(
                 kept += 1
             elif add:
                 value[seen - base] += value[edge]
+            elif merged.shape[1]:
+                merged[0, edge - kept], merged[1, edge - kept] = value[seen - base], value[edge]
         indptr[row + 1], begin = kept, end

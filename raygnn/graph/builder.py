@@ -10,7 +10,7 @@ from raygnn.graph.adjacency import Adjacency, EdgeSorter, both_ways
 from raygnn.graph.chunks import GraphInput
 from raygnn.graph.compiled import kernel, mix, offsets
 from raygnn.graph.dimensions import Dimensions
-from raygnn.graph.edges import EdgeForm, EdgeReader, RecordSpool, note_merging
+from raygnn.graph.edges import EdgeForm, EdgeReader, RecordSpool, finish_sorting, note_merging
 from raygnn.graph.features import inspect_features
 from raygnn.graph.keeping import EarlierStore, place_newcomers
 from raygnn.graph.manifest import Manifest
@@ -76,8 +76,8 @@ def _sort_edges(graph: GraphInput, index: int, scratch: Path) -> _SortedEdges:
     for source, target, values in reader:
         asymmetry += 0 if graph.edges[index].undirected else int(_asymmetry(source, target))
         sorter.add(source, target, spool.put(values))
-    adjacency = sorter.finish("first" if form.merges else "keep")
-    note_merging(reader.rows_to_report, reader.unmerged, adjacency.edges, graph.notes)
+    adjacency = finish_sorting(sorter, form, spool)
+    note_merging(form, reader.rows_to_report, reader.unmerged, adjacency.edges, graph.notes)
     return _SortedEdges(form, adjacency, spool, form.source_type == form.target_type and asymmetry % 2**64 == 0)
 
 

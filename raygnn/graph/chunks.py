@@ -4,10 +4,10 @@ Nodes are numbered from 0 within their type, in the order of the input: their *i
 value per node or per label is an array. Edges and features are streams, which may be opened more than once.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -67,6 +67,12 @@ class EdgeSet:
     columns: EdgeColumns = field(default_factory=EdgeColumns)
     reverse: EdgeName | None = None
     """The type that has the same rows with their ends swapped."""
+    repeats: Literal["sum", "first", "keep"] | None = None
+    """What becomes of the repeats of an undirected edge. A source leaves it to `graph.merge_repeats`, as a rule."""
+    given_undirected: bool | None = None
+    """The job's `graph.undirected`."""
+    rows: Callable[[], np.ndarray] | None = None
+    """Returns each edge's row in the input, where that holds several relations."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +94,8 @@ class Labels:
     hard_negatives: EdgeChunk | None = None
     scaled_as: Targets | None = None
     """An earlier model's, whose outputs are to keep their meaning."""
+    withhold: Mapping[str, bool] = field(default_factory=dict)
+    """By the name of a feature of the seeds, whether it gives the label away. The others are judged by their values."""
 
 
 @dataclass(frozen=True)
@@ -109,16 +117,24 @@ def edges_per_chunk(width: int) -> int:
 
 def with_reverses(edges: Sequence[EdgeSet], wanted: Sequence[bool], undirected: bool) -> list[EdgeSet]:
     """Add the `wanted` reverse types. `undirected` does as PyG's `ToUndirected`, but adds no type that is there."""
-    names, result, added = [each.name for each in edges], [], []
+    names, result, to_reverse = {each.name for each in edges}, [], set()
+    reverses = {name.reversed() for name in names}
     for each, is_wanted in zip(edges, wanted, strict=True):
         name, is_loop = each.name, each.name.source == each.name.target
-        is_paired = name.reversed() in names or name in [other.reversed() for other in names]
+        is_paired = name.reversed() in names or name in reverses
         if not is_paired and (is_wanted or (undirected and not is_loop)):
-            result.append(replace(each, reverse=name.reversed()))
-            added.append(replace(each, name=name.reversed(), chunks=partial(_swapped, each), reverse=name))
-        else:
-            result.append(replace(each, undirected=undirected and not is_paired))
-    return result + added
+            to_reverse.add(name)
+        result.append(replace(each, undirected=undirected and not is_paired and name not in to_reverse))
+    return add_reverses(result, to_reverse)
+
+
+def add_reverses(edges: Sequence[EdgeSet], names: Collection[EdgeName]) -> list[EdgeSet]:
+    """Return the edge sets, and after them the type `rev_NAME` for each of `names`."""
+    return [replace(each, reverse=each.name.reversed()) if each.name in names else each for each in edges] + [
+        replace(each, name=each.name.reversed(), chunks=partial(_swapped, each), reverse=each.name)
+        for each in edges
+        if each.name in names
+    ]
 
 
 def _swapped(edges: EdgeSet) -> Iterator[EdgeChunk]:

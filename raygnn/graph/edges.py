@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from raygnn.graph.adjacency import both_ways
+from raygnn.graph.adjacency import Adjacency, EdgeSorter, both_ways
 from raygnn.graph.chunks import EdgeChunk, EdgeSet, NodeSet
 from raygnn.graph.compiled import read_only
 from raygnn.graph.manifest import EdgeType
@@ -27,6 +27,8 @@ class EdgeForm:
     """Whether repeats become one edge. Those with times are events of their own."""
     reverse: int | None
     columns: EdgeColumns
+    sums: bool = False
+    """Whether a merged edge has the sum of its repeats' weights and features, or else the first one's."""
 
     @property
     def record(self) -> np.dtype | None:
@@ -54,9 +56,10 @@ class EdgeReader:
         if self._since is not None and columns.time is None:
             columns = EdgeColumns(self._since.kind, columns.weight, columns.features)
         reverse = next((at for at, each in enumerate(edge_sets) if each.name == self._edges.reverse), None)
-        merges = self._edges.undirected and self._edges.columns.time is None
+        merges = self._edges.undirected and self._edges.columns.time is None and self._edges.repeats != "keep"
+        sums = merges and self._edges.repeats == "sum" and bool(columns.weight or columns.width)
         self.form = EdgeForm(
-            name, source_type, target_type, merges, index if self._edges.undirected else reverse, columns
+            name, source_type, target_type, merges, index if self._edges.undirected else reverse, columns, sums
         )
         self.unmerged = 0
         """How many edges there have been so far, if none is a repeat."""
@@ -72,7 +75,7 @@ class EdgeReader:
             if self._edges.undirected:
                 self.unmerged += int(np.count_nonzero(arrays[0] != arrays[1]))
                 arrays = both_ways(*arrays)
-                if not self.form.merges:  # A self loop is its own reverse.
+                if chunk.time is not None:  # A self loop is its own reverse.
                     once = (arrays[0] != arrays[1]) | (np.arange(len(arrays[0])) % 2 == 0)
                     arrays = [array[once] for array in arrays]
             if (record := self.form.record) is not None:
@@ -113,15 +116,28 @@ class RecordSpool:
         self._rows += len(values)
         return np.arange(self._rows - len(values), self._rows)
 
+    def add_up(self, into: np.ndarray, places: np.ndarray) -> None:
+        """Add the weights and features at `places` to those at `into`, one after another."""
+        assert self._record is not None
+        records = np.memmap(self._file, self._record, "r+")
+        for name in {"weight", "x"}.intersection(self._record.names or ()):
+            np.add.at(records[name], into, records[name][places])
+
     def take(self, places: np.ndarray) -> np.ndarray:
         if self._record is None:
             return places
         return np.memmap(self._file, self._record, "r")[places] if len(places) else np.empty(0, self._record)
 
 
-def note_merging(rows: int | None, unmerged: int, edges: int, notes: list[str]) -> None:
+def finish_sorting(sorter: EdgeSorter, form: EdgeForm, spool: RecordSpool) -> Adjacency:
+    return sorter.finish("first" if form.merges else "keep", spool.add_up if form.sums else None)
+
+
+def note_merging(form: EdgeForm, rows: int | None, unmerged: int, edges: int, notes: list[str]) -> None:
     if rows is not None and edges < unmerged:
+        how = " The first of each was kept." * bool(form.columns.weight or form.columns.width)
+        how = " Their weights and features were summed, as by PyG's ToUndirected." if form.sums else how
         notes.append(
             f"Making the graph undirected merged repeated edges: {counted(rows, 'row')} gave "
-            f"{counted(edges, 'edge')}, counting each direction. The first of each was kept."
+            f"{counted(edges, 'edge')}, counting each direction.{how}"
         )

@@ -5,11 +5,12 @@ from collections.abc import Callable
 import numpy as np
 
 from raygnn.graph.compiled import mixed
-from raygnn.graph.manifest import SPLITS
+from raygnn.graph.manifest import SPLITS, Targets
 from raygnn.spec.errors import InputError, counted
 from raygnn.spec.graph import Split
 
 TRAIN, VAL, TEST, OTHER = range(len(SPLITS))
+_BY_PRECEDENCE = np.array([OTHER, TRAIN, VAL, TEST], np.int8)
 _DEFAULT_FRACTIONS = {"link": (0.85, 0.05, 0.1)}
 
 
@@ -31,7 +32,7 @@ def assign_splits(
     if not labelled.any():
         problem = "there are no edges to predict" if noun == "link" else f"no {noun} has a label"
         raise InputError(f"{origin}: {problem}, so there is nothing to learn from")
-    if wanted is None and given is None:
+    if is_default := wanted is None and given is None:
         fractions = _DEFAULT_FRACTIONS.get(noun, (0.6, 0.2, 0.2))
         wanted = Split(train=fractions[0], val=fractions[1], test=fractions[2])
         what, shares = "links" if noun == "link" else f"labelled {noun}s", "/".join(f"{100 * f:g}" for f in fractions)
@@ -55,13 +56,55 @@ def assign_splits(
         split = np.where(labelled, np.searchsorted(starts, time, "right"), OTHER).astype(np.int8)
         span = f"{time[labelled].min():.15g} to {time[labelled].max():.15g}"
         remedy = f"Their times run from {span}, and those from {starts[0]:.15g} are held out. Change graph.split"
-        asked = (wanted.val or wanted.val_from, wanted.test or wanted.test_from)
-        for code in (code for code, is_asked in zip((VAL, TEST), asked, strict=True) if is_asked and code not in split):
-            notes.append(f"Warning: the {SPLITS[code]} split is empty. The {noun}s' times run from {span}.")
+        sizes = np.diff(_ends(wanted.fractions, int(labelled.sum())))
+        asked = sizes > 0 if wanted.starts is None else (wanted.val_from is not None, wanted.test_from is not None)
+        empty = [SPLITS[code] for code, is_asked in zip((VAL, TEST), asked, strict=True) if is_asked > (code in split)]
+        if empty and TRAIN in split:
+            problem = f"the {empty[0]} split is empty. The {noun}s' times run from {span}"
+            problem += "" if wanted.starts else ", and those of one time stay together"
+            if not is_default:
+                raise InputError(
+                    f"graph.split: {problem}. Give val_from and test_from within those times, or only one of the two"
+                )
+            notes.append(f"By time, {problem}.")
     if not (split == TRAIN).any():
-        sizes = ", ".join(f"{name} {count:,}" for name, count in zip(SPLITS, np.bincount(split, None, 4), strict=True))
-        raise InputError(f"{origin}: the training split has no labelled {noun} ({sizes}). {remedy}")
+        found = ", ".join(f"{name} {count:,}" for name, count in zip(SPLITS, np.bincount(split, None, 4), strict=True))
+        raise InputError(f"{origin}: the training split has no labelled {noun} ({found}). {remedy}")
     return split
+
+
+def given_split(own: np.ndarray | None, wanted: Split | None) -> np.ndarray | None:
+    """Return the input's `own` split, unless the job asks for fractions or times instead."""
+    return own if wanted is None or wanted.column is not None else None
+
+
+def hold_out_together(split: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """Put all rows of a group in one split: test if any row is, or else val, or else train."""
+    precedence = np.zeros(group.max(initial=-1) + 1, np.int64)
+    np.maximum.at(precedence, group, np.argsort(_BY_PRECEDENCE)[split])
+    return np.asarray(_BY_PRECEDENCE[precedence[group]])
+
+
+def note_moved(before: np.ndarray, after: np.ndarray, is_stated: bool, notes: list[str]) -> None:
+    """`is_stated` tells whether the job says that the graph is undirected."""
+    if moved := int(np.count_nonzero((before != after) & (before != OTHER))):
+        why = "The graph is undirected" if is_stated else "Every edge is listed in both directions"
+        notes.append(
+            f"{why}, so {counted(moved, 'row')} moved to the held-out split that has the same edge. "
+            "graph.undirected: false keeps each direction in its own split."
+        )
+
+
+def check_labels_vary(targets: Targets) -> None:
+    """Refuse training labels that are all alike, from which a model learns nothing and yet may score perfectly."""
+    remedy = "Check the label and the split, and which values count as unlabelled"
+    if targets.kind == "class" and 1 in targets.mean:
+        only = targets.classes[targets.mean.index(1)]
+        raise InputError(f"task: every training label is {only!r}, and a model needs two classes or more. {remedy}")
+    if targets.kind == "multilabel" and set(targets.mean) <= {0, 1}:
+        raise InputError(f"task: all training rows have the same labels, so there is nothing to learn. {remedy}")
+    if targets.kind == "number" and not any(targets.scale):
+        raise InputError(f"task: every training label is the same number, so there is nothing to learn. {remedy}")
 
 
 def groups_of(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

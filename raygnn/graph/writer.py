@@ -119,8 +119,9 @@ class StoreWriter:
         arrays["node"] = self._global_ids[targets.node_type][arrays["node"]]
         if targets.edges is not None:
             arrays["target"] = self._global_ids[targets.edges.target_type][arrays["target"]]
+        row = np.argsort(np.argsort(arrays.pop("row"))) if "row" in arrays else np.arange(len(part))
         for split, members in zip(manifest.SPLITS, group_by(rows.split, len(manifest.SPLITS)), strict=True):
-            self._save(manifest.target_file(split, "row"), members.astype(id_dtype(len(part))))
+            self._save(manifest.target_file(split, "row"), row[members].astype(id_dtype(len(part))))
             for name, values in arrays.items():
                 self._save(manifest.target_file(split, name), values[members])
             counts[split] = np.bincount(part[members], minlength=self._partitions).tolist()

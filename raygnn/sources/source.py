@@ -1,11 +1,14 @@
 """What every source offers, and the choice of one from the spec."""
 
+from collections.abc import Collection
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from raygnn.graph.chunks import GraphInput
 from raygnn.graph.purpose import Purpose
+from raygnn.graph.schema import EdgeName
+from raygnn.sources.directions import WithDirections
 from raygnn.spec.errors import InputError, suggest
 from raygnn.spec.graph import Graph
 
@@ -24,7 +27,20 @@ class Source(Protocol):
         """`scratch` is a folder for temporary files, which outlives the block."""
 
 
-def choose_source(graph: Graph, purpose: Purpose, data: Any = None, stager: "Stager | None" = None) -> Source:
+def choose_source(
+    graph: Graph,
+    purpose: Purpose,
+    data: Any = None,
+    stager: "Stager | None" = None,
+    trained_edges: Collection[EdgeName] | None = None,
+) -> Source:
+    """With the `trained_edges` of an earlier model, the graph gets that model's relations and reverse types."""
+    if trained_edges is not None and not graph.edge_tables and not any(name.table for name in trained_edges):
+        graph = graph.model_copy(update={"ignore": [*graph.ignore, "edge_type"]})
+    return WithDirections(_reader(graph, purpose, data, stager), graph, trained_edges)
+
+
+def _reader(graph: Graph, purpose: Purpose, data: Any, stager: "Stager | None") -> Source:
     """Each source is imported only when it is used: PyG alone takes seconds."""
     if data is not None or graph.pyg is not None:
         from raygnn.sources import pyg

@@ -113,7 +113,7 @@ class HashBuilder:
         for index, edges in enumerate(dealt.edges):
             counts, cut = [piece.counts[index] for piece in done], sum(piece.cuts[index] for piece in done)
             edge_types.append(edges.form.counted(counts, cut))
-            note_merging(edges.rows, edges.unmerged, sum(counts), notes)
+            note_merging(edges.form, edges.rows, edges.unmerged, sum(counts), notes)
         written: list[_WrittenNodes | SortedPartition] = [nodes, *done]
         files = dict(sorted(item for piece in written for item in piece.files.items()))
         checksums = dict(sorted(item for piece in written for item in piece.checksums.items()))

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from raygnn.graph.adjacency import EdgeSorter
-from raygnn.graph.edges import RecordSpool
+from raygnn.graph.edges import RecordSpool, finish_sorting
 from raygnn.graph.hashed.dealing import DealtEdges, Shelf, hashed_parts, share
 from raygnn.graph.lookahead import look_up
 from raygnn.graph.store_files import describe_files
@@ -56,7 +56,7 @@ class Sorting:
                 for run in share(runs, edges, self.counts, partition, self.partitions):
                     source, target = look_up(source_id, run["source"]), look_up(target_id, run["target"])
                     sorter.add(source, target - first, spool.put(run["value"]))
-                adjacency = sorter.finish("first" if form.merges else "keep")
+                adjacency = finish_sorting(sorter, form, spool)
                 files = EdgeFiles(scratch / "store", partition, index, form, source_offsets, spool)
                 for block in adjacency.blocks(values=True):
                     files.append(np.diff(block.indptr), block.source, block.value)

@@ -1,0 +1,76 @@
+"""Applies `graph.undirected` and `graph.merge_repeats` to any source, and adds the reverse types that a task needs."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raygnn.graph.chunks import GraphInput, add_reverses
+from raygnn.graph.schema import EdgeName, short_names
+from raygnn.spec.errors import InputError, listing
+from raygnn.spec.graph import Graph
+
+if TYPE_CHECKING:
+    from raygnn.sources.source import Source
+
+
+@dataclass(frozen=True)
+class WithDirections:
+    source: "Source"
+    spec: Graph
+    trained_edges: Collection[EdgeName] | None
+    """The edge types of a model that was trained before. They decide which reverse types are added."""
+
+    def fingerprint(self) -> Any:
+        return self.source.fingerprint()
+
+    @contextmanager
+    def open(self, scratch: Path) -> Iterator[GraphInput]:
+        with self.source.open(scratch) as graph:
+            spec, names = self.spec, [each.name for each in graph.edges]
+            edges = [
+                replace(each, given_undirected=spec.undirected, repeats=each.repeats or spec.merge_repeats)
+                for each in graph.edges
+            ]
+            if spec.undirected is None and self.trained_edges is not None:
+                missing = set(self.trained_edges) - set(names)
+                edges = add_reverses(edges, {name for name in names if name.reversed() in missing})
+            elif spec.undirected is None:
+                edges = add_reverses(edges, _types_to_reverse(graph))
+            yield replace(graph, edges=edges)
+
+
+def _types_to_reverse(graph: GraphInput) -> set[EdgeName]:
+    """Return the edge types without whose reverses some messages could never reach a type that the task is about."""
+    labels, names, found = graph.labels, [each.name for each in graph.edges], list[EdgeName]()
+    wanted = list(dict.fromkeys([labels.node_type, *(name.target for name in labels.edges)]))
+    for node_type in wanted:
+        if not any(node_type in (name.source, name.target) for name in names):
+            raise InputError(
+                f"graph: no edge type has {node_type!r} at either end, so the graph tells the model nothing of it. "
+                "Check the edges' source_type and target_type, or set graph.undirected: false to train without edges"
+            )
+        while True:
+            senders = _senders(node_type, [*names, *(name.reversed() for name in found)])
+            if not (leaving := [name for name in names if name.source in senders and name.target not in senders]):
+                break
+            found += leaving
+    if found:
+        added = dict.fromkeys(name.table or name.relation for name in map(EdgeName.reversed, found))
+        graph.notes.append(
+            f"Added the reverse edges {listing(added, 5)}, so that messages reach {' and '.join(wanted)}. "
+            "graph.undirected: false leaves them out."
+        )
+    senders = _senders(wanted[0], [*names, *(name.reversed() for name in found)])
+    if apart := [short for name, short in zip(names, short_names(names), strict=True) if name.target not in senders]:
+        graph.notes.append(f"Not used, since no path joins them to {wanted[0]}: the edges {listing(apart, 5)}.")
+    return set(found)
+
+
+def _senders(node_type: str, names: Sequence[EdgeName]) -> set[str]:
+    """Return the node types from which a path leads to this one, with itself."""
+    senders = {node_type}
+    while more := {name.source for name in names if name.target in senders} - senders:
+        senders |= more
+    return senders
