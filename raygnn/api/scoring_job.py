@@ -61,6 +61,7 @@ def read_scoring_job(
     values, model = _read_spec(run.path), SavedModel.read(run.path)
     trained = model.trained
     task = {key: value for key, value in values["task"].items() if key in _PART_OF_THE_MODEL}
+    task["positive"] = changing_text(model.settings.get("positive"), literal)
     own_tables = {key: values["task"][key] for key in ("labels", "negatives") if key in values["task"]}
     values |= {"output": None, "task": task}
     values["training"] |= {"mode": "sampled", "shards": "auto", "init_from": None}

@@ -57,7 +57,9 @@ class PredictingController(Controller):
         pool, log, generation = self._pool, self._log, self.generation
         store, slow = generation.group.store, pool.deadlines.starting
         if self._scores_with != store:
-            generation.wait([pool.store(store).call(Store.open_predictions)], "open the predictions", slow)
+            generation.wait(
+                [pool.store(store).call(Store.open_predictions, log.positive)], "open the predictions", slow
+            )
             log.restart_predicting()
             self._scores_with = store
         generation.ask_all(Trainer.return_to_best)

@@ -85,9 +85,9 @@ class _Found:
         if self.index_of is not None:
             index, new = kernels.relabel(nodes, self.index_of, known)
             if self.in_context is not None:
-                first = known - len(self.nodes[-1])
+                start = known - len(self.nodes[-1])
                 self.in_context[-1] = np.pad(self.in_context[-1], (0, len(new)))
-                self.in_context[-1][index[in_context & (index >= first)] - first] = True
+                self.in_context[-1][index[in_context & (index >= start)] - start] = True
         else:
             assert before is not None
             moment = np.unique(before, return_inverse=True)[1]
