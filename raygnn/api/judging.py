@@ -8,6 +8,7 @@ from raygnn.api.jobs import Job
 from raygnn.graph.manifest import Manifest, Targets
 from raygnn.graph.store_files import fetched
 from raygnn.learning.baselines import baselines
+from raygnn.learning.classes import positive_class
 from raygnn.learning.metrics import Judge
 from raygnn.sampling.schedule import Schedule
 from raygnn.spec.errors import InputError, counted, listing
@@ -65,6 +66,8 @@ class Judging:
         if task.balance or task.class_weights is not None:
             key = "balance" if task.balance else "class_weights"
             notes.append(f"Scores are probabilities for the mix of classes that task.{key} makes, not for the data's.")
+        if task.is_link:
+            notes.append("A link's score ranks it among others. It is not the probability of an edge.")
         if not targets.size("val"):
             notes.append("There is no validation split, so the last epoch's model is kept.")
         for split in ("val", "test"):
@@ -115,5 +118,7 @@ def _settled(job: Job, targets: Targets, defaults: int) -> Task:
     if defaults == 1:
         changes = {"positive": targets.classes[1], "metric": ["accuracy"]}
     elif job.warm_start is not None:
-        changes = {"positive": job.warm_start.model.settings.get("positive")}
+        earlier = job.warm_start.model
+        if (at := positive_class(earlier.settings.get("positive"), earlier.trained.targets)) is not None:
+            changes = {"positive": targets.classes[at]}
     return task.model_copy(update={key: value for key, value in changes.items() if getattr(task, key) in (None, [])})

@@ -9,33 +9,26 @@ from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
+from scipy.sparse import csr_array
 
-from raygnn.graph.manifest import Manifest, Targets
+from raygnn.graph.manifest import Manifest, Targets, target_file
 from raygnn.learning.metrics import Judge
 from raygnn.learning.user_errors import ModelError
 from raygnn.sampling.schedule import Schedule, Step
-from raygnn.sampling.seeds import SeedRows, Seeds
+from raygnn.sampling.seeds import Seeds
 from raygnn.storage.local_copy import LocalArrays
 
-_AT_ONCE = 2**15  # links, or their sources
+_AT_ONCE, _COUNTED_AT_ONCE = 2**15, 2**22  # links, or their sources
 
 
 def baselines(manifest: Manifest, files: LocalArrays, schedule: Schedule, judge: Judge) -> dict[str, dict[str, float]]:
     """Return the metrics of `val` and `test`, without a loss. `files` are the manifest's `seed_files`."""
-    seeds, targets = Seeds(manifest, files, schedule), manifest.targets
-    train = _whole(seeds, targets, "train")
+    targets = manifest.targets
     if targets.kind == "link":
-        baseline: _Popularity | _Constant = _Popularity(manifest, seeds, train, ranks="mrr" in judge.names)
+        baseline: _Popularity | _Constant = _Popularity(manifest, files, schedule, ranks="mrr" in judge.names)
     else:
-        baseline = _Constant(targets, train)
-    return {
-        split: _measured(judge, baseline.kept(split, _whole(seeds, targets, split))) if targets.size(split) else {}
-        for split in ("val", "test")
-    }
-
-
-def _whole(seeds: Seeds, targets: Targets, split: str) -> SeedRows:
-    return seeds.take(split, np.arange(targets.size(split)))
+        baseline = _Constant(targets, files)
+    return {split: _measured(judge, baseline.kept(split)) if targets.size(split) else {} for split in ("val", "test")}
 
 
 def _measured(judge: Judge, kept: dict[str, np.ndarray]) -> dict[str, float]:
@@ -50,9 +43,8 @@ def _measured(judge: Judge, kept: dict[str, np.ndarray]) -> dict[str, float]:
 class _Constant:
     """Gives every row the same scores: each class's or label's share of the training rows, or the mean."""
 
-    def __init__(self, targets: Targets, train: SeedRows) -> None:
-        self._is_class, y = targets.kind == "class", train.y
-        assert y is not None
+    def __init__(self, targets: Targets, files: LocalArrays) -> None:
+        self._files, self._is_class, y = files, targets.kind == "class", files.map(target_file("train", "y"))
         if self._is_class:
             self._scores = np.bincount(y, minlength=len(targets.classes)) / len(y)
         elif targets.kind == "multilabel":
@@ -60,9 +52,8 @@ class _Constant:
         else:
             self._scores = y.mean(axis=0, dtype=np.float64)
 
-    def kept(self, split: str, rows: SeedRows) -> dict[str, np.ndarray]:
-        y = rows.y
-        assert y is not None
+    def kept(self, split: str) -> dict[str, np.ndarray]:
+        y = self._files.map(target_file(split, "y"))
         kept = {"y": y, "scores": np.broadcast_to(self._scores, (len(y), len(self._scores)))}
         return kept | ({"predicted": np.full(len(y), self._scores.argmax())} if self._is_class else {})
 
@@ -70,53 +61,57 @@ class _Constant:
 class _Popularity:
     """Scores a link by its target's number of training links in that relation. An undirected link has two targets."""
 
-    def __init__(self, manifest: Manifest, seeds: Seeds, train: SeedRows, *, ranks: bool) -> None:
-        edges = manifest.targets.edges
-        assert edges is not None and train.target is not None and train.relation is not None
-        self._seeds, self._ranks, self._relations = seeds, ranks, len(edges.types)
-        self._candidates = manifest.node_types[edges.target_type].count
-        self._span = max(manifest.node_types[each].count for each in manifest.targets.node_types)
-        self._is_loop = manifest.targets.node_type == edges.target_type
-        back = np.array(edges.symmetric)[train.relation] & (train.node != train.target)
-        ends = [self._key(train.relation, train.target), self._key(train.relation[back], train.node[back])]
-        self._keys, self._counts = np.unique(np.concatenate(ends), return_counts=True)
+    def __init__(self, manifest: Manifest, files: LocalArrays, schedule: Schedule, *, ranks: bool) -> None:
+        targets, edges = manifest.targets, manifest.targets.edges
+        assert edges is not None
+        self._files, self._seeds, self._ranks = files, Seeds(manifest, files, schedule), ranks
+        self._is_loop, nodes = targets.node_type == edges.target_type, manifest.node_types[edges.target_type].count
+        self._counts = csr_array((len(edges.types), nodes), dtype=np.int64)
+        """By relation and target."""
+        for rows in _chunks(targets.size("train"), max(_COUNTED_AT_ONCE, nodes)):
+            source, target, relation = (each[rows] for each in self._links("train"))
+            back = np.array(edges.symmetric)[relation] & (source != target)
+            ends = np.append(relation, relation[back]), np.append(target, source[back])
+            self._counts += csr_array((np.ones(len(ends[0]), np.int64), ends), self._counts.shape)
+        self._counts.sort_indices()
+        self._relations = np.repeat(np.arange(len(edges.types)), np.diff(self._counts.indptr))
+        self._keys = self._relations * nodes + self._counts.indices
 
-    def kept(self, split: str, links: SeedRows) -> dict[str, np.ndarray]:
-        scores = []
-        for positions in _chunks(len(links.rows)):
-            some = self._seeds.for_step(Step(split, 0), positions)
-            assert some.target is not None and some.relation is not None and some.negative is not None
-            targets = np.column_stack([some.target, some.negative])
-            scores.append(np.where(targets < 0, -np.inf, self._of(some.relation[:, None], targets)))
-        kept = {"scores": np.concatenate(scores)}
-        return kept | ({"rank": self._rank(links, kept["scores"][:, 0].astype(np.int64))} if self._ranks else {})
+    def kept(self, split: str) -> dict[str, np.ndarray]:
+        (source, target, relation), parts = self._links(split), []
+        for rows in _chunks(len(source), _AT_ONCE):
+            negative = self._seeds.for_step(Step(split, 0), rows).negative
+            assert negative is not None
+            ends = np.column_stack([target[rows], negative])
+            parts.append(np.where(ends < 0, -np.inf, self._of(relation[rows, None], ends)))
+        scores = np.concatenate(parts)
+        return {"scores": scores} | ({"rank": self._rank(source, target, relation)} if self._ranks else {})
 
-    def _rank(self, links: SeedRows, level: np.ndarray) -> np.ndarray:
-        """Count those ahead of each target among all nodes, less those among the nodes that ranking leaves out."""
-        assert links.relation is not None
-        relations = self._keys // self._span
-        unlinked = self._candidates - np.bincount(relations, minlength=self._relations)
-        ahead = _ahead(relations, self._counts, links.relation, level) + (level == 0) * unlinked[links.relation] / 2
-        queries, query = np.unique(self._key(links.relation, links.node), return_inverse=True)
+    def _rank(self, source: np.ndarray, target: np.ndarray, relation: np.ndarray) -> np.ndarray:
+        """Count the nodes ahead of each target, less those of them that the filtered ranking leaves out."""
+        (relations, nodes), level = self._counts.shape, self._of(relation, target)
+        unlinked = nodes - np.diff(self._counts.indptr)
+        ahead = _ahead(self._relations, self._counts.data, relation, level) + (level == 0) * unlinked[relation] / 2
+        queries, query = np.unique(source.astype(np.int64) * relations + relation, return_inverse=True)
         order = np.argsort(query)
         ordered = query[order]
-        for chunk in _chunks(len(queries)):
-            relation, source = np.divmod(queries[chunk], self._span)
-            asker, known = self._seeds.known_targets(source, relation, held_out=True)
+        for chunk in _chunks(len(queries), _AT_ONCE):
+            sources, kinds = np.divmod(queries[chunk], relations)
+            asker, known = self._seeds.known_targets(sources, kinds, held_out=True)
             if self._is_loop:
-                others = known != source[asker]
-                asker, known = np.append(asker[others], np.arange(len(source))), np.append(known[others], source)
+                others = known != sources[asker]
+                asker, known = np.append(asker[others], np.arange(len(sources))), np.append(known[others], sources)
             rows = order[slice(*np.searchsorted(ordered, [chunk[0], chunk[-1] + 1]))]
-            ahead[rows] -= _ahead(asker, self._of(relation[asker], known), query[rows] - chunk[0], level[rows])
+            ahead[rows] -= _ahead(asker, self._of(kinds[asker], known), query[rows] - chunk[0], level[rows])
         return np.asarray(1 + ahead)
 
-    def _key(self, relation: np.ndarray, node: np.ndarray) -> np.ndarray:
-        return relation.astype(np.int64) * self._span + node
+    def _links(self, split: str) -> list[np.ndarray]:
+        return [self._files.map(target_file(split, name)) for name in ("node", "target", "relation")]
 
     def _of(self, relation: np.ndarray, target: np.ndarray) -> np.ndarray:
-        keys = self._key(relation, target)
+        keys = relation.astype(np.int64) * self._counts.shape[1] + target
         at = np.minimum(np.searchsorted(self._keys, keys), len(self._keys) - 1)
-        return np.where(self._keys[at] == keys, self._counts[at], 0)
+        return np.where(self._keys[at] == keys, self._counts.data[at], 0)
 
 
 def _ahead(groups: np.ndarray, counts: np.ndarray, group: np.ndarray, level: np.ndarray) -> np.ndarray:
@@ -127,5 +122,5 @@ def _ahead(groups: np.ndarray, counts: np.ndarray, group: np.ndarray, level: np.
     return np.asarray(end - (lower + higher) / 2)
 
 
-def _chunks(count: int) -> Iterator[np.ndarray]:
-    return (np.arange(start, min(count, start + _AT_ONCE)) for start in range(0, count, _AT_ONCE))
+def _chunks(count: int, size: int) -> Iterator[np.ndarray]:
+    return (np.arange(start, min(count, start + size)) for start in range(0, count, size))

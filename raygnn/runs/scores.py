@@ -7,7 +7,7 @@ from raygnn.spec.errors import counted
 
 _Result = Mapping[str, Any]
 _BASELINES = {"classification": "the commonest class", "regression": "the mean", "prediction": "popularity"}
-_INFERENCE = {"layerwise": "with all neighbours", "sampled": "with sampled neighbours"}
+_INFERENCE = {"layerwise": "with all neighbours", "sampled": "by sampling"}
 
 
 def describe_metrics(result: _Result) -> str:

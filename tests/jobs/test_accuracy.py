@@ -84,19 +84,9 @@ def test_movielens_ratings_beat_each_movies_mean(runs, real_graphs):
 
 
 def test_movielens_links_beside_popularity(runs, real_graphs):
-    done = runs("movielens-links")
-    table, is_test, is_train = with_ratings(done[0], real_graphs)
-    movies = pd.read_csv(real_graphs / "movielens/movies.csv")["movieId"]
-    popularity, places = table["target"][is_train].value_counts().reindex(movies, fill_value=0), []
-    for user, own in table[is_test].groupby("source"):
-        others = np.sort(popularity.drop(table["target"][table["source"] == user]))
-        ahead = [len(others) - np.searchsorted(others, popularity[own["target"]], side) for side in ("left", "right")]
-        places += list(1 + np.mean(ahead, axis=0))
-    places = np.array(places)
-    for name, value in {"mrr": 1 / places, "recall@10": places <= 10, "recall@100": places <= 100}.items():
-        print(f"popularity {name} {value.mean():.4f}")
-        ours = mean_of(done, name)
-    assert ours > 5 * 100 / len(movies), "far above chance"
+    done, movies = runs("movielens-links"), pd.read_csv(real_graphs / "movielens/movies.csv")
+    *_, recall = (mean_of(done, name) for name in ("mrr", "recall@10", "recall@100"))
+    assert recall > 5 * 100 / len(movies), "far above chance"
 
 
 def test_facebook(runs, real_graphs):

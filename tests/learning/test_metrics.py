@@ -5,7 +5,9 @@ import pytest
 
 from raygnn import InputError
 from raygnn.graph.manifest import Targets
+from raygnn.learning.classes import positive_class
 from raygnn.learning.metrics import Judge, Tally, merged
+from raygnn.learning.objective import Objective
 from raygnn.spec.task import Task
 
 
@@ -82,3 +84,58 @@ def test_the_first_metric_picks_the_best_epoch(task, lower_wins):
 def test_an_unknown_metric_is_refused_with_the_choices():
     with pytest.raises(InputError, match=r"no metric 'roc_auc'. Choose from: accuracy, macro_f1, loss"):
         judge("class", 3, metric="roc_auc")
+
+
+@pytest.mark.parametrize(
+    ("classes", "shares", "given", "positive"),
+    [
+        (["fraud", "ok"], [0.1, 0.9], None, "fraud"),
+        (["ham", "spam"], [0.6, 0.4], None, "spam"),
+        (["a", "b"], [0.5, 0.5], None, "b"),
+        ([0, 1], [0.1, 0.9], None, 1),
+        ([-1, 1], [0.1, 0.9], None, 1),
+        ([1, 2], [0.9, 0.1], None, 1),
+        ([False, True], [0.1, 0.9], None, True),
+        (["Yes", "no"], [0.9, 0.1], None, "Yes"),
+        (["fraud", "ok"], [0.1, 0.9], "OK", "ok"),
+        (["OK", "ok"], [0.1, 0.9], "ok", "ok"),
+        (["no", "yes"], [0.9, 0.1], False, "no"),
+        (["off", "on"], [0.1, 0.9], True, "on"),
+        ([False, True], [0.9, 0.1], 0, False),
+        (["07", "7"], [0.1, 0.9], 7, "7"),
+    ],
+)
+def test_the_positive_class(classes, shares, given, positive):
+    assert classes[positive_class(given, Targets(0, classes, {}, mean=shares))] == positive
+
+
+@pytest.mark.parametrize(
+    ("classes", "kind", "message"),
+    [
+        (["fraud", "ok"], "class", "there is no class 'a'. Choose from: fraud, ok"),
+        (["a", "b", "c"], "class", "there are 3: a, b, c"),
+        (["a", "b"], "multilabel", "several labels"),
+    ],
+)
+def test_a_positive_class_that_cannot_be_is_refused(classes, kind, message):
+    with pytest.raises(InputError, match=f"task.positive: .*{message}"):
+        Judge.of(Task(positive="a"), Targets(0, classes, {}, kind), print)
+
+
+def test_class_weights_find_a_class_that_yaml_reads_as_true():
+    weights = Objective.of(Task(class_weights={True: 3}), Targets(0, ["no", "yes"], {}, mean=[0.5, 0.5])).class_weights
+    assert weights == [0.5, 1.5]
+
+
+@pytest.mark.parametrize(
+    ("share", "task", "first"),
+    [
+        (0.3, {}, "accuracy"),
+        (0.03, {}, "loss"),
+        (0.03, {"balance": True}, "average_precision"),
+        (0.97, {"balance": True}, "roc_auc"),
+        (0.03, {"metric": "accuracy"}, "accuracy"),
+    ],
+)
+def test_accuracy_does_not_pick_the_best_epoch_where_a_class_is_rare(share, task, first):
+    assert Judge.of(Task(**task), Targets(0, [0, 1], {}, mean=[1 - share, share]), print).names[0] == first

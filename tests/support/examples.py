@@ -32,7 +32,8 @@ def example_runs(executor, real_graphs, folder, monkeypatch):
 
 def mean_of(runs, metric):
     values = [run.metrics["test"][metric] for run in runs]
-    print(runs[0].path.name, metric, np.round(values, 4), f"{mean(values):.4f}")
+    baseline = mean(run.baselines["test"][metric] for run in runs)
+    print(runs[0].path.name, metric, np.round(values, 4), f"{mean(values):.4f}, baseline {baseline:.4f}")
     return mean(values)
 
 
