@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch_geometric.nn import MLP, GATConv, GCNConv, GINConv, Linear, SAGEConv
 
 from raygnn.learning.block import Features, project
+from raygnn.learning.layers import gcn_norm
 
 
 @dataclass(frozen=True)
@@ -21,8 +22,8 @@ class Rows:
 
     input_id: Tensor
     degree: Tensor
-    plain_degree: Tensor
-    """Without self loops."""
+    degree_with_loop: Tensor
+    """With exactly one self loop, and by weight where messages are weighted."""
 
 
 class Convolution:
@@ -71,10 +72,10 @@ class Gcn(Summing):
     loops = True
 
     def message(self, x: Features, rows: Rows) -> Tensor:
-        return super().message(x, rows) * (rows.plain_degree + 1).rsqrt()[:, None]
+        return super().message(x, rows) * gcn_norm(rows.degree_with_loop)[:, None]
 
     def update(self, total: Tensor, own: Tensor, rows: Rows) -> Tensor:
-        return self._finish(total * (rows.plain_degree + 1).rsqrt()[:, None], self.layer.bias)
+        return self._finish(total * gcn_norm(rows.degree_with_loop)[:, None], self.layer.bias)
 
 
 class Sage(Summing):

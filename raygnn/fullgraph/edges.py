@@ -1,7 +1,7 @@
 """A layer's edges on one trainer, between rows of its tables."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -18,6 +18,8 @@ class Edges:
     source: np.ndarray
     place: np.ndarray
     """Empty, or each edge's place among its target's in the store, from 1. An added self loop has place 0."""
+    weight: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
+    """Empty, or each edge's."""
 
     @classmethod
     def read(
@@ -34,24 +36,31 @@ class Edges:
         """The store has `count` edges into `targets`. With `loops`, each gets one self loop in place of its own."""
         size = count + loops * len(targets)
         indptr, source = space.zeros(len(targets) + 1, np.int64), space.zeros(size, np.int32)
-        place = space.zeros(size * places, np.int32)
-        for first, bounds, nodes in graph.batches(targets):
-            _append(first, bounds, read_only(nodes), row_of, loops, indptr, source, place)
-        return cls(indptr, source[: indptr[-1]], place[: indptr[-1]])
+        place, weight = space.zeros(size * places, np.int32), space.zeros(size * graph.weighted, np.float32)
+        for first, bounds, drawn in graph.drawn_batches(targets):
+            stored = read_only(weight[:0] if drawn.weight is None else drawn.weight)
+            _append(first, bounds, read_only(drawn.source), stored, row_of, loops, indptr, source, place, weight)
+        return cls(indptr, *(each[: indptr[-1]] for each in (source, place, weight)))
 
     def between(self, low: int, high: int, space: Space) -> "Edges":
         """Those whose source is from `low` up to `high`."""
         indptr = space.zeros(len(self.indptr), np.int64)
         _count_between(self.indptr, self.source, low, high, indptr)
-        source, place = space.zeros(indptr[-1], np.int32), space.zeros(indptr[-1] * bool(len(self.place)), np.int32)
-        _copy_between(self.source, self.place, low, high, source, place)
-        return Edges(indptr, source, place)
+
+        def kept(values: np.ndarray) -> np.ndarray:
+            out = space.zeros(indptr[-1] * bool(len(values)), values.dtype)
+            _copy_between(self.source, values.view(np.int32), low, high, out.view(np.int32))
+            return out
+
+        return Edges(indptr, kept(self.source), kept(self.place), kept(self.weight))
 
     def reversed(self, low: int, high: int, space: Space) -> "Edges":
         """A row for each source. All of them are from `low` up to `high`."""
         bounds, target = space.zeros(high - low + 2, np.int64), space.zeros(len(self.source), np.int32)
         reverse_edges(self.indptr, self.source, low, bounds, target)
-        return Edges(bounds[:-1], target, self.place[:0])
+        weight = space.zeros(len(self.weight), np.float32)
+        _reverse_weights(self.source, self.weight, low, bounds[: -2 if len(weight) else 0].copy(), weight)
+        return Edges(bounds[:-1], target, self.place[:0], weight)
 
     def reach(self, row: int, size: int, row_bytes: int, edge_bytes: int) -> int:
         """Return where the rows from `row` on end, if they and their edges may take `size` bytes."""
@@ -72,16 +81,20 @@ def _append(
     first: int,
     bounds: np.ndarray,
     nodes: np.ndarray,
+    stored: np.ndarray,
     row_of: np.ndarray,
     loops: bool,
     indptr: np.ndarray,
     source: np.ndarray,
     place: np.ndarray,
+    weight: np.ndarray,
 ) -> None:
     filled = indptr[first]
     for index in range(len(bounds) - 1):
         if loops:
             source[filled] = first + index
+            if len(weight):
+                weight[filled] = 1
             filled += 1
         for edge in range(bounds[index], bounds[index + 1]):
             row = row_of[nodes[edge]]
@@ -89,7 +102,11 @@ def _append(
                 source[filled] = row
                 if len(place):
                     place[filled] = edge - bounds[index] + 1
+                if len(weight):
+                    weight[filled] = stored[edge]
                 filled += 1
+            elif len(weight):
+                weight[indptr[first + index]] = stored[edge]
         indptr[first + index + 1] = filled
 
 
@@ -103,16 +120,20 @@ def _count_between(indptr: np.ndarray, source: np.ndarray, low: int, high: int, 
 
 
 @kernel
-def _copy_between(
-    source: np.ndarray, place: np.ndarray, low: int, high: int, out_source: np.ndarray, out_place: np.ndarray
-) -> None:
+def _copy_between(source: np.ndarray, values: np.ndarray, low: int, high: int, out: np.ndarray) -> None:
     filled = 0
-    for edge in range(len(source)):
+    for edge in range(len(values)):
         if low <= source[edge] < high:
-            out_source[filled] = source[edge]
-            if len(place):
-                out_place[filled] = place[edge]
+            out[filled] = values[edge]
             filled += 1
+
+
+@kernel
+def _reverse_weights(source: np.ndarray, weight: np.ndarray, low: int, starts: np.ndarray, out: np.ndarray) -> None:
+    """`starts` are those of each source's row, and are used up."""
+    for edge in range(len(weight)):
+        out[starts[source[edge] - low]] = weight[edge]
+        starts[source[edge] - low] += 1
 
 
 @kernel

@@ -22,7 +22,7 @@ class Inputs:
         )
         for span in graph.spans(len(nodes)):
             drawn = graph.draw(nodes[span], 0)
-            input_id[span], degrees[:, span] = drawn.input_id, (drawn.degree, graph.plain_degrees(nodes[span]))
+            input_id[span], degrees[:, span] = drawn.input_id, (drawn.degree, graph.degrees_with_loop(nodes[span]))
         self.input_id = torch.from_numpy(input_id)
         self._facts = workspace.placed(
             16 * len(nodes), lambda resident: [workspace.keep(each, resident) for each in (input_id, *degrees)]

@@ -59,7 +59,8 @@ class Layer:
             places=step.aggregation == "attention" and stack.training and step.layer.dropout > 0,
         )
         del row_of
-        size = 4 * int(np.dot(row_widths(stack, level), (sources, targets))) + EDGE_BYTES * len(edges.source)
+        size = 4 * int(np.dot(row_widths(stack, level), (sources, targets)))
+        size += EDGE_BYTES * (len(edges.source) + len(edges.weight))
         bounds = np.cumsum([dependencies.ends[level], *map(len, received)]).tolist()
         waves = [Wave(edges, 0, sources, self._turns)]
         if step.aggregation != "opaque" and sources > bounds[0]:

@@ -35,10 +35,10 @@ class ToyGraph(Neighbourhoods):
         scrambled = (np.repeat(nodes, counts).astype(np.int64) * 31 + place * 1009 + 1) ** 2 // 7
         return Drawn(degree, nodes.astype(np.int64), (scrambled % self.nodes).astype(np.int32))
 
-    def plain_degrees(self, nodes: np.ndarray) -> np.ndarray:
+    def degrees_with_loop(self, nodes: np.ndarray) -> np.ndarray:
         drawn = self.draw(nodes, -1)
         row = np.repeat(np.arange(len(nodes)), drawn.degree)
-        return np.bincount(row, drawn.source != nodes[row], len(nodes)).astype(np.float32)
+        return np.bincount(row, drawn.source != nodes[row], len(nodes)).astype(np.float32) + 1
 
     def rows(self, nodes: np.ndarray) -> np.ndarray | SparseRows:
         values = self._values[nodes % _DISTINCT_ROWS]

@@ -54,7 +54,10 @@ class EdgeBatch:
     attr: Tensor | None = None
     weight: Tensor | None = None
     plain_degree: Tensor | None = None
-    """For models that ask: the in-degree without self loops of every node of the target type."""
+    """For models that ask: the in-degree without self loops of every node of the target type.
+
+    Where degrees are weighted, a second column has the weight of the node's self loop.
+    """
 
     @cached_property
     def target(self) -> Tensor:

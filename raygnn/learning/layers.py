@@ -24,11 +24,22 @@ def sage(conv: Any, x: Features, block: Block, dropout: Dropout) -> Tensor:
 
 def gcn(conv: Any, x: Features, block: Block, dropout: Dropout) -> Tensor:
     """As in PyG, every node has exactly one self loop, whatever the graph says."""
-    assert block.all_edges.plain_degree is not None
-    norm = (block.all_edges.plain_degree + 1).rsqrt()
+    degree, stored = block.all_edges.plain_degree, block.all_edges.weight
+    assert degree is not None
+    is_weighted = degree.dim() == 2
+    norm = gcn_norm(degree.sum(dim=1) if is_weighted else degree + 1)
     own = norm[: block.targets]
     weight = (own * block.sampling_ratio).index_select(0, block.target) * norm.index_select(0, block.source)
-    return block.convolve(x, conv.lin.weight, weight * (block.source != block.target), own.square()) + conv.bias
+    weight, own_weight = weight * (block.source != block.target), own.square()
+    if is_weighted:
+        assert stored is not None
+        weight, own_weight = weight * stored[: block.edges], own * degree[: block.targets, 1] * own
+    return block.convolve(x, conv.lin.weight, weight, own_weight) + conv.bias
+
+
+def gcn_norm(degree: Tensor) -> Tensor:
+    """`degree` counts the self loop. It is 0 where all of a node's edges have the weight 0."""
+    return degree.rsqrt().masked_fill_(degree == 0, 0)
 
 
 def gin(conv: Any, x: Features, block: Block, dropout: Dropout) -> Tensor:

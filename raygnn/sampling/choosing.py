@@ -17,6 +17,8 @@ class Limits:
     hidden: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     """Pairs of a target and a source, in order, as `PairCoding` writes them."""
     tells_times: bool = False
+    corrects: bool = False
+    """Whether edges that are taken by weight get weights that make up for it, as in importance sampling."""
 
 
 @dataclass(frozen=True)
@@ -42,13 +44,28 @@ def count_earlier(time: np.ndarray, starts: np.ndarray, sizes: np.ndarray, befor
     return counts
 
 
-def choose(rows: Rows, weight: np.ndarray, streams: np.ndarray, fan_out: int, way: int, key: int) -> list[np.ndarray]:
-    """Return how many edges each row shows, how many of them were taken, and where those stand."""
+def choose(
+    rows: Rows, weight: np.ndarray, streams: np.ndarray, fan_out: int, limits: Limits, key: int
+) -> list[np.ndarray]:
+    """Return how many edges each row shows, how many of them were taken, where those stand, and any weights."""
     most = _ALL if fan_out < 0 else fan_out
     degree, taken = np.empty((2, len(streams)), np.int64)
     picks = np.empty(np.minimum(rows.sizes, most).sum(), np.int64)
-    _choose(*rows.arrays, read_only(weight), read_only(streams.astype(np.uint64)), most, way, key, degree, taken, picks)
-    return [degree, taken, picks[: taken.sum()]]
+    next_cost, streams = np.full(len(streams), np.inf), read_only(streams.astype(np.uint64))
+    way, corrects = limits.way, limits.corrects and limits.way == WEIGHTED
+    _choose(*rows.arrays, read_only(weight), streams, most, way, corrects, key, degree, taken, picks, next_cost)
+    picks = picks[: taken.sum()]
+    weight = weight[picks] if len(weight) else weight
+    return [degree, taken, picks, _corrected(weight, degree, taken, next_cost) if corrects else weight]
+
+
+def _corrected(weight: np.ndarray, degree: np.ndarray, taken: np.ndarray, next_cost: np.ndarray) -> np.ndarray:
+    """Multiply each weight by its chance in a uniform sample of that size, and divide it by its chance in this one.
+
+    Given the other edges' clocks, an edge is taken if its own rings before the first that was left out.
+    """
+    chance = -np.expm1(-np.where(weight > 0, weight, 1) * np.repeat(next_cost, taken))
+    return np.asarray(weight * np.repeat(taken / np.maximum(degree, 1), taken) / chance, np.float32)
 
 
 def count_plain(rows: Rows, nodes: np.ndarray, has_loops: np.ndarray) -> np.ndarray:
@@ -58,11 +75,22 @@ def count_plain(rows: Rows, nodes: np.ndarray, has_loops: np.ndarray) -> np.ndar
     return counts
 
 
+def sum_weights(rows: Rows, nodes: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """Return for each row the weight of the edges that it shows, without self loops, and that of its self loop.
+
+    As in PyG, the last of several self loops counts, and a node without any has one of weight 1.
+    """
+    sums = np.empty((len(nodes), 2), np.float32)
+    _sum_weights(*rows.arrays, read_only(nodes.astype(np.int64)), read_only(weight), sums)
+    return sums
+
+
 def compile_choosing() -> None:
     none = np.empty(0, np.int64)
     rows = Rows(np.empty(0, np.int32), none, none, none, np.empty((2, 0), np.int64))
     count_earlier(np.empty(0), none, none, np.empty(0))
-    choose(rows, np.empty(0, np.float32), none, 0, UNIFORM, 0)
+    choose(rows, np.empty(0, np.float32), none, 0, Limits(), 0)
+    sum_weights(rows, none, np.empty(0, np.float32))
     count_plain(rows, none, np.empty(0, bool))
 
 
@@ -105,10 +133,12 @@ def _choose(
     streams: np.ndarray,
     fan_out: int,
     way: int,
+    corrects: bool,
     key: int,
     degree: np.ndarray,
     taken: np.ndarray,
     picks: np.ndarray,
+    next_cost: np.ndarray,
 ) -> None:
     """Only weights and hidden edges make a row cost more than its fan-out."""
     filled, costs = 0, np.empty(min(fan_out, len(picks)) if fan_out < _ALL else 0)
@@ -127,9 +157,9 @@ def _choose(
                 picks[filled + place] = pick
         else:
             # The edges whose exponential clocks ring first (Efraimidis and Spirakis, 2006), kept by insertion.
-            count = 0
+            count, by_weight = 0, way == WEIGHTED and fan_out < _ALL and not (corrects and size <= fan_out)
             for edge in range(start, start + size):
-                rate = weight[edge] if way == WEIGHTED and fan_out < _ALL else 1.0
+                rate = weight[edge] if by_weight else 1.0
                 if _is_hidden(source[edge], hidden, spans, row):
                     degree[row] -= 1
                 elif rate > 0 and size <= fan_out:
@@ -137,6 +167,8 @@ def _choose(
                     count += 1
                 elif rate > 0 and fan_out > 0:
                     cost = -float(edge) if way == RECENT else -np.log(_chance(stream, edge - start)) / rate
+                    if count == fan_out:
+                        next_cost[row] = min(next_cost[row], max(cost, costs[count - 1]))
                     if count < fan_out or cost < costs[count - 1]:
                         count = min(count + 1, fan_out)
                         place = count - 1
@@ -165,3 +197,26 @@ def _count_plain(
             for edge in range(starts[row], starts[row] + sizes[row]):
                 count -= (has_loops[row] and source[edge] == nodes[row]) or _is_hidden(source[edge], hidden, spans, row)
         out[row] = count
+
+
+@kernel
+def _sum_weights(
+    source: np.ndarray,
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    hidden: np.ndarray,
+    spans: np.ndarray,
+    nodes: np.ndarray,
+    weight: np.ndarray,
+    out: np.ndarray,
+) -> None:
+    for row in range(len(starts)):
+        total, loop = 0.0, 1.0
+        for edge in range(starts[row], starts[row] + sizes[row]):
+            if spans[1, row] and _is_hidden(source[edge], hidden, spans, row):
+                continue
+            if source[edge] == nodes[row]:
+                loop = weight[edge]
+            else:
+                total += weight[edge]
+        out[row, 0], out[row, 1] = total, loop

@@ -71,10 +71,10 @@ class Partition:
                 latest = self._edge_array(edge_type, "time")[np.maximum(starts + rows.sizes - 1, 0)]
                 streams = mixed(streams, latest.view(np.int64))
         weight = self._edge_array(edge_type, "weight") if columns.weight else np.empty(0, np.float32)
-        degree, taken, picks = choosing.choose(rows, weight, streams, fan_out, limits.way, key)
+        degree, taken, picks, weight = choosing.choose(rows, weight, streams, fan_out, limits, key)
         attr = self._edge_array(edge_type, "edge_attr")[picks] if columns.width else None
         time = self._edge_array(edge_type, "time")[picks] if columns.time and limits.tells_times else None
-        return Drawn(degree, input_id, rows.source[picks], taken, attr, weight[picks] if columns.weight else None, time)
+        return Drawn(degree, input_id, rows.source[picks], taken, attr, weight if columns.weight else None, time)
 
     def degrees(
         self, nodes: np.ndarray, edge_type: int, limits: Limits | None = None, before: np.ndarray | None = None
@@ -89,6 +89,14 @@ class Partition:
         return choosing.count_plain(
             self._visible(nodes, edge_type, starts, degree, limits, before), nodes, plain < degree
         )
+
+    def weighted_degrees(
+        self, nodes: np.ndarray, edge_type: int, limits: Limits, before: np.ndarray | None = None
+    ) -> np.ndarray:
+        """As `degrees`, with each edge counted by its weight. A second column has the weight of the self loop."""
+        starts, degree, _ = self._look_up(nodes, edge_type)
+        rows = self._visible(nodes, edge_type, starts, degree, limits, before)
+        return choosing.sum_weights(rows, nodes, self._edge_array(edge_type, "weight"))
 
     def input_ids(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
         return self._node_array(node_type, "input_id")[self._rows(nodes, node_type)]

@@ -81,8 +81,10 @@ class Sampler:
 
     def _sample(self, step: Step, shard: int) -> tuple[Subgraph, SeedRows, Ends, int]:
         schedule, targets, positions = self._schedule, self._manifest.targets, self._seeds.order(step)
-        by_partition = positions[np.argsort(self._seeds.nodes(step.split, positions), kind="stable")]
-        seeds = self._seeds.for_step(step, np.sort(by_partition[schedule.slice_of(step, shard)]))
+        dealt = positions  # They are shuffled.
+        if not schedule.mixes_shards:
+            dealt = positions[np.argsort(self._seeds.nodes(step.split, positions), kind="stable")]
+        seeds = self._seeds.for_step(step, np.sort(dealt[schedule.slice_of(step, shard)]))
         ends, key, before = Ends(seeds, targets, step.split), step_key(schedule, step), None
         if self._manifest.is_timed:
             time = np.full(len(seeds.rows), step.before) if seeds.time is None else seeds.time

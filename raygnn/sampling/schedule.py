@@ -54,6 +54,7 @@ class Schedule:
     num_neighbors: list[FanOut]
     eval_num_neighbors: list[FanOut]
     sampling: str = "auto"
+    """As in the spec, or `importance`: by weight, with the sample's weights corrected for it."""
     uniform_negatives: int = 0
     hard_negatives: int = 0
     in_shard_negatives: bool = False
@@ -62,6 +63,10 @@ class Schedule:
     """The rows of each split that are seeds, where not all are."""
     asked: Mapping[str, np.ndarray] | None = None
     """Seeds that are in no split, with the arrays of one. They stand in for `other`."""
+    weighs_messages: bool = False
+    """Whether the model uses the edges' weights."""
+    mixes_shards: bool = False
+    """Whether a step's seeds are dealt to its shards at random, and not by partition."""
 
     @classmethod
     def of(cls, spec: "JobSpec", manifest: Manifest, shards: int) -> "Schedule":
@@ -83,7 +88,16 @@ class Schedule:
             negatives.hard_per_edge if targets.edges and targets.edges.has_hard_negatives else 0,
             negatives.in_shard,
             spec.task.balance,
+            mixes_shards=training.shard_by == "random" or (training.shard_by == "auto" and negatives.in_shard),
         )
+
+    def weighing_messages(self, *, linearly: bool) -> "Schedule":
+        """Return the schedule for a model that uses the edges' weights, so that they do not count in sampling too.
+
+        A model that is linear in them is given corrected ones. Any other needs them as they are stored.
+        """
+        instead = dict.fromkeys(("auto", "weighted"), "importance") if linearly else {"auto": "uniform"}
+        return replace(self, sampling=instead.get(self.sampling, self.sampling), weighs_messages=True)
 
     def limited_to(self, rows: Mapping[str, np.ndarray]) -> "Schedule":
         return replace(self, sizes={**self.sizes, **{split: len(each) for split, each in rows.items()}}, only=rows)
@@ -115,7 +129,7 @@ class Schedule:
         return slice(shard * size // self.shards, (shard + 1) * size // self.shards)
 
     def shards_of(self, step: Step, rank: int, trainers: int) -> list[int]:
-        """The shards with seeds that a trainer takes. They are neighbours, and so mostly in one partition."""
+        """The shards with seeds that a trainer takes. They are neighbours, and so mostly in one partition unless they are mixed."""
         shards = range(rank * self.shards // trainers, (rank + 1) * self.shards // trainers)
         return [shard for shard in shards if (part := self.slice_of(step, shard)).start < part.stop]
 

@@ -117,16 +117,32 @@ class GraphView:
                     merged[ranges(indptr[positions], taken[positions])] = values
         return Drawn(degree, input_id, source, taken, attr, weight, time)
 
+    def start_degrees(
+        self,
+        nodes: np.ndarray,
+        edge_type: int,
+        limits: Limits | None = None,
+        before: np.ndarray | None = None,
+        *,
+        weighted: bool,
+    ) -> Callable[[], np.ndarray]:
+        """Ask for `Partition.degrees` or `weighted_degrees`, and return the function that waits for them."""
+        node_type = self.manifest.edge_types[edge_type].target_type
+        if not weighted:
+            return self.start_values(nodes, node_type, np.float32, Partition.degrees, edge_type, limits, each=before)
+        pairs, limits = np.dtype((np.float32, 2)), limits or Limits()
+        return self.start_values(nodes, node_type, pairs, Partition.weighted_degrees, edge_type, limits, each=before)
+
     def start_values(
         self,
         nodes: np.ndarray,
         node_type: int,
-        dtype: type,
+        dtype: type | np.dtype,
         method: Callable[..., np.ndarray],
         *args: Any,
         each: np.ndarray | None = None,
     ) -> Callable[[], np.ndarray]:
-        """Ask for one number about each node, and return the function that waits for them."""
+        """Ask for one value about each node, and return the function that waits for them."""
         answers = self.ask(nodes, node_type, method, *args, each=each)
 
         def wait() -> np.ndarray:

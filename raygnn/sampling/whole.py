@@ -7,14 +7,18 @@ import numpy as np
 
 from raygnn.graph.compiled import offsets
 from raygnn.graph.schema import Features
+from raygnn.sampling.choosing import Limits
 from raygnn.sampling.features import FeatureReader
-from raygnn.sampling.partition import Drawn, Partition, SparseRows
+from raygnn.sampling.partition import Drawn, SparseRows
 from raygnn.sampling.view import GraphView
 
 _BYTES_PER_EDGE, _BYTES_PER_NODE = 32, 128  # while a batch is read
 
 
 class Neighbourhoods(ABC):
+    weighted = False
+    """Whether messages and `degrees_with_loop` go by the edges' weights."""
+
     def __init__(self, nodes: int, edges: int, features: Features, batch_bytes: int, check: Callable[[], None]) -> None:
         """`check` is called before each batch."""
         self.nodes, self.edges, self.features = nodes, edges, features
@@ -25,7 +29,8 @@ class Neighbourhoods(ABC):
         """`fan_out` is 0 for none of the neighbours, or -1 for all."""
 
     @abstractmethod
-    def plain_degrees(self, nodes: np.ndarray) -> np.ndarray: ...
+    def degrees_with_loop(self, nodes: np.ndarray) -> np.ndarray:
+        """Return the in-degrees that GCN normalises by, for which each node has exactly one self loop."""
 
     @abstractmethod
     def rows(self, nodes: np.ndarray) -> np.ndarray | SparseRows: ...
@@ -44,29 +49,33 @@ class Neighbourhoods(ABC):
 
     def batches(self, nodes: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
         """Yield where a batch starts in `nodes`, and its nodes' in-neighbours as `indptr` and `source`."""
+        return ((first, indptr, drawn.source) for first, indptr, drawn in self.drawn_batches(nodes))
+
+    def drawn_batches(self, nodes: np.ndarray) -> Iterator[tuple[int, np.ndarray, Drawn]]:
         for span in self.spans(len(nodes)):
             indptr, start = offsets(self.draw(nodes[span], 0).degree), 0
             while start < len(indptr) - 1:
                 self._check()
                 limit = indptr[start] + self._batch_bytes // _BYTES_PER_EDGE
                 stop = max(start + 1, int(np.searchsorted(indptr, limit, "right")) - 1)
-                source = self.draw(nodes[span][start:stop], -1).source
-                yield span.start + start, indptr[start : stop + 1] - indptr[start], source
+                drawn = self.draw(nodes[span][start:stop], -1)
+                yield span.start + start, indptr[start : stop + 1] - indptr[start], drawn
                 start = stop
 
 
 class StoredNeighbourhoods(Neighbourhoods):
-    def __init__(self, view: GraphView, batch_bytes: int, check: Callable[[], None]) -> None:
+    def __init__(self, view: GraphView, batch_bytes: int, check: Callable[[], None], weighted: bool = False) -> None:
         (node_type,) = view.manifest.node_types
         super().__init__(node_type.count, view.manifest.edges, node_type.features, batch_bytes, check)
-        self._stored = node_type.features
+        self._stored, self.weighted = node_type.features, weighted
         self._view, self._reader = view, FeatureReader(view, 0)
 
     def draw(self, nodes: np.ndarray, fan_out: int) -> Drawn:
-        return self._view.draw(nodes, 0, fan_out, 0)
+        return self._view.draw(nodes, 0, fan_out, 0, Limits() if self.weighted and fan_out else None)
 
-    def plain_degrees(self, nodes: np.ndarray) -> np.ndarray:
-        return self._view.start_values(nodes, 0, np.float32, Partition.degrees, 0)()
+    def degrees_with_loop(self, nodes: np.ndarray) -> np.ndarray:
+        degrees = self._view.start_degrees(nodes, 0, weighted=self.weighted)()
+        return degrees.sum(axis=1) if self.weighted else degrees + 1
 
     def rows(self, nodes: np.ndarray) -> np.ndarray | SparseRows:
         if self._stored.layout == "sparse":

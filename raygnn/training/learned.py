@@ -103,8 +103,16 @@ class LearnedInputs:
 class CompletedNeighbourhoods(StoredNeighbourhoods):
     """A graph of one type, whose rows are the model's inputs."""
 
-    def __init__(self, view: GraphView, wiring: Wiring, learned: LearnedInputs, batch_bytes: int, check: Check) -> None:
-        super().__init__(view, batch_bytes, check)
+    def __init__(
+        self,
+        view: GraphView,
+        wiring: Wiring,
+        learned: LearnedInputs,
+        batch_bytes: int,
+        check: Check,
+        weighted: bool = False,
+    ) -> None:
+        super().__init__(view, batch_bytes, check, weighted)
         self._wiring, self._learned, self.features = wiring, learned, wiring.inputs(self.features)
 
     def rows(self, nodes: np.ndarray) -> np.ndarray | SparseRows:

@@ -14,7 +14,6 @@ from raygnn.learning.batch import Batch, EdgeBatch, NodeBatch, SeedBatch, Sparse
 from raygnn.sampling import metering
 from raygnn.sampling.cache import Slots
 from raygnn.sampling.features import FeatureReader
-from raygnn.sampling.partition import Partition
 from raygnn.sampling.sampler import Shard
 from raygnn.sampling.seeds import SeedRows
 from raygnn.sampling.subgraphs import SampledNodes, Subgraph
@@ -31,8 +30,9 @@ class Loaded:
 
 
 class Loader:
-    def __init__(self, view: GraphView, cache_bytes: int, *, degrees: bool) -> None:
-        self._view, self._degrees = view, degrees
+    def __init__(self, view: GraphView, cache_bytes: int, *, degrees: bool, weighted: bool = False) -> None:
+        """With `degrees`, a batch has those of all its nodes, which may be `weighted`."""
+        self._view, self._degrees, self._weighted = view, degrees, weighted
         self.reader = FeatureReader(view, cache_bytes)
         self._on_device: dict[int, DeviceRows] = {}
         self._lock = threading.Lock()
@@ -119,9 +119,7 @@ class Loader:
     def _start_degrees(self, graph: Subgraph, edge_type: int) -> Callable[[], np.ndarray]:
         kind = self._view.manifest.edge_types[edge_type]
         nodes, limits = graph.nodes[kind.target_type], graph.edges[edge_type].limits
-        return self._view.start_values(
-            nodes.n_id, kind.target_type, np.float32, Partition.degrees, edge_type, limits, each=nodes.before
-        )
+        return self._view.start_degrees(nodes.n_id, edge_type, limits, nodes.before, weighted=self._weighted)
 
     def _all_slots(self) -> list[tuple[int, Slots]]:
         return [

@@ -49,6 +49,10 @@ class TrainerSetup:
     embeddings: bool = False
     """Whether a task on nodes writes them beside its scores."""
 
+    @property
+    def is_weighted_gcn(self) -> bool:
+        return self.recipe.built_in == "gcn" and self.schedule.weighs_messages
+
     @classmethod
     def of(
         cls, spec: "JobSpec", manifest: Manifest, schedule: Schedule, recipe: Recipe, own_loss: Shipped | None = None

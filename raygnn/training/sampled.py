@@ -50,7 +50,9 @@ class SampledSteps:
         device_cache_bytes: int,
     ) -> None:
         self._stop_feeding()
-        self._loader = self._loader or Loader(view, cache_bytes, degrees=self._network.needs_degrees)
+        self._loader = self._loader or Loader(
+            view, cache_bytes, degrees=self._network.needs_degrees, weighted=self._setup.is_weighted_gcn
+        )
         self._loader.use(view, cache_bytes)
         self._loader.keep_on_device(device_cache_bytes, self._device)
         self._start_sampling, self._prefetch, self._check = start_sampling, prefetch, check

@@ -26,7 +26,8 @@ class Sums(Aggregation):
         there = [wave.edges for wave in self.waves]
         back = [wave.edges.reversed(wave.low, wave.high, space) for wave in self.waves if self.returns]
         self._there, self._back = (
-            [(edges, keep(edges.indptr), keep(edges.source)) for edges in way] for way in (there, back)
+            [(edges, keep(edges.indptr), keep(edges.source), keep(edges.weight)) for edges in way]
+            for way in (there, back)
         )
 
     def forward(self, wave: int, key: int) -> None:
@@ -36,11 +37,16 @@ class Sums(Aggregation):
         rows = self.tables.message_gradient[self.waves[wave].low : self.waves[wave].high]
         self._sum(self.tables.total, *self._back[wave], rows, add=False)
 
-    def _sum(self, table: Tensor, edges: Edges, indptr: Tensor, source: Tensor, out: Tensor, *, add: bool) -> None:
+    def _sum(
+        self, table: Tensor, edges: Edges, indptr: Tensor, source: Tensor, weight: Tensor, out: Tensor, *, add: bool
+    ) -> None:
         def on_device(span: slice) -> Tensor:
             first, last = edges.indptr[[span.start, span.stop]].tolist()
             starts = (indptr[span.start : span.stop + 1] - first).int()
-            return F.embedding_bag(source[first:last], table, starts, mode="sum", include_last_offset=True)
+            weights = weight[first:last] if len(weight) else None
+            return F.embedding_bag(
+                source[first:last], table, starts, mode="sum", per_sample_weights=weights, include_last_offset=True
+            )
 
         if self.tables.resident:
             reach = partial(edges.reach, row_bytes=8 * table.shape[1] + 32, edge_bytes=8)
@@ -50,7 +56,8 @@ class Sums(Aggregation):
         threads = torch.get_num_threads()
         shares = threads * (1 + len(source) // (threads * _EDGES_PER_CALL))
         bounds = np.searchsorted(edges.indptr, np.arange(1, shares) * len(source) // shares).tolist()
-        spans, arrays = list(pairwise([0, *bounds, len(out)])), (table.numpy(), edges.indptr, edges.source, out.numpy())
+        spans = list(pairwise([0, *bounds, len(out)]))
+        arrays = table.numpy(), edges.indptr, edges.source, edges.weight, out.numpy()
         for first in range(0, shares, threads):
             self.workspace.check()
             in_parallel(_sum_rows, (*arrays, add), spans[first : first + threads])
@@ -58,7 +65,14 @@ class Sums(Aggregation):
 
 @kernel
 def _sum_rows(
-    table: np.ndarray, indptr: np.ndarray, source: np.ndarray, out: np.ndarray, add: bool, low: int, high: int
+    table: np.ndarray,
+    indptr: np.ndarray,
+    source: np.ndarray,
+    weight: np.ndarray,
+    out: np.ndarray,
+    add: bool,
+    low: int,
+    high: int,
 ) -> None:
     for row in range(low, high):
         total = out[row]
@@ -67,5 +81,6 @@ def _sum_rows(
         for edge in range(indptr[row], indptr[row + 1]):
             fetch_row(table, source[min(edge + _EDGES_AHEAD, len(source) - 1)])
             neighbour = np.uint64(source[edge])
+            factor = weight[edge] if len(weight) else np.float32(1)
             for column in range(table.shape[1]):
-                total[column] += table[neighbour, column]
+                total[column] += factor * table[neighbour, column]
