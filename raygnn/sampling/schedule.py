@@ -129,7 +129,7 @@ class Schedule:
         return slice(shard * size // self.shards, (shard + 1) * size // self.shards)
 
     def shards_of(self, step: Step, rank: int, trainers: int) -> list[int]:
-        """The shards with seeds that a trainer takes. They are neighbours, and so mostly in one partition unless they are mixed."""
+        """The shards with seeds that a trainer takes. Unless they are mixed, they are mostly in one partition."""
         shards = range(rank * self.shards // trainers, (rank + 1) * self.shards // trainers)
         return [shard for shard in shards if (part := self.slice_of(step, shard)).start < part.stop]
 
