@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from raygnn.graph.manifest import Targets
 from raygnn.graph.pairs import PairCoding
+from raygnn.sampling.context import context_seeds
 from raygnn.sampling.kernels import derive_key
 from raygnn.sampling.metering import Meter, Usage
 from raygnn.sampling.schedule import Schedule, Step, node_type_of
@@ -91,9 +93,16 @@ class Sampler:
             # A node sees the edges of its own moment. An edge does not, since it is one of them.
             before = ends.joined(time if targets.edges else np.nextafter(time, np.inf))
             key = key if step.learns else derive_key(schedule.seed, "timed")
+        elif step.is_final:
+            key = derive_key(schedule.seed, "final")
+        context = self._context if step.is_final and before is None else None
         hidden = self._hidden(self._seeds.take(step.split, positions)) if step.learns and targets.kind == "link" else {}
-        subgraph = self.expander.subgraph(ends.joined(), schedule.fan_outs(step), key, before, hidden)
+        subgraph = self.expander.subgraph(ends.joined(), schedule.fan_outs(step), key, before, hidden, context)
         return subgraph, seeds, ends, key
+
+    @cached_property
+    def _context(self) -> dict[int, np.ndarray]:
+        return context_seeds(self._view, self._schedule)
 
     def _hidden(self, links: SeedRows) -> dict[int, np.ndarray]:
         """The whole step's links and their reverses, by edge type. Where times are heeded, those hide them already."""

@@ -37,6 +37,8 @@ class Step:
     epoch: int | None = None
     before: float = math.inf
     """The time of seeds that have none of their own."""
+    is_final: bool = False
+    """Whether it makes predictions, which must not depend on the other seeds of their batch."""
 
     @property
     def learns(self) -> bool:
@@ -67,6 +69,10 @@ class Schedule:
     """Whether the model uses the edges' weights."""
     mixes_shards: bool = False
     """Whether a step's seeds are dealt to its shards at random, and not by partition."""
+    context: int = 0
+    """How many nodes a training shard starts from, if the model is a user's. See `context_seeds`."""
+    offered: tuple[str, ...] = ()
+    """The held-out splits whose links may be among the top k."""
 
     @classmethod
     def of(cls, spec: "JobSpec", manifest: Manifest, shards: int) -> "Schedule":
@@ -75,6 +81,7 @@ class Schedule:
         # Whole-graph training takes a split in one step. Without epochs, batches only carry scores away.
         batch_size = max(sizes.values()) if training.is_whole and training.epochs else training.batch_size
         sizes |= {node_split(each): manifest.node_types[each].count for each in targets.node_types if targets.edges}
+        ends = 2 + negatives.uniform * spec.task.is_link if targets.edges else 1
         return cls(
             spec.seed,
             training.epochs,
@@ -89,6 +96,7 @@ class Schedule:
             negatives.in_shard,
             spec.task.balance,
             mixes_shards=training.shard_by == "random" or (training.shard_by == "auto" and negatives.in_shard),
+            context=ends * min(batch_size, sizes["train"]) // shards if spec.model.import_path else 0,
         )
 
     def weighing_messages(self, *, linearly: bool) -> "Schedule":
@@ -150,8 +158,8 @@ class Agenda:
     """Whether `splits` are computed in one pass over the whole graph, whatever the mode of training."""
 
     def steps(self, schedule: Schedule) -> Iterator[Step]:
-        parts = chain(map(schedule.epoch, self.epochs), map(schedule.steps, self.splits))
-        return islice(chain.from_iterable(parts), self.done, None)
+        final = (replace(step, is_final=True) for split in self.splits for step in schedule.steps(split))
+        return islice(chain(chain.from_iterable(map(schedule.epoch, self.epochs)), final), self.done, None)
 
 
 def _by_hop(fan_outs: "FanOuts", manifest: Manifest, key: str) -> list[FanOut]:

@@ -172,8 +172,11 @@ class SampledSteps:
         return self._setup.manifest.targets.node_types[-1]
 
     def _candidate_steps(self, step: Step) -> Iterator[Step]:
-        before = self._venue.seeds.earliest(step.split)
-        return (replace(each, before=before) for each in self._setup.schedule.steps(node_split(self._target_type)))
+        before, steps = (
+            self._venue.seeds.earliest(step.split),
+            self._setup.schedule.steps(node_split(self._target_type)),
+        )
+        return (replace(each, before=before, is_final=step.is_final) for each in steps)
 
     def _stop_feeding(self) -> None:
         if self._feeder is not None:
