@@ -48,7 +48,7 @@ def _earlier_run(output: Location) -> tuple[str, Identity] | None:
 
 
 def _as_begun(job: Job, recorded: Identity) -> tuple[Job, StoreRequest, Identity]:
-    given = getattr(job, "given", None) or job.spec
+    given = job.spec
     spec = with_first_defaults(given)
     if spec.model.import_path and not (spec.model.layers or spec.training.hops or "num_layers" in spec.model.args):
         model = spec.model.model_copy(update={"layers": recorded.keys["model.layers"]})

@@ -40,6 +40,7 @@ def identify(job: Job, request: StoreRequest) -> Identity:
     if variables_in(spec.model.args):
         keys["model.args"] = as_recorded(spec.model.args)
         earlier_forms["model.args"] = lambda was: bool(was == to_jsonable_python(spec.model.args, fallback=repr))
+    keys.pop("task.rev_edge_types", None)  # It counts with the input graph.
     del keys["training.init_from"]  # Its weights count with the code.
     del keys["training.remote_neighbors"]  # It changes the time taken, and nothing else.
     trainers = spec.resources.trainers

@@ -66,7 +66,7 @@ class StoreRequest:
     ) -> None:
         """With `trained`, the graph is made to fit that model. Nodes `keep` the partitions that they have there."""
         self._graph, self._workers, self._keep = graph, workers or Workers(), keep
-        self._purpose = Purpose(task, graph.split if learns else None, learns)
+        self._purpose = Purpose(task, graph.split if learns else None, learns, withholds=graph.withhold)
         self.partitions = None if graph.partitions == "auto" else graph.partitions
         """The number that the job fixes, if it does."""
         if graph.store is None:
@@ -82,9 +82,8 @@ class StoreRequest:
                     f"graph.partitions is {self.partitions}. Remove one of the two keys"
                 )
             self.partitions = keep.partitions if keep else self.partitions
-            self.fingerprint = self._fingerprint(
-                InputFile.fingerprint, [graph.undirected, graph.merge_repeats, graph.ignore]
-            )
+            later_keys = graph.undirected, graph.merge_repeats, graph.ignore, graph.withhold, task.rev_edge_types
+            self.fingerprint = self._fingerprint(InputFile.fingerprint, *later_keys)
             """Of the input's content and the keys that shape the store, but not of the code that builds it."""
             return
         manifest = read_manifest(graph.store)

@@ -15,10 +15,9 @@ DEFAULTS = 2
 _Section = TypeVar("_Section", bound=Section)
 _CELLS = {"na_values": [], "match_case": True}
 _FIRST: dict[type[Section], dict[str, Any]] = {
-    Graph: {"undirected": False, "merge_repeats": "first", "ignore": ["*"]},
+    Graph: {"undirected": False, "merge_repeats": "first", "ignore": ["*"], "withhold": False},
     NodeTable: _CELLS | {"scale": "none"},
     EdgeTable: _CELLS | {"scale": "none"},
-    Feature: {"withhold": False},
     **dict.fromkeys((LabelTable, SplitTable, PairTable), _CELLS),
     Task: {"inference": "layerwise"},
     Model: {"edge_weight": False},
@@ -50,7 +49,9 @@ def _first_values(section: Section) -> dict[str, Any]:
     if isinstance(section, Graph) and section.store:
         return {}
     if isinstance(section, Feature) and section.path:
-        return {} if section.is_json else _CELLS
+        return {"scale": "none"} if section.is_json else _CELLS
+    if isinstance(section, Task) and section.is_link:
+        return _FIRST[Task] | {"rev_edge_types": []}
     return _FIRST.get(type(section), {})
 
 

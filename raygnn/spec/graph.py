@@ -28,7 +28,16 @@ MOST_PARTITIONS, MOST_CLASSES = 4096, 100_000
 NODE_TYPE, EDGE_TYPE = "node", "to"  # the types of a graph that names none
 
 _TypeName = Annotated[str, Field(min_length=1, max_length=200)]
-_FIXED_IN_A_STORE = "split", "undirected", "merge_repeats", "ignore", "feature_dtype", "partitioner", "keep_partitions"
+_FIXED_IN_A_STORE = (
+    "split",
+    "undirected",
+    "merge_repeats",
+    "ignore",
+    "withhold",
+    "feature_dtype",
+    "partitioner",
+    "keep_partitions",
+)
 _SYNTHETIC_PRODUCTS = ("nodes", "degree", 10**11), ("nodes", "features", 10**11), ("classes", "features", 10**8)
 
 
@@ -122,6 +131,7 @@ class Graph(Section):
     undirected: bool | None = None
     merge_repeats: Literal["sum", "first"] = "sum"
     ignore: Annotated[list[str], Listed] = []
+    withhold: bool = True
     split: Split | None = None
     feature_dtype: Literal["fp32", "fp16", "bf16"] = "fp32"
     partitioner: Literal["mincut", "hash"] = "mincut"
@@ -189,9 +199,13 @@ class Graph(Section):
         if len(sources) > 1:
             raise KeyProblem(sources[1], f"the graph already comes from {sources[0]}. Keep one of the two")
         for key in _FIXED_IN_A_STORE if self.store else ():
-            if getattr(self, key) and getattr(self, key) != Graph.model_fields[key].default:
+            if getattr(self, key) != Graph.model_fields[key].default and (key != "undirected" or self.undirected):
                 raise KeyProblem(key, "was fixed when the store was written. Remove it, or partition again")
-        if self.split and self.split.column and not self.edge_tables:
+        if (
+            self.split
+            and self.split.column
+            and (self.ogb or self.synthetic or (self.split.table and not self.edge_tables))
+        ):
             raise KeyProblem("split", "a split column needs a table. Give fractions instead")
         if self.keep_partitions and self.partitioner == "hash":
             raise KeyProblem("keep_partitions", "needs the mincut partitioner. Remove one of the two keys")

@@ -226,7 +226,7 @@ class JobSpec(Section):
     @property
     def num_layers(self) -> int:
         in_args = self.model.args.get("num_layers")
-        return self.model.layers or (in_args if isinstance(in_args, int) else 0) or self.training.hops or 2
+        return self.model.layers or self.training.hops or (in_args if isinstance(in_args, int) else 0) or 2
 
     @property
     def num_neighbors(self) -> FanOuts:

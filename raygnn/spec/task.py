@@ -14,7 +14,7 @@ _ONLY_FOR = {
     "balance": _CLASSIFYING,
     "positive": _CLASSIFYING,
     "transform": ("node_regression", "edge_regression"),
-    **dict.fromkeys(("negatives", "decoder", "ranking", "k"), ("link_prediction",)),
+    **dict.fromkeys(("negatives", "decoder", "rev_edge_types", "ranking", "k"), ("link_prediction",)),
 }
 
 
@@ -52,6 +52,7 @@ class Task(Section):
     transform: Literal["log", "log1p"] | None = None
     negatives: Negatives = Field(default_factory=Negatives)
     decoder: Literal["dot", "distmult"] = "dot"
+    rev_edge_types: Annotated[list[str], Listed] | None = None
     ranking: bool = True
     k: Annotated[list[Count], Listed] = [10]
 
