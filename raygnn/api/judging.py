@@ -73,7 +73,7 @@ class Judging:
         for split in ("val", "test"):
             if names := self._undefined(split):
                 picks = " The loss picks the best epoch." * (split == "val" and self.judge.names[0] in names)
-                notes.append(f"There is no {split} {listing(names)}, since {self._why_undefined(split)}.{picks}")
+                notes.append(f"There is no {split} {' or '.join(names)}, since {self._why_undefined(split)}.{picks}")
         if names := self._always_one():
             notes.append(f"With {counted(self._candidates, 'possible target')}, any model has 1 for {listing(names)}.")
         return notes

@@ -36,10 +36,6 @@ class Logbook:
         return *self.history.position, self._predicted
 
     @property
-    def metrics(self) -> dict[str, dict[str, float]]:
-        return {split: self._judge.metrics(self._tallies[split]) for split in ("val", "test")}
-
-    @property
     def positive(self) -> int | None:
         """The index of the positive class, where there are two."""
         return self._judge.positive
@@ -92,6 +88,8 @@ class Logbook:
 
     def restart_predicting(self) -> None:
         self._predicted, self._tallies = 0, dict.fromkeys(self._schedule.sizes, Tally())
+        self.metrics: dict[str, dict[str, float]] = {"val": {}, "test": {}}
+        """They are empty until all is predicted."""
 
     def left_to_predict(self, *, layerwise: bool = False) -> Agenda:
         return Agenda(splits=self._splits, done=self._predicted, layerwise=layerwise)
@@ -100,9 +98,17 @@ class Logbook:
         self._require_finite(step, tally.mean_loss)
         self._predicted, self._tallies[step.split] = self._predicted + 1, self._tallies[step.split] + tally
         self._events.emit("predicting", step=self._predicted, steps=self._to_predict)
+        if self.has_predicted():
+            self._measure()
 
     def has_predicted(self) -> bool:
         return self._predicted == self._to_predict
+
+    def _measure(self) -> None:
+        self.metrics = {split: self._judge.metrics(self._tallies[split]) for split in self.metrics}
+        for split, found in self.metrics.items():
+            for name in (name for name in self._judge.own if found and name not in found):
+                self._events.say(f"There is no {split} {name}, since it did not return a finite number.")
 
     def _require_finite(self, step: Step, loss: float) -> None:
         if not math.isfinite(loss):

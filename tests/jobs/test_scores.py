@@ -18,6 +18,10 @@ EDGES = pd.DataFrame({"source": range(299), "target": range(1, 300)})
 FLIPPED = NODES.assign(label=NODES.label.map({"fraud": "ok", "ok": "fraud"}))
 
 
+def undefined(y, scores):
+    return np.nan
+
+
 def graph(nodes=NODES):
     return {"nodes": {"path": nodes, "features": "x"}, "edges": EDGES, "split": "fold"}
 
@@ -89,11 +93,13 @@ def test_what_cannot_be_scored_is_refused_before_training(tmp_path, keys, messag
 
 def test_the_scale_a_small_split_and_a_missing_metric_are_named(tmp_path, capsys):
     nodes = NODES.assign(label=np.exp(X), fold=["train"] * 299 + ["test"])
-    run, log = train(tmp_path / "run", nodes, task={"name": "node_regression", "transform": "log"}), capsys.readouterr()
+    task = {"name": "node_regression", "transform": "log", "metric": ["rmse", f"{__name__}:undefined"]}
+    run, log = train(tmp_path / "run", nodes, task=task), capsys.readouterr()
     for words in (
         f"test rmse of log(label) {run.metrics['test']['rmse']:.4f} (baseline {abs(X[-1] - X[:-1].mean()):.4f})",
         "There is no validation split, so the last epoch's model is kept.",
-        "There is no test r2",
+        "There is no test r2, since a label has only one value",
+        f"There is no test {__name__}:undefined, since it did not return a finite number.",
         "on 1 test node. The baseline is the mean.",
     ):
         assert words in log.out
