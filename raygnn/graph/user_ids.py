@@ -9,6 +9,8 @@ import pyarrow.compute as pc
 from raygnn.graph.manifest import Manifest, global_id_file, user_id_file
 from raygnn.storage.local_copy import LocalArrays
 
+_ZEROS = r"^(0|-?[1-9]\d{0,14})\.0+$"
+
 
 class UserIds:
     def __init__(self, files: LocalArrays, manifest: Manifest, node_type: int) -> None:
@@ -29,9 +31,12 @@ class UserIds:
     def find(self, ids: pa.Array | pa.ChunkedArray) -> np.ndarray:
         """Return each one's global id, or -1."""
         known = self._all() if self._has_ids else pa.array(np.arange(len(self.global_id)))
-        if known.type != ids.type:
+        if known.type != ids.type or pa.types.is_string(ids.type):
             known, ids = known.cast(pa.large_string()), ids.cast(pa.large_string())
-        rows = np.asarray(pc.index_in(ids, known).fill_null(-1))
+        found = pc.index_in(ids, known)
+        if found.null_count and pa.types.is_large_string(ids.type):  # 2.0 is the id 2, unless a float has rounded it.
+            found = pc.coalesce(found, pc.index_in(pc.replace_substring_regex(ids, _ZEROS, r"\1"), known))
+        rows = np.asarray(found.fill_null(-1))
         return np.where(rows < 0, -1, self.global_id[rows])
 
     def _all(self) -> pa.ChunkedArray:

@@ -22,7 +22,7 @@ from pydantic import (
 )
 from pydantic_core import CoreSchema, core_schema
 
-from raygnn.spec.errors import InputError, suggest
+from raygnn.spec.errors import InputError
 from raygnn.spec.units import GB, parse_budget, parse_size
 from raygnn.spec.uris import split_uri
 
@@ -43,15 +43,6 @@ class Section(BaseModel):
     )
 
     @classmethod
-    def check_keys(cls, given: Any) -> Any:
-        if isinstance(given, dict):
-            known = [field.alias or name for name, field in cls.model_fields.items()]
-            for key in given:
-                if key not in known:
-                    raise KeyProblem(str(key), f"unknown key. {suggest(str(key), known)}")
-        return given
-
-    @classmethod
     def spelled_out(cls, given: Any) -> Any:
         """Turn the section's short form, if it has one, into its mapping."""
         return given
@@ -59,7 +50,7 @@ class Section(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _prepare(cls, given: Any) -> Any:
-        return cls.check_keys(cls.spelled_out({} if given is None else given))
+        return cls.spelled_out({} if given is None else given)
 
 
 def local_path(value: Any, folder: Path) -> Path:
@@ -118,13 +109,17 @@ def seconds(moment: float | str) -> float:
     """A number stands as it is. A date becomes Unix seconds, and is in UTC unless it says otherwise."""
     with suppress(ValueError):
         return float(moment)
-    parsed = datetime.fromisoformat(re.sub(r"(?<=\d) (?=[-+]\d|Z$)", "", str(moment).replace("UTC", "Z")))
-    return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
+    with suppress(ValueError):
+        parsed = datetime.fromisoformat(str(moment))
+        return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
+    from raygnn.spec.dates import parse_date  # which imports Arrow
+
+    return parse_date(str(moment))
 
 
 def _moment(value: Any) -> Any:
     value = value.isoformat() if isinstance(value, date) else _not_boolean(value)
-    with suppress(ValueError, TypeError):
+    with suppress(TypeError, OverflowError):
         if math.isfinite(seconds(value)):
             return value
     raise ValueError(f"expected a number or a date like 2024-01-31, not {value!r}")

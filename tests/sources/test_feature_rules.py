@@ -47,7 +47,7 @@ def test_columns_are_standardised_unasked_and_keep_small_differences(tmp_path):
     columns = {
         "age": random.normal(np.where(is_train, 40, 4000), 9),
         "at": 1_700_000_000 + seconds,
-        "text": 1e9 + seconds / 100,
+        "text": [f"{1e9 + each / 100:.2f}" for each in seconds],
         "day": np.datetime64("2024-01-31") + seconds.astype("m8[s]"),
         "pair": np.column_stack([seconds, 1000 * seconds]).tolist(),
     }
@@ -153,8 +153,7 @@ def test_a_column_stays_what_it_was(tmp_path, first, second, x):
     [
         ("2024-01-31", "20240131", {}, "f is 1 number, and was a date"),
         ("7", "2024-01-31", {}, "f is a date, and was 1 number"),
-        ("31 Jan 2024", "", {}, "line 2: f is '31 Jan 2024'.* encoding: category"),
-        ('"January 31, 2024 9:30 PM"', "", {}, "Write it like 2024-01-31"),
+        ("2024-01-31 09:30 CET", "", {}, "line 2: f is '2024-01-31 09:30 CET', which is not a date"),
         ("red", "", {"scale": "log"}, "'f' is a category, and scale and missing apply to numbers"),
     ],
 )

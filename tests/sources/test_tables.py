@@ -81,12 +81,6 @@ def test_names_and_paths_stay_text(tmp_path):
     assert store.manifest.node_types[0].features.groups[0].name == column
 
 
-def test_a_placeholder_label_is_pointed_out_and_can_be_declared(tmp_path):
-    nodes = NODES.replace('"dog, big"', "-1").replace("cat", "4")
-    assert any("under unlabelled" in note for note in build(tmp_path, nodes).manifest.notes)
-    assert build(tmp_path, nodes, unlabelled=-1).manifest.targets.classes == [4]
-
-
 def test_codes_are_categories_when_asked_or_when_parquet_says_text(tmp_path):
     assert build(tmp_path, features=[{"column": "age", "encoding": "category"}]).x().argmax(axis=1).tolist() == [
         2,

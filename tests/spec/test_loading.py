@@ -83,7 +83,6 @@ def test_sizes():
             GRAPH + "model: {layers: 3}\ntraining:\n  num_neighbors: [5]",
             "line 5: training.num_neighbors: [5] has 1 fan-out",
         ),
-        (GRAPH + "model: {import: 'a:b', args: {num_layers: 3}}\ntraining: {num_neighbors: [5]}", "has 3 layers"),
         (GRAPH + "model: {import: a.b}", "module:Name"),
         (GRAPH + "model: {import: 'a:b', hidden: 3}", "model.hidden: is for built-in models"),
         (GRAPH + "model: {name: gat, heads: 3}", "must divide hidden"),
@@ -106,6 +105,8 @@ def test_sizes():
         (GRAPH + "seed: 1\nseed: 2", "line 4: seed is also set on line 3"),
         (GRAPH + "version: 2\nnovelty: 1", "Upgrade raygnn"),
         (GRAPH + "model: [a\nseed: 1", "not valid YAML"),
+        (GRAPH + "  split: {val_from: 01/02/2024}", "may be 2024-02-01 or 2024-01-02. Write it with the year first"),
+        (GRAPH + "  split: {val_from: 30/02/2024}", "expected a number or a date"),
         ("- a", "a job file is a YAML mapping"),
         ("a: &a [*a]", "levels of nesting"),
     ],
@@ -123,6 +124,36 @@ def test_a_mistake_names_its_place_and_remedy(tmp_path, text, message):
 def test_a_bad_override_is_refused(tmp_path, override, message):
     with pytest.raises(InputError, match=message):
         load(tmp_path, GRAPH, override)
+
+
+def test_all_unknown_keys_are_reported_at_once_with_what_was_meant(tmp_path):
+    lines = {
+        "epochs: 3": "'training.epochs'",
+        "training:": None,
+        "  learning_rate: 0.1": "'lr'",
+        "  fanout: [5, 5]": "'num_neighbors'",
+        "  hidden_channels: 8": "'model.hidden'",
+        "  seed: 1": "'seed'",
+        "model:": None,
+        "  num_layers: 2": "'layers'",
+        "  in_channels: 2": "takes it from the data",
+        "  1: 2": "Choose from",
+        "graph:": None,
+        "  edge_types: {a: {path: a.csv, src: u}}": "'source'",
+        "  nodes:": None,
+        "    features:": None,
+        "      colum: a": "'column'",
+    }
+    with pytest.raises(InputError) as caught:
+        load(tmp_path, "\n".join(lines))
+    wanted = [(line, hint) for line, hint in enumerate(lines.values(), 1) if hint]
+    for (line, hint), message in zip(wanted, str(caught.value).splitlines(), strict=True):
+        assert f"line {line}: " in message and hint in message
+
+
+@pytest.mark.parametrize("day", ["13/01/2024", "01/13/2024", "2024/01/13", "'Jan 13, 2024'", "13 Jan 2024 01:00 +01"])
+def test_a_split_may_begin_on_a_date_in_any_form(tmp_path, day):
+    assert load(tmp_path, GRAPH + f"  split: {{test_from: {day}}}").graph.split.starts == [1_705_104_000] * 2
 
 
 @pytest.mark.parametrize("job", sorted((ROOT / "jobs").glob("*.yaml")), ids=lambda job: job.name)

@@ -6,11 +6,19 @@ from dataclasses import dataclass
 import duckdb
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from raygnn.sources.tables.categories import empty_words
+from raygnn.sources.tables.files import is_text
+from raygnn.sources.tables.id_text import FRACTION, ROUNDED, WHOLE, cell_text, id_text, refuse_rounded, without_zeros
 from raygnn.sources.tables.table import Table
+from raygnn.sources.tables.values import MISSING, is_number
 from raygnn.spec.errors import InputError, counted, excerpt
 
 _Use = tuple[Table, list[int]]
+_EDGES, _KEYS_SEEN = "the edges", 1000
+# Shares of a table's rows: up to which it is fair to advise dropping some, and beyond which hardly any is left.
+_FEW, _NEARLY_ALL = 0.5, 0.95
 
 
 @dataclass(frozen=True)
@@ -19,13 +27,17 @@ class NodeIds:
     """Of each `row`, and its id as text, `key`."""
     ids: pa.ChunkedArray
     origin: str
+    as_written: bool = False
+    """Whether some keys look like 2.0, so that other tables' ids must not lose such zeros."""
 
     @classmethod
     def listed(cls, name: str, file: Table, column: int, keep: str, key: str) -> "NodeIds":
         ids = make_keys(name, file, column, keep, key)
         if len(ids) == 0:
             raise InputError(f"{file.origin} has no rows. A graph needs nodes")
-        return cls(name, _as_integers(ids) if file.is_text else ids, file.origin)
+        ((as_written,),) = file.execute(f"SELECT bool_or({without_zeros('key')} <> key) FROM {name}")
+        are_numbers = file.is_text or not is_text(file.types[column])
+        return cls(name, _as_integers(ids) if are_numbers and is_text(ids.type) else ids, file.origin, as_written)
 
     @classmethod
     def mentioned(
@@ -41,23 +53,13 @@ class NodeIds:
         uses = [*edges, *labels]
         db.execute(f"CREATE TABLE {name}_seen (key VARCHAR, use INTEGER, first BIGINT)")
         for use, (file, columns) in enumerate(uses):
-            keys = ", ".join(f"c{column}::VARCHAR" for column in columns)
+            keys = ", ".join(cell_text(file, column) for column in columns)
             places = f"unnest([{keys}]) AS key, 2 * row + unnest({list(range(len(columns)))}) AS place"
             file.execute(
                 f"INSERT INTO {name}_seen SELECT key, {use}, min(place) FROM (SELECT {places} FROM "
                 f"{file.rows(columns)}) WHERE key IS NOT NULL GROUP BY key"
             )
-        twins = f"FROM {name}_seen WHERE regexp_full_match(key, '-?[0-9]+[.]0')"
-        twins += f" AND key[:-3] IN (SELECT key FROM {name}_seen)"
-        for twin, use, place in db.execute(f"{twins} ORDER BY use, first LIMIT 1").fetchall():
-            raise InputError(
-                f"{uses[use][0].place(place // 2)}: the id {excerpt(twin)!r} is written {excerpt(twin[:-2])!r} "
-                "elsewhere, so it would be another node. Write whole numbers without .0"
-            )
-        for (marker,) in db.execute(
-            f"SELECT key FROM {name}_seen WHERE key IN ('NULL', 'null', 'nan', 'NaN', 'None') LIMIT 1"
-        ).fetchall():
-            notes.append(f"Warning: {marker!r} counts as the id of a node. If it means none, export it as empty.")
+        as_written = _tidy_mentioned(db, f"{name}_seen", uses)
         unlinked = f"SELECT count(*) FROM (SELECT key FROM {name}_seen GROUP BY key HAVING min(use) >= {len(edges)})"
         if count := db.execute(unlinked).fetchall()[0][0]:
             notes.append(f"No edge names {counted(count, 'id')} of task.labels. Those are nodes without neighbours.")
@@ -68,8 +70,35 @@ class NodeIds:
         ids = db.sql(f"SELECT key FROM {name} ORDER BY row").to_arrow_table()["key"]
         if len(ids) == 0:
             raise InputError(f"{key} has no table, and no edge names a node of it. Give it one or the other")
-        are_text = any(not (file.is_text or pa.types.is_integer(file.types[c])) for file, each in uses for c in each)
-        return cls(name, ids if are_text else _as_integers(ids), "the edges")
+        are_text = any(not (file.is_text or is_number(file.types[c])) for file, each in uses for c in each)
+        return cls(name, ids if are_text else _as_integers(ids), _EDGES, as_written)
+
+
+def _tidy_mentioned(db: duckdb.DuckDBPyConnection, seen: str, uses: Sequence[_Use]) -> bool:
+    """Make 2.0 the id 2 in the table `seen`, and take out what means no id. Return whether 2.0 stays as written."""
+
+    def first(test: str) -> list[tuple[str, int, int]]:
+        return db.execute(f"FROM {seen} WHERE {test} ORDER BY use, first LIMIT 1").fetchall()
+
+    tidy = without_zeros("key")
+    as_written = all(file.spec.match_case for file, _ in uses) or bool(first(f"regexp_full_match(key, '{FRACTION}')"))
+    for twin, use, place in first(f"{tidy} <> key AND {tidy} IN (SELECT key FROM {seen})") if as_written else ():
+        raise InputError(
+            f"{uses[use][0].place(place // 2)}: the id {excerpt(twin)!r} is written as a whole number elsewhere, so it "
+            "would be another node. Write each id in one way"
+        )
+    if not as_written:
+        db.execute(f"UPDATE {seen} SET key = {tidy} WHERE {tidy} <> key")
+        for key, use, place in first(f"regexp_full_match(key, '{ROUNDED}')"):
+            refuse_rounded(uses[use][0].place(place // 2), key)
+    for use, (file, _) in enumerate(uses):
+        words = [*MISSING, *(word.lower() for word in file.spec.na_values or ())]
+        some = f"SELECT key FROM {seen} ORDER BY use, first LIMIT {_KEYS_SEEN}"
+        found = db.execute(f"SELECT key FROM {seen} WHERE lower(key) IN ? UNION ALL ({some})", [words]).fetchall()
+        empty, doubtful = empty_words({key for (key,) in found}, file.spec)
+        if empty := empty | (doubtful & {"None"}):
+            db.execute(f"DELETE FROM {seen} WHERE use = {use} AND key IN ?", [list(empty)])
+    return as_written and bool(first(f"{tidy} <> key"))
 
 
 def make_keys(name: str, file: Table, column: int, keep: str, key: str) -> pa.ChunkedArray:
@@ -77,28 +106,29 @@ def make_keys(name: str, file: Table, column: int, keep: str, key: str) -> pa.Ch
 
     Rows that repeat an id are dropped from `file` if the columns in use are the same, or if `keep` says which stays.
     """
-    keys = f"SELECT row, c{column}::VARCHAR AS key FROM {file.rows([column])}"
+    keys = f"SELECT row, {cell_text(file, column)} AS key FROM {file.rows([column])}"
     file.execute(f"CREATE OR REPLACE TABLE {name} AS {keys}")
+    is_tidied = not pa.types.is_integer(file.types[column]) and _tidy_listed(name, file)
     ((rows, distinct, empty),) = file.execute(
         f"SELECT count(*), count(DISTINCT key), min(row) FILTER (key IS NULL) FROM {name}"
     )
     if empty is not None:
         raise InputError(f"{file.place(empty)}: {file.names[column]} is empty. Give every node an id")
+    if distinct == rows and (is_tidied or pa.types.is_floating(file.types[column])):
+        return _as_integers(file.load(f"SELECT key FROM {name} ORDER BY row").column(0))
     if distinct == rows:
         return file.load(f"SELECT c{column} FROM {file.rows([column])}").column(0)
-    cells = ", ".join(f"c{each}" for each in file.used)
+    cells = ", ".join("key" if each == column else f"c{each}" for each in file.used)
     repeats = file.load(
-        f"SELECT c{column}::VARCHAR AS key, list(row ORDER BY row) AS rows, count(DISTINCT hash({cells})) > 1 "
-        f"AS differ FROM {file.rows(file.used)} GROUP BY 1 HAVING count(*) > 1 ORDER BY min(row)"
+        f"SELECT key, list(row ORDER BY row) AS rows, count(DISTINCT hash({cells})) > 1 AS differ "
+        f"FROM {file.rows(file.used)} JOIN {name} USING (row) GROUP BY 1 HAVING count(*) > 1 ORDER BY min(row)"
     )
     conflicts = repeats.filter(repeats["differ"])
     if len(conflicts) and keep == "error":
         first, *_, last = conflicts["rows"][0].as_py()
         raise InputError(
             f"{file.place(last)}: the id {excerpt(conflicts['key'][0])!r} is there already with other values, at "
-            f"{file.place(first)} ({counted(len(conflicts), 'such id')} in all). Keep one row for each node"
-            + f", or set {key}.duplicates to first or last"
-            * bool(key)
+            f"{file.place(first)} ({counted(len(conflicts), 'such id')} in all). {_one_row_each(key, rows, distinct)}"
         )
     lists, is_kept = repeats["rows"].combine_chunks(), np.ones(rows, bool)
     members, starts = lists.flatten().to_numpy(), lists.offsets.to_numpy()
@@ -113,15 +143,57 @@ def make_keys(name: str, file: Table, column: int, keep: str, key: str) -> pa.Ch
     return make_keys(name, file, column, keep, key)
 
 
+def _tidy_listed(name: str, file: Table) -> bool:
+    """Make 2.0 the id 2 in the table `name` if all its ids are whole numbers. Return whether that changed any."""
+    odd = f"FROM {name} WHERE NOT regexp_full_match(key, '-?[0-9]+')"
+    if not file.execute(f"{odd} LIMIT 1") and not file.spec.na_values:
+        return False
+    _refuse_empty_words(name, file)
+    if file.spec.match_case:
+        return False
+    tidy = without_zeros("key")
+    for row, key in file.execute(f"{odd} AND regexp_full_match({tidy}, '{ROUNDED}') ORDER BY row LIMIT 1"):
+        refuse_rounded(file.place(row), key)
+    are_numbers = not file.execute(f"{odd} AND NOT regexp_full_match(key, '{WHOLE}') LIMIT 1")
+    return are_numbers and file.execute(f"UPDATE {name} SET key = {tidy} WHERE {tidy} <> key") != [(0,)]
+
+
+def _refuse_empty_words(name: str, file: Table) -> None:
+    """`NA` and `null` are ids in a table whose ids are names, but not beside 7 or u7."""
+    keys, words = file.load(f"SELECT key FROM {name} ORDER BY row")["key"], file.spec.na_values
+    if words is None:
+        is_missing = pc.is_in(pc.utf8_lower(keys), pa.array(MISSING))
+        words = keys.filter(is_missing).unique().to_pylist()
+        others = keys.filter(pc.invert(is_missing)) if words else keys[:0]
+        if not pc.all(pc.match_substring_regex(others, rf"^({WHOLE}|[\w:-]*\d[\w:-]*)$")).as_py():
+            words = [word for word in words if not word.isalpha() or word in ("NULL", "NaN")]
+    if (row := pc.index(pc.is_in(keys, pa.array(words, keys.type)), True).as_py()) >= 0:
+        raise InputError(
+            f"{file.place(row)}: the id is {excerpt(keys[row])!r}, which means that there is none. Give every node an "
+            "id, or give this table na_values: [] if that is one"
+        )
+
+
+def _one_row_each(key: str, rows: int, distinct: int) -> str:
+    if rows - distinct >= _FEW * rows:
+        return (
+            f"Its {rows:,} rows have only {counted(distinct, 'id')}. Name the column that tells them apart with id, or "
+            "combine each node's rows into one"
+        )
+    return "Keep one row for each node" + f", or set {key}.duplicates to first or last" * bool(key)
+
+
 class Lookup:
     """A table's rows as `e`, and for each of its columns of ids the nodes' rows, as `n0`, `n1`, ..."""
 
     def __init__(self, file: Table, ends: Sequence[tuple[int, NodeIds]], noun: str, key: str) -> None:
         self._file, self._ends, self._noun, self._key = file, ends, noun, key
+        self._texts = [(cell_text if nodes.as_written else id_text)(file, column) for column, nodes in ends]
         self.drops = getattr(file.spec, "unknown_ids", None) == "drop"
         if self.drops and (unknown := self._unknown()):
+            self._check_some_are_left(unknown)
             file.notes.append(
-                f"Warning: dropped {counted(unknown[0], noun)} with unknown ids. The first is at {unknown[1]}."
+                f"Warning: dropped {counted(unknown.count, noun)} with unknown ids. The first is at {unknown.first}."
             )
 
     def query(self, columns: Sequence[int] = ()) -> str:
@@ -133,34 +205,80 @@ class Lookup:
     def nodes(self, batch: pa.RecordBatch | pa.Table) -> list[np.ndarray]:
         found = [batch[f"n{at}"] for at in range(len(self._ends))]
         if any(each.null_count for each in found) and (unknown := self._unknown()):
-            raise InputError(
-                f"{unknown[1]} ({counted(unknown[0], f'such {self._noun}')} in all). Add the missing nodes, or drop "
-                f"these {self._noun}s with {self._key}.unknown_ids: drop"
-            )
+            remedy = _remedy(twin := self._twin(unknown.end))
+            if not twin and unknown.count <= _FEW * unknown.rows:
+                remedy = f"Add the missing nodes, or drop these {self._noun}s with {self._key}.unknown_ids: drop"
+            raise InputError(f"{unknown.first} ({counted(unknown.count, f'such {self._noun}')} in all). {remedy}")
         return [each.to_numpy() for each in found]
+
+    def _check_some_are_left(self, unknown: "_Unknown") -> None:
+        """A few nodes may be cut out of a large table, so long as rows are left for many of them."""
+        share, nodes = unknown.count / unknown.rows, min(len(each.ids) for _, each in self._ends)
+        twin = self._twin(unknown.end) if share > _FEW else None
+        if twin or (share > _NEARLY_ALL and unknown.rows - unknown.count < _FEW * nodes):
+            raise InputError(
+                f"{self._key}.unknown_ids: drop would drop {unknown.count:,} of {counted(unknown.rows, self._noun)}. "
+                f"The first is at {unknown.first}. {_remedy(twin)}"
+            )
 
     def _joined(self, columns: Sequence[int]) -> str:
         joins = (
-            f"LEFT JOIN {nodes.table} AS t{at} ON e.c{column}::VARCHAR = t{at}.key"
-            for at, (column, nodes) in enumerate(self._ends)
+            f"LEFT JOIN {nodes.table} AS t{at} ON {self._texts[at]} = t{at}.key"
+            for at, (_, nodes) in enumerate(self._ends)
         )
         return f"FROM {self._file.rows([*(column for column, _ in self._ends), *columns])} AS e {' '.join(joins)}"
 
-    def _unknown(self) -> tuple[int, str] | None:
-        """Return how many rows name an unknown id, and what is wrong with the first."""
-        lacking = [f"t{at}.row IS NULL" for at in range(len(self._ends))]
-        cases = " ".join(f"WHEN {lacking[at]} THEN ({at}, e.c{end[0]}::VARCHAR)" for at, end in enumerate(self._ends))
-        ((count, row, first),) = self._file.execute(
-            f"SELECT count(*), min(e.row), arg_min(CASE {cases} END, e.row) {self._joined(())} "
-            f"WHERE {' OR '.join(lacking)}"
+    def _unknown(self) -> "_Unknown | None":
+        file, lacking = self._file, [f"t{at}.row IS NULL" for at in range(len(self._ends))]
+        cases = " ".join(f"WHEN {lacking[at]} THEN (e.row, {at}, {text})" for at, text in enumerate(self._texts))
+        ((rows, count, first, rounded),) = file.execute(
+            f"SELECT count(*), count(bad), min(bad), min(bad) FILTER (regexp_full_match(bad[3], '{ROUNDED}')) "
+            f"FROM (SELECT CASE {cases} END AS bad {self._joined(())})"
         )
         if not count:
             return None
-        at, example = first
-        origin = self._ends[at][1].origin
-        problem = "an id is empty" if example is None else f"{excerpt(example)!r} is not an id in {origin}"
-        problem += ", and whole numbers must be written without .0" if str(example).endswith(".0") else ""
-        return count, f"{self._file.place(row)}: {problem}"
+        if rounded:
+            refuse_rounded(file.place(rounded[0]), rounded[2])
+        row, at, text = first
+        problem = "an id is empty" if text is None else f"{excerpt(text)!r} is not an id in {self._ends[at][1].origin}"
+        if text is not None and text.lower() in MISSING:
+            problem = f"an id is {text!r}, which counts as empty"
+            problem += " unless this table has na_values: []" * (self._ends[at][1].origin == _EDGES)
+        return _Unknown(rows, count, f"{file.place(row)}: {problem}", at)
+
+    def _twin(self, end: int) -> tuple[str, str] | None:
+        """Return an unknown id and a node's, if most unknown ids differ from one only by case, zeros or a prefix."""
+        text, nodes = self._texts[end], self._ends[end][1].table
+        unknown = (
+            f"SELECT DISTINCT {text} AS id {self._joined(())} WHERE t{end}.row IS NULL AND id <> '-1' "
+            f"ORDER BY id LIMIT {_KEYS_SEEN}"
+        )
+        stem, padded = r"regexp_replace({}, '^(.*[:_/#.-]|\D*)0*(\d+$)|^.*[:_/#]', '\2')", "ltrim(lower({}), '0')"
+        ours, theirs = (padded.format(each) for each in ("id", "key"))
+        alike = f"SELECT id, key FROM {nodes} JOIN unknown ON {stem.format(ours)} = {stem.format(theirs)}"
+        ((count, found, twin),) = self._file.execute(
+            f"WITH unknown AS ({unknown}) SELECT (SELECT count(*) FROM unknown), count(DISTINCT id), min((id, key)) "
+            f"FROM ({alike}) WHERE ends_with({ours}, {theirs}) OR ends_with({theirs}, {ours})"
+        )
+        return twin if found >= _FEW * count else None
+
+
+@dataclass(frozen=True)
+class _Unknown:
+    """The rows of a table that name an id which is no node's."""
+
+    rows: int
+    count: int
+    first: str
+    """Where the first of them is, and what is wrong with it."""
+    end: int
+    """Which of the columns of ids is wrong in that row."""
+
+
+def _remedy(twin: tuple[str, str] | None) -> str:
+    if twin is None:
+        return "Check that the right columns and node types are named, or add the missing nodes"
+    return f"This table has {excerpt(twin[0])!r} where the nodes have {excerpt(twin[1])!r}. Write the ids alike in both"
 
 
 def _as_integers(ids: pa.ChunkedArray) -> pa.ChunkedArray:

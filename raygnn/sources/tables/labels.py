@@ -1,7 +1,7 @@
 """What a table's columns mean as labels, as times, or as the names of splits."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,20 @@ from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import TimeKind
 from raygnn.graph.splits import OTHER, TEST, TRAIN, VAL
 from raygnn.sources.array_labels import as_indicators, as_numbers, check_class_count
+from raygnn.sources.tables.categories import are_numbers, changes, empty_words, folded, merged_spellings, whole
+from raygnn.sources.tables.dates import read_dates
 from raygnn.sources.tables.files import is_text
 from raygnn.sources.tables.table import Table
-from raygnn.sources.tables.values import TRUTH, Numbers, as_seconds, is_date, items_of
+from raygnn.sources.tables.values import MISSING, NUMBER, TRUTH, Numbers, is_date, items_of
 from raygnn.spec.errors import InputError, counted, excerpt, listing
 from raygnn.spec.tables import Labelled
 
-_TIME = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
-_MISSING_WORDS = {"-1", "?", "-", "na", "n/a", "nan", "none", "null"}
+_UNKNOWN = ("-", "--", "unknown", "unk", "unlabelled", "unlabeled", "missing", "undefined")
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "eval", "dev"), VAL),
     **dict.fromkeys(("test", "testing"), TEST),
-    **dict.fromkeys(("none", "null", "other", ""), OTHER),
+    **dict.fromkeys(("none", "other", ""), OTHER),
 }
 
 
@@ -44,7 +45,8 @@ class LabelColumns:
         """Return the classes, the labels and the split. `table` has these columns, and each `row` in the file."""
         file, rows, split = self._file, table["row"].to_numpy(), None
         for column in self._split:
-            split = read_split(table[f"c{column}"], file.names[column], lambda at: file.place(int(rows[at])))
+            values, empty = table[f"c{column}"], file.spec.na_values or ()
+            split = read_split(values, file.names[column], lambda at: file.place(int(rows[at])), empty)
         if not self.labels:
             return [], None, split
         names, first = self.names, table[f"c{self.labels[0]}"]
@@ -55,18 +57,18 @@ class LabelColumns:
             y = as_numbers(y, where) if self._regression else as_indicators(y, where)
             classes = names if len(names) == y.shape[1] else list(range(y.shape[1]))
         elif self._spec.label_separator or pa.types.is_list(first.type) or pa.types.is_fixed_size_list(first.type):
-            y, classes = _sets(first.combine_chunks(), self._spec, where)
+            y, classes = _sets(first.combine_chunks(), self._spec, where, notes)
         else:
-            y, classes = _classes(first, self._spec.unlabelled, where, noun, notes)
+            y, classes = _classes(first, self._spec, where, noun, notes)
         return classes, y, split
 
     def _numbers(self, column: int, table: pa.Table, rows: np.ndarray) -> np.ndarray:
         values = table[f"c{column}"].combine_chunks()
         is_known = np.asarray(values.is_valid())
-        if not pa.types.is_nested(values.type):
+        if self._spec.unlabelled and not pa.types.is_nested(values.type):
             codes, texts = _distinct(table[f"c{column}"])
-            is_known = is_known & ~np.array([_means_none(text, self._spec.unlabelled) for text in texts], bool)[codes]
-        known = Numbers(self._file, column).read(values.filter(is_known), rows[is_known])
+            is_known = is_known & ~np.isin(codes, [texts.index(text) for text in _listed(texts, self._spec)])
+        known = Numbers(self._file, column, remedy="").read(values.filter(is_known), rows[is_known])
         y = np.full((len(rows), known.shape[1]), np.nan, np.float32)
         y[is_known] = known
         return y
@@ -75,10 +77,12 @@ class LabelColumns:
 def time_kind(file: Table, column: int) -> TimeKind:
     kind = file.types[column]
     if is_text(kind):
-        number = f"count(try_cast(c{column} AS DOUBLE))"
-        query = f"SELECT count(c{column}), {number}, count_if(regexp_full_match(c{column}, '-?[0-9]+'))"
-        ((count, numbers, integers),) = file.execute(f"{query} FROM {file.rows([column])}")
-        return "integer" if integers == count else "number" if 2 * numbers > count else "date"
+        query = f"SELECT count(c{column}), count_if(regexp_full_match(c{column}, '-?[0-9]+'))"
+        ((count, integers),) = file.execute(f"{query} FROM {file.rows([column])}")
+        if (integers or 0) == count:
+            return "integer"
+        head = file.execute(f"SELECT c{column} FROM {file.rows([column])} WHERE c{column} IS NOT NULL LIMIT 256")
+        return "number" if 2 * sum(bool(re.fullmatch(NUMBER, text)) for (text,) in head) > len(head) else "date"
     if is_date(kind):
         return "date"
     if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)):
@@ -87,25 +91,55 @@ def time_kind(file: Table, column: int) -> TimeKind:
 
 
 def read_times(file: Table, column: int, kind: TimeKind, batch: pa.Table | pa.RecordBatch) -> Times:
-    values = batch[f"c{column}"]
-    try:
-        times = as_seconds(values) if kind == "date" else np.asarray(values.cast(pa.float64(), safe=False))
-    except pa.ArrowInvalid:
-        times = np.array([float(text) if re.fullmatch(_TIME, text or "") else np.nan for text in values.to_pylist()])
+    values, rows = batch[f"c{column}"], batch["row"].to_numpy()
+    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
+    if kind == "date":
+        times = read_dates(file, column, values, rows)
+    else:
+        times = Numbers(file, column).read_float64(values, rows, 1)[:, 0]
     for at in np.flatnonzero(~np.isfinite(times))[:1].tolist():
         found = "empty" if values[at].as_py() is None else repr(str(values[at].as_py())[:60])
         raise InputError(
-            f"{file.place(batch['row'][at].as_py())}: {file.names[column]} is {found}. Every row needs a time: all "
+            f"{file.place(int(rows[at]))}: {file.names[column]} is {found}. Every row needs a time: all "
             "of them numbers, or all dates like 2024-01-31 or 2024-01-31T09:30:00"
         )
     return Times(times, kind)
 
 
-def _means_none(text: str, unlabelled: list[str]) -> bool:
-    return text == "" or _whole(text) in map(_whole, unlabelled)
+def _listed(texts: Collection[str], spec: Labelled) -> set[str]:
+    """Return the texts that `unlabelled` names."""
+    key = whole if spec.match_case else folded
+    listed = {key(each) for each in spec.unlabelled}
+    return {text for text in texts if key(text) in listed}
 
 
-def _sets(values: pa.Array, spec: Labelled, where: str) -> tuple[np.ndarray, list[Any]]:
+def _names(codes: np.ndarray, texts: list[str], spec: Labelled, where: str, notes: list[str]) -> dict[str, str]:
+    """Return the class of each text that names one. What may be a class or the lack of one is refused."""
+    counts = dict(zip(texts, np.bincount(codes, minlength=len(texts)).tolist(), strict=True))
+    left = set(texts) - _listed(texts, spec) - {""}
+    empty, doubtful = empty_words(left, spec)
+    if spec.na_values is None:
+        empty |= left & {"?"}
+        unknown = {text for text in left if text.lower() in _UNKNOWN and (text != "-" or "+" not in left)}
+        numbers = left - empty - doubtful - unknown
+        if len(numbers) > 1 and are_numbers(numbers):
+            negative, classes = {text for text in numbers if text.startswith("-")}, set(map(whole, numbers))
+            is_lone = len(set(map(whole, negative))) == 1 and len(classes) > 2 and str not in map(type, classes)
+            empty, unknown = empty | unknown, negative if is_lone else set()
+        doubtful |= unknown if len(left - empty - unknown) > 1 and not spec.unlabelled else set()
+    for text in sorted(doubtful)[:1]:
+        raise InputError(
+            f"{where} holds {text!r} in {counted(counts[text], 'row')}, which may be a class or mean that there is "
+            f"none. Give this table unlabelled: {[*spec.unlabelled, *sorted(doubtful)]} if it means none, or "
+            f"na_values: {sorted(empty)} to keep it as a class"
+        )
+    names = merged_spellings({text: counts[text] for text in left - empty}, spec, where)
+    if changed := changes(left, names):
+        notes.append(f"Labels from {where}.{changed}")
+    return names
+
+
+def _sets(values: pa.Array, spec: Labelled, where: str, notes: list[str]) -> tuple[np.ndarray, list[Any]]:
     """Lists that are all as long, and all of 0 and 1, say which labels apply. Any others name them."""
     if pa.types.is_nested(getattr(values.type, "value_type", pa.null())):
         raise InputError(f"{where} is {values.type}. A label is one number or text for each row, or a list of them")
@@ -115,7 +149,7 @@ def _sets(values: pa.Array, spec: Labelled, where: str) -> tuple[np.ndarray, lis
         raise InputError(
             f"{where} has the item {excerpt(odd[0])!r}. List the labels' names without brackets, or a 0 or 1 for each"
         )
-    meant = [-1 if text.lower() in ("", "nan") else _whole(TRUTH.get(text.lower(), text)) for text in texts]
+    meant = [-1 if text.lower() in ("", *MISSING) else whole(TRUTH.get(text.lower(), text)) for text in texts]
     lengths = np.bincount(row, minlength=len(values))[is_known]
     repeats = len(np.unique(row * len(texts) + codes)) < len(row)  # which a list of names has no reason to do
     if set(meant) <= {-1, 0, 1} and lengths.max(initial=0) > 1 and (repeats or lengths.min() == lengths.max()):
@@ -126,7 +160,7 @@ def _sets(values: pa.Array, spec: Labelled, where: str) -> tuple[np.ndarray, lis
         y = np.full((len(values), lengths[0]), -1, np.int8)
         y[is_known] = np.array(meant, np.int8)[codes].reshape(-1, y.shape[1])
         return y, list(range(y.shape[1]))
-    names = {text: _whole(text) for text in texts if not _means_none(text, spec.unlabelled)}
+    names = {text: whole(name) for text, name in _names(codes, texts, spec, where, notes).items()}
     names = names if all(isinstance(name, int) for name in names.values()) else {t: str(n) for t, n in names.items()}
     classes = sorted(set(names.values()))
     check_class_count(len(classes), where)
@@ -139,7 +173,7 @@ def _sets(values: pa.Array, spec: Labelled, where: str) -> tuple[np.ndarray, lis
 
 
 def _classes(
-    values: pa.ChunkedArray, unlabelled: list[str], where: str, noun: str, notes: list[str]
+    values: pa.ChunkedArray, spec: Labelled, where: str, noun: str, notes: list[str]
 ) -> tuple[np.ndarray, list[Any]]:
     """Return each row's index into the sorted classes, or -1, and those classes."""
     if pa.types.is_nested(values.type) or pa.types.is_binary(values.type):
@@ -150,14 +184,14 @@ def _classes(
         values = pc.if_else(pc.is_nan(values), None, values)
     codes, texts = _distinct(values)
     check_class_count(len(texts), where)
-    meant = {text: str(_whole(text)) for text in texts if not _means_none(text, unlabelled)}
+    meant = {text: str(whole(name)) for text, name in _names(codes, texts, spec, where, notes).items()}
     labels: dict[str, Any] = meant
     if pa.types.is_boolean(values.type):
         labels = {text: text == "true" for text in meant}
-    elif all(isinstance(_whole(text), int) for text in meant):
-        labels = {text: _whole(text) for text in meant}
+    elif all(isinstance(whole(text), int) for text in meant):
+        labels = {text: whole(text) for text in meant}
     elif all(re.fullmatch(r"-?\d*\.?\d+(e-?\d+)?", text) for text in meant) and (
-        fractions := [text for text in meant if not float(text).is_integer()]
+        fractions := [text for text in sorted(meant) if not float(text).is_integer()]
     ):
         raise InputError(
             f"{where} holds {excerpt(fractions[0])}, which is not a class. Use whole numbers or text, or a "
@@ -166,15 +200,16 @@ def _classes(
     classes = sorted(set(labels.values()))
     position = {label: index for index, label in enumerate(classes)}
     y = np.array([position[labels[text]] if text in labels else -1 for text in texts], np.int32)[codes]
-    if doubtful := [label for label in classes if str(label).lower() in _MISSING_WORDS]:
-        notes.append(f"The label {doubtful[0]!r} counts as a class. If it means none, list it under unlabelled.")
     if missing := int(np.count_nonzero(y < 0)):
         notes.append(f"Unlabelled: {counted(missing, noun)}.")
     return y, classes
 
 
-def read_split(values: pa.ChunkedArray, name: str, place: Callable[[int], str]) -> np.ndarray:
+def read_split(
+    values: pa.ChunkedArray, name: str, place: Callable[[int], str], empty: Sequence[str] = ()
+) -> np.ndarray:
     codes, texts = _distinct(values)
+    texts = ["" if text in empty or text.lower() in MISSING else text for text in texts]
     for code, text in enumerate(texts):
         if text.lower() not in _SPLIT_WORDS:
             raise InputError(
@@ -187,9 +222,3 @@ def read_split(values: pa.ChunkedArray, name: str, place: Callable[[int], str]) 
 def _distinct(values: pa.ChunkedArray) -> tuple[np.ndarray, list[str]]:
     encoded = values.cast(pa.large_string()).fill_null("").combine_chunks().dictionary_encode()
     return encoded.indices.to_numpy(), encoded.dictionary.to_pylist()
-
-
-def _whole(text: str) -> int | str:
-    """Read `3` and `3.0` as 3. `007` stays text."""
-    match = re.fullmatch(r"(0|-?[1-9]\d{0,17})(\.0*)?", text)
-    return int(match[1]) if match else text
