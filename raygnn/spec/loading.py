@@ -11,15 +11,17 @@ from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from raygnn.spec import yaml_text
-from raygnn.spec.errors import InputError, excerpt, suggest, without_secrets
+from raygnn.spec.errors import InputError, counted, excerpt, suggest, without_secrets
 from raygnn.spec.fields import KeyProblem, Section
 from raygnn.spec.graph import Split
 from raygnn.spec.job import JobSpec, Model, Trainers
 from raygnn.spec.tables import Table
 from raygnn.spec.task import Negatives, Task
+from raygnn.spec.unknown_keys import advice
 from raygnn.spec.variables import FromEnvironment, expand, expand_argument
 
 _Section = TypeVar("_Section", bound=Section)
+_MOST_KEYS_SHOWN = 30
 _ARGUMENTS = re.compile(r"model\.args\.|graph\.pyg\.(args\.(?!root$)|transforms\.\d+\.|transforms\.\D)")
 
 # An override may reach into a section that the file gives in its short form.
@@ -46,11 +48,16 @@ class _Origin:
             return f"{key} (overridden)" if self.file else key
         if self.file is None:
             return key or "the job"
-        nearest = key
-        while nearest and nearest not in self.lines:
-            nearest = nearest.rpartition(".")[0]
-        place = f"{self.file}, line {self.lines[nearest]}" if nearest else str(self.file)
+        place = f"{self.file}, line {line}" if (line := self.line(key)) else str(self.file)
         return f"{place}: {key}" if key else place
+
+    def line(self, key: str) -> int:
+        """Return the line of the key, or else of the nearest section around it, or 0."""
+        if key not in self.lines and key.replace(".0.", ".") in self.lines:  # One item may stand for a list.
+            key = key.replace(".0.", ".")
+        while key and key not in self.lines:
+            key = key.rpartition(".")[0]
+        return self.lines.get(key, 0)
 
 
 def load_spec(
@@ -76,7 +83,7 @@ def load_spec(
     try:
         return JobSpec.model_validate(_expand(values, "", origin), context=context)
     except ValidationError as error:
-        raise InputError(_describe(error.errors()[0], origin)) from None
+        raise InputError(_report(error, JobSpec, origin)) from None
 
 
 def load_section(section: type[_Section], values: Any, name: str) -> _Section:
@@ -89,7 +96,7 @@ def load_section(section: type[_Section], values: Any, name: str) -> _Section:
     try:
         return section.model_validate(values)
     except ValidationError as error:
-        raise InputError(f"{name}: {_describe(error.errors()[0], _Origin())}") from None
+        raise InputError(f"{name}: {_report(error, section, _Origin())}") from None
 
 
 def parse_overrides(arguments: Sequence[str]) -> dict[str, Any]:
@@ -154,6 +161,21 @@ def _expand(value: Any, key: str, origin: _Origin) -> Any:
         return expand_argument(value, numbers=key.startswith("model.")) if _ARGUMENTS.match(key) else expand(value)
     except KeyError as name:
         raise InputError(f"{origin.of(key)}: the environment variable {name.args[0]} is not set. Set it") from None
+
+
+def _report(error: ValidationError, root: type[Section], origin: _Origin) -> str:
+    """Describe every unknown key, since those may be the cause of the other mistakes, or else the first mistake."""
+    errors = error.errors()
+    unknown = [list(map(str, each["loc"])) for each in errors if each["type"] in ("extra_forbidden", "invalid_key")]
+    if not unknown:
+        return _describe(errors[0], origin)
+    unknown.sort(key=lambda keys: origin.line(".".join(keys)))
+    lines = [
+        f"{excerpt(origin.of('.'.join(keys)), 600)}: unknown key. {advice(root, keys)}"
+        for keys in unknown[:_MOST_KEYS_SHOWN]
+    ]
+    rest = len(unknown) - len(lines)
+    return "\n".join(lines + [f"And {counted(rest, 'more unknown key')}."] * bool(rest))
 
 
 def _describe(error: ErrorDetails, origin: _Origin) -> str:
