@@ -16,11 +16,10 @@ import pytest
 from raygnn import InputError
 from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import FeatureGroup
-from raygnn.graph.user_ids import UserIds
+from raygnn.sources.listed_ids import nodes_of
 from raygnn.sources.source import choose_source
 from raygnn.spec.dates import begins_with_a_date, parse_dates
 from raygnn.spec.loading import load_spec
-from raygnn.storage.local_copy import LocalArrays
 from tests.support.tables import NO_EDGES, build, write
 
 
@@ -96,7 +95,7 @@ def test_a_label_that_may_be_none_is_refused_and_both_remedies_work(read, cells)
 
 def test_letters_in_both_cases_are_asked_about(read):
     nodes = table(list("AaBb"))
-    with pytest.raises(InputError, match="has both 'A' and 'a'. Give this table match_case"):
+    with pytest.raises(InputError, match=r"has both 'A' and 'a'\. Give this table match_case"):
         read(nodes, label="c")
     assert read(nodes, label="c", match_case=True)["labels"] == list("AaBb")
     assert read(nodes, label="c", match_case=False)["labels"] == list("aabb")
@@ -146,9 +145,8 @@ def test_numbers(read, cells, form, more, numbers):
 
 
 def test_a_placeholder_number_can_be_declared(read):
-    np.testing.assert_array_equal(
-        read(table([-999.0, 2], "parquet"), features="c", na_values=-999)["x"], [[np.nan], [2]]
-    )
+    found = read(table([-999.0, 2], "parquet"), features="c", na_values=-999)
+    np.testing.assert_array_equal(found["x"], [[np.nan], [2]])
 
 
 @pytest.mark.parametrize(
@@ -248,8 +246,8 @@ def test_other_ids_stay_as_they_are_written(read):
 
 def test_listed_ids_may_be_floats(tmp_path):
     store = build(tmp_path, "id,age,kind,fold\n5,1,a,train\n2,1,b,train\n7,1,b,NA\n", NO_EDGES)
-    found = UserIds(LocalArrays(store.path), store.manifest, 0).find(pa.array(["2.0", "02"]))
-    assert found.tolist() == [store.global_id()[1], -1] and store.split("other") == {2: "b"}
+    assert nodes_of(["2.0"], "seeds", store.path, store.manifest, 0).tolist() == [store.global_id()[1]]
+    assert store.split("other") == {2: "b"}
 
 
 NODES = text(id=range(1, 41))
