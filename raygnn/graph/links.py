@@ -9,86 +9,153 @@ from functools import partial
 
 import numpy as np
 
-from raygnn.graph.chunks import EdgeChunk, EdgeSet, Labels
+from raygnn.graph.chunks import EdgeChunk, EdgeSet, GraphInput
 from raygnn.graph.compiled import is_among, mixed
-from raygnn.graph.manifest import Targets
-from raygnn.graph.splits import OTHER, TEST, TRAIN, VAL, assign_splits, groups_of
-from raygnn.spec.errors import counted
-from raygnn.spec.graph import Split
-
-_BY_PRECEDENCE = np.array([OTHER, TRAIN, VAL, TEST], np.int8)
+from raygnn.graph.manifest import SPLITS, Targets
+from raygnn.graph.mirrors import Mirrors, pair_keys
+from raygnn.graph.purpose import Purpose
+from raygnn.graph.splits import (
+    OTHER,
+    TEST,
+    TRAIN,
+    VAL,
+    assign_splits,
+    given_split,
+    groups_of,
+    hold_out_together,
+    note_moved,
+)
+from raygnn.spec.errors import InputError, counted, excerpt, listing
 
 
 class LinkSplit:
-    """A link's repeats are one row, and a link and its reverse fall in one split. Times tell repeats apart."""
+    """A link's repeats are one row, unless times tell them apart.
+
+    A split that raygnn draws keeps a link with its reverse. One that the input gives is kept as it is, but for the
+    two directions of an undirected edge.
+    """
 
     def __init__(
         self,
-        arrays: dict[str, np.ndarray],
+        graph: GraphInput,
         targets: Targets,
-        labels: Labels,
-        wanted: Split | None,
+        arrays: dict[str, np.ndarray],
+        purpose: Purpose,
         keys: Callable[[], np.ndarray],
-        notes: list[str],
-        *,
-        learns: bool,
     ) -> None:
         assert targets.edges is not None
-        self._edges, self._is_loop = targets.edges, targets.node_type == targets.edges.target_type
-        source, target, relation, time = (arrays.get(name) for name in ("node", "target", "relation", "time"))
-        assert source is not None and target is not None and relation is not None
-        types = self._edges.types  # Relations that mirror each other are split as one.
-        family = [
-            min(types.index(each) for each in (own, *others) if each in types)
-            for own, others in zip(types, self._edges.mirrors, strict=True)
-        ]
-        pair = mixed(self._key(source, target, time), np.array(family)[relation])
-        backwards = (source > target) & ~np.array(self._edges.symmetric)[relation] & self._is_loop
-        kept = np.sort(np.unique(mixed(pair, 2 * relation + backwards), return_index=True)[1])
-        if len(kept) < len(pair):
-            notes.append(f"Without repeats, {counted(len(pair), 'row')} gave {counted(len(kept), 'link')} to predict.")
+        self._graph, self._is_loop = graph, targets.node_type == targets.edges.target_type
+        types, symmetric, labels = targets.edges.types, targets.edges.symmetric, graph.labels
+        finder = Mirrors(graph.edges, types, arrays, purpose.task.rev_edge_types if purpose.learns else [])
+        self._reverse_of = finder.reverse_of
+        given = given_split(labels.split, purpose.split) if purpose.learns else None
+        self._is_given, first_type = given is not None, graph.edges[types[0]]
+        if self._is_given and not (all(symmetric) and first_type.given_undirected is not False):
+            symmetric = [graph.edges[index].undirected for index in types]
+        self._edges = replace(targets.edges, mirrors=[finder.of(index) for index in types], symmetric=symmetric)
+        self._note_mirrors()
+
+        source, target, relation, time = arrays["node"], arrays["target"], arrays["relation"], arrays.get("time")
+        unordered = self._key(source, target, time, ordered=False)
+        backwards = (source > target) & ~np.array(symmetric)[relation] & self._is_loop
+        kept, link = groups_of(mixed(unordered, 2 * relation + backwards))
+        if len(kept) < len(link):
+            graph.notes.append(
+                f"Without repeats, {counted(len(link), 'row')} gave {counted(len(kept), 'link')} to predict."
+            )
         self.arrays = {name: values[kept] for name, values in arrays.items()}
         self.split = np.full(len(kept), OTHER, np.int8)
-        if not learns:
-            return
-        (first, group), given = groups_of(pair), None
-        if labels.split is not None:
-            precedence = np.zeros(len(first), np.int64)
-            np.maximum.at(precedence, group, np.argsort(_BY_PRECEDENCE)[labels.split])
-            given = _BY_PRECEDENCE[precedence]
-        time, everything = None if time is None else time[first], np.ones(len(first), bool)
-        split = assign_splits(
-            everything, given, time, wanted, keys=lambda: keys()[first], noun="link", origin=labels.origin, notes=notes
-        )
-        self.split = split[group[kept]]
+        if purpose.learns:
+            first, group = kept, np.arange(len(kept))
+            if given is None:
+                first, group = groups_of(mixed(unordered[kept], self._families()[relation[kept]]))
+                first = kept[first]
+            else:
+                given = self._of_links(given, link, arrays)[kept]
+            self.split = assign_splits(
+                np.ones(len(first), bool),
+                given,
+                None if time is None else time[first],
+                purpose.split,
+                keys=lambda: keys()[first],
+                noun="link",
+                origin=labels.origin,
+                notes=graph.notes,
+            )[group]
+        self.targets = replace(targets, edges=self._edges, can_rank=self._is_in_order())
 
-    @property
-    def is_in_order(self) -> bool:
+    def without_held_out(self, edge_sets: Sequence[EdgeSet]) -> list[EdgeSet]:
+        result, held_out = list(edge_sets), np.isin(self.split, (VAL, TEST))
+        for relation, index in enumerate(self._edges.types):
+            rows = np.flatnonzero(held_out & (self.arrays["relation"] == relation))
+            for at in (index, *self._copies(relation)) if len(rows) else ():
+                is_reverse = self._reverse_of.get(at) == index or self._reverse_of.get(index) == at
+                ordered = self._is_given and not self._edges.symmetric[relation] and (at == index or is_reverse)
+                swapped = is_reverse or result[at].name.source != result[index].name.source
+                is_timed = "time" in self.arrays and result[at].columns.time is not None
+                key, time = partial(self._key, ordered=ordered), self.arrays["time"][rows] if is_timed else None
+                keys = np.sort(key(self.arrays["node"][rows], self.arrays["target"][rows], time))
+                result[at] = replace(result[at], chunks=partial(_marked, result[at], key, keys, swapped, is_timed))
+        return result
+
+    def _copies(self, relation: int) -> list[int]:
+        """Return the other types that lose a relation's held-out links. A given split decides for its own rows."""
+        mirrors, others = self._edges.mirrors[relation], set(self._edges.types) - {self._edges.types[relation]}
+        return [at for at in mirrors if not (self._is_given and {at, self._reverse_of.get(at)} & others)]
+
+    def _note_mirrors(self) -> None:
+        copies = {at for relation in range(len(self._edges.types)) for at in self._copies(relation)}
+        names = {self._graph.edges[at].name for at in copies if self._reverse_of.get(at) not in self._edges.types}
+        if names:
+            self._graph.notes.append(
+                f"Held-out links are taken out of {listing(sorted(map(str, names)), 5)} too, which hold the same pairs."
+            )
+
+    def _families(self) -> np.ndarray:
+        """Return for each relation the first of those that mirror it, since they are split as one."""
+        place = {index: relation for relation, index in enumerate(self._edges.types)}
+        mirrors = zip(self._edges.types, self._edges.mirrors, strict=True)
+        return np.array([min(place[each] for each in (own, *others) if each in place) for own, others in mirrors])
+
+    def _of_links(self, given: np.ndarray, link: np.ndarray, arrays: dict[str, np.ndarray]) -> np.ndarray:
+        """Return the given split, with the rows of each link together."""
+        split, edges = hold_out_together(given, link), self._graph.edges[self._edges.types[0]]
+        if edges.given_undirected or all(self._edges.symmetric):
+            note_moved(given, split, bool(edges.given_undirected), self._graph.notes)
+        elif len(rows := np.flatnonzero((split != given) & (given != OTHER))):
+            row, repeats = rows[0], counted(len(rows), "row")
+            if edges.repeats != "first":
+                source = self._id(edges.name.source, arrays["node"][row])
+                target = self._id(edges.name.target, arrays["target"][row])
+                remedy = "" if "time" in arrays else "If they are events of their own, give their times. "
+                raise InputError(
+                    f"{self._graph.labels.origin}: the link {source} -> {target} is in both the {SPLITS[given[row]]} "
+                    f"and the {SPLITS[split[row]]} split ({repeats} in all), so the model would be scored on what it "
+                    f"has seen. {remedy}To count each link once, in its held-out split, set graph.merge_repeats: first"
+                )
+            self._graph.notes.append(f"Left out of their split for repeating a held-out link: {repeats}.")
+        return split
+
+    def _id(self, node_type: str, node: int) -> str:
+        ids = next(nodes.ids for nodes in self._graph.nodes if nodes.name == node_type)
+        return excerpt(node if ids is None else ids[node].as_py())
+
+    def _is_in_order(self) -> bool:
         """Whether no link is held out that is earlier than one which trains."""
         time = self.arrays.get("time", np.zeros(len(self.split)))
         latest = time[self.split == TRAIN].max(initial=-np.inf)
         return bool((time[np.isin(self.split, (VAL, TEST))] >= latest).all())
 
-    def without_held_out(self, edge_sets: Sequence[EdgeSet]) -> list[EdgeSet]:
-        result, held_out = list(edge_sets), np.isin(self.split, (VAL, TEST))
-        for relation, (index, mirrors) in enumerate(zip(self._edges.types, self._edges.mirrors, strict=True)):
-            rows = np.flatnonzero(held_out & (self.arrays["relation"] == relation))
-            for at in (index, *mirrors) if len(rows) else ():
-                swapped = result[at].name.source != result[index].name.source
-                is_timed = "time" in self.arrays and result[at].columns.time is not None
-                time = self.arrays["time"][rows] if is_timed else None
-                keys = np.sort(self._key(self.arrays["node"][rows], self.arrays["target"][rows], time))
-                result[at] = replace(result[at], chunks=partial(self._marked, result[at], keys, swapped, is_timed))
-        return result
-
-    def _marked(self, edges: EdgeSet, keys: np.ndarray, swapped: bool, is_timed: bool) -> Iterator[EdgeChunk]:
-        for chunk in edges.chunks():
-            ends = (chunk.target, chunk.source) if swapped else (chunk.source, chunk.target)
-            kept = ~is_among(self._key(*ends, chunk.time if is_timed else None), keys)
-            yield replace(chunk, kept=kept if chunk.kept is None else kept & chunk.kept)
-
-    def _key(self, source: np.ndarray, target: np.ndarray, time: np.ndarray | None) -> np.ndarray:
-        if self._is_loop:
+    def _key(self, source: np.ndarray, target: np.ndarray, time: np.ndarray | None, *, ordered: bool) -> np.ndarray:
+        if self._is_loop and not ordered:
             source, target = np.minimum(source, target), np.maximum(source, target)
-        key = mixed(mixed(0, source), target)
-        return key if time is None else mixed(key, (time + 0.0).view(np.int64))
+        return pair_keys(source, target, time)
+
+
+def _marked(
+    edges: EdgeSet, key: Callable[..., np.ndarray], held_out: np.ndarray, swapped: bool, is_timed: bool
+) -> Iterator[EdgeChunk]:
+    for chunk in edges.chunks():
+        ends = (chunk.target, chunk.source) if swapped else (chunk.source, chunk.target)
+        kept = ~is_among(key(*ends, chunk.time if is_timed else None), held_out)
+        yield replace(chunk, kept=kept if chunk.kept is None else kept & chunk.kept)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,13 +9,14 @@ import pyarrow as pa
 from raygnn.graph.chunks import EdgeChunk, EdgeSet, GraphInput, Labels
 from raygnn.graph.compiled import mixed
 from raygnn.graph.id_keys import id_keys, text_keys
+from raygnn.graph.labelled_rows import split_labelled
 from raygnn.graph.links import LinkSplit
 from raygnn.graph.manifest import TargetEdges, Targets
-from raygnn.graph.mirrors import Mirrors
+from raygnn.graph.mirrors import symmetric_relations
 from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import FeatureGroup
-from raygnn.graph.splits import OTHER, TRAIN, assign_splits, groups_of
-from raygnn.spec.errors import InputError, listing
+from raygnn.graph.splits import OTHER, TRAIN
+from raygnn.spec.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class TargetRows:
     """Still without counts."""
     split: np.ndarray
     arrays: dict[str, np.ndarray]
-    """`node`, and whichever there are of `y`, `target`, `relation`, `time` and `x`. Nodes are input ids."""
+    """`node`, and whichever there are of `y`, `target`, `relation`, `time`, `x` and `row`. Nodes are input ids."""
     hard_negatives: EdgeChunk | None = None
 
 
@@ -50,33 +50,15 @@ def find_targets(graph: GraphInput, purpose: Purpose) -> tuple[GraphInput, Targe
     _check_times(graph)
     keys = partial(_row_keys, graph, targets, arrays)
     if purpose.task.is_link:
-        assert targets.edges is not None
-        links = LinkSplit(arrays, targets, labels, purpose.split, keys, graph.notes, learns=purpose.learns)
-        rows = TargetRows(
-            replace(targets, can_rank=links.is_in_order), links.split, links.arrays, labels.hard_negatives
-        )
+        links = LinkSplit(graph, targets, arrays, purpose, keys)
+        rows = TargetRows(links.targets, links.split, links.arrays, labels.hard_negatives)
         return replace(graph, edges=links.without_held_out(graph.edges)), rows
     if labels.y is None:
         return graph, TargetRows(targets, np.full(len(arrays["node"]), OTHER, np.int8), arrays)
     y = arrays["y"] = _transformed(labels, purpose.task.transform)
     is_known = (~np.isnan(y) if kind == "number" else y >= 0).reshape(len(y), -1 if len(y) else 1)
     labelled = np.asarray(is_known.all(axis=1) if kind == "number" else is_known.any(axis=1))
-    noun = "edge" if labels.edges else "node" if labels.node is None else "row"
-    firsts: Any = slice(None)
-    group = firsts
-    if targets.edges and any(targets.edges.symmetric) and "time" not in arrays and labels.split is None:
-        ends = arrays["node"], arrays["target"]  # An edge that is listed in both directions must not test on itself.
-        firsts, group = groups_of(mixed(mixed(arrays["relation"], np.minimum(*ends)), np.maximum(*ends)) * labelled)
-    split = assign_splits(
-        labelled[firsts],
-        labels.split,
-        arrays.get("time"),
-        purpose.split,
-        keys=lambda: keys()[firsts],
-        noun=noun,
-        origin=labels.origin,
-        notes=graph.notes,
-    )[group]
+    split = split_labelled(graph, targets, arrays, labelled, purpose.split, keys)
     targets = replace(_with_statistics(targets, y[split == TRAIN]), transform=purpose.task.transform)
     if labels.scaled_as is not None:
         targets = replace(targets, mean=labels.scaled_as.mean, scale=labels.scaled_as.scale)
@@ -122,18 +104,12 @@ def _edge_rows(graph: GraphInput, targets: Targets) -> tuple[Targets, dict[str, 
             values["x"] = None if chunk.x is None else chunk.x[:, columns]
             for name, pieces in parts.items():
                 pieces.append(np.asarray(values[name], pieces[0].dtype))
-    finder = Mirrors(graph.edges)
-    mirrors = [finder.of(index) if is_link else [] for index in types]
-    if unnamed := {names[at] for index, each in zip(types, mirrors, strict=True) for at in each} - {
-        n.reversed() for n in labels.edges
-    }:
-        graph.notes.append(
-            f"Held-out links are taken out of {listing(sorted(map(str, unnamed)), 5)} too, which hold the same pairs."
-        )
     target_type = [nodes.name for nodes in graph.nodes].index(sets[0].name.target)
-    symmetric = list(map(finder.is_symmetric, types))
-    described = TargetEdges(types, target_type, groups, mirrors, symmetric, labels.hard_negatives is not None)
     arrays = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
+    if rows := [edges.rows() for edges in sets if edges.rows]:
+        arrays["row"] = np.concatenate(rows)
+    mirrors, symmetric = [list[int]() for _ in types], symmetric_relations(sets, arrays)
+    described = TargetEdges(types, target_type, groups, mirrors, symmetric, labels.hard_negatives is not None)
     return replace(targets, edges=described, time=sets[0].columns.time), arrays
 
 
@@ -166,4 +142,5 @@ def _with_statistics(targets: Targets, y: np.ndarray) -> Targets:
     if targets.kind == "multilabel":
         return replace(targets, mean=((y == 1).sum(axis=0) / np.maximum(1, (y >= 0).sum(axis=0))).tolist())
     scale = y.std(axis=0, dtype=np.float64)
-    return replace(targets, mean=y.mean(axis=0, dtype=np.float64).tolist(), scale=np.where(scale, scale, 1).tolist())
+    scale = np.where(scale, scale, scale.any())  # All zeros tell `check_labels_vary` that no number varies.
+    return replace(targets, mean=y.mean(axis=0, dtype=np.float64).tolist(), scale=scale.tolist())
