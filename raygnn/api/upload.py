@@ -14,7 +14,7 @@ from typing import Any
 
 from raygnn.learning.code.sources import ModuleSearch
 from raygnn.runs.folder import MODEL, RESULT
-from raygnn.sources.arrays import ARRAY_NAMES
+from raygnn.sources.array_names import ARRAY_NAMES
 from raygnn.spec import yaml_text
 from raygnn.spec.errors import InputError, counted, listing
 from raygnn.spec.units import MB, format_size

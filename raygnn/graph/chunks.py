@@ -19,6 +19,7 @@ from raygnn.spec.units import MB
 
 CHUNK_EDGES = 1_000_000
 CHUNK_BYTES = 16 * MB
+MOST_RELATIONS = 2000
 
 FeatureChunk: TypeAlias = np.ndarray | csr_array
 

@@ -1,12 +1,13 @@
 """Labels and splits that are given as arrays."""
 
 from collections.abc import Callable, Mapping
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from raygnn.graph.manifest import SPLITS
-from raygnn.graph.splits import OTHER
+from raygnn.graph.splits import OTHER, TRAIN
 from raygnn.spec.errors import InputError, counted
 from raygnn.spec.graph import MOST_CLASSES
 
@@ -31,6 +32,11 @@ def read_labels(
         return as_numbers(y.reshape(rows, y.shape[1] if several else 1), where), list(
             range(y.shape[1] if several else 1)
         )
+    if y.dtype.kind in "if" and (y == -1).any() and (y == 1).any() and ((np.abs(y) == 1) | np.isnan(y)).all():
+        notes.append("The labels are -1 and 1, so -1 is the negative class, and not a missing label.")
+        y = np.where(y == -1, 0, y)
+        if not several:
+            return _classes(y, rows, where, notes)[0], [-1, 1]
     if several:
         return as_indicators(y, where), list(range(y.shape[1]))
     return _classes(y, rows, where, notes)
@@ -87,36 +93,53 @@ def check_class_count(count: int, where: str) -> None:
         raise InputError(f"{where} has {count:,} classes, and the limit is {MOST_CLASSES:,}. Is it the label?")
 
 
-def read_split(arrays: Arrays, nodes: int, origin: str, notes: list[str]) -> np.ndarray | None:
-    given = [next((name for name in names if name in arrays), None) for names in _SPLIT_ARRAYS]
+def read_split(
+    arrays: Arrays, rows: int, noun: str, column: str | None, origin: str, notes: list[str]
+) -> np.ndarray | None:
+    """`column` is the number of the one to use, of masks that have several."""
+    given = [[name for name in names if name in arrays] for names in _SPLIT_ARRAYS]
+    masks = [arrays[name]() for names in given for name in names if _is_mask(name, arrays[name]())]
+    width = min((mask.shape[1] for mask in masks if mask.ndim == 2 and mask.shape[1] > 1), default=1)
+    if column is not None and not (any(given) and column in map(str, range(width))):
+        choices = f"Give a number from 0 to {width - 1}" if width > 1 else "Remove the key"
+        raise InputError(f"graph.split.column: the masks of {origin} have no column {column!r}. {choices}")
     if not any(given):
         return None
-    split = np.full(nodes, OTHER, np.int8)
-    for code, name in enumerate(given):
-        if name is None:
-            continue
-        members = _members(arrays[name](), name, nodes, origin, notes)
+    if width > 1 and column is None:
+        notes.append(f"The masks hold {width} splits. The first is used, and graph.split.column chooses another.")
+    split = np.full(rows, OTHER, np.int8)
+    for code, names in filter(itemgetter(1), enumerate(given)):
+        members, *others = (_members(arrays[name](), name, rows, int(column or 0), origin, notes) for name in names)
+        if not all(np.array_equal(members, each) for each in others):
+            raise InputError(f"{origin}: {' and '.join(names)} differ. Keep one, or name the other in graph.ignore")
         if (taken := members[split[members] != OTHER]).size:
             raise InputError(
-                f"{origin}: {name} shares {counted(len(taken), 'node')} with the {SPLITS[split[taken[0]]]} "
-                f"split, such as node {taken[0]}. Put each node in one split, or give fractions in graph.split"
+                f"{origin}: {names[0]} shares {counted(len(taken), noun)} with the {SPLITS[split[taken[0]]]} "
+                f"split, such as {noun} {taken[0]}. Put each {noun} in one split, or give fractions in graph.split"
             )
         split[members] = code
+    if not given[TRAIN]:
+        notes.append("There is no train_mask or train_idx, so the rows that are in no other split train.")
+        split[split == OTHER] = TRAIN
     return split
 
 
-def _members(array: np.ndarray, name: str, nodes: int, origin: str, notes: list[str]) -> np.ndarray:
+def _is_mask(name: str, array: np.ndarray) -> bool:
+    return name.endswith("_mask") or array.dtype == bool
+
+
+def _members(array: np.ndarray, name: str, rows: int, column: int, origin: str, notes: list[str]) -> np.ndarray:
     if array.size == 0:
         return np.empty(0, np.int64)
-    if name.endswith("_mask") or array.dtype == bool:
-        if array.ndim not in (1, 2) or len(array) != nodes or not np.isin(array, (0, 1)).all():
-            raise InputError(f"{origin}: {name} must be true or false for each of the {nodes:,} rows")
-        if array.ndim == 2 and array.shape[1] > 1:
-            notes.append(f"{name} holds {array.shape[1]} splits. The first is used.")
-        return np.flatnonzero(array.reshape(nodes, -1)[:, 0])
-    if array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= nodes:
-        raise InputError(f"{origin}: {name} must hold integers from 0 to {nodes - 1}")
+    if _is_mask(name, array):
+        if array.ndim not in (1, 2) or len(array) != rows or not np.isin(array, (0, 1)).all():
+            raise InputError(f"{origin}: {name} must be true or false for each of the {rows:,} rows")
+        return np.flatnonzero(array if array.size == rows else array[:, column])
+    if array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= rows:
+        raise InputError(f"{origin}: {name} must hold integers from 0 to {rows - 1}")
+    if array.size > max(array.shape, default=1):
+        raise InputError(f"{origin}: {name} has the shape {array.shape}. Give the rows of one split, as a flat list")
     members = np.unique(array)
     if len(members) < array.size:
-        notes.append(f"{name} lists some nodes more than once. Each counts once.")
+        notes.append(f"{name} lists some rows more than once. Each counts once.")
     return members

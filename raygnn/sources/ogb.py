@@ -7,6 +7,7 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import EdgeName
 from raygnn.sources.array_files import map_checked, unpack
 from raygnn.sources.array_labels import Arrays
+from raygnn.sources.array_names import is_read
 from raygnn.sources.arrays import TypedArrays, read_arrays
 from raygnn.sources.limits import MOST_COLUMNS
 from raygnn.sources.source import require_file
@@ -29,10 +31,23 @@ from raygnn.spec.units import MB
 from raygnn.storage import fingerprints
 from raygnn.storage.npy import NpyAppender
 
-_TEXT = {"edge_index": "edge", "edge_attr": "edge-feat", "x": "node-feat", "y": "node-label"}
-_BINARY = {"edge_index": "data", "edge_attr": "data", "x": "data", "y": "node-label"}
-_MEMBERS = {"edge_index": "edge_index", "edge_attr": "edge_feat", "x": "node_feat", "y": "node_label"}
+_TEXT = {"edge_index": "edge", "edge_attr": "edge-feat", "x": "node-feat", "y": "node-label", "time": "node_year"}
+_BINARY = {"edge_index": "data", "edge_attr": "data", "x": "data", "y": "node-label", "time": "data"}
+_MEMBERS = {
+    "edge_index": "edge_index",
+    "edge_attr": "edge_feat",
+    "x": "node_feat",
+    "y": "node_label",
+    "time": "node_year",
+}
 _DTYPES = {"x": "float32", "edge_attr": "float32", "y": "float64"}
+_STORED_ONE_WAY = {
+    "ogbn-products": "split/sales_ranking",
+    "ogbn-proteins": "split/species",
+    "ogbl-ppa": "split/throughput",
+    "ogbl-collab": "raw/edge_year.csv.gz",
+}
+"""The data sets whose inverse edges OGB's reader adds, each with a path that only its folder has."""
 _LONGEST_ROW, _LONGEST_LIST = 8 * MB, MB
 _Files = dict[str, Path]
 
@@ -45,6 +60,14 @@ class OgbFolder:
         self._counts: dict[str, int] = {}
         self._is_typed = (self._raw / "triplet-type-list.csv.gz").exists()
         self._nodes, self._edges = self._typed_files() if self._is_typed else self._plain_files()
+        self._nodes = {name: self._wanted(files) for name, files in self._nodes.items()}
+        self._edges = {name: self._wanted(files) for name, files in self._edges.items()}
+        self._inverse_of = None if self._is_typed or graph.undirected is not None else self._undirected_data_set()
+        if purpose.task.is_link and purpose.learns and purpose.split is None and any(path.glob("split/*/*.pt")):
+            raise InputError(
+                f"graph.ogb: the split in {path / 'split'} is pickled, and so is never loaded. Give its links as a "
+                "table with a split column, or give fractions in graph.split to hold out some of the training links"
+            )
         for files in (*self._nodes.values(), *self._edges.values()):
             for file in files.values():
                 require_file(file, "graph.ogb")
@@ -52,25 +75,42 @@ class OgbFolder:
     def fingerprint(self) -> Any:
         types = [*self._nodes.items(), *self._edges.items()]
         files = [[str(key), {name: fingerprints.of_file(file) for name, file in each.items()}] for key, each in types]
-        return [files, self._counts]
+        return [files, self._counts, *["inverse edges"] * bool(self._inverse_of)]
 
     @contextmanager
     def open(self, scratch: Path) -> Iterator[GraphInput]:
         nodes = {name: _opened(files, scratch) for name, files in self._nodes.items()}
         edges = {name: _opened(files, scratch) for name, files in self._edges.items()}
         arrays = TypedArrays(nodes, edges, self._counts)
-        graph = read_arrays(arrays, str(self._path), bool(self._graph.undirected), self._purpose)
-        if not self._graph.undirected:
-            why = "For ogbn-mag and ogbn-products, set graph.undirected, as OGB's own examples do."
-            graph.notes.append(f"The edges count in one direction. {why}")
+        graph = read_arrays(arrays, str(self._path), self._graph, self._purpose)
+        if self._inverse_of:
+            graph.notes.append(
+                f"Added each edge's inverse, as OGB's reader does for {self._inverse_of}. "
+                "graph.undirected: false leaves them out."
+            )
+            graph = replace(graph, edges=[replace(each, undirected=True, repeats="keep") for each in graph.edges])
         yield graph
+
+    def _undirected_data_set(self) -> str | None:
+        own = self._path.name.lower().replace("_", "-")
+        return next(
+            (name for name, mark in _STORED_ONE_WAY.items() if name == own or (self._path / mark).exists()), None
+        )
+
+    def _wanted(self, files: _Files) -> _Files:
+        """Years are times only for a split by time. OGB's own protocol shows a node the whole graph."""
+        split = self._purpose.split
+        by_time = split is not None and (split.by == "time" or split.starts is not None)
+        return {
+            name: file for name, file in files.items() if is_read(name, self._graph) and (by_time or name != "time")
+        }
 
     def _plain_files(self) -> tuple[dict[str, _Files], dict[EdgeName, _Files]]:
         names, ending = (_BINARY, ".npz") if (self._raw / "data.npz").exists() else (_TEXT, ".csv.gz")
         files = {array: self._raw / f"{name}{ending}" for array, name in names.items()}
         if (count := self._raw / "num-node-list.csv.gz").exists():
             self._counts = {NODE_TYPE: _whole_number(_rows(count)[0][0], count)}
-        nodes = _present({"x": files["x"]}) | self._labels(files["y"], "")
+        nodes = _present({"x": files["x"], "time": files["time"]}) | self._labels(files["y"], "")
         edges = {"edge_index": files["edge_index"]} | _present({"edge_attr": files["edge_attr"]})
         return {NODE_TYPE: nodes}, {EdgeName(NODE_TYPE, EDGE_TYPE, NODE_TYPE): edges}
 
@@ -83,7 +123,8 @@ class OgbFolder:
         nodes, edges = {}, {}
         for name in names:
             labels = self._raw / "node-label" / name / "node-label.csv.gz"
-            nodes[name] = _present({"x": self._raw / "node-feat" / name / "node-feat.csv.gz"})
+            folder = self._raw / "node-feat" / name
+            nodes[name] = _present({"x": folder / "node-feat.csv.gz", "time": folder / "node_year.csv.gz"})
             nodes[name] |= self._labels(labels, f"{name}/") if labels.exists() else {}
         for triple in _rows(triples):
             folder = self._raw / "relations" / "___".join(triple)

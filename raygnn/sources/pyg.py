@@ -19,12 +19,14 @@ from raygnn.graph.chunks import GraphInput
 from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import EdgeName
 from raygnn.sources.array_labels import SPLIT_NAMES, Arrays
-from raygnn.sources.arrays import ARRAY_NAMES, EDGE_ARRAYS, NODE_ARRAYS, TypedArrays, read_arrays
+from raygnn.sources.array_names import AFTER_LINK_SPLIT, ARRAY_NAMES, EDGE_ARRAYS, NODE_ARRAYS, is_read
+from raygnn.sources.arrays import TypedArrays, read_arrays
 from raygnn.sources.limits import most_rows
 from raygnn.spec.errors import InputError, counted, suggest
 from raygnn.spec.graph import Graph, PygDataset
 
 _MOST_MADE_DENSE, _DENSE_PER_ENTRY = 10**8, 10_000
+_GRAPHS = torch_geometric.data.Data, torch_geometric.data.HeteroData
 
 
 class PygGraph:
@@ -45,7 +47,7 @@ class PygGraph:
 
     @contextmanager
     def open(self, scratch: Path) -> Iterator[GraphInput]:
-        yield read_arrays(self._arrays, self._origin, bool(self._graph.undirected), self._purpose)
+        yield read_arrays(self._arrays, self._origin, self._graph, self._purpose)
 
 
 def from_data(data: Any, graph: Graph, purpose: Purpose, origin: str = "the Data object") -> PygGraph:
@@ -53,15 +55,37 @@ def from_data(data: Any, graph: Graph, purpose: Purpose, origin: str = "the Data
         if len(data) != 1:
             raise InputError(f"{origin} holds {len(data):,} graphs. raygnn trains on a single graph")
         data = data[0]
-    if not isinstance(data, torch_geometric.data.Data | torch_geometric.data.HeteroData):
+    if isinstance(data, tuple | list) and data and all(isinstance(each, _GRAPHS) for each in data):
+        raise InputError(f"{origin} is {counted(len(data), 'graph')}, {AFTER_LINK_SPLIT}. graph.split holds edges out")
+    if not isinstance(data, _GRAPHS):
         raise InputError(f"A job is a path, a dict, a JobSpec or a PyG Data object, not a {type(data).__name__}")
     _check_shapes(data, origin)
     if isinstance(data, torch_geometric.data.HeteroData):
-        return PygGraph(_typed(data, origin), origin, graph, purpose)
-    arrays = TypedArrays.of_one_type(
-        _openers(data, {name: name for name in ARRAY_NAMES}), data.to_dict().get("num_nodes")
-    )
-    return PygGraph(arrays, origin, graph, purpose)
+        return PygGraph(_typed(data, origin, graph), origin, graph, purpose)
+    store, sizes = _with_edge_index(data.to_dict(), origin)
+    if sizes is not None and sizes[0] != sizes[1]:
+        raise InputError(f"{origin}: adj_t has the shape {sizes[::-1]}. Give a square one, or a HeteroData object")
+    unused, count = list[str](), store.get("num_nodes", sizes and sizes[0])
+    openers = _openers(store, {name: name for name in ARRAY_NAMES}, graph, unused)
+    return PygGraph(TypedArrays.of_one_type(openers, count, unused), origin, graph, purpose)
+
+
+def _with_edge_index(store: dict[str, Any], origin: str) -> tuple[dict[str, Any], tuple[int, int] | None]:
+    """Read `adj_t`, whose rows are targets, where there is no `edge_index`. Return also its sources and targets."""
+    if "edge_index" in store or (adj_t := store.get("adj_t")) is None:
+        return store, None
+    if isinstance(adj_t, torch.Tensor) and adj_t.dim() >= 2:
+        entries = adj_t.detach().cpu()
+        entries = entries.to_sparse(2) if entries.layout == torch.strided else entries.to_sparse_coo()
+        (target, source), values, shape = entries._indices(), entries._values(), entries.shape
+    elif hasattr(adj_t, "coo") and hasattr(adj_t, "sparse_sizes"):  # torch_sparse's SparseTensor
+        (target, source, values), shape = adj_t.coo(), adj_t.sparse_sizes()
+    else:
+        raise InputError(f"{origin}: adj_t is no matrix of torch's or torch_sparse's. Give one, or edge_index")
+    found = {"edge_index": torch.stack([source, target])}
+    if values is not None and (values.dim() > 1 or (values != 1).any()):
+        found["edge_attr" if values.dim() > 1 else "edge_weight"] = values
+    return {name: value for name, value in store.items() if name != "adj_t"} | found, (shape[1], shape[0])
 
 
 def _check_shapes(data: Any, origin: str) -> None:
@@ -89,24 +113,33 @@ def _stored(tensor: torch.Tensor) -> int:
     return (tensor._values() if tensor.is_sparse else tensor.values()).numel()
 
 
-def _typed(data: Any, origin: str) -> TypedArrays:
+def _typed(data: Any, origin: str, graph: Graph) -> TypedArrays:
     if not data.edge_types:
         raise InputError(f"{origin} has no edge types. Give it at least one edge_index")
     stores: dict[str, Any] = {end: {} for source, _, target in data.edge_types for end in (source, target)} | dict(
         data.node_items()
     )
     stores = {name: stores[name] for name in dict.fromkeys([*data.node_types, *stores])}
-    edge_names = {"time": "edge_time", "y": "edge_label"} | {name: name for name in (*EDGE_ARRAYS, *SPLIT_NAMES)}
+    edge_names = {"time": "edge_time", "y": "edge_label"}
+    edge_names |= {name: name for name in (*EDGE_ARRAYS, *SPLIT_NAMES) if name != "edge_type"}
+    edges, counts, unused = {}, dict[str, int | None](), list(data.stores[0])
+    for (source, relation, target), given in data.edge_items():
+        store, sizes = _with_edge_index(given.to_dict(), origin)
+        edges[EdgeName(source, relation, target)] = _openers(store, edge_names, graph, unused)
+        counts |= {} if sizes is None else {source: sizes[0], target: sizes[1]}
     return TypedArrays(
-        {name: _openers(store, {each: each for each in NODE_ARRAYS}) for name, store in stores.items()},
-        {EdgeName(*triple): _openers(store, edge_names) for triple, store in data.edge_items()},
-        {name: int(store["num_nodes"]) for name, store in stores.items() if "num_nodes" in store},
+        {name: _openers(store, {each: each for each in NODE_ARRAYS}, graph, unused) for name, store in stores.items()},
+        edges,
+        counts | {name: int(store["num_nodes"]) for name, store in stores.items() if "num_nodes" in store},
+        unused,
     )
 
 
-def _openers(store: Any, names: dict[str, str]) -> Arrays:
-    """`names` leads from PyG's to ours."""
-    arrays = {ours: _to_numpy(store[theirs], ours) for theirs, ours in names.items() if theirs in store}
+def _openers(store: Any, names: dict[str, str], graph: Graph, unused: list[str]) -> Arrays:
+    """`names` leads from PyG's to ours. The store's other attributes are added to `unused`."""
+    names = {theirs: ours for theirs, ours in names.items() if theirs in store and is_read(theirs, graph)}
+    unused += [name for name in store if name not in names and name != "num_nodes" and not name.startswith("_")]
+    arrays = {ours: _to_numpy(store[theirs], ours) for theirs, ours in names.items() if is_read(ours, graph)}
     return {name: partial(arrays.get, name) for name in arrays}
 
 
