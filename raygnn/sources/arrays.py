@@ -1,6 +1,6 @@
 """A graph as PyG's named arrays, wherever they are kept."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -104,9 +104,7 @@ def read_arrays(arrays: TypedArrays, origin: str, spec: Graph, purpose: Purpose)
         y, classes = read_labels(values, count, f"{place}: {array}", task.is_regression, notes)
     column = None if purpose.split is None else purpose.split.column
     if purpose.learns and (purpose.split is None or column is not None):
-        split = read_split(
-            given, count, "edge" if task.on_edges else "node", column, place, notes
-        )
+        split = read_split(given, count, "edge" if task.on_edges else "node", column, place, notes)
     return graph(labels(classes, None if y is None else y[picked], None if split is None else split[picked], place))
 
 

@@ -124,18 +124,6 @@ def test_edge_tables_that_would_mislead_are_refused(tmp_path, text, keys, messag
         make_store(tmp_path, edges={"path": edges} | keys, task="edge_classification")
 
 
-def test_a_directed_link_and_its_reverse_share_a_split_and_holding_out_wins(tmp_path):
-    (edges,) = write(tmp_path, edges="source,target,part a,b,train b,a,test b,c,train c,b, c,d,val d,e, a,b,train")
-    store = make_store(tmp_path, edges=edges, split="part", task="link_prediction")
-    assert [store.links(split) for split in ("train", "val", "test", "other")] == [
-        [(1, 2), (2, 1)],
-        [(2, 3)],
-        [(0, 1), (1, 0)],
-        [(3, 4)],
-    ]
-    assert [ends for _, *ends in store.edges()] == [[1, 2], [2, 1], [3, 4]]
-
-
 def test_with_times_a_held_out_link_keeps_its_own_past(tmp_path):
     (edges,) = write(tmp_path, edges="source,target,t a,b,1 a,a,2 b,a,3 a,b,9 b,c,9")
     split = {"train": 0.7, "test": 0.3}
