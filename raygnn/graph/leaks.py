@@ -105,7 +105,7 @@ def _is_monotone(value: np.ndarray, label: np.ndarray) -> bool:
         return False
     alone = _arrangements(value), _arrangements(label)
     shared = sum(alone) - _arrangements(value * len(label) + label)
-    return shared >= max(_EVIDENCE, 0.9 * min(alone), 0.05 * alone[1] * (alone[1] < 3 * len(label)))
+    return shared >= max(_EVIDENCE, 0.9 * min(alone))
 
 
 def _sorts_into_classes(value: np.ndarray, label: np.ndarray, is_number: bool) -> bool:

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
-from raygnn.graph.chunks import EdgeChunk, EdgeSet, GraphInput, Labels
+from raygnn.graph.chunks import EdgeChunk, GraphInput, Labels
 from raygnn.graph.compiled import mixed
 from raygnn.graph.id_keys import id_keys, text_keys
 from raygnn.graph.labelled_rows import split_labelled
@@ -14,8 +14,8 @@ from raygnn.graph.links import LinkSplit
 from raygnn.graph.manifest import TargetEdges, Targets
 from raygnn.graph.mirrors import symmetric_relations
 from raygnn.graph.purpose import Purpose
-from raygnn.graph.schema import FeatureGroup
 from raygnn.graph.splits import OTHER, TRAIN
+from raygnn.graph.withholding import withhold
 from raygnn.spec.errors import InputError
 
 
@@ -54,6 +54,7 @@ def find_targets(graph: GraphInput, purpose: Purpose) -> tuple[GraphInput, Targe
         rows = TargetRows(links.targets, links.split, links.arrays, labels.hard_negatives)
         return replace(graph, edges=links.without_held_out(graph.edges)), rows
     if labels.y is None:
+        graph, targets, arrays = withhold(graph, targets, arrays, None)
         return graph, TargetRows(targets, np.full(len(arrays["node"]), OTHER, np.int8), arrays)
     y = arrays["y"] = _transformed(labels, purpose.task.transform)
     is_known = (~np.isnan(y) if kind == "number" else y >= 0).reshape(len(y), -1 if len(y) else 1)
@@ -62,6 +63,8 @@ def find_targets(graph: GraphInput, purpose: Purpose) -> tuple[GraphInput, Targe
     targets = replace(_with_statistics(targets, y[split == TRAIN]), transform=purpose.task.transform)
     if labels.scaled_as is not None:
         targets = replace(targets, mean=labels.scaled_as.mean, scale=labels.scaled_as.scale)
+    training = np.flatnonzero(split == TRAIN) if purpose.withholds else None
+    graph, targets, arrays = withhold(graph, targets, arrays, training)
     return graph, TargetRows(targets, split, arrays)
 
 
@@ -84,7 +87,8 @@ def _check_times(graph: GraphInput) -> None:
     )
     if dates and numbers:
         raise InputError(
-            f"The times of {dates[0]} are dates, and those of {numbers[0]} are numbers. Give all in one form"
+            f"The times of {dates[0]} are dates, and those of {numbers[0]} are numbers. Give all in one form, or "
+            "list a column that is not to be a time under graph.ignore"
         )
 
 
@@ -92,16 +96,17 @@ def _edge_rows(graph: GraphInput, targets: Targets) -> tuple[Targets, dict[str, 
     labels, names, is_link = graph.labels, [edges.name for edges in graph.edges], targets.kind == "link"
     types = [names.index(name) for name in labels.edges]
     sets = [graph.edges[index] for index in types]
-    groups, columns = ([], []) if is_link else _own_features(sets[0], labels)
+    groups = [] if is_link else sets[0].columns.features
     dtypes = {"node": np.int64, "target": np.int64, "relation": np.int16}
     parts: dict[str, list[np.ndarray]] = {name: [np.empty(0, dtype)] for name, dtype in dtypes.items()}
     parts |= {"time": [np.empty(0)]} if sets[0].columns.time else {}
-    parts |= {"x": [np.empty((0, len(columns)), np.float32)]} if columns else {}
+    parts |= {"x": [np.empty((0, sets[0].columns.width))]} if groups else {}
+    parts |= {"weight": [np.empty(0, np.float32)]} if sets[0].columns.weight and not is_link else {}
     for relation, edges in enumerate(sets):
         for chunk in edges.chunks():
-            values = {"node": chunk.source, "target": chunk.target, "time": chunk.time}
+            values = {"node": chunk.source, "target": chunk.target, "time": chunk.time, "weight": chunk.weight}
             values["relation"] = np.full(len(chunk.source), relation, np.int16)
-            values["x"] = None if chunk.x is None else chunk.x[:, columns]
+            values["x"] = chunk.x
             for name, pieces in parts.items():
                 pieces.append(np.asarray(values[name], pieces[0].dtype))
     target_type = [nodes.name for nodes in graph.nodes].index(sets[0].name.target)
@@ -111,17 +116,6 @@ def _edge_rows(graph: GraphInput, targets: Targets) -> tuple[Targets, dict[str, 
     mirrors, symmetric = [list[int]() for _ in types], symmetric_relations(sets, arrays)
     described = TargetEdges(types, target_type, groups, mirrors, symmetric, labels.hard_negatives is not None)
     return replace(targets, edges=described, time=sets[0].columns.time), arrays
-
-
-def _own_features(edges: EdgeSet, labels: Labels) -> tuple[list[FeatureGroup], list[int]]:
-    """Earlier edges may show their labels to later seeds. A seed never sees its own."""
-    groups, columns, start = [], list[int](), 0
-    for group in edges.columns.features:
-        if group.name.lower() not in [name.strip().lower() for name in labels.columns]:
-            groups.append(group)
-            columns += range(start, start + group.width)
-        start += group.width
-    return groups, columns
 
 
 def _transformed(labels: Labels, transform: str | None) -> np.ndarray:

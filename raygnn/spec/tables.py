@@ -27,7 +27,7 @@ class Files(Section):
     decimal: Literal["auto", ".", ","] = "auto"
     date_order: Literal["auto", "day_first", "month_first"] = "auto"
     na_values: Annotated[list[str], Listed] | None = None
-    match_case: bool = False
+    match_case: bool | None = None
 
     first_columns: ClassVar[tuple[str, ...]] = ()
     """The keys that default to the first positions where there is no header."""
@@ -160,6 +160,8 @@ class NodeTable(Labelled, NumberRules):
     def _check(self) -> Self:
         if label := self.label_among(self.features):
             raise KeyProblem("features", f"the label {label!r} cannot also be a feature. Remove it")
+        if any(item.withhold for item in self.features):
+            raise KeyProblem("features", "withhold: true is for the features of edges. Leave this feature out instead")
         if self.path is None and (self.label or self.time or any(item.column for item in self.features)):
             raise KeyProblem("path", "is missing, and columns are named. Give the table that has them")
         return self

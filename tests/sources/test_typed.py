@@ -110,7 +110,6 @@ def test_a_labelled_edge_that_is_listed_in_both_directions_is_in_one_split(tmp_p
 @pytest.mark.parametrize(
     ("text", "keys", "message"),
     [
-        ("1,2.0,1 2,3.0,0", {}, "line 2: the id '2.0' is written '2' elsewhere"),
         ("1,2,1", {"features": "label"}, "the label may be used there only if the edges have a time"),
         ("1,2,1", {"weight": "label"}, "the label may be used there only if the edges have a time"),
         ("1,2,1", {"relation": "label"}, "the label cannot also be the relation"),

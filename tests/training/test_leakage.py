@@ -55,6 +55,7 @@ def test_later_edges_change_no_score_at_an_earlier_time(ranks, tmp_path, task, m
     edges = {"path": tmp_path / "edges.csv", "time": "time", "label": "amount", "features": "amount"} | weight
     labels = {"labels": {"path": tmp_path / "edges.csv", "id": "source", "time": "time", "label": "amount"}}
     graph = {"nodes": {"path": tmp_path / "nodes.csv", "features": "size"}, "edges": edges, "undirected": True}
+    graph["withhold"] = False  # A node's label is that of an edge of its own moment.
     training = {"epochs": 2, "batch_size": 64, "num_neighbors": [3, 2], "sampling": sampling, "shards": 1}
     keys, scores = {"task": task, "model": {"name": model, "hidden": 8}, "training": training}, []
     for table in (early, pd.concat([early, late]).sort_index(kind="stable")):

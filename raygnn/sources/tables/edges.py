@@ -8,8 +8,9 @@ import pyarrow as pa
 from scipy.sparse import csr_array
 
 from raygnn.graph import chunks
-from raygnn.graph.chunks import EdgeChunk, EdgeSet
+from raygnn.graph.chunks import MOST_RELATIONS, EdgeChunk, EdgeSet
 from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup
+from raygnn.sources.tables.categories import empty_words
 from raygnn.sources.tables.columns import feature_columns
 from raygnn.sources.tables.ids import Lookup, NodeIds
 from raygnn.sources.tables.labels import read_times, time_kind
@@ -17,8 +18,6 @@ from raygnn.sources.tables.table import Table
 from raygnn.sources.tables.values import Numbers
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.tables import EdgeTable
-
-MOST_RELATIONS = 2000
 
 
 class EdgeReader:
@@ -32,6 +31,7 @@ class EdgeReader:
         self._items = [
             (at, item) for item in spec.features for at in file.find_all(str(item.column), f"{key}.features")
         ]
+        self.marks = {file.names[at]: item.withhold for at, item in self._items if item.withhold is not None}
         if self._weight is not None and pa.types.is_nested(file.types[self._weight]):
             raise InputError(f"{key}.weight: {file.origin}: column {spec.weight!r} holds lists. A weight is one number")
         self._relation = None if spec.relation is None else file.find_ids(spec.relation, f"{key}.relation")
@@ -54,7 +54,15 @@ class EdgeReader:
             file.execute(
                 f"CREATE TABLE {table} AS FROM ({query}) JOIN ({numbered}) ON name = {value} ORDER BY relation, row"
             )
-        return [EdgeSet(name, partial(self._chunks, name), columns=self._columns) for name in self.names]
+        return [
+            EdgeSet(
+                name,
+                partial(self._chunks, name),
+                columns=self._columns,
+                rows=None if self._relation is None else partial(self._rows, name),
+            )
+            for name in self.names
+        ]
 
     def load(self, names: Sequence[EdgeName], columns: Sequence[int]) -> pa.Table:
         """Return each `row` and its `columns`, type after type."""
@@ -76,8 +84,10 @@ class EdgeReader:
         assert self._relation is not None
         query = f"SELECT {column}, min(row) FROM {file.rows([self._relation])} GROUP BY 1 ORDER BY 1 NULLS FIRST"
         found = file.execute(f"{query} LIMIT {MOST_RELATIONS + 1}")
-        if found and found[0][0] is None:
-            raise InputError(f"{file.place(found[0][1])}: {self.spec.relation} is empty. Give every edge a relation")
+        empty = empty_words([name for name, _ in found if name], self.spec)[0]
+        for name, row in ((name, row) for name, row in found if name is None or name in empty):
+            remedy = f", or set na_values: [] if {name!r} is one" if name else ""
+            raise InputError(f"{file.place(row)}: {self.spec.relation} is empty. Give every edge a relation{remedy}")
         if not 0 < len(found) <= MOST_RELATIONS:
             problem = f"over {MOST_RELATIONS:,} different values" if found else "no values"
             raise InputError(f"{self.key}.relation: {file.origin} has {problem} in that column. Name another")
@@ -87,6 +97,9 @@ class EdgeReader:
         if self._relation is None:
             return f"{self._lookup.query(self._used)} ORDER BY e.row"
         return f"FROM {self._table} WHERE relation = {self.names.index(name)} ORDER BY row"
+
+    def _rows(self, name: EdgeName) -> np.ndarray:
+        return self.file.load(f"SELECT row FROM ({self._query(name)}) ORDER BY row")["row"].to_numpy()
 
     def _chunks(self, name: EdgeName) -> Iterator[EdgeChunk]:
         file, kind = self.file, self._columns.time
@@ -105,7 +118,8 @@ class EdgeReader:
                 for column, part in zip(self._features, parts, strict=True):
                     may_lack = column.group.rule is not None and column.group.rule.missing is not None
                     is_good = np.isfinite(part) | (np.isnan(part) & may_lack)
-                    self._require(is_good.min(axis=1), rows, column.index, "a finite number", ", or set missing")
+                    remedy = "" if np.isinf(part).any() else ", or set missing"
+                    self._require(is_good.min(axis=1), rows, column.index, "a finite number", remedy)
                 x = np.hstack(parts)
             yield EdgeChunk(source, target, time, weight, x)
 

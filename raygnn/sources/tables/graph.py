@@ -1,8 +1,9 @@
 """The source: tables of nodes and of edges, and those that the task names."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +16,12 @@ from raygnn.graph.splits import OTHER
 from raygnn.sources.tables.edges import EdgeReader
 from raygnn.sources.tables.ids import Lookup, NodeIds, make_keys
 from raygnn.sources.tables.labels import LabelColumns, read_split, read_times, time_kind
-from raygnn.sources.tables.nodes import NodeReader
+from raygnn.sources.tables.nodes import NodeReader, NotFeatures
+from raygnn.sources.tables.opening import OpenTables
 from raygnn.sources.tables.staging import Stager
 from raygnn.sources.tables.table import Table
 from raygnn.sources.tables.workbench import Inputs, Workbench, find_inputs, fingerprint_of, workbench
-from raygnn.sources.target_types import target_edge_types, target_node_type
+from raygnn.sources.target_types import target_edge_types
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.graph import Graph
 from raygnn.spec.inputs import tables_of
@@ -55,24 +57,26 @@ class _Reading:
         self._graph, self._purpose, self._task = graph, purpose, purpose.task
         self._bench, self._inputs, self._notes = bench, inputs, bench.notes
         self._split = [graph.split.column] if graph.split and graph.split.column else []
-        own = [*purpose.task.labels.label_columns, purpose.task.labels.time or ""] if purpose.task.labels else []
+        self._tables = tables = OpenTables(graph, purpose, self._open)
         self._nodes = {
             name: NodeReader(
-                table,
-                key,
-                self._open(table, key) if table.paths else None,
+                table.spec if table else spec,
+                graph.node_key(name),
+                table.file if table else None,
                 bench,
                 inputs,
-                own + self._split,
+                self._not_features(name),
                 purpose.node_features.get(name, []),
             )
-            for name, table in graph.node_tables.items()
-            for key in [graph.node_key(name)]
+            for name, spec in graph.node_tables.items()
+            for table in [tables.nodes.get(name)]
         }
+        self._find_edge_types()
+
+    def _find_edge_types(self) -> None:
         self._edges = [
-            EdgeReader(name, table, key, self._open(table, key), purpose.edge_features.get(name, []))
-            for name, table in graph.edge_tables.items()
-            for key in [graph.edge_key(name)]
+            EdgeReader(name, table.spec, table.key, table.file, self._purpose.edge_features.get(name, []))
+            for name, table in self._tables.edges.items()
         ]
         self._reader_of: dict[EdgeName, EdgeReader] = {}
         for reader in self._edges:
@@ -81,8 +85,7 @@ class _Reading:
 
     def graph(self) -> GraphInput:
         """Every column that the task needs is looked for before the long work begins."""
-        task, labelled = self._task, [name for name, each in self._nodes.items() if each.spec.label]
-        node_type = None if task.on_edges else target_node_type(task, list(self._nodes), labelled)
+        task, tables, node_type = self._task, self._tables, self._tables.node_type
         names = self._target_edges() if task.on_edges and self._purpose.learns else []
         file, columns = self._label_columns(node_type, names)
         label_ids = [file.find_ids(task.labels.id, "task.labels.id")] if file and task.labels else []
@@ -93,10 +96,16 @@ class _Reading:
             for index, name in enumerate(self._nodes)
         }
         nodes = {name: reader.node_set(name, ids[name]) for name, reader in self._nodes.items()}
+        if task.is_link and tables.target_edges:  # The nodes of the rows that are no links stay.
+            table = tables.edges[tables.target_edges]
+            if (is_link := table.find_links(learns=self._purpose.learns)) is not None:
+                table.file.keep_only(is_link)
+                self._find_edge_types()
+                names = names and self._target_edges()
         edges, reverses = [], []
         for index, reader in enumerate(self._edges):
             ends = [ids[reader.names[0].source], ids[reader.names[0].target]]
-            also = columns.indices if columns and reader.file is file else []
+            also = [*columns.indices, *self._implied_split] if columns and reader.file is file else []
             edges += reader.edge_sets(ends, also, f"edges_{index}")
             reverses += [reader.spec.reverse] * len(reader.names)
         if file is None or columns is None:
@@ -104,31 +113,49 @@ class _Reading:
             labels = Labels(node_type, [], None, None, "graph", time=nodes[node_type].time)
         elif node_type is None:
             labels = self._edge_labels(names, columns, ids)
-        elif task.labels is not None:
-            labels = self._listed_labels(task.labels, file, columns, (label_ids[0], ids[node_type]), nodes[node_type])
+        elif tables.labels is not None:
+            listed = tables.labels.spec
+            labels = self._listed_labels(listed, file, columns, (label_ids[0], ids[node_type]), nodes[node_type])
         else:
             read = columns.read(file.load(f"FROM {file.rows(columns.indices)}"), "node", self._notes)
             labels = Labels(node_type, *read, file.origin, time=nodes[node_type].time, columns=columns.names)
-            if (split := self._purpose.split) and split.table:
-                labels = replace(labels, split=self._listed_splits(split.table, ids[node_type]))
+            if (split := self._node_splits(ids[node_type])) is not None:
+                labels = replace(labels, split=split)
+        readers = self._edges if node_type is None else [self._nodes[node_type]]
+        labels = replace(labels, withhold={name: mark for each in readers for name, mark in each.marks.items()})
+        self._notes[:] = dict.fromkeys(self._notes)  # A table may have been opened twice.
         return GraphInput(
             list(nodes.values()), with_reverses(edges, reverses, bool(self._graph.undirected)), labels, self._notes
         )
 
-    def _open(self, spec: TableSpec, key: str) -> Table:
-        return self._bench.open(spec, self._inputs(spec), [*spec.named_columns, *self._split], key)
+    def _open(self, spec: TableSpec, key: str, more: Sequence[str] = ()) -> Table:
+        return self._bench.open(spec, self._inputs(spec), [*spec.named_columns, *self._split, *more], key)
+
+    @property
+    def _implied_split(self) -> list[int]:
+        return self._tables.split.indices if self._tables.split else []
+
+    def _not_features(self, name: str) -> NotFeatures:
+        tables, purpose = self._tables, self._purpose
+        table = tables.labels or tables.nodes.get(name)
+        skipped = [*tables.labels.spec.label_columns, tables.labels.spec.time or ""] if tables.labels else []
+        skipped += self._split
+        if name != tables.node_type or table is None:
+            return NotFeatures(skipped, self._graph.ignores)
+        labels = [table.file.names[at] for at in table.file.find_any(table.spec.label_columns)]
+        labels = [label for label in labels if not label.isdecimal()]
+        splits = [tables.split.file.names[at] for at in tables.split.indices] if tables.split else []
+        lacks_split = purpose.learns and not (purpose.split or tables.split)
+        skipped, is_listed = [*skipped, *labels, *splits], tables.labels is not None
+        return NotFeatures(skipped, self._graph.ignores, labels * purpose.learns, is_listed, lacks_split)
 
     def _target_edges(self) -> list[EdgeName]:
         labelled = [name for name, each in self._reader_of.items() if each.spec.label and not self._task.is_link]
         return target_edge_types(self._task, list(self._reader_of), labelled)
 
     def _label_columns(self, node_type: str | None, names: list[EdgeName]) -> tuple[Table | None, LabelColumns | None]:
-        if self._task.labels is not None:
-            nodes = self._nodes[str(node_type)]
-            if not self._task.labels.time and (label := self._task.labels.label_among(nodes.spec.features)):
-                raise InputError(f"{nodes.key}.features: the label {label!r} cannot also be a feature. Remove it")
-            file = self._open(self._task.labels, "task.labels")
-            return file, LabelColumns(file, self._task.labels, "task.labels", self._purpose)
+        if (listed := self._tables.labels) is not None:
+            return listed.file, LabelColumns(listed.file, listed.spec, listed.key, self._purpose)
         if not self._purpose.learns:
             return None, None
         reader = self._reader_of[names[0]] if node_type is None else self._nodes[node_type]
@@ -140,7 +167,7 @@ class _Reading:
         columns = LabelColumns(reader.file, reader.spec, reader.key, self._purpose)
         if isinstance(reader, EdgeReader):
             reader.check_label_is_hidden(columns.labels)
-        elif shared := {column for each in reader.own_features.values() for column in each} & {*columns.indices}:
+        elif shared := {*chain(*reader.own_features.values())} & {*columns.indices, *self._implied_split}:
             raise InputError(
                 f"{reader.key}.features: {reader.file.names[min(shared)]!r} is the label or the split. Leave it out"
             )
@@ -167,6 +194,10 @@ class _Reading:
         classes, y, split = list[Any](), None, None
         if columns.indices:
             classes, y, split = columns.read(reader.load(names, columns.indices), "edge", self._notes)
+        if (implied := self._tables.split) and implied.file is reader.file:
+            split = implied.read(reader.load(names, implied.indices))
+        if self._purpose.split and self._purpose.split.table:
+            raise InputError("graph.split.table: it gives the splits of nodes. Give those of edges in their own table")
         if (spec := self._task.negatives.hard) is not None:
             file = self._open(spec, "task.negatives.hard")
             ends = [
@@ -186,6 +217,14 @@ class _Reading:
             hard_negatives=hard,
         )
 
+    def _node_splits(self, nodes: NodeIds) -> np.ndarray | None:
+        """Return each node's split, if a table of splits or an unnamed column of the node table gives one."""
+        implied, listed = self._tables.split, self._tables.labels
+        if implied and not (listed and implied.file is listed.file):
+            return implied.read(implied.file.load(f"FROM {implied.file.rows(implied.indices)}"))
+        table = self._purpose.split and self._purpose.split.table
+        return self._listed_splits(table, nodes) if table else None
+
     def _listed_splits(self, spec: SplitTable, nodes: NodeIds) -> np.ndarray:
         key = "graph.split.table"
         file = self._open(spec, key)
@@ -193,7 +232,8 @@ class _Reading:
         make_keys("splits", file, ids, "error", "")
         lookup, split = Lookup(file, [(ids, nodes)], "row", key), np.full(len(nodes.ids), OTHER, np.int8)
         table = file.load(lookup.query([column]))
-        words = read_split(table[f"c{column}"], file.names[column], lambda at: file.place(table["row"][at].as_py()))
+        name, rows = file.names[column], table["row"].to_numpy()
+        words = read_split(table[f"c{column}"], name, lambda at: file.place(int(rows[at])), spec.na_values or ())
         split[lookup.nodes(table)[0]] = words
         return split
 
@@ -202,8 +242,14 @@ class _Reading:
     ) -> Labels:
         time = [] if spec.time is None else [file.find(spec.time, "task.labels.time")]
         lookup = Lookup(file, [ids], "label", "task.labels")
-        table = file.load(f"{lookup.query([*columns.indices, *time])} ORDER BY e.row")
+        implied = self._tables.split if self._tables.split and self._tables.split.file is file else None
+        used = [*columns.indices, *time, *(implied.indices if implied else ())]
+        table = file.load(f"{lookup.query(used)} ORDER BY e.row")
         (node,), (classes, y, split) = lookup.nodes(table), columns.read(table, "row", self._notes)
+        if implied:
+            split = implied.read(table)
+        elif (by_node := self._node_splits(ids[1])) is not None:
+            split = by_node[node]
         labels = Labels(nodes.name, classes, y, split, file.origin, node, columns=columns.names)
         if time:
             return replace(labels, time=read_times(file, time[0], time_kind(file, time[0]), table))

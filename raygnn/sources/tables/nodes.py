@@ -1,8 +1,8 @@
 """One node type: its ids, its times, and its features from its own table and from others."""
 
 import itertools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from raygnn.graph import chunks
@@ -12,6 +12,7 @@ from raygnn.sources.tables.features import FeaturePart, TableFeatures, check_one
 from raygnn.sources.tables.ids import NodeIds, make_keys
 from raygnn.sources.tables.json_features import JsonFeatures
 from raygnn.sources.tables.labels import read_times, time_kind
+from raygnn.sources.tables.split_columns import is_named_split
 from raygnn.sources.tables.table import PANDAS_INDEX, Table
 from raygnn.sources.tables.workbench import Inputs, Workbench
 from raygnn.spec.errors import InputError, excerpt, listing
@@ -22,20 +23,37 @@ _LEAST_ROWS_PER_CHUNK = 256
 
 
 @dataclass(frozen=True)
+class NotFeatures:
+    """The names of a node type's columns that have another use."""
+
+    skipped: list[str]
+    """Those that are left out where a whole file is the features."""
+    ignores: Callable[[str], bool]
+    labels: Sequence[str] = ()
+    has_listed_labels: bool = False
+    lacks_split: bool = False
+
+    def is_split(self, name: str) -> bool:
+        return is_named_split(name) and not self.ignores(name)
+
+
+@dataclass(frozen=True)
 class NodeReader:
     spec: NodeTable
     key: str
     file: Table | None
     bench: Workbench
     inputs: Callable[[Files], Inputs]
-    not_features: list[str]
+    not_features: NotFeatures
     trained: list[FeatureGroup]
+    marks: dict[str, bool] = field(default_factory=dict)
+    """False for each feature read so far that the job vouches for, as `Labels.withhold` takes it."""
 
     @cached_property
     def own_features(self) -> dict[int, list[int]]:
         """By each item's position, its columns of the node table."""
         file, items = self.file, enumerate(self.spec.features)
-        return {at: file.find_all(item.column, f"{self.key}.features") for at, item in items if file and item.column}
+        return {at: self._columns(file, item, [item.column], "") for at, item in items if file and item.column}
 
     def node_set(self, name: str, ids: NodeIds) -> NodeSet:
         parts = self._feature_parts(ids.table)
@@ -57,6 +75,34 @@ class NodeReader:
 
         return NodeSet(name, len(ids.ids), groups, features, locate, ids.ids, self._times())
 
+    def _columns(self, file: Table, item: Feature, names: Sequence[str], key: str) -> list[int]:
+        """A column that is given by its name is used as told. One in a range may be a label or a split."""
+        columns, labels = [], [label.lower() for label in self.not_features.labels]
+        for name in names:
+            for column in file.find_all(name, f"{self.key}.features{key}"):
+                own = file.names[column]
+                is_named = own.lower() == name.strip().lower() and not own.isdecimal()
+                if own.lower() in labels and item.withhold is not False:
+                    raise InputError(
+                        f"{self.key}.features: the label {excerpt(own)!r} cannot also be a feature. "
+                        + ("Remove it" if is_named else f"Change {name!r} so that it leaves that column out")
+                        + ". If it only shares the name, give it withhold: false" * self.not_features.has_listed_labels
+                    )
+                if is_named or item.withhold is False:
+                    self.marks[own] = False
+                if is_named or ".." not in name or not self._is_left_out_as_split(file, own):
+                    columns.append(column)
+        return columns
+
+    def _is_left_out_as_split(self, file: Table, name: str) -> bool:
+        is_split = self.not_features.is_split(name)
+        if is_split and self.not_features.lacks_split and file is not self.file:
+            raise InputError(
+                f"{self.key}.features: {file.origin} has the column {excerpt(name)!r}, which looks like a split. Move "
+                "it to the labels' table, give graph.split, or list it under graph.ignore to keep it as a feature"
+            )
+        return is_split
+
     def _times(self) -> Times | None:
         if self.file is None or self.spec.time is None:
             return None
@@ -72,11 +118,13 @@ class NodeReader:
             if first.path is None:
                 assert self.file is not None
                 columns = [(column, item) for at, item in items.items() for column in self.own_features[at]]
-                parts.append(TableFeatures(self.file, columns, self.spec, self.trained, nodes))
+                parts += [TableFeatures(self.file, columns, self.spec, self.trained, nodes)] if columns else []
             elif first.is_json:
                 parts.append(JsonFeatures(first, one_file(first.path, key), key, self.bench, nodes, table))
             else:
                 parts.append(self._keyed_table(first, nodes, table))
+            if first.path and first.withhold is False:
+                self.marks.update({group.name: False for group in parts[-1].groups})
         return parts
 
     def _keyed_table(self, item: Feature, nodes: str, table: str) -> FeaturePart:
@@ -85,10 +133,10 @@ class NodeReader:
             item, self.inputs(item), [id_name, *(item.columns or ())], key, all_columns=not item.columns
         )
         ids = file.find_ids(id_name, f"{key}: id")
-        columns = [column for name in item.columns or () for column in file.find_all(name, f"{key}: columns")]
-        if not columns:
+        columns = self._columns(file, item, item.columns or (), ": columns")
+        if not item.columns:
             # The label, the split, the time and an index that pandas saved are no features.
-            named = [*self.spec.label_columns, *self.not_features, self.spec.time or ""]
+            named = [*self.spec.label_columns, *self.not_features.skipped, self.spec.time or ""]
             named = [name for name in named if not any(map(str.isdecimal, name.split("..")))]
             skipped = {
                 *(file.names[at].lower() for at in file.find_any(named)),
@@ -99,7 +147,10 @@ class NodeReader:
             columns = [
                 index
                 for index, name in enumerate(file.names)
-                if index != ids and name.lower() not in skipped and not name.startswith(PANDAS_INDEX)
+                if index != ids
+                and name.lower() not in skipped
+                and not name.startswith(PANDAS_INDEX)
+                and not self._is_left_out_as_split(file, name)
             ]
             notes.append(f"Features from {file.origin}: {listing((excerpt(file.names[at]) for at in columns), 8)}.")
         if not columns:

@@ -1,0 +1,156 @@
+"""Columns that the job does not name, but whose own names give them a meaning. They are used, or asked about."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Generic, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from raygnn.sources.tables.files import is_text
+from raygnn.sources.tables.labels import read_times, time_kind
+from raygnn.sources.tables.split_columns import SplitColumns, may_be_split, plain
+from raygnn.sources.tables.table import Table
+from raygnn.spec.errors import InputError, counted, excerpt, listing
+from raygnn.spec.graph import Graph
+from raygnn.spec.tables import Labelled
+
+TIME = r"time|time_?stamp|ts|date|date_?time"
+EVENT_TIME = rf"{TIME}|created_at|(event|edge|label|unix)_?(time|date|ts)|\w+_timestamp|timestamp_\w+"
+_PERHAPS_TIME = r"t|when|day|week|year|(time_?)?step|\w+_(at|ts)"
+_PERHAPS_DATE = r"(\w+_)?(time|date|dt|day)(_\w+)?|\w+_on|created|updated"
+_LINKS, _NO_LINKS = {"1", "true", "yes", "pos", "positive"}, {"0", "-1", "false", "no", "neg", "negative"}
+_ROWS_SEEN, _ROWS_PER_BATCH, _MOST_LABELS = 256, 1_000_000, 1000
+
+
+_Spec = TypeVar("_Spec", bound=Labelled)
+
+
+class ImpliedColumns(Generic[_Spec]):
+    """A table, with its section of the job. Both gain the columns that are taken."""
+
+    def __init__(self, spec: _Spec, key: str, graph: Graph, open_with: Callable[[Sequence[str]], Table]) -> None:
+        """`open_with` opens the table so that some more columns can be read."""
+        self.spec, self.key, self._graph, self._open_with = spec, key, graph, open_with
+        self._taken: list[str] = []
+        self.file = open_with([])
+
+    @property
+    def time_pattern(self) -> str:
+        return re.escape(plain(self.spec.time or ""))
+
+    def take_split(self) -> SplitColumns | None:
+        if not (columns := [at for at in self._free() if may_be_split(self.file.names[at])]):
+            return None
+        columns = [at for at in columns if not pa.types.is_nested(self.file.types[at])]
+        if (found := SplitColumns.among(file := self._with(columns), columns)) is not None:
+            self._keep(file, columns)
+        return found
+
+    def take_time(self, names: str) -> None:
+        """Make the one column whose name fits the pattern `names` the table's time."""
+        if self.spec.time is not None or not (columns := self.named(names)):
+            return
+        if len(columns) > 1:
+            raise self._question(columns)
+        file, name = self._with(columns), self.file.names[columns[0]]
+        first = f"FROM {file.rows(columns)} WHERE row < {_ROWS_SEEN} OR c{columns[0]} IS NULL LIMIT {_ROWS_SEEN + 1}"
+        try:
+            read_times(file, columns[0], time_kind(file, columns[0]), file.load(first))
+        except InputError as error:
+            raise InputError(f"{error}. If {excerpt(name)!r} is not the time, list it under graph.ignore") from None
+        self.spec = self.spec.model_copy(update={"time": name})
+        self._keep(file, columns)
+        file.notes.append(f"The column {excerpt(name)!r} of {file.origin} is taken as {self.key}.time.")
+
+    def ask_about_times(self, *, any_date: bool = False) -> None:
+        """Refuse a table without a time if a column may be it: by its name, or with `any_date` by its dates alone."""
+        if self.spec.time is not None:
+            return
+        if not (columns := self.named(_PERHAPS_TIME)):
+            columns = self._free() if any_date else self.named(_PERHAPS_DATE)
+            columns = self._dates(columns) or (self.named(_PERHAPS_DATE) if any_date else [])
+        if columns:
+            raise self._question(columns)
+
+    def say_unused(self, key: str, names: str, reason: str = "") -> None:
+        if getattr(self.spec, key) is None and (columns := self.named(names)):
+            name = excerpt(self.file.names[columns[0]])
+            self.file.notes.append(
+                f"The column {name!r} of {self.file.origin} is not used{reason}. {self.key}.{key} would name it."
+            )
+
+    def find_links(self, *, learns: bool) -> np.ndarray | None:
+        """Return which rows are links, if a label says that some are not."""
+        file, spec = self.file, self.spec
+        if spec.label and learns:
+            columns = [column for name in spec.label for column in file.find_all(name, f"{self.key}.label")]
+        else:
+            columns = [at for at in file.find_any(spec.label_columns) if spec.label or at in self._free(["label"])]
+        if not columns:
+            return None
+        name, rows = excerpt(file.names[columns[0]]), file.rows(columns[:1])
+        cell = f"regexp_replace(lower(coalesce(c{columns[0]}::VARCHAR, '')), '[.]0*$', '')"
+        query = f"SELECT DISTINCT {cell} FROM {rows} ORDER BY try_cast({cell} AS DOUBLE) LIMIT {_MOST_LABELS}"
+        texts = {text for (text,) in file.execute(query)}
+        if len(columns) == 1 and texts <= _LINKS | _NO_LINKS:
+            query = f"SELECT {cell} IN {tuple(sorted(_LINKS))} AS is_link FROM {rows}"
+            parts = [np.asarray(batch["is_link"]) for batch in file.stream(query, _ROWS_PER_BATCH)]
+            if (is_link := np.concatenate([np.empty(0, bool), *parts])).all():
+                return None
+            file.notes.append(
+                f"Left out of {file.origin}, since {name!r} says that they are no links: "
+                f"{counted(int(np.count_nonzero(~is_link)), 'row')}."
+            )
+            return is_link
+        doubtful = sorted(text for text in texts if text in _NO_LINKS or re.fullmatch(r"-\d.*", text))
+        if (doubtful or texts <= _LINKS | {""}) and texts != {""} and not self._graph.ignores(file.names[columns[0]]):
+            raise InputError(
+                f"{self.key}: {name!r} in {file.origin} has values such as {listing(map(repr, sorted(texts)), 5)}, so "
+                "it is not plain which rows are links. Give each row 1 for a link or 0 for none. If all are links, "
+                "list the column under graph.ignore. To predict it, set task to edge_classification or edge_regression"
+            )
+        if not self._graph.ignores(file.names[columns[0]]):
+            file.notes.append(f"Every row of {file.origin} is a link to predict, whatever its {name!r}.")
+        return None
+
+    def named(self, pattern: str) -> list[int]:
+        return [at for at in self._free() if re.fullmatch(pattern, plain(self.file.names[at]))]
+
+    def _free(self, but: Sequence[str] = ()) -> list[int]:
+        """Return the columns that the job neither names nor ignores. A range of features names none."""
+        file, split = self.file, self._graph.split
+        names = [name for name in self.spec.named_columns if ".." not in name or name in self.spec.label]
+        for name in but:
+            names.remove(name)
+        taken = set(file.find_any([*names, *self._taken, *([split.column] if split and split.column else [])]))
+        return [at for at, name in enumerate(file.names) if at not in taken and not self._graph.ignores(name)]
+
+    def _dates(self, columns: list[int]) -> list[int]:
+        columns = [at for at in columns if is_text(kind := self.file.types[at]) or pa.types.is_temporal(kind)]
+        if not columns:
+            return []
+        file, dates = self._with(columns), []
+        for at in columns:
+            first = file.load(f"FROM {file.rows([at])} WHERE c{at} IS NOT NULL LIMIT {_ROWS_SEEN}")
+            try:
+                if time_kind(file, at) == "date":
+                    read_times(file, at, "date", first)
+                    dates.append(at)
+            except InputError:  # Day and month may be in either order.
+                dates += [at] if re.match(r"\d+[/.-]\d+[/.-]\d+", str(first[f"c{at}"][0])) else []
+        return dates
+
+    def _with(self, columns: Sequence[int]) -> Table:
+        return self._open_with([*self._taken, *(self.file.names[at] for at in columns)])
+
+    def _keep(self, file: Table, columns: Sequence[int]) -> None:
+        self.file = file
+        self._taken += [file.names[at] for at in columns]
+
+    def _question(self, columns: Sequence[int]) -> InputError:
+        names = listing((repr(excerpt(self.file.names[at])) for at in columns), 5)
+        return InputError(
+            f"{self.key}.time: {self.file.origin} has {names}, which may say when each row happened. Without a time, "
+            "a seed can see the future. Name the column here, or list what is no such time under graph.ignore"
+        )
