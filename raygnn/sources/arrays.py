@@ -85,7 +85,7 @@ def read_arrays(arrays: TypedArrays, origin: str, spec: Graph, purpose: Purpose)
     if task.on_edges:
         names = _target_edges(task, rows, arrays)
         holder = rows[names[0]][0]
-        given, array, place = _with_edge_indices(arrays, holder, nodes, spec), "edge_label", where(holder)
+        given, array, place = _with_edge_split(arrays, holder, nodes, spec), "edge_label", where(holder)
         if _has_own_label_index(given):
             raise InputError(
                 f"{place} has an edge_label_index of its own, {AFTER_LINK_SPLIT}, with any edge_label for each edge "
@@ -151,15 +151,22 @@ def _without_non_links(rows: _Rows, arrays: TypedArrays, target: EdgeName, where
     }
 
 
-def _with_edge_indices(arrays: TypedArrays, name: EdgeName, nodes: Mapping[str, NodeSet], spec: Graph) -> Arrays:
-    """Return an edge type's arrays, with `train_idx` and the like of a graph of one type if they number its edges."""
+def _with_edge_split(arrays: TypedArrays, name: EdgeName, nodes: Mapping[str, NodeSet], spec: Graph) -> Arrays:
+    """Return an edge type's arrays, with the split of a graph of one type if that is the edges' and not the nodes'.
+
+    It is so if it names more rows than there are nodes, or if it fits the edges as well and the nodes have no labels.
+    """
     given, of_nodes = arrays.edges[name], arrays.nodes[name.source]
-    indices = {key: array for key, array in of_nodes.items() if key.endswith("_idx") and not spec.ignores(key)}
     if name.triple != (NODE_TYPE, EDGE_TYPE, NODE_TYPE) or any(key in given for key in SPLIT_NAMES):
         return given
-    largest = max((int(array().max(initial=0)) for array in indices.values() if array().dtype.kind in "iu"), default=0)
-    edges, count = edge_count(given["edge_index"]()), nodes[NODE_TYPE].count
-    return {**given, **indices} if largest >= count or ("y" not in of_nodes and largest < edges <= count) else given
+    split = {key: of_nodes[key] for key in SPLIT_NAMES if key in of_nodes and not spec.ignores(key)}
+    spans = [
+        int(array().max(initial=0)) + 1 if key.endswith("_idx") and array().dtype.kind in "iu" else array().size
+        for key, array in split.items()
+        if array().ndim == 1
+    ]
+    span, edges, count = max(spans, default=0), edge_count(given["edge_index"]()), nodes[NODE_TYPE].count
+    return {**given, **split} if span > count or ("y" not in of_nodes and span <= edges <= count) else given
 
 
 def _require(arrays: Arrays, name: str, where: str, unused: Sequence[str]) -> Opener:

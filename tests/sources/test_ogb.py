@@ -42,3 +42,38 @@ def test_a_damaged_folder_is_refused_by_the_file(tmp_path):
         make_store(tmp_path, ogb=folder)
     with pytest.raises(InputError, match="holds raw/ and split/"):
         make_store(tmp_path, ogb=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "split", "keys", "has_inverses"),
+    [
+        ("ogbn_products", "random", {}, True),
+        ("renamed", "sales_ranking", {}, True),
+        ("renamed", "species", {}, True),
+        ("ogbn_arxiv", "time", {}, False),
+        ("ogbn_products", "sales_ranking", {"undirected": False}, False),
+    ],
+)
+def test_inverse_edges_are_appended_where_ogbs_reader_does_so(tmp_path, name, split, keys, has_inverses):
+    graph = untidy_graph()
+    folder = ogb_folder(tmp_path / name, graph)
+    (folder / "split/time").rename(folder / "split" / split)
+    pairs = graph["edge_index"].T.tolist()
+    expected = pairs + [pair[::-1] for pair in pairs] * has_inverses
+    assert sorted(ends for _, *ends in make_store(tmp_path, ogb=folder, **keys).edges()) == sorted(expected)
+
+
+def test_years_are_times_only_for_a_split_by_time(tmp_path):
+    folder, years = ogb_folder(tmp_path / "ogb", untidy_graph()), 2010 + np.arange(90) % 10
+    np.savetxt(folder / "raw/node_year.csv.gz", years, "%d")
+    assert not make_store(tmp_path, ogb=folder).manifest.is_timed
+    test = make_store(tmp_path, ogb=folder, split={"test_from": 2018}).split("test")
+    assert set(years[list(test)]) == {2018, 2019}
+
+
+def test_a_pickled_split_of_links_is_not_passed_over(tmp_path):
+    folder = ogb_folder(tmp_path / "ogb", untidy_graph())
+    (folder / "split/time/test.pt").touch()
+    with pytest.raises(InputError, match="is pickled"):
+        make_store(tmp_path, ogb=folder, task="link_prediction")
+    assert make_store(tmp_path, ogb=folder, task="link_prediction", split={"test": 0.1}).links("test")
