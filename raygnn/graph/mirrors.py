@@ -87,6 +87,8 @@ class Mirrors:
 
     def _betrays(self, at: int, index: int) -> bool:
         origin = self.reverse_of.get(at, at)
+        if index == origin and self._judges and self._sets[at].reverse is None:
+            self._check_times(at)
         if index == origin or self.reverse_of.get(index) == at or {at, origin} & self._listed:
             return True
         if self._judges and self._ways(at):

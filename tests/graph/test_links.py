@@ -89,7 +89,7 @@ def test_a_drawn_split_keeps_a_timed_edge_with_its_other_direction(tmp_path):
 
 def test_a_split_by_time_that_is_asked_for_and_empty_is_refused(tmp_path):
     arrays = {"edge_index": random_pairs(10).T, "edge_time": np.arange(10)}
-    with pytest.raises(InputError, match="the test split is empty. The links' times run from 0 to 9"):
+    with pytest.raises(InputError, match=r"the test split is empty. The links' times run from 0 to 9"):
         make_store(tmp_path, arrays, task="link_prediction", split={"val_from": 5, "test_from": 50})
 
 

@@ -183,7 +183,7 @@ def test_a_column_of_the_masks_can_be_chosen(tmp_path):
     graph = {"edge_index": untidy_graph()["edge_index"], "y": np.arange(90) % 2, "train_mask": masks}
     for column, keys in ((0, {}), (2, {"split": {"column": 2}})):
         assert list(make_store(tmp_path, graph, **keys).split("train")) == np.flatnonzero(masks[:, column]).tolist()
-    with pytest.raises(InputError, match="no column '3'. Give a number from 0 to 2"):
+    with pytest.raises(InputError, match=r"no column '3'. Give a number from 0 to 2"):
         make_store(tmp_path, graph, split={"column": 3})
 
 
