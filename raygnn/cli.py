@@ -49,7 +49,9 @@ def init(
     ),
     nodes: Annotated[str | None, typer.Option(metavar="TABLE", help="Your table of nodes.")] = None,
     edges: Annotated[str | None, typer.Option(metavar="TABLE", help="Your table of edges.")] = None,
-    label: Annotated[str | None, typer.Option(metavar="COLUMN", help="The nodes' column to predict.")] = None,
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column to predict, of nodes or edges.")
+    ] = None,
 ) -> None:
     """Write a job that runs as it is: on a generated graph, or guessed from your tables."""
     with _exit_status():

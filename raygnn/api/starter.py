@@ -31,14 +31,14 @@ def write_starter(file: Path, nodes: str | None, edges: str | None, label: str |
     job: dict[str, Any] = {"graph": _GENERATED, "task": "node_classification"}
     about, notes = "Its graph is generated. For your own tables: raygnn init --nodes FILE --edges FILE", []
     if edges is not None:
-        from raygnn.sources.tables.guessing import Guess
+        from raygnn.sources.guessing.job import guess_job
 
-        guess = Guess(nodes, edges, label)
-        for table in (guess.graph[key] for key in ("nodes", "edges") if key in guess.graph):
+        guess = guess_job(nodes, edges, label)
+        for table in guess.tables:
             if "://" not in table["path"] and not Path(table["path"]).expanduser().is_absolute():
                 table["path"] = os.path.relpath(Path(table["path"]).resolve(), file.parent.resolve())
         job, notes = {"graph": guess.graph, "task": guess.task}, guess.notes
-        about = "It is guessed from the tables. Check that no feature gives the label away."
+        about = "It is guessed from the tables."
     text = yaml.safe_dump(job | _SETTINGS, sort_keys=False, allow_unicode=True, default_flow_style=None, width=100)
     try:
         file.parent.mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,1 @@
+"""What `raygnn init` guesses from the names and the values of tables' columns."""

@@ -1,0 +1,130 @@
+"""Which of a table's columns are its time, its split and its features."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy.sparse import csr_array
+
+from raygnn.graph.leaks import determines
+from raygnn.sources.guessing.tables import GuessedTable
+from raygnn.sources.tables.columns import feature_columns
+from raygnn.sources.tables.implied import EVENT_TIME
+from raygnn.sources.tables.labels import read_times, time_kind
+from raygnn.sources.tables.split_columns import SplitColumns, is_named_split, may_be_split, plain
+from raygnn.sources.tables.values import Numbers
+from raygnn.spec.errors import InputError, excerpt
+from raygnn.spec.tables import Feature, NumberRules
+
+_MOST_CLASSES_AS_NUMBERS = 50
+_UNIX_TIME = r"[3-9]\d{8}|1\d{9}(\d{3}){0,3}"  # from 1979 to 2033, in seconds down to nanoseconds
+
+
+def take_time(table: GuessedTable, notes: list[str], *, by_values: bool) -> bool:
+    """Take the first column that is named like a time and holds one. `by_values`, any column of times will do."""
+    file, named = table.file, table.named(EVENT_TIME)
+    for column in dict.fromkeys(named + table.free * by_values):
+        try:
+            kind = time_kind(file, column)
+            read_times(file, column, kind, table.sample([column]))
+        except InputError:
+            continue
+        if column in named or kind == "date" or all(re.fullmatch(_UNIX_TIME, x or "") for x in table.head(column)):
+            table.take("time", column)
+            notes.append(f"{excerpt(file.names[column])!r} of {file.origin} is taken for the time of each row.")
+            return True
+    return False
+
+
+def take_split(table: GuessedTable, notes: list[str]) -> str | None:
+    """Return the name of the split's column. Masks are not named in a job, which finds them by itself."""
+    file = table.file
+    columns = [at for at in table.free if may_be_split(file.names[at]) and not pa.types.is_nested(file.types[at])]
+    if not columns or (found := SplitColumns.among(file, columns)) is None:
+        return None
+    try:
+        found.read(file.load(f"FROM {file.rows(found.indices)}"))
+    except InputError as error:
+        notes.append(f"The split is drawn at random, since {str(error).partition('. ')[0]}.")
+        return None
+    table.taken.update(found.indices)
+    notes.append(file.notes[-1])
+    return file.names[found.words[0]] if found.words else None
+
+
+def read_label(table: GuessedTable, column: int) -> np.ndarray:
+    """Return the sampled rows' labels: floats if they are quantities, and otherwise the numbers of classes."""
+    file, sample = table.file, table.sample([column])
+    values = sample[f"c{column}"].combine_chunks()
+    if pa.types.is_nested(values.type):
+        return np.full(len(values), -1)
+    try:
+        numbers = Numbers(file, column).read(values, sample["row"].to_numpy())[:, 0]
+        distinct = np.unique(numbers[~np.isnan(numbers)])
+        if len(distinct) > _MOST_CLASSES_AS_NUMBERS or (distinct % 1 > 0).any():
+            return numbers
+        return np.where(np.isnan(numbers), -1, np.searchsorted(distinct, numbers))
+    except InputError:
+        texts = pc.utf8_lower(values.cast(pa.string()))
+        return np.asarray(texts.dictionary_encode().indices.fill_null(-1))
+
+
+def take_features(table: GuessedTable, label: np.ndarray | None, notes: list[str]) -> None:
+    """Take every column that can be a feature, and is neither an id nor the label in another form."""
+    file, features = table.file, []
+    columns = [at for at in table.free if not is_named_split(file.names[at])]
+    for column, values in _encoded(table, columns, notes).items():
+        name = file.names[column]
+        if label is not None and any(_is_twin(each, label) for each in _as_columns(values)):
+            notes.append(f"{excerpt(name)!r} is no feature, since it gives the label away.")
+        elif re.fullmatch(r"\w+_id|index|row(_\w+)?", plain(name)) and _is_unique(values):
+            notes.append(f"{excerpt(name)!r} is no feature, since it is an id.")
+        else:
+            features.append(name)
+            table.taken.add(column)
+    table.keys |= {"features": features, "missing": "mean"} if features else {}
+
+
+def _encoded(table: GuessedTable, columns: list[int], notes: list[str]) -> dict[int, np.ndarray | csr_array]:
+    """Return the sampled rows of the columns that can be read. They are tried together, since a table may be wide."""
+    file, encoded = table.file, {}
+    if not columns:
+        return {}
+    try:
+        items = [(file.find(file.names[at], "--nodes"), Feature(column=file.names[at])) for at in columns]
+        sample = table.sample(columns)
+        for each in feature_columns(file, items, NumberRules(), ()):
+            values = encoded[each.index] = each.encode(
+                sample[f"c{each.index}"].combine_chunks(), sample["row"].to_numpy()
+            )
+            if isinstance(values, np.ndarray) and (np.isinf(values).any() or np.isnan(values).all()):
+                raise InputError("it is empty, or has an infinite value")
+    except InputError as error:
+        if half := len(columns) // 2:
+            return _encoded(table, columns[:half], notes) | _encoded(table, columns[half:], notes)
+        name, reason = excerpt(file.names[columns[0]]), excerpt(str(error).partition(". ")[0], 500)
+        notes.append(f"{name!r} is no feature, since {reason}.")
+        return {}
+    return encoded
+
+
+def _as_columns(values: np.ndarray | csr_array) -> np.ndarray:
+    """Return a row for each number of a feature, or one row with the codes of its categories."""
+    if isinstance(values, np.ndarray):
+        return values.T[:_MOST_CLASSES_AS_NUMBERS]
+    codes = values @ np.sqrt(np.arange(2, values.shape[1] + 2))  # which tells sets of items apart too
+    return np.where(codes, codes, np.nan)[None]
+
+
+def _is_twin(values: np.ndarray, label: np.ndarray) -> bool:
+    """The label follows from the column, or the column from the label, as a flag for one class does."""
+    is_there = ~np.isnan(values) & (~np.isnan(label) if label.dtype.kind == "f" else label >= 0)
+    if determines(values, label) or determines(values[is_there], label[is_there]):
+        return True
+    distinct, codes = np.unique(values[is_there], return_inverse=True)
+    return len(distinct) <= _MOST_CLASSES_AS_NUMBERS and determines(label[is_there], codes)
+
+
+def _is_unique(values: np.ndarray | csr_array) -> bool:
+    return isinstance(values, np.ndarray) and len(np.unique(values)) == len(values)

@@ -1,0 +1,86 @@
+"""Which two columns are the ends of the edges, and whether they name nodes of one type or of two."""
+
+import re
+
+from raygnn.sources.guessing.tables import GuessedTable
+from raygnn.sources.tables.split_columns import plain
+from raygnn.sources.tables.table import Table
+from raygnn.spec.errors import InputError
+
+_DIRECTIONS = r"source|src|from|head|target|dst|dest|destination|to|tail|origin|start|end|left|right|node|[a-z]|\d+"
+_ROLES = (  # that a node plays for another of its own type
+    r"follow(er|ee|ed|ing|s)|friend|neighbou?r|sender|receiver|recipient|pay(er|ee)|call(er|ee)|cit(ing|ed|er)"
+    r"|parent|child|manager|boss|referr(er|ed)|trust(er|or|ee)|rate[re]|orig|contact|other|peer|ego|alter"
+)
+_ITEMS = (
+    r"item|movie|film|product|book|song|track|artist|article|video|game|ad|business|shop|store|merchant|venue|place"
+    r"|isbn|asin|sku|course|recipe|tag"
+)
+_FEWEST_EDGES = 20  # that can show two sets of ids to be apart
+_LEAST_EXPECTED_LOOPS, _ALIKE_RANGES = 5, 0.8
+
+
+def find_ends(table: GuessedTable) -> tuple[int, int]:
+    """Take the columns that are named like ends, or else like ids, or else the first two."""
+    file = table.file
+    if len(file.names) < 2:
+        raise InputError(f"--edges: {file.origin} has one column. Edges need two, of the ids at their ends")
+    ends = table.usual("source")[:1] + table.usual("target")[:1]
+    if len(ends) < 2 and _is_triples(table):
+        table.take("relation", 1)
+        ends = [0, 2]
+    if len(ends) < 2:
+        free = [at for at in table.free if at not in table.named("(edge_?|row_?)?id|index")]
+        keys = [at for at in table.named(r"\w+_?id") if at in free]
+        keys = [at for at in keys if len(keys) == 2 or len(set(values := table.head(at))) < len(values)]
+        ends = next(each for each in (keys, free, list(range(len(file.names)))[-2:]) if len(each) > 1)[:2]
+    table.take("source", ends[0])
+    table.take("target", ends[1])
+    if table.keys.get("header") is False and ends == [0, 1]:
+        del table.keys["source"], table.keys["target"]
+    return ends[0], ends[1]
+
+
+def type_names(file: Table, ends: tuple[int, int], *, are_listed: bool) -> tuple[str, str] | None:
+    """Return the names of the ends' types if there are two. `are_listed` says that one table has the ids of both."""
+    kinds = [kind_of(file.names[end]) for end in ends]
+    are_named = all(kinds) and kinds[0] != kinds[1]
+    source, target = (f"c{end}::VARCHAR" for end in ends)
+    pairs = f"WITH pairs AS (SELECT DISTINCT {source} AS s, {target} AS t FROM {file.rows(ends)})"
+    ((edges, shared, are_numbers, loops, expected_loops, last_source, last_target),) = file.execute(
+        f"{pairs}, both_ends AS (SELECT a.n * b.n AS n FROM (SELECT s, count(*) AS n FROM pairs GROUP BY s) AS a "
+        "JOIN (SELECT t, count(*) AS n FROM pairs GROUP BY t) AS b ON s = t) "
+        "SELECT count(*), (SELECT count(*) FROM both_ends), "
+        "bool_and(try_cast(s AS BIGINT) IS NOT NULL AND try_cast(t AS BIGINT) IS NOT NULL), count_if(s = t), "
+        "(SELECT sum(n) FROM both_ends) / count(*), max(try_cast(s AS BIGINT)), max(try_cast(t AS BIGINT)) FROM pairs"
+    )
+    if not shared:
+        are_two = not are_listed and (are_named or edges >= _FEWEST_EDGES)
+    elif not are_numbers or (any(kinds) and not are_named):  # Texts do not coincide by chance, as row numbers do.
+        are_two = False
+    elif are_named:
+        has_items = sum(re.fullmatch(_ITEMS, kind) is not None for kind in kinds) == 1
+        are_two = has_items or bool(loops) or expected_loops < _LEAST_EXPECTED_LOOPS
+    else:  # Two separate numberings end at different places, and meet in a row as often as chance has it.
+        low, high = sorted([last_source, last_target])
+        is_by_chance = _LEAST_EXPECTED_LOOPS <= expected_loops < 3 * loops < 9 * expected_loops
+        are_two = not are_listed and is_by_chance and low < _ALIKE_RANGES * high
+    return None if not are_two else (kinds[0], kinds[1]) if are_named else ("source", "target")
+
+
+def kind_of(column: str) -> str:
+    """Return what a column of ids is of, as `user` for `fromUserId`, or nothing if its name does not say."""
+    words = re.findall(r"[^\W\d_]+|\d+", plain(column))
+    words = [re.sub(r"(?<=\w{4})id$", "", word) for word in words]
+    return "_".join(word for word in words if not re.fullmatch(rf"ids?|idx|key|no|name|{_DIRECTIONS}|{_ROLES}", word))
+
+
+def _is_triples(table: GuessedTable) -> bool:
+    """Tell whether a table of three columns has a relation between its ends, as knowledge graphs do."""
+    if len(table.file.names) != 3 or table.taken or len(table.free) != 3:
+        return False
+    if table.usual("relation") == [1]:
+        return True
+    heads, middles, tails = (set(table.head(at)) for at in range(3))
+    is_text = not any(re.fullmatch(r"[-\d.]*", each or "") for each in middles)
+    return is_text and not middles & (heads | tails) and bool(heads & tails)
