@@ -78,8 +78,10 @@ def advice(root: type[Section], keys: Sequence[str]) -> str:
     for key in keys[:-1]:  # The names of types and the positions in lists are passed over.
         section = next((inner for name, inner, _ in _inner(section) if name == key), section)
     own = _keys(section)
-    meant = [word, word.rpartition(".")[2], *(key for key, names in _OTHER_NAMES.items() if word in names.split())]
-    if "." not in word and (found := [key for key in meant if key in own]):
+    if word.partition(".")[0] in own and "." in word:
+        return f"Only an override has dots. Write it inside {word.partition('.')[0]!r}."
+    meant = [word, *(key for key, names in _OTHER_NAMES.items() if word in names.split())]
+    if found := [key for key in meant if key in own]:
         return f"Did you mean {found[0]!r}?"
     if word in _FROM_THE_DATA:
         return "raygnn takes it from the data. Remove it."

@@ -136,6 +136,7 @@ def test_a_models_categories_are_matched_as_it_knew_them(read):
         (["1.500", "2.125"], text, {}, [1.5, 2.125]),
         (["1.500", "1.234.567"], text, {}, [1500, 1234567]),
         (["$1,200.50", "-$3"], text, {}, [1200.5, -3]),
+        (["(1,200.50)", "3-", "4"], text, {}, [-1200.5, -3, 4]),
         (["12.5%", "50 %"], text, {}, [0.125, 0.5]),
     ],
 )
@@ -160,6 +161,7 @@ def test_a_placeholder_number_can_be_declared(read):
         (["1", "2", "3+"] * 2, text, "encoding: category"),
         (["01/02/2024", "03/04/2024"], text, "date_order: day_first or date_order: month_first"),
         (["13/01/2024", "14/01/2024", "01/15/2024"], text, "line 4: .* read day first"),
+        (["24-01-13", "24-01-14"], text, "line 2: .* not a date"),
         (["2024/01/13", "2024/02/30"], text, "line 3: .* not a date"),
     ],
 )

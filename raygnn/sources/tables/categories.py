@@ -90,7 +90,7 @@ def changes(counts: Collection[str], meant: Mapping[str, str]) -> str:
 
 
 def folded(text: str) -> str:
-    return unicodedata.normalize("NFC", unicodedata.normalize("NFD", str(whole(text))).casefold())
+    return unicodedata.normalize("NFC", unicodedata.normalize("NFKD", str(whole(text))).casefold().strip())
 
 
 def whole(text: str) -> int | str:

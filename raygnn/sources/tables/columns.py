@@ -139,7 +139,8 @@ def _guess(texts: Collection[str]) -> str:
     """Go by half of the different values, so that a column of numbers stays one when a cell is wrong."""
     if 2 * sum(bool(_NUMBERS.fullmatch(text)) for text in texts) >= len(texts):
         return "number"
-    return "date" if 2 * sum(map(begins_with_a_date, texts)) >= len(texts) else "category"
+    dates = sum(begins_with_a_date(text) or begins_with_a_date(text.replace("-", "/")) for text in texts)
+    return "date" if 2 * dates >= len(texts) else "category"
 
 
 def _are_codes(counts: Mapping[str, int], is_text_file: bool) -> bool:

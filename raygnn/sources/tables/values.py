@@ -22,7 +22,7 @@ MOST_CODES = 20
 """A column with more different values than this is no list of codes such as 1, 2 and 3+."""
 
 _GAP, _UNIT = "[ '\u2019\u00a0\u202f]", "[$€£¥%]"
-_EXPONENT, _ENDS = r"([eE][-+]?\d+)?", f"([-+\u2212$€£¥%]|{_GAP})*"
+_EXPONENT, _ENDS = r"([eE][-+]?\d+)?", f"([-+\u2212()$€£¥%]|{_GAP})*"
 _PLAIN = rf"[-+]?((\d+\.?\d*|\.\d+){_EXPONENT}|inf|infinity)"
 NUMBER = rf"{_ENDS}([.,]?\d+|[1-9]\d{{0,2}}(([.,]|{_GAP})\d{{2,3}})*([.,]|{_GAP})\d{{3}})([.,]\d*)?{_EXPONENT}{_ENDS}"
 NUMBER += r"|true|false|[-+]?inf(inity)?"
@@ -120,7 +120,8 @@ class Numbers:
         decimal, unit = (file.spec.decimal, "") if is_list else _notation(file, self._index)
         if unit:
             texts = pc.replace_substring_regex(texts, f"{_GAP}?[{unit}]{_GAP}?", "", max_replacements=1)
-        texts = _ungrouped(pc.replace_substring(texts, "\u2212", "-"), _GAP)
+        texts = pc.replace_substring_regex(texts, "^(?:\u2212(.*)|[(](.*)[)]|(.*)-)$", r"-\1\2\3")  # as in accounts
+        texts = _ungrouped(texts, _GAP)
         if decimal == ",":
             texts = pc.replace_substring(_ungrouped(texts, "[.]"), ",", ".")
         elif decimal == ".":
@@ -128,9 +129,9 @@ class Numbers:
         is_bad = ~np.asarray(pc.match_substring_regex(texts, f"^({_PLAIN})$").fill_null(True))
         for at in np.flatnonzero(is_bad)[:1].tolist():
             text = given[at].as_py()
-            if self._remedy is not None and not re.search(r"\d", text):
+            if self._remedy is not None and (text.startswith("#") or not re.search(r"\d", text)):
                 remedy = f"If it means that there is none, give this table na_values: [{text[:60]!r}]. Or else mend it"
-            elif re.fullmatch(NUMBER, text) and re.search("[.,]", text):
+            elif re.fullmatch(NUMBER, text, re.ASCII) and re.search("[.,]", text):
                 remedy = "Write the whole column with one decimal mark and in one unit, like 1234.5"
             else:
                 remedy = "Write numbers like 1234.5"
