@@ -49,14 +49,17 @@ class LinkSplit:
         finder = Mirrors(graph.edges, types, arrays, purpose.task.rev_edge_types if purpose.learns else [])
         self._reverse_of = finder.reverse_of
         given = given_split(labels.split, purpose.split) if purpose.learns else None
-        self._is_given, first_type = given is not None, graph.edges[types[0]]
-        if self._is_given and not (all(symmetric) and first_type.given_undirected is not False):
+        self._is_given = given is not None
+        source, target, relation, time = arrays["node"], arrays["target"], arrays["relation"], arrays.get("time")
+        unordered = self._key(source, target, time, ordered=False)
+        is_undirected = all(symmetric)
+        if given is not None and is_undirected and graph.edges[types[0]].given_undirected is False:
+            is_undirected = np.array_equal(given, hold_out_together(given, groups_of(mixed(unordered, relation))[1]))
+        if self._is_given and not is_undirected:
             symmetric = [graph.edges[index].undirected for index in types]
         self._edges = replace(targets.edges, mirrors=[finder.of(index) for index in types], symmetric=symmetric)
         self._note_mirrors()
 
-        source, target, relation, time = arrays["node"], arrays["target"], arrays["relation"], arrays.get("time")
-        unordered = self._key(source, target, time, ordered=False)
         backwards = (source > target) & ~np.array(symmetric)[relation] & self._is_loop
         kept, link = groups_of(mixed(unordered, 2 * relation + backwards))
         if len(kept) < len(link):
