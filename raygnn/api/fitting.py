@@ -1,8 +1,10 @@
 """Whether a job's settings fit its graph. This is known once there is a store, and before any actor starts."""
 
 from raygnn.api.jobs import Job
+from raygnn.api.model_checks import check_model
 from raygnn.graph.manifest import Manifest
 from raygnn.graph.schema import short_names
+from raygnn.graph.splits import check_labels_vary
 from raygnn.learning.recipe import TYPED_MODEL
 from raygnn.spec.errors import InputError, listing
 from raygnn.training.messages import TrainerSetup
@@ -10,11 +12,14 @@ from raygnn.training.messages import TrainerSetup
 
 def check_fit(job: Job, manifest: Manifest) -> list[str]:
     """Raise if they do not. Return what the user should know of how the graph will be used."""
+    job = job.fitted(manifest)
     spec, setup, targets = job.spec, job.setup(manifest, 1), manifest.targets
     schedule, wiring, sampling = setup.schedule, setup.wiring, spec.training.sampling
     job.judge(manifest)
     if job.warm_start is not None:
         job.warm_start.check(setup, manifest)
+    elif spec.training.epochs:
+        check_labels_vary(targets)
     column = {"weighted": "weight", "recent": "time"}.get(sampling)
     if column and not any(getattr(each.columns, column) for each in manifest.edge_types):
         raise InputError(
@@ -28,19 +33,16 @@ def check_fit(job: Job, manifest: Manifest) -> list[str]:
     if spec.task.is_link and not (schedule.uniform_negatives or schedule.hard_negatives or schedule.in_shard_negatives):
         raise InputError("task.negatives: there are none to learn from. Raise uniform, or set in_shard or hard")
     if spec.training.is_whole and spec.training.epochs and (obstacle := _obstacle_to_whole(setup)):
-        raise InputError(f"training.mode: full_graph does not train {obstacle}. Set it to sampled")
+        raise InputError(
+            f"training.mode: full_graph does not train {obstacle}. Set it to sampled{wiring.joining_advice}"
+        )
     notes = [
         f"{f'The type {name!r}' if wiring.is_named else 'Each node'} gets learned embeddings of width {width}."
         for name, width in zip(wiring.node_types, wiring.learned, strict=True)
         if width and spec.training.epochs
     ]
-    if any(wiring.edge_features) and setup.recipe.built_in and setup.recipe.import_path != TYPED_MODEL:
-        notes.append(f"{setup.recipe.built_in} does not use the edges' features. sage, gat and rgcn do.")
-    reached = {target for _, target in wiring.ends}
-    if lonely := [wiring.node_types[each] for each in wiring.wanted if each not in reached]:
-        notes.append(
-            f"No edges lead to {listing(lonely)}, so the graph tells the model nothing of it. Set graph.undirected."
-        )
+    if spec.training.epochs:
+        notes += check_model(job, setup)
     if spec.task.ranking and spec.training.epochs and not targets.can_rank:
         notes.append("Links are not ranked, since some held-out ones are earlier than training ones. Split by time.")
     if manifest.is_timed:

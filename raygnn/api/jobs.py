@@ -2,23 +2,27 @@
 
 import os
 import sys
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from copy import copy
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import xxhash
 
 from raygnn.api.code_record import CodeRecord
+from raygnn.api.model_checks import check_alone
 from raygnn.graph.manifest import Manifest
 from raygnn.learning.code.sources import file_of, hashes
 from raygnn.learning.metrics import Judge
 from raygnn.learning.recipe import Recipe, built_in_recipe
+from raygnn.learning.traits import Traits
 from raygnn.learning.wiring import Wiring
 from raygnn.runtime.backend import backend_for
 from raygnn.sampling.schedule import Schedule
 from raygnn.spec.errors import InputError
+from raygnn.spec.graph import Graph
 from raygnn.spec.job import JobSpec
 from raygnn.spec.loading import load_spec
 from raygnn.spec.variables import changing_text
@@ -31,6 +35,8 @@ if TYPE_CHECKING:
     from raygnn.learning.user_models import UserCode, UserModel
     from raygnn.sources.stores import StoreRequest
     from raygnn.sources.trained import Trained
+
+_Found = TypeVar("_Found")
 
 
 @dataclass(frozen=True)
@@ -48,13 +54,14 @@ class Job:
     """The source of `module`, if that has been found already."""
     script: Path | None = field(default_factory=lambda: file_of(sys.modules.get("__main__")))
     """The file of the program that started the job. It may hold secrets, so no run keeps it."""
+    _trials: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def store_request(self, trained: "Trained | None" = None) -> "StoreRequest":
         """With `trained`, the graph is one for that model to predict on."""
         from raygnn.sources.stores import StoreRequest
 
         spec, warm, workers = self.spec, self.warm_start, backend_for(self.spec.resources).store_workers()
-        request = partial(StoreRequest, spec.graph, spec.task, self.data, workers=workers)
+        request = partial(StoreRequest, spec.graph if trained else self._graph, spec.task, self.data, workers=workers)
         if warm is None:
             return request(trained=trained, learns=trained is None)
         return request(trained=warm.model.trained, keep=warm.store() if spec.graph.keep_partitions else None)
@@ -123,18 +130,82 @@ class Job:
         """What the run's `model/` keeps beside the weights, by name."""
         return self.code_record().copies(self.user_model.code.sources) if self.user_model else {}
 
+    @property
+    def counts_layers(self) -> bool:
+        """Whether the number of hops is left to the user's model. It is known once the job is `fitted`."""
+        return self.spec.model.import_path is not None and not (self.spec.model.layers or self.spec.training.hops)
+
+    def fitted(self, manifest: Manifest | None) -> "Job":
+        """Return the job with all that follows from its model. Without a store, that is tried on a plain graph."""
+        changes, training = dict[str, Any](), self.spec.training
+        if manifest and training.is_whole and training.epochs:  # Predicting later does not know of this mode.
+            changes["graph"] = self._graph
+        if self.counts_layers and (traits := self.traits(manifest)) and traits.hops:
+            changes["model"] = self.spec.model.model_copy(update={"layers": traits.hops})
+        job = copy(self)  # It keeps the code that has been imported, which `replace` would read again.
+        object.__setattr__(job, "spec", self.spec.model_copy(update=changes))
+        return job
+
+    def traits(self, manifest: Manifest | None) -> Traits | None:
+        """Try the user's model out, once for each kind of graph. A built-in model has None."""
+        if (model := self.user_model) is None:
+            return None
+        from raygnn.learning.trials.trying import try_model
+
+        wiring = Wiring.plain() if manifest is None else Wiring.of(manifest, self.spec.model)
+        run = partial(try_model, partial(model.recipe, wiring), wiring, edge_weight=self.spec.model.edge_weight)
+        return self._tried(repr(wiring), run)
+
     def recipe(self, manifest: Manifest) -> Recipe:
-        wiring = Wiring.of(manifest, self.spec.model)
-        if self.user_model is None:
+        wiring, traits = Wiring.of(manifest, self.spec.model), self.traits(manifest)
+        if self.user_model is None or traits is None:
             return built_in_recipe(self.spec.model, self.spec.num_layers, wiring)
-        return self.user_model.recipe(wiring)
+        recipe = self.user_model.recipe(wiring, traits.call is None or traits.call.by_type)
+        return replace(recipe, call=traits.call, unreached=traits.unreached)
 
     def judge(self, manifest: Manifest) -> Judge:
         return Judge.of(self.spec.task, manifest.targets, lambda path: self.user_functions[path].given)
 
     def setup(self, manifest: Manifest, shards: int) -> TrainerSetup:
-        loss, schedule = self.user_functions.get(self.spec.task.loss or ""), Schedule.of(self.spec, manifest, shards)
-        return TrainerSetup.of(self.spec, manifest, schedule, self.recipe(manifest), loss.shipped if loss else None)
+        spec, loss = self.fitted(manifest).spec, self.user_functions.get(self.spec.task.loss or "")
+        schedule = Schedule.of(spec, manifest, shards)
+        setup = TrainerSetup.of(spec, manifest, schedule, self.recipe(manifest), loss.shipped if loss else None)
+        tried = {"model": self.traits(manifest) or Traits()}
+        if loss is not None:
+            from raygnn.learning.trials.trying import try_loss
+
+            tried["task.loss"] = self._tried("loss", partial(try_loss, setup.objective))
+        for key, traits in tried.items():
+            if traits.distributed_call and spec.training.epochs:
+                check_alone(spec, shards, key, traits.distributed_call)
+        if spec.training.shard_by == "auto" and any(each.mixes_seeds for each in tried.values()):
+            schedule = replace(schedule, mixes_shards=True)
+        is_gcn = spec.model.name == "gcn" and any(setup.wiring.edge_weights)
+        if spec.model.edge_weight and (is_gcn or tried["model"].uses_weights):
+            schedule = schedule.weighing_messages(linearly=is_gcn or tried["model"].is_linear_in_weights)
+        return replace(setup, schedule=schedule)
+
+    @cached_property
+    def _graph(self) -> Graph:
+        """The graph's section. An `edge_type` array makes relations only for a model that can tell them apart."""
+        spec, graph = self.spec, self.spec.graph
+        if graph.store or graph.synthetic or graph.edge_tables or graph.ignores("edge_type"):
+            return graph
+        is_plain = spec.model.name in ("gcn", "gin") or (spec.training.is_whole and spec.training.epochs > 0)
+        if not is_plain and self.user_model is not None:
+            from raygnn.learning.trials.trying import can_take_relations
+
+            is_plain = not self._tried("relations", partial(can_take_relations, self.user_model.recipe(Wiring.plain())))
+        return graph.model_copy(update={"ignore": [*graph.ignore, "edge_type"]}) if is_plain else graph
+
+    def _tried(self, key: str, trial: Callable[[], _Found]) -> _Found:
+        """Run the user's code in this process once, and leave the caller's generators as they were."""
+        from raygnn.runtime.local.callers_state import borrowed
+
+        if key not in self._trials:
+            with borrowed("cpu"):
+                self._trials[key] = trial()
+        return cast(_Found, self._trials[key])
 
 
 def read_job(job: Any, overrides: Mapping[str, Any] | None, keys: Mapping[str, Any], *, in_memory: Any = None) -> Job:
@@ -151,9 +222,6 @@ def read_job(job: Any, overrides: Mapping[str, Any] | None, keys: Mapping[str, A
     module = keys["model"] if hasattr(keys.get("model"), "state_dict") else None
     changes = as_overrides(keys if module is None else {**keys, "model": _describe_module(module)})
     spec = load_spec(job, changes | dict(overrides or {}), graph_in_memory=data is not None)
-    if module is not None and spec.model.layers is None and spec.training.num_neighbors is None:
-        changes["model.layers"] = spec.training.hops or _count_layers(module)
-        spec = load_spec(job, changes | dict(overrides or {}), graph_in_memory=data is not None)
     return Job(spec, data, module, (Path(job).expanduser().resolve().parent,) if is_file else ())
 
 
@@ -171,9 +239,3 @@ def _describe_module(module: Any) -> dict[str, Any]:
     if isinstance(module, type):
         raise InputError(f"model is the class {module.__name__}. Pass an object of it, as in {module.__name__}(...)")
     return {"import": f"{type(module).__module__}:{type(module).__qualname__}"}
-
-
-def _count_layers(module: Any) -> int:
-    from raygnn.learning.users_network import count_hops
-
-    return min(count_hops(module), 64) or 2

@@ -82,7 +82,7 @@ class Loader:
 
 def loader(job: Any = None, /, *, overrides: Mapping[str, Any] | None = None, **keys: Any) -> Loader:
     """Start a job's partitions and samplers, for a training loop of your own. The arguments are as for `train`."""
-    given = read_job(job, overrides, keys)
+    given = read_job(job, overrides, keys).fitted(None)
     spec = given.spec
     # The plan then leaves room for a batch, and next to none for a model.
     changes = {

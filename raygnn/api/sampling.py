@@ -62,5 +62,6 @@ def sample(
             if isinstance(seeds, int)
             else nodes_of(read_ids(seeds, table.id if table else "id"), "seeds", place, manifest, node_type)
         )
+        schedule = Schedule.of(checked.fitted(manifest).spec, manifest, 1)
         with fetched(place, manifest, manifest.files) as files:
-            return draw_sample(files, manifest, replace(Schedule.of(checked.spec, manifest, 1), epochs=1), starts)
+            return draw_sample(files, manifest, replace(schedule, epochs=1), starts)

@@ -18,8 +18,7 @@ from torch import Tensor
 from raygnn.fullgraph.tracing import NotAStack
 from raygnn.fullgraph.trial import check_agreement, without_zeros
 from raygnn.learning.batch import Batch
-from raygnn.learning.trial_graph import TrialGraph
-from raygnn.learning.users_network import Users, is_graph_layer
+from raygnn.learning.users_network import Users, is_graph_layer, leaves_behind
 
 _TRIAL_CHUNKS = 3
 
@@ -55,7 +54,7 @@ class _Done(BaseException):
 class Replay:
     def __init__(self, network: Users, device: torch.device, *, checked: bool, embeddings: bool) -> None:
         """If `checked`, raise `NotAStack` unless the stages give what the module does on a whole small graph."""
-        self._network, self._embeddings, self._trial = network.eval(), embeddings, TrialGraph(network.wiring, device)
+        self._network, self._embeddings, self._trial = network.eval(), embeddings, network.trial_graph(device)
         self._returns: list[Any] = []
         """For each call, a `Table` or a dict of them."""
         self.stages: list[Stage] = []
@@ -163,6 +162,7 @@ class Replay:
         for (depth, node_type), writes in sorted(groups.items()):
             read = set().union(*(needs[table] for table in writes))
             types = {table.node_type for table in read if table.call is None}
+            types |= set(self._network.call.integer_x)  # Autograd does not follow integers.
             self.stages.append(Stage(node_type, writes, [t for t in needs if t in read], types, depth == np.inf))
 
     def _table(self, values: Any, call: int, key: Any) -> Table:
@@ -201,9 +201,4 @@ def _map(returned: Any, function: Callable[[Table], Tensor]) -> Any:
 
 
 def _reached(values: Tensor, leaves: Mapping[Tensor, Table]) -> set[Table]:
-    seen, waiting = set[Any](), [values.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return {leaves[leaf] for node in seen if (leaf := getattr(node, "variable", None)) is not None and leaf in leaves}
+    return {leaves[leaf] for leaf in leaves_behind(values) if leaf in leaves}

@@ -43,7 +43,7 @@ def build_network(recipe: Recipe, wiring: Wiring, seed: int) -> Network:
     torch.default_generator.manual_seed(seed)
     module = build_module(recipe)
     if recipe.built_in is None:
-        return Users(module, wiring)
+        return Users(module, wiring, recipe.call)
     return Typed(module, wiring) if recipe.import_path == TYPED_MODEL else BuiltIn(recipe.built_in, module, wiring)
 
 

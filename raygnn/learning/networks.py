@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -11,6 +12,7 @@ from raygnn.learning.batch import Batch
 from raygnn.learning.block import Block, Features, project
 from raygnn.learning.dropout import dropout_mask
 from raygnn.learning.sage_stack import sage_stack
+from raygnn.learning.trial_graph import TrialGraph
 from raygnn.learning.wiring import Wiring
 from raygnn.sampling.kernels import derive_key
 
@@ -25,6 +27,14 @@ class Network(nn.Module):
         super().__init__()
         self.module: Any = module
         self.wiring = wiring
+
+    @property
+    def plain(self) -> nn.Module:
+        """The module, with `forward(x, edge_index)` if it needs no more than that."""
+        return self.module
+
+    def trial_graph(self, device: torch.device) -> TrialGraph:
+        return TrialGraph(self.wiring, device)
 
     def forward(self, batch: Batch) -> Encoded:
         return self.with_embeddings(batch)[0]

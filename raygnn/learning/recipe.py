@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from raygnn.learning.traits import Call
 from raygnn.learning.wiring import Wiring
 from raygnn.spec.errors import InputError
 
@@ -38,6 +39,10 @@ class Recipe:
     """None for a module that was given as an object, whose arguments are not known."""
     built_in: str | None = None
     shipped: Shipped | None = None
+    call: Call | None = None
+    """For a user's model, unless it could not be tried out."""
+    unreached: frozenset[str] = frozenset()
+    """The parameters that the loss did not reach then."""
 
 
 def built_in_recipe(model: "Model", layers: int, wiring: Wiring) -> Recipe:
@@ -51,7 +56,9 @@ def built_in_recipe(model: "Model", layers: int, wiring: Wiring) -> Recipe:
     }
     args |= {"heads": model.heads} if model.name == "gat" else {}
     if model.name in ("gcn", "gin") and not wiring.is_single:
-        raise InputError(f"model.name: {model.name} is for graphs of one type. Choose from: sage, gat, rgcn")
+        raise InputError(
+            f"model.name: {model.name} is for graphs of one type. Choose from: sage, gat, rgcn{wiring.joining_advice}"
+        )
     if model.name in ("gcn", "gin") or (wiring.is_single and model.name != "rgcn" and not any(wiring.edge_features)):
         return Recipe(f"torch_geometric.nn:{PYG_CLASSES[model.name]}", args, model.name)
     args |= {

@@ -6,13 +6,15 @@ from torch import Tensor
 
 from raygnn.graph.compiled import offsets
 from raygnn.learning.batch import Batch, EdgeBatch, NodeBatch
+from raygnn.learning.traits import Call
 from raygnn.learning.wiring import Wiring
 
 _LEAST_NODES, _MOST_DEGREE = 16, 3
 
 
 class TrialGraph:
-    def __init__(self, wiring: Wiring, device: torch.device) -> None:
+    def __init__(self, wiring: Wiring, device: torch.device, call: Call | None = None) -> None:
+        """The features that `call` takes as integers are 0 or 1."""
         self._wiring, self._device, random = wiring, device, np.random.default_rng(0)
         self.counts = [_LEAST_NODES + index for index in range(len(wiring.node_types))]
 
@@ -20,13 +22,17 @@ class TrialGraph:
             return random.uniform(0.05, 1, shape).astype(np.float32)  # Fit for a logarithm.
 
         self._x = [values(count, width) for count, width in zip(self.counts, wiring.widths, strict=True)]
+        for node_type in call.integer_x if call else ():
+            self._x[node_type] = self._x[node_type].round()
         self._edges = []
         for (source, target), width in zip(wiring.ends, wiring.edge_features, strict=True):
             targets = np.repeat(
                 np.arange(self.counts[target]), random.integers(_MOST_DEGREE + 1, size=self.counts[target])
             )
             sources = random.integers(self.counts[source], size=len(targets))
-            self._edges.append((sources, targets, values(len(targets), width), values(len(targets))))
+            attr = values(len(targets), width)
+            attr = attr.round() if call and call.integer_attr else attr
+            self._edges.append((sources, targets, attr, values(len(targets))))
 
     def whole(self, hops: int) -> Batch:
         """Every node is a seed."""

@@ -203,11 +203,12 @@ class UserModel(UserCode):
             )
         super().__init__(given, module, import_path, folders, "model", code)
 
-    def recipe(self, wiring: Wiring) -> Recipe:
+    def recipe(self, wiring: Wiring, by_type: bool = True) -> Recipe:
+        """A model that takes its inputs `by_type` gets their widths so too, if the graph names its types."""
+        widths = dict(zip(wiring.node_types, wiring.widths, strict=True))
         sizes = {
-            "in_channels": dict(zip(wiring.node_types, wiring.widths, strict=True))
-            if wiring.is_named
-            else wiring.widths[0],
+            "in_channels": widths if wiring.is_named and by_type else wiring.widths[0],
+            "num_relations": max(wiring.relations) + 1,
             "out_channels": wiring.outputs or DEFAULT_WIDTH,
             "metadata": (wiring.node_types, wiring.edge_types),
         }
@@ -232,11 +233,13 @@ class UserModel(UserCode):
 
 
 def _check_arguments(make: Any, import_path: str, args: dict[str, Any]) -> list[str]:
-    """Return those of `in_channels`, `out_channels` and `metadata` that `make` takes."""
+    """Return the arguments that are filled in: the sizes that `make` takes, and `num_relations` if it must."""
     if not callable(make):
         raise InputError(f"model.import: {import_path} is a {type(make).__name__}. Name a class or a function")
     signature = inspect.signature(make)
     wanted = [name for name in ("in_channels", "out_channels", "metadata") if name in signature.parameters]
+    relations = signature.parameters.get("num_relations")
+    wanted += [relations.name] if relations and relations.default is relations.empty else []
     try:
         signature.bind(**{**dict.fromkeys(wanted), **args})
     except TypeError as error:

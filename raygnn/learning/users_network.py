@@ -1,6 +1,5 @@
-"""Runs any module with `forward(x, edge_index)` or `forward(x_dict, edge_index_dict)` on a `Batch`."""
+"""Runs a user's module on a `Batch`."""
 
-import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -10,7 +9,9 @@ from torch import Tensor, nn
 from torch_geometric.nn import HeteroConv, Linear, MessagePassing
 
 from raygnn.learning.batch import Batch
+from raygnn.learning.calling import PlainCall, arguments, possible_calls, values_in
 from raygnn.learning.networks import Encoded, Network
+from raygnn.learning.traits import Call
 from raygnn.learning.trial_graph import TrialGraph
 from raygnn.learning.typed import TypedLayer
 from raygnn.learning.user_errors import users_code
@@ -22,18 +23,10 @@ from raygnn.spec.errors import InputError
 class Users(Network):
     """The module sees the whole subgraph, as under PyG's `NeighborLoader`."""
 
-    def __init__(self, module: nn.Module, wiring: Wiring) -> None:
+    def __init__(self, module: nn.Module, wiring: Wiring, call: Call | None = None) -> None:
+        """Without a `call`, the module gets the likeliest that fits its signature."""
         super().__init__(module, wiring)
-        names = list(inspect.signature(module.forward).parameters)
-        self.takes_dicts = wiring.is_named or "".join(names[:1]).endswith("_dict")
-        present = {"attr": any(wiring.edge_features), "weight": any(wiring.edge_weights)}
-        self.edge_columns = {
-            name: column
-            for column, is_there in present.items()
-            for name in (f"edge_{column}", f"edge_{column}_dict")
-            if is_there and name in names[2:]
-        }
-        """The further arguments that the module takes and the graph has."""
+        self.call = call or possible_calls(module, wiring, by_type=wiring.is_named)[0]
         self._embedding_call: int | None = None
         self._batch_norms = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm1d)]
         for layer in module.modules():
@@ -46,6 +39,20 @@ class Users(Network):
                     if name.startswith("_cached_"):
                         setattr(layer, name, None)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether the module takes no more than the float `x` and the `edge_index` of a graph of one type."""
+        call = self.call
+        return self.wiring.is_single and call.parts <= {"x", "edge_index"} and not (call.by_type or call.integer_x)
+
+    @property
+    def plain(self) -> nn.Module:
+        is_direct = self.call == Call(("x", "edge_index")) or not self.is_plain
+        return self.module if is_direct else PlainCall(self.module, self.call)
+
+    def trial_graph(self, device: torch.device) -> TrialGraph:
+        return TrialGraph(self.wiring, device, self.call)
+
     def forward(self, batch: Batch) -> Encoded:
         return _of_seeds(self.run(batch), batch)
 
@@ -55,16 +62,14 @@ class Users(Network):
 
     def run(self, batch: Batch) -> Encoded:
         """Return a row for each node of the wanted types."""
-        x, wiring = [nodes.dense for nodes in batch.nodes], self.wiring
-        args = self._keyed(wiring.node_types, x), self._keyed(wiring.edge_types, [e.edge_index for e in batch.edges])
-        columns = {
-            name: self._keyed(wiring.edge_types, [getattr(edges, column) for edges in batch.edges])
-            for name, column in self.edge_columns.items()
-        }
-        seed_generators(derive_key(batch.key, "shard", batch.shard), x[0].device)
-        with users_code(), self._sparing_single_rows(min(map(len, x)) <= 1):
-            out = self.module(*args, **columns)
-        return {node_type: self._checked(out, node_type, len(x[node_type])) for node_type in wiring.wanted}
+        counts = [nodes.hop_ends[-1] for nodes in batch.nodes]
+        args, kwargs = arguments(self.call, values_in(batch, self.call, self.wiring))
+        seed_generators(derive_key(batch.key, "shard", batch.shard), batch.edges[0].source.device)
+        with users_code(), self._sparing_single_rows(min(counts) <= 1):
+            out = self.module(*args, **kwargs)
+        if self._joins_nodes and isinstance(out, Tensor) and out.shape[:1] == (sum(counts),):
+            out = dict(zip(self.wiring.node_types, out.split(counts), strict=True))
+        return {node_type: self._checked(out, node_type, counts[node_type]) for node_type in self.wiring.wanted}
 
     def run_with_embeddings(self, batch: Batch) -> tuple[Encoded, Tensor]:
         """Return also the input of the last linear or message-passing layer that is called on the wanted nodes."""
@@ -80,17 +85,17 @@ class Users(Network):
 
     def embedding_call(self, device: torch.device) -> int:
         """On the trial graph, a tensor's length tells its node type."""
-        if self.takes_dicts and self._embedding_call is None:
-            trial = TrialGraph(self.wiring, device)
+        if self.call.by_type and self._embedding_call is None:
+            trial = self.trial_graph(device)
             with self._watching_layers() as inputs, torch.no_grad():
                 self.run(trial.whole(1))
             count = trial.counts[self.wiring.wanted[0]]
             self._embedding_call = max((at for at, x in enumerate(inputs) if _rows(x) == count), default=len(inputs))
         return -1 if self._embedding_call is None else self._embedding_call
 
-    def _keyed(self, keys: list[Any], values: list[Any]) -> Any:
-        pairs = zip(keys, values, strict=True)
-        return {key: value for key, value in pairs if value is not None} if self.takes_dicts else values[0]
+    @property
+    def _joins_nodes(self) -> bool:
+        return not self.call.by_type and len(self.wiring.node_types) > 1
 
     def _checked(self, returned: Any, node_type: int, rows: int) -> Tensor:
         wiring, name, outputs = self.wiring, self.wiring.node_types[node_type], self.wiring.outputs
@@ -100,7 +105,7 @@ class Users(Network):
             found = f"shape {list(out.shape)}" if isinstance(out, Tensor) else f"a {type(returned).__name__}"
             found += f" without {name!r}" if out is None and isinstance(returned, dict) else ""
             row = f", with a score for each of the {outputs} classes or numbers" if outputs else ""
-            wanted = f"a dict that has for {name!r} " if self.takes_dicts else ""
+            wanted = f"a dict that has for {name!r} " if self.call.by_type else ""
             raise InputError(
                 f"model: {type(self.module).__name__}.forward returned {found} for {rows} nodes. It must "
                 f"return {wanted}a row for each node{row}"
@@ -158,6 +163,16 @@ def count_hops(module: nn.Module) -> int:
     hops = [count_hops(child) for child in module.children()]
     is_by_type = isinstance(module, nn.ModuleDict) and all("__" in name for name in module)
     return max(hops, default=0) if is_by_type else sum(hops)
+
+
+def leaves_behind(values: Tensor) -> set[Tensor]:
+    """Return the leaves of autograd's graph that `values` depend on."""
+    seen, waiting = set[Any](), [values.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in seen if hasattr(node, "variable")}
 
 
 def seed_generators(key: int, device: torch.device) -> None:

@@ -41,6 +41,11 @@ class Wiring:
             None if targets.edges else len(targets.classes),
         )
 
+    @classmethod
+    def plain(cls) -> "Wiring":
+        """Return one that stands in for a graph that has not been read."""
+        return cls([NODE_TYPE], [16], [0], [(NODE_TYPE, EDGE_TYPE, NODE_TYPE)], [0], [False], [0], 2)
+
     @property
     def widths(self) -> list[int]:
         """A type with neither features nor learned embeddings has a constant 1."""
@@ -57,6 +62,18 @@ class Wiring:
     @property
     def ends(self) -> list[tuple[int, int]]:
         return [(self.node_types.index(source), self.node_types.index(target)) for source, _, target in self.edge_types]
+
+    @property
+    def relations(self) -> list[int]:
+        """Each edge type's value in `edge_type`: its own name if all are numbers, and otherwise its place."""
+        names = [relation for _, relation, _ in self.edge_types]
+        return list(map(int, names)) if all(map(str.isdecimal, names)) else list(range(len(names)))
+
+    @property
+    def joining_advice(self) -> str:
+        """For an error's end, if the edge types look like those of an `edge_type` array."""
+        is_numbered = len(self.node_types) == 1 and all(each[1].isdecimal() for each in self.edge_types)
+        return ". Or build the store without its relations, as graph.ignore: [edge_type] does" * is_numbered
 
     def inputs(self, stored: Features | None = None) -> Features:
         """Of a graph of one type."""

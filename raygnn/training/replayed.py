@@ -24,9 +24,7 @@ from raygnn.training.passes import PassSteps, check_budget
 
 def needs_replay(network: Network) -> bool:
     """Otherwise the model is a candidate for the stacks of `WholeGraphSteps`, which are faster and can train."""
-    return isinstance(network, Typed) or (
-        isinstance(network, Users) and bool(network.takes_dicts or network.edge_columns)
-    )
+    return isinstance(network, Typed) or (isinstance(network, Users) and not network.is_plain)
 
 
 class ReplayedSteps(PassSteps):
@@ -40,8 +38,8 @@ class ReplayedSteps(PassSteps):
     def get_ready(self) -> None:
         if self._setup.schedule.epochs:
             raise InputError(
-                f"model: {type(self._module).__name__} takes dicts or the columns of edges, so it cannot be trained on "
-                "the whole graph. Set training.mode to sampled"
+                f"model: {type(self._module).__name__} takes more than a float x and an edge_index, so it cannot be "
+                "trained on the whole graph. Set training.mode to sampled"
             )
         check_budget(self._module, self._setup, self._device)
 

@@ -22,6 +22,7 @@ from raygnn.training.group import Group
 from raygnn.training.loading import Loader
 from raygnn.training.messages import TrainerSetup
 from raygnn.training.replica import Replica, average_buffers
+from raygnn.training.running_statistics import RunningStatistics
 from raygnn.training.steps import Candidates, Outputs, Venue
 from raygnn.training.waits import Check
 
@@ -38,6 +39,7 @@ class SampledSteps:
         self._loader: Loader | None = None
         self._feeder: Feeder | None = None
         self._seeds_since_averaging = 0
+        self._statistics = RunningStatistics(network) if schedule.mixes_shards and schedule.shards > 1 else None
 
     def connect(
         self,
@@ -115,12 +117,16 @@ class SampledSteps:
         with Phase("forward"):
             self._network.train()
             self._replica.open(self._group, schedule.size(step))
+            if self._statistics:
+                self._statistics.open()
         seeds, pushes, embeddings = 0, [], "embeddings" if any(self._setup.wiring.learned) else "gather"
         for shard in shards:
             with self._feeder.take(step, shard) as loaded:
                 with Phase(embeddings):
                     batch, leaves = learned.complete(loaded.batch, loaded.n_ids)
                 self._replica.add(batch, last=shard == shards[-1])
+                if self._statistics:
+                    self._statistics.put_aside(len(loaded.seeds.rows))
                 with Phase(embeddings):
                     pushes += learned.push(schedule.number(step), shard, leaves)
                 seeds += len(loaded.seeds.rows)
@@ -137,6 +143,8 @@ class SampledSteps:
         if step.index == schedule.count("train") - 1 and self._setup.recipe.built_in is None:
             average_buffers(self._network, self._seeds_since_averaging, self._group, self._device)
             self._seeds_since_averaging = 0
+        if self._statistics:  # Last, since nothing may fail once they have changed.
+            self._statistics.close(self._group, schedule.size(step))
         return losses
 
     def outputs(self, step: Step) -> Iterator[Outputs]:

@@ -12,7 +12,6 @@ from raygnn.learning import modules, sage_stack, threads
 from raygnn.learning.metrics import Tally, merged
 from raygnn.learning.networks import BuiltIn
 from raygnn.learning.tasks import build_task
-from raygnn.learning.trial_graph import TrialGraph
 from raygnn.learning.users_network import count_hops, seed_generators
 from raygnn.sampling.learned_layout import BEST
 from raygnn.sampling.metering import Meter, Phase
@@ -55,11 +54,13 @@ class Trainer:
             compile_once(sage_stack.compile_kernels)
         self.task = build_task(setup.objective, self._try_out()).to(device)
         self._optimizer = torch.optim.Adam(self._trainable(), setup.lr, weight_decay=setup.weight_decay, fused=True)
+        named = self.network.module.named_parameters() if setup.weight_decay else ()
+        self._unreached = [parameter for name, parameter in named if name in setup.recipe.unreached]
         self._sampled = None if setup.is_whole else SampledSteps(self.network, self.task, setup, device)
         self._whole: PassSteps = (
             ReplayedSteps(self.network, self.task, setup, device)
             if needs_replay(self.network)
-            else WholeGraphSteps(self.network.module, self.task, setup, device)
+            else WholeGraphSteps(self.network.plain, self.task, setup, device)
         )
         if setup.is_whole:
             self._whole.get_ready()
@@ -162,6 +163,9 @@ class Trainer:
         with self._meter, Phase("other"):
             losses = way.find_gradient(step)
             with Phase("optimiser"):
+                for parameter in self._unreached:
+                    if parameter.grad is not None and not parameter.grad.any():
+                        parameter.grad = None  # As in plain PyTorch, where it would not decay.
                 self._optimizer.step()
             self._steps += 1
             self._recent.append(merged([Tally(schedule.size(step)), *(Tally(0, loss) for loss in losses)]))
@@ -223,7 +227,7 @@ class Trainer:
     @torch.no_grad()
     def _try_out(self) -> list[int]:
         """Run the model on a small graph, which makes lazy parameters real. Return the widths of its outputs."""
-        batch = TrialGraph(self._setup.wiring, self._device).whole(len(self._setup.schedule.num_neighbors))
+        batch = self.network.trial_graph(self._device).whole(len(self._setup.schedule.num_neighbors))
         self.network.eval()
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._setup.precision == "bf16"):
             return [out.shape[1] for out in self.network(replace(batch, key=self._setup.schedule.seed)).values()]

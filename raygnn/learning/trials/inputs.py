@@ -1,0 +1,105 @@
+"""What a model makes of its inputs: the edges' weights and features, and columns that are indices."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raygnn.learning.batch import Batch, EdgeBatch
+from raygnn.learning.traits import Lookup
+from raygnn.learning.user_errors import ModelError
+from raygnn.learning.users_network import Users
+from raygnn.spec.errors import InputError
+
+_CPU = torch.device("cpu")
+_FIRST_MARK = 1001
+
+
+def uses_weights(network: Users) -> bool:
+    def squared(edges: EdgeBatch) -> EdgeBatch:
+        return edges if edges.weight is None else replace(edges, weight=3 * edges.weight**2)
+
+    is_given = any(network.wiring.edge_weights) and bool(network.call.parts & {"edge_weight", "adj_t"})
+    return is_given and _differ(network, lambda edges: edges, squared, tolerance=0)
+
+
+def is_linear_in_weights(network: Users) -> bool:
+    """It is if two parallel edges may share their weight out in any way."""
+
+    def doubled(share: float) -> Callable[[EdgeBatch], EdgeBatch]:
+        def change(edges: EdgeBatch) -> EdgeBatch:
+            twice = torch.arange(len(edges.source)).repeat_interleave(2)
+            attr, weight = (None if each is None else each[twice] for each in (edges.attr, edges.weight))
+            if weight is not None:  # Of a node's self loops, GCN takes only the last.
+                shares = torch.tensor([share, 2 - share]).repeat(len(edges.source))
+                weight = weight * shares.where((edges.source != edges.target)[twice], 1)
+            return replace(edges, indptr=2 * edges.indptr, source=edges.source[twice], attr=attr, weight=weight)
+
+        return change
+
+    return not _differ(network, doubled(1), doubled(0.1), tolerance=1e-4)
+
+
+def uses_edge_features(network: Users) -> bool:
+    def flipped(edges: EdgeBatch) -> EdgeBatch:
+        return edges if edges.attr is None else replace(edges, attr=(edges.attr < 0.5).float())
+
+    return "edge_attr" in network.call.parts and _differ(network, lambda edges: edges, flipped, tolerance=0)
+
+
+@torch.no_grad()
+def find_lookups(network: Users) -> tuple[Lookup, ...]:
+    """Give every column a value of its own, and see which of those arrive at an embedding table."""
+    tables = [each for each in network.module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
+    if not tables:
+        return ()
+    zeros, marked = (network.eval().trial_graph(_CPU).whole(1) for _ in range(2))
+    columns: list[tuple[bool, int, int]] = []
+    for (place, blank), (_, values) in zip(_features(zeros), _features(marked), strict=True):
+        blank.zero_()
+        values[:] = _FIRST_MARK + len(columns) + torch.arange(values.shape[1])
+        columns += [(*place, column) for column in range(values.shape[1])]
+    found = []
+    for (rows, start), (_, indices) in zip(
+        *(_indices(network, tables, each) for each in (zeros, marked)), strict=False
+    ):
+        marks = (indices - start).unique().tolist() if indices.shape == start.shape else []
+        found += [Lookup(rows, *columns[at]) for mark in marks if 0 <= (at := mark - _FIRST_MARK) < len(columns)]
+    return tuple(found)
+
+
+def _features(batch: Batch) -> list[tuple[tuple[bool, int], Tensor]]:
+    of_edges = [((True, at), edges.attr) for at, edges in enumerate(batch.edges) if edges.attr is not None]
+    return [((False, at), nodes.dense) for at, nodes in enumerate(batch.nodes)] + of_edges
+
+
+def _indices(network: Users, tables: list[Any], batch: Batch) -> list[tuple[int, Tensor]]:
+    """Return each lookup's table size and indices. The tables are given zeros instead, which are in range."""
+    seen = []
+
+    def note(table: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        seen.append((table.num_embeddings, args[0].long()))
+        return torch.zeros_like(args[0]), *args[1:]
+
+    with ExitStack() as hooks, suppress(ModelError, InputError):
+        for table in tables:
+            hooks.enter_context(table.register_forward_pre_hook(note))
+        network.run(batch)
+    return seen
+
+
+@torch.no_grad()
+def _differ(network: Users, *changes: Callable[[EdgeBatch], EdgeBatch], tolerance: float) -> bool:
+    """Tell whether the outputs differ between two changes to the edges. They do if one makes the model fail."""
+    outputs = []
+    for change in changes:
+        batch = network.eval().trial_graph(_CPU).whole(1)
+        try:
+            out = network.run(replace(batch, edges=list(map(change, batch.edges))))
+        except (ModelError, InputError):
+            return True
+        outputs.append(torch.cat([each.flatten() for each in out.values()]).float())
+    return not bool((outputs[0] - outputs[1]).abs().max() <= tolerance * outputs[0].abs().max())

@@ -1,0 +1,140 @@
+"""Finds the call that a user's model accepts, and then its traits."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import nn
+
+from raygnn.learning.calling import possible_calls, takes_relations, variants
+from raygnn.learning.modules import build_module
+from raygnn.learning.objective import Objective
+from raygnn.learning.recipe import Recipe
+from raygnn.learning.tasks import build_task
+from raygnn.learning.traits import Call, Traits
+from raygnn.learning.trials import inputs, reach
+from raygnn.learning.trials.building import SparingMemory, replace_zeros
+from raygnn.learning.trials.distributed import try_with_and_without_group
+from raygnn.learning.user_errors import ModelError
+from raygnn.learning.users_network import Users, count_hops, leaves_behind
+from raygnn.learning.wiring import Wiring
+from raygnn.spec.errors import InputError
+
+_CPU = torch.device("cpu")
+_LOSS_ROWS = 16
+
+
+def try_model(recipe_for: Callable[[bool], Recipe], wiring: Wiring, *, edge_weight: bool) -> Traits:
+    """`recipe_for` takes whether the model is given its inputs by type. `edge_weight` is the job's key.
+
+    A model that fails here is not refused, since it may need a trainer's GPU or files.
+    """
+    with torch.compiler.set_stance("force_eager"):
+        traits, called = try_with_and_without_group("model", partial(_try_calls, recipe_for, wiring, edge_weight))
+    return replace(traits, distributed_call=called or traits.distributed_call)
+
+
+def try_loss(objective: Objective) -> Traits:
+    """A user's loss mixes seeds if that of a batch is not the sum of its parts'."""
+    kind, classes = objective.targets.kind, len(objective.targets.classes)
+    out = torch.randn(_LOSS_ROWS, 2 if kind == "link" else classes, generator=torch.Generator().manual_seed(0))
+    labels = torch.arange(_LOSS_ROWS) // 3 % max(1, classes) if kind == "class" else (out.flip(0) > 0).float()
+
+    def mixes() -> bool:
+        with suppress(ModelError, InputError):
+            task = build_task(objective, [out.shape[1]])
+            whole, *parts = (task.loss(out[rows], labels[rows]) for rows in (slice(None), slice(5), slice(5, None)))
+            return not torch.allclose(whole, parts[0] + parts[1], rtol=1e-4, equal_nan=True)
+        return False
+
+    mixes_seeds, called = try_with_and_without_group("task.loss", mixes)
+    return Traits(mixes_seeds=mixes_seeds, distributed_call=called)
+
+
+def can_take_relations(recipe: Recipe) -> bool:
+    """Tell whether a model, as it is built for a plain graph, could make use of several edge types."""
+
+    def takes() -> bool:
+        with suppress(ModelError), SparingMemory():
+            return takes_relations(build_module(recipe).forward)
+        return True
+
+    return bool({"metadata", "num_relations"} & set(recipe.args or ())) or try_with_and_without_group("model", takes)[0]
+
+
+def _try_calls(recipe_for: Callable[[bool], Recipe], wiring: Wiring, edge_weight: bool) -> Traits:
+    """If no call works, the one that got furthest is kept, so that a trainer shows the error that matters."""
+    failed: list[tuple[int, Traits]] = []
+    refusal = None
+    for by_type in [True] * wiring.is_named + [False] * (len(set(wiring.widths)) == 1):
+        torch.default_generator.manual_seed(0)
+        try:
+            with SparingMemory():
+                module = build_module(recipe_for(by_type)).cpu()
+            calls = possible_calls(module, wiring, by_type=by_type, edge_weight=edge_weight)
+        except ModelError:
+            continue
+        except InputError as error:
+            refusal = error
+            continue
+        for call in (each for plain in calls for each in variants(plain, wiring)):
+            network = Users(module, wiring, call)
+            if (progress := _layers_before_failing(network)) is None:
+                return _measure(network)
+            failed.append((progress, _by_its_layers(module, call)))
+    if refusal is not None and not failed:
+        raise refusal
+    return max(failed, key=lambda each: each[0])[1] if failed else Traits()
+
+
+def _layers_before_failing(network: Users) -> int | None:
+    """Return how many calls of its layers the model completes before it fails, or None if it does not fail."""
+    done: list[None] = []
+    with ExitStack() as hooks, torch.no_grad(), SparingMemory():
+        for layer in network.module.modules():
+            if not isinstance(layer, torch.jit.ScriptModule):
+                hooks.enter_context(layer.register_forward_hook(lambda *_: done.append(None)))
+        try:
+            network.eval().run(network.trial_graph(_CPU).whole(1))
+        except (ModelError, InputError):
+            return len(done)
+    return None
+
+
+def _by_its_layers(module: nn.Module, call: Call) -> Traits:
+    is_synchronised = any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())
+    return Traits(
+        call,
+        hops=min(count_hops(module), reach.MOST_HOPS),
+        mixes_seeds=reach.has_batch_norm(module),
+        uses_edge_features="edge_attr" in call.parts,
+        distributed_call="torch.nn.SyncBatchNorm" if is_synchronised else None,
+    )
+
+
+def _measure(network: Users) -> Traits:
+    counted = _by_its_layers(network.module, network.call)
+    replace_zeros(network.module)
+    hops, uses_weights = reach.measure_hops(network), inputs.uses_weights(network)
+    return replace(
+        counted,
+        runs=True,
+        hops=hops or counted.hops,
+        is_cut_off=hops == 0 and counted.hops > 0,
+        uses_weights=uses_weights,
+        is_linear_in_weights=uses_weights and inputs.is_linear_in_weights(network),
+        uses_edge_features=inputs.uses_edge_features(network),
+        lookups=inputs.find_lookups(network),
+        mixes_seeds=reach.mixes_nodes(network),
+        unreached=_unreached(network),
+    )
+
+
+def _unreached(network: Users) -> frozenset[str]:
+    with suppress(ModelError, InputError):
+        outputs = network.train().run(network.trial_graph(_CPU).whole(1)).values()
+        reached = set().union(*map(leaves_behind, outputs))
+        return frozenset(name for name, each in network.module.named_parameters() if each not in reached)
+    return frozenset()
