@@ -53,10 +53,10 @@ def _stop() -> NoReturn:
 @contextmanager
 def _default_group(group: _Group | None) -> Iterator[None]:
     """However a function was imported, it finds the default group through these two names."""
-    names: dict[str, Any] = vars(distributed_c10d)
-    real = {name: names[name] for name in ("_default_pg", "_get_default_group")}
-    names.update(_default_pg=group, _get_default_group=_stop)
+    c10d: Any = distributed_c10d
+    real = c10d.GroupMember.WORLD, c10d._get_default_group
+    c10d.GroupMember.WORLD, c10d._get_default_group = group, _stop
     try:
         yield
     finally:
-        names.update(real)
+        c10d.GroupMember.WORLD, c10d._get_default_group = real
