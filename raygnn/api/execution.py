@@ -79,6 +79,8 @@ class Execution:
             self._job, self._request, self._backend, events, folder.predictions, resumes=resumes
         ) as session:
             layout, manifest = session.pool.layout, session.manifest
+            self._job = self._job.fitted(manifest)
+            self._spec = spec = self._job.spec
             if folder.checkpoint is not None and not folder.checkpoint.fits(manifest):
                 folder.start_afresh(
                     f"the checkpoint in {folder.location} has learned embeddings by partition, and {session.store} "

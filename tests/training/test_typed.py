@@ -29,7 +29,9 @@ SAMPLED = {"epochs": 20, "batch_size": 13, "num_neighbors": {"default": [3, 2], 
 @pytest.fixture(scope="module")
 def stores(tmp_path_factory):
     folder, graph = tmp_path_factory.mktemp("stores"), {"undirected": True, "split": {"val": 0.15, "test": 0.15}}
-    return {count: make_store(folder, None, count, data=shop(columns=True), task=LINKS, **graph) for count in (1, 3)}
+    data = shop(columns=True)
+    del data[BUYS].edge_label  # An edge that is labelled 0 would be no link.
+    return {count: make_store(folder, None, count, data=data, task=LINKS, **graph) for count in (1, 3)}
 
 
 def assert_same(one, other, atol=1e-4):
