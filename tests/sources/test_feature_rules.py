@@ -13,7 +13,7 @@ from raygnn.sources.tables.columns import MOST_CATEGORIES
 from raygnn.sources.trained import Trained
 from raygnn.spec.loading import load_spec
 from raygnn.spec.task import Task
-from tests.support.graphs import StoreContents
+from tests.support.graphs import StoreContents, make_store
 from tests.support.tables import NO_EDGES, build, notes, write
 
 
@@ -56,6 +56,19 @@ def test_columns_are_standardised_unasked_and_keep_small_differences(tmp_path):
     expected = (values - values[is_train].mean(axis=0)) / values[is_train].std(axis=0)
     np.testing.assert_allclose(store.x(), expected, atol=1e-4)
     assert "Standardised: age, at, text, pair." in notes(store)
+
+
+def test_edge_features_are_standardised_for_messages_and_for_seeds(tmp_path):
+    at = np.random.default_rng(0).integers(0, 9, 40)
+    write(
+        tmp_path,
+        {"edges": pa.table({"source": range(40), "target": range(1, 41), "paid": at + 10**9, "y": [0, 1] * 20})},
+    )
+    edges = {"path": tmp_path / "edges", "features": "paid", "label": "y"}
+    store = make_store(tmp_path, edges=edges, task="edge_classification", split={"train": 1}, undirected=False)
+    expected = (at - at.mean()) / at.std()
+    np.testing.assert_allclose([x for *_, (x,) in store.edges(0, "edge_attr")], expected, atol=1e-6)
+    np.testing.assert_allclose(store.seeds("train", "x")[:, 0], expected, atol=1e-6)
 
 
 def test_flags_and_embeddings_stay_as_they_are(tmp_path):
