@@ -134,7 +134,6 @@ class Execution:
         session.start()
         setup = session.pool.factories.setup
         settings = records.model_settings(setup, self._job, positive)
-        layerwise = self._spec.task.inference != "sampled" and not setup.manifest.is_timed
         controller = TrainingController(
             session.pool,
             session.look_around,
@@ -143,7 +142,7 @@ class Execution:
             saver,
             settings,
             self._events,
-            layerwise=layerwise,
+            layerwise=session.is_layerwise,
             init_from=self._job.warm_start.model if self._job.warm_start else None,
         )
         with giving_up("The job could not go on"):

@@ -188,7 +188,7 @@ class Job:
     @cached_property
     def _graph(self) -> Graph:
         """The graph's section. An `edge_type` array makes relations only for a model that can tell them apart."""
-        spec, graph = self.spec, self.spec.graph
+        spec, graph = self.spec, self.spec.graph if self.warm_start is None else self.warm_start.graph
         if graph.store or graph.synthetic or graph.edge_tables or graph.ignores("edge_type"):
             return graph
         is_plain = spec.model.name in ("gcn", "gin") or (spec.training.is_whole and spec.training.epochs > 0)

@@ -7,6 +7,7 @@ from typing import Any
 
 import raygnn
 from raygnn.api.fitting import check_fit
+from raygnn.api.inference import ends_layerwise, may_end_layerwise
 from raygnn.api.jobs import Job, read_job
 from raygnn.graph.dimensions import Dimensions
 from raygnn.graph.manifest import Manifest
@@ -86,24 +87,30 @@ def plan(
     checked = replace(checked, spec=backend.limit(checked.spec, print))
     planning = Planning(checked, checked.spec)
     nodes = _imagined_nodes(groups) if groups else _real_nodes(checked.spec, backend)
-    store = None
+    store, notes = None, list[str]()
     if size is None:
         request = checked.store_request()
         opened = request.obtain(lambda graph: request.partitions or planning.planner.partitions(nodes, graph), print)
         opened.close()
         store = opened.location, opened.manifest
         check_fit(checked, store[1])
-        workload_of = sampling_from(*store)
+        if checked.warm_start is not None:
+            checked.warm_start.check_graph(checked.spec.graph, *store)
+        layerwise = ends_layerwise(checked, store[1], notes.append)
+        workload_of = sampling_from(*store, layerwise=layerwise)
     else:
         row_bytes = size.features * (4 if checked.spec.graph.feature_dtype == "fp32" else 2)
         graph = Dimensions(size.nodes, size.edges, size.features, size.classes, row_bytes)
         count = checked.spec.graph.partitions
         workload_of = guessing(graph, planning.planner.partitions(nodes, graph) if count == "auto" else count)
+        layerwise = may_end_layerwise(checked.spec)
+    planner = replace(planning.planner, layerwise=layerwise)
     try:
-        layout = planning.planner.layout(nodes, workload_of)
+        layout = planner.layout(nodes, workload_of)
     except NotYet as need:
-        layout = planning.planner.layout([node.idle() for node in nodes], workload_of)
+        layout = planner.layout([node.idle() for node in nodes], workload_of)
         layout.notes.append(f"As the cluster is now, the job would first wait for {need}.")
+    layout.notes.extend(notes)
     if not layout.is_whole or layout.problem is not None:
         return Plan(layout)
     if store is None or not isinstance(store[0], Path):
@@ -162,14 +169,16 @@ class Planning:
         )
 
 
-def sampling_from(store: Location, manifest: Manifest) -> WorkloadOf:
+def sampling_from(store: Location, manifest: Manifest, *, layerwise: bool = True) -> WorkloadOf:
     known: dict[tuple[int, int], Workload] = {}
 
     def workload_of(spec: JobSpec, shards: int) -> Workload:
         key = spec.training.batch_size, shards
         if key not in known:
             schedule = Schedule.of(spec, manifest, shards)
-            known[key] = measure_workload(store, manifest, schedule, samples=not spec.training.is_whole)
+            known[key] = measure_workload(
+                store, manifest, schedule, samples=not spec.training.is_whole, layerwise=layerwise
+            )
         return known[key]
 
     return workload_of

@@ -68,7 +68,9 @@ def predict(
     with open_display() as display, unwinding_on_sigterm():
         events = EventLog(display.show)
         with ScoringFolder(place, overwrite=overwrite, events=events) as folder:
-            scoring = read_scoring_job(run, graph, overrides, keys, embeddings=embeddings, say=events.say)
+            scoring = read_scoring_job(
+                run, graph, overrides, keys, embeddings=embeddings, recommends=top_k is not None, say=events.say
+            )
             backend = backend_for(scoring.job.spec.resources)
             with backend.booting():
                 request = Request.read(scoring, seeds, pairs, top_k, events.say)
@@ -88,12 +90,15 @@ def _score(
     from raygnn.control.prediction import SavedModelController
 
     job, spec = scoring.job, scoring.job.spec
-    predict = [*spec.task.predict, *["embeddings"] * all_embeddings]
+    wanted = request.splits(spec.task.predict)
+    predict = [*wanted, *["embeddings"] * all_embeddings]
 
     def work_on(store: Location, stored: Manifest) -> Work:
         manifest = scoring.model.trained.as_the_models(stored)
-        narrow = request.resolve(store, manifest)
-        sizes, splits = narrow(Schedule.of(spec, manifest, 1)).sizes, SPLITS if "all" in predict else spec.task.predict
+        if not scoring.is_own_input:
+            scoring.trained_on.check(scoring.graph, store, manifest, learns=False)
+        narrow = request.resolve(store, manifest, spec.task.predict)
+        sizes, splits = narrow(Schedule.of(spec, manifest, 1)).sizes, SPLITS if "all" in predict else wanted
         if "embeddings" not in predict and not any(sizes[split] for split in splits):
             raise InputError(
                 f"task.predict: no wanted seed is in {listing(splits)}. A new graph has no splits. Use all"
@@ -102,7 +107,8 @@ def _score(
         def setup_for(shards: int) -> TrainerSetup:
             setup = job.setup(manifest, shards)
             objective = replace(setup.objective, top_k=request.top_k(manifest))
-            return replace(setup, schedule=narrow(setup.schedule), objective=objective, embeddings=scoring.embeddings)
+            schedule = replace(narrow(setup.schedule), context=scoring.context)
+            return replace(setup, schedule=schedule, objective=objective, embeddings=scoring.embeddings)
 
         return Work(manifest, setup_for)
 
@@ -112,14 +118,14 @@ def _score(
         schedule, objective = session.pool.factories.setup.schedule, session.pool.factories.setup.objective
         logbook = Logbook(History(), schedule, job.judge(session.manifest), None, predict, events)
         controller = SavedModelController(
-            session.pool, session.look_around, folder, logbook, scoring.model, events, layerwise=spec.training.is_whole
+            session.pool, session.look_around, folder, logbook, scoring.model, events, layerwise=session.is_layerwise
         )
         rows = sum(schedule.sizes[split] for split in logbook.saved_splits if split in SPLITS)
         with giving_up("The job could not go on"):
             controller.run()
             inference = "layerwise" if controller.is_layerwise else "sampled"
             folder.complete(
-                {"run": str(scoring.run), "store": str(session.store), "rows": rows, "inference": inference}
+                {"run": str(scoring.trained_on.run), "store": str(session.store), "rows": rows, "inference": inference}
             )
     noun = "pair" if spec.task.on_edges and not objective.top_k else "node"
     events.say(f"Predictions for {counted(rows, noun)} are in {folder.location}")

@@ -7,6 +7,7 @@ from pydantic_core import to_jsonable_python
 from raygnn.api.jobs import Job
 from raygnn.planning.plan import Layout
 from raygnn.runs.saved_model import MODEL_SCHEMA
+from raygnn.sources.conventions import conventions_of
 from raygnn.sources.trained import Trained
 from raygnn.spec.inputs import has_tables_in_memory
 from raygnn.spec.variables import as_recorded, as_written
@@ -18,7 +19,7 @@ def resolved_spec(job: Job, store: Location, layout: Layout, output: Location) -
     """Return a job file's values with all that decides the result. What is chosen node by node stays `auto`."""
     spec, values = job.spec, job.spec.to_dict()
     values["model"]["layers"] = spec.num_layers
-    values["training"] |= {"num_neighbors": spec.num_neighbors, "eval_num_neighbors": spec.eval_num_neighbors}
+    values["training"]["num_neighbors"] = spec.num_neighbors
     if job.data is not None or has_tables_in_memory(job.spec.graph, job.spec.task):
         values["graph"], values["task"]["labels"], values["task"]["negatives"]["hard"] = (
             {"store": str(store)},
@@ -54,6 +55,8 @@ def model_settings(setup: TrainerSetup, job: Job, positive: Any) -> dict[str, An
         "num_neighbors": spec.eval_num_neighbors,
         "classes": setup.manifest.targets.classes,
         "positive": positive,
+        "context": setup.schedule.context,
+        "conventions": conventions_of(job.warm_start.graph if job.warm_start else spec.graph, setup.manifest),
         "wiring": MODEL_SCHEMA.dump(setup.wiring),
         "graph": MODEL_SCHEMA.dump(Trained.of(setup.manifest)),
     }

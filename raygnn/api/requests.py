@@ -1,13 +1,13 @@
 """Which seeds a call of `predict` asks for."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from raygnn.api.scoring_job import ScoringJob
-from raygnn.graph.manifest import Manifest
+from raygnn.graph.manifest import SPLITS, Manifest
 from raygnn.sampling.schedule import Schedule
 from raygnn.spec.errors import InputError
 from raygnn.spec.tables import EdgeTable
@@ -57,11 +57,20 @@ class Request:
     def top_k(self, manifest: Manifest) -> int:
         return min(self.k, manifest.node_types[manifest.targets.node_types[-1]].count)
 
-    def resolve(self, store: Location, manifest: Manifest) -> Callable[[Schedule], Schedule]:
+    def splits(self, predict: Sequence[str]) -> list[str]:
+        """Return what is written. With `top_k`, the splits in `task.predict` only name links that may be offered."""
+        return ["all", *predict] if self.k else list(predict)
+
+    def resolve(self, store: Location, manifest: Manifest, predict: Sequence[str]) -> Callable[[Schedule], Schedule]:
         """Look the ids up, and return the function that narrows a schedule to them."""
         from raygnn.sources.listed_ids import nodes_of, rows_of
 
-        targets = manifest.targets
+        targets, offered = manifest.targets, tuple(split for split in predict if self.k and split in SPLITS)
+        for split in (split for split in offered if split == "train" or not targets.size(split)):
+            raise InputError(
+                f"task.predict: with top_k it names held-out links that may be offered, and {split} has none here. "
+                "Give val or test on the run's own store, or remove the key"
+            )
         if self.pairs is not None:
             asked = self.pairs.resolve(store, manifest)
         elif self.k:
@@ -74,4 +83,4 @@ class Request:
             return lambda schedule: schedule.limited_to(rows)
         else:
             return lambda schedule: schedule
-        return lambda schedule: schedule.asking(asked)
+        return lambda schedule: replace(schedule.asking(asked), offered=offered)

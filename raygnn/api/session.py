@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from raygnn.api.fitting import check_fit
+from raygnn.api.inference import ends_layerwise
 from raygnn.api.jobs import Job
 from raygnn.api.planning import Planning, sampling_from
 from raygnn.control.executor import Ready
@@ -104,7 +105,11 @@ class JobSession:
             notes = f"The graph has {describe(self.manifest)}", *self.manifest.notes, *check_fit(job, self.manifest)
             for note in notes:
                 events.say(note)
-            self._workload_of = sampling_from(self.store, self.manifest)
+            if job.warm_start is not None:
+                job.warm_start.check_graph(job.spec.graph, self.store, manifest)
+            self.is_layerwise = output is not None and ends_layerwise(job, self.manifest, events.say)
+            self._planner = replace(self._planner, layerwise=self.is_layerwise)
+            self._workload_of = sampling_from(self.store, self.manifest, layerwise=self.is_layerwise or output is None)
             self._capacity = capacity or connect(_OBJECT_STORE_MARGIN * self._layout(nodes).nodes[0].object_store)
             self.pool, self._scaling = self._reserve()
             stack.callback(lambda: self.pool.close())
@@ -247,6 +252,7 @@ class JobSession:
             raise InputError(
                 "resources.device: only some trainers can use their GPU. Mend the others, or set it to cpu"
             )
+        self._check_final_pass(facts[0].parameters)
         in_fp32 = all(each.precision == "fp32" for each in facts)
         self.pool.use_device(facts[0].device, "fp32" if in_fp32 else setup.precision)
         if self.pool.layout.device and devices == {"cpu"}:
@@ -264,6 +270,15 @@ class JobSession:
                 f"The model has {facts[0].message_passing_layers} message-passing layers, and the job samples "
                 f"{counted(hops, 'hop')}. If they run one after another, lengthen training.num_neighbors."
             )
+
+    def _check_final_pass(self, parameters: int) -> None:
+        """The plan could only guess the size of a user's model."""
+        layout = self.pool.layout
+        estimates = self._estimates(layout)
+        for plan in (plan for plan in layout.nodes if estimates.final_pass and plan.numbers("trainer")):
+            limit = plan.node.device_limit(self._spec.resources.device_memory, estimates.on_gpus)
+            if refusal := replace(estimates.budget(limit, 1, layout.trainers), parameters=parameters).refusal():
+                raise InputError(f"The final pass does not fit: {refusal}. It would fit with task.inference=sampled")
 
     def _estimates(self, layout: Layout) -> Estimates:
         return self._planner.estimates(layout.device > 0, self._workload_of(self._spec, layout.shards))

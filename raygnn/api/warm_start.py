@@ -4,13 +4,16 @@ import json
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from raygnn.api.trained_graph import TrainedGraph
 from raygnn.graph.manifest import Manifest
 from raygnn.runs import folder
 from raygnn.runs.resuming import INPUT
 from raygnn.runs.saved_model import SavedModel
 from raygnn.spec.errors import InputError
 from raygnn.spec.fields import given_location
+from raygnn.spec.graph import Graph
 from raygnn.spec.job import JobSpec
+from raygnn.storage.folders import Location
 from raygnn.training.messages import TrainerSetup
 
 if TYPE_CHECKING:
@@ -21,6 +24,9 @@ if TYPE_CHECKING:
 class WarmStart:
     model: SavedModel
     result: dict[str, Any]
+    earlier: TrainedGraph
+    graph: Graph
+    """The job's, with the conventions of that run's."""
 
     @classmethod
     def read(cls, spec: JobSpec) -> "WarmStart":
@@ -36,7 +42,8 @@ class WarmStart:
         _require_same({"task": (targets.task, spec.task.name)})
         if spec.graph.store is None:
             _require_same({"task.transform": (targets.transform, spec.task.transform)})
-        return cls(model, result)
+        earlier = TrainedGraph(spec.training.init_from, result, model)
+        return cls(model, result, earlier, earlier.read_alike(spec.graph, learns=True))
 
     def store(self) -> "EarlierStore":
         from raygnn.graph.keeping import EarlierStore
@@ -44,10 +51,13 @@ class WarmStart:
         graph = self.result["graph"]
         return EarlierStore(given_location(graph["store"]), self.result["identity"][INPUT], graph["partitions"])
 
+    def check_graph(self, given: Graph, store: Location, manifest: Manifest) -> None:
+        """Refuse a graph that does not mean to the model what that run's did."""
+        self.earlier.check(given, store, self.model.trained.as_the_models(manifest), learns=True)
+
     def check(self, setup: TrainerSetup, manifest: Manifest) -> None:
         """Refuse a model that the weights do not fit. A user's module is checked by the trainer that builds it."""
         settings, trained = self.model.settings, self.model.trained
-        trained.as_the_models(manifest)
         args, earlier = json.loads(json.dumps(setup.recipe.args or {}, default=repr)), settings["args"] or {}
         sizes = {f"the model's {key}": (earlier.get(key), args.get(key)) for key in earlier | args if key != "dropout"}
         _require_same(

@@ -12,7 +12,7 @@ from raygnn.runs.holding import HeldFolder
 from raygnn.runs.logbook import Logbook
 from raygnn.runs.saved_model import SavedModel
 from raygnn.sampling.schedule import Agenda
-from raygnn.spec.errors import NoRoom, counted
+from raygnn.spec.errors import counted
 from raygnn.training.messages import PassReport
 
 
@@ -29,7 +29,7 @@ class PredictingController(Controller):
         *,
         layerwise: bool,
     ) -> None:
-        """With `layerwise`, predictions are exact if the model and the room allow it."""
+        """With `layerwise`, predictions come from one pass over the whole graph, and otherwise from samples."""
         super().__init__(pool, look_around, events)
         self._folder, self._log, self.is_layerwise = folder, logbook, layerwise
         self._transitions[State.PREDICTING] = self._predict
@@ -57,23 +57,18 @@ class PredictingController(Controller):
         pool, log, generation = self._pool, self._log, self.generation
         store, slow = generation.group.store, pool.deadlines.starting
         if self._scores_with != store:
-            generation.wait(
-                [pool.store(store).call(Store.open_predictions, log.positive)], "open the predictions", slow
-            )
+            opening = pool.store(store).call(Store.open_predictions, log.positive)
+            generation.wait([opening], "open the predictions", slow)
             log.restart_predicting()
             self._scores_with = store
         generation.ask_all(Trainer.return_to_best)
-        obstacles = generation.ask_all(Trainer.obstacle_to_layers) if self.is_layerwise else []
-        if any(obstacles):
-            self._sample_instead(f"the model cannot run layer by layer: {next(filter(None, obstacles))}")
+        # The driver tried the model before it was trained. What it has learned since can still rule layers out.
+        if self.is_layerwise and any(obstacles := generation.ask_all(Trainer.obstacle_to_layers)):
+            reason = next(filter(None, obstacles))
+            self._events.say(f"Predicting by sampling, since the trained model cannot run layer by layer: {reason}.")
+            self.is_layerwise = False
         agenda = log.left_to_predict(layerwise=self.is_layerwise)
-        try:
-            self._begin(agenda, is_a_pass=self.is_layerwise)
-        except NoRoom as error:
-            if pool.factories.setup.is_whole:
-                raise
-            self._sample_instead(f"there is no room to go layer by layer. {error}")
-            return State.DISBANDING
+        self._begin(agenda, is_a_pass=self.is_layerwise)
         # After a pass the steps only carry its scores away, and a new generation would have to make it again.
         until = (lambda: False) if self.is_layerwise else self._wants_to_regroup
         for done in generation.run(agenda.steps(self._schedule), until=until, save_scores_of=log.saved_splits):
@@ -85,12 +80,6 @@ class PredictingController(Controller):
         self._folder.confirm()
         generation.wait([pool.store(store).call(Store.finish_predictions)], "write the predictions", slow)
         return State.FINISHED
-
-    def _sample_instead(self, reason: str) -> None:
-        """The two ways take a split's seeds in different orders, so what is done so far does not count."""
-        self._events.say(f"Predicting by sampling, since {reason}.")
-        self.is_layerwise = False
-        self._log.restart_predicting()
 
     def _tell_usage(self, doing: str) -> None:
         usage = self.generation.ask_all(Trainer.usage)

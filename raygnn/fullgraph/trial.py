@@ -61,10 +61,15 @@ def make_stack(
     return stack
 
 
+def agree(found: Tensor, expected: Tensor) -> bool:
+    """Tell whether two results differ only by rounding."""
+    return torch.allclose(found, expected, _TOLERANCE, _TOLERANCE * float(expected.std()) + 1e-6)
+
+
 def check_agreement(in_chunks: Tensor, whole: Tensor) -> None:
     if not whole.isfinite().all():
         raise NotAStack("it cannot be checked, as its result for features between 0 and 1 is not finite")
-    if not torch.allclose(in_chunks, whole, _TOLERANCE, _TOLERANCE * float(whole.std()) + 1e-6):
+    if not agree(in_chunks, whole):
         raise NotAStack(
             "its result changes when nodes are taken a few at a time. It may look beyond direct neighbours or at "
             "their degrees in one layer, combine all nodes, or draw random numbers other than by dropout"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from raygnn.planning.admission import LEARNED_MARGIN
-from raygnn.planning.costs import Costs
+from raygnn.planning.costs import EDGE_BYTES, Costs
 from raygnn.planning.footprint import CUDA_CONTEXT, Footprint
 from raygnn.planning.model_memory import ModelSize
 from raygnn.planning.whole_memory import REACH, Budget, assumed_costs, table_bytes
@@ -60,6 +60,8 @@ class Estimates:
     measured: Measured | None = None
     whole: Whole | None = None
     """For a job that samples nothing."""
+    final_pass: bool = False
+    """Whether a sampled job ends with a pass over the whole graph."""
 
     @cached_property
     def trainer_working(self) -> int:
@@ -112,6 +114,16 @@ class Estimates:
     def freed_by_sampling(self) -> int:
         """What a sampled job's final pass can have of the memory that its batches took."""
         return self.trainer_working - _AT_WORK // 2
+
+    def final_tables(self, trainers: int) -> int:
+        """What a trainer's own nodes take at the least in the final pass, which holds one layer at a time."""
+        return self._one_layer // trainers
+
+    @cached_property
+    def _one_layer(self) -> int:
+        graph = self.workload.graph
+        held = assumed_costs(self.model, graph, learning=False, on_gpus=self.on_gpus, threads=1).held_bytes
+        return graph.nodes * max(held) + graph.edges * EDGE_BYTES
 
     @property
     def cache_overhead(self) -> float:

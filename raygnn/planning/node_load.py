@@ -10,7 +10,7 @@ from raygnn.planning.plan import NodePlan, PlannedActor, Tuning
 from raygnn.planning.whole_memory import Budget
 from raygnn.sampling.learned_layout import PLANES
 from raygnn.spec.job import Resources
-from raygnn.spec.units import MB, format_size, parse_budget, parse_size
+from raygnn.spec.units import MB, format_size, parse_size
 from raygnn.storage.npy import WINDOW_BYTES
 
 _SLACK = 0.05  # of the budget, which the cache leaves alone
@@ -89,6 +89,7 @@ class NodeLoad:
                 f"{format_size(spilled)} of the trainers' activations on node {name} do not fit in memory, and its "
                 "folder for local files is in memory too. Set resources.local_dir to a disk"
             )
+        spilled += self._spilled_by_final_pass(plan.tuning)
         if (on_disk := self._copied(plan.tuning) + spilled) > machine.disk_free:
             files = "partitions and activations" if spilled else "partitions"
             return (
@@ -107,17 +108,11 @@ class NodeLoad:
         for tuning in self._concessions(wanted):
             plan = self.plan(tuning)
             if self.problem(plan) is None:
-                return self._with_last_pass(self._with_extras(plan, resources, has_all=tuning == wanted)), wanted
+                return self._with_final_pass(self._with_extras(plan, resources, has_all=tuning == wanted)), wanted
         return plan, wanted
 
     def device_limit(self) -> int | None:
-        machine, setting = self.node.machine, self.device_memory
-        if not self.estimates.on_gpus:
-            return None if setting is None else parse_budget(setting, machine.memory)
-        limits = [] if machine.device_free is None else [machine.device_free]
-        if setting is not None and (machine.device_memory or not setting.endswith("%")):
-            limits.append(parse_budget(setting, machine.device_memory or 0))
-        return min(limits, default=None)
+        return self.node.device_limit(self.device_memory, self.estimates.on_gpus)
 
     def plan(self, tuning: Tuning, *, packed: bool = True) -> NodePlan:
         """Until the job is `packed`, a trainer is taken to get its partition, and others to need this node's."""
@@ -134,6 +129,9 @@ class NodeLoad:
             trainer = replace(trainer, steady=trainer.steady + tuning.cache + books)
         if sizes.whole is not None:
             trainer = replace(trainer, steady=trainer.steady + tuning.tables + self.pass_budget().on_host)
+        else:
+            more = self._for_final_pass(tuning) - sizes.freed_by_sampling - tuning.cache
+            trainer = replace(trainer, steady=trainer.steady + more)
         actors = [PlannedActor("trainer", (rank,), trainer) for rank in self.ranks]
         actors += [
             PlannedActor("sampler", (rank, index), sizes.sampler)
@@ -180,7 +178,7 @@ class NodeLoad:
                 plan = larger
         return plan
 
-    def _with_last_pass(self, plan: NodePlan) -> NodePlan:
+    def _with_final_pass(self, plan: NodePlan) -> NodePlan:
         """A sampled job makes it in the memory of its batches and caches, and on disk.
 
         Only what can go to neither may take from what the node has left.
@@ -188,9 +186,30 @@ class NodeLoad:
         if self.estimates.whole is not None or not self.ranks:
             return plan
         left = max(0, int(self.budget * (1 - _SLACK)) - plan.least_budget) // len(self.ranks)
-        tables = self.estimates.freed_by_sampling + plan.tuning.cache - self.pass_budget().on_host
+        tables = self._for_final_pass(plan.tuning) - self.pass_budget().on_host
         tables = tables + left if self.node.machine.disk_is_memory else max(tables, min(0, tables + left))
         return replace(plan, tuning=replace(plan.tuning, tables=tables))
+
+    def _for_final_pass(self, tuning: Tuning) -> int:
+        """Return a trainer's bytes for it: those that sampling frees, or the least that the pass needs if more."""
+        freed = self.estimates.freed_by_sampling + tuning.cache
+        if not self.estimates.final_pass:
+            return freed
+        budget = self.pass_budget()
+        if self.node.machine.disk_is_memory:
+            return max(freed, budget.on_host + self._final_tables())
+        return max(freed, budget.least_on_host)
+
+    def _final_tables(self) -> int:
+        """Return a trainer's bytes of the final pass's tables that have no room on its GPU."""
+        on_device = (self.pass_budget().tables or 0) * self.estimates.on_gpus
+        return max(0, self.estimates.final_tables(self.trainers_in_job) - on_device)
+
+    def _spilled_by_final_pass(self, tuning: Tuning) -> int:
+        if not (self.estimates.final_pass and self.ranks):
+            return 0
+        in_memory = max(0, self._for_final_pass(tuning) - self.pass_budget().on_host)
+        return len(self.ranks) * max(0, self._final_tables() - in_memory)
 
     def pass_budget(self) -> Budget:
         cores = int(min(self.node.cpus, self.node.machine.cores))

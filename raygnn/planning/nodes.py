@@ -54,6 +54,16 @@ class Node:
         cap = UNLIMITED if memory_per_node is None else parse_budget(memory_per_node, self.machine.memory)
         return max(0, min(cap, self.free_memory, self.machine.available))
 
+    def device_limit(self, device_memory: str | None, on_gpus: bool) -> int | None:
+        """Return the bytes that each trainer may have of its device, if those are bounded."""
+        machine = self.machine
+        if not on_gpus:
+            return None if device_memory is None else parse_budget(device_memory, machine.memory)
+        limits = [] if machine.device_free is None else [machine.device_free]
+        if device_memory is not None and (machine.device_memory or not device_memory.endswith("%")):
+            limits.append(parse_budget(device_memory, machine.device_memory or 0))
+        return min(limits, default=None)
+
     def idle(self) -> "Node":
         """The node as it would be once other jobs have ended."""
         available = min(self.machine.memory, self.machine.available + self.memory - self.free_memory)

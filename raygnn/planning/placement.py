@@ -23,8 +23,9 @@ def place(spec: JobSpec, nodes: Sequence[Node], team: Team, estimates: Estimates
     for trainers in trainer_counts(team.least, team.most):
         if (layout := pack(spec, nodes, team, estimates, trainers)) is not None:
             return layout
-        # Before trying every count, see whether any can fit.
-        fewest = fewest or (trainers > team.least and pack(spec, nodes, team, estimates, team.least))
+        # Before trying every count, see whether any can fit. Fewer trainers would each need more for a final pass.
+        training = replace(estimates, final_pass=False)
+        fewest = fewest or (trainers > team.least and pack(spec, nodes, team, training, team.least))
         if not fewest:
             break
     packing = Packing(spec, nodes, team, estimates, team.least, force=True)
@@ -91,7 +92,8 @@ class Packing:
         partitions = len(self._estimates.workload.partitions)
         problem = f"The job does not fit: {problems[0]}." if problems else None
         device, is_whole = self._estimates.device, self._estimates.whole is not None
-        return Layout(plans, self._team.shards, partitions, device, problem, [] if problems else notes, is_whole)
+        notes, final_pass = [] if problems else notes, self._estimates.final_pass
+        return Layout(plans, self._team.shards, partitions, device, problem, notes, is_whole, final_pass)
 
     def _add_trainers(self) -> bool:
         """GPU trainers fill a node before the next, for a faster all-reduce. CPU trainers spread over the cores."""
@@ -170,12 +172,13 @@ class Packing:
 
     def _device_problem(self, load: NodeLoad) -> str | None:
         machine, needed, limit = load.node.machine, self._estimates.device, load.device_limit()
-        if load.ranks and self._estimates.whole is not None:
+        is_whole = self._estimates.whole is not None
+        if not load.ranks or limit is None:
+            return None
+        if is_whole or needed <= limit:
             # Only a trainer knows the size of a user's model.
             is_known = self._estimates.model.name is not None or self._estimates.measured is not None
-            return load.pass_budget().refusal() if is_known else None
-        if not load.ranks or limit is None or needed <= limit:
-            return None
+            return load.pass_budget().refusal() if is_known and (is_whole or self._estimates.final_pass) else None
         remedy = "Use larger GPUs"
         if machine.device_free is None or needed <= machine.device_free:
             remedy = f"Raise resources.device_memory to {round_up(needed)}"

@@ -29,7 +29,7 @@ class Tuning:
     tables: int = 0
     """Bytes of each trainer's memory for a pass over the whole graph. What is beyond them goes to disk.
 
-    Below 0, there is no room for a pass, and a sampled job predicts by sampling.
+    Below 0, the pass takes smaller chunks by that much.
     """
 
 
@@ -120,6 +120,7 @@ class Layout:
     """Why the job does not fit. The nodes then show its smallest form."""
     notes: list[str] = field(default_factory=list)
     is_whole: bool = False
+    final_pass: bool = False
 
     @cached_property
     def trainers(self) -> int:
@@ -134,11 +135,11 @@ class Layout:
     def describe(self) -> str:
         lines = [self.summary()]
         for node in self.nodes:
-            lines += ["", *_describe_node(node, self.device, self.is_whole)]
+            lines += ["", *_describe_node(node, self.device, self.is_whole, self.final_pass)]
         return "\n".join([*lines, "", *self.notes, self.problem or "The job fits."])
 
 
-def _describe_node(plan: NodePlan, device: int, is_whole: bool) -> list[str]:
+def _describe_node(plan: NodePlan, device: int, is_whole: bool, final_pass: bool) -> list[str]:
     def row(name: str, steady: int, peak: str = "") -> str:
         return f"  {name:<34}{format_size(steady):>9}{peak:>15}".rstrip()
 
@@ -164,6 +165,9 @@ def _describe_node(plan: NodePlan, device: int, is_whole: bool) -> list[str]:
             has = f"up to {format_size(tuning.tables)} of features and activations in memory and the rest on disk"
             on_gpu = ", chunks that fit its GPU" if device else ""
         lines.append(f"  each trainer: {has}, {counted(plan.threads, 'thread')}{on_gpu}")
+        if final_pass:
+            tables = format_size(max(0, tuning.tables))
+            lines.append(f"  final pass, layer by layer: up to {tables} of activations a trainer, and the rest on disk")
         lines += ["  the other partitions' edges are copied here"] * tuning.neighbours
     waves = [listing(wave, 8) for wave in plan.starts[0]]
     return [*lines, f"  order of starts: {'all at once' if len(waves) == 1 else '; then '.join(waves)}"]

@@ -28,6 +28,8 @@ class Planner:
     measured: Callable[[Dimensions, bool], Measured | None] = lambda graph, on_gpus: None
     shards: int | None = None
     """Fixes the number, once a run has recorded it."""
+    layerwise: bool = False
+    """Whether the job predicts layer by layer. That is known once there is a store."""
 
     def check_team(self, nodes: Sequence[Node]) -> None:
         """Refuse, before its graph is read, a job that these nodes' GPUs, CPUs or labels rule out."""
@@ -83,7 +85,9 @@ class Planner:
         model = ModelSize.of(self.spec, workload.graph, (measured.width, measured.parameters) if measured else None)
         training = self.spec.training
         whole = Whole(training.epochs > 0, training.remote_neighbors if training.epochs else "communicate")
-        return Estimates(workload, model, on_gpus, measured, whole if training.is_whole else None)
+        if training.is_whole:
+            return Estimates(workload, model, on_gpus, measured, whole)
+        return Estimates(workload, model, on_gpus, measured, final_pass=self.layerwise)
 
     def _place(self, nodes: Sequence[Node], workload_of: WorkloadOf) -> Layout:
         team = choose_team(self.spec, nodes, self.shards)
@@ -119,6 +123,8 @@ class Planner:
             remedies.append("resources.trainers.min=1")
         if layout.device and fits("resources", "device", "cpu"):
             remedies.append("resources.device=cpu")
+        if layout.final_pass and replace(self, layerwise=False)._fits(nodes, workload_of):
+            remedies.append("task.inference=sampled")
         if remedies:
             return f"It would fit with {', or with '.join(remedies)}."
         if any(node.least_budget > node.budget for node in layout.nodes):

@@ -1,6 +1,6 @@
 """The memory of a pass over the whole graph: its tables, and how a device's budget is divided."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from raygnn.graph.dimensions import Dimensions
@@ -30,6 +30,8 @@ class Budget:
     parameters: int
     nodes: int
     trainers: int
+    shortfall: int = 0
+    """Bytes of `on_host` that the trainer's node does not have. Chunks are smaller by that much."""
 
     @property
     def least(self) -> int:
@@ -43,7 +45,8 @@ class Budget:
     @property
     def chunk(self) -> int:
         best = _CUDA_CHUNK if self.on_gpu else _CHUNK_PER_THREAD * self.threads
-        return best if self.free is None else min(best, self.free // (_CHUNKS_AT_ONCE + 1))
+        best = best if self.free is None else min(best, self.free // (_CHUNKS_AT_ONCE + 1))
+        return max(_LEAST_CHUNK, best - self.shortfall // (1 if self.on_gpu else _CHUNKS_AT_ONCE))
 
     @property
     def batch(self) -> int:
@@ -61,6 +64,11 @@ class Budget:
         if self.on_gpu:
             return _BASE + self._planning + _PARAMETER_BYTES * self.parameters // 2 + self.chunk
         return self._fixed + _CHUNKS_AT_ONCE * self.chunk
+
+    @property
+    def least_on_host(self) -> int:
+        """With the smallest chunks."""
+        return replace(self, shortfall=self.on_host).on_host
 
     @property
     def _planning(self) -> int:

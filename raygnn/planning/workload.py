@@ -56,7 +56,9 @@ class Workload:
         return sum(size.features for size in self.partitions)
 
 
-def measure_workload(store: Location, manifest: Manifest, schedule: Schedule, *, samples: bool = True) -> Workload:
+def measure_workload(
+    store: Location, manifest: Manifest, schedule: Schedule, *, samples: bool = True, layerwise: bool = True
+) -> Workload:
     """Sample a few of the job's own shards, and keep the largest sizes seen. For a store at a URI, guess them."""
     targets, sizes = manifest.seed_files(), []
     for index in range(manifest.partitions):
@@ -101,7 +103,7 @@ def measure_workload(store: Location, manifest: Manifest, schedule: Schedule, *,
             foreign.append(1 - max(owned.values()) / owned.total())
         return ShardShape(*([max(sizes) for sizes in zip(*rows, strict=True)] for rows in (nodes, edges)))
 
-    evaluation = largest([Step(split, 0) for split, size in schedule.sizes.items() if size])
+    evaluation = largest([Step(split, 0, is_final=not layerwise) for split, size in schedule.sizes.items() if size])
     training = largest([Step("train", 0, epoch) for epoch in range(_SHARDS_SAMPLED)]) if schedule.epochs else evaluation
     return Workload(
         manifest.dimensions, sizes, sum(targets.values()), training, evaluation, max(foreign), shards=schedule.shards

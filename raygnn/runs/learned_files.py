@@ -1,6 +1,8 @@
 """A model's learned embeddings, saved under the user's ids so that they fit any later graph."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -36,18 +38,43 @@ def write_learned(
                 writer.write_table(table)
 
 
+@dataclass(frozen=True)
+class Match:
+    """How the ids that a model has embeddings for compare with a store's."""
+
+    saved: int
+    known: int
+    """How many of them the store has."""
+    examples: list[object]
+
+
+def match_learned(model: Folder, store: Location, manifest: Manifest, node_type: int) -> Match:
+    with _opened(model, store, manifest, node_type) as (_, ids, nodes):
+        return Match(len(ids), int(np.count_nonzero(nodes >= 0)), ids[:3].to_pylist())
+
+
 def read_learned(
     model: Folder, store: Location, manifest: Manifest, node_type: int, width: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield the global ids of the saved nodes that this store has too, and their embeddings."""
+    with _opened(model, store, manifest, node_type) as (file, _, nodes):
+        done = 0
+        for batch in file.iter_batches(max(1, _BATCH_BYTES // (4 * width)), columns=["embedding"]):
+            own, done = nodes[done : done + len(batch)], done + len(batch)
+            yield own[own >= 0], batch["embedding"].flatten().to_numpy().reshape(len(batch), width)[own >= 0]
+
+
+@contextmanager
+def _opened(
+    model: Folder, store: Location, manifest: Manifest, node_type: int
+) -> Iterator[tuple[pq.ParquetFile, pa.ChunkedArray, np.ndarray]]:
+    """Yield a type's file, its ids, and each one's global id in the store or -1."""
     folder = model / LEARNED / type_folder(manifest.node_types[node_type].name)
     try:
         with folder.open(_FILE) as opened, fetched(store, manifest, manifest.id_files([node_type])) as local:
             file = pq.ParquetFile(opened, page_checksum_verification=True)
-            nodes, done = UserIds(local, manifest, node_type).find(file.read(["id"])["id"]), 0
-            for batch in file.iter_batches(max(1, _BATCH_BYTES // (4 * width)), columns=["embedding"]):
-                own, done = nodes[done : done + len(batch)], done + len(batch)
-                yield own[own >= 0], batch["embedding"].flatten().to_numpy().reshape(len(batch), width)[own >= 0]
+            ids = file.read(["id"])["id"]
+            yield file, ids, UserIds(local, manifest, node_type).find(ids)
     except (OSError, ValueError, KeyError) as error:
         raise InputError(
             f"{folder / _FILE} cannot be read: {error}. Restore it, or run the job again with --overwrite"

@@ -86,11 +86,24 @@ class Seeds:
         return replace(seeds, negative=self._non_links(seeds, streams)) if step.split in ("val", "test") else seeds
 
     def known_targets(self, source: np.ndarray, relation: np.ndarray, *, held_out: bool) -> list[np.ndarray]:
-        """Return, for each link from one of `source`, which one it is from and its target."""
+        """Return, for each link from one of `source`, which one it is from and its target.
+
+        Without `held_out`, the links of the schedule's `offered` splits are left out.
+        """
         starts, counts = self._coding.spans(self._files[KNOWN_LINKS], source, relation, scale=2)
         keys, owner = self._files[KNOWN_LINKS][ranges(starts, counts)], np.repeat(np.arange(len(source)), counts)
-        counts_too = (keys % 2 == 0) | held_out
+        counts_too = (keys % 2 == 0) | held_out | ~is_among(keys // 2, self._offered)
         return [owner[counts_too], keys[counts_too] // 2 % self._coding.targets]
+
+    @cached_property
+    def _offered(self) -> np.ndarray:
+        assert self._targets.edges is not None
+        keys = [np.empty(0, np.int64)]
+        for links in (self._arrays[split] for split in self._schedule.offered):
+            source, target, relation = links["node"], links["target"], links["relation"]
+            back = np.array(self._targets.edges.symmetric)[relation]
+            keys += [self._coding.key(source, target, relation), self._coding.key(target, source, relation)[back]]
+        return np.sort(np.concatenate(keys))
 
     def _with_training_negatives(self, seeds: SeedRows, streams: np.ndarray) -> SeedRows:
         """They are not checked against the links: passing over the held-out ones would tell the model of those."""

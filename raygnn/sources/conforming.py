@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 from raygnn.graph.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, Labels, NodeSet
 from raygnn.graph.manifest import Targets
 from raygnn.graph.purpose import Purpose
-from raygnn.graph.schema import FeatureGroup, TimeKind
+from raygnn.graph.schema import EdgeColumns, FeatureGroup, TimeKind
 from raygnn.sources.source import choose_source
 from raygnn.sources.trained import TRAINED_SCHEMA, Trained, by_name, check_columns, check_types
 from raygnn.spec.errors import InputError, listing
@@ -35,9 +35,11 @@ class Conforming:
             update={"target": purpose.task.target if purpose.task.on_edges else self._node_type}
         )
         by_table = {name.table or name.relation: columns.features for name, columns in trained.edges}
-        purpose = replace(purpose, task=task, node_features=trained.features, edge_features=by_table)
-        self._source, self._trained = choose_source(graph, purpose, data, stager), trained
-        self._learns = purpose.learns
+        purpose = replace(
+            purpose, task=task, node_features=trained.features, edge_features=by_table, timed=bool(trained.targets.time)
+        )
+        self._source = choose_source(graph, purpose, data, stager, [name for name, _ in trained.edges])
+        self._trained, self._learns = trained, purpose.learns
 
     def fingerprint(self) -> Any:
         return [self._source.fingerprint(), TRAINED_SCHEMA.dump(self._trained)]
@@ -60,33 +62,62 @@ class Conforming:
                         f"training.init_from: that model predicts {listing(dict(types), 5)}, and not "
                         f"{listing(others, 5)}. Leave those edges out, or train from the start"
                     )
-                hidden = [group.name for group in types[0][1].features if group not in seeds.features]
-                labels = replace(labels, edges=[name for name, _ in types], columns=hidden)
-            yield GraphInput(nodes, self._edges(graph.edges, notes), labels, notes)
+                withhold = {group.name: group not in seeds.features for group in types[0][1].features}
+                hidden = [name for name, is_hidden in withhold.items() if is_hidden]
+                labels = replace(labels, edges=[name for name, _ in types], columns=hidden, withhold=withhold)
+            yield GraphInput(nodes, self._edges(graph.edges, labels, notes), labels, notes)
 
-    def _edges(self, edge_sets: list[EdgeSet], notes: list[str]) -> list[EdgeSet]:
+    def _edges(self, edge_sets: list[EdgeSet], labels: Labels, notes: list[str]) -> list[EdgeSet]:
         """The relations of one table may differ from night to night."""
         given, known, result = {each.name: each for each in edge_sets}, dict(self._trained.edges), []
         tables = {name.table for name in given} & {name.table for name in known} - {""}
         new, missing = [name for name in given if name not in known], [name for name in known if name not in given]
         if any(name.table not in tables for name in (*new, *missing)):
             check_types("edge", list(map(str, given)), list(map(str, known)), ordered=False)
+        for table in sorted({name.table for name in new} - {name.table for name in given if name in known}):
+            found, wanted = (listing((n.relation for n in names if n.table == table), 5) for names in (new, known))
+            raise InputError(
+                f"graph: the model knows none of the relations {found}. Write them as it was trained on them: {wanted}"
+            )
         if new:
             notes.append(f"Not used, since the model has not seen them: the edges of {listing(new, 5)}.")
         for name, columns in known.items():
             if name in given:
-                _check_times(given[name], columns.time)
-                result.append(_conformed_edges(given[name], columns.features, notes))
+                _check_times(given[name], columns.time, labels)
+                edges = _without_other_columns(given[name], columns, notes)
+                result.append(_conformed_edges(edges, columns.features, notes))
             else:
                 result.append(EdgeSet(name, lambda: iter(()), columns=columns))
         return result
 
 
-def _check_times(edges: EdgeSet, trained: TimeKind | None) -> None:
+def _check_times(edges: EdgeSet, trained: TimeKind | None, labels: Labels) -> None:
+    if edges.columns.time and labels.time is not None and not trained:
+        raise InputError(
+            f"graph: {labels.origin} and the edges {edges.name} have times, and the model was trained on edges without "
+            "them. Leave the labels' times out, or train from the start"
+        )
     differ = trained and edges.columns.time and (edges.columns.time == "date") != (trained == "date")
     if differ and any(len(chunk.source) for chunk in edges.chunks()):
         form = "dates" if trained == "date" else "numbers"
         raise InputError(f"graph: the model's times of the edges {edges.name} are {form}. Give them as such")
+
+
+def _without_other_columns(edges: EdgeSet, trained: EdgeColumns, notes: list[str]) -> EdgeSet:
+    """Drop a weight or a time that the model's edges did not have."""
+    dropped: dict[str, Any] = {
+        key: None for key in ("weight", "time") if getattr(edges.columns, key) and not getattr(trained, key)
+    }
+    if not dropped:
+        return edges
+    note = f"Not used, since the model was trained without: the edges' {' and '.join(dropped)}."
+    notes += [note] * (note not in notes)
+    time, weight = trained.time and edges.columns.time, trained.weight and edges.columns.weight
+    return replace(
+        edges,
+        columns=replace(edges.columns, time=time, weight=weight),
+        chunks=lambda: (replace(chunk, **dropped) for chunk in edges.chunks()),
+    )
 
 
 def _conformed_labels(labels: Labels, trained: Targets) -> np.ndarray | None:
@@ -139,6 +170,11 @@ def _places(groups: list[FeatureGroup], trained: list[FeatureGroup], notes: list
         known = {value: starts[name] + index for index, value in enumerate(want[name].categories or ())}
         places += [known.get(value, -1) for value in group.categories]
         new = [repr(value) for value in group.categories if value not in known]
+        if known and new and len(new) == len(group.categories):
+            raise InputError(
+                f"graph: the model has seen none of the values of {group.name}, such as {listing(new, 3)}. Write them "
+                f"as they were when it was trained, such as {listing(map(repr, known), 3)}, or train on this graph"
+            )
         note = f"The model has not seen {group.name} be {listing(new, 5)}. That counts as an empty value."
         notes += [note] if new and note not in notes else []
     kept = np.flatnonzero(np.array(places) >= 0)

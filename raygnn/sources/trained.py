@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from raygnn.graph.manifest import Manifest, Targets
 from raygnn.graph.manifest_file import GRAPH_SCHEMA
-from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup
+from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup, Rule
 from raygnn.spec.errors import InputError, counted, listing
 from raygnn.storage.records import Schema
 
@@ -37,12 +39,17 @@ class Trained:
             pairs.append((columns.features, wanted.features))
             for key in (key for key in ("time", "weight") if getattr(wanted, key) and not getattr(columns, key)):
                 raise InputError(f"graph: the edges {name} have no {key}, and the model was trained with one. Name it")
+            for key in (key for key in ("time", "weight") if getattr(columns, key) and not getattr(wanted, key)):
+                raise InputError(
+                    f"graph: the edges {name} have a {key}, and the model was trained without one. Leave it out, or "
+                    "list it under graph.ignore"
+                )
         for groups, trained in pairs:
             check_columns(groups, trained)
             for (key, group), (wanted_key, wanted_group) in zip(
                 *(by_name(g).items() for g in (groups, trained)), strict=True
             ):
-                if key != wanted_key or (group.categories, group.rule) != (wanted_group.categories, wanted_group.rule):
+                if key != wanted_key or not _is_encoded_alike(group, wanted_group):
                     raise InputError(
                         f"graph.store: its feature {group.name} stands in another place, or has other categories or "
                         "scales, than when the model was trained. Give the tables that the store was made from instead"
@@ -51,6 +58,11 @@ class Trained:
         if (own.node_type, own.edges and own.edges.types) != (targets.node_type, targets.edges and targets.edges.types):
             raise InputError(
                 "graph.store: it was written for another task.target. Give the tables that it was made from"
+            )
+        if own.edges and targets.edges and list(by_name(own.edges.features)) != list(by_name(targets.edges.features)):
+            raise InputError(
+                "graph.store: it withholds other columns from its seeds than the model's did. Give the tables that it "
+                "was made from"
             )
         return replace(manifest, targets=replace(targets, counts=own.counts, time=own.time, edges=own.edges))
 
@@ -91,6 +103,15 @@ def by_name(groups: Sequence[FeatureGroup]) -> dict[tuple[str, int], FeatureGrou
         name = ".json" if group.name.lower().endswith((".json", ".json.gz")) else group.name.lower()
         named[name, sum(other == name for other, _ in named)] = group
     return named
+
+
+def _is_encoded_alike(group: FeatureGroup, trained: FeatureGroup) -> bool:
+    """Rules that were fitted to the same rows may differ by rounding."""
+    ours, theirs = (each.rule or Rule() for each in (group, trained))
+    if (group.categories, ours.scale, ours.missing) != (trained.categories, theirs.scale, theirs.missing):
+        return False
+    found, wanted = ([*rule.fill, *rule.shift, *rule.factor] for rule in (ours, theirs))
+    return len(found) == len(wanted) and np.allclose(found, wanted, atol=1e-7)
 
 
 def _kind(group: FeatureGroup) -> str:

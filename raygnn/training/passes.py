@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -16,7 +17,6 @@ from raygnn.planning.whole_memory import Budget
 from raygnn.sampling.sampler import Ends
 from raygnn.sampling.schedule import Agenda, Step
 from raygnn.spec.errors import InputError, NoRoom
-from raygnn.spec.units import format_size
 from raygnn.storage.space import Space
 from raygnn.training.devices import memory_budget, return_freed_memory
 from raygnn.training.group import Group
@@ -71,12 +71,9 @@ class PassSteps(ABC):
         setup, around = self._setup, venue.around
         if refusal := pass_budget(self._module, setup, self._device, setup.schedule.shards).refusal():
             raise NoRoom(refusal)
-        if around.table_bytes < 0:
-            raise NoRoom(f"A trainer's node is {format_size(-around.table_bytes)} short of memory for planning it")
-        budget, space = (
-            pass_budget(self._module, setup, self._device, group.size),
-            Space(around.table_bytes, around.folder),
-        )
+        budget = pass_budget(self._module, setup, self._device, group.size)
+        budget = replace(budget, shortfall=max(0, -around.table_bytes))
+        space = Space(max(0, around.table_bytes), around.folder)
         self._workspace = workspace = Workspace(
             self._device,
             space,

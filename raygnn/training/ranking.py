@@ -37,7 +37,7 @@ class Ranking:
         return np.asarray(1 + np.sum(self._from_all(ahead.cpu().numpy()), axis=0)[own] / 2)
 
     def top(self, query: Tensor, source: np.ndarray, relation: np.ndarray, k: int) -> np.ndarray:
-        """Return in each row the `k` best nodes that no edge leads to from the source yet, and then their scores."""
+        """Return in each row the `k` best nodes that the source has no known link to, and then their scores."""
         query, (source, relation), own = self._shared(query, source, relation)
         best = np.full((len(query), 2, k), -np.inf)
         for span, scores in self._scores(query, source, relation, held_out=False):

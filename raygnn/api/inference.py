@@ -1,0 +1,132 @@
+"""Whether a job predicts layer by layer or by sampling. Its spec, its store and its model decide that."""
+
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from raygnn.api.jobs import Job
+from raygnn.graph.manifest import Manifest
+from raygnn.learning.recipe import TYPED_MODEL
+from raygnn.runs.saved_model import SavedModel
+from raygnn.spec.job import FanOuts, JobSpec
+from raygnn.training.messages import TrainerSetup
+
+if TYPE_CHECKING:
+    from raygnn.learning.users_network import Users
+
+_SAMPLING_KEYS = "training.eval_num_neighbors", "training.num_neighbors", "training.sampling"
+_MOST_SHIFT = 0.1  # in the share that attention gives a node's self loop
+
+
+def may_end_layerwise(spec: JobSpec) -> bool:
+    """Tell whether the spec, without its graph, leaves a pass over the whole graph open."""
+    asks_for_samples = spec.training.eval_num_neighbors and _leaves_some_out(spec.eval_num_neighbors)
+    return spec.task.inference == "layerwise" or (spec.task.inference == "auto" and not asks_for_samples)
+
+
+def ends_layerwise(job: Job, manifest: Manifest, say: Callable[[str], None]) -> bool:
+    """Settle `task.inference` for a job that trains, and say why it samples unless it was told to."""
+    spec = job.spec
+    if spec.training.is_whole or spec.task.inference == "sampled" or manifest.is_timed:
+        return spec.training.is_whole
+    setup, is_auto = job.setup(manifest, 1), spec.task.inference == "auto"
+    reason = _difference_in_sampling(spec, setup) if is_auto else None
+    if reason is None and setup.recipe.built_in is None:
+        reason = _difference_in_model(setup, is_auto)
+    if reason is not None:
+        say(f"Predicting by sampling, since {reason}.")
+    return reason is None
+
+
+def predicts_layerwise(
+    job: Job,
+    model: SavedModel,
+    recorded: str | None,
+    changed: Collection[str],
+    embeddings: bool,
+    say: Callable[[str], None],
+) -> bool:
+    """Settle it for a saved model. That keeps its run's `recorded` method, unless `changed` keys ask for another."""
+    spec, reason = job.spec, None
+    method = spec.task.inference if "task.inference" in changed and spec.task.inference != "auto" else None
+    if (method or recorded) == "sampled" or model.trained.is_timed:
+        return False
+    resampled = sorted(key for key in changed if key.startswith(_SAMPLING_KEYS))
+    if method is None and resampled and _leaves_some_out(spec.eval_num_neighbors):
+        reason = f"{resampled[0]} is given"
+    elif job.module is not None:
+        from raygnn.learning.users_network import Users
+
+        reason = _obstacle_to_layers(Users(job.module, model.wiring), embeddings=embeddings)
+    if reason is not None:
+        say(f"Predicting by sampling, since {reason}.")
+    return reason is None
+
+
+def _leaves_some_out(fan_outs: FanOuts) -> bool:
+    return any(max(hops) >= 0 for hops in (fan_outs.values() if isinstance(fan_outs, dict) else [fan_outs]))
+
+
+def _obstacle_to_layers(network: "Users", *, embeddings: bool = False) -> str | None:
+    """Say why a user's model cannot run layer by layer, if it cannot."""
+    import torch
+
+    from raygnn.fullgraph.replay import Replay
+    from raygnn.fullgraph.tracing import NotAStack
+    from raygnn.fullgraph.trial import make_stack
+    from raygnn.training.replayed import needs_replay
+
+    cpu, inputs = torch.device("cpu"), network.wiring.inputs()
+    try:
+        if needs_replay(network):
+            Replay(network, cpu, checked=True, embeddings=embeddings)
+        else:
+            make_stack(network.module, inputs, cpu, checked=True, training=False, repeated=False, embeddings=embeddings)
+    except NotAStack as reason:
+        return f"the model cannot run layer by layer: {reason}"
+    return None
+
+
+def _difference_in_sampling(spec: JobSpec, setup: TrainerSetup) -> str | None:
+    fan_outs, sampling = _fan_outs(setup), setup.schedule.sampling
+    cut = [kind.columns for kind, hops in zip(setup.manifest.edge_types, fan_outs.T, strict=True) if hops.max() >= 0]
+    if not may_end_layerwise(spec):
+        return "training.eval_num_neighbors is given"
+    if (fan_outs == 0).any():
+        return "a fan-out of 0 keeps some edges from the model"
+    if sampling in ("auto", "weighted") and any(columns.weight for columns in cut):
+        return "training draws neighbours by their weights"
+    if sampling == "recent" and any(columns.time for columns in cut):
+        return "training takes the most recent neighbours"
+    degree, first = setup.manifest.edges / setup.manifest.nodes, fan_outs[0].max()
+    has_loops = setup.recipe.built_in == "gat" and setup.recipe.import_path != TYPED_MODEL
+    if has_loops and first > 0 and 1 / (1 + first) - 1 / (1 + degree) > _MOST_SHIFT:
+        return "gat's self loop counts for much more in so small a sample than among all neighbours"
+    return None
+
+
+def _difference_in_model(setup: TrainerSetup, is_auto: bool) -> str | None:
+    import torch
+
+    from raygnn.fullgraph.sample_size import dependence_on_sample
+    from raygnn.learning.modules import build_network
+    from raygnn.learning.trial_graph import TrialGraph
+    from raygnn.learning.users_network import Users
+
+    fan_outs = _fan_outs(setup)
+    with torch.random.fork_rng(devices=[]):
+        network = build_network(setup.recipe, setup.wiring, setup.schedule.seed).cpu().eval()
+        assert isinstance(network, Users)
+        with torch.no_grad():  # This makes lazy parameters real.
+            network(TrialGraph(setup.wiring, torch.device("cpu")).whole(len(fan_outs)))
+        reason = _obstacle_to_layers(network)
+        if reason is None and is_auto:
+            return dependence_on_sample(network.eval(), len(fan_outs), [hops.max() >= 0 for hops in fan_outs.T])
+    return reason
+
+
+def _fan_outs(setup: TrainerSetup) -> np.ndarray:
+    """Return those of evaluation, with a row for each hop and a column for each edge type."""
+    types = len(setup.manifest.edge_types)
+    return np.array([np.broadcast_to(hop, types) for hop in setup.schedule.eval_num_neighbors])
