@@ -1,7 +1,8 @@
 """Whether a job predicts layer by layer or by sampling. Its spec, its store and its model decide that."""
 
 from collections.abc import Callable, Collection
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
@@ -12,9 +13,7 @@ from raygnn.runs.saved_model import SavedModel
 from raygnn.spec.job import FanOuts, JobSpec
 from raygnn.training.messages import TrainerSetup
 
-if TYPE_CHECKING:
-    from raygnn.learning.users_network import Users
-
+_Found = TypeVar("_Found")
 _SAMPLING_KEYS = "training.eval_num_neighbors", "training.num_neighbors", "training.sampling"
 _MOST_SHIFT = 0.1  # in the share that attention gives a node's self loop
 
@@ -30,10 +29,10 @@ def ends_layerwise(job: Job, manifest: Manifest, say: Callable[[str], None]) -> 
     spec = job.spec
     if spec.training.is_whole or spec.task.inference == "sampled" or manifest.is_timed:
         return spec.training.is_whole
-    setup, is_auto = job.setup(manifest, 1), spec.task.inference == "auto"
-    reason = _difference_in_sampling(spec, setup) if is_auto else None
+    setup = job.setup(manifest, 1)
+    reason = _difference_in_sampling(spec, setup) if spec.task.inference == "auto" else None
     if reason is None and setup.recipe.built_in is None:
-        reason = _difference_in_model(setup, is_auto)
+        reason = _difference_in_model(job, setup)
     if reason is not None:
         say(f"Predicting by sampling, since {reason}.")
     return reason is None
@@ -56,9 +55,7 @@ def predicts_layerwise(
     if method is None and resampled and _leaves_some_out(spec.eval_num_neighbors):
         reason = f"{resampled[0]} is given"
     elif job.module is not None:
-        from raygnn.learning.users_network import Users
-
-        reason = _obstacle_to_layers(Users(job.module, model.wiring), embeddings=embeddings)
+        reason = _obstacle_in_saved(job, model, embeddings)
     if reason is not None:
         say(f"Predicting by sampling, since {reason}.")
     return reason is None
@@ -66,26 +63,6 @@ def predicts_layerwise(
 
 def _leaves_some_out(fan_outs: FanOuts) -> bool:
     return any(max(hops) >= 0 for hops in (fan_outs.values() if isinstance(fan_outs, dict) else [fan_outs]))
-
-
-def _obstacle_to_layers(network: "Users", *, embeddings: bool = False) -> str | None:
-    """Say why a user's model cannot run layer by layer, if it cannot."""
-    import torch
-
-    from raygnn.fullgraph.replay import Replay
-    from raygnn.fullgraph.tracing import NotAStack
-    from raygnn.fullgraph.trial import make_stack
-    from raygnn.training.replayed import needs_replay
-
-    cpu, inputs = torch.device("cpu"), network.wiring.inputs()
-    try:
-        if needs_replay(network):
-            Replay(network, cpu, checked=True, embeddings=embeddings)
-        else:
-            make_stack(network.module, inputs, cpu, checked=True, training=False, repeated=False, embeddings=embeddings)
-    except NotAStack as reason:
-        return f"the model cannot run layer by layer: {reason}"
-    return None
 
 
 def _difference_in_sampling(spec: JobSpec, setup: TrainerSetup) -> str | None:
@@ -106,24 +83,47 @@ def _difference_in_sampling(spec: JobSpec, setup: TrainerSetup) -> str | None:
     return None
 
 
-def _difference_in_model(setup: TrainerSetup, is_auto: bool) -> str | None:
-    import torch
-
+def _difference_in_model(job: Job, setup: TrainerSetup) -> str | None:
     from raygnn.fullgraph.sample_size import dependence_on_sample
     from raygnn.learning.modules import build_network
-    from raygnn.learning.trial_graph import TrialGraph
+    from raygnn.learning.trials.building import SparingMemory
     from raygnn.learning.users_network import Users
+    from raygnn.training.replayed import obstacle_to_layers
 
-    fan_outs = _fan_outs(setup)
-    with torch.random.fork_rng(devices=[]):
-        network = build_network(setup.recipe, setup.wiring, setup.schedule.seed).cpu().eval()
+    traits, fan_outs, is_auto = job.traits(setup.manifest), _fan_outs(setup), job.spec.task.inference == "auto"
+    if traits is None or not traits.runs:
+        return "the model cannot be tried out on the driver's CPU" if is_auto else None
+
+    def find() -> str | None:
+        with SparingMemory():
+            network = build_network(setup.recipe, setup.wiring, setup.schedule.seed).cpu()
         assert isinstance(network, Users)
-        with torch.no_grad():  # This makes lazy parameters real.
-            network(TrialGraph(setup.wiring, torch.device("cpu")).whole(len(fan_outs)))
-        reason = _obstacle_to_layers(network)
-        if reason is None and is_auto:
-            return dependence_on_sample(network.eval(), len(fan_outs), [hops.max() >= 0 for hops in fan_outs.T])
-    return reason
+        if (reason := obstacle_to_layers(network, embeddings=False)) or not is_auto:
+            return reason
+        return dependence_on_sample(network, len(fan_outs), [hops.max() >= 0 for hops in fan_outs.T])
+
+    return _tried(find)
+
+
+def _obstacle_in_saved(job: Job, model: SavedModel, embeddings: bool) -> str | None:
+    from raygnn.learning.trials.trying import try_model
+    from raygnn.learning.users_network import Users
+    from raygnn.training.replayed import obstacle_to_layers
+
+    assert job.user_model is not None
+    recipe_for = partial(job.user_model.recipe, model.wiring)
+    call = _tried(lambda: try_model(recipe_for, model.wiring, edge_weight=job.spec.model.edge_weight)).call
+    return _tried(lambda: obstacle_to_layers(Users(job.module, model.wiring, call), embeddings=embeddings))
+
+
+def _tried(trial: Callable[[], _Found]) -> _Found:
+    """Run the user's code in this process, and leave the caller's generators as they were."""
+    import torch
+
+    from raygnn.runtime.local.callers_state import borrowed
+
+    with borrowed("cpu"), torch.compiler.set_stance("force_eager"):
+        return trial()
 
 
 def _fan_outs(setup: TrainerSetup) -> np.ndarray:

@@ -104,6 +104,8 @@ def plan(
         count = checked.spec.graph.partitions
         workload_of = guessing(graph, planning.planner.partitions(nodes, graph) if count == "auto" else count)
         layerwise = may_end_layerwise(checked.spec)
+    checked = checked.fitted(store[1] if store else None)
+    planning = Planning(checked, checked.spec)
     planner = replace(planning.planner, layerwise=layerwise)
     try:
         layout = planner.layout(nodes, workload_of)

@@ -10,6 +10,7 @@ from typing import Any, Self
 from raygnn.api.fitting import check_fit
 from raygnn.api.inference import ends_layerwise
 from raygnn.api.jobs import Job
+from raygnn.api.model_checks import check_hops
 from raygnn.api.planning import Planning, sampling_from
 from raygnn.control.executor import Ready
 from raygnn.control.generation import Generation
@@ -108,7 +109,9 @@ class JobSession:
             if job.warm_start is not None:
                 job.warm_start.check_graph(job.spec.graph, self.store, manifest)
             self.is_layerwise = output is not None and ends_layerwise(job, self.manifest, events.say)
-            self._planner = replace(self._planner, layerwise=self.is_layerwise)
+            self._spec = self._spec.model_copy(update={"model": job.fitted(self.manifest).spec.model})
+            self._planning = Planning(job, self._spec)
+            self._planner = replace(self._planning.planner, shards=self._planner.shards, layerwise=self.is_layerwise)
             self._workload_of = sampling_from(self.store, self.manifest, layerwise=self.is_layerwise or output is None)
             self._capacity = capacity or connect(_OBJECT_STORE_MARGIN * self._layout(nodes).nodes[0].object_store)
             self.pool, self._scaling = self._reserve()
@@ -244,7 +247,7 @@ class JobSession:
                 )
 
     def _check_trainers(self) -> None:
-        facts, hops = [each for _, each in self._measured.values()], self._spec.num_layers
+        facts = [each for _, each in self._measured.values()]
         devices, setup = {each.device for each in facts}, self.pool.factories.setup
         if not facts:
             return
@@ -265,11 +268,8 @@ class JobSession:
                 f"The hardware of {counted(slow, 'trainer')} has no bf16 instructions, and would be many times slower "
                 "with that precision. It uses fp32 instead."
             )
-        if facts[0].message_passing_layers > hops and not setup.is_whole:
-            self._events.say(
-                f"The model has {facts[0].message_passing_layers} message-passing layers, and the job samples "
-                f"{counted(hops, 'hop')}. If they run one after another, lengthen training.num_neighbors."
-            )
+        if setup.recipe.shipped and setup.recipe.call is None:  # Only a trainer could build the model.
+            check_hops(self._spec, facts[0].message_passing_layers)
 
     def _check_final_pass(self, parameters: int) -> None:
         """The plan could only guess the size of a user's model."""

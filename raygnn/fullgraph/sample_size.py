@@ -14,7 +14,6 @@ from torch_geometric.nn.aggr import Aggregation
 
 from raygnn.fullgraph.trial import agree, without_zeros
 from raygnn.learning.batch import Batch, EdgeBatch
-from raygnn.learning.trial_graph import TrialGraph
 from raygnn.learning.users_network import Users
 
 _SEEDS = 8
@@ -24,7 +23,7 @@ _COPIES = 3, 5, 8  # Edge types get different numbers, since sampling changes th
 @torch.no_grad()
 def dependence_on_sample(network: Users, hops: int, is_cut: Sequence[bool]) -> str | None:
     """Say how the model's output depends on sampling, if it does. `is_cut` tells the edge types with a fan-out."""
-    graph = TrialGraph(network.wiring, torch.device("cpu")).whole(hops)
+    graph = network.eval().trial_graph(torch.device("cpu")).whole(hops)
     with without_zeros(network.module):
         with _watching_aggregations(network) as are_linear:
             plain = network.run(graph)

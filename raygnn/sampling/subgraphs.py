@@ -106,9 +106,9 @@ class Expander:
         """`sampling` applies to the edge types that have what it needs."""
         self._view, self._timed, self._tells_times = view, timed, tells_times
         self._index_of = [None if timed else np.zeros(each.count, np.int32) for each in view.manifest.node_types]
-        self._ways = []
+        self._ways, self._corrects = list[int](), sampling == "importance"
         for columns in (each.columns for each in view.manifest.edge_types):
-            by_weight = columns.weight and sampling in ("auto", "weighted")
+            by_weight = columns.weight and sampling in ("auto", "weighted", "importance")
             self._ways.append(WEIGHTED if by_weight else RECENT if columns.time and sampling == "recent" else UNIFORM)
 
     def subgraph(
@@ -196,9 +196,11 @@ class Expander:
 
     def _limits(self, edge_type: int, hidden: Mapping[int, np.ndarray]) -> Limits | None:
         if edge_type in hidden:
-            return Limits(self._ways[edge_type], hidden[edge_type])
+            return Limits(self._ways[edge_type], hidden[edge_type], corrects=self._corrects)
         is_plain = not (self._timed or self._view.manifest.edge_types[edge_type].columns.row_bytes)
-        return None if is_plain else Limits(self._ways[edge_type], tells_times=self._tells_times)
+        return (
+            None if is_plain else Limits(self._ways[edge_type], tells_times=self._tells_times, corrects=self._corrects)
+        )
 
     def _nodes(self, node_type: int, found: _Found) -> SampledNodes:
         n_id, hop_ends = np.concatenate(found.nodes), np.cumsum(list(map(len, found.nodes))).tolist()

@@ -13,6 +13,7 @@ from raygnn.graph.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, La
 from raygnn.graph.manifest import Targets
 from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import EdgeColumns, FeatureGroup, TimeKind
+from raygnn.graph.withholding import is_cut_from
 from raygnn.sources.source import choose_source
 from raygnn.sources.trained import TRAINED_SCHEMA, Trained, by_name, check_columns, check_types
 from raygnn.spec.errors import InputError, listing
@@ -198,6 +199,8 @@ def _conformed_nodes(nodes: NodeSet, trained: list[FeatureGroup], notes: list[st
 def _conformed_edges(edges: EdgeSet, trained: list[FeatureGroup], notes: list[str]) -> EdgeSet:
     if edges.columns.features == trained:
         return edges
+    if is_cut_from(trained, edges.columns.features):
+        return replace(edges, columns=replace(edges.columns, features=trained))
     moving = _places(edges.columns.features, trained, notes)[1]
 
     def chunks() -> Iterator[EdgeChunk]:

@@ -7,6 +7,8 @@ import torch
 
 from raygnn.fullgraph.replay import Replay
 from raygnn.fullgraph.replayed_pass import ReplayedPass
+from raygnn.fullgraph.tracing import NotAStack
+from raygnn.fullgraph.trial import make_stack
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.learning.batch import Batch
 from raygnn.learning.networks import Network, Typed
@@ -25,6 +27,21 @@ from raygnn.training.passes import PassSteps, check_budget
 def needs_replay(network: Network) -> bool:
     """Otherwise the model is a candidate for the stacks of `WholeGraphSteps`, which are faster and can train."""
     return isinstance(network, Typed) or (isinstance(network, Users) and not network.is_plain)
+
+
+def obstacle_to_layers(network: Users, *, embeddings: bool) -> str | None:
+    """Say why a user's model, which is on the CPU, cannot predict layer by layer."""
+    cpu, inputs = torch.device("cpu"), network.wiring.inputs()
+    with torch.no_grad():  # This makes lazy parameters real.
+        network.eval().run(network.trial_graph(cpu).whole(1))
+    try:
+        if needs_replay(network):
+            Replay(network, cpu, checked=True, embeddings=embeddings)
+        else:
+            make_stack(network.plain, inputs, cpu, checked=True, training=False, repeated=False, embeddings=embeddings)
+    except NotAStack as reason:
+        return f"the model cannot run layer by layer: {reason}"
+    return None
 
 
 class ReplayedSteps(PassSteps):

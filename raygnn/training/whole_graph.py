@@ -64,7 +64,9 @@ class WholeGraphSteps(PassSteps):
 
     def _begin(self, agenda: Agenda, workspace: Workspace, budget: Budget) -> PassReport:
         setup, venue, group = self._setup, self._venue, self._group
-        self._graph = CompletedNeighbourhoods(venue.view, setup.wiring, venue.learned, budget.batch, workspace.check)
+        self._graph = CompletedNeighbourhoods(
+            venue.view, setup.wiring, venue.learned, budget.batch, workspace.check, setup.is_weighted_gcn
+        )
         stack = self._stack(training=not agenda.splits, repeated=not agenda.splits)
         self._sharing = sharing = Sharing(self._graph, setup.manifest.node_types[0].offsets, stack, group, workspace)
         if agenda.splits:  # A pass that runs once gains nothing from caching.

@@ -28,7 +28,7 @@ def assert_same_rows(found, expected):
     np.testing.assert_allclose(np.stack(found[column]), np.stack(wanted), atol=2e-5)
 
 
-@pytest.mark.parametrize(("task", "model", "sampler", "seed"), combinations())
+@pytest.mark.parametrize(("task", "model", "sampler", "seed"), list(combinations()))
 def test_predicting_on_the_runs_own_input_gives_its_predictions(tmp_path, task, model, sampler, seed):
     job, bare = random_job(tmp_path, task, model, sampler, seed, undirected=bool(seed % 2))
     run = raygnn.train(job)
