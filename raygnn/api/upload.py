@@ -19,6 +19,7 @@ from raygnn.spec import yaml_text
 from raygnn.spec.errors import InputError, counted, listing
 from raygnn.spec.units import MB, format_size
 from raygnn.storage.input_files import list_files
+from raygnn.storage.table_logs import log_files
 
 MOST_BYTES = 500 * MB  # Ray's limit for a working folder
 
@@ -121,9 +122,17 @@ def _named_files(folder: Path, leaves: Mapping[_Key, str]) -> tuple[set[Path], s
             elif kind in _FOLDERS:
                 needed.update(x for place in _places(folder, value, name) for x in _files_in(place, _FOLDERS[kind]))
             elif _TABLE.fullmatch(kind) and _places(folder, value, name):
-                needed.update(Path(str(each)) for each in list_files(Path(os.path.normpath(folder / value)), name))
+                needed.update(_table_files(Path(os.path.normpath(folder / value)), name, folder))
     code = ModuleSearch([folder], only_folders=True).collect(modules)
     return needed | {file.path for file in code.values() if file.path}, dataset
+
+
+def _table_files(place: Path, key: str, folder: Path) -> list[Path]:
+    """A Delta table is its live files and its log."""
+    files = list_files(place, key)
+    tables = {str(file.delta[0]): file.delta[0] for file in files if file.delta}
+    logs = [Path(root, name) for root, table in tables.items() for name in log_files(table)]
+    return [*(Path(str(file)) for file in files), *(each for each in logs if each.is_relative_to(folder))]
 
 
 def _readings(text: str) -> set[str]:

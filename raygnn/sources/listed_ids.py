@@ -19,7 +19,7 @@ from raygnn.storage.folders import Location
 from raygnn.storage.input_files import list_files, one_file
 from raygnn.storage.npy import map_array
 
-_FILE_ENDINGS = (".txt", ".csv", ".tsv", ".gz", ".parquet", ".npy")
+_FILE_ENDINGS = (".txt", ".csv", ".tsv", ".gz", ".zst", ".jsonl", ".parquet", ".feather", ".npy")
 
 
 def read_ids(given: str | os.PathLike[str] | Iterable[Any], id_column: str) -> list[str]:
@@ -75,8 +75,8 @@ def _is_path(text: str) -> bool:
 
 def _read_files(place: Location, id_column: str) -> list[Any]:
     """Tables whose header names the id column, or else an id on each line."""
+    from raygnn.sources.tables.delimited import BLANKS, Delimited
     from raygnn.sources.tables.files import TableFile
-    from raygnn.sources.tables.text_layout import BLANKS, TextLayout
     from raygnn.sources.tables.workbench import workbench
 
     files, named = list_files(place, "seeds"), [id_column, "id"]
@@ -86,11 +86,13 @@ def _read_files(place: Location, id_column: str) -> list[Any]:
                 return map_array(path).ravel().tolist()
         except (ValueError, EOFError, OverflowError) as error:
             raise InputError(f"seeds: {place} is not an array of ids: {excerpt(error, 200)}") from None
-    first = TableFile.of(files[0], str(files[0]), Files(), named)
+    parts = (TableFile.of(file, str(file), Files(), named) for file in files)
+    if (first := next((part for part in parts if part.names), None)) is None:
+        return []
     have = [name for name in named if name.lower() in map(str.lower, first.names)]
-    if isinstance(layout := first.layout, TextLayout) and layout.titles:
+    if isinstance(layout := first.layout, Delimited) and layout.titles:
         have = have if len(first.names) > 1 and layout.delimiter != BLANKS else []  # Or else it is one of the ids.
-    is_list = isinstance(first.layout, TextLayout) and not have
+    is_list = isinstance(first.layout, Delimited) and not have
     spec = Files(header=False, delimiter="\x1f", comment="") if is_list else Files()
     wanted = have[0] if have else "0" if is_list or len(first.names) == 1 else id_column
     with tempfile.TemporaryDirectory() as scratch, workbench(Path(scratch)) as bench:

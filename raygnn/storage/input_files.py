@@ -2,20 +2,27 @@
 
 import errno
 import glob
+import os
 import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, Any, BinaryIO
+from urllib.parse import unquote
 
 from raygnn.spec.errors import InputError, suggest
 from raygnn.storage import fingerprints
-from raygnn.storage.folders import Folder, LocalFolder, Location
+from raygnn.storage.folders import Folder, LocalFolder, Location, open_folder
+from raygnn.storage.table_logs import TableLogs
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 _PATTERN = re.compile(r"[*?\[]")
-_DELTA_LOG = "_delta_log"
+_HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_LIVE = "Give the table's folder, or move a file that is not the table's out of it"
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,10 @@ class InputFile:
     changed_ns: int = 0
     etag: str = ""
     """Of a file in a bucket, when it was listed. Reading any other version of it is an `InputError`."""
+    partition: dict[str, Any] = field(default_factory=dict, compare=False)
+    """The columns that have one value for the whole file, by its folders' names or by a Delta log."""
+    delta: "tuple[Folder, pa.Schema] | None" = field(default=None, compare=False)
+    """The Delta table that it belongs to."""
 
     def __str__(self) -> str:
         return str(self.folder / self.name)
@@ -43,6 +54,12 @@ class InputFile:
     def head(self, size: int) -> bytes:
         with self._blaming(), self._unchanged():
             return self.folder.read_range(self.name, 0, min(size, self.size))
+
+    @contextmanager
+    def open(self) -> Iterator[BinaryIO]:
+        """In a bucket, each read is a request."""
+        with self._unchanged(), self.folder.open(self.name) as file:
+            yield file
 
     @contextmanager
     def local(self) -> Iterator[Path]:
@@ -71,14 +88,31 @@ class InputFile:
             raise InputError(f"cannot read {self}: {error.strerror}") from None
 
 
-def list_files(place: Location, key: str) -> list[InputFile]:
-    """In the order of their names. In a folder or a pattern, empty files and the likes of `_SUCCESS` do not count."""
-    found = _local(place, key) if isinstance(place, Path) else _in_bucket(place, key)
-    if not found:
+def list_files(place: Location, key: str, logs: TableLogs | None = None) -> list[InputFile]:
+    """In the order of their names. In a folder or a pattern, empty files and the likes of `_SUCCESS` do not count.
+
+    Of a Delta table, only the live files do. Several calls may share their `logs`.
+    """
+    logs, parts = logs or TableLogs(), _absolute(place).split("/")
+    is_literal = isinstance(place, Path) and place.exists()
+    fixed = next((at for at, part in enumerate(parts) if _PATTERN.search(part) and not is_literal), len(parts))
+    found = _local(place, key) if isinstance(place, Path) else _in_bucket(place, key, logs)
+    found.sort(key=lambda file: [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", str(file))])
+    try:
+        tables = [logs.delta_table_of(_absolute(str(file)), "/".join(parts), key) for file in found]
+    except OSError as error:
+        raise InputError(f"{key}: cannot list {error.filename}: {error.strerror}") from None
+    live = {root: _live_files(root, found, root == "/".join(parts), key) for root in dict.fromkeys(tables) if root}
+    files = [
+        each
+        for file, root in zip(found, tables, strict=True)
+        for each in (live.pop(root, []) if root else [replace(file, partition=_hive_partition(file, fixed))])
+    ]
+    if found and not files:
+        raise InputError(f"{key}: {place} has no file of the current version of the Delta table {tables[0]}. {_LIVE}")
+    if not files:
         raise InputError(f"{key}: {place} has no files with rows. Check the path, and that the export has finished")
-    return sorted(
-        found, key=lambda file: [int(part) if part.isdecimal() else part for part in re.split(r"(\d+)", str(file))]
-    )
+    return files
 
 
 def one_file(place: Location, key: str) -> InputFile:
@@ -86,6 +120,36 @@ def one_file(place: Location, key: str) -> InputFile:
     if others:
         raise InputError(f"{key}: {place} is {len(others) + 1} files. Give one")
     return first
+
+
+def _absolute(place: Location) -> str:
+    return str(place).rstrip("/") if "://" in str(place) else os.path.abspath(place)  # noqa: PTH100
+
+
+def _hive_partition(file: InputFile, fixed: int) -> dict[str, str | None]:
+    """The `key=value` folders that follow the first `fixed` parts of a file's path."""
+    pairs = (part.partition("=") for part in _absolute(str(file)).split("/")[fixed:-1])
+    return {
+        unquote(name): None if value in ("", _HIVE_NULL) else unquote(value)
+        for name, equals, value in pairs
+        if name and equals
+    }
+
+
+def _live_files(root: str, found: list[InputFile], is_whole: bool, key: str) -> list[InputFile]:
+    """Those of `found` that a Delta table has now. A whole table's come in the order in which they were written."""
+    from raygnn.storage.delta import read_snapshot
+
+    folder = open_folder(root if "://" in root else Path(root))
+    snapshot = read_snapshot(folder, key)
+    there = {_absolute(str(file)).removeprefix(f"{root}/"): file for file in found}
+    for name in (name for name in snapshot.files if is_whole and name not in there):
+        raise InputError(f"{key}: the Delta table {root} lacks its file {name}. Copy the table again, or repair it")
+    return [
+        replace(there[name], partition=snapshot.files[name], delta=(folder, snapshot.schema))
+        for name in (snapshot.files if is_whole else there)
+        if name in snapshot.files
+    ]
 
 
 def _local(path: Path, key: str) -> list[InputFile]:
@@ -99,8 +163,6 @@ def _local(path: Path, key: str) -> list[InputFile]:
     fixed = next((at for at, part in enumerate(path.parts) if _PATTERN.search(part)), len(path.parts))
     matches = [each for each in matches if each == path or _is_data("/".join(each.parts[fixed:]))]
     files = set(filter(Path.is_file, matches))
-    if (path / _DELTA_LOG).is_dir():
-        _refuse_delta(path, key)
     for folder in filter(Path.is_dir, matches):
         files |= {
             each for each in folder.rglob("*") if each.is_file() and _is_data(each.relative_to(folder).as_posix())
@@ -108,7 +170,7 @@ def _local(path: Path, key: str) -> list[InputFile]:
     return [InputFile(LocalFolder(each.parent), each.name, size) for each in files if (size := each.stat().st_size)]
 
 
-def _in_bucket(uri: str, key: str) -> list[InputFile]:
+def _in_bucket(uri: str, key: str, logs: TableLogs) -> list[InputFile]:
     from raygnn.storage.buckets import BucketFolder, PinnedFolder
     from raygnn.storage.objects import ObjectInfo
 
@@ -122,17 +184,9 @@ def _in_bucket(uri: str, key: str) -> list[InputFile]:
         if len(parts) > 3 and (stamp := (parent := BucketFolder("/".join(parts[:-1]))).stamp(parts[-1])):
             return [as_listed(parent, parts[-1], stamp)]
         stamps = folder.stamps()
-    if not pattern and any(name.startswith(f"{_DELTA_LOG}/") for name in stamps):
-        _refuse_delta(uri, key)
+    logs.add_listing((str(folder / name) for name in stamps), str(folder))
     wanted = (name for name in stamps if _is_data(name) and _matches(name.split("/"), pattern))
     return [as_listed(folder, name, stamps[name]) for name in wanted if stamps[name].size]
-
-
-def _refuse_delta(place: Location, key: str) -> NoReturn:
-    raise InputError(
-        f"{key}: {place} is a Delta table, whose files also hold rows that were deleted or replaced. Export it as "
-        "Parquet, or if rows were only ever added, give a pattern that ends in /**/*.parquet"
-    )
 
 
 def _matches(parts: list[str], pattern: list[str]) -> bool:
@@ -145,4 +199,5 @@ def _matches(parts: list[str], pattern: list[str]) -> bool:
 
 
 def _is_data(name: str) -> bool:
-    return not any(part.startswith(("_", ".")) for part in name.split("/"))
+    """A hive key may start with an underscore."""
+    return not any(part.startswith(".") or (part.startswith("_") and "=" not in part) for part in name.split("/"))

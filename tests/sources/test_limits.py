@@ -13,7 +13,7 @@ from torch_geometric.data import Data, HeteroData
 
 from raygnn import InputError
 from raygnn.sources import limits
-from raygnn.sources.tables import staging, text_layout, values
+from raygnn.sources.tables import text, values
 from raygnn.spec.loading import load_spec
 from tests.sources.oversized import CASES
 from tests.support.graphs import make_store
@@ -86,10 +86,9 @@ def test_a_class_too_large_for_an_integer_is_refused(tmp_path, huge):
 
 
 def test_a_row_of_just_the_limit_is_read_wherever_a_block_ends(tmp_path, monkeypatch):
-    for module in (staging, text_layout):
-        monkeypatch.setattr(module, "LONGEST_ROW", 40)
+    monkeypatch.setattr(text, "LONGEST_ROW", 40)
     for block in (7, 30):
-        monkeypatch.setattr(staging, "BLOCK_BYTES", block)
+        monkeypatch.setattr(text, "BLOCK_BYTES", block)
         assert build(tmp_path, edges=EDGES + "7," + "d".rjust(37) + "\n").manifest.edges == 5
         with pytest.raises(InputError, match=r"edges.csv, line 6: a row is longer"):
             build(tmp_path, edges=EDGES + "7," + "d".rjust(38) + "\n")

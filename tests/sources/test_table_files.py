@@ -12,7 +12,7 @@ import pytest
 
 import raygnn
 from raygnn import InputError
-from raygnn.sources.tables import staging
+from raygnn.sources.tables import text as text_module
 from tests.support.graphs import make_store
 from tests.support.tables import EDGES, NO_EDGES, NODES, build, contents, notes, write
 
@@ -48,13 +48,13 @@ def test_folders_and_patterns(tmp_path, plain, place, pattern):
     }
     for name, content in files.items():
         place.write(name, content)
-    nodes = {"path": f"{place}/nodes{pattern}", "label": "kind", "features": "age"}
+    nodes = {"path": f"{place}/nodes{pattern}", "label": "kind", "features": "age", "scale": "none"}
     assert contents(make_store(tmp_path, nodes=nodes, edges=f"{place}/edges{pattern}", split="fold")) == plain
 
 
 @pytest.mark.parametrize("convert", [frame, lambda text: pa.table(frame(text)), indexed])
 def test_tables_in_memory(tmp_path, plain, convert):
-    nodes = {"path": convert(NODES), "label": "kind", "features": "age"}
+    nodes = {"path": convert(NODES), "label": "kind", "features": "age", "scale": "none"}
     assert contents(make_store(tmp_path, nodes=nodes, edges=convert(EDGES), split="fold")) == plain
 
 
@@ -76,7 +76,7 @@ def test_no_header_blanks_comments_ranges_and_binary_edges(tmp_path):
         "pairs": np.array([[3, 5], [4_000_000_000, 3]], "<u4").tobytes(),
     }
     write(tmp_path, files)
-    features = {"path": tmp_path / "x", "header": False, "columns": "2.."}
+    features = {"path": tmp_path / "x", "header": False, "columns": "2..", "scale": "none"}
     store = make_store(
         tmp_path,
         nodes={"path": tmp_path / "labels", "header": False, "comment": "%", "label": 1, "features": features},
@@ -88,7 +88,7 @@ def test_no_header_blanks_comments_ranges_and_binary_edges(tmp_path):
 
 
 def test_rows_of_several_lines_across_blocks(tmp_path, monkeypatch):
-    monkeypatch.setattr(staging, "BLOCK_BYTES", 50)
+    monkeypatch.setattr(text_module, "BLOCK_BYTES", 50)
     names = [f'a "{at}"\n,{"b" * (at % 70)}.' for at in range(200)]
     nodes = pd.DataFrame({"id": names, "age": range(200), "kind": 1, "fold": "train"})
     store = build(tmp_path, nodes.to_csv(index=False), "source,target\n")
@@ -117,18 +117,11 @@ def test_null_markers(tmp_path, plain, null):
     assert build(tmp_path, nodes, NO_EDGES, ["age", "at"], missing=9).x().tolist() == [[9, 9, 9], [9, 1, 2]]
 
 
-def test_a_null_marker_is_no_node_in_silence(tmp_path):
-    write(tmp_path, {"word": EDGES + "7,NULL\n", "mark": EDGES + "7,\\N\n"})
-    keys = {"task": "link_prediction", "split": {"train": 1}}
-    assert "Warning: 'NULL' counts as the id of a node" in notes(make_store(tmp_path, edges=tmp_path / "word", **keys))
-    with pytest.raises(InputError, match="line 6: an id is empty"):
-        make_store(tmp_path, edges=tmp_path / "mark", **keys)
-
-
-def test_quotes_with_backslashes(tmp_path):
-    written = {r'"a \"b\", c"': 'a "b", c', r'"5\""': '5"', r'"C:\"': "C:\\", r'"x\""y"': r"x\"y"}
-    nodes = "id,age,kind,fold\n" + "".join(f'{each},1,"a",train\n' for each in written)
-    assert build(tmp_path, nodes, NO_EDGES).user_ids() == list(written.values())
+@pytest.mark.parametrize(("null", "message"), [("NULL", "counts as empty"), ("\\N", "an id is empty")])
+def test_a_null_marker_is_no_node(tmp_path, null, message):
+    write(tmp_path, {"edges": f"{EDGES}7,{null}\n"})
+    with pytest.raises(InputError, match=f"line 6: .*{message}"):
+        make_store(tmp_path, edges=tmp_path / "edges", task="link_prediction", split={"train": 1})
 
 
 def test_a_frame_keeps_its_categories_and_its_row_numbers_are_no_feature(tmp_path):
@@ -143,18 +136,18 @@ def test_decimals_as_classes(tmp_path):
     assert build(tmp_path, nodes, NO_EDGES).split("train") == {0: 0, 1: 1}
 
 
-def test_files_with_other_columns(tmp_path):
-    files = {"parts/a": NODES, "parts/b": "id,age,AGE,fold\ne,5,6,train\n"}
-    store = build(tmp_path, files=files, path=tmp_path / "parts")
-    assert store.x()[4] == 5 and "parts/b lacks 'kind', read as empty" in notes(store)
+def test_a_part_may_lack_only_columns_that_are_not_used(tmp_path):
+    files = {"parts/a": NODES, "parts/b": "id,age,AGE,kind,fold\ne,5,6,cat,train\n"}
+    assert build(tmp_path, files=files, path=tmp_path / "parts").x()[4] == 5
+    with pytest.raises(InputError, match="parts/b lacks the column 'kind'"):
+        build(tmp_path, files={"parts/b": "id,age,class,fold\ne,5,cat,train\n"}, path=tmp_path / "parts")
 
 
 @pytest.mark.parametrize(
     ("files", "message"),
     [
         ({"a": EDGES, "b": "d,7\n"}, "have no column in common"),
-        ({"a": EDGES, "_delta_log/0.json": "{}"}, "is a Delta table"),
-        ({"target=7/a": "source\n7\n"}, "has 'target' only in the names of its folders"),
+        ({"a": EDGES, "target=7/a": "source\n7\n", "b": "source,to\n7,7\n"}, "lacks the column 'target'"),
     ],
 )
 def test_folders_that_are_not_one_table(tmp_path, place, files, message):
@@ -203,7 +196,7 @@ def test_repeated_rows_and_unknown_ids_are_dropped_only_aloud(tmp_path, plain):
             {"edges": EDGES + "x,7\n"},
             "(1 such edge in all). Add the missing nodes, or drop these edges with graph.edges",
         ),
-        ({"edges": EDGES + "# the end\n"}, 'line 6: 1 values, where the header has 2. Set comment: "#"'),
+        ({"edges": EDGES + "# the end\n"}, 'line 6: 1 value, where the header has 2. Set comment: "#"'),
         ({"edges": "# from to\n7 7\n", "edge_keys": {"header": False}}, 'comments, set comment: "#"'),
         ({"edges": EDGES + EDGES}, "line 6: the header is there again"),
         ({"edges": 'source,target,note\n7,d,"a\nd,7,b\nd,d,"c\n'}, "line 2: a value starts with a quote"),
@@ -213,9 +206,9 @@ def test_repeated_rows_and_unknown_ids_are_dropped_only_aloud(tmp_path, plain):
         ({"edges": "7,7\n"}, "or else set header: false"),
         ({"edges": "7\n", "edge_keys": {"header": False}}, "Without a header, they are 0 to 0"),
         ({"edges": b"12345", "edge_keys": {"format": "uint32"}}, "has 5 bytes, and a pair of uint32 takes 8"),
-        ({"nodes": NODES.replace("1.5", '"1,500"')}, 'Say what its comma is, with decimal: ","'),
+        ({"nodes": NODES.replace("1.5", '"1,500"')}, 'decimal: "," or decimal: "."'),
         ({"features": ["fold..age"]}, "Turn the range round"),
-        ({"features": ["age.."]}, "'kind' is the label or the split"),
+        ({"features": ["age.."]}, "the label 'kind' cannot also be a feature"),
         ({"charset": "klingon"}, "is not an encoding of text"),
         ({"path": "nowhere/*.csv"}, "there is no file"),
         ({"path": pd.DataFrame({"id": [1, "a"]})}, "Give each column one type"),

@@ -30,21 +30,20 @@ _TASK_BYTES = 400 * MB
 @guarded
 def stage_file(
     staging: "Staging", target: Path, home: str, depot: Any, local_dir: str | None, deadline: Deadline
-) -> set[int]:
+) -> None:
     try:
         if ray.get_runtime_context().get_node_id() == home:
             return staging.run(target)
         local_folder(local_dir).mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=local_folder(local_dir)) as scratch:
-            commas = staging.run(Path(scratch, "staged"))
+            staging.run(Path(scratch, "staged"))
             DriversFolder(LocalFolder(target.parent), depot, deadline).take(target.name, Path(scratch, "staged"))
-        return commas
     except OSError as error:
         hint = ". Every node needs credentials of its own" * ("://" in str(error.filename))
         raise Fault(f"{os.uname().nodename} could not read {staging.file}: {explain(error)}{hint}") from None
 
 
-def stage_anywhere(resources: "Resources", stagings: Sequence["Staging"], targets: Sequence[Path]) -> list[set[int]]:
+def stage_anywhere(resources: "Resources", stagings: Sequence["Staging"], targets: Sequence[Path]) -> None:
     """Without a cluster, this process reads them."""
     from raygnn.sources.tables.staging import stage_here
 
@@ -64,5 +63,4 @@ def stage_anywhere(resources: "Resources", stagings: Sequence["Staging"], target
             task = stage_file.options(max_retries=resources.max_failures, **place)
             calls[task.remote(staging, target, home, depot, resources.local_dir, deadline)] = str(staging.file)
         with closing(as_finished(calls, "read", "file", deadline)) as results:
-            found = dict(results)
-        return [found[call] for call in calls]
+            list(results)

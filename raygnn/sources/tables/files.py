@@ -1,25 +1,32 @@
-"""One file of a table: its columns, and where a row stands in it."""
+"""One file of a table: its format, its columns, and where a row stands in it."""
 
 import errno
+import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import IO, Any, Literal
 
 import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from raygnn.sources.limits import LONGEST_ROW, check_columns, row_too_long
-from raygnn.sources.tables.text_layout import HEAD_BYTES, TextLayout, bounded_lines, find_layout
+from raygnn.sources.limits import LONGEST_ROW, MOST_COLUMNS, check_columns, row_too_long
+from raygnn.sources.tables.delimited import Delimited
+from raygnn.sources.tables.json_lines import JsonLines, is_json
+from raygnn.sources.tables.text import Text, unpacked
+from raygnn.sources.tables.text_layout import Head
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.tables import Files
+from raygnn.spec.units import MB
 from raygnn.storage.input_files import InputFile
 
-_MOST_ROWS_RESCANNED, _ROWS_PER_BATCH = 2_000_000, 8192
+PANDAS_INDEX = "__index_level_"
+_HEAD_BYTES, _MOST_ROWS_RESCANNED, _ROWS_PER_BATCH = 2**20, 2_000_000, 8192
+_ARROW_FILE, _ARROW_STREAM = b"ARROW1", b"\xff\xff\xff\xff"
 
 
 def is_text(kind: pa.DataType) -> bool:
@@ -31,13 +38,19 @@ def is_text(kind: pa.DataType) -> bool:
 class TableFile:
     file: InputFile
     origin: str
-    layout: TextLayout | str
+    layout: Delimited | JsonLines | Literal["parquet", "arrow", "uint32"]
     names: tuple[str, ...]
     types: tuple[pa.DataType, ...]
     is_empty: bool = False
-    """Said of Parquet without rows, whose types mean nothing."""
+    """A file without rows says nothing about the table's columns."""
     categorical: tuple[str, ...] = ()
     """The columns that pandas held as categories. Parquet's types say so only of text."""
+    index: tuple[str, ...] = ()
+    """The columns that were a DataFrame's index."""
+    saved_order: tuple[str, ...] = ()
+    """The columns as pandas held them, with those that it turned into folders."""
+    added: dict[int, range | pa.Scalar] = field(default_factory=dict)
+    """The last columns, whose values are not stored: a `RangeIndex`, or one value for every row."""
 
     @classmethod
     def of(cls, file: InputFile, origin: str, spec: Files, named: Sequence[str]) -> "TableFile":
@@ -45,18 +58,84 @@ class TableFile:
             if file.size % 8:
                 raise InputError(f"{origin} has {file.size:,} bytes, and a pair of uint32 takes 8. Export it again")
             return cls(file, origin, "uint32", ("0", "1"), (pa.int64(),) * 2)
-        head = file.head(HEAD_BYTES)
-        if head.startswith(b"PAR1"):
-            with reading(origin), file.folder.open(file.name) as opened:
+        start = file.head(8)
+        if start.startswith(b"PAR1"):
+            with reading(origin), file.open() as opened:
                 parquet = pq.ParquetFile(opened)
                 check_columns(parquet.metadata.num_columns, origin)
-                schema, is_empty = parquet.schema_arrow, parquet.metadata.num_rows == 0
-            held = (schema.pandas_metadata or {}).get("columns", [])
-            categorical = tuple(str(each["name"]).strip() for each in held if each["pandas_type"] == "categorical")
-            names = tuple(name.strip() for name in schema.names)
-            return cls(file, origin, "parquet", names, tuple(schema.types), is_empty, categorical)
-        layout = find_layout(head, file.size <= HEAD_BYTES, spec, named, origin)
-        return cls(file, origin, layout, layout.names, (pa.string(),) * len(layout.names))
+                return cls._typed(file, origin, "parquet", parquet.schema_arrow, parquet.metadata.num_rows)
+        if start.startswith((_ARROW_FILE, _ARROW_STREAM)):
+            with reading(origin), file.open() as opened:
+                schema, batches = read_arrow(opened)
+                check_columns(len(schema), origin)
+                has_range = any(isinstance(each, dict) for each in _pandas(schema).get("index_columns", ()))
+                rows = sum(map(len, batches)) if has_range else int(any(map(len, batches)))
+                return cls._typed(file, origin, "arrow", schema, rows)
+        return cls._of_text(file, origin, spec, named)
+
+    @classmethod
+    def _typed(cls, file: InputFile, origin: str, layout: Any, schema: pa.Schema, rows: int) -> "TableFile":
+        held, index = (_pandas(schema).get(key, []) for key in ("columns", "index_columns"))
+        found = cls(
+            file,
+            origin,
+            layout,
+            tuple(name.strip() for name in schema.names),
+            tuple(schema.types),
+            is_empty=rows == 0,
+            categorical=tuple(str(each["name"]).strip() for each in held if each["pandas_type"] == "categorical"),
+            index=tuple(each.strip() for each in index if isinstance(each, str)),
+            saved_order=tuple(str(each.get("field_name", each["name"])).strip() for each in held),
+        )
+        for each in (each for each in index if isinstance(each, dict)):
+            values, name = range(each["start"], each["stop"], each["step"]), str(each["name"] or f"{PANDAS_INDEX}0__")
+            # Each part of a partitioned DataFrame has the range of the whole, which says nothing about its rows.
+            if len(values) == rows and not found.has(name) and (each["name"] or values != range(rows)):
+                found = replace(found.with_column(name, pa.int64(), values), index=(name,))
+        return found
+
+    @classmethod
+    def _of_text(cls, file: InputFile, origin: str, spec: Files, named: Sequence[str]) -> "TableFile":
+        with file.open() as opened, unpacked(opened, origin) as stream:
+            head = stream.read(_HEAD_BYTES)
+        text, is_whole = Text.of(origin, head, spec.charset), len(head) < _HEAD_BYTES
+        start = head.decode(text.charset, "replace").encode(errors="replace").decode()
+        if head.startswith(b"PK\x03\x04") or "\0" in start[:4096]:
+            kind = "a workbook or zip archive" if head.startswith(b"PK") else "not text"
+            raise InputError(
+                f"{origin} is {kind}. Save the table as CSV or Parquet, or say what it is: format: uint32 for pairs of "
+                "binary ids, or charset: utf-16-le and the like"
+            )
+        if spec.delimiter == "auto" and is_json(start, file.name):
+            if spec.header is False:
+                raise InputError(f"{origin} is JSON, whose keys name the columns. Remove header: false")
+            with reading(origin), file.local() as path:
+                types = (records := JsonLines(text, start.lstrip()[0] == "[")).schema(path)
+            return cls(file, origin, records, tuple(types), tuple(types.values()), is_empty=not types)
+        lines = io.StringIO(start + "\n" * is_whole, newline=None).readlines()
+        first = Head(text, lines if is_whole or lines[-1].endswith("\n") else lines[:-1], spec)
+        if not first.starts and not is_whole:
+            raise InputError(
+                f"{text.place(len(lines))}: the header or first row does not end within the limit of "
+                f"{_HEAD_BYTES // MB}MB. Shorten it, or use Parquet. A table may have {MOST_COLUMNS:,} columns"
+            )
+        if not first.starts or start.strip() == "[]":
+            return cls(file, origin, Delimited(text, "", ","), (), (), is_empty=True)
+        layout = first.layout(named)
+        is_empty = is_whole and layout.is_header_sure and first.starts[-1] < layout.skipped
+        index = tuple(name for name in layout.names[:1] if name in ("", "Unnamed: 0"))
+        return cls(file, origin, layout, layout.names, (pa.string(),) * len(layout.names), is_empty, index=index)
+
+    @property
+    def is_text(self) -> bool:
+        return not isinstance(self.layout, str)
+
+    def has(self, name: str) -> bool:
+        return name.lower() in map(str.lower, self.names)
+
+    def with_column(self, name: str, kind: pa.DataType, values: range | pa.Scalar) -> "TableFile":
+        added = self.added | {len(self.names): values}
+        return replace(self, names=(*self.names, name), types=(*self.types, kind), added=added)
 
     def check_lengths(self, path: Path, columns: Iterable[int]) -> None:
         """Refuse Parquet with text that is too long. Only a row group that is large enough to hold such is read."""
@@ -74,25 +153,39 @@ class TableFile:
 
     def _check_group(self, parquet: pq.ParquetFile, group: int, name: str, row: int) -> None:
         for batch in parquet.iter_batches(_ROWS_PER_BATCH, [group], [name]):
-            lengths = pc.binary_length(batch.column(0).cast(pa.large_string()))
-            if (at := pc.index(pc.greater(lengths, LONGEST_ROW), True).as_py()) >= 0:
-                raise row_too_long(self.place(row + at))
+            self.check_cells(batch.column(0), row)
             row += len(batch)
+
+    def check_cells(self, texts: pa.Array, first_row: int) -> None:
+        lengths = pc.binary_length(texts.cast(pa.large_string()))
+        if (at := pc.index(pc.greater(lengths, LONGEST_ROW), True).as_py()) >= 0:
+            raise row_too_long(self.place(first_row + at))
 
     def place(self, row: int) -> str:
         """Name the file and line of a row, for an error message."""
-        if isinstance(self.layout, TextLayout) and row < _MOST_ROWS_RESCANNED:
-            with self.file.local() as path, self.layout.open(path, "replace") as text:
-                for line, _, _ in islice(self.layout.records(bounded_lines(text, self.origin)), row, None):
-                    return f"{self.origin}, line {line}"
-        return f"{self.origin}, row {row + 1}"
+        if isinstance(self.layout, str) or row >= _MOST_ROWS_RESCANNED:
+            return f"{self.origin}, row {row + 1}"
+        with self.file.local() as path:
+            return self.layout.place(path, row)
+
+
+def read_arrow(file: IO[bytes]) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
+    """Open an Arrow IPC file, which is also what Feather is, or an IPC stream."""
+    is_stream = file.read(4) == _ARROW_STREAM
+    file.seek(0)
+    reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+    return reader.schema, iter(reader) if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+
+
+def _pandas(schema: pa.Schema) -> dict[str, Any]:
+    return schema.pandas_metadata or {}
 
 
 @contextmanager
 def reading(origin: str) -> Iterator[None]:
     try:
         yield
-    except (duckdb.Error, pa.ArrowException, OSError) as error:
+    except (duckdb.Error, pa.ArrowException, OSError, UnicodeError) as error:
         cause = (str(error).splitlines() or [""])[0]
         if re.search("Out of Memory|No space left", str(error)):
             raise OSError(errno.ENOSPC if "No space" in str(error) else errno.ENOMEM, cause) from None

@@ -1,8 +1,7 @@
 """A JSON file of features: `{id: [indices of ones]}` or `{id: [values]}`, parsed as a stream."""
 
-import gzip
 import itertools
-import zlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -17,7 +16,8 @@ from raygnn.graph.schema import FeatureGroup
 from raygnn.sources.limits import LONGEST_ROW, row_too_long
 from raygnn.sources.tables.columns import rule_of
 from raygnn.sources.tables.features import check_one_entry_per_node
-from raygnn.sources.tables.workbench import Workbench
+from raygnn.sources.tables.text import unpacked
+from raygnn.sources.tables.workbench import Inputs, Workbench
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.tables import MOST_WIDTH, Feature, NumberRules
 from raygnn.spec.units import MB
@@ -28,8 +28,25 @@ _BUFFER_BYTES = 2 * MB  # The parser scans a text that spans buffers from its st
 _SCHEMA = pa.schema({"row": pa.int64(), "key": pa.string(), "numbers": pa.list_(pa.float64())})
 
 
+def holds_rows(inputs: Inputs) -> bool:
+    """Tell whether `.json` files are a table, of JSON lines or an array of objects, and not one object by id."""
+    with inputs[0].open() as file, unpacked(file, str(inputs[0])) as stream:
+        return (
+            bool(re.search(rb"\A(\xef\xbb\xbf)?\s*\[|\}[ \t\r]*\n\s*\{", stream.read(_BUFFER_BYTES))) or len(inputs) > 1
+        )
+
+
 class JsonFeatures:
-    def __init__(self, spec: Feature, file: InputFile, key: str, bench: Workbench, nodes: str, table: str) -> None:
+    def __init__(
+        self,
+        spec: Feature,
+        file: InputFile,
+        key: str,
+        bench: Workbench,
+        nodes: str,
+        table: str,
+        defaults: NumberRules | None = None,
+    ) -> None:
         self._path, self._db, self._nodes, self._table, db = str(file), bench.db, nodes, table, bench.db
         db.execute(f"CREATE TABLE {table} (row BIGINT, key VARCHAR, numbers DOUBLE[])")
         with file.local() as path:
@@ -37,7 +54,8 @@ class JsonFeatures:
                 db.from_arrow(batch).insert_into(table)
         check_one_entry_per_node(db, nodes, table, str(file), bench.notes)
         self._indices, width = self._choose_encoding(spec, key)
-        self.groups = [FeatureGroup(Path(file.name).name, width, rule=rule_of(spec, NumberRules()))]
+        scale = "none" if self._indices or defaults is None or defaults.scale == "none" else "auto"
+        self.groups = [FeatureGroup(Path(file.name).name, width, rule=rule_of(spec, NumberRules(), scale))]
 
     def chunks(self, rows: int) -> Iterator[FeatureChunk]:
         query = f"SELECT numbers FROM {self._table} JOIN {self._nodes} AS nodes USING (key) ORDER BY nodes.row"
@@ -51,9 +69,7 @@ class JsonFeatures:
                     ones.sum_duplicates()
                     yield ones.minimum(1)
                 else:
-                    with np.errstate(over="ignore"):
-                        values = numbers.astype(np.float32)
-                    yield values.reshape(shape)
+                    yield np.where(abs(numbers) > np.finfo(np.float32).max, np.inf, numbers).reshape(shape)
 
     def place(self, node: int) -> str:
         ((key,),) = self._db.execute(f"SELECT key FROM {self._nodes} WHERE row = ?", [node]).fetchall()
@@ -104,20 +120,19 @@ class _Entries:
     def read(self, size: int) -> bytes:
         if self._pending > LONGEST_ROW:
             raise row_too_long(f"{self._path}, near entry {self._done + 1}")
-        self._pending += len(block := self._file.read(size))
+        block = self._file.read(size)
+        block = block if self._done or self._pending else block.removeprefix(b"\xef\xbb\xbf")
+        self._pending += len(block)
         return block
 
 
 def _batches(file_path: Path, path: str) -> Iterator[pa.Table]:
-    opener: Any = gzip.open if file_path.suffix.lower() == ".gz" else open
     try:
-        with opener(file_path, "rb") as file:
-            if file.read(3) != b"\xef\xbb\xbf":
-                file.seek(0)
+        with file_path.open("rb") as packed, unpacked(packed, path) as file:
             entries = enumerate(_Entries(file, path))
             while batch := list(itertools.islice(entries, _ENTRIES_PER_BATCH)):
                 yield _to_table(batch, path)
-    except (ijson.JSONError, UnicodeError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+    except (ijson.JSONError, UnicodeError) as error:
         cause = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
         raise InputError(
             f"{path} is not one JSON object in UTF-8: {' '.join(cause.split('(right here)')[0].split())}. "

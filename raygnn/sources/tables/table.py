@@ -17,17 +17,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from raygnn.sources.limits import check_columns
-from raygnn.sources.tables.files import TableFile, is_text, reading
+from raygnn.sources.tables.delimited import Delimited
+from raygnn.sources.tables.files import PANDAS_INDEX, TableFile, is_text, reading
+from raygnn.sources.tables.json_lines import JsonLines, wider
+from raygnn.sources.tables.partition_columns import column_order, with_partition_columns
 from raygnn.sources.tables.staging import Staging
-from raygnn.sources.tables.text_layout import TextLayout
-from raygnn.spec.errors import InputError, counted, excerpt, listing, suggest
+from raygnn.spec.errors import InputError, counted, excerpt, suggest
 from raygnn.spec.tables import Files
 
 if TYPE_CHECKING:
     from raygnn.sources.tables.workbench import Workbench
 
 _ROWS_PER_BATCH = 8192
-PANDAS_INDEX = "__index_level_"
+_UNNAMED = ("", "Unnamed: 0", f"{PANDAS_INDEX}0__")  # what pandas makes of an index without a name
 
 
 @dataclass(frozen=True)
@@ -42,24 +44,36 @@ class _Scan:
 
 
 class Table:
-    """A column that a file lacks is empty in its rows."""
+    """`named` are the columns that the job names. Only those can be read, unless `all_columns` are asked for."""
 
     def __init__(
-        self, files: list[TableFile], spec: Files, named: Sequence[str] | None, bench: "Workbench", folder: Path
+        self,
+        files: list[TableFile],
+        spec: Files,
+        named: Sequence[str],
+        bench: "Workbench",
+        folder: Path,
+        all_columns: bool,
     ) -> None:
-        self._files = [file for file in files if file.names and not file.is_empty] or files[:1]
+        with_rows = [file for file in files if not file.is_empty]
+        self._files = with_partition_columns(with_rows or [max(files, key=lambda file: bool(file.names))])
         first, others = self._files[0], self._files[1:]
+        if not first.names:
+            raise InputError(f"{first.origin} is empty. It needs a line of column names, then the rows")
         self.spec, self.notes, self._named, self._bench, self._folder = spec, bench.notes, named, bench, folder
         self.origin = first.origin + (f" (and {counted(len(others), 'more file')})" if others else "")
-        self.is_text, self.delimiter = isinstance(first.layout, TextLayout), getattr(first.layout, "delimiter", None)
-        self.names, self.types = list(first.names), list(first.types)
+        self.is_text, self.delimiter = first.is_text, getattr(first.layout, "delimiter", None)
+        order = column_order(first, bench.ignores)
+        self.names, self.types = [first.names[at] for at in order], [first.types[at] for at in order]
         self._by_lower_case = defaultdict[str, list[int]](list)
         for at, name in enumerate(self.names):
             self._by_lower_case[name.lower()].append(at)
-        self._columns_of = [list(range(len(self.names))), *map(self._columns_for, others)]
+        self._columns_of: list[list[int]] = [np.argsort(order).tolist()]
+        self._columns_of += map(self._columns_for, others)
         check_columns(len(self.names), self.origin)
+        self.types = [pa.string() if self.is_text and kind == pa.null() else kind for kind in self.types]
         self.categorical = {name for file in self._files for name in file.categorical}
-        self._with_commas: set[int] = set()
+        self._all_columns = all_columns
         self._kept: np.ndarray | None = None
         if titled := [file for file in self._files if getattr(file.layout, "titles", 0)]:
             self.notes.append(
@@ -67,29 +81,16 @@ class Table:
                 + " and others" * (len(titled) > 1)
                 + "."
             )
-        for file, columns in zip(self._files, self._columns_of, strict=True):
-            if lacking := [repr(excerpt(self.names[column])) for column in sorted({*self.used} - {*columns})]:
-                self.notes.append(f"Warning: {file.origin} lacks {listing(lacking, 5)}, read as empty in its rows.")
-                break
+        self._unranged = self._find_unranged()
+        self._take_index_as_ids()
 
     def find(self, name: str, key: str) -> int:
         """Return a column's index. Letter case counts only where it tells two columns apart."""
         matches = self._matches(name)
         if len(matches) > 1:
             raise InputError(f"{key}: {self.origin} has {len(matches)} columns named {name!r}. Rename all but one")
-        if not matches and self.spec.header is False and self.is_text:
-            raise InputError(
-                f"{key}: {self.origin} has no column {name!r}. Without a header, they are 0 to {len(self.names) - 1}"
-            )
-        if not matches and f"/{name.lower()}=" in self._files[0].origin.lower():
-            raise InputError(
-                f"{key}: {self.origin} has {name!r} only in the names of its folders, which are not read. Export it "
-                "as a column too"
-            )
         if not matches:
-            header = " Its first line must name the columns, or else set header: false." if self.is_text else ""
-            hint = suggest(excerpt(name), map(excerpt, self.names))
-            raise InputError(f"{key}: {self.origin} has no column {excerpt(name)!r}.{header} {hint}")
+            raise InputError(f"{key}: {self.origin} has no column {excerpt(name)!r}. {self._remedy(name)}")
         return matches[0]
 
     def find_all(self, name: str, key: str) -> list[int]:
@@ -100,12 +101,13 @@ class Table:
         start, stop = self.find(first, key) if first else 0, self.find(last, key) if last else len(self.names) - 1
         if start > stop:
             raise InputError(f"{key}: in {self.origin}, {first!r} comes after {last!r}. Turn the range round")
-        return [at for at in range(start, stop + 1) if not self.names[at].startswith(PANDAS_INDEX)]
+        ends = [start] * bool(first) + [stop] * bool(last)
+        return [at for at in range(start, stop + 1) if at not in self._unranged or at in ends]
 
     def find_ids(self, name: str, key: str) -> int:
         column = self.find(name, key)
         kind = self.types[column]
-        checks = pa.types.is_floating, pa.types.is_nested, pa.types.is_binary, pa.types.is_fixed_size_binary
+        checks = pa.types.is_nested, pa.types.is_binary, pa.types.is_fixed_size_binary
         is_rounded = pa.types.is_decimal(kind) and kind.precision > 38  # DuckDB reads those as doubles.
         if is_rounded or any(check(kind) for check in checks):
             raise InputError(f"{key}: {self.origin}: column {name!r} is {kind}. Store ids as integers or text")
@@ -113,7 +115,7 @@ class Table:
 
     @cached_property
     def used(self) -> list[int]:
-        return list(range(len(self.names))) if self._named is None else self.find_any(self._named)
+        return list(range(len(self.names))) if self._all_columns else self.find_any(self._named)
 
     def find_any(self, names: Iterable[str]) -> list[int]:
         """Return those of the columns and ranges that are there."""
@@ -125,11 +127,13 @@ class Table:
                 continue  # Whoever needs it says so, with its key.
         return sorted(found)
 
-    def may_have_commas(self, column: int) -> bool:
-        return bool(self._scans) and column in self._with_commas
-
     def rows(self, columns: Sequence[int]) -> str:
         """Return a subquery with `row`, counted from 0, and `columns`. Only this class can run it."""
+        for column in (column for column in columns if column in self._lacking):
+            raise InputError(
+                f"{self._lacking[column].origin} lacks the column {excerpt(self.names[column])!r}, which other files "
+                "of its table have. Add it, empty where it is not known, or rename the column that holds it"
+            )
         scans = " UNION ALL ".join(self._select(at, columns) for at in range(len(self._scans)))
         return f"(SELECT row_number() OVER () - 1 AS row, * FROM ({scans}))"
 
@@ -163,37 +167,84 @@ class Table:
             row -= count
         return self._files[-1].place(row)
 
+    def _find_unranged(self) -> set[int]:
+        """Return the columns that ranges pass over: a DataFrame's index, and hive keys under `graph.ignore`."""
+        found, ignores = set[int](), self._bench.ignores
+        for file, columns in zip(self._files, self._columns_of, strict=True):
+            for own, name in enumerate(file.names) if file.index or file.added else ():
+                is_key, is_index = name in file.file.partition and own in file.added, name in file.index
+                if (is_key and ignores(name)) or (is_index and (own in file.added or not ignores(name))):
+                    found.add(columns[own])
+        return found | {at for at, name in enumerate(self.names) if name.startswith(PANDAS_INDEX)}
+
+    def _take_index_as_ids(self) -> None:
+        """An index without a name holds the ids if the job has another use for every other column."""
+        unnamed = [at for at, name in enumerate(self.names) if name in _UNNAMED]
+        if len(unnamed) != 1 or "id" not in self._named[:1] or self._matches("id"):
+            return
+        if self._all_columns or len({*unnamed, *self.find_any(self._named)}) == len(self.names):
+            self._by_lower_case["id"] = unnamed
+            self.notes.append(f"The ids of {self.origin} are its index, which has no name.")
+
+    def _remedy(self, name: str) -> str:
+        """Say what to do about a column that is not there."""
+        first = self._files[0]
+        if f"/{name.lower()}=" in first.origin.lower():
+            return "Only the folders below the path are columns. Give the folder above that one, or a pattern"
+        if self.spec.header is False and self.is_text:
+            return f"Without a header, they are 0 to {len(first.names) - len(first.added) - 1}"
+        remedy = suggest(excerpt(name), map(excerpt, self.names))
+        if isinstance(first.layout, Delimited) and not first.layout.is_header_sure:
+            if (mark := first.names[0][:1]) in ("#", "%") and self.spec.comment is None:
+                return f'{remedy} If lines that start with {mark} are comments, set comment: "{mark}"'
+            return f"{remedy} Its first line must name the columns, or else set header: false"
+        for at in (at for at, each in enumerate(self.names) if each in _UNNAMED and name == "id"):
+            return f"{remedy} If its index, which has no name, holds the ids, set id: {at}"
+        return remedy
+
+    @cached_property
+    def _lacking(self) -> dict[int, TableFile]:
+        """A file that lacks each such column. JSON leaves out nulls, so it counts only if it has other keys instead."""
+        lacking, every = dict[int, TableFile](), set(range(len(self.names)))
+        strays = every - every.intersection(*self._columns_of) - {*self.used}
+        for file, columns in zip(self._files, self._columns_of, strict=True):
+            if not isinstance(file.layout, JsonLines) or strays.intersection(columns):
+                lacking = dict.fromkeys(every - {*columns}, file) | lacking
+        return lacking
+
+    @cached_property
+    def _stagings(self) -> list[Staging]:
+        stagings, used = [], set(self.used)
+        for file, columns in zip(self._files, self._columns_of, strict=True):
+            wanted = [own for own, each in enumerate(columns) if each in used]
+            wanted = [0, *wanted] if file.added.keys() >= {*wanted} else wanted
+            types = [self.types[each] for each in columns] if self.is_text else file.types
+            stagings.append(Staging(file, {own: types[own] for own in wanted}))
+        return stagings
+
     @cached_property
     def _paths(self) -> list[Path]:
         """A local Parquet file for each of the table's."""
-        paths, stagings, used = [], {}, set(self.used)
-        for at, (file, columns) in enumerate(zip(self._files, self._columns_of, strict=True)):
-            if file.layout == "parquet" and file.file.is_local:
-                paths.append(Path(str(file.file)))
+        paths, staged = [], {}
+        for at, staging in enumerate(self._stagings):
+            if staging.is_copy and staging.file.is_local:
+                paths.append(Path(str(staging.file)))
+                staging.part.check_lengths(paths[-1], staging.columns)
             else:
                 paths.append(self._folder / str(at))
-                stagings[at] = Staging(
-                    file.file, file.layout, [own for own, each in enumerate(columns) if each in used] or [0]
-                )
-        for at, commas in zip(
-            stagings, self._bench.stager(list(stagings.values()), [paths[at] for at in stagings]), strict=True
-        ):
-            self._with_commas |= {self._columns_of[at][own] for own in commas}
-        for file, columns, path in zip(self._files, self._columns_of, paths, strict=True):
-            if file.layout == "parquet":
-                file.check_lengths(path, [own for own, each in enumerate(columns) if each in used])
+                staged[paths[-1]] = staging
+        self._bench.stager(list(staged.values()), list(staged))
         return paths
 
     @cached_property
     def _scans(self) -> list[_Scan]:
-        scans, used = [], set(self.used)
-        files = zip(self._files, self._columns_of, self._paths, strict=True)
-        for (is_parquet, columns, *_), run in groupby(
-            files, lambda f: (f[0].layout == "parquet", f[1], f[0].names, f[0].types)
-        ):
-            staged = columns if is_parquet else [each for each in columns if each in used] or columns[:1]
-            scans.append(_Scan([path for _, _, path in run], staged, not is_parquet))
-        return scans
+        def kind(at: int) -> tuple[list[int], Any]:
+            staging, part = self._stagings[at], self._files[at]
+            stored = range(len(part.names) - len(part.added)) if staging.is_copy else staging.columns
+            return [self._columns_of[at][own] for own in stored], (staging.is_copy, part.names, part.types)
+
+        runs = groupby(range(len(self._files)), kind)
+        return [_Scan([self._paths[at] for at in run], columns, self.is_text) for (columns, _), run in runs]
 
     def _select(self, at: int, columns: Sequence[int]) -> str:
         scan, cells = self._scans[at], []
@@ -215,21 +266,22 @@ class Table:
 
     def _matches(self, name: str) -> list[int]:
         alike = self._by_lower_case.get(name.strip().lower(), [])
-        if not alike and name.isdecimal() and int(name) < len(self.names) and (self.spec.header or not self.is_text):
+        has_positions = self.spec.header or self.delimiter is None or self.names[0] in _UNNAMED
+        if not alike and has_positions and name.isdecimal() and len(name) < 9 and int(name) < len(self.names):
             return [int(name)]
         return [at for at in alike if self.names[at] == name] or alike
 
     def _columns_for(self, file: TableFile) -> list[int]:
         first = self._files[0]
-        if isinstance(file.layout, TextLayout) != self.is_text:
+        if file.is_text != self.is_text:
             raise InputError(f"{file.origin} and {first.origin} are one table, and only one is text. Convert the other")
         if (file.names, file.types) == (first.names, first.types):
-            return list(range(len(file.names)))
+            return self._columns_of[0]
         if self.spec.header is False:
             raise InputError(
                 f"{file.origin} has {len(file.names)} columns, and {first.origin} has {len(first.names)}. Mend one"
             )
-        if not any(name.lower() in self._by_lower_case for name in file.names):
+        if not any(name.lower() in self._by_lower_case for name in file.names[: len(file.names) - len(file.added)]):
             raise InputError(
                 f"{file.origin} and {first.origin} are one table, and have no column in common. Give each file the "
                 "header, or pick the table's files with a pattern such as part-*"
@@ -244,6 +296,9 @@ class Table:
                 self.types.append(kind)
             columns.append(column)
             taken.add(column)
+            if self.is_text:
+                self.types[column] = wider(self.types[column], kind)
+                continue
             try:
                 both = [pa.schema({"value": _plain(each)}) for each in (self.types[column], kind)]
                 self.types[column] = pa.unify_schemas(both, promote_options="permissive").types[0]

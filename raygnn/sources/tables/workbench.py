@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -23,6 +23,7 @@ from raygnn.spec.fields import InMemory
 from raygnn.spec.tables import Files
 from raygnn.spec.units import MB
 from raygnn.storage.input_files import InputFile, list_files
+from raygnn.storage.table_logs import TableLogs
 
 # DuckDB spills to disk beyond this much memory.
 _BASE_MEMORY, _MEMORY_PER_COLUMN = 512 * MB, MB
@@ -33,7 +34,8 @@ Inputs: TypeAlias = list[InputFile] | pa.Table
 
 def find_inputs(spec: Files, key: str) -> Inputs:
     if not isinstance(spec.path, InMemory):
-        return [file for place in spec.paths if not isinstance(place, InMemory) for file in list_files(place, key)]
+        places, logs = [place for place in spec.paths if not isinstance(place, InMemory)], TableLogs()
+        return [file for place in places for file in list_files(place, key, logs)]
     try:
         return as_arrow(spec.path.table, f"{key}: {spec.path}")
     except InputError:
@@ -55,9 +57,16 @@ def as_arrow(given: Any, origin: str) -> pa.Table:
     return pa.Table.from_pandas(given.reset_index(levels) if levels else given)
 
 
-def fingerprint_of(inputs: Inputs) -> Any:
+def _ignores_nothing(name: str) -> bool:
+    return False
+
+
+def fingerprint_of(inputs: Inputs, ignores: Callable[[str], bool] = _ignores_nothing) -> Any:
     if isinstance(inputs, list):
-        return [(Path(file.name).name, file) for file in inputs]
+        return [
+            (Path(file.name).name, file, *(each for each in file.partition.items() if not ignores(each[0])))
+            for file in inputs
+        ]
     digest = xxhash.xxh3_128()
     for batch in inputs.to_batches(2**16):
         with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as stream:
@@ -71,11 +80,12 @@ class Workbench:
     db: duckdb.DuckDBPyConnection
     scratch: Path
     stager: Stager
+    ignores: Callable[[str], bool]
+    """`Graph.ignores`, which keeps a hive key out of ranges."""
     notes: list[str] = field(default_factory=list)
     _memory: int = _BASE_MEMORY
 
     def open(self, spec: Files, inputs: Inputs, named: Sequence[str], key: str, *, all_columns: bool = False) -> Table:
-        """Only the `named` columns can be read, unless `all_columns` are asked for."""
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         if isinstance(inputs, list):
             with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
@@ -88,7 +98,7 @@ class Workbench:
                     f"{key}: a column has a type that cannot be read: {excerpt(error, 200)}. Drop it, or make it text"
                 ) from None
             files = [TableFile.of(list_files(folder / "given", key)[0], f"the table of {key}", Files(), named)]
-        table = Table(files, spec, None if all_columns else named, self, folder)
+        table = Table(files, spec, named, self, folder, all_columns)
         self.allow(len(table.names) * _MEMORY_PER_COLUMN)
         return table
 
@@ -98,7 +108,9 @@ class Workbench:
 
 
 @contextmanager
-def workbench(scratch: Path, stager: Stager | None = None) -> Iterator[Workbench]:
+def workbench(
+    scratch: Path, stager: Stager | None = None, ignores: Callable[[str], bool] = _ignores_nothing
+) -> Iterator[Workbench]:
     config: dict[str, Any] = {
         "autoinstall_known_extensions": False,  # It would download them.
         "autoload_known_extensions": False,
@@ -111,4 +123,4 @@ def workbench(scratch: Path, stager: Stager | None = None) -> Iterator[Workbench
             db.execute("SET enable_progress_bar = false")
         # The nodes are to be hashed, and the edges streamed past them.
         db.execute("SET disabled_optimizers = 'build_side_probe_side,join_order'")
-        yield Workbench(db, scratch, stager or stage_here)
+        yield Workbench(db, scratch, stager or stage_here, ignores)
