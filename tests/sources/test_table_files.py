@@ -161,7 +161,7 @@ def test_a_range_of_labels_is_no_feature(tmp_path):
     write(tmp_path, {"rows": "id,source,target,time,a,b\n1,1,2,1,0,1\n2,2,1,2,1,0\n"})
     table, split = {"path": tmp_path / "rows", "label": "a..b"}, {"train": 1}
     nodes = table | {"features": {"path": tmp_path / "rows"}}
-    assert make_store(tmp_path, nodes=nodes, edges=tmp_path / "rows", split=split).x().shape == (2, 3)
+    assert make_store(tmp_path, nodes=nodes, edges=tmp_path / "rows", split=split).x().shape == (2, 2)
     edges = table | {"time": "time", "features": ["id", "a", "b"]}
     targets = make_store(tmp_path, edges=edges, task="edge_regression", split=split).manifest.targets
     assert [group.name for group in targets.edges.features] == ["id"]
