@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -21,7 +22,7 @@ from raygnn.learning.traits import Traits
 from raygnn.learning.wiring import Wiring
 from raygnn.runtime.backend import backend_for
 from raygnn.sampling.schedule import Schedule
-from raygnn.spec.errors import InputError
+from raygnn.spec.errors import InputError, RunError
 from raygnn.spec.graph import Graph
 from raygnn.spec.job import JobSpec
 from raygnn.spec.loading import load_spec
@@ -140,8 +141,9 @@ class Job:
         changes, training = dict[str, Any](), self.spec.training
         if manifest and training.is_whole and training.epochs:  # Predicting later does not know of this mode.
             changes["graph"] = self._graph
-        if self.counts_layers and (traits := self.traits(manifest)) and traits.hops:
-            changes["model"] = self.spec.model.model_copy(update={"layers": traits.hops})
+        with suppress(InputError, RunError):  # `setup` raises it again, for a job that needs the model.
+            if self.counts_layers and (traits := self.traits(manifest)) and traits.hops:
+                changes["model"] = self.spec.model.model_copy(update={"layers": traits.hops})
         job = copy(self)  # It keeps the code that has been imported, which `replace` would read again.
         object.__setattr__(job, "spec", self.spec.model_copy(update=changes))
         return job

@@ -1,0 +1,203 @@
+"""What the driver finds out about a user's model, and what it refuses, before any trainer starts."""
+
+import numpy as np
+import pandas as pd
+import psutil
+import pytest
+import torch
+
+from raygnn import InputError
+from raygnn.api.fitting import check_fit
+from raygnn.api.jobs import read_job
+from raygnn.learning.trials.building import SparingMemory
+from tests.support.graphs import make_store, save_arrays, untidy_graph
+from tests.support.own_models import steps
+from tests.support.ranks import job_for, setup_for
+from tests.support.shops import LINKS, shop
+
+
+def own(name, **args):
+    return {"import": name if ":" in name else f"tests.support.own_models:{name}", "args": args}
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return make_store(tmp_path_factory.mktemp("store"), untidy_graph())
+
+
+@pytest.fixture(scope="module")
+def weighted(tmp_path_factory):
+    return make_store(tmp_path_factory.mktemp("store"), untidy_graph() | {"edge_weight": np.linspace(0, 3, 420)})
+
+
+def notes_of(graph, **keys):
+    job = read_job({"graph": graph}, None, keys)
+    opened = job.store_request().obtain(lambda _: 1, print)
+    opened.close()
+    return check_fit(job, opened.manifest), opened.manifest
+
+
+@pytest.mark.parametrize(
+    ("kind", "hops", "mixes"),
+    [
+        ("loop", 3, False),
+        ("by hand", 3, False),
+        ("branches", 1, False),
+        ("appnp", 10, False),
+        ("sgc", 3, False),
+        ("cheb", 3, False),
+        ("tag", 3, False),
+        ("gated", 4, False),
+        ("centred", 3, True),
+        ("graph norm", 3, True),
+        ("layer norm", 4, True),
+        ("node norm", 3, False),
+        ("batch norm", 3, True),
+    ],
+)
+def test_hops_and_batch_statistics_are_found_by_running_the_model(store, kind, hops, mixes):
+    schedule = setup_for(store, model=own("steps", kind=kind, num_layers=7)).schedule
+    assert (len(schedule.num_neighbors), schedule.mixes_shards) == (hops, mixes)
+
+
+def test_a_module_object_is_counted_too_and_is_left_as_it_was(store):
+    module, random = steps(6, 3, "centred"), torch.get_rng_state()
+    assert setup_for(store, model=module).schedule.num_neighbors == [15, 10, 5]
+    assert module.training and not module.layers[0].lin_l.weight.any()
+    assert torch.equal(random, torch.get_rng_state())
+
+
+def test_lazy_layers_by_type_are_counted(tmp_path):
+    store = make_store(tmp_path, data=shop(), task=LINKS, undirected=True)
+    assert len(setup_for(store, task=LINKS, model=own("TakesHeteroData")).schedule.num_neighbors) == 3
+
+
+def test_too_few_fan_outs_are_refused_unless_the_layers_are_given(store):
+    model, training = own("steps", kind="loop"), {"num_neighbors": [4, 4]}
+    with pytest.raises(InputError, match=r"looks 3 hops away, but the job has 2 fan-outs.*set model.layers to 2"):
+        check_fit(job_for(store, model=model, training=training), store.manifest)
+    told = job_for(store, model=model | {"layers": 2}, training=training)
+    check_fit(told, store.manifest)
+    assert told.setup(store.manifest, 1).schedule.num_neighbors == [4, 4]
+
+
+def test_a_large_table_takes_no_memory_in_the_trial():
+    before = psutil.Process().memory_info().rss
+    with SparingMemory():
+        kept = torch.nn.Embedding(2**21, 64), torch.nn.Linear(2**13, 2**13), torch.ones(2**27)
+    assert kept[0].weight.shape == (2**21, 64)
+    assert psutil.Process().memory_info().rss - before < 2**27
+
+
+@pytest.mark.parametrize(
+    ("keys", "mixes"),
+    [
+        ({}, False),
+        ({"training": {"shard_by": "random"}}, True),
+        ({"model": own("steps", kind="batch norm"), "training": {"shard_by": "partition"}}, False),
+        ({"task": {"loss": "tests.support.own_models:worst_loss"}}, True),
+        ({"task": {"loss": "tests.support.own_models:mean_loss"}}, False),
+    ],
+)
+def test_shards_are_mixed_only_where_that_matters_or_is_asked_for(store, keys, mixes):
+    assert setup_for(store, **keys).schedule.mixes_shards == mixes
+
+
+@pytest.mark.parametrize(
+    ("model", "given", "sampling"),
+    [
+        ("gcn", "auto", "importance"),
+        ("gcn", "uniform", "uniform"),
+        ({"name": "gcn", "edge_weight": False}, "auto", "auto"),
+        (own("Weighted"), "weighted", "importance"),
+        (own("Weighted") | {"edge_weight": False}, "auto", "auto"),
+        (own("TakesMatrix"), "auto", "importance"),
+        (own("LogWeighted"), "auto", "uniform"),
+        (own("torch_geometric.nn:GCN", hidden_channels=4, num_layers=2), "auto", "importance"),
+        (own("torch_geometric.nn:GraphSAGE", hidden_channels=4, num_layers=2), "auto", "auto"),
+    ],
+)
+def test_weights_count_once(weighted, model, given, sampling):
+    assert setup_for(weighted, model=model, training={"sampling": given}).schedule.sampling == sampling
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("NeedsIds", "NeedsIds.forward needs n_id, which raygnn cannot give"),
+        ("LogWeighted", "needs edge_weight, but the graph's edges have no weights"),
+        ("Relational", "needs edge_type, but the graph has no relations"),
+        ("Reducing", "it calls torch.distributed.all_reduce"),
+    ],
+)
+def test_a_model_that_cannot_be_served_is_refused(store, name, message):
+    with pytest.raises(InputError, match=message):
+        setup_for(store, model=own(name))
+
+
+@pytest.mark.parametrize(
+    ("keys", "called"),
+    [
+        ({"model": own("ReducingIfItCan")}, "model: it uses torch.distributed.all_gather"),
+        ({"model": own("Counting")}, "model: it uses torch.distributed.get_world_size"),
+        ({"model": own("synchronised")}, "model: it uses torch.nn.SyncBatchNorm"),
+        ({"task": {"loss": "tests.support.own_models:gathering_loss"}}, "task.loss: it uses .*get_world_size"),
+    ],
+)
+def test_code_that_would_use_a_process_group_trains_only_in_one_shard(store, keys, called):
+    job = job_for(store, **keys)
+    assert job.setup(store.manifest, 1).schedule.shards == 1
+    with pytest.raises(InputError, match=f"{called}.*training.shards: 1"):
+        job.setup(store.manifest, 2)
+    assert not torch.distributed.is_initialized()
+
+
+def test_a_model_may_ask_whether_there_is_a_process_group(store):
+    assert setup_for(store, model=own("Asking"), training={"shards": 2}).schedule.shards == 2
+
+
+@pytest.fixture
+def tables(tmp_path):
+    nodes = pd.DataFrame({"id": range(30), "kind": np.arange(30) % 7, "age": np.arange(30) * 3.5})
+    edges = pd.DataFrame({"source": range(29), "target": range(1, 30), "length": np.arange(29.0)})
+    nodes.assign(label=np.arange(30) // 4 % 2).to_csv(tmp_path / "nodes.csv", index=False)
+    edges.to_csv(tmp_path / "edges.csv", index=False)
+
+    def graph(*features, **edges):
+        nodes = {"path": str(tmp_path / "nodes.csv"), "features": list(features)}
+        return {"nodes": nodes, "edges": {"path": str(tmp_path / "edges.csv"), **edges}}
+
+    return graph
+
+
+@pytest.mark.parametrize(("name", "others"), [("Looking", []), ("Converting", ["age"])])
+def test_an_index_must_be_stored_as_it_was_given(tmp_path, tables, name, others):
+    with pytest.raises(InputError, match=r"takes kind as integers.*\{column: kind, scale: none\}"):
+        notes_of(tables("kind", *others), model=own(name))
+    graph = tables({"column": "kind", "scale": "none"}, *others)
+    notes_of(graph, model=own(name))
+    with pytest.raises(InputError, match=r"table of 3,000 rows.*only up to 2,048\. Set graph\.feature_dtype to fp32"):
+        notes_of(graph | {"feature_dtype": "fp16"}, model=own(name, rows=3000))
+
+
+@pytest.mark.parametrize(
+    "model", ["gin", own("Base"), own("torch_geometric.nn:GraphSAGE", hidden_channels=4, num_layers=2)]
+)
+def test_edge_features_that_the_job_lists_are_used_or_refused(tmp_path, tables, model):
+    with pytest.raises(InputError, match=r"does not use the edges' features.*remove them from the edge table"):
+        notes_of(tables("age", features=["length"]), model=model)
+
+
+def test_gcn_is_told_what_to_do_with_an_edge_attr_array(tmp_path):
+    graph = {"arrays": save_arrays(tmp_path / "in", untidy_graph() | {"edge_attr": np.linspace(0, 1, 420)})}
+    with pytest.raises(InputError, match=r"graph.ignore: \[edge_attr\]"):
+        notes_of(graph, model="gcn")
+    assert notes_of(graph | {"ignore": ["edge_attr"]}, model="gcn")[1].edge_types[0].columns.width == 0
+
+
+@pytest.mark.parametrize(
+    ("model", "types"), [("gcn", 1), (own("Base"), 1), (own("Relational"), 3), (own("RelationalData"), 3)]
+)
+def test_an_edge_type_array_makes_relations_for_the_models_that_take_them(tmp_path, model, types):
+    graph = {"arrays": save_arrays(tmp_path / "in", untidy_graph() | {"edge_type": np.arange(420) % 3})}
+    assert len(notes_of(graph, model=model)[1].edge_types) == types
