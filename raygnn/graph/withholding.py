@@ -35,7 +35,7 @@ def withhold(
             _check_other_edges(graph, targets, sample)
         else:
             _check_node_features(graph, graph.nodes[targets.node_type], arrays["node"][training], y)
-            _check_same_moment(graph, sample)
+            _check_edges_of_nodes(graph, sample)
     return (graph, targets, arrays) if targets.edges is None else _without_own_columns(graph, targets, arrays, sample)
 
 
@@ -82,10 +82,9 @@ def _without_own_columns(
 ) -> tuple[GraphInput, Targets, Arrays]:
     """With times, a withheld column is history for later seeds. Without them no edge may carry it."""
     assert targets.edges is not None
-    labels, own, arrays = graph.labels, graph.edges[targets.edges.types[0]].columns, dict(arrays)
-    y, named = sample.get("y"), {name.strip().lower() for name in labels.columns}
-    is_label = np.repeat([each.name.lower() in named for each in own.features], [each.width for each in own.features])
-    hidden = is_label.astype(bool) | _giving_away(graph, own.features, sample.get("x"), y)
+    own, arrays = graph.edges[targets.edges.types[0]].columns, dict(arrays)
+    y, is_label = sample.get("y"), _named_as_label(graph, own.features)
+    hidden = is_label | _giving_away(graph, own.features, sample.get("x"), y)
     groups = _cut(own.features, hidden)
     by_weight = own.weight and y is not None and determines(sample["weight"], y)
     arrays.pop("weight", None)
@@ -95,7 +94,7 @@ def _without_own_columns(
     seen = [group for group, start in zip(groups, starts, strict=False) if not hidden[start]]
     targets = replace(targets, edges=replace(targets.edges, features=seen))
 
-    told = [_names(own.features, np.flatnonzero(hidden & (is_label == 0))), "the weight" * by_weight]
+    told = [_names(own.features, np.flatnonzero(hidden & ~is_label)), "the weight" * by_weight]
     if any(told):
         how = "An edge sees that only on earlier edges" if own.time else "The edges have no time, so none carries that"
         graph.notes.append(f"Withheld for giving the label away: {listing(filter(None, told))}. {how}.")
@@ -112,8 +111,14 @@ def _without_own_columns(
     return replace(graph, edges=edges), targets, arrays
 
 
+def _named_as_label(graph: GraphInput, groups: Sequence[FeatureGroup]) -> np.ndarray:
+    """Return for each column whether it has the name of a label."""
+    named = {name.strip().lower() for name in graph.labels.columns}
+    return np.array([group.name.lower() in named for group in groups for _ in range(group.width)], bool)
+
+
 def _has_seeds_columns(graph: GraphInput, edges: EdgeSet) -> bool:
-    """So have the labelled types, the other relations of their table, and reverse types with the same columns."""
+    """Tell whether a type is labelled, or is a reverse or another relation of the table with the same columns."""
     first = next(each for each in graph.edges if each.name == graph.labels.edges[0])
     is_reverse = edges.name.reversed() == first.name or edges.name == first.name.reversed()
     is_of_table = bool(first.name.table) and edges.name.table in (first.name.table, first.name.reversed().table)
@@ -184,15 +189,19 @@ def _check_other_edges(graph: GraphInput, targets: Targets, sample: Arrays) -> N
         )
 
 
-def _check_same_moment(graph: GraphInput, sample: Arrays) -> None:
-    """A node sees the edges of its own moment, and its label may have been taken from one of them."""
-    if "time" not in sample:
-        return
-    keys = mixed(mixed(0, sample["node"]), (sample["time"] + 0.0).view(np.int64))
-    for edges in graph.edges:
-        if edges.name.target == graph.labels.node_type and edges.columns.time and edges.columns.row_bytes > 8:
-            for is_turned in range(1 + edges.undirected):
-                _check_matching(graph, edges, "at a label's own time", sample["y"], keys, partial(_end_keys, is_turned))
+def _check_edges_of_nodes(graph: GraphInput, sample: Arrays) -> None:
+    """A node's label may have been taken from an edge of its own moment, or from a column of all its edges."""
+    for edges in (each for each in graph.edges if each.name.target == graph.labels.node_type):
+        time = sample.get("time") if edges.columns.time else None
+        if time is not None and (edges.columns.weight or edges.columns.features):
+            where, seen = "at a label's own time", edges
+        elif (is_label := _named_as_label(graph, edges.columns.features)).any():
+            where, seen = "of a labelled node", replace(edges, chunks=partial(_blanked, edges, ~is_label, False))
+        else:
+            continue
+        for is_turned in range(1 + edges.undirected):
+            keys_of = partial(_end_keys, is_turned, time is not None)
+            _check_matching(graph, seen, where, sample["y"], _node_keys(sample["node"], time), keys_of)
 
 
 def _pair_keys(is_turned: int, chunk: EdgeChunk) -> np.ndarray:
@@ -200,9 +209,12 @@ def _pair_keys(is_turned: int, chunk: EdgeChunk) -> np.ndarray:
     return mixed(mixed(0, first), second)
 
 
-def _end_keys(is_turned: int, chunk: EdgeChunk) -> np.ndarray:
-    assert chunk.time is not None
-    return mixed(mixed(0, chunk.source if is_turned else chunk.target), (chunk.time + 0.0).view(np.int64))
+def _end_keys(is_turned: int, with_time: bool, chunk: EdgeChunk) -> np.ndarray:
+    return _node_keys(chunk.source if is_turned else chunk.target, chunk.time if with_time else None)
+
+
+def _node_keys(node: np.ndarray, time: np.ndarray | None) -> np.ndarray:
+    return mixed(0, node) if time is None else mixed(mixed(0, node), (time + 0.0).view(np.int64))
 
 
 def _check_matching(
@@ -222,9 +234,8 @@ def _check_matching(
     values = values[distinct[first[np.searchsorted(known, keys[seeds])]]]
     hidden = _giving_away(graph, edges.columns.features, values[:, 1:], y[seeds])
     if told := _names(edges.columns.features, np.flatnonzero(hidden)) or "weight" * determines(values[:, 0], y[seeds]):
-        remedy = "date each label before the edge that it comes from" if edges.columns.time else "give all edges a time"
         raise InputError(
             f"graph: in the training rows, {told} of the edges {edges.name} {where} gives the label away. Leave that "
-            f"out, or {remedy}. {_OVERRULE}"
+            f"out, or give times by which each label is earlier than that edge. {_OVERRULE}"
         )
     return is_among(keys, known)

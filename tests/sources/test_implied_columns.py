@@ -22,16 +22,24 @@ TIMED = {"labels": {"path": LABELS.assign(time=DATES[:30]), "time": "time"}}
     ("columns", "expected"),
     [
         ({"split": WORDS}, WORDS),
-        ({"Subset": WORDS, "mode": "train"}, WORDS),
+        ({"Subset": WORDS}, WORDS),
         (MASKS, WORDS),
         ({"isTrain": (WORDS == "train") * 1}, np.where(WORDS == "train", "train", "test")),
     ],
 )
 def test_the_node_tables_split_is_used_and_is_no_feature(tmp_path, columns, expected):
-    features = "a..b" if "Subset" in columns else "a.."
-    nodes = {"path": NODES[["id", "label", "a", "b"]].assign(**columns), "features": features}
+    nodes = {"path": NODES[["id", "label", "a", "b"]].assign(**columns), "features": "a.."}
     store = store_of(tmp_path, nodes=nodes, edges=LINKS)
     assert splits_by_row(store) == list(expected) and store.x().shape[1] == 2 and "split is taken" in notes(store)
+
+
+@pytest.mark.slow
+def test_a_model_predicts_without_the_masks_that_its_range_took_in(tmp_path):
+    nodes = {"path": NODES[["id", "label", "a"]].assign(**MASKS), "features": "a.."}
+    job = as_files(tmp_path, {"graph": {"nodes": nodes, "edges": LINKS}})
+    run = raygnn.train(job, output=tmp_path / "run", training={"epochs": 1}, resources={"executor": "local"})
+    again = raygnn.predict(run, graph=job, output=tmp_path / "again")
+    np.testing.assert_allclose(again.to_pandas().score, run.predictions.to_pandas().score, atol=1e-6)
 
 
 def test_a_split_beside_listed_labels_or_labelled_edges_is_used(tmp_path):
@@ -39,7 +47,6 @@ def test_a_split_beside_listed_labels_or_labelled_edges_is_used(tmp_path):
     for keys in (
         {"nodes": nodes.assign(**MASKS), "task": {"labels": listed}},
         {"nodes": nodes, "task": {"labels": listed.assign(split=WORDS[::-1])}},
-        {"nodes": nodes, "task": {"labels": listed}, "split": {"table": nodes.assign(s=WORDS), "column": "s"}},
     ):
         assert splits_by_row(store_of(tmp_path, edges=LINKS, **keys)) == list(WORDS)
     for task, table in (("edge_classification", EDGES), ("link_prediction", LINKS)):
@@ -62,7 +69,7 @@ def test_an_unclear_split_is_asked_about(tmp_path, columns, message):
 
 
 def test_a_plain_task_on_nodes_leaves_times_and_weights_alone(tmp_path):
-    nodes = NODES.assign(joined=DATES[:30], is_valid=NODES.id % 2, group=NODES.id % 3)
+    nodes = NODES.assign(joined=DATES[:30], is_valid=NODES.id % 2, mode=np.where(NODES.label, "train", "bus"))
     store, plain = (
         store_of(tmp_path, nodes=nodes, edges=LINKS.assign(time=DATES, weight=2)),
         store_of(tmp_path, nodes=NODES, edges=LINKS),

@@ -143,6 +143,14 @@ def test_a_label_that_comes_from_an_edge_of_its_own_moment_is_refused(tmp_path):
     assert store(-0.5).manifest.is_timed
 
 
+def test_a_nodes_label_that_is_a_feature_of_its_edges_is_refused(tmp_path):
+    edges = {"path": EDGES.assign(label=NODES.label[EDGES.target].to_numpy()), "features": "size.."}
+    with pytest.raises(InputError, match="'label' of the edges node__to__node of a labelled node"):
+        store_of(tmp_path, nodes=NODES, edges=edges)
+    assert store_of(tmp_path, nodes=NODES, edges=edges | {"path": EDGES}).manifest.edge_types[0].columns.width == 2
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["table", "arrays"])
 def test_a_model_predicts_with_what_was_withheld_from_it(tmp_path, source):
     edges = {"path": RATED.drop(columns="t"), "features": ["size", "rating"], "weight": "rating"}

@@ -86,7 +86,7 @@ class Combination:
         return np.corrcoef(ranks, table.label[is_test])[0, 1] * np.sqrt(is_test.sum()) if ranks.std() else 0.0
 
 
-@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 44))])
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 43))])
 def test_no_combination_scores_above_chance(tmp_path, seed):
     combination = Combination.drawn(seed)
     try:

@@ -14,6 +14,7 @@ from raygnn.sources.tables.categories import empty_words
 from raygnn.sources.tables.columns import feature_columns
 from raygnn.sources.tables.ids import Lookup, NodeIds
 from raygnn.sources.tables.labels import read_times, time_kind
+from raygnn.sources.tables.split_columns import is_left_out
 from raygnn.sources.tables.table import Table
 from raygnn.sources.tables.values import Numbers
 from raygnn.spec.errors import InputError, excerpt
@@ -21,7 +22,10 @@ from raygnn.spec.tables import EdgeTable
 
 
 class EdgeReader:
-    def __init__(self, name: str, spec: EdgeTable, key: str, file: Table, trained: Sequence[FeatureGroup]) -> None:
+    def __init__(
+        self, name: str, spec: EdgeTable, key: str, file: Table, trained: Sequence[FeatureGroup], splits: Sequence[str]
+    ) -> None:
+        """`splits` are the columns that are the split although the job does not name them."""
         self.spec, self.key, self.file, self._trained = spec, key, file, trained
         self.ends = [file.find_ids(getattr(spec, end), f"{key}.{end}") for end in ("source", "target")]
         self._time, self._weight = (
@@ -29,7 +33,10 @@ class EdgeReader:
             for word, column in (("time", spec.time), ("weight", spec.weight))
         )
         self._items = [
-            (at, item) for item in spec.features for at in file.find_all(str(item.column), f"{key}.features")
+            (at, item)
+            for item in spec.features
+            for at in file.find_all(str(item.column), f"{key}.features")
+            if ".." not in str(item.column) or not is_left_out(file.names[at], splits, trained)
         ]
         self.marks = {file.names[at]: item.withhold for at, item in self._items if item.withhold is not None}
         if self._weight is not None and pa.types.is_nested(file.types[self._weight]):

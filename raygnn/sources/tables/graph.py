@@ -74,8 +74,9 @@ class _Reading:
         self._find_edge_types()
 
     def _find_edge_types(self) -> None:
+        trained, splits = self._purpose.edge_features, self._tables.split.names if self._tables.split else []
         self._edges = [
-            EdgeReader(name, table.spec, table.key, table.file, self._purpose.edge_features.get(name, []))
+            EdgeReader(name, table.spec, table.key, table.file, trained.get(name, []), splits)
             for name, table in self._tables.edges.items()
         ]
         self._reader_of: dict[EdgeName, EdgeReader] = {}
@@ -102,10 +103,10 @@ class _Reading:
                 table.file.keep_only(is_link)
                 self._find_edge_types()
                 names = names and self._target_edges()
-        edges, reverses = [], []
+        edges, reverses, implied = [], [], tables.split.indices if tables.split else []
         for index, reader in enumerate(self._edges):
             ends = [ids[reader.names[0].source], ids[reader.names[0].target]]
-            also = [*columns.indices, *self._implied_split] if columns and reader.file is file else []
+            also = [*columns.indices, *implied] if columns and reader.file is file else []
             edges += reader.edge_sets(ends, also, f"edges_{index}")
             reverses += [reader.spec.reverse] * len(reader.names)
         if file is None or columns is None:
@@ -131,10 +132,6 @@ class _Reading:
     def _open(self, spec: TableSpec, key: str, more: Sequence[str] = ()) -> Table:
         return self._bench.open(spec, self._inputs(spec), [*spec.named_columns, *self._split, *more], key)
 
-    @property
-    def _implied_split(self) -> list[int]:
-        return self._tables.split.indices if self._tables.split else []
-
     def _not_features(self, name: str) -> NotFeatures:
         tables, purpose = self._tables, self._purpose
         table = tables.labels or tables.nodes.get(name)
@@ -144,10 +141,10 @@ class _Reading:
             return NotFeatures(skipped, self._graph.ignores)
         labels = [table.file.names[at] for at in table.file.find_any(table.spec.label_columns)]
         labels = [label for label in labels if not label.isdecimal()]
-        splits = [tables.split.file.names[at] for at in tables.split.indices] if tables.split else []
+        splits = tables.split.names if tables.split else []
         lacks_split = purpose.learns and not (purpose.split or tables.split)
-        skipped, is_listed = [*skipped, *labels, *splits], tables.labels is not None
-        return NotFeatures(skipped, self._graph.ignores, labels * purpose.learns, is_listed, lacks_split)
+        skipped, is_listed = [*skipped, *labels], tables.labels is not None
+        return NotFeatures(skipped, self._graph.ignores, labels * purpose.learns, splits, is_listed, lacks_split)
 
     def _target_edges(self) -> list[EdgeName]:
         labelled = [name for name, each in self._reader_of.items() if each.spec.label and not self._task.is_link]
@@ -167,7 +164,7 @@ class _Reading:
         columns = LabelColumns(reader.file, reader.spec, reader.key, self._purpose)
         if isinstance(reader, EdgeReader):
             reader.check_label_is_hidden(columns.labels)
-        elif shared := {*chain(*reader.own_features.values())} & {*columns.indices, *self._implied_split}:
+        elif shared := {*chain(*reader.own_features.values())} & {*columns.indices}:
             raise InputError(
                 f"{reader.key}.features: {reader.file.names[min(shared)]!r} is the label or the split. Leave it out"
             )
@@ -196,8 +193,6 @@ class _Reading:
             classes, y, split = columns.read(reader.load(names, columns.indices), "edge", self._notes)
         if (implied := self._tables.split) and implied.file is reader.file:
             split = implied.read(reader.load(names, implied.indices))
-        if self._purpose.split and self._purpose.split.table:
-            raise InputError("graph.split.table: it gives the splits of nodes. Give those of edges in their own table")
         if (spec := self._task.negatives.hard) is not None:
             file = self._open(spec, "task.negatives.hard")
             ends = [

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow as pa
 
 from raygnn.sources.tables.files import is_text
 from raygnn.sources.tables.labels import read_times, time_kind
-from raygnn.sources.tables.split_columns import SplitColumns, may_be_split, plain
+from raygnn.sources.tables.split_columns import SplitColumns, is_named_split, may_be_split, plain
 from raygnn.sources.tables.table import Table
 from raygnn.spec.errors import InputError, counted, excerpt, listing
 from raygnn.spec.graph import Graph
@@ -20,7 +21,7 @@ EVENT_TIME = rf"{TIME}|created_at|(event|edge|label|unix)_?(time|date|ts)|\w+_ti
 _PERHAPS_TIME = r"t|when|day|week|year|(time_?)?step|\w+_(at|ts)"
 _PERHAPS_DATE = r"(\w+_)?(time|date|dt|day)(_\w+)?|\w+_on|created|updated"
 _LINKS, _NO_LINKS = {"1", "true", "yes", "pos", "positive"}, {"0", "-1", "false", "no", "neg", "negative"}
-_ROWS_SEEN, _ROWS_PER_BATCH, _MOST_LABELS = 256, 1_000_000, 1000
+_ROWS_SEEN, _ROWS_PER_BATCH, _MOST_LABELS, _MOST_SPLIT_COLUMNS = 256, 1_000_000, 1000, 32
 
 
 _Spec = TypeVar("_Spec", bound=Labelled)
@@ -32,7 +33,7 @@ class ImpliedColumns(Generic[_Spec]):
     def __init__(self, spec: _Spec, key: str, graph: Graph, open_with: Callable[[Sequence[str]], Table]) -> None:
         """`open_with` opens the table so that some more columns can be read."""
         self.spec, self.key, self._graph, self._open_with = spec, key, graph, open_with
-        self._taken: list[str] = []
+        self._taken: list[int] = []
         self.file = open_with([])
 
     @property
@@ -40,16 +41,19 @@ class ImpliedColumns(Generic[_Spec]):
         return re.escape(plain(self.spec.time or ""))
 
     def take_split(self) -> SplitColumns | None:
-        if not (columns := [at for at in self._free() if may_be_split(self.file.names[at])]):
+        names, types = self.file.names, self.file.types
+        columns = [at for at in self._free() if may_be_split(names[at]) and not pa.types.is_nested(types[at])]
+        if not (columns := sorted(columns, key=lambda at: not is_named_split(names[at]))[:_MOST_SPLIT_COLUMNS]):
             return None
-        columns = [at for at in columns if not pa.types.is_nested(self.file.types[at])]
         if (found := SplitColumns.among(file := self._with(columns), columns)) is not None:
             self._keep(file, columns)
         return found
 
-    def take_time(self, names: str) -> None:
+    def take_time(self, names: str, *, unless_feature: bool = False) -> None:
         """Make the one column whose name fits the pattern `names` the table's time."""
         if self.spec.time is not None or not (columns := self.named(names)):
+            return
+        if unless_feature and {*columns} <= {*self.file.find_any(self.spec.named_columns)}:
             return
         if len(columns) > 1:
             raise self._question(columns)
@@ -61,7 +65,7 @@ class ImpliedColumns(Generic[_Spec]):
             raise InputError(f"{error}. If {excerpt(name)!r} is not the time, list it under graph.ignore") from None
         self.spec = self.spec.model_copy(update={"time": name})
         self._keep(file, columns)
-        file.notes.append(f"The column {excerpt(name)!r} of {file.origin} is taken as {self.key}.time.")
+        file.notes.append(f"{self.key}.time is taken to be {excerpt(name)!r}, by its name. graph.ignore changes that.")
 
     def ask_about_times(self, *, any_date: bool = False) -> None:
         """Refuse a table without a time if a column may be it: by its name, or with `any_date` by its dates alone."""
@@ -86,7 +90,7 @@ class ImpliedColumns(Generic[_Spec]):
         if spec.label and learns:
             columns = [column for name in spec.label for column in file.find_all(name, f"{self.key}.label")]
         else:
-            columns = [at for at in file.find_any(spec.label_columns) if spec.label or at in self._free(["label"])]
+            columns = [at for at in file.find_any(spec.label_columns) if spec.label or at in self._unnamed]
         if not columns:
             return None
         name, rows = excerpt(file.names[columns[0]]), file.rows(columns[:1])
@@ -117,13 +121,16 @@ class ImpliedColumns(Generic[_Spec]):
     def named(self, pattern: str) -> list[int]:
         return [at for at in self._free() if re.fullmatch(pattern, plain(self.file.names[at]))]
 
-    def _free(self, but: Sequence[str] = ()) -> list[int]:
-        """Return the columns that the job neither names nor ignores. A range of features names none."""
+    def _free(self) -> list[int]:
+        return [at for at in self._unnamed if at not in self._taken and self.file.names[at].lower() != "label"]
+
+    @cached_property
+    def _unnamed(self) -> list[int]:
+        """The columns that the job neither names nor ignores. A range of features names none."""
         file, split = self.file, self._graph.split
         names = [name for name in self.spec.named_columns if ".." not in name or name in self.spec.label]
-        for name in but:
-            names.remove(name)
-        taken = set(file.find_any([*names, *self._taken, *([split.column] if split and split.column else [])]))
+        names = names if self.spec.label else names[:-1]  # The last is `label`, which is only the default.
+        taken = set(file.find_any([*names, *([split.column] if split and split.column else [])]))
         return [at for at, name in enumerate(file.names) if at not in taken and not self._graph.ignores(name)]
 
     def _dates(self, columns: list[int]) -> list[int]:
@@ -142,11 +149,11 @@ class ImpliedColumns(Generic[_Spec]):
         return dates
 
     def _with(self, columns: Sequence[int]) -> Table:
-        return self._open_with([*self._taken, *(self.file.names[at] for at in columns)])
+        return self._open_with([self.file.names[at] for at in (*self._taken, *columns)])
 
     def _keep(self, file: Table, columns: Sequence[int]) -> None:
         self.file = file
-        self._taken += [file.names[at] for at in columns]
+        self._taken += columns
 
     def _question(self, columns: Sequence[int]) -> InputError:
         names = listing((repr(excerpt(self.file.names[at])) for at in columns), 5)

@@ -12,7 +12,7 @@ from raygnn.sources.tables.features import FeaturePart, TableFeatures, check_one
 from raygnn.sources.tables.ids import NodeIds, make_keys
 from raygnn.sources.tables.json_features import JsonFeatures
 from raygnn.sources.tables.labels import read_times, time_kind
-from raygnn.sources.tables.split_columns import is_named_split
+from raygnn.sources.tables.split_columns import is_left_out, is_named_split
 from raygnn.sources.tables.table import PANDAS_INDEX, Table
 from raygnn.sources.tables.workbench import Inputs, Workbench
 from raygnn.spec.errors import InputError, excerpt, listing
@@ -30,11 +30,10 @@ class NotFeatures:
     """Those that are left out where a whole file is the features."""
     ignores: Callable[[str], bool]
     labels: Sequence[str] = ()
+    splits: Sequence[str] = ()
+    """Those that are the split although the job does not name them."""
     has_listed_labels: bool = False
     lacks_split: bool = False
-
-    def is_split(self, name: str) -> bool:
-        return is_named_split(name) and not self.ignores(name)
 
 
 @dataclass(frozen=True)
@@ -95,13 +94,13 @@ class NodeReader:
         return columns
 
     def _is_left_out_as_split(self, file: Table, name: str) -> bool:
-        is_split = self.not_features.is_split(name)
-        if is_split and self.not_features.lacks_split and file is not self.file:
+        others = self.not_features
+        if others.lacks_split and file is not self.file and is_named_split(name) and not others.ignores(name):
             raise InputError(
                 f"{self.key}.features: {file.origin} has the column {excerpt(name)!r}, which looks like a split. Move "
                 "it to the labels' table, give graph.split, or list it under graph.ignore to keep it as a feature"
             )
-        return is_split
+        return is_left_out(name, others.splits, self.trained)
 
     def _times(self) -> Times | None:
         if self.file is None or self.spec.time is None:

@@ -61,10 +61,13 @@ class OpenTables:
         if labels and not (own and own.spec.path == labels.spec.path):
             labels.take_time(EVENT_TIME)
             labels.ask_about_times()
-        if own and not (labels and labels.spec.time):
-            own.take_time(EVENT_TIME if on_edges else TIME)
-            if on_edges:
-                own.ask_about_times()
+        if own and on_edges:
+            own.take_time(EVENT_TIME)
+            own.ask_about_times()
+        elif own and any(table.spec.time or table.named(EVENT_TIME) for table in self.edges.values()):
+            own.take_time(TIME)
+        elif own:
+            own.take_time("time|time_?stamp", unless_feature=True)
         if not (purpose.timed or any(each and each.spec.time for each in (own, labels))):
             return False
         for table in self.edges.values():

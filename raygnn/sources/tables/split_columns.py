@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raygnn.graph.manifest import SPLITS
+from raygnn.graph.schema import FeatureGroup
 from raygnn.graph.splits import OTHER, TEST, TRAIN, VAL
 from raygnn.sources.tables.labels import read_split
 from raygnn.sources.tables.table import Table
@@ -39,6 +40,13 @@ def may_be_split(name: str) -> bool:
     return is_named_split(name) or re.fullmatch(_PERHAPS, plain(name)) is not None
 
 
+def is_left_out(name: str, taken: Sequence[str], trained: Sequence[FeatureGroup]) -> bool:
+    """Tell whether a range or a file of features passes over a column, since it is the split or was for a model."""
+    if trained:
+        return may_be_split(name) and name.lower() not in (group.name.lower() for group in trained)
+    return name.lower() in map(str.lower, taken)
+
+
 @dataclass(frozen=True)
 class SplitColumns:
     file: Table
@@ -65,6 +73,10 @@ class SplitColumns:
     @property
     def indices(self) -> list[int]:
         return [*self.words, *self.masks]
+
+    @property
+    def names(self) -> list[str]:
+        return [self.file.names[column] for column in self.indices]
 
     def read(self, table: pa.Table) -> np.ndarray:
         """Return each row's index into `SPLITS`. `table` has these columns, and each `row` in the file."""
