@@ -108,8 +108,8 @@ class LinkSplit:
 
     def _note_mirrors(self) -> None:
         copies = {at for relation in range(len(self._edges.types)) for at in self._copies(relation)}
-        names = {self._graph.edges[at].name for at in copies if self._reverse_of.get(at) not in self._edges.types}
-        if names:
+        types = set(self._edges.types)
+        if names := {self._graph.edges[at].name for at in copies if not {at, self._reverse_of.get(at)} & types}:
             self._graph.notes.append(
                 f"Held-out links are taken out of {listing(sorted(map(str, names)), 5)} too, which hold the same pairs."
             )

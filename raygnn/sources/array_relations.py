@@ -41,11 +41,11 @@ def gives_labels_away(rows_of_relations: list[np.ndarray], edge_label: np.ndarra
 def find_links(edge_label: np.ndarray, edges: int, where: str, notes: list[str]) -> np.ndarray | None:
     """Return which rows are links, if the labels mark some as none. Other labels, such as ratings, are the links'."""
     is_flat = edge_label.shape in ((edges,), (edges, 1)) and edge_label.dtype.kind in "biuf"
-    values = set(np.unique(edge_label)[:3].tolist()) if is_flat else set()
-    if values == {-1, 1}:
+    values = set(np.unique(edge_label[~np.isnan(edge_label)])[:4].tolist()) if is_flat else set()
+    if values - {0} == {-1, 1}:
         raise InputError(
-            f"{where}: edge_label is -1 and 1. If -1 marks pairs that are no links, write 0 for it. If every row is "
-            "a link, set graph.ignore: [edge_label]"
+            f"{where}: edge_label holds -1 and 1. If -1 marks pairs that are no links, write 0 for it. If every row "
+            "is a link, set graph.ignore: [edge_label]"
         )
     if values != {0, 1}:
         notes += ["Not used: edge_label, since every edge is a link to predict."]

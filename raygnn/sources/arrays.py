@@ -119,7 +119,7 @@ def _target_edges(task: Task, rows: _Rows, arrays: TypedArrays) -> list[EdgeName
 
 def _relations(name: EdgeName, given: Arrays, purpose: Purpose, where: str, notes: list[str]) -> _Rows:
     task, count = purpose.task, edge_count(given["edge_index"]())
-    relations = relation_rows(name, given["edge_type"](), count, where) if "edge_type" in given else {}
+    relations = relation_rows(name, given["edge_type"](), count, where) if "edge_type" in given and count else {}
     if relations and purpose.learns and task.on_edges and not task.is_link and "edge_label" in given:
         label = given["edge_label"]()
         if label.shape[:1] == (count,) and gives_labels_away(list(relations.values()), label):

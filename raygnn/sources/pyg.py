@@ -93,7 +93,7 @@ def _check_shapes(data: Any, origin: str) -> None:
     tensors = [
         (name, store[name])
         for store in data.stores
-        for name in ARRAY_NAMES
+        for name in (*ARRAY_NAMES, "adj_t")
         if name in store and isinstance(store[name], torch.Tensor)
     ]
     edges = sum(_stored(tensor) // 2 for name, tensor in tensors if name == "edge_index")
@@ -103,7 +103,7 @@ def _check_shapes(data: Any, origin: str) -> None:
         if max(tensor.shape, default=0) > (limit := most_rows(stored + edges)):
             raise InputError(f"{problem}. For so few, the limit is {limit:,} rows or columns. Correct its shape")
         limit = _MOST_MADE_DENSE + _DENSE_PER_ENTRY * (stored + edges)
-        if (name != "x" or tensor.layout == torch.strided) and math.prod(tensor.shape) > limit:
+        if (name not in ("x", "adj_t") or tensor.layout == torch.strided) and math.prod(tensor.shape) > limit:
             raise InputError(f"{problem}. For so few, the limit is {limit:,} once it is dense. Correct its shape")
 
 

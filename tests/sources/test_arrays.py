@@ -166,7 +166,7 @@ def test_pairs_labelled_0_are_neither_edges_nor_links(tmp_path):
     )
     assert len(make_store(tmp_path, data=data, ignore="edge_label", **keys).links("train")) == 40
     data["buys"].edge_label = 2 * data["buys"].edge_label - 1
-    with pytest.raises(InputError, match="edge_label is -1 and 1"):
+    with pytest.raises(InputError, match="edge_label holds -1 and 1"):
         make_store(tmp_path, data=data, **keys)
 
 
