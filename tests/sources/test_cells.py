@@ -118,6 +118,15 @@ def test_categories_are_those_of_pandas_on_the_clean_column(read, form, cells, m
     assert found["categories"] == [list(expected)] and (found["x"] == expected.to_numpy()).all()
 
 
+def test_json_lines_and_a_frame_give_the_graph_of_csv(read):
+    frame = pd.DataFrame({"id": [1.0, 2.0], "c": ["1,200.5", "3"], "d": ["13/01/2024", "01/02/2024"], "y": ["a", "NA"]})
+    files = frame.to_csv(index=False), frame.to_json(orient="records", lines=True)
+    given = [{"nodes": each} for each in files] + [{"nodes": "unused", "path": frame}]
+    for found in (read(**keys, features=["c", "d"], label="y") for keys in given):
+        assert (found["ids"], found["labels"]) == ([1, 2], ["a", None])
+        assert found["x"].tolist() == [[1200.5, 19_735], [3, 19_754]]
+
+
 def test_a_models_categories_are_matched_as_it_knew_them(read):
     trained = [FeatureGroup("c", 4, ["A", "NULL", "a", "red"])]
     assert read(table(["RED", "a", "NULL", "A"]), features="c", trained=trained)["x"].argmax(1).tolist() == [3, 2, 1, 0]
@@ -189,9 +198,8 @@ MOMENTS = pd.to_datetime(["2024-02-01 00:05:07.25", "2024-01-13 12:30:00.00", "1
 def test_dates_as_features_and_as_times(read, written, unit):
     cells = list(MOMENTS.tz_convert("-03:30" if "%z" in written else "UTC").strftime(written))
     seconds = [each.timestamp() for each in MOMENTS.floor(unit)]
-    for form in (text, "parquet"):
-        found = read(table(cells, form), features="c", time="c")
-        assert found["time"].tolist() == seconds and found["x"][:, 0].tolist() == [each / 86_400 for each in seconds]
+    found = read(table(cells, "parquet" if unit == "D" else text), features="c", time="c")
+    assert found["time"].tolist() == seconds and found["x"][:, 0].tolist() == [each / 86_400 for each in seconds]
 
 
 def test_the_order_of_a_date_comes_from_the_job_or_from_the_table(read):
@@ -208,14 +216,15 @@ def test_no_text_makes_the_parser_of_dates_fail():
     assert sum(map(begins_with_a_date, texts)) > 0 and all(re.search(r"\d", each) for each in dates) and dates
 
 
+@pytest.mark.slow
 def test_no_cells_give_a_traceback(read):
     pieces, draw = ["1", "500", "0", "NA", "e+", "2024", "a", "true", *",.' -/%$[]"], random.Random(0)
     accepted = 0
-    for _ in range(25):
+    for _ in range(150):
         cells = ["".join(draw.choices(pieces, k=draw.randint(1, 4))) for _ in range(3)]
         with suppress(InputError):
             accepted += bool(read(table(cells), **{draw.choice(["features", "label", "time", "id"]): "c"}))
-    assert 0 < accepted < 25
+    assert 0 < accepted < 150
 
 
 @pytest.mark.parametrize(

@@ -114,7 +114,7 @@ def test_json_values(tmp_path):
     [
         (
             {"features": ["agee"]},
-            "no column 'agee'. Its first line must name the columns, or else set header: false. Did you mean 'age'?",
+            "no column 'agee'. Did you mean 'age'?",
         ),
         ({"features": [{"path": "nodez.csv"}]}, "nodez.csv. Did you mean 'nodes.csv'?"),
         ({"edges": EDGES + "\n7,x\ny,7\n"}, "edges.csv, line 7: 'x' is not an id in"),
