@@ -170,6 +170,8 @@ def _with_edge_split(arrays: TypedArrays, name: EdgeName, nodes: Mapping[str, No
 
 
 def _require(arrays: Arrays, name: str, where: str, unused: Sequence[str]) -> Opener:
+    if name not in arrays and name in unused:
+        raise InputError(f"graph.ignore: this job needs the array {name}. Remove it from the list")
     if name not in arrays:
         raise InputError(f"{where} has no array {name}, which this job needs. It has: {listing([*arrays, *unused])}")
     return arrays[name]

@@ -2,6 +2,7 @@ import re
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from torch_geometric.data import Data, HeteroData
@@ -123,6 +124,16 @@ def test_edge_type_gives_relations_unless_it_is_ignored(tmp_path):
             assert [row[1:] for row in store.edges(index, "weight")] == list(expected)
     ignoring = make_store(tmp_path, typed, ignore=["edge_type", "edge_weight"])
     assert ignoring.manifest.checksums == make_store(tmp_path, graph).manifest.checksums
+
+
+def test_rgcn_predicts_as_its_rgcnconv_does_with_edge_type(tmp_path):
+    data = as_data(untidy_graph() | {"edge_type": np.arange(420) % 3})
+    keys = {"model": {"name": "rgcn", "hidden": 4, "layers": 1}, "training": {"epochs": 1, "num_neighbors": [-1]}}
+    run = raygnn.train(data, output=tmp_path / "run", resources={"executor": "local"}, **keys)
+    model = run.model
+    hidden = model.layers[0].convs[0](model.inputs[0](data.x), data.edge_index, data.edge_type).relu()
+    scores = np.stack(pd.read_parquet(run.path / "predictions")["scores"])
+    np.testing.assert_allclose(scores, model.outputs[0](hidden).softmax(dim=1).detach(), atol=1e-5)
 
 
 def test_labelled_edges_of_several_relations_keep_their_labels_and_their_rows(tmp_path):

@@ -9,6 +9,10 @@ from torch_geometric.transforms import ToUndirected
 
 from raygnn import InputError
 from raygnn.graph import chunks
+from raygnn.graph.purpose import Purpose
+from raygnn.graph.schema import EdgeName
+from raygnn.sources.source import choose_source
+from raygnn.spec.graph import Graph
 from tests.support.graphs import make_store, untidy_graph
 
 
@@ -51,6 +55,22 @@ def test_tables_get_the_reverse_that_undirected_gives(tmp_path):
     graph = {"node_types": {"user": users, "shop": {}}, "edge_types": {"buys": buys}}
     ours, expected = (make_store(tmp_path, undirected=given, **graph) for given in (None, True))
     assert ours.manifest.edge_types == expected.manifest.edge_types and ours.edges(1) == expected.edges(1)
+
+
+def test_a_trained_model_decides_the_edge_types_of_a_new_graph(tmp_path):
+    def names(data, trained):
+        with choose_source(Graph.model_construct(), Purpose(), data, trained_edges=trained).open(tmp_path) as graph:
+            return [each.name for each in graph.edges]
+
+    buys, serves, plain = (
+        EdgeName("user", "buys", "shop"),
+        EdgeName("shop", "in", "city"),
+        EdgeName("node", "to", "node"),
+    )
+    trained = [buys, serves, serves.reversed()]
+    assert names(typed("user buys shop", "shop in city"), trained) == trained
+    data = Data(edge_index=torch.tensor([[0, 1, 2], [1, 0, 3]]), edge_type=torch.arange(3), y=torch.arange(4))
+    assert names(data, [plain]) == [plain]
 
 
 def test_a_target_type_without_edges_is_refused(tmp_path):

@@ -1,6 +1,5 @@
 """Models that differ in how they are called, how far they look, and what they take from a batch."""
 
-import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import all_reduce

@@ -97,7 +97,9 @@ def test_in_shard_negatives_come_from_every_partition(tmp_path):
     rows = []
     for store in (make_store(tmp_path, graph, count, task=task) for count in (1, 3)):
         schedule = setup_for(store, task=task, training={"shards": 3}).schedule
-        rows.append(sorted(store.seeds("train", "row")[store.sampler(schedule).shard(Step("train", 0, 0), 1).seeds.rows]))
+        rows.append(
+            sorted(store.seeds("train", "row")[store.sampler(schedule).shard(Step("train", 0, 0), 1).seeds.rows])
+        )
     assert rows[0] == rows[1]
 
 
