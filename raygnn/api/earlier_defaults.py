@@ -50,8 +50,8 @@ def _earlier_run(output: Location) -> tuple[str, Identity] | None:
 def _as_begun(job: Job, recorded: Identity) -> tuple[Job, StoreRequest, Identity]:
     given = job.spec
     spec = with_first_defaults(given)
-    if spec.model.import_path and not (spec.model.layers or spec.training.hops or "num_layers" in spec.model.args):
-        model = spec.model.model_copy(update={"layers": recorded.keys["model.layers"]})
+    if spec.model.import_path and spec.model.layers is None:
+        model = spec.model.model_copy(update={"layers": spec.training.hops or recorded.keys["model.layers"]})
         spec = spec.model_copy(update={"model": model})
     earlier = replace(job, spec=spec)
     request = earlier.store_request()

@@ -11,6 +11,7 @@ from raygnn.graph.manifest import Manifest
 from raygnn.learning.code.running import python_version
 from raygnn.runs.resuming import CODE, FUNCTIONS, INPUT, PARTITIONS, SHARDS, SOURCES, Identity
 from raygnn.sources.stores import StoreRequest
+from raygnn.spec.job import JobSpec
 from raygnn.spec.settings import settings_of
 from raygnn.spec.variables import as_recorded, variables_in
 
@@ -24,10 +25,8 @@ def identify(job: Job, request: StoreRequest) -> Identity:
     keys[PARTITIONS] = request.partitions or "auto"
     for name in ("task", "model", "training"):
         keys |= {f"{name}.{key}": value for key, value in settings_of(getattr(spec, name)).items()}
+    keys |= dict.fromkeys(_hops(spec), "auto") if job.counts_layers else _hops(spec)
     keys |= {
-        "model.layers": spec.num_layers,
-        "training.num_neighbors": spec.num_neighbors,
-        "training.eval_num_neighbors": spec.eval_num_neighbors,
         "task.labels": None,  # These two tables count with the input graph.
         "task.negatives": keys["task.negatives"] | {"hard": None},
     }
@@ -51,8 +50,24 @@ def identify(job: Job, request: StoreRequest) -> Identity:
 def resolved(identity: Identity, job: Job, manifest: Manifest, shards: int, earlier: Mapping[str, Any]) -> Identity:
     """Replace each `auto` by what it has come to. `earlier` is the `auto` of the run that this one continues."""
     has_weights = any(each.columns.weight for each in manifest.edge_types)
-    auto = {**earlier, _SAMPLING: "weighted" if has_weights else "uniform"}
+    traits, training = job.traits(manifest), job.spec.training
+    needs_uniform = traits and job.spec.model.edge_weight and traits.uses_weights and not traits.is_linear_in_weights
+    auto = {**earlier, _SAMPLING: "weighted" if has_weights and not needs_uniform else "uniform"}
+    if traits is not None:
+        left_open = {
+            "model": job.spec.model.model_copy(update={"layers": traits.hops or None}),
+            "training": training.model_copy(update={"num_neighbors": None, "eval_num_neighbors": None}),
+        }
+        auto |= _hops(job.spec.model_copy(update=left_open))
     auto |= {PARTITIONS: manifest.partitions} if job.spec.graph.partitions == "auto" else {}
     auto |= {SHARDS: shards} if job.spec.training.shards == "auto" else {}
     keys = {key: auto.get(key, value) if value == "auto" else value for key, value in identity.keys.items()}
     return replace(identity, keys=keys | {INPUT: manifest.fingerprint}, auto=auto, builder=manifest.builder)
+
+
+def _hops(spec: JobSpec) -> dict[str, Any]:
+    return {
+        "model.layers": spec.num_layers,
+        "training.num_neighbors": spec.num_neighbors,
+        "training.eval_num_neighbors": spec.eval_num_neighbors,
+    }

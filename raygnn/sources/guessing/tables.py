@@ -8,9 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from raygnn.sources.tables.delimited import BLANKS
 from raygnn.sources.tables.split_columns import plain
 from raygnn.sources.tables.table import Table
-from raygnn.sources.tables.text_layout import BLANKS
 from raygnn.sources.tables.workbench import Workbench, find_inputs
 from raygnn.spec.errors import InputError
 from raygnn.spec.loading import load_section
@@ -72,7 +72,7 @@ def open_table(bench: Workbench, path: str, key: str, label: str | None, ids: Co
         named = [label or "label", "id", "source", "target"]
         return GuessedTable(bench.open(spec, find_inputs(spec, key), named, key, all_columns=True), keys)
 
-    if not (table := opened()).file.is_text:
+    if (table := opened()).file.delimiter is None:
         return table
     comment, first_line = {}, " ".join(table.file.names)
     if first_line[:1] in ("#", "%") and _begins_with_a_comment(table):

@@ -1,0 +1,166 @@
+version: 1
+name: own
+seed: 0
+graph:
+  nodes:
+    scale: null
+    missing: null
+    path: /srv/raygnn-defaults/project/nodes.csv
+    format: auto
+    header: null
+    delimiter: auto
+    comment: null
+    charset: null
+    decimal: auto
+    label: []
+    unlabelled: []
+    label_separator: null
+    time: null
+    id: id
+    features:
+    - scale: null
+      missing: null
+      path: null
+      format: auto
+      header: null
+      delimiter: auto
+      comment: null
+      charset: null
+      decimal: auto
+      column: size
+      id: null
+      columns: null
+      encoding: auto
+      width: null
+      separator: null
+    - scale: null
+      missing: null
+      path: null
+      format: auto
+      header: null
+      delimiter: auto
+      comment: null
+      charset: null
+      decimal: auto
+      column: land
+      id: null
+      columns: null
+      encoding: auto
+      width: null
+      separator: null
+    duplicates: error
+  edges:
+    scale: null
+    missing: null
+    path: /srv/raygnn-defaults/project/edges.csv
+    format: auto
+    header: null
+    delimiter: auto
+    comment: null
+    charset: null
+    decimal: auto
+    unknown_ids: error
+    label: []
+    unlabelled: []
+    label_separator: null
+    time: null
+    source: source
+    target: target
+    source_type: null
+    target_type: null
+    relation: null
+    reverse: false
+    weight: share
+    features: []
+  node_types: null
+  edge_types: null
+  pyg: null
+  arrays: null
+  ogb: null
+  synthetic: null
+  store: null
+  undirected: true
+  split: null
+  feature_dtype: fp32
+  partitioner: mincut
+  partitions: 2
+  keep_partitions: false
+  cache_dir: null
+task:
+  name: node_classification
+  target: null
+  labels: null
+  predict:
+  - all
+  inference: layerwise
+  metric: []
+  minimize: false
+  loss: null
+  class_weights: null
+  balance: false
+  transform: null
+  negatives:
+    uniform: 1
+    in_shard: false
+    hard: null
+    hard_per_edge: 1
+  decoder: dot
+  ranking: true
+  k:
+  - 10
+model:
+  name: null
+  hidden: null
+  layers: 2
+  dropout: null
+  heads: null
+  bases: null
+  embeddings: null
+  import: three_layers:Net
+  args: {}
+training:
+  mode: sampled
+  remote_neighbors: hybrid
+  init_from: null
+  epochs: 1
+  batch_size: 32
+  num_neighbors:
+  - 15
+  - 10
+  eval_num_neighbors:
+  - 15
+  - 10
+  sampling: auto
+  shards: 2
+  lr: 0.02
+  embedding_lr: null
+  weight_decay: 0.0
+  patience: null
+  precision: fp32
+resources:
+  trainers:
+    min: 1
+    max: 1
+  device: auto
+  samplers: auto
+  prefetch: auto
+  memory_per_node: null
+  device_memory: null
+  feature_cache: auto
+  placement:
+    partitions: {}
+    samplers: {}
+    trainers: {}
+  local_dir: null
+  wait_timeout_s: 600.0
+  start_timeout_s: 1800.0
+  rendezvous_timeout_s: 60.0
+  step_timeout_s: 600.0
+  heartbeat_timeout_s: 10.0
+  max_failures: 5
+checkpoints:
+  every_s: 60.0
+  every_steps: null
+  keep: 1
+tensorboard: null
+output: /srv/raygnn-defaults/project/own
