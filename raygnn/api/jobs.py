@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import copy
@@ -205,7 +206,7 @@ class Job:
         from raygnn.runtime.local.callers_state import borrowed
 
         if key not in self._trials:
-            with borrowed("cpu"):
+            with borrowed("cpu"), warnings.catch_warnings(action="ignore"):  # The trainers show those.
                 self._trials[key] = trial()
         return cast(_Found, self._trials[key])
 

@@ -23,6 +23,8 @@ def check_model(job: "Job", setup: TrainerSetup) -> list[str]:
     name, notes = _name(spec), _check_edge_features(spec, setup, traits)
     if any(setup.wiring.edge_weights) and not setup.schedule.weighs_messages and _takes_all(spec, setup):
         notes.append(f"{name} does not use the edges' weights, and this job does not sample by them. gcn uses them.")
+    if setup.is_weighted_gcn:
+        notes.append("gcn multiplies messages by the edges' weights. model.edge_weight: false leaves them out.")
     if traits is None or traits.call is None:
         return notes
     check_hops(spec, traits.hops)

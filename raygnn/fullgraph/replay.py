@@ -51,6 +51,10 @@ class _Done(BaseException):
     """Ends `forward` once a stage has its layers' outputs."""
 
 
+class _NoTable(BaseException):
+    """Ends `forward` without passing for an error of the model's own."""
+
+
 class Replay:
     def __init__(self, network: Users, device: torch.device, *, checked: bool, embeddings: bool) -> None:
         """If `checked`, raise `NotAStack` unless the stages give what the module does on a whole small graph."""
@@ -61,7 +65,10 @@ class Replay:
         self.classes = 0
         if embeddings:
             network.embedding_call(device)
-        self._discover()
+        try:
+            self._discover()
+        except _NoTable:
+            raise NotAStack("one of its layers does not return a row of numbers for each node of a type") from None
         if checked:
             try:
                 self._check()
@@ -172,7 +179,7 @@ class Replay:
             and values.dim()
             and len(values) in self._trial.counts
         ):
-            raise NotAStack("one of its layers does not return a row of numbers for each node of a type")
+            raise _NoTable
         return Table(self._trial.counts.index(len(values)), tuple(values.shape[1:]), call, key)
 
     @torch.no_grad()

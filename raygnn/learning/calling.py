@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
-from itertools import accumulate, takewhile
+from itertools import accumulate, product, takewhile
 from typing import Any
 
 import torch
@@ -102,10 +102,11 @@ def variants(call: Call, wiring: Wiring) -> Iterator[Call]:
     if len(subsets) == 1 and types:
         subsets += [*((each,) for each in types if call.by_type), tuple(types)]
     has_reverses = call.by_type and any(relation.startswith("rev_") for _, relation, _ in wiring.edge_types)
-    for integer_x in sorted(subsets, key=len):
-        for integer_attr in (False, True)[: 1 + ("edge_attr" in call.parts)]:
-            for without in (False, True)[: 1 + has_reverses]:
-                yield replace(call, integer_x=integer_x, integer_attr=integer_attr, without_reverses=without)
+    takes_attr, either = "edge_attr" in call.parts, (False, True)
+    for x, attr, vectors, without in product(sorted(subsets, key=len), either, either, either):
+        has_column = any(wiring.widths[each] == 1 for each in x) or (attr and 1 in wiring.edge_features)
+        if attr <= takes_attr and vectors <= has_column and without <= has_reverses:
+            yield replace(call, integer_x=x, integer_attr=attr, as_vectors=vectors, without_reverses=without)
 
 
 def arguments(call: Call, value_of: Callable[[Part], Any]) -> tuple[list[Any], dict[str, Any]]:
@@ -129,16 +130,19 @@ def values_in(batch: Batch, call: Call, wiring: Wiring) -> Callable[[Part], Any]
     def numbered(numbers: list[int], lengths: list[int]) -> list[Tensor]:
         return [torch.full((n,), number, device=device) for number, n in zip(numbers, lengths, strict=True)]
 
+    def whole(values: Tensor) -> Tensor:
+        return _as_integers(values).squeeze(1) if call.as_vectors else _as_integers(values)
+
     def of_each_type(part: Part) -> list[Any]:
         match part:
             case "x":
-                return [_whole(n.dense) if at in call.integer_x else n.dense for at, n in enumerate(batch.nodes)]
+                return [whole(n.dense) if at in call.integer_x else n.dense for at, n in enumerate(batch.nodes)]
             case "batch" | "node_type":
                 return numbered([at * (part == "node_type") for at in range(len(counts))], counts)
             case "edge_type":
                 return numbered(wiring.relations, [len(edges.source) for edges in batch.edges])
             case "edge_attr":
-                return [_whole(e.attr) if call.integer_attr and e.attr is not None else e.attr for e in batch.edges]
+                return [whole(e.attr) if call.integer_attr and e.attr is not None else e.attr for e in batch.edges]
             case "edge_weight":
                 return [edges.weight for edges in batch.edges]
             case "edge_index":
@@ -223,7 +227,7 @@ def _cannot_serve(module: nn.Module, name: str, part: Part | None, wiring: Wirin
     return f"{needs}, but {_LACKING[part]}, or give {name} the default None"
 
 
-def _whole(values: Tensor) -> Tensor:
+def _as_integers(values: Tensor) -> Tensor:
     if (inexact := (values != values.round()) | (values.abs() > 2**24 - 1)).any():
         raise InputError(
             f"model: it takes features as integers, but one is {values[inexact][0].item():g}. They must be whole "

@@ -20,6 +20,8 @@ class Call:
     integer_x: tuple[int, ...] = ()
     """The node types whose features it takes as integers."""
     integer_attr: bool = False
+    as_vectors: bool = False
+    """Whether a single column of integers comes as a vector."""
     without_reverses: bool = False
     """Whether the `rev_` edge types are left out, for a module that was built without them."""
 

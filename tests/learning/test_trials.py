@@ -5,6 +5,7 @@ import pandas as pd
 import psutil
 import pytest
 import torch
+from torch_geometric.data import HeteroData
 
 from raygnn import InputError
 from raygnn.api.fitting import check_fit
@@ -30,11 +31,12 @@ def weighted(tmp_path_factory):
     return make_store(tmp_path_factory.mktemp("store"), untidy_graph() | {"edge_weight": np.linspace(0, 3, 420)})
 
 
-def notes_of(graph, **keys):
-    job = read_job({"graph": graph}, None, keys)
+def fitted_manifest(graph, data=None, **keys):
+    job = read_job({"graph": graph}, None, keys, in_memory=data)
     opened = job.store_request().obtain(lambda _: 1, print)
     opened.close()
-    return check_fit(job, opened.manifest), opened.manifest
+    check_fit(job, opened.manifest)
+    return opened.manifest
 
 
 @pytest.mark.parametrize(
@@ -70,6 +72,20 @@ def test_a_module_object_is_counted_too_and_is_left_as_it_was(store):
 def test_lazy_layers_by_type_are_counted(tmp_path):
     store = make_store(tmp_path, data=shop(), task=LINKS, undirected=True)
     assert len(setup_for(store, task=LINKS, model=own("TakesHeteroData")).schedule.num_neighbors) == 3
+
+
+def test_one_sequential_does_not_get_the_code_of_another(store):
+    setups = (setup_for(store, model=own("sequential", depth=depth)) for depth in (3, 1))
+    assert [len(setup.schedule.num_neighbors) for setup in setups] == [3, 1]
+
+
+def test_a_model_in_which_no_message_reaches_the_target_is_refused():
+    data = HeteroData()
+    data["user"].x, data["user"].y, data["item"].x = torch.eye(20), torch.arange(20) % 2, torch.eye(5)
+    data["user", "buys", "item"].edge_index = torch.stack([torch.arange(20), torch.arange(20) % 5])
+    with pytest.raises(InputError, match=r"no message reaches user in OneWay.*graph\.undirected: false"):
+        fitted_manifest({}, data, model=own("OneWay"))
+    assert len(fitted_manifest({"undirected": False}, data, model=own("OneWay")).edge_types) == 1
 
 
 def test_too_few_fan_outs_are_refused_unless_the_layers_are_given(store):
@@ -171,28 +187,28 @@ def tables(tmp_path):
 
 
 @pytest.mark.parametrize(("name", "others"), [("Looking", []), ("Converting", ["age"])])
-def test_an_index_must_be_stored_as_it_was_given(tmp_path, tables, name, others):
+def test_an_index_must_be_stored_as_it_was_given(tables, name, others):
     with pytest.raises(InputError, match=r"takes kind as integers.*\{column: kind, scale: none\}"):
-        notes_of(tables("kind", *others), model=own(name))
+        fitted_manifest(tables("kind", *others), model=own(name))
     graph = tables({"column": "kind", "scale": "none"}, *others)
-    notes_of(graph, model=own(name))
+    fitted_manifest(graph, model=own(name))
     with pytest.raises(InputError, match=r"table of 3,000 rows.*only up to 2,048\. Set graph\.feature_dtype to fp32"):
-        notes_of(graph | {"feature_dtype": "fp16"}, model=own(name, rows=3000))
+        fitted_manifest(graph | {"feature_dtype": "fp16"}, model=own(name, rows=3000))
 
 
 @pytest.mark.parametrize(
     "model", ["gin", own("Base"), own("torch_geometric.nn:GraphSAGE", hidden_channels=4, num_layers=2)]
 )
-def test_edge_features_that_the_job_lists_are_used_or_refused(tmp_path, tables, model):
+def test_edge_features_that_the_job_lists_are_used_or_refused(tables, model):
     with pytest.raises(InputError, match=r"does not use the edges' features.*remove them from the edge table"):
-        notes_of(tables("age", features=["length"]), model=model)
+        fitted_manifest(tables("age", features=["length"]), model=model)
 
 
 def test_gcn_is_told_what_to_do_with_an_edge_attr_array(tmp_path):
     graph = {"arrays": save_arrays(tmp_path / "in", untidy_graph() | {"edge_attr": np.linspace(0, 1, 420)})}
     with pytest.raises(InputError, match=r"graph.ignore: \[edge_attr\]"):
-        notes_of(graph, model="gcn")
-    assert notes_of(graph | {"ignore": ["edge_attr"]}, model="gcn")[1].edge_types[0].columns.width == 0
+        fitted_manifest(graph, model="gcn")
+    assert fitted_manifest(graph | {"ignore": ["edge_attr"]}, model="gcn").edge_types[0].columns.width == 0
 
 
 @pytest.mark.parametrize(
@@ -200,4 +216,4 @@ def test_gcn_is_told_what_to_do_with_an_edge_attr_array(tmp_path):
 )
 def test_an_edge_type_array_makes_relations_for_the_models_that_take_them(tmp_path, model, types):
     graph = {"arrays": save_arrays(tmp_path / "in", untidy_graph() | {"edge_type": np.arange(420) % 3})}
-    assert len(notes_of(graph, model=model)[1].edge_types) == types
+    assert len(fitted_manifest(graph, model=model).edge_types) == types

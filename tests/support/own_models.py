@@ -137,6 +137,11 @@ class Looking(Base):
         return self.run(self.table(x[:, 0]), edge_index)
 
 
+class LookingInAVector(Looking):
+    def forward(self, x, edge_index):
+        return self.run(self.table(x), edge_index)
+
+
 class Converting(Looking):
     def forward(self, x, edge_index):
         assert x.is_floating_point()
@@ -159,6 +164,23 @@ class Lazy(nn.Module):
 
     def forward(self, x, edge_index):
         return self.c(self.b(self.a(x, edge_index).relu(), edge_index).relu(), edge_index)
+
+
+class OneWay(nn.Module):
+    """It knows only the edges that lead away from users."""
+
+    def __init__(self, out_channels):
+        super().__init__()
+        self.conv = pyg.HGTConv(-1, 8, (["user", "item"], [("user", "buys", "item")]))
+        self.last = pyg.Linear(-1, out_channels)
+
+    def forward(self, x_dict, edge_index_dict):
+        return {"user": self.last((x_dict | self.conv(x_dict, edge_index_dict))["user"])}
+
+
+def sequential(in_channels, out_channels, depth):
+    widths = [in_channels, *[8] * (depth - 1), out_channels]
+    return pyg.Sequential("x, e", [(pyg.SAGEConv(*widths[at : at + 2]), "x, e -> x") for at in range(depth)])
 
 
 class Reducing(Base):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.utils import to_torch_csr_tensor
 
 import raygnn
@@ -36,9 +36,11 @@ def own(name):
         ("Relational", RELATIONS, (6, 3, 4), lambda data: [data.x, data.edge_index, data.edge_type]),
         ("RelationalData", RELATIONS, (6, 3, 4), lambda data: [data]),
         ("Looking", INTEGERS, (3,), lambda data: [data.x, data.edge_index]),
+        ("LookingInAVector", INTEGERS, (3,), lambda data: [data.x[:, 0], data.edge_index]),
         ("Converting", INTEGERS, (3,), lambda data: [data.x.float(), data.edge_index]),
     ],
 )
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Sparse")
 def test_a_run_and_predict_equal_the_module_on_the_whole_graph(tmp_path, name, arrays, sizes, arguments):
     graph = untidy_graph() | arrays
@@ -58,6 +60,18 @@ def test_forward_of_data_trains_on_the_whole_graph_as_forward_of_tensors_does(ra
     store, training = make_store(tmp_path, untidy_graph()), {"mode": "full_graph", "epochs": 3}
     one, other = (ranks.train(store, model=own(name), training=training) for name in ("Base", "TakesData"))
     assert one.losses == other.losses
+
+
+def test_node_types_are_joined_for_a_model_that_takes_edge_type(tmp_path):
+    data, graph = HeteroData(), untidy_graph()
+    data["a"].x, data["b"].x = torch.as_tensor(graph["x"]).split([40, 50])
+    data["b"].y = torch.arange(50) % 3
+    data["a", "r", "b"].edge_index = data["b", "s", "a"].edge_index = torch.as_tensor(graph["edge_index"] % 40)
+    keys = {"training": EVERYTHING, "task": {"predict": ["all"]}, "resources": {"executor": "local"}}
+    run = raygnn.train(data, model=own("Relational"), output=tmp_path / "run", **keys)
+    joined = data.to_homogeneous()
+    expected = run.model(joined.x, joined.edge_index, joined.edge_type)[40:].softmax(dim=1).max(dim=1).values
+    np.testing.assert_allclose(run.predictions.to_pandas().sort_values("id")["score"], expected.detach(), atol=1e-5)
 
 
 def test_features_that_are_no_integers_are_not_rounded(ranks, tmp_path):

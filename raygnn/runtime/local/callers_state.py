@@ -14,6 +14,7 @@ def borrowed(device: str) -> Iterator[None]:
     on_gpu = device != "cpu" and torch.cuda.is_available()
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())
+        random.seed()  # PyG's Sequential names its code by this generator, and would reuse another model's.
         stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(torch.random.fork_rng(devices=[0] if on_gpu else []))
         stack.callback(torch.set_num_threads, torch.get_num_threads())
