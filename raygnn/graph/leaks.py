@@ -55,7 +55,8 @@ def copies(x: FeatureChunk, y: np.ndarray) -> np.ndarray:
         span = slice(first, first + _COLUMNS_AT_ONCE)
         block = x[:, columns[span]]
         block = block if isinstance(block, np.ndarray) else block.toarray()
-        low, high = np.minimum.reduceat(block, starts), np.maximum.reduceat(block, starts)
+        block = np.where(2 * np.isnan(block).sum(axis=0) < len(rows), block, 0)  # A copy may lack some values.
+        low, high = np.fmin.reduceat(block, starts), np.fmax.reduceat(block, starts)
         if y.dtype.kind == "f":
             is_copy[span] = (low[1:] > high[:-1]).all(axis=0) | (high[1:] < low[:-1]).all(axis=0)
             is_copy[span] &= (low == high).all(axis=0)

@@ -91,7 +91,8 @@ class Feature(Files, NumberRules):
 
     @property
     def is_json(self) -> bool:
-        return isinstance(self.path, Path | str) and str(self.path).lower().endswith((".json", ".json.gz"))
+        is_named_so = isinstance(self.path, Path | str) and re.search(r"(?i)\.json(\.\w{2,4})?$", str(self.path))
+        return bool(is_named_so) and self.id is None and self.columns is None  # Those are keys of JSON lines.
 
     @model_validator(mode="after")
     def _check(self) -> Self:

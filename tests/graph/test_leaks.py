@@ -69,5 +69,6 @@ def test_copies_are_found_among_other_columns(layout):
     hot = np.column_stack([number**2, np.eye(5)[y]])
     assert copies(layout(others), y).tolist() == []
     assert copies(layout(np.column_stack([7 - y, others])), y).tolist() == [0]
+    assert copies(layout(np.where(number > 1, np.nan, y + 1)[:, None]), y).tolist() == [0]
     assert copies(layout(hot / hot.sum(axis=1, keepdims=True)), y).tolist() == [1, 2, 3, 4, 5]
     assert copies(layout(np.column_stack([number > 0, np.exp(number)])), number).tolist() == [1]

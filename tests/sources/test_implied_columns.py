@@ -112,12 +112,12 @@ def test_an_unclear_time_is_asked_about(tmp_path, columns, task, message):
     assert not store_of(tmp_path, edges=LINKS.assign(**columns), task=task, ignore=list(columns)).manifest.is_timed
 
 
-@pytest.mark.parametrize("label", [EDGES.label, EDGES.label == 1, 2.0 * EDGES.label - 1])
-def test_rows_that_are_labelled_as_no_links_are_neither_edges_nor_seeds(tmp_path, label):
-    table = LINKS.assign(label=label, kind=np.where(EDGES.label, "b", "a"))
+@pytest.mark.parametrize(("name", "label"), [("label", 2.0 * EDGES.label - 1), ("is_link", EDGES.label == 1)])
+def test_rows_that_are_labelled_as_no_links_are_neither_edges_nor_seeds(tmp_path, name, label):
+    table = LINKS.assign(**{name: label}, kind=np.where(EDGES.label, "b", "a"))
     store, clean = (
         store_of(tmp_path, nodes=NODES, edges={"path": each, "relation": "kind"}, task="link_prediction")
-        for each in (table, table[EDGES.label == 1].drop(columns="label"))
+        for each in (table, table[EDGES.label == 1].drop(columns=name))
     )
     assert store.manifest.checksums == clean.manifest.checksums and "no links" in notes(store)
 

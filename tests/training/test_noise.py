@@ -86,13 +86,16 @@ class Combination:
         return np.corrcoef(ranks, table.label[is_test])[0, 1] * np.sqrt(is_test.sum()) if ranks.std() else 0.0
 
 
-@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(3, 43))])
-def test_no_combination_scores_above_chance(tmp_path, seed):
-    combination = Combination.drawn(seed)
+def check_refused_or_at_chance(combination, folder):
     try:
-        assert combination.deviations(tmp_path) < DEVIATIONS, combination
+        assert combination.deviations(folder) < DEVIATIONS, combination
     except InputError as error:
         assert "also among the features" in str(error) and combination.planted in ("copy", "twin"), combination
+
+
+@pytest.mark.parametrize("seed", [*range(2), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(2, 43))])
+def test_no_combination_scores_above_chance(tmp_path, seed):
+    check_refused_or_at_chance(Combination.drawn(seed), tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -117,7 +120,8 @@ def test_no_combination_scores_above_chance(tmp_path, seed):
         ),
     ],
 )
-def test_a_leak_shows_without_its_guard(tmp_path, monkeypatch, combination, owner, guards):
+def test_a_leak_shows_without_its_guard(tmp_path, tmp_path_factory, monkeypatch, combination, owner, guards):
+    check_refused_or_at_chance(combination, tmp_path_factory.mktemp("guarded"))
     for name, nothing in guards.items():
         monkeypatch.setattr(owner, name, nothing)
     assert combination.deviations(tmp_path) > DEVIATIONS

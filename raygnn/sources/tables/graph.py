@@ -42,13 +42,17 @@ class Tables:
 
     def fingerprint(self) -> Any:
         return [
-            (key, settings_of(table, without=["path"]), fingerprint_of(self._inputs[id(table.path)]))
+            (
+                key,
+                settings_of(table, without=["path"]),
+                fingerprint_of(self._inputs[id(table.path)], self._graph.ignores),
+            )
             for key, table in self._tables
         ]
 
     @contextmanager
     def open(self, scratch: Path) -> Iterator[GraphInput]:
-        with workbench(scratch, self._stager) as bench:
+        with workbench(scratch, self._stager, self._graph.ignores) as bench:
             yield _Reading(self._graph, self._purpose, bench, lambda table: self._inputs[id(table.path)]).graph()
 
 

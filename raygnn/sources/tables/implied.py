@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from raygnn.sources.tables.files import is_text
 from raygnn.sources.tables.labels import read_times, time_kind
-from raygnn.sources.tables.split_columns import SplitColumns, is_named_split, may_be_split, plain
+from raygnn.sources.tables.split_columns import SplitColumns, commonest_values, is_named_split, may_be_split, plain
 from raygnn.sources.tables.table import Table
 from raygnn.spec.errors import InputError, counted, excerpt, listing
 from raygnn.spec.graph import Graph
@@ -20,6 +20,7 @@ TIME = r"time|time_?stamp|ts|date|date_?time"
 EVENT_TIME = rf"{TIME}|created_at|(event|edge|label|unix)_?(time|date|ts)|\w+_timestamp|timestamp_\w+"
 _PERHAPS_TIME = r"t|when|day|week|year|(time_?)?step|\w+_(at|ts)"
 _PERHAPS_DATE = r"(\w+_)?(time|date|dt|day)(_\w+)?|\w+_on|created|updated"
+_PERHAPS_LINK = r"labels|(edge|link)_label|y|is_(link|edge|positive)|(link_|edge_)?exists"
 _LINKS, _NO_LINKS = {"1", "true", "yes", "pos", "positive"}, {"0", "-1", "false", "no", "neg", "negative"}
 _ROWS_SEEN, _ROWS_PER_BATCH, _MOST_LABELS, _MOST_SPLIT_COLUMNS = 256, 1_000_000, 1000, 32
 
@@ -83,6 +84,16 @@ class ImpliedColumns(Generic[_Spec]):
             self.file.notes.append(
                 f"The column {name!r} of {self.file.origin} is not used{reason}. {self.key}.{key} would name it."
             )
+
+    def take_link_label(self) -> None:
+        """Without a column `label`, one such as `y` or `is_link` is the label if it holds only yes and no."""
+        if self.spec.label or self.file.find_any(["label"]):
+            return
+        for column in self.named(_PERHAPS_LINK)[:1]:
+            texts = commonest_values(file := self._with([column]), column)
+            if {text.removesuffix(".0") for text in texts} <= _LINKS | _NO_LINKS:
+                self.spec = self.spec.model_copy(update={"label": [file.names[column]]})
+                self._keep(file, [column])
 
     def find_links(self, *, learns: bool) -> np.ndarray | None:
         """Return which rows are links, if a label says that some are not."""

@@ -10,10 +10,10 @@ from raygnn.graph.chunks import FeatureChunk, NodeSet, Times
 from raygnn.graph.schema import FeatureGroup
 from raygnn.sources.tables.features import FeaturePart, TableFeatures, check_one_entry_per_node, side_by_side
 from raygnn.sources.tables.ids import NodeIds, make_keys
-from raygnn.sources.tables.json_features import JsonFeatures
+from raygnn.sources.tables.json_features import JsonFeatures, holds_rows
 from raygnn.sources.tables.labels import read_times, time_kind
 from raygnn.sources.tables.split_columns import is_left_out, is_named_split
-from raygnn.sources.tables.table import PANDAS_INDEX, Table
+from raygnn.sources.tables.table import Table
 from raygnn.sources.tables.workbench import Inputs, Workbench
 from raygnn.spec.errors import InputError, excerpt, listing
 from raygnn.spec.tables import Feature, Files, NodeTable
@@ -118,8 +118,8 @@ class NodeReader:
                 assert self.file is not None
                 columns = [(column, item) for at, item in items.items() for column in self.own_features[at]]
                 parts += [TableFeatures(self.file, columns, self.spec, self.trained, nodes)] if columns else []
-            elif first.is_json:
-                parts.append(JsonFeatures(first, one_file(first.path, key), key, self.bench, nodes, table))
+            elif first.is_json and not holds_rows(self.inputs(first)):
+                parts.append(JsonFeatures(first, one_file(first.path, key), key, self.bench, nodes, table, self.spec))
             else:
                 parts.append(self._keyed_table(first, nodes, table))
             if first.path and first.withhold is False:
@@ -145,10 +145,9 @@ class NodeReader:
             }
             columns = [
                 index
-                for index, name in enumerate(file.names)
+                for index in file.find_all("..", key)
                 if index != ids
-                and name.lower() not in skipped
-                and not name.startswith(PANDAS_INDEX)
+                and (name := file.names[index]).lower() not in skipped
                 and not self._is_left_out_as_split(file, name)
             ]
             notes.append(f"Features from {file.origin}: {listing((excerpt(file.names[at]) for at in columns), 8)}.")

@@ -44,6 +44,8 @@ class OpenTables:
                     f"{table.key}.features: withhold keeps a column from the edge whose label is predicted, and "
                     f"{task.name} predicts no labels of these edges. Remove it"
                 )
+        if task.is_link and self._own:
+            self._own.take_link_label()
         is_timed = purpose.timed is not False and self._take_times(purpose)
         for table in self.edges.values() if purpose.learns else ():
             table.say_unused("weight", "(edge_)?weights?")

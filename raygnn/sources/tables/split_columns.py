@@ -59,7 +59,13 @@ class SplitColumns:
         """Tell by their values which of the `columns`, whose names `may_be_split`, are the split."""
         words, masks = [], {}
         for column in columns:
-            name, texts = plain(file.names[column]), _values(file, column)
+            name = plain(file.names[column])
+            try:
+                texts = commonest_values(file, column)
+            except InputError:  # as for a column that only some of the table's files have
+                if is_named_split(name):
+                    raise
+                continue
             codes = [code for code, word in _WORDS.items() if re.fullmatch(f"(.*_|i[sn])?({word})(_?mask|_set)?", name)]
             found = {code for code, word in _WORDS.items() if any(re.fullmatch(word, text) for text in texts)}
             if len(codes) == 1 and texts <= {*_TRUE, *_FALSE}:
@@ -127,6 +133,7 @@ class SplitColumns:
         return self.file.place(table["row"][int(at)].as_py())
 
 
-def _values(file: Table, column: int) -> set[str]:
+def commonest_values(file: Table, column: int) -> set[str]:
+    """Return them as text in lower case."""
     query = f"SELECT lower(c{column}::VARCHAR) FROM {file.rows([column])} GROUP BY 1 ORDER BY count(*) DESC, 1"
     return {text or "" for (text,) in file.execute(f"{query} LIMIT {_MOST_VALUES}")}
