@@ -1,5 +1,6 @@
 """`graph.arrays`: a folder of `.npy` files, or one `.npz`."""
 
+import errno
 import shutil
 import zipfile
 import zlib
@@ -66,7 +67,9 @@ def _opened(npz: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(npz) as archive:
             yield archive
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError, OSError) as error:
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # That is a seek before the start.
+            raise
         raise InputError(f"{npz} is not a whole .npz file ({error}). Give one, or a folder of .npy files") from None
 
 

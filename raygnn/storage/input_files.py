@@ -33,6 +33,8 @@ class InputFile:
     changed_ns: int = 0
     etag: str = ""
     """Of a file in a bucket, when it was listed. Reading any other version of it is an `InputError`."""
+    given: str = field(default="", compare=False)
+    """The path or pattern that it was found by."""
     partition: dict[str, Any] = field(default_factory=dict, compare=False)
     """The columns that have one value for the whole file, by its folders' names or by a Delta log."""
     delta: "tuple[Folder, pa.Schema] | None" = field(default=None, compare=False)
@@ -104,7 +106,7 @@ def list_files(place: Location, key: str, logs: TableLogs | None = None) -> list
         raise InputError(f"{key}: cannot list {error.filename}: {error.strerror}") from None
     live = {root: _live_files(root, found, root == "/".join(parts), key) for root in dict.fromkeys(tables) if root}
     files = [
-        each
+        replace(each, given=str(place))
         for file, root in zip(found, tables, strict=True)
         for each in (live.pop(root, []) if root else [replace(file, partition=_hive_partition(file, fixed))])
     ]

@@ -3,6 +3,7 @@
 import mmap
 from collections.abc import Iterator
 from pathlib import Path
+from tokenize import TokenError
 from typing import BinaryIO
 
 import numpy as np
@@ -57,7 +58,10 @@ def map_open(file: BinaryIO) -> np.ndarray:
 def read_header(file: BinaryIO) -> tuple[tuple[int, ...], bool, np.dtype]:
     """Return the array's shape, whether it is in Fortran order, and its dtype."""
     old = np.lib.format.read_magic(file) == (1, 0)
-    return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+    try:
+        return (np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0)(file)
+    except (TokenError, SyntaxError, TypeError):
+        raise ValueError("its header is damaged") from None
 
 
 def in_windows(array: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:

@@ -143,6 +143,14 @@ def test_a_part_may_lack_only_columns_that_are_not_used(tmp_path):
         build(tmp_path, files={"parts/b": "id,age,class,fold\ne,5,cat,train\n"}, path=tmp_path / "parts")
 
 
+def test_unlabelled_rows_may_have_a_path_of_their_own(tmp_path):
+    files, paths = {"parts/a": NODES, "parts/b": "id,age\ne,5\n"}, [tmp_path / "parts/a", tmp_path / "parts/b"]
+    assert build(tmp_path, files=files, path=paths).split("other") == {3: None, 4: None}
+    for other, path in ("id,age\ne,5\n", tmp_path / "parts"), ("id,age,class\ne,5,cat\n", paths), ("id\ne\n", paths):
+        with pytest.raises(InputError, match="parts/b lacks the column"):
+            build(tmp_path, files={"parts/b": other}, path=path, missing=0)
+
+
 @pytest.mark.parametrize(
     ("files", "message"),
     [

@@ -52,12 +52,11 @@ class Delimited:
         return block.place(row)
 
     def first_row(self, text: bytes) -> list[str]:
-        text = self.as_csv(text)
         try:
-            names = self.read_csv(text, [], lambda row: "skip").column_names
+            names = self.read_csv(self.as_csv(text), [], lambda row: "skip").column_names
         except pa.ArrowInvalid:
             return []
-        return list(_trimmed([pa.array(names)], text, self)[0].to_pylist())
+        return list(names if self.delimiter == BLANKS else _trimmed(pa.chunked_array([names])).to_pylist())
 
     def as_csv(self, block: bytes) -> bytes:
         """Return the same lines, without what pyarrow has no option for."""
@@ -70,7 +69,7 @@ class Delimited:
         if b'"' not in block:
             return block
         edge = self.delimiter.encode()
-        if b'\\"' in block and _escapes_with_backslashes(block, re.escape(edge)):
+        if b"\\" in block and b'\\"' in block and _escapes_with_backslashes(block, re.escape(edge)):
             if re.search(rb'\\""[^\n%s]' % re.escape(edge), block):
                 raise InputError(f'{self.text.origin} has both \\" and "" for a quote in a value. Write all as ""')
             block = _replaced(block, b'\\"', b'""', unless=b"\\\\")
@@ -117,9 +116,9 @@ class Block:
         self._parsed = layout.read_csv(self._text + self._end.encode(), names, self._on_other_width)
         self._check_quotes()
         self._check_widths()
-        columns = _trimmed(self._parsed.columns, self._text, layout)
+        columns = self._parsed.columns if layout.delimiter == BLANKS else list(map(_trimmed, self._parsed.columns))
         self._check_header_is_not_repeated(columns)
-        if b"\\N" in self._text:  # which is how Hive, MySQL, PostgreSQL and Snowflake write NULL
+        if b"\\" in self._text:  # which is how Hive, MySQL, PostgreSQL and Snowflake write NULL
             columns = [pc.if_else(pc.equal(each, "\\N"), "", each) for each in columns]
         self.rows, self._is_filled = pa.table(columns := list(map(empty_as_null, columns)), names), None
         if columns[0].null_count:
@@ -184,18 +183,14 @@ def empty_as_null(column: pa.ChunkedArray) -> pa.ChunkedArray:
     return column if pc.all(is_filled := pc.not_equal(column, "")).as_py() else pc.if_else(is_filled, column, None)
 
 
-def _trimmed(columns: list[Any], text: bytes, layout: Delimited) -> list[Any]:
-    if layout.delimiter == BLANKS or not (b" " in text or b"\t" in text):
-        return columns
-    return [pc.ascii_trim(each, " \t") for each in (map(_unquoted, columns) if b' "' in text else columns)]
-
-
-def _unquoted(cells: Any) -> Any:
+def _trimmed(cells: pa.ChunkedArray) -> pa.ChunkedArray:
     """pyarrow keeps the quotes of a value if spaces stand before them."""
-    if not pc.any(is_quoted := pc.match_substring_regex(cells, '^ +"([^"]|"")*" *$')).as_py():
+    if not (_has(cells, b" ") or _has(cells, b"\t")):
         return cells
-    inner = pc.utf8_slice_codeunits(pc.ascii_trim(cells, " "), 1, -1)
-    return pc.if_else(is_quoted, pc.replace_substring(inner, '""', '"'), cells)
+    if _has(cells, b'"') and pc.any(is_quoted := pc.match_substring_regex(cells, '^ +"([^"]|"")*" *$')).as_py():
+        inner = pc.utf8_slice_codeunits(pc.ascii_trim(cells, " "), 1, -1)
+        cells = pc.if_else(is_quoted, pc.replace_substring(inner, '""', '"'), cells)
+    return pc.ascii_trim(cells, " \t")
 
 
 def _escapes_with_backslashes(block: bytes, edge: bytes) -> bool:

@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Annotated, Any, Literal
 
 import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from pydantic import BaseModel, Field
 
 from raygnn.sources.limits import LONGEST_ROW, MOST_COLUMNS, check_columns, row_too_long
 from raygnn.sources.tables.delimited import Delimited
@@ -26,6 +27,7 @@ from raygnn.storage.input_files import InputFile
 
 PANDAS_INDEX = "__index_level_"
 _HEAD_BYTES, _MOST_ROWS_RESCANNED, _ROWS_PER_BATCH = 2**20, 2_000_000, 8192
+_Int64 = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 _ARROW_FILE, _ARROW_STREAM = b"ARROW1", b"\xff\xff\xff\xff"
 
 
@@ -68,14 +70,14 @@ class TableFile:
             with reading(origin), file.open() as opened:
                 schema, batches = read_arrow(opened)
                 check_columns(len(schema), origin)
-                has_range = any(isinstance(each, dict) for each in _pandas(schema).get("index_columns", ()))
+                has_range = any(isinstance(each, _Range) for each in _Pandas.of(schema).index_columns)
                 rows = sum(map(len, batches)) if has_range else int(any(map(len, batches)))
                 return cls._typed(file, origin, "arrow", schema, rows)
         return cls._of_text(file, origin, spec, named)
 
     @classmethod
     def _typed(cls, file: InputFile, origin: str, layout: Any, schema: pa.Schema, rows: int) -> "TableFile":
-        held, index = (_pandas(schema).get(key, []) for key in ("columns", "index_columns"))
+        held, index = (noted := _Pandas.of(schema)).columns, noted.index_columns
         found = cls(
             file,
             origin,
@@ -83,14 +85,14 @@ class TableFile:
             tuple(name.strip() for name in schema.names),
             tuple(schema.types),
             is_empty=rows == 0,
-            categorical=tuple(str(each["name"]).strip() for each in held if each["pandas_type"] == "categorical"),
+            categorical=tuple(str(each.name).strip() for each in held if each.pandas_type == "categorical"),
             index=tuple(each.strip() for each in index if isinstance(each, str)),
-            saved_order=tuple(str(each.get("field_name", each["name"])).strip() for each in held),
+            saved_order=tuple(str(each.field_name or each.name).strip() for each in held),
         )
-        for each in (each for each in index if isinstance(each, dict)):
-            values, name = range(each["start"], each["stop"], each["step"]), str(each["name"] or f"{PANDAS_INDEX}0__")
+        for each in (each for each in index if isinstance(each, _Range)):
+            values, name = range(each.start, each.stop, each.step), str(each.name or f"{PANDAS_INDEX}0__")
             # Each part of a partitioned DataFrame has the range of the whole, which says nothing about its rows.
-            if len(values) == rows and not found.has(name) and (each["name"] or values != range(rows)):
+            if len(values[: rows + 1]) == rows and not found.has(name) and (each.name or values != range(rows)):
                 found = replace(found.with_column(name, pa.int64(), values), index=(name,))
         return found
 
@@ -177,15 +179,37 @@ def read_arrow(file: IO[bytes]) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     return reader.schema, iter(reader) if is_stream else map(reader.get_batch, range(reader.num_record_batches))
 
 
-def _pandas(schema: pa.Schema) -> dict[str, Any]:
-    return schema.pandas_metadata or {}
+class _Range(BaseModel):
+    name: Any = None
+    start: _Int64
+    stop: _Int64
+    step: Annotated[_Int64, Field(gt=0)] | Annotated[_Int64, Field(lt=0)]
+
+
+class _Column(BaseModel):
+    name: Any = None
+    field_name: Any = None
+    pandas_type: Any = None
+
+
+class _Pandas(BaseModel):
+    """What pandas notes in a file's schema."""
+
+    columns: list[_Column] = []
+    index_columns: list[str | _Range] = []
+
+    @classmethod
+    def of(cls, schema: pa.Schema) -> "_Pandas":
+        return cls.model_validate(schema.pandas_metadata or {})
 
 
 @contextmanager
 def reading(origin: str) -> Iterator[None]:
     try:
         yield
-    except (duckdb.Error, pa.ArrowException, OSError, UnicodeError) as error:
+    except InputError:
+        raise
+    except (duckdb.Error, pa.ArrowException, OSError, ValueError) as error:
         cause = (str(error).splitlines() or [""])[0]
         if re.search("Out of Memory|No space left", str(error)):
             raise OSError(errno.ENOSPC if "No space" in str(error) else errno.ENOMEM, cause) from None

@@ -204,12 +204,21 @@ class Table:
 
     @cached_property
     def _lacking(self) -> dict[int, TableFile]:
-        """A file that lacks each such column. JSON leaves out nulls, so it counts only if it has other keys instead."""
+        """A file that lacks each such column, where that cannot mean empty values.
+
+        It can if the file has no other columns instead, and is JSON, which leaves out nulls, or is the unlabelled rows
+        under a path of their own.
+        """
         lacking, every = dict[int, TableFile](), set(range(len(self.names)))
-        strays = every - every.intersection(*self._columns_of) - {*self.used}
-        for file, columns in zip(self._files, self._columns_of, strict=True):
-            if not isinstance(file.layout, JsonLines) or strays.intersection(columns):
-                lacking = dict.fromkeys(every - {*columns}, file) | lacking
+        strays = every - every.intersection(*self._columns_of) - {*self.used} - self._unranged
+        labels = set(self.find_any(getattr(self.spec, "label_columns", ())))
+        features = self.find_any(item.column for item in getattr(self.spec, "features", ()) if item.column)
+        files = list(zip(self._files, map(set, self._columns_of), strict=True))
+        labelled = {file.file.given for file, columns in files if labels & columns}
+        for file, columns in files:
+            is_unlabelled = labelled and file.file.given not in labelled and columns.issuperset(features)
+            if strays & columns or not (is_unlabelled or isinstance(file.layout, JsonLines)):
+                lacking = dict.fromkeys(every - columns, file) | lacking
         return lacking
 
     @cached_property
