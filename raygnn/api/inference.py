@@ -10,18 +10,12 @@ from raygnn.api.jobs import Job
 from raygnn.graph.manifest import Manifest
 from raygnn.learning.recipe import TYPED_MODEL
 from raygnn.runs.saved_model import SavedModel
-from raygnn.spec.job import FanOuts, JobSpec
+from raygnn.spec.job import FanOuts
 from raygnn.training.messages import TrainerSetup
 
 _Found = TypeVar("_Found")
 _SAMPLING_KEYS = "training.eval_num_neighbors", "training.num_neighbors", "training.sampling"
-_MOST_SHIFT = 0.1  # in the share that attention gives a node's self loop
-
-
-def may_end_layerwise(spec: JobSpec) -> bool:
-    """Tell whether the spec, without its graph, leaves a pass over the whole graph open."""
-    asks_for_samples = spec.training.eval_num_neighbors and _leaves_some_out(spec.eval_num_neighbors)
-    return spec.task.inference == "layerwise" or (spec.task.inference == "auto" and not asks_for_samples)
+_MOST_SHIFT = 0.1  # in the share that a self loop has of a node's edges
 
 
 def ends_layerwise(job: Job, manifest: Manifest, say: Callable[[str], None]) -> bool:
@@ -30,7 +24,7 @@ def ends_layerwise(job: Job, manifest: Manifest, say: Callable[[str], None]) -> 
     if spec.training.is_whole or spec.task.inference == "sampled" or manifest.is_timed:
         return spec.training.is_whole
     setup = job.setup(manifest, 1)
-    reason = _difference_in_sampling(spec, setup) if spec.task.inference == "auto" else None
+    reason = _difference_in_sampling(setup) if spec.task.inference == "auto" else None
     if reason is None and setup.recipe.built_in is None:
         reason = _difference_in_model(job, setup)
     if reason is not None:
@@ -65,20 +59,16 @@ def _leaves_some_out(fan_outs: FanOuts) -> bool:
     return any(max(hops) >= 0 for hops in (fan_outs.values() if isinstance(fan_outs, dict) else [fan_outs]))
 
 
-def _difference_in_sampling(spec: JobSpec, setup: TrainerSetup) -> str | None:
+def _difference_in_sampling(setup: TrainerSetup) -> str | None:
     fan_outs, sampling = _fan_outs(setup), setup.schedule.sampling
     cut = [kind.columns for kind, hops in zip(setup.manifest.edge_types, fan_outs.T, strict=True) if hops.max() >= 0]
-    if not may_end_layerwise(spec):
-        return "training.eval_num_neighbors is given"
     if (fan_outs == 0).any():
         return "a fan-out of 0 keeps some edges from the model"
     if sampling in ("auto", "weighted") and any(columns.weight for columns in cut):
         return "training draws neighbours by their weights"
     if sampling == "recent" and any(columns.time for columns in cut):
         return "training takes the most recent neighbours"
-    degree, first = setup.manifest.edges / setup.manifest.nodes, fan_outs[0].max()
-    has_loops = setup.recipe.built_in == "gat" and setup.recipe.import_path != TYPED_MODEL
-    if has_loops and first > 0 and 1 / (1 + first) - 1 / (1 + degree) > _MOST_SHIFT:
+    if setup.recipe.built_in == "gat" and setup.recipe.import_path != TYPED_MODEL and _loops_matter(setup):
         return "gat's self loop counts for much more in so small a sample than among all neighbours"
     return None
 
@@ -100,7 +90,8 @@ def _difference_in_model(job: Job, setup: TrainerSetup) -> str | None:
         assert isinstance(network, Users)
         if (reason := obstacle_to_layers(network, embeddings=False)) or not is_auto:
             return reason
-        return dependence_on_sample(network, len(fan_outs), [hops.max() >= 0 for hops in fan_outs.T])
+        is_cut = [hops.max() >= 0 for hops in fan_outs.T]
+        return dependence_on_sample(network, len(fan_outs), is_cut, loops_matter=_loops_matter(setup))
 
     return _tried(find)
 
@@ -126,7 +117,16 @@ def _tried(trial: Callable[[], _Found]) -> _Found:
         return trial()
 
 
+def _loops_matter(setup: TrainerSetup) -> bool:
+    """Tell whether a seed's self loop is a much larger share of its sample than of its edges, on average."""
+    manifest, shifts = setup.manifest, []
+    for kind, fan_out in zip(manifest.edge_types, _fan_outs(setup)[0], strict=True):
+        degree = sum(kind.counts) / max(1, manifest.node_types[kind.target_type].count)
+        shifts.append(1 / (1 + fan_out) - 1 / (1 + degree) if fan_out >= 0 else 0)
+    return max(shifts) > _MOST_SHIFT
+
+
 def _fan_outs(setup: TrainerSetup) -> np.ndarray:
-    """Return those of evaluation, with a row for each hop and a column for each edge type."""
+    """Return those of training, with a row for each hop and a column for each edge type."""
     types = len(setup.manifest.edge_types)
-    return np.array([np.broadcast_to(hop, types) for hop in setup.schedule.eval_num_neighbors])
+    return np.array([np.broadcast_to(hop, types) for hop in setup.schedule.num_neighbors])

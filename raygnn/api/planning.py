@@ -7,7 +7,7 @@ from typing import Any
 
 import raygnn
 from raygnn.api.fitting import check_fit
-from raygnn.api.inference import ends_layerwise, may_end_layerwise
+from raygnn.api.inference import ends_layerwise
 from raygnn.api.jobs import Job, read_job
 from raygnn.graph.dimensions import Dimensions
 from raygnn.graph.manifest import Manifest
@@ -103,7 +103,7 @@ def plan(
         graph = Dimensions(size.nodes, size.edges, size.features, size.classes, row_bytes)
         count = checked.spec.graph.partitions
         workload_of = guessing(graph, planning.planner.partitions(nodes, graph) if count == "auto" else count)
-        layerwise = may_end_layerwise(checked.spec)
+        layerwise = checked.spec.task.inference != "sampled"
     checked = checked.fitted(store[1] if store else None)
     planning = Planning(checked, checked.spec)
     planner = replace(planning.planner, layerwise=layerwise)

@@ -19,7 +19,7 @@ def resolved_spec(job: Job, store: Location, layout: Layout, output: Location) -
     """Return a job file's values with all that decides the result. What is chosen node by node stays `auto`."""
     spec, values = job.spec, job.spec.to_dict()
     values["model"]["layers"] = spec.num_layers
-    values["training"]["num_neighbors"] = spec.num_neighbors
+    values["training"] |= {"num_neighbors": spec.num_neighbors, "eval_num_neighbors": spec.eval_num_neighbors}
     if job.data is not None or has_tables_in_memory(job.spec.graph, job.spec.task):
         values["graph"], values["task"]["labels"], values["task"]["negatives"]["hard"] = (
             {"store": str(store)},

@@ -3,9 +3,10 @@
 The whole neighbourhood has each sampled edge several times. That changes a sum or a degree, and not a mean.
 """
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import cycle
 from typing import Any
 
 import torch
@@ -14,44 +15,66 @@ from torch_geometric.nn.aggr import Aggregation
 
 from raygnn.fullgraph.trial import agree, without_zeros
 from raygnn.learning.batch import Batch, EdgeBatch
+from raygnn.learning.networks import Encoded
 from raygnn.learning.users_network import Users
 
 _SEEDS = 8
 _COPIES = 3, 5, 8  # Edge types get different numbers, since sampling changes their proportions too.
+_MANY, _MOST_CHANGE = 30, 0.1
+
+
+@dataclass(frozen=True)
+class _Trial:
+    outputs: Encoded
+    aggregated: list[Tensor]
+    is_linear: bool
+    """Whether every aggregation is. Copies do not change a maximum, though it grows with the size of a sample."""
 
 
 @torch.no_grad()
-def dependence_on_sample(network: Users, hops: int, is_cut: Sequence[bool]) -> str | None:
-    """Say how the model's output depends on sampling, if it does. `is_cut` tells the edge types with a fan-out."""
+def dependence_on_sample(network: Users, hops: int, is_cut: Sequence[bool], *, loops_matter: bool) -> str | None:
+    """Say how the model's output depends on sampling, if it does.
+
+    Args:
+        is_cut: For each edge type, whether a fan-out leaves some of its edges out.
+        loops_matter: Whether samples are so small that one edge more, such as a self loop, changes a mean much.
+    """
     graph = network.eval().trial_graph(torch.device("cpu")).whole(hops)
+
+    def run(copies: Sequence[int]) -> _Trial:
+        counts = zip(graph.edges, cycle(copies), is_cut)
+        return _run(network, _with_edges(graph, [torch.full_like(e.source, n if cut else 1) for e, n, cut in counts]))
+
     with without_zeros(network.module):
-        with _watching_aggregations(network) as are_linear:
-            plain = network.run(graph)
-        copies = [_COPIES[at % len(_COPIES)] if cut else 1 for at, cut in enumerate(is_cut)]
-        whole = network.run(
-            _with_edges(graph, [torch.full_like(e.source, n) for e, n in zip(graph.edges, copies, strict=True)])
-        )
-        if not all(agree(plain[each], whole[each]) for each in plain) or (any(is_cut) and not all(are_linear)):
+        plain, whole = run([1]), run(_COPIES)
+        is_mean = all(map(agree, plain.outputs.values(), whole.outputs.values()))
+        is_mean = is_mean or (not loops_matter and _settles(run([_MANY]), run([_MANY * each for each in _COPIES])))
+        if not is_mean or (any(is_cut) and not plain.is_linear):
             return "the model's output depends on how many neighbours are sampled"
-        for node_type, rows in plain.items():
+        for node_type, rows in plain.outputs.items():
             sampled = [network.run(_around(graph, node_type, seed, hops))[node_type][seed] for seed in range(_SEEDS)]
             if not agree(torch.stack(sampled), rows[:_SEEDS]):
                 return "the model's output depends on edges beyond the hops that are sampled"
     return None
 
 
-@contextmanager
-def _watching_aggregations(network: Users) -> Iterator[list[bool]]:
-    """Collect whether each is linear. Copies do not change a maximum, though it grows with the size of a sample."""
-    are_linear = []
+def _run(network: Users, graph: Batch) -> _Trial:
+    aggregated, are_linear = list[Tensor](), list[bool]()
 
-    def compare(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Tensor) -> None:
-        are_linear.append(agree(-layer.forward(-args[0], *args[1:], **kwargs), out))
+    def watch(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Tensor) -> None:
+        aggregated.append(out.clone())
+        are_linear.append(bool(args) and agree(-layer.forward(-args[0], *args[1:], **kwargs), out))
 
     with ExitStack() as hooks:
         for layer in (each for each in network.module.modules() if isinstance(each, Aggregation)):
-            hooks.enter_context(layer.register_forward_hook(compare, with_kwargs=True))
-        yield are_linear
+            hooks.enter_context(layer.register_forward_hook(watch, with_kwargs=True))
+        return _Trial(network.run(graph), aggregated, all(are_linear))
+
+
+def _settles(many: _Trial, more: _Trial) -> bool:
+    """Attention with a self loop tends to a mean. A sum goes on growing, even where an activation hides that."""
+    pairs = zip([*many.aggregated, *many.outputs.values()], [*more.aggregated, *more.outputs.values()], strict=True)
+    return bool(many.aggregated) and all((a - b).norm() <= _MOST_CHANGE * b.norm() for a, b in pairs)
 
 
 def _around(graph: Batch, node_type: int, seed: int, hops: int) -> Batch:

@@ -19,6 +19,7 @@ def test_embeddings_pairs_and_the_top_k_agree_with_the_plain_model(tmp_path):
         shop_tables(tmp_path / "monday") | {"partitions": 2},
         {"executor": "local", "trainers": 2, "device": "cpu"},
     )
+    graph["node_types"]["item"]["scale"] = "none"
     task = LINKS | {"decoder": "distmult", "metric": "mrr"}
     keys = {
         "model": {"hidden": 8, "embeddings": 4},
@@ -38,7 +39,7 @@ def test_embeddings_pairs_and_the_top_k_agree_with_the_plain_model(tmp_path):
 
     top = raygnn.predict(run, output=tmp_path / "top", seeds=["u3", "u1"], top_k=3, resources=resources).to_pandas()
     for user in ("u3", "u1"):
-        new = set(h["item"].index) - set(table.query("source == @user and split == 'train'")["target"])
+        new = set(h["item"].index) - set(table.query("source == @user")["target"])
         assert top.query("source == @user")["target"].tolist() == sorted(new, key=lambda item: -score(user, item))[:3]
     assert top["rank"].tolist() == [1, 2, 3] * 2
 

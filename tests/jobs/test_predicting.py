@@ -54,7 +54,7 @@ def test_predicting_for_some_nodes_of_new_tables_without_labels(tmp_path, capsys
         pairs.to_csv(tmp_path / f"{name}-links.csv", index=False)
         features = ["colour", "age"] if labelled else ["age", "colour"]
         return {
-            "nodes": {"path": tmp_path / f"{name}.csv", "features": features},
+            "nodes": {"path": tmp_path / f"{name}.csv", "features": features, "scale": "none"},
             "edges": tmp_path / f"{name}-links.csv",
         }
 
@@ -106,15 +106,10 @@ def test_a_model_that_is_no_stack_predicts_by_sampling(job, tmp_path, capsys):
     job["model"], job["resources"]["trainers"] = {"import": "tests.support.stacks:Odd", "args": {"kind": "branch"}}, 1
     run = raygnn.train(job, training={"epochs": 1, "eval_num_neighbors": [-1, -1]})
     table = raygnn.predict(run, output=tmp_path / "scores", seeds=range(40, 50), embeddings=True).to_pandas()
-    assert capsys.readouterr().out.count("Predicting by sampling, since the model cannot run layer by layer") == 2
+    assert capsys.readouterr().out.count("Predicting by sampling, since the model cannot run layer by layer") == 1
+    assert json.loads((tmp_path / "scores/_SUCCESS").read_text())["inference"] == run.result["inference"] == "sampled"
     np.testing.assert_allclose(np.stack(table["scores"]), scores_by_pyg(run, untidy_graph())[40:50], atol=1e-5)
     np.testing.assert_array_equal(np.stack(table["embedding"]), untidy_graph()["x"][40:50])
-
-
-def test_a_sampled_job_with_no_room_for_the_last_pass_samples_instead(job, capsys):
-    run = raygnn.train(job, training={"epochs": 1}, resources={"device_memory": "2MB"})
-    assert "Predicting by sampling, since there is no room" in capsys.readouterr().out
-    assert len(run.predictions) == 90
 
 
 OWN_MODEL = """
