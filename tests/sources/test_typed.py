@@ -208,13 +208,12 @@ def test_an_ogb_folder_of_several_types(tmp_path):
         ({"task": {"target": "items"}}, "has no node type 'items'. Choose from: user, item"),
         (
             {"task": {"target": "item"}},
-            "has no column 'label'. Its first line must name the columns, or else set header: false. Choose from: a, b",
+            "has no column 'label'. Choose from: a, b",
         ),
         ({"task": {"target": "user"}}, "graph.node_types.user has no table, so node_classification has no labels"),
         (
             {"graph.edge_types.buys.time": "date"},
-            "buys.csv has no column 'date'. Its first line must name the columns, or else set header: false. "
-            "Choose from: who, what",
+            "buys.csv has no column 'date'. Choose from: who, what",
         ),
         ({"graph.edge_types.buys.time": "who"}, "buys.csv, line 2: who is 'u"),
         ({"graph.edge_types.buys.weight": "who"}, "buys.csv, line 2: who is 'u"),
