@@ -93,9 +93,9 @@ def plan(
         opened = request.obtain(lambda graph: request.partitions or planning.planner.partitions(nodes, graph), print)
         opened.close()
         store = opened.location, opened.manifest
-        check_fit(checked, store[1])
         if checked.warm_start is not None:
             checked.warm_start.check_graph(checked.spec.graph, *store)
+        check_fit(checked, store[1])
         layerwise = ends_layerwise(checked, store[1], notes.append)
         workload_of = sampling_from(*store, layerwise=layerwise)
     else:

@@ -105,9 +105,17 @@ def read_scoring_job(
         with suppress(InputError):
             request, is_own_input = _rebuilding(job, recorded, trained_on), True
             say("This is the run's own input, so its held-out links carry no messages, as in the run.")
-    context = model.settings.get("context", 0)
+    if (context := model.settings.get("context")) is None:
+        context = 0 if module is None else _seeds_per_shard(recorded, trained_on)
     request = request or job.store_request(model.trained)
     return ScoringJob(job, trained_on, embeddings, request, tables, is_own_input, context)
+
+
+def _seeds_per_shard(recorded: Mapping[str, Any], trained_on: TrainedGraph) -> int:
+    """Return how many seeds a shard of the run had, for a model.json that has no `context`."""
+    training = load_section(Training, {key: recorded["training"][key] for key in ("batch_size", "shards")}, "training")
+    seeds = trained_on.store[1].targets.size("train") if trained_on.store else training.batch_size
+    return min(seeds, training.batch_size) // (1 if training.shards == "auto" else training.shards)
 
 
 def _values(recorded: Mapping[str, Any], model: SavedModel) -> dict[str, Any]:

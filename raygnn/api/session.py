@@ -103,11 +103,11 @@ class JobSession:
             self.store, manifest = store.location, store.manifest
             self._work = work_on(self.store, manifest) if work_on else Work(manifest, lambda n: job.setup(manifest, n))
             self.manifest = self._work.manifest
+            if job.warm_start is not None:
+                job.warm_start.check_graph(job.spec.graph, self.store, manifest)
             notes = f"The graph has {describe(self.manifest)}", *self.manifest.notes, *check_fit(job, self.manifest)
             for note in notes:
                 events.say(note)
-            if job.warm_start is not None:
-                job.warm_start.check_graph(job.spec.graph, self.store, manifest)
             self.is_layerwise = output is not None and ends_layerwise(job, self.manifest, events.say)
             self._spec = self._spec.model_copy(update={"model": job.fitted(self.manifest).spec.model})
             self._planning = Planning(job, self._spec)

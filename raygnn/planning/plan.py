@@ -166,8 +166,8 @@ def _describe_node(plan: NodePlan, device: int, is_whole: bool, final_pass: bool
             on_gpu = ", chunks that fit its GPU" if device else ""
         lines.append(f"  each trainer: {has}, {counted(plan.threads, 'thread')}{on_gpu}")
         if final_pass:
-            tables = format_size(max(0, tuning.tables))
-            lines.append(f"  final pass, layer by layer: up to {tables} of activations a trainer, and the rest on disk")
+            beyond = f" beyond {format_size(tuning.tables)} a trainer" * (tuning.tables > 0)
+            lines.append(f"  final pass, layer by layer: activations{beyond} go to disk")
         lines += ["  the other partitions' edges are copied here"] * tuning.neighbours
     waves = [listing(wave, 8) for wave in plan.starts[0]]
     return [*lines, f"  order of starts: {'all at once' if len(waves) == 1 else '; then '.join(waves)}"]
