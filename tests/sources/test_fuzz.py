@@ -23,13 +23,8 @@ from tests.support.graphs import make_store
 from tests.support.table_rows import read
 from tests.support.tables import build, write
 
-TOKENS = [
-    *(bytes([each]) for each in b"\0\t\n\r \"#$%&'*,-.09:;=[\\]e{|}\xff"),
-    b"null",
-    b"1e999",
-    b"9" * 25,
-    b"\\ud800",
-]
+TOKENS = [bytes([each]) for each in b"\0\t\n\r \"#$%&'*,-.09:;=[\\]e{|}\xff"]
+TOKENS += [b"null", b"1e999", b"9" * 25, b"\\ud800"]
 NODES = pd.DataFrame(
     {
         "id": [1, 2, 3],

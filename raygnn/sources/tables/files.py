@@ -132,6 +132,11 @@ class TableFile:
     def is_text(self) -> bool:
         return not isinstance(self.layout, str)
 
+    @property
+    def keys(self) -> list[str]:
+        """The columns that it has only by the names of its folders."""
+        return [self.names[at] for at in self.added if self.names[at] in self.file.partition]
+
     def has(self, name: str) -> bool:
         return name.lower() in map(str.lower, self.names)
 

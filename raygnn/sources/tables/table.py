@@ -22,7 +22,7 @@ from raygnn.sources.tables.files import PANDAS_INDEX, TableFile, is_text, readin
 from raygnn.sources.tables.json_lines import JsonLines, wider
 from raygnn.sources.tables.partition_columns import column_order, with_partition_columns
 from raygnn.sources.tables.staging import Staging
-from raygnn.spec.errors import InputError, counted, excerpt, suggest
+from raygnn.spec.errors import InputError, counted, excerpt, listing, suggest
 from raygnn.spec.tables import Files
 
 if TYPE_CHECKING:
@@ -83,6 +83,9 @@ class Table:
             )
         self._unranged = self._find_unranged()
         self._take_index_as_ids()
+        in_use = {*self.used} - self._unranged
+        if keys := [repr(excerpt(name)) for name in first.keys if in_use.intersection(self._matches(name))]:
+            self.notes.append(f"In {self.origin}, the folders' names give {listing(keys, 5)}.")
 
     def find(self, name: str, key: str) -> int:
         """Return a column's index. Letter case counts only where it tells two columns apart."""
@@ -172,15 +175,19 @@ class Table:
         found, ignores = set[int](), self._bench.ignores
         for file, columns in zip(self._files, self._columns_of, strict=True):
             for own, name in enumerate(file.names) if file.index or file.added else ():
-                is_key, is_index = name in file.file.partition and own in file.added, name in file.index
+                is_key, is_index = name in file.keys, name in file.index
                 if (is_key and ignores(name)) or (is_index and (own in file.added or not ignores(name))):
                     found.add(columns[own])
         return found | {at for at, name in enumerate(self.names) if name.startswith(PANDAS_INDEX)}
 
     def _take_index_as_ids(self) -> None:
-        """An index without a name holds the ids if the job has another use for every other column."""
+        """An index without a name holds the ids if the job has another use for every other column, and none is named
+        like ids.
+        """
         unnamed = [at for at, name in enumerate(self.names) if name in _UNNAMED]
         if len(unnamed) != 1 or "id" not in self._named[:1] or self._matches("id"):
+            return
+        if any(re.search(r"(?i:(\b|_)(id|key)|^node)$|[a-z]I[dD]$", name) for name in self.names):
             return
         if self._all_columns or len({*unnamed, *self.find_any(self._named)}) == len(self.names):
             self._by_lower_case["id"] = unnamed
