@@ -53,6 +53,13 @@ def test_a_split_beside_listed_labels_or_labelled_edges_is_used(tmp_path):
         assert splits_by_row(store_of(tmp_path, edges=table[:30].assign(split=WORDS), task=task)) == list(WORDS)
 
 
+def test_the_split_is_that_of_the_table_with_the_target_relation(tmp_path):
+    tables = {"one": LINKS[30:].assign(kind="a", split="train"), "two": LINKS[:30].assign(kind="b", split=WORDS)}
+    edge_types = {name: {"path": table, "relation": "kind"} for name, table in tables.items()}
+    store = store_of(tmp_path, edge_types=edge_types, task={"name": "link_prediction", "target": "b"})
+    assert splits_by_row(store) == list(WORDS)
+
+
 @pytest.mark.parametrize(
     ("columns", "message"),
     [

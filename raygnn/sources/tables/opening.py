@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from raygnn.graph.chunks import MOST_RELATIONS
 from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import EdgeName
 from raygnn.sources.tables.implied import EVENT_TIME, TIME, ImpliedColumns
@@ -36,7 +37,7 @@ class OpenTables:
         if task.labels is not None:
             key = "task.labels"
             self.labels = ImpliedColumns(task.labels, key, graph, partial(open_with, task.labels, key))
-        self.target_edges = _target_table(graph.edge_tables, task)
+        self.target_edges = _target_table(self.edges, task)
         self._own = self.nodes.get(self.node_type) if self.node_type else self.edges.get(self.target_edges or "")
         for name, table in self.edges.items():
             if any(item.withhold for item in table.spec.features) and (name != self.target_edges or task.is_link):
@@ -86,13 +87,22 @@ class OpenTables:
         return True
 
 
-def _target_table(tables: dict[str, EdgeTable], task: Task) -> str | None:
+def _target_table(edges: dict[str, ImpliedColumns[EdgeTable]], task: Task) -> str | None:
     """Return the name of the table whose edges a task is about, before its relations are read."""
+    tables = {name: each.spec for name, each in edges.items()}
     names = {name: EdgeName(str(each.source_type), name, str(each.target_type)) for name, each in tables.items()}
-    if task.target is not None:
+    if task.target is not None and task.on_edges:
         found = [name for name in tables if task.target in (name, str(names[name]))]
         found = found or [name for name, each in tables.items() if each.relation]
+        found = [name for name in found if len(found) == 1 or _has_relation(edges[name], task.target)]
     else:
         found = [name for name in tables if names[name] not in [each.reversed() for each in names.values()]]
         found = [name for name in found if tables[name].label and not task.is_link] or found
     return found[0] if task.on_edges and found else None
+
+
+def _has_relation(table: ImpliedColumns[EdgeTable], wanted: str) -> bool:
+    spec, file = table.spec, table.file
+    column = file.find(str(spec.relation), f"{table.key}.relation")
+    found = file.execute(f"SELECT DISTINCT c{column}::VARCHAR FROM {file.rows([column])} LIMIT {MOST_RELATIONS}")
+    return any(wanted in (name, f"{spec.source_type}__{name}__{spec.target_type}") for (name,) in found)
