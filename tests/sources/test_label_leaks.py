@@ -61,6 +61,12 @@ def test_features_of_nodes_that_are_used(tmp_path, nodes, kept):
     assert names(store_of(tmp_path, nodes=nodes, edges=LINKS).manifest.node_types[0].features.groups) == kept
 
 
+def test_a_feature_may_share_the_name_of_timed_labels_if_the_checks_are_off(tmp_path):
+    labels = {"path": LABELS.assign(t=LABELS.id), "time": "t"}
+    keys = {"nodes": {"path": NODES, "features": "label"}, "edges": LINKS, "task": {"labels": labels}}
+    assert names(store_of(tmp_path, withhold=False, **keys).manifest.node_types[0].features.groups) == ["label"]
+
+
 @pytest.mark.parametrize("layout", [torch.Tensor.to_dense, torch.Tensor.to_sparse])
 def test_one_hot_labels_of_the_training_nodes_in_x_are_refused(tmp_path, layout):
     y, is_training = torch.arange(120) % 3, torch.arange(120) < 60

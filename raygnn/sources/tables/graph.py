@@ -148,7 +148,9 @@ class _Reading:
         splits = tables.split.names if tables.split else []
         lacks_split = purpose.learns and not (purpose.split or tables.split)
         skipped, is_listed = [*skipped, *labels], tables.labels is not None
-        return NotFeatures(skipped, self._graph.ignores, labels * purpose.learns, splits, is_listed, lacks_split)
+        # Beside labels with times, a node's column of the same name may be an earlier value.
+        is_checked = purpose.learns and (purpose.withholds or not (is_listed and table.spec.time))
+        return NotFeatures(skipped, self._graph.ignores, labels * is_checked, splits, is_listed, lacks_split)
 
     def _target_edges(self) -> list[EdgeName]:
         labelled = [name for name, each in self._reader_of.items() if each.spec.label and not self._task.is_link]
