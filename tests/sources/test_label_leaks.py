@@ -31,7 +31,6 @@ def names(groups):
     [
         ({"path": NODES, "features": "a.."}, LABELS, BY_NAME),
         ({"path": NODES, "features": [1, 3], "header": True}, LABELS, BY_NAME),
-        ({"path": NODES, "features": "label"}, {"path": LABELS.assign(t=LABELS.id), "time": "t"}, BY_NAME),
         ({"path": LABELS, "features": {"path": NODES, "columns": "a.."}}, None, BY_NAME),
         ({"path": NODES, "features": "a.."}, {"path": LABELS.assign(z=1 - LABELS.label), "label": "label..z"}, BY_NAME),
         (
@@ -62,9 +61,11 @@ def test_features_of_nodes_that_are_used(tmp_path, nodes, kept):
 
 
 def test_a_feature_may_share_the_name_of_timed_labels_if_the_checks_are_off(tmp_path):
-    labels = {"path": LABELS.assign(t=LABELS.id), "time": "t"}
-    keys = {"nodes": {"path": NODES, "features": "label"}, "edges": LINKS, "task": {"labels": labels}}
-    assert names(store_of(tmp_path, withhold=False, **keys).manifest.node_types[0].features.groups) == ["label"]
+    labels = {"path": LABELS.assign(t=LABELS.id, a=LABELS.label), "time": "t", "label": "a"}
+    keys = {"nodes": {"path": NODES, "features": "a"}, "edges": LINKS, "task": {"labels": labels}}
+    with pytest.raises(InputError, match="the label 'a' cannot also be a feature"):
+        store_of(tmp_path, **keys)
+    assert names(store_of(tmp_path, withhold=False, **keys).manifest.node_types[0].features.groups) == ["a"]
 
 
 @pytest.mark.parametrize("layout", [torch.Tensor.to_dense, torch.Tensor.to_sparse])
