@@ -9,7 +9,7 @@ from raygnn.graph.chunks import GraphInput
 from raygnn.graph.compiled import mixed
 from raygnn.graph.manifest import Targets
 from raygnn.graph.mirrors import pair_keys
-from raygnn.graph.splits import OTHER, assign_splits, given_split, groups_of, hold_out_together, note_moved
+from raygnn.graph.splits import OTHER, assign_splits, given_split, groups_of, hold_out_together, note_moved, times_of
 from raygnn.spec.graph import Split
 
 
@@ -26,12 +26,12 @@ def split_labelled(
     noun = "edge" if labels.edges else "node" if labels.node is None else "row"
     assign = partial(assign_splits, wanted=wanted, noun=noun, origin=labels.origin, notes=graph.notes)
     if targets.edges is None or not any(targets.edges.symmetric):
-        return assign(labelled, given, time, keys=keys)
+        return assign(labelled, given, times_of(slice(None), targets, arrays), keys=keys)
     source, target, relation = arrays["node"], arrays["target"], arrays["relation"]
     edge = mixed(pair_keys(np.minimum(source, target), np.maximum(source, target), time), relation)
     if given is None:
         first, group = groups_of(edge * labelled)
-        return assign(labelled[first], None, None if time is None else time[first], keys=lambda: keys()[first])[group]
+        return assign(labelled[first], None, times_of(first, targets, arrays), keys=lambda: keys()[first])[group]
     stated = graph.edges[targets.edges.types[0]].given_undirected
     if stated is not False:
         for column in arrays["y"].reshape(len(edge), -1).T:
@@ -40,4 +40,4 @@ def split_labelled(
             moved = np.where(labelled & (given != OTHER), hold_out_together(given, groups_of(edge)[1]), given)
             note_moved(given, moved, bool(stated), graph.notes)
             given = moved
-    return assign(labelled, given, time, keys=keys)
+    return assign(labelled, given, times_of(slice(None), targets, arrays), keys=keys)

@@ -24,6 +24,7 @@ from raygnn.graph.splits import (
     groups_of,
     hold_out_together,
     note_moved,
+    times_of,
 )
 from raygnn.spec.errors import InputError, counted, excerpt, listing
 
@@ -78,7 +79,7 @@ class LinkSplit:
             self.split = assign_splits(
                 np.ones(len(first), bool),
                 given,
-                None if time is None else time[first],
+                times_of(first, targets, arrays),
                 purpose.split,
                 keys=lambda: keys()[first],
                 noun="link",

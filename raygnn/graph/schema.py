@@ -6,8 +6,8 @@ from typing import Literal
 
 from raygnn.spec.errors import InputError, listing, suggest
 
-TimeKind = Literal["integer", "number", "date"]
-"""What the user's times were. All are kept as float64, and dates as Unix seconds."""
+TimeKind = Literal["integer", "number", "date", "int64", "date_ns"]
+"""What the user's times were. The last two have more digits than a float64. `graph.times` says how all are kept."""
 FeatureDtype = Literal["float32", "float16", "bfloat16"]
 FEATURE_DTYPES: dict[str, FeatureDtype] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 

@@ -1,11 +1,15 @@
 """Which labelled rows train, validate and test."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
 
+from raygnn.graph.chunks import Times
 from raygnn.graph.compiled import mixed
 from raygnn.graph.manifest import SPLITS, Targets
+from raygnn.graph.schema import TimeKind
+from raygnn.graph.times import MOST, are_dates, convert, decode, encode
 from raygnn.spec.errors import InputError, counted
 from raygnn.spec.graph import Split
 
@@ -17,7 +21,7 @@ _DEFAULT_FRACTIONS = {"link": (0.85, 0.05, 0.1)}
 def assign_splits(
     labelled: np.ndarray,
     given: np.ndarray | None,
-    time: np.ndarray | None,
+    times: Times | None,
     wanted: Split | None,
     *,
     keys: Callable[[], np.ndarray],
@@ -36,7 +40,7 @@ def assign_splits(
         fractions = _DEFAULT_FRACTIONS.get(noun, (0.6, 0.2, 0.2))
         wanted = Split(train=fractions[0], val=fractions[1], test=fractions[2])
         what, shares = "links" if noun == "link" else f"labelled {noun}s", "/".join(f"{100 * f:g}" for f in fractions)
-        how = "" if time is None else " by time"
+        how = "" if times is None else " by time"
         notes.append(f"No split was given, so {what} were split {shares}{how}. graph.split changes that.")
     if wanted is None or wanted.column is not None:
         assert given is not None
@@ -44,18 +48,19 @@ def assign_splits(
         if dropped := np.count_nonzero(split != given):
             notes.append(f"Left out of their split for having no label: {counted(int(dropped), noun)}.")
         remedy = "Add some, or give fractions in graph.split"
-    elif time is None and (wanted.by == "time" or wanted.starts):
+    elif times is None and (wanted.by == "time" or wanted.starts):
         raise InputError(
             f"graph.split: the {noun}s of {origin} have no times to split by. Name their column with time, or split "
             "by random fractions"
         )
-    elif time is None or wanted.by == "random":
+    elif times is None or wanted.by == "random":
         return _by_fractions(labelled, wanted.fractions, mixed(mixed(wanted.seed, np.zeros(1)), keys()))
     else:
-        starts = wanted.starts or _starts(time[labelled], wanted.fractions)
+        time = times.values
+        starts = _given_starts(wanted, times.kind) if wanted.starts else _starts(time[labelled], wanted.fractions)
         split = np.where(labelled, np.searchsorted(starts, time, "right"), OTHER).astype(np.int8)
-        span = f"{time[labelled].min():.15g} to {time[labelled].max():.15g}"
-        remedy = f"Their times run from {span}, and those from {starts[0]:.15g} are held out. Change graph.split"
+        span = " to ".join(map(str, decode(np.sort(time[labelled])[[0, -1]], times.kind)))
+        remedy = f"Their times run from {span}, and all are held out. Change graph.split"
         sizes = np.diff(_ends(wanted.fractions, int(labelled.sum())))
         asked = sizes > 0 if wanted.starts is None else (wanted.val_from is not None, wanted.test_from is not None)
         empty = [SPLITS[code] for code, is_asked in zip((VAL, TEST), asked, strict=True) if is_asked > (code in split)]
@@ -71,6 +76,11 @@ def assign_splits(
         found = ", ".join(f"{name} {count:,}" for name, count in zip(SPLITS, np.bincount(split, None, 4), strict=True))
         raise InputError(f"{origin}: the training split has no labelled {noun} ({found}). {remedy}")
     return split
+
+
+def times_of(rows: np.ndarray | slice, targets: Targets, arrays: dict[str, np.ndarray]) -> Times | None:
+    """Return the times of some seeds, if seeds have times."""
+    return targets.time and Times(arrays["time"][rows], targets.time)
 
 
 def given_split(own: np.ndarray | None, wanted: Split | None) -> np.ndarray | None:
@@ -122,6 +132,15 @@ def _starts(time: np.ndarray, fractions: tuple[float, ...]) -> list[float]:
     """Rows of one time stay together, in the later split."""
     ordered = np.append(np.sort(time), np.inf)
     return list(ordered[_ends(fractions, len(time))].tolist())
+
+
+def _given_starts(wanted: Split, kind: TimeKind) -> list[float]:
+    """Return `wanted.starts` as stored times, with every digit of a whole number."""
+    starts = convert(np.array(wanted.starts), "date" if are_dates(kind) else "number", kind)
+    for at, given in enumerate((wanted.test_from if wanted.val_from is None else wanted.val_from, wanted.test_from)):
+        if kind == "int64" and re.fullmatch(r"-?\d{1,19}", str(given)) and abs(int(str(given))) < MOST:
+            starts[at] = encode(np.array(int(str(given))))
+    return list(starts.tolist())
 
 
 def _by_fractions(labelled: np.ndarray, fractions: tuple[float, ...], keys: np.ndarray) -> np.ndarray:

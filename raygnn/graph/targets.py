@@ -15,6 +15,7 @@ from raygnn.graph.manifest import TargetEdges, Targets
 from raygnn.graph.mirrors import symmetric_relations
 from raygnn.graph.purpose import Purpose
 from raygnn.graph.splits import OTHER, TRAIN
+from raygnn.graph.times import with_one_kind
 from raygnn.graph.withholding import withhold
 from raygnn.spec.errors import InputError
 
@@ -31,6 +32,7 @@ class TargetRows:
 
 def find_targets(graph: GraphInput, purpose: Purpose) -> tuple[GraphInput, TargetRows]:
     """Return also the graph as it is to be stored: with more notes, and without links that are held out."""
+    graph = with_one_kind(graph)
     labels, names = graph.labels, [nodes.name for nodes in graph.nodes]
     graph, node_type = replace(graph, notes=list(graph.notes)), names.index(labels.node_type)
     kind = (
@@ -47,7 +49,6 @@ def find_targets(graph: GraphInput, purpose: Purpose) -> tuple[GraphInput, Targe
         arrays = {"node": np.arange(graph.nodes[node_type].count) if labels.node is None else labels.node}
         if labels.time is not None:
             targets, arrays["time"] = replace(targets, time=labels.time.kind), labels.time.values
-    _check_times(graph)
     keys = partial(_row_keys, graph, targets, arrays)
     if purpose.task.is_link:
         links = LinkSplit(graph, targets, arrays, purpose, keys)
@@ -76,20 +77,6 @@ def _row_keys(graph: GraphInput, targets: Targets, arrays: dict[str, np.ndarray]
         relations = text_keys(pa.chunked_array([[name.relation for name in graph.labels.edges]]))
         keys = mixed(mixed(relations[arrays["relation"]], ends[0]), ends[1])
     return mixed(keys, arrays["time"].view(np.int64)) if "time" in arrays else keys
-
-
-def _check_times(graph: GraphInput) -> None:
-    kinds = {f"the edges {each.name.relation}": each.columns.time for each in graph.edges}
-    kinds |= {f"the type {each.name}": each.time.kind for each in graph.nodes if each.time}
-    kinds |= {graph.labels.origin: graph.labels.time.kind} if graph.labels.time else {}
-    dates, numbers = (
-        [name for name, kind in kinds.items() if kind in each] for each in (["date"], ["integer", "number"])
-    )
-    if dates and numbers:
-        raise InputError(
-            f"The times of {dates[0]} are dates, and those of {numbers[0]} are numbers. Give all in one form, or "
-            "list a column that is not to be a time under graph.ignore"
-        )
 
 
 def _edge_rows(graph: GraphInput, targets: Targets) -> tuple[Targets, dict[str, np.ndarray]]:

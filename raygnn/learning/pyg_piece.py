@@ -8,6 +8,7 @@ import torch
 from torch_geometric.data import Data, HeteroData
 
 from raygnn.graph.manifest import Manifest
+from raygnn.graph.times import as_numbers
 from raygnn.graph.user_ids import UserIds
 from raygnn.sampling.sampler import Shard
 from raygnn.sampling.subgraphs import Subgraph
@@ -29,11 +30,13 @@ class PygPiece:
         for store, nodes, x in zip(self.nodes, subgraph.nodes, features, strict=True):
             store.num_nodes, store.batch_size = len(nodes.n_id), int(nodes.hop_ends[0])
             store.x = _tensor(x) if x.shape[1] else None
-        for store, edges in zip(self.edges, subgraph.edges, strict=True):
+        for store, edges, kind in zip(self.edges, subgraph.edges, manifest.edge_types, strict=True):
             targets = np.repeat(np.arange(len(edges.degree)), np.diff(edges.indptr))
             store.edge_index = torch.from_numpy(np.stack([edges.source, targets]))
-            for column in (each for each in ("attr", "weight", "time") if getattr(edges, each) is not None):
+            for column in (each for each in ("attr", "weight") if getattr(edges, each) is not None):
                 store[f"edge_{column}"] = _tensor(getattr(edges, column))
+            if kind.columns.time and edges.time is not None:
+                store.edge_time = _tensor(as_numbers(edges.time, kind.columns.time))
 
 
 def as_batch(manifest: Manifest, shard: Shard, features: Sequence[np.ndarray], ids: Sequence[UserIds]) -> Any:

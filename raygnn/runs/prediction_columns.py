@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from raygnn.graph.manifest import SPLITS, Manifest
+from raygnn.graph.times import decode
 from raygnn.graph.user_ids import UserIds
 
 _INVERSES: dict[str | None, Any] = {"log": np.exp, "log1p": np.expm1, None: np.asarray}
@@ -44,11 +45,8 @@ class PredictionColumns:
             if self.manifest.edge_types[edges.types[0]].table:
                 names = pa.array([self.manifest.edge_types[each].name for each in edges.types])
                 columns["relation"] = names.take(seeds["relation"])
-        if (time := seeds.get("time")) is not None:
-            if targets.time == "date":
-                columns["time"] = pa.array(np.rint(time * 1e6).astype(np.int64), pa.timestamp("us"))
-            else:
-                columns["time"] = time.astype(np.int64) if targets.time == "integer" else time
+        if targets.time and "time" in seeds:
+            columns["time"] = decode(seeds["time"], targets.time)
         return columns
 
     def _class(self, scores: np.ndarray) -> tuple[Any, dict[str, Any]]:

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from raygnn.graph import chunks
+from raygnn.graph import chunks, times
 from raygnn.graph.chunks import EdgeChunk, EdgeSet, NodeSet
 from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup, TimeKind
 from raygnn.sources.array_labels import Arrays, Opener
@@ -46,7 +46,7 @@ class ArrayEdges:
                 yield EdgeChunk(
                     pairs[0],
                     pairs[1],
-                    time and checked_finite(as_seconds(time()[at]), "edge_time", rows, where),
+                    time and checked_finite(as_stored(time()[at], self._columns.time), "edge_time", rows, where),
                     weight and checked_finite(weight()[at].astype(np.float32), "edge_weight", rows, where, least=0),
                     x and checked_finite(x()[at].astype(np.float32), "edge_attr", rows, where),
                 )
@@ -77,13 +77,22 @@ def checked_column(array: Opener, rows: int, name: str, where: str) -> Opener:
 
 
 def time_kind(values: np.ndarray) -> TimeKind:
-    return "date" if values.dtype.kind == "M" else "number" if values.dtype.kind == "f" else "integer"
-
-
-def as_seconds(values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "f":
+        return "number"
+    parts = (values[start : start + chunks.CHUNK_EDGES] for start in range(0, len(values), chunks.CHUNK_EDGES))
     if values.dtype.kind == "M":
+        return "date_ns" if any((part > part.astype("datetime64[us]")).any() for part in parts) else "date"
+    with np.errstate(invalid="ignore"):
+        is_exact = all((part.astype(np.float64).astype(part.dtype) == part).all() for part in parts)
+    return "integer" if is_exact else "int64"
+
+
+def as_stored(values: np.ndarray, kind: TimeKind | None) -> np.ndarray:
+    if kind == "date_ns":
+        return np.where(np.isnat(values), np.nan, times.encode(values.astype("datetime64[ns]").astype(np.int64)))
+    if kind == "date":
         return np.asarray((values - np.datetime64(0, "s")) / np.timedelta64(1, "s"))
-    return values.astype(np.float64)
+    return times.encode(values) if kind == "int64" else values.astype(np.float64)
 
 
 def checked_finite(

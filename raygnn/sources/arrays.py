@@ -13,7 +13,7 @@ from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import EdgeName, FeatureGroup
 from raygnn.sources.array_edges import (
     ArrayEdges,
-    as_seconds,
+    as_stored,
     checked_column,
     checked_edge_index,
     checked_finite,
@@ -211,7 +211,8 @@ def _nodes(name: str, arrays: Arrays, count: int, where: str) -> NodeSet:
     time = None
     if "time" in arrays:
         values = checked_column(arrays["time"], count, "time", where)()
-        time = Times(checked_finite(as_seconds(values), "time", range(count), where), time_kind(values))
+        kind = time_kind(values)
+        time = Times(checked_finite(as_stored(values, kind), "time", range(count), where), kind)
     if "x" not in arrays:
         return NodeSet(name, count, [], lambda: iter(()), lambda row, column: where, time=time)
     x = arrays["x"]

@@ -13,6 +13,7 @@ from raygnn.graph.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, La
 from raygnn.graph.manifest import Targets
 from raygnn.graph.purpose import Purpose
 from raygnn.graph.schema import EdgeColumns, FeatureGroup, TimeKind
+from raygnn.graph.times import are_dates
 from raygnn.graph.withholding import is_cut_from
 from raygnn.sources.source import choose_source
 from raygnn.sources.trained import TRAINED_SCHEMA, Trained, by_name, check_columns, check_types
@@ -98,9 +99,9 @@ def _check_times(edges: EdgeSet, trained: TimeKind | None, labels: Labels) -> No
             f"graph: {labels.origin} and the edges {edges.name} have times, and the model was trained on edges without "
             "them. Leave the labels' times out, or train from the start"
         )
-    differ = trained and edges.columns.time and (edges.columns.time == "date") != (trained == "date")
+    differ = trained and edges.columns.time and are_dates(edges.columns.time) != are_dates(trained)
     if differ and any(len(chunk.source) for chunk in edges.chunks()):
-        form = "dates" if trained == "date" else "numbers"
+        form = "dates" if are_dates(trained) else "numbers"
         raise InputError(f"graph: the model's times of the edges {edges.name} are {form}. Give them as such")
 
 

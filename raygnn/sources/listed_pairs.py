@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from raygnn.graph.chunks import Times
 from raygnn.graph.manifest import Manifest, Targets
+from raygnn.graph.times import are_dates, convert
 from raygnn.sources.listed_ids import nodes_of
-from raygnn.sources.tables.labels import read_times, time_kind
+from raygnn.sources.tables.times import read_times, time_kind
 from raygnn.sources.tables.workbench import as_arrow, workbench
 from raygnn.spec.errors import InputError, excerpt, listing
 from raygnn.spec.fields import given_location
@@ -25,7 +27,7 @@ from raygnn.storage.input_files import list_files
 class Pairs:
     texts: dict[str, pa.Array]
     """`source`, `target`, and `relation` if the model has several."""
-    time: np.ndarray | None
+    time: Times | None
 
     def resolve(self, store: Location, manifest: Manifest) -> dict[str, np.ndarray]:
         """Return them as the arrays of a split."""
@@ -41,7 +43,9 @@ class Pairs:
                     f"pairs: the model has no relation {excerpt(unknown)!r}. Choose from: {listing(index)}"
                 )
             arrays["relation"][:] = [index[name] for name in self.texts["relation"].to_pylist()]
-        return arrays if self.time is None else arrays | {"time": self.time}
+        if self.time is not None:
+            arrays["time"] = convert(self.time.values, self.time.kind, targets.time or self.time.kind)
+        return arrays
 
 
 def read_pairs(given: Any, spec: EdgeTable, targets: Targets, say: Callable[[str], None]) -> Pairs:
@@ -70,10 +74,10 @@ def read_pairs(given: Any, spec: EdgeTable, targets: Targets, say: Callable[[str
             )
         if targets.time and not time:
             say(f"The pairs have no column {spec.time or 'time'!r}, so they are scored as of the end of the graph.")
-        if time and ((kind := time_kind(file, time[0])) == "date") != (targets.time == "date"):
-            form = "dates" if targets.time == "date" else "numbers"
+        if time and are_dates(kind := time_kind(file, time[0])) != are_dates(targets.time):
+            form = "dates" if are_dates(targets.time) else "numbers"
             raise InputError(f"pairs: the model's times are {form}. Give {names['time']} as such")
-        return Pairs(texts, read_times(file, time[0], kind, table).values if time else None)
+        return Pairs(texts, read_times(file, time[0], kind, table) if time else None)
 
 
 def _as_table(given: Any, needed: list[str], is_timed: bool) -> pa.Table:

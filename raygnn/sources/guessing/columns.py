@@ -8,11 +8,12 @@ import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
 from raygnn.graph.leaks import determines
+from raygnn.graph.times import are_dates
 from raygnn.sources.guessing.tables import GuessedTable
 from raygnn.sources.tables.columns import feature_columns
 from raygnn.sources.tables.implied import EVENT_TIME
-from raygnn.sources.tables.labels import read_times, time_kind
 from raygnn.sources.tables.split_columns import SplitColumns, is_named_split, may_be_split, plain
+from raygnn.sources.tables.times import read_times, time_kind
 from raygnn.sources.tables.values import Numbers
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.tables import Feature, NumberRules
@@ -30,7 +31,7 @@ def take_time(table: GuessedTable, notes: list[str], *, by_values: bool) -> bool
             read_times(file, column, kind, table.sample([column]))
         except InputError:
             continue
-        if column in named or kind == "date" or all(re.fullmatch(_UNIX_TIME, x or "") for x in table.head(column)):
+        if column in named or are_dates(kind) or all(re.fullmatch(_UNIX_TIME, x or "") for x in table.head(column)):
             table.take("time", column)
             notes.append(f"{excerpt(file.names[column])!r} of {file.origin} is taken for the time of each row.")
             return True

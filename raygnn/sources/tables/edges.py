@@ -13,9 +13,9 @@ from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup
 from raygnn.sources.tables.categories import empty_words
 from raygnn.sources.tables.columns import feature_columns
 from raygnn.sources.tables.ids import Lookup, NodeIds
-from raygnn.sources.tables.labels import read_times, time_kind
 from raygnn.sources.tables.split_columns import is_left_out
 from raygnn.sources.tables.table import Table
+from raygnn.sources.tables.times import read_times, time_kind
 from raygnn.sources.tables.values import Numbers
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.tables import EdgeTable

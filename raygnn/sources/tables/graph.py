@@ -15,11 +15,12 @@ from raygnn.graph.schema import EdgeName
 from raygnn.graph.splits import OTHER
 from raygnn.sources.tables.edges import EdgeReader
 from raygnn.sources.tables.ids import Lookup, NodeIds, make_keys
-from raygnn.sources.tables.labels import LabelColumns, read_split, read_times, time_kind
+from raygnn.sources.tables.labels import LabelColumns, read_split
 from raygnn.sources.tables.nodes import NodeReader, NotFeatures
 from raygnn.sources.tables.opening import OpenTables
 from raygnn.sources.tables.staging import Stager
 from raygnn.sources.tables.table import Table
+from raygnn.sources.tables.times import read_times, time_kind
 from raygnn.sources.tables.workbench import Inputs, Workbench, find_inputs, fingerprint_of, workbench
 from raygnn.sources.target_types import target_edge_types
 from raygnn.spec.errors import InputError, excerpt

@@ -8,10 +8,11 @@ from typing import Generic, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from raygnn.graph.times import are_dates
 from raygnn.sources.tables.files import is_text
-from raygnn.sources.tables.labels import read_times, time_kind
 from raygnn.sources.tables.split_columns import SplitColumns, commonest_values, is_named_split, may_be_split, plain
 from raygnn.sources.tables.table import Table
+from raygnn.sources.tables.times import read_times, time_kind
 from raygnn.spec.errors import InputError, counted, excerpt, listing
 from raygnn.spec.graph import Graph
 from raygnn.spec.tables import Labelled
@@ -152,7 +153,7 @@ class ImpliedColumns(Generic[_Spec]):
         for at in columns:
             first = file.load(f"FROM {file.rows([at])} WHERE c{at} IS NOT NULL LIMIT {_ROWS_SEEN}")
             try:
-                if time_kind(file, at) == "date":
+                if are_dates(time_kind(file, at)):
                     read_times(file, at, "date", first)
                     dates.append(at)
             except InputError:  # Day and month may be in either order.

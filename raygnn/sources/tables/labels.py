@@ -1,4 +1,4 @@
-"""What a table's columns mean as labels, as times, or as the names of splits."""
+"""What a table's columns mean as labels, or as the names of splits."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -8,16 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raygnn.graph.chunks import Times
 from raygnn.graph.purpose import Purpose
-from raygnn.graph.schema import TimeKind
 from raygnn.graph.splits import OTHER, TEST, TRAIN, VAL
 from raygnn.sources.array_labels import as_indicators, as_numbers, check_class_count
 from raygnn.sources.tables.categories import are_numbers, changes, empty_words, folded, merged_spellings, whole
-from raygnn.sources.tables.dates import read_dates
-from raygnn.sources.tables.files import is_text
 from raygnn.sources.tables.table import Table
-from raygnn.sources.tables.values import MISSING, NUMBER, TRUTH, Numbers, is_date, items_of
+from raygnn.sources.tables.values import MISSING, TRUTH, Numbers, items_of
 from raygnn.spec.errors import InputError, counted, excerpt, listing
 from raygnn.spec.tables import Labelled
 
@@ -72,38 +68,6 @@ class LabelColumns:
         y = np.full((len(rows), known.shape[1]), np.nan, np.float32)
         y[is_known] = known
         return y
-
-
-def time_kind(file: Table, column: int) -> TimeKind:
-    kind = file.types[column]
-    if is_text(kind):
-        query = f"SELECT count(c{column}), count_if(regexp_full_match(c{column}, '-?[0-9]+'))"
-        ((count, integers),) = file.execute(f"{query} FROM {file.rows([column])}")
-        if (integers or 0) == count:
-            return "integer"
-        head = file.execute(f"SELECT c{column} FROM {file.rows([column])} WHERE c{column} IS NOT NULL LIMIT 256")
-        return "number" if 2 * sum(bool(re.fullmatch(NUMBER, text)) for (text,) in head) > len(head) else "date"
-    if is_date(kind):
-        return "date"
-    if not (pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_decimal(kind)):
-        raise InputError(f"{file.origin}: column {file.names[column]!r} is {kind}. A time is a number or a date")
-    return "integer" if pa.types.is_integer(kind) else "number"
-
-
-def read_times(file: Table, column: int, kind: TimeKind, batch: pa.Table | pa.RecordBatch) -> Times:
-    values, rows = batch[f"c{column}"], batch["row"].to_numpy()
-    values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
-    if kind == "date":
-        times = read_dates(file, column, values, rows)
-    else:
-        times = Numbers(file, column).read_float64(values, rows, 1)[:, 0]
-    for at in np.flatnonzero(~np.isfinite(times))[:1].tolist():
-        found = "empty" if values[at].as_py() is None else repr(str(values[at].as_py())[:60])
-        raise InputError(
-            f"{file.place(int(rows[at]))}: {file.names[column]} is {found}. Every row needs a time: all "
-            "of them numbers, or all dates like 2024-01-31 or 2024-01-31T09:30:00"
-        )
-    return Times(times, kind)
 
 
 def _listed(texts: Collection[str], spec: Labelled) -> set[str]:

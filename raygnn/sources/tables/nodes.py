@@ -11,9 +11,9 @@ from raygnn.graph.schema import FeatureGroup
 from raygnn.sources.tables.features import FeaturePart, TableFeatures, check_one_entry_per_node, side_by_side
 from raygnn.sources.tables.ids import NodeIds, make_keys
 from raygnn.sources.tables.json_features import JsonFeatures, holds_rows
-from raygnn.sources.tables.labels import read_times, time_kind
 from raygnn.sources.tables.split_columns import is_left_out, is_named_split
 from raygnn.sources.tables.table import Table
+from raygnn.sources.tables.times import read_times, time_kind
 from raygnn.sources.tables.workbench import Inputs, Workbench
 from raygnn.spec.errors import InputError, excerpt, listing
 from raygnn.spec.tables import Feature, Files, NodeTable
