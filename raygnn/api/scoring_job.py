@@ -121,10 +121,13 @@ def _seeds_per_shard(recorded: Mapping[str, Any], trained_on: TrainedGraph) -> i
 def _values(recorded: Mapping[str, Any], model: SavedModel) -> dict[str, Any]:
     """Return the run's spec.yaml without what only training needs."""
     task = {key: value for key, value in recorded["task"].items() if key in (*_PART_OF_THE_MODEL, "rev_edge_types")}
+    targets, positive = model.trained.targets, model.settings.get("positive")
+    if "positive" not in model.settings and targets.kind == "class" and len(targets.classes) == 2:
+        positive = targets.classes[1]  # A model that does not name it scored its second class.
     return {
         **recorded,
         "graph": dict(recorded["graph"]),
-        "task": task | {"positive": changing_text(model.settings.get("positive"), literal)},
+        "task": task | {"positive": changing_text(positive, literal)},
         "training": recorded["training"] | {"mode": "sampled", "shards": "auto", "init_from": None},
         "resources": recorded["resources"] | {"trainers": None},
         "output": None,

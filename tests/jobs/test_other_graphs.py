@@ -77,6 +77,7 @@ def test_edges_that_are_listed_in_both_directions_count_as_undirected(tmp_path):
     refused(directed, "made undirected, and the model was trained", Data(x, once), overrides={"graph.undirected": True})
 
 
+@pytest.mark.slow
 def test_a_run_on_a_store_passes_on_what_the_store_shows_and_asks_once_that_is_unknown(tmp_path):
     job, bare = random_job(tmp_path, undirected=True)
     raygnn.partition(graph=job["graph"] | {"partitions": 1}, output=tmp_path / "store")
@@ -96,6 +97,7 @@ def test_a_run_on_a_store_passes_on_what_the_store_shows_and_asks_once_that_is_u
     assert is_as_trained("told", bare | {"undirected": True})
 
 
+@pytest.mark.slow
 def test_a_lost_store_is_built_again_only_from_the_input_that_it_had(tmp_path):
     job, bare = random_job(tmp_path, cache_dir=tmp_path / "stores")
     first = raygnn.train(job)
@@ -132,6 +134,26 @@ def test_new_ids_are_refused_only_where_the_model_has_learned_the_old_ones(tmp_p
             model={"embeddings": {"node": embeddings}},
             training={"init_from": run.path},
         )
+
+
+def test_reverse_types_separators_and_withheld_columns_are_the_trained_graphs(tmp_path):
+    random = np.random.default_rng(0)
+    films = pd.DataFrame({"id": range(10), "genres": np.resize(["a|b", "b", "c|a"], 10)})
+    ratings = pd.DataFrame({"source": np.arange(200) // 10, "target": np.arange(200) % 10, "at": range(200)})
+    ratings["stars"] = random.integers(1, 6, 200)
+    ratings["bad"] = ratings["stars"] < 3
+
+    def graph(genres, **keys):
+        rates = {"path": ratings, "source_type": "user", "target_type": "film", "features": ["stars"], **keys}
+        return {"node_types": {"user": {}, "film": {"path": films, "features": [genres]}}, "edge_types": {"rates": rates}}
+
+    trained = graph({"column": "genres", "separator": "|"}, label="bad", time="at", reverse=True)
+    keys = {"training": {"epochs": 1, "num_neighbors": [3]}, "resources": LOCAL, "output": tmp_path / "run"}
+    run = raygnn.train(graph=trained, task="edge_classification", **keys)
+    found = raygnn.predict(run, output=tmp_path / "same", graph=graph("genres"))
+    np.testing.assert_allclose(found.to_pandas()["score"], run.predictions.to_pandas()["score"], atol=1e-6)
+    refused(run, "graph.edge_types.rates.reverse is false", graph("genres", reverse=False))
+    refused(run, "genres.separator is ',', and the model was trained", graph({"column": "genres", "separator": ","}))
 
 
 def test_a_table_of_which_no_relation_is_known_is_refused(tmp_path):
