@@ -32,9 +32,10 @@ class Call:
 
 @dataclass(frozen=True)
 class Lookup:
-    """A column of features that the model uses as the index into an embedding table."""
+    """A column of features that the model casts to integers, or looks up in an embedding table."""
 
     table_rows: int
+    """0 where no table is known."""
     of_edges: bool
     type_index: int
     column: int

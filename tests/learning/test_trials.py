@@ -204,6 +204,11 @@ def test_edge_features_that_the_job_lists_are_used_or_refused(tables, model):
         fitted_manifest(tables("age", features=["length"]), model=model)
 
 
+def test_a_column_that_the_model_casts_to_integers_must_not_be_scaled(tables):
+    with pytest.raises(InputError, match="takes kind as integers"):
+        fitted_manifest(tables("kind", "age"), model=own("Indexing"))
+
+
 def test_gcn_is_told_what_to_do_with_an_edge_attr_array(tmp_path):
     graph = {"arrays": save_arrays(tmp_path / "in", untidy_graph() | {"edge_attr": np.linspace(0, 1, 420)})}
     with pytest.raises(InputError, match=r"graph.ignore: \[edge_attr\]"):

@@ -1,5 +1,6 @@
 """Models that differ in how they are called, how far they look, and what they take from a batch."""
 
+import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import all_reduce
@@ -146,6 +147,11 @@ class Converting(Looking):
     def forward(self, x, edge_index):
         assert x.is_floating_point()
         return self.run(self.table(x[:, 0].long()) + x[:, -1:], edge_index)
+
+
+class Indexing(Looking):
+    def forward(self, x, edge_index):
+        return self.run(self.table.weight[x[:, 0].to(torch.long)], edge_index)
 
 
 class TakesHeteroData(nn.Module):

@@ -1,12 +1,14 @@
 """What a model makes of its inputs: the edges' weights and features, and columns that are indices."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from raygnn.learning.batch import Batch, EdgeBatch
 from raygnn.learning.traits import Lookup
@@ -16,14 +18,16 @@ from raygnn.spec.errors import InputError
 
 _CPU = torch.device("cpu")
 _FIRST_MARK = 1001
+_CASTS = Tensor.long, Tensor.int, Tensor.to, Tensor.type
 
 
 def uses_weights(network: Users) -> bool:
-    def squared(edges: EdgeBatch) -> EdgeBatch:
-        return edges if edges.weight is None else replace(edges, weight=3 * edges.weight**2)
-
     is_given = any(network.wiring.edge_weights) and bool(network.call.parts & {"edge_weight", "adj_t"})
-    return is_given and _differ(network, lambda edges: edges, squared, tolerance=0)
+    return is_given and _uses(network, "weight")
+
+
+def uses_edge_features(network: Users) -> bool:
+    return "edge_attr" in network.call.parts and _uses(network, "attr")
 
 
 def is_linear_in_weights(network: Users) -> bool:
@@ -43,19 +47,9 @@ def is_linear_in_weights(network: Users) -> bool:
     return not _differ(network, doubled(1), doubled(0.1), tolerance=1e-4)
 
 
-def uses_edge_features(network: Users) -> bool:
-    def flipped(edges: EdgeBatch) -> EdgeBatch:
-        return edges if edges.attr is None else replace(edges, attr=(edges.attr < 0.5).float())
-
-    return "edge_attr" in network.call.parts and _differ(network, lambda edges: edges, flipped, tolerance=0)
-
-
 @torch.no_grad()
 def find_lookups(network: Users) -> tuple[Lookup, ...]:
-    """Give every column a value of its own, and see which of those arrive at an embedding table."""
-    tables = [each for each in network.module.modules() if isinstance(each, nn.Embedding | nn.EmbeddingBag)]
-    if not tables:
-        return ()
+    """Give every column a value of its own, and see which of those are used as integers."""
     zeros, marked = (network.eval().trial_graph(_CPU).whole(1) for _ in range(2))
     columns: list[tuple[bool, int, int]] = []
     for (place, blank), (_, values) in zip(_features(zeros), _features(marked), strict=True):
@@ -63,9 +57,7 @@ def find_lookups(network: Users) -> tuple[Lookup, ...]:
         values[:] = _FIRST_MARK + len(columns) + torch.arange(values.shape[1])
         columns += [(*place, column) for column in range(values.shape[1])]
     found = []
-    for (rows, start), (_, indices) in zip(
-        *(_indices(network, tables, each) for each in (zeros, marked)), strict=False
-    ):
+    for (rows, start), (_, indices) in zip(*(_indices(network, each) for each in (zeros, marked)), strict=False):
         marks = (indices - start).unique().tolist() if indices.shape == start.shape else []
         found += [Lookup(rows, *columns[at]) for mark in marks if 0 <= (at := mark - _FIRST_MARK) < len(columns)]
     return tuple(found)
@@ -76,19 +68,37 @@ def _features(batch: Batch) -> list[tuple[tuple[bool, int], Tensor]]:
     return [((False, at), nodes.dense) for at, nodes in enumerate(batch.nodes)] + of_edges
 
 
-def _indices(network: Users, tables: list[Any], batch: Batch) -> list[tuple[int, Tensor]]:
-    """Return each lookup's table size and indices. The tables are given zeros instead, which are in range."""
-    seen = []
+class _NotingIndices(TorchFunctionMode):
+    """Collects what is cast to integers or looked up, with the table's rows. A table is given zeros instead."""
 
-    def note(table: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        seen.append((table.num_embeddings, args[0].long()))
-        return torch.zeros_like(args[0]), *args[1:]
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen: list[tuple[int, Tensor]] = []
 
-    with ExitStack() as hooks, suppress(ModelError, InputError):
-        for table in tables:
-            hooks.enter_context(table.register_forward_pre_hook(note))
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (F.embedding, F.embedding_bag):
+            self.seen.append((len(args[1]), args[0].long()))
+            args = torch.zeros_like(args[0]), *args[1:]
+        out = func(*args, **kwargs or {})
+        if func in _CASTS and args[0].is_floating_point() and isinstance(out, Tensor) and not out.is_floating_point():
+            self.seen.append((0, out.long()))
+        return out
+
+
+def _indices(network: Users, batch: Batch) -> list[tuple[int, Tensor]]:
+    with suppress(ModelError, InputError), _NotingIndices() as noting:
         network.run(batch)
-    return seen
+    return noting.seen
+
+
+def _uses(network: Users, column: str) -> bool:
+    """NaN shows in the output whatever the parameters are."""
+
+    def spoiled(edges: EdgeBatch) -> EdgeBatch:
+        values = getattr(edges, column)
+        return edges if values is None else replace(edges, **{column: values * torch.nan})
+
+    return _differ(network, lambda edges: edges, spoiled, tolerance=0)
 
 
 @torch.no_grad()

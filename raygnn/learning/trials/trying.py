@@ -109,7 +109,7 @@ def _by_its_layers(module: nn.Module, call: Call) -> Traits:
         call,
         hops=min(count_hops(module), reach.MOST_HOPS),
         mixes_seeds=reach.has_batch_norm(module),
-        uses_edge_features="edge_attr" in call.parts,
+        uses_weights="edge_weight" in call.parts,
         distributed_call="torch.nn.SyncBatchNorm" if is_synchronised else None,
     )
 
