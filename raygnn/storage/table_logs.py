@@ -12,15 +12,15 @@ from raygnn.storage.folders import Folder
 
 _DELTA, _DELTA_LOG = "a Delta table", "_delta_log"
 _LOGS = {  # by the log's folder: the format, and the name of a file in that folder
-    _DELTA_LOG: (_DELTA, r".+"),
-    "metadata": ("an Iceberg table", r".*\.metadata\.json(\.gz)?|.*-m\d+\.avro|snap-.*\.avro"),
-    ".hoodie": ("a Hudi table", r".+"),
-    "snapshot": ("a Paimon table", r"snapshot-\d+"),
-    "_spark_metadata": ("the output of a Spark stream", r".+"),
-    "_versions": ("a Lance dataset", r"\d+\.manifest"),
+    _DELTA_LOG: (_DELTA, r".*"),
+    "metadata": ("an Iceberg table", r"version-hint\.text|.*\.metadata\.json(\.gz)?|.*-m\d+\.avro|snap-.*\.avro"),
+    ".hoodie": ("a Hudi table", r".*"),
+    "snapshot": ("a Paimon table", r"snapshot-\d+|LATEST"),
+    "_spark_metadata": ("the output of a Spark stream", r".*"),
+    "_versions": ("a Lance dataset", r".*\.manifest"),
 }
 _PATHS = {  # of formats whose log is in a database
-    "a Hive ACID table": r"(.*)/(?:(?:delete_)?delta_\d{7,}_\d{7,}|base_\d{7,})\w*/(?:bucket_\d+|\d{6}_\d+)[^/]*",
+    "a Hive ACID table": r"(.*)/(?:(?:delete_)?delta_0\d{6}_\d{7}|base_0\d{6})(?:_v?\d+)*/[^/]+",
     "a DuckLake table": r"(.*)/ducklake-[\da-f-]{36}(?:-delete)?\.parquet",
 }
 _WRITTEN = re.compile(r".*(\.(parquet|orc|avro|lance)|/(part-|deletion_vector_)[^/]*)")
@@ -86,10 +86,10 @@ def _format(log: str, names: list[str]) -> str | None:
 
 
 def _first_names(folder: str) -> list[str]:
-    """A folder that the user may not list has none."""
+    """A folder that the user may not list has none, and an empty one on disk has an empty name."""
     if "://" not in folder:
         with suppress(OSError):
-            return os.listdir(folder)  # noqa: PTH208
+            return os.listdir(folder) or [""]  # noqa: PTH208
         return []
     from raygnn.storage.buckets import BucketFolder
 

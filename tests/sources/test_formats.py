@@ -82,7 +82,8 @@ def test_json_with_lists_nulls_and_keys_that_come_late(tmp_path, monkeypatch):
     }
     assert read(tmp_path / "lines", {"0": "\n\n".join(map(json.dumps, records))}) == expected
     assert read(tmp_path / "array", {"0": json.dumps(records, indent=1)}) == expected
-    assert read(tmp_path / "parts", {str(at): json.dumps(each) for at, each in enumerate(records)}) == expected
+    parts = {f"{at}.json": json.dumps(each) for at, each in enumerate([[], *records])}
+    assert read(tmp_path / "parts", parts) == expected
 
 
 def test_json_lines_as_nodes_edges_features_and_seeds(tmp_path):
@@ -99,7 +100,9 @@ def test_json_lines_as_nodes_edges_features_and_seeds(tmp_path):
         )
 
     as_json = partial(pd.DataFrame.to_json, orient="records", lines=True)
-    assert store(".jsonl", as_json) == store(".csv", partial(pd.DataFrame.to_csv, index=False))
+    assert (
+        store(".json", as_json) == store(".jsonl", as_json) == store(".csv", partial(pd.DataFrame.to_csv, index=False))
+    )
     assert read_ids(tmp_path / "more.jsonl", "id") == ["103", "102", "101"]
 
 
@@ -176,6 +179,8 @@ def test_a_repeated_first_edge_is_no_repeated_header(tmp_path):
     ("files", "keys", "message"),
     [
         ({"0": JSON + b"\n[1]\n"}, {}, "0, line 5: not a whole JSON object"),
+        ({"0.jsonl": b"// made today\n" + JSON}, {}, "line 1: not a whole JSON object"),
+        ({"0.jsonl": b"// made today\n" + JSON + b"1"}, {"comment": "//"}, "line 5: not a whole JSON object"),
         ({"0": JSON[:-9]}, {}, "0, line 3: not a whole JSON object"),
         ({"0.json": '[{"id": 1}, {'}, {}, "is not a whole JSON array"),
         ({"0": JSON}, {"header": False}, "Remove header: false"),

@@ -36,6 +36,8 @@ class Delimited:
     """Of those, the ones above the header that hold something."""
     is_header_sure: bool = False
     """Otherwise what was taken for the header may be the first row."""
+    is_even: bool = True
+    """Whether the first rows are as wide as the header. It is looked into only if the header is not sure."""
 
     @property
     def separator(self) -> str:

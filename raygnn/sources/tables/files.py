@@ -67,7 +67,7 @@ class TableFile:
                 check_columns(parquet.metadata.num_columns, origin)
                 return cls._typed(file, origin, "parquet", parquet.schema_arrow, parquet.metadata.num_rows)
         if start.startswith((_ARROW_FILE, _ARROW_STREAM)):
-            with reading(origin), file.open() as opened:
+            with reading(origin), pa.OSFile(str(file)) if file.is_local else file.open() as opened:
                 schema, batches = read_arrow(opened)
                 check_columns(len(schema), origin)
                 has_range = any(isinstance(each, _Range) for each in _Pandas.of(schema).index_columns)
@@ -112,7 +112,7 @@ class TableFile:
             if spec.header is False:
                 raise InputError(f"{origin} is JSON, whose keys name the columns. Remove header: false")
             with reading(origin), file.local() as path:
-                types = (records := JsonLines(text, start.lstrip()[0] == "[")).schema(path)
+                types = (records := JsonLines(text, spec.comment, start.lstrip()[0] == "[")).schema(path)
             return cls(file, origin, records, tuple(types), tuple(types.values()), is_empty=not types)
         lines = io.StringIO(start + "\n" * is_whole, newline=None).readlines()
         first = Head(text, lines if is_whole or lines[-1].endswith("\n") else lines[:-1], spec)
@@ -121,7 +121,7 @@ class TableFile:
                 f"{text.place(len(lines))}: the header or first row does not end within the limit of "
                 f"{_HEAD_BYTES // MB}MB. Shorten it, or use Parquet. A table may have {MOST_COLUMNS:,} columns"
             )
-        if not first.starts or start.strip() == "[]":
+        if not first.starts:
             return cls(file, origin, Delimited(text, "", ","), (), (), is_empty=True)
         layout = first.layout(named)
         is_empty = is_whole and layout.is_header_sure and first.starts[-1] < layout.skipped

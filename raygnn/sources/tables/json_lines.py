@@ -33,15 +33,15 @@ _SETTINGS: dict[str, Any] = {"threads": 1, "autoinstall_known_extensions": False
 
 def is_json(start: str, name: str) -> bool:
     """A text file's first column may hold JSON too."""
-    if not re.match(r'\s*(\[\s*)?\{\s*["}]', start):
-        return False
-    first_line = start.lstrip().partition("\n")[0].rstrip()
-    return bool(re.search(r"\.(nd)?jsonl?(\.\w+)?$", name, re.IGNORECASE)) or first_line[-1] in "[{}]"
+    if re.search(r"\.(nd)?jsonl?(\.\w+)?$", name, re.IGNORECASE):
+        return bool(re.search(r"(?m)^[ \t]*[\[{]", start))
+    return bool(re.match(r'\s*(\[\s*)?\{\s*["}]', start)) and start.lstrip().partition("\n")[0].rstrip()[-1] in "[{}]"
 
 
 @dataclass(frozen=True)
 class JsonLines:
     text: Text
+    comment: str | None
     is_array: bool
 
     def schema(self, path: Path) -> dict[str, pa.DataType]:
@@ -50,7 +50,7 @@ class JsonLines:
         with duckdb.connect(config=_SETTINGS) as db:
             for _ in self._blocks(path, db):
                 ((found,),) = db.execute("SELECT json_group_structure(record::JSON) FROM block").fetchall()
-                for name, structure in json.loads(found).items() if found.startswith("{") else ():
+                for name, structure in json.loads(found).items() if (found or "").startswith("{") else ():
                     types[name] = wider(types.get(name, pa.null()), _type_of(structure))
                 check_columns(len(types), self.text.origin)
         return types
@@ -75,6 +75,7 @@ class JsonLines:
     def _lines(self, path: Path) -> Iterator[pa.Table]:
         for first, text in self.text.blocks(path):
             lines = pc.ascii_trim_whitespace(lines_of(text))
+            lines = pc.if_else(pc.starts_with(lines, self.comment), "", lines) if self.comment else lines
             if len(filled := np.flatnonzero(pc.binary_length(lines))):
                 yield pa.table({"line": first + filled, "record": lines.take(filled)})
 

@@ -66,11 +66,12 @@ class Staging:
                 names = list(map(parquet.schema_arrow.names.__getitem__, columns))
                 for batch in parquet.iter_batches(_CELLS_PER_BATCH // max(16, len(names)), columns=names):
                     yield batch.select(names).columns
+        elif layout == "arrow":
+            with pa.OSFile(str(path)) as file:
+                yield from self._checked(batch.select(columns) for batch in read_arrow(file)[1])
         else:
             with path.open("rb") as file:
-                if layout == "arrow":
-                    yield from self._checked(batch.select(columns) for batch in read_arrow(file)[1])
-                while layout == "uint32" and (block := file.read(BLOCK_BYTES)):
+                while block := file.read(BLOCK_BYTES):
                     yield [pa.array(np.frombuffer(block, "<u4")[at::2]) for at in columns]
 
     def _checked(self, batches: Iterator[pa.RecordBatch]) -> Iterator[list[pa.Array]]:

@@ -204,7 +204,7 @@ class Table:
         if isinstance(first.layout, Delimited) and not first.layout.is_header_sure:
             if (mark := first.names[0][:1]) in ("#", "%") and self.spec.comment is None:
                 return f'{remedy} If lines that start with {mark} are comments, set comment: "{mark}"'
-            return f"{remedy} Its first line must name the columns, or else set header: false"
+            return remedy + " Its first line must name the columns, or else set header: false" * first.layout.is_even
         for at in (at for at, each in enumerate(self.names) if each in _UNNAMED and name == "id"):
             return f"{remedy} If its index, which has no name, holds the ids, set id: {at}"
         return remedy

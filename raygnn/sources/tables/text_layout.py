@@ -56,7 +56,7 @@ class Head:
         assert best is not None
         check_columns(len(best.names), self._text.origin)
         is_sure = bool(most[0] or self._spec.header or best.names[:1] == ("",)) or self._is_header(best)
-        return replace(best, is_header_sure=is_sure)
+        return replace(best, is_header_sure=is_sure, is_even=is_sure or self._rows(best) is not None)
 
     def _without_header(self) -> Delimited:
         """The delimiter is the first with which all rows are as wide."""
