@@ -116,7 +116,10 @@ def _score(
         folder.claim()
         session.start()
         schedule, objective = session.pool.factories.setup.schedule, session.pool.factories.setup.objective
-        logbook = Logbook(History(), schedule, job.judge(session.manifest), None, predict, events)
+        judge = job.judge(session.manifest)
+        if spec.task.positive is None:  # The run named no class, so its `score` is that of the predicted one.
+            judge = replace(judge, positive=None)
+        logbook = Logbook(History(), schedule, judge, None, predict, events)
         controller = SavedModelController(
             session.pool, session.look_around, folder, logbook, scoring.model, events, layerwise=session.is_layerwise
         )

@@ -121,13 +121,10 @@ def _seeds_per_shard(recorded: Mapping[str, Any], trained_on: TrainedGraph) -> i
 def _values(recorded: Mapping[str, Any], model: SavedModel) -> dict[str, Any]:
     """Return the run's spec.yaml without what only training needs."""
     task = {key: value for key, value in recorded["task"].items() if key in (*_PART_OF_THE_MODEL, "rev_edge_types")}
-    targets, positive = model.trained.targets, model.settings.get("positive")
-    if "positive" not in model.settings and targets.kind == "class" and len(targets.classes) == 2:
-        positive = targets.classes[1]  # A model that does not name it scored its second class.
     return {
         **recorded,
         "graph": dict(recorded["graph"]),
-        "task": task | {"positive": changing_text(positive, literal)},
+        "task": task | {"positive": changing_text(model.settings.get("positive"), literal)},
         "training": recorded["training"] | {"mode": "sampled", "shards": "auto", "init_from": None},
         "resources": recorded["resources"] | {"trainers": None},
         "output": None,
@@ -145,7 +142,7 @@ def _rebuilding(job: Job, recorded: Mapping[str, Any], trained_on: TrainedGraph)
     """Return the request for a store like the run's, with its splits. Raise unless the job's input is the run's."""
     spec, run = job.spec, trained_on.run
     try:
-        split = spec.graph.split or _section(Split, trained_on.conventions.get("split"), "graph.split")
+        split = _section(Split, trained_on.conventions.get("split"), "graph.split") or spec.graph.split
         graph = spec.graph.model_copy(update={"split": split})
         negatives = _section(Negatives, recorded["task"].get("negatives"), "task.negatives") or Negatives()
         task = spec.task.model_copy(update={"negatives": negatives})

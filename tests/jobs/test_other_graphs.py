@@ -145,7 +145,10 @@ def test_reverse_types_separators_and_withheld_columns_are_the_trained_graphs(tm
 
     def graph(genres, **keys):
         rates = {"path": ratings, "source_type": "user", "target_type": "film", "features": ["stars"], **keys}
-        return {"node_types": {"user": {}, "film": {"path": films, "features": [genres]}}, "edge_types": {"rates": rates}}
+        return {
+            "node_types": {"user": {}, "film": {"path": films, "features": [genres]}},
+            "edge_types": {"rates": rates},
+        }
 
     trained = graph({"column": "genres", "separator": "|"}, label="bad", time="at", reverse=True)
     keys = {"training": {"epochs": 1, "num_neighbors": [3]}, "resources": LOCAL, "output": tmp_path / "run"}
