@@ -196,9 +196,9 @@ class Job:
             return graph
         is_plain = spec.model.name in ("gcn", "gin") or (spec.training.is_whole and spec.training.epochs > 0)
         if not is_plain and self.user_model is not None:
-            from raygnn.learning.trials.trying import can_take_relations
+            from raygnn.learning.calling import takes_relations
 
-            is_plain = not self._tried("relations", partial(can_take_relations, self.user_model.recipe(Wiring.plain())))
+            is_plain = not takes_relations(self.user_model.given)
         return graph.model_copy(update={"ignore": [*graph.ignore, "edge_type"]}) if is_plain else graph
 
     def _tried(self, key: str, trial: Callable[[], _Found]) -> _Found:

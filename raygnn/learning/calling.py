@@ -42,9 +42,11 @@ def part_named(name: str) -> Part | None:
     return _PARTS.get(name.lower().removesuffix("_dict"))
 
 
-def takes_relations(forward: Callable[..., Any]) -> bool:
-    """Tell whether a `forward` could make use of several edge types."""
-    given = [each for each in inspect.signature(forward).parameters.values() if each.name != "self"]
+def takes_relations(model: Any) -> bool:
+    """Tell whether a module or its class could make use of several edge types. What a function makes may."""
+    if not hasattr(model, "forward") or (isinstance(model, type) and "metadata" in inspect.signature(model).parameters):
+        return True
+    given = [each for each in inspect.signature(model.forward).parameters.values() if each.name != "self"]
     required = [each.name for each in given if _is_required(each)]
     takes_data = len(required) == 1 and part_named(required[0]) != "x"
     return takes_data or any(each.name.endswith("_dict") or part_named(each.name) == "edge_type" for each in given)

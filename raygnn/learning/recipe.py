@@ -1,5 +1,6 @@
 """How to make a job's model. A recipe needs no torch until it is built, so the driver can hold one cheaply."""
 
+import pickletools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -27,6 +28,12 @@ class Shipped:
     """The user's modules, for what the pickle does not hold, such as those that a function imports."""
     isolated: "list[Sources]" = field(default_factory=list, repr=False, compare=False)
     """Those that were imported in a package of their own, as a run folder's are. The pickle only names them."""
+
+    def mentions(self, word: str) -> bool:
+        """Tell whether the code that is shipped, or what it refers to, has this word in it."""
+        end = max(at or 0 for _, _, at in pickletools.genops(self.pickled))  # A second pickle has unused imports too.
+        texts = [self.pickled[:end], *(file.text for sources in self.isolated for file in sources.values())]
+        return any(word.encode() in text for text in texts)
 
     def __reduce__(self) -> tuple[type["Shipped"], tuple[Any, ...]]:
         return Shipped, (self.pickled, None, self.sources, self.isolated)

@@ -58,6 +58,6 @@ class Traits:
     uses_edge_features: bool = False
     lookups: tuple[Lookup, ...] = ()
     unreached: frozenset[str] = frozenset()
-    """The names of the parameters that its output in training does not depend on."""
+    """The names of the parameters that its output does not depend on."""
     distributed_call: str | None = None
     """What it calls of `torch.distributed` if there is a process group."""

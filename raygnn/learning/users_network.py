@@ -110,7 +110,7 @@ class Users(Network):
                 f"model: {type(self.module).__name__}.forward returned {found} for {rows} nodes. It must "
                 f"return {wanted}a row for each node{row}"
             )
-        if torch.is_grad_enabled() and self.training and not out.requires_grad:
+        if torch.is_grad_enabled() and self.module.training and not out.requires_grad:
             raise InputError(f"model: {type(self.module).__name__}'s output has no gradient. Is it detached?")
         return out
 

@@ -207,17 +207,25 @@ def test_a_second_ctrl_c_ends_the_step_at_once_and_the_last_checkpoint_stands(ho
     assert Result.of(raygnn.train(hooked).path) == calm
 
 
-def terminated_while_built(out_channels):
-    signal.raise_signal(signal.SIGTERM)
+def terminated_while_built(out_channels, once_there_is):
+    if Path(once_there_is).exists():
+        signal.raise_signal(signal.SIGTERM)
+    return Net(out_channels)
 
 
 def test_sigterm_while_the_model_is_built_is_not_blamed_on_it(job, interruptible):
-    before = signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    try:
-        with pytest.raises(SystemExit, match="143"):
-            raygnn.train(job, model={"import": f"{__name__}:terminated_while_built"})
-    finally:
-        signal.signal(signal.SIGTERM, before)
+    def train(once_there_is):
+        model = {"import": f"{__name__}:terminated_while_built", "args": {"once_there_is": str(once_there_is)}}
+        before = signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        try:
+            with pytest.raises(SystemExit, match="143"):
+                raygnn.train(job, model=model)
+        finally:
+            signal.signal(signal.SIGTERM, before)
+
+    train(Path.cwd())  # The driver's trial comes before the run folder.
+    assert not Path(job["output"]).exists()
+    train(job["output"])
     assert raygnn.load_run(job["output"]).result["status"] == "interrupted"
 
 

@@ -73,10 +73,10 @@ def measure_hops(network: Users) -> int | None:
 
 @torch.no_grad()
 def mixes_nodes(network: Users) -> bool:
-    """Tell whether, in training, one chain's outputs depend on another's features."""
+    """Tell whether, in the mode that the model is in, one chain's outputs depend on another's features."""
     if has_batch_norm(network.module):
         return True
-    chains = Chains(network.train())
+    chains = Chains(network)
     with suppress(ModelError, InputError):
         batches = chains.whole(1), chains.whole(1), chains.with_features({range(_LENGTH): 1})
         first, again, changed = (chains.outputs(batch)[1:].nan_to_num() for batch in batches)

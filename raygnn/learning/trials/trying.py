@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from raygnn.learning.calling import possible_calls, takes_relations, variants
+from raygnn.learning.calling import possible_calls, variants
 from raygnn.learning.modules import build_module
 from raygnn.learning.objective import Objective
 from raygnn.learning.recipe import Recipe
@@ -53,17 +53,6 @@ def try_loss(objective: Objective) -> Traits:
     return Traits(mixes_seeds=mixes_seeds, distributed_call=called)
 
 
-def can_take_relations(recipe: Recipe) -> bool:
-    """Tell whether a model, as it is built for a plain graph, could make use of several edge types."""
-
-    def takes() -> bool:
-        with suppress(ModelError), SparingMemory():
-            return takes_relations(build_module(recipe).forward)
-        return True
-
-    return bool({"metadata", "num_relations"} & set(recipe.args or ())) or try_with_and_without_group("model", takes)[0]
-
-
 def _try_calls(recipe_for: Callable[[bool], Recipe], wiring: Wiring, edge_weight: bool) -> Traits:
     """If no call works, the one that got furthest is kept, so that a trainer shows the error that matters."""
     failed: list[tuple[int, Traits]] = []
@@ -72,7 +61,7 @@ def _try_calls(recipe_for: Callable[[bool], Recipe], wiring: Wiring, edge_weight
         torch.default_generator.manual_seed(0)
         try:
             with SparingMemory():
-                module = build_module(recipe_for(by_type)).cpu()
+                module = build_module(recipe := recipe_for(by_type)).cpu()
             calls = possible_calls(module, wiring, by_type=by_type, edge_weight=edge_weight)
         except ModelError:
             continue
@@ -82,7 +71,7 @@ def _try_calls(recipe_for: Callable[[bool], Recipe], wiring: Wiring, edge_weight
         for call in (each for plain in calls for each in variants(plain, wiring)):
             network = Users(module, wiring, call)
             if (progress := _layers_before_failing(network)) is None:
-                return _measure(network)
+                return _measure(network, recipe)
             failed.append((progress, _by_its_layers(module, call)))
     if refusal is not None and not failed:
         raise refusal
@@ -114,11 +103,11 @@ def _by_its_layers(module: nn.Module, call: Call) -> Traits:
     )
 
 
-def _measure(network: Users) -> Traits:
+def _measure(network: Users, recipe: Recipe) -> Traits:
     counted = _by_its_layers(network.module, network.call)
     replace_zeros(network.module)
     hops, uses_weights = reach.measure_hops(network), inputs.uses_weights(network)
-    return replace(
+    traits = replace(
         counted,
         runs=True,
         hops=hops or counted.hops,
@@ -127,14 +116,24 @@ def _measure(network: Users) -> Traits:
         is_linear_in_weights=uses_weights and inputs.is_linear_in_weights(network),
         uses_edge_features=inputs.uses_edge_features(network),
         lookups=inputs.find_lookups(network),
-        mixes_seeds=reach.mixes_nodes(network),
-        unreached=_unreached(network),
     )
+    network.train()
+    network.module.training = _has_training_branch_to_try(network.module, recipe)
+    return replace(traits, mixes_seeds=reach.mixes_nodes(network), unreached=_unreached(network))
+
+
+def _has_training_branch_to_try(module: nn.Module, recipe: Recipe) -> bool:
+    """What the outermost `forward` does only in training may log, count steps or stop at a breakpoint.
+
+    So it is spared the trial, unless it has statistics of its own or the user's code names `torch.distributed`.
+    """
+    assert recipe.shipped is not None
+    return any(True for _ in module.buffers(recurse=False)) or recipe.shipped.mentions("distributed")
 
 
 def _unreached(network: Users) -> frozenset[str]:
     with suppress(ModelError, InputError):
-        outputs = network.train().run(network.trial_graph(_CPU).whole(1)).values()
+        outputs = network.run(network.trial_graph(_CPU).whole(1)).values()
         reached = set().union(*map(leaves_behind, outputs))
         return frozenset(name for name, each in network.module.named_parameters() if each not in reached)
     return frozenset()
