@@ -77,6 +77,7 @@ def _difference_in_model(job: Job, setup: TrainerSetup) -> str | None:
     from raygnn.fullgraph.sample_size import dependence_on_sample
     from raygnn.learning.modules import build_network
     from raygnn.learning.trials.building import SparingMemory
+    from raygnn.learning.user_errors import ModelError
     from raygnn.learning.users_network import Users
     from raygnn.training.replayed import obstacle_to_layers
 
@@ -91,7 +92,10 @@ def _difference_in_model(job: Job, setup: TrainerSetup) -> str | None:
         if (reason := obstacle_to_layers(network, embeddings=False)) or not is_auto:
             return reason
         is_cut = [hops.max() >= 0 for hops in fan_outs.T]
-        return dependence_on_sample(network, len(fan_outs), is_cut, loops_matter=_loops_matter(setup))
+        try:
+            return dependence_on_sample(network, len(fan_outs), is_cut, loops_matter=_loops_matter(setup))
+        except ModelError:
+            return "the model fails on a trial graph whose edges are repeated or left out"
 
     return _tried(find)
 

@@ -83,6 +83,8 @@ def read_scoring_job(
         values |= {key: written[key] for key in ("graph", "resources") if key in written}
         values["task"]["labels"] = written.get("task", {}).get("labels")
     values["graph"].pop("keep_partitions", None)
+    if any(key.startswith("training.num_neighbors") for key in changed):  # spec.yaml has the other filled in.
+        values["training"]["eval_num_neighbors"] = None
     spec = read_job(values, overrides, keys, in_memory=data).spec
     if graph is None and "graph.pyg" not in changed:
         run._caller.check_dataset(spec.graph.pyg if recorded["graph"].get("pyg") else None, run.path)

@@ -8,6 +8,7 @@ import math
 
 import numpy as np
 
+from raygnn.graph.compiled import id_dtype
 from raygnn.sampling.kernels import derive_key, shuffled
 from raygnn.sampling.partition import Partition
 from raygnn.sampling.schedule import Schedule
@@ -25,6 +26,7 @@ def context_seeds(view: GraphView, schedule: Schedule) -> dict[int, np.ndarray]:
     for node_type in manifest.targets.node_types if expanded >= _LEAST_SHARE * manifest.nodes else ():
         count = manifest.node_types[node_type].count
         size = min(count, schedule.context // len(manifest.targets.node_types))
-        input_id = view.start_values(np.arange(count), node_type, np.int64, Partition.input_ids, node_type)()
-        chosen[node_type] = np.argsort(input_id)[shuffled(np.arange(size), count, derive_key(schedule.seed, "context"))]
+        nodes, key = np.arange(count, dtype=id_dtype(count)), derive_key(schedule.seed, "context")
+        input_id = view.start_values(nodes, node_type, np.int64, Partition.input_ids, node_type)()
+        chosen[node_type] = nodes[np.argsort(input_id)[shuffled(np.arange(size), count, key)]]
     return chosen

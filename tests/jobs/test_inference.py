@@ -81,10 +81,11 @@ def test_weighted_sampling_is_scored_as_it_was_validated_and_predict_keeps_the_m
     assert method == "layerwise" and with_all < 0.7
 
 
-def test_fan_outs_that_predict_is_given_are_used(tmp_path):
+@pytest.mark.parametrize("key", ["num_neighbors", "eval_num_neighbors"])
+def test_fan_outs_that_predict_is_given_are_used(tmp_path, key):
     job, _ = random_job(tmp_path)
     run = raygnn.train(job)
-    table = raygnn.predict(run, output=tmp_path / "alone", training={"eval_num_neighbors": [0, 0]}).to_pandas()
+    table = raygnn.predict(run, output=tmp_path / "alone", training={key: [0, 0]}).to_pandas()
     with raygnn.loader(job) as loader:
         batch = next(loader.batches("test"))
     alone = run.model(batch.x, batch.edge_index[:, :0]).softmax(dim=1)[: batch.batch_size].detach()
