@@ -10,6 +10,7 @@ from torch_geometric.data import HeteroData
 from raygnn import InputError
 from raygnn.api.fitting import check_fit
 from raygnn.api.jobs import read_job
+from raygnn.learning.modules import build_network
 from raygnn.learning.trials.building import SparingMemory
 from tests.support.graphs import make_store, save_arrays, untidy_graph
 from tests.support.own_models import steps
@@ -72,6 +73,16 @@ def test_a_module_object_is_counted_too_and_is_left_as_it_was(store):
 def test_lazy_layers_by_type_are_counted(tmp_path):
     store = make_store(tmp_path, data=shop(), task=LINKS, undirected=True)
     assert len(setup_for(store, task=LINKS, model=own("TakesHeteroData")).schedule.num_neighbors) == 3
+
+
+def test_a_plain_module_gets_the_edges_of_all_relations(tmp_path):
+    store = make_store(tmp_path, untidy_graph() | {"edge_type": np.arange(420) % 3})
+    setup = setup_for(store, model=own("steps", kind="loop"))
+    network = build_network(setup.recipe, setup.wiring, 0)
+    batch = network.trial_graph(torch.device("cpu")).whole(1)
+    edge_index = torch.cat([edges.edge_index for edges in batch.edges], dim=1)
+    assert len(batch.edges) == 3
+    assert torch.equal(network.run(batch)[0], network.module(batch.nodes[0].x, edge_index))
 
 
 def test_one_sequential_does_not_get_the_code_of_another(store):
