@@ -50,6 +50,8 @@ def test_compressed_files_and_empty_parts(tmp_path, ending):
 @pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
 def test_arrow_files_and_streams(tmp_path, new):
     assert read(tmp_path, {"0": arrow(pd.DataFrame({"id": []}), new), "1": arrow(FRAME, new)}) == TYPED
+    nodes = arrow(FRAME.assign(kind="a", fold="train", age=pd.Categorical([10, 20, 10])), new)
+    assert build(tmp_path, nodes, "source,target\n").x().tolist() == [[1, 0], [0, 1], [1, 0]]
 
 
 @pytest.mark.parametrize("save", [pd.DataFrame.to_parquet, arrow])
@@ -181,6 +183,8 @@ def test_a_repeated_first_edge_is_no_repeated_header(tmp_path):
         ({"0": JSON + b"\n[1]\n"}, {}, "0, line 5: not a whole JSON object"),
         ({"0.jsonl": b"// made today\n" + JSON}, {}, "line 1: not a whole JSON object"),
         ({"0.jsonl": b"// made today\n" + JSON + b"1"}, {"comment": "//"}, "line 5: not a whole JSON object"),
+        ({"0": FRAME.to_json()}, {}, 'orient="records", lines=True'),
+        ({"0": CSV, "1": "104,Rome,4\n"}, {"header": True}, "have no column in common"),
         ({"0": JSON[:-9]}, {}, "0, line 3: not a whole JSON object"),
         ({"0.json": '[{"id": 1}, {'}, {}, "is not a whole JSON array"),
         ({"0": JSON}, {"header": False}, "Remove header: false"),

@@ -33,9 +33,10 @@ def copied(folder, place):
 
 
 def test_hive_keys_are_columns_where_pandas_had_them(tmp_path, place):
-    FRAME.to_parquet(tmp_path / "made", partition_cols=["year", "city"])
+    frame = FRAME.assign(zip="10001")
+    frame.to_parquet(tmp_path / "made", partition_cols=["year", "city", "zip"])
     found = read(copied(tmp_path / "made", place))
-    assert list(found) == list(FRAME) and by_id(found) == pa.table(FRAME).to_pydict()
+    assert list(found) == list(frame) and by_id(found) == pa.table(frame).to_pydict()
 
 
 def test_only_the_folders_below_the_path_are_keys(tmp_path):
@@ -74,8 +75,10 @@ def delta(tmp_path_factory):
 
 
 def test_a_delta_table_has_only_its_live_rows_however_it_is_given(delta, place):
-    expected, path = DeltaTable(delta).to_pyarrow_table().sort_by("id").to_pydict(), copied(delta, place)
-    assert expected["id"] == [1, 2, 3, 5] and list(read(path)) == list(expected)
+    rows = pa.table(FRAME).take([0, 1, 2, 0]).to_pydict()
+    expected = rows | {"id": [1, 2, 3, 5], "age": [5, 60, 7, 5], "late": [None, None, None, True]}
+    path = copied(delta, place)
+    assert list(read(path)) == [field.name for field in DeltaTable(delta).schema().fields]
     for pattern in ("", "/**/*.parquet", "/city=*", "*"):
         assert by_id(read(path + pattern)) == expected
     assert by_id(read(f"{path}/city=__HIVE_DEFAULT_PARTITION__"))["age"] == [7]

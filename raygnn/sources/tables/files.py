@@ -31,8 +31,12 @@ _Int64 = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 _ARROW_FILE, _ARROW_STREAM = b"ARROW1", b"\xff\xff\xff\xff"
 
 
+def plain_type(kind: pa.DataType) -> pa.DataType:
+    return kind.value_type if pa.types.is_dictionary(kind) else kind
+
+
 def is_text(kind: pa.DataType) -> bool:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    kind = plain_type(kind)
     return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind))
 
 
@@ -45,12 +49,10 @@ class TableFile:
     types: tuple[pa.DataType, ...]
     is_empty: bool = False
     """A file without rows says nothing about the table's columns."""
-    categorical: tuple[str, ...] = ()
-    """The columns that pandas held as categories. Parquet's types say so only of text."""
     index: tuple[str, ...] = ()
     """The columns that were a DataFrame's index."""
-    saved_order: tuple[str, ...] = ()
-    """The columns as pandas held them, with those that it turned into folders."""
+    pandas_types: dict[str, Any] = field(default_factory=dict)
+    """The columns as pandas held them, in its order, with those that it turned into folders."""
     added: dict[int, range | pa.Scalar] = field(default_factory=dict)
     """The last columns, whose values are not stored: a `RangeIndex`, or one value for every row."""
 
@@ -83,11 +85,10 @@ class TableFile:
             origin,
             layout,
             tuple(name.strip() for name in schema.names),
-            tuple(schema.types),
+            tuple(kind if is_text(kind) else plain_type(kind) for kind in schema.types),
             is_empty=rows == 0,
-            categorical=tuple(str(each.name).strip() for each in held if each.pandas_type == "categorical"),
             index=tuple(each.strip() for each in index if isinstance(each, str)),
-            saved_order=tuple(str(each.field_name or each.name).strip() for each in held),
+            pandas_types={str(each.field_name or each.name).strip(): each.pandas_type for each in held},
         )
         for each in (each for each in index if isinstance(each, _Range)):
             values, name = range(each.start, each.stop, each.step), str(each.name or f"{PANDAS_INDEX}0__")

@@ -45,7 +45,7 @@ class JsonFeatures:
         bench: Workbench,
         nodes: str,
         table: str,
-        defaults: NumberRules | None = None,
+        defaults: NumberRules,
     ) -> None:
         self._path, self._db, self._nodes, self._table, db = str(file), bench.db, nodes, table, bench.db
         db.execute(f"CREATE TABLE {table} (row BIGINT, key VARCHAR, numbers DOUBLE[])")
@@ -54,7 +54,7 @@ class JsonFeatures:
                 db.from_arrow(batch).insert_into(table)
         check_one_entry_per_node(db, nodes, table, str(file), bench.notes)
         self._indices, width = self._choose_encoding(spec, key)
-        scale = "none" if self._indices or defaults is None or defaults.scale == "none" else "auto"
+        scale = "none" if self._indices or defaults.scale == "none" else "auto"
         self.groups = [FeatureGroup(Path(file.name).name, width, rule=rule_of(spec, NumberRules(), scale))]
 
     def chunks(self, rows: int) -> Iterator[FeatureChunk]:

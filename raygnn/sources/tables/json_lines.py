@@ -53,6 +53,11 @@ class JsonLines:
                 for name, structure in json.loads(found).items() if (found or "").startswith("{") else ():
                     types[name] = wider(types.get(name, pa.null()), _type_of(structure))
                 check_columns(len(types), self.text.origin)
+        if types and all(map(pa.types.is_map, types.values())):
+            raise InputError(
+                f"{self.text.origin} has only objects as its values. Write one row on each line, as pandas does with "
+                'orient="records", lines=True'
+            )
         return types
 
     def tables(self, path: Path, names: Sequence[str], types: Sequence[pa.DataType]) -> Iterator[list[pa.ChunkedArray]]:
@@ -111,8 +116,8 @@ def wider(one: pa.DataType, other: pa.DataType) -> pa.DataType:
 
 
 def _type_of(structure: Any) -> pa.DataType:
-    if isinstance(structure, list):
-        return pa.list_(_ITEMS.get(str(structure[0]).removeprefix("U"), pa.string()))
+    if isinstance(structure, list) and isinstance(structure[0], str):
+        return pa.list_(_ITEMS.get(structure[0].removeprefix("U"), pa.string()))
     if isinstance(structure, dict):
         return pa.map_(pa.string(), pa.string())
     return pa.null() if structure == "NULL" else pa.string()

@@ -26,7 +26,7 @@ def with_partition_columns(files: list[TableFile]) -> list[TableFile]:
 
 def column_order(file: TableFile, is_left_out: Callable[[str], bool]) -> list[int]:
     """Return a file's columns in the table's order. A key stands where pandas or Delta had it, or else at the end."""
-    saved = file.file.delta[1].names if file.file.delta else file.saved_order
+    saved = file.file.delta[1].names if file.file.delta else list(file.pandas_types)
     keys = [at for at in file.added if (name := file.names[at]) in saved and not is_left_out(name)]
     order = [at for at in range(len(file.names)) if at not in keys]
     for at in sorted(keys, key=lambda at: saved.index(file.names[at])):
@@ -45,7 +45,8 @@ def _completed(file: TableFile, key_types: dict[str, pa.DataType]) -> TableFile:
     if file.file.delta:  # A column that was added later is null in the older files.
         types = {field.name: field.type for field in file.file.delta[1]}
     else:
-        types = {name: pa.string() if file.is_text else key_types[name] for name in partition}
+        texts = {name for name in partition if file.is_text or file.pandas_types.get(name) in ("unicode", "object")}
+        types = {name: pa.string() if name in texts else key_types[name] for name in partition}
     for name, kind in types.items():
         if file.names and name.strip().lower() not in have:
             value = pa.scalar(partition.get(name), kind if file.file.delta else pa.string()).cast(kind)

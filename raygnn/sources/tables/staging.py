@@ -17,6 +17,7 @@ from raygnn.sources.tables.delimited import Delimited
 from raygnn.sources.tables.files import TableFile, is_text, read_arrow, reading
 from raygnn.sources.tables.json_lines import JsonLines
 from raygnn.sources.tables.text import BLOCK_BYTES
+from raygnn.spec.errors import InputError
 from raygnn.storage.input_files import InputFile
 
 _THREADS, _CELLS_PER_BATCH = 2, 1_000_000
@@ -64,6 +65,8 @@ class Staging:
         elif layout == "parquet":
             with pq.ParquetFile(path) as parquet:
                 names = list(map(parquet.schema_arrow.names.__getitem__, columns))
+                if min(map(parquet.schema_arrow.get_field_index, names)) < 0:
+                    raise InputError(f"{self.part.origin} has several columns of one name. Rename all but one")
                 for batch in parquet.iter_batches(_CELLS_PER_BATCH // max(16, len(names)), columns=names):
                     yield batch.select(names).columns
         elif layout == "arrow":

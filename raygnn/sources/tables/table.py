@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from raygnn.sources.limits import check_columns
 from raygnn.sources.tables.delimited import Delimited
-from raygnn.sources.tables.files import PANDAS_INDEX, TableFile, is_text, reading
+from raygnn.sources.tables.files import PANDAS_INDEX, TableFile, is_text, plain_type, reading
 from raygnn.sources.tables.json_lines import JsonLines, wider
 from raygnn.sources.tables.partition_columns import column_order, with_partition_columns
 from raygnn.sources.tables.staging import Staging
@@ -70,9 +70,13 @@ class Table:
             self._by_lower_case[name.lower()].append(at)
         self._columns_of: list[list[int]] = [np.argsort(order).tolist()]
         self._columns_of += map(self._columns_for, others)
+        for file in (file for file in files if file.is_empty and file.is_text and any(file.names)):
+            self._check_shares_a_column(file)  # Otherwise its only line may be a row.
         check_columns(len(self.names), self.origin)
         self.types = [pa.string() if self.is_text and kind == pa.null() else kind for kind in self.types]
-        self.categorical = {name for file in self._files for name in file.categorical}
+        self.categorical = {
+            name for file in self._files for name, kind in file.pandas_types.items() if kind == "categorical"
+        }
         self._all_columns = all_columns
         self._kept: np.ndarray | None = None
         if titled := [file for file in self._files if getattr(file.layout, "titles", 0)]:
@@ -287,6 +291,13 @@ class Table:
             return [int(name)]
         return [at for at in alike if self.names[at] == name] or alike
 
+    def _check_shares_a_column(self, file: TableFile) -> None:
+        if not any(name.lower() in self._by_lower_case for name in file.names[: len(file.names) - len(file.added)]):
+            raise InputError(
+                f"{file.origin} and {self._files[0].origin} are one table, and have no column in common. Give each "
+                "file the header, or pick the table's files with a pattern such as part-*"
+            )
+
     def _columns_for(self, file: TableFile) -> list[int]:
         first = self._files[0]
         if file.is_text != self.is_text:
@@ -297,11 +308,7 @@ class Table:
             raise InputError(
                 f"{file.origin} has {len(file.names)} columns, and {first.origin} has {len(first.names)}. Mend one"
             )
-        if not any(name.lower() in self._by_lower_case for name in file.names[: len(file.names) - len(file.added)]):
-            raise InputError(
-                f"{file.origin} and {first.origin} are one table, and have no column in common. Give each file the "
-                "header, or pick the table's files with a pattern such as part-*"
-            )
+        self._check_shares_a_column(file)
         columns, taken = [], set[int]()
         for name, kind in zip(file.names, file.types, strict=True):
             free = [at for at in self._by_lower_case[name.lower()] if at not in taken]
@@ -316,7 +323,7 @@ class Table:
                 self.types[column] = wider(self.types[column], kind)
                 continue
             try:
-                both = [pa.schema({"value": _plain(each)}) for each in (self.types[column], kind)]
+                both = [pa.schema({"value": plain_type(each)}) for each in (self.types[column], kind)]
                 self.types[column] = pa.unify_schemas(both, promote_options="permissive").types[0]
             except pa.ArrowException:
                 raise InputError(
@@ -324,7 +331,3 @@ class Table:
                     "Export them with the same types"
                 ) from None
         return columns
-
-
-def _plain(kind: pa.DataType) -> pa.DataType:
-    return kind.value_type if pa.types.is_dictionary(kind) else kind
