@@ -10,15 +10,19 @@ from raygnn.spec.errors import InputError, listing
 from raygnn.training.messages import TrainerSetup
 
 
-def check_fit(job: Job, manifest: Manifest) -> list[str]:
-    """Raise if they do not. Return what the user should know of how the graph will be used."""
+def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[str]:
+    """Raise if they do not. Return what the user should know of how the graph will be used.
+
+    A run that `resumes` keeps the model and the labels that it began with, whichever release checked them.
+    """
     job = job.fitted(manifest)
     spec, setup, targets = job.spec, job.setup(manifest, 1), manifest.targets
     schedule, wiring, sampling = setup.schedule, setup.wiring, spec.training.sampling
+    is_new = spec.training.epochs and not resumes
     job.judge(manifest)
     if job.warm_start is not None:
         job.warm_start.check(setup, manifest)
-    elif spec.training.epochs:
+    elif is_new:
         check_labels_vary(targets)
     column = {"weighted": "weight", "recent": "time"}.get(sampling)
     if column and not any(getattr(each.columns, column) for each in manifest.edge_types):
@@ -41,7 +45,7 @@ def check_fit(job: Job, manifest: Manifest) -> list[str]:
         for name, width in zip(wiring.node_types, wiring.learned, strict=True)
         if width and spec.training.epochs
     ]
-    if spec.training.epochs:
+    if is_new:
         notes += check_model(job, setup)
     if spec.task.ranking and spec.training.epochs and not targets.can_rank:
         notes.append("Links are not ranked, since some held-out ones are earlier than training ones. Split by time.")

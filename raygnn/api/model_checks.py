@@ -83,7 +83,7 @@ def _takes_all(spec: JobSpec, setup: TrainerSetup) -> bool:
 
 
 def _check_edge_features(spec: JobSpec, setup: TrainerSetup, traits: Traits | None) -> list[str]:
-    """A user's own signature settles what becomes of an array. Nothing settles a contradiction within the job."""
+    """The choice of model settles what becomes of an array. Features that the job itself lists contradict it."""
     is_used = (
         setup.recipe.import_path == TYPED_MODEL if traits is None else traits.uses_edge_features or not traits.runs
     )
@@ -93,11 +93,10 @@ def _check_edge_features(spec: JobSpec, setup: TrainerSetup, traits: Traits | No
     unused = f"{_name(spec)} does not use the edges' features"
     if seeds and seeds.features:
         return [f"{unused} in its messages. Each seed's own go to the decoder."]
-    if graph.store or graph.ignores("edge_attr") or not (traits is None or graph.edge_tables):
+    if not graph.edge_tables:
         return [f"{unused}."]
     model = "Choose sage, gat or rgcn, which do" if traits is None else "Have forward take and use edge_attr"
-    job = "remove them from the edge table" if graph.edge_tables else "set graph.ignore: [edge_attr]"
-    raise InputError(f"model: {unused}. {model}, or {job}")
+    raise InputError(f"model: {unused}. {model}, or remove them from the edge table")
 
 
 def _check_indices(name: str, traits: Traits, manifest: Manifest) -> None:

@@ -105,8 +105,8 @@ class JobSession:
             self.manifest = self._work.manifest
             if job.warm_start is not None:
                 job.warm_start.check_graph(job.spec.graph, self.store, manifest)
-            notes = f"The graph has {describe(self.manifest)}", *self.manifest.notes, *check_fit(job, self.manifest)
-            for note in notes:
+            notes = check_fit(job, self.manifest, resumes=resumes is not None)
+            for note in (f"The graph has {describe(self.manifest)}", *self.manifest.notes, *notes):
                 events.say(note)
             self.is_layerwise = output is not None and ends_layerwise(job, self.manifest, events.say)
             self._spec = self._spec.model_copy(update={"model": job.fitted(self.manifest).spec.model})

@@ -143,6 +143,8 @@ class StoreRequest:
         find = partial(self._find_at, place, partitions, overwrite=overwrite)
         publication = Publication(place, self.fingerprint, partitions, find, say)
         if (found := find()) is not None:
+            if found.manifest.builder != BUILDER:
+                say(f"{place} has this input as an earlier raygnn read it. --overwrite builds it as today's does.")
             publication.finish()
             return found
         if self._graph.partitioner == "hash":

@@ -17,9 +17,10 @@ from tests.compatibility.test_stored import (
     events,
     read_json,
 )
+from tests.support.marks import slow_but
 
 DEFAULTS = RELEASE / "defaults"
-every_job = pytest.mark.parametrize("name", ["gcn", "own", "edges", "links", "arrays"])
+every_job = pytest.mark.parametrize("name", slow_but(["gcn", "own", "edges", "links", "arrays"], "gcn"))
 
 
 @pytest.fixture

@@ -104,17 +104,18 @@ def spec_keys():
 @pytest.mark.parametrize(("key", "entry", "job", "beside"), list(spec_keys()))
 def test_spec_keys(key, entry, job, beside):
     if "default" in entry:
-        spec = loaded(job, beside)
-        assert look_up(spec, key) == CHANGED_DEFAULTS.get(key, entry["default"])
-        assert loaded(job, beside | {key: entry["default"]}) == loaded(job, beside)
+        default = CHANGED_DEFAULTS.get(key, entry["default"])
+        assert look_up(loaded(job, beside), key) == default
+        assert loaded(job, beside | {key: default}) == loaded(job, beside)
+        assert look_up(loaded(job, beside | {key: entry["default"]}), key) == entry["default"]
     for value in entry.get("values", ()):
         assert look_up(loaded(job, beside | {key: value}), key) not in (None, [], {})
 
 
 def test_defaults_that_show_only_when_tables_are_read(tmp_path):
-    """A header, a column named `label`, no scaling, an error for a missing number, and the split of links."""
+    """A header, a column named `label`, an error for a missing number, and the split of links."""
     NODES.to_csv(file := tmp_path / "nodes.csv", index=False)
-    graph = {"nodes": {"path": file, "features": "age"}, "edges": EDGES[:39]}
+    graph = {"nodes": {"path": file, "features": "age", "scale": "none"}, "edges": EDGES[:39]}
     piece = raygnn.sample(graph=graph, seeds=[7, 12])
     assert piece.x[:2].tolist() == [[7], [12]] and piece.y[:2].tolist() == [1, 0]
 

@@ -18,6 +18,7 @@ from raygnn.spec.units import GB, MB
 from raygnn.storage.space import Space
 from raygnn.training.messages import Rendezvous
 from tests.support.graphs import StoreContents, make_store, untidy_graph
+from tests.support.marks import slow_but
 from tests.support.passes import connected_trainer, train_whole, train_with_pyg, whole_setup
 
 
@@ -55,7 +56,7 @@ def star(tmp_path_factory):
     return make_store(tmp_path_factory.mktemp("star"), arrays), arrays
 
 
-@pytest.mark.parametrize("name", ["sage", "gat"])
+@pytest.mark.parametrize("name", slow_but(["sage", "gat"], "sage"))
 def test_a_hub_whose_neighbours_pass_the_budget_is_split(ranks, star, name):
     keys = {"model": {"name": name, "hidden": 96, "dropout": 0}, "training": {"epochs": 1}}
     setup = whole_setup(star[0], **keys, resources={"device_memory": "32MB"})

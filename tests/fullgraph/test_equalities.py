@@ -5,6 +5,7 @@ import pytest
 
 from raygnn import InputError
 from tests.support.graphs import make_store, untidy_graph
+from tests.support.marks import slow_but
 from tests.support.passes import Conditions, assert_same, train_whole, train_with_pyg
 
 MODELS = ["sage", "gcn", "gat", "gin"]
@@ -67,7 +68,7 @@ def test_chunks_disks_and_devices_change_nothing(ranks, graph, model):
     assert all(each["disk_bytes"] > 0 and each["chunks"] > 2 * whole.usage[0]["chunks"] for each in on_disk.usage)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_but(MODELS, "sage", "gat"))
 def test_with_dropout_it_equals_sampling_every_neighbour(ranks, graph, name):
     model, training = built_in(name, dropout=0.3, layers=2), {"epochs": 100, "num_neighbors": [-1, -1]}
     sampled = ranks.train(graph[0], model=model, training=training)

@@ -38,7 +38,7 @@ def test_the_sorter_reads_runs_that_start_there(tmp_path, hole):
 
 def test_repeats_merge_there(hole):
     indptr, source, value = np.array([0, 3, 5]), np.array([1, 0, 1, 1, 1], np.int32), np.arange(1, 6)
-    adjacency._merge_repeats(indptr, source, value, np.full(2, hole - 1), hole, True)
+    adjacency._merge_repeats(indptr, source, value, np.full(2, hole - 1), hole, True, np.empty((2, 0), np.int64))
     assert (indptr.tolist(), source[:3].tolist(), value[:3].tolist()) == ([0, 2, 3], [1, 0, 1], [4, 2, 9])
 
 

@@ -207,9 +207,10 @@ def test_a_damaged_store_is_built_again_if_cached_and_else_named(job, tmp_path, 
 
     first = raygnn.train(job)
     damage(open_folder(Path(first.result["graph"]["store"])))
+    capsys.readouterr()
     again = raygnn.train(job, output=tmp_path / "again").predictions if "npy" in name else None
     assert (again or raygnn.predict(first, output=tmp_path / "scores")).to_arrow() == first.predictions.to_arrow()
-    assert "damaged. It will be built again" in capsys.readouterr().out
+    assert ("damaged. It will be built again" if again else "Building the store") in capsys.readouterr().out
 
     store = raygnn.partition(job, output=tmp_path / "store").path
     damage(open_folder(store))

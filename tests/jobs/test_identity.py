@@ -59,7 +59,7 @@ def test_a_later_key_counts_only_where_it_changes_what_raygnn_did(monkeypatch):
 
     monkeypatch.setitem(settings._FIRST_RELEASE, Later, settings._FIRST_RELEASE[Training])
     monkeypatch.setitem(settings.BEHAVED_AS, (Later, "scale"), "none")
-    before = settings.settings_of(Training())
+    before = settings.settings_of(Training(shard_by="partition"))
     assert settings.settings_of(Later(scale="none")) == before
     assert settings.settings_of(Later(clip=1)) == before | {"clip": 1, "scale": "standard"}
 
@@ -107,6 +107,8 @@ def test_a_released_run_on_a_buckets_files_is_still_the_same_job(tmp_path, monke
     job |= {"resources": {"executor": "local"}, "output": tmp_path / "run"}
     with monkeypatch.context() as patch:  # as the release had it
         patch.setattr(InputFile, "fingerprint", lambda f: fingerprints.of_value([str(f), f.size, f.changed_ns]))
+        with_later_keys = stores.StoreRequest._fingerprint
+        patch.setattr(stores.StoreRequest, "_fingerprint", lambda self, of_file, *_: with_later_keys(self, of_file))
         raygnn.train(job)
     raygnn.train(job)
     assert "has already finished" in capsys.readouterr().out

@@ -418,7 +418,7 @@ def test_predicting_from_inside_the_run_folder_sends_none_of_its_files_to_the_tr
     write(project, {"own_plots.py": code})
     raygnn.train("job.yaml", model="own_plots:Net", output="run")
     monkeypatch.chdir(write(project / "run", {"own_plotting.py": ""}))
-    scoring = read_scoring_job(raygnn.load_run("."), None, None, {}, embeddings=False, say=print)
+    scoring = read_scoring_job(raygnn.load_run("."), None, None, {}, embeddings=False, recommends=False, say=print)
     assert "own_plotting" not in scoring.job.user_model.shipped.sources
 
 

@@ -10,6 +10,7 @@ from raygnn.learning.dropout import dropout_mask
 from raygnn.sampling.kernels import derive_key
 from raygnn.sampling.schedule import Step
 from tests.support.graphs import make_store, untidy_graph
+from tests.support.marks import slow_but
 from tests.support.models import Net
 from tests.support.ranks import setup_for
 
@@ -34,7 +35,7 @@ def assert_same(one, other):
     np.testing.assert_allclose(one.scores, other.scores, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", slow_but(MODELS, "sage", "own"))
 def test_many_trainers_equal_one(ranks, stores, model):
     keys = {"model": MODELS[model], "training": {**SAMPLED, "shards": 3}}
     alone = ranks.train(stores[3], 1, **keys)
@@ -76,7 +77,7 @@ class KeyedDropout(torch.nn.Module):
 
 
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
-@pytest.mark.parametrize("model", PLAIN)
+@pytest.mark.parametrize("model", slow_but(PLAIN, "sage", "gcn"))
 def test_every_neighbour_equals_plain_pyg_on_the_whole_graph(ranks, tmp_path, model, sparse):
     graph = untidy_graph(sparse=sparse)
     store, layers = make_store(tmp_path, graph, 2), 2 if sparse else 3

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from raygnn.learning import modules
 from raygnn.learning.decoders import load_decoder
 from tests.support.graphs import make_store, untidy_graph
+from tests.support.marks import slow_but
 from tests.support.passes import train_whole
 from tests.support.ranks import setup_for
 from tests.support.shops import BUYS, shop, stored_graph
@@ -66,11 +67,11 @@ def test_tasks_on_nodes_train_as_plain_torch_does_sampled_or_whole(ranks, tmp_pa
     np.testing.assert_allclose(sampled.scores, whole.scores, atol=1e-3)
 
 
-@pytest.mark.parametrize("layerwise", [False, True])
+@pytest.mark.parametrize("layerwise", slow_but([False, True], True))
 @pytest.mark.parametrize("name", ["edge_classification", "edge_regression"])
 def test_tasks_on_edges_learn_from_the_edges_own_features(ranks, tmp_path, name, layerwise):
     data = shop(columns=True)
-    store = make_store(tmp_path, None, 3, data=data, task=name, undirected=True)
+    store = make_store(tmp_path, None, 3, data=data, task=name, undirected=True, withhold=False)
     keys = {"task": name, "model": MODEL | {"embeddings": 0}, "training": WHOLE | {"epochs": 60}}
     ours = ranks.train(store, 2, layerwise=layerwise, **keys)
     assert ours.losses[-1] < 0.2 * ours.losses[0]

@@ -13,6 +13,7 @@ from raygnn.learning import modules
 from raygnn.learning.dropout import dropout_mask
 from raygnn.sampling.kernels import derive_key
 from tests.support.graphs import make_store
+from tests.support.marks import slow_but
 from tests.support.ranks import Partitions, setup_for
 from tests.support.shops import BUYS, LINKS, shop, stored_graph
 
@@ -65,7 +66,7 @@ class KeyedDropout(torch.nn.Module):
         return x * dropout_mask(torch.arange(len(x)), x.shape[1], 0.3, derive_key(self.key, "nodes", depth, node_type))
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", slow_but(MODELS, "sage"))
 def test_every_neighbour_equals_plain_pyg_without_the_steps_links(ranks, stores, model):
     store, training = stores[3], {"epochs": 20, "batch_size": 13, "num_neighbors": [-1, -1], "shards": 2, "lr": 0.002}
     keys = {"task": LINKS, "model": MODELS[model], "training": training}
@@ -103,7 +104,7 @@ def test_every_neighbour_equals_plain_pyg_without_the_steps_links(ranks, stores,
 
 
 @pytest.mark.parametrize("layerwise", [False, True], ids=["sampled", "layerwise"])
-@pytest.mark.parametrize("model", [*MODELS, *OWN])
+@pytest.mark.parametrize("model", slow_but([*MODELS, *OWN], "sage", "gat", "converted"))
 def test_scores_and_ranks_are_those_of_the_plain_module_on_the_whole_graph(ranks, stores, model, layerwise):
     store, training = (
         stores[3],
