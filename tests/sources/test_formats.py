@@ -24,7 +24,7 @@ FRAME = pd.DataFrame({"id": [101, 102, 103], "city": ["Lyon", None, "Gräz"], "a
 CSV, JSON = FRAME.to_csv(index=False).encode(), FRAME.to_json(orient="records", lines=True).encode()
 ROWS = {"id": ["101", "102", "103"], "city": ["Lyon", None, "Gräz"], "age": ["1.5", "2.0", "3.0"]}
 TYPED = pa.table(FRAME).to_pydict()
-PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress} | {
+PACKERS = {"gz": gzip.compress, "bz2": bz2.compress} | {
     ending: partial(pa.compress, codec=codec, asbytes=True)
     for ending, codec in {"zst": "zstd", "lz4": "lz4", "br": "brotli"}.items()
 }
@@ -138,11 +138,22 @@ def test_quoted_values_and_their_lines_wherever_a_block_ends(tmp_path, monkeypat
         ('id,note\n1,"a \\"b\\", c"\n2,"5\\""\n3,x\\y\n', ['a "b", c', '5"', "x\\y"]),
         ('id,note\n1,"C:\\"\n2,"x\\""y"\n3,5"\n', ["C:\\", 'x\\"y', '5"']),
         ('id\tnote\n1\t{"a": "x\\"y"}\n', ['{"a": "x\\"y"}']),
+        ('id,note\n1,"a \\"b\\""\n2,"C:\\"\n3,"x\\""y"\n4,5\\"\n', ['a "b"', "C:\\", 'x\\"y', '5\\"']),
+        ('id, note\n1, "x\\"y"\n', ['x"y']),
+        ('note,id\n "a, b",1\n"c" ,2\n', ["a, b", "c"]),
+        ('id,note\n1,   "a, b"\n2,   "c\nd" \n', ["a, b", "c\nd"]),
         ('id,"two\nlines",note\n1,2,3\n', ["3"]),
     ],
 )
 def test_other_ways_to_quote(tmp_path, content, notes):
     assert read(tmp_path, {"0": content})["note"] == notes
+
+
+@pytest.mark.parametrize("blank", ["", "\t", ",", "\\N, ", ";;"])
+def test_a_blank_row_is_no_row_and_keeps_its_line(tmp_path, blank):
+    with reader(tmp_path, {"0": f'id,a\n1,"x\ny"\n{blank}\n2,\\N\n'}) as table:
+        assert table.execute(f"FROM {table.rows([0, 1])}") == [(0, "1", "x\ny"), (1, "2", None)]
+        assert table.place(1).endswith("0, line 5")
 
 
 @pytest.mark.parametrize(
@@ -191,7 +202,9 @@ def test_a_repeated_first_edge_is_no_repeated_header(tmp_path):
         ({"0": JSON, "1": JSON.replace(b"city", b"town")}, {"named": ["id", "city"]}, "1 lacks the column 'city'"),
         ({"0": 'id,a\n"1\n\n",2\n\n3\n'}, {}, "line 6: 1 value, where the header has 2"),
         ({"0": 'id,a\n1,2\n3,"4\n5,6\n'}, {}, "line 3: a value starts with a quote"),
-        ({"0": 'id,a\n1,"a \\"b\\""\n2,"x\\""y"\n'}, {}, 'has both \\" and ""'),
+        ({"0": 'id,"a\n1,2\n'}, {}, "line 1: a value starts with a quote"),
+        ({"0": 'id,a\n1,2\n3,"4\n'}, {}, "line 3: a value starts with a quote"),
+        ({"0": lzma.compress(CSV)}, {}, "0 is compressed with xz"),
         ({"0": CSV + b"104,\xe9,1\n"}, {}, "line 5: not UTF-8 text"),
         ({"0": gzip.compress(b"")}, {}, "0 is empty"),
     ],

@@ -1,33 +1,48 @@
-"""CSV and the like as columns of text. pyarrow parses them, a block at a time."""
+"""CSV and the like as columns of text.
 
+pyarrow parses it, a block at a time, but counts no lines, skips no spaces and accepts a stray quote. So Python's `csv`
+parses a block that has padding, blank rows or a fault, and finds the line for a message.
+"""
+
+import csv
+import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import reduce
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
+from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from raygnn.sources.limits import LONGEST_ROW
-from raygnn.sources.tables.text import Text, lines_of
+from raygnn.sources.tables.text import Text
 from raygnn.spec.errors import InputError, counted
 from raygnn.spec.units import MB
 
 BLANKS, PADDING = "blanks", ",;|\t \r\n"
-_OPEN_QUOTE = (
+OPEN_QUOTE = (
     f"a value starts with a quote and does not end with it, within a row's limit of {LONGEST_ROW // MB}MB. "
     'Put "..." around it, and "" inside'
 )
+_NULLS = {"", "\\N"}  # The second is how Hive, MySQL, PostgreSQL and Snowflake write NULL.
+csv.field_size_limit(2**31 - 1)  # Rows have a limit of their own.
+
+
+class Row(NamedTuple):
+    line: int
+    last_line: int
+    cells: tuple[str, ...]
+    is_whole: bool
+    """Otherwise a quote in it is not closed, or has swallowed other rows."""
 
 
 @dataclass(frozen=True)
 class Delimited:
     text: Text
-    comment: str
     delimiter: str
     names: tuple[str, ...] = ()
     skipped: int = 0
@@ -37,175 +52,112 @@ class Delimited:
     is_header_sure: bool = False
     """Otherwise what was taken for the header may be the first row."""
     is_even: bool = True
-    """Whether the first rows are as wide as the header. It is looked into only if the header is not sure."""
+    """Whether the first rows are as wide as the header."""
 
-    @property
-    def separator(self) -> str:
-        return "\t" if self.delimiter == BLANKS else self.delimiter
-
-    def tables(self, path: Path) -> Iterator[pa.Table]:
-        return (block.rows for block in self._blocks(path))
-
-    def place(self, path: Path, row: int) -> str:
-        for block in self._blocks(path):
-            if row < len(block.rows):
-                break
-            row -= len(block.rows)
-        return block.place(row)
-
-    def first_row(self, text: bytes) -> list[str]:
-        try:
-            names = self.read_csv(self.as_csv(text), [], lambda row: "skip").column_names
-        except pa.ArrowInvalid:
-            return []
-        return list(names if self.delimiter == BLANKS else _trimmed(pa.chunked_array([names])).to_pylist())
-
-    def as_csv(self, block: bytes) -> bytes:
-        """Return the same lines, without what pyarrow has no option for."""
-        if self.comment and self.comment.encode() in block:
-            is_comment = pc.starts_with(pc.ascii_ltrim(lines := lines_of(block), " \t"), self.comment)
-            kept = pa.ListArray.from_arrays([0, len(lines)], pc.if_else(is_comment, "", lines))
-            block = pc.binary_join(kept, "\n")[0].as_buffer().to_pybytes()
-        if self.delimiter == BLANKS:
-            return _with_single_tabs(block)
-        if b'"' not in block:
-            return block
-        edge = self.delimiter.encode()
-        if b"\\" in block and b'\\"' in block and _escapes_with_backslashes(block, re.escape(edge)):
-            if re.search(rb'\\""[^\n%s]' % re.escape(edge), block):
-                raise InputError(f'{self.text.origin} has both \\" and "" for a quote in a value. Write all as ""')
-            block = _replaced(block, b'\\"', b'""', unless=b"\\\\")
-        return _replaced(block, edge + b' "', edge + b'"', unless=edge + b' ""') if b' "' in block else block
-
-    def read_csv(self, text: bytes, names: list[str], on_other_width: Any) -> pa.Table:
-        return pyarrow.csv.read_csv(
-            pa.BufferReader(text),
-            pyarrow.csv.ReadOptions(column_names=names, block_size=len(text) + 1, use_threads=False),
-            pyarrow.csv.ParseOptions(
-                delimiter=self.separator,
-                quote_char=self.delimiter != BLANKS and '"',
-                newlines_in_values=True,
-                invalid_row_handler=on_other_width,
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
-        )
-
-    def _blocks(self, path: Path) -> Iterator["Block"]:
-        rest, line = b"", 0
+    def blocks(self, path: Path) -> Iterator[tuple[list[pa.Array], Iterable[Row]]]:
+        """Yield each block's columns, and its rows for their lines. A row that goes on is parsed with the next."""
+        rest, rows = b"", list[Row]()
         for line, text in self.text.blocks(path, self.skipped):
-            yield (block := Block(self, rest + text, line - rest.count(b"\n")))
-            if rest := block.unfinished:
-                line += text.count(b"\n") - rest.count(b"\n")
+            block, line = rest + self.as_csv(text), line - rest.count(b"\n")
+            if columns := self._plain_columns(block):
+                rest = b""
+                yield columns, self.rows(block, line)
+                continue
+            rows = list(self.rows(block, line))
+            rest = block.split(b"\n", rows[-1].line - line)[-1] if rows and not rows[-1].is_whole else b""
+            if kept := list(filter(self._is_row, rows[:-1] if rest else rows)):
+                yield [tidy(pa.array(cells)) for cells in zip(*(row.cells for row in kept), strict=True)], kept
             if len(rest) > LONGEST_ROW:
                 break
         if rest:
-            raise InputError(f"{self.text.place(line)}: {_OPEN_QUOTE}")
+            raise InputError(f"{self.text.place(rows[-1].line)}: {OPEN_QUOTE}")
+
+    def place(self, path: Path, row: int) -> str:
+        for columns, rows in self.blocks(path):
+            if row < len(columns[0]):
+                return self.text.place(next(islice(rows, row, None)).line)
+            row -= len(columns[0])
+        return self.text.origin
+
+    def as_csv(self, block: bytes) -> bytes:
+        """Neither parser splits at runs of blanks, or takes Spark's backslash before a quote and leaves all others."""
+        if self.delimiter == BLANKS:
+            text = np.frombuffer(b"\n" + block.replace(b" ", b"\t"), np.uint8)
+            follows_gap = (text[:-1] == ord("\t")) | (text[:-1] == ord("\n"))
+            return text[1:][~((text[1:] == ord("\t")) & follows_gap)].tobytes().replace(b"\t\n", b"\n")
+        if b"\\" not in block or b'\\"' not in block:  # One byte is found much faster than two.
+            return block
+        edge = re.escape(self.delimiter.encode())
+        escaped = rb'(?<![^\n%s]) *+"(?:[^"\\\n]|\\[^"\n])*+\\"(?:[^"\\\n]|\\.)*+"(?![^\n%s])' % (edge, edge)
+        return re.sub(escaped, lambda value: value[0][:-1].replace(b'\\"', b'""') + b'"', block)
+
+    def rows(self, block: bytes, line: int) -> Iterator[Row]:
+        """Yield the rows that have a value. `line` is the number of the block's first."""
+        lines, start, first = io.BytesIO(block), 0, line
+        for cells in (reader := self._reader(lines)):
+            if not _NULLS.issuperset(trimmed := tuple([cell.strip(" \t") for cell in cells])):
+                is_whole = "\n" not in "".join(cells) or self._is_whole(block[start : lines.tell()])
+                yield Row(first, line + reader.line_num - 1, trimmed, is_whole)
+            start, first = lines.tell(), line + reader.line_num
+
+    def _reader(self, lines: Iterable[bytes], strict: bool = False) -> Any:
+        return csv.reader(map(bytes.decode, lines), skipinitialspace=True, strict=strict, **self._dialect)
+
+    @property
+    def _dialect(self) -> dict[str, Any]:
+        return {"delimiter": "\t", "quotechar": None} if self.delimiter == BLANKS else {"delimiter": self.delimiter}
+
+    def _is_whole(self, rows: bytes) -> bool:
+        """Read strictly, which only values of several lines call for: there a stray quote would hide other rows."""
+        is_tsv, reader = self.delimiter == "\t", self._reader(io.BytesIO(rows.replace(b" ", b"")), strict=True)
+        try:
+            return not any("\n" in cell and "\t" in cell for cells in reader if is_tsv for cell in cells)
+        except csv.Error:
+            return False
+
+    def _is_row(self, row: Row) -> bool:
+        """Pass over a line of padding, and refuse any other that is no row of this table."""
+        if not row.is_whole:
+            problem = OPEN_QUOTE
+        elif self.is_header_sure and row.cells == self.names and len(self.names) > 1:
+            problem = "the header is there again. Remove the line, or give the files that were joined as a folder"
+        elif len(row.cells) != len(self.names) and (text := "".join(row.cells).strip(PADDING)):
+            remedy = f'Set comment: "{text[0]}" if it is one' if text[0] in "#%" else "Mend or remove the line"
+            first = "the header" if self.skipped else "the first row"
+            problem = f"{counted(len(row.cells), 'value')}, where {first} has {len(self.names)}. {remedy}"
+        else:
+            return len(row.cells) == len(self.names)
+        raise InputError(f"{self.text.place(row.line)}: {problem}")
+
+    def _plain_columns(self, block: bytes) -> list[pa.Array]:
+        """Return nothing unless pyarrow's rows are certainly those that `csv` would give."""
+        types, quote = dict.fromkeys(map(str, range(len(self.names))), pa.string()), self.delimiter != BLANKS and '"'
+        try:
+            columns = read_csv(
+                pa.BufferReader(block),
+                ReadOptions(column_names=types, block_size=len(block) + 1, use_threads=False),
+                ParseOptions(delimiter=self._dialect["delimiter"], quote_char=quote, newlines_in_values=True),
+                ConvertOptions(column_types=types, null_values=_NULLS, strings_can_be_null=True),
+            ).columns
+        except pa.ArrowInvalid:
+            return []
+        if b'"' in block and (
+            any(_has(each, b'"') and pc.any(pc.starts_with(each, " ")).as_py() for each in columns)
+            or (any(_has(each, b"\n") for each in columns) and not self._is_whole(block))
+        ):
+            return []
+        blanks = [blank for blank in (b" ", b"\t") if blank in block]
+        columns = [tidy(each) if any(_has(each, blank) for blank in blanks) else each for each in columns]
+        has_names = (pc.index(each, name).as_py() >= 0 for each, name in zip(columns, self.names, strict=True) if name)
+        may_repeat_header = self.is_header_sure and all(has_names)
+        return [] if may_repeat_header or all(each.null_count for each in columns) else columns
 
 
-class Block:
-    """Whole lines, parsed. `rows` has the columns `c0`, `c1`, ..., trimmed, with nulls for empty values.
-
-    If the lines end within quotes, the text of the last row is left as `unfinished`.
-    """
-
-    def __init__(self, layout: Delimited, text: bytes, first_line: int) -> None:
-        self._layout, self._text, self._first_line = layout, layout.as_csv(text), first_line
-        names = [f"c{at}" for at in range(len(layout.names))]
-        # This ends a row that is too wide, whether it is read within quotes or not, so pyarrow hands that row over.
-        self._end = 'é"' + layout.separator * len(names)
-        self._passed_over, self.unfinished = list[int](), b""
-        self._misfit: tuple[Any, int] | None = None
-        self._parsed = layout.read_csv(self._text + self._end.encode(), names, self._on_other_width)
-        self._check_quotes()
-        self._check_widths()
-        columns = self._parsed.columns if layout.delimiter == BLANKS else list(map(_trimmed, self._parsed.columns))
-        self._check_header_is_not_repeated(columns)
-        if b"\\" in self._text:  # which is how Hive, MySQL, PostgreSQL and Snowflake write NULL
-            columns = [pc.if_else(pc.equal(each, "\\N"), "", each) for each in columns]
-        self.rows, self._is_filled = pa.table(columns := list(map(empty_as_null, columns)), names), None
-        if columns[0].null_count:
-            self._is_filled = reduce(pc.or_, map(pc.is_valid, columns))
-            self.rows = self.rows.filter(self._is_filled)
-
-    def place(self, row: int) -> str:
-        return self._place(row if self._is_filled is None else np.flatnonzero(self._is_filled)[row])
-
-    def _on_other_width(self, row: Any) -> str:
-        if row.text.endswith(self._end):
-            self.unfinished = row.text.removesuffix(self._end).encode()
-        elif row.text.strip(PADDING):
-            self._misfit = self._misfit or (row, row.number - 1 - len(self._passed_over))
-        elif not self._misfit:
-            self._passed_over.append(row.number - 1)
-        return "skip"
-
-    def _place(self, row: int) -> str:
-        """Name the line of a row as it was parsed. pyarrow counts neither empty lines nor those within values."""
-        before = np.delete(np.arange(row + 1 + len(self._passed_over)), self._passed_over)[row]
-        for column in self._parsed.columns:
-            before += pc.sum(pc.count_substring_regex(column[:row], "\n+"), min_count=0).as_py()
-        lines = np.flatnonzero(pc.binary_length(lines_of(self._text)))
-        return self._layout.text.place(self._first_line + lines[min(before, len(lines) - 1)])
-
-    def _check_widths(self) -> None:
-        if self._misfit is None:
-            return
-        (row, at), first = self._misfit, "the header" if self._layout.skipped else "the first row"
-        remedy = f'Set comment: "{row.text[0]}" if it is one' if row.text[0] in "#%" else "Mend or remove the line"
-        remedy += ", and check its quotes" * ('"' in row.text)
-        widths = f"{counted(row.actual_columns, 'value')}, where {first} has {row.expected_columns}"
-        raise InputError(f"{self._place(at)}: {widths}. {remedy}")
-
-    def _check_quotes(self) -> None:
-        """In a file that does not quote, a quote would swallow the rows up to the next, and that one would be lost."""
-        for column in (each for each in self._parsed.columns if _has(each, b"\n")) if b'"' in self._text else ():
-            rows, start = np.flatnonzero(pc.match_substring(column, "\n")).tolist(), 0
-            quoted = pc.replace_substring(pc.ascii_rtrim(column.take(rows), " \t"), '"', '""').cast(pa.binary())
-            for row, value in zip(rows, quoted.to_pylist(), strict=True):
-                start = self._text.find(b'"' + value, start)
-                if start < 0 or (self._layout.delimiter == "\t" and b"\t" in value):
-                    raise InputError(f"{self._place(row)}: {_OPEN_QUOTE}")
-
-    def _check_header_is_not_repeated(self, columns: list[pa.ChunkedArray]) -> None:
-        names = self._layout.names
-        if self._layout.is_header_sure and len(names) > 1 and pc.index(columns[-1], names[-1]).as_py() >= 0:
-            if (row := pc.index(reduce(pc.and_, map(pc.equal, columns, names)), True).as_py()) < 0:
-                return
-            raise InputError(
-                f"{self._place(row)}: the header is there again. Remove the line, or give the files that were joined "
-                "as a folder"
-            )
+def tidy(cells: pa.Array) -> pa.Array:
+    """Trim text, and make it null where it is empty."""
+    cells = pc.ascii_trim(cells, " \t")
+    return pc.if_else(pc.is_in(cells, pa.array(_NULLS)), None, cells)
 
 
 def _has(column: pa.ChunkedArray, text: bytes) -> bool:
     return any(text in data.to_pybytes() for chunk in column.chunks if (data := chunk.buffers()[2]))
-
-
-def empty_as_null(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    return column if pc.all(is_filled := pc.not_equal(column, "")).as_py() else pc.if_else(is_filled, column, None)
-
-
-def _trimmed(cells: pa.ChunkedArray) -> pa.ChunkedArray:
-    """pyarrow keeps the quotes of a value if spaces stand before them."""
-    if not (_has(cells, b" ") or _has(cells, b"\t")):
-        return cells
-    if _has(cells, b'"') and pc.any(is_quoted := pc.match_substring_regex(cells, '^ +"([^"]|"")*" *$')).as_py():
-        inner = pc.utf8_slice_codeunits(pc.ascii_trim(cells, " "), 1, -1)
-        cells = pc.if_else(is_quoted, pc.replace_substring(inner, '""', '"'), cells)
-    return pc.ascii_trim(cells, " \t")
-
-
-def _escapes_with_backslashes(block: bytes, edge: bytes) -> bool:
-    """Whether some quoted value makes sense only as Spark writes them, with a backslash before a quote."""
-    return bool(re.search(rb'(?<![^\n%s])"(?:[^"\\\n]|\\[^"\n])*+\\"(?:[^"\\\n]|\\.)*+"[\n%s]' % (edge, edge), block))
-
-
-def _replaced(block: bytes, old: bytes, new: bytes, unless: bytes) -> bytes:
-    return unless.join(part.replace(old, new) for part in block.split(unless))
-
-
-def _with_single_tabs(block: bytes) -> bytes:
-    """A run of blanks becomes a tab between values, and nothing at the ends of a line."""
-    text = np.frombuffer(b"\n" + block.replace(b" ", b"\t"), np.uint8)
-    follows_gap = (text[:-1] == ord("\t")) | (text[:-1] == ord("\n"))
-    return text[1:][~((text[1:] == ord("\t")) & follows_gap)].tobytes().replace(b"\t\n", b"\n")

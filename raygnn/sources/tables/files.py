@@ -16,10 +16,10 @@ import pyarrow.parquet as pq
 from pydantic import BaseModel, Field
 
 from raygnn.sources.limits import LONGEST_ROW, MOST_COLUMNS, check_columns, row_too_long
-from raygnn.sources.tables.delimited import Delimited
+from raygnn.sources.tables.delimited import PADDING, Delimited
 from raygnn.sources.tables.json_lines import JsonLines, is_json
 from raygnn.sources.tables.text import Text, unpacked
-from raygnn.sources.tables.text_layout import Head
+from raygnn.sources.tables.text_layout import find_layout
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.tables import Files
 from raygnn.spec.units import MB
@@ -101,7 +101,7 @@ class TableFile:
     def _of_text(cls, file: InputFile, origin: str, spec: Files, named: Sequence[str]) -> "TableFile":
         with file.open() as opened, unpacked(opened, origin) as stream:
             head = stream.read(_HEAD_BYTES)
-        text, is_whole = Text.of(origin, head, spec.charset), len(head) < _HEAD_BYTES
+        text, is_whole = Text.of(origin, head, spec.charset, spec.comment), len(head) < _HEAD_BYTES
         start = head.decode(text.charset, "replace").encode(errors="replace").decode()
         if head.startswith(b"PK\x03\x04") or "\0" in start[:4096]:
             kind = "a workbook or zip archive" if head.startswith(b"PK") else "not text"
@@ -113,19 +113,19 @@ class TableFile:
             if spec.header is False:
                 raise InputError(f"{origin} is JSON, whose keys name the columns. Remove header: false")
             with reading(origin), file.local() as path:
-                types = (records := JsonLines(text, spec.comment, start.lstrip()[0] == "[")).schema(path)
+                types = (records := JsonLines(text, start.lstrip()[0] == "[")).schema(path)
             return cls(file, origin, records, tuple(types), tuple(types.values()), is_empty=not types)
-        lines = io.StringIO(start + "\n" * is_whole, newline=None).readlines()
-        first = Head(text, lines if is_whole or lines[-1].endswith("\n") else lines[:-1], spec)
-        if not first.starts and not is_whole:
+        lines = text.without_comments(io.StringIO(start + "\n" * is_whole, newline=None).read())
+        layout = find_layout(text, lines[: lines.rfind("\n") + 1], spec, named)
+        check_columns(len(layout.names), origin)
+        if not layout.names and not is_whole:
+            place = text.place(lines.count("\n") + 1)
             raise InputError(
-                f"{text.place(len(lines))}: the header or first row does not end within the limit of "
+                f"{place}: the header or first row does not end within the limit of "
                 f"{_HEAD_BYTES // MB}MB. Shorten it, or use Parquet. A table may have {MOST_COLUMNS:,} columns"
             )
-        if not first.starts:
-            return cls(file, origin, Delimited(text, "", ","), (), (), is_empty=True)
-        layout = first.layout(named)
-        is_empty = is_whole and layout.is_header_sure and first.starts[-1] < layout.skipped
+        has_rows = lines.split("\n", layout.skipped)[-1].strip(PADDING)
+        is_empty = not layout.names or (is_whole and layout.is_header_sure and not has_rows)
         index = tuple(name for name in layout.names[:1] if name in ("", "Unnamed: 0"))
         return cls(file, origin, layout, layout.names, (pa.string(),) * len(layout.names), is_empty, index=index)
 

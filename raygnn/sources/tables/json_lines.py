@@ -16,8 +16,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from raygnn.sources.limits import LONGEST_ROW, check_columns
-from raygnn.sources.tables.delimited import empty_as_null
-from raygnn.sources.tables.text import Text, lines_of
+from raygnn.sources.tables.delimited import tidy
+from raygnn.sources.tables.text import Text
 from raygnn.spec.errors import InputError
 from raygnn.spec.units import MB
 
@@ -41,7 +41,6 @@ def is_json(start: str, name: str) -> bool:
 @dataclass(frozen=True)
 class JsonLines:
     text: Text
-    comment: str | None
     is_array: bool
 
     def schema(self, path: Path) -> dict[str, pa.DataType]:
@@ -67,7 +66,7 @@ class JsonLines:
         with duckdb.connect(config=_SETTINGS) as db:
             for _ in self._blocks(path, db):
                 columns = db.sql(query, params=[pointers]).to_arrow_table().columns
-                yield [empty_as_null(pc.ascii_trim(each, " \t")) if each.type == "string" else each for each in columns]
+                yield [tidy(each) if each.type == "string" else each for each in columns]
 
     def place(self, path: Path, row: int) -> str:
         before = 0
@@ -79,8 +78,7 @@ class JsonLines:
 
     def _lines(self, path: Path) -> Iterator[pa.Table]:
         for first, text in self.text.blocks(path):
-            lines = pc.ascii_trim_whitespace(lines_of(text))
-            lines = pc.if_else(pc.starts_with(lines, self.comment), "", lines) if self.comment else lines
+            lines = pc.ascii_trim_whitespace(pc.split_pattern(pa.array([text], pa.string()), "\n").flatten())
             if len(filled := np.flatnonzero(pc.binary_length(lines))):
                 yield pa.table({"line": first + filled, "record": lines.take(filled)})
 

@@ -59,7 +59,7 @@ class Staging:
     def _blocks(self, path: Path, columns: list[int]) -> Iterator[list[pa.Array]]:
         layout = self.part.layout
         if isinstance(layout, Delimited):
-            yield from (table.select(columns).columns for table in layout.tables(path))
+            yield from ([cells[at] for at in columns] for cells, _ in layout.blocks(path))
         elif isinstance(layout, JsonLines):
             yield from layout.tables(path, [self.part.names[at] for at in columns], [*map(self.columns.get, columns)])
         elif layout == "parquet":
