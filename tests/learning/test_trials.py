@@ -220,10 +220,9 @@ def test_a_column_that_the_model_casts_to_integers_must_not_be_scaled(tables):
         fitted_manifest(tables("kind", "age"), model=own("Indexing"))
 
 
-def test_gcn_is_told_what_to_do_with_an_edge_attr_array(tmp_path):
+def test_gcn_trains_beside_an_edge_attr_array_as_in_pyg(tmp_path):
     graph = {"arrays": save_arrays(tmp_path / "in", untidy_graph() | {"edge_attr": np.linspace(0, 1, 420)})}
-    with pytest.raises(InputError, match=r"graph.ignore: \[edge_attr\]"):
-        fitted_manifest(graph, model="gcn")
+    assert fitted_manifest(graph, model="gcn").edge_types[0].columns.width == 1
     assert fitted_manifest(graph | {"ignore": ["edge_attr"]}, model="gcn").edge_types[0].columns.width == 0
 
 
