@@ -59,14 +59,16 @@ class Delimited:
         rest, rows = b"", list[Row]()
         for line, text in self.text.blocks(path, self.skipped):
             block, line = rest + self.as_csv(text), line - rest.count(b"\n")
-            if columns := self._plain_columns(block):
+            if rest and b'"' not in text:
+                rest = block
+            elif columns := self._plain_columns(block):
                 rest = b""
                 yield columns, self.rows(block, line)
-                continue
-            rows = list(self.rows(block, line))
-            rest = block.split(b"\n", rows[-1].line - line)[-1] if rows and not rows[-1].is_whole else b""
-            if kept := list(filter(self._is_row, rows[:-1] if rest else rows)):
-                yield [tidy(pa.array(cells)) for cells in zip(*(row.cells for row in kept), strict=True)], kept
+            else:
+                rows = list(self.rows(block, line))
+                rest = block.split(b"\n", rows[-1].line - line)[-1] if rows and not rows[-1].is_whole else b""
+                if kept := list(filter(self._is_row, rows[:-1] if rest else rows)):
+                    yield [tidy(pa.array(cells)) for cells in zip(*(row.cells for row in kept), strict=True)], kept
             if len(rest) > LONGEST_ROW:
                 break
         if rest:
