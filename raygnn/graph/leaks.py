@@ -10,10 +10,10 @@ from scipy.special import gammaln
 from raygnn.graph.chunks import FeatureChunk
 
 SAMPLE = 4096
-_EVIDENCE = np.log(1e6)  # Chance alone passes a test at most about once in this many times.
+_EVIDENCE = np.log(1e3)  # Chance alone passes a test at most about once in this many times.
 _ERRORS = 0.01  # The share of the rows outside the commonest class that a column may get wrong.
 _ROWS_PER_VALUE = 20
-_COLUMNS_AT_ONCE = 512
+_COLUMNS_AT_ONCE, _MOST_CODES = 512, 50
 
 
 def determines(values: np.ndarray, y: np.ndarray) -> bool:
@@ -34,6 +34,21 @@ def determines(values: np.ndarray, y: np.ndarray) -> bool:
         return False
     is_number = y.dtype.kind == "f"
     return (is_number and _is_monotone(value, label)) or _sorts_into_classes(value, label, is_number)
+
+
+def gives_away(values: np.ndarray, y: np.ndarray) -> bool:
+    """Tell whether the label follows from a column, or the column from the label, as a flag for one class does."""
+    if y.ndim == 2:
+        return any(gives_away(values, each) for each in y.T)
+    is_there = ~np.isnan(values) & _is_known(y)
+    distinct, codes = np.unique(values[is_there], return_inverse=True)
+    return determines(values, y) or (len(distinct) <= _MOST_CODES and determines(y[is_there], codes))
+
+
+def category_codes(one_hot: FeatureChunk) -> np.ndarray:
+    """Return a number for each row that tells categories, and sets of them, apart. It is NaN where there is none."""
+    codes = one_hot @ np.sqrt(np.arange(2, one_hot.shape[1] + 2))
+    return np.where(codes, codes, np.nan)
 
 
 def copies(x: FeatureChunk, y: np.ndarray) -> np.ndarray:

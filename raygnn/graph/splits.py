@@ -36,6 +36,9 @@ def assign_splits(
     if not labelled.any():
         problem = "there are no edges to predict" if noun == "link" else f"no {noun} has a label"
         raise InputError(f"{origin}: {problem}, so there is nothing to learn from")
+    is_by_time = wanted is not None and (wanted.by == "time" or wanted.starts)
+    if times is not None and not is_by_time and noun in ("node", "row") and np.ptp(times.values[labelled]) == 0:
+        times = None  # The labels are of one day, say.
     if is_default := wanted is None and given is None:
         fractions = _DEFAULT_FRACTIONS.get(noun, (0.6, 0.2, 0.2))
         wanted = Split(train=fractions[0], val=fractions[1], test=fractions[2])
@@ -48,7 +51,7 @@ def assign_splits(
         if dropped := np.count_nonzero(split != given):
             notes.append(f"Left out of their split for having no label: {counted(int(dropped), noun)}.")
         remedy = "Add some, or give fractions in graph.split"
-    elif times is None and (wanted.by == "time" or wanted.starts):
+    elif times is None and is_by_time:
         raise InputError(
             f"graph.split: the {noun}s of {origin} have no times to split by. Name their column with time, or split "
             "by random fractions"

@@ -8,9 +8,9 @@ from itertools import groupby
 import numpy as np
 import scipy.sparse
 
-from raygnn.graph.chunks import EdgeChunk, EdgeSet, GraphInput, NodeSet
+from raygnn.graph.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, NodeSet
 from raygnn.graph.compiled import is_among, mixed
-from raygnn.graph.leaks import SAMPLE, copies, determines, sample_rows
+from raygnn.graph.leaks import SAMPLE, category_codes, copies, determines, gives_away, sample_rows
 from raygnn.graph.manifest import Targets
 from raygnn.graph.schema import FeatureGroup
 from raygnn.spec.errors import InputError, excerpt, listing
@@ -28,13 +28,12 @@ def withhold(
     """Return the graph and the seeds as the model may see them. The rows `training` are searched for leaks."""
     sample: Arrays = {}
     if training is not None:
-        y = arrays["y"][training]
-        rows = training[sample_rows(y)]
+        rows = training[sample_rows(arrays["y"][training])]
         sample = {name: values[rows] for name, values in arrays.items()}
         if targets.edges is not None:
             _check_other_edges(graph, targets, sample)
         else:
-            _check_node_features(graph, graph.nodes[targets.node_type], arrays["node"][training], y)
+            _check_node_features(graph, graph.nodes[targets.node_type], arrays["node"][training], training)
             _check_edges_of_nodes(graph, sample)
     return (graph, targets, arrays) if targets.edges is None else _without_own_columns(graph, targets, arrays, sample)
 
@@ -45,8 +44,10 @@ def is_cut_from(pieces: Sequence[FeatureGroup], groups: Sequence[FeatureGroup]) 
     return is_cut and sum(piece.width for piece in pieces) == groups[0].width
 
 
-def _check_node_features(graph: GraphInput, nodes: NodeSet, node: np.ndarray, y: np.ndarray) -> None:
+def _check_node_features(graph: GraphInput, nodes: NodeSet, node: np.ndarray, training: np.ndarray) -> None:
     """The first rows clear nearly every graph, so that its features need not all be read."""
+    assert graph.labels.y is not None
+    y = graph.labels.y[training]
     widths = [group.width for group in nodes.groups]
     suspects = np.flatnonzero(np.repeat([graph.labels.withhold.get(each.name, True) for each in nodes.groups], widths))
     for size, spread in ((_QUICK_SAMPLE, False), (SAMPLE, True)):
@@ -54,13 +55,26 @@ def _check_node_features(graph: GraphInput, nodes: NodeSet, node: np.ndarray, y:
             return
         rows = sample_rows(y, min(size, max(_MOST_VALUES // nodes.width, 128)), spread=spread)
         rows = rows[np.argsort(node[rows], kind="stable")]
-        suspects = suspects[copies(_features_of(nodes, node[rows])[:, suspects], y[rows])]
+        suspects = _copies_among(suspects, nodes.groups, _features_of(nodes, node[rows]), y[rows])
     if len(suspects):
         names = _names(nodes.groups, suspects)
         raise InputError(
             f"{graph.labels.origin}: in the training rows, the label is also among the features, as {names}. "
             f"A seed would see its own label, so leave that out of the features. {_OVERRULE}"
         )
+
+
+def _copies_among(suspects: np.ndarray, groups: Sequence[FeatureGroup], x: FeatureChunk, y: np.ndarray) -> np.ndarray:
+    """A number may well be a function of a column of the array `x`, so there only an equal column is a copy."""
+    found = suspects[copies(x[:, suspects], y)]
+    if y.dtype.kind == "f" and [group.name for group in groups] == ["x"]:
+        values = scipy.sparse.csr_array(x[:, found]).toarray()
+        return found[np.isclose(values[:, :, None], y.reshape(len(y), 1, -1)).all(axis=0).any(axis=1)]
+    for group, end in zip(groups, np.cumsum([group.width for group in groups]), strict=True):
+        own = np.arange(end - group.width, end)
+        if group.categories and own[0] in suspects and len(copies(category_codes(x[:, own])[:, None], y)):
+            found = np.union1d(found, own)
+    return found
 
 
 def _features_of(nodes: NodeSet, node: np.ndarray) -> np.ndarray | scipy.sparse.csr_array:
@@ -141,10 +155,10 @@ def _giving_away(
         if marked is not None or x is None or y is None:
             found.append(np.full(group.width, bool(marked)))
             continue
-        each = np.array([determines(column, y) for column in x[:, span].T])
+        each = np.array([gives_away(column, y) for column in x[:, span].T])
         each[copies(x[:, span], y)] = True
         if group.categories is not None:
-            each |= determines(x[:, span] @ np.sqrt(np.arange(2, 2 + group.width)), y)
+            each |= determines(category_codes(x[:, span]), y)
         found.append(each if group.name == "edge_attr" and len(groups) == 1 else np.full(group.width, each.any()))
     return np.concatenate(found)
 

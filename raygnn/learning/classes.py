@@ -5,7 +5,8 @@ import unicodedata
 from raygnn.graph.manifest import Targets
 from raygnn.spec.errors import InputError, listing
 
-_TRUTH = dict.fromkeys(("1", "1.0", "+1", "true", "yes"), "true") | dict.fromkeys(("0", "0.0", "false", "no"), "false")
+_TRUTH = dict.fromkeys(("1", "1.0", "+1", "true", "t", "yes", "y", "pos", "positive", "+"), "true")
+_TRUTH |= dict.fromkeys(("0", "0.0", "-1", "false", "f", "no", "n", "neg", "negative", "-"), "false")
 _SWITCHES = {"on": "true", "off": "false"}
 
 
@@ -20,7 +21,7 @@ def find_class(name: object, targets: Targets, key: str) -> int:
 def positive_class(given: object, targets: Targets) -> int | None:
     """Return the index of `task.positive`, or None unless there are two classes.
 
-    By default it is the class that means true, or else the rarer in the training rows, or else the second.
+    By default it is true beside false, or else the rarer in the training rows, or else the second.
     """
     if targets.kind != "class" or len(targets.classes) != 2:
         if given is None:
@@ -29,11 +30,11 @@ def positive_class(given: object, targets: Targets) -> int | None:
         raise InputError(f"task.positive: is for two classes, and {found}: {listing(targets.classes)}. Remove it")
     if given is not None:
         return find_class(given, targets, "task.positive")
-    is_true = [_TRUTH.get(_folded(each)) == "true" for each in targets.classes]
-    if sum(is_true) == 1:
-        return is_true.index(True)
+    meanings = [_TRUTH.get(_folded(each)) for each in targets.classes]
+    if set(meanings) == {"true", "false"}:
+        return meanings.index("true")
     return 0 if targets.mean and targets.mean[0] < targets.mean[1] else 1
 
 
 def _folded(name: object) -> str:
-    return unicodedata.normalize("NFC", str(name)).strip().casefold()
+    return unicodedata.normalize("NFKC", str(name)).strip().casefold()

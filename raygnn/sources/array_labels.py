@@ -42,6 +42,17 @@ def read_labels(
     return _classes(y, rows, where, notes)
 
 
+def check_negative_classes(y: np.ndarray, classes: list[Any], split: np.ndarray, where: str) -> None:
+    """Refuse labels on a scale such as -1, 0, 1, if the split that is given has the negative ones too."""
+    if y.dtype.kind not in "if" or y.size != len(split) or classes[0] != 0 or classes[-1] == 0:
+        return
+    if count := int(np.count_nonzero((y.reshape(-1) == -classes[-1]) & (split != OTHER))):
+        raise InputError(
+            f"{where} is {-classes[-1]} in {counted(count, 'row')} of the splits, which may be a class or mean that "
+            f"there is none. Add {classes[-1]} to every label if it is a class, or else take them out of the splits"
+        )
+
+
 def as_numbers(y: np.ndarray, where: str) -> np.ndarray:
     with np.errstate(over="ignore"):
         numbers = y.astype(np.float32)

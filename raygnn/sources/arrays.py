@@ -20,7 +20,7 @@ from raygnn.sources.array_edges import (
     edge_count,
     time_kind,
 )
-from raygnn.sources.array_labels import SPLIT_NAMES, Arrays, Opener, read_labels, read_split
+from raygnn.sources.array_labels import SPLIT_NAMES, Arrays, Opener, check_negative_classes, read_labels, read_split
 from raygnn.sources.array_names import AFTER_LINK_SPLIT, EDGE_ARRAYS, NODE_ARRAYS, describe_unused
 from raygnn.sources.array_relations import find_links, gives_labels_away, relation_rows
 from raygnn.sources.limits import most_rows
@@ -105,6 +105,8 @@ def read_arrays(arrays: TypedArrays, origin: str, spec: Graph, purpose: Purpose)
     column = None if purpose.split is None else purpose.split.column
     if purpose.learns and (purpose.split is None or column is not None):
         split = read_split(given, count, "edge" if task.on_edges else "node", column, place, notes)
+    if purpose.learns and split is not None and classes and not task.is_regression and not spec.ignores(array):
+        check_negative_classes(given[array](), classes, split, f"{place}: {array}")
     return graph(labels(classes, None if y is None else y[picked], None if split is None else split[picked], place))
 
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
-from raygnn.graph.leaks import determines
+from raygnn.graph.leaks import category_codes, gives_away
 from raygnn.graph.times import are_dates
 from raygnn.sources.guessing.tables import GuessedTable
 from raygnn.sources.tables.columns import feature_columns
@@ -18,18 +18,20 @@ from raygnn.sources.tables.values import Numbers
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.tables import Feature, NumberRules
 
-_MOST_CLASSES_AS_NUMBERS = 50
+_MOST_CLASSES_AS_NUMBERS, _LEAST_ROWS_PER_CLASS = 50, 4
 _UNIX_TIME = r"[3-9]\d{8}|1\d{9}(\d{3}){0,3}"  # from 1979 to 2033, in seconds down to nanoseconds
 
 
 def take_time(table: GuessedTable, notes: list[str], *, by_values: bool) -> bool:
     """Take the first column that is named like a time and holds one. `by_values`, any column of times will do."""
-    file, named = table.file, table.named(EVENT_TIME)
+    file, named = table.file, table.named(EVENT_TIME + "|year" * by_values)
     for column in dict.fromkeys(named + table.free * by_values):
         try:
             kind = time_kind(file, column)
             read_times(file, column, kind, table.sample([column]))
-        except InputError:
+        except InputError as error:
+            if column in named and "date_order" in str(error):
+                _leave_open(table, [column], error, notes)
             continue
         if column in named or are_dates(kind) or all(re.fullmatch(_UNIX_TIME, x or "") for x in table.head(column)):
             table.take("time", column)
@@ -42,16 +44,25 @@ def take_split(table: GuessedTable, notes: list[str]) -> str | None:
     """Return the name of the split's column. Masks are not named in a job, which finds them by itself."""
     file = table.file
     columns = [at for at in table.free if may_be_split(file.names[at]) and not pa.types.is_nested(file.types[at])]
-    if not columns or (found := SplitColumns.among(file, columns)) is None:
-        return None
     try:
+        if not columns or (found := SplitColumns.among(file, columns)) is None:
+            return None
         found.read(file.load(f"FROM {file.rows(found.indices)}"))
     except InputError as error:
-        notes.append(f"The split is drawn at random, since {str(error).partition('. ')[0]}.")
+        if unclear := [at for at in columns if is_named_split(file.names[at]) and "fold" not in plain(file.names[at])]:
+            _leave_open(table, unclear, error, notes)
+        else:
+            notes.append(f"The split is drawn at random, since {str(error).partition('. ')[0]}.")
         return None
     table.taken.update(found.indices)
     notes.append(file.notes[-1])
     return file.names[found.words[0]] if found.words else None
+
+
+def _leave_open(table: GuessedTable, columns: list[int], error: InputError, notes: list[str]) -> None:
+    """The job neither names nor ignores these columns, so that it asks about them."""
+    table.taken.update(columns)
+    notes.append(f"Settle this before the job can run: {error}.")
 
 
 def read_label(table: GuessedTable, column: int) -> np.ndarray:
@@ -114,17 +125,17 @@ def _as_columns(values: np.ndarray | csr_array) -> np.ndarray:
     """Return a row for each number of a feature, or one row with the codes of its categories."""
     if isinstance(values, np.ndarray):
         return values.T[:_MOST_CLASSES_AS_NUMBERS]
-    codes = values @ np.sqrt(np.arange(2, values.shape[1] + 2))  # which tells sets of items apart too
-    return np.where(codes, codes, np.nan)[None]
+    return category_codes(values)[None]
 
 
 def _is_twin(values: np.ndarray, label: np.ndarray) -> bool:
-    """The label follows from the column, or the column from the label, as a flag for one class does."""
+    """A column with one value for each class is a twin even in a table that is too small to rule out chance."""
     is_there = ~np.isnan(values) & (~np.isnan(label) if label.dtype.kind == "f" else label >= 0)
-    if determines(values, label) or determines(values[is_there], label[is_there]):
-        return True
-    distinct, codes = np.unique(values[is_there], return_inverse=True)
-    return len(distinct) <= _MOST_CLASSES_AS_NUMBERS and determines(label[is_there], codes)
+    pairs = np.column_stack([values, label])[is_there]
+    distinct = np.unique(pairs, axis=0)
+    is_renaming = all(len(np.unique(each)) == len(distinct) for each in distinct.T)
+    is_twin = is_renaming and 1 < len(distinct) <= len(pairs) / _LEAST_ROWS_PER_CLASS
+    return is_twin or gives_away(values, label) or gives_away(values[is_there], label[is_there])
 
 
 def _is_unique(values: np.ndarray | csr_array) -> bool:

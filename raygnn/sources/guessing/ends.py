@@ -1,27 +1,35 @@
 """Which two columns are the ends of the edges, and whether they name nodes of one type or of two."""
 
 import re
+from functools import partial
 
 from raygnn.sources.guessing.tables import GuessedTable
+from raygnn.sources.tables.id_text import FRACTION
+from raygnn.sources.tables.implied import EVENT_TIME
 from raygnn.sources.tables.split_columns import plain
 from raygnn.sources.tables.table import Table
 from raygnn.spec.errors import InputError
 
-_DIRECTIONS = r"source|src|from|head|target|dst|dest|destination|to|tail|origin|start|end|left|right|node|[a-z]|\d+"
+_SIDES = r"source|src|from|head|target|dst|dest|destination|to|tail|origin|node"
+_DIRECTIONS = rf"{_SIDES}|start|end|left|right|[a-z]|\d+"
 _ROLES = (  # that a node plays for another of its own type
     r"follow(er|ee|ed|ing|s)|friend|neighbou?r|sender|receiver|recipient|pay(er|ee)|call(er|ee)|cit(ing|ed|er)"
     r"|parent|child|manager|boss|referr(er|ed)|trust(er|or|ee)|rate[re]|orig|contact|other|peer|ego|alter"
+    r"|home|away|winner|loser"
 )
 _ITEMS = (
     r"item|movie|film|product|book|song|track|artist|article|video|game|ad|business|shop|store|merchant|venue|place"
     r"|isbn|asin|sku|course|recipe|tag"
 )
+_USERS = r"user|customer|client|account|member|author|student|buyer|seller"
+_EVENTS = r"tx|txn|trans(action)?|event|order|rating|review|payment|transfer|call|message|interaction|link|record"
+_COLUMNS_SEEN = 32
 _FEWEST_EDGES = 20  # that can show two sets of ids to be apart
 _LEAST_EXPECTED_LOOPS, _ALIKE_RANGES = 5, 0.8
 
 
 def find_ends(table: GuessedTable) -> tuple[int, int]:
-    """Take the columns that are named like ends, or else like ids, or else the first two."""
+    """Take the columns that are named like ends, or else the two that are likeliest to hold ids of nodes."""
     file = table.file
     if len(file.names) < 2:
         raise InputError(f"--edges: {file.origin} has one column. Edges need two, of the ids at their ends")
@@ -31,9 +39,8 @@ def find_ends(table: GuessedTable) -> tuple[int, int]:
         ends = [0, 2]
     if len(ends) < 2:
         free = [at for at in table.free if at not in table.named("(edge_?|row_?)?id|index")]
-        keys = [at for at in table.named(r"\w+_?id") if at in free]
-        keys = [at for at in keys if len(keys) == 2 or len(set(values := table.head(at))) < len(values)]
-        ends = next(each for each in (keys, free, list(range(len(file.names)))[-2:]) if len(each) > 1)[:2]
+        free = free if len(free) > 1 else list(range(len(file.names)))[-2:]
+        ends = sorted(sorted(free[:_COLUMNS_SEEN], key=partial(_likeness_to_an_end, table), reverse=True)[:2])
     table.take("source", ends[0])
     table.take("target", ends[1])
     if table.keys.get("header") is False and ends == [0, 1]:
@@ -41,8 +48,20 @@ def find_ends(table: GuessedTable) -> tuple[int, int]:
     return ends[0], ends[1]
 
 
-def type_names(file: Table, ends: tuple[int, int], *, are_listed: bool) -> tuple[str, str] | None:
-    """Return the names of the ends' types if there are two. `are_listed` says that one table has the ids of both."""
+def _likeness_to_an_end(table: GuessedTable, column: int) -> tuple[bool, bool]:
+    """Return whether a column can hold the ids of nodes, and whether its name says that it does."""
+    name, values = plain(table.file.names[column]), table.head(column)
+    is_quantity = re.fullmatch(EVENT_TIME, name) or any(re.fullmatch(FRACTION, each or "") for each in values)
+    is_of_rows = re.fullmatch(rf"({_EVENTS})_?id", name) and len(set(values)) == len(values)
+    is_named = re.fullmatch(rf"\w+id|(\w+_)?({_SIDES}|{_ROLES}|{_ITEMS}|{_USERS})(_?(\d|name|account))?", name)
+    return not (is_quantity or is_of_rows), bool(is_named)
+
+
+def type_names(file: Table, ends: tuple[int, int], *, are_listed: bool, kind: str) -> tuple[str, str] | None:
+    """Return the names of the ends' types if there are two.
+
+    `are_listed` says that one table has the ids of both, and `kind` what that table's ids are of.
+    """
     kinds = [kind_of(file.names[end]) for end in ends]
     are_named = all(kinds) and kinds[0] != kinds[1]
     source, target = (f"c{end}::VARCHAR" for end in ends)
@@ -59,8 +78,9 @@ def type_names(file: Table, ends: tuple[int, int], *, are_listed: bool) -> tuple
     elif not are_numbers or (any(kinds) and not are_named):  # Texts do not coincide by chance, as row numbers do.
         are_two = False
     elif are_named:
-        has_items = sum(re.fullmatch(_ITEMS, kind) is not None for kind in kinds) == 1
-        are_two = has_items or bool(loops) or expected_loops < _LEAST_EXPECTED_LOOPS
+        has_items = sum(re.fullmatch(_ITEMS, each) is not None for each in kinds) == 1
+        may_be_one = (are_listed and kind not in kinds) or expected_loops >= _LEAST_EXPECTED_LOOPS
+        are_two = has_items or bool(loops) or not may_be_one
     else:  # Two separate numberings end at different places, and meet in a row as often as chance has it.
         low, high = sorted([last_source, last_target])
         is_by_chance = _LEAST_EXPECTED_LOOPS <= expected_loops < 3 * loops < 9 * expected_loops

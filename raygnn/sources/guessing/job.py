@@ -77,7 +77,7 @@ def _types(
         listed = nodes.file.load(f"SELECT c{column}::VARCHAR FROM {nodes.file.rows([column])}").column(0)
         shares = [_share_listed(ids, listed) for ids in seen]
         kind = kind_of(nodes.file.names[column]) or kind_of(Path(nodes.keys["path"]).stem).removesuffix("s")
-    types = type_names(edges.file, ends, are_listed=min(shares) > _MOST_IDS)
+    types = type_names(edges.file, ends, are_listed=min(shares) > _MOST_IDS, kind=kind)
     source, target = (excerpt(edges.file.names[end]) for end in ends)
     taken = f"The columns {source!r} and {target!r} of {edges.file.origin} are taken for the edges' ends, and"
     if types is None:

@@ -63,12 +63,12 @@ def merged_spellings(counts: Mapping[str, int], spec: Files, where: str) -> dict
     """Return, for each text, the commonest of those that differ from it only in letter case or Unicode form."""
     if spec.match_case:
         return {text: text for text in counts}
-    plain = {text: unicodedata.normalize("NFC", str(whole(text))) for text in counts}
+    plain = {text: unicodedata.normalize("NFC", str(whole(text))).strip() for text in counts}
     spellings = defaultdict[str, dict[str, int]](dict)
     for text, count in counts.items():
         each = spellings[folded(text)]
         each[plain[text]] = each.get(plain[text], 0) + count
-    for name, each in spellings.items():
+    for name, each in sorted(spellings.items()):
         usual = sorted(text for text, n in each.items() if n >= _LEAST_SHARE_OF_A_SPELLING * sum(each.values()))
         is_symbol = len(name) == 1 or (len(name) == 2 and any(map(str.istitle, usual)))
         is_word = name in _YES_OR_NO and spellings.keys() <= _YES_OR_NO

@@ -22,7 +22,7 @@ from raygnn.spec.errors import InputError, counted, excerpt
 from raygnn.spec.tables import Feature, NumberRules
 
 MOST_CATEGORIES = 10_000
-_ROWS_PER_BATCH, _DAY_S = 100_000, 86_400
+_ROWS_PER_BATCH, _MANY_ROWS, _DAY_S = 100_000, 100, 86_400
 _MOST_SPELLINGS = 3 * MOST_CATEGORIES
 _NUMBERS = re.compile(rf"{NUMBER}|[\[{{]\s*[-+.\d].*", re.IGNORECASE | re.DOTALL)
 
@@ -65,6 +65,12 @@ def feature_columns(
         first, was = head, known.get(file.names[index].lower())
         if head[f"c{index}"].null_count == len(head):
             first = file.load(f"FROM {file.rows([index])} WHERE c{index} IS NOT NULL LIMIT 256")
+        if was and was.categories and item.encoding == "auto" and len(first) == 0 and len(head) >= _MANY_ROWS:
+            name = excerpt(file.names[index])
+            raise InputError(
+                f"{file.origin}: column {name!r} is empty in every row, and the model was trained on its values. Fill "
+                f"it in, or give the feature as {{column: {name}, encoding: category}} if it is truly empty"
+            )
         columns.append(_column(file, index, item, defaults, was, first))
     return columns
 
@@ -83,7 +89,7 @@ def _column(
     name, values = file.names[index], head[f"c{index}"].combine_chunks()
     shown = excerpt(name)
     if was is not None and len(values) == 0:
-        file.notes.append(f"Warning: the column {shown!r} of {file.origin} is empty in every row.")
+        file.notes.append(f"The column {shown!r} of {file.origin} is empty in every row.")
         are_numbers = was.categories is None and not is_date(file.types[index])
         return FeatureColumn(file, index, was, numbers=Numbers(file, index) if are_numbers else None)
     kind = _kind(file, index, item, was, values)

@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 from raygnn.graph import chunks
 from raygnn.graph.chunks import MOST_RELATIONS, EdgeChunk, EdgeSet
 from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup
-from raygnn.sources.tables.categories import empty_words
+from raygnn.sources.tables.categories import empty_words, folded
 from raygnn.sources.tables.columns import feature_columns
 from raygnn.sources.tables.ids import Lookup, NodeIds
 from raygnn.sources.tables.split_columns import is_left_out
@@ -98,6 +98,13 @@ class EdgeReader:
         if not 0 < len(found) <= MOST_RELATIONS:
             problem = f"over {MOST_RELATIONS:,} different values" if found else "no values"
             raise InputError(f"{self.key}.relation: {file.origin} has {problem} in that column. Name another")
+        spellings = dict[str, str]()
+        for name, row in () if self.spec.match_case else found:
+            if (other := spellings.setdefault(folded(name), name)) != name:
+                raise InputError(
+                    f"{file.place(row)}: the relation {excerpt(name)!r} is written {excerpt(other)!r} elsewhere. "
+                    "Write it in one way, or give this table match_case: true if they differ"
+                )
         return [name for name, _ in found]
 
     def _query(self, name: EdgeName) -> str:

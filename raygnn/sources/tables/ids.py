@@ -82,6 +82,12 @@ def _tidy_mentioned(db: duckdb.DuckDBPyConnection, seen: str, uses: Sequence[_Us
 
     tidy = without_zeros("key")
     as_written = all(file.spec.match_case for file, _ in uses) or bool(first(f"regexp_full_match(key, '{FRACTION}')"))
+    if not all(file.spec.match_case for file, _ in uses):
+        for key, use, place in first(f"nfc_normalize(key) <> key AND nfc_normalize(key) IN (SELECT key FROM {seen})"):
+            raise InputError(
+                f"{uses[use][0].place(place // 2)}: the id {excerpt(key)!r} is in another Unicode form elsewhere, so "
+                "it would be two nodes. Normalise the ids to NFC, or give the tables match_case: true if they differ"
+            )
     for twin, use, place in first(f"{tidy} <> key AND {tidy} IN (SELECT key FROM {seen})") if as_written else ():
         raise InputError(
             f"{uses[use][0].place(place // 2)}: the id {excerpt(twin)!r} is written as a whole number elsewhere, so it "

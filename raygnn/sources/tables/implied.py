@@ -20,9 +20,10 @@ from raygnn.spec.tables import Labelled
 TIME = r"time|time_?stamp|ts|date|date_?time"
 EVENT_TIME = rf"{TIME}|created_at|(event|edge|label|unix)_?(time|date|ts)|\w+_timestamp|timestamp_\w+"
 _PERHAPS_TIME = r"t|when|day|week|year|(time_?)?step|\w+_(at|ts)"
-_PERHAPS_DATE = r"(\w+_)?(time|date|dt|day)(_\w+)?|\w+_on|created|updated"
+_PERHAPS_DATE = r"(\w+_)?(time|date|dt|day)(_\w+)?|\w+_on|created|updated|occurred|hour|month|quarter|period|epoch"
 _PERHAPS_LINK = r"labels|(edge|link)_label|y|is_(link|edge|positive)|(link_|edge_)?exists"
-_LINKS, _NO_LINKS = {"1", "true", "yes", "pos", "positive"}, {"0", "-1", "false", "no", "neg", "negative"}
+_LINKS = {"1", "+1", "true", "t", "yes", "y", "pos", "positive"}
+_NO_LINKS = {"0", "-1", "false", "f", "no", "n", "neg", "negative"}
 _ROWS_SEEN, _ROWS_PER_BATCH, _MOST_LABELS, _MOST_SPLIT_COLUMNS = 256, 1_000_000, 1000, 32
 
 
@@ -53,7 +54,7 @@ class ImpliedColumns(Generic[_Spec]):
 
     def take_time(self, names: str, *, unless_feature: bool = False) -> None:
         """Make the one column whose name fits the pattern `names` the table's time."""
-        if self.spec.time is not None or not (columns := self.named(names)):
+        if self.spec.time is not None or not (columns := self._with_digits(self.named(names))):
             return
         if unless_feature and {*columns} <= {*self.file.find_any(self.spec.named_columns)}:
             return
@@ -69,15 +70,32 @@ class ImpliedColumns(Generic[_Spec]):
         self._keep(file, columns)
         file.notes.append(f"{self.key}.time is taken to be {excerpt(name)!r}, by its name. graph.ignore changes that.")
 
+    def pass_over_constant_times(self) -> None:
+        """An edge sees only earlier ones, so with the day of an export as its time it would see none."""
+        columns = self.named(f"{EVENT_TIME}|{_PERHAPS_TIME}|{_PERHAPS_DATE}") if self.spec.time is None else []
+        for at in columns:
+            file = self._with([at])
+            if file.execute(f"SELECT min(c{at}) = max(c{at}) FROM {file.rows([at])}")[0][0]:
+                self._unnamed.remove(at)
+
     def ask_about_times(self, *, any_date: bool = False) -> None:
-        """Refuse a table without a time if a column may be it: by its name, or with `any_date` by its dates alone."""
+        self.ask_about(self.perhaps_times(any_date=any_date))
+
+    def ask_about(self, times: Sequence[int]) -> None:
+        if times and self.spec.time is None:
+            raise self._question(times)
+
+    def perhaps_times(self, *, any_date: bool = False) -> list[int]:
+        """Return the columns that may be the time by their names. With `any_date`, so may all dates, and a feature."""
         if self.spec.time is not None:
-            return
-        if not (columns := self.named(_PERHAPS_TIME)):
-            columns = self._free() if any_date else self.named(_PERHAPS_DATE)
-            columns = self._dates(columns) or (self.named(_PERHAPS_DATE) if any_date else [])
-        if columns:
-            raise self._question(columns)
+            return []
+        if columns := self._with_digits(self.named(_PERHAPS_TIME)):
+            return columns
+        if not any_date:
+            return self._dates(self.named(_PERHAPS_DATE))
+        names = enumerate(self.file.names)
+        used = [at for at, name in names if re.fullmatch(EVENT_TIME, plain(name)) and not self._graph.ignores(name)]
+        return self._dates(self._free()) or self._with_digits([*self.named(_PERHAPS_DATE), *used])
 
     def say_unused(self, key: str, names: str, reason: str = "") -> None:
         if getattr(self.spec, key) is None and (columns := self.named(names)):
@@ -119,7 +137,7 @@ class ImpliedColumns(Generic[_Spec]):
                 f"{counted(int(np.count_nonzero(~is_link)), 'row')}."
             )
             return is_link
-        doubtful = sorted(text for text in texts if text in _NO_LINKS or re.fullmatch(r"-\d.*", text))
+        doubtful = sorted(text for text in texts if text in _NO_LINKS or re.match(r"-\d|no[nt]?[ _-]|fake$", text))
         if (doubtful or texts <= _LINKS | {""}) and texts != {""} and not self._graph.ignores(file.names[columns[0]]):
             raise InputError(
                 f"{self.key}: {name!r} in {file.origin} has values such as {listing(map(repr, sorted(texts)), 5)}, so "
@@ -144,6 +162,12 @@ class ImpliedColumns(Generic[_Spec]):
         names = names if self.spec.label else names[:-1]  # The last is `label`, which is only the default.
         taken = set(file.find_any([*names, *([split.column] if split and split.column else [])]))
         return [at for at, name in enumerate(file.names) if at not in taken and not self._graph.ignores(name)]
+
+    def _with_digits(self, columns: list[int]) -> list[int]:
+        """Words such as `Dinner` or `Monday` are no times."""
+        file = self._with(columns) if columns else self.file
+        query = "FROM {} WHERE regexp_matches(c{}::VARCHAR, '[0-9]') LIMIT 1"
+        return [at for at in dict.fromkeys(columns) if file.execute(query.format(file.rows([at]), at))]
 
     def _dates(self, columns: list[int]) -> list[int]:
         columns = [at for at in columns if is_text(kind := self.file.types[at]) or pa.types.is_temporal(kind)]

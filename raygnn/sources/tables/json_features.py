@@ -16,6 +16,7 @@ from raygnn.graph.schema import FeatureGroup
 from raygnn.sources.limits import LONGEST_ROW, row_too_long
 from raygnn.sources.tables.columns import rule_of
 from raygnn.sources.tables.features import check_one_entry_per_node
+from raygnn.sources.tables.id_text import without_zeros
 from raygnn.sources.tables.text import unpacked
 from raygnn.sources.tables.workbench import Inputs, Workbench
 from raygnn.spec.errors import InputError, excerpt
@@ -52,6 +53,8 @@ class JsonFeatures:
         with file.local() as path:
             for batch in _batches(path, str(file)):
                 db.from_arrow(batch).insert_into(table)
+        if not spec.match_case:
+            db.execute(f"UPDATE {table} SET key = {without_zeros('key')} WHERE key NOT IN (SELECT key FROM {nodes})")
         check_one_entry_per_node(db, nodes, table, str(file), bench.notes)
         self._indices, width = self._choose_encoding(spec, key)
         scale = "none" if self._indices or defaults.scale == "none" else "auto"

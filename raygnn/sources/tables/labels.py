@@ -18,11 +18,12 @@ from raygnn.spec.errors import InputError, counted, excerpt, listing
 from raygnn.spec.tables import Labelled
 
 _UNKNOWN = ("-", "--", "unknown", "unk", "unlabelled", "unlabeled", "missing", "undefined")
+_BITS = {**TRUTH, "0": "0", "1": "1", "no": "0", "yes": "1"}
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("val", "valid", "validation", "eval", "dev"), VAL),
     **dict.fromkeys(("test", "testing"), TEST),
-    **dict.fromkeys(("none", "other", ""), OTHER),
+    **dict.fromkeys(("none", "other", "unlabelled", "unlabeled", ""), OTHER),
 }
 
 
@@ -98,6 +99,8 @@ def _names(codes: np.ndarray, texts: list[str], spec: Labelled, where: str, note
             f"na_values: {sorted(empty)} to keep it as a class"
         )
     names = merged_spellings({text: counts[text] for text in left - empty}, spec, where)
+    if not spec.match_case and len(classes := set(map(folded, names))) > 2 and classes <= _BITS.keys():
+        names = {text: _BITS[folded(text)] for text in names}
     if changed := changes(left, names):
         notes.append(f"Labels from {where}.{changed}")
     return names
@@ -152,8 +155,8 @@ def _classes(
     labels: dict[str, Any] = meant
     if pa.types.is_boolean(values.type):
         labels = {text: text == "true" for text in meant}
-    elif all(isinstance(whole(text), int) for text in meant):
-        labels = {text: whole(text) for text in meant}
+    elif all(isinstance(whole(name), int) for name in meant.values()):
+        labels = {text: whole(name) for text, name in meant.items()}
     elif all(re.fullmatch(r"-?\d*\.?\d+(e-?\d+)?", text) for text in meant) and (
         fractions := [text for text in sorted(meant) if not float(text).is_integer()]
     ):

@@ -63,20 +63,25 @@ class OpenTables:
         own, labels, on_edges = self._own, self.labels, purpose.task.on_edges
         if labels and not (own and own.spec.path == labels.spec.path):
             labels.take_time(EVENT_TIME)
-            labels.ask_about_times()
+            if any(each.spec.time or each.perhaps_times(any_date=True) for each in self.edges.values()):
+                labels.ask_about_times()
         if own and on_edges:
+            if not purpose.timed:
+                own.pass_over_constant_times()
             own.take_time(EVENT_TIME)
             own.ask_about_times()
         elif own and any(table.spec.time or table.named(EVENT_TIME) for table in self.edges.values()):
             own.take_time(TIME)
+            for table in (each for each in self.edges.values() if each.spec.time and not labels):
+                own.ask_about(own.named(table.time_pattern))
         elif own:
             own.take_time("time|time_?stamp", unless_feature=True)
         if not (purpose.timed or any(each and each.spec.time for each in (own, labels))):
             return False
         for table in self.edges.values():
             table.take_time(EVENT_TIME)
-            if labels and labels.spec.time:
-                table.take_time(labels.time_pattern)
+            for seeds in (each for each in (labels, own) if each and each.spec.time):
+                table.take_time(seeds.time_pattern)
             table.ask_about_times(any_date=not on_edges)
         untimed = [each.spec for each in self.edges.values() if not each.spec.time]
         for name, nodes in self.nodes.items():

@@ -16,13 +16,14 @@ from raygnn.sources.tables.labels import read_split
 from raygnn.sources.tables.table import Table
 from raygnn.spec.errors import InputError, excerpt, listing
 
-_WORDS = {TRAIN: "train(ing)?", VAL: "val|valid|validation|dev", TEST: "test(ing)?"}
+_WORDS = {TRAIN: "train(ing)?", VAL: "val|valid|validation|eval|dev", TEST: "test(ing)?|h[eo]ld_?out"}
 _ANY = "|".join(_WORDS.values())
 _SURELY = rf"(data_?|dataset_|train_test_)?splits?(_?(name|id|type|label|\d+))?|(k_?|cv_)?fold(_id)?|({_ANY})_?mask"
-_SURELY += rf"|mask_({_ANY})|i[sn]_?train(ing)?(_set)?"
+_SURELY += rf"|({_ANY})_?mask_?\d+|mask_({_ANY})|i[sn]_?train(ing)?(_set)?|is_(val|test|h[eo]ld_?out)"
 _PERHAPS = r"(sub|data_?|\w+_)?set(_\w+)?|\w+_split|split_\w+|part(ition)?|usage|use|stage|phase|mode|group|role|sample"
-_PERHAPS += rf"|mask|(i[sn]_?)?({_ANY})"
+_PERHAPS += rf"|mask|(i[sn]_?)?({_ANY})|train_\w*test|(node_|row_|data_)?(type|kind|category)|tag|purpose|which"
 _TRUE, _FALSE = ("true", "t", "yes", "y", "1", "1.0"), ("false", "f", "no", "n", "0", "0.0", "", "nan")
+_MASK = r"(_?mask(_?\d+)?|_set)?"
 _MOST_VALUES = 50
 
 
@@ -33,7 +34,7 @@ def plain(name: str) -> str:
 
 def is_named_split(name: str) -> bool:
     """Whether a name alone says that its column is a split or a mask."""
-    return re.fullmatch(_SURELY, plain(name)) is not None or plain(name) in ("is_val", "is_test")
+    return re.fullmatch(_SURELY, plain(name)) is not None
 
 
 def may_be_split(name: str) -> bool:
@@ -66,14 +67,20 @@ class SplitColumns:
                 if is_named_split(name):
                     raise
                 continue
-            codes = [code for code, word in _WORDS.items() if re.fullmatch(f"(.*_|i[sn])?({word})(_?mask|_set)?", name)]
+            codes = [code for code, word in _WORDS.items() if re.fullmatch(f"(.*_|i[sn])?({word}){_MASK}", name)]
             found = {code for code, word in _WORDS.items() if any(re.fullmatch(word, text) for text in texts)}
             if len(codes) == 1 and texts <= {*_TRUE, *_FALSE}:
                 masks[column] = codes[0]
             elif (is_named_split(name) and texts - {""}) or (TRAIN in found and len(found) > 1):
                 words.append(column)
         is_sure = any(is_named_split(file.names[column]) for column in masks)
-        masks = masks if is_sure or (TRAIN in masks.values() and len(masks) > 1) else {}
+        if not (is_sure or (TRAIN in masks.values() and len(masks) > 1)):
+            for column in (at for at, code in masks.items() if code != VAL and not words):
+                raise InputError(
+                    f"{file.origin} has the column {excerpt(file.names[column])!r}, which may mark a split. If it "
+                    f"does, call it {SPLITS[masks[column]]}_mask. If not, list it under graph.ignore"
+                )
+            masks = {}
         return cls(file, words, masks) if words or masks else None
 
     @property
