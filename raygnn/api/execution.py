@@ -89,6 +89,7 @@ class Execution:
             schedule = Schedule.of(spec, manifest, layout.shards)
             judging = Judging.of(self._job, session.store, manifest, schedule, self._identity.defaults)
             if resumes is None:
+                self._job.check_code(manifest, layout.shards)
                 judging.check()
             for note in judging.notes():
                 events.say(note)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Collection
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 
@@ -13,7 +12,6 @@ from raygnn.runs.saved_model import SavedModel
 from raygnn.spec.job import FanOuts
 from raygnn.training.messages import TrainerSetup
 
-_Found = TypeVar("_Found")
 _SAMPLING_KEYS = "training.eval_num_neighbors", "training.num_neighbors", "training.sampling"
 _MOST_SHIFT = 0.1  # in the share that a self loop has of a node's edges
 
@@ -97,28 +95,15 @@ def _difference_in_model(job: Job, setup: TrainerSetup) -> str | None:
         except ModelError:
             return "the model fails on a trial graph whose edges are repeated or left out"
 
-    return _tried(find)
+    return job.tried("layers", find)
 
 
 def _obstacle_in_saved(job: Job, model: SavedModel, embeddings: bool) -> str | None:
-    from raygnn.learning.trials.trying import try_model
     from raygnn.learning.users_network import Users
     from raygnn.training.replayed import obstacle_to_layers
 
-    assert job.user_model is not None
-    recipe_for = partial(job.user_model.recipe, model.wiring)
-    call = _tried(lambda: try_model(recipe_for, model.wiring, edge_weight=job.spec.model.edge_weight)).call
-    return _tried(lambda: obstacle_to_layers(Users(job.module, model.wiring, call), embeddings=embeddings))
-
-
-def _tried(trial: Callable[[], _Found]) -> _Found:
-    """Run the user's code in this process, and leave the caller's generators as they were."""
-    import torch
-
-    from raygnn.runtime.local.callers_state import borrowed
-
-    with borrowed("cpu"), torch.compiler.set_stance("force_eager"):
-        return trial()
+    network = Users(job.module, model.wiring, job.traits_on(model.wiring).call)
+    return job.tried("layers", partial(obstacle_to_layers, network, embeddings=embeddings))
 
 
 def _loops_matter(setup: TrainerSetup) -> bool:

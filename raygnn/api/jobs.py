@@ -145,19 +145,43 @@ class Job:
         with suppress(InputError, RunError):  # `setup` raises it again, for a job that needs the model.
             if self.counts_layers and (traits := self.traits(manifest)) and traits.hops:
                 changes["model"] = self.spec.model.model_copy(update={"layers": traits.hops})
-        job = copy(self)  # It keeps the code that has been imported, which `replace` would read again.
-        object.__setattr__(job, "spec", self.spec.model_copy(update=changes))
+        return self.with_spec(self.spec.model_copy(update=changes))
+
+    def with_spec(self, spec: JobSpec) -> "Job":
+        """Unlike `replace`, this keeps the code that has been imported and tried, so the model must be the same."""
+        job = copy(self)
+        object.__setattr__(job, "spec", spec)
         return job
 
     def traits(self, manifest: Manifest | None) -> Traits | None:
         """Try the user's model out, once for each kind of graph. A built-in model has None."""
-        if (model := self.user_model) is None:
+        if self.user_model is None:
             return None
+        return self.traits_on(Wiring.plain() if manifest is None else Wiring.of(manifest, self.spec.model))
+
+    def traits_on(self, wiring: Wiring) -> Traits:
         from raygnn.learning.trials.trying import try_model
 
-        wiring = Wiring.plain() if manifest is None else Wiring.of(manifest, self.spec.model)
-        run = partial(try_model, partial(model.recipe, wiring), wiring, edge_weight=self.spec.model.edge_weight)
-        return self._tried(repr(wiring), run)
+        assert self.user_model is not None
+        recipe_for, spec = partial(self.user_model.recipe, wiring), self.spec
+        run = partial(
+            try_model, recipe_for, wiring, edge_weight=spec.model.edge_weight, trains=spec.training.epochs > 0
+        )
+        return self.tried(repr(wiring), run)
+
+    def check_code(self, manifest: Manifest, shards: int) -> None:
+        """Refuse to begin a run in which the user's model or loss would run, but not do what it means."""
+        tried, targets = self._tried_code(self.setup(manifest, shards)), manifest.targets
+        for key, traits in tried.items():
+            if traits.distributed_call:
+                check_alone(self.spec, shards, key, traits.distributed_call)
+        traits, name = tried["model"], f"model: {self.spec.model.import_path}"
+        if traits.needs_whole_graph:
+            raise InputError(f"{name} {traits.needs_whole_graph}")
+        if traits.ends_in and targets.edges is None and targets.kind != "number":
+            raise InputError(
+                f"{name} ends in a {traits.ends_in}, but the loss and the scores are computed from logits. Remove it"
+            )
 
     def recipe(self, manifest: Manifest) -> Recipe:
         wiring, traits = Wiring.of(manifest, self.spec.model), self.traits(manifest)
@@ -173,20 +197,22 @@ class Job:
         spec, loss = self.fitted(manifest).spec, self.user_functions.get(self.spec.task.loss or "")
         schedule = Schedule.of(spec, manifest, shards)
         setup = TrainerSetup.of(spec, manifest, schedule, self.recipe(manifest), loss.shipped if loss else None)
-        tried = {"model": self.traits(manifest) or Traits()}
-        if loss is not None:
-            from raygnn.learning.trials.trying import try_loss
-
-            tried["task.loss"] = self._tried("loss", partial(try_loss, setup.objective))
-        for key, traits in tried.items():
-            if traits.distributed_call and spec.training.epochs:
-                check_alone(spec, shards, key, traits.distributed_call)
+        tried = self._tried_code(setup)
         if spec.training.shard_by == "auto" and any(each.mixes_seeds for each in tried.values()):
             schedule = replace(schedule, mixes_shards=True)
         is_gcn = spec.model.name == "gcn" and any(setup.wiring.edge_weights)
         if spec.model.edge_weight and (is_gcn or tried["model"].uses_weights):
             schedule = schedule.weighing_messages(linearly=is_gcn or tried["model"].is_linear_in_weights)
         return replace(setup, schedule=schedule)
+
+    def _tried_code(self, setup: TrainerSetup) -> dict[str, Traits]:
+        """Return the traits of the user's model and of any loss of theirs, by key."""
+        tried = {"model": self.traits(setup.manifest) or Traits()}
+        if setup.objective.own_loss is not None:
+            from raygnn.learning.trials.trying import try_loss
+
+            tried["task.loss"] = self.tried("loss", partial(try_loss, setup.objective))
+        return tried
 
     @cached_property
     def _graph(self) -> Graph:
@@ -201,12 +227,14 @@ class Job:
             is_plain = not takes_relations(self.user_model.given)
         return graph.model_copy(update={"ignore": [*graph.ignore, "edge_type"]}) if is_plain else graph
 
-    def _tried(self, key: str, trial: Callable[[], _Found]) -> _Found:
+    def tried(self, key: str, trial: Callable[[], _Found]) -> _Found:
         """Run the user's code in this process once, and leave the caller's generators as they were."""
+        import torch
+
         from raygnn.runtime.local.callers_state import borrowed
 
-        if key not in self._trials:
-            with borrowed("cpu"), warnings.catch_warnings(action="ignore"):  # The trainers show those.
+        if key not in self._trials:  # The trainers show any warnings.
+            with borrowed("cpu"), warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"):
                 self._trials[key] = trial()
         return cast(_Found, self._trials[key])
 

@@ -6,13 +6,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
 from raygnn.api.jobs import Job, read_job
-from raygnn.graph.manifest import SPLITS
+from raygnn.graph.manifest import SPLITS, Manifest
 from raygnn.graph.store_files import fetched
 from raygnn.graph.user_ids import UserIds
 from raygnn.runs.events import Event, EventLog
 from raygnn.runtime.backend import backend_for
 from raygnn.spec.errors import InputError, suggest
 from raygnn.spec.job import Model, Trainers
+from raygnn.storage.folders import Location
+from raygnn.training.messages import TrainerSetup
 
 if TYPE_CHECKING:
     from raygnn.control.serving import ServingController
@@ -24,11 +26,14 @@ class Loader:
     def __init__(self, job: Job) -> None:
         backend, events = backend_for(job.spec.resources), EventLog(_print_note)
         with ExitStack() as stack, backend.booting():
-            from raygnn.api.session import JobSession
+            from raygnn.api.session import JobSession, Work
             from raygnn.control import serving
             from raygnn.learning.pyg_piece import is_plain
 
-            session = stack.enter_context(JobSession(job, job.store_request(), backend, events, None))
+            def work_on(_: Location, manifest: Manifest) -> Work:
+                return Work(manifest, lambda shards: _counting_weights_once(job.setup(manifest, shards)))
+
+            session = stack.enter_context(JobSession(job, job.store_request(), backend, events, None, work_on=work_on))
             session.start()
             setup, manifest = session.pool.factories.setup, session.manifest
             self._controller: ServingController | None = serving.ServingController(
@@ -86,11 +91,18 @@ def loader(job: Any = None, /, *, overrides: Mapping[str, Any] | None = None, **
     spec = given.spec
     # The plan then leaves room for a batch, and next to none for a model.
     changes = {
-        "model": Model.model_validate({"hidden": 1, "layers": spec.num_layers, "embeddings": 0}),
+        "model": Model.model_validate({"hidden": 1, "layers": spec.num_layers, "embeddings": 0, "edge_weight": False}),
         "training": spec.training.model_copy(update={"mode": "sampled", "shards": 1, "init_from": None}),
         "resources": spec.resources.model_copy(update={"trainers": Trainers(max=1), "device": "cpu"}),
     }
     return Loader(replace(given, spec=spec.model_copy(update=changes), module=None))
+
+
+def _counting_weights_once(setup: TrainerSetup) -> TrainerSetup:
+    """A loop that ignores `edge_weight` needs a sample by weight. One that multiplies by it needs it corrected."""
+    if setup.schedule.sampling != "auto" or not any(setup.wiring.edge_weights):
+        return setup
+    return replace(setup, schedule=setup.schedule.weighing_messages(linearly=True))
 
 
 def _print_note(event: Event) -> None:

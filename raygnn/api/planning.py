@@ -9,6 +9,7 @@ import raygnn
 from raygnn.api.fitting import check_fit
 from raygnn.api.inference import ends_layerwise
 from raygnn.api.jobs import Job, read_job
+from raygnn.api.judging import Judging
 from raygnn.graph.dimensions import Dimensions
 from raygnn.graph.manifest import Manifest
 from raygnn.planning.estimates import Estimates, Measured
@@ -22,6 +23,7 @@ from raygnn.runs.measurements import Measurements
 from raygnn.runtime.backend import Backend, backend_for
 from raygnn.sampling.schedule import Schedule
 from raygnn.spec.errors import InputError
+from raygnn.spec.first_defaults import DEFAULTS
 from raygnn.spec.job import MOST_TRAINERS, JobSpec
 from raygnn.spec.loading import load_section
 from raygnn.spec.sizing import MOST_NODES, GraphSize, NodeGroup
@@ -112,6 +114,9 @@ def plan(
     except NotYet as need:
         layout = planner.layout([node.idle() for node in nodes], workload_of)
         layout.notes.append(f"As the cluster is now, the job would first wait for {need}.")
+    if store is not None and layout.problem is None:
+        checked.check_code(store[1], layout.shards)
+        Judging.of(checked, *store, Schedule.of(checked.spec, store[1], layout.shards), DEFAULTS).check()
     layout.notes.extend(notes)
     if not layout.is_whole or layout.problem is not None:
         return Plan(layout)
@@ -171,13 +176,17 @@ class Planning:
         )
 
 
-def sampling_from(store: Location, manifest: Manifest, *, layerwise: bool = True) -> WorkloadOf:
+def sampling_from(
+    store: Location, manifest: Manifest, *, layerwise: bool = True, context: int | None = None
+) -> WorkloadOf:
+    """`context` is a saved model's `Schedule.context`."""
     known: dict[tuple[int, int], Workload] = {}
 
     def workload_of(spec: JobSpec, shards: int) -> Workload:
         key = spec.training.batch_size, shards
         if key not in known:
             schedule = Schedule.of(spec, manifest, shards)
+            schedule = schedule if context is None else replace(schedule, context=context)
             known[key] = measure_workload(
                 store, manifest, schedule, samples=not spec.training.is_whole, layerwise=layerwise
             )

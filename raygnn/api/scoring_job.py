@@ -22,7 +22,7 @@ from raygnn.spec.errors import InputError
 from raygnn.spec.fields import Section
 from raygnn.spec.first_defaults import with_first_defaults, without_first_defaults
 from raygnn.spec.graph import Graph, Split
-from raygnn.spec.job import JobSpec, Training
+from raygnn.spec.job import JobSpec, Model, Training
 from raygnn.spec.loading import load_section
 from raygnn.spec.task import Negatives
 from raygnn.spec.variables import as_written, changing_text, literal
@@ -95,10 +95,10 @@ def read_scoring_job(
     alike = trained_on.read_alike(spec.graph, learns=False)
     spec = (with_first_defaults(spec) if trained_on.has_first_defaults else spec).model_copy(update={"graph": alike})
     module = None if model.settings["built_in"] else Run(run.path, replace(run._caller, folders=folders)).model
-    job = Job(spec, data, module, folders, known_code=_code_of(module, folders, run.path))
+    job = Job(_without_epochs(spec, True), data, module, folders, known_code=_code_of(module, folders, run.path))
     embeddings, method = embeddings and not spec.task.on_edges, run.result.get("inference")
     is_layerwise = predicts_layerwise(job, model, method or recorded["task"].get("inference"), changed, embeddings, say)
-    job = replace(job, spec=_without_epochs(spec, is_layerwise))
+    job = job.with_spec(_without_epochs(spec, is_layerwise))
 
     request = None
     if is_own_input and store is None:
@@ -155,7 +155,10 @@ def _rebuilding(job: Job, recorded: Mapping[str, Any], trained_on: TrainedGraph)
             "training": _section(Training, {"init_from": init_from}, "training"),
         }
         begun = spec.model_copy(update=changes)
-        requests = (replace(job, spec=each).store_request() for each in (begun, without_first_defaults(begun)))
+        jobs = [replace(job, spec=each) for each in (begun, without_first_defaults(begun))]
+        # A function that makes a model is offered relations as sage is, though its module may not take them.
+        jobs.append(replace(job, spec=begun.model_copy(update={"model": Model()}), module=None))
+        requests = (each.store_request() for each in jobs)
         is_same = any(each.has_input(trained_on.result["identity"][INPUT]) for each in requests)
     except InputError as error:
         raise InputError(f"The store of {run} is gone, so give the graph with --graph. {error}") from None

@@ -5,7 +5,7 @@ The whole neighbourhood has each sampled edge several times. That changes a sum 
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import cycle
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from torch_geometric.nn.aggr import Aggregation
 
 from raygnn.fullgraph.trial import agree, without_zeros
-from raygnn.learning.batch import Batch, EdgeBatch
+from raygnn.learning.batch import Batch
 from raygnn.learning.networks import Encoded
 from raygnn.learning.users_network import Users
 
@@ -43,7 +43,7 @@ def dependence_on_sample(network: Users, hops: int, is_cut: Sequence[bool], *, l
 
     def run(copies: Sequence[int]) -> _Trial:
         counts = zip(graph.edges, cycle(copies), is_cut)
-        return _run(network, _with_edges(graph, [torch.full_like(e.source, n if cut else 1) for e, n, cut in counts]))
+        return _run(network, graph.with_copies([torch.full_like(e.source, n if cut else 1) for e, n, cut in counts]))
 
     with without_zeros(network.module):
         plain, whole = run([1]), run(_COPIES)
@@ -85,16 +85,4 @@ def _around(graph: Batch, node_type: int, seed: int, hops: int) -> Batch:
         taken = [reached[edges.target_type][edges.target] for edges in graph.edges]
         for edges, kept in zip(graph.edges, taken, strict=True):
             reached[edges.source_type][edges.source[kept]] = True
-    return _with_edges(graph, taken)
-
-
-def _with_edges(graph: Batch, copies: Sequence[Tensor]) -> Batch:
-    """Return the graph with this many copies of each edge."""
-
-    def repeated(edges: EdgeBatch, counts: Tensor) -> EdgeBatch:
-        rows, ends = torch.repeat_interleave(counts), torch.cat([counts.new_zeros(1), counts.cumsum(0)])
-        columns = {name: getattr(edges, name) for name in ("source", "attr", "weight")}
-        columns = {name: values[rows] for name, values in columns.items() if values is not None}
-        return replace(edges, indptr=ends[edges.indptr].int(), hop_ends=[len(rows)] * len(edges.hop_ends), **columns)
-
-    return replace(graph, edges=[repeated(e, each.long()) for e, each in zip(graph.edges, copies, strict=True)])
+    return graph.with_copies(taken)

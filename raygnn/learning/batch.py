@@ -1,6 +1,7 @@
 """A shard as tensors. Lists run over the store's node types and edge types."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -67,6 +68,14 @@ class EdgeBatch:
     def edge_index(self) -> Tensor:
         return torch.stack([self.source, self.target]).long()
 
+    def with_copies(self, copies: Tensor) -> "EdgeBatch":
+        """Return this many copies of each edge, for a graph in which every node is a seed."""
+        counts = copies.long()
+        rows, ends = torch.repeat_interleave(counts), torch.cat([counts.new_zeros(1), counts.cumsum(0)])
+        columns = {name: getattr(self, name) for name in ("source", "attr", "weight")}
+        columns = {name: values[rows] for name, values in columns.items() if values is not None}
+        return replace(self, indptr=ends[self.indptr].int(), hop_ends=[len(rows)] * len(self.hop_ends), **columns)
+
 
 @dataclass(frozen=True)
 class SeedBatch:
@@ -89,3 +98,6 @@ class Batch:
     key: int
     """The step's random key."""
     shard: int
+
+    def with_copies(self, copies: Sequence[Tensor]) -> "Batch":
+        return replace(self, edges=[edges.with_copies(each) for edges, each in zip(self.edges, copies, strict=True)])

@@ -61,3 +61,7 @@ class Traits:
     """The names of the parameters that its output does not depend on."""
     distributed_call: str | None = None
     """What it calls of `torch.distributed` if there is a process group."""
+    needs_whole_graph: str | None = None
+    """What it does that is right only if every call has the same graph, and the remedy."""
+    ends_in: str | None = None
+    """`softmax` or `sigmoid`, if it returns probabilities."""

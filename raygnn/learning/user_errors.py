@@ -17,6 +17,10 @@ class ModelError(RunError):
     def __init__(self, chain: list[tuple[_Frames, str]], what: str) -> None:
         super().__init__(chain, what)
 
+    @property
+    def last_line(self) -> str:
+        return str(self.args[0][-1][1])
+
     def __str__(self) -> str:
         parts = [
             "Traceback (most recent call last):\n" + "".join(traceback.format_list(frames)) + last_line

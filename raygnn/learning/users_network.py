@@ -19,6 +19,11 @@ from raygnn.learning.wiring import Wiring
 from raygnn.sampling.kernels import derive_key
 from raygnn.spec.errors import InputError
 
+EMBEDDINGS_ADVICE = (
+    "For an embedding of each node, give the nodes no features, and x is a learned one. Or look up a column of x that "
+    "has the nodes' numbers"
+)
+
 
 class Users(Network):
     """The module sees the whole subgraph, as under PyG's `NeighborLoader`."""
@@ -106,9 +111,11 @@ class Users(Network):
             found += f" without {name!r}" if out is None and isinstance(returned, dict) else ""
             row = f", with a score for each of the {outputs} classes or numbers" if outputs else ""
             wanted = f"a dict that has for {name!r} " if self.call.by_type else ""
+            is_whole = isinstance(out, Tensor) and out.dim() == 2 and len(out) > rows
+            advice = f". It sees one subgraph at a time. {EMBEDDINGS_ADVICE}" if is_whole else ""
             raise InputError(
                 f"model: {type(self.module).__name__}.forward returned {found} for {rows} nodes. It must "
-                f"return {wanted}a row for each node{row}"
+                f"return {wanted}a row for each node{row}{advice}"
             )
         if torch.is_grad_enabled() and self.module.training and not out.requires_grad:
             raise InputError(f"model: {type(self.module).__name__}'s output has no gradient. Is it detached?")

@@ -70,6 +70,9 @@ def measure_workload(
         seeds *= 2 + schedule.uniform_negatives + schedule.hard_negatives if manifest.targets.edges else 1
         fan_outs = schedule.num_neighbors, schedule.eval_num_neighbors
         guess = guess_workload(manifest.dimensions, manifest.partitions, seeds, fan_outs)
+        if not layerwise:
+            final = _guess_shape(manifest.dimensions, seeds + schedule.context, fan_outs[1], once_a_hop=True)
+            guess = replace(guess, evaluation=final)
         return replace(
             guess,
             partitions=sizes,
@@ -128,15 +131,17 @@ def guess_workload(
     )
 
 
-def _guess_shape(graph: Dimensions, seeds: int, fan_outs: Sequence[FanOut]) -> ShardShape:
+def _guess_shape(graph: Dimensions, seeds: int, fan_outs: Sequence[FanOut], *, once_a_hop: bool = False) -> ShardShape:
+    """A shard that makes predictions has a node `once_a_hop`, and any other has it once."""
     frontier = float(seeds if graph.timed else min(seeds, graph.nodes))  # With times, nodes come more than once.
     nodes, edges = [int(frontier)], [0]
     for each in fan_outs:
         # Edges lead to nodes of more than average degree, so a fan-out is taken to be reached.
         counts = each if isinstance(each, list) else [each]
         drawn = frontier * (graph.edges / graph.nodes if min(counts) < 0 else max(counts) * _types_into_a_node(graph))
-        drawn = drawn if graph.timed else min(drawn, graph.edges - edges[-1])
-        frontier = drawn if graph.timed else (graph.nodes - nodes[-1]) * -math.expm1(-drawn / graph.nodes)
+        had_nodes, had_edges = (0, 0) if once_a_hop else (nodes[-1], edges[-1])
+        drawn = drawn if graph.timed else min(drawn, graph.edges - had_edges)
+        frontier = drawn if graph.timed else (graph.nodes - had_nodes) * -math.expm1(-drawn / graph.nodes)
         nodes.append(nodes[-1] + round(frontier))
         edges.append(edges[-1] + round(drawn))
     return ShardShape(nodes, edges[1:])

@@ -16,6 +16,7 @@ from raygnn.fullgraph.tracing import NotAStack
 from raygnn.fullgraph.trial import make_stack, warm_up
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.graph.compiled import compile_once, id_dtype
+from raygnn.learning.calling import PlainCall
 from raygnn.learning.tasks import Task
 from raygnn.planning.whole_memory import Budget
 from raygnn.sampling.metering import Phase
@@ -41,7 +42,8 @@ class WholeGraphSteps(PassSteps):
         self._found: tuple[np.ndarray, Tensor] | None = None
 
     def get_ready(self) -> None:
-        learns, name = self._setup.schedule.epochs > 0, type(self._module).__name__
+        learns = self._setup.schedule.epochs > 0
+        name = type(self._module.model if isinstance(self._module, PlainCall) else self._module).__name__
         try:
             stacks = [self._stack(training=False, repeated=False)]
             if learns:

@@ -35,7 +35,7 @@ def try_with_and_without_group(key: str, trial: Callable[[], _Result]) -> tuple[
     except DistributedCall as found:
         raise InputError(
             f"{key}: it calls {found}, but raygnn's trainers are not in torch's default process group, and it sums "
-            "their gradients itself. Remove the call. With training.shards: 1, one process has the whole batch"
+            "their gradients itself. Remove the call. Or make it only if is_initialized(), and set training.shards: 1"
         ) from None
 
 

@@ -35,12 +35,10 @@ def is_linear_in_weights(network: Users) -> bool:
 
     def doubled(share: float) -> Callable[[EdgeBatch], EdgeBatch]:
         def change(edges: EdgeBatch) -> EdgeBatch:
-            twice = torch.arange(len(edges.source)).repeat_interleave(2)
-            attr, weight = (None if each is None else each[twice] for each in (edges.attr, edges.weight))
-            if weight is not None:  # Of a node's self loops, GCN takes only the last.
-                shares = torch.tensor([share, 2 - share]).repeat(len(edges.source))
-                weight = weight * shares.where((edges.source != edges.target)[twice], 1)
-            return replace(edges, indptr=2 * edges.indptr, source=edges.source[twice], attr=attr, weight=weight)
+            shares = torch.tensor([share, 2 - share]).repeat(len(edges.source))
+            twice = edges.with_copies(torch.full_like(edges.source, 2))
+            shares = shares.where(twice.source != twice.target, 1)  # Of a node's self loops, GCN takes only the last.
+            return twice if twice.weight is None else replace(twice, weight=twice.weight * shares)
 
         return change
 
@@ -57,7 +55,7 @@ def find_lookups(network: Users) -> tuple[Lookup, ...]:
         values[:] = _FIRST_MARK + len(columns) + torch.arange(values.shape[1])
         columns += [(*place, column) for column in range(values.shape[1])]
     found = []
-    for (rows, start), (_, indices) in zip(*(_indices(network, each) for each in (zeros, marked)), strict=False):
+    for (rows, start), (_, indices) in zip(indices_used(network, zeros), indices_used(network, marked), strict=False):
         marks = (indices - start).unique().tolist() if indices.shape == start.shape else []
         found += [Lookup(rows, *columns[at]) for mark in marks if 0 <= (at := mark - _FIRST_MARK) < len(columns)]
     return tuple(found)
@@ -85,7 +83,7 @@ class _NotingIndices(TorchFunctionMode):
         return out
 
 
-def _indices(network: Users, batch: Batch) -> list[tuple[int, Tensor]]:
+def indices_used(network: Users, batch: Batch) -> list[tuple[int, Tensor]]:
     with suppress(ModelError, InputError), _NotingIndices() as noting:
         network.run(batch)
     return noting.seen

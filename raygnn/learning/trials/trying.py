@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -14,7 +14,7 @@ from raygnn.learning.objective import Objective
 from raygnn.learning.recipe import Recipe
 from raygnn.learning.tasks import build_task
 from raygnn.learning.traits import Call, Traits
-from raygnn.learning.trials import inputs, reach
+from raygnn.learning.trials import inputs, mistakes, reach
 from raygnn.learning.trials.building import SparingMemory, replace_zeros
 from raygnn.learning.trials.distributed import try_with_and_without_group
 from raygnn.learning.user_errors import ModelError
@@ -24,15 +24,23 @@ from raygnn.spec.errors import InputError
 
 _CPU = torch.device("cpu")
 _LOSS_ROWS = 16
+_PROBABILITIES = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}
 
 
-def try_model(recipe_for: Callable[[bool], Recipe], wiring: Wiring, *, edge_weight: bool) -> Traits:
+@dataclass(frozen=True)
+class _Failure:
+    network: Users
+    error: ModelError | InputError
+    layers: int
+    """How many calls of its layers the model completed before."""
+
+
+def try_model(recipe_for: Callable[[bool], Recipe], wiring: Wiring, *, edge_weight: bool, trains: bool) -> Traits:
     """`recipe_for` takes whether the model is given its inputs by type. `edge_weight` is the job's key.
 
-    A model that fails here is not refused, since it may need a trainer's GPU or files.
+    A model that fails here for no known reason is not refused, since it may need a trainer's GPU or files.
     """
-    with torch.compiler.set_stance("force_eager"):
-        traits, called = try_with_and_without_group("model", partial(_try_calls, recipe_for, wiring, edge_weight))
+    traits, called = try_with_and_without_group("model", partial(_try_calls, recipe_for, wiring, edge_weight, trains))
     return replace(traits, distributed_call=called or traits.distributed_call)
 
 
@@ -53,9 +61,9 @@ def try_loss(objective: Objective) -> Traits:
     return Traits(mixes_seeds=mixes_seeds, distributed_call=called)
 
 
-def _try_calls(recipe_for: Callable[[bool], Recipe], wiring: Wiring, edge_weight: bool) -> Traits:
+def _try_calls(recipe_for: Callable[[bool], Recipe], wiring: Wiring, edge_weight: bool, trains: bool) -> Traits:
     """If no call works, the one that got furthest is kept, so that a trainer shows the error that matters."""
-    failed: list[tuple[int, Traits]] = []
+    failed: list[_Failure] = []
     refusal = None
     for by_type in [True] * wiring.is_named + [False] * (len(set(wiring.widths)) == 1):
         torch.default_generator.manual_seed(0)
@@ -70,16 +78,21 @@ def _try_calls(recipe_for: Callable[[bool], Recipe], wiring: Wiring, edge_weight
             continue
         for call in (each for plain in calls for each in variants(plain, wiring)):
             network = Users(module, wiring, call)
-            if (progress := _layers_before_failing(network)) is None:
-                return _measure(network, recipe)
-            failed.append((progress, _by_its_layers(module, call)))
-    if refusal is not None and not failed:
-        raise refusal
-    return max(failed, key=lambda each: each[0])[1] if failed else Traits()
+            if (failure := _failure_of(network)) is None:
+                return _in_training(network, recipe, _measure(network)) if trains else _measure(network)
+            failed.append(failure)
+    if not failed:
+        if refusal is not None:
+            raise refusal
+        return Traits()
+    furthest = max(failed, key=lambda each: each.layers)
+    if isinstance(furthest.error, InputError):
+        raise furthest.error
+    mistakes.explain_failure(furthest.network, furthest.error)
+    return _by_its_layers(furthest.network.module, furthest.network.call)
 
 
-def _layers_before_failing(network: Users) -> int | None:
-    """Return how many calls of its layers the model completes before it fails, or None if it does not fail."""
+def _failure_of(network: Users) -> _Failure | None:
     done: list[None] = []
     with ExitStack() as hooks, torch.no_grad(), SparingMemory():
         for layer in network.module.modules():
@@ -87,8 +100,8 @@ def _layers_before_failing(network: Users) -> int | None:
                 hooks.enter_context(layer.register_forward_hook(lambda *_: done.append(None)))
         try:
             network.eval().run(network.trial_graph(_CPU).whole(1))
-        except (ModelError, InputError):
-            return len(done)
+        except (ModelError, InputError) as error:
+            return _Failure(network, error, len(done))
     return None
 
 
@@ -103,11 +116,11 @@ def _by_its_layers(module: nn.Module, call: Call) -> Traits:
     )
 
 
-def _measure(network: Users, recipe: Recipe) -> Traits:
+def _measure(network: Users) -> Traits:
     counted = _by_its_layers(network.module, network.call)
     replace_zeros(network.module)
     hops, uses_weights = reach.measure_hops(network), inputs.uses_weights(network)
-    traits = replace(
+    return replace(
         counted,
         runs=True,
         hops=hops or counted.hops,
@@ -117,9 +130,20 @@ def _measure(network: Users, recipe: Recipe) -> Traits:
         uses_edge_features=inputs.uses_edge_features(network),
         lookups=inputs.find_lookups(network),
     )
+
+
+def _in_training(network: Users, recipe: Recipe, traits: Traits) -> Traits:
+    """Add what matters only to a job that trains."""
+    traits = replace(traits, needs_whole_graph=mistakes.need_of_whole_graph(network))
     network.train()
     network.module.training = _has_training_branch_to_try(network.module, recipe)
-    return replace(traits, mixes_seeds=reach.mixes_nodes(network), unreached=_unreached(network))
+    traits = replace(traits, mixes_seeds=reach.mixes_nodes(network))
+    with suppress(ModelError, InputError):
+        outputs = list(network.run(network.trial_graph(_CPU).whole(1)).values())
+        reached = set().union(*map(leaves_behind, outputs))
+        unreached = frozenset(name for name, each in network.module.named_parameters() if each not in reached)
+        return replace(traits, unreached=unreached, ends_in=_PROBABILITIES.get(type(outputs[0].grad_fn).__name__))
+    return traits
 
 
 def _has_training_branch_to_try(module: nn.Module, recipe: Recipe) -> bool:
@@ -129,11 +153,3 @@ def _has_training_branch_to_try(module: nn.Module, recipe: Recipe) -> bool:
     """
     assert recipe.shipped is not None
     return any(True for _ in module.buffers(recurse=False)) or recipe.shipped.mentions("distributed")
-
-
-def _unreached(network: Users) -> frozenset[str]:
-    with suppress(ModelError, InputError):
-        outputs = network.run(network.trial_graph(_CPU).whole(1)).values()
-        reached = set().union(*map(leaves_behind, outputs))
-        return frozenset(name for name, each in network.module.named_parameters() if each not in reached)
-    return frozenset()

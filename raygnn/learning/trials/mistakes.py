@@ -1,0 +1,78 @@
+"""What a model that was written for one whole graph does, and cannot do on sampled subgraphs."""
+
+from contextlib import suppress
+
+import torch
+
+from raygnn.learning.calling import arguments, values_in
+from raygnn.learning.trials.inputs import indices_used
+from raygnn.learning.trials.reach import Chains
+from raygnn.learning.user_errors import ModelError, users_code
+from raygnn.learning.users_network import EMBEDDINGS_ADVICE, Users
+from raygnn.spec.errors import InputError
+
+_CPU = torch.device("cpu")
+_SPOILED = 8  # nodes
+_ATTRIBUTES = {
+    "y": "Labels never reach the model. Compute a loss of your own in task.loss",
+    **dict.fromkeys(("train_mask", "val_mask", "test_mask", "batch_size"), "Return a row for every node"),
+    **dict.fromkeys(("n_id", "node_id"), EMBEDDINGS_ADVICE),
+    "edge_label_index": "Return an embedding for every node. task.decoder scores the pairs",
+    "pos": "Make the positions columns of x",
+    "batch": "Leave it out, since all nodes are of one graph",
+    "edge_attr": "List an edge table's features, or give an edge_attr array",
+    "edge_weight": "Name an edge table's weight, or give an edge_weight array",
+    "edge_type": "Name an edge table's relation, or give an edge_type array",
+}
+
+
+def explain_failure(network: Users, error: ModelError) -> None:
+    """Raise if the model failed for lack of something that a trainer would not have either."""
+    name, call, last_line = f"model: {type(network.module).__name__}.forward", network.call, error.last_line
+    names = getattr(getattr(network.module.forward, "__code__", None), "co_names", ())
+    for attribute, advice in _ATTRIBUTES.items() if call.in_data else ():
+        is_read = f"'{attribute}'" in last_line or (attribute in names and "None" in last_line)
+        if is_read and attribute not in call.in_data:
+            raise InputError(f"{name} reads data.{attribute}, but data has only {', '.join(call.in_data)}. {advice}")
+    if _takes_dense_adjacency(network):
+        raise InputError(
+            f"{name} needs a dense adjacency matrix, which a large subgraph has no room for. Use layers that take an "
+            "edge_index or a sparse adj_t, such as GCNConv for DenseGCNConv"
+        )
+
+
+@torch.no_grad()
+def need_of_whole_graph(network: Users) -> str | None:
+    """Say what a model that runs would get wrong on a subgraph."""
+    batch = network.eval().trial_graph(_CPU).whole(1)
+    places = [torch.arange(nodes.hop_ends[-1]) for nodes in batch.nodes]
+    if any(rows and torch.equal(used, each) for rows, used in indices_used(network, batch) for each in places):
+        return f"looks embeddings up by a node's position, which differs in every subgraph. {EMBEDDINGS_ADVICE}"
+    if _keeps_edges(network):
+        return "keeps the edges of its first call, but every call has another subgraph. Remove that cache"
+    return None
+
+
+def _keeps_edges(network: Users) -> bool:
+    """It does if NaN gets to some other nodes, but not all, of a graph without edges."""
+    chains = Chains(network)
+    batch = chains.with_features({range(_SPOILED): torch.nan})
+    with suppress(ModelError, InputError):
+        has_nan = chains.outputs(batch.with_copies([torch.zeros_like(e.source) for e in batch.edges])).isnan().any(2)
+        return bool(has_nan[0, _SPOILED:].any() and not has_nan[1:].any())
+    return False
+
+
+@torch.no_grad()
+def _takes_dense_adjacency(network: Users) -> bool:
+    call, module = network.call, network.module
+    values = values_in(network.trial_graph(_CPU).whole(1), call, network.wiring)
+    if call.by_type:
+        return False
+    args, kwargs = arguments(call, lambda p: values("adj_t").to_dense() if p in ("edge_index", "adj_t") else values(p))
+    try:
+        with users_code():
+            module(*args, **kwargs)
+    except ModelError:
+        return False
+    return True
