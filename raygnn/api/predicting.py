@@ -92,6 +92,7 @@ def _score(
     job, spec = scoring.job, scoring.job.spec
     wanted = request.splits(spec.task.predict)
     predict = [*wanted, *["embeddings"] * all_embeddings]
+    by_batch = "context" not in scoring.model.settings and request.asks_for_all
 
     def work_on(store: Location, stored: Manifest) -> Work:
         manifest = scoring.model.trained.as_the_models(stored)
@@ -107,7 +108,7 @@ def _score(
         def setup_for(shards: int) -> TrainerSetup:
             setup = job.setup(manifest, shards)
             objective = replace(setup.objective, top_k=request.top_k(manifest))
-            schedule = replace(narrow(setup.schedule), context=scoring.context)
+            schedule = replace(narrow(setup.schedule), context=scoring.context, predicts_by_batch=by_batch)
             return replace(setup, schedule=schedule, objective=objective, embeddings=scoring.embeddings)
 
         return Work(manifest, setup_for)

@@ -54,6 +54,10 @@ class Request:
         ids = None if seeds is None else read_ids(seeds, id_column)
         return cls(ids, None if pairs is None else read_pairs(pairs, edges, targets, say), int(top_k or 0))
 
+    @property
+    def asks_for_all(self) -> bool:
+        return self.ids is None and self.pairs is None and not self.k
+
     def top_k(self, manifest: Manifest) -> int:
         return min(self.k, manifest.node_types[manifest.targets.node_types[-1]].count)
 

@@ -157,7 +157,7 @@ def _rebuilding(job: Job, recorded: Mapping[str, Any], trained_on: TrainedGraph)
         begun = spec.model_copy(update=changes)
         jobs = [replace(job, spec=each) for each in (begun, without_first_defaults(begun))]
         # A function that makes a model is offered relations as sage is, though its module may not take them.
-        jobs.append(replace(job, spec=begun.model_copy(update={"model": Model()}), module=None))
+        jobs.append(replace(job, spec=begun.model_copy(update={"model": Model.model_validate({})}), module=None))
         requests = (each.store_request() for each in jobs)
         is_same = any(each.has_input(trained_on.result["identity"][INPUT]) for each in requests)
     except InputError as error:

@@ -71,6 +71,8 @@ class Schedule:
     """Whether a step's seeds are dealt to its shards at random, and not by partition."""
     context: int = 0
     """How many nodes a training shard starts from, if the model is a user's. See `context_seeds`."""
+    predicts_by_batch: bool = False
+    """Whether predictions are sampled as validation is, which is how raygnn 0.1 made a run's."""
     offered: tuple[str, ...] = ()
     """The held-out splits whose links may be among the top k."""
 
@@ -158,7 +160,8 @@ class Agenda:
     """Whether `splits` are computed in one pass over the whole graph, whatever the mode of training."""
 
     def steps(self, schedule: Schedule) -> Iterator[Step]:
-        final = (replace(step, is_final=True) for split in self.splits for step in schedule.steps(split))
+        is_final = not schedule.predicts_by_batch
+        final = (replace(step, is_final=is_final) for split in self.splits for step in schedule.steps(split))
         return islice(chain(chain.from_iterable(map(schedule.epoch, self.epochs)), final), self.done, None)
 
 

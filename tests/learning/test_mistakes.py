@@ -49,6 +49,8 @@ Dense = made_with(lambda self, x, adj: self.dense(x, adj)[0])
 ByPosition = made_with(lambda self, x, edge_index: self.conv(self.table(torch.arange(len(x))), edge_index))
 WholeTable = made_with(lambda self, x, edge_index: self.conv(self.table.weight, edge_index))
 Softmax = made_with(lambda self, x, edge_index: self.conv(x, edge_index).softmax(1))
+Backwards = made_with(lambda self, x, edge_index: self.conv(x, edge_index.flip(0)))
+BothWays = made_with(lambda self, x, edge_index: self.conv(x, edge_index.flip(0)) + self.conv(x, edge_index))
 LogSoftmax = made_with(lambda self, x, edge_index: self.conv(x, edge_index).log_softmax(1))
 Normed = made_with(lambda self, x, edge_index: self.norm(self.conv(x, edge_index)))
 
@@ -75,6 +77,7 @@ def job_with(name, **keys):
         ("ByPosition", "by a node's position"),
         ("WholeTable", "sees one subgraph at a time"),
         ("Caching", "keeps the edges of its first call"),
+        ("Backwards", "the other way"),
         ("Softmax", "ends in a softmax"),
     ],
 )
@@ -83,7 +86,7 @@ def test_a_model_that_would_be_wrong_on_subgraphs_is_refused(store, name, messag
         job_with(name).check_code(store.manifest, 1)
 
 
-@pytest.mark.parametrize("name", ["LogSoftmax", "Normed"])
+@pytest.mark.parametrize("name", ["LogSoftmax", "Normed", "BothWays"])
 def test_a_sound_model_is_not(store, name):
     job = job_with(name)
     job.check_code(store.manifest, 2)
@@ -107,7 +110,7 @@ def ring(nodes=40, **more):
 
 def test_a_plan_shows_that_a_metric_cannot_pick_an_epoch():
     with pytest.raises(InputError, match="cannot pick the best epoch"):
-        raygnn.plan(ring(), task={"name": "link_prediction", "metric": "recall@100"}, resources=LOCAL)
+        raygnn.plan(ring(), task={"name": "link_prediction", "k": 100, "metric": "recall@100"}, resources=LOCAL)
 
 
 def test_the_guessed_final_pass_has_each_node_at_every_hop():

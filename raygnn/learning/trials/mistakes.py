@@ -50,7 +50,20 @@ def need_of_whole_graph(network: Users) -> str | None:
         return f"looks embeddings up by a node's position, which differs in every subgraph. {EMBEDDINGS_ADVICE}"
     if _keeps_edges(network):
         return "keeps the edges of its first call, but every call has another subgraph. Remove that cache"
+    if _sends_backwards(network):
+        return (
+            "sends messages from edge_index[1] to edge_index[0], but a subgraph has only the edges that lead to its "
+            "seeds. Send them the other way, as flow='source_to_target' does, and turn a directed graph's edges round"
+        )
     return None
+
+
+def _sends_backwards(network: Users) -> bool:
+    chains = Chains(network)
+    with suppress(ModelError, InputError):
+        has_nan = chains.outputs(chains.with_features({_SPOILED: torch.nan})).isnan().any(2).flatten()
+        return bool(has_nan[:_SPOILED].any() and not has_nan[_SPOILED + 1 :].any())
+    return False
 
 
 def _keeps_edges(network: Users) -> bool:
