@@ -16,11 +16,11 @@ from raygnn.graph.keeping import EarlierStore, place_newcomers
 from raygnn.graph.manifest import Manifest
 from raygnn.graph.purpose import Purpose
 from raygnn.graph.rules import with_rules
-from raygnn.graph.splits import TRAIN
+from raygnn.graph.splits import OTHER, TRAIN
 from raygnn.graph.store_files import describe_files
 from raygnn.graph.targets import find_targets
 from raygnn.graph.writer import StoreWriter
-from raygnn.spec.errors import counted
+from raygnn.spec.errors import InputError, counted
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,8 @@ def build_store(
     notes, counts = graph.notes, [nodes.count for nodes in graph.nodes]
     features = [inspect_features(nodes, feature_dtype, notes) for nodes in graph.nodes]
     edges = [_sort_edges(graph, index, scratch) for index in range(len(graph.edges))]
+    if purpose.learns and not purpose.task.on_edges and all(each.given_undirected is None for each in graph.edges):
+        _check_seeds_get_messages(edges, rows.targets.node_type, rows.arrays["node"][rows.split != OTHER])
     sizes = (
         [(nodes.name, nodes.count, x) for nodes, x in zip(graph.nodes, features, strict=True)],
         [(done.adjacency.edges, done.form.columns) for done in edges],
@@ -79,6 +81,19 @@ def _sort_edges(graph: GraphInput, index: int, scratch: Path) -> _SortedEdges:
     adjacency = finish_sorting(sorter, form, spool)
     note_merging(form, reader.rows_to_report, reader.unmerged, adjacency.edges, graph.notes)
     return _SortedEdges(form, adjacency, spool, form.source_type == form.target_type and asymmetry % 2**64 == 0)
+
+
+def _check_seeds_get_messages(edges: list[_SortedEdges], node_type: int, seeds: np.ndarray) -> None:
+    """Users and items may be of one node type, with every edge leaving the labelled nodes."""
+    inbound = [each for each in edges if each.form.target_type == node_type]
+    if any((each.adjacency.indptr[seeds + 1] > each.adjacency.indptr[seeds]).any() for each in inbound):
+        return
+    within = (each.adjacency for each in inbound if each.form.source_type == node_type)
+    if any(np.isin(block.source, seeds).any() for each in within for block in each.blocks(values=False)):
+        raise InputError(
+            "graph.undirected: messages go from an edge's source to its target, and no labelled node is a target, so "
+            "the model would see no neighbours. Set it to true, or to false to keep the edges as they are"
+        )
 
 
 @kernel

@@ -6,8 +6,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
 from raygnn.graph.chunks import GraphInput, add_reverses
 from raygnn.graph.schema import EdgeName, short_names
 from raygnn.spec.errors import InputError, listing
@@ -40,7 +38,6 @@ class WithDirections:
                 edges = add_reverses(edges, {name for name in names if name.reversed() in missing})
             elif spec.undirected is None:
                 edges = add_reverses(edges, _types_to_reverse(graph))
-                _check_labelled_nodes_are_reached(replace(graph, edges=edges))
             yield replace(graph, edges=edges)
 
 
@@ -69,28 +66,6 @@ def _types_to_reverse(graph: GraphInput) -> set[EdgeName]:
     if apart := [short for name, short in zip(names, short_names(names), strict=True) if name.target not in senders]:
         graph.notes.append(f"Not used, since no path joins them to {wanted[0]}: the edges {listing(apart, 5)}.")
     return set(found)
-
-
-def _check_labelled_nodes_are_reached(graph: GraphInput) -> None:
-    """Users and items may be of one node type, with every edge leaving the labelled nodes."""
-    labels = graph.labels
-    inbound = [each for each in graph.edges if each.name.target == labels.node_type]
-    if labels.edges or labels.y is None or not len(labels.y) or any(each.undirected for each in inbound):
-        return
-    is_known = (~np.isnan(labels.y) if labels.y.dtype.kind == "f" else labels.y >= 0).reshape(len(labels.y), -1)
-    is_seed = np.zeros(next(nodes.count for nodes in graph.nodes if nodes.name == labels.node_type), bool)
-    is_seed[is_known.any(axis=1) if labels.node is None else labels.node] = True
-    sends = False
-    for edges in inbound:
-        for chunk in edges.chunks():
-            if is_seed[chunk.target].any():
-                return
-            sends |= edges.name.source == labels.node_type and bool(is_seed[chunk.source].any())
-    if sends:
-        raise InputError(
-            "graph.undirected: messages go from an edge's source to its target, and no labelled node is a target, so "
-            "the model would see no neighbours. Set it to true, or to false to keep the edges as they are"
-        )
 
 
 def _senders(node_type: str, names: Sequence[EdgeName]) -> set[str]:
