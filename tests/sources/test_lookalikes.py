@@ -153,6 +153,11 @@ def test_init_finds_the_ends_behind_other_columns(tmp_path):
     assert (table["source"], table["target"], table["time"]) == ("sender", "receiver", "timestamp")
 
 
+def test_init_passes_over_an_id_that_numbers_the_rows(tmp_path):
+    graph = guessed(tmp_path, {"resultId": SOURCE, "raceId": SOURCE % 7, "driverId": SOURCE % 11})
+    assert list(graph["node_types"]) == ["race", "driver"]
+
+
 def test_init_drops_a_twin_of_few_rows_and_leaves_an_unclear_split_open(tmp_path):
     ids, y = SOURCE[:12], Y[:12]
     nodes = {"id": ids, "label": y, "name": np.array(["ok", "bad"])[y], "a": X[:12, 0], "split": ids % 3}

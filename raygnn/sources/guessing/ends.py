@@ -48,13 +48,14 @@ def find_ends(table: GuessedTable) -> tuple[int, int]:
     return ends[0], ends[1]
 
 
-def _likeness_to_an_end(table: GuessedTable, column: int) -> tuple[bool, bool]:
-    """Return whether a column can hold the ids of nodes, and whether its name says that it does."""
+def _likeness_to_an_end(table: GuessedTable, column: int) -> tuple[bool, ...]:
+    """Return whether a column can hold the ids of nodes, whether its name says so, and whether those ids repeat."""
     name, values = plain(table.file.names[column]), table.head(column)
     is_quantity = re.fullmatch(EVENT_TIME, name) or any(re.fullmatch(FRACTION, each or "") for each in values)
-    is_of_rows = re.fullmatch(rf"({_EVENTS})_?id", name) and len(set(values)) == len(values)
+    repeats = len(set(values)) < len(values)
+    is_of_rows = re.fullmatch(rf"({_EVENTS})_?id", name) and not repeats
     is_named = re.fullmatch(rf"\w+id|(\w+_)?({_SIDES}|{_ROLES}|{_ITEMS}|{_USERS})(_?(\d|name|account))?", name)
-    return not (is_quantity or is_of_rows), bool(is_named)
+    return not (is_quantity or is_of_rows), bool(is_named), bool(is_named and repeats)
 
 
 def type_names(file: Table, ends: tuple[int, int], *, are_listed: bool, kind: str) -> tuple[str, str] | None:
