@@ -112,7 +112,10 @@ class JobSession:
             self._spec = self._spec.model_copy(update={"model": job.fitted(self.manifest).spec.model})
             self._planning = Planning(job, self._spec)
             self._planner = replace(self._planning.planner, shards=self._planner.shards, layerwise=self.is_layerwise)
-            self._workload_of = sampling_from(self.store, self.manifest, layerwise=self.is_layerwise or output is None)
+            context = self._work.setup_for(1).schedule.context if work_on else None
+            self._workload_of = sampling_from(
+                self.store, self.manifest, layerwise=self.is_layerwise or output is None, context=context
+            )
             self._capacity = capacity or connect(_OBJECT_STORE_MARGIN * self._layout(nodes).nodes[0].object_store)
             self.pool, self._scaling = self._reserve()
             stack.callback(lambda: self.pool.close())

@@ -21,7 +21,8 @@ def find_class(name: object, targets: Targets, key: str) -> int:
 def positive_class(given: object, targets: Targets) -> int | None:
     """Return the index of `task.positive`, or None unless there are two classes.
 
-    By default it is true beside false, or else the rarer in the training rows, or else the second.
+    By default it is 1 or true, or a word like yes beside its opposite, or else the rarer in the training rows.
+    Of equally common ones it is the second.
     """
     if targets.kind != "class" or len(targets.classes) != 2:
         if given is None:
@@ -31,6 +32,9 @@ def positive_class(given: object, targets: Targets) -> int | None:
     if given is not None:
         return find_class(given, targets, "task.positive")
     meanings = [_TRUTH.get(_folded(each)) for each in targets.classes]
+    is_one = [_folded(each) in ("1", "true") for each in targets.classes]
+    if sum(is_one) == 1:
+        return is_one.index(True)
     if set(meanings) == {"true", "false"}:
         return meanings.index("true")
     return 0 if targets.mean and targets.mean[0] < targets.mean[1] else 1

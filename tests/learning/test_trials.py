@@ -173,14 +173,16 @@ def test_a_model_that_cannot_be_served_is_refused(store, name, message):
 )
 def test_code_that_would_use_a_process_group_trains_only_in_one_shard(store, keys, called):
     job = job_for(store, **keys)
-    assert job.setup(store.manifest, 1).schedule.shards == 1
+    job.check_code(store.manifest, 1)
     with pytest.raises(InputError, match=f"{called}.*training.shards: 1"):
-        job.setup(store.manifest, 2)
+        job.check_code(store.manifest, 2)
     assert not torch.distributed.is_initialized()
 
 
 def test_a_model_may_ask_whether_there_is_a_process_group(store):
-    assert setup_for(store, model=own("Asking"), training={"shards": 2}).schedule.shards == 2
+    job = job_for(store, model=own("Asking"))
+    job.check_code(store.manifest, 2)
+    assert job.traits(store.manifest).runs
 
 
 @pytest.fixture

@@ -108,7 +108,7 @@ def test_a_column_named_timestamp_gives_the_store_that_naming_it_gives(tmp_path,
     ("columns", "task", "message"),
     [
         ({"paid": DATES}, TIMED, "has 'paid', which may say when"),
-        ({"date": DATES, "time": 1}, "link_prediction", "has 'date', 'time', which may say when"),
+        ({"date": DATES, "time": range(len(DATES))}, "link_prediction", "has 'date', 'time', which may say when"),
         ({"order_date": DATES}, "link_prediction", "has 'order_date', which may say when"),
         ({"time": [None, *DATES[1:]]}, "link_prediction", "If 'time' is not the time, list it under graph.ignore"),
     ],

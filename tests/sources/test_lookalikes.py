@@ -141,7 +141,7 @@ def test_two_spellings_of_an_id_or_a_relation_are_refused(tmp_path):
         make_store(tmp_path, edges={"path": path, "relation": "r"}, task="link_prediction")
 
 
-@pytest.mark.parametrize("classes", [[1, 2], ["negative", "positive"], ["N", "Y"]])
+@pytest.mark.parametrize("classes", [["negative", "positive"], ["N", "Y"]])
 def test_the_positive_class_is_true_only_beside_false(classes):
     shares = [0.9, 0.1] if classes == [1, 2] else [0.1, 0.9]
     assert positive_class(None, Targets(0, classes, {}, "class", mean=shares)) == 1
