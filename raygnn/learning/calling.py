@@ -29,11 +29,28 @@ _NAMES: dict[Part, str] = {
 }
 _PARTS = {name: part for part, names in _NAMES.items() for name in names.split()}
 _COLUMNS: tuple[Part, ...] = ("edge_attr", "edge_weight", "edge_type", "node_type")
+EMBEDDINGS_ADVICE = (
+    "For an embedding of each node, give the nodes no features, and x is a learned one. Or look up a column of x that "
+    "has the nodes' numbers"
+)
+INSTEAD = {
+    "y": "Labels never reach the model. Compute a loss of your own in task.loss",
+    **dict.fromkeys(("train_mask", "val_mask", "test_mask", "batch_size"), "Return a row for every node"),
+    **dict.fromkeys(("n_id", "node_id"), EMBEDDINGS_ADVICE),
+    "edge_label_index": "Return an embedding for every node, and task.decoder scores the pairs",
+    "pos": "Make the positions columns of x",
+    "batch": "Leave it out, since all nodes are of one graph",
+    "edge_attr": "List an edge table's features, or give an edge_attr array",
+    "edge_weight": "Name an edge table's weight, or give an edge_weight array",
+    "edge_type": "Name an edge table's relation, or give an edge_type array",
+    "node_type": "Use graph.node_types",
+}
+"""What to do about each of PyG's attributes that a model may ask for in vain."""
 _LACKING: dict[Part, str] = {
-    "edge_attr": "the graph's edges have no features. List an edge table's features, or give an edge_attr array",
-    "edge_weight": "the graph's edges have no weights. Name an edge table's weight, or give an edge_weight array",
-    "edge_type": "the graph has no relations. Name an edge table's relation, or give an edge_type array",
-    "node_type": "the graph does not name its types. Use graph.node_types",
+    "edge_attr": "the graph's edges have no features",
+    "edge_weight": "the graph's edges have no weights",
+    "edge_type": "the graph has no relations",
+    "node_type": "the graph does not name its types",
 }
 _P = inspect.Parameter
 
@@ -220,13 +237,13 @@ def _tells_types(call: Call, wiring: Wiring) -> bool:
 def _cannot_serve(module: nn.Module, name: str, part: Part | None, wiring: Wiring) -> str:
     needs = f"model: {type(module).__name__}.forward needs {name}"
     if part is None:
-        known = ", ".join(_NAMES)
-        return f"{needs}, which raygnn cannot give. Give that argument a default, or call it one of: {known}"
+        rename = f"Give that argument a default, or call it one of: {', '.join(_NAMES)}"
+        return f"{needs}, which raygnn cannot give. {INSTEAD.get(name, rename)}"
     if part in ("edge_type", "node_type") and wiring.is_named:
         return f"{needs}, but the node types differ in their features' width. Take x_dict and edge_index_dict instead"
     if part == "edge_attr" and any(wiring.edge_features):
         return f"{needs}, but the edge types differ in their features' width. Give them the same features"
-    return f"{needs}, but {_LACKING[part]}, or give {name} the default None"
+    return f"{needs}, but {_LACKING[part]}. {INSTEAD[part]}, or give {name} the default None"
 
 
 def _as_integers(values: Tensor) -> Tensor:

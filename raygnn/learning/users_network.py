@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch_geometric.nn import HeteroConv, Linear, MessagePassing
 
 from raygnn.learning.batch import Batch
-from raygnn.learning.calling import PlainCall, arguments, possible_calls, values_in
+from raygnn.learning.calling import EMBEDDINGS_ADVICE, PlainCall, arguments, possible_calls, values_in
 from raygnn.learning.networks import Encoded, Network
 from raygnn.learning.traits import Call
 from raygnn.learning.trial_graph import TrialGraph
@@ -18,11 +18,6 @@ from raygnn.learning.user_errors import users_code
 from raygnn.learning.wiring import Wiring
 from raygnn.sampling.kernels import derive_key
 from raygnn.spec.errors import InputError
-
-EMBEDDINGS_ADVICE = (
-    "For an embedding of each node, give the nodes no features, and x is a learned one. Or look up a column of x that "
-    "has the nodes' numbers"
-)
 
 
 class Users(Network):

@@ -1,10 +1,12 @@
 """Models that were written for one whole graph are refused before training, and their sound relatives are not."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch_geometric.data import Data
+from torch_geometric.data import Data, HeteroData
 from torch_geometric.nn import DenseGCNConv, GraphNorm, SAGEConv
 
 import raygnn
@@ -12,6 +14,8 @@ from raygnn import InputError
 from raygnn.api.jobs import read_job
 from raygnn.graph.dimensions import Dimensions
 from raygnn.planning.workload import _guess_shape
+from raygnn.sources.conventions import conventions_of
+from raygnn.spec.graph import Graph
 from tests.support.graphs import make_store, untidy_graph
 
 LOCAL = {"executor": "local"}
@@ -45,6 +49,7 @@ def reducing_in_training(self, x, edge_index):
 Caching, Reducing = made_with(caching), made_with(reducing_in_training)
 ReadsIds = made_with(lambda self, data: self.conv(self.table(data.n_id), data.edge_index))
 ReadsLabels = made_with(lambda self, data: self.conv(self.table(data.y), data.edge_index))
+ScoresPairs = made_with(lambda self, x, edge_index, edge_label_index: None)
 Dense = made_with(lambda self, x, adj: self.dense(x, adj)[0])
 ByPosition = made_with(lambda self, x, edge_index: self.conv(self.table(torch.arange(len(x))), edge_index))
 WholeTable = made_with(lambda self, x, edge_index: self.conv(self.table.weight, edge_index))
@@ -73,6 +78,7 @@ def job_with(name, **keys):
     [
         ("ReadsIds", "reads data.n_id, but data has only x, edge_index"),
         ("ReadsLabels", "reads data.y"),
+        ("ScoresPairs", "task.decoder scores the pairs"),
         ("Dense", "needs a dense adjacency matrix"),
         ("ByPosition", "by a node's position"),
         ("WholeTable", "sees one subgraph at a time"),
@@ -111,6 +117,21 @@ def ring(nodes=40, **more):
 def test_a_plan_shows_that_a_metric_cannot_pick_an_epoch():
     with pytest.raises(InputError, match="cannot pick the best epoch"):
         raygnn.plan(ring(), task={"name": "link_prediction", "k": 100, "metric": "recall@100"}, resources=LOCAL)
+
+
+def test_a_typed_model_without_messages_to_the_target_is_refused():
+    data, graph = HeteroData(), ring()
+    data["user"].x, data["user"].y, data["shop"].x = graph.x, torch.arange(40) % 2, graph.x
+    data["user", "buys", "shop"].edge_index = graph.edge_index
+    model = made_with(lambda self, x_dict, edge_index_dict: {"shop": x_dict["shop"]}["user"])(2, 2)
+    with pytest.raises(InputError, match=r"no output for 'user'.*rev_buys"):
+        raygnn.plan(data, model=model, resources=LOCAL)
+
+
+def test_a_store_of_the_first_release_passes_on_that_it_kept_the_first_repeat(store):
+    graph = Graph.model_construct(store="store")
+    assert conventions_of(graph, replace(store.manifest, builder=1))["merge_repeats"] == "first"
+    assert "merge_repeats" not in conventions_of(graph, store.manifest)
 
 
 def test_the_guessed_final_pass_has_each_node_at_every_hop():

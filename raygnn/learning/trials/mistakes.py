@@ -4,36 +4,30 @@ from contextlib import suppress
 
 import torch
 
-from raygnn.learning.calling import arguments, values_in
+from raygnn.learning.calling import EMBEDDINGS_ADVICE, INSTEAD, arguments, values_in
 from raygnn.learning.trials.inputs import indices_used
 from raygnn.learning.trials.reach import Chains
 from raygnn.learning.user_errors import ModelError, users_code
-from raygnn.learning.users_network import EMBEDDINGS_ADVICE, Users
-from raygnn.spec.errors import InputError
+from raygnn.learning.users_network import Users
+from raygnn.spec.errors import InputError, listing
 
 _CPU = torch.device("cpu")
 _SPOILED = 8  # nodes
-_ATTRIBUTES = {
-    "y": "Labels never reach the model. Compute a loss of your own in task.loss",
-    **dict.fromkeys(("train_mask", "val_mask", "test_mask", "batch_size"), "Return a row for every node"),
-    **dict.fromkeys(("n_id", "node_id"), EMBEDDINGS_ADVICE),
-    "edge_label_index": "Return an embedding for every node. task.decoder scores the pairs",
-    "pos": "Make the positions columns of x",
-    "batch": "Leave it out, since all nodes are of one graph",
-    "edge_attr": "List an edge table's features, or give an edge_attr array",
-    "edge_weight": "Name an edge table's weight, or give an edge_weight array",
-    "edge_type": "Name an edge table's relation, or give an edge_type array",
-}
 
 
 def explain_failure(network: Users, error: ModelError) -> None:
     """Raise if the model failed for lack of something that a trainer would not have either."""
     name, call, last_line = f"model: {type(network.module).__name__}.forward", network.call, error.last_line
     names = getattr(getattr(network.module.forward, "__code__", None), "co_names", ())
-    for attribute, advice in _ATTRIBUTES.items() if call.in_data else ():
+    for attribute, advice in INSTEAD.items() if call.in_data else ():
         is_read = f"'{attribute}'" in last_line or (attribute in names and "None" in last_line)
         if is_read and attribute not in call.in_data:
             raise InputError(f"{name} reads data.{attribute}, but data has only {', '.join(call.in_data)}. {advice}")
+    for wanted in (network.wiring.node_types[each] for each in network.wiring.wanted if call.by_type):
+        if last_line.strip() == f"KeyError: {wanted!r}":
+            into = [str(each) for each in network.wiring.edge_types if each[2] == wanted]
+            remedy = f"Give it a layer for {listing(into, 3)}" if into else "Add edges that lead to it"
+            raise InputError(f"{name} has no output for {wanted!r}, as when no message reaches that type. {remedy}")
     if _takes_dense_adjacency(network):
         raise InputError(
             f"{name} needs a dense adjacency matrix, which a large subgraph has no room for. Use layers that take an "
