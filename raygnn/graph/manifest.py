@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 from raygnn.graph.dimensions import Dimensions
 from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup, Features, TimeKind
@@ -114,6 +114,8 @@ class Manifest:
     checksums: dict[str, str] = field(default_factory=dict)
     """The XXH3-128 hash of each file, where it is known."""
     builder: int = BUILDER
+    conventions: dict[str, Any] = field(default_factory=dict)
+    """The keys of `graph` that decided what the input meant. A later graph for a model of this store takes them."""
     folder: str = ""
     """The subfolder that has the files, if they are not beside the manifest."""
     stamps: dict[str, Stamp] = field(default_factory=dict, compare=False)

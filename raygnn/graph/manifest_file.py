@@ -14,7 +14,7 @@ REWRITE = "Write it again with raygnn partition --overwrite"
 
 GRAPH_SCHEMA = records.Schema(
     {
-        Manifest: "fingerprint builder node_types edge_types targets notes folder files checksums",
+        Manifest: "fingerprint builder node_types edge_types targets notes conventions folder files checksums",
         NodeType: "name offsets features has_ids",
         EdgeType: "name source_type target_type counts cut reverse columns table",
         Targets: "node_type classes counts kind edges time transform mean scale can_rank",
@@ -75,7 +75,7 @@ def load_manifest(store: Folder) -> Manifest:
 
 
 def _from_version_1(values: dict[str, Any]) -> dict[str, Any]:
-    return values | {"builder": 1, "folder": "", "checksums": {}}
+    return values | {"builder": 1, "conventions": {"merge_repeats": "first"}, "folder": "", "checksums": {}}
 
 
 def _with_files(store: Folder, manifest: Manifest) -> Manifest:

@@ -9,8 +9,9 @@ import uuid
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from raygnn.graph.manifest import ARRAY_FILE, BUILDER, MANIFEST, Manifest
 from raygnn.graph.manifest_file import encode_manifest, load_manifest
@@ -37,6 +38,8 @@ class Publication:
     find: Callable[[], OpenStore | None]
     """Returns the store if it is there already, and raises if what is there may not be replaced."""
     say: Callable[[str], None]
+    conventions: dict[str, Any] = field(default_factory=dict)
+    """For the manifest."""
 
     def publish(self, fill: Callable[[Folder], Manifest]) -> OpenStore:
         """`fill` writes the arrays in the folder that it is given, and returns their manifest."""
@@ -45,7 +48,9 @@ class Publication:
             if (found := self.find()) is not None:
                 return found
             subfolder = self._begin()
-            manifest = replace(fill(place / subfolder if subfolder else place), folder=subfolder)
+            manifest = replace(
+                fill(place / subfolder if subfolder else place), folder=subfolder, conventions=self.conventions
+            )
             assert all(map(_OWN_FILE.fullmatch, manifest.files)), "ARRAY_FILE must match every file of a store"
             hold.confirm()
             if hold.lost:

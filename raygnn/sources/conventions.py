@@ -23,11 +23,10 @@ _KEYS: dict[type[Section], tuple[str, ...]] = {
 }
 _BINDING = "merge_repeats", "feature_dtype", "match_case", "separator"
 """Another value of these would change what the model is given. The rest are checked against the store."""
-_FIRST_TO_SUM = 3  # Earlier builders kept the first of an edge's repeats.
 
 
 def conventions_of(graph: Graph, manifest: Manifest | None) -> Conventions:
-    """Return those of a job's graph. Of a `graph.store`, only what its manifest shows is known."""
+    """Return those of a job's graph. A `graph.store` has them in its manifest."""
     found = {} if graph.store else _values(graph)
     for kind, tables in (("nodes", graph.node_tables), ("edges", graph.edge_tables)):
         found[kind] = {
@@ -37,8 +36,7 @@ def conventions_of(graph: Graph, manifest: Manifest | None) -> Conventions:
     if graph.split is not None and graph.split.table is None:
         found["split"] = graph.split.model_dump(mode="json")
     if manifest is not None:
-        if graph.store and manifest.builder < _FIRST_TO_SUM:
-            found["merge_repeats"] = "first"
+        found |= manifest.conventions if graph.store else {}
         found["both_ways"] = any(each.reverse == at for at, each in enumerate(manifest.edge_types))
         found["feature_dtype"] = feature_dtype_of(manifest) or found.get("feature_dtype", "fp32")
     return found

@@ -14,6 +14,7 @@ from raygnn.graph.manifest_file import find_manifest, holds_store, read_manifest
 from raygnn.graph.publishing import Publication, own_files
 from raygnn.graph.purpose import Purpose, check_task
 from raygnn.graph.store_files import OpenStore, open_store
+from raygnn.sources.conventions import conventions_of
 from raygnn.sources.source import choose_source
 from raygnn.sources.store_cache import PIECES, cached_name, default_cache, mark_as_used
 from raygnn.spec.errors import DamagedStore, GaveUp, InputError, StoreChanged, counted
@@ -129,7 +130,8 @@ class StoreRequest:
 
         def publication(count: int) -> Publication:
             place = cache / f"{stem}-{count}"
-            return Publication(place, self.fingerprint, count, partial(_reuse, place, lambda _: None), say)
+            find = partial(_reuse, place, lambda _: None)
+            return Publication(place, self.fingerprint, count, find, say, conventions_of(self._graph, None))
 
         if self._graph.partitioner == "hash":
             work = cache / f"{PIECES}-{stem}"
@@ -141,7 +143,7 @@ class StoreRequest:
     def write(self, place: Folder, partitions: int, say: Say, *, overwrite: bool) -> OpenStore:
         """Write the store in `place`, unless it is there. Only with `overwrite` is another store replaced."""
         find = partial(self._find_at, place, partitions, overwrite=overwrite)
-        publication = Publication(place, self.fingerprint, partitions, find, say)
+        publication = Publication(place, self.fingerprint, partitions, find, say, conventions_of(self._graph, None))
         if (found := find()) is not None:
             if found.manifest.builder != BUILDER:
                 say(f"{place} has this input as an earlier raygnn read it. --overwrite builds it as today's does.")

@@ -97,6 +97,14 @@ def test_a_run_on_a_store_passes_on_what_the_store_shows_and_asks_once_that_is_u
     assert is_as_trained("told", bare | {"undirected": True})
 
 
+def test_a_run_on_a_store_passes_on_how_its_repeats_were_merged(tmp_path):
+    job, bare = random_job(tmp_path, "node_classification", "gcn", "weighted", undirected=True)
+    raygnn.partition(graph=job["graph"] | {"partitions": 1, "merge_repeats": "first"}, output=tmp_path / "store")
+    run = raygnn.train(job | {"graph": {"store": tmp_path / "store"}})
+    assert np.allclose(scores(raygnn.predict(run, output=tmp_path / "same", graph=bare)), scores(run.predictions))
+    refused(run, "merge_repeats is 'sum', and the model was trained with 'first'", bare | {"merge_repeats": "sum"})
+
+
 @pytest.mark.slow
 def test_a_lost_store_is_built_again_only_from_the_input_that_it_had(tmp_path):
     job, bare = random_job(tmp_path, cache_dir=tmp_path / "stores")

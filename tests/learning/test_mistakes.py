@@ -1,7 +1,5 @@
 """Models that were written for one whole graph are refused before training, and their sound relatives are not."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import torch
@@ -14,8 +12,6 @@ from raygnn import InputError
 from raygnn.api.jobs import read_job
 from raygnn.graph.dimensions import Dimensions
 from raygnn.planning.workload import _guess_shape
-from raygnn.sources.conventions import conventions_of
-from raygnn.spec.graph import Graph
 from tests.support.graphs import make_store, untidy_graph
 
 LOCAL = {"executor": "local"}
@@ -126,12 +122,6 @@ def test_a_typed_model_without_messages_to_the_target_is_refused():
     model = made_with(lambda self, x_dict, edge_index_dict: {"shop": x_dict["shop"]}["user"])(2, 2)
     with pytest.raises(InputError, match=r"no output for 'user'.*rev_buys"):
         raygnn.plan(data, model=model, resources=LOCAL)
-
-
-def test_a_store_of_the_first_release_passes_on_that_it_kept_the_first_repeat(store):
-    graph = Graph.model_construct(store="store")
-    assert conventions_of(graph, replace(store.manifest, builder=1))["merge_repeats"] == "first"
-    assert "merge_repeats" not in conventions_of(graph, store.manifest)
 
 
 def test_the_guessed_final_pass_has_each_node_at_every_hop():
