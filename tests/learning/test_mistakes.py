@@ -48,6 +48,8 @@ ReadsLabels = made_with(lambda self, data: self.conv(self.table(data.y), data.ed
 ScoresPairs = made_with(lambda self, x, edge_index, edge_label_index: None)
 Dense = made_with(lambda self, x, adj: self.dense(x, adj)[0])
 ByPosition = made_with(lambda self, x, edge_index: self.conv(self.table(torch.arange(len(x))), edge_index))
+BySlice = made_with(lambda self, x, edge_index: self.conv(x + self.table.weight[: len(x)], edge_index))
+Noisy = made_with(lambda self, x, edge_index: self.conv(x + torch.randn_like(x), edge_index))
 WholeTable = made_with(lambda self, x, edge_index: self.conv(self.table.weight, edge_index))
 Softmax = made_with(lambda self, x, edge_index: self.conv(x, edge_index).softmax(1))
 Backwards = made_with(lambda self, x, edge_index: self.conv(x, edge_index.flip(0)))
@@ -77,6 +79,7 @@ def job_with(name, **keys):
         ("ScoresPairs", "task.decoder scores the pairs"),
         ("Dense", "needs a dense adjacency matrix"),
         ("ByPosition", "by a node's position"),
+        ("BySlice", "by a node's position"),
         ("WholeTable", "sees one subgraph at a time"),
         ("Caching", "keeps the edges of its first call"),
         ("Backwards", "the other way"),
@@ -88,7 +91,7 @@ def test_a_model_that_would_be_wrong_on_subgraphs_is_refused(store, name, messag
         job_with(name).check_code(store.manifest, 1)
 
 
-@pytest.mark.parametrize("name", ["LogSoftmax", "Normed", "BothWays"])
+@pytest.mark.parametrize("name", ["LogSoftmax", "Normed", "BothWays", "Noisy"])
 def test_a_sound_model_is_not(store, name):
     job = job_with(name)
     job.check_code(store.manifest, 2)

@@ -55,7 +55,7 @@ def find_lookups(network: Users) -> tuple[Lookup, ...]:
         values[:] = _FIRST_MARK + len(columns) + torch.arange(values.shape[1])
         columns += [(*place, column) for column in range(values.shape[1])]
     found = []
-    for (rows, start), (_, indices) in zip(indices_used(network, zeros), indices_used(network, marked), strict=False):
+    for (rows, start), (_, indices) in zip(_indices_used(network, zeros), _indices_used(network, marked), strict=False):
         marks = (indices - start).unique().tolist() if indices.shape == start.shape else []
         found += [Lookup(rows, *columns[at]) for mark in marks if 0 <= (at := mark - _FIRST_MARK) < len(columns)]
     return tuple(found)
@@ -83,7 +83,7 @@ class _NotingIndices(TorchFunctionMode):
         return out
 
 
-def indices_used(network: Users, batch: Batch) -> list[tuple[int, Tensor]]:
+def _indices_used(network: Users, batch: Batch) -> list[tuple[int, Tensor]]:
     with suppress(ModelError, InputError), _NotingIndices() as noting:
         network.run(batch)
     return noting.seen

@@ -1,11 +1,12 @@
 """What a model that was written for one whole graph does, and cannot do on sampled subgraphs."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
+from torch import nn
 
 from raygnn.learning.calling import EMBEDDINGS_ADVICE, INSTEAD, arguments, values_in
-from raygnn.learning.trials.inputs import indices_used
 from raygnn.learning.trials.reach import Chains
 from raygnn.learning.user_errors import ModelError, users_code
 from raygnn.learning.users_network import Users
@@ -13,6 +14,7 @@ from raygnn.spec.errors import InputError, listing
 
 _CPU = torch.device("cpu")
 _SPOILED = 8  # nodes
+_ROUNDING = 1e-3  # as a share of the largest output
 
 
 def explain_failure(network: Users, error: ModelError) -> None:
@@ -38,18 +40,33 @@ def explain_failure(network: Users, error: ModelError) -> None:
 @torch.no_grad()
 def need_of_whole_graph(network: Users) -> str | None:
     """Say what a model that runs would get wrong on a subgraph."""
-    batch = network.eval().trial_graph(_CPU).whole(1)
-    places = [torch.arange(nodes.hop_ends[-1]) for nodes in batch.nodes]
-    if any(rows and torch.equal(used, each) for rows, used in indices_used(network, batch) for each in places):
-        return f"looks embeddings up by a node's position, which differs in every subgraph. {EMBEDDINGS_ADVICE}"
-    if _keeps_edges(network):
+    if _keeps_edges(network.eval()):
         return "keeps the edges of its first call, but every call has another subgraph. Remove that cache"
+    if _uses_positions(network):
+        return f"looks embeddings up by a node's position, which differs in every subgraph. {EMBEDDINGS_ADVICE}"
     if _sends_backwards(network):
         return (
             "sends messages from edge_index[1] to edge_index[0], but a subgraph has only the edges that lead to its "
             "seeds. Send them the other way, as flow='source_to_target' does, and turn a directed graph's edges round"
         )
     return None
+
+
+def _uses_positions(network: Users) -> bool:
+    """It does if it has a table, and gives different outputs to nodes that are all alike, the same ones each time."""
+    module, batch = network.module, network.trial_graph(_CPU).whole(1)
+    if not [*module.parameters(recurse=False), *(each for each in module.modules() if isinstance(each, nn.Embedding))]:
+        return False
+    batch = batch.with_copies([torch.zeros_like(edges.source) for edges in batch.edges])
+    for nodes in batch.nodes:
+        nodes.dense[1:] = nodes.dense[0]
+    with suppress(ModelError, InputError):
+        first, second = (network.run(replace(batch, key=key)).values() for key in (0, 1))
+        return any(
+            torch.equal(out, again) and bool((out - out[0]).abs().max() > _ROUNDING * out.abs().max())
+            for out, again in zip(first, second, strict=True)
+        )
+    return False
 
 
 def _sends_backwards(network: Users) -> bool:
