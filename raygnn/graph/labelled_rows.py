@@ -26,12 +26,14 @@ def split_labelled(
     noun = "edge" if labels.edges else "node" if labels.node is None else "row"
     assign = partial(assign_splits, wanted=wanted, noun=noun, origin=labels.origin, notes=graph.notes)
     if targets.edges is None or not any(targets.edges.symmetric):
-        return assign(labelled, given, times_of(slice(None), targets, arrays), keys=keys)
+        return assign(labelled, given, times_of(slice(None), targets, arrays), keys=keys, y=arrays["y"])
     source, target, relation = arrays["node"], arrays["target"], arrays["relation"]
     edge = mixed(pair_keys(np.minimum(source, target), np.maximum(source, target), time), relation)
     if given is None:
         first, group = groups_of(edge * labelled)
-        return assign(labelled[first], None, times_of(first, targets, arrays), keys=lambda: keys()[first])[group]
+        return assign(
+            labelled[first], None, times_of(first, targets, arrays), keys=lambda: keys()[first], y=arrays["y"][first]
+        )[group]
     stated = graph.edges[targets.edges.types[0]].given_undirected
     if stated is not False:
         for column in arrays["y"].reshape(len(edge), -1).T:

@@ -28,10 +28,12 @@ def assign_splits(
     noun: str,
     origin: str,
     notes: list[str],
+    y: np.ndarray | None = None,
 ) -> np.ndarray:
     """Return each row's index into `SPLITS`. Fractions and times in the spec win over the `given` split.
 
-    Random splits go by the rows' `keys`, so that a row stays in its split when others are added or moved.
+    Random splits go by the rows' `keys`, so that a row stays in its split when others are added or moved. They give
+    training two different labels, if `y` has two.
     """
     if not labelled.any():
         problem = "there are no edges to predict" if noun == "link" else f"no {noun} has a label"
@@ -57,7 +59,7 @@ def assign_splits(
             "by random fractions"
         )
     elif times is None or wanted.by == "random":
-        return _by_fractions(labelled, wanted.fractions, mixed(mixed(wanted.seed, np.zeros(1)), keys()))
+        return _by_fractions(labelled, wanted.fractions, mixed(mixed(wanted.seed, np.zeros(1)), keys()), y)
     else:
         time = times.values
         starts = _given_starts(wanted, times.kind) if wanted.starts else _starts(time[labelled], wanted.fractions)
@@ -146,10 +148,16 @@ def _given_starts(wanted: Split, kind: TimeKind) -> list[float]:
     return list(starts.tolist())
 
 
-def _by_fractions(labelled: np.ndarray, fractions: tuple[float, ...], keys: np.ndarray) -> np.ndarray:
+def _by_fractions(
+    labelled: np.ndarray, fractions: tuple[float, ...], keys: np.ndarray, y: np.ndarray | None
+) -> np.ndarray:
     rows = np.flatnonzero(labelled)
     rows = rows[np.argsort(keys[rows], kind="stable")]
-    split = np.full(len(labelled), OTHER, np.int8)
-    for code, members in zip((TRAIN, VAL, TEST), np.split(rows, _ends(fractions, len(rows))), strict=False):
+    split, ends = np.full(len(labelled), OTHER, np.int8), _ends(fractions, len(rows))
+    if y is not None and (other := int((y != y[rows[0]]).reshape(len(y), -1).any(axis=1)[rows].argmax())):
+        ends = np.maximum(ends, 2)
+        if other >= ends[0]:
+            rows[[ends[0] - 1, other]] = rows[[other, ends[0] - 1]]
+    for code, members in zip((TRAIN, VAL, TEST), np.split(rows, ends), strict=False):
         split[members] = code
     return split

@@ -15,7 +15,7 @@ from raygnn.runtime.ray import backend
 from tests.support.clusters import free_port
 from tests.support.nodes import node
 
-NODES, EDGES = "id,x,label\na,1,p\nb,2,q\nc,3,r\n", "source,target\na,b\nb,c\n"
+NODES, EDGES = "id,x,label\na,1,p\nb,2,q\nc,3,p\n", "source,target\na,b\nb,c\n"
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 import yaml
 
+import raygnn
 from raygnn.api.starter import write_starter
 from raygnn.graph.manifest import Targets
 from raygnn.learning.classes import positive_class
@@ -163,3 +164,12 @@ def test_init_drops_a_twin_of_few_rows_and_leaves_an_unclear_split_open(tmp_path
     nodes = {"id": ids, "label": y, "name": np.array(["ok", "bad"])[y], "a": X[:12, 0], "split": ids % 3}
     graph = guessed(tmp_path, {"source": ids, "target": ids[::-1]}, nodes)
     assert (graph["nodes"]["features"], graph["ignore"]) == (["a"], ["name"])
+
+
+@pytest.mark.parametrize("rare", range(5))
+def test_a_drawn_split_gives_training_the_only_row_of_a_second_class(rare):
+    nodes = pd.DataFrame({"id": range(5), "label": np.arange(5) == rare})
+    edges = pd.DataFrame({"source": range(4), "target": range(1, 5)})
+    piece = raygnn.sample(graph={"nodes": nodes, "edges": edges}, seeds=5)
+    assert sorted(piece.y[piece.train_mask].tolist()) == [0, 0, 1]
+    assert piece.val_mask.sum() == piece.test_mask.sum() == 1
