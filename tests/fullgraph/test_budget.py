@@ -18,7 +18,6 @@ from raygnn.spec.units import GB, MB
 from raygnn.storage.space import Space
 from raygnn.training.messages import Rendezvous
 from tests.support.graphs import StoreContents, make_store, untidy_graph
-from tests.support.marks import slow_but
 from tests.support.passes import connected_trainer, train_whole, train_with_pyg, whole_setup
 
 
@@ -56,7 +55,8 @@ def star(tmp_path_factory):
     return make_store(tmp_path_factory.mktemp("star"), arrays), arrays
 
 
-@pytest.mark.parametrize("name", slow_but(["sage", "gat"], "sage"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sage", "gat"])
 def test_a_hub_whose_neighbours_pass_the_budget_is_split(ranks, star, name):
     keys = {"model": {"name": name, "hidden": 96, "dropout": 0}, "training": {"epochs": 1}}
     setup = whole_setup(star[0], **keys, resources={"device_memory": "32MB"})
@@ -71,6 +71,7 @@ def test_a_hub_is_refused_for_a_layer_that_needs_all_neighbours_at_once(ranks, s
         ranks.call(growth_and_loss, star[0].path, setup)
 
 
+@pytest.mark.slow
 def test_a_budget_too_small_for_the_model_is_refused_with_the_least_that_would_do(ranks, tmp_path):
     store, keys = (
         make_store(tmp_path, untidy_graph()),

@@ -25,7 +25,7 @@ def graph(tmp_path_factory):
     return make_store(tmp_path_factory.mktemp("graph"), arrays, 3), arrays
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_but(MODELS, "sage"))
 def test_every_strategy_on_any_number_of_trainers_equals_pyg(ranks, graph, name):
     keys = {"model": built_in(name), "training": {"epochs": 3}}
     expected, seen = train_with_pyg(*graph, **keys), {}
@@ -37,7 +37,7 @@ def test_every_strategy_on_any_number_of_trainers_equals_pyg(ranks, graph, name)
     assert seen == {"hybrid": [True, True], "cache": [True, False], "communicate": [False, True]}
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", slow_but(MODELS, "gcn"))
 def test_sparse_features_of_an_undirected_graph_equal_pyg(ranks, tmp_path, name):
     arrays = untidy_graph(sparse=True)
     store = make_store(tmp_path, arrays, 2, undirected=True)
@@ -48,7 +48,7 @@ def test_sparse_features_of_an_undirected_graph_equal_pyg(ranks, tmp_path, name)
         assert_same(train_whole(ranks, store, 2, **keys), train_with_pyg(store, arrays, **keys))
 
 
-@pytest.mark.parametrize("name", ["Residual", "sequential", "jumping", "NoEdges", "Tuned"])
+@pytest.mark.parametrize("name", slow_but(["Residual", "sequential", "jumping", "NoEdges", "Tuned"], "Residual"))
 def test_a_users_stack_equals_pyg(ranks, graph, name):
     keys = {"model": users(name), "training": {"epochs": 3}}
     expected = train_with_pyg(*graph, **keys)
@@ -57,7 +57,10 @@ def test_a_users_stack_equals_pyg(ranks, graph, name):
         assert_same(train_whole(ranks, graph[0], trainers, Conditions(chunk_bytes=40_000), **keys), expected)
 
 
-@pytest.mark.parametrize("model", [*(built_in(name, dropout=0.4) for name in MODELS), users("Residual", dropout=0.3)])
+WITH_DROPOUT = [*(built_in(name, dropout=0.4) for name in MODELS), users("Residual", dropout=0.3)]
+
+
+@pytest.mark.parametrize("model", slow_but(WITH_DROPOUT, WITH_DROPOUT[2]))
 def test_chunks_disks_and_devices_change_nothing(ranks, graph, model):
     keys = {"model": model, "training": {"epochs": 2}}
     whole = train_whole(ranks, graph[0], **keys)
@@ -68,7 +71,7 @@ def test_chunks_disks_and_devices_change_nothing(ranks, graph, model):
     assert all(each["disk_bytes"] > 0 and each["chunks"] > 2 * whole.usage[0]["chunks"] for each in on_disk.usage)
 
 
-@pytest.mark.parametrize("name", slow_but(MODELS, "sage", "gat"))
+@pytest.mark.parametrize("name", slow_but(MODELS, "gin"))
 def test_with_dropout_it_equals_sampling_every_neighbour(ranks, graph, name):
     model, training = built_in(name, dropout=0.3, layers=2), {"epochs": 100, "num_neighbors": [-1, -1]}
     sampled = ranks.train(graph[0], model=model, training=training)
@@ -77,7 +80,7 @@ def test_with_dropout_it_equals_sampling_every_neighbour(ranks, graph, name):
     np.testing.assert_allclose(whole.scores, sampled.scores, atol=1e-4)
 
 
-@pytest.mark.parametrize("name", ["gat", "sage"])
+@pytest.mark.parametrize("name", slow_but(["gat", "sage"], "gat"))
 def test_running_out_of_memory_in_the_middle_of_a_pass_changes_nothing(ranks, graph, name):
     keys = {"model": built_in(name), "training": {"epochs": 2}}
     ours = train_whole(ranks, graph[0], 2, Conditions(most_rows=12), **keys)
@@ -103,6 +106,7 @@ def test_one_layer_and_no_edges_and_no_validation(ranks, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_a_slow_trainer_is_found_by_measuring(ranks, graph):
     keys = {"model": built_in("sage", layers=2), "training": {"epochs": 2}}
     ours = train_whole(ranks, graph[0], 2, Conditions(slowness=None, row_s=(0, 5e-4)), **keys)

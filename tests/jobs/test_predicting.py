@@ -27,6 +27,7 @@ def contents(folder):
     return {file: file.read_bytes() for file in folder.rglob("*") if file.is_file()}
 
 
+@pytest.mark.slow
 def test_whole_graph_training_gives_the_curve_of_plain_ranks(job, ranks):
     job["model"] |= {"name": "gat", "layers": 3}
     job["training"] = {"mode": "full_graph", "epochs": 100, "lr": 0.01}

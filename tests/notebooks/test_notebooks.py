@@ -51,7 +51,7 @@ def test_training_after_an_interrupted_cell(home):
     assert interrupted.outputs[-1]["ename"] == "Interrupted"
     assert "is saved" in shown(interrupted) and "<polyline" in shown(interrupted)
     assert raygnn.load_run(home / "endless").result["status"] == "interrupted"
-    assert "validation accuracy" in shown(trained) and "<td>test</td>" in shown(trained)
+    assert "validation accuracy" in shown(trained) and "<th>test baseline</th>" in shown(trained)
     assert "<th>prediction</th>" in shown(table) and float(shown(accuracy, "text/plain")) > 0.85
     assert "With 2 trainers instead of 1" in shown(compared)
     assert float(re.search(r"^test +([\d.]+)$", shown(from_tables, "text/plain"), re.MULTILINE)[1]) > 0.85

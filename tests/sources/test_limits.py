@@ -23,6 +23,7 @@ RING = np.array([np.arange(30), (np.arange(30) + 1) % 30])
 LONG = "z" * 100_000
 
 
+@pytest.mark.slow
 def test_each_oversized_input_is_refused_under_a_cap_on_memory_and_time(tmp_path):
     command = [sys.executable, "-m", "tests.sources.oversized", tmp_path]
     child = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -26,6 +26,7 @@ print(raygnn.partition(graph={"nodes": {"path": nodes, "features": "age"}, "edge
 """
 
 
+@pytest.mark.slow
 def test_tables_are_read_in_a_notebook_without_ipywidgets(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

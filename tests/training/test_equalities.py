@@ -44,7 +44,7 @@ def test_many_trainers_equal_one(ranks, stores, model):
         assert_same(alone, ranks.train(stores[3], trainers, **keys))
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", slow_but(MODELS, "gat", "gin"))
 def test_partitioned_equals_unpartitioned(ranks, stores, model):
     keys = {"model": MODELS[model], "training": {**SAMPLED, "shards": 1}}
     assert_same(ranks.train(stores[1], **keys), ranks.train(stores[3], **keys))

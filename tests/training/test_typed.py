@@ -45,6 +45,7 @@ def assert_same(one, other, atol=1e-4):
     assert other.metrics == {split: pytest.approx(metrics, abs=1e-4) for split, metrics in one.metrics.items()}
 
 
+@pytest.mark.slow
 def test_many_trainers_equal_one(ranks, stores):
     keys = {"task": TASK, "model": MODELS["sage"], "training": {**SAMPLED, "shards": 3}}
     alone = ranks.train(stores[3], 1, **keys)
@@ -104,7 +105,7 @@ def test_every_neighbour_equals_plain_pyg_without_the_steps_links(ranks, stores,
 
 
 @pytest.mark.parametrize("layerwise", [False, True], ids=["sampled", "layerwise"])
-@pytest.mark.parametrize("model", slow_but([*MODELS, *OWN], "sage", "gat", "converted"))
+@pytest.mark.parametrize("model", slow_but([*MODELS, *OWN], "sage", "converted"))
 def test_scores_and_ranks_are_those_of_the_plain_module_on_the_whole_graph(ranks, stores, model, layerwise):
     store, training = (
         stores[3],
