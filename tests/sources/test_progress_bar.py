@@ -8,6 +8,7 @@ from pathlib import Path
 import duckdb
 import nbformat
 import pandas as pd
+import pytest
 from nbclient import NotebookClient
 
 import raygnn
