@@ -14,7 +14,7 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -m compileall -q raygnn tests/support
 	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib || true
-	$(BIN)/python -m raygnn.training.precompile
+	$(BIN)/raygnn precompile
 	touch $@
 
 demo: install

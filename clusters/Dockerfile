@@ -14,7 +14,7 @@ COPY jobs /opt/raygnn/jobs
 RUN useradd --create-home --uid 1000 ray
 USER 1000
 WORKDIR /home/ray
-RUN python -m raygnn.training.precompile
+RUN raygnn precompile
 
 # The image holds no token, and Ray does not start without one. Some clusters mount NVIDIA's driver at that path.
 ENV RAY_AUTH_MODE=token \

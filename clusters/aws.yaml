@@ -65,7 +65,7 @@ setup_commands:
   - python3 -m venv ~/raygnn-venv
   - grep -q raygnn-venv ~/.bashrc || echo 'export PATH=~/raygnn-venv/bin:$PATH' >> ~/.bashrc
   - cd ~/raygnn-source && rm -rf build && ~/raygnn-venv/bin/pip install --constraint constraints.txt .
-  - ~/raygnn-venv/bin/python -m raygnn.training.precompile
+  - ~/raygnn-venv/bin/raygnn precompile
 head_setup_commands:
   - ~/raygnn-venv/bin/pip install --constraint ~/raygnn-source/constraints.txt boto3  # for the autoscaler
 

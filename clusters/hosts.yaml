@@ -25,7 +25,7 @@ setup_commands:
   - python3 -m venv ~/raygnn-venv
   - grep -q raygnn-venv ~/.bashrc || echo 'export PATH=~/raygnn-venv/bin:$PATH' >> ~/.bashrc
   - cd ~/raygnn-source && rm -rf build && ~/raygnn-venv/bin/pip install --constraint constraints.txt .
-  - ~/raygnn-venv/bin/python -m raygnn.training.precompile
+  - ~/raygnn-venv/bin/raygnn precompile
 
 # The wait lets `ray job stop` end in a checkpoint.
 head_start_ray_commands:

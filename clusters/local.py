@@ -19,7 +19,7 @@ from typing import NoReturn
 import psutil
 
 from raygnn.spec.units import MB, parse_size
-from raygnn.storage.places import USERS_HOME
+from raygnn.storage.cache_folder import USERS_HOME
 
 HOST = "127.0.0.1"
 TIMEOUT_S = 120

@@ -12,11 +12,13 @@ if TYPE_CHECKING:
     from raygnn.api.partitioning import partition
     from raygnn.api.planning import Plan, plan
     from raygnn.api.predicting import predict
-    from raygnn.api.reporting import Report, report
-    from raygnn.api.results import Run, load_run
+    from raygnn.api.reporting import report
     from raygnn.api.running import Running, start
     from raygnn.api.sampling import sample
     from raygnn.api.training import train
+    from raygnn.jobs.saved.run import Run, load_run
+    from raygnn.models.typed import TypedGNN
+    from raygnn.reporting.report import Report
     from raygnn.spec.errors import InputError, RunError
     from raygnn.spec.job import JobSpec
 
@@ -32,6 +34,7 @@ __all__ = [
     "Run",
     "RunError",
     "Running",
+    "TypedGNN",
     "launch",
     "load_run",
     "loader",
@@ -51,12 +54,13 @@ _HOMES = {
     "JobSpec": "spec.job",
     "Loader": "api.loading",
     "Plan": "api.planning",
-    "Report": "api.reporting",
-    "Run": "api.results",
+    "Report": "reporting.report",
+    "Run": "jobs.saved.run",
     "RunError": "spec.errors",
     "Running": "api.running",
+    "TypedGNN": "models.typed",
     "launch": "api.launching",
-    "load_run": "api.results",
+    "load_run": "jobs.saved.run",
     "loader": "api.loading",
     "partition": "api.partitioning",
     "plan": "api.planning",

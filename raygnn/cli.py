@@ -13,7 +13,7 @@ import typer
 
 import raygnn
 from raygnn.spec.errors import RESUMABLE, InputError, Interrupted, RunError
-from raygnn.storage.places import take_users_home
+from raygnn.storage.cache_folder import take_users_home
 
 app = typer.Typer(
     help="Train graph neural networks on Ray.",
@@ -80,7 +80,7 @@ def submit(
 ) -> None:
     """Send a job, its inputs and its code to a Ray cluster, and follow its log. Ctrl-C leaves it running."""
     with _exit_status():
-        from raygnn.api.submitting import without_credentials
+        from raygnn.jobs.background.submitted import without_credentials
 
         running = raygnn.start(job, cluster=cluster, overrides=_parsed(overrides), overwrite=overwrite)
         address = without_credentials(cluster)
@@ -91,7 +91,7 @@ def submit(
 @app.command(hidden=True)
 def run_for_parent(descriptor: int) -> None:
     with _exit_status():
-        from raygnn.api.background import run_for_parent
+        from raygnn.jobs.background.process import run_for_parent
 
         run_for_parent(descriptor)
 
@@ -222,6 +222,15 @@ def prune(
 
 
 @app.command()
+def precompile() -> None:
+    """Compile raygnn's kernels now, as when you build an image. Otherwise the first job on each machine does it."""
+    from raygnn.jobs.precompile import precompile
+
+    with _exit_status():
+        precompile()
+
+
+@app.command()
 def schema() -> None:
     """Print the JSON Schema of a job file, for editors."""
     from raygnn.api.starter import schema_text
@@ -230,7 +239,7 @@ def schema() -> None:
 
 
 def _parsed(overrides: list[str] | None) -> dict[str, object]:
-    from raygnn.spec.loading import parse_overrides
+    from raygnn.spec.loading.loader import parse_overrides
 
     return parse_overrides(overrides or [])
 

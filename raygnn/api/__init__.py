@@ -1,1 +1,1 @@
-"""The Python front door. `raygnn/__init__.py` lists its public names."""
+"""The public functions. `raygnn/__init__.py` lists their names."""

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from raygnn.sources.store_cache import CacheEntry, default_cache, list_cache
+from raygnn.sources.stores.cache import CacheEntry, default_cache, list_cache
 from raygnn.spec.errors import InputError
 from raygnn.spec.fields import given_location
 from raygnn.spec.units import format_size

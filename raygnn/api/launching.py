@@ -11,9 +11,9 @@ from raygnn.control.membership.launcher import NodeRequest, Slot
 from raygnn.control.membership.monitor import ClusterMonitor
 from raygnn.control.membership.reservations import when_possible
 from raygnn.control.node_agent import AgentSettings
-from raygnn.planning.admission import StartRequest, headroom
-from raygnn.planning.footprint import NODE_AGENT, WORKER, Footprint
-from raygnn.planning.spreading import Request, Share, spread
+from raygnn.planning.memory.admission import StartRequest, headroom
+from raygnn.planning.memory.footprint import NODE_AGENT, WORKER, Footprint
+from raygnn.planning.placement.spreading import Request, Share, spread
 from raygnn.runtime.ray import cluster
 from raygnn.runtime.ray.actors import ActorFactory
 from raygnn.runtime.ray.executor import RayExecutor

@@ -5,15 +5,15 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Self
 
-from raygnn.api.jobs import Job, read_job
-from raygnn.graph.manifest import SPLITS, Manifest
-from raygnn.graph.store_files import fetched
-from raygnn.graph.user_ids import UserIds
-from raygnn.runs.events import Event, EventLog
+from raygnn.graph.format.manifest import SPLITS, Manifest
+from raygnn.graph.format.store_files import fetched
+from raygnn.graph.format.user_ids import UserIds
+from raygnn.jobs.job import Job, read_job
 from raygnn.runtime.backend import backend_for
 from raygnn.spec.errors import InputError, suggest
 from raygnn.spec.job import Model, Trainers
 from raygnn.storage.folders import Location
+from raygnn.telemetry.events import Event, EventLog
 from raygnn.training.messages import TrainerSetup
 
 if TYPE_CHECKING:
@@ -26,9 +26,9 @@ class Loader:
     def __init__(self, job: Job) -> None:
         backend, events = backend_for(job.spec.resources), EventLog(_print_note)
         with ExitStack() as stack, backend.booting():
-            from raygnn.api.session import JobSession, Work
             from raygnn.control import serving
-            from raygnn.learning.pyg_piece import is_plain
+            from raygnn.jobs.pyg.subgraph import is_plain
+            from raygnn.jobs.session import JobSession, Work
 
             def work_on(_: Location, manifest: Manifest) -> Work:
                 return Work(manifest, lambda shards: _counting_weights_once(job.setup(manifest, shards)))
@@ -73,7 +73,7 @@ class Loader:
         self.close()
 
     def _batches(self, split: str, epoch: int | None) -> Iterator[Any]:
-        from raygnn.learning.pyg_piece import as_batch
+        from raygnn.jobs.pyg.subgraph import as_batch
 
         for shard, features in self._open().serve(self._schedule.steps(split, epoch)):
             yield as_batch(self._manifest, shard, features, self._ids)
@@ -100,7 +100,7 @@ def loader(job: Any = None, /, *, overrides: Mapping[str, Any] | None = None, **
 
 def _counting_weights_once(setup: TrainerSetup) -> TrainerSetup:
     """A loop that ignores `edge_weight` needs a sample by weight. One that multiplies by it needs it corrected."""
-    if setup.schedule.sampling != "auto" or not any(setup.wiring.edge_weights):
+    if setup.schedule.sampling != "auto" or not any(setup.dims.edge_weights):
         return setup
     return replace(setup, schedule=setup.schedule.weighing_messages(linearly=True))
 

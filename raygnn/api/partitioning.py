@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from contextlib import closing
 from typing import Any
 
-from raygnn.api.jobs import read_job
-from raygnn.graph.store import Store
-from raygnn.runs.folder import check_output
+from raygnn.graph.format.store import Store
+from raygnn.jobs.job import read_job
+from raygnn.runs.folder.run_folder import check_output
 from raygnn.spec.errors import InputError
 from raygnn.spec.fields import given_location
-from raygnn.storage.folders import open_folder
+from raygnn.storage.locations import open_folder
 
 
 def partition(

@@ -1,36 +1,31 @@
-"""`raygnn.plan`, and the planning that `raygnn.train` shares with it."""
+"""`raygnn.plan`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import raygnn
-from raygnn.api.fitting import check_fit
-from raygnn.api.inference import ends_layerwise
-from raygnn.api.jobs import Job, read_job
-from raygnn.api.judging import Judging
-from raygnn.graph.dimensions import Dimensions
-from raygnn.graph.manifest import Manifest
-from raygnn.planning.estimates import Estimates, Measured
+from raygnn.fullgraph.hybrid.splitting import Split
+from raygnn.graph.format.dimensions import Dimensions
+from raygnn.graph.format.manifest import Manifest
+from raygnn.jobs.checks.evaluation import EvaluationSetup
+from raygnn.jobs.checks.inference import ends_layerwise
+from raygnn.jobs.checks.settings import check_fit
+from raygnn.jobs.job import read_job
+from raygnn.jobs.planning import Planning, sampling_from
+from raygnn.planning.memory.estimates import Estimates
 from raygnn.planning.nodes import Machine, Node, NotYet
-from raygnn.planning.plan import Layout
-from raygnn.planning.planner import Planner, WorkloadOf, guessing
-from raygnn.planning.splitting import Split
-from raygnn.planning.workload import Workload, measure_workload
-from raygnn.runs.events import EventLog
-from raygnn.runs.measurements import Measurements
+from raygnn.planning.placement.layout import Layout
+from raygnn.planning.placement.planner import guessing
 from raygnn.runtime.backend import Backend, backend_for
-from raygnn.sampling.schedule import Schedule
+from raygnn.sampling.schedule.steps import Schedule
+from raygnn.spec.defaults.first_release import DEFAULTS
 from raygnn.spec.errors import InputError
-from raygnn.spec.first_defaults import DEFAULTS
 from raygnn.spec.job import MOST_TRAINERS, JobSpec
-from raygnn.spec.loading import load_section
+from raygnn.spec.loading.loader import load_section
 from raygnn.spec.sizing import MOST_NODES, GraphSize, NodeGroup
 from raygnn.spec.units import parse_size
-from raygnn.storage import fingerprints
-from raygnn.storage.folders import Location
-from raygnn.storage.places import cache_folder
+from raygnn.telemetry.events import EventLog
 
 _RAYS_SHARE = 0.3  # of a node's memory, which Ray by default sets aside for its object store
 
@@ -116,7 +111,7 @@ def plan(
         layout.notes.append(f"As the cluster is now, the job would first wait for {need}.")
     if store is not None and layout.problem is None:
         checked.check_code(store[1], layout.shards)
-        Judging.of(checked, *store, Schedule.of(checked.spec, store[1], layout.shards), DEFAULTS).check()
+        EvaluationSetup.of(checked, *store, Schedule.of(checked.spec, store[1], layout.shards), DEFAULTS).check()
     layout.notes.extend(notes)
     if not layout.is_whole or layout.problem is not None:
         return Plan(layout)
@@ -128,7 +123,7 @@ def plan(
 
 
 def _preview(store: Path, manifest: Manifest, layout: Layout, estimates: Estimates, strategy: str) -> Split:
-    from raygnn.planning.preview import preview
+    from raygnn.fullgraph.hybrid.preview import preview
 
     costs = estimates.measured.costs if estimates.measured else None
     if costs is None or (layout.trainers > 1 and not costs.link.byte_s):
@@ -140,59 +135,6 @@ def _preview(store: Path, manifest: Manifest, layout: Layout, estimates: Estimat
     split = preview(store, manifest, costs, strategy, rooms)
     layout.notes.extend([*split.describe(), f"The costs of a vertex, an edge and a byte are {origin}."])
     return split
-
-
-class Planning:
-    """A job's planner, with what earlier runs of its model have measured."""
-
-    def __init__(self, job: Job, spec: JobSpec) -> None:
-        """`spec` is the job's, as its executor can run it."""
-        self._spec = spec
-        self._code = job.user_model and job.user_model.code_fingerprint()
-        self._measurements = Measurements(cache_folder() / "measurements")
-        self.planner = Planner(spec, self.measured)
-
-    def measured(self, graph: Dimensions, on_gpus: bool) -> Measured | None:
-        return self._measurements.get(self._key(graph, on_gpus))
-
-    def record(self, graph: Dimensions, on_gpus: bool, measured: Measured) -> None:
-        self._measurements.put(self._key(graph, on_gpus), measured)
-
-    def _key(self, graph: Dimensions, on_gpus: bool) -> str:
-        """A graph that has only grown a little, as from one night to the next, keeps its key."""
-        spec = self._spec
-        sizes = (
-            graph.nodes.bit_length(),
-            graph.edges.bit_length(),
-            graph.features,
-            graph.classes,
-            graph.sparse,
-            graph.edge_types,
-            graph.edge_features,
-        )
-        model = spec.to_dict()["model"], self._code, spec.num_layers, spec.task.name
-        return fingerprints.of_value(
-            [raygnn.__version__, model, sizes, on_gpus, spec.training.mode, spec.training.epochs > 0]
-        )
-
-
-def sampling_from(
-    store: Location, manifest: Manifest, *, layerwise: bool = True, context: int | None = None
-) -> WorkloadOf:
-    """`context` is a saved model's `Schedule.context`."""
-    known: dict[tuple[int, int], Workload] = {}
-
-    def workload_of(spec: JobSpec, shards: int) -> Workload:
-        key = spec.training.batch_size, shards
-        if key not in known:
-            schedule = Schedule.of(spec, manifest, shards)
-            schedule = schedule if context is None else replace(schedule, context=context)
-            known[key] = measure_workload(
-                store, manifest, schedule, samples=not spec.training.is_whole, layerwise=layerwise
-            )
-        return known[key]
-
-    return workload_of
 
 
 def _real_nodes(spec: JobSpec, backend: Backend) -> list[Node]:

@@ -6,26 +6,26 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raygnn.api.execution import unwinding_on_sigterm
-from raygnn.api.requests import Request
-from raygnn.api.results import Run, load_run
-from raygnn.api.scoring_job import ScoringJob, read_scoring_job
-from raygnn.graph.manifest import SPLITS, Manifest
-from raygnn.runs.events import EventLog
+from raygnn.graph.format.manifest import SPLITS, Manifest
+from raygnn.jobs.execution import unwinding_on_sigterm
+from raygnn.jobs.prediction.job import ScoringJob, read_scoring_job
+from raygnn.jobs.prediction.requests import Request
+from raygnn.jobs.saved.run import Run, load_run
+from raygnn.reporting.displays import open_display
+from raygnn.runs.folder.scoring_folder import ScoringFolder
 from raygnn.runs.history import History
-from raygnn.runs.logbook import Logbook
-from raygnn.runs.progress import open_display
-from raygnn.runs.scoring_folder import ScoringFolder
+from raygnn.runs.progress_tracker import ProgressTracker
 from raygnn.runtime.backend import Backend, backend_for
-from raygnn.sampling.schedule import Schedule
+from raygnn.sampling.schedule.steps import Schedule
 from raygnn.spec.errors import InputError, counted, listing
 from raygnn.spec.fields import given_location
 from raygnn.storage.failures import giving_up
 from raygnn.storage.folders import Location
+from raygnn.telemetry.events import EventLog
 from raygnn.training.messages import TrainerSetup
 
 if TYPE_CHECKING:
-    from raygnn.runs.predictions import Predictions
+    from raygnn.runs.predictions.reader import Predictions
 
 
 def predict(
@@ -58,7 +58,7 @@ def predict(
         overwrite: Replace finished predictions at `output`.
         trust_code: As for `load_run`. A `Run` that was opened with it, or that `train` returned, does not need it.
     """
-    from raygnn.runs.predictions import Predictions
+    from raygnn.runs.predictions.reader import Predictions
 
     run = run if isinstance(run, Run) else load_run(run)
     run = Run(run.path, replace(run._caller, trusts_code=True)) if trust_code else run
@@ -86,8 +86,8 @@ def _score(
     folder: ScoringFolder,
     events: EventLog,
 ) -> None:
-    from raygnn.api.session import JobSession, Work
     from raygnn.control.prediction import SavedModelController
+    from raygnn.jobs.session import JobSession, Work
 
     job, spec = scoring.job, scoring.job.spec
     wanted = request.splits(spec.task.predict)
@@ -117,14 +117,14 @@ def _score(
         folder.claim()
         session.start()
         schedule, objective = session.pool.factories.setup.schedule, session.pool.factories.setup.objective
-        judge = job.judge(session.manifest)
+        evaluator = job.evaluator(session.manifest)
         if spec.task.positive is None:  # The run named no class, so its `score` is that of the predicted one.
-            judge = replace(judge, positive=None)
-        logbook = Logbook(History(), schedule, judge, None, predict, events)
+            evaluator = replace(evaluator, positive=None)
+        tracker = ProgressTracker(History(), schedule, evaluator, None, predict, events)
         controller = SavedModelController(
-            session.pool, session.look_around, folder, logbook, scoring.model, events, layerwise=session.is_layerwise
+            session.pool, session.look_around, folder, tracker, scoring.model, events, layerwise=session.is_layerwise
         )
-        rows = sum(schedule.sizes[split] for split in logbook.saved_splits if split in SPLITS)
+        rows = sum(schedule.sizes[split] for split in tracker.saved_splits if split in SPLITS)
         with giving_up("The job could not go on"):
             controller.run()
             inference = "layerwise" if controller.is_layerwise else "sampled"

@@ -5,8 +5,8 @@ import time
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from raygnn.api.execution import RUN_FOLDER_IS
-from raygnn.api.results import Run
+from raygnn.jobs.execution import RUN_FOLDER_IS
+from raygnn.jobs.saved.run import Run
 from raygnn.spec.errors import RESUMABLE, InputError, RunError
 from raygnn.spec.fields import given_location
 from raygnn.storage.folders import Location
@@ -123,9 +123,9 @@ def start(
             dict, or a file, which is sent with the inputs and the code that it names in its folder.
     """
     if cluster is None:
-        from raygnn.api.background import ChildProcess
+        from raygnn.jobs.background.process import ChildProcess
 
         return Running(ChildProcess(job, overrides, overwrite, keys))
-    from raygnn.api.submitting import SubmittedJob
+    from raygnn.jobs.background.submitted import SubmittedJob
 
     return Running(SubmittedJob(cluster, job, overrides, overwrite, keys))

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from raygnn.api.jobs import read_job
-from raygnn.graph.manifest_file import holds_store, read_manifest
-from raygnn.graph.store import Store
-from raygnn.graph.store_files import fetched
-from raygnn.sampling.schedule import Schedule
+from raygnn.graph.format.manifest_file import holds_store, read_manifest
+from raygnn.graph.format.store import Store
+from raygnn.graph.format.store_files import fetched
+from raygnn.jobs.job import read_job
+from raygnn.sampling.schedule.steps import Schedule
 from raygnn.spec.errors import InputError
 from raygnn.spec.fields import given_location
-from raygnn.storage.folders import open_folder
+from raygnn.storage.locations import open_folder
 
 
 def sample(
@@ -35,7 +35,7 @@ def sample(
         num_neighbors: Short for `training.num_neighbors`.
         overrides: As for `train`, as are `keys`.
     """
-    from raygnn.learning.pyg_sample import draw_sample
+    from raygnn.jobs.pyg.sample import draw_sample
     from raygnn.sources.listed_ids import nodes_of, read_ids
 
     place = job.path if isinstance(job, Store) else given_location(job) if isinstance(job, str | os.PathLike) else None

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from raygnn.api.execution import execute
-from raygnn.api.jobs import read_job
-from raygnn.api.results import Run
-from raygnn.api.trust import Caller
-from raygnn.runs.events import EventLog
-from raygnn.runs.progress import open_display
+from raygnn.jobs.execution import execute
+from raygnn.jobs.job import read_job
+from raygnn.jobs.saved.run import Run
+from raygnn.reporting.displays import open_display
+from raygnn.telemetry.events import EventLog
 
 
 def train(
@@ -32,4 +31,4 @@ def train(
     seen = set[str]()
     with open_display() as display, (events := EventLog(display.show)).also_to(lambda event: seen.add(event["event"])):
         path = execute(checked, overwrite, events)
-    return Run(path, Caller.of(checked, has_trained="run_ended" in seen))
+    return Run(path, checked.as_caller(has_trained="run_ended" in seen))

@@ -12,9 +12,9 @@ from raygnn.control.executor import POLL_PERIOD_S
 from raygnn.control.generation import Generation
 from raygnn.control.membership.pool import WorkerPool
 from raygnn.control.survivors import Survivors
-from raygnn.planning.membership import ActiveGroup, Member, should_regroup
-from raygnn.runs.events import EventLog
+from raygnn.planning.elastic.membership import ActiveGroup, Member, should_regroup
 from raygnn.spec.errors import Fault, GaveUp, TimedOut
+from raygnn.telemetry.events import EventLog
 
 LookAround = Callable[[], str | None]
 """Is called often, to follow the cluster. It returns what keeps the job from getting its minimum, if anything."""

@@ -10,12 +10,12 @@ import numpy as np
 from raygnn.control.executor import gather
 from raygnn.control.membership.pool import WorkerPool
 from raygnn.control.workers import Partition
-from raygnn.planning.membership import Member
-from raygnn.runs.checkpoints import Checkpoints, Tables, table_file
+from raygnn.embeddings.settings import PLANES
+from raygnn.planning.elastic.membership import Member
+from raygnn.runs.checkpoints.files import Checkpoints, Tables, table_file
+from raygnn.runs.checkpoints.saver import Snapshot
+from raygnn.runs.folder.saved_model import SavedModel
 from raygnn.runs.history import History
-from raygnn.runs.saved_model import SavedModel
-from raygnn.runs.saver import Snapshot
-from raygnn.sampling.learned_layout import PLANES
 from raygnn.spec.units import MB
 from raygnn.storage.folders import Folder
 
@@ -79,7 +79,7 @@ class LearnedTables:
 
     def save_best(self, draft: Path) -> None:
         for node_type in self._widths:
-            from raygnn.runs.learned_files import write_learned
+            from raygnn.runs.predictions.embeddings import write_learned
 
             blocks = (
                 block
@@ -92,7 +92,7 @@ class LearnedTables:
         """Return, by node type, how many nodes the model has no embedding for."""
         unknown, planes = {}, 1 + self._pool.factories.setup.learned.learns
         for node_type, width in self._widths.items():
-            from raygnn.runs.learned_files import read_learned
+            from raygnn.runs.predictions.embeddings import read_learned
 
             kind = self._manifest.node_types[node_type]
             unknown[kind.name] = kind.count

@@ -8,10 +8,10 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from raygnn.control.calls import Deadline, Future, Handle
 from raygnn.control.node_agent import AgentSettings, NodeAgent
-from raygnn.planning.admission import StartRequest
+from raygnn.planning.memory.admission import StartRequest
 from raygnn.planning.nodes import Machine
-from raygnn.runs.clock import Clock
 from raygnn.spec.errors import GaveUp, RunError, listing
+from raygnn.telemetry.clock import Clock
 from raygnn.training.waits import Check
 
 _Value = TypeVar("_Value")
@@ -67,7 +67,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Ticket:
+class StartTicket:
     """What a worker needs to ask its node's agent for leave to run its constructor."""
 
     name: str
@@ -130,7 +130,7 @@ class Executor(Protocol):
     ) -> Handle[NodeAgent]: ...
 
     def start(
-        self, factory: WorkerFactory[_Worker], placement: Placement, ticket: Ticket
+        self, factory: WorkerFactory[_Worker], placement: Placement, ticket: StartTicket
     ) -> tuple[Handle[_Worker], Future[Ready]]:
         """Create a worker. Its constructor runs when the node's agent admits it, and the future tells how that went."""
 

@@ -14,14 +14,14 @@ from raygnn.control.membership.pool import WorkerPool
 from raygnn.control.network import Network
 from raygnn.control.node_agent import NodeAgent
 from raygnn.control.workers import Consumer, GraphAccess, NodeArrays, Partition, Peers, Sampler, Trainer
-from raygnn.graph.store_files import in_place
-from raygnn.learning.metrics import merged
-from raygnn.planning.membership import ActiveGroup, Member
-from raygnn.runs.history import Stretch
-from raygnn.sampling.metering import Usage
-from raygnn.sampling.schedule import Step
+from raygnn.graph.format.store_files import in_place
+from raygnn.planning.elastic.membership import ActiveGroup, Member
+from raygnn.runs.history import SplitProgress
+from raygnn.sampling.schedule.steps import Step
 from raygnn.spec.errors import Fault
 from raygnn.storage.local_copy import LocalArrays
+from raygnn.tasks.metrics import merged
+from raygnn.telemetry.metering import Usage
 from raygnn.training.messages import MOST_STEPS_QUEUED, Rendezvous, StepReport
 
 _Arguments = ParamSpec("_Arguments")
@@ -34,7 +34,7 @@ _STALL_STEPS = 4  # A wait of this many usual steps, and a heartbeat's deadline,
 @dataclass(frozen=True)
 class Done:
     step: Step
-    stretch: Stretch
+    split_progress: SplitProgress
     usages: list[Usage]
     """By rank."""
     state: Future[bytes] | None
@@ -52,7 +52,7 @@ class Generation:
         """Connect the workers, and have the trainers meet. That deadline starts only now, however long any loaded."""
         pool, trainers = self._pool, self.group.trainers
         self.connect()
-        place = self.ask_first(Trainer.meeting_place, len(self._agents) == 1)
+        place = self.ask_first(Trainer.rendezvous_address, len(self._agents) == 1)
         rendezvous = Rendezvous(place, self.number, len(trainers), pool.deadlines.rendezvous.seconds)
         joining = [pool.trainer(each).call(Trainer.join, rendezvous, rank) for rank, each in enumerate(trainers)]
         self.wait(joining, "join the other trainers", pool.deadlines.rendezvous)
@@ -113,13 +113,15 @@ class Generation:
                 return
             step, calls, state = queued.popleft()
             reports = self.wait(calls, f"finish {self._name(step)}")
-            tally = merged([each for report in reports[: 1 if step.learns else None] for each in report.tallies])
+            metric_state = merged(
+                [each for report in reports[: 1 if step.learns else None] for each in report.metric_states]
+            )
             seconds, last_at = (done_at := now()) - last_at, done_at
             self._step_s = max(1e-6, seconds if math.isinf(self._step_s) else 0.8 * self._step_s + 0.2 * seconds)
             usages = [each.usage for each in reports]
             compute_s = fmean(each.counts.get("compute_s", 0) for each in usages)
-            stretch = Stretch(tally, seconds, sum(each.remote_bytes for each in usages), compute_s)
-            yield Done(step, stretch, usages, state)
+            split_progress = SplitProgress(metric_state, seconds, sum(each.remote_bytes for each in usages), compute_s)
+            yield Done(step, split_progress, usages, state)
 
     def end(self) -> None:
         """Release the workers that wait for one that is lost."""

@@ -9,8 +9,8 @@ from raygnn.control.calls import Deadline, Future
 from raygnn.control.executor import gather
 from raygnn.control.membership.pool import WorkerPool
 from raygnn.control.node_agent import NodeAgent
-from raygnn.planning.membership import ActiveGroup
-from raygnn.planning.reachability import nodes_to_leave
+from raygnn.planning.elastic.membership import ActiveGroup
+from raygnn.planning.elastic.reachability import nodes_to_leave
 from raygnn.spec.errors import Fault, listing
 
 _Value = TypeVar("_Value")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from raygnn.control.calls import Deadline
-from raygnn.planning.admission import StartRequest
+from raygnn.planning.memory.admission import StartRequest
 from raygnn.spec.errors import InputError
 
 HEARTBEAT_S = 1
@@ -39,7 +39,7 @@ class Loss:
 
 
 @dataclass(frozen=True)
-class News:
+class AgentReport:
     texts: list[str]
     """For the user."""
     losses: list[Loss]
@@ -66,7 +66,7 @@ class NodeAgent(Protocol):
     def settle(self, name: str, pid: int, peak: int, settled: int) -> int:
         """Take note that the constructor has returned. Return its peak, which the agent may have seen higher."""
 
-    def news(self) -> News:
+    def agent_report(self) -> AgentReport:
         """Wait up to `HEARTBEAT_S` for something to tell. The answer is also the node's heartbeat."""
 
     def end_generation(self, number: int) -> None:
@@ -80,7 +80,7 @@ class NodeAgent(Protocol):
     def idle_s(self) -> float:
         """Return the time since `note_work`."""
 
-    def relief(self, known_level: int) -> int:
+    def back_pressure(self, known_level: int) -> int:
         """Wait up to `LONGEST_POLL_S` for the node to need more memory back, and return the level of relief."""
 
     def listen(self, host: str) -> int:

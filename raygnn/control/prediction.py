@@ -6,13 +6,13 @@ from raygnn.control.embeddings import LearnedTables
 from raygnn.control.generation import Generation
 from raygnn.control.membership.pool import WorkerPool
 from raygnn.control.workers import Store, Trainer
-from raygnn.planning.membership import Member
-from raygnn.runs.events import EventLog
-from raygnn.runs.holding import HeldFolder
-from raygnn.runs.logbook import Logbook
-from raygnn.runs.saved_model import SavedModel
-from raygnn.sampling.schedule import Agenda
+from raygnn.planning.elastic.membership import Member
+from raygnn.runs.folder.lock import LockedFolder
+from raygnn.runs.folder.saved_model import SavedModel
+from raygnn.runs.progress_tracker import ProgressTracker
+from raygnn.sampling.schedule.steps import StepRange
 from raygnn.spec.errors import counted
+from raygnn.telemetry.events import EventLog
 from raygnn.training.messages import PassReport
 
 
@@ -23,15 +23,15 @@ class PredictingController(Controller):
         self,
         pool: WorkerPool,
         look_around: LookAround,
-        folder: HeldFolder,
-        logbook: Logbook,
+        folder: LockedFolder,
+        tracker: ProgressTracker,
         events: EventLog,
         *,
         layerwise: bool,
     ) -> None:
         """With `layerwise`, predictions come from one pass over the whole graph, and otherwise from samples."""
         super().__init__(pool, look_around, events)
-        self._folder, self._log, self.is_layerwise = folder, logbook, layerwise
+        self._folder, self._log, self.is_layerwise = folder, tracker, layerwise
         self._transitions[State.PREDICTING] = self._predict
         self._learned = LearnedTables(pool, self._tend)
         self._scores_with: Member | None = None
@@ -48,10 +48,10 @@ class PredictingController(Controller):
         self._folder.verify()
         super()._look_after_workers()
 
-    def _begin(self, agenda: Agenda, *, is_a_pass: bool) -> list[PassReport | None]:
+    def _begin(self, step_range: StepRange, *, is_a_pass: bool) -> list[PassReport | None]:
         generation = self.generation
         deadline: Deadline | None = self._pool.deadlines.starting if is_a_pass else None
-        return generation.wait(generation.call(generation.group.trainers, Trainer.begin, agenda), "begin", deadline)
+        return generation.wait(generation.call(generation.group.trainers, Trainer.begin, step_range), "begin", deadline)
 
     def _predict(self) -> State:
         pool, log, generation = self._pool, self._log, self.generation
@@ -67,12 +67,12 @@ class PredictingController(Controller):
             reason = next(filter(None, obstacles))
             self._events.say(f"Predicting by sampling, since the trained model cannot run layer by layer: {reason}.")
             self.is_layerwise = False
-        agenda = log.left_to_predict(layerwise=self.is_layerwise)
-        self._begin(agenda, is_a_pass=self.is_layerwise)
+        step_range = log.left_to_predict(layerwise=self.is_layerwise)
+        self._begin(step_range, is_a_pass=self.is_layerwise)
         # After a pass the steps only carry its scores away, and a new generation would have to make it again.
         until = (lambda: False) if self.is_layerwise else self._wants_to_regroup
-        for done in generation.run(agenda.steps(self._schedule), until=until, save_scores_of=log.saved_splits):
-            log.commit_prediction(done.step, done.stretch.tally)
+        for done in generation.run(step_range.steps(self._schedule), until=until, save_scores_of=log.saved_splits):
+            log.commit_prediction(done.step, done.split_progress.metric_state)
             pool.failures.reached(log.position)
         if not log.has_predicted():
             return State.DISBANDING
@@ -96,14 +96,14 @@ class SavedModelController(PredictingController):
         self,
         pool: WorkerPool,
         look_around: LookAround,
-        folder: HeldFolder,
-        logbook: Logbook,
+        folder: LockedFolder,
+        tracker: ProgressTracker,
         model: SavedModel,
         events: EventLog,
         *,
         layerwise: bool,
     ) -> None:
-        super().__init__(pool, look_around, folder, logbook, events, layerwise=layerwise)
+        super().__init__(pool, look_around, folder, tracker, events, layerwise=layerwise)
         self._model = model
 
     def _equip(self, generation: Generation) -> None:

@@ -11,10 +11,10 @@ from raygnn.control.controller import Controller, LookAround, State
 from raygnn.control.generation import Generation
 from raygnn.control.membership.pool import WorkerPool
 from raygnn.control.workers import Loader, Sampler
-from raygnn.runs.events import EventLog
-from raygnn.sampling.sampler import Shard
-from raygnn.sampling.schedule import Step
+from raygnn.sampling.neighbors.sampler import Shard
+from raygnn.sampling.schedule.steps import Step
 from raygnn.spec.errors import Fault
+from raygnn.telemetry.events import EventLog
 
 Loaded = tuple[Shard, list[np.ndarray]]
 """A step's one shard, with its features by node type."""

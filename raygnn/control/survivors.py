@@ -7,7 +7,7 @@ from raygnn.control.calls import Deadline, Future, WorkerLost
 from raygnn.control.executor import POLL_PERIOD_S
 from raygnn.control.membership.pool import WorkerPool
 from raygnn.control.workers import Consumer, Sampler
-from raygnn.planning.membership import Member
+from raygnn.planning.elastic.membership import Member
 from raygnn.spec.errors import Fault
 from raygnn.training.messages import TrainerProgress
 

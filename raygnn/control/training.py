@@ -14,17 +14,17 @@ from raygnn.control.generation import Generation
 from raygnn.control.membership.pool import WorkerPool
 from raygnn.control.prediction import PredictingController
 from raygnn.control.workers import Trainer
-from raygnn.planning.costs import Costs
-from raygnn.runs.checkpoints import Tables
-from raygnn.runs.events import EventLog
-from raygnn.runs.folder import RunFolder
+from raygnn.fullgraph.hybrid.costs import Costs
+from raygnn.runs.checkpoints.files import Tables
+from raygnn.runs.checkpoints.saver import Saver, Snapshot
+from raygnn.runs.folder.run_folder import RunFolder
+from raygnn.runs.folder.saved_model import SavedModel
 from raygnn.runs.history import History
-from raygnn.runs.logbook import Logbook
-from raygnn.runs.saved_model import SavedModel
-from raygnn.runs.saver import Saver, Snapshot
-from raygnn.runs.timesheet import Timesheet
-from raygnn.sampling.schedule import Step
+from raygnn.runs.progress_tracker import ProgressTracker
+from raygnn.sampling.schedule.steps import Step
 from raygnn.spec.errors import GaveUp, InputError, NoRoom, RunError, counted, listing
+from raygnn.telemetry.events import EventLog
+from raygnn.telemetry.step_timings import StepTimings
 
 _State = TypeVar("_State")
 _LAST_SAVE_PATIENCE_S = 60
@@ -36,7 +36,7 @@ class TrainingController(PredictingController):
         pool: WorkerPool,
         look_around: LookAround,
         folder: RunFolder,
-        logbook: Logbook,
+        tracker: ProgressTracker,
         saver: Saver,
         model_settings: Mapping[str, Any],
         events: EventLog,
@@ -44,11 +44,11 @@ class TrainingController(PredictingController):
         layerwise: bool,
         init_from: SavedModel | None,
     ) -> None:
-        super().__init__(pool, look_around, folder, logbook, events, layerwise=layerwise)
+        super().__init__(pool, look_around, folder, tracker, events, layerwise=layerwise)
         self._saver, self._concluded, self._init_from = saver, False, init_from
         self._write_model = partial(folder.write_model, settings=model_settings)
         self._transitions |= {State.TRAINING: self._train, State.CONCLUDING: self._conclude}
-        self._timesheet: Timesheet | None = None
+        self._step_timings: StepTimings | None = None
         self._done_at = 0.0  # of the latest step of any kind, so that the pause between two epochs is accounted for
         self.costs: Costs | None = None
         """Of training on the whole graph, as last measured."""
@@ -68,8 +68,8 @@ class TrainingController(PredictingController):
             super().advance()
             goes_on = self.state is State.TRAINING
         finally:
-            if self._timesheet is not None and not goes_on:
-                self._timesheet.flush()
+            if self._step_timings is not None and not goes_on:
+                self._step_timings.flush()
 
     def _equip(self, generation: Generation) -> None:
         pool, group = self._pool, generation.group
@@ -96,8 +96,8 @@ class TrainingController(PredictingController):
         self._keep_as_best()
         if self._log.is_trained():
             return State.CONCLUDING
-        is_whole, agenda = self._pool.factories.setup.is_whole, self._log.history.agenda(self._schedule)
-        reports = [report for report in self._begin(agenda, is_a_pass=is_whole) if report is not None]
+        is_whole, step_range = self._pool.factories.setup.is_whole, self._log.history.step_range(self._schedule)
+        reports = [report for report in self._begin(step_range, is_a_pass=is_whole) if report is not None]
         if reports:
             split, self.costs = reports[0].split, reports[0].costs
             self._events.emit("dependencies", **split.to_dict(), costs=[asdict(each.costs) for each in reports])
@@ -107,7 +107,7 @@ class TrainingController(PredictingController):
             {member.name: member.node_id for member in trainers},
             [each.node_id for each in generation.group.partitions],
         )
-        self._timesheet = Timesheet(*homes, self._pool.factories.device, self._events, self._pool.executor.clock)
+        self._step_timings = StepTimings(*homes, self._pool.factories.device, self._events, self._pool.executor.clock)
         self._done_at = self._now()
         return State.TRAINING
 
@@ -170,9 +170,9 @@ class TrainingController(PredictingController):
         steps = islice(schedule.epoch(epoch), log.history.done, None)
         for done in generation.run(steps, until=self._wants_to_regroup, state_after=self._is_checkpoint_due):
             wall_s, self._done_at = (now := self._now()) - self._done_at, now
-            log.commit(done.step, done.stretch)
-            if done.step.learns and self._timesheet is not None:
-                self._timesheet.add(log.history.steps, schedule.size(done.step), wall_s, done.usages)
+            log.commit(done.step, done.split_progress)
+            if done.step.learns and self._step_timings is not None:
+                self._step_timings.add(log.history.steps, schedule.size(done.step), wall_s, done.usages)
             self._pool.failures.reached(log.position)
             if done.state is not None:
                 fetch = partial(done.state.result, "send its state", self._pool.deadlines.stepping)

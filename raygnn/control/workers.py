@@ -13,18 +13,18 @@ import numpy as np
 from raygnn.control.calls import Deadline, Future, Handle
 from raygnn.control.executor import WorkerFactory
 from raygnn.control.node_agent import NodeAgent
-from raygnn.graph.manifest import Manifest
-from raygnn.planning.plan import Tuning
-from raygnn.sampling.learned_layout import Gradients, LearnedSettings
-from raygnn.sampling.schedule import Agenda, Schedule, Step
+from raygnn.embeddings.settings import Gradients, LearnedSettings
+from raygnn.graph.format.manifest import Manifest
+from raygnn.planning.placement.layout import Tuning
+from raygnn.sampling.schedule.steps import Schedule, Step, StepRange
 from raygnn.spec.errors import CollectiveError, Fault, TimedOut
 from raygnn.storage.folders import Location
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.training.messages import PassReport, Rendezvous, StepReport, TrainerFacts, TrainerProgress, TrainerSetup
 
 if TYPE_CHECKING:
+    from raygnn.sampling.neighbors.sampler import Shard
     from raygnn.sampling.partition import Partition as PartitionArrays
-    from raygnn.sampling.sampler import Shard
 
 _Result = TypeVar("_Result")
 GIVEN_UP = "The step was given up, since an actor was lost"
@@ -188,14 +188,14 @@ class Trainer(Consumer, Protocol):
     def growth(self) -> int | None:
         """Return the memory taken until training ended, without the cache. None if the work was not as planned."""
 
-    def meeting_place(self, one_node: bool) -> str | tuple[str, int]:
+    def rendezvous_address(self, one_node: bool) -> str | tuple[str, int]:
         """Return the address of the store at which the ranks find each other."""
 
     def join(self, rendezvous: Rendezvous, rank: int) -> None: ...
 
     def obstacle_to_layers(self) -> str | None: ...
 
-    def begin(self, agenda: Agenda) -> PassReport | None: ...
+    def begin(self, step_range: StepRange) -> PassReport | None: ...
 
     def run(self, step: Step, save_scores: bool) -> StepReport:
         """Steps are queued ahead. Once one has failed, those behind it fail the same way."""

@@ -12,8 +12,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.nn import MLP, GATConv, GCNConv, GINConv, Linear, SAGEConv
 
-from raygnn.learning.block import Features, project
-from raygnn.learning.layers import gcn_norm
+from raygnn.models.ops.block import Features, project
+from raygnn.models.ops.layers import gcn_norm
 
 
 @dataclass(frozen=True)

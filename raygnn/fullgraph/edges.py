@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from raygnn.graph.compiled import kernel, read_only, reverse_edges
-from raygnn.sampling.whole import Neighbourhoods
+from raygnn.sampling.neighbourhoods import Neighbourhoods
 from raygnn.storage.space import Space
 
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raygnn.fullgraph.hybrid.dependencies import Talk
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.graph.compiled import kernel, offsets
-from raygnn.planning.dependencies import Talk
 
 _Result = TypeVar("_Result")
 

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch_geometric.nn.aggr import Aggregation
 
-from raygnn.fullgraph.trial import agree, without_zeros
-from raygnn.learning.batch import Batch
-from raygnn.learning.networks import Encoded
-from raygnn.learning.users_network import Users
+from raygnn.fullgraph.traced.trial import agree, without_zeros
+from raygnn.models.batch import Batch
+from raygnn.models.networks import Encoded
+from raygnn.models.user.network import Users
 
 _SEEDS = 8
 _COPIES = 3, 5, 8  # Edge types get different numbers, since sampling changes their proportions too.

@@ -1,1 +1,1 @@
-"""The store's format, the chunks it is built from, and the partitioner."""
+"""The store: a partitioned graph on disk, and how it is built."""

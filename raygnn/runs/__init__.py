@@ -1,1 +1,1 @@
-"""The run folder, its events and the progress display."""
+"""What a run leaves behind: its folder, checkpoints and predictions."""

@@ -3,21 +3,21 @@
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
-from raygnn.learning.metrics import Judge, Tally
-from raygnn.sampling.schedule import Agenda, Schedule, Step
+from raygnn.sampling.schedule.steps import Schedule, Step, StepRange
+from raygnn.tasks.metrics import Evaluator, MetricState
 
 
 @dataclass(frozen=True)
-class Stretch:
+class SplitProgress:
     """Some steps of one split."""
 
-    tally: Tally = field(default_factory=Tally)
+    metric_state: MetricState = field(default_factory=MetricState)
     seconds: float = 0.0
     remote_bytes: int = 0
     compute_s: float = 0.0
 
-    def __add__(self, other: "Stretch") -> "Stretch":
-        return Stretch(**{name: value + getattr(other, name) for name, value in vars(self).items()})
+    def __add__(self, other: "SplitProgress") -> "SplitProgress":
+        return SplitProgress(**{name: value + getattr(other, name) for name, value in vars(self).items()})
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class History:
     """Optimiser updates."""
     done: int = 0
     """Training and validation steps of the epoch in progress."""
-    train: Stretch = field(default_factory=Stretch)
-    val: Stretch = field(default_factory=Stretch)
+    train: SplitProgress = field(default_factory=SplitProgress)
+    val: SplitProgress = field(default_factory=SplitProgress)
     validated: int = 0
     """Of the steps that are `done`."""
 
@@ -39,45 +39,48 @@ class History:
     def position(self) -> tuple[int, int]:
         return len(self.epochs), self.done
 
-    def after(self, step: Step, stretch: Stretch, schedule: Schedule, judge: Judge) -> "History":
+    def after(self, step: Step, split_progress: SplitProgress, schedule: Schedule, evaluator: Evaluator) -> "History":
         """`step` is the next on the agenda."""
         if step.learns:
-            later = replace(self, steps=self.steps + 1, done=self.done + 1, train=self.train + stretch)
+            later = replace(self, steps=self.steps + 1, done=self.done + 1, train=self.train + split_progress)
         else:
-            later = replace(self, done=self.done + 1, val=self.val + stretch, validated=self.validated + 1)
-        return later._closed(judge) if later.done == schedule.count("train") + schedule.count("val") else later
+            later = replace(self, done=self.done + 1, val=self.val + split_progress, validated=self.validated + 1)
+        return later._closed(evaluator) if later.done == schedule.count("train") + schedule.count("val") else later
 
     def savable(self) -> "History":
         """A validation holds numbers for each seed, so one that is under way is not saved, and begins again."""
-        return replace(self, done=self.done - self.validated, val=Stretch(), validated=0)
+        return replace(self, done=self.done - self.validated, val=SplitProgress(), validated=0)
 
-    def agenda(self, schedule: Schedule) -> Agenda:
+    def step_range(self, schedule: Schedule) -> StepRange:
         """What is left of training."""
-        return Agenda(epochs=range(len(self.epochs), schedule.epochs), done=self.done)
+        return StepRange(epochs=range(len(self.epochs), schedule.epochs), done=self.done)
 
     def out_of_patience(self, patience: int | None) -> bool:
         return patience is not None and len(self.epochs) - self.best_epoch >= patience
 
     def to_dict(self) -> dict[str, Any]:
         assert not self.validated
-        train = asdict(self.train) | {"tally": {"seeds": self.train.tally.seeds, "loss": self.train.tally.loss}}
+        train = asdict(self.train)
+        sums = train.pop("metric_state")
+        train["tally"] = {"seeds": sums["seeds"], "loss": sums["loss"]}  # The key in a checkpoint's format.
         return {name: getattr(self, name) for name in ("epochs", "best_epoch", "steps", "done")} | {"train": train}
 
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "History":
-        train = Stretch(**values["train"] | {"tally": Tally(**values["train"]["tally"])})
+        stored = dict(values["train"])
+        train = SplitProgress(MetricState(**stored.pop("tally")), **stored)
         return cls(tuple(values["epochs"]), values["best_epoch"], values["steps"], values["done"], train)
 
-    def _closed(self, judge: Judge) -> "History":
-        number, val = len(self.epochs) + 1, judge.metrics(self.val.tally)
+    def _closed(self, evaluator: Evaluator) -> "History":
+        number, val = len(self.epochs) + 1, evaluator.metrics(self.val.metric_state)
         record = {
             "epoch": number,
-            "loss": self.train.tally.mean_loss,
+            "loss": self.train.metric_state.mean_loss,
             "train_s": self.train.seconds,
             "compute_s": self.train.compute_s,
             "val_s": self.val.seconds,
             "remote_bytes": self.train.remote_bytes,
             "val": val,
         }
-        is_best = number == 1 or judge.beats(val, self.epochs[self.best_epoch - 1]["val"])
+        is_best = number == 1 or evaluator.beats(val, self.epochs[self.best_epoch - 1]["val"])
         return History((*self.epochs, record), number if is_best else self.best_epoch, self.steps)

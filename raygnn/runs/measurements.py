@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from raygnn.planning.estimates import Measured
+from raygnn.planning.memory.estimates import Measured
 from raygnn.storage.atomic import write_json
 
 _VERSION = 1

@@ -9,8 +9,8 @@ from raygnn.spec.job import JobSpec, Resources
 if TYPE_CHECKING:
     from raygnn.control.executor import Executor
     from raygnn.planning.nodes import Node
-    from raygnn.runs.events import EventLog
-    from raygnn.sources.stores import Workers
+    from raygnn.sources.stores.request import Workers
+    from raygnn.telemetry.events import EventLog
 
 
 class Backend(Protocol):

@@ -5,8 +5,8 @@ import hashlib
 import numpy as np
 
 from raygnn.graph.compiled import compile_once, kernel, mix, offsets, ranges, read_only
-from raygnn.graph.lookahead import prefetch
-from raygnn.sampling.choosing import compile_choosing
+from raygnn.graph.prefetch import prefetch
+from raygnn.sampling.constrained import compile_choosing
 from raygnn.sampling.rows import compile_rows
 
 _FEISTEL_ROUNDS = 6

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from raygnn.graph.compiled import mixed, ranges
-from raygnn.graph.manifest import Manifest, edge_file, node_file
-from raygnn.graph.pairs import PairCoding
-from raygnn.sampling import choosing, kernels
-from raygnn.sampling.choosing import Limits
+from raygnn.graph.format.manifest import Manifest, edge_file, node_file
+from raygnn.graph.format.pairs import PairCoding
+from raygnn.sampling import constrained, kernels
+from raygnn.sampling.constrained import Limits
 from raygnn.sampling.rows import copy_rows, stored
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.storage.npy import in_windows, take_in_windows
@@ -71,7 +71,7 @@ class Partition:
                 latest = self._edge_array(edge_type, "time")[np.maximum(starts + rows.sizes - 1, 0)]
                 streams = mixed(streams, latest.view(np.int64))
         weight = self._edge_array(edge_type, "weight") if columns.weight else np.empty(0, np.float32)
-        degree, taken, picks, weight = choosing.choose(rows, weight, streams, fan_out, limits, key)
+        degree, taken, picks, weight = constrained.choose(rows, weight, streams, fan_out, limits, key)
         attr = self._edge_array(edge_type, "edge_attr")[picks] if columns.width else None
         time = self._edge_array(edge_type, "time")[picks] if columns.time and limits.tells_times else None
         return Drawn(degree, input_id, rows.source[picks], taken, attr, weight if columns.weight else None, time)
@@ -86,7 +86,7 @@ class Partition:
         if limits is None:
             return plain.astype(np.float32)
         starts, degree, _ = self._look_up(nodes, edge_type)
-        return choosing.count_plain(
+        return constrained.count_plain(
             self._visible(nodes, edge_type, starts, degree, limits, before), nodes, plain < degree
         )
 
@@ -96,7 +96,7 @@ class Partition:
         """As `degrees`, with each edge counted by its weight. A second column has the weight of the self loop."""
         starts, degree, _ = self._look_up(nodes, edge_type)
         rows = self._visible(nodes, edge_type, starts, degree, limits, before)
-        return choosing.sum_weights(rows, nodes, self._edge_array(edge_type, "weight"))
+        return constrained.sum_weights(rows, nodes, self._edge_array(edge_type, "weight"))
 
     def input_ids(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
         return self._node_array(node_type, "input_id")[self._rows(nodes, node_type)]
@@ -134,12 +134,12 @@ class Partition:
         degree: np.ndarray,
         limits: Limits,
         before: np.ndarray | None,
-    ) -> choosing.Rows:
+    ) -> constrained.Rows:
         if before is not None and self._manifest.edge_types[edge_type].columns.time:
-            degree = choosing.count_earlier(self._edge_array(edge_type, "time"), starts, degree, before)
+            degree = constrained.count_earlier(self._edge_array(edge_type, "time"), starts, degree, before)
         sources = self._manifest.node_types[self._manifest.edge_types[edge_type].source_type].count
         spans = PairCoding(1, sources).spans(limits.hidden, nodes, 0)
-        return choosing.Rows(self._edge_array(edge_type, "source"), starts, degree, limits.hidden % sources, spans)
+        return constrained.Rows(self._edge_array(edge_type, "source"), starts, degree, limits.hidden % sources, spans)
 
     def _rows(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
         return nodes.astype(np.int64) - self._manifest.node_types[node_type].offsets[self._index]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from raygnn.graph.compiled import kernel, read_only
-from raygnn.graph.lookahead import prefetch
+from raygnn.graph.prefetch import prefetch
 
 _LINE_BYTES = 64
 _ROWS_AHEAD, _MOST_LINES = 8, 8  # Beyond these, the processor sees by itself that a row is being read.

@@ -8,11 +8,12 @@ from typing import Any, Generic, Protocol, TypeVar
 import numpy as np
 
 from raygnn.graph.compiled import id_dtype, offsets, ranges
-from raygnn.graph.manifest import Manifest
-from raygnn.sampling import kernels, metering
-from raygnn.sampling.choosing import Limits
+from raygnn.graph.format.manifest import Manifest
+from raygnn.sampling import kernels
+from raygnn.sampling.constrained import Limits
 from raygnn.sampling.partition import Drawn, Partition
 from raygnn.storage.local_copy import LocalArrays
+from raygnn.telemetry import metering
 
 _Answer = TypeVar("_Answer")
 _NEED_FEATURES = Partition.dense_rows, Partition.sparse_rows

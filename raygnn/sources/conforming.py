@@ -9,39 +9,45 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from scipy.sparse import csr_array
 
-from raygnn.graph.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, Labels, NodeSet
-from raygnn.graph.manifest import Targets
-from raygnn.graph.purpose import Purpose
-from raygnn.graph.schema import EdgeColumns, FeatureGroup, TimeKind
-from raygnn.graph.times import are_dates
-from raygnn.graph.withholding import is_cut_from
-from raygnn.sources.source import choose_source
+from raygnn.graph.build.targets.withholding import is_cut_from
+from raygnn.graph.format.build_config import BuildConfig
+from raygnn.graph.format.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, Labels, NodeSet
+from raygnn.graph.format.manifest import Targets
+from raygnn.graph.format.schema import EdgeColumns, FeatureGroup, TimeKind
+from raygnn.graph.format.times import are_dates
+from raygnn.sources.readers import choose_source
 from raygnn.sources.trained import TRAINED_SCHEMA, Trained, by_name, check_columns, check_types
 from raygnn.spec.errors import InputError, listing
 from raygnn.spec.graph import NODE_TYPE, Graph
 from raygnn.spec.tables import NodeTable
 
 if TYPE_CHECKING:
-    from raygnn.sources.tables.staging import Stager
+    from raygnn.sources.tables.files.staging import Stager
 
 
 class Conforming:
-    def __init__(self, graph: Graph, purpose: Purpose, data: Any, stager: "Stager | None", trained: Trained) -> None:
+    def __init__(
+        self, graph: Graph, build_config: BuildConfig, data: Any, stager: "Stager | None", trained: Trained
+    ) -> None:
         if graph.nodes is not None:
             graph = graph.model_copy(update={"nodes": _as_wide(graph.nodes, trained.features.get(NODE_TYPE, []))})
         elif graph.node_types:
             tables = {name: _as_wide(each, trained.features.get(name, [])) for name, each in graph.node_types.items()}
             graph = graph.model_copy(update={"node_types": tables})
         self._node_type = list(trained.features)[trained.targets.node_type]
-        task = purpose.task.model_copy(
-            update={"target": purpose.task.target if purpose.task.on_edges else self._node_type}
+        task = build_config.task.model_copy(
+            update={"target": build_config.task.target if build_config.task.on_edges else self._node_type}
         )
         by_table = {name.table or name.relation: columns.features for name, columns in trained.edges}
-        purpose = replace(
-            purpose, task=task, node_features=trained.features, edge_features=by_table, timed=bool(trained.targets.time)
+        build_config = replace(
+            build_config,
+            task=task,
+            node_features=trained.features,
+            edge_features=by_table,
+            timed=bool(trained.targets.time),
         )
-        self._source = choose_source(graph, purpose, data, stager, [name for name, _ in trained.edges])
-        self._trained, self._learns = trained, purpose.learns
+        self._source = choose_source(graph, build_config, data, stager, [name for name, _ in trained.edges])
+        self._trained, self._learns = trained, build_config.learns
 
     def fingerprint(self) -> Any:
         return [self._source.fingerprint(), TRAINED_SCHEMA.dump(self._trained)]

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from raygnn.graph.manifest import Manifest
-from raygnn.graph.schema import FEATURE_DTYPES
+from raygnn.graph.format.manifest import Manifest
+from raygnn.graph.format.schema import FEATURE_DTYPES
 from raygnn.spec.errors import InputError
 from raygnn.spec.fields import Section
 from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE, Graph

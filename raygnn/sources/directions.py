@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raygnn.graph.chunks import GraphInput, add_reverses
-from raygnn.graph.schema import EdgeName, short_names
+from raygnn.graph.format.chunks import GraphInput, add_reverses
+from raygnn.graph.format.schema import EdgeName, short_names
 from raygnn.spec.errors import InputError, listing
 from raygnn.spec.graph import Graph
 

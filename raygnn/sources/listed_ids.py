@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raygnn.graph.manifest import SPLITS, Manifest, target_file
-from raygnn.graph.store_files import fetched
-from raygnn.graph.user_ids import UserIds
+from raygnn.graph.format.manifest import SPLITS, Manifest, target_file
+from raygnn.graph.format.store_files import fetched
+from raygnn.graph.format.user_ids import UserIds
 from raygnn.spec.errors import InputError, counted, excerpt
 from raygnn.spec.fields import given_location
 from raygnn.spec.tables import Files
 from raygnn.storage.folders import Location
-from raygnn.storage.input_files import list_files, one_file
+from raygnn.storage.inputs.files import list_files, one_file
 from raygnn.storage.npy import map_array
 
 _FILE_ENDINGS = (".txt", ".csv", ".tsv", ".gz", ".zst", ".jsonl", ".parquet", ".feather", ".npy")
@@ -75,9 +75,9 @@ def _is_path(text: str) -> bool:
 
 def _read_files(place: Location, id_column: str) -> list[Any]:
     """Tables whose header names the id column, or else an id on each line."""
-    from raygnn.sources.tables.delimited import BLANKS, Delimited
-    from raygnn.sources.tables.files import TableFile
-    from raygnn.sources.tables.workbench import workbench
+    from raygnn.sources.tables.files.delimited import BLANKS, Delimited
+    from raygnn.sources.tables.files.file import TableFile
+    from raygnn.sources.tables.files.session import open_session
 
     files, named = list_files(place, "seeds"), [id_column, "id"]
     if files[0].name.lower().endswith(".npy"):
@@ -95,7 +95,7 @@ def _read_files(place: Location, id_column: str) -> list[Any]:
     is_list = isinstance(first.layout, Delimited) and not have
     spec = Files(header=False, delimiter="\x1f", comment="") if is_list else Files()
     wanted = have[0] if have else "0" if is_list or len(first.names) == 1 else id_column
-    with tempfile.TemporaryDirectory() as scratch, workbench(Path(scratch)) as bench:
-        file = bench.open(spec, files, [wanted], "seeds")
+    with tempfile.TemporaryDirectory() as scratch, open_session(Path(scratch)) as session:
+        file = session.open(spec, files, [wanted], "seeds")
         column = file.find_ids(wanted, "seeds")
         return file.load(f"FROM {file.rows([column])}")[f"c{column}"].to_pylist()

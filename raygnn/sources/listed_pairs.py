@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from raygnn.graph.chunks import Times
-from raygnn.graph.manifest import Manifest, Targets
-from raygnn.graph.times import are_dates, convert
+from raygnn.graph.format.chunks import Times
+from raygnn.graph.format.manifest import Manifest, Targets
+from raygnn.graph.format.times import are_dates, convert
 from raygnn.sources.listed_ids import nodes_of
-from raygnn.sources.tables.times import read_times, time_kind
-from raygnn.sources.tables.workbench import as_arrow, workbench
+from raygnn.sources.tables.columns.times import read_times, time_kind
+from raygnn.sources.tables.files.session import as_arrow, open_session
 from raygnn.spec.errors import InputError, excerpt, listing
 from raygnn.spec.fields import given_location
 from raygnn.spec.tables import EdgeTable, Files
 from raygnn.storage.folders import Location
-from raygnn.storage.input_files import list_files
+from raygnn.storage.inputs.files import list_files
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,14 @@ def read_pairs(given: Any, spec: EdgeTable, targets: Targets, say: Callable[[str
     """Columns have the names that the graph's own edges do, or else `source`, `target`, `relation` and `time`."""
     assert targets.edges is not None
     needed = ["source", "target", *["relation"] * (len(targets.edges.types) > 1)]
-    with tempfile.TemporaryDirectory() as scratch, workbench(Path(scratch)) as bench:
+    with tempfile.TemporaryDirectory() as scratch, open_session(Path(scratch)) as session:
         is_file, keys = isinstance(given, str | os.PathLike), (*needed, "time")
         inputs = (
             list_files(given_location(given, "pairs"), "pairs")
             if is_file
             else _as_table(given, needed, bool(targets.time))
         )
-        file = bench.open(Files(), inputs, [*keys, *(getattr(spec, key) or key for key in keys)], "pairs")
+        file = session.open(Files(), inputs, [*keys, *(getattr(spec, key) or key for key in keys)], "pairs")
         have = {name.lower() for name in file.names}
         names = {key: own if (own := getattr(spec, key) or key).lower() in have else key for key in (*needed, "time")}
         columns = {key: file.find_ids(names[key], "pairs") for key in needed}

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
-from raygnn.graph.chunks import EdgeChunk, EdgeSet, GraphInput, Labels, NodeSet, rows_per_chunk
 from raygnn.graph.compiled import offsets
-from raygnn.graph.schema import EdgeName, FeatureGroup
+from raygnn.graph.format.chunks import EdgeChunk, EdgeSet, GraphInput, Labels, NodeSet, rows_per_chunk
+from raygnn.graph.format.schema import EdgeName, FeatureGroup
 from raygnn.sources.target_types import target_edge_types, target_node_type
+from raygnn.spec.defaults.settings import settings_of
 from raygnn.spec.errors import InputError
 from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE, Synthetic
-from raygnn.spec.settings import settings_of
 from raygnn.spec.task import Task
 
 _PAIRS_PER_CHUNK = 500_000
@@ -59,8 +59,8 @@ class SyntheticGraph:
             labels = Labels(node_type, list(range(spec.classes)), y, None, "graph.synthetic")
         yield GraphInput([nodes], [edges], labels, [])
 
-    def _stream(self, purpose: str) -> np.random.Generator:
-        return np.random.default_rng([self._spec.seed, *purpose.encode()])
+    def _stream(self, build_config: str) -> np.random.Generator:
+        return np.random.default_rng([self._spec.seed, *build_config.encode()])
 
     def _features(self, y: np.ndarray) -> Iterator[np.ndarray]:
         spec, random = self._spec, self._stream("features")

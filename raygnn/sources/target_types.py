@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from raygnn.graph.schema import EdgeName, find_edge_types, find_node_type, short_names
+from raygnn.graph.format.schema import EdgeName, find_edge_types, find_node_type, short_names
 from raygnn.spec.errors import InputError, listing
 from raygnn.spec.task import Task
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from raygnn.graph.manifest import Manifest, Targets
-from raygnn.graph.manifest_file import GRAPH_SCHEMA
-from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup, Rule
+from raygnn.graph.format.manifest import Manifest, Targets
+from raygnn.graph.format.manifest_file import GRAPH_SCHEMA
+from raygnn.graph.format.schema import EdgeColumns, EdgeName, FeatureGroup, Rule
 from raygnn.spec.errors import InputError, counted, listing
 from raygnn.storage.records import Schema
 

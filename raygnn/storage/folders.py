@@ -16,7 +16,7 @@ import xxhash
 from raygnn.spec.errors import InputError, RunError
 from raygnn.spec.units import MB
 from raygnn.storage import atomic, fingerprints
-from raygnn.storage.locks import FolderLock, Hold
+from raygnn.storage.locks import FolderLock, WriterLock
 
 Location = Path | str
 """A `str` is an `s3://` or `gs://` URI without a trailing slash."""
@@ -24,31 +24,22 @@ Location = Path | str
 BLOCK_BYTES = 16 * MB
 UNFINISHED = ".raygnn-unfinished"
 """This marks a folder in which a store's build has begun, and not ended."""
-_HOLD_PATIENCE_S = 3600
-
-
-def open_folder(location: Location) -> "Folder":
-    """This does no I/O, and the folder need not exist."""
-    if isinstance(location, Path):
-        return LocalFolder(location)
-    from raygnn.storage.buckets import BucketFolder
-
-    return BucketFolder(location)
+_LOCK_TIMEOUT_S = 3600
 
 
 @contextmanager
-def holding(folder: "Folder", say: Callable[[str], None]) -> Iterator[Hold]:
+def locking(folder: "Folder", say: Callable[[str], None]) -> Iterator[WriterLock]:
     """Wait to become the folder's one writer."""
-    deadline = time.monotonic() + _HOLD_PATIENCE_S
+    deadline = time.monotonic() + _LOCK_TIMEOUT_S
     with folder.first_contact():
-        hold = folder.try_hold(say)
+        hold = folder.try_lock(say)
     if hold is None:
         say(f"Waiting for another process that is writing to {folder}")
     while hold is None:
         if time.monotonic() > deadline:
             raise RunError(f"Another process is still writing to {folder}. Try again when it has finished")
         time.sleep(0.1)
-        hold = folder.try_hold(lambda _: None)
+        hold = folder.try_lock(lambda _: None)
     try:
         yield hold
     finally:
@@ -63,9 +54,8 @@ class Folder(ABC):
     def __str__(self) -> str:
         return str(self.location)
 
-    def __truediv__(self, name: str) -> "Folder":
-        here = self.location
-        return open_folder(here / name if isinstance(here, Path) else f"{here}/{name}")
+    @abstractmethod
+    def __truediv__(self, name: str) -> "Folder": ...
 
     def read(self, name: str) -> bytes:
         return b"".join(self.blocks(name, BLOCK_BYTES))
@@ -146,13 +136,16 @@ class Folder(ABC):
         """Move a file within this folder. It replaces any file at `to`."""
 
     @abstractmethod
-    def try_hold(self, say: Callable[[str], None]) -> Hold | None:
+    def try_lock(self, say: Callable[[str], None]) -> WriterLock | None:
         """Create the folder if need be and become its one writer, or return None if it has a live one."""
 
 
 @dataclass(frozen=True)
 class LocalFolder(Folder):
     location: Path
+
+    def __truediv__(self, name: str) -> "LocalFolder":
+        return LocalFolder(self.location / name)
 
     @property
     def drafts(self) -> Path:
@@ -220,6 +213,6 @@ class LocalFolder(Folder):
         else:
             path.unlink(missing_ok=True)
 
-    def try_hold(self, say: Callable[[str], None]) -> Hold | None:
+    def try_lock(self, say: Callable[[str], None]) -> WriterLock | None:
         atomic.make_folder(self.location)
         return FolderLock.try_at(self.location)

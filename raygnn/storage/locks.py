@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 _DELETION_S = 60
 
 
-class Hold(Protocol):
+class WriterLock(Protocol):
     """The right to be a folder's one writer."""
 
     lost: bool

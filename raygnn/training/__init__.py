@@ -1,1 +1,1 @@
-"""One rank's loop: feeding, stepping, collectives and evaluation."""
+"""What one rank does: load batches, take steps and all-reduce gradients."""

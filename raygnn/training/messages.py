@@ -3,16 +3,16 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from raygnn.graph.manifest import Manifest
-from raygnn.learning.metrics import Tally
-from raygnn.learning.objective import Objective
-from raygnn.learning.recipe import Recipe, Shipped
-from raygnn.learning.wiring import Wiring
-from raygnn.planning.costs import Costs
-from raygnn.planning.splitting import Split
-from raygnn.sampling.learned_layout import LearnedSettings
-from raygnn.sampling.metering import Usage
-from raygnn.sampling.schedule import Schedule
+from raygnn.embeddings.settings import LearnedSettings
+from raygnn.fullgraph.hybrid.costs import Costs
+from raygnn.fullgraph.hybrid.splitting import Split
+from raygnn.graph.format.manifest import Manifest
+from raygnn.models.config import ModelConfig, PickledCode
+from raygnn.models.dims import ModelDims
+from raygnn.sampling.schedule.steps import Schedule
+from raygnn.tasks.metrics import MetricState
+from raygnn.tasks.objective import Objective
+from raygnn.telemetry.metering import Usage
 
 if TYPE_CHECKING:
     from raygnn.spec.job import JobSpec
@@ -33,8 +33,8 @@ class Rendezvous:
 class TrainerSetup:
     manifest: Manifest
     schedule: Schedule
-    recipe: Recipe
-    wiring: Wiring
+    model_config: ModelConfig
+    dims: ModelDims
     objective: Objective
     learned: LearnedSettings
     lr: float
@@ -51,20 +51,25 @@ class TrainerSetup:
 
     @property
     def is_weighted_gcn(self) -> bool:
-        return self.recipe.built_in == "gcn" and self.schedule.weighs_messages
+        return self.model_config.built_in == "gcn" and self.schedule.weighs_messages
 
     @classmethod
     def of(
-        cls, spec: "JobSpec", manifest: Manifest, schedule: Schedule, recipe: Recipe, own_loss: Shipped | None = None
+        cls,
+        spec: "JobSpec",
+        manifest: Manifest,
+        schedule: Schedule,
+        model_config: ModelConfig,
+        own_loss: PickledCode | None = None,
     ) -> "TrainerSetup":
-        training, resources, wiring = spec.training, spec.resources, Wiring.of(manifest, spec.model)
+        training, resources, dims = spec.training, spec.resources, ModelDims.of(manifest, spec.model)
         return cls(
             manifest,
             schedule,
-            recipe,
-            wiring,
+            model_config,
+            dims,
             Objective.of(spec.task, manifest.targets, own_loss),
-            LearnedSettings(wiring.learned, training.embedding_lr or training.lr, spec.seed, training.epochs > 0),
+            LearnedSettings(dims.learned, training.embedding_lr or training.lr, spec.seed, training.epochs > 0),
             training.lr,
             training.weight_decay,
             training.precision,
@@ -85,7 +90,7 @@ class PassReport:
 
 @dataclass(frozen=True)
 class StepReport:
-    tallies: list[Tally]
+    metric_states: list[MetricState]
     """In evaluation, one for each shard or chunk that this trainer took. In training, one for the whole step."""
     usage: Usage = field(default_factory=Usage)
     """Of a training step, since the end of the step before it."""
@@ -96,7 +101,7 @@ class TrainerProgress:
     """How far a trainer's weights have come."""
 
     steps: int
-    recent: list[Tally]
+    recent: list[MetricState]
     """Of its latest steps, the last one last. The driver may not have heard of them."""
 
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import raygnn
-from raygnn.api.submitting import _as_yaml
-from raygnn.spec.loading import parse_overrides
+from raygnn.jobs.background.submitted import _as_yaml
+from raygnn.spec.loading.loader import parse_overrides
 from tests.support.clusters import wait_for
 from tests.support.victims import is_alive
 

@@ -11,8 +11,8 @@ import ray
 from typer.testing import CliRunner
 
 import raygnn
-from raygnn.api import upload
 from raygnn.cli import app
+from raygnn.jobs.background import upload
 from raygnn.runtime.ray import internals
 from tests.support.clusters import TOKEN
 

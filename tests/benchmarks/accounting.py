@@ -17,12 +17,12 @@ from statistics import median
 import yaml
 
 import raygnn
-from raygnn.runs.clock import Clock
-from raygnn.runs.events import EventLog
-from raygnn.runs.report.account import Account
-from raygnn.runs.report.record import Record
-from raygnn.runs.timesheet import Timesheet
-from raygnn.sampling import metering
+from raygnn.reporting.record import Record
+from raygnn.reporting.step_profile import StepProfile
+from raygnn.telemetry import metering
+from raygnn.telemetry.clock import Clock
+from raygnn.telemetry.events import EventLog
+from raygnn.telemetry.step_timings import StepTimings
 from tests.benchmarks.harness import Goals, connected_cluster
 from tests.benchmarks.peers import ROOT
 from tests.support.clusters import BIN
@@ -42,7 +42,7 @@ JOBS = {
 def cost_s(account):
     """For one step of one trainer with one shard, with more phases and calls than such a step has."""
     phases, calls = 16, 4 + int(account.sent("calls"))
-    sheet = Timesheet({"trainer 0": "a"}, ["a", "b"], "cpu", EventLog(lambda event: None), Clock())
+    sheet = StepTimings({"trainer 0": "a"}, ["a", "b"], "cpu", EventLog(lambda event: None), Clock())
 
     def measured(phases, helper=None, spans=()):
         with metering.Meter("other") as meter:
@@ -70,7 +70,7 @@ if __name__ == "__main__":
     with connected_cluster(NODE, NODE), tempfile.TemporaryDirectory() as folder:
         keys = {"task": {"predict": []}, "resources": {"trainers": 2}}
         runs = {name: raygnn.train(job, output=Path(folder, name), **keys) for name, job in JOBS.items()}
-        accounts = {name: Account.of(Record.read(run.path)) for name, run in runs.items()}
+        accounts = {name: StepProfile.of(Record.read(run.path)) for name, run in runs.items()}
     for name, account in accounts.items():
         everything, cost = sum(account.phases.values()) / account.wall_s, cost_s(account)
         text = f"{name}: of {1000 * account.wall_s:.1f} ms, {account.accounted:.1%} named and {everything:.1%} in all"

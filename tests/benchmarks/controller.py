@@ -21,7 +21,7 @@ from unittest import mock
 from ray._private.serialization import SerializationContext
 
 import raygnn
-from raygnn.runs.events import EventLog
+from raygnn.telemetry.events import EventLog
 from tests.benchmarks.harness import Goals, connected_cluster
 
 WARM_UP, TRAINERS = 10, (1, 2, 4, 8)

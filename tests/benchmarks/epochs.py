@@ -15,7 +15,7 @@ from statistics import mean, median
 import torch
 
 import raygnn
-from raygnn.graph.manifest_file import read_manifest
+from raygnn.graph.format.manifest_file import read_manifest
 from tests.benchmarks.harness import Goals
 from tests.benchmarks.hosts import run_distdgl, run_raygnn, scripts
 from tests.benchmarks.peers import FOLDER, REFERENCE_NODES, reference_arrays
@@ -89,7 +89,7 @@ def measure(options, store):
     return runs
 
 
-def judge(goals, figures):
+def evaluator(goals, figures):
     def measured(table, whole_runs=True):
         for case, other, goal in table:
             if whole_runs and other == "dgl" and other not in figures:
@@ -150,5 +150,5 @@ if __name__ == "__main__":
     figures = {case: Figures.of(each) for case, each in runs.items()}
     for case, each in figures.items():
         print(f"{case}, median of {len(runs[case])}: {each}")
-    judge(goals, figures)
+    evaluator(goals, figures)
     goals.exit()

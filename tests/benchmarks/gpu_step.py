@@ -17,13 +17,13 @@ import torch
 import torch.nn.functional as F
 from torch_geometric.nn import GraphSAGE
 
-from raygnn.sampling.schedule import Agenda
+from raygnn.sampling.schedule.steps import StepRange
 from raygnn.spec.units import MB
+from raygnn.training.loop.trainer import Trainer
 from raygnn.training.messages import Rendezvous
-from raygnn.training.trainer import Trainer
 from tests.benchmarks.peers import REFERENCE_NODES
 from tests.support.graphs import make_store
-from tests.support.ranks import setup_for, surroundings
+from tests.support.ranks import pass_resources, setup_for
 
 SAMPLERS, EPOCHS = 4, 4
 MODEL = {"name": "sage", "hidden": 256, "layers": 3, "dropout": 0}
@@ -64,10 +64,10 @@ def ours(store, precision, device_cache):
             prefetch=2 * SAMPLERS + 1,
             cache_bytes=0,
             device_cache_bytes=device_cache,
-            around=surroundings(store),
+            around=pass_resources(store),
         )
         trainer.join(Rendezvous("", 1, 1, 60), 0)
-        trainer.begin(Agenda(range(EPOCHS)))
+        trainer.begin(StepRange(range(EPOCHS)))
         figure = milliseconds(trainer.learn, lambda epoch: list(schedule.steps("train", epoch)))
         trainer.leave()
     return figure

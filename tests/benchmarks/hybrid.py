@@ -18,7 +18,7 @@ from statistics import median
 
 import numpy as np
 
-from raygnn.sampling.schedule import Agenda, Step
+from raygnn.sampling.schedule.steps import Step, StepRange
 from raygnn.spec.units import GB
 from raygnn.training.messages import Rendezvous
 from tests.benchmarks.harness import Goals
@@ -54,7 +54,7 @@ def on_host(rank, path, place, result):
         setup = whole_setup(store, model=MODEL, training={"epochs": EPOCHS, "remote_neighbors": strategy})
         rendezvous = Rendezvous(place, generation, 2, 120)
         trainers[strategy] = connected_trainer(store, setup, rendezvous, rank, "cpu", 8 * GB, path, ADDRESSES[rank])
-        found[strategy] = trainers[strategy].begin(Agenda(range(EPOCHS))).split.to_dict() | {"times": []}
+        found[strategy] = trainers[strategy].begin(StepRange(range(EPOCHS))).split.to_dict() | {"times": []}
     for epoch in range(EPOCHS):
         for strategy in np.roll(STRATEGIES, epoch):
             began = time.perf_counter()

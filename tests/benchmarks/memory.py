@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import median
 
 import raygnn
-from raygnn.graph.manifest_file import read_manifest
-from raygnn.planning.planner import guessing
+from raygnn.graph.format.manifest_file import read_manifest
+from raygnn.planning.placement.planner import guessing
 from tests.benchmarks.harness import Goals, connected_cluster
 from tests.benchmarks.watch import MB, Watch
 from tests.support import nodes

@@ -19,7 +19,7 @@ import pymetis
 from scipy.sparse import csr_array
 
 import raygnn
-from raygnn.graph.manifest_file import read_manifest
+from raygnn.graph.format.manifest_file import read_manifest
 from tests.benchmarks.harness import Goals
 from tests.benchmarks.hosts import run_raygnn
 from tests.benchmarks.peers import REFERENCE_NODES, dgl_python, reference_arrays

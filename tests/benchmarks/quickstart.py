@@ -41,7 +41,8 @@ def main(rounds="5", release="42836a8"):
         ways = {"release": (released, []), "ray": (ROOT, []), "local": (ROOT, ["resources.executor=local"])}
         for source in (released, ROOT):
             python(source, "-m", "compileall", "-q", "raygnn")
-            python(source, "-m", "raygnn.training.precompile")
+        python(released, "-m", "raygnn.training.precompile")
+        python(ROOT, "-m", "raygnn", "precompile")
         for _ in range(int(rounds)):
             for way, (source, settings) in ways.items():
                 with tempfile.TemporaryDirectory() as folder:

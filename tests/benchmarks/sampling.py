@@ -18,11 +18,11 @@ from pathlib import Path
 import numpy as np
 
 import raygnn
-from raygnn.graph.manifest import global_id_file
-from raygnn.graph.manifest_file import read_manifest
-from raygnn.graph.store_files import in_place
-from raygnn.sampling.sampler import Sampler
-from raygnn.sampling.schedule import Schedule
+from raygnn.graph.format.manifest import global_id_file
+from raygnn.graph.format.manifest_file import read_manifest
+from raygnn.graph.format.store_files import in_place
+from raygnn.sampling.neighbors.sampler import Sampler
+from raygnn.sampling.schedule.steps import Schedule
 from raygnn.sampling.view import GraphView
 from tests.benchmarks.harness import Goals
 from tests.benchmarks.peers import pyg_lib_python, reference_arrays

@@ -13,8 +13,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.util.tensor_util import make_ndarray
 
 import raygnn
-from raygnn.runs.report.account import Account
-from raygnn.runs.report.record import Record
+from raygnn.reporting.record import Record
+from raygnn.reporting.step_profile import StepProfile
 from tests.support.clusters import BIN, TOKEN, events, free_port, wait_for
 from tests.support.watchers import CLUSTERS, Tab, chromium, prometheus
 
@@ -74,7 +74,9 @@ def test_a_submitted_job_is_seen_everywhere(cluster, job_file, tmp_path, capsys)
             os.kill(next(e["pid"] for e in events(folder, "actor_ready") if e["name"] == "trainer 1"), signal.SIGKILL)
             wait_for(lambda: len(events(folder, "resized")) == resizes + 2, "the trainer's return")
             wait_for(lambda: events(folder)[-1]["time"] > events(folder, "resized")[-1]["time"] + 3, "more steps")
-            wait_for(lambda: len(Account.of(Record.read(folder)).ranks) == 2, "both trainers to have done most steps")
+            wait_for(
+                lambda: len(StepProfile.of(Record.read(folder)).ranks) == 2, "both trainers to have done most steps"
+            )
         finally:
             running.stop()
     running.watch()

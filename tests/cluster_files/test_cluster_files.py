@@ -28,7 +28,7 @@ from ray.autoscaler._private.kuberay.autoscaling_config import _derive_autoscali
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.scripts.scripts import start
 
-from raygnn.spec.loading import load_spec, parse_overrides
+from raygnn.spec.loading.loader import load_spec, parse_overrides
 from tests.support.clusters import BIN, family, signal_all, wait_for
 
 ROOT = Path(__file__).parents[2]

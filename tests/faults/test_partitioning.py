@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 import raygnn
-from raygnn.storage.folders import open_folder
+from raygnn.storage.locations import open_folder
 from tests.support.clusters import Cluster, connected, family, signal_all, wait_for
 from tests.support.graphs import StoreContents
 from tests.support.places import bucket, contents, s3_server  # noqa: F401
@@ -74,7 +74,9 @@ def test_nodes_read_tables_from_a_bucket(cluster, bucket, tmp_path, monkeypatch)
         bucket.write(f"edges/part-{part}.csv", f"source,target\na{part},b{part}\nb{part},c\n".encode())
     job = {"graph": {"edges": f"{bucket}/edges"}, "task": "link_prediction"}
     here = StoreContents(raygnn.partition(job, overrides=LOCALLY, output=tmp_path / "here").path)
-    monkeypatch.setattr("raygnn.sources.tables.staging.stage_here", lambda *_: pytest.fail("the driver read them"))
+    monkeypatch.setattr(
+        "raygnn.sources.tables.files.staging.stage_here", lambda *_: pytest.fail("the driver read them")
+    )
     with connected(cluster):
         there = StoreContents(raygnn.partition(job, output=tmp_path / "there").path)
     assert (there.user_ids(), there.edges()) == (here.user_ids(), here.edges()) and len(there.user_ids()) == 7

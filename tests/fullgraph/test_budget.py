@@ -11,9 +11,9 @@ import torch
 
 from raygnn import InputError, RunError
 from raygnn.fullgraph.workspace import Workspace
-from raygnn.graph.manifest import SPLITS
+from raygnn.graph.format.manifest import SPLITS
 from raygnn.runtime.node.readings import process_usage
-from raygnn.sampling.schedule import Agenda
+from raygnn.sampling.schedule.steps import StepRange
 from raygnn.spec.units import GB, MB
 from raygnn.storage.space import Space
 from raygnn.training.messages import Rendezvous
@@ -32,9 +32,9 @@ def growth_and_loss(path, setup):
 
         threading.Thread(target=watch).start()
         try:
-            trainer.begin(agenda := Agenda(range(1)))
-            loss = trainer.learn(next(agenda.steps(setup.schedule))).tallies[0].mean_loss
-            trainer.begin(Agenda(splits=SPLITS, layerwise=True))
+            trainer.begin(step_range := StepRange(range(1)))
+            loss = trainer.learn(next(step_range.steps(setup.schedule))).metric_states[0].mean_loss
+            trainer.begin(StepRange(splits=SPLITS, layerwise=True))
         finally:
             done.set()
             trainer.leave()

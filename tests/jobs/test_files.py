@@ -12,11 +12,11 @@ import raygnn
 from raygnn import InputError, RunError
 from raygnn.cli import app
 from raygnn.control.training import TrainingController
-from raygnn.graph import builder
-from raygnn.graph.manifest_file import read_manifest
-from raygnn.graph.store_files import open_store
-from raygnn.runs.logbook import Logbook
-from raygnn.storage.folders import open_folder
+from raygnn.graph.build import builder
+from raygnn.graph.format.manifest_file import read_manifest
+from raygnn.graph.format.store_files import open_store
+from raygnn.runs.progress_tracker import ProgressTracker
+from raygnn.storage.locations import open_folder
 from tests.support.graphs import save_arrays, untidy_graph
 from tests.support.places import bucket, contents, on_small_disk, s3_server  # noqa: F401
 
@@ -44,8 +44,10 @@ def flip_a_bit(folder, name):
 
 
 def during_training(monkeypatch, action):
-    commit, pending = Logbook.commit, [action]
-    monkeypatch.setattr(Logbook, "commit", lambda *arguments: (pending and pending.pop()(), commit(*arguments))[1])
+    commit, pending = ProgressTracker.commit, [action]
+    monkeypatch.setattr(
+        ProgressTracker, "commit", lambda *arguments: (pending and pending.pop()(), commit(*arguments))[1]
+    )
 
 
 @pytest.mark.parametrize("partitioner", ["mincut", "hash"])
@@ -149,7 +151,7 @@ def test_a_job_stops_if_its_store_in_a_bucket_is_replaced(job, bucket, monkeypat
 
 @pytest.mark.parametrize("partitioner", ["mincut", "hash"])
 def test_the_loser_of_a_race_for_one_output_is_told(tmp_path, monkeypatch, partitioner):
-    from raygnn.graph.publishing import Publication
+    from raygnn.graph.build.publishing import Publication
 
     publish, rivals = Publication.publish, [graph(1)]
 

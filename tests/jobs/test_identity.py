@@ -10,12 +10,12 @@ import torch
 
 import raygnn
 from raygnn import InputError
-from raygnn.graph import builder
-from raygnn.sources import stores
-from raygnn.spec import settings
+from raygnn.graph.build import builder
+from raygnn.sources.stores import request as stores
+from raygnn.spec.defaults import settings
 from raygnn.spec.job import Training
 from raygnn.storage import fingerprints
-from raygnn.storage.input_files import InputFile
+from raygnn.storage.inputs.files import InputFile
 from tests.support.graphs import save_arrays, untidy_graph
 from tests.support.places import remote, server  # noqa: F401
 

@@ -21,7 +21,7 @@ import torch.distributed as dist
 import yaml
 
 import raygnn
-from raygnn.training import devices
+from raygnn.training.data import devices
 from tests.support.clusters import events, wait_for
 from tests.support.models import Net
 from tests.support.shops import LINKS, shop_tables

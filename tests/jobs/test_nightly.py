@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 
 import raygnn
-from raygnn.graph.manifest_file import read_manifest
-from raygnn.storage.folders import open_folder
+from raygnn.graph.format.manifest_file import read_manifest
+from raygnn.storage.locations import open_folder
 from tests.support.bucket_servers import serving_s3
 from tests.support.graphs import StoreContents
 

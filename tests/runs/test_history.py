@@ -7,29 +7,29 @@ from itertools import islice
 import numpy as np
 import pytest
 
-from raygnn.learning.metrics import Judge, Tally
-from raygnn.runs.clock import Clock
-from raygnn.runs.events import EventLog
-from raygnn.runs.history import History, Stretch
-from raygnn.runs.logbook import Logbook
-from raygnn.runs.saver import Saver
-from raygnn.sampling.schedule import Schedule
+from raygnn.runs.checkpoints.saver import Saver
+from raygnn.runs.history import History, SplitProgress
+from raygnn.runs.progress_tracker import ProgressTracker
+from raygnn.sampling.schedule.steps import Schedule
 from raygnn.spec.errors import Fault
 from raygnn.spec.job import Checkpointing
+from raygnn.tasks.metrics import Evaluator, MetricState
+from raygnn.telemetry.clock import Clock
+from raygnn.telemetry.events import EventLog
 
 SCHEDULE = Schedule(0, 5, 10, 2, {"train": 25, "val": 20, "test": 5, "other": 0}, [2], [2])
-JUDGE = Judge("class", ["accuracy", "loss"], minimize=False)
+EVALUATOR = Evaluator("class", ["accuracy", "loss"], minimize=False)
 
 
-def stretch(loss, correct):
+def split_progress(loss, correct):
     kept = {"rows": np.arange(10), "y": np.ones(10, int), "predicted": (np.arange(10) < correct).astype(int)}
-    return Stretch(Tally(10, loss, (kept,)))
+    return SplitProgress(MetricState(10, loss, (kept,)))
 
 
 def after(steps, history=None):
     history = history or History()
-    for step in islice(history.agenda(SCHEDULE).steps(SCHEDULE), steps):
-        history = history.after(step, stretch(1 / (3 + step.index + history.steps), 3), SCHEDULE, JUDGE)
+    for step in islice(history.step_range(SCHEDULE).steps(SCHEDULE), steps):
+        history = history.after(step, split_progress(1 / (3 + step.index + history.steps), 3), SCHEDULE, EVALUATOR)
     return history
 
 
@@ -44,17 +44,17 @@ def test_the_best_epoch_has_the_best_accuracy_then_the_lowest_loss():
     history, seen = History(), []
     for epoch, (correct, loss) in enumerate([(5, 1.0), (7, 0.9), (7, 0.8), (7, 0.85), (6, 0.1)]):
         for step in SCHEDULE.epoch(epoch):
-            history = history.after(step, stretch(loss, correct), SCHEDULE, JUDGE)
+            history = history.after(step, split_progress(loss, correct), SCHEDULE, EVALUATOR)
         seen.append((history.best_epoch, history.out_of_patience(2)))
     assert seen == [(1, False), (2, False), (3, False), (3, False), (3, True)]
 
 
 def test_steps_that_a_survivor_finished_are_committed_with_their_losses():
     events = []
-    logbook = Logbook(after(6), SCHEDULE, JUDGE, None, ["all"], EventLog(events.append))
-    logbook.catch_up(6, [Tally(10, 90.0), Tally(10, 50.0), Tally(5, 30.0)])
+    tracker = ProgressTracker(after(6), SCHEDULE, EVALUATOR, None, ["all"], EventLog(events.append))
+    tracker.catch_up(6, [MetricState(10, 90.0), MetricState(10, 50.0), MetricState(5, 30.0)])
     assert [(event["step"], event["epoch"], event["loss"]) for event in events] == [(5, 2, 5.0), (6, 2, 6.0)]
-    assert logbook.history.position == (1, 3)
+    assert tracker.history.position == (1, 3)
 
 
 class Disk:

@@ -2,8 +2,8 @@
 
 import math
 
-from raygnn.control.node_agent import HEARTBEAT_S, LONGEST_POLL_S, Loss, News, StartDoesNotFit
-from raygnn.planning.admission import Admission
+from raygnn.control.node_agent import HEARTBEAT_S, LONGEST_POLL_S, AgentReport, Loss, StartDoesNotFit
+from raygnn.planning.memory.admission import Admission
 from raygnn.spec.errors import Fault
 from raygnn.spec.units import MB
 from tests.simulation.loop import Signal
@@ -55,7 +55,7 @@ class Agent:
             self._admit()
         return peak
 
-    def news(self):
+    def agent_report(self):
         self._loop.sleep(HEARTBEAT_S)
         losses, limit = [], self._settings.heartbeat
         for name, worker in self._watched.items():
@@ -64,7 +64,7 @@ class Agent:
             elif limit and worker.frozen_since and self._loop.now() - worker.frozen_since > limit.seconds:
                 losses.append(Loss(name, worker.pid, f"its process was frozen for {limit.seconds:g} s", frozen=True))
         is_near_kill, self._node.is_near_kill = self._node.is_near_kill, False
-        return News([], losses, self._admission.claimed, is_near_kill)
+        return AgentReport([], losses, self._admission.claimed, is_near_kill)
 
     def end_generation(self, number):
         self._ended = max(self._ended, number)
@@ -78,7 +78,7 @@ class Agent:
     def idle_s(self):
         return self._loop.now() - self._worked_at
 
-    def relief(self, known_level):
+    def back_pressure(self, known_level):
         self._loop.sleep(LONGEST_POLL_S)
         return known_level
 

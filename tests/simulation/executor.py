@@ -7,7 +7,7 @@ from raygnn.control.node_agent import NodeAgent
 from raygnn.control.workers import TrainerFactory
 from raygnn.runtime.workers.classes import WORKER_CLASSES
 from raygnn.runtime.workers.process import Process
-from raygnn.sources.stores import Workers
+from raygnn.sources.stores.request import Workers
 from raygnn.spec.units import MB
 from tests.simulation.agent import Agent
 from tests.simulation.calls import Worker

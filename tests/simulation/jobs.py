@@ -86,8 +86,8 @@ class SimulatedJob:
         def backend_for(resources):
             return SimulatedBackend(self.executor, self._hear)
 
-        for module in ("execution", "predicting", "loading", "planning"):
-            self._stack.enter_context(mock.patch(f"raygnn.api.{module}.backend_for", backend_for))
+        for module in ("jobs.execution", "api.predicting", "api.loading", "api.planning"):
+            self._stack.enter_context(mock.patch(f"raygnn.{module}.backend_for", backend_for))
         self._stack.enter_context(mock.patch.dict(os.environ, {"XDG_CACHE_HOME": str(self._folder / "cache")}))
         self._stack.callback(self.cluster.close)
         return self

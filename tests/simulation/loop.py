@@ -6,7 +6,7 @@ import random
 
 from greenlet import GreenletExit, getcurrent, greenlet
 
-from raygnn.runs.clock import Clock
+from raygnn.telemetry.clock import Clock
 
 
 class Hang(AssertionError):

@@ -4,7 +4,7 @@ import pytest
 
 from raygnn.control.embeddings import LearnedTables
 from raygnn.control.survivors import Survivors
-from raygnn.runs.logbook import Logbook
+from raygnn.runs.progress_tracker import ProgressTracker
 from tests.simulation.chaos import ODDS, run_seed
 
 SEEDS = range(36)
@@ -35,7 +35,7 @@ def taking_all_survivors_as_level(most_advanced):
     ("owner", "method", "plant"),
     [
         (Survivors, "most_advanced", taking_all_survivors_as_level),
-        (Logbook, "catch_up", lambda catch_up: lambda self, steps, recent: catch_up(self, steps, recent[::-1])),
+        (ProgressTracker, "catch_up", lambda catch_up: lambda self, steps, recent: catch_up(self, steps, recent[::-1])),
         (LearnedTables, "are_with", lambda are_with: lambda self, partitions: bool(self._holders) or not self.exist),
     ],
     ids=[

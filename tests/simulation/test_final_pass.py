@@ -24,10 +24,10 @@ def test_a_pass_that_finds_no_room_ends_the_run_and_the_same_job_finishes_it(sim
     job, _ = simulate(1, epochs=2)
     begin = Trainer.begin
 
-    def without_room(trainer, agenda):
-        if agenda.layerwise:
+    def without_room(trainer, step_range):
+        if step_range.layerwise:
             raise NoRoom("The disk is full")
-        return begin(trainer, agenda)
+        return begin(trainer, step_range)
 
     with monkeypatch.context() as patch:
         patch.setattr(Trainer, "begin", without_room)

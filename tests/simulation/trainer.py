@@ -16,10 +16,10 @@ import safetensors.numpy
 from raygnn.control.calls import reported
 from raygnn.control.node_agent import NodeAgent
 from raygnn.control.workers import Sampler, Store
-from raygnn.learning.metrics import Tally
-from raygnn.sampling.learned_layout import BEST
+from raygnn.embeddings.settings import BEST
 from raygnn.spec.errors import CollectiveError, Fault, TimedOut
 from raygnn.spec.units import MB
+from raygnn.tasks.metrics import MetricState
 from raygnn.training.messages import MOST_STEPS_QUEUED, StepReport, TrainerFacts, TrainerProgress
 from raygnn.training.waits import CHECK_PERIOD_S
 from tests.simulation.loop import Signal
@@ -65,7 +65,7 @@ class Trainer:
         self._setup, self._schedule = setup, setup.schedule
         self._chain, self._steps, self._recent = "new", 0, deque(maxlen=MOST_STEPS_QUEUED)
         self._best, self._best_epoch, self._is_at_best = None, 0, False
-        self._peers = self._group = self._agenda = self._failure = None
+        self._peers = self._group = self._step_range = self._failure = None
         self.is_hung = False
 
     def facts(self):
@@ -80,7 +80,7 @@ class Trainer:
     def make_room(self, tuning):
         pass
 
-    def meeting_place(self, one_node):
+    def rendezvous_address(self, one_node):
         return str(self._process.pid)
 
     def join(self, rendezvous, rank):
@@ -92,14 +92,14 @@ class Trainer:
     def leave(self):
         if self._failure is not None and not isinstance(self._failure, Fault):
             raise self._failure
-        self._peers = self._group = self._agenda = None
+        self._peers = self._group = self._step_range = None
         return TrainerProgress(self._steps, list(self._recent))
 
     def obstacle_to_layers(self):
         return None
 
-    def begin(self, agenda):
-        self._agenda = agenda.steps(self._schedule)
+    def begin(self, step_range):
+        self._step_range = step_range.steps(self._schedule)
 
     def usage(self):
         return {}
@@ -107,19 +107,19 @@ class Trainer:
     def run(self, step, save_scores):
         if self._failure is None:
             try:
-                assert step == next(self._agenda), "steps must follow the agenda"
+                assert step == next(self._step_range), "steps must follow the agenda"
                 return self._learn(step) if step.learns else self._evaluate(step, save_scores)
             except Exception as error:
                 self._failure = reported(error, self._process.name)
         raise self._failure
 
     def state(self):
-        recent = [(tally.seeds, tally.loss) for tally in self._recent]
+        recent = [(metric_state.seeds, metric_state.loss) for metric_state in self._recent]
         return json.dumps([self._chain, self._steps, recent, self._best, self._best_epoch]).encode()
 
     def adopt(self, state):
         self._chain, self._steps, recent, self._best, self._best_epoch = json.loads(state)
-        self._recent, self._is_at_best = deque((Tally(*each) for each in recent), MOST_STEPS_QUEUED), False
+        self._recent, self._is_at_best = deque((MetricState(*each) for each in recent), MOST_STEPS_QUEUED), False
 
     def keep_as_best(self, epoch):
         if epoch != self._best_epoch:
@@ -151,19 +151,19 @@ class Trainer:
                 wait()
             self._sum({}, self._setup.wait_s, "all-reduce")
         self._chain, self._steps = digest(self._chain, sorted(total.items())), number
-        self._recent.append(Tally(self._schedule.size(step), fraction(self._chain)))
+        self._recent.append(MetricState(self._schedule.size(step), fraction(self._chain)))
         return StepReport([self._recent[-1]])
 
     def _evaluate(self, step, save_scores):
-        tallies, classes = [], len(self._setup.manifest.targets.classes)
+        metric_states, classes = [], len(self._setup.manifest.targets.classes)
         for shard in self._shards(step):
             output, rows, _ = self._forward(step, shard)
             scores = np.random.default_rng(int(output, 16)).dirichlet(np.ones(classes), len(rows)).astype(np.float32)
             kept = {"rows": rows, "y": rows % classes, "predicted": scores.argmax(axis=1)}
-            tallies += [Tally(len(rows), fraction(output), (kept,))] * (step.split in ("val", "test"))
+            metric_states += [MetricState(len(rows), fraction(output), (kept,))] * (step.split in ("val", "test"))
             if save_scores:
                 self._peers.graph.waiter(self._peers.store.call(Store.add_scores, step.split, rows, scores), "save")()
-        return StepReport(tallies)
+        return StepReport(metric_states)
 
     def _shards(self, step):
         return self._schedule.shards_of(step, self._rank, self._group.trainers)

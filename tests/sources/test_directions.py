@@ -8,10 +8,10 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.transforms import ToUndirected
 
 from raygnn import InputError
-from raygnn.graph import chunks
-from raygnn.graph.purpose import Purpose
-from raygnn.graph.schema import EdgeName
-from raygnn.sources.source import choose_source
+from raygnn.graph.format import chunks
+from raygnn.graph.format.build_config import BuildConfig
+from raygnn.graph.format.schema import EdgeName
+from raygnn.sources.readers import choose_source
 from raygnn.spec.graph import Graph
 from tests.support.graphs import make_store, untidy_graph
 
@@ -59,7 +59,7 @@ def test_tables_get_the_reverse_that_undirected_gives(tmp_path):
 
 def test_a_trained_model_decides_the_edge_types_of_a_new_graph(tmp_path):
     def names(data, trained):
-        with choose_source(Graph.model_construct(), Purpose(), data, trained_edges=trained).open(tmp_path) as graph:
+        with choose_source(Graph.model_construct(), BuildConfig(), data, trained_edges=trained).open(tmp_path) as graph:
             return [each.name for each in graph.edges]
 
     buys, serves, plain = (

@@ -7,11 +7,11 @@ import pyarrow as pa
 import pytest
 
 from raygnn import InputError
-from raygnn.graph import chunks
-from raygnn.sources.stores import StoreRequest
-from raygnn.sources.tables.columns import MOST_CATEGORIES
+from raygnn.graph.format import chunks
+from raygnn.sources.stores.request import StoreRequest
+from raygnn.sources.tables.columns.features import MOST_CATEGORIES
 from raygnn.sources.trained import Trained
-from raygnn.spec.loading import load_spec
+from raygnn.spec.loading.loader import load_spec
 from raygnn.spec.task import Task
 from tests.support.graphs import StoreContents, make_store
 from tests.support.tables import NO_EDGES, build, notes, write

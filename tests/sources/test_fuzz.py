@@ -17,7 +17,7 @@ import raygnn
 from raygnn import InputError
 from raygnn.sources.listed_ids import read_ids
 from raygnn.sources.listed_pairs import read_pairs
-from raygnn.spec.loading import load_spec, parse_overrides
+from raygnn.spec.loading.loader import load_spec, parse_overrides
 from raygnn.spec.tables import EdgeTable
 from tests.support.graphs import make_store
 from tests.support.table_rows import read

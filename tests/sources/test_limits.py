@@ -13,8 +13,9 @@ from torch_geometric.data import Data, HeteroData
 
 from raygnn import InputError
 from raygnn.sources import limits
-from raygnn.sources.tables import text, values
-from raygnn.spec.loading import load_spec
+from raygnn.sources.tables.columns import values
+from raygnn.sources.tables.files import text
+from raygnn.spec.loading.loader import load_spec
 from tests.sources.oversized import CASES
 from tests.support.graphs import make_store
 from tests.support.tables import EDGES, NODES, build, notes

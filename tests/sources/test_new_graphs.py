@@ -8,12 +8,12 @@ import pandas as pd
 import pytest
 
 from raygnn import InputError
-from raygnn.graph.manifest import Targets
-from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup
+from raygnn.graph.format.manifest import Targets
+from raygnn.graph.format.schema import EdgeColumns, EdgeName, FeatureGroup
 from raygnn.sources.listed_ids import read_ids
-from raygnn.sources.stores import StoreRequest
+from raygnn.sources.stores.request import StoreRequest
 from raygnn.sources.trained import Trained
-from raygnn.spec.loading import load_spec
+from raygnn.spec.loading.loader import load_spec
 from raygnn.spec.task import Task
 from tests.support.graphs import StoreContents
 

@@ -11,12 +11,12 @@ import pytest
 
 import raygnn
 from raygnn import InputError
-from raygnn.graph.manifest_file import read_manifest
-from raygnn.runs.folder import check_output
-from raygnn.sources.stores import StoreRequest
-from raygnn.spec.loading import load_spec
+from raygnn.graph.format.manifest_file import read_manifest
+from raygnn.runs.folder.run_folder import check_output
+from raygnn.sources.stores.request import StoreRequest
+from raygnn.spec.loading.loader import load_spec
 from raygnn.spec.task import Task
-from raygnn.storage.folders import open_folder
+from raygnn.storage.locations import open_folder
 from tests.support.clusters import free_port
 from tests.support.endpoints import gs_settings, s3_settings
 from tests.support.places import child, contents
@@ -49,7 +49,8 @@ def test_a_large_file_is_taken_and_moved(place, tmp_path):
 
 def test_a_local_folder_needs_no_pyarrow_and_no_client(tmp_path):
     code = (
-        "import raygnn.runs.folder, raygnn.storage.input_files; folder.write('a', b''); folder.try_hold(print)\n"
+        "import raygnn.runs.folder.run_folder, raygnn.storage.inputs.files\n"
+        "folder.write('a', b''); folder.try_lock(print)\n"
         "print({'pyarrow', 'obstore', 'botocore'} & sys.modules.keys())"
     )
     assert child(code, open_folder(tmp_path), stdout=subprocess.PIPE).communicate(timeout=60)[0] == "set()\n"
@@ -81,7 +82,7 @@ def test_a_store_in_a_bucket_equals_a_local_one_and_is_replaced_only_when_asked(
 @pytest.mark.slow
 def test_a_killed_upload_leaves_no_store_and_may_be_repeated(bucket):
     code = (
-        "import raygnn; from raygnn.storage.buckets import BucketFolder as B; upload = B._upload\n"
+        "import raygnn; from raygnn.storage.buckets.folder import BucketFolder as B; upload = B._upload\n"
         "B._upload = lambda s, name, *a: os.kill(os.getpid(), 9) if 'val' in name else upload(s, name, *a)\n"
         f"raygnn.partition(graph={graph()}, output=folder.location)"
     )

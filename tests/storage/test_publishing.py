@@ -14,15 +14,15 @@ import pytest
 
 import raygnn
 from raygnn import InputError, RunError
-from raygnn.graph.publishing import Publication
-from raygnn.graph.store_files import open_store
-from raygnn.runs.checkpoints import Checkpoint
-from raygnn.runs.events import EventLog
-from raygnn.runs.folder import RunFolder, read_result
-from raygnn.runs.resuming import Identity
-from raygnn.runs.scoring_folder import ScoringFolder
+from raygnn.graph.build.publishing import Publication
+from raygnn.graph.format.store_files import open_store
+from raygnn.runs.checkpoints.files import Checkpoint
+from raygnn.runs.folder.resuming import Identity
+from raygnn.runs.folder.run_folder import RunFolder, read_result
+from raygnn.runs.folder.scoring_folder import ScoringFolder
 from raygnn.storage import replacement
-from raygnn.storage.folders import open_folder
+from raygnn.storage.locations import open_folder
+from raygnn.telemetry.events import EventLog
 from tests.support.places import contents
 
 QUIET = EventLog(lambda _: None)

@@ -11,9 +11,9 @@ from raygnn.control.membership.launcher import Launcher, NodeRequest, Slot
 from raygnn.control.membership.monitor import ClusterMonitor
 from raygnn.control.node_agent import AgentSettings, NodeAgent
 from raygnn.control.workers import Partition, PartitionFactory, Store, StoreAccess, StoreFactory
-from raygnn.planning.admission import StartRequest
-from raygnn.planning.footprint import Footprint
-from raygnn.sampling.learned_layout import LearnedSettings
+from raygnn.embeddings.settings import LearnedSettings
+from raygnn.planning.memory.admission import StartRequest
+from raygnn.planning.memory.footprint import Footprint
 from raygnn.spec.errors import CollectiveError, Fault, RunError
 from raygnn.spec.units import GB, MB
 
@@ -79,7 +79,7 @@ def check_calls(executor, store):
         link = launcher.links[executor.home]
         link.agent.call(NodeAgent.end_generation, 3).result("answer", PATIENCE)
         assert link.agent.call(NodeAgent.last_ended).result("answer", PATIENCE) == 3
-        assert link.news.result("answer", PATIENCE).losses == []
+        assert link.agent_report.result("answer", PATIENCE).losses == []
         stop_and_wait(executor, [partition])
         with pytest.raises(WorkerLost, match="Lost partition"):
             partition.ping().result("answer", PATIENCE)

@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 
 import raygnn
-from raygnn.graph.manifest import TARGETS, edge_file, global_id_file, node_file
-from raygnn.graph.manifest_file import read_manifest
-from raygnn.graph.store_files import in_place
-from raygnn.graph.user_ids import UserIds
-from raygnn.sampling.features import FeatureReader
-from raygnn.sampling.sampler import Sampler
-from raygnn.sampling.subgraphs import Expander
+from raygnn.graph.format.manifest import TARGETS, edge_file, global_id_file, node_file
+from raygnn.graph.format.manifest_file import read_manifest
+from raygnn.graph.format.store_files import in_place
+from raygnn.graph.format.user_ids import UserIds
+from raygnn.sampling.features.reader import FeatureReader
+from raygnn.sampling.neighbors.sampler import Sampler
+from raygnn.sampling.neighbors.subgraphs import Expander
 from raygnn.sampling.view import GraphView
 
 

@@ -1,9 +1,9 @@
 """Snapshots of clusters, for the planner."""
 
-from raygnn.graph.dimensions import Dimensions
+from raygnn.graph.format.dimensions import Dimensions
 from raygnn.planning.nodes import Machine, Node
-from raygnn.planning.planner import Planner, guessing
-from raygnn.spec.loading import load_spec
+from raygnn.planning.placement.planner import Planner, guessing
+from raygnn.spec.loading.loader import load_spec
 from raygnn.spec.units import GB
 
 GRAPH = Dimensions(nodes=2_000_000, edges=40_000_000, features=256, classes=10, row_bytes=1024)

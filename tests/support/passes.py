@@ -11,21 +11,21 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from raygnn.fullgraph import sharing
-from raygnn.fullgraph.stack import Stack
+from raygnn.fullgraph.hybrid.caching import Caching
+from raygnn.fullgraph.hybrid.costs import Link
+from raygnn.fullgraph.traced import sharing
+from raygnn.fullgraph.traced.stack import Stack
 from raygnn.fullgraph.workspace import Workspace
-from raygnn.graph.manifest import SPLITS
-from raygnn.learning.modules import build_network
-from raygnn.planning.caching import Caching
-from raygnn.planning.costs import Link
-from raygnn.sampling.schedule import Agenda
+from raygnn.graph.format.manifest import SPLITS
+from raygnn.models.building import build_network
+from raygnn.sampling.schedule.steps import StepRange
 from raygnn.storage import space
-from raygnn.training import passes
-from raygnn.training.group import MeetingPoint
+from raygnn.training.distributed.group import RendezvousStore
+from raygnn.training.loop import passes
+from raygnn.training.loop.trainer import Trainer
 from raygnn.training.messages import Rendezvous
-from raygnn.training.trainer import Trainer
 from tests.support.graphs import StoreContents
-from tests.support.ranks import setup_for, surroundings, take_device
+from tests.support.ranks import pass_resources, setup_for, take_device
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _under(conditions, rank, patches):
 
 def connected_trainer(store, setup, rendezvous, rank, device, table_bytes, folder, host="127.0.0.1"):
     trainer = Trainer(setup, take_device(device), host)
-    around = surroundings(store, table_bytes, Path(folder))
+    around = pass_resources(store, table_bytes, Path(folder))
     view = store.view(store.parts[rank :: max(2, rendezvous.trainers)])
     trainer.connect(view, None, lambda: None, prefetch=1, cache_bytes=0, around=around)
     trainer.join(rendezvous, rank)
@@ -116,16 +116,16 @@ def run_rank(path, setup, rendezvous, rank, device, conditions):
         folder = patches.enter_context(tempfile.TemporaryDirectory())
         trainer = connected_trainer(store, setup, rendezvous, rank, device, 0 if conditions.on_disk else 2**32, folder)
         patches.callback(trainer.leave)
-        report = trainer.begin(agenda := Agenda(range(schedule.epochs)))
-        for step in agenda.steps(schedule):
+        report = trainer.begin(step_range := StepRange(range(schedule.epochs)))
+        for step in step_range.steps(schedule):
             if step.learns:
-                losses.append(trainer.learn(step).tallies[0].mean_loss)
+                losses.append(trainer.learn(step).metric_states[0].mean_loss)
                 gradients = gradients or _gradients(trainer.network.module)
             else:
                 trainer.evaluate(step)
         usage = trainer.usage()
-        trainer.begin(agenda := Agenda(splits=SPLITS, layerwise=True))
-        for step in agenda.steps(schedule):
+        trainer.begin(step_range := StepRange(splits=SPLITS, layerwise=True))
+        for step in step_range.steps(schedule):
             trainer.evaluate(step, save)
     return losses, gradients, scores, report.split, usage
 
@@ -135,8 +135,8 @@ def whole_setup(store, **keys):
 
 
 def train_whole(ranks, store, trainers=1, conditions=Conditions(), devices=None, **keys):
-    setup, meeting = whole_setup(store, **keys), MeetingPoint("127.0.0.1", one_node=True)
-    rendezvous, ranked = Rendezvous(meeting.place, 1, trainers, 60), enumerate(devices or ["cpu"] * trainers)
+    setup, rendezvous_store = whole_setup(store, **keys), RendezvousStore("127.0.0.1", one_node=True)
+    rendezvous, ranked = Rendezvous(rendezvous_store.place, 1, trainers, 60), enumerate(devices or ["cpu"] * trainers)
     results = ranks.together(run_rank, [(store.path, setup, rendezvous, *each, conditions) for each in ranked])
     losses, gradients, scores, splits, usage = zip(*results, strict=True)
     assert all(each == losses[0] for each in losses)
@@ -148,7 +148,11 @@ def train_with_pyg(store, arrays, **keys):
     """From the same first weights. The model must have no dropout."""
     setup = whole_setup(store, **keys)
     x, edge_index, y, train = (torch.as_tensor(arrays[name]) for name in ("x", "edge_index", "y", "train_idx"))
-    module, losses, gradients = build_network(setup.recipe, setup.wiring, setup.schedule.seed).module.eval(), [], None
+    module, losses, gradients = (
+        build_network(setup.model_config, setup.dims, setup.schedule.seed).module.eval(),
+        [],
+        None,
+    )
     module(x, edge_index)
     optimizer = torch.optim.Adam(module.parameters(), setup.lr)
     for _ in range(setup.schedule.epochs):

@@ -7,8 +7,8 @@ import uuid
 
 import pytest
 
-from raygnn.storage import lease
-from raygnn.storage.folders import open_folder
+from raygnn.storage.buckets import lease
+from raygnn.storage.locations import open_folder
 from tests.support.bucket_servers import serving_gcs, serving_s3
 from tests.support.fake_bucket import FakeBucket
 
@@ -27,7 +27,7 @@ def gs_server():
 
 def _folder_on(server, monkeypatch):
     """One that does not exist yet, where leases run five times as fast as usual, and retries do not pause."""
-    from raygnn.storage import clients  # Tests on local disks need no obstore.
+    from raygnn.storage.buckets import clients  # Tests on local disks need no obstore.
 
     for name, value in server.settings.items():
         monkeypatch.setenv(name, value)
@@ -81,7 +81,7 @@ def eventually(condition, timeout_s=30):
 def child(code, folder, **options):
     """Start Python on `code`, which finds the same place as `folder`."""
     start = (
-        "import os, signal, sys; from pathlib import PosixPath; from raygnn.storage.folders import open_folder\n"
+        "import os, signal, sys; from pathlib import PosixPath; from raygnn.storage.locations import open_folder\n"
         f"folder = open_folder({folder.location!r})\n"
     )
     return subprocess.Popen([sys.executable, "-c", start + code], text=True, **options)

@@ -12,16 +12,16 @@ import numpy as np
 import safetensors.torch
 import torch
 
-from raygnn.api.jobs import read_job
-from raygnn.graph.manifest import SPLITS
-from raygnn.graph.store_files import in_place
-from raygnn.learning.metrics import merged
-from raygnn.sampling.learned import LearnedRows
-from raygnn.sampling.schedule import Agenda, node_type_of
-from raygnn.training.group import MeetingPoint
+from raygnn.embeddings.table import LearnedRows
+from raygnn.graph.format.manifest import SPLITS
+from raygnn.graph.format.store_files import in_place
+from raygnn.jobs.job import read_job
+from raygnn.sampling.schedule.steps import StepRange, node_type_of
+from raygnn.tasks.metrics import merged
+from raygnn.training.distributed.group import RendezvousStore
+from raygnn.training.loop.steps import PassResources
+from raygnn.training.loop.trainer import Trainer
 from raygnn.training.messages import Rendezvous
-from raygnn.training.steps import Surroundings
-from raygnn.training.trainer import Trainer
 from tests.support.graphs import StoreContents
 
 
@@ -47,8 +47,8 @@ def setup_for(store, **keys):
     return job.setup(store.manifest, 1 if job.spec.training.shards == "auto" else job.spec.training.shards)
 
 
-def surroundings(store, table_bytes=2**30, folder=None, learned=None):
-    return Surroundings(store.seed_arrays(), table_bytes, folder, learned=learned)
+def pass_resources(store, table_bytes=2**30, folder=None, learned=None):
+    return PassResources(store.seed_arrays(), table_bytes, folder, learned=learned)
 
 
 class Partitions:
@@ -120,37 +120,44 @@ def run_rank(path, setup, rendezvous, rank, device, partitions, layerwise):
     view, start_sampling = store.view(local), lambda *shard: partial(sampler.shard, *shard)
     sizes = {"prefetch": 3, "cache_bytes": 480, "device_cache_bytes": 720 * (rank % 2)}
     trainer.connect(
-        view, start_sampling, lambda: None, **sizes, around=surroundings(store, learned=Calling(partitions))
+        view, start_sampling, lambda: None, **sizes, around=pass_resources(store, learned=Calling(partitions))
     )
     trainer.join(rendezvous, rank)
     try:
-        losses, scores, tallies = [], {}, {"val": [], "test": []}
+        losses, scores, metric_states = [], {}, {"val": [], "test": []}
 
         def save(split, rows, values):
             rows = store.seeds(split, "row")[rows] if split in SPLITS else rows
             scores.setdefault(node_type_of(split), {}).update(zip(rows.tolist(), values, strict=True))
 
-        trainer.begin(agenda := Agenda(range(schedule.epochs)))
-        for step in agenda.steps(schedule):
-            losses += [trainer.learn(step).tallies[0].mean_loss] if step.learns else trainer.evaluate(step).tallies[:0]
+        trainer.begin(step_range := StepRange(range(schedule.epochs)))
+        for step in step_range.steps(schedule):
+            losses += (
+                [trainer.learn(step).metric_states[0].mean_loss]
+                if step.learns
+                else trainer.evaluate(step).metric_states[:0]
+            )
         assert not layerwise or (obstacle := trainer.obstacle_to_layers()) is None, obstacle
-        trainer.begin(agenda := Agenda(splits=tuple(schedule.sizes), layerwise=layerwise))
-        for step in agenda.steps(schedule):
-            tallies.get(step.split, []).extend(trainer.evaluate(step, save).tallies)
+        trainer.begin(step_range := StepRange(splits=tuple(schedule.sizes), layerwise=layerwise))
+        for step in step_range.steps(schedule):
+            metric_states.get(step.split, []).extend(trainer.evaluate(step, save).metric_states)
         trainer.keep_as_best(1)
-        return losses, trainer.best_weights(), scores, tallies
+        return losses, trainer.best_weights(), scores, metric_states
     finally:
         trainer.leave()
 
 
-def merge(results, judge):
-    losses, weights, scores, tallies = zip(*results, strict=True)
+def merge(results, evaluator):
+    losses, weights, scores, metric_states = zip(*results, strict=True)
     assert all(each == losses[0] for each in losses)
     tables = {}
     for kind in set().union(*scores):
         rows = {row: values for each in scores for row, values in each.get(kind, {}).items()}
         tables[kind] = np.stack([rows[row] for row in range(len(rows))])
-    metrics = {split: judge.metrics(merged([one for each in tallies for one in each[split]])) for split in tallies[0]}
+    metrics = {
+        split: evaluator.metrics(merged([one for each in metric_states for one in each[split]]))
+        for split in metric_states[0]
+    }
     return Outcome(losses[0], list(map(safetensors.torch.load, weights)), tables.pop(None), tables, metrics)
 
 
@@ -178,12 +185,15 @@ class Ranks:
         return [call.get(timeout=180) for call in calls]
 
     def train(self, store, trainers=1, devices=None, layerwise=False, change=lambda setup: setup, **keys):
-        setup, meeting = change(setup_for(store, **keys)), MeetingPoint("127.0.0.1", one_node=True)
-        rendezvous, partitions = Rendezvous(meeting.place, 1, trainers, 60), self._manager.Partitions(store.path, setup)
+        setup, rendezvous_store = change(setup_for(store, **keys)), RendezvousStore("127.0.0.1", one_node=True)
+        rendezvous, partitions = (
+            Rendezvous(rendezvous_store.place, 1, trainers, 60),
+            self._manager.Partitions(store.path, setup),
+        )
         ranked = enumerate(devices or ["cpu"] * trainers)
         results = self.together(
             run_rank, [(store.path, setup, rendezvous, *each, partitions, layerwise) for each in ranked]
         )
-        outcome = merge(results, job_for(store, **keys).judge(store.manifest))
+        outcome = merge(results, job_for(store, **keys).evaluator(store.manifest))
         outcome.learned = partitions.tables(len(outcome.losses))
         return outcome

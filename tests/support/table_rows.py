@@ -4,7 +4,7 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from raygnn.sources.tables.workbench import find_inputs, workbench
+from raygnn.sources.tables.files.session import find_inputs, open_session
 from raygnn.spec.tables import Files
 from tests.support.tables import write
 
@@ -14,8 +14,8 @@ def reader(folder, files=None, named=None, **keys):
     """Write the `files` to `folder`, and open that as a table. Without `named`, all its columns can be read."""
     write(folder, files or {})
     spec = Files(path=str(folder), **keys)
-    with tempfile.TemporaryDirectory() as scratch, workbench(Path(scratch)) as bench:
-        yield bench.open(spec, find_inputs(spec, "path"), named or ["id"], "path", all_columns=not named)
+    with tempfile.TemporaryDirectory() as scratch, open_session(Path(scratch)) as session:
+        yield session.open(spec, find_inputs(spec, "path"), named or ["id"], "path", all_columns=not named)
 
 
 def read(*args, **keys):

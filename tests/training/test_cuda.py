@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 import torch
 
-from raygnn.learning.dropout import dropout_mask
-from raygnn.planning.footprint import CUDA_CONTEXT
-from raygnn.sampling.metering import Phase
-from raygnn.sampling.schedule import Agenda, Step
+from raygnn.models.ops.dropout import dropout_mask
+from raygnn.planning.memory.footprint import CUDA_CONTEXT
+from raygnn.sampling.schedule.steps import Step, StepRange
 from raygnn.spec.errors import Fault
 from raygnn.spec.units import GB, MB
-from raygnn.training.cuda_meter import CudaMeter
-from raygnn.training.devices import Staging
-from raygnn.training.group import Group, MeetingPoint
+from raygnn.telemetry.metering import Phase
+from raygnn.training.data.devices import Staging
+from raygnn.training.distributed.group import Group, RendezvousStore
+from raygnn.training.loop.cuda_meter import CudaMeter
 from raygnn.training.messages import Rendezvous
 from tests.support.graphs import StoreContents, make_store, untidy_graph
 from tests.support.passes import Conditions, assert_same, connected_trainer, train_whole, whole_setup
@@ -79,8 +79,11 @@ def outlast_a_silent_peer(place, rank, device):
 
 
 def test_an_all_reduce_is_aborted_and_the_group_forms_again(ranks):
-    meeting = MeetingPoint("127.0.0.1", one_node=True)
-    assert ranks.together(outlast_a_silent_peer, [(meeting.place, *each) for each in enumerate(gpus(2))]) == [3, 3]
+    rendezvous_store = RendezvousStore("127.0.0.1", one_node=True)
+    assert ranks.together(outlast_a_silent_peer, [(rendezvous_store.place, *each) for each in enumerate(gpus(2))]) == [
+        3,
+        3,
+    ]
 
 
 def test_copies_are_pinned_and_do_not_wait_for_the_compute_stream():
@@ -120,8 +123,8 @@ def within(path, setup, allowed):
         torch.cuda.reset_peak_memory_stats()
         torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
         try:
-            trainer.begin(Agenda(range(1)))
-            loss = trainer.learn(Step("train", 0, 0)).tallies[0].mean_loss
+            trainer.begin(StepRange(range(1)))
+            loss = trainer.learn(Step("train", 0, 0)).metric_states[0].mean_loss
             return loss, trainer.usage()["halvings"], torch.cuda.max_memory_reserved()
         finally:
             torch.cuda.set_per_process_memory_fraction(1.0)

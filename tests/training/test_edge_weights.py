@@ -6,11 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch_geometric.nn import GCN
 
-from raygnn.learning import layers
-from raygnn.learning.block import Block
-from raygnn.sampling.subgraphs import Expander
-from raygnn.training.devices import Staging
-from raygnn.training.loading import Loader
+from raygnn.models.ops import layers
+from raygnn.models.ops.block import Block
+from raygnn.sampling.neighbors.subgraphs import Expander
+from raygnn.training.data.devices import Staging
+from raygnn.training.data.loading import Loader
 from tests.support.graphs import make_store, untidy_graph
 
 

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch_geometric import nn as pyg
 
-from raygnn.learning.dropout import dropout_mask
+from raygnn.models.ops.dropout import dropout_mask
 from raygnn.sampling.kernels import derive_key
-from raygnn.sampling.schedule import Step
+from raygnn.sampling.schedule.steps import Step
 from tests.support.graphs import make_store, untidy_graph
 from tests.support.marks import slow_but
 from tests.support.models import Net

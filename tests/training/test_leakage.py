@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from raygnn.graph.links import LinkSplit
+from raygnn.graph.build.targets.links import LinkSplit
 from tests.support.graphs import make_store
 
 

@@ -8,8 +8,8 @@ import pytest
 
 import raygnn
 from raygnn import InputError
-from raygnn.graph import withholding
-from raygnn.sources.tables.implied import ImpliedColumns
+from raygnn.graph.build.targets import withholding
+from raygnn.sources.tables.columns.implied import ImpliedColumns
 from tests.support.noise import as_files, noise_tables, split_words
 
 DEVIATIONS = 4.5  # Chance goes beyond this less than once in 100,000 jobs.

@@ -7,7 +7,7 @@ from torch_geometric.data import Data, HeteroData
 from torch_geometric.utils import to_torch_csr_tensor
 
 import raygnn
-from raygnn.sampling.schedule import Step
+from raygnn.sampling.schedule.steps import Step
 from tests.support import own_models
 from tests.support.graphs import make_store, save_arrays, untidy_graph
 from tests.support.ranks import setup_for

@@ -5,8 +5,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from raygnn.learning import modules
-from raygnn.learning.decoders import load_decoder
+from raygnn.models.building import build_module, build_network
+from raygnn.models.decoders import load_decoder
+from raygnn.models.weights import split_weights
 from tests.support.graphs import make_store, untidy_graph
 from tests.support.marks import slow_but
 from tests.support.passes import train_whole
@@ -54,7 +55,7 @@ def test_tasks_on_nodes_train_as_plain_torch_does_sampled_or_whole(ranks, tmp_pa
     y, task, loss_of = CASES[case]
     store, keys = make_store(tmp_path, GRAPH | {"y": y}, 2, task=task), {"task": task, "model": MODEL}
     setup, losses = setup_for(store, **keys), []
-    plain = modules.build_network(setup.recipe, setup.wiring, 0).module
+    plain = build_network(setup.model_config, setup.dims, 0).module
     optimizer = torch.optim.Adam(plain.parameters(), 0.01)
     for _ in range(20):
         optimizer.zero_grad()
@@ -77,8 +78,8 @@ def test_tasks_on_edges_learn_from_the_edges_own_features(ranks, tmp_path, name,
     assert ours.losses[-1] < 0.2 * ours.losses[0]
 
     plain, (weights, rest) = (
-        modules.build_module(setup_for(store, **keys).recipe),
-        modules.split_weights(ours.weights[0]),
+        build_module(setup_for(store, **keys).model_config),
+        split_weights(ours.weights[0]),
     )
     plain.load_state_dict(weights)
     h, (user, item) = plain(*stored_graph(store, {0: np.ones((24, 1), np.float32)})), data[BUYS].edge_index

@@ -7,10 +7,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from raygnn.fullgraph.replay import Replay
-from raygnn.fullgraph.tracing import NotAStack
-from raygnn.learning import modules
-from raygnn.learning.dropout import dropout_mask
+from raygnn.fullgraph.replayed.replay import Replay
+from raygnn.fullgraph.traced.tracing import NotAStack
+from raygnn.models.building import build_module, build_network
+from raygnn.models.ops.dropout import dropout_mask
+from raygnn.models.weights import split_weights
 from raygnn.sampling.kernels import derive_key
 from tests.support.graphs import make_store
 from tests.support.marks import slow_but
@@ -73,7 +74,7 @@ def test_every_neighbour_equals_plain_pyg_without_the_steps_links(ranks, stores,
     keys = {"task": LINKS, "model": MODELS[model], "training": training}
     ours, setup = ranks.train(store, 2, **keys), setup_for(store, **keys)
 
-    plain = modules.build_network(setup.recipe, setup.wiring, 0).module
+    plain = build_network(setup.model_config, setup.dims, 0).module
     plain.dropout, users = KeyedDropout(), torch.tensor(Partitions(store.path, setup).tables(0)[0], requires_grad=True)
     optimizers = torch.optim.Adam(plain.parameters(), 0.002), torch.optim.SparseAdam([users], 0.002)
     graph = stored_graph(store, {0: users})
@@ -114,7 +115,7 @@ def test_scores_and_ranks_are_those_of_the_plain_module_on_the_whole_graph(ranks
     keys = {"task": TASK, "model": (MODELS | OWN)[model], "training": training}
     ours, setup = ranks.train(store, 2, layerwise=layerwise, **keys), setup_for(store, **keys)
 
-    plain, (weights, decoder) = modules.build_module(setup.recipe).eval(), modules.split_weights(ours.weights[0])
+    plain, (weights, decoder) = build_module(setup.model_config).eval(), split_weights(ours.weights[0])
     x, edge_index, edge_attr = stored_graph(store, ours.learned)
     plain.load_state_dict(weights)
     with torch.no_grad():
@@ -135,14 +136,17 @@ def test_a_model_that_looks_at_all_nodes_is_not_taken_layer_by_layer(stores):
     setup = setup_for(stores[1], task=LINKS, model={"import": "tests.support.shops:Centred"})
     with pytest.raises(NotAStack, match="its result changes when nodes are taken a few at a time"):
         Replay(
-            modules.build_network(setup.recipe, setup.wiring, 0), torch.device("cpu"), checked=True, embeddings=False
+            build_network(setup.model_config, setup.dims, 0),
+            torch.device("cpu"),
+            checked=True,
+            embeddings=False,
         )
 
 
 def test_a_stage_reads_only_what_its_layer_needs(stores):
     setup = setup_for(stores[1], task=LINKS, model=OWN["converted"])
     replay = Replay(
-        modules.build_network(setup.recipe, setup.wiring, 0), torch.device("cpu"), checked=True, embeddings=False
+        build_network(setup.model_config, setup.dims, 0), torch.device("cpu"), checked=True, embeddings=False
     )
     assert [(bool(stage.inputs), bool(stage.reads)) for stage in replay.stages] == [(True, False)] * 3 + [
         (False, True)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from raygnn.control.calls import Deadline
 from raygnn.control.executor import Executor, Placement, Reservation
 from raygnn.control.membership.reservations import numbered
-from raygnn.control.node_agent import AgentSettings, News, NodeAgent
-from raygnn.planning.admission import StartRequest
-from raygnn.planning.footprint import NODE_AGENT
+from raygnn.control.node_agent import AgentReport, AgentSettings, NodeAgent
+from raygnn.planning.memory.admission import StartRequest
+from raygnn.planning.memory.footprint import NODE_AGENT
 from raygnn.spec.errors import Fault
 
 AGENT_RESOURCES = {"memory": NODE_AGENT}
@@ -28,7 +28,7 @@ class AgentLink:
         self.settings, self._starting, self._life = settings, starting, life
         placement = Placement(numbered(title, life), reservation, 0, AGENT_RESOURCES)
         self.agent = executor.start_agent(placement, settings, expected)
-        self.news = self.agent.call(NodeAgent.news)
+        self.agent_report = self.agent.call(NodeAgent.agent_report)
         """There is always one such call under way."""
         self._asked_at = executor.clock.now()
         self._deadline: Deadline | None = starting
@@ -40,12 +40,12 @@ class AgentLink:
             self._executor, self._title, self._reservation, self.settings, [], self._starting, self._life + 1
         )
 
-    def read_news(self) -> News:
-        """Call this when `news` has ended. It raises a `Fault` if the agent is lost."""
-        news = self.news.result("answer", self._starting)
-        self.news = self.agent.call(NodeAgent.news)
+    def read_report(self) -> AgentReport:
+        """Call this when `agent_report` has ended. It raises a `Fault` if the agent is lost."""
+        agent_report = self.agent_report.result("answer", self._starting)
+        self.agent_report = self.agent.call(NodeAgent.agent_report)
         self._asked_at, self._deadline = self._executor.clock.now(), self.settings.heartbeat
-        return news
+        return agent_report
 
     def silence(self) -> Fault | None:
         if self._deadline is None or self._executor.clock.now() - self._asked_at < self._deadline.seconds:

@@ -10,7 +10,7 @@ from raygnn.control.membership.demand import Demand, Want
 from raygnn.control.membership.monitor import ClusterMonitor
 from raygnn.control.membership.reservations import when_possible
 from raygnn.planning.nodes import Node, NotYet
-from raygnn.planning.team import lacking_trainers
+from raygnn.planning.placement.trainer_limits import lacking_trainers
 from raygnn.spec.errors import InputError
 from raygnn.spec.job import JobSpec
 

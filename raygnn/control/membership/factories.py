@@ -17,10 +17,10 @@ from raygnn.control.workers import (
     StoreFactory,
     TrainerFactory,
 )
-from raygnn.planning.footprint import NODE_AGENT
-from raygnn.planning.membership import Member
+from raygnn.planning.elastic.membership import Member
+from raygnn.planning.memory.footprint import NODE_AGENT
 from raygnn.planning.nodes import CPUS_PER_ACTOR
-from raygnn.planning.plan import NodePlan, PlannedActor
+from raygnn.planning.placement.layout import NodePlan, PlannedActor
 from raygnn.spec.job import Resources
 from raygnn.storage.folders import Location
 from raygnn.training.messages import TrainerSetup

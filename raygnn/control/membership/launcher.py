@@ -15,14 +15,14 @@ from raygnn.control.executor import (
     Placement,
     Ready,
     Reservation,
-    Ticket,
+    StartTicket,
     WorkerFactory,
     stop_and_wait,
 )
 from raygnn.control.membership.agents import AGENT_RESOURCES, AgentLink
 from raygnn.control.membership.reservations import Bundles, numbered, reserve_all
 from raygnn.control.node_agent import AgentSettings, NodeAgent
-from raygnn.planning.admission import StartRequest
+from raygnn.planning.memory.admission import StartRequest
 from raygnn.spec.errors import Fault, InputError, RunError, listing
 
 _MOST_TURNS = 100_000  # A worker's own wait for admission is a last resort. The driver's ends sooner.
@@ -115,7 +115,7 @@ class Launcher:
         self._lives[name] += 1
         placement = Placement(numbered(f"{self._name} {name}", self._lives[name]), *self._bundles[name], slot.resources)
         patience = Deadline(min(_MOST_TURNS * self._starting.seconds, 1e8), self._starting.setting)
-        ticket = Ticket(name, agent, agent.call(NodeAgent.expect, slot.start, after_kill), patience)
+        ticket = StartTicket(name, agent, agent.call(NodeAgent.expect, slot.start, after_kill), patience)
         self.workers[name], ready = self._executor.start(factory, placement, ticket)
         if not self._pending:
             self._advanced_at = self._executor.clock.now()
@@ -127,11 +127,11 @@ class Launcher:
 
     def poll(self, timeout_s: float = 0) -> Iterator[Outcome | AgentLost]:
         """Yield what has happened. The caller may act on each, and must on a lost agent."""
-        calls: list[Future[object]] = [*self._pending.values(), *(link.news for link in self.links.values())]
+        calls: list[Future[object]] = [*self._pending.values(), *(link.agent_report for link in self.links.values())]
         done, now = set(self._executor.wait(calls, timeout_s)), self._executor.clock.now
         for node_id, link in list(self.links.items()):
             if self.links.get(node_id) is link:
-                yield from self._hear(node_id, link, link.news in done)
+                yield from self._hear(node_id, link, link.agent_report in done)
         for name, call in list(self._pending.items()):
             if call in done and self._pending.get(name) is call:
                 yield self._outcome(name)
@@ -194,20 +194,20 @@ class Launcher:
 
     def _hear(self, node_id: str, link: AgentLink, has_answered: bool) -> Iterator[Outcome | AgentLost]:
         if not has_answered:
-            if (silence := link.silence()) and not self._executor.wait([link.news]):
+            if (silence := link.silence()) and not self._executor.wait([link.agent_report]):
                 yield AgentLost(node_id, silence)
             return
         try:
-            news = link.read_news()
+            agent_report = link.read_report()
         except Fault as error:
             yield AgentLost(node_id, error)
             return
-        self.highest_use[node_id] = max(self.highest_use.get(node_id, 0), news.highest_use)
-        if news.is_near_kill:
+        self.highest_use[node_id] = max(self.highest_use.get(node_id, 0), agent_report.highest_use)
+        if agent_report.is_near_kill:
             self.near_kill.add(link.settings.node_name)
-        for text in news.texts:
+        for text in agent_report.texts:
             self._say(text)
-        for loss in news.losses:
+        for loss in agent_report.losses:
             # The executor reports the end of a worker that is starting, and says better why.
             ready = self.ready.get(loss.name)
             if ready.pid == loss.pid if ready else loss.frozen and loss.name in self._pending:

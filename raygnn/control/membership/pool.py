@@ -12,12 +12,12 @@ from raygnn.control.membership.factories import Factories, has_clients, slots_on
 from raygnn.control.membership.launcher import AgentLost, Launcher
 from raygnn.control.node_agent import StartDoesNotFit
 from raygnn.control.workers import Consumer, Loader, Partition, Sampler, Store, Trainer
-from raygnn.planning.changes import changes_for
-from raygnn.planning.failures import Backoff, Failures
-from raygnn.planning.membership import ActiveGroup, Member, choose_group, is_indispensable, with_dependants
-from raygnn.planning.plan import Layout, NodePlan
-from raygnn.runs.events import EventLog, Pace
+from raygnn.planning.elastic.changes import changes_for
+from raygnn.planning.elastic.failures import Backoff, Failures
+from raygnn.planning.elastic.membership import ActiveGroup, Member, choose_group, is_indispensable, with_dependants
+from raygnn.planning.placement.layout import Layout, NodePlan
 from raygnn.spec.errors import Fault, GaveUp
+from raygnn.telemetry.events import EventLog, Pace
 
 _SIGN_OF_LIFE_S = 2
 _BARRED_S, _BARRED_BRIEFLY_S = 300, 10

@@ -7,8 +7,8 @@ from typing import TypeVar
 from raygnn.control.calls import Deadline
 from raygnn.control.executor import NODE_ID, Amounts, Executor, Reservation
 from raygnn.planning.nodes import NotYet
-from raygnn.runs.clock import Clock
 from raygnn.spec.errors import GaveUp
+from raygnn.telemetry.clock import Clock
 
 _Result = TypeVar("_Result")
 _GRANT_PATIENCE_S = 3

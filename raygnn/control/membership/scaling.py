@@ -5,13 +5,13 @@ from dataclasses import replace
 from raygnn.control.membership.demand import Demand, Want
 from raygnn.control.membership.monitor import ClusterMonitor
 from raygnn.control.membership.pool import WorkerPool
-from raygnn.planning.changes import holdings
-from raygnn.planning.estimates import Estimates
-from raygnn.planning.footprint import NODE_AGENT
+from raygnn.planning.elastic.changes import holdings
+from raygnn.planning.elastic.revision import revise
+from raygnn.planning.memory.estimates import Estimates
+from raygnn.planning.memory.footprint import NODE_AGENT
 from raygnn.planning.nodes import Node, NotYet
-from raygnn.planning.revision import revise
-from raygnn.runs.events import EventLog
 from raygnn.spec.job import JobSpec
+from raygnn.telemetry.events import EventLog
 
 _PERIOD_S, _RETRY_S = 1.0, 30
 _DRAIN_PATIENCE_S = 4  # for probes of other nodes, so that successors start while their forerunners still work

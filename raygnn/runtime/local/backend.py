@@ -4,10 +4,10 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
 
 from raygnn.control.executor import Executor
-from raygnn.runs.events import EventLog
 from raygnn.runtime.local.executor import LocalExecutor
-from raygnn.sources.stores import Workers
+from raygnn.sources.stores.request import Workers
 from raygnn.spec.job import JobSpec, Placement, Resources, Trainers
+from raygnn.telemetry.events import EventLog
 
 
 class LocalBackend:

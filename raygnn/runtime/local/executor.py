@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from raygnn.control.calls import Future, Handle, reported
-from raygnn.control.executor import Amounts, NodeInfo, Placement, Ready, Reservation, Ticket, WorkerFactory
-from raygnn.control.node_agent import AgentSettings, News, NodeAgent
+from raygnn.control.executor import Amounts, NodeInfo, Placement, Ready, Reservation, StartTicket, WorkerFactory
+from raygnn.control.node_agent import AgentReport, AgentSettings, NodeAgent
 from raygnn.control.workers import TrainerFactory
-from raygnn.planning.admission import StartRequest
+from raygnn.planning.memory.admission import StartRequest
 from raygnn.planning.nodes import UNLIMITED, Machine
-from raygnn.runs.clock import Clock
 from raygnn.runtime.local.calls import LocalHandle, Raised, Returned
 from raygnn.runtime.local.interrupts import Interrupts
 from raygnn.runtime.node import readings
 from raygnn.runtime.workers.classes import WORKER_CLASSES
 from raygnn.runtime.workers.process import Process, Worker
+from raygnn.telemetry.clock import Clock
 
 _Value = TypeVar("_Value")
 _Worker = TypeVar("_Worker")
@@ -61,7 +61,7 @@ class LocalExecutor:
         return LocalHandle(placement.title, _Agent(self._interrupts), self._interrupts)
 
     def start(
-        self, factory: WorkerFactory[_Worker], placement: Placement, ticket: Ticket
+        self, factory: WorkerFactory[_Worker], placement: Placement, ticket: StartTicket
     ) -> tuple[Handle[_Worker], Future[Ready]]:
         name, pid, started, before = ticket.name, os.getpid(), time.time(), _memory_in_use()
         try:
@@ -127,8 +127,8 @@ class _Agent(NodeAgent):
     def settle(self, name: str, pid: int, peak: int, settled: int) -> int:
         return peak
 
-    def news(self) -> News:
-        return News([], [], max(0, _memory_in_use() - self._before))
+    def agent_report(self) -> AgentReport:
+        return AgentReport([], [], max(0, _memory_in_use() - self._before))
 
     def end_generation(self, number: int) -> None:
         self._ended = max(self._ended, number)
@@ -144,7 +144,7 @@ class _Agent(NodeAgent):
     def idle_s(self) -> float:
         return time.monotonic() - self._worked_at
 
-    def relief(self, known_level: int) -> int:
+    def back_pressure(self, known_level: int) -> int:
         return known_level
 
     def listen(self, host: str) -> int:

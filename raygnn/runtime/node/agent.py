@@ -8,10 +8,10 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from raygnn.control.node_agent import HEARTBEAT_S, LONGEST_POLL_S, AgentSettings, Loss, News, StartDoesNotFit
-from raygnn.planning.admission import Admission, StartRequest
+from raygnn.control.node_agent import HEARTBEAT_S, LONGEST_POLL_S, AgentReport, AgentSettings, Loss, StartDoesNotFit
+from raygnn.planning.memory.admission import Admission, StartRequest
+from raygnn.planning.memory.pressure import BackPressure, KillAlarm, Reading, thrashing
 from raygnn.planning.nodes import UNLIMITED
-from raygnn.planning.pressure import KillAlarm, Reading, Relief, thrashing
 from raygnn.runtime.node import connections, readings
 from raygnn.runtime.node.ledger import Ledger
 from raygnn.runtime.node.liveness import ProcessWatch
@@ -32,9 +32,9 @@ class Agent:
         read: Callable[[], Reading] = readings.read_memory,
     ) -> None:
         self._settings, self._read, self._worked_at = settings, read, -math.inf
-        self._admission, self._relief, self._ledger = (
+        self._admission, self._back_pressure, self._ledger = (
             Admission(settings.start_budget),
-            Relief(settings.budget or 0),
+            BackPressure(settings.budget or 0),
             Ledger(),
         )
         for request in requests:
@@ -43,7 +43,7 @@ class Agent:
         self._highest: dict[str, int] = {}
         self._doors: dict[str, asyncio.Future[None]] = {}
         self._recent = deque([read()])
-        self._news: list[str] = []
+        self._agent_report: list[str] = []
         self._changed = asyncio.Event()
         self._watcher: asyncio.Task[None] | None = None
         self._stalled_since: float | None = None
@@ -93,11 +93,11 @@ class Agent:
             self._tick()
         return peak
 
-    async def news(self) -> News:
-        await self._until(lambda: bool(self._news or self._losses or self._is_near_kill), HEARTBEAT_S)
-        news = News(self._news, self._losses, self._highest_lately, self._is_near_kill)
-        self._news, self._losses, self._highest_lately, self._is_near_kill = [], [], 0, False
-        return news
+    async def agent_report(self) -> AgentReport:
+        await self._until(lambda: bool(self._agent_report or self._losses or self._is_near_kill), HEARTBEAT_S)
+        agent_report = AgentReport(self._agent_report, self._losses, self._highest_lately, self._is_near_kill)
+        self._agent_report, self._losses, self._highest_lately, self._is_near_kill = [], [], 0, False
+        return agent_report
 
     async def end_generation(self, number: int) -> None:
         self._ended = max(self._ended, number)
@@ -111,9 +111,9 @@ class Agent:
     async def idle_s(self) -> float:
         return time.monotonic() - self._worked_at
 
-    async def relief(self, known_level: int) -> int:
-        await self._until(lambda: self._relief.level > known_level, LONGEST_POLL_S)
-        return self._relief.level
+    async def back_pressure(self, known_level: int) -> int:
+        await self._until(lambda: self._back_pressure.level > known_level, LONGEST_POLL_S)
+        return self._back_pressure.level
 
     async def listen(self, host: str) -> int:
         try:
@@ -186,7 +186,7 @@ class Agent:
         elif self._strain and not self._admission.named("expected", "starting"):
             self._tell(f"{self._strain}, which slows the job", once="slowed")
         at_work = self._settings.budget is not None and not self._admission.named("expected", "waiting", "starting")
-        if at_work and (cause := self._relief.update(now, total)):
+        if at_work and (cause := self._back_pressure.update(now, total)):
             self._tell(f"is short of memory ({cause}), so its trainers give up cache and prefetch")
 
     def _let_in(self) -> None:
@@ -222,5 +222,5 @@ class Agent:
     def _tell(self, text: str, once: str | None = None) -> None:
         if once not in self._reported:
             self._reported |= {once} if once else set()
-            self._news.append(f"Node {self._settings.node_name} {text}.")
+            self._agent_report.append(f"Node {self._settings.node_name} {text}.")
             self._changed.set()

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import psutil
 
+from raygnn.planning.memory.pressure import Reading
 from raygnn.planning.nodes import UNLIMITED, Machine, Node
-from raygnn.planning.pressure import Reading
 from raygnn.spec.errors import RunError
 from raygnn.spec.units import KB, MB
 

@@ -11,12 +11,12 @@ from typing import Any
 import ray
 
 from raygnn.control.calls import reported
-from raygnn.control.executor import Ready, Ticket, WorkerFactory
+from raygnn.control.executor import Ready, StartTicket, WorkerFactory
 from raygnn.control.node_agent import NodeAgent
 from raygnn.runtime.node.readings import forget_highest_usage, process_usage
 from raygnn.runtime.ray.calls import Failure, guarded
 from raygnn.runtime.workers.process import Process
-from raygnn.storage.places import take_users_home
+from raygnn.storage.cache_folder import take_users_home
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def guarded_methods(cls: Any) -> dict[str, Any]:
 
 @functools.cache
 def worker_actor(cls: Any) -> Any:
-    """Return the actor class of one of raygnn's workers. It takes a `Ticket` and the worker's factory."""
+    """Return the actor class of one of raygnn's workers. It takes a `StartTicket` and the worker's factory."""
 
     def construct(self: Any, factory: WorkerFactory[object]) -> None:
         cls.__init__(self, factory, Process(ray.util.get_node_ip_address(), is_own=True))
@@ -50,12 +50,12 @@ def worker_actor(cls: Any) -> Any:
 
 @functools.cache
 def users_actor(cls: Any) -> Any:
-    """Return the actor class of a user's. It takes a `Ticket`, and then the class's own arguments."""
+    """Return the actor class of a user's. It takes a `StartTicket`, and then the class's own arguments."""
     return _admitted(cls, lambda self, *args, **kwargs: cls.__init__(self, *args, **kwargs), {})
 
 
 def _admitted(cls: Any, construct: Callable[..., None], methods: dict[str, Any]) -> Any:
-    def __init__(self: Any, ticket: Ticket, *args: Any, **kwargs: Any) -> None:
+    def __init__(self: Any, ticket: StartTicket, *args: Any, **kwargs: Any) -> None:
         self._raygnn_name = ticket.name
         try:
             self._raygnn_outcome = _start(ticket, lambda: construct(self, *args, **kwargs))
@@ -68,7 +68,7 @@ def _admitted(cls: Any, construct: Callable[..., None], methods: dict[str, Any])
     return ray.remote(type(cls)(cls.__name__, (cls,), methods))
 
 
-def _start(ticket: Ticket, construct: Callable[[], None]) -> Ready:
+def _start(ticket: StartTicket, construct: Callable[[], None]) -> Ready:
     take_users_home()
     pid, name, agent = os.getpid(), ticket.name, ticket.agent
     ticket.expected.result("answer", ticket.deadline)

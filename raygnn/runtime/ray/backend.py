@@ -13,8 +13,8 @@ from raygnn.spec.job import JobSpec, Resources
 if TYPE_CHECKING:
     from raygnn.control.executor import Executor
     from raygnn.planning.nodes import Node
-    from raygnn.runs.events import EventLog
-    from raygnn.sources.stores import Workers
+    from raygnn.sources.stores.request import Workers
+    from raygnn.telemetry.events import EventLog
 
 
 class RayBackend:
@@ -26,7 +26,7 @@ class RayBackend:
         return spec
 
     def store_workers(self) -> "Workers":
-        from raygnn.sources.stores import Workers
+        from raygnn.sources.stores.request import Workers
 
         return Workers(self._stage_files, self._sort_partitions)
 
@@ -68,16 +68,16 @@ class RayBackend:
 
     def _stage_files(self, stagings: Any, targets: Any) -> Any:
         """A single file is read without importing Ray."""
-        from raygnn.sources.tables.staging import stage_here
+        from raygnn.sources.tables.files.staging import stage_here
 
         if len(stagings) < 2:
             return stage_here(stagings, targets)
-        from raygnn.runtime.ray.staging import stage_anywhere
+        from raygnn.runtime.ray.build.staging import stage_anywhere
 
         return stage_anywhere(self._resources, stagings, targets)
 
     def _sort_partitions(self, *arguments: Any) -> Any:
-        from raygnn.runtime.ray.sorting import sort_anywhere
+        from raygnn.runtime.ray.build.sorting import sort_anywhere
 
         return sort_anywhere(self._resources, *arguments)
 

@@ -19,15 +19,14 @@ from raygnn.control.executor import (
     Placement,
     Ready,
     Reservation,
-    Ticket,
+    StartTicket,
     WorkerFactory,
 )
 from raygnn.control.membership.reservations import when_possible
 from raygnn.control.node_agent import AgentSettings, NodeAgent
 from raygnn.control.workers import TrainerFactory
-from raygnn.planning.admission import StartRequest
+from raygnn.planning.memory.admission import StartRequest
 from raygnn.planning.nodes import Machine, NotYet
-from raygnn.runs.clock import Clock
 from raygnn.runtime.node import readings
 from raygnn.runtime.node.agent import Agent
 from raygnn.runtime.ray import gcs, internals
@@ -35,6 +34,7 @@ from raygnn.runtime.ray.actors import ActorFactory, guarded_methods, raygnn_ping
 from raygnn.runtime.ray.calls import RayFuture, RayHandle, finished, guarded
 from raygnn.runtime.ray.head import trainer_environment
 from raygnn.runtime.workers.classes import WORKER_CLASSES
+from raygnn.telemetry.clock import Clock
 
 _Value = TypeVar("_Value")
 _Worker = TypeVar("_Worker")
@@ -96,7 +96,7 @@ class RayExecutor:
         return RayHandle(placement.title, gcs.ask(_AgentActor.options(**options).remote, settings, expected))
 
     def start(
-        self, factory: WorkerFactory[_Worker], placement: Placement, ticket: Ticket
+        self, factory: WorkerFactory[_Worker], placement: Placement, ticket: StartTicket
     ) -> tuple[Handle[_Worker], Future[Ready]]:
         options: dict[str, Any] = {"name": placement.title}
         if isinstance(factory, ActorFactory):

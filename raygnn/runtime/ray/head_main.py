@@ -16,7 +16,7 @@ from pathlib import Path
 import psutil
 
 from raygnn.runtime.ray import internals
-from raygnn.storage.places import USERS_HOME
+from raygnn.storage.cache_folder import USERS_HOME
 
 _WORKERS_AHEAD = 4  # the least that a job needs: a node agent, a trainer, a sampler and the store
 _SPARE_CORES, _DASHBOARD_DELAY_S = 2, 10

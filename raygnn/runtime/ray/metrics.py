@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from ray.util.metrics import Gauge
 
-from raygnn.runs.events import Event, EventLog
+from raygnn.telemetry.events import Event, EventLog
 
 _PERIOD_S = 2
 GAUGES = {

@@ -18,19 +18,20 @@ from raygnn.control.workers import (
     SamplerFactory,
     StoreAccess,
 )
-from raygnn.planning.plan import Tuning
+from raygnn.embeddings.settings import Gradients
+from raygnn.planning.placement.layout import Tuning
 from raygnn.runtime.node.readings import local_folder
 from raygnn.runtime.workers.process import Process, Worker
 from raygnn.runtime.workers.store import Held, hold
-from raygnn.sampling.learned_layout import Gradients
-from raygnn.sampling.schedule import Schedule, Step
+from raygnn.sampling.schedule.steps import Schedule, Step
 from raygnn.spec.errors import CollectiveError, Fault
 from raygnn.storage.local_copy import LocalArrays
 
 if TYPE_CHECKING:
-    from raygnn.sampling import partition, sampler
-    from raygnn.sampling.features import FeatureReader
-    from raygnn.sampling.learned import LearnedRows
+    from raygnn.embeddings.table import LearnedRows
+    from raygnn.sampling import partition
+    from raygnn.sampling.features.reader import FeatureReader
+    from raygnn.sampling.neighbors import sampler
     from raygnn.sampling.view import GraphView
 
 _Result = TypeVar("_Result")
@@ -59,7 +60,7 @@ class PartitionWorker(Worker, Partition):
             self.serve(factory.features_on_disk)
         if any(factory.learned.widths):
             with process.importing():
-                from raygnn.sampling import learned
+                from raygnn.embeddings import table as learned
             self._learned_rows = learned.LearnedRows(manifest, factory.index, self._arrays, factory.learned)
 
     def arrays(self) -> LocalArrays:
@@ -126,7 +127,7 @@ class SamplerWorker(Worker, Sampler):
         return NodeArrays(self._targets[0], {index: arrays for index, (arrays, _) in self._neighbours.items()})
 
     def connect(self, graph: GraphAccess, schedule: Schedule) -> None:
-        from raygnn.sampling import sampler
+        from raygnn.sampling.neighbors import sampler
 
         try:
             self._sampler = sampler.Sampler(view_of(graph), graph.shared.targets, schedule)
@@ -151,7 +152,7 @@ class LoaderWorker(Worker, Loader):
         process.load_kernels()
 
     def connect(self, peers: Peers) -> None:
-        from raygnn.sampling import features
+        from raygnn.sampling.features import reader as features
 
         self._reader = features.FeatureReader(view_of(peers.graph), peers.tuning.cache)
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from raygnn.control.calls import Future
 from raygnn.control.workers import Store, StoreAccess, StoreFactory
-from raygnn.graph.store_files import blocks_of, in_place
+from raygnn.graph.format.store_files import blocks_of, in_place
 from raygnn.runtime.node.readings import local_folder
 from raygnn.runtime.workers.process import Process, Worker
 from raygnn.spec.errors import Fault
@@ -19,7 +19,7 @@ from raygnn.storage.failures import giving_up
 from raygnn.storage.local_copy import LocalArrays, LocalCopy
 
 if TYPE_CHECKING:
-    from raygnn.runs.prediction_writer import PredictionWriter
+    from raygnn.runs.predictions.writer import PredictionWriter
 
 BLOCK_BYTES, BLOCKS_IN_FLIGHT = 4 * MB, 3
 Held = tuple[LocalArrays, LocalCopy | None]
@@ -32,7 +32,7 @@ class StoreWorker(Worker, Store):
         self._writer: PredictionWriter | None = None
         if factory.output is not None:
             with process.importing():  # Now, while the trainers take longer anyway, and not while they wait.
-                import raygnn.runs.prediction_writer  # noqa: F401
+                import raygnn.runs.predictions.writer  # noqa: F401
 
     def read(self, name: str, start: int) -> np.ndarray:
         store, manifest = self._factory.store, self._factory.manifest
@@ -41,7 +41,7 @@ class StoreWorker(Worker, Store):
             return np.fromfile(file, np.uint8, size, offset=start)
 
     def open_predictions(self, positive: int | None = None) -> None:
-        from raygnn.runs.prediction_writer import PredictionWriter
+        from raygnn.runs.predictions.writer import PredictionWriter
 
         factory = self._factory
         assert factory.output is not None

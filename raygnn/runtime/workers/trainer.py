@@ -13,18 +13,18 @@ import numpy as np
 from raygnn.control.calls import Deadline, reported
 from raygnn.control.node_agent import LONGEST_POLL_S, NodeAgent
 from raygnn.control.workers import GraphAccess, Peers, Sampler, Store, Trainer, TrainerFactory
-from raygnn.planning.plan import Tuning
-from raygnn.planning.pressure import RELIEF_STEPS, kept_share
+from raygnn.planning.memory.pressure import BACK_PRESSURE_LEVELS, kept_share
+from raygnn.planning.placement.layout import Tuning
 from raygnn.runtime.node.readings import is_in_memory, local_folder, process_usage
 from raygnn.runtime.workers.graph import view_of
 from raygnn.runtime.workers.process import Process, Worker
-from raygnn.sampling.schedule import Agenda, Step
+from raygnn.sampling.schedule.steps import Step, StepRange
 from raygnn.spec.errors import Fault, RunError
 from raygnn.training.messages import PassReport, Rendezvous, StepReport, TrainerFacts, TrainerProgress
 
 if TYPE_CHECKING:
-    from raygnn.sampling.sampler import Shard
-    from raygnn.training.group import MeetingPoint
+    from raygnn.sampling.neighbors.sampler import Shard
+    from raygnn.training.distributed.group import RendezvousStore
 
 
 class TrainerWorker(Worker, Trainer):
@@ -32,7 +32,8 @@ class TrainerWorker(Worker, Trainer):
         if process.is_own:
             os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # The driver reports a lost peer, and only once.
         with process.importing():
-            from raygnn.training import devices, trainer
+            from raygnn.training.data import devices
+            from raygnn.training.loop import trainer
         process.load_kernels()
         device = devices.prepare(factory.device, factory.setup.device_memory, factory.threads)
         setup = factory.setup if devices.multiplies_bf16(device) else replace(factory.setup, precision="fp32")
@@ -46,8 +47,8 @@ class TrainerWorker(Worker, Trainer):
         self._peers: Peers | None = None
         self._failure: Exception | None = None
         self._growth: int | None = None
-        self._meeting_points: dict[bool, MeetingPoint] = {}
-        self._settled, self._relief, self._generations = process_usage(os.getpid()).own, 0, 0
+        self._rendezvous_stores: dict[bool, RendezvousStore] = {}
+        self._settled, self._back_pressure, self._generations = process_usage(os.getpid()).own, 0, 0
         self._heeded: str | None = None
         self._allowing = threading.Lock()
 
@@ -55,12 +56,12 @@ class TrainerWorker(Worker, Trainer):
         return self._trainer.facts()
 
     def growth(self) -> int | None:
-        return None if self._relief or self._generations > 1 else self._growth
+        return None if self._back_pressure or self._generations > 1 else self._growth
 
     def connect(self, peers: Peers) -> None:
         import torch
 
-        from raygnn.training.steps import Surroundings
+        from raygnn.training.loop.steps import PassResources
 
         graph, tuning, turns = peers.graph, peers.tuning, itertools.cycle(peers.samplers)
 
@@ -72,8 +73,8 @@ class TrainerWorker(Worker, Trainer):
         self._generations += 1
         view, on_device = view_of(graph), tuning.device_cache if self.facts().device == "cuda" else 0
         with self._allowing:
-            tables = int(kept_share(self._relief) * tuning.tables) if tuning.tables > 0 else tuning.tables
-            around = Surroundings(
+            tables = int(kept_share(self._back_pressure) * tuning.tables) if tuning.tables > 0 else tuning.tables
+            around = PassResources(
                 graph.shared.targets, tables, self._folder, lambda: graph.agent.call(NodeAgent.note_work), graph
             )
             prefetch, cache = self._allowance()
@@ -95,13 +96,13 @@ class TrainerWorker(Worker, Trainer):
             self._peers = replace(self._peers, tuning=tuning)
             self._limit_memory()
 
-    def meeting_place(self, one_node: bool) -> str | tuple[str, int]:
+    def rendezvous_address(self, one_node: bool) -> str | tuple[str, int]:
         """It is never closed, since a trainer of an earlier generation may still be knocking."""
-        from raygnn.training import group
+        from raygnn.training.distributed import group
 
-        if one_node not in self._meeting_points:
-            self._meeting_points[one_node] = group.MeetingPoint(self._process.address, one_node=one_node)
-        return self._meeting_points[one_node].place
+        if one_node not in self._rendezvous_stores:
+            self._rendezvous_stores[one_node] = group.RendezvousStore(self._process.address, one_node=one_node)
+        return self._rendezvous_stores[one_node].place
 
     def join(self, rendezvous: Rendezvous, rank: int) -> None:
         self._trainer.join(rendezvous, rank)
@@ -115,8 +116,8 @@ class TrainerWorker(Worker, Trainer):
     def obstacle_to_layers(self) -> str | None:
         return self._trainer.obstacle_to_layers()
 
-    def begin(self, agenda: Agenda) -> PassReport | None:
-        return self._trainer.begin(agenda)
+    def begin(self, step_range: StepRange) -> PassReport | None:
+        return self._trainer.begin(step_range)
 
     def usage(self) -> dict[str, int]:
         return self._trainer.usage()
@@ -161,27 +162,27 @@ class TrainerWorker(Worker, Trainer):
         self._peers.graph.waiter(self._peers.store.call(Store.add_scores, split, rows, scores), "save scores")()
 
     def _limit_memory(self) -> None:
-        from raygnn.training import devices
+        from raygnn.training.data import devices
 
         with self._allowing:
             prefetch, cache = self._allowance()
             self._trainer.limit_memory(prefetch=prefetch, cache_bytes=cache)
-            if self._relief == RELIEF_STEPS:
+            if self._back_pressure == BACK_PRESSURE_LEVELS:
                 devices.stop_keeping_freed_memory()
             devices.return_freed_memory()
 
     def _allowance(self) -> tuple[int, int]:
         """Return the prefetch depth and the cache's bytes, less what the node has asked back."""
         assert self._peers is not None
-        share, tuning = kept_share(self._relief), self._peers.tuning
+        share, tuning = kept_share(self._back_pressure), self._peers.tuning
         return max(1, int(share * tuning.prefetch)), int(share * tuning.cache)
 
     def _heed(self, graph: GraphAccess) -> None:
         """Give memory up when the node's agent says so, without waiting for the steps that are queued."""
         patience = Deadline(graph.deadline.seconds + LONGEST_POLL_S, graph.deadline.setting)
         with suppress(RunError):  # The driver replaces a lost agent.
-            while self._relief < RELIEF_STEPS:
-                level = graph.agent.call(NodeAgent.relief, self._relief).result("answer", patience)
-                if level > self._relief:
-                    self._relief = level
+            while self._back_pressure < BACK_PRESSURE_LEVELS:
+                level = graph.agent.call(NodeAgent.back_pressure, self._back_pressure).result("answer", patience)
+                if level > self._back_pressure:
+                    self._back_pressure = level
                     self._limit_memory()

@@ -7,14 +7,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
-from raygnn.graph.leaks import category_codes, gives_away
-from raygnn.graph.times import are_dates
+from raygnn.graph.build.targets.leaks import category_codes, gives_away
+from raygnn.graph.format.times import are_dates
 from raygnn.sources.guessing.tables import GuessedTable
-from raygnn.sources.tables.columns import feature_columns
-from raygnn.sources.tables.implied import EVENT_TIME
-from raygnn.sources.tables.split_columns import SplitColumns, is_named_split, may_be_split, plain
-from raygnn.sources.tables.times import read_times, time_kind
-from raygnn.sources.tables.values import Numbers
+from raygnn.sources.tables.columns.features import feature_columns
+from raygnn.sources.tables.columns.implied import EVENT_TIME
+from raygnn.sources.tables.columns.splits import SplitColumns, is_named_split, may_be_split, plain
+from raygnn.sources.tables.columns.times import read_times, time_kind
+from raygnn.sources.tables.columns.values import Numbers
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.tables import Feature, NumberRules
 

@@ -4,10 +4,10 @@ import re
 from functools import partial
 
 from raygnn.sources.guessing.tables import GuessedTable
-from raygnn.sources.tables.id_text import FRACTION
-from raygnn.sources.tables.implied import EVENT_TIME
-from raygnn.sources.tables.split_columns import plain
-from raygnn.sources.tables.table import Table
+from raygnn.sources.tables.columns.id_text import FRACTION
+from raygnn.sources.tables.columns.implied import EVENT_TIME
+from raygnn.sources.tables.columns.splits import plain
+from raygnn.sources.tables.files.table import Table
 from raygnn.spec.errors import InputError
 
 _SIDES = r"source|src|from|head|target|dst|dest|destination|to|tail|origin|node"

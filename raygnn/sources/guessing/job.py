@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from raygnn.sources.guessing.columns import read_label, take_features, take_split, take_time
 from raygnn.sources.guessing.ends import find_ends, kind_of, type_names
 from raygnn.sources.guessing.tables import GuessedTable, open_table
-from raygnn.sources.tables.workbench import workbench
+from raygnn.sources.tables.files.session import open_session
 from raygnn.spec.errors import InputError, excerpt, listing, suggest
 
 _COLUMNS_SEEN, _MOST_IDS = 8, 0.9
@@ -29,11 +29,11 @@ class Guess:
 
 
 def guess_job(nodes_path: str | None, edges_path: str, label: str | None) -> Guess:
-    with tempfile.TemporaryDirectory() as scratch, workbench(Path(scratch)) as bench:
-        edges = open_table(bench, edges_path, "--edges", label)
+    with tempfile.TemporaryDirectory() as scratch, open_session(Path(scratch)) as session:
+        edges = open_table(session, edges_path, "--edges", label)
         ends = find_ends(edges)
         seen = [{text for text in edges.head(end) if text} for end in ends]
-        nodes = None if nodes_path is None else open_table(bench, nodes_path, "--nodes", label, seen[0] | seen[1])
+        nodes = None if nodes_path is None else open_table(session, nodes_path, "--nodes", label, seen[0] | seen[1])
         tables = [edges] if nodes is None else [nodes, edges]
         notes = [
             f"{each.file.origin} seems to have no header, so its columns are named 0, 1 and so on."

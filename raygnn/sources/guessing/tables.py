@@ -8,12 +8,12 @@ from typing import Any
 
 import pyarrow as pa
 
-from raygnn.sources.tables.delimited import BLANKS
-from raygnn.sources.tables.split_columns import plain
-from raygnn.sources.tables.table import Table
-from raygnn.sources.tables.workbench import Workbench, find_inputs
+from raygnn.sources.tables.columns.splits import plain
+from raygnn.sources.tables.files.delimited import BLANKS
+from raygnn.sources.tables.files.session import TableSession, find_inputs
+from raygnn.sources.tables.files.table import Table
 from raygnn.spec.errors import InputError
-from raygnn.spec.loading import load_section
+from raygnn.spec.loading.loader import load_section
 from raygnn.spec.tables import Files
 
 _ROWS_SEEN = 10_000
@@ -64,13 +64,15 @@ class GuessedTable:
         return self.file.load(f"FROM {self.file.rows(columns)} ORDER BY hash(row) LIMIT {_ROWS_SEEN}")
 
 
-def open_table(bench: Workbench, path: str, key: str, label: str | None, ids: Collection[str] = ()) -> GuessedTable:
+def open_table(
+    session: TableSession, path: str, key: str, label: str | None, ids: Collection[str] = ()
+) -> GuessedTable:
     """`key` is `--edges` or `--nodes`, and `ids` are some that the table is expected to have."""
 
     def opened(**keys: Any) -> GuessedTable:
         spec = load_section(Files, keys := {"path": path, **keys}, key)
         named = [label or "label", "id", "source", "target"]
-        return GuessedTable(bench.open(spec, find_inputs(spec, key), named, key, all_columns=True), keys)
+        return GuessedTable(session.open(spec, find_inputs(spec, key), named, key, all_columns=True), keys)
 
     if (table := opened()).file.delimiter is None:
         return table

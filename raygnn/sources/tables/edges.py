@@ -7,16 +7,16 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
-from raygnn.graph import chunks
-from raygnn.graph.chunks import MOST_RELATIONS, EdgeChunk, EdgeSet
-from raygnn.graph.schema import EdgeColumns, EdgeName, FeatureGroup
-from raygnn.sources.tables.categories import empty_words, folded
-from raygnn.sources.tables.columns import feature_columns
+from raygnn.graph.format import chunks
+from raygnn.graph.format.chunks import MOST_RELATIONS, EdgeChunk, EdgeSet
+from raygnn.graph.format.schema import EdgeColumns, EdgeName, FeatureGroup
+from raygnn.sources.tables.columns.categories import empty_words, folded
+from raygnn.sources.tables.columns.features import feature_columns
+from raygnn.sources.tables.columns.splits import is_left_out
+from raygnn.sources.tables.columns.times import read_times, time_kind
+from raygnn.sources.tables.columns.values import Numbers
+from raygnn.sources.tables.files.table import Table
 from raygnn.sources.tables.ids import Lookup, NodeIds
-from raygnn.sources.tables.split_columns import is_left_out
-from raygnn.sources.tables.table import Table
-from raygnn.sources.tables.times import read_times, time_kind
-from raygnn.sources.tables.values import Numbers
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.tables import EdgeTable
 

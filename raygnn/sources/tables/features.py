@@ -7,10 +7,10 @@ import duckdb
 import numpy as np
 import scipy.sparse
 
-from raygnn.graph.chunks import FeatureChunk
-from raygnn.graph.schema import FeatureGroup
-from raygnn.sources.tables.columns import feature_columns
-from raygnn.sources.tables.table import Table
+from raygnn.graph.format.chunks import FeatureChunk
+from raygnn.graph.format.schema import FeatureGroup
+from raygnn.sources.tables.columns.features import feature_columns
+from raygnn.sources.tables.files.table import Table
 from raygnn.spec.errors import InputError, counted, excerpt
 from raygnn.spec.tables import Feature, NumberRules
 

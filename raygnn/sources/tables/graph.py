@@ -9,24 +9,24 @@ from typing import Any
 
 import numpy as np
 
-from raygnn.graph.chunks import EdgeChunk, GraphInput, Labels, NodeSet, with_reverses
-from raygnn.graph.purpose import Purpose
-from raygnn.graph.schema import EdgeName
-from raygnn.graph.splits import OTHER
+from raygnn.graph.build.targets.splits import OTHER
+from raygnn.graph.format.build_config import BuildConfig
+from raygnn.graph.format.chunks import EdgeChunk, GraphInput, Labels, NodeSet, with_reverses
+from raygnn.graph.format.schema import EdgeName
+from raygnn.sources.tables.columns.labels import LabelColumns, read_split
+from raygnn.sources.tables.columns.times import read_times, time_kind
 from raygnn.sources.tables.edges import EdgeReader
+from raygnn.sources.tables.files.session import Inputs, TableSession, find_inputs, fingerprint_of, open_session
+from raygnn.sources.tables.files.staging import Stager
+from raygnn.sources.tables.files.table import Table
 from raygnn.sources.tables.ids import Lookup, NodeIds, make_keys
-from raygnn.sources.tables.labels import LabelColumns, read_split
 from raygnn.sources.tables.nodes import NodeReader, NotFeatures
 from raygnn.sources.tables.opening import OpenTables
-from raygnn.sources.tables.staging import Stager
-from raygnn.sources.tables.table import Table
-from raygnn.sources.tables.times import read_times, time_kind
-from raygnn.sources.tables.workbench import Inputs, Workbench, find_inputs, fingerprint_of, workbench
 from raygnn.sources.target_types import target_edge_types
+from raygnn.spec.defaults.settings import settings_of
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.graph import Graph
 from raygnn.spec.inputs import tables_of
-from raygnn.spec.settings import settings_of
 from raygnn.spec.tables import Files, LabelTable, SplitTable
 from raygnn.spec.tables import Table as TableSpec
 
@@ -34,10 +34,12 @@ _MEMORY_PER_NODE = 128  # of the database's
 
 
 class Tables:
-    def __init__(self, graph: Graph, purpose: Purpose, stager: Stager | None) -> None:
-        self._graph, self._purpose, self._stager = graph, purpose, stager
+    def __init__(self, graph: Graph, build_config: BuildConfig, stager: Stager | None) -> None:
+        self._graph, self._build_config, self._stager = graph, build_config, stager
         self._tables = [
-            (key, table) for key, table in tables_of(graph, purpose.task) if purpose.learns or ".split" not in key
+            (key, table)
+            for key, table in tables_of(graph, build_config.task)
+            if build_config.learns or ".split" not in key
         ]
         self._inputs = {id(table.path): find_inputs(table, f"{key}.path") for key, table in self._tables}
 
@@ -53,25 +55,27 @@ class Tables:
 
     @contextmanager
     def open(self, scratch: Path) -> Iterator[GraphInput]:
-        with workbench(scratch, self._stager, self._graph.ignores) as bench:
-            yield _Reading(self._graph, self._purpose, bench, lambda table: self._inputs[id(table.path)]).graph()
+        with open_session(scratch, self._stager, self._graph.ignores) as session:
+            yield _Reading(self._graph, self._build_config, session, lambda table: self._inputs[id(table.path)]).graph()
 
 
 class _Reading:
-    def __init__(self, graph: Graph, purpose: Purpose, bench: Workbench, inputs: Callable[[Files], Inputs]) -> None:
-        self._graph, self._purpose, self._task = graph, purpose, purpose.task
-        self._bench, self._inputs, self._notes = bench, inputs, bench.notes
+    def __init__(
+        self, graph: Graph, build_config: BuildConfig, session: TableSession, inputs: Callable[[Files], Inputs]
+    ) -> None:
+        self._graph, self._build_config, self._task = graph, build_config, build_config.task
+        self._session, self._inputs, self._notes = session, inputs, session.notes
         self._split = [graph.split.column] if graph.split and graph.split.column else []
-        self._tables = tables = OpenTables(graph, purpose, self._open)
+        self._tables = tables = OpenTables(graph, build_config, self._open)
         self._nodes = {
             name: NodeReader(
                 table.spec if table else spec,
                 graph.node_key(name),
                 table.file if table else None,
-                bench,
+                session,
                 inputs,
                 self._not_features(name),
-                purpose.node_features.get(name, []),
+                build_config.node_features.get(name, []),
             )
             for name, spec in graph.node_tables.items()
             for table in [tables.nodes.get(name)]
@@ -79,7 +83,7 @@ class _Reading:
         self._find_edge_types()
 
     def _find_edge_types(self) -> None:
-        trained, splits = self._purpose.edge_features, self._tables.split.names if self._tables.split else []
+        trained, splits = self._build_config.edge_features, self._tables.split.names if self._tables.split else []
         self._edges = [
             EdgeReader(name, table.spec, table.key, table.file, trained.get(name, []), splits)
             for name, table in self._tables.edges.items()
@@ -92,7 +96,7 @@ class _Reading:
     def graph(self) -> GraphInput:
         """Every column that the task needs is looked for before the long work begins."""
         task, tables, node_type = self._task, self._tables, self._tables.node_type
-        names = self._target_edges() if task.on_edges and self._purpose.learns else []
+        names = self._target_edges() if task.on_edges and self._build_config.learns else []
         file, columns = self._label_columns(node_type, names)
         label_ids = [file.find_ids(task.labels.id, "task.labels.id")] if file and task.labels else []
         ids = {
@@ -104,7 +108,7 @@ class _Reading:
         nodes = {name: reader.node_set(name, ids[name]) for name, reader in self._nodes.items()}
         if task.is_link and tables.target_edges:  # The nodes of the rows that are no links stay.
             table = tables.edges[tables.target_edges]
-            if (is_link := table.find_links(learns=self._purpose.learns)) is not None:
+            if (is_link := table.find_links(learns=self._build_config.learns)) is not None:
                 table.file.keep_only(is_link)
                 self._find_edge_types()
                 names = names and self._target_edges()
@@ -135,10 +139,10 @@ class _Reading:
         )
 
     def _open(self, spec: TableSpec, key: str, more: Sequence[str] = ()) -> Table:
-        return self._bench.open(spec, self._inputs(spec), [*spec.named_columns, *self._split, *more], key)
+        return self._session.open(spec, self._inputs(spec), [*spec.named_columns, *self._split, *more], key)
 
     def _not_features(self, name: str) -> NotFeatures:
-        tables, purpose = self._tables, self._purpose
+        tables, build_config = self._tables, self._build_config
         table = tables.labels or tables.nodes.get(name)
         skipped = [*tables.labels.spec.label_columns, tables.labels.spec.time or ""] if tables.labels else []
         skipped += self._split
@@ -147,10 +151,10 @@ class _Reading:
         labels = [table.file.names[at] for at in table.file.find_any(table.spec.label_columns)]
         labels = [label for label in labels if not label.isdecimal()]
         splits = tables.split.names if tables.split else []
-        lacks_split = purpose.learns and not (purpose.split or tables.split)
+        lacks_split = build_config.learns and not (build_config.split or tables.split)
         skipped, is_listed = [*skipped, *labels], tables.labels is not None
         # Beside labels with times, a node's column of the same name may be an earlier value.
-        is_checked = purpose.learns and (purpose.withholds or not (is_listed and table.spec.time))
+        is_checked = build_config.learns and (build_config.withholds or not (is_listed and table.spec.time))
         return NotFeatures(skipped, self._graph.ignores, labels * is_checked, splits, is_listed, lacks_split)
 
     def _target_edges(self) -> list[EdgeName]:
@@ -159,8 +163,8 @@ class _Reading:
 
     def _label_columns(self, node_type: str | None, names: list[EdgeName]) -> tuple[Table | None, LabelColumns | None]:
         if (listed := self._tables.labels) is not None:
-            return listed.file, LabelColumns(listed.file, listed.spec, listed.key, self._purpose)
-        if not self._purpose.learns:
+            return listed.file, LabelColumns(listed.file, listed.spec, listed.key, self._build_config)
+        if not self._build_config.learns:
             return None, None
         reader = self._reader_of[names[0]] if node_type is None else self._nodes[node_type]
         if reader.file is None:
@@ -168,7 +172,7 @@ class _Reading:
                 f"{reader.key} has no table, so {self._task.name} has no labels. Give one with path, or give "
                 "task.labels, or set task to link_prediction"
             )
-        columns = LabelColumns(reader.file, reader.spec, reader.key, self._purpose)
+        columns = LabelColumns(reader.file, reader.spec, reader.key, self._build_config)
         if isinstance(reader, EdgeReader):
             reader.check_label_is_hidden(columns.labels)
         elif shared := {*chain(*reader.own_features.values())} & {*columns.indices}:
@@ -188,9 +192,9 @@ class _Reading:
                 ends = zip(each.ends, (each.spec.source_type, each.spec.target_type), strict=True)
                 uses.append((each.file, [column for column, node_type in ends if node_type == name]))
             ids = NodeIds.mentioned(
-                self._bench.db, table, [use for use in uses if use[1]], labelled, reader.key, self._notes
+                self._session.db, table, [use for use in uses if use[1]], labelled, reader.key, self._notes
             )
-        self._bench.allow(len(ids.ids) * _MEMORY_PER_NODE)
+        self._session.allow(len(ids.ids) * _MEMORY_PER_NODE)
         return ids
 
     def _edge_labels(self, names: list[EdgeName], columns: LabelColumns, ids: dict[str, NodeIds]) -> Labels:
@@ -224,7 +228,7 @@ class _Reading:
         implied, listed = self._tables.split, self._tables.labels
         if implied and not (listed and implied.file is listed.file):
             return implied.read(implied.file.load(f"FROM {implied.file.rows(implied.indices)}"))
-        table = self._purpose.split and self._purpose.split.table
+        table = self._build_config.split and self._build_config.split.table
         return self._listed_splits(table, nodes) if table else None
 
     def _listed_splits(self, spec: SplitTable, nodes: NodeIds) -> np.ndarray:

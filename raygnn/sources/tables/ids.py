@@ -8,11 +8,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raygnn.sources.tables.categories import empty_words
-from raygnn.sources.tables.files import is_text
-from raygnn.sources.tables.id_text import FRACTION, ROUNDED, WHOLE, cell_text, id_text, refuse_rounded, without_zeros
-from raygnn.sources.tables.table import Table
-from raygnn.sources.tables.values import MISSING, is_number
+from raygnn.sources.tables.columns.categories import empty_words
+from raygnn.sources.tables.columns.id_text import (
+    FRACTION,
+    ROUNDED,
+    WHOLE,
+    cell_text,
+    id_text,
+    refuse_rounded,
+    without_zeros,
+)
+from raygnn.sources.tables.columns.values import MISSING, is_number
+from raygnn.sources.tables.files.file import is_text
+from raygnn.sources.tables.files.table import Table
 from raygnn.spec.errors import InputError, counted, excerpt
 
 _Use = tuple[Table, list[int]]

@@ -11,18 +11,18 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
-from raygnn.graph.chunks import FeatureChunk
-from raygnn.graph.schema import FeatureGroup
+from raygnn.graph.format.chunks import FeatureChunk
+from raygnn.graph.format.schema import FeatureGroup
 from raygnn.sources.limits import LONGEST_ROW, row_too_long
-from raygnn.sources.tables.columns import rule_of
+from raygnn.sources.tables.columns.features import rule_of
+from raygnn.sources.tables.columns.id_text import without_zeros
 from raygnn.sources.tables.features import check_one_entry_per_node
-from raygnn.sources.tables.id_text import without_zeros
-from raygnn.sources.tables.text import unpacked
-from raygnn.sources.tables.workbench import Inputs, Workbench
+from raygnn.sources.tables.files.session import Inputs, TableSession
+from raygnn.sources.tables.files.text import unpacked
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.tables import MOST_WIDTH, Feature, NumberRules
 from raygnn.spec.units import MB
-from raygnn.storage.input_files import InputFile
+from raygnn.storage.inputs.files import InputFile
 
 _ENTRIES_PER_BATCH = 2048
 _BUFFER_BYTES = 2 * MB  # The parser scans a text that spans buffers from its start for each of them.
@@ -43,19 +43,19 @@ class JsonFeatures:
         spec: Feature,
         file: InputFile,
         key: str,
-        bench: Workbench,
+        session: TableSession,
         nodes: str,
         table: str,
         defaults: NumberRules,
     ) -> None:
-        self._path, self._db, self._nodes, self._table, db = str(file), bench.db, nodes, table, bench.db
+        self._path, self._db, self._nodes, self._table, db = str(file), session.db, nodes, table, session.db
         db.execute(f"CREATE TABLE {table} (row BIGINT, key VARCHAR, numbers DOUBLE[])")
         with file.local() as path:
             for batch in _batches(path, str(file)):
                 db.from_arrow(batch).insert_into(table)
         if not spec.match_case:
             db.execute(f"UPDATE {table} SET key = {without_zeros('key')} WHERE key NOT IN (SELECT key FROM {nodes})")
-        check_one_entry_per_node(db, nodes, table, str(file), bench.notes)
+        check_one_entry_per_node(db, nodes, table, str(file), session.notes)
         self._indices, width = self._choose_encoding(spec, key)
         scale = "none" if self._indices or defaults.scale == "none" else "auto"
         self.groups = [FeatureGroup(Path(file.name).name, width, rule=rule_of(spec, NumberRules(), scale))]

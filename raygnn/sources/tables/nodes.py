@@ -5,19 +5,19 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from raygnn.graph import chunks
-from raygnn.graph.chunks import FeatureChunk, NodeSet, Times
-from raygnn.graph.schema import FeatureGroup
+from raygnn.graph.format import chunks
+from raygnn.graph.format.chunks import FeatureChunk, NodeSet, Times
+from raygnn.graph.format.schema import FeatureGroup
+from raygnn.sources.tables.columns.splits import is_left_out, is_named_split
+from raygnn.sources.tables.columns.times import read_times, time_kind
 from raygnn.sources.tables.features import FeaturePart, TableFeatures, check_one_entry_per_node, side_by_side
+from raygnn.sources.tables.files.session import Inputs, TableSession
+from raygnn.sources.tables.files.table import Table
 from raygnn.sources.tables.ids import NodeIds, make_keys
 from raygnn.sources.tables.json_features import JsonFeatures, holds_rows
-from raygnn.sources.tables.split_columns import is_left_out, is_named_split
-from raygnn.sources.tables.table import Table
-from raygnn.sources.tables.times import read_times, time_kind
-from raygnn.sources.tables.workbench import Inputs, Workbench
 from raygnn.spec.errors import InputError, excerpt, listing
 from raygnn.spec.tables import Feature, Files, NodeTable
-from raygnn.storage.input_files import one_file
+from raygnn.storage.inputs.files import one_file
 
 _LEAST_ROWS_PER_CHUNK = 256
 
@@ -41,7 +41,7 @@ class NodeReader:
     spec: NodeTable
     key: str
     file: Table | None
-    bench: Workbench
+    session: TableSession
     inputs: Callable[[Files], Inputs]
     not_features: NotFeatures
     trained: list[FeatureGroup]
@@ -119,7 +119,7 @@ class NodeReader:
                 columns = [(column, item) for at, item in items.items() for column in self.own_features[at]]
                 parts += [TableFeatures(self.file, columns, self.spec, self.trained, nodes)] if columns else []
             elif first.is_json and not holds_rows(self.inputs(first)):
-                parts.append(JsonFeatures(first, one_file(first.path, key), key, self.bench, nodes, table, self.spec))
+                parts.append(JsonFeatures(first, one_file(first.path, key), key, self.session, nodes, table, self.spec))
             else:
                 parts.append(self._keyed_table(first, nodes, table))
             if first.path and first.withhold is False:
@@ -127,8 +127,8 @@ class NodeReader:
         return parts
 
     def _keyed_table(self, item: Feature, nodes: str, table: str) -> FeaturePart:
-        key, notes, id_name = f"{self.key}.features", self.bench.notes, item.id or self.spec.id
-        file = self.bench.open(
+        key, notes, id_name = f"{self.key}.features", self.session.notes, item.id or self.spec.id
+        file = self.session.open(
             item, self.inputs(item), [id_name, *(item.columns or ())], key, all_columns=not item.columns
         )
         ids = file.find_ids(id_name, f"{key}: id")
@@ -154,5 +154,5 @@ class NodeReader:
         if not columns:
             raise InputError(f"{key}: {file.origin} has no column of features beside its ids")
         make_keys(table, file, ids, self.spec.duplicates, self.key)
-        check_one_entry_per_node(self.bench.db, nodes, table, file.origin, notes)
+        check_one_entry_per_node(self.session.db, nodes, table, file.origin, notes)
         return TableFeatures(file, [(column, item) for column in columns], self.spec, self.trained, nodes, table)

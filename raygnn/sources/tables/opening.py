@@ -3,12 +3,12 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from raygnn.graph.chunks import MOST_RELATIONS
-from raygnn.graph.purpose import Purpose
-from raygnn.graph.schema import EdgeName
-from raygnn.sources.tables.implied import EVENT_TIME, TIME, ImpliedColumns
-from raygnn.sources.tables.split_columns import SplitColumns
-from raygnn.sources.tables.table import Table
+from raygnn.graph.format.build_config import BuildConfig
+from raygnn.graph.format.chunks import MOST_RELATIONS
+from raygnn.graph.format.schema import EdgeName
+from raygnn.sources.tables.columns.implied import EVENT_TIME, TIME, ImpliedColumns
+from raygnn.sources.tables.columns.splits import SplitColumns
+from raygnn.sources.tables.files.table import Table
 from raygnn.sources.target_types import target_node_type
 from raygnn.spec.errors import InputError
 from raygnn.spec.graph import Graph
@@ -17,9 +17,11 @@ from raygnn.spec.task import Task
 
 
 class OpenTables:
-    def __init__(self, graph: Graph, purpose: Purpose, open_with: Callable[[Labelled, str, Sequence[str]], Table]):
+    def __init__(
+        self, graph: Graph, build_config: BuildConfig, open_with: Callable[[Labelled, str, Sequence[str]], Table]
+    ):
         """`open_with` takes a table's section, its key, and the names of more columns to be read."""
-        task, node_tables = purpose.task, graph.node_tables
+        task, node_tables = build_config.task, graph.node_tables
         labelled = [name for name, spec in node_tables.items() if spec.label]
         self.node_type = None if task.on_edges else target_node_type(task, list(node_tables), labelled)
         self.nodes: dict[str, ImpliedColumns[NodeTable]] = {
@@ -47,26 +49,26 @@ class OpenTables:
                 )
         if task.is_link and self._own:
             self._own.take_link_label()
-        is_timed = purpose.timed is not False and self._take_times(purpose)
-        for table in self.edges.values() if purpose.learns else ():
+        is_timed = build_config.timed is not False and self._take_times(build_config)
+        for table in self.edges.values() if build_config.learns else ():
             table.say_unused("weight", "(edge_)?weights?")
             if not is_timed:
                 table.say_unused("time", EVENT_TIME, ", since the seeds have no times")
-        self.split = self._take_split() if purpose.learns and purpose.split is None else None
+        self.split = self._take_split() if build_config.learns and build_config.split is None else None
 
     def _take_split(self) -> SplitColumns | None:
         """That of the labels' own table comes first."""
         return next(filter(None, (table.take_split() for table in (self.labels, self._own) if table)), None)
 
-    def _take_times(self, purpose: Purpose) -> bool:
+    def _take_times(self, build_config: BuildConfig) -> bool:
         """Return whether the seeds have times. Only then do the times of the other tables matter."""
-        own, labels, on_edges = self._own, self.labels, purpose.task.on_edges
+        own, labels, on_edges = self._own, self.labels, build_config.task.on_edges
         if labels and not (own and own.spec.path == labels.spec.path):
             labels.take_time(EVENT_TIME)
             if any(each.spec.time or each.perhaps_times(any_date=True) for each in self.edges.values()):
                 labels.ask_about_times()
         if own and on_edges:
-            if not purpose.timed:
+            if not build_config.timed:
                 own.pass_over_constant_times()
             own.take_time(EVENT_TIME)
             own.ask_about_times()
@@ -76,7 +78,7 @@ class OpenTables:
                 own.ask_about(own.named(table.time_pattern))
         elif own:
             own.take_time("time|time_?stamp", unless_feature=True)
-        if not (purpose.timed or any(each and each.spec.time for each in (own, labels))):
+        if not (build_config.timed or any(each and each.spec.time for each in (own, labels))):
             return False
         for table in self.edges.values():
             table.take_time(EVENT_TIME)

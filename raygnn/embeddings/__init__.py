@@ -1,0 +1,1 @@
+"""Learned node embeddings, which are stored and updated where their partition is."""

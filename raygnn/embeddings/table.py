@@ -1,0 +1,140 @@
+"""One partition's learned embeddings, and their sparse Adam.
+
+Trainers push each shard's gradient, and none finishes a step before all have pushed. The step is applied when
+someone first asks for its result, with the shards summed in their order, so no sum depends on who took which.
+After a fault the survivors may be one step behind that, so the last step can be undone.
+"""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from raygnn.embeddings.settings import BEST, PLANES, Gradients, LearnedSettings
+from raygnn.graph.compiled import mixed
+from raygnn.graph.format.manifest import Manifest, node_file
+from raygnn.sampling.kernels import derive_key
+from raygnn.spec.errors import CollectiveError, NoRoom
+from raygnn.storage.local_copy import LocalArrays
+
+_BETAS, _EPSILON = (0.9, 0.999), 1e-8
+_INITIAL_DEVIATION = 0.1
+_VALUES_AT_ONCE = 2**18
+
+
+class LearnedRows:
+    def __init__(self, manifest: Manifest, index: int, arrays: LocalArrays, settings: LearnedSettings) -> None:
+        types = [each for each, width in enumerate(settings.widths) if width]
+        self._settings, self._first = settings, {each: manifest.node_types[each].offsets[index] for each in types}
+        self._input_ids = {each: arrays.map(node_file(index, each, "input_id")) for each in types}
+        planes = PLANES if settings.learns else 1
+        self._tables = {
+            each: np.empty((len(ids), planes, settings.widths[each]), np.float32)
+            for each, ids in self._input_ids.items()
+        }
+        self._snapshots: dict[int, IO[bytes]] = {}
+        self.reset(0)
+
+    def reset(self, best_epoch: int) -> None:
+        """Give every node its first value, which follows from its input id. For prediction that is zero."""
+        self._generation, self._best_epoch = -1, best_epoch
+        self._staged: tuple[int, dict[int, Gradients]] = 0, {}
+        self._undo: tuple[int, Gradients] = 0, {}
+        for node_type, table in self._tables.items():
+            table.fill(0)
+            key, step = derive_key(self._settings.seed, "learned", node_type), max(1, _VALUES_AT_ONCE // table.shape[2])
+            for start in range(0, len(table) * self._settings.learns, step):
+                streams = mixed(key, self._input_ids[node_type][start : start + step])
+                uniform = (mixed(streams[:, None], np.arange(table.shape[2])) >> 11) * 2.0**-53
+                table[start : start + step, 1] = (uniform - 0.5) * 12**0.5 * _INITIAL_DEVIATION
+
+    def align(self, steps: int, generation: int) -> None:
+        """Stand just after this many steps, and from now on serve only this generation."""
+        self._reach(steps)
+        if self._undo[0] > steps:
+            assert self._undo[0] == steps + 1
+            for node_type, (rows, values) in self._undo[1].items():
+                self._tables[node_type][rows, 1:] = values
+            self._undo = 0, {}
+        self._generation, self._staged = generation, (0, {})
+
+    def pull(self, generation: int, steps: int, nodes: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
+        self._admit(generation)
+        self._reach(steps)
+        plane = 0 if steps == BEST else 1
+        return {each: self._tables[each][ids - self._first[each], plane] for each, ids in nodes.items()}
+
+    def push(self, generation: int, step: int, shard: int, gradients: Gradients) -> None:
+        self._admit(generation)
+        self._reach(step - 1)
+        self._staged = step, {**self._staged[1], shard: gradients}
+
+    def keep_as_best(self, steps: int, epoch: int) -> None:
+        self._reach(steps)
+        if epoch != self._best_epoch:
+            for table in self._tables.values():
+                table[:, 0] = table[:, 1]
+        self._best_epoch = epoch
+
+    def write(self, node_type: int, nodes: np.ndarray, values: np.ndarray) -> None:
+        """`values` has the first planes of each node."""
+        self._tables[node_type][nodes - self._first[node_type], : values.shape[1]] = values
+
+    def take_snapshot(self, folder: Path) -> None:
+        """Copy all to files without names, which `read_snapshot` serves while training goes on."""
+        self._snapshots = {}
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            for node_type, table in self._tables.items():
+                self._snapshots[node_type] = file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+                file.write(table.data)
+                file.flush()
+        except OSError as error:
+            self._snapshots = {}
+            raise NoRoom(f"there is no room for a copy of the learned embeddings in {folder}: {error}") from None
+
+    def read_snapshot(self, node_type: int, start: int, stop: int) -> np.ndarray:
+        """The last rows of a type end its snapshot."""
+        table, file = self._tables[node_type], self._snapshots[node_type]
+        file.seek(start * table.strides[0])
+        values = np.frombuffer(file.read((stop - start) * table.strides[0]), np.float32)
+        if stop == len(table):
+            self._snapshots.pop(node_type).close()
+        return values.reshape(-1, *table.shape[1:])
+
+    def read_best(self, node_type: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return input ids, and their embeddings."""
+        return np.array(self._input_ids[node_type][start:stop]), self._tables[node_type][start:stop, 0].copy()
+
+    def _admit(self, generation: int) -> None:
+        if generation != self._generation:
+            raise CollectiveError("The step was given up, since an actor was lost")
+
+    def _reach(self, steps: int) -> None:
+        step, shards = self._staged
+        if shards and step <= steps:
+            parts = [shards[shard] for shard in sorted(shards)]
+            saved = {
+                each: self._apply(each, step, [part[each] for part in parts if each in part]) for each in self._tables
+            }
+            self._staged, self._undo = (0, {}), (step, saved)
+
+    def _apply(
+        self, node_type: int, step: int, parts: list[tuple[np.ndarray, np.ndarray]]
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """As `torch.optim.SparseAdam`, on the rows whose gradient is not zero. Return those, and what they held."""
+        table = self._tables[node_type]
+        nodes = np.unique(np.concatenate([np.empty(0, np.int64), *(each for each, _ in parts)]))
+        gradient = np.zeros((len(nodes), table.shape[2]), np.float32)
+        for each, values in parts:
+            gradient[np.searchsorted(nodes, each)] += values
+        touched = gradient.any(axis=1)
+        rows, gradient = nodes[touched] - self._first[node_type], gradient[touched]
+        old = table[rows, 1:]
+        mean = old[:, 1] + (1 - _BETAS[0]) * (gradient - old[:, 1])
+        square = old[:, 2] + (1 - _BETAS[1]) * (gradient * gradient - old[:, 2])
+        rate = self._settings.lr * (1 - _BETAS[1] ** step) ** 0.5 / (1 - _BETAS[0] ** step)
+        table[rows, 1:] = np.stack([old[:, 0] - rate * mean / (np.sqrt(square) + _EPSILON), mean, square], axis=1)
+        return rows, old

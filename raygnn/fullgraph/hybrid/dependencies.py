@@ -1,0 +1,148 @@
+"""The rows that each trainer computes, receives and sends in a pass, found from the wanted outputs downwards.
+
+Trainers work this out together. Each runs a generator, which yields an array for every rank and is sent the array
+that every rank has for it. So the same code runs over a process group, and for all ranks in one process.
+"""
+
+import math
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias, TypeVar
+
+import numpy as np
+
+from raygnn.fullgraph.hybrid.caching import Caching
+from raygnn.fullgraph.hybrid.costs import EDGE_BYTES, Costs
+from raygnn.fullgraph.hybrid.splitting import Split
+from raygnn.graph.compiled import id_dtype
+from raygnn.sampling.neighbourhoods import Neighbourhoods
+from raygnn.storage.space import Space
+
+_Result = TypeVar("_Result")
+Talk: TypeAlias = Generator[list[np.ndarray], list[np.ndarray], _Result]
+_Choice = Callable[[int, np.ndarray, np.ndarray], np.ndarray]
+_MIXING_MARGIN = 0.95  # Even a few rows make the trainers wait for each other, which the costs do not count.
+
+
+@dataclass(frozen=True)
+class Dependencies:
+    """Lists run over the levels. Nodes are global ids."""
+
+    nodes: np.ndarray
+    """Those that are computed here. One that is computed at a level is so at all below, and comes earlier."""
+    ends: list[int]
+    """How many of `nodes` each level has. The last level's are in ascending order."""
+    edges: list[int]
+    """Into those."""
+    cached: list[int]
+    """How many of those another trainer owns."""
+    received: list[list[np.ndarray]]
+    """By rank."""
+    sent: list[list[np.ndarray]]
+
+    def seconds(self, costs: Costs) -> float:
+        total = costs.computing_s(self.ends, self.edges)
+        for level, (received, sent) in enumerate(zip(self.received, self.sent, strict=True)):
+            if rows := max(_total(received), _total(sent)):
+                own_edges = self.edges[level + 1] * self.ends[level] / (self.ends[level] + _total(received))
+                total += costs.waiting_s(level, rows, len(sent) - 1, own_edges * costs.edge_s[level + 1])
+        return total
+
+    def size(self, costs: Costs) -> int:
+        moved = [_total(received) + _total(sent) for received, sent in zip(self.received, self.sent, strict=True)]
+        tables = np.dot(self.ends, costs.held_bytes) + np.dot(moved, costs.message_bytes)
+        return int(tables + EDGE_BYTES * sum(self.edges))
+
+
+class Tracer:
+    def __init__(
+        self, graph: Neighbourhoods, bounds: Sequence[int], rank: int, costs: Costs, space: Space, room: int
+    ) -> None:
+        """Rank `r` owns the global ids from `bounds[r]` up to `bounds[r + 1]`. `room` is for its tables."""
+        self._graph, self._bounds, self._rank = graph, bounds, rank
+        self._costs, self._space, self._room = costs, space, room
+
+    def decide(self, wanted: np.ndarray, strategy: str) -> Talk[tuple[Dependencies, Split]]:
+        """`wanted` are this rank's own nodes whose outputs count.
+
+        `hybrid` predicts the slowest trainer's time without caching, with whole levels cached, and with the greedy
+        choice, and keeps the best that fits.
+        """
+        plain = yield from self._trace(wanted, _everything if strategy == "cache" else _nothing)
+        best, seconds = plain, (yield from self._slowest(plain.seconds(self._costs)))
+        if strategy == "hybrid" and len(self._bounds) > 2:
+            spare, plain_s = max(0, self._room - plain.size(self._costs)), seconds
+            for way, margin in (("wholly", 1), ("greedily", _MIXING_MARGIN)):
+                caching = Caching(self._graph, self._costs, self._space, spare, plain_s)
+                other = yield from self._trace(wanted, getattr(caching, way))
+                fits = other.size(self._costs) <= max(self._room, plain.size(self._costs))
+                other_s = yield from self._slowest(other.seconds(self._costs) if fits else math.inf)
+                if other_s < margin * seconds:
+                    best, seconds = other, other_s
+        counts = np.array([best.cached[:-1], list(map(_total, best.received))], np.int64).reshape(2, -1)
+        cached, received = np.sum((yield [counts.ravel()] * (len(self._bounds) - 1)), axis=0).reshape(2, -1).tolist()
+        moving = [level for level, trips in enumerate(self._costs.trips) if trips]
+        split = {level + 1: (cached[level], received[level]) for level in moving}
+        return best, Split(split, np.diff(self._bounds).tolist(), seconds)
+
+    def _slowest(self, seconds: float) -> Talk[float]:
+        return float(np.max((yield [np.array([seconds])] * (len(self._bounds) - 1))))
+
+    def _trace(self, wanted: np.ndarray, choose: _Choice) -> Talk[Dependencies]:
+        """A row that reaches no wanted output is never met, and so never computed."""
+        graph, depth, dtype = self._graph, self._costs.depth, id_dtype(self._graph.nodes)
+        first, last = self._bounds[self._rank : self._rank + 2]
+        computed, needed = np.zeros((2, graph.nodes), np.bool_)
+        edges, received, sent, groups = [0] * (depth + 1), [], [], []
+
+        def compute(nodes: np.ndarray, level: int) -> np.ndarray:
+            nodes = nodes[~computed[nodes]].astype(dtype)
+            computed[nodes] = needed[nodes] = True
+            for _, _, source in graph.batches(nodes) if level else ():
+                needed[source] = True
+                edges[level] += len(source)
+            return nodes
+
+        groups.append(np.sort(compute(wanted, depth)))
+        for level in reversed(range(depth)):
+            edges[level] = edges[level + 1] * (level > 0)
+            missing = np.flatnonzero(needed & ~computed).astype(dtype)
+            is_own = (first <= missing) & (missing < last)
+            here, remote = [compute(missing[is_own], level)], missing[~is_own]
+            is_constant = self._costs.trips[level] == 0
+            here.append(compute(remote if is_constant else choose(level, remote, needed), level))
+            remote = remote[~computed[remote]]
+            received.append(np.split(self._space.copy(remote), np.searchsorted(remote, self._bounds[1:-1])))
+            sent.append([self._space.copy(nodes) for nodes in (yield received[-1])])
+            here += [compute(nodes, level) for nodes in sent[-1]]
+            groups.append(np.sort(np.concatenate(here)))
+        ends = np.cumsum(list(map(len, groups)))[::-1].tolist()
+        cached = np.cumsum([np.count_nonzero((each < first) | (each >= last)) for each in groups])[::-1].tolist()
+        return Dependencies(self._space.copy(np.concatenate(groups)), ends, edges, cached, received[::-1], sent[::-1])
+
+
+def talk_alone(talks: Sequence[Talk[_Result]]) -> list[_Result]:
+    """Run all ranks' generators in this process."""
+    heard: list[list[np.ndarray] | None] = [None] * len(talks)
+    while True:
+        said, results = [], []
+        for talk, arrays in zip(talks, heard, strict=True):
+            try:
+                said.append(next(talk) if arrays is None else talk.send(arrays))
+            except StopIteration as end:
+                results.append(end.value)
+        if results:
+            return results
+        heard = [list(arrays) for arrays in zip(*said, strict=True)]
+
+
+def _nothing(level: int, nodes: np.ndarray, present: np.ndarray) -> np.ndarray:
+    return nodes[:0]
+
+
+def _everything(level: int, nodes: np.ndarray, present: np.ndarray) -> np.ndarray:
+    return nodes
+
+
+def _total(arrays: Sequence[np.ndarray]) -> int:
+    return sum(map(len, arrays))

@@ -1,0 +1,30 @@
+"""The split that a whole-graph job's trainers would choose, worked out in one process before any of them starts."""
+
+from pathlib import Path
+
+import numpy as np
+
+from raygnn.fullgraph.hybrid.costs import Costs, share_out
+from raygnn.fullgraph.hybrid.dependencies import Tracer, talk_alone
+from raygnn.fullgraph.hybrid.splitting import Split
+from raygnn.graph.format.manifest import Manifest, target_file
+from raygnn.graph.format.store_files import in_place
+from raygnn.sampling.neighbourhoods import StoredNeighbourhoods
+from raygnn.sampling.view import GraphView
+from raygnn.spec.units import MB, TB
+from raygnn.storage.space import Space
+
+
+def preview(store: Path, manifest: Manifest, costs: Costs, strategy: str, rooms: list[int]) -> Split:
+    """`rooms` has each trainer's memory for tables. They are taken to be of one speed."""
+    files = in_place(store, manifest)
+    graph = StoredNeighbourhoods(GraphView.of_files(files, manifest), 32 * MB, lambda: None)
+    bounds = share_out(manifest.node_types[0].offsets, [1.0] * len(rooms))
+    seeds = np.sort(files.map(target_file("train", "node")))
+    talks = [
+        Tracer(graph, bounds, rank, costs, Space(TB, None), room).decide(own, strategy)
+        for rank, (room, own) in enumerate(
+            zip(rooms, np.split(seeds, np.searchsorted(seeds, bounds[1:-1])), strict=True)
+        )
+    ]
+    return talk_alone(talks)[0][1]

@@ -1,0 +1,1 @@
+"""Layer-wise execution of a model that `torch.fx` can trace."""

@@ -1,0 +1,106 @@
+"""Measures the cost model's constants: this trainer's time for a vertex and for an edge, and the link's for a byte."""
+
+import time
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from raygnn.fullgraph.aggregation.base import Gradients
+from raygnn.fullgraph.exchange import Exchange, Ring, all_to_all
+from raygnn.fullgraph.hybrid.costs import LIKE_SPEED, Costs, Link
+from raygnn.fullgraph.traced.layer import row_widths
+from raygnn.fullgraph.traced.stack import Stack
+from raygnn.fullgraph.traced.toy import ToyGraph
+from raygnn.fullgraph.workspace import Workspace
+from raygnn.planning.memory.whole_graph import FACT_BYTES
+from raygnn.sampling.neighbourhoods import Neighbourhoods
+from raygnn.spec.units import KB, MB
+
+_LONG_ENOUGH_S, _REPEATS, _GROWTH = 0.05, 3, 4
+_FIRST_NODES, _MOST_DEGREE = 1024, 16
+_FIRST_BYTES, _MOST_BYTES, _ROW_WIDTH = 64 * KB, 16 * MB, 64
+
+
+def untimed_costs(stack: Stack, graph: Neighbourhoods) -> Costs:
+    features, levels = graph.features, stack.depth + 1
+    held = [FACT_BYTES + (4 * features.width if features.layout == "dense" else 8 * features.entries // graph.nodes)]
+    for level in range(stack.depth):
+        source, target = row_widths(stack, level)
+        held[level:] = held[level] + 4 * source, 4 * target
+    trips = [1 + (stack.training and each.message.learns) for each in stack.widths]
+    if stack.is_first_constant:
+        held[0], trips[0] = FACT_BYTES, 0
+    return Costs([0.0] * levels, [0.0] * levels, held, [4 * each.message.width for each in stack.widths], trips)
+
+
+def measure_costs(stack: Stack, graph: Neighbourhoods, ring: Ring, workspace: Workspace) -> tuple[Costs, list[float]]:
+    """Return this trainer's costs, and each one's time for the same work.
+
+    That is a pass over a random graph, which grows towards a trainer's share of the real one until it takes a while.
+    A trainer that seems slow gets more tries, since that may have been a disturbance.
+    """
+    share, degree = max(16, graph.nodes // ring.size), min(_MOST_DEGREE, max(1, graph.edges // graph.nodes))
+    nodes, workspace, retries = min(_FIRST_NODES, share), replace(workspace), 0
+    costs = untimed_costs(stack, graph)
+    if share * sum(costs.held_bytes) > workspace.device_room:
+        workspace.device_room = 0  # The real tables will be on the host.
+    best: dict[tuple[str, int], float] = {}
+    while True:
+        toy = ToyGraph(nodes, degree, graph.features, graph.features.entries // graph.nodes)
+        best = {key: min(value, best.get(key, value)) for key, value in _time(stack, toy, workspace).items()}
+        seconds = np.concatenate(all_to_all(ring, [np.array([sum(best.values())])] * ring.size)).tolist()
+        if max(seconds) < _LONG_ENOUGH_S and nodes < share:
+            nodes, best = min(share, nodes * _GROWTH), {}
+        elif max(seconds) < LIKE_SPEED * min(seconds) or (retries := retries + 1) > _REPEATS:
+            break
+    levels = range(stack.depth + 1)
+    vertex_s = [best.get(("vertex", level), 0) / nodes for level in levels]
+    edge_s = [best.get(("edge", level), 0) / toy.edges for level in levels]
+    return replace(costs, vertex_s=vertex_s, edge_s=edge_s), seconds
+
+
+def _time(stack: Stack, toy: ToyGraph, workspace: Workspace) -> dict[tuple[str, int], float]:
+    run, tries = toy.whole_pass(stack, workspace), []
+    run.prepare()
+    if stack.training and workspace.most_bytes is None:
+        run.use_spare_memory()
+    gradients = Gradients(stack.parameters, torch.float32)
+    for _ in range(_REPEATS):
+        run.seconds = defaultdict(float)
+        if stack.training:
+            run.learn(0, lambda out, span: out.logsumexp(1).sum(), gradients)
+        else:
+            run.outputs(0)
+        tries.append(run.seconds)
+    return {key: min(each[key] for each in tries) for key in tries[0]}
+
+
+def measure_link(ring: Ring, most_bytes: int, workspace: Workspace) -> Link:
+    """Time real exchanges of up to `most_bytes`, there and back. All trainers get the slowest one's figures."""
+    if ring.size == 1:
+        return Link()
+    least = _exchange(ring, 1, workspace)
+    size, most_bytes = _FIRST_BYTES, min(most_bytes, _MOST_BYTES)
+    while True:
+        rows = max(2, size // (4 * _ROW_WIDTH * (ring.size - 1)))
+        taken = _exchange(ring, rows, workspace)
+        if taken[0] >= 2 * _LONG_ENOUGH_S or size >= most_bytes:
+            break
+        size *= _GROWTH
+    wall_s, cpu_s = np.maximum(taken - least, taken / 2) / (2 * 4 * _ROW_WIDTH * rows * (ring.size - 1))
+    return Link(float(wall_s), float(min(cpu_s, wall_s)), float(least[0]) / (2 * (ring.size - 1)))
+
+
+def _exchange(ring: Ring, rows: int, workspace: Workspace) -> np.ndarray:
+    """Return the wall and CPU time of `rows` for each peer. The first try, which may meet an idle link, is not used."""
+    turns, tries = ring.size - 1, []
+    table = workspace.table((turns + 1) * rows, _ROW_WIDTH, resident=False)
+    exchange = Exchange(ring, [np.arange(rows, dtype=np.int32)] * turns, [rows] * turns, table, False, workspace)
+    for _ in range(_REPEATS):
+        began = np.array([time.perf_counter(), time.process_time()])
+        exchange.start(table)(turns)
+        exchange.start_return(table)()
+        tries.append([time.perf_counter(), time.process_time()] - began)
+    return np.max(all_to_all(ring, [np.min(tries[1:], axis=0)] * ring.size), axis=0)

@@ -1,0 +1,120 @@
+"""One layer on one trainer: its tables, its edges and its exchange with the others."""
+
+from itertools import pairwise
+
+import numpy as np
+from torch import Tensor
+
+from raygnn.fullgraph.aggregation.attention import Attention
+from raygnn.fullgraph.aggregation.base import Aggregation, Gradients, Tables, Wave
+from raygnn.fullgraph.aggregation.opaque import Opaque
+from raygnn.fullgraph.aggregation.sums import Sums
+from raygnn.fullgraph.edges import Edges
+from raygnn.fullgraph.exchange import Exchange, Ring, by_turn
+from raygnn.fullgraph.hybrid.costs import EDGE_BYTES
+from raygnn.fullgraph.hybrid.dependencies import Dependencies
+from raygnn.fullgraph.traced.stack import Stack
+from raygnn.fullgraph.workspace import Workspace
+from raygnn.sampling.kernels import derive_key
+from raygnn.sampling.neighbourhoods import Neighbourhoods
+
+_AGGREGATIONS: dict[str, type[Aggregation]] = {"sum": Sums, "attention": Attention, "opaque": Opaque}
+_MOST_REMOTE_WAVES = 3  # Each goes through the totals once more.
+
+
+def row_widths(stack: Stack, level: int) -> tuple[int, int]:
+    """Return how many values the layer above `level` holds for each source, and for each target."""
+    widths, is_sum = stack.widths[level], stack.convolutions[level].aggregation == "sum"
+    source = widths.message.width * (1 + (stack.training and widths.message.learns and not is_sum))
+    return source, widths.total.width + widths.own.width * (1 + (stack.training and widths.own.learns))
+
+
+class Layer:
+    """It takes the messages of `level`."""
+
+    def __init__(
+        self,
+        stack: Stack,
+        level: int,
+        dependencies: Dependencies,
+        graph: Neighbourhoods,
+        input_id: Tensor,
+        workspace: Workspace,
+        ring: Ring,
+    ) -> None:
+        step, widths, space = stack.convolutions[level], stack.widths[level], workspace.space
+        self._level, self._turns, self._returns = level, ring.size - 1, stack.training and widths.message.learns
+        received, targets = by_turn(ring, dependencies.received[level], -1), dependencies.ends[level + 1]
+        sources, row_of = 0, space.zeros(graph.nodes, np.int32)
+        for nodes in (dependencies.nodes[: dependencies.ends[level]], *received):
+            row_of[nodes] = np.arange(sources, sources := sources + len(nodes), dtype=np.int32)
+        sent = [row_of[nodes] for nodes in by_turn(ring, dependencies.sent[level], 1)]
+        edges = Edges.read(
+            graph,
+            dependencies.nodes[:targets],
+            dependencies.edges[level + 1],
+            row_of,
+            space,
+            loops=step.loops,
+            places=step.aggregation == "attention" and stack.training and step.layer.dropout > 0,
+        )
+        del row_of
+        size = 4 * int(np.dot(row_widths(stack, level), (sources, targets)))
+        size += EDGE_BYTES * (len(edges.source) + len(edges.weight))
+        bounds = np.cumsum([dependencies.ends[level], *map(len, received)]).tolist()
+        waves = [Wave(edges, 0, sources, self._turns)]
+        if step.aggregation != "opaque" and sources > bounds[0]:
+            turns = sorted({round(self._turns * wave / _MOST_REMOTE_WAVES) for wave in range(_MOST_REMOTE_WAVES + 1)})
+            spans = zip(pairwise([0, *(bounds[turn] for turn in turns)]), turns, strict=True)
+            waves = [Wave(edges.between(*span, space), *span, turn) for span, turn in spans]
+        elif step.aggregation != "opaque":
+            waves = [Wave(edges, 0, sources, 0)]
+        del edges
+
+        def make(resident: bool) -> Aggregation:
+            def table(rows: int, width: int) -> Tensor:
+                return workspace.table(rows, width, resident)
+
+            messages, is_sum = table(sources, widths.message.width), step.aggregation == "sum"
+            tables = Tables(
+                messages,
+                table(targets, widths.own.width),
+                table(targets, widths.total.width),
+                messages if is_sum else table(sources * self._returns, widths.message.width),
+                table(targets * (stack.training and widths.own.learns), widths.own.width),
+                resident,
+            )
+            return _AGGREGATIONS[step.aggregation](step, waves, tables, input_id, workspace, self._returns)
+
+        aggregation = workspace.placed(size + 16 * len(waves) * sources, make)
+        self.tables = tables = aggregation.tables
+        exchange = Exchange(ring, sent, list(map(len, received)), tables.messages, tables.resident, workspace)
+        self._work: tuple[Aggregation, Exchange] | None = aggregation, exchange
+
+    def forward(self, key: int) -> None:
+        """The trainer's own messages are aggregated while the others' arrive, and each wave while the next does."""
+        assert self._work is not None
+        aggregation, exchange = self._work
+        wait = exchange.start(self.tables.messages)
+        for index, wave in enumerate(aggregation.waves):
+            wait(wave.turn)
+            aggregation.forward(index, derive_key(key, "edges", self._level))
+        wait(self._turns)
+
+    def backward(self, key: int, gradients: Gradients) -> None:
+        """The gradients that others wait for come first, and travel while the trainer's own are computed."""
+        assert self._work is not None
+        (aggregation, exchange), key = self._work, derive_key(key, "edges", self._level)
+        local = [index for index, wave in enumerate(aggregation.waves) if wave.turn == 0 and self._returns]
+        for index in range(len(local), len(aggregation.waves)):
+            aggregation.backward(index, key, gradients)
+        if self._returns:
+            finish = exchange.start_return(self.tables.message_gradient)
+            for index in local:
+                aggregation.backward(index, key, gradients)
+            finish()
+
+    def settle(self) -> None:
+        """Keep only what the next stage reads."""
+        self._work = None
+        self.tables.messages = self.tables.message_gradient = self.tables.messages.new_empty(0)

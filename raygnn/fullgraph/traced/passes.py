@@ -1,0 +1,212 @@
+"""One trainer's share of a pass over the whole graph, forward and backward.
+
+The tables between stages are all that must be kept. The backward pass computes each chunk of a stage again, unless
+there is memory to spare for what autograd saves.
+"""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raygnn.fullgraph.aggregation.base import Gradients
+from raygnn.fullgraph.exchange import Ring
+from raygnn.fullgraph.hybrid.dependencies import Dependencies
+from raygnn.fullgraph.traced.inputs import Inputs
+from raygnn.fullgraph.traced.layer import Layer
+from raygnn.fullgraph.traced.stack import Stack
+from raygnn.fullgraph.workspace import Workspace
+from raygnn.sampling.neighbourhoods import Neighbourhoods
+from raygnn.telemetry.metering import Phase
+
+Loss = Callable[[Tensor, slice], Tensor]
+"""Takes the outputs of some of the wanted nodes, and where those stand among them."""
+_Saved = tuple[slice, list[Any], list[Tensor]]
+_NONE: Mapping[int, _Saved] = {}
+_BACKWARD_COPIES = 2
+
+
+class Pass:
+    def __init__(
+        self, stack: Stack, dependencies: Dependencies, graph: Neighbourhoods, workspace: Workspace, ring: Ring
+    ) -> None:
+        self.stack, self._dependencies, self._graph = stack, dependencies, graph
+        self._workspace, self._ring = workspace, ring
+        self.wanted = dependencies.nodes[: dependencies.ends[-1]]
+        self.seconds: defaultdict[tuple[str, int], float] | None = None
+        """If set, it collects the time of each level's `vertex` and `edge` work."""
+        self._inputs = Inputs(graph, dependencies.nodes, workspace)
+        self._layers: dict[int, Layer] = {}
+        self._repeats = False
+        self._saved: dict[int, dict[int, _Saved]] = {}
+        """For the levels that are not computed again, by each chunk's first row."""
+
+    @torch.no_grad()
+    def prepare(self) -> None:
+        """Get ready to run many times. Otherwise a layer is built when it is reached, and dropped when it is passed."""
+        self._repeats = True
+        self.stack.module.train(self.stack.training)
+        if self.stack.is_first_constant:
+            self._advance(0, key=0)
+            self._layers[0].settle()
+        else:
+            self._inputs.hold_features()
+        for level in range(self.stack.depth):
+            self._layer(level)
+
+    def use_spare_memory(self) -> None:
+        """Call this once all passes are prepared."""
+        workspace, stack = self._workspace, self.stack
+        room = workspace.space.limit - workspace.space.used if workspace.device.type == "cpu" else workspace.device_room
+        for level, widths in reversed(list(enumerate(stack.widths))):
+            size = self._dependencies.ends[level] * stack.row_bytes[level]
+            if (widths.message.learns or widths.own.learns) and size <= room:
+                self._saved[level], room = {}, room - size
+
+    @torch.no_grad()
+    def outputs(self, key: int) -> Tensor:
+        """Return a row for each of `wanted`, on the host."""
+        self._forward(key)
+        depth, out = self.stack.depth, self._workspace.table(len(self.wanted), self.stack.outputs, resident=False)
+        with self._timing("vertex", depth):
+            for span, (rows,) in self._chunks(depth, 1, lambda span: self._run(depth, span, key)[1]):
+                out[span] = rows
+        return out
+
+    @torch.no_grad()
+    def learn(self, key: int, loss: Loss, gradients: Gradients) -> None:
+        """Add this trainer's share of the loss and of its gradient. The shares of all sum to the whole graph's."""
+        self._saved = {} if self._workspace.halvings else {level: {} for level in self._saved}
+        with Phase("forward"):
+            self._forward(key)
+        with Phase("backward"):
+            self._backward(key, loss, gradients)
+
+    def _backward(self, key: int, loss: Loss, gradients: Gradients) -> None:
+        for level in reversed(range(self.stack.depth + 1)):
+            if level < self.stack.depth:
+                widths = self.stack.widths[level]
+                if widths.total.learns:
+                    with self._timing("edge", level + 1):
+                        self._layers[level].backward(key, gradients)
+                if not (widths.message.learns or widths.own.learns):
+                    return
+            with self._timing("vertex", level):
+                self._stage_backward(level, key, loss, gradients)
+
+    def _forward(self, key: int) -> None:
+        self.stack.module.train(self.stack.training)
+        for level in range(self._repeats and self.stack.is_first_constant, self.stack.depth):
+            self._advance(level, key)
+
+    def _advance(self, level: int, key: int) -> None:
+        layer, saved = self._layer(level), self._saved.get(level)
+
+        def compute(span: slice) -> list[Tensor]:
+            with torch.set_grad_enabled(saved is not None):
+                inputs, outputs = self._run(level, span, key)
+            if saved is not None:
+                saved[span.start] = span, inputs, outputs
+            return outputs
+
+        with self._timing("vertex", level):
+            for span, (messages, *own) in self._chunks(level, 1 if saved is None else _BACKWARD_COPIES, compute):
+                layer.tables.messages[span] = messages
+                if own:
+                    layer.tables.own[span] = own[0]
+        if not self._repeats:
+            self._layers.pop(level - 1, None)
+        with self._timing("edge", level + 1):
+            layer.forward(key)
+        if not self._repeats:
+            layer.settle()
+
+    def _stage_backward(self, level: int, key: int, loss: Loss, gradients: Gradients) -> None:
+        stack, device, saved = self.stack, self._workspace.device, self._saved.get(level, {})
+
+        @torch.enable_grad()
+        def compute(span: slice) -> tuple[Any, ...]:
+            inputs, outputs = saved.pop(span.start)[1:] if span.start in saved else self._run(level, span, key)
+            above: list[Any] = [None]
+            if level == stack.depth:
+                outputs = [loss(outputs[0], span)]
+            else:
+                tables = self._layers[level].tables
+                above = [tables.message_gradient[span].to(device), tables.own_gradient[span].to(device)]
+            pairs = [(out, gradient) for out, gradient in zip(outputs, above, strict=False) if _learns(out)]
+            leaves = [each for each in inputs if _learns(each)]
+            found: Any = [None] * (len(leaves) + len(stack.parameters))
+            if pairs:
+                ends, starts = zip(*pairs, strict=True)
+                found = torch.autograd.grad(ends, [*leaves, *stack.parameters], starts, allow_unused=True)
+            return outputs[0].detach() if level == stack.depth else None, found[: len(leaves)], found[len(leaves) :]
+
+        below = []
+        if level:
+            widths, tables = stack.widths[level - 1], self._layers[level - 1].tables
+            has_own = widths.own.learns and widths.own.width > 0
+            below = [tables.total] * widths.total.learns + [tables.own_gradient] * has_own
+        for span, (value, of_inputs, of_parameters) in self._chunks(level, _BACKWARD_COPIES, compute, saved):
+            gradients.add(stack.parameters, of_parameters)
+            if value is not None:
+                gradients.flat[-1:].add_(value)
+            for table, gradient in zip(below, of_inputs, strict=True):
+                table[span] = 0 if gradient is None else gradient
+
+    def _run(self, level: int, span: slice, key: int) -> tuple[list[Any], list[Tensor]]:
+        inputs: list[Any]
+        if level == 0:
+            inputs = [self._inputs.features(span)]
+        else:
+            tables, widths = self._layers[level - 1].tables, self.stack.widths[level - 1]
+            # `data`, since autograd would otherwise take a write to any other rows of the table for one to these.
+            inputs = [
+                table[span].data.to(self._workspace.device).requires_grad_(column.learns and torch.is_grad_enabled())
+                for table, column in ((tables.total, widths.total), (tables.own, widths.own))
+            ]
+        targets = level < self.stack.depth and span.start < self._dependencies.ends[level + 1]
+        with self._workspace.precision():
+            return inputs, self.stack.run(level, inputs, self._inputs.rows(span), key, targets=targets)
+
+    def _chunks(
+        self, level: int, copies: int, compute: Callable[[slice], Any], saved: Mapping[int, _Saved] = _NONE
+    ) -> Iterator[tuple[slice, Any]]:
+        """The next layer's targets come first, and share no chunk with the others."""
+        each_bytes = copies * self.stack.row_bytes[level] + self._inputs.row_bytes * (level == 0)
+        end, targets = [*self._dependencies.ends, 0][level : level + 2]
+
+        def reach(start: int, size: int) -> int:
+            """A chunk that is done again in halves ends where the next saved one starts."""
+            if start in saved:
+                return int(saved[start][0].stop)
+            return min(start + size // each_bytes, next(iter(saved), end))
+
+        yield from self._workspace.in_chunks(0, targets, reach, compute)
+        yield from self._workspace.in_chunks(targets, end, reach, compute)
+
+    def _layer(self, level: int) -> Layer:
+        if level not in self._layers:
+            self._layers[level] = Layer(
+                self.stack, level, self._dependencies, self._graph, self._inputs.input_id, self._workspace, self._ring
+            )
+        return self._layers[level]
+
+    @contextmanager
+    def _timing(self, kind: str, level: int) -> Iterator[None]:
+        def now() -> float:
+            if self.seconds is not None and self._workspace.device.type == "cuda":
+                torch.cuda.synchronize()
+            return time.perf_counter()
+
+        began = now()
+        yield
+        if self.seconds is not None:
+            self.seconds[kind, level] += now() - began
+
+
+def _learns(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.requires_grad and value.numel() > 0

@@ -1,0 +1,76 @@
+"""How the trainers of one generation share a graph out: who owns which nodes, and each one's part of a pass."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from raygnn.fullgraph.exchange import Ring, talk_over
+from raygnn.fullgraph.hybrid.costs import Costs, share_out
+from raygnn.fullgraph.hybrid.dependencies import Dependencies, Tracer
+from raygnn.fullgraph.hybrid.splitting import Split
+from raygnn.fullgraph.traced.calibration import measure_costs, measure_link, untimed_costs
+from raygnn.fullgraph.traced.passes import Pass
+from raygnn.fullgraph.traced.stack import Stack
+from raygnn.fullgraph.workspace import Workspace
+from raygnn.sampling.neighbourhoods import Neighbourhoods
+
+
+class Sharing:
+    """All trainers must make the same calls."""
+
+    def __init__(
+        self, graph: Neighbourhoods, offsets: Sequence[int], stack: Stack, ring: Ring, workspace: Workspace
+    ) -> None:
+        """`offsets` are the partitions'. Costs are measured on `stack`."""
+        self._graph, self._ring, self._workspace, self._measured = graph, ring, workspace, stack
+        self.costs, seconds = untimed_costs(stack, graph), [1.0]
+        if stack.training or ring.size > 1:
+            self.costs, seconds = measure_costs(stack, graph, ring, workspace)
+        equal, by_speed = share_out(offsets, [1.0] * ring.size), share_out(offsets, seconds)
+        self._choices = [equal] if by_speed == equal else [equal, by_speed]
+        if stack.training or by_speed != equal:  # Otherwise nothing depends on the link.
+            crossing = max(self.costs.message_bytes, default=0) * min(graph.nodes, graph.edges // ring.size)
+            self.costs = replace(self.costs, link=measure_link(ring, crossing, workspace))
+
+    @property
+    def bounds(self) -> list[int]:
+        """Of each trainer's nodes. They are known once there is a pass."""
+        (bounds,) = self._choices
+        return bounds
+
+    def owns(self, nodes: np.ndarray) -> np.ndarray:
+        return _between(nodes, self.bounds, self._ring.rank)
+
+    def plan(self, stack: Stack, seeds: Sequence[np.ndarray], strategy: str) -> tuple[Pass, Split]:
+        """The first pass decides between equal shares and shares by speed, which cut partitions in the middle."""
+        tried = [(*self._decide(stack, seeds, strategy, bounds), bounds) for bounds in self._choices]
+        dependencies, split, bounds = min(tried, key=lambda each: each[1].predicted_s)
+        self._choices = [bounds]
+        return Pass(stack, dependencies, self._graph, self._workspace, self._ring), split
+
+    def _decide(
+        self, stack: Stack, seeds: Sequence[np.ndarray], strategy: str, bounds: list[int]
+    ) -> tuple[Dependencies, Split]:
+        ring, workspace = self._ring, self._workspace
+        wanted = np.concatenate(
+            [np.empty(0, np.int32), *(nodes[_between(nodes, bounds, ring.rank)] for nodes in seeds)]
+        )
+        room = workspace.space.limit - workspace.space.used + workspace.device_room
+        tracer = Tracer(self._graph, bounds, ring.rank, self._costs_of(stack), workspace.space, room)
+        return talk_over(ring, tracer.decide(wanted, strategy))
+
+    def _costs_of(self, stack: Stack) -> Costs:
+        """Validation is not timed. It has a third of training's arithmetic, and goes along each edge once."""
+        if stack is self._measured:
+            return self.costs
+        costs, times = replace(untimed_costs(stack, self._graph), link=self.costs.link), self.costs
+        if stack.depth != times.depth:
+            return costs
+        return replace(
+            costs, vertex_s=[each / 3 for each in times.vertex_s], edge_s=[each / 2 for each in times.edge_s]
+        )
+
+
+def _between(nodes: np.ndarray, bounds: list[int], rank: int) -> np.ndarray:
+    return (bounds[rank] <= nodes) & (nodes < bounds[rank + 1])

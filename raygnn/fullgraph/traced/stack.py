@@ -1,0 +1,190 @@
+"""A model as stages that work row by row, with an aggregation over edges between each and the next.
+
+Stage `l` finishes layer `l`, runs whatever follows it, and makes the messages of layer `l + 1`. So a hidden
+embedding is never stored. Values that skip a layer, as in a residual, ride along with what a target needs of itself.
+"""
+
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch_geometric.nn import MessagePassing
+
+from raygnn.fullgraph.convolutions import Rows, Summing, convolution
+from raygnn.fullgraph.traced.tracing import NotAStack, describe, trace
+from raygnn.models.batch import SparseFeatures
+from raygnn.models.ops.block import Features
+from raygnn.models.ops.dropout import dropout_mask
+from raygnn.sampling.kernels import derive_key
+
+
+@dataclass(frozen=True)
+class Column:
+    """Of one of a layer's tables."""
+
+    width: int
+    learns: bool
+    """Whether it depends on a parameter, and so needs a gradient."""
+
+
+@dataclass(frozen=True)
+class Widths:
+    message: Column
+    own: Column
+    total: Column
+
+
+class Stack:
+    """It keeps to the mode that the module was in."""
+
+    def __init__(self, module: nn.Module, x: Features, rows: Rows, *, repeated: bool, embeddings: bool = False) -> None:
+        """`x` and `rows` are of a few nodes. A stack that is `repeated` aggregates dense features once for all."""
+        self.module, self.training, self._trace = module, module.training, trace(module)
+        self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        calls, self._outputs = self._trace.calls, [self._trace.out, *[self._trace.embedding] * embeddings]
+        self.convolutions = [convolution(call.layer, call.arguments) for call in calls]
+        self.depth = len(calls)
+        self._numbers = {node: number for number, node in enumerate(self._trace.dropouts)}
+        self._divide()
+
+        first = self.convolutions[0] if calls and not self._segments[0] else None
+        commutes = isinstance(first, Summing) and first.linear is not None
+        self.is_first_constant = repeated and isinstance(first, Summing) and isinstance(x, Tensor)
+        self._takes_sparse = first is not None and (commutes or first.projects_first) and not self._carried[0]
+        if first is not None and (self.is_first_constant or (self._takes_sparse and not isinstance(x, Tensor))):
+            first.projects_first = not self.is_first_constant
+
+        self._shapes: dict[fx.Node, torch.Size] = {}
+        self._own_widths: dict[int, int] = {}
+        self.widths: list[Widths] = []
+        self.row_bytes = [0] * (self.depth + 1)
+        """What each stage holds for a row while it runs."""
+        self._measure(x, rows)
+
+    def run(self, level: int, inputs: Sequence[Any], rows: Rows, key: int, *, targets: bool) -> list[Tensor]:
+        """Take features, or a layer's totals and own values. Return messages, and for `targets` own values too.
+
+        The last stage returns the outputs, followed in the same row by the embeddings if those were asked for.
+        """
+        values = self._enter(level, inputs, rows)
+        for node in self._segments[level]:
+            values[node] = self._evaluate(node, values, rows, key)
+        if not self.row_bytes[level]:
+            self._note(level, values, len(rows.degree))
+        if level == self.depth:
+            return [_joined([values[node] for node in self._outputs])]
+        step, x = self.convolutions[level], values[self._trace.calls[level].x]
+        message = step.message(x, rows).float()
+        if not targets:
+            return [message]
+        own = step.own(x, message)
+        self._own_widths[level] = own.shape[1]
+        return [message, _joined([own, *(values[node] for node in self._carried[level])])]
+
+    def run_whole(self, x: Tensor, edge_index: Tensor, rows: Rows, key: int) -> Tensor:
+        """With PyG's own layers, and the same dropout between them."""
+        values: dict[fx.Node, Any] = {self._trace.x: x.clone(), self._trace.edge_index: edge_index}
+        for node in self._trace.steps:
+            values[node] = self._evaluate(node, values, rows, key)
+        return _joined([values[node] for node in self._outputs])
+
+    def _divide(self) -> None:
+        calls = [call.node for call in self._trace.calls]
+        self._segments: list[list[fx.Node]] = [[] for _ in range(self.depth + 1)]
+        made, last_used, level = {self._trace.x: 0}, dict[fx.Node, int](), 0
+        for node in self._trace.steps:
+            last_used |= dict.fromkeys(node.all_input_nodes, level)
+            if node in calls:
+                level += 1
+            else:
+                self._segments[level].append(node)
+            made[node] = level
+        last_used |= dict.fromkeys(self._outputs, level)
+        self._carried = [
+            [node for node, at in made.items() if at <= level < last_used.get(node, 0)] for level in range(self.depth)
+        ]
+
+    def _enter(self, level: int, inputs: Sequence[Any], rows: Rows) -> dict[fx.Node, Any]:
+        """Inputs may be parts of tables, so the user's code, which may work in place, gets copies."""
+        if level == 0:
+            (x,) = inputs
+            if isinstance(x, SparseFeatures):
+                return {self._trace.x: x if self._takes_sparse else x.to_dense()}
+            return {self._trace.x: x.clone() if self._segments[0] else x}
+        (total, own), carried = inputs, self._carried[level - 1]
+        own, *parts = own.split([self._own_widths[level - 1], *(self._shapes[node].numel() for node in carried)], dim=1)
+        values = {
+            node: part.reshape(-1, *self._shapes[node]).clone() for node, part in zip(carried, parts, strict=True)
+        }
+        return values | {self._trace.calls[level - 1].node: self.convolutions[level - 1].update(total, own, rows)}
+
+    def _evaluate(self, node: fx.Node, values: dict[fx.Node, Any], rows: Rows, key: int) -> Any:
+        def value(of: fx.Node) -> Any:
+            return values[of] if of in values else self._evaluate(of, values, rows, key)
+
+        args: Any = fx.node.map_arg(node.args, value)
+        kwargs: Any = fx.node.map_arg(node.kwargs, value)
+        if (p := self._trace.dropouts.get(node)) is not None:
+            x = args[0] if args else kwargs["input"]
+            if not 0 < p < 1:
+                return x * 0 if p else x
+            key = derive_key(key, "nodes", self._numbers[node])
+            return x * dropout_mask(rows.input_id, x.shape[1:].numel(), p, key).view(x.shape).to(x.dtype)
+        if node.op == "call_method":
+            return getattr(args[0], str(node.target))(*args[1:], **kwargs)
+        found: Any = (
+            node.target if node.op == "call_function" else operator.attrgetter(str(node.target))(self._trace.root)
+        )
+        return found if node.op == "get_attr" else found(*args, **kwargs)
+
+    def _note(self, level: int, values: dict[fx.Node, Any], count: int) -> None:
+        for node in self._carried[level] if level < self.depth else self._outputs:
+            value = values[node]
+            if not isinstance(value, Tensor) or not value.is_floating_point() or value.shape[:1] != (count,):
+                raise NotAStack(f"{describe(node)} is needed after a layer, and is not a row of numbers for each node")
+            self._shapes[node] = value.shape[1:]
+        held = sum(value.numel() for value in values.values() if isinstance(value, Tensor)) // count
+        self.row_bytes[level] = 4 * (held + 8)
+
+    @torch.enable_grad()
+    def _measure(self, x: Features, rows: Rows) -> None:
+        """Run each stage once, as if every node had only itself as a neighbour."""
+        inputs: list[Any] = [x]
+        loops = torch.arange(len(rows.degree), device=rows.degree.device).expand(2, -1)
+        for level in range(self.depth + 1):
+            with _widths_inside(self.module) as inner:
+                outputs = self.run(level, inputs, rows, 0, targets=True)
+            self.row_bytes[level] += 4 * sum(inner) // len(rows.degree)
+            self.row_bytes[level] += 8 * sum(each.shape[1] for each in (*inputs, *outputs) if isinstance(each, Tensor))
+            if level < self.depth:
+                step, (message, own) = self.convolutions[level], outputs
+                aggregate = partial(step.layer, message, loops, **step.arguments)
+                inputs = [aggregate().float() if step.aggregation == "opaque" else message, own]
+                columns = (Column(each.shape[1], each.requires_grad) for each in (message, own, inputs[0]))
+                self.widths.append(Widths(*columns))
+        self.classes, self.outputs = self._shapes[self._trace.out].numel(), outputs[0].shape[1]
+
+
+@contextmanager
+def _widths_inside(module: nn.Module) -> Iterator[list[int]]:
+    """Collect the sizes of what the networks inside message-passing layers return."""
+    sizes: list[int] = []
+
+    def note(_: nn.Module, args: Any, out: Any) -> None:
+        sizes.append(out.numel() if isinstance(out, Tensor) else 0)
+
+    with ExitStack() as hooks:
+        for layer in (each for each in module.modules() if isinstance(each, MessagePassing)):
+            for inner in layer.modules():
+                hooks.enter_context(inner.register_forward_hook(note))
+        yield sizes
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    flat = [each.reshape(len(each), each.shape[1:].numel()).float() for each in tensors]
+    return flat[0] if len(flat) == 1 else torch.cat(flat, dim=1)

@@ -1,0 +1,110 @@
+"""Tries a model out on a small graph, before it meets the real one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from raygnn.fullgraph.aggregation.base import Gradients
+from raygnn.fullgraph.edges import Edges
+from raygnn.fullgraph.exchange import add_at
+from raygnn.fullgraph.hybrid import caching
+from raygnn.fullgraph.traced.inputs import Inputs
+from raygnn.fullgraph.traced.stack import Stack
+from raygnn.fullgraph.traced.toy import ToyGraph
+from raygnn.fullgraph.traced.tracing import NotAStack, check_learnable
+from raygnn.fullgraph.workspace import Workspace
+from raygnn.graph.format.schema import Features
+from raygnn.spec.units import GB, MB
+from raygnn.storage.space import Space
+
+_TRIAL_NODES, _TRIAL_DEGREE = 23, 3
+_TOLERANCE = 1e-3
+
+
+def make_stack(
+    module: nn.Module,
+    features: Features,
+    device: torch.device,
+    *,
+    checked: bool,
+    training: bool,
+    repeated: bool,
+    embeddings: bool = False,
+) -> Stack:
+    """If `checked`, raise `NotAStack` unless the model gives the same node by node as on a whole small graph."""
+    graph, workspace = ToyGraph(_TRIAL_NODES, _TRIAL_DEGREE, features, 4), Workspace(device, Space(GB, None), 1)
+    nodes, everything = np.arange(graph.nodes, dtype=np.int32), slice(0, graph.nodes)
+    inputs = Inputs(graph, nodes, workspace)
+    x, rows = inputs.features(everything), inputs.rows(everything)
+    module.train(training)
+    if not checked:
+        return Stack(module, x, rows, repeated=repeated, embeddings=embeddings)
+    if training:
+        check_learnable(module)
+    try:
+        stack = Stack(module, x, rows, repeated=repeated, embeddings=embeddings)
+        drawn = graph.draw(nodes, -1)
+        edge_index = torch.from_numpy(np.stack([drawn.source, np.repeat(nodes, drawn.degree)])).long().to(device)
+        x = x if isinstance(x, Tensor) else x.to_dense()
+        with torch.no_grad(), without_zeros(module):
+            whole = stack.run_whole(x, edge_index, rows, key=0) if training else module(x.clone(), edge_index)
+            whole = whole.float().cpu().reshape(graph.nodes, -1)
+            in_chunks = graph.whole_pass(stack, workspace).outputs(key=0)[:, : stack.classes]
+    except NotAStack:
+        raise
+    except Exception as error:
+        raise NotAStack(f"it fails on part of a graph, with {type(error).__name__}: {error}") from None
+    check_agreement(in_chunks, whole)
+    return stack
+
+
+def agree(found: Tensor, expected: Tensor) -> bool:
+    """Tell whether two results differ only by rounding."""
+    return torch.allclose(found, expected, _TOLERANCE, _TOLERANCE * float(expected.std()) + 1e-6)
+
+
+def check_agreement(in_chunks: Tensor, whole: Tensor) -> None:
+    if not whole.isfinite().all():
+        raise NotAStack("it cannot be checked, as its result for features between 0 and 1 is not finite")
+    if not agree(in_chunks, whole):
+        raise NotAStack(
+            "its result changes when nodes are taken a few at a time. It may look beyond direct neighbours or at "
+            "their degrees in one layer, combine all nodes, or draw random numbers other than by dropout"
+        )
+
+
+@contextmanager
+def without_zeros(module: nn.Module) -> Iterator[None]:
+    """A weight that starts at zero would hide whatever it multiplies."""
+    saved, random = [(each, each.clone()) for each in module.parameters()], torch.Generator().manual_seed(0)
+    try:
+        for parameter, _ in saved:
+            noise = (0.3 * torch.rand(parameter.shape, generator=random)).to(parameter)
+            parameter.add_(noise * (parameter.abs() < _TOLERANCE))
+        yield
+    finally:
+        for parameter, value in saved:
+            parameter.copy_(value)
+
+
+def warm_up(stack: Stack, features: Features, device: torch.device, bf16: bool) -> None:
+    """Load the kernels and libraries that a pass uses, so that none adds to a trainer at work."""
+    graph = ToyGraph(_TRIAL_NODES, _TRIAL_DEGREE, features, 4)
+    run = graph.whole_pass(stack, Workspace(device, Space(GB, None), MB, bf16=bf16))
+    run.prepare()
+    if stack.training:
+        run.learn(0, lambda out, span: out.sum(), Gradients(stack.parameters, torch.float32))
+    else:
+        run.outputs(0)
+    compile_kernels()
+
+
+def compile_kernels() -> None:
+    space, (indptr, source) = Space(GB, None), (np.zeros(2, dtype) for dtype in (np.int64, np.int32))
+    edges = Edges(indptr, source[:0], source[:0]).between(0, 1, space).reversed(0, 1, space)
+    edges.targets_of(slice(0, 0))
+    add_at(np.zeros((1, 1), np.float32), source[:0], np.zeros((0, 1), np.float32))
+    caching.compile_kernels()

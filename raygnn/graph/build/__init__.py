@@ -1,0 +1,1 @@
+"""Build a store from the chunks that a source yields."""

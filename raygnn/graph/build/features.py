@@ -1,0 +1,64 @@
+"""How features are stored: their layout, and their type of number."""
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from raygnn.graph.format.chunks import FeatureChunk, NodeSet
+from raygnn.graph.format.schema import FEATURE_DTYPES, FeatureDtype, Features
+from raygnn.spec.errors import InputError
+
+# Features are kept sparse when they are at least this wide and at most this full.
+SPARSE_FROM_WIDTH, SPARSE_UP_TO_DENSITY = 64, 0.1
+_ROUNDS_TO_INFINITY = {"float32": np.inf, "float16": 65520.0, "bfloat16": (2 - 2.0**-8) * 2.0**127}
+
+
+def inspect_features(nodes: NodeSet, precision: str, notes: list[str]) -> Features:
+    """Refuse values that cannot be stored before any long work starts, and choose the layout."""
+    dtype = FEATURE_DTYPES[precision]
+    if nodes.width == 0:
+        return Features([], dtype, "dense", 0)
+    done, filled, too_large = 0, 0, None
+    for chunk in nodes.features():
+        values = chunk.data if isinstance(chunk, csr_array) else chunk
+        largest = max(values.max(initial=0), -values.min(initial=0))
+        if not np.isfinite(largest):
+            row, column, value = _first_beyond(chunk, np.inf)
+            problem = (
+                "missing or NaN. Fill it in, leave that feature out, or for a table's column set missing to mean or "
+                "a number"
+                if np.isnan(value)
+                else "infinite or too large for float32. Replace it with a finite number, or leave that feature out"
+            )
+            raise InputError(f"{nodes.locate(done + row, column)} is {problem}")
+        if too_large is None and largest >= _ROUNDS_TO_INFINITY[dtype]:
+            row, column, value = _first_beyond(chunk, _ROUNDS_TO_INFINITY[dtype])
+            too_large = done + row, column, value
+        done += chunk.shape[0]
+        filled += int(np.count_nonzero(values != 0))
+    assert done == nodes.count
+    if nodes.width >= SPARSE_FROM_WIDTH and filled <= SPARSE_UP_TO_DENSITY * nodes.count * nodes.width:
+        if dtype != "float32":
+            notes.append(f"The features are sparse, so they stay in fp32 although graph.feature_dtype is {precision}.")
+        return Features(nodes.groups, "float32", "sparse", filled)
+    if too_large is not None:
+        row, column, value = too_large
+        raise InputError(
+            f"{nodes.locate(row, column)} is {value:g}, which is too large for {precision}. Scale that feature, or "
+            f"set graph.feature_dtype to {'bf16 or fp32' if dtype == 'float16' else 'fp32'}"
+        )
+    return Features(nodes.groups, dtype, "dense", filled)
+
+
+def encode(chunk: FeatureChunk, dtype: FeatureDtype) -> np.ndarray:
+    """Return the rows as a dense `x.npy` holds them, rounded to the nearest value and ties to even."""
+    dense = np.asarray(chunk.toarray() if isinstance(chunk, csr_array) else chunk, np.float32)
+    if dtype != "bfloat16":
+        return dense.astype(dtype, copy=False)
+    bits = dense.view(np.uint32)
+    return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
+
+
+def _first_beyond(chunk: FeatureChunk, limit: float) -> tuple[int, int, float]:
+    dense = chunk.toarray() if isinstance(chunk, csr_array) else chunk
+    row, column = (int(index) for index in np.argwhere(~(np.abs(dense) < limit))[0])
+    return row, column, float(dense[row, column])

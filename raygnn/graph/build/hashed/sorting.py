@@ -1,0 +1,79 @@
+"""The task that turns one partition's share of the runs into its edge files. It can run on any node."""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from raygnn.graph.build.edges import RecordSpool, finish_sorting
+from raygnn.graph.build.hashed.shuffle import PieceFolder, ShuffledEdges, hashed_parts, share
+from raygnn.graph.build.writer import EdgeFiles, number_nodes
+from raygnn.graph.format.store_files import describe_files
+from raygnn.graph.partition.adjacency import EdgeSorter
+from raygnn.graph.prefetch import look_up
+from raygnn.spec.units import MB
+from raygnn.storage.atomic import draft_in
+from raygnn.storage.folders import Folder
+
+
+@dataclass(frozen=True)
+class SortedPartition:
+    partition: int
+    counts: list[int]
+    cuts: list[int]
+    """Like `counts`, by edge type."""
+    files: dict[str, int]
+    checksums: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Sorting:
+    """What all the tasks of one build have in common."""
+
+    runs: Folder
+    store: Folder
+    counts: list[int]
+    edges: list[ShuffledEdges]
+    partitions: int
+
+    @property
+    def task_bytes(self) -> int:
+        """A task's memory: its libraries and chunks, and a few numbers for each node of the graph."""
+        return 400 * MB + (16 + 32 // self.partitions) * sum(self.counts)
+
+    def sort(self, partition: int, runs: PieceFolder, store: PieceFolder, drafts: Path) -> SortedPartition:
+        """`runs` and `store` are this node's ways to those folders, and `drafts` is a folder on its own disk."""
+        numbered = [number_nodes(hashed_parts(count, self.partitions), self.partitions) for count in self.counts]
+        counts, cuts = [], []
+        with draft_in(drafts) as scratch:
+            for index, edges in enumerate(self.edges):
+                form, spool = edges.form, RecordSpool(scratch / f"edge-records-{index}", edges.form.record)
+                source_id, source_offsets = numbered[form.source_type]
+                target_id, target_offsets = numbered[form.target_type]
+                first, last = target_offsets[partition : partition + 2]
+                sorter = EdgeSorter(scratch, len(source_id), last - first)
+                for run in share(runs, edges, self.counts, partition, self.partitions):
+                    source, target = look_up(source_id, run["source"]), look_up(target_id, run["target"])
+                    sorter.add(source, target - first, spool.put(run["value"]))
+                adjacency = finish_sorting(sorter, form, spool)
+                files = EdgeFiles(scratch / "store", partition, index, form, source_offsets, spool)
+                for block in adjacency.blocks(values=True):
+                    files.append(np.diff(block.indptr), block.source, block.value)
+                counts.append(files.count)
+                cuts.append(files.cut)
+            sizes, checksums = describe_files(scratch / "store")
+            for name in sizes:
+                store.take(name, scratch / "store" / name)
+        return SortedPartition(partition, counts, cuts, sizes, checksums)
+
+
+Sorter = Callable[[Sorting, Sequence[int], Callable[[str], None]], Generator[SortedPartition, None, None]]
+"""Sorts these partitions, and yields each when its files are in the store. The last argument tells the user."""
+
+
+def sort_here(
+    sorting: Sorting, partitions: Sequence[int], say: Callable[[str], None]
+) -> Generator[SortedPartition, None, None]:
+    for partition in partitions:
+        yield sorting.sort(partition, sorting.runs, sorting.store, sorting.runs.drafts)

@@ -1,0 +1,89 @@
+"""Fits the rules for scaling and for missing values on the training rows, and applies them to all."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from raygnn.graph.build.scaling import MarkedRows, applied, fitted
+from raygnn.graph.build.targets.rows import TargetRows
+from raygnn.graph.build.targets.splits import TRAIN
+from raygnn.graph.format.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, NodeSet
+from raygnn.graph.format.schema import EdgeColumns, FeatureGroup
+from raygnn.spec.errors import excerpt, listing
+
+
+def with_rules(graph: GraphInput, rows: TargetRows) -> tuple[GraphInput, TargetRows]:
+    """Rules that are fitted already, by a model that was trained before, stay as they are."""
+    nodes = [_of_nodes(each, at, rows) for at, each in enumerate(graph.nodes)]
+    shared: dict[int, EdgeColumns] = {}
+    edges = []
+    for each in graph.edges:
+        if id(each.columns) not in shared:  # The types that come from one table share them.
+            groups = fitted(each.columns.features, _training_edges(graph.edges, each.columns, rows))
+            shared[id(each.columns)] = replace(each.columns, features=groups)
+        columns = shared[id(each.columns)]
+        edges.append(replace(each, columns=columns, chunks=partial(_edge_chunks, each, columns.features)))
+    if (seeds := rows.targets.edges) is not None and seeds.features:
+        names = [group.name for group in seeds.features]
+        own = [group for group in edges[seeds.types[0]].columns.features if group.name in names]
+        targets, x = (
+            replace(rows.targets, edges=replace(seeds, features=own)),
+            np.asarray(applied(own, rows.arrays["x"])),
+        )
+        rows = replace(rows, targets=targets, arrays=rows.arrays | {"x": x})
+    done = replace(graph, nodes=nodes, edges=edges)
+    asked = [group.rule and group.rule.scale for group in _groups(graph)]
+    pairs = zip(asked, _groups(done), strict=True)
+    if scaled := [group.name for scale, group in pairs if scale == "auto" and group.rule and group.rule.scale]:
+        shown = listing(map(excerpt, dict.fromkeys(scaled)), 8)
+        done = replace(done, notes=[*graph.notes, f"Standardised: {shown}. scale: none keeps numbers as they are."])
+    return done, rows
+
+
+def _groups(graph: GraphInput) -> list[FeatureGroup]:
+    of_nodes = [group for each in graph.nodes for group in each.groups]
+    return of_nodes + [group for each in graph.edges for group in each.columns.features]
+
+
+def _of_nodes(nodes: NodeSet, node_type: int, rows: TargetRows) -> NodeSet:
+    """A type that has no seeds is fitted on all its nodes."""
+    targets = rows.targets
+
+    def training() -> Iterator[MarkedRows]:
+        counts = np.full(nodes.count, node_type not in targets.node_types)
+        for name, each in (("node", targets.node_type), ("target", targets.edges and targets.edges.target_type)):
+            if each == node_type:
+                counts[rows.arrays[name][rows.split == TRAIN]] = True
+        yield from _marked(nodes.features(), counts)
+
+    groups = fitted(nodes.groups, training())
+    return replace(nodes, groups=groups, features=lambda: (applied(groups, chunk) for chunk in nodes.features()))
+
+
+def _marked(chunks: Iterable[FeatureChunk], counts: np.ndarray) -> Iterator[MarkedRows]:
+    done = 0
+    for chunk in chunks:
+        yield chunk, counts[done : (done := done + chunk.shape[0])]
+
+
+def _training_edges(edge_sets: Sequence[EdgeSet], columns: EdgeColumns, rows: TargetRows) -> Iterator[MarkedRows]:
+    """Edges that are no seeds count unless they are held out, or later than every training seed."""
+    seeds, names = rows.targets.edges, [each.name for each in edge_sets]
+    latest = rows.arrays["time"][rows.split == TRAIN].max(initial=-np.inf) if "time" in rows.arrays else np.inf
+    for at, edges in enumerate(edge_sets):
+        if edges.columns is not columns or edges.reverse in names[:at]:
+            continue
+        if seeds and at in seeds.types and rows.targets.kind != "link":
+            counts = rows.split[rows.arrays["relation"] == seeds.types.index(at)] == TRAIN
+            yield from _marked((chunk.x for chunk in edges.chunks() if chunk.x is not None), counts)
+            continue
+        for chunk in (each for each in edges.chunks() if each.x is not None):
+            counts = np.ones(len(chunk.source), bool) if chunk.kept is None else chunk.kept
+            yield np.asarray(chunk.x), counts if chunk.time is None else counts & (chunk.time <= latest)
+
+
+def _edge_chunks(edges: EdgeSet, groups: list[FeatureGroup]) -> Iterator[EdgeChunk]:
+    for chunk in edges.chunks():
+        yield chunk if chunk.x is None else replace(chunk, x=np.asarray(applied(groups, chunk.x)))

@@ -1,0 +1,28 @@
+"""A hash of each node's id, which is the same in every export of the graph."""
+
+import numpy as np
+import pyarrow as pa
+
+from raygnn.graph.compiled import kernel, mix
+from raygnn.graph.format.chunks import NodeSet
+
+
+def id_keys(nodes: NodeSet) -> np.ndarray:
+    return text_keys(pa.chunked_array([np.arange(nodes.count)]) if nodes.ids is None else nodes.ids)
+
+
+def text_keys(values: pa.ChunkedArray) -> np.ndarray:
+    keys, done = np.empty(len(values), np.uint64), 0
+    for chunk in filter(len, values.cast(pa.large_string()).chunks):
+        _, starts, text = (np.frombuffer(bytes(each or b""), np.uint8) for each in chunk.buffers())
+        _hash(starts.view(np.int64)[chunk.offset :], text, keys[done : (done := done + len(chunk))])
+    return keys
+
+
+@kernel
+def _hash(starts: np.ndarray, text: np.ndarray, keys: np.ndarray) -> None:
+    for row in range(len(keys)):
+        key = np.uint64(0)
+        for at in range(starts[row], starts[row + 1]):
+            key = mix(key, text[at])
+        keys[row] = key

@@ -1,0 +1,56 @@
+"""What a store is built for. Its labels and splits follow from that, and for links its edges do too."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from raygnn.graph.format.manifest import Manifest
+from raygnn.graph.format.schema import FeatureGroup, find_edge_types, find_node_type
+from raygnn.spec.defaults.settings import settings_of
+from raygnn.spec.errors import InputError
+from raygnn.spec.graph import Split
+from raygnn.spec.task import Task
+
+
+@dataclass(frozen=True)
+class BuildConfig:
+    task: Task = field(default_factory=Task)
+    split: Split | None = None
+    learns: bool = True
+    """Otherwise it is only predicted on, and labels and splits are not read."""
+    node_features: dict[str, list[FeatureGroup]] = field(default_factory=dict)
+    edge_features: dict[str, list[FeatureGroup]] = field(default_factory=dict)
+    """These two are those of a model that was trained before, by the name of their table."""
+    timed: bool | None = None
+    """Whether the seeds of that model had times. None without such a model."""
+    withholds: bool = True
+    """Whether features are searched, by their values, for those that give the label away."""
+
+    def fingerprint(self) -> Any:
+        """The task's own tables count with the source's."""
+        return [
+            self.task.name,
+            self.task.target,
+            self.task.transform,
+            self.split and settings_of(self.split, without=["table"]),
+        ]
+
+
+def check_task(task: Task, manifest: Manifest, store: object) -> None:
+    """Refuse a store that was written for another task."""
+    targets, names = manifest.targets, [each.name for each in manifest.node_types]
+    fixed = {"name": targets.task, "transform": targets.transform}
+    differing = [key for key, value in fixed.items() if getattr(task, key) not in (None, value)]
+    if task.target is not None and not differing and targets.edges is None:
+        fixed["target"] = names[targets.node_type]
+        differing += ["target"] * (find_node_type(task.target, names, "task.target") != targets.node_type)
+    elif task.target is not None and not differing and targets.edges is not None:
+        first = manifest.edge_names[targets.edges.types[0]]
+        fixed["target"] = first.table if len(targets.edges.types) > 1 else str(first)
+        differing += ["target"] * (
+            find_edge_types(task.target, manifest.edge_names, "task.target") != targets.edges.types
+        )
+    for key in differing:
+        raise InputError(
+            f"task.{key}: {store} was written for {fixed[key] or 'none'}, not {getattr(task, key)}. Change the task, "
+            "or partition the graph again with it"
+        )

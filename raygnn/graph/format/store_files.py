@@ -1,0 +1,184 @@
+"""Reads a store's files, and makes sure that they are the ones that its manifest describes.
+
+A store on a disk is checked whole when a job opens it. After that, a file is checked again only if its inode, size or
+time has changed. A file in a bucket is checked as it is downloaded.
+"""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import BinaryIO, NoReturn
+
+import xxhash
+
+from raygnn.graph.format.manifest import Manifest, Stamp, global_id_file
+from raygnn.graph.format.manifest_file import REWRITE, load_manifest, read_manifest
+from raygnn.spec.errors import DamagedStore, InputError, StoreChanged
+from raygnn.storage import fingerprints
+from raygnn.storage.atomic import draft_in
+from raygnn.storage.folders import BLOCK_BYTES, Folder, LocalFolder, Location
+from raygnn.storage.local_copy import LocalArrays
+from raygnn.storage.locations import open_folder
+from raygnn.storage.locks import Lock, share_lock
+
+LOCK_FILE = global_id_file(0)
+"""Every store has this file. Jobs that read the store hold a shared lock on it."""
+_THREADS = 8
+_checked_again: set[tuple[Stamp, str]] = set()  # files that were touched or copied back, and are still the same
+
+
+@dataclass(frozen=True)
+class OpenStore:
+    """A store that is in use. On a disk, raygnn removes none of its files until `close`."""
+
+    location: Location
+    manifest: Manifest
+    lock: Lock
+
+    def close(self) -> None:
+        self.lock.release()
+
+
+@dataclass(frozen=True)
+class _StoredArrays(LocalArrays):
+    """Files in the store's own folder, where they may be replaced at any time."""
+
+    store: Path
+    expected: Mapping[str, tuple[Stamp | None, str | None]]
+
+    @contextmanager
+    def open(self, name: str) -> Iterator[BinaryIO]:
+        path, (stamp, checksum) = self.places[name][0], self.expected[name]
+        try:
+            file = path.open("rb")
+        except FileNotFoundError:
+            _changed(self.store, path)
+        with file:
+            if checksum and (now := _stamp(file)) != stamp and (now, checksum) not in _checked_again:
+                if fingerprints.of_content(file) != checksum:
+                    _changed(self.store, path)
+                _checked_again.add((now, checksum))
+            file.seek(0)
+            yield file
+
+
+def open_store(location: Location, *, download: bool = False) -> OpenStore:
+    """Check a store, and keep it from being removed. One in a bucket is checked in full only with `download`."""
+    folder, manifest, lock = open_folder(location), read_manifest(location), Lock(None)
+    numbering = [global_id_file(index) for index in range(len(manifest.node_types))]
+    try:
+        with folder.first_contact():
+            if isinstance(location, Path):
+                lock = share_lock(location / manifest.path_of(LOCK_FILE))
+                manifest = _verified(location, manifest)
+            for name in manifest.files if download and isinstance(location, str) else ():
+                for _ in blocks_of(location, manifest, name):
+                    pass
+            lacking = [name for name in numbering if name not in manifest.checksums]
+            added = {name: folder.checksum(manifest.path_of(name)) for name in lacking}
+    except BaseException:
+        lock.release()
+        raise
+    return OpenStore(location, replace(manifest, checksums=manifest.checksums | added), lock)
+
+
+def in_place(store: Path, manifest: Manifest, names: Iterable[str] | None = None) -> LocalArrays:
+    """Return some or all files of a store on this node's disk."""
+    places = {name: (store / manifest.path_of(name), 0) for name in (manifest.files if names is None else names)}
+    return _StoredArrays(
+        places, store, {name: (manifest.stamps.get(name), manifest.checksums.get(name)) for name in places}
+    )
+
+
+@contextmanager
+def fetched(store: Location, manifest: Manifest, names: Iterable[str]) -> Iterator[LocalArrays]:
+    """Yield these files, which are downloaded for the length of the block if the store is in a bucket."""
+    if isinstance(store, Path):
+        yield in_place(store, manifest, names)
+        return
+    with draft_in(open_folder(store).drafts) as copy:
+        places = {name: (copy / str(number), 0) for number, name in enumerate(names)}
+        for name, (path, _) in places.items():
+            with path.open("wb") as file:
+                file.writelines(blocks_of(store, manifest, name))
+        yield LocalArrays(places)
+
+
+def blocks_of(store: Location, manifest: Manifest, name: str, block_bytes: int = BLOCK_BYTES) -> Iterator[bytes]:
+    """Read a file, and raise after its last block if it is not the one that the manifest describes."""
+    folder, digest, is_there = open_folder(store), xxhash.xxh3_128(), True
+    try:
+        for block in folder.blocks(manifest.path_of(name), block_bytes):
+            digest.update(block)
+            yield block
+    except FileNotFoundError:
+        is_there = False
+    checksum, file = manifest.checksums.get(name), folder / manifest.path_of(name)
+    if is_there and checksum == digest.hexdigest():
+        return
+    if not _is_current(folder, manifest):
+        _changed(store, file)
+    if not is_there or checksum is not None:
+        raise DamagedStore(f"{file} is missing or does not match its checksum, so the store is damaged", REWRITE)
+
+
+def confirm_unchanged(store: Location, manifest: Manifest) -> None:
+    """A file that is overwritten in place changes under those who have mapped it."""
+    if isinstance(store, Path):
+        files = in_place(store, manifest)
+        for name in manifest.stamps:
+            with files.open(name):
+                pass
+
+
+def describe_files(folder: Path) -> tuple[dict[str, int], dict[str, str]]:
+    """Return the sizes and the checksums of the files in a draft."""
+    draft = LocalFolder(folder)
+    sizes = {name: size for name, size in sorted(draft.sizes().items()) if not name.startswith(".")}
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return sizes, dict(zip(sizes, pool.map(draft.checksum, sizes), strict=True))
+
+
+def _verified(store: Path, manifest: Manifest) -> Manifest:
+    """Return the manifest with each file's stamp, and with a checksum for any file that had none."""
+
+    def read(name: str) -> tuple[Stamp, str]:
+        path = store / manifest.path_of(name)
+        with path.open("rb") as file:
+            stamp, checksum = _stamp(file), fingerprints.of_content(file)
+        if manifest.checksums.get(name, checksum) != checksum:
+            raise DamagedStore(f"{path} does not match its checksum, so the store is damaged", REWRITE)
+        return stamp, checksum
+
+    stamps, checksums = {}, {}
+    with ThreadPoolExecutor(_THREADS) as pool:
+        for name, (stamp, checksum) in zip(manifest.files, pool.map(read, manifest.files), strict=True):
+            stamps[name], checksums[name] = stamp, checksum
+    return replace(manifest, stamps=stamps, checksums=checksums)
+
+
+def _stamp(file: BinaryIO) -> Stamp:
+    status = os.fstat(file.fileno())
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def _is_current(store: Folder, manifest: Manifest) -> bool:
+    with suppress(InputError):
+        now = load_manifest(store)
+        return (now.fingerprint, now.builder, now.folder, now.files) == (
+            manifest.fingerprint,
+            manifest.builder,
+            manifest.folder,
+            manifest.files,
+        )
+    return False
+
+
+def _changed(store: Location, file: object) -> NoReturn:
+    raise StoreChanged(
+        f"The store at {store} was replaced or deleted while this job was using it: {file} is no longer the file that "
+        "the job opened. To resume, write the same store again. Give a new graph a folder of its own"
+    ) from None

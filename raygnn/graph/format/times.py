@@ -1,0 +1,94 @@
+"""Times as a store keeps them: as float64 values in the order of the user's times.
+
+Most times are those values themselves, and dates are Unix seconds. Nanoseconds have more digits than a float64. They
+are kept as the floats that have the integers' bits, which are in the same order, and sampling only compares times.
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from raygnn.graph.format.chunks import EdgeChunk, EdgeSet, GraphInput, Times
+from raygnn.graph.format.schema import TimeKind
+from raygnn.spec.errors import InputError
+
+MOST = 9 * 10**18
+"""Of an integer time. The bits of larger ones are not those of a finite float."""
+
+_LEAST_NORMAL = 2**52  # The bits of the smallest float that no processor takes for zero.
+_AS_BITS = ("int64", "date_ns")
+
+
+def are_dates(kind: TimeKind | None) -> bool:
+    return kind in ("date", "date_ns")
+
+
+def encode(integers: np.ndarray) -> np.ndarray:
+    """Return the stored form of `int64` times, or of `date_ns` ones as Unix nanoseconds. Beyond `MOST` it is NaN."""
+    floats = (np.minimum(np.abs(integers), MOST).astype(np.int64) + _LEAST_NORMAL).view(np.float64)
+    return np.where(np.abs(integers) > MOST, np.nan, np.where(integers < 0, -floats, floats))
+
+
+def decode(times: np.ndarray, kind: TimeKind) -> np.ndarray:
+    """Return stored times as the user had them: as integers, floats or `datetime64`."""
+    if kind in _AS_BITS:
+        integers = (np.abs(times).view(np.int64) - _LEAST_NORMAL) * np.where(times < 0, -1, 1)
+        return integers.astype("datetime64[ns]") if kind == "date_ns" else integers
+    if kind == "date":
+        return np.rint(times * 1e6).astype(np.int64).astype("datetime64[us]")
+    return times.astype(np.int64) if kind == "integer" else times
+
+
+def as_numbers(times: np.ndarray, kind: TimeKind) -> np.ndarray:
+    """Return stored times as numbers, with dates as Unix seconds."""
+    if kind not in _AS_BITS:
+        return times
+    return decode(times, "int64") / 1e9 if kind == "date_ns" else decode(times, kind)
+
+
+def convert(times: np.ndarray, kind: TimeKind, wanted: TimeKind) -> np.ndarray:
+    """Return stored times of one kind as those of another. Both are dates, or neither is."""
+    if (kind in _AS_BITS) == (wanted in _AS_BITS):
+        return times
+    if kind in _AS_BITS:
+        return as_numbers(times, kind).astype(np.float64)
+    unit = 1000 if kind == "date" else 1
+    whole = np.clip(np.rint(times * 1e6) if kind == "date" else np.ceil(times), -MOST // unit, MOST // unit)
+    return np.where(np.isfinite(times), encode(whole.astype(np.int64) * unit), times)
+
+
+def with_one_kind(graph: GraphInput) -> GraphInput:
+    """Make all of a graph's times comparable, or refuse them."""
+    kinds = {f"the edges {each.name.relation}": each.columns.time for each in graph.edges if each.columns.time}
+    kinds |= {f"the type {each.name}": each.time.kind for each in graph.nodes if each.time}
+    kinds |= {graph.labels.origin: graph.labels.time.kind} if graph.labels.time else {}
+    dates, numbers = ([name for name, kind in kinds.items() if are_dates(kind) == each] for each in (True, False))
+    if dates and numbers:
+        raise InputError(
+            f"The times of {dates[0]} are dates, and those of {numbers[0]} are numbers. Give all in one form, or "
+            "list a column that is not to be a time under graph.ignore"
+        )
+    if (finest := next((kind for kind in kinds.values() if kind in _AS_BITS), None)) is None:
+        return graph
+
+    def converted(times: Times | None) -> Times | None:
+        return times and Times(convert(times.values, times.kind, finest), finest)
+
+    columns = {id(each.columns): replace(each.columns, time=each.columns.time and finest) for each in graph.edges}
+    return replace(
+        graph,
+        nodes=[replace(each, time=converted(each.time)) for each in graph.nodes],
+        edges=[
+            replace(each, columns=columns[id(each.columns)], chunks=partial(_converted_edges, each, finest))
+            for each in graph.edges
+        ],
+        labels=replace(graph.labels, time=converted(graph.labels.time)),
+    )
+
+
+def _converted_edges(edges: EdgeSet, wanted: TimeKind) -> Iterator[EdgeChunk]:
+    for chunk in edges.chunks():
+        kind = edges.columns.time
+        yield replace(chunk, time=convert(chunk.time, kind, wanted)) if kind and chunk.time is not None else chunk

@@ -1,0 +1,185 @@
+"""What goes to a cluster with a job file: the inputs and the code that it names in its folder.
+
+The job is checked only on the head, whose variables and files may differ, so this reads its keys as they are written.
+"""
+
+import os
+import re
+import shutil
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from glob import glob
+from pathlib import Path
+from typing import Any
+
+from raygnn.models.code.sources import ModuleSearch
+from raygnn.runs.folder.run_folder import MODEL, RESULT
+from raygnn.sources.arrays.names import ARRAY_NAMES
+from raygnn.spec.errors import InputError, counted, listing
+from raygnn.spec.loading import yaml_text
+from raygnn.spec.units import MB, format_size
+from raygnn.storage.inputs.files import list_files
+from raygnn.storage.inputs.table_logs import log_files
+
+MOST_BYTES = 500 * MB  # Ray's limit for a working folder
+
+_Key = tuple[str, ...]
+_ONE = r"(/\d+)?"
+_NODES = r"graph/(nodes|node_types/[^/]+)"
+_TABLES = rf"{_NODES}|graph/(edges|edge_types/[^/]+|split/table)|task/(labels|negatives/hard)"
+_TABLE = re.compile(rf"(({_TABLES})(/path)?|{_NODES}/features{_ONE}/path){_ONE}")
+_CODE = re.compile(rf"model|.*/import|model/args/.*|task/loss|task/metric{_ONE}")
+_DATASET_ROOT = "graph/pyg/args/root"
+_FOLDERS = {
+    "graph/arrays": [f"{name}.npy" for name in ARRAY_NAMES],
+    "graph/ogb": ["raw/**/*", "split/**/*"],
+    "graph/store": ["**/*"],
+    "training/init_from": [RESULT, f"{MODEL}/**/*"],
+}
+_VARIABLE = re.compile(r"(?<!\$)\$\{(\w+)(?::-([^}]*))?\}")
+_CREDENTIALS = re.compile(r"(\w+)://[^\s/@:]*:(?!\d+[/\s]|\$\{\w+\}@)[^\s@\"']+@")
+
+
+@dataclass(frozen=True)
+class Upload:
+    file: Path
+    job_name: str
+    files: list[Path]
+    """The job's file, and then the others, all in its folder."""
+    note: str = ""
+
+    @classmethod
+    def of(cls, file: Path, overrides: Mapping[str, Any], *, alone: bool = False) -> "Upload":
+        leaves = dict(_leaves(yaml_text.parse_file(file)[0], ()))
+        for key, text in [*leaves.items(), *_leaves(overrides, ())]:
+            _refuse_credentials(text, ".".join(key))
+        for number, line in enumerate(file.read_text(errors="replace").splitlines(), 1):  # Comments are sent too.
+            _refuse_credentials(line, f"{file}, line {number}")
+        for dotted, value in overrides.items():
+            key = tuple(dotted.split("."))
+            leaves = {at: text for at, text in leaves.items() if not _replaces(key, at)} | dict(_leaves(value, key))
+        name = leaves.get(("name",)) or file.stem
+        if alone:
+            return cls(file, name, [file])
+        needed, dataset = _named_files(file.parent, leaves)
+        if _size(needed | dataset) > MOST_BYTES >= _size(needed):
+            return cls(file, name, [file, *sorted(needed)], ". The dataset is too large, so the head will download it")
+        if _size(needed) > MOST_BYTES:
+            raise InputError(
+                f"{file}: its inputs take {format_size(_size(needed))}, and Ray carries {format_size(MOST_BYTES)} at "
+                "most. Put them in a bucket, or on the head and give absolute paths"
+            )
+        return cls(file, name, [file, *sorted((needed | dataset) - {file})])
+
+    def copy_to(self, folder: Path) -> None:
+        for file in self.files:
+            (copy := folder / file.relative_to(self.file.parent)).parent.mkdir(parents=True, exist_ok=True)
+            try:
+                shutil.copyfile(file, copy)
+            except OSError as error:
+                raise InputError(f"{file} cannot be copied for sending: {error.strerror}") from None
+
+    def __str__(self) -> str:
+        names = [file.relative_to(self.file.parent).parts for file in self.files]
+        tops = dict.fromkeys(parts[0] + "/" * (len(parts) > 1) for parts in names)
+        return f"{listing(tops, 8)} ({counted(len(names), 'file')}, {format_size(_size(set(self.files)))}){self.note}"
+
+
+def _leaves(value: Any, key: _Key) -> Iterator[tuple[_Key, str]]:
+    if isinstance(value, Mapping | list):
+        for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _leaves(item, (*key, str(name)))
+    elif value is not None:
+        yield key, str(value)
+
+
+def _replaces(override: _Key, key: _Key) -> bool:
+    """`graph.edges.path` also replaces the short form `graph.edges`, and `model.import` replaces `model`."""
+    if key[: len(override)] == override:
+        return True
+    if short := [at for at, part in enumerate(override) if part in ("path", "import") or override == ("model", "name")]:
+        section, position = override[: short[-1]], override[short[-1] + 1 :]
+        return key == (*section, *position) or (not position and key[:-1] == section and key[-1].isdigit())
+    return False
+
+
+def _refuse_credentials(text: str, where: str) -> None:
+    """A password that is one of the head's variables is not sent."""
+    if found := _CREDENTIALS.search(_VARIABLE.sub(lambda match: match[2] or "${NAME}", text)):
+        raise InputError(f"{where}: a {found[1]}:// URI may not hold credentials. Put them in the head's environment")
+
+
+def _named_files(folder: Path, leaves: Mapping[_Key, str]) -> tuple[set[Path], set[Path]]:
+    """Return what the job needs, and the files of its PyG dataset, which the head could download instead."""
+    needed, dataset, modules = set[Path](), set[Path](), []
+    for key, text in leaves.items():
+        kind, name = "/".join(part.replace("/", "") for part in key), ".".join(key)
+        for value in _readings(text):
+            if _CODE.fullmatch(kind):
+                modules += [value.partition(":")[0]] if re.fullmatch(r"[\w.*-]+:[\w.*]+", value) else []
+            elif kind == _DATASET_ROOT:
+                dataset.update(x for root in _places(folder, value, name) for x in _dataset_files(root, folder, leaves))
+            elif kind in _FOLDERS:
+                needed.update(x for place in _places(folder, value, name) for x in _files_in(place, _FOLDERS[kind]))
+            elif _TABLE.fullmatch(kind) and _places(folder, value, name):
+                needed.update(_table_files(Path(os.path.normpath(folder / value)), name, folder))
+    code = ModuleSearch([folder], only_folders=True).collect(modules)
+    return needed | {file.path for file in code.values() if file.path}, dataset
+
+
+def _table_files(place: Path, key: str, folder: Path) -> list[Path]:
+    """A Delta table is its live files and its log."""
+    files = list_files(place, key)
+    tables = {str(file.delta[0]): file.delta[0] for file in files if file.delta}
+    logs = [Path(root, name) for root, table in tables.items() for name in log_files(table)]
+    return [*(Path(str(file)) for file in files), *(each for each in logs if each.is_relative_to(folder))]
+
+
+def _readings(text: str) -> set[str]:
+    """What a value may be on the head. A variable may be anything, unless the path begins with it."""
+    if not _VARIABLE.search(text):
+        return {text.replace("$${", "${")}
+    readings = {
+        _VARIABLE.sub(lambda match: match[2] or "\0", text),
+        _VARIABLE.sub(lambda match: os.environ.get(match[1]) or "\0", text),
+        "\0" if text.startswith("${") else _VARIABLE.sub("*", text),
+    }
+    return {each for each in readings if "\0" not in each}
+
+
+def _places(folder: Path, value: str, key: str) -> list[Path]:
+    """What a path or pattern matches here. Absolute ones and URIs are the head's, which also reports missing files."""
+    if not value.strip() or "://" in value or value.startswith(("/", "~")):
+        return []
+    place = Path(os.path.normpath(folder / value))
+    if not place.is_relative_to(folder):
+        raise InputError(
+            f"{key}: {value} is outside the job file's folder, so it cannot be sent. Move it there, or give a URI or "
+            "an absolute path on the head"
+        )
+    return [place] if place.exists() else list(map(Path, glob(str(place), recursive=True)))  # noqa: PTH207
+
+
+def _files_in(place: Path, patterns: list[str]) -> list[Path]:
+    if place.is_file():
+        return [place]
+    names = (name for pattern in patterns for name in glob(pattern, root_dir=place, recursive=True))  # noqa: PTH207
+    return [place / name for name in names if (place / name).is_file()]
+
+
+def _dataset_files(root: Path, folder: Path, leaves: Mapping[_Key, str]) -> list[Path]:
+    """PyG keeps a dataset in `raw` and `processed`, in its root or in a folder there that has its name."""
+
+    def simple(name: str) -> str:
+        return re.sub(r"[\W_]", "", name.lower())
+
+    names = {simple(text) for key, text in leaves.items() if key[:2] == ("graph", "pyg")}
+    inside = [each for each in root.glob("*") if each.is_dir() and not each.name.startswith(".")]
+    patterns = ["raw/**/*", "processed/**/*"]
+    own = _files_in(root, patterns)
+    named = [each for each in inside if simple(each.name) in names] or ([] if own or root == folder else inside)
+    return own + [file for each in named for file in _files_in(each, [f"**/{pattern}" for pattern in patterns])]
+
+
+def _size(files: set[Path]) -> int:
+    return sum(file.stat().st_size for file in files)

@@ -1,0 +1,124 @@
+"""How a run will be scored. This is settled once there is a store, and before training."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from raygnn.graph.format.manifest import Manifest, Targets
+from raygnn.graph.format.store_files import fetched
+from raygnn.jobs.job import Job
+from raygnn.sampling.schedule.steps import Schedule
+from raygnn.spec.errors import InputError, counted, listing
+from raygnn.spec.task import Task
+from raygnn.storage.failures import giving_up
+from raygnn.storage.folders import Location
+from raygnn.tasks.baselines import baselines
+from raygnn.tasks.classes import positive_class
+from raygnn.tasks.metrics import Evaluator
+
+
+@dataclass(frozen=True)
+class EvaluationSetup:
+    task: Task
+    manifest: Manifest
+    evaluator: Evaluator
+    baselines: Mapping[str, Mapping[str, float]]
+
+    @classmethod
+    def of(cls, job: Job, store: Location, manifest: Manifest, schedule: Schedule, defaults: int) -> "EvaluationSetup":
+        """`defaults` is the revision of those that the run began under."""
+        task = _settled(job, manifest.targets, defaults)
+        evaluator = Evaluator.of(task, manifest.targets, lambda path: job.user_functions[path].given)
+        with giving_up(f"Could not read {store}"), fetched(store, manifest, manifest.seed_files()) as files:
+            return cls(job.spec.task, manifest, evaluator, baselines(manifest, files, schedule, evaluator))
+
+    @property
+    def positive(self) -> Any:
+        """The positive class as the labels have it, or None unless there are two classes."""
+        return None if self.evaluator.positive is None else self.manifest.targets.classes[self.evaluator.positive]
+
+    def check(self) -> None:
+        """Refuse a `task.metric` that is to pick the best epoch, and cannot tell one epoch from another."""
+        if not (self.task.metric and self.manifest.targets.size("val")):
+            return
+        if (name := self.evaluator.names[0]) in self._undefined("val"):
+            raise InputError(
+                f"task.metric: {name} cannot pick the best epoch, since {self._why_undefined('val')}. Change "
+                "graph.split, or choose another metric, such as loss"
+            )
+        if name in self._always_one():
+            raise InputError(
+                f"task.metric: {name} cannot pick the best epoch. It is 1 for any model, since links have only "
+                f"{counted(self._candidates, 'possible target')}. Choose mrr, or a lower K here and in task.k"
+            )
+
+    def notes(self) -> list[str]:
+        """Return what the user needs to know to read the scores."""
+        targets, task, notes = self.manifest.targets, self.task, []
+        if self.evaluator.positive is not None:
+            share, first = targets.mean[self.evaluator.positive], self.evaluator.names[0]
+            notes.append(
+                f"The positive class is {self.positive!r}, with {100 * share:.3g}% of the training rows."
+                + " task.positive changes that." * (task.positive is None)
+            )
+            if not task.metric and first != "accuracy" and targets.size("val") and first not in self._undefined("val"):
+                notes.append(f"One class is rare, so {first} picks the best epoch. task.metric changes that.")
+        if task.balance or task.class_weights is not None:
+            key = "balance" if task.balance else "class_weights"
+            notes.append(f"Scores are probabilities for the mix of classes that task.{key} makes, not for the data's.")
+        if task.is_link:
+            notes.append("A link's score ranks it among others. It is not the probability of an edge.")
+        if not targets.size("val"):
+            notes.append("There is no validation split, so the last epoch's model is kept.")
+        for split in ("val", "test"):
+            if names := self._undefined(split):
+                picks = " The loss picks the best epoch." * (split == "val" and self.evaluator.names[0] in names)
+                notes.append(f"There is no {split} {' or '.join(names)}, since {self._why_undefined(split)}.{picks}")
+        if names := self._always_one():
+            notes.append(f"With {counted(self._candidates, 'possible target')}, any model has 1 for {listing(names)}.")
+        return notes
+
+    def recorded(self) -> dict[str, Any]:
+        """Return the keys of result.json that say what the metrics mean."""
+        targets = self.manifest.targets
+        return {
+            "task": targets.task,
+            "positive": self.positive,
+            "transform": targets.transform,
+            "split_sizes": {split: targets.size(split) for split in ("train", "val", "test")},
+            "baselines": self.baselines,
+        }
+
+    @property
+    def _candidates(self) -> int:
+        """The most nodes that a link's target is ranked among."""
+        types = self.manifest.targets.node_types
+        return self.manifest.node_types[types[-1]].count - (len(types) == 1)
+
+    def _always_one(self) -> list[str]:
+        return [name for name, k in self.evaluator.cutoffs.items() if k >= self._candidates]
+
+    def _undefined(self, split: str) -> list[str]:
+        """A built-in metric that the baseline lacks is one that the split's labels do not define."""
+        defined = {*self.baselines[split], *self.evaluator.own, "loss"}
+        return [name for name in self.evaluator.names if name not in defined and self.manifest.targets.size(split)]
+
+    def _why_undefined(self, split: str) -> str:
+        targets = self.manifest.targets
+        if targets.kind == "link":
+            return f"the sources of the {split} links are linked to all or nearly all targets"
+        return f"a label has only one value in the {split} split's {counted(targets.size(split), 'row')}"
+
+
+def _settled(job: Job, targets: Targets, defaults: int) -> Task:
+    """A run of raygnn 0.1 keeps its second class and its accuracy, and a warm start the earlier positive class."""
+    task, changes = job.spec.task, dict[str, Any]()
+    if targets.kind != "class" or len(targets.classes) != 2:
+        return task
+    if defaults == 1:
+        changes = {"positive": targets.classes[1], "metric": ["accuracy"]}
+    elif job.warm_start is not None:
+        earlier = job.warm_start.model
+        if (at := positive_class(earlier.settings.get("positive"), earlier.trained.targets)) is not None:
+            changes = {"positive": targets.classes[at]}
+    return task.model_copy(update={key: value for key, value in changes.items() if getattr(task, key) in (None, [])})

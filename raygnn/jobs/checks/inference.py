@@ -1,0 +1,121 @@
+"""Whether a job predicts layer by layer or by sampling. Its spec, its store and its model decide that."""
+
+from collections.abc import Callable, Collection
+from functools import partial
+
+import numpy as np
+
+from raygnn.graph.format.manifest import Manifest
+from raygnn.jobs.job import Job
+from raygnn.models.config import TYPED_MODEL
+from raygnn.runs.folder.saved_model import SavedModel
+from raygnn.spec.job import FanOuts
+from raygnn.training.messages import TrainerSetup
+
+_SAMPLING_KEYS = "training.eval_num_neighbors", "training.num_neighbors", "training.sampling"
+_MOST_SHIFT = 0.1  # in the share that a self loop has of a node's edges
+
+
+def ends_layerwise(job: Job, manifest: Manifest, say: Callable[[str], None]) -> bool:
+    """Settle `task.inference` for a job that trains, and say why it samples unless it was told to."""
+    spec = job.spec
+    if spec.training.is_whole or spec.task.inference == "sampled" or manifest.is_timed:
+        return spec.training.is_whole
+    setup = job.setup(manifest, 1)
+    reason = _difference_in_sampling(setup) if spec.task.inference == "auto" else None
+    if reason is None and setup.model_config.built_in is None:
+        reason = _difference_in_model(job, setup)
+    if reason is not None:
+        say(f"Predicting by sampling, since {reason}.")
+    return reason is None
+
+
+def predicts_layerwise(
+    job: Job,
+    model: SavedModel,
+    recorded: str | None,
+    changed: Collection[str],
+    embeddings: bool,
+    say: Callable[[str], None],
+) -> bool:
+    """Settle it for a saved model. That keeps its run's `recorded` method, unless `changed` keys ask for another."""
+    spec, reason = job.spec, None
+    method = spec.task.inference if "task.inference" in changed and spec.task.inference != "auto" else None
+    if (method or recorded) == "sampled" or model.trained.is_timed:
+        return False
+    resampled = sorted(key for key in changed if key.startswith(_SAMPLING_KEYS))
+    if method is None and resampled and _leaves_some_out(spec.eval_num_neighbors):
+        reason = f"{resampled[0]} is given"
+    elif job.module is not None:
+        reason = _obstacle_in_saved(job, model, embeddings)
+    if reason is not None:
+        say(f"Predicting by sampling, since {reason}.")
+    return reason is None
+
+
+def _leaves_some_out(fan_outs: FanOuts) -> bool:
+    return any(max(hops) >= 0 for hops in (fan_outs.values() if isinstance(fan_outs, dict) else [fan_outs]))
+
+
+def _difference_in_sampling(setup: TrainerSetup) -> str | None:
+    fan_outs, sampling = _fan_outs(setup), setup.schedule.sampling
+    cut = [kind.columns for kind, hops in zip(setup.manifest.edge_types, fan_outs.T, strict=True) if hops.max() >= 0]
+    if (fan_outs == 0).any():
+        return "a fan-out of 0 keeps some edges from the model"
+    if sampling in ("auto", "weighted") and any(columns.weight for columns in cut):
+        return "training draws neighbours by their weights"
+    if sampling == "recent" and any(columns.time for columns in cut):
+        return "training takes the most recent neighbours"
+    if setup.model_config.built_in == "gat" and setup.model_config.import_path != TYPED_MODEL and _loops_matter(setup):
+        return "gat's self loop counts for much more in so small a sample than among all neighbours"
+    return None
+
+
+def _difference_in_model(job: Job, setup: TrainerSetup) -> str | None:
+    from raygnn.fullgraph.sample_size import dependence_on_sample
+    from raygnn.jobs.trials.building import SparingMemory
+    from raygnn.models.building import build_network
+    from raygnn.models.user.errors import ModelError
+    from raygnn.models.user.network import Users
+    from raygnn.training.loop.replayed import obstacle_to_layers
+
+    traits, fan_outs, is_auto = job.traits(setup.manifest), _fan_outs(setup), job.spec.task.inference == "auto"
+    if traits is None or not traits.runs:
+        return "the model cannot be tried out on the driver's CPU" if is_auto else None
+
+    def find() -> str | None:
+        with SparingMemory():
+            network = build_network(setup.model_config, setup.dims, setup.schedule.seed).cpu()
+        assert isinstance(network, Users)
+        if (reason := obstacle_to_layers(network, embeddings=False)) or not is_auto:
+            return reason
+        is_cut = [hops.max() >= 0 for hops in fan_outs.T]
+        try:
+            return dependence_on_sample(network, len(fan_outs), is_cut, loops_matter=_loops_matter(setup))
+        except ModelError:
+            return "the model fails on a trial graph whose edges are repeated or left out"
+
+    return job.tried("layers", find)
+
+
+def _obstacle_in_saved(job: Job, model: SavedModel, embeddings: bool) -> str | None:
+    from raygnn.models.user.network import Users
+    from raygnn.training.loop.replayed import obstacle_to_layers
+
+    network = Users(job.module, model.dims, job.traits_on(model.dims).call)
+    return job.tried("layers", partial(obstacle_to_layers, network, embeddings=embeddings))
+
+
+def _loops_matter(setup: TrainerSetup) -> bool:
+    """Tell whether a seed's self loop is a much larger share of its sample than of its edges, on average."""
+    manifest, shifts = setup.manifest, []
+    for kind, fan_out in zip(manifest.edge_types, _fan_outs(setup)[0], strict=True):
+        degree = sum(kind.counts) / max(1, manifest.node_types[kind.target_type].count)
+        shifts.append(1 / (1 + fan_out) - 1 / (1 + degree) if fan_out >= 0 else 0)
+    return max(shifts) > _MOST_SHIFT
+
+
+def _fan_outs(setup: TrainerSetup) -> np.ndarray:
+    """Return those of training, with a row for each hop and a column for each edge type."""
+    types = len(setup.manifest.edge_types)
+    return np.array([np.broadcast_to(hop, types) for hop in setup.schedule.num_neighbors])

@@ -1,0 +1,108 @@
+"""Whether a model gets what it needs from a job, and uses what the job gives it."""
+
+from bisect import bisect_right
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from raygnn.graph.format.manifest import Manifest
+from raygnn.models.config import TYPED_MODEL
+from raygnn.models.traits import Traits
+from raygnn.spec.errors import InputError, counted, listing
+from raygnn.spec.job import JobSpec
+from raygnn.training.messages import TrainerSetup
+
+if TYPE_CHECKING:
+    from raygnn.jobs.job import Job
+
+_LARGEST_EXACT = {"float32": 2**24, "float16": 2**11, "bfloat16": 2**8}
+
+
+def check_model(job: "Job", setup: TrainerSetup) -> list[str]:
+    """Raise if a job that trains would give a wrong model. Return what the user should know of it."""
+    spec, traits, manifest = job.spec, job.traits(setup.manifest), setup.manifest
+    name, notes = _name(spec), _check_edge_features(spec, setup, traits)
+    if any(setup.dims.edge_weights) and not setup.schedule.weighs_messages and _takes_all(spec, setup):
+        notes.append(f"{name} does not use the edges' weights, and this job does not sample by them. gcn uses them.")
+    if setup.is_weighted_gcn:
+        notes.append("gcn multiplies messages by the edges' weights. model.edge_weight: false leaves them out.")
+    if traits is None or traits.call is None:
+        return notes
+    check_hops(spec, traits.hops)
+    _check_indices(name, traits, manifest)
+    if traits.is_cut_off and traits.call.by_type and spec.graph.undirected is None and not spec.graph.store:
+        wanted = listing(setup.dims.node_types[each] for each in setup.dims.wanted)
+        into = listing(str(each) for each in manifest.edge_names)
+        raise InputError(
+            f"model: no message reaches {wanted} in {name}. The graph's edge types are {into}. Give the model a layer "
+            f"for one that leads to {wanted}, or set graph.undirected: false to train it without"
+        )
+    if traits.hops == spec.num_layers != 2 and not (spec.training.hops or spec.training.is_whole):
+        notes.append(f"{name} looks {counted(traits.hops, 'hop')} away, so the fan-outs are {spec.num_neighbors}.")
+    if not (traits.call.by_type or "edge_type" in traits.call.parts) and len(manifest.edge_types) > 1:
+        notes.append(f"{name} takes no edge_type, so it gets the edges of all types in one edge_index.")
+    if traits.call.without_reverses:
+        notes.append(f"{name} does not take the rev_ edge types, so it is not given them.")
+    return notes
+
+
+def check_hops(spec: JobSpec, hops: int) -> None:
+    """Refuse to sample fewer hops than a user's model looks, unless `model.layers` says so."""
+    if hops > spec.num_layers and spec.model.layers is None and not spec.training.is_whole:
+        raise InputError(
+            f"training.num_neighbors: {_name(spec)} looks {hops} hops away, but the job has "
+            f"{counted(spec.num_layers, 'fan-out')}. Give {hops}, or set model.layers to {spec.num_layers} to cut its "
+            "neighbourhoods off there"
+        )
+
+
+def _name(spec: JobSpec) -> str:
+    return spec.model.name or str(spec.model.import_path).rpartition(":")[2]
+
+
+def _takes_all(spec: JobSpec, setup: TrainerSetup) -> bool:
+    """Tell whether weights have no say in which neighbours a node gets."""
+    fan_outs = [each for hop in setup.schedule.num_neighbors for each in (hop if isinstance(hop, list) else [hop])]
+    return spec.model.edge_weight and (spec.training.is_whole or max(fan_outs) < 0)
+
+
+def _check_edge_features(spec: JobSpec, setup: TrainerSetup, traits: Traits | None) -> list[str]:
+    """The choice of model settles what becomes of an array. Features that the job itself lists contradict it."""
+    is_used = (
+        setup.model_config.import_path == TYPED_MODEL
+        if traits is None
+        else traits.uses_edge_features or not traits.runs
+    )
+    seeds, graph = setup.manifest.targets.edges, spec.graph
+    if is_used or not any(setup.dims.edge_features):
+        return []
+    unused = f"{_name(spec)} does not use the edges' features"
+    if seeds and seeds.features:
+        return [f"{unused} in its messages. Each seed's own go to the decoder."]
+    if not graph.edge_tables:
+        return [f"{unused}."]
+    model = "Choose sage, gat or rgcn, which do" if traits is None else "Have forward take and use edge_attr"
+    raise InputError(f"model: {unused}. {model}, or remove them from the edge table")
+
+
+def _check_indices(name: str, traits: Traits, manifest: Manifest) -> None:
+    """Refuse features that the model takes as integers, if the store does not have them as they were given."""
+    assert traits.call is not None
+    whole = [manifest.node_types[each].features.groups for each in traits.call.integer_x]
+    whole += [each.columns.features for each in manifest.edge_types if traits.call.integer_attr]
+    groups = [group for each in whole for group in each]
+    for lookup in traits.lookups:
+        at, of_edges = lookup.type_index, lookup.of_edges
+        own = manifest.edge_types[at].columns.features if of_edges else manifest.node_types[at].features.groups
+        groups += own[bisect_right(list(accumulate(each.width for each in own)), lookup.column) :][:1]
+        dtype = "float32" if of_edges else manifest.node_types[at].features.dtype
+        if lookup.table_rows - 1 > _LARGEST_EXACT[dtype]:
+            remedy = "Split the index over two columns" if dtype == "float32" else "Set graph.feature_dtype to fp32"
+            raise InputError(
+                f"model: {name} looks a feature up in a table of {lookup.table_rows:,} rows, but {dtype} holds whole "
+                f"numbers exactly only up to {_LARGEST_EXACT[dtype]:,}. {remedy}"
+            )
+    if scaled := [group.name for group in groups if group.rule and group.rule.scale not in (None, "none")]:
+        raise InputError(
+            f"model: {name} takes {listing(dict.fromkeys(scaled))} as integers, but the store has scaled numbers "
+            f"there. Set scale: none on that table, or on the feature, as in {{column: {scaled[0]}, scale: none}}"
+        )

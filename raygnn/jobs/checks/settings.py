@@ -1,0 +1,64 @@
+"""Whether a job's settings fit its graph. This is known once there is a store, and before any actor starts."""
+
+from raygnn.graph.build.targets.splits import check_labels_vary
+from raygnn.graph.format.manifest import Manifest
+from raygnn.graph.format.schema import short_names
+from raygnn.jobs.checks.model import check_model
+from raygnn.jobs.job import Job
+from raygnn.models.config import TYPED_MODEL
+from raygnn.spec.errors import InputError, listing
+from raygnn.training.messages import TrainerSetup
+
+
+def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[str]:
+    """Raise if they do not. Return what the user should know of how the graph will be used.
+
+    A run that `resumes` keeps the model and the labels that it began with, whichever release checked them.
+    """
+    job = job.fitted(manifest)
+    spec, setup, targets = job.spec, job.setup(manifest, 1), manifest.targets
+    schedule, dims, sampling = setup.schedule, setup.dims, spec.training.sampling
+    is_new = spec.training.epochs and not resumes
+    job.evaluator(manifest)
+    if job.warm_start is not None:
+        job.warm_start.check(setup, manifest)
+    elif is_new:
+        check_labels_vary(targets)
+    column = {"weighted": "weight", "recent": "time"}.get(sampling)
+    if column and not any(getattr(each.columns, column) for each in manifest.edge_types):
+        raise InputError(
+            f"training.sampling: {sampling} needs edges with a {column}. Name that column for one of: "
+            f"{listing(short_names(manifest.edge_names))}"
+        )
+    if spec.task.balance and targets.kind != "class":
+        raise InputError(
+            "task.balance: rows have several labels, so they cannot be dealt out by class. Use class_weights"
+        )
+    if spec.task.is_link and not (schedule.uniform_negatives or schedule.hard_negatives or schedule.in_shard_negatives):
+        raise InputError("task.negatives: there are none to learn from. Raise uniform, or set in_shard or hard")
+    if spec.training.is_whole and spec.training.epochs and (obstacle := _obstacle_to_whole(setup)):
+        raise InputError(f"training.mode: full_graph does not train {obstacle}. Set it to sampled{dims.joining_advice}")
+    notes = [
+        f"{f'The type {name!r}' if dims.is_named else 'Each node'} gets learned embeddings of width {width}."
+        for name, width in zip(dims.node_types, dims.learned, strict=True)
+        if width and spec.training.epochs
+    ]
+    if is_new:
+        notes += check_model(job, setup)
+    if spec.task.ranking and spec.training.epochs and not targets.can_rank:
+        notes.append("Links are not ranked, since some held-out ones are earlier than training ones. Split by time.")
+    if manifest.is_timed:
+        notes.append("Seeds have times, so each sees only the edges before its own, and all predictions are sampled.")
+    return notes
+
+
+def _obstacle_to_whole(setup: TrainerSetup) -> str | None:
+    manifest, dims = setup.manifest, setup.dims
+    obstacles = {
+        "on graphs of several types": not dims.is_single,
+        "rgcn, or sage and gat with edge features": setup.model_config.import_path == TYPED_MODEL,
+        "learned embeddings": any(dims.learned),
+        "on seeds with times": manifest.is_timed
+        or (manifest.targets.time and manifest.dimensions.seeds != manifest.nodes),
+    }
+    return next((what for what, is_there in obstacles.items() if is_there), None)

@@ -1,0 +1,67 @@
+"""A job that continues a run of raygnn 0.1 takes the defaults that the run began under."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from raygnn.jobs.identity import identify
+from raygnn.jobs.job import Job
+from raygnn.runs.checkpoints.files import Checkpoints
+from raygnn.runs.folder.result_file import load_result, recorded_identity
+from raygnn.runs.folder.resuming import INPUT, Identity, ResumeDecision, evaluator
+from raygnn.runs.folder.run_folder import CHECKPOINTS
+from raygnn.sources.stores.request import StoreRequest
+from raygnn.spec.defaults.first_release import DEFAULTS, with_first_defaults, without_first_defaults
+from raygnn.spec.errors import InputError
+from raygnn.storage.folders import Location
+from raygnn.storage.locations import open_folder
+
+
+def job_in_effect(
+    job: Job, output: Location, overwrite: bool, say: Callable[[str], None]
+) -> tuple[Job, StoreRequest, Identity]:
+    """Return the job as it is to run in `output`, with its store's request and its identity.
+
+    A job that starts afresh there has today's defaults. The folder is only read, and is judged again under its lock.
+    """
+    if (found := _earlier_run(output)) is not None:
+        status, recorded = found
+        earlier, request, identity = _as_begun(job, recorded)
+        latest = Checkpoints(open_folder(output) / CHECKPOINTS, 1, lambda _: None, lambda: None).latest
+        try:
+            verdict = evaluator(output, status, recorded, identity, latest, overwrite=overwrite)
+        except InputError:
+            return earlier, request, identity
+        if verdict != ResumeDecision():
+            say("This run began under the defaults of raygnn 0.1, and keeps them. A new output gets today's.")
+            return earlier, request, identity
+    request = job.store_request()
+    return job, request, identify(job, request)
+
+
+def _earlier_run(output: Location) -> tuple[str, Identity] | None:
+    """Return the status and the identity of the run in `output`, if it has other defaults than today's."""
+    with suppress(InputError, OSError, KeyError, TypeError, ValueError):  # The run folder reports what is wrong.
+        result = load_result(open_folder(output))
+        if (identity := recorded_identity(result)).defaults != DEFAULTS:
+            return result["status"], identity
+    return None
+
+
+def _as_begun(job: Job, recorded: Identity) -> tuple[Job, StoreRequest, Identity]:
+    given = job.spec
+    spec = with_first_defaults(given)
+    if spec.model.import_path and spec.model.layers is None:
+        model = spec.model.model_copy(update={"layers": spec.training.hops or recorded.keys["model.layers"]})
+        spec = spec.model_copy(update={"model": model})
+    earlier = replace(job, spec=spec)
+    request = earlier.store_request()
+
+    def is_this_input(fingerprint: str) -> bool:
+        """A table's keys count in its fingerprint as they were written, with or without those that are filled in."""
+        others = (replace(job, spec=each).store_request() for each in (given, without_first_defaults(given)))
+        return request.has_input(fingerprint) or any(each.has_input(fingerprint) for each in others)
+
+    identity = identify(earlier, request)
+    forms = {**identity.earlier_forms, INPUT: is_this_input}
+    return earlier, request, replace(identity, defaults=recorded.defaults, earlier_forms=forms)

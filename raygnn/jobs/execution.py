@@ -1,0 +1,210 @@
+"""One call of `train`: get the store, the executor and the workers, run the job, and record the result."""
+
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from raygnn.jobs import records
+from raygnn.jobs.earlier_defaults import job_in_effect
+from raygnn.jobs.identity import resolved
+from raygnn.jobs.job import Job
+from raygnn.reporting import tensorboard
+from raygnn.reporting.report import write_own_report
+from raygnn.runs.checkpoints.saver import Saver
+from raygnn.runs.folder.run_folder import RunFolder, check_output, new_run_path, read_result
+from raygnn.runs.history import History
+from raygnn.runs.progress_tracker import ProgressTracker
+from raygnn.runs.scores import closing_lines
+from raygnn.runtime.backend import Backend, backend_for
+from raygnn.sampling.schedule.steps import Schedule
+from raygnn.spec.errors import GaveUp, Interrupted, RunError, Terminated
+from raygnn.storage.failures import giving_up
+from raygnn.storage.folders import Location
+from raygnn.telemetry.events import EventLog
+
+if TYPE_CHECKING:
+    from raygnn.jobs.session import JobSession
+
+RUN_FOLDER_IS = "The run folder is "
+
+
+def execute(job: Job, overwrite: bool, events: EventLog) -> Location:
+    """Run a job, and return its run folder."""
+    backend = backend_for(job.spec.resources)
+    with backend.booting():
+        return Execution(job, backend, overwrite, events).run()
+
+
+class Execution:
+    def __init__(self, job: Job, backend: Backend, overwrite: bool, events: EventLog) -> None:
+        self._job, self._spec, self._backend, self._events = job, job.spec, backend, events
+        self._started = time.monotonic()
+        self._inference: str | None = None
+        output = self._spec.output or new_run_path(self._spec.name)
+        check_output(output, "output")
+        if self._spec.tensorboard is not None:
+            tensorboard.check_installed()
+            check_output(self._spec.tensorboard, "tensorboard")
+        events.emit("run_started")
+        self._job, self._request, self._identity = job_in_effect(job, output, overwrite, events.say)
+        self._spec = self._job.spec
+        self._folder = RunFolder(
+            output, self._identity, overwrite=overwrite, events=events, model_files=job.model_files()
+        )
+
+    def run(self) -> Location:
+        with unwinding_on_sigterm(), self._marking_resumable(), self._folder as folder:
+            if folder.finished:
+                self._events.say("This job has already finished here. Pass --overwrite to run it again.")
+            else:
+                self._start_and_train()
+            for line in closing_lines(read_result(folder.location)):
+                self._events.say(line)
+            self._events.say(f"Results are in {folder.location}")
+        return folder.location
+
+    def _start_and_train(self) -> None:
+        from raygnn.jobs.checks.evaluation import EvaluationSetup
+        from raygnn.jobs.session import JobSession
+
+        spec, folder, events = self._spec, self._folder, self._events
+        resumes = folder.resumes
+        with JobSession(
+            self._job, self._request, self._backend, events, folder.predictions, resumes=resumes
+        ) as session:
+            layout, manifest = session.pool.layout, session.manifest
+            self._job = self._job.fitted(manifest)
+            self._spec = spec = self._job.spec
+            if folder.checkpoint is not None and not folder.checkpoint.fits(manifest):
+                folder.start_afresh(
+                    f"the checkpoint in {folder.location} has learned embeddings by partition, and {session.store} "
+                    "has the nodes in other partitions. Give the store that the run began on as graph.store"
+                )
+            schedule = Schedule.of(spec, manifest, layout.shards)
+            evaluation = EvaluationSetup.of(self._job, session.store, manifest, schedule, self._identity.defaults)
+            if resumes is None:
+                self._job.check_code(manifest, layout.shards)
+                evaluation.check()
+            for note in evaluation.notes():
+                events.say(note)
+            events.emit("scoring", **evaluation.recorded(), sampled_validation=self._samples_to_evaluate(schedule))
+            identity = resolved(self._identity, self._job, manifest, layout.shards, resumes.auto if resumes else {})
+            with giving_up(f"Could not write to {folder.location}"):
+                folder.claim(records.resolved_spec(self._job, session.store, layout, folder.location), identity)
+            events.say(f"{RUN_FOLDER_IS}{folder.location}")
+            checkpoints = folder.checkpoints(spec.checkpoints.keep, manifest.assignment)
+            clock = session.pool.executor.clock
+            saver = Saver(checkpoints, spec.checkpoints, events, folder.checkpoint, clock)
+            history = saver.latest.history if saver.latest else History()
+            if saver.latest is not None:
+                events.emit("resumed", step=history.steps)
+                events.say(f"Resuming after step {history.steps}")
+            predict = [*spec.task.predict, *["embeddings"] * (spec.task.is_link and "all" in spec.task.predict)]
+            tracker = ProgressTracker(history, schedule, evaluation.evaluator, spec.training.patience, predict, events)
+            graph = {"nodes": manifest.nodes, "edges": manifest.edges, "partitions": manifest.partitions}
+
+            def outcome() -> dict[str, Any]:
+                return {
+                    "executor": spec.resources.executor,
+                    "graph": {**graph, "store": str(session.store)},
+                    "metrics": tracker.metrics if tracker.has_predicted() else {},
+                    "inference": self._inference,
+                    **evaluation.recorded(),
+                    "epochs": tracker.history.epochs,
+                    "best_epoch": tracker.history.best_epoch,
+                    "memory": session.pool.memory(),
+                }
+
+            board = tensorboard.logging_to(spec.tensorboard, events) if spec.tensorboard else nullcontext()
+            with self._recording(outcome, saver), board:
+                self._train(session, tracker, saver, evaluation.positive)
+
+    def _samples_to_evaluate(self, schedule: Schedule) -> bool:
+        """Whether validation during training leaves some neighbours out."""
+        return not self._spec.training.is_whole and bool((np.hstack(schedule.eval_num_neighbors) >= 0).any())
+
+    def _train(self, session: "JobSession", tracker: ProgressTracker, saver: Saver, positive: Any) -> None:
+        from raygnn.control.training import TrainingController
+
+        session.start()
+        setup = session.pool.factories.setup
+        settings = records.model_settings(setup, self._job, positive)
+        controller = TrainingController(
+            session.pool,
+            session.look_around,
+            self._folder,
+            tracker,
+            saver,
+            settings,
+            self._events,
+            layerwise=session.is_layerwise,
+            init_from=self._job.warm_start.model if self._job.warm_start else None,
+        )
+        with giving_up("The job could not go on"):
+            controller.run()
+        self._inference = "layerwise" if controller.is_layerwise else "sampled"
+        session.record_working(controller.generation, controller.costs)
+
+    @contextmanager
+    def _recording(self, outcome: Callable[[], dict[str, Any]], saver: Saver) -> Iterator[None]:
+        def record(status: str, **more: Any) -> None:
+            write = self._folder.succeed if status == "succeeded" else partial(self._folder.write_result, status)
+            write(**outcome(), **more, wall_s=time.monotonic() - self._started)
+            self._events.emit("run_ended", status=status, **more)
+            try:
+                self._folder.sync()
+                verdict = write_own_report(self._folder.location)
+            except Exception as error:
+                verdict = [f"Warning: the report could not be written: {error}"]
+            for line in verdict if status == "succeeded" else ():
+                self._events.say(line)
+
+        try:
+            yield
+            record("succeeded")
+        except BaseException as error:
+            if self._folder.has_committed:
+                raise
+            if saver.written.steps and (isinstance(error, GaveUp) or not isinstance(error, Exception)):
+                how = "Run the same job again" if self._spec.output else f"Add output={self._folder.location}"
+                self._events.say(f"Step {saver.written.steps} is saved. {how} to resume.")
+            with suppress(OSError, RunError):
+                record("failed", error=str(error)) if isinstance(error, Exception) else record("interrupted")
+            raise
+
+    @contextmanager
+    def _marking_resumable(self) -> Iterator[None]:
+        """Without an `output`, the same job would start in a new folder."""
+        resumable = self._spec.output is not None
+        try:
+            yield
+        except KeyboardInterrupt as interrupt:
+            raise (Interrupted() if resumable else interrupt) from None
+        except GaveUp as error:
+            error.resumable = resumable
+            raise
+
+
+@contextmanager
+def unwinding_on_sigterm() -> Iterator[None]:
+    """By default SIGTERM would end the process before it could save."""
+    unhandled = (
+        threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    )
+    if unhandled:
+        signal.signal(signal.SIGTERM, _terminate)
+    try:
+        yield
+    finally:
+        if unhandled:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
+def _terminate(number: int, frame: object) -> None:
+    raise Terminated(128 + number)

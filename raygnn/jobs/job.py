@@ -1,0 +1,278 @@
+"""From what the user passes to a front door, to a checked job."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import xxhash
+
+from raygnn.graph.format.manifest import Manifest
+from raygnn.jobs.saved.code_record import CodeRecord
+from raygnn.jobs.saved.trust import Caller
+from raygnn.models.code.sources import file_of, hashes
+from raygnn.models.config import ModelConfig, built_in_config
+from raygnn.models.dims import ModelDims
+from raygnn.models.traits import Traits
+from raygnn.runtime.backend import backend_for
+from raygnn.sampling.schedule.steps import Schedule
+from raygnn.spec.errors import InputError, RunError
+from raygnn.spec.graph import Graph
+from raygnn.spec.job import JobSpec
+from raygnn.spec.loading.loader import load_spec
+from raygnn.spec.loading.variables import changing_text
+from raygnn.storage import fingerprints
+from raygnn.tasks.metrics import Evaluator
+from raygnn.training.messages import TrainerSetup
+
+if TYPE_CHECKING:
+    from raygnn.jobs.saved.warm_start import WarmStart
+    from raygnn.models.code.running import RunningCode
+    from raygnn.models.user.shipping import UserCode, UserModel
+    from raygnn.sources.stores.request import StoreRequest
+    from raygnn.sources.trained import Trained
+
+_Found = TypeVar("_Found")
+
+
+@dataclass(frozen=True)
+class Job:
+    spec: JobSpec
+    data: Any
+    """The graph, if it was given as an object."""
+    module: Any
+    """The model, if it was given as an object."""
+    folders: tuple[Path, ...]
+    """Where the user's own code may be."""
+    known_fingerprint: str | None = None
+    """Of the code, from the process that made `module`. No other can see the source of a script's classes."""
+    known_code: "RunningCode | None" = None
+    """The source of `module`, if that has been found already."""
+    script: Path | None = field(default_factory=lambda: file_of(sys.modules.get("__main__")))
+    """The file of the program that started the job. It may hold secrets, so no run keeps it."""
+    _trials: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    def store_request(self, trained: "Trained | None" = None) -> "StoreRequest":
+        """With `trained`, the graph is one for that model to predict on."""
+        from raygnn.sources.stores.request import StoreRequest
+
+        spec, warm, workers = self.spec, self.warm_start, backend_for(self.spec.resources).store_workers()
+        request = partial(StoreRequest, spec.graph if trained else self._graph, spec.task, self.data, workers=workers)
+        if warm is None:
+            return request(trained=trained, learns=trained is None)
+        return request(trained=warm.model.trained, keep=warm.store() if spec.graph.keep_partitions else None)
+
+    @cached_property
+    def warm_start(self) -> "WarmStart | None":
+        if self.spec.training.init_from is None:
+            return None
+        from raygnn.jobs.saved.warm_start import WarmStart
+
+        return WarmStart.read(self.spec)
+
+    @cached_property
+    def user_model(self) -> "UserModel | None":
+        path = self.spec.model.import_path
+        if path is None:
+            return None
+        from raygnn.models.user.shipping import UserModel, import_object
+
+        if self.module is None:
+            given, module = import_object(path, self.folders)
+            return UserModel(given, module, path, changing_text(self.spec.model.args, str), self.folders)
+        return UserModel(self.module, type(self.module).__module__, path, None, self.folders, self.known_code)
+
+    @cached_property
+    def user_functions(self) -> dict[str, "UserCode"]:
+        """The task's own loss and metrics, by import path."""
+        named = [("task.loss", self.spec.task.loss or ""), *(("task.metric", name) for name in self.spec.task.metric)]
+        found = {}
+        for key, path in (each for each in named if ":" in each[1]):
+            from raygnn.models.user.shipping import UserCode, import_object
+
+            function, module = import_object(path, self.folders, key)
+            if isinstance(function, type) or not callable(function):
+                raise InputError(f"{key}: {path} is a {type(function).__name__}. Name a function")
+            found[path] = UserCode(function, module, path, self.folders, key)
+        return found
+
+    def code_fingerprint(self) -> str | None:
+        if self.known_fingerprint is not None:
+            return self.known_fingerprint
+        model = self.user_model.fingerprint() if self.user_model else None
+        functions = [each.code_fingerprint() for each in self.user_functions.values()]
+        functions += [xxhash.xxh3_128_hexdigest(self.warm_start.model.weights)] if self.warm_start else []
+        return fingerprints.of_value([model, functions]) if functions else model
+
+    def source_fingerprint(self) -> str | None:
+        """Changes with the source files of the user's model, loss and metrics, but not with where they lie."""
+        files = sorted({pair for code in self._codes for pair in hashes(code.sources).items()})
+        return fingerprints.of_value(files) if files else None
+
+    def bytecode_fingerprint(self) -> str | None:
+        """Changes with the functions of a module object, a script or a notebook, which no source file covers."""
+        digests = [code.digest for code in self._codes if code.digest]
+        return fingerprints.of_value(digests) if digests else None
+
+    @property
+    def _codes(self) -> list["RunningCode"]:
+        return [each.code for each in (self.user_model, *self.user_functions.values()) if each is not None]
+
+    def as_caller(self, *, has_trained: bool) -> Caller:
+        """Return the trust with which this job opens its run: full if it wrote the run, and none if it found it."""
+        return Caller(self.module, (*self.folders, Path.cwd()), has_trained, self.spec)
+
+    def code_record(self) -> CodeRecord:
+        """What model.json says of the model's code."""
+        return CodeRecord.of(self.user_model.code, self.script) if self.user_model else CodeRecord()
+
+    def model_files(self) -> dict[str, bytes]:
+        """What the run's `model/` keeps beside the weights, by name."""
+        return self.code_record().copies(self.user_model.code.sources) if self.user_model else {}
+
+    @property
+    def counts_layers(self) -> bool:
+        """Whether the number of hops is left to the user's model. It is known once the job is `fitted`."""
+        return self.spec.model.import_path is not None and not (self.spec.model.layers or self.spec.training.hops)
+
+    def fitted(self, manifest: Manifest | None) -> "Job":
+        """Return the job with all that follows from its model. Without a store, that is tried on a plain graph."""
+        changes, training = dict[str, Any](), self.spec.training
+        if manifest and training.is_whole and training.epochs:  # Predicting later does not know of this mode.
+            changes["graph"] = self._graph
+        with suppress(InputError, RunError):  # `setup` raises it again, for a job that needs the model.
+            if self.counts_layers and (traits := self.traits(manifest)) and traits.hops:
+                changes["model"] = self.spec.model.model_copy(update={"layers": traits.hops})
+        return self.with_spec(self.spec.model_copy(update=changes))
+
+    def with_spec(self, spec: JobSpec) -> "Job":
+        """Unlike `replace`, this keeps the code that has been imported and tried, so the model must be the same."""
+        job = copy(self)
+        object.__setattr__(job, "spec", spec)
+        return job
+
+    def traits(self, manifest: Manifest | None) -> Traits | None:
+        """Try the user's model out, once for each kind of graph. A built-in model has None."""
+        if self.user_model is None:
+            return None
+        return self.traits_on(ModelDims.plain() if manifest is None else ModelDims.of(manifest, self.spec.model))
+
+    def traits_on(self, dims: ModelDims) -> Traits:
+        from raygnn.jobs.trials.trying import try_model
+
+        assert self.user_model is not None
+        config_for, spec = partial(self.user_model.model_config, dims), self.spec
+        run = partial(try_model, config_for, dims, edge_weight=spec.model.edge_weight, trains=spec.training.epochs > 0)
+        return self.tried(repr(dims), run)
+
+    def check_code(self, manifest: Manifest, shards: int) -> None:
+        """Refuse to begin a run in which the user's model or loss would run, but not do what it means."""
+        tried, targets = self._tried_code(self.setup(manifest, shards)), manifest.targets
+        for key, traits in tried.items():
+            if traits.distributed_call:
+                from raygnn.jobs.trials.distributed import check_alone
+
+                check_alone(self.spec, shards, key, traits.distributed_call)
+        traits, name = tried["model"], f"model: {self.spec.model.import_path}"
+        if traits.needs_whole_graph:
+            raise InputError(f"{name} {traits.needs_whole_graph}")
+        if traits.ends_in and targets.edges is None and targets.kind != "number":
+            raise InputError(
+                f"{name} ends in a {traits.ends_in}, but the loss and the scores are computed from logits. Remove it"
+            )
+
+    def model_config(self, manifest: Manifest) -> ModelConfig:
+        dims, traits = ModelDims.of(manifest, self.spec.model), self.traits(manifest)
+        if self.user_model is None or traits is None:
+            return built_in_config(self.spec.model, self.spec.num_layers, dims)
+        model_config = self.user_model.model_config(dims, traits.call is None or traits.call.by_type)
+        return replace(model_config, call=traits.call, unreached=traits.unreached)
+
+    def evaluator(self, manifest: Manifest) -> Evaluator:
+        return Evaluator.of(self.spec.task, manifest.targets, lambda path: self.user_functions[path].given)
+
+    def setup(self, manifest: Manifest, shards: int) -> TrainerSetup:
+        spec, loss = self.fitted(manifest).spec, self.user_functions.get(self.spec.task.loss or "")
+        schedule = Schedule.of(spec, manifest, shards)
+        setup = TrainerSetup.of(
+            spec, manifest, schedule, self.model_config(manifest), loss.pickled_code if loss else None
+        )
+        tried = self._tried_code(setup)
+        if spec.training.shard_by == "auto" and any(each.mixes_seeds for each in tried.values()):
+            schedule = replace(schedule, mixes_shards=True)
+        is_gcn = spec.model.name == "gcn" and any(setup.dims.edge_weights)
+        if spec.model.edge_weight and (is_gcn or tried["model"].uses_weights):
+            schedule = schedule.weighing_messages(linearly=is_gcn or tried["model"].is_linear_in_weights)
+        return replace(setup, schedule=schedule)
+
+    def _tried_code(self, setup: TrainerSetup) -> dict[str, Traits]:
+        """Return the traits of the user's model and of any loss of theirs, by key."""
+        tried = {"model": self.traits(setup.manifest) or Traits()}
+        if setup.objective.own_loss is not None:
+            from raygnn.jobs.trials.trying import try_loss
+
+            tried["task.loss"] = self.tried("loss", partial(try_loss, setup.objective))
+        return tried
+
+    @cached_property
+    def _graph(self) -> Graph:
+        """The graph's section. An `edge_type` array makes relations only for a model that can tell them apart."""
+        spec, graph = self.spec, self.spec.graph if self.warm_start is None else self.warm_start.graph
+        if graph.store or graph.synthetic or graph.edge_tables or graph.ignores("edge_type"):
+            return graph
+        is_plain = spec.model.name in ("gcn", "gin") or (spec.training.is_whole and spec.training.epochs > 0)
+        if not is_plain and self.user_model is not None:
+            from raygnn.models.user.calling import takes_relations
+
+            is_plain = not takes_relations(self.user_model.given)
+        return graph.model_copy(update={"ignore": [*graph.ignore, "edge_type"]}) if is_plain else graph
+
+    def tried(self, key: str, trial: Callable[[], _Found]) -> _Found:
+        """Run the user's code in this process once, and leave the caller's generators as they were."""
+        import torch
+
+        from raygnn.runtime.local.callers_state import borrowed
+
+        if key not in self._trials:  # The trainers show any warnings.
+            with borrowed("cpu"), warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"):
+                self._trials[key] = trial()
+        return cast(_Found, self._trials[key])
+
+
+def read_job(job: Any, overrides: Mapping[str, Any] | None, keys: Mapping[str, Any], *, in_memory: Any = None) -> Job:
+    """`keys` are top-level keys of the spec. Their sections are merged into the job's, and `overrides` come last.
+
+    `in_memory` is the graph of a job whose `graph` section names none.
+    """
+    is_file = isinstance(job, str | os.PathLike)
+    data = None if job is None or is_file or isinstance(job, Mapping | JobSpec) else job
+    if job is None or data is not None:
+        job = {} if data is None else {"graph": {}}
+    data = in_memory if data is None else data
+
+    module = keys["model"] if hasattr(keys.get("model"), "state_dict") else None
+    changes = as_overrides(keys if module is None else {**keys, "model": _describe_module(module)})
+    spec = load_spec(job, changes | dict(overrides or {}), graph_in_memory=data is not None)
+    return Job(spec, data, module, (Path(job).expanduser().resolve().parent,) if is_file else ())
+
+
+def as_overrides(keys: Mapping[str, Any]) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    for key, value in keys.items():
+        if isinstance(value, Mapping) and not (key == "model" and {"name", "import"} & value.keys()):
+            changes |= {f"{key}.{inner}": item for inner, item in value.items()}
+        else:
+            changes[key] = value
+    return changes
+
+
+def _describe_module(module: Any) -> dict[str, Any]:
+    if isinstance(module, type):
+        raise InputError(f"model is the class {module.__name__}. Pass an object of it, as in {module.__name__}(...)")
+    return {"import": f"{type(module).__module__}:{type(module).__qualname__}"}

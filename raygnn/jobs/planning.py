@@ -1,0 +1,70 @@
+"""Connect a job to the planner: its workload, and the memory that earlier runs of its model measured."""
+
+from dataclasses import replace
+
+import raygnn
+from raygnn.graph.format.dimensions import Dimensions
+from raygnn.graph.format.manifest import Manifest
+from raygnn.jobs.job import Job
+from raygnn.planning.memory.estimates import Measured
+from raygnn.planning.memory.workload import Workload, measure_workload
+from raygnn.planning.placement.planner import Planner, WorkloadOf
+from raygnn.runs.measurements import Measurements
+from raygnn.sampling.schedule.steps import Schedule
+from raygnn.spec.job import JobSpec
+from raygnn.storage import fingerprints
+from raygnn.storage.cache_folder import cache_folder
+from raygnn.storage.folders import Location
+
+
+class Planning:
+    """A job's planner, with what earlier runs of its model have measured."""
+
+    def __init__(self, job: Job, spec: JobSpec) -> None:
+        """`spec` is the job's, as its executor can run it."""
+        self._spec = spec
+        self._code = job.user_model and job.user_model.code_fingerprint()
+        self._measurements = Measurements(cache_folder() / "measurements")
+        self.planner = Planner(spec, self.measured)
+
+    def measured(self, graph: Dimensions, on_gpus: bool) -> Measured | None:
+        return self._measurements.get(self._key(graph, on_gpus))
+
+    def record(self, graph: Dimensions, on_gpus: bool, measured: Measured) -> None:
+        self._measurements.put(self._key(graph, on_gpus), measured)
+
+    def _key(self, graph: Dimensions, on_gpus: bool) -> str:
+        """A graph that has only grown a little, as from one night to the next, keeps its key."""
+        spec = self._spec
+        sizes = (
+            graph.nodes.bit_length(),
+            graph.edges.bit_length(),
+            graph.features,
+            graph.classes,
+            graph.sparse,
+            graph.edge_types,
+            graph.edge_features,
+        )
+        model = spec.to_dict()["model"], self._code, spec.num_layers, spec.task.name
+        return fingerprints.of_value(
+            [raygnn.__version__, model, sizes, on_gpus, spec.training.mode, spec.training.epochs > 0]
+        )
+
+
+def sampling_from(
+    store: Location, manifest: Manifest, *, layerwise: bool = True, context: int | None = None
+) -> WorkloadOf:
+    """`context` is a saved model's `Schedule.context`."""
+    known: dict[tuple[int, int], Workload] = {}
+
+    def workload_of(spec: JobSpec, shards: int) -> Workload:
+        key = spec.training.batch_size, shards
+        if key not in known:
+            schedule = Schedule.of(spec, manifest, shards)
+            schedule = schedule if context is None else replace(schedule, context=context)
+            known[key] = measure_workload(
+                store, manifest, schedule, samples=not spec.training.is_whole, layerwise=layerwise
+            )
+        return known[key]
+
+    return workload_of

@@ -1,0 +1,1 @@
+"""The job that `raygnn predict` builds from a finished run."""

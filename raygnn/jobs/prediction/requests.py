@@ -1,0 +1,90 @@
+"""Which seeds a call of `predict` asks for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from raygnn.graph.format.manifest import SPLITS, Manifest
+from raygnn.jobs.prediction.job import ScoringJob
+from raygnn.sampling.schedule.steps import Schedule
+from raygnn.spec.errors import InputError
+from raygnn.spec.tables import EdgeTable
+from raygnn.storage.folders import Location
+
+if TYPE_CHECKING:
+    from raygnn.sources.listed_pairs import Pairs
+
+MOST_TOP_K = 10_000
+
+
+@dataclass(frozen=True)
+class Request:
+    ids: list[str] | None
+    pairs: "Pairs | None"
+    k: int
+
+    @classmethod
+    def read(
+        cls, scoring: ScoringJob, seeds: Any, pairs: Any, top_k: int | None, say: Callable[[str], None]
+    ) -> "Request":
+        from raygnn.sources.listed_ids import read_ids
+        from raygnn.sources.listed_pairs import read_pairs
+
+        trained, targets = scoring.model.trained, scoring.model.trained.targets
+        if pairs is not None and (targets.edges is None or seeds is not None or top_k is not None):
+            raise InputError(
+                f"pairs: they go without seeds and top_k, for a task on edges. This model's is {targets.task}"
+            )
+        if pairs is not None and targets.edges is not None and targets.edges.features:
+            raise InputError(
+                "pairs: this model reads each edge's own features. Give a graph that has the edges instead"
+            )
+        if top_k is not None and targets.kind != "link":
+            raise InputError(f"top_k is for link_prediction, and this model's task is {targets.task}. Remove it")
+        if top_k is not None and not (isinstance(top_k, int | np.integer) and 0 < top_k <= MOST_TOP_K):
+            raise InputError(f"top_k: give a whole number from 1 to {MOST_TOP_K:,}, not {top_k!r}")
+        nodes = scoring.graph.node_tables.get(list(trained.features)[targets.node_type])
+        edges = EdgeTable.model_construct()
+        if targets.edges is not None:
+            name = trained.edges[targets.edges.types[0]][0]
+            edges = scoring.graph.edge_tables.get(name.table or name.relation, edges)
+        id_column = nodes.id if nodes and nodes.path else edges.source if targets.edges else "id"
+        ids = None if seeds is None else read_ids(seeds, id_column)
+        return cls(ids, None if pairs is None else read_pairs(pairs, edges, targets, say), int(top_k or 0))
+
+    @property
+    def asks_for_all(self) -> bool:
+        return self.ids is None and self.pairs is None and not self.k
+
+    def top_k(self, manifest: Manifest) -> int:
+        return min(self.k, manifest.node_types[manifest.targets.node_types[-1]].count)
+
+    def splits(self, predict: Sequence[str]) -> list[str]:
+        """Return what is written. With `top_k`, the splits in `task.predict` only name links that may be offered."""
+        return ["all", *predict] if self.k else list(predict)
+
+    def resolve(self, store: Location, manifest: Manifest, predict: Sequence[str]) -> Callable[[Schedule], Schedule]:
+        """Look the ids up, and return the function that narrows a schedule to them."""
+        from raygnn.sources.listed_ids import nodes_of, rows_of
+
+        targets, offered = manifest.targets, tuple(split for split in predict if self.k and split in SPLITS)
+        for split in (split for split in offered if split == "train" or not targets.size(split)):
+            raise InputError(
+                f"task.predict: with top_k it names held-out links that may be offered, and {split} has none here. "
+                "Give val or test on the run's own store, or remove the key"
+            )
+        if self.pairs is not None:
+            asked = self.pairs.resolve(store, manifest)
+        elif self.k:
+            assert targets.edges is not None
+            nodes, relations = nodes_of(self.ids, "seeds", store, manifest, targets.node_type), len(targets.edges.types)
+            nodes = nodes[np.sort(np.unique(nodes, return_index=True)[1])]
+            asked = {"node": np.repeat(nodes, relations), "relation": np.tile(np.arange(relations), len(nodes))}
+        elif self.ids is not None:
+            rows = rows_of(self.ids, store, manifest)
+            return lambda schedule: schedule.limited_to(rows)
+        else:
+            return lambda schedule: schedule
+        return lambda schedule: replace(schedule.asking(asked), offered=offered)

@@ -1,0 +1,1 @@
+"""Convert sampled subgraphs to PyG's `Data` and `HeteroData`."""

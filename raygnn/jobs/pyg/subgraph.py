@@ -1,0 +1,76 @@
+"""A subgraph in PyG's own classes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch_geometric.data import Data, HeteroData
+
+from raygnn.graph.format.manifest import Manifest
+from raygnn.graph.format.times import as_numbers
+from raygnn.graph.format.user_ids import UserIds
+from raygnn.sampling.neighbors.sampler import Shard
+from raygnn.sampling.neighbors.subgraphs import Subgraph
+from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE
+
+
+def is_plain(manifest: Manifest) -> bool:
+    triples = [name.triple for name in manifest.edge_names]
+    return len(manifest.node_types) == 1 and triples == [(NODE_TYPE, EDGE_TYPE, NODE_TYPE)]
+
+
+class PygSubgraph:
+    """`nodes` and `edges` are the places in `data` of each type's attributes."""
+
+    def __init__(self, manifest: Manifest, subgraph: Subgraph, features: Sequence[np.ndarray]) -> None:
+        data = self.data = Data() if (plain := is_plain(manifest)) else HeteroData()
+        self.nodes = [data if plain else data[kind.name] for kind in manifest.node_types]
+        self.edges = [data if plain else data[name.triple] for name in manifest.edge_names]
+        for store, nodes, x in zip(self.nodes, subgraph.nodes, features, strict=True):
+            store.num_nodes, store.batch_size = len(nodes.n_id), int(nodes.hop_ends[0])
+            store.x = _tensor(x) if x.shape[1] else None
+        for store, edges, kind in zip(self.edges, subgraph.edges, manifest.edge_types, strict=True):
+            targets = np.repeat(np.arange(len(edges.degree)), np.diff(edges.indptr))
+            store.edge_index = torch.from_numpy(np.stack([edges.source, targets]))
+            for column in (each for each in ("attr", "weight") if getattr(edges, each) is not None):
+                store[f"edge_{column}"] = _tensor(getattr(edges, column))
+            if kind.columns.time and edges.time is not None:
+                store.edge_time = _tensor(as_numbers(edges.time, kind.columns.time))
+
+
+def as_batch(manifest: Manifest, shard: Shard, features: Sequence[np.ndarray], ids: Sequence[UserIds]) -> Any:
+    """As PyG's `NeighborLoader` and `LinkNeighborLoader` lay it out."""
+    piece, seeds, targets = PygSubgraph(manifest, shard.subgraph, features), shard.seeds, manifest.targets
+    for store, nodes, known in zip(piece.nodes, shard.subgraph.nodes, ids, strict=True):
+        store.n_id = torch.from_numpy(known.input_id[nodes.n_id].astype(np.int64))
+        store.seed_id = known.of_global_ids(nodes.n_id[: store.batch_size]).to_pylist()
+    places = shard.ends.places(shard.subgraph.seeds)
+    if targets.edges is None:
+        if seeds.y is not None:
+            store = piece.nodes[targets.node_type]
+            y = np.empty((store.batch_size, *seeds.y.shape[1:]), seeds.y.dtype)
+            y[places["node"]] = seeds.y
+            store.y = as_labels(y)
+        return piece.data
+    for relation, index in enumerate(targets.edges.types):
+        own, store = seeds.relation == relation, piece.edges[index]
+        pairs = np.stack([places["node"][own], places["target"][own]])
+        if targets.kind == "link":
+            negative = places.get("negative", np.empty((len(seeds.rows), 0), np.int64))[own]
+            others = np.stack([np.broadcast_to(pairs[0, :, None], negative.shape), negative])[:, negative >= 0]
+            store.edge_label = torch.cat([torch.ones(pairs.shape[1]), torch.zeros(others.shape[1])])
+            pairs = np.hstack([pairs, others])
+        elif seeds.y is not None:
+            store.edge_label = as_labels(seeds.y[own])
+        store.edge_label_index = torch.from_numpy(pairs)
+    return piece.data
+
+
+def as_labels(y: np.ndarray) -> torch.Tensor:
+    return _tensor(y if y.dtype.kind == "f" else y.astype(np.int64))
+
+
+def _tensor(values: np.ndarray) -> torch.Tensor:
+    """What comes out of Ray's object store is read-only."""
+    return torch.from_numpy(np.require(values, requirements="W"))

@@ -1,0 +1,96 @@
+"""`Run`: a run folder, read."""
+
+import os
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from raygnn.jobs.saved.trust import Caller
+from raygnn.runs.folder import run_folder
+from raygnn.runs.scores import describe_metrics
+from raygnn.spec.errors import InputError
+from raygnn.spec.fields import given_location
+from raygnn.storage.folders import Location
+from raygnn.storage.locations import open_folder
+
+if TYPE_CHECKING:
+    from torch.nn import Module
+
+    from raygnn.runs.predictions.reader import Predictions
+
+
+class Run:
+    """One execution of a job. `raygnn.train` and `raygnn.load_run` return it."""
+
+    def __init__(self, location: Location, caller: Caller | None = None) -> None:
+        self.path = location
+        self.result: dict[str, Any] = run_folder.read_result(location)
+        """What `result.json` holds."""
+        self._caller = caller or Caller()
+
+    @property
+    def metrics(self) -> dict[str, dict[str, float]]:
+        """`val` and `test` metrics, of the best epoch's model."""
+        self._require_success("metrics")
+        metrics: dict[str, dict[str, float]] = self.result["metrics"]
+        return metrics
+
+    @property
+    def baselines(self) -> dict[str, dict[str, float]]:
+        """The same metrics of the commonest class, the mean, or popularity. A run of raygnn 0.1 has none."""
+        return dict(self.result.get("baselines", {}))
+
+    @cached_property
+    def predictions(self) -> "Predictions":
+        from raygnn.runs.predictions.reader import Predictions
+
+        self._require_success("predictions")
+        return Predictions((open_folder(self.path) / run_folder.PREDICTIONS).location)
+
+    @cached_property
+    def model(self) -> "Module":
+        """The best epoch's model, as a plain PyG module on the CPU, in evaluation mode."""
+        from raygnn.jobs.saved.code import SavedCode
+        from raygnn.models.building import load_saved
+
+        self._require_success("model")
+        make, model_config = SavedCode(self.path, self.result, self._caller).find()
+        with (open_folder(self.path) / run_folder.MODEL).fetched([run_folder.WEIGHTS]) as local:
+            return load_saved(local / run_folder.WEIGHTS, make, model_config)
+
+    @cached_property
+    def decoder(self) -> "Module":
+        """What turns `model`'s outputs into predictions: for links and edges, it takes those of sources and targets."""
+        from raygnn.models.building import load_saved_decoder
+        from raygnn.runs.folder.saved_model import SavedModel
+
+        self._require_success("model")
+        saved = SavedModel.read(self.path)
+        return load_saved_decoder(saved.weights, saved.trained.targets, saved.settings["decoder"], str(saved.folder))
+
+    def __repr__(self) -> str:
+        status = self.result["status"]
+        return f"Run({str(self.path)!r}: {describe_metrics(self.result) if status == 'succeeded' else status})"
+
+    def _repr_html_(self) -> str:
+        from raygnn.reporting.report import outcome_as_html
+
+        return outcome_as_html(self.path)
+
+    def _require_success(self, wanted: str) -> None:
+        if self.result["status"] != "succeeded":
+            raise InputError(f"{self.path} has no {wanted}: its status is {self.result['status']}. Run the job again")
+
+
+def load_run(path: str | os.PathLike[str], *, model: "Module | None" = None, trust_code: bool = False) -> Run:
+    """Open a run folder, by its path or its URI.
+
+    `Run.model` is built by the code that trained, or refused. That may be a torch module of an installed package, or
+    your own files, if they have the hashes that the run recorded.
+
+    Args:
+        path: The run folder.
+        model: For a run whose model was passed to `train` as an object, an object like it. `Run.model` is a copy of
+            that with the trained weights.
+        trust_code: Allow the run to execute code: its own copy of the model's source, and whatever its files name.
+    """
+    return Run(given_location(path), Caller(model, trusts_code=trust_code))

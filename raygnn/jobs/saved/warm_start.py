@@ -1,0 +1,78 @@
+"""`training.init_from`: the run whose model a job begins with."""
+
+import json
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from raygnn.graph.format.manifest import Manifest
+from raygnn.jobs.saved.trained_graph import TrainedGraph
+from raygnn.runs.folder import run_folder
+from raygnn.runs.folder.resuming import INPUT
+from raygnn.runs.folder.saved_model import SavedModel
+from raygnn.spec.errors import InputError
+from raygnn.spec.fields import given_location
+from raygnn.spec.graph import Graph
+from raygnn.spec.job import JobSpec
+from raygnn.storage.folders import Location
+from raygnn.training.messages import TrainerSetup
+
+if TYPE_CHECKING:
+    from raygnn.graph.partition.incremental import EarlierStore
+
+
+@dataclass(frozen=True)
+class WarmStart:
+    model: SavedModel
+    result: dict[str, Any]
+    earlier: TrainedGraph
+    graph: Graph
+    """The job's, with the conventions of that run's."""
+
+    @classmethod
+    def read(cls, spec: JobSpec) -> "WarmStart":
+        assert spec.training.init_from is not None
+        try:
+            result = run_folder.read_result(spec.training.init_from)
+            if result["status"] != "succeeded":
+                raise InputError(f"{spec.training.init_from} has no model: its status is {result['status']}. Finish it")
+            model = SavedModel.read(spec.training.init_from)
+        except InputError as error:
+            raise InputError(f"training.init_from: {error}") from None
+        targets = model.trained.targets
+        _require_same({"task": (targets.task, spec.task.name)})
+        if spec.graph.store is None:
+            _require_same({"task.transform": (targets.transform, spec.task.transform)})
+        earlier = TrainedGraph(spec.training.init_from, result, model)
+        return cls(model, result, earlier, earlier.read_alike(spec.graph, learns=True))
+
+    def store(self) -> "EarlierStore":
+        from raygnn.graph.partition.incremental import EarlierStore
+
+        graph = self.result["graph"]
+        return EarlierStore(given_location(graph["store"]), self.result["identity"][INPUT], graph["partitions"])
+
+    def check_graph(self, given: Graph, store: Location, manifest: Manifest) -> None:
+        """Refuse a graph that does not mean to the model what that run's did."""
+        self.earlier.check(given, store, self.model.trained.as_the_models(manifest), learns=True)
+
+    def check(self, setup: TrainerSetup, manifest: Manifest) -> None:
+        """Refuse a model that the weights do not fit. A user's module is checked by the trainer that builds it."""
+        settings, trained = self.model.settings, self.model.trained
+        args, earlier = json.loads(json.dumps(setup.model_config.args or {}, default=repr)), settings["args"] or {}
+        sizes = {f"the model's {key}": (earlier.get(key), args.get(key)) for key in earlier | args if key != "dropout"}
+        _require_same(
+            {"the store's labels": (trained.targets.classes, manifest.targets.classes)}
+            | {"the store's scale": (trained.targets.scale, manifest.targets.scale)}
+            | {"model.embeddings": (self.model.dims.learned, setup.dims.learned)}
+            | {
+                "model": (settings["built_in"], setup.model_config.built_in),
+                "task.decoder": (settings["decoder"], setup.objective.decoder),
+            }
+            | (sizes if setup.model_config.built_in else {})
+        )
+
+
+def _require_same(pairs: dict[str, tuple[Any, Any]]) -> None:
+    for what, (was, now) in pairs.items():
+        if was != now:
+            raise InputError(f"training.init_from: {what} was {was} in that run, and is {now} here. Make it the same")

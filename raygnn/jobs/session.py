@@ -1,0 +1,292 @@
+"""Gets a job its store, its executor and workers that fit, and learns from what those turn out to need."""
+
+import itertools
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from raygnn.control.executor import Ready
+from raygnn.control.generation import Generation
+from raygnn.control.membership.capacity import Capacity
+from raygnn.control.membership.factories import Factories
+from raygnn.control.membership.pool import WorkerPool
+from raygnn.control.membership.reservations import numbered
+from raygnn.control.membership.scaling import ScalingController
+from raygnn.control.node_agent import StartDoesNotFit
+from raygnn.control.workers import Trainer
+from raygnn.fullgraph.hybrid.costs import Costs
+from raygnn.graph.format.dimensions import Dimensions
+from raygnn.graph.format.manifest import Manifest
+from raygnn.graph.format.store import describe
+from raygnn.graph.format.store_files import OpenStore
+from raygnn.jobs.checks.inference import ends_layerwise
+from raygnn.jobs.checks.model import check_hops
+from raygnn.jobs.checks.settings import check_fit
+from raygnn.jobs.job import Job
+from raygnn.jobs.planning import Planning, sampling_from
+from raygnn.planning.elastic.membership import GROWTH_PATIENCE_S, Member, can_begin
+from raygnn.planning.memory.estimates import Estimates, Measured
+from raygnn.planning.nodes import Node
+from raygnn.planning.placement.layout import Layout
+from raygnn.planning.placement.trainer_limits import check_shards
+from raygnn.runs.folder.resuming import INPUT, PARTITIONS, SHARDS, Identity
+from raygnn.runtime.backend import Backend
+from raygnn.sources.stores.request import StoreKey, StoreRequest
+from raygnn.spec.errors import Fault, InputError, counted
+from raygnn.spec.units import format_size
+from raygnn.storage.folders import Location
+from raygnn.telemetry.events import EventLog
+from raygnn.training.messages import TrainerFacts, TrainerSetup
+
+_OBJECT_STORE_MARGIN = 4
+_START_PERIOD_S = 0.5
+
+
+@dataclass(frozen=True)
+class Work:
+    """What a job's workers are to do with its store."""
+
+    manifest: Manifest
+    """As they are to see it."""
+    setup_for: Callable[[int], TrainerSetup]
+    """Takes the number of shards."""
+
+
+class JobSession:
+    def __init__(
+        self,
+        job: Job,
+        request: StoreRequest,
+        backend: Backend,
+        events: EventLog,
+        output: Location | None,
+        *,
+        resumes: Identity | None = None,
+        work_on: Callable[[Location, Manifest], Work] | None = None,
+    ) -> None:
+        """Get the store, and reserve room for the workers. None is started before `start`.
+
+        Args:
+            output: Where predictions go, or None for a job that only loads batches.
+            resumes: The identity of the run that this one continues, whose shards and partitions it keeps.
+            work_on: May refuse the store. By default the work is the job's own.
+        """
+        self._spec, self._output, self._events = backend.limit(job.spec, events.say), output, events
+        self._planning = Planning(job, self._spec)
+        self._planner = self._planning.planner
+        began_on = None
+        if resumes is not None:
+            check_shards(self._spec, resumes.keys[SHARDS])
+            self._planner = replace(self._planner, shards=resumes.keys[SHARDS])
+            request.partitions = resumes.keys[PARTITIONS]
+            began_on = StoreKey(resumes.keys[INPUT], resumes.builder, resumes.keys[PARTITIONS])
+        self._name, self._attempts = f"{self._spec.name}-{uuid.uuid4().hex[:6]}", itertools.count(1)
+        self._measured: dict[Member, tuple[Ready, TrainerFacts]] = {}
+
+        with ExitStack() as stack:
+
+            def connect(object_store: int = 0) -> Capacity:
+                executor = stack.enter_context(backend.connect(self._name, events, object_store))
+                return stack.enter_context(closing(Capacity(executor, self._name, self._spec, events.say)))
+
+            # A cluster that is still starting is not waited for until the graph has been read, and the job fits.
+            if (expected := backend.expected_nodes()) is None:
+                capacity = connect()
+                nodes = capacity.when_enough(self._with_limits)
+            else:
+                capacity, nodes = None, self._with_limits(expected)
+            store = self._obtain(request, began_on, nodes, capacity is not None and capacity.can_grow)
+            stack.callback(store.close)
+            stack.enter_context(request.discarding_if_damaged(store))
+            self.store, manifest = store.location, store.manifest
+            self._work = work_on(self.store, manifest) if work_on else Work(manifest, lambda n: job.setup(manifest, n))
+            self.manifest = self._work.manifest
+            if job.warm_start is not None:
+                job.warm_start.check_graph(job.spec.graph, self.store, manifest)
+            notes = check_fit(job, self.manifest, resumes=resumes is not None)
+            for note in (f"The graph has {describe(self.manifest)}", *self.manifest.notes, *notes):
+                events.say(note)
+            self.is_layerwise = output is not None and ends_layerwise(job, self.manifest, events.say)
+            self._spec = self._spec.model_copy(update={"model": job.fitted(self.manifest).spec.model})
+            self._planning = Planning(job, self._spec)
+            self._planner = replace(self._planning.planner, shards=self._planner.shards, layerwise=self.is_layerwise)
+            context = self._work.setup_for(1).schedule.context if work_on else None
+            self._workload_of = sampling_from(
+                self.store, self.manifest, layerwise=self.is_layerwise or output is None, context=context
+            )
+            self._capacity = capacity or connect(_OBJECT_STORE_MARGIN * self._layout(nodes).nodes[0].object_store)
+            self.pool, self._scaling = self._reserve()
+            stack.callback(lambda: self.pool.close())
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._stack.__exit__(*error)
+
+    def start(self) -> None:
+        """Start the workers. If the trainers turn out to need more than was planned, plan and start once more."""
+        for last_try in (False, True):
+            try:
+                self._start_workers()
+                break
+            except StartDoesNotFit as error:
+                self._events.say(f"{error}. Planning again with what was measured.")
+                layout = self.pool.layout
+                reserved = sum(actor.footprint.steady for node in layout.nodes for actor in node.actors)
+                with self._capacity.monitor.freeing(reserved):
+                    self.pool.close()
+                self._planner, self._measured = replace(self._planner, shards=layout.shards), {}
+                self.pool, self._scaling = self._reserve()
+                if last_try:
+                    raise InputError(f"{error}. Raise resources.memory_per_node, or lower resources.trainers") from None
+        self.pool.tell_memory()
+        self._check_trainers()
+
+    def look_around(self) -> str | None:
+        """Follow the cluster. Return what keeps the job from getting its minimum, if anything."""
+        self._scaling.tend()
+        return self._scaling.obstacle
+
+    def record_working(self, generation: Generation, costs: Costs | None) -> None:
+        """Keep what the trainers needed at work, for the plans of later runs."""
+        growths = []
+        with suppress(Fault):
+            growths = [growth for growth in generation.ask_all(Trainer.growth) if growth is not None]
+        estimates = self._estimates(self.pool.layout)
+        if costs is not None and estimates.measured is not None:
+            self._record(replace(estimates.measured, costs=costs))
+        elif growths and estimates.measured is not None:
+            self._record(replace(estimates.measured, growth=max(growths), estimated_growth=estimates.trainer_working))
+
+    def _with_limits(self, nodes: list[Node]) -> list[Node]:
+        self._planner.check_trainer_limits(nodes)
+        return nodes
+
+    def _obtain(self, request: StoreRequest, began_on: StoreKey | None, nodes: list[Node], can_grow: bool) -> OpenStore:
+        def choose_partitions(graph: Dimensions) -> int:
+            partitions = request.partitions or self._planner.partitions(nodes, graph)
+            if not can_grow:
+                self._planner.check_structure(nodes, graph, partitions)
+            return partitions
+
+        return request.obtain(choose_partitions, self._events.say, began_on)
+
+    def _layout(self, nodes: list[Node]) -> Layout:
+        layout = self._planner.layout(nodes, self._workload_of)
+        if layout.problem is not None:
+            raise InputError(layout.problem)
+        return layout
+
+    def _reserve(self) -> tuple[WorkerPool, ScalingController]:
+        capacity, resources, events = self._capacity, self._spec.resources, self._events
+
+        def attempt(nodes: list[Node]) -> WorkerPool:
+            layout, executor = self._layout(nodes), capacity.executor
+            setup, device = self._work.setup_for(layout.shards), resources.device if layout.device else "cpu"
+            factories = Factories(setup, self.store, self._output, resources, device, executor.home)
+            return WorkerPool(executor, numbered(self._name, next(self._attempts)), layout, factories, events)
+
+        pool = capacity.when_enough(attempt)
+        for note in (f"Starting {pool.layout.summary()}, as {pool.name}", *pool.layout.notes):
+            events.say(note)
+        estimates = self._estimates(pool.layout)
+        return pool, ScalingController(pool, self._spec, estimates, capacity.monitor, capacity.demand, events)
+
+    def _start_workers(self) -> None:
+        """The heavy phase: nodes proceed on their own, and no worker waits for a peer in lock-step."""
+        pool, planned, now = self.pool, self._scaling.estimates, self.pool.executor.clock.now
+        held_up_at = now()
+        while not all(member.ready for member in pool.members) and now() - held_up_at < GROWTH_PATIENCE_S:
+            try:
+                pool.tend(_START_PERIOD_S)
+            except StartDoesNotFit:
+                self._hear_from_a_trainer(planned)
+                raise
+            self._measure_trainers(planned)
+            self._scaling.tend()
+            if not can_begin(pool.best_group(), pool.members):
+                held_up_at = now()
+        self._scaling.estimates = self._estimates(pool.layout)
+
+    def _hear_from_a_trainer(self, planned: Estimates) -> None:
+        """An agent's refusal can overtake the answer of the trainer whose measurement caused it."""
+        pool, now = self.pool, self.pool.executor.clock.now
+        end = now() + pool.deadlines.heartbeat.seconds
+        slots = {member.slot for member in pool.members if member.role == "trainer"}
+        while True:
+            with suppress(StartDoesNotFit):
+                self._measure_trainers(planned)
+            if self._measured or not slots.intersection(pool.launcher.starting) or now() > end:
+                return
+            with suppress(StartDoesNotFit):
+                pool.tend(_START_PERIOD_S)
+
+    def _measure_trainers(self, planned: Estimates) -> None:
+        """Record what those that have become ready took. Raise `StartDoesNotFit` if the plan cannot hold that."""
+        pool = self.pool
+        for member in pool.members:
+            if member.role == "trainer" and member.ready and member not in self._measured and self._output is not None:
+                with suppress(Fault):
+                    facts = pool.trainer(member).call(Trainer.facts).result("answer", pool.deadlines.heartbeat)
+                    self._measured[member] = pool.launcher.ready[member.slot], facts
+                    if (facts.device == "cuda") == planned.on_gpus:
+                        self._check_size(planned, facts)
+
+    def _check_size(self, planned: Estimates, facts: TrainerFacts) -> None:
+        peak = max(ready.peak_bytes for ready, _ in self._measured.values())
+        settled = max(ready.settled_bytes for ready, _ in self._measured.values())
+        earlier = planned.measured or Measured(0, 0, 0, 0)
+        self._record(replace(earlier, peak=peak, settled=settled, width=facts.width, parameters=facts.parameters))
+        measured = self._estimates(self.pool.layout).trainer.steady
+        for node in self.pool.layout.nodes:
+            extra = len(node.numbers("trainer")) * (measured - planned.trainer.steady)
+            if not planned.trainer.known and node.steady + extra + node.mapped > node.budget:
+                raise StartDoesNotFit(
+                    f"A trainer needs {format_size(measured)}, not {format_size(planned.trainer.steady)}"
+                )
+
+    def _check_trainers(self) -> None:
+        facts = [each for _, each in self._measured.values()]
+        devices, setup = {each.device for each in facts}, self.pool.factories.setup
+        if not facts:
+            return
+        if len(devices) > 1:
+            raise InputError(
+                "resources.device: only some trainers can use their GPU. Mend the others, or set it to cpu"
+            )
+        self._check_final_pass(facts[0].parameters)
+        in_fp32 = all(each.precision == "fp32" for each in facts)
+        self.pool.use_device(facts[0].device, "fp32" if in_fp32 else setup.precision)
+        if self.pool.layout.device and devices == {"cpu"}:
+            self._events.say(
+                "Each trainer was given a GPU that torch cannot use, so they train on CPUs, beyond the memory plan. "
+                "resources.device=cpu plans for that."
+            )
+        if slow := sum(each.precision != self._spec.training.precision for each in facts):
+            self._events.say(
+                f"The hardware of {counted(slow, 'trainer')} has no bf16 instructions, and would be many times slower "
+                "with that precision. It uses fp32 instead."
+            )
+        if setup.model_config.pickled_code and setup.model_config.call is None:  # Only a trainer could build the model.
+            check_hops(self._spec, facts[0].message_passing_layers)
+
+    def _check_final_pass(self, parameters: int) -> None:
+        """The plan could only guess the size of a user's model."""
+        layout = self.pool.layout
+        estimates = self._estimates(layout)
+        for plan in (plan for plan in layout.nodes if estimates.final_pass and plan.numbers("trainer")):
+            limit = plan.node.device_limit(self._spec.resources.device_memory, estimates.on_gpus)
+            if refusal := replace(estimates.budget(limit, 1, layout.trainers), parameters=parameters).refusal():
+                raise InputError(f"The final pass does not fit: {refusal}. It would fit with task.inference=sampled")
+
+    def _estimates(self, layout: Layout) -> Estimates:
+        return self._planner.estimates(layout.device > 0, self._workload_of(self._spec, layout.shards))
+
+    def _record(self, measured: Measured) -> None:
+        """A trainer in the caller's process cannot be told from the rest of it."""
+        if self.pool.executor.has_processes:
+            self._planning.record(self.manifest.dimensions, self.pool.layout.device > 0, measured)

@@ -1,1 +1,0 @@
-"""Models, tasks and metrics."""

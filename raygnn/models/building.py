@@ -1,0 +1,77 @@
+"""Builds a recipe's module, and moves its weights to and from safetensors."""
+
+import importlib
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import nn
+
+from raygnn.graph.format.manifest import Targets
+from raygnn.models.config import TYPED_MODEL, ModelConfig
+from raygnn.models.decoders import load_decoder
+from raygnn.models.dims import ModelDims
+from raygnn.models.networks import BuiltIn, Network, Typed
+from raygnn.models.user.errors import users_code
+from raygnn.models.user.network import Users
+from raygnn.models.user.shipping import copied, unpack
+from raygnn.models.weights import (
+    load_weights,
+    split_weights,
+)
+from raygnn.spec.errors import InputError
+
+
+def build_module(model_config: ModelConfig) -> nn.Module:
+    if model_config.pickled_code is None:
+        module, _, name = model_config.import_path.partition(":")  # of a built-in model, so no folder is searched
+        return call_maker(getattr(importlib.import_module(module), name), model_config)
+    with users_code():
+        made = unpack(model_config.pickled_code)
+    return call_maker(made, model_config)
+
+
+def call_maker(make: Any, model_config: ModelConfig) -> nn.Module:
+    """`make` is the class or function that the recipe names, or the module itself if it has no arguments."""
+    with users_code():
+        module = make if model_config.args is None else make(**_with_tuples(model_config.args))
+    if not isinstance(module, nn.Module):
+        raise InputError(f"model.import: {model_config.import_path} made a {type(module).__name__}, not a torch module")
+    return module
+
+
+def build_network(model_config: ModelConfig, dims: ModelDims, seed: int) -> Network:
+    torch.default_generator.manual_seed(seed)
+    module = build_module(model_config)
+    if model_config.built_in is None:
+        return Users(module, dims, model_config.call)
+    return (
+        Typed(module, dims) if model_config.import_path == TYPED_MODEL else BuiltIn(model_config.built_in, module, dims)
+    )
+
+
+def load_saved(file: Path, make: Any, model_config: ModelConfig) -> nn.Module:
+    """`make` is as for `call_maker`, and a module is copied."""
+    with torch.random.fork_rng(devices=[]):
+        module = copied(make).cpu() if model_config.args is None else call_maker(make, model_config)
+    try:
+        load_weights(module, split_weights(safetensors.torch.load_file(file))[0])
+    except (RuntimeError, OSError, safetensors.SafetensorError) as error:
+        raise InputError(f"{file} does not load into {type(module).__name__}: {error}") from None
+    return module.eval()
+
+
+def load_saved_decoder(weights: bytes, targets: Targets, name: str, origin: str) -> nn.Module:
+    try:
+        return load_decoder(targets, name, split_weights(safetensors.torch.load(weights))[1])
+    except RuntimeError as error:
+        raise InputError(f"{origin} does not load into the task's decoder: {error}") from None
+
+
+def _with_tuples(args: dict[str, Any]) -> dict[str, Any]:
+    """PyG's `metadata` has tuples, which JSON has made lists."""
+    match args.get("metadata"):
+        case [list(node_types), list(edge_types)]:
+            return args | {"metadata": (node_types, list(map(tuple, edge_types)))}
+    return args

@@ -1,0 +1,77 @@
+"""How to make a job's model. A recipe needs no torch until it is built, so the driver can hold one cheaply."""
+
+import pickletools
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from raygnn.models.dims import ModelDims
+from raygnn.models.traits import Call
+from raygnn.spec.errors import InputError
+
+if TYPE_CHECKING:
+    from raygnn.models.code.sources import Sources
+    from raygnn.spec.job import Model
+
+PYG_CLASSES = {"sage": "GraphSAGE", "gcn": "GCN", "gat": "GAT", "gin": "GIN"}
+TYPED_MODEL = "raygnn:TypedGNN"
+
+
+@dataclass(frozen=True)
+class PickledCode:
+    """The user's class, module or function, pickled with its code. It travels to trainers, and is never stored."""
+
+    pickled: bytes = field(repr=False)
+    original: Any = field(default=None, repr=False, compare=False)
+    """What was pickled, as long as this has not left its process."""
+    sources: "Sources" = field(default_factory=dict, repr=False, compare=False)
+    """The user's modules, for what the pickle does not hold, such as those that a function imports."""
+    isolated: "list[Sources]" = field(default_factory=list, repr=False, compare=False)
+    """Those that were imported in a package of their own, as a run folder's are. The pickle only names them."""
+
+    def mentions(self, word: str) -> bool:
+        """Tell whether the code that is shipped, or what it refers to, has this word in it."""
+        end = max(at or 0 for _, _, at in pickletools.genops(self.pickled))  # A second pickle has unused imports too.
+        texts = [self.pickled[:end], *(file.text for sources in self.isolated for file in sources.values())]
+        return any(word.encode() in text for text in texts)
+
+    def __reduce__(self) -> tuple[type["PickledCode"], tuple[Any, ...]]:
+        return PickledCode, (self.pickled, None, self.sources, self.isolated)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    import_path: str
+    args: dict[str, Any] | None
+    """None for a module that was given as an object, whose arguments are not known."""
+    built_in: str | None = None
+    pickled_code: PickledCode | None = None
+    call: Call | None = None
+    """For a user's model, unless it could not be tried out."""
+    unreached: frozenset[str] = frozenset()
+    """The parameters that the loss did not reach then."""
+
+
+def built_in_config(model: "Model", layers: int, dims: ModelDims) -> ModelConfig:
+    assert model.name is not None
+    args: dict[str, Any] = {
+        "in_channels": dims.widths[0],
+        "hidden_channels": model.hidden,
+        "num_layers": layers,
+        "out_channels": dims.outputs or model.hidden,
+        "dropout": model.dropout,
+    }
+    args |= {"heads": model.heads} if model.name == "gat" else {}
+    if model.name in ("gcn", "gin") and not dims.is_single:
+        raise InputError(
+            f"model.name: {model.name} is for graphs of one type. Choose from: sage, gat, rgcn{dims.joining_advice}"
+        )
+    if model.name in ("gcn", "gin") or (dims.is_single and model.name != "rgcn" and not any(dims.edge_features)):
+        return ModelConfig(f"torch_geometric.nn:{PYG_CLASSES[model.name]}", args, model.name)
+    args |= {
+        "conv": model.name,
+        "in_channels": dict(zip(dims.node_types, dims.widths, strict=True)),
+        "edge_types": dims.edge_types,
+        "edge_channels": dims.edge_features,
+        "out_types": [dims.node_types[each] for each in dims.wanted],
+    }
+    return ModelConfig(TYPED_MODEL, args | ({"bases": model.bases} if model.name == "rgcn" else {}), model.name)

@@ -1,0 +1,1 @@
+"""The tensor operations that built-in models are made of."""

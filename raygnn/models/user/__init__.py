@@ -1,0 +1,1 @@
+"""Import a user's model, ship it to the trainers, and call its `forward`."""

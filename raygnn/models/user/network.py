@@ -1,0 +1,191 @@
+"""Runs a user's module on a `Batch`."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch_geometric.nn import HeteroConv, Linear, MessagePassing
+
+from raygnn.models.batch import Batch
+from raygnn.models.dims import ModelDims
+from raygnn.models.networks import Encoded, Network
+from raygnn.models.traits import Call
+from raygnn.models.trial_graph import TrialGraph
+from raygnn.models.typed import TypedLayer
+from raygnn.models.user.calling import EMBEDDINGS_ADVICE, PlainCall, arguments, possible_calls, values_in
+from raygnn.models.user.errors import users_code
+from raygnn.sampling.kernels import derive_key
+from raygnn.spec.errors import InputError
+
+
+class Users(Network):
+    """The module sees the whole subgraph, as under PyG's `NeighborLoader`."""
+
+    def __init__(self, module: nn.Module, dims: ModelDims, call: Call | None = None) -> None:
+        """Without a `call`, the module gets the likeliest that fits its signature."""
+        super().__init__(module, dims)
+        self.call = call or possible_calls(module, dims, by_type=dims.is_named)[0]
+        self._embedding_call: int | None = None
+        self._batch_norms = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm1d)]
+        for layer in module.modules():
+            if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+                layer.sparse = False  # Adam takes dense gradients.
+            # A layer that caches its first graph would apply it to every later subgraph.
+            if isinstance(layer, MessagePassing) and getattr(layer, "cached", False):
+                layer.cached = False
+                for name in vars(layer):
+                    if name.startswith("_cached_"):
+                        setattr(layer, name, None)
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the module takes no more than the float `x` and the `edge_index` of a graph of one type."""
+        call = self.call
+        return self.dims.is_single and call.parts <= {"x", "edge_index"} and not (call.by_type or call.integer_x)
+
+    @property
+    def plain(self) -> nn.Module:
+        is_direct = self.call == Call(("x", "edge_index")) or not self.is_plain
+        return self.module if is_direct else PlainCall(self.module, self.call)
+
+    def trial_graph(self, device: torch.device) -> TrialGraph:
+        return TrialGraph(self.dims, device, self.call)
+
+    def forward(self, batch: Batch) -> Encoded:
+        return _of_seeds(self.run(batch), batch)
+
+    def with_embeddings(self, batch: Batch) -> tuple[Encoded, Tensor]:
+        out, embeddings = self.run_with_embeddings(batch)
+        return _of_seeds(out, batch), embeddings[: batch.nodes[self.dims.wanted[0]].hop_ends[0]]
+
+    def run(self, batch: Batch) -> Encoded:
+        """Return a row for each node of the wanted types."""
+        counts = [nodes.hop_ends[-1] for nodes in batch.nodes]
+        args, kwargs = arguments(self.call, values_in(batch, self.call, self.dims))
+        seed_generators(derive_key(batch.key, "shard", batch.shard), batch.edges[0].source.device)
+        with users_code(), self._sparing_single_rows(min(counts) <= 1):
+            out = self.module(*args, **kwargs)
+        if self._joins_nodes and isinstance(out, Tensor) and out.shape[:1] == (sum(counts),):
+            out = dict(zip(self.dims.node_types, out.split(counts), strict=True))
+        return {node_type: self._checked(out, node_type, counts[node_type]) for node_type in self.dims.wanted}
+
+    def run_with_embeddings(self, batch: Batch) -> tuple[Encoded, Tensor]:
+        """Return also the input of the last linear or message-passing layer that is called on the wanted nodes."""
+        call, node_type = self.embedding_call(batch.edges[0].source.device), self.dims.wanted[0]
+        with self._watching_layers() as inputs:
+            out = self.run(batch)
+        if not -len(inputs) <= call < len(inputs) or _rows(inputs[call]) != len(out[node_type]):
+            raise InputError(
+                f"{type(self.module).__name__} has no embeddings to write: its last linear or message-passing layer "
+                "does not take a row for each node. Predict without them"
+            )
+        return out, inputs[call].flatten(1)
+
+    def embedding_call(self, device: torch.device) -> int:
+        """On the trial graph, a tensor's length tells its node type."""
+        if self.call.by_type and self._embedding_call is None:
+            trial = self.trial_graph(device)
+            with self._watching_layers() as inputs, torch.no_grad():
+                self.run(trial.whole(1))
+            count = trial.counts[self.dims.wanted[0]]
+            self._embedding_call = max((at for at, x in enumerate(inputs) if _rows(x) == count), default=len(inputs))
+        return -1 if self._embedding_call is None else self._embedding_call
+
+    @property
+    def _joins_nodes(self) -> bool:
+        return not self.call.by_type and len(self.dims.node_types) > 1
+
+    def _checked(self, returned: Any, node_type: int, rows: int) -> Tensor:
+        dims, name, outputs = self.dims, self.dims.node_types[node_type], self.dims.outputs
+        out = returned.get(name) if isinstance(returned, dict) else returned if len(dims.wanted) == 1 else None
+        out = out[:, None] if isinstance(out, Tensor) and out.dim() == 1 and outputs == 1 else out
+        if not isinstance(out, Tensor) or out.dim() != 2 or len(out) != rows or out.shape[1] < (outputs or 1):
+            found = f"shape {list(out.shape)}" if isinstance(out, Tensor) else f"a {type(returned).__name__}"
+            found += f" without {name!r}" if out is None and isinstance(returned, dict) else ""
+            row = f", with a score for each of the {outputs} classes or numbers" if outputs else ""
+            wanted = f"a dict that has for {name!r} " if self.call.by_type else ""
+            is_whole = isinstance(out, Tensor) and out.dim() == 2 and len(out) > rows
+            advice = f". It sees one subgraph at a time. {EMBEDDINGS_ADVICE}" if is_whole else ""
+            raise InputError(
+                f"model: {type(self.module).__name__}.forward returned {found} for {rows} nodes. It must "
+                f"return {wanted}a row for each node{row}{advice}"
+            )
+        if torch.is_grad_enabled() and self.module.training and not out.requires_grad:
+            raise InputError(f"model: {type(self.module).__name__}'s output has no gradient. Is it detached?")
+        return out
+
+    @contextmanager
+    def _sparing_single_rows(self, may_occur: bool) -> Iterator[None]:
+        """A shard may have one node of a type, which has no batch statistics."""
+
+        def rest(layer: nn.Module, args: tuple[Any, ...]) -> None:
+            layer.train(len(args[0]) > 1)
+
+        with ExitStack() as hooks:
+            for layer in (each for each in self._batch_norms if each.training and may_occur):
+                hooks.callback(layer.train)
+                hooks.enter_context(layer.register_forward_pre_hook(rest))
+            yield
+
+    @contextmanager
+    def _watching_layers(self) -> Iterator[list[Any]]:
+        """Collect what the outermost layers are given for the wanted nodes."""
+        inputs, inside = list[Any](), 0
+
+        def enter(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            nonlocal inside
+            x = next(iter([*args, *kwargs.values()]), None)
+            if not inside:
+                name = self.dims.node_types[self.dims.wanted[0]]
+                inputs.append(x[-1] if isinstance(x, tuple) else x.get(name) if isinstance(x, dict) else x)
+            inside += 1
+
+        def leave(*_: object) -> None:
+            nonlocal inside
+            inside -= 1
+
+        with ExitStack() as hooks:
+            for layer in self.module.modules():
+                if is_graph_layer(layer) or isinstance(layer, Linear | nn.Linear):
+                    hooks.enter_context(layer.register_forward_pre_hook(enter, with_kwargs=True))
+                    hooks.enter_context(layer.register_forward_hook(leave))
+            yield inputs
+
+
+def is_graph_layer(layer: nn.Module) -> bool:
+    return isinstance(layer, MessagePassing | HeteroConv | TypedLayer)
+
+
+def count_hops(module: nn.Module) -> int:
+    """A guess at how far a module looks. Layers such as APPNP take `K`, and `to_hetero` copies layers by type."""
+    if is_graph_layer(module):
+        return int(getattr(module, "K", 1))
+    hops = [count_hops(child) for child in module.children()]
+    is_by_type = isinstance(module, nn.ModuleDict) and all("__" in name for name in module)
+    return max(hops, default=0) if is_by_type else sum(hops)
+
+
+def leaves_behind(values: Tensor) -> set[Tensor]:
+    """Return the leaves of autograd's graph that `values` depend on."""
+    seen, waiting = set[Any](), [values.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return {node.variable for node in seen if hasattr(node, "variable")}
+
+
+def seed_generators(key: int, device: torch.device) -> None:
+    torch.default_generator.manual_seed(key)
+    if device.type == "cuda":
+        torch.cuda.manual_seed(key)
+
+
+def _of_seeds(out: Encoded, batch: Batch) -> Encoded:
+    return {node_type: rows[: batch.nodes[node_type].hop_ends[0]] for node_type, rows in out.items()}
+
+
+def _rows(x: Any) -> int | None:
+    return len(x) if isinstance(x, Tensor) and x.dim() > 1 else None

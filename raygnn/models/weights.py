@@ -1,0 +1,45 @@
+"""Copy a module's weights to and from safetensors."""
+
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor, nn
+
+_DECODER = "decoder:"
+
+
+def copy_weights(module: nn.Module) -> dict[str, Tensor]:
+    """Copy to the host, untying shared tensors, which safetensors refuses."""
+    return {
+        name: value.detach().to("cpu", copy=True).contiguous()
+        for name, value in module.state_dict().items()
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    }
+
+
+def load_weights(module: nn.Module, weights: dict[str, Tensor]) -> None:
+    module.load_state_dict({**_not_saved(module), **weights})
+
+
+def copy_all(module: nn.Module, decoder: nn.Module) -> dict[str, Tensor]:
+    return copy_weights(module) | {f"{_DECODER}{name}": value for name, value in copy_weights(decoder).items()}
+
+
+def load_all(module: nn.Module, decoder: nn.Module, weights: dict[str, Tensor]) -> None:
+    for each, own in zip((module, decoder), split_weights(weights), strict=True):
+        load_weights(each, own)
+
+
+def split_weights(weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Return the module's, and the decoder's."""
+    decoders = {name.removeprefix(_DECODER): value for name, value in weights.items() if name.startswith(_DECODER)}
+    return {name: value for name, value in weights.items() if not name.startswith(_DECODER)}, decoders
+
+
+def to_bytes(weights: dict[str, Tensor]) -> bytes:
+    return safetensors.torch.save(weights)
+
+
+def _not_saved(module: nn.Module) -> dict[str, Any]:
+    state = module.state_dict().items()
+    return {name: value for name, value in state if not isinstance(value, Tensor) or nn.parameter.is_lazy(value)}

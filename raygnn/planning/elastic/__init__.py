@@ -1,0 +1,1 @@
+"""Decide how a running job reacts when workers or nodes come and go."""

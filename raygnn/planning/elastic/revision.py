@@ -1,0 +1,139 @@
+"""A new layout for a job that is running: what it has stays where it is, and what it lacks is packed around that."""
+
+import itertools
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from statistics import fmean
+
+from raygnn.planning.memory.estimates import Estimates
+from raygnn.planning.nodes import Node, NotYet
+from raygnn.planning.placement.layout import Layout
+from raygnn.planning.placement.node_load import Held, NodeLoad
+from raygnn.planning.placement.packing import Packing, trainer_counts
+from raygnn.planning.placement.trainer_limits import TrainerLimits, trainer_limits
+from raygnn.spec.errors import InputError, counted
+from raygnn.spec.job import JobSpec
+
+
+def revise(
+    spec: JobSpec,
+    nodes: Sequence[Node],
+    held: Mapping[str, Held],
+    shards: int,
+    estimates: Estimates,
+    barred: Collection[str] = (),
+) -> Layout | None:
+    """Return None if there is nothing to gain. Raise `NotYet` if the job's minimum does not fit.
+
+    `held` is by node id, in rank order. What the job holds counts as free in `nodes`. Nothing new goes on a node
+    that is `barred`.
+    """
+    limits = _limits(spec, nodes, held, shards, estimates.on_gpus, barred)
+    trainers = sum(each.trainers for each in held.values())
+    whole = sum(len(each.partitions) for each in held.values()) == len(estimates.workload.partitions)
+    attempts = [held] if limits.on_gpus or (uncrowded := _uncrowded(held, nodes, limits)) == held else [uncrowded, held]
+    if whole and trainers >= limits.most and len(attempts) == 1:
+        return None
+    counts = trainer_counts(max(limits.least, trainers), max(limits.most, trainers))
+    for count, kept, on_disk, partitions_first in itertools.product(counts, attempts, (False, True), (False, True)):
+        packing = _Repacking(spec, nodes, limits, estimates, count, held, kept)
+        if packing.pack(on_disk, partitions_first):
+            if not packing.grows:
+                return None
+            packing.move_partitions()
+            if (layout := packing.layout()).problem is None:
+                return layout
+    if whole and trainers >= limits.least:
+        return None
+    raise NotYet(f"nodes with room for {counted(limits.least, 'trainer')} and all partitions")
+
+
+class _Repacking(Packing):
+    def __init__(
+        self,
+        spec: JobSpec,
+        nodes: Sequence[Node],
+        limits: TrainerLimits,
+        estimates: Estimates,
+        trainers: int,
+        held: Mapping[str, Held],
+        kept: Mapping[str, Held],
+    ) -> None:
+        """`kept` is `held`, or that with fewer trainers."""
+        super().__init__(spec, nodes, limits, estimates, trainers)
+        self._seniority = {node_id: place for place, node_id in enumerate(held)}
+        for load in self._loads:
+            load.held, each = held.get(load.node.id, Held()), kept.get(load.node.id, Held())
+            load.ranks, load.partitions = [0] * each.trainers, list(each.partitions)
+            load.features_on_disk = each.features_on_disk
+
+    @property
+    def grows(self) -> bool:
+        return any(load.grows for load in self._loads)
+
+    def move_partitions(self) -> None:
+        """Move each to the node that takes most of its seeds, if it fits there in memory beside all that is there."""
+        count, moved = len(self._estimates.workload.partitions), []
+        for home, index in [(load, index) for load in self._loads for index in load.partitions]:
+            near = self._by_rank[(2 * index + 1) * self._trainers // (2 * count)]
+            allowed = near.node.id in self._limits.partition_nodes and not near.features_on_disk
+            if allowed and self._share(near, index) > self._share(home, index):
+                near.partitions.append(index)
+                if near.fits():
+                    moved.append((home, index))
+                else:
+                    near.partitions.pop()
+        for home, index in moved:
+            home.partitions.remove(index)
+
+    def _share(self, load: NodeLoad, index: int) -> int:
+        """How much of a partition's seeds a node's trainers take, in 1 / (partitions * trainers) of a step."""
+        count, trainers = len(self._estimates.workload.partitions), self._trainers
+        if not load.ranks:
+            return 0
+        start, stop = load.ranks[0] * count, (load.ranks[-1] + 1) * count
+        return max(0, min(stop, (index + 1) * trainers) - max(start, index * trainers))
+
+    def _in_rank_order(self) -> list[NodeLoad]:
+        """A new node goes where a partition has lost its home, or else next to the node that has most of them."""
+        loads = sorted(
+            (load for load in self._loads if load.ranks),
+            key=lambda load: self._seniority.get(load.node.id, len(self._seniority)),
+        )
+        homeless, place = self._homeless(), {load.node.id: fmean(load.partitions) for load in loads if load.partitions}
+        fullest = sorted((load for load in loads if load.partitions), key=lambda load: -len(load.partitions))
+        beside, last = itertools.cycle([place[load.node.id] for load in fullest] or [0.0]), -1.0
+        for load in loads:
+            if not load.partitions and load.held and not load.held.trainers:
+                place[load.node.id] = homeless.pop(0) if homeless else next(beside)
+            last = place.setdefault(load.node.id, last)
+        return sorted(loads, key=lambda load: place[load.node.id])
+
+
+def _limits(
+    spec: JobSpec, nodes: Sequence[Node], held: Mapping[str, Held], shards: int, on_gpus: bool, barred: Collection[str]
+) -> TrainerLimits:
+    resources = spec.resources.model_copy(update={"device": "cuda" if on_gpus else "cpu"})
+    try:
+        limits = trainer_limits(spec.model_copy(update={"resources": resources}), nodes, shards)
+    except InputError as error:
+        wanted = counted(resources.trainers.min if resources.trainers else 1, "trainer")
+        raise NotYet(f"nodes for {wanted} and all partitions ({str(error).partition('. ')[0]})") from None
+    slots = {node_id: 0 if node_id in barred else count for node_id, count in limits.trainer_slots.items()}
+    for node_id, each in held.items():
+        slots[node_id] = max(slots.get(node_id, 0), each.trainers)
+    slots = {node_id: count for node_id, count in slots.items() if count}
+    cores = sum(max(1, int(node.free_cpus)) for node in nodes if node.id in slots)  # Barred ones do not count.
+    most = limits.most if on_gpus else min(limits.most, max(limits.least, cores))
+    return replace(limits, most=most, trainer_slots=slots, partition_nodes=limits.partition_nodes - set(barred))
+
+
+def _uncrowded(held: Mapping[str, Held], nodes: Sequence[Node], limits: TrainerLimits) -> Mapping[str, Held]:
+    """Let go of CPU trainers that share a core, as far as other nodes have cores to spare."""
+    cores = {node.id: max(1, int(node.free_cpus)) for node in nodes if node.id in limits.trainer_slots}
+    spare = sum(max(0, count - held.get(node_id, Held()).trainers) for node_id, count in cores.items())
+    kept = {}
+    for node_id, each in held.items():
+        surplus = min(spare, max(0, each.trainers - cores.get(node_id, each.trainers)))
+        kept[node_id], spare = replace(each, trainers=each.trainers - surplus), spare - surplus
+    return kept

@@ -1,0 +1,1 @@
+"""Estimate each worker's memory, and decide which workers may start."""

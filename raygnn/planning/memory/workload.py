@@ -1,0 +1,152 @@
+"""The sizes that memory depends on: the graph's, and a shard's. They come from a store, or from a few numbers."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from raygnn.graph.format.dimensions import Dimensions
+from raygnn.graph.format.manifest import Manifest
+from raygnn.graph.format.store_files import in_place
+from raygnn.sampling.schedule.steps import FanOut, Schedule, Step
+from raygnn.storage.folders import Location
+
+_SHARDS_SAMPLED = 3
+_GUESSED_IMBALANCE = 1.05
+
+
+@dataclass(frozen=True)
+class PartitionSize:
+    structure: int
+    features: int
+    nodes: tuple[int, ...] = ()
+    """By type, where that is known."""
+
+
+@dataclass(frozen=True)
+class ShardShape:
+    nodes: list[int]
+    """Within 0, 1, 2, ... hops of the seeds."""
+    edges: list[int]
+    """Into the nodes within 0, 1, ... hops."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    graph: Dimensions
+    partitions: list[PartitionSize]
+    targets: int
+    """Bytes of seeds and labels, which every node with trainers maps."""
+    training: ShardShape
+    evaluation: ShardShape
+    foreign_share: float
+    """Of a shard's nodes, those outside the partition that has most of them."""
+    at_uri: bool = False
+    """Whether every node copies its share of the store from a bucket."""
+    shards: int = 1
+
+    @cached_property
+    def structure(self) -> int:
+        return sum(size.structure for size in self.partitions)
+
+    @cached_property
+    def features(self) -> int:
+        return sum(size.features for size in self.partitions)
+
+
+def measure_workload(
+    store: Location, manifest: Manifest, schedule: Schedule, *, samples: bool = True, layerwise: bool = True
+) -> Workload:
+    """Sample a few of the job's own shards, and keep the largest sizes seen. For a store at a URI, guess them."""
+    targets, sizes = manifest.seed_files(), []
+    for index in range(manifest.partitions):
+        structure = sum(manifest.structure_files(index).values())
+        nodes = tuple(each.offsets[index + 1] - each.offsets[index] for each in manifest.node_types)
+        sizes.append(PartitionSize(structure, sum(manifest.partition_files(index).values()) - structure, nodes))
+    if not isinstance(store, Path) or not samples:
+        seeds = -(-min(schedule.batch_size, max(schedule.sizes.values())) // schedule.shards) * samples
+        seeds *= 2 + schedule.uniform_negatives + schedule.hard_negatives if manifest.targets.edges else 1
+        fan_outs = schedule.num_neighbors, schedule.eval_num_neighbors
+        guess = guess_workload(manifest.dimensions, manifest.partitions, seeds, fan_outs)
+        if not layerwise:
+            final = _guess_shape(manifest.dimensions, seeds + schedule.context, fan_outs[1], once_a_hop=True)
+            guess = replace(guess, evaluation=final)
+        return replace(
+            guess,
+            partitions=sizes,
+            targets=sum(targets.values()),
+            at_uri=not isinstance(store, Path),
+            shards=schedule.shards,
+        )
+
+    from raygnn.sampling.neighbors.sampler import Sampler
+    from raygnn.sampling.view import GraphView
+
+    files = in_place(store, manifest)
+    view = GraphView.of_files(files, manifest)
+    sampler = Sampler(view, files, schedule)
+    foreign = [0.0]
+
+    def largest(steps: Sequence[Step]) -> ShardShape:
+        nodes, edges = [], []
+        for turn, step in enumerate(steps):
+            shards = schedule.shards_of(step, 0, 1)
+            graph = sampler.shard(step, shards[turn * len(shards) // len(steps)]).subgraph
+            nodes.append([sum(ends) for ends in zip(*(each.hop_ends for each in graph.nodes), strict=True)])
+            per_type = [
+                each.indptr[graph.nodes[edge_type.target_type].hop_ends[:-1]]
+                for each, edge_type in zip(graph.edges, manifest.edge_types, strict=True)
+            ]
+            edges.append([int(sum(ends)) for ends in zip(*per_type, strict=True)])
+            owned = Counter[int]()
+            for node_type, each in enumerate(graph.nodes):
+                owned.update({owner: len(places) for owner, places in view.by_owner(each.n_id, node_type).items()})
+            foreign.append(1 - max(owned.values()) / owned.total())
+        return ShardShape(*([max(sizes) for sizes in zip(*rows, strict=True)] for rows in (nodes, edges)))
+
+    evaluation = largest([Step(split, 0, is_final=not layerwise) for split, size in schedule.sizes.items() if size])
+    training = largest([Step("train", 0, epoch) for epoch in range(_SHARDS_SAMPLED)]) if schedule.epochs else evaluation
+    return Workload(
+        manifest.dimensions, sizes, sum(targets.values()), training, evaluation, max(foreign), shards=schedule.shards
+    )
+
+
+def guess_workload(
+    graph: Dimensions, partitions: int, seeds_per_shard: int, fan_outs: Sequence[Sequence[FanOut]]
+) -> Workload:
+    """For a graph that is not there yet, as if its edges fell at random. Real graphs need less."""
+    id_bytes, share = 4 if graph.nodes < 2**31 else 8, min(1, _GUESSED_IMBALANCE / partitions)
+    structure = graph.edges * (id_bytes + graph.edge_bytes) + graph.nodes * (8 + 16 * _types_into_a_node(graph))
+    size = PartitionSize(int(structure * share), int(graph.nodes * graph.row_bytes * share))
+    training, evaluation = (_guess_shape(graph, seeds_per_shard, each) for each in fan_outs)
+    return Workload(
+        graph,
+        [size] * partitions,
+        max(graph.nodes * (id_bytes + 4), graph.seeds * 4 * id_bytes * (graph.seeds > graph.nodes)),
+        training,
+        evaluation,
+        1 - 1 / partitions,
+    )
+
+
+def _guess_shape(graph: Dimensions, seeds: int, fan_outs: Sequence[FanOut], *, once_a_hop: bool = False) -> ShardShape:
+    """A shard that makes predictions has a node `once_a_hop`, and any other has it once."""
+    frontier = float(seeds if graph.timed else min(seeds, graph.nodes))  # With times, nodes come more than once.
+    nodes, edges = [int(frontier)], [0]
+    for each in fan_outs:
+        # Edges lead to nodes of more than average degree, so a fan-out is taken to be reached.
+        counts = each if isinstance(each, list) else [each]
+        drawn = frontier * (graph.edges / graph.nodes if min(counts) < 0 else max(counts) * _types_into_a_node(graph))
+        had_nodes, had_edges = (0, 0) if once_a_hop else (nodes[-1], edges[-1])
+        drawn = drawn if graph.timed else min(drawn, graph.edges - had_edges)
+        frontier = drawn if graph.timed else (graph.nodes - had_nodes) * -math.expm1(-drawn / graph.nodes)
+        nodes.append(nodes[-1] + round(frontier))
+        edges.append(edges[-1] + round(drawn))
+    return ShardShape(nodes, edges[1:])
+
+
+def _types_into_a_node(graph: Dimensions) -> float:
+    """A node is taken to have no more types of in-edges than the average node has edges."""
+    return max(1, min(graph.edge_types / max(1, len(graph.node_types)), graph.edges / graph.nodes))

@@ -1,0 +1,1 @@
+"""Place trainers, samplers and partitions on nodes."""

@@ -1,0 +1,173 @@
+"""A plan: which actor goes on which node, with its steady and its start-up memory."""
+
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+from raygnn.planning.memory.admission import StartRequest, headroom, rehearse
+from raygnn.planning.memory.footprint import NODE_AGENT, Footprint, one_at_a_time
+from raygnn.planning.nodes import Node
+from raygnn.spec.errors import counted, listing
+from raygnn.spec.units import format_size
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """What a node gives up when memory is short, in the order of the first four fields."""
+
+    cache: int
+    """Bytes for each trainer."""
+    prefetch: int
+    samplers: int
+    """For each trainer."""
+    features_on_disk: bool = False
+    neighbours: bool = False
+    """Whether the node keeps a copy of the other partitions' edges. It has one only with memory to spare."""
+    device_cache: int = 0
+    """Bytes of features on each trainer's GPU."""
+    tables: int = 0
+    """Bytes of each trainer's memory for a pass over the whole graph. What is beyond them goes to disk.
+
+    Below 0, the pass takes smaller chunks by that much.
+    """
+
+
+@dataclass(frozen=True)
+class PlannedActor:
+    role: str
+    number: tuple[int, ...]
+    """A partition's index, a trainer's rank, or a sampler's trainer and its own index."""
+    footprint: Footprint
+
+    @property
+    def name(self) -> str:
+        return f"{self.role} {'.'.join(map(str, self.number))}".strip()
+
+    @property
+    def start(self) -> StartRequest:
+        return StartRequest(self.name, self.role, self.footprint)
+
+
+@dataclass(frozen=True)
+class NodePlan:
+    node: Node
+    budget: int
+    actors: list[PlannedActor]
+    object_store: int
+    copies: int
+    """Node-local files, where their folder is in memory."""
+    code: int
+    """Pages of libraries."""
+    data: int
+    """Pages of the store's files, counted once however many actors map them."""
+    tuning: Tuning
+    threads: int = 1
+
+    @property
+    def steady(self) -> int:
+        return NODE_AGENT + self.copies + self.object_store + sum(actor.footprint.steady for actor in self.actors)
+
+    @property
+    def peak(self) -> int:
+        return max(self.steady, NODE_AGENT + self.copies + self.starts[1])
+
+    @property
+    def mapped(self) -> int:
+        return self.code + self.data
+
+    @property
+    def least_budget(self) -> int:
+        """What the node needs at work, or to start its actors one at a time, whichever is more."""
+        starting = one_at_a_time(actor.footprint for actor in self.actors)
+        return self.code + max(self.steady + self.data, NODE_AGENT + self.copies + starting)
+
+    @property
+    def start_budget(self) -> int:
+        return self.budget - NODE_AGENT - self.copies - self.code
+
+    @cached_property
+    def starts(self) -> tuple[list[list[str]], int]:
+        return rehearse([actor.start for actor in self.actors], self.start_budget)
+
+    @property
+    def headroom(self) -> int:
+        return headroom([actor.start for actor in self.actors], self.start_budget)
+
+    def to_dict(self) -> dict[str, Any]:
+        sizes = {key: getattr(self, key) for key in ("budget", "steady", "peak", "mapped")}
+        actors = {actor.name: {"steady": actor.footprint.steady, "peak": actor.footprint.peak} for actor in self.actors}
+        return {
+            "name": self.node.name,
+            **sizes,
+            "actors": actors,
+            "starts": self.starts[0],
+            **asdict(self.tuning),
+        }
+
+    def numbers(self, role: str) -> list[int]:
+        return [actor.number[0] for actor in self.actors if actor.role == role]
+
+
+@dataclass(frozen=True)
+class Layout:
+    nodes: list[NodePlan]
+    shards: int
+    partitions: int
+    device: int
+    """Bytes on each trainer's GPU, or 0 on CPUs."""
+    problem: str | None = None
+    """Why the job does not fit. The nodes then show its smallest form."""
+    notes: list[str] = field(default_factory=list)
+    is_whole: bool = False
+    final_pass: bool = False
+
+    @cached_property
+    def trainers(self) -> int:
+        return sum(len(node.numbers("trainer")) for node in self.nodes)
+
+    def summary(self) -> str:
+        trainers = f"{counted(self.trainers, 'trainer')} on {'GPUs' if self.device else 'CPUs'}"
+        partitions = counted(self.partitions, "partition")
+        rest = f" and {partitions}" if self.is_whole else f", {partitions} and {counted(self.shards, 'shard')}"
+        return f"{trainers}{rest}, on {counted(len(self.nodes), 'node')}"
+
+    def describe(self) -> str:
+        lines = [self.summary()]
+        for node in self.nodes:
+            lines += ["", *_describe_node(node, self.device, self.is_whole, self.final_pass)]
+        return "\n".join([*lines, "", *self.notes, self.problem or "The job fits."])
+
+
+def _describe_node(plan: NodePlan, device: int, is_whole: bool, final_pass: bool) -> list[str]:
+    def row(name: str, steady: int, peak: str = "") -> str:
+        return f"  {name:<34}{format_size(steady):>9}{peak:>15}".rstrip()
+
+    lines = [
+        f"Node {plan.node.name}: budget {format_size(plan.budget)}",
+        f"  {'':<34}{'steady':>9}{'starting':>15}",
+    ]
+    for (role, footprint), same in groupby(plan.actors, lambda actor: (actor.role, actor.footprint)):
+        actors = list(same)
+        name = actors[0].name if len(actors) == 1 else f"{actors[0].name} to {actors[-1].name[len(role) + 1 :]}, each"
+        lines.append(row(name, footprint.steady, format_size(footprint.peak) + ("" if footprint.known else " or more")))
+    lines += [row("node agent", NODE_AGENT), row("object store", plan.object_store)]
+    lines += [row("files in a folder in memory", plan.copies)] if plan.copies else []
+    lines.append(
+        f"  steady {format_size(plan.steady)}, peak {format_size(plan.peak)}, and {format_size(plan.mapped)} "
+        f"of mapped files{' (features stay on disk)' if plan.tuning.features_on_disk else ''}"
+    )
+    if plan.numbers("trainer"):
+        tuning, on_gpu = plan.tuning, f", {format_size(device)} on its GPU" if device else ""
+        on_gpu += f" beside {format_size(tuning.device_cache)} of features" if tuning.device_cache else ""
+        has = f"{counted(tuning.samplers, 'sampler')}, prefetch {tuning.prefetch}, cache {format_size(tuning.cache)}"
+        if is_whole:
+            has = f"up to {format_size(tuning.tables)} of features and activations in memory and the rest on disk"
+            on_gpu = ", chunks that fit its GPU" if device else ""
+        lines.append(f"  each trainer: {has}, {counted(plan.threads, 'thread')}{on_gpu}")
+        if final_pass:
+            beyond = f" beyond {format_size(tuning.tables)} a trainer" * (tuning.tables > 0)
+            lines.append(f"  final pass, layer by layer: activations{beyond} go to disk")
+        lines += ["  the other partitions' edges are copied here"] * tuning.neighbours
+    waves = [listing(wave, 8) for wave in plan.starts[0]]
+    return [*lines, f"  order of starts: {'all at once' if len(waves) == 1 else '; then '.join(waves)}"]

@@ -1,0 +1,259 @@
+"""Packs a job's trainers, with their samplers, and its partitions onto nodes of any sizes."""
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+
+from raygnn.planning.memory.estimates import Estimates
+from raygnn.planning.nodes import LEAST_FREE_CPUS, Node
+from raygnn.planning.placement.layout import Layout, NodePlan, Tuning
+from raygnn.planning.placement.node_load import NodeLoad
+from raygnn.planning.placement.trainer_limits import TrainerLimits
+from raygnn.spec.errors import counted, listing
+from raygnn.spec.job import JobSpec
+from raygnn.spec.units import format_size, round_up
+
+
+def place(spec: JobSpec, nodes: Sequence[Node], limits: TrainerLimits, estimates: Estimates) -> Layout:
+    """`nodes[0]` is the driver's. Where the job does not fit, the layout's `problem` says why."""
+    fewest = None
+    for trainers in trainer_counts(limits.least, limits.most):
+        if (layout := pack(spec, nodes, limits, estimates, trainers)) is not None:
+            return layout
+        # Before trying every count, see whether any can fit. Fewer trainers would each need more for a final pass.
+        training = replace(estimates, final_pass=False)
+        fewest = fewest or (trainers > limits.least and pack(spec, nodes, limits, training, limits.least))
+        if not fewest:
+            break
+    packing = Packing(spec, nodes, limits, estimates, limits.least, force=True)
+    packing.pack(on_disk=True, partitions_first=False)
+    return packing.layout()
+
+
+def pack(
+    spec: JobSpec, nodes: Sequence[Node], limits: TrainerLimits, estimates: Estimates, trainers: int
+) -> Layout | None:
+    for on_disk, partitions_first in itertools.product((False, True), repeat=2):
+        packing = Packing(spec, nodes, limits, estimates, trainers)
+        if packing.pack(on_disk, partitions_first) and (layout := packing.layout()).problem is None:
+            return layout
+    return None
+
+
+class Packing:
+    """A greedy attempt. With `force`, what fits nowhere goes where there is most room, to show the shortfall."""
+
+    def __init__(
+        self,
+        spec: JobSpec,
+        nodes: Sequence[Node],
+        limits: TrainerLimits,
+        estimates: Estimates,
+        trainers: int,
+        force: bool = False,
+    ) -> None:
+        self._resources, self._limits, self._estimates = spec.resources, limits, estimates
+        self._trainers, self._force = trainers, force
+        alone = len(limits.partition_nodes | limits.trainer_slots.keys()) == 1
+        self._loads = [
+            NodeLoad(node, node.budget(spec.resources.memory_per_node), estimates, trainers, index == 0, alone)
+            for index, node in enumerate(nodes)
+        ]
+        for load in self._loads:
+            load.device_memory = spec.resources.device_memory
+        self._by_rank: list[NodeLoad] = []
+
+    def pack(self, on_disk: bool, partitions_first: bool) -> bool:
+        if partitions_first:
+            return self._add_partitions(on_disk) and self._add_trainers()
+        return self._add_trainers() and self._add_partitions(on_disk)
+
+    def layout(self) -> Layout:
+        """Its `problem` says where a node is short."""
+        loads = [load for load in self._loads if load.is_used]
+        sharing = Counter[str]()
+        for load in loads:
+            sharing[load.node.machine.key] += len(load.ranks)
+        plans, problems, concessions = [], [], dict[str, list[str]]()
+        for load in loads:
+            plan, wanted = load.tuned(self._resources)
+            plans.append(replace(plan, threads=_threads(plan, sharing[load.node.machine.key])))
+            if load.grows and (problem := load.problem(plan) or self._device_problem(load)):
+                problems.append(_memory_problem(plan) if problem == "memory" else problem)
+            for text in _given_up(wanted, plan.tuning):
+                concessions.setdefault(text, []).append(load.node.name)
+        notes = [
+            f"Memory is short on node{'s' * (len(names) > 1)} {listing(names, 4)}: {text}."
+            for text, names in concessions.items()
+        ]
+        if self._trainers < self._limits.most and not problems:
+            notes.append(f"Memory is short: {counted(self._trainers, 'trainer')} instead of {self._limits.most}.")
+        partitions = len(self._estimates.workload.partitions)
+        problem = f"The job does not fit: {problems[0]}." if problems else None
+        device, is_whole = self._estimates.device, self._estimates.whole is not None
+        notes, final_pass = [] if problems else notes, self._estimates.final_pass
+        return Layout(plans, self._limits.shards, partitions, device, problem, notes, is_whole, final_pass)
+
+    def _add_trainers(self) -> bool:
+        """GPU trainers fill a node before the next, for a faster all-reduce. CPU trainers spread over the cores."""
+        slots = self._limits.trainer_slots
+        candidates = [load for load in self._loads if load.node.id in slots]
+
+        def preference(load: NodeLoad) -> tuple[float, ...]:
+            if self._limits.on_gpus:
+                return not load.ranks, not load.partitions, -slots[load.node.id], -load.budget
+            cpus = max(load.node.free_cpus, LEAST_FREE_CPUS)
+            return bool(load.ranks), len(load.ranks) / cpus, not load.partitions, -cpus, not load.has_store
+
+        def force(load: NodeLoad) -> bool:
+            has_slot = len(load.ranks) < slots[load.node.id]
+            load.ranks += [0] * has_slot
+            return has_slot
+
+        queue, roomiest = _Queue(candidates, preference), _by_room(candidates)
+        for _ in range(self._trainers - sum(len(load.ranks) for load in self._loads)):
+            if not queue.offer(self._try_trainer) and not (self._force and roomiest.offer(force)):
+                return False
+        for load in self._in_rank_order():
+            first = len(self._by_rank)
+            load.ranks = list(range(first, first + len(load.ranks)))
+            self._by_rank += [load] * len(load.ranks)
+        return True
+
+    def _in_rank_order(self) -> list[NodeLoad]:
+        """Neighbouring ranks take neighbouring shards, so rank order should follow partition order."""
+        return sorted(self._loads, key=lambda load: load.partitions[:1])
+
+    def _homeless(self) -> list[int]:
+        placed = {index for load in self._loads for index in load.partitions}
+        return [index for index in range(len(self._estimates.workload.partitions)) if index not in placed]
+
+    def _try_trainer(self, load: NodeLoad) -> bool:
+        load.ranks.append(0)
+        if (
+            len(load.ranks) <= self._limits.trainer_slots[load.node.id]
+            and load.fits()
+            and not self._device_problem(load)
+        ):
+            return True
+        load.ranks.pop()
+        return False
+
+    def _add_partitions(self, on_disk: bool) -> bool:
+        """A partition goes to the trainer that takes most of its seeds, or else to the node with most room."""
+        candidates = [load for load in self._loads if load.node.id in self._limits.partition_nodes]
+        count = len(self._estimates.workload.partitions)
+        in_memory, from_disk, roomiest = (_by_room(candidates) for _ in range(3))
+
+        def force(index: int, load: NodeLoad) -> bool:
+            load.partitions.append(index)
+            load.features_on_disk = True
+            return True
+
+        for index in self._homeless():
+
+            def try_partition(load: NodeLoad, leave_on_disk: bool = False, index: int = index) -> bool:
+                before = load.features_on_disk
+                load.partitions.append(index)
+                load.features_on_disk |= leave_on_disk
+                if load.node.id in self._limits.partition_nodes and load.fits():
+                    return True
+                load.partitions.pop()
+                load.features_on_disk = before
+                return False
+
+            near = self._by_rank[(2 * index + 1) * self._trainers // (2 * count)] if self._by_rank else None
+            if (near and not near.features_on_disk and try_partition(near)) or in_memory.offer(try_partition):
+                continue
+            if on_disk and (
+                (near and try_partition(near, True)) or from_disk.offer(lambda load: try_partition(load, True))
+            ):
+                continue
+            if not (self._force and roomiest.offer(partial(force, index))):
+                return False
+        return True
+
+    def _device_problem(self, load: NodeLoad) -> str | None:
+        machine, needed, limit = load.node.machine, self._estimates.device, load.device_limit()
+        is_whole = self._estimates.whole is not None
+        if not load.ranks or limit is None:
+            return None
+        if is_whole or needed <= limit:
+            # Only a trainer knows the size of a user's model.
+            is_known = self._estimates.model.name is not None or self._estimates.measured is not None
+            return load.pass_budget().refusal() if is_known and (is_whole or self._estimates.final_pass) else None
+        remedy = "Use larger GPUs"
+        if machine.device_free is None or needed <= machine.device_free:
+            remedy = f"Raise resources.device_memory to {round_up(needed)}"
+        return (
+            f"a trainer on node {load.node.name} needs {format_size(needed)} on its GPU, and "
+            f"{format_size(limit)} is available. {remedy}"
+        )
+
+
+class _Queue:
+    """Nodes by preference, lowest first. One that turns an offer down is not asked again."""
+
+    def __init__(self, loads: list[NodeLoad], preference: Callable[[NodeLoad], tuple[float, ...]]) -> None:
+        self._loads, self._preference = loads, preference
+        self._heap: list[tuple[tuple[float, ...], int]] | None = None
+
+    def offer(self, take: Callable[[NodeLoad], bool]) -> bool:
+        if self._heap is None:
+            self._heap = sorted((self._preference(load), index) for index, load in enumerate(self._loads))
+        while self._heap:
+            index = heapq.heappop(self._heap)[1]
+            if take(self._loads[index]):
+                heapq.heappush(self._heap, (self._preference(self._loads[index]), index))
+                return True
+        return False
+
+
+def _by_room(loads: list[NodeLoad]) -> _Queue:
+    return _Queue(loads, lambda load: (-load.room(),))
+
+
+def trainer_counts(least: int, most: int) -> Iterator[int]:
+    """From `most` down to `least`, in steps of at most a tenth."""
+    while most >= least:
+        yield most
+        most = max(least, min(most - 1, int(0.9 * most))) if most > least else 0
+
+
+def _threads(plan: NodePlan, trainers_on_machine: int) -> int:
+    trainers = len(plan.numbers("trainer"))
+    if trainers == 0:
+        return 1
+    cores = min(int(plan.node.cpus) // trainers, plan.node.machine.cores // trainers_on_machine)
+    return max(1, cores - plan.tuning.samplers if cores > 3 else cores)
+
+
+def _memory_problem(plan: NodePlan) -> str:
+    sizes: dict[str, list[int]] = {}
+    for actor in plan.actors:
+        sizes.setdefault(actor.role, []).append(max(actor.footprint.steady, actor.footprint.peak))
+    parts = [
+        f"{counted(len(each), role)} of {'up to ' * (min(each) < max(each))}{format_size(max(each))}"
+        for role, each in sizes.items()
+        if role != "store"
+    ]
+    return (
+        f"node {plan.node.name} needs {format_size(plan.least_budget)} and has {format_size(plan.budget)} available. "
+        f"It would hold {', '.join(parts) or 'the store actor'}, and {format_size(plan.mapped)} of mapped files"
+    )
+
+
+def _given_up(wanted: Tuning, got: Tuning) -> Iterator[str]:
+    if got.cache < wanted.cache:
+        yield f"the cache is {format_size(got.cache)} a trainer instead of {format_size(wanted.cache)}"
+    if wanted.tables and got.tables < wanted.tables:
+        yield f"any activations beyond {format_size(got.tables)} a trainer go to disk"
+    if got.prefetch < wanted.prefetch:
+        yield f"prefetch is {got.prefetch} instead of {wanted.prefetch}"
+    if got.samplers < wanted.samplers:
+        yield f"a trainer has {counted(got.samplers, 'sampler')} instead of {wanted.samplers}"
+    if got.features_on_disk:
+        yield "features stay on disk"

@@ -1,0 +1,146 @@
+"""The planner's front: the number of partitions, the layout, and what would make a job fit that does not."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from raygnn.graph.format.dimensions import Dimensions
+from raygnn.planning.memory.estimates import Estimates, Measured, Whole
+from raygnn.planning.memory.model import ModelSize
+from raygnn.planning.memory.workload import Workload, guess_workload
+from raygnn.planning.nodes import Node, NotYet
+from raygnn.planning.placement.layout import Layout
+from raygnn.planning.placement.packing import pack, place
+from raygnn.planning.placement.trainer_limits import trainer_limits
+from raygnn.sampling.schedule.steps import FanOut
+from raygnn.spec.errors import InputError
+from raygnn.spec.graph import MOST_PARTITIONS
+from raygnn.spec.job import JobSpec
+from raygnn.spec.units import round_up
+
+WorkloadOf = Callable[[JobSpec, int], Workload]
+"""Takes a spec and its number of shards."""
+_MOST_PARTITIONS_PER_NODE = 4
+
+
+@dataclass(frozen=True)
+class Planner:
+    spec: JobSpec
+    measured: Callable[[Dimensions, bool], Measured | None] = lambda graph, on_gpus: None
+    shards: int | None = None
+    """Fixes the number, once a run has recorded it."""
+    layerwise: bool = False
+    """Whether the job predicts layer by layer. That is known once there is a store."""
+
+    def check_trainer_limits(self, nodes: Sequence[Node]) -> None:
+        """Refuse, before its graph is read, a job that these nodes' GPUs, CPUs or labels rule out."""
+        trainer_limits(self.spec, [node.idle() for node in nodes], self.shards)
+
+    def partitions(self, nodes: Sequence[Node], graph: Dimensions) -> int:
+        """One for each node that the job may come to have trainers on, or more to keep the features in memory.
+
+        What other jobs hold is left out, so that the same job on the same cluster gets the same store.
+        """
+        nodes = [node.idle() for node in nodes]
+        limits = trainer_limits(self.spec, nodes, self.shards)
+        allowed = min(limits.shards, self.spec.resources.trainers.max) if self.spec.resources.trainers else limits.most
+        grown = -(-limits.spread * allowed // limits.most)
+        most = min(MOST_PARTITIONS, _MOST_PARTITIONS_PER_NODE * len(limits.partition_nodes))
+        most = min(most, grown) if len(nodes) == 1 else most
+        if self.spec.training.is_whole:  # Each trainer owns a part of the graph.
+            grown, most = max(grown, limits.most), max(most, min(MOST_PARTITIONS, limits.most))
+        count, fitting = min(grown, most), []
+        while count <= most:
+            layout = self._place(nodes, guessing(graph, count))
+            if layout.problem is None and not any(node.tuning.features_on_disk for node in layout.nodes):
+                return count
+            fitting += [count] if layout.problem is None else []
+            count *= 2
+        return fitting[0] if fitting else min(most, max(limits.spread, len(limits.partition_nodes)))
+
+    def check_structure(self, nodes: Sequence[Node], graph: Dimensions, partitions: int) -> None:
+        """Refuse, before it is partitioned, a graph that would not fit with batches of one seed."""
+        nodes, workload_of = [node.idle() for node in nodes], guessing(graph, partitions)
+        one_seed = self.spec.training.model_copy(update={"batch_size": 1})
+        smallest = replace(self, spec=self.spec.model_copy(update={"training": one_seed}))
+        if not smallest._fits(nodes, workload_of):
+            raise InputError(str(self.layout(nodes, workload_of).problem))
+
+    def layout(self, nodes: Sequence[Node], workload_of: WorkloadOf) -> Layout:
+        """Raise `NotYet` if the job would fit but for other jobs. If it never would, `problem` has a remedy."""
+        layout = self._place(nodes, workload_of)
+        if layout.problem is None:
+            return layout
+        idle = [node.idle() for node in nodes]
+        if idle != list(nodes):
+            if (alone := self._place(idle, workload_of)).problem is None:
+                raise NotYet(f"memory that other jobs hold ({layout.problem.partition(': ')[2].split('. ')[0]})")
+            layout = alone
+        problem = f"{layout.problem} {self._remedy(idle, layout, workload_of)}".strip()
+        if self.measured(workload_of(self.spec, layout.shards).graph, layout.device > 0) is not None:
+            problem += " A trainer's size was measured in an earlier start; raygnn's cache folder keeps it."
+        return replace(layout, problem=problem)
+
+    def estimates(self, on_gpus: bool, workload: Workload) -> Estimates:
+        measured = self.measured(workload.graph, on_gpus)
+        model = ModelSize.of(self.spec, workload.graph, (measured.width, measured.parameters) if measured else None)
+        training = self.spec.training
+        whole = Whole(training.epochs > 0, training.remote_neighbors if training.epochs else "communicate")
+        if training.is_whole:
+            return Estimates(workload, model, on_gpus, measured, whole)
+        return Estimates(workload, model, on_gpus, measured, final_pass=self.layerwise)
+
+    def _place(self, nodes: Sequence[Node], workload_of: WorkloadOf) -> Layout:
+        limits = trainer_limits(self.spec, nodes, self.shards)
+        return place(self.spec, nodes, limits, self.estimates(limits.on_gpus, workload_of(self.spec, limits.shards)))
+
+    def _fits(self, nodes: Sequence[Node], workload_of: WorkloadOf) -> bool:
+        limits = trainer_limits(self.spec, nodes, self.shards)
+        estimates = self.estimates(limits.on_gpus, workload_of(self.spec, limits.shards))
+        return pack(self.spec, nodes, limits, estimates, limits.least) is not None
+
+    def _remedy(self, nodes: Sequence[Node], layout: Layout, workload_of: WorkloadOf) -> str:
+        """Offer only settings with which the job has been found to fit."""
+
+        def fits(section: str, key: str, value: object) -> bool:
+            changed = getattr(self.spec, section).model_copy(update={key: value})
+            planner = replace(self, spec=self.spec.model_copy(update={section: changed}))
+            return planner._fits(nodes, workload_of)
+
+        remedies = []
+        resources = self.spec.resources
+        if resources.memory_per_node and fits("resources", "memory_per_node", None):
+            cap = max(node.least_budget for node in layout.nodes)
+            while not fits("resources", "memory_per_node", round_up(cap)):
+                cap += cap // 10
+            remedies.append(f"resources.memory_per_node={round_up(cap)}")
+        batch_size = self.spec.training.batch_size // 2
+        if batch_size and fits("training", "batch_size", 1):
+            while not fits("training", "batch_size", batch_size):
+                batch_size //= 2
+            remedies.append(f"training.batch_size={batch_size}")
+        trainers = resources.trainers
+        if trainers and trainers.min > 1 and fits("resources", "trainers", trainers.model_copy(update={"min": 1})):
+            remedies.append("resources.trainers.min=1")
+        if layout.device and fits("resources", "device", "cpu"):
+            remedies.append("resources.device=cpu")
+        if layout.final_pass and replace(self, layerwise=False)._fits(nodes, workload_of):
+            remedies.append("task.inference=sampled")
+        if remedies:
+            return f"It would fit with {', or with '.join(remedies)}."
+        if any(node.least_budget > node.budget for node in layout.nodes):
+            also = ", and raise resources.memory_per_node" if resources.memory_per_node else ""
+            return f"No one setting makes it fit. Use larger nodes, or more with more graph.partitions{also}."
+        return ""
+
+
+def guessing(graph: Dimensions, partitions: int) -> WorkloadOf:
+    def workload_of(spec: JobSpec, shards: int) -> Workload:
+        seeds = 0 if spec.training.is_whole else -(-spec.training.batch_size // shards)
+        seeds *= 2 + spec.task.negatives.uniform * spec.task.is_link if spec.task.on_edges else 1
+        fan_outs: list[Sequence[FanOut]] = [
+            list(map(list, zip(*each.values(), strict=True))) if isinstance(each, dict) else each
+            for each in (spec.num_neighbors, spec.eval_num_neighbors)
+        ]
+        return replace(guess_workload(graph, partitions, seeds, fan_outs), shards=shards)
+
+    return workload_of

@@ -1,0 +1,88 @@
+"""How many trainers a job may have and where, going by CPUs, GPUs and labels alone."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from raygnn.planning.nodes import LEAST_FREE_CPUS, Node, NotYet
+from raygnn.spec.errors import InputError, counted, listing
+from raygnn.spec.job import JobSpec
+
+
+@dataclass(frozen=True)
+class TrainerLimits:
+    """What a cluster's CPUs, GPUs and labels allow, before memory is looked at."""
+
+    on_gpus: bool
+    least: int
+    most: int
+    shards: int
+    trainer_slots: dict[str, int]
+    """By node id."""
+    partition_nodes: set[str]
+
+    @property
+    def spread(self) -> int:
+        """Over how many nodes the trainers are likely to go."""
+        if not self.on_gpus:
+            return min(self.most, len(self.trainer_slots))
+        return min(len(self.trainer_slots), -(-self.most // max(self.trainer_slots.values())))
+
+
+def trainer_limits(spec: JobSpec, nodes: Sequence[Node], shards: int | None = None) -> TrainerLimits:
+    resources, placement = spec.resources, spec.resources.placement
+    for_trainers = _eligible(_eligible(nodes, "trainers", placement.trainers), "samplers", placement.samplers)
+    for_partitions = _eligible(nodes, "partitions", placement.partitions)
+    gpus = sum(node.gpus for node in for_trainers)
+    on_gpus = resources.device == "cuda" or (resources.device == "auto" and gpus > 0)
+    least = resources.trainers.min if resources.trainers else 1
+    if on_gpus and gpus == 0:
+        raise InputError("resources.device is cuda, but there is no GPU on a node with CPUs. Set it to auto or cpu")
+    if on_gpus and gpus < least:
+        raise InputError(
+            f"resources.trainers: {least} trainers need a GPU each, and the cluster has {gpus}. Ask for fewer, "
+            "or set resources.device to cpu"
+        )
+
+    per_node = resources.trainers.max if resources.trainers else 1
+    slots = {n.id: n.free_gpus if on_gpus else per_node for n in for_trainers if n.free_cpus >= LEAST_FREE_CPUS}
+    slots = {node: count for node, count in slots.items() if count}
+    homes = {node.id for node in for_partitions if node.free_cpus >= LEAST_FREE_CPUS}
+    if on_gpus and sum(slots.values()) < least:
+        raise NotYet(f"{counted(least, 'GPU')} with a free CPU beside it ({sum(slots.values())} of {gpus} are free)")
+    if not slots or not homes:
+        raise NotYet(f"a free CPU for the {'partitions' if slots else 'trainers'}")
+
+    allowed = resources.trainers.max if resources.trainers else sum(slots.values())
+    shards = shards or (allowed if spec.training.shards == "auto" else spec.training.shards)
+    cores = sum(max(1, int(node.free_cpus)) for node in for_trainers if node.id in slots)
+    most = min(allowed, shards, sum(slots.values()), allowed if on_gpus else max(least, cores))
+    return TrainerLimits(on_gpus, least, most, shards, slots, homes)
+
+
+def check_shards(spec: JobSpec, shards: int) -> None:
+    """Refuse to resume with more trainers than the run has shards."""
+    if spec.resources.trainers and spec.resources.trainers.min > shards:
+        raise InputError(
+            f"resources.trainers: {spec.resources.trainers.min} trainers cannot share the {counted(shards, 'shard')} "
+            "that this run began with. Ask for fewer"
+        )
+
+
+def lacking_trainers(spec: JobSpec, nodes: Sequence[Node]) -> tuple[int, int]:
+    """For a job that cannot start yet, return for how many trainers there is no CPU or GPU, and the GPUs of each."""
+    resources, placement = spec.resources, spec.resources.placement
+    nodes = [node for node in nodes if node.matches(placement.samplers | placement.trainers)]
+    on_gpus = resources.device == "cuda" or (resources.device == "auto" and any(node.gpus for node in nodes))
+    free = sum(node.free_gpus if on_gpus else int(node.free_cpus) for node in nodes)
+    return max(0, (resources.trainers.max if resources.trainers else 1) - free), int(on_gpus)
+
+
+def _eligible(nodes: Sequence[Node], role: str, selector: dict[str, str]) -> list[Node]:
+    matching = [node for node in nodes if node.matches(selector)]
+    if not matching:
+        found = sorted({f"{label}={node.labels.get(label, '(none)')}" for node in nodes for label in selector})
+        raise InputError(f"resources.placement.{role}: no node matches {selector}. The nodes have: {listing(found)}")
+    with_cpus = [node for node in matching if node.cpus >= LEAST_FREE_CPUS]
+    if not with_cpus:
+        raise InputError(f"No node that could take the {role} has a CPU in Ray. Start one with --num-cpus 1 or more")
+    return with_cpus

@@ -1,0 +1,125 @@
+"""What a run folder tells of a run that has finished, is under way, or has crashed."""
+
+import json
+import time
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import yaml
+
+from raygnn.runs.folder.run_folder import SPEC, read_result
+from raygnn.storage.folders import Location
+from raygnn.storage.locations import open_folder
+from raygnn.telemetry.event_file import EVENTS
+from raygnn.telemetry.events import Event
+
+_SILENT_S = 120
+
+
+@dataclass(frozen=True)
+class Record:
+    location: Location
+    result: dict[str, Any]
+    spec: dict[str, Any]
+    events: list[Event]
+    damaged: list[int]
+    """Whole lines that are no events."""
+
+    @classmethod
+    def read(cls, location: Location) -> "Record":
+        """A run that has only just begun has neither a spec nor events yet."""
+        result, folder, spec, lines = read_result(location), open_folder(location), None, [b""]
+        with folder.first_contact():
+            with suppress(FileNotFoundError, yaml.YAMLError):
+                spec = yaml.safe_load(folder.read(SPEC))
+            with suppress(FileNotFoundError):
+                lines = folder.read(EVENTS).split(b"\n")
+        events = [_parsed(line) for line in lines]
+        damaged = [at for at, event in enumerate(events[:-1], 1) if event is None and lines[at - 1].strip()]
+        return cls(location, result, spec if isinstance(spec, dict) else {}, list(filter(None, events)), damaged)
+
+    @property
+    def name(self) -> str:
+        return str(self.spec.get("name", "run"))
+
+    @property
+    def status(self) -> str:
+        """A killed driver cannot say so."""
+        status, silent_s = (
+            self.result["status"],
+            time.time() - (self.events[-1]["time"] if self.events else time.time()),
+        )
+        if status == "running" and silent_s > _SILENT_S:
+            return f"silent for {silent_s / 60:.0f} minutes, so its driver has probably died"
+        return ": ".join([str(status), *str(self.result.get("error") or "").strip().splitlines()[-1:]])
+
+    def setting(self, key: str) -> Any:
+        value: Any = self.spec
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        return value
+
+    def all(self, *kinds: str) -> list[Event]:
+        return [event for event in self.events if event["event"] in kinds]
+
+    def last(self, kind: str) -> Event:
+        return next((event for event in reversed(self.events) if event["event"] == kind), {})
+
+    @cached_property
+    def steps(self) -> list[Event]:
+        return _progress_of(self.all("step", "resumed", "rolled_back"), "step")
+
+    @cached_property
+    def epochs(self) -> list[Event]:
+        return _progress_of(self.all("epoch", "step"), "epoch")
+
+    @cached_property
+    def nodes(self) -> dict[str, dict[str, Any]]:
+        """By id, each as it was last planned."""
+        return {node["id"]: node for event in self.all("planned") for node in event["nodes"]}
+
+    def node_name(self, node_id: str) -> str:
+        return str(self.nodes.get(node_id, {}).get("name", node_id[:6]))
+
+    @cached_property
+    def stages(self) -> dict[str, float]:
+        """The seconds since the run was last started or resumed. An epoch under way counts as training."""
+        start = self.last("run_started").get("time")
+        if start is None:
+            return {}
+        events, end = [event for event in self.events if event["time"] >= start], self.events[-1]["time"]
+        planned, training, predicting = (
+            next((event["time"] for event in events if event["event"] == kind), end)
+            for kind in ("planned", "training_started", "trained")
+        )
+        validation = sum(event["val_s"] for event in events if event["event"] == "epoch")
+        return {
+            "the store and the cluster": planned - start,
+            "starting actors": training - planned,
+            "training": max(0, predicting - training - validation),
+            "validation": validation,
+            "predicting": end - predicting,
+        }
+
+
+def _parsed(line: bytes) -> Event | None:
+    with suppress(ValueError):
+        event = json.loads(line)
+        if isinstance(event, dict) and "event" in event and isinstance(event.get("time"), float | int):
+            return event
+    return None
+
+
+def _progress_of(events: Iterable[Event], kind: str) -> list[Event]:
+    """Those of one kind, without what the run has gone back on. The others tell where it stood."""
+    kept: list[Event] = []
+    for event in events:
+        undone_from = event[kind] + (event["event"] in ("resumed", "rolled_back"))
+        while kept and kept[-1][kind] >= undone_from:
+            kept.pop()
+        if event["event"] == kind:
+            kept.append(event)
+    return kept

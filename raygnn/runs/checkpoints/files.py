@@ -1,0 +1,198 @@
+"""A run's checkpoints: each appears whole or not at all, and is checked before it is used."""
+
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from raygnn.graph.format.manifest import Manifest
+from raygnn.spec.errors import Fault, InputError
+from raygnn.storage import records
+from raygnn.storage.atomic import draft_in
+from raygnn.storage.folders import Folder, LocalFolder
+from raygnn.storage.npy import NpyAppender, map_array, read_header
+
+CHECKPOINT_FORMAT, CHECKPOINT_VERSION = "raygnn-checkpoint", 2
+RECORD, STATE = "checkpoint.json", "trainer.safetensors"
+_NAME = re.compile(r"(\d+)-step-\d+")
+_OWN_FILE = re.compile(r"\.?(checkpoint\.json|trainer\.safetensors|learned-\d+-\d+\.npy)(\.draft)?")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    step: int
+    history: dict[str, Any]
+    """JSON values. Floats come back exactly, NaN and the infinities too."""
+    state: bytes
+    name: str = field(default="", compare=False)
+    """Of its folder, once it has one."""
+    assignment: str | None = field(default=None, compare=False)
+    """The store's, as `Manifest.assignment` gives it. Version 1 has none."""
+    table_rows: Mapping[str, int] = field(default_factory=dict, compare=False)
+
+    def fits(self, manifest: Manifest) -> bool:
+        """Tell whether the store has each node in the place where the checkpoint's tables have its row."""
+        sizes = {
+            table_file(partition, index): each.offsets[partition + 1] - each.offsets[partition]
+            for index, each in enumerate(manifest.node_types)
+            for partition in range(manifest.partitions)
+        }
+        is_same = self.assignment in (None, manifest.assignment) and self.table_rows.items() <= sizes.items()
+        return is_same or not self.table_rows
+
+
+def table_file(partition: int, node_type: int) -> str:
+    return f"learned-{partition}-{node_type}.npy"
+
+
+Tables = Mapping[str, Callable[[], Iterator[np.ndarray]]]
+"""Arrays that are too large to hold, by their files' names. Each comes in blocks of rows."""
+
+
+class _Damaged(Exception):
+    pass
+
+
+class Checkpoints:
+    def __init__(
+        self,
+        folder: Folder,
+        keep: int,
+        say: Callable[[str], None],
+        confirm: Callable[[], None] = lambda: None,
+        assignment: str | None = None,
+    ) -> None:
+        """`confirm` is called before each change to the folder, and raises to forbid it."""
+        assert keep >= 1
+        self._folder, self._keep, self._say, self._confirm = folder, keep, say, confirm
+        self._assignment = assignment
+
+    def latest(self) -> Checkpoint | None:
+        """Return the newest one that is whole."""
+        damaged = False
+        for _, name in self._newest_first():
+            try:
+                if (checkpoint := self._read(name)) is not None:
+                    return checkpoint
+            except _Damaged as problem:
+                self._say(f"Warning: skipping the damaged checkpoint {self._folder / name}: {problem}")
+                damaged = True
+        if damaged:
+            self._say(f"Warning: no checkpoint in {self._folder} is whole")
+        return None
+
+    def write(self, checkpoint: Checkpoint, tables: Tables | None = None) -> str:
+        """Return the new checkpoint's name. After an `OSError` the earlier ones are as they were."""
+        earlier = self._newest_first()
+        name = f"{earlier[0][0] + 1 if earlier else 1:06}-step-{checkpoint.step}"
+        try:
+            hashes = {file: self._write_table(f"{name}/{file}", blocks()) for file, blocks in (tables or {}).items()}
+            values = {
+                "format": CHECKPOINT_FORMAT,
+                "version": CHECKPOINT_VERSION,
+                "step": checkpoint.step,
+                "history": checkpoint.history,
+                "assignment": self._assignment,
+                "files": {STATE: xxhash.xxh3_128_hexdigest(checkpoint.state), **hashes},
+            }
+            record = json.dumps({**values, "checksum": _checksum(values)}).encode() + b"\n"
+            for file, data in ((STATE, checkpoint.state), (RECORD, record)):
+                self._confirm()
+                self._folder.write(f"{name}/{file}", data)
+        except (OSError, Fault):
+            with suppress(OSError):
+                self._delete(name)
+            raise
+        try:
+            self._prune([name for _, name in earlier])
+        except OSError as error:
+            self._say(f"Warning: could not remove old checkpoints from {self._folder}: {error}")
+        return name
+
+    def clear(self) -> None:
+        for _, name in reversed(self._newest_first()):
+            self._delete(name)
+
+    @contextmanager
+    def table(self, name: str, file: str) -> Iterator[Callable[[], np.ndarray]]:
+        """Yield the function that maps one of a checkpoint's tables."""
+        with (self._folder / name).fetched([file]) as folder:
+            yield partial(map_array, folder / file)
+
+    def _write_table(self, name: str, blocks: Iterator[np.ndarray]) -> str:
+        with draft_in(self._folder.drafts) as draft:
+            first = next(blocks)
+            table = NpyAppender(draft / "table", first.dtype, first.shape[1:])
+            for block in chain([first], blocks):
+                table.append(block)
+            digest = LocalFolder(draft).checksum("table")
+            self._confirm()
+            self._folder.take(name, table.path)
+        return digest
+
+    def _newest_first(self) -> list[tuple[int, str]]:
+        matches = filter(None, map(_NAME.fullmatch, self._folder.names()))
+        return sorted(((int(match[1]), match[0]) for match in matches), reverse=True)
+
+    def _read(self, name: str) -> Checkpoint | None:
+        """Return None for a write that never finished."""
+        folder = self._folder / name
+        try:
+            values = records.decode(folder.read(RECORD), CHECKPOINT_FORMAT) or {}
+        except FileNotFoundError:
+            return None
+        checksum, version = values.pop("checksum", None), values.get("version")
+        # A record that differs from one of ours in the version alone has had that digit changed.
+        versions = [
+            each for each in range(1, CHECKPOINT_VERSION + 1) if checksum == _checksum(values | {"version": each})
+        ]
+        if not versions and isinstance(version, int) and version > CHECKPOINT_VERSION:
+            records.check_version(folder, values, CHECKPOINT_VERSION)
+        if version not in versions:
+            raise _Damaged(f"{RECORD} does not match its checksum")
+        file = STATE
+        try:
+            state = folder.read(STATE)
+            for file, expected in values["files"].items():
+                if (xxhash.xxh3_128_hexdigest(state) if file == STATE else folder.checksum(file)) != expected:
+                    raise _Damaged(f"{file} does not match its checksum")
+        except FileNotFoundError:
+            raise _Damaged(f"{file} is missing") from None
+        rows = {file: _count_rows(folder, file) for file in values["files"] if file != STATE}
+        return Checkpoint(values["step"], values["history"], state, name, values.get("assignment"), rows)
+
+    def _prune(self, earlier: list[str]) -> None:
+        kept = 1
+        for name in earlier:
+            if kept < self._keep and self._is_whole(name):
+                kept += 1
+            else:
+                self._delete(name)
+
+    def _is_whole(self, name: str) -> bool:
+        try:
+            return self._read(name) is not None
+        except (_Damaged, InputError):
+            return False
+
+    def _delete(self, name: str) -> None:
+        self._confirm()
+        self._folder.delete(f"{name}/{RECORD}")  # First, so that a kill leaves it unfinished and not damaged.
+        for file in filter(_OWN_FILE.fullmatch, (self._folder / name).names()):
+            self._folder.delete(f"{name}/{file}")
+
+
+def _count_rows(folder: Folder, file: str) -> int:
+    with folder.open(file) as opened:
+        return read_header(opened)[0][0]
+
+
+def _checksum(values: Mapping[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(values).encode())

@@ -1,0 +1,113 @@
+"""Decides when a checkpoint is due, and writes it on a thread of its own, so that training goes on."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from raygnn.runs.checkpoints.files import Checkpoint, Checkpoints, Tables
+from raygnn.runs.history import History
+from raygnn.spec.errors import Fault, RunError
+from raygnn.spec.job import Checkpointing
+from raygnn.telemetry.clock import Clock
+from raygnn.telemetry.events import EventLog
+
+_WRITE_PATIENCE_S, _FLUSH_PERIOD_S = 600, 0.1
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    history: History
+    state: bytes
+    name: str = ""
+    """Of the checkpoint, if it is known to have been written."""
+
+
+class Saver:
+    """Where checkpoints come faster than they can be written, only the newest waits."""
+
+    def __init__(
+        self,
+        checkpoints: Checkpoints,
+        settings: Checkpointing,
+        events: EventLog,
+        resumed: Checkpoint | None,
+        clock: Clock,
+    ) -> None:
+        self.checkpoints, self._settings, self._events, self._clock = checkpoints, settings, events, clock
+        self.latest = Snapshot(History.from_dict(resumed.history), resumed.state, resumed.name) if resumed else None
+        """What the run falls back on if every trainer is lost. It need not have been written, unless it has tables."""
+        self.written = self.latest.history if self.latest else History()
+        self._asked_at = self._block_at = self._clock.now()
+        self._waiting: tuple[History, Callable[[], bytes], Tables | None] | None = None
+        self._lock, self._idle = threading.Lock(), threading.Event()
+        self._idle.set()
+
+    def is_due(self, step: int | None) -> bool:
+        """Tell whether to save after a step, which has a number if it learns. A yes starts the clock again."""
+        every_steps = self._settings.every_steps
+        counted = step is not None and every_steps is not None and step % every_steps == 0
+        if due := counted or self._clock.now() - self._asked_at >= self._settings.every_s:
+            self._asked_at = self._clock.now()
+        return due
+
+    def hurry(self) -> None:
+        """Make a checkpoint due after the next step."""
+        self._asked_at = -math.inf
+
+    def save(self, history: History, state: bytes, tables: Tables | None = None) -> None:
+        self.latest = self.latest if tables else Snapshot(history.savable(), state)
+        self.save_later(history, lambda: state, tables)
+
+    def save_later(self, history: History, fetch: Callable[[], bytes], tables: Tables | None = None) -> None:
+        with self._lock:
+            self._waiting = history.savable(), fetch, tables
+            if self._idle.is_set():
+                self._idle.clear()
+                self._clock.spawn(self._work, "raygnn-checkpoints")
+
+    def flush(self, meanwhile: Callable[[], None] = lambda: None) -> bool:
+        """Tell whether all is written. A write may take as long as it needs, while blocks of its tables keep coming."""
+        began = self._clock.now()
+        while not self._clock.wait(self._idle, _FLUSH_PERIOD_S):
+            meanwhile()
+            if self._clock.now() - max(began, self._block_at) > _WRITE_PATIENCE_S:
+                self._events.say(
+                    f"Waited {_WRITE_PATIENCE_S} s for a checkpoint to be written. The one before it stands."
+                )
+                return False
+        return True
+
+    def _work(self) -> None:
+        while True:
+            with self._lock:
+                waiting, self._waiting = self._waiting, None
+                if waiting is None:
+                    self._idle.set()
+                    return
+            self._write(*waiting)
+
+    def _write(self, history: History, fetch: Callable[[], bytes], tables: Tables | None) -> None:
+        def noted(blocks: Callable[[], Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
+            for block in blocks():
+                self._block_at = self._clock.now()
+                yield block
+
+        try:
+            state = fetch()
+            if not tables and (self.latest is None or history.position > self.latest.history.position):
+                self.latest = Snapshot(history, state)
+            if history.position > self.written.position:
+                streams = {file: partial(noted, blocks) for file, blocks in (tables or {}).items()}
+                name = self.checkpoints.write(Checkpoint(history.steps, history.to_dict(), state), streams)
+                self.written, self.latest = history, Snapshot(history, state, name) if tables else self.latest
+                self._events.emit("checkpoint", step=history.steps, name=name)
+        except Fault:
+            return  # Its trainer or a partition is lost, which the controller will find.
+        except (OSError, RunError) as error:
+            self._events.say(
+                f"Could not write the checkpoint of step {history.steps}, so the one before it stands: {error}"
+            )

@@ -1,0 +1,100 @@
+"""What a job does about the run that it finds in its output."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from raygnn.runs.checkpoints.files import Checkpoint
+from raygnn.spec.defaults.first_release import DEFAULTS
+from raygnn.spec.errors import InputError, counted
+
+INPUT, CODE, SOURCES = "the input graph", "the model's code or weights", "the model's source files"
+FUNCTIONS = "the model's functions"
+EPOCHS, SHARDS, PARTITIONS = "training.epochs", "training.shards", "graph.partitions"
+_UNSET = "not set"
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What tells one job from another."""
+
+    keys: Mapping[str, Any]
+    """JSON values by dotted key. A key that is left out has the value that raygnn behaved as before it had the key."""
+    auto: Mapping[str, Any] = field(default_factory=dict)
+    """What `auto` stands for, where that is known."""
+    builder: int = 0
+    """The revision that built the run's store."""
+    defaults: int = DEFAULTS
+    """The revision of the defaults that the run began under."""
+    unknown: frozenset[str] = frozenset()
+    """Keys that an old record cannot be compared on."""
+    earlier_forms: Mapping[str, Callable[[Any], bool]] = field(default_factory=dict, compare=False)
+    """For keys that may have been recorded in another form: a test of whether such a value is this job's."""
+
+    def changes_from(self, recorded: "Identity") -> dict[str, str]:
+        """Describe each key in which this job differs from an earlier one."""
+        changes = {}
+        for key in (key for key in {**self.keys, **recorded.keys} if key not in recorded.unknown):
+            was, now = recorded.keys.get(key, _UNSET), self.keys.get(key, _UNSET)
+            meanings = [each.auto[key] for each in (recorded, self) if now == "auto" and key in each.auto]
+            if was not in (now, *meanings) and not (key in self.earlier_forms and self.earlier_forms[key](was)):
+                changes[key] = key if key.startswith("the ") or key in self.earlier_forms else _change(key, was, now)
+        return changes
+
+
+@dataclass(frozen=True)
+class ResumeDecision:
+    """By default the job starts afresh."""
+
+    finished: bool = False
+    resumes: Identity | None = None
+    checkpoint: Checkpoint | None = None
+
+
+def evaluator(
+    place: object,
+    status: str,
+    earlier: Identity,
+    identity: Identity,
+    latest: Callable[[], Checkpoint | None],
+    *,
+    overwrite: bool,
+) -> ResumeDecision:
+    """`status` is the earlier run's. Raise if starting would destroy work that the user has not given up."""
+    recorded, job, changes = earlier.keys, identity.keys, identity.changes_from(earlier)
+    if status != "succeeded" or job[EPOCHS] > recorded[EPOCHS]:  # A run that goes on settles what the job leaves open.
+        changes = {key: text for key, text in changes.items() if key not in (SHARDS, PARTITIONS) or job[key] != "auto"}
+    if status == "succeeded":
+        if overwrite or not changes:
+            return ResumeDecision(finished=not overwrite)
+        held = "a finished run"
+        if changes.keys() == {EPOCHS} and job[EPOCHS] > recorded[EPOCHS]:
+            if (checkpoint := latest()) is not None:
+                return ResumeDecision(resumes=earlier, checkpoint=checkpoint)
+            changes[EPOCHS] += ", and has no checkpoint to go on from"
+    else:
+        if (overwrite and changes.keys() - {EPOCHS}) or (checkpoint := latest()) is None:
+            return ResumeDecision()
+        held = "the checkpoints of an unfinished run"
+        begun = len(checkpoint.history["epochs"]) + (checkpoint.history["done"] > 0)
+        if EPOCHS in changes and job[EPOCHS] < begun:
+            changes[EPOCHS] = f"{EPOCHS} (was {recorded[EPOCHS]}, now {job[EPOCHS]}; {counted(begun, 'epoch')} begun)"
+        else:
+            changes.pop(EPOCHS, None)
+        if not changes:
+            return ResumeDecision(resumes=earlier, checkpoint=checkpoint)
+        if overwrite:
+            return ResumeDecision()
+    raise InputError(
+        f"output: {place} holds {held} of another job, which differs in {', '.join(changes.values())}. "
+        "Choose another output, or pass --overwrite (overwrite=True in Python)"
+    )
+
+
+def _change(key: str, was: Any, now: Any) -> str:
+    return f"{key} (was {_shown(was)}, now {_shown(now)})"
+
+
+def _shown(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,229 @@
+"""The run folder: what it holds, and when a job may write to it. `docs/formats.md` describes the format."""
+
+import json
+import os
+import re
+import time
+import uuid
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+
+from raygnn.models.config import TYPED_MODEL
+from raygnn.runs.checkpoints.files import Checkpoint, Checkpoints
+from raygnn.runs.folder.output_folder import OutputFolder
+from raygnn.runs.folder.result_file import (
+    RESULT,
+    RUN_FORMAT,
+    RUN_VERSION,
+    load_result,
+    recorded_files,
+    recorded_identity,
+)
+from raygnn.runs.folder.resuming import Identity, ResumeDecision, evaluator
+from raygnn.spec.errors import InputError, RunError, listing
+from raygnn.storage import records, replacement
+from raygnn.storage.atomic import draft_in
+from raygnn.storage.failures import giving_up
+from raygnn.storage.folders import LocalFolder, Location
+from raygnn.storage.locations import open_folder
+from raygnn.telemetry.event_file import EVENTS, EventFile
+from raygnn.telemetry.events import EventLog
+
+SPEC, PREDICTIONS, MODEL, CHECKPOINTS = "spec.yaml", "predictions", "model", "checkpoints"
+WEIGHTS, MODEL_SETTINGS, REPORT = "model.safetensors", "model.json", "report.html"
+
+_FIRST_TYPED_MODEL = "raygnn.learning.typed:TypedGNN"
+"""How version 1 of model.json names `raygnn.TypedGNN`."""
+
+
+def new_run_path(name: str) -> Path:
+    stem = re.sub(r"[^\w.-]+", "-", name).strip(".-")[:48] or "run"
+    return Path.home() / "raygnn_runs" / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+
+
+def check_output(location: Location, key: str) -> None:
+    """Refuse, before any work is done, a place where results could not be written or would not last."""
+    if isinstance(location, str):
+        folder = open_folder(location)
+        with folder.first_contact(key):
+            folder.names()
+        return
+    if "/runtime_resources/working_dir_files/" in f"{location}/":
+        raise InputError(
+            f"{key}: {location} is inside the submitted job's working folder, which Ray deletes. Give a URI, or "
+            "an absolute path on the node where the job's driver runs"
+        )
+    nearest = next(path for path in (location, *location.parents) if os.path.lexists(path))
+    if not nearest.is_dir():
+        raise InputError(f"{key}: {nearest} is not a folder. Choose another place")
+    if not os.access(nearest, os.W_OK | os.X_OK):
+        raise InputError(f"{key}: {nearest} is not writable. Choose another place")
+
+
+def read_result(location: Location) -> dict[str, Any]:
+    """A run that was killed while its finished results were being moved into place is completed first."""
+    folder = open_folder(location)
+    with folder.first_contact():
+        result = load_result(folder)
+        if result.get("status") == "succeeded" or replacement.JOURNAL not in folder.names():
+            return result
+        with suppress(OSError, InputError, RunError), OutputFolder(location, EventLog(lambda _: None)) as held:
+            held.recover()
+        return load_result(folder)
+
+
+def read_model_settings(location: Location, *needed: str) -> dict[str, Any]:
+    saved = open_folder(location) / MODEL
+    with saved.first_contact():
+        text = saved.read(MODEL_SETTINGS)
+    settings = None
+    with suppress(ValueError):
+        settings = json.loads(text)
+    if isinstance(settings, dict):
+        records.check_version(saved / MODEL_SETTINGS, {"version": 1} | settings, RUN_VERSION)
+        if settings.get("import") == _FIRST_TYPED_MODEL:
+            settings["import"] = TYPED_MODEL
+        if set(needed) <= settings.keys():
+            return settings
+    raise InputError(f"{saved / MODEL_SETTINGS} is damaged. Restore it, or run the job again with --overwrite")
+
+
+class RunFolder(OutputFolder):
+    """One job's hold on its output. Entering looks at what is there, and nothing is changed before `claim`."""
+
+    def __init__(
+        self,
+        location: Location,
+        job: Identity,
+        *,
+        overwrite: bool,
+        events: EventLog,
+        model_files: Mapping[str, bytes] | None = None,
+    ) -> None:
+        """`model_files` are saved beside the weights, by name."""
+        super().__init__(location, events)
+        self._identity, self._overwrite, self._verdict = job, overwrite, ResumeDecision()
+        self._event_file: EventFile | None = None
+        self._model_files = model_files or {}
+        self._files: list[str] = []
+
+    def __enter__(self) -> Self:
+        check_output(self.location, "output")
+        try:
+            if self._names() or (isinstance(self.location, Path) and self.location.exists()):
+                self._verdict = self._lock_and_decide()
+        except BaseException:
+            self._closing.close()
+            raise
+        return self
+
+    @property
+    def finished(self) -> bool:
+        """Whether this job has already succeeded here, and is not to be run again."""
+        return self._verdict.finished
+
+    @property
+    def resumes(self) -> Identity | None:
+        """The identity of the run that this job continues, if it does."""
+        return self._verdict.resumes
+
+    @property
+    def checkpoint(self) -> Checkpoint | None:
+        return self._verdict.checkpoint
+
+    @property
+    def predictions(self) -> Location:
+        """A hidden folder, from which the files are moved into place when all are whole."""
+        return (self._staged / PREDICTIONS).location
+
+    def start_afresh(self, reason: str) -> None:
+        """Give up the checkpoint, if the user has allowed that. `reason` says why it cannot be used."""
+        if not self._overwrite:
+            raise InputError(f"output: {reason}, or pass --overwrite (overwrite=True in Python) to start afresh")
+        self._verdict = ResumeDecision()
+
+    def claim(self, spec: Mapping[str, Any], identity: Identity) -> None:
+        """Begin to write. `spec` has every default filled in, and `identity` is the job with no `auto` left."""
+        assert not self.finished
+        if self._hold is None and self._lock_and_decide() != ResumeDecision():
+            raise InputError(f"output: another run of this job has just used {self._folder}. Run the command again")
+        replacement.check_links(self._folder, [*self._files, f"{MODEL}/{WEIGHTS}"])
+        self._identity = identity
+        self.confirm()
+        if self.resumes is None:  # First, or a kill could leave another job's checkpoints under this one's name.
+            self.checkpoints(keep=1).clear()
+        self.write_result("running")
+        for name in (REPORT,) if self.resumes else (REPORT, EVENTS):
+            self._folder.delete(name)
+        self._folder.write(SPEC, yaml.safe_dump(dict(spec), sort_keys=False, allow_unicode=True).encode())
+        self._event_file = EventFile(self._folder, self._events, self.confirm)
+        self._closing.callback(self._event_file.close)
+
+    def checkpoints(self, keep: int, assignment: str | None = None) -> Checkpoints:
+        return Checkpoints(self._folder / CHECKPOINTS, keep, self._events.say, self.sync, assignment)
+
+    def write_result(self, status: str, **fields: Any) -> None:
+        """Record a run that has not succeeded."""
+        self.confirm()
+        self._folder.write(RESULT, self._result(status, fields, self._files))
+
+    def succeed(self, **fields: Any) -> None:
+        """Put the new model, predictions and result in the place of the earlier ones, as one step."""
+        with giving_up(f"Could not put the results in {self._folder}"):
+            files = replacement.staged_files(self._staged)
+            replacement.check_names(self._folder, files, self._files)
+            self._files = sorted({*self._files, *files})  # for the record of a failure or an interrupt on the way
+            self._commit(RESULT, self._result("succeeded", fields, files), self._files)
+
+    def write_model(
+        self, weights: bytes, settings: Mapping[str, Any], add: Callable[[Path], None] | None = None
+    ) -> None:
+        """The model stays hidden until the run succeeds. `add` puts further files in its draft."""
+        record = records.encode({"version": RUN_VERSION, **settings})
+        with giving_up(f"Could not write the model to {self._folder}"), draft_in(self._folder.drafts) as draft:
+            self.confirm()
+            if add is not None:
+                add(draft)
+            for name, data in {**self._model_files, WEIGHTS: weights, MODEL_SETTINGS: record}.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).write_bytes(data)
+            for name in LocalFolder(draft).sizes():
+                self._staged.take(f"{MODEL}/{name}", draft / name)
+
+    def sync(self) -> None:
+        """Bring the folder's events up to date."""
+        self.confirm()
+        if self._event_file is not None:
+            self._event_file.sync()
+
+    def _result(self, status: str, fields: Mapping[str, Any], files: list[str]) -> bytes:
+        header, identity = {"format": RUN_FORMAT, "version": RUN_VERSION, "status": status}, self._identity
+        recorded = {"identity": identity.keys, "auto": identity.auto, "builder": identity.builder}
+        return records.encode({**header, **fields, **recorded, "defaults": identity.defaults, "files": files})
+
+    def _lock_and_decide(self) -> ResumeDecision:
+        with giving_up(f"Could not use {self._folder}"):
+            self.recover()
+            if RESULT not in self._names():
+                return ResumeDecision()
+            result = load_result(self._folder)
+            try:
+                status, earlier = result["status"], recorded_identity(result)
+                self._files = recorded_files(self._folder, result)
+            except (KeyError, TypeError, ValueError):
+                raise InputError(f"output: {self._folder / RESULT} is damaged. Choose another output") from None
+            latest = self.checkpoints(keep=1).latest
+            return evaluator(self._folder, status, earlier, self._identity, latest, overwrite=self._overwrite)
+
+    def _names(self) -> list[str]:
+        """List the folder, and refuse one of other files."""
+        names = self._folder.visible_names()
+        if names and RESULT not in names:
+            raise InputError(
+                f"output: {self._folder} is not a run folder, and holds {listing(names, 3)}. Choose a new one"
+            )
+        return names

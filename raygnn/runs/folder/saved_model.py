@@ -1,0 +1,50 @@
+"""A run's `model/`, read and checked."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import safetensors
+
+from raygnn.models.dims import ModelDims
+from raygnn.runs.folder.run_folder import MODEL, MODEL_SETTINGS, WEIGHTS, read_model_settings
+from raygnn.sources.trained import TRAINED_SCHEMA, Trained
+from raygnn.spec.errors import InputError
+from raygnn.storage.folders import Folder, Location
+from raygnn.storage.locations import open_folder
+from raygnn.storage.records import Schema
+
+DAMAGED = "is damaged. Restore it, or run the job again with --overwrite"
+MODEL_SCHEMA = Schema(
+    {ModelDims: "node_types features learned edge_types edge_features edge_weights wanted outputs"}, TRAINED_SCHEMA
+)
+"""Of `graph` and `wiring` in model.json."""
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    folder: Folder
+    settings: dict[str, Any]
+    trained: Trained
+    dims: ModelDims
+    weights: bytes
+
+    @classmethod
+    def read(cls, run: Location) -> "SavedModel":
+        folder, settings = (
+            open_folder(run) / MODEL,
+            read_model_settings(run, "args", "built_in", "decoder", "graph", "wiring"),
+        )
+        try:
+            trained, dims = (
+                MODEL_SCHEMA.load(Trained, settings["graph"]),
+                MODEL_SCHEMA.load(ModelDims, settings["wiring"]),
+            )
+        except ValueError:
+            raise InputError(f"{folder / MODEL_SETTINGS} {DAMAGED}") from None
+        with folder.first_contact():
+            weights = folder.read(WEIGHTS)
+        try:
+            safetensors.deserialize(weights)
+        except safetensors.SafetensorError:
+            raise InputError(f"{folder / WEIGHTS} {DAMAGED}") from None
+        return cls(folder, settings, trained, dims, weights)

@@ -1,0 +1,1 @@
+"""Write and read predictions and embeddings, under the user's ids."""

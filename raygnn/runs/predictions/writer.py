@@ -1,0 +1,139 @@
+"""Collects the scores that trainers send, and writes them under the user's ids and in the order of the input."""
+
+import json
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from functools import cached_property, partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raygnn.graph.format.manifest import SPLITS, Manifest, target_file
+from raygnn.graph.format.store_files import confirm_unchanged, fetched
+from raygnn.graph.format.user_ids import UserIds
+from raygnn.runs.predictions.columns import PredictionColumns, vectors
+from raygnn.runs.predictions.destination import EMBEDDINGS, type_folder
+from raygnn.runs.predictions.reader import CLASSES_KEY, POSITIVE_KEY
+from raygnn.sampling.schedule.steps import node_type_of
+from raygnn.spec.units import MB
+from raygnn.storage.atomic import draft_in
+from raygnn.storage.folders import LocalFolder, Location
+from raygnn.storage.locations import open_folder
+from raygnn.storage.npy import take_in_windows
+
+_CHUNK_BYTES, _CHUNKS_PER_FILE = 8 * MB, 64
+
+
+class _Spool:
+    """Rows arrive in any order and wait in a temporary file, so that memory does not grow with them."""
+
+    def __init__(self, count: int, folder: Path, closing: ExitStack) -> None:
+        self._file = closing.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+        self._place, self._filled, self._none = np.full(count, -1, np.int64), 0, np.empty((0, 0))
+
+    def add(self, rows: np.ndarray, values: np.ndarray) -> None:
+        """Rows may come again, and then their last values count."""
+        self._place[rows], self._none = np.arange(self._filled, self._filled + len(rows)), values[:0].copy()
+        self._file.write(np.ascontiguousarray(values).data)
+        self._filled += len(rows)
+
+    def write(self, folder: Path, table: Callable[[np.ndarray, np.ndarray], pa.Table]) -> None:
+        """`table` takes rows and their values."""
+        if not self._filled:
+            return
+        self._file.flush()
+        folder.mkdir(parents=True, exist_ok=True)
+        step = max(1, _CHUNK_BYTES // (64 + self._none.itemsize * self._none.shape[1]))
+        starts, schema = range(0, len(self._place), step), table(np.empty(0, np.int64), self._none).schema
+        for number, first in enumerate(range(0, len(starts), _CHUNKS_PER_FILE)):
+            with pq.ParquetWriter(folder / f"part-{number:05}.parquet", schema) as writer:
+                for start in starts[first : first + _CHUNKS_PER_FILE]:
+                    if len(rows := start + np.flatnonzero(self._place[start : start + step] >= 0)):
+                        saved = np.memmap(self._file, self._none.dtype, "r", shape=(self._filled, self._none.shape[1]))
+                        writer.write_table(table(rows, take_in_windows(saved, self._place[rows])))
+
+
+class PredictionWriter:
+    def __init__(
+        self,
+        store: Location,
+        manifest: Manifest,
+        output: Location,
+        asked: Mapping[str, np.ndarray] | None = None,
+        positive: int | None = None,
+    ) -> None:
+        """`asked` are the seeds, if those are not the store's. `positive` is the index of the positive class."""
+        self._store, self._manifest, self._folder = store, manifest, open_folder(output)
+        self._closing, self._asked, self._positive = ExitStack(), asked, positive
+        self._files = self._closing.enter_context(fetched(store, manifest, manifest.id_files()))
+        self._drafts = self._folder.drafts
+        self._drafts.mkdir(parents=True, exist_ok=True)
+        self._ids = {each: UserIds(self._files, manifest, each) for each in manifest.targets.node_types}
+        count = sum(map(manifest.targets.size, SPLITS)) if asked is None else len(asked["node"])
+        self._scores, self._embeddings = _Spool(count, self._drafts, self._closing), dict[int, _Spool]()
+        self._width = len(manifest.targets.classes) or 1
+
+    def add(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None:
+        if (node_type := node_type_of(split)) is None:
+            self._scores.add(rows if self._asked else self._array(split, "row")[rows], scores)
+            return
+        if node_type not in self._embeddings:
+            self._embeddings[node_type] = _Spool(
+                self._manifest.node_types[node_type].count, self._drafts, self._closing
+            )
+        self._embeddings[node_type].add(rows, scores)
+
+    def finish(self) -> None:
+        with draft_in(self._drafts) as draft:
+            self._scores.write(draft, self._table)
+            if not any(draft.glob("*.parquet")):
+                nothing = self._table(np.empty(0, np.int64), np.empty((0, self._width), np.float32))
+                pq.write_table(nothing, draft / "part-00000.parquet")
+            for node_type, spool in self._embeddings.items():
+                folder = draft / EMBEDDINGS / type_folder(self._manifest.node_types[node_type].name)
+                spool.write(folder, partial(self._embedding_table, node_type))
+            confirm_unchanged(self._store, self._manifest)
+            for name in sorted(LocalFolder(draft).sizes()):
+                self._folder.take(name, draft / name)
+        self._closing.close()
+
+    def _array(self, split: str, name: str) -> np.ndarray:
+        return self._files.map(target_file(split, name))
+
+    @cached_property
+    def _sorters(self) -> dict[str, np.ndarray]:
+        """The order of the rows of each split that does not have them in the input's."""
+        rows = {split: self._array(split, "row") for split in SPLITS}
+        return {split: np.argsort(each) for split, each in rows.items() if (each[1:] < each[:-1]).any()}
+
+    def _table(self, rows: np.ndarray, scores: np.ndarray) -> pa.Table:
+        split = np.full(len(rows), SPLITS.index("other"))
+        if self._asked:
+            seeds = {name: values[rows] for name, values in self._asked.items()}
+        else:
+            names = [
+                name
+                for name in ("node", "target", "relation", "time")
+                if target_file("other", name) in self._manifest.files
+            ]
+            seeds = {name: np.empty(len(rows), self._array("other", name).dtype) for name in names}
+            for code, each in enumerate(SPLITS):
+                members, sorter = self._array(each, "row"), self._sorters.get(each)
+                at = np.searchsorted(members, rows.astype(members.dtype), sorter=sorter)
+                inside = np.flatnonzero(at < len(members))
+                if sorter is not None:
+                    at[inside] = sorter[at[inside]]
+                inside = inside[members[at[inside]] == rows[inside]]
+                split[inside] = code
+                for name, values in seeds.items():
+                    values[inside] = self._array(each, name)[at[inside]]
+        columns = PredictionColumns(self._manifest, self._ids, self._positive).of(seeds, split, scores)
+        classes = self._manifest.targets.classes
+        positive = None if self._positive is None else classes[self._positive]
+        return pa.table(columns, metadata={CLASSES_KEY: json.dumps(classes), POSITIVE_KEY: json.dumps(positive)})
+
+    def _embedding_table(self, node_type: int, rows: np.ndarray, values: np.ndarray) -> pa.Table:
+        return pa.table({"id": self._ids[node_type].of_input_ids(rows), "embedding": vectors(values)})

@@ -1,0 +1,1 @@
+"""The Ray tasks that help to build a store."""

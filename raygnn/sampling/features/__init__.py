@@ -1,0 +1,1 @@
+"""Gather and cache the feature rows of a sampled subgraph."""

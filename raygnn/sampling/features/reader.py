@@ -1,0 +1,102 @@
+"""Gathers what a subgraph's nodes carry: from mapped partitions, then the cache, then remote partitions."""
+
+import numpy as np
+
+from raygnn.graph.compiled import offsets
+from raygnn.sampling.features.cache import RowCache
+from raygnn.sampling.kernels import place_runs
+from raygnn.sampling.neighbors.subgraphs import Subgraph
+from raygnn.sampling.partition import Partition, SparseRows
+from raygnn.sampling.rows import copy_rows
+from raygnn.sampling.view import GraphView
+from raygnn.telemetry import metering
+
+
+class FeatureReader:
+    def __init__(self, view: GraphView, cache_bytes: int) -> None:
+        self._view, self._local, self._cache_limit = view, set(view.local), cache_bytes
+        self.caches: dict[int, RowCache] = {}
+        """By node type."""
+        self._new_caches(cache_bytes)
+
+    def use(self, view: GraphView, cache_bytes: int) -> None:
+        """The cache keeps its rows, unless it is to grow or other partitions are local now."""
+        same, self._view = view.local.keys() == self._local, view
+        if same and cache_bytes <= self._cache_limit:
+            self.limit_cache(cache_bytes)
+        else:
+            self._new_caches(cache_bytes)
+
+    def let_go(self) -> None:
+        """Unmap the partitions until the next `use`."""
+        self._view = GraphView(self._view.manifest, {}, None)
+
+    @property
+    def cache_bytes(self) -> int:
+        return sum(cache.used_bytes for cache in self.caches.values())
+
+    def limit_cache(self, cache_bytes: int) -> None:
+        if cache_bytes < self._cache_limit:
+            self._cache_limit = cache_bytes
+            for cache in self.caches.values():
+                cache.limit(cache_bytes // len(self.caches))
+
+    def _new_caches(self, cache_bytes: int) -> None:
+        dense = {
+            index: t
+            for index, t in enumerate(self._view.manifest.node_types)
+            if t.features.layout == "dense" and t.features.width
+        }
+        self._local, self._cache_limit = set(self._view.local), cache_bytes
+        self.caches = {}
+        for index, each in dense.items():
+            local = sum(each.offsets[owner + 1] - each.offsets[owner] for owner in self._view.local)
+            self.caches[index] = RowCache(each.count, each.count - local, each.features, cache_bytes // len(dense))
+
+    def dense(self, nodes: np.ndarray, node_type: int, out: np.ndarray) -> None:
+        """Remote partitions are asked first, and answer while the local rows are copied."""
+        view, cache = self._view, self.caches[node_type]
+        owners, pending = view.by_owner(nodes, node_type), []
+        for owner, positions in owners.items():
+            if owner not in view.local:
+                missing = cache.read(nodes[positions], out, positions)
+                metering.count(cache_hits=len(positions) - len(missing), cache_misses=len(missing))
+                if len(missing):
+                    pending.append(
+                        (missing, view.start(owner, nodes[missing], node_type, Partition.dense_rows, node_type))
+                    )
+        for owner, positions in owners.items():
+            if owner in view.local:
+                view.local[owner].copy_dense_rows(nodes[positions], node_type, out, positions)
+        for positions, wait in pending:
+            rows = wait()
+            copy_rows(rows, np.arange(len(rows)), out, positions, view.manifest.node_types[node_type].features.dtype)
+            cache.offer(nodes[positions], rows)
+
+    def as_matrix(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
+        """Whatever the layout."""
+        features = self._view.manifest.node_types[node_type].features
+        x = np.zeros((len(nodes), features.width), np.float32)
+        if features.layout == "sparse":
+            rows = self.sparse(nodes, node_type)
+            x[np.repeat(np.arange(len(nodes)), rows.lengths), rows.column] = rows.value
+        elif features.width:
+            self.dense(nodes, node_type, x)
+        return x
+
+    def of_subgraph(self, subgraph: Subgraph) -> list[np.ndarray]:
+        """A matrix for each node type. With times a node can be there twice, and a cache takes it once."""
+        distinct = (np.unique(nodes.n_id, return_inverse=True) for nodes in subgraph.nodes)
+        return [self.as_matrix(nodes, node_type)[back] for node_type, (nodes, back) in enumerate(distinct)]
+
+    def sparse(self, nodes: np.ndarray, node_type: int) -> SparseRows:
+        answers = list(self._view.ask(nodes, node_type, Partition.sparse_rows, node_type))
+        lengths = np.empty(len(nodes), np.int32)
+        for positions, rows in answers:
+            lengths[positions] = rows.lengths
+        starts = offsets(lengths)
+        merged = SparseRows(lengths, np.empty(starts[-1], np.int32), np.empty(starts[-1], np.float32))
+        for positions, rows in answers:
+            place_runs(rows.column, positions, starts, merged.column)
+            place_runs(rows.value.view(np.int32), positions, starts, merged.value.view(np.int32))
+        return merged

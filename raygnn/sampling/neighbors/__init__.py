@@ -1,0 +1,1 @@
+"""Neighbour sampling: from a shard's seeds to its subgraph."""

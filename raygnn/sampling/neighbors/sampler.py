@@ -1,0 +1,119 @@
+"""From a step and a shard to its seeds and their subgraph."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from raygnn.graph.format.manifest import Targets
+from raygnn.graph.format.pairs import PairCoding
+from raygnn.sampling.kernels import derive_key
+from raygnn.sampling.neighbors.context import context_seeds
+from raygnn.sampling.neighbors.subgraphs import Expander, Subgraph
+from raygnn.sampling.schedule.seeds import SeedRows, Seeds, order_key
+from raygnn.sampling.schedule.steps import Schedule, Step, node_type_of
+from raygnn.sampling.view import GraphView
+from raygnn.storage.local_copy import LocalArrays
+from raygnn.telemetry.metering import Meter, Usage
+
+
+@dataclass(frozen=True)
+class Shard:
+    subgraph: Subgraph
+    seeds: SeedRows
+    ends: "Ends"
+    key: int
+    """The step's key."""
+    usage: Usage
+
+
+def step_key(schedule: Schedule, step: Step) -> int:
+    """The key of a step's samples and dropout."""
+    return derive_key(order_key(schedule, step), step.index)
+
+
+class Ends:
+    """The nodes whose outputs some seeds need, joined by type: their own, their targets and their negatives."""
+
+    def __init__(self, seeds: SeedRows, targets: Targets, split: str) -> None:
+        own = node_type_of(split)
+        self.node_type = targets.node_type if own is None else own
+        self.target_type = targets.edges.target_type if targets.edges else self.node_type
+        self._seeds = seeds
+
+    def joined(self, values: np.ndarray | None = None) -> dict[int, np.ndarray]:
+        """Return the nodes, or for each of them its seed's entry of `values`."""
+        by_type = defaultdict(list)
+        for _, node_type, nodes in self._parts():
+            each = nodes if values is None else np.broadcast_to(values, nodes.shape[::-1]).T
+            by_type[node_type].append(each[nodes >= 0])
+        return {node_type: np.concatenate(parts) for node_type, parts in by_type.items()}
+
+    def places(self, joined: dict[int, np.ndarray]) -> dict[str, np.ndarray]:
+        """Share a number for each of the joined nodes out to `node`, `target` and `negative`. A gap stays -1."""
+        places, used = {}, defaultdict[int, int](int)
+        for name, node_type, nodes in self._parts():
+            places[name], first = np.full(nodes.shape, -1, np.int64), used[node_type]
+            used[node_type] += int(np.count_nonzero(nodes >= 0))
+            places[name][nodes >= 0] = joined[node_type][first : used[node_type]]
+        return places
+
+    def _parts(self) -> list[tuple[str, int, np.ndarray]]:
+        types = {"node": self.node_type, "target": self.target_type, "negative": self.target_type}
+        return [
+            (name, each, nodes) for name, each in types.items() if (nodes := getattr(self._seeds, name)) is not None
+        ]
+
+
+class Sampler:
+    def __init__(self, view: GraphView, targets: LocalArrays, schedule: Schedule) -> None:
+        self._view, self._manifest, self._schedule = view, view.manifest, schedule
+        self._seeds = Seeds(view.manifest, targets, schedule)
+        self.expander = Expander(view, schedule.sampling, timed=view.manifest.is_timed)
+
+    def shard(self, step: Step, shard: int) -> Shard:
+        with Meter("sampling") as meter:
+            subgraph, seeds, ends, key = self._sample(step, shard)
+        usage = meter.take()
+        usage.seconds["neighbours"] = usage.seconds.pop("fetch", 0.0)
+        nodes, edges = sum(len(each.n_id) for each in subgraph.nodes), sum(len(each.source) for each in subgraph.edges)
+        usage.counts |= {"shards": 1, "seeds": len(seeds.rows), "nodes": nodes, "edges": edges}
+        return Shard(subgraph, seeds, ends, key, usage)
+
+    def _sample(self, step: Step, shard: int) -> tuple[Subgraph, SeedRows, Ends, int]:
+        schedule, targets, positions = self._schedule, self._manifest.targets, self._seeds.order(step)
+        shuffled = positions  # They are shuffled.
+        if not schedule.mixes_shards:
+            shuffled = positions[np.argsort(self._seeds.nodes(step.split, positions), kind="stable")]
+        seeds = self._seeds.for_step(step, np.sort(shuffled[schedule.slice_of(step, shard)]))
+        ends, key, before = Ends(seeds, targets, step.split), step_key(schedule, step), None
+        if self._manifest.is_timed:
+            time = np.full(len(seeds.rows), step.before) if seeds.time is None else seeds.time
+            # A node sees the edges of its own moment. An edge does not, since it is one of them.
+            before = ends.joined(time if targets.edges else np.nextafter(time, np.inf))
+            key = key if step.learns else derive_key(schedule.seed, "timed")
+        elif step.is_final:
+            key = derive_key(schedule.seed, "final")
+        context = self._context if step.is_final and before is None else None
+        hidden = self._hidden(self._seeds.take(step.split, positions)) if step.learns and targets.kind == "link" else {}
+        subgraph = self.expander.subgraph(ends.joined(), schedule.fan_outs(step), key, before, hidden, context)
+        return subgraph, seeds, ends, key
+
+    @cached_property
+    def _context(self) -> dict[int, np.ndarray]:
+        return context_seeds(self._view, self._schedule)
+
+    def _hidden(self, links: SeedRows) -> dict[int, np.ndarray]:
+        """The whole step's links and their reverses, by edge type. Where times are heeded, those hide them already."""
+        manifest, edges, hidden = self._manifest, self._manifest.targets.edges, defaultdict[int, list[np.ndarray]](list)
+        assert edges is not None and links.target is not None and links.relation is not None
+        for relation in np.unique(links.relation).tolist():
+            ends = links.node[links.relation == relation], links.target[links.relation == relation]
+            for index in (edges.types[relation], *edges.mirrors[relation]):
+                kind = manifest.edge_types[index]
+                if not (manifest.is_timed and kind.columns.time):
+                    coding = PairCoding(1, manifest.node_types[kind.source_type].count)
+                    hidden[index] += [coding.key(ends[1], ends[0], 0)] * (kind.target_type == edges.target_type)
+                    hidden[index] += [coding.key(ends[0], ends[1], 0)] * (kind.source_type == edges.target_type)
+        return {index: np.unique(np.concatenate(keys)) for index, keys in hidden.items()}

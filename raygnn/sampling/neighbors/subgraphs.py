@@ -1,0 +1,215 @@
+"""From seeds to a subgraph, hop by hop.
+
+Seeds come first in a subgraph, then the nodes that each hop added. A node is expanded once, in that order, so
+the edges come out grouped by target, and the edges that a layer needs are a prefix of them. No order here
+depends on the partitioning.
+
+Where seeds have times, a node is there once for each time and hop at which it is reached. So what one seed sees
+never depends on the others. The same holds for a subgraph with a context, in which a node is there once for each hop.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from raygnn.graph.compiled import id_dtype, offsets
+from raygnn.sampling import kernels
+from raygnn.sampling.constrained import RECENT, UNIFORM, WEIGHTED, Limits
+from raygnn.sampling.partition import Partition
+from raygnn.sampling.schedule.steps import FanOut
+from raygnn.sampling.view import GraphView
+
+
+@dataclass(frozen=True)
+class SampledNodes:
+    n_id: np.ndarray
+    """Global ids."""
+    hop_ends: list[int]
+    """The number of nodes within 0, 1, 2, ... hops of the seeds."""
+    input_id: np.ndarray
+    """Of the expanded nodes: all but those of the last hop."""
+    before: np.ndarray | None
+    """Each one sees the edges that are earlier than this. It is None where no node is there twice."""
+
+
+@dataclass(frozen=True)
+class SampledEdges:
+    """Edges into the expanded nodes."""
+
+    indptr: np.ndarray
+    source: np.ndarray
+    """Indices into the source type's `n_id`."""
+    degree: np.ndarray
+    """Each target's number of in-edges that could have been taken."""
+    attr: np.ndarray | None
+    weight: np.ndarray | None
+    time: np.ndarray | None
+    limits: Limits | None
+
+
+@dataclass(frozen=True)
+class Subgraph:
+    """Lists run over the store's node types and edge types."""
+
+    nodes: list[SampledNodes]
+    edges: list[SampledEdges]
+    seeds: dict[int, np.ndarray]
+    """By node type, where each of its seeds stands in `n_id`."""
+
+
+@dataclass
+class _Found:
+    """One type's nodes so far, hop by hop."""
+
+    index_of: np.ndarray | None
+    """As `kernels.relabel` takes it. None where nodes have times."""
+    dtype: np.dtype
+    nodes: list[np.ndarray] = field(default_factory=list)
+    before: list[np.ndarray] = field(default_factory=list)
+    input_id: dict[int, np.ndarray] = field(default_factory=dict)
+    in_context: list[np.ndarray] | None = None
+    """If the subgraph has a context, which nodes that reaches. Only those are found again at a later hop."""
+
+    def open_hop(self) -> None:
+        if self.in_context is not None and self.index_of is not None:
+            if self.nodes:
+                self.index_of[self.nodes[-1][~self.in_context[-1]]] = 0
+            self.in_context.append(np.empty(0, bool))
+        self.nodes.append(np.empty(0, self.dtype))
+        self.before.append(np.empty(0))
+
+    def add(self, nodes: np.ndarray, before: np.ndarray | None, in_context: np.ndarray | bool = False) -> np.ndarray:
+        known = sum(map(len, self.nodes))
+        if self.index_of is not None:
+            index, new = kernels.relabel(nodes, self.index_of, known)
+            if self.in_context is not None:
+                start = known - len(self.nodes[-1])
+                self.in_context[-1] = np.pad(self.in_context[-1], (0, len(new)))
+                self.in_context[-1][index[in_context & (index >= start)] - start] = True
+        else:
+            assert before is not None
+            moment = np.unique(before, return_inverse=True)[1]
+            _, first, inverse = np.unique(nodes * np.int64(len(nodes)) + moment, return_index=True, return_inverse=True)
+            order = np.argsort(first)
+            index, new = (known + np.argsort(order)[inverse]).astype(np.int32), nodes[first[order]]
+            self.before[-1] = np.concatenate([self.before[-1], before[first[order]]])
+        self.nodes[-1] = np.concatenate([self.nodes[-1], new], dtype=self.dtype)
+        return index
+
+
+class Expander:
+    def __init__(
+        self, view: GraphView, sampling: str = "auto", *, timed: bool = False, tells_times: bool = False
+    ) -> None:
+        """`sampling` applies to the edge types that have what it needs."""
+        self._view, self._timed, self._tells_times = view, timed, tells_times
+        self._index_of = [None if timed else np.zeros(each.count, np.int32) for each in view.manifest.node_types]
+        self._ways, self._corrects = list[int](), sampling == "importance"
+        for columns in (each.columns for each in view.manifest.edge_types):
+            by_weight = columns.weight and sampling in ("auto", "weighted", "importance")
+            self._ways.append(WEIGHTED if by_weight else RECENT if columns.time and sampling == "recent" else UNIFORM)
+
+    def subgraph(
+        self,
+        seeds: Mapping[int, np.ndarray],
+        fan_outs: Sequence[FanOut],
+        key: int,
+        before: Mapping[int, np.ndarray] | None = None,
+        hidden: Mapping[int, np.ndarray] | None = None,
+        context: Mapping[int, np.ndarray] | None = None,
+    ) -> Subgraph:
+        """`seeds` may repeat. They and their times are by node type, and the `hidden` pairs by edge type.
+
+        A `context` is further seeds, perhaps none. Each of `seeds` then sees what it would in a batch with only those.
+        """
+        found = [
+            _Found(index_of, id_dtype(node_type.count), in_context=None if context is None else [])
+            for index_of, node_type in zip(self._index_of, self._view.manifest.node_types, strict=True)
+        ]
+        try:
+            subgraph = self._expand(found, seeds, fan_outs, key, before or {}, hidden or {}, context or {})
+        except BaseException:
+            for index_of in (each for each in self._index_of if each is not None):
+                index_of.fill(0)
+            raise
+        for each, nodes in zip(found, subgraph.nodes, strict=True):
+            if each.index_of is not None:
+                each.index_of[nodes.n_id] = 0
+        return subgraph
+
+    def _expand(
+        self,
+        found: list[_Found],
+        seeds: Mapping[int, np.ndarray],
+        fan_outs: Sequence[FanOut],
+        key: int,
+        before: Mapping[int, np.ndarray],
+        hidden: Mapping[int, np.ndarray],
+        context: Mapping[int, np.ndarray],
+    ) -> Subgraph:
+        edge_types = range(len(self._ways))
+        limits, hops = [self._limits(index, hidden) for index in edge_types], [list[Any]() for _ in edge_types]
+        for each in found:
+            each.open_hop()
+        places = {node_type: found[node_type].add(nodes, before.get(node_type)) for node_type, nodes in seeds.items()}
+        for node_type, nodes in context.items():
+            found[node_type].add(nodes, None, in_context=True)
+        for hop, fan_out in enumerate(fan_outs):
+            for each in found:
+                each.open_hop()
+            for index in edge_types:
+                count = fan_out[index] if isinstance(fan_out, list) else fan_out
+                hops[index].append(self._hop(found, hop, index, count, key, limits[index]))
+        edges = []
+        for per_hop, limit in zip(hops, limits, strict=True):
+            sizes, source, degree, attr, weight, time = (
+                None if parts[0] is None else np.concatenate(parts) for parts in zip(*per_hop, strict=True)
+            )
+            assert sizes is not None and source is not None and degree is not None
+            edges.append(
+                SampledEdges(
+                    offsets(sizes).astype(np.int32), source, degree.astype(np.float32), attr, weight, time, limit
+                )
+            )
+        return Subgraph([self._nodes(node_type, each) for node_type, each in enumerate(found)], edges, places)
+
+    def _hop(
+        self, found: list[_Found], hop: int, edge_type: int, fan_out: int, key: int, limits: Limits | None
+    ) -> tuple[np.ndarray | None, ...]:
+        kind = self._view.manifest.edge_types[edge_type]
+        targets, sources = found[kind.target_type], found[kind.source_type]
+        frontier, before = targets.nodes[hop], targets.before[hop]
+        drawn = self._view.draw(frontier, edge_type, fan_out, key, limits, before if self._timed else None)
+        targets.input_id[hop], sizes = drawn.input_id, drawn.sizes(fan_out)
+        if not self._timed and targets.in_context is None:
+            return sizes, sources.add(drawn.source, None), drawn.degree, drawn.attr, drawn.weight, drawn.time
+        row = np.repeat(np.arange(len(frontier)), sizes)
+        source = (sum(map(len, targets.nodes[:hop])) + row).astype(np.int32)
+        others = (drawn.source != frontier[row]) | (targets is not sources)  # A self loop stays one.
+        if targets.in_context is None:
+            source[others] = sources.add(drawn.source[others], before[row[others]])
+        else:
+            source[others] = sources.add(drawn.source[others], None, targets.in_context[hop][row[others]])
+        return sizes, source, drawn.degree, drawn.attr, drawn.weight, drawn.time
+
+    def _limits(self, edge_type: int, hidden: Mapping[int, np.ndarray]) -> Limits | None:
+        if edge_type in hidden:
+            return Limits(self._ways[edge_type], hidden[edge_type], corrects=self._corrects)
+        is_plain = not (self._timed or self._view.manifest.edge_types[edge_type].columns.row_bytes)
+        return (
+            None if is_plain else Limits(self._ways[edge_type], tells_times=self._tells_times, corrects=self._corrects)
+        )
+
+    def _nodes(self, node_type: int, found: _Found) -> SampledNodes:
+        n_id, hop_ends = np.concatenate(found.nodes), np.cumsum(list(map(len, found.nodes))).tolist()
+        if found.input_id:
+            input_id = np.concatenate(list(found.input_id.values()))
+        else:  # No edge type leads to it.
+            input_id = self._view.start_values(
+                n_id[: hop_ends[-2]], node_type, np.int64, Partition.input_ids, node_type
+            )()
+        if found.in_context is not None:
+            return SampledNodes(n_id, hop_ends, input_id, np.full(len(n_id), np.inf))
+        return SampledNodes(n_id, hop_ends, input_id, np.concatenate(found.before) if self._timed else None)

@@ -1,0 +1,83 @@
+"""Reads whole neighbourhoods, for passes that sample nothing, in batches of bounded size."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from raygnn.graph.compiled import offsets
+from raygnn.graph.format.schema import Features
+from raygnn.sampling.constrained import Limits
+from raygnn.sampling.features.reader import FeatureReader
+from raygnn.sampling.partition import Drawn, SparseRows
+from raygnn.sampling.view import GraphView
+
+_BYTES_PER_EDGE, _BYTES_PER_NODE = 32, 128  # while a batch is read
+
+
+class Neighbourhoods(ABC):
+    weighted = False
+    """Whether messages and `degrees_with_loop` go by the edges' weights."""
+
+    def __init__(self, nodes: int, edges: int, features: Features, batch_bytes: int, check: Callable[[], None]) -> None:
+        """`check` is called before each batch."""
+        self.nodes, self.edges, self.features = nodes, edges, features
+        self._batch_bytes, self._check = batch_bytes, check
+
+    @abstractmethod
+    def draw(self, nodes: np.ndarray, fan_out: int) -> Drawn:
+        """`fan_out` is 0 for none of the neighbours, or -1 for all."""
+
+    @abstractmethod
+    def degrees_with_loop(self, nodes: np.ndarray) -> np.ndarray:
+        """Return the in-degrees that GCN normalises by, for which each node has exactly one self loop."""
+
+    @abstractmethod
+    def rows(self, nodes: np.ndarray) -> np.ndarray | SparseRows: ...
+
+    def spans(self, count: int, bytes_each: int = _BYTES_PER_NODE) -> Iterator[slice]:
+        step = max(1, self._batch_bytes // bytes_each)
+        for start in range(0, count, step):
+            self._check()
+            yield slice(start, min(start + step, count))
+
+    def degrees(self, nodes: np.ndarray) -> np.ndarray:
+        degree = np.empty(len(nodes), np.int64)
+        for span in self.spans(len(nodes)):
+            degree[span] = self.draw(nodes[span], 0).degree
+        return degree
+
+    def batches(self, nodes: np.ndarray) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+        """Yield where a batch starts in `nodes`, and its nodes' in-neighbours as `indptr` and `source`."""
+        return ((first, indptr, drawn.source) for first, indptr, drawn in self.drawn_batches(nodes))
+
+    def drawn_batches(self, nodes: np.ndarray) -> Iterator[tuple[int, np.ndarray, Drawn]]:
+        for span in self.spans(len(nodes)):
+            indptr, start = offsets(self.draw(nodes[span], 0).degree), 0
+            while start < len(indptr) - 1:
+                self._check()
+                limit = indptr[start] + self._batch_bytes // _BYTES_PER_EDGE
+                stop = max(start + 1, int(np.searchsorted(indptr, limit, "right")) - 1)
+                drawn = self.draw(nodes[span][start:stop], -1)
+                yield span.start + start, indptr[start : stop + 1] - indptr[start], drawn
+                start = stop
+
+
+class StoredNeighbourhoods(Neighbourhoods):
+    def __init__(self, view: GraphView, batch_bytes: int, check: Callable[[], None], weighted: bool = False) -> None:
+        (node_type,) = view.manifest.node_types
+        super().__init__(node_type.count, view.manifest.edges, node_type.features, batch_bytes, check)
+        self._stored, self.weighted = node_type.features, weighted
+        self._view, self._reader = view, FeatureReader(view, 0)
+
+    def draw(self, nodes: np.ndarray, fan_out: int) -> Drawn:
+        return self._view.draw(nodes, 0, fan_out, 0, Limits() if self.weighted and fan_out else None)
+
+    def degrees_with_loop(self, nodes: np.ndarray) -> np.ndarray:
+        degrees = self._view.start_degrees(nodes, 0, weighted=self.weighted)()
+        return degrees.sum(axis=1) if self.weighted else degrees + 1
+
+    def rows(self, nodes: np.ndarray) -> np.ndarray | SparseRows:
+        if self._stored.layout == "sparse":
+            return self._reader.sparse(nodes, 0)
+        return self._reader.as_matrix(nodes, 0)

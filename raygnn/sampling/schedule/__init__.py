@@ -1,0 +1,1 @@
+"""Which steps a job has, and which seeds each step takes."""

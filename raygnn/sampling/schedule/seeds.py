@@ -1,0 +1,152 @@
+"""The rows that a schedule goes through, split by split: their order, their labels and their negatives."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from raygnn.graph.compiled import is_among, mixed, offsets, ranges
+from raygnn.graph.format.manifest import HARD_NEGATIVES, KNOWN_LINKS, SPLITS, Manifest, global_id_file, target_file
+from raygnn.graph.format.pairs import PairCoding
+from raygnn.sampling.kernels import derive_key, shuffled
+from raygnn.sampling.schedule.steps import Schedule, Step, node_split, node_type_of
+from raygnn.storage.local_copy import LocalArrays
+
+_TRIES = 16  # at a negative for evaluation that is no link
+
+
+@dataclass(frozen=True)
+class SeedRows:
+    """Nodes are global ids."""
+
+    rows: np.ndarray
+    """In their split."""
+    node: np.ndarray
+    y: np.ndarray | None = None
+    time: np.ndarray | None = None
+    target: np.ndarray | None = None
+    relation: np.ndarray | None = None
+    x: np.ndarray | None = None
+    negative: np.ndarray | None = None
+    """A row of other targets for each link, with -1 where there is none."""
+    in_shard: np.ndarray | None = None
+    """For each link, which of the others' targets are negatives for it too."""
+
+
+def order_key(schedule: Schedule, step: Step) -> int:
+    return derive_key(schedule.seed, step.split, "any" if step.epoch is None else step.epoch)
+
+
+class Seeds:
+    def __init__(self, manifest: Manifest, files: LocalArrays, schedule: Schedule) -> None:
+        """A job that only predicts reads no labels: its model's classes may be others."""
+        self._targets, self._schedule, edges = manifest.targets, schedule, manifest.targets.edges
+        self._files = {name: files.map(name) for name in manifest.seed_files()}
+        names = ["node", "time", "target", "relation", "x", *["y"] * bool(schedule.epochs)]
+        self._arrays = {
+            split: {name: self._files[file] for name in names if (file := target_file(split, name)) in self._files}
+            for split in SPLITS
+        }
+        self._arrays |= {} if schedule.asked is None else {"other": dict(schedule.asked)}
+        if edges is not None:
+            numbering = {each: self._files[global_id_file(each)] for each in self._targets.node_types}
+            self._arrays |= {node_split(each): {"node": global_id} for each, global_id in numbering.items()}
+            self._candidates = numbering[edges.target_type]
+            self._coding = PairCoding(len(edges.types), len(self._candidates))
+
+    def nodes(self, split: str, positions: np.ndarray | slice = slice(None)) -> np.ndarray:
+        only = (self._schedule.only or {}).get(split)
+        return self._arrays[split]["node"][positions if only is None else only[positions]]
+
+    def earliest(self, split: str) -> float:
+        return float(self._arrays[split].get("time", np.empty(0)).min(initial=np.inf))
+
+    def order(self, step: Step) -> np.ndarray:
+        """Return where a step's seeds stand in `nodes`."""
+        first, size = step.index * self._schedule.batch_size, self._schedule.sizes[step.split]
+        places, key = np.arange(first, first + self._schedule.size(step)), order_key(self._schedule, step)
+        if node_type_of(step.split) is not None:
+            return places
+        places = shuffled(places, size, key)
+        return self._balanced(places, key) if step.learns and self._schedule.balance else places
+
+    def take(self, split: str, positions: np.ndarray) -> SeedRows:
+        only = (self._schedule.only or {}).get(split)
+        rows = positions if only is None else only[positions]
+        return SeedRows(rows, **{name: values[rows] for name, values in self._arrays[split].items()})
+
+    def for_step(self, step: Step, positions: np.ndarray) -> SeedRows:
+        """As `take`, with what a task on links adds. A row's own negatives follow from it and the epoch."""
+        seeds = self.take(step.split, positions)
+        if self._targets.kind != "link" or not self._schedule.epochs:
+            return seeds
+        streams = mixed(derive_key(order_key(self._schedule, step), "negatives"), seeds.rows)
+        if step.learns:
+            return self._with_training_negatives(seeds, streams)
+        return replace(seeds, negative=self._non_links(seeds, streams)) if step.split in ("val", "test") else seeds
+
+    def known_targets(self, source: np.ndarray, relation: np.ndarray, *, held_out: bool) -> list[np.ndarray]:
+        """Return, for each link from one of `source`, which one it is from and its target.
+
+        Without `held_out`, the links of the schedule's `offered` splits are left out.
+        """
+        starts, counts = self._coding.spans(self._files[KNOWN_LINKS], source, relation, scale=2)
+        keys, owner = self._files[KNOWN_LINKS][ranges(starts, counts)], np.repeat(np.arange(len(source)), counts)
+        counts_too = (keys % 2 == 0) | held_out | ~is_among(keys // 2, self._offered)
+        return [owner[counts_too], keys[counts_too] // 2 % self._coding.targets]
+
+    @cached_property
+    def _offered(self) -> np.ndarray:
+        assert self._targets.edges is not None
+        keys = [np.empty(0, np.int64)]
+        for links in (self._arrays[split] for split in self._schedule.offered):
+            source, target, relation = links["node"], links["target"], links["relation"]
+            back = np.array(self._targets.edges.symmetric)[relation]
+            keys += [self._coding.key(source, target, relation), self._coding.key(target, source, relation)[back]]
+        return np.sort(np.concatenate(keys))
+
+    def _with_training_negatives(self, seeds: SeedRows, streams: np.ndarray) -> SeedRows:
+        """They are not checked against the links: passing over the held-out ones would tell the model of those."""
+        schedule, edges = self._schedule, self._targets.edges
+        assert edges is not None and seeds.target is not None and seeds.relation is not None
+        turned = np.array(edges.symmetric)[seeds.relation] & (streams % 2 == 1)
+        source, target = np.where(turned, seeds.target, seeds.node), np.where(turned, seeds.node, seeds.target)
+        negative, in_shard = self._any_targets(streams, schedule.uniform_negatives), None
+        if schedule.hard_negatives and len(hard := self._files[HARD_NEGATIVES]):
+            starts, counts = self._coding.spans(hard, source, 0)[:, :, None]
+            draws = mixed(mixed(derive_key("hard"), streams)[:, None], np.arange(schedule.hard_negatives))
+            places = np.minimum(starts + (draws >> 1).astype(np.int64) % np.maximum(counts, 1), len(hard) - 1)
+            negative = np.hstack(
+                [negative, np.where(counts, self._candidates[hard[places] % self._coding.targets], -1)]
+            )
+        if schedule.in_shard_negatives:
+            pairs = self._coding.key(source[:, None], target, seeds.relation[:, None])
+            in_shard = ~is_among(pairs, np.sort(pairs.diagonal()))
+            in_shard &= True if seeds.time is None else seeds.time <= seeds.time[:, None]
+            in_shard &= (source[:, None] != target) | (edges.target_type != self._targets.node_type)
+        return replace(seeds, node=source, target=target, negative=negative, in_shard=in_shard)
+
+    def _non_links(self, seeds: SeedRows, streams: np.ndarray) -> np.ndarray:
+        assert seeds.relation is not None and self._targets.edges is not None
+        tries, known = self._any_targets(streams, _TRIES), self._files[KNOWN_LINKS]
+        keys = 2 * self._coding.key(seeds.node[:, None], tries, seeds.relation[:, None])
+        is_free = ~(is_among(keys, known) | is_among(keys + 1, known))
+        is_free &= (tries != seeds.node[:, None]) | (self._targets.edges.target_type != self._targets.node_type)
+        return np.take_along_axis(np.where(is_free, tries, -1), is_free.argmax(axis=1)[:, None], axis=1)
+
+    def _any_targets(self, streams: np.ndarray, count: int) -> np.ndarray:
+        return self._candidates[mixed(streams[:, None], np.arange(count)) % len(self._candidates)]
+
+    @cached_property
+    def _by_class(self) -> tuple[np.ndarray, np.ndarray]:
+        y = self._arrays["train"]["y"]
+        return np.argsort(y, kind="stable"), np.unique(offsets(np.bincount(y)))
+
+    def _balanced(self, places: np.ndarray, key: int) -> np.ndarray:
+        """An epoch's places go to the classes in turn. Each goes through a shuffle of its rows, round and round."""
+        (members, starts), rows = self._by_class, np.empty_like(places)
+        turn, label = np.divmod(places, len(starts) - 1)
+        for each in np.unique(label).tolist():
+            size, chosen = int(starts[each + 1] - starts[each]), label == each
+            rows[chosen] = members[starts[each] + shuffled(turn[chosen] % size, size, derive_key(key, each))]
+        return rows

@@ -1,0 +1,179 @@
+"""Which steps a job has, and which seeds each of their shards takes. All of it follows from the spec."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from raygnn.graph.format.manifest import SPLITS, Manifest
+from raygnn.graph.format.schema import find_edge_types
+
+if TYPE_CHECKING:
+    from raygnn.spec.job import FanOuts, JobSpec
+
+FanOut = int | list[int]
+"""Of one hop: for all edge types, or for each."""
+_NODES = "nodes/"
+
+
+def node_split(node_type: int) -> str:
+    """A task on edges can also go through all the nodes of a type, for their embeddings."""
+    return f"{_NODES}{node_type}"
+
+
+def node_type_of(split: str) -> int | None:
+    return int(split.removeprefix(_NODES)) if split.startswith(_NODES) else None
+
+
+@dataclass(frozen=True)
+class Step:
+    """The `index`-th batch of a split. Evaluation has no epoch: it takes the same batches every time."""
+
+    split: str
+    index: int
+    epoch: int | None = None
+    before: float = math.inf
+    """The time of seeds that have none of their own."""
+    is_final: bool = False
+    """Whether it makes predictions, which must not depend on the other seeds of their batch."""
+
+    @property
+    def learns(self) -> bool:
+        return self.epoch is not None
+
+
+@dataclass(frozen=True)
+class Schedule:
+    seed: int
+    epochs: int
+    batch_size: int
+    shards: int
+    sizes: Mapping[str, int]
+    """The number of seeds in each split."""
+    num_neighbors: list[FanOut]
+    eval_num_neighbors: list[FanOut]
+    sampling: str = "auto"
+    """As in the spec, or `importance`: by weight, with the sample's weights corrected for it."""
+    uniform_negatives: int = 0
+    hard_negatives: int = 0
+    in_shard_negatives: bool = False
+    balance: bool = False
+    only: Mapping[str, np.ndarray] | None = None
+    """The rows of each split that are seeds, where not all are."""
+    asked: Mapping[str, np.ndarray] | None = None
+    """Seeds that are in no split, with the arrays of one. They stand in for `other`."""
+    weighs_messages: bool = False
+    """Whether the model uses the edges' weights."""
+    mixes_shards: bool = False
+    """Whether a step's seeds are dealt to its shards at random, and not by partition."""
+    context: int = 0
+    """How many nodes a training shard starts from, if the model is a user's. See `context_seeds`."""
+    predicts_by_batch: bool = False
+    """Whether predictions are sampled as validation is, which is how raygnn 0.1 made a run's."""
+    offered: tuple[str, ...] = ()
+    """The held-out splits whose links may be among the top k."""
+
+    @classmethod
+    def of(cls, spec: "JobSpec", manifest: Manifest, shards: int) -> "Schedule":
+        targets, training, negatives = manifest.targets, spec.training, spec.task.negatives
+        sizes = {split: targets.size(split) for split in SPLITS}
+        # Whole-graph training takes a split in one step. Without epochs, batches only carry scores away.
+        batch_size = max(sizes.values()) if training.is_whole and training.epochs else training.batch_size
+        sizes |= {node_split(each): manifest.node_types[each].count for each in targets.node_types if targets.edges}
+        ends = 2 + negatives.uniform * spec.task.is_link if targets.edges else 1
+        return cls(
+            spec.seed,
+            training.epochs,
+            batch_size,
+            shards,
+            sizes,
+            _by_hop(spec.num_neighbors, manifest, "training.num_neighbors"),
+            _by_hop(spec.eval_num_neighbors, manifest, "training.eval_num_neighbors"),
+            training.sampling,
+            negatives.uniform,
+            negatives.hard_per_edge if targets.edges and targets.edges.has_hard_negatives else 0,
+            negatives.in_shard,
+            spec.task.balance,
+            mixes_shards=training.shard_by == "random" or (training.shard_by == "auto" and negatives.in_shard),
+            context=ends * min(batch_size, sizes["train"]) // shards if spec.model.import_path else 0,
+        )
+
+    def weighing_messages(self, *, linearly: bool) -> "Schedule":
+        """Return the schedule for a model that uses the edges' weights, so that they do not count in sampling too.
+
+        A model that is linear in them is given corrected ones. Any other needs them as they are stored.
+        """
+        instead = dict.fromkeys(("auto", "weighted"), "importance") if linearly else {"auto": "uniform"}
+        return replace(self, sampling=instead.get(self.sampling, self.sampling), weighs_messages=True)
+
+    def limited_to(self, rows: Mapping[str, np.ndarray]) -> "Schedule":
+        return replace(self, sizes={**self.sizes, **{split: len(each) for split, each in rows.items()}}, only=rows)
+
+    def asking(self, seeds: Mapping[str, np.ndarray]) -> "Schedule":
+        return replace(self, sizes={**self.sizes, **dict.fromkeys(SPLITS, 0), "other": len(seeds["node"])}, asked=seeds)
+
+    def count(self, split: str) -> int:
+        return -(-self.sizes[split] // self.batch_size)
+
+    def steps(self, split: str, epoch: int | None = None) -> Iterator[Step]:
+        return (Step(split, index, epoch) for index in range(self.count(split)))
+
+    def epoch(self, epoch: int) -> Iterator[Step]:
+        """An epoch's training steps, then its validation."""
+        return chain(self.steps("train", epoch), self.steps("val"))
+
+    def number(self, step: Step) -> int:
+        """Count a training step over the whole job, from 1."""
+        assert step.epoch is not None
+        return step.epoch * self.count("train") + step.index + 1
+
+    def size(self, step: Step) -> int:
+        return min(self.batch_size, self.sizes[step.split] - step.index * self.batch_size)
+
+    def slice_of(self, step: Step, shard: int) -> slice:
+        """The part of a step's seeds that a shard takes. It is empty where there are too few."""
+        size = self.size(step)
+        return slice(shard * size // self.shards, (shard + 1) * size // self.shards)
+
+    def shards_of(self, step: Step, rank: int, trainers: int) -> list[int]:
+        """The shards with seeds that a trainer takes. Unless they are mixed, they are mostly in one partition."""
+        shards = range(rank * self.shards // trainers, (rank + 1) * self.shards // trainers)
+        return [shard for shard in shards if (part := self.slice_of(step, shard)).start < part.stop]
+
+    def fan_outs(self, step: Step) -> list[FanOut]:
+        return self.num_neighbors if step.learns else self.eval_num_neighbors
+
+
+@dataclass(frozen=True)
+class StepRange:
+    """The steps that trainers will be asked for, in order, so that they can fetch ahead."""
+
+    epochs: range = range(0)
+    splits: tuple[str, ...] = ()
+    """Splits to go through once, after the epochs."""
+    done: int = 0
+    """How many of these steps to leave out, from the start."""
+    layerwise: bool = False
+    """Whether `splits` are computed in one pass over the whole graph, whatever the mode of training."""
+
+    def steps(self, schedule: Schedule) -> Iterator[Step]:
+        is_final = not schedule.predicts_by_batch
+        final = (replace(step, is_final=is_final) for split in self.splits for step in schedule.steps(split))
+        return islice(chain(chain.from_iterable(map(schedule.epoch, self.epochs)), final), self.done, None)
+
+
+def _by_hop(fan_outs: "FanOuts", manifest: Manifest, key: str) -> list[FanOut]:
+    """Where several names fit a type, the one that fits fewest types counts."""
+    if not isinstance(fan_outs, dict):
+        return list(fan_outs)
+    by_type = [fan_outs["default"]] * len(manifest.edge_types)
+    named = [
+        (find_edge_types(name, manifest.edge_names, key), fan_outs[name]) for name in fan_outs if name != "default"
+    ]
+    for edge_types, hops in sorted(named, key=lambda each: -len(each[0])):
+        for index in edge_types:
+            by_type[index] = hops
+    return list(map(list, zip(*by_type, strict=True)))

@@ -1,0 +1,1 @@
+"""Graphs that are given as arrays: `.npy` and `.npz` files, OGB folders and PyG objects."""

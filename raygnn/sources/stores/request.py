@@ -1,0 +1,278 @@
+"""Gets a job its store: the one it names, the one built before from the same input, or a new one."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raygnn.graph.build.publishing import Publication, own_files
+from raygnn.graph.format.build_config import BuildConfig, check_task
+from raygnn.graph.format.dimensions import Dimensions
+from raygnn.graph.format.manifest import BUILDER, MANIFEST, Manifest
+from raygnn.graph.format.manifest_file import find_manifest, holds_store, read_manifest
+from raygnn.graph.format.store_files import OpenStore, open_store
+from raygnn.sources.conventions import conventions_of
+from raygnn.sources.readers import choose_source
+from raygnn.sources.stores.cache import PIECES, cached_name, default_cache, mark_as_used
+from raygnn.spec.errors import DamagedStore, GaveUp, InputError, StoreChanged, counted
+from raygnn.spec.graph import Graph
+from raygnn.spec.task import Task
+from raygnn.storage import fingerprints
+from raygnn.storage.atomic import draft_in
+from raygnn.storage.failures import explain
+from raygnn.storage.folders import UNFINISHED, Folder
+from raygnn.storage.inputs.files import InputFile
+from raygnn.storage.locations import open_folder
+
+if TYPE_CHECKING:
+    from raygnn.graph.build.hashed.sorting import Sorter
+    from raygnn.graph.partition.incremental import EarlierStore
+    from raygnn.sources.stores.hashed import HashedStore
+    from raygnn.sources.tables.files.staging import Stager
+    from raygnn.sources.trained import Trained
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Who reads a table's files and sorts a hashed store's partitions, if this process is not to."""
+
+    stager: "Stager | None" = None
+    sorter: "Sorter | None" = None
+
+
+@dataclass(frozen=True)
+class StoreKey:
+    """What decides a store's content."""
+
+    fingerprint: str
+    builder: int
+    partitions: int
+
+
+class StoreRequest:
+    def __init__(
+        self,
+        graph: Graph,
+        task: Task,
+        data: Any = None,
+        *,
+        workers: Workers | None = None,
+        trained: "Trained | None" = None,
+        learns: bool = True,
+        keep: "EarlierStore | None" = None,
+    ) -> None:
+        """With `trained`, the graph is made to fit that model. Nodes `keep` the partitions that they have there."""
+        self._graph, self._workers, self._keep = graph, workers or Workers(), keep
+        self._build_config = BuildConfig(task, graph.split if learns else None, learns, withholds=graph.withhold)
+        self.partitions = None if graph.partitions == "auto" else graph.partitions
+        """The number that the job fixes, if it does."""
+        if graph.store is None:
+            if trained is None:
+                self._source = choose_source(graph, self._build_config, data, self._workers.stager)
+            else:
+                from raygnn.sources.conforming import Conforming
+
+                self._source = Conforming(graph, self._build_config, data, self._workers.stager, trained)
+            if keep is not None and self.partitions not in (None, keep.partitions):
+                raise InputError(
+                    f"graph.keep_partitions: the earlier run has {counted(keep.partitions, 'partition')}, and "
+                    f"graph.partitions is {self.partitions}. Remove one of the two keys"
+                )
+            self.partitions = keep.partitions if keep else self.partitions
+            later_keys = graph.undirected, graph.merge_repeats, graph.ignore, graph.withhold, task.rev_edge_types
+            self.fingerprint = self._fingerprint(InputFile.fingerprint, *later_keys)
+            """Of the input's content and the keys that shape the store, but not of the code that builds it."""
+            return
+        manifest = read_manifest(graph.store)
+        check_task(task, manifest, graph.store)
+        if self.partitions not in (None, manifest.partitions):
+            raise InputError(
+                f"graph.partitions is {self.partitions}, but {graph.store} has "
+                f"{counted(manifest.partitions, 'partition')}. Remove the key, or partition again"
+            )
+        self.partitions, self.fingerprint = manifest.partitions, manifest.fingerprint
+
+    def has_input(self, fingerprint: str) -> bool:
+        """Tell whether a fingerprint that a store or a run has recorded is that of this input."""
+        return fingerprint == self.fingerprint or (self._graph.store is None and fingerprint == self._first_fingerprint)
+
+    def obtain(self, choose: Callable[[Dimensions], int], say: Say, began_on: StoreKey | None = None) -> OpenStore:
+        """Return the store, which the caller closes.
+
+        Args:
+            choose: Gives the number of partitions, or refuses the graph before it is partitioned.
+            began_on: The store of a run that resumes. It is preferred while the cache has it.
+        """
+        if self._graph.store is not None:
+            store = open_store(self._graph.store)
+            if (store.manifest.fingerprint, store.manifest.partitions) != (self.fingerprint, self.partitions):
+                store.close()
+                raise StoreChanged(f"The store at {store.location} was replaced as this job began. Run the job again")
+            mark_as_used(store.location)
+            return store
+        cache, partitions = self._cache, self.partitions
+        stem = cached_name(BUILDER, self.fingerprint)
+        with cache.first_contact("graph.cache_dir"):
+            names = cache.names()
+            whole = next(filter(None, (find_manifest(cache / n) for n in names if n.startswith(f"{stem}-"))), None)
+        if partitions is None and whole:
+            partitions = choose(whole.dimensions)
+        first = [f"{cached_name(began_on.builder, began_on.fingerprint)}-{began_on.partitions}"] if began_on else []
+        for name in dict.fromkeys(each for each in (*first, f"{stem}-{partitions}") if each in names):
+            if (found := _reuse(cache / name, say)) is not None:
+                say(f"Reusing the store at {cache / name}")
+                return found
+        say(f"Building the store in {cache}")
+
+        def publication(count: int) -> Publication:
+            place = cache / f"{stem}-{count}"
+            find = partial(_reuse, place, lambda _: None)
+            return Publication(place, self.fingerprint, count, find, say, conventions_of(self._graph, None))
+
+        if self._graph.partitioner == "hash":
+            work = cache / f"{PIECES}-{stem}"
+            return self._hashed(say).build(
+                work, lambda graph: publication(choose(whole.dimensions if whole else graph))
+            )
+        return self._build((cache / stem).drafts, choose, publication, "graph.cache_dir")
+
+    def write(self, place: Folder, partitions: int, say: Say, *, overwrite: bool) -> OpenStore:
+        """Write the store in `place`, unless it is there. Only with `overwrite` is another store replaced."""
+        find = partial(self._find_at, place, partitions, overwrite=overwrite)
+        publication = Publication(place, self.fingerprint, partitions, find, say, conventions_of(self._graph, None))
+        if (found := find()) is not None:
+            if found.manifest.builder != BUILDER:
+                say(f"{place} has this input as an earlier raygnn read it. --overwrite builds it as today's does.")
+            publication.finish()
+            return found
+        if self._graph.partitioner == "hash":
+            return self._hashed(say).build(place / PIECES, lambda _: publication)
+        return self._build(place.drafts, lambda _: partitions, lambda _: publication, "--output")
+
+    @contextmanager
+    def discarding_if_damaged(self, store: OpenStore) -> Iterator[None]:
+        """Damage in a bucket shows only as files are downloaded. A cached store is then dropped, to be built again."""
+        try:
+            yield
+        except DamagedStore as error:
+            if self._graph.store is not None:
+                raise
+            with suppress(OSError):
+                open_folder(store.location).delete(MANIFEST)
+                raise GaveUp(f"{error.problem}. It is dropped from the cache. Run the command again") from None
+            raise InputError(f"{error.problem}. Delete {store.location}, and run the command again") from None
+
+    @property
+    def _cache(self) -> Folder:
+        return open_folder(self._graph.cache_dir or default_cache())
+
+    @cached_property
+    def _first_fingerprint(self) -> str:
+        """The fingerprint as version 1 of the formats has it, in which a bucket's file counts by its size and time."""
+        return self._fingerprint(
+            lambda file: (
+                file.fingerprint() if file.is_local else fingerprints.of_value([str(file), file.size, file.changed_ns])
+            )
+        )
+
+    @cached_property
+    def _input(self) -> Any:
+        return self._source.fingerprint()
+
+    def _fingerprint(self, of_file: Callable[[InputFile], str], *later_keys: Any) -> str:
+        graph, build_config, kept = self._graph, self._build_config, self._keep and self._keep.fingerprint
+        settings = (
+            bool(graph.undirected),
+            build_config.fingerprint(),
+            build_config.learns,
+            graph.feature_dtype,
+            graph.partitioner,
+        )
+        return fingerprints.of_value(
+            [self._input, *settings, kept, *later_keys],
+            lambda value: of_file(value) if isinstance(value, InputFile) else str(value),
+        )
+
+    def _find_at(self, place: Folder, partitions: int, *, overwrite: bool) -> OpenStore | None:
+        """Return this very store if `place` has it. Otherwise refuse to write there, or return None."""
+        there = find_manifest(place)
+        if there is not None and there.partitions == partitions and self.has_input(there.fingerprint):
+            with suppress(DamagedStore):
+                if there.builder == BUILDER or not overwrite:
+                    return open_store(place.location, download=overwrite)
+        names = place.names()
+        if holds_store(place) or (MANIFEST in names and own_files(place)):
+            if not overwrite:
+                raise InputError(
+                    f"output: {place} holds another store, or a damaged one. Choose another folder, or pass "
+                    "--overwrite (overwrite=True in Python)"
+                )
+        elif MANIFEST in names or (UNFINISHED not in names and place.visible_names()):
+            raise InputError(f"output: {place} holds files that are not a store. Choose an empty or new folder")
+        return None
+
+    def _hashed(self, say: Say) -> "HashedStore":
+        from raygnn.graph.build.hashed.sorting import sort_here
+        from raygnn.sources.stores.hashed import HashedStore
+
+        sorter = self._workers.sorter or sort_here
+        return HashedStore(self._source, self._build_config, self._graph.feature_dtype, self.fingerprint, sorter, say)
+
+    def _build(
+        self, drafts: Path, choose: Callable[[Dimensions], int], publication: Callable[[int], Publication], key: str
+    ) -> OpenStore:
+        """`key` is the setting that chose the store's place."""
+        from raygnn.graph.build.builder import build_store
+
+        try:
+            with draft_in(drafts) as draft:
+                with (
+                    tempfile.TemporaryDirectory(dir=draft, prefix=".") as scratch,
+                    self._source.open(Path(scratch)) as graph,
+                ):
+                    manifest = build_store(
+                        graph,
+                        draft,
+                        Path(scratch),
+                        choose_partitions=choose,
+                        build_config=self._build_config,
+                        fingerprint=self.fingerprint,
+                        feature_dtype=self._graph.feature_dtype,
+                        keep=self._keep,
+                    )
+                return publication(manifest.partitions).publish(partial(_move, draft, manifest))
+        except OSError as error:
+            if "://" in str(error.filename):
+                ending = GaveUp(f"Could not write the store: {explain(error)}")
+            else:
+                setting = "XDG_CACHE_HOME" if drafts == default_cache().with_name("drafts") else key
+                ending = GaveUp(
+                    f"Could not write a store in {drafts}: {explain(error)}. {setting} chooses another folder, and "
+                    "raygnn cache prune removes cached stores"
+                )
+            ending.resumable = True
+            raise ending from None
+
+
+def _move(draft: Path, manifest: Manifest, folder: Folder) -> Manifest:
+    for name in manifest.files:
+        folder.take(name, draft / name)
+    return manifest
+
+
+def _reuse(place: Folder, say: Say) -> OpenStore | None:
+    """Open a cached store, if there is a sound one."""
+    if MANIFEST not in place.names():
+        return None
+    try:
+        store = open_store(place.location)
+    except DamagedStore as error:
+        say(f"{error.problem}. It will be built again.")
+        return None
+    mark_as_used(place.location)
+    return store

@@ -1,0 +1,1 @@
+"""Interpret a table's columns as numbers, dates, categories, features, labels and splits."""

@@ -1,0 +1,211 @@
+"""What a column's values mean as features."""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from scipy.sparse import csr_array
+
+from raygnn.graph.format.chunks import FeatureChunk
+from raygnn.graph.format.schema import FeatureGroup, Rule
+from raygnn.sources.tables.columns.categories import categories_of, changes
+from raygnn.sources.tables.columns.dates import read_dates
+from raygnn.sources.tables.columns.values import (
+    MOST_CODES,
+    NUMBER,
+    Numbers,
+    is_date,
+    is_number,
+    items_of,
+    missing_words,
+)
+from raygnn.sources.tables.files.file import is_text
+from raygnn.sources.tables.files.table import Table
+from raygnn.spec.dates import begins_with_a_date
+from raygnn.spec.errors import InputError, counted, excerpt
+from raygnn.spec.tables import Feature, NumberRules
+
+MOST_CATEGORIES = 10_000
+_ROWS_PER_BATCH, _MANY_ROWS, _DAY_S = 100_000, 100, 86_400
+_MOST_SPELLINGS = 3 * MOST_CATEGORIES
+_NUMBERS = re.compile(rf"{NUMBER}|[\[{{]\s*[-+.\d].*", re.IGNORECASE | re.DOTALL)
+
+
+@dataclass(frozen=True)
+class FeatureColumn:
+    file: Table
+    index: int
+    group: FeatureGroup
+    separator: str | None = None
+    numbers: Numbers | None = None
+    positions: Mapping[str, int] = field(default_factory=dict)
+    """For each text that is not empty, which of the group's categories it is."""
+
+    def encode(self, values: pa.Array, rows: np.ndarray) -> FeatureChunk:
+        """`rows` are the values' rows in the table. A missing number or date becomes NaN."""
+        if self.numbers is not None:
+            return self.numbers.read_float64(values, rows, self.group.width)
+        if self.group.categories is None:
+            return (read_dates(self.file, self.index, values, rows) / _DAY_S)[:, None]
+        row, texts = items_of(values, self.separator)
+        found = pc.index_in(texts, pa.array(list(self.positions), pa.string()))
+        position = np.fromiter(self.positions.values(), np.int32)[found.drop_null().to_numpy()]
+        places = row[np.asarray(found.is_valid())], position
+        ones = csr_array((np.ones(len(position), np.float32), places), shape=(len(values), self.group.width))
+        return ones.minimum(1)
+
+
+def feature_columns(
+    file: Table, items: Sequence[tuple[int, Feature]], defaults: NumberRules, trained: Sequence[FeatureGroup]
+) -> list[FeatureColumn]:
+    """Tell numbers, dates, lists and categories apart, from the first rows where that is enough.
+
+    What a model was `trained` on settles what the rows leave open.
+    """
+    names = Counter(group.name.lower() for group in trained)
+    known = {group.name.lower(): group for group in trained if names[group.name.lower()] == 1}
+    head, columns = file.load(f"FROM {file.rows([index for index, _ in items])} LIMIT 256"), []
+    for index, item in items:
+        first, was = head, known.get(file.names[index].lower())
+        if head[f"c{index}"].null_count == len(head):
+            first = file.load(f"FROM {file.rows([index])} WHERE c{index} IS NOT NULL LIMIT 256")
+        if was and was.categories and item.encoding == "auto" and len(first) == 0 and len(head) >= _MANY_ROWS:
+            name = excerpt(file.names[index])
+            raise InputError(
+                f"{file.origin}: column {name!r} is empty in every row, and the model was trained on its values. Fill "
+                f"it in, or give the feature as {{column: {name}, encoding: category}} if it is truly empty"
+            )
+        columns.append(_column(file, index, item, defaults, was, first))
+    return columns
+
+
+def rule_of(item: NumberRules, defaults: NumberRules, otherwise: str = "none") -> Rule | None:
+    """Return a feature's rule. `defaults` are its table's keys, and `otherwise` is the scale where neither has one."""
+    scale = item.scale or defaults.scale or otherwise
+    missing = defaults.missing if item.missing is None else item.missing
+    rule = Rule(None if scale == "none" else scale, None if missing == "error" else missing)
+    return None if rule == Rule() else rule
+
+
+def _column(
+    file: Table, index: int, item: Feature, defaults: NumberRules, was: FeatureGroup | None, head: pa.Table
+) -> FeatureColumn:
+    name, values = file.names[index], head[f"c{index}"].combine_chunks()
+    shown = excerpt(name)
+    if was is not None and len(values) == 0:
+        file.notes.append(f"The column {shown!r} of {file.origin} is empty in every row.")
+        are_numbers = was.categories is None and not is_date(file.types[index])
+        return FeatureColumn(file, index, was, numbers=Numbers(file, index) if are_numbers else None)
+    kind = _kind(file, index, item, was, values)
+    if kind == "date":
+        rule = rule_of(item, defaults.model_copy(update={"scale": "standard"}))
+        file.notes.append(f"The dates in {shown!r} became days since 1970{', scaled' if rule and rule.scale else ''}.")
+        return FeatureColumn(file, index, FeatureGroup(name, 1, rule=rule, dates=True))
+    if kind == "number":
+        remedy = f", or give the feature as {{column: {shown}, encoding: category}}"
+        numbers = Numbers(file, index, item.separator, remedy)
+        width = numbers.read(values, head["row"].to_numpy()).shape[1]  # which also notes how they are written
+        group = FeatureGroup(name, width, rule=rule_of(item, defaults, "auto"))
+        return FeatureColumn(file, index, group, numbers=numbers)
+    if item.column and item.column.lower() == name.lower() and rule_of(item, NumberRules()):
+        raise InputError(
+            f"{file.origin}: column {shown!r} is a category, and scale and missing apply to numbers. Remove them from "
+            "this feature"
+        )
+    return _one_hot(file, index, item, was)
+
+
+def _kind(file: Table, index: int, item: Feature, was: FeatureGroup | None, head: pa.Array) -> str:
+    """Return `number`, `date` or `category`. Text goes by what it looks like, in whichever format it is kept."""
+    name, kind, encoding = file.names[index], file.types[index], item.encoding
+    inner = getattr(kind, "value_type", pa.null()) if pa.types.is_nested(kind) else None
+    was_category = was is not None and was.categories is not None and is_text(kind)
+    if encoding == "auto" and (name in file.categorical or was_category):
+        encoding = "category"
+    if encoding == "number" or (encoding == "auto" and (is_number(inner or kind) or pa.types.is_null(kind))):
+        return "number"
+    if item.separator or (inner is not None and (is_text(inner) or is_number(inner))):
+        return "category"
+    if encoding == "date" and (is_date(kind) or is_text(kind) or pa.types.is_integer(kind)):
+        return "date"
+    if encoding == "date" or not (is_text(kind) or is_number(kind) or is_date(kind)):
+        raise InputError(
+            f"{file.origin}: column {excerpt(name)!r} is {kind}. A feature is a number, a date, a category or a list"
+        )
+    if encoding != "auto" or is_date(kind):
+        return "date" if encoding == "auto" else encoding
+    missing = missing_words(file.spec)
+    texts = [text for text in head.drop_null().unique().to_pylist() if text.lower() not in missing]
+    guess = _guess(texts) if texts else "category"
+    may_be_codes = all(text.isdigit() and len(text) >= 3 for text in texts) and len(set(map(len, texts))) == 1
+    if guess == "date" or (guess == "number" and file.is_text and not may_be_codes):
+        return guess
+    counts = {text: count for text, count in _counts(file, index, None).items() if text.lower() not in missing}
+    guess = _guess(counts)
+    return "category" if guess == "number" and was is None and _are_codes(counts, file.is_text) else guess
+
+
+def _guess(texts: Collection[str]) -> str:
+    """Go by half of the different values, so that a column of numbers stays one when a cell is wrong."""
+    if 2 * sum(bool(_NUMBERS.fullmatch(text)) for text in texts) >= len(texts):
+        return "number"
+    dates = sum(begins_with_a_date(text) or begins_with_a_date(text.replace("-", "/")) for text in texts)
+    return "date" if 2 * dates >= len(texts) else "category"
+
+
+def _are_codes(counts: Mapping[str, int], is_text_file: bool) -> bool:
+    """Tell postcodes such as 02139 from numbers. A format with types also has 01, and 3+ beside 1 and 2, as codes."""
+    if _are_too_many(counts, unasked=True):
+        return False
+    if all(map(str.isdigit, counts)):
+        return any(text[0] == "0" and len(text) > 1 + is_text_file for text in counts)
+    is_repeated = any(count > 1 and not _NUMBERS.fullmatch(text) for text, count in counts.items())
+    return not is_text_file and len(counts) <= MOST_CODES and is_repeated
+
+
+def _are_too_many(counts: Mapping[str, int], *, unasked: bool) -> bool:
+    return len(counts) > MOST_CATEGORIES or (unasked and len(counts) > max(100, 0.9 * sum(counts.values())))
+
+
+def _counts(file: Table, index: int, separator: str | None) -> Counter[str]:
+    """Count a column's texts, or the items of its lists, until they are too many. Empty cells count as ""."""
+    counts = Counter[str]()
+    for batch in file.stream(f"FROM {file.rows([index])}", _ROWS_PER_BATCH):
+        texts, numbers = items_of(batch[f"c{index}"], separator)[1].fill_null("").value_counts().flatten()
+        counts.update(dict(zip(texts.to_pylist(), numbers.to_pylist(), strict=True)))
+        if len(counts) > _MOST_SPELLINGS:
+            break
+    return counts
+
+
+def _one_hot(file: Table, index: int, item: Feature, was: FeatureGroup | None) -> FeatureColumn:
+    name, counts = file.names[index], _counts(file, index, item.separator)
+    shown, has_lists = excerpt(name), bool(item.separator) or pa.types.is_nested(file.types[index])
+    where, totals = f"{file.origin}: column {shown!r}", Counter[str]()
+    meant = categories_of(counts, file.spec, where, was.categories if was else None)
+    for text, category in meant.items():
+        totals[category] += counts[text]
+    if was is not None and not meant:
+        return FeatureColumn(file, index, was, item.separator)
+    if not meant:
+        raise InputError(f"{where} has no {'items' if has_lists else 'values'}. Leave it out of the features")
+    unasked = item.encoding == "auto" and not has_lists and was is None and name not in file.categorical
+    if len(counts) > _MOST_SPELLINGS or _are_too_many(totals, unasked=unasked):
+        raise InputError(
+            f"{where} has too many different values for a category (nearly one for each row, or over "
+            f"{MOST_CATEGORIES:,}). Leave it out of the features"
+        )
+    if has_lists:
+        became = f"{counted(len(totals), 'feature')}, one for each of its items"
+    else:
+        empty = counts.total() - totals.total()
+        blank = f", and all zeros in the {counted(empty, 'row')} where it is empty" if empty else ""
+        became = f"{counted(len(totals), 'one-hot feature')}{blank}"
+    file.notes.append(f"The column {shown!r} became {became}.{changes(counts, meant)}")
+    position = {category: at for at, category in enumerate(sorted(totals))}
+    positions = {text: position[category] for text, category in meant.items()}
+    return FeatureColumn(file, index, FeatureGroup(name, len(totals), list(position)), item.separator, None, positions)

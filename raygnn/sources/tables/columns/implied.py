@@ -1,0 +1,199 @@
+"""Columns that the job does not name, but whose own names give them a meaning. They are used, or asked about."""
+
+import re
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Generic, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from raygnn.graph.format.times import are_dates
+from raygnn.sources.tables.columns.splits import SplitColumns, commonest_values, is_named_split, may_be_split, plain
+from raygnn.sources.tables.columns.times import read_times, time_kind
+from raygnn.sources.tables.files.file import is_text
+from raygnn.sources.tables.files.table import Table
+from raygnn.spec.errors import InputError, counted, excerpt, listing
+from raygnn.spec.graph import Graph
+from raygnn.spec.tables import Labelled
+
+TIME = r"time|time_?stamp|ts|date|date_?time"
+EVENT_TIME = rf"{TIME}|created_at|(event|edge|label|unix)_?(time|date|ts)|\w+_timestamp|timestamp_\w+"
+_PERHAPS_TIME = r"t|when|day|week|year|(time_?)?step|\w+_(at|ts)"
+_PERHAPS_DATE = r"(\w+_)?(time|date|dt|day)(_\w+)?|\w+_on|created|updated|occurred|hour|month|quarter|period|epoch"
+_PERHAPS_LINK = r"labels|(edge|link)_label|y|is_(link|edge|positive)|(link_|edge_)?exists"
+_LINKS = {"1", "+1", "true", "t", "yes", "y", "pos", "positive"}
+_NO_LINKS = {"0", "-1", "false", "f", "no", "n", "neg", "negative"}
+_ROWS_SEEN, _ROWS_PER_BATCH, _MOST_LABELS, _MOST_SPLIT_COLUMNS = 256, 1_000_000, 1000, 32
+
+
+_Spec = TypeVar("_Spec", bound=Labelled)
+
+
+class ImpliedColumns(Generic[_Spec]):
+    """A table, with its section of the job. Both gain the columns that are taken."""
+
+    def __init__(self, spec: _Spec, key: str, graph: Graph, open_with: Callable[[Sequence[str]], Table]) -> None:
+        """`open_with` opens the table so that some more columns can be read."""
+        self.spec, self.key, self._graph, self._open_with = spec, key, graph, open_with
+        self._taken: list[int] = []
+        self.file = open_with([])
+
+    @property
+    def time_pattern(self) -> str:
+        return re.escape(plain(self.spec.time or ""))
+
+    def take_split(self) -> SplitColumns | None:
+        names, types = self.file.names, self.file.types
+        columns = [at for at in self._free() if may_be_split(names[at]) and not pa.types.is_nested(types[at])]
+        if not (columns := sorted(columns, key=lambda at: not is_named_split(names[at]))[:_MOST_SPLIT_COLUMNS]):
+            return None
+        if (found := SplitColumns.among(file := self._with(columns), columns)) is not None:
+            self._keep(file, columns)
+        return found
+
+    def take_time(self, names: str, *, unless_feature: bool = False) -> None:
+        """Make the one column whose name fits the pattern `names` the table's time."""
+        if self.spec.time is not None or not (columns := self._with_digits(self.named(names))):
+            return
+        if unless_feature and {*columns} <= {*self.file.find_any(self.spec.named_columns)}:
+            return
+        if len(columns) > 1:
+            raise self._question(columns)
+        file, name = self._with(columns), self.file.names[columns[0]]
+        first = f"FROM {file.rows(columns)} WHERE row < {_ROWS_SEEN} OR c{columns[0]} IS NULL LIMIT {_ROWS_SEEN + 1}"
+        try:
+            read_times(file, columns[0], time_kind(file, columns[0]), file.load(first))
+        except InputError as error:
+            raise InputError(f"{error}. If {excerpt(name)!r} is not the time, list it under graph.ignore") from None
+        self.spec = self.spec.model_copy(update={"time": name})
+        self._keep(file, columns)
+        file.notes.append(f"{self.key}.time is taken to be {excerpt(name)!r}, by its name. graph.ignore changes that.")
+
+    def pass_over_constant_times(self) -> None:
+        """An edge sees only earlier ones, so with the day of an export as its time it would see none."""
+        columns = self.named(f"{EVENT_TIME}|{_PERHAPS_TIME}|{_PERHAPS_DATE}") if self.spec.time is None else []
+        for at in columns:
+            file = self._with([at])
+            if file.execute(f"SELECT min(c{at}) = max(c{at}) FROM {file.rows([at])}")[0][0]:
+                self._unnamed.remove(at)
+
+    def ask_about_times(self, *, any_date: bool = False) -> None:
+        self.ask_about(self.perhaps_times(any_date=any_date))
+
+    def ask_about(self, times: Sequence[int]) -> None:
+        if times and self.spec.time is None:
+            raise self._question(times)
+
+    def perhaps_times(self, *, any_date: bool = False) -> list[int]:
+        """Return the columns that may be the time by their names. With `any_date`, so may all dates, and a feature."""
+        if self.spec.time is not None:
+            return []
+        if columns := self._with_digits(self.named(_PERHAPS_TIME)):
+            return columns
+        if not any_date:
+            return self._dates(self.named(_PERHAPS_DATE))
+        names = enumerate(self.file.names)
+        used = [at for at, name in names if re.fullmatch(EVENT_TIME, plain(name)) and not self._graph.ignores(name)]
+        return self._dates(self._free()) or self._with_digits([*self.named(_PERHAPS_DATE), *used])
+
+    def say_unused(self, key: str, names: str, reason: str = "") -> None:
+        if getattr(self.spec, key) is None and (columns := self.named(names)):
+            name = excerpt(self.file.names[columns[0]])
+            self.file.notes.append(
+                f"The column {name!r} of {self.file.origin} is not used{reason}. {self.key}.{key} would name it."
+            )
+
+    def take_link_label(self) -> None:
+        """Without a column `label`, one such as `y` or `is_link` is the label if it holds only yes and no."""
+        if self.spec.label or self.file.find_any(["label"]):
+            return
+        for column in self.named(_PERHAPS_LINK)[:1]:
+            texts = commonest_values(file := self._with([column]), column)
+            if {text.removesuffix(".0") for text in texts} <= _LINKS | _NO_LINKS:
+                self.spec = self.spec.model_copy(update={"label": [file.names[column]]})
+                self._keep(file, [column])
+
+    def find_links(self, *, learns: bool) -> np.ndarray | None:
+        """Return which rows are links, if a label says that some are not."""
+        file, spec = self.file, self.spec
+        if spec.label and learns:
+            columns = [column for name in spec.label for column in file.find_all(name, f"{self.key}.label")]
+        else:
+            columns = [at for at in file.find_any(spec.label_columns) if spec.label or at in self._unnamed]
+        if not columns:
+            return None
+        name, rows = excerpt(file.names[columns[0]]), file.rows(columns[:1])
+        cell = f"regexp_replace(lower(coalesce(c{columns[0]}::VARCHAR, '')), '[.]0*$', '')"
+        query = f"SELECT DISTINCT {cell} FROM {rows} ORDER BY try_cast({cell} AS DOUBLE) LIMIT {_MOST_LABELS}"
+        texts = {text for (text,) in file.execute(query)}
+        if len(columns) == 1 and texts <= _LINKS | _NO_LINKS:
+            query = f"SELECT {cell} IN {tuple(sorted(_LINKS))} AS is_link FROM {rows}"
+            parts = [np.asarray(batch["is_link"]) for batch in file.stream(query, _ROWS_PER_BATCH)]
+            if (is_link := np.concatenate([np.empty(0, bool), *parts])).all():
+                return None
+            file.notes.append(
+                f"Left out of {file.origin}, since {name!r} says that they are no links: "
+                f"{counted(int(np.count_nonzero(~is_link)), 'row')}."
+            )
+            return is_link
+        doubtful = sorted(text for text in texts if text in _NO_LINKS or re.match(r"-\d|no[nt]?[ _-]|fake$", text))
+        if (doubtful or texts <= _LINKS | {""}) and texts != {""} and not self._graph.ignores(file.names[columns[0]]):
+            raise InputError(
+                f"{self.key}: {name!r} in {file.origin} has values such as {listing(map(repr, sorted(texts)), 5)}, so "
+                "it is not plain which rows are links. Give each row 1 for a link or 0 for none. If all are links, "
+                "list the column under graph.ignore. To predict it, set task to edge_classification or edge_regression"
+            )
+        if not self._graph.ignores(file.names[columns[0]]):
+            file.notes.append(f"Every row of {file.origin} is a link to predict, whatever its {name!r}.")
+        return None
+
+    def named(self, pattern: str) -> list[int]:
+        return [at for at in self._free() if re.fullmatch(pattern, plain(self.file.names[at]))]
+
+    def _free(self) -> list[int]:
+        return [at for at in self._unnamed if at not in self._taken and self.file.names[at].lower() != "label"]
+
+    @cached_property
+    def _unnamed(self) -> list[int]:
+        """The columns that the job neither names nor ignores. A range of features names none."""
+        file, split = self.file, self._graph.split
+        names = [name for name in self.spec.named_columns if ".." not in name or name in self.spec.label]
+        names = names if self.spec.label else names[:-1]  # The last is `label`, which is only the default.
+        taken = set(file.find_any([*names, *([split.column] if split and split.column else [])]))
+        return [at for at, name in enumerate(file.names) if at not in taken and not self._graph.ignores(name)]
+
+    def _with_digits(self, columns: list[int]) -> list[int]:
+        """Words such as `Dinner` or `Monday` are no times."""
+        file = self._with(columns) if columns else self.file
+        query = "FROM {} WHERE regexp_matches(c{}::VARCHAR, '[0-9]') LIMIT 1"
+        return [at for at in dict.fromkeys(columns) if file.execute(query.format(file.rows([at]), at))]
+
+    def _dates(self, columns: list[int]) -> list[int]:
+        columns = [at for at in columns if is_text(kind := self.file.types[at]) or pa.types.is_temporal(kind)]
+        if not columns:
+            return []
+        file, dates = self._with(columns), []
+        for at in columns:
+            first = file.load(f"FROM {file.rows([at])} WHERE c{at} IS NOT NULL LIMIT {_ROWS_SEEN}")
+            try:
+                if are_dates(time_kind(file, at)):
+                    read_times(file, at, "date", first)
+                    dates.append(at)
+            except InputError:  # Day and month may be in either order.
+                dates += [at] if re.match(r"\d+[/.-]\d+[/.-]\d+", str(first[f"c{at}"][0])) else []
+        return dates
+
+    def _with(self, columns: Sequence[int]) -> Table:
+        return self._open_with([self.file.names[at] for at in (*self._taken, *columns)])
+
+    def _keep(self, file: Table, columns: Sequence[int]) -> None:
+        self.file = file
+        self._taken += columns
+
+    def _question(self, columns: Sequence[int]) -> InputError:
+        names = listing((repr(excerpt(self.file.names[at])) for at in columns), 5)
+        return InputError(
+            f"{self.key}.time: {self.file.origin} has {names}, which may say when each row happened. Without a time, "
+            "a seed can see the future. Name the column here, or list what is no such time under graph.ignore"
+        )

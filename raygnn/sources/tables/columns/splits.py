@@ -1,0 +1,146 @@
+"""Columns that give each row's split although the job does not name them: one of words, or a mask for each split."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raygnn.graph.build.targets.splits import OTHER, TEST, TRAIN, VAL
+from raygnn.graph.format.manifest import SPLITS
+from raygnn.graph.format.schema import FeatureGroup
+from raygnn.sources.tables.columns.labels import read_split
+from raygnn.sources.tables.files.table import Table
+from raygnn.spec.errors import InputError, excerpt, listing
+
+_WORDS = {TRAIN: "train(ing)?", VAL: "val|valid|validation|eval|dev", TEST: "test(ing)?|h[eo]ld_?out"}
+_ANY = "|".join(_WORDS.values())
+_SURELY = rf"(data_?|dataset_|train_test_)?splits?(_?(name|id|type|label|\d+))?|(k_?|cv_)?fold(_id)?|({_ANY})_?mask"
+_SURELY += rf"|({_ANY})_?mask_?\d+|mask_({_ANY})|i[sn]_?train(ing)?(_set)?|is_(val|test|h[eo]ld_?out)"
+_PERHAPS = r"(sub|data_?|\w+_)?set(_\w+)?|\w+_split|split_\w+|part(ition)?|usage|use|stage|phase|mode|group|role|sample"
+_PERHAPS += rf"|mask|(i[sn]_?)?({_ANY})|train_\w*test|(node_|row_|data_)?(type|kind|category)|tag|purpose|which"
+_TRUE, _FALSE = ("true", "t", "yes", "y", "1", "1.0"), ("false", "f", "no", "n", "0", "0.0", "", "nan")
+_MASK = r"(_?mask(_?\d+)?|_set)?"
+_MOST_VALUES = 50
+
+
+def plain(name: str) -> str:
+    """`trainMask` and `Train mask` are `train_mask`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[ .-]+", "_", name.strip()).lower()
+
+
+def is_named_split(name: str) -> bool:
+    """Whether a name alone says that its column is a split or a mask."""
+    return re.fullmatch(_SURELY, plain(name)) is not None
+
+
+def may_be_split(name: str) -> bool:
+    return is_named_split(name) or re.fullmatch(_PERHAPS, plain(name)) is not None
+
+
+def is_left_out(name: str, taken: Sequence[str], trained: Sequence[FeatureGroup]) -> bool:
+    """Tell whether a range or a file of features passes over a column, since it is the split or was for a model."""
+    if trained:
+        return may_be_split(name) and name.lower() not in (group.name.lower() for group in trained)
+    return name.lower() in map(str.lower, taken)
+
+
+@dataclass(frozen=True)
+class SplitColumns:
+    file: Table
+    words: list[int]
+    masks: dict[int, int]
+    """The split that each mask's column stands for."""
+
+    @classmethod
+    def among(cls, file: Table, columns: Sequence[int]) -> "SplitColumns | None":
+        """Tell by their values which of the `columns`, whose names `may_be_split`, are the split."""
+        words, masks = [], {}
+        for column in columns:
+            name = plain(file.names[column])
+            try:
+                texts = commonest_values(file, column)
+            except InputError:  # as for a column that only some of the table's files have
+                if is_named_split(name):
+                    raise
+                continue
+            codes = [code for code, word in _WORDS.items() if re.fullmatch(f"(.*_|i[sn])?({word}){_MASK}", name)]
+            found = {code for code, word in _WORDS.items() if any(re.fullmatch(word, text) for text in texts)}
+            if len(codes) == 1 and texts <= {*_TRUE, *_FALSE}:
+                masks[column] = codes[0]
+            elif (is_named_split(name) and texts - {""}) or (TRAIN in found and len(found) > 1):
+                words.append(column)
+        is_sure = any(is_named_split(file.names[column]) for column in masks)
+        if not (is_sure or (TRAIN in masks.values() and len(masks) > 1)):
+            for column in (at for at, code in masks.items() if code != VAL and not words):
+                raise InputError(
+                    f"{file.origin} has the column {excerpt(file.names[column])!r}, which may mark a split. If it "
+                    f"does, call it {SPLITS[masks[column]]}_mask. If not, list it under graph.ignore"
+                )
+            masks = {}
+        return cls(file, words, masks) if words or masks else None
+
+    @property
+    def indices(self) -> list[int]:
+        return [*self.words, *self.masks]
+
+    @property
+    def names(self) -> list[str]:
+        return [self.file.names[column] for column in self.indices]
+
+    def read(self, table: pa.Table) -> np.ndarray:
+        """Return each row's index into `SPLITS`. `table` has these columns, and each `row` in the file."""
+        splits = [self._of_words(table, column) for column in self.words]
+        splits += [self._of_masks(table)] if self.masks else []
+        for other in splits[1:]:
+            for at in np.flatnonzero(other != splits[0])[:1]:
+                raise InputError(
+                    f"{self._place(table, at)}: the columns {self._names(self.indices)} give different splits. List "
+                    "those that are not to be used under graph.ignore"
+                )
+        alone = f", with all other rows as {SPLITS[self._rest]}" * (self._rest != OTHER)
+        self.file.notes.append(f"The split is taken from {self._names(self.indices)} in {self.file.origin}{alone}.")
+        return splits[0]
+
+    @property
+    def _rest(self) -> int:
+        """The split of the rows that no mask has."""
+        given = set(self.masks.values())
+        return TEST if given == {TRAIN} else TRAIN if given and TRAIN not in given else OTHER
+
+    def _of_words(self, table: pa.Table, column: int) -> np.ndarray:
+        name, empty = self.file.names[column], self.file.spec.na_values or ()
+        try:
+            return read_split(table[f"c{column}"], name, partial(self._place, table), empty)
+        except InputError as error:
+            raise InputError(
+                f"{error}. If {self._names([column])} is not to be the split, list it under graph.ignore, or give "
+                "fractions in graph.split"
+            ) from None
+
+    def _of_masks(self, table: pa.Table) -> np.ndarray:
+        split, is_taken = np.full(len(table), self._rest, np.int8), np.zeros(len(table), bool)
+        for column, code in self.masks.items():
+            is_set = np.asarray(pc.is_in(pc.utf8_lower(table[f"c{column}"].cast(pa.string())), pa.array(_TRUE)))
+            for at in np.flatnonzero(is_set & is_taken & (split != code))[:1]:
+                raise InputError(
+                    f"{self._place(table, at)}: {self._names(list(self.masks))} put this row in two splits. Put it in "
+                    "one, or list the masks that are not to be used under graph.ignore"
+                )
+            split[is_set], is_taken = code, is_taken | is_set
+        return split
+
+    def _names(self, columns: Sequence[int]) -> str:
+        return listing(repr(excerpt(self.file.names[column])) for column in columns)
+
+    def _place(self, table: pa.Table, at: int) -> str:
+        return self.file.place(table["row"][int(at)].as_py())
+
+
+def commonest_values(file: Table, column: int) -> set[str]:
+    """Return them as text in lower case."""
+    query = f"SELECT lower(c{column}::VARCHAR) FROM {file.rows([column])} GROUP BY 1 ORDER BY count(*) DESC, 1"
+    return {text or "" for (text,) in file.execute(f"{query} LIMIT {_MOST_VALUES}")}

@@ -1,0 +1,1 @@
+"""Open CSV, JSON and Parquet files as tables in a DuckDB session."""

@@ -1,0 +1,129 @@
+"""JSON lines, or one JSON array of objects, as a table. DuckDB parses them, a block at a time.
+
+A value becomes the text that a CSV file would have for it, and a list stays a list.
+"""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from raygnn.sources.limits import LONGEST_ROW, check_columns
+from raygnn.sources.tables.files.delimited import tidy
+from raygnn.sources.tables.files.text import Text
+from raygnn.spec.errors import InputError
+from raygnn.spec.units import MB
+
+_ITEMS = {  # from DuckDB's names. Each can hold those before it.
+    "NULL": pa.null(),
+    "BOOLEAN": pa.bool_(),
+    "BIGINT": pa.int64(),
+    "DOUBLE": pa.float64(),
+    "VARCHAR": pa.string(),
+}
+_SETTINGS: dict[str, Any] = {"threads": 1, "autoinstall_known_extensions": False, "autoload_known_extensions": False}
+
+
+def is_json(start: str, name: str) -> bool:
+    """A text file's first column may hold JSON too."""
+    if re.search(r"\.(nd)?jsonl?(\.\w+)?$", name, re.IGNORECASE):
+        return bool(re.search(r"(?m)^[ \t]*[\[{]", start))
+    return bool(re.match(r'\s*(\[\s*)?\{\s*["}]', start)) and start.lstrip().partition("\n")[0].rstrip()[-1] in "[{}]"
+
+
+@dataclass(frozen=True)
+class JsonLines:
+    text: Text
+    is_array: bool
+
+    def schema(self, path: Path) -> dict[str, pa.DataType]:
+        """Read the whole file, since a key may be left out wherever it is null."""
+        types = dict[str, pa.DataType]()
+        with duckdb.connect(config=_SETTINGS) as db:
+            for _ in self._blocks(path, db):
+                ((found,),) = db.execute("SELECT json_group_structure(record::JSON) FROM block").fetchall()
+                for name, structure in json.loads(found).items() if (found or "").startswith("{") else ():
+                    types[name] = wider(types.get(name, pa.null()), _type_of(structure))
+                check_columns(len(types), self.text.origin)
+        if types and all(map(pa.types.is_map, types.values())):
+            raise InputError(
+                f"{self.text.origin} has only objects as its values. Write one row on each line, as pandas does with "
+                'orient="records", lines=True'
+            )
+        return types
+
+    def tables(self, path: Path, names: Sequence[str], types: Sequence[pa.DataType]) -> Iterator[list[pa.ChunkedArray]]:
+        pointers = ["/" + name.replace("~", "~0").replace("/", "~1") for name in names]
+        cells = ", ".join(_cell(f"cells[{at}]", kind) for at, kind in enumerate(types, 1))
+        query = f"SELECT {cells} FROM (SELECT json_extract_string(record, $1) AS cells FROM block)"
+        with duckdb.connect(config=_SETTINGS) as db:
+            for _ in self._blocks(path, db):
+                columns = db.sql(query, params=[pointers]).to_arrow_table().columns
+                yield [tidy(each) if each.type == "string" else each for each in columns]
+
+    def place(self, path: Path, row: int) -> str:
+        before = 0
+        for lines in () if self.is_array else (block["line"] for block in self._lines(path)):
+            if row - before < len(lines):
+                return self.text.place(lines[row - before].as_py())
+            before += len(lines)
+        return f"{self.text.origin}, row {row + 1}"
+
+    def _lines(self, path: Path) -> Iterator[pa.Table]:
+        for first, text in self.text.blocks(path):
+            lines = pc.ascii_trim_whitespace(pc.split_pattern(pa.array([text], pa.string()), "\n").flatten())
+            if len(filled := np.flatnonzero(pc.binary_length(lines))):
+                yield pa.table({"line": first + filled, "record": lines.take(filled)})
+
+    def _blocks(self, path: Path, db: duckdb.DuckDBPyConnection) -> Iterator[None]:
+        """Make each block's objects the table `block` in turn."""
+        for block in [self._array(path, db)] if self.is_array else self._lines(path):
+            db.register("block", block)
+            wrong = "SELECT line FROM block WHERE NOT (starts_with(record, '{') AND json_valid(record)) LIMIT 1"
+            for (line,) in db.execute(wrong).fetchall():
+                place = self.place(path, line - 1) if self.is_array else self.text.place(line)
+                raise InputError(f'{place}: not a whole JSON object. Write each row like {{"id": 1}}, on one line')
+            yield
+
+    def _array(self, path: Path, db: duckdb.DuckDBPyConnection) -> pa.Table:
+        whole, remedy = b"", "Write it as JSON lines, with one object on each line"
+        for _, text in self.text.blocks(path):
+            if len(whole := whole + text) > LONGEST_ROW:
+                raise InputError(f"{self.text.origin} is a JSON array of over {LONGEST_ROW // MB}MB. {remedy}")
+        try:
+            records = db.sql(
+                "SELECT unnest(json_extract($1, '$[*]'))::VARCHAR", params=[whole.decode()]
+            ).to_arrow_table()
+        except duckdb.InvalidInputException:
+            raise InputError(f"{self.text.origin} is not a whole JSON array. {remedy}") from None
+        return pa.table({"line": np.arange(len(records)) + 1, "record": records.column(0)})
+
+
+def wider(one: pa.DataType, other: pa.DataType) -> pa.DataType:
+    """Return a type that holds the values of both. Text holds any."""
+    if pa.types.is_list(one) and pa.types.is_list(other):
+        return pa.list_(max(one.value_type, other.value_type, key=list(_ITEMS.values()).index))
+    return other if one in (other, pa.null()) else one if other == pa.null() else pa.string()
+
+
+def _type_of(structure: Any) -> pa.DataType:
+    if isinstance(structure, list) and isinstance(structure[0], str):
+        return pa.list_(_ITEMS.get(structure[0].removeprefix("U"), pa.string()))
+    if isinstance(structure, dict):
+        return pa.map_(pa.string(), pa.string())
+    return pa.null() if structure == "NULL" else pa.string()
+
+
+def _cell(text: str, kind: pa.DataType) -> str:
+    if pa.types.is_map(kind):
+        return f"{text}::JSON::MAP(VARCHAR, VARCHAR)"
+    if pa.types.is_list(kind):
+        return f"{text}::JSON::{next(name for name, each in _ITEMS.items() if each == kind.value_type)}[]"
+    return text

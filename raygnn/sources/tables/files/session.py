@@ -1,0 +1,122 @@
+"""Where tables are read: a database of bounded memory, and a folder for their staged files."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import duckdb
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from raygnn.sources.limits import check_columns
+from raygnn.sources.tables.files.file import TableFile
+from raygnn.sources.tables.files.staging import Stager, stage_here
+from raygnn.sources.tables.files.table import Database, Table
+from raygnn.spec.errors import InputError, excerpt
+from raygnn.spec.fields import InMemory
+from raygnn.spec.tables import Files
+from raygnn.spec.units import MB
+from raygnn.storage.inputs.files import InputFile, list_files
+from raygnn.storage.inputs.table_logs import TableLogs
+
+# DuckDB spills to disk beyond this much memory.
+_BASE_MEMORY, _MEMORY_PER_COLUMN = 512 * MB, MB
+_MOST_THREADS, _FILES_AT_ONCE = 4, 16
+
+Inputs: TypeAlias = list[InputFile] | pa.Table
+
+
+def find_inputs(spec: Files, key: str) -> Inputs:
+    if not isinstance(spec.path, InMemory):
+        places, logs = [place for place in spec.paths if not isinstance(place, InMemory)], TableLogs()
+        return [file for place in places for file in list_files(place, key, logs)]
+    try:
+        return as_arrow(spec.path.table, f"{key}: {spec.path}")
+    except InputError:
+        raise
+    except (pa.ArrowException, ValueError, TypeError, OverflowError) as error:
+        cause = ". ".join(excerpt(each, 200) for each in error.args)
+        raise InputError(
+            f"{key}: {spec.path} cannot become an Arrow table: {cause}. Give each column one type"
+        ) from None
+
+
+def as_arrow(given: Any, origin: str) -> pa.Table:
+    """A DataFrame's named index becomes its first columns."""
+    if not type(given).__module__.startswith("pandas"):
+        check_columns((table := pa.table(given)).num_columns, origin)
+        return table
+    check_columns(given.shape[1], origin)
+    levels = [name for name in given.index.names if name is not None and name not in given.columns]
+    return pa.Table.from_pandas(given.reset_index(levels) if levels else given)
+
+
+def _ignores_nothing(name: str) -> bool:
+    return False
+
+
+def fingerprint_of(inputs: Inputs, ignores: Callable[[str], bool] = _ignores_nothing) -> Any:
+    if isinstance(inputs, list):
+        return [
+            (Path(file.name).name, file, *(each for each in file.partition.items() if not ignores(each[0])))
+            for file in inputs
+        ]
+    digest = xxhash.xxh3_128()
+    for batch in inputs.to_batches(2**16):
+        with pa.ipc.new_stream(sink := pa.BufferOutputStream(), batch.schema) as stream:
+            stream.write_batch(batch)
+        digest.update(sink.getvalue())
+    return [inputs.schema.names, digest.hexdigest()]
+
+
+@dataclass
+class TableSession(Database):
+    """Opens tables in one DuckDB database, and raises its memory limit as their columns add up."""
+
+    _memory: int = _BASE_MEMORY
+
+    def open(self, spec: Files, inputs: Inputs, named: Sequence[str], key: str, *, all_columns: bool = False) -> Table:
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        if isinstance(inputs, list):
+            with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
+                files = list(pool.map(lambda file: TableFile.of(file, str(file), spec, named), inputs))
+        else:
+            try:
+                pq.write_table(inputs, folder / "given")
+            except pa.ArrowNotImplementedError as error:
+                raise InputError(
+                    f"{key}: a column has a type that cannot be read: {excerpt(error, 200)}. Drop it, or make it text"
+                ) from None
+            files = [TableFile.of(list_files(folder / "given", key)[0], f"the table of {key}", Files(), named)]
+        table = Table(files, spec, named, self, folder, all_columns)
+        self.allow(len(table.names) * _MEMORY_PER_COLUMN)
+        return table
+
+    def allow(self, more: int) -> None:
+        self._memory += more
+        self.db.execute(f"SET memory_limit = '{self._memory}B'")
+
+
+@contextmanager
+def open_session(
+    scratch: Path, stager: Stager | None = None, ignores: Callable[[str], bool] = _ignores_nothing
+) -> Iterator[TableSession]:
+    config: dict[str, Any] = {
+        "autoinstall_known_extensions": False,  # It would download them.
+        "autoload_known_extensions": False,
+        "temp_directory": str(scratch / "duckdb"),
+        "threads": min(_MOST_THREADS, os.cpu_count() or 1),
+    }
+    with duckdb.connect(config=config) as db:
+        # In a notebook without ipywidgets the bar is off, and DuckDB refuses any SET of it. Cursors start with it off.
+        if db.execute("SELECT current_setting('enable_progress_bar')").fetchall() == [(True,)]:
+            db.execute("SET enable_progress_bar = false")
+        # The nodes are to be hashed, and the edges streamed past them.
+        db.execute("SET disabled_optimizers = 'build_side_probe_side,join_order'")
+        yield TableSession(db, scratch, stager or stage_here, ignores)

@@ -1,0 +1,343 @@
+"""A table as SQL. Its files' rows follow each other, and their columns go by their names.
+
+Columns are renamed `c0`, `c1`, ... and paths are parameters, so no text of the user's is ever part of a query.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from raygnn.sources.limits import check_columns
+from raygnn.sources.tables.files.delimited import Delimited
+from raygnn.sources.tables.files.file import PANDAS_INDEX, TableFile, is_text, plain_type, reading
+from raygnn.sources.tables.files.json_lines import JsonLines, wider
+from raygnn.sources.tables.files.partition_columns import column_order, with_partition_columns
+from raygnn.sources.tables.files.staging import Stager, Staging
+from raygnn.spec.errors import InputError, counted, excerpt, listing, suggest
+from raygnn.spec.tables import Files
+
+_ROWS_PER_BATCH = 8192
+_UNNAMED = ("", "Unnamed: 0", f"{PANDAS_INDEX}0__")  # what pandas makes of an index without a name
+
+
+@dataclass(frozen=True)
+class _Scan:
+    """Local Parquet files with the same columns."""
+
+    paths: list[Path]
+    columns: list[int]
+    """The table's column for each of theirs."""
+    is_tidy: bool
+    """Whether text is trimmed already, and empty text is null."""
+
+
+@dataclass
+class Database:
+    """What all the tables of one `TableSession` share."""
+
+    db: duckdb.DuckDBPyConnection
+    scratch: Path
+    stager: Stager
+    ignores: Callable[[str], bool]
+    """`Graph.ignores`, which keeps a hive key out of ranges of columns."""
+    notes: list[str] = field(default_factory=list)
+
+
+class Table:
+    """`named` are the columns that the job names. Only those can be read, unless `all_columns` are asked for."""
+
+    def __init__(
+        self,
+        files: list[TableFile],
+        spec: Files,
+        named: Sequence[str],
+        session: Database,
+        folder: Path,
+        all_columns: bool,
+    ) -> None:
+        with_rows = [file for file in files if not file.is_empty]
+        self._files = with_partition_columns(with_rows or [max(files, key=lambda file: bool(file.names))])
+        first, others = self._files[0], self._files[1:]
+        if not first.names:
+            raise InputError(f"{first.origin} is empty. It needs a line of column names, then the rows")
+        self.spec, self.notes, self._named, self._session, self._folder = spec, session.notes, named, session, folder
+        self.origin = first.origin + (f" (and {counted(len(others), 'more file')})" if others else "")
+        self.is_text, self.delimiter = first.is_text, getattr(first.layout, "delimiter", None)
+        order = column_order(first, session.ignores)
+        self.names, self.types = [first.names[at] for at in order], [first.types[at] for at in order]
+        self._by_lower_case = defaultdict[str, list[int]](list)
+        for at, name in enumerate(self.names):
+            self._by_lower_case[name.lower()].append(at)
+        self._columns_of: list[list[int]] = [np.argsort(order).tolist()]
+        self._columns_of += map(self._columns_for, others)
+        for file in (file for file in files if file.is_empty and file.is_text and any(file.names)):
+            self._check_shares_a_column(file)  # Otherwise its only line may be a row.
+        check_columns(len(self.names), self.origin)
+        self.types = [pa.string() if self.is_text and kind == pa.null() else kind for kind in self.types]
+        self.categorical = {
+            name for file in self._files for name, kind in file.pandas_types.items() if kind == "categorical"
+        }
+        self._all_columns = all_columns
+        self._kept: np.ndarray | None = None
+        if titled := [file for file in self._files if getattr(file.layout, "titles", 0)]:
+            self.notes.append(
+                f"Passed over what stands above the header in {titled[0].origin}"
+                + " and others" * (len(titled) > 1)
+                + "."
+            )
+        self._unranged = self._find_unranged()
+        self._take_index_as_ids()
+        in_use = {*self.used} - self._unranged
+        if keys := [repr(excerpt(name)) for name in first.keys if in_use.intersection(self._matches(name))]:
+            self.notes.append(f"In {self.origin}, the folders' names give {listing(keys, 5)}.")
+
+    def find(self, name: str, key: str) -> int:
+        """Return a column's index. Letter case counts only where it tells two columns apart."""
+        matches = self._matches(name)
+        if len(matches) > 1:
+            raise InputError(f"{key}: {self.origin} has {len(matches)} columns named {name!r}. Rename all but one")
+        if not matches:
+            raise InputError(f"{key}: {self.origin} has no column {excerpt(name)!r}. {self._remedy(name)}")
+        return matches[0]
+
+    def find_all(self, name: str, key: str) -> list[int]:
+        """`FIRST..LAST` is a range of columns, either end of which may be left out."""
+        if ".." not in name or self._matches(name):
+            return [self.find(name, key)]
+        first, _, last = name.partition("..")
+        start, stop = self.find(first, key) if first else 0, self.find(last, key) if last else len(self.names) - 1
+        if start > stop:
+            raise InputError(f"{key}: in {self.origin}, {first!r} comes after {last!r}. Turn the range round")
+        ends = [start] * bool(first) + [stop] * bool(last)
+        return [at for at in range(start, stop + 1) if at not in self._unranged or at in ends]
+
+    def find_ids(self, name: str, key: str) -> int:
+        column = self.find(name, key)
+        kind = self.types[column]
+        checks = pa.types.is_nested, pa.types.is_binary, pa.types.is_fixed_size_binary
+        is_rounded = pa.types.is_decimal(kind) and kind.precision > 38  # DuckDB reads those as doubles.
+        if is_rounded or any(check(kind) for check in checks):
+            raise InputError(f"{key}: {self.origin}: column {name!r} is {kind}. Store ids as integers or text")
+        return column
+
+    @cached_property
+    def used(self) -> list[int]:
+        return list(range(len(self.names))) if self._all_columns else self.find_any(self._named)
+
+    def find_any(self, names: Iterable[str]) -> list[int]:
+        """Return those of the columns and ranges that are there."""
+        found = set[int]()
+        for name in names:
+            try:
+                found.update(self.find_all(name, ""))
+            except InputError:
+                continue  # Whoever needs it says so, with its key.
+        return sorted(found)
+
+    def rows(self, columns: Sequence[int]) -> str:
+        """Return a subquery with `row`, counted from 0, and `columns`. Only this class can run it."""
+        for column in (column for column in columns if column in self._lacking):
+            raise InputError(
+                f"{self._lacking[column].origin} lacks the column {excerpt(self.names[column])!r}, which other files "
+                "of its table have. Add it, empty where it is not known, or rename the column that holds it"
+            )
+        scans = " UNION ALL ".join(self._select(at, columns) for at in range(len(self._scans)))
+        return f"(SELECT row_number() OVER () - 1 AS row, * FROM ({scans}))"
+
+    def execute(self, query: str) -> list[tuple[Any, ...]]:
+        with reading(self.origin):
+            return self._session.db.execute(query, self._parameters(query)).fetchall()
+
+    def load(self, query: str) -> pa.Table:
+        with reading(self.origin):
+            return self._session.db.sql(query, params=self._parameters(query)).to_arrow_table()
+
+    def stream(self, query: str, rows: int) -> Iterator[pa.RecordBatch]:
+        with reading(self.origin), self._session.db.cursor() as cursor:
+            yield from cursor.sql(query, params=self._parameters(query)).to_arrow_reader(rows)
+
+    def keep_only(self, is_kept: np.ndarray) -> None:
+        """From now on the table is these rows, counted anew. Messages still name their own lines."""
+        assert self._kept is None
+        schema = self.load(f"SELECT * EXCLUDE (row) FROM {self.rows(self.used)} LIMIT 0").schema
+        with pq.ParquetWriter(self._folder / "kept", schema) as writer:
+            for batch in self.stream(f"FROM {self.rows(self.used)}", _ROWS_PER_BATCH):
+                writer.write_batch(batch.filter(is_kept[batch["row"].to_numpy()]).drop_columns("row"))
+        self._kept, self._scans = np.flatnonzero(is_kept), [_Scan([self._folder / "kept"], self.used, True)]
+
+    def place(self, row: int) -> str:
+        """Name the file and line of a row, for an error message."""
+        row = row if self._kept is None else int(self._kept[row])
+        for file, path in zip(self._files[:-1], self._paths, strict=False):
+            if row < (count := pq.read_metadata(path).num_rows):
+                return file.place(row)
+            row -= count
+        return self._files[-1].place(row)
+
+    def _find_unranged(self) -> set[int]:
+        """Return the columns that ranges pass over: a DataFrame's index, and hive keys under `graph.ignore`."""
+        found, ignores = set[int](), self._session.ignores
+        for file, columns in zip(self._files, self._columns_of, strict=True):
+            for own, name in enumerate(file.names) if file.index or file.added else ():
+                is_key, is_index = name in file.keys, name in file.index
+                if (is_key and ignores(name)) or (is_index and (own in file.added or not ignores(name))):
+                    found.add(columns[own])
+        return found | {at for at, name in enumerate(self.names) if name.startswith(PANDAS_INDEX)}
+
+    def _take_index_as_ids(self) -> None:
+        """An index without a name holds the ids if the job has another use for every other column, and none is named
+        like ids.
+        """
+        unnamed = [at for at, name in enumerate(self.names) if name in _UNNAMED]
+        if len(unnamed) != 1 or "id" not in self._named[:1] or self._matches("id"):
+            return
+        if any(re.search(r"(?i:(\b|_)(id|key)|^node)$|[a-z]I[dD]$", name) for name in self.names):
+            return
+        if self._all_columns or len({*unnamed, *self.find_any(self._named)}) == len(self.names):
+            self._by_lower_case["id"] = unnamed
+            self.notes.append(f"The ids of {self.origin} are its index, which has no name.")
+
+    def _remedy(self, name: str) -> str:
+        """Say what to do about a column that is not there."""
+        first = self._files[0]
+        if f"/{name.lower()}=" in first.origin.lower():
+            return "Only the folders below the path are columns. Give the folder above that one, or a pattern"
+        if self.spec.header is False and self.is_text:
+            return f"Without a header, they are 0 to {len(first.names) - len(first.added) - 1}"
+        remedy = suggest(excerpt(name), map(excerpt, self.names))
+        if isinstance(first.layout, Delimited) and not first.layout.is_header_sure:
+            if (mark := first.names[0][:1]) in ("#", "%") and self.spec.comment is None:
+                return f'{remedy} If lines that start with {mark} are comments, set comment: "{mark}"'
+            return remedy + " Its first line must name the columns, or else set header: false" * first.layout.is_even
+        for at in (at for at, each in enumerate(self.names) if each in _UNNAMED and name == "id"):
+            return f"{remedy} If its index, which has no name, holds the ids, set id: {at}"
+        return remedy
+
+    @cached_property
+    def _lacking(self) -> dict[int, TableFile]:
+        """A file that lacks each such column, where that cannot mean empty values.
+
+        It can if the file has no other columns instead, and is JSON, which leaves out nulls, or is the unlabelled rows
+        under a path of their own.
+        """
+        lacking, every = dict[int, TableFile](), set(range(len(self.names)))
+        strays = every - every.intersection(*self._columns_of) - {*self.used} - self._unranged
+        labels = set(self.find_any(getattr(self.spec, "label_columns", ())))
+        features = self.find_any(item.column for item in getattr(self.spec, "features", ()) if item.column)
+        files = list(zip(self._files, map(set, self._columns_of), strict=True))
+        labelled = {file.file.given for file, columns in files if labels & columns}
+        for file, columns in files:
+            is_unlabelled = labelled and file.file.given not in labelled and columns.issuperset(features)
+            if strays & columns or not (is_unlabelled or isinstance(file.layout, JsonLines)):
+                lacking = dict.fromkeys(every - columns, file) | lacking
+        return lacking
+
+    @cached_property
+    def _stagings(self) -> list[Staging]:
+        stagings, used = [], set(self.used)
+        for file, columns in zip(self._files, self._columns_of, strict=True):
+            wanted = [own for own, each in enumerate(columns) if each in used]
+            wanted = [0, *wanted] if file.added.keys() >= {*wanted} else wanted
+            types = [self.types[each] for each in columns] if self.is_text else file.types
+            stagings.append(Staging(file, {own: types[own] for own in wanted}))
+        return stagings
+
+    @cached_property
+    def _paths(self) -> list[Path]:
+        """A local Parquet file for each of the table's."""
+        paths, staged = [], {}
+        for at, staging in enumerate(self._stagings):
+            if staging.is_copy and staging.file.is_local:
+                paths.append(Path(str(staging.file)))
+                staging.part.check_lengths(paths[-1], staging.columns)
+            else:
+                paths.append(self._folder / str(at))
+                staged[paths[-1]] = staging
+        self._session.stager(list(staged.values()), list(staged))
+        return paths
+
+    @cached_property
+    def _scans(self) -> list[_Scan]:
+        def kind(at: int) -> tuple[list[int], Any]:
+            staging, part = self._stagings[at], self._files[at]
+            stored = range(len(part.names) - len(part.added)) if staging.is_copy else staging.columns
+            return [self._columns_of[at][own] for own in stored], (staging.is_copy, part.names, part.types)
+
+        runs = groupby(range(len(self._files)), kind)
+        return [_Scan([self._paths[at] for at in run], columns, self.is_text) for (columns, _), run in runs]
+
+    def _select(self, at: int, columns: Sequence[int]) -> str:
+        scan, cells = self._scans[at], []
+        own = {column: f"t.f{place}" for place, column in enumerate(scan.columns)}
+        for column in dict.fromkeys(columns):
+            cell = own.get(column, "NULL")
+            is_untidy = not scan.is_tidy and is_text(self.types[column])
+            cells.append(
+                f"nullif(trim({cell}, ' ' || chr(9)), '') AS c{column}" if is_untidy else f"{cell} AS c{column}"
+            )
+        names = ", ".join(f"f{place}" for place in range(len(scan.columns)))
+        return f"SELECT {', '.join(cells)} FROM read_parquet($paths{at}, hive_partitioning = false) AS t({names})"
+
+    def _parameters(self, query: str) -> dict[str, Any]:
+        scans = {int(at) for at in re.findall(r"\$paths(\d+)", query)}
+        return {
+            f"paths{at}": [re.sub(r"([*?\[])", r"[\1]", str(path)) for path in self._scans[at].paths] for at in scans
+        }
+
+    def _matches(self, name: str) -> list[int]:
+        alike = self._by_lower_case.get(name.strip().lower(), [])
+        has_positions = self.spec.header or self.delimiter is None or self.names[0] in _UNNAMED
+        if not alike and has_positions and name.isdecimal() and len(name) < 9 and int(name) < len(self.names):
+            return [int(name)]
+        return [at for at in alike if self.names[at] == name] or alike
+
+    def _check_shares_a_column(self, file: TableFile) -> None:
+        if not any(name.lower() in self._by_lower_case for name in file.names[: len(file.names) - len(file.added)]):
+            raise InputError(
+                f"{file.origin} and {self._files[0].origin} are one table, and have no column in common. Give each "
+                "file the header, or pick the table's files with a pattern such as part-*"
+            )
+
+    def _columns_for(self, file: TableFile) -> list[int]:
+        first = self._files[0]
+        if file.is_text != self.is_text:
+            raise InputError(f"{file.origin} and {first.origin} are one table, and only one is text. Convert the other")
+        if (file.names, file.types) == (first.names, first.types):
+            return self._columns_of[0]
+        if self.spec.header is False:
+            raise InputError(
+                f"{file.origin} has {len(file.names)} columns, and {first.origin} has {len(first.names)}. Mend one"
+            )
+        self._check_shares_a_column(file)
+        columns, taken = [], set[int]()
+        for name, kind in zip(file.names, file.types, strict=True):
+            free = [at for at in self._by_lower_case[name.lower()] if at not in taken]
+            column = min(free, key=lambda at: self.names[at] != name, default=len(self.names))
+            if not free:
+                self._by_lower_case[name.lower()].append(column)
+                self.names.append(name)
+                self.types.append(kind)
+            columns.append(column)
+            taken.add(column)
+            if self.is_text:
+                self.types[column] = wider(self.types[column], kind)
+                continue
+            try:
+                both = [pa.schema({"value": plain_type(each)}) for each in (self.types[column], kind)]
+                self.types[column] = pa.unify_schemas(both, promote_options="permissive").types[0]
+            except pa.ArrowException:
+                raise InputError(
+                    f"{file.origin}: column {name!r} is {kind}, and {self.types[column]} in the files before it. "
+                    "Export them with the same types"
+                ) from None
+        return columns

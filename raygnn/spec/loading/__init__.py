@@ -1,0 +1,1 @@
+"""Turn a job file, a dict or a `JobSpec`, with its overrides, into a validated `JobSpec`."""

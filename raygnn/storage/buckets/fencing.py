@@ -1,0 +1,70 @@
+"""A lease holder's view of its folder, through which a write cannot land on top of a successor's.
+
+Each small write is conditional on a version that was seen before the lease was last found to be held. Whatever a
+successor writes is a later version, so the server refuses the write, however long this process was frozen.
+Deletions, moves and large uploads take no condition: the lease is checked just before them.
+"""
+
+import errno
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+
+from raygnn.spec.units import MB
+from raygnn.storage.buckets.errors import Conflict
+from raygnn.storage.buckets.folder import BucketFolder
+from raygnn.storage.buckets.lease import Lease
+from raygnn.storage.buckets.objects import Version
+
+MOST_FENCED_BYTES = 64 * MB
+"""A conditional write is a single request."""
+_TRIES = 4
+_PADDABLE = (".json", ".yaml")
+
+
+@dataclass(frozen=True)
+class FencedFolder(BucketFolder):
+    """Its changes raise `RunError` once the lease is lost."""
+
+    lease: Lease
+    written: dict[str, Version] = field(default_factory=dict, compare=False)
+    """By key. The views of its subfolders share it."""
+
+    def __truediv__(self, name: str) -> "FencedFolder":
+        return replace(self, location=f"{self.location}/{name}")
+
+    def write(self, name: str, data: bytes) -> None:
+        if len(data) > MOST_FENCED_BYTES:
+            return super().write(name, data)
+        key = self.key(name)
+        self.lease.verify()
+        if (expected := self.written.pop(key, None)) is None:
+            data = self._unlike_existing(name, data)
+            expected = self._version_while_held(key)
+        for _ in range(_TRIES):
+            try:
+                self.written[key] = self.bucket.put_if(key, data, expected)
+                return
+            except Conflict:  # With the lease still held, it was a lost answer, or a write by someone with no lease.
+                expected = self._version_while_held(key)
+        raise OSError(errno.EBUSY, "Something else keeps changing the file", self.bucket.uri(key))
+
+    def _version_while_held(self, key: str) -> Version | None:
+        info = self.bucket.find(key)
+        self.lease.check()
+        return None if info is None else info.version
+
+    def _unlike_existing(self, name: str, data: bytes) -> bytes:
+        """Add a newline to a record that an earlier holder wrote just so, as `result.json` is when a run resumes.
+
+        S3's ETag is a hash of the content. If it stayed the same, that holder's late write would still match it.
+        """
+        if self.bucket.scheme == "s3" and name.endswith(_PADDABLE):
+            with suppress(FileNotFoundError):
+                if (existing := self.read(name)).rstrip(b"\n") == data.rstrip(b"\n"):
+                    return existing + b"\n"
+        return data
+
+    def _before_change(self, keys: list[str]) -> None:
+        self.lease.check()
+        for key in keys:
+            self.written.pop(key, None)

@@ -1,0 +1,163 @@
+"""A lock on a folder in a bucket: an object that its holder keeps changing, and that expires when it stops.
+
+Every change is a conditional write, so the server decides between rivals. A deletion can have no condition, so
+a released lease is an empty object. No two machines' clocks are compared: each side only measures its own waiting.
+
+Jobs on local disks import this module for its names, so it imports the client only when a lease is used.
+"""
+
+import errno
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from raygnn.spec.errors import InputError, RunError
+from raygnn.storage.folders import Folder
+
+if TYPE_CHECKING:
+    from raygnn.storage.buckets.folder import BucketFolder
+    from raygnn.storage.buckets.objects import Bucket, Version
+
+LEASE = ".raygnn-lease"
+RENEW_S, EXPIRY_S = 2.0, 15.0
+_FREE = b""
+_TRIES = 4
+
+
+def lock_lost(folder: Folder) -> RunError:
+    return RunError(
+        f"This run has lost its lock on {folder}: another run has taken the folder over, or it was "
+        "deleted. Give each run an output of its own"
+    )
+
+
+class Lease:
+    """It is lost only when the server refuses a renewal and shows that it is gone. Other failures are `OSError`s."""
+
+    def __init__(self, folder: "BucketFolder") -> None:
+        self.lost = False
+        self._folder, self._bucket, self._key = folder, folder.bucket, folder.key(LEASE)
+        self._token, self._renewals = uuid.uuid4().hex.encode(), 0
+        self._version: Version | None = None
+        self._renewed_at = -float("inf")
+        self._renewing, self._released = threading.Lock(), threading.Event()
+
+    @classmethod
+    def try_at(cls, folder: "BucketFolder", say: Callable[[str], None]) -> "Lease | None":
+        lease = cls(folder)
+        if not (lease._wait_until_free(say) and lease._take()):
+            return None
+        threading.Thread(target=lease._keep, name="raygnn-lease", daemon=True).start()
+        return lease
+
+    def confirm(self) -> None:
+        if _now() - self._renewed_at >= EXPIRY_S / 2:
+            self._renew(self._bucket)
+
+    def verify(self) -> None:
+        """Raise `RunError` if the lease is known to have ended. This does no I/O."""
+        if self.lost or self._released.is_set():
+            raise lock_lost(self._folder)
+
+    def check(self) -> None:
+        """As `verify`, but ask the server, whatever the clock says."""
+        self.verify()
+        if not self._read(self._bucket)[0].startswith(self._token):
+            self._renew(self._bucket)
+        self.verify()
+
+    def fenced(self, folder: Folder) -> Folder:
+        from raygnn.storage.buckets.fencing import FencedFolder
+
+        return FencedFolder(str(folder), self)
+
+    def release(self) -> None:
+        self._released.set()
+        with self._renewing, suppress(OSError):  # One that stays behind expires.
+            if not self.lost:
+                self._write(self._bucket.impatient, _FREE)
+
+    def _wait_until_free(self, say: Callable[[str], None]) -> bool:
+        """Return False if it has a live holder."""
+        content, self._version = self._read(self._bucket)
+        if content == _FREE:
+            return True
+        say(f"{self._folder} is locked. Waiting up to {EXPIRY_S:g} s to see whether its holder is alive")
+        first, deadline = content, _now() + EXPIRY_S
+        while True:
+            time.sleep(RENEW_S / 4)
+            content, self._version = self._read(self._bucket)
+            if content != first or _now() >= deadline:
+                return content in (first, _FREE)
+
+    def _take(self) -> bool:
+        try:
+            self._renew(self._bucket)
+            if self.lost or self._server_obeys_conditions():
+                return not self.lost
+        except OSError as error:
+            if error.errno != errno.ENOTSUP:
+                raise
+        with suppress(OSError):
+            self._bucket.impatient.delete([self._key])
+        raise InputError(
+            f"{self._folder} cannot be locked: its server has no conditional writes (If-Match and If-None-Match). "
+            "Upgrade the server, or write to another bucket or to a disk"
+        )
+
+    def _server_obeys_conditions(self) -> bool:
+        """Try two writes that must fail. Some servers ignore the conditions that they do not know."""
+        from raygnn.storage.buckets.errors import Conflict
+        from raygnn.storage.buckets.objects import Version
+
+        for wrong in (None, Version(f'"{"0" * 32}"', "1")):
+            with suppress(Conflict):
+                self._bucket.put_if(self._key, self._token, wrong)
+                return False
+        return True
+
+    def _keep(self) -> None:
+        while not self.lost and not self._released.wait(RENEW_S):
+            with suppress(OSError):
+                self._renew(self._bucket.impatient)  # One request that hangs must not outlast the lease.
+
+    def _renew(self, bucket: "Bucket") -> None:
+        with self._renewing:
+            if self.lost or self._released.is_set():
+                return
+            started = _now()
+            self._renewals += 1
+            if self._write(bucket, b"%s %016d\n" % (self._token, self._renewals)):
+                self._renewed_at = started
+            else:
+                self.lost = True
+
+    def _write(self, bucket: "Bucket", content: bytes) -> bool:
+        """Replace the version that was last seen. Return False if someone else has replaced or deleted it."""
+        from raygnn.storage.buckets.errors import Conflict
+
+        for _ in range(_TRIES):
+            with suppress(Conflict):
+                self._version = bucket.put_if(self._key, content, self._version)
+                return True
+            found, version = self._read(bucket)
+            if version != self._version and not found.startswith(self._token):
+                return False
+            self._version = version  # An answer was lost, or the server was busy with a rival's write that failed.
+            if found == content:
+                return True
+        raise OSError(errno.EBUSY, "The server keeps refusing conditional writes", bucket.uri(self._key))
+
+    def _read(self, bucket: "Bucket") -> "tuple[bytes, Version | None]":
+        try:
+            return bucket.get(self._key)
+        except FileNotFoundError:
+            return _FREE, None
+
+
+def _now() -> float:
+    """Unlike `time.monotonic`, this goes on while the machine is suspended."""
+    return time.clock_gettime(time.CLOCK_BOOTTIME)

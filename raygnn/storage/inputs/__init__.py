@@ -1,0 +1,1 @@
+"""Resolve the paths, folders and glob patterns of a job's inputs to files."""

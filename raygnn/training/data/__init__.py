@@ -1,0 +1,1 @@
+"""A trainer's input pipeline, from sampled shards to tensors on its device."""

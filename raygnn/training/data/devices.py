@@ -1,0 +1,127 @@
+"""Host buffers that are reused, and their way to the device."""
+
+import ctypes
+import gc
+import platform
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import psutil
+import torch
+from torch import Tensor
+
+from raygnn.planning.memory.footprint import CUDA_CONTEXT
+from raygnn.spec.errors import InputError
+from raygnn.spec.units import MB, parse_budget
+from raygnn.telemetry.metering import Phase
+
+_HEADROOM = 1.125  # shards differ in size, so a buffer that must grow grows a little further
+_M_TRIM_THRESHOLD, _M_MMAP_MAX, _DEFAULT_MMAP_MAX = -1, -4, 65536
+_held_by_caller: dict[torch.device, int] = {}
+"""Bytes of the tensors that were on a GPU before its trainer was built. They are neither ours nor free."""
+
+
+def prepare(wanted: str, device_memory: str | None, threads: int) -> torch.device:
+    """Set this process up for training. With `auto`, a GPU that torch cannot use gives way to the CPU."""
+    torch.set_num_threads(threads)
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise InputError(
+            f"resources.device is cuda, but torch {torch.__version__} on {socket.gethostname()} cannot use its "
+            "GPU. Install a CUDA build of torch and its driver there, or set resources.device to cpu"
+        )
+    device = torch.device("cuda", 0)  # Ray shows each trainer its own GPU only.
+    torch.cuda.set_device(device)
+    _held_by_caller[device] = torch.cuda.memory_allocated(device)
+    if device_memory is not None:
+        whole = torch.cuda.get_device_properties(device).total_memory
+        for_tensors = max(0, parse_budget(device_memory, whole) - CUDA_CONTEXT) + _held_by_caller[device]
+        torch.cuda.set_per_process_memory_fraction(min(1.0, for_tensors / whole), device)
+    return device
+
+
+def memory_budget(device: torch.device, device_memory: str | None) -> int | None:
+    """On a GPU it is no more than this process has or could get. A CPU has none unless it is given one."""
+    if device.type == "cpu":
+        return None if device_memory is None else parse_budget(device_memory, psutil.virtual_memory().total)
+    free, whole = torch.cuda.mem_get_info(device)
+    within_reach = free + torch.cuda.memory_reserved(device) - _held_by_caller.get(device, 0) + CUDA_CONTEXT
+    return within_reach if device_memory is None else min(within_reach, parse_budget(device_memory, whole))
+
+
+def multiplies_bf16(device: torch.device) -> bool:
+    """A CPU without the instructions takes some twenty times as long as for float32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported()
+    if platform.machine() in ("aarch64", "arm64"):
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+
+
+def keep_freed_memory() -> None:
+    """Tell glibc to reuse large blocks. Faulting in fresh pages costs a step as much as its arithmetic."""
+    _call_glibc("mallopt", _M_MMAP_MAX, 0)
+    _call_glibc("mallopt", _M_TRIM_THRESHOLD, -1)
+
+
+def stop_keeping_freed_memory() -> None:
+    _call_glibc("mallopt", _M_MMAP_MAX, _DEFAULT_MMAP_MAX)
+    _call_glibc("mallopt", _M_TRIM_THRESHOLD, MB)
+
+
+def return_freed_memory() -> None:
+    gc.collect()
+    _call_glibc("malloc_trim", 0)
+
+
+def _call_glibc(function: str, *args: int) -> None:
+    if sys.platform == "linux" and hasattr(ctypes.CDLL(None), function):
+        getattr(ctypes.CDLL(None), function)(*args)
+
+
+class Staging:
+    """Carries one batch at a time from NumPy to the device.
+
+    On CUDA its buffers are pinned and its copies run on a stream of their own, beside the compute stream.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._cuda = device.type == "cuda"
+        self._stream = torch.cuda.Stream(device) if self._cuda else None
+        self._buffers: dict[int, Tensor] = {}
+
+    def matrix(self, slot: int, rows: int, width: int) -> Tensor:
+        """Return a host matrix to fill. The next call for `slot` returns the same memory."""
+        if slot not in self._buffers or len(self._buffers[slot]) < rows:
+            self._buffers.pop(slot, None)
+            self._buffers[slot] = torch.empty(int(rows * _HEADROOM), width, pin_memory=self._cuda)
+        return self._buffers[slot][:rows]
+
+    @contextmanager
+    def copying(self) -> Iterator[None]:
+        """`send` belongs in this block. At its end the copies have arrived; only the calling thread waited."""
+        if self._stream is None:
+            yield
+            return
+        with torch.cuda.stream(self._stream):
+            yield
+        with Phase("copy"):
+            self._stream.synchronize()
+
+    def hand_over(self, tensor: Tensor) -> Tensor:
+        """A tensor made in `copying` must not be freed while the compute stream still reads it."""
+        if self._cuda:
+            tensor.record_stream(torch.cuda.default_stream(self._device))
+        return tensor
+
+    def send(self, values: np.ndarray | Tensor) -> Tensor:
+        tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, requirements="W"))
+        if not self._cuda:
+            return tensor
+        with Phase("copy"):
+            return self.hand_over(tensor.pin_memory().to(self._device, non_blocking=True))

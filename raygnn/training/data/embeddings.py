@@ -1,0 +1,123 @@
+"""A trainer's side of learned embeddings: rows come from the partitions just before use, and gradients go back."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raygnn.embeddings.settings import Gradients
+from raygnn.models.batch import Batch
+from raygnn.models.dims import ModelDims
+from raygnn.sampling.neighbourhoods import StoredNeighbourhoods
+from raygnn.sampling.partition import SparseRows
+from raygnn.sampling.view import GraphView
+from raygnn.telemetry import metering
+from raygnn.training.waits import Check
+
+Leaves = dict[int, tuple[np.ndarray, Tensor]]
+"""By node type: distinct nodes, and the tensor that gathers their gradients."""
+
+
+class LearnedPartitions(Protocol):
+    """Reaches each partition's `LearnedRows`. Both calls return the function that waits for the answer."""
+
+    def pull(
+        self, partition: int, steps: int, nodes: Mapping[int, np.ndarray]
+    ) -> Callable[[], dict[int, np.ndarray]]: ...
+
+    def push(self, partition: int, step: int, shard: int, gradients: Gradients) -> Callable[[], None]: ...
+
+
+class LearnedInputs:
+    def __init__(
+        self, dims: ModelDims, view: GraphView, partitions: LearnedPartitions | None, version: Callable[[], int]
+    ) -> None:
+        """`version` gives the step whose embeddings are wanted."""
+        self._dims, self._view, self._partitions, self._version = dims, view, partitions, version
+
+    def complete(
+        self, batch: Batch, n_ids: Sequence[np.ndarray], only: Collection[int] | None = None
+    ) -> tuple[Batch, Leaves]:
+        """Give each type's features what follows them. Those that are not among `only` get zeros."""
+        dims, device = self._dims, batch.edges[0].source.device
+        types = [at for at, width in enumerate(dims.learned) if width and (only is None or at in only)]
+        distinct = {at: np.unique(n_ids[at], return_inverse=True) for at in types}
+        pulled, leaves, nodes = self.pull({at: each[0] for at, each in distinct.items()}), {}, list(batch.nodes)
+        for at, each in enumerate(batch.nodes):
+            if at in pulled:
+                leaf = torch.from_numpy(pulled[at]).to(device).requires_grad_(torch.is_grad_enabled())
+                leaves[at], rows = (
+                    (distinct[at][0], leaf),
+                    leaf.index_select(0, torch.from_numpy(distinct[at][1]).to(device)),
+                )
+            elif width := dims.widths[at] - dims.features[at]:
+                rows = torch.full((len(n_ids[at]), width), float(not dims.learned[at]), device=device)
+            else:
+                continue
+            nodes[at] = replace(each, x=torch.cat([each.dense, rows], dim=1) if dims.features[at] else rows)
+        return replace(batch, nodes=nodes), leaves
+
+    def pull(self, nodes: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
+        rows = {at: np.empty((len(each), self._dims.learned[at]), np.float32) for at, each in nodes.items()}
+        calls = [
+            (
+                places,
+                self._to(owner, places).pull(owner, self._version(), {at: nodes[at][p] for at, p in places.items()}),
+            )
+            for owner, places in self._by_owner(nodes).items()
+        ]
+        for places, wait in calls:
+            for at, values in wait().items():
+                rows[at][places[at]] = values
+        return rows
+
+    def push(self, step: int, shard: int, leaves: Leaves) -> list[Callable[[], None]]:
+        """Return the functions that wait until the partitions have the gradients."""
+        found = {at: (nodes, leaf.grad.cpu().numpy()) for at, (nodes, leaf) in leaves.items() if leaf.grad is not None}
+        return [
+            self._to(owner, places).push(
+                owner, step, shard, {at: (found[at][0][p], found[at][1][p]) for at, p in places.items()}
+            )
+            for owner, places in self._by_owner({at: nodes for at, (nodes, _) in found.items()}).items()
+        ]
+
+    def _by_owner(self, nodes: Mapping[int, np.ndarray]) -> dict[int, dict[int, np.ndarray]]:
+        by_owner: dict[int, dict[int, np.ndarray]] = {}
+        for node_type, each in nodes.items():
+            for owner, places in self._view.by_owner(each, node_type).items():
+                by_owner.setdefault(owner, {})[node_type] = places
+        return by_owner
+
+    def _to(self, owner: int, places: Mapping[int, np.ndarray]) -> LearnedPartitions:
+        """Count the traffic of a call that is about to be made."""
+        assert self._partitions is not None
+        if owner not in self._view.local:
+            size = sum(4 * len(each) * (1 + self._dims.learned[at]) for at, each in places.items())
+            metering.count_call("embeddings", owner, size)
+        return self._partitions
+
+
+class CompletedNeighbourhoods(StoredNeighbourhoods):
+    """A graph of one type, whose rows are the model's inputs."""
+
+    def __init__(
+        self,
+        view: GraphView,
+        dims: ModelDims,
+        learned: LearnedInputs,
+        batch_bytes: int,
+        check: Check,
+        weighted: bool = False,
+    ) -> None:
+        super().__init__(view, batch_bytes, check, weighted)
+        self._dims, self._learned, self.features = dims, learned, dims.inputs(self.features)
+
+    def rows(self, nodes: np.ndarray) -> np.ndarray | SparseRows:
+        dims = self._dims
+        if dims.widths == dims.features:
+            return super().rows(nodes)
+        more = self._learned.pull({0: nodes})[0] if dims.learned[0] else np.ones((len(nodes), 1), np.float32)
+        return np.hstack([self._reader.as_matrix(nodes, 0), more])

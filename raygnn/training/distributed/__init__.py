@@ -1,0 +1,1 @@
+"""The process group, and the DDP replica that all-reduces over it."""

@@ -1,0 +1,221 @@
+"""One generation's process group: Gloo on CPUs and NCCL on GPUs, listening on the node's own address only.
+
+No wait here is left to the backend. Gloo cannot be aborted, and would wait out its timeout for a node that has
+vanished. So the trainer waits in slices, and walks away from a group that is no longer wanted.
+"""
+
+import os
+import socket
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from raygnn.spec.errors import CollectiveError, Fault, TimedOut
+from raygnn.storage.local_copy import path_for_others
+from raygnn.telemetry import metering
+from raygnn.training.messages import Rendezvous
+from raygnn.training.waits import CHECK_PERIOD_S, Check
+
+_NCCL_POLL_S = 5e-5
+_file_stores: dict[tuple[int, int], tuple[dist.Store, IO[bytes]]] = {}
+
+
+class RendezvousStore:
+    """The store at which trainers find each other. It lasts as long as this object, and serves many generations."""
+
+    def __init__(self, host: str, *, one_node: bool) -> None:
+        self.place: str | tuple[str, int]
+        if one_node and sys.platform == "linux":
+            # A file needs no open port, and spares the reverse DNS look-ups that `TCPStore` makes.
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            self.place = path_for_others(self._file).as_posix()
+            return
+        # Left to itself, `TCPStore` would listen on every interface.
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
+        self.place = host, listener.getsockname()[1]
+        self._server = dist.TCPStore(
+            *self.place, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+
+
+class Group:
+    def __init__(
+        self, rendezvous: Rendezvous, rank: int, own_host: str, device: torch.device, timeout_s: float, check: Check
+    ) -> None:
+        self.rank, self.size = rank, rendezvous.trainers
+        self._cuda, self._timeout_s, self._check = device.type == "cuda", timeout_s, check
+        self._backend: Any = None
+        if self.size == 1:
+            return
+        _use_interface_of(own_host)
+        connected: Future[Any] = Future()
+        threading.Thread(target=_connect, args=(rendezvous, rank, device, timeout_s, connected), daemon=True).start()
+        try:
+            self._wait(partial(_is_done, connected), rendezvous.timeout_s)
+            self._backend = connected.result()
+        except CollectiveError:
+            raise
+        except (RuntimeError, OSError) as error:
+            raise CollectiveError(
+                f"A trainer could not join the others at {rendezvous.place}: {error}. Check that the nodes can "
+                "reach each other on any TCP port, or raise resources.rendezvous_timeout_s"
+            ) from None
+
+    def start_sum(self, tensor: Tensor) -> Callable[[], None]:
+        """Start summing `tensor` over the ranks, in place. Every error is raised by the function that waits."""
+        if self._backend is None:
+            return lambda: None
+        options: Any = dist.AllreduceOptions()
+        options.timeout = timedelta(seconds=self._timeout_s)
+        failure, done = None, threading.Event()
+        try:
+            work = self._backend.allreduce([tensor], options)
+            if not self._cuda:
+                work.get_future().add_done_callback(lambda _: done.set())
+        except RuntimeError as error:
+            failure = str(error)
+
+        def finish() -> None:
+            # What a ring sends on to the next rank. The backend does not tell what it really sent.
+            sent = 2 * tensor.nbytes * (self.size - 1) // self.size
+            metering.count_call("gradients", (self.rank + 1) % self.size, sent)
+            try:
+                if failure is not None:
+                    raise RuntimeError(failure)
+                self._wait((lambda seconds: _completes(work, seconds)) if self._cuda else done.wait, self._timeout_s)
+                work.wait()
+            except Fault:
+                raise
+            except RuntimeError as error:
+                raise CollectiveError(f"An all-reduce between the trainers failed: {error}") from None
+
+        return finish
+
+    def start_ring(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], way: int) -> Callable[[int], None]:
+        """At turn `t` from 1, send `outgoing[t - 1]` to the rank `t * way` places on, and receive from as far back.
+
+        Return the function that waits for a turn. Gloo can only block for these, so a thread takes the turns.
+        """
+        assert not self._cuda
+        backend, timeout = self._backend, timedelta(seconds=self._timeout_s)
+        turns: list[Future[None]] = [Future() for _ in outgoing]
+
+        def go_round() -> None:
+            try:
+                for turn, (sent, received, done) in enumerate(zip(outgoing, incoming, turns, strict=True), 1):
+                    works = [
+                        move([tensor], (self.rank + sign * turn * way) % self.size, 0)
+                        for move, tensor, sign in ((backend.recv, received, -1), (backend.send, sent, 1))
+                        if tensor.numel()
+                    ]
+                    for work in works:
+                        work.wait(timeout)
+                    done.set_result(None)
+            except RuntimeError as error:
+                for done in (each for each in turns if not each.done()):
+                    done.set_exception(CollectiveError(f"An exchange between the trainers failed: {error}"))
+
+        def finish(turn: int) -> None:
+            for done in turns[:turn][-1:]:
+                with metering.Phase("exchange"):
+                    self._wait(partial(_is_done, done), self._timeout_s)
+                done.result()
+
+        for turn, sent in enumerate(outgoing, 1):
+            metering.count_call("messages", (self.rank + turn * way) % self.size, sent.nbytes)
+        if turns:
+            threading.Thread(target=go_round, name="raygnn-ring", daemon=True).start()
+        return finish
+
+    def leave(self) -> None:
+        """Gloo's destructor waits for work in progress, so another thread runs it."""
+        if self._backend is None:
+            return
+        held, self._backend = [self._backend], None
+        if self._cuda:
+            try:
+                held[0].abort()
+            except RuntimeError as error:
+                raise CollectiveError(f"Its NCCL communicator could not be aborted: {error}") from None
+        threading.Thread(target=held.clear, name="raygnn-old-group", daemon=True).start()
+
+    def _wait(self, is_done: Callable[[float], bool], timeout_s: float) -> None:
+        end = time.monotonic() + timeout_s
+        while not is_done(CHECK_PERIOD_S):
+            self._check()
+            if time.monotonic() > end:
+                raise TimedOut(f"Waited {timeout_s:g} s for the other trainers")
+
+
+def _connect(
+    rendezvous: Rendezvous, rank: int, device: torch.device, step_timeout_s: float, connected: "Future[Any]"
+) -> None:
+    place, timeout = rendezvous.place, timedelta(seconds=rendezvous.timeout_s)
+    try:
+        shared = _file_store(place) if isinstance(place, str) else dist.TCPStore(*place, timeout=timeout)
+        shared.set_timeout(timeout)
+        store = dist.PrefixStore(f"{rendezvous.generation}/{device.type}", shared)
+        if device.type == "cpu":
+            connected.set_result(dist.ProcessGroupGloo(store, rank, rendezvous.trainers, timeout))
+            return
+        # Otherwise torch's watchdog ends the process when a peer is lost.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
+        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # Connect here, and not in the first all-reduce.
+        torch.cuda.set_device(device)
+        options = dist.ProcessGroupNCCL.Options()
+        options._timeout = timedelta(seconds=step_timeout_s)
+        backend = dist.ProcessGroupNCCL(store, rank, rendezvous.trainers, options)
+        backend.eager_connect_single_device(device)
+        connected.set_result(backend)
+    except Exception as error:
+        connected.set_exception(error)
+
+
+def _file_store(place: str) -> dist.Store:
+    """A `FileStore` opens its path for every use, and ends the process if it cannot do so when it is destroyed.
+
+    So this process holds the file open itself, and keeps the store for good.
+    """
+    file = Path(place).open("r+b")  # noqa: SIM115
+    status = os.fstat(file.fileno())
+    if (key := (status.st_dev, status.st_ino)) in _file_stores:
+        file.close()
+    else:
+        _file_stores[key] = dist.FileStore(str(path_for_others(file)), -1), file
+    return _file_stores[key][0]
+
+
+def _is_done(future: "Future[Any]", seconds: float) -> bool:
+    return bool(wait([future], seconds).done)
+
+
+def _completes(work: Any, seconds: float) -> bool:
+    """NCCL's `wait` only orders streams. The host must know that the sum is whole before it steps."""
+    end = time.monotonic() + seconds
+    while not work.is_completed():
+        if time.monotonic() > end:
+            return False
+        time.sleep(_NCCL_POLL_S)
+    return True
+
+
+def _use_interface_of(host: str) -> None:
+    """Gloo would take the address of the host's name, which other nodes often cannot reach."""
+    for name, addresses in psutil.net_if_addrs().items():
+        if any(address.address == host for address in addresses):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+            if host in ("127.0.0.1", "::1"):
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", name)

@@ -1,0 +1,136 @@
+"""One trainer's copy of the model under DDP, whose gradient is the sum over all of a step's shards.
+
+DDP buckets the gradients and hands each bucket over as the backward pass completes it. The all-reduce runs in its
+communication hook, on the group of the moment. DDP itself sees a group of one, so it outlives every generation and
+makes no collective of its own that a lost peer could hang.
+"""
+
+import weakref
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any, cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from raygnn.models.batch import Batch
+from raygnn.models.user.errors import users_code
+from raygnn.telemetry.metering import Phase
+from raygnn.training.distributed.group import Group
+
+# Summing shards in float64 makes the result independent of which rank took which. It doubles the all-reduce,
+# so large models go without, and two shards do not need it: a + b is b + a.
+MOST_PARAMETERS_IN_FLOAT64 = 4_000_000
+_OWN_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers": False}
+
+
+def _group_of_one() -> dist.ProcessGroup:
+    """It is not registered with torch, whose default group may be the caller's own."""
+    store, kind, gloo = dist.HashStore(), dist.ProcessGroup.BackendType.GLOO, cast(Any, dist.ProcessGroupGloo)
+    options = gloo._Options()
+    options._devices, options._threads = [gloo.create_device(hostname="127.0.0.1")], 1
+    group, backend = dist.ProcessGroup(store, 0, 1), gloo(store, 0, 1, options)
+    group._set_default_backend(kind)
+    for device in ("cpu", "cuda"):
+        group._register_backend(torch.device(device), kind, backend)
+    return group
+
+
+class _Objective(nn.Module):
+    def __init__(self, network: nn.Module, loss: Callable[[Batch], Tensor]) -> None:
+        super().__init__()
+        self.network, self._loss = network, loss
+
+    def forward(self, batch: Batch | None) -> Tensor:
+        """DDP waits for a gradient of every parameter. Those that the loss does not reach get zeros."""
+        loss = 0 if batch is None else self._loss(batch)
+        # Made last, so that autograd takes these first, and they hold no bucket back.
+        return loss + torch.cat([p.view(-1)[:0].float() for p in self.network.parameters() if p.requires_grad]).sum()
+
+
+class Replica:
+    """A step is `open`, an `add` for each shard, and `close`. One that is given up needs no clean-up."""
+
+    def __init__(self, network: nn.Module, loss: Callable[[Batch], Tensor], shards: int) -> None:
+        self._parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        small = sum(parameter.numel() for parameter in self._parameters) <= MOST_PARAMETERS_IN_FLOAT64
+        self._sum_dtype = torch.float64 if shards > 2 and small else torch.float32
+        self._losses = torch.zeros(shards, device=self._parameters[0].device)
+        self._ddp = DistributedDataParallel(
+            _Objective(network, loss), process_group=_group_of_one(), init_sync=False, **_OWN_BUFFERS
+        )
+        # DDP holds the hook's state where Python's collector cannot see it, so a strong reference would never be freed.
+        self._ddp.register_comm_hook(weakref.proxy(self), Replica._start_sum)
+        # DDP lays its buckets out anew, once, in the order of its first gradients. Let that be the same everywhere.
+        for _ in range(2):
+            self.open(None, 1)
+            self.add(None, last=True)
+        self._ddp.zero_grad()
+
+    def open(self, group: Group | None, denominator: int) -> None:
+        self._group, self._denominator = group, denominator
+        self._carried: dict[Tensor, Tensor] = {}
+        self._sums: list[tuple[list[Tensor], Tensor, Callable[[], None]]] = []
+        self._losses.zero_()
+
+    def add(self, batch: Batch | None, *, last: bool) -> None:
+        """Add a shard's gradient to this trainer's sum. A trainer without shards adds None."""
+        with nullcontext() if last else self._ddp.no_sync():
+            with Phase("forward"):
+                self._ddp.zero_grad()
+                loss = self._ddp(batch)
+                if batch is not None:
+                    self._losses[batch.shard] = loss.detach()
+            with Phase("backward"):
+                with users_code():
+                    (loss / self._denominator).backward()
+                if not last:
+                    self._carry()
+
+    def _carry(self) -> None:
+        for parameter in self._parameters:
+            assert parameter.grad is not None
+            if parameter in self._carried:
+                self._carried[parameter].add_(parameter.grad)
+            else:
+                self._carried[parameter] = parameter.grad.to(self._sum_dtype)
+
+    def close(self) -> list[float]:
+        """Leave the sum over all ranks in each `grad`, and return the summed loss of every shard of the step."""
+        for parameters, total, wait in self._sums:
+            wait()
+            sizes = [parameter.numel() for parameter in parameters]
+            *parts, losses = total.split([*sizes, len(total) - sum(sizes)])
+            for parameter, part in zip(parameters, parts, strict=True):
+                assert parameter.grad is not None
+                parameter.grad.copy_(part.view_as(parameter))
+        self._carried, self._sums = {}, []
+        return losses.tolist()
+
+    def _start_sum(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        """The losses ride with the last bucket, so that any one survivor knows the whole step's."""
+        buffer, parameters = bucket.buffer(), bucket.parameters()
+        if self._group is not None:
+            dtype, losses = torch.promote_types(buffer.dtype, self._sum_dtype), self._losses
+            total = buffer.new_empty(len(buffer) + len(losses) * bucket.is_last(), dtype=dtype)
+            total[: len(buffer)], total[len(buffer) :] = buffer, losses[: len(total) - len(buffer)]
+            if self._carried:
+                total[: len(buffer)] += torch.cat([self._carried[parameter].view(-1) for parameter in parameters])
+            self._sums.append((parameters, total, self._group.start_sum(total)))
+        unchanged: torch.futures.Future[Tensor] = torch.futures.Future()
+        unchanged.set_result(buffer)
+        return unchanged
+
+
+def average_buffers(module: nn.Module, weight: float, group: Group, device: torch.device) -> None:
+    """Give every rank the same running statistics, weighted by the seeds that each has seen."""
+    buffers = [buffer for buffer in module.buffers() if not nn.parameter.is_lazy(buffer) and buffer.is_floating_point()]
+    if not buffers or group.size == 1:
+        return
+    flat = torch.cat([*(buffer.double().flatten() for buffer in buffers), torch.ones(1, device=device)])
+    flat = flat * weight if weight else torch.zeros_like(flat)
+    group.start_sum(flat)()
+    for buffer, total in zip(buffers, flat[:-1].split([buffer.numel() for buffer in buffers]), strict=True):
+        buffer.copy_((total / flat[-1]).view_as(buffer))

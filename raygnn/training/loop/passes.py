@@ -1,0 +1,123 @@
+"""What a trainer's two ways through the whole graph share: their memory, and steps that read the finished rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from raygnn.fullgraph.shared_rows import SharedRows
+from raygnn.fullgraph.traced.tracing import NotAStack
+from raygnn.fullgraph.workspace import Workspace
+from raygnn.planning.memory.whole_graph import Budget
+from raygnn.sampling.neighbors.sampler import Ends
+from raygnn.sampling.schedule.steps import Step, StepRange
+from raygnn.spec.errors import InputError, NoRoom
+from raygnn.storage.space import Space
+from raygnn.tasks.heads import Task
+from raygnn.training.data.devices import memory_budget, return_freed_memory
+from raygnn.training.data.loading import seed_batch
+from raygnn.training.distributed.group import Group
+from raygnn.training.loop.steps import Candidates, Outputs, StepContext
+from raygnn.training.messages import PassReport, TrainerSetup
+
+
+def pass_budget(module: nn.Module, setup: TrainerSetup, device: torch.device, trainers: int) -> Budget:
+    total, on_gpu = memory_budget(device, setup.device_memory), device.type == "cuda"
+    parameters = sum(parameter.numel() for parameter in module.parameters() if not is_lazy(parameter))
+    return Budget(total, on_gpu, torch.get_num_threads(), parameters, setup.manifest.nodes, trainers)
+
+
+def check_budget(module: nn.Module, setup: TrainerSetup, device: torch.device) -> None:
+    if refusal := pass_budget(module, setup, device, setup.schedule.shards).refusal():
+        raise InputError(refusal)
+
+
+class PassSteps(ABC):
+    def __init__(self, module: nn.Module, task: Task, setup: TrainerSetup, device: torch.device) -> None:
+        self._module, self._task, self._setup, self._device = module, task, setup, device
+        self._workspace: Workspace | None = None
+        self._rows: dict[int, SharedRows] = {}
+
+    @abstractmethod
+    def get_ready(self) -> None:
+        """Refuse a model or a budget that will not do, and load all that a pass needs."""
+
+    @abstractmethod
+    def forget_traces(self) -> None:
+        """Call this when weights are loaded. What a model computes from its buffers alone is a constant in a trace."""
+
+    @abstractmethod
+    def _analyse(self) -> object:
+        """Raise `NotAStack` if the model cannot predict layer by layer."""
+
+    @abstractmethod
+    def _begin(self, step_range: StepRange, workspace: Workspace, budget: Budget) -> PassReport | None: ...
+
+    def obstacle(self) -> str | None:
+        try:
+            self._analyse()
+        except NotAStack as reason:
+            return str(reason)
+        return None
+
+    def begin(self, step_range: StepRange, context: StepContext, group: Group) -> PassReport | None:
+        """Plan the epochs' passes, or else plan and make the one that all of the agenda's splits need."""
+        self.stop()
+        return_freed_memory()  # The error that ended the last generation may still hold its tables.
+        setup, around = self._setup, context.around
+        if refusal := pass_budget(self._module, setup, self._device, setup.schedule.shards).refusal():
+            raise NoRoom(refusal)
+        budget = pass_budget(self._module, setup, self._device, group.size)
+        budget = replace(budget, shortfall=max(0, -around.table_bytes))
+        space = Space(max(0, around.table_bytes), around.folder)
+        self._workspace = workspace = Workspace(
+            self._device,
+            space,
+            budget.chunk,
+            device_room=(budget.tables or 0) * budget.on_gpu,
+            bf16=setup.precision == "bf16",
+            on_check=context.check_at_work,
+        )
+        if not budget.on_gpu and budget.tables is not None and budget.free is not None:
+            space.limit = min(space.limit, budget.tables)
+            workspace.most_bytes = budget.free - space.limit
+        self._context, self._group = context, group
+        return self._begin(step_range, workspace, budget)
+
+    def stop(self) -> None:
+        """Drop the tables, and unmap the node's files, whose holder may be lost."""
+        self._rows = {}
+        vars(self).pop("_venue", None)
+        if self._workspace is not None:
+            self._workspace.on_check = lambda: None
+
+    def usage(self) -> dict[str, int]:
+        """Since `begin`."""
+        if (workspace := self._workspace) is None:
+            return {}
+        sizes = {"chunk_bytes": workspace.chunk_bytes, "disk_bytes": workspace.space.most_on_disk}
+        return {"chunks": workspace.chunks, "halvings": workspace.halvings, **sizes}
+
+    def outputs(self, step: Step) -> Iterator[Outputs]:
+        """A step takes its split's seeds in their order. Each trainer fetches the rows for an equal share of them."""
+        schedule, width = self._setup.schedule, self._task.width
+        positions = step.index * schedule.batch_size + np.arange(schedule.size(step))
+        seeds = self._context.seeds.for_step(step, np.array_split(positions, self._group.size)[self._group.rank])
+        ends = Ends(seeds, self._setup.manifest.targets, step.split)
+        rows = {each: self._rows[each].fetch(nodes).to(self._device) for each, nodes in ends.joined().items()}
+        if len(seeds.rows):
+            places = ends.places({each: np.arange(len(found)) for each, found in rows.items()})
+            embeddings = rows[ends.node_type][:, width:] if self._setup.embeddings else None
+            encoded = {each: found[:, :width] for each, found in rows.items()}
+            yield Outputs(seeds, seed_batch(seeds, places, self._send), encoded, embeddings)
+
+    def candidates(self, step: Step) -> Candidates:
+        shared = self._rows[self._setup.manifest.targets.node_types[-1]]
+        return Candidates(shared.nodes, shared.rows)
+
+    def _send(self, values: np.ndarray) -> torch.Tensor:
+        return torch.from_numpy(values).to(self._device)

@@ -1,0 +1,77 @@
+"""Layer-wise prediction for a model that takes several types, or the columns of edges."""
+
+import functools
+from collections.abc import Collection
+
+import torch
+
+from raygnn.fullgraph.replayed.passes import ReplayedPass
+from raygnn.fullgraph.replayed.replay import Replay
+from raygnn.fullgraph.traced.tracing import NotAStack
+from raygnn.fullgraph.traced.trial import make_stack
+from raygnn.fullgraph.workspace import Workspace
+from raygnn.models.batch import Batch
+from raygnn.models.networks import Network, Typed
+from raygnn.models.user.network import Users
+from raygnn.planning.memory.whole_graph import Budget
+from raygnn.sampling.neighbors.subgraphs import Subgraph
+from raygnn.sampling.schedule.steps import StepRange
+from raygnn.spec.errors import InputError
+from raygnn.tasks.heads import Task
+from raygnn.training.data.devices import Staging
+from raygnn.training.data.loading import Loader
+from raygnn.training.loop.passes import PassSteps, check_budget
+from raygnn.training.messages import TrainerSetup
+
+
+def needs_replay(network: Network) -> bool:
+    """Otherwise the model is a candidate for the stacks of `WholeGraphSteps`, which are faster and can train."""
+    return isinstance(network, Typed) or (isinstance(network, Users) and not network.is_plain)
+
+
+def obstacle_to_layers(network: Users, *, embeddings: bool) -> str | None:
+    """Say why a user's model, which is on the CPU, cannot predict layer by layer."""
+    cpu, inputs = torch.device("cpu"), network.dims.inputs()
+    with torch.no_grad():  # This makes lazy parameters real.
+        network.eval().run(network.trial_graph(cpu).whole(1))
+    try:
+        if needs_replay(network):
+            Replay(network, cpu, checked=True, embeddings=embeddings)
+        else:
+            make_stack(network.plain, inputs, cpu, checked=True, training=False, repeated=False, embeddings=embeddings)
+    except NotAStack as reason:
+        return f"the model cannot run layer by layer: {reason}"
+    return None
+
+
+class ReplayedSteps(PassSteps):
+    def __init__(self, network: Network, task: Task, setup: TrainerSetup, device: torch.device) -> None:
+        super().__init__(network.module, task, setup, device)
+        plain = network if isinstance(network, Users) else Users(network.module, network.dims)
+        self._replay = functools.cache(
+            lambda: Replay(plain, device, checked=plain is network, embeddings=setup.embeddings)
+        )
+
+    def get_ready(self) -> None:
+        if self._setup.schedule.epochs:
+            raise InputError(
+                f"model: {type(self._module).__name__} takes more than a float x and an edge_index, so it cannot be "
+                "trained on the whole graph. Set training.mode to sampled"
+            )
+        check_budget(self._module, self._setup, self._device)
+
+    def forget_traces(self) -> None:
+        self._replay.cache_clear()
+
+    def _analyse(self) -> Replay:
+        return self._replay()
+
+    def _begin(self, step_range: StepRange, workspace: Workspace, budget: Budget) -> None:
+        view, learned = self._context.view, self._context.learned
+        loader, staging = Loader(view, 0, degrees=False), Staging(self._device)
+
+        def load(subgraph: Subgraph, types: Collection[int]) -> Batch:
+            return learned.complete(loader.batch(subgraph, staging, types), [n.n_id for n in subgraph.nodes], types)[0]
+
+        self._module.eval()
+        self._rows = ReplayedPass(self._replay(), self._setup.dims, view, load, self._group, workspace).outputs()

@@ -1,0 +1,204 @@
+"""A trainer's steps on sampled subgraphs."""
+
+from collections.abc import Collection, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from raygnn.models.batch import Batch
+from raygnn.models.networks import Network
+from raygnn.sampling.schedule.steps import Step, StepRange, node_split
+from raygnn.sampling.view import GraphView
+from raygnn.spec.units import MB
+from raygnn.storage.space import Space
+from raygnn.tasks.heads import Task
+from raygnn.telemetry.metering import Phase
+from raygnn.training.data.devices import Staging
+from raygnn.training.data.feeder import Feeder, StartSampling
+from raygnn.training.data.loading import Loader
+from raygnn.training.distributed.group import Group
+from raygnn.training.distributed.replica import Replica, average_buffers
+from raygnn.training.distributed.running_statistics import RunningStatistics
+from raygnn.training.loop.steps import Candidates, Outputs, StepContext
+from raygnn.training.messages import TrainerSetup
+from raygnn.training.waits import Check
+
+_CANDIDATES_IN_MEMORY = 16 * MB  # More than that go to disk, since the batches keep their memory.
+_STAGING_AREAS = 2  # one batch is computed on while the next is loaded
+
+
+class SampledSteps:
+    def __init__(self, network: Network, task: Task, setup: TrainerSetup, device: torch.device) -> None:
+        self._network, self._task, self._setup, self._device = network, task, setup, device
+        learner, schedule = nn.ModuleList([network, task]), setup.schedule
+        self._replica = Replica(learner, self._loss, schedule.shards) if schedule.epochs else None
+        self._stagings: list[Staging] = []
+        self._loader: Loader | None = None
+        self._feeder: Feeder | None = None
+        self._seeds_since_averaging = 0
+        self._statistics = RunningStatistics(network) if schedule.mixes_shards and schedule.shards > 1 else None
+
+    def connect(
+        self,
+        view: GraphView,
+        start_sampling: StartSampling,
+        check: Check,
+        *,
+        prefetch: int,
+        cache_bytes: int,
+        device_cache_bytes: int,
+    ) -> None:
+        self._stop_feeding()
+        self._loader = self._loader or Loader(
+            view, cache_bytes, degrees=self._network.needs_degrees, weighted=self._setup.is_weighted_gcn
+        )
+        self._loader.use(view, cache_bytes)
+        self._loader.keep_on_device(device_cache_bytes, self._device)
+        self._start_sampling, self._prefetch, self._check = start_sampling, prefetch, check
+
+    def limit_memory(self, prefetch: int, cache_bytes: int) -> None:
+        """Any thread may call this."""
+        self._prefetch = prefetch
+        if (feeder := self._feeder) is not None:
+            feeder.prefetch = prefetch
+        if (loader := self._loader) is not None:
+            loader.limit_cache(cache_bytes)
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._loader.reader.cache_bytes if self._loader else 0
+
+    def begin(self, step_range: StepRange, context: StepContext, group: Group, ranked: Collection[str]) -> None:
+        """Start fetching for `step_range`, and drop what was fetched before. `ranked` splits need candidates."""
+        assert self._loader is not None
+        self._stop_feeding()
+        self._group, self._stagings = group, self._stagings or [Staging(self._device) for _ in range(_STAGING_AREAS)]
+        self._context = context
+
+        def steps() -> Iterator[Step]:
+            for number, step in enumerate(step_range.steps(self._setup.schedule)):
+                if step.split in ranked and 0 in (number, step.index):
+                    yield from self._candidate_steps(step)
+                yield step
+
+        wanted = ((step, shard) for step in steps() for shard in self._shards(step))
+        self._feeder = Feeder(
+            wanted,
+            self._start_sampling,
+            self._loader,
+            self._stagings,
+            self._prefetch,
+            self._setup.step_timeout_s,
+            self._check,
+        )
+
+    def stop(self) -> None:
+        self._stop_feeding()
+        vars(self).pop("_venue", None)
+        if self._loader is not None:
+            self._loader.let_go()
+
+    def release(self) -> None:
+        """Give up caches and buffers, until the next `connect`."""
+        self._stop_feeding()
+        self._loader, self._stagings = None, []
+
+    def close(self) -> None:
+        """Give up DDP too, with its threads. No step can be learned after this."""
+        self.release()
+        self._replica = None
+
+    def find_gradient(self, step: Step) -> list[float]:
+        assert self._feeder is not None and self._replica is not None
+        schedule, shards, learned = self._setup.schedule, self._shards(step), self._context.learned
+        with Phase("forward"):
+            self._network.train()
+            self._replica.open(self._group, schedule.size(step))
+            if self._statistics:
+                self._statistics.open()
+        seeds, pushes, embeddings = 0, [], "embeddings" if any(self._setup.dims.learned) else "gather"
+        for shard in shards:
+            with self._feeder.take(step, shard) as loaded:
+                with Phase(embeddings):
+                    batch, leaves = learned.complete(loaded.batch, loaded.n_ids)
+                self._replica.add(batch, last=shard == shards[-1])
+                if self._statistics:
+                    self._statistics.put_aside(len(loaded.seeds.rows))
+                with Phase(embeddings):
+                    pushes += learned.push(schedule.number(step), shard, leaves)
+                seeds += len(loaded.seeds.rows)
+        if not shards:
+            self._replica.add(None, last=True)
+        with Phase("allreduce"):
+            losses = self._replica.close()
+            if any(self._setup.dims.learned):  # No one may finish the step before the partitions have all of it.
+                with Phase(embeddings):
+                    for wait in pushes:
+                        wait()
+                self._group.start_sum(torch.zeros(1, device=self._device))()
+        self._seeds_since_averaging += seeds
+        if step.index == schedule.count("train") - 1 and self._setup.model_config.built_in is None:
+            average_buffers(self._network, self._seeds_since_averaging, self._group, self._device)
+            self._seeds_since_averaging = 0
+        if self._statistics:  # Last, since nothing may fail once they have changed.
+            self._statistics.close(self._group, schedule.size(step))
+        return losses
+
+    def outputs(self, step: Step) -> Iterator[Outputs]:
+        assert self._feeder is not None
+        self._network.eval()
+        for shard in self._shards(step):
+            with self._feeder.take(step, shard) as loaded:
+                batch, embeddings = self._context.learned.complete(loaded.batch, loaded.n_ids)[0], None
+                with self._precision():
+                    if self._setup.embeddings:
+                        encoded, embeddings = self._network.with_embeddings(batch)
+                    else:
+                        encoded = self._network(batch)
+                assert batch.seeds is not None
+                yield Outputs(loaded.seeds, batch.seeds, encoded, embeddings)
+
+    def candidates(self, step: Step) -> Candidates:
+        """They are sampled once for a split. With times, that is as of its first link, so that none sees the future."""
+        around, schedule = self._context.around, self._setup.schedule
+        steps, filled = list(self._candidate_steps(step)), 0
+        parts = (schedule.slice_of(each, shard) for each in steps for shard in self._shards(each))
+        count = sum(part.stop - part.start for part in parts)
+        space = Space(_CANDIDATES_IN_MEMORY if around.folder else around.table_bytes, around.folder)
+        nodes, rows = np.empty(count, np.int64), torch.from_numpy(space.zeros((count, self._task.width), np.float32))
+        for each in (outputs for part in steps for outputs in self.outputs(part)):
+            span = slice(filled, filled := filled + len(each.seeds.node))
+            nodes[span], rows[span] = each.seeds.node, each.encoded[self._target_type][each.batch.node]
+            around.note_work()
+        return Candidates(nodes, rows)
+
+    @property
+    def _target_type(self) -> int:
+        return self._setup.manifest.targets.node_types[-1]
+
+    def _candidate_steps(self, step: Step) -> Iterator[Step]:
+        before, steps = (
+            self._context.seeds.earliest(step.split),
+            self._setup.schedule.steps(node_split(self._target_type)),
+        )
+        return (replace(each, before=before, is_final=step.is_final) for each in steps)
+
+    def _stop_feeding(self) -> None:
+        if self._feeder is not None:
+            self._feeder.stop()
+        self._feeder = None
+
+    def _shards(self, step: Step) -> list[int]:
+        return self._setup.schedule.shards_of(step, self._group.rank, self._group.size)
+
+    def _loss(self, batch: Batch) -> Tensor:
+        with self._precision():
+            encoded = self._network(batch)
+        assert batch.seeds is not None
+        return self._task.loss(self._task(encoded, batch.seeds), batch.seeds.y)
+
+    def _precision(self) -> AbstractContextManager[object]:
+        return torch.autocast(self._device.type, torch.bfloat16, enabled=self._setup.precision == "bf16")

@@ -1,0 +1,64 @@
+"""A trainer's state as safetensors bytes. A newcomer takes them from a peer, and a resumed run from a checkpoint."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from raygnn.models.weights import copy_all, load_all, to_bytes
+from raygnn.spec.errors import InputError
+from raygnn.tasks.metrics import MetricState
+from raygnn.training.messages import TrainerProgress
+
+
+@dataclass(frozen=True)
+class Kept:
+    """What a trainer holds beside its model and its optimiser."""
+
+    progress: TrainerProgress
+    best: dict[str, Tensor]
+    best_epoch: int
+
+
+def pack(module: nn.Module, decoder: nn.Module, optimizer: torch.optim.Optimizer, kept: Kept) -> bytes:
+    moments = optimizer.state_dict()["state"]
+    sections = {
+        "model": copy_all(module, decoder),
+        "best": kept.best,
+        "optimizer": {f"{at}/{name}": value.cpu() for at, each in moments.items() for name, value in each.items()},
+        "progress": {
+            "steps": torch.tensor(kept.progress.steps),
+            "best_epoch": torch.tensor(kept.best_epoch),
+            "recent": torch.tensor(
+                [(metric_state.seeds, metric_state.loss) for metric_state in kept.progress.recent], dtype=torch.float64
+            ),
+        },
+    }
+    return to_bytes({f"{part}/{name}": value for part, each in sections.items() for name, value in each.items()})
+
+
+def unpack(packed: bytes, module: nn.Module, decoder: nn.Module, optimizer: torch.optim.Optimizer) -> Kept:
+    """Load the model and the optimiser in place, and return the rest."""
+    sections = _by_prefix(safetensors.torch.load(packed))
+    moments = {int(at): each for at, each in _by_prefix(sections["optimizer"]).items()}
+    try:
+        load_all(module, decoder, sections["model"])
+    except RuntimeError as error:
+        raise InputError(
+            f"model: {type(module).__name__} does not take the weights of its checkpoint, or of another trainer. It "
+            f"must be built the same way every time, and on every node. {error}"
+        ) from None
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
+    progress = sections["progress"]
+    recent = [MetricState(int(seeds), loss) for seeds, loss in progress["recent"].tolist()]
+    return Kept(TrainerProgress(int(progress["steps"]), recent), sections["best"], int(progress["best_epoch"]))
+
+
+def _by_prefix(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:
+    groups: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    for key, value in tensors.items():
+        prefix, _, name = key.partition("/")
+        groups[prefix][name] = value
+    return groups

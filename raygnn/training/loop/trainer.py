@@ -1,0 +1,246 @@
+"""One trainer. Its constructor allocates and waits for nobody. It then joins one generation after another."""
+
+from collections import deque
+from dataclasses import replace
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from raygnn.embeddings.settings import BEST
+from raygnn.graph.compiled import compile_once
+from raygnn.models.building import build_network
+from raygnn.models.networks import BuiltIn
+from raygnn.models.ops import sage_stack, threads
+from raygnn.models.user.network import count_hops, seed_generators
+from raygnn.models.weights import copy_all, load_all, to_bytes
+from raygnn.sampling.schedule.seeds import Seeds
+from raygnn.sampling.schedule.steps import Step, StepRange
+from raygnn.sampling.view import GraphView
+from raygnn.spec.errors import Fault, InputError
+from raygnn.tasks.heads import build_task
+from raygnn.tasks.metrics import MetricState, merged
+from raygnn.telemetry.metering import Meter, Phase
+from raygnn.training.data.embeddings import LearnedInputs
+from raygnn.training.data.feeder import StartSampling
+from raygnn.training.distributed.group import Group
+from raygnn.training.loop import state
+from raygnn.training.loop.cuda_meter import CudaMeter
+from raygnn.training.loop.evaluation import Evaluation, SaveScores, ranked_splits
+from raygnn.training.loop.passes import PassSteps, check_budget
+from raygnn.training.loop.replayed import ReplayedSteps, needs_replay
+from raygnn.training.loop.sampled import SampledSteps
+from raygnn.training.loop.steps import PassResources, StepContext
+from raygnn.training.loop.whole_graph import WholeGraphSteps
+from raygnn.training.messages import (
+    MOST_STEPS_QUEUED,
+    PassReport,
+    Rendezvous,
+    StepReport,
+    TrainerFacts,
+    TrainerProgress,
+    TrainerSetup,
+)
+from raygnn.training.waits import Check
+
+
+class Trainer:
+    def __init__(self, setup: TrainerSetup, device: torch.device, own_host: str) -> None:
+        self._setup, self._device, self._host = setup, device, own_host
+        seed_generators(setup.schedule.seed, device)  # for a module that makes its weights on the GPU
+        self.network = build_network(setup.model_config, setup.dims, setup.schedule.seed)
+        if setup.is_whole:
+            check_budget(self.network.module, setup, device)  # before the device refuses the weights
+        self.network.to(device)
+        if setup.model_config.built_in == "sage" and isinstance(self.network, BuiltIn) and device.type == "cpu":
+            compile_once(sage_stack.compile_kernels)
+        self.task = build_task(setup.objective, self._try_out()).to(device)
+        self._optimizer = torch.optim.Adam(self._trainable(), setup.lr, weight_decay=setup.weight_decay, fused=True)
+        named = self.network.module.named_parameters() if setup.weight_decay else ()
+        self._unreached = [parameter for name, parameter in named if name in setup.model_config.unreached]
+        self._sampled = None if setup.is_whole else SampledSteps(self.network, self.task, setup, device)
+        self._whole: PassSteps = (
+            ReplayedSteps(self.network, self.task, setup, device)
+            if needs_replay(self.network)
+            else WholeGraphSteps(self.network.plain, self.task, setup, device)
+        )
+        if setup.is_whole:
+            self._whole.get_ready()
+        self._evaluation: Evaluation | None = None
+        self._meter = (CudaMeter if device.type == "cuda" else Meter)("driver")
+        self._is_at_best = False
+        self._groups: dict[str, Group] = {}
+        self._connection: tuple[GraphView, PassResources] | None = None
+        self._steps, self._recent = 0, deque[MetricState](maxlen=MOST_STEPS_QUEUED)
+        self._best, self._best_epoch = dict[str, Tensor](), 0
+
+    def facts(self) -> TrainerFacts:
+        layers = count_hops(self.network.module)
+        sizes = [parameter.shape for parameter in self._optimizer.param_groups[0]["params"]]
+        width = max((shape[0] for shape in sizes if len(shape) == 2), default=1)
+        return TrainerFacts(
+            self._device.type, self._setup.precision, layers, sum(shape.numel() for shape in sizes), width
+        )
+
+    def connect(
+        self,
+        view: GraphView,
+        start_sampling: StartSampling,
+        check: Check,
+        *,
+        prefetch: int,
+        cache_bytes: int,
+        device_cache_bytes: int = 0,
+        around: PassResources,
+    ) -> None:
+        self._connection, self._check, self._is_timing = (view, around), check, False
+        if self._sampled is not None:
+            sizes = {"prefetch": prefetch, "cache_bytes": cache_bytes, "device_cache_bytes": device_cache_bytes}
+            self._sampled.connect(view, start_sampling, check, **sizes)
+
+    def limit_memory(self, *, prefetch: int, cache_bytes: int) -> None:
+        """Any thread may call this."""
+        if self._sampled is not None:
+            self._sampled.limit_memory(prefetch, cache_bytes)
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._sampled.cache_bytes if self._sampled else 0
+
+    def join(self, rendezvous: Rendezvous, rank: int) -> None:
+        self._leave_groups()
+        self._place = rendezvous, rank
+        self._group(torch.device("cpu") if self._sampled is None else self._device)
+
+    def leave(self) -> TrainerProgress:
+        """Give up the group and the step in progress. The weights are those of the last whole step."""
+        self._leave_groups()
+        self._whole.stop()
+        self._connection = self._evaluation = None
+        if self._sampled is not None:
+            self._sampled.stop()
+        return TrainerProgress(self._steps, list(self._recent))
+
+    def close(self) -> None:
+        """End all of its threads, where the process goes on without it."""
+        self.leave()
+        if self._sampled is not None:
+            self._sampled.close()
+        threads.end_pools()
+
+    def obstacle_to_layers(self) -> str | None:
+        return self._whole.obstacle()
+
+    def begin(self, step_range: StepRange) -> PassReport | None:
+        assert self._connection is not None
+        (view, around), setup, cpu = self._connection, self._setup, torch.device("cpu")
+        try:
+            seeds = Seeds(setup.manifest, around.targets, setup.schedule)
+        except OSError as error:
+            raise Fault(f"The holder of the node's seeds has ended: {error}") from None
+        learned = LearnedInputs(setup.dims, view, around.learned, lambda: BEST if self._is_at_best else self._steps)
+        context, ranked = StepContext(view, around, seeds, learned, self._check), ranked_splits(setup, step_range)
+        way = self._whole if self._sampled is None or step_range.layerwise else self._sampled
+        self._evaluation = Evaluation(
+            self.task, setup, way, context, ranked, self._group(cpu) if ranked else None, self._device
+        )
+        if isinstance(way, SampledSteps):
+            way.begin(step_range, context, self._group(self._device), ranked)
+            return None
+        if self._sampled is not None:
+            self._sampled.release()
+        return way.begin(step_range, context, self._group(cpu))
+
+    def usage(self) -> dict[str, int]:
+        return self._whole.usage()
+
+    def learn(self, step: Step) -> StepReport:
+        """A step is a transaction: the optimiser runs only after every collective has succeeded."""
+        schedule, way = self._setup.schedule, self._sampled or self._whole
+        assert schedule.number(step) == self._steps + 1, "a step was skipped or repeated"
+        assert isinstance(way, SampledSteps | WholeGraphSteps)
+        if not self._is_timing:
+            self._meter.reset()
+        self._is_timing = True
+        with self._meter, Phase("other"):
+            losses = way.find_gradient(step)
+            with Phase("optimiser"):
+                for parameter in self._unreached:
+                    if parameter.grad is not None and not parameter.grad.any():
+                        parameter.grad = None  # As in plain PyTorch, where it would not decay.
+                self._optimizer.step()
+            self._steps += 1
+            self._recent.append(merged([MetricState(schedule.size(step)), *(MetricState(0, loss) for loss in losses)]))
+        return StepReport([self._recent[-1]], self._meter.take())
+
+    def evaluate(self, step: Step, save_scores: SaveScores | None = None) -> StepReport:
+        assert self._evaluation is not None
+        report = self._evaluation.run(step, save_scores)
+        self._meter.reset()  # The next step's time begins here, as it does for the driver.
+        return report
+
+    def keep_as_best(self, epoch: int) -> None:
+        """Take the weights as those of the best epoch, unless that epoch's are kept already."""
+        if epoch != self._best_epoch:
+            self._best, self._best_epoch = copy_all(self.network.module, self.task.decoder), epoch
+
+    def start_from(self, weights: bytes) -> None:
+        try:
+            load_all(self.network.module, self.task.decoder, safetensors.torch.load(weights))
+        except RuntimeError as error:
+            name = type(self.network.module).__name__
+            raise InputError(
+                f"training.init_from: {name} does not take that run's weights. Give the same model. {error}"
+            ) from None
+
+    def take_as_best(self, weights: bytes) -> None:
+        self._best = safetensors.torch.load(weights)
+
+    def return_to_best(self) -> None:
+        load_all(self.network.module, self.task.decoder, self._best)
+        self._is_at_best = True
+        self._whole.forget_traces()
+
+    def best_weights(self) -> bytes:
+        return to_bytes(self._best)
+
+    def state(self) -> bytes:
+        """All that another trainer, or a later run, needs to go on from here."""
+        kept = state.Kept(TrainerProgress(self._steps, list(self._recent)), self._best, self._best_epoch)
+        with self._meter, Phase("checkpoint"):
+            return state.pack(self.network.module, self.task.decoder, self._optimizer, kept)
+
+    def adopt(self, packed: bytes) -> None:
+        kept = state.unpack(packed, self.network.module, self.task.decoder, self._optimizer)
+        self._steps, self._recent = kept.progress.steps, deque(kept.progress.recent, MOST_STEPS_QUEUED)
+        self._best, self._best_epoch, self._is_at_best = kept.best, kept.best_epoch, False
+        self._whole.forget_traces()
+
+    def _group(self, device: torch.device) -> Group:
+        """Passes over the whole graph use Gloo on any device. All trainers come here at the same point."""
+        if device.type not in self._groups:
+            self._groups[device.type] = Group(*self._place, self._host, device, self._setup.wait_s, self._check)
+        return self._groups[device.type]
+
+    def _leave_groups(self) -> None:
+        while self._groups:
+            self._groups.popitem()[1].leave()
+
+    @torch.no_grad()
+    def _try_out(self) -> list[int]:
+        """Run the model on a small graph, which makes lazy parameters real. Return the widths of its outputs."""
+        batch = self.network.trial_graph(self._device).whole(len(self._setup.schedule.num_neighbors))
+        self.network.eval()
+        with torch.autocast(self._device.type, torch.bfloat16, enabled=self._setup.precision == "bf16"):
+            return [out.shape[1] for out in self.network(replace(batch, key=self._setup.schedule.seed)).values()]
+
+    def _trainable(self) -> list[nn.Parameter]:
+        trainable = [each for part in (self.network, self.task) for each in part.parameters() if each.requires_grad]
+        name = type(self.network.module).__name__
+        if not trainable:
+            raise InputError(f"model: {name} has no parameters to train")
+        if any(map(nn.parameter.is_lazy, trainable)):
+            raise InputError(f"model: {name} has a lazy layer that forward does not use. Give it its input size")
+        for parameter in trainable:
+            parameter.data = parameter.data.contiguous()
+        return trainable

@@ -1,0 +1,154 @@
+"""Reports on made-up steps, which go through the same timesheet as real ones."""
+
+import json
+import re
+import time
+from html.parser import HTMLParser
+
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+import raygnn
+from raygnn.cli import app
+from raygnn.reporting.page import curves
+from raygnn.telemetry.clock import Clock
+from raygnn.telemetry.events import EventLog
+from raygnn.telemetry.metering import Usage
+from raygnn.telemetry.step_timings import WARM_UP_STEPS, StepTimings
+
+MARKUP = "<script>alert(1)</script><img src=x>[bold]&amp;\x1b[2J"
+
+
+def rank(forward=0.06, cpu=1.0, counts=None, **seconds):
+    work = {"shards": 1, "nodes": 50, "edges": 100, "compute_s": cpu * (forward + 0.04)} | (counts or {})
+    return Usage(
+        {"forward": forward, "backward": 0.04, **seconds}, {}, work, {("features", 0): 2048}, {("features", 0): 1}
+    )
+
+
+def make_run(folder, ranks, allreduce=0.001, name="job", steps=10, seeds=100, cache=0, epochs=2):
+    """The ranks all wait for the last, and then for the all-reduce. Warm-up takes ten times as long."""
+    folder.mkdir()
+    (folder / "result.json").write_text(
+        json.dumps({"format": "raygnn-run", "version": 1, "status": "running", "identity": {}})
+    )
+    (folder / "spec.yaml").write_text(yaml.safe_dump({"name": name, "resources": {"feature_cache": "auto"}}))
+    events, homes = EventLog(lambda event: None), {f"trainer {at}": f"node{at}" for at in range(len(ranks))}
+    wall_s = max(sum(each.seconds.values()) for each in ranks) + allreduce
+    for each in ranks:
+        each.seconds["allreduce"] = wall_s - sum(each.seconds.values())
+    with (folder / "events.jsonl").open("wb") as file:
+        events.write_to(file)
+        events.emit("run_started")
+        events.emit(
+            "planned", nodes=[{"id": node, "name": name, "budget": 2**30, "cache": cache} for node in homes.values()]
+        )
+        events.emit("memory", nodes={"node0": 2**29})
+        events.emit("training_started", epochs=epochs, steps=epochs * steps)
+        sheet = StepTimings(homes, list(homes.values()), "cpu", events, Clock())
+        for step in range(1, 1 + epochs * steps):
+            events.emit("step", step=step, epoch=1, loss=1 / step if step != 5 else None, trainers=len(ranks))
+            sheet.add(step, seeds, wall_s * (10 if step <= WARM_UP_STEPS else 1), ranks)
+        sheet.flush()
+        events.emit("epoch", epoch=1, val={name: 0.5}, val_s=0)
+        events.emit("actor_lost", name=name, node="node0", cause=name)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("ranks", "keys", "cause", "advice"),
+    [
+        ([rank(), rank()], {}, "compute", "training.precision=bf16"),
+        ([rank(), rank(samples=0.1)], {}, "samples", "for trainer 1 cannot keep up"),
+        (
+            [rank(), rank(fetch=0.1, counts={"cache_misses": 9})],
+            {},
+            "fetch",
+            "there is no cache. Raise resources.memory",
+        ),
+        ([rank(fetch=0.1, counts={"cache_misses": 3, "cache_hits": 1})], {"cache": 2**20}, "fetch", "1.0MB has 25%"),
+        ([rank(), rank(0.2), rank()], {}, "slow_rank", "trainer 1 on node job computes for 240 ms"),
+        ([rank(), rank(0.2, counts={"shards": 2})], {}, "slow_rank", "Make training.shards a multiple of the 2"),
+        ([rank(cpu=0.5), rank(cpu=0.5)], {}, "cores", "for only 50%"),
+        ([rank(cpu=0.3), rank(0.12, cpu=0.2)], {}, "cores", "give the nodes more cores"),
+        ([rank(), rank()], {"allreduce": 0.05}, "allreduce", "raise training.batch_size"),
+        ([rank(exchange=0.2), rank()], {}, "exchange", "wait for each other's rows"),
+        ([rank(exchange=0.2), rank(0.25)], {}, "slow_rank", "trainer 1 on node job"),
+        ([rank(checkpoint=0.1), rank()], {}, "checkpoint", "Raise checkpoints.every_s"),
+    ],
+)
+def test_the_cause_is_named_and_not_the_wait_for_it(tmp_path, ranks, keys, cause, advice):
+    report = raygnn.report(make_run(tmp_path / "run", ranks, **keys))
+    assert report.bottleneck == cause and advice in re.search("Bottleneck.*", str(report))[0]
+    assert "the mean of 17 steps" in str(report) and "add up to 100%" in str(report)
+
+
+def test_twice_the_trainers_and_the_same_epoch(tmp_path):
+    two = make_run(tmp_path / "two", [rank(), rank()], allreduce=0.02)
+    four = make_run(tmp_path / "four", [rank() for _ in range(4)], allreduce=0.14, steps=5, seeds=200)
+    text = " ".join(str(report := raygnn.report(two, four)).split())
+    for part in (
+        "seeds a step 100 200 seeds a step and trainer 50 50 steps an epoch 10 5 a step 120 ms 240 ms",
+        "speed-up is 1.00 of an ideal 2: an efficiency of 50%",
+        "takes 600 ms more than the ideal, because of the all-reduce (100%).",
+    ):
+        assert part in text
+    assert report.path is None and raygnn.report(two, four, output=tmp_path / "both.html").path.exists()
+
+
+def test_markup_stays_text(tmp_path):
+    class Page(HTMLParser):
+        def handle_starttag(self, tag, attributes):
+            tags.add(tag)
+
+        def handle_data(self, text):
+            texts.append(text)
+
+    run = make_run(tmp_path / "run", [rank(), rank(0.3)], name=MARKUP)
+    report = raygnn.report(run)
+    pages = report.path.read_text(), raygnn.report(run, run)._repr_html_(), raygnn.load_run(run)._repr_html_()
+    for page in pages:
+        tags, texts = set(), []
+        Page().feed(page)
+        assert not tags & {"script", "img"} and MARKUP in "".join(texts)
+    assert MARKUP.replace("\x1b", r"\x1b") in str(report) and "\x1b" not in str(report)
+
+
+def test_runs_that_are_cut_off_or_damaged_or_none(tmp_path, monkeypatch):
+    def command(*arguments):
+        return CliRunner().invoke(app, ["report", *map(str, arguments)], catch_exceptions=False)
+
+    run = make_run(tmp_path / "run", [rank()])
+    lines = (run / "events.jsonl").read_text().splitlines(keepends=True)
+    for count in range(len(lines)):
+        (run / "events.jsonl").write_text("".join(lines[:count]) + lines[count][:20])
+        assert (result := command(run)).exit_code == 0 and "damaged" not in result.stdout
+    assert "Bottleneck" in result.stdout and f"Charts are in {run}/report.html" in result.stdout
+    (run / "events.jsonl").write_text("".join([*lines[:5], "\0\0\n", *lines[5:]]))
+    monkeypatch.setattr(time, "time", lambda now=time.time: now() + 600)
+    assert "the lines 6 of" in command(run).stdout and "has probably died" in command(run).stdout
+
+    (run / "events.jsonl").write_text("".join(lines[:3]))
+    assert "has no timed step to compare" in command(run, run).stderr
+    assert "does not end in .html" in command(run, "--output", run / "events.jsonl").stderr
+    (run / "events.jsonl").write_text("".join(lines).replace('"ranks"', '"rnks"'))
+    for place, message in {run: "not as raygnn wrote them", tmp_path: "is not a run folder"}.items():
+        assert (result := command(place)).exit_code == 2 and message in result.stderr
+
+
+def test_a_run_that_went_back_and_failed_without_a_word(tmp_path):
+    run = make_run(tmp_path / "run", [rank()])
+    with (run / "events.jsonl").open("a") as file:
+        for event in ({"event": "resumed", "step": 4}, {"event": "step", "step": 5, "epoch": 1, "loss": 1}):
+            print(json.dumps({"time": time.time(), "trainers": 1} | event), file=file)
+    result = json.loads((run / "result.json").read_text())
+    (run / "result.json").write_text(json.dumps(result | {"status": "failed", "error": ""}))
+    assert "failed\n5 of 20 steps, 0 epochs." in str(raygnn.report(run))
+
+
+@pytest.mark.parametrize("losses", [[1e-14, 3e-15], [1e-45], [0, 0], [3e38, 1e-30], [-2, -2], [None]])
+def test_losses_of_any_size_are_drawn(losses):
+    chart = curves([{"step": at, "loss": loss} for at, loss in enumerate(losses, 1)], [])
+    heights = [float(line.get("y1")) for line in chart.iter("line")]
+    assert len(set(heights)) == len(heights) > 1

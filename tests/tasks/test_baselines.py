@@ -1,0 +1,95 @@
+"""The baselines of a store, against brute force."""
+
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from raygnn.graph.format.manifest import SPLITS
+from raygnn.sampling.schedule.seeds import Seeds
+from raygnn.sampling.schedule.steps import Step
+from raygnn.spec.task import Task
+from raygnn.tasks import baselines
+from raygnn.tasks.metrics import Evaluator
+from tests.support.graphs import make_store, untidy_graph
+from tests.support.ranks import setup_for
+from tests.support.shops import LINKS, shop
+from tests.tasks.test_metrics import by_definition
+
+GRAPH = untidy_graph()
+OWN = {
+    "my:first": lambda y, scores: scores.flat[0],
+    "my:slope": lambda y, scores: 1 / int(np.ptp(scores, axis=0).max()),
+}
+
+
+def of(store, task):
+    evaluator = Evaluator.of(Task.model_validate(task), store.manifest.targets, OWN.get)
+    return baselines.baselines(
+        store.manifest, store.files, setup_for(store, task=task | {"metric": []}).schedule, evaluator
+    )
+
+
+@pytest.mark.parametrize("kind", ["classes", "two classes", "several labels", "numbers"])
+def test_a_constant_is_fitted_on_the_training_rows_alone(tmp_path, kind):
+    x, train, task = GRAPH["x"], GRAPH["train_idx"], {"metric": list(OWN)}
+    is_train = np.isin(np.arange(len(x)), train)
+    y = {
+        "classes": np.where(is_train & (x[:, 0] > -0.5), 2, GRAPH["y"]),
+        "two classes": (x[:, 0] > np.where(is_train, 0.6, -0.3)).astype(int),
+        "several labels": (x[:, :2] > [-0.6, 0.6]).astype(int),
+        "numbers": np.exp(x[:, 0] + is_train),
+    }[kind]
+    task |= {"name": "node_regression", "transform": "log"} if kind == "numbers" else {}
+    store = make_store(tmp_path, GRAPH | {"y": y}, 2, task=task | {"metric": []})
+    for split, found in of(store, task).items():
+        own = y[GRAPH[f"{split}_idx"]]
+        if kind == "classes":
+            expected = {"accuracy": np.mean(own == 2), "my:first": np.mean(y[train] == 0)}
+        elif kind == "two classes":
+            expected = {"accuracy": 1 - own.mean(), "roc_auc": 0.5, "average_precision": own.mean(), "recall": 0}
+            expected["my:first"] = y[train].mean()
+        elif kind == "several labels":
+            expected = {"micro_f1": 2 * own[:, 0].sum() / (len(own) + own.sum()), "average_precision": own.mean()}
+        else:
+            error = np.log(own) - np.log(y[train]).mean()
+            expected = {"rmse": np.sqrt(np.mean(error**2)), "r2": 1 - np.mean(error**2) / np.log(own).var()}
+        assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-5)
+        assert not {"my:slope", "loss"} & found.keys()
+
+
+@pytest.mark.parametrize("kind", ["directed", "undirected", "relations", "two types"])
+def test_popularity_is_ranked_as_a_model_is(tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(baselines, "_AT_ONCE", 7)
+    monkeypatch.setattr(baselines, "_COUNTED_AT_ONCE", 7)
+    random, task = np.random.default_rng(0), {"name": "link_prediction", "k": [1, 5]}
+    split = {"val": 0.2, "test": 0.2}
+    if kind == "two types":
+        store = make_store(tmp_path, None, 3, data=shop(), task=(task := task | LINKS), undirected=True, split=split)
+    else:
+        rows = {"source": random.integers(30, size=200), "target": (30 * random.random(200) ** 3).astype(int)}
+        edges = {"path": pd.DataFrame(rows)}
+        if kind == "relations":
+            edges = {"path": pd.DataFrame(rows | {"kind": random.choice(list("abc"), 200)}), "relation": "kind"}
+        store = make_store(tmp_path, None, 3, task=task, edges=edges, undirected=kind == "undirected", split=split)
+    target_type = store.manifest.targets.edges.target_type
+    seeds = Seeds(store.manifest, store.files, setup_for(store, task=task).schedule)
+    links = {each: list(zip(store.seeds(each, "relation"), store.links(each), strict=True)) for each in SPLITS}
+
+    def both_ways(some):
+        return {*some, *((relation, ends[::-1]) for relation, ends in some if kind == "undirected")}
+
+    popularity = Counter((relation, target) for relation, (_, target) in both_ways(links["train"]))
+    known = both_ways([link for some in links.values() for link in some])
+    for split, found in of(store, task).items():
+        negative = seeds.for_step(Step(split, 0), np.arange(len(links[split]))).negative[:, 0]
+        ranks, scores = [], []
+        for (relation, (source, target)), other in zip(links[split], negative, strict=True):
+            nodes = set(store.input_id(target_type)) - ({source} if kind != "two types" else set())
+            rivals = np.array([popularity[relation, n] for n in nodes if (relation, (source, n)) not in known])
+            ranks.append(1 + np.sum(rivals > (own := popularity[relation, target])) + np.sum(rivals == own) / 2)
+            scores += [(1, own), *[(0, popularity[relation, store.input_id(target_type)[other]])] * int(other >= 0)]
+        ranks = np.array(ranks)
+        expected = [*by_definition(*np.array(scores).T), *np.mean([1 / ranks, ranks <= 1, ranks <= 5], axis=1)]
+        assert list(found.values()) == pytest.approx(expected)

@@ -1,0 +1,46 @@
+import threading
+import time
+from types import SimpleNamespace
+
+import pytest
+
+from raygnn import RunError
+from raygnn.training.data.feeder import Feeder
+
+
+class Loader:
+    looks_ahead = False
+
+    def announce(self, sampled):
+        pass
+
+    def forget_announced(self):
+        pass
+
+    def load(self, sampled, shard, staging):
+        return SimpleNamespace(batch=SimpleNamespace(shard=shard), staging=staging)
+
+
+def test_it_runs_ahead_by_a_bounded_number_of_shards():
+    started = []
+    wanted = (("step", shard) for shard in range(100))
+    feeder = Feeder(
+        wanted, lambda step, shard: started.append(shard) or (lambda: None), Loader(), ["a", "b"], 3, 30, lambda: None
+    )
+    for shard in range(10):
+        with feeder.take("step", shard) as loaded:
+            deadline = time.monotonic() + 30
+            while len(started) < shard + 5 and time.monotonic() < deadline:
+                time.sleep(0.001)
+            time.sleep(0.01)
+            assert len(started) == shard + 2 + 3
+            assert loaded.staging == "ab"[shard % 2]
+    feeder.stop()
+
+
+def test_a_sampler_that_never_answers_meets_the_deadline():
+    release = threading.Event()
+    feeder = Feeder(iter([("step", 4)]), lambda *_: release.wait, Loader(), ["a"], 1, 0.05, lambda: None)
+    with pytest.raises(RunError, match=r"Waited 0.05 s for .* shard 4"), feeder.take("step", 4):
+        pass
+    release.set()

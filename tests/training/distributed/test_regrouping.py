@@ -1,0 +1,101 @@
+"""Trainers that hand their state on, and groups that are walked away from. No Ray."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+
+from raygnn import InputError
+from raygnn.sampling.schedule.steps import StepRange
+from raygnn.spec.errors import Fault
+from raygnn.training.distributed.group import Group, RendezvousStore
+from raygnn.training.loop.trainer import Trainer
+from raygnn.training.messages import Rendezvous
+from tests.support.graphs import StoreContents, make_store, untidy_graph
+from tests.support.ranks import pass_resources, setup_for
+
+TRAINING = {"epochs": 25, "batch_size": 13, "num_neighbors": [3, 2], "shards": 3}
+
+
+def relay(path, setup, leg):
+    """Train alone, and pass the state to a new trainer every `leg` steps."""
+    torch.set_num_threads(1)
+    store, schedule, state, losses = StoreContents(path), setup.schedule, None, []
+    sampler, steps = store.sampler(schedule, store.parts), list(StepRange(range(schedule.epochs)).steps(schedule))
+    for start in range(0, len(steps), leg):
+        trainer = Trainer(setup, torch.device("cpu"), "127.0.0.1")
+        if state is not None:
+            trainer.adopt(state)
+        view, start_sampling = store.view(store.parts), lambda *shard: partial(sampler.shard, *shard)
+        trainer.connect(view, start_sampling, lambda: None, prefetch=2, cache_bytes=0, around=pass_resources(store))
+        trainer.join(Rendezvous("", 1, 1, 1), 0)
+        trainer.begin(StepRange(range(schedule.epochs), done=start))
+        for step in steps[start : start + leg]:
+            losses += (trainer.learn(step) if step.learns else trainer.evaluate(step)).metric_states
+            trainer.keep_as_best(min(len(losses), 20))
+        trainer.leave()
+        state = trainer.state()
+    return losses, state
+
+
+def adopt_anothers(first, second):
+    trainers = [Trainer(setup, torch.device("cpu"), "127.0.0.1") for setup in (first, second)]
+    trainers[1].adopt(trainers[0].state())
+
+
+@pytest.mark.parametrize("model", ["gat", "tests.support.models:Stateful"])
+def test_a_trainer_goes_on_from_anothers_state_to_the_last_bit(ranks, tmp_path, model):
+    store = make_store(tmp_path, untidy_graph(), 2)
+    setup = setup_for(store, model=model, training=TRAINING)
+    assert ranks.call(relay, store.path, setup, 35) == ranks.call(relay, store.path, setup, 1000)
+
+
+def test_the_state_of_another_model_is_refused(ranks, tmp_path):
+    store = make_store(tmp_path, untidy_graph())
+    with pytest.raises(InputError, match="must be built the same way"):
+        ranks.call(adopt_anothers, *(setup_for(store, model={"hidden": hidden}) for hidden in (8, 16)))
+
+
+def walk_away(one_node):
+    """Two ranks, as threads. The second stays silent, as on a node that has vanished."""
+    rendezvous_store, ended, cpu = (
+        RendezvousStore("127.0.0.1", one_node=one_node),
+        threading.Event(),
+        torch.device("cpu"),
+    )
+
+    def check():
+        if ended.is_set():
+            raise Fault("no longer wanted")
+
+    def join(generation, rank, rendezvous_s=60):
+        return Group(
+            Rendezvous(rendezvous_store.place, generation, 2, rendezvous_s), rank, "127.0.0.1", cpu, 600, check
+        )
+
+    def given_up(wait):
+        threading.Timer(0.3, ended.set).start()
+        with pytest.raises(Fault, match="no longer wanted"):
+            wait()
+        ended.clear()
+
+    with ThreadPoolExecutor(2) as pool:
+        given_up(partial(join, 1, 0))
+        first, silent = pool.map(partial(join, 2), range(2))
+        given_up(first.start_sum(torch.ones(3)))
+        first.leave()
+        groups, values = list(pool.map(partial(join, 3, rendezvous_s=1), range(2))), torch.tensor([[1.0], [2.0]])
+    wait = groups[0].start_sum(values[0])
+    threading.Event().wait(1.5)  # The rendezvous's timeout must not apply to steps.
+    groups[1].start_sum(values[1])()
+    wait()
+    for group in (silent, *groups):
+        group.leave()
+    return values.tolist()
+
+
+@pytest.mark.parametrize("one_node", [True, False])
+def test_a_silent_peer_holds_nobody_who_is_told_to_give_up(ranks, one_node):
+    assert ranks.call(walk_away, one_node) == [[3.0], [3.0]]
