@@ -1,5 +1,5 @@
 # Ray on AWS: the head and the partitions on demand, and trainers on spot GPUs that come and go with the job.
-# Fill in the image and the security group. Then, in the checkout: ray up clusters/aws.yaml. See docs/clusters.md.
+# Fill in the image and the security group. Then, in the checkout: ray up clusters/aws.yaml. See docs/guides/cluster.md.
 cluster_name: raygnn
 auth_mode: token  # `ray up` copies your token to the head, and the head copies it to each worker.
 max_workers: 12

@@ -1,5 +1,5 @@
 # Ray on hosts of your own. Fill in the addresses and the user. Then, in the checkout: ray up clusters/hosts.yaml
-# Each host needs rsync and the same python3, 3.11 or later, with its venv module. See docs/clusters.md.
+# Each host needs rsync and the same python3, 3.11 or later, with its venv module. See docs/guides/cluster.md.
 # Trainers' traffic is not authenticated, and Ray sets up no firewall. Let only SSH reach these hosts from elsewhere.
 cluster_name: raygnn
 auth_mode: token  # `ray up` copies your token to the head, and the head copies it to each worker.

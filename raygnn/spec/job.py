@@ -1,4 +1,4 @@
-"""The job's schema. `docs/job-spec.md` describes every key."""
+"""The job's schema. `docs/reference/job-spec.md` describes every key."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self

@@ -1,4 +1,4 @@
-"""Two nights of the job in docs/nightly.md, with everything in S3."""
+"""Two nights of the job in docs/guides/nightly.md, with everything in S3."""
 
 import json
 

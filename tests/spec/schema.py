@@ -34,7 +34,7 @@ class Row:
 def documented():
     """The rows of all tables of keys."""
     rows = []
-    for page in sorted((ROOT / "docs").glob("*.md")):
+    for page in sorted((ROOT / "docs").rglob("*.md")):
         for table in re.findall(r"^\| Key.*\n.*\n((?:\|.*\n)+)", page.read_text(), re.MULTILINE):
             lines = [re.split(r"(?<!\\)\|", line)[1:-1] for line in table.splitlines()]
             named = [(re.findall(r"`(?:\w+\.)*(\w+)`", line[0]), [cell.strip() for cell in line[1:]]) for line in lines]

@@ -11,7 +11,7 @@ import yaml
 from tests.spec.schema import FILE, ROOT, build, documented, fields, row_for, sections
 
 KEYS = [(section, key, field) for section in sections() for key, field in fields(section).items()]
-TEXT = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+TEXT = "".join(page.read_text() for page in (ROOT / "docs").rglob("*.md"))
 
 
 def choices(annotation):

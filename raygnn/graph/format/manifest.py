@@ -1,4 +1,4 @@
-"""The store's table of contents, and where its arrays lie. `docs/formats.md` describes the format."""
+"""The store's table of contents, and where its arrays lie. `docs/reference/formats.md` describes the format."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field

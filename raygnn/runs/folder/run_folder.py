@@ -1,4 +1,4 @@
-"""The run folder: what it holds, and when a job may write to it. `docs/formats.md` describes the format."""
+"""The run folder: what it holds, and when a job may write to it. `docs/reference/formats.md` describes the format."""
 
 import json
 import os

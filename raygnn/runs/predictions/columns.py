@@ -1,4 +1,4 @@
-"""What each task writes for a seed, in the user's own terms. `docs/formats.md` lists the columns."""
+"""What each task writes for a seed, in the user's own terms. `docs/reference/formats.md` lists the columns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
