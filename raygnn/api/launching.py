@@ -125,8 +125,8 @@ def launch(
             waiting,
             print,
         )
-        by_urgency = sorted(members, key=lambda member: member[0].start.urgency)
-        launched.start_all({request.start.name: factory for request, factory in by_urgency})
+        by_priority = sorted(members, key=lambda member: member[0].start.priority)
+        launched.start_all({request.start.name: factory for request, factory in by_priority})
         if then is not None:
             launched.call_all(then, Deadline(rendezvous_timeout_s, "rendezvous_timeout_s"))
         return ActorGroup(launched, [request.start.name for request in requests], stack.pop_all())

@@ -14,7 +14,7 @@ from raygnn.jobs.checks.settings import check_fit
 from raygnn.jobs.job import read_job
 from raygnn.jobs.planning import Planning, sampling_from
 from raygnn.planning.memory.estimates import Estimates
-from raygnn.planning.nodes import Machine, Node, NotYet
+from raygnn.planning.nodes import Machine, Node, ResourcesUnavailable
 from raygnn.planning.placement.layout import Layout
 from raygnn.planning.placement.planner import guessing
 from raygnn.runtime.backend import Backend, backend_for
@@ -106,7 +106,7 @@ def plan(
     planner = replace(planning.planner, layerwise=layerwise)
     try:
         layout = planner.layout(nodes, workload_of)
-    except NotYet as need:
+    except ResourcesUnavailable as need:
         layout = planner.layout([node.idle() for node in nodes], workload_of)
         layout.notes.append(f"As the cluster is now, the job would first wait for {need}.")
     if store is not None and layout.problem is None:

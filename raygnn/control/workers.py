@@ -15,7 +15,7 @@ from raygnn.control.executor import WorkerFactory
 from raygnn.control.node_agent import NodeAgent
 from raygnn.embeddings.settings import Gradients, LearnedSettings
 from raygnn.graph.format.manifest import Manifest
-from raygnn.planning.placement.layout import Tuning
+from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.sampling.schedule.steps import Schedule, Step, StepRange
 from raygnn.spec.errors import CollectiveError, Fault, TimedOut
 from raygnn.storage.folders import Location
@@ -157,7 +157,7 @@ class Peers:
     graph: GraphAccess
     samplers: Sequence[Handle[Sampler]]
     store: Handle[Store] | None
-    tuning: Tuning
+    tuning: MemoryTuning
     threads: int
 
 
@@ -166,7 +166,7 @@ class Consumer(Protocol):
 
     def connect(self, peers: Peers) -> None: ...
 
-    def make_room(self, tuning: Tuning) -> None:
+    def make_room(self, tuning: MemoryTuning) -> None:
         """Shrink to a new plan's share now, since the workers that it adds must start before the next `connect`."""
 
     def leave(self) -> TrainerProgress | None:

@@ -52,7 +52,7 @@ class LearnedRows:
 
     def align(self, steps: int, generation: int) -> None:
         """Stand just after this many steps, and from now on serve only this generation."""
-        self._reach(steps)
+        self._apply_pending(steps)
         if self._undo[0] > steps:
             assert self._undo[0] == steps + 1
             for node_type, (rows, values) in self._undo[1].items():
@@ -61,18 +61,18 @@ class LearnedRows:
         self._generation, self._staged = generation, (0, {})
 
     def pull(self, generation: int, steps: int, nodes: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
-        self._admit(generation)
-        self._reach(steps)
+        self._check_generation(generation)
+        self._apply_pending(steps)
         plane = 0 if steps == BEST else 1
         return {each: self._tables[each][ids - self._first[each], plane] for each, ids in nodes.items()}
 
     def push(self, generation: int, step: int, shard: int, gradients: Gradients) -> None:
-        self._admit(generation)
-        self._reach(step - 1)
+        self._check_generation(generation)
+        self._apply_pending(step - 1)
         self._staged = step, {**self._staged[1], shard: gradients}
 
     def keep_as_best(self, steps: int, epoch: int) -> None:
-        self._reach(steps)
+        self._apply_pending(steps)
         if epoch != self._best_epoch:
             for table in self._tables.values():
                 table[:, 0] = table[:, 1]
@@ -108,11 +108,11 @@ class LearnedRows:
         """Return input ids, and their embeddings."""
         return np.array(self._input_ids[node_type][start:stop]), self._tables[node_type][start:stop, 0].copy()
 
-    def _admit(self, generation: int) -> None:
+    def _check_generation(self, generation: int) -> None:
         if generation != self._generation:
             raise CollectiveError("The step was given up, since an actor was lost")
 
-    def _reach(self, steps: int) -> None:
+    def _apply_pending(self, steps: int) -> None:
         step, shards = self._staged
         if shards and step <= steps:
             parts = [shards[shard] for shard in sorted(shards)]

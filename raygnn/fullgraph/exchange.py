@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raygnn.fullgraph.hybrid.dependencies import Talk
+from raygnn.fullgraph.hybrid.dependencies import Collective
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.graph.compiled import kernel, offsets
 
@@ -24,7 +24,7 @@ class Ring(Protocol):
     def start_ring(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], way: int) -> Callable[[int], None]: ...
 
 
-class Alone:
+class SingleRankRing:
     rank, size = 0, 1
 
     def start_ring(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], way: int) -> Callable[[int], None]:
@@ -47,11 +47,11 @@ def all_to_all(ring: Ring, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     return [incoming[(ring.rank - rank) % ring.size] for rank in range(ring.size)]
 
 
-def talk_over(ring: Ring, talk: Talk[_Result]) -> _Result:
+def run_on_ring(ring: Ring, collective: Collective[_Result]) -> _Result:
     try:
-        arrays = next(talk)
+        arrays = next(collective)
         while True:
-            arrays = talk.send(all_to_all(ring, arrays))
+            arrays = collective.send(all_to_all(ring, arrays))
     except StopIteration as end:
         return end.value
 

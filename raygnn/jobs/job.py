@@ -176,9 +176,9 @@ class Job:
         tried, targets = self._tried_code(self.setup(manifest, shards)), manifest.targets
         for key, traits in tried.items():
             if traits.distributed_call:
-                from raygnn.jobs.trials.distributed import check_alone
+                from raygnn.jobs.trials.distributed import check_single_process
 
-                check_alone(self.spec, shards, key, traits.distributed_call)
+                check_single_process(self.spec, shards, key, traits.distributed_call)
         traits, name = tried["model"], f"model: {self.spec.model.import_path}"
         if traits.needs_whole_graph:
             raise InputError(f"{name} {traits.needs_whole_graph}")

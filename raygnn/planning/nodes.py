@@ -10,7 +10,7 @@ UNLIMITED = 2**62
 CPUS_PER_ACTOR, LEAST_FREE_CPUS = 0.1, 0.01
 
 
-class NotYet(Exception):
+class ResourcesUnavailable(Exception):
     """The cluster is large enough, but others hold what this job needs. The message says what."""
 
 

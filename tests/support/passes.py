@@ -13,7 +13,7 @@ import torch.nn.functional as F
 
 from raygnn.fullgraph.hybrid.caching import Caching
 from raygnn.fullgraph.hybrid.costs import Link
-from raygnn.fullgraph.traced import sharing
+from raygnn.fullgraph.traced import planner
 from raygnn.fullgraph.traced.stack import Stack
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.graph.format.manifest import SPLITS
@@ -61,12 +61,12 @@ def _under(conditions, rank, patches):
     def costs(stack, graph, ring, workspace):
         unit, levels = conditions.slowness[rank], range(stack.depth + 1)
         times = {"vertex_s": [unit for _ in levels], "edge_s": [unit * (level > 1) for level in levels]}
-        return replace(sharing.untimed_costs(stack, graph), **times), conditions.slowness[: ring.size]
+        return replace(planner.untimed_costs(stack, graph), **times), conditions.slowness[: ring.size]
 
     patches.enter_context(mock.patch.object(passes, "Workspace", workspace))
     if conditions.slowness:
-        patches.enter_context(mock.patch.object(sharing, "measure_costs", costs))
-        patches.enter_context(mock.patch.object(sharing, "measure_link", lambda *_: Link(10, 10)))
+        patches.enter_context(mock.patch.object(planner, "measure_costs", costs))
+        patches.enter_context(mock.patch.object(planner, "measure_link", lambda *_: Link(10, 10)))
         for way in ("greedily", "wholly"):
             patches.enter_context(mock.patch.object(Caching, way, lambda self, level, nodes, present: nodes[::2]))
     if conditions.most_rows:

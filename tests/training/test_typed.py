@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 from raygnn.fullgraph.replayed.replay import Replay
-from raygnn.fullgraph.traced.tracing import NotAStack
+from raygnn.fullgraph.traced.tracing import NotLayerwise
 from raygnn.models.building import build_module, build_network
 from raygnn.models.ops.dropout import dropout_mask
 from raygnn.models.weights import split_weights
@@ -134,7 +134,7 @@ def test_scores_and_ranks_are_those_of_the_plain_module_on_the_whole_graph(ranks
 
 def test_a_model_that_looks_at_all_nodes_is_not_taken_layer_by_layer(stores):
     setup = setup_for(stores[1], task=LINKS, model={"import": "tests.support.shops:Centred"})
-    with pytest.raises(NotAStack, match="its result changes when nodes are taken a few at a time"):
+    with pytest.raises(NotLayerwise, match="its result changes when nodes are taken a few at a time"):
         Replay(
             build_network(setup.model_config, setup.dims, 0),
             torch.device("cpu"),

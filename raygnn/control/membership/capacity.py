@@ -9,7 +9,7 @@ from raygnn.control.executor import Executor
 from raygnn.control.membership.demand import Demand, Want
 from raygnn.control.membership.monitor import ClusterMonitor
 from raygnn.control.membership.reservations import when_possible
-from raygnn.planning.nodes import Node, NotYet
+from raygnn.planning.nodes import Node, ResourcesUnavailable
 from raygnn.planning.placement.trainer_limits import lacking_trainers
 from raygnn.spec.errors import InputError
 from raygnn.spec.job import JobSpec
@@ -25,7 +25,7 @@ class Capacity:
         self.can_grow = executor.can_grow()
 
     def when_enough(self, attempt: Callable[[list[Node]], _Result]) -> _Result:
-        """Repeat `attempt` on a fresh snapshot of the nodes while it raises `NotYet`.
+        """Repeat `attempt` on a fresh snapshot of the nodes while it raises `ResourcesUnavailable`.
 
         Meanwhile an autoscaler is told what the job lacks. With one, a cluster that is too small is no error.
         """
@@ -34,12 +34,14 @@ class Capacity:
             nodes = self.monitor.survey()
             try:
                 return attempt(nodes)
-            except (NotYet, InputError) as need:
+            except (ResourcesUnavailable, InputError) as need:
                 if isinstance(need, InputError) and not self.can_grow:
                     raise
                 (trainers, gpus), alive = lacking_trainers(self._spec, nodes), self.monitor.alive.keys()
                 self.demand.ask([Want("trainer", gpus)] * max(1, trainers), alive, alive if trainers else ())
-                raise (need if isinstance(need, NotYet) else NotYet(f"more nodes ({need})")) from None
+                raise (
+                    need if isinstance(need, ResourcesUnavailable) else ResourcesUnavailable(f"more nodes ({need})")
+                ) from None
 
         return when_possible(asking, self.executor.clock, self._deadlines.waiting, self._say)
 

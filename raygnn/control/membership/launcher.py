@@ -80,7 +80,7 @@ class Launcher:
         self._advanced_at = executor.clock.now()
 
     def reserve(self, slots: Sequence[Slot], nodes: Mapping[str, NodeRequest]) -> None:
-        """Reserve all of this, or raise `NotYet`. Nodes that are new get an agent."""
+        """Reserve all of this, or raise `ResourcesUnavailable`. Nodes that are new get an agent."""
         by_group: dict[str, list[Slot]] = {}
         for slot in slots:
             by_group.setdefault(slot.group, []).append(slot)

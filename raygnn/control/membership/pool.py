@@ -13,7 +13,7 @@ from raygnn.control.membership.launcher import AgentLost, Launcher
 from raygnn.control.node_agent import StartDoesNotFit
 from raygnn.control.workers import Consumer, Loader, Partition, Sampler, Store, Trainer
 from raygnn.planning.elastic.changes import changes_for
-from raygnn.planning.elastic.failures import Backoff, Failures
+from raygnn.planning.elastic.failures import Backoff, FailureCounter
 from raygnn.planning.elastic.membership import ActiveGroup, Member, choose_group, is_indispensable, with_dependants
 from raygnn.planning.placement.layout import Layout, NodePlan
 from raygnn.spec.errors import Fault, GaveUp
@@ -30,12 +30,12 @@ class WorkerPool:
     """
 
     def __init__(self, executor: Executor, name: str, layout: Layout, factories: Factories, events: EventLog) -> None:
-        """Reserve what `layout` needs, or raise `NotYet`. Workers start with the first `tend`."""
+        """Reserve what `layout` needs, or raise `ResourcesUnavailable`. Workers start with the first `tend`."""
         resources = factories.resources
         self.executor, self.name, self.factories, self._events = executor, name, factories, events
         self.deadlines, self._now = Deadlines.of(resources), executor.clock.now
         self.least = resources.trainers.min if resources.trainers else 1
-        self.failures, self._backoff = Failures(resources.max_failures), Backoff()
+        self.failures, self._backoff = FailureCounter(resources.max_failures), Backoff()
         self.launcher = Launcher(executor, name, self.deadlines.starting, events.say)
         self.layout = layout
         self.plans: dict[str, NodePlan] = {}
@@ -103,7 +103,7 @@ class WorkerPool:
         return choose_group(members, self.least, self.layout.partitions, self.last_group)
 
     def adopt(self, layout: Layout) -> None:
-        """Reserve what `layout` adds, or raise `NotYet`. What it drops stays until `retire`."""
+        """Reserve what `layout` adds, or raise `ResourcesUnavailable`. What it drops stays until `retire`."""
         changes, plans = changes_for(layout, self.members, self._lives), {plan.node.id: plan for plan in layout.nodes}
         slots, nodes = [], {}
         for node_id, newcomers in changes.newcomers.items():

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from raygnn.control.calls import Deadline
 from raygnn.control.executor import NODE_ID, Amounts, Executor, Reservation
-from raygnn.planning.nodes import NotYet
+from raygnn.planning.nodes import ResourcesUnavailable
 from raygnn.spec.errors import GaveUp
 from raygnn.telemetry.clock import Clock
 
@@ -28,7 +28,7 @@ def reserve_all(executor: Executor, wanted: Mapping[str, Bundles]) -> dict[str, 
             reserved[name] = executor.reserve(name, bundles.resources, {NODE_ID: bundles.node_id})
         for name, reservation in reserved.items():
             if not reservation.wait(_GRANT_PATIENCE_S):
-                raise NotYet(f"the resources of {name}, which another job took first")
+                raise ResourcesUnavailable(f"the resources of {name}, which another job took first")
     except BaseException:
         for reservation in reserved.values():
             reservation.release()
@@ -39,12 +39,12 @@ def reserve_all(executor: Executor, wanted: Mapping[str, Bundles]) -> dict[str, 
 def when_possible(
     attempt: Callable[[], _Result], clock: Clock, deadline: Deadline, say: Callable[[str], None]
 ) -> _Result:
-    """Repeat `attempt` while it raises `NotYet`."""
+    """Repeat `attempt` while it raises `ResourcesUnavailable`."""
     end, told = clock.now() + deadline.seconds, False
     while True:
         try:
             return attempt()
-        except NotYet as need:
+        except ResourcesUnavailable as need:
             if clock.now() >= end:
                 raise GaveUp(str(deadline.passed(str(need)))) from None
             if not told:

@@ -5,11 +5,11 @@ from dataclasses import replace
 from raygnn.control.membership.demand import Demand, Want
 from raygnn.control.membership.monitor import ClusterMonitor
 from raygnn.control.membership.pool import WorkerPool
-from raygnn.planning.elastic.changes import holdings
+from raygnn.planning.elastic.changes import running_actors
 from raygnn.planning.elastic.revision import revise
 from raygnn.planning.memory.estimates import Estimates
 from raygnn.planning.memory.footprint import NODE_AGENT
-from raygnn.planning.nodes import Node, NotYet
+from raygnn.planning.nodes import Node, ResourcesUnavailable
 from raygnn.spec.job import JobSpec
 from raygnn.telemetry.events import EventLog
 
@@ -62,13 +62,13 @@ class ScalingController:
 
     def _replan(self, nodes: list[Node]) -> None:
         pool = self._pool
-        held = holdings(pool.members, pool.plans)
+        held = running_actors(pool.members, pool.plans)
         resting = self._now() < self._retry_at and not isinstance(pool.best_group(), str)
         if self._considered == (situation := (nodes, held, pool.barred)) or resting:
             return
         try:
             layout = revise(self._spec, nodes, held, pool.layout.shards, self.estimates, pool.barred)
-        except NotYet as need:
+        except ResourcesUnavailable as need:
             self._considered, self.obstacle = situation, ". ".join([str(need), *pool.barred.values()])
             return
         self._considered, self.obstacle = situation, None
@@ -76,7 +76,7 @@ class ScalingController:
             return
         try:
             pool.adopt(layout)
-        except NotYet as need:
+        except ResourcesUnavailable as need:
             # Training stood still while the reservation was waited for.
             is_stopped = isinstance(pool.best_group(), str) and all(member.ready for member in pool.members)
             self._considered, self.obstacle = None, str(need) if is_stopped else None
@@ -112,5 +112,5 @@ class ScalingController:
         pool = self._pool
         return not self.estimates.on_gpus and any(
             held.trainers > max(1, pool.plans[node_id].node.cpus)
-            for node_id, held in holdings(pool.members, pool.plans).items()
+            for node_id, held in running_actors(pool.members, pool.plans).items()
         )

@@ -33,7 +33,7 @@ class _Chunk:
 
 
 @dataclass
-class Attention(Aggregation):
+class AttentionAggregation(Aggregation):
     def __post_init__(self) -> None:
         self._heads, self._dropout = self.step.layer.heads, self.step.layer.dropout * self.step.layer.training
         self._top = self.workspace.table(len(self.tables.total), self._heads, self.tables.resident)

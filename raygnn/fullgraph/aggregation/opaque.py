@@ -18,7 +18,7 @@ _COPIES = 10  # of its widest row, which such a layer is taken to hold for each 
 
 
 @dataclass
-class Opaque(Aggregation):
+class OpaqueAggregation(Aggregation):
     """It has one wave, since it needs all neighbours at once."""
 
     def forward(self, wave: int, key: int) -> None:

@@ -20,22 +20,22 @@ _EDGES_PER_CALL = 2**20  # for each thread, between two looks at whether the pas
 
 
 @dataclass
-class Sums(Aggregation):
+class SumAggregation(Aggregation):
     def __post_init__(self) -> None:
         keep, space = partial(self.workspace.keep, resident=self.tables.resident), self.workspace.space
         there = [wave.edges for wave in self.waves]
         back = [wave.edges.reversed(wave.low, wave.high, space) for wave in self.waves if self.returns]
-        self._there, self._back = (
+        self._forward_edges, self._backward_edges = (
             [(edges, keep(edges.indptr), keep(edges.source), keep(edges.weight)) for edges in way]
             for way in (there, back)
         )
 
     def forward(self, wave: int, key: int) -> None:
-        self._sum(self.tables.messages, *self._there[wave], self.tables.total, add=wave > 0)
+        self._sum(self.tables.messages, *self._forward_edges[wave], self.tables.total, add=wave > 0)
 
     def backward(self, wave: int, key: int, gradients: Gradients) -> None:
         rows = self.tables.message_gradient[self.waves[wave].low : self.waves[wave].high]
-        self._sum(self.tables.total, *self._back[wave], rows, add=False)
+        self._sum(self.tables.total, *self._backward_edges[wave], rows, add=False)
 
     def _sum(
         self, table: Tensor, edges: Edges, indptr: Tensor, source: Tensor, weight: Tensor, out: Tensor, *, add: bool

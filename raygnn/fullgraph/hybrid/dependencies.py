@@ -19,7 +19,7 @@ from raygnn.sampling.neighbourhoods import Neighbourhoods
 from raygnn.storage.space import Space
 
 _Result = TypeVar("_Result")
-Talk: TypeAlias = Generator[list[np.ndarray], list[np.ndarray], _Result]
+Collective: TypeAlias = Generator[list[np.ndarray], list[np.ndarray], _Result]
 _Choice = Callable[[int, np.ndarray, np.ndarray], np.ndarray]
 _MIXING_MARGIN = 0.95  # Even a few rows make the trainers wait for each other, which the costs do not count.
 
@@ -54,7 +54,7 @@ class Dependencies:
         return int(tables + EDGE_BYTES * sum(self.edges))
 
 
-class Tracer:
+class DependencyFinder:
     def __init__(
         self, graph: Neighbourhoods, bounds: Sequence[int], rank: int, costs: Costs, space: Space, room: int
     ) -> None:
@@ -62,7 +62,7 @@ class Tracer:
         self._graph, self._bounds, self._rank = graph, bounds, rank
         self._costs, self._space, self._room = costs, space, room
 
-    def decide(self, wanted: np.ndarray, strategy: str) -> Talk[tuple[Dependencies, Split]]:
+    def decide(self, wanted: np.ndarray, strategy: str) -> Collective[tuple[Dependencies, Split]]:
         """`wanted` are this rank's own nodes whose outputs count.
 
         `hybrid` predicts the slowest trainer's time without caching, with whole levels cached, and with the greedy
@@ -85,10 +85,10 @@ class Tracer:
         split = {level + 1: (cached[level], received[level]) for level in moving}
         return best, Split(split, np.diff(self._bounds).tolist(), seconds)
 
-    def _slowest(self, seconds: float) -> Talk[float]:
+    def _slowest(self, seconds: float) -> Collective[float]:
         return float(np.max((yield [np.array([seconds])] * (len(self._bounds) - 1))))
 
-    def _trace(self, wanted: np.ndarray, choose: _Choice) -> Talk[Dependencies]:
+    def _trace(self, wanted: np.ndarray, choose: _Choice) -> Collective[Dependencies]:
         """A row that reaches no wanted output is never met, and so never computed."""
         graph, depth, dtype = self._graph, self._costs.depth, id_dtype(self._graph.nodes)
         first, last = self._bounds[self._rank : self._rank + 2]
@@ -121,19 +121,19 @@ class Tracer:
         return Dependencies(self._space.copy(np.concatenate(groups)), ends, edges, cached, received[::-1], sent[::-1])
 
 
-def talk_alone(talks: Sequence[Talk[_Result]]) -> list[_Result]:
+def run_in_process(collectives: Sequence[Collective[_Result]]) -> list[_Result]:
     """Run all ranks' generators in this process."""
-    heard: list[list[np.ndarray] | None] = [None] * len(talks)
+    incoming: list[list[np.ndarray] | None] = [None] * len(collectives)
     while True:
-        said, results = [], []
-        for talk, arrays in zip(talks, heard, strict=True):
+        outgoing, results = [], []
+        for collective, arrays in zip(collectives, incoming, strict=True):
             try:
-                said.append(next(talk) if arrays is None else talk.send(arrays))
+                outgoing.append(next(collective) if arrays is None else collective.send(arrays))
             except StopIteration as end:
                 results.append(end.value)
         if results:
             return results
-        heard = [list(arrays) for arrays in zip(*said, strict=True)]
+        incoming = [list(arrays) for arrays in zip(*outgoing, strict=True)]
 
 
 def _nothing(level: int, nodes: np.ndarray, present: np.ndarray) -> np.ndarray:

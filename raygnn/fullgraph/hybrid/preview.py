@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from raygnn.fullgraph.hybrid.costs import Costs, share_out
-from raygnn.fullgraph.hybrid.dependencies import Tracer, talk_alone
+from raygnn.fullgraph.hybrid.dependencies import DependencyFinder, run_in_process
 from raygnn.fullgraph.hybrid.splitting import Split
 from raygnn.graph.format.manifest import Manifest, target_file
 from raygnn.graph.format.store_files import in_place
@@ -22,9 +22,9 @@ def preview(store: Path, manifest: Manifest, costs: Costs, strategy: str, rooms:
     bounds = share_out(manifest.node_types[0].offsets, [1.0] * len(rooms))
     seeds = np.sort(files.map(target_file("train", "node")))
     talks = [
-        Tracer(graph, bounds, rank, costs, Space(TB, None), room).decide(own, strategy)
+        DependencyFinder(graph, bounds, rank, costs, Space(TB, None), room).decide(own, strategy)
         for rank, (room, own) in enumerate(
             zip(rooms, np.split(seeds, np.searchsorted(seeds, bounds[1:-1])), strict=True)
         )
     ]
-    return talk_alone(talks)[0][1]
+    return run_in_process(talks)[0][1]

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raygnn.fullgraph.traced.tracing import NotAStack
+from raygnn.fullgraph.traced.tracing import NotLayerwise
 from raygnn.fullgraph.traced.trial import check_agreement, without_zeros
 from raygnn.models.batch import Batch
 from raygnn.models.user.network import Users, is_graph_layer, leaves_behind
@@ -57,7 +57,7 @@ class _NoTable(BaseException):
 
 class Replay:
     def __init__(self, network: Users, device: torch.device, *, checked: bool, embeddings: bool) -> None:
-        """If `checked`, raise `NotAStack` unless the stages give what the module does on a whole small graph."""
+        """If `checked`, raise `NotLayerwise` unless the stages give what the module does on a whole small graph."""
         self._network, self._embeddings, self._trial = network.eval(), embeddings, network.trial_graph(device)
         self._returns: list[Any] = []
         """For each call, a `Table` or a dict of them."""
@@ -68,14 +68,14 @@ class Replay:
         try:
             self._discover()
         except _NoTable:
-            raise NotAStack("one of its layers does not return a row of numbers for each node of a type") from None
+            raise NotLayerwise("one of its layers does not return a row of numbers for each node of a type") from None
         if checked:
             try:
                 self._check()
-            except NotAStack:
+            except NotLayerwise:
                 raise
             except Exception as error:
-                raise NotAStack(f"it fails on part of a graph, with {str(error).strip().splitlines()[-1]}") from None
+                raise NotLayerwise(f"it fails on part of a graph, with {str(error).strip().splitlines()[-1]}") from None
 
     def run(self, stage: Stage, batch: Batch, saved: Mapping[Table, Tensor]) -> list[Tensor]:
         """Return the batch's seeds' rows of what the stage writes. `saved` has what it reads, for the batch's nodes."""

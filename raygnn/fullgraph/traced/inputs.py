@@ -24,7 +24,7 @@ class Inputs:
             drawn = graph.draw(nodes[span], 0)
             input_id[span], degrees[:, span] = drawn.input_id, (drawn.degree, graph.degrees_with_loop(nodes[span]))
         self.input_id = torch.from_numpy(input_id)
-        self._facts = workspace.placed(
+        self._ids_and_degrees = workspace.placed(
             16 * len(nodes), lambda resident: [workspace.keep(each, resident) for each in (input_id, *degrees)]
         )
         features = graph.features
@@ -36,7 +36,7 @@ class Inputs:
         self._sparse: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
     def rows(self, span: slice) -> Rows:
-        return Rows(*(each[span].to(self._workspace.device) for each in self._facts))
+        return Rows(*(each[span].to(self._workspace.device) for each in self._ids_and_degrees))
 
     def features(self, span: slice) -> Features:
         device = self._workspace.device
@@ -52,7 +52,7 @@ class Inputs:
         starts, column, value = (torch.from_numpy(each).to(device) for each in arrays)
         return SparseFeatures(starts.int(), column, value, self._graph.features.width, {})
 
-    def hold_features(self) -> None:
+    def copy_features(self) -> None:
         """Copy them from the partitions, so that no later pass has to ask."""
         graph, nodes, workspace = self._graph, self._nodes, self._workspace
         if graph.features.layout == "dense":

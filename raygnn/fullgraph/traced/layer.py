@@ -5,10 +5,10 @@ from itertools import pairwise
 import numpy as np
 from torch import Tensor
 
-from raygnn.fullgraph.aggregation.attention import Attention
+from raygnn.fullgraph.aggregation.attention import AttentionAggregation
 from raygnn.fullgraph.aggregation.base import Aggregation, Gradients, Tables, Wave
-from raygnn.fullgraph.aggregation.opaque import Opaque
-from raygnn.fullgraph.aggregation.sums import Sums
+from raygnn.fullgraph.aggregation.opaque import OpaqueAggregation
+from raygnn.fullgraph.aggregation.sums import SumAggregation
 from raygnn.fullgraph.edges import Edges
 from raygnn.fullgraph.exchange import Exchange, Ring, by_turn
 from raygnn.fullgraph.hybrid.costs import EDGE_BYTES
@@ -18,7 +18,11 @@ from raygnn.fullgraph.workspace import Workspace
 from raygnn.sampling.kernels import derive_key
 from raygnn.sampling.neighbourhoods import Neighbourhoods
 
-_AGGREGATIONS: dict[str, type[Aggregation]] = {"sum": Sums, "attention": Attention, "opaque": Opaque}
+_AGGREGATIONS: dict[str, type[Aggregation]] = {
+    "sum": SumAggregation,
+    "attention": AttentionAggregation,
+    "opaque": OpaqueAggregation,
+}
 _MOST_REMOTE_WAVES = 3  # Each goes through the totals once more.
 
 
@@ -114,7 +118,7 @@ class Layer:
                 aggregation.backward(index, key, gradients)
             finish()
 
-    def settle(self) -> None:
+    def release(self) -> None:
         """Keep only what the next stage reads."""
         self._work = None
         self.tables.messages = self.tables.message_gradient = self.tables.messages.new_empty(0)

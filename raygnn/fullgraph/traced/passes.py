@@ -52,9 +52,9 @@ class Pass:
         self.stack.module.train(self.stack.training)
         if self.stack.is_first_constant:
             self._advance(0, key=0)
-            self._layers[0].settle()
+            self._layers[0].release()
         else:
-            self._inputs.hold_features()
+            self._inputs.copy_features()
         for level in range(self.stack.depth):
             self._layer(level)
 
@@ -123,7 +123,7 @@ class Pass:
         with self._timing("edge", level + 1):
             layer.forward(key)
         if not self._repeats:
-            layer.settle()
+            layer.release()
 
     def _stage_backward(self, level: int, key: int, loss: Loss, gradients: Gradients) -> None:
         stack, device, saved = self.stack, self._workspace.device, self._saved.get(level, {})

@@ -16,7 +16,7 @@ from torch import Tensor, fx, nn
 from torch_geometric.nn import MessagePassing
 
 from raygnn.fullgraph.convolutions import Rows, Summing, convolution
-from raygnn.fullgraph.traced.tracing import NotAStack, describe, trace
+from raygnn.fullgraph.traced.tracing import NotLayerwise, describe, trace
 from raygnn.models.batch import SparseFeatures
 from raygnn.models.ops.block import Features
 from raygnn.models.ops.dropout import dropout_mask
@@ -50,7 +50,7 @@ class Stack:
         self.convolutions = [convolution(call.layer, call.arguments) for call in calls]
         self.depth = len(calls)
         self._numbers = {node: number for number, node in enumerate(self._trace.dropouts)}
-        self._divide()
+        self._split_into_stages()
 
         first = self.convolutions[0] if calls and not self._segments[0] else None
         commutes = isinstance(first, Summing) and first.linear is not None
@@ -75,7 +75,7 @@ class Stack:
         for node in self._segments[level]:
             values[node] = self._evaluate(node, values, rows, key)
         if not self.row_bytes[level]:
-            self._note(level, values, len(rows.degree))
+            self._record_sizes(level, values, len(rows.degree))
         if level == self.depth:
             return [_joined([values[node] for node in self._outputs])]
         step, x = self.convolutions[level], values[self._trace.calls[level].x]
@@ -93,7 +93,7 @@ class Stack:
             values[node] = self._evaluate(node, values, rows, key)
         return _joined([values[node] for node in self._outputs])
 
-    def _divide(self) -> None:
+    def _split_into_stages(self) -> None:
         calls = [call.node for call in self._trace.calls]
         self._segments: list[list[fx.Node]] = [[] for _ in range(self.depth + 1)]
         made, last_used, level = {self._trace.x: 0}, dict[fx.Node, int](), 0
@@ -142,11 +142,13 @@ class Stack:
         )
         return found if node.op == "get_attr" else found(*args, **kwargs)
 
-    def _note(self, level: int, values: dict[fx.Node, Any], count: int) -> None:
+    def _record_sizes(self, level: int, values: dict[fx.Node, Any], count: int) -> None:
         for node in self._carried[level] if level < self.depth else self._outputs:
             value = values[node]
             if not isinstance(value, Tensor) or not value.is_floating_point() or value.shape[:1] != (count,):
-                raise NotAStack(f"{describe(node)} is needed after a layer, and is not a row of numbers for each node")
+                raise NotLayerwise(
+                    f"{describe(node)} is needed after a layer, and is not a row of numbers for each node"
+                )
             self._shapes[node] = value.shape[1:]
         held = sum(value.numel() for value in values.values() if isinstance(value, Tensor)) // count
         self.row_bytes[level] = 4 * (held + 8)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from raygnn.fullgraph.exchange import Alone
+from raygnn.fullgraph.exchange import SingleRankRing
 from raygnn.fullgraph.hybrid.dependencies import Dependencies
 from raygnn.fullgraph.traced.passes import Pass
 from raygnn.fullgraph.traced.stack import Stack
@@ -52,4 +52,4 @@ class ToyGraph(Neighbourhoods):
         levels, nodes = stack.depth + 1, np.arange(self.nodes, dtype=np.int32)
         none = [[nodes[:0]]] * stack.depth
         dependencies = Dependencies(nodes, [self.nodes] * levels, [self.edges] * levels, [0] * levels, none, none)
-        return Pass(stack, dependencies, self, workspace, Alone())
+        return Pass(stack, dependencies, self, workspace, SingleRankRing())

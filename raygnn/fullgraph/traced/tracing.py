@@ -13,7 +13,7 @@ from torch import Tensor, fx, nn
 from torch_geometric.nn import MLP, Linear, MessagePassing
 
 
-class NotAStack(Exception):
+class NotLayerwise(Exception):
     """The message says why a model cannot run layer by layer."""
 
 
@@ -69,13 +69,13 @@ def trace(model: nn.Module) -> Trace:
         x, edge_index, *nodes, output = _Tracer().trace(root).nodes
     except Exception as error:
         cause = str(error).strip().partition("\n")[0].partition(". ")[0].rstrip(".")
-        raise NotAStack(f"its forward depends on the graph's values or size ({cause})") from None
+        raise NotLayerwise(f"its forward depends on the graph's values or size ({cause})") from None
     finally:
         changed = [buffer.copy_(before) for buffer, before in buffers if not torch.equal(buffer, before)]
     if changed and model.training:
-        raise NotAStack("its forward changes a buffer")
+        raise NotLayerwise("its forward changes a buffer")
     if _random_states() != states:
-        raise NotAStack("its forward draws random numbers other than by dropout")
+        raise NotLayerwise("its forward draws random numbers other than by dropout")
 
     by_rows, calls, dropouts, embedding = {x: None}, [], {}, x
     for node in nodes:
@@ -83,7 +83,7 @@ def trace(model: nn.Module) -> Trace:
         if isinstance(module, MessagePassing):
             calls.append(_call(node, module, by_rows, edge_index))
         elif edge_index in node.all_input_nodes:
-            raise NotAStack(f"it uses edge_index outside a message-passing layer, in {describe(node)}")
+            raise NotLayerwise(f"it uses edge_index outside a message-passing layer, in {describe(node)}")
         if by_rows.keys().isdisjoint(node.all_input_nodes):
             continue
         by_rows[node] = None
@@ -95,9 +95,9 @@ def trace(model: nn.Module) -> Trace:
             settings = inspect.signature(F.dropout).bind(*node.args, **node.kwargs).arguments
             dropouts[node] = settings.get("p", 0.5) * settings.get("training", True)
     if any(rate and not node.users for node, rate in dropouts.items()):
-        raise NotAStack("it drops out in place without using the result, as x = dropout(x) would")
+        raise NotLayerwise("it drops out in place without using the result, as x = dropout(x) would")
     if not isinstance(out := output.args[0], fx.Node) or out not in by_rows:
-        raise NotAStack("its forward does not return one tensor that depends on x")
+        raise NotLayerwise("its forward does not return one tensor that depends on x")
     return Trace(root, x, edge_index, list(by_rows)[1:], calls, dropouts, out, embedding)
 
 
@@ -105,9 +105,11 @@ def check_learnable(model: nn.Module) -> None:
     """Refuse what would make training depend on the chunks and the trainers."""
     for name, module in model.named_modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
-            raise NotAStack(f"{name} normalises over all nodes at once, where torch.nn.LayerNorm would do so for each")
+            raise NotLayerwise(
+                f"{name} normalises over all nodes at once, where torch.nn.LayerNorm would do so for each"
+            )
         if isinstance(module, MessagePassing) and any(map(_drops_out, module.modules())):
-            raise NotAStack(
+            raise NotLayerwise(
                 f"{name} ({type(module).__name__}) has dropout inside it, which cannot be keyed by node as dropout "
                 "between layers is"
             )
@@ -132,5 +134,5 @@ def _call(node: fx.Node, layer: Any, by_rows: dict[fx.Node, None], edge_index: f
     inside: list[fx.Node] = []
     fx.node.map_arg(list(arguments.values()), inside.append)
     if not isinstance(x, fx.Node) or x not in by_rows or edges is not edge_index or inside:
-        raise NotAStack(f"{describe(node)} is not called as layer(x, edge_index)")
+        raise NotLayerwise(f"{describe(node)} is not called as layer(x, edge_index)")
     return Call(node, layer, x, arguments)

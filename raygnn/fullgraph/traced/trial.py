@@ -14,7 +14,7 @@ from raygnn.fullgraph.hybrid import caching
 from raygnn.fullgraph.traced.inputs import Inputs
 from raygnn.fullgraph.traced.stack import Stack
 from raygnn.fullgraph.traced.toy import ToyGraph
-from raygnn.fullgraph.traced.tracing import NotAStack, check_learnable
+from raygnn.fullgraph.traced.tracing import NotLayerwise, check_learnable
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.graph.format.schema import Features
 from raygnn.spec.units import GB, MB
@@ -34,7 +34,7 @@ def make_stack(
     repeated: bool,
     embeddings: bool = False,
 ) -> Stack:
-    """If `checked`, raise `NotAStack` unless the model gives the same node by node as on a whole small graph."""
+    """If `checked`, raise `NotLayerwise` unless the model gives the same node by node as on a whole small graph."""
     graph, workspace = ToyGraph(_TRIAL_NODES, _TRIAL_DEGREE, features, 4), Workspace(device, Space(GB, None), 1)
     nodes, everything = np.arange(graph.nodes, dtype=np.int32), slice(0, graph.nodes)
     inputs = Inputs(graph, nodes, workspace)
@@ -53,10 +53,10 @@ def make_stack(
             whole = stack.run_whole(x, edge_index, rows, key=0) if training else module(x.clone(), edge_index)
             whole = whole.float().cpu().reshape(graph.nodes, -1)
             in_chunks = graph.whole_pass(stack, workspace).outputs(key=0)[:, : stack.classes]
-    except NotAStack:
+    except NotLayerwise:
         raise
     except Exception as error:
-        raise NotAStack(f"it fails on part of a graph, with {type(error).__name__}: {error}") from None
+        raise NotLayerwise(f"it fails on part of a graph, with {type(error).__name__}: {error}") from None
     check_agreement(in_chunks, whole)
     return stack
 
@@ -68,9 +68,9 @@ def agree(found: Tensor, expected: Tensor) -> bool:
 
 def check_agreement(in_chunks: Tensor, whole: Tensor) -> None:
     if not whole.isfinite().all():
-        raise NotAStack("it cannot be checked, as its result for features between 0 and 1 is not finite")
+        raise NotLayerwise("it cannot be checked, as its result for features between 0 and 1 is not finite")
     if not agree(in_chunks, whole):
-        raise NotAStack(
+        raise NotLayerwise(
             "its result changes when nodes are taken a few at a time. It may look beyond direct neighbours or at "
             "their degrees in one layer, combine all nodes, or draw random numbers other than by dropout"
         )

@@ -19,7 +19,7 @@ from raygnn.graph.format.dimensions import Dimensions
 from raygnn.graph.format.manifest import Manifest
 from raygnn.graph.format.store_files import describe_files
 from raygnn.graph.partition.adjacency import Adjacency, EdgeSorter, both_ways
-from raygnn.graph.partition.incremental import EarlierStore, place_newcomers
+from raygnn.graph.partition.incremental import EarlierStore, place_new_nodes
 from raygnn.spec.errors import InputError, counted
 
 
@@ -140,5 +140,5 @@ def _assign_parts(
                 sorter.add(*both_ways(*ends, block.value))
         undirected = sorter.finish("keep")
     if kept is not None:
-        return np.split(place_newcomers(undirected, kept, partitions), first[1:-1])
+        return np.split(place_new_nodes(undirected, kept, partitions), first[1:-1])
     return np.split(partition(undirected, balanced, partitions, scratch), first[1:-1])

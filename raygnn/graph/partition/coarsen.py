@@ -24,7 +24,7 @@ def cluster(level: Level, cap: float) -> np.ndarray:
             _propagate(*edges, bulk, cap, np.uint64(sweep), label, size, favourite, pull, touched)
     members = np.bincount(label, minlength=level.nodes)
     if np.count_nonzero(members) > level.nodes // 2:
-        _join_loners(np.flatnonzero(members[label] == 1), favourite, bulk, cap, label)
+        _merge_singletons(np.flatnonzero(members[label] == 1), favourite, bulk, cap, label)
     in_use = np.zeros(level.nodes, bool)
     in_use[label] = True
     return (np.cumsum(in_use, dtype=label.dtype) - 1)[label]
@@ -87,11 +87,13 @@ def _propagate(
         label[node] = best
 
 
-def _join_loners(loners: np.ndarray, favourite: np.ndarray, bulk: np.ndarray, cap: float, label: np.ndarray) -> None:
+def _merge_singletons(
+    singletons: np.ndarray, favourite: np.ndarray, bulk: np.ndarray, cap: float, label: np.ndarray
+) -> None:
     """Group lone nodes that want the same full cluster, or none. Stars and isolated nodes shrink only so."""
-    loners = loners[bulk[loners] <= cap / 2]
-    loners = loners[np.argsort(favourite[loners], kind="stable")]
-    bins = np.cumsum(bulk[loners]) // (cap / 2)
-    opens = np.ones(len(loners), bool)
-    opens[1:] = (np.diff(favourite[loners]) != 0) | (np.diff(bins) != 0)
-    label[loners] = label[loners[opens]][np.cumsum(opens) - 1]
+    singletons = singletons[bulk[singletons] <= cap / 2]
+    singletons = singletons[np.argsort(favourite[singletons], kind="stable")]
+    bins = np.cumsum(bulk[singletons]) // (cap / 2)
+    opens = np.ones(len(singletons), bool)
+    opens[1:] = (np.diff(favourite[singletons]) != 0) | (np.diff(bins) != 0)
+    label[singletons] = label[singletons[opens]][np.cumsum(opens) - 1]

@@ -49,7 +49,7 @@ class EarlierStore:
         return (np.searchsorted(self.manifest.node_types[node_type].offsets, found, "right") - 1).astype(np.int16)
 
 
-def place_newcomers(adjacency: Adjacency, part: np.ndarray, partitions: int) -> np.ndarray:
+def place_new_nodes(adjacency: Adjacency, part: np.ndarray, partitions: int) -> np.ndarray:
     """`adjacency` is symmetric. A partition that is full takes no more."""
     sizes, most = np.bincount(part[part >= 0], minlength=partitions), int((1 + _IMBALANCE) * len(part) / partitions) + 1
     for block in adjacency.blocks(values=False):

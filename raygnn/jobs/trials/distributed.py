@@ -63,7 +63,7 @@ def _default_group(group: _Group | None) -> Iterator[None]:
         c10d.GroupMember.WORLD, c10d._get_default_group = real
 
 
-def check_alone(spec: JobSpec, shards: int, key: str, called: str) -> None:
+def check_single_process(spec: JobSpec, shards: int, key: str, called: str) -> None:
     """Code that turns to a process group if there is one is right only where one process has the whole batch."""
     import torch.distributed as dist
 

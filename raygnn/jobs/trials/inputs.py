@@ -66,7 +66,7 @@ def _features(batch: Batch) -> list[tuple[tuple[bool, int], Tensor]]:
     return [((False, at), nodes.dense) for at, nodes in enumerate(batch.nodes)] + of_edges
 
 
-class _NotingIndices(TorchFunctionMode):
+class _IndexRecorder(TorchFunctionMode):
     """Collects what is cast to integers or looked up, with the table's rows. A table is given zeros instead."""
 
     def __init__(self) -> None:
@@ -84,19 +84,19 @@ class _NotingIndices(TorchFunctionMode):
 
 
 def _indices_used(network: Users, batch: Batch) -> list[tuple[int, Tensor]]:
-    with suppress(ModelError, InputError), _NotingIndices() as noting:
+    with suppress(ModelError, InputError), _IndexRecorder() as recorder:
         network.run(batch)
-    return noting.seen
+    return recorder.seen
 
 
 def _uses(network: Users, column: str) -> bool:
     """NaN shows in the output whatever the parameters are."""
 
-    def spoiled(edges: EdgeBatch) -> EdgeBatch:
+    def with_nan(edges: EdgeBatch) -> EdgeBatch:
         values = getattr(edges, column)
         return edges if values is None else replace(edges, **{column: values * torch.nan})
 
-    return _differ(network, lambda edges: edges, spoiled, tolerance=0)
+    return _differ(network, lambda edges: edges, with_nan, tolerance=0)
 
 
 @torch.no_grad()

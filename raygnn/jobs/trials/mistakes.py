@@ -13,7 +13,7 @@ from raygnn.models.user.network import Users
 from raygnn.spec.errors import InputError, listing
 
 _CPU = torch.device("cpu")
-_SPOILED = 8  # nodes
+_NAN_NODES = 8  # nodes
 _ROUNDING = 1e-3  # as a share of the largest output
 
 
@@ -72,18 +72,18 @@ def _uses_positions(network: Users) -> bool:
 def _sends_backwards(network: Users) -> bool:
     chains = Chains(network)
     with suppress(ModelError, InputError):
-        has_nan = chains.outputs(chains.with_features({_SPOILED: torch.nan})).isnan().any(2).flatten()
-        return bool(has_nan[:_SPOILED].any() and not has_nan[_SPOILED + 1 :].any())
+        has_nan = chains.outputs(chains.with_features({_NAN_NODES: torch.nan})).isnan().any(2).flatten()
+        return bool(has_nan[:_NAN_NODES].any() and not has_nan[_NAN_NODES + 1 :].any())
     return False
 
 
 def _keeps_edges(network: Users) -> bool:
     """It does if NaN gets to some other nodes, but not all, of a graph without edges."""
     chains = Chains(network)
-    batch = chains.with_features({range(_SPOILED): torch.nan})
+    batch = chains.with_features({range(_NAN_NODES): torch.nan})
     with suppress(ModelError, InputError):
         has_nan = chains.outputs(batch.with_copies([torch.zeros_like(e.source) for e in batch.edges])).isnan().any(2)
-        return bool(has_nan[0, _SPOILED:].any() and not has_nan[1:].any())
+        return bool(has_nan[0, _NAN_NODES:].any() and not has_nan[1:].any())
     return False
 
 

@@ -89,7 +89,7 @@ def _try_calls(config_for: Callable[[bool], ModelConfig], dims: ModelDims, edge_
     if isinstance(furthest.error, InputError):
         raise furthest.error
     mistakes.explain_failure(furthest.network, furthest.error)
-    return _by_its_layers(furthest.network.module, furthest.network.call)
+    return _traits_from_layers(furthest.network.module, furthest.network.call)
 
 
 def _failure_of(network: Users) -> _Failure | None:
@@ -105,7 +105,7 @@ def _failure_of(network: Users) -> _Failure | None:
     return None
 
 
-def _by_its_layers(module: nn.Module, call: Call) -> Traits:
+def _traits_from_layers(module: nn.Module, call: Call) -> Traits:
     is_synchronised = any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())
     return Traits(
         call,
@@ -117,7 +117,7 @@ def _by_its_layers(module: nn.Module, call: Call) -> Traits:
 
 
 def _measure(network: Users) -> Traits:
-    counted = _by_its_layers(network.module, network.call)
+    counted = _traits_from_layers(network.module, network.call)
     replace_zeros(network.module)
     hops, uses_weights = reach.measure_hops(network), inputs.uses_weights(network)
     return replace(

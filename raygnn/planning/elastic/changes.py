@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from raygnn.planning.elastic.membership import Member
 from raygnn.planning.placement.layout import Layout, NodePlan, PlannedActor
-from raygnn.planning.placement.node_load import Held
+from raygnn.planning.placement.node_load import RunningActors
 
 
 @dataclass(frozen=True)
@@ -45,15 +45,15 @@ def changes_for(layout: Layout, members: Sequence[Member], lives: Iterator[int])
     return Changes(staying + leaving, newcomers)
 
 
-def holdings(members: Sequence[Member], plans: Mapping[str, NodePlan]) -> dict[str, Held]:
+def running_actors(members: Sequence[Member], plans: Mapping[str, NodePlan]) -> dict[str, RunningActors]:
     """What stays on each node, in rank order."""
-    held = {}
+    running = {}
     for node_id, here in _by_node([member for member in members if not member.leaving]).items():
         trainers, tuning = sum(member.role == "trainer" for member in here), plans[node_id].tuning
         partitions = tuple(sorted(member.number[0] for member in here if member.role == "partition"))
         samplers = tuning.samplers if trainers else 0
-        held[node_id] = Held(trainers, partitions, samplers, tuning.features_on_disk and bool(partitions))
-    return held
+        running[node_id] = RunningActors(trainers, partitions, samplers, tuning.features_on_disk and bool(partitions))
+    return running
 
 
 def _by_node(members: Sequence[Member]) -> dict[str, list[Member]]:

@@ -7,7 +7,7 @@ from raygnn.spec.errors import GaveUp
 _SHORT_LIFE_S, _LONGEST_DELAY_S = 30, 60
 
 
-class Failures:
+class FailureCounter:
     """Counts each actor's failures since the job last got further than it had ever been."""
 
     def __init__(self, most: int) -> None:

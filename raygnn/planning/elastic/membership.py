@@ -68,7 +68,7 @@ def choose_group(members: Sequence[Member], least: int, partitions: int, last: A
     for member in members:
         if member.role == "partition":
             copies[member.number[0]].append(member)
-    homes = {index: _home(each) for index, each in copies.items()}
+    homes = {index: _best_copy(each) for index, each in copies.items()}
     stores = [member for member in members if member.role == "store" and member.ready]
     if missing := [f"partition {index}" for index, home in homes.items() if home is None] + ["the store"] * (
         not stores
@@ -126,7 +126,7 @@ def is_indispensable(member: Member, members: Sequence[Member], least: int) -> b
     return all(other.name != member.name for other in rest)
 
 
-def _home(copies: list[Member]) -> Member | None:
+def _best_copy(copies: list[Member]) -> Member | None:
     staying = [member for member in copies if not member.leaving]
     usable = [member for member in copies if member.ready and (staying or member.leaving != "drained")]
     return min(usable, key=lambda member: member.leaving is not None, default=None)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from statistics import fmean
 
 from raygnn.planning.memory.estimates import Estimates
-from raygnn.planning.nodes import Node, NotYet
+from raygnn.planning.nodes import Node, ResourcesUnavailable
 from raygnn.planning.placement.layout import Layout
-from raygnn.planning.placement.node_load import Held, NodeLoad
+from raygnn.planning.placement.node_load import NodeLoad, RunningActors
 from raygnn.planning.placement.packing import Packing, trainer_counts
 from raygnn.planning.placement.trainer_limits import TrainerLimits, trainer_limits
 from raygnn.spec.errors import InputError, counted
@@ -18,25 +18,29 @@ from raygnn.spec.job import JobSpec
 def revise(
     spec: JobSpec,
     nodes: Sequence[Node],
-    held: Mapping[str, Held],
+    running: Mapping[str, RunningActors],
     shards: int,
     estimates: Estimates,
     barred: Collection[str] = (),
 ) -> Layout | None:
-    """Return None if there is nothing to gain. Raise `NotYet` if the job's minimum does not fit.
+    """Return None if there is nothing to gain. Raise `ResourcesUnavailable` if the job's minimum does not fit.
 
-    `held` is by node id, in rank order. What the job holds counts as free in `nodes`. Nothing new goes on a node
+    `running` is by node id, in rank order. What the job holds counts as free in `nodes`. Nothing new goes on a node
     that is `barred`.
     """
-    limits = _limits(spec, nodes, held, shards, estimates.on_gpus, barred)
-    trainers = sum(each.trainers for each in held.values())
-    whole = sum(len(each.partitions) for each in held.values()) == len(estimates.workload.partitions)
-    attempts = [held] if limits.on_gpus or (uncrowded := _uncrowded(held, nodes, limits)) == held else [uncrowded, held]
+    limits = _limits(spec, nodes, running, shards, estimates.on_gpus, barred)
+    trainers = sum(each.trainers for each in running.values())
+    whole = sum(len(each.partitions) for each in running.values()) == len(estimates.workload.partitions)
+    attempts = (
+        [running]
+        if limits.on_gpus or (uncrowded := _uncrowded(running, nodes, limits)) == running
+        else [uncrowded, running]
+    )
     if whole and trainers >= limits.most and len(attempts) == 1:
         return None
     counts = trainer_counts(max(limits.least, trainers), max(limits.most, trainers))
     for count, kept, on_disk, partitions_first in itertools.product(counts, attempts, (False, True), (False, True)):
-        packing = _Repacking(spec, nodes, limits, estimates, count, held, kept)
+        packing = _Repacking(spec, nodes, limits, estimates, count, running, kept)
         if packing.pack(on_disk, partitions_first):
             if not packing.grows:
                 return None
@@ -45,7 +49,7 @@ def revise(
                 return layout
     if whole and trainers >= limits.least:
         return None
-    raise NotYet(f"nodes with room for {counted(limits.least, 'trainer')} and all partitions")
+    raise ResourcesUnavailable(f"nodes with room for {counted(limits.least, 'trainer')} and all partitions")
 
 
 class _Repacking(Packing):
@@ -56,14 +60,14 @@ class _Repacking(Packing):
         limits: TrainerLimits,
         estimates: Estimates,
         trainers: int,
-        held: Mapping[str, Held],
-        kept: Mapping[str, Held],
+        running: Mapping[str, RunningActors],
+        kept: Mapping[str, RunningActors],
     ) -> None:
-        """`kept` is `held`, or that with fewer trainers."""
+        """`kept` is `running`, or that with fewer trainers."""
         super().__init__(spec, nodes, limits, estimates, trainers)
-        self._seniority = {node_id: place for place, node_id in enumerate(held)}
+        self._previous_order = {node_id: place for place, node_id in enumerate(running)}
         for load in self._loads:
-            load.held, each = held.get(load.node.id, Held()), kept.get(load.node.id, Held())
+            load.running, each = running.get(load.node.id, RunningActors()), kept.get(load.node.id, RunningActors())
             load.ranks, load.partitions = [0] * each.trainers, list(each.partitions)
             load.features_on_disk = each.features_on_disk
 
@@ -98,29 +102,34 @@ class _Repacking(Packing):
         """A new node goes where a partition has lost its home, or else next to the node that has most of them."""
         loads = sorted(
             (load for load in self._loads if load.ranks),
-            key=lambda load: self._seniority.get(load.node.id, len(self._seniority)),
+            key=lambda load: self._previous_order.get(load.node.id, len(self._previous_order)),
         )
-        homeless, place = self._homeless(), {load.node.id: fmean(load.partitions) for load in loads if load.partitions}
+        unplaced, place = self._unplaced(), {load.node.id: fmean(load.partitions) for load in loads if load.partitions}
         fullest = sorted((load for load in loads if load.partitions), key=lambda load: -len(load.partitions))
         beside, last = itertools.cycle([place[load.node.id] for load in fullest] or [0.0]), -1.0
         for load in loads:
-            if not load.partitions and load.held and not load.held.trainers:
-                place[load.node.id] = homeless.pop(0) if homeless else next(beside)
+            if not load.partitions and load.running and not load.running.trainers:
+                place[load.node.id] = unplaced.pop(0) if unplaced else next(beside)
             last = place.setdefault(load.node.id, last)
         return sorted(loads, key=lambda load: place[load.node.id])
 
 
 def _limits(
-    spec: JobSpec, nodes: Sequence[Node], held: Mapping[str, Held], shards: int, on_gpus: bool, barred: Collection[str]
+    spec: JobSpec,
+    nodes: Sequence[Node],
+    running: Mapping[str, RunningActors],
+    shards: int,
+    on_gpus: bool,
+    barred: Collection[str],
 ) -> TrainerLimits:
     resources = spec.resources.model_copy(update={"device": "cuda" if on_gpus else "cpu"})
     try:
         limits = trainer_limits(spec.model_copy(update={"resources": resources}), nodes, shards)
     except InputError as error:
         wanted = counted(resources.trainers.min if resources.trainers else 1, "trainer")
-        raise NotYet(f"nodes for {wanted} and all partitions ({str(error).partition('. ')[0]})") from None
+        raise ResourcesUnavailable(f"nodes for {wanted} and all partitions ({str(error).partition('. ')[0]})") from None
     slots = {node_id: 0 if node_id in barred else count for node_id, count in limits.trainer_slots.items()}
-    for node_id, each in held.items():
+    for node_id, each in running.items():
         slots[node_id] = max(slots.get(node_id, 0), each.trainers)
     slots = {node_id: count for node_id, count in slots.items() if count}
     cores = sum(max(1, int(node.free_cpus)) for node in nodes if node.id in slots)  # Barred ones do not count.
@@ -128,12 +137,14 @@ def _limits(
     return replace(limits, most=most, trainer_slots=slots, partition_nodes=limits.partition_nodes - set(barred))
 
 
-def _uncrowded(held: Mapping[str, Held], nodes: Sequence[Node], limits: TrainerLimits) -> Mapping[str, Held]:
+def _uncrowded(
+    running: Mapping[str, RunningActors], nodes: Sequence[Node], limits: TrainerLimits
+) -> Mapping[str, RunningActors]:
     """Let go of CPU trainers that share a core, as far as other nodes have cores to spare."""
     cores = {node.id: max(1, int(node.free_cpus)) for node in nodes if node.id in limits.trainer_slots}
-    spare = sum(max(0, count - held.get(node_id, Held()).trainers) for node_id, count in cores.items())
+    spare = sum(max(0, count - running.get(node_id, RunningActors()).trainers) for node_id, count in cores.items())
     kept = {}
-    for node_id, each in held.items():
+    for node_id, each in running.items():
         surplus = min(spare, max(0, each.trainers - cores.get(node_id, each.trainers)))
         kept[node_id], spare = replace(each, trainers=each.trainers - surplus), spare - surplus
     return kept

@@ -23,11 +23,11 @@ class StartRequest:
     """How long its constructor takes, roughly. It only orders the starts."""
 
     @property
-    def urgency(self) -> tuple[bool, float]:
-        return _urgency(self.footprint, self.start_s)
+    def priority(self) -> tuple[bool, float]:
+        return _priority(self.footprint, self.start_s)
 
 
-def _urgency(footprint: Footprint, start_s: float) -> tuple[bool, float]:
+def _priority(footprint: Footprint, start_s: float) -> tuple[bool, float]:
     """Low goes first. Those that hold most headroom for longest are the hardest to fit in later."""
     return footprint.known, (footprint.settled - footprint.peak) * start_s
 
@@ -43,8 +43,8 @@ class _Entry:
     """Set after a kill. Being a guess, it keeps others out but never rules the actor itself out."""
 
     @property
-    def urgency(self) -> tuple[bool, float]:
-        return _urgency(self.footprint, self.start_s)
+    def priority(self) -> tuple[bool, float]:
+        return _priority(self.footprint, self.start_s)
 
     @property
     def claim(self) -> int:
@@ -80,7 +80,7 @@ class Admission:
     def admit(self, live_room: int = UNLIMITED, most: int = UNLIMITED) -> list[str]:
         """Return who starts now. `live_room` is what the machine can give, less what other jobs were promised."""
         admitted: list[str] = []
-        pending = sorted(self.named("expected", "waiting"), key=lambda name: self._entries[name].urgency)
+        pending = sorted(self.named("expected", "waiting"), key=lambda name: self._entries[name].priority)
         for name in pending:
             entry = self._entries[name]
             if entry.state == "waiting" and len(admitted) < most and self._may_start(entry, live_room - self.unspent):
@@ -172,7 +172,7 @@ class Admission:
             entry.footprint = replace(old, peak=max(old.peak, peak), settled=max(old.settled, settled), known=True)
 
 
-def rehearse(requests: Sequence[StartRequest], budget: int) -> tuple[list[list[str]], int]:
+def simulate_starts(requests: Sequence[StartRequest], budget: int) -> tuple[list[list[str]], int]:
     """Return the waves in which actors would start if all took equally long, and the highest sum of claims."""
     footprints = {request.name: request.footprint for request in requests}
     together = sum(footprint.peak for footprint in footprints.values())
@@ -194,5 +194,5 @@ def rehearse(requests: Sequence[StartRequest], budget: int) -> tuple[list[list[s
 def headroom(requests: Sequence[StartRequest], budget: int) -> int:
     """Return what to reserve for the start, beyond steady memory. A peak that is not known may take it all."""
     known = all(request.footprint.known for request in requests)
-    highest = rehearse(requests, budget)[1] if known else budget
+    highest = simulate_starts(requests, budget)[1] if known else budget
     return max(0, highest - sum(request.footprint.steady for request in requests))

@@ -82,10 +82,10 @@ class Budget:
     def refusal(self) -> str | None:
         if self.total is None or self.total >= self.least:
             return None
-        books = "CUDA's own needs" if self.on_gpu else "a few numbers for each node"
+        bookkeeping = "CUDA's own needs" if self.on_gpu else "a few numbers for each node"
         return (
             f"{self.total // MB}MB of a device is too little for the model's {self.parameters:,} parameters, its "
-            f"optimiser, {books} and one small chunk. The least that would do is "
+            f"optimiser, {bookkeeping} and one small chunk. The least that would do is "
             f"resources.device_memory={-(-self.least // MB)}MB"
         )
 

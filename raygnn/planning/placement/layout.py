@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import groupby
 from typing import Any
 
-from raygnn.planning.memory.admission import StartRequest, headroom, rehearse
+from raygnn.planning.memory.admission import StartRequest, headroom, simulate_starts
 from raygnn.planning.memory.footprint import NODE_AGENT, Footprint, one_at_a_time
 from raygnn.planning.nodes import Node
 from raygnn.spec.errors import counted, listing
@@ -13,7 +13,7 @@ from raygnn.spec.units import format_size
 
 
 @dataclass(frozen=True)
-class Tuning:
+class MemoryTuning:
     """What a node gives up when memory is short, in the order of the first four fields."""
 
     cache: int
@@ -61,7 +61,7 @@ class NodePlan:
     """Pages of libraries."""
     data: int
     """Pages of the store's files, counted once however many actors map them."""
-    tuning: Tuning
+    tuning: MemoryTuning
     threads: int = 1
 
     @property
@@ -88,7 +88,7 @@ class NodePlan:
 
     @cached_property
     def starts(self) -> tuple[list[list[str]], int]:
-        return rehearse([actor.start for actor in self.actors], self.start_budget)
+        return simulate_starts([actor.start for actor in self.actors], self.start_budget)
 
     @property
     def headroom(self) -> int:

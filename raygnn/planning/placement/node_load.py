@@ -8,7 +8,7 @@ from raygnn.planning.memory import estimates
 from raygnn.planning.memory.estimates import Estimates
 from raygnn.planning.memory.whole_graph import Budget
 from raygnn.planning.nodes import Node
-from raygnn.planning.placement.layout import NodePlan, PlannedActor, Tuning
+from raygnn.planning.placement.layout import MemoryTuning, NodePlan, PlannedActor
 from raygnn.spec.job import Resources
 from raygnn.spec.units import MB, format_size, parse_size
 from raygnn.storage.npy import WINDOW_BYTES
@@ -22,7 +22,7 @@ _WINDOW = 2  # further shards that are sampled ahead, so that a cache knows what
 
 
 @dataclass(frozen=True)
-class Held:
+class RunningActors:
     """What a running job has on a node, and keeps."""
 
     trainers: int = 0
@@ -44,25 +44,29 @@ class NodeLoad:
     ranks: list[int] = field(default_factory=list)
     partitions: list[int] = field(default_factory=list)
     features_on_disk: bool = False
-    held: Held | None = None
+    running: RunningActors | None = None
     device_memory: str | None = None
 
     @property
     def grows(self) -> bool:
-        held = self.held
-        return held is None or len(self.ranks) > held.trainers or not set(self.partitions) <= set(held.partitions)
+        running = self.running
+        return (
+            running is None or len(self.ranks) > running.trainers or not set(self.partitions) <= set(running.partitions)
+        )
 
     @property
     def _fixed_samplers(self) -> int:
-        return self.held.samplers if self.held else 0
+        return self.running.samplers if self.running else 0
 
     @property
     def is_used(self) -> bool:
         return bool(self.has_store or self.ranks or self.partitions)
 
     @property
-    def leanest(self) -> Tuning:
-        return Tuning(cache=0, prefetch=1, samplers=self._fixed_samplers or 1, features_on_disk=self.features_on_disk)
+    def leanest(self) -> MemoryTuning:
+        return MemoryTuning(
+            cache=0, prefetch=1, samplers=self._fixed_samplers or 1, features_on_disk=self.features_on_disk
+        )
 
     def room(self) -> int:
         return self.budget - self.plan(self.leanest, packed=False).least_budget
@@ -102,10 +106,10 @@ class NodeLoad:
         """In its leanest form, while packing is under way."""
         return self.problem(self.plan(self.leanest, packed=False), packed=False) is None
 
-    def tuned(self, resources: Resources) -> tuple[NodePlan, Tuning]:
+    def tuned(self, resources: Resources) -> tuple[NodePlan, MemoryTuning]:
         """Return the best plan that fits, or else the leanest, and the tuning that was wanted."""
         wanted = self._wanted(resources)
-        for tuning in self._concessions(wanted):
+        for tuning in self._fallbacks(wanted):
             plan = self.plan(tuning)
             if self.problem(plan) is None:
                 return self._with_final_pass(self._with_extras(plan, resources, has_all=tuning == wanted)), wanted
@@ -114,7 +118,7 @@ class NodeLoad:
     def device_limit(self) -> int | None:
         return self.node.device_limit(self.device_memory, self.estimates.on_gpus)
 
-    def plan(self, tuning: Tuning, *, packed: bool = True) -> NodePlan:
+    def plan(self, tuning: MemoryTuning, *, packed: bool = True) -> NodePlan:
         """Until the job is `packed`, a trainer is taken to get its partition, and others to need this node's."""
         sizes, workload = self.estimates, self.estimates.workload
         trainers, local = len(self.ranks), len(self.partitions)
@@ -124,9 +128,9 @@ class NodeLoad:
 
         trainer = sizes.trainer
         if caches := [size for size in (tuning.cache, tuning.device_cache) if size]:
-            books = len(caches) * estimates.CACHE_BYTES_PER_NODE * workload.graph.nodes
-            books += int(sizes.cache_overhead * sum(caches))
-            trainer = replace(trainer, steady=trainer.steady + tuning.cache + books)
+            bookkeeping = len(caches) * estimates.CACHE_BYTES_PER_NODE * workload.graph.nodes
+            bookkeeping += int(sizes.cache_overhead * sum(caches))
+            trainer = replace(trainer, steady=trainer.steady + tuning.cache + bookkeeping)
         if sizes.whole is not None:
             trainer = replace(trainer, steady=trainer.steady + tuning.tables + self.pass_budget().on_host)
         else:
@@ -149,11 +153,11 @@ class NodeLoad:
         copying = 0 if self.has_store and clients == 0 else estimates.COPY_BUFFERS
         object_store = int(_OBJECT_STORE_SLACK * (incoming + outgoing)) + copying
 
-        held = [workload.partitions[index] for index in self.partitions]
-        features = sum(size.features for size in held)
+        stored = [workload.partitions[index] for index in self.partitions]
+        features = sum(size.features for size in stored)
         if tuning.features_on_disk:
-            features = min(features, WINDOW_BYTES * (trainers + (len(held) if clients else 0)))
-        data = features + sum(size.structure for size in held) + (workload.targets if trainers else 0)
+            features = min(features, WINDOW_BYTES * (trainers + (len(stored) if clients else 0)))
+        data = features + sum(size.structure for size in stored) + (workload.targets if trainers else 0)
         data += self._other_edges() if tuning.neighbours else 0
         copies = self._copied(tuning) if self.node.machine.disk_is_memory else 0
         data = 0 if copies and (workload.at_uri or not self.has_store) else data
@@ -190,7 +194,7 @@ class NodeLoad:
         tables = tables + left if self.node.machine.disk_is_memory else max(tables, min(0, tables + left))
         return replace(plan, tuning=replace(plan.tuning, tables=tables))
 
-    def _for_final_pass(self, tuning: Tuning) -> int:
+    def _for_final_pass(self, tuning: MemoryTuning) -> int:
         """Return a trainer's bytes for it: those that sampling frees, or the least that the pass needs if more."""
         freed = self.estimates.freed_by_sampling + tuning.cache
         if not self.estimates.final_pass:
@@ -205,7 +209,7 @@ class NodeLoad:
         on_device = (self.pass_budget().tables or 0) * self.estimates.on_gpus
         return max(0, self.estimates.final_tables(self.trainers_in_job) - on_device)
 
-    def _spilled_by_final_pass(self, tuning: Tuning) -> int:
+    def _spilled_by_final_pass(self, tuning: MemoryTuning) -> int:
         if not (self.estimates.final_pass and self.ranks):
             return 0
         in_memory = max(0, self._for_final_pass(tuning) - self.pass_budget().on_host)
@@ -216,7 +220,7 @@ class NodeLoad:
         threads = max(1, cores // max(1, len(self.ranks)))
         return self.estimates.budget(self.device_limit(), threads, self.trainers_in_job)
 
-    def _spilled(self, tuning: Tuning) -> int:
+    def _spilled(self, tuning: MemoryTuning) -> int:
         """At the least. How many rows of other trainers come on top is found when the job starts.
 
         A job that predicts may want only a few nodes.
@@ -230,7 +234,7 @@ class NodeLoad:
         workload = self.estimates.workload
         return workload.structure - sum(workload.partitions[index].structure for index in self.partitions)
 
-    def _copied(self, tuning: Tuning) -> int:
+    def _copied(self, tuning: MemoryTuning) -> int:
         """The driver's node maps a local store where it lies."""
         workload = self.estimates.workload
         sizes = [workload.partitions[index] for index in self.partitions]
@@ -241,7 +245,7 @@ class NodeLoad:
         )
         return snapshots + (0 if self.has_store and not workload.at_uri else total)
 
-    def _wanted(self, resources: Resources) -> Tuning:
+    def _wanted(self, resources: Resources) -> MemoryTuning:
         if not self.ranks:
             return self.leanest
         if self.estimates.whole is not None:
@@ -259,9 +263,9 @@ class NodeLoad:
         if resources.feature_cache != "auto":
             cache = min(cache, parse_size(resources.feature_cache) // len(self.ranks))
         prefetch = 2 * samplers + 1 + _WINDOW * (cache > 0) if resources.prefetch == "auto" else resources.prefetch
-        return Tuning(cache, prefetch, samplers)
+        return MemoryTuning(cache, prefetch, samplers)
 
-    def _concessions(self, wanted: Tuning) -> Iterator[Tuning]:
+    def _fallbacks(self, wanted: MemoryTuning) -> Iterator[MemoryTuning]:
         if self.estimates.whole is not None:
             # A pass reads the partitions' features once, so they give way before its tables do.
             for on_disk in (self.features_on_disk, bool(self.partitions)):
@@ -276,9 +280,9 @@ class NodeLoad:
             if cache > 0 and cache >= min(wanted.cache, _LEAST_USEFUL_CACHE):
                 yield replace(wanted, cache=cache)
             for prefetch in _halvings(wanted.prefetch):
-                yield Tuning(0, prefetch, wanted.samplers)
+                yield MemoryTuning(0, prefetch, wanted.samplers)
             for samplers in range(wanted.samplers - 1, self._fixed_samplers, -1):
-                yield Tuning(0, 1, samplers)
+                yield MemoryTuning(0, 1, samplers)
         yield replace(self.leanest, features_on_disk=bool(self.partitions))
 
 

@@ -9,7 +9,7 @@ from functools import partial
 
 from raygnn.planning.memory.estimates import Estimates
 from raygnn.planning.nodes import LEAST_FREE_CPUS, Node
-from raygnn.planning.placement.layout import Layout, NodePlan, Tuning
+from raygnn.planning.placement.layout import Layout, MemoryTuning, NodePlan
 from raygnn.planning.placement.node_load import NodeLoad
 from raygnn.planning.placement.trainer_limits import TrainerLimits
 from raygnn.spec.errors import counted, listing
@@ -77,17 +77,17 @@ class Packing:
         sharing = Counter[str]()
         for load in loads:
             sharing[load.node.machine.key] += len(load.ranks)
-        plans, problems, concessions = [], [], dict[str, list[str]]()
+        plans, problems, reductions = [], [], dict[str, list[str]]()
         for load in loads:
             plan, wanted = load.tuned(self._resources)
             plans.append(replace(plan, threads=_threads(plan, sharing[load.node.machine.key])))
             if load.grows and (problem := load.problem(plan) or self._device_problem(load)):
                 problems.append(_memory_problem(plan) if problem == "memory" else problem)
-            for text in _given_up(wanted, plan.tuning):
-                concessions.setdefault(text, []).append(load.node.name)
+            for text in _describe_reductions(wanted, plan.tuning):
+                reductions.setdefault(text, []).append(load.node.name)
         notes = [
             f"Memory is short on node{'s' * (len(names) > 1)} {listing(names, 4)}: {text}."
-            for text, names in concessions.items()
+            for text, names in reductions.items()
         ]
         if self._trainers < self._limits.most and not problems:
             notes.append(f"Memory is short: {counted(self._trainers, 'trainer')} instead of {self._limits.most}.")
@@ -127,7 +127,7 @@ class Packing:
         """Neighbouring ranks take neighbouring shards, so rank order should follow partition order."""
         return sorted(self._loads, key=lambda load: load.partitions[:1])
 
-    def _homeless(self) -> list[int]:
+    def _unplaced(self) -> list[int]:
         placed = {index for load in self._loads for index in load.partitions}
         return [index for index in range(len(self._estimates.workload.partitions)) if index not in placed]
 
@@ -153,7 +153,7 @@ class Packing:
             load.features_on_disk = True
             return True
 
-        for index in self._homeless():
+        for index in self._unplaced():
 
             def try_partition(load: NodeLoad, leave_on_disk: bool = False, index: int = index) -> bool:
                 before = load.features_on_disk
@@ -246,7 +246,7 @@ def _memory_problem(plan: NodePlan) -> str:
     )
 
 
-def _given_up(wanted: Tuning, got: Tuning) -> Iterator[str]:
+def _describe_reductions(wanted: MemoryTuning, got: MemoryTuning) -> Iterator[str]:
     if got.cache < wanted.cache:
         yield f"the cache is {format_size(got.cache)} a trainer instead of {format_size(wanted.cache)}"
     if wanted.tables and got.tables < wanted.tables:

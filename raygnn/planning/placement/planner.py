@@ -7,7 +7,7 @@ from raygnn.graph.format.dimensions import Dimensions
 from raygnn.planning.memory.estimates import Estimates, Measured, Whole
 from raygnn.planning.memory.model import ModelSize
 from raygnn.planning.memory.workload import Workload, guess_workload
-from raygnn.planning.nodes import Node, NotYet
+from raygnn.planning.nodes import Node, ResourcesUnavailable
 from raygnn.planning.placement.layout import Layout
 from raygnn.planning.placement.packing import pack, place
 from raygnn.planning.placement.trainer_limits import trainer_limits
@@ -66,14 +66,16 @@ class Planner:
             raise InputError(str(self.layout(nodes, workload_of).problem))
 
     def layout(self, nodes: Sequence[Node], workload_of: WorkloadOf) -> Layout:
-        """Raise `NotYet` if the job would fit but for other jobs. If it never would, `problem` has a remedy."""
+        """Return the layout."""
         layout = self._place(nodes, workload_of)
         if layout.problem is None:
             return layout
         idle = [node.idle() for node in nodes]
         if idle != list(nodes):
             if (alone := self._place(idle, workload_of)).problem is None:
-                raise NotYet(f"memory that other jobs hold ({layout.problem.partition(': ')[2].split('. ')[0]})")
+                raise ResourcesUnavailable(
+                    f"memory that other jobs hold ({layout.problem.partition(': ')[2].split('. ')[0]})"
+                )
             layout = alone
         problem = f"{layout.problem} {self._remedy(idle, layout, workload_of)}".strip()
         if self.measured(workload_of(self.spec, layout.shards).graph, layout.device > 0) is not None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from raygnn.planning.memory.admission import StartRequest
 from raygnn.planning.memory.footprint import NODE_AGENT, one_at_a_time
-from raygnn.planning.nodes import Node, NotYet
+from raygnn.planning.nodes import Node, ResourcesUnavailable
 from raygnn.spec.errors import InputError
 from raygnn.spec.units import format_size
 
@@ -44,12 +44,12 @@ class Share:
 
 
 def spread(requests: Sequence[Request], nodes: Sequence[Node], memory_per_node: str | None) -> list[Share]:
-    """Raise `NotYet` where the actors would fit but for other jobs, and `InputError` where they never would."""
+    """Place the actors."""
     try:
         return _spread(requests, nodes, memory_per_node)
     except InputError as error:
         _spread(requests, [node.idle() for node in nodes], memory_per_node)
-        raise NotYet(f"resources that other jobs hold ({str(error).partition('. ')[0]})") from None
+        raise ResourcesUnavailable(f"resources that other jobs hold ({str(error).partition('. ')[0]})") from None
 
 
 def _spread(requests: Sequence[Request], nodes: Sequence[Node], memory_per_node: str | None) -> list[Share]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from raygnn.planning.nodes import LEAST_FREE_CPUS, Node, NotYet
+from raygnn.planning.nodes import LEAST_FREE_CPUS, Node, ResourcesUnavailable
 from raygnn.spec.errors import InputError, counted, listing
 from raygnn.spec.job import JobSpec
 
@@ -48,9 +48,11 @@ def trainer_limits(spec: JobSpec, nodes: Sequence[Node], shards: int | None = No
     slots = {node: count for node, count in slots.items() if count}
     homes = {node.id for node in for_partitions if node.free_cpus >= LEAST_FREE_CPUS}
     if on_gpus and sum(slots.values()) < least:
-        raise NotYet(f"{counted(least, 'GPU')} with a free CPU beside it ({sum(slots.values())} of {gpus} are free)")
+        raise ResourcesUnavailable(
+            f"{counted(least, 'GPU')} with a free CPU beside it ({sum(slots.values())} of {gpus} are free)"
+        )
     if not slots or not homes:
-        raise NotYet(f"a free CPU for the {'partitions' if slots else 'trainers'}")
+        raise ResourcesUnavailable(f"a free CPU for the {'partitions' if slots else 'trainers'}")
 
     allowed = resources.trainers.max if resources.trainers else sum(slots.values())
     shards = shards or (allowed if spec.training.shards == "auto" else spec.training.shards)

@@ -26,7 +26,7 @@ from raygnn.control.membership.reservations import when_possible
 from raygnn.control.node_agent import AgentSettings, NodeAgent
 from raygnn.control.workers import TrainerFactory
 from raygnn.planning.memory.admission import StartRequest
-from raygnn.planning.nodes import Machine, NotYet
+from raygnn.planning.nodes import Machine, ResourcesUnavailable
 from raygnn.runtime.node import readings
 from raygnn.runtime.node.agent import Agent
 from raygnn.runtime.ray import gcs, internals
@@ -112,7 +112,7 @@ class RayExecutor:
             try:
                 return gcs.ask(cls.options(**options | _inside(placement)).remote, ticket, *args, **kwargs)
             except ActorAlreadyExistsError:
-                raise NotYet(f"the actor name {options['name']!r} to be free") from None
+                raise ResourcesUnavailable(f"the actor name {options['name']!r} to be free") from None
 
         actor = when_possible(create, self.clock, _NAME_PATIENCE, lambda text: None)
         return RayHandle(ticket.name, actor), RayFuture(ticket.name, actor.raygnn_ready.remote())

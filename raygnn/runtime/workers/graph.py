@@ -19,7 +19,7 @@ from raygnn.control.workers import (
     StoreAccess,
 )
 from raygnn.embeddings.settings import Gradients
-from raygnn.planning.placement.layout import Tuning
+from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.runtime.node.readings import local_folder
 from raygnn.runtime.workers.process import Process, Worker
 from raygnn.runtime.workers.store import Held, hold
@@ -156,7 +156,7 @@ class LoaderWorker(Worker, Loader):
 
         self._reader = features.FeatureReader(view_of(peers.graph), peers.tuning.cache)
 
-    def make_room(self, tuning: Tuning) -> None:
+    def make_room(self, tuning: MemoryTuning) -> None:
         if self._reader is not None:
             self._reader.limit_cache(tuning.cache)
 

@@ -14,7 +14,7 @@ from raygnn.control.calls import Deadline, reported
 from raygnn.control.node_agent import LONGEST_POLL_S, NodeAgent
 from raygnn.control.workers import GraphAccess, Peers, Sampler, Store, Trainer, TrainerFactory
 from raygnn.planning.memory.pressure import BACK_PRESSURE_LEVELS, kept_share
-from raygnn.planning.placement.layout import Tuning
+from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.runtime.node.readings import is_in_memory, local_folder, process_usage
 from raygnn.runtime.workers.graph import view_of
 from raygnn.runtime.workers.process import Process, Worker
@@ -91,7 +91,7 @@ class TrainerWorker(Worker, Trainer):
             self._heeded = graph.agent.name
             threading.Thread(target=self._heed, args=(graph,), name="raygnn-relief", daemon=True).start()
 
-    def make_room(self, tuning: Tuning) -> None:
+    def make_room(self, tuning: MemoryTuning) -> None:
         if self._peers is not None and tuning.cache < self._peers.tuning.cache:
             self._peers = replace(self._peers, tuning=tuning)
             self._limit_memory()

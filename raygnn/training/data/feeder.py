@@ -15,12 +15,12 @@ from raygnn.spec.errors import TimedOut
 from raygnn.telemetry import metering
 from raygnn.telemetry.metering import Meter, Phase, Span, Usage
 from raygnn.training.data.devices import Staging
-from raygnn.training.data.loading import Loaded, Loader
+from raygnn.training.data.loading import LoadedBatch, Loader
 from raygnn.training.waits import CHECK_PERIOD_S, Check
 
 StartSampling = Callable[[Step, int], Callable[[], Shard]]
 """Starts sampling a shard, and returns the function that waits for it."""
-_Ready = tuple[Step, Loaded, Staging, Usage, list[Span]]
+_Ready = tuple[Step, LoadedBatch, Staging, Usage, list[Span]]
 
 
 class Feeder:
@@ -52,7 +52,7 @@ class Feeder:
         self._thread.start()
 
     @contextmanager
-    def take(self, step: Step, shard: int) -> Iterator[Loaded]:
+    def take(self, step: Step, shard: int) -> Iterator[LoadedBatch]:
         """The batch's memory is filled again after the block."""
         began = time.perf_counter()
         with Phase("waiting"):

@@ -23,7 +23,7 @@ from raygnn.training.data.devices import Staging
 
 
 @dataclass(frozen=True)
-class Loaded:
+class LoadedBatch:
     batch: Batch
     seeds: SeedRows
     n_ids: list[np.ndarray]
@@ -77,14 +77,14 @@ class Loader:
             for _, slots in self._all_slots():
                 slots.forget_announced()
 
-    def load(self, shard: Shard, index: int, staging: Staging) -> Loaded:
+    def load(self, shard: Shard, index: int, staging: Staging) -> LoadedBatch:
         batch, graph = self.batch(shard.subgraph, staging), shard.subgraph
         with staging.copying():
             seeds = seed_batch(shard.seeds, shard.ends.places(graph.seeds), staging.send)
         metering.count_helper(shard.usage)
         batch = replace(batch, seeds=seeds, key=shard.key, shard=index)
         # Copies, since letting go of a Ray object waits for any fetch that the feeder has under way.
-        return Loaded(batch, deepcopy(shard.seeds), [nodes.n_id.copy() for nodes in graph.nodes])
+        return LoadedBatch(batch, deepcopy(shard.seeds), [nodes.n_id.copy() for nodes in graph.nodes])
 
     def batch(self, graph: Subgraph, staging: Staging, only: Collection[int] | None = None) -> Batch:
         """Node types that are not among `only` get zeros for their features."""

@@ -20,7 +20,7 @@ class RunningStatistics:
         self._before = self._read()
         self._total = torch.zeros_like(self._before)
 
-    def put_aside(self, seeds: int) -> None:
+    def add_shard(self, seeds: int) -> None:
         """Keep what a shard has made of them, and put them back. So a step that is given up leaves no trace."""
         self._total += seeds * self._read()
         self._write(self._before)

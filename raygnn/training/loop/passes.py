@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from raygnn.fullgraph.shared_rows import SharedRows
-from raygnn.fullgraph.traced.tracing import NotAStack
+from raygnn.fullgraph.traced.tracing import NotLayerwise
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.planning.memory.whole_graph import Budget
 from raygnn.sampling.neighbors.sampler import Ends
@@ -52,7 +52,7 @@ class PassSteps(ABC):
 
     @abstractmethod
     def _analyse(self) -> object:
-        """Raise `NotAStack` if the model cannot predict layer by layer."""
+        """Raise `NotLayerwise` if the model cannot predict layer by layer."""
 
     @abstractmethod
     def _begin(self, step_range: StepRange, workspace: Workspace, budget: Budget) -> PassReport | None: ...
@@ -60,7 +60,7 @@ class PassSteps(ABC):
     def obstacle(self) -> str | None:
         try:
             self._analyse()
-        except NotAStack as reason:
+        except NotLayerwise as reason:
             return str(reason)
         return None
 

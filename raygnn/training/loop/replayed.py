@@ -7,7 +7,7 @@ import torch
 
 from raygnn.fullgraph.replayed.passes import ReplayedPass
 from raygnn.fullgraph.replayed.replay import Replay
-from raygnn.fullgraph.traced.tracing import NotAStack
+from raygnn.fullgraph.traced.tracing import NotLayerwise
 from raygnn.fullgraph.traced.trial import make_stack
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.models.batch import Batch
@@ -39,7 +39,7 @@ def obstacle_to_layers(network: Users, *, embeddings: bool) -> str | None:
             Replay(network, cpu, checked=True, embeddings=embeddings)
         else:
             make_stack(network.plain, inputs, cpu, checked=True, training=False, repeated=False, embeddings=embeddings)
-    except NotAStack as reason:
+    except NotLayerwise as reason:
         return f"the model cannot run layer by layer: {reason}"
     return None
 

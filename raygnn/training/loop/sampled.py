@@ -126,7 +126,7 @@ class SampledSteps:
                     batch, leaves = learned.complete(loaded.batch, loaded.n_ids)
                 self._replica.add(batch, last=shard == shards[-1])
                 if self._statistics:
-                    self._statistics.put_aside(len(loaded.seeds.rows))
+                    self._statistics.add_shard(len(loaded.seeds.rows))
                 with Phase(embeddings):
                     pushes += learned.push(schedule.number(step), shard, leaves)
                 seeds += len(loaded.seeds.rows)

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from raygnn.fullgraph.aggregation.base import Gradients
 from raygnn.fullgraph.shared_rows import SharedRows
 from raygnn.fullgraph.traced.passes import Pass
-from raygnn.fullgraph.traced.sharing import Sharing
+from raygnn.fullgraph.traced.planner import PassPlanner
 from raygnn.fullgraph.traced.stack import Stack
-from raygnn.fullgraph.traced.tracing import NotAStack
+from raygnn.fullgraph.traced.tracing import NotLayerwise
 from raygnn.fullgraph.traced.trial import make_stack, warm_up
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.graph.compiled import compile_once, id_dtype
@@ -48,7 +48,7 @@ class WholeGraphSteps(PassSteps):
             stacks = [self._stack(training=False, repeated=False)]
             if learns:
                 stacks += [self._stack(training=mode, repeated=True) for mode in (False, True)]
-        except NotAStack as reason:
+        except NotLayerwise as reason:
             raise InputError(
                 f"model: {name} cannot be trained on the whole graph, since {reason}. It must be a stack of PyG "
                 "layers, each called as layer(x, edge_index), with work on single nodes between them. Change it, or "
@@ -70,7 +70,9 @@ class WholeGraphSteps(PassSteps):
             context.view, setup.dims, context.learned, budget.batch, workspace.check, setup.is_weighted_gcn
         )
         stack = self._stack(training=not step_range.splits, repeated=not step_range.splits)
-        self._sharing = sharing = Sharing(self._graph, setup.manifest.node_types[0].offsets, stack, group, workspace)
+        self._planner = planner = PassPlanner(
+            self._graph, setup.manifest.node_types[0].offsets, stack, group, workspace
+        )
         if step_range.splits:  # A pass that runs once gains nothing from caching.
             on_edges, count = setup.manifest.targets.edges is not None, self._graph.nodes
             wanted = (
@@ -78,25 +80,25 @@ class WholeGraphSteps(PassSteps):
                 if on_edges
                 else map(self._nodes_of, step_range.steps(setup.schedule))
             )
-            run, split = sharing.plan(stack, list(wanted), "communicate")
+            run, split = planner.plan(stack, list(wanted), "communicate")
             self._found = run.wanted, run.outputs(key=0)
-            self._rows = {0: SharedRows(sharing.bounds, self._found[1], group)} if on_edges else {}
-            return PassReport(split, sharing.costs)
+            self._rows = {0: SharedRows(planner.bounds, self._found[1], group)} if on_edges else {}
+            return PassReport(split, planner.costs)
 
-        self._training, split = sharing.plan(stack, [self._context.seeds.nodes("train")], setup.remote_neighbors)
+        self._training, split = planner.plan(stack, [self._context.seeds.nodes("train")], setup.remote_neighbors)
         self._training.prepare()
         self._y = self._labels(self._training.wanted, workspace.space)
         if setup.schedule.sizes["val"]:
             stack = self._stack(training=False, repeated=True)
-            self._validation = sharing.plan(stack, [self._context.seeds.nodes("val")], setup.remote_neighbors)[0]
+            self._validation = planner.plan(stack, [self._context.seeds.nodes("val")], setup.remote_neighbors)[0]
             self._validation.prepare()
         self._training.use_spare_memory()
-        return PassReport(split, sharing.costs)
+        return PassReport(split, planner.costs)
 
     def stop(self) -> None:
         super().stop()
         self._training = self._validation = self._found = None
-        for name in ("_graph", "_sharing", "_y"):
+        for name in ("_graph", "_planner", "_y"):
             vars(self).pop(name, None)
 
     def find_gradient(self, step: Step) -> list[float]:
@@ -129,7 +131,7 @@ class WholeGraphSteps(PassSteps):
         (wanted, table), classes = self._found, self._task.width
         nodes, first = self._nodes_of(step), step.index * self._setup.schedule.batch_size
         for span in self._graph.spans(len(nodes), 128 + 32 * table.shape[1]):
-            if len(own := span.start + np.flatnonzero(self._sharing.owns(nodes[span]))):
+            if len(own := span.start + np.flatnonzero(self._planner.owns(nodes[span]))):
                 seeds = self._context.seeds.take(step.split, first + own)
                 out = table[torch.from_numpy(np.searchsorted(wanted, nodes[own]))].to(self._device)
                 batch = seed_batch(seeds, {"node": np.arange(len(own))}, self._send)
@@ -149,7 +151,7 @@ class WholeGraphSteps(PassSteps):
 
     def _labels(self, wanted: np.ndarray, space: Space) -> Tensor:
         nodes = self._context.seeds.nodes("train")
-        own = np.flatnonzero(self._sharing.owns(nodes))
+        own = np.flatnonzero(self._planner.owns(nodes))
         labels = self._context.seeds.take("train", own).y
         assert labels is not None
         y = space.zeros((len(wanted), *labels.shape[1:]), labels.dtype)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from raygnn.fullgraph.hybrid.costs import Costs, Link, share_out
-from raygnn.fullgraph.hybrid.dependencies import Tracer, talk_alone
+from raygnn.fullgraph.hybrid.dependencies import DependencyFinder, run_in_process
 from raygnn.sampling.neighbourhoods import StoredNeighbourhoods
 from raygnn.storage.space import Space
 from tests.support.graphs import make_store, untidy_graph
@@ -26,12 +26,12 @@ def costs_with(byte_s, depth=3):
 def decide(store, wanted, bounds, costs, strategy, room=2**40):
     graph = StoredNeighbourhoods(store.view(), 2048, lambda: None)
     talks = [
-        Tracer(graph, bounds, rank, costs, Space(2**40, None), room).decide(
+        DependencyFinder(graph, bounds, rank, costs, Space(2**40, None), room).decide(
             wanted[(low <= wanted) & (wanted < high)], strategy
         )
         for rank, (low, high) in enumerate(pairwise(bounds))
     ]
-    found = talk_alone(talks)
+    found = run_in_process(talks)
     return [each[0] for each in found], found[0][1]
 
 

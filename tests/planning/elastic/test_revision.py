@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 
 from raygnn import RunError
-from raygnn.planning.elastic.changes import changes_for, holdings
-from raygnn.planning.elastic.failures import Backoff, Failures
+from raygnn.planning.elastic.changes import changes_for, running_actors
+from raygnn.planning.elastic.failures import Backoff, FailureCounter
 from raygnn.planning.elastic.membership import (
     GROWTH_PATIENCE_S,
     choose_group,
@@ -18,7 +18,7 @@ from raygnn.planning.elastic.membership import (
     with_dependants,
 )
 from raygnn.planning.elastic.revision import revise
-from raygnn.planning.nodes import NotYet
+from raygnn.planning.nodes import ResourcesUnavailable
 from raygnn.planning.placement.planner import guessing
 from tests.support.nodes import GRAPH, node, planner
 
@@ -46,7 +46,9 @@ class Job:
         self.plans |= {plan.node.id: plan for plan in layout.nodes}
 
     def replan(self, barred=()):
-        layout = revise(self.spec, self.nodes, holdings(self.members, self.plans), self.shards, self.estimates, barred)
+        layout = revise(
+            self.spec, self.nodes, running_actors(self.members, self.plans), self.shards, self.estimates, barred
+        )
         if layout is not None:
             self.adopt(layout)
         return layout
@@ -108,7 +110,7 @@ def test_nothing_goes_to_a_barred_node():
 def test_a_job_below_its_minimum_says_what_it_waits_for():
     job = Job([HEAD, small("a", gpus=1), small("b", gpus=1)], partitions=2, least=2, most=2)
     job.lose("b")
-    with pytest.raises(NotYet, match="nodes for 2 trainers"):
+    with pytest.raises(ResourcesUnavailable, match="nodes for 2 trainers"):
         job.replan()
     assert job.group() == "2 trainers (it has 1)"
 
@@ -174,10 +176,10 @@ def test_whatever_nodes_come_and_go_plans_fit_and_come_to_rest(seed):
             job.nodes.append(any_node())
         else:
             job.lose(rng.choice(job.nodes[1:]).id)
-        before = holdings(job.members, job.plans)
+        before = running_actors(job.members, job.plans)
         try:
             layout = job.replan()
-        except NotYet:
+        except ResourcesUnavailable:
             continue
         job.settle()
         assert sum(held.trainers for held in before.values()) <= len(job.group().trainers) <= job.shards
@@ -193,7 +195,7 @@ def test_whatever_nodes_come_and_go_plans_fit_and_come_to_rest(seed):
 
 
 def test_failures_count_only_until_the_job_gets_further_than_ever():
-    failures = Failures(most=2)
+    failures = FailureCounter(most=2)
     failures.reached((1, 5))
     for who in ("a", "b", "a", "b"):
         failures.record(who, RunError("forgiven"))
@@ -206,7 +208,7 @@ def test_failures_count_only_until_the_job_gets_further_than_ever():
         failures.record("a", RunError("the last"))
 
 
-def test_a_trainer_that_keeps_dying_young_comes_back_ever_later():
+def test_a_trainer_that_keeps_crashing_early_is_restarted_ever_later():
     backoff = Backoff()
     assert [backoff.delay_s("a", lived_s) for lived_s in (1, 1, 1, 1, 1, 1, 1, 500, 1)] == [
         0,

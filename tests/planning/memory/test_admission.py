@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from raygnn.planning.memory.admission import Admission, StartRequest, rehearse
+from raygnn.planning.memory.admission import Admission, StartRequest, simulate_starts
 from raygnn.planning.memory.footprint import Footprint, one_at_a_time
 from raygnn.planning.memory.pressure import BackPressure, Reading, thrashing
 from raygnn.spec.units import GB, MB
@@ -71,7 +71,7 @@ def test_as_many_start_as_fit_and_the_next_when_one_settles():
     admission.settle("1", 1000, 100)
     assert admission.admit() == ["3"]
     requests = [StartRequest(str(index), "same", footprint(1000, 100, waiting=60)) for index in range(8)]
-    assert list(map(len, rehearse(requests, 4000)[0])) == [3, 3, 2]
+    assert list(map(len, simulate_starts(requests, 4000)[0])) == [3, 3, 2]
 
 
 def test_a_long_start_goes_before_a_short_one():
@@ -128,7 +128,7 @@ def test_swapping_and_storms_of_faults_are_told_from_a_quiet_machine():
     assert "5,000 major page faults" in thrashing(reading(0), reading(2, faults=10_000))
 
 
-def test_relief_comes_in_steps_that_get_time_to_work():
+def test_back_pressure_comes_in_steps_that_get_time_to_work():
     back_pressure = BackPressure(budget=4 * GB)
     assert back_pressure.update(reading(0), 3 * GB) is None
     assert "of its 4.0GB" in back_pressure.update(reading(1), 5 * GB)

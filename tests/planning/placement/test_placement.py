@@ -7,7 +7,7 @@ import pytest
 import raygnn
 from raygnn import InputError
 from raygnn.planning.memory.estimates import Measured
-from raygnn.planning.nodes import NotYet
+from raygnn.planning.nodes import ResourcesUnavailable
 from raygnn.planning.placement.planner import guessing
 from raygnn.spec.loading.loader import parse_overrides
 from raygnn.spec.units import GB, MB, format_size
@@ -125,9 +125,9 @@ def test_label_selectors():
 
 def test_what_other_jobs_hold_is_respected():
     assert set(homes(lay_out([node("a", 16, held_gb=15.4), node("b", 16)], 2), "trainer").values()) == {"b"}
-    with pytest.raises(NotYet, match="memory that other jobs hold"):
+    with pytest.raises(ResourcesUnavailable, match="memory that other jobs hold"):
         lay_out([node("a", 16, held_gb=15.5)], 1)
-    with pytest.raises(NotYet, match=r"2 GPUs .*1 of 2 are free"):
+    with pytest.raises(ResourcesUnavailable, match=r"2 GPUs .*1 of 2 are free"):
         lay_out([replace(node("a", 16, gpus=2), free_gpus=1)], 1, {"resources.trainers": 2})
 
 

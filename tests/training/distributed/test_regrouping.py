@@ -40,7 +40,7 @@ def relay(path, setup, leg):
     return losses, state
 
 
-def adopt_anothers(first, second):
+def load_anothers_state(first, second):
     trainers = [Trainer(setup, torch.device("cpu"), "127.0.0.1") for setup in (first, second)]
     trainers[1].adopt(trainers[0].state())
 
@@ -55,7 +55,7 @@ def test_a_trainer_goes_on_from_anothers_state_to_the_last_bit(ranks, tmp_path, 
 def test_the_state_of_another_model_is_refused(ranks, tmp_path):
     store = make_store(tmp_path, untidy_graph())
     with pytest.raises(InputError, match="must be built the same way"):
-        ranks.call(adopt_anothers, *(setup_for(store, model={"hidden": hidden}) for hidden in (8, 16)))
+        ranks.call(load_anothers_state, *(setup_for(store, model={"hidden": hidden}) for hidden in (8, 16)))
 
 
 def walk_away(one_node):

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from raygnn.fullgraph.exchange import Ring, talk_over
+from raygnn.fullgraph.exchange import Ring, run_on_ring
 from raygnn.fullgraph.hybrid.costs import Costs, share_out
-from raygnn.fullgraph.hybrid.dependencies import Dependencies, Tracer
+from raygnn.fullgraph.hybrid.dependencies import Dependencies, DependencyFinder
 from raygnn.fullgraph.hybrid.splitting import Split
 from raygnn.fullgraph.traced.calibration import measure_costs, measure_link, untimed_costs
 from raygnn.fullgraph.traced.passes import Pass
@@ -16,7 +16,7 @@ from raygnn.fullgraph.workspace import Workspace
 from raygnn.sampling.neighbourhoods import Neighbourhoods
 
 
-class Sharing:
+class PassPlanner:
     """All trainers must make the same calls."""
 
     def __init__(
@@ -57,8 +57,8 @@ class Sharing:
             [np.empty(0, np.int32), *(nodes[_between(nodes, bounds, ring.rank)] for nodes in seeds)]
         )
         room = workspace.space.limit - workspace.space.used + workspace.device_room
-        tracer = Tracer(self._graph, bounds, ring.rank, self._costs_of(stack), workspace.space, room)
-        return talk_over(ring, tracer.decide(wanted, strategy))
+        finder = DependencyFinder(self._graph, bounds, ring.rank, self._costs_of(stack), workspace.space, room)
+        return run_on_ring(ring, finder.decide(wanted, strategy))
 
     def _costs_of(self, stack: Stack) -> Costs:
         """Validation is not timed. It has a third of training's arithmetic, and goes along each edge once."""
