@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol
 
 import xxhash
 
 from raygnn.spec.errors import InputError, RunError
 from raygnn.spec.units import MB
 from raygnn.storage import atomic, fingerprints
-from raygnn.storage.locks import FolderLock, WriterLock
+from raygnn.storage.locks import Lock, try_lock
 
 Location = Path | str
 """A `str` is an `s3://` or `gs://` URI without a trailing slash."""
@@ -24,7 +24,30 @@ Location = Path | str
 BLOCK_BYTES = 16 * MB
 UNFINISHED = ".raygnn-unfinished"
 """This marks a folder in which a store's build has begun, and not ended."""
+LEASE = ".raygnn-lease"
+"""The name of the object that locks a folder in a bucket."""
 _LOCK_TIMEOUT_S = 3600
+
+
+class WriterLock(Protocol):
+    """The right to be a folder's one writer."""
+
+    lost: bool
+
+    def confirm(self) -> None:
+        """Bring `lost` up to date, or raise `OSError` if there is no telling."""
+
+    def fenced(self, folder: "Folder") -> "Folder":
+        """Return the view of the held folder to write through, in which a late write cannot replace a successor's."""
+
+    def release(self) -> None: ...
+
+
+def lock_lost(folder: "Folder") -> RunError:
+    return RunError(
+        f"This run has lost its lock on {folder}: another run has taken the folder over, or it was "
+        "deleted. Give each run an output of its own"
+    )
 
 
 @contextmanager
@@ -138,6 +161,33 @@ class Folder(ABC):
     @abstractmethod
     def try_lock(self, say: Callable[[str], None]) -> WriterLock | None:
         """Create the folder if need be and become its one writer, or return None if it has a live one."""
+
+
+class FolderLock:
+    """A hold on a local folder. It is lost only if the folder is deleted or moved."""
+
+    def __init__(self, path: Path, lock: Lock) -> None:
+        self.lost = False
+        self._path, self._lock = path, lock
+
+    @classmethod
+    def try_at(cls, path: Path) -> "FolderLock | None":
+        lock = try_lock(path)
+        return None if lock is None else cls(path, lock)
+
+    def confirm(self) -> None:
+        if self._lock.descriptor is not None:
+            with suppress(FileNotFoundError):
+                if os.path.samestat(os.fstat(self._lock.descriptor), self._path.stat()):
+                    return
+            self.lost = True
+
+    def fenced(self, folder: Folder) -> Folder:
+        """A frozen process keeps this lock, so it has no successor."""
+        return folder
+
+    def release(self) -> None:
+        self._lock.release()
 
 
 @dataclass(frozen=True)

@@ -5,29 +5,11 @@ import fcntl
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
-
-if TYPE_CHECKING:
-    from raygnn.storage.folders import Folder
 
 _DELETION_S = 60
-
-
-class WriterLock(Protocol):
-    """The right to be a folder's one writer."""
-
-    lost: bool
-
-    def confirm(self) -> None:
-        """Bring `lost` up to date, or raise `OSError` if there is no telling."""
-
-    def fenced(self, folder: "Folder") -> "Folder":
-        """Return the view of the held folder to write through, in which a late write cannot replace a successor's."""
-
-    def release(self) -> None: ...
 
 
 @dataclass
@@ -63,33 +45,6 @@ def share_lock(path: Path) -> Lock:
             raise OSError(errno.EBUSY, f"Another process has kept it locked for {_DELETION_S} s", str(path))
         time.sleep(0.02)
     return lock
-
-
-class FolderLock:
-    """A hold on a local folder. It is lost only if the folder is deleted or moved."""
-
-    def __init__(self, path: Path, lock: Lock) -> None:
-        self.lost = False
-        self._path, self._lock = path, lock
-
-    @classmethod
-    def try_at(cls, path: Path) -> "FolderLock | None":
-        lock = try_lock(path)
-        return None if lock is None else cls(path, lock)
-
-    def confirm(self) -> None:
-        if self._lock.descriptor is not None:
-            with suppress(FileNotFoundError):
-                if os.path.samestat(os.fstat(self._lock.descriptor), self._path.stat()):
-                    return
-            self.lost = True
-
-    def fenced(self, folder: "Folder") -> "Folder":
-        """A frozen process keeps this lock, so it has no successor."""
-        return folder
-
-    def release(self) -> None:
-        self._lock.release()
 
 
 @contextmanager

@@ -7,7 +7,6 @@ import uuid
 
 import pytest
 
-from raygnn.storage.buckets import lease
 from raygnn.storage.locations import open_folder
 from tests.support.bucket_servers import serving_gcs, serving_s3
 from tests.support.fake_bucket import FakeBucket
@@ -27,7 +26,7 @@ def gs_server():
 
 def _folder_on(server, monkeypatch):
     """One that does not exist yet, where leases run five times as fast as usual, and retries do not pause."""
-    from raygnn.storage.buckets import clients  # Tests on local disks need no obstore.
+    from raygnn.storage.buckets import clients, lease  # Tests on local disks need no obstore.
 
     for name, value in server.settings.items():
         monkeypatch.setenv(name, value)
@@ -53,6 +52,8 @@ def server(request):
 @pytest.fixture
 def remote(server, monkeypatch):
     """A folder on `server`. Its leases are renewed only when a test asks."""
+    from raygnn.storage.buckets import lease
+
     folder = _folder_on(server, monkeypatch)
     monkeypatch.setattr(lease.Lease, "_keep", lambda _: None)
     monkeypatch.setattr(lease, "RENEW_S", 0.01)

@@ -4,10 +4,8 @@ from contextlib import ExitStack
 from typing import Self
 
 from raygnn.spec.errors import InputError, RunError
-from raygnn.storage.buckets.lease import lock_lost
-from raygnn.storage.folders import Location
+from raygnn.storage.folders import Location, WriterLock, lock_lost
 from raygnn.storage.locations import open_folder
-from raygnn.storage.locks import WriterLock
 from raygnn.telemetry.events import EventLog
 
 

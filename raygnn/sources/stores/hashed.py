@@ -18,9 +18,8 @@ from raygnn.graph.format.store_files import OpenStore
 from raygnn.sources.source import Source
 from raygnn.spec.errors import Fault, GaveUp, InputError, Interrupted
 from raygnn.storage import atomic
-from raygnn.storage.buckets.lease import LEASE
 from raygnn.storage.failures import explain
-from raygnn.storage.folders import UNFINISHED, Folder, locking
+from raygnn.storage.folders import LEASE, UNFINISHED, Folder, locking
 
 
 @dataclass(frozen=True)

@@ -7,13 +7,12 @@ Deletions, moves and large uploads take no condition: the lease is checked just 
 
 import errno
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from raygnn.spec.units import MB
 from raygnn.storage.buckets.errors import Conflict
-from raygnn.storage.buckets.folder import BucketFolder
 from raygnn.storage.buckets.lease import Lease
-from raygnn.storage.buckets.objects import Version
+from raygnn.storage.buckets.objects import Bucket, Version
 
 MOST_FENCED_BYTES = 64 * MB
 """A conditional write is a single request."""
@@ -22,23 +21,19 @@ _PADDABLE = (".json", ".yaml")
 
 
 @dataclass(frozen=True)
-class FencedFolder(BucketFolder):
-    """Its changes raise `RunError` once the lease is lost."""
+class Fence:
+    """Guards the changes that a lease's holder makes in a bucket. Each raises `RunError` once the lease is lost."""
 
+    bucket: Bucket
     lease: Lease
     written: dict[str, Version] = field(default_factory=dict, compare=False)
-    """By key. The views of its subfolders share it."""
+    """By key, the version that this process last wrote."""
 
-    def __truediv__(self, name: str) -> "FencedFolder":
-        return replace(self, location=f"{self.location}/{name}")
-
-    def write(self, name: str, data: bytes) -> None:
-        if len(data) > MOST_FENCED_BYTES:
-            return super().write(name, data)
-        key = self.key(name)
+    def write(self, key: str, data: bytes) -> None:
+        """Write an object of at most `MOST_FENCED_BYTES`, with a condition."""
         self.lease.verify()
         if (expected := self.written.pop(key, None)) is None:
-            data = self._unlike_existing(name, data)
+            data = self._unlike_existing(key, data)
             expected = self._version_while_held(key)
         for _ in range(_TRIES):
             try:
@@ -53,18 +48,19 @@ class FencedFolder(BucketFolder):
         self.lease.check()
         return None if info is None else info.version
 
-    def _unlike_existing(self, name: str, data: bytes) -> bytes:
+    def _unlike_existing(self, key: str, data: bytes) -> bytes:
         """Add a newline to a record that an earlier holder wrote just so, as `result.json` is when a run resumes.
 
         S3's ETag is a hash of the content. If it stayed the same, that holder's late write would still match it.
         """
-        if self.bucket.scheme == "s3" and name.endswith(_PADDABLE):
+        if self.bucket.scheme == "s3" and key.endswith(_PADDABLE):
             with suppress(FileNotFoundError):
-                if (existing := self.read(name)).rstrip(b"\n") == data.rstrip(b"\n"):
+                if (existing := self.bucket.get(key)[0]).rstrip(b"\n") == data.rstrip(b"\n"):
                     return existing + b"\n"
         return data
 
-    def _before_change(self, keys: list[str]) -> None:
+    def before_change(self, keys: list[str]) -> None:
+        """Check the lease just before objects are replaced or deleted without a condition."""
         self.lease.check()
         for key in keys:
             self.written.pop(key, None)

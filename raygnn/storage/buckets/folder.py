@@ -11,12 +11,11 @@ from typing import BinaryIO, cast
 from raygnn.spec.errors import InputError
 from raygnn.spec.uris import split_uri
 from raygnn.storage import atomic
-from raygnn.storage.buckets import clients, objects
-from raygnn.storage.buckets.lease import LEASE, Lease
+from raygnn.storage.buckets import clients, fencing, objects
+from raygnn.storage.buckets.lease import Lease
 from raygnn.storage.buckets.objects import Bucket, ObjectInfo, ObjectReader
 from raygnn.storage.cache_folder import cache_folder
-from raygnn.storage.folders import BLOCK_BYTES, Folder, LocalFolder
-from raygnn.storage.locks import WriterLock
+from raygnn.storage.folders import BLOCK_BYTES, LEASE, Folder, LocalFolder, WriterLock
 
 _PAGE = 1000
 
@@ -126,7 +125,7 @@ class BucketFolder(Folder):
         self.delete(name)
 
     def try_lock(self, say: Callable[[str], None]) -> WriterLock | None:
-        return Lease.try_at(self, say)
+        return FolderLease.try_at(self, self.bucket, self.key(LEASE), say)
 
     def _to_read(self, name: str) -> ObjectInfo:
         return self.bucket.head(self.key(name))
@@ -175,6 +174,32 @@ class PinnedFolder(BucketFolder):
 
     def _to_read(self, name: str) -> ObjectInfo:
         return self.listed if self.key(name) == self.listed.key else super()._to_read(name)
+
+
+@dataclass(frozen=True)
+class FencedFolder(BucketFolder):
+    """A lease holder's view of its folder. Every change goes through the fence, which its subfolders' views share."""
+
+    fence: fencing.Fence
+
+    def __truediv__(self, name: str) -> "FencedFolder":
+        return replace(self, location=f"{self.location}/{name}")
+
+    def write(self, name: str, data: bytes) -> None:
+        if len(data) > fencing.MOST_FENCED_BYTES:
+            super().write(name, data)
+        else:
+            self.fence.write(self.key(name), data)
+
+    def _before_change(self, keys: list[str]) -> None:
+        self.fence.before_change(keys)
+
+
+class FolderLease(Lease):
+    """The `WriterLock` of a folder in a bucket."""
+
+    def fenced(self, folder: Folder) -> Folder:
+        return FencedFolder(str(folder), fencing.Fence(self._bucket, self))
 
 
 def _is_file(info: ObjectInfo) -> bool:

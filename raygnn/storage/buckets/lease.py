@@ -2,8 +2,6 @@
 
 Every change is a conditional write, so the server decides between rivals. A deletion can have no condition, so
 a released lease is an empty object. No two machines' clocks are compared: each side only measures its own waiting.
-
-Jobs on local disks import this module for its names, so it imports the client only when a lease is used.
 """
 
 import errno
@@ -12,42 +10,33 @@ import time
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import Self
 
-from raygnn.spec.errors import InputError, RunError
-from raygnn.storage.folders import Folder
+from raygnn.spec.errors import InputError
+from raygnn.storage.buckets.errors import Conflict
+from raygnn.storage.buckets.objects import Bucket, Version
+from raygnn.storage.folders import Folder, lock_lost
 
-if TYPE_CHECKING:
-    from raygnn.storage.buckets.folder import BucketFolder
-    from raygnn.storage.buckets.objects import Bucket, Version
-
-LEASE = ".raygnn-lease"
 RENEW_S, EXPIRY_S = 2.0, 15.0
 _FREE = b""
 _TRIES = 4
 
 
-def lock_lost(folder: Folder) -> RunError:
-    return RunError(
-        f"This run has lost its lock on {folder}: another run has taken the folder over, or it was "
-        "deleted. Give each run an output of its own"
-    )
-
-
 class Lease:
     """It is lost only when the server refuses a renewal and shows that it is gone. Other failures are `OSError`s."""
 
-    def __init__(self, folder: "BucketFolder") -> None:
+    def __init__(self, folder: Folder, bucket: Bucket, key: str) -> None:
+        """`key` is that of the lease object in `bucket`. `folder` is only named in messages."""
         self.lost = False
-        self._folder, self._bucket, self._key = folder, folder.bucket, folder.key(LEASE)
+        self._folder, self._bucket, self._key = folder, bucket, key
         self._token, self._renewals = uuid.uuid4().hex.encode(), 0
         self._version: Version | None = None
         self._renewed_at = -float("inf")
         self._renewing, self._released = threading.Lock(), threading.Event()
 
     @classmethod
-    def try_at(cls, folder: "BucketFolder", say: Callable[[str], None]) -> "Lease | None":
-        lease = cls(folder)
+    def try_at(cls, folder: Folder, bucket: Bucket, key: str, say: Callable[[str], None]) -> Self | None:
+        lease = cls(folder, bucket, key)
         if not (lease._wait_until_free(say) and lease._take()):
             return None
         threading.Thread(target=lease._keep, name="raygnn-lease", daemon=True).start()
@@ -68,11 +57,6 @@ class Lease:
         if not self._read(self._bucket)[0].startswith(self._token):
             self._renew(self._bucket)
         self.verify()
-
-    def fenced(self, folder: Folder) -> Folder:
-        from raygnn.storage.buckets.fencing import FencedFolder
-
-        return FencedFolder(str(folder), self)
 
     def release(self) -> None:
         self._released.set()
@@ -110,9 +94,6 @@ class Lease:
 
     def _server_obeys_conditions(self) -> bool:
         """Try two writes that must fail. Some servers ignore the conditions that they do not know."""
-        from raygnn.storage.buckets.errors import Conflict
-        from raygnn.storage.buckets.objects import Version
-
         for wrong in (None, Version(f'"{"0" * 32}"', "1")):
             with suppress(Conflict):
                 self._bucket.put_if(self._key, self._token, wrong)
@@ -124,7 +105,7 @@ class Lease:
             with suppress(OSError):
                 self._renew(self._bucket.impatient)  # One request that hangs must not outlast the lease.
 
-    def _renew(self, bucket: "Bucket") -> None:
+    def _renew(self, bucket: Bucket) -> None:
         with self._renewing:
             if self.lost or self._released.is_set():
                 return
@@ -135,10 +116,8 @@ class Lease:
             else:
                 self.lost = True
 
-    def _write(self, bucket: "Bucket", content: bytes) -> bool:
+    def _write(self, bucket: Bucket, content: bytes) -> bool:
         """Replace the version that was last seen. Return False if someone else has replaced or deleted it."""
-        from raygnn.storage.buckets.errors import Conflict
-
         for _ in range(_TRIES):
             with suppress(Conflict):
                 self._version = bucket.put_if(self._key, content, self._version)
@@ -151,7 +130,7 @@ class Lease:
                 return True
         raise OSError(errno.EBUSY, "The server keeps refusing conditional writes", bucket.uri(self._key))
 
-    def _read(self, bucket: "Bucket") -> "tuple[bytes, Version | None]":
+    def _read(self, bucket: Bucket) -> tuple[bytes, Version | None]:
         try:
             return bucket.get(self._key)
         except FileNotFoundError:

@@ -6,7 +6,7 @@ import pytest
 
 from raygnn import InputError
 from raygnn.storage.buckets import lease
-from raygnn.storage.buckets.lease import LEASE
+from raygnn.storage.folders import LEASE
 from tests.support.fake_bucket import error
 from tests.support.places import eventually
 
