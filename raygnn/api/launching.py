@@ -14,7 +14,7 @@ from raygnn.control.node_agent import AgentSettings
 from raygnn.planning.memory.admission import StartRequest, headroom
 from raygnn.planning.memory.footprint import NODE_AGENT, WORKER, Footprint
 from raygnn.planning.placement.spreading import Request, Share, spread
-from raygnn.runtime.ray import cluster
+from raygnn.runtime.ray import cluster, internals
 from raygnn.runtime.ray.actors import ActorFactory
 from raygnn.runtime.ray.executor import RayExecutor
 from raygnn.runtime.ray.staggered import StaggeredStart
@@ -145,14 +145,14 @@ def _reserve(launched: StaggeredStart, shares: Sequence[Share], waiting: Deadlin
 
 
 def _member(index: int, spec: ActorSpec, then: str | None) -> tuple[Request, ActorFactory]:
-    cls = getattr(getattr(spec, "cls", None), "__ray_actor_class__", getattr(spec, "cls", None))
+    cls, class_options = internals.unwrap_actor_class(getattr(spec, "cls", None))
     if not isinstance(spec, ActorSpec) or not isinstance(cls, type):
         raise InputError(f"actors[{index}] must be a raygnn.ActorSpec of a class")
     name = f"{cls.__name__} {index}"
     if then is not None and not callable(getattr(cls, then, None)):
         methods = [each for each in dir(cls) if not each.startswith("_")]
         raise InputError(f"then: {cls.__name__} has no method {then!r}. {suggest(then, methods)}")
-    options = {**getattr(spec.cls, "_default_options", {}), **spec.options}
+    options = {**class_options, **spec.options}
     if taken := [key for key in _PLACED_BY_RAYGNN if options.get(key)]:
         raise InputError(f"{name}: raygnn places and restarts these actors itself. Remove the option {taken[0]}")
     try:

@@ -12,6 +12,7 @@ from typing import Any
 from unittest import mock
 
 import ray
+from ray.actor import ActorClass
 from ray.exceptions import RayError
 
 from raygnn.runtime.node import readings
@@ -86,13 +87,22 @@ def gcs_is_silent(timeout_s: float) -> bool:
 
 def count_gpus() -> int:
     """Return how many GPUs a node of Ray's would have here."""
-    with _or_else("it counts GPUs with nvidia-smi"):
+    with _or_else("it counts GPUs without Ray"):
         from ray._private.accelerators import NvidiaGPUAcceleratorManager
 
         gpus = NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
         visible = NvidiaGPUAcceleratorManager.get_current_process_visible_accelerator_ids()
         return gpus if visible is None else min(gpus, len(visible))
     return readings.count_gpus()
+
+
+def unwrap_actor_class(cls: Any) -> tuple[Any, dict[str, Any]]:
+    """Return the plain class under `@ray.remote`, and that decorator's options. Anything else has no options."""
+    if isinstance(cls, ActorClass):
+        with _or_else("raygnn.launch takes only plain classes, without @ray.remote"):
+            wrapped: Any = cls
+            return wrapped.__ray_actor_class__, dict(wrapped._default_options)
+    return cls, {}
 
 
 def ensure_token() -> None:

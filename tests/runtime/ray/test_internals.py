@@ -40,6 +40,21 @@ def test_only_the_functions_of_one_module_use_them():
         assert not private_names(statements), file
 
 
+def test_no_other_module_reads_an_actor_class_by_a_private_name():
+    users = [file for file in PACKAGE.rglob("*.py") if re.search(r"\b_default_options|__ray_", file.read_text())]
+    assert users == [Path(internals.__file__)]
+
+
+def test_an_actor_class_is_unwrapped_with_its_options(caplog):
+    class Plain:
+        pass
+
+    cls, options = internals.unwrap_actor_class(actor_class := ray.remote(num_cpus=2)(Plain))
+    assert (cls, options["num_cpus"], internals.unwrap_actor_class(Plain)) == (Plain, 2, (Plain, {}))
+    del actor_class._default_options
+    assert internals.unwrap_actor_class(actor_class) == (actor_class, {}) and "only plain classes" in caplog.text
+
+
 def test_the_installed_ray_has_them():
     """Otherwise an upgrade would only be a warning in some log."""
     for node in ast.walk(ast.parse(Path(internals.__file__).read_text())):
