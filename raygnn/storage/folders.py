@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, Protocol
 
-import xxhash
-
 from raygnn.spec.errors import InputError, RunError
 from raygnn.spec.units import MB
 from raygnn.storage import atomic, fingerprints
@@ -97,10 +95,9 @@ class Folder(ABC):
                 yield block
 
     def checksum(self, name: str) -> str:
-        digest = xxhash.xxh3_128()
-        for block in self.blocks(name, BLOCK_BYTES):
-            digest.update(block)
-        return digest.hexdigest()
+        """Return the hash of a file's content."""
+        with self.open(name) as file:
+            return fingerprints.of_content(file)
 
     def contains(self, name: object) -> bool:
         """Tell whether a name stays within this folder, and leaves it neither by `..` nor through a link."""
@@ -230,11 +227,6 @@ class LocalFolder(Folder):
                 with suppress(FileNotFoundError):
                     sizes[str(path.relative_to(self.location))] = path.stat().st_size
         return sizes
-
-    def checksum(self, name: str) -> str:
-        """Small reads cost nothing on a disk, and many files are checked at once."""
-        with self.open(name) as file:
-            return fingerprints.of_content(file)
 
     def write(self, name: str, data: bytes) -> None:
         path = self.location / name

@@ -3,8 +3,8 @@
 import os
 import shutil
 import socket
-import subprocess
 import tempfile
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,10 +16,10 @@ import psutil
 from raygnn.planning.memory.pressure import Reading
 from raygnn.planning.nodes import UNLIMITED, Machine, Node
 from raygnn.spec.errors import RunError
-from raygnn.spec.units import KB, MB
+from raygnn.spec.units import KB
 
 _RAYS_THRESHOLD = 0.95
-_SMI_TIMEOUT_S = 30
+_NVML_TIMEOUT_S = 30
 # A control group's mount, its limit, its usage, and the part of that which is cache the kernel can drop.
 _CGROUP_V2 = "sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file")
 _CGROUP_V1 = (
@@ -140,11 +140,29 @@ def count_gpus() -> int:
 
 
 def visible_gpus() -> list[tuple[int, int]]:
-    """Each GPU's total and free memory. Asking the driver's own tool starts no CUDA context."""
-    command = ["nvidia-smi", "--query-gpu=memory.total,memory.free", "--format=csv,noheader,nounits"]
-    with suppress(OSError, ValueError, subprocess.SubprocessError):
-        lines = subprocess.run(command, capture_output=True, text=True, timeout=_SMI_TIMEOUT_S, check=True).stdout
-        return [(int(total) * MB, int(free) * MB) for total, free in (line.split(",") for line in lines.splitlines())]
+    """Return each GPU's total and free bytes, or nothing if NVIDIA's driver is missing, fails or hangs.
+
+    NVML creates no CUDA context, and ignores `CUDA_VISIBLE_DEVICES`. Its calls have no timeout, hence the thread.
+    """
+    gpus: list[tuple[int, int]] = []
+    thread = threading.Thread(target=lambda: gpus.extend(_ask_nvml()), name="raygnn-nvml", daemon=True)
+    thread.start()
+    thread.join(_NVML_TIMEOUT_S)
+    return list(gpus)
+
+
+def _ask_nvml() -> list[tuple[int, int]]:
+    try:
+        import pynvml
+    except ImportError:
+        return []
+    with suppress(pynvml.NVMLError):
+        pynvml.nvmlInit()
+        try:
+            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            return [(memory.total, memory.free) for memory in map(pynvml.nvmlDeviceGetMemoryInfo, handles)]
+        finally:
+            pynvml.nvmlShutdown()  # NVML counts its users, so this does not end torch's or Ray's use of it.
     return []
 
 

@@ -1,6 +1,7 @@
 """A folder in an S3 or GCS bucket. Only what a job at a URI needs imports this, and with it obstore."""
 
 import errno
+import io
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ from typing import BinaryIO, cast
 
 from raygnn.spec.errors import InputError
 from raygnn.spec.uris import split_uri
-from raygnn.storage import atomic
+from raygnn.storage import atomic, fingerprints
 from raygnn.storage.buckets import clients, fencing, objects
 from raygnn.storage.buckets.lease import Lease
 from raygnn.storage.buckets.objects import Bucket, ObjectInfo, ObjectReader
@@ -65,6 +66,11 @@ class BucketFolder(Folder):
 
     def read(self, name: str) -> bytes:
         return self.bucket.get(self.key(name))[0]
+
+    def checksum(self, name: str) -> str:
+        """Hash a file through a large buffer, since each read is a request."""
+        with io.BufferedReader(ObjectReader(self.bucket, self._to_read(name)), BLOCK_BYTES) as file:
+            return fingerprints.of_content(file)
 
     @contextmanager
     def fetched(self, names: Iterable[str]) -> Iterator[Path]:

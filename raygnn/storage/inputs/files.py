@@ -4,10 +4,9 @@ import errno
 import glob
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 from urllib.parse import unquote
@@ -188,17 +187,16 @@ def _in_bucket(uri: str, key: str, logs: TableLogs) -> list[InputFile]:
             return [as_listed(parent, parts[-1], stamp)]
         stamps = folder.stamps()
     logs.add_listing((str(folder / name) for name in stamps), str(folder))
-    wanted = (name for name in stamps if _is_data(name) and _matches(name.split("/"), pattern))
+    wanted = filter(_is_data, _matching(stamps, "/".join(pattern)) if pattern else stamps)
     return [as_listed(folder, name, stamps[name]) for name in wanted if stamps[name].size]
 
 
-def _matches(parts: list[str], pattern: list[str]) -> bool:
-    """A file matches if a folder above it does."""
-    if not pattern or not parts:
-        return not pattern
-    if pattern[0] == "**":
-        return any(_matches(parts[skipped:], pattern[1:]) for skipped in range(len(parts)))
-    return fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+def _matching(names: Iterable[str], pattern: str) -> list[str]:
+    """Return the names that match a glob pattern, or are in a folder that does. The syntax is that of `glob`."""
+    from wcmatch.glob import DOTGLOB, GLOBSTAR, globfilter
+
+    pattern = re.sub(r"[\\^:]", r"\\\g<0>", pattern)  # These are special to wcmatch, and not to `glob`.
+    return globfilter(list(names), [pattern, f"{pattern}/**/*"], flags=GLOBSTAR | DOTGLOB)
 
 
 def _is_data(name: str) -> bool:

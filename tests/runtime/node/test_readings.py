@@ -1,5 +1,9 @@
 import os
+import sys
+import threading
+from types import SimpleNamespace
 
+import pynvml
 import pytest
 
 from raygnn.planning.nodes import UNLIMITED
@@ -64,3 +68,48 @@ def test_only_the_gpus_that_cuda_shows_are_counted(monkeypatch, listed, count):
 def test_a_folder_that_cannot_be_read_is_named_with_its_setting(tmp_path):
     with pytest.raises(RunError, match=r"cannot use .* File name too long\. Set resources\.local_dir"):
         readings.probe_machine(str(tmp_path / ("long" * 100)), with_gpus=False)
+
+
+@pytest.fixture
+def nvml(monkeypatch):
+    """Replace the calls of `pynvml` with those of a driver that has two GPUs. Return its open sessions."""
+    sessions = []
+
+    def memory_info(handle):
+        assert sessions
+        return SimpleNamespace(total=80 * MB, free={"gpu 0": 70 * MB, "gpu 1": 5 * MB}[handle])
+
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: sessions.append(1))
+    monkeypatch.setattr(pynvml, "nvmlShutdown", sessions.pop)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: 2)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", lambda index: f"gpu {index}")
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", memory_info)
+    return sessions
+
+
+def test_gpu_memory_is_read_from_nvml(nvml):
+    assert readings.visible_gpus() == [(80 * MB, 70 * MB), (80 * MB, 5 * MB)] and not nvml
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
+@pytest.mark.parametrize("failing", ["import", "nvmlInit", "nvmlDeviceGetMemoryInfo"])
+def test_without_a_working_nvml_there_are_no_gpus(nvml, monkeypatch, failing):
+    def fail(*handle):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+
+    if failing == "import":
+        monkeypatch.setitem(sys.modules, "pynvml", None)
+    else:
+        monkeypatch.setattr(pynvml, failing, fail)
+    assert readings.visible_gpus() == [] and not nvml
+
+
+def test_a_hung_gpu_driver_is_given_up(nvml, monkeypatch):
+    test_ended = threading.Event()
+    monkeypatch.setattr(readings, "_NVML_TIMEOUT_S", 0.01)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: test_ended.wait(60) or 2)
+    assert readings.visible_gpus() == []
+    (thread,) = (each for each in threading.enumerate() if each.name == "raygnn-nvml")
+    test_ended.set()
+    thread.join()
+    assert thread.daemon

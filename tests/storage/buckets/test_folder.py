@@ -7,11 +7,13 @@ from dataclasses import replace
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import xxhash
 
 import raygnn
 from raygnn import InputError
 from raygnn.spec.units import GB, MB, TB
 from raygnn.storage.buckets import clients, objects
+from raygnn.storage.folders import LocalFolder
 from raygnn.storage.inputs.files import list_files, one_file
 from tests.support.fake_bucket import CHANGED_NS, error
 from tests.support.places import child, contents
@@ -224,3 +226,38 @@ def test_a_store_is_rebuilt_from_a_rewritten_file(remote, tmp_path):
     for first in (6, 7):
         remote.write("e.csv", b"source,target\n%d,2\n2,3\n3,4\n" % first)
         assert first in list(raygnn.sample(job).node_id)
+
+
+def test_a_checksum_is_the_same_as_on_disk_and_takes_few_requests(remote, server, tmp_path):
+    data = bytes(range(251)) * 10_000
+    for folder in (LocalFolder(tmp_path), remote):
+        folder.write("file", data)
+        before = len(server.requests)
+        assert folder.checksum("file") == xxhash.xxh3_128_hexdigest(data)
+        assert len(server.requests) - before <= 2
+
+
+def test_a_pattern_matches_the_same_files_as_on_disk(remote, tmp_path):
+    names = [
+        "a/b",
+        "a/c/d.csv",
+        "axb",
+        "a^b",
+        "a:b",
+        "{a,b}",
+        "e.csv",
+        ".f.csv",
+        "a/.g/h.csv",
+        "a/_i.csv",
+        "_j=1/k.csv",
+    ]
+    folders = LocalFolder(tmp_path), remote
+    for name in names:
+        for folder in folders:
+            folder.write(name, b"1")
+    for pattern in ("*", "*.csv", "**/*.csv", "a/**", "*/c", "a[!^]b", "a[^x]b", "a**b", "{a,b}*", "a[[:]b"):
+        on_disk, in_bucket = (
+            [str(file).removeprefix(str(folder)) for file in list_files((folder / pattern).location, "path")]
+            for folder in folders
+        )
+        assert on_disk == in_bucket, pattern
