@@ -22,6 +22,7 @@ FILES = {
     **dict.fromkeys(["data/Cora/raw/x", "data/Cora/processed/data.pt", "data/PubMed/raw/x", "data/own.csv"], "x"),
     **dict.fromkeys(["arrays/x.npy", "arrays/salaries.npy", "ogb/raw/edge.csv.gz", "store/manifest.json"], "x"),
     **dict.fromkeys(["earlier/result.json", "earlier/model/model.json", "earlier/predictions/a.parquet"], "x"),
+    **dict.fromkeys(["${odd}/a.csv", "${odd}/nodes"], "a,b\n"),
     ".env": "TOKEN=made-up",
     ".gitignore": "*.csv",
     "net.py": "raise SystemExit('imported')\nfrom pack import a\ndef f():\n    import late",
@@ -91,6 +92,7 @@ def file(tmp_path):
         ("graph: {edges: edges.csv}", {"graph.edges.source": "a"}, ["edges.csv"]),
         ("graph: {edges: [edges.csv, other.csv]}", {"graph.edges.path.0": "s3://bucket/a.csv"}, ["other.csv"]),
         ("graph: {edges: 'days/${DAY}.csv', nodes: '${NODES:-nodes.csv}'}", {}, ["days/mon.csv", "nodes.csv"]),
+        ("graph: {edges: '$${odd}/${DAY}.csv', nodes: '$${odd}/nodes'}", {}, ["${odd}/a.csv", "${odd}/nodes"]),
         ("graph: {edges: '${ON_THE_HEAD}', nodes: /data/nodes.csv}", {}, []),
         (
             "graph: {pyg: {dataset: Planetoid, args: {root: data, name: cora}}}",
@@ -123,6 +125,7 @@ def test_only_what_the_job_names_is_sent(dashboard, file, capsys, job, overrides
         ("output: s3://KEY:made-up/a@bucket/run", {"output": "/run"}, "output: a s3:// URI may not hold credentials"),
         ("{}", {"graph.edges": ["gs://KEY:made-up@bucket/a"]}, "graph.edges.0: a gs:// URI may not"),
         ("model: {args: {db: '${DB:-postgres://me:made-up@host}'}}", {}, "model.args.db: a postgres:// URI"),
+        ("model: {args: {db: 'postgres://me:$${made}@host'}}", {}, "model.args.db: a postgres:// URI"),
         ("{}\n# output: s3://KEY:made-up@bucket/run", {}, "line 2: a s3:// URI"),
         ("graph: {edges: ../edges.csv}", {}, "graph.edges: ../edges.csv is outside the job file's folder"),
     ],

@@ -1,6 +1,7 @@
-"""What goes to a cluster with a job file: the inputs and the code that it names in its folder.
+"""Finds the files to upload with a submitted job: the inputs and the code that the job file names in its own folder.
 
-The job is checked only on the head, whose variables and files may differ, so this reads its keys as they are written.
+The job is validated only on the cluster's head, whose environment variables and files may differ from this machine's.
+So this module reads the raw YAML, and not a `JobSpec`.
 """
 
 import os
@@ -17,6 +18,7 @@ from raygnn.runs.folder.run_folder import MODEL, RESULT
 from raygnn.sources.arrays.names import ARRAY_NAMES
 from raygnn.spec.errors import InputError, counted, listing
 from raygnn.spec.loading import yaml_text
+from raygnn.spec.loading.variables import substitute
 from raygnn.spec.units import MB, format_size
 from raygnn.storage.inputs.files import list_files
 from raygnn.storage.inputs.table_logs import log_files
@@ -24,11 +26,12 @@ from raygnn.storage.inputs.table_logs import log_files
 MOST_BYTES = 500 * MB  # Ray's limit for a working folder
 
 _Key = tuple[str, ...]
-_ONE = r"(/\d+)?"
+# These patterns match the keys that name files or code, with `/` between a key's parts.
+_LIST_INDEX = r"(/\d+)?"
 _NODES = r"graph/(nodes|node_types/[^/]+)"
 _TABLES = rf"{_NODES}|graph/(edges|edge_types/[^/]+|split/table)|task/(labels|negatives/hard)"
-_TABLE = re.compile(rf"(({_TABLES})(/path)?|{_NODES}/features{_ONE}/path){_ONE}")
-_CODE = re.compile(rf"model|.*/import|model/args/.*|task/loss|task/metric{_ONE}")
+_TABLE = re.compile(rf"(({_TABLES})(/path)?|{_NODES}/features{_LIST_INDEX}/path){_LIST_INDEX}")
+_CODE = re.compile(rf"model|.*/import|model/args/.*|task/loss|task/metric{_LIST_INDEX}")
 _DATASET_ROOT = "graph/pyg/args/root"
 _FOLDERS = {
     "graph/arrays": [f"{name}.npy" for name in ARRAY_NAMES],
@@ -36,20 +39,26 @@ _FOLDERS = {
     "graph/store": ["**/*"],
     "training/init_from": [RESULT, f"{MODEL}/**/*"],
 }
-_VARIABLE = re.compile(r"(?<!\$)\$\{(\w+)(?::-([^}]*))?\}")
-_CREDENTIALS = re.compile(r"(\w+)://[^\s/@:]*:(?!\d+[/\s]|\$\{\w+\}@)[^\s@\"']+@")
+_UNKNOWN = "\0"  # stands for a variable whose value only the head knows
+_CREDENTIALS = re.compile(rf"(\w+)://[^\s/@:]*:(?!\d+[/\s]|{_UNKNOWN}@)[^\s@\"']+@")
 
 
 @dataclass(frozen=True)
 class Upload:
+    """The files that are sent with one job. `str` gives the line that lists them for the user."""
+
     file: Path
     job_name: str
     files: list[Path]
-    """The job's file, and then the others, all in its folder."""
+    """The job file first. All the others are inside its folder."""
     note: str = ""
 
     @classmethod
     def of(cls, file: Path, overrides: Mapping[str, Any], *, alone: bool = False) -> "Upload":
+        """Find the files that the job needs. With `alone`, only the job file is sent.
+
+        Raise `InputError` if the job holds a password, or its inputs are too large or outside its folder.
+        """
         leaves = dict(_leaves(yaml_text.parse_file(file)[0], ()))
         for key, text in [*leaves.items(), *_leaves(overrides, ())]:
             _refuse_credentials(text, ".".join(key))
@@ -86,6 +95,7 @@ class Upload:
 
 
 def _leaves(value: Any, key: _Key) -> Iterator[tuple[_Key, str]]:
+    """Yield each scalar of nested YAML as text, with its full key."""
     if isinstance(value, Mapping | list):
         for name, item in value.items() if isinstance(value, Mapping) else enumerate(value):
             yield from _leaves(item, (*key, str(name)))
@@ -94,7 +104,10 @@ def _leaves(value: Any, key: _Key) -> Iterator[tuple[_Key, str]]:
 
 
 def _replaces(override: _Key, key: _Key) -> bool:
-    """`graph.edges.path` also replaces the short form `graph.edges`, and `model.import` replaces `model`."""
+    """Return whether an override replaces the value at `key`.
+
+    That includes short forms: `graph.edges.path` replaces `graph.edges`, and `model.import` replaces `model`.
+    """
     if key[: len(override)] == override:
         return True
     if short := [at for at, part in enumerate(override) if part in ("path", "import") or override == ("model", "name")]:
@@ -104,8 +117,8 @@ def _replaces(override: _Key, key: _Key) -> bool:
 
 
 def _refuse_credentials(text: str, where: str) -> None:
-    """A password that is one of the head's variables is not sent."""
-    if found := _CREDENTIALS.search(_VARIABLE.sub(lambda match: match[2] or "${NAME}", text)):
+    """Raise if a URI holds a password. `${PASSWORD}` is allowed, since only the head expands it."""
+    if found := _CREDENTIALS.search(substitute(text, lambda name, default: default or _UNKNOWN)):
         raise InputError(f"{where}: a {found[1]}:// URI may not hold credentials. Put them in the head's environment")
 
 
@@ -114,41 +127,48 @@ def _named_files(folder: Path, leaves: Mapping[_Key, str]) -> tuple[set[Path], s
     needed, dataset, modules = set[Path](), set[Path](), []
     for key, text in leaves.items():
         kind, name = "/".join(part.replace("/", "") for part in key), ".".join(key)
-        for value in _readings(text):
+        for value in _possible_values(text):
             if _CODE.fullmatch(kind):
                 modules += [value.partition(":")[0]] if re.fullmatch(r"[\w.*-]+:[\w.*]+", value) else []
             elif kind == _DATASET_ROOT:
-                dataset.update(x for root in _places(folder, value, name) for x in _dataset_files(root, folder, leaves))
+                dataset.update(
+                    x for root in _matches(folder, value, name) for x in _dataset_files(root, folder, leaves)
+                )
             elif kind in _FOLDERS:
-                needed.update(x for place in _places(folder, value, name) for x in _files_in(place, _FOLDERS[kind]))
-            elif _TABLE.fullmatch(kind) and _places(folder, value, name):
+                needed.update(x for place in _matches(folder, value, name) for x in _files_in(place, _FOLDERS[kind]))
+            elif _TABLE.fullmatch(kind) and _matches(folder, value, name):
                 needed.update(_table_files(Path(os.path.normpath(folder / value)), name, folder))
     code = ModuleSearch([folder], only_folders=True).collect(modules)
     return needed | {file.path for file in code.values() if file.path}, dataset
 
 
 def _table_files(place: Path, key: str, folder: Path) -> list[Path]:
-    """A Delta table is its live files and its log."""
+    """Return a table's files. For a Delta table, those are its live data files and its log."""
     files = list_files(place, key)
     tables = {str(file.delta[0]): file.delta[0] for file in files if file.delta}
     logs = [Path(root, name) for root, table in tables.items() for name in log_files(table)]
     return [*(Path(str(file)) for file in files), *(each for each in logs if each.is_relative_to(folder))]
 
 
-def _readings(text: str) -> set[str]:
-    """What a value may be on the head. A variable may be anything, unless the path begins with it."""
-    if not _VARIABLE.search(text):
-        return {text.replace("$${", "${")}
-    readings = {
-        _VARIABLE.sub(lambda match: match[2] or "\0", text),
-        _VARIABLE.sub(lambda match: os.environ.get(match[1]) or "\0", text),
-        "\0" if text.startswith("${") else _VARIABLE.sub("*", text),
+def _possible_values(text: str) -> set[str]:
+    """Return what `text` may expand to on the head: with the defaults, with this machine's values, and as a glob.
+
+    A path that begins with a variable gets no glob, which would match the whole folder.
+    """
+    values = {
+        substitute(text, lambda name, default: default or _UNKNOWN),
+        substitute(text, lambda name, default: os.environ.get(name) or _UNKNOWN),
     }
-    return {each for each in readings if "\0" not in each}
+    if not substitute(text, lambda name, default: _UNKNOWN).startswith(_UNKNOWN):
+        values.add(substitute(text, lambda name, default: "*"))
+    return {each for each in values if _UNKNOWN not in each}
 
 
-def _places(folder: Path, value: str, key: str) -> list[Path]:
-    """What a path or pattern matches here. Absolute ones and URIs are the head's, which also reports missing files."""
+def _matches(folder: Path, value: str, key: str) -> list[Path]:
+    """Return what a relative path or glob matches in `folder`.
+
+    Absolute paths and URIs are not sent. A missing file is no error here, since the head reports it.
+    """
     if not value.strip() or "://" in value or value.startswith(("/", "~")):
         return []
     place = Path(os.path.normpath(folder / value))
@@ -168,7 +188,7 @@ def _files_in(place: Path, patterns: list[str]) -> list[Path]:
 
 
 def _dataset_files(root: Path, folder: Path, leaves: Mapping[_Key, str]) -> list[Path]:
-    """PyG keeps a dataset in `raw` and `processed`, in its root or in a folder there that has its name."""
+    """Return a PyG dataset's `raw` and `processed` files, which are in `root` or in a subfolder named after it."""
 
     def simple(name: str) -> str:
         return re.sub(r"[\W_]", "", name.lower())

@@ -51,13 +51,14 @@ class FromEnvironment(str):
 
 def expand(template: str) -> str:
     """Replace `${NAME}` and `${NAME:-default}`. `$${` is a literal `${`. Raise `KeyError` for an unset name."""
+    return substitute(
+        template, lambda name, default: os.environ[name] if default is None else os.environ.get(name, default)
+    )
 
-    def replace(match: re.Match[str]) -> str:
-        if match[1]:
-            return match[0][1:]
-        return os.environ[match[2]] if match[3] is None else os.environ.get(match[2], match[3])
 
-    return _VARIABLE.sub(replace, template)
+def substitute(template: str, value_of: Callable[[str, str | None], str]) -> str:
+    """As `expand`, but each variable becomes `value_of(name, default)`. The default is None if there is none."""
+    return _VARIABLE.sub(lambda match: match[0][1:] if match[1] else value_of(match[2], match[3]), template)
 
 
 def expand_argument(template: str, *, numbers: bool) -> Any:
