@@ -1,4 +1,4 @@
-"""How far a run has come, and what it has measured on the way. A checkpoint holds it beside the weights."""
+"""`History`: how far training has come, and each epoch's metrics. A checkpoint stores it beside the weights."""
 
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
@@ -9,7 +9,7 @@ from raygnn.tasks.metrics import Evaluator, MetricState
 
 @dataclass(frozen=True)
 class SplitProgress:
-    """Some steps of one split."""
+    """Totals over some steps of one split: the metrics' state, the time, and the bytes fetched from other nodes."""
 
     metric_state: MetricState = field(default_factory=MetricState)
     seconds: float = 0.0
@@ -22,37 +22,51 @@ class SplitProgress:
 
 @dataclass(frozen=True)
 class History:
+    """An immutable record of the steps that are committed. `after` returns the record with one step more."""
+
     epochs: tuple[dict[str, Any], ...] = ()
-    """The finished ones, as `result.json` lists them."""
+    """The finished epochs, as `result.json` lists them."""
     best_epoch: int = 0
-    """Counted from 1."""
+    """The epoch with the best validation metric, counted from 1."""
     steps: int = 0
-    """Optimiser updates."""
+    """The number of optimiser updates."""
     done: int = 0
-    """Training and validation steps of the epoch in progress."""
+    """The number of training and validation steps that the current epoch has done."""
     train: SplitProgress = field(default_factory=SplitProgress)
     val: SplitProgress = field(default_factory=SplitProgress)
     validated: int = 0
-    """Of the steps that are `done`."""
+    """How many of the `done` steps are validation steps."""
 
     @property
     def position(self) -> tuple[int, int]:
         return len(self.epochs), self.done
 
+    def next_step(self, schedule: Schedule) -> Step | None:
+        """Return the only step that may be committed next, or None after the last epoch."""
+        if len(self.epochs) >= schedule.epochs:
+            return None
+        if self.done < schedule.count("train"):
+            return Step("train", self.done, len(self.epochs))
+        return Step("val", self.done - schedule.count("train"))
+
     def after(self, step: Step, split_progress: SplitProgress, schedule: Schedule, evaluator: Evaluator) -> "History":
-        """`step` is the next on the agenda."""
+        """Return the history with `step` added. The caller has checked that it is `next_step`."""
         if step.learns:
             later = replace(self, steps=self.steps + 1, done=self.done + 1, train=self.train + split_progress)
         else:
             later = replace(self, done=self.done + 1, val=self.val + split_progress, validated=self.validated + 1)
-        return later._closed(evaluator) if later.done == schedule.count("train") + schedule.count("val") else later
+        ends_epoch = later.done == schedule.count("train") + schedule.count("val")
+        return later._with_epoch_finished(evaluator) if ends_epoch else later
 
     def savable(self) -> "History":
-        """A validation holds numbers for each seed, so one that is under way is not saved, and begins again."""
+        """Return the history without any unfinished validation, which a resumed run then starts again.
+
+        A validation's state has numbers for every seed, which is too much for a checkpoint.
+        """
         return replace(self, done=self.done - self.validated, val=SplitProgress(), validated=0)
 
     def step_range(self, schedule: Schedule) -> StepRange:
-        """What is left of training."""
+        """Return the steps that are left of training."""
         return StepRange(epochs=range(len(self.epochs), schedule.epochs), done=self.done)
 
     def out_of_patience(self, patience: int | None) -> bool:
@@ -62,7 +76,7 @@ class History:
         assert not self.validated
         train = asdict(self.train)
         sums = train.pop("metric_state")
-        train["tally"] = {"seeds": sums["seeds"], "loss": sums["loss"]}  # The key in a checkpoint's format.
+        train["tally"] = {"seeds": sums["seeds"], "loss": sums["loss"]}  # "tally" is the stored key.
         return {name: getattr(self, name) for name in ("epochs", "best_epoch", "steps", "done")} | {"train": train}
 
     @classmethod
@@ -71,7 +85,7 @@ class History:
         train = SplitProgress(MetricState(**stored.pop("tally")), **stored)
         return cls(tuple(values["epochs"]), values["best_epoch"], values["steps"], values["done"], train)
 
-    def _closed(self, evaluator: Evaluator) -> "History":
+    def _with_epoch_finished(self, evaluator: Evaluator) -> "History":
         number, val = len(self.epochs) + 1, evaluator.metrics(self.val.metric_state)
         record = {
             "epoch": number,

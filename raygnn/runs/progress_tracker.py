@@ -1,4 +1,4 @@
-"""What a run has committed. Every change of its history goes through here, and is told as an event."""
+"""`ProgressTracker`: the driver's record of the steps that a run has committed."""
 
 import math
 from collections.abc import Sequence
@@ -6,12 +6,18 @@ from collections.abc import Sequence
 from raygnn.graph.format.manifest import SPLITS
 from raygnn.runs.history import History, SplitProgress
 from raygnn.sampling.schedule.steps import Schedule, Step, StepRange
-from raygnn.spec.errors import RunError, counted
+from raygnn.spec.errors import RunError, StepOutOfOrder, counted
 from raygnn.tasks.metrics import Evaluator, MetricState
 from raygnn.telemetry.events import EventLog
 
 
 class ProgressTracker:
+    """Commits each step exactly once and in order, and emits an event for it.
+
+    A step is committed when the trainers have reported it as finished. Every change to the run's `History` goes through
+    this class, and so does the final pass that predicts with the best model.
+    """
+
     def __init__(
         self,
         history: History,
@@ -41,7 +47,7 @@ class ProgressTracker:
         return self._evaluator.positive
 
     def resize(self, trainers: int) -> None:
-        """A generation has formed."""
+        """Record that a group of `trainers` has formed: at the start of the run, or after a failure or a resize."""
         schedule, steps, before = self._schedule, self.history.steps, self._trainers
         self._trainers = trainers
         if before == 0 and schedule.epochs == 0:
@@ -57,6 +63,8 @@ class ProgressTracker:
             self._events.say(f"Going on{since} with {counted(trainers, 'trainer')} instead of {before}.")
 
     def commit(self, step: Step, split_progress: SplitProgress) -> None:
+        """Add a training or validation step to the history. Raise if it is out of order, or its loss is not finite."""
+        self._require_in_order(step, self.history.next_step(self._schedule))
         loss, epochs = split_progress.metric_state.mean_loss, len(self.history.epochs)
         if step.learns:
             number = self._schedule.number(step)
@@ -67,11 +75,17 @@ class ProgressTracker:
             self._events.emit("epoch", **self.history.epochs[-1])
 
     def catch_up(self, steps: int, recent: Sequence[MetricState]) -> None:
-        """Commit the steps that a surviving trainer finished while the driver waited for one that was lost."""
+        """Commit the steps that a surviving trainer finished while the driver waited for one that was lost.
+
+        `steps` is the survivor's count of optimiser updates, and `recent` has the losses of its latest steps.
+        """
+        if steps - self.history.steps > len(recent):
+            raise StepOutOfOrder(f"A trainer is at step {steps}, but the driver is at step {self.history.steps}")
         while (missed := steps - self.history.steps) > 0:
             self.commit(Step("train", self.history.done, len(self.history.epochs)), SplitProgress(recent[-missed]))
 
     def return_to(self, history: History, lost: str) -> None:
+        """Roll back to a checkpoint's history. `lost` begins the log line that says why, and ends before "step N"."""
         if history.steps < self.history.steps:
             self._events.emit("rolled_back", step=history.steps, before=self.history.steps)
             self._events.say(f"{lost} step {self.history.steps}. Going back to step {history.steps}.")
@@ -81,6 +95,7 @@ class ProgressTracker:
         return len(self.history.epochs) >= self._schedule.epochs or self.history.out_of_patience(self._patience)
 
     def conclude(self) -> None:
+        """Record that training has ended, and say so if it stopped early."""
         self._events.emit("trained", step=self.history.steps)
         if (epochs := len(self.history.epochs)) < self._schedule.epochs:
             unimproved = counted(epochs - self.history.best_epoch, "epoch")
@@ -89,25 +104,44 @@ class ProgressTracker:
     def restart_predicting(self) -> None:
         self._predicted, self._metric_states = 0, dict.fromkeys(self._schedule.sizes, MetricState())
         self.metrics: dict[str, dict[str, float]] = {"val": {}, "test": {}}
-        """They are empty until all is predicted."""
+        """The final metrics by split. They are empty until the prediction pass has finished."""
 
     def left_to_predict(self, *, layerwise: bool = False) -> StepRange:
         return StepRange(splits=self._splits, done=self._predicted, layerwise=layerwise)
 
     def commit_prediction(self, step: Step, metric_state: MetricState) -> None:
+        """Add a batch of the final prediction pass. Raise as `commit` does."""
+        self._require_in_order(step, self._next_prediction())
         self._require_finite(step, metric_state.mean_loss)
-        self._predicted, self._metric_states[step.split] = (
-            self._predicted + 1,
-            self._metric_states[step.split] + metric_state,
-        )
+        self._predicted += 1
+        self._metric_states[step.split] += metric_state
         self._events.emit("predicting", step=self._predicted, steps=self._to_predict)
         if self.has_predicted():
-            self._measure()
+            self._compute_metrics()
 
     def has_predicted(self) -> bool:
         return self._predicted == self._to_predict
 
-    def _measure(self) -> None:
+    def _next_prediction(self) -> Step | None:
+        index = self._predicted
+        for split in self._splits:
+            if index < self._schedule.count(split):
+                return Step(split, index)
+            index -= self._schedule.count(split)
+        return None
+
+    def _require_in_order(self, step: Step, expected: Step | None) -> None:
+        """The exactly-once check. It comes before any event or change, so a wrong step leaves no trace."""
+        if expected is None or (step.split, step.index, step.epoch) != (expected.split, expected.index, expected.epoch):
+            due = "no step" if expected is None else self._describe(expected)
+            raise StepOutOfOrder(f"The driver was about to commit {self._describe(step)}, but {due} was due")
+
+    def _describe(self, step: Step) -> str:
+        if step.learns:
+            return f"step {self._schedule.number(step)}"
+        return f"batch {step.index + 1} of the {step.split} split"
+
+    def _compute_metrics(self) -> None:
         self.metrics = {split: self._evaluator.metrics(self._metric_states[split]) for split in self.metrics}
         for split, found in self.metrics.items():
             for name in (name for name in self._evaluator.own if found and name not in found):

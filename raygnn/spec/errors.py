@@ -55,6 +55,16 @@ class StoreChanged(RunError):
     """The store that a job opened has been replaced or deleted."""
 
 
+class StepOutOfOrder(RunError):
+    """A step would be skipped or repeated, which is a bug. The run neither retries nor saves after this error."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]}. The run was stopped before it could skip or repeat a step. This is a bug in raygnn: "
+            "please report it, with the run's events.jsonl"
+        )
+
+
 class Fault(RunError):
     """A failure of a process, a node or the network. The same work may succeed when it is asked for again."""
 

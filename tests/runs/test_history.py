@@ -1,8 +1,11 @@
 """The driver's record of a run, and its checkpoints' thread."""
 
 import json
+import subprocess
+import sys
 import threading
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -10,13 +13,14 @@ import pytest
 from raygnn.runs.checkpoints.saver import Saver
 from raygnn.runs.history import History, SplitProgress
 from raygnn.runs.progress_tracker import ProgressTracker
-from raygnn.sampling.schedule.steps import Schedule
-from raygnn.spec.errors import Fault
+from raygnn.sampling.schedule.steps import Schedule, Step
+from raygnn.spec.errors import Fault, StepOutOfOrder
 from raygnn.spec.job import Checkpointing
 from raygnn.tasks.metrics import Evaluator, MetricState
 from raygnn.telemetry.clock import Clock
 from raygnn.telemetry.events import EventLog
 
+ROOT = Path(__file__).parents[2]
 SCHEDULE = Schedule(0, 5, 10, 2, {"train": 25, "val": 20, "test": 5, "other": 0}, [2], [2])
 EVALUATOR = Evaluator("class", ["accuracy", "loss"], minimize=False)
 
@@ -55,6 +59,45 @@ def test_steps_that_a_survivor_finished_are_committed_with_their_losses():
     tracker.catch_up(6, [MetricState(10, 90.0), MetricState(10, 50.0), MetricState(5, 30.0)])
     assert [(event["step"], event["epoch"], event["loss"]) for event in events] == [(5, 2, 5.0), (6, 2, 6.0)]
     assert tracker.history.position == (1, 3)
+
+
+@pytest.mark.parametrize(
+    ("done", "step", "message"),
+    [
+        (2, Step("train", 1, 0), "commit step 2, but step 3 was due"),
+        (1, Step("train", 2, 0), "commit step 3, but step 2 was due"),
+        (5, Step("train", 0, 0), "commit step 1, but step 4 was due"),
+        (3, Step("train", 0, 1), "commit step 4, but batch 1 of the val split was due"),
+        (4, Step("val", 0), "commit batch 1 of the val split, but batch 2 of the val split was due"),
+        (25, Step("train", 0, 5), "commit step 16, but no step was due"),
+    ],
+)
+def test_a_repeated_or_skipped_step_is_refused_before_it_is_recorded(done, step, message):
+    events, history = [], after(done)
+    tracker = ProgressTracker(history, SCHEDULE, EVALUATOR, None, ["all"], EventLog(events.append))
+    with pytest.raises(StepOutOfOrder, match=f"{message}. The run was stopped"):
+        tracker.commit(step, split_progress(1.0, 3))
+    assert tracker.history is history and not events
+
+
+def test_a_repeated_prediction_and_a_survivor_that_is_too_far_ahead_are_refused():
+    tracker = ProgressTracker(History(), SCHEDULE, EVALUATOR, None, ["test"], EventLog(lambda event: None))
+    with pytest.raises(StepOutOfOrder, match="A trainer is at step 2, but the driver is at step 0"):
+        tracker.catch_up(2, [MetricState(10, 90.0)])
+    tracker.commit_prediction(Step("val", 0), split_progress(1.0, 3).metric_state)
+    with pytest.raises(StepOutOfOrder, match="batch 1 of the val split, but batch 2"):
+        tracker.commit_prediction(Step("val", 0), split_progress(1.0, 3).metric_state)
+    assert tracker.position == (0, 0, 1)
+
+
+def test_the_order_of_steps_is_checked_under_python_o():
+    code = (
+        "from tests.runs.test_history import *\n"
+        "tracker = ProgressTracker(History(), SCHEDULE, EVALUATOR, None, [], EventLog(print))\n"
+        "tracker.commit(Step('train', 1, 0), split_progress(1.0, 3))"
+    )
+    done = subprocess.run([sys.executable, "-O", "-c", code], cwd=ROOT, capture_output=True, text=True, timeout=120)
+    assert "commit step 2, but step 1 was due" in done.stderr and not done.stdout
 
 
 class Disk:

@@ -3,8 +3,10 @@
 import pytest
 
 from raygnn.control.embeddings import LearnedTables
+from raygnn.control.generation import Generation
 from raygnn.control.survivors import Survivors
 from raygnn.runs.progress_tracker import ProgressTracker
+from raygnn.spec.errors import StepOutOfOrder
 from tests.simulation.chaos import ODDS, run_seed
 
 SEEDS = range(36)
@@ -21,6 +23,23 @@ def test_every_step_is_committed_once_and_the_result_is_that_of_no_faults(stores
 def test_a_seed_replays_exactly(stores):
     first, again, other = (run_seed(seed, stores).cluster.trace for seed in (3, 3, 4))
     assert first == again != other and len(first) > 500
+
+
+def test_a_step_that_is_reported_twice_stops_the_run_and_its_checkpoint_still_resumes(simulate, monkeypatch):
+    def reporting_step_7_twice(self, *args, run=Generation.run, **kwargs):
+        for done in run(self, *args, **kwargs):
+            yield done
+            if job.events("step")[-1]["step"] == 7:
+                yield done
+
+    job, _ = simulate(1, 1, 1, epochs=12)
+    with monkeypatch.context() as patch:
+        patch.setattr(Generation, "run", reporting_step_7_twice)
+        error = job.start().wait()
+    assert isinstance(error, StepOutOfOrder) and "about to commit step 7" in str(error) and not error.resumable
+    assert [event["step"] for event in job.events("step")] == list(range(1, 8))
+    assert [event["step"] for event in job.events("checkpoint")] == [5]
+    assert job.start().ends_as_if_undisturbed()
 
 
 def taking_all_survivors_as_level(most_advanced):

@@ -11,7 +11,7 @@ from itertools import islice
 from raygnn.sampling.features.cache import LONGEST_WINDOW
 from raygnn.sampling.neighbors.sampler import Shard
 from raygnn.sampling.schedule.steps import Step
-from raygnn.spec.errors import TimedOut
+from raygnn.spec.errors import StepOutOfOrder, TimedOut
 from raygnn.telemetry import metering
 from raygnn.telemetry.metering import Meter, Phase, Span, Usage
 from raygnn.training.data.devices import Staging
@@ -59,7 +59,8 @@ class Feeder:
             fed_step, loaded, staging, usage, spans = self._next(shard)
         metering.blame(spans, began)
         metering.count_helper(usage)
-        assert (fed_step, loaded.batch.shard) == (step, shard), "steps must follow the agenda"
+        if (fed_step, loaded.batch.shard) != (step, shard):
+            raise StepOutOfOrder(f"A trainer needs shard {shard} of {step}, and got {loaded.batch.shard} of {fed_step}")
         try:
             yield loaded
         finally:

@@ -17,7 +17,7 @@ from raygnn.models.weights import copy_all, load_all, to_bytes
 from raygnn.sampling.schedule.seeds import Seeds
 from raygnn.sampling.schedule.steps import Step, StepRange
 from raygnn.sampling.view import GraphView
-from raygnn.spec.errors import Fault, InputError
+from raygnn.spec.errors import Fault, InputError, StepOutOfOrder
 from raygnn.tasks.heads import build_task
 from raygnn.tasks.metrics import MetricState, merged
 from raygnn.telemetry.metering import Meter, Phase
@@ -157,7 +157,8 @@ class Trainer:
     def learn(self, step: Step) -> StepReport:
         """A step is a transaction: the optimiser runs only after every collective has succeeded."""
         schedule, way = self._setup.schedule, self._sampled or self._whole
-        assert schedule.number(step) == self._steps + 1, "a step was skipped or repeated"
+        if schedule.number(step) != self._steps + 1:
+            raise StepOutOfOrder(f"A trainer was asked for step {schedule.number(step)} after step {self._steps}")
         assert isinstance(way, SampledSteps | WholeGraphSteps)
         if not self._is_timing:
             self._meter.reset()

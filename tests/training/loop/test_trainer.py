@@ -4,7 +4,11 @@ import torch
 
 from raygnn import InputError
 from raygnn.models.user.errors import ModelError
+from raygnn.sampling.schedule.steps import Step
+from raygnn.spec.errors import StepOutOfOrder
+from raygnn.training.loop.trainer import Trainer
 from tests.support.graphs import make_store, untidy_graph
+from tests.support.ranks import setup_for
 
 
 def test_more_partitions_than_nodes_and_fewer_seeds_than_trainers(ranks, tmp_path):
@@ -67,3 +71,9 @@ def test_an_error_in_the_model_shows_only_the_users_frames(ranks, tmp_path):
 def test_a_model_with_the_wrong_output_is_refused(ranks, tmp_path):
     with pytest.raises(InputError, match=r"Pooled.forward returned shape \[3\].*a row for each node"):
         ranks.train(make_store(tmp_path, untidy_graph()), model={"import": "tests.support.models:Pooled"})
+
+
+def test_a_trainer_refuses_to_skip_a_step(tmp_path):
+    setup = setup_for(make_store(tmp_path, untidy_graph(), 1), training={"batch_size": 1000})
+    with pytest.raises(StepOutOfOrder, match="A trainer was asked for step 2 after step 0"):
+        Trainer(setup, torch.device("cpu"), "127.0.0.1").learn(Step("train", 0, 1))
