@@ -1,4 +1,4 @@
-"""The command line. It only parses, calls the Python API and chooses the exit status."""
+"""The `raygnn` command. It only parses arguments, calls the Python API and chooses the exit status."""
 
 import gc
 import os
@@ -53,7 +53,7 @@ def init(
         str | None, typer.Option(metavar="COLUMN", help="The column to predict, of nodes or edges.")
     ] = None,
 ) -> None:
-    """Write a job that runs as it is: on a generated graph, or guessed from your tables."""
+    """Write a job file that is ready to run: for a generated graph, or guessed from your tables."""
     with _exit_status():
         from raygnn.api.starter import write_starter
 
@@ -68,7 +68,16 @@ def run(
 ) -> None:
     """Train a model, and write its metrics, weights and predictions to a run folder."""
     with _exit_status():
-        raygnn.train(job, overrides=_parsed(overrides), overwrite=overwrite)
+        from raygnn.jobs.background.channel import TAG_VARIABLE, EventSender
+
+        if (tag := os.environ.pop(TAG_VARIABLE, None)) is None:
+            raygnn.train(job, overrides=_parsed(overrides), overwrite=overwrite)
+            return
+        with EventSender(sys.stdout.fileno(), tag) as sender:  # `raygnn submit` or `raygnn.start` sent this job.
+            from raygnn.jobs.background.driver import train_for_caller
+            from raygnn.jobs.job import read_job
+
+            train_for_caller(read_job(job, _parsed(overrides), {}), overwrite, sender)
 
 
 @app.command()
@@ -89,11 +98,12 @@ def submit(
 
 
 @app.command(hidden=True)
-def run_for_parent(descriptor: int) -> None:
+def run_for_parent(job_descriptor: int, events_descriptor: int) -> None:
+    """The child process of `raygnn.start`."""
     with _exit_status():
         from raygnn.jobs.background.process import run_for_parent
 
-        run_for_parent(descriptor)
+        run_for_parent(job_descriptor, events_descriptor)
 
 
 @app.command()
@@ -112,7 +122,7 @@ def plan(
         typer.Option(metavar="GRAPH", help="Plan for this graph: nodes=111M,edges=1.6B,features=128."),
     ] = None,
 ) -> None:
-    """Print what would go on each node, its memory and the order of starts. No trainer is started."""
+    """Print the actors and memory planned for each node, and their start order. No trainer is started."""
     with _exit_status():
         if job is not None and "=" in job and not os.path.exists(job):  # noqa: PTH110 - it never raises
             overrides = [job, *(overrides or [])]
@@ -130,7 +140,7 @@ def partition(
     overrides: Overrides = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace another store there.")] = False,
 ) -> None:
-    """Write the job's graph as a store, and print its cut and balance."""
+    """Partition the job's graph, write it as a store, and print its edge cut and balance."""
     with _exit_status():
         print(raygnn.partition(job, output=output, overrides=_parsed(overrides), overwrite=overwrite))
 
@@ -211,7 +221,9 @@ def list_cache(cache_dir: CacheDir = None) -> None:
 @cache.command()
 def prune(
     cache_dir: CacheDir = None,
-    older_than: Annotated[float, typer.Option(metavar="DAYS", help="Keep the stores that were used since.")] = 0,
+    older_than: Annotated[
+        float, typer.Option(metavar="DAYS", help="Keep the stores that were used in the last DAYS days.")
+    ] = 0,
 ) -> None:
     """Remove the cached stores that no job is using."""
     with _exit_status():
@@ -246,6 +258,7 @@ def _parsed(overrides: list[str] | None) -> dict[str, object]:
 
 @contextmanager
 def _exit_status() -> Iterator[None]:
+    """Print an expected error without a traceback, and exit: 2 for bad input, 75 if the run can resume, or else 1."""
     try:
         yield
     except (InputError, RunError, OSError) as error:

@@ -1,29 +1,32 @@
-"""`raygnn.start`: a run that goes on beside the caller, in a process of its own or as a Ray job."""
+"""`raygnn.start`: train in the background, in a child process or as a Ray job."""
 
-import re
 import time
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from raygnn.jobs.execution import RUN_FOLDER_IS
 from raygnn.jobs.saved.run import Run
 from raygnn.spec.errors import RESUMABLE, InputError, RunError
 from raygnn.spec.fields import given_location
 from raygnn.storage.folders import Location
+from raygnn.telemetry.events import Event
 
 _PERIOD_S, _STOP_PATIENCE_S = 0.5, 180
 _LINES_SHOWN = 12
 
 
-class Command(Protocol):
-    """`raygnn run`, somewhere."""
+class BackgroundJob(Protocol):
+    """What `Running` needs of a child process or a Ray job."""
 
     name: str
 
-    def log(self) -> str: ...
+    def log(self) -> str:
+        """Return all that the run has printed so far."""
+
+    def events(self) -> list[Event]:
+        """Return the events that the run has sent so far. `raygnn.jobs.background.channel` lists them."""
 
     def exit_status(self) -> int | None:
-        """None while it runs."""
+        """Return the exit status of `raygnn run`, or None while it runs."""
 
     def interrupt(self) -> None: ...
 
@@ -31,59 +34,77 @@ class Command(Protocol):
 
 
 class Running:
-    """A run that `raygnn.start` has set off."""
+    """A handle on a background run, which `raygnn.start` returns. Use it to watch the run, wait for it or stop it."""
 
-    def __init__(self, command: Command) -> None:
-        self._command, self._printed, self._was_stopped = command, 0, False
-        self.name = command.name
-        """What `ray job` calls it, or its process."""
+    def __init__(self, job: BackgroundJob) -> None:
+        self._job, self._printed, self._was_stopped = job, 0, False
+        self.name = job.name
+        """The Ray job's submission id, as `ray job logs` takes it, or `process PID`."""
 
     @property
     def status(self) -> str:
         """`running`, `succeeded`, `stopped` or `failed`."""
-        status = self._command.exit_status()
+        status = self._job.exit_status()
         return {None: "running", 0: "succeeded"}.get(status) or ("stopped" if self._was_stopped else "failed")
 
     @property
     def log(self) -> str:
-        return self._command.log()
+        """All that the run has printed so far."""
+        return self._job.log()
 
     @property
     def path(self) -> Location | None:
-        """The run folder, once there is one."""
-        found = re.search(rf"^(?:{RUN_FOLDER_IS}|Results are in )(.+)\n", self.log, re.MULTILINE)
-        return given_location(found[1]) if found else None
+        """The run folder, or None until the run has made it. For a Ray job, it is a URI or a path on the head."""
+        events = self._events()
+        event = events.get("finished") or events.get("run_folder")
+        return given_location(event["path"]) if event else None
 
     def watch(self, timeout_s: float | None = None) -> None:
-        """Print what is new in the log, until the run ends or for `timeout_s`. An interrupt leaves the run going."""
+        """Print the log as it grows, until the run ends or `timeout_s` has passed. The next call goes on from there.
+
+        If the run has failed, raise its error. Interrupting this call leaves the run going.
+        """
         if self._follow(timeout_s, printing=True) and not self._was_stopped:
             self._raise_failure()
 
     def wait(self, timeout_s: float | None = None) -> Run:
-        """Return the finished run, or raise as `raygnn.train` does. The run's own waits all have deadlines."""
+        """Wait for the run to end, and return it.
+
+        Raises:
+            InputError, RunError: As `raygnn.train` does. A run that was stopped raises a `RunError`.
+            TimeoutError: `timeout_s` has passed, and the run goes on. Without it this call still cannot hang on a
+                lost worker, since the run's own waits all have deadlines.
+        """
         if not self._follow(timeout_s):
             raise TimeoutError(f"Waited {timeout_s:g} s for {self.name}, which goes on")
         self._raise_failure()
-        path = self.path
-        assert path is not None
-        return self._command.open_run(path, has_trained=f"\n{RUN_FOLDER_IS}" in f"\n{self.log}")
+        if (path := self.path) is None:
+            raise RunError(
+                f"{self.name} has succeeded, but did not send its run folder. Find that at the end of its log, and "
+                "check that the same release of raygnn runs there as here"
+            )
+        return self._job.open_run(path, has_trained="run_folder" in self._events())
 
     def stop(self) -> None:
-        """Have it save a checkpoint and end, and wait for that. The same job with `path` as its `output` resumes."""
-        if self._command.exit_status() is None:
+        """Make the run save a checkpoint and end, and wait for that. To resume, run the job with `output=path`."""
+        if self._job.exit_status() is None:
             self._was_stopped = True
-            self._command.interrupt()
+            self._job.interrupt()
             if not self._follow(_STOP_PATIENCE_S):
                 raise RunError(f"Waited {_STOP_PATIENCE_S} s for {self.name} to stop. Call stop again")
 
     def __repr__(self) -> str:
         return "\n".join([f"Running({self.name}: {self.status})", *self.log.splitlines()[-_LINES_SHOWN:]])
 
+    def _events(self) -> dict[str, Event]:
+        """Return the latest event of each kind."""
+        return {event["event"]: event for event in self._job.events()}
+
     def _follow(self, timeout_s: float | None, *, printing: bool = False) -> bool:
-        """Tell whether it has ended."""
+        """Poll until the run ends or `timeout_s` has passed, and return whether it has ended."""
         began = time.monotonic()
         while True:
-            has_ended = self._command.exit_status() is not None
+            has_ended = self._job.exit_status() is not None
             if printing:
                 log = self.log
                 print(log[self._printed :], end="", flush=True)
@@ -93,11 +114,12 @@ class Running:
             time.sleep(_PERIOD_S)
 
     def _raise_failure(self) -> None:
-        if not (status := self._command.exit_status()):
+        if not (status := self._job.exit_status()):
             return
-        _, found, cause = f"\n{self.log}".rpartition("\nerror: ")
-        if not found:
-            last = "".join(cause.strip().splitlines()[-1:])
+        if failure := self._events().get("failed"):
+            cause = failure["error"]
+        else:  # It was stopped or killed, so the last line of its log is the only hint.
+            last = "".join(self.log.strip().splitlines()[-1:])
             cause = f"{self.name} {'was stopped' if self._was_stopped else f'ended with status {status}'}: {last}"
         if status == 2:
             raise InputError(cause.strip())
@@ -115,12 +137,21 @@ def start(
     overwrite: bool = False,
     **keys: Any,
 ) -> Running:
-    """As `train`, but return at once. Without a `cluster`, the run stops when this process ends.
+    """Start training in the background, and return a handle at once.
+
+    ```python
+    running = raygnn.start("job.yaml", training={"epochs": 100})
+    running.watch(timeout_s=30)
+    run = running.wait()
+    ```
+
+    Without `cluster`, the run is a child process, which saves a checkpoint and stops when this process ends. With
+    `cluster`, it is a Ray job, which outlives this process.
 
     Args:
         job: As for `train`, as are `overrides`, `overwrite` and `keys`.
-        cluster: The address of a Ray dashboard, like `http://127.0.0.1:8265`, to send the job to. It is then a
-            dict, or a file, which is sent with the inputs and the code that it names in its folder.
+        cluster: The address of a Ray dashboard, like `http://127.0.0.1:8265`, to send the job to. `job` must then
+            be a dict or a file. A file is sent with the inputs and the code that it names in its folder.
     """
     if cluster is None:
         from raygnn.jobs.background.process import ChildProcess

@@ -31,8 +31,6 @@ from raygnn.telemetry.events import EventLog
 if TYPE_CHECKING:
     from raygnn.jobs.session import JobSession
 
-RUN_FOLDER_IS = "The run folder is "
-
 
 def execute(job: Job, overwrite: bool, events: EventLog) -> Location:
     """Run a job, and return its run folder."""
@@ -97,7 +95,8 @@ class Execution:
             identity = resolved(self._identity, self._job, manifest, layout.shards, resumes.auto if resumes else {})
             with giving_up(f"Could not write to {folder.location}"):
                 folder.claim(records.resolved_spec(self._job, session.store, layout, folder.location), identity)
-            events.say(f"{RUN_FOLDER_IS}{folder.location}")
+            events.notify("run_folder", path=str(folder.location))
+            events.say(f"The run folder is {folder.location}")
             checkpoints = folder.checkpoints(spec.checkpoints.keep, manifest.assignment)
             clock = session.pool.executor.clock
             saver = Saver(checkpoints, spec.checkpoints, events, folder.checkpoint, clock)

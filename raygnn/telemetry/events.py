@@ -1,4 +1,4 @@
-"""A run's events: a line of JSON for each thing that happens, written as it does."""
+"""`EventLog`: a run's events, each written as a line of JSON and passed to listeners as it happens."""
 
 import errno
 import json
@@ -18,13 +18,16 @@ _LONGEST_PERIOD_S = 30
 
 
 class EventLog:
-    """Any thread may use it. Lines are held while there is no file, or no room in it."""
+    """Writes events to a file and passes them to listeners, such as the progress display. It is thread-safe.
+
+    Lines wait in memory until there is a file, and while its disk is full.
+    """
 
     def __init__(self, listener: Callable[[Event], None]) -> None:
         self._listeners = [listener]
         self._file: IO[bytes] | None = None
         self._size = 0
-        self._held: deque[bytes] = deque()
+        self._unwritten: deque[bytes] = deque()
         self._lock = threading.RLock()
 
     def write_to(self, file: IO[bytes] | None) -> None:
@@ -35,20 +38,22 @@ class EventLog:
             self.flush()
 
     def emit(self, event: str, **fields: Any) -> None:
+        """Write an event and pass it to the listeners. `event` is its kind, such as `step`."""
         with self._lock:
             record = {"time": time.time(), "event": event, **fields}
             line = json.dumps(_finite(record), ensure_ascii=False) + "\n"
-            self._held.append(line.encode(errors="backslashreplace"))
+            self._unwritten.append(line.encode(errors="backslashreplace"))
             self.flush()
-            try:
-                for listener in self._listeners:
-                    listener(record)
-            except OSError as error:  # What it prints may go to the same full disk.
-                if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-                    raise
+            self._call_listeners(record)
+
+    def notify(self, event: str, **fields: Any) -> None:
+        """Pass an event to the listeners only. It is not written to the file."""
+        with self._lock:
+            self._call_listeners({"time": time.time(), "event": event, **fields})
 
     @contextmanager
     def also_to(self, listener: Callable[[Event], None]) -> Iterator[None]:
+        """Add a listener for the length of a `with` block."""
         self._listeners = [*self._listeners, listener]
         try:
             yield
@@ -56,13 +61,14 @@ class EventLog:
             self._listeners = [each for each in self._listeners if each is not listener]
 
     def say(self, text: str) -> None:
+        """Emit a `note`: a line of the log that the user reads."""
         self.emit("note", text=text)
 
     def flush(self) -> int:
         """Write the lines for which there is room, and return the size of the file's whole lines."""
         with self._lock:
-            while self._file is not None and self._held:
-                line, written = self._held[0], 0
+            while self._file is not None and self._unwritten:
+                line, written = self._unwritten[0], 0
                 with suppress(OSError):
                     written = os.pwrite(self._file.fileno(), line, self._size)
                 if written < len(line):
@@ -70,12 +76,20 @@ class EventLog:
                         os.ftruncate(self._file.fileno(), self._size)
                     break
                 self._size += written
-                self._held.popleft()
+                self._unwritten.popleft()
             return self._size
+
+    def _call_listeners(self, record: Event) -> None:
+        try:
+            for listener in self._listeners:
+                listener(record)
+        except OSError as error:  # A listener may print to the same full disk.
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+                raise
 
 
 class Pace:
-    """For events that recur: each second at first, and more rarely as a run gets long, so that its file stays small."""
+    """A rate limit for periodic events: one a second at first, and one in 30 s in a long run, to keep its log small."""
 
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
@@ -89,7 +103,7 @@ class Pace:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN or infinity."""
+    """Replace NaN and the infinities, which JSON lacks, with None."""
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

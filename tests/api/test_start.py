@@ -27,6 +27,17 @@ def test_a_mistake_in_the_spec_is_raised_at_once_and_one_in_the_data_by_wait(tmp
     assert (running.status, running.path) == ("failed", None)
 
 
+def test_what_a_model_prints_is_not_taken_for_the_runs_folder_or_error(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "noisy.py").write_text(
+        "import os\nprint('The run folder is /a\\nerror: b\\nc', flush=True)\nos._exit(3)"
+    )
+    running = raygnn.start(graph={"synthetic": {}}, model="noisy:Net", resources={"executor": "local"})
+    with pytest.raises(raygnn.RunError, match=r"ended with status 3: c$"):
+        running.wait(120)
+    assert running.path is None and "The run folder is /a" in running.log
+
+
 def test_objects_are_not_sent_to_a_cluster():
     with pytest.raises(raygnn.InputError, match="model: a Linear cannot be sent"):
         raygnn.start({}, cluster="http://127.0.0.1:1", model=torch.nn.Linear(1, 1))

@@ -2,12 +2,17 @@
 
 import io
 import json
+import os
+import shlex
+import subprocess
+import sys
 import threading
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import ray
+import yaml
 from typer.testing import CliRunner
 
 import raygnn
@@ -31,6 +36,20 @@ FILES = {
     **dict.fromkeys(["pack/b.py", "pack/unused.py", "kinds/one.py", "late.py", "loss.py", "lift.py", "main.py"], ""),
 }
 NET = ["kinds/one.py", "late.py", "net.py", "pack/__init__.py", "pack/a.py", "pack/b.py"]
+NOISY_MODEL = """
+import os
+from torch_geometric.nn import SAGEConv
+
+print("The run folder is /wrong\\nerror: wrong", os.environ.get("RAYGNN_EVENT_TAG"))
+print('[raygnn event 0123456789abcdef] {"event": "finished", "path": "/wrong"}')
+
+class Net(SAGEConv):
+    def __init__(self, in_channels, out_channels):
+        super().__init__(in_channels, out_channels)
+
+    def forward(self, x, edge_index):
+        return super().forward(x, edge_index)
+"""
 
 
 @pytest.fixture
@@ -44,9 +63,9 @@ def dashboard(monkeypatch):
 
         def do_GET(self):
             if self.path.endswith("/logs"):
-                return self.answer(200, {"logs": ""})
+                return self.answer(200, {"logs": server.log})
             if "/api/jobs/" in self.path:
-                return self.answer(200, {"type": "SUBMISSION", "status": "SUCCEEDED", "entrypoint": ""})
+                return self.answer(200, {"type": "SUBMISSION", "entrypoint": "", **server.info})
             self.answer(404 if "packages" in self.path else 200, {"version": "4", "ray_version": ray.__version__})
 
         def do_PUT(self):
@@ -55,7 +74,7 @@ def dashboard(monkeypatch):
             self.answer(200, {})
 
         def do_POST(self):
-            self.rfile.read(int(self.headers["Content-Length"]))
+            server.request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             self.answer(200, {"job_id": "a", "submission_id": "a"})
 
         def log_message(self, *_):
@@ -63,6 +82,7 @@ def dashboard(monkeypatch):
 
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.sent, server.url = None, f"http://127.0.0.1:{server.server_port}"
+        server.log, server.info = "", {"status": "SUCCEEDED"}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -164,3 +184,54 @@ def test_the_dashboards_password_is_never_shown(dashboard, file, caplog, address
     done = CliRunner().invoke(app, ["submit", str(file), "--cluster", address])
     assert done.exit_code == status and "127.0.0.1" in done.output
     assert "made-up" not in done.output + caplog.text
+
+
+def run_as_ray_would(dashboard, folder):
+    """Run the submitted command, and have the dashboard serve its log and its status."""
+    command = [sys.executable, "-m", *shlex.split(dashboard.request["entrypoint"])]
+    env = os.environ | dashboard.request["runtime_env"]["env_vars"] | {"PYTHONUNBUFFERED": "1"}
+    done = subprocess.run(command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=300)
+    dashboard.log = done.stdout.decode()
+    dashboard.info = {"status": "FAILED" if done.returncode else "SUCCEEDED", "driver_exit_code": done.returncode}
+
+
+def test_the_run_folder_comes_from_events_even_if_it_cannot_be_read_here(dashboard, job, tmp_path):
+    (tmp_path / "noisy.py").write_text(NOISY_MODEL)
+    (file := tmp_path / "job.yaml").write_text(yaml.safe_dump(json.loads(json.dumps(job, default=str))))
+    running = raygnn.start(
+        file,
+        cluster=dashboard.url,
+        overrides={"model": "noisy:Net", "training.epochs": 1, "training.num_neighbors": [3]},
+    )
+    assert running.path is None
+    run_as_ray_would(dashboard, tmp_path)
+    assert str(running.wait().path) == str(running.path) == str(job["output"])
+    assert "The run folder is /wrong" in running.log and "error: wrong" in running.log
+    assert len(dashboard.log.splitlines()) == len(running.log.splitlines()) + 2
+    running.path.rename(tmp_path / "only-on-the-head")
+    with pytest.raises(raygnn.InputError, match=f"its results are in {job['output']} on the cluster's head"):
+        running.wait()
+
+
+def test_a_jobs_error_comes_from_its_events(dashboard, file):
+    running = raygnn.start(file, cluster=dashboard.url, overrides={"training.epoch": 1})
+    run_as_ray_would(dashboard, file.parent)
+    dashboard.log = f"no newline{dashboard.log}error: printed as the process ends\n"
+    with pytest.raises(raygnn.InputError, match=r"Did you mean 'epochs'\?$"):
+        running.wait()
+    assert running.log.startswith("no newlineerror: ") and "raygnn event" not in running.log
+
+
+@pytest.mark.parametrize(
+    ("info", "message"),
+    [
+        ({"status": "FAILED", "driver_exit_code": 127}, "could not run the job. Install raygnn on every node"),
+        ({"status": "FAILED", "message": "No node fits"}, "could not run the job. No node fits"),
+        ({"status": "FAILED", "driver_exit_code": -9}, "ended with status -9: the last line"),
+        ({"status": "SUCCEEDED"}, "did not send its run folder"),
+    ],
+)
+def test_a_job_that_sent_no_event_is_explained(dashboard, file, info, message):
+    dashboard.log, dashboard.info = "Results are in /wrong\nerror: wrong\nthe last line\n", info
+    with pytest.raises(raygnn.RunError, match=message):
+        raygnn.start(file, cluster=dashboard.url).wait()

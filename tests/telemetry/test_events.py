@@ -17,6 +17,14 @@ def test_threads_write_whole_lines_of_valid_json(tmp_path):
     assert first["val"] == {"loss": None} and lines == heard[1:] and len(lines) == 2000
 
 
+def test_a_notification_reaches_listeners_and_not_the_file(tmp_path):
+    heard = []
+    with (tmp_path / "events").open("wb") as file:
+        (events := EventLog(heard.append)).write_to(file)
+        events.notify("run_folder", path="a")
+    assert heard[0]["path"] == "a" and not (tmp_path / "events").read_bytes()
+
+
 def test_lines_wait_for_room_on_a_full_disk(tmp_path):
     code = """
 import json, pathlib, sys

@@ -1,1 +1,1 @@
-"""Runs that go on beside the caller, in a child process or as a Ray job."""
+"""Runs in the background, for `raygnn.start`: in a child process or as a Ray job."""
