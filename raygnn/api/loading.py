@@ -10,6 +10,7 @@ from raygnn.graph.format.store_files import fetched
 from raygnn.graph.format.user_ids import UserIds
 from raygnn.jobs.job import Job, read_job
 from raygnn.runtime.backend import backend_for
+from raygnn.sampling.samplers.weighted import AUTO
 from raygnn.spec.errors import InputError, suggest
 from raygnn.spec.job import Model, Trainers
 from raygnn.storage.folders import Location
@@ -100,7 +101,7 @@ def loader(job: Any = None, /, *, overrides: Mapping[str, Any] | None = None, **
 
 def _counting_weights_once(setup: TrainerSetup) -> TrainerSetup:
     """A loop that ignores `edge_weight` needs a sample by weight. One that multiplies by it needs it corrected."""
-    if setup.schedule.sampling != "auto" or not any(setup.dims.edge_weights):
+    if setup.schedule.sampler != AUTO or not any(setup.dims.edge_weights):
         return setup
     return replace(setup, schedule=setup.schedule.weighing_messages(linearly=True))
 

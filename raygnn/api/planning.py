@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from raygnn.fullgraph.hybrid.costs import Costs, assumed_costs
 from raygnn.fullgraph.hybrid.splitting import Split
 from raygnn.graph.format.dimensions import Dimensions
 from raygnn.graph.format.manifest import Manifest
@@ -119,16 +120,22 @@ def plan(
         layout.notes.append("Which neighbours would be cached can be shown only for a store on this machine's disk.")
         return Plan(layout)
     estimates = planning.planner.estimates(layout.device > 0, workload_of(checked.spec, layout.shards))
-    return Plan(layout, _preview(store[0], store[1], layout, estimates, checked.spec.training.remote_neighbors))
+    costs = planning.measured_costs(store[1].dimensions, estimates.on_gpus)
+    return Plan(layout, _preview(store[0], store[1], layout, estimates, costs, checked.spec.training.remote_neighbors))
 
 
-def _preview(store: Path, manifest: Manifest, layout: Layout, estimates: Estimates, strategy: str) -> Split:
+def _preview(
+    store: Path, manifest: Manifest, layout: Layout, estimates: Estimates, costs: Costs | None, strategy: str
+) -> Split:
     from raygnn.fullgraph.hybrid.preview import preview
 
-    costs = estimates.measured.costs if estimates.measured else None
     if costs is None or (layout.trainers > 1 and not costs.link.byte_s):
         origin = "assumed, since this model has not run here. The job measures its own as it starts"
-        costs = estimates.costs(max(node.threads for node in layout.nodes))
+        assert estimates.whole is not None
+        threads, learns = max(node.threads for node in layout.nodes), estimates.whole.learns
+        costs = assumed_costs(
+            estimates.model, estimates.workload.graph, learning=learns, on_gpus=estimates.on_gpus, threads=threads
+        )
     else:
         origin = "those that the last run of this model measured"
     rooms = [node.tuning.tables for node in layout.nodes for _ in node.numbers("trainer")]

@@ -16,6 +16,7 @@ import xxhash
 from raygnn.graph.format.manifest import Manifest
 from raygnn.jobs.saved.code_record import CodeRecord
 from raygnn.jobs.saved.trust import Caller
+from raygnn.models.builtin.base import model_named
 from raygnn.models.code.sources import file_of, hashes
 from raygnn.models.config import ModelConfig, built_in_config
 from raygnn.models.dims import ModelDims
@@ -206,9 +207,10 @@ class Job:
         tried = self._tried_code(setup)
         if spec.training.shard_by == "auto" and any(each.mixes_seeds for each in tried.values()):
             schedule = replace(schedule, mixes_shards=True)
-        is_gcn = spec.model.name == "gcn" and any(setup.dims.edge_weights)
-        if spec.model.edge_weight and (is_gcn or tried["model"].uses_weights):
-            schedule = schedule.weighing_messages(linearly=is_gcn or tried["model"].is_linear_in_weights)
+        built_in, traits = setup.model_config.homogeneous, tried["model"]
+        is_weighted = built_in is not None and built_in.uses_edge_weights and any(setup.dims.edge_weights)
+        if spec.model.edge_weight and (is_weighted or traits.uses_weights):
+            schedule = schedule.weighing_messages(linearly=is_weighted or traits.is_linear_in_weights)
         return replace(setup, schedule=schedule)
 
     def _tried_code(self, setup: TrainerSetup) -> dict[str, Traits]:
@@ -226,7 +228,8 @@ class Job:
         spec, graph = self.spec, self.spec.graph if self.warm_start is None else self.warm_start.graph
         if graph.store or graph.synthetic or graph.edge_tables or graph.ignores("edge_type"):
             return graph
-        is_plain = spec.model.name in ("gcn", "gin") or (spec.training.is_whole and spec.training.epochs > 0)
+        is_plain = spec.model.name is not None and model_named(spec.model.name).heterogeneous is None
+        is_plain |= spec.training.is_whole and spec.training.epochs > 0
         if not is_plain and self.user_model is not None:
             from raygnn.models.user.calling import takes_relations
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import raygnn
+from raygnn.fullgraph.hybrid.costs import Costs
 from raygnn.graph.format.dimensions import Dimensions
 from raygnn.graph.format.manifest import Manifest
 from raygnn.jobs.job import Job
@@ -24,7 +25,8 @@ class Planning:
         """`spec` is the job's, as its executor can run it."""
         self._spec = spec
         self._code = job.user_model and job.user_model.code_fingerprint()
-        self._measurements = Measurements(cache_folder() / "measurements")
+        self._measurements = Measurements(cache_folder() / "measurements", Measured)
+        self._costs = Measurements(cache_folder() / "measurements" / "costs", Costs)
         self.planner = Planner(spec, self.measured)
 
     def measured(self, graph: Dimensions, on_gpus: bool) -> Measured | None:
@@ -32,6 +34,13 @@ class Planning:
 
     def record(self, graph: Dimensions, on_gpus: bool, measured: Measured) -> None:
         self._measurements.put(self._key(graph, on_gpus), measured)
+
+    def measured_costs(self, graph: Dimensions, on_gpus: bool) -> Costs | None:
+        """Return the costs that the last `full_graph` run of this model measured."""
+        return self._costs.get(self._key(graph, on_gpus))
+
+    def record_costs(self, graph: Dimensions, on_gpus: bool, costs: Costs) -> None:
+        self._costs.put(self._key(graph, on_gpus), costs)
 
     def _key(self, graph: Dimensions, on_gpus: bool) -> str:
         """A graph that has only grown a little, as from one night to the next, keeps its key."""

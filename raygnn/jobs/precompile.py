@@ -12,7 +12,8 @@ from raygnn.graph.format.schema import FeatureGroup, Features
 from raygnn.graph.partition.adjacency import EdgeSorter
 from raygnn.graph.partition.coarsen import cluster
 from raygnn.graph.partition.level import Level
-from raygnn.models.ops import dropout, sage_stack
+from raygnn.models.builtin.base import all_models
+from raygnn.models.ops import dropout
 from raygnn.sampling import kernels
 from raygnn.sources.stores.request import StoreRequest
 from raygnn.spec.loading.loader import load_spec
@@ -22,7 +23,8 @@ from raygnn.storage.locations import open_folder
 def precompile() -> None:
     kernels.compile_all()
     dropout.compile_kernel()
-    sage_stack.compile_kernels()
+    for model in all_models().values():
+        model.compile_kernels()
     features, cpu = Features([FeatureGroup("x", 2)], "float32", "dense", 0), torch.device("cpu")
     stack = trial.make_stack(GCN(2, 2, 2), features, cpu, checked=False, training=True, repeated=True)
     trial.warm_up(stack, features, cpu, bf16=False)

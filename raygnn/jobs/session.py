@@ -157,8 +157,8 @@ class JobSession:
         with suppress(Fault):
             growths = [growth for growth in generation.ask_all(Trainer.growth) if growth is not None]
         estimates = self._estimates(self.pool.layout)
-        if costs is not None and estimates.measured is not None:
-            self._record(replace(estimates.measured, costs=costs))
+        if costs is not None and self.pool.executor.has_processes:
+            self._planning.record_costs(self.manifest.dimensions, estimates.on_gpus, costs)
         elif growths and estimates.measured is not None:
             self._record(replace(estimates.measured, growth=max(growths), estimated_growth=estimates.trainer_working))
 

@@ -27,9 +27,12 @@ class SparseFeatures:
         return dense
 
 
+Features = Tensor | SparseFeatures
+
+
 @dataclass(frozen=True)
 class NodeBatch:
-    x: Tensor | SparseFeatures
+    x: Features
     hop_ends: list[int]
     """The number of nodes within 0, 1, 2, ... hops of the seeds."""
     input_id: Tensor

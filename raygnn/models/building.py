@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from raygnn.graph.format.manifest import Targets
-from raygnn.models.config import TYPED_MODEL, ModelConfig
+from raygnn.models.config import ModelConfig
 from raygnn.models.decoders import load_decoder
 from raygnn.models.dims import ModelDims
-from raygnn.models.networks import BuiltIn, Network, Typed
+from raygnn.models.networks import HeterogeneousNetwork, HomogeneousNetwork, Network
 from raygnn.models.user.errors import users_code
 from raygnn.models.user.network import Users
 from raygnn.models.user.shipping import copied, unpack
@@ -46,9 +46,8 @@ def build_network(model_config: ModelConfig, dims: ModelDims, seed: int) -> Netw
     module = build_module(model_config)
     if model_config.built_in is None:
         return Users(module, dims, model_config.call)
-    return (
-        Typed(module, dims) if model_config.import_path == TYPED_MODEL else BuiltIn(model_config.built_in, module, dims)
-    )
+    built_in = model_config.homogeneous
+    return HeterogeneousNetwork(module, dims) if built_in is None else HomogeneousNetwork(built_in, module, dims)
 
 
 def load_saved(file: Path, make: Any, model_config: ModelConfig) -> nn.Module:

@@ -4,6 +4,7 @@ import pickletools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from raygnn.models.builtin.base import BuiltInModel, heterogeneous_models, model_named
 from raygnn.models.dims import ModelDims
 from raygnn.models.traits import Call
 from raygnn.spec.errors import InputError
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
     from raygnn.models.code.sources import Sources
     from raygnn.spec.job import Model
 
-PYG_CLASSES = {"sage": "GraphSAGE", "gcn": "GCN", "gat": "GAT", "gin": "GIN"}
 TYPED_MODEL = "raygnn:TypedGNN"
 
 
@@ -50,23 +50,37 @@ class ModelConfig:
     unreached: frozenset[str] = frozenset()
     """The parameters that the loss did not reach then."""
 
+    @property
+    def is_typed(self) -> bool:
+        """Whether the model is `TypedGNN`."""
+        return self.import_path == TYPED_MODEL
+
+    @property
+    def homogeneous(self) -> BuiltInModel | None:
+        """The built-in model, if the job runs its PyG class and not `TypedGNN`."""
+        return None if self.built_in is None or self.is_typed else model_named(self.built_in)
+
 
 def built_in_config(model: "Model", layers: int, dims: ModelDims) -> ModelConfig:
+    """Choose the class for `model.name`: PyG's own where that covers the graph, and otherwise `TypedGNN`."""
     assert model.name is not None
+    built_in = model_named(model.name)
     args: dict[str, Any] = {
         "in_channels": dims.widths[0],
         "hidden_channels": model.hidden,
         "num_layers": layers,
         "out_channels": dims.outputs or model.hidden,
         "dropout": model.dropout,
+        **{key: getattr(model, key) for key in built_in.settings},
     }
-    args |= {"heads": model.heads} if model.name == "gat" else {}
-    if model.name in ("gcn", "gin") and not dims.is_single:
+    if built_in.heterogeneous is None and not dims.is_single:
+        choices = ", ".join(heterogeneous_models())
         raise InputError(
-            f"model.name: {model.name} is for graphs of one type. Choose from: sage, gat, rgcn{dims.joining_advice}"
+            f"model.name: {model.name} is for graphs of one type. Choose from: {choices}{dims.joining_advice}"
         )
-    if model.name in ("gcn", "gin") or (dims.is_single and model.name != "rgcn" and not any(dims.edge_features)):
-        return ModelConfig(f"torch_geometric.nn:{PYG_CLASSES[model.name]}", args, model.name)
+    is_plain_graph = dims.is_single and not any(dims.edge_features)
+    if built_in.pyg_class is not None and (is_plain_graph or built_in.heterogeneous is None):
+        return ModelConfig(f"torch_geometric.nn:{built_in.pyg_class}", {**args, **built_in.pyg_args}, model.name)
     args |= {
         "conv": model.name,
         "in_channels": dict(zip(dims.node_types, dims.widths, strict=True)),
@@ -74,4 +88,4 @@ def built_in_config(model: "Model", layers: int, dims: ModelDims) -> ModelConfig
         "edge_channels": dims.edge_features,
         "out_types": [dims.node_types[each] for each in dims.wanted],
     }
-    return ModelConfig(TYPED_MODEL, args | ({"bases": model.bases} if model.name == "rgcn" else {}), model.name)
+    return ModelConfig(TYPED_MODEL, args, model.name)

@@ -1,4 +1,7 @@
-"""A network runs a plain PyG module on a `Batch`. These are the built-in ones, on the fused and layer-trimmed path."""
+"""`Network` runs a plain PyG module on a sampled `Batch`. The two here are for built-in models.
+
+They use the module's parameters with fused aggregations, and each layer computes only the rows that the next needs.
+"""
 
 from functools import partial
 from typing import Any
@@ -7,21 +10,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from raygnn.models.batch import Batch
+from raygnn.graph.compiled import compile_once
+from raygnn.models.batch import Batch, Features
+from raygnn.models.builtin.base import BuiltInModel
 from raygnn.models.dims import ModelDims
-from raygnn.models.ops import layers
-from raygnn.models.ops.block import Block, Features, project
+from raygnn.models.ops.block import Block
 from raygnn.models.ops.dropout import dropout_mask
-from raygnn.models.ops.sage_stack import sage_stack
+from raygnn.models.ops.products import project
 from raygnn.models.trial_graph import TrialGraph
 from raygnn.sampling.kernels import derive_key
 
 Encoded = dict[int, Tensor]
-"""By node type, a row for each of the batch's seeds."""
+"""A network's outputs: for each node type, a row for each of the batch's seeds."""
 
 
 class Network(nn.Module):
+    """The interface that a trainer calls, whatever the model. `module` is the PyG module whose weights are saved."""
+
     needs_degrees = False
+    """Whether batches must have `EdgeBatch.plain_degree`."""
 
     def __init__(self, module: nn.Module, dims: ModelDims) -> None:
         super().__init__()
@@ -30,17 +37,20 @@ class Network(nn.Module):
 
     @property
     def plain(self) -> nn.Module:
-        """The module, with `forward(x, edge_index)` if it needs no more than that."""
+        """The module, wrapped to take `forward(x, edge_index)` if it needs no more than that."""
         return self.module
 
     def trial_graph(self, device: torch.device) -> TrialGraph:
         return TrialGraph(self.dims, device)
 
+    def compile_kernels(self) -> None:
+        """Compile the kernels that this network uses on a CPU, so that its first step does not."""
+
     def forward(self, batch: Batch) -> Encoded:
         return self.with_embeddings(batch)[0]
 
     def with_embeddings(self, batch: Batch) -> tuple[Encoded, Tensor]:
-        """Return also the inputs of the last layer, for the seeds of a task on nodes."""
+        """Return the outputs, and for the seeds of a task on nodes the inputs of the last layer."""
         raise NotImplementedError
 
     def _drop(self, key: int, x: Tensor, ids: Tensor) -> Tensor:
@@ -48,20 +58,22 @@ class Network(nn.Module):
         return x * dropout_mask(ids, x.shape[1], p, key).to(x.dtype) if self.training and p else x
 
 
-class BuiltIn(Network):
-    """PyG's `GraphSAGE`, `GCN`, `GAT` or `GIN`."""
+class HomogeneousNetwork(Network):
+    """Runs a built-in model's PyG class, such as `GraphSAGE`."""
 
-    def __init__(self, name: str, module: nn.Module, dims: ModelDims) -> None:
+    def __init__(self, model: BuiltInModel, module: nn.Module, dims: ModelDims) -> None:
         super().__init__(module, dims)
-        self.needs_degrees, self._is_sage = name == "gcn", name == "sage"
-        self._layer = getattr(layers, name)
+        model.prepare(module)
+        self._model, self.needs_degrees = model, model.needs_degrees
+
+    def compile_kernels(self) -> None:
+        compile_once(self._model.compile_kernels)
 
     def forward(self, batch: Batch) -> Encoded:
-        x = batch.nodes[0].x
-        if self._is_sage and isinstance(x, Tensor) and x.device.type == "cpu" and not x.requires_grad:
-            keys = [derive_key(batch.key, "nodes", depth) for depth in range(len(self.module.convs))]
-            return {0: sage_stack(self.module.convs, batch, self.module.dropout.p if self.training else 0.0, keys)}
-        return {0: self._layer_by_layer(batch)[0]}
+        x, out = batch.nodes[0].x, None
+        if isinstance(x, Tensor) and x.device.type == "cpu" and not x.requires_grad:
+            out = self._model.fused_forward(self.module, batch, self.module.dropout.p if self.training else 0.0)
+        return {0: self._layer_by_layer(batch)[0] if out is None else out}
 
     def with_embeddings(self, batch: Batch) -> tuple[Encoded, Tensor]:
         out, x = self._layer_by_layer(batch)
@@ -72,14 +84,14 @@ class BuiltIn(Network):
         for depth, conv in enumerate(self.module.convs):
             hops_left = len(self.module.convs) - 1 - depth
             block = Block.within(hops_left, batch)
-            out = self._layer(conv, x, block, partial(self._drop, derive_key(batch.key, "edges", depth)))
+            out = self._model.sampled_layer(conv, x, block, partial(self._drop, derive_key(batch.key, "edges", depth)))
             if hops_left:
                 x = self._drop(derive_key(batch.key, "nodes", depth), out.relu_(), block.input_id)
         return out, x
 
 
-class Typed(Network):
-    """`TypedGNN`."""
+class HeterogeneousNetwork(Network):
+    """Runs `TypedGNN`."""
 
     def with_embeddings(self, batch: Batch) -> tuple[Encoded, Tensor]:
         module, x = self.module, list[Any](nodes.x for nodes in batch.nodes)
@@ -95,26 +107,19 @@ class Typed(Network):
         return {node_type: linear(x[node_type]) for node_type, linear in outputs}, x[self.dims.wanted[0]]
 
     def _layer(self, layer: Any, x: list[Features], batch: Batch, hops_left: int) -> list[Tensor]:
-        roots = [(root.weight, root.bias) for root in layer.roots]
-        if layer.conv == "rgcn":
-            (conv,) = layer.convs
-            roots = [(conv.root.t(), conv.bias)] * len(x)
-            weights = (
-                conv.weight if conv.comp is None else (conv.comp @ conv.weight.flatten(1)).unflatten(1, conv.root.shape)
-            )
+        roots, aggregate = layer.convolution.sampled_roots(layer, len(x)), layer.convolution.sampled_terms(layer)
         out = [
-            project(h, *root, nodes.hop_ends[hops_left]) for h, root, nodes in zip(x, roots, batch.nodes, strict=True)
+            project(h, weight, bias, nodes.hop_ends[hops_left])
+            for h, (weight, bias), nodes in zip(x, roots, batch.nodes, strict=True)
         ]
         for at, edges in enumerate(batch.edges):
             block, source, target = Block.within(hops_left, batch, at), edges.source_type, edges.target_type
             if block.edges == 0:
                 continue
-            if layer.conv == "gat":
-                term = layers.gat_between_types(layer.convs[at], x[source], x[target], block)
-            else:
-                weight = weights[at].t() if layer.conv == "rgcn" else layer.convs[at].lin_l.weight
-                term = block.convolve(x[source], weight, block.mean_weight)
+            term = aggregate(at, x[source], x[target], block)
             if edges.attr is not None:
+                # The mean of a linear layer is that layer of the mean. The column of ones leaves out the bias where a
+                # target has no edges.
                 linear, shares = layer.edge_linears[str(at)], F.pad(edges.attr[: block.edges], (0, 1), value=1)
                 mean = shares.new_zeros(block.targets, shares.shape[1])
                 mean.index_add_(0, block.target, shares * block.mean_weight[:, None])

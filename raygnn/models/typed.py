@@ -1,21 +1,24 @@
-"""The built-in model for graphs of several types or with edge features, as a plain module of PyG layers."""
+"""`raygnn.TypedGNN`: the built-in model for heterogeneous graphs and edge features, as a plain module of PyG layers."""
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch_geometric.nn import GATConv, RGCNConv, SAGEConv
 from torch_geometric.utils import scatter
 
-Triple = tuple[str, str, str]
+from raygnn.models.builtin.base import heterogeneous_models, model_named
+from raygnn.models.builtin.heterogeneous import EdgeType, HeteroConvolution, HeteroShape
+from raygnn.spec.errors import InputError, listing
 
 
 class TypedGNN(nn.Module):
     """`num_layers` layers, each with ReLU and dropout, and then a linear layer for each of `out_types`.
 
-    `rgcn` first brings every type to the hidden width, since its relations share their bases.
+    Args:
+        conv: The `model.name` whose layers it uses, such as `sage`.
+        in_channels: The input width of each node type.
+        edge_types: Each edge type, as (source type, relation, target type).
+        edge_channels: The number of features of each edge type.
     """
 
     def __init__(
@@ -33,17 +36,19 @@ class TypedGNN(nn.Module):
         bases: int | None = None,
     ) -> None:
         super().__init__()
+        if conv not in (choices := heterogeneous_models()):
+            raise InputError(f"TypedGNN has no conv {conv!r}. Choose from: {listing(choices)}")
+        convolution = model_named(conv).heterogeneous
+        assert convolution is not None
         self.node_types, self.out_types = list(in_channels), list(out_types)
         self.inputs = nn.ModuleList(
-            nn.Linear(width, hidden_channels) for width in in_channels.values() if conv == "rgcn"
+            nn.Linear(width, hidden_channels) for width in in_channels.values() if convolution.needs_equal_widths
         )
-        hidden, edges = (
-            dict.fromkeys(in_channels, hidden_channels),
-            dict(zip(map(tuple, edge_types), edge_channels, strict=True)),
-        )
+        hidden = dict.fromkeys(in_channels, hidden_channels)
+        edges: dict[Any, int] = dict(zip(map(tuple, edge_types), edge_channels, strict=True))
         self.layers = nn.ModuleList(
-            TypedLayer(conv, hidden if depth or self.inputs else in_channels, edges, hidden_channels, heads, bases)
-            for depth in range(num_layers)
+            TypedLayer(convolution, HeteroShape(widths, edges, hidden_channels, heads, bases))
+            for widths in [hidden if depth or self.inputs else in_channels for depth in range(num_layers)]
         )
         self.dropout = nn.Dropout(dropout)
         self.outputs = nn.ModuleList(nn.Linear(hidden_channels, out_channels) for _ in out_types)
@@ -63,49 +68,29 @@ class TypedGNN(nn.Module):
 class TypedLayer(nn.Module):
     """A node's own row through a linear layer, plus a term for each edge type that leads to it.
 
-    An edge type with features adds the mean of a linear layer on those, and `gat` also attends by them.
+    `convolution` makes and computes both. An edge type with features also adds the mean of a linear layer on those.
     """
 
-    def __init__(
-        self, conv: str, widths: Mapping[str, int], edges: Mapping[Any, int], hidden: int, heads: int, bases: int | None
-    ) -> None:
+    def __init__(self, convolution: HeteroConvolution, shape: HeteroShape) -> None:
         super().__init__()
-        self.conv, self.edge_types = conv, list(edges)
-        self.roots = nn.ModuleList(nn.Linear(width, hidden) for width in widths.values() if conv != "rgcn")
-        self.convs = nn.ModuleList([RGCNConv(hidden, hidden, len(edges), bases)] if conv == "rgcn" else [])
-        for (source, _, target), width in edges.items():
-            if conv == "sage":
-                self.convs.append(SAGEConv(widths[source], hidden, root_weight=False, bias=False))
-            elif conv == "gat":
-                ends = widths[source], widths[target]
-                self.convs.append(
-                    GATConv(ends, hidden // heads, heads, add_self_loops=False, edge_dim=width or None, bias=False)
-                )
-        widths_of = enumerate(edges.values())
-        self.edge_linears = nn.ModuleDict({str(at): nn.Linear(width, hidden) for at, width in widths_of if width})
+        self.convolution, self.edge_types = convolution, list(shape.edge_widths)
+        self.roots = nn.ModuleList(convolution.build_roots(shape))
+        self.convs = nn.ModuleList(convolution.build_convs(shape))
+        widths = enumerate(shape.edge_widths.values())
+        self.edge_linears = nn.ModuleDict({str(at): nn.Linear(width, shape.hidden) for at, width in widths if width})
 
     def forward(
-        self, x: dict[str, Tensor], edge_index: Mapping[Triple, Tensor], edge_attr: Mapping[Triple, Tensor] | None
+        self, x: dict[str, Tensor], edge_index: Mapping[EdgeType, Tensor], edge_attr: Mapping[EdgeType, Tensor] | None
     ) -> dict[str, Tensor]:
-        roots = zip(x.items(), self.roots, strict=True)
-        out = self._relational(x, edge_index) if self.conv == "rgcn" else {name: root(h) for (name, h), root in roots}
-        for at, triple in enumerate(self.edge_types):
-            source, _, target = triple
-            if edge_index[triple].numel() == 0:
+        out = self.convolution.plain_roots(self, x, edge_index)
+        for at, edge_type in enumerate(self.edge_types):
+            (source, _, target), edges = edge_type, edge_index[edge_type]
+            if edges.numel() == 0:
                 continue
-            attr = (edge_attr or {})[triple] if str(at) in self.edge_linears else None
-            if self.conv != "rgcn":
-                more = [attr] * (self.conv == "gat")
-                out[target] = out[target] + self.convs[at]((x[source], x[target]), edge_index[triple], *more)
+            attr = (edge_attr or {})[edge_type] if str(at) in self.edge_linears else None
+            if (term := self.convolution.plain_term(self, at, (x[source], x[target]), edges, attr)) is not None:
+                out[target] = out[target] + term
             if attr is not None:
                 messages = self.edge_linears[str(at)](attr)
-                out[target] = out[target] + scatter(messages, edge_index[triple][1], 0, len(x[target]), "mean")
+                out[target] = out[target] + scatter(messages, edges[1], 0, len(x[target]), "mean")
         return out
-
-    def _relational(self, x: dict[str, Tensor], edge_index: Mapping[Triple, Tensor]) -> dict[str, Tensor]:
-        sizes = list(map(len, x.values()))
-        first = dict(zip(x, accumulate(sizes, initial=0), strict=False))
-        edges = [edge_index[t] + edge_index[t].new_tensor([[first[t[0]]], [first[t[2]]]]) for t in self.edge_types]
-        relation = torch.cat([torch.full_like(each[0], at) for at, each in enumerate(edges)])
-        out = self.convs[0](torch.cat(list(x.values())), torch.cat(edges, dim=1), relation)
-        return dict(zip(x, out.split(sizes), strict=True))

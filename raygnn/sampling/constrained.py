@@ -1,6 +1,7 @@
 """Sampling that heeds times, weights and hidden edges. `kernels.draw` is the fast case without any of them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,14 +12,17 @@ _ALL = 2**62
 _MOST_BY_FLOYD = 64
 
 
-@dataclass(frozen=True)
-class Limits:
-    way: int = UNIFORM
-    hidden: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    """Pairs of a target and a source, in order, as `PairCoding` writes them."""
-    tells_times: bool = False
-    corrects: bool = False
-    """Whether edges that are taken by weight get weights that make up for it, as in importance sampling."""
+class Choice(NamedTuple):
+    """The edges that were sampled from some `Rows`."""
+
+    degree: np.ndarray
+    """For each row, how many of its edges could have been taken."""
+    taken: np.ndarray
+    """For each row, how many were."""
+    positions: np.ndarray
+    """The taken edges' positions in the partition's edge arrays, row after row."""
+    weight: np.ndarray
+    """Their weights, or an empty array if the edges have none."""
 
 
 @dataclass(frozen=True)
@@ -45,18 +49,20 @@ def count_earlier(time: np.ndarray, starts: np.ndarray, sizes: np.ndarray, befor
 
 
 def choose(
-    rows: Rows, weight: np.ndarray, streams: np.ndarray, fan_out: int, limits: Limits, key: int
-) -> list[np.ndarray]:
-    """Return how many edges each row shows, how many of them were taken, where those stand, and any weights."""
+    rows: Rows, weight: np.ndarray, streams: np.ndarray, fan_out: int, key: int, way: int, corrects: bool = False
+) -> Choice:
+    """Sample as `NeighborSampler.choose` describes, in one of three ways: `UNIFORM`, `WEIGHTED` or `RECENT`.
+
+    With `corrects`, the weights of edges that were taken by weight are corrected, as in importance sampling.
+    """
     most = _ALL if fan_out < 0 else fan_out
     degree, taken = np.empty((2, len(streams)), np.int64)
     picks = np.empty(np.minimum(rows.sizes, most).sum(), np.int64)
     next_cost, streams = np.full(len(streams), np.inf), read_only(streams.astype(np.uint64))
-    way, corrects = limits.way, limits.corrects and limits.way == WEIGHTED
     _choose(*rows.arrays, read_only(weight), streams, most, way, corrects, key, degree, taken, picks, next_cost)
     picks = picks[: taken.sum()]
     weight = weight[picks] if len(weight) else weight
-    return [degree, taken, picks, _corrected(weight, degree, taken, next_cost) if corrects else weight]
+    return Choice(degree, taken, picks, _corrected(weight, degree, taken, next_cost) if corrects else weight)
 
 
 def _corrected(weight: np.ndarray, degree: np.ndarray, taken: np.ndarray, next_cost: np.ndarray) -> np.ndarray:
@@ -89,7 +95,7 @@ def compile_choosing() -> None:
     none = np.empty(0, np.int64)
     rows = Rows(np.empty(0, np.int32), none, none, none, np.empty((2, 0), np.int64))
     count_earlier(np.empty(0), none, none, np.empty(0))
-    choose(rows, np.empty(0, np.float32), none, 0, Limits(), 0)
+    choose(rows, np.empty(0, np.float32), none, 0, 0, UNIFORM)
     sum_weights(rows, none, np.empty(0, np.float32))
     count_plain(rows, none, np.empty(0, bool))
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from raygnn.graph.compiled import offsets
 from raygnn.graph.format.schema import Features
-from raygnn.sampling.constrained import Limits
 from raygnn.sampling.features.reader import FeatureReader
 from raygnn.sampling.partition import Drawn, SparseRows
+from raygnn.sampling.samplers.base import EdgeQuery
 from raygnn.sampling.view import GraphView
 
 _BYTES_PER_EDGE, _BYTES_PER_NODE = 32, 128  # while a batch is read
@@ -71,7 +71,7 @@ class StoredNeighbourhoods(Neighbourhoods):
         self._view, self._reader = view, FeatureReader(view, 0)
 
     def draw(self, nodes: np.ndarray, fan_out: int) -> Drawn:
-        return self._view.draw(nodes, 0, fan_out, 0, Limits() if self.weighted and fan_out else None)
+        return self._view.draw(nodes, 0, fan_out, 0, EdgeQuery() if self.weighted and fan_out else None)
 
     def degrees_with_loop(self, nodes: np.ndarray) -> np.ndarray:
         degrees = self._view.start_degrees(nodes, 0, weighted=self.weighted)()

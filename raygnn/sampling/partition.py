@@ -8,8 +8,8 @@ from raygnn.graph.compiled import mixed, ranges
 from raygnn.graph.format.manifest import Manifest, edge_file, node_file
 from raygnn.graph.format.pairs import PairCoding
 from raygnn.sampling import constrained, kernels
-from raygnn.sampling.constrained import Limits
 from raygnn.sampling.rows import copy_rows, stored
+from raygnn.sampling.samplers.base import EdgeQuery
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.storage.npy import in_windows, take_in_windows
 
@@ -56,7 +56,7 @@ class Partition:
         edge_type: int,
         fan_out: int,
         key: int,
-        limits: Limits,
+        query: EdgeQuery,
         before: np.ndarray | None = None,
     ) -> Drawn:
         """As `draw`, among edges that are not hidden and are earlier than each node's `before`, with their columns."""
@@ -64,38 +64,38 @@ class Partition:
             self._manifest.edge_types[edge_type].columns,
             self._look_up(nodes, edge_type),
         )
-        rows, streams = self._visible(nodes, edge_type, starts, degree, limits, before), input_id
+        rows, streams = self._visible(nodes, edge_type, starts, degree, query, before), input_id
         if before is not None:  # Later edges may change ids, and must not change this sample.
             streams = mixed(before.view(np.int64), rows.sizes)
             if columns.time and degree.any():
                 latest = self._edge_array(edge_type, "time")[np.maximum(starts + rows.sizes - 1, 0)]
                 streams = mixed(streams, latest.view(np.int64))
         weight = self._edge_array(edge_type, "weight") if columns.weight else np.empty(0, np.float32)
-        degree, taken, picks, weight = constrained.choose(rows, weight, streams, fan_out, limits, key)
+        degree, taken, picks, weight = query.sampler.choose(rows, weight, streams, fan_out, key)
         attr = self._edge_array(edge_type, "edge_attr")[picks] if columns.width else None
-        time = self._edge_array(edge_type, "time")[picks] if columns.time and limits.tells_times else None
+        time = self._edge_array(edge_type, "time")[picks] if columns.time and query.returns_times else None
         return Drawn(degree, input_id, rows.source[picks], taken, attr, weight if columns.weight else None, time)
 
     def degrees(
-        self, nodes: np.ndarray, edge_type: int, limits: Limits | None = None, before: np.ndarray | None = None
+        self, nodes: np.ndarray, edge_type: int, query: EdgeQuery | None = None, before: np.ndarray | None = None
     ) -> np.ndarray:
         """In-degrees without self loops: in the whole graph, or among the edges that `choose` could take."""
         plain = self._edge_array(edge_type, "degree")[
             self._rows(nodes, self._manifest.edge_types[edge_type].target_type)
         ]
-        if limits is None:
+        if query is None:
             return plain.astype(np.float32)
         starts, degree, _ = self._look_up(nodes, edge_type)
         return constrained.count_plain(
-            self._visible(nodes, edge_type, starts, degree, limits, before), nodes, plain < degree
+            self._visible(nodes, edge_type, starts, degree, query, before), nodes, plain < degree
         )
 
     def weighted_degrees(
-        self, nodes: np.ndarray, edge_type: int, limits: Limits, before: np.ndarray | None = None
+        self, nodes: np.ndarray, edge_type: int, query: EdgeQuery, before: np.ndarray | None = None
     ) -> np.ndarray:
         """As `degrees`, with each edge counted by its weight. A second column has the weight of the self loop."""
         starts, degree, _ = self._look_up(nodes, edge_type)
-        rows = self._visible(nodes, edge_type, starts, degree, limits, before)
+        rows = self._visible(nodes, edge_type, starts, degree, query, before)
         return constrained.sum_weights(rows, nodes, self._edge_array(edge_type, "weight"))
 
     def input_ids(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
@@ -132,14 +132,14 @@ class Partition:
         edge_type: int,
         starts: np.ndarray,
         degree: np.ndarray,
-        limits: Limits,
+        query: EdgeQuery,
         before: np.ndarray | None,
     ) -> constrained.Rows:
         if before is not None and self._manifest.edge_types[edge_type].columns.time:
             degree = constrained.count_earlier(self._edge_array(edge_type, "time"), starts, degree, before)
         sources = self._manifest.node_types[self._manifest.edge_types[edge_type].source_type].count
-        spans = PairCoding(1, sources).spans(limits.hidden, nodes, 0)
-        return constrained.Rows(self._edge_array(edge_type, "source"), starts, degree, limits.hidden % sources, spans)
+        spans = PairCoding(1, sources).spans(query.hidden, nodes, 0)
+        return constrained.Rows(self._edge_array(edge_type, "source"), starts, degree, query.hidden % sources, spans)
 
     def _rows(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
         return nodes.astype(np.int64) - self._manifest.node_types[node_type].offsets[self._index]

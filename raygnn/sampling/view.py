@@ -10,8 +10,8 @@ import numpy as np
 from raygnn.graph.compiled import id_dtype, offsets, ranges
 from raygnn.graph.format.manifest import Manifest
 from raygnn.sampling import kernels
-from raygnn.sampling.constrained import Limits
 from raygnn.sampling.partition import Drawn, Partition
+from raygnn.sampling.samplers.base import EdgeQuery
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.telemetry import metering
 
@@ -90,12 +90,12 @@ class GraphView:
         edge_type: int,
         fan_out: int,
         key: int,
-        limits: Limits | None = None,
+        query: EdgeQuery | None = None,
         before: np.ndarray | None = None,
     ) -> Drawn:
         """Draw in-neighbours, and merge the partitions' answers back into the frontier's order."""
         kind, args = self.manifest.edge_types[edge_type], (edge_type, fan_out, kernels.derive_key(key, edge_type))
-        method, more = (Partition.draw, ()) if limits is None else (Partition.choose, (limits,))
+        method, more = (Partition.draw, ()) if query is None else (Partition.choose, (query,))
         answers = list(self.ask(frontier, kind.target_type, method, *args, *more, each=before))
         if len(answers) == 1:
             return answers[0][1]
@@ -108,9 +108,9 @@ class GraphView:
             )
         indptr = offsets(taken)
         source = np.empty(indptr[-1], id_dtype(self.manifest.node_types[kind.source_type].count))
-        attr = np.empty((indptr[-1], kind.columns.width), np.float32) if limits and kind.columns.width else None
-        weight = np.empty(indptr[-1], np.float32) if limits and kind.columns.weight else None
-        time = np.empty(indptr[-1]) if limits and limits.tells_times and kind.columns.time else None
+        attr = np.empty((indptr[-1], kind.columns.width), np.float32) if query and kind.columns.width else None
+        weight = np.empty(indptr[-1], np.float32) if query and kind.columns.weight else None
+        time = np.empty(indptr[-1]) if query and query.returns_times and kind.columns.time else None
         for positions, drawn in answers:
             kernels.place_runs(drawn.source, positions, indptr, source)
             for merged, values in ((attr, drawn.attr), (weight, drawn.weight), (time, drawn.time)):
@@ -122,7 +122,7 @@ class GraphView:
         self,
         nodes: np.ndarray,
         edge_type: int,
-        limits: Limits | None = None,
+        query: EdgeQuery | None = None,
         before: np.ndarray | None = None,
         *,
         weighted: bool,
@@ -130,9 +130,9 @@ class GraphView:
         """Ask for `Partition.degrees` or `weighted_degrees`, and return the function that waits for them."""
         node_type = self.manifest.edge_types[edge_type].target_type
         if not weighted:
-            return self.start_values(nodes, node_type, np.float32, Partition.degrees, edge_type, limits, each=before)
-        pairs, limits = np.dtype((np.float32, 2)), limits or Limits()
-        return self.start_values(nodes, node_type, pairs, Partition.weighted_degrees, edge_type, limits, each=before)
+            return self.start_values(nodes, node_type, np.float32, Partition.degrees, edge_type, query, each=before)
+        pairs, query = np.dtype((np.float32, 2)), query or EdgeQuery()
+        return self.start_values(nodes, node_type, pairs, Partition.weighted_degrees, edge_type, query, each=before)
 
     def start_values(
         self,

@@ -102,6 +102,12 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"Choose from: {listing(by_lower_case.values())}."
 
 
+def alternatives(names: Iterable[str]) -> str:
+    """Join names as in `a, b or c`."""
+    *others, last = names
+    return f"{', '.join(others)} or {last}" if others else last
+
+
 def listing(names: Iterable[object], most: int = 20) -> str:
     items = [str(name) for name in names]
     rest = f" and {len(items) - most:,} more" if len(items) > most else ""

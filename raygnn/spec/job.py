@@ -1,11 +1,11 @@
 """The job's schema. `docs/reference/job-spec.md` describes every key."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from raygnn.spec.errors import counted
+from raygnn.spec.errors import alternatives, counted
 from raygnn.spec.fields import (
     AtMost,
     Budget,
@@ -23,6 +23,7 @@ from raygnn.spec.fields import (
     local_path,
 )
 from raygnn.spec.graph import Graph
+from raygnn.spec.registry import MODELS, SAMPLERS, look_up
 from raygnn.spec.task import Task, check_import_path
 
 SPEC_VERSION = 1
@@ -37,12 +38,17 @@ _Layers = Annotated[Positive, AtMost(64)]
 _Width = Annotated[Positive, AtMost(_MOST_WIDTH)]
 _TrainerCount = Annotated[Positive, AtMost(MOST_TRAINERS)]
 _TIMEOUT = AtMost(10**9)  # 31 years. The system's clocks overflow not far beyond it.
+if TYPE_CHECKING:
+    _ModelName = str
+    _SamplerName = str
+else:
+    _ModelName, _SamplerName = Literal[*MODELS], Literal[*SAMPLERS]
 
 
 class Model(Section):
     """A built-in model by `name`, or the user's own by `import`."""
 
-    name: Literal["sage", "gcn", "gat", "gin", "rgcn"] | None = None
+    name: _ModelName | None = None
     hidden: _Width | None = None
     layers: _Layers | None = None
     dropout: Annotated[Number, Field(ge=0, lt=1)] | None = None
@@ -76,8 +82,8 @@ class Model(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.bases is not None and self.name != "rgcn":
-            raise KeyProblem("bases", "only rgcn has bases. Remove it")
+        if self.bases is not None and self.name not in (models := _models_with("bases")):
+            raise KeyProblem("bases", f"only {alternatives(models)} has bases. Remove it")
         if self.import_path is not None:
             check_import_path(self.import_path, "import", "my.models:Net")
             if isinstance(layers := self.args.get("num_layers"), int) and layers > _MOST_OWN_LAYERS:
@@ -87,11 +93,16 @@ class Model(Section):
                     raise KeyProblem(key, "is for built-in models. Your own model takes its settings in args")
         elif self.args:
             raise KeyProblem("args", "goes with import. A built-in model takes hidden, layers and dropout")
-        elif self.heads != 1 and self.name != "gat":
-            raise KeyProblem("heads", f"only gat has heads, and this model is {self.name}")
+        elif self.heads != 1 and self.name not in (models := _models_with("heads")):
+            raise KeyProblem("heads", f"only {alternatives(models)} has heads, and this model is {self.name}")
         elif self.hidden and self.heads and self.hidden % self.heads:
             raise KeyProblem("heads", f"must divide hidden, which is {self.hidden}")
         return self
+
+
+def _models_with(key: str) -> list[str]:
+    """Return the names of the built-in models that take this optional key."""
+    return [name for name in MODELS if key in look_up(MODELS, name).settings]
 
 
 class Training(Section):
@@ -102,7 +113,7 @@ class Training(Section):
     batch_size: Count = 1024
     num_neighbors: FanOuts | None = None
     eval_num_neighbors: FanOuts | None = None
-    sampling: Literal["auto", "uniform", "weighted", "recent"] = "auto"
+    sampling: _SamplerName = "auto"
     shards: Annotated[CountOrAuto, AtMost(MOST_TRAINERS)] = "auto"
     shard_by: Literal["auto", "partition", "random"] = "auto"
     lr: Annotated[Number, Field(gt=0)] = 0.003

@@ -50,8 +50,9 @@ class TrainerSetup:
     """Whether a task on nodes writes them beside its scores."""
 
     @property
-    def is_weighted_gcn(self) -> bool:
-        return self.model_config.built_in == "gcn" and self.schedule.weighs_messages
+    def needs_weighted_degrees(self) -> bool:
+        """Whether a built-in model multiplies messages by the edges' weights, so that degrees count them too."""
+        return self.model_config.homogeneous is not None and self.schedule.weighs_messages
 
     @classmethod
     def of(

@@ -6,9 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch_geometric.nn import GCN
 
-from raygnn.models.ops import layers
+from raygnn.models.builtin.gcn import Gcn
 from raygnn.models.ops.block import Block
 from raygnn.sampling.neighbors.subgraphs import Expander
+from raygnn.sampling.samplers.base import UNIFORM
+from raygnn.sampling.samplers.weighted import IMPORTANCE
 from raygnn.training.data.devices import Staging
 from raygnn.training.data.loading import Loader
 from tests.support.graphs import make_store, untidy_graph
@@ -59,11 +61,11 @@ def test_both_ways_of_sampling_are_unbiased_and_that_by_weight_varies_less(tmp_p
     conv.lin.weight.abs_()
     whole = conv(*(torch.as_tensor(graph[name]) for name in ("x", "edge_index", "edge_weight")))
     loader, variances = Loader(store.view(), 0, degrees=True, weighted=True), []
-    for sampling in ("uniform", "importance"):
-        expander, outputs = Expander(store.view(), sampling), []
+    for sampler in (UNIFORM, IMPORTANCE):
+        expander, outputs = Expander(store.view(), sampler), []
         for key in range(500):
             batch = loader.batch(expander.subgraph({0: store.global_id()}, [3], key), Staging(torch.device("cpu")))
-            outputs.append(layers.gcn(conv, batch.nodes[0].x, Block.within(0, batch), None))
+            outputs.append(Gcn().sampled_layer(conv, batch.nodes[0].x, Block.within(0, batch), None))
         variance, mean = torch.var_mean(torch.stack(outputs), dim=0)
         assert ((mean - whole).abs() <= 4 * (variance / 500).sqrt() + 1e-5).all()
         variances.append(variance.mean())

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from raygnn.fullgraph.aggregation.base import Aggregation, Gradients
 from raygnn.fullgraph.edges import Edges
+from raygnn.models.ops.block import SLOT_BITS
 from raygnn.models.ops.dropout import dropout_mask
-from raygnn.models.ops.layers import SLOT_BITS
 
 _Result = TypeVar("_Result")
 

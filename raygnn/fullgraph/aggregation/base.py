@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from raygnn.fullgraph.convolutions import Convolution
 from raygnn.fullgraph.edges import Edges
 from raygnn.fullgraph.workspace import Workspace
+from raygnn.models.ops.convolution import Convolution
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raygnn.fullgraph.hybrid.costs import EDGE_BYTES, Costs
+from raygnn.fullgraph.hybrid.costs import Costs
 from raygnn.graph.compiled import id_dtype, kernel, offsets
+from raygnn.planning.memory.whole_graph import EDGE_BYTES
 from raygnn.sampling.neighbourhoods import Neighbourhoods
 from raygnn.storage.space import Space
 

@@ -11,7 +11,12 @@ from statistics import fmean
 
 import numpy as np
 
-EDGE_BYTES = 8  # for each layer: by target, and by source
+from raygnn.graph.format.dimensions import Dimensions
+from raygnn.models.ops.products import GATHER_COST
+from raygnn.planning.memory.model import ModelSize
+from raygnn.planning.memory.whole_graph import TableSizes
+
+_ASSUMED_FLOPS, _ASSUMED_CUDA_FLOPS = 40e9, 2e12  # of a core, and of a GPU
 LIKE_SPEED = 1.5  # Below this, a difference may be noise, and is not worth cutting a partition for.
 
 
@@ -57,6 +62,20 @@ class Costs:
         size, link = rows * self.trips[level] * self.message_bytes[level], self.link
         idle_s = size * max(0, link.byte_s - link.byte_cpu_s) + turns * self.trips[level] * link.turn_s
         return size * link.byte_cpu_s + max(0, idle_s - beside_s)
+
+
+def assumed_costs(model: ModelSize, graph: Dimensions, *, learning: bool, on_gpus: bool, threads: int) -> Costs:
+    """Guess the costs from the model's widths, for a job that has not started and so has not measured them."""
+    flop_s = (1 + 3 * learning) / (_ASSUMED_CUDA_FLOPS if on_gpus else _ASSUMED_FLOPS * threads)
+    vertex_s, edge_s, trips = [0.0] * len(model.widths), [0.0], []
+    for level, layer in enumerate(model.layers(graph.sparse)):
+        size = model.layerwise_size(layer, learning=learning)
+        inputs = int(graph.row_bytes / 8 * GATHER_COST) if layer.is_sparse else layer.inputs
+        vertex_s[level + (size.is_constant or inputs <= layer.outputs)] += 2 * inputs * layer.outputs * flop_s
+        edge_s.append(GATHER_COST * size.per_edge * flop_s)
+        trips.append(0 if size.is_constant else 1 + learning)
+    tables = TableSizes.of(model, graph, learning=learning)
+    return Costs(vertex_s, edge_s, tables.held_bytes, tables.message_bytes, trips, Link(1e-9, 5e-10, 2e-4))
 
 
 def share_out(offsets: Sequence[int], seconds: Sequence[float]) -> list[int]:

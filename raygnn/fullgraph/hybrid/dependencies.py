@@ -12,9 +12,10 @@ from typing import TypeAlias, TypeVar
 import numpy as np
 
 from raygnn.fullgraph.hybrid.caching import Caching
-from raygnn.fullgraph.hybrid.costs import EDGE_BYTES, Costs
+from raygnn.fullgraph.hybrid.costs import Costs
 from raygnn.fullgraph.hybrid.splitting import Split
 from raygnn.graph.compiled import id_dtype
+from raygnn.planning.memory.whole_graph import EDGE_BYTES
 from raygnn.sampling.neighbourhoods import Neighbourhoods
 from raygnn.storage.space import Space
 

@@ -4,11 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raygnn.fullgraph.convolutions import Rows
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.graph.compiled import offsets
-from raygnn.models.batch import SparseFeatures
-from raygnn.models.ops.block import Features
+from raygnn.models.batch import Features, SparseFeatures
+from raygnn.models.ops.convolution import Rows
 from raygnn.sampling.neighbourhoods import Neighbourhoods
 from raygnn.sampling.partition import SparseRows
 

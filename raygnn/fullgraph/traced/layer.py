@@ -11,10 +11,10 @@ from raygnn.fullgraph.aggregation.opaque import OpaqueAggregation
 from raygnn.fullgraph.aggregation.sums import SumAggregation
 from raygnn.fullgraph.edges import Edges
 from raygnn.fullgraph.exchange import Exchange, Ring, by_turn
-from raygnn.fullgraph.hybrid.costs import EDGE_BYTES
 from raygnn.fullgraph.hybrid.dependencies import Dependencies
 from raygnn.fullgraph.traced.stack import Stack
 from raygnn.fullgraph.workspace import Workspace
+from raygnn.planning.memory.whole_graph import EDGE_BYTES
 from raygnn.sampling.kernels import derive_key
 from raygnn.sampling.neighbourhoods import Neighbourhoods
 

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, fx, nn
 from torch_geometric.nn import MessagePassing
 
-from raygnn.fullgraph.convolutions import Rows, Summing, convolution
+from raygnn.fullgraph.convolutions import convolution
 from raygnn.fullgraph.traced.tracing import NotLayerwise, describe, trace
-from raygnn.models.batch import SparseFeatures
-from raygnn.models.ops.block import Features
+from raygnn.models.batch import Features, SparseFeatures
+from raygnn.models.ops.convolution import Rows, Summing
 from raygnn.models.ops.dropout import dropout_mask
 from raygnn.sampling.kernels import derive_key
 

@@ -7,7 +7,6 @@ import numpy as np
 
 from raygnn.graph.format.manifest import Manifest
 from raygnn.jobs.job import Job
-from raygnn.models.config import TYPED_MODEL
 from raygnn.runs.folder.saved_model import SavedModel
 from raygnn.spec.job import FanOuts
 from raygnn.training.messages import TrainerSetup
@@ -58,16 +57,16 @@ def _leaves_some_out(fan_outs: FanOuts) -> bool:
 
 
 def _difference_in_sampling(setup: TrainerSetup) -> str | None:
-    fan_outs, sampling = _fan_outs(setup), setup.schedule.sampling
+    fan_outs, built_in = _fan_outs(setup), setup.model_config.homogeneous
     cut = [kind.columns for kind, hops in zip(setup.manifest.edge_types, fan_outs.T, strict=True) if hops.max() >= 0]
     if (fan_outs == 0).any():
         return "a fan-out of 0 keeps some edges from the model"
-    if sampling in ("auto", "weighted") and any(columns.weight for columns in cut):
-        return "training draws neighbours by their weights"
-    if sampling == "recent" and any(columns.time for columns in cut):
-        return "training takes the most recent neighbours"
-    if setup.model_config.built_in == "gat" and setup.model_config.import_path != TYPED_MODEL and _loops_matter(setup):
-        return "gat's self loop counts for much more in so small a sample than among all neighbours"
+    for columns in cut:
+        if bias := setup.schedule.sampler.for_edges(columns).bias:
+            return bias
+    if built_in is not None and built_in.attends_to_self_loop and _loops_matter(setup):
+        name = setup.model_config.built_in
+        return f"{name}'s self loop counts for much more in so small a sample than among all neighbours"
     return None
 
 

@@ -5,9 +5,9 @@ from itertools import accumulate
 from typing import TYPE_CHECKING
 
 from raygnn.graph.format.manifest import Manifest
-from raygnn.models.config import TYPED_MODEL
+from raygnn.models.builtin.base import all_models, heterogeneous_models
 from raygnn.models.traits import Traits
-from raygnn.spec.errors import InputError, counted, listing
+from raygnn.spec.errors import InputError, alternatives, counted, listing
 from raygnn.spec.job import JobSpec
 from raygnn.training.messages import TrainerSetup
 
@@ -22,9 +22,12 @@ def check_model(job: "Job", setup: TrainerSetup) -> list[str]:
     spec, traits, manifest = job.spec, job.traits(setup.manifest), setup.manifest
     name, notes = _name(spec), _check_edge_features(spec, setup, traits)
     if any(setup.dims.edge_weights) and not setup.schedule.weighs_messages and _takes_all(spec, setup):
-        notes.append(f"{name} does not use the edges' weights, and this job does not sample by them. gcn uses them.")
-    if setup.is_weighted_gcn:
-        notes.append("gcn multiplies messages by the edges' weights. model.edge_weight: false leaves them out.")
+        users = alternatives([each for each, model in all_models().items() if model.uses_edge_weights])
+        notes.append(
+            f"{name} does not use the edges' weights, and this job does not sample by them. {users} uses them."
+        )
+    if setup.needs_weighted_degrees:
+        notes.append(f"{name} multiplies messages by the edges' weights. model.edge_weight: false leaves them out.")
     if traits is None or traits.call is None:
         return notes
     check_hops(spec, traits.hops)
@@ -67,11 +70,7 @@ def _takes_all(spec: JobSpec, setup: TrainerSetup) -> bool:
 
 def _check_edge_features(spec: JobSpec, setup: TrainerSetup, traits: Traits | None) -> list[str]:
     """The choice of model settles what becomes of an array. Features that the job itself lists contradict it."""
-    is_used = (
-        setup.model_config.import_path == TYPED_MODEL
-        if traits is None
-        else traits.uses_edge_features or not traits.runs
-    )
+    is_used = setup.model_config.is_typed if traits is None else traits.uses_edge_features or not traits.runs
     seeds, graph = setup.manifest.targets.edges, spec.graph
     if is_used or not any(setup.dims.edge_features):
         return []
@@ -80,7 +79,8 @@ def _check_edge_features(spec: JobSpec, setup: TrainerSetup, traits: Traits | No
         return [f"{unused} in its messages. Each seed's own go to the decoder."]
     if not graph.edge_tables:
         return [f"{unused}."]
-    model = "Choose sage, gat or rgcn, which do" if traits is None else "Have forward take and use edge_attr"
+    built_in = f"Choose {alternatives(heterogeneous_models())}, which do"
+    model = built_in if traits is None else "Have forward take and use edge_attr"
     raise InputError(f"model: {unused}. {model}, or remove them from the edge table")
 
 

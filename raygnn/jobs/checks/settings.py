@@ -5,7 +5,7 @@ from raygnn.graph.format.manifest import Manifest
 from raygnn.graph.format.schema import short_names
 from raygnn.jobs.checks.model import check_model
 from raygnn.jobs.job import Job
-from raygnn.models.config import TYPED_MODEL
+from raygnn.sampling.samplers.base import sampler_named
 from raygnn.spec.errors import InputError, listing
 from raygnn.training.messages import TrainerSetup
 
@@ -17,17 +17,17 @@ def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[st
     """
     job = job.fitted(manifest)
     spec, setup, targets = job.spec, job.setup(manifest, 1), manifest.targets
-    schedule, dims, sampling = setup.schedule, setup.dims, spec.training.sampling
+    schedule, dims, sampler = setup.schedule, setup.dims, sampler_named(spec.training.sampling)
     is_new = spec.training.epochs and not resumes
     job.evaluator(manifest)
     if job.warm_start is not None:
         job.warm_start.check(setup, manifest)
     elif is_new:
         check_labels_vary(targets)
-    column = {"weighted": "weight", "recent": "time"}.get(sampling)
+    column = sampler.column if sampler.requires_column else None
     if column and not any(getattr(each.columns, column) for each in manifest.edge_types):
         raise InputError(
-            f"training.sampling: {sampling} needs edges with a {column}. Name that column for one of: "
+            f"training.sampling: {sampler.name} needs edges with a {column}. Name that column for one of: "
             f"{listing(short_names(manifest.edge_names))}"
         )
     if spec.task.balance and targets.kind != "class":
@@ -80,7 +80,7 @@ def _obstacle_to_whole(setup: TrainerSetup) -> str | None:
     manifest, dims = setup.manifest, setup.dims
     obstacles = {
         "on graphs of several types": not dims.is_single,
-        "rgcn, or sage and gat with edge features": setup.model_config.import_path == TYPED_MODEL,
+        f"{setup.model_config.built_in}{' with edge features' * any(dims.edge_features)}": setup.model_config.is_typed,
         "learned embeddings": any(dims.learned),
         "on seeds with times": manifest.is_timed
         or (manifest.targets.time and manifest.dimensions.seeds != manifest.nodes),

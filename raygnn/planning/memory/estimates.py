@@ -3,11 +3,10 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from raygnn.fullgraph.hybrid.costs import EDGE_BYTES, Costs
 from raygnn.planning.memory.admission import LEARNED_MARGIN
 from raygnn.planning.memory.footprint import CUDA_CONTEXT, Footprint
 from raygnn.planning.memory.model import ModelSize
-from raygnn.planning.memory.whole_graph import REACH, Budget, assumed_costs, table_bytes
+from raygnn.planning.memory.whole_graph import EDGE_BYTES, REACH, Budget, TableSizes
 from raygnn.planning.memory.workload import Workload
 from raygnn.spec.units import MB
 from raygnn.storage.npy import WINDOW_BYTES
@@ -22,7 +21,7 @@ CACHE_BYTES_PER_NODE = 7  # of the graph, for a cache's bookkeeping
 _BUCKET_CLIENT = 40 * MB
 _AT_WORK = 40 * MB  # thread stacks, Gloo, and BLAS workspaces
 _HEAP_SLACK = 1.35  # glibc keeps what a trainer frees, and blocks of changing sizes do not pack tightly
-_STACK_SLACK = 1.05  # The fused GraphSAGE takes a few blocks, in the same order every step.
+_FUSED_SLACK = 1.05  # A fused forward pass takes a few blocks, in the same order every step.
 _STAGED_BATCHES = 2
 _PINNED_SLACK = 2.25  # A buffer's spare rows are resident when pinned, and torch rounds it up to a power of two.
 _LIKE_WORK = 1.5
@@ -42,8 +41,6 @@ class Measured:
     growth: int = 0
     """At work, once a run has finished."""
     estimated_growth: int = 0
-    costs: Costs | None = None
-    """Of training on the whole graph."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +74,7 @@ class Estimates:
     def trainer(self) -> Footprint:
         settled = WITH_CUDA if self.on_gpus else WITH_TORCH + 4 * self.model.parameters
         if self.measured is None:
-            known = self.model.name is not None and not self.on_gpus
+            known = self.model.built_in is not None and not self.on_gpus
             return replace(Footprint.flat(settled, self.trainer_working), known=known)
         peak, settled = int(self.measured.peak * LEARNED_MARGIN), self.measured.settled
         working, earlier = self.trainer_working, self.measured.estimated_growth
@@ -95,20 +92,16 @@ class Estimates:
     def budget(self, total: int | None, threads: int, trainers: int) -> Budget:
         return Budget(total, self.on_gpus, threads, self.model.parameters, self.workload.graph.nodes, trainers)
 
-    def costs(self, threads: int) -> Costs:
-        assert self.whole is not None
-        graph, learning = self.workload.graph, self.whole.learns
-        return assumed_costs(self.model, graph, learning=learning, on_gpus=self.on_gpus, threads=threads)
-
     def tables(self, trainers: int) -> tuple[int, int]:
         """Return what a trainer's own nodes take, and the most that it could use with its neighbours and validation."""
         assert self.whole is not None
-        costs, graph, own = self.costs(1), self.workload.graph, 1 / trainers
+        graph, own = self.workload.graph, 1 / trainers
+        sizes = TableSizes.of(self.model, graph, learning=self.whole.learns)
         reached = 1 if self.whole.strategy == "cache" else min(1, REACH * own)
-        most = table_bytes(costs, graph, own, reached - own)
+        most = sizes.total(graph, own, reached - own)
         if self.whole.strategy != "communicate":
-            most = max(most, table_bytes(costs, graph, reached, 0))
-        return table_bytes(costs, graph, own, 0), (1 + self.whole.learns) * most + _LEAST_TABLES
+            most = max(most, sizes.total(graph, reached, 0))
+        return sizes.total(graph, own, 0), (1 + self.whole.learns) * most + _LEAST_TABLES
 
     @property
     def freed_by_sampling(self) -> int:
@@ -122,7 +115,7 @@ class Estimates:
     @cached_property
     def _one_layer(self) -> int:
         graph = self.workload.graph
-        held = assumed_costs(self.model, graph, learning=False, on_gpus=self.on_gpus, threads=1).held_bytes
+        held = TableSizes.of(self.model, graph, learning=False).held_bytes
         return graph.nodes * max(held) + graph.edges * EDGE_BYTES
 
     @property
@@ -135,7 +128,7 @@ class Estimates:
         """The room that a user's model leaves there is not known."""
         return (
             self.on_gpus
-            and self.model.name is not None
+            and self.model.built_in is not None
             and not self.workload.graph.sparse
             and self.whole is None
             and self.workload.features > 0
@@ -235,10 +228,11 @@ class Estimates:
     @cached_property
     def _compute(self) -> int:
         """Activations, then gradients, DDP's buckets, Adam's two moments and the float64 sums."""
-        workload, sparse = self.workload, self.workload.graph.sparse
-        activations = max(
-            self.model.activations(workload.training, learning=True, sparse_input=sparse, on_gpus=self.on_gpus),
-            self.model.activations(workload.evaluation, learning=False, sparse_input=sparse, on_gpus=self.on_gpus),
-        )
-        slack = _STACK_SLACK if self.model.is_one_function(sparse, self.on_gpus) else _HEAP_SLACK
-        return int(slack * activations) + 4 * 8 * self.model.parameters
+        model, sparse, peak = self.model, self.workload.graph.sparse, 0.0
+        for shape, learning in ((self.workload.training, True), (self.workload.evaluation, False)):
+            fused = model.fused_activations(shape, learning=learning, sparse_input=sparse, on_gpus=self.on_gpus)
+            if fused is None:
+                peak = max(peak, _HEAP_SLACK * model.activations(shape, learning=learning, sparse_input=sparse))
+            else:
+                peak = max(peak, _FUSED_SLACK * fused)
+        return int(peak) + 4 * 8 * model.parameters

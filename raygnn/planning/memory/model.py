@@ -1,34 +1,34 @@
-"""A model's parameters, and the most that its activations hold at once on one shard.
-
-The counts follow `models/ops/layers.py` and `models/ops/sage_stack.py`. They are in float32 values per node or edge,
-and bf16 is not assumed to save any.
-"""
+"""A model's parameters and its peak activations on one shard. A built-in model gives the figures for its own layers."""
 
 from dataclasses import dataclass
 from itertools import pairwise
 
 from raygnn.embeddings.settings import PLANES
 from raygnn.graph.format.dimensions import Dimensions
+from raygnn.models.builtin.base import BuiltInModel, LayerShape, LayerwiseSize, model_named
 from raygnn.planning.memory.workload import ShardShape
 from raygnn.spec.job import JobSpec
 
-GATHER_COST = 16  # of moving one value along an edge, in multiply-adds of a matrix product
 _GUESSED_WIDTH = 256
 _WIDTH_WORDS = ("hidden", "width", "dim")
+_LIKE_SAGE = BuiltInModel()  # for what is not known of a user's model
 
 
 @dataclass(frozen=True)
 class ModelSize:
-    name: str | None
-    """None for the user's own."""
+    """The sizes of a job's model, worked out without building it."""
+
+    built_in: BuiltInModel | None
+    """None for a user's model and for `TypedGNN`. Those are sized generously, and measured as a trainer starts."""
     widths: list[int]
-    """The input's, then each layer's output's."""
+    """The width of the input, and then of each layer's output."""
     heads: int
     dropout: bool
     parameters: int
     learned: tuple[int, ...] = ()
     """The width of each node type's learned embeddings."""
     learned_planes: int = 0
+    """The arrays that are kept for each embedding table: the values, and in training the optimiser's state."""
 
     @classmethod
     def of(cls, spec: JobSpec, graph: Dimensions, module_sizes: tuple[int, int] | None = None) -> "ModelSize":
@@ -40,58 +40,49 @@ class ModelSize:
         inputs = max(
             [1, graph.features, *(each[2] + more for each, more in zip(graph.node_types, learned, strict=True))]
         )
-        # The typed model is sized as a user's is: generously, and measured when the first trainer starts.
-        is_typed = graph.edge_types > 1 or len(graph.node_types) > 1 or graph.edge_features > 0 or model.name == "rgcn"
+        built_in = model_named(model.name) if model.name else None
+        has_types = graph.edge_types > 1 or len(graph.node_types) > 1 or graph.edge_features > 0
+        is_typed = has_types or (built_in is not None and built_in.pyg_class is None)
         outputs = hidden if spec.task.on_edges or is_typed else graph.classes
-        widths, heads, parameters = [inputs, *[hidden] * (spec.num_layers - 1), outputs], model.heads or 1, 0
-        for inputs, outputs in pairwise([*widths[:-1], widths[-1] * heads]):
-            second_matrix = {"gcn": 0, "gat": 0, "gin": outputs * outputs}.get(model.name or "", inputs * outputs)
-            parameters += (inputs * outputs + second_matrix + 3 * outputs) * graph.edge_types
-        parameters = module_sizes[1] if module_sizes else parameters
+        widths, heads = [inputs, *[hidden] * (spec.num_layers - 1), outputs], model.heads or 1
+        layers = pairwise([*widths[:-1], widths[-1] * heads])
+        estimate = graph.edge_types * sum((built_in or _LIKE_SAGE).parameters(*layer) for layer in layers)
+        parameters = module_sizes[1] if module_sizes else estimate
         planes = PLANES if spec.training.epochs else 1
-        return cls(None if is_typed else model.name, widths, heads, model.dropout != 0, parameters, learned, planes)
+        return cls(None if is_typed else built_in, widths, heads, model.dropout != 0, parameters, learned, planes)
 
-    def is_one_function(self, sparse_input: bool, on_gpus: bool) -> bool:
-        """Tell whether the model runs through `models/ops/sage_stack.py`."""
-        return self.name == "sage" and not (sparse_input or on_gpus or any(self.learned))
+    def layers(self, sparse_input: bool) -> list[LayerShape]:
+        last = len(self.widths) - 2
+        return [
+            LayerShape(*widths, self.heads, depth == 0, depth == last, sparse_input and depth == 0, self.dropout)
+            for depth, widths in enumerate(pairwise(self.widths))
+        ]
 
-    def activations(self, shape: ShardShape, *, learning: bool, sparse_input: bool, on_gpus: bool) -> int:
-        """Bytes kept for the backward pass, plus the most that any one layer adds for a moment."""
-        if self.is_one_function(sparse_input, on_gpus):
-            return 4 * self._sage_stack(shape, learning)
+    def layerwise_size(self, layer: LayerShape, *, learning: bool) -> LayerwiseSize:
+        return (self.built_in or _LIKE_SAGE).layerwise_size(layer, learning=learning)
+
+    def fused_activations(self, shape: ShardShape, *, learning: bool, sparse_input: bool, on_gpus: bool) -> int | None:
+        """Return the peak bytes of the model's fused forward pass, or None if the job cannot use one."""
+        if self.built_in is None or sparse_input or on_gpus or any(self.learned):
+            return None
+        values = self.built_in.fused_memory(self.widths, list(shape.nodes), learning=learning)
+        return None if values is None else 4 * values
+
+    def activations(self, shape: ShardShape, *, learning: bool, sparse_input: bool) -> int:
+        """Return the bytes that all layers keep for the backward pass, plus the most that one adds for a moment."""
         kept, passing = 0, 0
-        for depth in range(len(self.widths) - 1):
-            layer = self._users_layer if self.name is None else self._built_in_layer
-            saved, temporary = layer(depth, shape, sparse_input and depth == 0)
-            kept, passing = (
-                (kept + saved, max(passing, temporary)) if learning else (0, max(passing, saved + temporary))
-            )
+        for hops_left, layer in enumerate(reversed(self.layers(sparse_input))):
+            if self.built_in is None:
+                saved, temporary = _plain_pyg_layer(layer, shape.nodes[-1], shape.edges[-1])
+            else:
+                sources, targets, edges = shape.nodes[hops_left + 1], shape.nodes[hops_left], shape.edges[hops_left]
+                saved, temporary = self.built_in.sampled_memory(layer, sources, targets, edges)
+            kept += saved if learning else 0
+            passing = max(passing, temporary if learning else saved + temporary)
         return 4 * (kept + passing)
 
-    def _sage_stack(self, shape: ShardShape, learning: bool) -> int:
-        """Each layer's joined inputs and its outputs, and in the backward pass the gradients of the former."""
-        layers = list(zip(reversed(shape.nodes[:-1]), pairwise(self.widths), strict=True))
-        joined, results = zip(*((rows * 2 * inputs, rows * outputs) for rows, (inputs, outputs) in layers), strict=True)
-        return sum(results) + (sum(joined) + max(joined[1:], default=0) if learning else 0)
 
-    def _built_in_layer(self, depth: int, shape: ShardShape, sparse: bool) -> tuple[int, int]:
-        hops_left = len(shape.edges) - 1 - depth
-        sources, targets, edges = shape.nodes[hops_left + 1], shape.nodes[hops_left], shape.edges[hops_left]
-        inputs, outputs = self.widths[depth : depth + 2]
-        result = targets * outputs * (3 if self.dropout and hops_left else 1)
-        input_gradient = 2 * sources * inputs if depth else 0
-        if self.name == "gat":
-            wide = outputs * (1 if hops_left else self.heads)
-            saved = result + (sources + targets) * wide + edges * (8 * self.heads + 6)
-            return saved, max(3 * sources * wide, input_gradient) + 8 * edges
-        projects_first = sparse or (sources - targets) * inputs * outputs < GATHER_COST * edges * (inputs - outputs)
-        saved = result + 6 * edges + (sources * outputs if projects_first else targets * inputs)
-        saved += targets * outputs if self.name == "gin" else 0
-        return saved, max(2 * targets * outputs, input_gradient) + 4 * edges
-
-    def _users_layer(self, depth: int, shape: ShardShape, sparse: bool) -> tuple[int, int]:
-        """As a plain PyG layer: every node at every layer, and a message for each edge."""
-        nodes, edges = shape.nodes[-1], shape.edges[-1]
-        inputs, outputs = self.widths[depth : depth + 2]
-        saved = nodes * (inputs * (2 if sparse else 1) + 3 * outputs) + 6 * edges
-        return saved, (edges + 2 * nodes) * max(inputs, outputs)
+def _plain_pyg_layer(layer: LayerShape, nodes: int, edges: int) -> tuple[int, int]:
+    """As `BuiltInModel.sampled_memory`, for a layer that computes every node and makes a message for each edge."""
+    saved = nodes * (layer.inputs * (2 if layer.is_sparse else 1) + 3 * layer.outputs) + 6 * edges
+    return saved, (edges + 2 * nodes) * max(layer.inputs, layer.outputs)

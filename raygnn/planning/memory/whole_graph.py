@@ -1,14 +1,13 @@
 """The memory of a pass over the whole graph: its tables, and how a device's budget is divided."""
 
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
-from raygnn.fullgraph.hybrid.costs import EDGE_BYTES, Costs, Link
 from raygnn.graph.format.dimensions import Dimensions
 from raygnn.planning.memory.footprint import CUDA_CONTEXT
-from raygnn.planning.memory.model import GATHER_COST, ModelSize
+from raygnn.planning.memory.model import ModelSize
 from raygnn.spec.units import KB, MB
 
+EDGE_BYTES = 8  # for each layer: an index by target, and one by source
 FACT_BYTES = 20  # a row's id, input id and degrees
 REACH = 3  # A trainer is taken to need this many nodes for each that it owns.
 _NODE_BYTES, _REACHED_BYTES = 5, 35  # while dependencies are traced
@@ -17,7 +16,6 @@ _BASE, _CUDA_BASE = 12 * MB, CUDA_CONTEXT + 96 * MB
 _LEAST_CHUNK, _CHUNK_PER_THREAD, _CUDA_CHUNK = 256 * KB, 8 * MB, 512 * MB  # The second stays in a processor's cache.
 _CHUNKS_AT_ONCE, _TABLE_SHARE = 3, 0.8
 _MOST_BATCH = 32 * MB
-_ASSUMED_FLOPS, _ASSUMED_CUDA_FLOPS, _ASSUMED_LINK = 40e9, 2e12, Link(1e-9, 5e-10, 2e-4)
 
 
 @dataclass(frozen=True)
@@ -90,31 +88,25 @@ class Budget:
         )
 
 
-def assumed_costs(model: ModelSize, graph: Dimensions, *, learning: bool, on_gpus: bool, threads: int) -> Costs:
-    """From the widths alone, for a job that has not started. A user's layers are taken to be like GraphSAGE's."""
-    flop_s = (1 + 3 * learning) / (_ASSUMED_CUDA_FLOPS if on_gpus else _ASSUMED_FLOPS * threads)
-    is_constant = learning and not graph.sparse and model.name != "gat"
-    levels = len(model.widths)
-    vertex_s, edge_s = [0.0] * levels, [0.0] * levels
-    held, messages = [FACT_BYTES + int(graph.row_bytes * learning * (not is_constant))] + [0] * (levels - 1), []
-    for level, (inputs, outputs) in enumerate(pairwise(model.widths)):
-        is_settled = level == 0 and is_constant
-        if model.name == "gat":
-            width = outputs * (model.heads if level == levels - 2 else 1) + model.heads
-        else:
-            width = inputs if is_settled else outputs if level == 0 and graph.sparse else min(inputs, outputs)
-        own = 0 if model.name in ("gcn", "gat") else width * (1 + (learning and not is_settled))
-        messages.append(4 * width)
-        held[level] += 4 * width * (not is_settled) * (1 + (learning and model.name == "gat"))
-        held[level + 1] += 4 * (width + own)
-        inputs = int(graph.row_bytes / 8 * GATHER_COST) if level == 0 and graph.sparse else inputs
-        vertex_s[level + (is_settled or inputs <= outputs)] += 2 * inputs * outputs * flop_s
-        edge_s[level + 1] = GATHER_COST * width * flop_s * (not is_settled) * (8 if model.name == "gat" else 1)
-    trips = [(1 + learning) * (level > 0 or not is_constant) for level in range(levels - 1)]
-    return Costs(vertex_s, edge_s, held, messages, trips, _ASSUMED_LINK)
+@dataclass(frozen=True)
+class TableSizes:
+    """The bytes that a pass stores for each node. Level 0 is the features, and level `l` the output of layer `l`."""
 
+    held_bytes: list[int]
+    """At each level, for a node that this trainer computes."""
+    message_bytes: list[int]
+    """At each level but the last, for a node whose message is sent or received."""
 
-def table_bytes(costs: Costs, graph: Dimensions, computed: float, received: float) -> int:
-    """If a trainer computes and receives these shares of the graph at every level. It sends as much as it receives."""
-    for_each_node = computed * sum(costs.held_bytes) + 2 * received * sum(costs.message_bytes)
-    return int(graph.nodes * for_each_node + computed * graph.edges * EDGE_BYTES * costs.depth)
+    @classmethod
+    def of(cls, model: ModelSize, graph: Dimensions, *, learning: bool) -> "TableSizes":
+        sizes = [model.layerwise_size(layer, learning=learning) for layer in model.layers(graph.sparse)]
+        held = [FACT_BYTES + int(graph.row_bytes * learning * (not sizes[0].is_constant))] + [0] * len(sizes)
+        for level, size in enumerate(sizes):
+            held[level] += 4 * size.per_source
+            held[level + 1] += 4 * size.per_target
+        return cls(held, [4 * size.message for size in sizes])
+
+    def total(self, graph: Dimensions, computed: float, received: float) -> int:
+        """Return the bytes of a trainer that computes and receives these shares of the graph, and sends as much."""
+        for_each_node = computed * sum(self.held_bytes) + 2 * received * sum(self.message_bytes)
+        return int(graph.nodes * for_each_node + computed * graph.edges * EDGE_BYTES * len(self.message_bytes))

@@ -183,7 +183,7 @@ class Packing:
             return None
         if is_whole or needed <= limit:
             # Only a trainer knows the size of a user's model.
-            is_known = self._estimates.model.name is not None or self._estimates.measured is not None
+            is_known = self._estimates.model.built_in is not None or self._estimates.measured is not None
             return load.pass_budget().refusal() if is_known and (is_whole or self._estimates.final_pass) else None
         remedy = "Use larger GPUs"
         if machine.device_free is None or needed <= machine.device_free:

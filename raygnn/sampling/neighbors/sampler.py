@@ -70,7 +70,7 @@ class Sampler:
     def __init__(self, view: GraphView, targets: LocalArrays, schedule: Schedule) -> None:
         self._view, self._manifest, self._schedule = view, view.manifest, schedule
         self._seeds = Seeds(view.manifest, targets, schedule)
-        self.expander = Expander(view, schedule.sampling, timed=view.manifest.is_timed)
+        self.expander = Expander(view, schedule.sampler, timed=view.manifest.is_timed)
 
     def shard(self, step: Step, shard: int) -> Shard:
         with Meter("sampling") as meter:

@@ -16,8 +16,9 @@ import numpy as np
 
 from raygnn.graph.compiled import id_dtype, offsets
 from raygnn.sampling import kernels
-from raygnn.sampling.constrained import RECENT, UNIFORM, WEIGHTED, Limits
 from raygnn.sampling.partition import Partition
+from raygnn.sampling.samplers.base import UNIFORM, EdgeQuery, NeighborSampler
+from raygnn.sampling.samplers.weighted import AUTO
 from raygnn.sampling.schedule.steps import FanOut
 from raygnn.sampling.view import GraphView
 
@@ -46,7 +47,7 @@ class SampledEdges:
     attr: np.ndarray | None
     weight: np.ndarray | None
     time: np.ndarray | None
-    limits: Limits | None
+    query: EdgeQuery | None
 
 
 @dataclass(frozen=True)
@@ -101,15 +102,12 @@ class _Found:
 
 class Expander:
     def __init__(
-        self, view: GraphView, sampling: str = "auto", *, timed: bool = False, tells_times: bool = False
+        self, view: GraphView, sampler: NeighborSampler = AUTO, *, timed: bool = False, returns_times: bool = False
     ) -> None:
-        """`sampling` applies to the edge types that have what it needs."""
-        self._view, self._timed, self._tells_times = view, timed, tells_times
+        """With `timed`, a node sees only edges before its seed's time. `returns_times` adds those to the subgraph."""
+        self._view, self._timed, self._returns_times = view, timed, returns_times
         self._index_of = [None if timed else np.zeros(each.count, np.int32) for each in view.manifest.node_types]
-        self._ways, self._corrects = list[int](), sampling == "importance"
-        for columns in (each.columns for each in view.manifest.edge_types):
-            by_weight = columns.weight and sampling in ("auto", "weighted", "importance")
-            self._ways.append(WEIGHTED if by_weight else RECENT if columns.time and sampling == "recent" else UNIFORM)
+        self._samplers = [sampler.for_edges(each.columns) for each in view.manifest.edge_types]
 
     def subgraph(
         self,
@@ -149,8 +147,8 @@ class Expander:
         hidden: Mapping[int, np.ndarray],
         context: Mapping[int, np.ndarray],
     ) -> Subgraph:
-        edge_types = range(len(self._ways))
-        limits, hops = [self._limits(index, hidden) for index in edge_types], [list[Any]() for _ in edge_types]
+        edge_types = range(len(self._samplers))
+        queries, hops = [self._query(index, hidden) for index in edge_types], [list[Any]() for _ in edge_types]
         for each in found:
             each.open_hop()
         places = {node_type: found[node_type].add(nodes, before.get(node_type)) for node_type, nodes in seeds.items()}
@@ -161,27 +159,27 @@ class Expander:
                 each.open_hop()
             for index in edge_types:
                 count = fan_out[index] if isinstance(fan_out, list) else fan_out
-                hops[index].append(self._hop(found, hop, index, count, key, limits[index]))
+                hops[index].append(self._hop(found, hop, index, count, key, queries[index]))
         edges = []
-        for per_hop, limit in zip(hops, limits, strict=True):
+        for per_hop, query in zip(hops, queries, strict=True):
             sizes, source, degree, attr, weight, time = (
                 None if parts[0] is None else np.concatenate(parts) for parts in zip(*per_hop, strict=True)
             )
             assert sizes is not None and source is not None and degree is not None
             edges.append(
                 SampledEdges(
-                    offsets(sizes).astype(np.int32), source, degree.astype(np.float32), attr, weight, time, limit
+                    offsets(sizes).astype(np.int32), source, degree.astype(np.float32), attr, weight, time, query
                 )
             )
         return Subgraph([self._nodes(node_type, each) for node_type, each in enumerate(found)], edges, places)
 
     def _hop(
-        self, found: list[_Found], hop: int, edge_type: int, fan_out: int, key: int, limits: Limits | None
+        self, found: list[_Found], hop: int, edge_type: int, fan_out: int, key: int, query: EdgeQuery | None
     ) -> tuple[np.ndarray | None, ...]:
         kind = self._view.manifest.edge_types[edge_type]
         targets, sources = found[kind.target_type], found[kind.source_type]
         frontier, before = targets.nodes[hop], targets.before[hop]
-        drawn = self._view.draw(frontier, edge_type, fan_out, key, limits, before if self._timed else None)
+        drawn = self._view.draw(frontier, edge_type, fan_out, key, query, before if self._timed else None)
         targets.input_id[hop], sizes = drawn.input_id, drawn.sizes(fan_out)
         if not self._timed and targets.in_context is None:
             return sizes, sources.add(drawn.source, None), drawn.degree, drawn.attr, drawn.weight, drawn.time
@@ -194,13 +192,13 @@ class Expander:
             source[others] = sources.add(drawn.source[others], None, targets.in_context[hop][row[others]])
         return sizes, source, drawn.degree, drawn.attr, drawn.weight, drawn.time
 
-    def _limits(self, edge_type: int, hidden: Mapping[int, np.ndarray]) -> Limits | None:
+    def _query(self, edge_type: int, hidden: Mapping[int, np.ndarray]) -> EdgeQuery | None:
+        """Return None where the fast uniform kernel will do."""
+        sampler, columns = self._samplers[edge_type], self._view.manifest.edge_types[edge_type].columns
         if edge_type in hidden:
-            return Limits(self._ways[edge_type], hidden[edge_type], corrects=self._corrects)
-        is_plain = not (self._timed or self._view.manifest.edge_types[edge_type].columns.row_bytes)
-        return (
-            None if is_plain else Limits(self._ways[edge_type], tells_times=self._tells_times, corrects=self._corrects)
-        )
+            return EdgeQuery(sampler, hidden[edge_type])
+        is_plain = sampler == UNIFORM and not (self._timed or columns.row_bytes)
+        return None if is_plain else EdgeQuery(sampler, returns_times=self._returns_times)
 
     def _nodes(self, node_type: int, found: _Found) -> SampledNodes:
         n_id, hop_ends = np.concatenate(found.nodes), np.cumsum(list(map(len, found.nodes))).tolist()

@@ -10,6 +10,8 @@ import numpy as np
 
 from raygnn.graph.format.manifest import SPLITS, Manifest
 from raygnn.graph.format.schema import find_edge_types
+from raygnn.sampling.samplers.base import NeighborSampler, sampler_named
+from raygnn.sampling.samplers.weighted import AUTO
 
 if TYPE_CHECKING:
     from raygnn.spec.job import FanOuts, JobSpec
@@ -55,8 +57,7 @@ class Schedule:
     """The number of seeds in each split."""
     num_neighbors: list[FanOut]
     eval_num_neighbors: list[FanOut]
-    sampling: str = "auto"
-    """As in the spec, or `importance`: by weight, with the sample's weights corrected for it."""
+    sampler: NeighborSampler = AUTO
     uniform_negatives: int = 0
     hard_negatives: int = 0
     in_shard_negatives: bool = False
@@ -92,7 +93,7 @@ class Schedule:
             sizes,
             _by_hop(spec.num_neighbors, manifest, "training.num_neighbors"),
             _by_hop(spec.eval_num_neighbors, manifest, "training.eval_num_neighbors"),
-            training.sampling,
+            sampler_named(training.sampling),
             negatives.uniform,
             negatives.hard_per_edge if targets.edges and targets.edges.has_hard_negatives else 0,
             negatives.in_shard,
@@ -106,8 +107,7 @@ class Schedule:
 
         A model that is linear in them is given corrected ones. Any other needs them as they are stored.
         """
-        instead = dict.fromkeys(("auto", "weighted"), "importance") if linearly else {"auto": "uniform"}
-        return replace(self, sampling=instead.get(self.sampling, self.sampling), weighs_messages=True)
+        return replace(self, sampler=self.sampler.for_weighted_messages(linearly=linearly), weighs_messages=True)
 
     def limited_to(self, rows: Mapping[str, np.ndarray]) -> "Schedule":
         return replace(self, sizes={**self.sizes, **{split: len(each) for split, each in rows.items()}}, only=rows)

@@ -118,8 +118,8 @@ class Loader:
 
     def _start_degrees(self, graph: Subgraph, edge_type: int) -> Callable[[], np.ndarray]:
         kind = self._view.manifest.edge_types[edge_type]
-        nodes, limits = graph.nodes[kind.target_type], graph.edges[edge_type].limits
-        return self._view.start_degrees(nodes.n_id, edge_type, limits, nodes.before, weighted=self._weighted)
+        nodes, query = graph.nodes[kind.target_type], graph.edges[edge_type].query
+        return self._view.start_degrees(nodes.n_id, edge_type, query, nodes.before, weighted=self._weighted)
 
     def _all_slots(self) -> list[tuple[int, Slots]]:
         return [

@@ -11,7 +11,7 @@ from raygnn.fullgraph.traced.tracing import NotLayerwise
 from raygnn.fullgraph.traced.trial import make_stack
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.models.batch import Batch
-from raygnn.models.networks import Network, Typed
+from raygnn.models.networks import HeterogeneousNetwork, Network
 from raygnn.models.user.network import Users
 from raygnn.planning.memory.whole_graph import Budget
 from raygnn.sampling.neighbors.subgraphs import Subgraph
@@ -26,7 +26,7 @@ from raygnn.training.messages import TrainerSetup
 
 def needs_replay(network: Network) -> bool:
     """Otherwise the model is a candidate for the stacks of `WholeGraphSteps`, which are faster and can train."""
-    return isinstance(network, Typed) or (isinstance(network, Users) and not network.is_plain)
+    return isinstance(network, HeterogeneousNetwork) or (isinstance(network, Users) and not network.is_plain)
 
 
 def obstacle_to_layers(network: Users, *, embeddings: bool) -> str | None:

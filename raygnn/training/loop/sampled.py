@@ -53,7 +53,7 @@ class SampledSteps:
     ) -> None:
         self._stop_feeding()
         self._loader = self._loader or Loader(
-            view, cache_bytes, degrees=self._network.needs_degrees, weighted=self._setup.is_weighted_gcn
+            view, cache_bytes, degrees=self._network.needs_degrees, weighted=self._setup.needs_weighted_degrees
         )
         self._loader.use(view, cache_bytes)
         self._loader.keep_on_device(device_cache_bytes, self._device)

@@ -8,10 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from raygnn.embeddings.settings import BEST
-from raygnn.graph.compiled import compile_once
 from raygnn.models.building import build_network
-from raygnn.models.networks import BuiltIn
-from raygnn.models.ops import sage_stack, threads
+from raygnn.models.ops import threads
 from raygnn.models.user.network import count_hops, seed_generators
 from raygnn.models.weights import copy_all, load_all, to_bytes
 from raygnn.sampling.schedule.seeds import Seeds
@@ -52,8 +50,8 @@ class Trainer:
         if setup.is_whole:
             check_budget(self.network.module, setup, device)  # before the device refuses the weights
         self.network.to(device)
-        if setup.model_config.built_in == "sage" and isinstance(self.network, BuiltIn) and device.type == "cpu":
-            compile_once(sage_stack.compile_kernels)
+        if device.type == "cpu":
+            self.network.compile_kernels()
         self.task = build_task(setup.objective, self._try_out()).to(device)
         self._optimizer = torch.optim.Adam(self._trainable(), setup.lr, weight_decay=setup.weight_decay, fused=True)
         named = self.network.module.named_parameters() if setup.weight_decay else ()

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Iterator
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -35,7 +36,10 @@ from raygnn.training.messages import PassReport, TrainerSetup
 class WholeGraphSteps(PassSteps):
     def __init__(self, module: nn.Module, task: Task, setup: TrainerSetup, device: torch.device) -> None:
         super().__init__(module, task, setup, device)
-        self._stack, self._needs_checking = functools.cache(self._make_stack), setup.model_config.built_in is None
+        self._stack = functools.cache(self._make_stack)
+        # Layers that a built-in model splits itself are known to be exact. Any others are first tried on a small graph.
+        built_in = setup.model_config.homogeneous
+        self._needs_checking = built_in is None or not all(map(built_in.layerwise, cast(Any, module).convs))
         self._features = setup.dims.inputs(setup.manifest.node_types[0].features)
         self._training: Pass | None = None
         self._validation: Pass | None = None
@@ -67,7 +71,7 @@ class WholeGraphSteps(PassSteps):
     def _begin(self, step_range: StepRange, workspace: Workspace, budget: Budget) -> PassReport:
         setup, context, group = self._setup, self._context, self._group
         self._graph = CompletedNeighbourhoods(
-            context.view, setup.dims, context.learned, budget.batch, workspace.check, setup.is_weighted_gcn
+            context.view, setup.dims, context.learned, budget.batch, workspace.check, setup.needs_weighted_degrees
         )
         stack = self._stack(training=not step_range.splits, repeated=not step_range.splits)
         self._planner = planner = PassPlanner(

@@ -145,7 +145,7 @@ def test_shards_are_mixed_only_where_that_matters_or_is_asked_for(store, keys, m
     ],
 )
 def test_weights_count_once(weighted, model, given, sampling):
-    assert setup_for(weighted, model=model, training={"sampling": given}).schedule.sampling == sampling
+    assert setup_for(weighted, model=model, training={"sampling": given}).schedule.sampler.name == sampling
 
 
 @pytest.mark.parametrize(

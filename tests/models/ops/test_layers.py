@@ -3,7 +3,7 @@ import pytest
 import torch
 from torch_geometric import nn as pyg
 
-from raygnn.models.ops import layers
+from raygnn.models.builtin.base import model_named
 from raygnn.models.ops.block import Block
 from raygnn.models.ops.dropout import dropout_mask, mask_with_torch
 from raygnn.sampling.neighbors.subgraphs import Expander
@@ -23,7 +23,7 @@ def test_a_sampled_sum_estimates_the_whole_one(tmp_path, name):
     expander, loader, total = Expander(store.view()), Loader(store.view(), 0, degrees=True), 0
     for key in range(600):
         batch = loader.batch(expander.subgraph({0: store.global_id()}, [3], key), Staging(torch.device("cpu")))
-        total += getattr(layers, name)(conv, batch.nodes[0].x, Block.within(0, batch), None)
+        total += model_named(name).sampled_layer(conv, batch.nodes[0].x, Block.within(0, batch), None)
     whole = conv(torch.as_tensor(graph["x"]), torch.as_tensor(graph["edge_index"]))
     torch.testing.assert_close(total / 600, whole, rtol=0.04, atol=0)
 

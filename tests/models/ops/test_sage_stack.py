@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch_geometric.nn import GraphSAGE
 
-from raygnn.models.networks import BuiltIn
+from raygnn.models.builtin.sage import SAGE
+from raygnn.models.networks import HomogeneousNetwork
 from raygnn.models.ops import sage_stack
 from raygnn.sampling.schedule.steps import Schedule, Step
 from raygnn.training.data.devices import Staging
@@ -29,7 +30,10 @@ def test_outputs_and_gradients_are_autograds(tmp_path, monkeypatch, fan_outs, dr
     shard = store.sampler(Schedule(0, 1, 20, 1, {"train": 41}, fan_outs, fan_outs)).shard(Step("train", 0, 0), 0)
     batch = Loader(store.view(), 0, degrees=False).load(shard, 0, Staging(torch.device("cpu"))).batch
     torch.manual_seed(0)
-    network, weights = BuiltIn("sage", GraphSAGE(6, 8, len(fan_outs), 3, dropout=dropout), None), torch.randn(20, 3)
+    network, weights = (
+        HomogeneousNetwork(SAGE, GraphSAGE(6, 8, len(fan_outs), 3, dropout=dropout), None),
+        torch.randn(20, 3),
+    )
 
     def results():
         out = network(batch)[0]
@@ -41,6 +45,6 @@ def test_outputs_and_gradients_are_autograds(tmp_path, monkeypatch, fan_outs, dr
 
     with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
         fused = results()
-    monkeypatch.setattr(network, "_is_sage", False)
+    monkeypatch.setattr(type(SAGE), "fused_forward", lambda *_: None)
     error = (fused - results()).norm() / fused.norm()
     assert 1e-4 < error < 0.1 if bf16 else error < 1e-6

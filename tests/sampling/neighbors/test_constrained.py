@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from raygnn.sampling.neighbors.subgraphs import Expander
+from raygnn.sampling.samplers.base import sampler_named
 from raygnn.sampling.schedule.steps import Step
 from tests.support.graphs import make_store, untidy_graph
 from tests.support.ranks import setup_for
@@ -18,7 +19,7 @@ def star(folder, weight):
 
 
 def draws(store, fan_out, times, sampling="auto"):
-    expander, seeds = Expander(store.view(), sampling), {0: np.zeros(1, np.int32)}
+    expander, seeds = Expander(store.view(), sampler_named(sampling)), {0: np.zeros(1, np.int32)}
     return [tuple(sorted(expander.subgraph(seeds, [fan_out], key).nodes[0].n_id[1:])) for key in range(times)]
 
 
@@ -48,7 +49,7 @@ def test_timed_subgraphs_hold_only_the_past_whatever_the_partitioning(tmp_path, 
     graph |= {"edge_time": time, "edge_attr": np.arange(420)}
     seeds, before, results = random.integers(90, size=12), random.integers(60, size=12).astype(float), []
     for store in (make_store(tmp_path, graph), make_store(tmp_path, graph, 4, partitioner="hash")):
-        expander = Expander(store.view(local=[0]), sampling, timed=True)
+        expander = Expander(store.view(local=[0]), sampler_named(sampling), timed=True)
         subgraph = expander.subgraph({0: store.global_id()[seeds]}, [3, 2], seed, {0: before})
         (nodes,), (edges,) = subgraph.nodes, subgraph.edges
         names, rows = store.input_id()[nodes.n_id], np.split(edges.attr[:, 0].astype(int), edges.indptr[1:-1])

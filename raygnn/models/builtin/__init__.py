@@ -1,0 +1,1 @@
+"""The built-in models, one file for each `model.name`. `spec/registry.py` lists them."""

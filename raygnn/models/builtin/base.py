@@ -1,0 +1,162 @@
+"""`BuiltInModel`: all that raygnn knows of one `model.name`.
+
+The planner and the driver ask a model what it accepts and how much memory it takes, and they have no torch. So the
+modules in this folder import torch only inside the methods that compute.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, cast
+
+from raygnn.models.ops.convolution import Convolution
+from raygnn.models.ops.products import projects_first
+from raygnn.spec.registry import MODELS, look_up
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from raygnn.models.batch import Batch, Features
+    from raygnn.models.builtin.heterogeneous import HeteroConvolution
+    from raygnn.models.ops.block import Block
+
+EdgeDropout = Callable[["Tensor", "Tensor"], "Tensor"]
+"""Applies the model's dropout to rows of values, given an id for each row. A row's mask depends only on its id."""
+
+
+@dataclass(frozen=True)
+class LayerShape:
+    """The widths of one layer, and its place in the model."""
+
+    inputs: int
+    outputs: int
+    heads: int
+    is_first: bool
+    is_last: bool
+    is_sparse: bool
+    """Whether its inputs are sparse features."""
+    has_dropout: bool
+
+    @property
+    def all_heads(self) -> int:
+        """The width of all attention heads together. Hidden layers concatenate them, and the last averages them."""
+        return self.outputs * (self.heads if self.is_last else 1)
+
+    def result(self, targets: int) -> int:
+        """Count the layer's output values, with the mask and the copy that dropout adds."""
+        return targets * self.outputs * (3 if self.has_dropout and not self.is_last else 1)
+
+    def input_gradient(self, sources: int) -> int:
+        """Count the values of the inputs' gradient while it is summed."""
+        return 0 if self.is_first else 2 * sources * self.inputs
+
+
+@dataclass(frozen=True)
+class LayerwiseSize:
+    """What one layer takes in a pass over the whole graph, in float32 values for each node."""
+
+    message: int
+    """The width of what a node sends to its neighbours."""
+    per_source: int
+    """Stored for each node that sends a message."""
+    per_target: int
+    """Stored for each node whose output is computed."""
+    per_edge: int
+    """The work on one edge, as the number of values that could be gathered in that time."""
+    is_constant: bool = False
+    """Whether the aggregate has no parameters, and so is computed once for all epochs."""
+
+
+class BuiltInModel:
+    """A model that a job can name. A subclass overrides what differs from a layer that sums its neighbours.
+
+    The module that is trained and saved is PyG's own. `sampled_layer` and `layerwise` are faster ways to compute the
+    same function from its parameters.
+    """
+
+    # What it accepts.
+
+    pyg_class: str | None = None
+    """The class in `torch_geometric.nn` for homogeneous graphs. It takes the arguments of PyG's `BasicGNN`."""
+    pyg_args: Mapping[str, Any] = {}
+    """Further arguments of that class, the same for every job."""
+    settings: tuple[str, ...] = ()
+    """The optional keys of the job's `model` that it takes: `heads`, `bases`. They become arguments too."""
+    heterogeneous: HeteroConvolution | None = None
+    """Its layer in `TypedGNN`, if it supports heterogeneous graphs and edge features."""
+    uses_edge_weights = False
+    """Whether `pyg_class` multiplies each message by its edge's weight."""
+    needs_degrees = False
+    """Whether `sampled_layer` reads `EdgeBatch.plain_degree`, which the loader must then fetch."""
+    attends_to_self_loop = False
+    """Whether a node's self loop is in one softmax with its neighbours, and so counts for more in a small sample."""
+
+    # Its size. Memory is counted in float32 values, and bf16 is not assumed to save any.
+
+    keeps_own_row = True
+    """Whether a target needs its own input again, after its neighbours have been summed."""
+
+    def parameters(self, inputs: int, outputs: int) -> int:
+        """Estimate the parameters of one layer. The count is replaced by the real one once a trainer has started."""
+        return 2 * inputs * outputs + 3 * outputs
+
+    def sampled_memory(self, layer: LayerShape, sources: int, targets: int, edges: int) -> tuple[int, int]:
+        """Return the values that `sampled_layer` keeps for the backward pass, and those it needs for a moment."""
+        is_projected = layer.is_sparse or projects_first(sources, targets, edges, layer.inputs, layer.outputs)
+        kept = layer.result(targets) + 6 * edges + (sources * layer.outputs if is_projected else targets * layer.inputs)
+        return kept, max(2 * targets * layer.outputs, layer.input_gradient(sources)) + 4 * edges
+
+    def fused_memory(self, widths: list[int], nodes: list[int], *, learning: bool) -> int | None:
+        """Return the values that `fused_forward` holds at its peak, or None if the model has no such path.
+
+        `widths` are the input's and each layer's, and `nodes` counts a shard's nodes within 0, 1, 2, ... hops.
+        """
+        return None
+
+    def layerwise_size(self, layer: LayerShape, *, learning: bool) -> LayerwiseSize:
+        """Return what the layer takes in a pass over the whole graph. It follows from what `layerwise` returns."""
+        is_constant = learning and layer.is_first and not layer.is_sparse
+        width = layer.inputs if is_constant else layer.outputs if layer.is_sparse else min(layer.inputs, layer.outputs)
+        own = self.keeps_own_row * width * (2 if learning and not is_constant else 1)
+        varying = 0 if is_constant else width
+        return LayerwiseSize(width, varying, width + own, varying, is_constant)
+
+    # How it computes.
+
+    def prepare(self, module: Any) -> None:
+        """Adjust the PyG module after it has been built for a trainer."""
+
+    def compile_kernels(self) -> None:
+        """Compile any Numba kernels that `fused_forward` uses."""
+
+    def sampled_layer(self, conv: Any, x: Features, block: Block, dropout: EdgeDropout) -> Tensor:
+        """Compute PyG's layer `conv` for the targets of `block`. With all neighbours sampled, the two are equal.
+
+        `x` has a row for each source, and the targets are its first rows.
+        """
+        raise NotImplementedError
+
+    def fused_forward(self, module: Any, batch: Batch, dropout: float) -> Tensor | None:
+        """Compute all layers at once for dense features on a CPU, or return None to go layer by layer."""
+        return None
+
+    def layerwise(self, conv: Any) -> Convolution | None:
+        """Split a PyG layer into message, aggregation and update, or return None if it is not this model's.
+
+        Users' models get this too, for each of their layers. A layer that no model splits is called as it is.
+        """
+        return None
+
+
+def model_named(name: str) -> BuiltInModel:
+    return cast(BuiltInModel, look_up(MODELS, name))
+
+
+def all_models() -> dict[str, BuiltInModel]:
+    return {name: model_named(name) for name in MODELS}
+
+
+def heterogeneous_models() -> list[str]:
+    """Return the names of the models that support heterogeneous graphs and edge features."""
+    return [name for name, model in all_models().items() if model.heterogeneous]

@@ -1,0 +1,115 @@
+"""`model.name: gat`: the graph attention network (Veličković et al., 2018). Attention is always in float32."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from raygnn.models.builtin.base import BuiltInModel, EdgeDropout, LayerShape, LayerwiseSize
+from raygnn.models.builtin.heterogeneous import HeteroConvolution, HeteroShape, SampledTerm
+from raygnn.models.ops.convolution import Convolution, Rows, sums
+from raygnn.models.ops.products import project
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from raygnn.models.batch import Features
+    from raygnn.models.ops.block import Block
+
+
+class HeteroGat(HeteroConvolution):
+    """Attention within each edge type, without self loops. Edge features take part in the scores."""
+
+    def build_convs(self, shape: HeteroShape) -> list[nn.Module]:
+        from torch_geometric.nn import GATConv
+
+        return [
+            GATConv(
+                (shape.widths[source], shape.widths[target]),
+                shape.hidden // shape.heads,
+                shape.heads,
+                add_self_loops=False,
+                edge_dim=edge_width or None,
+                bias=False,
+            )
+            for (source, _, target), edge_width in shape.edge_widths.items()
+        ]
+
+    def plain_term(
+        self, layer: Any, index: int, x: tuple[Tensor, Tensor], edge_index: Tensor, edge_attr: Tensor | None
+    ) -> Tensor:
+        return layer.convs[index](x, edge_index, edge_attr)
+
+    def sampled_terms(self, layer: Any) -> SampledTerm:
+        return lambda index, x, own, block: self._attend(layer.convs[index], x, own, block)
+
+    def _attend(self, conv: Any, x: Features, own: Features, block: Block) -> Tensor:
+        from torch.nn.functional import leaky_relu
+
+        shape, target, attr = (-1, conv.heads, conv.out_channels), block.target, block.all_edges.attr
+        h = project(x, conv.lin_src.weight).float().view(shape)
+        as_target = (project(own, conv.lin_dst.weight, rows=block.targets).float().view(shape) * conv.att_dst).sum(-1)
+        score = (h * conv.att_src).sum(-1).index_select(0, block.source) + as_target.index_select(0, target)
+        if attr is not None:
+            score = score + (conv.lin_edge(attr[: block.edges]).float().view(shape) * conv.att_edge).sum(-1)
+        return block.sum_by_head(h, block.softmax(leaky_relu(score, conv.negative_slope))).flatten(1)
+
+
+class LayerwiseGat(Convolution):
+    """For each head, a message ends with the node's score as a source, and a total with the sum of the weights."""
+
+    aggregation, loops, projects_first = "attention", True, True
+
+    def message(self, x: Features, rows: Rows) -> Tensor:
+        import torch
+
+        h = project(x, self.layer.lin.weight).float().unflatten(1, (self.layer.heads, -1))
+        return torch.cat([h, (h * self.layer.att_src).sum(-1, keepdim=True)], dim=-1).flatten(1)
+
+    def own(self, x: Features, message: Tensor) -> Tensor:
+        return (message.unflatten(1, (self.layer.heads, -1))[..., :-1] * self.layer.att_dst).sum(-1)
+
+    def update(self, total: Tensor, own: Tensor, rows: Rows) -> Tensor:
+        total = total.unflatten(1, (self.layer.heads, -1))
+        out = total[..., :-1] / total[..., -1:]
+        out = out.flatten(1) if self.layer.concat else out.mean(dim=1)
+        return out if self.layer.bias is None else out + self.layer.bias
+
+
+class Gat(BuiltInModel):
+    pyg_class = "GAT"
+    settings = ("heads",)
+    heterogeneous = HeteroGat()
+    attends_to_self_loop = True
+
+    def parameters(self, inputs: int, outputs: int) -> int:
+        return inputs * outputs + 3 * outputs
+
+    def sampled_memory(self, layer: LayerShape, sources: int, targets: int, edges: int) -> tuple[int, int]:
+        kept = layer.result(targets) + (sources + targets) * layer.all_heads + edges * (8 * layer.heads + 6)
+        return kept, max(3 * sources * layer.all_heads, layer.input_gradient(sources)) + 8 * edges
+
+    def layerwise_size(self, layer: LayerShape, *, learning: bool) -> LayerwiseSize:
+        width = layer.all_heads + layer.heads
+        return LayerwiseSize(width, per_source=width * (1 + learning), per_target=width, per_edge=8 * width)
+
+    def sampled_layer(self, conv: Any, x: Features, block: Block, dropout: EdgeDropout) -> Tensor:
+        from torch.nn.functional import leaky_relu
+
+        h = project(x, conv.lin.weight).float().view(-1, conv.heads, conv.out_channels)
+        own = h[: block.targets]
+        as_source, as_target = (h * conv.att_src).sum(-1), (own * conv.att_dst).sum(-1)
+        own_score = leaky_relu(as_source[: block.targets] + as_target, conv.negative_slope)
+        score = as_source.index_select(0, block.source) + as_target.index_select(0, block.target)
+        out = block.attend(h, own, leaky_relu(score, conv.negative_slope), own_score, dropout)
+        return (out.flatten(1) if conv.concat else out.mean(dim=1)) + conv.bias
+
+    def layerwise(self, conv: Any) -> Convolution | None:
+        from torch_geometric.nn import GATConv
+
+        is_plain = type(conv) is GATConv and conv.add_self_loops and conv.lin is not None and not conv.residual
+        if is_plain and sums(conv) and conv.att_src.requires_grad >= conv.att_dst.requires_grad:
+            return LayerwiseGat(conv)
+        return None
+
+
+GAT = Gat()

@@ -1,0 +1,65 @@
+"""`model.name: gcn`: the graph convolutional network (Kipf and Welling, 2017).
+
+As in PyG, every node has exactly one self loop, whatever the graph says.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from raygnn.models.builtin.base import BuiltInModel, EdgeDropout
+from raygnn.models.ops.convolution import Convolution, Rows, Summing, sums
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from raygnn.models.batch import Features
+    from raygnn.models.ops.block import Block
+
+
+def _norm(degree: Tensor) -> Tensor:
+    """Return `1 / sqrt(degree)`. The degree counts the self loop, and is 0 only if all of a node's weights are."""
+    return degree.rsqrt().masked_fill_(degree == 0, 0)
+
+
+class LayerwiseGcn(Summing):
+    loops = True
+
+    def message(self, x: Features, rows: Rows) -> Tensor:
+        return super().message(x, rows) * _norm(rows.degree_with_loop)[:, None]
+
+    def update(self, total: Tensor, own: Tensor, rows: Rows) -> Tensor:
+        return self.finish(total * _norm(rows.degree_with_loop)[:, None], self.layer.bias)
+
+
+class Gcn(BuiltInModel):
+    pyg_class = "GCN"
+    uses_edge_weights = True
+    needs_degrees = True
+    keeps_own_row = False
+
+    def parameters(self, inputs: int, outputs: int) -> int:
+        return inputs * outputs + 3 * outputs
+
+    def sampled_layer(self, conv: Any, x: Features, block: Block, dropout: EdgeDropout) -> Tensor:
+        """Normalise by the degrees in the whole graph, and scale the sample's sum up to estimate the whole one."""
+        degree, stored = block.all_edges.plain_degree, block.all_edges.weight
+        assert degree is not None
+        is_weighted = degree.dim() == 2
+        norm = _norm(degree.sum(dim=1) if is_weighted else degree + 1)
+        own = norm[: block.targets]
+        weight = (own * block.sampling_ratio).index_select(0, block.target) * norm.index_select(0, block.source)
+        weight, own_weight = weight * (block.source != block.target), own.square()
+        if is_weighted:
+            assert stored is not None
+            weight, own_weight = weight * stored[: block.edges], own * degree[: block.targets, 1] * own
+        return block.convolve(x, conv.lin.weight, weight, own_weight) + conv.bias
+
+    def layerwise(self, conv: Any) -> Convolution | None:
+        from torch_geometric.nn import GCNConv
+
+        is_plain = type(conv) is GCNConv and conv.normalize and conv.add_self_loops and not conv.improved
+        return LayerwiseGcn(conv, conv.lin) if is_plain and sums(conv) else None
+
+
+GCN = Gcn()

@@ -1,0 +1,64 @@
+"""`model.name: gin`: the graph isomorphism network (Xu et al., 2019)."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from raygnn.models.builtin.base import BuiltInModel, EdgeDropout, LayerShape
+from raygnn.models.ops.convolution import Convolution, Rows, Summing, sums
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from raygnn.models.batch import Features
+    from raygnn.models.ops.block import Block
+
+
+class LayerwiseGin(Summing):
+    """If the layer's MLP begins with a linear layer, that one can go before the sum."""
+
+    def __init__(self, layer: Any) -> None:
+        from torch import nn
+        from torch_geometric.nn import MLP, Linear
+
+        steps = list(layer.nn) if type(layer.nn) is nn.Sequential else [layer.nn]
+        if type(mlp := layer.nn) is MLP and len(mlp.lins) == 2 and mlp.plain_last and mlp.act is not None:
+            steps = [mlp.lins[0], mlp.act, mlp.lins[1]] if isinstance(mlp.norms[0], nn.Identity) else steps
+        is_linear = type(steps[0]) in (nn.Linear, Linear)
+        super().__init__(layer, steps[0] if is_linear else None)
+        self._rest = steps[is_linear:]
+
+    def own(self, x: Features, message: Tensor) -> Tensor:
+        return message
+
+    def update(self, total: Tensor, own: Tensor, rows: Rows) -> Tensor:
+        x = total + (1 + self.layer.eps) * own
+        x = x if self.linear is None else self.finish(x, self.linear.bias)
+        for step in self._rest:
+            x = step(x)
+        return x
+
+
+class Gin(BuiltInModel):
+    pyg_class = "GIN"
+
+    def parameters(self, inputs: int, outputs: int) -> int:
+        return inputs * outputs + outputs * outputs + 3 * outputs
+
+    def sampled_memory(self, layer: LayerShape, sources: int, targets: int, edges: int) -> tuple[int, int]:
+        kept, temporary = super().sampled_memory(layer, sources, targets, edges)
+        return kept + targets * layer.outputs, temporary  # the MLP's hidden activations
+
+    def sampled_layer(self, conv: Any, x: Features, block: Block, dropout: EdgeDropout) -> Tensor:
+        """Scale the sample's sum up to estimate the sum over all neighbours."""
+        first, second = conv.nn.lins
+        weight = block.sampling_ratio.index_select(0, block.target)
+        return second((block.convolve(x, first.weight, weight, 1 + conv.eps) + first.bias).relu_())
+
+    def layerwise(self, conv: Any) -> Convolution | None:
+        from torch_geometric.nn import GINConv
+
+        return LayerwiseGin(conv) if type(conv) is GINConv and sums(conv) else None
+
+
+GIN = Gin()

@@ -1,0 +1,68 @@
+"""`HeteroConvolution`: a built-in model's part in a layer of `TypedGNN`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from raygnn.models.batch import Features
+    from raygnn.models.ops.block import Block
+
+EdgeType = tuple[str, str, str]
+SampledTerm = Callable[[int, "Features", "Features", "Block"], "Tensor"]
+"""Takes an edge type's index, its sources' and its targets' inputs, and its block. Returns the targets' aggregates."""
+
+
+@dataclass(frozen=True)
+class HeteroShape:
+    """The sizes of one layer of `TypedGNN`."""
+
+    widths: Mapping[str, int]
+    """The input width of each node type."""
+    edge_widths: Mapping[EdgeType, int]
+    """The number of features of each edge type."""
+    hidden: int
+    heads: int
+    bases: int | None
+
+
+class HeteroConvolution:
+    """A node's output is its own input through a linear layer (the root), plus a term for each edge type into it.
+
+    `layer` is always the `TypedLayer` that holds the modules. `plain_*` methods use PyG's own layers, and are the saved
+    model's `forward`. `sampled_*` methods compute the same on the blocks of a sampled batch.
+    """
+
+    needs_equal_widths = False
+    """Whether every node type is first brought to the hidden width by a linear layer."""
+
+    def build_roots(self, shape: HeteroShape) -> list[nn.Module]:
+        from torch import nn
+
+        return [nn.Linear(width, shape.hidden) for width in shape.widths.values()]
+
+    def build_convs(self, shape: HeteroShape) -> list[nn.Module]:
+        """Return the PyG layers, usually one for each edge type."""
+        raise NotImplementedError
+
+    def plain_roots(self, layer: Any, x: dict[str, Tensor], edge_index: Mapping[EdgeType, Tensor]) -> dict[str, Tensor]:
+        """Return the output that the edge types' terms are added to."""
+        return {name: root(h) for (name, h), root in zip(x.items(), layer.roots, strict=True)}
+
+    def plain_term(
+        self, layer: Any, index: int, x: tuple[Tensor, Tensor], edge_index: Tensor, edge_attr: Tensor | None
+    ) -> Tensor | None:
+        """Return the term of edge type `index`, or None if `plain_roots` has included it."""
+        term: Tensor = layer.convs[index](x, edge_index)
+        return term
+
+    def sampled_roots(self, layer: Any, node_types: int) -> list[tuple[Tensor, Tensor]]:
+        """Return the root's weight and bias for each node type."""
+        return [(root.weight, root.bias) for root in layer.roots]
+
+    def sampled_terms(self, layer: Any) -> SampledTerm:
+        raise NotImplementedError

@@ -1,0 +1,41 @@
+"""The two matrix products that layers are made of. Importing this module does not import torch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from raygnn.models.batch import Features
+
+GATHER_COST = 16
+"""The cost of moving one value along an edge, in multiply-adds of a dense matrix product."""
+
+
+def projects_first(sources: int, targets: int, edges: int, inputs: int, outputs: int) -> bool:
+    """Tell whether a linear layer is cheaper on all sources before the aggregation than on the targets after it."""
+    return (sources - targets) * inputs * outputs < GATHER_COST * edges * (inputs - outputs)
+
+
+def project(x: Features, weight: Tensor, bias: Tensor | None = None, rows: int | None = None) -> Tensor:
+    """Apply a linear layer to the first `rows` of `x`, or to all. Sparse features are not made dense."""
+    import torch
+
+    if isinstance(x, torch.Tensor):
+        return torch.nn.functional.linear(x if rows is None else x[:rows], weight, bias)
+    if rows == 0 or len(x.indptr) == 1:
+        return weight.new_empty(0, len(weight))
+    entries = len(x.column) if rows is None else x.entries_in_first[rows]
+    indptr = x.indptr if rows is None else x.indptr[: rows + 1]
+    out = weighted_sum(weight.t().contiguous(), indptr, x.column[:entries], x.value[:entries])
+    return out if bias is None else out + bias
+
+
+def weighted_sum(table: Tensor, indptr: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+    """Multiply a CSR matrix by `table`. The kernel is fused, on CPUs and on CUDA: no row is copied for each edge."""
+    import torch
+
+    return torch.nn.functional.embedding_bag(
+        index, table, indptr, mode="sum", per_sample_weights=weight.to(table.dtype), include_last_offset=True
+    )
