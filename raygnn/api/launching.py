@@ -109,10 +109,8 @@ def launch(
     except ValueError as error:
         raise InputError(f"memory_per_node: {error}") from None
     members = [_member(index, spec, then) for index, spec in enumerate(actors)]
-    waiting, starting = (
-        Deadline(wait_timeout_s, "wait_timeout_s"),
-        Deadline(start_timeout_s, "start_timeout_s"),
-    )
+    waiting = Deadline(wait_timeout_s, "wait_timeout_s")
+    starting = Deadline(start_timeout_s, "start_timeout_s")
 
     with ExitStack() as stack:
         executor = RayExecutor(stack.enter_context(cluster.connected(cluster.existing_cluster(), print)))

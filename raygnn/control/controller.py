@@ -16,7 +16,7 @@ from raygnn.planning.elastic.membership import ActiveGroup, Member, should_regro
 from raygnn.spec.errors import Fault, GaveUp, TimedOut
 from raygnn.telemetry.events import EventLog
 
-LookAround = Callable[[], str | None]
+PollCluster = Callable[[], str | None]
 """Is called often, to follow the cluster. It returns what keeps the job from getting its minimum, if anything."""
 
 
@@ -32,18 +32,18 @@ class State(Enum):
 
 
 class Controller(ABC):
-    def __init__(self, pool: WorkerPool, look_around: LookAround, events: EventLog) -> None:
+    def __init__(self, pool: WorkerPool, poll_cluster: PollCluster, events: EventLog) -> None:
         self.state = State.WAITING
-        self._pool, self._look_around, self._events = pool, look_around, events
+        self._pool, self._poll_cluster, self._events = pool, poll_cluster, events
         self._schedule, self._now = pool.factories.setup.schedule, pool.executor.clock.now
         self._transitions = {State.WAITING: self._wait, State.FORMING: self._form, State.DISBANDING: self._disband}
-        self._survivors = Survivors(pool, self._tend)
+        self._survivors = Survivors(pool, self._poll)
         self._generation: Generation | None = None
         self._generations = 0
         self._fault: Fault | None = None
         self._obstacle: str | None = None
-        self._tended_at, self._failures_before = 0.0, 0
-        self._best: tuple[int, ActiveGroup | str] = -1, ""
+        self._polled_at, self._failures_before = 0.0, 0
+        self._best_group: tuple[int, ActiveGroup | str] = -1, ""
         self._better_since: float | None = None
 
     def run(self) -> None:
@@ -63,11 +63,11 @@ class Controller(ABC):
         return self._generation
 
     @abstractmethod
-    def _equip(self, generation: Generation) -> None:
+    def _prepare_generation(self, generation: Generation) -> None:
         """Give every trainer the same state, and form the generation."""
 
     @abstractmethod
-    def _set_off(self) -> State:
+    def _start_work(self) -> State:
         """Return the state in which a generation that has formed goes to work."""
 
     @property
@@ -88,8 +88,8 @@ class Controller(ABC):
             pool.retire(keep=[member for member in pool.members if member.leaving == "moved"])
         end = self._now() + deadline.seconds
         while isinstance(pool.best_group(), str):
-            pool.tend(POLL_PERIOD_S)
-            self._tend()
+            pool.poll(POLL_PERIOD_S)
+            self._poll()
             if self._obstacle is None:
                 end = self._now() + deadline.seconds
             elif self._now() > end:
@@ -105,11 +105,11 @@ class Controller(ABC):
         if isinstance(group, str):
             return State.WAITING
         self._generations, self._failures_before = self._generations + 1, pool.failures.total
-        generation = self._generation = Generation(self._generations, group, pool, self._tend)
-        self._equip(generation)
+        generation = self._generation = Generation(self._generations, group, pool, self._poll)
+        self._prepare_generation(generation)
         pool.last_group, self._better_since = group, None
         pool.retire(keep=group.members)
-        return self._set_off()
+        return self._start_work()
 
     def _disband(self) -> State:
         """If a step has outlasted its deadline, those that are still silent get only a heartbeat's more."""
@@ -120,7 +120,7 @@ class Controller(ABC):
             deadline = Deadline(pool.deadlines.heartbeat.seconds, deadline.setting)
             pool.failures.note(fault)
             self._events.say(str(fault))
-        self._survivors.call_roll(self.generation.group.members, deadline)
+        self._survivors.collect_progress(self.generation.group.members, deadline)
         if fault is not None and pool.failures.total == self._failures_before:
             self._recover_without_a_loss(fault)
         return State.WAITING
@@ -143,25 +143,25 @@ class Controller(ABC):
         last, trainers = self._pool.last_group, self.generation.group.trainers
         proven = {member.node_id for member in last.trainers} if last else set()
         newcomers = [member for member in trainers if member.node_id not in proven]
-        return newcomers if len(trainers) - len(newcomers) >= self._pool.least else []
+        return newcomers if len(trainers) - len(newcomers) >= self._pool.min_trainers else []
 
-    def _tend(self) -> None:
+    def _poll(self) -> None:
         """Every wait calls this. It does its work ten times a second."""
-        if self._now() - self._tended_at >= POLL_PERIOD_S:
-            self._look_after_workers()
-            self._tended_at = self._now()
+        if self._now() - self._polled_at >= POLL_PERIOD_S:
+            self._poll_now()
+            self._polled_at = self._now()
 
-    def _look_after_workers(self) -> None:
-        self._pool.tend()
-        self._obstacle = self._look_around()
+    def _poll_now(self) -> None:
+        self._pool.poll()
+        self._obstacle = self._poll_cluster()
 
     def _wants_to_regroup(self) -> bool:
         pool, group, now = self._pool, self.generation.group, self._now()
-        if self._best[0] != pool.version:
-            self._best = pool.version, pool.best_group()
+        if self._best_group[0] != pool.version:
+            self._best_group = pool.version, pool.best_group()
             self._on_change()
-        if self._best[1] == group:
+        if self._best_group[1] == group:
             self._better_since = None
             return False
         self._better_since = self._better_since or now
-        return should_regroup(group, self._best[1], pool.members, now - self._better_since)
+        return should_regroup(group, self._best_group[1], pool.members, now - self._better_since)

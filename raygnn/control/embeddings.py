@@ -28,10 +28,10 @@ _NO_GENERATION = -1
 class LearnedTables:
     """For a job without learned embeddings, every method does nothing."""
 
-    def __init__(self, pool: WorkerPool, tend: Callable[[], None]) -> None:
-        self._pool, self._tend, setup = pool, tend, pool.factories.setup
+    def __init__(self, pool: WorkerPool, poll: Callable[[], None]) -> None:
+        self._pool, self._poll, setup = pool, poll, pool.factories.setup
         self._manifest, self._widths = setup.manifest, {at: w for at, w in enumerate(setup.learned.widths) if w}
-        self._holders: Sequence[Member] = ()
+        self._partitions: Sequence[Member] = ()
 
     @property
     def exist(self) -> bool:
@@ -39,24 +39,24 @@ class LearnedTables:
 
     @property
     def are_intact(self) -> bool:
-        return not self.exist or (bool(self._holders) and all(map(self._pool.has, self._holders)))
+        return not self.exist or (bool(self._partitions) and all(map(self._pool.has, self._partitions)))
 
     def are_with(self, partitions: Sequence[Member]) -> bool:
-        return not self.exist or self._holders == partitions
+        return not self.exist or self._partitions == partitions
 
     def align(self, steps: int, generation: int = _NO_GENERATION) -> None:
-        self._tell(self._holders, Partition.align, steps, generation)
+        self._call_all(self._partitions, Partition.align, steps, generation)
 
     def keep_as_best(self, history: History) -> None:
-        self._tell(self._holders, Partition.keep_as_best, history.steps, history.best_epoch)
+        self._call_all(self._partitions, Partition.keep_as_best, history.steps, history.best_epoch)
 
     def snapshot(self, history: History) -> Tables:
         """No step may be under way. The result can be read, once and on any thread, while training goes on."""
         self.keep_as_best(history)
-        self._tell(self._holders, Partition.take_snapshot)
+        self._call_all(self._partitions, Partition.take_snapshot)
         return {
-            table_file(index, node_type): partial(self._blocks, holder, index, node_type, Partition.read_snapshot)
-            for index, holder in enumerate(self._holders)
+            table_file(index, node_type): partial(self._blocks, member, index, node_type, Partition.read_snapshot)
+            for index, member in enumerate(self._partitions)
             for node_type in self._widths
         }
 
@@ -64,18 +64,18 @@ class LearnedTables:
         self, partitions: Sequence[Member], snapshot: Snapshot, checkpoints: Checkpoints, init_from: SavedModel | None
     ) -> None:
         """A snapshot that is no checkpoint is the start of the run, where new ids begin as they would in any."""
-        self._holders = ()
-        self._tell(partitions, Partition.reset, snapshot.history.best_epoch)
+        self._partitions = ()
+        self._call_all(partitions, Partition.reset, snapshot.history.best_epoch)
         if init_from is not None and not snapshot.name:
             self.load_best(partitions, init_from.folder)
-        for index, holder in enumerate(partitions if snapshot.name else ()):
+        for index, member in enumerate(partitions if snapshot.name else ()):
             for node_type in self._widths:
                 first = self._manifest.node_types[node_type].offsets[index]
                 with checkpoints.table(snapshot.name, table_file(index, node_type)) as table:
                     for start, stop in self._spans(index, node_type):
                         nodes = np.arange(first + start, first + stop)
-                        self._tell([holder], Partition.write, node_type, nodes, np.array(table()[start:stop]))
-        self._holders = partitions
+                        self._call_all([member], Partition.write, node_type, nodes, np.array(table()[start:stop]))
+        self._partitions = partitions
 
     def save_best(self, draft: Path) -> None:
         for node_type in self._widths:
@@ -83,8 +83,8 @@ class LearnedTables:
 
             blocks = (
                 block
-                for index, holder in enumerate(self._holders)
-                for block in self._blocks(holder, index, node_type, Partition.read_best, self._tend)
+                for index, member in enumerate(self._partitions)
+                for block in self._blocks(member, index, node_type, Partition.read_best, self._poll)
             )
             write_learned(draft, self._pool.factories.store, self._manifest, node_type, blocks)
 
@@ -101,8 +101,8 @@ class LearnedTables:
                 owner = np.searchsorted(kind.offsets, nodes, "right") - 1
                 for index in np.unique(owner).tolist():
                     rows = values[owner == index, None].repeat(planes, axis=1)
-                    self._tell([partitions[index]], Partition.write, node_type, nodes[owner == index], rows)
-        self._holders = partitions
+                    self._call_all([partitions[index]], Partition.write, node_type, nodes[owner == index], rows)
+        self._partitions = partitions
         return unknown
 
     def _spans(self, index: int, node_type: int) -> list[tuple[int, int]]:
@@ -113,21 +113,21 @@ class LearnedTables:
 
     def _blocks(
         self,
-        holder: Member,
+        member: Member,
         index: int,
         node_type: int,
         read: Callable[[Partition, int, int, int], _Block],
-        tend: Callable[[], None] = lambda: None,
+        poll: Callable[[], None] = lambda: None,
     ) -> Iterator[_Block]:
         def check() -> None:
-            tend()
-            self._pool.require(holder)
+            poll()
+            self._pool.require(member)
 
         for start, stop in self._spans(index, node_type):
-            call = self._pool.partition(holder).call(read, node_type, start, stop)
+            call = self._pool.partition(member).call(read, node_type, start, stop)
             yield call.result("send learned embeddings", self._pool.deadlines.stepping, check)
 
-    def _tell(
+    def _call_all(
         self,
         members: Sequence[Member],
         method: Callable[Concatenate[Partition, _Arguments], None],
@@ -138,7 +138,7 @@ class LearnedTables:
         pool = self._pool
 
         def check() -> None:
-            self._tend()
+            self._poll()
             for member in members:
                 pool.require(member)
 

@@ -22,7 +22,7 @@ NODE_ID = "ray.io/node-id"
 Amounts = Mapping[str, float]
 """Of `CPU`, `GPU`, `memory` and `object_store_memory`. One that is missing is 0."""
 POLL_PERIOD_S = 0.1
-_EXIT_PATIENCE_S = 10
+_EXIT_TIMEOUT_S = 10
 
 
 class HeadLost(GaveUp):
@@ -78,7 +78,7 @@ class StartTicket:
 
 
 @dataclass(frozen=True)
-class Ready:
+class StartReport:
     """What was measured of a worker's constructor."""
 
     pid: int
@@ -131,7 +131,7 @@ class Executor(Protocol):
 
     def start(
         self, factory: WorkerFactory[_Worker], placement: Placement, ticket: StartTicket
-    ) -> tuple[Handle[_Worker], Future[Ready]]:
+    ) -> tuple[Handle[_Worker], Future[StartReport]]:
         """Create a worker. Its constructor runs when the node's agent admits it, and the future tells how that went."""
 
     def stop(self, worker: Handle[object]) -> None:
@@ -175,7 +175,7 @@ def stop_and_wait(executor: Executor, workers: Sequence[Handle[Any]]) -> None:
             executor.stop(worker)
     except HeadLost:
         return  # They end with their nodes.
-    end = executor.clock.now() + _EXIT_PATIENCE_S
+    end = executor.clock.now() + _EXIT_TIMEOUT_S
     for worker in workers:
         with suppress(RunError):
             while (left_s := end - executor.clock.now()) > 0:

@@ -13,7 +13,7 @@ from raygnn.control.executor import gather
 from raygnn.control.membership.pool import WorkerPool
 from raygnn.control.network import Network
 from raygnn.control.node_agent import NodeAgent
-from raygnn.control.workers import Consumer, GraphAccess, NodeArrays, Partition, Peers, Sampler, Trainer
+from raygnn.control.workers import GraphAccess, NodeArrays, Partition, Peers, Sampler, ShardConsumer, Trainer
 from raygnn.graph.format.store_files import in_place
 from raygnn.planning.elastic.membership import ActiveGroup, Member
 from raygnn.runs.history import SplitProgress
@@ -32,7 +32,7 @@ _STALL_STEPS = 4  # A wait of this many usual steps, and a heartbeat's deadline,
 
 
 @dataclass(frozen=True)
-class Done:
+class StepResult:
     step: Step
     split_progress: SplitProgress
     usages: list[Usage]
@@ -42,11 +42,11 @@ class Done:
 
 
 class Generation:
-    def __init__(self, number: int, group: ActiveGroup, pool: WorkerPool, tend: Callable[[], None]) -> None:
-        self.group, self.number, self._pool, self._tend = group, number, pool, tend
+    def __init__(self, number: int, group: ActiveGroup, pool: WorkerPool, poll: Callable[[], None]) -> None:
+        self.group, self.number, self._pool, self._poll = group, number, pool, poll
         self._agents = {member.node_id: pool.launcher.links[member.node_id].agent for member in group.trainers}
         self._version, self._step_s = pool.version, math.inf
-        self.network = Network(pool, group, tend)
+        self.network = Network(pool, group, poll)
 
     def form(self) -> None:
         """Connect the workers, and have the trainers meet. That deadline starts only now, however long any loaded."""
@@ -83,7 +83,7 @@ class Generation:
             samplers = [pool.sampler(member) for member in members if not pool.is_idle(member)]
             calls += [sampler.call(Sampler.connect, graph, setup.schedule) for sampler in samplers]
             peers = Peers(graph, samplers, store, plan.tuning, plan.threads)
-            calls.append(pool.consumer(trainer).call(Consumer.connect, peers))
+            calls.append(pool.consumer(trainer).call(ShardConsumer.connect, peers))
         self.wait(calls, "connect")
 
     def run(
@@ -93,7 +93,7 @@ class Generation:
         until: Callable[[], bool],
         state_after: Callable[[Step], bool] = lambda step: False,
         save_scores_of: Collection[str] = (),
-    ) -> Iterator[Done]:
+    ) -> Iterator[StepResult]:
         """Yield each step when every trainer has finished it. None is begun once `until` holds.
 
         Learned embeddings must be saved as they are just after a step, so there none is begun before that is yielded.
@@ -121,7 +121,7 @@ class Generation:
             usages = [each.usage for each in reports]
             compute_s = fmean(each.counts.get("compute_s", 0) for each in usages)
             split_progress = SplitProgress(metric_state, seconds, sum(each.remote_bytes for each in usages), compute_s)
-            yield Done(step, split_progress, usages, state)
+            yield StepResult(step, split_progress, usages, state)
 
     def end(self) -> None:
         """Release the workers that wait for one that is lost."""
@@ -178,7 +178,7 @@ class Generation:
         return gather(pool.executor, calls, doing, deadline or pool.deadlines.stepping, check, self._idle_s)
 
     def check(self) -> None:
-        self._tend()
+        self._poll()
         pool = self._pool
         if pool.version != self._version:
             self._version = pool.version

@@ -21,8 +21,8 @@ Link = tuple[str, str]
 class Network:
     """The links that one group of workers needs."""
 
-    def __init__(self, pool: WorkerPool, group: ActiveGroup, tend: Callable[[], None]) -> None:
-        self._pool, self._group, self._tend = pool, group, tend
+    def __init__(self, pool: WorkerPool, group: ActiveGroup, poll: Callable[[], None]) -> None:
+        self._pool, self._group, self._poll = pool, group, poll
         self._trainers = Counter(member.node_id for member in group.trainers)
 
     def check_trainers(self) -> None:
@@ -48,7 +48,7 @@ class Network:
         left = sum(member.role == "trainer" and member.node_id not in cut_off for member in pool.members)
         for member in sorted(pool.members, key=lambda member: member.role != "trainer"):
             if member.node_id in cut_off and (member.role == "trainer" or member.node_id != pool.executor.home):
-                pool.dismiss(member, cut_off[member.node_id], is_needed=left < pool.least)
+                pool.dismiss(member, cut_off[member.node_id], is_needed=left < pool.min_trainers)
 
     def _broken(self, nodes: Collection[str]) -> list[Link]:
         """Have each trainer's node connect to the other `nodes`. If a worker or agent is lost meanwhile, find none."""
@@ -59,7 +59,7 @@ class Network:
         hosts, failures = {node.id: node.address for node in pool.executor.nodes()}, pool.failures.total
 
         def check() -> None:
-            self._tend()
+            self._poll()
             if pool.failures.total != failures:
                 raise Fault("A loss explains the trouble better")
 

@@ -29,7 +29,7 @@ class AgentSettings:
 
 
 @dataclass(frozen=True)
-class Loss:
+class LostProcess:
     """A worker whose process has ended, or has been stopped for the whole deadline."""
 
     name: str
@@ -42,7 +42,7 @@ class Loss:
 class AgentReport:
     texts: list[str]
     """For the user."""
-    losses: list[Loss]
+    lost_processes: list[LostProcess]
     highest_use: int
     """Bytes that the job has held on the node, since the last news."""
     is_near_kill: bool = False
@@ -66,7 +66,7 @@ class NodeAgent(Protocol):
     def settle(self, name: str, pid: int, peak: int, settled: int) -> int:
         """Take note that the constructor has returned. Return its peak, which the agent may have seen higher."""
 
-    def agent_report(self) -> AgentReport:
+    def report(self) -> AgentReport:
         """Wait up to `HEARTBEAT_S` for something to tell. The answer is also the node's heartbeat."""
 
     def end_generation(self, number: int) -> None:

@@ -1,7 +1,7 @@
 """The state of the driver's loop that predicts, at the end of training or with a saved model."""
 
 from raygnn.control.calls import Deadline
-from raygnn.control.controller import Controller, LookAround, State
+from raygnn.control.controller import Controller, PollCluster, State
 from raygnn.control.embeddings import LearnedTables
 from raygnn.control.generation import Generation
 from raygnn.control.membership.pool import WorkerPool
@@ -22,7 +22,7 @@ class PredictingController(Controller):
     def __init__(
         self,
         pool: WorkerPool,
-        look_around: LookAround,
+        poll_cluster: PollCluster,
         folder: LockedFolder,
         tracker: ProgressTracker,
         events: EventLog,
@@ -30,23 +30,23 @@ class PredictingController(Controller):
         layerwise: bool,
     ) -> None:
         """With `layerwise`, predictions come from one pass over the whole graph, and otherwise from samples."""
-        super().__init__(pool, look_around, events)
-        self._folder, self._log, self.is_layerwise = folder, tracker, layerwise
+        super().__init__(pool, poll_cluster, events)
+        self._folder, self._tracker, self.is_layerwise = folder, tracker, layerwise
         self._transitions[State.PREDICTING] = self._predict
-        self._learned = LearnedTables(pool, self._tend)
-        self._scores_with: Member | None = None
+        self._learned = LearnedTables(pool, self._poll)
+        self._scores_store: Member | None = None
 
     @property
     def _committed_steps(self) -> int:
-        return self._log.history.steps
+        return self._tracker.history.steps
 
-    def _set_off(self) -> State:
-        self._log.resize(len(self.generation.group.trainers))
+    def _start_work(self) -> State:
+        self._tracker.resize(len(self.generation.group.trainers))
         return State.PREDICTING
 
-    def _look_after_workers(self) -> None:
+    def _poll_now(self) -> None:
         self._folder.verify()
-        super()._look_after_workers()
+        super()._poll_now()
 
     def _begin(self, step_range: StepRange, *, is_a_pass: bool) -> list[PassReport | None]:
         generation = self.generation
@@ -54,34 +54,34 @@ class PredictingController(Controller):
         return generation.wait(generation.call(generation.group.trainers, Trainer.begin, step_range), "begin", deadline)
 
     def _predict(self) -> State:
-        pool, log, generation = self._pool, self._log, self.generation
+        pool, tracker, generation = self._pool, self._tracker, self.generation
         store, slow = generation.group.store, pool.deadlines.starting
-        if self._scores_with != store:
-            opening = pool.store(store).call(Store.open_predictions, log.positive)
+        if self._scores_store != store:
+            opening = pool.store(store).call(Store.open_predictions, tracker.positive)
             generation.wait([opening], "open the predictions", slow)
-            log.restart_predicting()
-            self._scores_with = store
+            tracker.restart_predicting()
+            self._scores_store = store
         generation.ask_all(Trainer.return_to_best)
         # The driver tried the model before it was trained. What it has learned since can still rule layers out.
         if self.is_layerwise and any(obstacles := generation.ask_all(Trainer.obstacle_to_layers)):
             reason = next(filter(None, obstacles))
             self._events.say(f"Predicting by sampling, since the trained model cannot run layer by layer: {reason}.")
             self.is_layerwise = False
-        step_range = log.left_to_predict(layerwise=self.is_layerwise)
+        step_range = tracker.left_to_predict(layerwise=self.is_layerwise)
         self._begin(step_range, is_a_pass=self.is_layerwise)
         # After a pass the steps only carry its scores away, and a new generation would have to make it again.
         until = (lambda: False) if self.is_layerwise else self._wants_to_regroup
-        for done in generation.run(step_range.steps(self._schedule), until=until, save_scores_of=log.saved_splits):
-            log.commit_prediction(done.step, done.split_progress.metric_state)
-            pool.failures.reached(log.position)
-        if not log.has_predicted():
+        for done in generation.run(step_range.steps(self._schedule), until=until, save_scores_of=tracker.saved_splits):
+            tracker.commit_prediction(done.step, done.split_progress.metric_state)
+            pool.failures.reached(tracker.position)
+        if not tracker.has_predicted():
             return State.DISBANDING
-        self._tell_usage("prediction")
+        self._report_usage("prediction")
         self._folder.confirm()
         generation.wait([pool.store(store).call(Store.finish_predictions)], "write the predictions", slow)
         return State.FINISHED
 
-    def _tell_usage(self, doing: str) -> None:
+    def _report_usage(self, doing: str) -> None:
         usage = self.generation.ask_all(Trainer.usage)
         if self.is_layerwise and all(usage):
             self._events.emit("chunks", during=doing, trainers=usage)
@@ -95,7 +95,7 @@ class SavedModelController(PredictingController):
     def __init__(
         self,
         pool: WorkerPool,
-        look_around: LookAround,
+        poll_cluster: PollCluster,
         folder: LockedFolder,
         tracker: ProgressTracker,
         model: SavedModel,
@@ -103,10 +103,10 @@ class SavedModelController(PredictingController):
         *,
         layerwise: bool,
     ) -> None:
-        super().__init__(pool, look_around, folder, tracker, events, layerwise=layerwise)
+        super().__init__(pool, poll_cluster, folder, tracker, events, layerwise=layerwise)
         self._model = model
 
-    def _equip(self, generation: Generation) -> None:
+    def _prepare_generation(self, generation: Generation) -> None:
         generation.ask_all(Trainer.take_as_best, self._pool.executor.share(self._model.weights))
         if not self._learned.are_with(generation.group.partitions):
             for name, count in self._learned.load_best(generation.group.partitions, self._model.folder).items():

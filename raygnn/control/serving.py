@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from raygnn.control.calls import Future
-from raygnn.control.controller import Controller, LookAround, State
+from raygnn.control.controller import Controller, PollCluster, State
 from raygnn.control.generation import Generation
 from raygnn.control.membership.pool import WorkerPool
 from raygnn.control.workers import Loader, Sampler
@@ -21,8 +21,8 @@ Loaded = tuple[Shard, list[np.ndarray]]
 
 
 class ServingController(Controller):
-    def __init__(self, pool: WorkerPool, look_around: LookAround, events: EventLog) -> None:
-        super().__init__(pool, look_around, events)
+    def __init__(self, pool: WorkerPool, poll_cluster: PollCluster, events: EventLog) -> None:
+        super().__init__(pool, poll_cluster, events)
         self._served = 0
 
     def serve(self, steps: Iterable[Step]) -> Iterator[Loaded]:
@@ -54,8 +54,8 @@ class ServingController(Controller):
         if left and generation is self.generation:
             self.state = State.DISBANDING
 
-    def _equip(self, generation: Generation) -> None:
+    def _prepare_generation(self, generation: Generation) -> None:
         generation.connect()
 
-    def _set_off(self) -> State:
+    def _start_work(self) -> State:
         return State.SERVING

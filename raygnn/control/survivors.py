@@ -6,7 +6,7 @@ from contextlib import suppress
 from raygnn.control.calls import Deadline, Future, WorkerLost
 from raygnn.control.executor import POLL_PERIOD_S
 from raygnn.control.membership.pool import WorkerPool
-from raygnn.control.workers import Consumer, Sampler
+from raygnn.control.workers import Sampler, ShardConsumer
 from raygnn.planning.elastic.membership import Member
 from raygnn.spec.errors import Fault
 from raygnn.training.messages import TrainerProgress
@@ -15,14 +15,14 @@ from raygnn.training.messages import TrainerProgress
 class Survivors:
     """Only the trainers of the last generation that formed count. Any other may hold the state of an earlier one."""
 
-    def __init__(self, pool: WorkerPool, tend: Callable[[], None]) -> None:
-        self._pool, self._tend, self._now = pool, tend, pool.executor.clock.now
+    def __init__(self, pool: WorkerPool, poll: Callable[[], None]) -> None:
+        self._pool, self._poll, self._now = pool, poll, pool.executor.clock.now
         self._progress: dict[Member, TrainerProgress | None] = {}
 
     def reset(self, trainers: Iterable[Member]) -> None:
         self._progress = dict.fromkeys(trainers)
 
-    def call_roll(self, members: Iterable[Member], deadline: Deadline) -> None:
+    def collect_progress(self, members: Iterable[Member], deadline: Deadline) -> None:
         """Have trainers leave their group. Those of `members` that are dead, or silent to the end, are replaced."""
         pool, end = self._pool, self._now() + deadline.seconds
         everyone = filter(pool.has, dict.fromkeys([*members, *self._progress]))
@@ -40,12 +40,12 @@ class Survivors:
                         self._progress[member] = progress
             for member in calls.values() if late else ():
                 pool.lose(member, WorkerLost(member.slot, str(deadline.passed("it to answer"))))
-            self._tend()
+            self._poll()
 
-    def hear_from_one(self, steps: int, deadline: Deadline) -> None:
+    def wait_for_one(self, steps: int, deadline: Deadline) -> None:
         """When the run is ending, any trainer that has done `steps` will do, and nothing is replaced."""
         pool, end = self._pool, self._now() + deadline.seconds
-        calls = {pool.consumer(member).call(Consumer.leave): member for member in filter(pool.has, self._progress)}
+        calls = {pool.consumer(member).call(ShardConsumer.leave): member for member in filter(pool.has, self._progress)}
         self.reset(self._progress)
         while calls and self.most_advanced(steps) is None and (left_s := end - self._now()) > 0:
             for call in pool.executor.wait(calls, left_s):
@@ -65,7 +65,7 @@ class Survivors:
         """Partitions and the store belong to no generation, and only have to answer."""
         match member.role:
             case "trainer":
-                return self._pool.consumer(member).call(Consumer.leave)
+                return self._pool.consumer(member).call(ShardConsumer.leave)
             case "sampler":
                 return self._pool.sampler(member).call(Sampler.leave)
         return self._pool.worker(member).ping()

@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any, TypeVar
 
 from raygnn.control.calls import Deadline
-from raygnn.control.controller import LookAround, State
+from raygnn.control.controller import PollCluster, State
 from raygnn.control.generation import Generation
 from raygnn.control.membership.pool import WorkerPool
 from raygnn.control.prediction import PredictingController
@@ -27,14 +27,14 @@ from raygnn.telemetry.events import EventLog
 from raygnn.telemetry.step_timings import StepTimings
 
 _State = TypeVar("_State")
-_LAST_SAVE_PATIENCE_S = 60
+_LAST_SAVE_TIMEOUT_S = 60
 
 
 class TrainingController(PredictingController):
     def __init__(
         self,
         pool: WorkerPool,
-        look_around: LookAround,
+        poll_cluster: PollCluster,
         folder: RunFolder,
         tracker: ProgressTracker,
         saver: Saver,
@@ -44,7 +44,7 @@ class TrainingController(PredictingController):
         layerwise: bool,
         init_from: SavedModel | None,
     ) -> None:
-        super().__init__(pool, look_around, folder, tracker, events, layerwise=layerwise)
+        super().__init__(pool, poll_cluster, folder, tracker, events, layerwise=layerwise)
         self._saver, self._concluded, self._init_from = saver, False, init_from
         self._write_model = partial(folder.write_model, settings=model_settings)
         self._transitions |= {State.TRAINING: self._train, State.CONCLUDING: self._conclude}
@@ -71,50 +71,49 @@ class TrainingController(PredictingController):
             if self._step_timings is not None and not goes_on:
                 self._step_timings.flush()
 
-    def _equip(self, generation: Generation) -> None:
+    def _prepare_generation(self, generation: Generation) -> None:
         pool, group = self._pool, generation.group
-        learned, survivors = self._learned, self._survivors.most_advanced(self._log.history.steps)
+        learned, survivors = self._learned, self._survivors.most_advanced(self._tracker.history.steps)
         if not learned.are_with(group.partitions):  # They move, or come back, by way of a checkpoint.
-            self._save_from_survivors(pool.deadlines.stepping, self._tend)
+            self._save_from_survivors(pool.deadlines.stepping, self._poll)
             survivors = None
         if survivors is None:
             self._fall_back(generation)
         elif behind := [member for member in group.trainers if member not in survivors[0]]:
             state = pool.trainer(survivors[0][0]).call(Trainer.state)
             generation.wait(generation.call(behind, Trainer.adopt, state.as_argument()), "take a peer's state")
-        learned.align(survivors[1].steps if survivors else self._log.history.steps, generation.number)
+        learned.align(survivors[1].steps if survivors else self._tracker.history.steps, generation.number)
         generation.form()
         if survivors is not None:
-            self._log.catch_up(survivors[1].steps, survivors[1].recent)
+            self._tracker.catch_up(survivors[1].steps, survivors[1].recent)
         self._survivors.reset(group.trainers)
 
-    def _set_off(self) -> State:
-        super()._set_off()
+    def _start_work(self) -> State:
+        super()._start_work()
         if self._concluded:
             return State.PREDICTING
         generation, trainers = self.generation, self.generation.group.trainers
         self._keep_as_best()
-        if self._log.is_trained():
+        if self._tracker.is_trained():
             return State.CONCLUDING
-        is_whole, step_range = self._pool.factories.setup.is_whole, self._log.history.step_range(self._schedule)
+        is_whole, step_range = self._pool.factories.setup.is_whole, self._tracker.history.step_range(self._schedule)
         reports = [report for report in self._begin(step_range, is_a_pass=is_whole) if report is not None]
         if reports:
             split, self.costs = reports[0].split, reports[0].costs
             self._events.emit("dependencies", **split.to_dict(), costs=[asdict(each.costs) for each in reports])
             for line in split.describe():
                 self._events.say(line)
-        homes = (
-            {member.name: member.node_id for member in trainers},
-            [each.node_id for each in generation.group.partitions],
-        )
-        self._step_timings = StepTimings(*homes, self._pool.factories.device, self._events, self._pool.executor.clock)
+        trainer_nodes = {member.name: member.node_id for member in trainers}
+        partition_nodes = [member.node_id for member in generation.group.partitions]
+        device, clock = self._pool.factories.device, self._pool.executor.clock
+        self._step_timings = StepTimings(trainer_nodes, partition_nodes, device, self._events, clock)
         self._done_at = self._now()
         return State.TRAINING
 
     def _before_waiting(self) -> None:
-        self._save_from_survivors(self._pool.deadlines.stepping, self._tend)
+        self._save_from_survivors(self._pool.deadlines.stepping, self._poll)
         if self._learned.exist:  # Partitions that are leaving are about to be ended.
-            self._saver.flush(self._tend)
+            self._saver.flush(self._poll)
 
     def _on_change(self) -> None:
         trainers = self.generation.group.trainers
@@ -125,17 +124,17 @@ class TrainingController(PredictingController):
     def _fall_back(self, generation: Generation) -> None:
         """No trainer has the state. At the very start, the first one's new weights become everyone's."""
         saver = self._saver
-        had_trainers = self._survivors.most_advanced(self._log.history.steps) is not None
+        had_trainers = self._survivors.most_advanced(self._tracker.history.steps) is not None
         self._survivors.reset(())
         if self._learned.exist:
-            saver.flush(self._tend)
+            saver.flush(self._poll)
         if saver.latest is None:
             if self._init_from is not None:
                 generation.ask_first(Trainer.start_from, self._init_from.weights)
-            saver.latest = Snapshot(self._log.history, generation.ask_first(Trainer.state))
+            saver.latest = Snapshot(self._tracker.history, generation.ask_first(Trainer.state))
         snapshot = saver.latest
-        self._concluded &= snapshot.history.position == self._log.history.position
-        self._log.return_to(
+        self._concluded &= snapshot.history.position == self._tracker.history.position
+        self._tracker.return_to(
             snapshot.history,
             "A partition is lost, with the learned embeddings of" if had_trainers else "No trainer is left with",
         )
@@ -143,14 +142,14 @@ class TrainingController(PredictingController):
         self._learned.restore(generation.group.partitions, snapshot, saver.checkpoints, self._init_from)
 
     def _keep_as_best(self) -> None:
-        self.generation.ask_all(Trainer.keep_as_best, self._log.history.best_epoch)
-        self._learned.keep_as_best(self._log.history)
+        self.generation.ask_all(Trainer.keep_as_best, self._tracker.history.best_epoch)
+        self._learned.keep_as_best(self._tracker.history)
 
     def _save(self, save: Callable[[History, _State, Tables], None], state: _State) -> None:
         """Partitions keep one snapshot, so the last must be written before the next is taken."""
-        history = self._log.history
+        history = self._tracker.history
         if self._learned.exist and (
-            not self._saver.flush(self._tend) or history.savable().position <= self._saver.written.position
+            not self._saver.flush(self._poll) or history.savable().position <= self._saver.written.position
         ):
             return
         try:
@@ -163,23 +162,23 @@ class TrainingController(PredictingController):
             save(history, state, tables)
 
     def _train(self) -> State:
-        log, generation, schedule = self._log, self.generation, self._schedule
-        if log.is_trained():
+        tracker, generation, schedule = self._tracker, self.generation, self._schedule
+        if tracker.is_trained():
             return State.CONCLUDING
-        epoch, best = len(log.history.epochs), log.history.best_epoch
-        steps = islice(schedule.epoch(epoch), log.history.done, None)
+        epoch, best = len(tracker.history.epochs), tracker.history.best_epoch
+        steps = islice(schedule.epoch(epoch), tracker.history.done, None)
         for done in generation.run(steps, until=self._wants_to_regroup, state_after=self._is_checkpoint_due):
             wall_s, self._done_at = (now := self._now()) - self._done_at, now
-            log.commit(done.step, done.split_progress)
+            tracker.commit(done.step, done.split_progress)
             if done.step.learns and self._step_timings is not None:
-                self._step_timings.add(log.history.steps, schedule.size(done.step), wall_s, done.usages)
-            self._pool.failures.reached(log.position)
+                self._step_timings.add(tracker.history.steps, schedule.size(done.step), wall_s, done.usages)
+            self._pool.failures.reached(tracker.position)
             if done.state is not None:
                 fetch = partial(done.state.result, "send its state", self._pool.deadlines.stepping)
                 self._save(self._saver.save_later, fetch)
-        if len(log.history.epochs) == epoch:
+        if len(tracker.history.epochs) == epoch:
             return State.DISBANDING
-        if log.history.best_epoch != best:
+        if tracker.history.best_epoch != best:
             self._keep_as_best()
         return State.TRAINING
 
@@ -187,8 +186,8 @@ class TrainingController(PredictingController):
         generation = self.generation
         self._save(self._saver.save, generation.ask_first(Trainer.state))
         self._write_model(generation.ask_first(Trainer.best_weights), add=self._learned.save_best)
-        self._tell_usage("training")
-        self._log.conclude()
+        self._report_usage("training")
+        self._tracker.conclude()
         self._concluded = True
         return State.PREDICTING
 
@@ -201,19 +200,19 @@ class TrainingController(PredictingController):
 
     def _save_from_survivors(self, deadline: Deadline, check: Callable[[], None] | None) -> None:
         """After training, the weights are the best epoch's, and the last checkpoint has been taken."""
-        survivors = self._survivors.most_advanced(self._log.history.steps)
+        survivors = self._survivors.most_advanced(self._tracker.history.steps)
         if survivors and self._learned.are_intact and not self._concluded:
             (holder, *_), progress = survivors
             state = self._pool.trainer(holder).call(Trainer.state).result("send its state", deadline, check)
-            self._log.catch_up(progress.steps, progress.recent)
+            self._tracker.catch_up(progress.steps, progress.recent)
             self._learned.align(progress.steps)
             self._save(self._saver.save, state)
 
     def _save_on_the_way_out(self) -> None:
         if self._generation is not None and not self._concluded:
-            deadline, self._tended_at = Deadline(_LAST_SAVE_PATIENCE_S, None), math.inf  # Nothing is replaced any more.
-            self._events.say(f"Saving after {counted(self._log.history.steps, 'step')}")
+            deadline, self._polled_at = Deadline(_LAST_SAVE_TIMEOUT_S, None), math.inf  # Nothing is replaced any more.
+            self._events.say(f"Saving after {counted(self._tracker.history.steps, 'step')}")
             with suppress(InputError, RunError):
                 self._generation.end()
-                self._survivors.hear_from_one(self._log.history.steps, deadline)
+                self._survivors.wait_for_one(self._tracker.history.steps, deadline)
                 self._save_from_survivors(deadline, None)

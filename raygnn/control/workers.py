@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 
 _Result = TypeVar("_Result")
 GIVEN_UP = "The step was given up, since an actor was lost"
-_AGENT_PATIENCE = Deadline(1, None)
+_AGENT_DEADLINE = Deadline(1, None)
 
 
 class Store(Protocol):
@@ -116,7 +116,7 @@ class GraphAccess:
     def check(self) -> None:
         """Raise a `Fault` if the driver has ended this generation, or the node's agent is lost."""
         try:
-            ended = self.agent.call(NodeAgent.last_ended).result("answer", _AGENT_PATIENCE)
+            ended = self.agent.call(NodeAgent.last_ended).result("answer", _AGENT_DEADLINE)
         except TimedOut:
             return
         except Fault:
@@ -161,7 +161,7 @@ class Peers:
     threads: int
 
 
-class Consumer(Protocol):
+class ShardConsumer(Protocol):
     """What is in a trainer's slot, and takes the samplers' shards: a `Trainer` or a `Loader`."""
 
     def connect(self, peers: Peers) -> None: ...
@@ -173,14 +173,14 @@ class Consumer(Protocol):
         """Give up the generation, and any step in progress. A trainer returns how far its weights have come."""
 
 
-class Loader(Consumer, Protocol):
+class Loader(ShardConsumer, Protocol):
     """Gathers features for a training loop that is not ours. It has no model."""
 
     def complete(self, shard: "Shard") -> "tuple[Shard, list[np.ndarray]]":
         """Return the shard, with its features by node type."""
 
 
-class Trainer(Consumer, Protocol):
+class Trainer(ShardConsumer, Protocol):
     """One rank. Most calls are those of `training.trainer.Trainer`."""
 
     def facts(self) -> TrainerFacts: ...

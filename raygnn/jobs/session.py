@@ -7,7 +7,7 @@ from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from raygnn.control.executor import Ready
+from raygnn.control.executor import StartReport
 from raygnn.control.generation import Generation
 from raygnn.control.membership.capacity import Capacity
 from raygnn.control.membership.factories import Factories
@@ -83,7 +83,7 @@ class JobSession:
             request.partitions = resumes.keys[PARTITIONS]
             began_on = StoreKey(resumes.keys[INPUT], resumes.builder, resumes.keys[PARTITIONS])
         self._name, self._attempts = f"{self._spec.name}-{uuid.uuid4().hex[:6]}", itertools.count(1)
-        self._measured: dict[Member, tuple[Ready, TrainerFacts]] = {}
+        self._measured: dict[Member, tuple[StartReport, TrainerFacts]] = {}
 
         with ExitStack() as stack:
 
@@ -148,7 +148,7 @@ class JobSession:
 
     def look_around(self) -> str | None:
         """Follow the cluster. Return what keeps the job from getting its minimum, if anything."""
-        self._scaling.tend()
+        self._scaling.poll()
         return self._scaling.obstacle
 
     def record_working(self, generation: Generation, costs: Costs | None) -> None:
@@ -202,12 +202,12 @@ class JobSession:
         held_up_at = now()
         while not all(member.ready for member in pool.members) and now() - held_up_at < GROWTH_PATIENCE_S:
             try:
-                pool.tend(_START_PERIOD_S)
+                pool.poll(_START_PERIOD_S)
             except StartDoesNotFit:
                 self._hear_from_a_trainer(planned)
                 raise
             self._measure_trainers(planned)
-            self._scaling.tend()
+            self._scaling.poll()
             if not can_begin(pool.best_group(), pool.members):
                 held_up_at = now()
         self._scaling.estimates = self._estimates(pool.layout)
@@ -223,7 +223,7 @@ class JobSession:
             if self._measured or not slots.intersection(pool.launcher.starting) or now() > end:
                 return
             with suppress(StartDoesNotFit):
-                pool.tend(_START_PERIOD_S)
+                pool.poll(_START_PERIOD_S)
 
     def _measure_trainers(self, planned: Estimates) -> None:
         """Record what those that have become ready took. Raise `StartDoesNotFit` if the plan cannot hold that."""

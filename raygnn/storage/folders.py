@@ -53,18 +53,18 @@ def locking(folder: "Folder", say: Callable[[str], None]) -> Iterator[WriterLock
     """Wait to become the folder's one writer."""
     deadline = time.monotonic() + _LOCK_TIMEOUT_S
     with folder.first_contact():
-        hold = folder.try_lock(say)
-    if hold is None:
+        lock = folder.try_lock(say)
+    if lock is None:
         say(f"Waiting for another process that is writing to {folder}")
-    while hold is None:
+    while lock is None:
         if time.monotonic() > deadline:
             raise RunError(f"Another process is still writing to {folder}. Try again when it has finished")
         time.sleep(0.1)
-        hold = folder.try_lock(lambda _: None)
+        lock = folder.try_lock(lambda _: None)
     try:
-        yield hold
+        yield lock
     finally:
-        hold.release()
+        lock.release()
 
 
 class Folder(ABC):

@@ -2,7 +2,7 @@
 
 import math
 
-from raygnn.control.node_agent import HEARTBEAT_S, LONGEST_POLL_S, AgentReport, Loss, StartDoesNotFit
+from raygnn.control.node_agent import HEARTBEAT_S, LONGEST_POLL_S, AgentReport, LostProcess, StartDoesNotFit
 from raygnn.planning.memory.admission import Admission
 from raygnn.spec.errors import Fault
 from raygnn.spec.units import MB
@@ -55,16 +55,18 @@ class Agent:
             self._admit()
         return peak
 
-    def agent_report(self):
+    def report(self):
         self._loop.sleep(HEARTBEAT_S)
-        losses, limit = [], self._settings.heartbeat
+        lost_processes, limit = [], self._settings.heartbeat
         for name, worker in self._watched.items():
             if not worker.is_alive:
-                losses.append(Loss(name, worker.pid, "its process has ended", frozen=False))
+                lost_processes.append(LostProcess(name, worker.pid, "its process has ended", frozen=False))
             elif limit and worker.frozen_since and self._loop.now() - worker.frozen_since > limit.seconds:
-                losses.append(Loss(name, worker.pid, f"its process was frozen for {limit.seconds:g} s", frozen=True))
+                lost_processes.append(
+                    LostProcess(name, worker.pid, f"its process was frozen for {limit.seconds:g} s", frozen=True)
+                )
         is_near_kill, self._node.is_near_kill = self._node.is_near_kill, False
-        return AgentReport([], losses, self._admission.claimed, is_near_kill)
+        return AgentReport([], lost_processes, self._admission.claimed, is_near_kill)
 
     def end_generation(self, number):
         self._ended = max(self._ended, number)

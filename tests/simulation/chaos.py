@@ -30,12 +30,23 @@ ODDS = {
 }
 # Most calls are steps and heartbeats, so the rare ones are waited for by name.
 CALLS = (
-    *("construct", "enter", "settle", "read", "facts", "node_arrays", "arrays", "connect", "meeting_place", "join"),
+    *(
+        "construct",
+        "enter",
+        "settle",
+        "read",
+        "facts",
+        "node_arrays",
+        "arrays",
+        "connect",
+        "rendezvous_address",
+        "join",
+    ),
     *("state", "adopt", "begin", "run", "sample", "leave", "ping", "keep_as_best", "end_generation", "query"),
     *("best_weights", "open_predictions", "return_to_best", "add_scores", "finish_predictions", "usage"),
 )
 CALLS_WITH_EMBEDDINGS = ("pull", "push", "align", "reset", "write", "take_snapshot", "read_snapshot", "read_best")
-_CALL_PATIENCE_S = 12
+_CALL_TIMEOUT_S = 12
 
 
 class Chaos:
@@ -92,7 +103,7 @@ class Chaos:
         method, moment = choose.choice(self._calls), choose.choice(["before", "after"])
         if fault == "partial all-reduce":
             method, moment = choose.choice(["all-reduce"] * 4 + ["join"]), "partly summed"
-        end = loop.now() + choose.choice([1, 4, _CALL_PATIENCE_S])
+        end = loop.now() + choose.choice([1, 4, _CALL_TIMEOUT_S])
 
         def matches(worker, called, at):
             return (called, at) == (method, moment) or (loop.now() > end and fault != "partial all-reduce")

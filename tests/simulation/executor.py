@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager, nullcontext
 
-from raygnn.control.executor import HeadLost, Ready
+from raygnn.control.executor import HeadLost, StartReport
 from raygnn.control.node_agent import NodeAgent
 from raygnn.control.workers import TrainerFactory
 from raygnn.runtime.workers.classes import WORKER_CLASSES
@@ -68,7 +68,7 @@ class SimulatedExecutor:
                 peak = settled = 60 * MB
             settling = ticket.agent.call(NodeAgent.settle, ticket.name, worker.pid, peak, settled)
             peak = settling.result("answer", ticket.deadline)
-            return Ready(worker.pid, [], started, self.clock.now() - started, peak, settled)
+            return StartReport(worker.pid, [], started, self.clock.now() - started, peak, settled)
 
         worker = self._placed(ticket.name, placement, construct)
         return worker, worker.started

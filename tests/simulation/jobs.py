@@ -20,7 +20,7 @@ from tests.simulation.trainer import Behaviour
 from tests.support.clusters import events
 from tests.support.graphs import make_store, untidy_graph
 
-_PATIENCE_S = 3600
+_TIMEOUT_S = 3600
 
 
 def make_stores(folder):
@@ -84,7 +84,7 @@ class SimulatedJob:
 
     def __enter__(self):
         def backend_for(resources):
-            return SimulatedBackend(self.executor, self._hear)
+            return SimulatedBackend(self.executor, self._record)
 
         for module in ("jobs.execution", "api.predicting", "api.loading", "api.planning"):
             self._stack.enter_context(mock.patch(f"raygnn.{module}.backend_for", backend_for))
@@ -160,11 +160,11 @@ class SimulatedJob:
                     return event
             assert self.is_running, f"the run ended before {kind} {fields}, with {self.outcome!r}"
 
-        return self.loop.run_until(find, _PATIENCE_S, f"{kind} {fields}")
+        return self.loop.run_until(find, _TIMEOUT_S, f"{kind} {fields}")
 
     def wait(self):
         """Return what the driver's program returned or raised."""
-        self.loop.run_until(lambda: not self.is_running, _PATIENCE_S, "the end of the run")
+        self.loop.run_until(lambda: not self.is_running, _TIMEOUT_S, "the end of the run")
         return self.outcome
 
     def finish(self):
@@ -178,7 +178,7 @@ class SimulatedJob:
         expected = Path(self.spec["graph"]["store"]), training["epochs"], training.get("mode", "sampled")
         return self.finish() == undisturbed(*expected)
 
-    def homes(self, role):
+    def nodes_of(self, role):
         """Return the node of each worker of a role that is alive."""
         return [worker.node.id for worker in self.cluster.workers(role) if worker.is_alive]
 
@@ -186,7 +186,7 @@ class SimulatedJob:
         steps = [event["step"] for event in self.events("step")]
         return len(steps) - len(set(steps))
 
-    def _hear(self, event):
+    def _record(self, event):
         if self.is_running:
             self.log.append(event)
 

@@ -55,7 +55,7 @@ def taking_all_survivors_as_level(most_advanced):
     [
         (Survivors, "most_advanced", taking_all_survivors_as_level),
         (ProgressTracker, "catch_up", lambda catch_up: lambda self, steps, recent: catch_up(self, steps, recent[::-1])),
-        (LearnedTables, "are_with", lambda are_with: lambda self, partitions: bool(self._holders) or not self.exist),
+        (LearnedTables, "are_with", lambda are_with: lambda self, partitions: bool(self._partitions) or not self.exist),
     ],
     ids=[
         "a survivor one step behind keeps its state",

@@ -17,8 +17,8 @@ def test_training_goes_on_without_a_node_that_is_cut_off(simulate, store, alone)
     began = job.loop.now()
     job.expect("step", trainers=2)
     assert job.loop.now() - began < 60, "the job does not wait for resources.step_timeout_s"
-    assert job.homes("trainer") == [node.id for node in others]
-    assert (cluster.nodes[alone].id in job.homes("partition")) == (alone == 0)
+    assert job.nodes_of("trainer") == [node.id for node in others]
+    assert (cluster.nodes[alone].id in job.nodes_of("partition")) == (alone == 0)
     assert f"The network between node node0{alone} and {others[0].id}, {others[1].id} does not work" in job.notes
     assert job.ends_as_if_undisturbed() and (job.redone(), sizes(job)) == (0, [2])
 
@@ -35,7 +35,7 @@ def test_the_only_trainer_with_the_state_saves_before_it_goes(simulate):
     job.start({"checkpoints.every_steps": None}).expect("step", step=2)
     cluster.cut(cluster.nodes[1:2], [cluster.add_node(cpus=2)])
     job.expect("step", trainers=2)
-    assert job.homes("trainer") == ["node02"] * 2
+    assert job.nodes_of("trainer") == ["node02"] * 2
     assert job.ends_as_if_undisturbed() and job.redone() == 0
 
 
@@ -49,7 +49,7 @@ def test_partitions_leave_a_node_that_the_trainers_cannot_reach(simulate):
     lost = cluster.worker("partition 0").node
     cluster.cut([trainers], [lost])
     job.expect("actor_ready", name="partition 0")
-    assert lost.id not in job.homes("partition") and job.ends_as_if_undisturbed()
+    assert lost.id not in job.nodes_of("partition") and job.ends_as_if_undisturbed()
 
 
 def test_a_node_comes_back_once_its_network_works(simulate):

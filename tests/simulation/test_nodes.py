@@ -23,7 +23,7 @@ def test_nodes_are_added_killed_frozen_and_drained(simulate):
         return node
 
     killed, frozen = add_node(2), add_node(3)
-    assert len(set(job.homes("partition"))) == 3 and not wanted(cluster)
+    assert len(set(job.nodes_of("partition"))) == 3 and not wanted(cluster)
     cluster.kill_node(killed)
     job.expect("step", trainers=2)
 
@@ -47,7 +47,7 @@ def test_below_its_minimum_a_job_waits_with_its_state_saved(simulate):
     job.expect("waiting")
     job.loop.run_for(5)
     saved = job.events("checkpoint")[-1]["step"]
-    assert job.events("step")[-1]["step"] == saved and "Waiting up to 15 s" in job.notes and not job.homes("trainer")
+    assert job.events("step")[-1]["step"] == saved and "Waiting up to 15 s" in job.notes and not job.nodes_of("trainer")
     node = cluster.add_node()
     assert job.expect("step")["step"] == saved + 1
 
@@ -61,7 +61,7 @@ def test_trainers_that_share_a_core_move_to_a_new_node(simulate):
     job, cluster = simulate(1, epochs=12)
     job.start({"resources.trainers": 2}).expect("step", trainers=2)
     cluster.add_node()
-    job.loop.run_until(lambda: job.homes("trainer") == ["node00", "node01"], 60, "a move")
+    job.loop.run_until(lambda: job.nodes_of("trainer") == ["node00", "node01"], 60, "a move")
     assert job.ends_as_if_undisturbed()
     assert (job.redone(), job.events("resized"), job.events("actor_lost")) == (0, [], [])
 
@@ -73,7 +73,7 @@ def test_an_autoscaler_grows_a_job_from_no_trainer_to_one_and_on_to_three(simula
     cluster.most_nodes = 9
     cluster.grant()
     job.expect("step", trainers=3)
-    assert len(set(job.homes("trainer"))) == 3
+    assert len(set(job.nodes_of("trainer"))) == 3
     assert job.ends_as_if_undisturbed()
     assert len(cluster.nodes) == 1 + 3, "the demand outlasted the need"
 

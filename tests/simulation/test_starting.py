@@ -17,7 +17,7 @@ def test_partitions_get_processes_only_once_another_node_needs_them(simulate):
     assert roles(cluster) == ["agent", "sampler", "store", "trainer"]
     cluster.add_node()
     job.expect("step", trainers=2)
-    assert job.homes("partition") == ["node00"] * 3
+    assert job.nodes_of("partition") == ["node00"] * 3
     assert job.ends_as_if_undisturbed() and not job.events("actor_lost")
 
 

@@ -122,7 +122,7 @@ def test_a_trainer_that_keeps_dying_comes_back_later_each_time(simulate):
     for _ in range(4):
         cluster.kill(cluster.worker("trainer 1"))
         began = job.loop.now()
-        job.loop.run_until(lambda: job.homes("trainer 1"), 100, "its return")
+        job.loop.run_until(lambda: job.nodes_of("trainer 1"), 100, "its return")
         gaps.append(round(job.loop.now() - began))
         job.expect("step", trainers=2)
     assert np.allclose(gaps, [0, 2, 6, 14], atol=1.5)

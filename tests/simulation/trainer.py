@@ -107,7 +107,7 @@ class Trainer:
     def run(self, step, save_scores):
         if self._failure is None:
             try:
-                assert step == next(self._step_range), "steps must follow the agenda"
+                assert step == next(self._step_range), "steps must follow the range given to begin"
                 return self._learn(step) if step.learns else self._evaluate(step, save_scores)
             except Exception as error:
                 self._failure = reported(error, self._process.name)

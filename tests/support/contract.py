@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from raygnn.control.calls import Deadline, WorkerLost
-from raygnn.control.executor import Ready, gather, stop_and_wait
+from raygnn.control.executor import StartReport, gather, stop_and_wait
 from raygnn.control.membership.launcher import Launcher, NodeRequest, Slot
 from raygnn.control.membership.monitor import ClusterMonitor
 from raygnn.control.node_agent import AgentSettings, NodeAgent
@@ -53,7 +53,7 @@ def check_calls(executor, store):
     factories = {"store": StoreFactory(store.path, store.manifest, None, None), "partition": partition_of(store)}
     launcher, outcomes = launched(executor, factories)
     with closing(launcher):
-        assert all(isinstance(outcome, Ready) for outcome in outcomes.values())
+        assert all(isinstance(outcome, StartReport) for outcome in outcomes.values())
         files, partition = launcher.workers["store"], launcher.workers["partition"]
         name, nodes, values = min(store.manifest.files), np.array([0, 1]), np.ones((2, 1, 2), np.float32)
 
@@ -79,7 +79,7 @@ def check_calls(executor, store):
         link = launcher.links[executor.home]
         link.agent.call(NodeAgent.end_generation, 3).result("answer", PATIENCE)
         assert link.agent.call(NodeAgent.last_ended).result("answer", PATIENCE) == 3
-        assert link.agent_report.result("answer", PATIENCE).losses == []
+        assert link.pending_report.result("answer", PATIENCE).lost_processes == []
         stop_and_wait(executor, [partition])
         with pytest.raises(WorkerLost, match="Lost partition"):
             partition.ping().result("answer", PATIENCE)

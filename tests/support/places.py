@@ -55,7 +55,7 @@ def remote(server, monkeypatch):
     from raygnn.storage.buckets import lease
 
     folder = _folder_on(server, monkeypatch)
-    monkeypatch.setattr(lease.Lease, "_keep", lambda _: None)
+    monkeypatch.setattr(lease.Lease, "_keep_renewing", lambda _: None)
     monkeypatch.setattr(lease, "RENEW_S", 0.01)
     monkeypatch.setattr(lease, "EXPIRY_S", 0.01)
     return folder

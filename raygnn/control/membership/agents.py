@@ -28,7 +28,7 @@ class AgentLink:
         self.settings, self._starting, self._life = settings, starting, life
         placement = Placement(numbered(title, life), reservation, 0, AGENT_RESOURCES)
         self.agent = executor.start_agent(placement, settings, expected)
-        self.agent_report = self.agent.call(NodeAgent.agent_report)
+        self.pending_report = self.agent.call(NodeAgent.report)
         """There is always one such call under way."""
         self._asked_at = executor.clock.now()
         self._deadline: Deadline | None = starting
@@ -41,11 +41,11 @@ class AgentLink:
         )
 
     def read_report(self) -> AgentReport:
-        """Call this when `agent_report` has ended. It raises a `Fault` if the agent is lost."""
-        agent_report = self.agent_report.result("answer", self._starting)
-        self.agent_report = self.agent.call(NodeAgent.agent_report)
+        """Call this when `pending_report` has ended. It raises a `Fault` if the agent is lost."""
+        report = self.pending_report.result("answer", self._starting)
+        self.pending_report = self.agent.call(NodeAgent.report)
         self._asked_at, self._deadline = self._executor.clock.now(), self.settings.heartbeat
-        return agent_report
+        return report
 
     def silence(self) -> Fault | None:
         if self._deadline is None or self._executor.clock.now() - self._asked_at < self._deadline.seconds:

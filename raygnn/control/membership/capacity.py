@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from raygnn.control.calls import Deadlines
 from raygnn.control.executor import Executor
-from raygnn.control.membership.demand import Demand, Want
+from raygnn.control.membership.demand import Demand, MissingWorker
 from raygnn.control.membership.monitor import ClusterMonitor
 from raygnn.control.membership.reservations import when_possible
 from raygnn.planning.nodes import Node, ResourcesUnavailable
@@ -38,7 +38,7 @@ class Capacity:
                 if isinstance(need, InputError) and not self.can_grow:
                     raise
                 (trainers, gpus), alive = lacking_trainers(self._spec, nodes), self.monitor.alive.keys()
-                self.demand.ask([Want("trainer", gpus)] * max(1, trainers), alive, alive if trainers else ())
+                self.demand.ask([MissingWorker("trainer", gpus)] * max(1, trainers), alive, alive if trainers else ())
                 raise (
                     need if isinstance(need, ResourcesUnavailable) else ResourcesUnavailable(f"more nodes ({need})")
                 ) from None

@@ -15,7 +15,7 @@ _CALM_S = 3  # after a node has come, for the job to take it and to see what it 
 
 
 @dataclass(frozen=True)
-class Want:
+class MissingWorker:
     role: str
     gpus: int = 0
 
@@ -25,12 +25,12 @@ class Demand:
         self._executor, self._name, self._posted = executor, name, 0
         self._selectors = {"trainer": placement.samplers | placement.trainers, "partition": placement.partitions}
         self._reservations: list[Reservation] = []
-        self._asked: list[Want] = []
+        self._asked: list[MissingWorker] = []
         self._known: set[str] | None = None
         self._granted: set[str] = set()
         self._calm_at = 0.0
 
-    def ask(self, wants: Sequence[Want], nodes: Collection[str], in_use: Collection[str] = ()) -> None:
+    def ask(self, missing: Sequence[MissingWorker], nodes: Collection[str], in_use: Collection[str] = ()) -> None:
         """Replace what was asked before. Call this often: it also frees a new node for the job itself."""
         if self._known is not None and not self._known.issuperset(nodes):
             for reservation in self._reservations:
@@ -40,10 +40,10 @@ class Demand:
         self._known = set(nodes)
         # A node that came for this job and is of no use to it must not be followed by more of the same.
         self._granted &= self._known
-        wants = list(wants)[len(self._granted - set(in_use)) :]
-        if self._executor.clock.now() >= self._calm_at and wants != self._asked:
+        missing = list(missing)[len(self._granted - set(in_use)) :]
+        if self._executor.clock.now() >= self._calm_at and missing != self._asked:
             self.withdraw()
-            self._asked, self._reservations = wants, [self._post(want, nodes) for want in wants]
+            self._asked, self._reservations = missing, [self._post(worker, nodes) for worker in missing]
 
     def hold_off(self) -> None:
         """Ask for nothing new for a moment. A node that is still being looked at may be all that the job needs."""
@@ -54,9 +54,9 @@ class Demand:
         while self._reservations:
             self._reservations.pop().release()
 
-    def _post(self, want: Want, nodes: Collection[str]) -> Reservation:
+    def _post(self, worker: MissingWorker, nodes: Collection[str]) -> Reservation:
         self._posted += 1
         # Memory is left out. Many node types do not declare theirs, and would never be chosen.
-        selector = {NODE_ID: f"!in({','.join(nodes)})", **self._selectors[want.role]}
-        name = numbered(f"{self._name} wants a {want.role}", self._posted)
-        return self._executor.reserve(name, [{"CPU": 1.0, "GPU": float(want.gpus)}], selector)
+        selector = {NODE_ID: f"!in({','.join(nodes)})", **self._selectors[worker.role]}
+        name = numbered(f"{self._name} wants a {worker.role}", self._posted)
+        return self._executor.reserve(name, [{"CPU": 1.0, "GPU": float(worker.gpus)}], selector)

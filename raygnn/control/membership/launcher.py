@@ -13,8 +13,8 @@ from raygnn.control.executor import (
     Amounts,
     Executor,
     Placement,
-    Ready,
     Reservation,
+    StartReport,
     StartTicket,
     WorkerFactory,
     stop_and_wait,
@@ -47,11 +47,11 @@ class NodeRequest:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class WorkerEvent:
     """A worker is ready, or has failed to start, or is lost."""
 
     name: str
-    result: Ready | InputError | RunError
+    result: StartReport | InputError | RunError
 
 
 @dataclass(frozen=True)
@@ -67,14 +67,14 @@ class Launcher:
         self.links: dict[str, AgentLink] = {}
         """By node id."""
         self.workers: dict[str, Handle[Any]] = {}
-        self.ready: dict[str, Ready] = {}
+        self.ready: dict[str, StartReport] = {}
         self.highest_use: dict[str, int] = {}
         """By node id, the most memory that its agent has reported since the caller last cleared this."""
         self.near_kill: set[str] = set()
         """The names of nodes on which Ray is about to kill for memory, since the caller last cleared this."""
         self._bundles: dict[str, tuple[Reservation, int]] = {}
         self._headroom: dict[str, Reservation] = {}
-        self._pending: dict[str, Future[Ready]] = {}
+        self._pending: dict[str, Future[StartReport]] = {}
         self._lives, self._titles = Counter[str](), Counter[str]()
         self._numbers: dict[str, int] = {}
         self._advanced_at = executor.clock.now()
@@ -125,20 +125,20 @@ class Launcher:
     def starting(self) -> list[str]:
         return list(self._pending)
 
-    def poll(self, timeout_s: float = 0) -> Iterator[Outcome | AgentLost]:
+    def poll(self, timeout_s: float = 0) -> Iterator[WorkerEvent | AgentLost]:
         """Yield what has happened. The caller may act on each, and must on a lost agent."""
-        calls: list[Future[object]] = [*self._pending.values(), *(link.agent_report for link in self.links.values())]
+        calls: list[Future[object]] = [*self._pending.values(), *(link.pending_report for link in self.links.values())]
         done, now = set(self._executor.wait(calls, timeout_s)), self._executor.clock.now
         for node_id, link in list(self.links.items()):
             if self.links.get(node_id) is link:
-                yield from self._hear(node_id, link, link.agent_report in done)
+                yield from self._read_agent(node_id, link, link.pending_report in done)
         for name, call in list(self._pending.items()):
             if call in done and self._pending.get(name) is call:
-                yield self._outcome(name)
+                yield self._start_event(name)
         if self._pending and now() - self._advanced_at > self._starting.seconds:
             late, self._advanced_at = self.starting, now()
             error = self._starting.passed(f"{listing(late)} to start")
-            yield from (Outcome(name, error) for name in late if name in self._pending)
+            yield from (WorkerEvent(name, error) for name in late if name in self._pending)
 
     def end(self, name: str, *, forget: bool = True) -> None:
         """Kill the worker in a slot, if there is one. Without `forget`, the agent keeps its claim for the next."""
@@ -183,32 +183,32 @@ class Launcher:
                 link.close()
             self._bundles, self._headroom, self.links = {}, {}, {}
 
-    def _outcome(self, name: str) -> Outcome:
+    def _start_event(self, name: str) -> WorkerEvent:
         self._advanced_at = self._executor.clock.now()
         try:
             self.ready[name] = self._pending.pop(name).result("start", self._starting)
         except (InputError, RunError) as error:
-            return Outcome(name, error)
+            return WorkerEvent(name, error)
         self.free_headroom(self.slots[name].node_id)
-        return Outcome(name, self.ready[name])
+        return WorkerEvent(name, self.ready[name])
 
-    def _hear(self, node_id: str, link: AgentLink, has_answered: bool) -> Iterator[Outcome | AgentLost]:
+    def _read_agent(self, node_id: str, link: AgentLink, has_answered: bool) -> Iterator[WorkerEvent | AgentLost]:
         if not has_answered:
-            if (silence := link.silence()) and not self._executor.wait([link.agent_report]):
+            if (silence := link.silence()) and not self._executor.wait([link.pending_report]):
                 yield AgentLost(node_id, silence)
             return
         try:
-            agent_report = link.read_report()
+            report = link.read_report()
         except Fault as error:
             yield AgentLost(node_id, error)
             return
-        self.highest_use[node_id] = max(self.highest_use.get(node_id, 0), agent_report.highest_use)
-        if agent_report.is_near_kill:
+        self.highest_use[node_id] = max(self.highest_use.get(node_id, 0), report.highest_use)
+        if report.is_near_kill:
             self.near_kill.add(link.settings.node_name)
-        for text in agent_report.texts:
+        for text in report.texts:
             self._say(text)
-        for loss in agent_report.losses:
+        for lost in report.lost_processes:
             # The executor reports the end of a worker that is starting, and says better why.
-            ready = self.ready.get(loss.name)
-            if ready.pid == loss.pid if ready else loss.frozen and loss.name in self._pending:
-                yield Outcome(loss.name, WorkerLost(loss.name, loss.cause))
+            ready = self.ready.get(lost.name)
+            if ready.pid == lost.pid if ready else lost.frozen and lost.name in self._pending:
+                yield WorkerEvent(lost.name, WorkerLost(lost.name, lost.cause))

@@ -34,7 +34,7 @@ class ClusterMonitor:
         for node_id in [node_id for node_id in self.probes if node_id not in self.alive or node_id in self.draining]:
             self._executor.cancel(self.probes.pop(node_id))
 
-    def doubt(self, node_id: str) -> None:
+    def suspect(self, node_id: str) -> None:
         """Leave a node out until it answers again. Ray takes much longer to declare it dead."""
         self._machines.pop(node_id, None)
         self._probed.pop(node_id, None)

@@ -7,11 +7,11 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from raygnn.control.calls import Deadlines, Handle, WorkerLost
-from raygnn.control.executor import Executor, Ready
+from raygnn.control.executor import Executor, StartReport
 from raygnn.control.membership.factories import Factories, has_clients, slots_on
 from raygnn.control.membership.launcher import AgentLost, Launcher
 from raygnn.control.node_agent import StartDoesNotFit
-from raygnn.control.workers import Consumer, Loader, Partition, Sampler, Store, Trainer
+from raygnn.control.workers import Loader, Partition, Sampler, ShardConsumer, Store, Trainer
 from raygnn.planning.elastic.changes import changes_for
 from raygnn.planning.elastic.failures import Backoff, FailureCounter
 from raygnn.planning.elastic.membership import ActiveGroup, Member, choose_group, is_indispensable, with_dependants
@@ -30,11 +30,11 @@ class WorkerPool:
     """
 
     def __init__(self, executor: Executor, name: str, layout: Layout, factories: Factories, events: EventLog) -> None:
-        """Reserve what `layout` needs, or raise `ResourcesUnavailable`. Workers start with the first `tend`."""
+        """Reserve what `layout` needs, or raise `ResourcesUnavailable`. Workers start with the first `poll`."""
         resources = factories.resources
         self.executor, self.name, self.factories, self._events = executor, name, factories, events
         self.deadlines, self._now = Deadlines.of(resources), executor.clock.now
-        self.least = resources.trainers.min if resources.trainers else 1
+        self.min_trainers = resources.trainers.min if resources.trainers else 1
         self.failures, self._backoff = FailureCounter(resources.max_failures), Backoff()
         self.launcher = Launcher(executor, name, self.deadlines.starting, events.say)
         self.layout = layout
@@ -42,7 +42,7 @@ class WorkerPool:
         self.last_group: ActiveGroup | None = None
         self.version = 0
         """Rises whenever a member or an agent comes or goes."""
-        self.doubted: list[str] = []
+        self.suspect_nodes: list[str] = []
         """Nodes that were given up for lost."""
         self._members: dict[str, Member] = {}
         self._due: dict[str, tuple[float, bool]] = {}  # when to start a slot's worker, and whether after a kill
@@ -77,7 +77,7 @@ class WorkerPool:
     def worker(self, member: Member) -> Handle[object]:
         return self._handle(member, member.role)
 
-    def consumer(self, member: Member) -> Handle[Consumer]:
+    def consumer(self, member: Member) -> Handle[ShardConsumer]:
         return self._handle(member, "trainer")
 
     def trainer(self, member: Member) -> Handle[Trainer]:
@@ -100,7 +100,7 @@ class WorkerPool:
         members = self.members
         if any(self.factories.has_work(self._members[slot], members) for slot in self._idle):
             members = [replace(each, ready=False) if self._is_trainer_away(each) else each for each in members]
-        return choose_group(members, self.least, self.layout.partitions, self.last_group)
+        return choose_group(members, self.min_trainers, self.layout.partitions, self.last_group)
 
     def adopt(self, layout: Layout) -> None:
         """Reserve what `layout` adds, or raise `ResourcesUnavailable`. What it drops stays until `retire`."""
@@ -118,7 +118,7 @@ class WorkerPool:
         for member in (each for each in self.members if each.ready and each.slot not in self._idle):
             tuning = self.plans[member.node_id].tuning
             if member.role == "trainer":
-                self.consumer(member).call(Consumer.make_room, tuning)
+                self.consumer(member).call(ShardConsumer.make_room, tuning)
             elif member.role == "partition" and has_clients(member, self.members):
                 self.partition(member).call(Partition.serve, tuning.features_on_disk)
         planned = [{"id": plan.node.id, **plan.to_dict()} for plan in layout.nodes]
@@ -130,20 +130,20 @@ class WorkerPool:
             self.factories, device=device, setup=replace(self.factories.setup, precision=precision)
         )
 
-    def tend(self, timeout_s: float = 0) -> None:
+    def poll(self, timeout_s: float = 0) -> None:
         """Start what is due, and take in what has happened."""
         self._start_those_due()
-        for outcome in self.launcher.poll(timeout_s):
-            if isinstance(outcome, AgentLost):
-                self._lose_agent(outcome.node_id, outcome.error)
-            elif isinstance(outcome.result, Ready):
-                self._welcome(self._members[outcome.name], outcome.result)
-            elif outcome.name in self._idle:
-                self._fail_to_wake(self._members[outcome.name], outcome.result)
-            elif isinstance(outcome.result, WorkerLost):
-                self.lose(self._members[outcome.name], outcome.result)
+        for event in self.launcher.poll(timeout_s):
+            if isinstance(event, AgentLost):
+                self._lose_agent(event.node_id, event.error)
+            elif isinstance(event.result, StartReport):
+                self._mark_ready(self._members[event.name], event.result)
+            elif event.name in self._idle:
+                self._fail_to_wake(self._members[event.name], event.result)
+            elif isinstance(event.result, WorkerLost):
+                self.lose(self._members[event.name], event.result)
             else:
-                self._fail_start(self._members[outcome.name], outcome.result)
+                self._fail_start(self._members[event.name], event.result)
         self._note_memory()
 
     def lose(self, member: Member, error: Fault) -> None:
@@ -158,7 +158,7 @@ class WorkerPool:
         killed = not member.ready and isinstance(error, WorkerLost) and error.killed and error.name == member.slot
         self._members[member.slot] = replace(member, life=next(self._lives), ready=False)
         delay_s, others = 0.0, sum(each.role == "trainer" and each.ready for each in self.members)
-        if member.role == "trainer" and others >= self.least and self.last_group is not None:
+        if member.role == "trainer" and others >= self.min_trainers and self.last_group is not None:
             lived_s = self._now() - self._ready_at[member.slot] if member.ready else 0
             delay_s = self._backoff.delay_s(member.slot, lived_s)
         self.launcher.end(member.slot, forget=delay_s > 0)
@@ -174,7 +174,7 @@ class WorkerPool:
             if member.ready:
                 self._report(member, error, quietly=True)
         self._vacate(here)
-        self.doubted.append(node_id)
+        self.suspect_nodes.append(node_id)
         for member in here:
             self.failures.record(member.name, error)
 
@@ -257,7 +257,7 @@ class WorkerPool:
         for node_id in dict.fromkeys(member.node_id for member in due):
             self.launcher.free_headroom(node_id)
 
-    def _welcome(self, member: Member, ready: Ready) -> None:
+    def _mark_ready(self, member: Member, ready: StartReport) -> None:
         self._members[member.slot], self._ready_at[member.slot] = replace(member, ready=True), self._now()
         self._idle.discard(member.slot)
         self.version += 1
@@ -276,7 +276,7 @@ class WorkerPool:
         """Once training has begun, only a mistake of the user's in a worker that the job needs is the end."""
         if self.last_group is None:
             raise GaveUp(str(error)) if isinstance(error, Fault) else error
-        is_needed = is_indispensable(member, self.members, self.least)
+        is_needed = is_indispensable(member, self.members, self.min_trainers)
         if is_needed and not isinstance(error, Fault | StartDoesNotFit):
             raise error
         if member.role == "store":
@@ -293,7 +293,7 @@ class WorkerPool:
             self._report(member, error)
         else:
             away = [each for each in self.members if self._is_trainer_away(each)]
-            is_needed = sum(each.role == "trainer" for each in self.members) - len(away) < self.least
+            is_needed = sum(each.role == "trainer" for each in self.members) - len(away) < self.min_trainers
             for each in away:
                 self.dismiss(each, error, is_needed=is_needed)
         self.failures.record(member.name, error)

@@ -11,7 +11,7 @@ from raygnn.spec.errors import GaveUp
 from raygnn.telemetry.clock import Clock
 
 _Result = TypeVar("_Result")
-_GRANT_PATIENCE_S = 3
+_GRANT_TIMEOUT_S = 3
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ def reserve_all(executor: Executor, wanted: Mapping[str, Bundles]) -> dict[str, 
         for name, bundles in wanted.items():
             reserved[name] = executor.reserve(name, bundles.resources, {NODE_ID: bundles.node_id})
         for name, reservation in reserved.items():
-            if not reservation.wait(_GRANT_PATIENCE_S):
+            if not reservation.wait(_GRANT_TIMEOUT_S):
                 raise ResourcesUnavailable(f"the resources of {name}, which another job took first")
     except BaseException:
         for reservation in reserved.values():

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from raygnn.control.membership.demand import Demand, Want
+from raygnn.control.membership.demand import Demand, MissingWorker
 from raygnn.control.membership.monitor import ClusterMonitor
 from raygnn.control.membership.pool import WorkerPool
 from raygnn.planning.elastic.changes import running_actors
@@ -14,7 +14,7 @@ from raygnn.spec.job import JobSpec
 from raygnn.telemetry.events import EventLog
 
 _PERIOD_S, _RETRY_S = 1.0, 30
-_DRAIN_PATIENCE_S = 4  # for probes of other nodes, so that successors start while their forerunners still work
+_DRAIN_TIMEOUT_S = 4  # for probes of other nodes, so that successors start while their forerunners still work
 
 
 class ScalingController:
@@ -32,32 +32,32 @@ class ScalingController:
         """Why the job's minimum cannot be placed."""
         self._pool, self._spec, self._monitor, self._demand, self._events = pool, spec, monitor, demand, events
         trainers, shards = spec.resources.trainers, pool.layout.shards
-        self._most = min(shards, trainers.max) if trainers else shards
+        self._max_trainers = min(shards, trainers.max) if trainers else shards
         self._looked_at = self._retry_at = self._now()
         self._draining_since: dict[str, float] = {}
         self._considered: object = None
 
-    def tend(self) -> None:
+    def poll(self) -> None:
         """Call this often. It looks at the cluster once a second."""
         pool, monitor = self._pool, self._monitor
-        if self._now() - self._looked_at < _PERIOD_S and not pool.doubted:
+        if self._now() - self._looked_at < _PERIOD_S and not pool.suspect_nodes:
             return
         monitor.look()
         for node_id in [node_id for node_id in pool.launcher.links if node_id not in monitor.alive]:
             pool.lose_node(node_id, "Ray has declared it dead")
-        while pool.doubted:
-            monitor.doubt(pool.doubted.pop())
+        while pool.suspect_nodes:
+            monitor.suspect(pool.suspect_nodes.pop())
         draining = [node_id for node_id in monitor.draining if node_id in pool.launcher.links]
-        if draining or self._wants() or self._is_crowded():
+        if draining or self._missing_workers() or self._is_crowded():
             nodes = monitor.nodes(pool.launcher.links.keys(), urgent=self.obstacle is not None)
             since = [self._draining_since.setdefault(node_id, self._now()) for node_id in draining]
-            if not (since and monitor.probes and self._now() - min(since) < _DRAIN_PATIENCE_S):
+            if not (since and monitor.probes and self._now() - min(since) < _DRAIN_TIMEOUT_S):
                 for node_id in draining:
                     pool.drain(node_id)
                 self._replan([self._as_if_left(node) for node in nodes])
         if monitor.probes:
             self._demand.hold_off()
-        self._demand.ask(self._wants(), monitor.alive.keys(), pool.launcher.links.keys())
+        self._demand.ask(self._missing_workers(), monitor.alive.keys(), pool.launcher.links.keys())
         self._looked_at = self._now()
 
     def _replan(self, nodes: list[Node]) -> None:
@@ -98,15 +98,15 @@ class ScalingController:
             free_memory=min(node.memory, node.free_memory + NODE_AGENT + int(memory)),
         )
 
-    def _wants(self) -> list[Want]:
+    def _missing_workers(self) -> list[MissingWorker]:
         """A partition without a home is asked for only if new trainers' nodes cannot be expected to take it."""
         staying = [member for member in self._pool.members if not member.leaving]
-        trainers = self._most - sum(member.role == "trainer" for member in staying)
-        homeless = self._pool.layout.partitions - sum(member.role == "partition" for member in staying)
-        wants = [Want("trainer", int(self.estimates.on_gpus))] * trainers
-        if homeless and (self._spec.resources.placement.partitions or not wants):
-            wants.append(Want("partition"))
-        return wants
+        trainers = self._max_trainers - sum(member.role == "trainer" for member in staying)
+        unplaced = self._pool.layout.partitions - sum(member.role == "partition" for member in staying)
+        missing = [MissingWorker("trainer", int(self.estimates.on_gpus))] * trainers
+        if unplaced and (self._spec.resources.placement.partitions or not missing):
+            missing.append(MissingWorker("partition"))
+        return missing
 
     def _is_crowded(self) -> bool:
         pool = self._pool

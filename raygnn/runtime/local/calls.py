@@ -42,7 +42,7 @@ class LocalHandle(Generic[_Worker]):
     def __init__(self, name: str, worker: _Worker | None, interrupts: Interrupts) -> None:
         """Without a `worker`, its constructor has failed."""
         self.name, self._worker, self._interrupts = name, worker, interrupts
-        self._is_sound = True
+        self._is_intact = True
         self._lock = threading.RLock()
 
     def call(
@@ -66,15 +66,15 @@ class LocalHandle(Generic[_Worker]):
         return worker
 
     def _run(self, work: Callable[[_Worker], _Result]) -> Returned[_Result] | Raised[_Result]:
-        with self._interrupts.deferred(on_force=self._spoil), self._lock:
-            if self._worker is None or not self._is_sound:
-                cause = "it was stopped" if self._is_sound else "it was interrupted in the middle of a call"
+        with self._interrupts.deferred(on_force=self._mark_corrupt), self._lock:
+            if self._worker is None or not self._is_intact:
+                cause = "it was stopped" if self._is_intact else "it was interrupted in the middle of a call"
                 return Raised(self.name, WorkerLost(self.name, cause))
             try:
                 return Returned(self.name, work(self._worker))
             except Exception as error:
                 return Raised(self.name, reported(error, self.name))
 
-    def _spoil(self) -> None:
+    def _mark_corrupt(self) -> None:
         """Its weights may be half updated, and must not reach a checkpoint."""
-        self._is_sound = False
+        self._is_intact = False

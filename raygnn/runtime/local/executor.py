@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from raygnn.control.calls import Future, Handle, reported
-from raygnn.control.executor import Amounts, NodeInfo, Placement, Ready, Reservation, StartTicket, WorkerFactory
+from raygnn.control.executor import Amounts, NodeInfo, Placement, Reservation, StartReport, StartTicket, WorkerFactory
 from raygnn.control.node_agent import AgentReport, AgentSettings, NodeAgent
 from raygnn.control.workers import TrainerFactory
 from raygnn.planning.memory.admission import StartRequest
@@ -62,7 +62,7 @@ class LocalExecutor:
 
     def start(
         self, factory: WorkerFactory[_Worker], placement: Placement, ticket: StartTicket
-    ) -> tuple[Handle[_Worker], Future[Ready]]:
+    ) -> tuple[Handle[_Worker], Future[StartReport]]:
         name, pid, started, before = ticket.name, os.getpid(), time.time(), _memory_in_use()
         try:
             if isinstance(factory, TrainerFactory):
@@ -73,7 +73,7 @@ class LocalExecutor:
         except Exception as error:
             return LocalHandle[Any](name, None, self._interrupts), Raised(name, reported(error, name))
         grown = max(0, _memory_in_use() - before)
-        ready = Ready(pid, [], started, time.time() - started, grown, grown)
+        ready = StartReport(pid, [], started, time.time() - started, grown, grown)
         return LocalHandle(name, worker, self._interrupts), Returned(name, ready)
 
     def stop(self, worker: Handle[object]) -> None:
@@ -127,7 +127,7 @@ class _Agent(NodeAgent):
     def settle(self, name: str, pid: int, peak: int, settled: int) -> int:
         return peak
 
-    def agent_report(self) -> AgentReport:
+    def report(self) -> AgentReport:
         return AgentReport([], [], max(0, _memory_in_use() - self._before))
 
     def end_generation(self, number: int) -> None:

@@ -14,7 +14,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self._on_force: list[Callable[[], None]] = []  # one for each of the calls that are running, outermost first
-        self._held: Callable[[], object] | None = None
+        self._pending: Callable[[], object] | None = None
 
     @contextmanager
     def deferred(self, on_force: Callable[[], None]) -> Iterator[None]:
@@ -27,7 +27,7 @@ class Interrupts:
         self._on_force.append(on_force)
         try:
             for number, handler in handlers.items():
-                signal.signal(number, self._holding_back(handler))
+                signal.signal(number, self._deferring(handler))
             yield
         finally:
             self._on_force.pop()
@@ -38,18 +38,18 @@ class Interrupts:
 
     def deliver(self) -> None:
         """Let a signal that was held back take effect. The caller must be at a point where it can be given up."""
-        if threading.current_thread() is threading.main_thread() and (held := self._held) is not None:
-            self._held = None
-            held()
+        if threading.current_thread() is threading.main_thread() and (pending := self._pending) is not None:
+            self._pending = None
+            pending()
 
-    def _holding_back(self, handler: _Handler) -> _Handler:
-        def hold_back(number: int, frame: FrameType | None) -> None:
-            if self._on_force and self._held is None:
-                self._held = lambda: handler(number, None)
+    def _deferring(self, handler: _Handler) -> _Handler:
+        def defer(number: int, frame: FrameType | None) -> None:
+            if self._on_force and self._pending is None:
+                self._pending = lambda: handler(number, None)
                 return
-            self._held = None
+            self._pending = None
             for on_force in self._on_force:
                 on_force()
             handler(number, frame)
 
-        return hold_back
+        return defer

@@ -8,7 +8,14 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
-from raygnn.control.node_agent import HEARTBEAT_S, LONGEST_POLL_S, AgentReport, AgentSettings, Loss, StartDoesNotFit
+from raygnn.control.node_agent import (
+    HEARTBEAT_S,
+    LONGEST_POLL_S,
+    AgentReport,
+    AgentSettings,
+    LostProcess,
+    StartDoesNotFit,
+)
 from raygnn.planning.memory.admission import Admission, StartRequest
 from raygnn.planning.memory.pressure import BackPressure, KillAlarm, Reading, thrashing
 from raygnn.planning.nodes import UNLIMITED
@@ -20,7 +27,7 @@ from raygnn.spec.units import format_size
 
 _BUSY_PERIOD_S, _IDLE_PERIOD_S = 0.05, 0.25
 _RATE_WINDOW_S = 1.0
-_HOLD_WHILE_THRASHING_S = 10  # after which one actor is let in, since the cause may be another program for good
+_WAIT_WHILE_THRASHING_S = 10  # Then one worker is admitted, since another program may thrash for ever.
 _REPORT_WAIT_AFTER_S = 2
 
 
@@ -32,26 +39,24 @@ class Agent:
         read: Callable[[], Reading] = readings.read_memory,
     ) -> None:
         self._settings, self._read, self._worked_at = settings, read, -math.inf
-        self._admission, self._back_pressure, self._ledger = (
-            Admission(settings.start_budget),
-            BackPressure(settings.budget or 0),
-            Ledger(),
-        )
+        self._admission = Admission(settings.start_budget)
+        self._back_pressure = BackPressure(settings.budget or 0)
+        self._ledger = Ledger()
         for request in requests:
             self._admission.expect(request)
         self._pids: dict[str, int] = {}
         self._highest: dict[str, int] = {}
-        self._doors: dict[str, asyncio.Future[None]] = {}
+        self._waiting: dict[str, asyncio.Future[None]] = {}
         self._recent = deque([read()])
-        self._agent_report: list[str] = []
+        self._messages: list[str] = []
         self._changed = asyncio.Event()
-        self._watcher: asyncio.Task[None] | None = None
+        self._watch_task: asyncio.Task[None] | None = None
         self._stalled_since: float | None = None
         self._reported: set[str] = set()
         self._highest_lately = 0
         self._alarm, self._is_near_kill = KillAlarm(), False
-        self._strain: str | None = None
-        self._losses: list[Loss] = []
+        self._thrashing: str | None = None
+        self._lost_processes: list[LostProcess] = []
         self._watched: dict[str, ProcessWatch] = {}
         self._ended = 0
         self._server: asyncio.Server | None = None
@@ -82,9 +87,9 @@ class Agent:
             raise Fault(f"{name} is no longer expected")
         self._follow(name, pid)
         self._admission.arrive(name, readings.process_usage(pid).own)
-        door = self._doors[name] = asyncio.get_running_loop().create_future()
+        admitted = self._waiting[name] = asyncio.get_running_loop().create_future()
         self._tick()
-        await door
+        await admitted
 
     async def settle(self, name: str, pid: int, peak: int, settled: int) -> int:
         if self._pids.get(name) == pid:
@@ -93,11 +98,11 @@ class Agent:
             self._tick()
         return peak
 
-    async def agent_report(self) -> AgentReport:
-        await self._until(lambda: bool(self._agent_report or self._losses or self._is_near_kill), HEARTBEAT_S)
-        agent_report = AgentReport(self._agent_report, self._losses, self._highest_lately, self._is_near_kill)
-        self._agent_report, self._losses, self._highest_lately, self._is_near_kill = [], [], 0, False
-        return agent_report
+    async def report(self) -> AgentReport:
+        await self._until(lambda: bool(self._messages or self._lost_processes or self._is_near_kill), HEARTBEAT_S)
+        report = AgentReport(self._messages, self._lost_processes, self._highest_lately, self._is_near_kill)
+        self._messages, self._lost_processes, self._highest_lately, self._is_near_kill = [], [], 0, False
+        return report
 
     async def end_generation(self, number: int) -> None:
         self._ended = max(self._ended, number)
@@ -126,7 +131,7 @@ class Agent:
         return await connections.unreachable(places, timeout_s)
 
     def _follow(self, name: str, pid: int) -> None:
-        self._watcher = self._watcher or asyncio.create_task(self._watch())
+        self._watch_task = self._watch_task or asyncio.create_task(self._watch())
         self._pids[name] = pid
         if self._settings.heartbeat is not None:
             self._watched[name] = ProcessWatch(name, pid, self._settings.heartbeat)
@@ -134,8 +139,8 @@ class Agent:
     def _drop(self, name: str) -> None:
         if (watch := self._watched.pop(name, None)) is not None:
             watch.kill_if_stopped()
-        if name in self._doors:
-            self._open([name], Fault(f"{name} is no longer expected"))
+        if name in self._waiting:
+            self._answer([name], Fault(f"{name} is no longer expected"))
         self._pids.pop(name, None)
         self._highest.pop(name, None)
 
@@ -155,13 +160,13 @@ class Agent:
         try:
             self._observe()
             for watch in self._watched.values():
-                if loss := watch.newly_lost():
-                    self._losses.append(loss)
+                if lost := watch.newly_lost():
+                    self._lost_processes.append(lost)
                     self._changed.set()
-            if self._doors or self._admission.named("starting") or self._ledger.has_promises:
-                self._let_in()
+            if self._waiting or self._admission.named("starting") or self._ledger.has_promises:
+                self._admit()
         except Exception as error:
-            self._open(list(self._doors), error)
+            self._answer(list(self._waiting), error)
 
     def _observe(self) -> None:
         usages = {name: readings.process_usage(pid) for name, pid in self._pids.items()}
@@ -180,47 +185,47 @@ class Agent:
         while now.time_s - self._recent[1].time_s >= _RATE_WINDOW_S:
             self._recent.popleft()
         earlier = self._recent[0]
-        self._strain = thrashing(earlier, now) if now.time_s - earlier.time_s >= _RATE_WINDOW_S else None
-        if self._strain and self._doors:
-            self._tell(f"{self._strain}, so further starts are held back", once="held back")
-        elif self._strain and not self._admission.named("expected", "starting"):
-            self._tell(f"{self._strain}, which slows the job", once="slowed")
+        self._thrashing = thrashing(earlier, now) if now.time_s - earlier.time_s >= _RATE_WINDOW_S else None
+        if self._thrashing and self._waiting:
+            self._add_message(f"{self._thrashing}, so further starts are held back", once="held back")
+        elif self._thrashing and not self._admission.named("expected", "starting"):
+            self._add_message(f"{self._thrashing}, which slows the job", once="slowed")
         at_work = self._settings.budget is not None and not self._admission.named("expected", "waiting", "starting")
         if at_work and (cause := self._back_pressure.update(now, total)):
-            self._tell(f"is short of memory ({cause}), so its trainers give up cache and prefetch")
+            self._add_message(f"is short of memory ({cause}), so its trainers give up cache and prefetch")
 
-    def _let_in(self) -> None:
-        admission, strain = self._admission, self._strain
+    def _admit(self) -> None:
+        admission, thrashing_cause = self._admission, self._thrashing
         stalled_s = 0.0 if self._stalled_since is None else time.monotonic() - self._stalled_since
         with self._ledger.turn() as promised:
             room = self._read().available - promised
-            most = UNLIMITED if strain is None else int(stalled_s > _HOLD_WHILE_THRASHING_S)
-            self._open(admission.admit(room, most), None)
+            most = UNLIMITED if thrashing_cause is None else int(stalled_s > _WAIT_WHILE_THRASHING_S)
+            self._answer(admission.admit(room, most), None)
             self._ledger.promise(admission.unspent)
 
-        if not self._doors or admission.named("starting", "expected"):
+        if not self._waiting or admission.named("starting", "expected"):
             self._stalled_since = None
         elif shortfall := admission.shortfall():
-            self._open(list(self._doors), StartDoesNotFit(f"On node {self._settings.node_name}, {shortfall}"))
+            self._answer(list(self._waiting), StartDoesNotFit(f"On node {self._settings.node_name}, {shortfall}"))
         else:
             self._stalled_since = self._stalled_since or time.monotonic()
-            why = strain or f"has {format_size(max(0, room))} to spare"
-            wanted = f"memory to start {listing(self._doors, 3)} on node {self._settings.node_name}, which {why}"
+            why = thrashing_cause or f"has {format_size(max(0, room))} to spare"
+            wanted = f"memory to start {listing(self._waiting, 3)} on node {self._settings.node_name}, which {why}"
             if stalled_s > self._settings.waiting.seconds:
-                self._open(list(self._doors), self._settings.waiting.passed(wanted))
-            elif stalled_s > _REPORT_WAIT_AFTER_S and strain is None:
-                self._tell(f"{why}, so {listing(self._doors, 3)} must wait for memory", once="waiting")
+                self._answer(list(self._waiting), self._settings.waiting.passed(wanted))
+            elif stalled_s > _REPORT_WAIT_AFTER_S and thrashing_cause is None:
+                self._add_message(f"{why}, so {listing(self._waiting, 3)} must wait for memory", once="waiting")
 
-    def _open(self, names: Sequence[str], refusal: Exception | None) -> None:
+    def _answer(self, names: Sequence[str], refusal: Exception | None) -> None:
         for name in names:
-            door = self._doors.pop(name)
+            admitted = self._waiting.pop(name)
             if refusal is None:
-                door.set_result(None)
+                admitted.set_result(None)
             else:
-                door.set_exception(refusal)
+                admitted.set_exception(refusal)
 
-    def _tell(self, text: str, once: str | None = None) -> None:
+    def _add_message(self, text: str, once: str | None = None) -> None:
         if once not in self._reported:
             self._reported |= {once} if once else set()
-            self._agent_report.append(f"Node {self._settings.node_name} {text}.")
+            self._messages.append(f"Node {self._settings.node_name} {text}.")
             self._changed.set()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from raygnn.storage.locks import Lock, taking_turns, try_lock
 
-_PATIENCE_S = 5
+_TIMEOUT_S = 5
 
 
 class Ledger:
@@ -24,7 +24,7 @@ class Ledger:
     def turn(self) -> Iterator[int]:
         """Yield the bytes that others have promised. No other agent decides anything until the block ends."""
         self._folder.mkdir(mode=0o700, exist_ok=True)
-        with taking_turns(self._folder, _PATIENCE_S):
+        with taking_turns(self._folder, _TIMEOUT_S):
             yield sum(_promised_in(file) for file in self._folder.iterdir() if file != self._own)
 
     @property

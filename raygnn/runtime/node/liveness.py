@@ -6,7 +6,7 @@ from contextlib import suppress
 import psutil
 
 from raygnn.control.calls import Deadline
-from raygnn.control.node_agent import Loss
+from raygnn.control.node_agent import LostProcess
 
 _STOPPED = psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP
 
@@ -20,21 +20,21 @@ class ProcessWatch:
         with suppress(psutil.Error):
             self._process = psutil.Process(pid)
 
-    def newly_lost(self) -> Loss | None:
+    def newly_lost(self) -> LostProcess | None:
         """Report, once, when the process has ended or has been stopped for the whole deadline."""
         if self._lost:
             return None
         status, now = self._status(), time.monotonic()
         if status == psutil.STATUS_ZOMBIE:
             self._lost = True
-            return Loss(self._name, self._pid, "its process has ended", frozen=False)
+            return LostProcess(self._name, self._pid, "its process has ended", frozen=False)
         work = self._work() if status in _STOPPED else None
         if work is None or work != self._last_work:  # One that is throttled may be stopped at every look.
             self._ran_at, self._last_work = now, work
         elif now - self._ran_at > self._deadline.seconds:
             self._lost = True
             cause = f"its process was frozen for {self._deadline.seconds:g} s ({self._deadline.setting})"
-            return Loss(self._name, self._pid, cause, frozen=True)
+            return LostProcess(self._name, self._pid, cause, frozen=True)
         return None
 
     def kill_if_stopped(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import ray
 
 from raygnn.control.calls import reported
-from raygnn.control.executor import Ready, StartTicket, WorkerFactory
+from raygnn.control.executor import StartReport, StartTicket, WorkerFactory
 from raygnn.control.node_agent import NodeAgent
 from raygnn.runtime.node.readings import forget_highest_usage, process_usage
 from raygnn.runtime.ray.calls import Failure, guarded
@@ -68,7 +68,7 @@ def _admitted(cls: Any, construct: Callable[..., None], methods: dict[str, Any])
     return ray.remote(type(cls)(cls.__name__, (cls,), methods))
 
 
-def _start(ticket: StartTicket, construct: Callable[[], None]) -> Ready:
+def _start(ticket: StartTicket, construct: Callable[[], None]) -> StartReport:
     take_users_home()
     pid, name, agent = os.getpid(), ticket.name, ticket.agent
     ticket.expected.result("answer", ticket.deadline)
@@ -79,4 +79,4 @@ def _start(ticket: StartTicket, construct: Callable[[], None]) -> Ready:
     usage = process_usage(pid)
     start_s = time.time() - started
     peak = agent.call(NodeAgent.settle, name, pid, usage.highest, usage.own).result("answer", ticket.deadline)
-    return Ready(pid, list(map(str, ray.get_gpu_ids())), started, start_s, peak, usage.own)
+    return StartReport(pid, list(map(str, ray.get_gpu_ids())), started, start_s, peak, usage.own)

@@ -17,8 +17,8 @@ from raygnn.control.executor import (
     HeadLost,
     NodeInfo,
     Placement,
-    Ready,
     Reservation,
+    StartReport,
     StartTicket,
     WorkerFactory,
 )
@@ -39,7 +39,7 @@ from raygnn.telemetry.clock import Clock
 _Value = TypeVar("_Value")
 _Worker = TypeVar("_Worker")
 _MOST_WAITING_CALLS = 10_000
-_NAME_PATIENCE = Deadline(10, None)
+_NAME_DEADLINE = Deadline(10, None)
 _AgentActor: Any = ray.remote(type("NodeAgent", (Agent,), guarded_methods(Agent) | {"raygnn_ping": raygnn_ping}))
 _probe = ray.remote(num_cpus=0, max_retries=0)(guarded(readings.probe_machine))
 
@@ -97,7 +97,7 @@ class RayExecutor:
 
     def start(
         self, factory: WorkerFactory[_Worker], placement: Placement, ticket: StartTicket
-    ) -> tuple[Handle[_Worker], Future[Ready]]:
+    ) -> tuple[Handle[_Worker], Future[StartReport]]:
         options: dict[str, Any] = {"name": placement.title}
         if isinstance(factory, ActorFactory):
             cls, args, kwargs = users_actor(factory.cls), factory.args, factory.kwargs
@@ -114,7 +114,7 @@ class RayExecutor:
             except ActorAlreadyExistsError:
                 raise ResourcesUnavailable(f"the actor name {options['name']!r} to be free") from None
 
-        actor = when_possible(create, self.clock, _NAME_PATIENCE, lambda text: None)
+        actor = when_possible(create, self.clock, _NAME_DEADLINE, lambda text: None)
         return RayHandle(ticket.name, actor), RayFuture(ticket.name, actor.raygnn_ready.remote())
 
     def stop(self, worker: Handle[object]) -> None:

@@ -30,10 +30,10 @@ def ask(call: Callable[_Arguments, _Result], /, *args: _Arguments.args, **kwargs
     global _loss
     if _loss is None:
         answer: Future[_Result] = Future()
-        work = partial(_call_when_heard, partial(call, *args, **kwargs), answer)
+        work = partial(_call_when_gcs_answers, partial(call, *args, **kwargs), answer)
         threading.Thread(target=work, name="raygnn-gcs", daemon=True).start()
         try:
-            if (trouble := _trouble_with(answer)) is None:
+            if (trouble := _failure_of(answer)) is None:
                 return answer.result()
         finally:
             answer.cancel()
@@ -55,7 +55,7 @@ def forget_loss() -> None:
     _loss = None
 
 
-def _call_when_heard(call: Callable[[], _Result], answer: "Future[_Result]") -> None:
+def _call_when_gcs_answers(call: Callable[[], _Result], answer: "Future[_Result]") -> None:
     """A call that stayed blocked would make Ray end this process, even after it has disconnected."""
     while not answer.cancelled() and internals.gcs_is_silent(_PING_S):
         time.sleep(_PERIOD_S / 10)
@@ -66,7 +66,7 @@ def _call_when_heard(call: Callable[[], _Result], answer: "Future[_Result]") -> 
             answer.set_exception(error)
 
 
-def _trouble_with(answer: "Future[_Result]") -> str | None:
+def _failure_of(answer: "Future[_Result]") -> str | None:
     """A call may be slow for reasons of its own, such as large arguments. It goes on while the GCS answers others."""
     for periods in range(1, _MOST_PERIODS + 1):
         if wait([answer], _PERIOD_S).done:

@@ -21,7 +21,7 @@ from raygnn.runtime.node import readings
 from raygnn.spec.errors import RunError
 from raygnn.spec.units import GB, MB
 
-_START_PATIENCE_S, _STOP_PATIENCE_S = 120, 10
+_START_TIMEOUT_S, _STOP_TIMEOUT_S = 120, 10
 # Up to the last size, Ray moves an object store that /dev/shm cannot hold to disk. Above it, Ray refuses to start.
 _LEAST_OBJECT_STORE, _USUAL_OBJECT_STORE, _MOST_OBJECT_STORE = 256 * MB, GB, 9000 * MB
 # raygnn may be on this process's path alone. Its folder comes last, so that it hides nothing.
@@ -71,21 +71,21 @@ class Head:
     def wait_until_up(self) -> tuple[str, str | None]:
         """Return the cluster's address, and the path of its token if that is not the user's."""
         try:
-            reply = self._replies.get(timeout=_START_PATIENCE_S)
+            reply = self._replies.get(timeout=_START_TIMEOUT_S)
         except queue.Empty:
-            reply = {"error": f"it was not up after {_START_PATIENCE_S} s"}
+            reply = {"error": f"it was not up after {_START_TIMEOUT_S} s"}
         if "address" not in reply:
             self._log.seek(0)
-            last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
-            raise RunError(f"Could not start Ray on this machine: {reply.get('error') or last_words}")
+            last_line = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
+            raise RunError(f"Could not start Ray on this machine: {reply.get('error') or last_line}")
         return reply["address"], reply["token_path"]
 
-    def on_dashboard(self, tell: Callable[[str], None]) -> None:
-        """After `wait_until_up`, have another thread `tell` the dashboard's host and port, once it answers there."""
+    def on_dashboard(self, callback: Callable[[str], None]) -> None:
+        """After `wait_until_up`, have a thread pass the dashboard's host and port to `callback` once it is up."""
 
         def wait() -> None:
             if (address := self._replies.get().get("dashboard")) and not self._is_closed:
-                tell(address)
+                callback(address)
 
         threading.Thread(target=wait, name="raygnn-dashboard", daemon=True).start()
 
@@ -93,7 +93,7 @@ class Head:
         """A byte is sent, since a forked child of the caller's may hold the pipe open too."""
         self._is_closed = True
         with suppress(subprocess.TimeoutExpired):
-            self._process.communicate(b"\n", _STOP_PATIENCE_S)
+            self._process.communicate(b"\n", _STOP_TIMEOUT_S)
         self._process.kill()
         self._log.close()
 

@@ -27,7 +27,7 @@ _QUICK_LOOKS_S = 10
 
 def address_from_ray_start() -> str | None:
     """Return the address that `ray start` last wrote on this machine. Its cluster may have ended."""
-    with _or_else("it may not find a cluster unless RAY_ADDRESS names it"):
+    with _warn_if_changed("it may not find a cluster unless RAY_ADDRESS names it"):
         from ray._private.utils import read_ray_address
 
         return read_ray_address() or None
@@ -38,7 +38,7 @@ def address_from_ray_start() -> str | None:
 
 def is_client() -> bool:
     """Tell whether this process is connected through Ray Client."""
-    with _or_else("it cannot refuse Ray Client (ray://), over which it does not work"):
+    with _warn_if_changed("it cannot refuse Ray Client (ray://), over which it does not work"):
         from ray.util.client import ray as client
 
         return bool(client.is_connected())
@@ -46,7 +46,7 @@ def is_client() -> bool:
 
 
 def draining_nodes() -> set[str]:
-    with _or_else("it leaves a draining node only when that node has ended"):
+    with _warn_if_changed("it leaves a draining node only when that node has ended"):
         from ray._private.state import state
 
         return set(state.get_draining_nodes())
@@ -54,7 +54,7 @@ def draining_nodes() -> set[str]:
 
 
 def unreserved_resources() -> Mapping[str, Mapping[str, float]]:
-    with _or_else("it plans as if no other job had reserved anything"):
+    with _warn_if_changed("it plans as if no other job had reserved anything"):
         from ray._private.state import available_resources_per_node
 
         return dict(available_resources_per_node())
@@ -63,7 +63,10 @@ def unreserved_resources() -> Mapping[str, Mapping[str, float]]:
 
 def has_autoscaler() -> bool:
     """Tell whether Ray's cluster launcher or KubeRay made this cluster. Ray does not say how far it may grow."""
-    with _or_else("a job that does not fit yet is refused, even if an autoscaler could add nodes"), suppress(RayError):
+    with (
+        _warn_if_changed("a job that does not fit yet is refused, even if an autoscaler could add nodes"),
+        suppress(RayError),
+    ):
         from ray._raylet import GcsClient  # type: ignore[attr-defined]
         from ray.autoscaler.v2.sdk import get_cluster_resource_state
 
@@ -74,7 +77,7 @@ def has_autoscaler() -> bool:
 
 def gcs_is_silent(timeout_s: float) -> bool:
     """Ask the GCS for a sign of life. Unlike Ray's public calls, this leaves no request behind if there is none."""
-    with _or_else("Ray may end this process a minute after its head has died"):
+    with _warn_if_changed("Ray may end this process a minute after its head has died"):
         from ray._private.worker import global_worker
 
         try:
@@ -87,7 +90,7 @@ def gcs_is_silent(timeout_s: float) -> bool:
 
 def count_gpus() -> int:
     """Return how many GPUs a node of Ray's would have here."""
-    with _or_else("it counts GPUs without Ray"):
+    with _warn_if_changed("it counts GPUs without Ray"):
         from ray._private.accelerators import NvidiaGPUAcceleratorManager
 
         gpus = NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
@@ -99,7 +102,7 @@ def count_gpus() -> int:
 def unwrap_actor_class(cls: Any) -> tuple[Any, dict[str, Any]]:
     """Return the plain class under `@ray.remote`, and that decorator's options. Anything else has no options."""
     if isinstance(cls, ActorClass):
-        with _or_else("raygnn.launch takes only plain classes, without @ray.remote"):
+        with _warn_if_changed("raygnn.launch takes only plain classes, without @ray.remote"):
             wrapped: Any = cls
             return wrapped.__ray_actor_class__, dict(wrapped._default_options)
     return cls, {}
@@ -115,7 +118,7 @@ def ensure_token() -> None:
 
 def forget_token() -> None:
     """A process otherwise reads its token only once."""
-    with _or_else("a second run in this process may be refused for its token"):
+    with _warn_if_changed("a second run in this process may be refused for its token"):
         from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
         AuthenticationTokenLoader.instance().reset_cache()
@@ -152,20 +155,20 @@ class HeadNode:
                 _system_config={"enable_worker_prestart": True},  # type: ignore[dict-item]
             )
             self._node = Node.__new__(Node)
-            with _or_else("its own cluster starts more slowly"):
-                self._hasten(patches, workers)
+            with _warn_if_changed("its own cluster starts more slowly"):
+                self._speed_up(patches, workers)
             patches.enter_context(mock.patch.object(Node, "start_api_server"))
             Node.__init__(self._node, settings, head=True, shutdown_at_exit=False, ray_init_cluster=True)
             self.address: str = self._node.address
 
     def start_dashboard(self) -> str | None:
         """Return its host and port once it is up, or None if it could not start."""
-        with _or_else("its own cluster has no dashboard"):
+        with _warn_if_changed("its own cluster has no dashboard"):
             self._node.start_api_server(include_dashboard=None, raise_on_failure=False)
             return self._node.webui_url or None
         return None
 
-    def _hasten(self, patches: ExitStack, workers: int) -> None:
+    def _speed_up(self, patches: ExitStack, workers: int) -> None:
         from ray._private import services, utils
 
         start_ray_process, get_node = services.start_ray_process, services.get_node
@@ -177,7 +180,7 @@ class HeadNode:
         def get_node_soon(*args: Any, **kwargs: Any) -> Any:
             """Ray's own wait for the raylet looks only once a second."""
             end = time.monotonic() + _QUICK_LOOKS_S
-            with _or_else("its own cluster starts more slowly"):
+            with _warn_if_changed("its own cluster starts more slowly"):
                 while not self._node.get_gcs_client().get_all_node_info() and time.monotonic() < end:
                     time.sleep(0.02)
             return get_node(*args, **kwargs)
@@ -188,7 +191,7 @@ class HeadNode:
 
 
 @contextmanager
-def _or_else(consequence: str) -> Iterator[None]:
+def _warn_if_changed(consequence: str) -> Iterator[None]:
     """If Ray has changed what the block uses, say what follows for raygnn, and go on after the block."""
     try:
         yield

@@ -26,7 +26,7 @@ GAUGES = {
 _Values = dict[tuple[str, ...], float]
 
 
-class Readings:
+class GaugeValues:
     """By gauge, then by its tags' values. A gauge's values are replaced as a whole, so another thread may read them."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Readings:
         self._roles: dict[str, str] = {}
         self._trainers = 0
 
-    def hear(self, event: Event) -> None:
+    def record(self, event: Event) -> None:
         values = self.values
         match event["event"]:
             case "step":
@@ -46,7 +46,7 @@ class Readings:
             case "epoch":
                 values["validation"] = {(name,): value for name, value in event["val"].items()}
             case "timing":
-                self._hear_timing(event)
+                self._record_timing(event)
             case "planned":
                 self._node_names |= {node["id"]: node["name"] for node in event["nodes"]}
                 values["memory_budget_bytes"] = {(node["name"],): node["budget"] for node in event["nodes"]}
@@ -71,7 +71,7 @@ class Readings:
         ready["trainer"] = min(ready["trainer"], self._trainers)
         self.values["workers"] = {(role,): ready[role] for role in ("trainer", "sampler", "partition")}
 
-    def _hear_timing(self, event: Event) -> None:
+    def _record_timing(self, event: Event) -> None:
         values, ranks, wall_s = self.values, event["ranks"], max(event["wall_s"], 1e-9)
         values["seeds_per_second"] = {(): event["seeds"] / wall_s}
         values["phase_seconds"] = {
@@ -90,19 +90,19 @@ class Readings:
 @contextmanager
 def exporting(run: str, events: EventLog) -> Iterator[None]:
     """This process must be connected. Ray forgets a gauge that is not set again, so a thread keeps setting them."""
-    readings, ended = Readings(), threading.Event()
+    latest, ended = GaugeValues(), threading.Event()
     gauges = {name: Gauge(f"raygnn_{name}", text, ("run", *tags)) for name, (text, tags) in GAUGES.items()}
 
     def keep_setting() -> None:
         while not ended.wait(_PERIOD_S):
             for name, gauge in gauges.items():
-                for tags, value in readings.values[name].items():
+                for tags, value in latest.values[name].items():
                     gauge.set(value, {"run": run, **dict(zip(GAUGES[name][1], tags, strict=True))})
 
     thread = threading.Thread(target=keep_setting, name="raygnn-metrics", daemon=True)
     thread.start()
     try:
-        with events.also_to(readings.hear):
+        with events.also_to(latest.record):
             yield
     finally:
         ended.set()

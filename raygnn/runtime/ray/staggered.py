@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from raygnn.control.calls import Deadline, WorkerLost
-from raygnn.control.executor import Ready, gather, stop_and_wait
+from raygnn.control.executor import StartReport, gather, stop_and_wait
 from raygnn.control.membership.launcher import AgentLost, Launcher, NodeRequest
 from raygnn.control.membership.reservations import when_possible
 from raygnn.control.node_agent import NodeAgent
@@ -34,12 +34,12 @@ class StaggeredStart(Launcher):
             self.start(name, factory)
         starts = Counter(factories.keys())
         while self.starting:
-            for outcome in self.poll(1):
-                if isinstance(outcome, AgentLost):
-                    raise outcome.error
-                if not isinstance(outcome.result, Ready):
-                    self._try_again(outcome.name, outcome.result, starts[outcome.name])
-                    starts[outcome.name] += 1
+            for event in self.poll(1):
+                if isinstance(event, AgentLost):
+                    raise event.error
+                if not isinstance(event.result, StartReport):
+                    self._try_again(event.name, event.result, starts[event.name])
+                    starts[event.name] += 1
 
     def call_all(self, method: str, deadline: Deadline) -> None:
         """Call a method that the user has named on all actors at once, and wait for it."""

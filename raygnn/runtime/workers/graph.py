@@ -22,7 +22,7 @@ from raygnn.embeddings.settings import Gradients
 from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.runtime.node.readings import local_folder
 from raygnn.runtime.workers.process import Process, Worker
-from raygnn.runtime.workers.store import Held, hold
+from raygnn.runtime.workers.store import LocalFiles, make_local
 from raygnn.sampling.schedule.steps import Schedule, Step
 from raygnn.spec.errors import CollectiveError, Fault
 from raygnn.storage.local_copy import LocalArrays
@@ -46,14 +46,14 @@ def view_of(graph: GraphAccess) -> "GraphView":
     try:
         return GraphView(graph.manifest, graph.local, query, graph.features_on_disk, graph.shared.neighbours)
     except OSError as error:
-        raise Fault(f"A partition's holder has ended: {error}") from None
+        raise Fault(f"The worker that has a partition's files has ended: {error}") from None
 
 
 class PartitionWorker(Worker, Partition):
     def __init__(self, factory: PartitionFactory, process: Process) -> None:
         self._index, self._store, self._process = factory.index, factory.store, process
         manifest = factory.store.manifest
-        self._arrays, self._copy = hold(factory.store, manifest.partition_files(factory.index), process)
+        self._arrays, self._copy = make_local(factory.store, manifest.partition_files(factory.index), process)
         self._served: tuple[bool, partition.Partition] | None = None
         self._learned_rows: LearnedRows | None = None
         if factory.has_clients:
@@ -114,16 +114,16 @@ class SamplerWorker(Worker, Sampler):
     def __init__(self, factory: SamplerFactory, process: Process) -> None:
         store, self._process = factory.store, process
         self._neighbours = {
-            index: hold(store, store.manifest.structure_files(index), process) for index in factory.holds or ()
+            index: make_local(store, store.manifest.structure_files(index), process) for index in factory.holds or ()
         }
-        self._targets: Held | None = None if factory.holds is None else self._hold_seeds(store)
+        self._targets: LocalFiles | None = None if factory.holds is None else self._local_seeds(store)
         self._sampler: sampler.Sampler | None = None
         process.load_kernels()
 
     def node_arrays(self, store: StoreAccess, wanted: Sequence[int]) -> NodeArrays:
         """Everyone waits for this, so edges that are not here yet are not copied now."""
-        self._targets = self._targets or self._hold_seeds(store)
-        self._neighbours = {index: held for index, held in self._neighbours.items() if index in wanted}
+        self._targets = self._targets or self._local_seeds(store)
+        self._neighbours = {index: files for index, files in self._neighbours.items() if index in wanted}
         return NodeArrays(self._targets[0], {index: arrays for index, (arrays, _) in self._neighbours.items()})
 
     def connect(self, graph: GraphAccess, schedule: Schedule) -> None:
@@ -132,7 +132,7 @@ class SamplerWorker(Worker, Sampler):
         try:
             self._sampler = sampler.Sampler(view_of(graph), graph.shared.targets, schedule)
         except OSError as error:
-            raise Fault(f"The holder of the node's seeds has ended: {error}") from None
+            raise Fault(f"The sampler that has the node's seeds has ended: {error}") from None
 
     def sample(self, step: Step, shard: int) -> "sampler.Shard":
         if self._sampler is None:
@@ -142,8 +142,8 @@ class SamplerWorker(Worker, Sampler):
     def leave(self) -> None:
         self._sampler = None
 
-    def _hold_seeds(self, store: StoreAccess) -> Held:
-        return hold(store, store.manifest.seed_files(), self._process)
+    def _local_seeds(self, store: StoreAccess) -> LocalFiles:
+        return make_local(store, store.manifest.seed_files(), self._process)
 
 
 class LoaderWorker(Worker, Loader):

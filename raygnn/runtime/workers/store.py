@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from raygnn.runs.predictions.writer import PredictionWriter
 
 BLOCK_BYTES, BLOCKS_IN_FLIGHT = 4 * MB, 3
-Held = tuple[LocalArrays, LocalCopy | None]
+LocalFiles = tuple[LocalArrays, LocalCopy | None]
 """Files that can be mapped on this node, for as long as the second value is kept."""
 
 
@@ -67,7 +67,7 @@ class StoreWorker(Worker, Store):
         return giving_up("Could not write the predictions")
 
 
-def hold(store: StoreAccess, files: Mapping[str, int], process: Process) -> Held:
+def make_local(store: StoreAccess, files: Mapping[str, int], process: Process) -> LocalFiles:
     """Make some of the store's files mappable on this node, by copying them here if they are elsewhere."""
     if store.is_here:
         return in_place(Path(store.location), store.manifest, files), None

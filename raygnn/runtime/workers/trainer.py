@@ -49,8 +49,8 @@ class TrainerWorker(Worker, Trainer):
         self._growth: int | None = None
         self._rendezvous_stores: dict[bool, RendezvousStore] = {}
         self._settled, self._back_pressure, self._generations = process_usage(os.getpid()).own, 0, 0
-        self._heeded: str | None = None
-        self._allowing = threading.Lock()
+        self._followed_agent: str | None = None
+        self._limits_lock = threading.Lock()
 
     def facts(self) -> TrainerFacts:
         return self._trainer.facts()
@@ -72,12 +72,12 @@ class TrainerWorker(Worker, Trainer):
         self._peers, self._failure = peers, None
         self._generations += 1
         view, on_device = view_of(graph), tuning.device_cache if self.facts().device == "cuda" else 0
-        with self._allowing:
+        with self._limits_lock:
             tables = int(kept_share(self._back_pressure) * tuning.tables) if tuning.tables > 0 else tuning.tables
             around = PassResources(
                 graph.shared.targets, tables, self._folder, lambda: graph.agent.call(NodeAgent.note_work), graph
             )
-            prefetch, cache = self._allowance()
+            prefetch, cache = self._memory_limits()
             self._trainer.connect(
                 view,
                 start_sampling,
@@ -87,9 +87,11 @@ class TrainerWorker(Worker, Trainer):
                 device_cache_bytes=on_device,
                 around=around,
             )
-        if self._process.is_own and graph.agent.name != self._heeded:
-            self._heeded = graph.agent.name
-            threading.Thread(target=self._heed, args=(graph,), name="raygnn-relief", daemon=True).start()
+        if self._process.is_own and graph.agent.name != self._followed_agent:
+            self._followed_agent = graph.agent.name
+            threading.Thread(
+                target=self._follow_back_pressure, args=(graph,), name="raygnn-back-pressure", daemon=True
+            ).start()
 
     def make_room(self, tuning: MemoryTuning) -> None:
         if self._peers is not None and tuning.cache < self._peers.tuning.cache:
@@ -164,20 +166,20 @@ class TrainerWorker(Worker, Trainer):
     def _limit_memory(self) -> None:
         from raygnn.training.data import devices
 
-        with self._allowing:
-            prefetch, cache = self._allowance()
+        with self._limits_lock:
+            prefetch, cache = self._memory_limits()
             self._trainer.limit_memory(prefetch=prefetch, cache_bytes=cache)
             if self._back_pressure == BACK_PRESSURE_LEVELS:
                 devices.stop_keeping_freed_memory()
             devices.return_freed_memory()
 
-    def _allowance(self) -> tuple[int, int]:
+    def _memory_limits(self) -> tuple[int, int]:
         """Return the prefetch depth and the cache's bytes, less what the node has asked back."""
         assert self._peers is not None
         share, tuning = kept_share(self._back_pressure), self._peers.tuning
         return max(1, int(share * tuning.prefetch)), int(share * tuning.cache)
 
-    def _heed(self, graph: GraphAccess) -> None:
+    def _follow_back_pressure(self, graph: GraphAccess) -> None:
         """Give memory up when the node's agent says so, without waiting for the steps that are queued."""
         patience = Deadline(graph.deadline.seconds + LONGEST_POLL_S, graph.deadline.setting)
         with suppress(RunError):  # The driver replaces a lost agent.

@@ -39,7 +39,7 @@ class Lease:
         lease = cls(folder, bucket, key)
         if not (lease._wait_until_free(say) and lease._take()):
             return None
-        threading.Thread(target=lease._keep, name="raygnn-lease", daemon=True).start()
+        threading.Thread(target=lease._keep_renewing, name="raygnn-lease", daemon=True).start()
         return lease
 
     def confirm(self) -> None:
@@ -100,7 +100,7 @@ class Lease:
                 return False
         return True
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         while not self.lost and not self._released.wait(RENEW_S):
             with suppress(OSError):
                 self._renew(self._bucket.impatient)  # One request that hangs must not outlast the lease.

@@ -146,9 +146,8 @@ class Bucket:
         """List the objects and the prefixes directly below `prefix`."""
         with self._client(prefix) as client:
             found = client.list_with_delimiter(prefix or None)
-        return [ObjectInfo.of(meta) for meta in found["objects"] if meta["path"] != prefix], list(
-            found["common_prefixes"]
-        )
+        files = [ObjectInfo.of(meta) for meta in found["objects"] if meta["path"] != prefix]
+        return files, list(found["common_prefixes"])
 
     def walk(self, prefix: str, after: str = "") -> Iterator[ObjectInfo]:
         """List the objects at every depth in order, without the empty ones that stand for folders.

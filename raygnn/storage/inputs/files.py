@@ -54,7 +54,7 @@ class InputFile:
         return fingerprints.of_value([str(self), self.size, self.etag or self.changed_ns])
 
     def head(self, size: int) -> bytes:
-        with self._blaming(), self._unchanged():
+        with self._as_input_error(), self._unchanged():
             return self.folder.read_range(self.name, 0, min(size, self.size))
 
     @contextmanager
@@ -83,7 +83,7 @@ class InputFile:
             ) from None
 
     @contextmanager
-    def _blaming(self) -> Iterator[None]:
+    def _as_input_error(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:

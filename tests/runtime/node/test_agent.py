@@ -42,7 +42,7 @@ def agent(machine, names, wait_s=60, budget=64 * GB):
     return Agent(AgentSettings("here", 64 * GB, budget, Deadline(wait_s, "the setting")), requests, machine)
 
 
-async def is_held(entering):
+async def is_waiting(entering):
     return not (await asyncio.wait([entering], timeout=0.3))[0]
 
 
@@ -52,7 +52,7 @@ def test_two_jobs_do_not_spend_the_same_free_memory():
         one, other = agent(machine, ["a"]), agent(machine, ["b"])
         assert await one.enter("a", NO_PROCESS) is None
         entering = asyncio.create_task(other.enter("b", NO_PROCESS))
-        assert await is_held(entering)
+        assert await is_waiting(entering)
         await one.settle("a", NO_PROCESS, GB, 100 * MB)
         assert await asyncio.wait_for(entering, 30) is None
 
@@ -76,13 +76,13 @@ def test_a_dead_agents_promise_is_void(tmp_path):
 def test_swapping_holds_starts_back_and_is_reported():
     async def scenario():
         machine = FakeMachine(12 * GB)
-        door = agent(machine, ["a", "b"])
-        await door.enter("a", NO_PROCESS)
+        node_agent = agent(machine, ["a", "b"])
+        await node_agent.enter("a", NO_PROCESS)
         machine.swap_per_reading = 100 * MB
         await asyncio.sleep(1.2)
-        entering = asyncio.create_task(door.enter("b", NO_PROCESS))
-        assert await is_held(entering)
-        assert "is swapping" in (await door.agent_report()).texts[0]
+        entering = asyncio.create_task(node_agent.enter("b", NO_PROCESS))
+        assert await is_waiting(entering)
+        assert "is swapping" in (await node_agent.report()).texts[0]
         machine.swap_per_reading = 0
         assert await asyncio.wait_for(entering, 30) is None
 
@@ -97,14 +97,14 @@ def test_the_wait_for_memory_has_a_deadline():
 def test_pressure_reaches_those_who_listen():
     async def scenario():
         machine = FakeMachine(12 * GB)
-        door = agent(machine, ["a"])
-        await door.enter("a", os.getpid())
-        await door.settle("a", os.getpid(), GB, 100 * MB)
-        listening = asyncio.create_task(door.back_pressure(0))
-        assert await is_held(listening)
+        node_agent = agent(machine, ["a"])
+        await node_agent.enter("a", os.getpid())
+        await node_agent.settle("a", os.getpid(), GB, 100 * MB)
+        listening = asyncio.create_task(node_agent.back_pressure(0))
+        assert await is_waiting(listening)
         machine.available = 100 * MB
-        assert (await listening, await door.back_pressure(1)) == (1, 2)
-        assert "give up cache and prefetch" in (await door.agent_report()).texts[0]
+        assert (await listening, await node_agent.back_pressure(1)) == (1, 2)
+        assert "give up cache and prefetch" in (await node_agent.report()).texts[0]
 
     asyncio.run(scenario())
 
@@ -124,12 +124,12 @@ def test_an_agent_tells_which_others_it_cannot_reach():
 
 def test_the_driver_hears_once_that_ray_is_about_to_kill():
     async def scenario():
-        door = agent(machine := FakeMachine(12 * GB), ["a"])
-        await door.enter("a", NO_PROCESS)
+        node_agent = agent(machine := FakeMachine(12 * GB), ["a"])
+        await node_agent.enter("a", NO_PROCESS)
         machine.available = 100 * MB
-        await door.settle("a", NO_PROCESS, GB, 100 * MB)
-        assert (await door.agent_report()).is_near_kill
-        await door.settle("a", NO_PROCESS, GB, 100 * MB)
-        assert not (await door.agent_report()).is_near_kill
+        await node_agent.settle("a", NO_PROCESS, GB, 100 * MB)
+        assert (await node_agent.report()).is_near_kill
+        await node_agent.settle("a", NO_PROCESS, GB, 100 * MB)
+        assert not (await node_agent.report()).is_near_kill
 
     asyncio.run(scenario())

@@ -17,9 +17,9 @@ def unavailable(request):
     return error(503, "SlowDown")
 
 
-def renew(hold):
+def renew(lock):
     time.sleep(lease.EXPIRY_S)
-    hold.confirm()
+    lock.confirm()
 
 
 def lose_answer(server):
@@ -29,12 +29,12 @@ def lose_answer(server):
 
 @pytest.mark.slow
 def test_a_holder_renews_by_itself_until_it_is_taken_over(bucket):
-    hold = bucket.try_lock(pytest.fail)
+    lock = bucket.try_lock(pytest.fail)
     first = bucket.read(LEASE)
-    assert eventually(lambda: bucket.read(LEASE) != first) and not hold.lost
+    assert eventually(lambda: bucket.read(LEASE) != first) and not lock.lost
     bucket.write(LEASE, b"of another")
-    assert eventually(lambda: hold.lost)
-    hold.release()
+    assert eventually(lambda: lock.lost)
+    lock.release()
     assert bucket.read(LEASE) == b"of another"
 
 
@@ -45,14 +45,14 @@ def test_a_released_lease_is_free_at_once_and_is_no_file(remote):
 
 
 def test_a_holder_that_is_seen_to_renew_keeps_its_lease(remote):
-    hold = remote.try_lock(pytest.fail)
+    lock = remote.try_lock(pytest.fail)
 
     def while_waiting(text):
         assert "Waiting up to" in text
-        renew(hold)
+        renew(lock)
 
     assert remote.try_lock(while_waiting) is None
-    hold.check()
+    lock.check()
 
 
 @pytest.mark.parametrize("before", [None, b"", b"of a dead process"])
@@ -62,57 +62,57 @@ def test_of_those_who_all_find_it_free_one_gets_the_lease(remote, server, before
     together = threading.Barrier(4, timeout=60)
     server.intercept("PUT", LEASE, lambda request: [together.wait(), server.serve(request)][1], times=4)
     with ThreadPoolExecutor(4) as pool:
-        (hold,) = filter(None, pool.map(lambda _: remote.try_lock(print), range(4)))
-    hold.check()
+        (lock,) = filter(None, pool.map(lambda _: remote.try_lock(print), range(4)))
+    lock.check()
 
 
 def test_a_renewal_just_before_a_takeover_defeats_it(remote, server):
-    hold = remote.try_lock(pytest.fail)
-    server.intercept("PUT", LEASE, lambda request: renew(hold) or server.serve(request))
+    lock = remote.try_lock(pytest.fail)
+    server.intercept("PUT", LEASE, lambda request: renew(lock) or server.serve(request))
     assert remote.try_lock(print) is None
-    hold.check()
+    lock.check()
 
 
 @pytest.mark.parametrize("late", [renew, lease.Lease.release])
 def test_a_request_that_arrives_after_a_takeover_leaves_the_new_lease(remote, server, late):
-    hold, successors = remote.try_lock(pytest.fail), []
+    lock, successors = remote.try_lock(pytest.fail), []
     server.intercept("PUT", LEASE, lambda request: successors.append(remote.try_lock(print)) or server.serve(request))
-    late(hold)
+    late(lock)
     renew(successors[0])
-    assert not successors[0].lost and hold.lost == (late is renew)
+    assert not successors[0].lost and lock.lost == (late is renew)
 
 
 def test_a_lost_answer_is_not_a_lost_lease(remote, server):
     lose_answer(server)
-    hold = remote.try_lock(pytest.fail)
+    lock = remote.try_lock(pytest.fail)
     lose_answer(server)
-    renew(hold)
-    assert not hold.lost
+    renew(lock)
+    assert not lock.lost
     lose_answer(server)
-    hold.release()
+    lock.release()
     assert remote.try_lock(pytest.fail)
 
 
 @pytest.mark.parametrize("answer", [error(403, "AccessDenied"), error(503, "SlowDown")])
 def test_a_failed_read_neither_ends_a_lease_nor_frees_it(remote, server, answer):
-    hold = remote.try_lock(pytest.fail)
+    lock = remote.try_lock(pytest.fail)
     with pytest.raises(OSError, match=str(answer[0])):
         remote.try_lock(lambda _: server.intercept("GET", LEASE, lambda _: answer, ALWAYS))
     lose_answer(server)
-    for use in (lambda: remote.try_lock(pytest.fail), hold.check, lambda: renew(hold)):
+    for use in (lambda: remote.try_lock(pytest.fail), lock.check, lambda: renew(lock)):
         with pytest.raises(OSError, match=str(answer[0])):
             use()
     server.recover()
-    renew(hold)
-    assert not hold.lost
+    renew(lock)
+    assert not lock.lost
 
 
 def test_a_read_that_wrongly_finds_nothing_neither_ends_a_lease_nor_frees_it(remote, server):
-    hold = remote.try_lock(pytest.fail)
+    lock = remote.try_lock(pytest.fail)
     server.intercept("GET", LEASE, lambda _: error(404, "NoSuchKey"))
     assert remote.try_lock(pytest.fail) is None
     server.intercept("GET", LEASE, lambda _: error(404, "NoSuchKey"))
-    hold.check()
+    lock.check()
 
 
 @pytest.mark.parametrize("lacks", ["if-match", "if-none-match", "both, and says so"])
