@@ -1,4 +1,4 @@
-"""A small random graph of a job's own types, on which a model is tried out. No two types have as many nodes."""
+"""The small random graph on which a model is checked, warmed up and timed before it meets the real one."""
 
 import numpy as np
 import torch
@@ -9,40 +9,53 @@ from raygnn.models.batch import Batch, EdgeBatch, NodeBatch
 from raygnn.models.dims import ModelDims
 from raygnn.models.traits import Call
 
-_LEAST_NODES, _MOST_DEGREE = 16, 3
-
 
 class TrialGraph:
-    def __init__(self, dims: ModelDims, device: torch.device, call: Call | None = None) -> None:
-        """The features that `call` takes as integers are 0 or 1."""
-        self._dims, self._device, random = dims, device, np.random.default_rng(0)
-        self.counts = [_LEAST_NODES + index for index in range(len(dims.node_types))]
+    """A directed random graph with a job's node types, edge types and feature widths.
 
-        def values(*shape: int) -> np.ndarray:
-            return random.uniform(0.05, 1, shape).astype(np.float32)  # Fit for a logarithm.
+    It is the same every time, and uses no global random state. It may have self loops, parallel edges and nodes
+    without in-edges.
+    """
 
-        self._x = [values(count, width) for count, width in zip(self.counts, dims.widths, strict=True)]
+    def __init__(
+        self, dims: ModelDims, device: torch.device, call: Call | None = None, *, nodes: int = 16, max_degree: int = 3
+    ) -> None:
+        """Generate the graph.
+
+        Args:
+            call: How a user's model is called. Features that it takes as integers are 0 or 1.
+            nodes: The size of the first node type. Each further type has one more, so that the number of a tensor's
+                rows tells which type it belongs to.
+            max_degree: For each edge type, in-degrees are drawn uniformly from 0 up to and including this.
+        """
+        self._dims, self._device, self._random = dims, device, np.random.default_rng(0)
+        self.counts = [nodes + index for index in range(len(dims.node_types))]
+        self.x = [self.random_values(count, width) for count, width in zip(self.counts, dims.widths, strict=True)]
         for node_type in call.integer_x if call else ():
-            self._x[node_type] = self._x[node_type].round()
-        self._edges = []
+            self.x[node_type] = self.x[node_type].round()
+        self.edges = []
+        """For each edge type: the sources, the targets in ascending order, the features and the weights."""
         for (source, target), width in zip(dims.ends, dims.edge_features, strict=True):
-            targets = np.repeat(
-                np.arange(self.counts[target]), random.integers(_MOST_DEGREE + 1, size=self.counts[target])
-            )
-            sources = random.integers(self.counts[source], size=len(targets))
-            attr = values(len(targets), width)
+            degrees = self._random.integers(max_degree + 1, size=self.counts[target])
+            targets = np.repeat(np.arange(self.counts[target]), degrees)
+            sources = self._random.integers(self.counts[source], size=len(targets))
+            attr = self.random_values(len(targets), width)
             attr = attr.round() if call and call.integer_attr else attr
-            self._edges.append((sources, targets, attr, values(len(targets))))
+            self.edges.append((sources, targets, attr, self.random_values(len(targets))))
+
+    def random_values(self, *shape: int) -> np.ndarray:
+        """Draw feature values. They are positive, so that a model may take their logarithm."""
+        return self._random.uniform(0.05, 1, shape).astype(np.float32)
 
     def whole(self, hops: int) -> Batch:
-        """Every node is a seed."""
+        """Return the whole graph as a batch in which every node is a seed."""
         return self._batch([np.arange(count) for count in self.counts], self.counts, hops)
 
     def around(self, node_type: int, seeds: np.ndarray, *, with_edges: bool) -> tuple[Batch, list[np.ndarray]]:
-        """Return the edges into some nodes, which are in order, and the ids of each type's rows."""
+        """Return the one-hop batch of `seeds`, which must be in ascending order, and each type's node ids in it."""
         n_ids = [seeds if index == node_type else seeds[:0] for index in range(len(self.counts))]
         counts = list(map(len, n_ids))
-        for (source, target), (sources, targets, *_) in zip(self._dims.ends, self._edges, strict=True):
+        for (source, target), (sources, targets, *_) in zip(self._dims.ends, self.edges, strict=True):
             reached = sources[np.isin(targets, n_ids[target][: counts[target] * with_edges])]
             n_ids[source] = np.concatenate([n_ids[source], np.setdiff1d(reached, n_ids[source])])
         return self._batch(n_ids, counts, 1, with_edges), n_ids
@@ -53,16 +66,14 @@ class TrialGraph:
 
         nodes = [
             NodeBatch(send(x[n_id]), [count, *[len(n_id)] * hops], send(n_id, torch.int64))
-            for x, n_id, count in zip(self._x, n_ids, seeds, strict=True)
+            for x, n_id, count in zip(self.x, n_ids, seeds, strict=True)
         ]
         edges = []
         for at, ((source, target), (sources, targets, attr, weight)) in enumerate(
-            zip(self._dims.ends, self._edges, strict=True)
+            zip(self._dims.ends, self.edges, strict=True)
         ):
-            kept, index = (
-                np.isin(targets, n_ids[target][: seeds[target] * with_edges]),
-                np.zeros(self.counts[source], np.int64),
-            )
+            kept = np.isin(targets, n_ids[target][: seeds[target] * with_edges])
+            index = np.zeros(self.counts[source], np.int64)
             index[n_ids[source]] = np.arange(len(n_ids[source]))
             degree = np.bincount(targets, minlength=self.counts[target])[n_ids[target]]
             edges.append(

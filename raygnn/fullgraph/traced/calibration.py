@@ -12,7 +12,7 @@ from raygnn.fullgraph.exchange import Exchange, Ring, all_to_all
 from raygnn.fullgraph.hybrid.costs import LIKE_SPEED, Costs, Link
 from raygnn.fullgraph.traced.layer import row_widths
 from raygnn.fullgraph.traced.stack import Stack
-from raygnn.fullgraph.traced.toy import ToyGraph
+from raygnn.fullgraph.traced.trial_neighbourhoods import TrialNeighbourhoods
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.planning.memory.whole_graph import FACT_BYTES
 from raygnn.sampling.neighbourhoods import Neighbourhoods
@@ -48,8 +48,8 @@ def measure_costs(stack: Stack, graph: Neighbourhoods, ring: Ring, workspace: Wo
         workspace.device_room = 0  # The real tables will be on the host.
     best: dict[tuple[str, int], float] = {}
     while True:
-        toy = ToyGraph(nodes, degree, graph.features, graph.features.entries // graph.nodes)
-        best = {key: min(value, best.get(key, value)) for key, value in _time(stack, toy, workspace).items()}
+        trial = TrialNeighbourhoods(nodes, degree, graph.features, graph.features.entries // graph.nodes)
+        best = {key: min(value, best.get(key, value)) for key, value in _time(stack, trial, workspace).items()}
         seconds = np.concatenate(all_to_all(ring, [np.array([sum(best.values())])] * ring.size)).tolist()
         if max(seconds) < _LONG_ENOUGH_S and nodes < share:
             nodes, best = min(share, nodes * _GROWTH), {}
@@ -57,12 +57,12 @@ def measure_costs(stack: Stack, graph: Neighbourhoods, ring: Ring, workspace: Wo
             break
     levels = range(stack.depth + 1)
     vertex_s = [best.get(("vertex", level), 0) / nodes for level in levels]
-    edge_s = [best.get(("edge", level), 0) / toy.edges for level in levels]
+    edge_s = [best.get(("edge", level), 0) / trial.edges for level in levels]
     return replace(costs, vertex_s=vertex_s, edge_s=edge_s), seconds
 
 
-def _time(stack: Stack, toy: ToyGraph, workspace: Workspace) -> dict[tuple[str, int], float]:
-    run, tries = toy.whole_pass(stack, workspace), []
+def _time(stack: Stack, trial: TrialNeighbourhoods, workspace: Workspace) -> dict[tuple[str, int], float]:
+    run, tries = trial.whole_pass(stack, workspace), []
     run.prepare()
     if stack.training and workspace.most_bytes is None:
         run.use_spare_memory()

@@ -13,14 +13,14 @@ from raygnn.fullgraph.exchange import add_at
 from raygnn.fullgraph.hybrid import caching
 from raygnn.fullgraph.traced.inputs import Inputs
 from raygnn.fullgraph.traced.stack import Stack
-from raygnn.fullgraph.traced.toy import ToyGraph
 from raygnn.fullgraph.traced.tracing import NotLayerwise, check_learnable
+from raygnn.fullgraph.traced.trial_neighbourhoods import TrialNeighbourhoods
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.graph.format.schema import Features
 from raygnn.spec.units import GB, MB
 from raygnn.storage.space import Space
 
-_TRIAL_NODES, _TRIAL_DEGREE = 23, 3
+_TRIAL_NODES, _TRIAL_DEGREE, _TRIAL_ENTRIES = 23, 3, 4
 _TOLERANCE = 1e-3
 
 
@@ -35,7 +35,8 @@ def make_stack(
     embeddings: bool = False,
 ) -> Stack:
     """If `checked`, raise `NotLayerwise` unless the model gives the same node by node as on a whole small graph."""
-    graph, workspace = ToyGraph(_TRIAL_NODES, _TRIAL_DEGREE, features, 4), Workspace(device, Space(GB, None), 1)
+    graph = TrialNeighbourhoods(_TRIAL_NODES, _TRIAL_DEGREE, features, _TRIAL_ENTRIES)
+    workspace = Workspace(device, Space(GB, None), chunk_bytes=1)  # So every chunk is a single node or edge.
     nodes, everything = np.arange(graph.nodes, dtype=np.int32), slice(0, graph.nodes)
     inputs = Inputs(graph, nodes, workspace)
     x, rows = inputs.features(everything), inputs.rows(everything)
@@ -92,7 +93,7 @@ def without_zeros(module: nn.Module) -> Iterator[None]:
 
 def warm_up(stack: Stack, features: Features, device: torch.device, bf16: bool) -> None:
     """Load the kernels and libraries that a pass uses, so that none adds to a trainer at work."""
-    graph = ToyGraph(_TRIAL_NODES, _TRIAL_DEGREE, features, 4)
+    graph = TrialNeighbourhoods(_TRIAL_NODES, _TRIAL_DEGREE, features, _TRIAL_ENTRIES)
     run = graph.whole_pass(stack, Workspace(device, Space(GB, None), MB, bf16=bf16))
     run.prepare()
     if stack.training:

@@ -30,10 +30,10 @@ class Chains(TrialGraph):
             return np.concatenate([values[np.arange(rows) % len(values)]] * _CHAINS)
 
         targets = np.flatnonzero(np.arange(_CHAINS * _LENGTH) % _LENGTH)
-        self._x = [repeated(x, _LENGTH) for x in self._x]
-        self._edges = [
+        self.x = [repeated(x, _LENGTH) for x in self.x]
+        self.edges = [
             (targets - 1, targets, repeated(attr, _LENGTH - 1), repeated(weight, _LENGTH - 1))
-            for _, _, attr, weight in self._edges
+            for _, _, attr, weight in self.edges
         ]
 
     def with_features(self, values: dict[int | range, float]) -> Batch:
