@@ -1,4 +1,4 @@
-"""What the driver, the planner and the trainers know of learned embeddings. It needs no Numba."""
+"""The settings of learned embeddings, apart from their table so that importing them does not import Numba."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,17 +6,19 @@ from dataclasses import dataclass
 import numpy as np
 
 BEST = -1
-"""Stands for a step's number, and asks for the best epoch's embeddings."""
+"""Passed in place of a step's number, to ask for the best epoch's embeddings."""
 PLANES = 4  # for each node: the best epoch's embedding, the present one, and Adam's two moments
 
 Gradients = Mapping[int, tuple[np.ndarray, np.ndarray]]
-"""By node type: distinct nodes, and a row for each."""
+"""The embeddings' gradients by node type: distinct node ids, and a row for each."""
 
 
 @dataclass(frozen=True)
 class LearnedSettings:
+    """What a partition needs to create and train its embeddings. A job that only predicts has `learns` false."""
+
     widths: list[int]
-    """By node type."""
+    """The embeddings' width for each node type, or 0 for a type that has none."""
     lr: float
     seed: int
     learns: bool

@@ -1,8 +1,8 @@
-"""One partition's learned embeddings, and their sparse Adam.
+"""One partition's learned embeddings and their sparse Adam optimiser, as in a parameter server.
 
-Trainers push each shard's gradient, and none finishes a step before all have pushed. The step is applied when
-someone first asks for its result, with the shards summed in their order, so no sum depends on who took which.
-After a fault the survivors may be one step behind that, so the last step can be undone.
+Trainers push each shard's gradient, and none finishes a step before all have pushed. The update is applied when its
+result is first asked for. Shards are summed in order, so the result does not depend on which trainer took which. After
+a failure the surviving trainers may be one step behind the table, so the last update can be undone.
 """
 
 import tempfile
@@ -25,6 +25,11 @@ _VALUES_AT_ONCE = 2**18
 
 
 class LearnedRows:
+    """The embeddings of one partition's nodes. Each node type has a table of shape (nodes, planes, width).
+
+    The planes are the best epoch's embedding, the current one, and Adam's two moments. Prediction has only the first.
+    """
+
     def __init__(self, manifest: Manifest, index: int, arrays: LocalArrays, settings: LearnedSettings) -> None:
         types = [each for each, width in enumerate(settings.widths) if width]
         self._settings, self._first = settings, {each: manifest.node_types[each].offsets[index] for each in types}
@@ -38,7 +43,7 @@ class LearnedRows:
         self.reset(0)
 
     def reset(self, best_epoch: int) -> None:
-        """Give every node its first value, which follows from its input id. For prediction that is zero."""
+        """Initialise each embedding at random from its node's input id, or with zeros if the job only predicts."""
         self._generation, self._best_epoch = -1, best_epoch
         self._staged: tuple[int, dict[int, Gradients]] = 0, {}
         self._undo: tuple[int, Gradients] = 0, {}
@@ -51,7 +56,7 @@ class LearnedRows:
                 table[start : start + step, 1] = (uniform - 0.5) * 12**0.5 * _INITIAL_DEVIATION
 
     def align(self, steps: int, generation: int) -> None:
-        """Stand just after this many steps, and from now on serve only this generation."""
+        """Go to the state after `steps` steps, undoing one if need be, and accept calls only from `generation`."""
         self._apply_pending(steps)
         if self._undo[0] > steps:
             assert self._undo[0] == steps + 1
@@ -61,12 +66,14 @@ class LearnedRows:
         self._generation, self._staged = generation, (0, {})
 
     def pull(self, generation: int, steps: int, nodes: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
+        """Return the embeddings of `nodes` after `steps` steps, or the best epoch's if `steps` is `BEST`."""
         self._check_generation(generation)
         self._apply_pending(steps)
         plane = 0 if steps == BEST else 1
         return {each: self._tables[each][ids - self._first[each], plane] for each, ids in nodes.items()}
 
     def push(self, generation: int, step: int, shard: int, gradients: Gradients) -> None:
+        """Store one shard's gradients, to be applied with the rest of their step."""
         self._check_generation(generation)
         self._apply_pending(step - 1)
         self._staged = step, {**self._staged[1], shard: gradients}
@@ -79,11 +86,11 @@ class LearnedRows:
         self._best_epoch = epoch
 
     def write(self, node_type: int, nodes: np.ndarray, values: np.ndarray) -> None:
-        """`values` has the first planes of each node."""
+        """Overwrite some nodes' rows. `values` may have only the first few planes."""
         self._tables[node_type][nodes - self._first[node_type], : values.shape[1]] = values
 
     def take_snapshot(self, folder: Path) -> None:
-        """Copy all to files without names, which `read_snapshot` serves while training goes on."""
+        """Copy the tables to unnamed temporary files, which `read_snapshot` reads while training goes on."""
         self._snapshots = {}
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -96,7 +103,7 @@ class LearnedRows:
             raise NoRoom(f"there is no room for a copy of the learned embeddings in {folder}: {error}") from None
 
     def read_snapshot(self, node_type: int, start: int, stop: int) -> np.ndarray:
-        """The last rows of a type end its snapshot."""
+        """Return a range of rows from the snapshot. Reading a type's last row deletes its file."""
         table, file = self._tables[node_type], self._snapshots[node_type]
         file.seek(start * table.strides[0])
         values = np.frombuffer(file.read((stop - start) * table.strides[0]), np.float32)
@@ -105,7 +112,7 @@ class LearnedRows:
         return values.reshape(-1, *table.shape[1:])
 
     def read_best(self, node_type: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return input ids, and their embeddings."""
+        """Return the input ids of a range of rows, and their best epoch's embeddings."""
         return np.array(self._input_ids[node_type][start:stop]), self._tables[node_type][start:stop, 0].copy()
 
     def _check_generation(self, generation: int) -> None:
@@ -113,6 +120,7 @@ class LearnedRows:
             raise CollectiveError("The step was given up, since an actor was lost")
 
     def _apply_pending(self, steps: int) -> None:
+        """Apply the pushed gradients, unless their step comes after `steps`."""
         step, shards = self._staged
         if shards and step <= steps:
             parts = [shards[shard] for shard in sorted(shards)]
@@ -124,7 +132,7 @@ class LearnedRows:
     def _apply(
         self, node_type: int, step: int, parts: list[tuple[np.ndarray, np.ndarray]]
     ) -> tuple[np.ndarray, np.ndarray]:
-        """As `torch.optim.SparseAdam`, on the rows whose gradient is not zero. Return those, and what they held."""
+        """Update the rows whose gradient is not zero, as `SparseAdam` does. Return them and their old values."""
         table = self._tables[node_type]
         nodes = np.unique(np.concatenate([np.empty(0, np.int64), *(each for each, _ in parts)]))
         gradient = np.zeros((len(nodes), table.shape[2]), np.float32)

@@ -1,4 +1,4 @@
-"""A layer's edges on one trainer, between rows of its tables."""
+"""The edges of one layer on one trainer, with rows of its tables in place of node ids."""
 
 from bisect import bisect_right
 from dataclasses import dataclass, field
@@ -12,14 +12,17 @@ from raygnn.storage.space import Space
 
 @dataclass(frozen=True)
 class Edges:
-    """Compressed rows, a row for each target."""
+    """Edges in compressed sparse row (CSR) form, with a row for each target."""
 
     indptr: np.ndarray
     source: np.ndarray
     place: np.ndarray
-    """Empty, or each edge's place among its target's in the store, from 1. An added self loop has place 0."""
+    """Each edge's position among its target's in-edges in the store, from 1, or 0 for an added self loop.
+
+    Attention dropout is keyed by it. It is empty where there is no such dropout.
+    """
     weight: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
-    """Empty, or each edge's."""
+    """Each edge's weight. It is empty for an unweighted graph."""
 
     @classmethod
     def read(
@@ -33,7 +36,10 @@ class Edges:
         loops: bool,
         places: bool,
     ) -> "Edges":
-        """The store has `count` edges into `targets`. With `loops`, each gets one self loop in place of its own."""
+        """Read the `count` edges into `targets`. `row_of` maps a node id to its row in the table of messages.
+
+        With `loops`, each target gets exactly one self loop, in place of any that it has. `places` fills `place`.
+        """
         size = count + loops * len(targets)
         indptr, source = space.zeros(len(targets) + 1, np.int64), space.zeros(size, np.int32)
         place, weight = space.zeros(size * places, np.int32), space.zeros(size * graph.weighted, np.float32)
@@ -43,7 +49,7 @@ class Edges:
         return cls(indptr, *(each[: indptr[-1]] for each in (source, place, weight)))
 
     def between(self, low: int, high: int, space: Space) -> "Edges":
-        """Those whose source is from `low` up to `high`."""
+        """Return the edges whose source is from `low` up to `high`."""
         indptr = space.zeros(len(self.indptr), np.int64)
         _count_between(self.indptr, self.source, low, high, indptr)
 
@@ -55,7 +61,7 @@ class Edges:
         return Edges(indptr, kept(self.source), kept(self.place), kept(self.weight))
 
     def reversed(self, low: int, high: int, space: Space) -> "Edges":
-        """A row for each source. All of them are from `low` up to `high`."""
+        """Return the edges grouped by source. Every source must be from `low` up to `high`."""
         bounds, target = space.zeros(high - low + 2, np.int64), space.zeros(len(self.source), np.int32)
         reverse_edges(self.indptr, self.source, low, bounds, target)
         weight = space.zeros(len(self.weight), np.float32)
@@ -63,7 +69,7 @@ class Edges:
         return Edges(bounds[:-1], target, self.place[:0], weight)
 
     def reach(self, row: int, size: int, row_bytes: int, edge_bytes: int) -> int:
-        """Return where the rows from `row` on end, if they and their edges may take `size` bytes."""
+        """Return the end of the longest run of rows from `row` that, with its edges, fits in `size` bytes."""
         rows = range(row + 1, len(self.indptr))
         return row + bisect_right(rows, size, key=lambda end: self.size(row, end, row_bytes, edge_bytes))
 
@@ -130,7 +136,7 @@ def _copy_between(source: np.ndarray, values: np.ndarray, low: int, high: int, o
 
 @kernel
 def _reverse_weights(source: np.ndarray, weight: np.ndarray, low: int, starts: np.ndarray, out: np.ndarray) -> None:
-    """`starts` are those of each source's row, and are used up."""
+    """Put the weights in the order of the reversed edges. `starts` has each source's offset, and is overwritten."""
     for edge in range(len(weight)):
         out[starts[source[edge] - low]] = weight[edge]
         starts[source[edge] - low] += 1

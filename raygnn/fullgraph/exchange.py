@@ -1,6 +1,6 @@
-"""Messages between trainers, round a ring. At turn `t` each sends to the rank `t` places on.
+"""Sends messages and their gradients between trainers, in a ring: at turn `t`, rank `r` sends to rank `r + t`.
 
-They pass through host memory, so that tables on a GPU, in memory and on disk all take the same way.
+Everything passes through host memory, so the same code serves tables on a GPU, in memory and on disk.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +18,8 @@ _Result = TypeVar("_Result")
 
 
 class Ring(Protocol):
+    """The part of a process group that a pass needs. `training.distributed.group.Group` implements it."""
+
     rank: int
     size: int
 
@@ -25,6 +27,8 @@ class Ring(Protocol):
 
 
 class SingleRankRing:
+    """A ring of one trainer, which has nothing to exchange."""
+
     rank, size = 0, 1
 
     def start_ring(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], way: int) -> Callable[[int], None]:
@@ -32,12 +36,15 @@ class SingleRankRing:
 
 
 def by_turn(ring: Ring, by_rank: Sequence[_Result], way: int) -> list[_Result]:
-    """`way` is 1 for those that are sent to, and -1 for those that are received from."""
+    """Reorder a list by rank into the order of the ring's turns, leaving this rank out.
+
+    `way` is 1 for the ranks that are sent to, and -1 for those that are received from.
+    """
     return [by_rank[(ring.rank + way * turn) % ring.size] for turn in range(1, ring.size)]
 
 
 def all_to_all(ring: Ring, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Send each rank its array, and return what each had for this one. All are flat, and of one type."""
+    """Send `arrays[r]` to rank `r`, and return what each rank sent here. All arrays are flat and of one dtype."""
     outgoing = [torch.from_numpy(array) for array in by_turn(ring, arrays, 1)]
     sizes = [torch.zeros(1, dtype=torch.int64) for _ in outgoing]
     ring.start_ring([torch.tensor([len(each)]) for each in outgoing], sizes, 1)(ring.size - 1)
@@ -48,6 +55,7 @@ def all_to_all(ring: Ring, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
 
 
 def run_on_ring(ring: Ring, collective: Collective[_Result]) -> _Result:
+    """Run this rank's part of a `Collective`, with an all-to-all at each yield, and return its result."""
     try:
         arrays = next(collective)
         while True:
@@ -57,7 +65,7 @@ def run_on_ring(ring: Ring, collective: Collective[_Result]) -> _Result:
 
 
 class Exchange:
-    """One layer's. Every row's place in the buffers is fixed, so no id travels with it."""
+    """One layer's exchange of messages. Both sides know the order of the rows, so no node ids are sent."""
 
     def __init__(
         self,
@@ -68,17 +76,20 @@ class Exchange:
         resident: bool,
         workspace: Workspace,
     ) -> None:
-        """For each turn, `sent` has rows of `messages` and `received` a count. Those are its last rows."""
+        """For each turn, `sent` lists the rows of `messages` to send, and `received` counts the rows that arrive.
+
+        Received rows are written to the end of `messages`.
+        """
         self._ring, self._resident, self._workspace, width = ring, resident, workspace, messages.shape[1]
         self._rows = torch.from_numpy(workspace.space.copy(np.concatenate([np.empty(0, np.int32), *sent])))
         self._sent, self._received = list(map(len, sent)), list(received)
         self.bounds = (len(messages) - sum(received) + offsets(np.array(received, np.int64))).tolist()
-        """Where each turn's rows start, and the last one's end."""
+        """The row of `messages` at which each turn's rows start, followed by the end of the last."""
         self._buffer = workspace.table(len(self._rows), width, resident=False)
         self._landing = workspace.table(sum(received), width, resident=False) if resident else None
 
     def start(self, messages: Tensor) -> Callable[[int], None]:
-        """Return the function that waits until the rows of all turns up to one are in `messages`."""
+        """Start the exchange. Return a function that waits until all rows up to a given turn are in `messages`."""
         if self._resident:
             for span, rows in self._in_chunks(messages, lambda index, span: messages.index_select(0, index)):
                 self._buffer[span] = rows
@@ -98,7 +109,10 @@ class Exchange:
         return finish
 
     def start_return(self, gradient: Tensor) -> Callable[[], None]:
-        """Send the received rows' gradients back. Return the function that adds those of the rows that were sent."""
+        """Start sending the gradients of the received rows back to their senders.
+
+        Return a function that waits for the gradients of the rows sent from here, and adds them to `gradient`.
+        """
         tail = gradient[self.bounds[0] :]
         tail = tail if self._landing is None else self._landing.copy_(tail)
         wait = self._ring.start_ring(tail.split(self._received), self._buffer.split(self._sent), -1)

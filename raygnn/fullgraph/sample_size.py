@@ -1,6 +1,7 @@
-"""Tries whether a user's model gives the same on a sampled neighbourhood as on the whole one, apart from noise.
+"""Checks whether a user's model gives the same output, apart from noise, on sampled and on whole neighbourhoods.
 
-The whole neighbourhood has each sampled edge several times. That changes a sum or a degree, and not a mean.
+A whole neighbourhood is imitated by repeating each edge of the trial graph several times. That changes a sum or a
+degree, but not a mean.
 """
 
 from collections.abc import Sequence
@@ -25,10 +26,12 @@ _MANY, _MOST_CHANGE = 30, 0.1
 
 @dataclass(frozen=True)
 class _Trial:
+    """The model's outputs in one run, and those of each of its aggregation modules."""
+
     outputs: Encoded
     aggregated: list[Tensor]
     is_linear: bool
-    """Whether every aggregation is. Copies do not change a maximum, though it grows with the size of a sample."""
+    """Whether every aggregation is linear. Repeated edges do not change a maximum, but a larger sample would."""
 
 
 @torch.no_grad()
@@ -72,7 +75,10 @@ def _run(network: Users, graph: Batch) -> _Trial:
 
 
 def _settles(many: _Trial, more: _Trial) -> bool:
-    """Attention with a self loop tends to a mean. A sum goes on growing, even where an activation hides that."""
+    """Tell whether the results converge as edges are repeated more often.
+
+    Attention with a self loop tends to a mean. A sum goes on growing, even where an activation hides that.
+    """
     pairs = zip([*many.aggregated, *many.outputs.values()], [*more.aggregated, *more.outputs.values()], strict=True)
     return bool(many.aggregated) and all((a - b).norm() <= _MOST_CHANGE * b.norm() for a, b in pairs)
 

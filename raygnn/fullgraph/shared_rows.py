@@ -1,4 +1,4 @@
-"""A row for each node of a type, of which every trainer holds those of one range of global ids."""
+"""A table that is sharded over the trainers by node id."""
 
 from dataclasses import dataclass
 
@@ -11,9 +11,11 @@ from raygnn.fullgraph.exchange import Ring, all_to_all
 
 @dataclass(frozen=True)
 class SharedRows:
+    """A row for each node of one type. Rank `r` has those of the global ids from `bounds[r]` up to `bounds[r + 1]`."""
+
     bounds: list[int]
     rows: Tensor
-    """This trainer's, on the host."""
+    """This trainer's rows, in host memory."""
     ring: Ring
 
     @property
@@ -21,7 +23,7 @@ class SharedRows:
         return np.arange(self.bounds[self.ring.rank], self.bounds[self.ring.rank + 1])
 
     def fetch(self, nodes: np.ndarray) -> Tensor:
-        """All trainers must call this together, even those that want nothing."""
+        """Return the rows of any nodes. This is a collective: every rank must call it, even one that needs no rows."""
         distinct, back = np.unique(nodes.astype(np.int64), return_inverse=True)
         asked = all_to_all(self.ring, np.split(distinct, np.searchsorted(distinct, self.bounds[1:-1])))
         first, table = self.bounds[self.ring.rank], self.rows.numpy()

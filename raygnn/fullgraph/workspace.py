@@ -21,13 +21,15 @@ _CHECK_PERIOD_S = 1.0
 
 @dataclass
 class Workspace:
+    """A trainer's memory for a pass. It allocates the tables, and runs work in chunks of about `chunk_bytes`."""
+
     device: torch.device
     space: Space
     chunk_bytes: int
     device_room: int = 0
-    """Bytes of tables that may stay on the device. The others are in `space`."""
+    """Bytes still free for tables on the device. Other tables go to `space`: host memory, then disk."""
     most_bytes: int | None = None
-    """What work that cannot be cut may take, where no allocator would refuse it."""
+    """The limit for work that cannot be split, such as one node's. It is set where no allocator enforces one."""
     bf16: bool = False
     on_check: Callable[[], None] = lambda: None
     chunks: int = 0
@@ -35,7 +37,7 @@ class Workspace:
     _checked_at: float = field(default_factory=time.monotonic)
 
     def check(self) -> None:
-        """Raise if the pass is no longer wanted."""
+        """Raise if the pass has been cancelled. It calls `on_check` at most once a second."""
         if time.monotonic() - self._checked_at > _CHECK_PERIOD_S:
             self.on_check()
             self._checked_at = time.monotonic()
@@ -44,7 +46,7 @@ class Workspace:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)
 
     def placed(self, size: int, make: Callable[[bool], _Result]) -> _Result:
-        """`make` is told whether what it makes, of `size` bytes, is to stay on the device."""
+        """Return `make(True)` if `size` bytes fit on the device, and otherwise `make(False)`, for the host."""
         if 0 < size <= self.device_room:
             with suppress(torch.OutOfMemoryError):
                 return make(True)
@@ -52,24 +54,28 @@ class Workspace:
         return make(False)
 
     def table(self, rows: int, width: int, resident: bool) -> Tensor:
+        """Allocate a table of zeros, on the device if it is to be `resident`."""
         if resident:
             return self._counted(torch.zeros(rows, width, device=self.device))
         return torch.from_numpy(self.space.zeros((rows, width), np.float32))
 
     def keep(self, array: np.ndarray, resident: bool) -> Tensor:
+        """Return `array` as a tensor, on the device if it is to be `resident`."""
         return self._counted(torch.from_numpy(array).to(self.device)) if resident else torch.from_numpy(array)
 
     def by_size(
         self, start: int, stop: int, each_bytes: int, compute: Callable[[slice], _Result]
     ) -> Iterator[tuple[slice, _Result]]:
+        """Like `in_chunks`, for items that all take `each_bytes`."""
         return self.in_chunks(start, stop, lambda first, size: first + size // max(1, each_bytes), compute)
 
     def in_chunks(
         self, start: int, stop: int, reach: Callable[[int, int], int], compute: Callable[[slice], _Result]
     ) -> Iterator[tuple[slice, _Result]]:
-        """`reach` says where a chunk ends, from its start and its bytes.
+        """Split a range into chunks, and yield each chunk's slice with its result of `compute`.
 
-        `compute` must change nothing, since a chunk for which memory runs out is done again in halves.
+        `reach(start, size)` returns where a chunk of `size` bytes ends. `compute` must have no side effects, since
+        after an out-of-memory error it is called again with chunks of half the size.
         """
         while start < stop:
             self.check()
@@ -91,6 +97,8 @@ class Workspace:
             yield span, results.pop()
 
     def _counted(self, tensor: Tensor) -> Tensor:
+        """Subtract the tensor from `device_room` until it is freed."""
+
         def give_back(size: int) -> None:
             self.device_room += size
 
@@ -100,6 +108,6 @@ class Workspace:
 
 
 def _is_out_of_memory(error: Exception) -> bool:
-    """Only CUDA's allocator has an error class of its own."""
+    """Recognise an out-of-memory error. Only CUDA's allocator has an error class of its own."""
     signs = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

@@ -1,4 +1,4 @@
-"""What every Numba kernel shares: how it is compiled, a hash, and ranges as index arrays."""
+"""Helpers for Numba kernels: compiling and caching them, stateless random numbers, and arrays of indices."""
 
 import threading
 from collections.abc import Callable
@@ -22,7 +22,7 @@ _COMPILE_PATIENCE_S = 120
 
 
 def kernel(function: _Function) -> _Function:
-    """Compile on first use, without the GIL, and keep the result on disk where there is a place for it."""
+    """Decorate a function to be compiled on first use, to run without the GIL, and to be cached on disk if possible."""
     try:
         return cast(_Function, numba.njit(cache=True, nogil=True)(function))
     except RuntimeError:
@@ -30,10 +30,12 @@ def kernel(function: _Function) -> _Function:
 
 
 class _NotOnDisk(BaseException):
-    """It passes any handler of errors between the kernel and `compile_once`."""
+    """A kernel is not in Numba's cache. As a `BaseException`, it passes any `except Exception` on its way up."""
 
 
 class _RefuseToCompile(event.Listener):
+    """Raises `_NotOnDisk` when Numba starts to compile in this thread."""
+
     def __init__(self) -> None:
         self._thread = threading.current_thread()
 
@@ -46,9 +48,9 @@ class _RefuseToCompile(event.Listener):
 
 
 def compile_once(call_kernels: Callable[[], object]) -> None:
-    """Run a function that calls some kernels, so that they are loaded. It may be cut short, and run again.
+    """Load the kernels that `call_kernels` uses, by calling it. It may be interrupted and called again.
 
-    If any is not on disk, a node's processes take turns, so that one compiles it and the others load it.
+    If a kernel is not cached on disk, a node's processes take a lock, so that one compiles it and the others load it.
     """
     with suppress(_NotOnDisk), event.install_listener("numba:compile", _RefuseToCompile()):
         call_kernels()
@@ -58,7 +60,10 @@ def compile_once(call_kernels: Callable[[], object]) -> None:
 
 
 def read_only(array: np.ndarray) -> np.ndarray:
-    """Numba compiles apart for writable and read-only arrays. Mapped files and Ray give the latter."""
+    """Return a contiguous read-only view, so that a kernel needs only one compiled version.
+
+    Numba compiles separately for writable and read-only arrays, and mapped files and Ray give the latter.
+    """
     view = np.ascontiguousarray(array).view()
     view.flags.writeable = False
     return view
@@ -74,7 +79,7 @@ def mix(key: np.uint64, counter: int) -> np.uint64:
 
 
 def mixed(keys: np.ndarray | int, counters: np.ndarray) -> np.ndarray:
-    """`mix`, entry by entry, with NumPy's broadcasting."""
+    """Return `mix` of whole arrays, with NumPy's broadcasting."""
     bits = np.asarray(keys).astype(np.uint64) + (counters.astype(np.uint64) + np.uint64(1)) * np.uint64(GOLDEN)
     for shift, multiplier in MIX_ROUNDS:
         bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(multiplier)
@@ -82,6 +87,7 @@ def mixed(keys: np.ndarray | int, counters: np.ndarray) -> np.ndarray:
 
 
 def is_among(values: np.ndarray, ordered: np.ndarray) -> np.ndarray:
+    """Return `np.isin(values, ordered)` for a sorted array `ordered`."""
     if len(ordered) == 0:
         return np.zeros(values.shape, bool)
     return np.asarray(ordered[np.minimum(np.searchsorted(ordered, values), len(ordered) - 1)] == values)
@@ -113,7 +119,11 @@ def _fill_ranges(starts: np.ndarray, counts: np.ndarray, positions: np.ndarray) 
 
 @kernel
 def reverse_edges(indptr: np.ndarray, source: np.ndarray, low: int, bounds: np.ndarray, target: np.ndarray) -> None:
-    """Group edges by source, counted from `low`. `bounds` is two more zeros than sources, and becomes their indptr."""
+    """Transpose a CSR matrix: fill `target` with the edges' targets, grouped by source.
+
+    Sources are counted from `low`. `bounds` must be zeros, two more than there are sources. `bounds[:-1]` becomes the
+    new `indptr`.
+    """
     for node in source:
         bounds[node - low + 2] += 1
     for node in range(2, len(bounds)):

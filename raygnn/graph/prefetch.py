@@ -1,4 +1,4 @@
-"""Random reads of arrays with an entry per node. Once those outgrow the cache, asking ahead keeps the time linear."""
+"""CPU prefetching for Numba kernels, which keeps random reads fast once an array outgrows the CPU's cache."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from numba.extending import intrinsic
 
 from raygnn.graph.compiled import kernel, read_only
 
-AHEAD = 24  # edges
+AHEAD = 24  # how many edges ahead to prefetch
 
 
 @intrinsic
@@ -30,7 +30,7 @@ prefetch: Any = _prefetch
 
 
 def look_up(table: np.ndarray, index: np.ndarray) -> np.ndarray:
-    """`table[index]`, where every index is known to be in range."""
+    """Return `table[index]`, with prefetching. The indices are not checked, and must be in range."""
     out = np.empty(len(index), table.dtype)
     _look_up(table, read_only(index), out)
     return out

@@ -11,24 +11,24 @@ CPUS_PER_ACTOR, LEAST_FREE_CPUS = 0.1, 0.01
 
 
 class ResourcesUnavailable(Exception):
-    """The cluster is large enough, but others hold what this job needs. The message says what."""
+    """The job must wait for resources that other jobs use, or that left with a node. The message says which."""
 
 
 @dataclass(frozen=True)
 class Machine:
-    """What a node's operating system says. Swap is never counted."""
+    """A node's resources as its operating system reports them. Sizes are in bytes, and swap is never counted."""
 
     memory: int
-    """The machine's, or its container's limit."""
+    """The machine's total memory, or its container's limit."""
     available: int
     """What can still be allocated before Ray's monitor starts to kill."""
     cores: int
     key: str
-    """The same for Ray nodes that share their cores."""
+    """Identifies the machine. Ray nodes that share their cores have the same key."""
     shm_free: int = UNLIMITED
     """Room for the object store to grow into, if it lives in `/dev/shm`."""
     disk_free: int = UNLIMITED
-    """In the folder for node-local files."""
+    """The free space in the folder for node-local files."""
     disk_is_memory: bool = False
     device_memory: int | None = None
     device_free: int | None = None
@@ -36,7 +36,7 @@ class Machine:
 
 @dataclass(frozen=True)
 class Node:
-    """`free_` amounts are what Ray has not promised to any job."""
+    """A Ray node. The `free_` amounts are what Ray has not reserved for any job."""
 
     id: str
     name: str
@@ -51,6 +51,7 @@ class Node:
     labels: Mapping[str, str] = field(default_factory=dict)
 
     def budget(self, memory_per_node: str | None) -> int:
+        """Return the bytes of memory that a job may use on this node."""
         cap = UNLIMITED if memory_per_node is None else parse_budget(memory_per_node, self.machine.memory)
         return max(0, min(cap, self.free_memory, self.machine.available))
 

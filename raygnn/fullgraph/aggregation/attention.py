@@ -1,6 +1,7 @@
-"""GAT's softmax, in chunks of edges that may end in the middle of a node's neighbours.
+"""GAT's attention, computed in chunks of edges that may end in the middle of a node's neighbours.
 
-Each target keeps its highest score so far, and sums that are scaled by it. A chunk with a higher one scales them anew.
+This is the online softmax. Each target keeps its highest score so far, and running sums relative to that score. A chunk
+that brings a higher score rescales the sums.
 """
 
 from collections.abc import Callable, Iterator
@@ -22,18 +23,28 @@ _Result = TypeVar("_Result")
 
 @dataclass(frozen=True)
 class _Chunk:
+    """A range of edges, with the values that attention needs for them.
+
+    `rows` and `source` are on the tables' device, and the rest on the compute device.
+    """
+
     rows: Tensor
+    """The distinct targets of the edges."""
     source: Tensor
-    """These two are where the tables are, and the rest on the device."""
+    """Each edge's row in the table of messages."""
     target: Tensor
-    """Indices into `rows`."""
+    """Each edge's index into `rows`."""
     messages: Tensor
     as_target: Tensor
+    """The target's term of the attention score, for each of `rows` and each head."""
     mask: Tensor | None
+    """The attention dropout's mask, if there is one."""
 
 
 @dataclass
 class AttentionAggregation(Aggregation):
+    """Sums each target's messages weighted by the exponent of their scores, and sums those weights too."""
+
     def __post_init__(self) -> None:
         self._heads, self._dropout = self.step.layer.heads, self.step.layer.dropout * self.step.layer.training
         self._top = self.workspace.table(len(self.tables.total), self._heads, self.tables.resident)
@@ -81,7 +92,7 @@ class AttentionAggregation(Aggregation):
         return torch.cat([chunk.messages[..., :-1] * kept[..., None], weight[..., None]], dim=-1)
 
     def _chunks(self, edges: Edges, key: int, copies: int, compute: Callable[[_Chunk], _Result]) -> Iterator[_Result]:
-        """`compute` holds up to this many `copies` of the messages."""
+        """Yield `compute` of each chunk. It may use as much memory as this many `copies` of the chunk's messages."""
         each_bytes, load = 4 * copies * self.tables.messages.shape[1] + 64, partial(self._load, edges, key)
         for _, result in self.workspace.by_size(0, len(edges.source), each_bytes, lambda span: compute(load(span))):
             yield result

@@ -1,4 +1,4 @@
-"""What every aggregation works on."""
+"""The interface of an aggregation, and the tables that it reads and writes."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -14,23 +14,32 @@ from raygnn.models.ops.convolution import Convolution
 
 @dataclass(frozen=True)
 class Wave:
-    """The edges from some rows of the messages: the trainer's own, or those that arrive by one turn of the ring."""
+    """The edges whose messages become available together: the trainer's own, or some received from other ranks.
+
+    Their sources are the rows from `low` up to `high` of the table of messages.
+    """
 
     edges: Edges
     low: int
     high: int
     turn: int
+    """The turn of the ring exchange by which those rows have arrived. It is 0 for the trainer's own."""
 
 
 @dataclass
 class Tables:
+    """One layer's inputs, results and gradients on one trainer."""
+
     messages: Tensor
+    """A row for each source: first those computed here, then those received."""
     own: Tensor
+    """What each target needs of itself, apart from its neighbours' messages."""
     total: Tensor
-    """In the backward pass, its gradient takes its place."""
+    """Each target's aggregate. The backward pass overwrites it with its gradient."""
     message_gradient: Tensor
     own_gradient: Tensor
     resident: bool
+    """Whether the tables stay on the compute device. Otherwise they are in host memory or on disk."""
 
 
 class Gradients:
@@ -49,7 +58,10 @@ class Gradients:
 
 @dataclass
 class Aggregation(ABC):
-    """The forward pass takes the waves in order. The backward pass takes the first one last."""
+    """Reduces the messages along a layer's edges into `tables.total`, wave by wave.
+
+    The forward pass takes the waves in order. The backward pass takes the first one, the trainer's own, last.
+    """
 
     step: Convolution
     waves: list[Wave]
@@ -57,7 +69,7 @@ class Aggregation(ABC):
     input_id: Tensor
     workspace: Workspace
     returns: bool
-    """Whether the messages get gradients."""
+    """Whether the messages need gradients, which are then sent back to the ranks that computed them."""
 
     @abstractmethod
     def forward(self, wave: int, key: int) -> None: ...

@@ -1,4 +1,4 @@
-"""Any other PyG layer, called as it is on some targets with all of their neighbours."""
+"""The fallback for a PyG layer that raygnn cannot take apart: call it unchanged on one chunk of targets at a time."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -14,12 +14,12 @@ from raygnn.spec.errors import NoRoom
 from raygnn.spec.units import format_size
 
 _Result = TypeVar("_Result")
-_COPIES = 10  # of its widest row, which such a layer is taken to hold for each node and each edge
+_COPIES = 10  # A layer is assumed to need this many copies of its widest row for each node and each edge.
 
 
 @dataclass
 class OpaqueAggregation(Aggregation):
-    """It has one wave, since it needs all neighbours at once."""
+    """Calls the layer on some targets and all of their neighbours. So there is only one wave, with all the edges."""
 
     def forward(self, wave: int, key: int) -> None:
         for span, out in self._chunks(_COPIES, lambda span: self._run(span)[2]):
@@ -43,7 +43,7 @@ class OpaqueAggregation(Aggregation):
                 tables.message_gradient.index_add_(0, nodes, of_x)
 
     def _run(self, span: slice) -> tuple[Tensor, Tensor, Tensor]:
-        """The targets come first among the chunk's nodes."""
+        """Call the layer for the targets in `span`. Return the chunk's nodes (targets first), its input and output."""
         edges, device, count = self.waves[0].edges, self.workspace.device, span.stop - span.start
         indptr = edges.indptr[span.start : span.stop + 1]
         source = edges.source[indptr[0] : indptr[-1]]

@@ -1,4 +1,4 @@
-"""The sum of each target's neighbours, taken where the tables are. No row is copied, so a hub costs no memory."""
+"""Sum aggregation, which serves GCN, GraphSAGE and GIN."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -16,18 +16,24 @@ from raygnn.models.ops.threads import in_parallel
 from raygnn.sampling.rows import fetch_row
 
 _EDGES_AHEAD = 12
-_EDGES_PER_CALL = 2**20  # for each thread, between two looks at whether the pass is still wanted
+_EDGES_PER_CALL = 2**20  # for each thread, between two checks for cancellation
 
 
 @dataclass
 class SumAggregation(Aggregation):
+    """Sums each target's messages where the tables are: with `embedding_bag` on the device, or Numba on the host.
+
+    No message is copied for each edge, so a node of very high degree takes no extra memory. The backward pass is the
+    same sum over the reversed edges.
+    """
+
     def __post_init__(self) -> None:
         keep, space = partial(self.workspace.keep, resident=self.tables.resident), self.workspace.space
-        there = [wave.edges for wave in self.waves]
-        back = [wave.edges.reversed(wave.low, wave.high, space) for wave in self.waves if self.returns]
+        forward = [wave.edges for wave in self.waves]
+        backward = [wave.edges.reversed(wave.low, wave.high, space) for wave in self.waves if self.returns]
         self._forward_edges, self._backward_edges = (
             [(edges, keep(edges.indptr), keep(edges.source), keep(edges.weight)) for edges in way]
-            for way in (there, back)
+            for way in (forward, backward)
         )
 
     def forward(self, wave: int, key: int) -> None:

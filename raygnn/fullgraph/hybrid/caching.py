@@ -1,4 +1,4 @@
-"""Which of a level's remote dependencies a trainer recomputes, and does not receive."""
+"""Chooses which remote rows of a level a trainer *caches*: computes itself, instead of receiving their messages."""
 
 from dataclasses import dataclass
 
@@ -15,7 +15,10 @@ _MOST_ROUNDS = 16
 
 @dataclass
 class Caching:
-    """Each method takes a level, its dependencies, and a flag for each node that the level below has already."""
+    """The two caching policies, `greedily` and `wholly`. Each returns the nodes to cache.
+
+    Each takes a level, the remote nodes that it needs, and a mask of the nodes that the level below has already.
+    """
 
     graph: Neighbourhoods
     costs: Costs
@@ -23,15 +26,15 @@ class Caching:
     room: float
     """Bytes that caching may still add."""
     patience_s: float
-    """What an epoch takes without it."""
+    """The predicted time of an epoch without caching. Recomputing for longer than this cannot pay."""
 
     def greedily(self, level: int, nodes: np.ndarray, present: np.ndarray) -> np.ndarray:
-        """Take the one whose missing subtree is cheapest, while that beats receiving it and there is room.
+        """Cache the nodes that are cheapest to recompute, while that beats receiving them and there is memory.
 
-        Each that is taken makes others cheaper, so this goes on in rounds.
+        A cached node brings in neighbours that make other nodes cheaper, so the choice is made in rounds.
         """
         costs, degree, limit_s = self.costs, self.graph.degrees(nodes), self.costs.sending_s(level)
-        # It is then computed at every level below, where it might have been received for less.
+        # A cached node must also be computed at every level below, where receiving it might have been cheaper.
         own_s = np.full(len(nodes), costs.row_s(level, degree), np.float64)
         for below in range(level):
             own_s += np.maximum(0, costs.row_s(below, degree) - costs.sending_s(below))
@@ -54,7 +57,10 @@ class Caching:
         return nodes[taken]
 
     def wholly(self, level: int, nodes: np.ndarray, present: np.ndarray) -> np.ndarray:
-        """Take all, unless that is hopeless. Subtrees that overlap can be worth it together, though none is alone."""
+        """Cache all the nodes, or none if they are sure to take too much memory or time.
+
+        Nodes with overlapping neighbourhoods can be worth caching together, though none is alone.
+        """
         degree = self.graph.degrees(nodes)
         size, seconds = self._own_bytes(level, degree).sum(), np.sum(self.costs.row_s(level, degree))
         if size > self.room or seconds > self.patience_s:
@@ -67,7 +73,7 @@ class Caching:
         return sum(costs.held_bytes[: level + 1]) - sum(costs.message_bytes[: level + 1]) + EDGE_BYTES * level * degree
 
     def _new_node_s(self, level: int) -> float:
-        """For a node of average degree that all levels below `level` need, each by the cheaper way."""
+        """Estimate the time that one more node of average degree adds below `level`, each level by its cheaper way."""
         degree, total = self.graph.edges / self.graph.nodes, 0.0
         for below in range(level):
             total += min(self.costs.sending_s(below), float(self.costs.row_s(below, degree)) + degree * total)
@@ -99,7 +105,7 @@ def _take(
     new_bytes: int,
     room: float,
 ) -> tuple[float, int]:
-    """Return the room that is left, and how many of `order` it was enough for."""
+    """Cache nodes in `order` until `room` runs out. Return the room that is left, and how many were cached."""
     for count, row in enumerate(order):
         size = own_bytes[row]
         for edge in range(indptr[row], indptr[row + 1]):

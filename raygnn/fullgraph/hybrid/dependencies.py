@@ -1,7 +1,7 @@
-"""The rows that each trainer computes, receives and sends in a pass, found from the wanted outputs downwards.
+"""Finds the rows that each trainer computes, receives and sends in a pass, from the wanted outputs downwards.
 
-Trainers work this out together. Each runs a generator, which yields an array for every rank and is sent the array
-that every rank has for it. So the same code runs over a process group, and for all ranks in one process.
+The trainers work this out together, each in a `Collective`. So the same code runs over a process group, and for all
+ranks in one process.
 """
 
 import math
@@ -21,27 +21,29 @@ from raygnn.storage.space import Space
 
 _Result = TypeVar("_Result")
 Collective: TypeAlias = Generator[list[np.ndarray], list[np.ndarray], _Result]
+"""One rank's part of a joint computation, as a generator. Each `yield` is an all-to-all of one array for each rank."""
 _Choice = Callable[[int, np.ndarray, np.ndarray], np.ndarray]
-_MIXING_MARGIN = 0.95  # Even a few rows make the trainers wait for each other, which the costs do not count.
+_MIXING_MARGIN = 0.95  # Exchanging even a few rows makes trainers wait for each other, which the costs omit.
 
 
 @dataclass(frozen=True)
 class Dependencies:
-    """Lists run over the levels. Nodes are global ids."""
+    """What one trainer computes, receives and sends. The lists are indexed by level, and nodes are global ids."""
 
     nodes: np.ndarray
-    """Those that are computed here. One that is computed at a level is so at all below, and comes earlier."""
+    """The nodes computed here, those of the highest level first. A node computed at a level is so at all below."""
     ends: list[int]
-    """How many of `nodes` each level has. The last level's are in ascending order."""
+    """Level `l` computes `nodes[: ends[l]]`. The last level's nodes are in ascending order."""
     edges: list[int]
-    """Into those."""
+    """The number of edges into each level's nodes."""
     cached: list[int]
-    """How many of those another trainer owns."""
+    """How many of each level's nodes another trainer owns."""
     received: list[list[np.ndarray]]
-    """By rank."""
+    """The nodes whose messages arrive, by level and then by rank. `sent` is arranged in the same way."""
     sent: list[list[np.ndarray]]
 
     def seconds(self, costs: Costs) -> float:
+        """Predict this trainer's time for a pass."""
         total = costs.computing_s(self.ends, self.edges)
         for level, (received, sent) in enumerate(zip(self.received, self.sent, strict=True)):
             if rows := max(_total(received), _total(sent)):
@@ -50,24 +52,27 @@ class Dependencies:
         return total
 
     def size(self, costs: Costs) -> int:
+        """Return the bytes of this trainer's tables, buffers and edges."""
         moved = [_total(received) + _total(sent) for received, sent in zip(self.received, self.sent, strict=True)]
         tables = np.dot(self.ends, costs.held_bytes) + np.dot(moved, costs.message_bytes)
         return int(tables + EDGE_BYTES * sum(self.edges))
 
 
 class DependencyFinder:
+    """Works out one rank's `Dependencies`, together with the other ranks."""
+
     def __init__(
         self, graph: Neighbourhoods, bounds: Sequence[int], rank: int, costs: Costs, space: Space, room: int
     ) -> None:
-        """Rank `r` owns the global ids from `bounds[r]` up to `bounds[r + 1]`. `room` is for its tables."""
+        """Rank `r` owns the global ids from `bounds[r]` up to `bounds[r + 1]`. `room` is its memory for tables."""
         self._graph, self._bounds, self._rank = graph, bounds, rank
         self._costs, self._space, self._room = costs, space, room
 
     def decide(self, wanted: np.ndarray, strategy: str) -> Collective[tuple[Dependencies, Split]]:
-        """`wanted` are this rank's own nodes whose outputs count.
+        """Return the dependencies of `wanted`, which are this rank's own nodes, and a summary over all ranks.
 
-        `hybrid` predicts the slowest trainer's time without caching, with whole levels cached, and with the greedy
-        choice, and keeps the best that fits.
+        The strategy `hybrid` predicts the slowest trainer's time without caching, with whole levels cached, and with
+        the greedy choice, and keeps the best that fits.
         """
         plain = yield from self._trace(wanted, _everything if strategy == "cache" else _nothing)
         best, seconds = plain, (yield from self._slowest(plain.seconds(self._costs)))
@@ -90,7 +95,7 @@ class DependencyFinder:
         return float(np.max((yield [np.array([seconds])] * (len(self._bounds) - 1))))
 
     def _trace(self, wanted: np.ndarray, choose: _Choice) -> Collective[Dependencies]:
-        """A row that reaches no wanted output is never met, and so never computed."""
+        """Walk down the levels from `wanted`, caching what `choose` picks. Rows that no output needs are left out."""
         graph, depth, dtype = self._graph, self._costs.depth, id_dtype(self._graph.nodes)
         first, last = self._bounds[self._rank : self._rank + 2]
         computed, needed = np.zeros((2, graph.nodes), np.bool_)

@@ -1,4 +1,4 @@
-"""How a whole-graph job's work is split, as the plan and the run tell it."""
+"""The summary of how a whole-graph job's work is split, which the plan and the run's log show."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +8,13 @@ from raygnn.spec.errors import listing
 
 @dataclass(frozen=True)
 class Split:
+    """How many nodes each trainer owns, how it gets its remote neighbours, and the predicted time of a pass."""
+
     layers: dict[int, tuple[int, int]]
-    """Each layer's remote inputs that are cached, and communicated, over all trainers. Constant ones are left out."""
+    """By layer, the numbers of remote inputs that are cached and that are communicated, summed over the trainers.
+
+    A layer whose inputs are constant is left out.
+    """
     nodes: list[int]
     """How many each trainer owns."""
     predicted_s: float

@@ -1,4 +1,4 @@
-"""One trainer's share of a `Replay` over the whole graph. All take their chunks in step, and swap rows."""
+"""One trainer's share of a `Replay` over the whole graph."""
 
 from collections.abc import Callable, Collection, Iterator
 
@@ -19,12 +19,17 @@ from raygnn.spec.errors import NoRoom
 from raygnn.spec.units import format_size
 
 Load = Callable[[Subgraph, Collection[int]], Batch]
-"""Takes also the node types whose inputs are needed."""
-_COPIES = 5  # of the widest row, which a layer is taken to hold for each node and each edge
+"""Turns a subgraph into a batch. Its second argument has the node types whose inputs are needed."""
+_COPIES = 5  # A layer is assumed to need this many copies of the widest row for each node and each edge.
 _NODES_AT_ONCE = 2**16
 
 
 class ReplayedPass:
+    """Runs each stage on this trainer's nodes, a chunk at a time.
+
+    Each chunk fetches saved rows from the other ranks, so all ranks go through the same number of chunks together.
+    """
+
     def __init__(
         self, replay: Replay, dims: ModelDims, view: GraphView, load: Load, ring: Ring, workspace: Workspace
     ) -> None:
@@ -36,7 +41,7 @@ class ReplayedPass:
 
     @torch.no_grad()
     def outputs(self) -> dict[int, SharedRows]:
-        """Return those of the wanted types."""
+        """Run every stage, and return the outputs of each node type that the task needs."""
         stages, outputs = self._replay.stages, dict[int, SharedRows]()
         for number, stage in enumerate(stages):
             self._compute(stage)

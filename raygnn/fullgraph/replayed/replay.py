@@ -1,8 +1,8 @@
-"""Any module over several types, layer by layer: its own `forward` is run again for each layer and chunk.
+"""Runs any heterogeneous model layer by layer, by calling its own `forward` again for each layer and chunk.
 
-A chunk is some nodes with all their in-edges. Layers that come earlier are not computed, but return the rows that an
-earlier stage saved. So the module needs no tracing, and may use dicts, loops and `to_hetero`. Which saved rows
-a stage reads is found from autograd's graph, in one run on a small graph. All others are given as zeros.
+A chunk is some nodes with all their in-edges. Earlier layers are not computed again: they are patched to return the
+rows that an earlier stage saved. So the module needs no tracing, and may use dicts, loops and `to_hetero`. Which saved
+rows a stage reads is found from autograd's graph, in one run on the trial graph. All others are given as zeros.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -25,12 +25,14 @@ _TRIAL_CHUNKS = 3
 
 @dataclass(frozen=True)
 class Table:
-    """A node type's inputs, its share of what one call of a layer returns, or its final outputs."""
+    """Identifies a value with a row for each node of a type: its inputs, a layer's output, or its final outputs."""
 
     node_type: int
     shape: tuple[int, ...]
     call: int | None = None
+    """The number of the layer call that returns it. It is None for the inputs, and -1 for the final outputs."""
     key: Any = None
+    """Its key, if the layer returns a dict."""
 
     @property
     def width(self) -> int:
@@ -39,6 +41,8 @@ class Table:
 
 @dataclass(frozen=True)
 class Stage:
+    """One sweep over the nodes of a type, which computes the tables of one depth from earlier ones."""
+
     node_type: int
     writes: list[Table]
     reads: list[Table]
@@ -52,15 +56,17 @@ class _Done(BaseException):
 
 
 class _NoTable(BaseException):
-    """Ends `forward` without passing for an error of the model's own."""
+    """Ends `forward` if a layer's output is not a row for each node. It must not be taken for the model's error."""
 
 
 class Replay:
+    """A user's model divided into `stages`, which `run` computes on one chunk at a time."""
+
     def __init__(self, network: Users, device: torch.device, *, checked: bool, embeddings: bool) -> None:
-        """If `checked`, raise `NotLayerwise` unless the stages give what the module does on a whole small graph."""
+        """Find the stages. If `checked`, raise `NotLayerwise` unless they match the module on the trial graph."""
         self._network, self._embeddings, self._trial = network.eval(), embeddings, network.trial_graph(device)
         self._returns: list[Any] = []
-        """For each call, a `Table` or a dict of them."""
+        """What each layer call returns: a `Table` or a dict of them."""
         self.stages: list[Stage] = []
         self.classes = 0
         if embeddings:
@@ -78,7 +84,7 @@ class Replay:
                 raise NotLayerwise(f"it fails on part of a graph, with {str(error).strip().splitlines()[-1]}") from None
 
     def run(self, stage: Stage, batch: Batch, saved: Mapping[Table, Tensor]) -> list[Tensor]:
-        """Return the batch's seeds' rows of what the stage writes. `saved` has what it reads, for the batch's nodes."""
+        """Return the tables that `stage` writes, for the batch's seeds. `saved` has those it reads, for all nodes."""
         found: dict[Table, Tensor] = {}
         computed, counts = {table.call for table in stage.writes}, [nodes.hop_ends[-1] for nodes in batch.nodes]
 
@@ -101,7 +107,7 @@ class Replay:
         return [found[table][:seeds].reshape(seeds, table.width).float() for table in stage.writes]
 
     def _outputs(self, batch: Batch) -> dict[int, Tensor]:
-        """Any embeddings follow in the same row."""
+        """Return the model's outputs by node type, followed in the same row by the embeddings if those are wanted."""
         out, embeddings = (
             self._network.run_with_embeddings(batch) if self._embeddings else (self._network.run(batch), None)
         )
@@ -112,7 +118,7 @@ class Replay:
 
     @contextmanager
     def _intercepting(self, instead: Callable[[int, Callable[[], Any]], Any]) -> Iterator[None]:
-        """`instead` gets the number of each call of an outermost layer, and the function that really makes it."""
+        """Route each call of an outermost graph layer to `instead(number of the call, function that makes it)`."""
         calls, inside = 0, False
 
         def forward(plain: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -136,6 +142,7 @@ class Replay:
 
     @torch.enable_grad()
     def _discover(self) -> None:
+        """Run the model once, find which tables each layer's output depends on, and group them into stages."""
         batch, leaves, needs = self._trial.whole(1), dict[Tensor, Table](), dict[Table, set[Table]]()
         depths: dict[int | None, int] = {}
 

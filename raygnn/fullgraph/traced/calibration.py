@@ -1,4 +1,4 @@
-"""Measures the cost model's constants: this trainer's time for a vertex and for an edge, and the link's for a byte."""
+"""Measures the cost model's constants: a trainer's time per node and per edge, and the network's time per byte."""
 
 import time
 from collections import defaultdict
@@ -24,6 +24,7 @@ _FIRST_BYTES, _MOST_BYTES, _ROW_WIDTH = 64 * KB, 16 * MB, 64
 
 
 def untimed_costs(stack: Stack, graph: Neighbourhoods) -> Costs:
+    """Return the sizes that follow from the model's widths, with every time set to 0."""
     features, levels = graph.features, stack.depth + 1
     held = [FACT_BYTES + (4 * features.width if features.layout == "dense" else 8 * features.entries // graph.nodes)]
     for level in range(stack.depth):
@@ -36,10 +37,10 @@ def untimed_costs(stack: Stack, graph: Neighbourhoods) -> Costs:
 
 
 def measure_costs(stack: Stack, graph: Neighbourhoods, ring: Ring, workspace: Workspace) -> tuple[Costs, list[float]]:
-    """Return this trainer's costs, and each one's time for the same work.
+    """Return this trainer's costs, and every rank's time for the same work. All ranks must call it.
 
-    That is a pass over a random graph, which grows towards a trainer's share of the real one until it takes a while.
-    A trainer that seems slow gets more tries, since that may have been a disturbance.
+    The work is a pass over the trial graph, which is enlarged, up to a trainer's share of the real graph, until the
+    pass takes long enough to time. If one trainer seems slow the timing is repeated, since that may have been noise.
     """
     share, degree = max(16, graph.nodes // ring.size), min(_MOST_DEGREE, max(1, graph.edges // graph.nodes))
     nodes, workspace, retries = min(_FIRST_NODES, share), replace(workspace), 0
@@ -62,6 +63,7 @@ def measure_costs(stack: Stack, graph: Neighbourhoods, ring: Ring, workspace: Wo
 
 
 def _time(stack: Stack, trial: TrialNeighbourhoods, workspace: Workspace) -> dict[tuple[str, int], float]:
+    """Return the best time of a few passes, for the node work and the edge work of each level."""
     run, tries = trial.whole_pass(stack, workspace), []
     run.prepare()
     if stack.training and workspace.most_bytes is None:
@@ -78,7 +80,7 @@ def _time(stack: Stack, trial: TrialNeighbourhoods, workspace: Workspace) -> dic
 
 
 def measure_link(ring: Ring, most_bytes: int, workspace: Workspace) -> Link:
-    """Time real exchanges of up to `most_bytes`, there and back. All trainers get the slowest one's figures."""
+    """Time round trips of up to `most_bytes` between the trainers. Every rank gets the slowest one's figures."""
     if ring.size == 1:
         return Link()
     least = _exchange(ring, 1, workspace)
@@ -94,7 +96,7 @@ def measure_link(ring: Ring, most_bytes: int, workspace: Workspace) -> Link:
 
 
 def _exchange(ring: Ring, rows: int, workspace: Workspace) -> np.ndarray:
-    """Return the wall and CPU time of `rows` for each peer. The first try, which may meet an idle link, is not used."""
+    """Return the wall and CPU time of a round trip of `rows` to each peer. The first try is a warm-up."""
     turns, tries = ring.size - 1, []
     table = workspace.table((turns + 1) * rows, _ROW_WIDTH, resident=False)
     exchange = Exchange(ring, [np.arange(rows, dtype=np.int32)] * turns, [rows] * turns, table, False, workspace)

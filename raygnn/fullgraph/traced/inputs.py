@@ -1,4 +1,4 @@
-"""What the stages read of a trainer's nodes: their ids and degrees, and their features."""
+"""The inputs of a pass on one trainer."""
 
 import numpy as np
 import torch
@@ -13,12 +13,12 @@ from raygnn.sampling.partition import SparseRows
 
 
 class Inputs:
+    """The input ids, degrees and features of the nodes that a trainer computes, read a chunk at a time."""
+
     def __init__(self, graph: Neighbourhoods, nodes: np.ndarray, workspace: Workspace) -> None:
         self._graph, self._nodes, self._workspace = graph, nodes, workspace
-        input_id, degrees = (
-            workspace.space.zeros(len(nodes), np.int64),
-            workspace.space.zeros((2, len(nodes)), np.float32),
-        )
+        input_id = workspace.space.zeros(len(nodes), np.int64)
+        degrees = workspace.space.zeros((2, len(nodes)), np.float32)
         for span in graph.spans(len(nodes)):
             drawn = graph.draw(nodes[span], 0)
             input_id[span], degrees[:, span] = drawn.input_id, (drawn.degree, graph.degrees_with_loop(nodes[span]))
@@ -30,7 +30,7 @@ class Inputs:
         self.row_bytes = (
             12 * features.width if features.layout == "dense" else 64 * (1 + features.entries // graph.nodes)
         )
-        """While a node's features are read."""
+        """The memory that reading one node's features takes."""
         self._dense: Tensor | None = None
         self._sparse: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
@@ -52,7 +52,7 @@ class Inputs:
         return SparseFeatures(starts.int(), column, value, self._graph.features.width, {})
 
     def copy_features(self) -> None:
-        """Copy them from the partitions, so that no later pass has to ask."""
+        """Copy all the features from the partitions, so that later passes need not fetch them."""
         graph, nodes, workspace = self._graph, self._nodes, self._workspace
         if graph.features.layout == "dense":
             shape = len(nodes), graph.features.width

@@ -23,18 +23,18 @@ _AGGREGATIONS: dict[str, type[Aggregation]] = {
     "attention": AttentionAggregation,
     "opaque": OpaqueAggregation,
 }
-_MOST_REMOTE_WAVES = 3  # Each goes through the totals once more.
+_MOST_REMOTE_WAVES = 3  # Each wave costs one more sweep over the totals.
 
 
 def row_widths(stack: Stack, level: int) -> tuple[int, int]:
-    """Return how many values the layer above `level` holds for each source, and for each target."""
+    """Return how many floats the layer above `level` stores for each source, and for each target."""
     widths, is_sum = stack.widths[level], stack.convolutions[level].aggregation == "sum"
     source = widths.message.width * (1 + (stack.training and widths.message.learns and not is_sum))
     return source, widths.total.width + widths.own.width * (1 + (stack.training and widths.own.learns))
 
 
 class Layer:
-    """It takes the messages of `level`."""
+    """Exchanges and aggregates the messages of `level`, for the targets that this trainer computes at `level + 1`."""
 
     def __init__(
         self,
@@ -96,7 +96,7 @@ class Layer:
         self._work: tuple[Aggregation, Exchange] | None = aggregation, exchange
 
     def forward(self, key: int) -> None:
-        """The trainer's own messages are aggregated while the others' arrive, and each wave while the next does."""
+        """Aggregate the messages. Each wave, starting with the trainer's own, is computed while the next arrives."""
         assert self._work is not None
         aggregation, exchange = self._work
         wait = exchange.start(self.tables.messages)
@@ -106,7 +106,7 @@ class Layer:
         wait(self._turns)
 
     def backward(self, key: int, gradients: Gradients) -> None:
-        """The gradients that others wait for come first, and travel while the trainer's own are computed."""
+        """Compute the messages' gradients: first those for other ranks, which are sent while the rest are computed."""
         assert self._work is not None
         (aggregation, exchange), key = self._work, derive_key(key, "edges", self._level)
         local = [index for index, wave in enumerate(aggregation.waves) if wave.turn == 0 and self._returns]
@@ -119,6 +119,6 @@ class Layer:
             finish()
 
     def release(self) -> None:
-        """Keep only what the next stage reads."""
+        """Free the edges and the messages, and keep only the tables that the next stage reads."""
         self._work = None
         self.tables.messages = self.tables.message_gradient = self.tables.messages.new_empty(0)

@@ -1,7 +1,7 @@
 """One trainer's share of a pass over the whole graph, forward and backward.
 
-The tables between stages are all that must be kept. The backward pass computes each chunk of a stage again, unless
-there is memory to spare for what autograd saves.
+Only the tables between stages must be kept. The backward pass recomputes each chunk of a stage, as activation
+checkpointing does, unless there is spare memory for autograd's saved tensors.
 """
 
 import time
@@ -24,13 +24,15 @@ from raygnn.sampling.neighbourhoods import Neighbourhoods
 from raygnn.telemetry.metering import Phase
 
 Loss = Callable[[Tensor, slice], Tensor]
-"""Takes the outputs of some of the wanted nodes, and where those stand among them."""
+"""Returns the loss of a chunk, from its outputs and its slice of `Pass.wanted`."""
 _Saved = tuple[slice, list[Any], list[Tensor]]
 _NONE: Mapping[int, _Saved] = {}
 _BACKWARD_COPIES = 2
 
 
 class Pass:
+    """Runs a `Stack` to get the outputs of the nodes `wanted` from this trainer. All ranks must make the same calls."""
+
     def __init__(
         self, stack: Stack, dependencies: Dependencies, graph: Neighbourhoods, workspace: Workspace, ring: Ring
     ) -> None:
@@ -43,11 +45,11 @@ class Pass:
         self._layers: dict[int, Layer] = {}
         self._repeats = False
         self._saved: dict[int, dict[int, _Saved]] = {}
-        """For the levels that are not computed again, by each chunk's first row."""
+        """The autograd graphs of the levels that are not recomputed, by level and by each chunk's first row."""
 
     @torch.no_grad()
     def prepare(self) -> None:
-        """Get ready to run many times. Otherwise a layer is built when it is reached, and dropped when it is passed."""
+        """Build every layer, for a pass that runs many times. Otherwise each is built when needed and freed after."""
         self._repeats = True
         self.stack.module.train(self.stack.training)
         if self.stack.is_first_constant:
@@ -59,7 +61,7 @@ class Pass:
             self._layer(level)
 
     def use_spare_memory(self) -> None:
-        """Call this once all passes are prepared."""
+        """Choose levels whose activations are kept instead of recomputed. Call it once all passes are prepared."""
         workspace, stack = self._workspace, self.stack
         room = workspace.space.limit - workspace.space.used if workspace.device.type == "cpu" else workspace.device_room
         for level, widths in reversed(list(enumerate(stack.widths))):
@@ -79,7 +81,7 @@ class Pass:
 
     @torch.no_grad()
     def learn(self, key: int, loss: Loss, gradients: Gradients) -> None:
-        """Add this trainer's share of the loss and of its gradient. The shares of all sum to the whole graph's."""
+        """Add this trainer's share of the loss and its gradient to `gradients`. The ranks' shares sum to the whole."""
         self._saved = {} if self._workspace.halvings else {level: {} for level in self._saved}
         with Phase("forward"):
             self._forward(key)
@@ -104,6 +106,7 @@ class Pass:
             self._advance(level, key)
 
     def _advance(self, level: int, key: int) -> None:
+        """Compute the messages of `level`, and aggregate them."""
         layer, saved = self._layer(level), self._saved.get(level)
 
         def compute(span: slice) -> list[Tensor]:
@@ -163,7 +166,7 @@ class Pass:
             inputs = [self._inputs.features(span)]
         else:
             tables, widths = self._layers[level - 1].tables, self.stack.widths[level - 1]
-            # `data`, since autograd would otherwise take a write to any other rows of the table for one to these.
+            # Without `.data`, autograd would take a write to other rows of the table for an in-place change to these.
             inputs = [
                 table[span].data.to(self._workspace.device).requires_grad_(column.learns and torch.is_grad_enabled())
                 for table, column in ((tables.total, widths.total), (tables.own, widths.own))
@@ -175,12 +178,12 @@ class Pass:
     def _chunks(
         self, level: int, copies: int, compute: Callable[[slice], Any], saved: Mapping[int, _Saved] = _NONE
     ) -> Iterator[tuple[slice, Any]]:
-        """The next layer's targets come first, and share no chunk with the others."""
+        """Run `compute` on a level's chunks. The next layer's targets come first, in chunks of their own."""
         each_bytes = copies * self.stack.row_bytes[level] + self._inputs.row_bytes * (level == 0)
         end, targets = [*self._dependencies.ends, 0][level : level + 2]
 
         def reach(start: int, size: int) -> int:
-            """A chunk that is done again in halves ends where the next saved one starts."""
+            """Follow the saved chunks' bounds. One that is retried in halves ends where the next saved one starts."""
             if start in saved:
                 return int(saved[start][0].stop)
             return min(start + size // each_bytes, next(iter(saved), end))

@@ -1,4 +1,4 @@
-"""How the trainers of one generation share a graph out: who owns which nodes, and each one's part of a pass."""
+"""Divides the graph between the trainers of one generation, and plans each one's share of a pass."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,12 +17,12 @@ from raygnn.sampling.neighbourhoods import Neighbourhoods
 
 
 class PassPlanner:
-    """All trainers must make the same calls."""
+    """Decides which nodes each rank owns, and builds its `Pass`. All ranks must make the same calls."""
 
     def __init__(
         self, graph: Neighbourhoods, offsets: Sequence[int], stack: Stack, ring: Ring, workspace: Workspace
     ) -> None:
-        """`offsets` are the partitions'. Costs are measured on `stack`."""
+        """Measure the costs of `stack` where they matter. `offsets` has the first global id of each partition."""
         self._graph, self._ring, self._workspace, self._measured = graph, ring, workspace, stack
         self.costs, seconds = untimed_costs(stack, graph), [1.0]
         if stack.training or ring.size > 1:
@@ -35,7 +35,7 @@ class PassPlanner:
 
     @property
     def bounds(self) -> list[int]:
-        """Of each trainer's nodes. They are known once there is a pass."""
+        """Rank `r` owns the global ids from `bounds[r]` up to `bounds[r + 1]`. Known after the first `plan`."""
         (bounds,) = self._choices
         return bounds
 
@@ -43,7 +43,10 @@ class PassPlanner:
         return _between(nodes, self.bounds, self._ring.rank)
 
     def plan(self, stack: Stack, seeds: Sequence[np.ndarray], strategy: str) -> tuple[Pass, Split]:
-        """The first pass decides between equal shares and shares by speed, which cut partitions in the middle."""
+        """Return this rank's pass for the outputs of `seeds`, and how the work is split.
+
+        The first call chooses between equal shares and shares by speed, which may cut through partitions.
+        """
         tried = [(*self._decide(stack, seeds, strategy, bounds), bounds) for bounds in self._choices]
         dependencies, split, bounds = min(tried, key=lambda each: each[1].predicted_s)
         self._choices = [bounds]
@@ -61,7 +64,7 @@ class PassPlanner:
         return run_on_ring(ring, finder.decide(wanted, strategy))
 
     def _costs_of(self, stack: Stack) -> Costs:
-        """Validation is not timed. It has a third of training's arithmetic, and goes along each edge once."""
+        """Return a stack's costs. Validation's are derived: a third of training's arithmetic and half its edge work."""
         if stack is self._measured:
             return self.costs
         costs, times = replace(untimed_costs(stack, self._graph), link=self.costs.link), self.costs

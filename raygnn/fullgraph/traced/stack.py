@@ -1,7 +1,7 @@
-"""A model as stages that work row by row, with an aggregation over edges between each and the next.
+"""A traced model as stages that work node by node, with an aggregation over edges between each and the next.
 
-Stage `l` finishes layer `l`, runs whatever follows it, and makes the messages of layer `l + 1`. So a hidden
-embedding is never stored. Values that skip a layer, as in a residual, ride along with what a target needs of itself.
+Stage `l` finishes layer `l`, runs whatever follows it, and makes the messages of layer `l + 1`. So a hidden embedding
+is never stored. Values that skip a layer, as in a residual connection, are appended to the target's `own` values.
 """
 
 import operator
@@ -25,7 +25,7 @@ from raygnn.sampling.kernels import derive_key
 
 @dataclass(frozen=True)
 class Column:
-    """Of one of a layer's tables."""
+    """The width of one of a layer's tables, and whether it needs a gradient."""
 
     width: int
     learns: bool
@@ -34,16 +34,21 @@ class Column:
 
 @dataclass(frozen=True)
 class Widths:
+    """Describes a layer's three tables, which `aggregation.base.Tables` explains."""
+
     message: Column
     own: Column
     total: Column
 
 
 class Stack:
-    """It keeps to the mode that the module was in."""
+    """A model split into stages. It is traced in the module's current mode, training or evaluation, and stays in it."""
 
     def __init__(self, module: nn.Module, x: Features, rows: Rows, *, repeated: bool, embeddings: bool = False) -> None:
-        """`x` and `rows` are of a few nodes. A stack that is `repeated` aggregates dense features once for all."""
+        """Trace `module`, and measure its widths on `x` and `rows`, which describe a few nodes.
+
+        `repeated` says that many passes will run. If the first layer sums dense features, it then does so only once.
+        """
         self.module, self.training, self._trace = module, module.training, trace(module)
         self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         calls, self._outputs = self._trace.calls, [self._trace.out, *[self._trace.embedding] * embeddings]
@@ -63,13 +68,14 @@ class Stack:
         self._own_widths: dict[int, int] = {}
         self.widths: list[Widths] = []
         self.row_bytes = [0] * (self.depth + 1)
-        """What each stage holds for a row while it runs."""
+        """The memory that each stage needs for one row while it runs."""
         self._measure(x, rows)
 
     def run(self, level: int, inputs: Sequence[Any], rows: Rows, key: int, *, targets: bool) -> list[Tensor]:
-        """Take features, or a layer's totals and own values. Return messages, and for `targets` own values too.
+        """Run one stage on a chunk. `inputs` has the features, or the previous layer's totals and own values.
 
-        The last stage returns the outputs, followed in the same row by the embeddings if those were asked for.
+        Return the next layer's messages, and its own values too if the chunk's nodes are `targets`. The last stage
+        returns the outputs, followed in the same row by the embeddings if those were asked for.
         """
         values = self._enter(level, inputs, rows)
         for node in self._segments[level]:
@@ -87,13 +93,14 @@ class Stack:
         return [message, _joined([own, *(values[node] for node in self._carried[level])])]
 
     def run_whole(self, x: Tensor, edge_index: Tensor, rows: Rows, key: int) -> Tensor:
-        """With PyG's own layers, and the same dropout between them."""
+        """Run the model on a whole graph with PyG's own layers and the dropout of `run`, as a reference."""
         values: dict[fx.Node, Any] = {self._trace.x: x.clone(), self._trace.edge_index: edge_index}
         for node in self._trace.steps:
             values[node] = self._evaluate(node, values, rows, key)
         return _joined([values[node] for node in self._outputs])
 
     def _split_into_stages(self) -> None:
+        """Assign each traced operation to a stage, and find the values that must be carried past each layer."""
         calls = [call.node for call in self._trace.calls]
         self._segments: list[list[fx.Node]] = [[] for _ in range(self.depth + 1)]
         made, last_used, level = {self._trace.x: 0}, dict[fx.Node, int](), 0
@@ -110,7 +117,7 @@ class Stack:
         ]
 
     def _enter(self, level: int, inputs: Sequence[Any], rows: Rows) -> dict[fx.Node, Any]:
-        """Inputs may be parts of tables, so the user's code, which may work in place, gets copies."""
+        """Return the values with which a stage starts. Views of tables are copied, as user code may work in place."""
         if level == 0:
             (x,) = inputs
             if isinstance(x, SparseFeatures):

@@ -14,12 +14,12 @@ from torch_geometric.nn import MLP, Linear, MessagePassing
 
 
 class NotLayerwise(Exception):
-    """The message says why a model cannot run layer by layer."""
+    """A model cannot run layer by layer. The message says why."""
 
 
 @dataclass(frozen=True)
 class Call:
-    """Of a message-passing layer."""
+    """One call of a message-passing layer in the traced `forward`."""
 
     node: fx.Node
     layer: Any
@@ -29,11 +29,13 @@ class Call:
 
 @dataclass(frozen=True)
 class Trace:
+    """A model's `forward` as `torch.fx` nodes, with its message-passing calls and its dropouts picked out."""
+
     root: nn.Module
     x: fx.Node
     edge_index: fx.Node
     steps: list[fx.Node]
-    """All that depends on `x`, in order."""
+    """Every operation that depends on `x`, in order."""
     calls: list[Call]
     dropouts: dict[fx.Node, float]
     out: fx.Node
@@ -42,7 +44,7 @@ class Trace:
 
 
 class _Root(nn.Module):
-    """Leaves the module's further arguments at their defaults, and takes the constants that tracing stores."""
+    """Calls a model with only `x` and `edge_index`. Tracing stores its constants here, and not on the user's module."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -53,6 +55,8 @@ class _Root(nn.Module):
 
 
 class _Tracer(fx.Tracer):
+    """Treats message-passing layers and simple library modules as single operations."""
+
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
         if isinstance(module, MessagePassing):
             return True
@@ -62,7 +66,7 @@ class _Tracer(fx.Tracer):
 
 
 def trace(model: nn.Module) -> Trace:
-    """In the mode that `model` is in."""
+    """Trace `model` in its current mode. Raise `NotLayerwise` if it is not a stack of message-passing layers."""
     root, buffers = _Root(model), [(buffer, buffer.clone()) for buffer in model.buffers()]
     states = _random_states()
     try:
@@ -102,7 +106,7 @@ def trace(model: nn.Module) -> Trace:
 
 
 def check_learnable(model: nn.Module) -> None:
-    """Refuse what would make training depend on the chunks and the trainers."""
+    """Raise `NotLayerwise` if training would depend on the size of the chunks or the number of trainers."""
     for name, module in model.named_modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm):
             raise NotLayerwise(

@@ -1,4 +1,4 @@
-"""Tries a model out on a small graph, before it meets the real one."""
+"""Builds a model's `Stack`, and checks it and warms it up on the trial graph before it meets the real one."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,7 +34,10 @@ def make_stack(
     repeated: bool,
     embeddings: bool = False,
 ) -> Stack:
-    """If `checked`, raise `NotLayerwise` unless the model gives the same node by node as on a whole small graph."""
+    """Split `module` into stages.
+
+    If `checked`, raise `NotLayerwise` unless running them node by node on the trial graph matches the whole model.
+    """
     graph = TrialNeighbourhoods(_TRIAL_NODES, _TRIAL_DEGREE, features, _TRIAL_ENTRIES)
     workspace = Workspace(device, Space(GB, None), chunk_bytes=1)  # So every chunk is a single node or edge.
     nodes, everything = np.arange(graph.nodes, dtype=np.int32), slice(0, graph.nodes)
@@ -79,7 +82,7 @@ def check_agreement(in_chunks: Tensor, whole: Tensor) -> None:
 
 @contextmanager
 def without_zeros(module: nn.Module) -> Iterator[None]:
-    """A weight that starts at zero would hide whatever it multiplies."""
+    """Temporarily add noise to parameters that are near zero, since those would hide whatever they multiply."""
     saved, random = [(each, each.clone()) for each in module.parameters()], torch.Generator().manual_seed(0)
     try:
         for parameter, _ in saved:
@@ -92,7 +95,7 @@ def without_zeros(module: nn.Module) -> Iterator[None]:
 
 
 def warm_up(stack: Stack, features: Features, device: torch.device, bf16: bool) -> None:
-    """Load the kernels and libraries that a pass uses, so that none adds to a trainer at work."""
+    """Run a small pass to load its kernels and libraries, so that a trainer's memory does not grow by them later."""
     graph = TrialNeighbourhoods(_TRIAL_NODES, _TRIAL_DEGREE, features, _TRIAL_ENTRIES)
     run = graph.whole_pass(stack, Workspace(device, Space(GB, None), MB, bf16=bf16))
     run.prepare()

@@ -59,6 +59,8 @@ class _Column:
 
 @dataclass(frozen=True)
 class Adjacency:
+    """A graph in CSR form by target. `indptr` is in memory, and the edges are read from disk in blocks."""
+
     indptr: np.ndarray
     _source: _Column
     _value: _Column
@@ -105,8 +107,9 @@ class EdgeSorter:
     def finish(
         self, repeats: Literal["keep", "first", "sum"], on_merge: Callable[[np.ndarray, np.ndarray], None] | None = None
     ) -> Adjacency:
-        """`repeats` says what becomes of a repeated edge: it stays, or merges with the first or summed value.
+        """Merge the runs into an `Adjacency`.
 
+        `repeats` says whether parallel edges are all kept, or merged into one with the first value or the sum.
         `on_merge` is called with the values of the edges that stay, and those of the repeats that merged with them.
         """
         sources = _Column(self._folder / "source", self._record["source"])
@@ -149,7 +152,7 @@ def grouped(
 
 
 def both_ways(source: np.ndarray, target: np.ndarray, value: np.ndarray) -> list[np.ndarray]:
-    """Follow each edge with its reverse."""
+    """Return the edges with each one followed by its reverse."""
     return [np.stack(pair, axis=1).ravel() for pair in ((source, target), (target, source), (value, value))]
 
 
@@ -199,9 +202,9 @@ def _merge_repeats(
     add: bool,
     merged: np.ndarray,
 ) -> None:
-    """Compact the rows in place. `last_seen` holds where, in the whole file, each source was last written.
+    """Merge parallel edges in place. `last_seen` has where, in the whole file, each source was last written.
 
-    If `merged` has room, it gets a column for each repeat: the value of the edge that stays, and its own.
+    Unless `merged` is empty, it gets a column for each repeat: the value of the edge that stays, and the repeat's.
     """
     kept, begin = 0, 0
     for row in range(len(indptr) - 1):

@@ -1,4 +1,4 @@
-"""Size-capped label propagation, and the smaller graph that its clusters form."""
+"""Coarsening: cluster the nodes by size-capped label propagation, and contract each cluster to one node."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ _SWEEPS = 3
 
 
 def cluster(level: Level, cap: float) -> np.ndarray:
-    """Number clusters from 0, none of them heavier than `cap` unless it is a single node."""
+    """Return each node's cluster, numbered from 0. No cluster weighs more than `cap`, unless it is a single node."""
     bulk = level.weights.mean(axis=1)
     label = np.arange(level.nodes, dtype=id_dtype(level.nodes))
     favourite = np.full_like(label, -1)
@@ -31,6 +31,7 @@ def cluster(level: Level, cap: float) -> np.ndarray:
 
 
 def contract(level: Level, clusters: np.ndarray, scratch: Path) -> Level:
+    """Return the graph with a node for each cluster. An edge's weight is the sum of those between two clusters."""
     count = int(clusters.max()) + 1
     sorter = EdgeSorter(scratch, count, count)
     for block in level.blocks():
@@ -57,7 +58,11 @@ def _propagate(
     pull: np.ndarray,
     touched: np.ndarray,
 ) -> None:
-    """Move each node to the neighbouring cluster that pulls hardest and has room. Ties fall at random."""
+    """Move each node to the cluster with room to which it has most edge weight. Ties are broken at random.
+
+    `bulk` has the nodes' weights and `size` the clusters'. `favourite` gets each node's best cluster, full or not.
+    `pull` and `touched` are scratch arrays.
+    """
     for row in range(len(indptr) - 1):
         node, count = start + row, 0
         for edge in range(indptr[row], indptr[row + 1]):
@@ -90,7 +95,7 @@ def _propagate(
 def _merge_singletons(
     singletons: np.ndarray, favourite: np.ndarray, bulk: np.ndarray, cap: float, label: np.ndarray
 ) -> None:
-    """Group lone nodes that want the same full cluster, or none. Stars and isolated nodes shrink only so."""
+    """Group single nodes that prefer the same full cluster, or none. Stars and isolated nodes shrink only this way."""
     singletons = singletons[bulk[singletons] <= cap / 2]
     singletons = singletons[np.argsort(favourite[singletons], kind="stable")]
     bins = np.cumsum(bulk[singletons]) // (cap / 2)

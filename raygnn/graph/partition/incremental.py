@@ -1,4 +1,4 @@
-"""Partitions for a graph that has grown: nodes that were there stay, and new ones join their neighbours."""
+"""Incremental partitioning of a graph that has grown: old nodes stay put, and new ones join their neighbours."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,13 +21,15 @@ _IMBALANCE = 0.05
 
 @dataclass(frozen=True)
 class EarlierStore:
+    """The store of an earlier run, whose assignment `graph.keep_partitions` reuses."""
+
     path: Location
     fingerprint: str
     partitions: int
 
     @cached_property
     def manifest(self) -> Manifest:
-        """It is read only for a build, so a job that has its own store does not need the earlier one."""
+        """The earlier manifest. It is read only for a build, so a job whose store is built does not need it."""
         try:
             manifest = read_manifest(self.path)
             if (manifest.fingerprint, manifest.partitions) != (self.fingerprint, self.partitions):
@@ -40,7 +42,7 @@ class EarlierStore:
         return manifest
 
     def parts(self, nodes: NodeSet) -> np.ndarray:
-        """Return each node's partition there, or -1."""
+        """Return each node's partition in the earlier store, or -1 for a new node."""
         node_type = [each.name for each in self.manifest.node_types].index(nodes.name)
         with fetched(self.path, self.manifest, self.manifest.id_files([node_type])) as files:
             found = UserIds(files, self.manifest, node_type).find(
@@ -50,7 +52,10 @@ class EarlierStore:
 
 
 def place_new_nodes(adjacency: Adjacency, part: np.ndarray, partitions: int) -> np.ndarray:
-    """`adjacency` is symmetric. A partition that is full takes no more."""
+    """Assign each node whose `part` is -1 to the partition, not yet full, that has most of its neighbours.
+
+    `adjacency` must be symmetric. `part` is changed in place, and returned.
+    """
     sizes, most = np.bincount(part[part >= 0], minlength=partitions), int((1 + _IMBALANCE) * len(part) / partitions) + 1
     for block in adjacency.blocks(values=False):
         _place(block.start, block.indptr, block.source, part, sizes, most)

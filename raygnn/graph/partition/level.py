@@ -12,7 +12,7 @@ from raygnn.graph.partition.adjacency import Adjacency, Block
 
 @dataclass(frozen=True)
 class Level:
-    """A symmetric graph. Self loops are ignored."""
+    """A symmetric graph with node weights: the input, or a coarsened version of it. Self loops are ignored."""
 
     adjacency: Adjacency
     weighted: bool

@@ -1,4 +1,4 @@
-"""Coarsen until the graph is small, cut that with METIS, and refine on the way back."""
+"""Multilevel partitioning: coarsen until the graph is small, cut that with METIS, and refine level by level."""
 
 from pathlib import Path
 
@@ -43,7 +43,11 @@ def partition(adjacency: Adjacency, counts: np.ndarray, parts: int, scratch: Pat
 
 
 def _cut_small_graph(level: Level, parts: int, limit: np.ndarray, prices: np.ndarray) -> np.ndarray:
-    """METIS balances one quantity, so try it on several blends of ours, repair each, and keep the best."""
+    """Partition the coarsest graph.
+
+    METIS balances only one node weight here. So it is run on several blends of the weights, each result is refined, and
+    the best is kept.
+    """
     block = level.whole
     source, target = block.source, block.target
     weight = (block.value if level.weighted else np.ones(len(source), np.int64)) * (source != target)

@@ -16,6 +16,8 @@ _MOST_POLISHING_SWEEPS = 8
 
 
 class Refiner:
+    """Improves the assignment `part` in place. `limit` is a part's largest share of each balanced quantity."""
+
     def __init__(self, level: Level, part: np.ndarray, parts: int, limit: np.ndarray) -> None:
         self.part = part
         self._level, self._limit = level, limit
@@ -23,10 +25,11 @@ class Refiner:
 
     @property
     def overload(self) -> float:
+        """By how much the parts exceed their limits, in total."""
         return float(np.maximum(self._load - self._limit - 1e-12, 0).sum())
 
     def run(self, prices: np.ndarray) -> None:
-        """Sweep at each of the rising `prices` while any part is overloaded, then polish."""
+        """Sweep at each of the rising `prices` while any part is overloaded, then make moves that add no overload."""
         for price in prices:
             if self.overload == 0:
                 break
@@ -36,6 +39,7 @@ class Refiner:
                 break
 
     def sweep(self, price: float) -> int:
+        """Move each node to its best part, and return how many moved."""
         moved, pull = 0, np.zeros(len(self._load))
         for block in self._level.blocks():
             edges = block.start, block.indptr, block.source, block.value

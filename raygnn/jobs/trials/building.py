@@ -1,4 +1,4 @@
-"""Builds a throw-away copy of a user's model, in little memory."""
+"""Helpers to build a throw-away copy of a user's model in little memory."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ _FILLS = {"normal_", "uniform_", "kaiming_uniform_", "constant_", "fill_", "zero
 
 
 class SparingMemory(TorchFunctionMode):
-    """Leaves a large new tensor as zeros, whose pages take no memory until they are written."""
+    """A torch mode that skips initialising large tensors. They stay zeros, which take no memory until written."""
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -32,7 +32,7 @@ class SparingMemory(TorchFunctionMode):
 
 @torch.no_grad()
 def replace_zeros(module: nn.Module) -> None:
-    """A weight that starts at zero would hide whatever it multiplies."""
+    """Randomise the start of each parameter that is near zero there, since it would hide whatever it multiplies."""
     for parameter in module.parameters():
         if not nn.parameter.is_lazy(parameter) and parameter.is_floating_point() and parameter.is_contiguous():
             first = parameter.view(-1)[:_MOST_FILLED]

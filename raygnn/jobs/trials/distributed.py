@@ -14,7 +14,7 @@ _Result = TypeVar("_Result")
 
 
 class DistributedCall(BaseException):
-    """It has the function's name, and passes the user's own handlers of errors."""
+    """Stops user code that calls `torch.distributed`, and names the function. `except Exception` does not catch it."""
 
 
 def try_with_and_without_group(key: str, trial: Callable[[], _Result]) -> tuple[_Result, str | None]:
@@ -41,6 +41,8 @@ def try_with_and_without_group(key: str, trial: Callable[[], _Result]) -> tuple[
 
 
 class _Group:
+    """A fake default process group, any use of which raises `DistributedCall`."""
+
     def __getattr__(self, name: str) -> NoReturn:
         _stop()
 
@@ -53,7 +55,7 @@ def _stop() -> NoReturn:
 
 @contextmanager
 def _default_group(group: _Group | None) -> Iterator[None]:
-    """However a function was imported, it finds the default group through these two names."""
+    """Patch torch's default group. However a function was imported, it finds the group through these two names."""
     c10d: Any = distributed_c10d
     real = c10d.GroupMember.WORLD, c10d._get_default_group
     c10d.GroupMember.WORLD, c10d._get_default_group = group, _stop
@@ -64,7 +66,7 @@ def _default_group(group: _Group | None) -> Iterator[None]:
 
 
 def check_single_process(spec: JobSpec, shards: int, key: str, called: str) -> None:
-    """Code that turns to a process group if there is one is right only where one process has the whole batch."""
+    """Refuse code that uses a process group when there is one, unless a single process has the whole batch."""
     import torch.distributed as dist
 
     if shards > 1:

@@ -1,4 +1,4 @@
-"""What a model makes of its inputs: the edges' weights and features, and columns that are indices."""
+"""Finds out how a user's model uses its inputs: edge weights, edge features, and columns that are indices."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -31,7 +31,7 @@ def uses_edge_features(network: Users) -> bool:
 
 
 def is_linear_in_weights(network: Users) -> bool:
-    """It is if two parallel edges may share their weight out in any way."""
+    """Tell whether the output stays the same however two parallel edges divide a weight between them."""
 
     def doubled(share: float) -> Callable[[EdgeBatch], EdgeBatch]:
         def change(edges: EdgeBatch) -> EdgeBatch:
@@ -47,7 +47,10 @@ def is_linear_in_weights(network: Users) -> bool:
 
 @torch.no_grad()
 def find_lookups(network: Users) -> tuple[Lookup, ...]:
-    """Give every column a value of its own, and see which of those are used as integers."""
+    """Return the feature columns that the model uses as integers, such as indices into an `nn.Embedding`.
+
+    Each column is filled with a number of its own, by which it is recognised when it is cast or looked up.
+    """
     zeros, marked = (network.eval().trial_graph(_CPU).whole(1) for _ in range(2))
     columns: list[tuple[bool, int, int]] = []
     for (place, blank), (_, values) in zip(_features(zeros), _features(marked), strict=True):
@@ -67,7 +70,10 @@ def _features(batch: Batch) -> list[tuple[tuple[bool, int], Tensor]]:
 
 
 class _IndexRecorder(TorchFunctionMode):
-    """Collects what is cast to integers or looked up, with the table's rows. A table is given zeros instead."""
+    """Records each tensor that is cast to integers or looked up in an embedding table, with the table's size.
+
+    The lookup itself gets zeros for its indices, so that it cannot go out of range.
+    """
 
     def __init__(self) -> None:
         super().__init__()
@@ -90,7 +96,7 @@ def _indices_used(network: Users, batch: Batch) -> list[tuple[int, Tensor]]:
 
 
 def _uses(network: Users, column: str) -> bool:
-    """NaN shows in the output whatever the parameters are."""
+    """Tell whether the output depends on a column of the edges. It is set to NaN, which shows whatever the weights."""
 
     def with_nan(edges: EdgeBatch) -> EdgeBatch:
         values = getattr(edges, column)
@@ -101,7 +107,7 @@ def _uses(network: Users, column: str) -> bool:
 
 @torch.no_grad()
 def _differ(network: Users, *changes: Callable[[EdgeBatch], EdgeBatch], tolerance: float) -> bool:
-    """Tell whether the outputs differ between two changes to the edges. They do if one makes the model fail."""
+    """Tell whether two changes to the edges give different outputs. An error in the model counts as a difference."""
     outputs = []
     for change in changes:
         batch = network.eval().trial_graph(_CPU).whole(1)

@@ -1,4 +1,4 @@
-"""What a model that was written for one whole graph does, and cannot do on sampled subgraphs."""
+"""Detects what a model written for one whole graph may do, and cannot do on sampled subgraphs."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -13,12 +13,12 @@ from raygnn.models.user.network import Users
 from raygnn.spec.errors import InputError, listing
 
 _CPU = torch.device("cpu")
-_NAN_NODES = 8  # nodes
+_NAN_NODES = 8  # how many nodes of a chain are set to NaN, or the position of the only one
 _ROUNDING = 1e-3  # as a share of the largest output
 
 
 def explain_failure(network: Users, error: ModelError) -> None:
-    """Raise if the model failed for lack of something that a trainer would not have either."""
+    """Raise an `InputError` with advice if the model failed for lack of something that no trainer would have either."""
     name, call, last_line = f"model: {type(network.module).__name__}.forward", network.call, error.last_line
     names = getattr(getattr(network.module.forward, "__code__", None), "co_names", ())
     for attribute, advice in INSTEAD.items() if call.in_data else ():
@@ -39,7 +39,7 @@ def explain_failure(network: Users, error: ModelError) -> None:
 
 @torch.no_grad()
 def need_of_whole_graph(network: Users) -> str | None:
-    """Say what a model that runs would get wrong on a subgraph."""
+    """Return why a model that runs without error would be wrong on a subgraph, or None if no reason is found."""
     if _keeps_edges(network.eval()):
         return "keeps the edges of its first call, but every call has another subgraph. Remove that cache"
     if _uses_positions(network):
@@ -53,7 +53,10 @@ def need_of_whole_graph(network: Users) -> str | None:
 
 
 def _uses_positions(network: Users) -> bool:
-    """It does if it has a table, and gives different outputs to nodes that are all alike, the same ones each time."""
+    """Tell whether the model looks parameters up by a node's row number.
+
+    The sign is that it has a table, and repeatably gives different outputs to identical nodes without edges.
+    """
     module, batch = network.module, network.trial_graph(_CPU).whole(1)
     if not [*module.parameters(recurse=False), *(each for each in module.modules() if isinstance(each, nn.Embedding))]:
         return False
@@ -70,6 +73,7 @@ def _uses_positions(network: Users) -> bool:
 
 
 def _sends_backwards(network: Users) -> bool:
+    """Tell whether NaN at one node of a chain spreads only against the direction of the edges."""
     chains = Chains(network)
     with suppress(ModelError, InputError):
         has_nan = chains.outputs(chains.with_features({_NAN_NODES: torch.nan})).isnan().any(2).flatten()
@@ -78,7 +82,7 @@ def _sends_backwards(network: Users) -> bool:
 
 
 def _keeps_edges(network: Users) -> bool:
-    """It does if NaN gets to some other nodes, but not all, of a graph without edges."""
+    """Tell whether the model caches its first call's edges: with none given, NaN still reaches some other nodes."""
     chains = Chains(network)
     batch = chains.with_features({range(_NAN_NODES): torch.nan})
     with suppress(ModelError, InputError):

@@ -1,4 +1,4 @@
-"""How far a model looks, and whether nodes that no path joins affect each other. Both are measured on chains."""
+"""Measures how many hops a model looks, and whether unconnected nodes affect each other, on a graph of chains."""
 
 from contextlib import suppress
 
@@ -20,7 +20,7 @@ _BATCH_NORMS = nn.modules.batchnorm._NormBase, BatchNorm, DiffGroupNorm, GraphNo
 
 
 class Chains(TrialGraph):
-    """Directed paths that are alike in all their values. Every edge type leads from each place to the next."""
+    """A trial graph of a few identical directed paths. Every edge type leads from each position to the next."""
 
     def __init__(self, network: Users) -> None:
         super().__init__(network.dims, torch.device("cpu"), network.call)
@@ -45,16 +45,17 @@ class Chains(TrialGraph):
         return batch
 
     def outputs(self, batch: Batch) -> Tensor:
-        """Return them by chain and place, with the wanted types side by side."""
+        """Return the model's outputs with shape (chain, position, width), with the wanted node types concatenated."""
         return torch.cat(list(self._network.run(batch).values()), dim=1).float().reshape(_CHAINS, _LENGTH, -1)
 
 
 @torch.no_grad()
 def measure_hops(network: Users) -> int | None:
-    """Return how many edges along a change in a node's features shows, or None if none shows anywhere.
+    """Return how many hops away a change in a node's features affects the output, or None if it never does.
 
-    NaN shows at any depth, but spreads everywhere through statistics over all nodes, and is no integer. So chains that
-    differ in their first node are compared too. A difference may fade, and the model's layers are then counted.
+    NaN shows at any depth. But it spreads everywhere through statistics over all nodes, and cannot be an integer
+    feature. So chains that differ in their first node are compared too. If that difference fades out gradually, the
+    model's layers are counted as well.
     """
     chains, found = Chains(network.eval()), list[int]()
     with suppress(ModelError, InputError):

@@ -1,4 +1,4 @@
-"""Finds the call that a user's model accepts, and then its traits."""
+"""Runs a user's model on the trial graph, to find how its `forward` is called and what its `Traits` are."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -29,23 +29,27 @@ _PROBABILITIES = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}
 
 @dataclass(frozen=True)
 class _Failure:
+    """A way of calling the model that raised an error."""
+
     network: Users
     error: ModelError | InputError
     layers: int
-    """How many calls of its layers the model completed before."""
+    """How many calls of submodules had finished before the error."""
 
 
 def try_model(config_for: Callable[[bool], ModelConfig], dims: ModelDims, *, edge_weight: bool, trains: bool) -> Traits:
-    """`config_for` takes whether the model is given its inputs by type. `edge_weight` is the job's key.
+    """Return the traits of a user's model.
 
-    A model that fails here for no known reason is not refused, since it may need a trainer's GPU or files.
+    `config_for(by_type)` returns the model's configuration, for inputs that are dicts by type or plain tensors.
+    `edge_weight` is the job's setting of that name. A model that fails here for no known reason is not refused, since
+    it may need a trainer's GPU or files.
     """
     traits, called = try_with_and_without_group("model", partial(_try_calls, config_for, dims, edge_weight, trains))
     return replace(traits, distributed_call=called or traits.distributed_call)
 
 
 def try_loss(objective: Objective) -> Traits:
-    """A user's loss mixes seeds if that of a batch is not the sum of its parts'."""
+    """Return the traits of a user's loss. It mixes seeds if a batch's loss is not the sum of its parts' losses."""
     kind, classes = objective.targets.kind, len(objective.targets.classes)
     out = torch.randn(_LOSS_ROWS, 2 if kind == "link" else classes, generator=torch.Generator().manual_seed(0))
     labels = torch.arange(_LOSS_ROWS) // 3 % max(1, classes) if kind == "class" else (out.flip(0) > 0).float()
@@ -62,7 +66,10 @@ def try_loss(objective: Objective) -> Traits:
 
 
 def _try_calls(config_for: Callable[[bool], ModelConfig], dims: ModelDims, edge_weight: bool, trains: bool) -> Traits:
-    """If no call works, the one that got furthest is kept, so that a trainer shows the error that matters."""
+    """Try each way to call the model, and return the traits with the first that works.
+
+    If none does, keep the one that got furthest, so that a trainer shows the error that matters.
+    """
     failed: list[_Failure] = []
     refusal = None
     for by_type in [True] * dims.is_named + [False] * (len(set(dims.widths)) == 1):
@@ -106,6 +113,7 @@ def _failure_of(network: Users) -> _Failure | None:
 
 
 def _traits_from_layers(module: nn.Module, call: Call) -> Traits:
+    """Guess the traits from the model's submodules, without running it."""
     is_synchronised = any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())
     return Traits(
         call,
@@ -133,7 +141,7 @@ def _measure(network: Users) -> Traits:
 
 
 def _in_training(network: Users, model_config: ModelConfig, traits: Traits) -> Traits:
-    """Add what matters only to a job that trains."""
+    """Add the traits that matter only to a job that trains."""
     traits = replace(traits, needs_whole_graph=mistakes.need_of_whole_graph(network))
     network.train()
     network.module.training = _has_training_branch_to_try(network.module, model_config)
@@ -147,9 +155,10 @@ def _in_training(network: Users, model_config: ModelConfig, traits: Traits) -> T
 
 
 def _has_training_branch_to_try(module: nn.Module, model_config: ModelConfig) -> bool:
-    """What the outermost `forward` does only in training may log, count steps or stop at a breakpoint.
+    """Tell whether the outermost module should be in training mode for the trial.
 
-    So it is spared the trial, unless it has statistics of its own or the user's code names `torch.distributed`.
+    In that mode its `forward` may log, count steps or stop at a breakpoint. So it is used only if the module has
+    buffers of its own, or the user's code mentions `torch.distributed`.
     """
     assert model_config.pickled_code is not None
     return any(True for _ in module.buffers(recurse=False)) or model_config.pickled_code.mentions("distributed")

@@ -1,4 +1,4 @@
-"""From a job's actors and a new layout, to who must start and who is to leave."""
+"""Compares a job's actors with a new layout, to find which must start and which must leave."""
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,14 +11,19 @@ from raygnn.planning.placement.node_load import RunningActors
 
 @dataclass(frozen=True)
 class Changes:
+    """The membership that a new layout leads to."""
+
     members: list[Member]
-    """Everyone, with trainers in rank order."""
+    """All actors, including those that are starting or leaving, with the trainers in rank order."""
     newcomers: dict[str, list[tuple[Member, PlannedActor]]]
-    """By node id."""
+    """The actors to start, by node id."""
 
 
 def changes_for(layout: Layout, members: Sequence[Member], lives: Iterator[int]) -> Changes:
-    """Trainers keep their numbers whatever their ranks. A new one takes the lowest that is free."""
+    """Return the changes that turn `members` into `layout`. `lives` yields a fresh number for each new actor.
+
+    A trainer keeps the number in its name even if its rank changes. A new one takes the lowest free number.
+    """
     taken = {member.number[0] for member in members if member.role in ("trainer", "sampler")}
     slots = {member.slot for member in members}
     free = (number for number in itertools.count() if number not in taken)
@@ -46,7 +51,7 @@ def changes_for(layout: Layout, members: Sequence[Member], lives: Iterator[int])
 
 
 def running_actors(members: Sequence[Member], plans: Mapping[str, NodePlan]) -> dict[str, RunningActors]:
-    """What stays on each node, in rank order."""
+    """Summarise the actors that are not leaving, by node id, in rank order."""
     running = {}
     for node_id, here in _by_node([member for member in members if not member.leaving]).items():
         trainers, tuning = sum(member.role == "trainer" for member in here), plans[node_id].tuning

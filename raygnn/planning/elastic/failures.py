@@ -1,4 +1,4 @@
-"""How often a job tries again, and how soon."""
+"""The retry policy: how often an actor may fail, and how long to wait before restarting it."""
 
 from collections import Counter
 
@@ -8,7 +8,7 @@ _SHORT_LIFE_S, _LONGEST_DELAY_S = 30, 60
 
 
 class FailureCounter:
-    """Counts each actor's failures since the job last got further than it had ever been."""
+    """Counts each actor's failures since the job last made progress, that is, got further than ever before."""
 
     def __init__(self, most: int) -> None:
         self._most, self.total = most, 0
@@ -17,16 +17,17 @@ class FailureCounter:
         self._furthest: tuple[int, ...] = ()
 
     def reached(self, position: tuple[int, ...]) -> None:
+        """Record the job's position, and reset the counts if it is the furthest so far."""
         if position > self._furthest:
             self._furthest, self._first = position, None
             self._counts.clear()
 
     def note(self, error: Exception) -> None:
-        """Remember a cause, without blaming anyone yet."""
+        """Remember `error` if it is the first, without counting it against any actor."""
         self._first = self._first or error
 
     def record(self, who: str, error: Exception) -> None:
-        """Raise `GaveUp` when `who` has failed too often."""
+        """Count a failure of `who`, and raise `GaveUp` if it has failed too often."""
         self.note(error)
         self.total += 1
         self._counts[who] += 1
@@ -38,7 +39,7 @@ class FailureCounter:
 
 
 class Backoff:
-    """Keeps a trainer that dies young again and again from pausing the others each time."""
+    """Exponential backoff for restarts, so that a trainer in a crash loop does not keep pausing the others."""
 
     def __init__(self) -> None:
         self._short_lives = Counter[str]()

@@ -1,4 +1,4 @@
-"""A running job's actors, and the pure decisions about them: who works together, and when that should change."""
+"""A running job's actors, and the pure decisions about them: which form the active group, and when to change it."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -6,20 +6,23 @@ from typing import Literal
 
 from raygnn.spec.errors import counted, listing
 
-GROWTH_PATIENCE_S = 10  # for which trainers that are ready wait for others that are still starting
+GROWTH_PATIENCE_S = 10  # how long new trainers that are ready wait for others that are still starting
 
 
 @dataclass(frozen=True)
 class Member:
-    """An actor. Two are equal if they are the same life in the same slot."""
+    """One actor of a job. Two members are equal if they have the same `slot` and `life`."""
 
     slot: str
+    """The name of its reservation, which a restart keeps."""
     life: int
+    """A number that tells this process from earlier and later ones in the slot."""
     role: str = field(compare=False)
     number: tuple[int, ...] = field(compare=False)
     node_id: str = field(compare=False)
     ready: bool = field(default=False, compare=False)
     leaving: Literal["moved", "drained"] | None = field(default=None, compare=False)
+    """Why it is to stop: a new layout has moved it, or its node is being drained."""
 
     @property
     def name(self) -> str:
@@ -28,10 +31,10 @@ class Member:
 
 @dataclass(frozen=True)
 class ActiveGroup:
-    """The actors of one generation."""
+    """The actors that work together in one generation."""
 
     trainers: tuple[Member, ...]
-    """By rank."""
+    """In rank order, as are `samplers`."""
     samplers: tuple[tuple[Member, ...], ...]
     partitions: tuple[Member, ...]
     store: Member
@@ -42,10 +45,10 @@ class ActiveGroup:
 
 
 def choose_group(members: Sequence[Member], least: int, partitions: int, last: ActiveGroup | None) -> ActiveGroup | str:
-    """Return the best group, or what there is to wait for. `members` lists trainers in rank order.
+    """Return the best group with at least `least` trainers, or a description of what the job must wait for.
 
-    Actors that are leaving stand in while their successors start. On a draining node they do so only if the job
-    would otherwise stop.
+    `members` lists trainers in rank order. Actors that are leaving keep working while their replacements start. On a
+    draining node they do so only if the job would otherwise stop.
     """
     samplers: dict[int, list[Member]] = {}
     for member in members:
@@ -55,7 +58,7 @@ def choose_group(members: Sequence[Member], least: int, partitions: int, last: A
     able = [member for member in trainers if member.ready and member.number[0] in samplers]
     staying = [member for member in able if not member.leaving]
     coming = [member for member in trainers if not member.leaving and member not in able]
-    # A sampler is back in moments. Going on without its trainer would be two resizes for nothing.
+    # A sampler restarts quickly. Going on without its trainer meanwhile would cost two needless resizes.
     if last is not None and (paused := [member for member in coming if member in last.trainers]):
         return f"a sampler for {listing(member.name for member in paused)}"
     chosen = staying + [member for member in able if member.leaving == "moved"][: len(coming)]
@@ -84,7 +87,10 @@ def choose_group(members: Sequence[Member], least: int, partitions: int, last: A
 
 
 def can_begin(group: ActiveGroup | str, members: Iterable[Member]) -> bool:
-    """Trainers at work would take the headroom of actors that are still starting beside them."""
+    """Tell whether `group` may start work: no actor is still starting on its trainers' nodes.
+
+    Trainers at work would take the memory that those actors need to start.
+    """
     busy = {member.node_id for member in members if not member.ready}
     return not isinstance(group, str) and all(member.node_id not in busy for member in group.trainers)
 
@@ -92,7 +98,10 @@ def can_begin(group: ActiveGroup | str, members: Iterable[Member]) -> bool:
 def should_regroup(
     current: ActiveGroup, best: ActiveGroup | str, members: Iterable[Member], better_for_s: float
 ) -> bool:
-    """Regrouping pauses everyone, so changes that are on their way are waited for, and made together."""
+    """Tell whether to switch from `current` to `best` now.
+
+    Regrouping pauses every trainer, so changes that are under way are waited for and made together.
+    """
     if best == current:
         return False
     if isinstance(best, str):
@@ -106,7 +115,10 @@ def should_regroup(
 
 
 def with_dependants(going: Sequence[Member], members: Sequence[Member]) -> list[Member]:
-    """Samplers go with their trainer, and a trainer with its last sampler unless it is leaving anyway."""
+    """Return `going` and the actors that must stop with them.
+
+    Samplers stop with their trainer, and a trainer with its last sampler unless it is leaving anyway.
+    """
     gone = set(going)
     rest = [member for member in members if member not in gone]
     trainers, sampled = ({m.number[0] for m in rest if m.role == role} for role in ("trainer", "sampler"))
@@ -127,6 +139,7 @@ def is_indispensable(member: Member, members: Sequence[Member], least: int) -> b
 
 
 def _best_copy(copies: list[Member]) -> Member | None:
+    """Choose among the actors that have one partition: a ready one, and if possible one that is staying."""
     staying = [member for member in copies if not member.leaving]
     usable = [member for member in copies if member.ready and (staying or member.leaving != "drained")]
     return min(usable, key=lambda member: member.leaving is not None, default=None)

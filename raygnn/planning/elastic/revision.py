@@ -1,4 +1,4 @@
-"""A new layout for a job that is running: what it has stays where it is, and what it lacks is packed around that."""
+"""Plans a running job again: its actors stay where they are, and the missing ones are packed around them."""
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
@@ -23,10 +23,10 @@ def revise(
     estimates: Estimates,
     barred: Collection[str] = (),
 ) -> Layout | None:
-    """Return None if there is nothing to gain. Raise `ResourcesUnavailable` if the job's minimum does not fit.
+    """Return a better layout, or None if there is nothing to gain.
 
-    `running` is by node id, in rank order. What the job holds counts as free in `nodes`. Nothing new goes on a node
-    that is `barred`.
+    `running` is by node id, in rank order. The job's own reservations must count as free in `nodes`. Nothing new goes
+    on a node that is `barred`. Raise `ResourcesUnavailable` if the job's minimum does not fit.
     """
     limits = _limits(spec, nodes, running, shards, estimates.on_gpus, barred)
     trainers = sum(each.trainers for each in running.values())
@@ -53,6 +53,8 @@ def revise(
 
 
 class _Repacking(Packing):
+    """A packing that starts from the actors that are running."""
+
     def __init__(
         self,
         spec: JobSpec,
@@ -63,7 +65,7 @@ class _Repacking(Packing):
         running: Mapping[str, RunningActors],
         kept: Mapping[str, RunningActors],
     ) -> None:
-        """`kept` is `running`, or that with fewer trainers."""
+        """`kept` has the actors to keep: all that are `running`, or those with fewer trainers."""
         super().__init__(spec, nodes, limits, estimates, trainers)
         self._previous_order = {node_id: place for place, node_id in enumerate(running)}
         for load in self._loads:
@@ -76,7 +78,7 @@ class _Repacking(Packing):
         return any(load.grows for load in self._loads)
 
     def move_partitions(self) -> None:
-        """Move each to the node that takes most of its seeds, if it fits there in memory beside all that is there."""
+        """Move each partition to the node that trains on most of its seeds, if it fits in that node's spare memory."""
         count, moved = len(self._estimates.workload.partitions), []
         for home, index in [(load, index) for load in self._loads for index in load.partitions]:
             near = self._by_rank[(2 * index + 1) * self._trainers // (2 * count)]
@@ -99,7 +101,7 @@ class _Repacking(Packing):
         return max(0, min(stop, (index + 1) * trainers) - max(start, index * trainers))
 
     def _in_rank_order(self) -> list[NodeLoad]:
-        """A new node goes where a partition has lost its home, or else next to the node that has most of them."""
+        """Order the nodes. A new one takes a lost partition's place, or else follows the node with most partitions."""
         loads = sorted(
             (load for load in self._loads if load.ranks),
             key=lambda load: self._previous_order.get(load.node.id, len(self._previous_order)),
@@ -140,7 +142,7 @@ def _limits(
 def _uncrowded(
     running: Mapping[str, RunningActors], nodes: Sequence[Node], limits: TrainerLimits
 ) -> Mapping[str, RunningActors]:
-    """Let go of CPU trainers that share a core, as far as other nodes have cores to spare."""
+    """Return `running` without the CPU trainers that share a core, as far as other nodes have spare cores for them."""
     cores = {node.id: max(1, int(node.free_cpus)) for node in nodes if node.id in limits.trainer_slots}
     spare = sum(max(0, count - running.get(node_id, RunningActors()).trainers) for node_id, count in cores.items())
     kept = {}

@@ -1,4 +1,8 @@
-"""Which of a node's waiting actors may start now. No clock is involved: a start is let in when it fits."""
+"""Admission control: decides which of a node's waiting actors may start now without exceeding its memory.
+
+An actor often needs more memory while its constructor runs than after. Its *claim* is the memory that is counted for it
+at the moment. No clock is involved: an actor is admitted as soon as its peak fits.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,9 +19,11 @@ _RAISE_AFTER_KILL = 1.5
 
 @dataclass(frozen=True)
 class StartRequest:
+    """An actor that is to start, with its expected memory."""
+
     name: str
     kind: str
-    """Actors of one kind are expected to need the same."""
+    """Actors of the same kind are expected to need the same memory."""
     footprint: Footprint
     start_s: float = 1.0
     """How long its constructor takes, roughly. It only orders the starts."""
@@ -28,19 +34,21 @@ class StartRequest:
 
 
 def _priority(footprint: Footprint, start_s: float) -> tuple[bool, float]:
-    """Low goes first. Those that hold most headroom for longest are the hardest to fit in later."""
+    """Return a sort key, lowest first. Actors that need most extra memory for longest are hardest to fit in later."""
     return footprint.known, (footprint.settled - footprint.peak) * start_s
 
 
 @dataclass
 class _Entry:
+    """What `Admission` knows of one actor."""
+
     kind: str
     footprint: Footprint
     start_s: float
     state: Literal["expected", "waiting", "starting", "settled"] = "expected"
     using: int = 0
     suspected_peak: int = 0
-    """Set after a kill. Being a guess, it keeps others out but never rules the actor itself out."""
+    """A higher peak, guessed after a kill. It keeps other actors from starting, but never blocks this one alone."""
 
     @property
     def priority(self) -> tuple[bool, float]:
@@ -54,7 +62,10 @@ class _Entry:
 
 
 class Admission:
-    """Keeps the sum of claims within `budget`, and never lets in a start that would strand a later one."""
+    """Admits a node's actors so that their claims stay within `budget`, and every later one can still start.
+
+    An actor is first `expected`, then `waiting` once its process exists, `starting` once admitted, and then `settled`.
+    """
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
@@ -67,7 +78,7 @@ class Admission:
         self._correct(entry)
 
     def arrive(self, name: str, using: int) -> None:
-        """The actor's process is there, and waits to run its constructor."""
+        """Record that the actor's process exists, uses `using` bytes, and waits to run its constructor."""
         entry = self._entries[name]
         old = entry.footprint
         entry.footprint = replace(old, waiting=using, peak=max(old.peak, using), settled=max(old.settled, using))
@@ -78,7 +89,7 @@ class Admission:
             self._entries[name].using = size
 
     def admit(self, live_room: int = UNLIMITED, most: int = UNLIMITED) -> list[str]:
-        """Return who starts now. `live_room` is what the machine can give, less what other jobs were promised."""
+        """Return the actors that start now. `live_room` is the machine's free memory, less other jobs' claims."""
         admitted: list[str] = []
         pending = sorted(self.named("expected", "waiting"), key=lambda name: self._entries[name].priority)
         for name in pending:
@@ -91,7 +102,7 @@ class Admission:
         return admitted
 
     def settle(self, name: str, peak: int, settled: int) -> None:
-        """The constructor has returned. What it took corrects the estimate for the others of its kind."""
+        """Record that the constructor has returned. Its measured memory corrects the estimate for its kind."""
         entry = self._entries[name]
         entry.state, entry.using = "settled", settled
         earlier = self._measured.get(entry.kind, (0, 0))
@@ -100,7 +111,7 @@ class Admission:
             self._correct(other)
 
     def killed(self, name: str, highest_seen: int) -> None:
-        """The actor died while it started, presumably for memory, and will be tried again."""
+        """Record that the actor died while starting, presumably for lack of memory, and will be tried again."""
         entry = self._entries[name]
         self.most_at_once = max(1, min(self.most_at_once, len(self.named("starting"))) // 2)
         suspected = int(_RAISE_AFTER_KILL * max(entry.claim, entry.footprint.peak, highest_seen))
@@ -121,7 +132,7 @@ class Admission:
 
     @property
     def unspent(self) -> int:
-        """What starting actors have been promised and have not taken yet. An unknown one may take the budget."""
+        """The bytes that starting actors have claimed but do not use yet. An unknown peak claims the whole budget."""
         starting = [entry for entry in self._entries.values() if entry.state == "starting"]
         promised = sum(entry.claim - entry.using for entry in starting)
         if all(entry.footprint.known for entry in starting):

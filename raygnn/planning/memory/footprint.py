@@ -12,26 +12,27 @@ CUDA_CONTEXT = 600 * MB  # on the device; not measured
 
 @dataclass(frozen=True)
 class Footprint:
-    """Bytes of the whole process, without the object store and without pages of files."""
+    """An actor's memory in bytes, for its whole process but without the object store and mapped files."""
 
     peak: int
-    """While its constructor runs."""
+    """The most that it uses while its constructor runs."""
     settled: int
-    """Just after."""
+    """What it uses just after its constructor has returned."""
     steady: int
-    """At work. This is what its bundle reserves."""
+    """What it uses at work. Its placement group bundle reserves this much."""
     known: bool = True
-    """Otherwise `peak` is only a lower bound, until one actor of its kind has been measured."""
+    """Whether `peak` can be trusted. If not, it is a lower bound until an actor of this kind has been measured."""
     waiting: int = WORKER
-    """Before its constructor runs."""
+    """What it uses before its constructor runs."""
 
     @classmethod
     def flat(cls, settled: int, working: int = 0) -> "Footprint":
+        """Return the footprint of an actor that has no peak at start-up."""
         return cls(settled, settled, settled + working)
 
     @property
     def priority(self) -> tuple[bool, int]:
-        """Low goes first. Actors that give most back do best to start while the others are still small."""
+        """A sort key, lowest first. Actors that free most after their peak should start while the others are small."""
         return self.known, self.settled - self.peak
 
 

@@ -1,4 +1,4 @@
-"""What readings of a node's memory mean: when to hold starts back, to have trainers give memory up, and to save."""
+"""Interprets readings of a node's memory: when to delay starts, to shrink caches, and to save a checkpoint."""
 
 import math
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from raygnn.spec.units import MB, format_size
 
 SWAPPING_BYTES_PER_S = 4 * MB
 MAJOR_FAULTS_PER_S = 2000
-BACK_PRESSURE_LEVELS = 2  # the first halves cache and prefetch; the second takes all of both
+BACK_PRESSURE_LEVELS = 2  # the first halves cache and prefetch; the second cuts both to the minimum
 _BACK_PRESSURE_PAUSE_S = 1.0
 _LOW_SHARE = 0.03  # of the machine's memory, left before Ray's monitor kills
 _LAST_ALARM_SHARE, _CALM_S = 0.002, 60
@@ -15,16 +15,19 @@ _LAST_ALARM_SHARE, _CALM_S = 0.002, 60
 
 @dataclass(frozen=True)
 class Reading:
+    """One measurement of a node's memory."""
+
     time_s: float
     memory: int
     available: int
-    """Before Ray's monitor kills. Swap is no part of it."""
+    """The bytes left before Ray's memory monitor starts to kill workers. Swap is not counted."""
     swapped_bytes: int
-    """In and out, since boot."""
+    """The bytes swapped in and out since boot."""
     major_faults: int
 
 
 def thrashing(earlier: Reading, now: Reading) -> str | None:
+    """Describe how the node was thrashing between two readings, or return None if it was not."""
     seconds = now.time_s - earlier.time_s
     swapped, faults = now.swapped_bytes - earlier.swapped_bytes, now.major_faults - earlier.major_faults
     if swapped > SWAPPING_BYTES_PER_S * seconds:
@@ -35,7 +38,7 @@ def thrashing(earlier: Reading, now: Reading) -> str | None:
 
 
 class BackPressure:
-    """Counts the steps of relief taken. It only rises, so it cannot flap."""
+    """Tracks how far trainers must shrink their caches and prefetching. `level` only rises, so it cannot oscillate."""
 
     def __init__(self, budget: int) -> None:
         self.level = 0
@@ -43,7 +46,7 @@ class BackPressure:
         self._changed_at_s = float("-inf")
 
     def update(self, reading: Reading, job_using: int) -> str | None:
-        """Take another step if the node needs one, and return why."""
+        """Raise `level` by one if the node is short of memory, and return the reason. Otherwise return None."""
         if self.level == BACK_PRESSURE_LEVELS or reading.time_s - self._changed_at_s < _BACK_PRESSURE_PAUSE_S:
             return None
         if job_using > self._budget:
@@ -57,9 +60,10 @@ class BackPressure:
 
 
 class KillAlarm:
-    """Tells when to save: as a node comes close to the point at which Ray kills, and whenever the rest has halved.
+    """Tells when to save a checkpoint because Ray's memory monitor may soon kill a worker.
 
-    It starts over only after a minute without any shortage, so memory that swings with each step does not repeat it.
+    It sounds when available memory gets low, and again whenever that has halved. It resets only after a minute without
+    any shortage, so memory that swings with each step does not set it off repeatedly.
     """
 
     def __init__(self) -> None:
@@ -78,5 +82,5 @@ class KillAlarm:
 
 
 def kept_share(level: int) -> float:
-    """Of the cache and the prefetch depth, at a level of relief."""
+    """Return the share of its cache and prefetch depth that a trainer keeps at a level of back pressure."""
     return 1 - level / BACK_PRESSURE_LEVELS

@@ -1,4 +1,4 @@
-"""The sizes that memory depends on: the graph's, and a shard's. They come from a store, or from a few numbers."""
+"""The sizes of the graph and of a shard, on which memory depends. They are measured on a store, or estimated."""
 
 import math
 from collections import Counter
@@ -19,22 +19,28 @@ _GUESSED_IMBALANCE = 1.05
 
 @dataclass(frozen=True)
 class PartitionSize:
+    """The bytes of one partition's structure and of its features."""
+
     structure: int
     features: int
     nodes: tuple[int, ...] = ()
-    """By type, where that is known."""
+    """The number of nodes of each type, if that is known."""
 
 
 @dataclass(frozen=True)
 class ShardShape:
+    """The size of one shard's sampled subgraph, hop by hop."""
+
     nodes: list[int]
-    """Within 0, 1, 2, ... hops of the seeds."""
+    """The number of nodes within 0, 1, 2, ... hops of the seeds."""
     edges: list[int]
-    """Into the nodes within 0, 1, ... hops."""
+    """The number of edges into the nodes within 0, 1, ... hops."""
 
 
 @dataclass(frozen=True)
 class Workload:
+    """Everything about a job's data that the memory estimates need."""
+
     graph: Dimensions
     partitions: list[PartitionSize]
     targets: int
@@ -42,7 +48,7 @@ class Workload:
     training: ShardShape
     evaluation: ShardShape
     foreign_share: float
-    """Of a shard's nodes, those outside the partition that has most of them."""
+    """The share of a shard's nodes that are outside the partition that has most of them."""
     at_uri: bool = False
     """Whether every node copies its share of the store from a bucket."""
     shards: int = 1
@@ -116,7 +122,7 @@ def measure_workload(
 def guess_workload(
     graph: Dimensions, partitions: int, seeds_per_shard: int, fan_outs: Sequence[Sequence[FanOut]]
 ) -> Workload:
-    """For a graph that is not there yet, as if its edges fell at random. Real graphs need less."""
+    """Estimate the workload of a graph that has no store yet, as if its edges were random. Real graphs need less."""
     id_bytes, share = 4 if graph.nodes < 2**31 else 8, min(1, _GUESSED_IMBALANCE / partitions)
     structure = graph.edges * (id_bytes + graph.edge_bytes) + graph.nodes * (8 + 16 * _types_into_a_node(graph))
     size = PartitionSize(int(structure * share), int(graph.nodes * graph.row_bytes * share))
@@ -132,7 +138,7 @@ def guess_workload(
 
 
 def _guess_shape(graph: Dimensions, seeds: int, fan_outs: Sequence[FanOut], *, once_a_hop: bool = False) -> ShardShape:
-    """A shard that makes predictions has a node `once_a_hop`, and any other has it once."""
+    """Estimate a shard's size. With `once_a_hop`, as in shards that predict, a node may appear again at each hop."""
     frontier = float(seeds if graph.timed else min(seeds, graph.nodes))  # With times, nodes come more than once.
     nodes, edges = [int(frontier)], [0]
     for each in fan_outs:
@@ -148,5 +154,5 @@ def _guess_shape(graph: Dimensions, seeds: int, fan_outs: Sequence[FanOut], *, o
 
 
 def _types_into_a_node(graph: Dimensions) -> float:
-    """A node is taken to have no more types of in-edges than the average node has edges."""
+    """Estimate the number of edge types into a node. It is taken to be at most the mean degree."""
     return max(1, min(graph.edge_types / max(1, len(graph.node_types)), graph.edges / graph.nodes))

@@ -14,27 +14,29 @@ from raygnn.spec.units import format_size
 
 @dataclass(frozen=True)
 class MemoryTuning:
-    """What a node gives up when memory is short, in the order of the first four fields."""
+    """A node's settings that trade memory for speed. When memory is short, the first four are given up in order."""
 
     cache: int
-    """Bytes for each trainer."""
+    """Bytes of each trainer's feature cache."""
     prefetch: int
     samplers: int
-    """For each trainer."""
+    """The number of samplers for each trainer."""
     features_on_disk: bool = False
     neighbours: bool = False
     """Whether the node keeps a copy of the other partitions' edges. It has one only with memory to spare."""
     device_cache: int = 0
     """Bytes of features on each trainer's GPU."""
     tables: int = 0
-    """Bytes of each trainer's memory for a pass over the whole graph. What is beyond them goes to disk.
+    """Bytes of each trainer's memory for the tables of a layer-wise pass. Tables beyond that go to disk.
 
-    Below 0, the pass takes smaller chunks by that much.
+    A negative value makes the pass take chunks that are smaller by that much.
     """
 
 
 @dataclass(frozen=True)
 class PlannedActor:
+    """An actor in a plan, with its expected memory."""
+
     role: str
     number: tuple[int, ...]
     """A partition's index, a trainer's rank, or a sampler's trainer and its own index."""
@@ -51,14 +53,16 @@ class PlannedActor:
 
 @dataclass(frozen=True)
 class NodePlan:
+    """One node's actors and memory in a plan. Sizes are in bytes."""
+
     node: Node
     budget: int
     actors: list[PlannedActor]
     object_store: int
     copies: int
-    """Node-local files, where their folder is in memory."""
+    """The size of the node's local files, if their folder is in memory (tmpfs)."""
     code: int
-    """Pages of libraries."""
+    """The mapped pages of libraries."""
     data: int
     """Pages of the store's files, counted once however many actors map them."""
     tuning: MemoryTuning
@@ -78,7 +82,7 @@ class NodePlan:
 
     @property
     def least_budget(self) -> int:
-        """What the node needs at work, or to start its actors one at a time, whichever is more."""
+        """The memory that the node needs at work, or to start its actors one at a time, whichever is more."""
         starting = one_at_a_time(actor.footprint for actor in self.actors)
         return self.code + max(self.steady + self.data, NODE_AGENT + self.copies + starting)
 
@@ -88,6 +92,7 @@ class NodePlan:
 
     @cached_property
     def starts(self) -> tuple[list[list[str]], int]:
+        """The names of the actors in each wave of starts, and their highest total memory while starting."""
         return simulate_starts([actor.start for actor in self.actors], self.start_budget)
 
     @property
@@ -111,13 +116,15 @@ class NodePlan:
 
 @dataclass(frozen=True)
 class Layout:
+    """The plan of a whole job: a `NodePlan` for each node that it uses."""
+
     nodes: list[NodePlan]
     shards: int
     partitions: int
     device: int
     """Bytes on each trainer's GPU, or 0 on CPUs."""
     problem: str | None = None
-    """Why the job does not fit. The nodes then show its smallest form."""
+    """Why the job does not fit, or None if it does. With a problem, `nodes` shows the job at its smallest."""
     notes: list[str] = field(default_factory=list)
     is_whole: bool = False
     final_pass: bool = False

@@ -1,4 +1,4 @@
-"""One node while a job is being packed onto it: what that would take, and how to make it fit."""
+"""The memory that a node needs for the actors packed onto it, and the settings that make them fit."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -13,7 +13,7 @@ from raygnn.spec.job import Resources
 from raygnn.spec.units import MB, format_size, parse_size
 from raygnn.storage.npy import WINDOW_BYTES
 
-_SLACK = 0.05  # of the budget, which the cache leaves alone
+_SLACK = 0.05  # the share of the budget that caches leave free
 _OBJECT_STORE_SLACK = 1.5  # its allocator touches more pages than its objects fill
 _LEAST_USEFUL_CACHE = MB
 _DEVICE_SLACK = 0.2  # The estimates for CUDA have not been measured.
@@ -23,17 +23,19 @@ _WINDOW = 2  # further shards that are sampled ahead, so that a cache knows what
 
 @dataclass(frozen=True)
 class RunningActors:
-    """What a running job has on a node, and keeps."""
+    """The actors that a running job has on one node, which a new plan must keep."""
 
     trainers: int = 0
     partitions: tuple[int, ...] = ()
     samplers: int = 0
-    """For each trainer."""
+    """The number of samplers for each trainer."""
     features_on_disk: bool = False
 
 
 @dataclass
 class NodeLoad:
+    """The trainers and partitions that a packing has put on one node so far."""
+
     node: Node
     budget: int
     estimates: Estimates
@@ -49,6 +51,7 @@ class NodeLoad:
 
     @property
     def grows(self) -> bool:
+        """Whether the node gets any actor that is not running there already."""
         running = self.running
         return (
             running is None or len(self.ranks) > running.trainers or not set(self.partitions) <= set(running.partitions)
@@ -64,11 +67,13 @@ class NodeLoad:
 
     @property
     def leanest(self) -> MemoryTuning:
+        """The settings that take least memory."""
         return MemoryTuning(
             cache=0, prefetch=1, samplers=self._fixed_samplers or 1, features_on_disk=self.features_on_disk
         )
 
     def room(self) -> int:
+        """Return the bytes of the budget that are left with the leanest settings."""
         return self.budget - self.plan(self.leanest, packed=False).least_budget
 
     def problem(self, plan: NodePlan, *, packed: bool = True) -> str | None:
@@ -77,11 +82,7 @@ class NodeLoad:
         if plan.least_budget > self.budget:
             return "memory"
         if plan.object_store > min(self.node.object_store, machine.shm_free):
-            place, room, remedy = (
-                "its object store",
-                self.node.object_store,
-                "Raise Ray's --object-store-memory",
-            )
+            place, room, remedy = "its object store", self.node.object_store, "Raise Ray's --object-store-memory"
             if machine.shm_free < room:
                 place, room, remedy = "/dev/shm", machine.shm_free, "Enlarge it (docker run --shm-size)"
             return (
@@ -103,7 +104,7 @@ class NodeLoad:
         return None
 
     def fits(self) -> bool:
-        """In its leanest form, while packing is under way."""
+        """Tell whether the actors so far fit with the leanest settings."""
         return self.problem(self.plan(self.leanest, packed=False), packed=False) is None
 
     def tuned(self, resources: Resources) -> tuple[NodePlan, MemoryTuning]:
@@ -119,7 +120,10 @@ class NodeLoad:
         return self.node.device_limit(self.device_memory, self.estimates.on_gpus)
 
     def plan(self, tuning: MemoryTuning, *, packed: bool = True) -> NodePlan:
-        """Until the job is `packed`, a trainer is taken to get its partition, and others to need this node's."""
+        """Return the node's plan with these settings.
+
+        Until the job is `packed`, assume that the node will get a partition, and that other nodes will read from it.
+        """
         sizes, workload = self.estimates, self.estimates.workload
         trainers, local = len(self.ranks), len(self.partitions)
         if not packed:
@@ -166,7 +170,7 @@ class NodeLoad:
         return NodePlan(self.node, self.budget, actors, object_store, copies, code, data, tuning)
 
     def _with_extras(self, plan: NodePlan, resources: Resources, has_all: bool) -> NodePlan:
-        """Use memory that is left over. `feature_cache: 0` turns all of this off."""
+        """Spend spare memory on a GPU cache and a copy of other partitions' edges, unless `feature_cache` is 0."""
         workload = self.estimates.workload
         if not self.ranks or (resources.feature_cache != "auto" and parse_size(resources.feature_cache) == 0):
             return plan
@@ -183,9 +187,10 @@ class NodeLoad:
         return plan
 
     def _with_final_pass(self, plan: NodePlan) -> NodePlan:
-        """A sampled job makes it in the memory of its batches and caches, and on disk.
+        """Set the memory for the tables of a sampled job's final, layer-wise pass.
 
-        Only what can go to neither may take from what the node has left.
+        The pass reuses the memory that batches and caches took during training, and spills the rest to disk. It draws
+        on the node's spare budget only for what cannot be spilled: its chunks, or its tables if the disk is a tmpfs.
         """
         if self.estimates.whole is not None or not self.ranks:
             return plan
@@ -195,7 +200,7 @@ class NodeLoad:
         return replace(plan, tuning=replace(plan.tuning, tables=tables))
 
     def _for_final_pass(self, tuning: MemoryTuning) -> int:
-        """Return a trainer's bytes for it: those that sampling frees, or the least that the pass needs if more."""
+        """Return a trainer's bytes for the final pass: what sampling frees, or the pass's minimum if that is more."""
         freed = self.estimates.freed_by_sampling + tuning.cache
         if not self.estimates.final_pass:
             return freed
@@ -221,9 +226,10 @@ class NodeLoad:
         return self.estimates.budget(self.device_limit(), threads, self.trainers_in_job)
 
     def _spilled(self, tuning: MemoryTuning) -> int:
-        """At the least. How many rows of other trainers come on top is found when the job starts.
+        """Return a lower bound of the bytes that whole-graph training spills to disk on this node.
 
-        A job that predicts may want only a few nodes.
+        The rows received from other trainers come on top, and are known only when the job starts. A job that only
+        predicts counts as 0, since it may want only a few nodes.
         """
         if self.estimates.whole is None or not self.estimates.whole.learns or not self.ranks:
             return 0
@@ -235,7 +241,7 @@ class NodeLoad:
         return workload.structure - sum(workload.partitions[index].structure for index in self.partitions)
 
     def _copied(self, tuning: MemoryTuning) -> int:
-        """The driver's node maps a local store where it lies."""
+        """Return the bytes of files written to this node. The driver's node maps a local store without copying it."""
         workload = self.estimates.workload
         sizes = [workload.partitions[index] for index in self.partitions]
         total = sum(size.structure + size.features for size in sizes) + (workload.targets if self.ranks else 0)
@@ -246,6 +252,7 @@ class NodeLoad:
         return snapshots + (0 if self.has_store and not workload.at_uri else total)
 
     def _wanted(self, resources: Resources) -> MemoryTuning:
+        """Return the settings that the node would have with unlimited memory."""
         if not self.ranks:
             return self.leanest
         if self.estimates.whole is not None:
@@ -266,8 +273,9 @@ class NodeLoad:
         return MemoryTuning(cache, prefetch, samplers)
 
     def _fallbacks(self, wanted: MemoryTuning) -> Iterator[MemoryTuning]:
+        """Yield settings to try, from the closest to `wanted` down to the leanest."""
         if self.estimates.whole is not None:
-            # A pass reads the partitions' features once, so they give way before its tables do.
+            # A pass reads the partitions' features once, so they go to disk before its tables do.
             for on_disk in (self.features_on_disk, bool(self.partitions)):
                 tuning = replace(wanted, tables=0, features_on_disk=on_disk)
                 left = int(self.budget * (1 - _SLACK) - self.plan(tuning).least_budget) // max(1, len(self.ranks))

@@ -18,7 +18,10 @@ from raygnn.spec.units import format_size, round_up
 
 
 def place(spec: JobSpec, nodes: Sequence[Node], limits: TrainerLimits, estimates: Estimates) -> Layout:
-    """`nodes[0]` is the driver's. Where the job does not fit, the layout's `problem` says why."""
+    """Return the layout with the most trainers that fits, or else one whose `problem` says why none does.
+
+    `nodes[0]` is the driver's node.
+    """
     fewest = None
     for trainers in trainer_counts(limits.least, limits.most):
         if (layout := pack(spec, nodes, limits, estimates, trainers)) is not None:
@@ -36,6 +39,7 @@ def place(spec: JobSpec, nodes: Sequence[Node], limits: TrainerLimits, estimates
 def pack(
     spec: JobSpec, nodes: Sequence[Node], limits: TrainerLimits, estimates: Estimates, trainers: int
 ) -> Layout | None:
+    """Return a layout with exactly this many trainers, or None if none is found."""
     for on_disk, partitions_first in itertools.product((False, True), repeat=2):
         packing = Packing(spec, nodes, limits, estimates, trainers)
         if packing.pack(on_disk, partitions_first) and (layout := packing.layout()).problem is None:
@@ -44,7 +48,10 @@ def pack(
 
 
 class Packing:
-    """A greedy attempt. With `force`, what fits nowhere goes where there is most room, to show the shortfall."""
+    """One greedy attempt to pack a job.
+
+    With `force`, an actor that fits nowhere goes on the node with most room, so that the layout shows the shortfall.
+    """
 
     def __init__(
         self,
@@ -72,7 +79,7 @@ class Packing:
         return self._add_trainers() and self._add_partitions(on_disk)
 
     def layout(self) -> Layout:
-        """Its `problem` says where a node is short."""
+        """Return the packing as a layout, whose `problem` says if a node is short of anything."""
         loads = [load for load in self._loads if load.is_used]
         sharing = Counter[str]()
         for load in loads:
@@ -124,7 +131,7 @@ class Packing:
         return True
 
     def _in_rank_order(self) -> list[NodeLoad]:
-        """Neighbouring ranks take neighbouring shards, so rank order should follow partition order."""
+        """Order the nodes by their partitions, since consecutive ranks take consecutive shards of a step's seeds."""
         return sorted(self._loads, key=lambda load: load.partitions[:1])
 
     def _unplaced(self) -> list[int]:
@@ -195,7 +202,7 @@ class Packing:
 
 
 class _Queue:
-    """Nodes by preference, lowest first. One that turns an offer down is not asked again."""
+    """A priority queue of nodes, lowest `preference` first. A node that rejects an actor is not tried again."""
 
     def __init__(self, loads: list[NodeLoad], preference: Callable[[NodeLoad], tuple[float, ...]]) -> None:
         self._loads, self._preference = loads, preference
@@ -217,7 +224,7 @@ def _by_room(loads: list[NodeLoad]) -> _Queue:
 
 
 def trainer_counts(least: int, most: int) -> Iterator[int]:
-    """From `most` down to `least`, in steps of at most a tenth."""
+    """Yield the numbers of trainers to try, from `most` down to `least`, in steps of about a tenth."""
     while most >= least:
         yield most
         most = max(least, min(most - 1, int(0.9 * most))) if most > least else 0

@@ -1,4 +1,4 @@
-"""The planner's front: the number of partitions, the layout, and what would make a job fit that does not."""
+"""The planner's entry point: the number of partitions, the layout, and advice for a job that does not fit."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,16 +18,18 @@ from raygnn.spec.job import JobSpec
 from raygnn.spec.units import round_up
 
 WorkloadOf = Callable[[JobSpec, int], Workload]
-"""Takes a spec and its number of shards."""
+"""Returns the workload of a spec with a given number of shards."""
 _MOST_PARTITIONS_PER_NODE = 4
 
 
 @dataclass(frozen=True)
 class Planner:
+    """Plans one job on a given list of nodes."""
+
     spec: JobSpec
     measured: Callable[[Dimensions, bool], Measured | None] = lambda graph, on_gpus: None
     shards: int | None = None
-    """Fixes the number, once a run has recorded it."""
+    """The number of shards, if a run has recorded it and it may no longer change."""
     layerwise: bool = False
     """Whether the job predicts layer by layer. That is known once there is a store."""
 
@@ -36,9 +38,9 @@ class Planner:
         trainer_limits(self.spec, [node.idle() for node in nodes], self.shards)
 
     def partitions(self, nodes: Sequence[Node], graph: Dimensions) -> int:
-        """One for each node that the job may come to have trainers on, or more to keep the features in memory.
+        """Choose the number of partitions: one for each node that may get trainers, or more to keep features in memory.
 
-        What other jobs hold is left out, so that the same job on the same cluster gets the same store.
+        Other jobs' reservations are ignored, so that the same job on the same cluster gets the same store.
         """
         nodes = [node.idle() for node in nodes]
         limits = trainer_limits(self.spec, nodes, self.shards)
@@ -66,7 +68,10 @@ class Planner:
             raise InputError(str(self.layout(nodes, workload_of).problem))
 
     def layout(self, nodes: Sequence[Node], workload_of: WorkloadOf) -> Layout:
-        """Return the layout."""
+        """Return the job's layout. If the job can never fit, the layout's `problem` says why and suggests a remedy.
+
+        Raise `ResourcesUnavailable` if it would fit once other jobs have ended.
+        """
         layout = self._place(nodes, workload_of)
         if layout.problem is None:
             return layout
@@ -101,7 +106,7 @@ class Planner:
         return pack(self.spec, nodes, limits, estimates, limits.least) is not None
 
     def _remedy(self, nodes: Sequence[Node], layout: Layout, workload_of: WorkloadOf) -> str:
-        """Offer only settings with which the job has been found to fit."""
+        """Return advice for a job that does not fit. Each setting that it suggests has been checked to fit."""
 
         def fits(section: str, key: str, value: object) -> bool:
             changed = getattr(self.spec, section).model_copy(update={key: value})
@@ -136,6 +141,8 @@ class Planner:
 
 
 def guessing(graph: Dimensions, partitions: int) -> WorkloadOf:
+    """Return a `WorkloadOf` that estimates from the graph's dimensions, for use before there is a store."""
+
     def workload_of(spec: JobSpec, shards: int) -> Workload:
         seeds = 0 if spec.training.is_whole else -(-spec.training.batch_size // shards)
         seeds *= 2 + spec.task.negatives.uniform * spec.task.is_link if spec.task.on_edges else 1

@@ -1,4 +1,4 @@
-"""Places users' own actors, which need no neighbours, over the nodes with most room."""
+"""Places users' own actors, which need not be near each other, on the nodes with most free memory."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,6 +12,8 @@ from raygnn.spec.units import format_size
 
 @dataclass(frozen=True)
 class Request:
+    """What one actor needs: its memory, CPUs, GPUs and node labels."""
+
     start: StartRequest
     cpus: float
     gpus: float
@@ -20,7 +22,7 @@ class Request:
 
 @dataclass
 class Share:
-    """The actors of one node."""
+    """The actors placed on one node."""
 
     node: Node
     budget: int
@@ -44,7 +46,10 @@ class Share:
 
 
 def spread(requests: Sequence[Request], nodes: Sequence[Node], memory_per_node: str | None) -> list[Share]:
-    """Place the actors."""
+    """Place the actors, and return the share of each node that gets any.
+
+    Raise `ResourcesUnavailable` if they would fit once other jobs have ended, and `InputError` if they never would.
+    """
     try:
         return _spread(requests, nodes, memory_per_node)
     except InputError as error:

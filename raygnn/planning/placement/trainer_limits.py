@@ -17,12 +17,12 @@ class TrainerLimits:
     most: int
     shards: int
     trainer_slots: dict[str, int]
-    """By node id."""
+    """The most trainers that each node can take, by node id."""
     partition_nodes: set[str]
 
     @property
     def spread(self) -> int:
-        """Over how many nodes the trainers are likely to go."""
+        """The number of nodes that the trainers are likely to use."""
         if not self.on_gpus:
             return min(self.most, len(self.trainer_slots))
         return min(len(self.trainer_slots), -(-self.most // max(self.trainer_slots.values())))
@@ -71,7 +71,7 @@ def check_shards(spec: JobSpec, shards: int) -> None:
 
 
 def lacking_trainers(spec: JobSpec, nodes: Sequence[Node]) -> tuple[int, int]:
-    """For a job that cannot start yet, return for how many trainers there is no CPU or GPU, and the GPUs of each."""
+    """Return how many trainers of a waiting job have no free CPU or GPU, and how many GPUs each needs."""
     resources, placement = spec.resources, spec.resources.placement
     nodes = [node for node in nodes if node.matches(placement.samplers | placement.trainers)]
     on_gpus = resources.device == "cuda" or (resources.device == "auto" and any(node.gpus for node in nodes))

@@ -1,4 +1,4 @@
-"""Hot feature rows that stay on a trainer's GPU, local ones too. Only the others cross the bus."""
+"""A feature cache on a trainer's GPU."""
 
 from collections.abc import Callable
 
@@ -13,13 +13,15 @@ from raygnn.training.data.devices import Staging
 
 
 class DeviceRows:
+    """Caches one node type's most used feature rows, local ones too, so that only misses are copied to the GPU."""
+
     def __init__(self, node_type: NodeType, size: int, device: torch.device) -> None:
         dtype, width = getattr(torch, node_type.features.dtype), node_type.features.width
         self.slots = Slots(node_type.count, node_type.count, size // (dtype.itemsize * width))
         self._rows = torch.empty(self.slots.capacity, width, dtype=dtype, device=device)
 
     def gather(self, nodes: np.ndarray, from_host: Callable[[np.ndarray], Tensor], staging: Staging) -> Tensor:
-        """`from_host` brings rows to the device. This belongs in `staging.copying`."""
+        """Return the features of `nodes`. `from_host` copies missing rows to the GPU. Call it in `staging.copying`."""
         slot, send = self.slots.find(nodes), staging.send
         absent = np.flatnonzero(slot < 0)
         metering.count(device_cache_hits=len(nodes) - len(absent))

@@ -1,4 +1,4 @@
-"""Host buffers that are reused, and their way to the device."""
+"""Sets up a trainer's device and memory allocator, and copies batches to the device through reused buffers."""
 
 import ctypes
 import gc
@@ -25,7 +25,7 @@ _held_by_caller: dict[torch.device, int] = {}
 
 
 def prepare(wanted: str, device_memory: str | None, threads: int) -> torch.device:
-    """Set this process up for training. With `auto`, a GPU that torch cannot use gives way to the CPU."""
+    """Set this process up for training, and return its device. `auto` falls back to the CPU if CUDA is unusable."""
     torch.set_num_threads(threads)
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
@@ -45,7 +45,10 @@ def prepare(wanted: str, device_memory: str | None, threads: int) -> torch.devic
 
 
 def memory_budget(device: torch.device, device_memory: str | None) -> int | None:
-    """On a GPU it is no more than this process has or could get. A CPU has none unless it is given one."""
+    """Return the bytes of device memory that this trainer may use.
+
+    On a GPU that is at most what the process has or could get. On a CPU it is None unless `device_memory` is set.
+    """
     if device.type == "cpu":
         return None if device_memory is None else parse_budget(device_memory, psutil.virtual_memory().total)
     free, whole = torch.cuda.mem_get_info(device)
@@ -54,7 +57,7 @@ def memory_budget(device: torch.device, device_memory: str | None) -> int | None
 
 
 def multiplies_bf16(device: torch.device) -> bool:
-    """A CPU without the instructions takes some twenty times as long as for float32."""
+    """Tell whether the device supports bfloat16. A CPU that does not takes some twenty times as long as in fp32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported()
     if platform.machine() in ("aarch64", "arm64"):
@@ -84,9 +87,9 @@ def _call_glibc(function: str, *args: int) -> None:
 
 
 class Staging:
-    """Carries one batch at a time from NumPy to the device.
+    """A staging area: the host buffers through which one batch at a time goes from NumPy to the device.
 
-    On CUDA its buffers are pinned and its copies run on a stream of their own, beside the compute stream.
+    On CUDA the buffers are pinned, and copies run on a stream of their own, so that they overlap with computing.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -104,7 +107,7 @@ class Staging:
 
     @contextmanager
     def copying(self) -> Iterator[None]:
-        """`send` belongs in this block. At its end the copies have arrived; only the calling thread waited."""
+        """The block in which to call `send`. Leaving it waits for the copies, without blocking other threads."""
         if self._stream is None:
             yield
             return
@@ -114,12 +117,13 @@ class Staging:
             self._stream.synchronize()
 
     def hand_over(self, tensor: Tensor) -> Tensor:
-        """A tensor made in `copying` must not be freed while the compute stream still reads it."""
+        """Mark a tensor made in `copying` as used by the compute stream, so that its memory is not reused too early."""
         if self._cuda:
             tensor.record_stream(torch.cuda.default_stream(self._device))
         return tensor
 
     def send(self, values: np.ndarray | Tensor) -> Tensor:
+        """Start copying `values` to the device, and return the tensor there."""
         tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, requirements="W"))
         if not self._cuda:
             return tensor

@@ -1,4 +1,4 @@
-"""A trainer's side of learned embeddings: rows come from the partitions just before use, and gradients go back."""
+"""A trainer's side of learned embeddings: it pulls rows from the partitions just before use, and pushes gradients."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
@@ -18,11 +18,11 @@ from raygnn.telemetry import metering
 from raygnn.training.waits import Check
 
 Leaves = dict[int, tuple[np.ndarray, Tensor]]
-"""By node type: distinct nodes, and the tensor that gathers their gradients."""
+"""By node type: distinct node ids, and the leaf tensor of their embeddings, whose `grad` is pushed."""
 
 
 class LearnedPartitions(Protocol):
-    """Reaches each partition's `LearnedRows`. Both calls return the function that waits for the answer."""
+    """Calls each partition's `LearnedRows`. Both methods return a function that waits for the answer."""
 
     def pull(
         self, partition: int, steps: int, nodes: Mapping[int, np.ndarray]
@@ -32,16 +32,22 @@ class LearnedPartitions(Protocol):
 
 
 class LearnedInputs:
+    """Adds learned embeddings to a batch's features, and sends their gradients back to the partitions."""
+
     def __init__(
         self, dims: ModelDims, view: GraphView, partitions: LearnedPartitions | None, version: Callable[[], int]
     ) -> None:
-        """`version` gives the step whose embeddings are wanted."""
+        """`version` returns the number of steps after which the embeddings are wanted, or `BEST`."""
         self._dims, self._view, self._partitions, self._version = dims, view, partitions, version
 
     def complete(
         self, batch: Batch, n_ids: Sequence[np.ndarray], only: Collection[int] | None = None
     ) -> tuple[Batch, Leaves]:
-        """Give each type's features what follows them. Those that are not among `only` get zeros."""
+        """Append each type's embeddings to its features, and return the batch and the embeddings' leaf tensors.
+
+        Types that are not among `only` get zeros instead. A type with neither features nor embeddings gets a constant
+        1.
+        """
         dims, device = self._dims, batch.edges[0].source.device
         types = [at for at, width in enumerate(dims.learned) if width and (only is None or at in only)]
         distinct = {at: np.unique(n_ids[at], return_inverse=True) for at in types}
@@ -49,10 +55,8 @@ class LearnedInputs:
         for at, each in enumerate(batch.nodes):
             if at in pulled:
                 leaf = torch.from_numpy(pulled[at]).to(device).requires_grad_(torch.is_grad_enabled())
-                leaves[at], rows = (
-                    (distinct[at][0], leaf),
-                    leaf.index_select(0, torch.from_numpy(distinct[at][1]).to(device)),
-                )
+                leaves[at] = distinct[at][0], leaf
+                rows = leaf.index_select(0, torch.from_numpy(distinct[at][1]).to(device))
             elif width := dims.widths[at] - dims.features[at]:
                 rows = torch.full((len(n_ids[at]), width), float(not dims.learned[at]), device=device)
             else:
@@ -75,7 +79,7 @@ class LearnedInputs:
         return rows
 
     def push(self, step: int, shard: int, leaves: Leaves) -> list[Callable[[], None]]:
-        """Return the functions that wait until the partitions have the gradients."""
+        """Send a shard's gradients. Return functions that wait until the partitions have them."""
         found = {at: (nodes, leaf.grad.cpu().numpy()) for at, (nodes, leaf) in leaves.items() if leaf.grad is not None}
         return [
             self._to(owner, places).push(
@@ -101,7 +105,7 @@ class LearnedInputs:
 
 
 class CompletedNeighbourhoods(StoredNeighbourhoods):
-    """A graph of one type, whose rows are the model's inputs."""
+    """A stored homogeneous graph whose rows are the model's whole inputs: features, then any learned embeddings."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""A thread that keeps a trainer's next batches coming while it computes."""
+"""Prefetching: a background thread that samples and loads a trainer's next batches while it computes."""
 
 import queue
 import threading
@@ -24,7 +24,10 @@ _Ready = tuple[Step, LoadedBatch, Staging, Usage, list[Span]]
 
 
 class Feeder:
-    """At most `prefetch` shards are being sampled, and at most one batch is loaded per staging area."""
+    """Loads the batches of `wanted`, a sequence of (step, shard), in order and ahead of their use.
+
+    At most `prefetch` shards are sampled ahead, and at most one batch is loaded for each staging area.
+    """
 
     def __init__(
         self,
@@ -37,12 +40,8 @@ class Feeder:
         check: Check,
     ) -> None:
         self.prefetch, self._check = prefetch, check
-        self._wanted, self._start_sampling, self._loader, self._timeout_s = (
-            wanted,
-            start_sampling,
-            loader,
-            timeout_s,
-        )
+        self._wanted, self._start_sampling = wanted, start_sampling
+        self._loader, self._timeout_s = loader, timeout_s
         self._free: queue.SimpleQueue[Staging | None] = queue.SimpleQueue()
         self._ready: queue.SimpleQueue[_Ready | Exception] = queue.SimpleQueue()
         self._stopping = False
@@ -53,7 +52,7 @@ class Feeder:
 
     @contextmanager
     def take(self, step: Step, shard: int) -> Iterator[LoadedBatch]:
-        """The batch's memory is filled again after the block."""
+        """Wait for the next batch, which must be this step's and shard's. Its buffers are reused after the block."""
         began = time.perf_counter()
         with Phase("waiting"):
             fed_step, loaded, staging, usage, spans = self._next(shard)
@@ -64,11 +63,11 @@ class Feeder:
         try:
             yield loaded
         finally:
-            with Phase("gather"):  # which begins at once, and may take the core or the interpreter
+            with Phase("gather"):  # The thread starts its next gather at once, and may take the core or the GIL.
                 self._free.put(staging)
 
     def stop(self) -> None:
-        """Return once the thread has let go of the loader and the staging areas."""
+        """Stop the thread, and wait until it no longer uses the loader or the staging areas."""
         self._stopping = True
         self._free.put(None)
         self._thread.join(self._timeout_s)

@@ -1,4 +1,4 @@
-"""From a sampled shard to a `Batch` on the device."""
+"""Turns a sampled shard into a `Batch` on the device."""
 
 import threading
 from collections.abc import Callable, Collection, Mapping
@@ -24,14 +24,18 @@ from raygnn.training.data.devices import Staging
 
 @dataclass(frozen=True)
 class LoadedBatch:
+    """A batch on the device, with host copies of its seeds and of each node type's global ids."""
+
     batch: Batch
     seeds: SeedRows
     n_ids: list[np.ndarray]
 
 
 class Loader:
+    """Gathers a subgraph's features through the host and GPU caches, and copies the subgraph to the device."""
+
     def __init__(self, view: GraphView, cache_bytes: int, *, degrees: bool, weighted: bool = False) -> None:
-        """With `degrees`, a batch has those of all its nodes, which may be `weighted`."""
+        """With `degrees`, a batch includes the in-degrees of all its nodes, summed by edge weight if `weighted`."""
         self._view, self._degrees, self._weighted = view, degrees, weighted
         self.reader = FeatureReader(view, cache_bytes)
         self._on_device: dict[int, DeviceRows] = {}
@@ -44,29 +48,32 @@ class Loader:
             self.reader.use(view, cache_bytes)
 
     def let_go(self) -> None:
-        """A lost holder's copy takes room until it is unmapped, and its successor is about to write another."""
+        """Drop all references to the partitions' files, until the next `use`.
+
+        A dead partition actor's local copy takes room until it is unmapped, and its replacement will write another.
+        """
         with self._lock:
             self._view = GraphView(self._view.manifest, {}, None)
             self.reader.let_go()
 
     def keep_on_device(self, size: int, device: torch.device) -> None:
-        """The first call decides."""
+        """Allocate a GPU cache of `size` bytes, once. Later sizes are ignored."""
         dense = {index: self._view.manifest.node_types[index] for index in self.reader.caches}
         if size and not self._on_device:
             self._on_device = {index: DeviceRows(each, size // len(dense), device) for index, each in dense.items()}
 
     def limit_cache(self, cache_bytes: int) -> None:
-        """Any thread may call this. It waits for the load in progress."""
+        """Limit the size of the host cache. Any thread may call this, and it waits for a load in progress."""
         with self._lock:
             self.reader.limit_cache(cache_bytes)
 
     @property
     def looks_ahead(self) -> bool:
-        """Whether a cache has to choose, and so gains from `announce`."""
+        """Whether some cache is too small for all its rows, and so gains from `announce`."""
         return any(slots.is_choosy for _, slots in self._all_slots())
 
     def announce(self, shard: Shard) -> None:
-        """Shards are announced in the order in which they will be loaded."""
+        """Tell the caches which nodes a coming shard needs. Call it in the order in which shards will be loaded."""
         with self._lock:
             for node_type, slots in self._all_slots():
                 nodes = shard.subgraph.nodes[node_type]
@@ -83,11 +90,11 @@ class Loader:
             seeds = seed_batch(shard.seeds, shard.ends.places(graph.seeds), staging.send)
         metering.count_helper(shard.usage)
         batch = replace(batch, seeds=seeds, key=shard.key, shard=index)
-        # Copies, since letting go of a Ray object waits for any fetch that the feeder has under way.
+        # Copies, since releasing a Ray object would wait for any fetch that the feeder has under way.
         return LoadedBatch(batch, deepcopy(shard.seeds), [nodes.n_id.copy() for nodes in graph.nodes])
 
     def batch(self, graph: Subgraph, staging: Staging, only: Collection[int] | None = None) -> Batch:
-        """Node types that are not among `only` get zeros for their features."""
+        """Load a subgraph without its seeds' labels. Node types that are not among `only` get zeros for features."""
         kinds, send = self._view.manifest.edge_types, staging.send
         degrees = [self._start_degrees(graph, index) if self._degrees else None for index in range(len(kinds))]
         with self._lock, staging.copying():

@@ -1,7 +1,7 @@
 """One generation's process group: Gloo on CPUs and NCCL on GPUs, listening on the node's own address only.
 
-No wait here is left to the backend. Gloo cannot be aborted, and would wait out its timeout for a node that has
-vanished. So the trainer waits in slices, and walks away from a group that is no longer wanted.
+The trainer never blocks inside the backend. Gloo cannot be aborted, and would wait out its timeout for a node that has
+vanished. So the trainer polls, and abandons the group if the controller has replaced it.
 """
 
 import os
@@ -33,7 +33,7 @@ _file_stores: dict[tuple[int, int], tuple[dist.Store, IO[bytes]]] = {}
 
 
 class RendezvousStore:
-    """The store at which trainers find each other. It lasts as long as this object, and serves many generations."""
+    """The `torch.distributed` store at which trainers of every generation meet. It lives as long as this object."""
 
     def __init__(self, host: str, *, one_node: bool) -> None:
         self.place: str | tuple[str, int]
@@ -52,6 +52,8 @@ class RendezvousStore:
 
 
 class Group:
+    """This rank's connection to the other trainers. `check` is called during every wait, and raises to cancel it."""
+
     def __init__(
         self, rendezvous: Rendezvous, rank: int, own_host: str, device: torch.device, timeout_s: float, check: Check
     ) -> None:
@@ -75,7 +77,7 @@ class Group:
             ) from None
 
     def start_sum(self, tensor: Tensor) -> Callable[[], None]:
-        """Start summing `tensor` over the ranks, in place. Every error is raised by the function that waits."""
+        """Start an in-place all-reduce of `tensor`. Return a function that waits for it, and raises any error."""
         if self._backend is None:
             return lambda: None
         options: Any = dist.AllreduceOptions()
@@ -105,9 +107,10 @@ class Group:
         return finish
 
     def start_ring(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], way: int) -> Callable[[int], None]:
-        """At turn `t` from 1, send `outgoing[t - 1]` to the rank `t * way` places on, and receive from as far back.
+        """Start a ring exchange, and return a function that waits for a given turn.
 
-        Return the function that waits for a turn. Gloo can only block for these, so a thread takes the turns.
+        At turn `t`, from 1, `outgoing[t - 1]` goes to rank `rank + t * way`, and `incoming[t - 1]` comes from rank
+        `rank - t * way`. Gloo can only block for sends and receives, so they run in a thread.
         """
         assert not self._cuda
         backend, timeout = self._backend, timedelta(seconds=self._timeout_s)
@@ -141,7 +144,7 @@ class Group:
         return finish
 
     def leave(self) -> None:
-        """Gloo's destructor waits for work in progress, so another thread runs it."""
+        """Abandon the group at once. Gloo's destructor waits for work in progress, so another thread runs it."""
         if self._backend is None:
             return
         held, self._backend = [self._backend], None
@@ -185,9 +188,9 @@ def _connect(
 
 
 def _file_store(place: str) -> dist.Store:
-    """A `FileStore` opens its path for every use, and ends the process if it cannot do so when it is destroyed.
+    """Return the `FileStore` at `place`. This process keeps the store, and its file open, until it exits.
 
-    So this process holds the file open itself, and keeps the store for good.
+    A `FileStore` opens its path for every use, and ends the process if it cannot do so when it is destroyed.
     """
     file = Path(place).open("r+b")  # noqa: SIM115
     status = os.fstat(file.fileno())
@@ -203,7 +206,7 @@ def _is_done(future: "Future[Any]", seconds: float) -> bool:
 
 
 def _completes(work: Any, seconds: float) -> bool:
-    """NCCL's `wait` only orders streams. The host must know that the sum is whole before it steps."""
+    """Poll NCCL work for up to `seconds`. Its `wait` only orders streams, so the host cannot rely on it."""
     end = time.monotonic() + seconds
     while not work.is_completed():
         if time.monotonic() > end:

@@ -1,8 +1,8 @@
 """One trainer's copy of the model under DDP, whose gradient is the sum over all of a step's shards.
 
-DDP buckets the gradients and hands each bucket over as the backward pass completes it. The all-reduce runs in its
-communication hook, on the group of the moment. DDP itself sees a group of one, so it outlives every generation and
-makes no collective of its own that a lost peer could hang.
+DDP buckets the gradients, and passes each bucket to a communication hook as the backward pass completes it. The hook
+starts the all-reduce on the current generation's group. DDP itself is given a group of one rank, so it outlives every
+generation and starts no collective of its own that could hang on a lost peer.
 """
 
 import weakref
@@ -27,7 +27,7 @@ _OWN_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if torch.__version__ >= "
 
 
 def _group_of_one() -> dist.ProcessGroup:
-    """It is not registered with torch, whose default group may be the caller's own."""
+    """Return a process group of one rank. It is not registered with torch, whose default group may be the user's."""
     store, kind, gloo = dist.HashStore(), dist.ProcessGroup.BackendType.GLOO, cast(Any, dist.ProcessGroupGloo)
     options = gloo._Options()
     options._devices, options._threads = [gloo.create_device(hostname="127.0.0.1")], 1
@@ -39,19 +39,24 @@ def _group_of_one() -> dist.ProcessGroup:
 
 
 class _Objective(nn.Module):
+    """The module that DDP wraps. It returns a batch's loss."""
+
     def __init__(self, network: nn.Module, loss: Callable[[Batch], Tensor]) -> None:
         super().__init__()
         self.network, self._loss = network, loss
 
     def forward(self, batch: Batch | None) -> Tensor:
-        """DDP waits for a gradient of every parameter. Those that the loss does not reach get zeros."""
+        """Return the loss plus a zero that depends on every parameter, since DDP waits for a gradient of each."""
         loss = 0 if batch is None else self._loss(batch)
-        # Made last, so that autograd takes these first, and they hold no bucket back.
+        # The zero is made last, so that autograd handles it first and it delays no bucket.
         return loss + torch.cat([p.view(-1)[:0].float() for p in self.network.parameters() if p.requires_grad]).sum()
 
 
 class Replica:
-    """A step is `open`, an `add` for each shard, and `close`. One that is given up needs no clean-up."""
+    """Computes a step's gradient: call `open`, then `add` for each of this trainer's shards, then `close`.
+
+    A step that is abandoned needs no clean-up.
+    """
 
     def __init__(self, network: nn.Module, loss: Callable[[Batch], Tensor], shards: int) -> None:
         self._parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
@@ -70,6 +75,7 @@ class Replica:
         self._ddp.zero_grad()
 
     def open(self, group: Group | None, denominator: int) -> None:
+        """Begin a step, whose loss is divided by `denominator` and whose gradients are summed over `group`."""
         self._group, self._denominator = group, denominator
         self._carried: dict[Tensor, Tensor] = {}
         self._sums: list[tuple[list[Tensor], Tensor, Callable[[], None]]] = []
@@ -110,7 +116,7 @@ class Replica:
         return losses.tolist()
 
     def _start_sum(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-        """The losses ride with the last bucket, so that any one survivor knows the whole step's."""
+        """DDP's hook: all-reduce a bucket. The losses go with the last, so any surviving rank has them all."""
         buffer, parameters = bucket.buffer(), bucket.parameters()
         if self._group is not None:
             dtype, losses = torch.promote_types(buffer.dtype, self._sum_dtype), self._losses

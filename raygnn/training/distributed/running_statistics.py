@@ -7,7 +7,10 @@ from raygnn.training.distributed.group import Group
 
 
 class RunningStatistics:
-    """Every shard updates them from where the last step left them. The step's are the mean of its shards'."""
+    """Makes batch norm's buffers after a step the mean, weighted by seeds, of what each shard alone would make them.
+
+    Call `open`, then `add_shard` after each shard's forward pass, then `close`.
+    """
 
     def __init__(self, module: nn.Module) -> None:
         norms = [layer for layer in module.modules() if isinstance(layer, nn.modules.batchnorm._NormBase)]
@@ -21,12 +24,12 @@ class RunningStatistics:
         self._total = torch.zeros_like(self._before)
 
     def add_shard(self, seeds: int) -> None:
-        """Keep what a shard has made of them, and put them back. So a step that is given up leaves no trace."""
+        """Record a shard's update of the buffers, and restore them. So an abandoned step leaves no trace."""
         self._total += seeds * self._read()
         self._write(self._before)
 
     def close(self, group: Group, seeds: int) -> None:
-        """`seeds` are those of the whole step."""
+        """All-reduce the updates, and write their mean to the buffers. `seeds` is the whole step's number."""
         group.start_sum(self._total)()
         self._write(self._total / seeds)
 
