@@ -1,4 +1,4 @@
-"""`raygnn.launch`: the staggered start, for any Ray actors."""
+"""`raygnn.launch`: start any Ray actors a few at a time, so that their start-up peaks fit each node's memory."""
 
 import uuid
 from collections.abc import Mapping, Sequence
@@ -47,9 +47,9 @@ class ActorSpec:
     kwargs: Mapping[str, Any] = field(default_factory=dict)
     _: KW_ONLY
     peak: str | int | None = None
-    """The most it takes in its constructor. Without it, the class's first actor on each node starts alone."""
+    """The most memory that its constructor takes. Without it, the class's first actor on each node starts alone."""
     steady: str | int | None = None
-    """What it holds afterwards. This much is reserved in Ray."""
+    """The memory that it uses after its constructor. This much is reserved in Ray."""
     start_s: float = 1.0
     """Roughly how long the constructor takes. Where actors differ, this lets the long ones start early."""
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -131,6 +131,7 @@ def launch(
 
 
 def _reserve(launched: StaggeredStart, shares: Sequence[Share], waiting: Deadline) -> None:
+    """Reserve each node's share of the actors, its agent, and headroom for their start-up peaks."""
     slots, nodes = [], {}
     for share in shares:
         for each in share.requests:
@@ -143,6 +144,7 @@ def _reserve(launched: StaggeredStart, shares: Sequence[Share], waiting: Deadlin
 
 
 def _member(index: int, spec: ActorSpec, then: str | None) -> tuple[Request, ActorFactory]:
+    """Check one `ActorSpec`, and return what to reserve for it and how to construct it."""
     cls, class_options = internals.unwrap_actor_class(getattr(spec, "cls", None))
     if not isinstance(spec, ActorSpec) or not isinstance(cls, type):
         raise InputError(f"actors[{index}] must be a raygnn.ActorSpec of a class")

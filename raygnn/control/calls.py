@@ -18,8 +18,10 @@ _Worker = TypeVar("_Worker", covariant=True)
 
 
 class WorkerLost(Fault):
+    """A worker has died, or can no longer be reached."""
+
     def __init__(self, name: str, cause: str, killed: bool = False) -> None:
-        """`killed` says that its process was ended from outside, as Ray's monitor and the kernel do for memory."""
+        """`killed` says that its process was killed, as Ray's memory monitor and the kernel's OOM killer do."""
         super().__init__(name, cause, killed)
         self.name, self.cause, self.killed = name, cause, killed
 
@@ -29,17 +31,22 @@ class WorkerLost(Fault):
 
 @dataclass(frozen=True)
 class Deadline:
+    """A timeout, with the setting to name when it expires."""
+
     seconds: float
     setting: str | None
-    """Where the user can change it."""
+    """The setting by which the user can change it, if there is one."""
 
     def passed(self, waiting_for: str) -> TimedOut:
+        """Return the error to raise when the timeout has expired."""
         remedy = f". If that is to be expected, raise {self.setting}" if self.setting else ""
         return TimedOut(f"Waited {self.seconds:g} s for {waiting_for}{remedy}")
 
 
 @dataclass(frozen=True)
 class Deadlines:
+    """A job's timeouts, from its `resources`."""
+
     waiting: Deadline
     starting: Deadline
     rendezvous: Deadline
@@ -69,14 +76,17 @@ class Future(Protocol[_Value]):
         """
 
     def as_argument(self) -> _Value:
-        """Stand for the value in a call to another worker, which gets it without a detour through the driver.
+        """Return a placeholder to pass to another worker's call, which gets the value without the driver's help.
 
         If this call fails, that one is not made, and fails too.
         """
 
 
 class Handle(Protocol[_Worker]):
-    """A worker, as others reach it. It takes one caller's calls in order, and can be sent to other workers."""
+    """A reference to a worker, like Ray's actor handle.
+
+    It can be sent to others, and one caller's calls run in order.
+    """
 
     @property
     def name(self) -> str: ...
@@ -95,7 +105,7 @@ class Handle(Protocol[_Worker]):
 
 
 def reported(error: BaseException, who: str) -> InputError | RunError:
-    """Return a worker's error as its caller is to see it. Any but raygnn's own is a bug, and shows its traceback."""
+    """Return the error to raise in a worker's caller. Any but raygnn's own is a bug, and gets its traceback."""
     if isinstance(error, InputError | RunError):
         return error
     return RunError(f"{who} failed:\n{''.join(traceback.format_exception(error)).rstrip()}")

@@ -1,6 +1,6 @@
-"""The driver's loop, as named states. It hands out steps and reads their reports, and never touches graph data.
+"""The driver's loop, as a state machine. It hands out steps and reads their reports, and never touches graph data.
 
-This much is common to training, prediction and loading: forming generations, and what follows a fault.
+This module has what training, prediction and loading share: forming generations, and recovering from a fault.
 """
 
 from abc import ABC, abstractmethod
@@ -17,21 +17,28 @@ from raygnn.spec.errors import Fault, GaveUp, TimedOut
 from raygnn.telemetry.events import EventLog
 
 PollCluster = Callable[[], str | None]
-"""Is called often, to follow the cluster. It returns what keeps the job from getting its minimum, if anything."""
+"""Is called often, to follow the cluster. Returns why the job cannot get its minimum of workers, or None."""
 
 
 class State(Enum):
+    """The controller's states. Each value describes its state, continuing the name."""
+
     WAITING = "for enough workers to be ready"
     FORMING = "a generation, whose trainers all get the same state"
     TRAINING = "one epoch, or what is left of it"
     CONCLUDING = "the last checkpoint and the model"
     PREDICTING = "and the final evaluation"
-    SERVING = "batches to a loop that is not ours"
+    SERVING = "batches to the user's own training loop"
     DISBANDING = "a generation, after a fault or for a better one"
     FINISHED = "with everything written"
 
 
 class Controller(ABC):
+    """Waits for workers, forms a generation, and forms a new one after a fault or when the group should change.
+
+    Subclasses add the states that do the work.
+    """
+
     def __init__(self, pool: WorkerPool, poll_cluster: PollCluster, events: EventLog) -> None:
         self.state = State.WAITING
         self._pool, self._poll_cluster, self._events = pool, poll_cluster, events
@@ -75,13 +82,18 @@ class Controller(ABC):
         return 0
 
     def _before_waiting(self) -> None:
+        """Called before the job waits for workers, or drops some. A subclass may save a checkpoint here."""
         return
 
     def _on_change(self) -> None:
+        """Called between steps when the members have changed."""
         return
 
     def _wait(self) -> State:
-        """The deadline runs only while there is no room for the minimum. A start has a deadline of its own."""
+        """Wait until the ready workers can form a group.
+
+        The deadline runs only while the cluster has no room for the minimum. Starting workers have their own deadline.
+        """
         pool, deadline, told = self._pool, self._pool.deadlines.waiting, False
         if isinstance(pool.best_group(), str):
             self._before_waiting()
@@ -112,7 +124,10 @@ class Controller(ABC):
         return self._start_work()
 
     def _disband(self) -> State:
-        """If a step has outlasted its deadline, those that are still silent get only a heartbeat's more."""
+        """End the generation, and find out which workers are alive and how far the trainers have come.
+
+        If a step has timed out, workers that are still silent get only one more heartbeat timeout to answer.
+        """
         pool, fault, self._fault = self._pool, self._fault, None
         self.generation.end()
         deadline = pool.deadlines.stepping
@@ -126,11 +141,11 @@ class Controller(ABC):
         return State.WAITING
 
     def _recover_without_a_loss(self, fault: Fault) -> None:
-        """Every worker answers the driver, so the network between them is the first suspect."""
+        """Handle a fault after which every worker still answers. The network between them is the first suspect."""
         pool, network = self._pool, self.generation.network
         if cut_off := network.cut_off():
             pool.failures.record("a step", next(iter(cut_off.values())))
-            self._before_waiting()  # Those that go may be the only ones with the newest state.
+            self._before_waiting()  # The trainers that leave may be the only ones with the newest state.
             network.leave(cut_off)
         elif pool.failures.total == self._failures_before:
             self._events.say(f"Trying again, though no actor was lost: {fault}")
@@ -146,7 +161,7 @@ class Controller(ABC):
         return newcomers if len(trainers) - len(newcomers) >= self._pool.min_trainers else []
 
     def _poll(self) -> None:
-        """Every wait calls this. It does its work ten times a second."""
+        """Poll the workers and the cluster, at most ten times a second. Every wait calls this."""
         if self._now() - self._polled_at >= POLL_PERIOD_S:
             self._poll_now()
             self._polled_at = self._now()
@@ -156,6 +171,7 @@ class Controller(ABC):
         self._obstacle = self._poll_cluster()
 
     def _wants_to_regroup(self) -> bool:
+        """Tell whether to end this generation, because the members can now form a better group."""
         pool, group, now = self._pool, self.generation.group, self._now()
         if self._best_group[0] != pool.version:
             self._best_group = pool.version, pool.best_group()

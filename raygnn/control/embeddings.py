@@ -26,7 +26,7 @@ _NO_GENERATION = -1
 
 
 class LearnedTables:
-    """For a job without learned embeddings, every method does nothing."""
+    """Saves, restores and synchronises the partitions' learned embeddings. Without any, its methods do nothing."""
 
     def __init__(self, pool: WorkerPool, poll: Callable[[], None]) -> None:
         self._pool, self._poll, setup = pool, poll, pool.factories.setup
@@ -39,9 +39,11 @@ class LearnedTables:
 
     @property
     def are_intact(self) -> bool:
+        """Whether every partition worker that has embeddings is still alive."""
         return not self.exist or (bool(self._partitions) and all(map(self._pool.has, self._partitions)))
 
     def are_with(self, partitions: Sequence[Member]) -> bool:
+        """Tell whether these are the partition workers that have the embeddings now."""
         return not self.exist or self._partitions == partitions
 
     def align(self, steps: int, generation: int = _NO_GENERATION) -> None:
@@ -51,7 +53,10 @@ class LearnedTables:
         self._call_all(self._partitions, Partition.keep_as_best, history.steps, history.best_epoch)
 
     def snapshot(self, history: History) -> Tables:
-        """No step may be under way. The result can be read, once and on any thread, while training goes on."""
+        """Have each partition take a snapshot, and return its readers by file name. No step may be running.
+
+        The result can be read, once and on any thread, while training goes on.
+        """
         self.keep_as_best(history)
         self._call_all(self._partitions, Partition.take_snapshot)
         return {
@@ -63,7 +68,11 @@ class LearnedTables:
     def restore(
         self, partitions: Sequence[Member], snapshot: Snapshot, checkpoints: Checkpoints, init_from: SavedModel | None
     ) -> None:
-        """A snapshot that is no checkpoint is the start of the run, where new ids begin as they would in any."""
+        """Load a checkpoint's embeddings into `partitions`.
+
+        A snapshot without a name is the start of the run. The embeddings then come from `init_from` if it is given, and
+        ids that it lacks are initialised as in any run.
+        """
         self._partitions = ()
         self._call_all(partitions, Partition.reset, snapshot.history.best_epoch)
         if init_from is not None and not snapshot.name:
@@ -78,6 +87,7 @@ class LearnedTables:
         self._partitions = partitions
 
     def save_best(self, draft: Path) -> None:
+        """Write the best epoch's embeddings into the model's draft folder."""
         for node_type in self._widths:
             from raygnn.runs.predictions.embeddings import write_learned
 
@@ -89,7 +99,7 @@ class LearnedTables:
             write_learned(draft, self._pool.factories.store, self._manifest, node_type, blocks)
 
     def load_best(self, partitions: Sequence[Member], model: Folder) -> dict[str, int]:
-        """Return, by node type, how many nodes the model has no embedding for."""
+        """Load a saved model's embeddings. Return, by node type, how many nodes it has no embedding for."""
         unknown, planes = {}, 1 + self._pool.factories.setup.learned.learns
         for node_type, width in self._widths.items():
             from raygnn.runs.predictions.embeddings import read_learned
@@ -106,7 +116,7 @@ class LearnedTables:
         return unknown
 
     def _spans(self, index: int, node_type: int) -> list[tuple[int, int]]:
-        """There is one even for a partition without such nodes."""
+        """Split a partition's nodes of one type into blocks. A partition without such nodes has one empty block."""
         first, last = self._manifest.node_types[node_type].offsets[index : index + 2]
         step = max(1, _BLOCK_BYTES // (4 * PLANES * self._widths[node_type]))
         return [(start, min(start + step, last - first)) for start in range(0, max(1, last - first), step)]

@@ -1,4 +1,4 @@
-"""All that the controller asks of the place where a job runs: Ray, the calling process, or a simulation."""
+"""`Executor`, the controller's interface to where a job runs: Ray, the calling process, or a simulation."""
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -20,17 +20,19 @@ _Worker = TypeVar("_Worker", covariant=True)
 NODE_ID = "ray.io/node-id"
 """The label under which every node has its id."""
 Amounts = Mapping[str, float]
-"""Of `CPU`, `GPU`, `memory` and `object_store_memory`. One that is missing is 0."""
+"""Amounts of `CPU`, `GPU`, `memory` and `object_store_memory`. A missing one is 0."""
 POLL_PERIOD_S = 0.1
 _EXIT_TIMEOUT_S = 10
 
 
 class HeadLost(GaveUp):
-    """The cluster can no longer list its nodes, nor start or stop anything. Workers still answer for a while."""
+    """The cluster's head is gone, so nothing can be listed, started or stopped. Workers still answer for a while."""
 
 
 @dataclass(frozen=True)
 class NodeInfo:
+    """A node as the cluster lists it, with its total resources."""
+
     id: str
     address: str
     resources: Amounts
@@ -46,13 +48,13 @@ class Reservation(Protocol):
     """Bundles of resources that are granted together, as in a placement group of Ray's."""
 
     def wait(self, timeout_s: float) -> bool:
-        """Tell whether it has been granted."""
+        """Wait for the reservation to be granted, and tell whether it was."""
 
     def node_ids(self) -> set[str]:
-        """Return where it has been granted, if anywhere."""
+        """Return the nodes on which it has been granted, if any."""
 
     def release(self) -> None:
-        """Give it up, which ends any worker inside it. This never raises."""
+        """Release the resources, which ends any worker that uses them. This never raises."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class StartTicket:
-    """What a worker needs to ask its node's agent for leave to run its constructor."""
+    """What a worker needs to ask its node agent for permission to run its constructor."""
 
     name: str
     agent: Handle[NodeAgent]
@@ -79,12 +81,12 @@ class StartTicket:
 
 @dataclass(frozen=True)
 class StartReport:
-    """What was measured of a worker's constructor."""
+    """The time and memory that a worker's constructor took. The worker is ready once this arrives."""
 
     pid: int
     gpus: list[str]
     started: float
-    """In Unix seconds."""
+    """When the constructor began, in Unix seconds."""
     start_s: float
     peak_bytes: int
     settled_bytes: int
@@ -95,7 +97,10 @@ class WorkerFactory(Generic[_Worker]):
 
 
 class Executor(Protocol):
-    """Any method but `cancel`, `wait` and `share` may raise `HeadLost`."""
+    """Starts, calls and stops workers on a cluster's nodes.
+
+    Any method but `cancel`, `wait` and `share` may raise `HeadLost`.
+    """
 
     @property
     def clock(self) -> Clock: ...
@@ -109,7 +114,7 @@ class Executor(Protocol):
         """Whether each worker has a process of its own, so that calls can be queued ahead and its memory measured."""
 
     def nodes(self) -> list[NodeInfo]:
-        """Return those that are alive, as far as is known. News of a death can be a minute late."""
+        """Return the nodes that are alive, as far as is known. A dead one may stay listed for a minute."""
 
     def unreserved(self) -> Mapping[str, Amounts]:
         """Return, by node id, what no job has reserved. This too may lag."""
@@ -141,7 +146,7 @@ class Executor(Protocol):
         """Return the calls that have ended, as soon as there is one. Their order is that of `calls`."""
 
     def share(self, value: _Value) -> _Value:
-        """Stand for a large value that is an argument of several calls, so that it is copied only once."""
+        """Return a placeholder for a large argument of several calls, so that it is copied only once (`ray.put`)."""
 
 
 def gather(
@@ -154,7 +159,7 @@ def gather(
 ) -> list[_Value]:
     """Return each call's value, in order. Raise as soon as any has failed, since the rest may be waiting for it.
 
-    The deadline counts from the last sign of work, if `idle_s` tells of one.
+    `idle_s` returns the seconds since the workers last made progress. The deadline counts from then, if that is later.
     """
     now, values = executor.clock.now, dict[Future[_Value], _Value]()
     end = now() + deadline.seconds

@@ -1,4 +1,4 @@
-"""One group of workers at work together, from their introduction until one is lost or the group changes."""
+"""A generation: one group of workers, from when they connect until one is lost or the group changes."""
 
 import math
 from collections import deque
@@ -28,20 +28,24 @@ _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 # Enough is queued that trainers never wait for the driver, and no more, since a resize waits for all of it.
 _LEAST_STEPS_QUEUED, _QUEUED_S = 2, 0.25
-_STALL_STEPS = 4  # A wait of this many usual steps, and a heartbeat's deadline, is a reason to test the network.
+_STALL_STEPS = 4  # The network is tested after a wait of this many usual steps, and at least a heartbeat timeout.
 
 
 @dataclass(frozen=True)
 class StepResult:
+    """A step that every trainer has finished, with its metrics and timings."""
+
     step: Step
     split_progress: SplitProgress
     usages: list[Usage]
-    """By rank."""
+    """What each trainer measured during the step, by rank."""
     state: Future[bytes] | None
     """A trainer's state just after this step, if that was asked for."""
 
 
 class Generation:
+    """Connects a group's workers, sends steps to its trainers, and waits for them while it watches for faults."""
+
     def __init__(self, number: int, group: ActiveGroup, pool: WorkerPool, poll: Callable[[], None]) -> None:
         self.group, self.number, self._pool, self._poll = group, number, pool, poll
         self._agents = {member.node_id: pool.launcher.links[member.node_id].agent for member in group.trainers}
@@ -49,7 +53,10 @@ class Generation:
         self.network = Network(pool, group, poll)
 
     def form(self) -> None:
-        """Connect the workers, and have the trainers meet. That deadline starts only now, however long any loaded."""
+        """Connect the workers, and have the trainers join a process group.
+
+        The rendezvous timeout starts only now, however long any worker took to load.
+        """
         pool, trainers = self._pool, self.group.trainers
         self.connect()
         place = self.ask_first(Trainer.rendezvous_address, len(self._agents) == 1)
@@ -94,9 +101,12 @@ class Generation:
         state_after: Callable[[Step], bool] = lambda step: False,
         save_scores_of: Collection[str] = (),
     ) -> Iterator[StepResult]:
-        """Yield each step when every trainer has finished it. None is begun once `until` holds.
+        """Queue `steps` on the trainers, and yield each when all have finished it.
 
-        Learned embeddings must be saved as they are just after a step, so there none is begun before that is yielded.
+        Stop queueing once `until()` is true.
+
+        A step for which `state_after` is true comes with rank 0's state. Learned embeddings must be saved as they are
+        just after that step, so in a job that has them, no later step is queued until it has been yielded.
         """
         pool, trainers, now = self._pool, self.group.trainers, self._pool.executor.clock.now
         pauses, last_at = any(pool.factories.setup.learned.widths), now()
@@ -124,7 +134,7 @@ class Generation:
             yield StepResult(step, split_progress, usages, state)
 
     def end(self) -> None:
-        """Release the workers that wait for one that is lost."""
+        """Tell the node agents that this generation is over, which unblocks workers that wait for a lost peer."""
         for agent in self._agents.values():
             agent.call(NodeAgent.end_generation, self.number)
 
@@ -160,9 +170,10 @@ class Generation:
         return self.wait(calls, f"answer ({method.__name__})")[0]
 
     def wait(self, calls: Sequence[Future[_Result]], doing: str, deadline: Deadline | None = None) -> list[_Result]:
-        """By default the deadline is that of a step. Raise a `Fault` as soon as any of the group is lost.
+        """Return the calls' values, or raise a `Fault` as soon as a member of the group is lost.
 
-        A link that goes silent closes no connection, so a long wait tests the network, each time it has doubled.
+        The default deadline is that of a step. A network link can go silent without closing a connection, so a long
+        wait tests the network, and again each time the wait has doubled.
         """
         pool, now = self._pool, self._pool.executor.clock.now
         began, usual_s = now(), self._step_s if math.isfinite(self._step_s) else 0
@@ -178,6 +189,7 @@ class Generation:
         return gather(pool.executor, calls, doing, deadline or pool.deadlines.stepping, check, self._idle_s)
 
     def check(self) -> None:
+        """Poll the workers, and raise a `Fault` if a member of the group or a trainer's node agent is lost."""
         self._poll()
         pool = self._pool
         if pool.version != self._version:
@@ -188,7 +200,7 @@ class Generation:
                 raise Fault("Lost a node's agent")
 
     def _node_arrays(self) -> dict[str, NodeArrays]:
-        """Return, by node id, what the node's first sampler holds. If that is idle, the store itself is there."""
+        """Return each node's shared arrays, by node id. Its first sampler has them, or if that is idle, the store."""
         pool, factories, manifest = self._pool, self._pool.factories, self._pool.factories.setup.manifest
         shared, calls = {}, {}
         for node_id, holder in {each[0].node_id: each[0] for each in reversed(self.group.samplers)}.items():

@@ -19,7 +19,7 @@ Link = tuple[str, str]
 
 
 class Network:
-    """The links that one group of workers needs."""
+    """Tests the network links that one group of workers needs."""
 
     def __init__(self, pool: WorkerPool, group: ActiveGroup, poll: Callable[[], None]) -> None:
         self._pool, self._group, self._poll = pool, group, poll
@@ -43,7 +43,10 @@ class Network:
         return {node: self._fault(node, others) for node, others in leaving.items()}
 
     def leave(self, cut_off: dict[str, Fault]) -> None:
-        """Give up the workers on those nodes. The planner then finds other places for them, if there are any."""
+        """Dismiss the workers on the `cut_off` nodes.
+
+        The planner then finds other places for them, if there are any.
+        """
         pool = self._pool
         left = sum(member.role == "trainer" and member.node_id not in cut_off for member in pool.members)
         for member in sorted(pool.members, key=lambda member: member.role != "trainer"):
@@ -51,7 +54,10 @@ class Network:
                 pool.dismiss(member, cut_off[member.node_id], is_needed=left < pool.min_trainers)
 
     def _broken(self, nodes: Collection[str]) -> list[Link]:
-        """Have each trainer's node connect to the other `nodes`. If a worker or agent is lost meanwhile, find none."""
+        """Return the broken links from each trainer's node to the other `nodes`.
+
+        If a worker or an agent is lost during the test, that explains the fault better, and the result is empty.
+        """
         pool = self._pool
         if len(nodes) < 2 or not all(node in pool.launcher.links for node in nodes):
             return []

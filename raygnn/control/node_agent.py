@@ -1,4 +1,4 @@
-"""The agent that a job has on each of its nodes. It admits workers as memory allows, and then watches them."""
+"""The interface of the node agent, which a job runs on each of its nodes."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,14 +18,16 @@ class StartDoesNotFit(InputError):
 
 @dataclass(frozen=True)
 class AgentSettings:
+    """A node agent's memory budgets and timeouts."""
+
     node_name: str
     start_budget: int
-    """For the workers' own memory while they start."""
+    """The bytes that the workers' own memory may take while they start."""
     budget: int | None
-    """For all that the job holds here at work, but for pages of files. None if it has nothing to give up."""
+    """The bytes that the running job may use here, not counting mapped files. None turns back pressure off."""
     waiting: Deadline
     heartbeat: Deadline | None = None
-    """For how long a process may be stopped, or the agent be silent. None where no one watches for faults."""
+    """How long a process may be frozen, or the agent silent. None turns fault detection off."""
 
 
 @dataclass(frozen=True)
@@ -40,17 +42,22 @@ class LostProcess:
 
 @dataclass(frozen=True)
 class AgentReport:
+    """What an agent has seen since its last report."""
+
     texts: list[str]
-    """For the user."""
+    """Messages for the user."""
     lost_processes: list[LostProcess]
     highest_use: int
-    """Bytes that the job has held on the node, since the last news."""
+    """The most bytes that the job has used on the node."""
     is_near_kill: bool = False
     """Whether the node's memory has come close, or much closer, to the point at which Ray kills processes."""
 
 
 class NodeAgent(Protocol):
-    """Unlike a worker, it answers calls while others wait."""
+    """Admits a node's workers as memory allows, and then watches their memory and processes.
+
+    Unlike a worker, it answers calls while others wait.
+    """
 
     def expect(self, request: StartRequest, after_kill: bool) -> None:
         """Make room for a worker. `after_kill` says that the last one of this name was killed while it started."""
@@ -58,33 +65,41 @@ class NodeAgent(Protocol):
     def take_over(self, request: StartRequest, pid: int) -> None:
         """Watch a worker that an earlier agent admitted."""
 
-    def forget(self, name: str) -> None: ...
+    def forget(self, name: str) -> None:
+        """Stop expecting or watching a worker, and free the memory that was set aside for it."""
 
     def enter(self, name: str, pid: int) -> None:
-        """Return when the worker may run its constructor."""
+        """Block until the worker may run its constructor."""
 
     def settle(self, name: str, pid: int, peak: int, settled: int) -> int:
-        """Take note that the constructor has returned. Return its peak, which the agent may have seen higher."""
+        """Record that the constructor has returned. Return its peak memory, which the agent may have seen higher."""
 
     def report(self) -> AgentReport:
-        """Wait up to `HEARTBEAT_S` for something to tell. The answer is also the node's heartbeat."""
+        """Return a report as soon as there is something in it, or after `HEARTBEAT_S`.
+
+        It is also the node's heartbeat.
+        """
 
     def end_generation(self, number: int) -> None:
-        """Workers that are stuck in a wait cannot take calls. They ask `last_ended` whether to go on waiting."""
+        """Record that a generation is over. Blocked workers cannot take calls, so they poll `last_ended` instead."""
 
-    def last_ended(self) -> int: ...
+    def last_ended(self) -> int:
+        """Return the number of the latest generation that is over."""
 
     def note_work(self) -> None:
-        """A trainer here has got further in a pass over the whole graph."""
+        """Record that a trainer here has made progress in a pass over the whole graph."""
 
     def idle_s(self) -> float:
         """Return the time since `note_work`."""
 
     def back_pressure(self, known_level: int) -> int:
-        """Wait up to `LONGEST_POLL_S` for the node to need more memory back, and return the level of relief."""
+        """Return the level of back pressure, once it is above `known_level` or after `LONGEST_POLL_S`.
+
+        The higher the level, the more cache and prefetch the node's trainers give up.
+        """
 
     def listen(self, host: str) -> int:
-        """Return a port at the node's address `host`, on which other agents can test their way here."""
+        """Listen at the node's address `host`, and return the port, for other agents' network tests."""
 
     def unreachable(self, places: Mapping[str, tuple[str, int]], timeout_s: float) -> list[str]:
         """Connect to other agents' hosts and ports. Return the keys of those that took no connection in time."""

@@ -1,4 +1,4 @@
-"""The state of the driver's loop that predicts, at the end of training or with a saved model."""
+"""The controllers that predict, at the end of training or with a saved model."""
 
 from raygnn.control.calls import Deadline
 from raygnn.control.controller import Controller, PollCluster, State
@@ -29,7 +29,7 @@ class PredictingController(Controller):
         *,
         layerwise: bool,
     ) -> None:
-        """With `layerwise`, predictions come from one pass over the whole graph, and otherwise from samples."""
+        """Predictions come from one pass over the whole graph if `layerwise`, and otherwise from sampled subgraphs."""
         super().__init__(pool, poll_cluster, events)
         self._folder, self._tracker, self.is_layerwise = folder, tracker, layerwise
         self._transitions[State.PREDICTING] = self._predict
@@ -69,7 +69,7 @@ class PredictingController(Controller):
             self.is_layerwise = False
         step_range = tracker.left_to_predict(layerwise=self.is_layerwise)
         self._begin(step_range, is_a_pass=self.is_layerwise)
-        # After a pass the steps only carry its scores away, and a new generation would have to make it again.
+        # After a layer-wise pass the steps only collect its scores. Regrouping would repeat the whole pass.
         until = (lambda: False) if self.is_layerwise else self._wants_to_regroup
         for done in generation.run(step_range.steps(self._schedule), until=until, save_scores_of=tracker.saved_splits):
             tracker.commit_prediction(done.step, done.split_progress.metric_state)

@@ -1,4 +1,4 @@
-"""Samples for a training loop that is not ours. A loader is in the trainer's slot, and only gathers features."""
+"""The controller behind `raygnn.loader`, which samples batches for the user's own training loop."""
 
 import itertools
 from collections import deque
@@ -21,12 +21,14 @@ Loaded = tuple[Shard, list[np.ndarray]]
 
 
 class ServingController(Controller):
+    """Serves batches. A loader takes the trainer's slot, and only gathers features."""
+
     def __init__(self, pool: WorkerPool, poll_cluster: PollCluster, events: EventLog) -> None:
         super().__init__(pool, poll_cluster, events)
         self._served = 0
 
     def serve(self, steps: Iterable[Step]) -> Iterator[Loaded]:
-        """What a fault loses is asked for again."""
+        """Yield each step's batch, in order. Batches that are lost in a fault are sampled again."""
         left = deque(steps)
         while left:
             while self.state is not State.SERVING:

@@ -1,4 +1,4 @@
-"""Which trainers hold the run's state, and who is left after a fault."""
+"""Find out, after a fault, which workers are alive and which trainers have the newest state."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -13,7 +13,7 @@ from raygnn.training.messages import TrainerProgress
 
 
 class Survivors:
-    """Only the trainers of the last generation that formed count. Any other may hold the state of an earlier one."""
+    """The progress of the trainers of the last generation that formed. Any other trainer's state may be stale."""
 
     def __init__(self, pool: WorkerPool, poll: Callable[[], None]) -> None:
         self._pool, self._poll, self._now = pool, poll, pool.executor.clock.now
@@ -23,7 +23,10 @@ class Survivors:
         self._progress = dict.fromkeys(trainers)
 
     def collect_progress(self, members: Iterable[Member], deadline: Deadline) -> None:
-        """Have trainers leave their group. Those of `members` that are dead, or silent to the end, are replaced."""
+        """Have the workers leave their generation, and record each trainer's progress.
+
+        Workers that are dead, or do not answer by the deadline, are replaced.
+        """
         pool, end = self._pool, self._now() + deadline.seconds
         everyone = filter(pool.has, dict.fromkeys([*members, *self._progress]))
         calls = {self._ask_to_leave(member): member for member in everyone if not pool.is_idle(member)}
@@ -43,7 +46,7 @@ class Survivors:
             self._poll()
 
     def wait_for_one(self, steps: int, deadline: Deadline) -> None:
-        """When the run is ending, any trainer that has done `steps` will do, and nothing is replaced."""
+        """Wait for any one trainer that has done `steps`. This is for a run that is ending, so nothing is replaced."""
         pool, end = self._pool, self._now() + deadline.seconds
         calls = {pool.consumer(member).call(ShardConsumer.leave): member for member in filter(pool.has, self._progress)}
         self.reset(self._progress)
@@ -62,7 +65,7 @@ class Survivors:
         return [member for member, progress in known.items() if progress.steps == best.steps], best
 
     def _ask_to_leave(self, member: Member) -> Future[object]:
-        """Partitions and the store belong to no generation, and only have to answer."""
+        """Ask a worker to leave its generation. Partitions and the store belong to none, and are only pinged."""
         match member.role:
             case "trainer":
                 return self._pool.consumer(member).call(ShardConsumer.leave)

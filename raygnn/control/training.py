@@ -1,4 +1,4 @@
-"""The states of the driver's loop that train: epochs, checkpoints, and the state that outlives a generation."""
+"""The controller that trains: epochs, checkpoints, and carrying the trainers' state between generations."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -31,6 +31,8 @@ _LAST_SAVE_TIMEOUT_S = 60
 
 
 class TrainingController(PredictingController):
+    """Trains a model, saves it, and then predicts with it."""
+
     def __init__(
         self,
         pool: WorkerPool,
@@ -49,9 +51,9 @@ class TrainingController(PredictingController):
         self._write_model = partial(folder.write_model, settings=model_settings)
         self._transitions |= {State.TRAINING: self._train, State.CONCLUDING: self._conclude}
         self._step_timings: StepTimings | None = None
-        self._done_at = 0.0  # of the latest step of any kind, so that the pause between two epochs is accounted for
+        self._done_at = 0.0  # When the latest step of any kind ended, so that pauses between epochs are counted.
         self.costs: Costs | None = None
-        """Of training on the whole graph, as last measured."""
+        """The costs of training on the whole graph, as last measured."""
 
     def run(self) -> None:
         try:
@@ -122,7 +124,7 @@ class TrainingController(PredictingController):
             self._saver.hurry()
 
     def _fall_back(self, generation: Generation) -> None:
-        """No trainer has the state. At the very start, the first one's new weights become everyone's."""
+        """Roll all trainers back to the latest snapshot. At the start of a run, broadcast rank 0's initial weights."""
         saver = self._saver
         had_trainers = self._survivors.most_advanced(self._tracker.history.steps) is not None
         self._survivors.reset(())
@@ -146,7 +148,7 @@ class TrainingController(PredictingController):
         self._learned.keep_as_best(self._tracker.history)
 
     def _save(self, save: Callable[[History, _State, Tables], None], state: _State) -> None:
-        """Partitions keep one snapshot, so the last must be written before the next is taken."""
+        """Save a checkpoint. A partition keeps one snapshot, so the last must be written before the next is taken."""
         history = self._tracker.history
         if self._learned.exist and (
             not self._saver.flush(self._poll) or history.savable().position <= self._saver.written.position
@@ -199,7 +201,10 @@ class TrainingController(PredictingController):
         return self._saver.is_due(self._schedule.number(step) if step.learns else None)
 
     def _save_from_survivors(self, deadline: Deadline, check: Callable[[], None] | None) -> None:
-        """After training, the weights are the best epoch's, and the last checkpoint has been taken."""
+        """Save a checkpoint from the most advanced surviving trainer, if there is one.
+
+        Nothing is saved after training: the weights are then the best epoch's, and the last checkpoint exists.
+        """
         survivors = self._survivors.most_advanced(self._tracker.history.steps)
         if survivors and self._learned.are_intact and not self._concluded:
             (holder, *_), progress = survivors
@@ -209,6 +214,7 @@ class TrainingController(PredictingController):
             self._save(self._saver.save, state)
 
     def _save_on_the_way_out(self) -> None:
+        """Try to save a checkpoint when the run is interrupted or gives up."""
         if self._generation is not None and not self._concluded:
             deadline, self._polled_at = Deadline(_LAST_SAVE_TIMEOUT_S, None), math.inf  # Nothing is replaced any more.
             self._events.say(f"Saving after {counted(self._tracker.history.steps, 'step')}")

@@ -32,22 +32,25 @@ _AGENT_DEADLINE = Deadline(1, None)
 
 
 class Store(Protocol):
-    """Runs on the driver's node, whose disk no other node needs to see. Partitions go out and scores come in."""
+    """The store worker, which sends the store's files to other nodes and collects the scores of predictions.
+
+    It runs on the driver's node, so no other node needs to see that disk.
+    """
 
     def read(self, name: str, start: int) -> np.ndarray:
         """Return one block of one of the store's files."""
 
     def open_predictions(self, positive: int | None = None) -> None:
-        """`positive` is the index of the positive class, where there are two."""
+        """Start writing predictions. `positive` is the index of the positive class, where there are two."""
 
     def add_scores(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None: ...
 
     def finish_predictions(self) -> None:
-        """A fault elsewhere may make the driver ask again."""
+        """Write the predictions out. Calling this again, as the driver may after a fault, does nothing."""
 
 
 class Partition(Protocol):
-    """Holds one partition on its node. The calls after `query` are those of `sampling.learned.LearnedRows`."""
+    """The worker that keeps one partition. The calls after `query` are those of `embeddings.table.LearnedRows`."""
 
     def arrays(self) -> LocalArrays:
         """Return the files that workers on the same node map for themselves."""
@@ -55,7 +58,8 @@ class Partition(Protocol):
     def serve(self, features_on_disk: bool) -> None:
         """Get ready for queries from other nodes."""
 
-    def query(self, question: "Callable[[PartitionArrays], _Result]") -> _Result: ...
+    def query(self, question: "Callable[[PartitionArrays], _Result]") -> _Result:
+        """Run `question` on the partition's arrays, and return its result."""
 
     def reset(self, best_epoch: int) -> None: ...
 
@@ -83,16 +87,16 @@ class StoreAccess:
     location: Location
     manifest: Manifest
     is_here: bool
-    """Whether it is on this node's disk, and is mapped where it lies."""
+    """Whether the store is on this node's disk, where it is mapped without a copy."""
     server: Handle[Store] | None
-    """Sends a store that is on the driver's disk to other nodes."""
+    """The worker that sends a store on the driver's disk to other nodes."""
     local_dir: str | None
     deadline: Deadline
 
 
 @dataclass(frozen=True)
 class NodeArrays:
-    """What one of a node's samplers holds for all its samplers and trainers."""
+    """The arrays that a node's first sampler keeps for all the samplers and trainers there."""
 
     targets: LocalArrays
     neighbours: Mapping[int, LocalArrays]
@@ -107,7 +111,7 @@ class GraphAccess:
     local: Mapping[int, LocalArrays]
     shared: NodeArrays
     partitions: Mapping[int, Handle[Partition]]
-    """Those that may be called: all that are not `local`, and all with learned embeddings."""
+    """The partition workers that may be called: all that are not `local`, and all with learned embeddings."""
     features_on_disk: bool
     deadline: Deadline
     agent: Handle[NodeAgent]
@@ -129,7 +133,10 @@ class GraphAccess:
         return partial(call.result, doing, self.deadline, self.check)
 
     def pull(self, partition: int, steps: int, nodes: Mapping[int, np.ndarray]) -> Callable[[], dict[int, np.ndarray]]:
-        """Learned embeddings change, so even a partition on this node is asked for them."""
+        """Request learned embeddings, and return the function that waits for them.
+
+        They change, so they cannot be mapped: even a partition on this node is asked.
+        """
         call = self.partitions[partition].call(Partition.pull, self.generation, steps, nodes)
         return self.waiter(call, "pull learned embeddings")
 
@@ -139,20 +146,22 @@ class GraphAccess:
 
 
 class Sampler(Protocol):
+    """The worker that samples subgraphs for a trainer."""
+
     def node_arrays(self, store: StoreAccess, wanted: Sequence[int]) -> NodeArrays:
-        """Hold the node's seeds, and the edges of those `wanted` partitions that it has copied already."""
+        """Return the node's seeds, and the edges of those `wanted` partitions that this sampler has copied already."""
 
     def connect(self, graph: GraphAccess, schedule: Schedule) -> None: ...
 
     def sample(self, step: Step, shard: int) -> "Shard": ...
 
     def leave(self) -> None:
-        """Unmap the node's files, whose holder may be lost."""
+        """Unmap the node's files, since the worker that owns them may be lost."""
 
 
 @dataclass(frozen=True)
 class Peers:
-    """Those that a trainer works with during one generation, and its share of the node."""
+    """The workers that a trainer calls during one generation, and its share of the node's memory and cores."""
 
     graph: GraphAccess
     samplers: Sequence[Handle[Sampler]]
@@ -162,7 +171,7 @@ class Peers:
 
 
 class ShardConsumer(Protocol):
-    """What is in a trainer's slot, and takes the samplers' shards: a `Trainer` or a `Loader`."""
+    """The worker in a trainer's slot, which takes the samplers' shards: a `Trainer` or a `Loader`."""
 
     def connect(self, peers: Peers) -> None: ...
 
@@ -174,19 +183,19 @@ class ShardConsumer(Protocol):
 
 
 class Loader(ShardConsumer, Protocol):
-    """Gathers features for a training loop that is not ours. It has no model."""
+    """The worker that gathers features for the user's own training loop. It has no model."""
 
     def complete(self, shard: "Shard") -> "tuple[Shard, list[np.ndarray]]":
         """Return the shard, with its features by node type."""
 
 
 class Trainer(ShardConsumer, Protocol):
-    """One rank. Most calls are those of `training.trainer.Trainer`."""
+    """The worker of one rank. Most calls are those of `training.loop.trainer.Trainer`."""
 
     def facts(self) -> TrainerFacts: ...
 
     def growth(self) -> int | None:
-        """Return the memory taken until training ended, without the cache. None if the work was not as planned."""
+        """Return how much memory training added, without the cache. None after back pressure or a second generation."""
 
     def rendezvous_address(self, one_node: bool) -> str | tuple[str, int]:
         """Return the address of the store at which the ranks find each other."""
@@ -198,7 +207,7 @@ class Trainer(ShardConsumer, Protocol):
     def begin(self, step_range: StepRange) -> PassReport | None: ...
 
     def run(self, step: Step, save_scores: bool) -> StepReport:
-        """Steps are queued ahead. Once one has failed, those behind it fail the same way."""
+        """Run one step. Steps are queued ahead, and once one has failed, those behind it fail the same way."""
 
     def usage(self) -> dict[str, int]: ...
 
@@ -219,6 +228,8 @@ class Trainer(ShardConsumer, Protocol):
 
 @dataclass(frozen=True)
 class StoreFactory(WorkerFactory[Store]):
+    """The arguments of the store worker."""
+
     store: Location
     manifest: Manifest
     output: Location | None
@@ -228,6 +239,8 @@ class StoreFactory(WorkerFactory[Store]):
 
 @dataclass(frozen=True)
 class PartitionFactory(WorkerFactory[Partition]):
+    """The arguments of a partition worker."""
+
     index: int
     store: StoreAccess
     has_clients: bool
@@ -238,18 +251,22 @@ class PartitionFactory(WorkerFactory[Partition]):
 
 @dataclass(frozen=True)
 class SamplerFactory(WorkerFactory[Sampler]):
+    """The arguments of a sampler."""
+
     store: StoreAccess
     holds: Sequence[int] | None
-    """One sampler on each node holds its `NodeArrays`, with the edges of these partitions."""
+    """For a node's first sampler, the partitions whose edges it copies into `NodeArrays`. None for the others."""
 
 
 @dataclass(frozen=True)
 class LoaderFactory(WorkerFactory[Loader]):
-    pass
+    """The arguments of a loader, which has none."""
 
 
 @dataclass(frozen=True)
 class TrainerFactory(WorkerFactory[Trainer]):
+    """The arguments of a trainer."""
+
     setup: TrainerSetup
     device: str
     local_dir: str | None

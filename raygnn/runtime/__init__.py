@@ -1,1 +1,1 @@
-"""The executors that a job can run on, and the real workers. Only `runtime.ray` imports Ray."""
+"""The executors that a job can run on, and the workers that they run. Only `runtime.ray` imports Ray."""

@@ -1,4 +1,4 @@
-"""What a job asks of the place that `resources.executor` names, before it has an `Executor` there."""
+"""`Backend`, which starts the executor that `resources.executor` names."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -14,20 +14,25 @@ if TYPE_CHECKING:
 
 
 class Backend(Protocol):
+    """What a job needs from Ray or from the local process, before it has an `Executor` there."""
+
     def limit(self, spec: JobSpec, say: Callable[[str], None]) -> JobSpec:
-        """Return the job as it can run here, with the same result, and say what differs."""
+        """Return the spec, adjusted to run here with the same result, and `say` what was changed."""
 
     def store_workers(self) -> "Workers":
-        """Return those who help to build a store."""
+        """Return the functions that run the parallel parts of a store's build."""
 
     def booting(self) -> AbstractContextManager[None]:
-        """Begin to start what `connect` will need, while the caller does other work. It ends with the block."""
+        """Start in the background what `connect` will need. If it is not used, it is shut down after the block."""
 
     def expected_nodes(self) -> "list[Node] | None":
         """Return the nodes that `connect` will create, or None if there is a cluster to ask."""
 
     def connect(self, name: str, events: "EventLog", object_store: int = 0) -> "AbstractContextManager[Executor]":
-        """`name` is the job's. Nodes that are created get at least `object_store` bytes for workers' messages."""
+        """Yield the executor for the job called `name`.
+
+        If a cluster is started for it, its object store gets at least `object_store` bytes for the workers' messages.
+        """
 
 
 def backend_for(resources: Resources) -> Backend:

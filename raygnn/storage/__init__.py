@@ -1,1 +1,1 @@
-"""Files and folders that appear whole or not at all, on local disks and in buckets."""
+"""Files and folders on local disks and in buckets: atomic writes, locks, fingerprints and memory-mapped arrays."""

@@ -1,4 +1,4 @@
-"""Writes that a crash cannot leave half done."""
+"""Atomic writes on a local disk. A file is written under a temporary name, a draft, and then renamed."""
 
 import errno
 import os
@@ -32,6 +32,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def move(file: Path, path: Path) -> None:
+    """Move `file` to `path` atomically, even from another file system."""
     make_folder(path.parent)
     _flush(file)
     try:
@@ -45,7 +46,7 @@ def move(file: Path, path: Path) -> None:
 
 
 def make_folder(path: Path) -> None:
-    """Create `path` and its parents so that they outlast a power cut."""
+    """Create `path` and its parents, and sync them so that they survive a power cut."""
     if not path.is_dir():
         make_folder(path.parent)
         path.mkdir(exist_ok=True)
@@ -54,7 +55,7 @@ def make_folder(path: Path) -> None:
 
 @contextmanager
 def draft_in(parent: Path) -> Iterator[Path]:
-    """Yield a hidden folder, which is removed after the block."""
+    """Yield a new hidden folder in `parent`, which is locked during the block and removed after it."""
     parent.mkdir(parents=True, exist_ok=True)
     sweep_drafts(parent)
     draft = parent / f"{DRAFT}-{uuid.uuid4().hex}"
@@ -69,7 +70,7 @@ def draft_in(parent: Path) -> Iterator[Path]:
 
 
 def sweep_drafts(folder: Path) -> None:
-    """Remove the drafts of dead writers. An empty one is spared: its writer may be about to lock it."""
+    """Remove the draft folders of dead processes. An empty one stays: its writer may be about to lock it."""
     for draft in folder.glob(f"{DRAFT}-*"):
         try:
             if any(draft.iterdir()) and (lock := try_lock(draft)) is not None:

@@ -1,4 +1,4 @@
-"""What to tell a user whose disk or bucket has failed a job."""
+"""Error messages, with remedies, for failures of a disk or a bucket."""
 
 import errno
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _REMEDIES = {
 
 
 def explain(error: OSError) -> str:
-    """Return the error's words, followed by a remedy if its cause has one."""
+    """Return the file's name and the cause of an `OSError`, followed by a remedy if one is known."""
     in_bucket = "://" in str(error.filename)
     remedy = "Check the network and the rights to the bucket" if in_bucket else _REMEDIES.get(error.errno or 0)
     cause = ": ".join(str(part).rstrip(".") for part in (error.filename, error.strerror or error) if part)
@@ -27,7 +27,7 @@ def explain(error: OSError) -> str:
 
 @contextmanager
 def giving_up(what_failed: str) -> Iterator[None]:
-    """Turn an `OSError` into the end of a run, which the same command can resume."""
+    """Turn an `OSError` in the block into `GaveUp`, which ends a run so that the same command can resume it."""
     try:
         yield
     except OSError as error:

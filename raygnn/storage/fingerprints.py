@@ -1,4 +1,4 @@
-"""Short strings that change when an input does."""
+"""Fingerprints: 128-bit xxHash digests of values and files, which change when an input does."""
 
 import hashlib
 import json
@@ -14,7 +14,7 @@ MOST_HASHED_BYTES = 256 * MB
 
 
 def of_value(value: Any, describe: Callable[[Any], str] = str) -> str:
-    """`describe` stands in for the values that JSON lacks."""
+    """Hash a value as JSON. `describe` converts the objects that JSON has no type for."""
     return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True, default=describe).encode())
 
 

@@ -1,4 +1,7 @@
-"""A folder of files, on a local disk or in a bucket. Names are relative to it, with `/` between their parts."""
+"""`Folder`, the interface to files on a disk or in a bucket, with its writer's lock and its local implementation.
+
+File names are relative to the folder, with `/` between their parts.
+"""
 
 import errno
 import os
@@ -17,26 +20,26 @@ from raygnn.storage import atomic, fingerprints
 from raygnn.storage.locks import Lock, try_lock
 
 Location = Path | str
-"""A `str` is an `s3://` or `gs://` URI without a trailing slash."""
+"""A local `Path`, or a `str` that is an `s3://` or `gs://` URI without a trailing slash."""
 
 BLOCK_BYTES = 16 * MB
 UNFINISHED = ".raygnn-unfinished"
-"""This marks a folder in which a store's build has begun, and not ended."""
+"""The name of the file that marks a folder in which a store's build has begun and not ended."""
 LEASE = ".raygnn-lease"
 """The name of the object that locks a folder in a bucket."""
 _LOCK_TIMEOUT_S = 3600
 
 
 class WriterLock(Protocol):
-    """The right to be a folder's one writer."""
+    """The lock that makes a process a folder's only writer: `flock` on a disk, and a lease in a bucket."""
 
     lost: bool
 
     def confirm(self) -> None:
-        """Bring `lost` up to date, or raise `OSError` if there is no telling."""
+        """Bring `lost` up to date, or raise `OSError` if that cannot be determined."""
 
     def fenced(self, folder: "Folder") -> "Folder":
-        """Return the view of the held folder to write through, in which a late write cannot replace a successor's."""
+        """Return a view of the locked folder whose writes cannot overwrite those of the lock's next holder."""
 
     def release(self) -> None: ...
 
@@ -50,7 +53,7 @@ def lock_lost(folder: "Folder") -> RunError:
 
 @contextmanager
 def locking(folder: "Folder", say: Callable[[str], None]) -> Iterator[WriterLock]:
-    """Wait to become the folder's one writer."""
+    """Hold the folder's writer lock during the block. Wait up to an hour if another process has it."""
     deadline = time.monotonic() + _LOCK_TIMEOUT_S
     with folder.first_contact():
         lock = folder.try_lock(say)
@@ -68,7 +71,10 @@ def locking(folder: "Folder", say: Callable[[str], None]) -> Iterator[WriterLock
 
 
 class Folder(ABC):
-    """A missing file raises `FileNotFoundError`, and any other failure another `OSError`."""
+    """A folder on a local disk or in a bucket.
+
+    A missing file raises `FileNotFoundError`, and any other failure another `OSError`.
+    """
 
     location: Location
 
@@ -107,7 +113,7 @@ class Folder(ABC):
         return not isinstance(root, Path) or (root / name).parent.resolve().is_relative_to(root.resolve())
 
     def visible_names(self) -> list[str]:
-        """Leave out hidden names, and the one that an empty mount point has."""
+        """Return `names` without the hidden ones, and without a mount point's `lost+found`."""
         return [name for name in self.names() if not name.startswith(".") and name != "lost+found"]
 
     @property
@@ -117,7 +123,10 @@ class Folder(ABC):
 
     @abstractmethod
     def first_contact(self, key: str = "") -> AbstractContextManager[None]:
-        """Within the block, a place that cannot be used is the user's mistake: an `InputError` that blames `key`."""
+        """Wrap the first use of a location that the user gave.
+
+        An `OSError` in the block becomes an `InputError` that names `key`, the setting that the location came from.
+        """
 
     @abstractmethod
     def open(self, name: str) -> AbstractContextManager[BinaryIO]:
@@ -133,11 +142,11 @@ class Folder(ABC):
 
     @abstractmethod
     def sizes(self) -> dict[str, int]:
-        """List the files at every depth."""
+        """Return the size of each file, at every depth, by name."""
 
     @abstractmethod
     def write(self, name: str, data: bytes) -> None:
-        """Readers see the old file or the whole new one."""
+        """Write a file atomically: readers see the old file or the whole new one."""
 
     @abstractmethod
     def take(self, name: str, file: Path) -> None:
@@ -157,11 +166,11 @@ class Folder(ABC):
 
     @abstractmethod
     def try_lock(self, say: Callable[[str], None]) -> WriterLock | None:
-        """Create the folder if need be and become its one writer, or return None if it has a live one."""
+        """Create the folder if need be and take its writer lock. Return None if a live process has the lock."""
 
 
 class FolderLock:
-    """A hold on a local folder. It is lost only if the folder is deleted or moved."""
+    """The `WriterLock` of a local folder. It is lost only if the folder is deleted or moved."""
 
     def __init__(self, path: Path, lock: Lock) -> None:
         self.lost = False
@@ -180,7 +189,7 @@ class FolderLock:
             self.lost = True
 
     def fenced(self, folder: Folder) -> Folder:
-        """A frozen process keeps this lock, so it has no successor."""
+        """Return the folder itself. Even a frozen process keeps its `flock`, so no other can take over."""
         return folder
 
     def release(self) -> None:
@@ -189,6 +198,8 @@ class FolderLock:
 
 @dataclass(frozen=True)
 class LocalFolder(Folder):
+    """A folder on a local or mounted file system."""
+
     location: Path
 
     def __truediv__(self, name: str) -> "LocalFolder":
@@ -196,7 +207,7 @@ class LocalFolder(Folder):
 
     @property
     def drafts(self) -> Path:
-        """A folder that exists may be a mount point, or the only one that may be written to."""
+        """The folder itself if it exists, since it may be a mount point or the only writable place. Else its parent."""
         return self.location if self.location.is_dir() else self.location.parent
 
     @contextmanager

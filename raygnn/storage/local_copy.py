@@ -1,7 +1,7 @@
 """A node's copy of some of a store's arrays, which the other processes on that node map read-only.
 
-The copy is one file without a name, reached through its holder's entry in `/proc`. However the processes end,
-the kernel frees it with the last of them, so there is never anything to sweep.
+The copy is one unnamed temporary file, which others open through its owner's entry in `/proc`. However the processes
+end, the kernel frees the file with the last of them, so there is never anything to clean up.
 """
 
 import os
@@ -24,7 +24,7 @@ _ALIGNMENT = 4096
 
 @dataclass(frozen=True)
 class LocalArrays:
-    """Where a store's files start on this node. It can be sent to the node's other processes."""
+    """The path and offset of each of a store's files on this node. It can be sent to the node's other processes."""
 
     places: Mapping[str, tuple[Path, int]]
 
@@ -46,13 +46,15 @@ def path_for_others(file: IO[bytes]) -> Path:
 
 
 class LocalCopy:
+    """Copies a store's files into one temporary file in `folder`, which lasts as long as this object."""
+
     def __init__(
         self,
         sizes: Mapping[str, int],
         read: Callable[[str, int], Iterator[bytes | memoryview]],
         folder: Path,
     ) -> None:
-        """`read(name, size)` streams a file."""
+        """`sizes` names the files to copy, and `read(name, size)` yields the blocks of one."""
         places = {}
         try:
             folder.mkdir(parents=True, exist_ok=True)

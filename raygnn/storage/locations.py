@@ -6,7 +6,7 @@ from raygnn.storage.folders import Folder, LocalFolder, Location
 
 
 def open_folder(location: Location) -> "Folder":
-    """This does no I/O, and the folder need not exist."""
+    """Return the `Folder` at a path or URI. This does no I/O, and the folder need not exist."""
     if isinstance(location, Path):
         return LocalFolder(location)
     from raygnn.storage.buckets.folder import BucketFolder

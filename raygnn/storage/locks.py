@@ -1,4 +1,4 @@
-"""Locks that the kernel drops when their holder dies."""
+"""File locks (`flock`), which the kernel releases when the process that has them dies."""
 
 import errno
 import fcntl
@@ -14,6 +14,8 @@ _DELETION_S = 60
 
 @dataclass
 class Lock:
+    """An acquired file lock. `descriptor` is None after `release`, and on a file system without locks."""
+
     descriptor: int | None
 
     def release(self) -> None:
@@ -38,7 +40,7 @@ def try_lock(path: Path, *, shared: bool = False) -> Lock | None:
 
 
 def share_lock(path: Path) -> Lock:
-    """Lock a file together with its other readers. Whoever is deleting it is waited for."""
+    """Take a shared lock on a file, as its readers do. Wait for a process that has locked it to delete it."""
     deadline = time.monotonic() + _DELETION_S
     while (lock := try_lock(path, shared=True)) is None:
         if time.monotonic() > deadline:

@@ -13,7 +13,7 @@ WINDOW_BYTES = 32 * 2**20
 
 
 class NpyAppender:
-    """Grows an array along its first axis. Holds no file open, so there can be thousands."""
+    """Writes a `.npy` file by appending rows. It keeps no file open, so there can be thousands of these."""
 
     def __init__(self, path: Path, dtype: DTypeLike, row_shape: tuple[int, ...] = ()) -> None:
         self.path = path
@@ -79,6 +79,7 @@ def in_windows(array: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
 
 
 def take_in_windows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return `array[rows]` of a memory-mapped array, with at most one window of it resident at a time."""
     out = np.empty((len(rows), *array.shape[1:]), array.dtype)
     for group in in_windows(array, rows):
         out[group] = array[rows[group]]

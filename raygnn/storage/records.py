@@ -1,4 +1,4 @@
-"""The JSON files that say what a folder is, and in which version of its format."""
+"""Read and write the JSON records, such as a manifest, that name a folder's format and its version."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -31,7 +31,7 @@ class Schema:
         return [self.dump(item) for item in value] if isinstance(value, list | tuple) else value
 
     def load(self, kind: type[_Loaded], values: Any) -> _Loaded:
-        """Raise `ValueError` for values that do not fit."""
+        """Build a dataclass from its stored values. Raise `ValueError` if they do not fit its types."""
         loaded: _Loaded = _validator(kind)(self._by_field(kind, values))  # type: ignore[arg-type]
         return loaded
 
@@ -62,7 +62,7 @@ def encode(value: Any) -> bytes:
 
 
 def decode(data: bytes, format_name: str) -> dict[str, Any] | None:
-    """Return None for anything but a record of this format."""
+    """Parse a JSON record. Return None if it is not valid, or not of this format."""
     try:
         values = json.loads(data)
     except ValueError:
@@ -71,7 +71,7 @@ def decode(data: bytes, format_name: str) -> dict[str, Any] | None:
 
 
 def check_version(place: object, values: Mapping[str, Any], latest: int) -> None:
-    """Every version up to the `latest` can be read."""
+    """Raise `InputError` unless the record's format version is between 1 and `latest`."""
     version = values.get("version")
     if not isinstance(version, int) or version < 1:
         raise InputError(f"{place} is damaged: its format version is {str(version)[:20]}. Restore it")

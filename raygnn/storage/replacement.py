@@ -1,7 +1,7 @@
-"""Replaces some of a folder's files as one step, and leaves all others alone.
+"""Replace some of a folder's files in one transaction, and leave the others alone.
 
-The new files are written to a hidden folder inside it. Writing a journal then commits them: they are moved into place,
-and the record that describes them goes last. If that is cut short, `recover` finishes it.
+The new files are written to a hidden staging folder inside it. Writing a journal commits them. They are then moved into
+place, and the record that describes them goes last. If a crash interrupts that, `recover` finishes it.
 """
 
 import re
@@ -19,7 +19,7 @@ _STAGING = re.compile(r"\.raygnn-new-[0-9a-f]{12}")
 
 
 def new_staging_name() -> str:
-    """Each writer has its own, so that one which was frozen cannot add to its successor's files."""
+    """Return a unique name for a staging folder, so that a frozen writer cannot add to a later writer's files."""
     return f".raygnn-new-{uuid.uuid4().hex[:12]}"
 
 
@@ -28,6 +28,7 @@ def staged_files(staged: Folder) -> list[str]:
 
 
 def check_links(folder: Folder, names: Collection[str]) -> None:
+    """Raise `InputError` if a name leads out of the folder, as through a symbolic link."""
     for name in (name for name in names if not folder.contains(name)):
         raise InputError(
             f"output: {folder / name} leads out of {folder}, and raygnn changes no files elsewhere. If a folder on the "
@@ -52,7 +53,7 @@ def commit(
     earlier: Collection[str],
     confirm: Callable[[], None],
 ) -> None:
-    """Put the staged files in the place of the `earlier` ones. The caller holds the folder.
+    """Put the staged files in the place of the `earlier` ones. The caller has the folder's lock.
 
     Args:
         record: The name and content of the file that says that the others are whole. If it is among the `earlier`

@@ -1,4 +1,4 @@
-"""Large working arrays: in memory up to a limit, and beyond it in files without names, whose pages can be dropped."""
+"""Allocate large working arrays in memory up to a limit, and beyond it in memory-mapped temporary files."""
 
 import math
 import mmap
@@ -19,13 +19,15 @@ _SMALL = 32 * KB
 
 
 class Space:
+    """An allocator of arrays that spills to `folder` once `limit` bytes are in memory."""
+
     def __init__(self, limit: int, folder: Path | None) -> None:
-        """Without a `folder`, nothing may pass the limit."""
+        """Without a `folder`, an array that would pass the limit raises `NoRoom`."""
         self.limit, self._folder = limit, folder
         self.used = self.on_disk = self.most_on_disk = 0
 
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-        """Each is a mapping of its own, so it is given back when dropped, whatever the allocator keeps."""
+        """Return an array of zeros. A large one has its own `mmap`, so dropping it returns the memory to the system."""
         size = math.prod(map(int, np.atleast_1d(shape))) * np.dtype(dtype).itemsize
         if size <= _SMALL:
             return np.zeros(shape, dtype)
@@ -46,7 +48,7 @@ class Space:
         self.most_on_disk = max(self.most_on_disk, self.on_disk)
 
     def _in_a_file(self, size: int) -> mmap.mmap:
-        """The disk is reserved now. A full one would later end the process with SIGBUS."""
+        """Map a new temporary file. Its disk space is reserved now, since a full disk would later cause a SIGBUS."""
         problem = "Its local folder is in memory too"
         if self._folder is not None:
             try:

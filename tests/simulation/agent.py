@@ -1,4 +1,4 @@
-"""Stands in for a node's agent. Admission is the real one, and processes are the simulated ones."""
+"""A simulated node agent. It uses the real admission logic, on simulated processes."""
 
 import math
 
@@ -10,6 +10,8 @@ from tests.simulation.loop import Signal
 
 
 class Agent:
+    """The `NodeAgent` of a simulated node."""
+
     def __init__(self, cluster, node, settings, expected):
         self._cluster, self._loop, self._node, self._settings = cluster, cluster.loop, node, settings
         self._admission, self._changed = Admission(settings.start_budget), Signal()

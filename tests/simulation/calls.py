@@ -14,6 +14,8 @@ _LATENCIES_S = (0.0002, 0.0002, 0.001, 0.005, 0.03)
 
 
 class Future(Signal):
+    """The result of a simulated call."""
+
     def __init__(self, loop, worker):
         super().__init__()
         self._loop, self.worker, self.is_done, self._value, self.error = loop, worker, False, None, None
@@ -39,7 +41,7 @@ class Future(Signal):
 
 
 class Worker(Process):
-    """A process on a node, and also the handle to it."""
+    """A simulated worker process on a node, which is also its own `Handle`."""
 
     def __init__(self, cluster, name, node, construct, *, is_concurrent=False):
         super().__init__(name)

@@ -50,6 +50,8 @@ _CALL_TIMEOUT_S = 12
 
 
 class Chaos:
+    """One simulated job, and the random faults that a seed injects into it."""
+
     def __init__(self, seed, stores, folder):
         self._random = choose = random.Random(seed)
         self._store = stores[kind := choose.choice(sorted(stores))]
@@ -81,7 +83,10 @@ class Chaos:
         return self
 
     def _is_unfinished(self):
-        """A driver that was told to stop is started again. Nothing else may end it, but a fault in its first start."""
+        """Tell whether the job still runs, and restart an interrupted driver.
+
+        The only other accepted end is a resumable fault before the driver's first generation has formed.
+        """
         job = self.job
         if not job.is_running and isinstance(job.outcome, BaseException):
             is_expected = isinstance(job.outcome, KeyboardInterrupt) or (
@@ -122,7 +127,7 @@ class Chaos:
                 self._restart()
 
     def _strike(self, fault, called):
-        """Return what was hit, if there was anything to hit."""
+        """Inject a fault. Return the name of what was hit, if there was anything to hit."""
         cluster, choose = self.cluster, self._random
         others = [worker for worker in cluster.workers() if worker.is_running and worker.reservation]
         worker = called if choose.random() < 0.6 or not others else choose.choice(others)
@@ -148,7 +153,7 @@ class Chaos:
         return worker.name
 
     def _strike_node(self, fault, node):
-        """A node that goes is replaced some time later, so that the job can end."""
+        """Inject a node's fault. A node that goes is replaced some time later, so that the job can end."""
         cluster, choose = self.cluster, self._random
         if fault == "late node":
             return cluster.add_node(slowness=choose.choice([1, 5, 20])).id

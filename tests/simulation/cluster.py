@@ -1,4 +1,4 @@
-"""Simulated nodes and their resources, and the harm that can be done to them. Delays are about those of Ray."""
+"""Simulated nodes, their resources, and the faults that tests can inject. Delays are about those of Ray."""
 
 import itertools
 import math
@@ -14,15 +14,17 @@ _DEATH_NOTICED_S, _SILENCE_NOTICED_S = 15, 60
 
 @dataclass(eq=False)
 class SimulatedNode:
+    """A node, with the switches by which tests make it slow, frozen or dead."""
+
     id: str
     resources: dict
     labels: dict
     slowness: float = 1
     """How many times longer than usual its workers take to start."""
     is_reachable: bool = True
-    """For other nodes' trainers. Unlike a link that is cut, this does not show in a test of the network."""
+    """Whether other nodes' trainers can join this one's. Unlike a cut link, a network test does not show this."""
     is_near_kill: bool = False
-    """Its agent reports this once."""
+    """Set this to have the node's agent report, once, that Ray is about to kill for memory."""
     is_alive: bool = True
     is_listed: bool = True
     is_draining: bool = False
@@ -46,6 +48,8 @@ class SimulatedNode:
 
 
 class Reservation(Signal):
+    """A simulated placement group."""
+
     def __init__(self, cluster, name, bundles, selector):
         super().__init__()
         self._cluster, self.name, self.bundles, self.selector, self.node = cluster, name, bundles, selector, None
@@ -69,15 +73,17 @@ class Reservation(Signal):
 
 
 class Cluster:
+    """A simulated cluster, with an optional autoscaler."""
+
     def __init__(self, seed=0, cpus=(1, 1, 1), memory=5 * GB):
         """There is a node for each of `cpus`. The first is the driver's."""
         self.loop, self.nodes, self.reservations, self._memory = Loop(seed), [], [], memory
         self.pids, self.collectives = itertools.count(100), {}
         self.has_head = True
         self.most_nodes = None
-        """With a number, an autoscaler adds nodes up to it."""
+        """The number of nodes up to which an autoscaler grows the cluster, or None without an autoscaler."""
         self.trace = []
-        """Every call that has begun, with its moment."""
+        """The time, process id and method of every call that has begun."""
         self._traps, self._launching, self._cuts = [], 0, set()
         for count in cpus:
             self.add_node(count)
@@ -90,7 +96,7 @@ class Cluster:
         return node
 
     def workers(self, prefix=""):
-        """Return those that the cluster takes to be alive."""
+        """Return the workers that the cluster takes to be alive, whose names start with `prefix`."""
         return [w for node in self.nodes for w in node.workers if w.lost is None and w.name.startswith(prefix)]
 
     def worker(self, name):
@@ -139,6 +145,7 @@ class Cluster:
         self._traps = []
 
     def reach(self, worker, method, moment):
+        """Record that a worker has reached a point in a call, and run the `at_call` actions that match."""
         if moment == "before":
             self.trace.append((self.loop.now(), worker.pid, method))
         for trap in [trap for trap in self._traps if trap[0](worker, method, moment)]:
@@ -148,7 +155,7 @@ class Cluster:
             self.loop.sleep(1e-6)
 
     def stop(self, worker):
-        """On a node that is silent, the process outlives the news of its death."""
+        """Declare a worker dead. On a frozen node, its process lives on for now."""
         worker.declare_dead("The actor was killed by its driver")
         worker.is_alive &= worker.node.frozen_since is not None
 
@@ -176,7 +183,7 @@ class Cluster:
         return any(cut <= set(node_ids) for cut in self._cuts)
 
     def kill_node(self, node):
-        """Its connections close at once, but it stays in the list of nodes for a while."""
+        """Kill a node. Its connections close at once, but it stays in the list of nodes for a while."""
         node.is_alive = False
         for worker in node.workers:
             worker.is_alive = False
@@ -184,7 +191,7 @@ class Cluster:
         self.loop.after(_DEATH_NOTICED_S, lambda: self._delist(node))
 
     def freeze_node(self, node, seconds=math.inf):
-        """This is how a node looks whose network has gone: no connection closes."""
+        """Freeze a node's processes. No connection closes, as when a node has lost its network."""
         node.frozen_since = since = self.loop.now()
         for worker in node.workers:
             self.loop.freeze(worker)

@@ -1,3 +1,5 @@
+"""Fixtures that give a test a job on a simulated cluster."""
+
 import pytest
 
 from tests.simulation.cluster import Cluster

@@ -1,4 +1,4 @@
-"""The simulated executor. Partitions, samplers, loaders and the store are the real workers. The rest stand in."""
+"""The simulated executor. Partitions, samplers, loaders and the store are real; trainers and agents are not."""
 
 from contextlib import contextmanager, nullcontext
 
@@ -15,6 +15,8 @@ from tests.simulation.trainer import Behaviour, Trainer
 
 
 class SimulatedExecutor:
+    """The `Executor` of one driver on a simulated cluster."""
+
     has_processes = True
 
     def __init__(self, cluster, behaviour=None):
@@ -88,7 +90,7 @@ class SimulatedExecutor:
         return [each.name for each in self._reservations if each in self._cluster.reservations]
 
     def disconnect(self):
-        """All that a driver holds ends with it."""
+        """Release all the driver's reservations, as Ray does when a driver ends."""
         for reservation in self._reservations:
             reservation.release()
 
@@ -114,10 +116,12 @@ class SimulatedExecutor:
 
 class _Process(Process):
     def load_kernels(self):
-        """They are loaded as they are first used."""
+        """Do nothing. The kernels are compiled when they are first used."""
 
 
 class SimulatedBackend:
+    """The `Backend` that connects a job to a `SimulatedExecutor`."""
+
     def __init__(self, executor, listener):
         self._executor, self._listener = executor, listener
 

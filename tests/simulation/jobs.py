@@ -1,4 +1,4 @@
-"""A job whose driver runs in a simulated cluster, through raygnn's public functions, while a test does it harm."""
+"""Run a job on a simulated cluster, through raygnn's public functions, while a test injects faults."""
 
 import functools
 import json
@@ -24,7 +24,7 @@ _TIMEOUT_S = 3600
 
 
 def make_stores(folder):
-    """The `learned` one has no features, so its partitions hold embeddings."""
+    """Return the paths of two stores. The `learned` one has no features, so its partitions have embeddings."""
     plain = untidy_graph()
     graphs = {"plain": plain, "learned": {name: values for name, values in plain.items() if name != "x"}}
     return {name: make_store(folder, graph, partitions=3).path for name, graph in graphs.items()}
@@ -32,8 +32,10 @@ def make_stores(folder):
 
 @dataclass
 class Result:
+    """Everything in a run's folder that faults must not change."""
+
     losses: dict
-    """By step."""
+    """The loss of each step, by its number."""
     last_state: bytes
     best_weights: bytes
     embeddings: list
@@ -68,6 +70,8 @@ def committed_losses(log):
 
 
 class SimulatedJob:
+    """A job that a test starts, interrupts and restarts, and whose events it waits for."""
+
     def __init__(self, cluster, store, folder, epochs):
         self.cluster, self.loop, self.output, self.behaviour = cluster, cluster.loop, folder / "run", Behaviour()
         self.spec = {
@@ -124,11 +128,11 @@ class SimulatedJob:
         return self.driver is not None and self.driver.is_alive
 
     def interrupt(self):
-        """As Ctrl-C or SIGTERM does."""
+        """Interrupt the driver, as Ctrl-C or SIGTERM does."""
         self.loop.interrupt(self._task, KeyboardInterrupt())
 
     def kill_driver(self):
-        """The driver's locks and threads must end, but nothing that it writes on its way out may stay."""
+        """Kill the driver. Its locks and threads end, but whatever it writes on its way out is discarded."""
         self.driver.is_alive, kept = False, self._folder / "as it was"
         if self.output.exists():
             shutil.copytree(self.output, kept)
@@ -183,6 +187,7 @@ class SimulatedJob:
         return [worker.node.id for worker in self.cluster.workers(role) if worker.is_alive]
 
     def redone(self):
+        """Return how many times a step was run again after a rollback or a resume."""
         steps = [event["step"] for event in self.events("step")]
         return len(steps) - len(set(steps))
 

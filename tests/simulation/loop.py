@@ -10,11 +10,11 @@ from raygnn.telemetry.clock import Clock
 
 
 class Hang(AssertionError):
-    pass
+    """The simulation ran out of events or of time before a condition became true."""
 
 
 class Process:
-    """What tasks belong to. While it is frozen they do not run, and once it is dead they never do again."""
+    """A simulated process. Its tasks do not run while it is frozen, and never again once it is dead."""
 
     def __init__(self, name):
         self.name, self.is_alive, self.frozen_since = name, True, None
@@ -26,6 +26,8 @@ class Process:
 
 
 class Task(greenlet):
+    """A simulated thread."""
+
     def __init__(self, process, work, parent):
         super().__init__(work, parent)
         self.process, self.turn = process, 0
@@ -44,7 +46,10 @@ class Signal:
 
 
 class Loop(Clock):
-    """The test itself runs outside any task, and lets time pass with `run_until`."""
+    """The event loop, and the virtual clock.
+
+    The test itself runs outside any task, and lets time pass with `run_until`.
+    """
 
     def __init__(self, seed):
         self.random, self._now, self._main = random.Random(seed), 1000.0, getcurrent()
@@ -65,7 +70,7 @@ class Loop(Clock):
         return event.is_set()
 
     def spawn(self, work, name):
-        """A thread may be slow to get going, so that faults meet its work half done."""
+        """Start a simulated thread after a random delay, so that faults can find its work half done."""
         self.start_task(self.process, work, self.random.choice([0, 0.01, 0.5]))
 
     @property

@@ -1,4 +1,4 @@
-"""Stands in for a trainer. Its weights are a hash chain of its steps, each with all that went into it.
+"""A simulated trainer without torch. Its weights are a hash chain of its steps and all their inputs.
 
 So a step that is skipped, repeated or made from another state, sample or embedding changes every later loss.
 """
@@ -27,6 +27,8 @@ from tests.simulation.loop import Signal
 
 @dataclass
 class Behaviour:
+    """The time and memory that simulated trainers take."""
+
     shard_s: float = 0.3
     peak_bytes: int = 300 * MB
     settled_bytes: int = 300 * MB
@@ -60,6 +62,8 @@ class Collective(Signal):
 
 
 class Trainer:
+    """A simulated `control.workers.Trainer`."""
+
     def __init__(self, cluster, process, setup, behaviour):
         self._cluster, self._loop, self._process, self._behaviour = cluster, cluster.loop, process, behaviour
         self._setup, self._schedule = setup, setup.schedule

@@ -1,4 +1,4 @@
-"""The driver's side of a node's agent: starting it, and listening for its heartbeat."""
+"""The driver's side of a node agent: starting it, and listening for its heartbeat."""
 
 from collections.abc import Sequence
 
@@ -14,6 +14,8 @@ AGENT_RESOURCES = {"memory": NODE_AGENT}
 
 
 class AgentLink:
+    """Starts one node's agent, and keeps a request for its next report open."""
+
     def __init__(
         self,
         executor: Executor,
@@ -29,7 +31,7 @@ class AgentLink:
         placement = Placement(numbered(title, life), reservation, 0, AGENT_RESOURCES)
         self.agent = executor.start_agent(placement, settings, expected)
         self.pending_report = self.agent.call(NodeAgent.report)
-        """There is always one such call under way."""
+        """The call for the agent's next report. There is always one under way."""
         self._asked_at = executor.clock.now()
         self._deadline: Deadline | None = starting
 
@@ -41,17 +43,18 @@ class AgentLink:
         )
 
     def read_report(self) -> AgentReport:
-        """Call this when `pending_report` has ended. It raises a `Fault` if the agent is lost."""
+        """Return the finished `pending_report`, and ask for the next. Raise a `Fault` if the agent is lost."""
         report = self.pending_report.result("answer", self._starting)
         self.pending_report = self.agent.call(NodeAgent.report)
         self._asked_at, self._deadline = self._executor.clock.now(), self.settings.heartbeat
         return report
 
     def silence(self) -> Fault | None:
+        """Return a timeout error if the agent's report is overdue, and otherwise None."""
         if self._deadline is None or self._executor.clock.now() - self._asked_at < self._deadline.seconds:
             return None
         return self._deadline.passed(f"a sign of life from node {self.settings.node_name}")
 
     def close(self) -> None:
-        """Releasing its reservation ends the agent."""
+        """End the agent, by releasing its reservation."""
         self._reservation.release()

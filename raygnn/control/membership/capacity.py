@@ -1,4 +1,4 @@
-"""What a cluster has for a job, and the wait until that is enough to start."""
+"""Wait until a cluster has enough free resources to start a job."""
 
 from collections.abc import Callable
 from functools import cache
@@ -18,6 +18,8 @@ _Result = TypeVar("_Result")
 
 
 class Capacity:
+    """A job's view of the cluster's nodes, and its requests to the autoscaler."""
+
     def __init__(self, executor: Executor, name: str, spec: JobSpec, say: Callable[[str], None]) -> None:
         self.executor, self._spec, self._say, self._deadlines = executor, spec, say, Deadlines.of(spec.resources)
         self.monitor = ClusterMonitor(executor, spec.resources.local_dir, self._deadlines.starting, cache(say))

@@ -1,7 +1,7 @@
-"""Tells an autoscaler what a job lacks.
+"""Ask an autoscaler for the nodes that a job lacks.
 
-Each want is a reservation that no present node may take. Unlike Ray's `request_resources`, these do not replace
-another job's request, and they end with the driver.
+Each missing worker becomes a pending reservation that no existing node may take. Unlike Ray's `request_resources`,
+these do not replace another job's request, and they end with the driver.
 """
 
 from collections.abc import Collection, Sequence
@@ -11,16 +11,20 @@ from raygnn.control.executor import NODE_ID, Executor, Reservation
 from raygnn.control.membership.reservations import numbered
 from raygnn.spec.job import Placement
 
-_CALM_S = 3  # after a node has come, for the job to take it and to see what it still lacks
+_CALM_S = 3  # The pause after a node arrives, for the job to use it and to see what it still lacks.
 
 
 @dataclass(frozen=True)
 class MissingWorker:
+    """A trainer or partition for which the cluster has no room."""
+
     role: str
     gpus: int = 0
 
 
 class Demand:
+    """The pending reservations that one job shows to the autoscaler."""
+
     def __init__(self, executor: Executor, name: str, placement: Placement) -> None:
         self._executor, self._name, self._posted = executor, name, 0
         self._selectors = {"trainer": placement.samplers | placement.trainers, "partition": placement.partitions}
@@ -31,7 +35,10 @@ class Demand:
         self._calm_at = 0.0
 
     def ask(self, missing: Sequence[MissingWorker], nodes: Collection[str], in_use: Collection[str] = ()) -> None:
-        """Replace what was asked before. Call this often: it also frees a new node for the job itself."""
+        """Replace the earlier requests with one for each `missing` worker. `nodes` are the ids of all live nodes.
+
+        Call this often: when a node arrives, it releases the reservations, so that the job itself can use that node.
+        """
         if self._known is not None and not self._known.issuperset(nodes):
             for reservation in self._reservations:
                 self._granted |= reservation.node_ids()
@@ -46,7 +53,7 @@ class Demand:
             self._asked, self._reservations = missing, [self._post(worker, nodes) for worker in missing]
 
     def hold_off(self) -> None:
-        """Ask for nothing new for a moment. A node that is still being looked at may be all that the job needs."""
+        """Ask for nothing new for a moment. A node that is still being probed may be all that the job needs."""
         self._calm_at = self._executor.clock.now() + _CALM_S
 
     def withdraw(self) -> None:

@@ -28,6 +28,8 @@ from raygnn.training.messages import TrainerSetup
 
 @dataclass(frozen=True)
 class Factories:
+    """Builds the `WorkerFactory` of each member of a job."""
+
     setup: TrainerSetup
     store: Location
     output: Location | None
@@ -35,7 +37,7 @@ class Factories:
     resources: Resources
     device: str
     home: str
-    """The driver's node."""
+    """The id of the driver's node."""
 
     def access(self, node_id: str, server: Handle[Store] | None) -> StoreAccess:
         resources, manifest = self.resources, self.setup.manifest
@@ -50,7 +52,10 @@ class Factories:
         ]
 
     def has_work(self, member: Member, members: Sequence[Member]) -> bool:
-        """Tell whether a member needs a worker. On the node that has the store, no one has to hold its files."""
+        """Tell whether a member needs a worker process.
+
+        On the node that has the store, its files are mapped directly.
+        """
         match member.role:
             case "partition" if self._has_store(member.node_id):
                 return any(self.setup.learned.widths) or has_clients(member, members)
@@ -82,6 +87,7 @@ class Factories:
 
 
 def has_clients(partition: Member, members: Sequence[Member]) -> bool:
+    """Tell whether any trainer is on another node than this partition, and so has to query it."""
     return any(other.role == "trainer" and other.node_id != partition.node_id for other in members)
 
 
@@ -92,9 +98,10 @@ def slots_on(
     on_gpus: bool,
     deadlines: Deadlines,
 ) -> tuple[list[Slot], NodeRequest]:
-    """Slots that are `held` may reserve more than the plan now gives them. New ones then reserve what is left.
+    """Return the slots for a node's new members, and the settings and start-up headroom for its agent.
 
-    A share of a CPU is reserved, since a node of one core must be able to hold every role.
+    The slots already `held` there may reserve more than the plan now gives them. New ones then reserve what is left.
+    Each reserves only a fraction of a CPU, since a node with one core must be able to run every role.
     """
     memory = plan.node.free_memory - NODE_AGENT - int(sum(slot.resources["memory"] for slot in held))
     free_cpus = max(0, plan.node.free_cpus - sum(slot.resources["CPU"] for slot in held))

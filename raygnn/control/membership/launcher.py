@@ -1,7 +1,4 @@
-"""Starts workers in their reservations and through their nodes' agents, and takes all of it away again.
-
-Only `reserve` and `close` wait. What becomes of the workers is learned from `poll`.
-"""
+"""Reserve resources, start workers in them through the node agents, and release it all again."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -30,25 +27,27 @@ _MOST_TURNS = 100_000  # A worker's own wait for admission is a last resort. The
 
 @dataclass(frozen=True)
 class Slot:
-    """What is reserved for a worker, and for those that replace it."""
+    """The resources reserved for a worker on one node, which its replacements reuse."""
 
     start: StartRequest
     node_id: str
     group: str
-    """Slots with the same name share a reservation."""
+    """Slots of the same group share a reservation."""
     resources: Amounts
 
 
 @dataclass(frozen=True)
 class NodeRequest:
+    """What a node needs besides its slots: an agent, and spare memory for start-up peaks."""
+
     agent: AgentSettings
     headroom: int
-    """Reserved beyond the slots' steady memory, until all have started."""
+    """The bytes reserved beyond the slots' steady memory, until all their workers have started."""
 
 
 @dataclass(frozen=True)
 class WorkerEvent:
-    """A worker is ready, or has failed to start, or is lost."""
+    """A worker has become ready, has failed to start, or is lost."""
 
     name: str
     result: StartReport | InputError | RunError
@@ -56,16 +55,23 @@ class WorkerEvent:
 
 @dataclass(frozen=True)
 class AgentLost:
+    """A node's agent has died, or has missed its heartbeat."""
+
     node_id: str
     error: Fault
 
 
 class Launcher:
+    """Owns a job's reservations, node agents and worker processes.
+
+    Only `reserve` and `close` wait. `poll` reports what becomes of the workers.
+    """
+
     def __init__(self, executor: Executor, name: str, starting: Deadline, say: Callable[[str], None]) -> None:
         self._executor, self._name, self._starting, self._say = executor, name, starting, say
         self.slots: dict[str, Slot] = {}
         self.links: dict[str, AgentLink] = {}
-        """By node id."""
+        """The link to each node's agent, by node id."""
         self.workers: dict[str, Handle[Any]] = {}
         self.ready: dict[str, StartReport] = {}
         self.highest_use: dict[str, int] = {}
@@ -80,7 +86,7 @@ class Launcher:
         self._advanced_at = executor.clock.now()
 
     def reserve(self, slots: Sequence[Slot], nodes: Mapping[str, NodeRequest]) -> None:
-        """Reserve all of this, or raise `ResourcesUnavailable`. Nodes that are new get an agent."""
+        """Reserve all these slots and headroom, or none and raise `ResourcesUnavailable`. New nodes get an agent."""
         by_group: dict[str, list[Slot]] = {}
         for slot in slots:
             by_group.setdefault(slot.group, []).append(slot)
@@ -126,7 +132,7 @@ class Launcher:
         return list(self._pending)
 
     def poll(self, timeout_s: float = 0) -> Iterator[WorkerEvent | AgentLost]:
-        """Yield what has happened. The caller may act on each, and must on a lost agent."""
+        """Yield the events since the last call. The caller may act on each, and must handle a lost agent."""
         calls: list[Future[object]] = [*self._pending.values(), *(link.pending_report for link in self.links.values())]
         done, now = set(self._executor.wait(calls, timeout_s)), self._executor.clock.now
         for node_id, link in list(self.links.items()):
@@ -150,7 +156,7 @@ class Launcher:
             self.links[self.slots[name].node_id].agent.call(NodeAgent.forget, name)
 
     def vacate(self, name: str) -> None:
-        """End a worker, and give up its slot. A node without slots is left."""
+        """End a worker, and release its slot. After a node's last slot, its agent is ended too."""
         self.end(name)
         node_id, (reservation, _) = self.slots.pop(name).node_id, self._bundles.pop(name)
         if all(other is not reservation for other, _ in self._bundles.values()):
@@ -160,14 +166,14 @@ class Launcher:
             self.links.pop(node_id).close()
 
     def replace_agent(self, node_id: str) -> None:
-        """Workers that were still starting there are left to the caller."""
+        """Start a new agent on a node. The caller must deal with the workers that were still starting there."""
         link = self.links[node_id] = self.links[node_id].replaced()
         for name, ready in self.ready.items():
             if self.slots[name].node_id == node_id:
                 link.agent.call(NodeAgent.take_over, self.slots[name].start, ready.pid)
 
     def free_headroom(self, node_id: str) -> None:
-        """Unless a worker there is still starting."""
+        """Release a node's start-up headroom, unless a worker there is still starting."""
         if node_id in self._headroom and all(self.slots[name].node_id != node_id for name in self._pending):
             self._headroom.pop(node_id).release()
 

@@ -1,4 +1,4 @@
-"""The planner's snapshot of a live cluster."""
+"""Track a live cluster's nodes and their free resources, for the planner."""
 
 import math
 from collections.abc import Callable, Collection, Iterator
@@ -13,7 +13,10 @@ _SURVEY_TIMEOUT_S, _PROBE_TIMEOUT_S, _LAG_S, _READING_LASTS_S = 120, 30, 5, 10
 
 
 class ClusterMonitor:
-    """Follows a cluster's nodes, and never waits for one. A node counts once it has answered a probe."""
+    """Lists and probes a cluster's nodes.
+
+    A node counts once it has answered a probe, and only `survey` waits for that.
+    """
 
     def __init__(
         self, executor: Executor, local_dir: str | None, deadline: Deadline, say: Callable[[str], None]
@@ -27,7 +30,7 @@ class ClusterMonitor:
         self._probed: dict[str, tuple[float, float]] = {}  # when, and with how much unreserved memory
 
     def look(self) -> None:
-        """Ask which nodes there are. The driver's comes first, and never counts as draining."""
+        """Refresh the list of nodes. The driver's comes first, and never counts as draining."""
         alive = sorted(self._executor.nodes(), key=lambda node: (node.id != self._home, node.address, node.id))
         self.alive = {node.id: node for node in alive}
         self.draining = [node.id for node in alive if node.is_draining and node.id != self._home]
@@ -40,10 +43,11 @@ class ClusterMonitor:
         self._probed.pop(node_id, None)
 
     def nodes(self, in_use: Collection[str] = (), *, urgent: bool = False) -> list[Node]:
-        """The readings of nodes `in_use` stay those from before the job took its share.
+        """Return the usable nodes that have answered a probe, and send the probes that are due.
 
-        Others are read again when their reservations change, or now and then if it is `urgent`. More probes would
-        keep an autoscaler from removing idle nodes.
+        Nodes `in_use` keep their readings from before the job took its share. Others are probed again when their
+        reservations change, or now and then if it is `urgent`. More probes would keep an autoscaler from removing idle
+        nodes.
         """
         usable = [node_id for node_id in self.alive if node_id not in self.draining]
         unreserved = self._executor.unreserved()
@@ -99,7 +103,10 @@ class ClusterMonitor:
         self._probed[node_id] = self._now(), unreserved_memory
 
     def _collect(self, node_id: str, keep: bool) -> None:
-        """A probe whose process is killed or frozen says nothing of its node, so another is sent later."""
+        """Read a probe's answer, if it has come.
+
+        A killed or frozen probe says nothing of its node, and is sent again.
+        """
         asked_at = self._probed.get(node_id, (self._now(), -1))[0]
         if not self._executor.wait([self.probes[node_id]]):
             if self._now() - asked_at > _PROBE_TIMEOUT_S:

@@ -24,9 +24,10 @@ _BARRED_S, _BARRED_BRIEFLY_S = 300, 10
 
 
 class WorkerPool:
-    """A member that has nothing to do is idle: it keeps its slot and counts as ready, but has no worker.
+    """The members of a job, each with its slot and its worker.
 
-    It gets one when the job spreads to other nodes, and stays idle for those at work until that one is ready.
+    A member that has nothing to do is idle: it keeps its slot and counts as ready, but has no worker. It gets one when
+    the job spreads to other nodes. Until that worker is ready, the running group still treats it as idle.
     """
 
     def __init__(self, executor: Executor, name: str, layout: Layout, factories: Factories, events: EventLog) -> None:
@@ -41,9 +42,9 @@ class WorkerPool:
         self.plans: dict[str, NodePlan] = {}
         self.last_group: ActiveGroup | None = None
         self.version = 0
-        """Rises whenever a member or an agent comes or goes."""
+        """A counter that rises whenever a member or an agent comes or goes."""
         self.suspect_nodes: list[str] = []
-        """Nodes that were given up for lost."""
+        """The nodes that were given up as lost, which the monitor should probe again before they are used."""
         self._members: dict[str, Member] = {}
         self._due: dict[str, tuple[float, bool]] = {}  # when to start a slot's worker, and whether after a kill
         self._idle: set[str] = set()
@@ -59,7 +60,7 @@ class WorkerPool:
 
     @property
     def barred(self) -> dict[str, str]:
-        """Nodes on which a start has lately failed, and how."""
+        """The nodes to avoid because a worker has lately failed there, each with the reason."""
         return {node_id: reason for node_id, (until, reason) in self._bars.items() if self._now() < until}
 
     def has(self, member: Member) -> bool:
@@ -125,13 +126,13 @@ class WorkerPool:
         self._events.emit("planned", run=self.name, shards=layout.shards, nodes=planned)
 
     def use_device(self, device: str, precision: str) -> None:
-        """Have later trainers do as the first ones turned out to."""
+        """Give later trainers the device and the precision that the first ones turned out to use."""
         self.factories = replace(
             self.factories, device=device, setup=replace(self.factories.setup, precision=precision)
         )
 
     def poll(self, timeout_s: float = 0) -> None:
-        """Start what is due, and take in what has happened."""
+        """Start the workers that are due, and handle those that have become ready, have failed or are lost."""
         self._start_those_due()
         for event in self.launcher.poll(timeout_s):
             if isinstance(event, AgentLost):
@@ -167,6 +168,7 @@ class WorkerPool:
         self.failures.record(member.name, error)
 
     def lose_node(self, node_id: str, cause: str) -> None:
+        """Remove all the members on a node that is dead or silent, and count their failures."""
         here = [member for member in self.members if member.node_id == node_id]
         error = Fault(f"Lost node {self.plans[node_id].node.name}: {cause}")
         self._events.say(str(error))
@@ -179,9 +181,9 @@ class WorkerPool:
             self.failures.record(member.name, error)
 
     def dismiss(self, member: Member, error: Exception, *, is_needed: bool = False) -> None:
-        """Give up a worker that cannot work where it is, and start nothing on its node for a while.
+        """Remove a member that cannot work where it is, and start nothing on its node for a while.
 
-        If the job has to wait without it, that node is soon tried again.
+        If it `is_needed`, so that the job has to wait without it, that node is tried again soon.
         """
         if self.has(member):
             barred_s = _BARRED_BRIEFLY_S if is_needed else _BARRED_S
@@ -192,6 +194,7 @@ class WorkerPool:
             self._vacate([member])
 
     def drain(self, node_id: str) -> None:
+        """Mark the members on a draining node as leaving. Those that are ready work on until `retire`."""
         here = [member for member in self.members if member.node_id == node_id and member.leaving != "drained"]
         if here:
             self._events.emit("node_draining", node=node_id)
@@ -200,7 +203,7 @@ class WorkerPool:
             self._vacate(member for member in here if not member.ready)
 
     def retire(self, keep: Collection[Member]) -> None:
-        """Let go of those that are leaving."""
+        """Remove the members that are leaving, except those in `keep`."""
         if leaving := [member for member in self.members if member.leaving and member not in keep]:
             self._vacate(leaving)
 
@@ -213,7 +216,7 @@ class WorkerPool:
         ]
 
     def tell_memory(self) -> None:
-        """Emit what the agents have reported since the last time."""
+        """Emit a `memory` event with each node's highest use since the last one."""
         if lately := self.launcher.highest_use:
             self._events.emit("memory", nodes=dict(lately))
             lately.clear()
@@ -222,7 +225,7 @@ class WorkerPool:
         self.launcher.close()
 
     def _handle(self, member: Member, role: str) -> Handle[Any]:
-        """The factory of a role decides its worker's type."""
+        """Return a member's worker, whose type follows from its role, or raise a `Fault` if it is lost."""
         assert member.role == role
         worker = self.launcher.workers.get(member.slot)
         if worker is None or not self.has(member):  # The thread that writes checkpoints may outlast the workers.
@@ -236,7 +239,7 @@ class WorkerPool:
             self.tell_memory()
 
     def _start_those_due(self) -> None:
-        """Trainers come first, since they take longest. Then comes the store, whose handle the others need."""
+        """Start the workers that are due: first trainers, which take longest, then the store, which the others call."""
         members = self.members
         for member in members:
             is_asleep = member.slot in self._idle and member.slot not in self.launcher.workers
@@ -273,7 +276,10 @@ class WorkerPool:
             self._events.say(f"Lost {member.name}{'' if ready else ' while it started'}: {_brief(cause)}")
 
     def _fail_start(self, member: Member, error: Exception) -> None:
-        """Once training has begun, only a mistake of the user's in a worker that the job needs is the end."""
+        """Handle a worker that failed to start.
+
+        Before the first generation, that ends the job. Later, only a user's error in an indispensable worker does.
+        """
         if self.last_group is None:
             raise GaveUp(str(error)) if isinstance(error, Fault) else error
         is_needed = is_indispensable(member, self.members, self.min_trainers)
@@ -287,7 +293,10 @@ class WorkerPool:
             self.failures.record(member.name, error)
 
     def _fail_to_wake(self, member: Member, error: Exception) -> None:
-        """It is still of use to its own node. A kill is tried again, and otherwise the other nodes are given up."""
+        """Handle an idle member whose worker failed to start. The member still serves its own node.
+
+        A lost worker is started again. After any other failure, the trainers on other nodes are dismissed.
+        """
         self.launcher.end(member.slot)
         if isinstance(error, WorkerLost):
             self._report(member, error)
@@ -302,7 +311,10 @@ class WorkerPool:
         return member.role == "trainer" and member.node_id != self.executor.home
 
     def _lose_agent(self, node_id: str, error: Fault) -> None:
-        """If anything else answers there, only the agent is gone."""
+        """Replace a lost agent.
+
+        If no worker on its node answers either, give up the node, unless it is the driver's.
+        """
         here, name = [member for member in self.members if member.node_id == node_id], self.plans[node_id].node.name
         if node_id != self.executor.home and not self._any_answers([member for member in here if member.ready]):
             self.lose_node(node_id, _brief(error.cause) if isinstance(error, WorkerLost) else str(error))
@@ -338,5 +350,5 @@ class WorkerPool:
 
 
 def _brief(cause: str) -> str:
-    """Ray explains a death at length. The event has all of it."""
+    """Return the first sentence of Ray's long account of a death. The event has all of it."""
     return cause.partition(". ")[0].rstrip(".") + "."

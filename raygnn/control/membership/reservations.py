@@ -1,4 +1,4 @@
-"""Reservations, all got or none, and the wait for a cluster that is busy."""
+"""All-or-nothing reservations, and retrying while a cluster is busy."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,12 +16,17 @@ _GRANT_TIMEOUT_S = 3
 
 @dataclass(frozen=True)
 class Bundles:
+    """The resource bundles to reserve together on one node."""
+
     node_id: str
     resources: Sequence[Amounts]
 
 
 def reserve_all(executor: Executor, wanted: Mapping[str, Bundles]) -> dict[str, Reservation]:
-    """Return a reservation for each name. Holding some while waiting for the rest could deadlock two jobs."""
+    """Return a reservation for each name, or release them all and raise `ResourcesUnavailable`.
+
+    Keeping some while waiting for the rest could deadlock two jobs.
+    """
     reserved: dict[str, Reservation] = {}
     try:
         for name, bundles in wanted.items():
@@ -54,5 +59,5 @@ def when_possible(
 
 
 def numbered(name: str, life: int) -> str:
-    """Ray frees a dead actor's name only after a while, so its successor takes another."""
+    """Return the name for the `life`-th actor in a slot. Ray frees a dead actor's name only after a while."""
     return name if life == 1 else f"{name} ({life})"

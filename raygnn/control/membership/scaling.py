@@ -1,4 +1,4 @@
-"""Follows the cluster for a running job: nodes that die or drain, and room for what the job lacks."""
+"""Elastic scaling of a running job."""
 
 from dataclasses import replace
 
@@ -14,10 +14,12 @@ from raygnn.spec.job import JobSpec
 from raygnn.telemetry.events import EventLog
 
 _PERIOD_S, _RETRY_S = 1.0, 30
-_DRAIN_TIMEOUT_S = 4  # for probes of other nodes, so that successors start while their forerunners still work
+_DRAIN_TIMEOUT_S = 4  # The wait for other nodes' probes, so that replacements start while drained workers still run.
 
 
 class ScalingController:
+    """Plans a job again when nodes die, drain or arrive, and asks the autoscaler for the workers that it lacks."""
+
     def __init__(
         self,
         pool: WorkerPool,
@@ -38,7 +40,7 @@ class ScalingController:
         self._considered: object = None
 
     def poll(self) -> None:
-        """Call this often. It looks at the cluster once a second."""
+        """Check the cluster, at most once a second, and change the pool to match. Call this often."""
         pool, monitor = self._pool, self._monitor
         if self._now() - self._looked_at < _PERIOD_S and not pool.suspect_nodes:
             return
@@ -86,7 +88,7 @@ class ScalingController:
                 self._events.say(note)
 
     def _as_if_left(self, node: Node) -> Node:
-        """Count what the job holds there as free."""
+        """Return the node with this job's own reservations counted as free."""
         if node.id not in self._pool.launcher.links:
             return node
         held = [slot.resources for slot in self._pool.launcher.slots.values() if slot.node_id == node.id]
@@ -99,7 +101,10 @@ class ScalingController:
         )
 
     def _missing_workers(self) -> list[MissingWorker]:
-        """A partition without a home is asked for only if new trainers' nodes cannot be expected to take it."""
+        """Return the workers to ask the autoscaler for.
+
+        An unplaced partition is included only if new trainers' nodes cannot be expected to take it.
+        """
         staying = [member for member in self._pool.members if not member.leaving]
         trainers = self._max_trainers - sum(member.role == "trainer" for member in staying)
         unplaced = self._pool.layout.partitions - sum(member.role == "partition" for member in staying)
@@ -109,6 +114,7 @@ class ScalingController:
         return missing
 
     def _is_crowded(self) -> bool:
+        """Tell whether a node has more CPU trainers than cores."""
         pool = self._pool
         return not self.estimates.on_gpus and any(
             held.trainers > max(1, pool.plans[node_id].node.cpus)

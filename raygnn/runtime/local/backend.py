@@ -1,4 +1,4 @@
-"""`resources.executor: local`."""
+"""The backend for `resources.executor: local`."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -11,11 +11,13 @@ from raygnn.telemetry.events import EventLog
 
 
 class LocalBackend:
+    """Runs a job in the calling process, with one trainer and without Ray."""
+
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
 
     def limit(self, spec: JobSpec, say: Callable[[str], None]) -> JobSpec:
-        """The one trainer takes the shards of all that the job allows, so the result is the same as on Ray."""
+        """Reduce the job to one trainer, which computes all the shards, so the result is the same as on Ray."""
         resources, training = spec.resources, spec.training
         asked = resources.trainers.max if resources.trainers else 1
         if asked > 1:

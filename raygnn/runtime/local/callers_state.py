@@ -1,4 +1,4 @@
-"""What a trainer changes in its process, put back when that process is the caller's."""
+"""Save and restore the global state that a trainer changes, for when it runs in the user's own process."""
 
 import random
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import torch
 
 @contextmanager
 def borrowed(device: str) -> Iterator[None]:
-    """Inside the block, torch's modes are those of a new process. After it, all is as the caller left it."""
+    """Give the block torch's default modes, and afterwards restore the caller's modes and random generators."""
     on_gpu = device != "cpu" and torch.cuda.is_available()
     with ExitStack() as stack:
         stack.callback(random.setstate, random.getstate())

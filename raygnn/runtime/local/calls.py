@@ -16,6 +16,8 @@ _Worker = TypeVar("_Worker")
 
 @dataclass(frozen=True, eq=False)
 class Returned(Generic[_Result]):
+    """The `Future` of a local call that has returned a value."""
+
     worker: str
     value: _Result
 
@@ -28,6 +30,8 @@ class Returned(Generic[_Result]):
 
 @dataclass(frozen=True, eq=False)
 class Raised(Generic[_Result]):
+    """The `Future` of a local call that has raised an error."""
+
     worker: str
     error: Exception
 
@@ -39,8 +43,10 @@ class Raised(Generic[_Result]):
 
 
 class LocalHandle(Generic[_Worker]):
+    """The `Handle` of a worker in this process."""
+
     def __init__(self, name: str, worker: _Worker | None, interrupts: Interrupts) -> None:
-        """Without a `worker`, its constructor has failed."""
+        """`worker` is None if its constructor has failed."""
         self.name, self._worker, self._interrupts = name, worker, interrupts
         self._is_intact = True
         self._lock = threading.RLock()
@@ -76,5 +82,5 @@ class LocalHandle(Generic[_Worker]):
                 return Raised(self.name, reported(error, self.name))
 
     def _mark_corrupt(self) -> None:
-        """Its weights may be half updated, and must not reach a checkpoint."""
+        """Fail all later calls. The worker's weights may be half updated, and must not reach a checkpoint."""
         self._is_intact = False

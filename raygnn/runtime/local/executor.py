@@ -1,4 +1,4 @@
-"""One node, which is this process. Nothing is reserved or staggered, since there is no one to share it with."""
+"""The local executor, whose only node is the calling process."""
 
 import math
 import os
@@ -27,6 +27,8 @@ _PROCESS = Process("127.0.0.1", is_own=False)
 
 
 class LocalExecutor:
+    """Runs workers as plain objects. Nothing is shared with other jobs, so reservations are granted at once."""
+
     home, has_processes = "localhost", False
 
     def __init__(self, local_dir: str | None) -> None:
@@ -106,7 +108,10 @@ class _Granted:
 
 
 class _Agent(NodeAgent):
-    """Workers start one after another and cannot be lost, so it only measures. It never makes a caller wait."""
+    """A node agent that only measures memory.
+
+    Local workers start one at a time and cannot be lost, so it never waits.
+    """
 
     def __init__(self, interrupts: Interrupts) -> None:
         self._interrupts, self._before = interrupts, _memory_in_use()
@@ -134,7 +139,10 @@ class _Agent(NodeAgent):
         self._ended = max(self._ended, number)
 
     def last_ended(self) -> int:
-        """A trainer asks this only where it can give its step up, so a long pass hears of Ctrl-C here."""
+        """Also deliver a deferred Ctrl-C.
+
+        A trainer calls this only where it can abandon its step, as in a long pass.
+        """
         self._interrupts.deliver()
         return self._ended
 

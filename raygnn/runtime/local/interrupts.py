@@ -1,4 +1,4 @@
-"""Holds Ctrl-C and SIGTERM back while a worker runs on the main thread, so that they cannot tear its state."""
+"""Defer Ctrl-C and SIGTERM while a worker runs on the main thread, so that they cannot corrupt its state."""
 
 import signal
 import threading
@@ -10,7 +10,7 @@ _Handler = Callable[[int, FrameType | None], object]
 
 
 class Interrupts:
-    """The first signal takes effect when the call ends, or at a safe point within it. A second does so at once."""
+    """Defers the first signal until the call ends or reaches a safe point. A second signal takes effect at once."""
 
     def __init__(self) -> None:
         self._on_force: list[Callable[[], None]] = []  # one for each of the calls that are running, outermost first
@@ -18,7 +18,7 @@ class Interrupts:
 
     @contextmanager
     def deferred(self, on_force: Callable[[], None]) -> Iterator[None]:
-        """`on_force` is called if the block is cut short by a second signal."""
+        """Defer signals during the block. `on_force` is called if the block is cut short by a second signal."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
@@ -37,7 +37,7 @@ class Interrupts:
                 self.deliver()
 
     def deliver(self) -> None:
-        """Let a signal that was held back take effect. The caller must be at a point where it can be given up."""
+        """Run the handler of a deferred signal, if there is one. The caller must be at a point where it can stop."""
         if threading.current_thread() is threading.main_thread() and (pending := self._pending) is not None:
             self._pending = None
             pending()

@@ -1,1 +1,1 @@
-"""What runs on each node beside the workers: its agent, and the readings that it goes by."""
+"""What runs on each node beside the workers: the node agent, and its readings of memory and processes."""

@@ -1,4 +1,4 @@
-"""A node's agent, as `control.node_agent.NodeAgent` describes it. Its calls are coroutines, which may all wait."""
+"""The implementation of `control.node_agent.NodeAgent`, which documents its public methods."""
 
 import asyncio
 import math
@@ -32,6 +32,11 @@ _REPORT_WAIT_AFTER_S = 2
 
 
 class Agent:
+    """Admits a node's workers as memory allows, and watches their memory and processes.
+
+    Its methods are coroutines, so any number of calls can wait at once.
+    """
+
     def __init__(
         self,
         settings: AgentSettings,
@@ -157,6 +162,7 @@ class Agent:
             await asyncio.sleep(_BUSY_PERIOD_S if self._admission.named("waiting", "starting") else _IDLE_PERIOD_S)
 
     def _tick(self) -> None:
+        """Take new readings, notice lost processes, and admit waiting workers. An error goes to those that wait."""
         try:
             self._observe()
             for watch in self._watched.values():
@@ -169,6 +175,7 @@ class Agent:
             self._answer(list(self._waiting), error)
 
     def _observe(self) -> None:
+        """Read the workers' and the node's memory, and react to thrashing and to memory pressure."""
         usages = {name: readings.process_usage(pid) for name, pid in self._pids.items()}
         self._admission.observe({name: usage.own for name, usage in usages.items()})
         for name in self._admission.named("starting"):
@@ -195,6 +202,7 @@ class Agent:
             self._add_message(f"is short of memory ({cause}), so its trainers give up cache and prefetch")
 
     def _admit(self) -> None:
+        """Admit the waiting workers that fit. Fail them if they can never fit, or have waited too long."""
         admission, thrashing_cause = self._admission, self._thrashing
         stalled_s = 0.0 if self._stalled_since is None else time.monotonic() - self._stalled_since
         with self._ledger.turn() as promised:
@@ -217,6 +225,7 @@ class Agent:
                 self._add_message(f"{why}, so {listing(self._waiting, 3)} must wait for memory", once="waiting")
 
     def _answer(self, names: Sequence[str], refusal: Exception | None) -> None:
+        """Let these workers' `enter` calls return, or raise `refusal`."""
         for name in names:
             admitted = self._waiting.pop(name)
             if refusal is None:
@@ -225,6 +234,7 @@ class Agent:
                 admitted.set_exception(refusal)
 
     def _add_message(self, text: str, once: str | None = None) -> None:
+        """Queue a message for the user. Of the messages with the same `once`, only the first is sent."""
         if once not in self._reported:
             self._reported |= {once} if once else set()
             self._messages.append(f"Node {self._settings.node_name} {text}.")

@@ -1,4 +1,7 @@
-"""Memory that a machine's node agents have promised and that no reading shows yet, so that no two jobs spend it."""
+"""Memory that node agents have promised to starting workers, shared among all the jobs on a machine.
+
+The operating system still shows such memory as free, so without the ledger two jobs could both count on it.
+"""
 
 import os
 import tempfile
@@ -13,7 +16,7 @@ _TIMEOUT_S = 5
 
 
 class Ledger:
-    """A file for each agent that has promises out, locked while that agent lives."""
+    """One agent's entry in the ledger: a file with its promised bytes, which is locked while that agent lives."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder or Path(tempfile.gettempdir()) / f"raygnn-promises-{os.getuid()}"
@@ -22,7 +25,7 @@ class Ledger:
 
     @contextmanager
     def turn(self) -> Iterator[int]:
-        """Yield the bytes that others have promised. No other agent decides anything until the block ends."""
+        """Lock the ledger for the block, and yield the bytes that other agents have promised."""
         self._folder.mkdir(mode=0o700, exist_ok=True)
         with taking_turns(self._folder, _TIMEOUT_S):
             yield sum(_promised_in(file) for file in self._folder.iterdir() if file != self._own)
@@ -32,7 +35,7 @@ class Ledger:
         return self._lock is not None
 
     def promise(self, size: int) -> None:
-        """Replace this agent's entry. It belongs inside `turn`."""
+        """Set the bytes that this agent has promised. Call this inside `turn`."""
         if size > 0:
             self._own.write_text(str(size))
             self._lock = self._lock or try_lock(self._own)
@@ -43,6 +46,7 @@ class Ledger:
 
 
 def _promised_in(file: Path) -> int:
+    """Return the bytes in another agent's entry. A dead agent's entry is deleted, and counts as 0."""
     with suppress(OSError, ValueError):
         lock = try_lock(file)
         if lock is None:

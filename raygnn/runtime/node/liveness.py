@@ -1,4 +1,4 @@
-"""Whether a process on this machine is still there, and running. It needs no Ray."""
+"""Detect that a process on this machine has died or is frozen. This needs no Ray."""
 
 import time
 from contextlib import suppress
@@ -12,6 +12,8 @@ _STOPPED = psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP
 
 
 class ProcessWatch:
+    """Watches one worker's process."""
+
     def __init__(self, name: str, pid: int, deadline: Deadline) -> None:
         self._name, self._pid, self._deadline = name, pid, deadline
         self._ran_at, self._lost = time.monotonic(), False
@@ -29,7 +31,7 @@ class ProcessWatch:
             self._lost = True
             return LostProcess(self._name, self._pid, "its process has ended", frozen=False)
         work = self._work() if status in _STOPPED else None
-        if work is None or work != self._last_work:  # One that is throttled may be stopped at every look.
+        if work is None or work != self._last_work:  # A throttled process may be stopped at every check.
             self._ran_at, self._last_work = now, work
         elif now - self._ran_at > self._deadline.seconds:
             self._lost = True
@@ -38,13 +40,13 @@ class ProcessWatch:
         return None
 
     def kill_if_stopped(self) -> None:
-        """Ray asks a worker to exit, which a stopped one cannot do."""
+        """Kill the process if it is suspended. Ray only asks a worker to exit, which a suspended one cannot do."""
         if self._process is not None and self._status() in _STOPPED:
             with suppress(psutil.Error):
                 self._process.kill()
 
     def _work(self) -> object:
-        """A value that changes if the process runs at all."""
+        """Return a value that changes if the process runs at all."""
         with suppress(psutil.Error):
             if self._process is not None:
                 return self._process.cpu_times(), self._process.num_ctx_switches()

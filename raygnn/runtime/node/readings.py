@@ -1,4 +1,4 @@
-"""What the operating system says about this machine's memory and about a process's. It needs no Ray."""
+"""Read this machine's memory, cores, disk and GPUs, and a process's memory. This needs no Ray."""
 
 import os
 import shutil
@@ -32,6 +32,8 @@ _CGROUP_V1 = (
 
 @dataclass(frozen=True)
 class Usage:
+    """A process's resident memory, in bytes."""
+
     own: int
     """Anonymous memory."""
     shared: int
@@ -40,7 +42,7 @@ class Usage:
 
 
 def process_usage(pid: int) -> Usage:
-    """A process that has ended uses nothing."""
+    """Return a process's memory, which is 0 if it has ended."""
     status = _numbers(Path(f"/proc/{pid}/status"))
     if "RssAnon:" in status:
         own, shared, files, highest = (KB * status[f"{key}:"] for key in ("RssAnon", "RssShmem", "RssFile", "VmHWM"))
@@ -52,12 +54,13 @@ def process_usage(pid: int) -> Usage:
 
 
 def forget_highest_usage() -> None:
-    """Ray may give an actor a worker that has run other tasks."""
+    """Reset this process's peak memory, since Ray may give an actor a process that has run other tasks."""
     with suppress(OSError):
         Path("/proc/self/clear_refs").write_text("5")
 
 
 def read_memory() -> Reading:
+    """Return the memory of this machine or container. What is `available` ends where Ray starts to kill workers."""
     system, counters = psutil.virtual_memory(), _numbers(Path("/proc/vmstat"))
     limit, room = container_memory(Path("/"))
     total = min(system.total, limit)
@@ -94,7 +97,10 @@ def this_machine(local_dir: str | None, gpus: int) -> Node:
 
 
 def probe_machine(local_dir: str | None, with_gpus: bool, head_pid: int | None = None) -> Machine:
-    """`head_pid` is the process that started this machine's Ray node, if the caller is not one of its workers."""
+    """Measure this machine for the planner.
+
+    `head_pid` is the process that started this machine's Ray node, if the caller is not one of its workers.
+    """
     reading, folder = read_memory(), local_folder(local_dir)
     try:
         folder = _nearest(folder)
@@ -123,6 +129,7 @@ def local_folder(local_dir: str | None) -> Path:
 
 
 def is_in_memory(folder: Path) -> bool:
+    """Tell whether a folder is on a RAM disk, so that its files take memory."""
     mounts = [mount for mount in psutil.disk_partitions(all=True) if _nearest(folder).is_relative_to(mount.mountpoint)]
     return bool(mounts) and max(reversed(mounts), key=lambda mount: len(mount.mountpoint)).fstype in ("tmpfs", "ramfs")
 
@@ -132,7 +139,7 @@ def _nearest(folder: Path) -> Path:
 
 
 def count_gpus() -> int:
-    """Return how many GPUs this process may use. CUDA reads its list of those up to the first that is not valid."""
+    """Return how many GPUs this process may use. Like CUDA, read `CUDA_VISIBLE_DEVICES` up to an invalid entry."""
     gpus, listed = len(visible_gpus()), os.environ.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
         return gpus
@@ -167,7 +174,10 @@ def _ask_nvml() -> list[tuple[int, int]]:
 
 
 def _room_in_shm(head_pid: int | None) -> int:
-    """Ray's object store is a deleted file that takes pages as it is written. Past the room, that is a bus error."""
+    """Return the bytes of `/dev/shm` that Ray's object store can use, or `UNLIMITED` if it is not there.
+
+    The object store is a deleted file that takes pages as it is written. Writing past the room causes a bus error.
+    """
     pids = [child.pid for child in psutil.Process(head_pid).children()] if head_pid else [os.getpid(), os.getppid()]
     if not any("/dev/shm/plasma" in _text(Path(f"/proc/{pid}/maps")) for pid in pids):
         return UNLIMITED

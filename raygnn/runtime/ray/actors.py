@@ -1,4 +1,4 @@
-"""Turns a plain class into a Ray actor whose constructor waits for the node's agent, and is measured."""
+"""Turn a plain class into a Ray actor whose constructor waits for the node agent's admission, and is measured."""
 
 import functools
 import inspect
@@ -21,7 +21,7 @@ from raygnn.storage.cache_folder import take_users_home
 
 @dataclass(frozen=True)
 class ActorFactory(WorkerFactory[Any]):
-    """Any class of the user's, for `raygnn.launch`."""
+    """A user's class with its arguments and Ray options, for `raygnn.launch`."""
 
     cls: type
     args: tuple[Any, ...] = ()
@@ -34,6 +34,7 @@ def raygnn_ping(actor: object) -> None:
 
 
 def guarded_methods(cls: Any) -> dict[str, Any]:
+    """Return the public methods of a class, each wrapped by `guarded`."""
     members = inspect.getmembers(cls, inspect.isfunction)
     return {name: guarded(method) for name, method in members if not name.startswith("_")}
 
@@ -50,7 +51,7 @@ def worker_actor(cls: Any) -> Any:
 
 @functools.cache
 def users_actor(cls: Any) -> Any:
-    """Return the actor class of a user's. It takes a `StartTicket`, and then the class's own arguments."""
+    """Return the actor class for a user's class. It takes a `StartTicket`, and then the class's own arguments."""
     return _admitted(cls, lambda self, *args, **kwargs: cls.__init__(self, *args, **kwargs), {})
 
 
@@ -69,6 +70,7 @@ def _admitted(cls: Any, construct: Callable[..., None], methods: dict[str, Any])
 
 
 def _start(ticket: StartTicket, construct: Callable[[], None]) -> StartReport:
+    """Wait for the node agent's admission, run the constructor, and report its time and memory."""
     take_users_home()
     pid, name, agent = os.getpid(), ticket.name, ticket.agent
     ticket.expected.result("answer", ticket.deadline)

@@ -1,4 +1,4 @@
-"""`resources.executor: ray`. Ray is imported only when it is needed, so that its head can start first."""
+"""The backend for `resources.executor: ray`. It imports Ray late, so that Ray's head can start booting first."""
 
 import os
 import sys
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 
 class RayBackend:
+    """Runs a job on the Ray cluster that exists, or on one that it starts on this machine."""
+
     def __init__(self, resources: Resources) -> None:
         self._resources = resources
         self._early_head: Head | None = None  # from `booting`, until `connect` takes it
@@ -67,7 +69,7 @@ class RayBackend:
             yield RayExecutor(head_pid)
 
     def _stage_files(self, stagings: Any, targets: Any) -> Any:
-        """A single file is read without importing Ray."""
+        """Read a table's files as Ray tasks. A single file is read here, without importing Ray."""
         from raygnn.sources.tables.files.staging import stage_here
 
         if len(stagings) < 2:
@@ -83,7 +85,10 @@ class RayBackend:
 
 
 def _seems_to_have_no_cluster() -> bool:
-    """A guess that needs no Ray. If it is wrong, a head starts later or is ended unused, and only time is lost."""
+    """Guess, without importing Ray, that there is no cluster to join.
+
+    A wrong guess only costs time: a head starts later, or is shut down unused.
+    """
     if "ray" in sys.modules and sys.modules["ray"].is_initialized():
         return False
     if named := os.environ.get("RAY_ADDRESS"):

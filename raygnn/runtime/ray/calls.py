@@ -1,4 +1,4 @@
-"""Calls to Ray actors and tasks."""
+"""`Future` and `Handle` for Ray's actors and tasks, and the translation of Ray's errors into raygnn's."""
 
 import functools
 import inspect
@@ -24,13 +24,13 @@ _SIGNS_OF_A_KILL = ("SYSTEM_ERROR", "NODE_OUT_OF_MEMORY", "running low on memory
 
 @dataclass(frozen=True)
 class Failure:
-    """An error as a return value. Ray would print a raised one again for each call that nobody waits for."""
+    """An error passed as a return value. Ray would print a raised one again for each call that nobody waits for."""
 
     error: Exception
 
 
 def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Make a task or an actor's method return a `Failure` where it would raise, or is given one."""
+    """Make a task or an actor's method return a `Failure` instead of raising, and pass on one that it is given."""
 
     @functools.wraps(function)
     def guard(*args: Any, **kwargs: Any) -> Any:
@@ -53,6 +53,8 @@ def guarded(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @dataclass(frozen=True, eq=False)
 class RayFuture(Generic[_Result]):
+    """The `Future` of a call to a Ray actor or task."""
+
     worker: str
     ref: ray.ObjectRef
 
@@ -73,11 +75,14 @@ class RayFuture(Generic[_Result]):
         return cast(_Result, value)
 
     def as_argument(self) -> _Result:
-        """Ray replaces a reference among a call's arguments by its value."""
+        """Return the object reference, which Ray replaces by its value when it is a call's argument."""
         return cast(_Result, self.ref)
 
     def _get(self, timeout_s: float, check: Check) -> object:
-        """A timeout of `ray.get` cancels the transfer of a large answer, so each attempt gets twice the time."""
+        """Wait for the value, and call `check` now and then.
+
+        A timeout of `ray.get` cancels the transfer of a large value, so each attempt gets twice the time of the last.
+        """
         end, attempt_s = time.monotonic() + timeout_s, _FIRST_TRANSFER_S
         while not ray.wait([self.ref], timeout=CHECK_PERIOD_S, fetch_local=False)[0] and time.monotonic() < end:
             check()
@@ -91,6 +96,8 @@ class RayFuture(Generic[_Result]):
 
 @dataclass(frozen=True, eq=False)
 class RayHandle(Generic[_Worker]):
+    """The `Handle` of a Ray actor."""
+
     name: str
     actor: Any
 
@@ -120,7 +127,7 @@ def finished(calls: Collection[RayFuture[_Result]], timeout_s: float = 0) -> lis
 
 
 def _cause(error: RayError) -> str:
-    """Leave out the lines in which Ray lists the actor's ids."""
+    """Return Ray's message on one line, without the lines that list the actor's ids."""
     if isinstance(error, ActorUnavailableError):
         return f"It cannot be reached. {error}"
     lines = [line.strip() for line in str(error).splitlines() if line.strip() and not line.startswith("\t")]

@@ -1,4 +1,4 @@
-"""Joining the Ray cluster that there is, or one of raygnn's own."""
+"""Connect to an existing Ray cluster, or start one on this machine."""
 
 import logging
 import os
@@ -51,9 +51,9 @@ def existing_cluster() -> str | None:
 def connected(
     address: str | None, say: Callable[[str], None], new_head: Callable[[], Head] = Head
 ) -> Iterator[int | None]:
-    """Be connected to the cluster at `address`, or to a new one, and afterwards leave all as it was.
+    """Connect for the block to the cluster at `address`, or with None to a new one.
 
-    Yield the id of the head's process, if the cluster is raygnn's own.
+    Yield the head's process id if the cluster is raygnn's own. A connection that the user made is left open.
     """
     global _users
     with _lock:
@@ -123,6 +123,7 @@ def _init(**options: Any) -> Any:
 
 @contextmanager
 def environment(settings: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables for the block."""
     before = {name: os.environ.get(name) for name in settings}
     os.environ.update(settings)
     try:

@@ -1,4 +1,4 @@
-"""Workers as Ray actors in placement groups, on the cluster that this process is connected to."""
+"""The Ray executor, which runs workers as actors in placement groups."""
 
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -45,10 +45,12 @@ _probe = ray.remote(num_cpus=0, max_retries=0)(guarded(readings.probe_machine))
 
 
 class RayExecutor:
+    """The `Executor` for the Ray cluster that this process is connected to."""
+
     has_processes = True
 
     def __init__(self, head_pid: int | None) -> None:
-        """`head_pid` is the process of raygnn's own head, if that is the cluster."""
+        """`head_pid` is the head's process id if raygnn started the cluster, and otherwise None."""
         self.clock, self._head_pid = Clock(), head_pid
         self.home: str = ray.get_runtime_context().get_node_id()
 
@@ -73,7 +75,7 @@ class RayExecutor:
         return self._head_pid is None and gcs.ask(internals.has_autoscaler)
 
     def probe(self, node: NodeInfo, local_dir: str | None) -> Future[Machine]:
-        """raygnn's own head has the driver's limits, so the driver reads them, and no worker is started for it."""
+        """Measure a node with a task. On raygnn's own cluster the driver has the same limits, so it measures itself."""
         name, with_gpus = f"a probe of node {node.name}", "GPU" in node.resources
         if self._head_pid is not None:
             return RayFuture(name, ray.put(readings.probe_machine(local_dir, with_gpus, self._head_pid)))
@@ -131,6 +133,8 @@ class RayExecutor:
 
 @dataclass(frozen=True, eq=False)
 class _Group:
+    """A placement group, as a `Reservation`."""
+
     group: PlacementGroup
 
     def wait(self, timeout_s: float) -> bool:
@@ -140,12 +144,13 @@ class _Group:
         return set(gcs.ask(placement_group_table, self.group)["bundles_to_node_id"].values()) - {""}
 
     def release(self) -> None:
-        """An error here would only hide the one that led here, and Ray removes a driver's leftovers anyway."""
+        """Remove the group. An error would only hide an earlier one, and Ray removes a driver's leftovers anyway."""
         with suppress(RayError, OSError, HeadLost):
             gcs.ask(remove_placement_group, self.group)
 
 
 def _inside(placement: Placement) -> dict[str, Any]:
+    """Return the actor options that put an actor into its placement group's bundle."""
     assert isinstance(placement.reservation, _Group)
     return {
         "num_cpus": placement.resources.get("CPU", 0),

@@ -26,7 +26,7 @@ _loss: str | None = None  # Like the connection to Ray, it belongs to the whole 
 
 
 def ask(call: Callable[_Arguments, _Result], /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-    """Make a call of Ray's, or raise `HeadLost`. Once that is raised, every later call raises it at once."""
+    """Make a Ray call that needs the GCS, or raise `HeadLost`. After that, every later call raises it at once."""
     global _loss
     if _loss is None:
         answer: Future[_Result] = Future()
@@ -50,13 +50,16 @@ def check() -> None:
 
 
 def forget_loss() -> None:
-    """Call this for a new connection."""
+    """Forget that a head was lost. Call this for a new connection."""
     global _loss
     _loss = None
 
 
 def _call_when_gcs_answers(call: Callable[[], _Result], answer: "Future[_Result]") -> None:
-    """A call that stayed blocked would make Ray end this process, even after it has disconnected."""
+    """Make the call once the GCS answers a ping.
+
+    A call that stayed blocked would make Ray end this process, even after it has disconnected.
+    """
     while not answer.cancelled() and internals.gcs_is_silent(_PING_S):
         time.sleep(_PERIOD_S / 10)
     if answer.set_running_or_notify_cancel():
@@ -67,7 +70,10 @@ def _call_when_gcs_answers(call: Callable[[], _Result], answer: "Future[_Result]
 
 
 def _failure_of(answer: "Future[_Result]") -> str | None:
-    """A call may be slow for reasons of its own, such as large arguments. It goes on while the GCS answers others."""
+    """Wait for a call. Return None when it ends, or what is wrong with the GCS if it does not.
+
+    A call may be slow for reasons of its own, such as large arguments, so it may go on while the GCS answers pings.
+    """
     for periods in range(1, _MOST_PERIODS + 1):
         if wait([answer], _PERIOD_S).done:
             return None

@@ -35,8 +35,13 @@ _QUIET = {
 
 
 class Head:
+    """The subprocess that runs the head of raygnn's own Ray cluster."""
+
     def __init__(self, object_store: int = 0) -> None:
-        """Return at once. The object store takes memory only as it is written, so by default it is generous."""
+        """Start the process, without waiting for it.
+
+        The object store takes memory only as it is written, so its default size is generous.
+        """
         memory = max(0, readings.read_memory().available)
         usual = min(_USUAL_OBJECT_STORE, shutil.disk_usage("/dev/shm").free // 2 if sys.platform == "linux" else GB)
         self._most_object_store = max(_LEAST_OBJECT_STORE, min(memory // 3, _MOST_OBJECT_STORE))
@@ -65,7 +70,7 @@ class Head:
         return self._process.pid
 
     def has_room_for(self, object_store: int) -> bool:
-        """Tell whether another head would not do better."""
+        """Tell whether this head's object store has that many bytes, or as many as a new head could get."""
         return self._object_store >= min(object_store, self._most_object_store)
 
     def wait_until_up(self) -> tuple[str, str | None]:
@@ -90,7 +95,7 @@ class Head:
         threading.Thread(target=wait, name="raygnn-dashboard", daemon=True).start()
 
     def close(self) -> None:
-        """A byte is sent, since a forked child of the caller's may hold the pipe open too."""
+        """Stop the cluster. A byte is sent as the signal, since a forked child may keep the pipe from closing."""
         self._is_closed = True
         with suppress(subprocess.TimeoutExpired):
             self._process.communicate(b"\n", _STOP_TIMEOUT_S)
@@ -110,10 +115,10 @@ def address_file() -> Path:
 
 
 def trainer_environment() -> dict[str, str]:
-    """Turn off glibc's caches of small blocks, which can only be done before a process starts.
+    """Return the variables that turn off glibc's caches of small blocks. They must be set before a process starts.
 
-    The scraps that they hold lie between a trainer's large blocks and keep those from merging. With them the
-    heap grew for dozens of steps, to twice what was in use.
+    The cached blocks lie between a trainer's large blocks and keep those from merging. With the caches on, the heap
+    grows for dozens of steps, to twice what is in use.
     """
     tunables = ["glibc.malloc.tcache_count=0", "glibc.malloc.mxfast=0", os.environ.get("GLIBC_TUNABLES")]
     return {"GLIBC_TUNABLES": ":".join(filter(None, tunables))}

@@ -1,4 +1,4 @@
-"""The program that runs the head of raygnn's own cluster, until its input ends.
+"""The program that runs the head of raygnn's own cluster, until its standard input gets a byte or is closed.
 
 It writes a line of JSON to `descriptor` when the cluster is up, and another when the dashboard is.
 """
@@ -47,7 +47,7 @@ def _serve(descriptor: int, home: Path, memory: int, object_store: int) -> None:
 
 
 def _wait_for_spare_cores() -> None:
-    """The dashboard takes some seconds of a core to start. On a small machine, the job's own start comes first."""
+    """Delay the dashboard while the machine is busy. Its start takes seconds of a core, and the job's comes first."""
     end = time.monotonic() + _DASHBOARD_DELAY_S
     while time.monotonic() < end:
         if sum(1 - busy / 100 for busy in psutil.cpu_percent(0.5, percpu=True)) >= _SPARE_CORES:
@@ -75,8 +75,9 @@ def _move_home(home: Path) -> str | None:
 
 
 def _kill_descendants() -> None:
-    """They hold nothing that should last, and asking each to stop takes a second. All are stopped first, so that
-    none starts another or reports the end of the rest.
+    """Kill all of Ray's processes. They have no state to keep, and a graceful stop takes a second for each.
+
+    All are suspended first, so that none starts another or reports the death of the rest.
     """
     found: dict[psutil.Process, None] = {}
     while new := [each for each in psutil.Process().children(recursive=True) if each not in found]:

@@ -1,6 +1,6 @@
-"""All that raygnn uses of Ray's private APIs. Check this module when Ray is upgraded.
+"""Every use of Ray's private APIs. Check this module when Ray is upgraded.
 
-Each name is imported where it is used, so a release of Ray that changes one costs only the function that needs it.
+Each name is imported where it is used, so a Ray release that changes one affects only the function that needs it.
 """
 
 import functools
@@ -117,7 +117,7 @@ def ensure_token() -> None:
 
 
 def forget_token() -> None:
-    """A process otherwise reads its token only once."""
+    """Make Ray read its authentication token again. A process otherwise reads it only once."""
     with _warn_if_changed("a second run in this process may be refused for its token"):
         from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
@@ -136,10 +136,10 @@ def on_loopback() -> Iterator[None]:
 
 
 class HeadNode:
-    """What `ray.init()` starts, without the autoscaler's process, and with the dashboard left until it is asked for."""
+    """A Ray head node, as `ray.init()` starts one, but with no autoscaler process and no dashboard at first."""
 
     def __init__(self, memory: int, object_store: int, workers: int) -> None:
-        """Ray starts this many `workers` ahead, instead of one for each core."""
+        """Start the node. Ray prestarts `workers` processes, instead of one for each core."""
         with _for_own_cluster(), ExitStack() as patches:
             from ray._private.node import Node
             from ray._private.parameter import RayParams
@@ -162,7 +162,7 @@ class HeadNode:
             self.address: str = self._node.address
 
     def start_dashboard(self) -> str | None:
-        """Return its host and port once it is up, or None if it could not start."""
+        """Start the dashboard. Return its host and port once it is up, or None if it could not start."""
         with _warn_if_changed("its own cluster has no dashboard"):
             self._node.start_api_server(include_dashboard=None, raise_on_failure=False)
             return self._node.webui_url or None
@@ -192,7 +192,7 @@ class HeadNode:
 
 @contextmanager
 def _warn_if_changed(consequence: str) -> Iterator[None]:
-    """If Ray has changed what the block uses, say what follows for raygnn, and go on after the block."""
+    """If Ray has changed an API that the block uses, warn of the `consequence` and continue after the block."""
     try:
         yield
     except _SIGNS_OF_A_CHANGE as error:
@@ -201,6 +201,7 @@ def _warn_if_changed(consequence: str) -> Iterator[None]:
 
 @contextmanager
 def _for_own_cluster() -> Iterator[None]:
+    """If Ray has changed an API that the block uses, raise `RunError`: raygnn cannot start a cluster without it."""
     try:
         yield
     except _SIGNS_OF_A_CHANGE as error:

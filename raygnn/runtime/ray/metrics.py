@@ -1,4 +1,4 @@
-"""A run's events as Ray metrics, which Prometheus finds under `ray_raygnn_`."""
+"""Export a run's events as Ray metrics, which Prometheus finds under `ray_raygnn_`."""
 
 import threading
 from collections import Counter
@@ -12,22 +12,25 @@ from raygnn.telemetry.events import Event, EventLog
 _PERIOD_S = 2
 GAUGES = {
     "step": ("Optimiser updates so far.", ()),
-    "loss": ("Of the latest step.", ()),
+    "loss": ("The loss of the latest step.", ()),
     "validation": ("The metrics of the latest epoch.", ("metric",)),
-    "seeds_per_second": ("Over all trainers.", ()),
-    "phase_seconds": ("Of a step, for each trainer.", ("trainer", "phase")),
-    "traffic_bytes_per_second": ("Between nodes.", ("kind",)),
-    "cache_hit_ratio": ("Of the feature rows that belong to other nodes.", ()),
-    "memory_bytes": ("What the run's actors hold on a node.", ("node",)),
-    "memory_budget_bytes": ("What they may hold.", ("node",)),
-    "workers": ("Actors that are ready, and for trainers those at work.", ("role",)),
-    "lost_actors": ("Since the run started.", ()),
+    "seeds_per_second": ("Seeds processed per second, over all trainers.", ()),
+    "phase_seconds": ("Seconds per step that each trainer spends in each phase.", ("trainer", "phase")),
+    "traffic_bytes_per_second": ("Bytes per second sent between nodes.", ("kind",)),
+    "cache_hit_ratio": ("The share of other nodes' feature rows that was found in the cache.", ()),
+    "memory_bytes": ("The memory that the run's actors use on a node.", ("node",)),
+    "memory_budget_bytes": ("The memory that the run's actors may use on a node.", ("node",)),
+    "workers": ("Actors that are ready. Trainers count only while they train.", ("role",)),
+    "lost_actors": ("Actors lost since the run started.", ()),
 }
 _Values = dict[tuple[str, ...], float]
 
 
 class GaugeValues:
-    """By gauge, then by its tags' values. A gauge's values are replaced as a whole, so another thread may read them."""
+    """The latest value of each gauge, by its name and then by its tags' values, as computed from events.
+
+    A gauge's dict is replaced as a whole, so another thread may read it.
+    """
 
     def __init__(self) -> None:
         self.values: dict[str, _Values] = {name: {} for name in GAUGES} | {"lost_actors": {(): 0}}
@@ -89,7 +92,10 @@ class GaugeValues:
 
 @contextmanager
 def exporting(run: str, events: EventLog) -> Iterator[None]:
-    """This process must be connected. Ray forgets a gauge that is not set again, so a thread keeps setting them."""
+    """Export metrics during the block, in a process that is connected to Ray.
+
+    Ray forgets a gauge that is not set again, so a thread keeps setting them.
+    """
     latest, ended = GaugeValues(), threading.Event()
     gauges = {name: Gauge(f"raygnn_{name}", text, ("run", *tags)) for name, (text, tags) in GAUGES.items()}
 

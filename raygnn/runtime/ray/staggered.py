@@ -1,4 +1,4 @@
-"""A fixed set of the user's actors, started through the nodes' agents while the caller waits."""
+"""The launcher behind `raygnn.launch`."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping
@@ -18,17 +18,20 @@ MOST_STARTS = 4  # of an actor that keeps being killed while it starts
 
 
 class StaggeredStart(Launcher):
+    """Starts a fixed set of the user's actors as the node agents admit them, while the caller waits."""
+
     def __init__(self, executor: RayExecutor, name: str, starting: Deadline, say: Callable[[str], None]) -> None:
         super().__init__(executor, name, starting, say)
         self._factories: dict[str, ActorFactory] = {}
 
     def actor(self, name: str) -> Any:
-        """Return Ray's own handle."""
+        """Return Ray's own handle of an actor."""
         worker = self.workers[name]
         assert isinstance(worker, RayHandle)
         return worker.actor
 
     def start_all(self, factories: Mapping[str, ActorFactory]) -> None:
+        """Start the actors, and wait until all are ready. One that is killed while it starts is tried again."""
         self._factories |= factories
         for name, factory in factories.items():
             self.start(name, factory)
@@ -74,7 +77,10 @@ class StaggeredStart(Launcher):
         self.start(name, self._factories[name], after_kill=True)
 
     def _end_for_good(self, name: str) -> None:
-        """Until Ray knows that an actor is dead, a name that the user gave it stays taken."""
+        """Kill an actor, and wait until Ray knows that it is dead.
+
+        Until then, a name that the user gave it is taken.
+        """
         worker = self.workers[name]
         self.end(name, forget=False)
         self.workers[name] = worker

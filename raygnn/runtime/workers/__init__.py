@@ -1,1 +1,1 @@
-"""The real workers, which every executor runs. They forward to plain classes, and have no Ray in them."""
+"""The workers that every executor runs. They forward calls to plain classes, and do not import Ray."""

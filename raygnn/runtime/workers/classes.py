@@ -1,4 +1,4 @@
-"""The class that each kind of factory stands for. Its constructor takes the factory and the `Process`."""
+"""The worker class for each kind of factory. Its constructor takes the factory and the `Process`."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""The workers that hold, sample and load the graph. They never import torch."""
+"""The partition, sampler and loader workers. They never import torch."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, TypeVar
@@ -38,6 +38,7 @@ _Result = TypeVar("_Result")
 
 
 def view_of(graph: GraphAccess) -> "GraphView":
+    """Return a view of the whole graph, which maps this node's partitions and queries the others' workers."""
     from raygnn.sampling.view import GraphView
 
     def query(index: int, question: "Callable[[partition.Partition], _Result]") -> Callable[[], _Result]:
@@ -50,6 +51,8 @@ def view_of(graph: GraphAccess) -> "GraphView":
 
 
 class PartitionWorker(Worker, Partition):
+    """Keeps one partition on its node, answers other nodes' queries, and owns its nodes' learned embeddings."""
+
     def __init__(self, factory: PartitionFactory, process: Process) -> None:
         self._index, self._store, self._process = factory.index, factory.store, process
         manifest = factory.store.manifest
@@ -111,6 +114,8 @@ class PartitionWorker(Worker, Partition):
 
 
 class SamplerWorker(Worker, Sampler):
+    """Samples subgraphs for a trainer. A node's first sampler also keeps the seeds and the copied edges there."""
+
     def __init__(self, factory: SamplerFactory, process: Process) -> None:
         store, self._process = factory.store, process
         self._neighbours = {
@@ -121,7 +126,7 @@ class SamplerWorker(Worker, Sampler):
         process.load_kernels()
 
     def node_arrays(self, store: StoreAccess, wanted: Sequence[int]) -> NodeArrays:
-        """Everyone waits for this, so edges that are not here yet are not copied now."""
+        """Return the node's shared arrays. All workers wait for this, so edges not yet here are not copied now."""
         self._targets = self._targets or self._local_seeds(store)
         self._neighbours = {index: files for index, files in self._neighbours.items() if index in wanted}
         return NodeArrays(self._targets[0], {index: arrays for index, (arrays, _) in self._neighbours.items()})
@@ -147,6 +152,8 @@ class SamplerWorker(Worker, Sampler):
 
 
 class LoaderWorker(Worker, Loader):
+    """Gathers the features of sampled subgraphs for `raygnn.loader`."""
+
     def __init__(self, factory: LoaderFactory, process: Process) -> None:
         self._reader: FeatureReader | None = None
         process.load_kernels()

@@ -8,14 +8,16 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Process:
+    """The process that hosts a worker: an actor's own, or the user's under the local executor."""
+
     address: str
-    """At which other nodes reach this one."""
+    """The address at which other nodes reach this one."""
     is_own: bool
-    """Whether it exists for this worker alone. Only then may the worker change what cannot be changed back."""
+    """Whether the process exists for this worker alone. Only then may the worker make irreversible changes to it."""
 
     @contextmanager
     def importing(self) -> Iterator[None]:
-        """Keep the garbage collector off objects that last anyway. It takes a quarter of torch's import time."""
+        """Pause the garbage collector during slow imports. It would take a quarter of torch's import time."""
         was_enabled = gc.isenabled()
         gc.disable()
         try:
@@ -27,7 +29,7 @@ class Process:
                 gc.enable()
 
     def load_kernels(self) -> None:
-        """Numba is imported only here, after the node's agent has admitted the worker, and only if it is needed."""
+        """Import Numba and compile the sampling kernels. This waits until the node agent has admitted the worker."""
         with self.importing():
             from raygnn.sampling import kernels
 
@@ -35,5 +37,7 @@ class Process:
 
 
 class Worker:
+    """The base class of the workers."""
+
     def close(self) -> None:
-        """End the worker's threads and close its files. A process of its own is killed instead."""
+        """End the worker's threads and close its files. A worker with its own process is killed instead."""

@@ -1,4 +1,4 @@
-"""The worker on the driver's node that sends the store's files out, and writes the predictions."""
+"""The store worker, and the function by which other workers get the store's files onto their node."""
 
 from collections import deque
 from collections.abc import Iterator, Mapping
@@ -23,10 +23,12 @@ if TYPE_CHECKING:
 
 BLOCK_BYTES, BLOCKS_IN_FLIGHT = 4 * MB, 3
 LocalFiles = tuple[LocalArrays, LocalCopy | None]
-"""Files that can be mapped on this node, for as long as the second value is kept."""
+"""Files that can be mapped on this node, and the copy, if there is one, that must be kept alive for that."""
 
 
 class StoreWorker(Worker, Store):
+    """Runs on the driver's node. It sends the store's files to other nodes, and writes the predictions."""
+
     def __init__(self, factory: StoreFactory, process: Process) -> None:
         self._factory, self._finished = factory, False
         self._writer: PredictionWriter | None = None

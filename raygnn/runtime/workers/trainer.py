@@ -1,4 +1,4 @@
-"""The worker around one rank. It imports torch in its constructor, so that a driver on Ray does not have to."""
+"""The trainer worker. It imports torch in its constructor, so that a driver on Ray does not have to."""
 
 import itertools
 import os
@@ -28,6 +28,8 @@ if TYPE_CHECKING:
 
 
 class TrainerWorker(Worker, Trainer):
+    """One rank: forwards calls to `training.loop.trainer.Trainer`, and gives memory back when its node is short."""
+
     def __init__(self, factory: TrainerFactory, process: Process) -> None:
         if process.is_own:
             os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # The driver reports a lost peer, and only once.
@@ -99,7 +101,10 @@ class TrainerWorker(Worker, Trainer):
             self._limit_memory()
 
     def rendezvous_address(self, one_node: bool) -> str | tuple[str, int]:
-        """It is never closed, since a trainer of an earlier generation may still be knocking."""
+        """Return the address of this rank's rendezvous store.
+
+        The store is never closed, since a trainer of an earlier generation may still be connecting to it.
+        """
         from raygnn.training.distributed import group
 
         if one_node not in self._rendezvous_stores:
@@ -110,7 +115,10 @@ class TrainerWorker(Worker, Trainer):
         self._trainer.join(rendezvous, rank)
 
     def leave(self) -> TrainerProgress:
-        """An error that is no fault is reported even if a peer's fault reached the driver first."""
+        """Leave the process group. If a step failed with anything but a `Fault`, raise that error instead.
+
+        A peer's `Fault` may have reached the driver first, and must not hide the real cause.
+        """
         if self._failure is not None and not isinstance(self._failure, Fault):
             raise self._failure
         return self._trainer.leave()
@@ -174,13 +182,13 @@ class TrainerWorker(Worker, Trainer):
             devices.return_freed_memory()
 
     def _memory_limits(self) -> tuple[int, int]:
-        """Return the prefetch depth and the cache's bytes, less what the node has asked back."""
+        """Return the prefetch depth and the cache's bytes, reduced by the node's back pressure."""
         assert self._peers is not None
         share, tuning = kept_share(self._back_pressure), self._peers.tuning
         return max(1, int(share * tuning.prefetch)), int(share * tuning.cache)
 
     def _follow_back_pressure(self, graph: GraphAccess) -> None:
-        """Give memory up when the node's agent says so, without waiting for the steps that are queued."""
+        """Free memory when the node agent asks. This runs on a thread, so it need not wait for queued steps."""
         patience = Deadline(graph.deadline.seconds + LONGEST_POLL_S, graph.deadline.setting)
         with suppress(RunError):  # The driver replaces a lost agent.
             while self._back_pressure < BACK_PRESSURE_LEVELS:

@@ -1,4 +1,4 @@
-"""obstore's clients for S3 and GCS, set up from the environment and with limits on every wait."""
+"""obstore's clients for S3 and GCS, configured from the environment and with a timeout on every request."""
 
 import errno
 import os
@@ -31,8 +31,10 @@ _URL = re.compile(r"https?://([\w.-]+|\[[\da-f:]+\])(:\d{1,5})?(/[\w./-]*)?", re
 
 @dataclass(frozen=True)
 class Timeouts:
+    """How long a client waits for a server, and how it retries."""
+
     silence_s: float
-    """The longest wait for an answer to begin or to go on. The time that a request takes to send counts too."""
+    """The longest wait for a response to begin or to continue, including the time to send the request."""
     retry_s: float
     """How long after its first try a failed request may be repeated."""
     backoff_s: float
@@ -44,6 +46,7 @@ BRIEF = Timeouts(silence_s=4, retry_s=2, backoff_s=0.1)
 
 
 def connect(scheme: str, bucket: str, timeouts: Timeouts) -> Client:
+    """Return a client for a bucket. It is cached until the environment's cloud settings change."""
     settings = frozenset(item for item in os.environ.items() if item[0].startswith(_SETTINGS))
     return _client(_client_factory(scheme, bucket, settings), timeouts)
 
@@ -108,7 +111,10 @@ def _aws_endpoint(region: str) -> str:
 
 
 def _real_region(endpoint: str, bucket: str) -> str | None:
-    """S3 names a bucket's region in any answer about it, even a refusal. obstore does not show that header."""
+    """Ask S3 which region a bucket is in.
+
+    S3 names a bucket's region in any answer about it, even a refusal. obstore does not show that header.
+    """
     try:
         answer = requests.head(f"{endpoint}/{bucket}", timeout=BRIEF.silence_s, allow_redirects=False)
     except (OSError, ValueError):

@@ -18,7 +18,10 @@ _T = TypeVar("_T")
 
 
 class AwsCredentials:
-    """The AWS SDK's usual chain: variables, profiles in `~/.aws`, SSO, and the roles of pods and instances."""
+    """obstore's credential provider for S3.
+
+    It follows the AWS SDK's usual chain: variables, profiles in `~/.aws`, SSO, and the roles of pods and instances.
+    """
 
     def __init__(self) -> None:
         self.profile, self._found = _guarded(_search_aws)
@@ -43,7 +46,7 @@ class AwsCredentials:
 
 
 class GoogleCredentials:
-    """Application default credentials."""
+    """obstore's credential provider for GCS, which uses Google's application default credentials."""
 
     def __init__(self) -> None:
         import google.auth
@@ -64,7 +67,10 @@ def aws_region(profile: dict[str, Any]) -> str:
 
 
 def emulator_token() -> "GCSCredential":
-    """Even with `skip_signature`, obstore would look for real credentials before a write."""
+    """Return a dummy token for a GCS emulator.
+
+    Even with `skip_signature`, obstore would look for real credentials before a write.
+    """
     return {"token": "emulator", "expires_at": None}
 
 

@@ -1,4 +1,7 @@
-"""obstore's failures as `OSError`s with a short cause. Its own text may quote a server that quotes a secret."""
+"""Turn obstore's exceptions into `OSError`s with a short cause.
+
+obstore's own message is never shown: it may quote a server's response, which may contain a secret.
+"""
 
 import errno
 import re

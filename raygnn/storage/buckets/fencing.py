@@ -1,8 +1,8 @@
-"""A lease holder's view of its folder, through which a write cannot land on top of a successor's.
+"""Fencing: a process that has lost its lease cannot overwrite what the lease's next holder has written.
 
-Each small write is conditional on a version that was seen before the lease was last found to be held. Whatever a
-successor writes is a later version, so the server refuses the write, however long this process was frozen.
-Deletions, moves and large uploads take no condition: the lease is checked just before them.
+Each small write is conditional on the object's version, as seen before the lease was last confirmed. Whatever the next
+holder writes is a later version, so the server refuses the stale write, however long this process was frozen.
+Deletions, moves and large uploads cannot be conditional, so the lease is checked just before them.
 """
 
 import errno
@@ -15,7 +15,7 @@ from raygnn.storage.buckets.lease import Lease
 from raygnn.storage.buckets.objects import Bucket, Version
 
 MOST_FENCED_BYTES = 64 * MB
-"""A conditional write is a single request."""
+"""The largest conditional write. It has to fit in a single request."""
 _TRIES = 4
 _PADDABLE = (".json", ".yaml")
 
@@ -39,7 +39,7 @@ class Fence:
             try:
                 self.written[key] = self.bucket.put_if(key, data, expected)
                 return
-            except Conflict:  # With the lease still held, it was a lost answer, or a write by someone with no lease.
+            except Conflict:  # With the lease still held, a response was lost, or someone wrote without a lease.
                 expected = self._version_while_held(key)
         raise OSError(errno.EBUSY, "Something else keeps changing the file", self.bucket.uri(key))
 
@@ -49,9 +49,10 @@ class Fence:
         return None if info is None else info.version
 
     def _unlike_existing(self, key: str, data: bytes) -> bytes:
-        """Add a newline to a record that an earlier holder wrote just so, as `result.json` is when a run resumes.
+        """Return `data`, with a newline added if an earlier holder wrote the very same record.
 
-        S3's ETag is a hash of the content. If it stayed the same, that holder's late write would still match it.
+        That happens to `result.json` when a run resumes. S3's ETag is a hash of the content, and if it stayed the same,
+        the earlier holder's delayed write would still match it.
         """
         if self.bucket.scheme == "s3" and key.endswith(_PADDABLE):
             with suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""A folder in an S3 or GCS bucket. Only what a job at a URI needs imports this, and with it obstore."""
+"""`Folder` for S3 and GCS buckets. This imports obstore, so it is imported only when a job uses a URI."""
 
 import errno
 import io
@@ -23,7 +23,7 @@ _PAGE = 1000
 
 @dataclass(frozen=True)
 class BucketFolder(Folder):
-    """It holds only its URI. Each process finds its own credentials.
+    """A folder in a bucket. The object contains only the URI: each process finds its own credentials.
 
     A folder exists while it has a file. Folder markers and released leases, which are empty objects, are not files.
     """
@@ -41,6 +41,7 @@ class BucketFolder(Folder):
         return Bucket(*split_uri(self.location)[:2])
 
     def key(self, name: str = "") -> str:
+        """Return the object key of a file in this folder, or the folder's own prefix."""
         return "/".join(filter(None, (split_uri(self.location)[2], name)))
 
     @property
@@ -94,6 +95,7 @@ class BucketFolder(Folder):
         return {self._name(info.key): info for info in self.bucket.walk(self.key()) if _is_file(info)}
 
     def stamp(self, name: str) -> ObjectInfo | None:
+        """Return one file's size, time and ETag, or None if it does not exist."""
         info = self.bucket.find(self.key(name))
         if info is not None and self.bucket.scheme == "gs":  # Only its listings give the time's milliseconds.
             with suppress(OSError):

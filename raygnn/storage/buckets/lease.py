@@ -1,7 +1,8 @@
-"""A lock on a folder in a bucket: an object that its holder keeps changing, and that expires when it stops.
+"""The lock on a folder in a bucket: a lease object that its holder keeps rewriting, and that expires if it stops.
 
-Every change is a conditional write, so the server decides between rivals. A deletion can have no condition, so
-a released lease is an empty object. No two machines' clocks are compared: each side only measures its own waiting.
+Every change is a conditional write, so the server decides between competing processes. A deletion cannot be
+conditional, so a released lease is an empty object. Clocks of different machines are never compared: each process only
+measures how long it has waited itself.
 """
 
 import errno
@@ -23,7 +24,11 @@ _TRIES = 4
 
 
 class Lease:
-    """It is lost only when the server refuses a renewal and shows that it is gone. Other failures are `OSError`s."""
+    """A lease that a background thread renews until `release`.
+
+    It counts as `lost` only when the server refuses a renewal and shows that the lease is no longer this process's. Any
+    other failure is an `OSError`.
+    """
 
     def __init__(self, folder: Folder, bucket: Bucket, key: str) -> None:
         """`key` is that of the lease object in `bucket`. `folder` is only named in messages."""
@@ -36,6 +41,7 @@ class Lease:
 
     @classmethod
     def try_at(cls, folder: Folder, bucket: Bucket, key: str, say: Callable[[str], None]) -> Self | None:
+        """Take the lease, or return None if a live process has it. This may wait `EXPIRY_S` to find out."""
         lease = cls(folder, bucket, key)
         if not (lease._wait_until_free(say) and lease._take()):
             return None
@@ -43,6 +49,7 @@ class Lease:
         return lease
 
     def confirm(self) -> None:
+        """Renew the lease, and so update `lost`, if half its lifetime has passed since the last renewal."""
         if _now() - self._renewed_at >= EXPIRY_S / 2:
             self._renew(self._bucket)
 
@@ -52,7 +59,7 @@ class Lease:
             raise lock_lost(self._folder)
 
     def check(self) -> None:
-        """As `verify`, but ask the server, whatever the clock says."""
+        """Ask the server whether the lease is still held, however recent its renewal. Raise `RunError` if not."""
         self.verify()
         if not self._read(self._bucket)[0].startswith(self._token):
             self._renew(self._bucket)
@@ -60,12 +67,12 @@ class Lease:
 
     def release(self) -> None:
         self._released.set()
-        with self._renewing, suppress(OSError):  # One that stays behind expires.
+        with self._renewing, suppress(OSError):  # A lease that cannot be released expires.
             if not self.lost:
                 self._write(self._bucket.impatient, _FREE)
 
     def _wait_until_free(self, say: Callable[[str], None]) -> bool:
-        """Return False if it has a live holder."""
+        """Wait for the lease to be released or to expire. Return False if its holder is alive."""
         content, self._version = self._read(self._bucket)
         if content == _FREE:
             return True
@@ -125,7 +132,7 @@ class Lease:
             found, version = self._read(bucket)
             if version != self._version and not found.startswith(self._token):
                 return False
-            self._version = version  # An answer was lost, or the server was busy with a rival's write that failed.
+            self._version = version  # An answer was lost, or the server was busy with another's write that failed.
             if found == content:
                 return True
         raise OSError(errno.EBUSY, "The server keeps refusing conditional writes", bucket.uri(self._key))
@@ -138,5 +145,5 @@ class Lease:
 
 
 def _now() -> float:
-    """Unlike `time.monotonic`, this goes on while the machine is suspended."""
+    """Return monotonic seconds that, unlike `time.monotonic`, include the time the machine was suspended."""
     return time.clock_gettime(time.CLOCK_BOOTTIME)

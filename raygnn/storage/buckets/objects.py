@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 PART_BYTES = 8 * MB
 MOST_PARTS = 10_000
 MOST_COPIED_BYTES = 5 * GB
-"""What S3 copies in one request."""
+"""The largest object that S3 copies in one request."""
 _PARTS_IN_FLIGHT = 4
 _SLOWEST_UPLOAD, _SLOWEST_COPY = MB // 16, 8 * MB  # bytes a second
 _LONGEST_RETRY_S = 240  # A request's credentials may have only 5 minutes left.
@@ -32,7 +32,7 @@ _EPOCH = datetime.fromtimestamp(0, UTC)
 
 @dataclass(frozen=True)
 class Version:
-    """What a conditional write expects to replace. S3 compares the ETag, and GCS the generation."""
+    """An object's version, as a conditional write names it. S3 compares the ETag, and GCS the generation."""
 
     etag: str
     generation: str
@@ -44,11 +44,13 @@ class Version:
 
 @dataclass(frozen=True)
 class ObjectInfo:
+    """An object's key, size, modification time and version."""
+
     key: str
     size: int
     changed_ns: int
     version: Version
-    """From a listing, it has no generation."""
+    """A version that comes from a listing has no generation."""
 
     @classmethod
     def of(cls, meta: "ObjectMeta") -> "ObjectInfo":
@@ -57,12 +59,14 @@ class ObjectInfo:
 
     @property
     def etag(self) -> str:
-        """Without its quotes, which some servers leave out of listings."""
+        """The ETag without its quotes, which some servers leave out of listings."""
         return self.version.etag.strip('"')
 
 
 @dataclass(frozen=True)
 class Bucket:
+    """One S3 or GCS bucket, with a method for each kind of request."""
+
     scheme: str
     name: str
     patient: bool = True
@@ -91,7 +95,7 @@ class Bucket:
             return answer.bytes().to_bytes(), version
 
     def get_range(self, info: ObjectInfo, start: int, stop: int) -> bytes:
-        """Raise `Conflict` if the object is no longer the one that `info` describes."""
+        """Read a range of bytes. Raise `Conflict` if the object is no longer the one that `info` describes."""
         try:
             with self._client(info.key) as client:
                 answer = client.get(info.key, options={"range": (start, stop)})
@@ -137,7 +141,7 @@ class Bucket:
             client.copy(source.key, key)
 
     def delete(self, keys: Sequence[str]) -> None:
-        """Those that are missing do not matter."""
+        """Delete objects, and ignore those that do not exist."""
         for batch in [keys] if self.scheme == "s3" else [[key] for key in keys]:  # GCS stops at a missing one.
             with suppress(FileNotFoundError), self._client(batch[0]) as client:
                 client.delete(list(batch))
@@ -168,7 +172,10 @@ class Bucket:
 
     @contextmanager
     def _client(self, key: str, busy_s: float = 0) -> Iterator[clients.Client]:
-        """`busy_s` is how long the server may take to receive or copy the data, during which it says nothing."""
+        """Yield a client, and turn its exceptions into `OSError`s that name `key`.
+
+        `busy_s` extends the timeouts by how long the server may be silent while it receives or copies the data.
+        """
         timeouts = clients.PATIENT if self.patient else clients.BRIEF
         if extra_s := (1 << int(busy_s).bit_length()) - 1:  # Rounded up, so that a few clients serve all sizes.
             retry_s = min(timeouts.retry_s + extra_s, _LONGEST_RETRY_S)

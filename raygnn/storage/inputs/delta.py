@@ -25,13 +25,18 @@ _READER_FEATURES = {
 
 @dataclass(frozen=True)
 class Snapshot:
+    """The schema and the data files of one version of a Delta table."""
+
     schema: pa.Schema
     files: dict[str, dict[str, Any]]
     """The partition values of each live file, by its path in the table. The oldest file comes first."""
 
 
 def read_snapshot(table: Folder, key: str) -> Snapshot:
-    """`deltalake` gets a local copy of a log in a bucket, so it needs no credentials of its own."""
+    """Read a Delta table's current version, and refuse a table with features that raygnn cannot read.
+
+    If the table is in a bucket, `deltalake` gets a local copy of the log, so it needs no credentials of its own.
+    """
     origin = f"{key}: {table} is a Delta table"
     try:
         import deltalake

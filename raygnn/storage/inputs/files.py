@@ -1,4 +1,4 @@
-"""The files that a path, a folder or a pattern stands for, here or in a bucket."""
+"""List the files that a path, a folder or a glob pattern stands for, on a local disk or in a bucket."""
 
 import errno
 import glob
@@ -27,16 +27,18 @@ _LIVE = "Give the table's folder, or move a file that is not the table's out of 
 
 @dataclass(frozen=True)
 class InputFile:
+    """One input file of a job, as it was when it was listed."""
+
     folder: Folder
     name: str
     size: int
     changed_ns: int = 0
     etag: str = ""
-    """Of a file in a bucket, when it was listed. Reading any other version of it is an `InputError`."""
+    """The ETag of a file in a bucket when it was listed. Reading any other version is an `InputError`."""
     given: str = field(default="", compare=False)
     """The path or pattern that it was found by."""
     partition: dict[str, Any] = field(default_factory=dict, compare=False)
-    """The columns that have one value for the whole file, by its folders' names or by a Delta log."""
+    """The columns with one value for the whole file, from Hive `key=value` folders or a Delta log."""
     delta: "tuple[Folder, pa.Schema] | None" = field(default=None, compare=False)
     """The Delta table that it belongs to."""
 
@@ -48,7 +50,7 @@ class InputFile:
         return isinstance(self.folder.location, Path)
 
     def fingerprint(self) -> str:
-        """One in a bucket is not downloaded for this."""
+        """Return a hash that changes when the file does. A file in a bucket is not downloaded for this."""
         if isinstance(self.folder.location, Path):
             return fingerprints.of_file(self.folder.location / self.name)
         return fingerprints.of_value([str(self), self.size, self.etag or self.changed_ns])
@@ -59,12 +61,13 @@ class InputFile:
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
-        """In a bucket, each read is a request."""
+        """Open the file for reading. In a bucket, each read is a request."""
         with self._unchanged(), self.folder.open(self.name) as file:
             yield file
 
     @contextmanager
     def local(self) -> Iterator[Path]:
+        """Yield a local path to the file. A file in a bucket is downloaded, and deleted after the block."""
         with ExitStack() as stack:
             with self._unchanged():
                 folder = stack.enter_context(self.folder.fetched([self.name]))
@@ -91,9 +94,10 @@ class InputFile:
 
 
 def list_files(place: Location, key: str, logs: TableLogs | None = None) -> list[InputFile]:
-    """In the order of their names. In a folder or a pattern, empty files and the likes of `_SUCCESS` do not count.
+    """Return the data files at `place` in natural order of their names. Errors name the setting `key`.
 
-    Of a Delta table, only the live files do. Several calls may share their `logs`.
+    In a folder or a pattern, empty files, hidden files and markers such as `_SUCCESS` are skipped. In a Delta table,
+    only the files of the current version count. Calls that share `logs` look into each folder once.
     """
     logs, parts = logs or TableLogs(), _absolute(place).split("/")
     is_literal = isinstance(place, Path) and place.exists()
@@ -139,7 +143,10 @@ def _hive_partition(file: InputFile, fixed: int) -> dict[str, str | None]:
 
 
 def _live_files(root: str, found: list[InputFile], is_whole: bool, key: str) -> list[InputFile]:
-    """Those of `found` that a Delta table has now. A whole table's come in the order in which they were written."""
+    """Return the files of `found` that are in a Delta table's current version.
+
+    If the whole table was asked for, they come in the order in which they were written.
+    """
     from raygnn.storage.inputs.delta import read_snapshot
 
     folder = open_folder(root if "://" in root else Path(root))
@@ -200,5 +207,5 @@ def _matching(names: Iterable[str], pattern: str) -> list[str]:
 
 
 def _is_data(name: str) -> bool:
-    """A hive key may start with an underscore."""
+    """Tell whether no part of a path starts with `.` or `_`. A Hive `key=value` folder may start with `_`."""
     return not any(part.startswith(".") or (part.startswith("_") and "=" not in part) for part in name.split("/"))

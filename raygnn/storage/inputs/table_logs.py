@@ -1,4 +1,7 @@
-"""Folders whose own log says which of their files count. Their other files hold deleted or unfinished rows."""
+"""Detect table formats such as Delta and Iceberg, whose log says which of a folder's files count.
+
+The other files have deleted or uncommitted rows, so such a folder cannot be read as plain files.
+"""
 
 import os
 import re
@@ -28,7 +31,7 @@ _NAMES_SEEN, _REQUESTS_AT_ONCE = 100, 16
 
 
 class TableLogs:
-    """Finds the logs above files, which are given by their absolute paths or URIs. Each folder is looked into once."""
+    """Finds the table logs in the folders above files, given as absolute paths or URIs. Results are cached."""
 
     def __init__(self) -> None:
         self._formats: dict[str, str | None] = {}
@@ -42,9 +45,10 @@ class TableLogs:
                 self._formats[parent] = self._formats.get(parent) or _format(log, [name])
 
     def delta_table_of(self, file: str, given: str, key: str) -> str | None:
-        """Return the Delta table that a file belongs to, and refuse a file of any other such format.
+        """Return the root of the Delta table that a file belongs to, or None. Refuse other table formats.
 
-        Unless the table is within the folder that was `given`, a file such as `edges.csv` merely lies there.
+        A file that no table engine would write, such as `edges.csv`, counts as part of a table only if that table is
+        inside the folder that the user has `given`.
         """
         found = [(match[1], kind) for kind, pattern in _PATHS.items() if (match := re.fullmatch(pattern, file))]
         parents = [each for each in _parents(file) if _WRITTEN.fullmatch(file) or len(each) >= len(given)]
@@ -76,7 +80,7 @@ def log_files(table: Folder) -> list[str]:
 
 
 def _parents(file: str) -> list[str]:
-    """The nearest comes first."""
+    """Return the folders above a file, nearest first."""
     parts = file.split("/")
     return ["/".join(parts[:end]) for end in range(len(parts) - 1, 2 if "://" in file else 1, -1)]
 
@@ -86,7 +90,7 @@ def _format(log: str, names: list[str]) -> str | None:
 
 
 def _first_names(folder: str) -> list[str]:
-    """A folder that the user may not list has none, and an empty one on disk has an empty name."""
+    """List some names in a folder: none if it cannot be listed, and `[""]` for an empty one on disk."""
     if "://" not in folder:
         with suppress(OSError):
             return os.listdir(folder) or [""]  # noqa: PTH208

@@ -1,4 +1,7 @@
-"""Sorts a hashed store's partitions as Ray tasks. They reach a bucket themselves, and the driver's disk by an actor."""
+"""Sort a hash-partitioned store's partitions as Ray tasks.
+
+The tasks reach a bucket directly, and the driver's disk through a `FileServer` actor.
+"""
 
 import os
 from collections.abc import Callable, Generator, Sequence
@@ -44,7 +47,7 @@ def sort_partition(
 def sort_anywhere(
     resources: "Resources", sorting: "Sorting", partitions: Sequence[int], say: Callable[[str], None]
 ) -> Generator["SortedPartition", None, None]:
-    """Use the cluster that there is. Without one, this process does the work."""
+    """Sort the partitions on the existing cluster, or in this process if there is none. Yield each as it finishes."""
     from raygnn.graph.build.hashed.sorting import sort_here
 
     if (address := cluster.existing_cluster()) is None:

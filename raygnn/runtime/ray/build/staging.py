@@ -1,4 +1,4 @@
-"""Reads a table's files as Ray tasks: on any node if they are in a bucket, and otherwise on the one that has them."""
+"""Read a table's files as Ray tasks: on any node if they are in a bucket, and otherwise on the driver's."""
 
 import os
 import tempfile
@@ -44,7 +44,7 @@ def stage_file(
 
 
 def stage_anywhere(resources: "Resources", stagings: Sequence["Staging"], targets: Sequence[Path]) -> None:
-    """Without a cluster, this process reads them."""
+    """Stage each file to its target on the existing cluster, or in this process if there is none."""
     from raygnn.sources.tables.files.staging import stage_here
 
     if (address := cluster.existing_cluster()) is None:

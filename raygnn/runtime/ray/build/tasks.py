@@ -1,4 +1,4 @@
-"""What the Ray tasks that build a store share: a way to the driver's disk, and how they are waited for."""
+"""Support for the Ray tasks that build a store: access to the driver's disk, and waiting for their results."""
 
 import time
 import uuid
@@ -25,7 +25,10 @@ _HEAD_PERIOD_S = 1
 
 @ray.remote(num_cpus=0)
 class FileServer:
-    """Runs on the driver's node. Any call may be repeated, so Ray may restart it."""
+    """The actor that reads and writes the driver's disk for other nodes.
+
+    Calls are idempotent, so Ray may retry them.
+    """
 
     def __init__(self, incoming: Path) -> None:
         self._incoming = incoming
@@ -60,6 +63,8 @@ class FileServer:
 
 @dataclass(frozen=True)
 class DriverFolder:
+    """A folder on the driver's disk, as a task on another node reaches it through the `FileServer`."""
+
     folder: Folder
     file_server: Any
     deadline: Deadline
@@ -99,7 +104,10 @@ def file_server_here(incoming: Path, retries: int) -> Iterator[Any]:
 def as_finished(
     calls: Mapping[ray.ObjectRef, str], verb: str, noun: str, deadline: Deadline
 ) -> Generator[tuple[ray.ObjectRef, Any], None, None]:
-    """`calls` names what each task works on. Those that are left when the iterator is closed are cancelled."""
+    """Yield each task's reference and result as it finishes. Closing the iterator cancels the rest.
+
+    `calls` names what each task works on. Those names, `verb` and `noun` are for error messages.
+    """
     left = [RayFuture[Any](f"the task of {name}", call) for call, name in calls.items()]
     try:
         while left:
