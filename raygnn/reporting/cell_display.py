@@ -1,18 +1,20 @@
-"""A run's progress as one output of a notebook's cell, which is drawn again as the run goes on."""
+"""The progress display of a Jupyter notebook."""
 
 import time
 
 from IPython.display import HTML, DisplayHandle
 
-from raygnn.reporting.markup import fragment, tag
 from raygnn.reporting.page import curves
 from raygnn.reporting.progress import Display
+from raygnn.reporting.templating import render
 from raygnn.telemetry.events import Event
 
 _PERIOD_S, _MOST_STEPS_KEPT = 0.5, 2000
 
 
 class CellDisplay(Display):
+    """Shows the log, a progress bar and the curves in one output of the cell, and redraws it as the run goes on."""
+
     def __init__(self) -> None:
         super().__init__()
         self._handle = DisplayHandle()
@@ -23,7 +25,7 @@ class CellDisplay(Display):
         self._drawn_at, self._stride = 0.0, 1
 
     def __exit__(self, *error: object) -> None:
-        """A finished run shows its own curves."""
+        """Remove the bar. After a success remove the curves too, since the returned `Run` shows them."""
         self._progress = None
         if error[0] is None:
             self._kept = {"step": [], "epoch": []}
@@ -50,9 +52,7 @@ class CellDisplay(Display):
         self._draw()
 
     def _draw(self) -> None:
-        parts = [tag("pre", "\n".join(self._lines))]
-        if self._progress is not None:
-            doing, step, steps = self._progress
-            parts += [tag("p", f"{doing}: {step:,} of {steps:,}"), tag("progress", value=step, max=steps)]
-        self._handle.update(HTML(fragment([*parts, curves(self._kept["step"], self._kept["epoch"], self._scoring)])))
+        charts = curves(self._kept["step"], self._kept["epoch"], self._scoring)
+        html = render("progress.html", log="\n".join(self._lines), progress=self._progress, curves=charts)
+        self._handle.update(HTML(html))
         self._drawn_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""Shows a run's events: in a notebook's cell, with a bar on a terminal, and as plain lines anywhere else."""
+"""The progress display: log lines with a progress bar on a terminal, and plain lines anywhere else."""
 
 import sys
 import time
@@ -11,25 +11,27 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from raygnn.runs.scores import metric_title
 from raygnn.telemetry.events import Event
 
-_QUIET_S = 15  # without a bar, there is a line this often at first
+_QUIET_S = 15  # Without a bar, a progress line is printed this often at first.
 _EPOCH_LINES = 20
 _REDRAW_S = 0.25
 
 
 class _BreakpointHook:
-    """Runs `before`, and then the hook that it replaces."""
+    """A `sys.breakpointhook` that runs `before`, and then the hook that it replaced."""
 
     def __init__(self, before: Callable[[], None]) -> None:
         self._before, self.replaced = before, sys.breakpointhook
 
     @property
     def __call__(self) -> Callable[..., object]:
-        """As a method, it would be on the stack, and the debugger would stop in it and not in the user's code."""
+        """This is a property since a method would be on the stack, and pdb would stop there, not in the user's code."""
         self._before()
         return self.replaced
 
 
 class Display:
+    """Prints a run's progress. Pass `show` to an `EventLog` as its listener."""
+
     def __init__(self) -> None:
         self._bar: Progress | None = None
         self._began = self._last_line_at = self._last_epoch_at = time.monotonic()
@@ -70,7 +72,7 @@ class Display:
                 self._print(f"epoch {count}  loss {event['loss']:.4f}{val}  {event['train_s']:.2f} s")
 
     def _validation(self, epoch: Event) -> str:
-        """Show the metric that picks the best epoch."""
+        """Return the part of an epoch's line with the metric that picks the best epoch."""
         if not epoch["val"]:
             return ""
         name, value = next(iter(epoch["val"].items()))
@@ -78,12 +80,12 @@ class Display:
         return f"  val {metric_title(name, self._scoring)} {value:.4f}{how}"
 
     def _gets_a_line(self, epoch: Event) -> bool:
-        """Of many short epochs, only some do."""
+        """Return whether to print this epoch. If there are many short ones, only about 20 are printed."""
         is_round = epoch["epoch"] % max(1, -(-self._epochs // _EPOCH_LINES)) == 0
         return is_round or epoch["epoch"] in (1, self._epochs) or self._is_long_since(self._last_epoch_at, 0.5)
 
     def _is_long_since(self, moment: float, share: float = 1) -> bool:
-        """A long run's log stays short."""
+        """Return whether another line is due. The interval grows with the run's age, to keep its log short."""
         now = time.monotonic()
         return now - moment > share * max(_QUIET_S, (now - self._began) / 10)
 
@@ -102,7 +104,7 @@ class Display:
             sys.breakpointhook = cast(Callable[..., object], _BreakpointHook(self._stop_bar))
 
     def _stop_bar(self) -> None:
-        """A debugger needs the terminal, so the run goes on with plain lines."""
+        """Remove the bar, at the end of the run or when a debugger needs the terminal. Plain lines follow."""
         if self._bar is not None:
             self._bar.stop()
             self._bar = None

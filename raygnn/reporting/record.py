@@ -1,4 +1,4 @@
-"""What a run folder tells of a run that has finished, is under way, or has crashed."""
+"""`Record`: what a report reads from a run folder. The run may have finished, be under way, or have crashed."""
 
 import json
 import time
@@ -21,16 +21,18 @@ _SILENT_S = 120
 
 @dataclass(frozen=True)
 class Record:
+    """A run's `result.json`, `spec.yaml` and `events.jsonl`, parsed."""
+
     location: Location
     result: dict[str, Any]
     spec: dict[str, Any]
     events: list[Event]
     damaged: list[int]
-    """Whole lines that are no events."""
+    """The numbers of the lines that could not be parsed. An unfinished last line does not count."""
 
     @classmethod
     def read(cls, location: Location) -> "Record":
-        """A run that has only just begun has neither a spec nor events yet."""
+        """Read a run folder. A run that has only just begun has neither a spec nor events yet."""
         result, folder, spec, lines = read_result(location), open_folder(location), None, [b""]
         with folder.first_contact():
             with suppress(FileNotFoundError, yaml.YAMLError):
@@ -47,16 +49,15 @@ class Record:
 
     @property
     def status(self) -> str:
-        """A killed driver cannot say so."""
-        status, silent_s = (
-            self.result["status"],
-            time.time() - (self.events[-1]["time"] if self.events else time.time()),
-        )
+        """The status in words, with any error. A killed driver leaves `running`, so a long silence is reported."""
+        status = self.result["status"]
+        silent_s = time.time() - self.events[-1]["time"] if self.events else 0
         if status == "running" and silent_s > _SILENT_S:
-            return f"silent for {silent_s / 60:.0f} minutes, so its driver has probably died"
+            return f"no event for {silent_s / 60:.0f} minutes, so the process that ran it has probably died"
         return ": ".join([str(status), *str(self.result.get("error") or "").strip().splitlines()[-1:]])
 
     def setting(self, key: str) -> Any:
+        """Return the spec's value at a dotted key, or None."""
         value: Any = self.spec
         for part in key.split("."):
             value = value.get(part) if isinstance(value, dict) else None
@@ -78,7 +79,7 @@ class Record:
 
     @cached_property
     def nodes(self) -> dict[str, dict[str, Any]]:
-        """By id, each as it was last planned."""
+        """The latest plan of each cluster node, by its id."""
         return {node["id"]: node for event in self.all("planned") for node in event["nodes"]}
 
     def node_name(self, node_id: str) -> str:
@@ -86,7 +87,7 @@ class Record:
 
     @cached_property
     def stages(self) -> dict[str, float]:
-        """The seconds since the run was last started or resumed. An epoch under way counts as training."""
+        """The seconds in each stage since the run last started or resumed. An unfinished epoch counts as training."""
         start = self.last("run_started").get("time")
         if start is None:
             return {}
@@ -97,7 +98,7 @@ class Record:
         )
         validation = sum(event["val_s"] for event in events if event["event"] == "epoch")
         return {
-            "the store and the cluster": planned - start,
+            "preparing the graph and the cluster": planned - start,
             "starting actors": training - planned,
             "training": max(0, predicting - training - validation),
             "validation": validation,
@@ -114,7 +115,10 @@ def _parsed(line: bytes) -> Event | None:
 
 
 def _progress_of(events: Iterable[Event], kind: str) -> list[Event]:
-    """Those of one kind, without what the run has gone back on. The others tell where it stood."""
+    """Return the `step` or `epoch` events, without those that a rollback or a resumption has undone.
+
+    Events of other kinds only show where the run was at that moment.
+    """
     kept: list[Event] = []
     for event in events:
         undone_from = event[kind] + (event["event"] in ("resumed", "rolled_back"))

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from raygnn.reporting import page, summary
 from raygnn.reporting.comparison import compare
 from raygnn.reporting.diagnosis import findings
-from raygnn.reporting.markup import document, fragment, table, tag
 from raygnn.reporting.record import Record
 from raygnn.reporting.step_profile import StepProfile
+from raygnn.reporting.templating import render
 from raygnn.runs.folder.run_folder import REPORT
 from raygnn.spec.errors import InputError
 from raygnn.storage.folders import Location
@@ -16,57 +17,69 @@ from raygnn.storage.locations import open_folder
 
 
 class Report:
-    """`print` gives its words and tables, and a notebook shows the whole page."""
+    """Where a run's time went, or why two runs differ in speed. `raygnn.report` returns one.
+
+    `print` shows its summary as text, and a notebook shows the whole page.
+    """
 
     def __init__(self, record: Record, other: Record | None = None) -> None:
         self.path: Location | None = None
-        """Where the page was written."""
-        with _blaming(*filter(None, (record, other))):
-            account = StepProfile.of(other or record)
-            self.bottleneck = findings(other or record, account)[0].cause if account else None
-            """Of the last run that was given, if it has a timed step."""
+        """The HTML file, if one was written."""
+        with _explaining_damage(*filter(None, (record, other))):
+            profile = StepProfile.of(other or record)
+            self.bottleneck = findings(other or record, profile)[0].cause if profile else None
+            """The main cause of a step's time, such as `samples` or `compute`, or None if no step has been timed.
+
+            In a comparison it is the second run's.
+            """
             if other is None:
                 self._blocks: list[str | summary.Table] = [
                     "\n".join([f"{record.name} ({record.location}): {record.status}", *summary.overview(record)]),
-                    "\n".join(summary.verdict(record, account)),
+                    "\n".join(summary.bottleneck_lines(record, profile)),
                 ]
-                if account is not None:
-                    self._blocks += [" ".join(summary.step_facts(account)), summary.phase_table(account)]
-                self._title, self._parts = record.name, list(page.whole(record))
+                if profile is not None:
+                    self._blocks += [" ".join(summary.step_facts(profile)), summary.phase_table(profile)]
+                self._title = record.name
+                self._render = partial(
+                    render, "run.html", outcome=page.outcome(record), details=page.details(record, profile)
+                )
             else:
                 self._blocks, self._title = compare(record, other), f"{record.name} and {other.name}"
-                self._parts = [tag("h1", self._title)]
-                self._parts += [tag("p", each) if isinstance(each, str) else table(each) for each in self._blocks]
-                for name, each in (("A", StepProfile.of(record)), ("B", account)):
-                    self._parts += page.step_time(each, f"A step of {name}") if each else ()
+                profiles = {"A": StepProfile.of(record), "B": profile}
+                sections = [page.step_time(each, f"A step of run {name}") for name, each in profiles.items() if each]
+                self._render = partial(
+                    render, "comparison.html", heading=self._title, blocks=self._blocks, step_times=sections
+                )
 
     def __repr__(self) -> str:
-        """Control characters in a name would be orders to a terminal."""
+        """Return the text, with control characters escaped so that a name cannot send commands to a terminal."""
         text = "\n\n".join(map(str, self._blocks))
         return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
 
     def _repr_html_(self) -> str:
-        return fragment(self._parts)
+        return self._render()
 
     def _write(self, folder: Location, name: str) -> None:
-        open_folder(folder).write(name, document(self._title, self._parts).encode(errors="backslashreplace"))
+        open_folder(folder).write(name, self._render(title=self._title).encode(errors="backslashreplace"))
         self.path = (open_folder(folder) / name).location
 
 
 def write_own_report(location: Location) -> list[str]:
-    """For a run that is ending. Return its verdict."""
+    """Write `report.html` for a run that is ending. Return the line that names its bottleneck, if a step was timed."""
     record = Record.read(location)
     Report(record)._write(location, REPORT)
-    return summary.verdict(record, account)[:1] if (account := StepProfile.of(record)) else []
+    return summary.bottleneck_lines(record, profile)[:1] if (profile := StepProfile.of(record)) else []
 
 
 def outcome_as_html(location: Location) -> str:
-    with _blaming(record := Record.read(location)):
-        return fragment(page.outcome(record))
+    """Return a run's metrics and curves, as a notebook shows a `Run`."""
+    with _explaining_damage(record := Record.read(location)):
+        return render("run.html", outcome=page.outcome(record))
 
 
 @contextmanager
-def _blaming(*records: Record) -> Iterator[None]:
+def _explaining_damage(*records: Record) -> Iterator[None]:
+    """Turn the errors that come of an edited or damaged `events.jsonl` into an `InputError`."""
     try:
         yield
     except InputError:

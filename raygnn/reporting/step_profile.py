@@ -1,4 +1,4 @@
-"""The mean step of a run: each rank's time by phase, what it worked on, and the traffic."""
+"""`StepProfile`: a run's mean step, with each rank's time by phase, its workload, and the network traffic."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -30,6 +30,8 @@ Amounts = defaultdict[str, float]
 
 @dataclass(frozen=True)
 class Rank:
+    """One trainer's means per step. The fields are as in `telemetry.metering.Usage`."""
+
     name: str
     node: str
     seconds: Amounts
@@ -43,29 +45,29 @@ class Rank:
 
 @dataclass(frozen=True)
 class StepProfile:
-    """Everything but `steps` and `warm_up_s` is for one step."""
+    """The mean of a run's `timing` events. Every amount but `steps` and `warm_up_s` is per step."""
 
     steps: int
     seeds: float
     wall_s: float
     ranks: list[Rank]
     traffic: dict[tuple[str, str, str], Amounts]
-    """`bytes` and `calls`, by the nodes from and to which they go and by kind."""
+    """`bytes` and `calls`, by source node, destination node and kind of data."""
     on_gpus: bool
     is_warm_up: bool
-    """Whether the run has had no other steps."""
+    """Whether these are warm-up steps, which are used only if the run has no others."""
     warm_up_s: float
 
     @classmethod
     def of(cls, record: Record) -> "StepProfile | None":
-        """Of a run whose trainers have changed, it covers the team that did most steps."""
+        """Return None if no step was timed. If the trainers changed, use the group of them that did most steps."""
         timings = record.all("timing")
-        teams = defaultdict(list)
+        groups = defaultdict(list)
         for event in [each for each in timings if not each["warm_up"]] or timings:
-            teams[tuple((rank["name"], rank["node"]) for rank in event["ranks"])].append(event)
-        if not teams:
+            groups[tuple((rank["name"], rank["node"]) for rank in event["ranks"])].append(event)
+        if not groups:
             return None
-        events = max(teams.values(), key=lambda each: sum(event["steps"] for event in each))
+        events = max(groups.values(), key=lambda each: sum(event["steps"] for event in each))
         steps, routes = sum(event["steps"] for event in events), defaultdict(list)
 
         def per_step(parts: Iterable[dict[str, Any]]) -> Amounts:
@@ -97,13 +99,13 @@ class StepProfile:
 
     @property
     def phases(self) -> dict[str, float]:
-        """The mean over the ranks, of the phases that occurred."""
+        """The seconds of each phase that occurred, averaged over the ranks."""
         means = {phase: fmean(rank.seconds[phase] for rank in self.ranks) for phase in PHASES}
         return {phase: seconds for phase, seconds in means.items() if seconds > 0}
 
     @property
     def accounted(self) -> float:
-        """The trainers' named phases, over the time that the driver measured."""
+        """The share of the step, by the driver's clock, that the trainers' phases cover, without `other`."""
         return sum(seconds for phase, seconds in self.phases.items() if phase != "other") / self.wall_s
 
     @property
@@ -118,7 +120,7 @@ class StepProfile:
 
     @property
     def hit_rate(self) -> float | None:
-        """None if no dense row of another node was needed."""
+        """The feature caches' hit rate, or None if no dense features were needed from another cluster node."""
         needed = self.count("cache_hits") + self.count("cache_misses")
         return self.count("cache_hits") / needed if needed else None
 

@@ -1,4 +1,4 @@
-"""A report's words and tables, which the terminal and the page both show."""
+"""The sentences and tables of a report, which the terminal and the HTML page share."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ _MOST_COLUMNS = 8
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of text under a header. `str` aligns the columns for a terminal."""
+
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
 
@@ -28,7 +30,7 @@ class Table:
 
 
 def overview(record: Record) -> list[str]:
-    """How far the run has come."""
+    """Return the opening lines: the run's progress, its result, its total time and any failures."""
     lines, steps = [], record.last("training_started").get("steps")
     if record.steps and steps:
         lines.append(
@@ -38,76 +40,80 @@ def overview(record: Record) -> list[str]:
         lines += closing_lines(record.result)
     if stages := {name: seconds for name, seconds in record.stages.items() if seconds > 0}:
         parts = ", ".join(f"{name} {duration(seconds)}" for name, seconds in stages.items())
-        lines.append(f"{duration(sum(stages.values()))} in all: {parts}.")
+        lines.append(f"Total time {duration(sum(stages.values()))}: {parts}.")
         if stages.get("validation", 0) > stages.get("training", 0) and record.setting("training.mode") == "sampled":
             lines.append("Validation takes longer than training. Lower training.eval_num_neighbors or graph.split.val.")
     changes = {"lost actor": "actor_lost", "resize": "resized", "rollback": "rolled_back", "resumption": "resumed"}
     if found := [counted(count, noun) for noun, kind in changes.items() if (count := len(record.all(kind)))]:
-        lines.append(f"On the way: {listing(found)}.")
+        lines.append(f"The run had {listing(found)}.")
     if record.damaged:
-        lines.append(f"Left out, since they are damaged: the lines {listing(record.damaged, 5)} of events.jsonl.")
+        lines.append(f"This report skips damaged lines of events.jsonl: {listing(record.damaged, 5)}.")
     return lines
 
 
-def verdict(record: Record, account: StepProfile | None) -> list[str]:
-    if account is None:
+def bottleneck_lines(record: Record, profile: StepProfile | None) -> list[str]:
+    """Return a line for the bottleneck, and one for each of the next two large costs, all with advice."""
+    if profile is None:
         return ["No step has been timed, so there is no bottleneck to name."]
-    first, *others = findings(record, account)
-    return [f"Bottleneck: {first}", *(f"Next: {each}" for each in others[:2])]
+    first, *others = findings(record, profile)
+    return [f"Bottleneck: {first}", *(f"Another cost: {each}" for each in others[:2])]
 
 
-def step_facts(account: StepProfile) -> list[str]:
-    basis = f"the {counted(account.steps, 'step')} of warm-up, which are all there is so far"
-    if not account.is_warm_up:
-        basis = f"{counted(account.steps, 'step')}, after {duration(account.warm_up_s)} of warm-up"
+def step_facts(profile: StepProfile) -> list[str]:
+    """Return the sentences that describe the mean step: its time, its size and its traffic."""
+    basis = f"{counted(profile.steps, 'warm-up step')}, since the run has no later ones"
+    if not profile.is_warm_up:
+        basis = f"{counted(profile.steps, 'step')}, after {duration(profile.warm_up_s)} of warm-up"
     lines = [
-        f"A step of {account.seeds:,.0f} seeds takes {duration(account.wall_s)} with "
-        f"{counted(len(account.ranks), 'trainer')} on {counted(account.nodes, 'node')}: "
-        f"{account.seeds / account.wall_s:,.0f} seeds a second. That is the mean of {basis}. The named phases add up "
-        f"to {account.accounted:.0%} of it."
+        f"A step trains on {profile.seeds:,.0f} seeds (training examples) and takes {duration(profile.wall_s)}, "
+        f"with {counted(len(profile.ranks), 'trainer')} on {counted(profile.nodes, 'cluster node')}: "
+        f"{profile.seeds / profile.wall_s:,.0f} seeds per second. That is the mean of {basis}. The phases below, "
+        f"without 'other', add up to {profile.accounted:.0%} of that time."
     ]
-    if nodes := account.count("nodes"):
-        lines.append(f"It samples {nodes:,.0f} nodes and {account.count('edges'):,.0f} edges.")
-    if account.traffic:
-        lines.append(f"{format_size(account.sent())} cross between nodes, in {account.sent('calls'):.1f} calls.")
-    if account.hit_rate is not None:
-        lines.append(f"The caches have {account.hit_rate:.0%} of the remote rows.")
-    if on_device := account.count("device_cache_hits"):
-        lines.append(f"{on_device / account.count('nodes'):.0%} of all rows are on the GPU already.")
+    if nodes := profile.count("nodes"):
+        lines.append(f"Each step samples {nodes:,.0f} graph nodes and {profile.count('edges'):,.0f} edges.")
+    if profile.traffic:
+        size, calls = format_size(profile.sent()), profile.sent("calls")
+        lines.append(f"Cluster nodes send each other {size} per step, in {calls:.1f} calls.")
+    if profile.hit_rate is not None:
+        lines.append(f"The feature caches serve {profile.hit_rate:.0%} of the rows needed from other cluster nodes.")
+    if on_device := profile.count("device_cache_hits"):
+        lines.append(f"{on_device / profile.count('nodes'):.0%} of the feature rows needed are already on the GPU.")
     return lines
 
 
-def phase_table(account: StepProfile) -> Table:
-    """Of many ranks, it shows those that the others wait for."""
-    slowest = sorted(account.ranks, key=lambda rank: rank.seconds["straggler"])[:_MOST_COLUMNS]
-    ranks, total = [rank for rank in account.ranks if rank in slowest], sum(account.phases.values())
+def phase_table(profile: StepProfile) -> Table:
+    """Return each trainer's milliseconds per step in each phase. If there are many, only the slowest get a column."""
+    slowest = sorted(profile.ranks, key=lambda rank: rank.seconds["straggler"])[:_MOST_COLUMNS]
+    ranks, total = [rank for rank in profile.ranks if rank in slowest], sum(profile.phases.values())
     rows = [
         [PHASES[phase], f"{seconds / total:.0%}", *(f"{1000 * rank.seconds[phase]:.1f}" for rank in ranks)]
-        for phase, seconds in account.phases.items()
+        for phase, seconds in profile.phases.items()
     ]
-    return Table(["ms of a step", "share", *(rank.name for rank in ranks)], rows)
+    return Table(["phase (ms per step)", "share", *(rank.name for rank in ranks)], rows)
 
 
-def background_table(account: StepProfile) -> Table:
-    doing = {"sampling": "samplers at work", "neighbours": "samplers waiting for other nodes"}
+def background_table(profile: StepProfile) -> Table:
+    """Return the time per step that each trainer's samplers and loader thread spend on preparing its batches."""
+    doing = {"sampling": "sampling", "neighbours": "waiting for remote neighbours"}
     doing |= {phase: PHASES[phase] for phase in ("gather", "fetch", "copy")}
     rows = [
         [rank.name, *(f"{1000 * rank.background[phase]:.1f}" for phase in doing), f"{rank.counts['edges']:,.0f}"]
-        for rank in account.ranks
+        for rank in profile.ranks
     ]
-    return Table(["ms of a step", *doing.values(), "sampled edges"], rows)
+    return Table(["ms per step", *doing.values(), "sampled edges"], rows)
 
 
-def traffic_table(record: Record, account: StepProfile) -> Table:
+def traffic_table(record: Record, profile: StepProfile) -> Table:
     rows = [
         [record.node_name(source), record.node_name(to), kind, format_size(sizes["bytes"]), f"{sizes['calls']:.1f}"]
-        for (source, to, kind), sizes in sorted(account.traffic.items(), key=lambda each: -each[1]["bytes"])
+        for (source, to, kind), sizes in sorted(profile.traffic.items(), key=lambda each: -each[1]["bytes"])
     ]
-    return Table(["from", "to", "what", "bytes a step", "calls a step"], rows)
+    return Table(["from", "to", "data", "size per step", "calls per step"], rows)
 
 
 def metrics_table(record: Record) -> Table:
-    """It has a row for each metric, and a column for each split and for its baseline."""
+    """Return the final metrics: a row for each metric, and a column for each split and for its baseline."""
     result, columns = record.result, dict[str, Any]()
     for split, scores in result.get("metrics", {}).items():
         columns |= {split: scores, f"{split} baseline": result.get("baselines", {}).get(split)}

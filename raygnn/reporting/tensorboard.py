@@ -1,4 +1,4 @@
-"""A run's events as TensorBoard's scalars."""
+"""Writes a run's loss, metrics and timings as TensorBoard scalars."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -17,7 +17,7 @@ def check_installed() -> None:
 
 @contextmanager
 def logging_to(folder: Path, events: EventLog) -> Iterator[None]:
-    """The run goes on if the folder is removed or its disk fills up."""
+    """Log `events` to `folder` inside a `with` block. If a write fails, warn once and let the run go on."""
     from tensorboard.summary import Writer
 
     step, has_failed, writer = 0, False, Writer(str(folder))

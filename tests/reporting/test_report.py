@@ -1,7 +1,9 @@
-"""Reports on made-up steps, which go through the same timesheet as real ones."""
+"""Reports on made-up steps, which go through the same `StepTimings` as real ones."""
 
 import json
 import re
+import subprocess
+import sys
 import time
 from html.parser import HTMLParser
 
@@ -12,12 +14,13 @@ from typer.testing import CliRunner
 import raygnn
 from raygnn.cli import app
 from raygnn.reporting.page import curves
+from raygnn.reporting.templating import render
 from raygnn.telemetry.clock import Clock
 from raygnn.telemetry.events import EventLog
 from raygnn.telemetry.metering import Usage
 from raygnn.telemetry.step_timings import WARM_UP_STEPS, StepTimings
 
-MARKUP = "<script>alert(1)</script><img src=x>[bold]&amp;\x1b[2J"
+MARKUP = '" onload="x" {{ 7 * 7 }}</title></svg><script>alert(1)</script><img src=x>[bold]&amp;\x1b[2J'
 
 
 def rank(forward=0.06, cpu=1.0, counts=None, **seconds):
@@ -46,11 +49,11 @@ def make_run(folder, ranks, allreduce=0.001, name="job", steps=10, seeds=100, ca
         )
         events.emit("memory", nodes={"node0": 2**29})
         events.emit("training_started", epochs=epochs, steps=epochs * steps)
-        sheet = StepTimings(homes, list(homes.values()), "cpu", events, Clock())
+        timings = StepTimings(homes, list(homes.values()), "cpu", events, Clock())
         for step in range(1, 1 + epochs * steps):
             events.emit("step", step=step, epoch=1, loss=1 / step if step != 5 else None, trainers=len(ranks))
-            sheet.add(step, seeds, wall_s * (10 if step <= WARM_UP_STEPS else 1), ranks)
-        sheet.flush()
+            timings.add(step, seeds, wall_s * (10 if step <= WARM_UP_STEPS else 1), ranks)
+        timings.flush()
         events.emit("epoch", epoch=1, val={name: 0.5}, val_s=0)
         events.emit("actor_lost", name=name, node="node0", cause=name)
     return folder
@@ -67,15 +70,15 @@ def make_run(folder, ranks, allreduce=0.001, name="job", steps=10, seeds=100, ca
             "fetch",
             "there is no cache. Raise resources.memory",
         ),
-        ([rank(fetch=0.1, counts={"cache_misses": 3, "cache_hits": 1})], {"cache": 2**20}, "fetch", "1.0MB has 25%"),
+        ([rank(fetch=0.1, counts={"cache_misses": 3, "cache_hits": 1})], {"cache": 2**20}, "fetch", "1.0MB serves 25%"),
         ([rank(), rank(0.2), rank()], {}, "slow_rank", "trainer 1 on node job computes for 240 ms"),
         ([rank(), rank(0.2, counts={"shards": 2})], {}, "slow_rank", "Make training.shards a multiple of the 2"),
         ([rank(cpu=0.5), rank(cpu=0.5)], {}, "cores", "for only 50%"),
-        ([rank(cpu=0.3), rank(0.12, cpu=0.2)], {}, "cores", "give the nodes more cores"),
+        ([rank(cpu=0.3), rank(0.12, cpu=0.2)], {}, "cores", "Give the cluster nodes more cores"),
         ([rank(), rank()], {"allreduce": 0.05}, "allreduce", "raise training.batch_size"),
-        ([rank(exchange=0.2), rank()], {}, "exchange", "wait for each other's rows"),
+        ([rank(exchange=0.2), rank()], {}, "exchange", "activations of neighbours"),
         ([rank(exchange=0.2), rank(0.25)], {}, "slow_rank", "trainer 1 on node job"),
-        ([rank(checkpoint=0.1), rank()], {}, "checkpoint", "Raise checkpoints.every_s"),
+        ([rank(checkpoint=0.1), rank()], {}, "checkpoint", "raise checkpoints.every_s"),
     ],
 )
 def test_the_cause_is_named_and_not_the_wait_for_it(tmp_path, ranks, keys, cause, advice):
@@ -89,9 +92,9 @@ def test_twice_the_trainers_and_the_same_epoch(tmp_path):
     four = make_run(tmp_path / "four", [rank() for _ in range(4)], allreduce=0.14, steps=5, seeds=200)
     text = " ".join(str(report := raygnn.report(two, four)).split())
     for part in (
-        "seeds a step 100 200 seeds a step and trainer 50 50 steps an epoch 10 5 a step 120 ms 240 ms",
-        "speed-up is 1.00 of an ideal 2: an efficiency of 50%",
-        "takes 600 ms more than the ideal, because of the all-reduce (100%).",
+        "seeds per step 100 200 seeds per step and trainer 50 50 steps per epoch 10 5 time per step 120 ms 240 ms",
+        "1.00 times A's speed. Perfect scaling would give 2 times, so the efficiency is 50%",
+        "takes 600 ms more than with perfect scaling, because of the gradient all-reduce (100%).",
     ):
         assert part in text
     assert report.path is None and raygnn.report(two, four, output=tmp_path / "both.html").path.exists()
@@ -100,7 +103,7 @@ def test_twice_the_trainers_and_the_same_epoch(tmp_path):
 def test_markup_stays_text(tmp_path):
     class Page(HTMLParser):
         def handle_starttag(self, tag, attributes):
-            tags.add(tag)
+            tags.update([tag, *dict(attributes)])
 
         def handle_data(self, text):
             texts.append(text)
@@ -108,11 +111,22 @@ def test_markup_stays_text(tmp_path):
     run = make_run(tmp_path / "run", [rank(), rank(0.3)], name=MARKUP)
     report = raygnn.report(run)
     pages = report.path.read_text(), raygnn.report(run, run)._repr_html_(), raygnn.load_run(run)._repr_html_()
-    for page in pages:
+    progress = render("progress.html", log=MARKUP, progress=(MARKUP, 1, 2), curves=[])
+    for page in (*pages, progress):
         tags, texts = set(), []
         Page().feed(page)
-        assert not tags & {"script", "img"} and MARKUP in "".join(texts)
+        assert not tags & {"script", "img", "onload"} and MARKUP in "".join(texts)
     assert MARKUP.replace("\x1b", r"\x1b") in str(report) and "\x1b" not in str(report)
+
+
+def test_jinja2_is_imported_only_to_render_a_page(tmp_path):
+    code = (
+        "import sys, raygnn, raygnn.jobs.execution\n"
+        "report = raygnn.report(sys.argv[1], sys.argv[1])\n"
+        "print('jinja2' in sys.modules, bool(report._repr_html_()), 'jinja2' in sys.modules)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", code, make_run(tmp_path / "run", [rank()])], text=True)
+    assert printed.split() == ["False", "True", "True"]
 
 
 def test_runs_that_are_cut_off_or_damaged_or_none(tmp_path, monkeypatch):
@@ -127,7 +141,7 @@ def test_runs_that_are_cut_off_or_damaged_or_none(tmp_path, monkeypatch):
     assert "Bottleneck" in result.stdout and f"Charts are in {run}/report.html" in result.stdout
     (run / "events.jsonl").write_text("".join([*lines[:5], "\0\0\n", *lines[5:]]))
     monkeypatch.setattr(time, "time", lambda now=time.time: now() + 600)
-    assert "the lines 6 of" in command(run).stdout and "has probably died" in command(run).stdout
+    assert "damaged lines of events.jsonl: 6." in command(run).stdout and "has probably died" in command(run).stdout
 
     (run / "events.jsonl").write_text("".join(lines[:3]))
     assert "has no timed step to compare" in command(run, run).stderr
@@ -149,6 +163,6 @@ def test_a_run_that_went_back_and_failed_without_a_word(tmp_path):
 
 @pytest.mark.parametrize("losses", [[1e-14, 3e-15], [1e-45], [0, 0], [3e38, 1e-30], [-2, -2], [None]])
 def test_losses_of_any_size_are_drawn(losses):
-    chart = curves([{"step": at, "loss": loss} for at, loss in enumerate(losses, 1)], [])
-    heights = [float(line.get("y1")) for line in chart.iter("line")]
+    (chart,) = curves([{"step": at, "loss": loss} for at, loss in enumerate(losses, 1)], [])
+    heights = [y for y, _ in chart.y_ticks]
     assert len(set(heights)) == len(heights) > 1
