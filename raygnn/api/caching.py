@@ -1,4 +1,4 @@
-"""`raygnn cache list` and `raygnn cache prune`."""
+"""`raygnn cache list` and `raygnn cache prune`: show and remove the graph stores that jobs have cached."""
 
 import time
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ _DAY_S = 86_400
 
 
 def describe_cache(cache_dir: str | None) -> Iterator[str]:
+    """Yield a line for each cached store, and one for their total size. None stands for the default folder."""
     cache = _folder(cache_dir)
     entries = list_cache(cache)
     yield from map(_line, entries)
@@ -20,7 +21,10 @@ def describe_cache(cache_dir: str | None) -> Iterator[str]:
 
 
 def prune_cache(cache_dir: str | None, older_than_days: float) -> Iterator[str]:
-    """Remove the stores that no job is using, and yield a line for each."""
+    """Remove the stores that no job is using, and yield a line for each.
+
+    Stores that were used in the last `older_than_days` days are kept.
+    """
     if not older_than_days >= 0:
         raise InputError(f"--older-than: give a number of days from 0 up, not {older_than_days:g}")
     cache, freed = _folder(cache_dir), 0

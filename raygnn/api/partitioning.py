@@ -1,4 +1,4 @@
-"""`raygnn.partition`."""
+"""`raygnn.partition`: partition a graph once, for many jobs."""
 
 import os
 from collections.abc import Mapping
@@ -22,11 +22,23 @@ def partition(
     overwrite: bool = False,
     **keys: Any,
 ) -> Store:
-    """Write the job's graph to `output`, a path or a URI, as a store for `graph.store`.
+    """Partition the job's graph, and write it as a store, which later jobs can name as `graph.store`.
 
-    `job`, `overrides` and `keys` are as for `train`. With `graph.partitions: auto` there is one partition for
-    each trainer that the job allows, or else two. A store of the same input is kept; any other store is
-    replaced only with `overwrite`. No Ray is started, but `graph.partitioner: hash` uses the cluster that there is.
+    ```python
+    store = raygnn.partition("job.yaml", output="stores/shop")
+    run = raygnn.train("job.yaml", overrides={"graph": {"store": store.path}})
+    ```
+
+    With `graph.partitions: auto` there is one partition for each trainer that `resources.trainers` allows, or two if
+    that is not set. This starts no Ray cluster, but `graph.partitioner: hash` uses one that is running.
+
+    Args:
+        job: As for `train`, as are `overrides` and `keys`.
+        output: The store's folder or URI. If it holds a store of the same input, that is kept.
+        overwrite: Replace any other store at `output`.
+
+    Returns:
+        The store. Print it for its edge cut and the balance of its partitions.
     """
     checked = read_job(job, overrides, keys)
     if checked.spec.graph.store is not None:

@@ -1,4 +1,4 @@
-"""`raygnn.predict`."""
+"""`raygnn.predict`: batch inference with a trained model."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -43,20 +43,27 @@ def predict(
     trust_code: bool = False,
     **keys: Any,
 ) -> "Predictions":
-    """Predict with a finished run's model, and return the Parquet files. The run is never changed.
+    """Predict with a finished run's model, and write the predictions as Parquet files. The run is never changed.
+
+    ```python
+    table = raygnn.predict("runs/first", output="scores", seeds=[7, 12]).to_pandas()
+    ```
 
     Args:
         run: A `Run`, or its folder.
         output: The folder or URI for the predictions. Its `_SUCCESS` is written last.
         graph: A new graph with the same features: a job, the `graph` section of one, or a PyG `Data` object.
             Its labels are not read. By default it is the graph that the model was trained on.
-        seeds: Only these nodes, or the edges from them: their ids, or a file of them.
+        seeds: Predict only for these nodes, or for the edges from them. Give their ids, or a file of ids.
         pairs: For a task on edges, the pairs to score instead: a table's file, a DataFrame, or tuples of ids.
-        top_k: For links, this many best new targets for each of `seeds`, or for every node.
+        top_k: For link prediction, recommend this many new targets for each of `seeds`, or for every node.
         embeddings: Write each node's embedding too.
         overrides: As for `train`, as are `keys`, such as `resources`.
         overwrite: Replace finished predictions at `output`.
         trust_code: As for `load_run`. A `Run` that was opened with it, or that `train` returned, does not need it.
+
+    Returns:
+        A reader of the files at `output`.
     """
     from raygnn.runs.predictions.reader import Predictions
 
@@ -118,7 +125,7 @@ def _score(
         session.start()
         schedule, objective = session.pool.factories.setup.schedule, session.pool.factories.setup.objective
         evaluator = job.evaluator(session.manifest)
-        if spec.task.positive is None:  # The run named no class, so its `score` is that of the predicted one.
+        if spec.task.positive is None:  # The run named no class, so `score` is the predicted class's.
             evaluator = replace(evaluator, positive=None)
         tracker = ProgressTracker(History(), schedule, evaluator, None, predict, events)
         controller = SavedModelController(

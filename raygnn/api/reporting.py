@@ -1,4 +1,4 @@
-"""`raygnn.report`."""
+"""`raygnn.report`: find a run's bottleneck, or compare two runs."""
 
 import os
 from pathlib import Path
@@ -21,12 +21,20 @@ def report(
     *,
     output: str | os.PathLike[str] | None = None,
 ) -> Report:
-    """Say where a run's time went, or why `other` is faster or slower. The run may be under way, or have crashed.
+    """Report where a run's time went, or why `other` is faster or slower. A run may be under way, or have crashed.
+
+    ```python
+    print(raygnn.report("runs/first"))
+    raygnn.report("runs/first", "runs/second", output="both.html")
+    ```
 
     Args:
         run: A `Run`, or its folder.
-        other: One to compare with it.
-        output: The HTML file to write. For one run it is `report.html` in its folder, and for two there is none.
+        other: A second run, to compare with the first.
+        output: The HTML file to write. By default one run gets `report.html` in its folder, and two get no file.
+
+    Returns:
+        The report, which `print` shows as text and a notebook as a page.
     """
     given = (each for each in (run, other) if each is not None)
     records = [

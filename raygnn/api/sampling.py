@@ -1,4 +1,4 @@
-"""`raygnn.sample`."""
+"""`raygnn.sample`: a sampled subgraph as a PyG object, to inspect or to try a model on."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -27,12 +27,18 @@ def sample(
     overrides: Mapping[str, Any] | None = None,
     **keys: Any,
 ) -> Any:
-    """Return a neighbourhood of some seeds as a PyG `Data` or `HeteroData`, the seeds first. No Ray is started.
+    """Sample the neighbourhood of some seed nodes, and return it as a PyG `Data` or `HeteroData`. No Ray is started.
+
+    The seeds are its first nodes, as in a batch of PyG's `NeighborLoader`.
+
+    ```python
+    data = raygnn.sample("job.yaml", seeds=10, num_neighbors=[5, 5])
+    ```
 
     Args:
         job: A store's folder, or what `partition` returned, or a job as for `train`, whose store is built if need be.
-        seeds: How many to draw from all the splits, by the job's `seed`; or their ids, or a file of them.
-        num_neighbors: Short for `training.num_neighbors`.
+        seeds: Node ids, or a file of ids, or a number of seeds to draw from all the splits with the job's `seed`.
+        num_neighbors: How many neighbours to sample in each hop. It is short for `training.num_neighbors`.
         overrides: As for `train`, as are `keys`.
     """
     from raygnn.jobs.pyg.sample import draw_sample

@@ -1,4 +1,4 @@
-"""`raygnn init`."""
+"""`raygnn init` and `raygnn schema`: a first job file, and the JSON Schema that editors check it with."""
 
 import os
 import shlex
@@ -19,11 +19,15 @@ _SETTINGS = {
 
 
 def schema_text() -> str:
+    """Return the JSON Schema of a job file."""
     return (files("raygnn.spec") / SCHEMA).read_text(encoding="utf-8")
 
 
 def write_starter(file: Path, nodes: str | None, edges: str | None, label: str | None) -> list[str]:
-    """Write a job, and beside it the schema for editors. Return what the user should know."""
+    """Write a job file, and its JSON Schema beside it. Return the lines to show the user.
+
+    The job is guessed from the tables `nodes` and `edges` and the column `label`. Without them its graph is generated.
+    """
     if os.path.lexists(file):
         raise InputError(f"{file} is there already. Give another name, as in raygnn init other.yaml")
     if edges is None and (nodes or label):

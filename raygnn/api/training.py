@@ -1,4 +1,4 @@
-"""`raygnn.train`."""
+"""`raygnn.train`: run one training job, and wait for it."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,16 +15,24 @@ def train(
 ) -> Run:
     """Train a model, on Ray unless `resources.executor` is `local`, and return the finished run.
 
+    ```python
+    run = raygnn.train("job.yaml", training={"epochs": 3}, output="runs/first")
+    print(run.metrics["test"], run.predictions.to_pandas())
+    ```
+
+    It uses the Ray cluster that is running, or else starts one on this machine. Ctrl-C saves a checkpoint.
+
     Args:
         job: A job file's path, a dict, a `JobSpec`, or a PyG `Data` or `HeteroData` object to train on.
         overrides: Values by dotted key, such as `{"training.epochs": 3}`.
         overwrite: Replace a finished run, or another job's, at `output`. Otherwise the same job returns that run,
             and any other is refused. An unfinished run of the same job resumes either way.
-        keys: The spec's top-level keys, merged into the job. `model` may also be a torch module with
-            `forward(x, edge_index)` or its form with dicts; it is copied, not changed.
+        keys: Top-level keys of a job file, such as `training` or `output`, which are merged into the job. `model` may
+            also be a torch module with `forward(x, edge_index)`, or `forward(x_dict, edge_index_dict)` for a
+            heterogeneous graph. The module is copied, and not changed.
 
     Raises:
-        InputError: The job or its data has a mistake, or the job cannot fit.
+        InputError: The job or its data has a mistake, or the job does not fit the cluster.
         RunError: The run could not finish. If its `resumable` is true, the same call would go on from there.
     """
     checked = read_job(job, overrides, keys)

@@ -8,7 +8,7 @@ from raygnn.jobs.identity import identify
 from raygnn.jobs.job import Job
 from raygnn.runs.checkpoints.files import Checkpoints
 from raygnn.runs.folder.result_file import load_result, recorded_identity
-from raygnn.runs.folder.resuming import INPUT, Identity, ResumeDecision, evaluator
+from raygnn.runs.folder.resuming import INPUT, Identity, ResumeDecision, decide_resume
 from raygnn.runs.folder.run_folder import CHECKPOINTS
 from raygnn.sources.stores.request import StoreRequest
 from raygnn.spec.defaults.first_release import DEFAULTS, with_first_defaults, without_first_defaults
@@ -29,7 +29,7 @@ def job_in_effect(
         earlier, request, identity = _as_begun(job, recorded)
         latest = Checkpoints(open_folder(output) / CHECKPOINTS, 1, lambda _: None, lambda: None).latest
         try:
-            verdict = evaluator(output, status, recorded, identity, latest, overwrite=overwrite)
+            verdict = decide_resume(output, status, recorded, identity, latest, overwrite=overwrite)
         except InputError:
             return earlier, request, identity
         if verdict != ResumeDecision():

@@ -1,4 +1,4 @@
-"""What trainers were measured to take, kept so that later runs of a like job are planned with it."""
+"""A cache of the memory that trainers were measured to use, for planning later runs of a similar job."""
 
 import json
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""Time and background threads, as the driver uses them. A simulation replaces both."""
+"""`Clock`: the driver's access to time and to background threads. The tests' simulation replaces it."""
 
 import random
 import threading
@@ -7,20 +7,22 @@ from collections.abc import Callable
 
 
 class Clock:
+    """Real time and real threads."""
+
     def now(self) -> float:
-        """Return seconds since an arbitrary moment. They never go back."""
+        """Return monotonic time, in seconds since an arbitrary moment."""
         return time.monotonic()
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
 
     def sleep_between(self, least_s: float, most_s: float) -> None:
-        """Sleep for a random time, without drawing from the caller's `random`."""
+        """Sleep for a random time, without changing the state of the global `random` generator."""
         self.sleep(random.SystemRandom().uniform(least_s, most_s))
 
     def wait(self, event: threading.Event, timeout_s: float) -> bool:
         return event.wait(timeout_s)
 
     def spawn(self, work: Callable[[], None], name: str) -> None:
-        """Run `work` beside the caller."""
+        """Run `work` in a daemon thread."""
         threading.Thread(target=work, name=name, daemon=True).start()

@@ -1,4 +1,7 @@
-"""Keeps a run's events in its folder. An object in a bucket cannot grow, so there a local spool is uploaded."""
+"""`EventFile`: the `events.jsonl` in a run folder.
+
+An object in a bucket cannot be appended to, so there events go to a local file, which a thread uploads now and then.
+"""
 
 import os
 import tempfile
@@ -18,8 +21,10 @@ UPLOAD_S, UPLOAD_S_PER_MB = 3.0, 4.0
 
 
 class EventFile:
+    """Directs an `EventLog` to a file in `folder`, until `close`."""
+
     def __init__(self, folder: Folder, events: EventLog, confirm: Callable[[], None], name: str = EVENTS) -> None:
-        """Go on from the whole lines that are there. `confirm` raises unless the folder may be written to."""
+        """Append after the file's last complete line. `confirm` raises unless this job still has the folder's lock."""
         self._folder, self._events, self._confirm, self._name = folder, events, confirm, name
         self._uploading, self._closed = threading.Lock(), threading.Event()
         self._file: IO[bytes]
@@ -36,7 +41,7 @@ class EventFile:
             threading.Thread(target=self._keep_uploading, name="raygnn-events", daemon=True).start()
 
     def sync(self) -> None:
-        """Bring the folder up to date."""
+        """Flush the events, and upload them if the folder is in a bucket."""
         with self._uploading:
             size = self._events.flush()
             if isinstance(self._folder.location, str) and size > self._uploaded:
@@ -63,6 +68,7 @@ class EventFile:
 
 
 def _whole_lines(file: IO[bytes]) -> int:
+    """Return the file's size up to its last newline. A killed run may have left half a line after that."""
     end = file.seek(0, os.SEEK_END)
     while end:
         start = file.seek(max(0, end - 4096))

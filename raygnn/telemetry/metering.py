@@ -1,6 +1,8 @@
-"""Where a thread's time goes, and what it sends. Code names what it is doing, and the meter in use takes note.
+"""A light profiler: where a thread's time goes, and how much data it sends.
 
-A meter is in one phase at any moment, so its phases add up to the wall time. Without a meter nothing is noted.
+Code labels its work with `with Phase("forward"):`, `count` and `count_call`, and the thread's active `Meter` records
+it. A meter is in exactly one phase at any moment, so its phases add up to the wall time. Without an active meter,
+these calls do nothing.
 """
 
 import time
@@ -12,19 +14,22 @@ from itertools import pairwise
 from typing import Any, Self
 
 Route = tuple[str, int]
-"""What is sent, and to whom: a partition, or for `BETWEEN_RANKS` a rank."""
+"""A kind of data, and the index of the peer: a rank for the kinds in `BETWEEN_RANKS`, and otherwise a partition."""
 BETWEEN_RANKS = ("messages", "gradients")
 COMPUTING = ("forward", "backward", "optimiser")
 Span = tuple[str, float, float]
+"""A phase, its start and its end."""
 
 _meter: ContextVar["Meter | None"] = ContextVar("meter", default=None)
 
 
 @dataclass
 class Usage:
+    """What a meter has recorded: seconds by phase, counters by name, and bytes and calls by route."""
+
     seconds: dict[str, float] = field(default_factory=dict)
     background: dict[str, float] = field(default_factory=dict)
-    """Seconds of the threads and samplers that worked for this one."""
+    """Seconds by phase of the background threads and samplers that worked for this thread."""
     counts: dict[str, float] = field(default_factory=dict)
     bytes: dict[Route, int] = field(default_factory=dict)
     calls: dict[Route, int] = field(default_factory=dict)
@@ -44,14 +49,14 @@ def add_to(totals: dict[Any, Any], more: Mapping[Any, Any]) -> None:
 
 
 class Meter:
-    """It is in use, on one thread, inside a `with` block. Its clock runs outside too."""
+    """Records one thread's `Usage`. It is active inside its `with` block, and time outside counts as `phase`."""
 
     def __init__(self, phase: str) -> None:
         self.usage, self.phase = Usage(), phase
-        self.blame: dict[str, float] = {}
-        """What other threads did while this one was in the phase `waiting`."""
+        self.waited_for: dict[str, float] = {}
+        """Seconds by phase of what other threads did while this one was `waiting` for them."""
         self.spans: list[Span] = []
-        """Of the latest `take`."""
+        """The spans that the latest `take` covered."""
         self._marks: list[tuple[str, Any]] = [(phase, self._now())]
 
     def __enter__(self) -> Self:
@@ -66,19 +71,19 @@ class Meter:
         self._marks.append((phase, self._now()))
 
     def reset(self) -> None:
-        self.usage, self.blame, self._marks = Usage(), {}, [(self.phase, self._now())]
+        self.usage, self.waited_for, self._marks = Usage(), {}, [(self.phase, self._now())]
 
     def take(self) -> Usage:
-        """Return all that has been noted since the last call."""
+        """Return the usage since the last call. Time spent `waiting` is split among the phases that were waited for."""
         self.switch(self.phase)
         self.spans, seconds = self._close_spans(), defaultdict[str, float](float)
         for phase, start, end in self.spans:
             seconds[phase] += end - start
         if waited := seconds.pop("waiting", 0):
-            blame = self.blame or {"other": 1}
-            for phase, share in blame.items():
-                seconds[phase] += waited * share / sum(blame.values())
-        usage, self.usage, self.blame = self.usage, Usage(), {}
+            causes = self.waited_for or {"other": 1}
+            for phase, share in causes.items():
+                seconds[phase] += waited * share / sum(causes.values())
+        usage, self.usage, self.waited_for = self.usage, Usage(), {}
         usage.seconds = dict(seconds)
         return usage
 
@@ -91,7 +96,7 @@ class Meter:
 
 
 class Phase:
-    """A block of time that counts as `name`, but for the phases inside it."""
+    """A `with` block whose time counts as the phase `name`, except for the phases nested in it."""
 
     def __init__(self, name: str) -> None:
         self._name, self._meter = name, _meter.get()
@@ -111,26 +116,28 @@ class Phase:
 
 
 def count(**amounts: float) -> None:
+    """Add to the active meter's counters, as in `count(edges=100)`."""
     if (meter := _meter.get()) is not None:
         add_to(meter.usage.counts, amounts)
 
 
 def count_call(kind: str, peer: int, size: int) -> None:
+    """Record one remote call that moves `size` bytes."""
     if (meter := _meter.get()) is not None:
         add_to(meter.usage.bytes, {(kind, peer): size})
         add_to(meter.usage.calls, {(kind, peer): 1})
 
 
 def count_helper(usage: Usage) -> None:
-    """Take over what another thread or process has done for this one."""
+    """Add the usage of a thread or process that worked for this one. Its seconds count as `background`."""
     if (meter := _meter.get()) is not None:
         meter.usage.add(Usage({}, usage.background, usage.counts, usage.bytes, usage.calls))
         add_to(meter.usage.background, usage.seconds)
 
 
 def blame(spans: Iterable[Span], since: float) -> None:
-    """This thread has been `waiting`, for one that went through `spans`."""
+    """Attribute this thread's wait, which began at `since`, to the `spans` of the thread that it waited for."""
     if (meter := _meter.get()) is not None:
         for phase, start, end in spans:
             if end > since:
-                add_to(meter.blame, {phase: end - max(start, since)})
+                add_to(meter.waited_for, {phase: end - max(start, since)})

@@ -1,4 +1,4 @@
-"""Sums up what the trainers of one generation report of their steps, and tells it as `timing` events."""
+"""`StepTimings`: turns the trainers' per-step measurements into `timing` events."""
 
 from collections.abc import Mapping, Sequence
 
@@ -10,20 +10,23 @@ WARM_UP_STEPS = 3
 
 
 class StepTimings:
+    """Sums the steps of one group of trainers, and emits the sums periodically. Warm-up gets an event of its own."""
+
     def __init__(
         self, trainers: Mapping[str, str], partitions: Sequence[str], device: str, events: EventLog, clock: Clock
     ) -> None:
-        """`trainers` maps their names, by rank, to their nodes. `partitions` are the nodes of those."""
+        """`trainers` maps each trainer's name to its node's id, in rank order. `partitions` has each partition's."""
         self._trainers, self._partitions, self._device, self._events = trainers, partitions, device, events
         self._pace, self._done = Pace(clock), 0
-        self._open()
+        self._reset()
 
     def add(self, step: int, seeds: int, wall_s: float, usages: Sequence[Usage]) -> None:
-        """`wall_s` is by the driver's clock, which checks the trainers' own."""
+        """Add one step. `usages` are by rank. `wall_s` is by the driver's clock, as a check on the trainers' phases."""
         for total, usage in zip(self._usages, usages, strict=True):
             total.add(usage)
-        # A collective ends for all at once, so the last rank to arrive waits only for the collective itself.
-        # An exchange does not, so all that the busiest rank waits beyond that is for messages.
+        # Separate communication from waiting for a straggler. An all-reduce ends on all ranks at once, so the shortest
+        # wait is its true cost. An exchange does not, so its cost is the rest of the shortest total wait. Whatever a
+        # rank waits beyond those two counts as `straggler`.
         waits = [{phase: usage.seconds.get(phase, 0.0) for phase in ("allreduce", "exchange")} for usage in usages]
         summing = min(each["allreduce"] for each in waits)
         needed = {"allreduce": summing, "exchange": min(sum(each.values()) for each in waits) - summing}
@@ -37,6 +40,7 @@ class StepTimings:
             self.flush()
 
     def flush(self) -> None:
+        """Emit a `timing` event for the steps since the last one."""
         if not self._totals:
             return
         ranks, nodes = [], list(self._trainers.values())
@@ -51,9 +55,9 @@ class StepTimings:
         traffic = [{"from": source, "to": to, "kind": kind, **sizes} for (source, to, kind), sizes in routes.items()]
         facts = {"step": self._step, "warm_up": self._done <= WARM_UP_STEPS, "device": self._device}
         self._events.emit("timing", **facts, **_rounded(self._totals), ranks=ranks, traffic=traffic)
-        self._open()
+        self._reset()
 
-    def _open(self) -> None:
+    def _reset(self) -> None:
         self._usages, self._totals = [Usage() for _ in self._trainers], dict[str, float]()
 
 

@@ -1,4 +1,4 @@
-"""A run's checkpoints: each appears whole or not at all, and is checked before it is used."""
+"""A run's checkpoint files. A checkpoint is written atomically, and its checksums are verified before it is used."""
 
 import json
 import re
@@ -27,18 +27,21 @@ _OWN_FILE = re.compile(r"\.?(checkpoint\.json|trainer\.safetensors|learned-\d+-\
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A trainer's serialised `state` and the run's history, after `step` optimiser updates."""
+
     step: int
     history: dict[str, Any]
-    """JSON values. Floats come back exactly, NaN and the infinities too."""
+    """`History.to_dict()`. Its floats survive JSON exactly, including NaN and the infinities."""
     state: bytes
     name: str = field(default="", compare=False)
-    """Of its folder, once it has one."""
+    """The name of its folder, once it has been written."""
     assignment: str | None = field(default=None, compare=False)
-    """The store's, as `Manifest.assignment` gives it. Version 1 has none."""
+    """The hash of the store's partition assignment, from `Manifest.assignment`. Version 1 has none."""
     table_rows: Mapping[str, int] = field(default_factory=dict, compare=False)
+    """The number of rows in each file of learned embeddings."""
 
     def fits(self, manifest: Manifest) -> bool:
-        """Tell whether the store has each node in the place where the checkpoint's tables have its row."""
+        """Return whether the learned embeddings, which are saved by partition and row, match this store's nodes."""
         sizes = {
             table_file(partition, index): each.offsets[partition + 1] - each.offsets[partition]
             for index, each in enumerate(manifest.node_types)
@@ -53,7 +56,7 @@ def table_file(partition: int, node_type: int) -> str:
 
 
 Tables = Mapping[str, Callable[[], Iterator[np.ndarray]]]
-"""Arrays that are too large to hold, by their files' names. Each comes in blocks of rows."""
+"""Tables of learned embeddings, by file name. Each is streamed in blocks of rows, since it may not fit in memory."""
 
 
 class _Damaged(Exception):
@@ -61,6 +64,8 @@ class _Damaged(Exception):
 
 
 class Checkpoints:
+    """A run's `checkpoints/` folder, which keeps the newest `keep` valid checkpoints."""
+
     def __init__(
         self,
         folder: Folder,
@@ -75,7 +80,7 @@ class Checkpoints:
         self._assignment = assignment
 
     def latest(self) -> Checkpoint | None:
-        """Return the newest one that is whole."""
+        """Return the newest valid checkpoint, and warn about any damaged one that is newer."""
         damaged = False
         for _, name in self._newest_first():
             try:
@@ -89,7 +94,7 @@ class Checkpoints:
         return None
 
     def write(self, checkpoint: Checkpoint, tables: Tables | None = None) -> str:
-        """Return the new checkpoint's name. After an `OSError` the earlier ones are as they were."""
+        """Write a checkpoint, prune old ones, and return its name. After an `OSError` the old ones are unchanged."""
         earlier = self._newest_first()
         name = f"{earlier[0][0] + 1 if earlier else 1:06}-step-{checkpoint.step}"
         try:
@@ -122,7 +127,7 @@ class Checkpoints:
 
     @contextmanager
     def table(self, name: str, file: str) -> Iterator[Callable[[], np.ndarray]]:
-        """Yield the function that maps one of a checkpoint's tables."""
+        """Yield a function that memory-maps one of a checkpoint's tables. From a bucket, it is downloaded first."""
         with (self._folder / name).fetched([file]) as folder:
             yield partial(map_array, folder / file)
 
@@ -142,14 +147,14 @@ class Checkpoints:
         return sorted(((int(match[1]), match[0]) for match in matches), reverse=True)
 
     def _read(self, name: str) -> Checkpoint | None:
-        """Return None for a write that never finished."""
+        """Read and verify a checkpoint. Return None if its write never finished, and raise if it is damaged."""
         folder = self._folder / name
         try:
             values = records.decode(folder.read(RECORD), CHECKPOINT_FORMAT) or {}
         except FileNotFoundError:
             return None
         checksum, version = values.pop("checksum", None), values.get("version")
-        # A record that differs from one of ours in the version alone has had that digit changed.
+        # If the checksum fits another version that we know, then `version` is corrupted, and not from a newer raygnn.
         versions = [
             each for each in range(1, CHECKPOINT_VERSION + 1) if checksum == _checksum(values | {"version": each})
         ]

@@ -1,4 +1,4 @@
-"""Decides when a checkpoint is due, and writes it on a thread of its own, so that training goes on."""
+"""Decides when a checkpoint is due, and writes it in a background thread while training goes on."""
 
 import math
 import threading
@@ -20,14 +20,16 @@ _WRITE_PATIENCE_S, _FLUSH_PERIOD_S = 600, 0.1
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A trainer's state and the matching history, in the driver's memory."""
+
     history: History
     state: bytes
     name: str = ""
-    """Of the checkpoint, if it is known to have been written."""
+    """The name of its checkpoint, if that is known to have been written."""
 
 
 class Saver:
-    """Where checkpoints come faster than they can be written, only the newest waits."""
+    """Writes checkpoints asynchronously. If they come faster than they can be written, only the newest is queued."""
 
     def __init__(
         self,
@@ -39,7 +41,10 @@ class Saver:
     ) -> None:
         self.checkpoints, self._settings, self._events, self._clock = checkpoints, settings, events, clock
         self.latest = Snapshot(History.from_dict(resumed.history), resumed.state, resumed.name) if resumed else None
-        """What the run falls back on if every trainer is lost. It need not have been written, unless it has tables."""
+        """What the run rolls back to if every trainer is lost.
+
+        It may be in memory only. With learned embeddings it is always a written checkpoint, which holds their tables.
+        """
         self.written = self.latest.history if self.latest else History()
         self._asked_at = self._block_at = self._clock.now()
         self._waiting: tuple[History, Callable[[], bytes], Tables | None] | None = None
@@ -47,7 +52,7 @@ class Saver:
         self._idle.set()
 
     def is_due(self, step: int | None) -> bool:
-        """Tell whether to save after a step, which has a number if it learns. A yes starts the clock again."""
+        """Return whether to save after `step`, which is None for validation. True restarts the `every_s` timer."""
         every_steps = self._settings.every_steps
         counted = step is not None and every_steps is not None and step % every_steps == 0
         if due := counted or self._clock.now() - self._asked_at >= self._settings.every_s:
@@ -59,10 +64,12 @@ class Saver:
         self._asked_at = -math.inf
 
     def save(self, history: History, state: bytes, tables: Tables | None = None) -> None:
+        """Queue a checkpoint of a state that the driver already has."""
         self.latest = self.latest if tables else Snapshot(history.savable(), state)
         self.save_later(history, lambda: state, tables)
 
     def save_later(self, history: History, fetch: Callable[[], bytes], tables: Tables | None = None) -> None:
+        """Queue a checkpoint whose state the background thread gets by calling `fetch`."""
         with self._lock:
             self._waiting = history.savable(), fetch, tables
             if self._idle.is_set():
@@ -70,13 +77,16 @@ class Saver:
                 self._clock.spawn(self._work, "raygnn-checkpoints")
 
     def flush(self, meanwhile: Callable[[], None] = lambda: None) -> bool:
-        """Tell whether all is written. A write may take as long as it needs, while blocks of its tables keep coming."""
+        """Wait for the queued writes, calling `meanwhile` as it polls. Return False if they timed out.
+
+        The timeout restarts with each block of a table, so a large table may take as long as it needs.
+        """
         began = self._clock.now()
         while not self._clock.wait(self._idle, _FLUSH_PERIOD_S):
             meanwhile()
             if self._clock.now() - max(began, self._block_at) > _WRITE_PATIENCE_S:
                 self._events.say(
-                    f"Waited {_WRITE_PATIENCE_S} s for a checkpoint to be written. The one before it stands."
+                    f"Waited {_WRITE_PATIENCE_S} s for a checkpoint to be written. The previous one is kept."
                 )
                 return False
         return True
@@ -91,7 +101,7 @@ class Saver:
             self._write(*waiting)
 
     def _write(self, history: History, fetch: Callable[[], bytes], tables: Tables | None) -> None:
-        def noted(blocks: Callable[[], Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
+        def noting_progress(blocks: Callable[[], Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
             for block in blocks():
                 self._block_at = self._clock.now()
                 yield block
@@ -101,7 +111,7 @@ class Saver:
             if not tables and (self.latest is None or history.position > self.latest.history.position):
                 self.latest = Snapshot(history, state)
             if history.position > self.written.position:
-                streams = {file: partial(noted, blocks) for file, blocks in (tables or {}).items()}
+                streams = {file: partial(noting_progress, blocks) for file, blocks in (tables or {}).items()}
                 name = self.checkpoints.write(Checkpoint(history.steps, history.to_dict(), state), streams)
                 self.written, self.latest = history, Snapshot(history, state, name) if tables else self.latest
                 self._events.emit("checkpoint", step=history.steps, name=name)
@@ -109,5 +119,5 @@ class Saver:
             return  # Its trainer or a partition is lost, which the controller will find.
         except (OSError, RunError) as error:
             self._events.say(
-                f"Could not write the checkpoint of step {history.steps}, so the one before it stands: {error}"
+                f"Could not write the checkpoint of step {history.steps}, so the previous one is kept: {error}"
             )

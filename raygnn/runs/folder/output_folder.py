@@ -1,4 +1,4 @@
-"""A held folder whose results are written out of sight, and then replace the earlier ones as one step."""
+"""`OutputFolder`: a locked folder whose results are replaced atomically."""
 
 from collections.abc import Collection
 from contextlib import suppress
@@ -11,13 +11,15 @@ from raygnn.telemetry.events import EventLog
 
 
 class OutputFolder(LockedFolder):
+    """New results go to a hidden staging folder, and replace the earlier ones in one commit."""
+
     def __init__(self, location: Location, events: EventLog) -> None:
         super().__init__(location, events)
         self._staging = replacement.new_staging_name()
         self.has_committed = False
 
     def recover(self) -> None:
-        """Take the folder, and finish or drop what an earlier writer has left half done."""
+        """Take the lock, and complete or discard what an earlier writer left unfinished."""
         self._take_lock()
         replacement.recover(self._folder, self.confirm)
         self._closing.callback(self._drop_staged)

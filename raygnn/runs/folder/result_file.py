@@ -1,4 +1,4 @@
-"""`result.json`: how it is read, and what version 1 of it leaves unsaid."""
+"""Reads `result.json`, and fills in what version 1 of that format did not record."""
 
 import re
 from contextlib import suppress
@@ -31,6 +31,7 @@ def defaults_of(result: dict[str, Any]) -> int:
 
 
 def recorded_identity(result: dict[str, Any]) -> Identity:
+    """Return the identity of the job that wrote `result`."""
     keys = dict(result["identity"])
     if result["version"] > 1:
         return Identity(keys, result["auto"], result["builder"], defaults_of(result))

@@ -1,4 +1,4 @@
-"""What a job does about the run that it finds in its output."""
+"""Decides what a job does with a run that is already in its output: return it, resume it, replace it or refuse."""
 
 import json
 from collections.abc import Callable, Mapping
@@ -17,14 +17,14 @@ _UNSET = "not set"
 
 @dataclass(frozen=True)
 class Identity:
-    """What tells one job from another."""
+    """The settings, input and code that determine a job's result. Only a job with the same identity resumes a run."""
 
     keys: Mapping[str, Any]
     """JSON values by dotted key. A key that is left out has the value that raygnn behaved as before it had the key."""
     auto: Mapping[str, Any] = field(default_factory=dict)
-    """What `auto` stands for, where that is known."""
+    """The value that `auto` was resolved to, by key, where that is known."""
     builder: int = 0
-    """The revision that built the run's store."""
+    """The revision of the builder that made the run's store."""
     defaults: int = DEFAULTS
     """The revision of the defaults that the run began under."""
     unknown: frozenset[str] = frozenset()
@@ -45,14 +45,14 @@ class Identity:
 
 @dataclass(frozen=True)
 class ResumeDecision:
-    """By default the job starts afresh."""
+    """Whether the job has finished already, or which run and checkpoint it resumes. By default it starts afresh."""
 
     finished: bool = False
     resumes: Identity | None = None
     checkpoint: Checkpoint | None = None
 
 
-def evaluator(
+def decide_resume(
     place: object,
     status: str,
     earlier: Identity,
@@ -61,14 +61,18 @@ def evaluator(
     *,
     overwrite: bool,
 ) -> ResumeDecision:
-    """`status` is the earlier run's. Raise if starting would destroy work that the user has not given up."""
+    """Compare the job's `identity` with the `earlier` run at `place`, which has this `status`.
+
+    `latest` reads that run's newest checkpoint. Raise `InputError` if starting would destroy another job's results or
+    checkpoints, unless `overwrite` allows that.
+    """
     recorded, job, changes = earlier.keys, identity.keys, identity.changes_from(earlier)
-    if status != "succeeded" or job[EPOCHS] > recorded[EPOCHS]:  # A run that goes on settles what the job leaves open.
+    if status != "succeeded" or job[EPOCHS] > recorded[EPOCHS]:  # On resuming, `auto` takes the run's value.
         changes = {key: text for key, text in changes.items() if key not in (SHARDS, PARTITIONS) or job[key] != "auto"}
     if status == "succeeded":
         if overwrite or not changes:
             return ResumeDecision(finished=not overwrite)
-        held = "a finished run"
+        contents = "a finished run"
         if changes.keys() == {EPOCHS} and job[EPOCHS] > recorded[EPOCHS]:
             if (checkpoint := latest()) is not None:
                 return ResumeDecision(resumes=earlier, checkpoint=checkpoint)
@@ -76,7 +80,7 @@ def evaluator(
     else:
         if (overwrite and changes.keys() - {EPOCHS}) or (checkpoint := latest()) is None:
             return ResumeDecision()
-        held = "the checkpoints of an unfinished run"
+        contents = "the checkpoints of an unfinished run"
         begun = len(checkpoint.history["epochs"]) + (checkpoint.history["done"] > 0)
         if EPOCHS in changes and job[EPOCHS] < begun:
             changes[EPOCHS] = f"{EPOCHS} (was {recorded[EPOCHS]}, now {job[EPOCHS]}; {counted(begun, 'epoch')} begun)"
@@ -87,7 +91,7 @@ def evaluator(
         if overwrite:
             return ResumeDecision()
     raise InputError(
-        f"output: {place} holds {held} of another job, which differs in {', '.join(changes.values())}. "
+        f"output: {place} holds {contents} of another job, which differs in {', '.join(changes.values())}. "
         "Choose another output, or pass --overwrite (overwrite=True in Python)"
     )
 

@@ -23,7 +23,7 @@ from raygnn.runs.folder.result_file import (
     recorded_files,
     recorded_identity,
 )
-from raygnn.runs.folder.resuming import Identity, ResumeDecision, evaluator
+from raygnn.runs.folder.resuming import Identity, ResumeDecision, decide_resume
 from raygnn.spec.errors import InputError, RunError, listing
 from raygnn.storage import records, replacement
 from raygnn.storage.atomic import draft_in
@@ -41,6 +41,7 @@ _FIRST_TYPED_MODEL = "raygnn.learning.typed:TypedGNN"
 
 
 def new_run_path(name: str) -> Path:
+    """Return a new folder's path under `~/raygnn_runs`, for a job without an `output`."""
     stem = re.sub(r"[^\w.-]+", "-", name).strip(".-")[:48] or "run"
     return Path.home() / "raygnn_runs" / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
 
@@ -65,18 +66,19 @@ def check_output(location: Location, key: str) -> None:
 
 
 def read_result(location: Location) -> dict[str, Any]:
-    """A run that was killed while its finished results were being moved into place is completed first."""
+    """Return a run's `result.json`. If the run was killed while it committed its results, complete that first."""
     folder = open_folder(location)
     with folder.first_contact():
         result = load_result(folder)
         if result.get("status") == "succeeded" or replacement.JOURNAL not in folder.names():
             return result
-        with suppress(OSError, InputError, RunError), OutputFolder(location, EventLog(lambda _: None)) as held:
-            held.recover()
+        with suppress(OSError, InputError, RunError), OutputFolder(location, EventLog(lambda _: None)) as output:
+            output.recover()
         return load_result(folder)
 
 
 def read_model_settings(location: Location, *needed: str) -> dict[str, Any]:
+    """Return a run's `model.json`. Raise `InputError` if it is damaged, or lacks one of the `needed` keys."""
     saved = open_folder(location) / MODEL
     with saved.first_contact():
         text = saved.read(MODEL_SETTINGS)
@@ -93,7 +95,11 @@ def read_model_settings(location: Location, *needed: str) -> dict[str, Any]:
 
 
 class RunFolder(OutputFolder):
-    """One job's hold on its output. Entering looks at what is there, and nothing is changed before `claim`."""
+    """The output folder of a training job, locked for that job.
+
+    Entering its `with` block inspects any earlier run, and decides whether to resume it. That run is not changed
+    before `claim`.
+    """
 
     def __init__(
         self,
@@ -106,7 +112,7 @@ class RunFolder(OutputFolder):
     ) -> None:
         """`model_files` are saved beside the weights, by name."""
         super().__init__(location, events)
-        self._identity, self._overwrite, self._verdict = job, overwrite, ResumeDecision()
+        self._identity, self._overwrite, self._decision = job, overwrite, ResumeDecision()
         self._event_file: EventFile | None = None
         self._model_files = model_files or {}
         self._files: list[str] = []
@@ -115,7 +121,7 @@ class RunFolder(OutputFolder):
         check_output(self.location, "output")
         try:
             if self._names() or (isinstance(self.location, Path) and self.location.exists()):
-                self._verdict = self._lock_and_decide()
+                self._decision = self._lock_and_decide()
         except BaseException:
             self._closing.close()
             raise
@@ -124,32 +130,35 @@ class RunFolder(OutputFolder):
     @property
     def finished(self) -> bool:
         """Whether this job has already succeeded here, and is not to be run again."""
-        return self._verdict.finished
+        return self._decision.finished
 
     @property
     def resumes(self) -> Identity | None:
         """The identity of the run that this job continues, if it does."""
-        return self._verdict.resumes
+        return self._decision.resumes
 
     @property
     def checkpoint(self) -> Checkpoint | None:
-        return self._verdict.checkpoint
+        return self._decision.checkpoint
 
     @property
     def predictions(self) -> Location:
-        """A hidden folder, from which the files are moved into place when all are whole."""
+        """The staging folder for predictions. They are moved into place when the run succeeds."""
         return (self._staged / PREDICTIONS).location
 
     def start_afresh(self, reason: str) -> None:
-        """Give up the checkpoint, if the user has allowed that. `reason` says why it cannot be used."""
+        """Drop the checkpoint, or raise if `overwrite` is not set. `reason` says why it cannot be used."""
         if not self._overwrite:
             raise InputError(f"output: {reason}, or pass --overwrite (overwrite=True in Python) to start afresh")
-        self._verdict = ResumeDecision()
+        self._decision = ResumeDecision()
 
     def claim(self, spec: Mapping[str, Any], identity: Identity) -> None:
-        """Begin to write. `spec` has every default filled in, and `identity` is the job with no `auto` left."""
+        """Mark the run as `running`, write its spec, and open its event file.
+
+        `spec` has every default filled in, and `identity` has every `auto` resolved.
+        """
         assert not self.finished
-        if self._hold is None and self._lock_and_decide() != ResumeDecision():
+        if self._lock is None and self._lock_and_decide() != ResumeDecision():
             raise InputError(f"output: another run of this job has just used {self._folder}. Run the command again")
         replacement.check_links(self._folder, [*self._files, f"{MODEL}/{WEIGHTS}"])
         self._identity = identity
@@ -172,17 +181,17 @@ class RunFolder(OutputFolder):
         self._folder.write(RESULT, self._result(status, fields, self._files))
 
     def succeed(self, **fields: Any) -> None:
-        """Put the new model, predictions and result in the place of the earlier ones, as one step."""
+        """Replace the earlier model, predictions and result with the new ones, atomically."""
         with giving_up(f"Could not put the results in {self._folder}"):
             files = replacement.staged_files(self._staged)
             replacement.check_names(self._folder, files, self._files)
-            self._files = sorted({*self._files, *files})  # for the record of a failure or an interrupt on the way
+            self._files = sorted({*self._files, *files})  # in case the commit fails or is interrupted
             self._commit(RESULT, self._result("succeeded", fields, files), self._files)
 
     def write_model(
         self, weights: bytes, settings: Mapping[str, Any], add: Callable[[Path], None] | None = None
     ) -> None:
-        """The model stays hidden until the run succeeds. `add` puts further files in its draft."""
+        """Stage the model, which appears when the run succeeds. `add` writes more files to the folder it is given."""
         record = records.encode({"version": RUN_VERSION, **settings})
         with giving_up(f"Could not write the model to {self._folder}"), draft_in(self._folder.drafts) as draft:
             self.confirm()
@@ -195,7 +204,7 @@ class RunFolder(OutputFolder):
                 self._staged.take(f"{MODEL}/{name}", draft / name)
 
     def sync(self) -> None:
-        """Bring the folder's events up to date."""
+        """Confirm the lock, and flush the events to the folder."""
         self.confirm()
         if self._event_file is not None:
             self._event_file.sync()
@@ -217,10 +226,10 @@ class RunFolder(OutputFolder):
             except (KeyError, TypeError, ValueError):
                 raise InputError(f"output: {self._folder / RESULT} is damaged. Choose another output") from None
             latest = self.checkpoints(keep=1).latest
-            return evaluator(self._folder, status, earlier, self._identity, latest, overwrite=self._overwrite)
+            return decide_resume(self._folder, status, earlier, self._identity, latest, overwrite=self._overwrite)
 
     def _names(self) -> list[str]:
-        """List the folder, and refuse one of other files."""
+        """List the folder. Raise if it has files but is not a run folder."""
         names = self._folder.visible_names()
         if names and RESULT not in names:
             raise InputError(

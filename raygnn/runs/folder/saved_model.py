@@ -1,4 +1,4 @@
-"""A run's `model/`, read and checked."""
+"""`SavedModel`: a run's `model/` folder, read and validated."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,11 +17,13 @@ DAMAGED = "is damaged. Restore it, or run the job again with --overwrite"
 MODEL_SCHEMA = Schema(
     {ModelDims: "node_types features learned edge_types edge_features edge_weights wanted outputs"}, TRAINED_SCHEMA
 )
-"""Of `graph` and `wiring` in model.json."""
+"""The stored form of the keys `graph` and `wiring` of model.json."""
 
 
 @dataclass(frozen=True)
 class SavedModel:
+    """A trained model's `model.json` and its weights, still serialised, so that reading it needs no torch."""
+
     folder: Folder
     settings: dict[str, Any]
     trained: Trained
@@ -30,15 +32,11 @@ class SavedModel:
 
     @classmethod
     def read(cls, run: Location) -> "SavedModel":
-        folder, settings = (
-            open_folder(run) / MODEL,
-            read_model_settings(run, "args", "built_in", "decoder", "graph", "wiring"),
-        )
+        folder = open_folder(run) / MODEL
+        settings = read_model_settings(run, "args", "built_in", "decoder", "graph", "wiring")
         try:
-            trained, dims = (
-                MODEL_SCHEMA.load(Trained, settings["graph"]),
-                MODEL_SCHEMA.load(ModelDims, settings["wiring"]),
-            )
+            trained = MODEL_SCHEMA.load(Trained, settings["graph"])
+            dims = MODEL_SCHEMA.load(ModelDims, settings["wiring"])
         except ValueError:
             raise InputError(f"{folder / MODEL_SETTINGS} {DAMAGED}") from None
         with folder.first_contact():

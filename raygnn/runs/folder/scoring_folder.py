@@ -1,4 +1,4 @@
-"""The output of `raygnn predict`: Parquet files, beside files whose names make readers of Parquet pass over them."""
+"""`ScoringFolder`: the output folder of `raygnn predict`."""
 
 import re
 from collections.abc import Mapping
@@ -20,8 +20,10 @@ SUCCESS, SCORING_EVENTS = "_SUCCESS", "_events.jsonl"
 
 
 class ScoringFolder(OutputFolder):
+    """A folder of Parquet files. The names of its other files begin with `_`, so that Parquet readers skip them."""
+
     def __init__(self, location: Location, *, overwrite: bool, events: EventLog) -> None:
-        """Refuse at once what `claim` would."""
+        """Check the folder now, so that an unusable one is refused before any work is done."""
         super().__init__(location, events)
         self._overwrite = overwrite
         check_output(location, "output")
@@ -29,11 +31,11 @@ class ScoringFolder(OutputFolder):
 
     @property
     def predictions(self) -> Location:
-        """A hidden folder, from which the files are moved into place when all are whole."""
+        """The staging folder for predictions. `complete` moves them into place."""
         return self._staged.location
 
     def claim(self) -> None:
-        """Earlier predictions stay until the new ones are `complete`."""
+        """Take the lock, and open the event file. Earlier predictions stay until `complete`."""
         with giving_up(f"Could not write to {self._folder}"):
             self.recover()
             self._check()
@@ -41,6 +43,7 @@ class ScoringFolder(OutputFolder):
             self._closing.callback(EventFile(self._folder, self._events, self.confirm, SCORING_EVENTS).close)
 
     def complete(self, fields: Mapping[str, Any]) -> None:
+        """Replace the earlier predictions with the staged ones, and write `_SUCCESS` with `fields`."""
         with giving_up(f"Could not put the predictions in {self._folder}"):
             files, earlier = replacement.staged_files(self._staged), self._earlier_files()
             replacement.check_names(self._folder, files, earlier)
@@ -48,7 +51,7 @@ class ScoringFolder(OutputFolder):
             self._commit(SUCCESS, records.encode(record), [SUCCESS, *earlier])
 
     def _earlier_files(self) -> list[str]:
-        """Version 1 does not list its files, so they are known by their names."""
+        """Return the files of earlier predictions. Version 1 did not list them, so there they are found by name."""
         names, record = [name for name in self._folder.sizes() if re.fullmatch(PREDICTION_FILE, name)], None
         with suppress(FileNotFoundError):
             record = records.decode(self._folder.read(SUCCESS), SCORING_FORMAT)
