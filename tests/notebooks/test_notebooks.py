@@ -15,7 +15,7 @@ import raygnn
 from tests.support.clusters import events, wait_for
 
 pytestmark = pytest.mark.slow
-NOTEBOOKS = Path(__file__).parents[2] / "docs/notebooks"
+NOTEBOOKS = Path(__file__).parents[2] / "docs/guides/notebooks"
 
 
 @pytest.fixture(autouse=True)
