@@ -11,6 +11,7 @@ MODELS = {
     "sage": "raygnn.models.builtin.sage:SAGE",
     "gcn": "raygnn.models.builtin.gcn:GCN",
     "gat": "raygnn.models.builtin.gat:GAT",
+    "gatv2": "raygnn.models.builtin.gatv2:GATV2",
     "gin": "raygnn.models.builtin.gin:GIN",
     "rgcn": "raygnn.models.builtin.rgcn:RGCN",
 }

@@ -1,0 +1,63 @@
+"""`model.name: gatv2`: graph attention in which the ranking of neighbours depends on the target (Brody et al., 2022).
+
+It is PyG's `GAT(v2=True)`. Dropout is applied between layers, and not to the attention weights.
+"""
+
+from __future__ import annotations
+
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any
+
+from raygnn.models.builtin.base import BuiltInModel, EdgeDropout, LayerShape, LayerwiseSize
+from raygnn.models.ops.products import project
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from raygnn.models.batch import Features
+    from raygnn.models.ops.block import Block
+
+
+class GatV2(BuiltInModel):
+    """A score needs both ends' whole rows, so there is no `layerwise`: a pass calls PyG's layer on each chunk."""
+
+    pyg_class = "GAT"
+    pyg_args = MappingProxyType({"v2": True})
+    settings = ("heads",)
+    attends_to_self_loop = True
+
+    def parameters(self, inputs: int, outputs: int) -> int:
+        return 2 * inputs * outputs + 4 * outputs
+
+    def sampled_memory(self, layer: LayerShape, sources: int, targets: int, edges: int) -> tuple[int, int]:
+        """Unlike GAT, it keeps a row for each edge, and the backward pass makes two more."""
+        width = layer.all_heads
+        kept = layer.result(targets) + (sources + 3 * targets + edges) * width + edges * (8 * layer.heads + 6)
+        return kept, max((2 * edges + sources) * width, 3 * sources * width, layer.input_gradient(sources))
+
+    def layerwise_size(self, layer: LayerShape, *, learning: bool) -> LayerwiseSize:
+        """The layer's inputs are its messages."""
+        per_source = layer.inputs * (1 + learning)
+        return LayerwiseSize(layer.inputs, per_source, per_target=layer.outputs, per_edge=16 * layer.all_heads)
+
+    def prepare(self, module: Any) -> None:
+        """PyG's layer would draw its masks from torch's generator, and they would depend on the chunks."""
+        for conv in module.convs:
+            conv.dropout = 0.0
+
+    def sampled_layer(self, conv: Any, x: Features, block: Block, dropout: EdgeDropout) -> Tensor:
+        from torch.nn.functional import leaky_relu_
+
+        def score(pairs: Tensor) -> Tensor:
+            return (leaky_relu_(pairs, conv.negative_slope) * conv.att).sum(-1)
+
+        shape = -1, conv.heads, conv.out_channels
+        h = project(x, conv.lin_l.weight, conv.lin_l.bias).float().view(shape)
+        as_target = project(x, conv.lin_r.weight, conv.lin_r.bias, block.targets).float().view(shape)
+        own = h[: block.targets]
+        pairs = h.index_select(0, block.source).add_(as_target.index_select(0, block.target))
+        out = block.attend(h, own, score(pairs), score(own + as_target))
+        return (out.flatten(1) if conv.concat else out.mean(dim=1)) + conv.bias
+
+
+GATV2 = GatV2()
