@@ -73,6 +73,7 @@ def reference(goals):
 
 def attention(goals):
     compare(goals, "GAT on one node", ATTENTION, ONE_NODE)
+    compare(goals, "GATv2 on one node", ATTENTION | {"model": ATTENTION["model"] | {"name": "gatv2"}}, ONE_NODE)
 
 
 def own_model(goals):

@@ -8,11 +8,11 @@ from tests.support.graphs import make_store, untidy_graph
 from tests.support.marks import slow_but
 from tests.support.passes import Conditions, assert_same, train_whole, train_with_pyg
 
-MODELS = ["sage", "gcn", "gat", "gin"]
+MODELS = ["sage", "gcn", "gat", "gatv2", "gin"]
 
 
 def built_in(name, **keys):
-    return {"name": name, "hidden": 8, "layers": 3, "dropout": 0, "heads": 2 if name == "gat" else 1} | keys
+    return {"name": name, "hidden": 8, "layers": 3, "dropout": 0, "heads": 2 if "gat" in name else 1} | keys
 
 
 def users(name, **args):

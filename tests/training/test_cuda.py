@@ -27,7 +27,7 @@ TRAINING = {"epochs": 10, "batch_size": 13, "num_neighbors": [3, 2], "shards": 3
 
 
 @pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
-@pytest.mark.parametrize("model", ["sage", "gcn", "gat", "gin"])
+@pytest.mark.parametrize("model", ["sage", "gcn", "gat", "gatv2", "gin"])
 def test_steps_equal_those_on_the_cpu(ranks, tmp_path, model, sparse):
     store, keys = make_store(tmp_path, untidy_graph(sparse=sparse), 2), {"model": model, "training": TRAINING}
     on_gpu, on_cpu = ranks.train(store, devices=["cuda:0"], **keys), ranks.train(store, **keys)
@@ -105,7 +105,7 @@ def test_dropout_masks_are_those_of_the_cpu():
     assert torch.equal(dropout_mask(ids.cuda(), 37, 0.3, 5).cpu(), dropout_mask(ids, 37, 0.3, 5))
 
 
-@pytest.mark.parametrize("model", ["sage", "gcn", "gat", "gin", "tests.support.stacks:Residual"])
+@pytest.mark.parametrize("model", ["sage", "gcn", "gat", "gatv2", "gin", "tests.support.stacks:Residual"])
 def test_whole_graph_training_equals_that_on_the_cpu(ranks, tmp_path, model):
     store = make_store(tmp_path, untidy_graph(sparse=model == "gcn"), 2)
     keys = {"model": model, "training": {"epochs": 5, "remote_neighbors": "communicate"}}

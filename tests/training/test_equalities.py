@@ -1,5 +1,7 @@
 """The equalities that carry the suite. Each is over at least 100 Adam steps with dropout on."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -14,8 +16,8 @@ from tests.support.marks import slow_but
 from tests.support.models import Net
 from tests.support.ranks import setup_for
 
-PLAIN = {"sage": pyg.GraphSAGE, "gcn": pyg.GCN, "gat": pyg.GAT, "gin": pyg.GIN}
-MODELS = {name: {"name": name, "hidden": 8, "dropout": 0.3, "heads": 2 if name == "gat" else 1} for name in PLAIN}
+PLAIN = {"sage": pyg.GraphSAGE, "gcn": pyg.GCN, "gat": pyg.GAT, "gatv2": partial(pyg.GAT, v2=True), "gin": pyg.GIN}
+MODELS = {name: {"name": name, "hidden": 8, "dropout": 0.3, "heads": 2 if "gat" in name else 1} for name in PLAIN}
 MODELS["own"] = {"import": "tests.support.models:Net"}
 # 41 seeds make steps of 13, 13, 13 and 2: counts that do not divide, and a step with fewer seeds than shards.
 SAMPLED = {"epochs": 25, "batch_size": 13, "num_neighbors": [3, 2], "lr": 0.01, "weight_decay": 1e-3}
@@ -61,8 +63,9 @@ class KeyedDropout(torch.nn.Module):
         self.edges = torch.cat([((target << 28) + place)[source != target], self.nodes << 28])
         model.dropout = self
         for conv in model.convs:
-            if isinstance(conv, pyg.GATConv):
+            if isinstance(conv, pyg.GATConv | pyg.GATv2Conv):
                 conv.dropout = 0.0
+            if isinstance(conv, pyg.GATConv):
                 conv.register_edge_update_forward_hook(lambda conv, _, alpha: self.masked(alpha, "edges", self.edges))
 
     def masked(self, values, what, ids):
@@ -87,7 +90,7 @@ def test_every_neighbour_equals_plain_pyg_on_the_whole_graph(ranks, tmp_path, mo
 
     x, edge_index, y, train = (torch.as_tensor(graph[name]) for name in ("x", "edge_index", "y", "train_idx"))
     torch.manual_seed(0)
-    plain = PLAIN[model](x.shape[1], 8, layers, 3, dropout=0.3, **({"heads": 2} if model == "gat" else {}))
+    plain = PLAIN[model](x.shape[1], 8, layers, 3, dropout=0.3, **({"heads": 2} if "gat" in model else {}))
     dropout = KeyedDropout(plain, edge_index, len(x))
     sampler = store.sampler(setup_for(store, training=training).schedule)
     optimizer, losses = torch.optim.Adam(plain.parameters(), 0.003, weight_decay=1e-3), []

@@ -29,7 +29,7 @@ ALL = {"training.num_neighbors": [-1, -1]}
 @pytest.mark.parametrize(
     ("model", "sampler", "overrides", "reason"),
     [
-        *((name, "uniform", {}, "^$") for name in ("sage", "gcn", "gat", "gin", "rgcn", "mean", "attention")),
+        *((name, "uniform", {}, "^$") for name in ("sage", "gcn", "gat", "gatv2", "gin", "rgcn", "mean", "attention")),
         *((name, "uniform", {}, "how many neighbours") for name in ("sum", "max")),
         ("degrees", "uniform", {}, "the model's output depends on"),
         ("self loops", "uniform", {}, "^$"),

@@ -10,7 +10,7 @@ import raygnn
 from tests.support.scored import LOCAL, random_job
 
 TASKS = "node_classification", "node_regression", "edge_classification", "edge_regression", "link_prediction"
-MODELS = "sage", "gcn", "gat", "gin", "rgcn", "mean", "sum", "degrees", "two hops"
+MODELS = "sage", "gcn", "gat", "gatv2", "gin", "rgcn", "mean", "sum", "degrees", "two hops"
 SAMPLERS = "uniform", "weighted", "recent"
 QUICK = [("node_classification", "degrees", "uniform"), ("link_prediction", "sage", "weighted")]
 

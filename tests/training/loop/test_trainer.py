@@ -26,14 +26,14 @@ def test_more_partitions_than_nodes_and_fewer_seeds_than_trainers(ranks, tmp_pat
     assert outcome.scores[1, 1] > 0.9
 
 
-@pytest.mark.parametrize("model", ["sage", "gcn", "gat", "gin"])
+@pytest.mark.parametrize("model", ["sage", "gcn", "gat", "gatv2", "gin"])
 def test_a_graph_without_edges_trains(ranks, tmp_path, model):
     store = make_store(tmp_path, {**untidy_graph(), "edge_index": np.empty((2, 0), int)}, 2)
     losses = ranks.train(store, model=model, training={"epochs": 15, "lr": 0.02}).losses
     assert losses[-1] < 0.8 * losses[0]
 
 
-@pytest.mark.parametrize("model", ["sage", "gcn", "gat", "gin"])
+@pytest.mark.parametrize("model", ["sage", "gcn", "gat", "gatv2", "gin"])
 def test_bf16_stays_near_fp32(ranks, tmp_path, model):
     store = make_store(tmp_path, untidy_graph(sparse=model == "sage"), 2)
     exact, rough = (
