@@ -235,6 +235,8 @@ class StoreFactory(WorkerFactory[Store]):
     output: Location | None
     """None for a job that writes no predictions."""
     asked: Mapping[str, np.ndarray] | None
+    task: str
+    """The name of the task, which decides the columns of the predictions."""
 
 
 @dataclass(frozen=True)

@@ -104,7 +104,7 @@ class Execution:
             if saver.latest is not None:
                 events.emit("resumed", step=history.steps)
                 events.say(f"Resuming after step {history.steps}")
-            predict = [*spec.task.predict, *["embeddings"] * (spec.task.is_link and "all" in spec.task.predict)]
+            predict = [*spec.task.predict, *["embeddings"] * (spec.task.holds_out_edges and "all" in spec.task.predict)]
             tracker = ProgressTracker(history, schedule, evaluation.evaluator, spec.training.patience, predict, events)
             graph = {"nodes": manifest.nodes, "edges": manifest.edges, "partitions": manifest.partitions}
 

@@ -30,6 +30,7 @@ from raygnn.spec.loading.loader import load_spec
 from raygnn.spec.loading.variables import changing_text
 from raygnn.storage import fingerprints
 from raygnn.tasks.metrics import Evaluator
+from raygnn.tasks.registry import task_for
 from raygnn.training.messages import TrainerSetup
 
 if TYPE_CHECKING:
@@ -183,7 +184,7 @@ class Job:
         traits, name = tried["model"], f"model: {self.spec.model.import_path}"
         if traits.needs_whole_graph:
             raise InputError(f"{name} {traits.needs_whole_graph}")
-        if traits.ends_in and targets.edges is None and targets.kind != "number":
+        if traits.ends_in and targets.edges is None and task_for(self.spec.task.name, targets).needs_logits:
             raise InputError(
                 f"{name} ends in a {traits.ends_in}, but the loss and the scores are computed from logits. Remove it"
             )

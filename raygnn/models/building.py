@@ -8,9 +8,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from raygnn.graph.format.manifest import Targets
 from raygnn.models.config import ModelConfig
-from raygnn.models.decoders import load_decoder
 from raygnn.models.dims import ModelDims
 from raygnn.models.networks import HeterogeneousNetwork, HomogeneousNetwork, Network
 from raygnn.models.user.errors import users_code
@@ -59,13 +57,6 @@ def load_saved(file: Path, make: Any, model_config: ModelConfig) -> nn.Module:
     except (RuntimeError, OSError, safetensors.SafetensorError) as error:
         raise InputError(f"{file} does not load into {type(module).__name__}: {error}") from None
     return module.eval()
-
-
-def load_saved_decoder(weights: bytes, targets: Targets, name: str, origin: str) -> nn.Module:
-    try:
-        return load_decoder(targets, name, split_weights(safetensors.torch.load(weights))[1])
-    except RuntimeError as error:
-        raise InputError(f"{origin} does not load into the task's decoder: {error}") from None
 
 
 def _with_tuples(args: dict[str, Any]) -> dict[str, Any]:

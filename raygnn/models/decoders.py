@@ -1,36 +1,36 @@
-"""What lies between a model's outputs for nodes and a task's predictions."""
+"""Decoders: the modules that turn a model's outputs for nodes into a task's outputs. Each task picks its own."""
 
 import torch
 from torch import Tensor, nn
 
-from raygnn.graph.format.manifest import Targets
+from raygnn.graph.format.manifest import TargetEdges
 
 
 class Rescale(nn.Module):
-    """A model learns numbers of mean 0 and deviation 1, and this gives them the labels' own."""
+    """Scales outputs to the labels' mean and standard deviation, so that the model learns standardised numbers."""
 
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, targets: Targets) -> None:
+    def __init__(self, mean: list[float], scale: list[float]) -> None:
         super().__init__()
-        self.register_buffer("mean", torch.tensor(targets.mean), persistent=False)
-        self.register_buffer("scale", torch.tensor(targets.scale), persistent=False)
+        self.register_buffer("mean", torch.tensor(mean), persistent=False)
+        self.register_buffer("scale", torch.tensor(scale), persistent=False)
 
     def forward(self, out: Tensor) -> Tensor:
         return out[:, : len(self.mean)].float() * self.scale + self.mean
 
 
 class PairMLP(nn.Module):
-    """Takes the embeddings of edges' sources and targets, and any features and relations of their own."""
+    """An MLP that predicts an edge's label from its two ends' embeddings, its own features and its relation."""
 
-    def __init__(self, targets: Targets, width: int) -> None:
+    def __init__(self, edges: TargetEdges, width: int, outputs: int, finish: nn.Module) -> None:
+        """`width` is that of the embeddings. `finish` is applied to the MLP's outputs."""
         super().__init__()
-        assert targets.edges is not None
-        own, relations = sum(group.width for group in targets.edges.features), len(targets.edges.types)
-        self.hidden, self.out = nn.Linear(3 * width + own, width), nn.Linear(width, len(targets.classes))
+        own, relations = sum(group.width for group in edges.features), len(edges.types)
+        self.hidden, self.out = nn.Linear(3 * width + own, width), nn.Linear(width, outputs)
         self.relations = nn.Parameter(torch.zeros(relations, width)) if relations > 1 else None
-        self.finish = Rescale(targets) if targets.kind == "number" else nn.Identity()
+        self.finish = finish
 
     def forward(
         self, source: Tensor, target: Tensor, x: Tensor | None = None, relation: Tensor | None = None
@@ -41,13 +41,14 @@ class PairMLP(nn.Module):
 
 
 class Bilinear(nn.Module):
-    """A link's score is the product of its ends' embeddings. DistMult weighs each dimension by the relation."""
+    """Scores a link by the dot product of its ends' embeddings. DistMult weighs each dimension by the relation."""
 
     def __init__(self, relations: int, width: int, *, distmult: bool) -> None:
         super().__init__()
         self.relations = nn.Parameter(torch.ones(relations, width)) if distmult else None
 
     def query(self, source: Tensor, relation: Tensor | None = None) -> Tensor:
+        """Return the vector whose dot product with a target's embedding is the score."""
         if self.relations is None:
             return source
         return source * (self.relations[0] if relation is None else self.relations.index_select(0, relation))
@@ -56,17 +57,7 @@ class Bilinear(nn.Module):
         return (self.query(source, relation) * target).sum(dim=-1)
 
 
-def build_decoder(targets: Targets, name: str, width: int) -> nn.Module:
-    if targets.edges is None:
-        return Rescale(targets) if targets.kind == "number" else nn.Identity()
-    if targets.kind == "link":
-        return Bilinear(len(targets.edges.types), width, distmult=name == "distmult")
-    return PairMLP(targets, width)
-
-
-def load_decoder(targets: Targets, name: str, weights: dict[str, Tensor]) -> nn.Module:
-    widths = [weights[key].shape[1] for key in ("out.weight", "relations") if key in weights]
-    with torch.random.fork_rng(devices=[]):
-        decoder = build_decoder(targets, name, max(widths, default=0))
-    decoder.load_state_dict(weights)
-    return decoder.eval()
+def label_decoder(edges: TargetEdges | None, width: int, outputs: int, finish: nn.Module | None = None) -> nn.Module:
+    """Return the decoder for a task with labels: on nodes just `finish`, if any, and on edges an MLP before it."""
+    finish = nn.Identity() if finish is None else finish
+    return finish if edges is None else PairMLP(edges, width, outputs, finish)

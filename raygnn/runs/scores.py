@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from raygnn.spec.errors import counted
+from raygnn.spec.task import TASKS
+from raygnn.tasks.registry import task_class
 
 _Result = Mapping[str, Any]
-_BASELINES = {"classification": "the commonest class", "regression": "the mean", "prediction": "popularity"}
 _INFERENCE = {"layerwise": "with all neighbours", "sampled": "by sampling"}
 
 
@@ -39,12 +40,12 @@ def metric_title(name: str, result: _Result) -> str:
 def closing_lines(result: _Result) -> list[str]:
     """Return a finished run's result, and how it was measured."""
     lines = [f"Best epoch {result['best_epoch']}: {describe_metrics(result)}"]
-    if "baselines" in result and any(result["metrics"].values()):
-        noun, _, kind = result["task"].partition("_")
+    if "baselines" in result and any(result["metrics"].values()) and (task := task_class(result["task"])):
+        noun = TASKS[result["task"]].seed_noun
         sizes = [
             counted(size, f"{split} {noun}") for split in ("val", "test") if (size := result["split_sizes"][split])
         ]
-        against = " roc_auc and average_precision set each link against one non-link." * (noun == "link")
+        note = task.metrics_note and f" {task.metrics_note}"
         how = f" {_INFERENCE[result['inference']]}" if result["inference"] in _INFERENCE else ""
-        lines.append(f"Scored{how} on {' and '.join(sizes)}.{against} The baseline is {_BASELINES[kind]}.")
+        lines.append(f"Scored{how} on {' and '.join(sizes)}.{note} The baseline is {task.baseline_name}.")
     return lines

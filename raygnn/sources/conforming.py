@@ -59,7 +59,7 @@ class Conforming:
             check_types("node", list(given), list(trained.features), ordered=False)
             nodes = [_conformed_nodes(given[name], groups, notes) for name, groups in trained.features.items()]
             y = _conformed_labels(graph.labels, trained.targets) if self._learns else None
-            scaled_as = trained.targets if trained.targets.kind == "number" else None
+            scaled_as = trained.targets if trained.targets.has_numeric_labels else None
             labels = replace(
                 graph.labels, node_type=self._node_type, classes=trained.targets.classes, y=y, scaled_as=scaled_as
             )
@@ -142,8 +142,8 @@ def _conformed_labels(labels: Labels, trained: Targets) -> np.ndarray | None:
     known = {key(name): at for at, name in enumerate(trained.classes)}
     occurring = np.unique(y[y >= 0]) if y.ndim == 1 else range(len(labels.classes))
     new = [labels.classes[at] for at in occurring if key(labels.classes[at]) not in known]
-    is_other = (y.ndim == 1) != (trained.kind == "class") or (trained.kind == "number" and y.shape[1] != len(known))
-    if is_other or (new and trained.kind != "number"):
+    is_other = (y.ndim == 1) != (trained.kind == "class") or (trained.has_numeric_labels and y.shape[1] != len(known))
+    if is_other or (new and not trained.has_numeric_labels):
         raise InputError(
             f"training.init_from: {labels.origin} has the labels {listing(new or labels.classes, 5)}, and that model "
             f"predicts {listing(trained.classes, 10)}. List new ones under unlabelled, or train from the start"

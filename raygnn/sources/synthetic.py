@@ -29,7 +29,7 @@ _TICKETS_PER_WEIGHT = 4
 class SyntheticGraph:
     def __init__(self, spec: Synthetic, task: Task) -> None:
         self._spec, self._task = spec, task
-        if task.name not in ("node_classification", "link_prediction"):
+        if not (task.holds_out_edges or (task.takes("class") and not task.on_edges)):
             raise InputError(f"task: graph.synthetic has no labels for {task.name}. It has classes of nodes, and links")
 
     def fingerprint(self) -> Any:
@@ -50,7 +50,7 @@ class SyntheticGraph:
         )
         name = EdgeName(NODE_TYPE, EDGE_TYPE, NODE_TYPE)
         edges = EdgeSet(name, lambda: self._edges(community), undirected=True, generated=True)
-        if self._task.is_link:
+        if self._task.holds_out_edges:
             labels = Labels(
                 NODE_TYPE, [], None, None, "graph.synthetic", edges=target_edge_types(self._task, [name], ())
             )

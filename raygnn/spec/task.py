@@ -1,30 +1,101 @@
-"""The `task` section: what is predicted, and how that is judged."""
+"""The `task` section of a job, and the registry of tasks.
 
+`TASKS` describes each task as far as the spec, the readers and the store builder need to know it. They lie below
+`raygnn.tasks`, which has the rest: the loss, the metrics, the baseline and the columns of the predictions.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic_core import PydanticKnownError
 
 from raygnn.spec.fields import Count, KeyProblem, Listed, Section, Whole
 from raygnn.spec.tables import LabelTable, PairTable
 
-_CLASSIFYING = ("node_classification", "edge_classification")
-_ONLY_FOR = {
-    "labels": ("node_classification", "node_regression"),
-    "class_weights": _CLASSIFYING,
-    "balance": _CLASSIFYING,
-    "positive": _CLASSIFYING,
-    "transform": ("node_regression", "edge_regression"),
-    **dict.fromkeys(("negatives", "decoder", "rev_edge_types", "ranking", "k"), ("link_prediction",)),
+LabelType = Literal["class", "multilabel", "number", "link"]
+"""The kinds of label that a store can hold. A new task can use any of them without a change to the store."""
+LABEL_TYPES: dict[LabelType, str] = {
+    "class": "one class for each row",
+    "multilabel": "several labels for each row",
+    "number": "numbers as labels",
+    "link": "links without labels",
 }
 
 
+@dataclass(frozen=True)
+class TaskDescription:
+    """One entry of the registry of tasks."""
+
+    implementations: Mapping[LabelType, str]
+    """A subclass of `raygnn.tasks.base.BaseTask`, as `module:Class`, for each type of label that the task takes.
+
+    Only `class` and `multilabel` can be listed together. The input then decides which of the two it is.
+    """
+    on_edges: bool = False
+    """Whether the seeds, and so the labels, are edges rather than nodes."""
+    keys: tuple[str, ...] = ()
+    """The keys of the `task` section that only some tasks accept. A key that no task lists is accepted by all."""
+    losses: tuple[str, ...] = ()
+    """The built-in losses that `task.loss` can name, if there is a choice."""
+
+    @property
+    def seed_noun(self) -> str:
+        """What messages call one seed."""
+        return "link" if "link" in self.implementations else "edge" if self.on_edges else "node"
+
+
+_CLASSIFICATION: dict[LabelType, str] = {
+    "class": "raygnn.tasks.classification:Classification",
+    "multilabel": "raygnn.tasks.multilabel:MultiLabel",
+}
+_CLASS_KEYS = ("class_weights", "balance", "positive")
+_REGRESSION: dict[LabelType, str] = {"number": "raygnn.tasks.regression:Regression"}
+
+TASKS = {
+    "node_classification": TaskDescription(_CLASSIFICATION, keys=("labels", *_CLASS_KEYS)),
+    "node_regression": TaskDescription(_REGRESSION, keys=("labels", "transform")),
+    "edge_classification": TaskDescription(_CLASSIFICATION, on_edges=True, keys=_CLASS_KEYS),
+    "edge_regression": TaskDescription(_REGRESSION, on_edges=True, keys=("transform",)),
+    "link_prediction": TaskDescription(
+        {"link": "raygnn.tasks.link_prediction:LinkPrediction"},
+        on_edges=True,
+        keys=("negatives", "decoder", "rev_edge_types", "ranking", "k"),
+        losses=("bce", "softmax"),
+    ),
+}
+"""Every value of `task.name`. Add new tasks at the end: `first_task_for` depends on the order."""
+
+
+def first_task_for(label_type: LabelType, *, on_edges: bool) -> str:
+    """Return the standard task for a type of label. A store records its labels, and not the name of a task."""
+    return next(
+        name for name, each in TASKS.items() if each.on_edges == on_edges and label_type in each.implementations
+    )
+
+
+def _registered(name: Any) -> Any:
+    """Refuse a name that is not in `TASKS`, with the error that pydantic gives for a `Literal`."""
+    if not (isinstance(name, str) and name in TASKS):
+        raise PydanticKnownError("literal_error", {"expected": ", ".join(map(repr, TASKS))})
+    return name
+
+
+def _list_names(schema: dict[str, Any]) -> None:
+    schema["enum"] = list(TASKS)
+
+
 def check_import_path(path: str, key: str, example: str) -> None:
+    """Refuse a value of `key` that is not of the form `module:Name`."""
     module, _, name = path.partition(":")
     if not (module and name) or module.startswith(".") or module.endswith(".py"):
         raise KeyProblem(key, f"write {path!r} as module:Name, like {example}")
 
 
 class Negatives(Section):
+    """`task.negatives`: the non-edges that each link is trained against. A number alone stands for `uniform`."""
+
     uniform: Annotated[Whole, Field(ge=0, le=10_000)] = 1
     in_shard: bool = False
     hard: PairTable | None = None
@@ -36,9 +107,9 @@ class Negatives(Section):
 
 
 class Task(Section):
-    name: Literal[
-        "node_classification", "node_regression", "edge_classification", "edge_regression", "link_prediction"
-    ] = "node_classification"
+    """The `task` section: what is predicted, with which loss, and by which metrics. A name alone stands for `name`."""
+
+    name: Annotated[str, BeforeValidator(_registered), Field(json_schema_extra=_list_names)] = "node_classification"
     target: str | None = None
     labels: LabelTable | None = None
     predict: Annotated[list[Literal["all", "train", "val", "test", "embeddings"]], Listed] = ["all"]
@@ -61,16 +132,40 @@ class Task(Section):
         return {"name": given} if isinstance(given, str) else given
 
     @property
+    def description(self) -> TaskDescription:
+        return TASKS[self.name]
+
+    @property
     def on_edges(self) -> bool:
-        return not self.name.startswith("node")
+        """Whether the seeds are edges rather than nodes."""
+        return self.description.on_edges
 
     @property
-    def is_link(self) -> bool:
-        return self.name == "link_prediction"
+    def holds_out_edges(self) -> bool:
+        """Whether the edges themselves are predicted, so that those of `val` and `test` are taken out of the graph."""
+        return self.takes("link")
 
     @property
-    def is_regression(self) -> bool:
-        return self.name.endswith("regression")
+    def has_labels(self) -> bool:
+        """Whether labels are read from the input."""
+        return not self.takes("link")
+
+    @property
+    def has_numeric_labels(self) -> bool:
+        """Whether labels are read as numbers, rather than as the names of classes."""
+        return self.takes("number")
+
+    @property
+    def uniform_negatives(self) -> int:
+        """How many negatives are drawn uniformly for each training seed."""
+        return self.negatives.uniform if self.accepts("negatives") else 0
+
+    def takes(self, label_type: LabelType) -> bool:
+        return label_type in self.description.implementations
+
+    def accepts(self, key: str) -> bool:
+        """Tell whether this task has one of the keys that only some tasks have."""
+        return key in self.description.keys
 
     @field_validator("target", mode="before")
     @classmethod
@@ -88,14 +183,16 @@ class Task(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for key, names in _ONLY_FOR.items():
+        for key in dict.fromkeys(key for each in TASKS.values() for key in each.keys):
             default = Task.model_fields[key].get_default(call_default_factory=True)
-            if self.name not in names and getattr(self, key) != default:
-                raise KeyProblem(key, f"is for {' and '.join(names)}, and this task is {self.name}. Remove it")
+            if not self.accepts(key) and getattr(self, key) != default:
+                names = " and ".join(name for name, each in TASKS.items() if key in each.keys)
+                raise KeyProblem(key, f"is for {names}, and this task is {self.name}. Remove it")
         if "embeddings" in self.predict and not self.on_edges:
             raise KeyProblem("predict", "a task on nodes gets its embeddings from raygnn predict --embeddings")
-        if self.loss is not None and not (self.is_link and self.loss in ("bce", "softmax")):
-            check_import_path(self.loss, "loss", "my.losses:focal" + ", or choose bce or softmax" * self.is_link)
+        if self.loss is not None and self.loss not in (losses := self.description.losses):
+            choices = f", or choose {' or '.join(losses)}" if losses else ""
+            check_import_path(self.loss, "loss", f"my.losses:focal{choices}")
         if self.loss is not None and self.class_weights is not None:
             raise KeyProblem("class_weights", "is for the built-in loss. Weigh the classes inside your own")
         if self.balance and self.class_weights == "balanced":

@@ -1,4 +1,4 @@
-"""Finds the classes that a job names, and the positive one of two."""
+"""Match the class names in a job, as in `task.positive` and `task.class_weights`, to a store's classes."""
 
 import unicodedata
 
@@ -18,17 +18,20 @@ def find_class(name: object, targets: Targets, key: str) -> int:
     raise InputError(f"{key}: there is no class {name!r}. Choose from: {listing(targets.classes)}")
 
 
-def positive_class(given: object, targets: Targets) -> int | None:
-    """Return the index of `task.positive`, or None unless there are two classes.
+def given_weights(given: dict[str, float], targets: Targets) -> list[float]:
+    """Return a weight for each class from `task.class_weights`. A class that is not named there gets 1."""
+    weights = {find_class(name, targets, "task.class_weights"): weight for name, weight in given.items()}
+    if len(weights) < len(given):
+        raise InputError("task.class_weights: two of its names are the same class. Keep one")
+    return [weights.get(at, 1.0) for at in range(len(targets.classes))]
 
-    By default it is 1 or true, or a word like yes beside its opposite, or else the rarer in the training rows.
-    Of equally common ones it is the second.
+
+def positive_class(given: object, targets: Targets) -> int:
+    """Return the index of the positive one of two classes. `given` is `task.positive`.
+
+    By default it is 1 or true, or a word like yes beside its opposite, or else the class that is rarer in the training
+    rows. If both are equally common, it is the second.
     """
-    if targets.kind != "class" or len(targets.classes) != 2:
-        if given is None:
-            return None
-        found = "rows have several labels" if targets.kind == "multilabel" else f"there are {len(targets.classes):,}"
-        raise InputError(f"task.positive: is for two classes, and {found}: {listing(targets.classes)}. Remove it")
     if given is not None:
         return find_class(given, targets, "task.positive")
     meanings = [_TRUTH.get(_folded(each)) for each in targets.classes]

@@ -10,19 +10,21 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from raygnn.graph.format.manifest import Targets
 from raygnn.runs.checkpoints.saver import Saver
 from raygnn.runs.history import History, SplitProgress
 from raygnn.runs.progress_tracker import ProgressTracker
 from raygnn.sampling.schedule.steps import Schedule, Step
 from raygnn.spec.errors import Fault, StepOutOfOrder
 from raygnn.spec.job import Checkpointing
+from raygnn.tasks.classification import Classification
 from raygnn.tasks.metrics import Evaluator, MetricState
 from raygnn.telemetry.clock import Clock
 from raygnn.telemetry.events import EventLog
 
 ROOT = Path(__file__).parents[2]
 SCHEDULE = Schedule(0, 5, 10, 2, {"train": 25, "val": 20, "test": 5, "other": 0}, [2], [2])
-EVALUATOR = Evaluator("class", ["accuracy", "loss"], minimize=False)
+EVALUATOR = Evaluator(Classification(Targets(0, [0, 1, 2], {})), ["accuracy", "loss"], minimize=False)
 
 
 def split_progress(loss, correct):

@@ -50,7 +50,10 @@ def check_nodes(executor, store):
 
 
 def check_calls(executor, store):
-    factories = {"store": StoreFactory(store.path, store.manifest, None, None), "partition": partition_of(store)}
+    factories = {
+        "store": StoreFactory(store.path, store.manifest, None, None, "node_classification"),
+        "partition": partition_of(store),
+    }
     launcher, outcomes = launched(executor, factories)
     with closing(launcher):
         assert all(isinstance(outcome, StartReport) for outcome in outcomes.values())

@@ -10,12 +10,12 @@ from raygnn.graph.format.manifest import SPLITS
 from raygnn.sampling.schedule.seeds import Seeds
 from raygnn.sampling.schedule.steps import Step
 from raygnn.spec.task import Task
-from raygnn.tasks import baselines
+from raygnn.tasks import popularity as popularity_module
 from raygnn.tasks.metrics import Evaluator
 from tests.support.graphs import make_store, untidy_graph
 from tests.support.ranks import setup_for
 from tests.support.shops import LINKS, shop
-from tests.tasks.test_metrics import by_definition
+from tests.tasks.test_metrics import sklearn_areas
 
 GRAPH = untidy_graph()
 OWN = {
@@ -26,9 +26,7 @@ OWN = {
 
 def of(store, task):
     evaluator = Evaluator.of(Task.model_validate(task), store.manifest.targets, OWN.get)
-    return baselines.baselines(
-        store.manifest, store.files, setup_for(store, task=task | {"metric": []}).schedule, evaluator
-    )
+    return evaluator.baselines(store.manifest, store.files, setup_for(store, task=task | {"metric": []}).schedule)
 
 
 @pytest.mark.parametrize("kind", ["classes", "two classes", "several labels", "numbers"])
@@ -61,8 +59,8 @@ def test_a_constant_is_fitted_on_the_training_rows_alone(tmp_path, kind):
 
 @pytest.mark.parametrize("kind", ["directed", "undirected", "relations", "two types"])
 def test_popularity_is_ranked_as_a_model_is(tmp_path, monkeypatch, kind):
-    monkeypatch.setattr(baselines, "_AT_ONCE", 7)
-    monkeypatch.setattr(baselines, "_COUNTED_AT_ONCE", 7)
+    monkeypatch.setattr(popularity_module, "_AT_ONCE", 7)
+    monkeypatch.setattr(popularity_module, "_COUNTED_AT_ONCE", 7)
     random, task = np.random.default_rng(0), {"name": "link_prediction", "k": [1, 5]}
     split = {"val": 0.2, "test": 0.2}
     if kind == "two types":
@@ -91,5 +89,5 @@ def test_popularity_is_ranked_as_a_model_is(tmp_path, monkeypatch, kind):
             ranks.append(1 + np.sum(rivals > (own := popularity[relation, target])) + np.sum(rivals == own) / 2)
             scores += [(1, own), *[(0, popularity[relation, store.input_id(target_type)[other]])] * int(other >= 0)]
         ranks = np.array(ranks)
-        expected = [*by_definition(*np.array(scores).T), *np.mean([1 / ranks, ranks <= 1, ranks <= 5], axis=1)]
+        expected = [*sklearn_areas(*np.array(scores).T), *np.mean([1 / ranks, ranks <= 1, ranks <= 5], axis=1)]
         assert list(found.values()) == pytest.approx(expected)

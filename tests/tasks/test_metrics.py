@@ -1,7 +1,8 @@
-"""Metrics against their definitions, on whole splits that arrive in pieces."""
+"""Metrics against scikit-learn's, on whole splits that arrive in pieces."""
 
 import numpy as np
 import pytest
+from sklearn import metrics as sklearn
 
 from raygnn import InputError
 from raygnn.graph.format.manifest import Targets
@@ -27,14 +28,10 @@ def in_pieces(**arrays):
     )
 
 
-def by_definition(y, scores):
-    positive, negative = scores[y == 1, None], scores[y == 0]
-    auc = np.mean((positive > negative) + (positive == negative) / 2)
-    return auc, np.mean([y[(scores >= level) & (y >= 0)].mean() for level in positive[:, 0]])
-
-
-def f1(y, predicted):
-    return 2 * (y & predicted).sum() / (y.sum() + predicted.sum())
+def sklearn_areas(y, scores):
+    """Return ROC AUC and average precision over the rows whose label is known."""
+    y, scores = y[y >= 0], scores[y >= 0]
+    return sklearn.roc_auc_score(y, scores), sklearn.average_precision_score(y, scores)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -44,22 +41,30 @@ def test_two_classes(seed):
     scores = (random.integers(8, size=80) + y) / 9
     predicted = (scores > 0.5).astype(int)
     found = evaluator("class", 2).metrics(in_pieces(y=y, predicted=predicted, scores=np.stack([1 - scores, scores], 1)))
-    macro = (f1(y, predicted) + f1(1 - y, 1 - predicted)) / 2
-    own = y[predicted == 1].mean(), predicted[y == 1].mean(), f1(y, predicted)
+    macro = sklearn.f1_score(y, predicted, average="macro")
+    own = sklearn.precision_recall_fscore_support(y, predicted, average="binary")[:3]
     assert list(found) == ["accuracy", "macro_f1", "roc_auc", "average_precision", "precision", "recall", "f1", "loss"]
-    assert list(found.values()) == pytest.approx([np.mean(y == predicted), macro, *by_definition(y, scores), *own, 2])
+    assert list(found.values()) == pytest.approx([np.mean(y == predicted), macro, *sklearn_areas(y, scores), *own, 2])
     swapped = in_pieces(y=1 - y, predicted=1 - predicted, scores=np.stack([scores, 1 - scores], 1))
     assert evaluator("class", 2, positive=0).metrics(swapped) == found
+
+
+def test_macro_f1_leaves_out_a_class_that_is_neither_labelled_nor_predicted():
+    random = np.random.default_rng(0)
+    y, predicted = random.choice([0, 1, 3], 80), random.choice([0, 3, 4], 80)
+    found = evaluator("class", 6).metrics(in_pieces(y=y, predicted=predicted))
+    expected = [sklearn.accuracy_score(y, predicted), sklearn.f1_score(y, predicted, average="macro"), 2]
+    assert list(found.values()) == pytest.approx(expected)
 
 
 def test_several_labels_leave_out_what_is_not_known():
     random = np.random.default_rng(0)
     y, scores = random.integers(-1, 2, (80, 3)), random.random((80, 3))
     predicted = (scores > 0.5) & (y >= 0)
-    macro = np.mean([f1(y[:, at] == 1, predicted[:, at]) for at in range(3)])
-    areas = np.mean([by_definition(y[:, at], scores[:, at]) for at in range(3)], axis=0)
+    f1 = [sklearn.f1_score(y == 1, predicted, average=each) for each in ("micro", "macro")]
+    areas = np.mean([sklearn_areas(y[:, at], scores[:, at]) for at in range(3)], axis=0)
     found = evaluator("multilabel", 3).metrics(in_pieces(y=y, scores=scores))
-    assert list(found.values()) == pytest.approx([f1(y == 1, predicted), macro, *areas, 2])
+    assert list(found.values()) == pytest.approx([*f1, *areas, 2])
 
 
 def test_numbers_and_a_metric_of_ones_own_that_sees_the_rows_in_order():

@@ -80,7 +80,7 @@ class Factories:
             case "partition":
                 serves, on_disk = has_clients(member, members), plan.tuning.features_on_disk
                 return PartitionFactory(member.number[0], access, serves, on_disk, setup.learned)
-        return StoreFactory(self.store, setup.manifest, self.output, setup.schedule.asked)
+        return StoreFactory(self.store, setup.manifest, self.output, setup.schedule.asked, setup.objective.name)
 
     def _has_store(self, node_id: str) -> bool:
         return isinstance(self.store, Path) and node_id == self.home

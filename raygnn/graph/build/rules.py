@@ -75,7 +75,7 @@ def _training_edges(edge_sets: Sequence[EdgeSet], columns: EdgeColumns, rows: Ta
     for at, edges in enumerate(edge_sets):
         if edges.columns is not columns or edges.reverse in names[:at]:
             continue
-        if seeds and at in seeds.types and rows.targets.kind != "link":
+        if seeds and at in seeds.types and not rows.targets.holds_out_edges:
             counts = rows.split[rows.arrays["relation"] == seeds.types.index(at)] == TRAIN
             yield from _marked((chunk.x for chunk in edges.chunks() if chunk.x is not None), counts)
             continue

@@ -125,7 +125,7 @@ class StoreWriter:
             for name, values in arrays.items():
                 self._save(manifest.target_file(split, name), values[members])
             counts[split] = np.bincount(part[members], minlength=self._partitions).tolist()
-        if targets.kind == "link":
+        if targets.holds_out_edges:
             self._write_links(rows, arrays["node"], arrays["target"])
         return replace(targets, counts=counts)
 

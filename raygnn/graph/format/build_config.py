@@ -38,7 +38,8 @@ class BuildConfig:
 def check_task(task: Task, manifest: Manifest, store: object) -> None:
     """Refuse a store that was written for another task."""
     targets, names = manifest.targets, [each.name for each in manifest.node_types]
-    fixed = {"name": targets.task, "transform": targets.transform}
+    fits = task.takes(targets.kind) and task.on_edges == (targets.edges is not None)
+    fixed = {"name": task.name if fits else targets.task, "transform": targets.transform}
     differing = [key for key, value in fixed.items() if getattr(task, key) not in (None, value)]
     if task.target is not None and not differing and targets.edges is None:
         fixed["target"] = names[targets.node_type]

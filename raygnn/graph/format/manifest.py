@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 from raygnn.graph.format.dimensions import Dimensions
 from raygnn.graph.format.schema import EdgeColumns, EdgeName, FeatureGroup, Features, TimeKind
+from raygnn.spec.task import LabelType, first_task_for
 from raygnn.storage import fingerprints
 
 BUILDER = 3
@@ -76,7 +77,7 @@ class Targets:
     """Or the names of the numbers that are predicted."""
     counts: dict[str, list[int]]
     """Per split, then per partition."""
-    kind: Literal["class", "multilabel", "number", "link"] = "class"
+    kind: LabelType = "class"
     edges: TargetEdges | None = None
     time: TimeKind | None = None
     transform: str | None = None
@@ -91,9 +92,17 @@ class Targets:
 
     @property
     def task(self) -> str:
-        if self.kind == "link":
-            return "link_prediction"
-        return f"{'edge' if self.edges else 'node'}_{'regression' if self.kind == 'number' else 'classification'}"
+        """The name of the standard task for these labels. Any task that takes the same labels can use the store."""
+        return first_task_for(self.kind, on_edges=self.edges is not None)
+
+    @property
+    def holds_out_edges(self) -> bool:
+        """Whether the seeds are links, which have no labels, and are not in the graph if they are held out."""
+        return self.kind == "link"
+
+    @property
+    def has_numeric_labels(self) -> bool:
+        return self.kind == "number"
 
     @property
     def node_types(self) -> list[int]:

@@ -12,9 +12,8 @@ from raygnn.spec.errors import InputError, counted, listing
 from raygnn.spec.task import Task
 from raygnn.storage.failures import giving_up
 from raygnn.storage.folders import Location
-from raygnn.tasks.baselines import baselines
-from raygnn.tasks.classes import positive_class
 from raygnn.tasks.metrics import Evaluator
+from raygnn.tasks.registry import task_for
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ class EvaluationSetup:
         task = _settled(job, manifest.targets, defaults)
         evaluator = Evaluator.of(task, manifest.targets, lambda path: job.user_functions[path].given)
         with giving_up(f"Could not read {store}"), fetched(store, manifest, manifest.seed_files()) as files:
-            return cls(job.spec.task, manifest, evaluator, baselines(manifest, files, schedule, evaluator))
+            return cls(job.spec.task, manifest, evaluator, evaluator.baselines(manifest, files, schedule))
 
     @property
     def positive(self) -> Any:
@@ -66,8 +65,8 @@ class EvaluationSetup:
         if task.balance or task.class_weights is not None:
             key = "balance" if task.balance else "class_weights"
             notes.append(f"Scores are probabilities for the mix of classes that task.{key} makes, not for the data's.")
-        if task.is_link:
-            notes.append("A link's score ranks it among others. It is not the probability of an edge.")
+        if note := self.evaluator.task.scores_note:
+            notes.append(note)
         if not targets.size("val"):
             notes.append("There is no validation split, so the last epoch's model is kept.")
         for split in ("val", "test"):
@@ -82,7 +81,7 @@ class EvaluationSetup:
         """Return the keys of result.json that say what the metrics mean."""
         targets = self.manifest.targets
         return {
-            "task": targets.task,
+            "task": self.task.name,
             "positive": self.positive,
             "transform": targets.transform,
             "split_sizes": {split: targets.size(split) for split in ("train", "val", "test")},
@@ -104,21 +103,19 @@ class EvaluationSetup:
         return [name for name in self.evaluator.names if name not in defined and self.manifest.targets.size(split)]
 
     def _why_undefined(self, split: str) -> str:
-        targets = self.manifest.targets
-        if targets.kind == "link":
-            return f"the sources of the {split} links are linked to all or nearly all targets"
-        return f"a label has only one value in the {split} split's {counted(targets.size(split), 'row')}"
+        return self.evaluator.task.why_undefined(split)
 
 
 def _settled(job: Job, targets: Targets, defaults: int) -> Task:
     """A run of raygnn 0.1 keeps its second class and its accuracy, and a warm start the earlier positive class."""
     task, changes = job.spec.task, dict[str, Any]()
-    if targets.kind != "class" or len(targets.classes) != 2:
+    if task_for(task.name, targets).positive_class(None) is None:
         return task
     if defaults == 1:
         changes = {"positive": targets.classes[1], "metric": ["accuracy"]}
     elif job.warm_start is not None:
         earlier = job.warm_start.model
-        if (at := positive_class(earlier.settings.get("positive"), earlier.trained.targets)) is not None:
+        at = task_for(task.name, earlier.trained.targets).positive_class(earlier.settings.get("positive"))
+        if at is not None:
             changes = {"positive": targets.classes[at]}
     return task.model_copy(update={key: value for key, value in changes.items() if getattr(task, key) in (None, [])})

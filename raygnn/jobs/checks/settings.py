@@ -1,6 +1,5 @@
 """Whether a job's settings fit its graph. This is known once there is a store, and before any actor starts."""
 
-from raygnn.graph.build.targets.splits import check_labels_vary
 from raygnn.graph.format.manifest import Manifest
 from raygnn.graph.format.schema import short_names
 from raygnn.jobs.checks.model import check_model
@@ -23,19 +22,14 @@ def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[st
     if job.warm_start is not None:
         job.warm_start.check(setup, manifest)
     elif is_new:
-        check_labels_vary(targets)
+        setup.objective.task.check_labels()
     column = sampler.column if sampler.requires_column else None
     if column and not any(getattr(each.columns, column) for each in manifest.edge_types):
         raise InputError(
             f"training.sampling: {sampler.name} needs edges with a {column}. Name that column for one of: "
             f"{listing(short_names(manifest.edge_names))}"
         )
-    if spec.task.balance and targets.kind != "class":
-        raise InputError(
-            "task.balance: rows have several labels, so they cannot be dealt out by class. Use class_weights"
-        )
-    if spec.task.is_link and not (schedule.uniform_negatives or schedule.hard_negatives or schedule.in_shard_negatives):
-        raise InputError("task.negatives: there are none to learn from. Raise uniform, or set in_shard or hard")
+    setup.objective.task.check_options(spec.task, schedule)
     if spec.training.is_whole and spec.training.epochs and (obstacle := _obstacle_to_whole(setup)):
         raise InputError(f"training.mode: full_graph does not train {obstacle}. Set it to sampled{dims.joining_advice}")
     notes = [

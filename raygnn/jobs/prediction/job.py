@@ -106,7 +106,7 @@ def read_scoring_job(
     request = None
     if is_own_input and store is None:
         request = _rebuilding(job, recorded, trained_on)
-    elif not (is_own_input or recommends) and spec.task.is_link and alike.store is None:
+    elif not (is_own_input or recommends) and spec.task.holds_out_edges and alike.store is None:
         with suppress(InputError):
             request, is_own_input = _rebuilding(job, recorded, trained_on), True
             say("This is the run's own input, so its held-out links carry no messages, as in the run.")

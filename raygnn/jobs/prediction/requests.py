@@ -12,6 +12,7 @@ from raygnn.sampling.schedule.steps import Schedule
 from raygnn.spec.errors import InputError
 from raygnn.spec.tables import EdgeTable
 from raygnn.storage.folders import Location
+from raygnn.tasks.registry import task_for
 
 if TYPE_CHECKING:
     from raygnn.sources.listed_pairs import Pairs
@@ -33,23 +34,22 @@ class Request:
         from raygnn.sources.listed_pairs import read_pairs
 
         trained, targets = scoring.model.trained, scoring.model.trained.targets
+        name = scoring.job.spec.task.name
         if pairs is not None and (targets.edges is None or seeds is not None or top_k is not None):
-            raise InputError(
-                f"pairs: they go without seeds and top_k, for a task on edges. This model's is {targets.task}"
-            )
+            raise InputError(f"pairs: they go without seeds and top_k, for a task on edges. This model's is {name}")
         if pairs is not None and targets.edges is not None and targets.edges.features:
             raise InputError(
                 "pairs: this model reads each edge's own features. Give a graph that has the edges instead"
             )
-        if top_k is not None and targets.kind != "link":
-            raise InputError(f"top_k is for link_prediction, and this model's task is {targets.task}. Remove it")
+        if top_k is not None and not task_for(name, targets).ranks_nodes:
+            raise InputError(f"top_k is for link_prediction, and this model's task is {name}. Remove it")
         if top_k is not None and not (isinstance(top_k, int | np.integer) and 0 < top_k <= MOST_TOP_K):
             raise InputError(f"top_k: give a whole number from 1 to {MOST_TOP_K:,}, not {top_k!r}")
         nodes = scoring.graph.node_tables.get(list(trained.features)[targets.node_type])
         edges = EdgeTable.model_construct()
         if targets.edges is not None:
-            name = trained.edges[targets.edges.types[0]][0]
-            edges = scoring.graph.edge_tables.get(name.table or name.relation, edges)
+            edge_type = trained.edges[targets.edges.types[0]][0]
+            edges = scoring.graph.edge_tables.get(edge_type.table or edge_type.relation, edges)
         id_column = nodes.id if nodes and nodes.path else edges.source if targets.edges else "id"
         ids = None if seeds is None else read_ids(seeds, id_column)
         return cls(ids, None if pairs is None else read_pairs(pairs, edges, targets, say), int(top_k or 0))

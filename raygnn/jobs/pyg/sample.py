@@ -26,7 +26,7 @@ def draw_sample(files: LocalArrays, manifest: Manifest, schedule: Schedule, seed
         store.node_id = UserIds(files, manifest, index).of_global_ids(nodes.n_id).to_pylist()
     if targets.edges is None:
         _label_nodes(piece.nodes[targets.node_type], files, manifest, subgraph)
-    elif targets.kind != "link":
+    elif not targets.holds_out_edges:
         for relation, index in enumerate(targets.edges.types):
             _label_edges(piece.edges[index], files, manifest, subgraph, relation)
     return piece.data

@@ -56,7 +56,7 @@ def as_batch(manifest: Manifest, shard: Shard, features: Sequence[np.ndarray], i
     for relation, index in enumerate(targets.edges.types):
         own, store = seeds.relation == relation, piece.edges[index]
         pairs = np.stack([places["node"][own], places["target"][own]])
-        if targets.kind == "link":
+        if targets.holds_out_edges:
             negative = places.get("negative", np.empty((len(seeds.rows), 0), np.int64))[own]
             others = np.stack([np.broadcast_to(pairs[0, :, None], negative.shape), negative])[:, negative >= 0]
             store.edge_label = torch.cat([torch.ones(pairs.shape[1]), torch.zeros(others.shape[1])])

@@ -60,12 +60,14 @@ class Run:
     @cached_property
     def decoder(self) -> "Module":
         """What turns `model`'s outputs into predictions: for links and edges, it takes those of sources and targets."""
-        from raygnn.models.building import load_saved_decoder
         from raygnn.runs.folder.saved_model import SavedModel
+        from raygnn.tasks.heads import load_saved_decoder
+        from raygnn.tasks.registry import task_for
 
         self._require_success("model")
         saved = SavedModel.read(self.path)
-        return load_saved_decoder(saved.weights, saved.trained.targets, saved.settings["decoder"], str(saved.folder))
+        task = task_for(saved.settings["task"], saved.trained.targets)
+        return load_saved_decoder(task, saved.settings["decoder"], saved.weights, str(saved.folder))
 
     def __repr__(self) -> str:
         status = self.result["status"]

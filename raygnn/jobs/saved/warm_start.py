@@ -39,7 +39,7 @@ class WarmStart:
         except InputError as error:
             raise InputError(f"training.init_from: {error}") from None
         targets = model.trained.targets
-        _require_same({"task": (targets.task, spec.task.name)})
+        _require_same({"task": (model.settings["task"], spec.task.name)})
         if spec.graph.store is None:
             _require_same({"task.transform": (targets.transform, spec.task.transform)})
         earlier = TrainedGraph(spec.training.init_from, result, model)

@@ -19,7 +19,7 @@ from raygnn.models.user.calling import possible_calls, variants
 from raygnn.models.user.errors import ModelError
 from raygnn.models.user.network import Users, count_hops, leaves_behind
 from raygnn.spec.errors import InputError
-from raygnn.tasks.heads import build_task
+from raygnn.tasks.heads import build_head
 from raygnn.tasks.objective import Objective
 
 _CPU = torch.device("cpu")
@@ -50,13 +50,12 @@ def try_model(config_for: Callable[[bool], ModelConfig], dims: ModelDims, *, edg
 
 def try_loss(objective: Objective) -> Traits:
     """Return the traits of a user's loss. It mixes seeds if a batch's loss is not the sum of its parts' losses."""
-    kind, classes = objective.targets.kind, len(objective.targets.classes)
-    out = torch.randn(_LOSS_ROWS, 2 if kind == "link" else classes, generator=torch.Generator().manual_seed(0))
-    labels = torch.arange(_LOSS_ROWS) // 3 % max(1, classes) if kind == "class" else (out.flip(0) > 0).float()
+    out = torch.randn(_LOSS_ROWS, objective.task.output_width, generator=torch.Generator().manual_seed(0))
+    labels = objective.task.example_labels(out)
 
     def mixes() -> bool:
         with suppress(ModelError, InputError):
-            task = build_task(objective, [out.shape[1]])
+            task = build_head(objective, [out.shape[1]])
             whole, *parts = (task.loss(out[rows], labels[rows]) for rows in (slice(None), slice(5), slice(5, None)))
             return not torch.allclose(whole, parts[0] + parts[1], rtol=1e-4, equal_nan=True)
         return False

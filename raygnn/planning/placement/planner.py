@@ -145,7 +145,7 @@ def guessing(graph: Dimensions, partitions: int) -> WorkloadOf:
 
     def workload_of(spec: JobSpec, shards: int) -> Workload:
         seeds = 0 if spec.training.is_whole else -(-spec.training.batch_size // shards)
-        seeds *= 2 + spec.task.negatives.uniform * spec.task.is_link if spec.task.on_edges else 1
+        seeds *= 2 + spec.task.uniform_negatives if spec.task.on_edges else 1
         fan_outs: list[Sequence[FanOut]] = [
             list(map(list, zip(*each.values(), strict=True))) if isinstance(each, dict) else each
             for each in (spec.num_neighbors, spec.eval_num_neighbors)

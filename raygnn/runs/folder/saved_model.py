@@ -33,7 +33,7 @@ class SavedModel:
     @classmethod
     def read(cls, run: Location) -> "SavedModel":
         folder = open_folder(run) / MODEL
-        settings = read_model_settings(run, "args", "built_in", "decoder", "graph", "wiring")
+        settings = read_model_settings(run, "args", "built_in", "decoder", "graph", "task", "wiring")
         try:
             trained = MODEL_SCHEMA.load(Trained, settings["graph"])
             dims = MODEL_SCHEMA.load(ModelDims, settings["wiring"])

@@ -1,4 +1,4 @@
-"""What each task writes for a seed, in the user's own terms. `docs/reference/formats.md` lists the columns."""
+"""Build the columns of the predictions: the seed's ids, its split, and the task's own. See `docs/formats.md`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,32 +10,40 @@ import pyarrow as pa
 from raygnn.graph.format.manifest import SPLITS, Manifest
 from raygnn.graph.format.times import decode
 from raygnn.graph.format.user_ids import UserIds
-
-_INVERSES: dict[str | None, Any] = {"log": np.exp, "log1p": np.expm1, None: np.asarray}
+from raygnn.tasks.base import BaseTask
 
 
 @dataclass(frozen=True)
 class PredictionColumns:
+    """Converts the seeds' global ids and raw scores to columns with the user's ids, classes and units."""
+
     manifest: Manifest
+    task: BaseTask
     ids: Mapping[int, UserIds]
+    """The user's ids, by node type."""
     positive: int | None
-    """The index of the class whose probability is the `score`. Without one it is the predicted class's."""
+    """The index of the positive class, where there are two."""
 
     def of(self, seeds: Mapping[str, np.ndarray], split: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
-        """Links that are asked for without targets have the best targets in `scores`, and then those ones' scores."""
-        targets = self.manifest.targets
-        if targets.kind == "link" and "target" not in seeds:
-            nodes, scores = np.hsplit(scores, 2)
-            row, place = np.nonzero(scores > -np.inf)
-            found = {name: values[row] for name, values in seeds.items()} | {
-                "target": nodes[row, place].astype(np.int64)
-            }
-            return self._seeds(found) | {"rank": place + 1, "score": _probability(scores[row, place])}
-        scores, embeddings = np.hsplit(scores, [len(targets.classes) or 1])
-        prediction, more = getattr(self, f"_{targets.kind}")(scores)
+        """Return the columns for some seeds. A row of `scores` has a seed's scores, and then any embedding."""
+        if self.task.ranks_nodes and "target" not in seeds:
+            return self._top_k(seeds, *np.hsplit(scores, 2))
+        scores, embeddings = np.hsplit(scores, [self.task.score_width])
+        own = self._of_task(scores)
         splits = pa.array([name if name != "other" else None for name in SPLITS]).take(split)
-        columns = self._seeds(seeds) | {"prediction": prediction, "split": splits} | more
+        columns = self._seeds(seeds) | {"prediction": own.pop("prediction"), "split": splits} | own
         return columns | ({"embedding": vectors(embeddings)} if embeddings.shape[1] else {})
+
+    def _top_k(self, sources: Mapping[str, np.ndarray], nodes: np.ndarray, scores: np.ndarray) -> dict[str, Any]:
+        """Return a row for each of the best `nodes` of each source. A score of minus infinity is padding."""
+        row, place = np.nonzero(scores > -np.inf)
+        links = {name: values[row] for name, values in sources.items()}
+        links["target"] = nodes[row, place].astype(np.int64)
+        return self._seeds(links) | {"rank": place + 1, "score": self._of_task(scores[row, place, None])["score"]}
+
+    def _of_task(self, scores: np.ndarray) -> dict[str, Any]:
+        columns = self.task.prediction_columns(scores, self.positive)
+        return {name: vectors(each) if getattr(each, "ndim", 1) == 2 else each for name, each in columns.items()}
 
     def _seeds(self, seeds: Mapping[str, np.ndarray]) -> dict[str, Any]:
         targets, edges = self.manifest.targets, self.manifest.targets.edges
@@ -49,28 +57,7 @@ class PredictionColumns:
             columns["time"] = decode(seeds["time"], targets.time)
         return columns
 
-    def _class(self, scores: np.ndarray) -> tuple[Any, dict[str, Any]]:
-        prediction = pa.array(self.manifest.targets.classes).take(scores.argmax(axis=1))
-        score = scores.max(axis=1) if self.positive is None else scores[:, self.positive]
-        return prediction, {"score": score, "scores": vectors(scores)}
-
-    def _multilabel(self, scores: np.ndarray) -> tuple[Any, dict[str, Any]]:
-        starts = np.append(0, np.cumsum((scores > 0.5).sum(axis=1))).astype(np.int32)
-        names = pa.array(self.manifest.targets.classes).take(np.nonzero(scores > 0.5)[1])
-        return pa.ListArray.from_arrays(starts, names), {"scores": vectors(scores)}
-
-    def _number(self, scores: np.ndarray) -> tuple[Any, dict[str, Any]]:
-        numbers = _INVERSES[self.manifest.targets.transform](scores.astype(np.float64))
-        return numbers[:, 0] if numbers.shape[1] == 1 else vectors(numbers), {}
-
-    def _link(self, scores: np.ndarray) -> tuple[Any, dict[str, Any]]:
-        return scores[:, 0] > 0, {"score": _probability(scores[:, 0])}
-
 
 def vectors(rows: np.ndarray) -> pa.Array:
+    """Convert a matrix to an Arrow column of fixed-size lists."""
     return pa.FixedSizeListArray.from_arrays(rows.ravel(), rows.shape[1])
-
-
-def _probability(scores: np.ndarray) -> np.ndarray:
-    """In float64, where large scores stay apart for longer."""
-    return np.asarray(np.exp(-np.logaddexp(0, -scores.astype(np.float64))))

@@ -23,6 +23,7 @@ from raygnn.storage.atomic import draft_in
 from raygnn.storage.folders import LocalFolder, Location
 from raygnn.storage.locations import open_folder
 from raygnn.storage.npy import take_in_windows
+from raygnn.tasks.registry import task_for
 
 _CHUNK_BYTES, _CHUNKS_PER_FILE = 8 * MB, 64
 
@@ -61,6 +62,7 @@ class PredictionWriter:
         self,
         store: Location,
         manifest: Manifest,
+        task: str,
         output: Location,
         asked: Mapping[str, np.ndarray] | None = None,
         positive: int | None = None,
@@ -74,7 +76,7 @@ class PredictionWriter:
         self._ids = {each: UserIds(self._files, manifest, each) for each in manifest.targets.node_types}
         count = sum(map(manifest.targets.size, SPLITS)) if asked is None else len(asked["node"])
         self._scores, self._embeddings = _Spool(count, self._drafts, self._closing), dict[int, _Spool]()
-        self._width = len(manifest.targets.classes) or 1
+        self._task = task_for(task, manifest.targets)
 
     def add(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None:
         if (node_type := node_type_of(split)) is None:
@@ -90,7 +92,7 @@ class PredictionWriter:
         with draft_in(self._drafts) as draft:
             self._scores.write(draft, self._table)
             if not any(draft.glob("*.parquet")):
-                nothing = self._table(np.empty(0, np.int64), np.empty((0, self._width), np.float32))
+                nothing = self._table(np.empty(0, np.int64), np.empty((0, self._task.score_width), np.float32))
                 pq.write_table(nothing, draft / "part-00000.parquet")
             for node_type, spool in self._embeddings.items():
                 folder = draft / EMBEDDINGS / type_folder(self._manifest.node_types[node_type].name)
@@ -130,7 +132,7 @@ class PredictionWriter:
                 split[inside] = code
                 for name, values in seeds.items():
                     values[inside] = self._array(each, name)[at[inside]]
-        columns = PredictionColumns(self._manifest, self._ids, self._positive).of(seeds, split, scores)
+        columns = PredictionColumns(self._manifest, self._task, self._ids, self._positive).of(seeds, split, scores)
         classes = self._manifest.targets.classes
         positive = None if self._positive is None else classes[self._positive]
         return pa.table(columns, metadata={CLASSES_KEY: json.dumps(classes), POSITIVE_KEY: json.dumps(positive)})

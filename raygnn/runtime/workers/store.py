@@ -48,7 +48,9 @@ class StoreWorker(Worker, Store):
         factory = self._factory
         assert factory.output is not None
         with self._writing():
-            self._writer = PredictionWriter(factory.store, factory.manifest, factory.output, factory.asked, positive)
+            self._writer = PredictionWriter(
+                factory.store, factory.manifest, factory.task, factory.output, factory.asked, positive
+            )
 
     def add_scores(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None:
         assert self._writer is not None

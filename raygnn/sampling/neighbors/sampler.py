@@ -96,7 +96,9 @@ class Sampler:
         elif step.is_final:
             key = derive_key(schedule.seed, "final")
         context = self._context if step.is_final and before is None else None
-        hidden = self._hidden(self._seeds.take(step.split, positions)) if step.learns and targets.kind == "link" else {}
+        hidden = (
+            self._hidden(self._seeds.take(step.split, positions)) if step.learns and targets.holds_out_edges else {}
+        )
         subgraph = self.expander.subgraph(ends.joined(), schedule.fan_outs(step), key, before, hidden, context)
         return subgraph, seeds, ends, key
 

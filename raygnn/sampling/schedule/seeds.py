@@ -78,7 +78,7 @@ class Seeds:
     def for_step(self, step: Step, positions: np.ndarray) -> SeedRows:
         """As `take`, with what a task on links adds. A row's own negatives follow from it and the epoch."""
         seeds = self.take(step.split, positions)
-        if self._targets.kind != "link" or not self._schedule.epochs:
+        if not self._targets.holds_out_edges or not self._schedule.epochs:
             return seeds
         streams = mixed(derive_key(order_key(self._schedule, step), "negatives"), seeds.rows)
         if step.learns:

@@ -84,7 +84,7 @@ class Schedule:
         # Whole-graph training takes a split in one step. Without epochs, batches only carry scores away.
         batch_size = max(sizes.values()) if training.is_whole and training.epochs else training.batch_size
         sizes |= {node_split(each): manifest.node_types[each].count for each in targets.node_types if targets.edges}
-        ends = 2 + negatives.uniform * spec.task.is_link if targets.edges else 1
+        ends = 2 + spec.task.uniform_negatives if targets.edges else 1
         return cls(
             spec.seed,
             training.epochs,

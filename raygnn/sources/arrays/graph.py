@@ -71,7 +71,7 @@ def read_arrays(arrays: TypedArrays, origin: str, spec: Graph, build_config: Bui
     rows = _Rows()
     for name, each in arrays.edges.items():
         rows |= _relations(name, each, build_config, where(name), notes)
-    if task.is_link and "edge_label" in used and not spec.ignores("edge_label"):
+    if task.holds_out_edges and "edge_label" in used and not spec.ignores("edge_label"):
         holder = rows[_target_edges(task, rows, arrays)[0]][0]
         rows = _without_non_links(rows, arrays, holder, where(holder), notes)
     whole = {name: ArrayEdges(name, each, nodes, where(name)) for name, each in arrays.edges.items()}
@@ -99,13 +99,19 @@ def read_arrays(arrays: TypedArrays, origin: str, spec: Graph, build_config: Bui
         given, array, place = arrays.nodes[node_type], "y", where(node_type)
         count, labels = nodes[node_type].count, partial(Labels, node_type, time=nodes[node_type].time)
     y, split, classes = None, None, list[object]()
-    if build_config.learns and not task.is_link:
+    if build_config.learns and task.has_labels:
         values = _require(given, array, place, arrays.unused)()
-        y, classes = read_labels(values, count, f"{place}: {array}", task.is_regression, notes)
+        y, classes = read_labels(values, count, f"{place}: {array}", task.has_numeric_labels, notes)
     column = None if build_config.split is None else build_config.split.column
     if build_config.learns and (build_config.split is None or column is not None):
         split = read_split(given, count, "edge" if task.on_edges else "node", column, place, notes)
-    if build_config.learns and split is not None and classes and not task.is_regression and not spec.ignores(array):
+    if (
+        build_config.learns
+        and split is not None
+        and classes
+        and not task.has_numeric_labels
+        and not spec.ignores(array)
+    ):
         check_negative_classes(given[array](), classes, split, f"{place}: {array}")
     return graph(labels(classes, None if y is None else y[picked], None if split is None else split[picked], place))
 
@@ -116,13 +122,13 @@ def _has_own_label_index(given: Arrays) -> bool:
 
 def _target_edges(task: Task, rows: _Rows, arrays: TypedArrays) -> list[EdgeName]:
     labelled = [name for name, (holder, _) in rows.items() if "edge_label" in arrays.edges[holder]]
-    return target_edge_types(task, list(rows), [] if task.is_link else labelled)
+    return target_edge_types(task, list(rows), [] if task.holds_out_edges else labelled)
 
 
 def _relations(name: EdgeName, given: Arrays, build_config: BuildConfig, where: str, notes: list[str]) -> _Rows:
     task, count = build_config.task, edge_count(given["edge_index"]())
     relations = relation_rows(name, given["edge_type"](), count, where) if "edge_type" in given and count else {}
-    if relations and build_config.learns and task.on_edges and not task.is_link and "edge_label" in given:
+    if relations and build_config.learns and task.on_edges and task.has_labels and "edge_label" in given:
         label = given["edge_label"]()
         if label.shape[:1] == (count,) and gives_labels_away(list(relations.values()), label):
             notes.append("Not used: edge_type, which gives edge_label away.")

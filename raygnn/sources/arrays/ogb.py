@@ -64,7 +64,7 @@ class OgbFolder:
         self._edges = {name: self._wanted(files) for name, files in self._edges.items()}
         self._inverse_of = None if self._is_typed or graph.undirected is not None else self._undirected_data_set()
         if (
-            build_config.task.is_link
+            build_config.task.holds_out_edges
             and build_config.learns
             and build_config.split is None
             and any(path.glob("split/*/*.pt"))

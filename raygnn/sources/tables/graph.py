@@ -106,7 +106,7 @@ class _Reading:
             for index, name in enumerate(self._nodes)
         }
         nodes = {name: reader.node_set(name, ids[name]) for name, reader in self._nodes.items()}
-        if task.is_link and tables.target_edges:  # The nodes of the rows that are no links stay.
+        if task.holds_out_edges and tables.target_edges:  # The nodes of the rows that are no links stay.
             table = tables.edges[tables.target_edges]
             if (is_link := table.find_links(learns=self._build_config.learns)) is not None:
                 table.file.keep_only(is_link)
@@ -158,7 +158,7 @@ class _Reading:
         return NotFeatures(skipped, self._graph.ignores, labels * is_checked, splits, is_listed, lacks_split)
 
     def _target_edges(self) -> list[EdgeName]:
-        labelled = [name for name, each in self._reader_of.items() if each.spec.label and not self._task.is_link]
+        labelled = [name for name, each in self._reader_of.items() if each.spec.label and self._task.has_labels]
         return target_edge_types(self._task, list(self._reader_of), labelled)
 
     def _label_columns(self, node_type: str | None, names: list[EdgeName]) -> tuple[Table | None, LabelColumns | None]:

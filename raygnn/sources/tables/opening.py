@@ -42,12 +42,14 @@ class OpenTables:
         self.target_edges = _target_table(self.edges, task)
         self._own = self.nodes.get(self.node_type) if self.node_type else self.edges.get(self.target_edges or "")
         for name, table in self.edges.items():
-            if any(item.withhold for item in table.spec.features) and (name != self.target_edges or task.is_link):
+            if any(item.withhold for item in table.spec.features) and (
+                name != self.target_edges or task.holds_out_edges
+            ):
                 raise InputError(
                     f"{table.key}.features: withhold keeps a column from the edge whose label is predicted, and "
                     f"{task.name} predicts no labels of these edges. Remove it"
                 )
-        if task.is_link and self._own:
+        if task.holds_out_edges and self._own:
             self._own.take_link_label()
         is_timed = build_config.timed is not False and self._take_times(build_config)
         for table in self.edges.values() if build_config.learns else ():
@@ -104,7 +106,7 @@ def _target_table(edges: dict[str, ImpliedColumns[EdgeTable]], task: Task) -> st
         found = [name for name in found if len(found) == 1 or _has_relation(edges[name], task.target)]
     else:
         found = [name for name in tables if names[name] not in [each.reversed() for each in names.values()]]
-        found = [name for name in found if tables[name].label and not task.is_link] or found
+        found = [name for name in found if tables[name].label and task.has_labels] or found
     return found[0] if task.on_edges and found else None
 
 

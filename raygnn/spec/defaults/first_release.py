@@ -50,7 +50,7 @@ def _first_values(section: Section) -> dict[str, Any]:
         return {}
     if isinstance(section, Feature) and section.path:
         return {"scale": "none"} if section.is_json else _CELLS
-    if isinstance(section, Task) and section.is_link:
+    if isinstance(section, Task) and section.accepts("rev_edge_types"):
         return _FIRST[Task] | {"rev_edge_types": []}
     return _FIRST.get(type(section), {})
 

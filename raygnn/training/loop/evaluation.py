@@ -11,7 +11,7 @@ from torch import Tensor
 from raygnn.fullgraph.exchange import Ring
 from raygnn.sampling.schedule.steps import Step, StepRange, node_type_of
 from raygnn.spec.errors import RunError
-from raygnn.tasks.heads import Links, Task
+from raygnn.tasks.heads import TaskHead
 from raygnn.tasks.metrics import MetricState
 from raygnn.training.loop.ranking import Ranking
 from raygnn.training.loop.steps import Outputs, StepContext, Steps
@@ -33,7 +33,7 @@ def ranked_splits(setup: TrainerSetup, step_range: StepRange) -> tuple[str, ...]
 class Evaluation:
     def __init__(
         self,
-        task: Task,
+        task: TaskHead,
         setup: TrainerSetup,
         way: Steps,
         context: StepContext,
@@ -52,7 +52,7 @@ class Evaluation:
         ranking = self._ranking_for(step) if step.split in self._ranked else None
         links: list[tuple[Outputs, Tensor]] = []
         for each in self._way.outputs(step):
-            if ranking is not None and isinstance(self._task, Links):
+            if ranking is not None:
                 links.append((each, self._task.query(each.encoded, each.batch)))
             if not (ranking and top_k):
                 metric_states += self._finish(step, each, save)

@@ -17,7 +17,7 @@ from raygnn.sampling.neighbors.sampler import Ends
 from raygnn.sampling.schedule.steps import Step, StepRange
 from raygnn.spec.errors import InputError, NoRoom
 from raygnn.storage.space import Space
-from raygnn.tasks.heads import Task
+from raygnn.tasks.heads import TaskHead
 from raygnn.training.data.devices import memory_budget, return_freed_memory
 from raygnn.training.data.loading import seed_batch
 from raygnn.training.distributed.group import Group
@@ -37,7 +37,7 @@ def check_budget(module: nn.Module, setup: TrainerSetup, device: torch.device) -
 
 
 class PassSteps(ABC):
-    def __init__(self, module: nn.Module, task: Task, setup: TrainerSetup, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, task: TaskHead, setup: TrainerSetup, device: torch.device) -> None:
         self._module, self._task, self._setup, self._device = module, task, setup, device
         self._workspace: Workspace | None = None
         self._rows: dict[int, SharedRows] = {}

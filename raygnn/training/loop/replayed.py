@@ -17,7 +17,7 @@ from raygnn.planning.memory.whole_graph import Budget
 from raygnn.sampling.neighbors.subgraphs import Subgraph
 from raygnn.sampling.schedule.steps import StepRange
 from raygnn.spec.errors import InputError
-from raygnn.tasks.heads import Task
+from raygnn.tasks.heads import TaskHead
 from raygnn.training.data.devices import Staging
 from raygnn.training.data.loading import Loader
 from raygnn.training.loop.passes import PassSteps, check_budget
@@ -45,7 +45,7 @@ def obstacle_to_layers(network: Users, *, embeddings: bool) -> str | None:
 
 
 class ReplayedSteps(PassSteps):
-    def __init__(self, network: Network, task: Task, setup: TrainerSetup, device: torch.device) -> None:
+    def __init__(self, network: Network, task: TaskHead, setup: TrainerSetup, device: torch.device) -> None:
         super().__init__(network.module, task, setup, device)
         plain = network if isinstance(network, Users) else Users(network.module, network.dims)
         self._replay = functools.cache(

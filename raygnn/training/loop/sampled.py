@@ -14,7 +14,7 @@ from raygnn.sampling.schedule.steps import Step, StepRange, node_split
 from raygnn.sampling.view import GraphView
 from raygnn.spec.units import MB
 from raygnn.storage.space import Space
-from raygnn.tasks.heads import Task
+from raygnn.tasks.heads import TaskHead
 from raygnn.telemetry.metering import Phase
 from raygnn.training.data.devices import Staging
 from raygnn.training.data.feeder import Feeder, StartSampling
@@ -31,7 +31,7 @@ _STAGING_AREAS = 2  # one batch is computed on while the next is loaded
 
 
 class SampledSteps:
-    def __init__(self, network: Network, task: Task, setup: TrainerSetup, device: torch.device) -> None:
+    def __init__(self, network: Network, task: TaskHead, setup: TrainerSetup, device: torch.device) -> None:
         self._network, self._task, self._setup, self._device = network, task, setup, device
         learner, schedule = nn.ModuleList([network, task]), setup.schedule
         self._replica = Replica(learner, self._loss, schedule.shards) if schedule.epochs else None

@@ -16,7 +16,7 @@ from raygnn.sampling.schedule.seeds import Seeds
 from raygnn.sampling.schedule.steps import Step, StepRange
 from raygnn.sampling.view import GraphView
 from raygnn.spec.errors import Fault, InputError, StepOutOfOrder
-from raygnn.tasks.heads import build_task
+from raygnn.tasks.heads import build_head
 from raygnn.tasks.metrics import MetricState, merged
 from raygnn.telemetry.metering import Meter, Phase
 from raygnn.training.data.embeddings import LearnedInputs
@@ -52,7 +52,7 @@ class Trainer:
         self.network.to(device)
         if device.type == "cpu":
             self.network.compile_kernels()
-        self.task = build_task(setup.objective, self._try_out()).to(device)
+        self.task = build_head(setup.objective, self._try_out()).to(device)
         self._optimizer = torch.optim.Adam(self._trainable(), setup.lr, weight_decay=setup.weight_decay, fused=True)
         named = self.network.module.named_parameters() if setup.weight_decay else ()
         self._unreached = [parameter for name, parameter in named if name in setup.model_config.unreached]

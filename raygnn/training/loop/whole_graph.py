@@ -23,7 +23,7 @@ from raygnn.sampling.neighbors.sampler import step_key
 from raygnn.sampling.schedule.steps import Step, StepRange
 from raygnn.spec.errors import InputError
 from raygnn.storage.space import Space
-from raygnn.tasks.heads import Task
+from raygnn.tasks.heads import TaskHead
 from raygnn.telemetry.metering import Phase
 from raygnn.training.data.embeddings import CompletedNeighbourhoods
 from raygnn.training.data.loading import seed_batch
@@ -34,7 +34,7 @@ from raygnn.training.messages import PassReport, TrainerSetup
 
 
 class WholeGraphSteps(PassSteps):
-    def __init__(self, module: nn.Module, task: Task, setup: TrainerSetup, device: torch.device) -> None:
+    def __init__(self, module: nn.Module, task: TaskHead, setup: TrainerSetup, device: torch.device) -> None:
         super().__init__(module, task, setup, device)
         self._stack = functools.cache(self._make_stack)
         # Layers that a built-in model splits itself are known to be exact. Any others are first tried on a small graph.

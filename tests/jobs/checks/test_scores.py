@@ -8,7 +8,7 @@ import pytest
 
 import raygnn
 from tests.support.places import bucket, s3_server  # noqa: F401
-from tests.tasks.test_metrics import by_definition
+from tests.tasks.test_metrics import sklearn_areas
 
 RESOURCES = {"executor": "local", "device": "cpu"}
 X = np.random.default_rng(0).standard_normal(300)
@@ -40,7 +40,7 @@ def is_of(predictions, name):
 def test_scores_are_of_the_rare_class_and_stand_beside_the_baseline(tmp_path, capsys):
     run, test = train(tmp_path / "run", training={"epochs": 20, "lr": 0.05}), NODES.fold == "test"
     is_fraud, score = (NODES.label[test] == "fraud").to_numpy(), run.predictions.to_pandas().score[test].to_numpy()
-    precision = by_definition(is_fraud, score)[1]
+    precision = sklearn_areas(is_fraud, score)[1]
     assert is_of(run.predictions, "fraud") and run.metrics["test"]["average_precision"] == pytest.approx(precision)
     assert run.baselines["test"]["average_precision"] == pytest.approx(is_fraud.mean()) and precision > 0.3
     assert run.result["positive"] == json.loads((run.path / "model/model.json").read_text())["positive"] == "fraud"

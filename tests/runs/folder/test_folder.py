@@ -245,7 +245,7 @@ def test_predictions_come_out_in_the_order_of_the_input(place, tmp_path, monkeyp
     output, scores, split_of = place / "run", random.random((90, 3), np.float32), {}
     leave_run(output, "succeeded")
     writer = prediction_writer.PredictionWriter(
-        (place / "store").location, store.manifest, (output / "predictions").location
+        (place / "store").location, store.manifest, "node_classification", (output / "predictions").location
     )
     for split in splits:
         nodes = np.array(list(store.split(split)))

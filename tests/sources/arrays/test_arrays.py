@@ -10,7 +10,7 @@ from torch_geometric.transforms import RandomLinkSplit, ToSparseTensor, ToUndire
 
 import raygnn
 from raygnn import InputError
-from raygnn.graph.build.targets.splits import check_labels_vary
+from raygnn.tasks.registry import task_for
 from tests.support.graphs import StoreContents, make_store, untidy_graph
 
 
@@ -219,4 +219,5 @@ def test_training_labels_that_do_not_vary_are_refused(tmp_path, task, shape, mes
     graph["y"][graph["train_idx"]] = 1
     with pytest.raises(InputError, match=message):
         raygnn.plan(as_data(graph), task=task, cluster=["memory=16GB"])
-    check_labels_vary(make_store(tmp_path, graph, task=task, split={"train": 1}).manifest.targets)
+    targets = make_store(tmp_path, graph, task=task, split={"train": 1}).manifest.targets
+    task_for(targets.task, targets).check_labels()

@@ -18,6 +18,7 @@ from raygnn.graph.format.chunks import EdgeChunk, GraphInput, Labels
 from raygnn.graph.format.manifest import TargetEdges, Targets
 from raygnn.graph.format.times import with_one_kind
 from raygnn.spec.errors import InputError
+from raygnn.spec.task import LabelType, Task
 
 
 @dataclass(frozen=True)
@@ -35,14 +36,7 @@ def find_targets(graph: GraphInput, build_config: BuildConfig) -> tuple[GraphInp
     graph = with_one_kind(graph)
     labels, names = graph.labels, [nodes.name for nodes in graph.nodes]
     graph, node_type = replace(graph, notes=list(graph.notes)), names.index(labels.node_type)
-    kind = (
-        "number"
-        if build_config.task.is_regression
-        else "multilabel"
-        if labels.y is not None and labels.y.ndim == 2
-        else "class"
-    )
-    targets = Targets(node_type, labels.classes, {}, "link" if build_config.task.is_link else kind)  # type: ignore[arg-type]
+    targets = Targets(node_type, labels.classes, {}, _label_type(build_config.task, labels))
     if labels.edges:
         targets, arrays = _edge_rows(graph, targets)
     else:
@@ -50,7 +44,7 @@ def find_targets(graph: GraphInput, build_config: BuildConfig) -> tuple[GraphInp
         if labels.time is not None:
             targets, arrays["time"] = replace(targets, time=labels.time.kind), labels.time.values
     keys = partial(_row_keys, graph, targets, arrays)
-    if build_config.task.is_link:
+    if targets.holds_out_edges:
         links = LinkSplit(graph, targets, arrays, build_config, keys)
         rows = TargetRows(links.targets, links.split, links.arrays, labels.hard_negatives)
         return replace(graph, edges=links.without_held_out(graph.edges)), rows
@@ -58,8 +52,8 @@ def find_targets(graph: GraphInput, build_config: BuildConfig) -> tuple[GraphInp
         graph, targets, arrays = withhold(graph, targets, arrays, None)
         return graph, TargetRows(targets, np.full(len(arrays["node"]), OTHER, np.int8), arrays)
     y = arrays["y"] = _transformed(labels, build_config.task.transform)
-    is_known = (~np.isnan(y) if kind == "number" else y >= 0).reshape(len(y), -1 if len(y) else 1)
-    labelled = np.asarray(is_known.all(axis=1) if kind == "number" else is_known.any(axis=1))
+    is_known = (~np.isnan(y) if targets.has_numeric_labels else y >= 0).reshape(len(y), -1 if len(y) else 1)
+    labelled = np.asarray(is_known.all(axis=1) if targets.has_numeric_labels else is_known.any(axis=1))
     split = split_labelled(graph, targets, arrays, labelled, build_config.split, keys)
     targets = replace(_with_statistics(targets, y[split == TRAIN]), transform=build_config.task.transform)
     if labels.scaled_as is not None:
@@ -67,6 +61,14 @@ def find_targets(graph: GraphInput, build_config: BuildConfig) -> tuple[GraphInp
     training = np.flatnonzero(split == TRAIN) if build_config.withholds else None
     graph, targets, arrays = withhold(graph, targets, arrays, training)
     return graph, TargetRows(targets, split, arrays)
+
+
+def _label_type(task: Task, labels: Labels) -> LabelType:
+    if task.holds_out_edges:
+        return "link"
+    if task.has_numeric_labels:
+        return "number"
+    return "multilabel" if labels.y is not None and labels.y.ndim == 2 else "class"
 
 
 def _row_keys(graph: GraphInput, targets: Targets, arrays: dict[str, np.ndarray]) -> np.ndarray:
@@ -80,7 +82,7 @@ def _row_keys(graph: GraphInput, targets: Targets, arrays: dict[str, np.ndarray]
 
 
 def _edge_rows(graph: GraphInput, targets: Targets) -> tuple[Targets, dict[str, np.ndarray]]:
-    labels, names, is_link = graph.labels, [edges.name for edges in graph.edges], targets.kind == "link"
+    labels, names, is_link = graph.labels, [edges.name for edges in graph.edges], targets.holds_out_edges
     types = [names.index(name) for name in labels.edges]
     sets = [graph.edges[index] for index in types]
     groups = [] if is_link else sets[0].columns.features
@@ -123,5 +125,5 @@ def _with_statistics(targets: Targets, y: np.ndarray) -> Targets:
     if targets.kind == "multilabel":
         return replace(targets, mean=((y == 1).sum(axis=0) / np.maximum(1, (y >= 0).sum(axis=0))).tolist())
     scale = y.std(axis=0, dtype=np.float64)
-    scale = np.where(scale, scale, scale.any())  # All zeros tell `check_labels_vary` that no number varies.
+    scale = np.where(scale, scale, scale.any())  # All zeros tell `Regression.check_labels` that no number varies.
     return replace(targets, mean=y.mean(axis=0, dtype=np.float64).tolist(), scale=scale.tolist())

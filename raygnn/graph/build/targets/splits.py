@@ -110,18 +110,6 @@ def note_moved(before: np.ndarray, after: np.ndarray, is_stated: bool, notes: li
         )
 
 
-def check_labels_vary(targets: Targets) -> None:
-    """Refuse training labels that are all alike, from which a model learns nothing and yet may score perfectly."""
-    remedy = "Check the label and the split, and which values count as unlabelled"
-    if targets.kind == "class" and 1 in targets.mean:
-        only = targets.classes[targets.mean.index(1)]
-        raise InputError(f"task: every training label is {only!r}, and a model needs two classes or more. {remedy}")
-    if targets.kind == "multilabel" and set(targets.mean) <= {0, 1}:
-        raise InputError(f"task: all training rows have the same labels, so there is nothing to learn. {remedy}")
-    if targets.kind == "number" and not any(targets.scale):
-        raise InputError(f"task: every training label is the same number, so there is nothing to learn. {remedy}")
-
-
 def groups_of(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the first row of each distinct key, in order, and each row's place among those."""
     _, first, group = np.unique(keys, return_index=True, return_inverse=True)

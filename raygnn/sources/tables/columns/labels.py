@@ -31,8 +31,8 @@ class LabelColumns:
     """Those that a task reads of its table. They are looked for at once, before any rows are read."""
 
     def __init__(self, file: Table, spec: Labelled, key: str, build_config: BuildConfig) -> None:
-        self._file, self._spec, self._regression = file, spec, build_config.task.is_regression
-        names = spec.label_columns if build_config.learns and not build_config.task.is_link else []
+        self._file, self._spec, self._regression = file, spec, build_config.task.has_numeric_labels
+        names = spec.label_columns if build_config.learns and build_config.task.has_labels else []
         self.labels = [column for name in names for column in file.find_all(name, f"{key}.label")]
         split = build_config.split and not build_config.split.table and build_config.split.column
         self._split = [file.find(split, "graph.split.column")] if split else []

@@ -1,69 +1,20 @@
-"""The trivial baselines: the commonest class, the mean, and the popularity of a link's target.
+"""The baseline of link prediction, which scores a link by how many training links its target has."""
 
-Each is fitted on the training rows, and gives what a model would for the same validation and test rows.
-"""
-
-import warnings
 from collections.abc import Iterator
-from contextlib import suppress
-from dataclasses import replace
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from raygnn.graph.format.manifest import Manifest, Targets, target_file
-from raygnn.models.user.errors import ModelError
+from raygnn.graph.format.manifest import Manifest, target_file
 from raygnn.sampling.schedule.seeds import Seeds
 from raygnn.sampling.schedule.steps import Schedule, Step
 from raygnn.storage.local_copy import LocalArrays
-from raygnn.tasks.metrics import Evaluator
 
 _AT_ONCE, _COUNTED_AT_ONCE = 2**15, 2**22  # links, or their sources
 
 
-def baselines(
-    manifest: Manifest, files: LocalArrays, schedule: Schedule, evaluator: Evaluator
-) -> dict[str, dict[str, float]]:
-    """Return the metrics of `val` and `test`, without a loss. `files` are the manifest's `seed_files`."""
-    targets = manifest.targets
-    if targets.kind == "link":
-        baseline: _Popularity | _Constant = _Popularity(manifest, files, schedule, ranks="mrr" in evaluator.names)
-    else:
-        baseline = _Constant(targets, files)
-    return {
-        split: _measured(evaluator, baseline.kept(split)) if targets.size(split) else {} for split in ("val", "test")
-    }
-
-
-def _measured(evaluator: Evaluator, kept: dict[str, np.ndarray]) -> dict[str, float]:
-    """A user's metric need not be defined where all scores are equal. It then has no baseline."""
-    found = replace(evaluator, own={}).measure(kept)
-    for name, function in evaluator.own.items():
-        with suppress(ModelError), warnings.catch_warnings(action="ignore"):
-            found |= replace(evaluator, own={name: function}).measure(kept)
-    return {name: found[name] for name in evaluator.names if name in found}
-
-
-class _Constant:
-    """Gives every row the same scores: each class's or label's share of the training rows, or the mean."""
-
-    def __init__(self, targets: Targets, files: LocalArrays) -> None:
-        self._files, self._is_class, y = files, targets.kind == "class", files.map(target_file("train", "y"))
-        if self._is_class:
-            self._scores = np.bincount(y, minlength=len(targets.classes)) / len(y)
-        elif targets.kind == "multilabel":
-            self._scores = (y == 1).sum(axis=0) / np.maximum(1, (y >= 0).sum(axis=0))
-        else:
-            self._scores = y.mean(axis=0, dtype=np.float64)
-
-    def kept(self, split: str) -> dict[str, np.ndarray]:
-        y = self._files.map(target_file(split, "y"))
-        kept = {"y": y, "scores": np.broadcast_to(self._scores, (len(y), len(self._scores)))}
-        return kept | ({"predicted": np.full(len(y), self._scores.argmax())} if self._is_class else {})
-
-
-class _Popularity:
-    """Scores a link by its target's number of training links in that relation. An undirected link has two targets."""
+class Popularity:
+    """Counts each node's training links, by relation. An undirected link counts for both of its ends."""
 
     def __init__(self, manifest: Manifest, files: LocalArrays, schedule: Schedule, *, ranks: bool) -> None:
         targets, edges = manifest.targets, manifest.targets.edges
@@ -71,7 +22,7 @@ class _Popularity:
         self._files, self._seeds, self._ranks = files, Seeds(manifest, files, schedule), ranks
         self._is_loop, nodes = targets.node_type == edges.target_type, manifest.node_types[edges.target_type].count
         self._counts = csr_array((len(edges.types), nodes), dtype=np.int64)
-        """By relation and target."""
+        """The number of training links, with a row for each relation and a column for each target."""
         for rows in _chunks(targets.size("train"), max(_COUNTED_AT_ONCE, nodes)):
             source, target, relation = (each[rows] for each in self._links("train"))
             back = np.array(edges.symmetric)[relation] & (source != target)
@@ -81,19 +32,20 @@ class _Popularity:
         self._relations = np.repeat(np.arange(len(edges.types)), np.diff(self._counts.indptr))
         self._keys = self._relations * nodes + self._counts.indices
 
-    def kept(self, split: str) -> dict[str, np.ndarray]:
+    def metric_inputs(self, split: str) -> dict[str, np.ndarray]:
+        """Score the links of a split against the same negatives as a model gets, and rank them if that is asked."""
         (source, target, relation), parts = self._links(split), []
         for rows in _chunks(len(source), _AT_ONCE):
             negative = self._seeds.for_step(Step(split, 0), rows).negative
             assert negative is not None
             ends = np.column_stack([target[rows], negative])
-            parts.append(np.where(ends < 0, -np.inf, self._of(relation[rows, None], ends)))
+            parts.append(np.where(ends < 0, -np.inf, self._count(relation[rows, None], ends)))
         scores = np.concatenate(parts)
         return {"scores": scores} | ({"rank": self._rank(source, target, relation)} if self._ranks else {})
 
     def _rank(self, source: np.ndarray, target: np.ndarray, relation: np.ndarray) -> np.ndarray:
-        """Count the nodes ahead of each target, less those of them that the filtered ranking leaves out."""
-        (relations, nodes), level = self._counts.shape, self._of(relation, target)
+        """Return each target's filtered rank: count the more popular nodes, less those that its source links to."""
+        (relations, nodes), level = self._counts.shape, self._count(relation, target)
         unlinked = nodes - np.diff(self._counts.indptr)
         ahead = _ahead(self._relations, self._counts.data, relation, level) + (level == 0) * unlinked[relation] / 2
         queries, query = np.unique(source.astype(np.int64) * relations + relation, return_inverse=True)
@@ -106,13 +58,13 @@ class _Popularity:
                 others = known != sources[asker]
                 asker, known = np.append(asker[others], np.arange(len(sources))), np.append(known[others], sources)
             rows = order[slice(*np.searchsorted(ordered, [chunk[0], chunk[-1] + 1]))]
-            ahead[rows] -= _ahead(asker, self._of(kinds[asker], known), query[rows] - chunk[0], level[rows])
+            ahead[rows] -= _ahead(asker, self._count(kinds[asker], known), query[rows] - chunk[0], level[rows])
         return np.asarray(1 + ahead)
 
     def _links(self, split: str) -> list[np.ndarray]:
         return [self._files.map(target_file(split, name)) for name in ("node", "target", "relation")]
 
-    def _of(self, relation: np.ndarray, target: np.ndarray) -> np.ndarray:
+    def _count(self, relation: np.ndarray, target: np.ndarray) -> np.ndarray:
         keys = relation.astype(np.int64) * self._counts.shape[1] + target
         at = np.minimum(np.searchsorted(self._keys, keys), len(self._keys) - 1)
         return np.where(self._keys[at] == keys, self._counts.data[at], 0)

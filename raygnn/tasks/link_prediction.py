@@ -1,0 +1,113 @@
+"""Link prediction: tell the graph's edges from sampled pairs of nodes that have none, the negatives."""
+
+import math
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from raygnn.graph.format.manifest import Manifest
+from raygnn.spec.errors import InputError
+from raygnn.tasks.base import Baseline, BaseTask, MetricInputs
+from raygnn.tasks.measures import AREAS, areas
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+    from raygnn.models.batch import SeedBatch
+    from raygnn.models.networks import Encoded
+    from raygnn.sampling.schedule.steps import Schedule
+    from raygnn.spec.task import Task
+    from raygnn.storage.local_copy import LocalArrays
+
+
+class LinkPrediction(BaseTask):
+    """Scores a pair of nodes by the product of their embeddings. There are no labels, so `y` is None.
+
+    A row of `out` has a link's score, and then the scores of its negatives. A missing negative has minus infinity.
+    """
+
+    baseline_name = "popularity"
+    metrics_note = "roc_auc and average_precision set each link against one non-link."
+    scores_note = "A link's score ranks it among others. It is not the probability of an edge."
+    ranks_nodes = True
+
+    @property
+    def output_width(self) -> int:
+        """The fewest that a row has: the scores of a link and of one negative."""
+        return 2
+
+    @property
+    def score_width(self) -> int:
+        return 1
+
+    def check_options(self, options: "Task", schedule: "Schedule") -> None:
+        if not (schedule.uniform_negatives or schedule.hard_negatives or schedule.in_shard_negatives):
+            raise InputError("task.negatives: there are none to learn from. Raise uniform, or set in_shard or hard")
+
+    def metric_names(self, options: "Task") -> list[str]:
+        is_ranked = options.ranking and self.targets.can_rank
+        return [*AREAS, *(["mrr", *(f"recall@{k}" for k in options.k)] if is_ranked else [])]
+
+    def prepare(self, inputs: MetricInputs, positive: int | None) -> MetricInputs:
+        """Flatten the scores, with the label 1 for each link and 0 for its one negative."""
+        is_there = inputs["scores"] != -np.inf
+        return {**inputs, "y": np.broadcast_to([1, 0], is_there.shape)[is_there], "scores": inputs["scores"][is_there]}
+
+    def measure(self, inputs: MetricInputs) -> dict[str, float]:
+        """Return the areas. The evaluator adds the ranking metrics, for any task that `ranks_nodes`."""
+        return areas(inputs["y"], inputs["scores"])
+
+    def why_undefined(self, split: str) -> str:
+        return f"the sources of the {split} links are linked to all or nearly all targets"
+
+    def baseline(self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: bool) -> Baseline:
+        from raygnn.tasks.popularity import Popularity  # It imports SciPy, which only the driver needs here.
+
+        return Popularity(manifest, files, schedule, ranks=ranks).metric_inputs
+
+    def prediction_columns(self, scores: np.ndarray, positive: int | None) -> dict[str, Any]:
+        """`score` is the sigmoid of a link's score. It is in float64, where large scores stay apart for longer."""
+        sigmoid = np.exp(-np.logaddexp(0, -scores[:, 0].astype(np.float64)))
+        return {"prediction": scores[:, 0] > 0, "score": sigmoid}
+
+    def build_decoder(self, name: str, width: int) -> "nn.Module":
+        from raygnn.models.decoders import Bilinear
+
+        assert self.targets.edges is not None
+        return Bilinear(len(self.targets.edges.types), width, distmult=name == "distmult")
+
+    def forward(self, decoder: "nn.Module", h: "Encoded", seeds: "SeedBatch") -> "Tensor":
+        import torch
+
+        assert self.targets.edges is not None and seeds.target is not None
+        query, candidates = self.query(decoder, h, seeds), h[self.targets.edges.target_type].float()
+        targets = candidates.index_select(0, seeds.target)
+        columns = [(query * targets).sum(dim=1, keepdim=True)]
+        if seeds.negative is not None:
+            others = candidates.index_select(0, seeds.negative.clamp(min=0).flatten())
+            others = others.view(*seeds.negative.shape, query.shape[1])
+            columns.append((query[:, None] * others).sum(dim=2).masked_fill(seeds.negative < 0, -math.inf))
+        if seeds.in_shard is not None:
+            columns.append((query @ targets.t()).masked_fill(~seeds.in_shard, -math.inf))
+        return torch.cat(columns, dim=1)
+
+    def query(self, decoder: Any, h: "Encoded", seeds: "SeedBatch") -> "Tensor":
+        return decoder.query(h[self.targets.node_type].float().index_select(0, seeds.node), seeds.relation)
+
+    def loss(self, out: "Tensor", y: None, weight: "Tensor | None", name: str | None) -> "Tensor":
+        """Return the softmax loss, or by default binary cross-entropy in which a link weighs as all its negatives."""
+        import torch.nn.functional as F
+
+        if name == "softmax":
+            return (out.logsumexp(dim=1) - out[:, 0]).sum()
+        negatives = F.softplus(out[:, 1:]).sum(dim=1) / (out[:, 1:] != -math.inf).sum(dim=1).clamp(min=1)
+        return (F.softplus(-out[:, 0]) + negatives).sum() / 2
+
+    def loss_arguments(self, out: "Tensor", y: None) -> "tuple[Tensor, Tensor]":
+        return out[:, 0], out[:, 1:]
+
+    def scores(self, out: "Tensor") -> "Tensor":
+        return out[:, :1]
+
+    def metric_inputs(self, out: "Tensor", y: None, *, all_scores: bool) -> "dict[str, Tensor]":
+        return {"scores": out}
