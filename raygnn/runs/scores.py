@@ -1,4 +1,4 @@
-"""A run's metrics in words, each beside its baseline. Runs of raygnn 0.1 recorded nothing but the metrics."""
+"""Describe a run's metrics in words, each beside its baseline. Runs of raygnn 0.1 recorded no baselines."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -12,7 +12,11 @@ _INFERENCE = {"layerwise": "with all neighbours", "sampled": "by sampling"}
 
 
 def describe_metrics(result: _Result) -> str:
-    """Show the metric that picks the best epoch, and for two classes both accuracy and average precision."""
+    """Return one line with each split's main metrics.
+
+    Those are the metric that picks the best epoch, the first that has a baseline, and for two classes both accuracy and
+    average precision. For two classes the loss is left out.
+    """
     parts = []
     for split, scores in result["metrics"].items():
         baseline, names = result.get("baselines", {}).get(split, {}), list(scores)[:1]
@@ -29,7 +33,7 @@ def describe_metrics(result: _Result) -> str:
 
 
 def metric_title(name: str, result: _Result) -> str:
-    """Add to a metric's name the class or the scale that it is of."""
+    """Return a metric's name, with the positive class or the label's transform that it refers to."""
     if result.get("transform"):
         return f"{name} of {result['transform']}(label)"
     if result.get("positive") is not None and name in ("average_precision", "precision", "recall", "f1"):

@@ -1,4 +1,4 @@
-"""How a run will be scored. This is settled once there is a store, and before training."""
+"""Decide how a run will be evaluated, and tell the user. This happens once there is a store, before training."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ from raygnn.tasks.registry import task_for
 
 @dataclass(frozen=True)
 class EvaluationSetup:
+    """A job's evaluator and baselines, with the checks and the notes that follow from them."""
+
     task: Task
     manifest: Manifest
     evaluator: Evaluator
@@ -25,8 +27,8 @@ class EvaluationSetup:
 
     @classmethod
     def of(cls, job: Job, store: Location, manifest: Manifest, schedule: Schedule, defaults: int) -> "EvaluationSetup":
-        """`defaults` is the revision of those that the run began under."""
-        task = _settled(job, manifest.targets, defaults)
+        """Build the evaluator and compute the baselines. `defaults` is the revision of the run's default settings."""
+        task = _with_inherited_defaults(job, manifest.targets, defaults)
         evaluator = Evaluator.of(task, manifest.targets, lambda path: job.user_functions[path].given)
         with giving_up(f"Could not read {store}"), fetched(store, manifest, manifest.seed_files()) as files:
             return cls(job.spec.task, manifest, evaluator, evaluator.baselines(manifest, files, schedule))
@@ -37,7 +39,7 @@ class EvaluationSetup:
         return None if self.evaluator.positive is None else self.manifest.targets.classes[self.evaluator.positive]
 
     def check(self) -> None:
-        """Refuse a `task.metric` that is to pick the best epoch, and cannot tell one epoch from another."""
+        """Refuse a first `task.metric` that cannot pick the best epoch, since it is undefined or always 1."""
         if not (self.task.metric and self.manifest.targets.size("val")):
             return
         if (name := self.evaluator.names[0]) in self._undefined("val"):
@@ -90,15 +92,16 @@ class EvaluationSetup:
 
     @property
     def _candidates(self) -> int:
-        """The most nodes that a link's target is ranked among."""
+        """The largest number of nodes that a link's target is ranked among."""
         types = self.manifest.targets.node_types
         return self.manifest.node_types[types[-1]].count - (len(types) == 1)
 
     def _always_one(self) -> list[str]:
+        """Return the `recall@K` metrics whose K covers all candidates."""
         return [name for name, k in self.evaluator.cutoffs.items() if k >= self._candidates]
 
     def _undefined(self, split: str) -> list[str]:
-        """A built-in metric that the baseline lacks is one that the split's labels do not define."""
+        """Return the built-in metrics that a split's labels do not define. They are those that its baseline lacks."""
         defined = {*self.baselines[split], *self.evaluator.own, "loss"}
         return [name for name in self.evaluator.names if name not in defined and self.manifest.targets.size(split)]
 
@@ -106,8 +109,12 @@ class EvaluationSetup:
         return self.evaluator.task.why_undefined(split)
 
 
-def _settled(job: Job, targets: Targets, defaults: int) -> Task:
-    """A run of raygnn 0.1 keeps its second class and its accuracy, and a warm start the earlier positive class."""
+def _with_inherited_defaults(job: Job, targets: Targets, defaults: int) -> Task:
+    """Return the `task` section, with the defaults that a binary classifier inherits from an earlier run.
+
+    A run that raygnn 0.1 began keeps its second class as the positive one, and accuracy as its metric. A warm start
+    keeps the positive class of the model that it starts from.
+    """
     task, changes = job.spec.task, dict[str, Any]()
     if task_for(task.name, targets).positive_class(None) is None:
         return task

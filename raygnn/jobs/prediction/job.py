@@ -1,4 +1,4 @@
-"""The job that predicts with a finished run's model: one of no epochs, put together from the run's records."""
+"""Build the job that predicts with a finished run's model. It is the run's own job, with zero epochs."""
 
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -35,15 +35,19 @@ _PART_OF_THE_MODEL = ("name", "target", "transform", "decoder")
 
 @dataclass(frozen=True)
 class ScoringJob:
+    """A prediction job, with what it needs to know of the run that trained its model."""
+
     job: Job
     trained_on: TrainedGraph
     embeddings: bool
+    """Whether a task on nodes writes each seed's embedding beside its scores."""
     request: StoreRequest
     graph: Graph
-    """As the user gave it, for the names of its columns."""
+    """The `graph` section as the user gave it, for the names of its columns."""
     is_own_input: bool
+    """Whether the graph is the one that the run trained on."""
     context: int
-    """The run's `Schedule.context`."""
+    """How many nodes a training shard of the run started from: its `Schedule.context`."""
 
     @property
     def model(self) -> SavedModel:
@@ -60,7 +64,10 @@ def read_scoring_job(
     recommends: bool,
     say: Callable[[str], None],
 ) -> ScoringJob:
-    """A job that `recommends` asks for the top k links."""
+    """Build a prediction job from a run's records and the arguments of `predict`.
+
+    `graph` is a new graph, or None for the run's own. `recommends` says that the top k links are asked for.
+    """
     run._require_success("model")
     changed = {*as_overrides(keys), *(overrides or ())}
     for key in (*keys, *changed):
@@ -137,14 +144,17 @@ def _values(recorded: Mapping[str, Any], model: SavedModel) -> dict[str, Any]:
 
 
 def _code_of(module: Any, folders: tuple[Path, ...], run: Location) -> RunningCode | None:
-    """The source that goes to the trainers. The current folder may be the run's, whose files must not."""
+    """Return the model's source code, to ship to the trainers.
+
+    Files in the run folder are never shipped, even if it is the current folder.
+    """
     return (
         None if module is None else RunningCode.of(module, type(module).__module__, folders, partial(is_outside, run))
     )
 
 
 def _rebuilding(job: Job, recorded: Mapping[str, Any], trained_on: TrainedGraph) -> StoreRequest:
-    """Return the request for a store like the run's, with its splits. Raise unless the job's input is the run's."""
+    """Return a request that rebuilds the run's store, with the same splits. Raise if the input is not the run's."""
     spec, run = job.spec, trained_on.run
     try:
         split = _section(Split, trained_on.conventions.get("split"), "graph.split") or spec.graph.split
@@ -181,6 +191,7 @@ def _section(kind: type[_Section], values: Any, key: str) -> _Section | None:
 
 
 def _without_epochs(spec: JobSpec, layerwise: bool) -> JobSpec:
+    """Return the spec with no training, and with layer-wise or sampled inference."""
     training = spec.training.model_copy(update={"epochs": 0, "mode": "full_graph" if layerwise else "sampled"})
     task = spec.task.model_copy(update={"inference": "layerwise" if layerwise else "sampled"})
     return spec.model_copy(update={"training": training, "task": task})

@@ -1,4 +1,4 @@
-"""Which seeds a call of `predict` asks for."""
+"""Read the `seeds`, `pairs` and `top_k` arguments of `predict`, and turn them into a schedule's seeds."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +22,8 @@ MOST_TOP_K = 10_000
 
 @dataclass(frozen=True)
 class Request:
+    """What a call of `predict` asks for: some ids, some pairs of nodes, the top `k` links, or else everything."""
+
     ids: list[str] | None
     pairs: "Pairs | None"
     k: int
@@ -30,6 +32,7 @@ class Request:
     def read(
         cls, scoring: ScoringJob, seeds: Any, pairs: Any, top_k: int | None, say: Callable[[str], None]
     ) -> "Request":
+        """Check that the arguments fit the model's task, and read any files that they name."""
         from raygnn.sources.listed_ids import read_ids
         from raygnn.sources.listed_pairs import read_pairs
 
@@ -59,10 +62,11 @@ class Request:
         return self.ids is None and self.pairs is None and not self.k
 
     def top_k(self, manifest: Manifest) -> int:
+        """Return `k`, or the number of candidates if that is smaller."""
         return min(self.k, manifest.node_types[manifest.targets.node_types[-1]].count)
 
     def splits(self, predict: Sequence[str]) -> list[str]:
-        """Return what is written. With `top_k`, the splits in `task.predict` only name links that may be offered."""
+        """Return the splits to write. With `top_k`, those in `task.predict` only name links that may be offered."""
         return ["all", *predict] if self.k else list(predict)
 
     def resolve(self, store: Location, manifest: Manifest, predict: Sequence[str]) -> Callable[[Schedule], Schedule]:

@@ -25,7 +25,7 @@ _FILE, _BATCH_BYTES = "part-00000.parquet", 4 * MB
 def write_learned(
     draft: Path, store: Location, manifest: Manifest, node_type: int, blocks: Iterable[tuple[np.ndarray, np.ndarray]]
 ) -> None:
-    """`blocks` are input ids, and their embeddings."""
+    """Write one node type's learned embeddings under `draft`. Each block is some input ids and their embeddings."""
     folder = draft / LEARNED / type_folder(manifest.node_types[node_type].name)
     folder.mkdir(parents=True)
     with fetched(store, manifest, manifest.id_files([node_type])) as local:
@@ -46,9 +46,11 @@ class Match:
     known: int
     """How many of them the store has."""
     examples: list[object]
+    """The first few saved ids, for a message."""
 
 
 def match_learned(model: Folder, store: Location, manifest: Manifest, node_type: int) -> Match:
+    """Count the saved embeddings of a node type, and those whose ids the store has too."""
     with _opened(model, store, manifest, node_type) as (_, ids, nodes):
         return Match(len(ids), int(np.count_nonzero(nodes >= 0)), ids[:3].to_pylist())
 

@@ -1,4 +1,4 @@
-"""Predictions in Parquet, under the user's ids and in the order of the input."""
+"""Read predictions: Parquet files with the user's ids, in the order of the input."""
 
 import json
 import re
@@ -22,7 +22,7 @@ CLASSES_KEY, POSITIVE_KEY = b"raygnn.classes", b"raygnn.positive"
 
 
 class Predictions:
-    """Parquet files of predictions. They stay where they are until asked for."""
+    """A folder of predictions in Parquet. Nothing is read until it is asked for, as by `to_pandas`."""
 
     def __init__(self, path: Location) -> None:
         self.path = path
@@ -35,12 +35,12 @@ class Predictions:
 
     @cached_property
     def positive(self) -> Any:
-        """Of two classes, the one whose probability is the `score` column. Otherwise None."""
+        """The positive class, whose probability is the `score` column. None unless there are two classes."""
         return json.loads(next(self._files()).schema_arrow.metadata.get(POSITIVE_KEY, "null"))
 
     @cached_property
     def embeddings(self) -> dict[str, "Predictions"]:
-        """For a task on edges: by node type, the `id` and `embedding` of each node, where those were written."""
+        """The nodes' embeddings by node type, as the columns `id` and `embedding`, if a task on edges wrote them."""
         folder = open_folder(self.path) / EMBEDDINGS
         types = {
             name.partition("/")[0] for name in folder.sizes() if re.fullmatch(PREDICTION_FILE, f"{EMBEDDINGS}/{name}")

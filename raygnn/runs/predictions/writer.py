@@ -29,20 +29,20 @@ _CHUNK_BYTES, _CHUNKS_PER_FILE = 8 * MB, 64
 
 
 class _Spool:
-    """Rows arrive in any order and wait in a temporary file, so that memory does not grow with them."""
+    """A buffer on disk for rows that arrive in any order, so that memory does not grow with their values."""
 
     def __init__(self, count: int, folder: Path, closing: ExitStack) -> None:
         self._file = closing.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
         self._place, self._filled, self._none = np.full(count, -1, np.int64), 0, np.empty((0, 0))
 
     def add(self, rows: np.ndarray, values: np.ndarray) -> None:
-        """Rows may come again, and then their last values count."""
+        """Store the values of some rows. If a row is added again, as after a failure, its last values count."""
         self._place[rows], self._none = np.arange(self._filled, self._filled + len(rows)), values[:0].copy()
         self._file.write(np.ascontiguousarray(values).data)
         self._filled += len(rows)
 
     def write(self, folder: Path, table: Callable[[np.ndarray, np.ndarray], pa.Table]) -> None:
-        """`table` takes rows and their values."""
+        """Write the rows in order as Parquet files. `table` converts row numbers and their values to a table."""
         if not self._filled:
             return
         self._file.flush()
@@ -58,6 +58,8 @@ class _Spool:
 
 
 class PredictionWriter:
+    """Collects scores and embeddings in temporary files, and writes them as Parquet when `finish` is called."""
+
     def __init__(
         self,
         store: Location,
@@ -67,7 +69,10 @@ class PredictionWriter:
         asked: Mapping[str, np.ndarray] | None = None,
         positive: int | None = None,
     ) -> None:
-        """`asked` are the seeds, if those are not the store's. `positive` is the index of the positive class."""
+        """`task` is the task's name, and `positive` the index of the positive class.
+
+        `asked` has the seeds that `raygnn predict` was asked for, if those are not the store's own.
+        """
         self._store, self._manifest, self._folder = store, manifest, open_folder(output)
         self._closing, self._asked, self._positive = ExitStack(), asked, positive
         self._files = self._closing.enter_context(fetched(store, manifest, manifest.id_files()))
@@ -79,6 +84,7 @@ class PredictionWriter:
         self._task = task_for(task, manifest.targets)
 
     def add(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None:
+        """Take the scores of some rows of a split, or the embeddings of some nodes if `split` names a node type."""
         if (node_type := node_type_of(split)) is None:
             self._scores.add(rows if self._asked else self._array(split, "row")[rows], scores)
             return
@@ -89,6 +95,7 @@ class PredictionWriter:
         self._embeddings[node_type].add(rows, scores)
 
     def finish(self) -> None:
+        """Write all files as a draft, check that the store has not changed, and move them to the output folder."""
         with draft_in(self._drafts) as draft:
             self._scores.write(draft, self._table)
             if not any(draft.glob("*.parquet")):
@@ -107,11 +114,12 @@ class PredictionWriter:
 
     @cached_property
     def _sorters(self) -> dict[str, np.ndarray]:
-        """The order of the rows of each split that does not have them in the input's."""
+        """The `argsort` of each split whose rows are not stored in the order of the input."""
         rows = {split: self._array(split, "row") for split in SPLITS}
         return {split: np.argsort(each) for split, each in rows.items() if (each[1:] < each[:-1]).any()}
 
     def _table(self, rows: np.ndarray, scores: np.ndarray) -> pa.Table:
+        """Look up the seeds and the splits of some rows of the input, and return their predictions."""
         split = np.full(len(rows), SPLITS.index("other"))
         if self._asked:
             seeds = {name: values[rows] for name, values in self._asked.items()}

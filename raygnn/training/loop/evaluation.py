@@ -1,4 +1,4 @@
-"""A step that does not learn: from the model's outputs to what metrics need, and to what is written."""
+"""Run validation, test and prediction steps on one trainer, without gradients."""
 
 import time
 from collections.abc import Callable
@@ -18,11 +18,12 @@ from raygnn.training.loop.steps import Outputs, StepContext, Steps
 from raygnn.training.messages import StepReport, TrainerSetup
 
 SaveScores = Callable[[str, np.ndarray, np.ndarray], None]
-"""Takes a split, rows of it, and their scores, which any embeddings follow in the same row."""
+"""A callback that takes a split, rows of it, and their scores. Any embedding follows the scores in the same row."""
 _CHECK_PERIOD_S = 1.0
 
 
 def ranked_splits(setup: TrainerSetup, step_range: StepRange) -> tuple[str, ...]:
+    """Return the splits whose links are ranked among all nodes in this range of steps."""
     objective = setup.objective
     if objective.top_k:
         return ("other",)
@@ -31,27 +32,30 @@ def ranked_splits(setup: TrainerSetup, step_range: StepRange) -> tuple[str, ...]
 
 
 class Evaluation:
+    """Turns the model's outputs for a step into metric states, and into scores to be saved."""
+
     def __init__(
         self,
         task: TaskHead,
         setup: TrainerSetup,
-        way: Steps,
+        steps: Steps,
         context: StepContext,
         ranked: tuple[str, ...],
         ring: Ring | None,
         device: torch.device,
     ) -> None:
-        self._task, self._setup, self._way, self._context = task, setup, way, context
+        self._task, self._setup, self._steps, self._context = task, setup, steps, context
         self._ranked, self._ring, self._device = ranked, ring, device
         self._ranking: Ranking | None = None
         self._checked_at = time.monotonic()
 
     @torch.no_grad()
     def run(self, step: Step, save: SaveScores | None) -> StepReport:
+        """Evaluate this trainer's shards of a step. In a ranked split, all trainers must call this together."""
         metric_states, top_k = [], self._setup.objective.top_k
         ranking = self._ranking_for(step) if step.split in self._ranked else None
         links: list[tuple[Outputs, Tensor]] = []
-        for each in self._way.outputs(step):
+        for each in self._steps.outputs(step):
             if ranking is not None:
                 links.append((each, self._task.query(each.encoded, each.batch)))
             if not (ranking and top_k):
@@ -68,14 +72,15 @@ class Evaluation:
                     save(step.split, joined("rows"), top)
             else:
                 ranks = ranking.ranks(query, joined("node"), joined("relation"), joined("target"))
-                parts = np.split(ranks, np.cumsum([metric_state.seeds for metric_state in metric_states]))
+                parts = np.split(ranks, np.cumsum([state.seeds for state in metric_states]))
                 metric_states = [
-                    replace(t, kept=({**t.kept[0], "rank": part},))
-                    for t, part in zip(metric_states, parts, strict=False)
+                    replace(state, kept=({**state.kept[0], "rank": part},))
+                    for state, part in zip(metric_states, parts, strict=False)
                 ]
         return StepReport(metric_states)
 
     def _finish(self, step: Step, each: Outputs, save: SaveScores | None) -> list[MetricState]:
+        """Apply the head to one shard and save its scores. Return its metric state, if the split has metrics."""
         metric_states, task = [], self._task
         if (node_type := node_type_of(step.split)) is not None:
             scores = each.encoded[node_type][each.batch.node].float()
@@ -93,13 +98,15 @@ class Evaluation:
         return metric_states
 
     def _ranking_for(self, step: Step) -> Ranking:
+        """Return the ranking, whose candidates are embedded anew at the first step of a split."""
         if self._ranking is None or step.index == 0:
             assert self._ring is not None
             self._ranking, is_loop = None, len(self._setup.manifest.targets.node_types) == 1
-            self._ranking = Ranking(self._way.candidates(step), self._context.seeds, self._ring, is_loop, self._check)
+            self._ranking = Ranking(self._steps.candidates(step), self._context.seeds, self._ring, is_loop, self._check)
         return self._ranking
 
     def _check(self) -> None:
+        """Report progress and check whether the step was given up, at most once a second."""
         if time.monotonic() - self._checked_at > _CHECK_PERIOD_S:
             self._context.check_at_work()
             self._checked_at = time.monotonic()

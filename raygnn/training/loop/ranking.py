@@ -1,4 +1,4 @@
-"""Ranks all candidates for some links. Each trainer holds a share of those, so all take every query together."""
+"""Rank all possible targets of some links, for `mrr`, `recall@K` and `top_k`."""
 
 from collections.abc import Callable, Iterator
 
@@ -14,27 +14,35 @@ _SCORES_AT_ONCE = 2**20
 
 
 class Ranking:
-    """Products are taken in float64 and rounded, so that equal embeddings tie however the candidates are shared out."""
+    """Scores queries against all candidate nodes, which are sharded over the trainers.
+
+    `ranks` and `top` are collective calls: the trainers all-gather their queries, each scores them against its own
+    candidates, and they combine the results. Dot products are computed in float64 and rounded to float32, so that equal
+    embeddings tie however the candidates are sharded.
+    """
 
     def __init__(
         self, candidates: Candidates, seeds: Seeds, ring: Ring, is_loop: bool, check: Callable[[], None]
     ) -> None:
-        """`is_loop` says that sources are among the candidates."""
+        """`is_loop` says that sources and targets have one node type. `check` is called between blocks of work."""
         self.candidates, self._seeds, self._ring, self._is_loop, self._check = candidates, seeds, ring, is_loop, check
         self._order = np.argsort(candidates.nodes)
         self._ordered = np.append(candidates.nodes[self._order], np.iinfo(np.int64).max)
 
     def ranks(self, query: Tensor, source: np.ndarray, relation: np.ndarray, target: np.ndarray) -> np.ndarray:
-        """Return each target's place, from 1, among the nodes that its source has no link to. A tie counts half."""
+        """Return each target's filtered rank, from 1, among the nodes that its source has no link to.
+
+        A tie counts half.
+        """
         query, (source, relation, target), own = self._shared(query, source, relation, target)
         true, places = np.zeros(len(query), np.float32), self._places(target)
         here = np.flatnonzero(places >= 0)
         true[here] = (query[here] * self.candidates.rows[self._order[places[here]]].to(query)).sum(dim=1).float().cpu()
-        level = torch.from_numpy(np.sum(self._from_all(true), axis=0)).to(query.device)[:, None]
+        level = torch.from_numpy(np.sum(self._all_gather(true), axis=0)).to(query.device)[:, None]
         ahead = torch.zeros(len(query), dtype=torch.int64, device=query.device)
         for _, scores in self._scores(query, source, relation, held_out=True):
             ahead += (scores > level).sum(dim=1) + (scores >= level).sum(dim=1)
-        return np.asarray(1 + np.sum(self._from_all(ahead.cpu().numpy()), axis=0)[own] / 2)
+        return np.asarray(1 + np.sum(self._all_gather(ahead.cpu().numpy()), axis=0)[own] / 2)
 
     def top(self, query: Tensor, source: np.ndarray, relation: np.ndarray, k: int) -> np.ndarray:
         """Return in each row the `k` best nodes that the source has no known link to, and then their scores."""
@@ -44,31 +52,34 @@ class Ranking:
             places = _without_ties(scores).topk(min(k, scores.shape[1])).indices
             found = [self._ordered[span][places.cpu().numpy()], scores.gather(1, places).cpu().numpy()]
             best = _best([best, np.stack(found, axis=1)], k)
-        return _best([each.reshape(best.shape)[own] for each in self._from_all(best)], k).reshape(-1, 2 * k)
+        return _best([each.reshape(best.shape)[own] for each in self._all_gather(best)], k).reshape(-1, 2 * k)
 
     def _shared(self, query: Tensor, *arrays: np.ndarray) -> tuple[Tensor, list[np.ndarray], slice]:
-        """Return all trainers' queries and arrays, and where this one's stand among them."""
-        parts = [self._from_all(array.astype(np.int64)) for array in arrays]
+        """All-gather the queries and the arrays. Return them, and the slice of them that is this trainer's."""
+        parts = [self._all_gather(array.astype(np.int64)) for array in arrays]
         first = sum(map(len, parts[0][: self._ring.rank]))
-        queries = torch.from_numpy(np.concatenate(self._from_all(query.cpu().numpy()))).view(-1, query.shape[1])
+        queries = torch.from_numpy(np.concatenate(self._all_gather(query.cpu().numpy()))).view(-1, query.shape[1])
         return (
             queries.to(query.device, torch.float64),
             list(map(np.concatenate, parts)),
             slice(first, first + len(query)),
         )
 
-    def _from_all(self, values: np.ndarray) -> list[np.ndarray]:
+    def _all_gather(self, values: np.ndarray) -> list[np.ndarray]:
         return all_to_all(self._ring, [values.ravel()] * self._ring.size)
 
     def _places(self, nodes: np.ndarray) -> np.ndarray:
-        """Among this trainer's candidates in the order of their ids, or -1."""
+        """Return each node's index among this trainer's candidates, sorted by id, or -1 if it is not one of them."""
         at = np.searchsorted(self._ordered, nodes)
         return np.where(self._ordered[at] == nodes, at, -1)
 
     def _scores(
         self, query: Tensor, source: np.ndarray, relation: np.ndarray, *, held_out: bool
     ) -> Iterator[tuple[slice, Tensor]]:
-        """A source's known targets get minus infinity, and so does the source itself."""
+        """Yield blocks of this trainer's candidates, with every query's scores for them.
+
+        A source's known targets get minus infinity, and so does the source itself.
+        """
         asker, known = self._seeds.known_targets(source, relation, held_out=held_out)
         if self._is_loop:
             asker, known = np.concatenate([asker, np.arange(len(source))]), np.concatenate([known, source])
@@ -83,7 +94,10 @@ class Ranking:
 
 
 def _best(parts: list[np.ndarray], k: int) -> np.ndarray:
-    """Each part has, for each query, a row of nodes and a row of their scores."""
+    """Merge lists of candidates, and keep the `k` best for each query. Of equal scores, the lower node id wins.
+
+    Each part has, for each query, a row of nodes and a row of their scores.
+    """
     joined = np.concatenate(parts, axis=2)
     return np.take_along_axis(joined, np.lexsort((joined[:, 0], -joined[:, 1]))[:, None, :k], axis=2)
 

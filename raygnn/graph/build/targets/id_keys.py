@@ -1,4 +1,4 @@
-"""A hash of each node's id, which is the same in every export of the graph."""
+"""Hash node ids, so that a random split is the same in every export of a graph, whatever the order of its rows."""
 
 import numpy as np
 import pyarrow as pa
@@ -8,10 +8,12 @@ from raygnn.graph.format.chunks import NodeSet
 
 
 def id_keys(nodes: NodeSet) -> np.ndarray:
+    """Return a 64-bit hash of each node's id, or of its index if the nodes have no ids."""
     return text_keys(pa.chunked_array([np.arange(nodes.count)]) if nodes.ids is None else nodes.ids)
 
 
 def text_keys(values: pa.ChunkedArray) -> np.ndarray:
+    """Return a 64-bit hash of each value's text."""
     keys, done = np.empty(len(values), np.uint64), 0
     for chunk in filter(len, values.cast(pa.large_string()).chunks):
         _, starts, text = (np.frombuffer(bytes(each or b""), np.uint8) for each in chunk.buffers())

@@ -1,4 +1,4 @@
-"""Splits labelled nodes and edges. An edge that is listed in both directions must not be tested on itself."""
+"""Split labelled nodes or edges into train, validation and test."""
 
 from collections.abc import Callable
 from functools import partial
@@ -29,7 +29,12 @@ def split_labelled(
     wanted: Split | None,
     keys: Callable[[], np.ndarray],
 ) -> np.ndarray:
-    """Return each row's index into `SPLITS`."""
+    """Return each row's index into `SPLITS`.
+
+    The two directions of an undirected edge go to the same split, or the model would be tested on an edge that it
+    trained on. In a split that the input gives, rows are moved only if both directions have the same labels, and never
+    with `graph.undirected: false`.
+    """
     labels, given, time = graph.labels, given_split(graph.labels.split, wanted), arrays.get("time")
     noun = "edge" if labels.edges else "node" if labels.node is None else "row"
     assign = partial(assign_splits, wanted=wanted, noun=noun, origin=labels.origin, notes=graph.notes)

@@ -1,4 +1,4 @@
-"""Tests, on a sample of rows, of whether a column gives a label away.
+"""Statistical tests for label leakage: whether, on a sample of rows, a column gives the label away.
 
 Labels are classes numbered from 0, with -1 where there is none, or floats, with NaN. Several labels are a matrix.
 """
@@ -116,7 +116,10 @@ def _arrangements(codes: np.ndarray) -> float:
 
 
 def _is_monotone(value: np.ndarray, label: np.ndarray) -> bool:
-    """Both are ranks. A flag that is set in only a few of the highest rows says too little to count."""
+    """Tell whether the label only rises, or only falls, with the value. Both are given as ranks.
+
+    A flag that is set in only a few of the highest rows says too little to count.
+    """
     if not any((np.diff(each[np.lexsort((each, value))]) >= 0).all() for each in (label, -label)):
         return False
     alone = _arrangements(value), _arrangements(label)
@@ -125,7 +128,10 @@ def _is_monotone(value: np.ndarray, label: np.ndarray) -> bool:
 
 
 def _sorts_into_classes(value: np.ndarray, label: np.ndarray, is_number: bool) -> bool:
-    """The rule from values to classes must be much shorter than the list of the rows' classes."""
+    """Tell whether a simple rule maps values to classes, with almost no errors.
+
+    This is a test by description length: the rule must be much shorter than the list of the rows' classes.
+    """
     rows, values, classes = len(label), int(value.max()) + 1, int(label.max()) + 1
     cells, counts = np.unique(value * classes + label, return_counts=True)
     order = np.lexsort((counts, cells // classes))

@@ -1,4 +1,4 @@
-"""Splits the links to be predicted, and takes those that are held out from the graph, with all that would betray them.
+"""Split the links to be predicted, and remove the held-out ones from the graph, with their copies and reverses.
 
 Edges are matched by their ends and not by their rows, since inputs repeat edges and list their reverses.
 """
@@ -30,10 +30,11 @@ from raygnn.spec.errors import InputError, counted, excerpt, listing
 
 
 class LinkSplit:
-    """A link's repeats are one row, unless times tell them apart.
+    """The distinct links of a link prediction task, in `arrays`, and the `split` of each.
 
-    A split that raygnn draws keeps a link with its reverse. One that the input gives is kept as it is, but for the
-    two directions of an undirected edge.
+    Repeats of a link become one row, unless they have different times. A split that raygnn draws keeps a link with its
+    reverse. A split that the input gives is kept as it is, except that the two directions of an undirected edge go
+    together.
     """
 
     def __init__(
@@ -89,6 +90,7 @@ class LinkSplit:
         self.targets = replace(targets, edges=self._edges, can_rank=self._is_in_order())
 
     def without_held_out(self, edge_sets: Sequence[EdgeSet]) -> list[EdgeSet]:
+        """Return the edge sets with the validation and test links, and their copies, marked as not to be stored."""
         result, held_out = list(edge_sets), np.isin(self.split, (VAL, TEST))
         for relation, index in enumerate(self._edges.types):
             rows = np.flatnonzero(held_out & (self.arrays["relation"] == relation))
@@ -116,13 +118,13 @@ class LinkSplit:
             )
 
     def _families(self) -> np.ndarray:
-        """Return for each relation the first of those that mirror it, since they are split as one."""
+        """Return a group number for each relation. Relations that mirror each other share one, and are split as one."""
         place = {index: relation for relation, index in enumerate(self._edges.types)}
         mirrors = zip(self._edges.types, self._edges.mirrors, strict=True)
         return np.array([min(place[each] for each in (own, *others) if each in place) for own, others in mirrors])
 
     def _of_links(self, given: np.ndarray, link: np.ndarray, arrays: dict[str, np.ndarray]) -> np.ndarray:
-        """Return the given split, with the rows of each link together."""
+        """Return the input's split, with all rows of a link moved to one split. Raise if that is ambiguous."""
         split, edges = hold_out_together(given, link), self._graph.edges[self._edges.types[0]]
         if edges.given_undirected or all(self._edges.symmetric):
             note_moved(given, split, bool(edges.given_undirected), self._graph.notes)
@@ -145,7 +147,7 @@ class LinkSplit:
         return excerpt(node if ids is None else ids[node].as_py())
 
     def _is_in_order(self) -> bool:
-        """Whether no link is held out that is earlier than one which trains."""
+        """Tell whether every held-out link is at least as late as the last training link."""
         time = self.arrays.get("time", np.zeros(len(self.split)))
         latest = time[self.split == TRAIN].max(initial=-np.inf)
         return bool((time[np.isin(self.split, (VAL, TEST))] >= latest).all())
@@ -159,6 +161,7 @@ class LinkSplit:
 def _marked(
     edges: EdgeSet, key: Callable[..., np.ndarray], held_out: np.ndarray, swapped: bool, is_timed: bool
 ) -> Iterator[EdgeChunk]:
+    """Yield the chunks of `edges`, with `kept` false for each edge whose key is in the sorted `held_out`."""
     for chunk in edges.chunks():
         ends = (chunk.target, chunk.source) if swapped else (chunk.source, chunk.target)
         kept = ~is_among(key(*ends, chunk.time if is_timed else None), held_out)

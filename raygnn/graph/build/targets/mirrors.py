@@ -1,4 +1,8 @@
-"""Which edge types hold the links that are predicted, whatever their names, their directions and their repeats."""
+"""Find the mirrors of the predicted links: other edge types that hold the same pairs of nodes.
+
+A held-out link must be removed from its mirrors too, or the model would see it. Mirrors are found by their names and by
+their content, in either direction, whatever their repeats.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -11,14 +15,15 @@ from raygnn.graph.format.chunks import CHUNK_EDGES, EdgeChunk, EdgeSet
 from raygnn.graph.format.schema import find_edge_types
 from raygnn.spec.errors import InputError
 
-_SKETCH = 512  # the number of least hashes that stand for a type's pairs
+_SKETCH = 512  # the size of a MinHash sketch: the smallest hashes of a type's pairs
 _ALIKE = 0.8  # the share of pairs in common from which one type is a copy of another, or of a part of it
-_SUSPECT = 0.2  # the share beyond chance from which it may be
+_SUSPECT = 0.2  # the share in common, beyond chance, from which a type may be a copy
 _LEAST_IN_COMMON = 8
 _FORWARD, _REVERSED = range(2)
 
 
 def pair_keys(source: np.ndarray, target: np.ndarray, time: np.ndarray | None = None) -> np.ndarray:
+    """Return a 64-bit hash of each ordered pair of nodes, and of its time if there is one."""
     keys = mixed(mixed(0, source), target)
     return keys if time is None else mixed(keys, (time + 0.0).view(np.int64))
 
@@ -53,7 +58,7 @@ class _Overlap:
 
 
 class Mirrors:
-    """Finds the types that would betray a held-out link."""
+    """Finds the edge types through which a held-out link would leak."""
 
     def __init__(
         self,
@@ -62,19 +67,24 @@ class Mirrors:
         links: dict[str, np.ndarray],
         listed: Sequence[str] | None,
     ) -> None:
-        """`listed` is `task.rev_edge_types`. With it, only names and near copies count besides."""
-        self._sets, self._targets, self._links, self._evaluators = edge_sets, targets, links, listed is None
+        """`targets` index the predicted types in `edge_sets`, and `links` are their edges.
+
+        `listed` is `task.rev_edge_types`. If it is given, partial overlaps are not searched for. The mirrors are then
+        the listed types, the `rev_` types and near copies.
+        """
+        self._sets, self._targets, self._links = edge_sets, targets, links
+        self._detects_overlap = listed is None
         self._names, self._name = [each.name for each in edge_sets], edge_sets[targets[0]].name
         self._sketches = cache(lambda index: _sketches(edge_sets[index].chunks()))
         self._hashes = cache(lambda index, way: frozenset(self._sketches(index)[way].tolist()))
-        self._overlap, self._holds_links = cache(self._measure), cache(self._evaluator)
+        self._overlap, self._holds_links = cache(self._measure), cache(self._check_for_links)
         place = {name: at for at, name in enumerate(self._names)}
         self.reverse_of = {place[n.reversed()]: at for n, at in place.items() if n.reversed() in place}
         """For each type `rev_NAME`, the type NAME."""
         key = "task.rev_edge_types"
         self._listed = {at for name in listed or () for at in find_edge_types(name, self._names, key)}
         for at in self._listed:
-            if at in targets or not self._ways(at):
+            if at in targets or not self._directions(at):
                 raise InputError(
                     f"{key}: {self._names[at]} is not another type between {self._name.source} and "
                     f"{self._name.target}. Remove it from the list"
@@ -82,29 +92,30 @@ class Mirrors:
             self._check_times(at)
 
     def of(self, index: int) -> list[int]:
-        """Return the other types that would betray a link of this one."""
-        return [at for at in range(len(self._sets)) if at != index and self._betrays(at, index)]
+        """Return the other edge types through which a link of type `index` would leak."""
+        return [at for at in range(len(self._sets)) if at != index and self._leaks(at, index)]
 
-    def _betrays(self, at: int, index: int) -> bool:
+    def _leaks(self, at: int, index: int) -> bool:
         origin = self.reverse_of.get(at, at)
-        if index == origin and self._evaluators and self._sets[at].reverse is None:
+        if index == origin and self._detects_overlap and self._sets[at].reverse is None:
             self._check_times(at)
         if index == origin or self.reverse_of.get(index) == at or {at, origin} & self._listed:
             return True
-        if self._evaluators and self._ways(at):
+        if self._detects_overlap and self._directions(at):
             if self._name.table and self._names[origin].table == self._name.table:
-                if _REVERSED in self._ways(origin) and self._is_part(index, origin, _REVERSED):
+                if _REVERSED in self._directions(origin) and self._is_part(index, origin, _REVERSED):
                     return True
             elif self._holds_links(origin):
                 return True
-        return any(self._are_alike(index, at, way) for way in self._ways(at))
+        return any(self._are_alike(index, at, way) for way in self._directions(at))
 
-    def _ways(self, at: int) -> list[int]:
+    def _directions(self, at: int) -> list[int]:
         """Return the directions in which a type joins the links' node types."""
         ends = self._names[at].source, self._names[at].target
         return [way for way, each in enumerate((ends, ends[::-1])) if each == (self._name.source, self._name.target)]
 
     def _are_alike(self, index: int, other: int, way: int) -> bool:
+        """Tell whether two types have nearly the same pairs, by the Jaccard similarity of their sketches."""
         if not (both := self._hashes(index, _FORWARD) & self._hashes(other, way)):
             return False
         either = np.union1d(self._sketches(index)[_FORWARD], self._sketches(other)[way])[:_SKETCH].tolist()
@@ -118,9 +129,14 @@ class Mirrors:
         end = min((each[-1] for each in sketches if len(each) == _SKETCH), default=np.iinfo(np.uint64).max)
         return len(both) >= _ALIKE * min(int(np.count_nonzero(each <= end)) for each in sketches)
 
-    def _evaluator(self, at: int) -> bool:
-        """A type whose edges are nearly all links holds them. One that runs their way and has more is a relation."""
-        overlaps = {way: self._overlap(at, way) for way in self._ways(at)}
+    def _check_for_links(self, at: int) -> bool:
+        """Tell from its edges whether a type holds the links. Raise if only the user can know.
+
+        It does if nearly all its edges are links. A type that has the links in their own direction, among many other
+        edges, is a relation of its own. One that has them reversed is a mirror if the times agree, and without times is
+        ambiguous.
+        """
+        overlaps = {way: self._overlap(at, way) for way in self._directions(at)}
         self._check_times(at)
         if any(each.inside >= _ALIKE for each in overlaps.values()):
             return True
@@ -136,14 +152,17 @@ class Mirrors:
         )
 
     def _is_suspect(self, at: int) -> bool:
-        """Whether a type has many links reversed, and is not just the reverse of a relation that runs their way."""
-        shares = {way: self._overlap(at, way).beyond_chance for way in self._ways(at)}
+        """Tell whether a type has many links reversed, and is not just the reverse of another relation."""
+        shares = {way: self._overlap(at, way).beyond_chance for way in self._directions(at)}
         if shares.get(_REVERSED, 0) < max(_SUSPECT, 2 * shares.get(_FORWARD, 0)):
             return False
         others = set(range(len(self._sets))) - {at, *self._targets, *self.reverse_of}
-        return not any(self._ways(other) == [_FORWARD] and self._are_alike(other, at, _REVERSED) for other in others)
+        return not any(
+            self._directions(other) == [_FORWARD] and self._are_alike(other, at, _REVERSED) for other in others
+        )
 
     def _check_times(self, at: int) -> None:
+        """Refuse a type that has the links reversed and with earlier times, since a seed would see its link coming."""
         if self._is_timed(at) and self._is_suspect(at) and self._overlap(at, _REVERSED).earlier > 0.5:
             name = self._names[at].table or self._names[at].relation
             raise InputError(
@@ -157,7 +176,7 @@ class Mirrors:
 
     @cached_property
     def _known(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The links' distinct pairs in order, the latest time of each, and the pairs with their times in order."""
+        """The sorted keys of the links' pairs, each pair's latest time, and the sorted keys with times."""
         source, target, time = self._links["node"], self._links["target"], self._links.get("time")
         if self._sets[self._targets[0]].undirected:
             source, target = np.append(source, target), np.append(target, source)
@@ -195,7 +214,7 @@ def _beyond_chance(counts: np.ndarray, total: int) -> float:
 
 
 def _sketches(chunks: Iterable[EdgeChunk]) -> list[np.ndarray]:
-    """Return the least hashes of the pairs as they are, and reversed."""
+    """Return two MinHash sketches: the smallest hashes of the pairs as they are, and of the pairs reversed."""
     sketches = [np.empty(0, np.uint64)] * 2
     for chunk in chunks:
         for way, keys in enumerate([pair_keys(chunk.source, chunk.target), pair_keys(chunk.target, chunk.source)]):

@@ -1,4 +1,4 @@
-"""From an input's labels to the rows that a task goes through, each with its split."""
+"""Turn an input's labels into the task's rows: the seed nodes or edges, each with its label and its split."""
 
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,16 +23,22 @@ from raygnn.spec.task import LabelType, Task
 
 @dataclass(frozen=True)
 class TargetRows:
+    """The seeds of a task, in the order of the input."""
+
     targets: Targets
-    """Still without counts."""
+    """What the seeds are. Its `counts` are filled in once the graph is partitioned."""
     split: np.ndarray
+    """Each seed's index into `SPLITS`."""
     arrays: dict[str, np.ndarray]
-    """`node`, and whichever there are of `y`, `target`, `relation`, `time`, `x` and `row`. Nodes are input ids."""
+    """One value per seed: `node`, and any of `y`, `target`, `relation`, `time`, `x` and `row`. Nodes are input ids."""
     hard_negatives: EdgeChunk | None = None
 
 
 def find_targets(graph: GraphInput, build_config: BuildConfig) -> tuple[GraphInput, TargetRows]:
-    """Return also the graph as it is to be stored: with more notes, and without links that are held out."""
+    """Return the graph as it is to be stored, and the task's rows.
+
+    The graph gains notes for the user. It loses its held-out links, and edge features that give the label away.
+    """
     graph = with_one_kind(graph)
     labels, names = graph.labels, [nodes.name for nodes in graph.nodes]
     graph, node_type = replace(graph, notes=list(graph.notes)), names.index(labels.node_type)
@@ -72,6 +78,7 @@ def _label_type(task: Task, labels: Labels) -> LabelType:
 
 
 def _row_keys(graph: GraphInput, targets: Targets, arrays: dict[str, np.ndarray]) -> np.ndarray:
+    """Hash each row's ids, relation and time. Random splits sort by this key, so the order of rows is immaterial."""
     keys = id_keys(graph.nodes[targets.node_type])[arrays["node"]]
     if targets.edges is not None:
         others = id_keys(graph.nodes[targets.edges.target_type])[arrays["target"]]
@@ -82,6 +89,7 @@ def _row_keys(graph: GraphInput, targets: Targets, arrays: dict[str, np.ndarray]
 
 
 def _edge_rows(graph: GraphInput, targets: Targets) -> tuple[Targets, dict[str, np.ndarray]]:
+    """Read the edges of the target types into arrays, and add their description to `targets`."""
     labels, names, is_link = graph.labels, [edges.name for edges in graph.edges], targets.holds_out_edges
     types = [names.index(name) for name in labels.edges]
     sets = [graph.edges[index] for index in types]
@@ -120,6 +128,7 @@ def _transformed(labels: Labels, transform: str | None) -> np.ndarray:
 
 
 def _with_statistics(targets: Targets, y: np.ndarray) -> Targets:
+    """Add the statistics of the training labels: each class's share, or each number's mean and deviation."""
     if targets.kind == "class":
         return replace(targets, mean=(np.bincount(y, minlength=len(targets.classes)) / len(y)).tolist())
     if targets.kind == "multilabel":

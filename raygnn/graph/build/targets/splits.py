@@ -1,4 +1,4 @@
-"""Which labelled rows train, validate and test."""
+"""Assign rows to train, validation and test: as the input says, by random fractions, or by time."""
 
 import re
 from collections.abc import Callable
@@ -32,8 +32,9 @@ def assign_splits(
 ) -> np.ndarray:
     """Return each row's index into `SPLITS`. Fractions and times in the spec win over the `given` split.
 
-    Random splits go by the rows' `keys`, so that a row stays in its split when others are added or moved. They give
-    training two different labels, if `y` has two.
+    A random split sorts the rows by their `keys`, so that a row stays in its split when others are added or moved. It
+    gives the training split two different labels, if `y` has two. `noun` and `origin` name a row and the input in
+    messages, and notes for the user are appended to `notes`.
     """
     if not labelled.any():
         problem = "there are no edges to predict" if noun == "link" else f"no {noun} has a label"
@@ -101,7 +102,7 @@ def hold_out_together(split: np.ndarray, group: np.ndarray) -> np.ndarray:
 
 
 def note_moved(before: np.ndarray, after: np.ndarray, is_stated: bool, notes: list[str]) -> None:
-    """`is_stated` tells whether the job says that the graph is undirected."""
+    """Add a note on how many rows changed their split. `is_stated` says that the job sets `graph.undirected`."""
     if moved := int(np.count_nonzero((before != after) & (before != OTHER))):
         why = "The graph is undirected" if is_stated else "Every edge is listed in both directions"
         notes.append(
@@ -111,18 +112,19 @@ def note_moved(before: np.ndarray, after: np.ndarray, is_stated: bool, notes: li
 
 
 def groups_of(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the first row of each distinct key, in order, and each row's place among those."""
+    """Group rows by key. Return each group's first row, in ascending order, and each row's group number."""
     _, first, group = np.unique(keys, return_index=True, return_inverse=True)
     order = np.argsort(first)
     return first[order], np.argsort(order)[group]
 
 
 def _ends(fractions: tuple[float, ...], rows: int) -> np.ndarray:
+    """Return the row counts at which the training and the validation split end. Training gets at least one row."""
     return np.maximum(np.rint(np.cumsum(fractions) * rows).astype(np.int64), 1)
 
 
 def _starts(time: np.ndarray, fractions: tuple[float, ...]) -> list[float]:
-    """Rows of one time stay together, in the later split."""
+    """Return the times at which the validation and the test split start. Rows of one time go to the later split."""
     ordered = np.append(np.sort(time), np.inf)
     return list(ordered[_ends(fractions, len(time))].tolist())
 

@@ -1,4 +1,8 @@
-"""Keeps from each seed the features that give its label away, or refuses them. Only training rows decide."""
+"""Prevent label leakage through features. Only training rows are examined.
+
+A feature of a labelled edge that gives its label away is withheld: hidden from that seed. Any other leak, such as a
+node feature that copies the label, is an error.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -45,7 +49,10 @@ def is_cut_from(pieces: Sequence[FeatureGroup], groups: Sequence[FeatureGroup]) 
 
 
 def _check_node_features(graph: GraphInput, nodes: NodeSet, node: np.ndarray, training: np.ndarray) -> None:
-    """The first rows clear nearly every graph, so that its features need not all be read."""
+    """Refuse node features that copy the label.
+
+    A quick look at the first rows clears nearly every graph, so that its features need not all be read.
+    """
     assert graph.labels.y is not None
     y = graph.labels.y[training]
     widths = [group.width for group in nodes.groups]
@@ -65,7 +72,10 @@ def _check_node_features(graph: GraphInput, nodes: NodeSet, node: np.ndarray, tr
 
 
 def _copies_among(suspects: np.ndarray, groups: Sequence[FeatureGroup], x: FeatureChunk, y: np.ndarray) -> np.ndarray:
-    """A number may well be a function of a column of the array `x`, so there only an equal column is a copy."""
+    """Return those of the columns `suspects` that copy the label.
+
+    A numeric label may well be a function of a column of the array `x`, so there only an equal column counts.
+    """
     found = suspects[copies(x[:, suspects], y)]
     if y.dtype.kind == "f" and [group.name for group in groups] == ["x"]:
         values = scipy.sparse.csr_array(x[:, found]).toarray()
@@ -78,7 +88,7 @@ def _copies_among(suspects: np.ndarray, groups: Sequence[FeatureGroup], x: Featu
 
 
 def _features_of(nodes: NodeSet, node: np.ndarray) -> np.ndarray | scipy.sparse.csr_array:
-    """`node` is in order."""
+    """Read the features of some nodes. `node` must be sorted."""
     parts, done = [], 0
     for chunk in nodes.features():
         first, last = np.searchsorted(node, [done, done + chunk.shape[0]])
@@ -94,7 +104,11 @@ def _features_of(nodes: NodeSet, node: np.ndarray) -> np.ndarray | scipy.sparse.
 def _without_own_columns(
     graph: GraphInput, targets: Targets, arrays: Arrays, sample: Arrays
 ) -> tuple[GraphInput, Targets, Arrays]:
-    """With times, a withheld column is history for later seeds. Without them no edge may carry it."""
+    """Hide from the seed edges those of their own columns that give the label away.
+
+    If edges have times, such a column stays in the graph, as history for later seeds. Otherwise it is zeroed on every
+    edge.
+    """
     assert targets.edges is not None
     own, arrays = graph.edges[targets.edges.types[0]].columns, dict(arrays)
     y, is_label = sample.get("y"), _named_as_label(graph, own.features)
@@ -140,6 +154,7 @@ def _has_seeds_columns(graph: GraphInput, edges: EdgeSet) -> bool:
 
 
 def _blanked(edges: EdgeSet, blank: np.ndarray, keeps_weight: bool) -> Iterator[EdgeChunk]:
+    """Yield the chunks of `edges` with zeros in the columns `blank`."""
     for chunk in edges.chunks():
         x = None if chunk.x is None else np.where(blank, 0, chunk.x)
         yield replace(chunk, x=x, weight=chunk.weight if keeps_weight else None)
@@ -164,7 +179,7 @@ def _giving_away(
 
 
 def _cut(groups: list[FeatureGroup], hidden: np.ndarray) -> list[FeatureGroup]:
-    """Return groups of which each is hidden as a whole, or not at all."""
+    """Split a single group of features into runs of columns, each of which is hidden as a whole or not at all."""
     if len(groups) != 1 or hidden.all() or not hidden.any():
         return groups
     runs = [list(run) for _, run in groupby(range(len(hidden)), hidden.__getitem__)]
@@ -204,7 +219,10 @@ def _check_other_edges(graph: GraphInput, targets: Targets, sample: Arrays) -> N
 
 
 def _check_edges_of_nodes(graph: GraphInput, sample: Arrays) -> None:
-    """A node's label may have been taken from an edge of its own moment, or from a column of all its edges."""
+    """Refuse edges that give a node's label away.
+
+    The label may have been taken from an edge at the label's own time, or from a column that all the node's edges have.
+    """
     for edges in (each for each in graph.edges if each.name.target == graph.labels.node_type):
         time = sample.get("time") if edges.columns.time else None
         if time is not None and (edges.columns.weight or edges.columns.features):
