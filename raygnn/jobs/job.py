@@ -163,7 +163,7 @@ class Job:
         """Try the user's model out, once for each kind of graph. A built-in model has None."""
         if self.user_model is None:
             return None
-        return self.traits_on(ModelDims.plain() if manifest is None else ModelDims.of(manifest, self.spec.model))
+        return self.traits_on(ModelDims.plain() if manifest is None else self._dims(manifest))
 
     def traits_on(self, dims: ModelDims) -> Traits:
         from raygnn.jobs.trials.trying import try_model
@@ -189,8 +189,11 @@ class Job:
                 f"{name} ends in a {traits.ends_in}, but the loss and the scores are computed from logits. Remove it"
             )
 
+    def _dims(self, manifest: Manifest) -> ModelDims:
+        return ModelDims.of(manifest, self.spec.model, task_for(self.spec.task.name, manifest.targets).output_width)
+
     def model_config(self, manifest: Manifest) -> ModelConfig:
-        dims, traits = ModelDims.of(manifest, self.spec.model), self.traits(manifest)
+        dims, traits = self._dims(manifest), self.traits(manifest)
         if self.user_model is None or traits is None:
             return built_in_config(self.spec.model, self.spec.num_layers, dims)
         model_config = self.user_model.model_config(dims, traits.call is None or traits.call.by_type)

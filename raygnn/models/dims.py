@@ -26,7 +26,8 @@ class ModelDims:
     """None for a task on edges, which takes embeddings of any width."""
 
     @classmethod
-    def of(cls, manifest: Manifest, model: "Model") -> "ModelDims":
+    def of(cls, manifest: Manifest, model: "Model", outputs: int) -> "ModelDims":
+        """`outputs` is the task's `output_width`."""
         names, targets = [each.name for each in manifest.node_types], manifest.targets
         for name in model.embeddings if isinstance(model.embeddings, dict) else ():
             find_node_type(name, names, "model.embeddings")
@@ -38,7 +39,7 @@ class ModelDims:
             [each.columns.width for each in manifest.edge_types],
             [each.columns.weight for each in manifest.edge_types],
             targets.node_types,
-            None if targets.edges else len(targets.classes),
+            None if targets.edges else outputs,
         )
 
     @classmethod

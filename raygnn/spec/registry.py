@@ -2,6 +2,7 @@
 
 An entry is `"module:object"`, like a package's entry point, and is imported when it is first asked for. So the spec
 can list and check names without importing the code that computes. CONTRIBUTING.md shows how to add one.
+Tasks are registered in `raygnn.spec.task.TASKS`.
 """
 
 from pkgutil import resolve_name

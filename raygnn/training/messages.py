@@ -63,13 +63,15 @@ class TrainerSetup:
         model_config: ModelConfig,
         own_loss: PickledCode | None = None,
     ) -> "TrainerSetup":
-        training, resources, dims = spec.training, spec.resources, ModelDims.of(manifest, spec.model)
+        training, resources = spec.training, spec.resources
+        objective = Objective.of(spec.task, manifest.targets, own_loss)
+        dims = ModelDims.of(manifest, spec.model, objective.task.output_width)
         return cls(
             manifest,
             schedule,
             model_config,
             dims,
-            Objective.of(spec.task, manifest.targets, own_loss),
+            objective,
             LearnedSettings(dims.learned, training.embedding_lr or training.lr, spec.seed, training.epochs > 0),
             training.lr,
             training.weight_decay,
