@@ -98,7 +98,7 @@ class Record:
         )
         validation = sum(event["val_s"] for event in events if event["event"] == "epoch")
         return {
-            "preparing the graph and the cluster": planned - start,
+            "graph and cluster setup": planned - start,
             "starting actors": training - planned,
             "training": max(0, predicting - training - validation),
             "validation": validation,

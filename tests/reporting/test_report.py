@@ -9,10 +9,12 @@ from html.parser import HTMLParser
 
 import pytest
 import yaml
+from IPython.display import DisplayHandle
 from typer.testing import CliRunner
 
 import raygnn
 from raygnn.cli import app
+from raygnn.reporting.cell_display import CellDisplay
 from raygnn.reporting.page import curves
 from raygnn.reporting.templating import render
 from raygnn.telemetry.clock import Clock
@@ -166,3 +168,15 @@ def test_losses_of_any_size_are_drawn(losses):
     (chart,) = curves([{"step": at, "loss": loss} for at, loss in enumerate(losses, 1)], [])
     heights = [y for y, _ in chart.y_ticks]
     assert len(set(heights)) == len(heights) > 1
+
+
+def test_a_notebooks_cell_shows_the_log_a_bar_and_the_curves(monkeypatch):
+    drawn = []
+    monkeypatch.setattr(DisplayHandle, "update", lambda self, html: drawn.append(html.data))
+    with CellDisplay() as display:
+        display.show({"event": "training_started", "epochs": 2, "steps": 2000})
+        display.show({"event": "step", "epoch": 1, "step": 3, "loss": 0.5})
+        display.show({"event": "note", "text": "<b>a note"})
+    for part in ("&lt;b&gt;a note", "step 3 of 2,000", '<progress value="3" max="2000">', "<polyline"):
+        assert part in drawn[-2]
+    assert "a note" in drawn[-1] and "<progress" not in drawn[-1] and "<html" not in drawn[-1]
