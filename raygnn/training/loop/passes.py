@@ -91,7 +91,7 @@ class PassSteps(ABC):
     def stop(self) -> None:
         """Drop the tables, and unmap the node's files, whose holder may be lost."""
         self._rows = {}
-        vars(self).pop("_venue", None)
+        vars(self).pop("_context", None)
         if self._workspace is not None:
             self._workspace.on_check = lambda: None
 

@@ -97,7 +97,7 @@ class SampledSteps:
 
     def stop(self) -> None:
         self._stop_feeding()
-        vars(self).pop("_venue", None)
+        vars(self).pop("_context", None)
         if self._loader is not None:
             self._loader.let_go()
 

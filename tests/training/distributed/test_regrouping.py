@@ -1,6 +1,8 @@
 """Trainers that hand their state on, and groups that are walked away from. No Ray."""
 
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -38,6 +40,25 @@ def relay(path, setup, leg):
         trainer.leave()
         state = trainer.state()
     return losses, state
+
+
+def view_outlives_generation(path, setup, layerwise):
+    store, trainer = StoreContents(path), Trainer(setup, torch.device("cpu"), "127.0.0.1")
+    view, sampler = store.view(store.parts), store.sampler(setup.schedule, store.parts)
+    start_sampling, resources = lambda *shard: partial(sampler.shard, *shard), pass_resources(store)
+    trainer.connect(view, start_sampling, lambda: None, prefetch=2, cache_bytes=0, around=resources)
+    trainer.join(Rendezvous("", 1, 1, 1), 0)
+    trainer.begin(StepRange(splits=("val",), layerwise=True) if layerwise else StepRange(range(1)))
+    trainer.leave()
+    view = weakref.ref(view)
+    gc.collect()
+    return view() is not None
+
+
+@pytest.mark.parametrize("layerwise", [False, True])
+def test_a_trainer_that_leaves_lets_go_of_the_mapped_partitions(ranks, tmp_path, layerwise):
+    store = make_store(tmp_path, untidy_graph(), 2)
+    assert not ranks.call(view_outlives_generation, store.path, setup_for(store, training=TRAINING), layerwise)
 
 
 def load_anothers_state(first, second):
