@@ -103,7 +103,7 @@ def _counting_weights_once(setup: TrainerSetup) -> TrainerSetup:
     """A loop that ignores `edge_weight` needs a sample by weight. One that multiplies by it needs it corrected."""
     if setup.schedule.sampler != AUTO or not any(setup.dims.edge_weights):
         return setup
-    return replace(setup, schedule=setup.schedule.weighing_messages(linearly=True))
+    return replace(setup, schedule=setup.schedule.for_weighted_messages(linearly=True))
 
 
 def _print_note(event: Event) -> None:

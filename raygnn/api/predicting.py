@@ -102,7 +102,7 @@ def _score(
     by_batch = "context" not in scoring.model.settings and request.asks_for_all
 
     def work_on(store: Location, stored: Manifest) -> Work:
-        manifest = scoring.model.trained.as_the_models(stored)
+        manifest = scoring.model.trained.adapt_manifest(stored)
         if not scoring.is_own_input:
             scoring.trained_on.check(scoring.graph, store, manifest, learns=False)
         narrow = request.resolve(store, manifest, spec.task.predict)

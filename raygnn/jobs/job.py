@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from raygnn.models.code.running import RunningCode
     from raygnn.models.user.shipping import UserCode, UserModel
     from raygnn.sources.stores.request import StoreRequest
-    from raygnn.sources.trained import Trained
+    from raygnn.sources.trained import TrainedGraph
 
 _Found = TypeVar("_Found")
 
@@ -60,7 +60,7 @@ class Job:
     """The file of the program that started the job. It may hold secrets, so no run keeps it."""
     _trials: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
-    def store_request(self, trained: "Trained | None" = None) -> "StoreRequest":
+    def store_request(self, trained: "TrainedGraph | None" = None) -> "StoreRequest":
         """With `trained`, the graph is one for that model to predict on."""
         from raygnn.sources.stores.request import StoreRequest
 
@@ -214,7 +214,7 @@ class Job:
         built_in, traits = setup.model_config.homogeneous, tried["model"]
         is_weighted = built_in is not None and built_in.uses_edge_weights and any(setup.dims.edge_weights)
         if spec.model.edge_weight and (is_weighted or traits.uses_weights):
-            schedule = schedule.weighing_messages(linearly=is_weighted or traits.is_linear_in_weights)
+            schedule = schedule.for_weighted_messages(linearly=is_weighted or traits.is_linear_in_weights)
         return replace(setup, schedule=schedule)
 
     def _tried_code(self, setup: TrainerSetup) -> dict[str, Traits]:

@@ -8,7 +8,7 @@ from raygnn.jobs.job import Job
 from raygnn.planning.placement.layout import Layout
 from raygnn.runs.folder.saved_model import MODEL_SCHEMA
 from raygnn.sources.conventions import conventions_of
-from raygnn.sources.trained import Trained
+from raygnn.sources.trained import TrainedGraph
 from raygnn.spec.inputs import has_tables_in_memory
 from raygnn.spec.loading.variables import as_recorded, as_written
 from raygnn.storage.folders import Location
@@ -58,5 +58,5 @@ def model_settings(setup: TrainerSetup, job: Job, positive: Any) -> dict[str, An
         "context": setup.schedule.context,
         "conventions": conventions_of(job.warm_start.graph if job.warm_start else spec.graph, setup.manifest),
         "wiring": MODEL_SCHEMA.dump(setup.dims),
-        "graph": MODEL_SCHEMA.dump(Trained.of(setup.manifest)),
+        "graph": MODEL_SCHEMA.dump(TrainedGraph.of(setup.manifest)),
     }

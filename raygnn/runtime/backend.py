@@ -9,7 +9,7 @@ from raygnn.spec.job import JobSpec, Resources
 if TYPE_CHECKING:
     from raygnn.control.executor import Executor
     from raygnn.planning.nodes import Node
-    from raygnn.sources.stores.request import Workers
+    from raygnn.sources.stores.request import BuildWorkers
     from raygnn.telemetry.events import EventLog
 
 
@@ -19,7 +19,7 @@ class Backend(Protocol):
     def limit(self, spec: JobSpec, say: Callable[[str], None]) -> JobSpec:
         """Return the spec, adjusted to run here with the same result, and `say` what was changed."""
 
-    def store_workers(self) -> "Workers":
+    def store_workers(self) -> "BuildWorkers":
         """Return the functions that run the parallel parts of a store's build."""
 
     def booting(self) -> AbstractContextManager[None]:

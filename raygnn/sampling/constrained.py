@@ -9,7 +9,7 @@ from raygnn.graph.compiled import kernel, mix, read_only
 
 UNIFORM, WEIGHTED, RECENT = range(3)
 _ALL = 2**62
-_MOST_BY_FLOYD = 64
+_MAX_FLOYD_FAN_OUT = 64
 
 
 class Choice(NamedTuple):
@@ -49,7 +49,7 @@ def count_earlier(time: np.ndarray, starts: np.ndarray, sizes: np.ndarray, befor
 
 
 def choose(
-    rows: Rows, weight: np.ndarray, streams: np.ndarray, fan_out: int, key: int, way: int, corrects: bool = False
+    rows: Rows, weight: np.ndarray, streams: np.ndarray, fan_out: int, key: int, strategy: int, corrects: bool = False
 ) -> Choice:
     """Sample as `NeighborSampler.choose` describes, in one of three ways: `UNIFORM`, `WEIGHTED` or `RECENT`.
 
@@ -59,7 +59,7 @@ def choose(
     degree, taken = np.empty((2, len(streams)), np.int64)
     picks = np.empty(np.minimum(rows.sizes, most).sum(), np.int64)
     next_cost, streams = np.full(len(streams), np.inf), read_only(streams.astype(np.uint64))
-    _choose(*rows.arrays, read_only(weight), streams, most, way, corrects, key, degree, taken, picks, next_cost)
+    _choose(*rows.arrays, read_only(weight), streams, most, strategy, corrects, key, degree, taken, picks, next_cost)
     picks = picks[: taken.sum()]
     weight = weight[picks] if len(weight) else weight
     return Choice(degree, taken, picks, _corrected(weight, degree, taken, next_cost) if corrects else weight)
@@ -101,7 +101,7 @@ def compile_choosing() -> None:
 
 
 @kernel
-def _first_from(values: np.ndarray, low: int, high: int, value: float) -> int:
+def _lower_bound(values: np.ndarray, low: int, high: int, value: float) -> int:
     while low < high:
         middle = (low + high) // 2
         low, high = (middle + 1, high) if values[middle] < value else (low, middle)
@@ -113,18 +113,18 @@ def _count_earlier(
     time: np.ndarray, starts: np.ndarray, sizes: np.ndarray, before: np.ndarray, out: np.ndarray
 ) -> None:
     for row in range(len(starts)):
-        out[row] = _first_from(time, starts[row], starts[row] + sizes[row], before[row]) - starts[row]
+        out[row] = _lower_bound(time, starts[row], starts[row] + sizes[row], before[row]) - starts[row]
 
 
 @kernel
 def _is_hidden(node: int, hidden: np.ndarray, spans: np.ndarray, row: int) -> bool:
     end = spans[0, row] + spans[1, row]
-    at = _first_from(hidden, spans[0, row], end, node)
+    at = _lower_bound(hidden, spans[0, row], end, node)
     return bool(at < end and hidden[at] == node)
 
 
 @kernel
-def _chance(stream: np.uint64, counter: int) -> float:
+def _uniform(stream: np.uint64, counter: int) -> float:
     return float((np.int64(mix(stream, counter) >> np.uint64(12)) + 0.5) * 2.0**-52)
 
 
@@ -138,7 +138,7 @@ def _choose(
     weight: np.ndarray,
     streams: np.ndarray,
     fan_out: int,
-    way: int,
+    strategy: int,
     corrects: bool,
     key: int,
     degree: np.ndarray,
@@ -150,20 +150,20 @@ def _choose(
     filled, costs = 0, np.empty(min(fan_out, len(picks)) if fan_out < _ALL else 0)
     for row in range(len(starts)):
         start, size, stream = starts[row], sizes[row], mix(np.uint64(key), streams[row])
-        is_plain, degree[row], count = spans[1, row] == 0 and way != WEIGHTED, size, min(size, fan_out)
-        if is_plain and (size <= fan_out or way == RECENT):
+        is_plain, degree[row], count = spans[1, row] == 0 and strategy != WEIGHTED, size, min(size, fan_out)
+        if is_plain and (size <= fan_out or strategy == RECENT):
             for place in range(count):
                 picks[filled + place] = start + size - count + place
-        elif is_plain and fan_out <= _MOST_BY_FLOYD:
+        elif is_plain and fan_out <= _MAX_FLOYD_FAN_OUT:
             for place in range(count):
                 limit = size - count + place
-                pick = start + int(_chance(stream, limit) * (limit + 1))
+                pick = start + int(_uniform(stream, limit) * (limit + 1))
                 for earlier in range(filled, filled + place):
                     pick = start + limit if picks[earlier] == pick else pick
                 picks[filled + place] = pick
         else:
             # The edges whose exponential clocks ring first (Efraimidis and Spirakis, 2006), kept by insertion.
-            count, by_weight = 0, way == WEIGHTED and fan_out < _ALL and not (corrects and size <= fan_out)
+            count, by_weight = 0, strategy == WEIGHTED and fan_out < _ALL and not (corrects and size <= fan_out)
             for edge in range(start, start + size):
                 rate = weight[edge] if by_weight else 1.0
                 if _is_hidden(source[edge], hidden, spans, row):
@@ -172,7 +172,7 @@ def _choose(
                     picks[filled + count] = edge
                     count += 1
                 elif rate > 0 and fan_out > 0:
-                    cost = -float(edge) if way == RECENT else -np.log(_chance(stream, edge - start)) / rate
+                    cost = -float(edge) if strategy == RECENT else -np.log(_uniform(stream, edge - start)) / rate
                     if count == fan_out:
                         next_cost[row] = min(next_cost[row], max(cost, costs[count - 1]))
                     if count < fan_out or cost < costs[count - 1]:

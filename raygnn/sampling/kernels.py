@@ -109,11 +109,8 @@ def _look_up(indptr: np.ndarray, input_ids: np.ndarray, nodes: np.ndarray, first
         prefetch(indptr, later)
         prefetch(input_ids, later)
         row = np.uint64(nodes[index] - first)
-        out[0, index], out[1, index], out[2, index] = (
-            indptr[row],
-            indptr[row + np.uint64(1)] - indptr[row],
-            input_ids[row],
-        )
+        start, stop, input_id = indptr[row], indptr[row + np.uint64(1)], input_ids[row]
+        out[0, index], out[1, index], out[2, index] = start, stop - start, input_id
 
 
 @kernel

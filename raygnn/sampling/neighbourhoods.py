@@ -8,7 +8,7 @@ import numpy as np
 from raygnn.graph.compiled import offsets
 from raygnn.graph.format.schema import Features
 from raygnn.sampling.features.reader import FeatureReader
-from raygnn.sampling.partition import Drawn, SparseRows
+from raygnn.sampling.partition import SampledNeighbors, SparseRows
 from raygnn.sampling.samplers.base import EdgeQuery
 from raygnn.sampling.view import GraphView
 
@@ -25,7 +25,7 @@ class Neighbourhoods(ABC):
         self._batch_bytes, self._check = batch_bytes, check
 
     @abstractmethod
-    def draw(self, nodes: np.ndarray, fan_out: int) -> Drawn:
+    def draw(self, nodes: np.ndarray, fan_out: int) -> SampledNeighbors:
         """`fan_out` is 0 for none of the neighbours, or -1 for all."""
 
     @abstractmethod
@@ -51,7 +51,7 @@ class Neighbourhoods(ABC):
         """Yield where a batch starts in `nodes`, and its nodes' in-neighbours as `indptr` and `source`."""
         return ((first, indptr, drawn.source) for first, indptr, drawn in self.drawn_batches(nodes))
 
-    def drawn_batches(self, nodes: np.ndarray) -> Iterator[tuple[int, np.ndarray, Drawn]]:
+    def drawn_batches(self, nodes: np.ndarray) -> Iterator[tuple[int, np.ndarray, SampledNeighbors]]:
         for span in self.spans(len(nodes)):
             indptr, start = offsets(self.draw(nodes[span], 0).degree), 0
             while start < len(indptr) - 1:
@@ -70,7 +70,7 @@ class StoredNeighbourhoods(Neighbourhoods):
         self._stored, self.weighted = node_type.features, weighted
         self._view, self._reader = view, FeatureReader(view, 0)
 
-    def draw(self, nodes: np.ndarray, fan_out: int) -> Drawn:
+    def draw(self, nodes: np.ndarray, fan_out: int) -> SampledNeighbors:
         return self._view.draw(nodes, 0, fan_out, 0, EdgeQuery() if self.weighted and fan_out else None)
 
     def degrees_with_loop(self, nodes: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from raygnn.storage.npy import in_windows, take_in_windows
 
 
 @dataclass(frozen=True)
-class Drawn:
+class SampledNeighbors:
     """Sampled in-neighbours of some nodes, node after node."""
 
     degree: np.ndarray
@@ -45,10 +45,10 @@ class Partition:
         self._manifest, self._index = manifest, index
         self._arrays = {name: arrays.map(name) for name in manifest.partition_files(index) if name in arrays.places}
 
-    def draw(self, nodes: np.ndarray, edge_type: int, fan_out: int, key: int) -> Drawn:
+    def draw(self, nodes: np.ndarray, edge_type: int, fan_out: int, key: int) -> SampledNeighbors:
         starts, degree, input_id = self._look_up(nodes, edge_type)
         source = kernels.draw(self._edge_array(edge_type, "source"), starts, degree, input_id, fan_out, key)
-        return Drawn(degree, input_id, source)
+        return SampledNeighbors(degree, input_id, source)
 
     def choose(
         self,
@@ -58,12 +58,10 @@ class Partition:
         key: int,
         query: EdgeQuery,
         before: np.ndarray | None = None,
-    ) -> Drawn:
+    ) -> SampledNeighbors:
         """As `draw`, among edges that are not hidden and are earlier than each node's `before`, with their columns."""
-        columns, (starts, degree, input_id) = (
-            self._manifest.edge_types[edge_type].columns,
-            self._look_up(nodes, edge_type),
-        )
+        columns = self._manifest.edge_types[edge_type].columns
+        starts, degree, input_id = self._look_up(nodes, edge_type)
         rows, streams = self._visible(nodes, edge_type, starts, degree, query, before), input_id
         if before is not None:  # Later edges may change ids, and must not change this sample.
             streams = mixed(before.view(np.int64), rows.sizes)
@@ -74,15 +72,16 @@ class Partition:
         degree, taken, picks, weight = query.sampler.choose(rows, weight, streams, fan_out, key)
         attr = self._edge_array(edge_type, "edge_attr")[picks] if columns.width else None
         time = self._edge_array(edge_type, "time")[picks] if columns.time and query.returns_times else None
-        return Drawn(degree, input_id, rows.source[picks], taken, attr, weight if columns.weight else None, time)
+        return SampledNeighbors(
+            degree, input_id, rows.source[picks], taken, attr, weight if columns.weight else None, time
+        )
 
     def degrees(
         self, nodes: np.ndarray, edge_type: int, query: EdgeQuery | None = None, before: np.ndarray | None = None
     ) -> np.ndarray:
         """In-degrees without self loops: in the whole graph, or among the edges that `choose` could take."""
-        plain = self._edge_array(edge_type, "degree")[
-            self._rows(nodes, self._manifest.edge_types[edge_type].target_type)
-        ]
+        node_type = self._manifest.edge_types[edge_type].target_type
+        plain = self._edge_array(edge_type, "degree")[self._rows(nodes, node_type)]
         if query is None:
             return plain.astype(np.float32)
         starts, degree, _ = self._look_up(nodes, edge_type)

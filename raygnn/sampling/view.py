@@ -10,7 +10,7 @@ import numpy as np
 from raygnn.graph.compiled import id_dtype, offsets, ranges
 from raygnn.graph.format.manifest import Manifest
 from raygnn.sampling import kernels
-from raygnn.sampling.partition import Drawn, Partition
+from raygnn.sampling.partition import Partition, SampledNeighbors
 from raygnn.sampling.samplers.base import EdgeQuery
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.telemetry import metering
@@ -25,7 +25,7 @@ class RemoteQuery(Protocol):
 
 
 @dataclass(frozen=True)
-class _Question(Generic[_Answer]):
+class _PartitionCall(Generic[_Answer]):
     """A method of `Partition` with its arguments. Unlike a lambda, it is pickled without its code."""
 
     method: Callable[..., _Answer]
@@ -92,7 +92,7 @@ class GraphView:
         key: int,
         query: EdgeQuery | None = None,
         before: np.ndarray | None = None,
-    ) -> Drawn:
+    ) -> SampledNeighbors:
         """Draw in-neighbours, and merge the partitions' answers back into the frontier's order."""
         kind, args = self.manifest.edge_types[edge_type], (edge_type, fan_out, kernels.derive_key(key, edge_type))
         method, more = (Partition.draw, ()) if query is None else (Partition.choose, (query,))
@@ -101,11 +101,9 @@ class GraphView:
             return answers[0][1]
         degree, input_id, taken = np.empty((3, len(frontier)), np.int64)
         for positions, drawn in answers:
-            degree[positions], input_id[positions], taken[positions] = (
-                drawn.degree,
-                drawn.input_id,
-                drawn.sizes(fan_out),
-            )
+            degree[positions] = drawn.degree
+            input_id[positions] = drawn.input_id
+            taken[positions] = drawn.sizes(fan_out)
         indptr = offsets(taken)
         source = np.empty(indptr[-1], id_dtype(self.manifest.node_types[kind.source_type].count))
         attr = np.empty((indptr[-1], kind.columns.width), np.float32) if query and kind.columns.width else None
@@ -116,7 +114,7 @@ class GraphView:
             for merged, values in ((attr, drawn.attr), (weight, drawn.weight), (time, drawn.time)):
                 if merged is not None:
                     merged[ranges(indptr[positions], taken[positions])] = values
-        return Drawn(degree, input_id, source, taken, attr, weight, time)
+        return SampledNeighbors(degree, input_id, source, taken, attr, weight, time)
 
     def start_degrees(
         self,
@@ -159,7 +157,7 @@ class GraphView:
     ) -> Callable[[], _Answer]:
         assert self._remote is not None
         nodes = nodes.astype(id_dtype(self.manifest.node_types[node_type].count), copy=False)
-        wait = self._remote(owner, _Question(method, (nodes, *args)))
+        wait = self._remote(owner, _PartitionCall(method, (nodes, *args)))
 
         def counting() -> _Answer:
             with metering.Phase("fetch"):

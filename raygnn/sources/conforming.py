@@ -16,7 +16,7 @@ from raygnn.graph.format.manifest import Targets
 from raygnn.graph.format.schema import EdgeColumns, FeatureGroup, TimeKind
 from raygnn.graph.format.times import are_dates
 from raygnn.sources.readers import choose_source
-from raygnn.sources.trained import TRAINED_SCHEMA, Trained, by_name, check_columns, check_types
+from raygnn.sources.trained import TRAINED_SCHEMA, TrainedGraph, by_name, check_columns, check_types
 from raygnn.spec.errors import InputError, listing
 from raygnn.spec.graph import NODE_TYPE, Graph
 from raygnn.spec.tables import NodeTable
@@ -25,9 +25,9 @@ if TYPE_CHECKING:
     from raygnn.sources.tables.files.staging import Stager
 
 
-class Conforming:
+class ConformingSource:
     def __init__(
-        self, graph: Graph, build_config: BuildConfig, data: Any, stager: "Stager | None", trained: Trained
+        self, graph: Graph, build_config: BuildConfig, data: Any, stager: "Stager | None", trained: TrainedGraph
     ) -> None:
         if graph.nodes is not None:
             graph = graph.model_copy(update={"nodes": _as_wide(graph.nodes, trained.features.get(NODE_TYPE, []))})

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from raygnn.graph.format.build_config import BuildConfig
 from raygnn.graph.format.schema import EdgeName
 from raygnn.sources.directions import WithDirections
+from raygnn.sources.source import Source
 from raygnn.spec.graph import Graph
 
 if TYPE_CHECKING:
     from raygnn.sources.tables.files.staging import Stager
-from raygnn.sources.source import Source
 
 
 def choose_source(

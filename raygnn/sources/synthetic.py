@@ -59,8 +59,8 @@ class SyntheticGraph:
             labels = Labels(node_type, list(range(spec.classes)), y, None, "graph.synthetic")
         yield GraphInput([nodes], [edges], labels, [])
 
-    def _stream(self, build_config: str) -> np.random.Generator:
-        return np.random.default_rng([self._spec.seed, *build_config.encode()])
+    def _stream(self, name: str) -> np.random.Generator:
+        return np.random.default_rng([self._spec.seed, *name.encode()])
 
     def _features(self, y: np.ndarray) -> Iterator[np.ndarray]:
         spec, random = self._spec, self._stream("features")

@@ -13,14 +13,14 @@ from raygnn.storage.records import Schema
 
 
 @dataclass(frozen=True)
-class Trained:
+class TrainedGraph:
     features: dict[str, list[FeatureGroup]]
     """By node type."""
     edges: list[tuple[EdgeName, EdgeColumns]]
     targets: Targets
 
     @classmethod
-    def of(cls, manifest: Manifest) -> "Trained":
+    def of(cls, manifest: Manifest) -> "TrainedGraph":
         edges = [(name, each.columns) for name, each in zip(manifest.edge_names, manifest.edge_types, strict=True)]
         features = {each.name: each.features.groups for each in manifest.node_types}
         return cls(features, edges, replace(manifest.targets, counts={}))
@@ -29,9 +29,9 @@ class Trained:
     def is_timed(self) -> bool:
         return bool(self.targets.time) and any(columns.time for _, columns in self.edges)
 
-    def as_the_models(self, manifest: Manifest) -> Manifest:
+    def adapt_manifest(self, manifest: Manifest) -> Manifest:
         """Refuse a store of other types or features, and give it the model's classes and scales."""
-        have, targets = Trained.of(manifest), self.targets
+        have, targets = TrainedGraph.of(manifest), self.targets
         check_types("node", list(have.features), list(self.features), ordered=True)
         check_types("edge", *([str(name) for name, _ in each.edges] for each in (have, self)), ordered=True)
         pairs = [(have.features[name], groups) for name, groups in self.features.items()]
@@ -67,7 +67,7 @@ class Trained:
         return replace(manifest, targets=replace(targets, counts=own.counts, time=own.time, edges=own.edges))
 
 
-TRAINED_SCHEMA = Schema({Trained: "features edges targets"}, GRAPH_SCHEMA)
+TRAINED_SCHEMA = Schema({TrainedGraph: "features edges targets"}, GRAPH_SCHEMA)
 
 
 def check_types(kind: str, names: Sequence[str], trained: Sequence[str], *, ordered: bool) -> None:

@@ -7,7 +7,7 @@ from raygnn.control.node_agent import NodeAgent
 from raygnn.control.workers import TrainerFactory
 from raygnn.runtime.workers.classes import WORKER_CLASSES
 from raygnn.runtime.workers.process import Process
-from raygnn.sources.stores.request import Workers
+from raygnn.sources.stores.request import BuildWorkers
 from raygnn.spec.units import MB
 from tests.simulation.agent import Agent
 from tests.simulation.calls import Worker
@@ -129,7 +129,7 @@ class SimulatedBackend:
         return spec
 
     def store_workers(self):
-        return Workers()
+        return BuildWorkers()
 
     def booting(self):
         return nullcontext()

@@ -10,7 +10,7 @@ from raygnn import InputError
 from raygnn.graph.format import chunks
 from raygnn.sources.stores.request import StoreRequest
 from raygnn.sources.tables.columns.features import MOST_CATEGORIES
-from raygnn.sources.trained import Trained
+from raygnn.sources.trained import TrainedGraph
 from raygnn.spec.loading.loader import load_spec
 from raygnn.spec.task import Task
 from tests.support.graphs import StoreContents, make_store
@@ -19,7 +19,7 @@ from tests.support.tables import NO_EDGES, build, notes, write
 
 @pytest.mark.parametrize("scale", ["none", "standard", "minmax", "log"])
 @pytest.mark.parametrize("missing", ["mean", -1])
-def test_rules_see_only_training_rows(tmp_path, monkeypatch, scale, missing):
+def test_scaling_is_fitted_only_on_training_rows(tmp_path, monkeypatch, scale, missing):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 1)
     random = np.random.default_rng(0)
     is_train = random.random(900) < 0.5
@@ -41,7 +41,7 @@ def by_default(folder, is_train, **columns):
     return build(folder, pa.table(rows | columns), NO_EDGES, list(columns), scale=None)
 
 
-def test_columns_are_standardised_unasked_and_keep_small_differences(tmp_path):
+def test_columns_are_standardised_by_default_and_keep_small_differences(tmp_path):
     random, is_train = np.random.default_rng(0), np.arange(200) < 120
     seconds = random.integers(0, 50, 200)
     columns = {
@@ -110,7 +110,7 @@ def test_too_many_categories_are_refused(tmp_path):
         build(tmp_path, pa.table({"id": range(len(names)), "age": names, "kind": names, "fold": names}), NO_EDGES)
 
 
-def test_the_next_night_keeps_encoders_labels_and_splits(tmp_path):
+def test_a_later_graph_keeps_encoders_labels_and_splits(tmp_path):
     def night(rows, trained=None):
         write(tmp_path, {"nodes.csv": "id,age,colour,kind\n" + "".join(rows), "edges.csv": NO_EDGES})
         nodes = {"path": tmp_path / "nodes.csv", "label": "kind", "features": ["age", "colour"]}
@@ -123,9 +123,9 @@ def test_the_next_night_keeps_encoders_labels_and_splits(tmp_path):
 
     rows = [f"n{at},{at % 2 * 10},{['red', 'blue'][at % 2]},{'bc'[at % 2]}\n" for at in range(300)]
     monday = night(rows)
-    trained = Trained.of(monday.manifest)
+    trained = TrainedGraph.of(monday.manifest)
     tuesday = night(["x,40,amber,c\n", "y,,red,c\n", *rows[::-1]], trained)
-    assert Trained.of(tuesday.manifest).features == trained.features
+    assert TrainedGraph.of(tuesday.manifest).features == trained.features
     np.testing.assert_allclose(tuesday.x()[:2], [[4, 0, 0], [0.5, 0, 1]], atol=0.1)
     assert (tuesday.x()[:1:-1] == monday.x()).all() and "has not seen colour be 'amber'" in notes(tuesday)
     assert not in_split(monday, "train") & in_split(tuesday, "test")
@@ -134,13 +134,13 @@ def test_the_next_night_keeps_encoders_labels_and_splits(tmp_path):
         night([*rows, "z,1,red,a\n"], trained)
 
 
-def next_night(folder, first, second, task="node_classification", **graph):
+def later_graph(folder, first, second, task="node_classification", **graph):
     """`first` and `second` are the file `rows`."""
     spec, trained = load_spec({"graph": graph | {"split": {"train": 1}}, "task": task}), None
     for rows in (first, second):
         write(folder, {"rows": rows, "none": NO_EDGES})
         store = StoreContents(StoreRequest(spec.graph, spec.task, trained=trained).obtain(lambda _: 1, print).location)
-        trained = Trained.of(store.manifest)
+        trained = TrainedGraph.of(store.manifest)
     return store
 
 
@@ -158,7 +158,7 @@ def next_night(folder, first, second, task="node_classification", **graph):
 def test_a_column_stays_what_it_was(tmp_path, first, second, x):
     files = ("id,f,label\n" + "".join(f"{at},{f},a\n" for at, f in enumerate(each)) for each in (first, second))
     nodes = {"path": tmp_path / "rows", "features": "f", "missing": "mean"}
-    assert next_night(tmp_path, *files, nodes=nodes, edges=tmp_path / "none").x().tolist() == x
+    assert later_graph(tmp_path, *files, nodes=nodes, edges=tmp_path / "none").x().tolist() == x
 
 
 @pytest.mark.parametrize(
@@ -173,33 +173,35 @@ def test_a_column_stays_what_it_was(tmp_path, first, second, x):
 def test_a_column_is_not_quietly_taken_for_something_else(tmp_path, first, second, keys, message):
     nodes = {"path": tmp_path / "rows", "features": [{"column": "f", **keys}]}
     with pytest.raises(InputError, match=message):
-        next_night(tmp_path, *(f"id,f,label\n1,{f},a\n" for f in (first, second)), nodes=nodes, edges=tmp_path / "none")
+        later_graph(
+            tmp_path, *(f"id,f,label\n1,{f},a\n" for f in (first, second)), nodes=nodes, edges=tmp_path / "none"
+        )
 
 
 def test_labels_stay_what_they_were_in_another_letter_case(tmp_path):
     graph = {"nodes": {"path": tmp_path / "rows", "label": ["a", "b"]}, "edges": tmp_path / "none"}
-    store = next_night(tmp_path, "id,a,b\n1,0,1\n", "id,B,A\n1,0,1\n", **graph)
+    store = later_graph(tmp_path, "id,a,b\n1,0,1\n", "id,B,A\n1,0,1\n", **graph)
     assert store.seeds("train", "y").tolist() == [[1, 0]]
     graph["nodes"]["label"] = "a"
-    store = next_night(tmp_path, pa.table({"id": [1, 2], "a": [True, False]}), "id,a\n1,true\n", **graph)
+    store = later_graph(tmp_path, pa.table({"id": [1, 2], "a": [True, False]}), "id,a\n1,true\n", **graph)
     assert store.split("train") == {0: True}
 
 
 def test_a_label_column_that_is_gone_is_unknown(tmp_path):
     graph = {"nodes": {"path": tmp_path / "rows", "label": "a..c"}, "edges": tmp_path / "none"}
-    store = next_night(tmp_path, "id,a,b,c\n1,0,1,1\n", "id,a,c\n1,0,1\n", **graph)
+    store = later_graph(tmp_path, "id,a,b,c\n1,0,1,1\n", "id,a,c\n1,0,1\n", **graph)
     assert store.seeds("train", "y").tolist() == [[0, -1, 1]]
 
 
 def test_edges_stay_what_they_were(tmp_path):
     edges, header = {"path": tmp_path / "rows", "time": "at", "features": "by"}, "source,target,at,by\n"
-    store = next_night(tmp_path, header + "1,2,5,web\n", header + "1,2,6,\n", "link_prediction", edges=edges)
+    store = later_graph(tmp_path, header + "1,2,5,web\n", header + "1,2,6,\n", "link_prediction", edges=edges)
     assert store.edges(0, "edge_attr") == [(0, 0, 1, [0])] and "is empty in every row" in notes(store)
     with pytest.raises(InputError, match=r"the model's times of the edges .* are numbers"):
-        next_night(tmp_path, header + "1,2,5,web\n", header + "1,2,2024-01-31,web\n", "link_prediction", edges=edges)
+        later_graph(tmp_path, header + "1,2,5,web\n", header + "1,2,2024-01-31,web\n", "link_prediction", edges=edges)
 
 
-def test_a_night_without_edges(tmp_path):
+def test_a_later_graph_without_edges(tmp_path):
     write(tmp_path, {"nodes": "id,label\n1,a\n2,b\n"})
     edges, header = {"path": tmp_path / "rows", "time": "at", "features": "by"}, "source,target,at,by\n"
-    assert next_night(tmp_path, header + "1,2,5,web\n", header, nodes=tmp_path / "nodes", edges=edges).edges() == []
+    assert later_graph(tmp_path, header + "1,2,5,web\n", header, nodes=tmp_path / "nodes", edges=edges).edges() == []

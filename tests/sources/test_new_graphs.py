@@ -12,7 +12,7 @@ from raygnn.graph.format.manifest import Targets
 from raygnn.graph.format.schema import EdgeColumns, EdgeName, FeatureGroup
 from raygnn.sources.listed_ids import read_ids
 from raygnn.sources.stores.request import StoreRequest
-from raygnn.sources.trained import Trained
+from raygnn.sources.trained import TrainedGraph
 from raygnn.spec.loading.loader import load_spec
 from raygnn.spec.task import Task
 from tests.support.graphs import StoreContents
@@ -26,7 +26,9 @@ def test_features_become_the_models_columns(tmp_path, partitioner):
     nodes = {"path": tmp_path / "nodes.csv", "features": ["Colour", {"path": tmp_path / "tuesday.json"}]}
     graph = load_spec({"graph": {"nodes": nodes, "edges": tmp_path / "edges.csv", "partitioner": partitioner}}).graph
     groups = [FeatureGroup("monday.json", 4), FeatureGroup("colour", 3, ["blue", "green", "red"])]
-    trained = Trained({"node": groups}, [(EdgeName("node", "to", "node"), EdgeColumns())], Targets(0, ["x", "y"], {}))
+    trained = TrainedGraph(
+        {"node": groups}, [(EdgeName("node", "to", "node"), EdgeColumns())], Targets(0, ["x", "y"], {})
+    )
     store = StoreContents(
         StoreRequest(graph, Task(), trained=trained, learns=False).obtain(lambda _: 2, print).location
     )
@@ -52,7 +54,7 @@ def test_a_file_of_ids(tmp_path, content):
     assert read_ids(str(tmp_path / "ids"), "account") == ["007", "12"]
 
 
-def test_other_lists_of_ids_and_what_is_none(tmp_path):
+def test_other_forms_of_id_lists_and_invalid_ones(tmp_path):
     np.save(tmp_path / "ids.npy", [3, 5])
     assert all(
         read_ids(given, "id") == ["3", "5"] for given in ("3, 5", [3, "5"], np.array([3, 5]), tmp_path / "ids.npy")

@@ -14,7 +14,7 @@ import pytest
 
 import raygnn
 from raygnn import InputError, RunError
-from raygnn.graph.build.publishing import Publication
+from raygnn.graph.build.publishing import StorePublisher
 from raygnn.graph.format.store_files import open_store
 from raygnn.runs.checkpoints.files import Checkpoint
 from raygnn.runs.folder.resuming import Identity
@@ -113,7 +113,7 @@ def test_a_store_is_the_old_one_or_the_new_one(anywhere, tmp_path, is_killed):
                 target.write(file, data)
             return manifests[name]
 
-        Publication(folder, manifests[name].fingerprint, 1, lambda: None, lambda _: None).publish(fill).close()
+        StorePublisher(folder, manifests[name].fingerprint, 1, lambda: None, lambda _: None).publish(fill).close()
 
     @contextmanager
     def prepare(folder):

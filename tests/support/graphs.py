@@ -13,7 +13,7 @@ from raygnn.graph.format.store_files import in_place
 from raygnn.graph.format.user_ids import UserIds
 from raygnn.sampling.features.reader import FeatureReader
 from raygnn.sampling.neighbors.sampler import Sampler
-from raygnn.sampling.neighbors.subgraphs import Expander
+from raygnn.sampling.neighbors.subgraphs import SubgraphSampler
 from raygnn.sampling.view import GraphView
 
 
@@ -115,7 +115,7 @@ class StoreContents:
 
     def subgraph(self, seeds, fan_outs, key=0, **view):
         """Around input ids of the first type."""
-        return Expander(self.view(**view)).subgraph({0: self.global_id()[seeds]}, fan_outs, key)
+        return SubgraphSampler(self.view(**view)).subgraph({0: self.global_id()[seeds]}, fan_outs, key)
 
     def view(self, local=None, features_on_disk=False, neighbours=()):
         """Partitions that are not `local` answer through pickles, as if from another node."""

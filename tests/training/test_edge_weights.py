@@ -8,7 +8,7 @@ from torch_geometric.nn import GCN
 
 from raygnn.models.builtin.gcn import Gcn
 from raygnn.models.ops.block import Block
-from raygnn.sampling.neighbors.subgraphs import Expander
+from raygnn.sampling.neighbors.subgraphs import SubgraphSampler
 from raygnn.sampling.samplers.base import UNIFORM
 from raygnn.sampling.samplers.weighted import IMPORTANCE
 from raygnn.training.data.devices import Staging
@@ -62,9 +62,11 @@ def test_both_ways_of_sampling_are_unbiased_and_that_by_weight_varies_less(tmp_p
     whole = conv(*(torch.as_tensor(graph[name]) for name in ("x", "edge_index", "edge_weight")))
     loader, variances = Loader(store.view(), 0, degrees=True, weighted=True), []
     for sampler in (UNIFORM, IMPORTANCE):
-        expander, outputs = Expander(store.view(), sampler), []
+        subgraph_sampler, outputs = SubgraphSampler(store.view(), sampler), []
         for key in range(500):
-            batch = loader.batch(expander.subgraph({0: store.global_id()}, [3], key), Staging(torch.device("cpu")))
+            batch = loader.batch(
+                subgraph_sampler.subgraph({0: store.global_id()}, [3], key), Staging(torch.device("cpu"))
+            )
             outputs.append(Gcn().sampled_layer(conv, batch.nodes[0].x, Block.within(0, batch), None))
         variance, mean = torch.var_mean(torch.stack(outputs), dim=0)
         assert ((mean - whole).abs() <= 4 * (variance / 500).sqrt() + 1e-5).all()

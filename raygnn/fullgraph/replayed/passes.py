@@ -13,7 +13,7 @@ from raygnn.fullgraph.workspace import Workspace
 from raygnn.graph.compiled import id_dtype, offsets
 from raygnn.models.batch import Batch
 from raygnn.models.dims import ModelDims
-from raygnn.sampling.neighbors.subgraphs import Expander, Subgraph
+from raygnn.sampling.neighbors.subgraphs import Subgraph, SubgraphSampler
 from raygnn.sampling.view import GraphView
 from raygnn.spec.errors import NoRoom
 from raygnn.spec.units import format_size
@@ -35,7 +35,7 @@ class ReplayedPass:
     ) -> None:
         self._replay, self._view, self._load, self._ring, self._workspace = replay, view, load, ring, workspace
         self._bounds = [share_out(each.offsets, [1.0] * ring.size) for each in view.manifest.node_types]
-        self._expander, self._tables = Expander(view), dict[Table, SharedRows]()
+        self._subgraph_sampler, self._tables = SubgraphSampler(view), dict[Table, SharedRows]()
         written = (table.width for stage in replay.stages for table in stage.writes)
         self._row_bytes = 4 * _COPIES * max(*dims.widths, *dims.edge_features, *written) + 64
 
@@ -60,7 +60,7 @@ class ReplayedPass:
         for start, stop in chunks + [(last, last)] * (rounds - len(chunks)):
             workspace.check()
             seeds = {stage.node_type: np.arange(start, stop, dtype=id_dtype(last))}
-            subgraph = self._expander.subgraph(seeds, [0 if stage.is_last else -1], 0)
+            subgraph = self._subgraph_sampler.subgraph(seeds, [0 if stage.is_last else -1], 0)
             saved = {
                 t: self._tables[t].fetch(subgraph.nodes[t.node_type].n_id).to(workspace.device) for t in stage.reads
             }

@@ -13,7 +13,7 @@ from raygnn.graph.format.schema import Features
 from raygnn.models.dims import ModelDims
 from raygnn.models.trial_graph import TrialGraph
 from raygnn.sampling.neighbourhoods import Neighbourhoods
-from raygnn.sampling.partition import Drawn, SparseRows
+from raygnn.sampling.partition import SampledNeighbors, SparseRows
 from raygnn.spec.units import MB
 
 _MOST_GENERATED_NODES, _DISTINCT_ROWS = 1024, 23
@@ -38,13 +38,13 @@ class TrialNeighbourhoods(Neighbourhoods):
         width = features.width if features.layout == "dense" else min(features.width, max(1, entries))
         self._values = graph.random_values(_DISTINCT_ROWS, width)
 
-    def draw(self, nodes: np.ndarray, fan_out: int) -> Drawn:
+    def draw(self, nodes: np.ndarray, fan_out: int) -> SampledNeighbors:
         copy, original = np.divmod(nodes.astype(np.int64), len(self._degree))
         counts = self._degree[original] * (fan_out != 0)
         edges = ranges(self._indptr[original], counts)
         # Each edge comes from another copy, so that reads are scattered over memory as in a real graph.
         sources = self._sources[edges] + len(self._degree) * (np.repeat(copy, counts) + edges)
-        return Drawn(self._degree[original], nodes.astype(np.int64), (sources % self.nodes).astype(np.int32))
+        return SampledNeighbors(self._degree[original], nodes.astype(np.int64), (sources % self.nodes).astype(np.int32))
 
     def degrees_with_loop(self, nodes: np.ndarray) -> np.ndarray:
         drawn = self.draw(nodes, -1)

@@ -53,12 +53,10 @@ def build_store(
         and all(each.given_undirected is None for each in graph.edges)
     ):
         _check_seeds_get_messages(edges, rows.targets.node_type, rows.arrays["node"][rows.split != OTHER])
-    sizes = (
-        [(nodes.name, nodes.count, x) for nodes, x in zip(graph.nodes, features, strict=True)],
-        [(done.adjacency.edges, done.form.columns) for done in edges],
-    )
+    node_sizes = [(nodes.name, nodes.count, x) for nodes, x in zip(graph.nodes, features, strict=True)]
+    edge_sizes = [(done.adjacency.edges, done.form.columns) for done in edges]
     partitions = choose_partitions(
-        Dimensions.of(*sizes, len(rows.targets.classes), len(rows.split), bool(rows.targets.time))
+        Dimensions.of(node_sizes, edge_sizes, len(rows.targets.classes), len(rows.split), bool(rows.targets.time))
     )
     seeds = offsets(np.array(counts))[rows.targets.node_type] + rows.arrays["node"][rows.split == TRAIN]
     kept = None if keep is None else np.concatenate([keep.parts(nodes) for nodes in graph.nodes])

@@ -29,7 +29,7 @@ _OWN_FILE = re.compile(rf"(?:({_SUBFOLDER})/)?(?:{ARRAY_FILE}|{re.escape(RECEIPT
 
 
 @dataclass(frozen=True)
-class Publication:
+class StorePublisher:
     """A store that is to be in `place`."""
 
     place: Folder
@@ -44,7 +44,7 @@ class Publication:
     def publish(self, fill: Callable[[Folder], Manifest]) -> OpenStore:
         """`fill` writes the arrays in the folder that it is given, and returns their manifest."""
         place = self.place
-        with locking(place, self.say) as hold:
+        with locking(place, self.say) as lock:
             if (found := self.find()) is not None:
                 return found
             subfolder = self._begin()
@@ -52,10 +52,10 @@ class Publication:
                 fill(place / subfolder if subfolder else place), folder=subfolder, conventions=self.conventions
             )
             assert all(map(_OWN_FILE.fullmatch, manifest.files)), "ARRAY_FILE must match every file of a store"
-            hold.confirm()
-            if hold.lost:
+            lock.confirm()
+            if lock.lost:
                 raise Fault(f"Another process has taken over the build of {place}")
-            hold.fenced(place).write(MANIFEST, encode_manifest(manifest))
+            lock.fenced(place).write(MANIFEST, encode_manifest(manifest))
             _tidy(place, self.say)
             return open_store(place.location)
 
@@ -65,11 +65,11 @@ class Publication:
         mark = place.read(UNFINISHED) if UNFINISHED in place.names() else None
         if len(own_files(place)) > 1 if mark is None else mark.startswith(f"{self._key} ".encode()):
             with suppress(OSError):
-                if (hold := place.try_lock(self.say)) is not None:
+                if (lock := place.try_lock(self.say)) is not None:
                     try:
                         _tidy(place, self.say)
                     finally:
-                        hold.release()
+                        lock.release()
 
     @property
     def _key(self) -> str:

@@ -28,10 +28,8 @@ def with_rules(graph: GraphInput, rows: TargetRows) -> tuple[GraphInput, TargetR
     if (seeds := rows.targets.edges) is not None and seeds.features:
         names = [group.name for group in seeds.features]
         own = [group for group in edges[seeds.types[0]].columns.features if group.name in names]
-        targets, x = (
-            replace(rows.targets, edges=replace(seeds, features=own)),
-            np.asarray(applied(own, rows.arrays["x"])),
-        )
+        targets = replace(rows.targets, edges=replace(seeds, features=own))
+        x = np.asarray(applied(own, rows.arrays["x"]))
         rows = replace(rows, targets=targets, arrays=rows.arrays | {"x": x})
     done = replace(graph, nodes=nodes, edges=edges)
     asked = [group.rule and group.rule.scale for group in _groups(graph)]

@@ -83,7 +83,7 @@ def fitted(groups: list[FeatureGroup], chunks: Iterable[MarkedRows]) -> list[Fea
         training += _Statistics.of(values[is_training])
         others += _Statistics.of(values[~is_training])
     mean, varies, result, start = training.mean, training.high > training.low, [], 0
-    ways = {
+    by_scale = {
         None: (0 * mean, 1 + 0 * mean),
         "minmax": (np.where(training.count, training.low, 0), 1 / np.where(varies, training.high - training.low, 1)),
         "auto": _by_default(ruled, training, training + others),
@@ -92,7 +92,7 @@ def fitted(groups: list[FeatureGroup], chunks: Iterable[MarkedRows]) -> list[Fea
     for group in groups:
         if (rule := group.rule) is not None:
             span = slice(start, start := start + group.width)
-            shift, factor = (each[span] for each in ways.get(rule.scale, standard))
+            shift, factor = (each[span] for each in by_scale.get(rule.scale, standard))
             fill = (
                 mean[span] if rule.missing in (None, "mean") else _logged([group], np.full(group.width, rule.missing))
             )

@@ -50,10 +50,8 @@ class EdgeFiles:
             if record is not None and name in (record.names or ())
         }
         self._indptr.append(np.zeros(1))
-        (self._first, self._last), self._same_type = (
-            source_offsets[partition : partition + 2],
-            form.source_type == form.target_type,
-        )
+        self._first, self._last = source_offsets[partition : partition + 2]
+        self._same_type = form.source_type == form.target_type
         self.cut = 0
 
     @property

@@ -91,4 +91,4 @@ class Request:
             return lambda schedule: schedule.limited_to(rows)
         else:
             return lambda schedule: schedule
-        return lambda schedule: replace(schedule.asking(asked), offered=offered)
+        return lambda schedule: replace(schedule.with_seeds(asked), offered=offered)

@@ -10,7 +10,7 @@ from raygnn.graph.format.user_ids import UserIds
 from raygnn.jobs.pyg.subgraph import PygSubgraph, as_labels
 from raygnn.sampling.features.reader import FeatureReader
 from raygnn.sampling.kernels import derive_key, shuffled
-from raygnn.sampling.neighbors.subgraphs import Expander, Subgraph
+from raygnn.sampling.neighbors.subgraphs import Subgraph, SubgraphSampler
 from raygnn.sampling.schedule.steps import Schedule
 from raygnn.sampling.view import GraphView
 from raygnn.storage.local_copy import LocalArrays
@@ -20,7 +20,7 @@ def draw_sample(files: LocalArrays, manifest: Manifest, schedule: Schedule, seed
     """`seeds` is a number of rows to draw, or global ids."""
     view, targets, key = GraphView.of_files(files, manifest), manifest.targets, derive_key(schedule.seed, "sample")
     starts = {targets.node_type: seeds} if isinstance(seeds, np.ndarray) else _drawn(files, manifest, seeds, key)
-    subgraph = Expander(view, schedule.sampler, returns_times=True).subgraph(starts, schedule.num_neighbors, key)
+    subgraph = SubgraphSampler(view, schedule.sampler, returns_times=True).subgraph(starts, schedule.num_neighbors, key)
     piece = PygSubgraph(manifest, subgraph, FeatureReader(view, 0).of_subgraph(subgraph))
     for index, (store, nodes) in enumerate(zip(piece.nodes, subgraph.nodes, strict=True)):
         store.node_id = UserIds(files, manifest, index).of_global_ids(nodes.n_id).to_pylist()

@@ -53,7 +53,7 @@ class WarmStart:
 
     def check_graph(self, given: Graph, store: Location, manifest: Manifest) -> None:
         """Refuse a graph that does not mean to the model what that run's did."""
-        self.earlier.check(given, store, self.model.trained.as_the_models(manifest), learns=True)
+        self.earlier.check(given, store, self.model.trained.adapt_manifest(manifest), learns=True)
 
     def check(self, setup: TrainerSetup, manifest: Manifest) -> None:
         """Refuse a model that the weights do not fit. A user's module is checked by the trainer that builds it."""

@@ -7,7 +7,7 @@ import safetensors
 
 from raygnn.models.dims import ModelDims
 from raygnn.runs.folder.run_folder import MODEL, MODEL_SETTINGS, WEIGHTS, read_model_settings
-from raygnn.sources.trained import TRAINED_SCHEMA, Trained
+from raygnn.sources.trained import TRAINED_SCHEMA, TrainedGraph
 from raygnn.spec.errors import InputError
 from raygnn.storage.folders import Folder, Location
 from raygnn.storage.locations import open_folder
@@ -26,7 +26,7 @@ class SavedModel:
 
     folder: Folder
     settings: dict[str, Any]
-    trained: Trained
+    trained: TrainedGraph
     dims: ModelDims
     weights: bytes
 
@@ -35,7 +35,7 @@ class SavedModel:
         folder = open_folder(run) / MODEL
         settings = read_model_settings(run, "args", "built_in", "decoder", "graph", "task", "wiring")
         try:
-            trained = MODEL_SCHEMA.load(Trained, settings["graph"])
+            trained = MODEL_SCHEMA.load(TrainedGraph, settings["graph"])
             dims = MODEL_SCHEMA.load(ModelDims, settings["wiring"])
         except ValueError:
             raise InputError(f"{folder / MODEL_SETTINGS} {DAMAGED}") from None

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 
 from raygnn.control.executor import Executor
 from raygnn.runtime.local.executor import LocalExecutor
-from raygnn.sources.stores.request import Workers
+from raygnn.sources.stores.request import BuildWorkers
 from raygnn.spec.job import JobSpec, Placement, Resources, Trainers
 from raygnn.telemetry.events import EventLog
 
@@ -31,8 +31,8 @@ class LocalBackend:
         resources = resources.model_copy(update={"trainers": Trainers(max=1), "placement": Placement(), "samplers": 1})
         return spec.model_copy(update={"resources": resources, "training": training})
 
-    def store_workers(self) -> Workers:
-        return Workers()
+    def store_workers(self) -> BuildWorkers:
+        return BuildWorkers()
 
     def booting(self) -> AbstractContextManager[None]:
         return nullcontext()

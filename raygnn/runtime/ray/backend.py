@@ -13,7 +13,7 @@ from raygnn.spec.job import JobSpec, Resources
 if TYPE_CHECKING:
     from raygnn.control.executor import Executor
     from raygnn.planning.nodes import Node
-    from raygnn.sources.stores.request import Workers
+    from raygnn.sources.stores.request import BuildWorkers
     from raygnn.telemetry.events import EventLog
 
 
@@ -27,10 +27,10 @@ class RayBackend:
     def limit(self, spec: JobSpec, say: Callable[[str], None]) -> JobSpec:
         return spec
 
-    def store_workers(self) -> "Workers":
-        from raygnn.sources.stores.request import Workers
+    def store_workers(self) -> "BuildWorkers":
+        from raygnn.sources.stores.request import BuildWorkers
 
-        return Workers(self._stage_files, self._sort_partitions)
+        return BuildWorkers(self._stage_files, self._sort_partitions)
 
     @contextmanager
     def booting(self) -> Iterator[None]:

@@ -18,7 +18,7 @@ _LEVEL_OF_USES = np.minimum(2 * np.log2(np.arange(1, _MOST_USES + 2)), _USE_LEVE
 _SLOTS_PER_OFFER = 4  # that are looked at for each row on offer, so that a step's cost does not grow with the cache
 
 
-class Slots:
+class CacheSlots:
     """The bookkeeping alone. Whoever owns this holds the rows."""
 
     def __init__(self, nodes: int, candidates: int, capacity: int) -> None:
@@ -27,33 +27,33 @@ class Slots:
         size = nodes if self.capacity else 0
         self._slot = np.zeros(size, np.int32)  # 0, or 1 more than the node's slot
         self._node = np.zeros(self.capacity, np.int64)
-        self._uses, self._wanted = np.zeros(size, np.uint16), np.zeros(size, np.uint8)
-        self._coming: deque[np.ndarray] = deque()
+        self._uses, self._needed_by = np.zeros(size, np.uint16), np.zeros(size, np.uint8)
+        self._upcoming: deque[np.ndarray] = deque()
         self._turn = self._hand = 0
 
     @property
-    def is_choosy(self) -> bool:
+    def needs_eviction(self) -> bool:
         return 0 < self.capacity < self._candidates
 
     @property
     def nbytes(self) -> int:
-        return self._slot.nbytes + 8 * self.filled + (self._uses.nbytes + self._wanted.nbytes) * self.is_choosy
+        return self._slot.nbytes + 8 * self.filled + (self._uses.nbytes + self._needed_by.nbytes) * self.needs_eviction
 
     def announce(self, nodes: np.ndarray) -> None:
         """Tell of the distinct nodes of a shard that is to come."""
-        if self.is_choosy:
-            self._wanted[nodes] |= 1 << (self._turn + len(self._coming)) % 8
+        if self.needs_eviction:
+            self._needed_by[nodes] |= 1 << (self._turn + len(self._upcoming)) % 8
             self._uses[nodes] = np.minimum(self._uses[nodes], _MOST_USES - 1) + 1
-        self._coming.append(nodes if self.is_choosy else nodes[:0])
+        self._upcoming.append(nodes if self.needs_eviction else nodes[:0])
 
     def arrive(self) -> None:
         """The earliest of those is now being loaded."""
-        if self._coming:
-            self._wanted[self._coming.popleft()] &= 255 ^ 1 << self._turn % 8
+        if self._upcoming:
+            self._needed_by[self._upcoming.popleft()] &= 255 ^ 1 << self._turn % 8
             self._turn += 1
 
     def forget_announced(self) -> None:
-        while self._coming:
+        while self._upcoming:
             self.arrive()
 
     def find(self, nodes: np.ndarray) -> np.ndarray:
@@ -65,14 +65,14 @@ class Slots:
         free = min(len(nodes), self.capacity - self.filled)
         taken, slots = np.arange(free), np.arange(self.filled, self.filled + free)
         if free < len(nodes) and self.filled:
-            rivals = (self._hand + np.arange(min(self.filled, _SLOTS_PER_OFFER * len(nodes)))) % self.filled
-            self._hand = int(rivals[-1]) + 1
-            theirs, ours = self._worth(self._node[rivals]), self._worth(nodes[free:])
-            pairs = min(len(theirs), len(ours))
-            worst, best = np.argsort(theirs, kind="stable")[:pairs], np.argsort(~ours, kind="stable")[:pairs]
-            swaps = np.count_nonzero(ours[best] > theirs[worst])
-            self._slot[self._node[rivals[worst[:swaps]]]] = 0
-            taken, slots = np.concatenate([taken, free + best[:swaps]]), np.concatenate([slots, rivals[worst[:swaps]]])
+            victims = (self._hand + np.arange(min(self.filled, _SLOTS_PER_OFFER * len(nodes)))) % self.filled
+            self._hand = int(victims[-1]) + 1
+            cached, offered = self._priority(self._node[victims]), self._priority(nodes[free:])
+            pairs = min(len(cached), len(offered))
+            worst, best = np.argsort(cached, kind="stable")[:pairs], np.argsort(~offered, kind="stable")[:pairs]
+            swaps = np.count_nonzero(offered[best] > cached[worst])
+            self._slot[self._node[victims[worst[:swaps]]]] = 0
+            taken, slots = np.concatenate([taken, free + best[:swaps]]), np.concatenate([slots, victims[worst[:swaps]]])
         self._slot[nodes[taken]], self._node[slots] = slots + 1, nodes[taken]
         self.filled += free
         return taken, slots
@@ -82,11 +82,11 @@ class Slots:
         self._slot[self._node[self.capacity : self.filled]] = 0
         self.filled = min(self.filled, self.capacity)
 
-    def _worth(self, nodes: np.ndarray) -> np.ndarray:
+    def _priority(self, nodes: np.ndarray) -> np.ndarray:
         by_bits = np.zeros(256, np.uint8)
         for distance in reversed(range(LONGEST_WINDOW)):
             by_bits[np.arange(256) >> (self._turn + distance) % 8 & 1 == 1] = (LONGEST_WINDOW - distance) * _USE_LEVELS
-        return by_bits[self._wanted[nodes]] + _LEVEL_OF_USES[self._uses[nodes]]
+        return by_bits[self._needed_by[nodes]] + _LEVEL_OF_USES[self._uses[nodes]]
 
 
 class RowCache:
@@ -95,7 +95,7 @@ class RowCache:
     def __init__(self, nodes: int, remote_nodes: int, features: Features, size: int) -> None:
         self._dtype, stored = features.dtype, np.dtype(np.float32 if features.dtype == "float32" else np.uint16)
         self._row_bytes = stored.itemsize * features.width
-        self.slots = Slots(nodes, remote_nodes, size // self._row_bytes)
+        self.slots = CacheSlots(nodes, remote_nodes, size // self._row_bytes)
         capacity = self.slots.capacity
         # Memory of its own, outside the heap, so that `limit` really gives it back.
         self._memory = mmap.mmap(-1, max(1, self._row_bytes * capacity), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

@@ -27,7 +27,7 @@ class FeatureReader:
         else:
             self._new_caches(cache_bytes)
 
-    def let_go(self) -> None:
+    def unmap(self) -> None:
         """Unmap the partitions until the next `use`."""
         self._view = GraphView(self._view.manifest, {}, None)
 

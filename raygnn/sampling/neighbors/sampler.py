@@ -10,7 +10,7 @@ from raygnn.graph.format.manifest import Targets
 from raygnn.graph.format.pairs import PairCoding
 from raygnn.sampling.kernels import derive_key
 from raygnn.sampling.neighbors.context import context_seeds
-from raygnn.sampling.neighbors.subgraphs import Expander, Subgraph
+from raygnn.sampling.neighbors.subgraphs import Subgraph, SubgraphSampler
 from raygnn.sampling.schedule.seeds import SeedRows, Seeds, order_key
 from raygnn.sampling.schedule.steps import Schedule, Step, node_type_of
 from raygnn.sampling.view import GraphView
@@ -22,7 +22,7 @@ from raygnn.telemetry.metering import Meter, Usage
 class Shard:
     subgraph: Subgraph
     seeds: SeedRows
-    ends: "Ends"
+    ends: "SeedNodes"
     key: int
     """The step's key."""
     usage: Usage
@@ -33,7 +33,7 @@ def step_key(schedule: Schedule, step: Step) -> int:
     return derive_key(order_key(schedule, step), step.index)
 
 
-class Ends:
+class SeedNodes:
     """The nodes whose outputs some seeds need, joined by type: their own, their targets and their negatives."""
 
     def __init__(self, seeds: SeedRows, targets: Targets, split: str) -> None:
@@ -70,7 +70,7 @@ class Sampler:
     def __init__(self, view: GraphView, targets: LocalArrays, schedule: Schedule) -> None:
         self._view, self._manifest, self._schedule = view, view.manifest, schedule
         self._seeds = Seeds(view.manifest, targets, schedule)
-        self.expander = Expander(view, schedule.sampler, timed=view.manifest.is_timed)
+        self.subgraph_sampler = SubgraphSampler(view, schedule.sampler, timed=view.manifest.is_timed)
 
     def shard(self, step: Step, shard: int) -> Shard:
         with Meter("sampling") as meter:
@@ -81,13 +81,13 @@ class Sampler:
         usage.counts |= {"shards": 1, "seeds": len(seeds.rows), "nodes": nodes, "edges": edges}
         return Shard(subgraph, seeds, ends, key, usage)
 
-    def _sample(self, step: Step, shard: int) -> tuple[Subgraph, SeedRows, Ends, int]:
+    def _sample(self, step: Step, shard: int) -> tuple[Subgraph, SeedRows, SeedNodes, int]:
         schedule, targets, positions = self._schedule, self._manifest.targets, self._seeds.order(step)
-        shuffled = positions  # They are shuffled.
+        ordered = positions  # These are in random order already.
         if not schedule.mixes_shards:
-            shuffled = positions[np.argsort(self._seeds.nodes(step.split, positions), kind="stable")]
-        seeds = self._seeds.for_step(step, np.sort(shuffled[schedule.slice_of(step, shard)]))
-        ends, key, before = Ends(seeds, targets, step.split), step_key(schedule, step), None
+            ordered = positions[np.argsort(self._seeds.nodes(step.split, positions), kind="stable")]
+        seeds = self._seeds.for_step(step, np.sort(ordered[schedule.slice_of(step, shard)]))
+        ends, key, before = SeedNodes(seeds, targets, step.split), step_key(schedule, step), None
         if self._manifest.is_timed:
             time = np.full(len(seeds.rows), step.before) if seeds.time is None else seeds.time
             # A node sees the edges of its own moment. An edge does not, since it is one of them.
@@ -99,7 +99,7 @@ class Sampler:
         hidden = (
             self._hidden(self._seeds.take(step.split, positions)) if step.learns and targets.holds_out_edges else {}
         )
-        subgraph = self.expander.subgraph(ends.joined(), schedule.fan_outs(step), key, before, hidden, context)
+        subgraph = self.subgraph_sampler.subgraph(ends.joined(), schedule.fan_outs(step), key, before, hidden, context)
         return subgraph, seeds, ends, key
 
     @cached_property

@@ -61,7 +61,7 @@ class Subgraph:
 
 
 @dataclass
-class _Found:
+class _FoundNodes:
     """One type's nodes so far, hop by hop."""
 
     index_of: np.ndarray | None
@@ -100,7 +100,7 @@ class _Found:
         return index
 
 
-class Expander:
+class SubgraphSampler:
     def __init__(
         self, view: GraphView, sampler: NeighborSampler = AUTO, *, timed: bool = False, returns_times: bool = False
     ) -> None:
@@ -123,7 +123,7 @@ class Expander:
         A `context` is further seeds, perhaps none. Each of `seeds` then sees what it would in a batch with only those.
         """
         found = [
-            _Found(index_of, id_dtype(node_type.count), in_context=None if context is None else [])
+            _FoundNodes(index_of, id_dtype(node_type.count), in_context=None if context is None else [])
             for index_of, node_type in zip(self._index_of, self._view.manifest.node_types, strict=True)
         ]
         try:
@@ -139,7 +139,7 @@ class Expander:
 
     def _expand(
         self,
-        found: list[_Found],
+        found: list[_FoundNodes],
         seeds: Mapping[int, np.ndarray],
         fan_outs: Sequence[FanOut],
         key: int,
@@ -174,7 +174,7 @@ class Expander:
         return Subgraph([self._nodes(node_type, each) for node_type, each in enumerate(found)], edges, places)
 
     def _hop(
-        self, found: list[_Found], hop: int, edge_type: int, fan_out: int, key: int, query: EdgeQuery | None
+        self, found: list[_FoundNodes], hop: int, edge_type: int, fan_out: int, key: int, query: EdgeQuery | None
     ) -> tuple[np.ndarray | None, ...]:
         kind = self._view.manifest.edge_types[edge_type]
         targets, sources = found[kind.target_type], found[kind.source_type]
@@ -200,7 +200,7 @@ class Expander:
         is_plain = sampler == UNIFORM and not (self._timed or columns.row_bytes)
         return None if is_plain else EdgeQuery(sampler, returns_times=self._returns_times)
 
-    def _nodes(self, node_type: int, found: _Found) -> SampledNodes:
+    def _nodes(self, node_type: int, found: _FoundNodes) -> SampledNodes:
         n_id, hop_ends = np.concatenate(found.nodes), np.cumsum(list(map(len, found.nodes))).tolist()
         if found.input_id:
             input_id = np.concatenate(list(found.input_id.values()))

@@ -109,8 +109,8 @@ class Seeds:
         """They are not checked against the links: passing over the held-out ones would tell the model of those."""
         schedule, edges = self._schedule, self._targets.edges
         assert edges is not None and seeds.target is not None and seeds.relation is not None
-        turned = np.array(edges.symmetric)[seeds.relation] & (streams % 2 == 1)
-        source, target = np.where(turned, seeds.target, seeds.node), np.where(turned, seeds.node, seeds.target)
+        flipped = np.array(edges.symmetric)[seeds.relation] & (streams % 2 == 1)
+        source, target = np.where(flipped, seeds.target, seeds.node), np.where(flipped, seeds.node, seeds.target)
         negative, in_shard = self._any_targets(streams, schedule.uniform_negatives), None
         if schedule.hard_negatives and len(hard := self._files[HARD_NEGATIVES]):
             starts, counts = self._coding.spans(hard, source, 0)[:, :, None]

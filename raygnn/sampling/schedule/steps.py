@@ -102,7 +102,7 @@ class Schedule:
             context=ends * min(batch_size, sizes["train"]) // shards if spec.model.import_path else 0,
         )
 
-    def weighing_messages(self, *, linearly: bool) -> "Schedule":
+    def for_weighted_messages(self, *, linearly: bool) -> "Schedule":
         """Return the schedule for a model that uses the edges' weights, so that they do not count in sampling too.
 
         A model that is linear in them is given corrected ones. Any other needs them as they are stored.
@@ -112,7 +112,7 @@ class Schedule:
     def limited_to(self, rows: Mapping[str, np.ndarray]) -> "Schedule":
         return replace(self, sizes={**self.sizes, **{split: len(each) for split, each in rows.items()}}, only=rows)
 
-    def asking(self, seeds: Mapping[str, np.ndarray]) -> "Schedule":
+    def with_seeds(self, seeds: Mapping[str, np.ndarray]) -> "Schedule":
         return replace(self, sizes={**self.sizes, **dict.fromkeys(SPLITS, 0), "other": len(seeds["node"])}, asked=seeds)
 
     def count(self, split: str) -> int:

@@ -29,9 +29,8 @@ def read_labels(
         what = "a number" if regression else "one class"
         raise InputError(f"{where} is {y.dtype} of shape {y.shape}. It must hold {what} for each of the {rows:,} rows")
     if regression:
-        return as_numbers(y.reshape(rows, y.shape[1] if several else 1), where), list(
-            range(y.shape[1] if several else 1)
-        )
+        width = y.shape[1] if several else 1
+        return as_numbers(y.reshape(rows, width), where), list(range(width))
     if y.dtype.kind in "if" and (y == -1).any() and (y == 1).any() and ((np.abs(y) == 1) | np.isnan(y)).all():
         notes.append("The labels are -1 and 1, so -1 is the negative class, and not a missing label.")
         y = np.where(y == -1, 0, y)

@@ -147,10 +147,10 @@ def from_dataset(spec: PygDataset, graph: Graph, build_config: BuildConfig) -> P
     transforms = []
     for item in spec.transforms:
         for name, args in ({item: {}} if isinstance(item, str) else item).items():
-            with _blame(f"graph.pyg.transforms: {name}"):
+            with _as_input_error(f"graph.pyg.transforms: {name}"):
                 transforms.append(_find(torch_geometric.transforms, name, "graph.pyg.transforms")(**args))
     # Random data sets and transforms must give the same graph each time, or no store would be reused.
-    with _blame(f"graph.pyg: {spec.dataset}"), _seeded():
+    with _as_input_error(f"graph.pyg: {spec.dataset}"), _seeded():
         dataset = _find(torch_geometric.datasets, spec.dataset, "graph.pyg.dataset")(**spec.args)
         if transforms:
             dataset.transform = torch_geometric.transforms.Compose(transforms)
@@ -177,7 +177,7 @@ def _find(module: ModuleType, name: str, key: str) -> Any:
 
 
 @contextmanager
-def _blame(what: str) -> Iterator[None]:
+def _as_input_error(what: str) -> Iterator[None]:
     try:
         yield
     except InputError:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from raygnn.graph.build.hashed.builder import HashBuilder
 from raygnn.graph.build.hashed.sorting import Sorter
-from raygnn.graph.build.publishing import Publication
+from raygnn.graph.build.publishing import StorePublisher
 from raygnn.graph.build.rules import with_rules
 from raygnn.graph.build.targets.rows import find_targets
 from raygnn.graph.format.build_config import BuildConfig
@@ -31,11 +31,11 @@ class HashedStore:
     sorter: Sorter
     say: Callable[[str], None]
 
-    def build(self, work: Folder, choose: Callable[[Dimensions], Publication]) -> OpenStore:
+    def build(self, work: Folder, choose: Callable[[Dimensions], StorePublisher]) -> OpenStore:
         """`choose` gives the store's place, and its number of partitions."""
         mark = f"{self.fingerprint}-{BUILDER}".encode()
         folders = _folders_to_remove(work)
-        with _resumable(work), locking(work, self.say) as hold, ExitStack() as stack:
+        with _resumable(work), locking(work, self.say) as lock, ExitStack() as stack:
             if UNFINISHED not in work.names() or work.read(UNFINISHED) != mark:
                 _clear(work)
                 work.write(UNFINISHED, mark)
@@ -47,9 +47,9 @@ class HashedStore:
             builder = HashBuilder(graph, self.feature_dtype, work, scratch, self.say)
 
             def fill(store: Folder) -> Manifest:
-                manifest = builder.fill(shuffled, store, publication.partitions, self.sorter, self.fingerprint)
-                hold.confirm()
-                if hold.lost:
+                manifest = builder.fill(shuffled, store, publisher.partitions, self.sorter, self.fingerprint)
+                lock.confirm()
+                if lock.lost:
                     raise Fault(f"Another process has taken over the build in {work}")
                 return manifest
 
@@ -65,8 +65,8 @@ class HashedStore:
             except InputError:
                 remove_pieces()
                 raise
-            publication = choose(shuffled.dimensions)
-            store = publication.publish(fill)
+            publisher = choose(shuffled.dimensions)
+            store = publisher.publish(fill)
             with suppress(OSError):
                 remove_pieces()
         return store
@@ -91,6 +91,6 @@ def _resumable(work: Folder) -> Iterator[None]:
         raise Interrupted from None
     except (Fault, OSError) as error:
         cause = explain(error) if isinstance(error, OSError) else str(error).rstrip(".")
-        ending = GaveUp(f"Could not finish the store: {cause}. The same command resumes from the pieces in {work}")
-        ending.resumable = True
-        raise ending from None
+        failure = GaveUp(f"Could not finish the store: {cause}. The same command resumes from the pieces in {work}")
+        failure.resumable = True
+        raise failure from None

@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raygnn.graph.build.publishing import Publication, own_files
+from raygnn.graph.build.publishing import StorePublisher, own_files
 from raygnn.graph.format.build_config import BuildConfig, check_task
 from raygnn.graph.format.dimensions import Dimensions
 from raygnn.graph.format.manifest import BUILDER, MANIFEST, Manifest
@@ -32,13 +32,13 @@ if TYPE_CHECKING:
     from raygnn.graph.partition.incremental import EarlierStore
     from raygnn.sources.stores.hashed import HashedStore
     from raygnn.sources.tables.files.staging import Stager
-    from raygnn.sources.trained import Trained
+    from raygnn.sources.trained import TrainedGraph
 
 Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Workers:
+class BuildWorkers:
     """Who reads a table's files and sorts a hashed store's partitions, if this process is not to."""
 
     stager: "Stager | None" = None
@@ -61,13 +61,13 @@ class StoreRequest:
         task: Task,
         data: Any = None,
         *,
-        workers: Workers | None = None,
-        trained: "Trained | None" = None,
+        workers: BuildWorkers | None = None,
+        trained: "TrainedGraph | None" = None,
         learns: bool = True,
         keep: "EarlierStore | None" = None,
     ) -> None:
         """With `trained`, the graph is made to fit that model. Nodes `keep` the partitions that they have there."""
-        self._graph, self._workers, self._keep = graph, workers or Workers(), keep
+        self._graph, self._workers, self._keep = graph, workers or BuildWorkers(), keep
         self._build_config = BuildConfig(task, graph.split if learns else None, learns, withholds=graph.withhold)
         self.partitions = None if graph.partitions == "auto" else graph.partitions
         """The number that the job fixes, if it does."""
@@ -75,9 +75,9 @@ class StoreRequest:
             if trained is None:
                 self._source = choose_source(graph, self._build_config, data, self._workers.stager)
             else:
-                from raygnn.sources.conforming import Conforming
+                from raygnn.sources.conforming import ConformingSource
 
-                self._source = Conforming(graph, self._build_config, data, self._workers.stager, trained)
+                self._source = ConformingSource(graph, self._build_config, data, self._workers.stager, trained)
             if keep is not None and self.partitions not in (None, keep.partitions):
                 raise InputError(
                     f"graph.keep_partitions: the earlier run has {counted(keep.partitions, 'partition')}, and "
@@ -99,7 +99,9 @@ class StoreRequest:
 
     def has_input(self, fingerprint: str) -> bool:
         """Tell whether a fingerprint that a store or a run has recorded is that of this input."""
-        return fingerprint == self.fingerprint or (self._graph.store is None and fingerprint == self._first_fingerprint)
+        return fingerprint == self.fingerprint or (
+            self._graph.store is None and fingerprint == self._version_1_fingerprint
+        )
 
     def obtain(self, choose: Callable[[Dimensions], int], say: Say, began_on: StoreKey | None = None) -> OpenStore:
         """Return the store, which the caller closes.
@@ -129,30 +131,28 @@ class StoreRequest:
                 return found
         say(f"Building the store in {cache}")
 
-        def publication(count: int) -> Publication:
+        def publisher(count: int) -> StorePublisher:
             place = cache / f"{stem}-{count}"
             find = partial(_reuse, place, lambda _: None)
-            return Publication(place, self.fingerprint, count, find, say, conventions_of(self._graph, None))
+            return StorePublisher(place, self.fingerprint, count, find, say, conventions_of(self._graph, None))
 
         if self._graph.partitioner == "hash":
             work = cache / f"{PIECES}-{stem}"
-            return self._hashed(say).build(
-                work, lambda graph: publication(choose(whole.dimensions if whole else graph))
-            )
-        return self._build((cache / stem).drafts, choose, publication, "graph.cache_dir")
+            return self._hashed(say).build(work, lambda graph: publisher(choose(whole.dimensions if whole else graph)))
+        return self._build((cache / stem).drafts, choose, publisher, "graph.cache_dir")
 
     def write(self, place: Folder, partitions: int, say: Say, *, overwrite: bool) -> OpenStore:
         """Write the store in `place`, unless it is there. Only with `overwrite` is another store replaced."""
         find = partial(self._find_at, place, partitions, overwrite=overwrite)
-        publication = Publication(place, self.fingerprint, partitions, find, say, conventions_of(self._graph, None))
+        publisher = StorePublisher(place, self.fingerprint, partitions, find, say, conventions_of(self._graph, None))
         if (found := find()) is not None:
             if found.manifest.builder != BUILDER:
                 say(f"{place} has this input as an earlier raygnn read it. --overwrite builds it as today's does.")
-            publication.finish()
+            publisher.finish()
             return found
         if self._graph.partitioner == "hash":
-            return self._hashed(say).build(place / PIECES, lambda _: publication)
-        return self._build(place.drafts, lambda _: partitions, lambda _: publication, "--output")
+            return self._hashed(say).build(place / PIECES, lambda _: publisher)
+        return self._build(place.drafts, lambda _: partitions, lambda _: publisher, "--output")
 
     @contextmanager
     def discarding_if_damaged(self, store: OpenStore) -> Iterator[None]:
@@ -172,7 +172,7 @@ class StoreRequest:
         return open_folder(self._graph.cache_dir or default_cache())
 
     @cached_property
-    def _first_fingerprint(self) -> str:
+    def _version_1_fingerprint(self) -> str:
         """The fingerprint as version 1 of the formats has it, in which a bucket's file counts by its size and time."""
         return self._fingerprint(
             lambda file: (
@@ -224,7 +224,7 @@ class StoreRequest:
         return HashedStore(self._source, self._build_config, self._graph.feature_dtype, self.fingerprint, sorter, say)
 
     def _build(
-        self, drafts: Path, choose: Callable[[Dimensions], int], publication: Callable[[int], Publication], key: str
+        self, drafts: Path, choose: Callable[[Dimensions], int], publisher: Callable[[int], StorePublisher], key: str
     ) -> OpenStore:
         """`key` is the setting that chose the store's place."""
         from raygnn.graph.build.builder import build_store
@@ -245,18 +245,18 @@ class StoreRequest:
                         feature_dtype=self._graph.feature_dtype,
                         keep=self._keep,
                     )
-                return publication(manifest.partitions).publish(partial(_move, draft, manifest))
+                return publisher(manifest.partitions).publish(partial(_move, draft, manifest))
         except OSError as error:
             if "://" in str(error.filename):
-                ending = GaveUp(f"Could not write the store: {explain(error)}")
+                failure = GaveUp(f"Could not write the store: {explain(error)}")
             else:
                 setting = "XDG_CACHE_HOME" if drafts == default_cache().with_name("drafts") else key
-                ending = GaveUp(
+                failure = GaveUp(
                     f"Could not write a store in {drafts}: {explain(error)}. {setting} chooses another folder, and "
                     "raygnn cache prune removes cached stores"
                 )
-            ending.resumable = True
-            raise ending from None
+            failure.resumable = True
+            raise failure from None
 
 
 def _move(draft: Path, manifest: Manifest, folder: Folder) -> Manifest:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from raygnn.graph.format.manifest import NodeType
-from raygnn.sampling.features.cache import Slots
+from raygnn.sampling.features.cache import CacheSlots
 from raygnn.telemetry import metering
 from raygnn.training.data.devices import Staging
 
@@ -17,7 +17,7 @@ class DeviceRows:
 
     def __init__(self, node_type: NodeType, size: int, device: torch.device) -> None:
         dtype, width = getattr(torch, node_type.features.dtype), node_type.features.width
-        self.slots = Slots(node_type.count, node_type.count, size // (dtype.itemsize * width))
+        self.slots = CacheSlots(node_type.count, node_type.count, size // (dtype.itemsize * width))
         self._rows = torch.empty(self.slots.capacity, width, dtype=dtype, device=device)
 
     def gather(self, nodes: np.ndarray, from_host: Callable[[np.ndarray], Tensor], staging: Staging) -> Tensor:

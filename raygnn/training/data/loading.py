@@ -11,7 +11,7 @@ from torch import Tensor
 
 from raygnn.graph.compiled import offsets
 from raygnn.models.batch import Batch, EdgeBatch, NodeBatch, SeedBatch, SparseFeatures
-from raygnn.sampling.features.cache import Slots
+from raygnn.sampling.features.cache import CacheSlots
 from raygnn.sampling.features.reader import FeatureReader
 from raygnn.sampling.neighbors.sampler import Shard
 from raygnn.sampling.neighbors.subgraphs import SampledNodes, Subgraph
@@ -54,7 +54,7 @@ class Loader:
         """
         with self._lock:
             self._view = GraphView(self._view.manifest, {}, None)
-            self.reader.let_go()
+            self.reader.unmap()
 
     def keep_on_device(self, size: int, device: torch.device) -> None:
         """Allocate a GPU cache of `size` bytes, once. Later sizes are ignored."""
@@ -70,7 +70,7 @@ class Loader:
     @property
     def looks_ahead(self) -> bool:
         """Whether some cache is too small for all its rows, and so gains from `announce`."""
-        return any(slots.is_choosy for _, slots in self._all_slots())
+        return any(slots.needs_eviction for _, slots in self._all_slots())
 
     def announce(self, shard: Shard) -> None:
         """Tell the caches which nodes a coming shard needs. Call it in the order in which shards will be loaded."""
@@ -128,7 +128,7 @@ class Loader:
         nodes, query = graph.nodes[kind.target_type], graph.edges[edge_type].query
         return self._view.start_degrees(nodes.n_id, edge_type, query, nodes.before, weighted=self._weighted)
 
-    def _all_slots(self) -> list[tuple[int, Slots]]:
+    def _all_slots(self) -> list[tuple[int, CacheSlots]]:
         return [
             (index, cache.slots) for caches in (self.reader.caches, self._on_device) for index, cache in caches.items()
         ]

@@ -13,7 +13,7 @@ from raygnn.fullgraph.shared_rows import SharedRows
 from raygnn.fullgraph.traced.tracing import NotLayerwise
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.planning.memory.whole_graph import Budget
-from raygnn.sampling.neighbors.sampler import Ends
+from raygnn.sampling.neighbors.sampler import SeedNodes
 from raygnn.sampling.schedule.steps import Step, StepRange
 from raygnn.spec.errors import InputError, NoRoom
 from raygnn.storage.space import Space
@@ -107,7 +107,7 @@ class PassSteps(ABC):
         schedule, width = self._setup.schedule, self._task.width
         positions = step.index * schedule.batch_size + np.arange(schedule.size(step))
         seeds = self._context.seeds.for_step(step, np.array_split(positions, self._group.size)[self._group.rank])
-        ends = Ends(seeds, self._setup.manifest.targets, step.split)
+        ends = SeedNodes(seeds, self._setup.manifest.targets, step.split)
         rows = {each: self._rows[each].fetch(nodes).to(self._device) for each, nodes in ends.joined().items()}
         if len(seeds.rows):
             places = ends.places({each: np.arange(len(found)) for each, found in rows.items()})

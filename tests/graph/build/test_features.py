@@ -36,6 +36,6 @@ def test_sparse_features_stay_in_float32(tmp_path):
     assert any("stay in fp32" in note for note in store.manifest.notes)
 
 
-def test_a_store_has_its_type_already(tmp_path):
+def test_feature_dtype_of_an_existing_store_is_fixed(tmp_path):
     with pytest.raises(InputError, match=r"graph\.feature_dtype.*was fixed when the store was written"):
         load_spec({"graph": {"store": tmp_path, "feature_dtype": "bf16"}})

@@ -7,7 +7,7 @@ import pytest
 
 import raygnn
 from raygnn import InputError, RunError
-from raygnn.graph.build.hashed.sorting import Sorting
+from raygnn.graph.build.hashed.sorting import SortPlan
 from raygnn.graph.format import chunks
 from raygnn.graph.format.manifest import MANIFEST, edge_file
 from raygnn.sources.arrays.files import ArrayFiles
@@ -50,18 +50,18 @@ def neighbours(store):
 
 def interrupt(monkeypatch, graph, output, partition):
     """Fail at `partition`, and return the list to which later builds add the partitions that they sort."""
-    sort, sorted_later = Sorting.sort, []
+    sort, sorted_later = SortPlan.sort, []
 
     def failing(self, index, *places):
         if index == partition:
             raise OSError(28, "No space left on device")
         return sort(self, index, *places)
 
-    monkeypatch.setattr(Sorting, "sort", failing)
+    monkeypatch.setattr(SortPlan, "sort", failing)
     with pytest.raises(RunError, match=r"No space left.*The same command resumes") as raised:
         raygnn.partition(graph=graph, output=output)
     assert raised.value.resumable
-    monkeypatch.setattr(Sorting, "sort", lambda self, p, *places: sorted_later.append(p) or sort(self, p, *places))
+    monkeypatch.setattr(SortPlan, "sort", lambda self, p, *places: sorted_later.append(p) or sort(self, p, *places))
     return sorted_later
 
 
@@ -82,7 +82,7 @@ def test_a_hashed_store_holds_what_an_unpartitioned_one_does(tmp_path, partition
 
 
 @pytest.mark.parametrize("edges", [0, 420])
-def test_one_partition_has_the_same_bytes_either_way(tmp_path, edges):
+def test_one_partition_has_the_same_bytes_with_either_partitioner(tmp_path, edges):
     graph = untidy_graph()
     graph["edge_index"] = graph["edge_index"][:, :edges]
     stores = [make_store(tmp_path, graph, partitioner=name, feature_dtype="bf16") for name in ("hash", "mincut")]

@@ -26,7 +26,7 @@ def lengthen(path, size):
         file.truncate(path.stat().st_size + size)
 
 
-def test_the_sorter_reads_runs_that_start_there(tmp_path, hole):
+def test_the_sorter_reads_runs_at_large_offsets(tmp_path, hole):
     sorter = EdgeSorter(tmp_path, 4, 4)
     sorter._runs.append(np.full(sorter._buckets + 1, hole))
     lengthen(sorter._file.path, hole * sorter._record.itemsize)
@@ -36,13 +36,13 @@ def test_the_sorter_reads_runs_that_start_there(tmp_path, hole):
     assert (block.source.tolist(), (block.value - hole).tolist()) == ([0, 3, 3, 2, 0, 1], [1, 5, 0, 3, 6, 4])
 
 
-def test_repeats_merge_there(hole):
+def test_repeats_merge_at_large_offsets(hole):
     indptr, source, value = np.array([0, 3, 5]), np.array([1, 0, 1, 1, 1], np.int32), np.arange(1, 6)
     adjacency._merge_repeats(indptr, source, value, np.full(2, hole - 1), hole, True, np.empty((2, 0), np.int64))
     assert (indptr.tolist(), source[:3].tolist(), value[:3].tolist()) == ([0, 2, 3], [1, 0, 1], [4, 2, 9])
 
 
-def test_blocks_are_read_from_there(tmp_path, hole):
+def test_blocks_are_read_from_large_offsets(tmp_path, hole):
     columns = [adjacency._Column(tmp_path / name, np.dtype(name)) for name in ("int32", "int64")]
     for column, values in zip(columns, (SOURCE, hole + np.arange(7)), strict=True):
         lengthen(column.path, hole * column.dtype.itemsize)
@@ -53,7 +53,7 @@ def test_blocks_are_read_from_there(tmp_path, hole):
     assert (block.source == SOURCE).all() and (block.value == hole + np.arange(7)).all()
 
 
-def test_what_is_written_there_is_drawn(tmp_path, hole):
+def test_edges_written_at_large_offsets_are_sampled(tmp_path, hole):
     path = make_store(tmp_path, {"edge_index": [SOURCE, TARGET], "x": np.ones((4, 1)), "y": np.zeros(4, int)}).path
     manifest = read_manifest(path)
     form = EdgeForm(manifest.edge_names[0], 0, 0, False, None, EdgeColumns())

@@ -6,7 +6,7 @@ from torch_geometric import nn as pyg
 from raygnn.models.builtin.base import model_named
 from raygnn.models.ops.block import Block
 from raygnn.models.ops.dropout import dropout_mask, mask_with_torch
-from raygnn.sampling.neighbors.subgraphs import Expander
+from raygnn.sampling.neighbors.subgraphs import SubgraphSampler
 from raygnn.training.data.devices import Staging
 from raygnn.training.data.loading import Loader
 from tests.support.graphs import make_store, untidy_graph
@@ -20,9 +20,9 @@ def test_a_sampled_sum_estimates_the_whole_one(tmp_path, name):
     conv = {"gcn": pyg.GCN, "gin": pyg.GIN}[name](6, 4, 1).convs[0].requires_grad_(False)
     for parameter in conv.parameters():
         parameter.abs_()  # With nothing negative, GIN's inner ReLU is linear, so the mean is exact.
-    expander, loader, total = Expander(store.view()), Loader(store.view(), 0, degrees=True), 0
+    subgraph_sampler, loader, total = SubgraphSampler(store.view()), Loader(store.view(), 0, degrees=True), 0
     for key in range(600):
-        batch = loader.batch(expander.subgraph({0: store.global_id()}, [3], key), Staging(torch.device("cpu")))
+        batch = loader.batch(subgraph_sampler.subgraph({0: store.global_id()}, [3], key), Staging(torch.device("cpu")))
         total += model_named(name).sampled_layer(conv, batch.nodes[0].x, Block.within(0, batch), None)
     whole = conv(torch.as_tensor(graph["x"]), torch.as_tensor(graph["edge_index"]))
     torch.testing.assert_close(total / 600, whole, rtol=0.04, atol=0)

@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from raygnn.sampling.neighbors.subgraphs import Expander
+from raygnn.sampling.neighbors.subgraphs import SubgraphSampler
 from raygnn.sampling.samplers.base import sampler_named
 from raygnn.sampling.schedule.steps import Step
 from tests.support.graphs import make_store, untidy_graph
@@ -19,11 +19,11 @@ def star(folder, weight):
 
 
 def draws(store, fan_out, times, sampling="auto"):
-    expander, seeds = Expander(store.view(), sampler_named(sampling)), {0: np.zeros(1, np.int32)}
-    return [tuple(sorted(expander.subgraph(seeds, [fan_out], key).nodes[0].n_id[1:])) for key in range(times)]
+    subgraph_sampler, seeds = SubgraphSampler(store.view(), sampler_named(sampling)), {0: np.zeros(1, np.int32)}
+    return [tuple(sorted(subgraph_sampler.subgraph(seeds, [fan_out], key).nodes[0].n_id[1:])) for key in range(times)]
 
 
-def test_weights_give_the_odds_of_drawing_one_after_another(tmp_path):
+def test_weighted_sampling_matches_sequential_draws_without_replacement(tmp_path):
     store = star(tmp_path, [1.0, 2, 0, 5])
     counts = Counter(draws(store, 2, 3000))
     odds = {
@@ -36,7 +36,7 @@ def test_weights_give_the_odds_of_drawing_one_after_another(tmp_path):
 
 
 @pytest.mark.parametrize("fan_out", [30, 70])
-def test_uniform_sampling_ignores_them(tmp_path, fan_out):
+def test_uniform_sampling_ignores_weights(tmp_path, fan_out):
     samples = draws(star(tmp_path, np.arange(100.0)), fan_out, 600, "uniform")
     assert {len(set(sample)) for sample in samples} == {fan_out}
     np.testing.assert_allclose(np.bincount(np.ravel(samples))[1:] / 600, fan_out / 100, atol=0.08)
@@ -49,8 +49,8 @@ def test_timed_subgraphs_hold_only_the_past_whatever_the_partitioning(tmp_path, 
     graph |= {"edge_time": time, "edge_attr": np.arange(420)}
     seeds, before, results = random.integers(90, size=12), random.integers(60, size=12).astype(float), []
     for store in (make_store(tmp_path, graph), make_store(tmp_path, graph, 4, partitioner="hash")):
-        expander = Expander(store.view(local=[0]), sampler_named(sampling), timed=True)
-        subgraph = expander.subgraph({0: store.global_id()[seeds]}, [3, 2], seed, {0: before})
+        subgraph_sampler = SubgraphSampler(store.view(local=[0]), sampler_named(sampling), timed=True)
+        subgraph = subgraph_sampler.subgraph({0: store.global_id()[seeds]}, [3, 2], seed, {0: before})
         (nodes,), (edges,) = subgraph.nodes, subgraph.edges
         names, rows = store.input_id()[nodes.n_id], np.split(edges.attr[:, 0].astype(int), edges.indptr[1:-1])
         assert (names[subgraph.seeds[0]] == seeds).all() and (nodes.before[subgraph.seeds[0]] == before).all()
@@ -82,7 +82,7 @@ def test_a_steps_links_are_hidden_from_all_its_shards_in_both_directions(tmp_pat
         assert len(links) == 30 and not seen & links and len(seen) == store.manifest.targets.size("train") - 30
 
 
-def test_negatives(tmp_path):
+def test_negative_sampling(tmp_path):
     graph = shop_tables(tmp_path)
     (tmp_path / "hard.csv").write_text("source,target\nu1,i17\nu1,i16\nu3,i3\n")
     negatives = {"uniform": 3, "in_shard": True, "hard_per_edge": 2}

@@ -5,7 +5,7 @@ import pytest
 
 from raygnn.graph.compiled import ranges
 from raygnn.sampling.constrained import Choice
-from raygnn.sampling.neighbors.subgraphs import Expander
+from raygnn.sampling.neighbors.subgraphs import SubgraphSampler
 from raygnn.sampling.samplers.base import NeighborSampler, sampler_named
 from raygnn.spec.registry import SAMPLERS
 from tests.support.graphs import make_store, untidy_graph
@@ -25,8 +25,8 @@ def test_a_sampler_knows_its_name(name):
 def test_a_new_sampler_chooses_the_edges(tmp_path):
     store = make_store(tmp_path, untidy_graph(), 3)
     seeds = {0: store.global_id()}
-    everything = Expander(store.view()).subgraph(seeds, [-1], 0)
-    first = Expander(store.view(local=[0]), First("first")).subgraph(seeds, [2], 0)
+    everything = SubgraphSampler(store.view()).subgraph(seeds, [-1], 0)
+    first = SubgraphSampler(store.view(local=[0]), First("first")).subgraph(seeds, [2], 0)
 
     def neighbours(subgraph):
         edges = subgraph.edges[0]

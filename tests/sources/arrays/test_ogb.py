@@ -23,7 +23,7 @@ def ogb_folder(folder, graph, binary=False):
 
 
 @pytest.mark.parametrize("binary", [False, True])
-def test_it_is_read_as_the_same_arrays_are(tmp_path, binary):
+def test_an_ogb_folder_gives_the_same_store_as_its_arrays(tmp_path, binary):
     graph = untidy_graph()
     ours, expected = make_store(tmp_path, ogb=ogb_folder(tmp_path / "ogb", graph, binary)), make_store(tmp_path, graph)
     assert ours.edges() == expected.edges()
@@ -31,7 +31,7 @@ def test_it_is_read_as_the_same_arrays_are(tmp_path, binary):
     assert all(ours.split(name) == expected.split(name) for name in ("train", "val", "test", "other"))
 
 
-def test_a_damaged_folder_is_refused_by_the_file(tmp_path):
+def test_a_damaged_folder_is_refused_and_the_file_is_named(tmp_path):
     folder = ogb_folder(tmp_path / "ogb", untidy_graph())
     edges = folder / "raw/edge.csv.gz"
     edges.write_bytes(edges.read_bytes()[:200])
@@ -71,7 +71,7 @@ def test_years_are_times_only_for_a_split_by_time(tmp_path):
     assert set(years[list(test)]) == {2018, 2019}
 
 
-def test_a_pickled_split_of_links_is_not_passed_over(tmp_path):
+def test_a_pickled_split_of_links_is_not_silently_ignored(tmp_path):
     folder = ogb_folder(tmp_path / "ogb", untidy_graph())
     (folder / "split/time/test.pt").touch()
     with pytest.raises(InputError, match="is pickled"):

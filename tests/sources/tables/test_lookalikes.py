@@ -11,7 +11,7 @@ import raygnn
 from raygnn.api.starter import write_starter
 from raygnn.graph.format.manifest import Targets
 from raygnn.sources.stores.request import StoreRequest
-from raygnn.sources.trained import Trained
+from raygnn.sources.trained import TrainedGraph
 from raygnn.spec.errors import InputError
 from raygnn.spec.loading.loader import load_spec
 from raygnn.tasks.classes import positive_class
@@ -128,7 +128,7 @@ def test_a_new_graph_whose_categories_are_all_empty_is_refused(tmp_path):
         spec = load_spec({"graph": {"nodes": {"path": nodes, "features": [feature]}, "edges": edges(tmp_path)}})
         return StoreRequest(spec.graph, spec.task, trained=trained).obtain(lambda _: 1, print).manifest
 
-    trained = Trained.of(obtain(np.resize(list("abc"), 120), "kind"))
+    trained = TrainedGraph.of(obtain(np.resize(list("abc"), 120), "kind"))
     with pytest.raises(InputError, match="'kind' is empty in every row"):
         obtain("", "kind", trained)
     assert obtain("", {"column": "kind", "encoding": "category"}, trained).node_types[0].features.width == 3

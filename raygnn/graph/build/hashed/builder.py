@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 from raygnn.graph.build.edges import note_merging
 from raygnn.graph.build.features import inspect_features
 from raygnn.graph.build.hashed.shuffle import ShuffledEdges, hashed_parts, shuffle_edges
-from raygnn.graph.build.hashed.sorting import SortedPartition, Sorter, Sorting
+from raygnn.graph.build.hashed.sorting import SortedPartition, Sorter, SortPlan
 from raygnn.graph.build.publishing import RECEIPTS
 from raygnn.graph.build.targets.rows import TargetRows
 from raygnn.graph.build.writer import StoreWriter
@@ -106,8 +106,8 @@ class HashBuilder:
             self.say(f"Resuming the store: {len(found):,} of {counted(partitions, 'partition')} sorted already")
         nodes = receipts.find("nodes", _WrittenNodes) or receipts.add("nodes", self._nodes(shuffled, store, partitions))
         if missing := [p for p in range(partitions) if p not in found]:
-            sorting = Sorting(self.work, store, shuffled.counts, shuffled.edges, partitions)
-            with closing(sorter(sorting, missing, self.say)) as pieces:
+            plan = SortPlan(self.work, store, shuffled.counts, shuffled.edges, partitions)
+            with closing(sorter(plan, missing, self.say)) as pieces:
                 for piece in pieces:
                     found[piece.partition] = receipts.add(str(piece.partition), piece)
 

@@ -68,7 +68,7 @@ def shuffle_edges(graph: GraphInput, index: int, folder: Folder) -> ShuffledEdge
     return ShuffledEdges(reader.form, reader.unmerged, reader.rows_to_report, runs)
 
 
-def share(
+def partition_edges(
     piece_folder: PieceFolder, edges: ShuffledEdges, counts: list[int], partition: int, partitions: int
 ) -> Iterator[np.ndarray]:
     """Yield a partition's edges, about a chunk at a time. Those with the same target are in input order."""

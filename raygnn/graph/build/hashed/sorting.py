@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from raygnn.graph.build.edges import RecordSpool, finish_sorting
-from raygnn.graph.build.hashed.shuffle import PieceFolder, ShuffledEdges, hashed_parts, share
+from raygnn.graph.build.hashed.shuffle import PieceFolder, ShuffledEdges, hashed_parts, partition_edges
 from raygnn.graph.build.writer import EdgeFiles, number_nodes
 from raygnn.graph.format.store_files import describe_files
 from raygnn.graph.partition.adjacency import EdgeSorter
@@ -28,7 +28,7 @@ class SortedPartition:
 
 
 @dataclass(frozen=True)
-class Sorting:
+class SortPlan:
     """What all the tasks of one build have in common."""
 
     runs: Folder
@@ -53,7 +53,7 @@ class Sorting:
                 target_id, target_offsets = numbered[form.target_type]
                 first, last = target_offsets[partition : partition + 2]
                 sorter = EdgeSorter(scratch, len(source_id), last - first)
-                for run in share(runs, edges, self.counts, partition, self.partitions):
+                for run in partition_edges(runs, edges, self.counts, partition, self.partitions):
                     source, target = look_up(source_id, run["source"]), look_up(target_id, run["target"])
                     sorter.add(source, target - first, spool.put(run["value"]))
                 adjacency = finish_sorting(sorter, form, spool)
@@ -68,12 +68,12 @@ class Sorting:
         return SortedPartition(partition, counts, cuts, sizes, checksums)
 
 
-Sorter = Callable[[Sorting, Sequence[int], Callable[[str], None]], Generator[SortedPartition, None, None]]
+Sorter = Callable[[SortPlan, Sequence[int], Callable[[str], None]], Generator[SortedPartition, None, None]]
 """Sorts these partitions, and yields each when its files are in the store. The last argument tells the user."""
 
 
 def sort_here(
-    sorting: Sorting, partitions: Sequence[int], say: Callable[[str], None]
+    plan: SortPlan, partitions: Sequence[int], say: Callable[[str], None]
 ) -> Generator[SortedPartition, None, None]:
     for partition in partitions:
-        yield sorting.sort(partition, sorting.runs, sorting.store, sorting.runs.drafts)
+        yield plan.sort(partition, plan.runs, plan.store, plan.runs.drafts)

@@ -21,14 +21,14 @@ from raygnn.storage.failures import explain
 
 if TYPE_CHECKING:
     from raygnn.graph.build.hashed.shuffle import PieceFolder
-    from raygnn.graph.build.hashed.sorting import SortedPartition, Sorting
+    from raygnn.graph.build.hashed.sorting import SortedPartition, SortPlan
     from raygnn.spec.job import Resources
 
 
 @ray.remote(num_cpus=1, max_calls=1)  # A worker that stayed would keep its memory from the job's actors.
 @guarded
 def sort_partition(
-    sorting: "Sorting", partition: int, home: str, file_server: Any, local_dir: str | None, deadline: Deadline
+    sorting: "SortPlan", partition: int, home: str, file_server: Any, local_dir: str | None, deadline: Deadline
 ) -> "SortedPartition":
     away = file_server is not None and ray.get_runtime_context().get_node_id() != home
     runs: PieceFolder = DriverFolder(sorting.runs, file_server, deadline) if away else sorting.runs
@@ -45,7 +45,7 @@ def sort_partition(
 
 
 def sort_anywhere(
-    resources: "Resources", sorting: "Sorting", partitions: Sequence[int], say: Callable[[str], None]
+    resources: "Resources", sorting: "SortPlan", partitions: Sequence[int], say: Callable[[str], None]
 ) -> Generator["SortedPartition", None, None]:
     """Sort the partitions on the existing cluster, or in this process if there is none. Yield each as it finishes."""
     from raygnn.graph.build.hashed.sorting import sort_here
