@@ -1,5 +1,6 @@
 """What a job's scores mean, and how it says so."""
 
+import html
 import json
 
 import numpy as np
@@ -50,7 +51,7 @@ def test_scores_are_of_the_rare_class_and_stand_beside_the_baseline(tmp_path, ca
         f"average_precision of 'fraud' {precision:.4f} (baseline {is_fraud.mean():.4f})",
     )
     for text in (log, repr(run), run._repr_html_(), str(raygnn.report(run)), str(raygnn.report(run, run))):
-        assert words in text
+        assert words in html.unescape(text)
     assert "(sampled)" in log and "Scored with all neighbours on 100 val nodes and 100 test nodes." in log
     assert is_of(raygnn.predict(run, output=tmp_path / "new", graph=graph(FLIPPED), resources=RESOURCES), "fraud")
 
