@@ -29,16 +29,18 @@ class Loader:
         with ExitStack() as stack, backend.booting():
             from raygnn.control import serving
             from raygnn.jobs.pyg.subgraph import is_plain
-            from raygnn.jobs.session import JobSession, Work
+            from raygnn.jobs.session import JobSession, WorkerSetup
 
-            def work_on(_: Location, manifest: Manifest) -> Work:
-                return Work(manifest, lambda shards: _counting_weights_once(job.setup(manifest, shards)))
+            def set_up_workers(_: Location, manifest: Manifest) -> WorkerSetup:
+                return WorkerSetup(manifest, lambda shards: _counting_weights_once(job.setup(manifest, shards)))
 
-            session = stack.enter_context(JobSession(job, job.store_request(), backend, events, None, work_on=work_on))
+            session = stack.enter_context(
+                JobSession(job, job.store_request(), backend, events, None, set_up_workers=set_up_workers)
+            )
             session.start()
             setup, manifest = session.pool.factories.setup, session.manifest
             self._controller: ServingController | None = serving.ServingController(
-                session.pool, session.look_around, events
+                session.pool, session.poll_cluster, events
             )
             types = range(len(manifest.node_types))
             files = stack.enter_context(fetched(session.store, manifest, manifest.id_files(types)))

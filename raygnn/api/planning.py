@@ -13,7 +13,7 @@ from raygnn.jobs.checks.evaluation import EvaluationSetup
 from raygnn.jobs.checks.inference import ends_layerwise
 from raygnn.jobs.checks.settings import check_fit
 from raygnn.jobs.job import read_job
-from raygnn.jobs.planning import Planning, sampling_from
+from raygnn.jobs.planning import JobPlanning, workload_from_store
 from raygnn.planning.memory.estimates import Estimates
 from raygnn.planning.nodes import Machine, Node, ResourcesUnavailable
 from raygnn.planning.placement.layout import Layout
@@ -83,7 +83,7 @@ def plan(
     _check_size(groups, checked.spec)
     backend = backend_for(checked.spec.resources)
     checked = replace(checked, spec=backend.limit(checked.spec, print))
-    planning = Planning(checked, checked.spec)
+    planning = JobPlanning(checked, checked.spec)
     nodes = _imagined_nodes(groups) if groups else _real_nodes(checked.spec, backend)
     store, notes = None, list[str]()
     if size is None:
@@ -95,7 +95,7 @@ def plan(
             checked.warm_start.check_graph(checked.spec.graph, *store)
         check_fit(checked, store[1])
         layerwise = ends_layerwise(checked, store[1], notes.append)
-        workload_of = sampling_from(*store, layerwise=layerwise)
+        workload_of = workload_from_store(*store, layerwise=layerwise)
     else:
         row_bytes = size.features * (4 if checked.spec.graph.feature_dtype == "fp32" else 2)
         graph = Dimensions(size.nodes, size.edges, size.features, size.classes, row_bytes)
@@ -103,7 +103,7 @@ def plan(
         workload_of = guessing(graph, planning.planner.partitions(nodes, graph) if count == "auto" else count)
         layerwise = checked.spec.task.inference != "sampled"
     checked = checked.fitted(store[1] if store else None)
-    planning = Planning(checked, checked.spec)
+    planning = JobPlanning(checked, checked.spec)
     planner = replace(planning.planner, layerwise=layerwise)
     try:
         layout = planner.layout(nodes, workload_of)
@@ -114,7 +114,7 @@ def plan(
         checked.check_code(store[1], layout.shards)
         EvaluationSetup.of(checked, *store, Schedule.of(checked.spec, store[1], layout.shards), DEFAULTS).check()
     layout.notes.extend(notes)
-    if not layout.is_whole or layout.problem is not None:
+    if not layout.is_full_graph or layout.problem is not None:
         return Plan(layout)
     if store is None or not isinstance(store[0], Path):
         layout.notes.append("Which neighbours would be cached can be shown only for a store on this machine's disk.")
@@ -131,8 +131,8 @@ def _preview(
 
     if costs is None or (layout.trainers > 1 and not costs.link.byte_s):
         origin = "assumed, since this model has not run here. The job measures its own as it starts"
-        assert estimates.whole is not None
-        threads, learns = max(node.threads for node in layout.nodes), estimates.whole.learns
+        assert estimates.full_graph is not None
+        threads, learns = max(node.threads for node in layout.nodes), estimates.full_graph.learns
         costs = assumed_costs(
             estimates.model, estimates.workload.graph, learning=learns, on_gpus=estimates.on_gpus, threads=threads
         )

@@ -94,14 +94,14 @@ def _score(
     events: EventLog,
 ) -> None:
     from raygnn.control.prediction import SavedModelController
-    from raygnn.jobs.session import JobSession, Work
+    from raygnn.jobs.session import JobSession, WorkerSetup
 
     job, spec = scoring.job, scoring.job.spec
     wanted = request.splits(spec.task.predict)
     predict = [*wanted, *["embeddings"] * all_embeddings]
     by_batch = "context" not in scoring.model.settings and request.asks_for_all
 
-    def work_on(store: Location, stored: Manifest) -> Work:
+    def set_up_workers(store: Location, stored: Manifest) -> WorkerSetup:
         manifest = scoring.model.trained.adapt_manifest(stored)
         if not scoring.is_own_input:
             scoring.trained_on.check(scoring.graph, store, manifest, learns=False)
@@ -118,9 +118,11 @@ def _score(
             schedule = replace(narrow(setup.schedule), context=scoring.context, predicts_by_batch=by_batch)
             return replace(setup, schedule=schedule, objective=objective, embeddings=scoring.embeddings)
 
-        return Work(manifest, setup_for)
+        return WorkerSetup(manifest, setup_for)
 
-    with JobSession(job, scoring.request, backend, events, folder.predictions, work_on=work_on) as session:
+    with JobSession(
+        job, scoring.request, backend, events, folder.predictions, set_up_workers=set_up_workers
+    ) as session:
         folder.claim()
         session.start()
         schedule, objective = session.pool.factories.setup.schedule, session.pool.factories.setup.objective
@@ -129,7 +131,7 @@ def _score(
             evaluator = replace(evaluator, positive=None)
         tracker = ProgressTracker(History(), schedule, evaluator, None, predict, events)
         controller = SavedModelController(
-            session.pool, session.look_around, folder, tracker, scoring.model, events, layerwise=session.is_layerwise
+            session.pool, session.poll_cluster, folder, tracker, scoring.model, events, layerwise=session.is_layerwise
         )
         rows = sum(schedule.sizes[split] for split in tracker.saved_splits if split in SPLITS)
         with giving_up("The job could not go on"):

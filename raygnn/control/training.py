@@ -98,8 +98,11 @@ class TrainingController(PredictingController):
         self._keep_as_best()
         if self._tracker.is_trained():
             return State.CONCLUDING
-        is_whole, step_range = self._pool.factories.setup.is_whole, self._tracker.history.step_range(self._schedule)
-        reports = [report for report in self._begin(step_range, is_a_pass=is_whole) if report is not None]
+        is_full_graph, step_range = (
+            self._pool.factories.setup.is_full_graph,
+            self._tracker.history.step_range(self._schedule),
+        )
+        reports = [report for report in self._begin(step_range, is_a_pass=is_full_graph) if report is not None]
         if reports:
             split, self.costs = reports[0].split, reports[0].costs
             self._events.emit("dependencies", **split.to_dict(), costs=[asdict(each.costs) for each in reports])

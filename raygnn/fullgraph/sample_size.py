@@ -17,7 +17,7 @@ from torch_geometric.nn.aggr import Aggregation
 from raygnn.fullgraph.traced.trial import agree, without_zeros
 from raygnn.models.batch import Batch
 from raygnn.models.networks import Encoded
-from raygnn.models.user.network import Users
+from raygnn.models.user.network import UserNetwork
 
 _SEEDS = 8
 _COPIES = 3, 5, 8  # Edge types get different numbers, since sampling changes their proportions too.
@@ -35,7 +35,7 @@ class _Trial:
 
 
 @torch.no_grad()
-def dependence_on_sample(network: Users, hops: int, is_cut: Sequence[bool], *, loops_matter: bool) -> str | None:
+def dependence_on_sample(network: UserNetwork, hops: int, is_cut: Sequence[bool], *, loops_matter: bool) -> str | None:
     """Say how the model's output depends on sampling, if it does.
 
     Args:
@@ -61,7 +61,7 @@ def dependence_on_sample(network: Users, hops: int, is_cut: Sequence[bool], *, l
     return None
 
 
-def _run(network: Users, graph: Batch) -> _Trial:
+def _run(network: UserNetwork, graph: Batch) -> _Trial:
     aggregated, are_linear = list[Tensor](), list[bool]()
 
     def watch(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any], out: Tensor) -> None:

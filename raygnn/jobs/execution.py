@@ -126,7 +126,7 @@ class Execution:
 
     def _samples_to_evaluate(self, schedule: Schedule) -> bool:
         """Whether validation during training leaves some neighbours out."""
-        return not self._spec.training.is_whole and bool((np.hstack(schedule.eval_num_neighbors) >= 0).any())
+        return not self._spec.training.is_full_graph and bool((np.hstack(schedule.eval_num_neighbors) >= 0).any())
 
     def _train(self, session: "JobSession", tracker: ProgressTracker, saver: Saver, positive: Any) -> None:
         from raygnn.control.training import TrainingController
@@ -136,7 +136,7 @@ class Execution:
         settings = records.model_settings(setup, self._job, positive)
         controller = TrainingController(
             session.pool,
-            session.look_around,
+            session.poll_cluster,
             self._folder,
             tracker,
             saver,

@@ -15,12 +15,12 @@ import xxhash
 
 from raygnn.graph.format.manifest import Manifest
 from raygnn.jobs.saved.code_record import CodeRecord
-from raygnn.jobs.saved.trust import Caller
+from raygnn.jobs.saved.trust import CallerContext
 from raygnn.models.builtin.base import model_named
 from raygnn.models.code.sources import file_of, hashes
 from raygnn.models.config import ModelConfig, built_in_config
 from raygnn.models.dims import ModelDims
-from raygnn.models.traits import Traits
+from raygnn.models.traits import ModelTraits
 from raygnn.runtime.backend import backend_for
 from raygnn.sampling.schedule.steps import Schedule
 from raygnn.spec.errors import InputError, RunError
@@ -126,9 +126,9 @@ class Job:
     def _codes(self) -> list["RunningCode"]:
         return [each.code for each in (self.user_model, *self.user_functions.values()) if each is not None]
 
-    def as_caller(self, *, has_trained: bool) -> Caller:
+    def as_caller(self, *, has_trained: bool) -> CallerContext:
         """Return the trust with which this job opens its run: full if it wrote the run, and none if it found it."""
-        return Caller(self.module, (*self.folders, Path.cwd()), has_trained, self.spec)
+        return CallerContext(self.module, (*self.folders, Path.cwd()), has_trained, self.spec)
 
     def code_record(self) -> CodeRecord:
         """What model.json says of the model's code."""
@@ -146,7 +146,7 @@ class Job:
     def fitted(self, manifest: Manifest | None) -> "Job":
         """Return the job with all that follows from its model. Without a store, that is tried on a plain graph."""
         changes, training = dict[str, Any](), self.spec.training
-        if manifest and training.is_whole and training.epochs:  # Predicting later does not know of this mode.
+        if manifest and training.is_full_graph and training.epochs:  # Predicting later does not know of this mode.
             changes["graph"] = self._graph
         with suppress(InputError, RunError):  # `setup` raises it again, for a job that needs the model.
             if self.counts_layers and (traits := self.traits(manifest)) and traits.hops:
@@ -159,13 +159,13 @@ class Job:
         object.__setattr__(job, "spec", spec)
         return job
 
-    def traits(self, manifest: Manifest | None) -> Traits | None:
+    def traits(self, manifest: Manifest | None) -> ModelTraits | None:
         """Try the user's model out, once for each kind of graph. A built-in model has None."""
         if self.user_model is None:
             return None
         return self.traits_on(ModelDims.plain() if manifest is None else self._dims(manifest))
 
-    def traits_on(self, dims: ModelDims) -> Traits:
+    def traits_on(self, dims: ModelDims) -> ModelTraits:
         from raygnn.jobs.trials.trying import try_model
 
         assert self.user_model is not None
@@ -217,9 +217,9 @@ class Job:
             schedule = schedule.for_weighted_messages(linearly=is_weighted or traits.is_linear_in_weights)
         return replace(setup, schedule=schedule)
 
-    def _tried_code(self, setup: TrainerSetup) -> dict[str, Traits]:
+    def _tried_code(self, setup: TrainerSetup) -> dict[str, ModelTraits]:
         """Return the traits of the user's model and of any loss of theirs, by key."""
-        tried = {"model": self.traits(setup.manifest) or Traits()}
+        tried = {"model": self.traits(setup.manifest) or ModelTraits()}
         if setup.objective.own_loss is not None:
             from raygnn.jobs.trials.trying import try_loss
 
@@ -233,7 +233,7 @@ class Job:
         if graph.store or graph.synthetic or graph.edge_tables or graph.ignores("edge_type"):
             return graph
         is_plain = spec.model.name is not None and model_named(spec.model.name).heterogeneous is None
-        is_plain |= spec.training.is_whole and spec.training.epochs > 0
+        is_plain |= spec.training.is_full_graph and spec.training.epochs > 0
         if not is_plain and self.user_model is not None:
             from raygnn.models.user.calling import takes_relations
 

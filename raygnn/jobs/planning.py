@@ -7,7 +7,7 @@ from raygnn.fullgraph.hybrid.costs import Costs
 from raygnn.graph.format.dimensions import Dimensions
 from raygnn.graph.format.manifest import Manifest
 from raygnn.jobs.job import Job
-from raygnn.planning.memory.estimates import Measured
+from raygnn.planning.memory.estimates import TrainerMeasurement
 from raygnn.planning.memory.workload import Workload, measure_workload
 from raygnn.planning.placement.planner import Planner, WorkloadOf
 from raygnn.runs.measurements import Measurements
@@ -18,21 +18,21 @@ from raygnn.storage.cache_folder import cache_folder
 from raygnn.storage.folders import Location
 
 
-class Planning:
+class JobPlanning:
     """A job's planner, with what earlier runs of its model have measured."""
 
     def __init__(self, job: Job, spec: JobSpec) -> None:
         """`spec` is the job's, as its executor can run it."""
         self._spec = spec
         self._code = job.user_model and job.user_model.code_fingerprint()
-        self._measurements = Measurements(cache_folder() / "measurements", Measured)
+        self._measurements = Measurements(cache_folder() / "measurements", TrainerMeasurement)
         self._costs = Measurements(cache_folder() / "measurements" / "costs", Costs)
         self.planner = Planner(spec, self.measured)
 
-    def measured(self, graph: Dimensions, on_gpus: bool) -> Measured | None:
+    def measured(self, graph: Dimensions, on_gpus: bool) -> TrainerMeasurement | None:
         return self._measurements.get(self._key(graph, on_gpus))
 
-    def record(self, graph: Dimensions, on_gpus: bool, measured: Measured) -> None:
+    def record(self, graph: Dimensions, on_gpus: bool, measured: TrainerMeasurement) -> None:
         self._measurements.put(self._key(graph, on_gpus), measured)
 
     def measured_costs(self, graph: Dimensions, on_gpus: bool) -> Costs | None:
@@ -60,7 +60,7 @@ class Planning:
         )
 
 
-def sampling_from(
+def workload_from_store(
     store: Location, manifest: Manifest, *, layerwise: bool = True, context: int | None = None
 ) -> WorkloadOf:
     """`context` is a saved model's `Schedule.context`."""
@@ -72,7 +72,7 @@ def sampling_from(
             schedule = Schedule.of(spec, manifest, shards)
             schedule = schedule if context is None else replace(schedule, context=context)
             known[key] = measure_workload(
-                store, manifest, schedule, samples=not spec.training.is_whole, layerwise=layerwise
+                store, manifest, schedule, samples=not spec.training.is_full_graph, layerwise=layerwise
             )
         return known[key]
 

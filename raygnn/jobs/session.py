@@ -25,9 +25,9 @@ from raygnn.jobs.checks.inference import ends_layerwise
 from raygnn.jobs.checks.model import check_hops
 from raygnn.jobs.checks.settings import check_fit
 from raygnn.jobs.job import Job
-from raygnn.jobs.planning import Planning, sampling_from
+from raygnn.jobs.planning import JobPlanning, workload_from_store
 from raygnn.planning.elastic.membership import GROWTH_PATIENCE_S, Member, can_begin
-from raygnn.planning.memory.estimates import Estimates, Measured
+from raygnn.planning.memory.estimates import Estimates, TrainerMeasurement
 from raygnn.planning.nodes import Node
 from raygnn.planning.placement.layout import Layout
 from raygnn.planning.placement.trainer_limits import check_shards
@@ -45,7 +45,7 @@ _START_PERIOD_S = 0.5
 
 
 @dataclass(frozen=True)
-class Work:
+class WorkerSetup:
     """What a job's workers are to do with its store."""
 
     manifest: Manifest
@@ -64,17 +64,17 @@ class JobSession:
         output: Location | None,
         *,
         resumes: Identity | None = None,
-        work_on: Callable[[Location, Manifest], Work] | None = None,
+        set_up_workers: Callable[[Location, Manifest], WorkerSetup] | None = None,
     ) -> None:
         """Get the store, and reserve room for the workers. None is started before `start`.
 
         Args:
             output: Where predictions go, or None for a job that only loads batches.
             resumes: The identity of the run that this one continues, whose shards and partitions it keeps.
-            work_on: May refuse the store. By default the work is the job's own.
+            set_up_workers: May refuse the store. By default the work is the job's own.
         """
         self._spec, self._output, self._events = backend.limit(job.spec, events.say), output, events
-        self._planning = Planning(job, self._spec)
+        self._planning = JobPlanning(job, self._spec)
         self._planner = self._planning.planner
         began_on = None
         if resumes is not None:
@@ -101,8 +101,12 @@ class JobSession:
             stack.callback(store.close)
             stack.enter_context(request.discarding_if_damaged(store))
             self.store, manifest = store.location, store.manifest
-            self._work = work_on(self.store, manifest) if work_on else Work(manifest, lambda n: job.setup(manifest, n))
-            self.manifest = self._work.manifest
+            self._worker_setup = (
+                set_up_workers(self.store, manifest)
+                if set_up_workers
+                else WorkerSetup(manifest, lambda n: job.setup(manifest, n))
+            )
+            self.manifest = self._worker_setup.manifest
             if job.warm_start is not None:
                 job.warm_start.check_graph(job.spec.graph, self.store, manifest)
             notes = check_fit(job, self.manifest, resumes=resumes is not None)
@@ -110,10 +114,10 @@ class JobSession:
                 events.say(note)
             self.is_layerwise = output is not None and ends_layerwise(job, self.manifest, events.say)
             self._spec = self._spec.model_copy(update={"model": job.fitted(self.manifest).spec.model})
-            self._planning = Planning(job, self._spec)
+            self._planning = JobPlanning(job, self._spec)
             self._planner = replace(self._planning.planner, shards=self._planner.shards, layerwise=self.is_layerwise)
-            context = self._work.setup_for(1).schedule.context if work_on else None
-            self._workload_of = sampling_from(
+            context = self._worker_setup.setup_for(1).schedule.context if set_up_workers else None
+            self._workload_of = workload_from_store(
                 self.store, self.manifest, layerwise=self.is_layerwise or output is None, context=context
             )
             self._capacity = capacity or connect(_OBJECT_STORE_MARGIN * self._layout(nodes).nodes[0].object_store)
@@ -146,7 +150,7 @@ class JobSession:
         self.pool.tell_memory()
         self._check_trainers()
 
-    def look_around(self) -> str | None:
+    def poll_cluster(self) -> str | None:
         """Follow the cluster. Return what keeps the job from getting its minimum, if anything."""
         self._scaling.poll()
         return self._scaling.obstacle
@@ -186,7 +190,7 @@ class JobSession:
 
         def attempt(nodes: list[Node]) -> WorkerPool:
             layout, executor = self._layout(nodes), capacity.executor
-            setup, device = self._work.setup_for(layout.shards), resources.device if layout.device else "cpu"
+            setup, device = self._worker_setup.setup_for(layout.shards), resources.device if layout.device else "cpu"
             factories = Factories(setup, self.store, self._output, resources, device, executor.home)
             return WorkerPool(executor, numbered(self._name, next(self._attempts)), layout, factories, events)
 
@@ -204,7 +208,7 @@ class JobSession:
             try:
                 pool.poll(_START_PERIOD_S)
             except StartDoesNotFit:
-                self._hear_from_a_trainer(planned)
+                self._wait_for_a_measurement(planned)
                 raise
             self._measure_trainers(planned)
             self._scaling.poll()
@@ -212,7 +216,7 @@ class JobSession:
                 held_up_at = now()
         self._scaling.estimates = self._estimates(pool.layout)
 
-    def _hear_from_a_trainer(self, planned: Estimates) -> None:
+    def _wait_for_a_measurement(self, planned: Estimates) -> None:
         """An agent's refusal can overtake the answer of the trainer whose measurement caused it."""
         pool, now = self.pool, self.pool.executor.clock.now
         end = now() + pool.deadlines.heartbeat.seconds
@@ -239,7 +243,7 @@ class JobSession:
     def _check_size(self, planned: Estimates, facts: TrainerFacts) -> None:
         peak = max(ready.peak_bytes for ready, _ in self._measured.values())
         settled = max(ready.settled_bytes for ready, _ in self._measured.values())
-        earlier = planned.measured or Measured(0, 0, 0, 0)
+        earlier = planned.measured or TrainerMeasurement(0, 0, 0, 0)
         self._record(replace(earlier, peak=peak, settled=settled, width=facts.width, parameters=facts.parameters))
         measured = self._estimates(self.pool.layout).trainer.steady
         for node in self.pool.layout.nodes:
@@ -286,7 +290,7 @@ class JobSession:
     def _estimates(self, layout: Layout) -> Estimates:
         return self._planner.estimates(layout.device > 0, self._workload_of(self._spec, layout.shards))
 
-    def _record(self, measured: Measured) -> None:
+    def _record(self, measured: TrainerMeasurement) -> None:
         """A trainer in the caller's process cannot be told from the rest of it."""
         if self.pool.executor.has_processes:
             self._planning.record(self.manifest.dimensions, self.pool.layout.device > 0, measured)

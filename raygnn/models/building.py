@@ -12,7 +12,7 @@ from raygnn.models.config import ModelConfig
 from raygnn.models.dims import ModelDims
 from raygnn.models.networks import HeterogeneousNetwork, HomogeneousNetwork, Network
 from raygnn.models.user.errors import users_code
-from raygnn.models.user.network import Users
+from raygnn.models.user.network import UserNetwork
 from raygnn.models.user.shipping import copied, unpack
 from raygnn.models.weights import (
     load_weights,
@@ -43,7 +43,7 @@ def build_network(model_config: ModelConfig, dims: ModelDims, seed: int) -> Netw
     torch.default_generator.manual_seed(seed)
     module = build_module(model_config)
     if model_config.built_in is None:
-        return Users(module, dims, model_config.call)
+        return UserNetwork(module, dims, model_config.call)
     built_in = model_config.homogeneous
     return HeterogeneousNetwork(module, dims) if built_in is None else HomogeneousNetwork(built_in, module, dims)
 

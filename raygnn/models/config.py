@@ -73,12 +73,12 @@ def built_in_config(model: "Model", layers: int, dims: ModelDims) -> ModelConfig
         "dropout": model.dropout,
         **{key: getattr(model, key) for key in built_in.settings},
     }
-    if built_in.heterogeneous is None and not dims.is_single:
+    if built_in.heterogeneous is None and not dims.is_homogeneous:
         choices = ", ".join(heterogeneous_models())
         raise InputError(
             f"model.name: {model.name} is for graphs of one type. Choose from: {choices}{dims.joining_advice}"
         )
-    is_plain_graph = dims.is_single and not any(dims.edge_features)
+    is_plain_graph = dims.is_homogeneous and not any(dims.edge_features)
     if built_in.pyg_class is not None and (is_plain_graph or built_in.heterogeneous is None):
         return ModelConfig(f"torch_geometric.nn:{built_in.pyg_class}", {**args, **built_in.pyg_args}, model.name)
     args |= {

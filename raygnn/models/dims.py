@@ -53,12 +53,12 @@ class ModelDims:
         return [max(1, features + learned) for features, learned in zip(self.features, self.learned, strict=True)]
 
     @property
-    def is_single(self) -> bool:
+    def is_homogeneous(self) -> bool:
         return len(self.node_types) == len(self.edge_types) == 1
 
     @property
     def is_named(self) -> bool:
-        return self.edge_types != [(NODE_TYPE, EDGE_TYPE, NODE_TYPE)] or not self.is_single
+        return self.edge_types != [(NODE_TYPE, EDGE_TYPE, NODE_TYPE)] or not self.is_homogeneous
 
     @property
     def ends(self) -> list[tuple[int, int]]:

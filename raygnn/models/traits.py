@@ -42,7 +42,7 @@ class Lookup:
 
 
 @dataclass(frozen=True)
-class Traits:
+class ModelTraits:
     call: Call | None = None
     """None if the model could not be built in this process."""
     runs: bool = False

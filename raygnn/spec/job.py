@@ -123,7 +123,7 @@ class Training(Section):
     precision: Literal["fp32", "bf16"] = "fp32"
 
     @property
-    def is_whole(self) -> bool:
+    def is_full_graph(self) -> bool:
         return self.mode == "full_graph"
 
     @property
@@ -264,9 +264,9 @@ class JobSpec(Section):
                     f"{fan_outs} has {counted(len(fan_outs), 'fan-out')}, but the model has "
                     f"{counted(self.num_layers, 'layer')}. Give one per layer, or change model.layers",
                 )
-        if self.training.is_whole and self.task.inference == "sampled":
+        if self.training.is_full_graph and self.task.inference == "sampled":
             raise KeyProblem("task.inference", "a full_graph job samples nothing. Remove this key")
-        if self.training.is_whole and (self.task.on_edges or self.task.balance):
+        if self.training.is_full_graph and (self.task.on_edges or self.task.balance):
             what = self.task.name if self.task.on_edges else "task.balance"
             raise KeyProblem("training.mode", f"{what} needs sampled training. Remove this key")
         for key, table in (("labels", self.task.labels), ("negatives.hard", self.task.negatives.hard)):

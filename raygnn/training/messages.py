@@ -43,7 +43,7 @@ class TrainerSetup:
     step_timeout_s: float
     wait_s: float
     """For other trainers, which may be in a long pass. The driver has deadlines of its own."""
-    is_whole: bool
+    is_full_graph: bool
     remote_neighbors: str
     device_memory: str | None
     embeddings: bool = False
@@ -78,7 +78,7 @@ class TrainerSetup:
             training.precision,
             resources.step_timeout_s,
             max(resources.step_timeout_s, resources.start_timeout_s),
-            training.is_whole,
+            training.is_full_graph,
             training.remote_neighbors,
             resources.device_memory,
         )

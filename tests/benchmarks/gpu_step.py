@@ -64,7 +64,7 @@ def ours(store, precision, device_cache):
             prefetch=2 * SAMPLERS + 1,
             cache_bytes=0,
             device_cache_bytes=device_cache,
-            around=pass_resources(store),
+            resources=pass_resources(store),
         )
         trainer.join(Rendezvous("", 1, 1, 60), 0)
         trainer.begin(StepRange(range(EPOCHS)))

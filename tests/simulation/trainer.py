@@ -175,7 +175,7 @@ class Trainer:
     def _forward(self, step, shard):
         """Return a hash of the weights and the inputs, the seeds' rows, and by partition what was pulled."""
         graph, schedule = self._peers.graph, self._schedule
-        if self._setup.is_whole:
+        if self._setup.is_full_graph:
             rows = step.index * schedule.batch_size + np.arange(schedule.size(step))[schedule.slice_of(step, shard)]
             nodes = np.empty(0, np.int64)
         else:
@@ -191,7 +191,7 @@ class Trainer:
 
     def _compute(self):
         end = self._loop.now() + self._behaviour.shard_s * self._loop.random.uniform(0.5, 1.5)
-        while self._setup.is_whole and end - self._loop.now() > 1:
+        while self._setup.is_full_graph and end - self._loop.now() > 1:
             self._loop.sleep(1)
             self._peers.graph.agent.call(NodeAgent.note_work)
             self._peers.graph.check()

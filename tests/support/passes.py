@@ -91,9 +91,9 @@ def _under(conditions, rank, patches):
 
 def connected_trainer(store, setup, rendezvous, rank, device, table_bytes, folder, host="127.0.0.1"):
     trainer = Trainer(setup, take_device(device), host)
-    around = pass_resources(store, table_bytes, Path(folder))
+    resources = pass_resources(store, table_bytes, Path(folder))
     view = store.view(store.parts[rank :: max(2, rendezvous.trainers)])
-    trainer.connect(view, None, lambda: None, prefetch=1, cache_bytes=0, around=around)
+    trainer.connect(view, None, lambda: None, prefetch=1, cache_bytes=0, resources=resources)
     trainer.join(rendezvous, rank)
     return trainer
 

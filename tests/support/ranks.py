@@ -120,7 +120,7 @@ def run_rank(path, setup, rendezvous, rank, device, partitions, layerwise):
     view, start_sampling = store.view(local), lambda *shard: partial(sampler.shard, *shard)
     sizes = {"prefetch": 3, "cache_bytes": 480, "device_cache_bytes": 720 * (rank % 2)}
     trainer.connect(
-        view, start_sampling, lambda: None, **sizes, around=pass_resources(store, learned=Calling(partitions))
+        view, start_sampling, lambda: None, **sizes, resources=pass_resources(store, learned=Calling(partitions))
     )
     trainer.join(rendezvous, rank)
     try:

@@ -60,7 +60,7 @@ class Factories:
             case "partition" if self._has_store(member.node_id):
                 return any(self.setup.learned.widths) or has_clients(member, members)
             case "sampler" if self._has_store(member.node_id):
-                return not self.setup.is_whole
+                return not self.setup.is_full_graph
             case "store" if self.output is None:
                 return isinstance(self.store, Path) and any(other.node_id != self.home for other in members)
         return True

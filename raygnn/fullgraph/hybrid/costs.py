@@ -17,7 +17,7 @@ from raygnn.planning.memory.model import ModelSize
 from raygnn.planning.memory.whole_graph import TableSizes
 
 _ASSUMED_FLOPS, _ASSUMED_CUDA_FLOPS = 40e9, 2e12  # of a core, and of a GPU
-LIKE_SPEED = 1.5  # Below this, a difference may be noise, and is not worth cutting a partition for.
+SIMILAR_SPEED = 1.5  # Below this, a difference may be noise, and is not worth cutting a partition for.
 
 
 @dataclass(frozen=True)
@@ -78,12 +78,12 @@ def assumed_costs(model: ModelSize, graph: Dimensions, *, learning: bool, on_gpu
     return Costs(vertex_s, edge_s, tables.held_bytes, tables.message_bytes, trips, Link(1e-9, 5e-10, 2e-4))
 
 
-def share_out(offsets: Sequence[int], seconds: Sequence[float]) -> list[int]:
+def split_by_speed(offsets: Sequence[int], seconds: Sequence[float]) -> list[int]:
     """Return where each trainer's range of global ids begins, given how long each takes for the same work.
 
     Trainers of about one speed get equal shares, which then end where partitions do.
     """
-    classes = [int(math.log(each / min(seconds), LIKE_SPEED)) for each in seconds]
+    classes = [int(math.log(each / min(seconds), SIMILAR_SPEED)) for each in seconds]
     speeds = [1 / fmean(s for s, other in zip(seconds, classes, strict=True) if other == own) for own in classes]
     places = np.cumsum([0, *speeds]) / sum(speeds) * (len(offsets) - 1)
     return [round(bound) for bound in np.interp(places, np.arange(len(offsets)), offsets).tolist()]

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from raygnn.fullgraph.hybrid.costs import Costs, share_out
+from raygnn.fullgraph.hybrid.costs import Costs, split_by_speed
 from raygnn.fullgraph.hybrid.dependencies import DependencyFinder, run_in_process
 from raygnn.fullgraph.hybrid.splitting import Split
 from raygnn.graph.format.manifest import Manifest, target_file
@@ -19,7 +19,7 @@ def preview(store: Path, manifest: Manifest, costs: Costs, strategy: str, rooms:
     """`rooms` has each trainer's memory for tables. They are taken to be of one speed."""
     files = in_place(store, manifest)
     graph = StoredNeighbourhoods(GraphView.of_files(files, manifest), 32 * MB, lambda: None)
-    bounds = share_out(manifest.node_types[0].offsets, [1.0] * len(rooms))
+    bounds = split_by_speed(manifest.node_types[0].offsets, [1.0] * len(rooms))
     seeds = np.sort(files.map(target_file("train", "node")))
     talks = [
         DependencyFinder(graph, bounds, rank, costs, Space(TB, None), room).decide(own, strategy)

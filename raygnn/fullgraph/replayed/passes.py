@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from raygnn.fullgraph.exchange import Ring, all_to_all
-from raygnn.fullgraph.hybrid.costs import share_out
+from raygnn.fullgraph.hybrid.costs import split_by_speed
 from raygnn.fullgraph.replayed.replay import Replay, Stage, Table
 from raygnn.fullgraph.shared_rows import SharedRows
 from raygnn.fullgraph.workspace import Workspace
@@ -34,7 +34,7 @@ class ReplayedPass:
         self, replay: Replay, dims: ModelDims, view: GraphView, load: Load, ring: Ring, workspace: Workspace
     ) -> None:
         self._replay, self._view, self._load, self._ring, self._workspace = replay, view, load, ring, workspace
-        self._bounds = [share_out(each.offsets, [1.0] * ring.size) for each in view.manifest.node_types]
+        self._bounds = [split_by_speed(each.offsets, [1.0] * ring.size) for each in view.manifest.node_types]
         self._subgraph_sampler, self._tables = SubgraphSampler(view), dict[Table, SharedRows]()
         written = (table.width for stage in replay.stages for table in stage.writes)
         self._row_bytes = 4 * _COPIES * max(*dims.widths, *dims.edge_features, *written) + 64

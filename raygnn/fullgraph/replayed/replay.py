@@ -18,7 +18,7 @@ from torch import Tensor
 from raygnn.fullgraph.traced.tracing import NotLayerwise
 from raygnn.fullgraph.traced.trial import check_agreement, without_zeros
 from raygnn.models.batch import Batch
-from raygnn.models.user.network import Users, is_graph_layer, leaves_behind
+from raygnn.models.user.network import UserNetwork, autograd_leaves, is_graph_layer
 
 _TRIAL_CHUNKS = 3
 
@@ -62,7 +62,7 @@ class _NoTable(BaseException):
 class Replay:
     """A user's model divided into `stages`, which `run` computes on one chunk at a time."""
 
-    def __init__(self, network: Users, device: torch.device, *, checked: bool, embeddings: bool) -> None:
+    def __init__(self, network: UserNetwork, device: torch.device, *, checked: bool, embeddings: bool) -> None:
         """Find the stages. If `checked`, raise `NotLayerwise` unless they match the module on the trial graph."""
         self._network, self._embeddings, self._trial = network.eval(), embeddings, network.trial_graph(device)
         self._returns: list[Any] = []
@@ -215,4 +215,4 @@ def _map(returned: Any, function: Callable[[Table], Tensor]) -> Any:
 
 
 def _reached(values: Tensor, leaves: Mapping[Tensor, Table]) -> set[Table]:
-    return {leaves[leaf] for leaf in leaves_behind(values) if leaf in leaves}
+    return {leaves[leaf] for leaf in autograd_leaves(values) if leaf in leaves}

@@ -9,7 +9,7 @@ import torch
 
 from raygnn.fullgraph.aggregation.base import Gradients
 from raygnn.fullgraph.exchange import Exchange, Ring, all_to_all
-from raygnn.fullgraph.hybrid.costs import LIKE_SPEED, Costs, Link
+from raygnn.fullgraph.hybrid.costs import SIMILAR_SPEED, Costs, Link
 from raygnn.fullgraph.traced.layer import row_widths
 from raygnn.fullgraph.traced.stack import Stack
 from raygnn.fullgraph.traced.trial_neighbourhoods import TrialNeighbourhoods
@@ -54,7 +54,7 @@ def measure_costs(stack: Stack, graph: Neighbourhoods, ring: Ring, workspace: Wo
         seconds = np.concatenate(all_to_all(ring, [np.array([sum(best.values())])] * ring.size)).tolist()
         if max(seconds) < _LONG_ENOUGH_S and nodes < share:
             nodes, best = min(share, nodes * _GROWTH), {}
-        elif max(seconds) < LIKE_SPEED * min(seconds) or (retries := retries + 1) > _REPEATS:
+        elif max(seconds) < SIMILAR_SPEED * min(seconds) or (retries := retries + 1) > _REPEATS:
             break
     levels = range(stack.depth + 1)
     vertex_s = [best.get(("vertex", level), 0) / nodes for level in levels]

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from raygnn.fullgraph.exchange import Ring, run_on_ring
-from raygnn.fullgraph.hybrid.costs import Costs, share_out
+from raygnn.fullgraph.hybrid.costs import Costs, split_by_speed
 from raygnn.fullgraph.hybrid.dependencies import Dependencies, DependencyFinder
 from raygnn.fullgraph.hybrid.splitting import Split
 from raygnn.fullgraph.traced.calibration import measure_costs, measure_link, untimed_costs
@@ -27,7 +27,7 @@ class PassPlanner:
         self.costs, seconds = untimed_costs(stack, graph), [1.0]
         if stack.training or ring.size > 1:
             self.costs, seconds = measure_costs(stack, graph, ring, workspace)
-        equal, by_speed = share_out(offsets, [1.0] * ring.size), share_out(offsets, seconds)
+        equal, by_speed = split_by_speed(offsets, [1.0] * ring.size), split_by_speed(offsets, seconds)
         self._choices = [equal] if by_speed == equal else [equal, by_speed]
         if stack.training or by_speed != equal:  # Otherwise nothing depends on the link.
             crossing = max(self.costs.message_bytes, default=0) * min(graph.nodes, graph.edges // ring.size)

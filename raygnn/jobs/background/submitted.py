@@ -22,7 +22,7 @@ from raygnn.jobs.background.channel import TAG_VARIABLE, new_tag, split_log
 from raygnn.jobs.background.upload import Upload
 from raygnn.jobs.job import as_overrides
 from raygnn.jobs.saved.run import Run
-from raygnn.jobs.saved.trust import Caller
+from raygnn.jobs.saved.trust import CallerContext
 from raygnn.runs.folder.run_folder import new_run_path
 from raygnn.runtime.ray.cluster import environment
 from raygnn.spec.errors import InputError, RunError
@@ -101,7 +101,7 @@ class SubmittedJob:
                 f"{self.name} has succeeded, and its results are in {path} on the cluster's head. Copy that folder "
                 "here for raygnn.load_run, or give the job a bucket as its output"
             )
-        return Run(path, Caller(folders=self._folders, trusts_code=has_trained))
+        return Run(path, CallerContext(folders=self._folders, trusts_code=has_trained))
 
     def _output(self) -> tuple[str, list[Event]]:
         """Return the log and the events. If Ray could not run raygnn at all, its reason is added to both."""

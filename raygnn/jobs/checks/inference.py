@@ -18,8 +18,8 @@ _MOST_SHIFT = 0.1  # in the share that a self loop has of a node's edges
 def ends_layerwise(job: Job, manifest: Manifest, say: Callable[[str], None]) -> bool:
     """Settle `task.inference` for a job that trains, and say why it samples unless it was told to."""
     spec = job.spec
-    if spec.training.is_whole or spec.task.inference == "sampled" or manifest.is_timed:
-        return spec.training.is_whole
+    if spec.training.is_full_graph or spec.task.inference == "sampled" or manifest.is_timed:
+        return spec.training.is_full_graph
     setup = job.setup(manifest, 1)
     reason = _difference_in_sampling(setup) if spec.task.inference == "auto" else None
     if reason is None and setup.model_config.built_in is None:
@@ -75,7 +75,7 @@ def _difference_in_model(job: Job, setup: TrainerSetup) -> str | None:
     from raygnn.jobs.trials.building import SparingMemory
     from raygnn.models.building import build_network
     from raygnn.models.user.errors import ModelError
-    from raygnn.models.user.network import Users
+    from raygnn.models.user.network import UserNetwork
     from raygnn.training.loop.replayed import obstacle_to_layers
 
     traits, fan_outs, is_auto = job.traits(setup.manifest), _fan_outs(setup), job.spec.task.inference == "auto"
@@ -85,7 +85,7 @@ def _difference_in_model(job: Job, setup: TrainerSetup) -> str | None:
     def find() -> str | None:
         with SparingMemory():
             network = build_network(setup.model_config, setup.dims, setup.schedule.seed).cpu()
-        assert isinstance(network, Users)
+        assert isinstance(network, UserNetwork)
         if (reason := obstacle_to_layers(network, embeddings=False)) or not is_auto:
             return reason
         is_cut = [hops.max() >= 0 for hops in fan_outs.T]
@@ -98,10 +98,10 @@ def _difference_in_model(job: Job, setup: TrainerSetup) -> str | None:
 
 
 def _obstacle_in_saved(job: Job, model: SavedModel, embeddings: bool) -> str | None:
-    from raygnn.models.user.network import Users
+    from raygnn.models.user.network import UserNetwork
     from raygnn.training.loop.replayed import obstacle_to_layers
 
-    network = Users(job.module, model.dims, job.traits_on(model.dims).call)
+    network = UserNetwork(job.module, model.dims, job.traits_on(model.dims).call)
     return job.tried("layers", partial(obstacle_to_layers, network, embeddings=embeddings))
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from raygnn.graph.format.manifest import Manifest
 from raygnn.models.builtin.base import all_models, heterogeneous_models
-from raygnn.models.traits import Traits
+from raygnn.models.traits import ModelTraits
 from raygnn.spec.errors import InputError, alternatives, counted, listing
 from raygnn.spec.job import JobSpec
 from raygnn.training.messages import TrainerSetup
@@ -39,7 +39,7 @@ def check_model(job: "Job", setup: TrainerSetup) -> list[str]:
             f"model: no message reaches {wanted} in {name}. The graph's edge types are {into}. Give the model a layer "
             f"for one that leads to {wanted}, or set graph.undirected: false to train it without"
         )
-    if traits.hops == spec.num_layers != 2 and not (spec.training.hops or spec.training.is_whole):
+    if traits.hops == spec.num_layers != 2 and not (spec.training.hops or spec.training.is_full_graph):
         notes.append(f"{name} looks {counted(traits.hops, 'hop')} away, so the fan-outs are {spec.num_neighbors}.")
     if not (traits.call.by_type or "edge_type" in traits.call.parts) and len(manifest.edge_types) > 1:
         notes.append(f"{name} takes no edge_type, so it gets the edges of all types in one edge_index.")
@@ -50,7 +50,7 @@ def check_model(job: "Job", setup: TrainerSetup) -> list[str]:
 
 def check_hops(spec: JobSpec, hops: int) -> None:
     """Refuse to sample fewer hops than a user's model looks, unless `model.layers` says so."""
-    if hops > spec.num_layers and spec.model.layers is None and not spec.training.is_whole:
+    if hops > spec.num_layers and spec.model.layers is None and not spec.training.is_full_graph:
         raise InputError(
             f"training.num_neighbors: {_name(spec)} looks {hops} hops away, but the job has "
             f"{counted(spec.num_layers, 'fan-out')}. Give {hops}, or set model.layers to {spec.num_layers} to cut its "
@@ -65,10 +65,10 @@ def _name(spec: JobSpec) -> str:
 def _takes_all(spec: JobSpec, setup: TrainerSetup) -> bool:
     """Tell whether weights have no say in which neighbours a node gets."""
     fan_outs = [each for hop in setup.schedule.num_neighbors for each in (hop if isinstance(hop, list) else [hop])]
-    return spec.model.edge_weight and (spec.training.is_whole or max(fan_outs) < 0)
+    return spec.model.edge_weight and (spec.training.is_full_graph or max(fan_outs) < 0)
 
 
-def _check_edge_features(spec: JobSpec, setup: TrainerSetup, traits: Traits | None) -> list[str]:
+def _check_edge_features(spec: JobSpec, setup: TrainerSetup, traits: ModelTraits | None) -> list[str]:
     """The choice of model settles what becomes of an array. Features that the job itself lists contradict it."""
     is_used = setup.model_config.is_typed if traits is None else traits.uses_edge_features or not traits.runs
     seeds, graph = setup.manifest.targets.edges, spec.graph
@@ -84,7 +84,7 @@ def _check_edge_features(spec: JobSpec, setup: TrainerSetup, traits: Traits | No
     raise InputError(f"model: {unused}. {model}, or remove them from the edge table")
 
 
-def _check_indices(name: str, traits: Traits, manifest: Manifest) -> None:
+def _check_indices(name: str, traits: ModelTraits, manifest: Manifest) -> None:
     """Refuse features that the model takes as integers, if the store does not have them as they were given."""
     assert traits.call is not None
     whole = [manifest.node_types[each].features.groups for each in traits.call.integer_x]

@@ -30,7 +30,7 @@ def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[st
             f"{listing(short_names(manifest.edge_names))}"
         )
     setup.objective.task.check_options(spec.task, schedule)
-    if spec.training.is_whole and spec.training.epochs and (obstacle := _obstacle_to_whole(setup)):
+    if spec.training.is_full_graph and spec.training.epochs and (obstacle := _obstacle_to_full_graph(setup)):
         raise InputError(f"training.mode: full_graph does not train {obstacle}. Set it to sampled{dims.joining_advice}")
     notes = [
         f"{f'The type {name!r}' if dims.is_named else 'Each node'} gets learned embeddings of width {width}."
@@ -70,10 +70,10 @@ def _notes_on_time(manifest: Manifest) -> list[str]:
     return notes
 
 
-def _obstacle_to_whole(setup: TrainerSetup) -> str | None:
+def _obstacle_to_full_graph(setup: TrainerSetup) -> str | None:
     manifest, dims = setup.manifest, setup.dims
     obstacles = {
-        "on graphs of several types": not dims.is_single,
+        "on graphs of several types": not dims.is_homogeneous,
         f"{setup.model_config.built_in}{' with edge features' * any(dims.edge_features)}": setup.model_config.is_typed,
         "learned embeddings": any(dims.learned),
         "on seeds with times": manifest.is_timed

@@ -9,10 +9,10 @@ from typing import Any
 
 from raygnn.jobs.saved.code_record import CODE, CodeRecord
 from raygnn.jobs.saved.released_code import ReleasedCode
-from raygnn.jobs.saved.trust import TO_TRUST, Caller, is_outside, may_hold_torch_modules, objection
+from raygnn.jobs.saved.trust import TO_TRUST, CallerContext, is_outside, may_hold_torch_modules, objection
 from raygnn.models.code.definitions import Definitions
 from raygnn.models.code.importing import isolate, isolated_package, serving
-from raygnn.models.code.loaded import Outdated, as_running, assigned_from_outside, is_another
+from raygnn.models.code.loaded import Outdated, as_running, assigned_from_outside, conflicts_with_loaded
 from raygnn.models.code.running import RunningCode, python_version
 from raygnn.models.code.sources import (
     ModuleSearch,
@@ -37,7 +37,7 @@ from raygnn.storage.locations import open_folder
 
 
 class SavedCode:
-    def __init__(self, run: Location, result: Mapping[str, Any], caller: Caller) -> None:
+    def __init__(self, run: Location, result: Mapping[str, Any], caller: CallerContext) -> None:
         self._run, self._caller, self._saved = run, caller, open_folder(run) / MODEL
         settings = read_model_settings(run, "import", "args")
         self._import_path, self._args = settings["import"], settings["args"]
@@ -241,7 +241,7 @@ def _can_import_plainly(sources: Sources) -> bool:
     """Under their own names, the model's classes are the ones that the caller imports, and can be pickled."""
     if (
         imports_by_name(sources)
-        or any(map(is_another, sources.values()))
+        or any(map(conflicts_with_loaded, sources.values()))
         or imported_by_functions(sources) - sys.modules.keys()
     ):
         return False

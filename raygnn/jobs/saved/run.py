@@ -4,7 +4,7 @@ import os
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from raygnn.jobs.saved.trust import Caller
+from raygnn.jobs.saved.trust import CallerContext
 from raygnn.runs.folder import run_folder
 from raygnn.runs.scores import describe_metrics
 from raygnn.spec.errors import InputError
@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 class Run:
     """One execution of a job. `raygnn.train` and `raygnn.load_run` return it."""
 
-    def __init__(self, location: Location, caller: Caller | None = None) -> None:
+    def __init__(self, location: Location, caller: CallerContext | None = None) -> None:
         self.path = location
         self.result: dict[str, Any] = run_folder.read_result(location)
         """What `result.json` holds."""
-        self._caller = caller or Caller()
+        self._caller = caller or CallerContext()
 
     @property
     def metrics(self) -> dict[str, dict[str, float]]:
@@ -95,4 +95,4 @@ def load_run(path: str | os.PathLike[str], *, model: "Module | None" = None, tru
             that with the trained weights.
         trust_code: Allow the run to execute code: its own copy of the model's source, and whatever its files name.
     """
-    return Run(given_location(path), Caller(model, trusts_code=trust_code))
+    return Run(given_location(path), CallerContext(model, trusts_code=trust_code))

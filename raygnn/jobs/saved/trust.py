@@ -24,7 +24,7 @@ _TYPE_NAMES = ("metadata", "in_channels")  # Node and edge types may be called a
 
 
 @dataclass(frozen=True)
-class Caller:
+class CallerContext:
     """What the one who opens a run brings to it."""
 
     module: Any = None

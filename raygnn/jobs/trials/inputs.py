@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 from raygnn.models.batch import Batch, EdgeBatch
 from raygnn.models.traits import Lookup
 from raygnn.models.user.errors import ModelError
-from raygnn.models.user.network import Users
+from raygnn.models.user.network import UserNetwork
 from raygnn.spec.errors import InputError
 
 _CPU = torch.device("cpu")
@@ -21,16 +21,16 @@ _FIRST_MARK = 1001
 _CASTS = Tensor.long, Tensor.int, Tensor.to, Tensor.type
 
 
-def uses_weights(network: Users) -> bool:
+def uses_weights(network: UserNetwork) -> bool:
     is_given = any(network.dims.edge_weights) and bool(network.call.parts & {"edge_weight", "adj_t"})
     return is_given and _uses(network, "weight")
 
 
-def uses_edge_features(network: Users) -> bool:
+def uses_edge_features(network: UserNetwork) -> bool:
     return "edge_attr" in network.call.parts and _uses(network, "attr")
 
 
-def is_linear_in_weights(network: Users) -> bool:
+def is_linear_in_weights(network: UserNetwork) -> bool:
     """Tell whether the output stays the same however two parallel edges divide a weight between them."""
 
     def doubled(share: float) -> Callable[[EdgeBatch], EdgeBatch]:
@@ -46,7 +46,7 @@ def is_linear_in_weights(network: Users) -> bool:
 
 
 @torch.no_grad()
-def find_lookups(network: Users) -> tuple[Lookup, ...]:
+def find_lookups(network: UserNetwork) -> tuple[Lookup, ...]:
     """Return the feature columns that the model uses as integers, such as indices into an `nn.Embedding`.
 
     Each column is filled with a number of its own, by which it is recognised when it is cast or looked up.
@@ -89,13 +89,13 @@ class _IndexRecorder(TorchFunctionMode):
         return out
 
 
-def _indices_used(network: Users, batch: Batch) -> list[tuple[int, Tensor]]:
+def _indices_used(network: UserNetwork, batch: Batch) -> list[tuple[int, Tensor]]:
     with suppress(ModelError, InputError), _IndexRecorder() as recorder:
         network.run(batch)
     return recorder.seen
 
 
-def _uses(network: Users, column: str) -> bool:
+def _uses(network: UserNetwork, column: str) -> bool:
     """Tell whether the output depends on a column of the edges. It is set to NaN, which shows whatever the weights."""
 
     def with_nan(edges: EdgeBatch) -> EdgeBatch:
@@ -106,7 +106,7 @@ def _uses(network: Users, column: str) -> bool:
 
 
 @torch.no_grad()
-def _differ(network: Users, *changes: Callable[[EdgeBatch], EdgeBatch], tolerance: float) -> bool:
+def _differ(network: UserNetwork, *changes: Callable[[EdgeBatch], EdgeBatch], tolerance: float) -> bool:
     """Tell whether two changes to the edges give different outputs. An error in the model counts as a difference."""
     outputs = []
     for change in changes:

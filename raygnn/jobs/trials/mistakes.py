@@ -9,7 +9,7 @@ from torch import nn
 from raygnn.jobs.trials.reach import Chains
 from raygnn.models.user.calling import EMBEDDINGS_ADVICE, INSTEAD, arguments, values_in
 from raygnn.models.user.errors import ModelError, users_code
-from raygnn.models.user.network import Users
+from raygnn.models.user.network import UserNetwork
 from raygnn.spec.errors import InputError, listing
 
 _CPU = torch.device("cpu")
@@ -17,7 +17,7 @@ _NAN_NODES = 8  # how many nodes of a chain are set to NaN, or the position of t
 _ROUNDING = 1e-3  # as a share of the largest output
 
 
-def explain_failure(network: Users, error: ModelError) -> None:
+def explain_failure(network: UserNetwork, error: ModelError) -> None:
     """Raise an `InputError` with advice if the model failed for lack of something that no trainer would have either."""
     name, call, last_line = f"model: {type(network.module).__name__}.forward", network.call, error.last_line
     names = getattr(getattr(network.module.forward, "__code__", None), "co_names", ())
@@ -38,7 +38,7 @@ def explain_failure(network: Users, error: ModelError) -> None:
 
 
 @torch.no_grad()
-def need_of_whole_graph(network: Users) -> str | None:
+def need_of_whole_graph(network: UserNetwork) -> str | None:
     """Return why a model that runs without error would be wrong on a subgraph, or None if no reason is found."""
     if _keeps_edges(network.eval()):
         return "keeps the edges of its first call, but every call has another subgraph. Remove that cache"
@@ -52,7 +52,7 @@ def need_of_whole_graph(network: Users) -> str | None:
     return None
 
 
-def _uses_positions(network: Users) -> bool:
+def _uses_positions(network: UserNetwork) -> bool:
     """Tell whether the model looks parameters up by a node's row number.
 
     The sign is that it has a table, and repeatably gives different outputs to identical nodes without edges.
@@ -72,7 +72,7 @@ def _uses_positions(network: Users) -> bool:
     return False
 
 
-def _sends_backwards(network: Users) -> bool:
+def _sends_backwards(network: UserNetwork) -> bool:
     """Tell whether NaN at one node of a chain spreads only against the direction of the edges."""
     chains = Chains(network)
     with suppress(ModelError, InputError):
@@ -81,7 +81,7 @@ def _sends_backwards(network: Users) -> bool:
     return False
 
 
-def _keeps_edges(network: Users) -> bool:
+def _keeps_edges(network: UserNetwork) -> bool:
     """Tell whether the model caches its first call's edges: with none given, NaN still reaches some other nodes."""
     chains = Chains(network)
     batch = chains.with_features({range(_NAN_NODES): torch.nan})
@@ -92,7 +92,7 @@ def _keeps_edges(network: Users) -> bool:
 
 
 @torch.no_grad()
-def _takes_dense_adjacency(network: Users) -> bool:
+def _takes_dense_adjacency(network: UserNetwork) -> bool:
     call, module = network.call, network.module
     values = values_in(network.trial_graph(_CPU).whole(1), call, network.dims)
     if call.by_type:

@@ -10,7 +10,7 @@ from torch_geometric.nn import BatchNorm, DiffGroupNorm, GraphNorm, InstanceNorm
 from raygnn.models.batch import Batch
 from raygnn.models.trial_graph import TrialGraph
 from raygnn.models.user.errors import ModelError
-from raygnn.models.user.network import Users, count_hops
+from raygnn.models.user.network import UserNetwork, count_hops
 from raygnn.spec.errors import InputError
 
 MOST_HOPS = 64
@@ -22,7 +22,7 @@ _BATCH_NORMS = nn.modules.batchnorm._NormBase, BatchNorm, DiffGroupNorm, GraphNo
 class Chains(TrialGraph):
     """A trial graph of a few identical directed paths. Every edge type leads from each position to the next."""
 
-    def __init__(self, network: Users) -> None:
+    def __init__(self, network: UserNetwork) -> None:
         super().__init__(network.dims, torch.device("cpu"), network.call)
         self._network, self.counts = network, [_CHAINS * _LENGTH] * len(self.counts)
 
@@ -50,7 +50,7 @@ class Chains(TrialGraph):
 
 
 @torch.no_grad()
-def measure_hops(network: Users) -> int | None:
+def measure_hops(network: UserNetwork) -> int | None:
     """Return how many hops away a change in a node's features affects the output, or None if it never does.
 
     NaN shows at any depth. But it spreads everywhere through statistics over all nodes, and cannot be an integer
@@ -73,7 +73,7 @@ def measure_hops(network: Users) -> int | None:
 
 
 @torch.no_grad()
-def mixes_nodes(network: Users) -> bool:
+def mixes_nodes(network: UserNetwork) -> bool:
     """Tell whether, in the mode that the model is in, one chain's outputs depend on another's features."""
     if has_batch_norm(network.module):
         return True

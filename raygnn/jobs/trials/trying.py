@@ -1,4 +1,4 @@
-"""Runs a user's model on the trial graph, to find how its `forward` is called and what its `Traits` are."""
+"""Runs a user's model on the trial graph, to find how its `forward` is called and what its `ModelTraits` are."""
 
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -14,10 +14,10 @@ from raygnn.jobs.trials.distributed import try_with_and_without_group
 from raygnn.models.building import build_module
 from raygnn.models.config import ModelConfig
 from raygnn.models.dims import ModelDims
-from raygnn.models.traits import Call, Traits
+from raygnn.models.traits import Call, ModelTraits
 from raygnn.models.user.calling import possible_calls, variants
 from raygnn.models.user.errors import ModelError
-from raygnn.models.user.network import Users, count_hops, leaves_behind
+from raygnn.models.user.network import UserNetwork, autograd_leaves, count_hops
 from raygnn.spec.errors import InputError
 from raygnn.tasks.heads import build_head
 from raygnn.tasks.objective import Objective
@@ -31,13 +31,15 @@ _PROBABILITIES = {"SoftmaxBackward0": "softmax", "SigmoidBackward0": "sigmoid"}
 class _Failure:
     """A way of calling the model that raised an error."""
 
-    network: Users
+    network: UserNetwork
     error: ModelError | InputError
     layers: int
     """How many calls of submodules had finished before the error."""
 
 
-def try_model(config_for: Callable[[bool], ModelConfig], dims: ModelDims, *, edge_weight: bool, trains: bool) -> Traits:
+def try_model(
+    config_for: Callable[[bool], ModelConfig], dims: ModelDims, *, edge_weight: bool, trains: bool
+) -> ModelTraits:
     """Return the traits of a user's model.
 
     `config_for(by_type)` returns the model's configuration, for inputs that are dicts by type or plain tensors.
@@ -48,7 +50,7 @@ def try_model(config_for: Callable[[bool], ModelConfig], dims: ModelDims, *, edg
     return replace(traits, distributed_call=called or traits.distributed_call)
 
 
-def try_loss(objective: Objective) -> Traits:
+def try_loss(objective: Objective) -> ModelTraits:
     """Return the traits of a user's loss. It mixes seeds if a batch's loss is not the sum of its parts' losses."""
     out = torch.randn(_LOSS_ROWS, objective.task.output_width, generator=torch.Generator().manual_seed(0))
     labels = objective.task.example_labels(out)
@@ -61,10 +63,12 @@ def try_loss(objective: Objective) -> Traits:
         return False
 
     mixes_seeds, called = try_with_and_without_group("task.loss", mixes)
-    return Traits(mixes_seeds=mixes_seeds, distributed_call=called)
+    return ModelTraits(mixes_seeds=mixes_seeds, distributed_call=called)
 
 
-def _try_calls(config_for: Callable[[bool], ModelConfig], dims: ModelDims, edge_weight: bool, trains: bool) -> Traits:
+def _try_calls(
+    config_for: Callable[[bool], ModelConfig], dims: ModelDims, edge_weight: bool, trains: bool
+) -> ModelTraits:
     """Try each way to call the model, and return the traits with the first that works.
 
     If none does, keep the one that got furthest, so that a trainer shows the error that matters.
@@ -83,14 +87,14 @@ def _try_calls(config_for: Callable[[bool], ModelConfig], dims: ModelDims, edge_
             refusal = error
             continue
         for call in (each for plain in calls for each in variants(plain, dims)):
-            network = Users(module, dims, call)
+            network = UserNetwork(module, dims, call)
             if (failure := _failure_of(network)) is None:
                 return _in_training(network, model_config, _measure(network)) if trains else _measure(network)
             failed.append(failure)
     if not failed:
         if refusal is not None:
             raise refusal
-        return Traits()
+        return ModelTraits()
     furthest = max(failed, key=lambda each: each.layers)
     if isinstance(furthest.error, InputError):
         raise furthest.error
@@ -98,7 +102,7 @@ def _try_calls(config_for: Callable[[bool], ModelConfig], dims: ModelDims, edge_
     return _traits_from_layers(furthest.network.module, furthest.network.call)
 
 
-def _failure_of(network: Users) -> _Failure | None:
+def _failure_of(network: UserNetwork) -> _Failure | None:
     done: list[None] = []
     with ExitStack() as hooks, torch.no_grad(), SparingMemory():
         for layer in network.module.modules():
@@ -111,10 +115,10 @@ def _failure_of(network: Users) -> _Failure | None:
     return None
 
 
-def _traits_from_layers(module: nn.Module, call: Call) -> Traits:
+def _traits_from_layers(module: nn.Module, call: Call) -> ModelTraits:
     """Guess the traits from the model's submodules, without running it."""
     is_synchronised = any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())
-    return Traits(
+    return ModelTraits(
         call,
         hops=min(count_hops(module), reach.MOST_HOPS),
         mixes_seeds=reach.has_batch_norm(module),
@@ -123,7 +127,7 @@ def _traits_from_layers(module: nn.Module, call: Call) -> Traits:
     )
 
 
-def _measure(network: Users) -> Traits:
+def _measure(network: UserNetwork) -> ModelTraits:
     counted = _traits_from_layers(network.module, network.call)
     replace_zeros(network.module)
     hops, uses_weights = reach.measure_hops(network), inputs.uses_weights(network)
@@ -139,7 +143,7 @@ def _measure(network: Users) -> Traits:
     )
 
 
-def _in_training(network: Users, model_config: ModelConfig, traits: Traits) -> Traits:
+def _in_training(network: UserNetwork, model_config: ModelConfig, traits: ModelTraits) -> ModelTraits:
     """Add the traits that matter only to a job that trains."""
     traits = replace(traits, needs_whole_graph=mistakes.need_of_whole_graph(network))
     network.train()
@@ -147,7 +151,7 @@ def _in_training(network: Users, model_config: ModelConfig, traits: Traits) -> T
     traits = replace(traits, mixes_seeds=reach.mixes_nodes(network))
     with suppress(ModelError, InputError):
         outputs = list(network.run(network.trial_graph(_CPU).whole(1)).values())
-        reached = set().union(*map(leaves_behind, outputs))
+        reached = set().union(*map(autograd_leaves, outputs))
         unreached = frozenset(name for name, each in network.module.named_parameters() if each not in reached)
         return replace(traits, unreached=unreached, ends_in=_PROBABILITIES.get(type(outputs[0].grad_fn).__name__))
     return traits

@@ -34,16 +34,16 @@ class Definitions:
                 continue
             seen[id(value)] = value
             if isinstance(value, ModuleType):
-                found.modules.update([value.__name__] * is_users(value.__name__))
+                found.modules.update([value.__name__] * is_user_module(value.__name__))
             elif not isinstance(value, type | FunctionType):
                 pending += _parts(value)
-            elif is_users(value.__module__):
+            elif is_user_module(value.__module__):
                 found.modules.add(value.__module__)
                 if isinstance(value, type):
                     pending += [*value.__bases__, *vars(value).values()]
                 else:
                     pending.append(vars(value).get("__wrapped__"))
-                    if is_users(value.__globals__.get("__name__")):  # and so no wrapper of a library's decorator
+                    if is_user_module(value.__globals__.get("__name__")):  # and so no wrapper of a library's decorator
                         found.functions.append(value)
                         found.modules.update(_operands(value.__code__, "IMPORT_NAME"))
                         pending += [] if is_built and value.__name__ == "__init__" else _used_by(value)
@@ -62,7 +62,7 @@ def is_generated(module: str) -> bool:
     return "_Sequential_" in module or (module.endswith(_GENERATED) and not module.startswith("torch_geometric."))
 
 
-def is_users(module: str | None) -> bool:
+def is_user_module(module: str | None) -> bool:
     """Tell the user's modules, their script and their notebook from libraries."""
     if not module or is_generated(module):
         return False
@@ -142,4 +142,4 @@ def _parts(value: Any) -> list[Any]:
     if isinstance(value, property):
         return [value.fget]
     is_layer = hasattr(type(value), "state_dict")
-    return [type(value), getattr(value, "__dict__", None)] if is_layer or is_users(type(value).__module__) else []
+    return [type(value), getattr(value, "__dict__", None)] if is_layer or is_user_module(type(value).__module__) else []

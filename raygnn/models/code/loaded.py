@@ -37,7 +37,7 @@ class Outdated(InputError):
         )
 
 
-def is_another(file: SourceFile) -> bool:
+def conflicts_with_loaded(file: SourceFile) -> bool:
     """Tell whether the module of this name is one from another file, or one that raygnn imported before an edit."""
     if (module := sys.modules.get(file.module)) is None:
         return False
@@ -68,7 +68,9 @@ def as_running(sources: Sources, functions: Iterable[FunctionType] = ()) -> Sour
 def assigned_from_outside(sources: Sources) -> list[str]:
     """Return each `module.NAME` that has been given another value than its file's, by code that is not in `sources`."""
     modules = {
-        name: sys.modules[name] for name, file in sources.items() if name in sys.modules and not is_another(file)
+        name: sys.modules[name]
+        for name, file in sources.items()
+        if name in sys.modules and not conflicts_with_loaded(file)
     }
     trees = {name: ast.parse(sources[name].text) for name in modules}
     changed_inside = {name for tree in trees.values() for name in _changed_in_place(tree)}

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raygnn.models.code.definitions import Definitions, is_users
+from raygnn.models.code.definitions import Definitions, is_user_module
 from raygnn.models.code.importing import isolated_package, isolated_sources, plain_name
 from raygnn.models.code.loaded import as_running
 from raygnn.models.code.sources import ModuleSearch, Sources, imports_by_name
@@ -46,7 +46,7 @@ class RunningCode:
         plain |= search.collect(text.partition(":")[0] for text in named)
         has_file = module in plain or any(plain_name(module) in each for each in isolated)
         is_object = hasattr(type(given), "state_dict")
-        needs_digest = is_object or (is_users(module) and not has_file)
+        needs_digest = is_object or (is_user_module(module) and not has_file)
         digest = Definitions.of(given, is_built=is_object).digest() if needs_digest else None
         return cls(as_running(plain, definitions.functions), isolated, digest)
 

@@ -18,7 +18,7 @@ def in_parallel(function: Callable[..., None], args: Sequence[Any], shares: Sequ
         other.result()
 
 
-def end_pools() -> None:
+def shut_down_pools() -> None:
     """They start again when they are needed."""
     while _pools:
         _pools.popitem()[1].shutdown()

@@ -20,7 +20,7 @@ from raygnn.sampling.kernels import derive_key
 from raygnn.spec.errors import InputError
 
 
-class Users(Network):
+class UserNetwork(Network):
     """The module sees the whole subgraph, as under PyG's `NeighborLoader`."""
 
     def __init__(self, module: nn.Module, dims: ModelDims, call: Call | None = None) -> None:
@@ -43,7 +43,7 @@ class Users(Network):
     def is_plain(self) -> bool:
         """Whether the module takes no more than the float `x` and the `edge_index` of a graph of one type."""
         call = self.call
-        return self.dims.is_single and call.parts <= {"x", "edge_index"} and not (call.by_type or call.integer_x)
+        return self.dims.is_homogeneous and call.parts <= {"x", "edge_index"} and not (call.by_type or call.integer_x)
 
     @property
     def plain(self) -> nn.Module:
@@ -106,8 +106,8 @@ class Users(Network):
             found += f" without {name!r}" if out is None and isinstance(returned, dict) else ""
             row = f", with a score for each of the {outputs} classes or numbers" if outputs else ""
             wanted = f"a dict that has for {name!r} " if self.call.by_type else ""
-            is_whole = isinstance(out, Tensor) and out.dim() == 2 and len(out) > rows
-            advice = f". It sees one subgraph at a time. {EMBEDDINGS_ADVICE}" if is_whole else ""
+            has_extra_rows = isinstance(out, Tensor) and out.dim() == 2 and len(out) > rows
+            advice = f". It sees one subgraph at a time. {EMBEDDINGS_ADVICE}" if has_extra_rows else ""
             raise InputError(
                 f"model: {type(self.module).__name__}.forward returned {found} for {rows} nodes. It must "
                 f"return {wanted}a row for each node{row}{advice}"
@@ -167,7 +167,7 @@ def count_hops(module: nn.Module) -> int:
     return max(hops, default=0) if is_by_type else sum(hops)
 
 
-def leaves_behind(values: Tensor) -> set[Tensor]:
+def autograd_leaves(values: Tensor) -> set[Tensor]:
     """Return the leaves of autograd's graph that `values` depend on."""
     seen, waiting = set[Any](), [values.grad_fn]
     while waiting:

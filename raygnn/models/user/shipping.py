@@ -20,7 +20,7 @@ import xxhash
 
 from raygnn.models.code import importing
 from raygnn.models.code.definitions import is_generated
-from raygnn.models.code.loaded import as_running, assigned_from_outside, is_another
+from raygnn.models.code.loaded import as_running, assigned_from_outside, conflicts_with_loaded
 from raygnn.models.code.running import RunningCode
 from raygnn.models.code.sources import ModuleSearch, Sources, imported_by_functions
 from raygnn.models.config import ModelConfig, PickledCode
@@ -109,7 +109,7 @@ def import_object(import_path: str, folders: tuple[Path, ...] = (), key: str = "
     """
     module_name, _, name = import_path.partition(":")
     sources = ModuleSearch([*folders, Path.cwd()]).collect([module_name])
-    is_isolated = module_name in sources and any(map(is_another, sources.values()))
+    is_isolated = module_name in sources and any(map(conflicts_with_loaded, sources.values()))
     if not is_isolated:
         as_running(sources)
     imported = f"{importing.isolate(sources)}.{module_name}" if is_isolated else module_name

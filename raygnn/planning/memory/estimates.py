@@ -30,7 +30,7 @@ _LEAST_TABLES, _WHOLE_BATCH = 8 * MB, 16 * MB
 
 
 @dataclass(frozen=True)
-class Measured:
+class TrainerMeasurement:
     """What a trainer of this model took in an earlier run."""
 
     peak: int
@@ -44,7 +44,7 @@ class Measured:
 
 
 @dataclass(frozen=True)
-class Whole:
+class FullGraphMode:
     learns: bool
     strategy: str
 
@@ -54,8 +54,8 @@ class Estimates:
     workload: Workload
     model: ModelSize
     on_gpus: bool
-    measured: Measured | None = None
-    whole: Whole | None = None
+    measured: TrainerMeasurement | None = None
+    full_graph: FullGraphMode | None = None
     """For a job that samples nothing."""
     final_pass: bool = False
     """Whether a sampled job ends with a pass over the whole graph."""
@@ -63,7 +63,7 @@ class Estimates:
     @cached_property
     def trainer_working(self) -> int:
         """A trainer's growth between its start and full work, without its cache and its tables, with evaluation."""
-        if self.whole is not None:
+        if self.full_graph is not None:
             return _AT_WORK
         staged = _STAGED_BATCHES * self._batch
         return int(
@@ -78,14 +78,14 @@ class Estimates:
             return replace(Footprint.flat(settled, self.trainer_working), known=known)
         peak, settled = int(self.measured.peak * LEARNED_MARGIN), self.measured.settled
         working, earlier = self.trainer_working, self.measured.estimated_growth
-        if self.whole is None and earlier / _LIKE_WORK <= working <= earlier * _LIKE_WORK:
+        if self.full_graph is None and earlier / _LIKE_WORK <= working <= earlier * _LIKE_WORK:
             working = int(working / earlier * self.measured.growth * LEARNED_MARGIN)
         return Footprint(peak, settled, settled + working)
 
     @cached_property
     def device(self) -> int:
         """On each trainer's GPU. A pass over the whole graph makes do with this, and takes more if it can."""
-        if self.whole is not None:
+        if self.full_graph is not None:
             return self.budget(None, 1, 1).least if self.on_gpus else 0
         return int(CUDA_CONTEXT + 4 * self.model.parameters + 2 * self._batch + self._compute) if self.on_gpus else 0
 
@@ -94,14 +94,14 @@ class Estimates:
 
     def tables(self, trainers: int) -> tuple[int, int]:
         """Return what a trainer's own nodes take, and the most that it could use with its neighbours and validation."""
-        assert self.whole is not None
+        assert self.full_graph is not None
         graph, own = self.workload.graph, 1 / trainers
-        sizes = TableSizes.of(self.model, graph, learning=self.whole.learns)
-        reached = 1 if self.whole.strategy == "cache" else min(1, REACH * own)
+        sizes = TableSizes.of(self.model, graph, learning=self.full_graph.learns)
+        reached = 1 if self.full_graph.strategy == "cache" else min(1, REACH * own)
         most = sizes.total(graph, own, reached - own)
-        if self.whole.strategy != "communicate":
+        if self.full_graph.strategy != "communicate":
             most = max(most, sizes.total(graph, reached, 0))
-        return sizes.total(graph, own, 0), (1 + self.whole.learns) * most + _LEAST_TABLES
+        return sizes.total(graph, own, 0), (1 + self.full_graph.learns) * most + _LEAST_TABLES
 
     @property
     def freed_by_sampling(self) -> int:
@@ -130,7 +130,7 @@ class Estimates:
             self.on_gpus
             and self.model.built_in is not None
             and not self.workload.graph.sparse
-            and self.whole is None
+            and self.full_graph is None
             and self.workload.features > 0
         )
 
@@ -141,7 +141,7 @@ class Estimates:
 
     @cached_property
     def sampler(self) -> Footprint:
-        working = 4 * self.workload.graph.nodes + 4 * self.sample if self.whole is None else 0
+        working = 4 * self.workload.graph.nodes + 4 * self.sample if self.full_graph is None else 0
         return Footprint.flat(WITH_NUMBA + self._client, working)
 
     @cached_property
@@ -182,7 +182,7 @@ class Estimates:
     @cached_property
     def rows(self) -> int:
         """One shard's features, or one batch of those that a pass reads."""
-        if self.whole is not None:
+        if self.full_graph is not None:
             return min(_WHOLE_BATCH, self.workload.features)
         return int(self._shard_nodes * self.workload.graph.row_bytes)
 

@@ -126,7 +126,7 @@ class Layout:
     problem: str | None = None
     """Why the job does not fit, or None if it does. With a problem, `nodes` shows the job at its smallest."""
     notes: list[str] = field(default_factory=list)
-    is_whole: bool = False
+    is_full_graph: bool = False
     final_pass: bool = False
 
     @cached_property
@@ -136,17 +136,17 @@ class Layout:
     def summary(self) -> str:
         trainers = f"{counted(self.trainers, 'trainer')} on {'GPUs' if self.device else 'CPUs'}"
         partitions = counted(self.partitions, "partition")
-        rest = f" and {partitions}" if self.is_whole else f", {partitions} and {counted(self.shards, 'shard')}"
+        rest = f" and {partitions}" if self.is_full_graph else f", {partitions} and {counted(self.shards, 'shard')}"
         return f"{trainers}{rest}, on {counted(len(self.nodes), 'node')}"
 
     def describe(self) -> str:
         lines = [self.summary()]
         for node in self.nodes:
-            lines += ["", *_describe_node(node, self.device, self.is_whole, self.final_pass)]
+            lines += ["", *_describe_node(node, self.device, self.is_full_graph, self.final_pass)]
         return "\n".join([*lines, "", *self.notes, self.problem or "The job fits."])
 
 
-def _describe_node(plan: NodePlan, device: int, is_whole: bool, final_pass: bool) -> list[str]:
+def _describe_node(plan: NodePlan, device: int, is_full_graph: bool, final_pass: bool) -> list[str]:
     def row(name: str, steady: int, peak: str = "") -> str:
         return f"  {name:<34}{format_size(steady):>9}{peak:>15}".rstrip()
 
@@ -168,7 +168,7 @@ def _describe_node(plan: NodePlan, device: int, is_whole: bool, final_pass: bool
         tuning, on_gpu = plan.tuning, f", {format_size(device)} on its GPU" if device else ""
         on_gpu += f" beside {format_size(tuning.device_cache)} of features" if tuning.device_cache else ""
         has = f"{counted(tuning.samplers, 'sampler')}, prefetch {tuning.prefetch}, cache {format_size(tuning.cache)}"
-        if is_whole:
+        if is_full_graph:
             has = f"up to {format_size(tuning.tables)} of features and activations in memory and the rest on disk"
             on_gpu = ", chunks that fit its GPU" if device else ""
         lines.append(f"  each trainer: {has}, {counted(plan.threads, 'thread')}{on_gpu}")

@@ -135,7 +135,7 @@ class NodeLoad:
             bookkeeping = len(caches) * estimates.CACHE_BYTES_PER_NODE * workload.graph.nodes
             bookkeeping += int(sizes.cache_overhead * sum(caches))
             trainer = replace(trainer, steady=trainer.steady + tuning.cache + bookkeeping)
-        if sizes.whole is not None:
+        if sizes.full_graph is not None:
             trainer = replace(trainer, steady=trainer.steady + tuning.tables + self.pass_budget().on_host)
         else:
             more = self._for_final_pass(tuning) - sizes.freed_by_sampling - tuning.cache
@@ -192,7 +192,7 @@ class NodeLoad:
         The pass reuses the memory that batches and caches took during training, and spills the rest to disk. It draws
         on the node's spare budget only for what cannot be spilled: its chunks, or its tables if the disk is a tmpfs.
         """
-        if self.estimates.whole is not None or not self.ranks:
+        if self.estimates.full_graph is not None or not self.ranks:
             return plan
         left = max(0, int(self.budget * (1 - _SLACK)) - plan.least_budget) // len(self.ranks)
         tables = self._for_final_pass(plan.tuning) - self.pass_budget().on_host
@@ -231,7 +231,7 @@ class NodeLoad:
         The rows received from other trainers come on top, and are known only when the job starts. A job that only
         predicts counts as 0, since it may want only a few nodes.
         """
-        if self.estimates.whole is None or not self.estimates.whole.learns or not self.ranks:
+        if self.estimates.full_graph is None or not self.estimates.full_graph.learns or not self.ranks:
             return 0
         on_device = (self.pass_budget().tables or 0) * self.estimates.on_gpus
         return len(self.ranks) * max(0, self.estimates.tables(self.trainers_in_job)[0] - tuning.tables - on_device)
@@ -255,7 +255,7 @@ class NodeLoad:
         """Return the settings that the node would have with unlimited memory."""
         if not self.ranks:
             return self.leanest
-        if self.estimates.whole is not None:
+        if self.estimates.full_graph is not None:
             most, limit = self.estimates.tables(self.trainers_in_job)[1], self.pass_budget().tables
             return replace(
                 self.leanest, tables=most if limit is None or self.estimates.on_gpus else max(0, min(most, limit))
@@ -274,7 +274,7 @@ class NodeLoad:
 
     def _fallbacks(self, wanted: MemoryTuning) -> Iterator[MemoryTuning]:
         """Yield settings to try, from the closest to `wanted` down to the leanest."""
-        if self.estimates.whole is not None:
+        if self.estimates.full_graph is not None:
             # A pass reads the partitions' features once, so they go to disk before its tables do.
             for on_disk in (self.features_on_disk, bool(self.partitions)):
                 tuning = replace(wanted, tables=0, features_on_disk=on_disk)

@@ -100,9 +100,9 @@ class Packing:
             notes.append(f"Memory is short: {counted(self._trainers, 'trainer')} instead of {self._limits.most}.")
         partitions = len(self._estimates.workload.partitions)
         problem = f"The job does not fit: {problems[0]}." if problems else None
-        device, is_whole = self._estimates.device, self._estimates.whole is not None
+        device, is_full_graph = self._estimates.device, self._estimates.full_graph is not None
         notes, final_pass = [] if problems else notes, self._estimates.final_pass
-        return Layout(plans, self._limits.shards, partitions, device, problem, notes, is_whole, final_pass)
+        return Layout(plans, self._limits.shards, partitions, device, problem, notes, is_full_graph, final_pass)
 
     def _add_trainers(self) -> bool:
         """GPU trainers fill a node before the next, for a faster all-reduce. CPU trainers spread over the cores."""
@@ -185,13 +185,13 @@ class Packing:
 
     def _device_problem(self, load: NodeLoad) -> str | None:
         machine, needed, limit = load.node.machine, self._estimates.device, load.device_limit()
-        is_whole = self._estimates.whole is not None
+        is_full_graph = self._estimates.full_graph is not None
         if not load.ranks or limit is None:
             return None
-        if is_whole or needed <= limit:
+        if is_full_graph or needed <= limit:
             # Only a trainer knows the size of a user's model.
             is_known = self._estimates.model.built_in is not None or self._estimates.measured is not None
-            return load.pass_budget().refusal() if is_known and (is_whole or self._estimates.final_pass) else None
+            return load.pass_budget().refusal() if is_known and (is_full_graph or self._estimates.final_pass) else None
         remedy = "Use larger GPUs"
         if machine.device_free is None or needed <= machine.device_free:
             remedy = f"Raise resources.device_memory to {round_up(needed)}"

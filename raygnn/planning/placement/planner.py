@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from raygnn.graph.format.dimensions import Dimensions
-from raygnn.planning.memory.estimates import Estimates, Measured, Whole
+from raygnn.planning.memory.estimates import Estimates, FullGraphMode, TrainerMeasurement
 from raygnn.planning.memory.model import ModelSize
 from raygnn.planning.memory.workload import Workload, guess_workload
 from raygnn.planning.nodes import Node, ResourcesUnavailable
@@ -27,7 +27,7 @@ class Planner:
     """Plans one job on a given list of nodes."""
 
     spec: JobSpec
-    measured: Callable[[Dimensions, bool], Measured | None] = lambda graph, on_gpus: None
+    measured: Callable[[Dimensions, bool], TrainerMeasurement | None] = lambda graph, on_gpus: None
     shards: int | None = None
     """The number of shards, if a run has recorded it and it may no longer change."""
     layerwise: bool = False
@@ -48,7 +48,7 @@ class Planner:
         grown = -(-limits.spread * allowed // limits.most)
         most = min(MOST_PARTITIONS, _MOST_PARTITIONS_PER_NODE * len(limits.partition_nodes))
         most = min(most, grown) if len(nodes) == 1 else most
-        if self.spec.training.is_whole:  # Each trainer owns a part of the graph.
+        if self.spec.training.is_full_graph:  # Each trainer owns a part of the graph.
             grown, most = max(grown, limits.most), max(most, min(MOST_PARTITIONS, limits.most))
         count, fitting = min(grown, most), []
         while count <= most:
@@ -91,9 +91,9 @@ class Planner:
         measured = self.measured(workload.graph, on_gpus)
         model = ModelSize.of(self.spec, workload.graph, (measured.width, measured.parameters) if measured else None)
         training = self.spec.training
-        whole = Whole(training.epochs > 0, training.remote_neighbors if training.epochs else "communicate")
-        if training.is_whole:
-            return Estimates(workload, model, on_gpus, measured, whole)
+        mode = FullGraphMode(training.epochs > 0, training.remote_neighbors if training.epochs else "communicate")
+        if training.is_full_graph:
+            return Estimates(workload, model, on_gpus, measured, mode)
         return Estimates(workload, model, on_gpus, measured, final_pass=self.layerwise)
 
     def _place(self, nodes: Sequence[Node], workload_of: WorkloadOf) -> Layout:
@@ -144,7 +144,7 @@ def guessing(graph: Dimensions, partitions: int) -> WorkloadOf:
     """Return a `WorkloadOf` that estimates from the graph's dimensions, for use before there is a store."""
 
     def workload_of(spec: JobSpec, shards: int) -> Workload:
-        seeds = 0 if spec.training.is_whole else -(-spec.training.batch_size // shards)
+        seeds = 0 if spec.training.is_full_graph else -(-spec.training.batch_size // shards)
         seeds *= 2 + spec.task.uniform_negatives if spec.task.on_edges else 1
         fan_outs: list[Sequence[FanOut]] = [
             list(map(list, zip(*each.values(), strict=True))) if isinstance(each, dict) else each

@@ -76,7 +76,7 @@ class TrainerWorker(Worker, Trainer):
         view, on_device = view_of(graph), tuning.device_cache if self.facts().device == "cuda" else 0
         with self._limits_lock:
             tables = int(kept_share(self._back_pressure) * tuning.tables) if tuning.tables > 0 else tuning.tables
-            around = PassResources(
+            resources = PassResources(
                 graph.shared.targets, tables, self._folder, lambda: graph.agent.call(NodeAgent.note_work), graph
             )
             prefetch, cache = self._memory_limits()
@@ -87,7 +87,7 @@ class TrainerWorker(Worker, Trainer):
                 prefetch=prefetch,
                 cache_bytes=cache,
                 device_cache_bytes=on_device,
-                around=around,
+                resources=resources,
             )
         if self._process.is_own and graph.agent.name != self._followed_agent:
             self._followed_agent = graph.agent.name

@@ -82,7 +82,7 @@ class Schedule:
         targets, training, negatives = manifest.targets, spec.training, spec.task.negatives
         sizes = {split: targets.size(split) for split in SPLITS}
         # Whole-graph training takes a split in one step. Without epochs, batches only carry scores away.
-        batch_size = max(sizes.values()) if training.is_whole and training.epochs else training.batch_size
+        batch_size = max(sizes.values()) if training.is_full_graph and training.epochs else training.batch_size
         sizes |= {node_split(each): manifest.node_types[each].count for each in targets.node_types if targets.edges}
         ends = 2 + spec.task.uniform_negatives if targets.edges else 1
         return cls(

@@ -68,12 +68,12 @@ class PassSteps(ABC):
         """Plan the epochs' passes, or else plan and make the one that all of the agenda's splits need."""
         self.stop()
         return_freed_memory()  # The error that ended the last generation may still hold its tables.
-        setup, around = self._setup, context.around
+        setup, resources = self._setup, context.resources
         if refusal := pass_budget(self._module, setup, self._device, setup.schedule.shards).refusal():
             raise NoRoom(refusal)
         budget = pass_budget(self._module, setup, self._device, group.size)
-        budget = replace(budget, shortfall=max(0, -around.table_bytes))
-        space = Space(max(0, around.table_bytes), around.folder)
+        budget = replace(budget, shortfall=max(0, -resources.table_bytes))
+        space = Space(max(0, resources.table_bytes), resources.folder)
         self._workspace = workspace = Workspace(
             self._device,
             space,

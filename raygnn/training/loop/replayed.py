@@ -12,7 +12,7 @@ from raygnn.fullgraph.traced.trial import make_stack
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.models.batch import Batch
 from raygnn.models.networks import HeterogeneousNetwork, Network
-from raygnn.models.user.network import Users
+from raygnn.models.user.network import UserNetwork
 from raygnn.planning.memory.whole_graph import Budget
 from raygnn.sampling.neighbors.subgraphs import Subgraph
 from raygnn.sampling.schedule.steps import StepRange
@@ -26,10 +26,10 @@ from raygnn.training.messages import TrainerSetup
 
 def needs_replay(network: Network) -> bool:
     """Otherwise the model is a candidate for the stacks of `WholeGraphSteps`, which are faster and can train."""
-    return isinstance(network, HeterogeneousNetwork) or (isinstance(network, Users) and not network.is_plain)
+    return isinstance(network, HeterogeneousNetwork) or (isinstance(network, UserNetwork) and not network.is_plain)
 
 
-def obstacle_to_layers(network: Users, *, embeddings: bool) -> str | None:
+def obstacle_to_layers(network: UserNetwork, *, embeddings: bool) -> str | None:
     """Say why a user's model, which is on the CPU, cannot predict layer by layer."""
     cpu, inputs = torch.device("cpu"), network.dims.inputs()
     with torch.no_grad():  # This makes lazy parameters real.
@@ -47,7 +47,7 @@ def obstacle_to_layers(network: Users, *, embeddings: bool) -> str | None:
 class ReplayedSteps(PassSteps):
     def __init__(self, network: Network, task: TaskHead, setup: TrainerSetup, device: torch.device) -> None:
         super().__init__(network.module, task, setup, device)
-        plain = network if isinstance(network, Users) else Users(network.module, network.dims)
+        plain = network if isinstance(network, UserNetwork) else UserNetwork(network.module, network.dims)
         self._replay = functools.cache(
             lambda: Replay(plain, device, checked=plain is network, embeddings=setup.embeddings)
         )

@@ -163,16 +163,16 @@ class SampledSteps:
 
     def candidates(self, step: Step) -> Candidates:
         """They are sampled once for a split. With times, that is as of its first link, so that none sees the future."""
-        around, schedule = self._context.around, self._setup.schedule
+        resources, schedule = self._context.resources, self._setup.schedule
         steps, filled = list(self._candidate_steps(step)), 0
         parts = (schedule.slice_of(each, shard) for each in steps for shard in self._shards(each))
         count = sum(part.stop - part.start for part in parts)
-        space = Space(_CANDIDATES_IN_MEMORY if around.folder else around.table_bytes, around.folder)
+        space = Space(_CANDIDATES_IN_MEMORY if resources.folder else resources.table_bytes, resources.folder)
         nodes, rows = np.empty(count, np.int64), torch.from_numpy(space.zeros((count, self._task.width), np.float32))
         for each in (outputs for part in steps for outputs in self.outputs(part)):
             span = slice(filled, filled := filled + len(each.seeds.node))
             nodes[span], rows[span] = each.seeds.node, each.encoded[self._target_type][each.batch.node]
-            around.note_work()
+            resources.note_work()
         return Candidates(nodes, rows)
 
     @property

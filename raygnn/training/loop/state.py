@@ -14,7 +14,7 @@ from raygnn.training.messages import TrainerProgress
 
 
 @dataclass(frozen=True)
-class Kept:
+class TrainerState:
     """What a trainer holds beside its model and its optimiser."""
 
     progress: TrainerProgress
@@ -22,7 +22,7 @@ class Kept:
     best_epoch: int
 
 
-def pack(module: nn.Module, decoder: nn.Module, optimizer: torch.optim.Optimizer, kept: Kept) -> bytes:
+def pack(module: nn.Module, decoder: nn.Module, optimizer: torch.optim.Optimizer, kept: TrainerState) -> bytes:
     moments = optimizer.state_dict()["state"]
     sections = {
         "model": copy_all(module, decoder),
@@ -39,7 +39,7 @@ def pack(module: nn.Module, decoder: nn.Module, optimizer: torch.optim.Optimizer
     return to_bytes({f"{part}/{name}": value for part, each in sections.items() for name, value in each.items()})
 
 
-def unpack(packed: bytes, module: nn.Module, decoder: nn.Module, optimizer: torch.optim.Optimizer) -> Kept:
+def unpack(packed: bytes, module: nn.Module, decoder: nn.Module, optimizer: torch.optim.Optimizer) -> TrainerState:
     """Load the model and the optimiser in place, and return the rest."""
     sections = _by_prefix(safetensors.torch.load(packed))
     moments = {int(at): each for at, each in _by_prefix(sections["optimizer"]).items()}
@@ -53,7 +53,7 @@ def unpack(packed: bytes, module: nn.Module, decoder: nn.Module, optimizer: torc
     optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
     progress = sections["progress"]
     recent = [MetricState(int(seeds), loss) for seeds, loss in progress["recent"].tolist()]
-    return Kept(TrainerProgress(int(progress["steps"]), recent), sections["best"], int(progress["best_epoch"]))
+    return TrainerState(TrainerProgress(int(progress["steps"]), recent), sections["best"], int(progress["best_epoch"]))
 
 
 def _by_prefix(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:

@@ -37,13 +37,13 @@ class StepContext:
     """All that the steps of one agenda work with."""
 
     view: GraphView
-    around: PassResources
+    resources: PassResources
     seeds: Seeds
     learned: LearnedInputs
     check: Check
 
     def check_at_work(self) -> None:
-        self.around.note_work()
+        self.resources.note_work()
         self.check()
 
 

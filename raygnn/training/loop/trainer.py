@@ -47,7 +47,7 @@ class Trainer:
         self._setup, self._device, self._host = setup, device, own_host
         seed_generators(setup.schedule.seed, device)  # for a module that makes its weights on the GPU
         self.network = build_network(setup.model_config, setup.dims, setup.schedule.seed)
-        if setup.is_whole:
+        if setup.is_full_graph:
             check_budget(self.network.module, setup, device)  # before the device refuses the weights
         self.network.to(device)
         if device.type == "cpu":
@@ -56,14 +56,14 @@ class Trainer:
         self._optimizer = torch.optim.Adam(self._trainable(), setup.lr, weight_decay=setup.weight_decay, fused=True)
         named = self.network.module.named_parameters() if setup.weight_decay else ()
         self._unreached = [parameter for name, parameter in named if name in setup.model_config.unreached]
-        self._sampled = None if setup.is_whole else SampledSteps(self.network, self.task, setup, device)
-        self._whole: PassSteps = (
+        self._sampled = None if setup.is_full_graph else SampledSteps(self.network, self.task, setup, device)
+        self._passes: PassSteps = (
             ReplayedSteps(self.network, self.task, setup, device)
             if needs_replay(self.network)
             else WholeGraphSteps(self.network.plain, self.task, setup, device)
         )
-        if setup.is_whole:
-            self._whole.get_ready()
+        if setup.is_full_graph:
+            self._passes.get_ready()
         self._evaluation: Evaluation | None = None
         self._meter = (CudaMeter if device.type == "cuda" else Meter)("driver")
         self._is_at_best = False
@@ -89,9 +89,9 @@ class Trainer:
         prefetch: int,
         cache_bytes: int,
         device_cache_bytes: int = 0,
-        around: PassResources,
+        resources: PassResources,
     ) -> None:
-        self._connection, self._check, self._is_timing = (view, around), check, False
+        self._connection, self._check, self._is_timing = (view, resources), check, False
         if self._sampled is not None:
             sizes = {"prefetch": prefetch, "cache_bytes": cache_bytes, "device_cache_bytes": device_cache_bytes}
             self._sampled.connect(view, start_sampling, check, **sizes)
@@ -113,7 +113,7 @@ class Trainer:
     def leave(self) -> TrainerProgress:
         """Give up the group and the step in progress. The weights are those of the last whole step."""
         self._leave_groups()
-        self._whole.stop()
+        self._passes.stop()
         self._connection = self._evaluation = None
         if self._sampled is not None:
             self._sampled.stop()
@@ -124,21 +124,21 @@ class Trainer:
         self.leave()
         if self._sampled is not None:
             self._sampled.close()
-        threads.end_pools()
+        threads.shut_down_pools()
 
     def obstacle_to_layers(self) -> str | None:
-        return self._whole.obstacle()
+        return self._passes.obstacle()
 
     def begin(self, step_range: StepRange) -> PassReport | None:
         assert self._connection is not None
-        (view, around), setup, cpu = self._connection, self._setup, torch.device("cpu")
+        (view, resources), setup, cpu = self._connection, self._setup, torch.device("cpu")
         try:
-            seeds = Seeds(setup.manifest, around.targets, setup.schedule)
+            seeds = Seeds(setup.manifest, resources.targets, setup.schedule)
         except OSError as error:
             raise Fault(f"The holder of the node's seeds has ended: {error}") from None
-        learned = LearnedInputs(setup.dims, view, around.learned, lambda: BEST if self._is_at_best else self._steps)
-        context, ranked = StepContext(view, around, seeds, learned, self._check), ranked_splits(setup, step_range)
-        way = self._whole if self._sampled is None or step_range.layerwise else self._sampled
+        learned = LearnedInputs(setup.dims, view, resources.learned, lambda: BEST if self._is_at_best else self._steps)
+        context, ranked = StepContext(view, resources, seeds, learned, self._check), ranked_splits(setup, step_range)
+        way = self._passes if self._sampled is None or step_range.layerwise else self._sampled
         self._evaluation = Evaluation(
             self.task, setup, way, context, ranked, self._group(cpu) if ranked else None, self._device
         )
@@ -150,11 +150,11 @@ class Trainer:
         return way.begin(step_range, context, self._group(cpu))
 
     def usage(self) -> dict[str, int]:
-        return self._whole.usage()
+        return self._passes.usage()
 
     def learn(self, step: Step) -> StepReport:
         """A step is a transaction: the optimiser runs only after every collective has succeeded."""
-        schedule, way = self._setup.schedule, self._sampled or self._whole
+        schedule, way = self._setup.schedule, self._sampled or self._passes
         if schedule.number(step) != self._steps + 1:
             raise StepOutOfOrder(f"A trainer was asked for step {schedule.number(step)} after step {self._steps}")
         assert isinstance(way, SampledSteps | WholeGraphSteps)
@@ -198,14 +198,14 @@ class Trainer:
     def return_to_best(self) -> None:
         load_all(self.network.module, self.task.decoder, self._best)
         self._is_at_best = True
-        self._whole.forget_traces()
+        self._passes.forget_traces()
 
     def best_weights(self) -> bytes:
         return to_bytes(self._best)
 
     def state(self) -> bytes:
         """All that another trainer, or a later run, needs to go on from here."""
-        kept = state.Kept(TrainerProgress(self._steps, list(self._recent)), self._best, self._best_epoch)
+        kept = state.TrainerState(TrainerProgress(self._steps, list(self._recent)), self._best, self._best_epoch)
         with self._meter, Phase("checkpoint"):
             return state.pack(self.network.module, self.task.decoder, self._optimizer, kept)
 
@@ -213,7 +213,7 @@ class Trainer:
         kept = state.unpack(packed, self.network.module, self.task.decoder, self._optimizer)
         self._steps, self._recent = kept.progress.steps, deque(kept.progress.recent, MOST_STEPS_QUEUED)
         self._best, self._best_epoch, self._is_at_best = kept.best, kept.best_epoch, False
-        self._whole.forget_traces()
+        self._passes.forget_traces()
 
     def _group(self, device: torch.device) -> Group:
         """Passes over the whole graph use Gloo on any device. All trainers come here at the same point."""

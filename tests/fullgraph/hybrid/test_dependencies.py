@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from raygnn.fullgraph.hybrid.costs import Costs, Link, share_out
+from raygnn.fullgraph.hybrid.costs import Costs, Link, split_by_speed
 from raygnn.fullgraph.hybrid.dependencies import DependencyFinder, run_in_process
 from raygnn.sampling.neighbourhoods import StoredNeighbourhoods
 from raygnn.storage.space import Space
@@ -83,5 +83,5 @@ def test_caching_stops_where_memory_does(store):
 
 
 def test_like_trainers_keep_to_partitions_and_faster_ones_take_more():
-    assert share_out([0, 90, 200, 310, 400], [1.0, 1.3]) == [0, 200, 400]
-    assert share_out([0, 100, 200, 300, 400], [1.0, 3.0]) == [0, 300, 400]
+    assert split_by_speed([0, 90, 200, 310, 400], [1.0, 1.3]) == [0, 200, 400]
+    assert split_by_speed([0, 100, 200, 300, 400], [1.0, 3.0]) == [0, 300, 400]

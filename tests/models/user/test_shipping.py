@@ -53,16 +53,16 @@ def test_models_work_in_a_process_that_does_not_have_their_code(tmp_path):
         models = [Layer(), {"import": "pack.net:make"}, pack.net.make()]
         from torch_geometric.nn import Sequential
         models += [Sequential("x, e", [(make(), "x, e -> x"), torch.nn.ReLU()]) for make in (Layer, pack.net.make)]
-        from raygnn.models.dims import Wiring
-        wiring = Wiring(["node"], [2], [0], [("node", "to", "node")], [0], [False], [0], 2)
-        recipes = [read_job(job, None, {"model": model}).user_model.recipe(wiring) for model in models]
-        pickle.dump(recipes, open("../recipes", "wb"))
+        from raygnn.models.dims import ModelDims
+        dims = ModelDims(["node"], [2], [0], [("node", "to", "node")], [0], [False], [0], 2)
+        configs = [read_job(job, None, {"model": model}).user_model.model_config(dims) for model in models]
+        pickle.dump(configs, open("../configs", "wb"))
     """)
     receive = textwrap.dedent("""
         import pickle, torch
         from raygnn.models.building import build_module
-        for recipe in pickle.load(open("recipes", "rb")):
-            print(list(build_module(recipe)(torch.ones(3, 2), torch.tensor([[0, 1], [1, 2]])).shape))
+        for config in pickle.load(open("configs", "rb")):
+            print(list(build_module(config)(torch.ones(3, 2), torch.tensor([[0, 1], [1, 2]])).shape))
     """)
     subprocess.run([sys.executable, "-c", send], cwd=tmp_path / "project", check=True)
     assert subprocess.check_output([sys.executable, "-c", receive], cwd=tmp_path, text=True) == "[3, 2]\n" * 5

@@ -6,7 +6,7 @@ import pytest
 
 import raygnn
 from raygnn import InputError
-from raygnn.planning.memory.estimates import Measured
+from raygnn.planning.memory.estimates import TrainerMeasurement
 from raygnn.planning.nodes import ResourcesUnavailable
 from raygnn.planning.placement.planner import guessing
 from raygnn.spec.loading.loader import parse_overrides
@@ -151,7 +151,9 @@ def test_a_job_that_cannot_fit_is_told_why(nodes, overrides, message):
 
 
 def test_copies_in_a_folder_in_memory_count_while_actors_start():
-    own = replace(planner({"resources.trainers": 4}), measured=lambda *_: Measured(1500 * MB, 350 * MB, 8, 100))
+    own = replace(
+        planner({"resources.trainers": 4}), measured=lambda *_: TrainerMeasurement(1500 * MB, 350 * MB, 8, 100)
+    )
     plan = own.layout([node("a", 8, cpus=0), node("b", 7.5, disk_is_memory=True)], guessing(GRAPH, 1)).nodes[1]
     assert plan.copies > 2 * GB
     assert plan.copies + plan.starts[1] + plan.code <= plan.budget
@@ -173,7 +175,9 @@ def test_a_measured_peak_changes_the_order_of_starts():
     )
     workload = guessing(replace(GRAPH, nodes=1000), 1)
     assert own.layout([node("a", 16)], workload).nodes[0].starts[0][0] == ["trainer 0"]
-    informed = replace(own, measured=lambda *_: Measured(2 * GB, 350 * MB, 8, 100)).layout([node("a", 16)], workload)
+    informed = replace(own, measured=lambda *_: TrainerMeasurement(2 * GB, 350 * MB, 8, 100)).layout(
+        [node("a", 16)], workload
+    )
     assert [sum(name.startswith("trainer") for name in wave) for wave in informed.nodes[0].starts[0]] == [1, 1, 1, 1]
     assert informed.nodes[0].peak > informed.nodes[0].steady + GB
 

@@ -31,7 +31,7 @@ def relay(path, setup, leg):
         if state is not None:
             trainer.adopt(state)
         view, start_sampling = store.view(store.parts), lambda *shard: partial(sampler.shard, *shard)
-        trainer.connect(view, start_sampling, lambda: None, prefetch=2, cache_bytes=0, around=pass_resources(store))
+        trainer.connect(view, start_sampling, lambda: None, prefetch=2, cache_bytes=0, resources=pass_resources(store))
         trainer.join(Rendezvous("", 1, 1, 1), 0)
         trainer.begin(StepRange(range(schedule.epochs), done=start))
         for step in steps[start : start + leg]:
