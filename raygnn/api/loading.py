@@ -1,4 +1,4 @@
-"""`raygnn.loader`."""
+"""`raygnn.loader`: sampled PyG batches for a training loop of your own."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Loader:
-    """Workers that hold and sample a graph, until `close` or the end of a `with` block."""
+    """A source of batches. Its workers hold and sample the graph until `close` or the end of a `with` block."""
 
     def __init__(self, job: Job) -> None:
         backend, events = backend_for(job.spec.resources), EventLog(_print_note)
@@ -54,9 +54,10 @@ class Loader:
         """What each index or column of the labels stands for."""
 
     def batches(self, split: str = "train", *, epoch: int | None = None) -> Iterator[Any]:
-        """Go once through a split, as PyG `Data` or `HeteroData`. Training seeds are shuffled by the `epoch`.
+        """Iterate once over a split, in batches of PyG `Data` or `HeteroData`.
 
-        That counts up from 0 with each call, unless it is given. The other splits have the same batches every time.
+        `epoch` decides how the training seeds are shuffled. By default it counts up from 0 with each call for `train`.
+        The other splits have the same batches every time.
         """
         if split not in SPLITS:
             raise InputError(f"split: {split!r} is not known. {suggest(str(split), SPLITS)}")
@@ -66,6 +67,7 @@ class Loader:
         return self._batches(split, self._epoch - 1)
 
     def close(self) -> None:
+        """Stop the workers."""
         self._controller = None
         self._stack.close()
 
@@ -92,7 +94,7 @@ def loader(job: Any = None, /, *, overrides: Mapping[str, Any] | None = None, **
     """Start a job's partitions and samplers, for a training loop of your own. The arguments are as for `train`."""
     given = read_job(job, overrides, keys).fitted(None)
     spec = given.spec
-    # The plan then leaves room for a batch, and next to none for a model.
+    # With a minimal model and one trainer, the memory plan leaves room for a batch and almost none for a model.
     changes = {
         "model": Model.model_validate({"hidden": 1, "layers": spec.num_layers, "embeddings": 0, "edge_weight": False}),
         "training": spec.training.model_copy(update={"mode": "sampled", "shards": 1, "init_from": None}),
@@ -102,7 +104,11 @@ def loader(job: Any = None, /, *, overrides: Mapping[str, Any] | None = None, **
 
 
 def _counting_weights_once(setup: TrainerSetup) -> TrainerSetup:
-    """A loop that ignores `edge_weight` needs a sample by weight. One that multiplies by it needs it corrected."""
+    """Set up sampling so that edge weights count once, whether or not the user's loop uses them.
+
+    A loop that ignores `edge_weight` needs neighbours sampled by weight. A loop that multiplies by `edge_weight` needs
+    the weights corrected for that sampling.
+    """
     if setup.schedule.sampler != AUTO or not any(setup.dims.edge_weights):
         return setup
     return replace(setup, schedule=setup.schedule.for_weighted_messages(linearly=True))

@@ -1,4 +1,4 @@
-"""`raygnn.plan`."""
+"""`raygnn.plan`: where a job's actors would run and how much memory they would need, without starting them."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -28,11 +28,11 @@ from raygnn.spec.sizing import MOST_NODES, GraphSize, NodeGroup
 from raygnn.spec.units import parse_size
 from raygnn.telemetry.events import EventLog
 
-_RAYS_SHARE = 0.3  # of a node's memory, which Ray by default sets aside for its object store
+_OBJECT_STORE_SHARE = 0.3  # of a node's memory, which Ray by default sets aside for its object store
 
 
 class Plan:
-    """Which actor would go on which node, with its steady and its start-up memory. Print it to see all."""
+    """Which actor would go on which node, with its steady and its start-up memory. Print it to see the details."""
 
     def __init__(self, layout: Layout, split: Split | None = None) -> None:
         self._layout, self._split = layout, split
@@ -43,7 +43,7 @@ class Plan:
 
     @property
     def problem(self) -> str | None:
-        """Why the job does not fit, and what would make it."""
+        """Why the job does not fit and what would make it fit, or None if it fits."""
         return self._layout.problem
 
     @property
@@ -84,7 +84,7 @@ def plan(
     backend = backend_for(checked.spec.resources)
     checked = replace(checked, spec=backend.limit(checked.spec, print))
     planning = JobPlanning(checked, checked.spec)
-    nodes = _imagined_nodes(groups) if groups else _real_nodes(checked.spec, backend)
+    nodes = _hypothetical_nodes(groups) if groups else _real_nodes(checked.spec, backend)
     store, notes = None, list[str]()
     if size is None:
         request = checked.store_request()
@@ -127,6 +127,7 @@ def plan(
 def _preview(
     store: Path, manifest: Manifest, layout: Layout, estimates: Estimates, costs: Costs | None, strategy: str
 ) -> Split:
+    """Preview a `full_graph` job's split, with measured costs if there are any, and add it to the layout's notes."""
     from raygnn.fullgraph.hybrid.preview import preview
 
     if costs is None or (layout.trainers > 1 and not costs.link.byte_s):
@@ -165,12 +166,12 @@ def _check_size(groups: Sequence[NodeGroup], spec: JobSpec) -> None:
         )
 
 
-def _imagined_nodes(groups: Sequence[NodeGroup]) -> list[Node]:
-    """As `ray start` would set them up by default. The first is the driver's."""
+def _hypothetical_nodes(groups: Sequence[NodeGroup]) -> list[Node]:
+    """Return the nodes of a hypothetical cluster, as `ray start` would set them up. The first is the driver's."""
     nodes: list[Node] = []
     for group in groups:
         whole, device = parse_size(group.memory), group.device_memory and parse_size(group.device_memory)
-        store = int(_RAYS_SHARE * whole)
+        store = int(_OBJECT_STORE_SHARE * whole)
         for _ in range(group.count):
             name, memory = str(len(nodes)), whole - store
             machine = Machine(

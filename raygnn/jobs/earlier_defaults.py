@@ -1,4 +1,4 @@
-"""A job that continues a run of raygnn 0.1 takes the defaults that the run began under."""
+"""Lets a job that continues a run of raygnn 0.1 keep the defaults that the run began with."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,17 +22,18 @@ def job_in_effect(
 ) -> tuple[Job, StoreRequest, Identity]:
     """Return the job as it is to run in `output`, with its store's request and its identity.
 
-    A job that starts afresh there has today's defaults. The folder is only read, and is judged again under its lock.
+    A job that starts afresh there has today's defaults. This only reads the folder. Whether to resume is decided again
+    once the folder is locked.
     """
     if (found := _earlier_run(output)) is not None:
         status, recorded = found
         earlier, request, identity = _as_begun(job, recorded)
         latest = Checkpoints(open_folder(output) / CHECKPOINTS, 1, lambda _: None, lambda: None).latest
         try:
-            verdict = decide_resume(output, status, recorded, identity, latest, overwrite=overwrite)
+            decision = decide_resume(output, status, recorded, identity, latest, overwrite=overwrite)
         except InputError:
             return earlier, request, identity
-        if verdict != ResumeDecision():
+        if decision != ResumeDecision():
             say("This run began under the defaults of raygnn 0.1, and keeps them. A new output gets today's.")
             return earlier, request, identity
     request = job.store_request()
@@ -49,6 +50,7 @@ def _earlier_run(output: Location) -> tuple[str, Identity] | None:
 
 
 def _as_begun(job: Job, recorded: Identity) -> tuple[Job, StoreRequest, Identity]:
+    """Return the job with the defaults of raygnn 0.1, with its store's request and its identity."""
     given = job.spec
     spec = with_first_defaults(given)
     if spec.model.import_path and spec.model.layers is None:
@@ -58,7 +60,7 @@ def _as_begun(job: Job, recorded: Identity) -> tuple[Job, StoreRequest, Identity
     request = earlier.store_request()
 
     def is_this_input(fingerprint: str) -> bool:
-        """A table's keys count in its fingerprint as they were written, with or without those that are filled in."""
+        """Accept any spelling of the spec: a table's keys were hashed as written, with or without their defaults."""
         others = (replace(job, spec=each).store_request() for each in (given, without_first_defaults(given)))
         return request.has_input(fingerprint) or any(each.has_input(fingerprint) for each in others)
 

@@ -40,6 +40,8 @@ def execute(job: Job, overwrite: bool, events: EventLog) -> Location:
 
 
 class Execution:
+    """One run of a training job. The constructor checks the output, and `run` trains and writes the results."""
+
     def __init__(self, job: Job, backend: Backend, overwrite: bool, events: EventLog) -> None:
         self._job, self._spec, self._backend, self._events = job, job.spec, backend, events
         self._started = time.monotonic()
@@ -152,16 +154,18 @@ class Execution:
 
     @contextmanager
     def _recording(self, outcome: Callable[[], dict[str, Any]], saver: Saver) -> Iterator[None]:
+        """Write result.json and the report when the block ends, whether it succeeded, failed or was interrupted."""
+
         def record(status: str, **more: Any) -> None:
             write = self._folder.succeed if status == "succeeded" else partial(self._folder.write_result, status)
             write(**outcome(), **more, wall_s=time.monotonic() - self._started)
             self._events.emit("run_ended", status=status, **more)
             try:
                 self._folder.sync()
-                verdict = write_own_report(self._folder.location)
+                summary = write_own_report(self._folder.location)
             except Exception as error:
-                verdict = [f"Warning: the report could not be written: {error}"]
-            for line in verdict if status == "succeeded" else ():
+                summary = [f"Warning: the report could not be written: {error}"]
+            for line in summary if status == "succeeded" else ():
                 self._events.say(line)
 
         try:
@@ -179,7 +183,10 @@ class Execution:
 
     @contextmanager
     def _marking_resumable(self) -> Iterator[None]:
-        """Without an `output`, the same job would start in a new folder."""
+        """Mark an interruption or a `GaveUp` as resumable if the job names its `output`.
+
+        Without an `output`, running the same job again would start in a new folder.
+        """
         resumable = self._spec.output is not None
         try:
             yield
@@ -192,7 +199,10 @@ class Execution:
 
 @contextmanager
 def unwinding_on_sigterm() -> Iterator[None]:
-    """By default SIGTERM would end the process before it could save."""
+    """Raise `Terminated` on SIGTERM inside the block, so that the job can save before the process ends.
+
+    This does nothing outside the main thread, or if the program has a handler of its own.
+    """
     unhandled = (
         threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     )

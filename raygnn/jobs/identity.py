@@ -1,4 +1,4 @@
-"""What tells one job from another: its input's content, its model's code, and the settings in effect."""
+"""A job's identity, which decides whether it may resume a run: its input, its model's code and its settings."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -19,7 +19,7 @@ _SAMPLING = "training.sampling"
 
 
 def identify(job: Job, request: StoreRequest) -> Identity:
-    """Files count by their content and not by their paths, since submitted jobs move."""
+    """Return a job's identity. Files count by their content and not by their paths, since submitted jobs move."""
     spec = job.spec
     keys: dict[str, Any] = {INPUT: request.fingerprint, CODE: job.code_fingerprint(), "seed": spec.seed}
     keys[PARTITIONS] = request.partitions or "auto"
@@ -48,7 +48,10 @@ def identify(job: Job, request: StoreRequest) -> Identity:
 
 
 def resolved(identity: Identity, job: Job, manifest: Manifest, shards: int, earlier: Mapping[str, Any]) -> Identity:
-    """Replace each `auto` by what it has come to. `earlier` is the `auto` of the run that this one continues."""
+    """Return the identity with each `auto` replaced by the value that was chosen for it.
+
+    `earlier` has the values that were chosen in the run that this one continues.
+    """
     has_weights = any(each.columns.weight for each in manifest.edge_types)
     traits, training = job.traits(manifest), job.spec.training
     needs_uniform = traits and job.spec.model.edge_weight and traits.uses_weights and not traits.is_linear_in_weights

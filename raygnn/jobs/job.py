@@ -1,4 +1,4 @@
-"""From what the user passes to a front door, to a checked job."""
+"""Turns the arguments of `raygnn.train` and the other public functions into a validated `Job`."""
 
 import os
 import sys
@@ -45,15 +45,17 @@ _Found = TypeVar("_Found")
 
 @dataclass(frozen=True)
 class Job:
+    """A validated spec, together with the Python objects and the user's code that belong to it."""
+
     spec: JobSpec
     data: Any
     """The graph, if it was given as an object."""
     module: Any
     """The model, if it was given as an object."""
     folders: tuple[Path, ...]
-    """Where the user's own code may be."""
+    """The folders to search for the user's own code."""
     known_fingerprint: str | None = None
-    """Of the code, from the process that made `module`. No other can see the source of a script's classes."""
+    """The code's fingerprint from the process that made `module`. No other can see the source of a script's classes."""
     known_code: "RunningCode | None" = None
     """The source of `module`, if that has been found already."""
     script: Path | None = field(default_factory=lambda: file_of(sys.modules.get("__main__")))
@@ -61,7 +63,7 @@ class Job:
     _trials: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def store_request(self, trained: "TrainedGraph | None" = None) -> "StoreRequest":
-        """With `trained`, the graph is one for that model to predict on."""
+        """Return the request for the job's store. With `trained`, the store is for that saved model to predict on."""
         from raygnn.sources.stores.request import StoreRequest
 
         spec, warm, workers = self.spec, self.warm_start, backend_for(self.spec.resources).store_workers()
@@ -105,6 +107,7 @@ class Job:
         return found
 
     def code_fingerprint(self) -> str | None:
+        """Return a hash of the user's model, loss and metrics, and of the weights of `training.init_from`."""
         if self.known_fingerprint is not None:
             return self.known_fingerprint
         model = self.user_model.fingerprint() if self.user_model else None
@@ -113,12 +116,12 @@ class Job:
         return fingerprints.of_value([model, functions]) if functions else model
 
     def source_fingerprint(self) -> str | None:
-        """Changes with the source files of the user's model, loss and metrics, but not with where they lie."""
+        """Return a hash of the source files of the user's model, loss and metrics. Their folder does not count."""
         files = sorted({pair for code in self._codes for pair in hashes(code.sources).items()})
         return fingerprints.of_value(files) if files else None
 
     def bytecode_fingerprint(self) -> str | None:
-        """Changes with the functions of a module object, a script or a notebook, which no source file covers."""
+        """Return a hash of the functions of a module object, a script or a notebook, which no source file covers."""
         digests = [code.digest for code in self._codes if code.digest]
         return fingerprints.of_value(digests) if digests else None
 
@@ -127,26 +130,29 @@ class Job:
         return [each.code for each in (self.user_model, *self.user_functions.values()) if each is not None]
 
     def as_caller(self, *, has_trained: bool) -> CallerContext:
-        """Return the trust with which this job opens its run: full if it wrote the run, and none if it found it."""
+        """Return the context in which this job opens its run. It trusts the run's code only if it trained the run."""
         return CallerContext(self.module, (*self.folders, Path.cwd()), has_trained, self.spec)
 
     def code_record(self) -> CodeRecord:
-        """What model.json says of the model's code."""
+        """Return what model.json records of the model's code."""
         return CodeRecord.of(self.user_model.code, self.script) if self.user_model else CodeRecord()
 
     def model_files(self) -> dict[str, bytes]:
-        """What the run's `model/` keeps beside the weights, by name."""
+        """Return the source files to save in the run's `model/` beside the weights, by path."""
         return self.code_record().copies(self.user_model.code.sources) if self.user_model else {}
 
     @property
     def counts_layers(self) -> bool:
-        """Whether the number of hops is left to the user's model. It is known once the job is `fitted`."""
+        """Whether the number of hops is to be measured on the user's model, which `fitted` does."""
         return self.spec.model.import_path is not None and not (self.spec.model.layers or self.spec.training.hops)
 
     def fitted(self, manifest: Manifest | None) -> "Job":
-        """Return the job with all that follows from its model. Without a store, that is tried on a plain graph."""
+        """Return the job with the settings that follow from its model, such as `model.layers`, filled in.
+
+        Without a `manifest`, the model is tried on a placeholder homogeneous graph.
+        """
         changes, training = dict[str, Any](), self.spec.training
-        if manifest and training.is_full_graph and training.epochs:  # Predicting later does not know of this mode.
+        if manifest and training.is_full_graph and training.epochs:  # A later prediction does not know the mode.
             changes["graph"] = self._graph
         with suppress(InputError, RunError):  # `setup` raises it again, for a job that needs the model.
             if self.counts_layers and (traits := self.traits(manifest)) and traits.hops:
@@ -154,13 +160,16 @@ class Job:
         return self.with_spec(self.spec.model_copy(update=changes))
 
     def with_spec(self, spec: JobSpec) -> "Job":
-        """Unlike `replace`, this keeps the code that has been imported and tried, so the model must be the same."""
+        """Return a copy with another spec, which must have the same model.
+
+        Unlike `dataclasses.replace`, this keeps the code that has been imported and the results of its trials.
+        """
         job = copy(self)
         object.__setattr__(job, "spec", spec)
         return job
 
     def traits(self, manifest: Manifest | None) -> ModelTraits | None:
-        """Try the user's model out, once for each kind of graph. A built-in model has None."""
+        """Return the traits of the user's model on this graph, or None for a built-in model. The trial is cached."""
         if self.user_model is None:
             return None
         return self.traits_on(ModelDims.plain() if manifest is None else self._dims(manifest))
@@ -174,7 +183,7 @@ class Job:
         return self.tried(repr(dims), run)
 
     def check_code(self, manifest: Manifest, shards: int) -> None:
-        """Refuse to begin a run in which the user's model or loss would run, but not do what it means."""
+        """Raise an `InputError` if the user's model or loss would run without an error but train wrongly."""
         tried, targets = self._tried_code(self.setup(manifest, shards)), manifest.targets
         for key, traits in tried.items():
             if traits.distributed_call:
@@ -203,6 +212,7 @@ class Job:
         return Evaluator.of(self.spec.task, manifest.targets, lambda path: self.user_functions[path].given)
 
     def setup(self, manifest: Manifest, shards: int) -> TrainerSetup:
+        """Return the trainers' setup, with the schedule adapted to the traits of the model and the loss."""
         spec, loss = self.fitted(manifest).spec, self.user_functions.get(self.spec.task.loss or "")
         schedule = Schedule.of(spec, manifest, shards)
         setup = TrainerSetup.of(
@@ -218,7 +228,7 @@ class Job:
         return replace(setup, schedule=schedule)
 
     def _tried_code(self, setup: TrainerSetup) -> dict[str, ModelTraits]:
-        """Return the traits of the user's model and of any loss of theirs, by key."""
+        """Return the traits of the user's model and of their own loss, if any, by the spec's key."""
         tried = {"model": self.traits(setup.manifest) or ModelTraits()}
         if setup.objective.own_loss is not None:
             from raygnn.jobs.trials.trying import try_loss
@@ -228,7 +238,7 @@ class Job:
 
     @cached_property
     def _graph(self) -> Graph:
-        """The graph's section. An `edge_type` array makes relations only for a model that can tell them apart."""
+        """The spec's `graph` section, set to ignore an `edge_type` array if the model cannot use several relations."""
         spec, graph = self.spec, self.spec.graph if self.warm_start is None else self.warm_start.graph
         if graph.store or graph.synthetic or graph.edge_tables or graph.ignores("edge_type"):
             return graph
@@ -241,7 +251,10 @@ class Job:
         return graph.model_copy(update={"ignore": [*graph.ignore, "edge_type"]}) if is_plain else graph
 
     def tried(self, key: str, trial: Callable[[], _Found]) -> _Found:
-        """Run the user's code in this process once, and leave the caller's generators as they were."""
+        """Run `trial` on the user's code in this process, and cache its result under `key`.
+
+        The caller's random number generators are left as they were.
+        """
         import torch
 
         from raygnn.runtime.local.callers_state import borrowed
@@ -253,8 +266,9 @@ class Job:
 
 
 def read_job(job: Any, overrides: Mapping[str, Any] | None, keys: Mapping[str, Any], *, in_memory: Any = None) -> Job:
-    """`keys` are top-level keys of the spec. Their sections are merged into the job's, and `overrides` come last.
+    """Load and validate a job: a file's path, a mapping, a `JobSpec`, a graph object or None.
 
+    `keys` are top-level keys of the spec. Their sections are merged into the job's, and `overrides` are applied last.
     `in_memory` is the graph of a job whose `graph` section names none.
     """
     is_file = isinstance(job, str | os.PathLike)
@@ -270,6 +284,7 @@ def read_job(job: Any, overrides: Mapping[str, Any] | None, keys: Mapping[str, A
 
 
 def as_overrides(keys: Mapping[str, Any]) -> dict[str, Any]:
+    """Turn sections such as `training={"lr": 0.1}` into dotted keys. A `model` that names a model stays whole."""
     changes: dict[str, Any] = {}
     for key, value in keys.items():
         if isinstance(value, Mapping) and not (key == "model" and {"name", "import"} & value.keys()):

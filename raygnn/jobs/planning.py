@@ -19,10 +19,10 @@ from raygnn.storage.folders import Location
 
 
 class JobPlanning:
-    """A job's planner, with what earlier runs of its model have measured."""
+    """A job's `Planner`, together with the cache of what earlier runs of its model measured."""
 
     def __init__(self, job: Job, spec: JobSpec) -> None:
-        """`spec` is the job's, as its executor can run it."""
+        """`spec` is the job's spec after `Backend.limit` has adapted it to the executor."""
         self._spec = spec
         self._code = job.user_model and job.user_model.code_fingerprint()
         self._measurements = Measurements(cache_folder() / "measurements", TrainerMeasurement)
@@ -43,7 +43,7 @@ class JobPlanning:
         self._costs.put(self._key(graph, on_gpus), costs)
 
     def _key(self, graph: Dimensions, on_gpus: bool) -> str:
-        """A graph that has only grown a little, as from one night to the next, keeps its key."""
+        """Return the cache key. Sizes are rounded to powers of two, so a graph that grows a little keeps its key."""
         spec = self._spec
         sizes = (
             graph.nodes.bit_length(),
@@ -63,7 +63,10 @@ class JobPlanning:
 def workload_from_store(
     store: Location, manifest: Manifest, *, layerwise: bool = True, context: int | None = None
 ) -> WorkloadOf:
-    """`context` is a saved model's `Schedule.context`."""
+    """Return a function that measures a job's workload on this store, and caches it by batch size and shards.
+
+    `context` is a saved model's `Schedule.context`.
+    """
     known: dict[tuple[int, int], Workload] = {}
 
     def workload_of(spec: JobSpec, shards: int) -> Workload:

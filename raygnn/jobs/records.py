@@ -1,4 +1,4 @@
-"""What a run folder says about its job: the filled-in spec and the model's settings."""
+"""Builds the records of a job that its run folder keeps: spec.yaml and model.json."""
 
 from typing import Any
 
@@ -16,16 +16,16 @@ from raygnn.training.messages import TrainerSetup
 
 
 def resolved_spec(job: Job, store: Location, layout: Layout, output: Location) -> dict[str, Any]:
-    """Return a job file's values with all that decides the result. What is chosen node by node stays `auto`."""
+    """Return the values for spec.yaml: the job with every setting that decides its result filled in.
+
+    Settings that are chosen separately for each cluster node stay `auto`.
+    """
     spec, values = job.spec, job.spec.to_dict()
     values["model"]["layers"] = spec.num_layers
     values["training"] |= {"num_neighbors": spec.num_neighbors, "eval_num_neighbors": spec.eval_num_neighbors}
     if job.data is not None or has_tables_in_memory(job.spec.graph, job.spec.task):
-        values["graph"], values["task"]["labels"], values["task"]["negatives"]["hard"] = (
-            {"store": str(store)},
-            None,
-            None,
-        )
+        values["graph"] = {"store": str(store)}
+        values["task"]["labels"] = values["task"]["negatives"]["hard"] = None
     values["graph"]["partitions"] = layout.partitions
     values["training"]["shards"] = layout.shards
     values["resources"]["trainers"] = values["resources"]["trainers"] or {"min": 1, "max": layout.shards}
@@ -43,6 +43,7 @@ def _plain(value: Any) -> Any:
 
 
 def model_settings(setup: TrainerSetup, job: Job, positive: Any) -> dict[str, Any]:
+    """Return the values for model.json: how to build the model again, and the graph that it was trained on."""
     spec, model_config = job.spec, setup.model_config
     return {
         "import": model_config.import_path,

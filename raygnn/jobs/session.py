@@ -1,4 +1,4 @@
-"""Gets a job its store, its executor and workers that fit, and learns from what those turn out to need."""
+"""Gets a job's store, connects to its executor, and starts workers that fit in the cluster's memory."""
 
 import itertools
 import uuid
@@ -46,15 +46,20 @@ _START_PERIOD_S = 0.5
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    """What a job's workers are to do with its store."""
+    """How a job's workers are set up for its store. Prediction and `raygnn.loader` supply their own."""
 
     manifest: Manifest
-    """As they are to see it."""
+    """The store's manifest, as the workers are to see it."""
     setup_for: Callable[[int], TrainerSetup]
-    """Takes the number of shards."""
+    """Returns the trainers' setup for a number of shards."""
 
 
 class JobSession:
+    """A context manager that owns a job's store, executor and worker pool.
+
+    It also measures the trainers' memory, to correct this run's plan and those of later runs.
+    """
+
     def __init__(
         self,
         job: Job,
@@ -71,7 +76,8 @@ class JobSession:
         Args:
             output: Where predictions go, or None for a job that only loads batches.
             resumes: The identity of the run that this one continues, whose shards and partitions it keeps.
-            set_up_workers: May refuse the store. By default the work is the job's own.
+            set_up_workers: Returns the workers' setup for the store, or raises if the store does not suit. By default
+                the workers are set up to train the job.
         """
         self._spec, self._output, self._events = backend.limit(job.spec, events.say), output, events
         self._planning = JobPlanning(job, self._spec)
@@ -151,12 +157,12 @@ class JobSession:
         self._check_trainers()
 
     def poll_cluster(self) -> str | None:
-        """Follow the cluster. Return what keeps the job from getting its minimum, if anything."""
+        """Poll the cluster for changes. Return what keeps the job from getting its minimum of workers, if anything."""
         self._scaling.poll()
         return self._scaling.obstacle
 
     def record_working(self, generation: Generation, costs: Costs | None) -> None:
-        """Keep what the trainers needed at work, for the plans of later runs."""
+        """Cache the memory or the costs that the trainers measured while training, for the plans of later runs."""
         growths = []
         with suppress(Fault):
             growths = [growth for growth in generation.ask_all(Trainer.growth) if growth is not None]
@@ -171,6 +177,8 @@ class JobSession:
         return nodes
 
     def _obtain(self, request: StoreRequest, began_on: StoreKey | None, nodes: list[Node], can_grow: bool) -> OpenStore:
+        """Build or open the store. The planner chooses the number of partitions if the job does not."""
+
         def choose_partitions(graph: Dimensions) -> int:
             partitions = request.partitions or self._planner.partitions(nodes, graph)
             if not can_grow:
@@ -186,6 +194,7 @@ class JobSession:
         return layout
 
     def _reserve(self) -> tuple[WorkerPool, ScalingController]:
+        """Plan the layout and reserve its resources, waiting for the cluster if necessary."""
         capacity, resources, events = self._capacity, self._spec.resources, self._events
 
         def attempt(nodes: list[Node]) -> WorkerPool:
@@ -201,7 +210,10 @@ class JobSession:
         return pool, ScalingController(pool, self._spec, estimates, capacity.monitor, capacity.demand, events)
 
     def _start_workers(self) -> None:
-        """The heavy phase: nodes proceed on their own, and no worker waits for a peer in lock-step."""
+        """Wait until all workers are ready, or until enough are and the rest have had `GROWTH_PATIENCE_S` more.
+
+        Each node starts its workers at its own pace, and no worker waits for a peer.
+        """
         pool, planned, now = self.pool, self._scaling.estimates, self.pool.executor.clock.now
         held_up_at = now()
         while not all(member.ready for member in pool.members) and now() - held_up_at < GROWTH_PATIENCE_S:
@@ -217,7 +229,10 @@ class JobSession:
         self._scaling.estimates = self._estimates(pool.layout)
 
     def _wait_for_a_measurement(self, planned: Estimates) -> None:
-        """An agent's refusal can overtake the answer of the trainer whose measurement caused it."""
+        """Wait briefly for a starting trainer to report its memory, so that the next plan can use it.
+
+        A node agent's `StartDoesNotFit` can arrive before the reply of the trainer whose measurement caused it.
+        """
         pool, now = self.pool, self.pool.executor.clock.now
         end = now() + pool.deadlines.heartbeat.seconds
         slots = {member.slot for member in pool.members if member.role == "trainer"}
@@ -230,7 +245,7 @@ class JobSession:
                 pool.poll(_START_PERIOD_S)
 
     def _measure_trainers(self, planned: Estimates) -> None:
-        """Record what those that have become ready took. Raise `StartDoesNotFit` if the plan cannot hold that."""
+        """Record the memory of newly ready trainers. Raise `StartDoesNotFit` if the plan has no room for it."""
         pool = self.pool
         for member in pool.members:
             if member.role == "trainer" and member.ready and member not in self._measured and self._output is not None:
@@ -254,6 +269,7 @@ class JobSession:
                 )
 
     def _check_trainers(self) -> None:
+        """Settle the device and precision from what the trainers report, and check what needed a built model."""
         facts = [each for _, each in self._measured.values()]
         devices, setup = {each.device for each in facts}, self.pool.factories.setup
         if not facts:
@@ -279,7 +295,7 @@ class JobSession:
             check_hops(self._spec, facts[0].message_passing_layers)
 
     def _check_final_pass(self, parameters: int) -> None:
-        """The plan could only guess the size of a user's model."""
+        """Check the final pass's memory with the real number of parameters, which the plan may only have guessed."""
         layout = self.pool.layout
         estimates = self._estimates(layout)
         for plan in (plan for plan in layout.nodes if estimates.final_pass and plan.numbers("trainer")):
@@ -291,6 +307,6 @@ class JobSession:
         return self._planner.estimates(layout.device > 0, self._workload_of(self._spec, layout.shards))
 
     def _record(self, measured: TrainerMeasurement) -> None:
-        """A trainer in the caller's process cannot be told from the rest of it."""
+        """Cache a measurement, unless the trainer shares the caller's process and so cannot be measured alone."""
         if self.pool.executor.has_processes:
             self._planning.record(self.manifest.dimensions, self.pool.layout.device > 0, measured)

@@ -1,4 +1,4 @@
-"""A shard as tensors. Lists run over the store's node types and edge types."""
+"""A model's input: one shard's sampled subgraph as tensors. Lists run over the store's node types and edge types."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,11 +9,14 @@ from torch import Tensor
 
 
 def row_of_each_entry(indptr: Tensor, entries: int) -> Tensor:
+    """Expand the `indptr` of a CSR matrix into the row index of each entry."""
     return torch.repeat_interleave(indptr.diff(), output_size=entries)
 
 
 @dataclass(frozen=True)
 class SparseFeatures:
+    """A feature matrix in CSR form."""
+
     indptr: Tensor
     column: Tensor
     value: Tensor
@@ -32,11 +35,13 @@ Features = Tensor | SparseFeatures
 
 @dataclass(frozen=True)
 class NodeBatch:
+    """The sampled nodes of one type, ordered by hop, with the seeds first."""
+
     x: Features
     hop_ends: list[int]
     """The number of nodes within 0, 1, 2, ... hops of the seeds."""
     input_id: Tensor
-    """Of all but the nodes of the last hop."""
+    """Each node's id in the input graph, whatever the partitioning. The nodes of the last hop are left out."""
 
     @property
     def dense(self) -> Tensor:
@@ -45,7 +50,7 @@ class NodeBatch:
 
 @dataclass(frozen=True)
 class EdgeBatch:
-    """Edges in compressed rows, a row per target. Targets are the first nodes of their type."""
+    """The sampled edges of one type in CSR form, with a row for each target. Targets are their type's first nodes."""
 
     indptr: Tensor
     source: Tensor
@@ -58,7 +63,7 @@ class EdgeBatch:
     attr: Tensor | None = None
     weight: Tensor | None = None
     plain_degree: Tensor | None = None
-    """For models that ask: the in-degree without self loops of every node of the target type.
+    """The in-degree without self loops of every node of the target type. It is set only for models that need it.
 
     Where degrees are weighted, a second column has the weight of the node's self loop.
     """
@@ -72,7 +77,7 @@ class EdgeBatch:
         return torch.stack([self.source, self.target]).long()
 
     def with_copies(self, copies: Tensor) -> "EdgeBatch":
-        """Return this many copies of each edge, for a graph in which every node is a seed."""
+        """Return these edges with edge `i` repeated `copies[i]` times. Every node of the graph must be a seed."""
         counts = copies.long()
         rows, ends = torch.repeat_interleave(counts), torch.cat([counts.new_zeros(1), counts.cumsum(0)])
         columns = {name: getattr(self, name) for name in ("source", "attr", "weight")}
@@ -82,7 +87,7 @@ class EdgeBatch:
 
 @dataclass(frozen=True)
 class SeedBatch:
-    """`SeedRows`, with each node as its row among the outputs of its type."""
+    """A shard's `SeedRows` as tensors. Each node is given as its row in the model's output for its type."""
 
     node: Tensor
     y: Tensor | None = None
@@ -95,6 +100,8 @@ class SeedBatch:
 
 @dataclass(frozen=True)
 class Batch:
+    """One shard of a step: its sampled subgraph and its seeds."""
+
     nodes: list[NodeBatch]
     edges: list[EdgeBatch]
     seeds: SeedBatch | None

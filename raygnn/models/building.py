@@ -1,4 +1,4 @@
-"""Builds a recipe's module, and moves its weights to and from safetensors."""
+"""Builds a model from its `ModelConfig`, for training or with saved weights."""
 
 import importlib
 from pathlib import Path
@@ -14,14 +14,12 @@ from raygnn.models.networks import HeterogeneousNetwork, HomogeneousNetwork, Net
 from raygnn.models.user.errors import users_code
 from raygnn.models.user.network import UserNetwork
 from raygnn.models.user.shipping import copied, unpack
-from raygnn.models.weights import (
-    load_weights,
-    split_weights,
-)
+from raygnn.models.weights import load_weights, split_weights
 from raygnn.spec.errors import InputError
 
 
 def build_module(model_config: ModelConfig) -> nn.Module:
+    """Construct the torch module that `model_config` describes."""
     if model_config.pickled_code is None:
         module, _, name = model_config.import_path.partition(":")  # of a built-in model, so no folder is searched
         return call_maker(getattr(importlib.import_module(module), name), model_config)
@@ -31,7 +29,10 @@ def build_module(model_config: ModelConfig) -> nn.Module:
 
 
 def call_maker(make: Any, model_config: ModelConfig) -> nn.Module:
-    """`make` is the class or function that the recipe names, or the module itself if it has no arguments."""
+    """Call `make`, the model's class or factory function, with the config's arguments.
+
+    If the config's `args` is None, `make` is already the module.
+    """
     with users_code():
         module = make if model_config.args is None else make(**_with_tuples(model_config.args))
     if not isinstance(module, nn.Module):
@@ -40,6 +41,7 @@ def call_maker(make: Any, model_config: ModelConfig) -> nn.Module:
 
 
 def build_network(model_config: ModelConfig, dims: ModelDims, seed: int) -> Network:
+    """Seed torch, construct the module, and wrap it in the `Network` that a trainer calls."""
     torch.default_generator.manual_seed(seed)
     module = build_module(model_config)
     if model_config.built_in is None:
@@ -49,7 +51,10 @@ def build_network(model_config: ModelConfig, dims: ModelDims, seed: int) -> Netw
 
 
 def load_saved(file: Path, make: Any, model_config: ModelConfig) -> nn.Module:
-    """`make` is as for `call_maker`, and a module is copied."""
+    """Return the model with the weights in `file`, in evaluation mode.
+
+    `make` is as for `call_maker`. If it is a module, it is copied first.
+    """
     with torch.random.fork_rng(devices=[]):
         module = copied(make).cpu() if model_config.args is None else call_maker(make, model_config)
     try:
@@ -60,7 +65,7 @@ def load_saved(file: Path, make: Any, model_config: ModelConfig) -> nn.Module:
 
 
 def _with_tuples(args: dict[str, Any]) -> dict[str, Any]:
-    """PyG's `metadata` has tuples, which JSON has made lists."""
+    """Restore the tuples in PyG's `metadata` argument, which JSON has turned into lists."""
     match args.get("metadata"):
         case [list(node_types), list(edge_types)]:
             return args | {"metadata": (node_types, list(map(tuple, edge_types)))}

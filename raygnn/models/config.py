@@ -1,4 +1,4 @@
-"""How to make a job's model. A recipe needs no torch until it is built, so the driver can hold one cheaply."""
+"""Describes how to build a job's model. This needs no torch, so the driver can make a `ModelConfig` cheaply."""
 
 import pickletools
 from dataclasses import dataclass, field
@@ -22,15 +22,15 @@ class PickledCode:
 
     pickled: bytes = field(repr=False)
     original: Any = field(default=None, repr=False, compare=False)
-    """What was pickled, as long as this has not left its process."""
+    """The object that was pickled. It is None in any other process than the one that pickled it."""
     sources: "Sources" = field(default_factory=dict, repr=False, compare=False)
-    """The user's modules, for what the pickle does not hold, such as those that a function imports."""
+    """The user's source files, for code that the pickle lacks, such as modules that a function imports."""
     isolated: "list[Sources]" = field(default_factory=list, repr=False, compare=False)
-    """Those that were imported in a package of their own, as a run folder's are. The pickle only names them."""
+    """Sources that were imported by `importing.isolate`, as a run folder's are. The pickle refers to them by name."""
 
     def mentions(self, word: str) -> bool:
-        """Tell whether the code that is shipped, or what it refers to, has this word in it."""
-        end = max(at or 0 for _, _, at in pickletools.genops(self.pickled))  # A second pickle has unused imports too.
+        """Tell whether `word` occurs in the pickled code, the names that it refers to, or the isolated sources."""
+        end = max(at or 0 for _, _, at in pickletools.genops(self.pickled))  # Skip the second pickle, of imports.
         texts = [self.pickled[:end], *(file.text for sources in self.isolated for file in sources.values())]
         return any(word.encode() in text for text in texts)
 
@@ -40,15 +40,17 @@ class PickledCode:
 
 @dataclass(frozen=True)
 class ModelConfig:
+    """The class or function that builds a model, and its arguments. `models.building` turns it into a module."""
+
     import_path: str
     args: dict[str, Any] | None
-    """None for a module that was given as an object, whose arguments are not known."""
+    """The constructor's arguments, or None for a module that was given as an object."""
     built_in: str | None = None
     pickled_code: PickledCode | None = None
     call: Call | None = None
-    """For a user's model, unless it could not be tried out."""
+    """How to call a user's model. It is None for a built-in model, and for one that the driver could not try out."""
     unreached: frozenset[str] = frozenset()
-    """The parameters that the loss did not reach then."""
+    """The names of the parameters that the loss did not depend on in that trial."""
 
     @property
     def is_typed(self) -> bool:

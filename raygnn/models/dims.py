@@ -1,4 +1,4 @@
-"""What a model is given and must return, type by type. It needs no torch."""
+"""The widths of a model's inputs and outputs, for each node type and edge type. This module needs no torch."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -13,17 +13,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class ModelDims:
+    """The graph's types and widths as a model sees them. model.json stores this under the key `wiring`."""
+
     node_types: list[str]
     features: list[int]
     learned: list[int]
-    """The widths of what follows each type's features."""
+    """For each node type, the width of the learned embeddings that are appended to its features."""
     edge_types: list[tuple[str, str, str]]
     edge_features: list[int]
     edge_weights: list[bool]
     wanted: list[int]
     """The node types whose outputs the task needs."""
     outputs: int | None
-    """None for a task on edges, which takes embeddings of any width."""
+    """The width of the output, or None for a task on edges, which takes embeddings of any width."""
 
     @classmethod
     def of(cls, manifest: Manifest, model: "Model", outputs: int) -> "ModelDims":
@@ -44,12 +46,12 @@ class ModelDims:
 
     @classmethod
     def plain(cls) -> "ModelDims":
-        """Return one that stands in for a graph that has not been read."""
+        """Return placeholder dimensions of a homogeneous graph, for use before the real graph has been read."""
         return cls([NODE_TYPE], [16], [0], [(NODE_TYPE, EDGE_TYPE, NODE_TYPE)], [0], [False], [0], 2)
 
     @property
     def widths(self) -> list[int]:
-        """A type with neither features nor learned embeddings has a constant 1."""
+        """Each node type's input width. A type with neither features nor learned embeddings gets a constant 1."""
         return [max(1, features + learned) for features, learned in zip(self.features, self.learned, strict=True)]
 
     @property
@@ -58,26 +60,28 @@ class ModelDims:
 
     @property
     def is_named(self) -> bool:
+        """Whether the graph names its types. If not, it has only the default node type and edge type."""
         return self.edge_types != [(NODE_TYPE, EDGE_TYPE, NODE_TYPE)] or not self.is_homogeneous
 
     @property
     def ends(self) -> list[tuple[int, int]]:
+        """The indices of each edge type's source and target node types."""
         return [(self.node_types.index(source), self.node_types.index(target)) for source, _, target in self.edge_types]
 
     @property
     def relations(self) -> list[int]:
-        """Each edge type's value in `edge_type`: its own name if all are numbers, and otherwise its place."""
+        """Each edge type's value in `edge_type`: its name if all names are numbers, and otherwise its index."""
         names = [relation for _, relation, _ in self.edge_types]
         return list(map(int, names)) if all(map(str.isdecimal, names)) else list(range(len(names)))
 
     @property
     def joining_advice(self) -> str:
-        """For an error's end, if the edge types look like those of an `edge_type` array."""
+        """A sentence to end an error with if the edge types seem to come from an `edge_type` array, or else ""."""
         is_numbered = len(self.node_types) == 1 and all(each[1].isdecimal() for each in self.edge_types)
         return ". Or build the store without its relations, as graph.ignore: [edge_type] does" * is_numbered
 
     def inputs(self, stored: Features | None = None) -> Features:
-        """Of a graph of one type."""
+        """Describe the input features on a homogeneous graph: `stored` if that has the full width, or else dense."""
         if stored is not None and stored.width == self.widths[0]:
             return stored
         return Features([FeatureGroup("x", self.widths[0])], "float32", "dense", 0)

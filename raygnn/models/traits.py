@@ -1,4 +1,4 @@
-"""What trying a user's model out has shown of it. The driver reads this without torch."""
+"""What raygnn learns about a user's model by running it on a small trial graph. This module needs no torch."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -14,14 +14,14 @@ class Call:
     args: tuple[Part, ...]
     kwargs: dict[str, Part] = field(default_factory=dict)
     in_data: tuple[Part, ...] = ()
-    """The attributes of `data`."""
+    """The attributes to set on the `Data` or `HeteroData` object, if `forward` takes one."""
     by_type: bool = False
-    """Whether it takes dicts or `HeteroData`. Otherwise all types are joined, as by PyG's `to_homogeneous`."""
+    """Whether `forward` takes dicts or `HeteroData`. Otherwise all types are joined, as by PyG's `to_homogeneous`."""
     integer_x: tuple[int, ...] = ()
-    """The node types whose features it takes as integers."""
+    """The node types whose features are passed as integers."""
     integer_attr: bool = False
     as_vectors: bool = False
-    """Whether a single column of integers comes as a vector."""
+    """Whether a single column of integers is passed with shape `[N]` instead of `[N, 1]`."""
     without_reverses: bool = False
     """Whether the `rev_` edge types are left out, for a module that was built without them."""
 
@@ -35,7 +35,7 @@ class Lookup:
     """A column of features that the model casts to integers, or looks up in an embedding table."""
 
     table_rows: int
-    """0 where no table is known."""
+    """The number of rows in the embedding table, or 0 if no table is known."""
     of_edges: bool
     type_index: int
     column: int
@@ -43,14 +43,16 @@ class Lookup:
 
 @dataclass(frozen=True)
 class ModelTraits:
+    """The properties of a user's model that decide how a job samples for it, calls it and checks it."""
+
     call: Call | None = None
-    """None if the model could not be built in this process."""
+    """How to call the model, or None if it could not be built in this process."""
     runs: bool = False
-    """Otherwise the rest follows from its layers alone, and a trainer will report the model's error."""
+    """Whether the trial ran. If not, the other fields come from the layers alone, and a trainer reports the error."""
     hops: int = 0
-    """How far from a node the features are that reach its output, or 0 if none were seen to."""
+    """The receptive field: from how many hops away features reach a node's output. It is 0 if none were seen to."""
     is_cut_off: bool = False
-    """Whether it passes messages, of which none reaches the types that the task needs."""
+    """Whether the model passes messages, but none of them reaches the node types that the task needs."""
     mixes_seeds: bool = False
     """Whether one seed's loss depends on the others of its batch, as under batch norm."""
     uses_weights: bool = False
@@ -58,10 +60,10 @@ class ModelTraits:
     uses_edge_features: bool = False
     lookups: tuple[Lookup, ...] = ()
     unreached: frozenset[str] = frozenset()
-    """The names of the parameters that its output does not depend on."""
+    """The names of the parameters that the model's output does not depend on."""
     distributed_call: str | None = None
-    """What it calls of `torch.distributed` if there is a process group."""
+    """The function of `torch.distributed` that the model calls when there is a process group."""
     needs_whole_graph: str | None = None
-    """What it does that is right only if every call has the same graph, and the remedy."""
+    """For an error message: what the model does that is right only if every call gets the same graph, and the fix."""
     ends_in: str | None = None
-    """`softmax` or `sigmoid`, if it returns probabilities."""
+    """`softmax` or `sigmoid`, if the model returns probabilities."""

@@ -9,7 +9,7 @@ _DECODER = "decoder:"
 
 
 def copy_weights(module: nn.Module) -> dict[str, Tensor]:
-    """Copy to the host, untying shared tensors, which safetensors refuses."""
+    """Copy a module's state to the CPU. Tied tensors become separate copies, since safetensors refuses shared ones."""
     return {
         name: value.detach().to("cpu", copy=True).contiguous()
         for name, value in module.state_dict().items()
@@ -18,10 +18,12 @@ def copy_weights(module: nn.Module) -> dict[str, Tensor]:
 
 
 def load_weights(module: nn.Module, weights: dict[str, Tensor]) -> None:
+    """Load what `copy_weights` returned. State that it skips, such as lazy parameters, stays as it is."""
     module.load_state_dict({**_not_saved(module), **weights})
 
 
 def copy_all(module: nn.Module, decoder: nn.Module) -> dict[str, Tensor]:
+    """Copy the weights of a model and of its task's decoder into one dict."""
     return copy_weights(module) | {f"{_DECODER}{name}": value for name, value in copy_weights(decoder).items()}
 
 
@@ -31,7 +33,7 @@ def load_all(module: nn.Module, decoder: nn.Module, weights: dict[str, Tensor]) 
 
 
 def split_weights(weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Return the module's, and the decoder's."""
+    """Split what `copy_all` returned into the model's weights and the decoder's."""
     decoders = {name.removeprefix(_DECODER): value for name, value in weights.items() if name.startswith(_DECODER)}
     return {name: value for name, value in weights.items() if not name.startswith(_DECODER)}, decoders
 

@@ -1,4 +1,4 @@
-"""What the driver and a trainer tell each other. The driver reads these without importing torch."""
+"""The messages between the driver and a trainer. The driver reads these without importing torch."""
 
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -22,8 +22,10 @@ MOST_STEPS_QUEUED = 8
 
 @dataclass(frozen=True)
 class Rendezvous:
+    """What the trainers need to form a process group. Each new group of a job is a new *generation*."""
+
     place: str | tuple[str, int]
-    """A file, or a host and port."""
+    """Where the ranks find each other: a file, or a host and port."""
     generation: int
     trainers: int
     timeout_s: float
@@ -31,6 +33,8 @@ class Rendezvous:
 
 @dataclass(frozen=True)
 class TrainerSetup:
+    """Everything that a trainer needs to know of its job. It is the same for all ranks."""
+
     manifest: Manifest
     schedule: Schedule
     model_config: ModelConfig
@@ -42,12 +46,12 @@ class TrainerSetup:
     precision: str
     step_timeout_s: float
     wait_s: float
-    """For other trainers, which may be in a long pass. The driver has deadlines of its own."""
+    """How long to wait for other trainers, which may be in a long pass. The driver has deadlines of its own."""
     is_full_graph: bool
     remote_neighbors: str
     device_memory: str | None
     embeddings: bool = False
-    """Whether a task on nodes writes them beside its scores."""
+    """Whether a task on nodes writes the nodes' embeddings beside their scores."""
 
     @property
     def needs_weighted_degrees(self) -> bool:
@@ -86,31 +90,35 @@ class TrainerSetup:
 
 @dataclass(frozen=True)
 class PassReport:
+    """A trainer's plan for a pass over the whole graph: which neighbours it caches, and which it communicates."""
+
     split: Split
     costs: Costs
-    """As this trainer measured them."""
+    """The costs that this trainer measured, and based the plan on."""
 
 
 @dataclass(frozen=True)
 class StepReport:
+    """A trainer's result for one step."""
+
     metric_states: list[MetricState]
     """In evaluation, one for each shard or chunk that this trainer took. In training, one for the whole step."""
     usage: Usage = field(default_factory=Usage)
-    """Of a training step, since the end of the step before it."""
+    """The time and traffic of a training step, counted from the end of the step before it."""
 
 
 @dataclass(frozen=True)
 class TrainerProgress:
-    """How far a trainer's weights have come."""
+    """How many optimiser steps a trainer has applied to its weights."""
 
     steps: int
     recent: list[MetricState]
-    """Of its latest steps, the last one last. The driver may not have heard of them."""
+    """The losses of its latest steps, oldest first. After a failure, the driver may not have received them."""
 
 
 @dataclass(frozen=True)
 class TrainerFacts:
-    """What only a trainer can know, since only it builds the model."""
+    """What a trainer reports once it has built the model: the device and precision in use, and the model's size."""
 
     device: str
     precision: str

@@ -1,7 +1,7 @@
-"""How a long wait learns that it is in vain."""
+"""The callback that cancels a long wait."""
 
 from collections.abc import Callable
 
 Check = Callable[[], None]
-"""Is called now and then during a long wait. It raises a `Fault` if what is waited for is no longer wanted."""
+"""A function that is called periodically during a long wait. It raises a `Fault` if the wait should be abandoned."""
 CHECK_PERIOD_S = 0.25

@@ -1,4 +1,4 @@
-"""What a pass over the whole graph costs a trainer, and how the nodes are shared out by that.
+"""The cost model of a pass over the whole graph, and how nodes are divided between trainers of different speeds.
 
 A node's *level* 0 is its features, and level `l` is its output of layer `l`. At each level but the last it has a
 *message*: what its neighbours aggregate, and what crosses the link if it is communicated.
@@ -17,28 +17,34 @@ from raygnn.planning.memory.model import ModelSize
 from raygnn.planning.memory.whole_graph import TableSizes
 
 _ASSUMED_FLOPS, _ASSUMED_CUDA_FLOPS = 40e9, 2e12  # of a core, and of a GPU
-SIMILAR_SPEED = 1.5  # Below this, a difference may be noise, and is not worth cutting a partition for.
+SIMILAR_SPEED = 1.5  # A smaller ratio of speeds may be noise, and is not worth splitting a partition for.
 
 
 @dataclass(frozen=True)
 class Link:
-    """While all trainers send and receive at once."""
+    """The cost of communication between trainers, in seconds, while all of them send and receive at once."""
 
     byte_s: float = 0.0
+    """The time for each byte."""
     byte_cpu_s: float = 0.0
-    """The part of `byte_s` that takes the trainer's own cores, which computing cannot hide."""
+    """The part of `byte_s` that uses the trainer's own cores, and so cannot overlap with computation."""
     turn_s: float = 0.0
+    """The latency of an exchange with one peer."""
 
 
 @dataclass(frozen=True)
 class Costs:
-    """Lists run over the levels. Times include the backward pass."""
+    """The time and memory that a pass takes for each node and edge.
+
+    Lists have an entry for each level. Times are in seconds, and include the backward pass.
+    """
 
     vertex_s: list[float]
+    """The time to compute a node's row at that level, without its edges."""
     edge_s: list[float]
-    """For each in-edge of a row at that level."""
+    """The time for each in-edge of a row at that level."""
     held_bytes: list[int]
-    """Of tables, for each row that is computed."""
+    """The table memory for each row that is computed."""
     message_bytes: list[int]
     trips: list[int]
     """How often a message crosses in a pass: twice if its gradient returns, and never if it is constant."""
@@ -58,7 +64,10 @@ class Costs:
         return float(np.dot(self.vertex_s, rows) + np.dot(self.edge_s, edges))
 
     def waiting_s(self, level: int, rows: int, turns: int, beside_s: float) -> float:
-        """For an exchange of `rows` in each direction, while `beside_s` of work goes on."""
+        """Return the time that an exchange of `rows` in each direction, with `turns` peers, adds to a pass.
+
+        `beside_s` is the computation that can overlap with the exchange.
+        """
         size, link = rows * self.trips[level] * self.message_bytes[level], self.link
         idle_s = size * max(0, link.byte_s - link.byte_cpu_s) + turns * self.trips[level] * link.turn_s
         return size * link.byte_cpu_s + max(0, idle_s - beside_s)
@@ -79,9 +88,10 @@ def assumed_costs(model: ModelSize, graph: Dimensions, *, learning: bool, on_gpu
 
 
 def split_by_speed(offsets: Sequence[int], seconds: Sequence[float]) -> list[int]:
-    """Return where each trainer's range of global ids begins, given how long each takes for the same work.
+    """Divide the global ids between trainers in proportion to their speed, and return the ranges' boundaries.
 
-    Trainers of about one speed get equal shares, which then end where partitions do.
+    `offsets` are the partitions' boundaries, and `seconds` is how long each trainer takes for the same work. Trainers
+    of similar speed get equal shares, which then end at the boundaries of partitions.
     """
     classes = [int(math.log(each / min(seconds), SIMILAR_SPEED)) for each in seconds]
     speeds = [1 / fmean(s for s, other in zip(seconds, classes, strict=True) if other == own) for own in classes]

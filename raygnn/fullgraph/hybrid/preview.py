@@ -1,4 +1,4 @@
-"""The split that a whole-graph job's trainers would choose, worked out in one process before any of them starts."""
+"""Previews, for `raygnn plan`, which remote neighbours a `full_graph` job would cache and which it would receive."""
 
 from pathlib import Path
 
@@ -16,15 +16,18 @@ from raygnn.storage.space import Space
 
 
 def preview(store: Path, manifest: Manifest, costs: Costs, strategy: str, rooms: list[int]) -> Split:
-    """`rooms` has each trainer's memory for tables. They are taken to be of one speed."""
+    """Run every trainer's decision in this process, and return the resulting split.
+
+    `rooms` has each trainer's memory for tables. The trainers are assumed to be equally fast.
+    """
     files = in_place(store, manifest)
     graph = StoredNeighbourhoods(GraphView.of_files(files, manifest), 32 * MB, lambda: None)
     bounds = split_by_speed(manifest.node_types[0].offsets, [1.0] * len(rooms))
     seeds = np.sort(files.map(target_file("train", "node")))
-    talks = [
+    decisions = [
         DependencyFinder(graph, bounds, rank, costs, Space(TB, None), room).decide(own, strategy)
         for rank, (room, own) in enumerate(
             zip(rooms, np.split(seeds, np.searchsorted(seeds, bounds[1:-1])), strict=True)
         )
     ]
-    return run_in_process(talks)[0][1]
+    return run_in_process(decisions)[0][1]

@@ -1,4 +1,4 @@
-"""Whether a job predicts layer by layer or by sampling. Its spec, its store and its model decide that."""
+"""Decides whether a job predicts layer by layer or by sampling, from its spec, its store and its model."""
 
 from collections.abc import Callable, Collection
 from functools import partial
@@ -12,11 +12,11 @@ from raygnn.spec.job import FanOuts
 from raygnn.training.messages import TrainerSetup
 
 _SAMPLING_KEYS = "training.eval_num_neighbors", "training.num_neighbors", "training.sampling"
-_MOST_SHIFT = 0.1  # in the share that a self loop has of a node's edges
+_MOST_SHIFT = 0.1  # by how much sampling may raise a self loop's share of a node's edges
 
 
 def ends_layerwise(job: Job, manifest: Manifest, say: Callable[[str], None]) -> bool:
-    """Settle `task.inference` for a job that trains, and say why it samples unless it was told to."""
+    """Tell whether a training job's final predictions are layer-wise, and `say` why if it falls back to sampling."""
     spec = job.spec
     if spec.training.is_full_graph or spec.task.inference == "sampled" or manifest.is_timed:
         return spec.training.is_full_graph
@@ -37,7 +37,10 @@ def predicts_layerwise(
     embeddings: bool,
     say: Callable[[str], None],
 ) -> bool:
-    """Settle it for a saved model. That keeps its run's `recorded` method, unless `changed` keys ask for another."""
+    """Tell whether a saved model predicts layer by layer.
+
+    It keeps the method that its run `recorded`, unless the keys that the user has `changed` ask for another.
+    """
     spec, reason = job.spec, None
     method = spec.task.inference if "task.inference" in changed and spec.task.inference != "auto" else None
     if (method or recorded) == "sampled" or model.trained.is_timed:
@@ -57,6 +60,7 @@ def _leaves_some_out(fan_outs: FanOuts) -> bool:
 
 
 def _difference_in_sampling(setup: TrainerSetup) -> str | None:
+    """Return why the model would see other inputs with all neighbours than in its training samples, or None."""
     fan_outs, built_in = _fan_outs(setup), setup.model_config.homogeneous
     cut = [kind.columns for kind, hops in zip(setup.manifest.edge_types, fan_outs.T, strict=True) if hops.max() >= 0]
     if (fan_outs == 0).any():
@@ -71,6 +75,7 @@ def _difference_in_sampling(setup: TrainerSetup) -> str | None:
 
 
 def _difference_in_model(job: Job, setup: TrainerSetup) -> str | None:
+    """Return why a user's model cannot predict layer by layer, or would predict differently that way, or None."""
     from raygnn.fullgraph.sample_size import dependence_on_sample
     from raygnn.jobs.trials.building import SparingMemory
     from raygnn.models.building import build_network
@@ -115,6 +120,6 @@ def _loops_matter(setup: TrainerSetup) -> bool:
 
 
 def _fan_outs(setup: TrainerSetup) -> np.ndarray:
-    """Return those of training, with a row for each hop and a column for each edge type."""
+    """Return the training fan-outs, with a row for each hop and a column for each edge type."""
     types = len(setup.manifest.edge_types)
     return np.array([np.broadcast_to(hop, types) for hop in setup.schedule.num_neighbors])

@@ -1,4 +1,4 @@
-"""Whether a model gets what it needs from a job, and uses what the job gives it."""
+"""Checks that a model gets what it needs from a job, and uses what the job gives it."""
 
 from bisect import bisect_right
 from itertools import accumulate
@@ -18,7 +18,7 @@ _LARGEST_EXACT = {"float32": 2**24, "float16": 2**11, "bfloat16": 2**8}
 
 
 def check_model(job: "Job", setup: TrainerSetup) -> list[str]:
-    """Raise if a job that trains would give a wrong model. Return what the user should know of it."""
+    """Raise if a training job would produce a wrong model. Otherwise return notes on the model for the log."""
     spec, traits, manifest = job.spec, job.traits(setup.manifest), setup.manifest
     name, notes = _name(spec), _check_edge_features(spec, setup, traits)
     if any(setup.dims.edge_weights) and not setup.schedule.weighs_messages and _takes_all(spec, setup):
@@ -49,7 +49,7 @@ def check_model(job: "Job", setup: TrainerSetup) -> list[str]:
 
 
 def check_hops(spec: JobSpec, hops: int) -> None:
-    """Refuse to sample fewer hops than a user's model looks, unless `model.layers` says so."""
+    """Raise if the job samples fewer hops than a user's model needs, unless `model.layers` asks for that."""
     if hops > spec.num_layers and spec.model.layers is None and not spec.training.is_full_graph:
         raise InputError(
             f"training.num_neighbors: {_name(spec)} looks {hops} hops away, but the job has "
@@ -63,13 +63,16 @@ def _name(spec: JobSpec) -> str:
 
 
 def _takes_all(spec: JobSpec, setup: TrainerSetup) -> bool:
-    """Tell whether weights have no say in which neighbours a node gets."""
+    """Tell whether edge weights are on and every neighbour is taken, so that the weights cannot affect sampling."""
     fan_outs = [each for hop in setup.schedule.num_neighbors for each in (hop if isinstance(hop, list) else [hop])]
     return spec.model.edge_weight and (spec.training.is_full_graph or max(fan_outs) < 0)
 
 
 def _check_edge_features(spec: JobSpec, setup: TrainerSetup, traits: ModelTraits | None) -> list[str]:
-    """The choice of model settles what becomes of an array. Features that the job itself lists contradict it."""
+    """Return a note if the model ignores the graph's edge features, or raise if the job lists them in a table.
+
+    Features that come with arrays may simply be left unused. Listing them in an edge table contradicts the model.
+    """
     is_used = setup.model_config.is_typed if traits is None else traits.uses_edge_features or not traits.runs
     seeds, graph = setup.manifest.targets.edges, spec.graph
     if is_used or not any(setup.dims.edge_features):
@@ -85,7 +88,7 @@ def _check_edge_features(spec: JobSpec, setup: TrainerSetup, traits: ModelTraits
 
 
 def _check_indices(name: str, traits: ModelTraits, manifest: Manifest) -> None:
-    """Refuse features that the model takes as integers, if the store does not have them as they were given."""
+    """Raise if the model uses features as integers, and the store has scaled them or may have rounded them."""
     assert traits.call is not None
     whole = [manifest.node_types[each].features.groups for each in traits.call.integer_x]
     whole += [each.columns.features for each in manifest.edge_types if traits.call.integer_attr]

@@ -1,4 +1,4 @@
-"""Whether a job's settings fit its graph. This is known once there is a store, and before any actor starts."""
+"""Checks that a job's settings fit its graph. This runs once there is a store, and before any actor starts."""
 
 from raygnn.graph.format.manifest import Manifest
 from raygnn.graph.format.schema import short_names
@@ -10,7 +10,7 @@ from raygnn.training.messages import TrainerSetup
 
 
 def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[str]:
-    """Raise if they do not. Return what the user should know of how the graph will be used.
+    """Raise if the job's settings do not fit its graph. Otherwise return notes on how the graph will be used.
 
     A run that `resumes` keeps the model and the labels that it began with, whichever release checked them.
     """
@@ -71,6 +71,7 @@ def _notes_on_time(manifest: Manifest) -> list[str]:
 
 
 def _obstacle_to_full_graph(setup: TrainerSetup) -> str | None:
+    """Return what `full_graph` mode cannot train in this job, as words for an error message, or None."""
     manifest, dims = setup.manifest, setup.dims
     obstacles = {
         "on graphs of several types": not dims.is_homogeneous,

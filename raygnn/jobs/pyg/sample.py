@@ -1,4 +1,4 @@
-"""A sampled piece of a store, with the labels that fall inside it."""
+"""Draws a sampled subgraph of a store as PyG data, with the labels that fall inside it."""
 
 from typing import Any
 
@@ -17,7 +17,7 @@ from raygnn.storage.local_copy import LocalArrays
 
 
 def draw_sample(files: LocalArrays, manifest: Manifest, schedule: Schedule, seeds: int | np.ndarray) -> Any:
-    """`seeds` is a number of rows to draw, or global ids."""
+    """Return a sample as `Data` or `HeteroData`. `seeds` is a number of seeds to draw, or an array of global ids."""
     view, targets, key = GraphView.of_files(files, manifest), manifest.targets, derive_key(schedule.seed, "sample")
     starts = {targets.node_type: seeds} if isinstance(seeds, np.ndarray) else _drawn(files, manifest, seeds, key)
     subgraph = SubgraphSampler(view, schedule.sampler, returns_times=True).subgraph(starts, schedule.num_neighbors, key)
@@ -33,7 +33,7 @@ def draw_sample(files: LocalArrays, manifest: Manifest, schedule: Schedule, seed
 
 
 def _drawn(files: LocalArrays, manifest: Manifest, count: int, key: int) -> dict[int, np.ndarray]:
-    """Rows in no split are drawn only where there are no others."""
+    """Draw `count` random seeds, and return their nodes by type. Seeds in no split are the last resort."""
     targets = manifest.targets
     splits = [split for split in SPLITS[:3] if targets.size(split)] or ["other"]
     bounds = np.cumsum([0, *map(targets.size, splits)])
@@ -50,7 +50,10 @@ def _drawn(files: LocalArrays, manifest: Manifest, count: int, key: int) -> dict
 
 
 def _rows_among(files: LocalArrays, manifest: Manifest, subgraph: Subgraph) -> dict[str, np.ndarray]:
-    """Return the arrays of the labelled rows whose nodes were all sampled, with those as indices, and their `split`."""
+    """Return the arrays of the labelled rows whose nodes were all sampled, and each row's `split`.
+
+    The nodes are given as indices into the subgraph.
+    """
     targets, parts = manifest.targets, []
     ends = {"node": targets.node_type} | ({"target": targets.node_types[-1]} if targets.edges else {})
     index_of = {each: np.full(manifest.node_types[each].count, -1, np.int32) for each in targets.node_types}
@@ -66,7 +69,7 @@ def _rows_among(files: LocalArrays, manifest: Manifest, subgraph: Subgraph) -> d
 
 
 def _label_nodes(store: Any, files: LocalArrays, manifest: Manifest, subgraph: Subgraph) -> None:
-    """A node with several rows gets its latest."""
+    """Set `y` and the splits' masks on a node store. A node with several labelled rows gets its latest."""
     rows = _rows_among(files, manifest, subgraph)
     if "y" not in rows:
         return

@@ -1,4 +1,4 @@
-"""A subgraph in PyG's own classes."""
+"""Converts a sampled subgraph to PyG's `Data` or `HeteroData`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,12 +16,13 @@ from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE
 
 
 def is_plain(manifest: Manifest) -> bool:
+    """Tell whether a graph is homogeneous with the default type names, so that it becomes `Data`."""
     triples = [name.triple for name in manifest.edge_names]
     return len(manifest.node_types) == 1 and triples == [(NODE_TYPE, EDGE_TYPE, NODE_TYPE)]
 
 
 class PygSubgraph:
-    """`nodes` and `edges` are the places in `data` of each type's attributes."""
+    """A subgraph as PyG `data`. `nodes` and `edges` list the objects in `data` that hold each type's attributes."""
 
     def __init__(self, manifest: Manifest, subgraph: Subgraph, features: Sequence[np.ndarray]) -> None:
         data = self.data = Data() if (plain := is_plain(manifest)) else HeteroData()
@@ -40,7 +41,7 @@ class PygSubgraph:
 
 
 def as_batch(manifest: Manifest, shard: Shard, features: Sequence[np.ndarray], ids: Sequence[UserIds]) -> Any:
-    """As PyG's `NeighborLoader` and `LinkNeighborLoader` lay it out."""
+    """Return a shard as PyG data, laid out like a batch of PyG's `NeighborLoader` or `LinkNeighborLoader`."""
     piece, seeds, targets = PygSubgraph(manifest, shard.subgraph, features), shard.seeds, manifest.targets
     for store, nodes, known in zip(piece.nodes, shard.subgraph.nodes, ids, strict=True):
         store.n_id = torch.from_numpy(known.input_id[nodes.n_id].astype(np.int64))
@@ -72,5 +73,5 @@ def as_labels(y: np.ndarray) -> torch.Tensor:
 
 
 def _tensor(values: np.ndarray) -> torch.Tensor:
-    """What comes out of Ray's object store is read-only."""
+    """Convert an array to a tensor, copying it if it is read-only, as arrays from Ray's object store are."""
     return torch.from_numpy(np.require(values, requirements="W"))

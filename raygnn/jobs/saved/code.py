@@ -1,4 +1,4 @@
-"""Finds the code that trained a run's model, or refuses. Files are compared before they are imported."""
+"""Finds the code that trained a run's model, or raises. Files are compared with the run's hashes before import."""
 
 import importlib
 import sys
@@ -37,6 +37,8 @@ from raygnn.storage.locations import open_folder
 
 
 class SavedCode:
+    """Resolves the import path in a run's model.json to code that is unchanged, and that the caller trusts."""
+
     def __init__(self, run: Location, result: Mapping[str, Any], caller: CallerContext) -> None:
         self._run, self._caller, self._saved = run, caller, open_folder(run) / MODEL
         settings = read_model_settings(run, "import", "args")
@@ -53,7 +55,7 @@ class SavedCode:
         self._released = ReleasedCode(run, result, self._module, is_trusted=caller.trusts_code)
 
     def find(self) -> tuple[Any, ModelConfig]:
-        """Return the class or function to call with the recipe's arguments, or the caller's module object."""
+        """Return the class or function that builds the model, or the caller's module object, and its `ModelConfig`."""
         if self._caller.module is not None:
             return self._object(), ModelConfig(self._import_path, None)
         if self._args is None:
@@ -74,7 +76,7 @@ class SavedCode:
         return make, ModelConfig(self._import_path, changing_text(args, str))
 
     def _import(self) -> tuple[Any, set[str]]:
-        """Return what the run names, and the modules that are known to be the caller's own."""
+        """Import the class or function that the run names. Return it, and the modules that were checked or trusted."""
         if self._record is not None and self._record.bytecode is not None:
             return self._from_memory(self._record), {self._module}
         if self._record is None and self._module == "__main__" and self._caller.allows_model(self._import_path):
@@ -105,7 +107,7 @@ class SavedCode:
         return find_in(module, self._name, self._key)
 
     def _from_memory(self, record: CodeRecord) -> Any:
-        """A class of a script or a notebook is known only to a process that defines it."""
+        """Return a class that was defined in a script or a notebook. This process must have defined it too."""
         make = vars(sys.modules.get(self._module, sys)).get(self._name)
         if make is None:
             raise InputError(
@@ -116,7 +118,11 @@ class SavedCode:
         return make
 
     def _object(self) -> Any:
-        """The object that a job trained outlives a reload of its modules: it then gets the run's copies of those."""
+        """Return the caller's module object, after checking that its code is what trained.
+
+        If the job that trained the object has since reloaded its modules, return a copy that uses the run's saved
+        source.
+        """
         try:
             self._check_object()
         except InputError:
@@ -133,12 +139,15 @@ class SavedCode:
         if record is not None:
             self._check_in_memory(record, RunningCode.of(given, type(given).__module__, self._caller.folders))
         elif self._args is not None and installed_folder(self._module) is None:
-            verdicts = {self._released.verdict(x, self._searches()[-1]) for x, _ in self._own_sources([self._module])}
-            if verdicts == {False}:
+            matches = {self._released.matches(x, self._searches()[-1]) for x, _ in self._own_sources([self._module])}
+            if matches == {False}:
                 raise self._changed([f"The code of {self._import_path}, or of the job's loss or metrics,"])
 
     def _check_in_memory(self, record: CodeRecord, code: RunningCode) -> None:
-        """A class may move between a notebook and a file, so only the files that both have must be the same."""
+        """Raise if `code` differs from the run's record.
+
+        A class may move between a notebook and a file, so only the files that both have must be the same.
+        """
         now = hashes(code.sources)
         changed = [name for name, digest in record.files.items() if now.get(name, digest) != digest]
         is_in_same_files = self._module in code.sources and now == record.files
@@ -165,7 +174,7 @@ class SavedCode:
         )
 
     def _searches(self) -> list[ModuleSearch]:
-        """The caller's files, the modules that they have imported, and with trust the folders that the run names."""
+        """Return where to look: the caller's files, their imported modules and, with trust, the run's own folders."""
         folders = [*self._caller.folders, Path.cwd()]
 
         def allows(file: Path) -> bool:
@@ -175,7 +184,7 @@ class SavedCode:
         return searches + [ModuleSearch([*self._recorded_folders, *folders])] * self._caller.trusts_code
 
     def _own_sources(self, modules: list[str]) -> Iterator[tuple[Sources, bool]]:
-        """What each search finds, and whether the caller's own imports would find the same."""
+        """Yield the sources that each search finds, and whether the caller's own imports would find the same."""
         on_disk, in_memory, *recorded = self._searches()
         if self._module in (sources := on_disk.collect(modules)):
             yield sources, True
@@ -187,6 +196,7 @@ class SavedCode:
                 yield sources, False
 
     def _recorded_sources(self, record: CodeRecord) -> tuple[Sources, bool]:
+        """Return the first of `_own_sources` that has the recorded hashes or else, with trust, the run's copies."""
         found = []
         for sources, is_callers in self._own_sources([self._module, *map(module_name, record.files)]):
             if not record.differences(sources):
@@ -208,6 +218,7 @@ class SavedCode:
         return self._copies(record), False
 
     def _copies(self, record: CodeRecord) -> Sources:
+        """Read the run's copies of the source files, and check their hashes."""
         sources, folder = {}, self._saved / CODE
         with folder.first_contact():
             for name in record.files:
@@ -219,13 +230,13 @@ class SavedCode:
         return sources
 
     def _released_sources(self) -> tuple[Sources, bool]:
-        """A run of raygnn 0.1 has no copy of its code, and only a fingerprint of it."""
+        """Find the sources for a run of raygnn 0.1, which has only a fingerprint of its code and no copy."""
         found, search = list(self._own_sources([self._module])), self._searches()[-1]
-        verdicts = [self._released.verdict(sources, search) for sources, _ in found]
+        matches = [self._released.matches(sources, search) for sources, _ in found]
         for wanted in (True, None) if self._caller.allows_model(self._import_path) else (True,):
-            if wanted in verdicts:
-                return found[verdicts.index(wanted)]
-        if None in verdicts or self._module == "__main__":
+            if wanted in matches:
+                return found[matches.index(wanted)]
+        if None in matches or self._module == "__main__":
             raise InputError(f"{self._run} has too little record of {self._import_path} to check yours. {TO_TRUST}")
         elsewhere = f"It names {listing(self._recorded_folders)} as the code's folder. {TO_TRUST}"
         hint = "" if self._caller.trusts_code or not self._recorded_folders else f". {elsewhere}"
@@ -238,7 +249,10 @@ class SavedCode:
 
 
 def _can_import_plainly(sources: Sources) -> bool:
-    """Under their own names, the model's classes are the ones that the caller imports, and can be pickled."""
+    """Tell whether importing `sources` under their own names, without isolation, would run exactly this text.
+
+    That is preferred, since the model's classes are then the ones that the caller imports, and can be pickled.
+    """
     if (
         imports_by_name(sources)
         or any(map(conflicts_with_loaded, sources.values()))

@@ -18,14 +18,16 @@ _FILE_NAME = re.compile(r"([^/\\.\0]+/)*[^/\\.\0]+\.py")
 
 @dataclass(frozen=True)
 class CodeRecord:
+    """What a run records of its model's code, so that the same code can be recognised later."""
+
     files: dict[str, str] = field(default_factory=dict)
-    """The SHA-256 of each, by its path under `model/code/`."""
+    """The SHA-256 of each source file, by its path under `model/code/`."""
     withheld: list[str] = field(default_factory=list)
-    """Those of which there is no copy: the script that started the job, if the model imports it."""
+    """The files that were not copied: the script that started the job, if the model imports it."""
     bytecode: str | None = None
     """A digest of the user's functions in a module object, or in a class of a script or a notebook."""
     python: str | None = None
-    """The version that compiled those."""
+    """The version of Python that compiled that bytecode."""
 
     @classmethod
     def of(cls, code: "RunningCode", script: Path | None) -> "CodeRecord":
@@ -37,7 +39,7 @@ class CodeRecord:
 
     @classmethod
     def from_json(cls, values: Any) -> "CodeRecord":
-        """Raise a `ValueError` unless it is a record whose files lie inside the folder."""
+        """Parse a record. Raise a `ValueError` if it is malformed, or names a file outside `model/code/`."""
         record = TypeAdapter(cls).validate_python(values)
         if not all(map(_FILE_NAME.fullmatch, record.files)):
             raise ValueError("not the name of a source file")
@@ -47,9 +49,9 @@ class CodeRecord:
         return asdict(self)
 
     def copies(self, sources: Sources) -> dict[str, bytes]:
-        """The files to write, by their paths under `model/`."""
+        """Return the files to write, by their paths under `model/`."""
         return {f"{CODE}/{file.name}": file.text for file in sources.values() if file.name not in self.withheld}
 
     def differences(self, sources: Sources) -> list[str]:
-        """The files that have changed, or that only one of the two has."""
+        """Return the names of the files that have changed, or that are only in `sources` or only in the record."""
         return sorted({name for name, _ in hashes(sources).items() ^ self.files.items()})

@@ -1,7 +1,8 @@
 """Compares the user's files with a run of raygnn 0.1, which recorded only `Job.code_fingerprint`.
 
-That hashes the modules whose functions went to the trainers, which only importing them would tell. So each choice of
-them is tried instead. Modules that held nothing but constants were never part of it.
+That fingerprint hashes the modules whose functions were sent to the trainers. Only importing the files would show which
+those are, so subsets of them are tried until one matches. Modules that held nothing but constants were never part of
+the fingerprint.
 """
 
 import importlib.util
@@ -29,11 +30,13 @@ _MOST_CHOICES, _MOST_COMBINATIONS = 3_000, 200_000
 
 
 class ReleasedCode:
+    """The code fingerprint of a run of raygnn 0.1, and the search for sources that reproduce it."""
+
     def __init__(self, run: Location, result: Mapping[str, Any], module: str, *, is_trusted: bool) -> None:
         self._run, self._module, self._is_trusted = run, module, is_trusted
         self._recorded = result.get("identity", {}).get(CODE)
 
-    def verdict(self, sources: Sources, search: ModuleSearch) -> bool | None:
+    def matches(self, sources: Sources, search: ModuleSearch) -> bool | None:
         """Tell whether the model's files are the ones that trained, or return None if that cannot be known.
 
         The fingerprint also covers the job's own loss and metrics, which `search` finds, and `training.init_from`.
@@ -49,7 +52,7 @@ class ReleasedCode:
         return False if was_complete and self._recorded else None
 
     def _other_parts(self, search: ModuleSearch) -> Iterator[list[str]]:
-        """The possible values of each. One that cannot be worked out has none."""
+        """Yield the possible hashes of each loss, metric and `init_from` model. The list is empty if none is known."""
         try:
             spec = yaml.safe_load(open_folder(self._run).read(SPEC))
             named = [spec["task"]["loss"] or "", *spec["task"]["metric"]]
@@ -71,19 +74,22 @@ class ReleasedCode:
 
 
 def _candidates(sources: Sources, module: str) -> list[str]:
-    """Most models use nearly all of their modules or nearly none, so those choices come first."""
+    """Return the fingerprints that `sources` could have had, one for each subset of modules.
+
+    Most models use nearly all of their modules or nearly none, so those subsets come first.
+    """
     texts = {name: _text(file.text) for name, file in sources.items()}
     with_code = sorted(text for text in texts.values() if "def " in text or "lambda" in text)
     sizes = sorted(range(len(with_code) + 1), key=lambda size: min(size, len(with_code) - size))
     choices = (used for size in sizes for used in combinations(with_code, size))
-    # The module that an import path names may only pass on a class of another.
+    # The module that an import path names may only re-export a class from another module.
     pairs = ((used, home) for used in choices for home in {*used, texts[module]} if used)
     alone = (((), home) for home in texts.values())
     return [fingerprints.of_value(pair) for pair in (*alone, *islice(pairs, _MOST_CHOICES))]
 
 
 def _of_installed(module: str, name: str) -> list[str]:
-    """The fingerprint of an installed function, which is known only if its module has been imported."""
+    """Return the fingerprint of an installed function, in a list that is empty unless its module is imported."""
     function = vars(sys.modules.get(module, sys)).get(name)
     home = file_of(sys.modules.get(getattr(function, "__module__", "")))
     with suppress(OSError):
@@ -92,7 +98,7 @@ def _of_installed(module: str, name: str) -> list[str]:
 
 
 def _text(source: bytes) -> str:
-    """As `inspect.getsource` gives it."""
+    """Decode a source file to the text that `inspect.getsource` would return."""
     with suppress(SyntaxError, ValueError):
         return importlib.util.decode_source(source).removesuffix("\n") + "\n"
     return ""

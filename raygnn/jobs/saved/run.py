@@ -1,4 +1,4 @@
-"""`Run`: a run folder, read."""
+"""`Run` and `load_run`: read the metrics, predictions and model in a run folder."""
 
 import os
 from functools import cached_property
@@ -36,11 +36,15 @@ class Run:
 
     @property
     def baselines(self) -> dict[str, dict[str, float]]:
-        """The same metrics of the commonest class, the mean, or popularity. A run of raygnn 0.1 has none."""
+        """The same metrics for a trivial predictor: the commonest class, the mean, or popularity.
+
+        A run of raygnn 0.1 has none.
+        """
         return dict(self.result.get("baselines", {}))
 
     @cached_property
     def predictions(self) -> "Predictions":
+        """The predictions that the run wrote."""
         from raygnn.runs.predictions.reader import Predictions
 
         self._require_success("predictions")
@@ -59,7 +63,10 @@ class Run:
 
     @cached_property
     def decoder(self) -> "Module":
-        """What turns `model`'s outputs into predictions: for links and edges, it takes those of sources and targets."""
+        """The module that turns `model`'s outputs into predictions.
+
+        For a task on links or edges, it takes the outputs of the sources and of the targets.
+        """
         from raygnn.runs.folder.saved_model import SavedModel
         from raygnn.tasks.heads import load_saved_decoder
         from raygnn.tasks.registry import task_for

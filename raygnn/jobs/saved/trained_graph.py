@@ -1,4 +1,4 @@
-"""The graph that a finished run was trained on, and whether another graph means the same to its model."""
+"""The graph that a finished run was trained on, and checks that a new graph is compatible with its model."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -35,12 +35,15 @@ _LEAST_KNOWN = 0.1  # of the ids of a type, in the model or in the new graph, wh
 
 @dataclass(frozen=True)
 class TrainedGraph:
+    """What a run knows of its training graph. Prediction and warm starts read a new graph in the same way."""
+
     run: Location
     result: dict[str, Any]
     model: SavedModel
 
     @property
     def has_first_defaults(self) -> bool:
+        """Whether the run began with the defaults of raygnn 0.1."""
         return defaults_of(self.result) != DEFAULTS
 
     @cached_property
@@ -56,7 +59,7 @@ class TrainedGraph:
 
     @cached_property
     def conventions(self) -> Conventions:
-        """As model.json has them. Where it has none, spec.yaml and the store tell what they can."""
+        """How the graph was read: from model.json or, if that does not say, as far as spec.yaml and the store show."""
         if isinstance(recorded := self.model.settings.get("conventions"), dict):
             return recorded
         values = read_spec(self.run)["graph"]
@@ -65,7 +68,7 @@ class TrainedGraph:
         return conventions_of(graph, self.store and self.store[1])
 
     def read_alike(self, graph: Graph, *, learns: bool) -> Graph:
-        """Return a new graph's section with the conventions of this one."""
+        """Return the `graph` section of a new graph, with the training graph's conventions filled in."""
         if graph.store is None and graph.undirected is None and not self._knows_direction:
             raise InputError(
                 f"graph.undirected: the store of {self.run} is gone, and the run does not say whether its edges were "
@@ -79,7 +82,10 @@ class TrainedGraph:
         return self._as_begun(alike).model_copy(update=kept)
 
     def check(self, given: Graph, store: Location, manifest: Manifest, *, learns: bool) -> None:
-        """Refuse a new graph, of the model's types, that follows other conventions or has nothing that it knows."""
+        """Raise if a new graph follows other conventions, has no edges, or has too few ids that the model knows.
+
+        The graph must already have the model's node and edge types.
+        """
         if manifest.fingerprint == self.result["identity"][INPUT]:
             return
         if manifest.edges == 0 < self.result["graph"]["edges"]:
@@ -117,7 +123,10 @@ class TrainedGraph:
                     )
 
     def _check_direction(self, given: Graph, store: Location, manifest: Manifest, index: int) -> None:
-        """An input that lists each edge in both directions is as good as one that is made undirected."""
+        """Raise if an edge type is undirected in only one of the two graphs.
+
+        An input that lists each edge in both directions counts as undirected.
+        """
         name, names, conventions = manifest.edge_names[index], manifest.edge_names, self.conventions
         if name.reversed() in names or name in [each.reversed() for each in names]:
             return
@@ -149,7 +158,10 @@ class TrainedGraph:
         )
 
     def _check_ids(self, store: Location, manifest: Manifest, learns: bool) -> None:
-        """Training learns the embeddings of new ids, so there it is enough that those of one type are known."""
+        """Raise if the model has learned embeddings for too few of the new graph's ids.
+
+        Training learns the embeddings of new ids, so with `learns` it is enough that those of one node type are known.
+        """
         learned, unknown = [at for at, width in enumerate(self.model.dims.learned) if width], []
         for node_type in learned:
             from raygnn.runs.predictions.embeddings import match_learned
@@ -184,5 +196,8 @@ def read_spec(run: Location) -> dict[str, Any]:
 
 
 def _with_dataset(graph: dict[str, Any]) -> dict[str, Any]:
-    """A run's files may not read the caller's variables. Only a dataset's arguments do, and loading one needs trust."""
+    """Escape environment variables in a run's `graph` section, so that a run's files cannot read the caller's.
+
+    Only a PyG dataset's arguments keep theirs, and loading such a dataset needs trust.
+    """
     return {key: value if key == "pyg" else changing_text(value, literal) for key, value in graph.items()}

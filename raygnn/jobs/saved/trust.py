@@ -1,4 +1,7 @@
-"""What may run when a run is opened. Anyone may have written its files, so they cannot allow anything."""
+"""Decides which code may run when a run folder is opened.
+
+Anyone may have written a run's files, so only the caller can grant trust, and never the files themselves.
+"""
 
 import inspect
 import re
@@ -25,21 +28,21 @@ _TYPE_NAMES = ("metadata", "in_channels")  # Node and edge types may be called a
 
 @dataclass(frozen=True)
 class CallerContext:
-    """What the one who opens a run brings to it."""
+    """The model, code folders and trust that the caller supplies when opening a run."""
 
     module: Any = None
     """The model, if it was given as an object."""
     folders: tuple[Path, ...] = ()
-    """Where their own code may be, besides the current folder and `sys.path`."""
+    """Where the caller's own code may be, besides the current folder and `sys.path`."""
     trusts_code: bool = False
     spec: "JobSpec | None" = None
-    """Their job, if that led them to the run. What it names is their own choice."""
+    """The caller's job, if the run was opened through it. The model and dataset that it names are trusted."""
 
     def allows_model(self, import_path: str) -> bool:
         return self.trusts_code or (self.spec is not None and self.spec.model.import_path == import_path)
 
     def check_dataset(self, dataset: "PygDataset | None", run: Location) -> None:
-        """PyG's datasets download files and unpickle them."""
+        """Raise if only an untrusted run names this PyG dataset. PyG's datasets download files and unpickle them."""
         if dataset is not None and not self.trusts_code and (self.spec is None or self.spec.graph.pyg != dataset):
             raise InputError(
                 f"graph.pyg: reading the graph of {run} again would call the dataset {dataset.dataset} and the "
@@ -57,7 +60,10 @@ def is_outside(run: Location, file: Path) -> bool:
 
 
 def may_hold_torch_modules(module: str) -> bool:
-    """Importing an installed module runs it, and some are programs. Read it first, to see that it imports torch."""
+    """Tell whether an installed module imports torch, PyG or raygnn, by reading its source.
+
+    Importing it to find out would run it, and some installed modules are programs.
+    """
     top, folder = module.partition(".")[0], installed_folder(module)
     if folder is None or top in sys.stdlib_module_names or "__main__" in module.split("."):
         return False
@@ -69,7 +75,7 @@ def may_hold_torch_modules(module: str) -> bool:
 
 
 def objection(make: Any, args: dict[str, Any], own_modules: set[str]) -> str | None:
-    """Say why calling `make` with a run's arguments needs trust, if it does."""
+    """Return why calling `make` with a run's arguments needs `trust_code`, or None if it does not."""
     from torch.nn import Module
 
     from raygnn.models.typed import TypedGNN
@@ -79,7 +85,7 @@ def objection(make: Any, args: dict[str, Any], own_modules: set[str]) -> str | N
     if isinstance(make, type) and issubclass(make, Module):
         if getattr(inspect.getattr_static(make, "__init__"), "__module__", None) in {*own_modules, TypedGNN.__module__}:
             return None
-        # Some of them evaluate text as Python, as PyG's `Sequential` does, or fetch code from an address.
+        # Some library modules evaluate text as Python, as PyG's `Sequential` does, or fetch code from an address.
         for key, value in args.items():
             if any(text.is_credential for text in variables_in(value)):
                 return f"its argument {key} would hand it one of your credentials"

@@ -1,4 +1,4 @@
-"""`training.init_from`: the run whose model a job begins with."""
+"""Warm starts: a job that begins with the weights of the run that `training.init_from` names."""
 
 import json
 from dataclasses import dataclass
@@ -22,11 +22,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class WarmStart:
+    """The earlier run's model, result and graph, and the checks that the new job fits them."""
+
     model: SavedModel
     result: dict[str, Any]
     earlier: TrainedGraph
     graph: Graph
-    """The job's, with the conventions of that run's."""
+    """The new job's `graph` section, with the conventions of the earlier run's graph."""
 
     @classmethod
     def read(cls, spec: JobSpec) -> "WarmStart":
@@ -46,13 +48,14 @@ class WarmStart:
         return cls(model, result, earlier, earlier.read_alike(spec.graph, learns=True))
 
     def store(self) -> "EarlierStore":
+        """Return the earlier run's store, for `graph.keep_partitions`."""
         from raygnn.graph.partition.incremental import EarlierStore
 
         graph = self.result["graph"]
         return EarlierStore(given_location(graph["store"]), self.result["identity"][INPUT], graph["partitions"])
 
     def check_graph(self, given: Graph, store: Location, manifest: Manifest) -> None:
-        """Refuse a graph that does not mean to the model what that run's did."""
+        """Raise if the model would read the new graph differently from the one that it was trained on."""
         self.earlier.check(given, store, self.model.trained.adapt_manifest(manifest), learns=True)
 
     def check(self, setup: TrainerSetup, manifest: Manifest) -> None:

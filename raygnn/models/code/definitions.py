@@ -1,4 +1,7 @@
-"""The user's functions and classes that an object uses, as they are in memory. A notebook's have no file."""
+"""Finds the user's functions and classes that an object depends on, by inspecting it in memory.
+
+This also works for code from a notebook, which has no source file.
+"""
 
 import ast
 import dis
@@ -21,13 +24,19 @@ _WITHOUT_EFFECT = ("NOP", "PUSH_NULL", "EXTENDED_ARG", "RESUME", "PRECALL")
 
 @dataclass(frozen=True)
 class Definitions:
+    """The user's functions that a model, loss or metric depends on, and the modules involved."""
+
     functions: list[FunctionType]
     modules: set[str]
-    """Those that define the functions and classes, and those that the functions name or import."""
+    """The modules that define the functions and classes, and those that the functions refer to or import."""
 
     @classmethod
     def of(cls, given: Any, *, is_built: bool = False) -> "Definitions":
-        """What a constructor names may be defined anew once the object `is_built`, and is then left out."""
+        """Walk everything that `given` refers to, and collect the user's code among it.
+
+        With `is_built`, names that only an `__init__` uses are left out: the constructor has already run, so redefining
+        them no longer changes the object.
+        """
         found, pending, seen = cls([], set()), [given], {}
         while pending:
             if id(value := pending.pop()) in seen:
@@ -43,7 +52,7 @@ class Definitions:
                     pending += [*value.__bases__, *vars(value).values()]
                 else:
                     pending.append(vars(value).get("__wrapped__"))
-                    if is_user_module(value.__globals__.get("__name__")):  # and so no wrapper of a library's decorator
+                    if is_user_module(value.__globals__.get("__name__")):  # not a library decorator's wrapper
                         found.functions.append(value)
                         found.modules.update(_operands(value.__code__, "IMPORT_NAME"))
                         pending += [] if is_built and value.__name__ == "__init__" else _used_by(value)
@@ -53,17 +62,17 @@ class Definitions:
         return found
 
     def digest(self) -> str:
-        """Changes with what the functions do, and with the version of Python, but not with where they are."""
+        """Hash the functions' bytecode. The hash depends on the Python version, but not on files or line numbers."""
         return fingerprints.of_value(sorted({instructions(function.__code__) for function in self.functions}))
 
 
 def is_generated(module: str) -> bool:
-    """PyG also writes one, with a random name, for each `Sequential` object."""
+    """Tell whether PyG generated this module, as it does for each `MessagePassing` class and `Sequential` object."""
     return "_Sequential_" in module or (module.endswith(_GENERATED) and not module.startswith("torch_geometric."))
 
 
 def is_user_module(module: str | None) -> bool:
-    """Tell the user's modules, their script and their notebook from libraries."""
+    """Tell whether a module is the user's own file, script or notebook, and not a library."""
     if not module or is_generated(module):
         return False
     if module == "__main__" or isolated_package(module):
@@ -74,6 +83,7 @@ def is_user_module(module: str | None) -> bool:
 
 
 def nested(code: CodeType) -> Iterator[CodeType]:
+    """Yield a code object and, recursively, those of the functions and classes that it defines."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
@@ -81,7 +91,10 @@ def nested(code: CodeType) -> Iterator[CodeType]:
 
 
 def instructions(code: CodeType) -> str:
-    """Byte code without line numbers, nor the shortcuts that Python takes in a file and not in a notebook's cell."""
+    """Return a function's bytecode as text that can be compared.
+
+    The text leaves out line numbers, and the optimisations that Python makes in a file but not in a notebook's cell.
+    """
     kept = [each for each in dis.get_instructions(code) if each.opname not in _WITHOUT_EFFECT]
 
     def operand(each: dis.Instruction) -> Any:
@@ -104,7 +117,10 @@ def _operands(code: CodeType, operation: str) -> list[str]:
 
 
 def _imported_by_script(script: dict[str, Any], names: set[str]) -> Iterator[str]:
-    """The modules from which a script or a notebook's cells import these globals. A constant cannot tell itself."""
+    """Yield the modules from which a script or a notebook's cells import the globals in `names`.
+
+    The import statements are parsed, because an imported constant does not record which module it came from.
+    """
     texts = list(script.get("_ih", ()))  # IPython's history
     with suppress(OSError, KeyError, TypeError):
         texts.append(Path(script["__file__"]).read_bytes())
@@ -121,7 +137,10 @@ def _imported_by_script(script: dict[str, Any], names: set[str]) -> Iterator[str
 
 
 def _used_by(function: FunctionType) -> list[Any]:
-    """Objects among its globals are left out: in a script they are data, and other models."""
+    """Return the functions, classes and modules among a function's globals, its closure's values and its defaults.
+
+    Other global objects are left out, because in a script they are data and other models.
+    """
     used = [function.__globals__.get(name) for name in _operands(function.__code__, "LOAD_GLOBAL")]
     used += [item for each in used if isinstance(each, dict) and len(each) < 1000 for item in each.values()]
     used = [each for each in used if isinstance(each, type | FunctionType | ModuleType | partial)]
@@ -132,6 +151,7 @@ def _used_by(function: FunctionType) -> list[Any]:
 
 
 def _parts(value: Any) -> list[Any]:
+    """Return the values inside a container, a wrapper or an object that may lead to more of the user's code."""
     if isinstance(value, dict | list | tuple):
         items = value.values() if isinstance(value, dict) else value
         return [each for each in items if not isinstance(each, int | float | str)]

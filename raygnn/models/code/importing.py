@@ -1,4 +1,8 @@
-"""Imports modules from source that has been read already, so that what runs is exactly what was hashed."""
+"""Imports modules from source text that has been read already, so that what runs is exactly what was hashed.
+
+Modules can also be *isolated*: imported inside a generated package, `raygnn_code_HASH`. That lets one process use
+several versions of the same module, such as the user's current file and a run folder's copy of it.
+"""
 
 import ast
 import importlib.util
@@ -17,7 +21,11 @@ _isolated: dict[str, Sources] = {}  # by the name of the package that holds them
 
 
 class TextLoader(SourceFileLoader):
-    """It never uses a `.pyc`, which Python takes for current after an edit that keeps the file's size and second."""
+    """An import loader that compiles the text of a `SourceFile`.
+
+    It never uses a `.pyc`, because Python treats one as current after an edit that leaves the file's size, and its
+    modification time in seconds, unchanged.
+    """
 
     def __init__(self, name: str, path: str, file: SourceFile) -> None:
         super().__init__(name, path)
@@ -37,6 +45,8 @@ class TextLoader(SourceFileLoader):
 
 
 class _Finder:
+    """A finder for `sys.meta_path` that serves `sources`, inside `package` if one is given."""
+
     def __init__(self, sources: Sources, package: str = "") -> None:
         self._package = package
         self.files = {f"{package}.{name}" if package else name: file for name, file in sources.items()}
@@ -70,7 +80,10 @@ def serving(sources: Sources) -> Iterator[None]:
 
 
 def keep_serving(sources: Sources, *, first: bool) -> None:
-    """Serve the imports inside a model's functions from now on. Unless `first`, what is on `sys.path` wins."""
+    """Serve imports from `sources` from now on, for models that import inside their functions.
+
+    With `first`, `sources` take priority over `sys.path`. Otherwise they are only a fallback.
+    """
     finder = _FIRST if first else _LAST
     finder.files |= sources
     if sources and finder not in sys.meta_path:
@@ -91,6 +104,7 @@ def isolate(sources: Sources) -> str:
 
 
 def isolated_package(module: str) -> str | None:
+    """Return the package from `isolate` that contains this module, or None for an ordinary module."""
     return package if (package := module.partition(".")[0]) in _isolated else None
 
 
@@ -104,17 +118,21 @@ def plain_name(module: str) -> str:
 
 
 def compiled_name(module: ModuleType) -> str | None:
-    """The file name in a module's code. PyG's `Sequential` imports its caller by that, so it names the module."""
+    """Return the file name that a module's code objects carry.
+
+    For an isolated module that is the module's full name, because PyG's `Sequential` imports its caller by file name.
+    """
     return f"{module.__name__}.py" if isolated_package(module.__name__) else module.__file__
 
 
 def redirected(package: str, name: str) -> str:
+    """Return the name under which code in an isolated `package` must import the module `name`."""
     is_inside = any(each.partition(".")[0] == name.partition(".")[0] for each in _isolated[package])
     return f"{package}.{name}" if is_inside else name
 
 
 class _Redirect(ast.NodeTransformer):
-    """Points absolute imports of the isolated modules into their package."""
+    """Rewrites absolute imports of isolated modules, so that they import from the isolating package."""
 
     def __init__(self, package: str) -> None:
         self._package = package

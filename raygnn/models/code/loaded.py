@@ -1,4 +1,4 @@
-"""Tells which source an imported module was made from. Its file may have been edited since."""
+"""Finds the source text that an imported module was made from. The module's file may have been edited since."""
 
 import ast
 import marshal
@@ -29,6 +29,8 @@ _verified: WeakKeyDictionary[ModuleType, tuple[Any, bytes]] = WeakKeyDictionary(
 
 
 class Outdated(InputError):
+    """A module's file has changed since it was imported, so the source of the running code is unknown."""
+
     def __init__(self, file: SourceFile) -> None:
         super().__init__(
             f"{file.path} differs from the module {file.module} that this process imported, so raygnn cannot tell "
@@ -38,7 +40,10 @@ class Outdated(InputError):
 
 
 def conflicts_with_loaded(file: SourceFile) -> bool:
-    """Tell whether the module of this name is one from another file, or one that raygnn imported before an edit."""
+    """Tell whether `sys.modules` has a different module under this file's module name.
+
+    That is a module from another file, or one that raygnn imported before this file was edited.
+    """
     if (module := sys.modules.get(file.module)) is None:
         return False
     path, loader = file_of(module), vars(module).get("__loader__")
@@ -48,10 +53,10 @@ def conflicts_with_loaded(file: SourceFile) -> bool:
 
 
 def as_running(sources: Sources, functions: Iterable[FunctionType] = ()) -> Sources:
-    """Give each imported module the text that it was made from, which `functions` must come from too.
+    """Return `sources` with the text that each module was imported from. `functions` must come from that text too.
 
     Raises:
-        Outdated: That text is gone.
+        Outdated: A file was edited after its import, and the earlier text is not available.
     """
     running = {name: replace(file, text=_running_text(file)) for name, file in sources.items()}
     edited = {name for name, file in running.items() if _may_be_edited(file)}
@@ -66,7 +71,7 @@ def as_running(sources: Sources, functions: Iterable[FunctionType] = ()) -> Sour
 
 
 def assigned_from_outside(sources: Sources) -> list[str]:
-    """Return each `module.NAME` that has been given another value than its file's, by code that is not in `sources`."""
+    """Return each `module.NAME` that code outside `sources` has set to another value than the module's file has."""
     modules = {
         name: sys.modules[name]
         for name, file in sources.items()
@@ -105,6 +110,7 @@ def _last_name(expression: ast.expr) -> str:
 
 
 def _running_text(file: SourceFile) -> bytes:
+    """Return the text that a module was imported from, or the file's text if it has not been imported."""
     if (module := sys.modules.get(file.module)) is None:
         return file.text
     if isinstance(loader := vars(module).get("__loader__"), TextLoader):
@@ -118,7 +124,11 @@ def _running_text(file: SourceFile) -> bytes:
 
 
 def _may_be_edited(file: SourceFile) -> bool:
-    """Import hooks, such as pytest's, change the byte code, so their modules cannot be compared with a file."""
+    """Tell whether a module's file has changed since this process started.
+
+    Modules loaded by an import hook, such as pytest's, never count: the hook changes their bytecode, so they cannot be
+    compared with a file.
+    """
     loader = getattr(sys.modules.get(file.module), "__loader__", None)
     if file.path is None or type(loader) not in (SourceFileLoader, TextLoader):
         return False
@@ -126,13 +136,17 @@ def _may_be_edited(file: SourceFile) -> bool:
 
 
 def _process_start() -> float:
-    """Linux gives psutil the time of its boot in whole seconds, which is up to one too early."""
+    """Return this process's start time. psutil's can be up to 1 s early, since Linux rounds its boot time down."""
     lost = time.time() - time.clock_gettime(time.CLOCK_BOOTTIME) - psutil.boot_time() if sys.platform == "linux" else 0
     return psutil.Process().create_time() + min(max(lost, 0), 1)
 
 
 def _could_be_from(module: ModuleType, file: SourceFile) -> bool:
-    """Python keeps no module's source, so compare all that it does keep."""
+    """Tell whether a loaded module is consistent with a file's text.
+
+    Python does not keep a module's source, so this compares what it does keep: the `.pyc`, the defined names, the
+    functions' bytecode and the constants.
+    """
     try:
         tree, code = ast.parse(file.text), _compiled(file)
     except (SyntaxError, ValueError):
@@ -144,13 +158,13 @@ def _could_be_from(module: ModuleType, file: SourceFile) -> bool:
     deleted = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Del)}
     if not names - deleted <= vars(module).keys() or any(_old_imports(module, file, lambda origin: True)):
         return False
-    # A reload leaves the functions that the file has lost, which nothing calls.
+    # After a reload, functions that were deleted from the file are still in the module. Nothing calls them.
     current = [value for name, value in vars(module).items() if name in names]
     return _defines(file, Definitions.of(current).functions) and not any(_other_values(tree, module))
 
 
 def _cached_code(module: ModuleType) -> CodeType | None:
-    """Unless another process has imported the file since, this is what the module ran."""
+    """Return the code in a module's `.pyc`: what the module ran, unless another process has imported it since."""
     with suppress(OSError, ValueError, EOFError, TypeError, KeyError):
         code: CodeType = marshal.loads(Path(vars(module)["__cached__"]).read_bytes()[_PYC_HEADER_BYTES:])
         return code
@@ -162,12 +176,13 @@ def _compiled(file: SourceFile) -> CodeType:
 
 
 def _defines(file: SourceFile, functions: Iterable[FunctionType]) -> bool:
+    """Tell whether the file's text compiles to the bytecode of those `functions` that claim to come from it."""
     own = [each.__code__ for each in functions if each.__code__.co_filename == str(file.path)]
     return not own or set(map(instructions, own)) <= set(map(instructions, nested(_compiled(file))))
 
 
 def _bound_once(tree: ast.Module) -> set[str]:
-    """Names that nothing in the file assigns to again, or changes in place."""
+    """Return the names that a file binds exactly once and never changes in place."""
     counts = Counter[str]()
     for node in ast.walk(tree):
         match node:
@@ -183,7 +198,10 @@ def _bound_once(tree: ast.Module) -> set[str]:
 
 
 def _other_values(tree: ast.Module, module: ModuleType) -> Iterator[str]:
-    """Name the constants, class attributes and functions' defaults that differ, where that is known without a call."""
+    """Yield the constants, class attributes and functions whose value or defaults differ from the file's.
+
+    Only expressions that can be evaluated without calling anything are compared.
+    """
     names, once = vars(module), _bound_once(tree)
 
     def matches(expression: ast.expr, value: Any, if_a: type = object) -> bool:
@@ -237,7 +255,7 @@ def _old_imports(
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    """IPython's autoreload brings old functions and classes up to date, so those count by their code."""
+    """Compare two values. Functions and classes compare by code, since IPython's autoreload updates them in place."""
     if isinstance(one, FunctionType | type) and one is not other:
         names = {(getattr(each, "__module__", None), getattr(each, "__name__", None)) for each in (one, other)}
         return len(names) == 1 and Definitions.of(one).digest() == Definitions.of(other).digest()

@@ -1,4 +1,4 @@
-"""The source of a model, loss or metric that is in memory."""
+"""Collects the source code of a model, loss or metric that is in memory."""
 
 import re
 import sys
@@ -15,12 +15,14 @@ from raygnn.models.code.sources import ModuleSearch, Sources, imports_by_name
 
 @dataclass(frozen=True)
 class RunningCode:
+    """The user's source files behind a model, loss or metric, as they were when they were imported."""
+
     plain: Sources
-    """The modules that have their usual names."""
+    """The modules that were imported under their usual names."""
     isolated: list[Sources]
-    """Those of each package that `importing.isolate` made."""
+    """The modules of each package that `importing.isolate` made."""
     digest: str | None
-    """Of the byte code, if it is an object, or is defined in a script or a notebook. No file says all about those."""
+    """A hash of the bytecode, for what no file fully describes: a module object, or code in a script or a notebook."""
 
     @classmethod
     def of(
@@ -31,9 +33,10 @@ class RunningCode:
         allows: Callable[[Path], bool] = lambda path: True,
         arguments: Collection[str] = (),
     ) -> "RunningCode":
-        """`module` is the one that `given` was taken from. Only files that `allows` accepts are read.
+        """Collect the code of `given`, which was taken from `module`. Only files that `allows` accepts are read.
 
-        The text `arguments` of a model may name further modules, for it to import as it is built.
+        `arguments` are the strings among a model's arguments. They may name further modules, which the model imports
+        while it is built.
         """
         definitions = Definitions.of(given)
         names = {module, *definitions.modules}
@@ -56,5 +59,5 @@ class RunningCode:
 
 
 def python_version() -> str:
-    """Digests can be compared only within one."""
+    """Return Python's major and minor version. Bytecode digests can be compared only within one such version."""
     return f"{sys.version_info.major}.{sys.version_info.minor}"

@@ -22,15 +22,17 @@ IMPORT_FUNCTIONS = ("import_module", "__import__")
 
 @dataclass(frozen=True)
 class SourceFile:
+    """The text of one of the user's Python modules."""
+
     module: str
     is_package: bool
     text: bytes = field(repr=False)
     path: Path | None = None
-    """None for a copy that a run folder holds."""
+    """Where the file is, or None for a copy from a run folder."""
 
     @property
     def name(self) -> str:
-        """Its path from the folder that it is imported from, such as `my/models.py`."""
+        """The file's path relative to the folder that it is imported from, such as `my/models.py`."""
         return self.module.replace(".", "/") + ("/__init__.py" if self.is_package else ".py")
 
     @property
@@ -39,7 +41,10 @@ class SourceFile:
 
     @cached_property
     def imports(self) -> list[tuple[str, bool]]:
-        """Each name that may be a module, and whether a function imports it. `a.*` is every module in `a`."""
+        """The module names that the file may import, each with whether the import is inside a function.
+
+        `a.*` stands for every module in the package `a`.
+        """
         try:
             return list(_imports(ast.parse(self.text), self, False))
         except (SyntaxError, ValueError):  # Importing it will say so, with the line.
@@ -47,11 +52,11 @@ class SourceFile:
 
 
 Sources = dict[str, SourceFile]
-"""By module name."""
+"""Source files by module name."""
 
 
 def hashes(sources: Sources) -> dict[str, str]:
-    """The SHA-256 of each file, by its name."""
+    """Return the SHA-256 of each file, by its name."""
     return {file.name: hashlib.sha256(file.text).hexdigest() for _, file in sorted(sources.items())}
 
 
@@ -60,7 +65,7 @@ def module_name(file_name: str) -> str:
 
 
 def imported_by_functions(sources: Sources) -> set[str]:
-    """The modules that may not be imported until the model runs."""
+    """Return the modules that are imported inside functions, and so perhaps not until the model runs."""
     late = {name for file in sources.values() for name, in_function in file.imports if in_function}
     return {name for name in sources if name in late or f"{name.rpartition('.')[0]}.*" in late}
 
@@ -81,7 +86,7 @@ def is_installed(path: Path) -> bool:
 
 @dataclass(frozen=True)
 class ModuleSearch:
-    """Where the user's modules are: in `folders`, or else wherever Python finds one that is not installed."""
+    """Finds the user's modules: in `folders`, or else wherever Python finds one that is not an installed package."""
 
     folders: Sequence[Path]
     only_folders: bool = False
@@ -132,7 +137,7 @@ class ModuleSearch:
 
 
 def installed_folder(module: str) -> Path | None:
-    """The folder from which an installed module would be imported."""
+    """Return the folder from which an installed module would be imported, or None if it is not installed."""
     spec = _find_top_level(top := module.partition(".")[0])
     places = [] if spec is None else list(spec.submodule_search_locations or [spec.origin or ""])
     return next((Path(each).parent for each in places if top in LIBRARIES or is_installed(Path(each))), None)
@@ -167,6 +172,7 @@ def called_name(call: ast.Call) -> str:
 
 
 def _imports(node: ast.AST, file: SourceFile, in_function: bool) -> Iterator[tuple[str, bool]]:
+    """Yield the entries of `SourceFile.imports`, skipping blocks under `__name__ == "__main__"` or `TYPE_CHECKING`."""
     names: list[str] = []
     children: Iterable[ast.AST] = ast.iter_child_nodes(node)
     match node:
@@ -188,7 +194,7 @@ def _imports(node: ast.AST, file: SourceFile, in_function: bool) -> Iterator[tup
 
 
 def _spelled(node: ast.AST, file: SourceFile) -> str:
-    """The text of an expression, with `*` for each part that is known only when it runs."""
+    """Return the string that an expression evaluates to, with `*` for each part that is known only at run time."""
     match node:
         case ast.Constant(value=str(text)):
             return text

@@ -11,7 +11,7 @@ _LANES, _LANE_BITS = 4, 16  # one 64-bit random number decides four columns
 
 
 def dropout_mask(ids: Tensor, width: int, p: float, key: int) -> Tensor:
-    """Return a row for each id, of zeros with probability `p` and of `1 / (1 - p)` otherwise."""
+    """Return a mask with a row for each id. Each entry is 0 with probability `p`, and `1 / (1 - p)` otherwise."""
     if ids.device.type != "cpu":
         return mask_with_torch(ids, width, p, key)
     mask = torch.empty(len(ids), width)
@@ -24,18 +24,19 @@ def compile_kernel() -> None:
 
 
 def mask_with_torch(ids: Tensor, width: int, p: float, key: int) -> Tensor:
-    """The same bits as the kernel's, on any device."""
+    """Compute the mask with torch operations, on any device. It equals the Numba kernel's to the last bit."""
     words = torch.arange(-(-width // _LANES), device=ids.device)
     lanes = _mix(_mix(key, ids)[:, None], words).view(torch.int16)[:, :width]
     return (lanes >= _threshold(p)).float().mul_(1 / (1 - p))
 
 
 def _threshold(p: float) -> int:
+    """Return the int16 below which a uniform 16-bit random number falls with probability `p`."""
     return min(round(p * 2**_LANE_BITS), 2**_LANE_BITS - 1) - 2 ** (_LANE_BITS - 1)
 
 
 def _mix(key: Tensor | int, counter: Tensor) -> Tensor:
-    """`compiled.mix` in signed integers, which are all that torch has arithmetic for."""
+    """Compute the hash `compiled.mix` in int64, since torch has no arithmetic for uint64."""
 
     def signed(constant: int) -> int:
         return constant - 2**64 if constant >= 2**63 else constant

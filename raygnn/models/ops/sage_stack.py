@@ -1,8 +1,8 @@
-"""GraphSAGE on dense features on a CPU, forward and backward, as one autograd function.
+"""A fused GraphSAGE for dense features on a CPU: all layers, forward and backward, as one autograd function.
 
-Layer by layer, autograd passes over the largest activation a dozen times, which takes as long as the products do.
-Here a layer is one product, `[mean of neighbours, own row, 1] @ [W_l, W_r, b]ᵀ`, taken in chunks of rows that stay in
-the processor's cache. A hidden layer's gradient is gathered chunk by chunk, and never exists as a whole.
+Run layer by layer, autograd reads or writes the largest activation a dozen times, which takes as long as the matrix
+products do. Here a layer is one product, `[mean of neighbours, own row, 1] @ [W_l, W_r, b]ᵀ`, computed in chunks of
+rows that stay in the CPU's cache. A hidden layer's gradient is gathered chunk by chunk, and never exists as a whole.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -33,7 +33,7 @@ class _Layer:
 
 
 def sage_stack(convs: Sequence[Any], batch: Batch, dropout: float, keys: Sequence[int]) -> Tensor:
-    """`keys` has each layer's key for dropout."""
+    """Run the `SAGEConv` layers `convs` on a batch, and return the seeds' outputs. `keys` seed each layer's dropout."""
     last = len(convs) - 1
     layers = [_Layer(Block.within(last - depth, batch), dropout, key, depth < last) for depth, key in enumerate(keys)]
     weights = [torch.cat([conv.lin_l.weight, conv.lin_r.weight, conv.lin_l.bias[:, None]], dim=1) for conv in convs]
@@ -54,10 +54,8 @@ class _Stack(torch.autograd.Function):
         learns, ctx.layers, ctx.saved = any(ctx.needs_input_grad), layers, []
         for layer, weight in zip(layers, weights, strict=True):
             block, weight = layer.block, weight.to(dtype)
-            edges, out = (
-                (x.numpy(), block.indptr.numpy(), block.source.numpy()),
-                x.new_empty(block.targets, len(weight)),
-            )
+            edges = x.numpy(), block.indptr.numpy(), block.source.numpy()
+            out = x.new_empty(block.targets, len(weight))
             joined = x.new_empty(block.targets if learns else 0, weight.shape[1], dtype=dtype)
             scratch = x.new_empty(min(block.targets, _chunk_rows()), weight.shape[1])
             for rows, size in _chunks(block.targets):
@@ -81,10 +79,8 @@ class _Stack(torch.autograd.Function):
         above: tuple[np.ndarray, ...] = ()  # the next layer's gradient of its joined inputs, and its edges by source
         for depth, layer in reversed(list(enumerate(ctx.layers))):
             (joined, weight, out), block = ctx.saved.pop(), layer.block
-            total, scratch = (
-                torch.zeros(weight.shape[::-1]),
-                torch.empty(min(block.targets, _chunk_rows()), len(weight)),
-            )
+            total = torch.zeros(weight.shape[::-1])
+            scratch = torch.empty(min(block.targets, _chunk_rows()), len(weight))
             below = torch.empty(block.targets if depth else 0, weight.shape[1] - 1)
             for rows, size in _chunks(block.targets):
                 gradient = last_gradient[rows] if out is None else scratch[:size]
@@ -119,7 +115,7 @@ def _chunks(rows: int) -> Iterator[tuple[slice, int]]:
 
 
 def _on_all_threads(function: Callable[..., None], *args: Any) -> None:
-    """The last of `args` has the rows to fill. The kernel also gets the range that is its share."""
+    """Run a kernel in parallel over the rows of its last argument. Each call also gets its range of rows."""
     rows = len(args[-1])
     in_parallel(function, args, [(low, min(low + _CHUNK_ROWS, rows)) for low in range(0, rows, _CHUNK_ROWS)])
 
@@ -128,6 +124,7 @@ def _on_all_threads(function: Callable[..., None], *args: Any) -> None:
 def _gather(
     x: np.ndarray, indptr: np.ndarray, source: np.ndarray, first: int, out: np.ndarray, low: int, high: int
 ) -> None:
+    """Fill rows `low` to `high` of `out` with `[mean of neighbours, own row, 1]`. Row 0 is for node `first`."""
     width = x.shape[1]
     for row in range(low, high):
         start, stop = indptr[first + row], indptr[first + row + 1]
@@ -155,7 +152,10 @@ def _gather_gradient(
     low: int,
     high: int,
 ) -> None:
-    """An activation is above 0 just where it passed both the ReLU and the dropout."""
+    """Fill rows `low` to `high` of `out` with a hidden layer's gradient, gathered from the next layer's in `above`.
+
+    An activation is positive exactly where it passed both the ReLU and the dropout, so no mask needs to be saved.
+    """
     width, scale = activation.shape[1], np.float32(kept)
     for row in range(low, high):
         node, total = first + row, out[row]
@@ -176,7 +176,7 @@ def _gather_gradient(
 
 
 def _transposed(indptr: np.ndarray, source: np.ndarray, sources: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the same edges grouped by source: where each one's start, and their targets."""
+    """Return the same edges in CSR form by source: the `indptr`, and each edge's target."""
     bounds, target = np.zeros(sources + 2, np.int64), np.empty(len(source), np.int32)
     reverse_edges(indptr, source, 0, bounds, target)
     return bounds[:-1], target

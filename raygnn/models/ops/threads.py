@@ -10,7 +10,7 @@ _pools: dict[int, ThreadPoolExecutor] = {}
 
 
 def in_parallel(function: Callable[..., None], args: Sequence[Any], shares: Sequence[tuple[int, int]]) -> None:
-    """Call `function(*args, low, high)` for each share."""
+    """Call `function(*args, low, high)` for each range in `shares`, in parallel, and wait for all of them."""
     first, *rest = shares
     others = [_pool(torch.get_num_threads() - 1).submit(function, *args, *share) for share in rest]
     function(*args, *first)
@@ -19,7 +19,7 @@ def in_parallel(function: Callable[..., None], args: Sequence[Any], shares: Sequ
 
 
 def shut_down_pools() -> None:
-    """They start again when they are needed."""
+    """Stop the worker threads. They start again when they are next needed."""
     while _pools:
         _pools.popitem()[1].shutdown()
 

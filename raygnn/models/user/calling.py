@@ -1,4 +1,4 @@
-"""The ways in which a user's `forward` may be called, going by its signature, and the arguments of such a call."""
+"""Works out from its signature how a user's `forward` may be called, and builds the arguments from a `Batch`."""
 
 import inspect
 import warnings
@@ -45,7 +45,7 @@ INSTEAD = {
     "edge_type": "Name an edge table's relation, or give an edge_type array",
     "node_type": "Use graph.node_types",
 }
-"""What to do about each of PyG's attributes that a model may ask for in vain."""
+"""Advice for error messages, by the name of a PyG attribute that a model asks for and cannot be given."""
 _LACKING: dict[Part, str] = {
     "edge_attr": "the graph's edges have no features",
     "edge_weight": "the graph's edges have no weights",
@@ -56,11 +56,12 @@ _P = inspect.Parameter
 
 
 def part_named(name: str) -> Part | None:
+    """Return the input that an argument of this name stands for, such as `x` for `features`, or None."""
     return _PARTS.get(name.lower().removesuffix("_dict"))
 
 
 def takes_relations(model: Any) -> bool:
-    """Tell whether a module or its class could make use of several edge types. What a function makes may."""
+    """Tell whether a module or its class could use several edge types. A factory function is assumed to."""
     if not hasattr(model, "forward") or (isinstance(model, type) and "metadata" in inspect.signature(model).parameters):
         return True
     given = [each for each in inspect.signature(model.forward).parameters.values() if each.name != "self"]
@@ -70,7 +71,7 @@ def takes_relations(model: Any) -> bool:
 
 
 def possible_calls(module: nn.Module, dims: ModelDims, *, by_type: bool, edge_weight: bool = True) -> list[Call]:
-    """Return the calls that fit the signature, the likeliest first. `edge_weight` is the job's key.
+    """Return the calls that fit the signature, the likeliest first. `edge_weight` is `model.edge_weight`.
 
     Raises:
         InputError: `forward` needs an argument that raygnn or this graph does not have.
@@ -113,7 +114,7 @@ def possible_calls(module: nn.Module, dims: ModelDims, *, by_type: bool, edge_we
 
 
 def variants(call: Call, dims: ModelDims) -> Iterator[Call]:
-    """Yield a call with more and more of its features as integers, and without the `rev_` edge types."""
+    """Yield the variants of a call to try: with more and more features as integers, and without `rev_` edge types."""
     types = [at for at, width in enumerate(dims.features) if width == dims.widths[at]]
     subsets: list[tuple[int, ...]] = [()]
     for node_type in types if call.by_type and len(types) <= 6 else ():
@@ -129,6 +130,8 @@ def variants(call: Call, dims: ModelDims) -> Iterator[Call]:
 
 
 def arguments(call: Call, value_of: Callable[[Part], Any]) -> tuple[list[Any], dict[str, Any]]:
+    """Return the positional and keyword arguments for `forward`. `value_of` supplies each input."""
+
     def given(part: Part) -> Any:
         if part != "data":
             return value_of(part)
@@ -143,25 +146,25 @@ def arguments(call: Call, value_of: Callable[[Part], Any]) -> tuple[list[Any], d
 
 
 def values_in(batch: Batch, call: Call, dims: ModelDims) -> Callable[[Part], Any]:
-    """Return the function that makes each part of a batch, once."""
+    """Return a function that builds any input of `forward` from `batch`, and caches it."""
     counts, device = [nodes.hop_ends[-1] for nodes in batch.nodes], batch.edges[0].source.device
 
     def numbered(numbers: list[int], lengths: list[int]) -> list[Tensor]:
         return [torch.full((n,), number, device=device) for number, n in zip(numbers, lengths, strict=True)]
 
-    def whole(values: Tensor) -> Tensor:
+    def integers(values: Tensor) -> Tensor:
         return _as_integers(values).squeeze(1) if call.as_vectors else _as_integers(values)
 
     def of_each_type(part: Part) -> list[Any]:
         match part:
             case "x":
-                return [whole(n.dense) if at in call.integer_x else n.dense for at, n in enumerate(batch.nodes)]
+                return [integers(n.dense) if at in call.integer_x else n.dense for at, n in enumerate(batch.nodes)]
             case "batch" | "node_type":
                 return numbered([at * (part == "node_type") for at in range(len(counts))], counts)
             case "edge_type":
                 return numbered(dims.relations, [len(edges.source) for edges in batch.edges])
             case "edge_attr":
-                return [whole(e.attr) if call.integer_attr and e.attr is not None else e.attr for e in batch.edges]
+                return [integers(e.attr) if call.integer_attr and e.attr is not None else e.attr for e in batch.edges]
             case "edge_weight":
                 return [edges.weight for edges in batch.edges]
             case "edge_index":
@@ -193,7 +196,7 @@ def values_in(batch: Batch, call: Call, dims: ModelDims) -> Callable[[Part], Any
 
 
 class PlainCall(nn.Module):
-    """Gives `forward(x, edge_index)` to a module that takes just those two in another way."""
+    """Adapts a module that takes only `x` and `edge_index`, but in another form, to `forward(x, edge_index)`."""
 
     def __init__(self, model: nn.Module, call: Call) -> None:
         super().__init__()
@@ -209,7 +212,10 @@ def _is_required(parameter: inspect.Parameter) -> bool:
 
 
 def _parts_of(given: list[inspect.Parameter]) -> dict[str, Part]:
-    """Arguments count by their names. Among the first two, those of other names are `x` and `edge_index` in turn."""
+    """Map each argument of `forward` to an input, by its name.
+
+    Among the first two arguments, those with unknown names get whichever of `x` and `edge_index` is still missing.
+    """
     parts: dict[str, Part] = {}
     for at, each in enumerate(given):
         part = part_named(each.name)
@@ -223,18 +229,19 @@ def _parts_of(given: list[inspect.Parameter]) -> dict[str, Part]:
 
 
 def _columns(dims: ModelDims, by_type: bool) -> list[Part]:
-    """Return those of the optional parts that the graph has."""
+    """Return the optional inputs, such as `edge_attr`, that this graph can supply."""
     widths, are_joined = set(dims.edge_features), dims.is_named and not by_type
     has = any(widths) and (by_type or len(widths) == 1), any(dims.edge_weights), are_joined, are_joined
     return [part for part, is_there in zip(_COLUMNS, has, strict=True) if is_there]
 
 
 def _tells_types(call: Call, dims: ModelDims) -> bool:
-    """Several node types are joined only for a model that asks which type an edge or a node has."""
+    """Tell whether a call lets the model distinguish node types: by dicts, or by `edge_type` or `node_type`."""
     return call.by_type or len(dims.node_types) == 1 or bool(call.parts & {"edge_type", "node_type"})
 
 
 def _cannot_serve(module: nn.Module, name: str, part: Part | None, dims: ModelDims) -> str:
+    """Return the error message for a required argument that cannot be supplied."""
     needs = f"model: {type(module).__name__}.forward needs {name}"
     if part is None:
         rename = f"Give that argument a default, or call it one of: {', '.join(_NAMES)}"
@@ -256,7 +263,7 @@ def _as_integers(values: Tensor) -> Tensor:
 
 
 def _adj_t(edge_index: Tensor, weight: Tensor | None, targets: int, sources: int) -> Tensor:
-    """As PyG's `ToSparseTensor(layout=torch.sparse_csr)` makes it, with the weights as its values."""
+    """Return the transposed adjacency as PyG's `ToSparseTensor(layout=torch.sparse_csr)` does, valued by `weight`."""
     values = torch.ones(edge_index.shape[1], device=edge_index.device) if weight is None else weight
     with warnings.catch_warnings(action="ignore"):  # torch calls its sparse tensors beta.
         matrix = torch.sparse_coo_tensor(edge_index.flip(0), values, (targets, sources), check_invariants=False)

@@ -12,7 +12,10 @@ _Frames = list[tuple[str, int, str, None]]
 
 
 class ModelError(RunError):
-    """Source lines are looked up when it is shown, since only the driver knows a notebook's cells."""
+    """An exception from the user's model, loss or metric, with its traceback in a form that can be pickled.
+
+    Source lines are looked up only when it is printed, because only the driver has a notebook's cells.
+    """
 
     def __init__(self, chain: list[tuple[_Frames, str]], what: str) -> None:
         super().__init__(chain, what)
@@ -31,6 +34,7 @@ class ModelError(RunError):
 
 @contextmanager
 def users_code(what: str = "model") -> Iterator[None]:
+    """Turn an exception from the user's code inside the block into a `ModelError`. `what` names that code."""
     try:
         yield
     except Terminated:
@@ -40,15 +44,16 @@ def users_code(what: str = "model") -> Iterator[None]:
 
 
 def _chain(error: BaseException) -> list[tuple[_Frames, str]]:
+    """Return the frames and the message of an exception and of its causes, the earliest first."""
     frames = [
         (frame.f_code.co_filename, line, frame.f_code.co_name, None)
         for frame, line in traceback.walk_tb(error.__traceback__)
-        if not _is_plumbing(frame.f_code.co_filename)
+        if not _is_internal(frame.f_code.co_filename)
     ]
     earlier = _chain(error.__cause__) if error.__cause__ not in (None, error) and error.__cause__ else []
     return [*earlier, (frames, "".join(traceback.format_exception_only(error)))]
 
 
-def _is_plumbing(file: str) -> bool:
+def _is_internal(file: str) -> bool:
     ends = ("torch/nn/modules/module.py", "/contextlib.py", "/importlib/__init__.py")
     return file.startswith((_OUR_FOLDER, "<frozen importlib")) or file.endswith(ends)

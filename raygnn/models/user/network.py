@@ -21,10 +21,10 @@ from raygnn.spec.errors import InputError
 
 
 class UserNetwork(Network):
-    """The module sees the whole subgraph, as under PyG's `NeighborLoader`."""
+    """Wraps a user's module as a `Network`. The module sees the whole subgraph, as under PyG's `NeighborLoader`."""
 
     def __init__(self, module: nn.Module, dims: ModelDims, call: Call | None = None) -> None:
-        """Without a `call`, the module gets the likeliest that fits its signature."""
+        """`call` says how to call `forward`. By default it is the likeliest call that fits the signature."""
         super().__init__(module, dims)
         self.call = call or possible_calls(module, dims, by_type=dims.is_named)[0]
         self._embedding_call: int | None = None
@@ -41,12 +41,13 @@ class UserNetwork(Network):
 
     @property
     def is_plain(self) -> bool:
-        """Whether the module takes no more than the float `x` and the `edge_index` of a graph of one type."""
+        """Whether the module takes no more than the float `x` and the `edge_index` of a homogeneous graph."""
         call = self.call
         return self.dims.is_homogeneous and call.parts <= {"x", "edge_index"} and not (call.by_type or call.integer_x)
 
     @property
     def plain(self) -> nn.Module:
+        """The module, adapted to `forward(x, edge_index)` if it `is_plain` and takes those in another form."""
         is_direct = self.call == Call(("x", "edge_index")) or not self.is_plain
         return self.module if is_direct else PlainCall(self.module, self.call)
 
@@ -61,20 +62,20 @@ class UserNetwork(Network):
         return _of_seeds(out, batch), embeddings[: batch.nodes[self.dims.wanted[0]].hop_ends[0]]
 
     def run(self, batch: Batch) -> Encoded:
-        """Return a row for each node of the wanted types."""
+        """Call the module, and return its output for every node of the types that the task needs, not only seeds."""
         counts = [nodes.hop_ends[-1] for nodes in batch.nodes]
         args, kwargs = arguments(self.call, values_in(batch, self.call, self.dims))
         seed_generators(derive_key(batch.key, "shard", batch.shard), batch.edges[0].source.device)
-        with users_code(), self._sparing_single_rows(min(counts) <= 1):
+        with users_code(), self._allowing_single_rows(min(counts) <= 1):
             out = self.module(*args, **kwargs)
         if self._joins_nodes and isinstance(out, Tensor) and out.shape[:1] == (sum(counts),):
             out = dict(zip(self.dims.node_types, out.split(counts), strict=True))
         return {node_type: self._checked(out, node_type, counts[node_type]) for node_type in self.dims.wanted}
 
     def run_with_embeddings(self, batch: Batch) -> tuple[Encoded, Tensor]:
-        """Return also the input of the last linear or message-passing layer that is called on the wanted nodes."""
+        """Like `run`, but also return embeddings: the input of the last linear or message-passing layer."""
         call, node_type = self.embedding_call(batch.edges[0].source.device), self.dims.wanted[0]
-        with self._watching_layers() as inputs:
+        with self._recording_layer_inputs() as inputs:
             out = self.run(batch)
         if not -len(inputs) <= call < len(inputs) or _rows(inputs[call]) != len(out[node_type]):
             raise InputError(
@@ -84,10 +85,13 @@ class UserNetwork(Network):
         return out, inputs[call].flatten(1)
 
     def embedding_call(self, device: torch.device) -> int:
-        """On the trial graph, a tensor's length tells its node type."""
+        """Return the index, among the layer calls of a forward pass, of the one whose input is the embeddings.
+
+        A heterogeneous model is run on the trial graph to find it, where a tensor's length tells its node type.
+        """
         if self.call.by_type and self._embedding_call is None:
             trial = self.trial_graph(device)
-            with self._watching_layers() as inputs, torch.no_grad():
+            with self._recording_layer_inputs() as inputs, torch.no_grad():
                 self.run(trial.whole(1))
             count = trial.counts[self.dims.wanted[0]]
             self._embedding_call = max((at for at, x in enumerate(inputs) if _rows(x) == count), default=len(inputs))
@@ -98,6 +102,7 @@ class UserNetwork(Network):
         return not self.call.by_type and len(self.dims.node_types) > 1
 
     def _checked(self, returned: Any, node_type: int, rows: int) -> Tensor:
+        """Pick one node type's output from what `forward` returned. Raise if it has the wrong shape or no gradient."""
         dims, name, outputs = self.dims, self.dims.node_types[node_type], self.dims.outputs
         out = returned.get(name) if isinstance(returned, dict) else returned if len(dims.wanted) == 1 else None
         out = out[:, None] if isinstance(out, Tensor) and out.dim() == 1 and outputs == 1 else out
@@ -117,21 +122,24 @@ class UserNetwork(Network):
         return out
 
     @contextmanager
-    def _sparing_single_rows(self, may_occur: bool) -> Iterator[None]:
-        """A shard may have one node of a type, which has no batch statistics."""
+    def _allowing_single_rows(self, may_occur: bool) -> Iterator[None]:
+        """Run batch norm in evaluation mode on an input of a single row, which has no batch statistics.
 
-        def rest(layer: nn.Module, args: tuple[Any, ...]) -> None:
+        That happens when a shard has only one node of a type.
+        """
+
+        def set_mode(layer: nn.Module, args: tuple[Any, ...]) -> None:
             layer.train(len(args[0]) > 1)
 
         with ExitStack() as hooks:
             for layer in (each for each in self._batch_norms if each.training and may_occur):
                 hooks.callback(layer.train)
-                hooks.enter_context(layer.register_forward_pre_hook(rest))
+                hooks.enter_context(layer.register_forward_pre_hook(set_mode))
             yield
 
     @contextmanager
-    def _watching_layers(self) -> Iterator[list[Any]]:
-        """Collect what the outermost layers are given for the wanted nodes."""
+    def _recording_layer_inputs(self) -> Iterator[list[Any]]:
+        """Record the target node type's input to each outermost linear or message-passing layer that is called."""
         inputs, inside = list[Any](), 0
 
         def enter(layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -159,7 +167,10 @@ def is_graph_layer(layer: nn.Module) -> bool:
 
 
 def count_hops(module: nn.Module) -> int:
-    """A guess at how far a module looks. Layers such as APPNP take `K`, and `to_hetero` copies layers by type."""
+    """Estimate from its layers how many hops a module's receptive field has.
+
+    A layer such as APPNP counts as its `K` hops. The copies that `to_hetero` makes for each edge type count once.
+    """
     if is_graph_layer(module):
         return int(getattr(module, "K", 1))
     hops = [count_hops(child) for child in module.children()]
@@ -168,7 +179,7 @@ def count_hops(module: nn.Module) -> int:
 
 
 def autograd_leaves(values: Tensor) -> set[Tensor]:
-    """Return the leaves of autograd's graph that `values` depend on."""
+    """Return the leaf tensors of the autograd graph that `values` depend on."""
     seen, waiting = set[Any](), [values.grad_fn]
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:

@@ -1,4 +1,4 @@
-"""The driver's side of a user's model or function: finding it, and packing it for nodes that lack its code."""
+"""Imports a user's model or function on the driver, and pickles it for nodes that do not have its code."""
 
 import importlib
 import inspect
@@ -46,11 +46,11 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def copied(given: Any, replace: Callable[[Any], Any] = lambda kept: kept) -> Any:
-    """Copy a module within the user's own process, to the same effect as sending it to another.
+    """Copy a model within this process, with the same effect as sending it to another process.
 
     `copy.deepcopy` would leave a lambda that uses `self` bound to the original. Plain unpickling would bind the user's
-    classes to a copy of their globals, so those, and functions that close over nothing, are passed as they are,
-    or as `replace` returns them.
+    classes to a copy of their globals. So classes, Python modules and functions without a closure are not copied: they
+    are shared with the original, or exchanged for what `replace` returns.
     """
     kept, buffer = list[Any](), io.BytesIO()
 
@@ -71,7 +71,7 @@ def copied(given: Any, replace: Callable[[Any], Any] = lambda kept: kept) -> Any
 
 
 def moved_to(given: Any, sources: Sources) -> Any:
-    """Copy a module, with the classes and functions that `sources` define in place of their namesakes."""
+    """Copy a model, replacing its classes and functions with those of the same names in `sources`."""
     package = importing.isolate(sources)
 
     def namesake(value: Any) -> Any:
@@ -84,7 +84,11 @@ def moved_to(given: Any, sources: Sources) -> Any:
 
 
 def unpack(pickled_code: PickledCode) -> Any:
-    """PyG looks a layer's module up by name as the layer is made, so elsewhere the user's modules get stand-ins."""
+    """Return the class, function or model in `pickled_code`, and make the modules that it imports available.
+
+    PyG looks up a layer's Python module by name when the layer is constructed. So in another process than the driver's,
+    the user's modules get stand-ins in `sys.modules`.
+    """
     late = imported_by_functions(pickled_code.sources)
     if pickled_code.original is not None:
         to_come = late | (pickled_code.sources.keys() - sys.modules.keys())
@@ -125,6 +129,7 @@ def import_object(import_path: str, folders: tuple[Path, ...] = (), key: str = "
 
 
 def find_in(module: ModuleType, name: str, key: str) -> Any:
+    """Return the attribute `name` of a module, or raise an `InputError` about the job's `key`."""
     try:
         return operator.attrgetter(name)(module)
     except AttributeError:
@@ -135,6 +140,8 @@ def find_in(module: ModuleType, name: str, key: str) -> Any:
 
 
 class UserCode:
+    """A user's function, class or model on the driver, with its source files and its pickle for the trainers."""
+
     def __init__(
         self,
         given: Any,
@@ -154,11 +161,11 @@ class UserCode:
         self.pickled_code = PickledCode(pickled, given, self.code.plain, self.code.isolated)
 
     def code_fingerprint(self) -> str:
-        """Changes with the files that the code comes from."""
+        """Return a hash of the source of the modules that the code comes from."""
         return fingerprints.of_value([sorted(map(_source, self._used)), _source(inspect.getmodule(self.given))])
 
     def _pickle(self, modules: list[ModuleType]) -> tuple[bytes, list[ModuleType]]:
-        """Return the pickle, which holds the code that it needs of `modules`, and those of them that it needs."""
+        """Pickle `given`, with any code from `modules` by value. Return the pickle and the modules that it used."""
         registered = cloudpickle.list_registry_pickle_by_value()
         added = [module for module in modules if module.__name__ not in registered]
         for module in added:
@@ -182,7 +189,7 @@ class UserCode:
 
 
 class UserModel(UserCode):
-    """A module object, or the class or function that an import path names."""
+    """A user's model: a module object (`args` is None), or the class or function that `model.import` names."""
 
     def __init__(
         self,
@@ -204,7 +211,10 @@ class UserModel(UserCode):
         super().__init__(given, module, import_path, folders, "model", code)
 
     def model_config(self, dims: ModelDims, by_type: bool = True) -> ModelConfig:
-        """A model that takes its inputs `by_type` gets their widths so too, if the graph names its types."""
+        """Return the model's config, with sizes such as `in_channels` filled in from the graph.
+
+        With `by_type`, `in_channels` is a dict by node type, if the graph names its types.
+        """
         widths = dict(zip(dims.node_types, dims.widths, strict=True))
         sizes = {
             "in_channels": widths if dims.is_named and by_type else dims.widths[0],
@@ -216,14 +226,14 @@ class UserModel(UserCode):
         return ModelConfig(self._import_path, args, pickled_code=self.pickled_code)
 
     def code_fingerprint(self) -> str:
-        """For a module object, it changes with its layers too."""
+        """Return a hash of the model's source and, for a module object, of its layers."""
         if self._args is not None:
             return super().code_fingerprint()
         files, classes = sorted(map(_source, self._used)), sorted(map(_source, {type(x) for x in self.given.modules()}))
         return fingerprints.of_value([files, re.sub(r" at 0x\w+", "", repr(self.given)), classes])
 
     def fingerprint(self) -> str:
-        """Changes with the code, and with a module object's weights."""
+        """Return a hash of the model's code and, for a module object, of its weights."""
         if self._args is not None:
             return self.code_fingerprint()
         from raygnn.models.weights import copy_weights, to_bytes
@@ -233,7 +243,10 @@ class UserModel(UserCode):
 
 
 def _check_arguments(make: Any, import_path: str, args: dict[str, Any]) -> list[str]:
-    """Return the arguments that are filled in: the sizes that `make` takes, and `num_relations` if it must."""
+    """Check `model.args` against the constructor, and return the names of the arguments that raygnn fills in.
+
+    Those are `in_channels`, `out_channels` and `metadata` if `make` takes them, and `num_relations` if it requires it.
+    """
     if not callable(make):
         raise InputError(f"model.import: {import_path} is a {type(make).__name__}. Name a class or a function")
     signature = inspect.signature(make)
@@ -249,6 +262,7 @@ def _check_arguments(make: Any, import_path: str, args: dict[str, Any]) -> list[
 
 
 def import_if_there(name: str) -> ModuleType | None:
+    """Import a module, or return None if it does not exist. A missing import inside the module still raises."""
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
@@ -259,6 +273,7 @@ def import_if_there(name: str) -> ModuleType | None:
 
 @contextmanager
 def _searching(folders: list[Path]) -> Iterator[list[str]]:
+    """Put `folders` first on `sys.path` inside the block."""
     names = list(dict.fromkeys(map(str, folders)))
     sys.path[:0] = names
     importlib.invalidate_caches()
@@ -270,7 +285,7 @@ def _searching(folders: list[Path]) -> Iterator[list[str]]:
 
 
 def _modules_under(folders: list[Path]) -> list[ModuleType]:
-    """The loaded modules that are the user's own files, and those that PyG generated for the user's layers."""
+    """Return the loaded modules that are the user's own files, and those that PyG generated for the user's layers."""
     installed = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
     script_folder = [Path(sys.path[0]).resolve()] if sys.path and sys.path[0] else []
     roots = tuple(f"{folder}/" for folder in (*folders, *script_folder))
@@ -286,7 +301,7 @@ def _modules_under(folders: list[Path]) -> list[ModuleType]:
 
 
 def _imported_names(module: ModuleType, own: list[ModuleType]) -> dict[str, Any]:
-    """The libraries and types that a module's annotations may name."""
+    """Return a module's globals that are libraries or their types, which its type annotations may refer to."""
 
     def is_from_a_library(value: Any) -> bool:
         if isinstance(value, ModuleType):

@@ -1,4 +1,4 @@
-"""What a trainer's two ways through the whole graph share: their memory, and steps that read the finished rows."""
+"""What `WholeGraphSteps` and `ReplayedSteps` share: a pass's memory budget, and reading its outputs step by step."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -26,17 +26,21 @@ from raygnn.training.messages import PassReport, TrainerSetup
 
 
 def pass_budget(module: nn.Module, setup: TrainerSetup, device: torch.device, trainers: int) -> Budget:
+    """Return the memory budget of this trainer's device for a pass over the whole graph."""
     total, on_gpu = memory_budget(device, setup.device_memory), device.type == "cuda"
     parameters = sum(parameter.numel() for parameter in module.parameters() if not is_lazy(parameter))
     return Budget(total, on_gpu, torch.get_num_threads(), parameters, setup.manifest.nodes, trainers)
 
 
 def check_budget(module: nn.Module, setup: TrainerSetup, device: torch.device) -> None:
+    """Raise an `InputError` if the device is too small for a pass over the whole graph."""
     if refusal := pass_budget(module, setup, device, setup.schedule.shards).refusal():
         raise InputError(refusal)
 
 
 class PassSteps(ABC):
+    """The base class for steps that are computed layer by layer over the whole graph, without sampling."""
+
     def __init__(self, module: nn.Module, task: TaskHead, setup: TrainerSetup, device: torch.device) -> None:
         self._module, self._task, self._setup, self._device = module, task, setup, device
         self._workspace: Workspace | None = None
@@ -44,11 +48,14 @@ class PassSteps(ABC):
 
     @abstractmethod
     def get_ready(self) -> None:
-        """Refuse a model or a budget that will not do, and load all that a pass needs."""
+        """Check that the model and the memory budget allow a pass, and load all that a pass needs."""
 
     @abstractmethod
     def forget_traces(self) -> None:
-        """Call this when weights are loaded. What a model computes from its buffers alone is a constant in a trace."""
+        """Drop the cached traces of the model. Call this after loading weights.
+
+        A trace holds whatever the model computes from its buffers alone as a constant, which would then be stale.
+        """
 
     @abstractmethod
     def _analyse(self) -> object:
@@ -58,6 +65,7 @@ class PassSteps(ABC):
     def _begin(self, step_range: StepRange, workspace: Workspace, budget: Budget) -> PassReport | None: ...
 
     def obstacle(self) -> str | None:
+        """Return the reason why the model cannot predict layer by layer, or None if it can."""
         try:
             self._analyse()
         except NotLayerwise as reason:
@@ -65,9 +73,9 @@ class PassSteps(ABC):
         return None
 
     def begin(self, step_range: StepRange, context: StepContext, group: Group) -> PassReport | None:
-        """Plan the epochs' passes, or else plan and make the one that all of the agenda's splits need."""
+        """Plan the passes of `step_range`'s epochs, or plan and run the one pass that its splits share."""
         self.stop()
-        return_freed_memory()  # The error that ended the last generation may still hold its tables.
+        return_freed_memory()  # The exception that ended the last generation may still refer to its tables.
         setup, resources = self._setup, context.resources
         if refusal := pass_budget(self._module, setup, self._device, setup.schedule.shards).refusal():
             raise NoRoom(refusal)
@@ -89,21 +97,21 @@ class PassSteps(ABC):
         return self._begin(step_range, workspace, budget)
 
     def stop(self) -> None:
-        """Drop the tables, and unmap the node's files, whose holder may be lost."""
+        """Drop the tables, and unmap the node's files, since the worker that holds them may have died."""
         self._rows = {}
         vars(self).pop("_context", None)
         if self._workspace is not None:
             self._workspace.on_check = lambda: None
 
     def usage(self) -> dict[str, int]:
-        """Since `begin`."""
+        """Return the workspace's counters since `begin`: chunks, their size, halvings of it, and bytes on disk."""
         if (workspace := self._workspace) is None:
             return {}
         sizes = {"chunk_bytes": workspace.chunk_bytes, "disk_bytes": workspace.space.most_on_disk}
         return {"chunks": workspace.chunks, "halvings": workspace.halvings, **sizes}
 
     def outputs(self, step: Step) -> Iterator[Outputs]:
-        """A step takes its split's seeds in their order. Each trainer fetches the rows for an equal share of them."""
+        """Yield the outputs for this trainer's equal share of a step's seeds, which are taken in the split's order."""
         schedule, width = self._setup.schedule, self._task.width
         positions = step.index * schedule.batch_size + np.arange(schedule.size(step))
         seeds = self._context.seeds.for_step(step, np.array_split(positions, self._group.size)[self._group.rank])

@@ -1,4 +1,4 @@
-"""Layer-wise prediction for a model that takes several types, or the columns of edges."""
+"""Layer-wise prediction for a model that takes several node or edge types, or edge features or weights."""
 
 import functools
 from collections.abc import Collection
@@ -25,14 +25,14 @@ from raygnn.training.messages import TrainerSetup
 
 
 def needs_replay(network: Network) -> bool:
-    """Otherwise the model is a candidate for the stacks of `WholeGraphSteps`, which are faster and can train."""
+    """Tell whether a model needs `ReplayedSteps`. Others can try `WholeGraphSteps`, which is faster and can train."""
     return isinstance(network, HeterogeneousNetwork) or (isinstance(network, UserNetwork) and not network.is_plain)
 
 
 def obstacle_to_layers(network: UserNetwork, *, embeddings: bool) -> str | None:
-    """Say why a user's model, which is on the CPU, cannot predict layer by layer."""
+    """Return why a user's model cannot predict layer by layer, or None if it can. The model must be on the CPU."""
     cpu, inputs = torch.device("cpu"), network.dims.inputs()
-    with torch.no_grad():  # This makes lazy parameters real.
+    with torch.no_grad():  # This initialises lazy parameters.
         network.eval().run(network.trial_graph(cpu).whole(1))
     try:
         if needs_replay(network):
@@ -45,11 +45,13 @@ def obstacle_to_layers(network: UserNetwork, *, embeddings: bool) -> str | None:
 
 
 class ReplayedSteps(PassSteps):
+    """Prediction steps that read the outputs of a `ReplayedPass`. They cannot train."""
+
     def __init__(self, network: Network, task: TaskHead, setup: TrainerSetup, device: torch.device) -> None:
         super().__init__(network.module, task, setup, device)
-        plain = network if isinstance(network, UserNetwork) else UserNetwork(network.module, network.dims)
+        user_network = network if isinstance(network, UserNetwork) else UserNetwork(network.module, network.dims)
         self._replay = functools.cache(
-            lambda: Replay(plain, device, checked=plain is network, embeddings=setup.embeddings)
+            lambda: Replay(user_network, device, checked=user_network is network, embeddings=setup.embeddings)
         )
 
     def get_ready(self) -> None:

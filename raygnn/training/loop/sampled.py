@@ -26,11 +26,13 @@ from raygnn.training.loop.steps import Candidates, Outputs, StepContext
 from raygnn.training.messages import TrainerSetup
 from raygnn.training.waits import Check
 
-_CANDIDATES_IN_MEMORY = 16 * MB  # More than that go to disk, since the batches keep their memory.
+_CANDIDATES_IN_MEMORY = 16 * MB  # Beyond this they go to disk, since the batches still need their memory.
 _STAGING_AREAS = 2  # one batch is computed on while the next is loaded
 
 
 class SampledSteps:
+    """Computes this trainer's shards of each step: gradients in training, and outputs in evaluation."""
+
     def __init__(self, network: Network, task: TaskHead, setup: TrainerSetup, device: torch.device) -> None:
         self._network, self._task, self._setup, self._device = network, task, setup, device
         learner, schedule = nn.ModuleList([network, task]), setup.schedule
@@ -51,6 +53,7 @@ class SampledSteps:
         cache_bytes: int,
         device_cache_bytes: int,
     ) -> None:
+        """Use a new generation's graph and samplers. The loader is kept from the generation before."""
         self._stop_feeding()
         self._loader = self._loader or Loader(
             view, cache_bytes, degrees=self._network.needs_degrees, weighted=self._setup.needs_weighted_degrees
@@ -60,7 +63,7 @@ class SampledSteps:
         self._start_sampling, self._prefetch, self._check = start_sampling, prefetch, check
 
     def limit_memory(self, prefetch: int, cache_bytes: int) -> None:
-        """Any thread may call this."""
+        """Change the prefetch depth and the limit of the feature cache. Any thread may call this."""
         self._prefetch = prefetch
         if (feeder := self._feeder) is not None:
             feeder.prefetch = prefetch
@@ -72,7 +75,10 @@ class SampledSteps:
         return self._loader.reader.cache_bytes if self._loader else 0
 
     def begin(self, step_range: StepRange, context: StepContext, group: Group, ranked: Collection[str]) -> None:
-        """Start fetching for `step_range`, and drop what was fetched before. `ranked` splits need candidates."""
+        """Start prefetching the batches of `step_range`, and drop any that were fetched before.
+
+        `ranked` names the splits whose links are ranked. Their `candidates` are fetched first.
+        """
         assert self._loader is not None
         self._stop_feeding()
         self._group, self._stagings = group, self._stagings or [Staging(self._device) for _ in range(_STAGING_AREAS)]
@@ -96,22 +102,24 @@ class SampledSteps:
         )
 
     def stop(self) -> None:
+        """Stop prefetching, and drop the references to this generation's graph."""
         self._stop_feeding()
         vars(self).pop("_context", None)
         if self._loader is not None:
             self._loader.let_go()
 
     def release(self) -> None:
-        """Give up caches and buffers, until the next `connect`."""
+        """Free the caches and buffers, until the next `connect`."""
         self._stop_feeding()
         self._loader, self._stagings = None, []
 
     def close(self) -> None:
-        """Give up DDP too, with its threads. No step can be learned after this."""
+        """Free the caches, the buffers and DDP with its threads. No training step can run after this."""
         self.release()
         self._replica = None
 
     def find_gradient(self, step: Step) -> list[float]:
+        """Run forward and backward on this trainer's shards, all-reduce the gradients, and return the losses."""
         assert self._feeder is not None and self._replica is not None
         schedule, shards, learned = self._setup.schedule, self._shards(step), self._context.learned
         with Phase("forward"):
@@ -134,7 +142,7 @@ class SampledSteps:
             self._replica.add(None, last=True)
         with Phase("allreduce"):
             losses = self._replica.close()
-            if any(self._setup.dims.learned):  # No one may finish the step before the partitions have all of it.
+            if any(self._setup.dims.learned):  # No rank may finish before the partitions have every gradient.
                 with Phase(embeddings):
                     for wait in pushes:
                         wait()
@@ -143,7 +151,7 @@ class SampledSteps:
         if step.index == schedule.count("train") - 1 and self._setup.model_config.built_in is None:
             average_buffers(self._network, self._seeds_since_averaging, self._group, self._device)
             self._seeds_since_averaging = 0
-        if self._statistics:  # Last, since nothing may fail once they have changed.
+        if self._statistics:  # This comes last: nothing may fail once the running statistics have changed.
             self._statistics.close(self._group, schedule.size(step))
         return losses
 
@@ -162,7 +170,10 @@ class SampledSteps:
                 yield Outputs(loaded.seeds, batch.seeds, encoded, embeddings)
 
     def candidates(self, step: Step) -> Candidates:
-        """They are sampled once for a split. With times, that is as of its first link, so that none sees the future."""
+        """Compute the outputs of this trainer's share of the candidate targets, once for each split.
+
+        On a temporal graph they are sampled as of the split's first link, so that none of them sees the future.
+        """
         resources, schedule = self._context.resources, self._setup.schedule
         steps, filled = list(self._candidate_steps(step)), 0
         parts = (schedule.slice_of(each, shard) for each in steps for shard in self._shards(each))
@@ -180,10 +191,8 @@ class SampledSteps:
         return self._setup.manifest.targets.node_types[-1]
 
     def _candidate_steps(self, step: Step) -> Iterator[Step]:
-        before, steps = (
-            self._context.seeds.earliest(step.split),
-            self._setup.schedule.steps(node_split(self._target_type)),
-        )
+        before = self._context.seeds.earliest(step.split)
+        steps = self._setup.schedule.steps(node_split(self._target_type))
         return (replace(each, before=before, is_final=step.is_final) for each in steps)
 
     def _stop_feeding(self) -> None:

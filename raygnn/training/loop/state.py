@@ -1,4 +1,4 @@
-"""A trainer's state as safetensors bytes. A newcomer takes them from a peer, and a resumed run from a checkpoint."""
+"""Serialises a trainer's state as safetensors, for a checkpoint or for a trainer that joins a running job."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -15,25 +15,24 @@ from raygnn.training.messages import TrainerProgress
 
 @dataclass(frozen=True)
 class TrainerState:
-    """What a trainer holds beside its model and its optimiser."""
+    """A trainer's state apart from its model and its optimiser: its progress, and the best epoch's weights."""
 
     progress: TrainerProgress
     best: dict[str, Tensor]
     best_epoch: int
 
 
-def pack(module: nn.Module, decoder: nn.Module, optimizer: torch.optim.Optimizer, kept: TrainerState) -> bytes:
+def pack(module: nn.Module, decoder: nn.Module, optimizer: torch.optim.Optimizer, state: TrainerState) -> bytes:
+    """Serialise the model, the decoder, the optimiser's state and `state`."""
     moments = optimizer.state_dict()["state"]
     sections = {
         "model": copy_all(module, decoder),
-        "best": kept.best,
+        "best": state.best,
         "optimizer": {f"{at}/{name}": value.cpu() for at, each in moments.items() for name, value in each.items()},
         "progress": {
-            "steps": torch.tensor(kept.progress.steps),
-            "best_epoch": torch.tensor(kept.best_epoch),
-            "recent": torch.tensor(
-                [(metric_state.seeds, metric_state.loss) for metric_state in kept.progress.recent], dtype=torch.float64
-            ),
+            "steps": torch.tensor(state.progress.steps),
+            "best_epoch": torch.tensor(state.best_epoch),
+            "recent": torch.tensor([(each.seeds, each.loss) for each in state.progress.recent], dtype=torch.float64),
         },
     }
     return to_bytes({f"{part}/{name}": value for part, each in sections.items() for name, value in each.items()})

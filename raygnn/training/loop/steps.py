@@ -1,4 +1,4 @@
-"""What a trainer asks of either way to take a step: on samples, or on the whole graph."""
+"""The interface that sampled steps and whole-graph steps share, and the values that they take and return."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -20,21 +20,21 @@ from raygnn.training.waits import Check
 
 @dataclass(frozen=True)
 class PassResources:
-    """What a trainer has for its passes during one generation."""
+    """The seeds' arrays, memory, disk and learned embeddings that a trainer may use during one generation."""
 
     targets: LocalArrays
     table_bytes: int
-    """Of the host's memory."""
+    """The host memory for a pass's tables. A negative value is how much the node lacks even without them."""
     folder: Path | None
-    """For the tables beyond that."""
+    """Where tables go that do not fit in `table_bytes`."""
     note_work: Callable[[], object] = lambda: None
-    """Is called now and then while a pass gets further, so that it may take as long as it needs."""
+    """Called periodically while a pass makes progress, so that a long pass is not taken for a hang."""
     learned: LearnedPartitions | None = None
 
 
 @dataclass(frozen=True)
 class StepContext:
-    """All that the steps of one agenda work with."""
+    """The graph, seeds and embeddings shared by a range of steps."""
 
     view: GraphView
     resources: PassResources
@@ -43,12 +43,15 @@ class StepContext:
     check: Check
 
     def check_at_work(self) -> None:
+        """Report progress, and raise a `Fault` if the step should be abandoned."""
         self.resources.note_work()
         self.check()
 
 
 @dataclass(frozen=True)
 class Outputs:
+    """The model's outputs for some of a step's seeds, before the decoder."""
+
     seeds: SeedRows
     batch: SeedBatch
     encoded: Encoded
@@ -64,8 +67,10 @@ class Candidates:
 
 
 class Steps(Protocol):
+    """What evaluation needs of `SampledSteps` and `PassSteps`."""
+
     def outputs(self, step: Step) -> Iterator[Outputs]:
-        """Yield this trainer's share."""
+        """Yield the model's outputs for this trainer's share of a step's seeds."""
 
     def candidates(self, step: Step) -> Candidates:
-        """They are asked for before the first step of a split whose links are ranked."""
+        """Return the candidate targets. This is called before the first step of a split whose links are ranked."""

@@ -1,4 +1,4 @@
-"""One trainer. Its constructor allocates and waits for nobody. It then joins one generation after another."""
+"""One rank of a job: its model, its optimiser and the steps that it runs."""
 
 from collections import deque
 from dataclasses import replace
@@ -43,12 +43,19 @@ from raygnn.training.waits import Check
 
 
 class Trainer:
+    """Holds a replica of the model, and runs the steps that the controller asks for.
+
+    The constructor allocates the model and waits for no other process. The trainer then takes part in one generation
+    (process group) after another. In each it is told to `connect` to the graph, `join` the group, `begin` a range of
+    steps, `learn` or `evaluate` each of them, and `leave`.
+    """
+
     def __init__(self, setup: TrainerSetup, device: torch.device, own_host: str) -> None:
         self._setup, self._device, self._host = setup, device, own_host
         seed_generators(setup.schedule.seed, device)  # for a module that makes its weights on the GPU
         self.network = build_network(setup.model_config, setup.dims, setup.schedule.seed)
         if setup.is_full_graph:
-            check_budget(self.network.module, setup, device)  # before the device refuses the weights
+            check_budget(self.network.module, setup, device)  # before moving the weights can run out of memory
         self.network.to(device)
         if device.type == "cpu":
             self.network.compile_kernels()
@@ -91,13 +98,14 @@ class Trainer:
         device_cache_bytes: int = 0,
         resources: PassResources,
     ) -> None:
+        """Use the graph, samplers and memory limits of a new generation."""
         self._connection, self._check, self._is_timing = (view, resources), check, False
         if self._sampled is not None:
             sizes = {"prefetch": prefetch, "cache_bytes": cache_bytes, "device_cache_bytes": device_cache_bytes}
             self._sampled.connect(view, start_sampling, check, **sizes)
 
     def limit_memory(self, *, prefetch: int, cache_bytes: int) -> None:
-        """Any thread may call this."""
+        """Change the prefetch depth and the limit of the feature cache. Any thread may call this."""
         if self._sampled is not None:
             self._sampled.limit_memory(prefetch, cache_bytes)
 
@@ -106,12 +114,13 @@ class Trainer:
         return self._sampled.cache_bytes if self._sampled else 0
 
     def join(self, rendezvous: Rendezvous, rank: int) -> None:
+        """Leave any earlier process group, and join a new one as `rank`."""
         self._leave_groups()
         self._place = rendezvous, rank
         self._group(torch.device("cpu") if self._sampled is None else self._device)
 
     def leave(self) -> TrainerProgress:
-        """Give up the group and the step in progress. The weights are those of the last whole step."""
+        """Leave the process group and abandon the step in progress. The weights are those of the last complete step."""
         self._leave_groups()
         self._passes.stop()
         self._connection = self._evaluation = None
@@ -120,16 +129,18 @@ class Trainer:
         return TrainerProgress(self._steps, list(self._recent))
 
     def close(self) -> None:
-        """End all of its threads, where the process goes on without it."""
+        """Stop all of the trainer's threads, for a process that keeps running without it."""
         self.leave()
         if self._sampled is not None:
             self._sampled.close()
         threads.shut_down_pools()
 
     def obstacle_to_layers(self) -> str | None:
+        """Return the reason why the model cannot predict layer by layer, or None if it can."""
         return self._passes.obstacle()
 
     def begin(self, step_range: StepRange) -> PassReport | None:
+        """Prepare for a range of steps. Return a report if that planned a traced pass over the whole graph."""
         assert self._connection is not None
         (view, resources), setup, cpu = self._connection, self._setup, torch.device("cpu")
         try:
@@ -138,52 +149,54 @@ class Trainer:
             raise Fault(f"The holder of the node's seeds has ended: {error}") from None
         learned = LearnedInputs(setup.dims, view, resources.learned, lambda: BEST if self._is_at_best else self._steps)
         context, ranked = StepContext(view, resources, seeds, learned, self._check), ranked_splits(setup, step_range)
-        way = self._passes if self._sampled is None or step_range.layerwise else self._sampled
+        steps = self._passes if self._sampled is None or step_range.layerwise else self._sampled
         self._evaluation = Evaluation(
-            self.task, setup, way, context, ranked, self._group(cpu) if ranked else None, self._device
+            self.task, setup, steps, context, ranked, self._group(cpu) if ranked else None, self._device
         )
-        if isinstance(way, SampledSteps):
-            way.begin(step_range, context, self._group(self._device), ranked)
+        if isinstance(steps, SampledSteps):
+            steps.begin(step_range, context, self._group(self._device), ranked)
             return None
         if self._sampled is not None:
             self._sampled.release()
-        return way.begin(step_range, context, self._group(cpu))
+        return steps.begin(step_range, context, self._group(cpu))
 
     def usage(self) -> dict[str, int]:
         return self._passes.usage()
 
     def learn(self, step: Step) -> StepReport:
-        """A step is a transaction: the optimiser runs only after every collective has succeeded."""
-        schedule, way = self._setup.schedule, self._sampled or self._passes
+        """Run one training step. It is a transaction: the optimiser runs only after every collective has succeeded."""
+        schedule, steps = self._setup.schedule, self._sampled or self._passes
         if schedule.number(step) != self._steps + 1:
             raise StepOutOfOrder(f"A trainer was asked for step {schedule.number(step)} after step {self._steps}")
-        assert isinstance(way, SampledSteps | WholeGraphSteps)
+        assert isinstance(steps, SampledSteps | WholeGraphSteps)
         if not self._is_timing:
             self._meter.reset()
         self._is_timing = True
         with self._meter, Phase("other"):
-            losses = way.find_gradient(step)
+            losses = steps.find_gradient(step)
             with Phase("optimiser"):
                 for parameter in self._unreached:
                     if parameter.grad is not None and not parameter.grad.any():
-                        parameter.grad = None  # As in plain PyTorch, where it would not decay.
+                        parameter.grad = None  # Plain PyTorch applies no weight decay to an unused parameter.
                 self._optimizer.step()
             self._steps += 1
             self._recent.append(merged([MetricState(schedule.size(step)), *(MetricState(0, loss) for loss in losses)]))
         return StepReport([self._recent[-1]], self._meter.take())
 
     def evaluate(self, step: Step, save_scores: SaveScores | None = None) -> StepReport:
+        """Run one step of evaluation or prediction."""
         assert self._evaluation is not None
         report = self._evaluation.run(step, save_scores)
         self._meter.reset()  # The next step's time begins here, as it does for the driver.
         return report
 
     def keep_as_best(self, epoch: int) -> None:
-        """Take the weights as those of the best epoch, unless that epoch's are kept already."""
+        """Copy the current weights as the best ones, unless those of `epoch` have been copied already."""
         if epoch != self._best_epoch:
             self._best, self._best_epoch = copy_all(self.network.module, self.task.decoder), epoch
 
     def start_from(self, weights: bytes) -> None:
+        """Load the initial weights of `training.init_from`."""
         try:
             load_all(self.network.module, self.task.decoder, safetensors.torch.load(weights))
         except RuntimeError as error:
@@ -193,9 +206,11 @@ class Trainer:
             ) from None
 
     def take_as_best(self, weights: bytes) -> None:
+        """Use these serialised weights as the best ones. `return_to_best` loads them into the model."""
         self._best = safetensors.torch.load(weights)
 
     def return_to_best(self) -> None:
+        """Load the best epoch's weights into the model."""
         load_all(self.network.module, self.task.decoder, self._best)
         self._is_at_best = True
         self._passes.forget_traces()
@@ -204,19 +219,24 @@ class Trainer:
         return to_bytes(self._best)
 
     def state(self) -> bytes:
-        """All that another trainer, or a later run, needs to go on from here."""
-        kept = state.TrainerState(TrainerProgress(self._steps, list(self._recent)), self._best, self._best_epoch)
+        """Serialise all that another trainer, or a resumed run, needs to continue from this step."""
+        own = state.TrainerState(TrainerProgress(self._steps, list(self._recent)), self._best, self._best_epoch)
         with self._meter, Phase("checkpoint"):
-            return state.pack(self.network.module, self.task.decoder, self._optimizer, kept)
+            return state.pack(self.network.module, self.task.decoder, self._optimizer, own)
 
     def adopt(self, packed: bytes) -> None:
-        kept = state.unpack(packed, self.network.module, self.task.decoder, self._optimizer)
-        self._steps, self._recent = kept.progress.steps, deque(kept.progress.recent, MOST_STEPS_QUEUED)
-        self._best, self._best_epoch, self._is_at_best = kept.best, kept.best_epoch, False
+        """Load what `state` returned, from a peer or from a checkpoint."""
+        loaded = state.unpack(packed, self.network.module, self.task.decoder, self._optimizer)
+        self._steps, self._recent = loaded.progress.steps, deque(loaded.progress.recent, MOST_STEPS_QUEUED)
+        self._best, self._best_epoch, self._is_at_best = loaded.best, loaded.best_epoch, False
         self._passes.forget_traces()
 
     def _group(self, device: torch.device) -> Group:
-        """Passes over the whole graph use Gloo on any device. All trainers come here at the same point."""
+        """Return the process group for tensors on `device`, creating it on first use.
+
+        Creating one is a collective, so all trainers must call this at the same point. Passes over the whole graph use
+        the CPU's group (Gloo), whatever the trainer's device.
+        """
         if device.type not in self._groups:
             self._groups[device.type] = Group(*self._place, self._host, device, self._setup.wait_s, self._check)
         return self._groups[device.type]
@@ -227,7 +247,7 @@ class Trainer:
 
     @torch.no_grad()
     def _try_out(self) -> list[int]:
-        """Run the model on a small graph, which makes lazy parameters real. Return the widths of its outputs."""
+        """Run the model on the trial graph, which initialises lazy parameters. Return the widths of its outputs."""
         batch = self.network.trial_graph(self._device).whole(len(self._setup.schedule.num_neighbors))
         self.network.eval()
         with torch.autocast(self._device.type, torch.bfloat16, enabled=self._setup.precision == "bf16"):

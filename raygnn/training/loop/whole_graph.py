@@ -34,6 +34,8 @@ from raygnn.training.messages import PassReport, TrainerSetup
 
 
 class WholeGraphSteps(PassSteps):
+    """Steps for a model on a homogeneous graph that can be traced into a `Stack` of layers."""
+
     def __init__(self, module: nn.Module, task: TaskHead, setup: TrainerSetup, device: torch.device) -> None:
         super().__init__(module, task, setup, device)
         self._stack = functools.cache(self._make_stack)
@@ -106,6 +108,7 @@ class WholeGraphSteps(PassSteps):
             vars(self).pop(name, None)
 
     def find_gradient(self, step: Step) -> list[float]:
+        """Run forward and backward over the whole graph, all-reduce the gradients, and return the summed loss."""
         assert self._training is not None
         parameters, seeds = self._training.stack.parameters, self._setup.schedule.size(step)
         is_small = sum(parameter.numel() for parameter in parameters) <= MOST_PARAMETERS_IN_FLOAT64
@@ -124,7 +127,7 @@ class WholeGraphSteps(PassSteps):
         return [float(total[-1]) * seeds]
 
     def outputs(self, step: Step) -> Iterator[Outputs]:
-        """Of a step's nodes, each trainer takes those that it owns."""
+        """Yield the outputs for the step's nodes that this trainer owns, or for an equal share of the step's edges."""
         if self._rows:
             yield from super().outputs(step)
             return
@@ -154,6 +157,7 @@ class WholeGraphSteps(PassSteps):
         )
 
     def _labels(self, wanted: np.ndarray, space: Space) -> Tensor:
+        """Return the training labels of this trainer's nodes, in the order of `wanted`."""
         nodes = self._context.seeds.nodes("train")
         own = np.flatnonzero(self._planner.owns(nodes))
         labels = self._context.seeds.take("train", own).y
