@@ -46,7 +46,7 @@ def view_outlives_generation(path, setup, layerwise):
     store, trainer = StoreContents(path), Trainer(setup, torch.device("cpu"), "127.0.0.1")
     view, sampler = store.view(store.parts), store.sampler(setup.schedule, store.parts)
     start_sampling, resources = lambda *shard: partial(sampler.shard, *shard), pass_resources(store)
-    trainer.connect(view, start_sampling, lambda: None, prefetch=2, cache_bytes=0, around=resources)
+    trainer.connect(view, start_sampling, lambda: None, prefetch=2, cache_bytes=0, resources=resources)
     trainer.join(Rendezvous("", 1, 1, 1), 0)
     trainer.begin(StepRange(splits=("val",), layerwise=True) if layerwise else StepRange(range(1)))
     trainer.leave()
