@@ -1,4 +1,7 @@
-"""Sampling that heeds times, weights and hidden edges. `kernels.draw` is the fast case without any of them."""
+"""Numba kernels for temporal and weighted neighbour sampling, and for sampling with some edges hidden.
+
+A *row* is one node's in-edges. `kernels.draw` is the faster kernel for plain uniform sampling.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,24 +19,27 @@ class Choice(NamedTuple):
     """The edges that were sampled from some `Rows`."""
 
     degree: np.ndarray
-    """For each row, how many of its edges could have been taken."""
+    """The number of edges in each row that could have been sampled."""
     taken: np.ndarray
-    """For each row, how many were."""
+    """The number of edges sampled from each row."""
     positions: np.ndarray
-    """The taken edges' positions in the partition's edge arrays, row after row."""
+    """The sampled edges' positions in the partition's edge arrays, row after row."""
     weight: np.ndarray
-    """Their weights, or an empty array if the edges have none."""
+    """The sampled edges' weights, or an empty array if the edges have none."""
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Some nodes' in-edges, and for each node the sources that are hidden from it."""
+    """The in-edges of some nodes, one row for each node, and the sources that each node must not sample."""
 
     source: np.ndarray
+    """The source of every edge in the partition. Row `i` is the `sizes[i]` entries from `starts[i]`."""
     starts: np.ndarray
     sizes: np.ndarray
     hidden: np.ndarray
+    """The hidden sources, sorted within each row."""
     hidden_spans: np.ndarray
+    """Shape [2, rows]: where each row's sources start in `hidden`, and how many there are."""
 
     @property
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
@@ -42,7 +48,7 @@ class Rows:
 
 
 def count_earlier(time: np.ndarray, starts: np.ndarray, sizes: np.ndarray, before: np.ndarray) -> np.ndarray:
-    """Each row's edges are in the order of their times."""
+    """Return how many of each row's edges are strictly earlier than its `before`. Rows must be sorted by time."""
     counts = np.empty(len(starts), np.int64)
     _count_earlier(read_only(time), read_only(starts), read_only(sizes), read_only(before), counts)
     return counts
@@ -51,9 +57,9 @@ def count_earlier(time: np.ndarray, starts: np.ndarray, sizes: np.ndarray, befor
 def choose(
     rows: Rows, weight: np.ndarray, streams: np.ndarray, fan_out: int, key: int, strategy: int, corrects: bool = False
 ) -> Choice:
-    """Sample as `NeighborSampler.choose` describes, in one of three ways: `UNIFORM`, `WEIGHTED` or `RECENT`.
+    """Sample as `NeighborSampler.choose` describes. `strategy` is `UNIFORM`, `WEIGHTED` or `RECENT`.
 
-    With `corrects`, the weights of edges that were taken by weight are corrected, as in importance sampling.
+    With `corrects`, edges that were sampled by weight get importance-sampling weights in place of their own.
     """
     most = _ALL if fan_out < 0 else fan_out
     degree, taken = np.empty((2, len(streams)), np.int64)
@@ -66,23 +72,25 @@ def choose(
 
 
 def _corrected(weight: np.ndarray, degree: np.ndarray, taken: np.ndarray, next_cost: np.ndarray) -> np.ndarray:
-    """Multiply each weight by its chance in a uniform sample of that size, and divide it by its chance in this one.
+    """Return importance-sampling weights for edges that were sampled by weight.
 
-    Given the other edges' clocks, an edge is taken if its own rings before the first that was left out.
+    Each weight is multiplied by the edge's probability in a uniform sample of the same size, and divided by its
+    probability in this one. Given the other edges' random costs, an edge is sampled if its own exponential cost is
+    below `next_cost`, the lowest cost that was left out.
     """
     chance = -np.expm1(-np.where(weight > 0, weight, 1) * np.repeat(next_cost, taken))
     return np.asarray(weight * np.repeat(taken / np.maximum(degree, 1), taken) / chance, np.float32)
 
 
 def count_plain(rows: Rows, nodes: np.ndarray, has_loops: np.ndarray) -> np.ndarray:
-    """Return how many edges each row shows that are no self loops."""
+    """Return the number of edges in each row that are neither hidden nor self loops."""
     counts = np.empty(len(nodes), np.float32)
     _count_plain(*rows.arrays, read_only(nodes.astype(np.int64)), read_only(has_loops), counts)
     return counts
 
 
 def sum_weights(rows: Rows, nodes: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """Return for each row the weight of the edges that it shows, without self loops, and that of its self loop.
+    """Return two columns: the total weight of each row's visible edges except self loops, and its self loop's weight.
 
     As in PyG, the last of several self loops counts, and a node without any has one of weight 1.
     """
@@ -92,6 +100,7 @@ def sum_weights(rows: Rows, nodes: np.ndarray, weight: np.ndarray) -> np.ndarray
 
 
 def compile_choosing() -> None:
+    """Compile this module's kernels by calling each on empty input."""
     none = np.empty(0, np.int64)
     rows = Rows(np.empty(0, np.int32), none, none, none, np.empty((2, 0), np.int64))
     count_earlier(np.empty(0), none, none, np.empty(0))
@@ -125,6 +134,7 @@ def _is_hidden(node: int, hidden: np.ndarray, spans: np.ndarray, row: int) -> bo
 
 @kernel
 def _uniform(stream: np.uint64, counter: int) -> float:
+    """Return a uniform random number in (0, 1) that depends only on `stream` and `counter`."""
     return float((np.int64(mix(stream, counter) >> np.uint64(12)) + 0.5) * 2.0**-52)
 
 
@@ -146,7 +156,11 @@ def _choose(
     picks: np.ndarray,
     next_cost: np.ndarray,
 ) -> None:
-    """Only weights and hidden edges make a row cost more than its fan-out."""
+    """Fill `degree`, `taken`, `picks` and `next_cost`.
+
+    A row is scanned in full only if it has hidden edges, is sampled by weight, or has a fan-out too large for Floyd's
+    algorithm. Otherwise its cost depends on the fan-out alone.
+    """
     filled, costs = 0, np.empty(min(fan_out, len(picks)) if fan_out < _ALL else 0)
     for row in range(len(starts)):
         start, size, stream = starts[row], sizes[row], mix(np.uint64(key), streams[row])
@@ -162,7 +176,8 @@ def _choose(
                     pick = start + limit if picks[earlier] == pick else pick
                 picks[filled + place] = pick
         else:
-            # The edges whose exponential clocks ring first (Efraimidis and Spirakis, 2006), kept by insertion.
+            # Give each edge an exponential random cost, and keep the cheapest in an insertion-sorted list
+            # (Efraimidis and Spirakis, 2006).
             count, by_weight = 0, strategy == WEIGHTED and fan_out < _ALL and not (corrects and size <= fan_out)
             for edge in range(start, start + size):
                 rate = weight[edge] if by_weight else 1.0

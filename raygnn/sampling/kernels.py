@@ -1,4 +1,7 @@
-"""The compiled loops of sampling. Their random numbers are functions of a key, and never of a state."""
+"""Numba kernels for uniform neighbour sampling, shuffling and relabelling.
+
+Random numbers are hashes of a key and a counter. There is no generator state, so any process draws the same sample.
+"""
 
 import hashlib
 
@@ -10,28 +13,32 @@ from raygnn.sampling.constrained import compile_choosing
 from raygnn.sampling.rows import compile_rows
 
 _FEISTEL_ROUNDS = 6
-_AHEAD = 32  # how many items before its use a random read is begun
+_AHEAD = 32  # The prefetch distance: a random memory read starts this many items before it is needed.
 
 
 def derive_key(*parts: int | str) -> int:
-    """Return the 63-bit key of the random stream that `parts` name."""
+    """Hash `parts`, such as a seed, a split and an epoch, to the 63-bit key of a random stream."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little") >> 1
 
 
 def shuffled(places: np.ndarray, size: int, key: int) -> np.ndarray:
-    """Return some entries of the permutation of `range(size)` that `key` names, without making the rest of it."""
+    """Return the entries at `places` of a random permutation of `range(size)`, without computing the whole of it."""
     out = places.astype(np.int64)
     _permute(size, max(4, (size.bit_length() + 1) // 2), key, out)
     return out
 
 
 def sample_sizes(degree: np.ndarray, fan_out: int) -> np.ndarray:
+    """Return how many neighbours are sampled for each node. A negative `fan_out` takes all."""
     return degree if fan_out < 0 else np.minimum(degree, fan_out)
 
 
 def look_up(indptr: np.ndarray, input_ids: np.ndarray, nodes: np.ndarray, first: int) -> np.ndarray:
-    """Return three rows: where each node's edges start, how many there are, and its input id."""
+    """Return a [3, nodes] array: where each node's edges start, its in-degree and its input id.
+
+    `first` is the first global id of the partition.
+    """
     out = np.empty((3, len(nodes)), np.int64)
     _look_up(read_only(indptr), read_only(input_ids), read_only(nodes), first, out)
     return out
@@ -56,20 +63,25 @@ def by_owner(nodes: np.ndarray, first_ids: np.ndarray) -> tuple[np.ndarray, np.n
 
 
 def place_runs(values: np.ndarray, rows: np.ndarray, indptr: np.ndarray, out: np.ndarray) -> None:
-    """`values` holds the entries of `rows`, one row after another. Put each where `indptr` says."""
+    """Scatter rows of varying length into the CSR array `out`, whose row pointers are `indptr`.
+
+    `values` holds the entries of `rows`, one row after another.
+    """
     _place_runs(read_only(values), rows, indptr, out)
 
 
 def relabel(source: np.ndarray, index_of: np.ndarray, known: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return each of `source` as an index into the subgraph, and the nodes that are new to it.
+    """Map the global ids in `source` to indices in the subgraph. Return those, and the nodes that are new to it.
 
-    `index_of` has an entry per node of the graph: 0, or 1 more than its index among the `known` nodes.
+    `index_of` has an entry for each node of the type: 0, or 1 more than its index among the `known` nodes that the
+    subgraph has so far. The new nodes are added to it.
     """
     local, new = np.empty(len(source), np.int32), np.empty(min(len(source), len(index_of)) + 1, source.dtype)
     return local, new[: _relabel(read_only(source), index_of, known, local, new)]
 
 
 def compile_all() -> None:
+    """Compile every sampling kernel, or load it from Numba's cache, by calling it on a tiny input."""
     one, node = np.ones(1, np.int64), np.zeros(1, np.int32)
 
     def call_each() -> None:
@@ -87,7 +99,7 @@ def compile_all() -> None:
 
 @kernel
 def _permute(size: int, half_bits: int, key: int, out: np.ndarray) -> None:
-    """A Feistel network permutes a power of four. Applying it until the result is in range permutes `size`."""
+    """Permute with a Feistel network over a power of four, repeated until the value is below `size` (cycle walking)."""
     mask = (1 << half_bits) - 1
     for index in range(len(out)):
         value = out[index]
@@ -124,7 +136,7 @@ def _draw(
     picks: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """Positions are chosen for a few rows, and only then read, so that the reads wait for memory together."""
+    """Choose positions for a block of rows before reading any of them, so that the cache misses overlap."""
     done = 0
     for block in range(0, len(starts), _AHEAD):
         filled = 0
@@ -189,7 +201,7 @@ def _place_runs(values: np.ndarray, rows: np.ndarray, indptr: np.ndarray, out: n
 
 @kernel
 def _relabel(source: np.ndarray, index_of: np.ndarray, known: int, local: np.ndarray, new: np.ndarray) -> int:
-    """Whether a node is new is as good as random, so nothing here branches on it."""
+    """The loop has no branch on whether a node is new, since the CPU could not predict it."""
     added = 0
     for edge in range(len(source)):
         prefetch(index_of, source[min(edge + _AHEAD, len(source) - 1)])

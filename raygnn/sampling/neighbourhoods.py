@@ -1,4 +1,4 @@
-"""Reads whole neighbourhoods, for passes that sample nothing, in batches of bounded size."""
+"""Read full, unsampled neighbourhoods in batches of bounded size, for passes over the whole graph."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -12,12 +12,14 @@ from raygnn.sampling.partition import SampledNeighbors, SparseRows
 from raygnn.sampling.samplers.base import EdgeQuery
 from raygnn.sampling.view import GraphView
 
-_BYTES_PER_EDGE, _BYTES_PER_NODE = 32, 128  # while a batch is read
+_BYTES_PER_EDGE, _BYTES_PER_NODE = 32, 128  # The memory that reading a batch takes.
 
 
 class Neighbourhoods(ABC):
+    """The in-neighbours, degrees and features of a homogeneous graph, read in batches of about `batch_bytes`."""
+
     weighted = False
-    """Whether messages and `degrees_with_loop` go by the edges' weights."""
+    """Whether messages and `degrees_with_loop` use the edge weights."""
 
     def __init__(self, nodes: int, edges: int, features: Features, batch_bytes: int, check: Callable[[], None]) -> None:
         """`check` is called before each batch."""
@@ -26,7 +28,7 @@ class Neighbourhoods(ABC):
 
     @abstractmethod
     def draw(self, nodes: np.ndarray, fan_out: int) -> SampledNeighbors:
-        """`fan_out` is 0 for none of the neighbours, or -1 for all."""
+        """Return the in-neighbours of `nodes`. `fan_out` is -1 for all of them, or 0 for only the degrees."""
 
     @abstractmethod
     def degrees_with_loop(self, nodes: np.ndarray) -> np.ndarray:
@@ -36,6 +38,7 @@ class Neighbourhoods(ABC):
     def rows(self, nodes: np.ndarray) -> np.ndarray | SparseRows: ...
 
     def spans(self, count: int, bytes_each: int = _BYTES_PER_NODE) -> Iterator[slice]:
+        """Yield slices of `range(count)` that each fit in a batch."""
         step = max(1, self._batch_bytes // bytes_each)
         for start in range(0, count, step):
             self._check()
@@ -52,6 +55,7 @@ class Neighbourhoods(ABC):
         return ((first, indptr, drawn.source) for first, indptr, drawn in self.drawn_batches(nodes))
 
     def drawn_batches(self, nodes: np.ndarray) -> Iterator[tuple[int, np.ndarray, SampledNeighbors]]:
+        """Like `batches`, but yield the whole `SampledNeighbors` in place of `source`."""
         for span in self.spans(len(nodes)):
             indptr, start = offsets(self.draw(nodes[span], 0).degree), 0
             while start < len(indptr) - 1:
@@ -64,6 +68,8 @@ class Neighbourhoods(ABC):
 
 
 class StoredNeighbourhoods(Neighbourhoods):
+    """The neighbourhoods of a store, read through a `GraphView`."""
+
     def __init__(self, view: GraphView, batch_bytes: int, check: Callable[[], None], weighted: bool = False) -> None:
         (node_type,) = view.manifest.node_types
         super().__init__(node_type.count, view.manifest.edges, node_type.features, batch_bytes, check)

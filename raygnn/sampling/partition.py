@@ -1,4 +1,4 @@
-"""One partition's arrays, and the questions that can be asked of them. Nodes are named by global id."""
+"""Sampling and feature lookups within one partition. All node arguments are global ids that it owns."""
 
 from dataclasses import dataclass
 
@@ -16,13 +16,15 @@ from raygnn.storage.npy import in_windows, take_in_windows
 
 @dataclass(frozen=True)
 class SampledNeighbors:
-    """Sampled in-neighbours of some nodes, node after node."""
+    """The sampled in-neighbours of some nodes. `source`, `attr`, `weight` and `time` list them node after node."""
 
     degree: np.ndarray
+    """The number of each node's in-edges that could have been sampled."""
     input_id: np.ndarray
+    """The input ids of the nodes themselves, not of their neighbours."""
     source: np.ndarray
     taken: np.ndarray | None = None
-    """For each node, where its degree and the fan-out do not tell."""
+    """The number of edges sampled for each node. None if that follows from the degree and the fan-out."""
     attr: np.ndarray | None = None
     weight: np.ndarray | None = None
     time: np.ndarray | None = None
@@ -33,19 +35,24 @@ class SampledNeighbors:
 
 @dataclass(frozen=True)
 class SparseRows:
+    """Sparse feature rows: each row's number of entries, and the entries' columns and values, row after row."""
+
     lengths: np.ndarray
     column: np.ndarray
     value: np.ndarray
 
 
 class Partition:
+    """One partition's memory-mapped arrays. A `GraphView` calls these methods, in this process or remotely."""
+
     def __init__(self, manifest: Manifest, index: int, arrays: LocalArrays, features_on_disk: bool = False) -> None:
-        """`arrays` may leave out the features."""
+        """`arrays` may leave out the features, for a copy that is only sampled from."""
         self._features_on_disk = features_on_disk
         self._manifest, self._index = manifest, index
         self._arrays = {name: arrays.map(name) for name in manifest.partition_files(index) if name in arrays.places}
 
     def draw(self, nodes: np.ndarray, edge_type: int, fan_out: int, key: int) -> SampledNeighbors:
+        """Sample up to `fan_out` in-neighbours of each node uniformly. This fast path returns no edge columns."""
         starts, degree, input_id = self._look_up(nodes, edge_type)
         source = kernels.draw(self._edge_array(edge_type, "source"), starts, degree, input_id, fan_out, key)
         return SampledNeighbors(degree, input_id, source)
@@ -59,11 +66,14 @@ class Partition:
         query: EdgeQuery,
         before: np.ndarray | None = None,
     ) -> SampledNeighbors:
-        """As `draw`, among edges that are not hidden and are earlier than each node's `before`, with their columns."""
+        """Sample with the sampler of `query`, and return the edges' features and weights too.
+
+        Only edges that are not hidden, and are earlier than their target's `before`, can be sampled.
+        """
         columns = self._manifest.edge_types[edge_type].columns
         starts, degree, input_id = self._look_up(nodes, edge_type)
         rows, streams = self._visible(nodes, edge_type, starts, degree, query, before), input_id
-        if before is not None:  # Later edges may change ids, and must not change this sample.
+        if before is not None:  # Seed by times, not ids: adding later edges may renumber the nodes.
             streams = mixed(before.view(np.int64), rows.sizes)
             if columns.time and degree.any():
                 latest = self._edge_array(edge_type, "time")[np.maximum(starts + rows.sizes - 1, 0)]
@@ -79,7 +89,7 @@ class Partition:
     def degrees(
         self, nodes: np.ndarray, edge_type: int, query: EdgeQuery | None = None, before: np.ndarray | None = None
     ) -> np.ndarray:
-        """In-degrees without self loops: in the whole graph, or among the edges that `choose` could take."""
+        """Return in-degrees without self loops. With a `query`, count only edges that `choose` could sample."""
         node_type = self._manifest.edge_types[edge_type].target_type
         plain = self._edge_array(edge_type, "degree")[self._rows(nodes, node_type)]
         if query is None:
@@ -92,7 +102,7 @@ class Partition:
     def weighted_degrees(
         self, nodes: np.ndarray, edge_type: int, query: EdgeQuery, before: np.ndarray | None = None
     ) -> np.ndarray:
-        """As `degrees`, with each edge counted by its weight. A second column has the weight of the self loop."""
+        """Like `degrees`, but sum the edge weights. A second column has the weight of the self loop."""
         starts, degree, _ = self._look_up(nodes, edge_type)
         rows = self._visible(nodes, edge_type, starts, degree, query, before)
         return constrained.sum_weights(rows, nodes, self._edge_array(edge_type, "weight"))
@@ -109,13 +119,14 @@ class Partition:
         return SparseRows(lengths.astype(np.int32), column, value)
 
     def dense_rows(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
-        """As they are stored."""
+        """Return dense feature rows as they are stored, with 16-bit values as `uint16` bits."""
         x = stored(self._node_array(node_type, "x"))
         out = np.empty((len(nodes), x.shape[1]), x.dtype)
         self.copy_dense_rows(nodes, node_type, out, np.arange(len(nodes)))
         return out
 
     def copy_dense_rows(self, nodes: np.ndarray, node_type: int, out: np.ndarray, out_rows: np.ndarray) -> None:
+        """Copy the dense feature rows of `nodes` to `out[out_rows]`."""
         x, rows = stored(self._node_array(node_type, "x")), self._rows(nodes, node_type)
         for group in in_windows(x, rows) if self._features_on_disk else [slice(None)]:
             copy_rows(x, rows[group], out, out_rows[group], self._manifest.node_types[node_type].features.dtype)

@@ -1,4 +1,7 @@
-"""Copies rows of dense features, and widens 16-bit ones on the way. Those travel and are cached as their bits."""
+"""Copy rows of dense features, converting 16-bit values to float32 if the target is float32.
+
+Until then, float16 and bfloat16 rows are sent and cached as `uint16` bits.
+"""
 
 import numpy as np
 
@@ -6,17 +9,18 @@ from raygnn.graph.compiled import kernel, read_only
 from raygnn.graph.prefetch import prefetch
 
 _LINE_BYTES = 64
-_ROWS_AHEAD, _MOST_LINES = 8, 8  # Beyond these, the processor sees by itself that a row is being read.
+_ROWS_AHEAD, _MOST_LINES = 8, 8  # After this many cache lines of a row, the CPU's own prefetcher takes over.
 
 
 def stored(x: np.ndarray) -> np.ndarray:
+    """View a 16-bit array as its `uint16` bits. Other arrays are returned unchanged."""
     return x.view(np.uint16) if x.itemsize == 2 else x
 
 
 def copy_rows(
     source: np.ndarray, source_rows: np.ndarray, target: np.ndarray, target_rows: np.ndarray, dtype: str = "float32"
 ) -> None:
-    """`target[target_rows] = source[source_rows]`, with no array in between. `dtype` is the store's."""
+    """Do `target[target_rows] = source[source_rows]` without a temporary array. `dtype` is the store's dtype."""
     source_rows, target_rows = (read_only(rows.astype(np.int64, copy=False)) for rows in (source_rows, target_rows))
     if source.dtype == target.dtype:
         _copy(read_only(source), source_rows, target, target_rows)
@@ -32,6 +36,7 @@ def compile_rows() -> None:
 
 @kernel
 def fetch_row(table: np.ndarray, row: int) -> None:
+    """Prefetch the start of a row into the CPU's cache."""
     width, per_line = table.shape[1], _LINE_BYTES // table.itemsize
     for column in range(0, min(width + per_line - 1, _MOST_LINES * per_line), per_line):
         prefetch(table, row * width + column)
@@ -55,7 +60,11 @@ def _widen(
     target_rows: np.ndarray,
     is_float16: bool,
 ) -> None:
-    """A bfloat16 is the upper half of a float32. A finite float16 is one whose exponent is 112 too low."""
+    """Copy 16-bit rows to float32 rows. `bits` is `target` viewed as `uint32`.
+
+    A bfloat16 is the upper half of a float32. A finite float16, with its bits shifted into place, is a float32 whose
+    exponent is 112 too low.
+    """
     for index in range(len(source_rows)):
         fetch_row(source, source_rows[min(index + _ROWS_AHEAD, len(source_rows) - 1)])
         row, into = np.uint64(source_rows[index]), np.uint64(target_rows[index])

@@ -1,4 +1,4 @@
-"""The whole graph as one process sees it: some partitions mapped, the others a call away."""
+"""One process's access to the whole graph: local partitions are memory-mapped, and the rest are called remotely."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, is_dataclass
@@ -20,8 +20,10 @@ _NEED_FEATURES = Partition.dense_rows, Partition.sparse_rows
 
 
 class RemoteQuery(Protocol):
+    """The transport for calls to remote partitions, which the executor provides."""
+
     def __call__(self, index: int, question: Callable[[Partition], _Answer]) -> Callable[[], _Answer]:
-        """Send a question to a partition on another node, and return the function that waits for its answer."""
+        """Start `question` on the remote partition `index`, and return a function that waits for the result."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class _PartitionCall(Generic[_Answer]):
 
 
 class GraphView:
+    """Routes each request about some nodes to the partitions that own them, and merges the results."""
+
     def __init__(
         self,
         manifest: Manifest,
@@ -44,7 +48,7 @@ class GraphView:
         features_on_disk: bool = False,
         neighbours: Mapping[int, LocalArrays] | None = None,
     ) -> None:
-        """`neighbours` are this node's copies of other partitions, without their features."""
+        """`local` has the partitions on this machine. `neighbours` has its copies of others, without features."""
         self.manifest = manifest
         self.local = {index: Partition(manifest, index, arrays, features_on_disk) for index, arrays in local.items()}
         copies = {index: Partition(manifest, index, arrays) for index, arrays in (neighbours or {}).items()}
@@ -53,7 +57,7 @@ class GraphView:
 
     @classmethod
     def of_files(cls, files: LocalArrays, manifest: Manifest) -> "GraphView":
-        """`files` are those of every partition."""
+        """Return a view in which every partition is local. `files` must have the files of them all."""
         return cls(manifest, dict.fromkeys(range(manifest.partitions), files), None)
 
     def by_owner(self, nodes: np.ndarray, node_type: int) -> dict[int, np.ndarray]:
@@ -69,10 +73,10 @@ class GraphView:
         *args: Any,
         each: np.ndarray | None = None,
     ) -> Iterator[tuple[np.ndarray, _Answer]]:
-        """Put a question to the owners of `nodes`, and yield each one's positions with its answer.
+        """Call a `Partition` method on each owner of `nodes`. Yield its nodes' positions in `nodes`, and its result.
 
-        Remote partitions are asked at once, and work while the local ones answer. `each` has a last
-        argument for each node.
+        Remote calls start immediately, and run while the local partitions are served. `each` has a value for each node,
+        and is passed as the last argument.
         """
         local: list[tuple[np.ndarray, Callable[[], _Answer]]] = []
         remote, here = [], self.local if method in _NEED_FEATURES else self._with_edges
@@ -93,7 +97,7 @@ class GraphView:
         query: EdgeQuery | None = None,
         before: np.ndarray | None = None,
     ) -> SampledNeighbors:
-        """Draw in-neighbours, and merge the partitions' answers back into the frontier's order."""
+        """Sample in-neighbours of the `frontier` nodes, and merge the partitions' results in the frontier's order."""
         kind, args = self.manifest.edge_types[edge_type], (edge_type, fan_out, kernels.derive_key(key, edge_type))
         method, more = (Partition.draw, ()) if query is None else (Partition.choose, (query,))
         answers = list(self.ask(frontier, kind.target_type, method, *args, *more, each=before))
@@ -125,7 +129,7 @@ class GraphView:
         *,
         weighted: bool,
     ) -> Callable[[], np.ndarray]:
-        """Ask for `Partition.degrees` or `weighted_degrees`, and return the function that waits for them."""
+        """Start `Partition.degrees` or `weighted_degrees`, and return a function that waits for the result."""
         node_type = self.manifest.edge_types[edge_type].target_type
         if not weighted:
             return self.start_values(nodes, node_type, np.float32, Partition.degrees, edge_type, query, each=before)
@@ -141,7 +145,7 @@ class GraphView:
         *args: Any,
         each: np.ndarray | None = None,
     ) -> Callable[[], np.ndarray]:
-        """Ask for one value about each node, and return the function that waits for them."""
+        """Start a `Partition` method that gives one value for each node, and return a function that waits for them."""
         answers = self.ask(nodes, node_type, method, *args, each=each)
 
         def wait() -> np.ndarray:
@@ -155,6 +159,7 @@ class GraphView:
     def start(
         self, owner: int, nodes: np.ndarray, node_type: int, method: Callable[..., _Answer], *args: Any
     ) -> Callable[[], _Answer]:
+        """Start a call to the remote partition `owner`. Return a function that waits for it and records its traffic."""
         assert self._remote is not None
         nodes = nodes.astype(id_dtype(self.manifest.node_types[node_type].count), copy=False)
         wait = self._remote(owner, _PartitionCall(method, (nodes, *args)))

@@ -1,4 +1,4 @@
-"""A new graph for a trained model: its types and features, and any labels, become the model's."""
+"""Adapt a new graph to a trained model, so that it has the model's types, feature columns and classes."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 
 class ConformingSource:
+    """A `Source` that reads a graph and rearranges it to match `trained`, or raises if it cannot match."""
+
     def __init__(
         self, graph: Graph, build_config: BuildConfig, data: Any, stager: "Stager | None", trained: TrainedGraph
     ) -> None:
@@ -76,7 +78,10 @@ class ConformingSource:
             yield GraphInput(nodes, self._edges(graph.edges, labels, notes), labels, notes)
 
     def _edges(self, edge_sets: list[EdgeSet], labels: Labels, notes: list[str]) -> list[EdgeSet]:
-        """The relations of one table may differ from night to night."""
+        """Return the edge sets in the model's order.
+
+        The relations in one table may differ between graphs. A new one is dropped, and a missing one gets no edges.
+        """
         given, known, result = {each.name: each for each in edge_sets}, dict(self._trained.edges), []
         tables = {name.table for name in given} & {name.table for name in known} - {""}
         new, missing = [name for name in given if name not in known], [name for name in known if name not in given]
@@ -100,6 +105,7 @@ class ConformingSource:
 
 
 def _check_times(edges: EdgeSet, trained: TimeKind | None, labels: Labels) -> None:
+    """Refuse edge times that the model cannot use, or that are dates where it had numbers, or the reverse."""
     if edges.columns.time and labels.time is not None and not trained:
         raise InputError(
             f"graph: {labels.origin} and the edges {edges.name} have times, and the model was trained on edges without "
@@ -129,7 +135,10 @@ def _without_other_columns(edges: EdgeSet, trained: EdgeColumns, notes: list[str
 
 
 def _conformed_labels(labels: Labels, trained: Targets) -> np.ndarray | None:
-    """A class that is gone keeps its output. A new one has none, and is refused."""
+    """Return the labels as indices of the model's classes.
+
+    A class that no longer occurs keeps its output. A new class has no output, and is refused.
+    """
     if (y := labels.y) is None:
         return None
     case_counts = any(
@@ -151,14 +160,15 @@ def _conformed_labels(labels: Labels, trained: Targets) -> np.ndarray | None:
     places = np.array([*(known.get(key(name), -1) for name in labels.classes), -1], np.int32)
     if y.ndim == 1 or new:
         return places[y] if y.ndim == 1 else y
-    is_unknown = (y == -1).all(axis=1, keepdims=True) | (len(labels.columns) > 1)  # A column that is gone says nothing.
+    # If each label has a column of its own, a missing column means unknown, and not 0.
+    is_unknown = (y == -1).all(axis=1, keepdims=True) | (len(labels.columns) > 1)
     result = np.repeat(np.where(is_unknown, -1, 0), len(known), axis=1).astype(y.dtype)
     result[:, places[:-1]] = y
     return result
 
 
 def _as_wide(table: NodeTable, trained: list[FeatureGroup]) -> NodeTable:
-    """A file of indices has the width that it had, whichever of them occur in it now."""
+    """Give each JSON file of feature indices the width that it had in training, whichever indices occur in it now."""
     widths = (group.width for (name, _), group in by_name(trained).items() if name == ".json")
     items = [(item, next(widths, None) if item.path and item.is_json else None) for item in table.features]
     return table.model_copy(
@@ -167,7 +177,7 @@ def _as_wide(table: NodeTable, trained: list[FeatureGroup]) -> NodeTable:
 
 
 def _places(groups: list[FeatureGroup], trained: list[FeatureGroup], notes: list[str]) -> tuple[list[int], csr_array]:
-    """Return where each column belongs, or -1, and the matrix that moves it there."""
+    """Return each feature column's index among the model's, or -1, and the sparse matrix that moves it there."""
     check_columns(groups, trained)
     want, places = by_name(trained), list[int]()
     starts = dict(zip(want, np.cumsum([0, *(group.width for group in trained)]).tolist(), strict=False))

@@ -1,4 +1,7 @@
-"""The keys that decided what a trained graph's input meant. A later graph for the same model takes them over."""
+"""*Conventions*: the `graph` settings that decide how input is interpreted, such as `undirected` and `na_values`.
+
+They are saved with a model, and a later graph for that model inherits them, so that both are read alike.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
@@ -11,7 +14,7 @@ from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE, Graph
 from raygnn.spec.tables import EdgeTable, Feature, NodeTable
 
 Conventions = dict[str, Any]
-"""Keys of the `graph` section as JSON values. Those of tables are under `nodes` and `edges`, by type."""
+"""Keys of the `graph` section as JSON values. A table's keys are under `nodes` or `edges`, by type."""
 
 _Table = TypeVar("_Table", NodeTable, EdgeTable)
 _OF_CELLS = "na_values", "match_case", "date_order"
@@ -22,11 +25,14 @@ _KEYS: dict[type[Section], tuple[str, ...]] = {
     Feature: (*_OF_CELLS, "separator", "encoding"),
 }
 _BINDING = "merge_repeats", "feature_dtype", "match_case", "separator"
-"""Another value of these would change what the model is given. The rest are checked against the store."""
+"""The keys that a later graph must not change, since that would change the model's input.
+
+Changes to the other keys are caught by checking the resulting store.
+"""
 
 
 def conventions_of(graph: Graph, manifest: Manifest | None) -> Conventions:
-    """Return those of a job's graph. A `graph.store` has them in its manifest."""
+    """Return the conventions of a job's graph. For `graph.store` they come from the store's manifest."""
     found = {} if graph.store else _values(graph)
     for kind, tables in (("nodes", graph.node_tables), ("edges", graph.edge_tables)):
         found[kind] = {
@@ -43,7 +49,7 @@ def conventions_of(graph: Graph, manifest: Manifest | None) -> Conventions:
 
 
 def feature_dtype_of(manifest: Manifest) -> str | None:
-    """Return a store's `graph.feature_dtype`, if any of its features show it."""
+    """Return the `graph.feature_dtype` that a store was built with, or None if it has no dense features."""
     stored = {
         kind.features.dtype for kind in manifest.node_types if kind.features.width and kind.features.layout == "dense"
     }
@@ -51,13 +57,13 @@ def feature_dtype_of(manifest: Manifest) -> str | None:
 
 
 def with_conventions(graph: Graph, trained: Conventions) -> Graph:
-    """Fill in the keys that `graph` leaves open, and refuse those that contradict the trained graph's."""
+    """Fill in the keys that `graph` leaves unset from `trained`, and refuse keys that contradict it."""
     if graph.store is not None:
         return graph
     changes = _inherited(graph, trained, "graph")
     changes["ignore"] = list(dict.fromkeys([*trained.get("ignore", ()), *graph.ignore]))
     is_open = graph.undirected is None and trained.get("undirected") is None
-    if is_open and trained.get("both_ways") and not (graph.ogb or graph.synthetic):  # These two add their own.
+    if is_open and trained.get("both_ways") and not (graph.ogb or graph.synthetic):  # These add reverses themselves.
         changes["undirected"] = True
     nodes, edges = trained.get("nodes", {}), trained.get("edges", {})
     if graph.nodes is not None:
@@ -99,7 +105,7 @@ def _values(section: Section) -> dict[str, Any]:
 
 
 def _features(table: NodeTable | EdgeTable) -> Iterator[tuple[str, Feature]]:
-    """A column goes by its name. A file may have another name each night, so files go by their order."""
+    """Yield each feature with its key: a column's name, or a file's position, since file names may change."""
     files = 0
     for item in table.features:
         files += item.column is None

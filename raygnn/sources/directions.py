@@ -1,4 +1,4 @@
-"""Applies `graph.undirected` and `graph.merge_repeats` to any source, and adds the reverse types that a task needs."""
+"""Apply `graph.undirected` and `graph.merge_repeats` to any source, and add the reverse types that a task needs."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,10 +17,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class WithDirections:
+    """A `Source` that wraps another, and adds reverse edge types if `graph.undirected` is unset."""
+
     source: "Source"
     spec: Graph
     trained_edges: Collection[EdgeName] | None
-    """The edge types of a model that was trained before. They decide which reverse types are added."""
+    """The edge types of an already trained model, if any. They decide which reverse types are added."""
 
     def fingerprint(self) -> Any:
         return self.source.fingerprint()
@@ -42,7 +44,7 @@ class WithDirections:
 
 
 def _types_to_reverse(graph: GraphInput) -> set[EdgeName]:
-    """Return the edge types without whose reverses some messages could never reach a type that the task is about."""
+    """Return the edge types that need a reverse for messages to reach the node types that the task predicts on."""
     labels, names, found = graph.labels, [each.name for each in graph.edges], list[EdgeName]()
     wanted = list(dict.fromkeys([labels.node_type, *(name.target for name in labels.edges)]))
     for node_type in wanted:
@@ -69,7 +71,7 @@ def _types_to_reverse(graph: GraphInput) -> set[EdgeName]:
 
 
 def _senders(node_type: str, names: Sequence[EdgeName]) -> set[str]:
-    """Return the node types from which a path leads to this one, with itself."""
+    """Return `node_type` and every node type from which a path leads to it."""
     senders = {node_type}
     while more := {name.source for name in names if name.target in senders} - senders:
         senders |= more

@@ -1,4 +1,4 @@
-"""Limits that several sources share."""
+"""Size limits on input that several sources share."""
 
 from raygnn.spec.errors import InputError
 from raygnn.spec.units import MB
@@ -9,9 +9,10 @@ _SPARE_ROWS, _ROWS_PER_ENTRY = 10_000_000, 20
 
 
 def most_rows(entries: int) -> int:
-    """Return how many nodes, rows or columns an input may declare that stores only this many edges and values.
+    """Return the most nodes, rows or columns that an input may declare if it stores only `entries` edges and values.
 
-    A declared size costs the input nothing and the build memory, so one stray id could take all of a machine's.
+    A declared size takes no room in the input, but does take memory in the build. Without a limit, one stray huge id
+    could exhaust a machine's memory.
     """
     return _SPARE_ROWS + _ROWS_PER_ENTRY * entries
 

@@ -1,4 +1,4 @@
-"""The nodes that a user lists by id, as rows of a store's splits."""
+"""Read a user's list of node ids (`seeds`), and find those nodes in a store."""
 
 import os
 import tempfile
@@ -23,7 +23,7 @@ _FILE_ENDINGS = (".txt", ".csv", ".tsv", ".gz", ".zst", ".jsonl", ".parquet", ".
 
 
 def read_ids(given: str | os.PathLike[str] | Iterable[Any], id_column: str) -> list[str]:
-    """Text is a file's path, or else ids with commas between them. Ids match by their text."""
+    """Return the ids in `given` as text, by which they are matched. A string is a path, or else comma-separated ids."""
     values: Any
     if isinstance(given, os.PathLike) or (isinstance(given, str) and _is_path(given)):
         values = _read_files(given_location(given, "seeds"), id_column)
@@ -42,7 +42,7 @@ def read_ids(given: str | os.PathLike[str] | Iterable[Any], id_column: str) -> l
 
 
 def nodes_of(ids: Sequence[Any] | None, key: str, store: Location, manifest: Manifest, node_type: int) -> np.ndarray:
-    """Return their global ids, or those of all nodes in the order of the input."""
+    """Return the global ids of the user's `ids`, or of all nodes in input order if `ids` is None."""
     with fetched(store, manifest, manifest.id_files([node_type])) as files:
         known = UserIds(files, manifest, node_type)
         nodes = np.array(known.global_id) if ids is None else known.find(pa.array(ids, pa.large_string()))
@@ -55,6 +55,7 @@ def nodes_of(ids: Sequence[Any] | None, key: str, store: Location, manifest: Man
 
 
 def rows_of(ids: list[str], store: Location, manifest: Manifest) -> dict[str, np.ndarray]:
+    """Return the rows of each split whose seed is one of the user's `ids`. Raise if an id is in no split."""
     nodes = nodes_of(ids, "seeds", store, manifest, manifest.targets.node_type)
     with fetched(store, manifest, [target_file(split, "node") for split in SPLITS]) as files:
         seeds = {split: files.map(target_file(split, "node")) for split in SPLITS}
@@ -74,7 +75,7 @@ def _is_path(text: str) -> bool:
 
 
 def _read_files(place: Location, id_column: str) -> list[Any]:
-    """Tables whose header names the id column, or else an id on each line."""
+    """Read ids from a `.npy` file, from tables whose header names the id column, or from text with one id per line."""
     from raygnn.sources.tables.files.delimited import BLANKS, Delimited
     from raygnn.sources.tables.files.file import TableFile
     from raygnn.sources.tables.files.session import open_session
@@ -91,7 +92,7 @@ def _read_files(place: Location, id_column: str) -> list[Any]:
         return []
     have = [name for name in named if name.lower() in map(str.lower, first.names)]
     if isinstance(layout := first.layout, Delimited) and layout.titles:
-        have = have if len(first.names) > 1 and layout.delimiter != BLANKS else []  # Or else it is one of the ids.
+        have = have if len(first.names) > 1 and layout.delimiter != BLANKS else []  # Else line 1 is an id, too.
     is_list = isinstance(first.layout, Delimited) and not have
     spec = Files(header=False, delimiter="\x1f", comment="") if is_list else Files()
     wanted = have[0] if have else "0" if is_list or len(first.names) == 1 else id_column

@@ -1,4 +1,4 @@
-"""The pairs of nodes that a user wants scored."""
+"""Read the node pairs that a user wants scored (`pairs`)."""
 
 import os
 import tempfile
@@ -25,12 +25,14 @@ from raygnn.storage.inputs.files import list_files
 
 @dataclass(frozen=True)
 class Pairs:
+    """The pairs to score, with their nodes still as the user's ids."""
+
     texts: dict[str, pa.Array]
-    """`source`, `target`, and `relation` if the model has several."""
+    """The columns `source` and `target` as text, and `relation` if the model has several."""
     time: Times | None
 
     def resolve(self, store: Location, manifest: Manifest) -> dict[str, np.ndarray]:
-        """Return them as the arrays of a split."""
+        """Look the ids up in a store, and return the pairs as the arrays of a split."""
         targets, edges = manifest.targets, manifest.targets.edges
         assert edges is not None
         ends = ("node", "source", targets.node_type), ("target", "target", edges.target_type)
@@ -49,7 +51,10 @@ class Pairs:
 
 
 def read_pairs(given: Any, spec: EdgeTable, targets: Targets, say: Callable[[str], None]) -> Pairs:
-    """Columns have the names that the graph's own edges do, or else `source`, `target`, `relation` and `time`."""
+    """Read pairs from a file, a DataFrame or a list of tuples.
+
+    The columns are named as in the graph's edge table `spec`, or else `source`, `target`, `relation` and `time`.
+    """
     assert targets.edges is not None
     needed = ["source", "target", *["relation"] * (len(targets.edges.types) > 1)]
     with tempfile.TemporaryDirectory() as scratch, open_session(Path(scratch)) as session:

@@ -20,14 +20,17 @@ def choose_source(
     stager: "Stager | None" = None,
     trained_edges: Collection[EdgeName] | None = None,
 ) -> Source:
-    """With the `trained_edges` of an earlier model, the graph gets that model's relations and reverse types."""
+    """Return the `Source` for a job's `graph` section, or for `data`, a PyG object.
+
+    Given the `trained_edges` of an earlier model, the graph gets that model's relations and reverse types.
+    """
     if trained_edges is not None and not graph.edge_tables and not any(name.table for name in trained_edges):
         graph = graph.model_copy(update={"ignore": [*graph.ignore, "edge_type"]})
     return WithDirections(_reader(graph, build_config, data, stager), graph, trained_edges)
 
 
 def _reader(graph: Graph, build_config: BuildConfig, data: Any, stager: "Stager | None") -> Source:
-    """Each source is imported only when it is used: PyG alone takes seconds."""
+    """Return the reader for the input's format. Each is imported only when used, since importing PyG takes seconds."""
     if data is not None or graph.pyg is not None:
         from raygnn.sources.arrays import pyg
 

@@ -9,17 +9,21 @@ from raygnn.spec.errors import InputError, suggest
 
 
 class Source(Protocol):
+    """A reader of one input graph, such as tables, arrays or a PyG object."""
+
     def fingerprint(self) -> Any:
         """Return values that change whenever the graph does, but not when its files are only moved.
 
-        They are plain values and `InputFile`s. Runs record their hash, so for one input they must never change.
+        They are plain values and `InputFile`s. Runs record their hash, so they must stay the same for the same input in
+        every release.
         """
 
     def open(self, scratch: Path) -> AbstractContextManager[GraphInput]:
-        """`scratch` is a folder for temporary files, which outlives the block."""
+        """Open the graph for a `with` block. `scratch` is for temporary files, and the caller removes it."""
 
 
 def require_file(path: Path, key: str) -> Path:
+    """Return `path` if it is a readable file, and otherwise raise an `InputError` about the setting `key`."""
     if path.is_dir():
         raise InputError(f"{key}: {path} is a folder. Give one file")
     try:

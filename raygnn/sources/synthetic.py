@@ -27,6 +27,8 @@ _TICKETS_PER_WEIGHT = 4
 
 
 class SyntheticGraph:
+    """The `Source` that generates a graph from `graph.synthetic` and its seed."""
+
     def __init__(self, spec: Synthetic, task: Task) -> None:
         self._spec, self._task = spec, task
         if not (task.holds_out_edges or (task.takes("class") and not task.on_edges)):
@@ -71,7 +73,11 @@ class SyntheticGraph:
             yield centres[classes] + random.standard_normal((len(classes), spec.features), np.float32)
 
     def _edges(self, community: np.ndarray) -> Iterator[EdgeChunk]:
-        """Each node holds tickets in proportion to its weight, and an edge joins the owners of two tickets."""
+        """Yield random edges whose ends are drawn in proportion to a power-law weight for each node.
+
+        `owner` lists each node once for each of its *tickets*, whose number is proportional to its weight. So a uniform
+        draw from `owner`, or from one community's part of it, is a weighted draw of a node.
+        """
         spec, random = self._spec, self._stream("edges")
         weight = np.minimum((1 - random.random(spec.nodes)) ** (-1 / _DEGREE_EXPONENT), _LARGEST_WEIGHT)
         tickets = np.rint(weight * _TICKETS_PER_WEIGHT).astype(np.int64)

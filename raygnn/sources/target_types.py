@@ -1,4 +1,4 @@
-"""Which of a graph's types a task is about."""
+"""Resolve `task.target`: the node type or the edge types that a task predicts."""
 
 from collections.abc import Collection, Sequence
 
@@ -8,7 +8,7 @@ from raygnn.spec.task import Task
 
 
 def target_node_type(task: Task, names: Sequence[str], labelled: Sequence[str]) -> str:
-    """By default it is the only one, or the only one with labels."""
+    """Return the node type to predict. By default it is the only type, or the only one with labels."""
     if task.target is not None:
         return names[find_node_type(task.target, names, "task.target")]
     if len(candidates := labelled or names) > 1:
@@ -17,7 +17,10 @@ def target_node_type(task: Task, names: Sequence[str], labelled: Sequence[str]) 
 
 
 def target_edge_types(task: Task, names: Sequence[EdgeName], labelled: Collection[EdgeName]) -> list[EdgeName]:
-    """The relations of one table can be predicted together. A reverse type is the target only when it is named."""
+    """Return the edge types to predict. There can be several only if they are relations of one table.
+
+    A reverse type is chosen only if `task.target` names it.
+    """
     if task.target is not None:
         found = [names[index] for index in find_edge_types(task.target, names, "task.target")]
     else:

@@ -1,4 +1,4 @@
-"""What a model was trained on, and whether another graph has the same."""
+"""The schema of the graph that a model was trained on, and checks that another graph matches it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,8 +14,10 @@ from raygnn.storage.records import Schema
 
 @dataclass(frozen=True)
 class TrainedGraph:
+    """The node features, edge types and targets of a model's training graph. It is saved with the model."""
+
     features: dict[str, list[FeatureGroup]]
-    """By node type."""
+    """The feature groups of each node type."""
     edges: list[tuple[EdgeName, EdgeColumns]]
     targets: Targets
 
@@ -30,7 +32,10 @@ class TrainedGraph:
         return bool(self.targets.time) and any(columns.time for _, columns in self.edges)
 
     def adapt_manifest(self, manifest: Manifest) -> Manifest:
-        """Refuse a store of other types or features, and give it the model's classes and scales."""
+        """Return a store's manifest with the model's classes and label scales.
+
+        Raise if the store's types, features or target differ from the model's.
+        """
         have, targets = TrainedGraph.of(manifest), self.targets
         check_types("node", list(have.features), list(self.features), ordered=True)
         check_types("edge", *([str(name) for name, _ in each.edges] for each in (have, self)), ordered=True)
@@ -71,6 +76,7 @@ TRAINED_SCHEMA = Schema({TrainedGraph: "features edges targets"}, GRAPH_SCHEMA)
 
 
 def check_types(kind: str, names: Sequence[str], trained: Sequence[str], *, ordered: bool) -> None:
+    """Raise if a graph's node or edge types are not the model's or, with `ordered`, are in another order."""
     if list(names) != list(trained) if ordered else set(names) != set(trained):
         raise InputError(
             f"graph: its {kind} types are {listing(names)}. Give those that the model was trained on"
@@ -79,7 +85,7 @@ def check_types(kind: str, names: Sequence[str], trained: Sequence[str], *, orde
 
 
 def check_columns(groups: Sequence[FeatureGroup], trained: Sequence[FeatureGroup]) -> None:
-    """Name what differs, apart from the order of the columns and the values of their categories."""
+    """Raise an error that lists how the features differ from the model's. Order and category values may differ."""
     have, want = by_name(groups), by_name(trained)
     differences = []
     if missing := [group.name for name, group in want.items() if name not in have]:
@@ -97,7 +103,11 @@ def check_columns(groups: Sequence[FeatureGroup], trained: Sequence[FeatureGroup
 
 
 def by_name(groups: Sequence[FeatureGroup]) -> dict[tuple[str, int], FeatureGroup]:
-    """A JSON file's group has the file's name, which may change from night to night. Those go by their order."""
+    """Key feature groups by (lower-case name, occurrence), so that those of two graphs can be matched.
+
+    A JSON file's group is named after the file, which may be renamed. So those all get the name `.json`, and are
+    matched by their order.
+    """
     named: dict[tuple[str, int], FeatureGroup] = {}
     for group in groups:
         name = ".json" if group.name.lower().endswith((".json", ".json.gz")) else group.name.lower()
@@ -106,7 +116,7 @@ def by_name(groups: Sequence[FeatureGroup]) -> dict[tuple[str, int], FeatureGrou
 
 
 def _is_encoded_alike(group: FeatureGroup, trained: FeatureGroup) -> bool:
-    """Rules that were fitted to the same rows may differ by rounding."""
+    """Return whether two groups have the same categories and the same fitted rule, up to rounding."""
     ours, theirs = (each.rule or Rule() for each in (group, trained))
     if (group.categories, ours.scale, ours.missing) != (trained.categories, theirs.scale, theirs.missing):
         return False

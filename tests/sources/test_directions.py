@@ -1,4 +1,4 @@
-"""The reverse types that a task needs, and what merged repeats carry."""
+"""The reverse edge types that a task needs, and the weights and features of merged duplicate edges."""
 
 import numpy as np
 import pandas as pd

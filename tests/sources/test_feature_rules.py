@@ -135,7 +135,7 @@ def test_a_later_graph_keeps_encoders_labels_and_splits(tmp_path):
 
 
 def later_graph(folder, first, second, task="node_classification", **graph):
-    """`first` and `second` are the file `rows`."""
+    """Build a store from the table `first`, and one from `second` for a model that was trained on the first."""
     spec, trained = load_spec({"graph": graph | {"split": {"train": 1}}, "task": task}), None
     for rows in (first, second):
         write(folder, {"rows": rows, "none": NO_EDGES})

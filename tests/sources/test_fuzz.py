@@ -1,4 +1,4 @@
-"""Damaged input of every format is read or refused with an `InputError`. Nothing else may come out."""
+"""Damaged input of every format is either read, or refused with an `InputError`. No other exception escapes."""
 
 import gzip
 import io

@@ -1,4 +1,4 @@
-"""From a source's chunks to a store: check, sort, partition, write."""
+"""Build a store in one process: validate the input, sort the edges, partition the graph and write the arrays."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -42,7 +42,11 @@ def build_store(
     feature_dtype: str = "fp32",
     keep: EarlierStore | None = None,
 ) -> Manifest:
-    """Write the arrays in the empty `folder`. `scratch` is elsewhere or hidden, and stays."""
+    """Write a store's arrays in the empty `folder`, and return its manifest, which is not yet written.
+
+    `scratch` is for temporary files, and the caller removes it. It must be outside `folder`, or hidden. With `keep`,
+    nodes stay in the partitions that they have in that earlier store.
+    """
     graph, rows = with_rules(*find_targets(graph, build_config))
     notes, counts = graph.notes, [nodes.count for nodes in graph.nodes]
     features = [inspect_features(nodes, feature_dtype, notes) for nodes in graph.nodes]
@@ -86,7 +90,10 @@ def _sort_edges(graph: GraphInput, index: int, scratch: Path) -> _SortedEdges:
 
 
 def _check_seeds_get_messages(edges: list[_SortedEdges], node_type: int, seeds: np.ndarray) -> None:
-    """Users and items may be of one node type, with every edge leaving the labelled nodes."""
+    """Refuse a directed graph in which labelled nodes only send messages, and never receive any.
+
+    This happens if users and items are one node type, and every edge leaves a labelled node.
+    """
     inbound = [each for each in edges if each.form.target_type == node_type]
     if any((each.adjacency.indptr[seeds + 1] > each.adjacency.indptr[seeds]).any() for each in inbound):
         return
@@ -115,7 +122,7 @@ def _assign_parts(
     kept: np.ndarray | None,
     scratch: Path,
 ) -> list[np.ndarray]:
-    """Partition the nodes of all types as one undirected graph. Return each type's share of the result."""
+    """Partition the nodes of all types as one undirected graph. Return each node's partition, by node type."""
     if partitions == 1:
         return [np.zeros(count, np.int16) for count in counts]
     from raygnn.graph.partition.multilevel import partition

@@ -1,4 +1,4 @@
-"""An input's edges as a store counts them, whichever way it is built."""
+"""Read an input's edges into the form that a store keeps. Both the default and the hash builder use this."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,21 +18,21 @@ COLUMN_FILES = {"time": "time", "weight": "weight", "x": "edge_attr"}
 
 @dataclass(frozen=True)
 class EdgeForm:
-    """An edge type, as far as it is known before its edges are read."""
+    """How an edge type will be stored: everything about it that is known before its edges are read."""
 
     name: EdgeName
     source_type: int
     target_type: int
     merges: bool
-    """Whether repeats become one edge. Those with times are events of their own."""
+    """Whether duplicate edges are merged into one. Edges with times never are, since each is a separate event."""
     reverse: int | None
     columns: EdgeColumns
     sums: bool = False
-    """Whether a merged edge has the sum of its repeats' weights and features, or else the first one's."""
+    """Whether a merged edge gets the sum of its duplicates' weights and features, instead of the first one's."""
 
     @property
     def record(self) -> np.dtype | None:
-        """Of an edge's id and columns, if it has any."""
+        """The structured dtype of an edge's id and columns, or None if the edges have no columns."""
         fields: list[tuple[str, type] | tuple[str, type, tuple[int]]] = []
         fields += [("time", np.float64)] if self.columns.time else []
         fields += [("weight", np.float32)] if self.columns.weight else []
@@ -40,12 +40,16 @@ class EdgeForm:
         return np.dtype([("edge_id", np.int64), *fields]) if fields else None
 
     def counted(self, counts: list[int], cut: int) -> EdgeType:
+        """Return the manifest's entry for this type, given each partition's edge count and the number of cut edges."""
         ends = self.source_type, self.target_type
         return EdgeType(self.name.relation, *ends, counts, cut, self.reverse, self.columns, self.name.table)
 
 
 class EdgeReader:
-    """Yields sources, targets, and edge ids or else records. An edge's id is its row in the input."""
+    """Iterates over one edge type in chunks of [sources, targets, values], adding reverses if it is undirected.
+
+    The values are edge ids, or `EdgeForm.record`s if the edges have columns. An edge's id is its row in the input.
+    """
 
     def __init__(self, index: int, edge_sets: Sequence[EdgeSet], nodes: Sequence[NodeSet]) -> None:
         self._edges, self._rows = edge_sets[index], 0
@@ -62,7 +66,7 @@ class EdgeReader:
             name, source_type, target_type, merges, index if self._edges.undirected else reverse, columns, sums
         )
         self.unmerged = 0
-        """How many edges there have been so far, if none is a repeat."""
+        """The number of edges read so far, counting each direction, before duplicates are merged."""
 
     def __iter__(self) -> Iterator[list[np.ndarray]]:
         first = 0
@@ -85,12 +89,13 @@ class EdgeReader:
 
     @property
     def rows_to_report(self) -> int | None:
+        """The number of input rows for `note_merging`, or None if merged edges are not reported."""
         return None if self._edges.generated else self._rows
 
     def _records(
         self, dtype: np.dtype, chunk: EdgeChunk, source: np.ndarray, ids: np.ndarray, first: int
     ) -> np.ndarray:
-        """An edge is not there before its source is."""
+        """Pack the edges' ids and columns. If source nodes have times, an edge's time is at least its source's."""
         records = np.empty(len(ids), dtype)
         records["edge_id"] = ids
         for name in COLUMN_FILES:
@@ -103,12 +108,16 @@ class EdgeReader:
 
 
 class RecordSpool:
-    """Keeps edges' records on disk while the edges are sorted with their places in it. Plain ids pass through."""
+    """A temporary file of edge records, so that the sorter has to move only each record's index.
+
+    For edges without columns, there is no file, and their ids pass through unchanged.
+    """
 
     def __init__(self, file: Path, record: np.dtype | None) -> None:
         self._file, self._record, self._rows = file, record, 0
 
     def put(self, values: np.ndarray) -> np.ndarray:
+        """Append records, and return their indices."""
         if self._record is None:
             return values
         with self._file.open("ab") as file:
@@ -134,6 +143,7 @@ def finish_sorting(sorter: EdgeSorter, form: EdgeForm, spool: RecordSpool) -> Ad
 
 
 def note_merging(form: EdgeForm, rows: int | None, unmerged: int, edges: int, notes: list[str]) -> None:
+    """Add a note for the user if making the graph undirected merged duplicate edges."""
     if rows is not None and edges < unmerged:
         how = " The first of each was kept." * bool(form.columns.weight or form.columns.width)
         how = " Their weights and features were summed, as by PyG's ToUndirected." if form.sums else how

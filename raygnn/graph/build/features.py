@@ -1,4 +1,4 @@
-"""How features are stored: their layout, and their type of number."""
+"""Validate node features, choose a dense or sparse layout, and convert them to the stored dtype."""
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -7,7 +7,7 @@ from raygnn.graph.format.chunks import FeatureChunk, NodeSet
 from raygnn.graph.format.schema import FEATURE_DTYPES, FeatureDtype, Features
 from raygnn.spec.errors import InputError
 
-# Features are kept sparse when they are at least this wide and at most this full.
+# Features are stored sparse if they have at least this width and at most this share of non-zeros.
 SPARSE_FROM_WIDTH, SPARSE_UP_TO_DENSITY = 64, 0.1
 _ROUNDS_TO_INFINITY = {"float32": np.inf, "float16": 65520.0, "bfloat16": (2 - 2.0**-8) * 2.0**127}
 
@@ -59,6 +59,7 @@ def encode(chunk: FeatureChunk, dtype: FeatureDtype) -> np.ndarray:
 
 
 def _first_beyond(chunk: FeatureChunk, limit: float) -> tuple[int, int, float]:
+    """Return the row, column and value of the first entry that is NaN or at least `limit` in magnitude."""
     dense = chunk.toarray() if isinstance(chunk, csr_array) else chunk
     row, column = (int(index) for index in np.argwhere(~(np.abs(dense) < limit))[0])
     return row, column, float(dense[row, column])

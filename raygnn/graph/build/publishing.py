@@ -1,7 +1,7 @@
-"""Puts a finished store in its folder, and removes the files of the one before it.
+"""Atomically publish a finished store in its folder, and remove the files of the store that it replaces.
 
-Writing the manifest is the one step that changes which store a folder holds. The new arrays are in place by then: in
-the folder itself, or in a subfolder if another store's are in the way. Nothing else in the folder is touched.
+Writing the manifest is the commit: the one step that changes which store a folder holds. The new arrays are in place by
+then: in the folder itself, or in a subfolder if another store's are in the way. Nothing else in the folder is touched.
 """
 
 import re
@@ -23,26 +23,29 @@ from raygnn.storage.folders import UNFINISHED, Folder, locking
 from raygnn.storage.locks import try_lock
 
 RECEIPTS = ".raygnn-receipts"
-"""The folder, beside the arrays, in which a build that can resume notes what it has finished."""
+"""The folder, beside the arrays, in which a resumable build records the pieces that it has finished."""
 _SUBFOLDER = r"arrays-[0-9a-f]{8}"
 _OWN_FILE = re.compile(rf"(?:({_SUBFOLDER})/)?(?:{ARRAY_FILE}|{re.escape(RECEIPTS)}/[^/]+)")
 
 
 @dataclass(frozen=True)
 class StorePublisher:
-    """A store that is to be in `place`."""
+    """Publishes one store in the folder `place`, under that folder's lock."""
 
     place: Folder
     fingerprint: str
     partitions: int
     find: Callable[[], OpenStore | None]
-    """Returns the store if it is there already, and raises if what is there may not be replaced."""
+    """Returns the store if it is already in `place`. Raises if `place` has something that must not be replaced."""
     say: Callable[[str], None]
     conventions: dict[str, Any] = field(default_factory=dict)
-    """For the manifest."""
+    """The value for `Manifest.conventions`."""
 
     def publish(self, fill: Callable[[Folder], Manifest]) -> OpenStore:
-        """`fill` writes the arrays in the folder that it is given, and returns their manifest."""
+        """Write the store, unless another process already has, and open it.
+
+        `fill` writes the arrays in the folder that it is given, and returns their manifest.
+        """
         place = self.place
         with locking(place, self.say) as lock:
             if (found := self.find()) is not None:
@@ -60,7 +63,7 @@ class StorePublisher:
             return open_store(place.location)
 
     def finish(self) -> None:
-        """The store is there. Remove what an earlier store, or this one's own build, may have left."""
+        """Clean up around a store that is already published: remove leftovers of its build or of an earlier store."""
         place = self.place
         mark = place.read(UNFINISHED) if UNFINISHED in place.names() else None
         if len(own_files(place)) > 1 if mark is None else mark.startswith(f"{self._key} ".encode()):
@@ -73,11 +76,11 @@ class StorePublisher:
 
     @property
     def _key(self) -> str:
-        """Only a build with the same key resumes an unfinished one."""
+        """The identity of this build. An unfinished build is resumed only by one with the same key."""
         return f"{self.fingerprint}-{BUILDER}-{self.partitions}"
 
     def _begin(self) -> str:
-        """Return the subfolder for the new arrays, or "" for the folder itself."""
+        """Mark the build as unfinished, and return the subfolder for its arrays, or "" for the folder itself."""
         place, current = self.place, _current(self.place)
         with suppress(FileNotFoundError):
             key, _, subfolder = place.read(UNFINISHED).decode(errors="replace").partition(" ")
@@ -93,7 +96,7 @@ class StorePublisher:
 
 
 def _tidy(place: Folder, say: Callable[[str], None]) -> None:
-    """Remove what earlier stores and builds have left beside the present one. The caller holds the folder."""
+    """Remove what earlier stores and builds have left beside the current store. The caller holds the folder's lock."""
     try:
         if (current := _current(place)) is not None:
             if not remove_arrays(place, keep=current):
@@ -106,7 +109,7 @@ def _tidy(place: Folder, say: Callable[[str], None]) -> None:
 
 
 def own_files(place: Folder) -> dict[str, list[str]]:
-    """Return the files of all stores in a folder, whole or not, by their subfolder."""
+    """Return the files in a folder that belong to any store, complete or not, grouped by subfolder."""
     found = defaultdict(list)
     for match in filter(None, map(_OWN_FILE.fullmatch, place.sizes())):
         found[match[1] or ""].append(match[0])
@@ -114,7 +117,7 @@ def own_files(place: Folder) -> dict[str, list[str]]:
 
 
 def remove_arrays(place: Folder, keep: Manifest | None) -> bool:
-    """Remove the arrays of every store but `keep`. Those that a job is reading stay, and the result is then False."""
+    """Remove the arrays of every store but `keep`. Return False if some had to stay because a job is reading them."""
     kept, removed_all = set(map(keep.path_of, keep.files)) if keep else set(), True
     for subfolder, names in own_files(place).items():
         with ExitStack() as stack:
@@ -124,7 +127,7 @@ def remove_arrays(place: Folder, keep: Manifest | None) -> bool:
                     removed_all = False
                     continue
                 stack.callback(lock.release)
-            for name in filter(place.contains, sorted(set(names) - kept)):  # Links may lead to another store.
+            for name in filter(place.contains, sorted(set(names) - kept)):  # Symlinks may lead to another store.
                 place.delete(name)
     return removed_all
 

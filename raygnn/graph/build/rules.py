@@ -1,4 +1,4 @@
-"""Fits the rules for scaling and for missing values on the training rows, and applies them to all."""
+"""Fit feature scaling and imputation (each feature group's `Rule`) on the training rows, and apply it to all rows."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -15,12 +15,15 @@ from raygnn.spec.errors import excerpt, listing
 
 
 def with_rules(graph: GraphInput, rows: TargetRows) -> tuple[GraphInput, TargetRows]:
-    """Rules that are fitted already, by a model that was trained before, stay as they are."""
+    """Return the graph and its seeds with their node and edge features scaled and imputed.
+
+    Rules that are already fitted, because they come from a trained model, are not fitted again.
+    """
     nodes = [_of_nodes(each, at, rows) for at, each in enumerate(graph.nodes)]
     shared: dict[int, EdgeColumns] = {}
     edges = []
     for each in graph.edges:
-        if id(each.columns) not in shared:  # The types that come from one table share them.
+        if id(each.columns) not in shared:  # Edge types from one table share their columns, and are fitted together.
             groups = fitted(each.columns.features, _training_edges(graph.edges, each.columns, rows))
             shared[id(each.columns)] = replace(each.columns, features=groups)
         columns = shared[id(each.columns)]
@@ -46,7 +49,7 @@ def _groups(graph: GraphInput) -> list[FeatureGroup]:
 
 
 def _of_nodes(nodes: NodeSet, node_type: int, rows: TargetRows) -> NodeSet:
-    """A type that has no seeds is fitted on all its nodes."""
+    """Fit and apply one node type's rules: on its training seeds, or on all its nodes if the type has no seeds."""
     targets = rows.targets
 
     def training() -> Iterator[MarkedRows]:
@@ -67,7 +70,11 @@ def _marked(chunks: Iterable[FeatureChunk], counts: np.ndarray) -> Iterator[Mark
 
 
 def _training_edges(edge_sets: Sequence[EdgeSet], columns: EdgeColumns, rows: TargetRows) -> Iterator[MarkedRows]:
-    """Edges that are no seeds count unless they are held out, or later than every training seed."""
+    """Yield the feature chunks of the edge types that share `columns`, each with a mask of the rows to fit on.
+
+    Labelled seed edges count if they are in the training split. Other edges count unless they are held out, or later
+    than every training seed.
+    """
     seeds, names = rows.targets.edges, [each.name for each in edge_sets]
     latest = rows.arrays["time"][rows.split == TRAIN].max(initial=-np.inf) if "time" in rows.arrays else np.inf
     for at, edges in enumerate(edge_sets):

@@ -1,4 +1,4 @@
-"""The arithmetic of scaling features and filling in missing ones. It is done in float64, and gives float32."""
+"""The arithmetic of feature scaling and imputation. It computes in float64, and returns float32."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
@@ -12,15 +12,15 @@ from raygnn.graph.format.chunks import FeatureChunk
 from raygnn.graph.format.schema import FeatureGroup, Rule
 
 MarkedRows: TypeAlias = tuple[FeatureChunk, np.ndarray]
-"""Rows of features, and which of them are training rows."""
+"""A chunk of feature rows, and a mask of the training rows among them."""
 
-# A vector or a sparse table whose numbers are of about this size trains well as it is.
+# A vector feature or a sparse table whose values are within this range trains well without scaling.
 _SMALL, _LARGE = 1e-3, 10
 
 
 @dataclass(frozen=True)
 class _Statistics:
-    """Of the finite values in each column."""
+    """Statistics of the finite values in each column. Those of two chunks are combined with `+`."""
 
     count: np.ndarray
     mean: np.ndarray
@@ -73,7 +73,7 @@ class _Statistics:
 
 
 def fitted(groups: list[FeatureGroup], chunks: Iterable[MarkedRows]) -> list[FeatureGroup]:
-    """Return the groups with their rules fitted. One that would change nothing, and was not asked for, is dropped."""
+    """Return the groups with their rules fitted. A default rule that would change nothing is dropped."""
     if all(group.rule is None or group.rule.shift for group in groups):
         return groups
     ruled = [group for group in groups if group.rule]
@@ -105,10 +105,11 @@ def fitted(groups: list[FeatureGroup], chunks: Iterable[MarkedRows]) -> list[Fea
 
 
 def _by_default(groups: list[FeatureGroup], training: _Statistics, every: _Statistics) -> tuple[np.ndarray, np.ndarray]:
-    """Return the shift and the factor that standardise each column, unless that would harm it.
+    """Return the shift and the factor of `scale: auto`, which standardises each column unless that would harm it.
 
-    Zeros and ones stay, and so does a vector of moderate numbers. A wide table keeps its zeros. A column that hardly
-    varies in the training rows is fitted on all rows, since the others would otherwise become huge.
+    Columns of zeros and ones are not scaled, and neither is a vector feature of moderate values. A wide, sparse table
+    is not shifted, so that its zeros stay zeros. A column that hardly varies in the training rows is fitted on all
+    rows, since its other values would otherwise become huge.
     """
     is_flat = training.deviation < _SMALL * np.maximum(1, np.abs(training.mean))
     is_flat |= training.nonzero < SPARSE_UP_TO_DENSITY * training.count
@@ -125,7 +126,7 @@ def _by_default(groups: list[FeatureGroup], training: _Statistics, every: _Stati
 
 
 def applied(groups: Sequence[FeatureGroup], chunk: FeatureChunk) -> FeatureChunk:
-    """Return the rows in float32, after the groups' fitted rules."""
+    """Apply the groups' fitted rules to a chunk, and return it in float32."""
     if not (rules := [(group.rule, group.width) for group in groups if group.rule]):
         return chunk.astype(np.float32) if chunk.dtype == np.float64 else chunk
     columns, values = _ruled(groups, chunk)
@@ -153,5 +154,6 @@ def _ruled(groups: Sequence[FeatureGroup], chunk: FeatureChunk) -> tuple[np.ndar
 
 
 def _logged(groups: Sequence[FeatureGroup], values: np.ndarray) -> np.ndarray:
+    """Apply a signed `log1p` to the columns whose scale is `log`."""
     is_log = np.repeat([g.rule.scale == "log" for g in groups if g.rule], [g.width for g in groups if g.rule])
     return np.where(is_log, np.sign(values) * np.log1p(np.abs(values)), values) if is_log.any() else values

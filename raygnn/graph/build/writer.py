@@ -1,6 +1,6 @@
-"""Writes a store's arrays, once every node has its partition.
+"""Write a store's arrays, once every node is assigned to a partition.
 
-A partition keeps its nodes in input order, so each of its files is written by appending alone.
+A partition keeps its nodes in input order, so each of its files can be written by appending.
 """
 
 from dataclasses import replace
@@ -25,14 +25,14 @@ from raygnn.storage.npy import NpyAppender
 
 
 def number_nodes(part: np.ndarray, partitions: int) -> tuple[np.ndarray, list[int]]:
-    """Return each node's global id; and the first one of each partition, with the node count after them."""
+    """Return the nodes' global ids and their `NodeType.offsets`, given each node's partition."""
     global_id, first = np.empty(len(part), id_dtype(len(part))), np.zeros(partitions + 2, np.int64)
     _number(part, first, global_id)
     return global_id, first[:-1].tolist()
 
 
 class EdgeFiles:
-    """One partition's edges of one type, which are appended target after target."""
+    """Writes one partition's edges of one type in CSR form, in the order of their targets."""
 
     def __init__(
         self, store: Path, partition: int, edge_type: int, form: EdgeForm, source_offsets: list[int], spool: RecordSpool
@@ -59,7 +59,10 @@ class EdgeFiles:
         return self._source.rows
 
     def append(self, degree: np.ndarray, source: np.ndarray, values: np.ndarray) -> None:
-        """`source` holds global ids, and `values` come from the spool. Edges with times are put in their order."""
+        """Append the in-edges of the next `len(degree)` targets. Edges with times are sorted by time within a target.
+
+        `source` holds global ids, and `values` are what `RecordSpool.put` returned.
+        """
         edge_id = records = self._spool.take(values)
         if "time" in self._columns:
             order = np.lexsort((records["time"], np.repeat(np.arange(len(degree)), degree)))
@@ -78,6 +81,8 @@ class EdgeFiles:
 
 
 class StoreWriter:
+    """Writes the node, edge and seed arrays of a store. `parts` has each node's partition, by node type."""
+
     def __init__(self, folder: Path, parts: list[np.ndarray], partitions: int) -> None:
         self._folder, self._parts, self._partitions = folder, parts, partitions
         self._global_ids, self._offsets = zip(*(number_nodes(part, partitions) for part in parts), strict=True)
@@ -112,6 +117,7 @@ class StoreWriter:
         return form.counted([each.count for each in files], sum(each.cut for each in files))
 
     def write_targets(self, rows: TargetRows) -> manifest.Targets:
+        """Write each split's seeds and labels, with nodes as global ids."""
         targets, arrays, counts = rows.targets, dict(rows.arrays), {}
         part = self._parts[targets.node_type][arrays["node"]]
         arrays["node"] = self._global_ids[targets.node_type][arrays["node"]]
@@ -128,6 +134,7 @@ class StoreWriter:
         return replace(targets, counts=counts)
 
     def _write_links(self, rows: TargetRows, source: np.ndarray, target: np.ndarray) -> None:
+        """Write the known links and the hard negatives as sorted keys. A known link's lowest bit marks it held out."""
         edges, relation = rows.targets.edges, rows.arrays["relation"]
         assert edges is not None
         coding = PairCoding(len(edges.types), len(self._global_ids[edges.target_type]))

@@ -1,4 +1,4 @@
-"""What a store is built for. Its labels and splits follow from that, and for links its edges do too."""
+"""The job settings that shape a store: its labels and splits, and for link prediction its edges too."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,20 +13,23 @@ from raygnn.spec.task import Task
 
 @dataclass(frozen=True)
 class BuildConfig:
+    """What a source and the builder need to know about the job that a store is built for."""
+
     task: Task = field(default_factory=Task)
     split: Split | None = None
     learns: bool = True
-    """Otherwise it is only predicted on, and labels and splits are not read."""
+    """Whether the job trains. If it only predicts, labels and splits are not read."""
     node_features: dict[str, list[FeatureGroup]] = field(default_factory=dict)
+    """The feature groups of an already trained model that the graph must fit, by node type."""
     edge_features: dict[str, list[FeatureGroup]] = field(default_factory=dict)
-    """These two are those of a model that was trained before, by the name of their table."""
+    """The same for edges, by the name of their table."""
     timed: bool | None = None
-    """Whether the seeds of that model had times. None without such a model."""
+    """Whether that trained model's seeds had times. None if there is no such model."""
     withholds: bool = True
-    """Whether features are searched, by their values, for those that give the label away."""
+    """Whether feature values are checked for label leakage (`graph.withhold`)."""
 
     def fingerprint(self) -> Any:
-        """The task's own tables count with the source's."""
+        """Return the settings that go into the store's fingerprint. The source's own covers the task's tables."""
         return [
             self.task.name,
             self.task.target,

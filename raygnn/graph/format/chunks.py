@@ -1,7 +1,8 @@
-"""What a source hands to the store's builder.
+"""`GraphInput`: the form in which every source passes a graph to the store's builder.
 
-Nodes are numbered from 0 within their type, in the order of the input: their *input ids*. Whatever has one
-value per node or per label is an array. Edges and features are streams, which may be opened more than once.
+Nodes are numbered from 0 within their type, in the order of the input. These numbers are their *input ids*. Anything
+with one value per node or per label is an array in memory. Edges and features are streams of chunks, which may be
+opened more than once.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -26,31 +27,38 @@ FeatureChunk: TypeAlias = np.ndarray | csr_array
 
 @dataclass(frozen=True)
 class EdgeChunk:
+    """Some consecutive edges of one type. `source` and `target` are input ids, and `x` has the edge features."""
+
     source: np.ndarray
     target: np.ndarray
     time: np.ndarray | None = None
     weight: np.ndarray | None = None
     x: np.ndarray | None = None
     kept: np.ndarray | None = None
-    """Which of them carry messages, where not all do."""
+    """A mask of the edges that are used for message passing, or None if all are."""
 
 
 @dataclass(frozen=True)
 class Times:
+    """Timestamps in their stored form (see `times.py`), and the kind of time that the user gave."""
+
     values: np.ndarray
     kind: TimeKind
 
 
 @dataclass(frozen=True)
 class NodeSet:
+    """The nodes of one type."""
+
     name: str
     count: int
     groups: list[FeatureGroup]
     features: Callable[[], Iterator[FeatureChunk]]
+    """Opens a stream of feature rows, in the order of the input ids."""
     locate: Callable[[int, int], str]
-    """Says where the feature at (input id, column) stands in the user's files."""
+    """Describes where the feature at (input id, column) is in the user's files, for error messages."""
     ids: pa.ChunkedArray | None = None
-    """The user's ids, unless those are the input ids."""
+    """The user's ids, or None if those are the input ids."""
     time: Times | None = None
 
     @property
@@ -60,47 +68,61 @@ class NodeSet:
 
 @dataclass(frozen=True)
 class EdgeSet:
+    """The edges of one type."""
+
     name: EdgeName
     chunks: Callable[[], Iterator[EdgeChunk]]
     undirected: bool = False
+    """Whether the builder stores each edge in both directions."""
     generated: bool = False
-    """Whether raygnn made the edges up, so that the user need not hear of repeats."""
+    """Whether raygnn generated the edges, in which case merged duplicates are not reported to the user."""
     columns: EdgeColumns = field(default_factory=EdgeColumns)
     reverse: EdgeName | None = None
-    """The type that has the same rows with their ends swapped."""
+    """The edge type that has the same rows with source and target swapped."""
     repeats: Literal["sum", "first", "keep"] | None = None
-    """What becomes of the repeats of an undirected edge. A source leaves it to `graph.merge_repeats`, as a rule."""
+    """How duplicates of an undirected edge are merged. Most sources leave this to `graph.merge_repeats`."""
     given_undirected: bool | None = None
     """The job's `graph.undirected`."""
     rows: Callable[[], np.ndarray] | None = None
-    """Returns each edge's row in the input, where that holds several relations."""
+    """Returns each edge's row number in the input, if the input holds several relations."""
 
 
 @dataclass(frozen=True)
 class Labels:
-    """A row for each node of a type, for each entry of `node`, or for each edge of the `edges`, type after type."""
+    """The labels and the split of the seeds.
+
+    There is a row for each node of `node_type`; or for each entry of `node`, if that is set; or for each edge of the
+    types in `edges`, type after type.
+    """
 
     node_type: str
     classes: list[Any]
     y: np.ndarray | None
-    """An index into `classes` or -1; or a row of 0, 1 and -1; or a row of floats. None for links, or if not read."""
+    """The labels. None for link prediction, or if they are not read.
+
+    Each row is an index into `classes` (-1 if unlabelled), a multi-label row of 0, 1 and -1 (unknown), or a row of
+    floats.
+    """
     split: np.ndarray | None
     """An index into `manifest.SPLITS`, if the input has a split of its own."""
     origin: str
+    """Where the labels came from, for messages."""
     node: np.ndarray | None = None
     time: Times | None = None
     edges: Sequence[EdgeName] = ()
     columns: Sequence[str] = ()
-    """The names of the labels' columns, under which they may be among the edges' features."""
+    """The names of the label columns. An edge feature of the same name is the label itself."""
     hard_negatives: EdgeChunk | None = None
     scaled_as: Targets | None = None
-    """An earlier model's, whose outputs are to keep their meaning."""
+    """The targets of an earlier model whose label scaling is reused, so that its outputs keep their meaning."""
     withhold: Mapping[str, bool] = field(default_factory=dict)
-    """By the name of a feature of the seeds, whether it gives the label away. The others are judged by their values."""
+    """Whether each named feature of the seeds leaks the label. Features not named here are checked by their values."""
 
 
 @dataclass(frozen=True)
 class GraphInput:
+    """A whole input graph with its labels, ready to be built into a store."""
+
     nodes: list[NodeSet]
     edges: list[EdgeSet]
     labels: Labels
@@ -117,7 +139,11 @@ def edges_per_chunk(width: int) -> int:
 
 
 def with_reverses(edges: Sequence[EdgeSet], wanted: Sequence[bool], undirected: bool) -> list[EdgeSet]:
-    """Add the `wanted` reverse types. `undirected` does as PyG's `ToUndirected`, but adds no type that is there."""
+    """Add a reverse type for each edge set that is `wanted`, unless the input already has its reverse.
+
+    `undirected` acts like PyG's `ToUndirected`: edges within one node type are stored in both directions, and the
+    others get a reverse type.
+    """
     names, result, to_reverse = {each.name for each in edges}, [], set()
     reverses = {name.reversed() for name in names}
     for each, is_wanted in zip(edges, wanted, strict=True):

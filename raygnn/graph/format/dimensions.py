@@ -1,4 +1,4 @@
-"""What is known of a graph before it is partitioned."""
+"""The sizes of a graph, which are known before it is partitioned."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,19 +8,22 @@ from raygnn.graph.format.schema import EdgeColumns, Features
 
 @dataclass(frozen=True)
 class Dimensions:
+    """A graph's counts and widths, from which the planner estimates memory and chooses the number of partitions."""
+
     nodes: int
     edges: int
     features: int
+    """The largest feature width of any node type."""
     classes: int
     row_bytes: float
-    """Of a node's features as they are stored, on average."""
+    """The mean stored size of one node's features."""
     sparse: bool = False
     node_types: tuple[tuple[str, int, int], ...] = ()
-    """Each one's name, count and width."""
+    """The name, node count and feature width of each node type."""
     edge_types: int = 1
     edge_features: int = 0
     edge_bytes: float = 0
-    """Of an edge's time, weight and features, on average."""
+    """The mean stored size of one edge's time, weight and features."""
     seeds: int = 0
     timed: bool = False
 
@@ -33,7 +36,7 @@ class Dimensions:
         seeds: int,
         timed_seeds: bool,
     ) -> "Dimensions":
-        """`nodes` has each type's name, count and features, and `edges` its count and columns."""
+        """Summarise a graph from each node type's name, count and features, and each edge type's count and columns."""
         count, total = sum(n for _, n, _ in nodes), sum(n for n, _ in edges)
         stored = sum(8 * (n + x.entries) if x.layout == "sparse" else x.value_bytes * n * x.width for _, n, x in nodes)
         layouts = {x.layout for _, _, x in nodes if x.width}

@@ -1,4 +1,4 @@
-"""The store's table of contents, and where its arrays lie. `docs/reference/formats.md` describes the format."""
+"""A store's manifest, and the paths of its arrays. `docs/reference/formats.md` describes the format."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -10,8 +10,11 @@ from raygnn.spec.task import LabelType, first_task_for
 from raygnn.storage import fingerprints
 
 BUILDER = 3
-"""The revision of the code that reads inputs and builds stores. Raise it with any change that gives an input another
-store, such as a mended reader, so that cached stores are built again."""
+"""The revision of the code that reads inputs and builds stores.
+
+Increase it with any change that turns the same input into a different store, such as a fix to a reader, so that cached
+stores are rebuilt.
+"""
 MANIFEST = "manifest.json"
 SPLITS = ("train", "val", "test", "other")
 TARGETS = "targets"
@@ -22,7 +25,7 @@ ARRAY_FILE = (
     r"|parts/\d+/edges/\d+/(?:indptr|source|edge_id|degree|time|weight|edge_attr)\.npy"
     r"|targets/(?:(?:train|val|test|other)/(?:row|node|y|target|relation|x|time)|known|hard)\.npy"
 )
-"""A pattern for the name of every array that any store has had. raygnn removes no other files from a store's folder."""
+"""Matches the path of every array file in any version of the store. raygnn deletes no other file as an array."""
 
 Stamp = tuple[int, int, int]
 """A file's inode, size and modification time."""
@@ -30,11 +33,14 @@ Stamp = tuple[int, int, int]
 
 @dataclass(frozen=True)
 class NodeType:
+    """A stored node type. Its *global ids* number its nodes partition by partition."""
+
     name: str
     offsets: list[int]
     """Partition p owns the global ids from `offsets[p]` up to `offsets[p + 1]`."""
     features: Features
     has_ids: bool
+    """Whether the store has a file of the user's own ids. If not, those are the input ids."""
 
     @property
     def count(self) -> int:
@@ -43,12 +49,15 @@ class NodeType:
 
 @dataclass(frozen=True)
 class EdgeType:
+    """A stored edge type. `source_type` and `target_type` are indices into `Manifest.node_types`."""
+
     name: str
     source_type: int
     target_type: int
     counts: list[int]
-    """Per partition. An edge lives with its target."""
+    """The number of edges in each partition. An edge is stored in the partition of its target."""
     cut: int
+    """The number of edges whose source and target are in different partitions."""
     reverse: int | None
     """The edge type in which the same edge id is the reverse edge."""
     columns: EdgeColumns = field(default_factory=EdgeColumns)
@@ -57,35 +66,41 @@ class EdgeType:
 
 @dataclass(frozen=True)
 class TargetEdges:
-    """Lists run over the relations that seeds may be of."""
+    """The edge types that an edge-level task predicts. `mirrors` and `symmetric` have an entry for each of `types`."""
 
     types: list[int]
     target_type: int
     features: list[FeatureGroup]
-    """What a seed knows of its own edge."""
+    """The features of a seed edge that the model may use to predict that edge."""
     mirrors: list[list[int]]
-    """For links: the other edge types that hold the same pairs."""
+    """For link prediction, the other edge types that hold the same node pairs."""
     symmetric: list[bool]
     has_hard_negatives: bool = False
 
 
 @dataclass(frozen=True)
 class Targets:
+    """What a store's task predicts: the kind of seeds and labels, and the size of each split."""
+
     node_type: int
-    """Of the seeds, or of their edges' sources."""
+    """The type of the seed nodes, or of the seed edges' sources."""
     classes: list[str] | list[int] | list[bool]
-    """Or the names of the numbers that are predicted."""
+    """The class labels. For regression, the names of the predicted values."""
     counts: dict[str, list[int]]
-    """Per split, then per partition."""
+    """The number of seeds in each split and partition."""
     kind: LabelType = "class"
     edges: TargetEdges | None = None
     time: TimeKind | None = None
     transform: str | None = None
     mean: list[float] = field(default_factory=list)
+    """Over the training rows: each class's frequency, or for regression each value's mean."""
     scale: list[float] = field(default_factory=list)
-    """Over the training rows: each class's share of them, or each number's mean and standard deviation."""
+    """For regression, each value's standard deviation over the training rows."""
     can_rank: bool = True
-    """Candidates are embedded as of a split's first link, which says nothing where splits are mixed in time."""
+    """Whether ranking metrics are meaningful.
+
+    Candidates are embedded as of a split's first link, which is useless if the splits overlap in time.
+    """
 
     def size(self, split: str) -> int:
         return sum(self.counts[split])
@@ -97,7 +112,7 @@ class Targets:
 
     @property
     def holds_out_edges(self) -> bool:
-        """Whether the seeds are links, which have no labels, and are not in the graph if they are held out."""
+        """Whether this is link prediction: seeds have no labels, and held-out ones are removed from the graph."""
         return self.kind == "link"
 
     @property
@@ -106,33 +121,36 @@ class Targets:
 
     @property
     def node_types(self) -> list[int]:
-        """Those whose outputs the task needs."""
+        """The node types whose model outputs the task needs."""
         return list(dict.fromkeys([self.node_type, *([self.edges.target_type] if self.edges else [])]))
 
 
 @dataclass(frozen=True)
 class Manifest:
+    """The description of a store: its node and edge types, its targets and its files."""
+
     fingerprint: str
-    """Of the input and of how it is stored, whatever the number of partitions."""
+    """A hash of the input and the settings that shape the store, except the number of partitions."""
     node_types: list[NodeType]
     edge_types: list[EdgeType]
     targets: Targets
     files: dict[str, int]
     """The size of each file."""
     notes: list[str]
+    """What the user should be told about how the input was read."""
     checksums: dict[str, str] = field(default_factory=dict)
     """The XXH3-128 hash of each file, where it is known."""
     builder: int = BUILDER
     conventions: dict[str, Any] = field(default_factory=dict)
-    """The keys of `graph` that decided what the input meant. A later graph for a model of this store takes them."""
+    """The `graph` settings that decided how the input was read. See `sources/conventions.py`."""
     folder: str = ""
     """The subfolder that has the files, if they are not beside the manifest."""
     stamps: dict[str, Stamp] = field(default_factory=dict, compare=False)
-    """Each file's, from when a job opened the store on a disk. They are not stored."""
+    """Each file's `Stamp` when a job opened the store on a disk. This field is not saved."""
 
     @property
     def assignment(self) -> str:
-        """A hash of which node is where, for an open store. State that is saved by position is checked against it."""
+        """A hash of an open store's partition assignment. State that is saved by global id is checked against it."""
         return fingerprints.of_value(
             [[each.offsets, self.checksums[global_id_file(index)]] for index, each in enumerate(self.node_types)]
         )
@@ -170,11 +188,11 @@ class Manifest:
 
     @property
     def is_timed(self) -> bool:
-        """Whether what a seed may see depends on its time."""
+        """Whether sampling is temporal: both the seeds and some edges have times."""
         return bool(self.targets.time) and any(each.columns.time for each in self.edge_types)
 
     def loads(self) -> dict[str, list[int]]:
-        """Return what is balanced, per partition."""
+        """Return the counts that partitioning balances, for each partition: nodes, edges and training seeds."""
         parts = range(self.partitions)
         return {
             "nodes": [sum(t.offsets[p + 1] - t.offsets[p] for t in self.node_types) for p in parts],
@@ -186,23 +204,26 @@ class Manifest:
         return {name: size for name, size in self.files.items() if name.startswith(f"{folder}/")}
 
     def partition_files(self, partition: int) -> dict[str, int]:
-        """The files that training reads, with their sizes."""
+        """Return the files of a partition that training reads, with their sizes."""
         files = self.files_in(part_folder(partition))
         return {name: size for name, size in files.items() if not name.endswith("/edge_id.npy")}
 
     def structure_files(self, partition: int) -> dict[str, int]:
-        """Those of them that sampling reads: all but the features."""
+        """Return the files of a partition that sampling reads, which are all but the node features."""
         files = self.partition_files(partition)
         return {name: size for name, size in files.items() if not name.rpartition("/")[2].startswith("x")}
 
     def seed_files(self) -> dict[str, int]:
-        """Those that every node with a trainer needs. Links are also drawn and ranked by input id."""
+        """Return the files that every machine with a trainer needs to read its seeds.
+
+        Tasks on edges also need the global ids, since candidate targets are drawn and ranked by input id.
+        """
         numbering = map(global_id_file, self.targets.node_types if self.targets.edges else ())
         files = self.files_in(TARGETS) | {name: self.files[name] for name in numbering}
         return {name: size for name, size in files.items() if not name.endswith("/row.npy")}
 
     def id_files(self, node_types: Sequence[int] | None = None) -> set[str]:
-        """Those that lead from the rows of a split to the user's ids, and back. Or only the ids of some types."""
+        """Return the files that map between split rows and the user's ids, or only the id files of `node_types`."""
         arrays = ("row", "node", "target", "relation", "time") if node_types is None else ()
         types = self.targets.node_types if node_types is None else node_types
         seeds = (target_file(split, array) for split in SPLITS for array in arrays)

@@ -1,4 +1,4 @@
-"""`manifest.json`: its keys, and how each version of it is read. No other module knows of the versions."""
+"""Read and write `manifest.json`. This is the only module that knows about the format's versions."""
 
 from contextlib import suppress
 from typing import Any
@@ -35,7 +35,7 @@ def encode_manifest(manifest: Manifest) -> bytes:
 
 
 def holds_store(folder: Folder) -> bool:
-    """Tell whether `folder` has a store's manifest, whatever state its other files are in."""
+    """Return whether `folder` has a store's manifest, whatever state its other files are in."""
     try:
         return records.decode(folder.read(MANIFEST), STORE_FORMAT) is not None
     except FileNotFoundError:
@@ -50,14 +50,14 @@ def read_manifest(store: Location) -> Manifest:
 
 
 def find_manifest(folder: Folder) -> Manifest | None:
-    """Return None where there is no whole store. A failure to look is an `OSError`."""
+    """Like `read_manifest`, but return None if there is no complete store. An I/O failure still raises `OSError`."""
     with suppress(InputError):
         return _with_files(folder, load_manifest(folder))
     return None
 
 
 def load_manifest(store: Folder) -> Manifest:
-    """Read the manifest alone."""
+    """Read a store's manifest without checking the files that it lists."""
     try:
         values = records.decode(store.read(MANIFEST), STORE_FORMAT)
     except FileNotFoundError:
@@ -65,7 +65,8 @@ def load_manifest(store: Folder) -> Manifest:
     if values is None:
         raise DamagedStore(f"{store / MANIFEST} is not the manifest of a raygnn store", REWRITE)
     checksum = values.pop("checksum", None)
-    if checksum != fingerprints.of_value(values | {"version": STORE_VERSION}):  # Or else only that digit has changed.
+    # If the checksum fits the current version, any other version number is damage, and not a newer format.
+    if checksum != fingerprints.of_value(values | {"version": STORE_VERSION}):
         records.check_version(store, values, STORE_VERSION)
     with suppress(ValueError):
         if values.get("version") == 1 and checksum is None:

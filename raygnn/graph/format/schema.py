@@ -1,4 +1,4 @@
-"""What a graph's nodes and edges carry, and the names by which users speak of its types."""
+"""The schema of a graph: its feature columns, its edge columns and the names of its edge types."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,27 +7,31 @@ from typing import Literal
 from raygnn.spec.errors import InputError, listing, suggest
 
 TimeKind = Literal["integer", "number", "date", "int64", "date_ns"]
-"""What the user's times were. The last two have more digits than a float64. `graph.times` says how all are kept."""
+"""The kind of the user's times. The last two have more digits than a float64. `times.py` says how each is stored."""
 FeatureDtype = Literal["float32", "float16", "bfloat16"]
 FEATURE_DTYPES: dict[str, FeatureDtype] = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 
 
 @dataclass(frozen=True)
 class Rule:
-    """A number becomes `(x - shift) * factor`, after a logarithm for `log`, with `fill` for one that is missing."""
+    """How a numeric feature group is scaled and imputed.
+
+    A value becomes `(x - shift) * factor`, after a logarithm if `scale` is `log`. A missing value becomes `fill` before
+    it is shifted.
+    """
 
     scale: str | None = None
-    """`auto` where the job names none. Fitting makes that `standard`, or None if the numbers stay as they are."""
+    """The kind of scaling. Fitting turns the default, `auto`, into `standard`, or into None if nothing is scaled."""
     missing: str | float | None = None
     fill: list[float] = field(default_factory=list)
     shift: list[float] = field(default_factory=list)
     factor: list[float] = field(default_factory=list)
-    """These three are empty until the rule is fitted."""
+    """`fill`, `shift` and `factor` have a value for each column, and are empty until the rule is fitted."""
 
 
 @dataclass(frozen=True)
 class FeatureGroup:
-    """Neighbouring columns of the feature matrix that come from one column or file of the input."""
+    """Adjacent columns of the feature matrix that come from one column or file of the input."""
 
     name: str
     width: int
@@ -39,6 +43,8 @@ class FeatureGroup:
 
 @dataclass(frozen=True)
 class Features:
+    """The columns, dtype and layout of one node type's stored feature matrix."""
+
     groups: list[FeatureGroup]
     dtype: FeatureDtype
     layout: Literal["dense", "sparse"]
@@ -51,7 +57,7 @@ class Features:
 
     @property
     def array_dtype(self) -> str:
-        """NumPy has no bfloat16, so a file holds its bits."""
+        """The NumPy dtype of the file. NumPy has no bfloat16, so those values are stored as `uint16` bits."""
         return "uint16" if self.dtype == "bfloat16" else self.dtype
 
     @property
@@ -61,6 +67,8 @@ class Features:
 
 @dataclass(frozen=True)
 class EdgeColumns:
+    """The optional data that the edges of one type have: a time, a weight and features."""
+
     time: TimeKind | None = None
     weight: bool = False
     features: list[FeatureGroup] = field(default_factory=list)
@@ -76,6 +84,8 @@ class EdgeColumns:
 
 @dataclass(frozen=True)
 class EdgeName:
+    """The name of an edge type: PyG's (source type, relation, target type) triple."""
+
     source: str
     relation: str
     target: str
@@ -94,13 +104,16 @@ class EdgeName:
 
 
 def short_names(names: Sequence[EdgeName]) -> list[str]:
-    """A relation's name is enough where no other type has it."""
+    """Return each edge type's name for messages: its relation if that is unique, and otherwise the full triple."""
     relations = [name.relation for name in names]
     return [name.relation if relations.count(name.relation) == 1 else str(name) for name in names]
 
 
 def find_edge_types(wanted: str, names: Sequence[EdgeName], key: str) -> list[int]:
-    """`wanted` is a relation, `SOURCE__RELATION__TARGET`, or a table of several relations."""
+    """Return the indices of the edge types that the user's name `wanted` matches, or raise an error about `key`.
+
+    `wanted` is a relation, `SOURCE__RELATION__TARGET`, or a table of several relations.
+    """
     found = [index for index, name in enumerate(names) if wanted in (name.relation, str(name), name.table or None)]
     if not found:
         choices = dict.fromkeys([*filter(None, (name.table for name in names)), *short_names(names)])

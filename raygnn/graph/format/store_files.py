@@ -1,7 +1,7 @@
-"""Reads a store's files, and makes sure that they are the ones that its manifest describes.
+"""Read a store's files, and verify them against the checksums in its manifest.
 
-A store on a disk is checked whole when a job opens it. After that, a file is checked again only if its inode, size or
-time has changed. A file in a bucket is checked as it is downloaded.
+A store on a disk is verified in full when a job opens it. After that, a file is verified again only if its inode, size
+or modification time has changed. A file in a bucket is verified as it is downloaded.
 """
 
 import os
@@ -27,7 +27,7 @@ from raygnn.storage.locks import Lock, share_lock
 LOCK_FILE = global_id_file(0)
 """Every store has this file. Jobs that read the store hold a shared lock on it."""
 _THREADS = 8
-_checked_again: set[tuple[Stamp, str]] = set()  # files that were touched or copied back, and are still the same
+_checked_again: set[tuple[Stamp, str]] = set()  # Files whose stamp changed, but whose content was found unchanged.
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class OpenStore:
 
 @dataclass(frozen=True)
 class _StoredArrays(LocalArrays):
-    """Files in the store's own folder, where they may be replaced at any time."""
+    """Arrays read directly from the store's folder. They may be replaced at any time, so each open checks them."""
 
     store: Path
     expected: Mapping[str, tuple[Stamp | None, str | None]]
@@ -66,7 +66,10 @@ class _StoredArrays(LocalArrays):
 
 
 def open_store(location: Location, *, download: bool = False) -> OpenStore:
-    """Check a store, and keep it from being removed. One in a bucket is checked in full only with `download`."""
+    """Verify a store and, if it is on a disk, lock it against removal.
+
+    The content of a store in a bucket is verified only with `download`.
+    """
     folder, manifest, lock = open_folder(location), read_manifest(location), Lock(None)
     numbering = [global_id_file(index) for index in range(len(manifest.node_types))]
     try:
@@ -86,7 +89,7 @@ def open_store(location: Location, *, download: bool = False) -> OpenStore:
 
 
 def in_place(store: Path, manifest: Manifest, names: Iterable[str] | None = None) -> LocalArrays:
-    """Return some or all files of a store on this node's disk."""
+    """Return the files `names`, or all files, of a store on this machine's disk, without copying them."""
     places = {name: (store / manifest.path_of(name), 0) for name in (manifest.files if names is None else names)}
     return _StoredArrays(
         places, store, {name: (manifest.stamps.get(name), manifest.checksums.get(name)) for name in places}
@@ -95,7 +98,7 @@ def in_place(store: Path, manifest: Manifest, names: Iterable[str] | None = None
 
 @contextmanager
 def fetched(store: Location, manifest: Manifest, names: Iterable[str]) -> Iterator[LocalArrays]:
-    """Yield these files, which are downloaded for the length of the block if the store is in a bucket."""
+    """Yield these files as local arrays. Files in a bucket are downloaded, and deleted when the `with` block ends."""
     if isinstance(store, Path):
         yield in_place(store, manifest, names)
         return
@@ -126,7 +129,10 @@ def blocks_of(store: Location, manifest: Manifest, name: str, block_bytes: int =
 
 
 def confirm_unchanged(store: Location, manifest: Manifest) -> None:
-    """A file that is overwritten in place changes under those who have mapped it."""
+    """Raise `StoreChanged` if a file of a store on a disk has changed since the store was opened.
+
+    A file that is overwritten in place also changes for the processes that have it memory-mapped.
+    """
     if isinstance(store, Path):
         files = in_place(store, manifest)
         for name in manifest.stamps:
@@ -135,7 +141,7 @@ def confirm_unchanged(store: Location, manifest: Manifest) -> None:
 
 
 def describe_files(folder: Path) -> tuple[dict[str, int], dict[str, str]]:
-    """Return the sizes and the checksums of the files in a draft."""
+    """Return the sizes and the checksums of the files in a build's temporary folder."""
     draft = LocalFolder(folder)
     sizes = {name: size for name, size in sorted(draft.sizes().items()) if not name.startswith(".")}
     with ThreadPoolExecutor(_THREADS) as pool:

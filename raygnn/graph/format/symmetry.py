@@ -10,7 +10,10 @@ from raygnn.storage.folders import Location
 
 
 def is_symmetric(store: Location, manifest: Manifest, edge_type: int) -> bool:
-    """Compare a checksum of the edges with one of their reverses. The type's two ends must be of one node type."""
+    """Return whether every edge of a type has its reverse, by comparing a checksum of the edges with their reverses'.
+
+    The source and target must be of the same node type.
+    """
     kind, difference = manifest.edge_types[edge_type], 0
     if kind.reverse == edge_type:
         return True

@@ -1,7 +1,8 @@
-"""Times as a store keeps them: as float64 values in the order of the user's times.
+"""How a store encodes timestamps: as float64 values that sort in the same order as the user's times.
 
-Most times are those values themselves, and dates are Unix seconds. Nanoseconds have more digits than a float64. They
-are kept as the floats that have the integers' bits, which are in the same order, and sampling only compares times.
+Most times are stored as their own value, and dates as Unix seconds. Nanosecond dates and large integers have more
+digits than a float64, so their integer bits are reinterpreted as floats. That keeps their order, which is enough, since
+sampling only compares times.
 """
 
 from collections.abc import Iterator
@@ -15,9 +16,9 @@ from raygnn.graph.format.schema import TimeKind
 from raygnn.spec.errors import InputError
 
 MOST = 9 * 10**18
-"""Of an integer time. The bits of larger ones are not those of a finite float."""
+"""The largest magnitude of an integer time. The bits of much larger ones are not those of a finite float."""
 
-_LEAST_NORMAL = 2**52  # The bits of the smallest float that no processor takes for zero.
+_LEAST_NORMAL = 2**52  # The bits of the smallest normal float. A CPU may flush smaller ones to zero.
 _AS_BITS = ("int64", "date_ns")
 
 
@@ -49,7 +50,7 @@ def as_numbers(times: np.ndarray, kind: TimeKind) -> np.ndarray:
 
 
 def convert(times: np.ndarray, kind: TimeKind, wanted: TimeKind) -> np.ndarray:
-    """Return stored times of one kind as those of another. Both are dates, or neither is."""
+    """Convert stored times from `kind` to `wanted`. Either both kinds are dates, or neither is."""
     if (kind in _AS_BITS) == (wanted in _AS_BITS):
         return times
     if kind in _AS_BITS:
@@ -60,7 +61,7 @@ def convert(times: np.ndarray, kind: TimeKind, wanted: TimeKind) -> np.ndarray:
 
 
 def with_one_kind(graph: GraphInput) -> GraphInput:
-    """Make all of a graph's times comparable, or refuse them."""
+    """Convert all of a graph's times to one comparable encoding. Raise if it mixes dates and numbers."""
     kinds = {f"the edges {each.name.relation}": each.columns.time for each in graph.edges if each.columns.time}
     kinds |= {f"the type {each.name}": each.time.kind for each in graph.nodes if each.time}
     kinds |= {graph.labels.origin: graph.labels.time.kind} if graph.labels.time else {}

@@ -1,7 +1,8 @@
-"""Which feature rows a trainer keeps. The schedule is fixed, so it knows what the next shards will need.
+"""A trainer's cache of feature rows, and its eviction policy.
 
-A row that one of those needs is kept first, the sooner the better, and so is fetched once for all of them. Among
-the rest, the rows that have been needed most often stay.
+The schedule is deterministic, so the cache knows which rows the next few shards will need. Those rows have the highest
+priority, the sooner the higher, and so are fetched once for all of these shards. Among the other rows, the most
+frequently used stay.
 """
 
 import mmap
@@ -12,17 +13,19 @@ import numpy as np
 from raygnn.graph.format.schema import Features
 from raygnn.sampling.rows import copy_rows
 
-LONGEST_WINDOW = 7  # shards. A node has a byte, with a bit for each of these and for the one being loaded.
+# The most shards to look ahead. Each node has one byte: a bit for each of these shards, and one for the current shard.
+LONGEST_WINDOW = 7
 _MOST_USES, _USE_LEVELS = 2**16 - 1, 32
 _LEVEL_OF_USES = np.minimum(2 * np.log2(np.arange(1, _MOST_USES + 2)), _USE_LEVELS - 1).astype(np.uint8)
-_SLOTS_PER_OFFER = 4  # that are looked at for each row on offer, so that a step's cost does not grow with the cache
+# Eviction examines only this many slots for each offered row, so that a step's cost does not grow with the cache.
+_SLOTS_PER_OFFER = 4
 
 
 class CacheSlots:
-    """The bookkeeping alone. Whoever owns this holds the rows."""
+    """The index of a cache: which node is in which slot, and which to evict. Its owner stores the rows themselves."""
 
     def __init__(self, nodes: int, candidates: int, capacity: int) -> None:
-        """Of the `nodes`, only `candidates` are ever offered."""
+        """`nodes` is the size of the node type, and `candidates` is how many of those can ever be offered."""
         self.capacity, self.filled, self._candidates = min(capacity, candidates, 2**31 - 2), 0, candidates
         size = nodes if self.capacity else 0
         self._slot = np.zeros(size, np.int32)  # 0, or 1 more than the node's slot
@@ -33,6 +36,7 @@ class CacheSlots:
 
     @property
     def needs_eviction(self) -> bool:
+        """Whether the cache is in use but too small for all candidates. Only then are priorities tracked."""
         return 0 < self.capacity < self._candidates
 
     @property
@@ -40,14 +44,14 @@ class CacheSlots:
         return self._slot.nbytes + 8 * self.filled + (self._uses.nbytes + self._needed_by.nbytes) * self.needs_eviction
 
     def announce(self, nodes: np.ndarray) -> None:
-        """Tell of the distinct nodes of a shard that is to come."""
+        """Record the distinct nodes of an upcoming shard, which raises their priority."""
         if self.needs_eviction:
             self._needed_by[nodes] |= 1 << (self._turn + len(self._upcoming)) % 8
             self._uses[nodes] = np.minimum(self._uses[nodes], _MOST_USES - 1) + 1
         self._upcoming.append(nodes if self.needs_eviction else nodes[:0])
 
     def arrive(self) -> None:
-        """The earliest of those is now being loaded."""
+        """Record that the earliest announced shard is now being loaded."""
         if self._upcoming:
             self._needed_by[self._upcoming.popleft()] &= 255 ^ 1 << self._turn % 8
             self._turn += 1
@@ -61,7 +65,10 @@ class CacheSlots:
         return self._slot[nodes] - 1 if self.filled else np.full(len(nodes), -1, np.int32)
 
     def offer(self, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Return which of these absent nodes to keep, by position, and in which slots."""
+        """Admit some of these uncached nodes, evicting nodes of lower priority if the cache is full.
+
+        Return the admitted nodes' positions in `nodes`, and their slots.
+        """
         free = min(len(nodes), self.capacity - self.filled)
         taken, slots = np.arange(free), np.arange(self.filled, self.filled + free)
         if free < len(nodes) and self.filled:
@@ -78,11 +85,13 @@ class CacheSlots:
         return taken, slots
 
     def limit(self, capacity: int) -> None:
+        """Shrink the cache to at most `capacity` slots, and drop the nodes in the others."""
         self.capacity = min(self.capacity, capacity)
         self._slot[self._node[self.capacity : self.filled]] = 0
         self.filled = min(self.filled, self.capacity)
 
     def _priority(self, nodes: np.ndarray) -> np.ndarray:
+        """Rank nodes first by how soon an announced shard needs them, then by how often they have been used."""
         by_bits = np.zeros(256, np.uint8)
         for distance in reversed(range(LONGEST_WINDOW)):
             by_bits[np.arange(256) >> (self._turn + distance) % 8 & 1 == 1] = (LONGEST_WINDOW - distance) * _USE_LEVELS
@@ -90,25 +99,26 @@ class CacheSlots:
 
 
 class RowCache:
-    """Remote rows in the host's memory, as they are stored."""
+    """A cache in host memory for the feature rows of remote partitions, in the store's dtype."""
 
     def __init__(self, nodes: int, remote_nodes: int, features: Features, size: int) -> None:
         self._dtype, stored = features.dtype, np.dtype(np.float32 if features.dtype == "float32" else np.uint16)
         self._row_bytes = stored.itemsize * features.width
         self.slots = CacheSlots(nodes, remote_nodes, size // self._row_bytes)
         capacity = self.slots.capacity
-        # Memory of its own, outside the heap, so that `limit` really gives it back.
+        # An anonymous mapping, not heap memory, so that `limit` can return pages to the operating system.
         self._memory = mmap.mmap(-1, max(1, self._row_bytes * capacity), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self._rows = np.frombuffer(self._memory, stored, capacity * features.width).reshape(capacity, features.width)
 
     def read(self, nodes: np.ndarray, out: np.ndarray, out_rows: np.ndarray) -> np.ndarray:
-        """Copy the rows that are here, and return which of `out_rows` are still to be filled."""
+        """Copy the cached rows of `nodes` to `out[out_rows]`, and return the entries of `out_rows` that missed."""
         slot = self.slots.find(nodes)
         hits = np.flatnonzero(slot >= 0)
         copy_rows(self._rows, slot[hits], out, out_rows[hits], self._dtype)
         return out_rows[slot < 0]
 
     def offer(self, nodes: np.ndarray, rows: np.ndarray) -> None:
+        """Store those of these freshly fetched rows that the eviction policy admits."""
         taken, slots = self.slots.offer(nodes)
         copy_rows(rows, taken, self._rows, slots)
 

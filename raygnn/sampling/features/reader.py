@@ -1,4 +1,4 @@
-"""Gathers what a subgraph's nodes carry: from mapped partitions, then the cache, then remote partitions."""
+"""Gather node features: from locally mapped partitions, from the cache, or else from remote partitions."""
 
 import numpy as np
 
@@ -13,14 +13,16 @@ from raygnn.telemetry import metering
 
 
 class FeatureReader:
+    """Reads the feature rows of any nodes through a `GraphView`, and caches dense rows that are remote."""
+
     def __init__(self, view: GraphView, cache_bytes: int) -> None:
         self._view, self._local, self._cache_limit = view, set(view.local), cache_bytes
         self.caches: dict[int, RowCache] = {}
-        """By node type."""
+        """A cache for each node type that has dense features."""
         self._new_caches(cache_bytes)
 
     def use(self, view: GraphView, cache_bytes: int) -> None:
-        """The cache keeps its rows, unless it is to grow or other partitions are local now."""
+        """Switch to another view. The cache keeps its rows, unless it must grow or the local partitions changed."""
         same, self._view = view.local.keys() == self._local, view
         if same and cache_bytes <= self._cache_limit:
             self.limit_cache(cache_bytes)
@@ -54,7 +56,10 @@ class FeatureReader:
             self.caches[index] = RowCache(each.count, each.count - local, each.features, cache_bytes // len(dense))
 
     def dense(self, nodes: np.ndarray, node_type: int, out: np.ndarray) -> None:
-        """Remote partitions are asked first, and answer while the local rows are copied."""
+        """Write the dense features of `nodes` to `out`.
+
+        Requests to remote partitions are sent first, so that they are served while the local rows are copied.
+        """
         view, cache = self._view, self.caches[node_type]
         owners, pending = view.by_owner(nodes, node_type), []
         for owner, positions in owners.items():
@@ -74,7 +79,7 @@ class FeatureReader:
             cache.offer(nodes[positions], rows)
 
     def as_matrix(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
-        """Whatever the layout."""
+        """Return the features of `nodes` as a dense float32 matrix, whether they are stored dense or sparse."""
         features = self._view.manifest.node_types[node_type].features
         x = np.zeros((len(nodes), features.width), np.float32)
         if features.layout == "sparse":
@@ -85,11 +90,15 @@ class FeatureReader:
         return x
 
     def of_subgraph(self, subgraph: Subgraph) -> list[np.ndarray]:
-        """A matrix for each node type. With times a node can be there twice, and a cache takes it once."""
+        """Return a subgraph's feature matrix for each node type.
+
+        A temporal subgraph can contain a node twice. Each node is read once, since the cache needs distinct nodes.
+        """
         distinct = (np.unique(nodes.n_id, return_inverse=True) for nodes in subgraph.nodes)
         return [self.as_matrix(nodes, node_type)[back] for node_type, (nodes, back) in enumerate(distinct)]
 
     def sparse(self, nodes: np.ndarray, node_type: int) -> SparseRows:
+        """Return the sparse features of `nodes`, in their order."""
         answers = list(self._view.ask(nodes, node_type, Partition.sparse_rows, node_type))
         lengths = np.empty(len(nodes), np.int32)
         for positions, rows in answers:

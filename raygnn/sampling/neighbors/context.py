@@ -1,7 +1,9 @@
-"""The fixed seeds that share a batch with every sampled prediction of a user's model.
+"""Context seeds: a fixed set of extra seeds that is added to every batch of a user model's sampled predictions.
 
-On a small graph a training batch reaches most nodes early, so even the nodes of a seed's last hop have their own
-neighbours. A layer such as `GCNConv` counts those. A seed that was sampled alone would have none there.
+On a small graph a training batch reaches most nodes within its first hops, so even the nodes of a seed's last hop have
+their own neighbours in the subgraph. A layer such as `GCNConv` counts those in its degrees. A seed that was sampled
+alone would have none there. The context makes prediction resemble training, and since it is fixed, a prediction does
+not depend on which other nodes are predicted.
 """
 
 import math
@@ -14,11 +16,12 @@ from raygnn.sampling.partition import Partition
 from raygnn.sampling.schedule.steps import Schedule
 from raygnn.sampling.view import GraphView
 
-_LEAST_SHARE = 0.1  # of the graph's nodes that a batch must expand for its seeds to affect each other
+# A batch that expands less than this share of the graph's nodes gets no context: its seeds hardly affect each other.
+_LEAST_SHARE = 0.1
 
 
 def context_seeds(view: GraphView, schedule: Schedule) -> dict[int, np.ndarray]:
-    """Return global ids by node type. They are drawn by input id, so the partitions do not matter."""
+    """Return the context's global ids by node type. They are drawn by input id, so partitioning does not matter."""
     manifest, chosen = view.manifest, {}
     degree, expanded = manifest.edges / manifest.nodes, float(schedule.context)
     for fan_out in schedule.eval_num_neighbors[:-1]:

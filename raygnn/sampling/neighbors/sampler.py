@@ -1,4 +1,4 @@
-"""From a step and a shard to its seeds and their subgraph."""
+"""Sample one shard of a step: pick its seeds, and sample their subgraph."""
 
 from collections import defaultdict
 from dataclasses import dataclass
@@ -20,21 +20,24 @@ from raygnn.telemetry.metering import Meter, Usage
 
 @dataclass(frozen=True)
 class Shard:
+    """One sampled shard of a step's batch, before its features are gathered."""
+
     subgraph: Subgraph
     seeds: SeedRows
     ends: "SeedNodes"
     key: int
-    """The step's key."""
+    """The step's random key."""
     usage: Usage
+    """The time and counts that sampling this shard added to the telemetry."""
 
 
 def step_key(schedule: Schedule, step: Step) -> int:
-    """The key of a step's samples and dropout."""
+    """Return the random key for a step's neighbour sampling and dropout."""
     return derive_key(order_key(schedule, step), step.index)
 
 
 class SeedNodes:
-    """The nodes whose outputs some seeds need, joined by type: their own, their targets and their negatives."""
+    """The nodes whose model outputs some seeds need: each seed's node and, for edges, its target and negatives."""
 
     def __init__(self, seeds: SeedRows, targets: Targets, split: str) -> None:
         own = node_type_of(split)
@@ -43,7 +46,7 @@ class SeedNodes:
         self._seeds = seeds
 
     def joined(self, values: np.ndarray | None = None) -> dict[int, np.ndarray]:
-        """Return the nodes, or for each of them its seed's entry of `values`."""
+        """Return these nodes, concatenated by node type. Given `values`, return each node's seed's value instead."""
         by_type = defaultdict(list)
         for _, node_type, nodes in self._parts():
             each = nodes if values is None else np.broadcast_to(values, nodes.shape[::-1]).T
@@ -51,7 +54,10 @@ class SeedNodes:
         return {node_type: np.concatenate(parts) for node_type, parts in by_type.items()}
 
     def places(self, joined: dict[int, np.ndarray]) -> dict[str, np.ndarray]:
-        """Share a number for each of the joined nodes out to `node`, `target` and `negative`. A gap stays -1."""
+        """Undo `joined`: split one number for each joined node into arrays for `node`, `target` and `negative`.
+
+        A missing negative stays -1.
+        """
         places, used = {}, defaultdict[int, int](int)
         for name, node_type, nodes in self._parts():
             places[name], first = np.full(nodes.shape, -1, np.int64), used[node_type]
@@ -67,6 +73,8 @@ class SeedNodes:
 
 
 class Sampler:
+    """Samples any shard of any step of a schedule. The result does not depend on what was sampled before."""
+
     def __init__(self, view: GraphView, targets: LocalArrays, schedule: Schedule) -> None:
         self._view, self._manifest, self._schedule = view, view.manifest, schedule
         self._seeds = Seeds(view.manifest, targets, schedule)
@@ -90,7 +98,7 @@ class Sampler:
         ends, key, before = SeedNodes(seeds, targets, step.split), step_key(schedule, step), None
         if self._manifest.is_timed:
             time = np.full(len(seeds.rows), step.before) if seeds.time is None else seeds.time
-            # A node sees the edges of its own moment. An edge does not, since it is one of them.
+            # A node seed sees edges at exactly its own time. An edge seed does not, since it is one of those edges.
             before = ends.joined(time if targets.edges else np.nextafter(time, np.inf))
             key = key if step.learns else derive_key(schedule.seed, "timed")
         elif step.is_final:
@@ -107,7 +115,10 @@ class Sampler:
         return context_seeds(self._view, self._schedule)
 
     def _hidden(self, links: SeedRows) -> dict[int, np.ndarray]:
-        """The whole step's links and their reverses, by edge type. Where times are heeded, those hide them already."""
+        """Return, by edge type, the edges to hide from message passing: the whole step's links and their reverses.
+
+        Edge types with times are skipped in a temporal job, where the seeds' times already exclude these links.
+        """
         manifest, edges, hidden = self._manifest, self._manifest.targets.edges, defaultdict[int, list[np.ndarray]](list)
         assert edges is not None and links.target is not None and links.relation is not None
         for relation in np.unique(links.relation).tolist():

@@ -1,11 +1,12 @@
-"""From seeds to a subgraph, hop by hop.
+"""Sample the multi-hop subgraph around some seeds.
 
-Seeds come first in a subgraph, then the nodes that each hop added. A node is expanded once, in that order, so
-the edges come out grouped by target, and the edges that a layer needs are a prefix of them. No order here
-depends on the partitioning.
+Seeds come first in a subgraph, then the nodes that each hop added. A node is *expanded* (its in-neighbours are sampled)
+once, in that order. So the edges come out grouped by target, and the edges that a layer needs are a prefix of them. No
+order here depends on the partitioning.
 
-Where seeds have times, a node is there once for each time and hop at which it is reached. So what one seed sees
-never depends on the others. The same holds for a subgraph with a context, in which a node is there once for each hop.
+In temporal sampling, a node appears once for each seed time and hop at which it is reached, so what one seed sees never
+depends on the other seeds. The same holds with context seeds (see `context.py`), where a node that the context does not
+reach appears once for each hop.
 """
 
 from collections.abc import Mapping, Sequence
@@ -25,53 +26,56 @@ from raygnn.sampling.view import GraphView
 
 @dataclass(frozen=True)
 class SampledNodes:
+    """A subgraph's nodes of one type."""
+
     n_id: np.ndarray
     """Global ids."""
     hop_ends: list[int]
     """The number of nodes within 0, 1, 2, ... hops of the seeds."""
     input_id: np.ndarray
-    """Of the expanded nodes: all but those of the last hop."""
+    """The input ids of the expanded nodes, which are all but those of the last hop."""
     before: np.ndarray | None
-    """Each one sees the edges that are earlier than this. It is None where no node is there twice."""
+    """Each node's time limit: it sees only earlier edges. None if no node can appear twice in the subgraph."""
 
 
 @dataclass(frozen=True)
 class SampledEdges:
-    """Edges into the expanded nodes."""
+    """A subgraph's edges of one type, in CSR form with a row for each expanded target node."""
 
     indptr: np.ndarray
     source: np.ndarray
     """Indices into the source type's `n_id`."""
     degree: np.ndarray
-    """Each target's number of in-edges that could have been taken."""
+    """The number of each target's in-edges that could have been sampled."""
     attr: np.ndarray | None
     weight: np.ndarray | None
     time: np.ndarray | None
     query: EdgeQuery | None
+    """How these edges were sampled, or None for the fast uniform kernel."""
 
 
 @dataclass(frozen=True)
 class Subgraph:
-    """Lists run over the store's node types and edge types."""
+    """A sampled subgraph. `nodes` has an entry for each node type of the store, and `edges` for each edge type."""
 
     nodes: list[SampledNodes]
     edges: list[SampledEdges]
     seeds: dict[int, np.ndarray]
-    """By node type, where each of its seeds stands in `n_id`."""
+    """Each seed's index in `n_id`, by node type."""
 
 
 @dataclass
 class _FoundNodes:
-    """One type's nodes so far, hop by hop."""
+    """The nodes of one type that sampling has reached so far, as one array for each hop."""
 
     index_of: np.ndarray | None
-    """As `kernels.relabel` takes it. None where nodes have times."""
+    """The lookup table of `kernels.relabel`. None in temporal sampling."""
     dtype: np.dtype
     nodes: list[np.ndarray] = field(default_factory=list)
     before: list[np.ndarray] = field(default_factory=list)
     input_id: dict[int, np.ndarray] = field(default_factory=dict)
     in_context: list[np.ndarray] | None = None
-    """If the subgraph has a context, which nodes that reaches. Only those are found again at a later hop."""
+    """Which nodes the context seeds reach, if there is a context. Only these are reused at a later hop."""
 
     def open_hop(self) -> None:
         if self.in_context is not None and self.index_of is not None:
@@ -82,6 +86,7 @@ class _FoundNodes:
         self.before.append(np.empty(0))
 
     def add(self, nodes: np.ndarray, before: np.ndarray | None, in_context: np.ndarray | bool = False) -> np.ndarray:
+        """Add the new ones among `nodes` to the current hop, and return every node's index in the subgraph."""
         known = sum(map(len, self.nodes))
         if self.index_of is not None:
             index, new = kernels.relabel(nodes, self.index_of, known)
@@ -101,10 +106,12 @@ class _FoundNodes:
 
 
 class SubgraphSampler:
+    """Samples subgraphs hop by hop, as PyG's `NeighborLoader` does, over local and remote partitions."""
+
     def __init__(
         self, view: GraphView, sampler: NeighborSampler = AUTO, *, timed: bool = False, returns_times: bool = False
     ) -> None:
-        """With `timed`, a node sees only edges before its seed's time. `returns_times` adds those to the subgraph."""
+        """With `timed`, a node sees only edges before its seed's time. `returns_times` keeps the edges' times."""
         self._view, self._timed, self._returns_times = view, timed, returns_times
         self._index_of = [None if timed else np.zeros(each.count, np.int32) for each in view.manifest.node_types]
         self._samplers = [sampler.for_edges(each.columns) for each in view.manifest.edge_types]
@@ -118,9 +125,13 @@ class SubgraphSampler:
         hidden: Mapping[int, np.ndarray] | None = None,
         context: Mapping[int, np.ndarray] | None = None,
     ) -> Subgraph:
-        """`seeds` may repeat. They and their times are by node type, and the `hidden` pairs by edge type.
+        """Sample the subgraph around `seeds`, with one hop for each of `fan_outs`.
 
-        A `context` is further seeds, perhaps none. Each of `seeds` then sees what it would in a batch with only those.
+        `seeds`, which may repeat, and their time limits `before` are given by node type. `hidden` has the edges that
+        must not be sampled, by edge type.
+
+        `context` has further seeds, and may be empty. If it is given, each of `seeds` sees what it would in a batch of
+        only itself and the context.
         """
         found = [
             _FoundNodes(index_of, id_dtype(node_type.count), in_context=None if context is None else [])
@@ -176,6 +187,7 @@ class SubgraphSampler:
     def _hop(
         self, found: list[_FoundNodes], hop: int, edge_type: int, fan_out: int, key: int, query: EdgeQuery | None
     ) -> tuple[np.ndarray | None, ...]:
+        """Sample one hop of one edge type. Return its sample sizes, sources, degrees, features, weights and times."""
         kind = self._view.manifest.edge_types[edge_type]
         targets, sources = found[kind.target_type], found[kind.source_type]
         frontier, before = targets.nodes[hop], targets.before[hop]
@@ -185,7 +197,7 @@ class SubgraphSampler:
             return sizes, sources.add(drawn.source, None), drawn.degree, drawn.attr, drawn.weight, drawn.time
         row = np.repeat(np.arange(len(frontier)), sizes)
         source = (sum(map(len, targets.nodes[:hop])) + row).astype(np.int32)
-        others = (drawn.source != frontier[row]) | (targets is not sources)  # A self loop stays one.
+        others = (drawn.source != frontier[row]) | (targets is not sources)  # Self loops keep their own node.
         if targets.in_context is None:
             source[others] = sources.add(drawn.source[others], before[row[others]])
         else:
@@ -193,7 +205,7 @@ class SubgraphSampler:
         return sizes, source, drawn.degree, drawn.attr, drawn.weight, drawn.time
 
     def _query(self, edge_type: int, hidden: Mapping[int, np.ndarray]) -> EdgeQuery | None:
-        """Return None where the fast uniform kernel will do."""
+        """Return how to sample an edge type, or None if the fast uniform kernel can do it."""
         sampler, columns = self._samplers[edge_type], self._view.manifest.edge_types[edge_type].columns
         if edge_type in hidden:
             return EdgeQuery(sampler, hidden[edge_type])
@@ -204,7 +216,7 @@ class SubgraphSampler:
         n_id, hop_ends = np.concatenate(found.nodes), np.cumsum(list(map(len, found.nodes))).tolist()
         if found.input_id:
             input_id = np.concatenate(list(found.input_id.values()))
-        else:  # No edge type leads to it.
+        else:  # No edge type has this node type as its target, so no hop returned its input ids.
             input_id = self._view.start_values(
                 n_id[: hop_ends[-2]], node_type, np.int64, Partition.input_ids, node_type
             )()

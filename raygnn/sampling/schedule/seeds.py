@@ -1,4 +1,4 @@
-"""The rows that a schedule goes through, split by split: their order, their labels and their negatives."""
+"""The seeds of each step: their order within a split, their labels, and negative samples for link prediction."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,34 +12,39 @@ from raygnn.sampling.kernels import derive_key, shuffled
 from raygnn.sampling.schedule.steps import Schedule, Step, node_split, node_type_of
 from raygnn.storage.local_copy import LocalArrays
 
-_TRIES = 16  # at a negative for evaluation that is no link
+_TRIES = 16  # Attempts to draw an evaluation negative that is not a known link.
 
 
 @dataclass(frozen=True)
 class SeedRows:
-    """Nodes are global ids."""
+    """Some seeds of one split, with an entry for each seed in every array. Nodes are global ids."""
 
     rows: np.ndarray
-    """In their split."""
+    """The seeds' row numbers in their split."""
     node: np.ndarray
+    """The seed node, or the source of a seed edge."""
     y: np.ndarray | None = None
     time: np.ndarray | None = None
     target: np.ndarray | None = None
     relation: np.ndarray | None = None
     x: np.ndarray | None = None
+    """The seed edges' own features."""
     negative: np.ndarray | None = None
-    """A row of other targets for each link, with -1 where there is none."""
+    """Shape [links, negatives]: each link's negative targets, with -1 where there is none."""
     in_shard: np.ndarray | None = None
-    """For each link, which of the others' targets are negatives for it too."""
+    """A [links, links] mask: which of the other links' targets also serve as negatives for each link."""
 
 
 def order_key(schedule: Schedule, step: Step) -> int:
+    """Return the random key that shuffles a step's split. Evaluation uses the same order every time."""
     return derive_key(schedule.seed, step.split, "any" if step.epoch is None else step.epoch)
 
 
 class Seeds:
+    """Reads the seeds of any step from the store's `targets/` arrays."""
+
     def __init__(self, manifest: Manifest, files: LocalArrays, schedule: Schedule) -> None:
-        """A job that only predicts reads no labels: its model's classes may be others."""
+        """A job that only predicts reads no labels, since its model's classes may differ from the store's."""
         self._targets, self._schedule, edges = manifest.targets, schedule, manifest.targets.edges
         self._files = {name: files.map(name) for name in manifest.seed_files()}
         names = ["node", "time", "target", "relation", "x", *["y"] * bool(schedule.epochs)]
@@ -55,14 +60,16 @@ class Seeds:
             self._coding = PairCoding(len(edges.types), len(self._candidates))
 
     def nodes(self, split: str, positions: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Return the nodes of a split's seeds, or of those at `positions`."""
         only = (self._schedule.only or {}).get(split)
         return self._arrays[split]["node"][positions if only is None else only[positions]]
 
     def earliest(self, split: str) -> float:
+        """Return the earliest seed time of a split, or infinity if it has none."""
         return float(self._arrays[split].get("time", np.empty(0)).min(initial=np.inf))
 
     def order(self, step: Step) -> np.ndarray:
-        """Return where a step's seeds stand in `nodes`."""
+        """Return the positions in their split of a step's seeds, as `nodes` and `take` accept them."""
         first, size = step.index * self._schedule.batch_size, self._schedule.sizes[step.split]
         places, key = np.arange(first, first + self._schedule.size(step)), order_key(self._schedule, step)
         if node_type_of(step.split) is not None:
@@ -76,7 +83,7 @@ class Seeds:
         return SeedRows(rows, **{name: values[rows] for name, values in self._arrays[split].items()})
 
     def for_step(self, step: Step, positions: np.ndarray) -> SeedRows:
-        """As `take`, with what a task on links adds. A row's own negatives follow from it and the epoch."""
+        """Like `take`, but add negatives for link prediction. A link's own depend only on its row and the epoch."""
         seeds = self.take(step.split, positions)
         if not self._targets.holds_out_edges or not self._schedule.epochs:
             return seeds
@@ -86,9 +93,9 @@ class Seeds:
         return replace(seeds, negative=self._non_links(seeds, streams)) if step.split in ("val", "test") else seeds
 
     def known_targets(self, source: np.ndarray, relation: np.ndarray, *, held_out: bool) -> list[np.ndarray]:
-        """Return, for each link from one of `source`, which one it is from and its target.
+        """Return the known links from the nodes in `source`, as two arrays: the index into `source`, and the target.
 
-        Without `held_out`, the links of the schedule's `offered` splits are left out.
+        Unless `held_out` is true, the links of the schedule's `offered` splits are left out.
         """
         starts, counts = self._coding.spans(self._files[KNOWN_LINKS], source, relation, scale=2)
         keys, owner = self._files[KNOWN_LINKS][ranges(starts, counts)], np.repeat(np.arange(len(source)), counts)
@@ -97,6 +104,7 @@ class Seeds:
 
     @cached_property
     def _offered(self) -> np.ndarray:
+        """The sorted `PairCoding` keys of the links in the schedule's `offered` splits."""
         assert self._targets.edges is not None
         keys = [np.empty(0, np.int64)]
         for links in (self._arrays[split] for split in self._schedule.offered):
@@ -106,7 +114,10 @@ class Seeds:
         return np.sort(np.concatenate(keys))
 
     def _with_training_negatives(self, seeds: SeedRows, streams: np.ndarray) -> SeedRows:
-        """They are not checked against the links: passing over the held-out ones would tell the model of those."""
+        """Add uniform, hard and in-shard negatives, and flip about half of the links of symmetric relations.
+
+        Negatives are not filtered against the known links: skipping the held-out ones would leak them to the model.
+        """
         schedule, edges = self._schedule, self._targets.edges
         assert edges is not None and seeds.target is not None and seeds.relation is not None
         flipped = np.array(edges.symmetric)[seeds.relation] & (streams % 2 == 1)
@@ -127,6 +138,7 @@ class Seeds:
         return replace(seeds, node=source, target=target, negative=negative, in_shard=in_shard)
 
     def _non_links(self, seeds: SeedRows, streams: np.ndarray) -> np.ndarray:
+        """Return one evaluation negative for each link: a target that it is not linked to, or -1 if none is found."""
         assert seeds.relation is not None and self._targets.edges is not None
         tries, known = self._any_targets(streams, _TRIES), self._files[KNOWN_LINKS]
         keys = 2 * self._coding.key(seeds.node[:, None], tries, seeds.relation[:, None])
@@ -143,7 +155,10 @@ class Seeds:
         return np.argsort(y, kind="stable"), np.unique(offsets(np.bincount(y)))
 
     def _balanced(self, places: np.ndarray, key: int) -> np.ndarray:
-        """An epoch's places go to the classes in turn. Each goes through a shuffle of its rows, round and round."""
+        """Map an epoch's positions to training rows so that all classes are equally frequent.
+
+        Positions go to the classes round-robin, and each class cycles through a shuffle of its rows.
+        """
         (members, starts), rows = self._by_class, np.empty_like(places)
         turn, label = np.divmod(places, len(starts) - 1)
         for each in np.unique(label).tolist():

@@ -1,4 +1,4 @@
-"""Which steps a job has, and which seeds each of their shards takes. All of it follows from the spec."""
+"""A job's steps, and how each step's batch is divided into shards. All of it follows from the spec and the store."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -17,16 +17,17 @@ if TYPE_CHECKING:
     from raygnn.spec.job import FanOuts, JobSpec
 
 FanOut = int | list[int]
-"""Of one hop: for all edge types, or for each."""
+"""The number of neighbours to sample in one hop: one number for all edge types, or a list with one for each."""
 _NODES = "nodes/"
 
 
 def node_split(node_type: int) -> str:
-    """A task on edges can also go through all the nodes of a type, for their embeddings."""
+    """Return the name of the pseudo-split of all nodes of a type, which a task on edges uses to compute embeddings."""
     return f"{_NODES}{node_type}"
 
 
 def node_type_of(split: str) -> int | None:
+    """Return the node type of a `node_split`, or None for an ordinary split."""
     return int(split.removeprefix(_NODES)) if split.startswith(_NODES) else None
 
 
@@ -38,9 +39,9 @@ class Step:
     index: int
     epoch: int | None = None
     before: float = math.inf
-    """The time of seeds that have none of their own."""
+    """The time limit for seeds that have no time of their own."""
     is_final: bool = False
-    """Whether it makes predictions, which must not depend on the other seeds of their batch."""
+    """Whether the step makes final predictions, which must not depend on the other seeds of their batch."""
 
     @property
     def learns(self) -> bool:
@@ -49,6 +50,8 @@ class Step:
 
 @dataclass(frozen=True)
 class Schedule:
+    """The settings that determine every step's seeds, shards and sampling, identically in every process."""
+
     seed: int
     epochs: int
     batch_size: int
@@ -63,25 +66,25 @@ class Schedule:
     in_shard_negatives: bool = False
     balance: bool = False
     only: Mapping[str, np.ndarray] | None = None
-    """The rows of each split that are seeds, where not all are."""
+    """The rows of each split to use as seeds, or None for all."""
     asked: Mapping[str, np.ndarray] | None = None
-    """Seeds that are in no split, with the arrays of one. They stand in for `other`."""
+    """Seeds that the user asked for and that are in no split, as the arrays of a split. They replace `other`."""
     weighs_messages: bool = False
     """Whether the model uses the edges' weights."""
     mixes_shards: bool = False
-    """Whether a step's seeds are dealt to its shards at random, and not by partition."""
+    """Whether a step's seeds are assigned to shards at random, instead of grouped by partition."""
     context: int = 0
-    """How many nodes a training shard starts from, if the model is a user's. See `context_seeds`."""
+    """The number of seed nodes in a training shard for a user's model, and otherwise 0. See `context_seeds`."""
     predicts_by_batch: bool = False
-    """Whether predictions are sampled as validation is, which is how raygnn 0.1 made a run's."""
+    """Whether predictions are sampled like validation batches, as they were in runs of raygnn 0.1."""
     offered: tuple[str, ...] = ()
-    """The held-out splits whose links may be among the top k."""
+    """The held-out splits whose links may appear in top-k results. Other known links are filtered out."""
 
     @classmethod
     def of(cls, spec: "JobSpec", manifest: Manifest, shards: int) -> "Schedule":
         targets, training, negatives = manifest.targets, spec.training, spec.task.negatives
         sizes = {split: targets.size(split) for split in SPLITS}
-        # Whole-graph training takes a split in one step. Without epochs, batches only carry scores away.
+        # Whole-graph training takes a split in one step. With no epochs, batches only deliver the scores.
         batch_size = max(sizes.values()) if training.is_full_graph and training.epochs else training.batch_size
         sizes |= {node_split(each): manifest.node_types[each].count for each in targets.node_types if targets.edges}
         ends = 2 + spec.task.uniform_negatives if targets.edges else 1
@@ -103,19 +106,22 @@ class Schedule:
         )
 
     def for_weighted_messages(self, *, linearly: bool) -> "Schedule":
-        """Return the schedule for a model that uses the edges' weights, so that they do not count in sampling too.
+        """Return the schedule for a model that weights its messages, so that edge weights do not count twice.
 
-        A model that is linear in them is given corrected ones. Any other needs them as they are stored.
+        A model that is linear in the weights gets importance-corrected ones. Any other needs them as they are stored.
         """
         return replace(self, sampler=self.sampler.for_weighted_messages(linearly=linearly), weighs_messages=True)
 
     def limited_to(self, rows: Mapping[str, np.ndarray]) -> "Schedule":
+        """Return the schedule that uses only these rows of each split."""
         return replace(self, sizes={**self.sizes, **{split: len(each) for split, each in rows.items()}}, only=rows)
 
     def with_seeds(self, seeds: Mapping[str, np.ndarray]) -> "Schedule":
+        """Return the schedule whose only seeds are these, as the split `other`."""
         return replace(self, sizes={**self.sizes, **dict.fromkeys(SPLITS, 0), "other": len(seeds["node"])}, asked=seeds)
 
     def count(self, split: str) -> int:
+        """Return the number of steps in one pass over a split."""
         return -(-self.sizes[split] // self.batch_size)
 
     def steps(self, split: str, epoch: int | None = None) -> Iterator[Step]:
@@ -126,20 +132,24 @@ class Schedule:
         return chain(self.steps("train", epoch), self.steps("val"))
 
     def number(self, step: Step) -> int:
-        """Count a training step over the whole job, from 1."""
+        """Return a training step's number in the whole job, counting from 1."""
         assert step.epoch is not None
         return step.epoch * self.count("train") + step.index + 1
 
     def size(self, step: Step) -> int:
+        """Return the number of seeds in a step."""
         return min(self.batch_size, self.sizes[step.split] - step.index * self.batch_size)
 
     def slice_of(self, step: Step, shard: int) -> slice:
-        """The part of a step's seeds that a shard takes. It is empty where there are too few."""
+        """Return the slice of a step's seeds that a shard takes. With fewer seeds than shards, it may be empty."""
         size = self.size(step)
         return slice(shard * size // self.shards, (shard + 1) * size // self.shards)
 
     def shards_of(self, step: Step, rank: int, trainers: int) -> list[int]:
-        """The shards with seeds that a trainer takes. Unless they are mixed, they are mostly in one partition."""
+        """Return the non-empty shards of the trainer `rank`.
+
+        Unless `mixes_shards` is set, their seeds are mostly in one partition.
+        """
         shards = range(rank * self.shards // trainers, (rank + 1) * self.shards // trainers)
         return [shard for shard in shards if (part := self.slice_of(step, shard)).start < part.stop]
 
@@ -149,13 +159,13 @@ class Schedule:
 
 @dataclass(frozen=True)
 class StepRange:
-    """The steps that trainers will be asked for, in order, so that they can fetch ahead."""
+    """The steps that trainers will be asked to run, in order, so that they can prefetch."""
 
     epochs: range = range(0)
     splits: tuple[str, ...] = ()
     """Splits to go through once, after the epochs."""
     done: int = 0
-    """How many of these steps to leave out, from the start."""
+    """The number of steps at the start that are already done, and are skipped."""
     layerwise: bool = False
     """Whether `splits` are computed in one pass over the whole graph, whatever the mode of training."""
 
@@ -166,7 +176,7 @@ class StepRange:
 
 
 def _by_hop(fan_outs: "FanOuts", manifest: Manifest, key: str) -> list[FanOut]:
-    """Where several names fit a type, the one that fits fewest types counts."""
+    """Convert the spec's fan-outs to a `FanOut` for each hop. If several names match a type, the most specific wins."""
     if not isinstance(fan_outs, dict):
         return list(fan_outs)
     by_type = [fan_outs["default"]] * len(manifest.edge_types)

@@ -13,6 +13,8 @@ from raygnn.spec.errors import InputError
 
 
 class ArrayEdges:
+    """The arrays of one `edge_index`, which are validated chunk by chunk as they are read."""
+
     def __init__(self, name: EdgeName, arrays: Arrays, nodes: Mapping[str, NodeSet], where: str) -> None:
         self._edge_index, self._where = checked_edge_index(arrays["edge_index"], where), where
         self._count = edge_count(self._edge_index())
@@ -57,7 +59,7 @@ def edge_count(edge_index: np.ndarray) -> int:
 
 
 def checked_edge_index(edge_index: Opener, where: str) -> Opener:
-    """It comes in the shape [2, edges]."""
+    """Validate an `edge_index`, and return it with the shape [2, edges], transposed if need be."""
     shape, dtype = edge_index().shape, edge_index().dtype
     if 0 not in shape and (len(shape) != 2 or 2 not in shape or dtype.kind not in "iu"):
         raise InputError(f"{where}: edge_index is {dtype} of shape {shape}. It must be integers of shape [2, edges]")
@@ -65,7 +67,7 @@ def checked_edge_index(edge_index: Opener, where: str) -> Opener:
 
 
 def checked_column(array: Opener, rows: int, name: str, where: str) -> Opener:
-    """Features come as a matrix, and anything else as a vector."""
+    """Validate an array with a row for each edge or node. Return `edge_attr` as a matrix, and others as vectors."""
     shape, dtype, is_wide = array().shape, array().dtype, name == "edge_attr"
     fits = shape in ((rows,), (rows, 1)) or (is_wide and len(shape) == 2 and shape[0] == rows and shape[1] > 0)
     if not fits or dtype.kind not in "biuf" + "M" * name.endswith("time"):
@@ -77,6 +79,7 @@ def checked_column(array: Opener, rows: int, name: str, where: str) -> Opener:
 
 
 def time_kind(values: np.ndarray) -> TimeKind:
+    """Return the `TimeKind` that stores these times without losing digits."""
     if values.dtype.kind == "f":
         return "number"
     parts = (values[start : start + chunks.CHUNK_EDGES] for start in range(0, len(values), chunks.CHUNK_EDGES))
@@ -88,6 +91,7 @@ def time_kind(values: np.ndarray) -> TimeKind:
 
 
 def as_stored(values: np.ndarray, kind: TimeKind | None) -> np.ndarray:
+    """Convert times to the store's float64 encoding."""
     if kind == "date_ns":
         return np.where(np.isnat(values), np.nan, times.encode(values.astype("datetime64[ns]").astype(np.int64)))
     if kind == "date":

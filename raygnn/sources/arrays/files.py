@@ -24,6 +24,8 @@ from raygnn.storage.npy import map_array
 
 
 class ArrayFiles:
+    """The `Source` for `graph.arrays`. Arrays are memory-mapped, so an `.npz` is first unpacked to scratch files."""
+
     def __init__(self, path: Path, graph: Graph, build_config: BuildConfig) -> None:
         self._path, self._graph, self._build_config = path, graph, build_config
         self._wanted = [name for name in ARRAY_NAMES if is_read(name, graph)]
@@ -55,7 +57,10 @@ class ArrayFiles:
 
 
 def unpack(npz: Path, names: Mapping[str, str], folder: Path) -> None:
-    """Copy the members that are there to their new names, as streams, since NumPy would load each one whole."""
+    """Extract the members of an `.npz` that are keys of `names`, under their new names.
+
+    They are streamed, since NumPy would load each one into memory.
+    """
     with _opened(npz) as archive:
         for name in (name for name in names if f"{name}.npy" in archive.namelist()):
             with archive.open(f"{name}.npy") as member, (folder / f"{names[name]}.npy").open("wb") as file:
@@ -68,7 +73,7 @@ def _opened(npz: Path) -> Iterator[zipfile.ZipFile]:
         with zipfile.ZipFile(npz) as archive:
             yield archive
     except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, UnicodeError, OSError) as error:
-        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # That is a seek before the start.
+        if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # EINVAL: a damaged offset.
             raise
         raise InputError(f"{npz} is not a whole .npz file ({error}). Give one, or a folder of .npy files") from None
 

@@ -1,4 +1,4 @@
-"""A graph as PyG's named arrays, wherever they are kept."""
+"""Convert arrays with PyG's names (`x`, `edge_index`, `y`, ...) to a `GraphInput`. Every array source uses this."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -30,21 +30,26 @@ from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE, Graph
 from raygnn.spec.task import Task
 
 _Rows = dict[EdgeName, tuple[EdgeName, np.ndarray | None]]
-"""For each edge type: the one whose arrays hold it, and its rows in those unless it has them all."""
+"""For each edge type: the input edge type whose arrays hold its edges, and its rows in them, or None for all."""
 
 
 @dataclass(frozen=True)
 class TypedArrays:
+    """A graph's named arrays, grouped by node type and edge type, like the stores of PyG's `HeteroData`."""
+
     nodes: Mapping[str, Arrays]
     edges: Mapping[EdgeName, Arrays]
     counts: Mapping[str, int | None] = field(default_factory=dict)
-    """Of the types whose input says how many nodes they have."""
+    """The number of nodes of each type for which the input states it."""
     unused: Sequence[str] = ()
     """The names of the input's other arrays."""
 
     @classmethod
     def of_one_type(cls, arrays: Arrays, count: int | None = None, unused: Sequence[str] = ()) -> "TypedArrays":
-        """As in PyG, labels, masks and times are the nodes' or the edges' by their length."""
+        """Group a homogeneous graph's arrays.
+
+        As in PyG, the length of a label, mask or time array decides whether it belongs to the nodes or the edges.
+        """
         nodes, edges = (
             {name: arrays[name] for name in names if name in arrays} for names in (NODE_ARRAYS, EDGE_ARRAYS)
         )
@@ -58,6 +63,8 @@ class TypedArrays:
 
 
 def read_arrays(arrays: TypedArrays, origin: str, spec: Graph, build_config: BuildConfig) -> GraphInput:
+    """Validate the arrays, and return the graph with the labels and the split that the task needs."""
+
     def where(name: str | EdgeName) -> str:
         return origin if list(arrays.nodes) == [NODE_TYPE] else f"{origin}, type {name}"
 
@@ -126,6 +133,7 @@ def _target_edges(task: Task, rows: _Rows, arrays: TypedArrays) -> list[EdgeName
 
 
 def _relations(name: EdgeName, given: Arrays, build_config: BuildConfig, where: str, notes: list[str]) -> _Rows:
+    """Split an edge type into relations by its `edge_type` array, unless that array would leak the edge labels."""
     task, count = build_config.task, edge_count(given["edge_index"]())
     relations = relation_rows(name, given["edge_type"](), count, where) if "edge_type" in given and count else {}
     if relations and build_config.learns and task.on_edges and task.has_labels and "edge_label" in given:
@@ -137,7 +145,7 @@ def _relations(name: EdgeName, given: Arrays, build_config: BuildConfig, where: 
 
 
 def _without_non_links(rows: _Rows, arrays: TypedArrays, target: EdgeName, where: str, notes: list[str]) -> _Rows:
-    """Leave the pairs that are labelled as no links out of the `target`, and out of a reverse with the same labels."""
+    """Drop the pairs whose `edge_label` is 0 from `target`, and from any reverse type with the same labels."""
     given = arrays.edges[target]
     if "edge_label" not in given or _has_own_label_index(given):
         return rows
@@ -160,9 +168,10 @@ def _without_non_links(rows: _Rows, arrays: TypedArrays, target: EdgeName, where
 
 
 def _with_edge_split(arrays: TypedArrays, name: EdgeName, nodes: Mapping[str, NodeSet], spec: Graph) -> Arrays:
-    """Return an edge type's arrays, with the split of a graph of one type if that is the edges' and not the nodes'.
+    """Return an edge type's arrays, adding a homogeneous graph's split arrays if they are meant for the edges.
 
-    It is so if it names more rows than there are nodes, or if it fits the edges as well and the nodes have no labels.
+    They are if they refer to more rows than there are nodes, or if they also fit the edges and the nodes have no
+    labels.
     """
     given, of_nodes = arrays.edges[name], arrays.nodes[name.source]
     if name.triple != (NODE_TYPE, EDGE_TYPE, NODE_TYPE) or any(key in given for key in SPLIT_NAMES):
@@ -186,7 +195,7 @@ def _require(arrays: Arrays, name: str, where: str, unused: Sequence[str]) -> Op
 
 
 def _count(name: str, arrays: TypedArrays, where: str) -> int:
-    """Without features, labels or a stated number, it is one more than the largest that an edge names."""
+    """Return a type's node count: the length of `x` or `y`, a stated count, or the largest id in an edge plus 1."""
     for array in ("x", "y"):
         if array in arrays.nodes[name] and (shape := arrays.nodes[name][array]().shape):
             if 0 in shape[1:] and shape[0] > most_rows(0):

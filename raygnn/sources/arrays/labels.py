@@ -16,14 +16,17 @@ _SPLIT_ARRAYS = [[f"{word}_{kind}" for word in words for kind in ("idx", "mask")
 SPLIT_NAMES = [name for names in _SPLIT_ARRAYS for name in names]
 
 Opener = Callable[[], Any]
-"""Returns an array. It is called again for each chunk, so that a mapped file's pages do not pile up."""
+"""A function that returns an array. It is called for each chunk, so that a mapped file's pages do not pile up."""
 Arrays = Mapping[str, Opener]
 
 
 def read_labels(
     y: np.ndarray, rows: int, where: str, regression: bool, notes: list[str]
 ) -> tuple[np.ndarray, list[Any]]:
-    """Several columns are several numbers, or else a 0 or 1 for each of several labels."""
+    """Return `y` in the form of `Labels.y`, and its classes.
+
+    A `y` with several columns is multi-target regression or, without `regression`, multi-label classification.
+    """
     several = y.ndim == 2 and y.shape[1] > 1
     if y.ndim not in (1, 2) or len(y) != rows or y.dtype.kind not in "biuf" + "U" * (not regression and not several):
         what = "a number" if regression else "one class"
@@ -42,7 +45,7 @@ def read_labels(
 
 
 def check_negative_classes(y: np.ndarray, classes: list[Any], split: np.ndarray, where: str) -> None:
-    """Refuse labels on a scale such as -1, 0, 1, if the split that is given has the negative ones too."""
+    """Refuse labels such as -1, 0, 1 if the given split includes the -1 rows: those may be a class or unlabelled."""
     if y.dtype.kind not in "if" or y.size != len(split) or classes[0] != 0 or classes[-1] == 0:
         return
     if count := int(np.count_nonzero((y.reshape(-1) == -classes[-1]) & (split != OTHER))):
@@ -61,7 +64,7 @@ def as_numbers(y: np.ndarray, where: str) -> np.ndarray:
 
 
 def as_indicators(y: np.ndarray, where: str) -> np.ndarray:
-    """A negative number or NaN means that this one label is not known."""
+    """Return multi-label rows as 0, 1 and -1. A negative number or NaN becomes -1, which means unknown."""
     is_known = y >= 0
     if (odd := y[is_known & (y != 0) & (y != 1)]).size:
         raise InputError(
@@ -72,7 +75,11 @@ def as_indicators(y: np.ndarray, where: str) -> np.ndarray:
 
 
 def _classes(y: np.ndarray, nodes: int, origin: str, notes: list[str]) -> tuple[np.ndarray, list[Any]]:
-    """Whole numbers are class indices as they stand, so that a model's outputs mean what they do in PyG."""
+    """Return each row's class index or -1, and the classes.
+
+    Whole numbers below `MOST_CLASSES` are used as indices unchanged, so that a model's outputs mean what they do in
+    PyG.
+    """
     y = y.reshape(nodes)
     labelled = y != "" if y.dtype.kind == "U" else y >= 0
     known = y[labelled]
@@ -106,7 +113,10 @@ def check_class_count(count: int, where: str) -> None:
 def read_split(
     arrays: Arrays, rows: int, noun: str, column: str | None, origin: str, notes: list[str]
 ) -> np.ndarray | None:
-    """`column` is the number of the one to use, of masks that have several."""
+    """Return each row's index into `SPLITS`, from mask or index arrays, or None if there are none.
+
+    `column` chooses one split from masks that have several columns.
+    """
     given = [[name for name in names if name in arrays] for names in _SPLIT_ARRAYS]
     masks = [arrays[name]() for names in given for name in names if _is_mask(name, arrays[name]())]
     width = min((mask.shape[1] for mask in masks if mask.ndim == 2 and mask.shape[1] > 1), default=1)
@@ -139,6 +149,7 @@ def _is_mask(name: str, array: np.ndarray) -> bool:
 
 
 def _members(array: np.ndarray, name: str, rows: int, column: int, origin: str, notes: list[str]) -> np.ndarray:
+    """Validate a mask or an index array, and return the sorted rows that it selects."""
     if array.size == 0:
         return np.empty(0, np.int64)
     if _is_mask(name, array):

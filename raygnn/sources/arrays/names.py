@@ -1,4 +1,4 @@
-"""Which named arrays are read, and what is said of the others."""
+"""The array names that raygnn reads, and the notes and errors about arrays with other names."""
 
 import difflib
 import re
@@ -21,7 +21,7 @@ _LIKE_HELD_OUT_LINKS = re.compile(r"(pos|neg)_edge_label_index")
 
 
 def is_read(name: str, graph: Graph) -> bool:
-    """`graph.ignore: "*"` leaves the arrays of PyG's names in use, but for `edge_type`."""
+    """Return whether `graph.ignore` lets an array be read. The wildcard `"*"` ignores only `edge_type`."""
     if name == "edge_type":
         return not graph.ignores(name)
     return name not in (each.strip().lower() for each in graph.ignore)

@@ -53,6 +53,8 @@ _Files = dict[str, Path]
 
 
 class OgbFolder:
+    """The `Source` for `graph.ogb`. It converts OGB's raw files to `.npy` files, and reads those as arrays."""
+
     def __init__(self, path: Path, graph: Graph, build_config: BuildConfig) -> None:
         self._path, self._raw, self._graph, self._build_config = path, path / "raw", graph, build_config
         if not self._raw.is_dir():
@@ -103,7 +105,10 @@ class OgbFolder:
         )
 
     def _wanted(self, files: _Files) -> _Files:
-        """Years are times only for a split by time. OGB's own protocol shows a node the whole graph."""
+        """Return the files to read.
+
+        Years are read as times only for a split by time, since OGB's own protocol lets every node see the whole graph.
+        """
         split = self._build_config.split
         by_time = split is not None and (split.by == "time" or split.starts is not None)
         return {
@@ -196,7 +201,11 @@ def _check_width(file: Path) -> None:
 
 
 def _convert(file: Path, target: Path, dtype: str, *, by_column: bool) -> None:
-    """Two rows of two edges would be taken for two columns, so a list that short is saved `by_column`."""
+    """Convert a gzipped CSV file of numbers to a `.npy` file.
+
+    `by_column` marks an edge list. One of exactly two edges is saved transposed, since its shape of [2, 2] would be
+    read as [2, edges].
+    """
     layout = pyarrow.csv.ReadOptions(autogenerate_column_names=True, block_size=_LONGEST_ROW)
     try:
         _check_width(file)

@@ -1,4 +1,4 @@
-"""`graph.pyg` and `Data` and `HeteroData` objects."""
+"""Read PyG graphs: `Data` and `HeteroData` objects, and the data sets of `graph.pyg`."""
 
 import math
 import random
@@ -30,6 +30,8 @@ _GRAPHS = torch_geometric.data.Data, torch_geometric.data.HeteroData
 
 
 class PygGraph:
+    """The `Source` for a PyG graph in memory, whose tensors have been converted to NumPy arrays."""
+
     def __init__(self, arrays: TypedArrays, origin: str, graph: Graph, build_config: BuildConfig) -> None:
         self._arrays, self._origin, self._graph, self._build_config = arrays, origin, graph, build_config
 
@@ -51,6 +53,7 @@ class PygGraph:
 
 
 def from_data(data: Any, graph: Graph, build_config: BuildConfig, origin: str = "the Data object") -> PygGraph:
+    """Return the source for a `Data` or `HeteroData` object, or for a `Dataset` of one graph."""
     if isinstance(data, torch_geometric.data.Dataset):
         if len(data) != 1:
             raise InputError(f"{origin} holds {len(data):,} graphs. raygnn trains on a single graph")
@@ -71,7 +74,10 @@ def from_data(data: Any, graph: Graph, build_config: BuildConfig, origin: str = 
 
 
 def _with_edge_index(store: dict[str, Any], origin: str) -> tuple[dict[str, Any], tuple[int, int] | None]:
-    """Read `adj_t`, whose rows are targets, where there is no `edge_index`. Return also its sources and targets."""
+    """Convert `adj_t`, whose rows are targets, to an `edge_index` if the PyG store has none.
+
+    Return the attributes, and the numbers of source and target nodes if `adj_t` gave them.
+    """
     if "edge_index" in store or (adj_t := store.get("adj_t")) is None:
         return store, None
     if isinstance(adj_t, torch.Tensor) and adj_t.dim() >= 2:
@@ -108,6 +114,7 @@ def _check_shapes(data: Any, origin: str) -> None:
 
 
 def _stored(tensor: torch.Tensor) -> int:
+    """Return how many values a tensor really stores, which is fewer than its shape if it is sparse or expanded."""
     if tensor.layout == torch.strided:
         return math.prod(size for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if stride)
     return (tensor._values() if tensor.is_sparse else tensor.values()).numel()
@@ -136,7 +143,7 @@ def _typed(data: Any, origin: str, graph: Graph) -> TypedArrays:
 
 
 def _openers(store: Any, names: dict[str, str], graph: Graph, unused: list[str]) -> Arrays:
-    """`names` leads from PyG's to ours. The store's other attributes are added to `unused`."""
+    """Return a PyG store's arrays, renamed from PyG's names to ours by `names`. Add the rest to `unused`."""
     names = {theirs: ours for theirs, ours in names.items() if theirs in store and is_read(theirs, graph)}
     unused += [name for name in store if name not in names and name != "num_nodes" and not name.startswith("_")]
     arrays = {ours: _to_numpy(store[theirs], ours) for theirs, ours in names.items() if is_read(ours, graph)}
@@ -144,6 +151,7 @@ def _openers(store: Any, names: dict[str, str], graph: Graph, unused: list[str])
 
 
 def from_dataset(spec: PygDataset, graph: Graph, build_config: BuildConfig) -> PygGraph:
+    """Load the data set that `graph.pyg` names, apply its transforms, and return its source."""
     transforms = []
     for item in spec.transforms:
         for name, args in ({item: {}} if isinstance(item, str) else item).items():
@@ -191,6 +199,7 @@ def _as_input_error(what: str) -> Iterator[None]:
 
 @contextmanager
 def _seeded() -> Iterator[None]:
+    """Seed Python's, NumPy's and torch's generators with 0 for the block, and then restore their states."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[]):

@@ -1,4 +1,4 @@
-"""Which rows of an `edge_index` make up each edge type, by `edge_type` and, for links, by `edge_label`."""
+"""Select rows of an `edge_index`: each relation's by `edge_type`, and the true links by `edge_label`."""
 
 import numpy as np
 
@@ -11,7 +11,7 @@ _IGNORE_TYPES = "or set graph.ignore: [edge_type] to give all edges one type"
 
 
 def relation_rows(name: EdgeName, edge_type: np.ndarray, edges: int, where: str) -> dict[EdgeName, np.ndarray]:
-    """Return the rows of each relation that occurs. A relation is named by its value, and they are in that order."""
+    """Return the rows of each relation that occurs. Relations are named and sorted by their `edge_type` value."""
     if edge_type.shape not in ((edges,), (edges, 1)) or edge_type.dtype.kind not in "biufU":
         raise InputError(
             f"{where}: edge_type is {edge_type.dtype} of shape {edge_type.shape}. Give a whole number for each of "
@@ -34,12 +34,12 @@ def relation_rows(name: EdgeName, edge_type: np.ndarray, edges: int, where: str)
 
 
 def gives_labels_away(rows_of_relations: list[np.ndarray], edge_label: np.ndarray) -> bool:
-    """Whether all edges of each relation have one label."""
+    """Return whether the relation leaks the label, because all edges of each relation have the same one."""
     return all((edge_label[rows] == edge_label[rows[0]]).all() for rows in rows_of_relations)
 
 
 def find_links(edge_label: np.ndarray, edges: int, where: str, notes: list[str]) -> np.ndarray | None:
-    """Return which rows are links, if the labels mark some as none. Other labels, such as ratings, are the links'."""
+    """Return a mask of the true links if `edge_label` is 0 or 1. For other labels, such as ratings, return None."""
     is_flat = edge_label.shape in ((edges,), (edges, 1)) and edge_label.dtype.kind in "biuf"
     values = set(np.unique(edge_label[~np.isnan(edge_label)])[:4].tolist()) if is_flat else set()
     if values - {0} == {-1, 1}:

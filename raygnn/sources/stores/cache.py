@@ -1,4 +1,4 @@
-"""The folder in which jobs keep their stores: what is in it, and what may be removed."""
+"""The cache of built stores: how its folders are named, listed and removed."""
 
 import os
 import re
@@ -27,7 +27,7 @@ def default_cache() -> Path:
 
 
 def cached_name(builder: int, fingerprint: str) -> str:
-    """A cached store's folder has this name, followed by `-` and its number of partitions."""
+    """Return the start of a cached store's folder name. `-` and the number of partitions follow it."""
     return f"v{builder}-{fingerprint}"
 
 
@@ -36,7 +36,7 @@ def is_cached(store: Location) -> bool:
 
 
 def mark_as_used(store: Location) -> None:
-    """The time of a cached store's folder is that of its last use."""
+    """Record that a cached store was just used, in its folder's modification time."""
     if isinstance(store, Path) and is_cached(store):
         with suppress(OSError):
             os.utime(store)
@@ -53,7 +53,7 @@ class CacheEntry:
     in_use: bool
 
     def remove(self) -> bool:
-        """Return False, and remove nothing, if it is in use. Files that raygnn did not write stay."""
+        """Delete the entry, except for files that raygnn did not write. If it is in use, only return False."""
         folder = LocalFolder(self.path)
         with _locked(self.path) as is_free:
             if not is_free:
@@ -72,7 +72,7 @@ class CacheEntry:
 
 
 def list_cache(cache: Path) -> list[CacheEntry]:
-    """The most recently used come first."""
+    """Return the cache's entries, the most recently used first."""
     entries = []
     for path in (cache / name for name in LocalFolder(cache).names()):
         if (_STORE.fullmatch(path.name) or _SCRATCH.fullmatch(path.name)) and path.is_dir() and not path.is_symlink():
@@ -94,7 +94,7 @@ def _entry(path: Path) -> CacheEntry:
 
 @contextmanager
 def _locked(path: Path) -> Iterator[bool]:
-    """Yield whether no process builds or reads this entry. If none does, none can start within the block."""
+    """Try to lock an entry against builders and readers for the `with` block, and yield whether that succeeded."""
     with ExitStack() as stack:
         for file in (path, *(path / subfolder / LOCK_FILE for subfolder in own_files(LocalFolder(path)))):
             with suppress(FileNotFoundError):

@@ -1,4 +1,4 @@
-"""Builds a store with `graph.partitioner: hash`, whose pieces wait in a hidden folder between attempts."""
+"""Run a resumable build with `graph.partitioner: hash`. Its intermediate files wait in a hidden folder."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -24,6 +24,8 @@ from raygnn.storage.folders import LEASE, UNFINISHED, Folder, locking
 
 @dataclass(frozen=True)
 class HashedStore:
+    """Runs a `HashBuilder` on a source: locks its work folder, publishes the store, and cleans up."""
+
     source: Source
     build_config: BuildConfig
     feature_dtype: str
@@ -32,7 +34,11 @@ class HashedStore:
     say: Callable[[str], None]
 
     def build(self, work: Folder, choose: Callable[[Dimensions], StorePublisher]) -> OpenStore:
-        """`choose` gives the store's place, and its number of partitions."""
+        """Build the store, or resume from the intermediate files in `work`, and return it open.
+
+        `choose` is called once the graph's size is known. Its publisher gives the store's folder and number of
+        partitions.
+        """
         mark = f"{self.fingerprint}-{BUILDER}".encode()
         folders = _folders_to_remove(work)
         with _resumable(work), locking(work, self.say) as lock, ExitStack() as stack:
@@ -40,7 +46,7 @@ class HashedStore:
                 _clear(work)
                 work.write(UNFINISHED, mark)
             scratch = stack.enter_context(atomic.draft_in(work.drafts)) / "scratch"
-            scratch.mkdir()  # An empty draft would never be swept.
+            scratch.mkdir()  # After a crash, `sweep_drafts` would not remove an empty draft folder.
             graph = functools.cache(
                 lambda: with_rules(*find_targets(stack.enter_context(self.source.open(scratch)), self.build_config))
             )
@@ -73,7 +79,7 @@ class HashedStore:
 
 
 def _folders_to_remove(work: Folder) -> list[Path]:
-    """Return the folder of the pieces, and the one around it if the build will create that too."""
+    """Return the local folders to remove after the build: `work`, and its parent if the build will create that too."""
     path = work.location
     return [] if isinstance(path, str) else [path] if path.parent.exists() else [path, path.parent]
 
@@ -85,6 +91,7 @@ def _clear(work: Folder) -> None:
 
 @contextmanager
 def _resumable(work: Folder) -> Iterator[None]:
+    """Turn an interruption, a fault or an I/O error into an error that says that the build can be resumed."""
     try:
         yield
     except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""Gets a job its store: the one it names, the one built before from the same input, or a new one."""
+"""Get a job's store: open the one it names, reuse a cached one that has the same input, or build a new one."""
 
 import tempfile
 from collections.abc import Callable, Iterator
@@ -39,15 +39,17 @@ Say = Callable[[str], None]
 
 @dataclass(frozen=True)
 class BuildWorkers:
-    """Who reads a table's files and sorts a hashed store's partitions, if this process is not to."""
+    """The functions that spread a build over a cluster. Where one is None, this process does that work itself."""
 
     stager: "Stager | None" = None
+    """Reads the files of a table."""
     sorter: "Sorter | None" = None
+    """Sorts the partitions of a hash-partitioned store."""
 
 
 @dataclass(frozen=True)
 class StoreKey:
-    """What decides a store's content."""
+    """The values that determine a store's content, and its name in the cache."""
 
     fingerprint: str
     builder: int
@@ -55,6 +57,8 @@ class StoreKey:
 
 
 class StoreRequest:
+    """The store that a job needs. The constructor fingerprints the input, and `obtain` or `write` builds the store."""
+
     def __init__(
         self,
         graph: Graph,
@@ -66,11 +70,11 @@ class StoreRequest:
         learns: bool = True,
         keep: "EarlierStore | None" = None,
     ) -> None:
-        """With `trained`, the graph is made to fit that model. Nodes `keep` the partitions that they have there."""
+        """The graph is adapted to the model `trained`, and its nodes keep their partitions from the store `keep`."""
         self._graph, self._workers, self._keep = graph, workers or BuildWorkers(), keep
         self._build_config = BuildConfig(task, graph.split if learns else None, learns, withholds=graph.withhold)
         self.partitions = None if graph.partitions == "auto" else graph.partitions
-        """The number that the job fixes, if it does."""
+        """The number of partitions, or None if it is chosen once the graph's size is known."""
         if graph.store is None:
             if trained is None:
                 self._source = choose_source(graph, self._build_config, data, self._workers.stager)
@@ -86,7 +90,7 @@ class StoreRequest:
             self.partitions = keep.partitions if keep else self.partitions
             later_keys = graph.undirected, graph.merge_repeats, graph.ignore, graph.withhold, task.rev_edge_types
             self.fingerprint = self._fingerprint(InputFile.fingerprint, *later_keys)
-            """Of the input's content and the keys that shape the store, but not of the code that builds it."""
+            """A hash of the input's content and the keys that shape the store, but not of the builder's revision."""
             return
         manifest = read_manifest(graph.store)
         check_task(task, manifest, graph.store)
@@ -98,7 +102,7 @@ class StoreRequest:
         self.partitions, self.fingerprint = manifest.partitions, manifest.fingerprint
 
     def has_input(self, fingerprint: str) -> bool:
-        """Tell whether a fingerprint that a store or a run has recorded is that of this input."""
+        """Return whether a fingerprint that a store or a run has recorded is that of this input."""
         return fingerprint == self.fingerprint or (
             self._graph.store is None and fingerprint == self._version_1_fingerprint
         )
@@ -108,7 +112,7 @@ class StoreRequest:
 
         Args:
             choose: Gives the number of partitions, or refuses the graph before it is partitioned.
-            began_on: The store of a run that resumes. It is preferred while the cache has it.
+            began_on: The store that a resumed run started on. It is preferred while the cache has it.
         """
         if self._graph.store is not None:
             store = open_store(self._graph.store)
@@ -156,7 +160,10 @@ class StoreRequest:
 
     @contextmanager
     def discarding_if_damaged(self, store: OpenStore) -> Iterator[None]:
-        """Damage in a bucket shows only as files are downloaded. A cached store is then dropped, to be built again."""
+        """Drop a cached store from the cache if the block finds it damaged, so that the next run rebuilds it.
+
+        Damage to a store in a bucket shows only when its files are downloaded.
+        """
         try:
             yield
         except DamagedStore as error:
@@ -173,7 +180,7 @@ class StoreRequest:
 
     @cached_property
     def _version_1_fingerprint(self) -> str:
-        """The fingerprint as version 1 of the formats has it, in which a bucket's file counts by its size and time."""
+        """The fingerprint as format version 1 computed it, which identifies a bucket's file by its size and time."""
         return self._fingerprint(
             lambda file: (
                 file.fingerprint() if file.is_local else fingerprints.of_value([str(file), file.size, file.changed_ns])
@@ -199,7 +206,10 @@ class StoreRequest:
         )
 
     def _find_at(self, place: Folder, partitions: int, *, overwrite: bool) -> OpenStore | None:
-        """Return this very store if `place` has it. Otherwise refuse to write there, or return None."""
+        """Open the store in `place` if it is the requested one.
+
+        Otherwise return None if `place` may be written to, and raise if it may not.
+        """
         there = find_manifest(place)
         if there is not None and there.partitions == partitions and self.has_input(there.fingerprint):
             with suppress(DamagedStore):
@@ -226,7 +236,7 @@ class StoreRequest:
     def _build(
         self, drafts: Path, choose: Callable[[Dimensions], int], publisher: Callable[[int], StorePublisher], key: str
     ) -> OpenStore:
-        """`key` is the setting that chose the store's place."""
+        """Build the store in this process and publish it. `key` names the setting that chose its folder, for errors."""
         from raygnn.graph.build.builder import build_store
 
         try:
@@ -266,7 +276,7 @@ def _move(draft: Path, manifest: Manifest, folder: Folder) -> Manifest:
 
 
 def _reuse(place: Folder, say: Say) -> OpenStore | None:
-    """Open a cached store, if there is a sound one."""
+    """Open a cached store. Return None if there is none, or if it is damaged."""
     if MANIFEST not in place.names():
         return None
     try:

@@ -37,7 +37,7 @@ def undisturbed(graph, tmp_path):
 
 
 def neighbours(store):
-    """By input id: the sources and ids of a node's edges in the store's order, and its degree."""
+    """Return, by input id, each node's degree and the sources and ids of its edges in the store's order."""
     rows, input_id = [], store.input_id()
     for part in store.parts:
         indptr, source, edge_id, degree = (

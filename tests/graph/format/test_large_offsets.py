@@ -1,4 +1,4 @@
-"""Edge offsets beyond 2**31 and 2**32. The edges before them are a hole in a sparse file."""
+"""Edge offsets beyond 2**31 and 2**32 work. The edges before them are a hole in a sparse file."""
 
 from dataclasses import replace
 

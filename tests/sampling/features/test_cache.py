@@ -1,4 +1,4 @@
-"""Caches change what is fetched, and never what a batch holds."""
+"""Feature caches change what is fetched, but never what a batch contains."""
 
 from collections import deque
 
@@ -19,7 +19,7 @@ NODES = 2000
 
 
 def misses(shards, capacity, window, limit_at=None):
-    """A row holds its node's number, so a wrong one shows."""
+    """Run shards through a cache and count its misses. Each row holds its node's id, so a wrong row is detected."""
     cache = RowCache(NODES, NODES, Features([FeatureGroup("x", 1)], "float32", "dense", NODES), 4 * capacity)
     unannounced, counts = deque(shards), []
     for number, nodes in enumerate(shards):
@@ -79,7 +79,7 @@ def test_every_finite_16_bit_number_is_widened_exactly(dtype):
     ("setting", "dtype"), [("fp32", torch.float32), ("fp16", torch.half), ("bf16", torch.bfloat16)]
 )
 def test_batches_hold_the_stored_features_through_both_caches(tmp_path, setting, dtype, on_device):
-    """The device's cache is plain torch, so the CPU can stand in for the device."""
+    """The GPU cache is plain torch, so it can be tested on the CPU."""
     graph, cpu = untidy_graph(), torch.device("cpu")
     store, row_bytes = make_store(tmp_path, graph, 3, feature_dtype=setting), 6 * dtype.itemsize
     sampler = store.sampler(Schedule(0, 9, 13, 1, {"train": 41}, [3, 2], [3, 2]))

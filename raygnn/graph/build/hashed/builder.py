@@ -1,6 +1,7 @@
-"""The driver's part: read the input, have the partitions sorted, and write the manifest.
+"""The driver's part of a hash-partitioned build: read the input, have the partitions sorted, and make the manifest.
 
-A piece is finished once its receipt is there, which is written after its files and lists their sizes.
+The build is resumable. After the files of each piece of work, it writes a *receipt* that lists their sizes. A piece
+that has a receipt, and whose files still have those sizes, is not done again.
 """
 
 from collections.abc import Callable
@@ -30,11 +31,13 @@ from raygnn.storage.folders import Folder
 
 @dataclass(frozen=True)
 class ShuffledInput:
+    """The result of the first phase: the input's sizes, and the run files that its edges were shuffled into."""
+
     counts: list[int]
     features: list[Features]
     edges: list[ShuffledEdges]
     dimensions: Dimensions
-    """Repeated edges still count, since they are merged only in their partitions."""
+    """The graph's sizes. Duplicate edges still count, since they are merged only when a partition is sorted."""
     notes: list[str]
     files: dict[str, int]
 
@@ -51,6 +54,8 @@ _Piece = TypeVar("_Piece", ShuffledInput, _WrittenNodes, SortedPartition)
 
 
 class _Receipts:
+    """Reads and writes the receipts in one folder."""
+
     def __init__(self, folder: Folder) -> None:
         self._folder, self._sizes = folder, folder.sizes()
 
@@ -70,14 +75,18 @@ class _Receipts:
 
 @dataclass(frozen=True)
 class HashBuilder:
+    """Builds a hash-partitioned store in two resumable phases: `shuffle_edges`, then `fill`."""
+
     graph: Callable[[], tuple[GraphInput, TargetRows]]
-    """Opens the input, which a build that resumes may not need."""
+    """Opens the input. It is called only when needed, since a resumed build may not have to read the input."""
     feature_dtype: str
     work: Folder
+    """The folder for the run files, which survives a failed attempt."""
     scratch: Path
     say: Callable[[str], None]
 
     def shuffle_edges(self) -> ShuffledInput:
+        """Validate the features and write the edges to run files, unless an earlier attempt has."""
         receipts = _Receipts(self.work)
         if shuffled := receipts.find("runs", ShuffledInput):
             return shuffled
@@ -122,7 +131,7 @@ class HashBuilder:
         return Manifest(fingerprint, nodes.node_types, edge_types, nodes.targets, files, notes, checksums)
 
     def _nodes(self, shuffled: ShuffledInput, store: Folder, partitions: int) -> _WrittenNodes:
-        """These arrays are only copied from the input, which no other node can see."""
+        """Write the node and seed arrays on the driver: they are copied from input that only it can read."""
         (graph, rows), draft = self.graph(), self.scratch / "store"
         writer = StoreWriter(draft, [hashed_parts(count, partitions) for count in shuffled.counts], partitions)
         node_types = [

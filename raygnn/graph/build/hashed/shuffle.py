@@ -1,7 +1,7 @@
-"""The one pass over the input's edges, which saves them in runs that any number of partitions can share out.
+"""Shuffle the input's edges, in one pass, into run files that can be divided among any number of partitions.
 
-A node's input id is hashed to one of `SLOTS` slots, and a partition is a range of slots. A run is one chunk of edges
-in the order of their targets' slots, after a table of where each slot starts.
+A node's input id is hashed to one of `SLOTS` slots, and a partition is a range of slots. A *run* is one chunk of edges
+sorted by their targets' slots. Its file begins with a table of where each slot starts.
 """
 
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ _TABLE_BYTES = 8 * (SLOTS + 1)
 
 
 class PieceFolder(Protocol):
-    """What a task needs of a folder, which may be on another node's disk."""
+    """The folder operations that a sorting task needs. The folder may be on another machine's disk."""
 
     def read_range(self, name: str, start: int, size: int) -> bytes: ...
 
@@ -32,22 +32,25 @@ class PieceFolder(Protocol):
 
 @dataclass(frozen=True)
 class ShuffledEdges:
+    """The run files of one edge type."""
+
     form: EdgeForm
     unmerged: int
     """The number of edges in the runs."""
     rows: int | None
-    """Of the input, if the user is to hear of merged edges."""
+    """The number of input rows, or None if merged edges are not reported to the user."""
     runs: list[str]
 
 
 def hashed_parts(nodes: int, partitions: int) -> np.ndarray:
+    """Return the partition of each input id."""
     part = np.empty(nodes, np.int16)
     _fill_parts(partitions, part)
     return part
 
 
 def shuffle_edges(graph: GraphInput, index: int, folder: Folder) -> ShuffledEdges:
-    """A run is named for its rows of the input, so one that an earlier attempt left whole is kept."""
+    """Write the runs of one edge type. A run is named after its input rows, so a retry keeps the complete ones."""
     reader, runs, earlier = EdgeReader(index, graph.edges, graph.nodes), [], folder.sizes()
     plain = edge_record(max(nodes.count for nodes in graph.nodes))
     record = _run_record(plain, reader.form)

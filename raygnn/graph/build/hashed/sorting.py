@@ -1,4 +1,4 @@
-"""The task that turns one partition's share of the runs into its edge files. It can run on any node."""
+"""Sort one partition's edges from the run files into its edge arrays. This task can run on any machine."""
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
@@ -19,31 +19,39 @@ from raygnn.storage.folders import Folder
 
 @dataclass(frozen=True)
 class SortedPartition:
+    """The result of sorting one partition: its edge counts, and the sizes and checksums of its files."""
+
     partition: int
     counts: list[int]
+    """The number of edges of each type."""
     cuts: list[int]
-    """Like `counts`, by edge type."""
+    """The number of edges of each type whose source is in another partition."""
     files: dict[str, int]
     checksums: dict[str, str]
 
 
 @dataclass(frozen=True)
 class SortPlan:
-    """What all the tasks of one build have in common."""
+    """The inputs that all sorting tasks of one build share."""
 
     runs: Folder
     store: Folder
     counts: list[int]
+    """The number of nodes of each type."""
     edges: list[ShuffledEdges]
     partitions: int
 
     @property
     def task_bytes(self) -> int:
-        """A task's memory: its libraries and chunks, and a few numbers for each node of the graph."""
+        """The memory that one task needs: its libraries and chunks, and a few numbers for each node of the graph."""
         return 400 * MB + (16 + 32 // self.partitions) * sum(self.counts)
 
     def sort(self, partition: int, runs: PieceFolder, store: PieceFolder, drafts: Path) -> SortedPartition:
-        """`runs` and `store` are this node's ways to those folders, and `drafts` is a folder on its own disk."""
+        """Sort one partition, and move its edge files into the store.
+
+        `runs` and `store` give this machine access to those two folders. `drafts` is a temporary folder on its own
+        disk.
+        """
         numbered = [number_nodes(hashed_parts(count, self.partitions), self.partitions) for count in self.counts]
         counts, cuts = [], []
         with draft_in(drafts) as scratch:
@@ -69,11 +77,15 @@ class SortPlan:
 
 
 Sorter = Callable[[SortPlan, Sequence[int], Callable[[str], None]], Generator[SortedPartition, None, None]]
-"""Sorts these partitions, and yields each when its files are in the store. The last argument tells the user."""
+"""A function that sorts the given partitions, and yields each once its files are in the store.
+
+Its last argument prints a message for the user.
+"""
 
 
 def sort_here(
     plan: SortPlan, partitions: Sequence[int], say: Callable[[str], None]
 ) -> Generator[SortedPartition, None, None]:
+    """The `Sorter` that works in this process, one partition after another."""
     for partition in partitions:
         yield plan.sort(partition, plan.runs, plan.store, plan.runs.drafts)
