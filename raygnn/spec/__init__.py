@@ -1,1 +1,1 @@
-"""The job's schema, units, overrides and errors."""
+"""The job spec: its pydantic schema, how it is loaded, and the units and errors that all other packages use."""

@@ -1,4 +1,4 @@
-"""Dates as people write them, as Unix seconds. A date is in UTC unless it names an offset."""
+"""Parse dates in common written forms to Unix seconds. A date is in UTC unless it gives an offset."""
 
 import re
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 YEAR_LAST = r"\d\d?(?:[/-]|\. ?)\d\d?(?:[/-]|\. ?)\d{4}|\d\d?/\d\d?/\d\d|\d\d\.\d\d\.\d\d"
-"""The days that can be read with the day or with the month first."""
+"""Matches dates such as 01/02/2024, which may have either the day or the month first."""
 
 _MONTH, _NTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}", r"\d\d?(?:st|nd|rd|th)?"
 _DAY = (
@@ -30,7 +30,10 @@ ORDERS = tuple(_FORMATS)
 
 
 def parse_dates(texts: pa.Array, order: Callable[[], str]) -> np.ndarray:
-    """Return Unix seconds, with NaN for what is no date. `order` is called only if a date has its year last."""
+    """Return Unix seconds, with NaN for text that is not a date.
+
+    `order` returns `day_first` or `month_first`. It is called only if some date has its year last.
+    """
     for zone in (None, "UTC"):
         with suppress(pa.ArrowInvalid):
             return timestamps_as_seconds(texts.cast(pa.timestamp("us", zone)))
@@ -74,7 +77,7 @@ def begins_with_a_date(text: str) -> bool:
 
 
 def parse_date(text: str) -> float:
-    """Return the Unix seconds of one date, or NaN. One that can be read in two ways raises `ValueError`."""
+    """Return the Unix seconds of one date, or NaN. Raise `ValueError` if its day and month could be swapped."""
     texts = pa.array([text.strip()])
     readings = [parse_dates(texts, lambda: "day_first")[0], parse_dates(texts, lambda: "month_first")[0]]
     found = [float(each) for each in dict.fromkeys(readings) if not np.isnan(each)]

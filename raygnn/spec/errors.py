@@ -1,29 +1,29 @@
-"""The kinds of failure that users see, and wording shared by their messages."""
+"""raygnn's exception classes, and helpers for writing error messages."""
 
 import difflib
 import re
 from collections.abc import Iterable
 
-RESUMABLE = 75  # the exit status
+RESUMABLE = 75  # The exit status of a run that the same command would resume.
 _USER = re.compile(r"(\b[a-z][a-z0-9+]{0,15}:/{1,2})(?:[^\s/@]+|[^\s/@]*:(?!\d+/)\S*)@", re.IGNORECASE)
 _QUERY = re.compile(r"(\b[a-z][a-z0-9+]{0,15}:/{1,2}[^\s?]*)\?[^\s'\"]+", re.IGNORECASE)
 _hidden: dict[str, str] = {}
 
 
 def hide_in_errors(secret: str, stand_in: str) -> None:
-    """From now on, every error of raygnn's in this process shows `stand_in` instead, a worker's included."""
+    """Replace `secret` with `stand_in` in every later raygnn error in this process, including those from workers."""
     _hidden[secret] = stand_in
 
 
 def without_secrets(text: str) -> str:
-    """Hide those secrets, and the user, the password and the query of each URI."""
+    """Redact the secrets given to `hide_in_errors`, and the user, password and query of every URI in `text`."""
     for secret, stand_in in list(_hidden.items()):
         text = text.replace(secret, stand_in)
     return _QUERY.sub(r"\1?***", _USER.sub(r"\1***@", text))
 
 
 class _Redacted(Exception):
-    """Its message holds no secret, whoever wrote it."""
+    """An exception that removes secrets from its message."""
 
     def __init__(self, *parts: object) -> None:
         super().__init__(*(without_secrets(part) if isinstance(part, str) else part for part in parts))
@@ -66,7 +66,7 @@ class StepOutOfOrder(RunError):
 
 
 class Fault(RunError):
-    """A failure of a process, a node or the network. The same work may succeed when it is asked for again."""
+    """A failure of a process, a node or the network. The same work may succeed if it is retried."""
 
 
 class TimedOut(Fault):
@@ -74,23 +74,23 @@ class TimedOut(Fault):
 
 
 class CollectiveError(Fault):
-    """Another trainer is gone or silent. Whatever happened to that one is the better message."""
+    """A collective failed because another rank died or hung. That rank's own error, if any, is the one to report."""
 
 
 class GaveUp(RunError):
-    """The run ends through no mistake of the job's: the cluster or a disk has failed it for too long."""
+    """The run ends because the cluster or a disk has kept failing, not because of a mistake in the job."""
 
 
 class NoRoom(GaveUp):
-    """A pass over the whole graph, or a snapshot, needs more disk, or more of a device, than there is."""
+    """A full-graph pass, or a snapshot, needs more disk space or device memory than there is."""
 
 
 class Interrupted(KeyboardInterrupt):
-    """Ctrl-C or SIGTERM, in a run that the same command would resume."""
+    """Ctrl-C or SIGTERM stopped a run that the same command would resume."""
 
 
 class Terminated(SystemExit):
-    """SIGTERM, in a program that has no handler of its own for it."""
+    """Raised on SIGTERM, if the program has no handler of its own for it."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
@@ -109,12 +109,14 @@ def alternatives(names: Iterable[str]) -> str:
 
 
 def listing(names: Iterable[object], most: int = 20) -> str:
+    """Join the first `most` names with commas, and say how many more there are."""
     items = [str(name) for name in names]
     rest = f" and {len(items) - most:,} more" if len(items) > most else ""
     return (", ".join(items[:most]) or "(nothing)") + rest
 
 
 def counted(number: int, noun: str) -> str:
+    """Return a count with its noun, as in `1 row` or `1,024 rows`."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 

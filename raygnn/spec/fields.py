@@ -38,13 +38,15 @@ class KeyProblem(ValueError):
 
 
 class Section(BaseModel):
+    """The base class of every section of a job: an immutable pydantic model that refuses unknown keys."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, coerce_numbers_to_str=True, allow_inf_nan=False, defer_build=True
     )
 
     @classmethod
     def spelled_out(cls, given: Any) -> Any:
-        """Turn the section's short form, if it has one, into its mapping."""
+        """Expand the section's short form, if it has one, to a mapping: `model: gat` means `model: {name: gat}`."""
         return given
 
     @model_validator(mode="before")
@@ -54,6 +56,7 @@ class Section(BaseModel):
 
 
 def local_path(value: Any, folder: Path) -> Path:
+    """Return an absolute local path, resolving a relative one against `folder`. Refuse a URI."""
     if not isinstance(value, str | Path) or not str(value).strip():
         raise ValueError(f"expected a path, not {value!r}")
     if "://" in str(value):
@@ -70,13 +73,13 @@ def location(value: Any, folder: Path) -> Path | str:
         uri = re.sub(r"(?<=[^:/])/+$", "", value.strip())
         split_uri(uri)
         return uri
-    if re.match(r"(s3|gs):/", str(value)):  # which is what pathlib makes of a URI
+    if re.match(r"(s3|gs):/", str(value)):  # pathlib collapses a URI's two slashes into one.
         raise ValueError(f"{value} has lost a slash. Write the URI with ://, and in Python as a str")
     return local_path(value, folder)
 
 
 def given_location(given: str | os.PathLike[str], key: str = "") -> Path | str:
-    """A path or a URI that is an argument, and no part of the job."""
+    """Resolve a path or URI from a function's or command's argument, relative to the working directory."""
     try:
         return location(os.fspath(given), Path.cwd())
     except ValueError as error:
@@ -84,11 +87,12 @@ def given_location(given: str | os.PathLike[str], key: str = "") -> Path | str:
 
 
 def input_path(value: Any, info: ValidationInfo) -> Path:
+    """Resolve a local path relative to the job file's folder, or to the working directory if there is no file."""
     return local_path(value, _job_folder(info))
 
 
 class InMemory:
-    """A table that was given as an object. It stays out of comparisons, copies and records."""
+    """Wraps a table that was given as an object, such as a DataFrame, so that it is not compared, copied or saved."""
 
     def __init__(self, table: Any) -> None:
         self.table = table
@@ -97,7 +101,7 @@ class InMemory:
         return f"a {type(self.table).__name__} in memory"
 
 
-def _table_places(value: Any, info: ValidationInfo) -> Any:
+def _table_paths(value: Any, info: ValidationInfo) -> Any:
     if isinstance(value, list) and value:
         return [_input_location(each, info) for each in value]
     if hasattr(value, "__arrow_c_stream__"):
@@ -106,13 +110,13 @@ def _table_places(value: Any, info: ValidationInfo) -> Any:
 
 
 def seconds(moment: float | str) -> float:
-    """A number stands as it is. A date becomes Unix seconds, and is in UTC unless it says otherwise."""
+    """Return a time as a float: a number unchanged, or a date as Unix seconds (in UTC unless it has an offset)."""
     with suppress(ValueError):
         return float(moment)
     with suppress(ValueError):
         parsed = datetime.fromisoformat(str(moment))
         return parsed.replace(tzinfo=parsed.tzinfo or UTC).timestamp()
-    from raygnn.spec.dates import parse_date  # which imports Arrow
+    from raygnn.spec.dates import parse_date  # Imported late, since it loads pyarrow.
 
     return parse_date(str(moment))
 
@@ -141,7 +145,7 @@ def _not_boolean(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class AtMost:
-    """Bounds a number, with a message that has a remedy. `auto` passes."""
+    """An upper bound for an `Annotated` number, whose error message includes a `remedy`. It lets `auto` through."""
 
     limit: int
     remedy: str = "Lower it"
@@ -190,6 +194,7 @@ def _listed(value: Any) -> Any:
 
 
 Listed = BeforeValidator(_listed)
+"""Lets a single value stand for a list of one."""
 Whole = Annotated[int, BeforeValidator(_not_boolean)]
 Number = Annotated[float, BeforeValidator(_not_boolean)]
 Positive = Annotated[Whole, Field(ge=1)]
@@ -201,8 +206,9 @@ Seconds = Annotated[Number, Field(gt=0)]
 SizeOrAuto = Annotated[str, AfterValidator(_size_or_auto)]
 Budget = Annotated[str, AfterValidator(_budget)]
 InputPath = Annotated[Path, BeforeValidator(input_path)]
-TablePlaces = Annotated[Any, BeforeValidator(_table_places)]
-"""A file, a folder or a pattern, here or in a bucket; a list of those; or a table `InMemory`."""
+TablePaths = Annotated[Any, BeforeValidator(_table_paths)]
+"""A table's `path`: a file, folder or glob pattern, local or in a bucket; a list of those; or an `InMemory` table."""
 Moment = Annotated[int | float | str, BeforeValidator(_moment)]
+"""A point in time: a number, or a date as text."""
 InputLocation = Annotated[Path | str, BeforeValidator(_input_location)]
 OutputPath = Annotated[Path | str, BeforeValidator(lambda value: location(value, Path.cwd()))]

@@ -25,7 +25,7 @@ from raygnn.spec.fields import (
 from raygnn.spec.tables import EdgeTable, NodeTable, SplitTable
 
 MOST_PARTITIONS, MOST_CLASSES = 4096, 100_000
-NODE_TYPE, EDGE_TYPE = "node", "to"  # the types of a graph that names none
+NODE_TYPE, EDGE_TYPE = "node", "to"  # The type names of a homogeneous graph.
 
 _TypeName = Annotated[str, Field(min_length=1, max_length=200)]
 _FIXED_IN_A_STORE = (
@@ -42,6 +42,8 @@ _SYNTHETIC_PRODUCTS = ("nodes", "degree", 10**11), ("nodes", "features", 10**11)
 
 
 class PygDataset(Section):
+    """`graph.pyg`: a PyG dataset, with its constructor's arguments and its transforms."""
+
     dataset: str
     args: dict[str, Any] = {}
     transforms: Annotated[list[str | dict[str, dict[str, Any]]], Listed] = []
@@ -53,6 +55,8 @@ class PygDataset(Section):
 
 
 class Synthetic(Section):
+    """`graph.synthetic`: the parameters of a generated graph."""
+
     nodes: Annotated[Positive, AtMost(500_000_000)] = 20_000
     degree: Annotated[Number, Field(ge=0), AtMost(100_000)] = 48
     features: Annotated[Positive, AtMost(100_000)] = 100
@@ -71,7 +75,7 @@ class Synthetic(Section):
 
 
 class Split(Section):
-    """Fractions of the labelled rows, the times at which splits begin, or a column that names each row's split."""
+    """`graph.split`: fractions of the labelled rows, the times at which splits begin, or a column of split names."""
 
     train: Share | None = None
     val: Share | None = None
@@ -94,7 +98,7 @@ class Split(Section):
 
     @property
     def starts(self) -> list[float] | None:
-        """The times from which rows validate and test, if those are given."""
+        """The times at which the validation and test splits begin, or None if neither is given."""
         if self.val_from is None and self.test_from is None:
             return None
         test = float("inf") if self.test_from is None else seconds(self.test_from)
@@ -119,6 +123,11 @@ class Split(Section):
 
 
 class Graph(Section):
+    """The `graph` section. It names one source: tables, `pyg`, `arrays`, `ogb`, `synthetic` or `store`.
+
+    A graph that is passed in Python as a `Data` object needs none.
+    """
+
     nodes: NodeTable | None = None
     edges: EdgeTable | None = None
     node_types: dict[_TypeName, NodeTable] | None = None
@@ -141,7 +150,7 @@ class Graph(Section):
 
     @property
     def edge_tables(self) -> dict[str, EdgeTable]:
-        """With the types of their ends filled in."""
+        """The edge tables by name, with `source_type` and `target_type` filled in."""
         tables = {EDGE_TYPE: self.edges} if self.edges else self.edge_types or {}
         only = next(iter(self.node_types or ()), NODE_TYPE)
         return {
@@ -153,19 +162,22 @@ class Graph(Section):
 
     @property
     def node_tables(self) -> dict[str, NodeTable]:
+        """The node tables by node type. If the job gives none, each type at an edge's end gets one without a path."""
         if self.nodes or self.node_types:
             return {NODE_TYPE: self.nodes} if self.nodes else self.node_types or {}
         ends = (end for table in self.edge_tables.values() for end in (table.source_type, table.target_type))
         return {str(end): NodeTable() for end in ends}
 
     def ignores(self, name: str) -> bool:
-        """Whether a column or an array is to be left alone, although its name gives it a meaning."""
+        """Whether `graph.ignore` lists a column or array, which is then never used just because of its name."""
         return "*" in self.ignore or name.strip().lower() in (each.strip().lower() for each in self.ignore)
 
     def node_key(self, name: str) -> str:
+        """Return the dotted key of a node type's table, for messages."""
         return f"graph.node_types.{name}" if self.node_types or name != NODE_TYPE else "graph.nodes"
 
     def edge_key(self, name: str) -> str:
+        """Return the dotted key of an edge table, for messages."""
         return "graph.edges" if self.edges else f"graph.edge_types.{name}"
 
     def _check_tables(self) -> None:

@@ -1,4 +1,4 @@
-"""All the tables that a job reads."""
+"""List the tables that a job reads, across its `graph` and `task` sections."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from raygnn.spec.task import Task
 
 
 def tables_of(graph: Graph, task: Task) -> list[tuple[str, Files]]:
-    """Each comes with its key."""
+    """Return every table of the job with its dotted key, such as `graph.edges`."""
     found: list[tuple[str, Any]] = []
     for name, nodes in graph.node_tables.items():
         key = graph.node_key(name)

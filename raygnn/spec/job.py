@@ -28,12 +28,12 @@ from raygnn.spec.task import Task, check_import_path
 
 SPEC_VERSION = 1
 _BUILT_IN_DEFAULTS = {"name": "sage", "hidden": 128, "dropout": 0.5, "heads": 1}
-DEFAULT_WIDTH = 64  # of learned embeddings, and of what a user's module returns for a task on edges
+DEFAULT_WIDTH = 64  # The width of learned embeddings, and of a user's module's output in a task on edges.
 MOST_TRAINERS = 4096
 _MOST_WIDTH, _MOST_OWN_LAYERS = 2**16, 1024
 
 FanOuts = list[int] | dict[str, list[int]]
-"""For each hop, or that by edge type."""
+"""The number of neighbours to sample at each hop, as PyG's `num_neighbors`: one list, or a list for each edge type."""
 _Layers = Annotated[Positive, AtMost(64)]
 _Width = Annotated[Positive, AtMost(_MOST_WIDTH)]
 _TrainerCount = Annotated[Positive, AtMost(MOST_TRAINERS)]
@@ -46,7 +46,7 @@ else:
 
 
 class Model(Section):
-    """A built-in model by `name`, or the user's own by `import`."""
+    """The `model` section: a built-in model by `name`, or the user's own by `import`."""
 
     name: _ModelName | None = None
     hidden: _Width | None = None
@@ -67,7 +67,7 @@ class Model(Section):
         return given
 
     def learned_width(self, node_type: str, features: int) -> int:
-        """Of the learned embeddings of a type that has this many features."""
+        """Return the width of a node type's learned embeddings, or 0 if it has none. `features` is its input width."""
         if isinstance(self.embeddings, dict):
             return self.embeddings.get(node_type, 0 if features else DEFAULT_WIDTH)
         return 0 if features else DEFAULT_WIDTH if self.embeddings is None else self.embeddings
@@ -106,6 +106,8 @@ def _models_with(key: str) -> list[str]:
 
 
 class Training(Section):
+    """The `training` section: the mode, batches, neighbour sampling and optimiser settings."""
+
     mode: Literal["sampled", "full_graph"] = "sampled"
     remote_neighbors: Literal["hybrid", "cache", "communicate"] = "hybrid"
     init_from: OutputPath | None = None
@@ -128,7 +130,7 @@ class Training(Section):
 
     @property
     def hops(self) -> int:
-        """That the fan-outs name, or 0."""
+        """The number of hops that the fan-outs give, or 0 if the job sets no fan-outs."""
         return max(map(len, _lists(self.num_neighbors or self.eval_num_neighbors or [])))
 
     @field_validator("num_neighbors", "eval_num_neighbors", mode="before")
@@ -153,12 +155,16 @@ def _lists(fan_outs: Any) -> list[Any]:
 
 
 class Checkpointing(Section):
+    """The `checkpoints` section: how often to save a checkpoint, and how many to keep."""
+
     every_s: Seconds = 60
     every_steps: Count | None = None
     keep: Count = 2
 
 
 class Trainers(Section):
+    """`resources.trainers`: the range within which the number of trainers may vary. One number sets both ends."""
+
     min: _TrainerCount = 1
     max: _TrainerCount
 
@@ -182,6 +188,8 @@ class Placement(Section):
 
 
 class Resources(Section):
+    """The `resources` section: the executor, workers, devices, memory budgets and timeouts."""
+
     executor: Literal["ray", "local"] = "ray"
     trainers: Trainers | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -236,6 +244,7 @@ class JobSpec(Section):
 
     @property
     def num_layers(self) -> int:
+        """The model's depth: `model.layers`, or else the number of fan-outs, `model.args.num_layers`, or 2."""
         in_args = self.model.args.get("num_layers")
         return self.model.layers or self.training.hops or (in_args if isinstance(in_args, int) else 0) or 2
 

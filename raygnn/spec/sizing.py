@@ -1,4 +1,4 @@
-"""A cluster and a graph that do not exist yet, as `raygnn plan` takes them."""
+"""Descriptions of a hypothetical cluster and graph, which `raygnn plan` takes in place of real ones."""
 
 import re
 from typing import Annotated, Any
@@ -22,6 +22,8 @@ _Large = Annotated[int, BeforeValidator(_large_number), Field(ge=1, lt=2**53)]
 
 
 class NodeGroup(Section):
+    """A group of `count` identical machines in a hypothetical cluster."""
+
     memory: _Size
     count: Annotated[Positive, AtMost(MOST_NODES)] = 1
     cpus: Annotated[Number, Field(ge=0), AtMost(4096)] = 8
@@ -31,6 +33,8 @@ class NodeGroup(Section):
 
 
 class GraphSize(Section):
+    """The size of a hypothetical graph."""
+
     nodes: _Large
     edges: _Large
     features: Count

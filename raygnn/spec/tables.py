@@ -1,4 +1,4 @@
-"""The tables that a job reads: of nodes, of edges, of labels and of pairs."""
+"""The sections of a job that describe its tables: nodes, edges, features, labels, splits and node pairs."""
 
 import codecs
 import re
@@ -8,9 +8,9 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from raygnn.spec.fields import AtMost, InMemory, KeyProblem, Listed, Number, Positive, Section, TablePlaces
+from raygnn.spec.fields import AtMost, InMemory, KeyProblem, Listed, Number, Positive, Section, TablePaths
 
-MOST_WIDTH = 10_000_000  # of the features in one list
+MOST_WIDTH = 10_000_000  # The most features that one list may give.
 
 Separator = Annotated[str, Field(min_length=1, max_length=8)]
 
@@ -18,7 +18,7 @@ Separator = Annotated[str, Field(min_length=1, max_length=8)]
 class Files(Section):
     """Where a table is, and how its files are written."""
 
-    path: TablePlaces = None
+    path: TablePaths = None
     format: Literal["auto", "uint32"] = "auto"
     header: bool | None = None
     delimiter: str = "auto"
@@ -30,7 +30,7 @@ class Files(Section):
     match_case: bool | None = None
 
     first_columns: ClassVar[tuple[str, ...]] = ()
-    """The keys that default to the first positions where there is no header."""
+    """The keys that default to columns 0, 1, ... in a file without a header."""
 
     @classmethod
     def spelled_out(cls, given: Any) -> Any:
@@ -61,6 +61,8 @@ class Files(Section):
 
 
 class NumberRules(Section):
+    """How numeric features are scaled, and how their missing values are filled. Set on a table or on one feature."""
+
     scale: Literal["none", "standard", "minmax", "log"] | None = None
     missing: Literal["error", "mean"] | Number | None = None
 
@@ -73,7 +75,7 @@ class NumberRules(Section):
 
 
 class Feature(Files, NumberRules):
-    """Columns of the table that names it, or a file of features keyed by id."""
+    """One entry of `features`: a column or a range of columns in the same table, or a separate file keyed by id."""
 
     column: str | None = None
     id: str | None = None
@@ -91,8 +93,9 @@ class Feature(Files, NumberRules):
 
     @property
     def is_json(self) -> bool:
+        """Whether the path is a `.json` file, without `id` or `columns`, which would mean a table of JSON lines."""
         is_named_so = isinstance(self.path, Path | str) and re.search(r"(?i)\.json(\.\w{2,4})?$", str(self.path))
-        return bool(is_named_so) and self.id is None and self.columns is None  # Those are keys of JSON lines.
+        return bool(is_named_so) and self.id is None and self.columns is None
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -114,8 +117,11 @@ class Feature(Files, NumberRules):
 
 
 class Table(Files):
+    """The base class of the sections that describe a table whose columns have roles."""
+
     @property
     def named_columns(self) -> list[str]:
+        """The names and ranges of all the columns that this section uses. The label columns come last."""
         keys = ("id", "source", "target", "relation", "weight", "time")
         named = [getattr(self, key, None) for key in keys] + [item.column for item in getattr(self, "features", ())]
         return [name for name in (*named, *getattr(self, "label_columns", ())) if name]
@@ -127,13 +133,15 @@ class Table(Files):
         return self
 
 
-class Referring(Table):
-    """Its rows name nodes."""
+class RefersToNodes(Table):
+    """A table whose rows refer to nodes by id."""
 
     unknown_ids: Literal["error", "drop"] = "error"
 
 
 class Labelled(Table):
+    """A table that can have labels and times."""
+
     label: Annotated[list[str], Listed] = []
     unlabelled: Annotated[list[str], Listed] = []
     label_separator: Separator | None = None
@@ -144,12 +152,13 @@ class Labelled(Table):
         return self.label or ["label"]
 
     def label_among(self, features: Sequence[Feature]) -> str | None:
+        """Return the name of a label column that `features` also names, or None."""
         named = {name.strip().lower() for item in features for name in (item.column, *(item.columns or ())) if name}
         return next((name for name in self.label_columns if name.strip().lower() in named), None)
 
 
 class NodeTable(Labelled, NumberRules):
-    """Without a `path`, the nodes are the ids that the edges name."""
+    """The table of one node type. Without a `path`, the nodes are the ids that occur in the edges."""
 
     id: str = "id"
     features: Annotated[list[Feature], Listed] = []
@@ -168,7 +177,9 @@ class NodeTable(Labelled, NumberRules):
         return self
 
 
-class EdgeTable(Labelled, Referring, NumberRules):
+class EdgeTable(Labelled, RefersToNodes, NumberRules):
+    """The table of one edge type, or of several if it has a `relation` column."""
+
     source: str = "source"
     target: str = "target"
     source_type: str | None = None
@@ -188,19 +199,25 @@ class EdgeTable(Labelled, Referring, NumberRules):
         return features
 
 
-class LabelTable(Labelled, Referring):
+class LabelTable(Labelled, RefersToNodes):
+    """`task.labels`: node labels in a table of their own. With a `time`, a node may have several rows."""
+
     id: str = "id"
 
     first_columns = ("id", "label")
 
 
-class SplitTable(Referring):
+class SplitTable(RefersToNodes):
+    """`graph.split.table`: a table that gives each node's split."""
+
     id: str = "id"
 
     first_columns = ("id",)
 
 
-class PairTable(Referring):
+class PairTable(RefersToNodes):
+    """A table of (source, target) pairs, such as `task.negatives.hard`."""
+
     source: str = "source"
     target: str = "target"
 

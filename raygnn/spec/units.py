@@ -1,4 +1,4 @@
-"""Sizes such as `8GB` and `10240MB`. Units are binary, as on memory chips: 1GB is 1024MB."""
+"""Parse and format sizes such as `8GB` and `10240MB`. Units are binary: 1GB is 1024MB."""
 
 import re
 
@@ -20,7 +20,7 @@ def parse_size(size: str | int) -> int:
 
 
 def parse_budget(budget: str | int, whole: int) -> int:
-    """Return in bytes a size, or a percentage of `whole`."""
+    """Return a budget in bytes. It is written as a size, or as a percentage of `whole`."""
     match = re.fullmatch(_NUMBER + r"\s*%", str(budget).strip())
     if match is None:
         return parse_size(budget)
@@ -37,5 +37,5 @@ def format_size(size: float) -> str:
 
 
 def round_up(size: int) -> str:
-    """Write a size of at least `size`, for the user to put in a spec."""
+    """Format `size` for the user to put in a job, rounded up to a multiple of 50MB, or of 1GB from 10GB on."""
     return f"{-(-size // (50 * MB)) * 50}MB" if size < 10 * GB else f"{-(-size // GB)}GB"

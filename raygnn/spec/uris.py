@@ -1,4 +1,4 @@
-"""The URIs at which stores and run folders may be."""
+"""Parse and validate the `s3://` and `gs://` URIs that a job may give in place of local paths."""
 
 import re
 

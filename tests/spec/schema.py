@@ -1,4 +1,4 @@
-"""The job's JSON Schema, made from the code, with the docs' tables as its descriptions. `make format` writes it.
+"""Generate `job.schema.json` from the spec's classes, with descriptions from the docs' tables. `make format` runs it.
 
 Usage: python -m tests.spec.schema
 """
@@ -23,9 +23,11 @@ VARIABLE = {"type": "string", "pattern": r"\$\{|^[-+]?[\d.]+[eE][-+]?\d+$|^\d+(_
 
 @dataclass(frozen=True)
 class Row:
+    """One key's row in a table of keys in the docs."""
+
     page: str
     table: frozenset
-    """All of its keys."""
+    """All the keys in the same table."""
     key: str
     default: str | None
     meaning: str
@@ -59,13 +61,13 @@ def fields(section):
 
 
 def row_for(section, key, rows):
-    """It is the one in a table that is about this section, since most of that table's keys are the section's."""
+    """Return the docs' row for a section's key, from a table in which at least half of the keys are that section's."""
     fitting = [row for row in rows if row.key == key and 2 * len(row.table & fields(section).keys()) >= len(row.table)]
     return max(fitting, key=lambda row: len(row.table & fields(section).keys()), default=None)
 
 
 def loosened(schema):
-    """Let in what the loader does: `${NAME}` for any value, and a number for text."""
+    """Widen a schema to accept what the loader does: `${NAME}` for any value, and a number for text."""
     schema = {BOUNDS.get(key, key): value for key, value in schema.items() if key not in ("title", "description")}
     for key in ("items", "additionalProperties"):
         schema |= {key: loosened(schema[key])} if isinstance(schema.get(key), dict) else {}

@@ -1,1 +1,1 @@
-"""What keeps a job's identity and results the same when the spec gains keys or changes defaults."""
+"""Keep an existing job's identity and results the same when the spec gains keys or changes its defaults."""

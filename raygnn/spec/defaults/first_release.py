@@ -1,4 +1,4 @@
-"""The defaults of raygnn 0.1, as explicit keys. A run that began under them goes on and predicts under them."""
+"""The defaults of raygnn 0.1, as explicit keys. A run that began with them also resumes and predicts with them."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -26,7 +26,7 @@ _FIRST: dict[type[Section], dict[str, Any]] = {
 
 
 def with_first_defaults(spec: JobSpec) -> JobSpec:
-    """Give every key that the job leaves open the value that raygnn 0.1 behaved as."""
+    """Return a copy of the job in which each unset key has the value that gives raygnn 0.1's behaviour."""
 
     def filled(section: Section) -> dict[str, Any]:
         given = {key for key in section.model_fields_set if getattr(section, key) is not None}
@@ -46,6 +46,7 @@ def without_first_defaults(spec: JobSpec) -> JobSpec:
 
 
 def _first_values(section: Section) -> dict[str, Any]:
+    """Return the values that give raygnn 0.1's behaviour, for the keys of one section whose defaults differ now."""
     if isinstance(section, Graph) and section.store:
         return {}
     if isinstance(section, Feature) and section.path:
@@ -56,7 +57,7 @@ def _first_values(section: Section) -> dict[str, Any]:
 
 
 def _updated(section: _Section, changes: Callable[[Section], Mapping[str, Any]]) -> _Section:
-    """Return a copy with the `changes` of this section, and of every section inside it."""
+    """Return a copy of `section` with the keys from `changes(section)` set, and likewise for every nested section."""
     inner: dict[str, Any] = {}
     for key, value in section:
         if isinstance(value, Section):

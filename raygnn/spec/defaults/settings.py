@@ -1,7 +1,8 @@
-"""A section's settings as a job's identity counts them, so that adding a key to the spec changes no earlier job's.
+"""Choose the keys that count towards a job's identity, so that adding a key to the spec changes no existing job's.
 
-The keys of the first release always count. A later key counts only where it asks for something else than raygnn did
-before it had the key. That is its default, unless `BEHAVED_AS` says otherwise.
+The keys of the first release always count. A key that was added later counts only if its value asks for different
+behaviour than raygnn had before the key existed. The earlier behaviour is the key's default, unless `BEHAVED_AS` gives
+another value.
 """
 
 from collections.abc import Collection
@@ -38,7 +39,7 @@ _FIRST_RELEASE: dict[type[Section], str] = {
 
 
 def settings_of(section: Section, without: Collection[str] = ()) -> dict[str, Any]:
-    """Return the keys that count, with their values. The keys in `without` are left out at every depth."""
+    """Return the keys that count towards identity, with their values. Those in `without` are left out at any depth."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, Section):

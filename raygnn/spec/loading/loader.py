@@ -1,4 +1,4 @@
-"""From a file, a dict or a spec, with overrides and `${NAME}`, to a checked `JobSpec`."""
+"""Load a job from a file, a dict or a `JobSpec`: apply overrides, expand `${NAME}`, validate, and report mistakes."""
 
 import os
 import re
@@ -37,13 +37,14 @@ _SHORT_FORMS: dict[str, type[Section]] = {
 
 @dataclass(frozen=True)
 class _Origin:
-    """Knows where each key was written."""
+    """Where each key was set, for error messages: on a line of the job file, or by an override."""
 
     file: Path | None = None
     lines: Mapping[str, int] = field(default_factory=dict)
     overridden: Sequence[str] = ()
 
     def of(self, key: str) -> str:
+        """Return the start of a message about a dotted key, such as `job.yaml, line 4: model.hidden`."""
         if any(f"{key}.".startswith(f"{other}.") or other.startswith(f"{key}.") for other in self.overridden):
             return f"{key} (overridden)" if self.file else key
         if self.file is None:
@@ -66,6 +67,10 @@ def load_spec(
     *,
     graph_in_memory: bool = False,
 ) -> JobSpec:
+    """Return the validated job, with `overrides` applied by dotted key. Raise `InputError` for a mistake.
+
+    `graph_in_memory` means that the caller has the graph as a `Data` object, so the job must name no source.
+    """
     overrides = overrides or {}
     if isinstance(job, str | os.PathLike):
         file = Path(job).expanduser()
@@ -87,7 +92,7 @@ def load_spec(
 
 
 def load_section(section: type[_Section], values: Any, name: str) -> _Section:
-    """Check values that are not part of a job. Text is read as `key=value,key=value`."""
+    """Validate one section outside a job. A string is read as `key=value,key=value`. Errors start with `name`."""
     if isinstance(values, str):
         given, values = parse_overrides(values.split(",")), {}
         for key, value in given.items():
@@ -122,6 +127,7 @@ def _plain(value: Any) -> Any:
 
 
 def _override(values: dict[str, Any], dotted: str, value: Any) -> None:
+    """Set a dotted key in `values`, creating the sections on the way and expanding their short forms."""
     keys = dotted.split(".")
     holder: Any = values
     for depth, key in enumerate(keys):
@@ -150,6 +156,7 @@ def _override(values: dict[str, Any], dotted: str, value: Any) -> None:
 
 
 def _expand(value: Any, key: str, origin: _Origin) -> Any:
+    """Return a copy of `value`, which is at the dotted `key`, with environment variables expanded."""
     prefix = f"{key}." if key else ""
     if isinstance(value, dict):
         return {name: _expand(item, f"{prefix}{name}", origin) for name, item in value.items()}
@@ -179,6 +186,7 @@ def _report(error: ValidationError, root: type[Section], origin: _Origin) -> str
 
 
 def _describe(error: ErrorDetails, origin: _Origin) -> str:
+    """Turn one pydantic error into a message that names the key and where it was set."""
     keys = [str(part) for part in error["loc"]]
     context = error.get("ctx", {})
     cause = context.get("error")

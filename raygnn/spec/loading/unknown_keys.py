@@ -1,4 +1,4 @@
-"""What to suggest for a key that the job spec does not have."""
+"""Suggest what the user meant by a key that the job spec does not have."""
 
 import difflib
 from collections.abc import Iterator, Sequence
@@ -73,9 +73,9 @@ _FROM_THE_DATA = ("in_channels", "out_channels", "in_feats", "num_classes", "num
 
 
 def advice(root: type[Section], keys: Sequence[str]) -> str:
-    """Return a sentence on the last of `keys`, which lead from `root` to a key that is not known."""
+    """Return a sentence of advice on an unknown key. `keys` is its path from the section `root`."""
     word, section = keys[-1].lower().replace("-", "_"), root
-    for key in keys[:-1]:  # The names of types and the positions in lists are passed over.
+    for key in keys[:-1]:  # Type names and list indices match no key, and so are skipped.
         section = next((inner for name, inner, _ in _inner(section) if name == key), section)
     own = _keys(section)
     if word.partition(".")[0] in own and "." in word:
@@ -99,7 +99,7 @@ def _keys(section: type[Section]) -> list[str]:
 
 
 def _inner(section: type[Section]) -> Iterator[tuple[str, type[Section], bool]]:
-    """Yield each key that holds sections, their class, and whether it holds several of them."""
+    """Yield each key that holds nested sections, with their class and whether it holds a list or dict of them."""
 
     def held(annotation: Any, several: bool) -> Iterator[tuple[type[Section], bool]]:
         if get_origin(annotation) is None and isinstance(annotation, type) and issubclass(annotation, Section):
@@ -112,5 +112,6 @@ def _inner(section: type[Section]) -> Iterator[tuple[str, type[Section], bool]]:
 
 
 def _paths(section: type[Section]) -> list[str]:
+    """Return the dotted path of every key under `section`, apart from those inside lists and dicts of sections."""
     inner = [(name, each) for name, each, several in _inner(section) if not several]
     return _keys(section) + [f"{name}.{path}" for name, each in inner for path in _paths(each)]

@@ -1,8 +1,9 @@
-"""`${NAME}` in a job, and how what it brings from the environment is kept out of a run's files.
+"""Expand `${NAME}` in a job, and keep secrets from the environment out of a run's files.
 
-Keys with a schema hold paths, names and numbers, which are recorded. The arguments of a model or a dataset may hold
-anything, so text that came from the environment is recorded as it was written, with a slow hash that tells if it has
-changed. A credential has no hash, since it may be rotated without changing the model.
+Keys with a schema hold paths, names and numbers, so their expanded values are recorded. The arguments of a model or a
+dataset may hold anything, including secrets. So an argument from the environment is recorded as its `${NAME}` template,
+with a slow hash that shows whether the value has changed. A credential has no hash, since it may be rotated without
+changing the model.
 """
 
 import hashlib
@@ -17,13 +18,13 @@ from raygnn.spec.errors import hide_in_errors
 _VARIABLE = re.compile(r"(\$?)\$\{(\w+)(?::-([^}]*))?\}")
 _NUMBER_OR_BOOLEAN = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?|true|false")
 _CREDENTIAL = re.compile(r"(token|secret|password|passwd|credentials?|(api|access|secret|private)_?key)$", re.I)
-_LONGEST_SETTING = 5  # characters. `PAD_TOKEN=0` is no credential.
+_LONGEST_SETTING = 5  # A value of up to this many characters, as in `PAD_TOKEN=0`, is not a credential.
 _LONGEST_WORD = 15  # Longer text is hidden in errors, whatever its variable is called.
 _TEMPLATE, _DIGEST = "from_environment", "digest"
 
 
 class FromEnvironment(str):
-    """Text that remembers the template that it was expanded from."""
+    """A string that came from the environment, and remembers the `${NAME}` template that it was expanded from."""
 
     template: str
 
@@ -43,6 +44,7 @@ class FromEnvironment(str):
 
     @property
     def digest(self) -> str | None:
+        """A slow, salted hash of the value, or None for a credential."""
         if self.is_credential:
             return None
         text, salt = (each.encode(errors="surrogateescape") for each in (self, self.template))
@@ -57,12 +59,15 @@ def expand(template: str) -> str:
 
 
 def substitute(template: str, value_of: Callable[[str, str | None], str]) -> str:
-    """As `expand`, but each variable becomes `value_of(name, default)`. The default is None if there is none."""
+    """Replace each variable with `value_of(name, default)`, where `default` is None if the template gives none."""
     return _VARIABLE.sub(lambda match: match[0][1:] if match[1] else value_of(match[2], match[3]), template)
 
 
 def expand_argument(template: str, *, numbers: bool) -> Any:
-    """As `expand`, for a value that has no schema. With `numbers`, one that reads as a number or a boolean is that."""
+    """Expand an argument of a model or dataset. Text from the environment is returned as `FromEnvironment`.
+
+    With `numbers`, an expansion that reads as a number or a boolean is converted to one, unless it is a credential.
+    """
     text = expand(template)
     is_from_environment = any(name in os.environ for name in _names_in(template))
     is_secret = is_from_environment and _is_credential(text, template)
@@ -93,7 +98,7 @@ def changing_text(value: Any, change: Callable[[str], Any]) -> Any:
 
 
 def as_written(value: Any) -> Any:
-    """Return values for a job file, which expand to these again."""
+    """Undo expansion, to write a job file: restore each `${NAME}` template, and escape any literal `${`."""
     return changing_text(
         value, lambda text: text.template if isinstance(text, FromEnvironment) else text.replace("${", "$${")
     )
@@ -105,7 +110,7 @@ def literal(template: str) -> str:
 
 
 def as_recorded(arguments: Any) -> Any:
-    """Return arguments as JSON records hold them."""
+    """Return arguments for a JSON record, with each value from the environment replaced by its template and hash."""
     return changing_text(
         arguments,
         lambda text: {_TEMPLATE: text.template, _DIGEST: text.digest} if isinstance(text, FromEnvironment) else text,
@@ -113,7 +118,7 @@ def as_recorded(arguments: Any) -> Any:
 
 
 def from_recorded(recorded: Any, known: Any = None) -> Any:
-    """Undo `as_recorded`, with the text that the `known` arguments have, or else from the environment.
+    """Undo `as_recorded`, taking each value from the `known` arguments, or else from the environment.
 
     Raises:
         LookupError: A variable is not set, or has changed. The message says which.

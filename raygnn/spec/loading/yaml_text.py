@@ -1,4 +1,4 @@
-"""YAML in, with the line of every key kept for error messages."""
+"""Parse YAML, and keep the line number of every key for error messages."""
 
 import re
 from pathlib import Path
@@ -60,6 +60,7 @@ def parse_file(path: Path) -> tuple[Any, dict[str, int]]:
 
 
 def _key_lines(root: yaml.Node, origin: str) -> dict[str, int]:
+    """Return the line of each dotted key. Refuse a duplicate key, and a document that is too large or too deep."""
     lines: dict[str, int] = {}
     pending: list[tuple[tuple[str, ...], yaml.Node]] = [((), root)]
     while pending:

@@ -1,3 +1,5 @@
+"""Loading a job: defaults, overrides, environment variables, and the messages for mistakes."""
+
 import re
 from pathlib import Path
 
@@ -57,12 +59,12 @@ def test_inputs_are_relative_to_the_file_and_values_come_from_the_environment(tm
 
 
 @pytest.mark.parametrize(
-    ("given", "held"), [("s3://b/a run/", "s3://b/a run"), ("gs://b", "gs://b"), ("/a", Path("/a"))]
+    ("given", "expected"), [("s3://b/a run/", "s3://b/a run"), ("gs://b", "gs://b"), ("/a", Path("/a"))]
 )
-def test_stores_and_outputs_may_be_uris(given, held):
+def test_stores_and_outputs_may_be_uris(given, expected):
     spec = load_spec({"graph": {"store": given, "cache_dir": given}, "output": given})
     for each in (spec, load_spec(spec), load_spec(spec.to_dict())):
-        assert each.output == each.graph.store == each.graph.cache_dir == held
+        assert each.output == each.graph.store == each.graph.cache_dir == expected
 
 
 def test_sizes():
@@ -111,7 +113,7 @@ def test_sizes():
         ("a: &a [*a]", "levels of nesting"),
     ],
 )
-def test_a_mistake_names_its_place_and_remedy(tmp_path, text, message):
+def test_a_mistake_names_its_location_and_remedy(tmp_path, text, message):
     with pytest.raises(InputError, match=re.escape(message)) as caught:
         load(tmp_path, text)
     assert str(caught.value).startswith(str(tmp_path / "job.yaml"))
