@@ -115,7 +115,7 @@ def test_no_combination_scores_above_chance(tmp_path, seed):
         pytest.param(
             Combination("node_classification", "named", "future", "unnamed", "fractions"),
             ImpliedColumns,
-            {"take_time": lambda *args: None, "ask_about_times": lambda *args, **keys: None},
+            {"take_time": lambda *args: None, "refuse_ambiguous_times": lambda *args, **keys: None},
             marks=pytest.mark.slow,
         ),
     ],

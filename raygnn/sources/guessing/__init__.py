@@ -1,1 +1,1 @@
-"""What `raygnn init` guesses from the names and the values of tables' columns."""
+"""Guess a job for `raygnn init` from the names and values of the columns in the user's tables."""

@@ -1,4 +1,4 @@
-"""Which of a table's columns are its time, its split and its features."""
+"""Guess which of a table's columns are its time, its split and its features."""
 
 import re
 
@@ -12,7 +12,7 @@ from raygnn.graph.format.times import are_dates
 from raygnn.sources.guessing.tables import GuessedTable
 from raygnn.sources.tables.columns.features import feature_columns
 from raygnn.sources.tables.columns.implied import EVENT_TIME
-from raygnn.sources.tables.columns.splits import SplitColumns, is_named_split, may_be_split, plain
+from raygnn.sources.tables.columns.splits import SplitColumns, is_named_split, may_be_split, snake_case
 from raygnn.sources.tables.columns.times import read_times, time_kind
 from raygnn.sources.tables.columns.values import Numbers
 from raygnn.spec.errors import InputError, excerpt
@@ -23,7 +23,10 @@ _UNIX_TIME = r"[3-9]\d{8}|1\d{9}(\d{3}){0,3}"  # from 1979 to 2033, in seconds d
 
 
 def take_time(table: GuessedTable, notes: list[str], *, by_values: bool) -> bool:
-    """Take the first column that is named like a time and holds one. `by_values`, any column of times will do."""
+    """Use the first column that is named like a time and holds times, and return whether there is one.
+
+    With `by_values`, a column called `year`, or any column of dates or Unix times, will do too.
+    """
     file, named = table.file, table.named(EVENT_TIME + "|year" * by_values)
     for column in dict.fromkeys(named + table.free * by_values):
         try:
@@ -41,7 +44,7 @@ def take_time(table: GuessedTable, notes: list[str], *, by_values: bool) -> bool
 
 
 def take_split(table: GuessedTable, notes: list[str]) -> str | None:
-    """Return the name of the split's column. Masks are not named in a job, which finds them by itself."""
+    """Detect the split, and return the name of its column. Return None for masks, which a job detects by itself."""
     file = table.file
     columns = [at for at in table.free if may_be_split(file.names[at]) and not pa.types.is_nested(file.types[at])]
     try:
@@ -49,7 +52,8 @@ def take_split(table: GuessedTable, notes: list[str]) -> str | None:
             return None
         found.read(file.load(f"FROM {file.rows(found.indices)}"))
     except InputError as error:
-        if unclear := [at for at in columns if is_named_split(file.names[at]) and "fold" not in plain(file.names[at])]:
+        named = [at for at in columns if is_named_split(file.names[at])]
+        if unclear := [at for at in named if "fold" not in snake_case(file.names[at])]:
             _leave_open(table, unclear, error, notes)
         else:
             notes.append(f"The split is drawn at random, since {str(error).partition('. ')[0]}.")
@@ -60,13 +64,13 @@ def take_split(table: GuessedTable, notes: list[str]) -> str | None:
 
 
 def _leave_open(table: GuessedTable, columns: list[int], error: InputError, notes: list[str]) -> None:
-    """The job neither names nor ignores these columns, so that it asks about them."""
+    """Keep ambiguous columns out of the job, even out of `graph.ignore`, so that running it asks about them."""
     table.taken.update(columns)
     notes.append(f"Settle this before the job can run: {error}.")
 
 
 def read_label(table: GuessedTable, column: int) -> np.ndarray:
-    """Return the sampled rows' labels: floats if they are quantities, and otherwise the numbers of classes."""
+    """Return the labels of the sampled rows: floats for regression, and otherwise class indices, or -1 for none."""
     file, sample = table.file, table.sample([column])
     values = sample[f"c{column}"].combine_chunks()
     if pa.types.is_nested(values.type):
@@ -83,14 +87,14 @@ def read_label(table: GuessedTable, column: int) -> np.ndarray:
 
 
 def take_features(table: GuessedTable, label: np.ndarray | None, notes: list[str]) -> None:
-    """Take every column that can be a feature, and is neither an id nor the label in another form."""
+    """Use as a feature every remaining column that can be encoded, and is neither an id nor a copy of the label."""
     file, features = table.file, []
     columns = [at for at in table.free if not is_named_split(file.names[at])]
     for column, values in _encoded(table, columns, notes).items():
         name = file.names[column]
-        if label is not None and any(_is_twin(each, label) for each in _as_columns(values)):
+        if label is not None and any(_leaks_label(each, label) for each in _as_columns(values)):
             notes.append(f"{excerpt(name)!r} is no feature, since it gives the label away.")
-        elif re.fullmatch(r"\w+_id|index|row(_\w+)?", plain(name)) and _is_unique(values):
+        elif re.fullmatch(r"\w+_id|index|row(_\w+)?", snake_case(name)) and _is_unique(values):
             notes.append(f"{excerpt(name)!r} is no feature, since it is an id.")
         else:
             features.append(name)
@@ -99,7 +103,10 @@ def take_features(table: GuessedTable, label: np.ndarray | None, notes: list[str
 
 
 def _encoded(table: GuessedTable, columns: list[int], notes: list[str]) -> dict[int, np.ndarray | csr_array]:
-    """Return the sampled rows of the columns that can be read. They are tried together, since a table may be wide."""
+    """Encode the sampled rows of each column, leaving out the columns that fail.
+
+    A table may be wide, so all columns are tried together, and the list is halved after a failure.
+    """
     file, encoded = table.file, {}
     if not columns:
         return {}
@@ -107,9 +114,8 @@ def _encoded(table: GuessedTable, columns: list[int], notes: list[str]) -> dict[
         items = [(file.find(file.names[at], "--nodes"), Feature(column=file.names[at])) for at in columns]
         sample = table.sample(columns)
         for each in feature_columns(file, items, NumberRules(), ()):
-            values = encoded[each.index] = each.encode(
-                sample[f"c{each.index}"].combine_chunks(), sample["row"].to_numpy()
-            )
+            values = each.encode(sample[f"c{each.index}"].combine_chunks(), sample["row"].to_numpy())
+            encoded[each.index] = values
             if isinstance(values, np.ndarray) and (np.isinf(values).any() or np.isnan(values).all()):
                 raise InputError("it is empty, or has an infinite value")
     except InputError as error:
@@ -128,14 +134,17 @@ def _as_columns(values: np.ndarray | csr_array) -> np.ndarray:
     return category_codes(values)[None]
 
 
-def _is_twin(values: np.ndarray, label: np.ndarray) -> bool:
-    """A column with one value for each class is a twin even in a table that is too small to rule out chance."""
+def _leaks_label(values: np.ndarray, label: np.ndarray) -> bool:
+    """Return whether a feature gives the label away.
+
+    A column that maps one-to-one to the classes counts even in a table that is too small to rule out chance.
+    """
     is_there = ~np.isnan(values) & (~np.isnan(label) if label.dtype.kind == "f" else label >= 0)
     pairs = np.column_stack([values, label])[is_there]
     distinct = np.unique(pairs, axis=0)
     is_renaming = all(len(np.unique(each)) == len(distinct) for each in distinct.T)
-    is_twin = is_renaming and 1 < len(distinct) <= len(pairs) / _LEAST_ROWS_PER_CLASS
-    return is_twin or gives_away(values, label) or gives_away(values[is_there], label[is_there])
+    is_copy = is_renaming and 1 < len(distinct) <= len(pairs) / _LEAST_ROWS_PER_CLASS
+    return is_copy or gives_away(values, label) or gives_away(values[is_there], label[is_there])
 
 
 def _is_unique(values: np.ndarray | csr_array) -> bool:

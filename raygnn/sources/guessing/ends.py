@@ -1,4 +1,4 @@
-"""Which two columns are the ends of the edges, and whether they name nodes of one type or of two."""
+"""Guess an edge table's source and target columns (its "ends"), and whether they refer to one node type or two."""
 
 import re
 from functools import partial
@@ -6,13 +6,13 @@ from functools import partial
 from raygnn.sources.guessing.tables import GuessedTable
 from raygnn.sources.tables.columns.id_text import FRACTION
 from raygnn.sources.tables.columns.implied import EVENT_TIME
-from raygnn.sources.tables.columns.splits import plain
+from raygnn.sources.tables.columns.splits import snake_case
 from raygnn.sources.tables.files.table import Table
 from raygnn.spec.errors import InputError
 
 _SIDES = r"source|src|from|head|target|dst|dest|destination|to|tail|origin|node"
 _DIRECTIONS = rf"{_SIDES}|start|end|left|right|[a-z]|\d+"
-_ROLES = (  # that a node plays for another of its own type
+_ROLES = (  # Roles between nodes of one type, so `follower` and `followee` are not two types.
     r"follow(er|ee|ed|ing|s)|friend|neighbou?r|sender|receiver|recipient|pay(er|ee)|call(er|ee)|cit(ing|ed|er)"
     r"|parent|child|manager|boss|referr(er|ed)|trust(er|or|ee)|rate[re]|orig|contact|other|peer|ego|alter"
     r"|home|away|winner|loser"
@@ -24,12 +24,12 @@ _ITEMS = (
 _USERS = r"user|customer|client|account|member|author|student|buyer|seller"
 _EVENTS = r"tx|txn|trans(action)?|event|order|rating|review|payment|transfer|call|message|interaction|link|record"
 _COLUMNS_SEEN = 32
-_FEWEST_EDGES = 20  # that can show two sets of ids to be apart
+_FEWEST_EDGES = 20  # With fewer, sources and targets may share no id by chance.
 _LEAST_EXPECTED_LOOPS, _ALIKE_RANGES = 5, 0.8
 
 
 def find_ends(table: GuessedTable) -> tuple[int, int]:
-    """Take the columns that are named like ends, or else the two that are likeliest to hold ids of nodes."""
+    """Return the source and target columns: those named so, or else the two that most likely hold node ids."""
     file = table.file
     if len(file.names) < 2:
         raise InputError(f"--edges: {file.origin} has one column. Edges need two, of the ids at their ends")
@@ -49,8 +49,8 @@ def find_ends(table: GuessedTable) -> tuple[int, int]:
 
 
 def _likeness_to_an_end(table: GuessedTable, column: int) -> tuple[bool, ...]:
-    """Return whether a column can hold the ids of nodes, whether its name says so, and whether those ids repeat."""
-    name, values = plain(table.file.names[column]), table.head(column)
+    """Return a sort key: whether a column can hold node ids, whether its name says so, and whether they repeat."""
+    name, values = snake_case(table.file.names[column]), table.head(column)
     is_quantity = re.fullmatch(EVENT_TIME, name) or any(re.fullmatch(FRACTION, each or "") for each in values)
     repeats = len(set(values)) < len(values)
     is_of_rows = re.fullmatch(rf"({_EVENTS})_?id", name) and not repeats
@@ -59,9 +59,9 @@ def _likeness_to_an_end(table: GuessedTable, column: int) -> tuple[bool, ...]:
 
 
 def type_names(file: Table, ends: tuple[int, int], *, are_listed: bool, kind: str) -> tuple[str, str] | None:
-    """Return the names of the ends' types if there are two.
+    """Return names for the source and target node types, or None if both ends seem to be of one type.
 
-    `are_listed` says that one table has the ids of both, and `kind` what that table's ids are of.
+    `are_listed` is whether the node table has the ids of both ends. `kind` is what that table lists, such as `user`.
     """
     kinds = [kind_of(file.names[end]) for end in ends]
     are_named = all(kinds) and kinds[0] != kinds[1]
@@ -76,13 +76,13 @@ def type_names(file: Table, ends: tuple[int, int], *, are_listed: bool, kind: st
     )
     if not shared:
         are_two = not are_listed and (are_named or edges >= _FEWEST_EDGES)
-    elif not are_numbers or (any(kinds) and not are_named):  # Texts do not coincide by chance, as row numbers do.
+    elif not are_numbers or (any(kinds) and not are_named):  # Only numeric ids overlap by chance.
         are_two = False
     elif are_named:
         has_items = sum(re.fullmatch(_ITEMS, each) is not None for each in kinds) == 1
         may_be_one = (are_listed and kind not in kinds) or expected_loops >= _LEAST_EXPECTED_LOOPS
         are_two = has_items or bool(loops) or not may_be_one
-    else:  # Two separate numberings end at different places, and meet in a row as often as chance has it.
+    else:  # Two separate numberings have different maxima, and give about as many self-loops as chance would.
         low, high = sorted([last_source, last_target])
         is_by_chance = _LEAST_EXPECTED_LOOPS <= expected_loops < 3 * loops < 9 * expected_loops
         are_two = not are_listed and is_by_chance and low < _ALIKE_RANGES * high
@@ -90,8 +90,8 @@ def type_names(file: Table, ends: tuple[int, int], *, are_listed: bool, kind: st
 
 
 def kind_of(column: str) -> str:
-    """Return what a column of ids is of, as `user` for `fromUserId`, or nothing if its name does not say."""
-    words = re.findall(r"[^\W\d_]+|\d+", plain(column))
+    """Return the entity that a column of ids is named after, such as `user` for `fromUserId`, or else ""."""
+    words = re.findall(r"[^\W\d_]+|\d+", snake_case(column))
     words = [re.sub(r"(?<=\w{4})id$", "", word) for word in words]
     return "_".join(word for word in words if not re.fullmatch(rf"ids?|idx|key|no|name|{_DIRECTIONS}|{_ROLES}", word))
 

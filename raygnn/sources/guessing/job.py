@@ -1,4 +1,4 @@
-"""A job's `graph` and `task`, guessed from a table of edges and one of nodes."""
+"""Guess a job's `graph` and `task` from a table of edges and an optional table of nodes."""
 
 import re
 import tempfile
@@ -21,6 +21,8 @@ _COLUMNS_SEEN, _MOST_IDS = 8, 0.9
 
 @dataclass(frozen=True)
 class Guess:
+    """A guessed job: its `graph` section, its task's name, and notes that explain the guesses to the user."""
+
     graph: dict[str, Any]
     task: str
     notes: list[str]
@@ -52,7 +54,7 @@ def guess_job(nodes_path: str | None, edges_path: str, label: str | None) -> Gue
 
 
 def _take_label(tables: list[GuessedTable], label: str | None) -> tuple[GuessedTable | None, np.ndarray | None]:
-    """Return the table that has the label, the nodes' if both do, and a sample of its labels."""
+    """Return the table that has the label, preferring the node table, and a sample of its labels."""
     for table in tables:
         columns = table.usual("label") if label is None else table.file.find_any([label])
         if columns and columns[0] in table.taken:
@@ -70,7 +72,10 @@ def _take_label(tables: list[GuessedTable], label: str | None) -> tuple[GuessedT
 def _types(
     nodes: GuessedTable | None, edges: GuessedTable, ends: tuple[int, int], seen: list[set[str]], notes: list[str]
 ) -> dict[str, Any]:
-    """Return the keys of `graph` that hold the tables. `seen` are some ids of each end."""
+    """Return `graph`'s keys for the tables: `nodes` and `edges`, or `node_types` and `edge_types` for two types.
+
+    `seen` has a sample of the source ids and one of the target ids.
+    """
     shares, kind = [0.0, 0.0], ""
     if nodes is not None:
         nodes.take("id", column := _id_column(nodes, seen[0] | seen[1]))
@@ -95,21 +100,25 @@ def _types(
 
 
 def _share_listed(ids: set[str], listed: pa.ChunkedArray) -> float:
+    """Return the fraction of `ids` that are in `listed`, the node table's ids."""
     whole = pa.array([each.removesuffix(".0") for each in ids], pa.string())
     return float(pc.mean(pc.is_in(whole, listed.cast(pa.string()).combine_chunks()).cast(pa.int8())).as_py() or 0)
 
 
 def _id_column(nodes: GuessedTable, ends: set[str]) -> int:
-    """Unless it is named so, it has no value twice, and most of the ids that the edges name."""
+    """Return the node table's id column: one called `id` or `node_id`, or else the best of the first few.
+
+    A column is better if it has no repeated value, and then if it has more of `ends`, a sample of the edges' ids.
+    """
     if named := nodes.named(r"(node_?)?id"):
         return named[0]
 
-    def worth(at: int) -> tuple[bool, int]:
+    def score(at: int) -> tuple[bool, int]:
         values = nodes.head(at)
         return len({*values} - {None}) == len(values), len(ends.intersection(values))
 
     first = (at for at in range(min(_COLUMNS_SEEN, len(nodes.file.names))) if at not in nodes.taken)
-    return max((*nodes.usual("id"), *first), key=worth, default=0)
+    return max((*nodes.usual("id"), *first), key=score, default=0)
 
 
 def _take_columns(

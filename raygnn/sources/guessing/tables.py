@@ -1,4 +1,4 @@
-"""Opens a table of which nothing is known, and looks at its values."""
+"""Open a table without a job that describes it, guess its header and comments, and sample its values."""
 
 import re
 from collections.abc import Collection
@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from raygnn.sources.tables.columns.splits import plain
+from raygnn.sources.tables.columns.splits import snake_case
 from raygnn.sources.tables.files.delimited import BLANKS
 from raygnn.sources.tables.files.session import TableSession, find_inputs
 from raygnn.sources.tables.files.table import Table
@@ -17,7 +17,7 @@ from raygnn.spec.loading.loader import load_section
 from raygnn.spec.tables import Files
 
 _ROWS_SEEN = 10_000
-_USUAL = {  # the likeliest first
+_USUAL = {  # The usual column names for each role, the likeliest first.
     "id": (r"(node_?)?id", r"node|key"),
     "source": (r"(source|src|from|head)(_?node)?(_?id)?|(id|node)_?1",),
     "target": (r"(target|dst|dest|to|tail)(_?node)?(_?id)?|(id|node)_?2",),
@@ -29,17 +29,18 @@ _INDEX_NAMES = ("", "unnamed: 0", "__index_level_0__")  # what pandas adds to a 
 
 @dataclass
 class GuessedTable:
-    """A table, and the keys that it has been given so far."""
+    """An open table, and the `keys` that have been guessed so far for its section of the job."""
 
     file: Table
     keys: dict[str, Any]
     first_line: str = ""
-    """If that is a comment."""
+    """The file's first line if it is a comment, and otherwise ""."""
     taken: set[int] = field(default_factory=set)
     """The columns that have a role."""
 
     @property
     def free(self) -> list[int]:
+        """The columns that have no role yet, apart from a pandas index."""
         names = enumerate(self.file.names)
         return [at for at, name in names if at not in self.taken and name.lower() not in _INDEX_NAMES]
 
@@ -48,9 +49,10 @@ class GuessedTable:
         return [at for pattern in _USUAL[role] for at in self.named(pattern)]
 
     def named(self, pattern: str) -> list[int]:
-        return [at for at in self.free if re.fullmatch(pattern, plain(self.file.names[at]))]
+        return [at for at in self.free if re.fullmatch(pattern, snake_case(self.file.names[at]))]
 
     def take(self, key: str, column: int) -> None:
+        """Give a column a role, by naming it under `key`. A column without a name is given by its position."""
         name = self.file.names[column]
         self.keys |= {key: name} if name else {key: column, "header": True}
         self.taken.add(column)
@@ -60,14 +62,17 @@ class GuessedTable:
         return list(self.file.load(query).column(0).to_pylist())
 
     def sample(self, columns: list[int]) -> pa.Table:
-        """Return the same rows each time, from all over the table, which may be sorted by its label."""
+        """Return a repeatable sample of rows from all over the table, since it may be sorted by its label."""
         return self.file.load(f"FROM {self.file.rows(columns)} ORDER BY hash(row) LIMIT {_ROWS_SEEN}")
 
 
 def open_table(
     session: TableSession, path: str, key: str, label: str | None, ids: Collection[str] = ()
 ) -> GuessedTable:
-    """`key` is `--edges` or `--nodes`, and `ids` are some that the table is expected to have."""
+    """Open a table, guessing whether it has comments and a header.
+
+    `key` is `--edges` or `--nodes`. `ids` are some ids that the table should have, which show a first row to be data.
+    """
 
     def opened(**keys: Any) -> GuessedTable:
         spec = load_section(Files, keys := {"path": path, **keys}, key)
@@ -86,7 +91,7 @@ def open_table(
 
 
 def _begins_with_a_comment(table: GuessedTable) -> bool:
-    """The first line has a comment's mark, as a header may too."""
+    """Return whether a first line that starts with `#` or `%` is a comment, and not a header that starts so."""
     with suppress(InputError):
         table.head(0)
         return table.file.delimiter == BLANKS
@@ -94,11 +99,11 @@ def _begins_with_a_comment(table: GuessedTable) -> bool:
 
 
 def _lacks_header(table: GuessedTable, id_columns: int, ids: Collection[str]) -> bool:
-    """A header is not made of numbers, and does not stand among the ids below it."""
+    """Return whether the first line is data: its id columns hold numbers, or ids that also occur elsewhere."""
     if table.usual("source" if id_columns == 2 else "id"):
         return False
     names = table.file.names[:id_columns]
     if any(name.isdecimal() or name in ids for name in names):
         return True
-    columns = range(len(names) + (id_columns == 2 and len(table.file.names) == 3))  # A triple's ends are apart.
+    columns = range(len(names) + (id_columns == 2 and len(table.file.names) == 3))  # A triple's target is third.
     return any(name in table.head(column) for column in columns for name in names)

@@ -1,1 +1,5 @@
-"""`graph.nodes` and `graph.edges`: tables in CSV, TSV or Parquet, joined out of core by DuckDB."""
+"""Read a graph from tables of nodes and edges (CSV, JSON, Parquet or Arrow), joined out of core by DuckDB.
+
+Start at `graph.Tables`. `files` opens the tables, `columns` interprets their cells, and the modules here turn them into
+the node sets, edge sets and labels that the store builder takes.
+"""

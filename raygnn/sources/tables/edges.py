@@ -1,4 +1,4 @@
-"""One table of edges, with its ids replaced by rows of the nodes. It is one edge type, or one for each relation."""
+"""Read a table of edges, replacing its ids with the nodes' row numbers."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -10,22 +10,28 @@ from scipy.sparse import csr_array
 from raygnn.graph.format import chunks
 from raygnn.graph.format.chunks import MOST_RELATIONS, EdgeChunk, EdgeSet
 from raygnn.graph.format.schema import EdgeColumns, EdgeName, FeatureGroup
-from raygnn.sources.tables.columns.categories import empty_words, folded
+from raygnn.sources.tables.columns.categories import folded, missing_markers
 from raygnn.sources.tables.columns.features import feature_columns
 from raygnn.sources.tables.columns.splits import is_left_out
 from raygnn.sources.tables.columns.times import read_times, time_kind
 from raygnn.sources.tables.columns.values import Numbers
 from raygnn.sources.tables.files.table import Table
-from raygnn.sources.tables.ids import Lookup, NodeIds
+from raygnn.sources.tables.ids import IdLookup, NodeIds
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.tables import EdgeTable
 
 
 class EdgeReader:
+    """Reads one edge table, as one edge type or as one type for each value of its `relation` column."""
+
     def __init__(
         self, name: str, spec: EdgeTable, key: str, file: Table, trained: Sequence[FeatureGroup], splits: Sequence[str]
     ) -> None:
-        """`splits` are the columns that are the split although the job does not name them."""
+        """Find the table's columns and edge types.
+
+        `trained` are the feature groups of an already trained model, if there is one. `splits` names the columns that
+        were detected as the split, which a range of features skips.
+        """
         self.spec, self.key, self.file, self._trained = spec, key, file, trained
         self.ends = [file.find_ids(getattr(spec, end), f"{key}.{end}") for end in ("source", "target")]
         self._time, self._weight = (
@@ -38,7 +44,7 @@ class EdgeReader:
             for at in file.find_all(str(item.column), f"{key}.features")
             if ".." not in str(item.column) or not is_left_out(file.names[at], splits, trained)
         ]
-        self.marks = {file.names[at]: item.withhold for at, item in self._items if item.withhold is not None}
+        self.withhold = {file.names[at]: item.withhold for at, item in self._items if item.withhold is not None}
         if self._weight is not None and pa.types.is_nested(file.types[self._weight]):
             raise InputError(f"{key}.weight: {file.origin}: column {spec.weight!r} holds lists. A weight is one number")
         self._relation = None if spec.relation is None else file.find_ids(spec.relation, f"{key}.relation")
@@ -47,14 +53,17 @@ class EdgeReader:
         self.names = [EdgeName(types[0], relation, types[1], table) for relation, table in relations]
 
     def edge_sets(self, nodes: Sequence[NodeIds], also: Sequence[int], table: str) -> list[EdgeSet]:
-        """`load` can then give the columns `also`. `table` is a free name in the database."""
-        file, self._lookup = self.file, Lookup(self.file, list(zip(self.ends, nodes, strict=True)), "edge", self.key)
+        """Return an `EdgeSet` for each edge type. `nodes` are the ids of the source type and the target type.
+
+        `also` are further columns that `load` will be asked for. `table` is an unused name for a DuckDB table.
+        """
+        file, self._lookup = self.file, IdLookup(self.file, list(zip(self.ends, nodes, strict=True)), "edge", self.key)
         self._features = feature_columns(file, self._items, self.spec, self._trained) if self._items else []
         kind = None if self._time is None else time_kind(file, self._time)
         self._columns = EdgeColumns(kind, self._weight is not None, [column.group for column in self._features])
         self._used = [each for each in (self._time, self._weight, *dict(self._items)) if each is not None]
         self._table = table
-        if self._relation is not None:  # Sorted once, so that no relation has to go through the others' rows.
+        if self._relation is not None:  # Sort once, so that reading a relation does not scan the others' rows.
             value, query = f"c{self._relation}::VARCHAR", self._lookup.query([*self._used, *also, self._relation])
             values = f"SELECT DISTINCT {value} AS name FROM {file.rows([self._relation])}"
             numbered = f"SELECT name, row_number() OVER (ORDER BY name) - 1 AS relation FROM ({values})"
@@ -72,14 +81,17 @@ class EdgeReader:
         ]
 
     def load(self, names: Sequence[EdgeName], columns: Sequence[int]) -> pa.Table:
-        """Return each `row` and its `columns`, type after type."""
+        """Return `row` and `columns` for the edges of the types `names`, one type after another."""
         if self._relation is None:
             joined = f"{self._lookup.query(columns)} ORDER BY e.row"
             return self.file.load(joined if self._lookup.drops else f"FROM {self.file.rows(columns)}")
         return pa.concat_tables(self.file.load(self._query(name)) for name in names)
 
     def check_label_is_hidden(self, labels: Sequence[int]) -> None:
-        """With times, an edge's label is seen only by later seeds."""
+        """Refuse a label column that is also the relation, a feature or the weight, since that would leak it.
+
+        It may be a feature or the weight if the edges have times, because only later seeds then see an edge's label.
+        """
         if self._relation in labels:
             raise InputError(f"{self.key}.relation: the label cannot also be the relation. Remove one of the two")
         uses = {"features": dict(self._items), "weight": [self._weight]}
@@ -87,11 +99,12 @@ class EdgeReader:
             raise InputError(f"{self.key}.{key}: the label may be used there only if the edges have a time. Remove it")
 
     def _relations(self) -> list[str]:
+        """Return the sorted values of the relation column. Refuse empty cells, too many values, and two spellings."""
         file, column = self.file, f"c{self._relation}::VARCHAR"
         assert self._relation is not None
         query = f"SELECT {column}, min(row) FROM {file.rows([self._relation])} GROUP BY 1 ORDER BY 1 NULLS FIRST"
         found = file.execute(f"{query} LIMIT {MOST_RELATIONS + 1}")
-        empty = empty_words([name for name, _ in found if name], self.spec)[0]
+        empty = missing_markers([name for name, _ in found if name], self.spec)[0]
         for name, row in ((name, row) for name, row in found if name is None or name in empty):
             remedy = f", or set na_values: [] if {name!r} is one" if name else ""
             raise InputError(f"{file.place(row)}: {self.spec.relation} is empty. Give every edge a relation{remedy}")

@@ -1,4 +1,4 @@
-"""Features from the node table's own columns, and from tables keyed by id. They stream in the nodes' order."""
+"""Stream node features in node order, from the node table's own columns or from a table keyed by id."""
 
 from collections.abc import Iterator, Sequence
 from typing import Protocol
@@ -16,15 +16,19 @@ from raygnn.spec.tables import Feature, NumberRules
 
 
 class FeaturePart(Protocol):
+    """Adjacent columns of a node type's feature matrix that come from one table or file."""
+
     groups: list[FeatureGroup]
 
     def chunks(self, rows: int) -> Iterator[FeatureChunk]:
-        """Yield exactly `rows` nodes at a time, and then the rest."""
+        """Yield the features of exactly `rows` nodes at a time. The last chunk may be shorter."""
 
     def place(self, node: int) -> str: ...
 
 
 class TableFeatures:
+    """A `FeaturePart` from the columns of a table."""
+
     def __init__(
         self,
         file: Table,
@@ -34,7 +38,11 @@ class TableFeatures:
         nodes: str,
         keys: str | None = None,
     ) -> None:
-        """`nodes` and `keys` name tables of each `row` and its id, `key`. Without `keys`, `file` is the node table."""
+        """Choose an encoding for each column in `items`, and prepare the query.
+
+        `nodes` and `keys` name the DuckDB tables that hold the ids of the nodes and of `file` (see `ids.make_keys`).
+        Without `keys`, `file` is the node table itself and needs no join.
+        """
         self._file, self._columns = file, feature_columns(file, items, defaults, trained)
         indices = [index for index, _ in items]
         self.groups = [column.group for column in self._columns]
@@ -48,14 +56,15 @@ class TableFeatures:
     def chunks(self, rows: int) -> Iterator[FeatureChunk]:
         for batch in self._file.stream(self._query, rows):
             in_file = batch["row"].to_numpy()
-            yield side_by_side([column.encode(batch[f"c{column.index}"], in_file) for column in self._columns])
+            yield concat_columns([column.encode(batch[f"c{column.index}"], in_file) for column in self._columns])
 
     def place(self, node: int) -> str:
         ((row,),) = self._file.execute(f"SELECT row FROM ({self._query}) WHERE node = {node}")
         return self._file.place(row)
 
 
-def side_by_side(chunks: list[FeatureChunk]) -> FeatureChunk:
+def concat_columns(chunks: list[FeatureChunk]) -> FeatureChunk:
+    """Concatenate chunks along the feature dimension. The result is sparse if any chunk is."""
     if any(scipy.sparse.issparse(chunk) for chunk in chunks):
         return scipy.sparse.hstack([scipy.sparse.csr_array(chunk) for chunk in chunks], format="csr")
     return np.hstack(chunks)

@@ -1,4 +1,4 @@
-"""The source: tables of nodes and of edges, and those that the task names."""
+"""The graph source for tables: combine the node, edge and label tables of a job into one `GraphInput`."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -19,8 +19,8 @@ from raygnn.sources.tables.edges import EdgeReader
 from raygnn.sources.tables.files.session import Inputs, TableSession, find_inputs, fingerprint_of, open_session
 from raygnn.sources.tables.files.staging import Stager
 from raygnn.sources.tables.files.table import Table
-from raygnn.sources.tables.ids import Lookup, NodeIds, make_keys
-from raygnn.sources.tables.nodes import NodeReader, NotFeatures
+from raygnn.sources.tables.ids import IdLookup, NodeIds, make_keys
+from raygnn.sources.tables.nodes import NodeReader, NonFeatureColumns
 from raygnn.sources.tables.opening import OpenTables
 from raygnn.sources.target_types import target_edge_types
 from raygnn.spec.defaults.settings import settings_of
@@ -30,10 +30,12 @@ from raygnn.spec.inputs import tables_of
 from raygnn.spec.tables import Files, LabelTable, SplitTable
 from raygnn.spec.tables import Table as TableSpec
 
-_MEMORY_PER_NODE = 128  # of the database's
+_MEMORY_PER_NODE = 128  # bytes that each node adds to DuckDB's memory limit
 
 
 class Tables:
+    """A graph given as tables. The constructor finds their files, and `open` reads them for the store builder."""
+
     def __init__(self, graph: Graph, build_config: BuildConfig, stager: Stager | None) -> None:
         self._graph, self._build_config, self._stager = graph, build_config, stager
         self._tables = [
@@ -56,10 +58,13 @@ class Tables:
     @contextmanager
     def open(self, scratch: Path) -> Iterator[GraphInput]:
         with open_session(scratch, self._stager, self._graph.ignores) as session:
-            yield _Reading(self._graph, self._build_config, session, lambda table: self._inputs[id(table.path)]).graph()
+            reader = _GraphReader(self._graph, self._build_config, session, lambda table: self._inputs[id(table.path)])
+            yield reader.graph()
 
 
-class _Reading:
+class _GraphReader:
+    """Reads all of a job's tables within one `TableSession`. `graph` returns the result."""
+
     def __init__(
         self, graph: Graph, build_config: BuildConfig, session: TableSession, inputs: Callable[[Files], Inputs]
     ) -> None:
@@ -94,7 +99,7 @@ class _Reading:
                 raise InputError(f"{reader.key} and {self._reader_of[name].key} both hold {name}. Make them one entry")
 
     def graph(self) -> GraphInput:
-        """Every column that the task needs is looked for before the long work begins."""
+        """Return the graph. The task's label columns are looked up first, so that a wrong name fails early."""
         task, tables, node_type = self._task, self._tables, self._tables.node_type
         names = self._target_edges() if task.on_edges and self._build_config.learns else []
         file, columns = self._label_columns(node_type, names)
@@ -106,7 +111,7 @@ class _Reading:
             for index, name in enumerate(self._nodes)
         }
         nodes = {name: reader.node_set(name, ids[name]) for name, reader in self._nodes.items()}
-        if task.holds_out_edges and tables.target_edges:  # The nodes of the rows that are no links stay.
+        if task.holds_out_edges and tables.target_edges:  # Negative rows are dropped, but their nodes stay.
             table = tables.edges[tables.target_edges]
             if (is_link := table.find_links(learns=self._build_config.learns)) is not None:
                 table.file.keep_only(is_link)
@@ -132,7 +137,7 @@ class _Reading:
             if (split := self._node_splits(ids[node_type])) is not None:
                 labels = replace(labels, split=split)
         readers = self._edges if node_type is None else [self._nodes[node_type]]
-        labels = replace(labels, withhold={name: mark for each in readers for name, mark in each.marks.items()})
+        labels = replace(labels, withhold={name: flag for each in readers for name, flag in each.withhold.items()})
         self._notes[:] = dict.fromkeys(self._notes)  # A table may have been opened twice.
         return GraphInput(
             list(nodes.values()), with_reverses(edges, reverses, bool(self._graph.undirected)), labels, self._notes
@@ -141,27 +146,28 @@ class _Reading:
     def _open(self, spec: TableSpec, key: str, more: Sequence[str] = ()) -> Table:
         return self._session.open(spec, self._inputs(spec), [*spec.named_columns, *self._split, *more], key)
 
-    def _not_features(self, name: str) -> NotFeatures:
+    def _not_features(self, name: str) -> NonFeatureColumns:
         tables, build_config = self._tables, self._build_config
         table = tables.labels or tables.nodes.get(name)
         skipped = [*tables.labels.spec.label_columns, tables.labels.spec.time or ""] if tables.labels else []
         skipped += self._split
         if name != tables.node_type or table is None:
-            return NotFeatures(skipped, self._graph.ignores)
+            return NonFeatureColumns(skipped, self._graph.ignores)
         labels = [table.file.names[at] for at in table.file.find_any(table.spec.label_columns)]
         labels = [label for label in labels if not label.isdecimal()]
         splits = tables.split.names if tables.split else []
         lacks_split = build_config.learns and not (build_config.split or tables.split)
         skipped, is_listed = [*skipped, *labels], tables.labels is not None
-        # Beside labels with times, a node's column of the same name may be an earlier value.
+        # If the labels have times, a node's column with the label's name may be an earlier value, and no leak.
         is_checked = build_config.learns and (build_config.withholds or not (is_listed and table.spec.time))
-        return NotFeatures(skipped, self._graph.ignores, labels * is_checked, splits, is_listed, lacks_split)
+        return NonFeatureColumns(skipped, self._graph.ignores, labels * is_checked, splits, is_listed, lacks_split)
 
     def _target_edges(self) -> list[EdgeName]:
         labelled = [name for name, each in self._reader_of.items() if each.spec.label and self._task.has_labels]
         return target_edge_types(self._task, list(self._reader_of), labelled)
 
     def _label_columns(self, node_type: str | None, names: list[EdgeName]) -> tuple[Table | None, LabelColumns | None]:
+        """Return the table that has the labels and its label columns, or two Nones if no such table is read."""
         if (listed := self._tables.labels) is not None:
             return listed.file, LabelColumns(listed.file, listed.spec, listed.key, self._build_config)
         if not self._build_config.learns:
@@ -182,19 +188,20 @@ class _Reading:
         return reader.file, columns
 
     def _ids(self, name: str, table: str, labelled: list[tuple[Table, list[int]]]) -> NodeIds:
+        """Return a node type's ids: from its node table, or else from the edges and the `labelled` tables."""
         reader = self._nodes[name]
         if reader.file is not None:
             column = reader.file.find_ids(reader.spec.id, f"{reader.key}.id")
-            ids = NodeIds.listed(table, reader.file, column, reader.spec.duplicates, reader.key)
+            ids = NodeIds.from_node_table(table, reader.file, column, reader.spec.duplicates, reader.key)
         else:
             uses = []
             for each in self._edges:
                 ends = zip(each.ends, (each.spec.source_type, each.spec.target_type), strict=True)
                 uses.append((each.file, [column for column, node_type in ends if node_type == name]))
-            ids = NodeIds.mentioned(
+            ids = NodeIds.from_references(
                 self._session.db, table, [use for use in uses if use[1]], labelled, reader.key, self._notes
             )
-        self._session.allow(len(ids.ids) * _MEMORY_PER_NODE)
+        self._session.raise_memory_limit(len(ids.ids) * _MEMORY_PER_NODE)
         return ids
 
     def _edge_labels(self, names: list[EdgeName], columns: LabelColumns, ids: dict[str, NodeIds]) -> Labels:
@@ -210,7 +217,7 @@ class _Reading:
                 (file.find_ids(getattr(spec, end), f"task.negatives.hard.{end}"), ids[getattr(names[0], end)])
                 for end in ("source", "target")
             ]
-            lookup = Lookup(file, ends, "pair", "task.negatives.hard")
+            lookup = IdLookup(file, ends, "pair", "task.negatives.hard")
             hard = EdgeChunk(*lookup.nodes(file.load(lookup.query())))
         return Labels(
             names[0].source,
@@ -224,7 +231,7 @@ class _Reading:
         )
 
     def _node_splits(self, nodes: NodeIds) -> np.ndarray | None:
-        """Return each node's split, if a table of splits or an unnamed column of the node table gives one."""
+        """Return each node's split, from `graph.split.table` or a detected column of the node table, or else None."""
         implied, listed = self._tables.split, self._tables.labels
         if implied and not (listed and implied.file is listed.file):
             return implied.read(implied.file.load(f"FROM {implied.file.rows(implied.indices)}"))
@@ -232,11 +239,12 @@ class _Reading:
         return self._listed_splits(table, nodes) if table else None
 
     def _listed_splits(self, spec: SplitTable, nodes: NodeIds) -> np.ndarray:
+        """Return each node's split from `graph.split.table`. A node that is not listed there is in no split."""
         key = "graph.split.table"
         file = self._open(spec, key)
         ids, column = file.find_ids(spec.id, f"{key}.id"), file.find(self._split[0], "graph.split.column")
         make_keys("splits", file, ids, "error", "")
-        lookup, split = Lookup(file, [(ids, nodes)], "row", key), np.full(len(nodes.ids), OTHER, np.int8)
+        lookup, split = IdLookup(file, [(ids, nodes)], "row", key), np.full(len(nodes.ids), OTHER, np.int8)
         table = file.load(lookup.query([column]))
         name, rows = file.names[column], table["row"].to_numpy()
         words = read_split(table[f"c{column}"], name, lambda at: file.place(int(rows[at])), spec.na_values or ())
@@ -246,8 +254,9 @@ class _Reading:
     def _listed_labels(
         self, spec: LabelTable, file: Table, columns: LabelColumns, ids: tuple[int, NodeIds], nodes: NodeSet
     ) -> Labels:
+        """Read `task.labels`. With times, each row is a seed, so a node may have several labels."""
         time = [] if spec.time is None else [file.find(spec.time, "task.labels.time")]
-        lookup = Lookup(file, [ids], "label", "task.labels")
+        lookup = IdLookup(file, [ids], "label", "task.labels")
         implied = self._tables.split if self._tables.split and self._tables.split.file is file else None
         used = [*columns.indices, *time, *(implied.indices if implied else ())]
         table = file.load(f"{lookup.query(used)} ORDER BY e.row")
@@ -263,7 +272,7 @@ class _Reading:
 
 
 def _by_node(labels: Labels, nodes: NodeSet, file: Table) -> Labels:
-    """Labels without times are as if they stood in the node table."""
+    """Rearrange labels without times into one row for each node, as if they were a column of the node table."""
     assert labels.node is not None and nodes.ids is not None
     is_first = np.zeros(len(labels.node), bool)
     is_first[np.unique(labels.node, return_index=True)[1]] = True

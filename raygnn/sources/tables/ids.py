@@ -1,4 +1,4 @@
-"""A node type's ids, as a table in the database that other tables' ids are looked up in."""
+"""Map the user's node ids to row numbers. Each node type's ids form a DuckDB table that other tables are joined to."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raygnn.sources.tables.columns.categories import empty_words
+from raygnn.sources.tables.columns.categories import missing_markers
 from raygnn.sources.tables.columns.id_text import (
     FRACTION,
     ROUNDED,
@@ -24,22 +24,26 @@ from raygnn.sources.tables.files.table import Table
 from raygnn.spec.errors import InputError, counted, excerpt
 
 _Use = tuple[Table, list[int]]
+"""A table, and its columns that hold node ids."""
 _EDGES, _KEYS_SEEN = "the edges", 1000
-# Shares of a table's rows: up to which it is fair to advise dropping some, and beyond which hardly any is left.
+# Fractions of a table's rows. Errors advise dropping rows only up to `_FEW`. Beyond `_NEARLY_ALL`, hardly any remain.
 _FEW, _NEARLY_ALL = 0.5, 0.95
 
 
 @dataclass(frozen=True)
 class NodeIds:
+    """The ids of one node type, in row order, both as an Arrow array and as a DuckDB table."""
+
     table: str
-    """Of each `row`, and its id as text, `key`."""
+    """The name of the DuckDB table. Its columns are `row` and `key`, the id as text."""
     ids: pa.ChunkedArray
     origin: str
     as_written: bool = False
-    """Whether some keys look like 2.0, so that other tables' ids must not lose such zeros."""
+    """Whether some ids look like `2.0`. Ids in other tables then keep such zeros when they are matched."""
 
     @classmethod
-    def listed(cls, name: str, file: Table, column: int, keep: str, key: str) -> "NodeIds":
+    def from_node_table(cls, name: str, file: Table, column: int, keep: str, key: str) -> "NodeIds":
+        """Read the ids from a column of the node table into the DuckDB table `name`. See `make_keys`."""
         ids = make_keys(name, file, column, keep, key)
         if len(ids) == 0:
             raise InputError(f"{file.origin} has no rows. A graph needs nodes")
@@ -48,7 +52,7 @@ class NodeIds:
         return cls(name, _as_integers(ids) if are_numbers and is_text(ids.type) else ids, file.origin, as_written)
 
     @classmethod
-    def mentioned(
+    def from_references(
         cls,
         db: duckdb.DuckDBPyConnection,
         name: str,
@@ -57,7 +61,7 @@ class NodeIds:
         key: str,
         notes: list[str],
     ) -> "NodeIds":
-        """The ids in some columns of other tables, in the order in which they first appear."""
+        """Collect the ids of a node type that has no table from its edges and labels, in order of first appearance."""
         uses = [*edges, *labels]
         db.execute(f"CREATE TABLE {name}_seen (key VARCHAR, use INTEGER, first BIGINT)")
         for use, (file, columns) in enumerate(uses):
@@ -67,7 +71,7 @@ class NodeIds:
                 f"INSERT INTO {name}_seen SELECT key, {use}, min(place) FROM (SELECT {places} FROM "
                 f"{file.rows(columns)}) WHERE key IS NOT NULL GROUP BY key"
             )
-        as_written = _tidy_mentioned(db, f"{name}_seen", uses)
+        as_written = _normalise_referenced(db, f"{name}_seen", uses)
         unlinked = f"SELECT count(*) FROM (SELECT key FROM {name}_seen GROUP BY key HAVING min(use) >= {len(edges)})"
         if count := db.execute(unlinked).fetchall()[0][0]:
             notes.append(f"No edge names {counted(count, 'id')} of task.labels. Those are nodes without neighbours.")
@@ -82,8 +86,12 @@ class NodeIds:
         return cls(name, ids if are_text else _as_integers(ids), _EDGES, as_written)
 
 
-def _tidy_mentioned(db: duckdb.DuckDBPyConnection, seen: str, uses: Sequence[_Use]) -> bool:
-    """Make 2.0 the id 2 in the table `seen`, and take out what means no id. Return whether 2.0 stays as written."""
+def _normalise_referenced(db: duckdb.DuckDBPyConnection, seen: str, uses: Sequence[_Use]) -> bool:
+    """Normalise the ids in the DuckDB table `seen`: `2.0` becomes `2`, and markers such as `NULL` are removed.
+
+    Return whether ids such as `2.0` were kept as written instead, which they are with `match_case` or beside ids such
+    as `2.5`.
+    """
 
     def first(test: str) -> list[tuple[str, int, int]]:
         return db.execute(f"FROM {seen} WHERE {test} ORDER BY use, first LIMIT 1").fetchall()
@@ -96,9 +104,9 @@ def _tidy_mentioned(db: duckdb.DuckDBPyConnection, seen: str, uses: Sequence[_Us
                 f"{uses[use][0].place(place // 2)}: the id {excerpt(key)!r} is in another Unicode form elsewhere, so "
                 "it would be two nodes. Normalise the ids to NFC, or give the tables match_case: true if they differ"
             )
-    for twin, use, place in first(f"{tidy} <> key AND {tidy} IN (SELECT key FROM {seen})") if as_written else ():
+    for key, use, place in first(f"{tidy} <> key AND {tidy} IN (SELECT key FROM {seen})") if as_written else ():
         raise InputError(
-            f"{uses[use][0].place(place // 2)}: the id {excerpt(twin)!r} is written as a whole number elsewhere, so it "
+            f"{uses[use][0].place(place // 2)}: the id {excerpt(key)!r} is written as a whole number elsewhere, so it "
             "would be another node. Write each id in one way"
         )
     if not as_written:
@@ -109,20 +117,21 @@ def _tidy_mentioned(db: duckdb.DuckDBPyConnection, seen: str, uses: Sequence[_Us
         words = [*MISSING, *(word.lower() for word in file.spec.na_values or ())]
         some = f"SELECT key FROM {seen} ORDER BY use, first LIMIT {_KEYS_SEEN}"
         found = db.execute(f"SELECT key FROM {seen} WHERE lower(key) IN ? UNION ALL ({some})", [words]).fetchall()
-        empty, doubtful = empty_words({key for (key,) in found}, file.spec)
+        empty, doubtful = missing_markers({key for (key,) in found}, file.spec)
         if empty := empty | (doubtful & {"None"}):
             db.execute(f"DELETE FROM {seen} WHERE use = {use} AND key IN ?", [list(empty)])
     return as_written and bool(first(f"{tidy} <> key"))
 
 
 def make_keys(name: str, file: Table, column: int, keep: str, key: str) -> pa.ChunkedArray:
-    """Make the table `name`, of each `row` and its id as text, `key`, and return the ids.
+    """Create the DuckDB table `name`, with each `row` and its id as text, `key`, and return the ids.
 
-    Rows that repeat an id are dropped from `file` if the columns in use are the same, or if `keep` says which stays.
+    Rows that repeat an id are dropped from `file` if they agree in every column in use, or if `keep` is `first` or
+    `last`. Other repeats raise `InputError`.
     """
     keys = f"SELECT row, {cell_text(file, column)} AS key FROM {file.rows([column])}"
     file.execute(f"CREATE OR REPLACE TABLE {name} AS {keys}")
-    is_tidied = not pa.types.is_integer(file.types[column]) and _tidy_listed(name, file)
+    is_tidied = not pa.types.is_integer(file.types[column]) and _normalise_listed(name, file)
     ((rows, distinct, empty),) = file.execute(
         f"SELECT count(*), count(DISTINCT key), min(row) FILTER (key IS NULL) FROM {name}"
     )
@@ -157,12 +166,12 @@ def make_keys(name: str, file: Table, column: int, keep: str, key: str) -> pa.Ch
     return make_keys(name, file, column, keep, key)
 
 
-def _tidy_listed(name: str, file: Table) -> bool:
-    """Make 2.0 the id 2 in the table `name` if all its ids are whole numbers. Return whether that changed any."""
+def _normalise_listed(name: str, file: Table) -> bool:
+    """Rewrite ids such as `2.0` as `2` in the table `name`, if all are whole numbers. Return whether any changed."""
     odd = f"FROM {name} WHERE NOT regexp_full_match(key, '-?[0-9]+')"
     if not file.execute(f"{odd} LIMIT 1") and not file.spec.na_values:
         return False
-    _refuse_empty_words(name, file)
+    _refuse_missing_markers(name, file)
     if file.spec.match_case:
         return False
     tidy = without_zeros("key")
@@ -172,8 +181,8 @@ def _tidy_listed(name: str, file: Table) -> bool:
     return are_numbers and file.execute(f"UPDATE {name} SET key = {tidy} WHERE {tidy} <> key") != [(0,)]
 
 
-def _refuse_empty_words(name: str, file: Table) -> None:
-    """`NA` and `null` are ids in a table whose ids are names, but not beside 7 or u7."""
+def _refuse_missing_markers(name: str, file: Table) -> None:
+    """Refuse an id that marks a missing value. `NA` and `null` are valid ids among names, but not beside 7 or u7."""
     keys, words = file.load(f"SELECT key FROM {name} ORDER BY row")["key"], file.spec.na_values
     if words is None:
         is_missing = pc.is_in(pc.utf8_lower(keys), pa.array(MISSING))
@@ -189,6 +198,7 @@ def _refuse_empty_words(name: str, file: Table) -> None:
 
 
 def _one_row_each(key: str, rows: int, distinct: int) -> str:
+    """Return advice for repeated ids. It suggests dropping rows only if most rows would remain."""
     if rows - distinct >= _FEW * rows:
         return (
             f"Its {rows:,} rows have only {counted(distinct, 'id')}. Name the column that tells them apart with id, or "
@@ -197,8 +207,12 @@ def _one_row_each(key: str, rows: int, distinct: int) -> str:
     return "Keep one row for each node" + f", or set {key}.duplicates to first or last" * bool(key)
 
 
-class Lookup:
-    """A table's rows as `e`, and for each of its columns of ids the nodes' rows, as `n0`, `n1`, ..."""
+class IdLookup:
+    """A join that replaces the ids in a table's columns with the nodes' row numbers, and handles unknown ids.
+
+    `ends` pairs each column of ids with the nodes that it refers to. `noun` is what messages call a row, such as
+    "edge".
+    """
 
     def __init__(self, file: Table, ends: Sequence[tuple[int, NodeIds]], noun: str, key: str) -> None:
         self._file, self._ends, self._noun, self._key = file, ends, noun, key
@@ -211,28 +225,34 @@ class Lookup:
             )
 
     def query(self, columns: Sequence[int] = ()) -> str:
+        """Return SQL that selects `row`, the nodes' rows as `n0`, `n1`, ..., and `columns`. The table is `e` in it."""
         found = ", ".join(f"t{at}.row AS n{at}" for at in range(len(self._ends)))
         cells = "".join(f", e.c{column}" for column in dict.fromkeys(columns))
         known = " AND ".join(f"t{at}.row IS NOT NULL" for at in range(len(self._ends))) if self.drops else "true"
         return f"SELECT e.row, {found}{cells} {self._joined(columns)} WHERE {known}"
 
     def nodes(self, batch: pa.RecordBatch | pa.Table) -> list[np.ndarray]:
+        """Return the nodes' rows for each column of ids in a result of `query`. Raise `InputError` for unknown ids."""
         found = [batch[f"n{at}"] for at in range(len(self._ends))]
         if any(each.null_count for each in found) and (unknown := self._unknown()):
-            remedy = _remedy(twin := self._twin(unknown.end))
-            if not twin and unknown.count <= _FEW * unknown.rows:
+            remedy = _remedy(similar := self._similar_ids(unknown.end))
+            if not similar and unknown.count <= _FEW * unknown.rows:
                 remedy = f"Add the missing nodes, or drop these {self._noun}s with {self._key}.unknown_ids: drop"
             raise InputError(f"{unknown.first} ({counted(unknown.count, f'such {self._noun}')} in all). {remedy}")
         return [each.to_numpy() for each in found]
 
     def _check_some_are_left(self, unknown: "_Unknown") -> None:
-        """A few nodes may be cut out of a large table, so long as rows are left for many of them."""
+        """Refuse `unknown_ids: drop` where it would hide a mistake: ids written differently, or nearly all dropped.
+
+        Dropping nearly all rows is allowed if many remain for the number of nodes, as when a small node table selects a
+        subgraph from a large edge table.
+        """
         share, nodes = unknown.count / unknown.rows, min(len(each.ids) for _, each in self._ends)
-        twin = self._twin(unknown.end) if share > _FEW else None
-        if twin or (share > _NEARLY_ALL and unknown.rows - unknown.count < _FEW * nodes):
+        similar = self._similar_ids(unknown.end) if share > _FEW else None
+        if similar or (share > _NEARLY_ALL and unknown.rows - unknown.count < _FEW * nodes):
             raise InputError(
                 f"{self._key}.unknown_ids: drop would drop {unknown.count:,} of {counted(unknown.rows, self._noun)}. "
-                f"The first is at {unknown.first}. {_remedy(twin)}"
+                f"The first is at {unknown.first}. {_remedy(similar)}"
             )
 
     def _joined(self, columns: Sequence[int]) -> str:
@@ -243,6 +263,7 @@ class Lookup:
         return f"FROM {self._file.rows([*(column for column, _ in self._ends), *columns])} AS e {' '.join(joins)}"
 
     def _unknown(self) -> "_Unknown | None":
+        """Count the rows that have an unknown id and describe the first, or return None if there are none."""
         file, lacking = self._file, [f"t{at}.row IS NULL" for at in range(len(self._ends))]
         cases = " ".join(f"WHEN {lacking[at]} THEN (e.row, {at}, {text})" for at, text in enumerate(self._texts))
         ((rows, count, first, rounded),) = file.execute(
@@ -260,8 +281,12 @@ class Lookup:
             problem += " unless this table has na_values: []" * (self._ends[at][1].origin == _EDGES)
         return _Unknown(rows, count, f"{file.place(row)}: {problem}", at)
 
-    def _twin(self, end: int) -> tuple[str, str] | None:
-        """Return an unknown id and a node's, if most unknown ids differ from one only by case, zeros or a prefix."""
+    def _similar_ids(self, end: int) -> tuple[str, str] | None:
+        """Return an unknown id and the node id that it resembles, as an example for an error message.
+
+        Return None unless at least half of the unknown ids differ from a node's only by case, leading zeros or a
+        prefix.
+        """
         text, nodes = self._texts[end], self._ends[end][1].table
         unknown = (
             f"SELECT DISTINCT {text} AS id {self._joined(())} WHERE t{end}.row IS NULL AND id <> '-1' "
@@ -270,33 +295,34 @@ class Lookup:
         stem, padded = r"regexp_replace({}, '^(.*[:_/#.-]|\D*)0*(\d+$)|^.*[:_/#]', '\2')", "ltrim(lower({}), '0')"
         ours, theirs = (padded.format(each) for each in ("id", "key"))
         alike = f"SELECT id, key FROM {nodes} JOIN unknown ON {stem.format(ours)} = {stem.format(theirs)}"
-        ((count, found, twin),) = self._file.execute(
+        ((count, found, similar),) = self._file.execute(
             f"WITH unknown AS ({unknown}) SELECT (SELECT count(*) FROM unknown), count(DISTINCT id), min((id, key)) "
             f"FROM ({alike}) WHERE ends_with({ours}, {theirs}) OR ends_with({theirs}, {ours})"
         )
-        return twin if found >= _FEW * count else None
+        return similar if found >= _FEW * count else None
 
 
 @dataclass(frozen=True)
 class _Unknown:
-    """The rows of a table that name an id which is no node's."""
+    """A summary of the unknown ids in a table: `count` of its `rows` name a node that does not exist."""
 
     rows: int
     count: int
     first: str
-    """Where the first of them is, and what is wrong with it."""
+    """The location of the first such row, and what is wrong with it."""
     end: int
     """Which of the columns of ids is wrong in that row."""
 
 
-def _remedy(twin: tuple[str, str] | None) -> str:
-    if twin is None:
+def _remedy(similar: tuple[str, str] | None) -> str:
+    if similar is None:
         return "Check that the right columns and node types are named, or add the missing nodes"
-    return f"This table has {excerpt(twin[0])!r} where the nodes have {excerpt(twin[1])!r}. Write the ids alike in both"
+    unknown, known = map(excerpt, similar)
+    return f"This table has {unknown!r} where the nodes have {known!r}. Write the ids alike in both"
 
 
 def _as_integers(ids: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Text ids become integers only if every one would be written back the same."""
+    """Convert text ids to integers, but only if every one would be written back the same (`007` would not)."""
     try:
         numbers = ids.cast(pa.int64())
     except pa.ArrowInvalid:

@@ -1,4 +1,4 @@
-"""A JSON file of features: `{id: [indices of ones]}` or `{id: [values]}`, parsed as a stream."""
+"""Read node features from a JSON object, `{id: [indices of ones]}` or `{id: [values]}`, parsed as a stream."""
 
 import itertools
 import re
@@ -25,12 +25,12 @@ from raygnn.spec.units import MB
 from raygnn.storage.inputs.files import InputFile
 
 _ENTRIES_PER_BATCH = 2048
-_BUFFER_BYTES = 2 * MB  # The parser scans a text that spans buffers from its start for each of them.
+_BUFFER_BYTES = 2 * MB  # Large, because the parser rescans an unfinished string with each new buffer.
 _SCHEMA = pa.schema({"row": pa.int64(), "key": pa.string(), "numbers": pa.list_(pa.float64())})
 
 
-def holds_rows(inputs: Inputs) -> bool:
-    """Tell whether `.json` files are a table, of JSON lines or an array of objects, and not one object by id."""
+def is_json_table(inputs: Inputs) -> bool:
+    """Return whether `.json` files are a table (JSON lines or an array of objects), not one object keyed by id."""
     with inputs[0].open() as file, unpacked(file, str(inputs[0])) as stream:
         return (
             bool(re.search(rb"\A(\xef\xbb\xbf)?\s*\[|\}[ \t\r]*\n\s*\{", stream.read(_BUFFER_BYTES))) or len(inputs) > 1
@@ -38,6 +38,8 @@ def holds_rows(inputs: Inputs) -> bool:
 
 
 class JsonFeatures:
+    """A `FeaturePart` from a JSON file. It loads the lists into the DuckDB table `table`, and joins it to `nodes`."""
+
     def __init__(
         self,
         spec: Feature,
@@ -48,7 +50,8 @@ class JsonFeatures:
         table: str,
         defaults: NumberRules,
     ) -> None:
-        self._path, self._db, self._nodes, self._table, db = str(file), session.db, nodes, table, session.db
+        db = session.db
+        self._path, self._db, self._nodes, self._table = str(file), db, nodes, table
         db.execute(f"CREATE TABLE {table} (row BIGINT, key VARCHAR, numbers DOUBLE[])")
         with file.local() as path:
             for batch in _batches(path, str(file)):
@@ -110,7 +113,7 @@ class JsonFeatures:
 
 
 class _Entries:
-    """The file's ids and lists. The parser reads through `read`, which refuses an entry that is too long."""
+    """Iterates over the file's (id, list) pairs. The parser calls `read`, which refuses an entry that is too long."""
 
     def __init__(self, file: IO[bytes], path: str) -> None:
         self._file, self._path, self._done, self._pending = file, path, 0, 0

@@ -1,4 +1,4 @@
-"""One node type: its ids, its times, and its features from its own table and from others."""
+"""Read one node type: its times, and its features from the node table and from separate files."""
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -10,11 +10,11 @@ from raygnn.graph.format.chunks import FeatureChunk, NodeSet, Times
 from raygnn.graph.format.schema import FeatureGroup
 from raygnn.sources.tables.columns.splits import is_left_out, is_named_split
 from raygnn.sources.tables.columns.times import read_times, time_kind
-from raygnn.sources.tables.features import FeaturePart, TableFeatures, check_one_entry_per_node, side_by_side
+from raygnn.sources.tables.features import FeaturePart, TableFeatures, check_one_entry_per_node, concat_columns
 from raygnn.sources.tables.files.session import Inputs, TableSession
 from raygnn.sources.tables.files.table import Table
 from raygnn.sources.tables.ids import NodeIds, make_keys
-from raygnn.sources.tables.json_features import JsonFeatures, holds_rows
+from raygnn.sources.tables.json_features import JsonFeatures, is_json_table
 from raygnn.spec.errors import InputError, excerpt, listing
 from raygnn.spec.tables import Feature, Files, NodeTable
 from raygnn.storage.inputs.files import one_file
@@ -23,34 +23,40 @@ _LEAST_ROWS_PER_CHUNK = 256
 
 
 @dataclass(frozen=True)
-class NotFeatures:
-    """The names of a node type's columns that have another use."""
+class NonFeatureColumns:
+    """The names of a node type's columns that must not become features, such as the label and the split."""
 
     skipped: list[str]
-    """Those that are left out where a whole file is the features."""
+    """The columns to leave out when a whole file is used as features."""
     ignores: Callable[[str], bool]
     labels: Sequence[str] = ()
+    """The label columns. Naming one as a feature is an error, unless the feature has `withhold: false`."""
     splits: Sequence[str] = ()
-    """Those that are the split although the job does not name them."""
+    """The columns that were detected as the split, without the job naming them."""
     has_listed_labels: bool = False
+    """Whether the labels come from a separate table, `task.labels`."""
     lacks_split: bool = False
+    """Whether the job trains, and no split was either given or detected."""
 
 
 @dataclass(frozen=True)
 class NodeReader:
+    """Builds the `NodeSet` of one node type. `file` is its node table, or None if its ids come from the edges."""
+
     spec: NodeTable
     key: str
     file: Table | None
     session: TableSession
     inputs: Callable[[Files], Inputs]
-    not_features: NotFeatures
+    not_features: NonFeatureColumns
     trained: list[FeatureGroup]
-    marks: dict[str, bool] = field(default_factory=dict)
-    """False for each feature read so far that the job vouches for, as `Labels.withhold` takes it."""
+    """The feature groups of an already trained model, or none."""
+    withhold: dict[str, bool] = field(default_factory=dict)
+    """The value for `Labels.withhold`: False for each feature read so far that is exempt from the leak checks."""
 
     @cached_property
     def own_features(self) -> dict[int, list[int]]:
-        """By each item's position, its columns of the node table."""
+        """The node table's columns for each entry of `features` that names some, by the entry's position."""
         file, items = self.file, enumerate(self.spec.features)
         return {at: self._columns(file, item, [item.column], "") for at, item in items if file and item.column}
 
@@ -61,7 +67,7 @@ class NodeReader:
 
         def features() -> Iterator[FeatureChunk]:
             for pieces in zip(*(part.chunks(rows) for part in parts), strict=True):
-                yield side_by_side(list(pieces))
+                yield concat_columns(list(pieces))
 
         def locate(node: int, column: int) -> str:
             for part in parts:
@@ -75,7 +81,11 @@ class NodeReader:
         return NodeSet(name, len(ids.ids), groups, features, locate, ids.ids, self._times())
 
     def _columns(self, file: Table, item: Feature, names: Sequence[str], key: str) -> list[int]:
-        """A column that is given by its name is used as told. One in a range may be a label or a split."""
+        """Return the indices of the feature columns `names`, and refuse a label among them.
+
+        A range skips the split's columns. A column that is named by itself is always used, and is exempt from the leak
+        checks.
+        """
         columns, labels = [], [label.lower() for label in self.not_features.labels]
         for name in names:
             for column in file.find_all(name, f"{self.key}.features{key}"):
@@ -88,7 +98,7 @@ class NodeReader:
                         + ". If it only shares the name, give it withhold: false" * self.not_features.has_listed_labels
                     )
                 if is_named or item.withhold is False:
-                    self.marks[own] = False
+                    self.withhold[own] = False
                 if is_named or ".." not in name or not self._is_left_out_as_split(file, own):
                     columns.append(column)
         return columns
@@ -110,6 +120,7 @@ class NodeReader:
         return read_times(self.file, column, time_kind(self.file, column), table)
 
     def _feature_parts(self, nodes: str) -> list[FeaturePart]:
+        """Return a part for each feature file, and for each run of the node table's columns, in the job's order."""
         key, parts = f"{self.key}.features", list[FeaturePart]()
         for _, run in itertools.groupby(enumerate(self.spec.features), lambda each: each[1].path and id(each[1])):
             items, table = dict(run), f"{nodes}_features_{len(parts)}"
@@ -118,15 +129,16 @@ class NodeReader:
                 assert self.file is not None
                 columns = [(column, item) for at, item in items.items() for column in self.own_features[at]]
                 parts += [TableFeatures(self.file, columns, self.spec, self.trained, nodes)] if columns else []
-            elif first.is_json and not holds_rows(self.inputs(first)):
+            elif first.is_json and not is_json_table(self.inputs(first)):
                 parts.append(JsonFeatures(first, one_file(first.path, key), key, self.session, nodes, table, self.spec))
             else:
                 parts.append(self._keyed_table(first, nodes, table))
             if first.path and first.withhold is False:
-                self.marks.update({group.name: False for group in parts[-1].groups})
+                self.withhold.update({group.name: False for group in parts[-1].groups})
         return parts
 
     def _keyed_table(self, item: Feature, nodes: str, table: str) -> FeaturePart:
+        """Open a separate table of features, which is joined to the nodes by id."""
         key, notes, id_name = f"{self.key}.features", self.session.notes, item.id or self.spec.id
         file = self.session.open(
             item, self.inputs(item), [id_name, *(item.columns or ())], key, all_columns=not item.columns
@@ -134,7 +146,7 @@ class NodeReader:
         ids = file.find_ids(id_name, f"{key}: id")
         columns = self._columns(file, item, item.columns or (), ": columns")
         if not item.columns:
-            # The label, the split, the time and an index that pandas saved are no features.
+            # The label, the split, the time and an index that pandas saved are not features.
             named = [*self.spec.label_columns, *self.not_features.skipped, self.spec.time or ""]
             named = [name for name in named if not any(map(str.isdecimal, name.split("..")))]
             skipped = {

@@ -1,4 +1,4 @@
-"""Opens a job's tables, and decides which of them give a time or a split that the job does not name."""
+"""Open a job's tables, and detect the time and split columns that the job does not name."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,10 +17,16 @@ from raygnn.spec.task import Task
 
 
 class OpenTables:
+    """A job's node, edge and label tables, opened, with their implied time and split columns detected.
+
+    `node_type` is the node type that the task predicts, and `target_edges` names the edge table that it predicts.
+    Either may be None. `split` is the detected split, if there is one.
+    """
+
     def __init__(
         self, graph: Graph, build_config: BuildConfig, open_with: Callable[[Labelled, str, Sequence[str]], Table]
     ):
-        """`open_with` takes a table's section, its key, and the names of more columns to be read."""
+        """Open each table with `open_with(section, key, names)`, where `names` are further columns to read."""
         task, node_tables = build_config.task, graph.node_tables
         labelled = [name for name, spec in node_tables.items() if spec.label]
         self.node_type = None if task.on_edges else target_node_type(task, list(node_tables), labelled)
@@ -53,31 +59,34 @@ class OpenTables:
             self._own.take_link_label()
         is_timed = build_config.timed is not False and self._take_times(build_config)
         for table in self.edges.values() if build_config.learns else ():
-            table.say_unused("weight", "(edge_)?weights?")
+            table.note_unused("weight", "(edge_)?weights?")
             if not is_timed:
-                table.say_unused("time", EVENT_TIME, ", since the seeds have no times")
+                table.note_unused("time", EVENT_TIME, ", since the seeds have no times")
         self.split = self._take_split() if build_config.learns and build_config.split is None else None
 
     def _take_split(self) -> SplitColumns | None:
-        """That of the labels' own table comes first."""
+        """Detect the split in `task.labels`, or else in the table of the nodes or edges that are predicted."""
         return next(filter(None, (table.take_split() for table in (self.labels, self._own) if table)), None)
 
     def _take_times(self, build_config: BuildConfig) -> bool:
-        """Return whether the seeds have times. Only then do the times of the other tables matter."""
+        """Detect the time columns, and return whether the seeds have times.
+
+        The other tables' times matter only if the seeds have them.
+        """
         own, labels, on_edges = self._own, self.labels, build_config.task.on_edges
         if labels and not (own and own.spec.path == labels.spec.path):
             labels.take_time(EVENT_TIME)
-            if any(each.spec.time or each.perhaps_times(any_date=True) for each in self.edges.values()):
-                labels.ask_about_times()
+            if any(each.spec.time or each.candidate_times(any_date=True) for each in self.edges.values()):
+                labels.refuse_ambiguous_times()
         if own and on_edges:
             if not build_config.timed:
-                own.pass_over_constant_times()
+                own.skip_constant_times()
             own.take_time(EVENT_TIME)
-            own.ask_about_times()
+            own.refuse_ambiguous_times()
         elif own and any(table.spec.time or table.named(EVENT_TIME) for table in self.edges.values()):
             own.take_time(TIME)
             for table in (each for each in self.edges.values() if each.spec.time and not labels):
-                own.ask_about(own.named(table.time_pattern))
+                own.refuse_candidates(own.named(table.time_pattern))
         elif own:
             own.take_time("time|time_?stamp", unless_feature=True)
         if not (build_config.timed or any(each and each.spec.time for each in (own, labels))):
@@ -86,18 +95,18 @@ class OpenTables:
             table.take_time(EVENT_TIME)
             for seeds in (each for each in (labels, own) if each and each.spec.time):
                 table.take_time(seeds.time_pattern)
-            table.ask_about_times(any_date=not on_edges)
+            table.refuse_ambiguous_times(any_date=not on_edges)
         untimed = [each.spec for each in self.edges.values() if not each.spec.time]
         for name, nodes in self.nodes.items():
             nodes.take_time(TIME)
             if not on_edges and any(name in (spec.source_type, spec.target_type) for spec in untimed):
                 nodes.take_time(EVENT_TIME)
-                nodes.ask_about_times()
+                nodes.refuse_ambiguous_times()
         return True
 
 
 def _target_table(edges: dict[str, ImpliedColumns[EdgeTable]], task: Task) -> str | None:
-    """Return the name of the table whose edges a task is about, before its relations are read."""
+    """Return the name of the edge table that the task predicts, before its edge types are known, or None."""
     tables = {name: each.spec for name, each in edges.items()}
     names = {name: EdgeName(str(each.source_type), name, str(each.target_type)) for name, each in tables.items()}
     if task.target is not None and task.on_edges:

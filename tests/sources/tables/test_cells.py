@@ -1,4 +1,4 @@
-"""Cells as people write them give the graph of a clean table, or are refused with a remedy that works."""
+"""Messy cells (spellings, null markers, number and date formats) give a clean table's graph, or a helpful error."""
 
 import csv
 import io
@@ -93,7 +93,7 @@ def test_a_label_that_may_be_none_is_refused_and_both_remedies_work(read, cells)
     assert str(read(nodes, label="c", na_values=[])["labels"][-1]) == word
 
 
-def test_letters_in_both_cases_are_asked_about(read):
+def test_letters_in_both_cases_are_refused_as_ambiguous(read):
     nodes = table(list("AaBb"))
     with pytest.raises(InputError, match=r"has both 'A' and 'a'\. Give this table match_case"):
         read(nodes, label="c")
@@ -127,7 +127,7 @@ def test_json_lines_and_a_frame_give_the_graph_of_csv(read):
         assert found["x"].tolist() == [[1200.5, 19_735], [3, 19_754]]
 
 
-def test_a_models_categories_are_matched_as_it_knew_them(read):
+def test_categories_are_matched_to_those_of_the_trained_model(read):
     trained = [FeatureGroup("c", 4, ["A", "NULL", "a", "red"])]
     assert read(table(["RED", "a", "NULL", "A"]), features="c", trained=trained)["x"].argmax(1).tolist() == [3, 2, 1, 0]
 
@@ -290,7 +290,7 @@ def test_ids_are_refused_with_a_remedy_that_keeps_the_data(read, nodes, edges, k
         read(nodes, edges, keys)
 
 
-def test_a_few_nodes_may_be_cut_out_of_a_large_table(read):
+def test_a_small_node_table_may_select_from_a_large_edge_table(read):
     assert len(read(NODES, pairs("{}", 2000), {"unknown_ids": "drop"})["edges"]) == 40
 
 

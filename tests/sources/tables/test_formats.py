@@ -1,4 +1,4 @@
-"""Every format of a file gives the rows of the plain CSV file, or is refused with its place."""
+"""Every file format gives the same rows as plain CSV, and a bad file is refused with its name and line."""
 
 import bz2
 import csv
@@ -150,7 +150,7 @@ def test_other_ways_to_quote(tmp_path, content, notes):
 
 
 @pytest.mark.parametrize("blank", ["", "\t", ",", "\\N, ", ";;"])
-def test_a_blank_row_is_no_row_and_keeps_its_line(tmp_path, blank):
+def test_a_blank_row_is_skipped_and_line_numbers_stay_right(tmp_path, blank):
     with reader(tmp_path, {"0": f'id,a\n1,"x\ny"\n{blank}\n2,\\N\n'}) as table:
         assert table.execute(f"FROM {table.rows([0, 1])}") == [(0, "1", "x\ny"), (1, "2", None)]
         assert table.place(1).endswith("0, line 5")
@@ -182,7 +182,7 @@ def test_an_unusual_first_row_is_a_row(tmp_path, first):
     assert len(read(tmp_path, {"0": f"{first}\np1,p2,1\np2,p3,2\np3,p1,3\n"}, header=False)["0"]) == 4
 
 
-def test_a_repeated_first_edge_is_no_repeated_header(tmp_path):
+def test_a_repeated_first_edge_is_not_taken_for_a_repeated_header(tmp_path):
     files = {"0": "# Directed graph\n# FromNodeId\tToNodeId\n1\t2\n2\t3\n1\t2\n"}
     assert read(tmp_path, files, comment="#") == {"1": ["2", "1"], "2": ["3", "2"]}
     assert read(tmp_path, files, comment="#", header=False) == {"0": ["1", "2", "1"], "1": ["2", "3", "2"]}
@@ -209,6 +209,6 @@ def test_a_repeated_first_edge_is_no_repeated_header(tmp_path):
         ({"0": gzip.compress(b"")}, {}, "0 is empty"),
     ],
 )
-def test_bad_files_are_refused_with_the_place(tmp_path, files, keys, message):
+def test_bad_files_are_refused_with_the_location(tmp_path, files, keys, message):
     with pytest.raises(InputError, match=re.escape(message)):
         read(tmp_path, files, **keys)

@@ -1,4 +1,4 @@
-"""Splits, times and the labels of links, in columns that the job does not name."""
+"""Detection of the split, time and link-label columns that the job does not name."""
 
 import re
 
@@ -27,7 +27,7 @@ TIMED = {"labels": {"path": LABELS.assign(time=DATES[:30]), "time": "time"}}
         ({"isTrain": (WORDS == "train") * 1}, np.where(WORDS == "train", "train", "test")),
     ],
 )
-def test_the_node_tables_split_is_used_and_is_no_feature(tmp_path, columns, expected):
+def test_the_node_tables_split_is_used_and_is_not_a_feature(tmp_path, columns, expected):
     nodes = {"path": NODES[["id", "label", "a", "b"]].assign(**columns), "features": "a.."}
     store = store_of(tmp_path, nodes=nodes, edges=LINKS)
     assert splits_by_row(store) == list(expected) and store.x().shape[1] == 2 and "split is taken" in notes(store)
@@ -69,7 +69,7 @@ def test_the_split_is_that_of_the_table_with_the_target_relation(tmp_path):
         ({"split": WORDS[::-1], **MASKS}, "give different splits"),
     ],
 )
-def test_an_unclear_split_is_asked_about(tmp_path, columns, message):
+def test_an_unclear_split_is_refused_as_ambiguous(tmp_path, columns, message):
     with pytest.raises(InputError, match=re.escape(message)):
         store_of(tmp_path, nodes=NODES.assign(**columns), edges=LINKS)
     assert "No split" in notes(store_of(tmp_path, nodes=NODES.assign(**columns), edges=LINKS, ignore=list(columns)))
@@ -113,14 +113,14 @@ def test_a_column_named_timestamp_gives_the_store_that_naming_it_gives(tmp_path,
         ({"time": [None, *DATES[1:]]}, "link_prediction", "If 'time' is not the time, list it under graph.ignore"),
     ],
 )
-def test_an_unclear_time_is_asked_about(tmp_path, columns, task, message):
+def test_an_unclear_time_is_refused_as_ambiguous(tmp_path, columns, task, message):
     with pytest.raises(InputError, match=re.escape(message)):
         store_of(tmp_path, edges=LINKS.assign(**columns), task=task)
     assert not store_of(tmp_path, edges=LINKS.assign(**columns), task=task, ignore=list(columns)).manifest.is_timed
 
 
 @pytest.mark.parametrize(("name", "label"), [("label", 2.0 * EDGES.label - 1), ("is_link", EDGES.label == 1)])
-def test_rows_that_are_labelled_as_no_links_are_neither_edges_nor_seeds(tmp_path, name, label):
+def test_rows_that_are_labelled_as_negatives_are_neither_edges_nor_seeds(tmp_path, name, label):
     table = LINKS.assign(**{name: label}, kind=np.where(EDGES.label, "b", "a"))
     store, clean = (
         store_of(tmp_path, nodes=NODES, edges={"path": each, "relation": "kind"}, task="link_prediction")

@@ -1,4 +1,4 @@
-"""Inputs that resemble a leak, a split or a time, beside those that are one."""
+"""Real label leaks, splits and times are told apart from columns that only resemble them."""
 
 import json
 
@@ -56,7 +56,7 @@ def test_a_number_may_be_a_function_of_x_but_not_a_column_of_it(tmp_path):
         make_store(tmp_path, arrays | {"y": X[:, 1]}, task="node_regression")
 
 
-def test_the_labels_name_with_gaps_is_no_feature(tmp_path):
+def test_the_labels_name_with_gaps_is_not_a_feature(tmp_path):
     names = np.where(SOURCE % 7 == 0, "", np.array(["ok", "bad"])[Y])
     with pytest.raises(InputError, match="among the features, as 'name'"):
         node_store(tmp_path, {"name": names}, features=["a.."])
@@ -74,12 +74,12 @@ def test_a_split_under_another_name_is_kept(tmp_path, columns):
     assert list(node_store(tmp_path, columns).split("test")) == list(range(3, ROWS, 4))
 
 
-def test_a_lone_flag_is_asked_about(tmp_path):
+def test_a_single_mask_like_column_is_refused_as_ambiguous(tmp_path):
     with pytest.raises(InputError, match="call it train_mask"):
         node_store(tmp_path, {"train": SOURCE < 40})
 
 
-def test_words_and_constants_are_no_times(tmp_path):
+def test_words_and_constants_are_not_times(tmp_path):
     assert node_store(tmp_path, {"time": np.resize(["Lunch", "Dinner"], ROWS)}).manifest.targets.time is None
     store = make_store(tmp_path, edges=edges(tmp_path, date="2024-01-31"), task="link_prediction")
     assert store.manifest.targets.time is None
@@ -90,27 +90,27 @@ def test_labels_of_one_day_are_split_at_random(tmp_path):
     assert sizes(store) == [36, 12, 12] and store.manifest.targets.time
 
 
-def test_times_on_one_side_only_are_asked_about(tmp_path):
+def test_times_on_one_side_only_are_refused_as_ambiguous(tmp_path):
     with pytest.raises(InputError, match=r"graph.edges.time: .* has 'time'"):
         node_store(tmp_path, {"time": SOURCE}, {"time": SOURCE}, edge_keys={"features": ["time"]})
     with pytest.raises(InputError, match=r"graph.nodes.time: .* has 'year'"):
         node_store(tmp_path, {"year": SOURCE}, {"year": SOURCE}, edge_keys={"time": "year"})
 
 
-def test_edges_that_only_leave_the_labelled_nodes_are_asked_about(tmp_path):
+def test_edges_that_only_leave_the_labelled_nodes_are_refused_as_ambiguous(tmp_path):
     tables = {"label": np.where(SOURCE < 30, Y, None)}, {"source": SOURCE % 30, "target": 30 + TARGET % 30}
     with pytest.raises(InputError, match="no labelled node is a target"):
         node_store(tmp_path, *tables)
     assert sizes(node_store(tmp_path, *tables, undirected=False)) == [18, 6, 6]
 
 
-def test_a_negative_label_within_a_given_split_is_asked_about(tmp_path):
+def test_a_negative_label_within_a_given_split_is_refused_as_ambiguous(tmp_path):
     arrays = {"x": X, "y": SOURCE % 3 - 1, "edge_index": np.stack([SOURCE, TARGET]), "train_mask": SOURCE < 40}
     with pytest.raises(InputError, match="Add 1 to every label"):
         make_store(tmp_path, arrays)
 
 
-def test_rows_marked_n_are_no_links(tmp_path):
+def test_rows_marked_n_are_not_links(tmp_path):
     path = edges(tmp_path, label=np.array(["N", "Y"])[Y])
     assert sum(sizes(make_store(tmp_path, edges=path, task="link_prediction"))) == ROWS // 2
 
@@ -154,12 +154,12 @@ def test_init_finds_the_ends_behind_other_columns(tmp_path):
     assert (table["source"], table["target"], table["time"]) == ("sender", "receiver", "timestamp")
 
 
-def test_init_passes_over_an_id_that_numbers_the_rows(tmp_path):
+def test_init_skips_an_id_that_numbers_the_rows(tmp_path):
     graph = guessed(tmp_path, {"resultId": SOURCE, "raceId": SOURCE % 7, "driverId": SOURCE % 11})
     assert list(graph["node_types"]) == ["race", "driver"]
 
 
-def test_init_drops_a_twin_of_few_rows_and_leaves_an_unclear_split_open(tmp_path):
+def test_init_drops_a_copy_of_the_label_in_a_small_table_and_leaves_an_unclear_split_open(tmp_path):
     ids, y = SOURCE[:12], Y[:12]
     nodes = {"id": ids, "label": y, "name": np.array(["ok", "bad"])[y], "a": X[:12, 0], "split": ids % 3}
     graph = guessed(tmp_path, {"source": ids, "target": ids[::-1]}, nodes)
@@ -167,7 +167,7 @@ def test_init_drops_a_twin_of_few_rows_and_leaves_an_unclear_split_open(tmp_path
 
 
 @pytest.mark.parametrize("rare", range(5))
-def test_a_drawn_split_gives_training_the_only_row_of_a_second_class(rare):
+def test_a_random_split_gives_training_the_only_row_of_a_second_class(rare):
     nodes = pd.DataFrame({"id": range(5), "label": np.arange(5) == rare})
     edges = pd.DataFrame({"source": range(4), "target": range(1, 5)})
     piece = raygnn.sample(graph={"nodes": nodes, "edges": edges}, seeds=5)

@@ -1,4 +1,4 @@
-"""The ways in which a table can be kept. Each must give the store of the plain CSV files."""
+"""Tables given as folders, patterns, DataFrames or headerless files give the same store as plain CSV files."""
 
 import gzip
 import io
@@ -118,13 +118,13 @@ def test_null_markers(tmp_path, plain, null):
 
 
 @pytest.mark.parametrize(("null", "message"), [("NULL", "counts as empty"), ("\\N", "an id is empty")])
-def test_a_null_marker_is_no_node(tmp_path, null, message):
+def test_a_null_marker_is_not_a_node(tmp_path, null, message):
     write(tmp_path, {"edges": f"{EDGES}7,{null}\n"})
     with pytest.raises(InputError, match=f"line 6: .*{message}"):
         make_store(tmp_path, edges=tmp_path / "edges", task="link_prediction", split={"train": 1})
 
 
-def test_a_frame_keeps_its_categories_and_its_row_numbers_are_no_feature(tmp_path):
+def test_a_frame_keeps_its_categories_and_its_row_numbers_are_not_features(tmp_path):
     nodes = pd.DataFrame({"id": [1, 2, 3], "kind": "a", "fold": "train", "age": pd.Categorical([10, 20, 10])})
     store = build(tmp_path, edges=NO_EDGES, features=["age.."], path=nodes.iloc[[2, 0, 1]])
     assert store.x().tolist() == [[1, 0], [1, 0], [0, 1]]
@@ -165,7 +165,7 @@ def test_folders_that_are_not_one_table(tmp_path, place, files, message):
         build(tmp_path, edge_keys={"path": f"{place}/edges"})
 
 
-def test_a_range_of_labels_is_no_feature(tmp_path):
+def test_a_range_of_labels_is_not_a_feature(tmp_path):
     write(tmp_path, {"rows": "id,source,target,time,a,b\n1,1,2,1,0,1\n2,2,1,2,1,0\n"})
     table, split = {"path": tmp_path / "rows", "label": "a..b"}, {"train": 1}
     nodes = table | {"features": {"path": tmp_path / "rows"}}
@@ -182,7 +182,7 @@ def test_ids_come_back_as_they_were_given(tmp_path):
     assert (store.user_ids(), store.edges()) == (ids, [(0, 5, 2)])
 
 
-def test_repeated_rows_and_unknown_ids_are_dropped_only_aloud(tmp_path, plain):
+def test_repeated_rows_and_unknown_ids_are_dropped_only_with_a_warning(tmp_path, plain):
     store = build(tmp_path, NODES + "007,1.5,cat,train\n" * 2)
     assert contents(store) == plain and "Warning: merged 2 repeated rows" in notes(store)
     changed = NODES + "d,9,,\n"

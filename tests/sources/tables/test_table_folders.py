@@ -1,4 +1,4 @@
-"""Hive folders, Delta tables, and the other folders whose own log says which files count."""
+"""Hive-partitioned folders, Delta tables, and other formats whose transaction log lists the live files."""
 
 import json
 import shutil

@@ -1,3 +1,5 @@
+"""Node and edge tables become a store with the right ids, features, labels and edges, or are refused."""
+
 import gzip
 import json
 import re
@@ -148,7 +150,7 @@ def test_json_values(tmp_path):
         (as_json(ALL_IDS % "[9]", width=5), "has the index 9"),
     ],
 )
-def test_bad_tables_are_refused_with_the_place(tmp_path, keys, message):
+def test_bad_tables_are_refused_with_the_location(tmp_path, keys, message):
     with pytest.raises(InputError, match=re.escape(message)):
         build(tmp_path, **keys)
     assert not list(tmp_path.glob("*/store")) and not list(tmp_path.glob("*/.raygnn-draft*"))

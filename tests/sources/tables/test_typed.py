@@ -1,4 +1,4 @@
-"""Graphs of several types, the columns of edges, labels of every kind, and links that are held out."""
+"""Heterogeneous graphs, edge attributes, every form of label, and held-out links."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""Which of a column's texts are empty, and which are one class or category in several spellings."""
+"""Clean up a column of classes or categories: find the words that mean "missing", and merge different spellings."""
 
 import re
 import unicodedata
@@ -10,21 +10,21 @@ from raygnn.spec.errors import InputError, excerpt, listing
 from raygnn.spec.tables import Files
 
 _NAMES = ("Na", "nA", "Nan", "nat", "Nat", "NAT", "none", "NONE")
-"""These spellings of the missing words are what they say, as in sodium, unless they stand among numbers."""
+"""Spellings of the `MISSING` words that count as real values (`Na` is sodium), except in a column of numbers."""
 _YES_OR_NO = {"true", "false", "yes", "no", "ok", "t", "f", "y", "n", "m"}
 _REGIONS = {"eu", "emea", "apac", "latam"}
 _DEGREES = {"low", "medium", "high", "mild", "moderate", "severe", "minor", "major", "some", "partial", "full", "basic"}
 _LEAST_SHARE_OF_A_SPELLING = 0.1
 
 
-def empty_words(texts: Collection[str], spec: Files) -> tuple[set[str], set[str]]:
-    """Return the texts that stand for an empty cell, and those that may either do so or be values.
+def missing_markers(texts: Collection[str], spec: Files) -> tuple[set[str], set[str]]:
+    """Return the texts that mark a missing value, and the ambiguous ones, which may also be real values.
 
-    `NA` may be a value among codes such as `EU`, and `None` among words such as `Mild`.
+    `NA` is ambiguous among codes such as `EU`, and `None` among words such as `Mild`.
     """
     if spec.na_values is not None:
-        listed = {whole(word) for word in spec.na_values}
-        return {text for text in texts if whole(text) in listed}, set()
+        listed = {int_or_text(word) for word in spec.na_values}
+        return {text for text in texts if int_or_text(text) in listed}, set()
     words = {text for text in texts if text.lower() in MISSING}
     others = [text for text in texts if text and text not in words]
     if not words or are_numbers(others):
@@ -42,12 +42,15 @@ def are_numbers(texts: Iterable[str]) -> bool:
 
 
 def categories_of(counts: Mapping[str, int], spec: Files, where: str, trained: Sequence[str] | None) -> dict[str, str]:
-    """Return the category of each text that is not empty. `counts` has the empty cells under "".
+    """Map each text that is not a missing value to its category.
 
-    An empty cell is all zeros, which tells it from every category. So a doubtful word loses nothing by being empty,
-    unless the column has empty cells too.
+    `counts` has the number of cells with each text, with the empty cells under "". `trained` are the categories of an
+    already trained model, if there is one.
+
+    An empty cell is encoded as all zeros, which differs from every category. So reading an ambiguous word as empty
+    loses no information, unless the column has empty cells too.
     """
-    empty, doubtful = empty_words(counts, spec)
+    empty, doubtful = missing_markers(counts, spec)
     is_a_degree = any(text.lower() in _DEGREES for text in counts)
     if "None" in doubtful and not is_a_degree and (empty or "" not in counts):
         empty.add("None")
@@ -60,10 +63,14 @@ def categories_of(counts: Mapping[str, int], spec: Files, where: str, trained: S
 
 
 def merged_spellings(counts: Mapping[str, int], spec: Files, where: str) -> dict[str, str]:
-    """Return, for each text, the commonest of those that differ from it only in letter case or Unicode form."""
+    """Map each text to its most common spelling, among those that differ only in letter case or Unicode form.
+
+    Short symbols such as `Co` and `CO` may really differ, so they are refused if both are common and `match_case` is
+    unset.
+    """
     if spec.match_case:
         return {text: text for text in counts}
-    plain = {text: unicodedata.normalize("NFC", str(whole(text))).strip() for text in counts}
+    plain = {text: unicodedata.normalize("NFC", str(int_or_text(text))).strip() for text in counts}
     spellings = defaultdict[str, dict[str, int]](dict)
     for text, count in counts.items():
         each = spellings[folded(text)]
@@ -81,19 +88,20 @@ def merged_spellings(counts: Mapping[str, int], spec: Files, where: str) -> dict
     return {text: chosen[folded(text)] for text in counts}
 
 
-def changes(counts: Collection[str], meant: Mapping[str, str]) -> str:
-    """Return a sentence on the texts that were read as empty or as another, if there are any."""
+def describe_changes(counts: Collection[str], meant: Mapping[str, str]) -> str:
+    """Return a sentence for the user on the texts that were read as empty or merged, or "" if there are none."""
     empty = [repr(excerpt(text)) for text in sorted(counts) if text and text not in meant]
-    merged = [f"{excerpt(a)!r} as {excerpt(b)!r}" for a, b in sorted(meant.items()) if str(whole(a)) != b != a]
+    merged = [f"{excerpt(a)!r} as {excerpt(b)!r}" for a, b in sorted(meant.items()) if str(int_or_text(a)) != b != a]
     parts = [f"{listing(empty, 5)} as empty"] * bool(empty) + [listing(merged, 5)] * bool(merged)
     return f" Read {', and '.join(parts)}." if parts else ""
 
 
 def folded(text: str) -> str:
-    return unicodedata.normalize("NFC", unicodedata.normalize("NFKD", str(whole(text))).casefold().strip())
+    """Return the form in which spellings are compared: case-folded, Unicode-normalised and trimmed."""
+    return unicodedata.normalize("NFC", unicodedata.normalize("NFKD", str(int_or_text(text))).casefold().strip())
 
 
-def whole(text: str) -> int | str:
-    """Read `3` and `3.0` as 3. `007` stays text."""
+def int_or_text(text: str) -> int | str:
+    """Return the integer that a text such as `3` or `3.0` stands for. Other text, including `007`, is unchanged."""
     match = re.fullmatch(r"(0|-?[1-9]\d{0,17})(\.0*)?", text)
     return int(match[1]) if match else text

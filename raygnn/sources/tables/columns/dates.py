@@ -1,4 +1,4 @@
-"""What a column's cells are as dates."""
+"""Read a table's column of dates, and work out whether it is written with the day or the month first."""
 
 from collections.abc import Sequence
 
@@ -31,13 +31,13 @@ def read_dates(file: Table, column: int, values: pa.Array | pa.ChunkedArray, row
 
 @once_per_table
 def _order(file: Table, column: int) -> str:
-    """Tell from the whole column, or else from the table's others, whether the day or the month comes first."""
+    """Return `day_first` or `month_first`, from `date_order`, the whole column, or else the table's other columns."""
     if file.spec.date_order != "auto":
         return file.spec.date_order
     days = _days(file, [column])
     doubtful = [day for day in days if start_of_day(day, ORDERS[0]) != start_of_day(day, ORDERS[1])]
     day_first, month_first = _readable(days)
-    if day_first == month_first and day_first < len(days):  # Whichever is taken, a cell is refused with its line.
+    if day_first == month_first and day_first < len(days):  # Neither order fits. The caller reports the bad cell.
         return ORDERS[0]
     if day_first == month_first and doubtful:
         days = _days(file, [each for each in file.used if is_text(file.types[each])])
@@ -59,5 +59,5 @@ def _days(file: Table, columns: Sequence[int]) -> list[str]:
 
 
 def _readable(days: list[str]) -> list[int]:
-    """Return how many of them are dates in each order."""
+    """Return how many of `days` are valid dates in each of the `ORDERS`."""
     return [sum(not np.isnan(start_of_day(day, order)) for day in days) for order in ORDERS]

@@ -1,4 +1,4 @@
-"""What a column's values mean as features."""
+"""Encode a table's columns as features: numbers stay numbers, dates become days, and categories become one-hot."""
 
 import re
 from collections import Counter
@@ -12,7 +12,7 @@ from scipy.sparse import csr_array
 
 from raygnn.graph.format.chunks import FeatureChunk
 from raygnn.graph.format.schema import FeatureGroup, Rule
-from raygnn.sources.tables.columns.categories import categories_of, changes
+from raygnn.sources.tables.columns.categories import categories_of, describe_changes
 from raygnn.sources.tables.columns.dates import read_dates
 from raygnn.sources.tables.columns.values import (
     MOST_CODES,
@@ -37,16 +37,18 @@ _NUMBERS = re.compile(rf"{NUMBER}|[\[{{]\s*[-+.\d].*", re.IGNORECASE | re.DOTALL
 
 @dataclass(frozen=True)
 class FeatureColumn:
+    """The encoder for one feature column. It holds numbers if `numbers` is set, and otherwise categories or dates."""
+
     file: Table
     index: int
     group: FeatureGroup
     separator: str | None = None
     numbers: Numbers | None = None
     positions: Mapping[str, int] = field(default_factory=dict)
-    """For each text that is not empty, which of the group's categories it is."""
+    """For each text that is not a missing value, the index of its category in `group.categories`."""
 
     def encode(self, values: pa.Array, rows: np.ndarray) -> FeatureChunk:
-        """`rows` are the values' rows in the table. A missing number or date becomes NaN."""
+        """Return the features of `values`, which come from the table's `rows`. A missing number or date is NaN."""
         if self.numbers is not None:
             return self.numbers.read_float64(values, rows, self.group.width)
         if self.group.categories is None:
@@ -62,29 +64,34 @@ class FeatureColumn:
 def feature_columns(
     file: Table, items: Sequence[tuple[int, Feature]], defaults: NumberRules, trained: Sequence[FeatureGroup]
 ) -> list[FeatureColumn]:
-    """Tell numbers, dates, lists and categories apart, from the first rows where that is enough.
+    """Return an encoder for each (column index, feature) in `items`.
 
-    What a model was `trained` on settles what the rows leave open.
+    Whether a column holds numbers, dates, lists or categories is inferred from its first rows, where those are enough.
+    The feature groups of an already `trained` model decide the ambiguous cases.
     """
     names = Counter(group.name.lower() for group in trained)
     known = {group.name.lower(): group for group in trained if names[group.name.lower()] == 1}
     head, columns = file.load(f"FROM {file.rows([index for index, _ in items])} LIMIT 256"), []
     for index, item in items:
-        first, was = head, known.get(file.names[index].lower())
+        first, trained_as = head, known.get(file.names[index].lower())
         if head[f"c{index}"].null_count == len(head):
             first = file.load(f"FROM {file.rows([index])} WHERE c{index} IS NOT NULL LIMIT 256")
-        if was and was.categories and item.encoding == "auto" and len(first) == 0 and len(head) >= _MANY_ROWS:
+        had_categories = trained_as and trained_as.categories
+        if had_categories and item.encoding == "auto" and len(first) == 0 and len(head) >= _MANY_ROWS:
             name = excerpt(file.names[index])
             raise InputError(
                 f"{file.origin}: column {name!r} is empty in every row, and the model was trained on its values. Fill "
                 f"it in, or give the feature as {{column: {name}, encoding: category}} if it is truly empty"
             )
-        columns.append(_column(file, index, item, defaults, was, first))
+        columns.append(_column(file, index, item, defaults, trained_as, first))
     return columns
 
 
 def rule_of(item: NumberRules, defaults: NumberRules, otherwise: str = "none") -> Rule | None:
-    """Return a feature's rule. `defaults` are its table's keys, and `otherwise` is the scale where neither has one."""
+    """Return how a feature is scaled and its missing values are filled, or None if it is used unchanged.
+
+    The feature's own keys come first, then `defaults`, its table's. `otherwise` is the scale if neither sets one.
+    """
     scale = item.scale or defaults.scale or otherwise
     missing = defaults.missing if item.missing is None else item.missing
     rule = Rule(None if scale == "none" else scale, None if missing == "error" else missing)
@@ -92,15 +99,16 @@ def rule_of(item: NumberRules, defaults: NumberRules, otherwise: str = "none") -
 
 
 def _column(
-    file: Table, index: int, item: Feature, defaults: NumberRules, was: FeatureGroup | None, head: pa.Table
+    file: Table, index: int, item: Feature, defaults: NumberRules, trained_as: FeatureGroup | None, head: pa.Table
 ) -> FeatureColumn:
+    """Return one column's encoder. `trained_as` is its group in a trained model, and `head` has its first rows."""
     name, values = file.names[index], head[f"c{index}"].combine_chunks()
     shown = excerpt(name)
-    if was is not None and len(values) == 0:
+    if trained_as is not None and len(values) == 0:
         file.notes.append(f"The column {shown!r} of {file.origin} is empty in every row.")
-        are_numbers = was.categories is None and not is_date(file.types[index])
-        return FeatureColumn(file, index, was, numbers=Numbers(file, index) if are_numbers else None)
-    kind = _kind(file, index, item, was, values)
+        are_numbers = trained_as.categories is None and not is_date(file.types[index])
+        return FeatureColumn(file, index, trained_as, numbers=Numbers(file, index) if are_numbers else None)
+    kind = _kind(file, index, item, trained_as, values)
     if kind == "date":
         rule = rule_of(item, defaults.model_copy(update={"scale": "standard"}))
         file.notes.append(f"The dates in {shown!r} became days since 1970{', scaled' if rule and rule.scale else ''}.")
@@ -108,7 +116,7 @@ def _column(
     if kind == "number":
         remedy = f", or give the feature as {{column: {shown}, encoding: category}}"
         numbers = Numbers(file, index, item.separator, remedy)
-        width = numbers.read(values, head["row"].to_numpy()).shape[1]  # which also notes how they are written
+        width = numbers.read(values, head["row"].to_numpy()).shape[1]  # This also adds a note on decimal commas.
         group = FeatureGroup(name, width, rule=rule_of(item, defaults, "auto"))
         return FeatureColumn(file, index, group, numbers=numbers)
     if item.column and item.column.lower() == name.lower() and rule_of(item, NumberRules()):
@@ -116,14 +124,14 @@ def _column(
             f"{file.origin}: column {shown!r} is a category, and scale and missing apply to numbers. Remove them from "
             "this feature"
         )
-    return _one_hot(file, index, item, was)
+    return _one_hot(file, index, item, trained_as)
 
 
-def _kind(file: Table, index: int, item: Feature, was: FeatureGroup | None, head: pa.Array) -> str:
-    """Return `number`, `date` or `category`. Text goes by what it looks like, in whichever format it is kept."""
+def _kind(file: Table, index: int, item: Feature, trained_as: FeatureGroup | None, head: pa.Array) -> str:
+    """Return `number`, `date` or `category`. Text is classified by what it looks like, in any file format."""
     name, kind, encoding = file.names[index], file.types[index], item.encoding
     inner = getattr(kind, "value_type", pa.null()) if pa.types.is_nested(kind) else None
-    was_category = was is not None and was.categories is not None and is_text(kind)
+    was_category = trained_as is not None and trained_as.categories is not None and is_text(kind)
     if encoding == "auto" and (name in file.categorical or was_category):
         encoding = "category"
     if encoding == "number" or (encoding == "auto" and (is_number(inner or kind) or pa.types.is_null(kind))):
@@ -146,11 +154,11 @@ def _kind(file: Table, index: int, item: Feature, was: FeatureGroup | None, head
         return guess
     counts = {text: count for text, count in _counts(file, index, None).items() if text.lower() not in missing}
     guess = _guess(counts)
-    return "category" if guess == "number" and was is None and _are_codes(counts, file.is_text) else guess
+    return "category" if guess == "number" and trained_as is None and _are_codes(counts, file.is_text) else guess
 
 
 def _guess(texts: Collection[str]) -> str:
-    """Go by half of the different values, so that a column of numbers stays one when a cell is wrong."""
+    """Classify text by what at least half of its distinct values are, so that one bad cell does not change the kind."""
     if 2 * sum(bool(_NUMBERS.fullmatch(text)) for text in texts) >= len(texts):
         return "number"
     dates = sum(begins_with_a_date(text) or begins_with_a_date(text.replace("-", "/")) for text in texts)
@@ -158,7 +166,10 @@ def _guess(texts: Collection[str]) -> str:
 
 
 def _are_codes(counts: Mapping[str, int], is_text_file: bool) -> bool:
-    """Tell postcodes such as 02139 from numbers. A format with types also has 01, and 3+ beside 1 and 2, as codes."""
+    """Return whether text that looks like numbers is really category codes, such as the postcode 02139.
+
+    In a typed format such as Parquet, `01` counts as a code too, and so does `3+` beside 1 and 2.
+    """
     if _are_too_many(counts, unasked=True):
         return False
     if all(map(str.isdigit, counts)):
@@ -168,11 +179,12 @@ def _are_codes(counts: Mapping[str, int], is_text_file: bool) -> bool:
 
 
 def _are_too_many(counts: Mapping[str, int], *, unasked: bool) -> bool:
+    """Whether there are too many categories to one-hot encode. The limit is tighter unless the job asked for it."""
     return len(counts) > MOST_CATEGORIES or (unasked and len(counts) > max(100, 0.9 * sum(counts.values())))
 
 
 def _counts(file: Table, index: int, separator: str | None) -> Counter[str]:
-    """Count a column's texts, or the items of its lists, until they are too many. Empty cells count as ""."""
+    """Count a column's texts, or the items of its lists. Empty cells count as "". Stop early if there are too many."""
     counts = Counter[str]()
     for batch in file.stream(f"FROM {file.rows([index])}", _ROWS_PER_BATCH):
         texts, numbers = items_of(batch[f"c{index}"], separator)[1].fill_null("").value_counts().flatten()
@@ -182,18 +194,18 @@ def _counts(file: Table, index: int, separator: str | None) -> Counter[str]:
     return counts
 
 
-def _one_hot(file: Table, index: int, item: Feature, was: FeatureGroup | None) -> FeatureColumn:
+def _one_hot(file: Table, index: int, item: Feature, trained_as: FeatureGroup | None) -> FeatureColumn:
     name, counts = file.names[index], _counts(file, index, item.separator)
     shown, has_lists = excerpt(name), bool(item.separator) or pa.types.is_nested(file.types[index])
     where, totals = f"{file.origin}: column {shown!r}", Counter[str]()
-    meant = categories_of(counts, file.spec, where, was.categories if was else None)
+    meant = categories_of(counts, file.spec, where, trained_as.categories if trained_as else None)
     for text, category in meant.items():
         totals[category] += counts[text]
-    if was is not None and not meant:
-        return FeatureColumn(file, index, was, item.separator)
+    if trained_as is not None and not meant:
+        return FeatureColumn(file, index, trained_as, item.separator)
     if not meant:
         raise InputError(f"{where} has no {'items' if has_lists else 'values'}. Leave it out of the features")
-    unasked = item.encoding == "auto" and not has_lists and was is None and name not in file.categorical
+    unasked = item.encoding == "auto" and not has_lists and trained_as is None and name not in file.categorical
     if len(counts) > _MOST_SPELLINGS or _are_too_many(totals, unasked=unasked):
         raise InputError(
             f"{where} has too many different values for a category (nearly one for each row, or over "
@@ -205,7 +217,7 @@ def _one_hot(file: Table, index: int, item: Feature, was: FeatureGroup | None) -
         empty = counts.total() - totals.total()
         blank = f", and all zeros in the {counted(empty, 'row')} where it is empty" if empty else ""
         became = f"{counted(len(totals), 'one-hot feature')}{blank}"
-    file.notes.append(f"The column {shown!r} became {became}.{changes(counts, meant)}")
+    file.notes.append(f"The column {shown!r} became {became}.{describe_changes(counts, meant)}")
     position = {category: at for at, category in enumerate(sorted(totals))}
     positions = {text: position[category] for text, category in meant.items()}
     return FeatureColumn(file, index, FeatureGroup(name, len(totals), list(position)), item.separator, None, positions)

@@ -1,4 +1,4 @@
-"""The text by which ids match, as SQL. `2.0` is the id 2, and `007` is not the id 7."""
+"""SQL that converts ids to the text by which they are matched. `2.0` matches the id 2, but `007` does not match 7."""
 
 from typing import NoReturn
 
@@ -11,7 +11,7 @@ _SCIENTIFIC = r"-?\d([.,]\d+)?[eE]\+\d+"
 WHOLE = rf"-?\d+(\.0+)?|{_SCIENTIFIC}"
 FRACTION = r"-?\d+\.\d*[1-9]\d*"
 ROUNDED = rf"~-?(\d{{8,}}|inf)|-?[1-9]\d{{15,}}\.0|{_SCIENTIFIC}"
-"""What `without_zeros` leaves of a whole number whose last digits may be lost."""
+"""Matches a result of `without_zeros` that is a whole number whose last digits may have been rounded away."""
 
 _SHOWN_IN_FULL = 10**11  # A spreadsheet writes larger numbers with an exponent and few digits.
 

@@ -1,4 +1,8 @@
-"""Columns that the job does not name, but whose own names give them a meaning. They are used, or asked about."""
+"""Detect the time, split and link-label columns that the job does not name, from the columns' own names.
+
+A column whose meaning is clear is used. An ambiguous one raises an `InputError` that asks the user to name it in the
+job or to list it under `graph.ignore`.
+"""
 
 import re
 from collections.abc import Callable, Sequence
@@ -9,7 +13,13 @@ import numpy as np
 import pyarrow as pa
 
 from raygnn.graph.format.times import are_dates
-from raygnn.sources.tables.columns.splits import SplitColumns, commonest_values, is_named_split, may_be_split, plain
+from raygnn.sources.tables.columns.splits import (
+    SplitColumns,
+    commonest_values,
+    is_named_split,
+    may_be_split,
+    snake_case,
+)
 from raygnn.sources.tables.columns.times import read_times, time_kind
 from raygnn.sources.tables.files.file import is_text
 from raygnn.sources.tables.files.table import Table
@@ -31,36 +41,46 @@ _Spec = TypeVar("_Spec", bound=Labelled)
 
 
 class ImpliedColumns(Generic[_Spec]):
-    """A table, with its section of the job. Both gain the columns that are taken."""
+    """An open table, `file`, and its section of the job, `spec`.
+
+    The `take_` methods detect a column and start using it. They replace `file` with a table that can read the column,
+    and `spec` with a copy that names it, if it has a key for that.
+    """
 
     def __init__(self, spec: _Spec, key: str, graph: Graph, open_with: Callable[[Sequence[str]], Table]) -> None:
-        """`open_with` opens the table so that some more columns can be read."""
+        """Open the table. `open_with(names)` opens it with the columns `names` readable, as well as the job's."""
         self.spec, self.key, self._graph, self._open_with = spec, key, graph, open_with
         self._taken: list[int] = []
         self.file = open_with([])
 
     @property
     def time_pattern(self) -> str:
-        return re.escape(plain(self.spec.time or ""))
+        """A regular expression for the name of this table's time column, to find the same name in other tables."""
+        return re.escape(snake_case(self.spec.time or ""))
 
     def take_split(self) -> SplitColumns | None:
+        """Return the columns that give each row's split, or None if the table has none."""
         names, types = self.file.names, self.file.types
         columns = [at for at in self._free() if may_be_split(names[at]) and not pa.types.is_nested(types[at])]
         if not (columns := sorted(columns, key=lambda at: not is_named_split(names[at]))[:_MOST_SPLIT_COLUMNS]):
             return None
-        if (found := SplitColumns.among(file := self._with(columns), columns)) is not None:
+        if (found := SplitColumns.among(file := self._reopened_with(columns), columns)) is not None:
             self._keep(file, columns)
         return found
 
     def take_time(self, names: str, *, unless_feature: bool = False) -> None:
-        """Make the one column whose name fits the pattern `names` the table's time."""
+        """Use the column whose name matches the regular expression `names` as the time, if the table has none yet.
+
+        Several matches are refused as ambiguous. With `unless_feature`, a column that the job already uses is left
+        alone.
+        """
         if self.spec.time is not None or not (columns := self._with_digits(self.named(names))):
             return
         if unless_feature and {*columns} <= {*self.file.find_any(self.spec.named_columns)}:
             return
         if len(columns) > 1:
-            raise self._question(columns)
-        file, name = self._with(columns), self.file.names[columns[0]]
+            raise self._ambiguous_time_error(columns)
+        file, name = self._reopened_with(columns), self.file.names[columns[0]]
         first = f"FROM {file.rows(columns)} WHERE row < {_ROWS_SEEN} OR c{columns[0]} IS NULL LIMIT {_ROWS_SEEN + 1}"
         try:
             read_times(file, columns[0], time_kind(file, columns[0]), file.load(first))
@@ -70,34 +90,43 @@ class ImpliedColumns(Generic[_Spec]):
         self._keep(file, columns)
         file.notes.append(f"{self.key}.time is taken to be {excerpt(name)!r}, by its name. graph.ignore changes that.")
 
-    def pass_over_constant_times(self) -> None:
-        """An edge sees only earlier ones, so with the day of an export as its time it would see none."""
+    def skip_constant_times(self) -> None:
+        """Rule out time-like columns that have the same value in every row, such as the date of an export.
+
+        A seed edge sees only earlier edges, so with such a time it would see none.
+        """
         columns = self.named(f"{EVENT_TIME}|{_PERHAPS_TIME}|{_PERHAPS_DATE}") if self.spec.time is None else []
         for at in columns:
-            file = self._with([at])
+            file = self._reopened_with([at])
             if file.execute(f"SELECT min(c{at}) = max(c{at}) FROM {file.rows([at])}")[0][0]:
                 self._unnamed.remove(at)
 
-    def ask_about_times(self, *, any_date: bool = False) -> None:
-        self.ask_about(self.perhaps_times(any_date=any_date))
+    def refuse_ambiguous_times(self, *, any_date: bool = False) -> None:
+        """Raise `InputError` if the table has no time, but has a column that could be one."""
+        self.refuse_candidates(self.candidate_times(any_date=any_date))
 
-    def ask_about(self, times: Sequence[int]) -> None:
+    def refuse_candidates(self, times: Sequence[int]) -> None:
+        """Raise `InputError` if the table has no time and there are candidate columns, `times`."""
         if times and self.spec.time is None:
-            raise self._question(times)
+            raise self._ambiguous_time_error(times)
 
-    def perhaps_times(self, *, any_date: bool = False) -> list[int]:
-        """Return the columns that may be the time by their names. With `any_date`, so may all dates, and a feature."""
+    def candidate_times(self, *, any_date: bool = False) -> list[int]:
+        """Return the unused columns whose names suggest a time, or none if the table already has a time.
+
+        With `any_date`, any unused column of dates counts too, and so does a feature that is named like a time.
+        """
         if self.spec.time is not None:
             return []
         if columns := self._with_digits(self.named(_PERHAPS_TIME)):
             return columns
         if not any_date:
             return self._dates(self.named(_PERHAPS_DATE))
-        names = enumerate(self.file.names)
-        used = [at for at, name in names if re.fullmatch(EVENT_TIME, plain(name)) and not self._graph.ignores(name)]
+        names = [(at, name) for at, name in enumerate(self.file.names) if not self._graph.ignores(name)]
+        used = [at for at, name in names if re.fullmatch(EVENT_TIME, snake_case(name))]
         return self._dates(self._free()) or self._with_digits([*self.named(_PERHAPS_DATE), *used])
 
-    def say_unused(self, key: str, names: str, reason: str = "") -> None:
+    def note_unused(self, key: str, names: str, reason: str = "") -> None:
+        """Tell the user about an unused column that matches the pattern `names`, and that `key` would use it."""
         if getattr(self.spec, key) is None and (columns := self.named(names)):
             name = excerpt(self.file.names[columns[0]])
             self.file.notes.append(
@@ -105,17 +134,17 @@ class ImpliedColumns(Generic[_Spec]):
             )
 
     def take_link_label(self) -> None:
-        """Without a column `label`, one such as `y` or `is_link` is the label if it holds only yes and no."""
+        """Use a yes/no column such as `y` or `is_link` as the label, if none is named and there is no `label`."""
         if self.spec.label or self.file.find_any(["label"]):
             return
         for column in self.named(_PERHAPS_LINK)[:1]:
-            texts = commonest_values(file := self._with([column]), column)
+            texts = commonest_values(file := self._reopened_with([column]), column)
             if {text.removesuffix(".0") for text in texts} <= _LINKS | _NO_LINKS:
                 self.spec = self.spec.model_copy(update={"label": [file.names[column]]})
                 self._keep(file, [column])
 
     def find_links(self, *, learns: bool) -> np.ndarray | None:
-        """Return which rows are links, if a label says that some are not."""
+        """Return a mask of the rows that are real links, if a label marks some as negatives, or else None."""
         file, spec = self.file, self.spec
         if spec.label and learns:
             columns = [column for name in spec.label for column in file.find_all(name, f"{self.key}.label")]
@@ -149,14 +178,15 @@ class ImpliedColumns(Generic[_Spec]):
         return None
 
     def named(self, pattern: str) -> list[int]:
-        return [at for at in self._free() if re.fullmatch(pattern, plain(self.file.names[at]))]
+        """Return the unused columns whose names, in snake case, match the regular expression."""
+        return [at for at in self._free() if re.fullmatch(pattern, snake_case(self.file.names[at]))]
 
     def _free(self) -> list[int]:
         return [at for at in self._unnamed if at not in self._taken and self.file.names[at].lower() != "label"]
 
     @cached_property
     def _unnamed(self) -> list[int]:
-        """The columns that the job neither names nor ignores. A range of features names none."""
+        """The columns that the job neither names nor ignores. Being in a range of features does not count as named."""
         file, split = self.file, self._graph.split
         names = [name for name in self.spec.named_columns if ".." not in name or name in self.spec.label]
         names = names if self.spec.label else names[:-1]  # The last is `label`, which is only the default.
@@ -164,16 +194,17 @@ class ImpliedColumns(Generic[_Spec]):
         return [at for at, name in enumerate(file.names) if at not in taken and not self._graph.ignores(name)]
 
     def _with_digits(self, columns: list[int]) -> list[int]:
-        """Words such as `Dinner` or `Monday` are no times."""
-        file = self._with(columns) if columns else self.file
+        """Return the columns that have a digit in some cell. Words such as `Dinner` or `Monday` are not times."""
+        file = self._reopened_with(columns) if columns else self.file
         query = "FROM {} WHERE regexp_matches(c{}::VARCHAR, '[0-9]') LIMIT 1"
         return [at for at in dict.fromkeys(columns) if file.execute(query.format(file.rows([at]), at))]
 
     def _dates(self, columns: list[int]) -> list[int]:
+        """Return the columns whose first values are dates."""
         columns = [at for at in columns if is_text(kind := self.file.types[at]) or pa.types.is_temporal(kind)]
         if not columns:
             return []
-        file, dates = self._with(columns), []
+        file, dates = self._reopened_with(columns), []
         for at in columns:
             first = file.load(f"FROM {file.rows([at])} WHERE c{at} IS NOT NULL LIMIT {_ROWS_SEEN}")
             try:
@@ -184,14 +215,14 @@ class ImpliedColumns(Generic[_Spec]):
                 dates += [at] if re.match(r"\d+[/.-]\d+[/.-]\d+", str(first[f"c{at}"][0])) else []
         return dates
 
-    def _with(self, columns: Sequence[int]) -> Table:
+    def _reopened_with(self, columns: Sequence[int]) -> Table:
         return self._open_with([self.file.names[at] for at in (*self._taken, *columns)])
 
     def _keep(self, file: Table, columns: Sequence[int]) -> None:
         self.file = file
         self._taken += columns
 
-    def _question(self, columns: Sequence[int]) -> InputError:
+    def _ambiguous_time_error(self, columns: Sequence[int]) -> InputError:
         names = listing((repr(excerpt(self.file.names[at])) for at in columns), 5)
         return InputError(
             f"{self.key}.time: {self.file.origin} has {names}, which may say when each row happened. Without a time, "

@@ -1,4 +1,4 @@
-"""What a table's columns mean as labels, or as the names of splits."""
+"""Read a table's label columns as classes, multi-label indicators or regression targets, and its split column."""
 
 import re
 from collections.abc import Callable, Collection, Sequence
@@ -11,7 +11,14 @@ import pyarrow.compute as pc
 from raygnn.graph.build.targets.splits import OTHER, TEST, TRAIN, VAL
 from raygnn.graph.format.build_config import BuildConfig
 from raygnn.sources.arrays.labels import as_indicators, as_numbers, check_class_count
-from raygnn.sources.tables.columns.categories import are_numbers, changes, empty_words, folded, merged_spellings, whole
+from raygnn.sources.tables.columns.categories import (
+    are_numbers,
+    describe_changes,
+    folded,
+    int_or_text,
+    merged_spellings,
+    missing_markers,
+)
 from raygnn.sources.tables.columns.values import MISSING, TRUTH, Numbers, items_of
 from raygnn.sources.tables.files.table import Table
 from raygnn.spec.errors import InputError, counted, excerpt, listing
@@ -28,7 +35,10 @@ _SPLIT_WORDS = {
 
 
 class LabelColumns:
-    """Those that a task reads of its table. They are looked for at once, before any rows are read."""
+    """The label and split columns that a task reads from a table.
+
+    The constructor finds them, so that a wrong name is reported before any rows are read.
+    """
 
     def __init__(self, file: Table, spec: Labelled, key: str, build_config: BuildConfig) -> None:
         self._file, self._spec, self._regression = file, spec, build_config.task.has_numeric_labels
@@ -39,7 +49,7 @@ class LabelColumns:
         self.indices, self.names = [*self.labels, *self._split], [file.names[column] for column in self.labels]
 
     def read(self, table: pa.Table, noun: str, notes: list[str]) -> tuple[list[Any], Any, np.ndarray | None]:
-        """Return the classes, the labels and the split. `table` has these columns, and each `row` in the file."""
+        """Return the classes, labels and split for `Labels`. `table` must have the columns `indices` and `row`."""
         file, rows, split = self._file, table["row"].to_numpy(), None
         for column in self._split:
             values, empty = table[f"c{column}"], file.spec.na_values or ()
@@ -73,23 +83,23 @@ class LabelColumns:
 
 def _listed(texts: Collection[str], spec: Labelled) -> set[str]:
     """Return the texts that `unlabelled` names."""
-    key = whole if spec.match_case else folded
+    key = int_or_text if spec.match_case else folded
     listed = {key(each) for each in spec.unlabelled}
     return {text for text in texts if key(text) in listed}
 
 
 def _names(codes: np.ndarray, texts: list[str], spec: Labelled, where: str, notes: list[str]) -> dict[str, str]:
-    """Return the class of each text that names one. What may be a class or the lack of one is refused."""
+    """Map each text that names a class to that class. Refuse a text such as `unknown`, which may also mean no label."""
     counts = dict(zip(texts, np.bincount(codes, minlength=len(texts)).tolist(), strict=True))
     left = set(texts) - _listed(texts, spec) - {""}
-    empty, doubtful = empty_words(left, spec)
+    empty, doubtful = missing_markers(left, spec)
     if spec.na_values is None:
         empty |= left & {"?"}
         unknown = {text for text in left if text.lower() in _UNKNOWN and (text != "-" or "+" not in left)}
         numbers = left - empty - doubtful - unknown
         if len(numbers) > 1 and are_numbers(numbers):
-            negative, classes = {text for text in numbers if text.startswith("-")}, set(map(whole, numbers))
-            is_lone = len(set(map(whole, negative))) == 1 and len(classes) > 2 and str not in map(type, classes)
+            negative, classes = {text for text in numbers if text.startswith("-")}, set(map(int_or_text, numbers))
+            is_lone = len(set(map(int_or_text, negative))) == 1 and len(classes) > 2 and str not in map(type, classes)
             empty, unknown = empty | unknown, negative if is_lone else set()
         doubtful |= unknown if len(left - empty - unknown) > 1 and not spec.unlabelled else set()
     for text in sorted(doubtful)[:1]:
@@ -101,13 +111,17 @@ def _names(codes: np.ndarray, texts: list[str], spec: Labelled, where: str, note
     names = merged_spellings({text: counts[text] for text in left - empty}, spec, where)
     if not spec.match_case and len(classes := set(map(folded, names))) > 2 and classes <= _BITS.keys():
         names = {text: _BITS[folded(text)] for text in names}
-    if changed := changes(left, names):
+    if changed := describe_changes(left, names):
         notes.append(f"Labels from {where}.{changed}")
     return names
 
 
 def _sets(values: pa.Array, spec: Labelled, where: str, notes: list[str]) -> tuple[np.ndarray, list[Any]]:
-    """Lists that are all as long, and all of 0 and 1, say which labels apply. Any others name them."""
+    """Return multi-label indicators and the classes, from a column of lists.
+
+    Lists of 0 and 1 that all have the same length are the indicators themselves. Any other list names the classes that
+    apply.
+    """
     if pa.types.is_nested(getattr(values.type, "value_type", pa.null())):
         raise InputError(f"{where} is {values.type}. A label is one number or text for each row, or a list of them")
     (row, items), is_known = items_of(values, spec.label_separator), np.asarray(values.is_valid())
@@ -116,9 +130,9 @@ def _sets(values: pa.Array, spec: Labelled, where: str, notes: list[str]) -> tup
         raise InputError(
             f"{where} has the item {excerpt(odd[0])!r}. List the labels' names without brackets, or a 0 or 1 for each"
         )
-    meant = [-1 if text.lower() in ("", *MISSING) else whole(TRUTH.get(text.lower(), text)) for text in texts]
+    meant = [-1 if text.lower() in ("", *MISSING) else int_or_text(TRUTH.get(text.lower(), text)) for text in texts]
     lengths = np.bincount(row, minlength=len(values))[is_known]
-    repeats = len(np.unique(row * len(texts) + codes)) < len(row)  # which a list of names has no reason to do
+    repeats = len(np.unique(row * len(texts) + codes)) < len(row)  # Lists of class names would not repeat an item.
     if set(meant) <= {-1, 0, 1} and lengths.max(initial=0) > 1 and (repeats or lengths.min() == lengths.max()):
         if lengths.min() < lengths.max():
             raise InputError(
@@ -127,7 +141,7 @@ def _sets(values: pa.Array, spec: Labelled, where: str, notes: list[str]) -> tup
         y = np.full((len(values), lengths[0]), -1, np.int8)
         y[is_known] = np.array(meant, np.int8)[codes].reshape(-1, y.shape[1])
         return y, list(range(y.shape[1]))
-    names = {text: whole(name) for text, name in _names(codes, texts, spec, where, notes).items()}
+    names = {text: int_or_text(name) for text, name in _names(codes, texts, spec, where, notes).items()}
     names = names if all(isinstance(name, int) for name in names.values()) else {t: str(n) for t, n in names.items()}
     classes = sorted(set(names.values()))
     check_class_count(len(classes), where)
@@ -142,21 +156,21 @@ def _sets(values: pa.Array, spec: Labelled, where: str, notes: list[str]) -> tup
 def _classes(
     values: pa.ChunkedArray, spec: Labelled, where: str, noun: str, notes: list[str]
 ) -> tuple[np.ndarray, list[Any]]:
-    """Return each row's index into the sorted classes, or -1, and those classes."""
+    """Return each row's index into the sorted classes, or -1 if it is unlabelled, and those classes."""
     if pa.types.is_nested(values.type) or pa.types.is_binary(values.type):
         raise InputError(f"{where} is {values.type}. A label is one number or text for each row, or a list of them")
-    if pa.types.is_decimal(values.type) and values.type.scale:  # whose zero is written 0E-9
+    if pa.types.is_decimal(values.type) and values.type.scale:  # As text, a decimal's zero would be 0E-9.
         values = values.cast(pa.string()).cast(pa.float64())
     if pa.types.is_floating(values.type):
         values = pc.if_else(pc.is_nan(values), None, values)
     codes, texts = _distinct(values)
     check_class_count(len(texts), where)
-    meant = {text: str(whole(name)) for text, name in _names(codes, texts, spec, where, notes).items()}
+    meant = {text: str(int_or_text(name)) for text, name in _names(codes, texts, spec, where, notes).items()}
     labels: dict[str, Any] = meant
     if pa.types.is_boolean(values.type):
         labels = {text: text == "true" for text in meant}
-    elif all(isinstance(whole(name), int) for name in meant.values()):
-        labels = {text: whole(name) for text, name in meant.items()}
+    elif all(isinstance(int_or_text(name), int) for name in meant.values()):
+        labels = {text: int_or_text(name) for text, name in meant.items()}
     elif all(re.fullmatch(r"-?\d*\.?\d+(e-?\d+)?", text) for text in meant) and (
         fractions := [text for text in sorted(meant) if not float(text).is_integer()]
     ):
@@ -175,6 +189,7 @@ def _classes(
 def read_split(
     values: pa.ChunkedArray, name: str, place: Callable[[int], str], empty: Sequence[str] = ()
 ) -> np.ndarray:
+    """Convert words such as `train` to indices into `SPLITS`. `place` locates a value for an error message."""
     codes, texts = _distinct(values)
     texts = ["" if text in empty or text.lower() in MISSING else text for text in texts]
     for code, text in enumerate(texts):
@@ -187,5 +202,6 @@ def read_split(
 
 
 def _distinct(values: pa.ChunkedArray) -> tuple[np.ndarray, list[str]]:
+    """Return each value's index into the distinct texts, and those texts. Null becomes ""."""
     encoded = values.cast(pa.large_string()).fill_null("").combine_chunks().dictionary_encode()
     return encoded.indices.to_numpy(), encoded.dictionary.to_pylist()

@@ -1,4 +1,4 @@
-"""Columns that give each row's split although the job does not name them: one of words, or a mask for each split."""
+"""Detect a split that the job does not name: a column of words such as `train`, or masks such as `train_mask`."""
 
 import re
 from collections.abc import Sequence
@@ -27,22 +27,27 @@ _MASK = r"(_?mask(_?\d+)?|_set)?"
 _MOST_VALUES = 50
 
 
-def plain(name: str) -> str:
-    """`trainMask` and `Train mask` are `train_mask`."""
+def snake_case(name: str) -> str:
+    """Return a column's name in snake case: `trainMask` and `Train mask` both become `train_mask`."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[ .-]+", "_", name.strip()).lower()
 
 
 def is_named_split(name: str) -> bool:
     """Whether a name alone says that its column is a split or a mask."""
-    return re.fullmatch(_SURELY, plain(name)) is not None
+    return re.fullmatch(_SURELY, snake_case(name)) is not None
 
 
 def may_be_split(name: str) -> bool:
-    return is_named_split(name) or re.fullmatch(_PERHAPS, plain(name)) is not None
+    """Whether a name could be a split's, such as `set` or `stage`. The column's values then decide."""
+    return is_named_split(name) or re.fullmatch(_PERHAPS, snake_case(name)) is not None
 
 
 def is_left_out(name: str, taken: Sequence[str], trained: Sequence[FeatureGroup]) -> bool:
-    """Tell whether a range or a file of features passes over a column, since it is the split or was for a model."""
+    """Return whether a range or a file of features skips the column `name` because it is a split.
+
+    `taken` are the detected split columns. With the features of a `trained` model, any column that may be a split is
+    skipped instead, unless the model was trained on it.
+    """
     if trained:
         return may_be_split(name) and name.lower() not in (group.name.lower() for group in trained)
     return name.lower() in map(str.lower, taken)
@@ -50,17 +55,20 @@ def is_left_out(name: str, taken: Sequence[str], trained: Sequence[FeatureGroup]
 
 @dataclass(frozen=True)
 class SplitColumns:
+    """The columns of a table that give each row's split."""
+
     file: Table
     words: list[int]
+    """The indices of the columns that hold the splits' names."""
     masks: dict[int, int]
-    """The split that each mask's column stands for."""
+    """For the index of each mask column, the split that it marks."""
 
     @classmethod
     def among(cls, file: Table, columns: Sequence[int]) -> "SplitColumns | None":
-        """Tell by their values which of the `columns`, whose names `may_be_split`, are the split."""
+        """Return the `columns` whose values show them to be a split, or None. Their names must pass `may_be_split`."""
         words, masks = [], {}
         for column in columns:
-            name = plain(file.names[column])
+            name = snake_case(file.names[column])
             try:
                 texts = commonest_values(file, column)
             except InputError:  # as for a column that only some of the table's files have
@@ -92,7 +100,7 @@ class SplitColumns:
         return [self.file.names[column] for column in self.indices]
 
     def read(self, table: pa.Table) -> np.ndarray:
-        """Return each row's index into `SPLITS`. `table` has these columns, and each `row` in the file."""
+        """Return each row's index into `SPLITS`. `table` must have the columns `indices` and the column `row`."""
         splits = [self._of_words(table, column) for column in self.words]
         splits += [self._of_masks(table)] if self.masks else []
         for other in splits[1:]:
@@ -107,7 +115,7 @@ class SplitColumns:
 
     @property
     def _rest(self) -> int:
-        """The split of the rows that no mask has."""
+        """The split of the rows that are in no mask."""
         given = set(self.masks.values())
         return TEST if given == {TRAIN} else TRAIN if given and TRAIN not in given else OTHER
 
@@ -141,6 +149,6 @@ class SplitColumns:
 
 
 def commonest_values(file: Table, column: int) -> set[str]:
-    """Return them as text in lower case."""
+    """Return a column's most common values, as lower-case text."""
     query = f"SELECT lower(c{column}::VARCHAR) FROM {file.rows([column])} GROUP BY 1 ORDER BY count(*) DESC, 1"
     return {text or "" for (text,) in file.execute(f"{query} LIMIT {_MOST_VALUES}")}

@@ -1,4 +1,4 @@
-"""What a table's column means as the times of its rows."""
+"""Read a table's time column, which holds numbers or dates."""
 
 import re
 
@@ -19,6 +19,7 @@ _NANOSECONDS = r":\d\d[.,]\d{6}(?P<digits>\d{1,3})"
 
 
 def time_kind(file: Table, column: int) -> TimeKind:
+    """Return the `TimeKind` of a column. It is `int64` or `date_ns` only where a plain float64 would lose digits."""
     kind, cell = file.types[column], f"c{column}"
 
     def any_row(condition: str) -> bool:
@@ -41,6 +42,7 @@ def time_kind(file: Table, column: int) -> TimeKind:
 
 
 def read_times(file: Table, column: int, kind: TimeKind, batch: pa.Table | pa.RecordBatch) -> Times:
+    """Return the times in a batch of rows, in the form that a store keeps. Refuse a missing or invalid time."""
     values, rows = batch[f"c{column}"], batch["row"].to_numpy()
     values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
     if kind == "int64":
@@ -63,7 +65,7 @@ def read_times(file: Table, column: int, kind: TimeKind, batch: pa.Table | pa.Re
 
 
 def _with_nanoseconds(values: pa.Array, seconds: np.ndarray) -> np.ndarray:
-    """`seconds` are those of the dates in `values`, cut to microseconds."""
+    """Return dates in the stored `date_ns` form. `seconds` are the same dates, truncated to microseconds."""
     fits = np.abs(seconds) < MOST / 1e9
     if is_date(values.type):
         nanoseconds = values.cast(pa.timestamp("ns", values.type.tz)).cast(pa.int64()).fill_null(0).to_numpy()

@@ -1,4 +1,4 @@
-"""What a column's cells are as numbers, or as lists of items."""
+"""Parse a column's cells as numbers or lists, allowing for decimal commas, thousands separators and currency signs."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -19,20 +19,20 @@ from raygnn.spec.tables import MOST_WIDTH, Files
 TRUTH = {"false": "0", "true": "1"}
 MISSING = ("na", "n/a", "nan", "-nan", "null", "(null)", "none", "\\n", "#n/a", "#na", "#null!", "<na>", "nat", "n.a.")
 MOST_CODES = 20
-"""A column with more different values than this is no list of codes such as 1, 2 and 3+."""
+"""The most distinct values that a column can have and still be taken for category codes, such as 1, 2 and 3+."""
 
 _GAP, _UNIT = "[ '\u2019\u00a0\u202f]", "[$€£¥%]"
 _EXPONENT, _ENDS = r"([eE][-+]?\d+)?", f"([-+\u2212()$€£¥%]|{_GAP})*"
 _PLAIN = rf"[-+]?((\d+\.?\d*|\.\d+){_EXPONENT}|inf|infinity)"
 NUMBER = rf"{_ENDS}([.,]?\d+|[1-9]\d{{0,2}}(([.,]|{_GAP})\d{{2,3}})*([.,]|{_GAP})\d{{3}})([.,]\d*)?{_EXPONENT}{_ENDS}"
 NUMBER += r"|true|false|[-+]?inf(inity)?"
-"""A number in lower case, as any country writes it."""
+"""Matches a number in any locale's notation, in lower-case text."""
 
 _Answer = TypeVar("_Answer")
 
 
 def once_per_table(ask: Callable[..., _Answer]) -> Callable[..., _Answer]:
-    """Keep the answers of a function that goes through a table, which is its first argument, while that lives."""
+    """Cache a function whose first argument is a `Table` that it scans. The results live as long as the table."""
     answers: WeakKeyDictionary[Table, dict[Any, _Answer]] = WeakKeyDictionary()
 
     @wraps(ask)
@@ -45,10 +45,10 @@ def once_per_table(ask: Callable[..., _Answer]) -> Callable[..., _Answer]:
 
 
 class Numbers:
-    """A column of numbers, or of lists of them. Text may have lists in brackets, or joined by `separator`.
+    """The parser for a column of numbers or lists of numbers. In text, a list is in brackets or joined by `separator`.
 
-    A column whose cells may be missing has a `remedy`. It is offered where the cells look more like codes than like
-    numbers with a mistake among them.
+    Pass a `remedy`, which may be "", for a column whose cells may be missing. It is added to the error message when the
+    cells look more like category codes than like numbers with a mistake among them.
     """
 
     def __init__(self, file: Table, index: int, separator: str | None = None, remedy: str | None = None) -> None:
@@ -58,6 +58,7 @@ class Numbers:
             raise InputError(f"{file.origin}: column {self._name!r} is {kind}. It must hold numbers")
 
     def width(self, values: pa.Array | pa.ChunkedArray) -> int:
+        """Return the length of the longest list in `values`, or 1 if they are not lists."""
         values = self._as_lists(values)
         width = int(pc.max(pc.list_value_length(values)).as_py() or 1) if pa.types.is_nested(values.type) else 1
         if width > MOST_WIDTH:
@@ -68,11 +69,11 @@ class Numbers:
         return width
 
     def read(self, values: pa.Array, rows: np.ndarray, width: int | None = None) -> np.ndarray:
-        """Return the numbers in float32. `rows` are the values' rows in the table. What is missing becomes NaN."""
+        """Return a float32 matrix, with NaN for missing values. `rows` are the table's row numbers, for errors."""
         return self.read_float64(values, rows, width).astype(np.float32)
 
     def read_float64(self, values: pa.Array, rows: np.ndarray, width: int | None = None) -> np.ndarray:
-        """A number that is too large for float32 becomes infinite here too."""
+        """Do as `read`, but in float64. A number that is too large for float32 still becomes infinite."""
         width, values = width or self.width(values), self._as_lists(values)
         is_there = np.asarray(values.is_valid())
         if is_list := pa.types.is_nested(values.type):
@@ -120,7 +121,7 @@ class Numbers:
         decimal, unit = (file.spec.decimal, "") if is_list else _notation(file, self._index)
         if unit:
             texts = pc.replace_substring_regex(texts, f"{_GAP}?[{unit}]{_GAP}?", "", max_replacements=1)
-        texts = pc.replace_substring_regex(texts, "^(?:\u2212(.*)|[(](.*)[)]|(.*)-)$", r"-\1\2\3")  # as in accounts
+        texts = pc.replace_substring_regex(texts, "^(?:\u2212(.*)|[(](.*)[)]|(.*)-)$", r"-\1\2\3")  # (5) and 5- are -5
         texts = _ungrouped(texts, _GAP)
         if decimal == ",":
             texts = pc.replace_substring(_ungrouped(texts, "[.]"), ",", ".")
@@ -141,7 +142,7 @@ class Numbers:
         return pc.divide(texts.cast(pa.float64()), 100.0 if unit == "%" else 1.0)
 
     def _as_plain(self, texts: pa.Array) -> pa.Array | None:
-        """Return the numbers if they are written as in Python, and their dots cannot stand between thousands."""
+        """Parse Python-style numbers, the fast path. Return None if that fails, or if a dot may separate thousands."""
         if self._file.spec.decimal != ",":
             with suppress(pa.ArrowInvalid):
                 numbers = texts.cast(pa.float64())
@@ -158,9 +159,9 @@ class Numbers:
 
 @once_per_table
 def _notation(file: Table, column: int) -> tuple[str, str]:
-    """Return a column's decimal mark, or `auto` if it has both, and its currency or percent sign if it has just one.
+    """Return a column's decimal mark (`auto` if it has both), and its currency or percent sign if it has just one.
 
-    Where the column has only such numbers as 1.500, the table's other columns tell.
+    If the column has only ambiguous numbers such as 1.500, the table's other columns decide.
     """
     cell = f"c{column}::VARCHAR"
     tests = [
@@ -214,7 +215,7 @@ def _has_marks(file: Table, columns: Sequence[int]) -> tuple[bool, bool]:
 
 
 def _has_decimal(cell: str, mark: str) -> str:
-    """Return SQL that tests for a number whose `mark` cannot stand between thousands."""
+    """Return SQL that tests for a number in which `mark` must be a decimal mark, not a thousands separator."""
     other = "," if mark == "." else "."
     number = rf"{_ENDS}(\d*|\d{{1,3}}(([{other}]|{_GAP})\d{{2,3}})+)[{mark}]\d+{_EXPONENT}{_ENDS}"
     return f"(contains({cell}, '{mark}') AND {_matches(cell, number)} AND NOT {_matches(cell, _thousands(mark))})"
@@ -230,13 +231,13 @@ def _matches(cell: str, pattern: str) -> str:
 
 
 def _ungrouped(texts: pa.Array, mark: str) -> pa.Array:
-    """Remove the marks between thousands. The one in `0.125` is not such a mark."""
+    """Remove `mark` where it is a thousands separator. The dot in `0.125` is not one."""
     grouped = rf"^[-+]?[1-9]\d{{0,2}}({mark}\d{{2,3}})*{mark}\d{{3}}([^\d{mark[1:-1]}][^{mark[1:-1]}]*)?$"
     return pc.if_else(pc.match_substring_regex(texts, grouped), pc.replace_substring_regex(texts, mark, ""), texts)
 
 
 def missing_words(spec: Files) -> list[str]:
-    """Return, in lower case, what means that a number or a date is missing."""
+    """Return the lower-case texts that mark a missing number or date."""
     return ["", "?", *MISSING, *(word.lower() for word in spec.na_values or ())]
 
 
@@ -245,7 +246,7 @@ def without_missing(texts: pa.Array, spec: Files) -> pa.Array:
 
 
 def items_of(values: pa.Array, separator: str | None) -> tuple[np.ndarray, pa.Array]:
-    """Return the row and the text of each value, or of each item of the lists that the values are."""
+    """Flatten a column that may hold lists. Return each item's position in `values`, and its text."""
     if not pa.types.is_nested(values.type):
         values = values.cast(pa.string())
         if separator is None:

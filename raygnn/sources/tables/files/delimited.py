@@ -1,7 +1,8 @@
-"""CSV and the like as columns of text.
+"""Parse CSV, TSV and other delimited text into columns of strings.
 
-pyarrow parses it, a block at a time, but counts no lines, skips no spaces and accepts a stray quote. So Python's `csv`
-parses a block that has padding, blank rows or a fault, and finds the line for a message.
+pyarrow parses the text a block at a time. It is fast, but it does not count lines or skip spaces, and it accepts a
+stray quote. So Python's `csv` module parses any block that has padding, blank rows or a mistake, and finds line numbers
+for error messages.
 """
 
 import csv
@@ -29,33 +30,40 @@ OPEN_QUOTE = (
     'Put "..." around it, and "" inside'
 )
 _NULLS = {"", "\\N"}  # The second is how Hive, MySQL, PostgreSQL and Snowflake write NULL.
-csv.field_size_limit(2**31 - 1)  # Rows have a limit of their own.
+csv.field_size_limit(2**31 - 1)  # `LONGEST_ROW` limits the rows instead.
 
 
 class Row(NamedTuple):
+    """A parsed row with its first and last line numbers, which differ if a quoted value spans lines."""
+
     line: int
     last_line: int
     cells: tuple[str, ...]
     is_whole: bool
-    """Otherwise a quote in it is not closed, or has swallowed other rows."""
+    """False if a quote in the row is never closed, or has swallowed the following rows."""
 
 
 @dataclass(frozen=True)
 class Delimited:
+    """The layout of one delimited text file (its delimiter and header), and the parser for it."""
+
     text: Text
     delimiter: str
     names: tuple[str, ...] = ()
     skipped: int = 0
-    """Lines, up to and including the header."""
+    """The number of lines before the first data row, including the header."""
     titles: int = 0
-    """Of those, the ones above the header that hold something."""
+    """The number of non-blank rows above the header, such as a report's title."""
     is_header_sure: bool = False
-    """Otherwise what was taken for the header may be the first row."""
+    """False if the line that was taken for the header may really be the first data row."""
     is_even: bool = True
-    """Whether the first rows are as wide as the header."""
+    """Whether the first rows have as many cells as the header."""
 
     def blocks(self, path: Path) -> Iterator[tuple[list[pa.Array], Iterable[Row]]]:
-        """Yield each block's columns, and its rows for their lines. A row that goes on is parsed with the next."""
+        """Yield each block's columns, and its `Row`s, which give the line numbers.
+
+        A row whose quoted value continues past the end of a block is parsed with the next block.
+        """
         rest, rows = b"", list[Row]()
         for line, text in self.text.blocks(path, self.skipped):
             block, line = rest + self.as_csv(text), line - rest.count(b"\n")
@@ -75,6 +83,7 @@ class Delimited:
             raise InputError(f"{self.text.place(rows[-1].line)}: {OPEN_QUOTE}")
 
     def place(self, path: Path, row: int) -> str:
+        """Name the file and line of a row, for an error message. This parses the file again up to that row."""
         for columns, rows in self.blocks(path):
             if row < len(columns[0]):
                 return self.text.place(next(islice(rows, row, None)).line)
@@ -82,7 +91,11 @@ class Delimited:
         return self.text.origin
 
     def as_csv(self, block: bytes) -> bytes:
-        """Neither parser splits at runs of blanks, or takes Spark's backslash before a quote and leaves all others."""
+        """Rewrite a block into a form that both pyarrow and `csv` can parse.
+
+        Neither can split at runs of blanks, so each run becomes one tab. Neither can treat a backslash as an escape
+        only before a quote, as Spark writes it, so such a quote becomes a doubled quote.
+        """
         if self.delimiter == BLANKS:
             text = np.frombuffer(b"\n" + block.replace(b" ", b"\t"), np.uint8)
             follows_gap = (text[:-1] == ord("\t")) | (text[:-1] == ord("\n"))
@@ -94,7 +107,7 @@ class Delimited:
         return re.sub(escaped, lambda value: value[0][:-1].replace(b'\\"', b'""') + b'"', block)
 
     def rows(self, block: bytes, line: int) -> Iterator[Row]:
-        """Yield the rows that have a value. `line` is the number of the block's first."""
+        """Parse a block with `csv`, and yield the rows that are not blank. The block starts at line number `line`."""
         lines, start, first = io.BytesIO(block), 0, line
         for cells in (reader := self._reader(lines)):
             if not _NULLS.issuperset(trimmed := tuple([cell.strip(" \t") for cell in cells])):
@@ -110,7 +123,10 @@ class Delimited:
         return {"delimiter": "\t", "quotechar": None} if self.delimiter == BLANKS else {"delimiter": self.delimiter}
 
     def _is_whole(self, rows: bytes) -> bool:
-        """Read strictly, which only values of several lines call for: there a stray quote would hide other rows."""
+        """Return whether the quotes in `rows` are well formed, by parsing them strictly.
+
+        Only values that span lines need this check, because there a stray quote would hide other rows.
+        """
         is_tsv, reader = self.delimiter == "\t", self._reader(io.BytesIO(rows.replace(b" ", b"")), strict=True)
         try:
             return not any("\n" in cell and "\t" in cell for cells in reader if is_tsv for cell in cells)
@@ -118,7 +134,7 @@ class Delimited:
             return False
 
     def _is_row(self, row: Row) -> bool:
-        """Pass over a line of padding, and refuse any other that is no row of this table."""
+        """Return True for a data row and False for a line of padding. Raise `InputError` for anything else."""
         if not row.is_whole:
             problem = OPEN_QUOTE
         elif self.is_header_sure and row.cells == self.names and len(self.names) > 1:
@@ -132,7 +148,7 @@ class Delimited:
         raise InputError(f"{self.text.place(row.line)}: {problem}")
 
     def _plain_columns(self, block: bytes) -> list[pa.Array]:
-        """Return nothing unless pyarrow's rows are certainly those that `csv` would give."""
+        """Parse a block with pyarrow, the fast path. Return [] unless `csv` would certainly give the same rows."""
         types, quote = dict.fromkeys(map(str, range(len(self.names))), pa.string()), self.delimiter != BLANKS and '"'
         try:
             columns = read_csv(
@@ -156,7 +172,7 @@ class Delimited:
 
 
 def tidy(cells: pa.Array) -> pa.Array:
-    """Trim text, and make it null where it is empty."""
+    """Trim spaces and tabs, and turn empty cells and null markers into nulls."""
     cells = pc.ascii_trim(cells, " \t")
     return pc.if_else(pc.is_in(cells, pa.array(_NULLS)), None, cells)
 

@@ -1,4 +1,4 @@
-"""One file of a table: its format, its columns, and where a row stands in it."""
+"""One file of a table: detect its format, read its column names and types, and locate a row for error messages."""
 
 import errno
 import io
@@ -32,6 +32,7 @@ _ARROW_FILE, _ARROW_STREAM = b"ARROW1", b"\xff\xff\xff\xff"
 
 
 def plain_type(kind: pa.DataType) -> pa.DataType:
+    """Return the value type of a dictionary-encoded Arrow type, and any other type unchanged."""
     return kind.value_type if pa.types.is_dictionary(kind) else kind
 
 
@@ -42,22 +43,27 @@ def is_text(kind: pa.DataType) -> bool:
 
 @dataclass(frozen=True)
 class TableFile:
+    """The format and schema of one input file. It holds no rows."""
+
     file: InputFile
     origin: str
+    """The file's name in messages."""
     layout: Delimited | JsonLines | Literal["parquet", "arrow", "uint32"]
+    """The parser of a text file, or the name of a binary format."""
     names: tuple[str, ...]
     types: tuple[pa.DataType, ...]
     is_empty: bool = False
-    """A file without rows says nothing about the table's columns."""
+    """Whether the file has no rows. Such a file is not used to determine the table's columns."""
     index: tuple[str, ...] = ()
     """The columns that were a DataFrame's index."""
     pandas_types: dict[str, Any] = field(default_factory=dict)
-    """The columns as pandas held them, in its order, with those that it turned into folders."""
+    """Each column's pandas type, in the DataFrame's order, including the columns that became hive folders."""
     added: dict[int, range | pa.Scalar] = field(default_factory=dict)
-    """The last columns, whose values are not stored: a `RangeIndex`, or one value for every row."""
+    """Trailing columns that the file does not store, by position: a `RangeIndex`, or one value for all rows."""
 
     @classmethod
     def of(cls, file: InputFile, origin: str, spec: Files, named: Sequence[str]) -> "TableFile":
+        """Detect the file's format and read its schema. `named` are the job's columns, which help to find a header."""
         if spec.format == "uint32":
             if file.size % 8:
                 raise InputError(f"{origin} has {file.size:,} bytes, and a pair of uint32 takes 8. Export it again")
@@ -79,7 +85,9 @@ class TableFile:
 
     @classmethod
     def _typed(cls, file: InputFile, origin: str, layout: Any, schema: pa.Schema, rows: int) -> "TableFile":
-        held, index = (noted := _Pandas.of(schema)).columns, noted.index_columns
+        """Describe a Parquet or Arrow file. A `RangeIndex` that is named, or is not 0, 1, 2..., becomes a column."""
+        metadata = _Pandas.of(schema)
+        index = metadata.index_columns
         found = cls(
             file,
             origin,
@@ -88,7 +96,7 @@ class TableFile:
             tuple(kind if is_text(kind) else plain_type(kind) for kind in schema.types),
             is_empty=rows == 0,
             index=tuple(each.strip() for each in index if isinstance(each, str)),
-            pandas_types={str(each.field_name or each.name).strip(): each.pandas_type for each in held},
+            pandas_types={str(each.field_name or each.name).strip(): each.pandas_type for each in metadata.columns},
         )
         for each in (each for each in index if isinstance(each, _Range)):
             values, name = range(each.start, each.stop, each.step), str(each.name or f"{PANDAS_INDEX}0__")
@@ -99,6 +107,7 @@ class TableFile:
 
     @classmethod
     def _of_text(cls, file: InputFile, origin: str, spec: Files, named: Sequence[str]) -> "TableFile":
+        """Describe a JSON or delimited text file. The first megabyte decides which of the two it is."""
         with file.open() as opened, unpacked(opened, origin) as stream:
             head = stream.read(_HEAD_BYTES)
         text, is_whole = Text.of(origin, head, spec.charset, spec.comment), len(head) < _HEAD_BYTES
@@ -135,7 +144,7 @@ class TableFile:
 
     @property
     def keys(self) -> list[str]:
-        """The columns that it has only by the names of its folders."""
+        """The names of the hive partition columns that come from the file's path and are not stored in it."""
         return [self.names[at] for at in self.added if self.names[at] in self.file.partition]
 
     def has(self, name: str) -> bool:
@@ -146,7 +155,7 @@ class TableFile:
         return replace(self, names=(*self.names, name), types=(*self.types, kind), added=added)
 
     def check_lengths(self, path: Path, columns: Iterable[int]) -> None:
-        """Refuse Parquet with text that is too long. Only a row group that is large enough to hold such is read."""
+        """Refuse a Parquet file with a text cell over `LONGEST_ROW` bytes. Smaller column chunks are not read."""
         if not (texts := [column for column in columns if is_text(self.types[column])]):
             return
         with reading(self.origin), pq.ParquetFile(path) as parquet:
@@ -165,6 +174,7 @@ class TableFile:
             row += len(batch)
 
     def check_cells(self, texts: pa.Array, first_row: int) -> None:
+        """Refuse a text cell over `LONGEST_ROW` bytes. `first_row` is the row in the file at which `texts` start."""
         lengths = pc.binary_length(texts.cast(pa.large_string()))
         if (at := pc.index(pc.greater(lengths, LONGEST_ROW), True).as_py()) >= 0:
             raise row_too_long(self.place(first_row + at))
@@ -199,7 +209,7 @@ class _Column(BaseModel):
 
 
 class _Pandas(BaseModel):
-    """What pandas notes in a file's schema."""
+    """The metadata that pandas writes into a Parquet or Arrow schema."""
 
     columns: list[_Column] = []
     index_columns: list[str | _Range] = []
@@ -211,6 +221,7 @@ class _Pandas(BaseModel):
 
 @contextmanager
 def reading(origin: str) -> Iterator[None]:
+    """Turn a reader's errors into an `InputError` that names `origin`. Lack of memory or disk becomes `OSError`."""
     try:
         yield
     except InputError:

@@ -1,6 +1,6 @@
-"""JSON lines, or one JSON array of objects, as a table. DuckDB parses them, a block at a time.
+"""Read JSON lines, or one JSON array of objects, as a table. DuckDB parses them a block at a time.
 
-A value becomes the text that a CSV file would have for it, and a list stays a list.
+A scalar becomes the text that a CSV file would have for it, and a list stays a list.
 """
 
 import json
@@ -21,7 +21,7 @@ from raygnn.sources.tables.files.text import Text
 from raygnn.spec.errors import InputError
 from raygnn.spec.units import MB
 
-_ITEMS = {  # from DuckDB's names. Each can hold those before it.
+_ITEMS = {  # Types of list items, by DuckDB's name. Each can hold the values of those before it.
     "NULL": pa.null(),
     "BOOLEAN": pa.bool_(),
     "BIGINT": pa.int64(),
@@ -32,7 +32,10 @@ _SETTINGS: dict[str, Any] = {"threads": 1, "autoinstall_known_extensions": False
 
 
 def is_json(start: str, name: str) -> bool:
-    """A text file's first column may hold JSON too."""
+    """Return whether a file is JSON, from its name and first text.
+
+    The first character alone is not enough, since the first column of a delimited file may hold JSON.
+    """
     if re.search(r"\.(nd)?jsonl?(\.\w+)?$", name, re.IGNORECASE):
         return bool(re.search(r"(?m)^[ \t]*[\[{]", start))
     return bool(re.match(r'\s*(\[\s*)?\{\s*["}]', start)) and start.lstrip().partition("\n")[0].rstrip()[-1] in "[{}]"
@@ -40,17 +43,19 @@ def is_json(start: str, name: str) -> bool:
 
 @dataclass(frozen=True)
 class JsonLines:
+    """The parser for one file of JSON lines, or of one JSON array if `is_array`."""
+
     text: Text
     is_array: bool
 
     def schema(self, path: Path) -> dict[str, pa.DataType]:
-        """Read the whole file, since a key may be left out wherever it is null."""
+        """Return each key's type. This reads the whole file, since a row may leave out any key that is null."""
         types = dict[str, pa.DataType]()
         with duckdb.connect(config=_SETTINGS) as db:
             for _ in self._blocks(path, db):
                 ((found,),) = db.execute("SELECT json_group_structure(record::JSON) FROM block").fetchall()
                 for name, structure in json.loads(found).items() if (found or "").startswith("{") else ():
-                    types[name] = wider(types.get(name, pa.null()), _type_of(structure))
+                    types[name] = common_type(types.get(name, pa.null()), _type_of(structure))
                 check_columns(len(types), self.text.origin)
         if types and all(map(pa.types.is_map, types.values())):
             raise InputError(
@@ -60,6 +65,7 @@ class JsonLines:
         return types
 
     def tables(self, path: Path, names: Sequence[str], types: Sequence[pa.DataType]) -> Iterator[list[pa.ChunkedArray]]:
+        """Yield the columns `names` of each block, converted to `types`."""
         pointers = ["/" + name.replace("~", "~0").replace("/", "~1") for name in names]
         cells = ", ".join(_cell(f"cells[{at}]", kind) for at, kind in enumerate(types, 1))
         query = f"SELECT {cells} FROM (SELECT json_extract_string(record, $1) AS cells FROM block)"
@@ -83,7 +89,7 @@ class JsonLines:
                 yield pa.table({"line": first + filled, "record": lines.take(filled)})
 
     def _blocks(self, path: Path, db: duckdb.DuckDBPyConnection) -> Iterator[None]:
-        """Make each block's objects the table `block` in turn."""
+        """Register each block in turn as the DuckDB table `block`, check its JSON, and yield."""
         for block in [self._array(path, db)] if self.is_array else self._lines(path):
             db.register("block", block)
             wrong = "SELECT line FROM block WHERE NOT (starts_with(record, '{') AND json_valid(record)) LIMIT 1"
@@ -106,8 +112,8 @@ class JsonLines:
         return pa.table({"line": np.arange(len(records)) + 1, "record": records.column(0)})
 
 
-def wider(one: pa.DataType, other: pa.DataType) -> pa.DataType:
-    """Return a type that holds the values of both. Text holds any."""
+def common_type(one: pa.DataType, other: pa.DataType) -> pa.DataType:
+    """Return a type that can hold the values of both types. Text is the fallback."""
     if pa.types.is_list(one) and pa.types.is_list(other):
         return pa.list_(max(one.value_type, other.value_type, key=list(_ITEMS.values()).index))
     return other if one in (other, pa.null()) else one if other == pa.null() else pa.string()

@@ -1,4 +1,4 @@
-"""The columns that a table has beside those in its files: hive folders' keys, and those of a Delta table's schema."""
+"""Columns that a table's files do not store: hive partition keys (`year=2024/`), and those of a Delta schema."""
 
 import re
 from collections.abc import Callable
@@ -15,7 +15,7 @@ _KEY_TYPES = {  # `007` stays text.
 
 
 def with_partition_columns(files: list[TableFile]) -> list[TableFile]:
-    """A column that a file has itself is left as it is."""
+    """Add the partition columns to each file. A column that the file already stores is left unchanged."""
     values = dict[str, set[str]]()
     for file in (file for file in files if not file.file.delta):
         for name, value in file.file.partition.items():
@@ -25,7 +25,11 @@ def with_partition_columns(files: list[TableFile]) -> list[TableFile]:
 
 
 def column_order(file: TableFile, is_left_out: Callable[[str], bool]) -> list[int]:
-    """Return a file's columns in the table's order. A key stands where pandas or Delta had it, or else at the end."""
+    """Return the positions of a file's columns, in the table's order.
+
+    A partition column goes back to where pandas or Delta had it. It stays at the end if that is unknown, or if
+    `is_left_out` is true of its name.
+    """
     saved = file.file.delta[1].names if file.file.delta else list(file.pandas_types)
     keys = [at for at in file.added if (name := file.names[at]) in saved and not is_left_out(name)]
     order = [at for at in range(len(file.names)) if at not in keys]
@@ -36,6 +40,7 @@ def column_order(file: TableFile, is_left_out: Callable[[str], bool]) -> list[in
 
 
 def _type_of(texts: set[str]) -> pa.DataType:
+    """Return the narrowest type that fits all the values of a hive key."""
     fitting = (kind for form, kind in _KEY_TYPES.items() if all(re.fullmatch(form, x, re.I | re.A) for x in texts))
     return next(fitting, pa.string())
 

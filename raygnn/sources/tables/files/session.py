@@ -1,4 +1,4 @@
-"""Where tables are read: a database of bounded memory, and a folder for their staged files."""
+"""`TableSession`: a DuckDB database with a memory limit, and a scratch folder, in which a job's tables are read."""
 
 import os
 import tempfile
@@ -30,9 +30,11 @@ _BASE_MEMORY, _MEMORY_PER_COLUMN = 512 * MB, MB
 _MOST_THREADS, _FILES_AT_ONCE = 4, 16
 
 Inputs: TypeAlias = list[InputFile] | pa.Table
+"""A table's data: its files, or an Arrow table if it was given in memory."""
 
 
 def find_inputs(spec: Files, key: str) -> Inputs:
+    """List the files that `spec.path` names, or convert a table in memory to Arrow."""
     if not isinstance(spec.path, InMemory):
         places, logs = [place for place in spec.paths if not isinstance(place, InMemory)], TableLogs()
         return [file for place in places for file in list_files(place, key, logs)]
@@ -48,7 +50,7 @@ def find_inputs(spec: Files, key: str) -> Inputs:
 
 
 def as_arrow(given: Any, origin: str) -> pa.Table:
-    """A DataFrame's named index becomes its first columns."""
+    """Convert a table in memory to Arrow. A pandas DataFrame's named index becomes the first columns."""
     if not type(given).__module__.startswith("pandas"):
         check_columns((table := pa.table(given)).num_columns, origin)
         return table
@@ -62,6 +64,7 @@ def _ignores_nothing(name: str) -> bool:
 
 
 def fingerprint_of(inputs: Inputs, ignores: Callable[[str], bool] = _ignores_nothing) -> Any:
+    """Return what identifies a table's data in a fingerprint: its files and hive keys, or a hash of its rows."""
     if isinstance(inputs, list):
         return [
             (Path(file.name).name, file, *(each for each in file.partition.items() if not ignores(each[0])))
@@ -82,6 +85,7 @@ class TableSession(Database):
     _memory: int = _BASE_MEMORY
 
     def open(self, spec: Files, inputs: Inputs, named: Sequence[str], key: str, *, all_columns: bool = False) -> Table:
+        """Open a table in which the `named` columns can be read. `key` is its key in the job, for messages."""
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         if isinstance(inputs, list):
             with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
@@ -95,10 +99,11 @@ class TableSession(Database):
                 ) from None
             files = [TableFile.of(list_files(folder / "given", key)[0], f"the table of {key}", Files(), named)]
         table = Table(files, spec, named, self, folder, all_columns)
-        self.allow(len(table.names) * _MEMORY_PER_COLUMN)
+        self.raise_memory_limit(len(table.names) * _MEMORY_PER_COLUMN)
         return table
 
-    def allow(self, more: int) -> None:
+    def raise_memory_limit(self, more: int) -> None:
+        """Raise DuckDB's memory limit by `more` bytes."""
         self._memory += more
         self.db.execute(f"SET memory_limit = '{self._memory}B'")
 
@@ -107,6 +112,7 @@ class TableSession(Database):
 def open_session(
     scratch: Path, stager: Stager | None = None, ignores: Callable[[str], bool] = _ignores_nothing
 ) -> Iterator[TableSession]:
+    """Start DuckDB, spilling to `scratch`. Files are staged in this process unless a `stager` is given."""
     config: dict[str, Any] = {
         "autoinstall_known_extensions": False,  # It would download them.
         "autoload_known_extensions": False,
@@ -117,6 +123,6 @@ def open_session(
         # In a notebook without ipywidgets the bar is off, and DuckDB refuses any SET of it. Cursors start with it off.
         if db.execute("SELECT current_setting('enable_progress_bar')").fetchall() == [(True,)]:
             db.execute("SET enable_progress_bar = false")
-        # The nodes are to be hashed, and the edges streamed past them.
+        # Keep joins as written, so that the hash table is built from the nodes and the edges are streamed.
         db.execute("SET disabled_optimizers = 'build_side_probe_side,join_order'")
         yield TableSession(db, scratch, stager or stage_here, ignores)

@@ -1,6 +1,7 @@
-"""Turns an input file into a local Parquet file of the columns that are wanted, a block at a time.
+"""Staging: convert an input file, a block at a time, to a local Parquet file with the columns that the job uses.
 
-All later queries read that, so text is parsed once and a bucket is read once. A staging can run on any node.
+All later queries read the staged file, so text is parsed once and a bucket is read once. A file can be staged on any
+node of the cluster.
 """
 
 import shutil
@@ -25,9 +26,11 @@ _THREADS, _CELLS_PER_BATCH = 2, 1_000_000
 
 @dataclass(frozen=True)
 class Staging:
+    """The task of converting one input file, `part`, to Parquet."""
+
     part: TableFile
     columns: dict[int, pa.DataType]
-    """Those of the file's that are wanted, in its order. The first is one that it stores."""
+    """The type of each wanted column, by its position in the file. The first is always one that the file stores."""
 
     @property
     def file(self) -> InputFile:
@@ -35,10 +38,11 @@ class Staging:
 
     @property
     def is_copy(self) -> bool:
-        """Whether the file can be queried as it is, with all the columns that it stores."""
+        """Whether the file needs no conversion: it is Parquet, and stores every wanted column."""
         return self.part.layout == "parquet" and not self.columns.keys() & self.part.added.keys()
 
     def run(self, target: Path) -> None:
+        """Write the staged Parquet file to `target`."""
         stored = [at for at in self.columns if at not in self.part.added]
         with self.file.local() as path:
             if self.part.layout == "parquet":
@@ -78,7 +82,7 @@ class Staging:
                     yield [pa.array(np.frombuffer(block, "<u4")[at::2]) for at in columns]
 
     def _checked(self, batches: Iterator[pa.RecordBatch]) -> Iterator[list[pa.Array]]:
-        """pyarrow trusts an Arrow file's buffers, and a damaged one would crash the process."""
+        """Validate each batch and yield its columns. pyarrow trusts a file's buffers, and would crash on damage."""
         row = 0
         for batch in batches:
             batch.validate(full=True)
@@ -89,15 +93,17 @@ class Staging:
 
 
 Stager = Callable[[Sequence[Staging], Sequence[Path]], None]
-"""Runs stagings, each to its path on this node."""
+"""A function that runs each `Staging`, anywhere, and leaves its result at the matching path on this node."""
 
 
 def stage_here(stagings: Sequence[Staging], targets: Sequence[Path]) -> None:
+    """Stage the files on threads of this process. This is the default `Stager`."""
     with ThreadPoolExecutor(_THREADS) as pool:
         list(pool.map(Staging.run, stagings, targets))
 
 
 def _repeated(values: range | pa.Scalar, rows: slice) -> pa.Array:
+    """Return the cells in `rows` of a column that the file does not store. See `TableFile.added`."""
     if isinstance(values, range):
         return pa.array(values.start + values.step * np.arange(rows.start, rows.stop))
     return pa.repeat(values, rows.stop - rows.start)

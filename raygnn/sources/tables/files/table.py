@@ -1,6 +1,7 @@
-"""A table as SQL. Its files' rows follow each other, and their columns go by their names.
+"""Present one or more files as a single table that DuckDB can query.
 
-Columns are renamed `c0`, `c1`, ... and paths are parameters, so no text of the user's is ever part of a query.
+The files' rows are concatenated, and their columns are matched by name. In SQL the columns are called `c0`, `c1`, ...
+and paths are parameters, so no text of the user's is ever part of a query.
 """
 
 import re
@@ -20,7 +21,7 @@ import pyarrow.parquet as pq
 from raygnn.sources.limits import check_columns
 from raygnn.sources.tables.files.delimited import Delimited
 from raygnn.sources.tables.files.file import PANDAS_INDEX, TableFile, is_text, plain_type, reading
-from raygnn.sources.tables.files.json_lines import JsonLines, wider
+from raygnn.sources.tables.files.json_lines import JsonLines, common_type
 from raygnn.sources.tables.files.partition_columns import column_order, with_partition_columns
 from raygnn.sources.tables.files.staging import Stager, Staging
 from raygnn.spec.errors import InputError, counted, excerpt, listing, suggest
@@ -32,29 +33,34 @@ _UNNAMED = ("", "Unnamed: 0", f"{PANDAS_INDEX}0__")  # what pandas makes of an i
 
 @dataclass(frozen=True)
 class _Scan:
-    """Local Parquet files with the same columns."""
+    """Consecutive local Parquet files with the same columns, which one `read_parquet` call reads."""
 
     paths: list[Path]
     columns: list[int]
-    """The table's column for each of theirs."""
+    """For each column of these files, its index in the table."""
     is_tidy: bool
     """Whether text is trimmed already, and empty text is null."""
 
 
 @dataclass
 class Database:
-    """What all the tables of one `TableSession` share."""
+    """The DuckDB connection, scratch folder and settings that all the tables of one `TableSession` share."""
 
     db: duckdb.DuckDBPyConnection
     scratch: Path
     stager: Stager
     ignores: Callable[[str], bool]
-    """`Graph.ignores`, which keeps a hive key out of ranges of columns."""
+    """`Graph.ignores`. A hive key that it matches is left out of column ranges."""
     notes: list[str] = field(default_factory=list)
+    """Messages for the user about how the input was read."""
 
 
 class Table:
-    """`named` are the columns that the job names. Only those can be read, unless `all_columns` are asked for."""
+    """An open input table. Find a column's index with `find`, build SQL on `rows`, and run it with `load` or `stream`.
+
+    Only the `named` columns, which are those that the job names, can be read, unless `all_columns` is set. The files
+    are staged as Parquet when they are first queried.
+    """
 
     def __init__(
         self,
@@ -81,7 +87,7 @@ class Table:
         self._columns_of: list[list[int]] = [np.argsort(order).tolist()]
         self._columns_of += map(self._columns_for, others)
         for file in (file for file in files if file.is_empty and file.is_text and any(file.names)):
-            self._check_shares_a_column(file)  # Otherwise its only line may be a row.
+            self._check_shares_a_column(file)  # If it shares none, its only line may be data and not a header.
         check_columns(len(self.names), self.origin)
         self.types = [pa.string() if self.is_text and kind == pa.null() else kind for kind in self.types]
         self.categorical = {
@@ -95,14 +101,17 @@ class Table:
                 + " and others" * (len(titled) > 1)
                 + "."
             )
-        self._unranged = self._find_unranged()
+        self._not_in_ranges = self._find_not_in_ranges()
         self._take_index_as_ids()
-        in_use = {*self.used} - self._unranged
+        in_use = {*self.used} - self._not_in_ranges
         if keys := [repr(excerpt(name)) for name in first.keys if in_use.intersection(self._matches(name))]:
             self.notes.append(f"In {self.origin}, the folders' names give {listing(keys, 5)}.")
 
     def find(self, name: str, key: str) -> int:
-        """Return a column's index. Letter case counts only where it tells two columns apart."""
+        """Return a column's index. Letter case matters only where it tells two columns apart.
+
+        `key` is the job's key that names the column, for error messages.
+        """
         matches = self._matches(name)
         if len(matches) > 1:
             raise InputError(f"{key}: {self.origin} has {len(matches)} columns named {name!r}. Rename all but one")
@@ -111,7 +120,7 @@ class Table:
         return matches[0]
 
     def find_all(self, name: str, key: str) -> list[int]:
-        """`FIRST..LAST` is a range of columns, either end of which may be left out."""
+        """Return the indices of one column, or of a range `FIRST..LAST`, either end of which may be left out."""
         if ".." not in name or self._matches(name):
             return [self.find(name, key)]
         first, _, last = name.partition("..")
@@ -119,9 +128,10 @@ class Table:
         if start > stop:
             raise InputError(f"{key}: in {self.origin}, {first!r} comes after {last!r}. Turn the range round")
         ends = [start] * bool(first) + [stop] * bool(last)
-        return [at for at in range(start, stop + 1) if at not in self._unranged or at in ends]
+        return [at for at in range(start, stop + 1) if at not in self._not_in_ranges or at in ends]
 
     def find_ids(self, name: str, key: str) -> int:
+        """Return the index of a column of ids, and refuse a type that cannot hold ids."""
         column = self.find(name, key)
         kind = self.types[column]
         checks = pa.types.is_nested, pa.types.is_binary, pa.types.is_fixed_size_binary
@@ -132,20 +142,24 @@ class Table:
 
     @cached_property
     def used(self) -> list[int]:
+        """The indices of the columns that can be read."""
         return list(range(len(self.names))) if self._all_columns else self.find_any(self._named)
 
     def find_any(self, names: Iterable[str]) -> list[int]:
-        """Return those of the columns and ranges that are there."""
+        """Return the indices of the named columns and ranges, skipping any that the table does not have."""
         found = set[int]()
         for name in names:
             try:
                 found.update(self.find_all(name, ""))
             except InputError:
-                continue  # Whoever needs it says so, with its key.
+                continue  # The code that needs this column reports it, with the job's key.
         return sorted(found)
 
     def rows(self, columns: Sequence[int]) -> str:
-        """Return a subquery with `row`, counted from 0, and `columns`. Only this class can run it."""
+        """Return a SQL subquery that selects `row`, counted from 0, and `columns`.
+
+        Run it only with this table's `execute`, `load` or `stream`, which supply the paths as parameters.
+        """
         for column in (column for column in columns if column in self._lacking):
             raise InputError(
                 f"{self._lacking[column].origin} lacks the column {excerpt(self.names[column])!r}, which other files "
@@ -167,7 +181,7 @@ class Table:
             yield from cursor.sql(query, params=self._parameters(query)).to_arrow_reader(rows)
 
     def keep_only(self, is_kept: np.ndarray) -> None:
-        """From now on the table is these rows, counted anew. Messages still name their own lines."""
+        """Drop the rows where `is_kept` is false, and renumber the rest. Messages still name the original lines."""
         assert self._kept is None
         schema = self.load(f"SELECT * EXCLUDE (row) FROM {self.rows(self.used)} LIMIT 0").schema
         with pq.ParquetWriter(self._folder / "kept", schema) as writer:
@@ -184,8 +198,8 @@ class Table:
             row -= count
         return self._files[-1].place(row)
 
-    def _find_unranged(self) -> set[int]:
-        """Return the columns that ranges pass over: a DataFrame's index, and hive keys under `graph.ignore`."""
+    def _find_not_in_ranges(self) -> set[int]:
+        """Return the columns that a range skips: a DataFrame's index, and hive keys under `graph.ignore`."""
         found, ignores = set[int](), self._session.ignores
         for file, columns in zip(self._files, self._columns_of, strict=True):
             for own, name in enumerate(file.names) if file.index or file.added else ():
@@ -195,8 +209,9 @@ class Table:
         return found | {at for at, name in enumerate(self.names) if name.startswith(PANDAS_INDEX)}
 
     def _take_index_as_ids(self) -> None:
-        """An index without a name holds the ids if the job has another use for every other column, and none is named
-        like ids.
+        """Use an unnamed DataFrame index as the `id` column, if no other column could hold the ids.
+
+        That is so if the job has another use for every other column, and none has a name like `user_id`.
         """
         unnamed = [at for at, name in enumerate(self.names) if name in _UNNAMED]
         if len(unnamed) != 1 or "id" not in self._named[:1] or self._matches("id"):
@@ -208,7 +223,7 @@ class Table:
             self.notes.append(f"The ids of {self.origin} are its index, which has no name.")
 
     def _remedy(self, name: str) -> str:
-        """Say what to do about a column that is not there."""
+        """Return advice for the error message about a missing column."""
         first = self._files[0]
         if f"/{name.lower()}=" in first.origin.lower():
             return "Only the folders below the path are columns. Give the folder above that one, or a pattern"
@@ -225,13 +240,14 @@ class Table:
 
     @cached_property
     def _lacking(self) -> dict[int, TableFile]:
-        """A file that lacks each such column, where that cannot mean empty values.
+        """Map each column that some file lacks to such a file, unless the absence can be read as empty cells.
 
-        It can if the file has no other columns instead, and is JSON, which leaves out nulls, or is the unlabelled rows
-        under a path of their own.
+        It can for a JSON file, since JSON leaves out nulls, and for a file of unlabelled rows that is given by a path
+        of its own. Even then the file must have no unused column that other files lack, which may be the same column
+        under another name.
         """
         lacking, every = dict[int, TableFile](), set(range(len(self.names)))
-        strays = every - every.intersection(*self._columns_of) - {*self.used} - self._unranged
+        strays = every - every.intersection(*self._columns_of) - {*self.used} - self._not_in_ranges
         labels = set(self.find_any(getattr(self.spec, "label_columns", ())))
         features = self.find_any(item.column for item in getattr(self.spec, "features", ()) if item.column)
         files = list(zip(self._files, map(set, self._columns_of), strict=True))
@@ -254,7 +270,7 @@ class Table:
 
     @cached_property
     def _paths(self) -> list[Path]:
-        """A local Parquet file for each of the table's."""
+        """A local Parquet file for each input file. The first access stages the files that need it."""
         paths, staged = [], {}
         for at, staging in enumerate(self._stagings):
             if staging.is_copy and staging.file.is_local:
@@ -277,6 +293,7 @@ class Table:
         return [_Scan([self._paths[at] for at in run], columns, self.is_text) for (columns, _), run in runs]
 
     def _select(self, at: int, columns: Sequence[int]) -> str:
+        """Return the SELECT for scan number `at`. A column that its files lack is NULL."""
         scan, cells = self._scans[at], []
         own = {column: f"t.f{place}" for place, column in enumerate(scan.columns)}
         for column in dict.fromkeys(columns):
@@ -295,6 +312,7 @@ class Table:
         }
 
     def _matches(self, name: str) -> list[int]:
+        """Return the columns called `name`, preferring the same letter case. A number may also be a position."""
         alike = self._by_lower_case.get(name.strip().lower(), [])
         has_positions = self.spec.header or self.delimiter is None or self.names[0] in _UNNAMED
         if not alike and has_positions and name.isdecimal() and len(name) < 9 and int(name) < len(self.names):
@@ -309,6 +327,7 @@ class Table:
             )
 
     def _columns_for(self, file: TableFile) -> list[int]:
+        """Return the table's index for each column of `file`. This adds new columns to the table, and widens types."""
         first = self._files[0]
         if file.is_text != self.is_text:
             raise InputError(f"{file.origin} and {first.origin} are one table, and only one is text. Convert the other")
@@ -330,7 +349,7 @@ class Table:
             columns.append(column)
             taken.add(column)
             if self.is_text:
-                self.types[column] = wider(self.types[column], kind)
+                self.types[column] = common_type(self.types[column], kind)
                 continue
             try:
                 both = [pa.schema({"value": plain_type(each)}) for each in (self.types[column], kind)]

@@ -1,4 +1,4 @@
-"""The text in a file: unpacked, decoded, and read in blocks of whole lines."""
+"""Decompress and decode a text file, and read it in blocks of whole lines."""
 
 import gzip
 import io
@@ -24,7 +24,7 @@ _CODECS = {".zst": "zstd", ".bz2": "bz2", ".lz4": "lz4", ".br": "brotli"}
 
 @contextmanager
 def unpacked(file: IO[bytes], origin: str) -> Iterator[IO[bytes]]:
-    """gzip and zstd are told by their content, and the other compressions by the file's name."""
+    """Yield a decompressed stream. gzip and zstd are detected by content, and other codecs by the file's extension."""
     start = (buffered := io.BufferedReader(file, MB)).peek()  # type: ignore[type-var]
     codec = "zstd" if start.startswith(b"\x28\xb5\x2f\xfd") else _CODECS.get(Path(origin).suffix.lower())
     if start.startswith(b"\xfd7zXZ"):
@@ -42,17 +42,23 @@ def unpacked(file: IO[bytes], origin: str) -> Iterator[IO[bytes]]:
 
 @dataclass(frozen=True)
 class Text:
+    """A reader for one text file, which knows the file's name in messages, its encoding and its comment prefix."""
+
     origin: str
     charset: str
     comment: str | None
 
     @classmethod
     def of(cls, origin: str, head: bytes, charset: str | None, comment: str | None) -> "Text":
+        """Use `charset` if it is given, or else the byte order mark at the start of `head`, or else UTF-8."""
         charset = charset or next((name for mark, name in _MARKS.items() if head.startswith(mark)), "utf-8")
         return cls(origin, "utf-8-sig" if charset == "utf-8" else charset, comment)
 
     def blocks(self, path: Path, skipped: int = 0) -> Iterator[tuple[int, bytes]]:
-        """Yield the number of a line, and UTF-8 from there on. Every line ends with a line feed."""
+        """Yield each block's first line number and its text as UTF-8, after the first `skipped` lines.
+
+        Every line ends with a line feed.
+        """
         with path.open("rb") as file, unpacked(file, self.origin) as stream:
             text, line = io.TextIOWrapper(stream, self.charset, "surrogateescape"), skipped + 1
             try:
@@ -73,7 +79,7 @@ class Text:
                 ) from None
 
     def without_comments(self, lines: str) -> str:
-        """Comments become empty lines, so that the others keep their numbers."""
+        """Replace comments with empty lines, so that the other lines keep their numbers."""
         if not self.comment or self.comment not in lines:
             return lines
         return re.sub(rf"(?m)^[ \t]*{re.escape(self.comment)}.*", "", lines)

@@ -1,4 +1,4 @@
-"""Finds a text file's delimiter and header from its first lines."""
+"""Detect a text file's delimiter and header from its first lines."""
 
 import re
 from collections.abc import Sequence
@@ -19,11 +19,14 @@ _USUAL_NAME = re.compile(
 )
 
 _Heads = dict[Delimited, list[Row]]
-"""The first rows, as each delimiter gives them."""
+"""The file's first rows, parsed once with each candidate delimiter."""
 
 
 def find_layout(text: Text, head: str, spec: Files, named: Sequence[str]) -> Delimited:
-    """`head` is whole lines, without comments. If none has a value, the layout has no names."""
+    """Return the delimiter and header that best fit `head`, the file's first whole lines without comments.
+
+    `named` are the columns that the job names. If every line is blank, the layout has no column names.
+    """
     heads: _Heads = {}
     for layout in (Delimited(text, each) for each in (_DELIMITERS if spec.delimiter == "auto" else [spec.delimiter])):
         filled = (row for row in layout.rows(layout.as_csv(head.encode()), 1) if "".join(row.cells).strip(PADDING))
@@ -35,24 +38,30 @@ def find_layout(text: Text, head: str, spec: Files, named: Sequence[str]) -> Del
 
 
 def _with_header(heads: _Heads, spec: Files, named: Sequence[str]) -> Delimited:
-    """The header is the line that has most of the `named` columns. A row of numbers would have positions."""
+    """Choose the delimiter and header line that match the most `named` columns. Ties go to the earliest line.
+
+    Columns that are named by position do not count, since a data row of numbers would match them.
+    """
     wanted = {end.strip().lower() for name in named for end in name.split("..") if not end.strip().isdecimal()} - {""}
 
-    def worth(layout: Delimited, at: int) -> tuple[int, ...]:
+    def score(layout: Delimited, at: int) -> tuple[int, ...]:
         cells = heads[layout][at].cells
         matches = len(wanted.intersection(map(str.lower, map(str.strip, cells))))
         return matches, -at, layout.delimiter != BLANKS and len(cells) > 1, len(cells)
 
-    layout, at = max(((layout, at) for layout in heads for at in range(len(heads[layout]))), key=lambda c: worth(*c))
+    layout, at = max(((layout, at) for layout in heads for at in range(len(heads[layout]))), key=lambda c: score(*c))
     if not (rows := heads[layout][at:])[0].is_whole:
         raise InputError(f"{layout.text.place(rows[0].line)}: {OPEN_QUOTE}")
     names = tuple(map(str.strip, rows[0].cells))
-    is_sure = bool(worth(layout, at)[0] or spec.header or not names[0]) or _is_header(rows, spec)
+    is_sure = bool(score(layout, at)[0] or spec.header or not names[0]) or _is_header(rows, spec)
     return Delimited(layout.text, layout.delimiter, names, rows[0].last_line, at, is_sure, _is_even(rows))
 
 
 def _without_header(heads: _Heads, spec: Files) -> Delimited:
-    """The delimiter is the first with which all rows are as wide."""
+    """Choose the first delimiter that gives all rows the same width, and name the columns 0, 1, 2 and so on.
+
+    Raise `InputError` if the first line looks like a comment or a header.
+    """
     even = [each for each, rows in heads.items() if len(rows[0].cells) > 1 and _is_even(rows)]
     layout = next(iter(even), None) or max(heads, key=lambda each: len(heads[each][0].cells))
     for blanks in (each for each in even if each.delimiter == BLANKS and layout.delimiter == "\t"):
@@ -77,7 +86,7 @@ def _is_even(rows: list[Row]) -> bool:
 
 
 def _is_header(rows: list[Row], spec: Files) -> bool:
-    """Whether the first row is evidently of names: usual ones, or words above numbers or codes."""
+    """Return whether the first row is clearly a header: common column names, or words above numbers or codes."""
     names, below = rows[0].cells, [row.cells for row in rows[1:] if row.is_whole]
     if len(names) < 2 or not below or not _is_even(rows):
         return False
