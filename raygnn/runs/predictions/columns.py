@@ -1,4 +1,4 @@
-"""Build the columns of the predictions: the seed's ids, its split, and the task's own. See `docs/formats.md`."""
+"""Build the predictions' columns: the seed's ids, its split, and the task's own. See `docs/reference/formats.md`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
