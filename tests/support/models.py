@@ -48,7 +48,7 @@ class Pooled(Net):
 class Hoarder(Net):
     """Takes `spike_mb` for a moment as it is built, and `hoard_mb` for good at its 40th step.
 
-    It then waits until the run's events say that its node has taken both steps of relief.
+    It then waits until the run's events say that its node has reached both levels of back pressure.
     """
 
     def __init__(self, out_channels, spike_mb, hoard_mb, events):

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import raygnn
 from raygnn.spec.errors import RunError, Terminated, without_secrets
 
-_OUR_FOLDER = str(Path(__file__).parent.parent) + "/"
+_OUR_FOLDER = str(Path(raygnn.__file__).parent) + "/"
 _Frames = list[tuple[str, int, str, None]]
 
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from raygnn import RunError
+from raygnn.spec.errors import StepOutOfOrder
 from raygnn.training.data.feeder import Feeder
 
 
@@ -35,6 +36,13 @@ def test_it_runs_ahead_by_a_bounded_number_of_shards():
             time.sleep(0.01)
             assert len(started) == shard + 2 + 3
             assert loaded.staging == "ab"[shard % 2]
+    feeder.stop()
+
+
+def test_a_batch_of_another_step_is_refused():
+    feeder = Feeder(iter([("step", 0)]), lambda *_: lambda: None, Loader(), ["a"], 1, 30, lambda: None)
+    with pytest.raises(StepOutOfOrder, match="needs shard 0 of later, and got 0 of step"), feeder.take("later", 0):
+        pass
     feeder.stop()
 
 

@@ -3,9 +3,10 @@ import pytest
 import torch
 
 from raygnn import InputError
-from raygnn.models.user.errors import ModelError
+from raygnn.models.user.errors import ModelError, users_code
 from raygnn.sampling.schedule.steps import Step
 from raygnn.spec.errors import StepOutOfOrder
+from raygnn.spec.units import parse_size
 from raygnn.training.loop.trainer import Trainer
 from tests.support.graphs import make_store, untidy_graph
 from tests.support.ranks import setup_for
@@ -66,6 +67,12 @@ def test_an_error_in_the_model_shows_only_the_users_frames(ranks, tmp_path):
     text = str(caught.value)
     assert text.count("File ") == 1
     assert "models.py" in text and "raise KeyError" in text
+
+
+def test_no_frame_of_any_of_our_packages_is_shown():
+    with pytest.raises(ModelError) as caught, users_code():
+        parse_size("much")
+    assert str(caught.value).count("File ") == 1 and __file__ in str(caught.value)
 
 
 def test_a_model_with_the_wrong_output_is_refused(ranks, tmp_path):
