@@ -161,7 +161,7 @@ class TrainingController(PredictingController):
             tables = self._learned.snapshot(history)
         except NoRoom as error:
             self._events.say(
-                f"Could not take the checkpoint of step {history.steps}, so the one before it stands: {error}"
+                f"Could not take the checkpoint of step {history.steps}, so the previous one is kept: {error}"
             )
         else:
             save(history, state, tables)

@@ -54,8 +54,8 @@ class ModelConfig:
 
     @property
     def is_typed(self) -> bool:
-        """Whether the model is `TypedGNN`."""
-        return self.import_path == TYPED_MODEL
+        """Whether the model is a built-in `TypedGNN`. One that a job imports itself is a user's model."""
+        return self.built_in is not None and self.import_path == TYPED_MODEL
 
     @property
     def homogeneous(self) -> BuiltInModel | None:

@@ -157,10 +157,12 @@ class _Advice:
     def _cores(self) -> str:
         ranks = self._profile.ranks
         share = sum(rank.counts["compute_s"] for rank in ranks) / max(1e-9, sum(rank.computing_s for rank in ranks))
+        remedy = "Stop the machine's other programs, or use a machine with more cores."
+        if len(ranks) > 1 or self._plan.get("samplers", 1) > 1:
+            remedy = "Give the cluster nodes more cores, or lower resources.trainers or resources.samplers."
         return (
             f"The trainers had a CPU core for only {share:.0%} of their compute time, so processes are competing for "
-            "cores, unless your model sleeps or reads files. Give the cluster nodes more cores, or lower "
-            "resources.trainers or resources.samplers."
+            f"cores, unless your model sleeps or reads files. {remedy}"
         )
 
     def _slow_rank(self) -> str:

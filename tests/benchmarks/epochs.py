@@ -89,7 +89,7 @@ def measure(options, store):
     return runs
 
 
-def evaluator(goals, figures):
+def check_goals(goals, figures):
     def measured(table, whole_runs=True):
         for case, other, goal in table:
             if whole_runs and other == "dgl" and other not in figures:
@@ -150,5 +150,5 @@ if __name__ == "__main__":
     figures = {case: Figures.of(each) for case, each in runs.items()}
     for case, each in figures.items():
         print(f"{case}, median of {len(runs[case])}: {each}")
-    evaluator(goals, figures)
+    check_goals(goals, figures)
     goals.exit()

@@ -60,7 +60,7 @@ def budget(goals, folder):
         "resources": {"trainers": 2, "device": "cpu", "device_memory": f"{BUDGET_MB}MB"},
     }
 
-    def evaluator(doing, watch, log):
+    def check_goals(doing, watch, log):
         ready = [event for event in log if event["event"] == "actor_ready" and event["role"] == "trainer"]
         growth = [watch.growth(event["pid"], event["time"]) / MB for event in ready]
         usage = next(event["trainers"] for event in log if event["event"] == "chunks")
@@ -72,12 +72,12 @@ def budget(goals, folder):
         for name in ("sage", "gat"):
             with Watch(0.05) as watch:
                 run = raygnn.train(job, model={"name": name, "hidden": hidden}, output=folder / name)
-            evaluator(f"{name}, training", watch, events(run.path))
+            check_goals(f"{name}, training", watch, events(run.path))
             with Watch(0.05) as watch:
                 scores = raygnn.predict(
                     run, output=folder / f"{name}-scores", embeddings=True, resources={"trainers": 2}
                 )
-            evaluator(f"{name}, predicting", watch, events(scores.path, name="_events.jsonl"))
+            check_goals(f"{name}, predicting", watch, events(scores.path, name="_events.jsonl"))
 
 
 if __name__ == "__main__":

@@ -68,8 +68,10 @@ def _difference_in_sampling(setup: TrainerSetup) -> str | None:
     for columns in cut:
         if bias := setup.schedule.sampler.for_edges(columns).bias:
             return bias
+    name = setup.model_config.built_in
+    if built_in is not None and built_in.grows_with_neighbours and cut:
+        return f"{name}'s outputs would be larger with all neighbours than in training"
     if built_in is not None and built_in.attends_to_self_loop and _loops_matter(setup):
-        name = setup.model_config.built_in
         return f"{name}'s self loop counts for much more in so small a sample than among all neighbours"
     return None
 

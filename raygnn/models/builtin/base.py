@@ -63,7 +63,7 @@ class LayerwiseSize:
     per_target: int
     """Stored for each node whose output is computed."""
     per_edge: int
-    """The work on one edge, as the number of values that could be gathered in that time."""
+    """The cost of one edge: the message's width for a plain sum, and more for more work. Only `raygnn plan` uses it."""
     is_constant: bool = False
     """Whether the aggregate has no parameters, and so is computed once for all epochs."""
 
@@ -80,7 +80,7 @@ class BuiltInModel:
     pyg_class: str | None = None
     """The class in `torch_geometric.nn` for homogeneous graphs. It takes the arguments of PyG's `BasicGNN`."""
     pyg_args: Mapping[str, Any] = {}
-    """Further arguments of that class, the same for every job."""
+    """Further arguments of that class, the same for every job. They are saved in model.json, so must be JSON values."""
     settings: tuple[str, ...] = ()
     """The optional keys of the job's `model` that it takes: `heads`, `bases`. They become arguments too."""
     heterogeneous: HeteroConvolution | None = None
@@ -91,6 +91,9 @@ class BuiltInModel:
     """Whether `sampled_layer` reads `EdgeBatch.plain_degree`, which the loader must then fetch."""
     attends_to_self_loop = False
     """Whether a node's self loop is in one softmax with its neighbours, and so counts for more in a small sample."""
+
+    grows_with_neighbours = False
+    """Whether more neighbours give a larger output, as with a maximum. It then predicts by sampling too."""
 
     # Its size. Memory is counted in float32 values, and bf16 is not assumed to save any.
 
@@ -133,7 +136,8 @@ class BuiltInModel:
     def sampled_layer(self, conv: Any, x: Features, block: Block, dropout: EdgeDropout) -> Tensor:
         """Compute PyG's layer `conv` for the targets of `block`. With all neighbours sampled, the two are equal.
 
-        `x` has a row for each source, and the targets are its first rows.
+        `x` has a row for each source, and the targets are its first rows. ReLU is applied to the result in place, so
+        clone a result that autograd has saved for the backward pass.
         """
         raise NotImplementedError
 

@@ -45,6 +45,7 @@ class NeighborSampler:
 
         `weight` has the partition's edge weights, if any. A `fan_out` of -1 takes every edge. Random numbers must be a
         hash of `key` and the row's entry in `streams`, so that a sample does not depend on the worker or the partition.
+        `graph.compiled.mixed` is such a hash. No edge from one of `rows.hidden` may be taken.
         """
         from raygnn.sampling import constrained
 

@@ -1,5 +1,6 @@
 """What holds for every registered model, and so for any that is added."""
 
+import json
 import subprocess
 import sys
 
@@ -49,7 +50,8 @@ def test_the_estimate_of_a_layers_parameters_is_close(name):
     from torch_geometric import nn
 
     model = model_named(name)
-    module = getattr(nn, model.pyg_class)(40, 24, 1, **model.pyg_args)
+    as_saved = json.loads(json.dumps(dict(model.pyg_args)))
+    module = getattr(nn, model.pyg_class)(40, 24, 1, **as_saved)
     assert model.parameters(40, 24) == pytest.approx(sum(each.numel() for each in module.parameters()), rel=0.06)
 
 
@@ -69,3 +71,18 @@ def test_an_unsplit_layer_with_its_own_dropout_is_not_trained_on_the_whole_graph
     with pytest.raises(raygnn.InputError, match="has dropout inside it"):
         job = {"graph": {"synthetic": {"nodes": 200}}, "model": "gatv2", "training": {"mode": "full_graph"}}
         raygnn.train(job, output=tmp_path / "run", resources={"executor": "local", "device": "cpu"})
+
+
+def test_the_exported_typed_model_trains_as_a_users_own(tmp_path):
+    arguments = {"in_channels": {"node": 6}, "edge_types": [["node", "to", "node"]], "edge_channels": [0]}
+    module = raygnn.TypedGNN("sage", **arguments, hidden_channels=8, num_layers=2, out_channels=3, out_types=["node"])
+    np.savez(tmp_path / "graph.npz", **(graph := untidy_graph()))
+    run = raygnn.train(
+        graph={"arrays": tmp_path / "graph.npz", "undirected": False},
+        model=module,
+        training={"epochs": 2, "num_neighbors": [-1, -1]},
+        resources={"executor": "local", "device": "cpu"},
+        output=tmp_path / "run",
+    )
+    plain = run.model(torch.as_tensor(graph["x"]), torch.as_tensor(graph["edge_index"])).softmax(dim=1)
+    np.testing.assert_allclose(np.stack(run.predictions.to_pandas()["scores"]), plain.detach(), atol=1e-5)

@@ -209,7 +209,8 @@ def _one_hot(file: Table, index: int, item: Feature, trained_as: FeatureGroup | 
     if len(counts) > _MOST_SPELLINGS or _are_too_many(totals, unasked=unasked):
         raise InputError(
             f"{where} has too many different values for a category (nearly one for each row, or over "
-            f"{MOST_CATEGORIES:,}). Leave it out of the features"
+            f"{MOST_CATEGORIES:,}). Leave it out of the features, keep only its commonest values or words, or give "
+            "an embedding of it as a list of numbers"
         )
     if has_lists:
         became = f"{counted(len(totals), 'feature')}, one for each of its items"

@@ -1,0 +1,18 @@
+"""The rules that every sampler must keep."""
+
+import numpy as np
+
+from raygnn.sampling.constrained import Rows
+
+
+def check_sampler(sampler):
+    """Three nodes have 6, 0 and 2 in-edges, and the first must not see its two heaviest."""
+    source, weight = np.arange(8, dtype=np.int32), np.arange(1, 9, dtype=np.float32)
+    rows = Rows(source, np.array([0, 6, 6]), np.array([6, 0, 2]), np.array([4, 5]), np.array([[0, 2, 2], [2, 0, 0]]))
+    for fan_out, taken in {-1: [4, 0, 2], 0: [0, 0, 0], 1: [1, 0, 1], 3: [3, 0, 2], 9: [4, 0, 2]}.items():
+        choice, again = (sampler.choose(rows, weight, np.arange(3), fan_out, 7) for _ in range(2))
+        assert choice.degree.tolist() == [4, 0, 2] and choice.taken.tolist() == taken
+        first, last = map(set, np.split(choice.positions, taken[:1]))
+        assert first <= {0, 1, 2, 3} and last <= {6, 7} and len(first | last) == sum(taken)
+        assert choice.weight.tolist() == weight[choice.positions].tolist()
+        assert choice.positions.tolist() == again.positions.tolist()
