@@ -1,4 +1,7 @@
-"""The example that opens each guide runs as it is pasted, in an empty folder."""
+"""The example that opens each guide runs in an empty folder.
+
+The first run is just as it is pasted. Later guides' `raygnn run` goes without Ray, which takes most of their time.
+"""
 
 import os
 import re
@@ -11,6 +14,7 @@ import pytest
 DOCS = Path(__file__).parents[2] / "docs"
 # The example of cluster.md needs two terminals. tests/cluster_files runs its cluster, and kills a node of it.
 GUIDES = [DOCS / "first-run.md", *sorted(page for page in (DOCS / "guides").glob("*.md") if page.stem != "cluster")]
+WITHOUT_RAY = 'raygnn() { [ "$1" != run ] || set -- "$@" resources.executor=local; command raygnn "$@"; }\n'
 
 
 @pytest.mark.slow
@@ -20,6 +24,7 @@ def test_the_example_runs(page, tmp_path):
     blocks = re.findall(r"^```(sh|python)\n(.*?)^```", example, re.DOTALL | re.MULTILINE)
     assert blocks
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    prelude = "" if page.stem == "first-run" else WITHOUT_RAY
     for language, code in blocks:
-        command = ["bash", "-e", "-c", code] if language == "sh" else [sys.executable, "-c", code]
+        command = ["bash", "-e", "-c", prelude + code] if language == "sh" else [sys.executable, "-c", code]
         subprocess.run(command, cwd=tmp_path, env=os.environ | {"PATH": path}, check=True)
