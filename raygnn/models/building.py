@@ -1,7 +1,7 @@
 """Builds a model from its `ModelConfig`, for training or with saved weights."""
 
-import importlib
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import safetensors.torch
@@ -21,8 +21,7 @@ from raygnn.spec.errors import InputError
 def build_module(model_config: ModelConfig) -> nn.Module:
     """Construct the torch module that `model_config` describes."""
     if model_config.pickled_code is None:
-        module, _, name = model_config.import_path.partition(":")  # of a built-in model, so no folder is searched
-        return call_maker(getattr(importlib.import_module(module), name), model_config)
+        return call_maker(resolve_name(model_config.import_path), model_config)  # built in, so no folder is searched
     with users_code():
         made = unpack(model_config.pickled_code)
     return call_maker(made, model_config)

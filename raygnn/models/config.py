@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from raygnn.models.builtin.base import BuiltInModel, heterogeneous_models, model_named
 from raygnn.models.dims import ModelDims
 from raygnn.models.traits import Call
-from raygnn.spec.errors import InputError
+from raygnn.spec.errors import InputError, listing
 
 if TYPE_CHECKING:
     from raygnn.models.code.sources import Sources
@@ -76,7 +76,7 @@ def built_in_config(model: "Model", layers: int, dims: ModelDims) -> ModelConfig
         **{key: getattr(model, key) for key in built_in.settings},
     }
     if built_in.heterogeneous is None and not dims.is_homogeneous:
-        choices = ", ".join(heterogeneous_models())
+        choices = listing(heterogeneous_models())
         raise InputError(
             f"model.name: {model.name} is for graphs of one type. Choose from: {choices}{dims.joining_advice}"
         )

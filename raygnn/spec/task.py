@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 from pydantic_core import PydanticKnownError
 
+from raygnn.spec.errors import alternatives
 from raygnn.spec.fields import Count, KeyProblem, Listed, Section, Whole
 from raygnn.spec.tables import LabelTable, PairTable
 
@@ -191,7 +192,7 @@ class Task(Section):
         if "embeddings" in self.predict and not self.on_edges:
             raise KeyProblem("predict", "a task on nodes gets its embeddings from raygnn predict --embeddings")
         if self.loss is not None and self.loss not in (losses := self.description.losses):
-            choices = f", or choose {' or '.join(losses)}" if losses else ""
+            choices = f", or choose {alternatives(losses)}" if losses else ""
             check_import_path(self.loss, "loss", f"my.losses:focal{choices}")
         if self.loss is not None and self.class_weights is not None:
             raise KeyProblem("class_weights", "is for the built-in loss. Weigh the classes inside your own")
