@@ -193,6 +193,7 @@ class Resources(Section):
     executor: Literal["ray", "local"] = "ray"
     trainers: Trainers | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
+    graph_on: Literal["auto", "device", "host"] = "auto"
     samplers: Annotated[CountOrAuto, AtMost(256)] = "auto"
     prefetch: Annotated[CountOrAuto, AtMost(4096)] = "auto"
     memory_per_node: Budget | None = None

@@ -50,6 +50,8 @@ class TrainerSetup:
     is_full_graph: bool
     remote_neighbors: str
     device_memory: str | None
+    graph_on: str
+    """The job's `resources.graph_on`. Under `auto`, a trainer may go back to the host's samplers."""
     embeddings: bool = False
     """Whether a task on nodes writes the nodes' embeddings beside their scores."""
 
@@ -85,6 +87,7 @@ class TrainerSetup:
             training.is_full_graph,
             training.remote_neighbors,
             resources.device_memory,
+            resources.graph_on,
         )
 
 

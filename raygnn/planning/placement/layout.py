@@ -25,12 +25,19 @@ class MemoryTuning:
     neighbours: bool = False
     """Whether the node keeps a copy of the other partitions' edges. It has one only with memory to spare."""
     device_cache: int = 0
-    """Bytes of features on each trainer's GPU."""
+    """Bytes of feature rows on each trainer's device, in the store's dtype.
+
+    If this is at least the size of all features, dense and sparse, then all are held there.
+    """
     tables: int = 0
     """Bytes of each trainer's memory for the tables of a layer-wise pass. Tables beyond that go to disk.
 
     A negative value makes the pass take chunks that are smaller by that much.
     """
+    device_edges: bool = False
+    """Whether each trainer holds all edges on its device, and samples there."""
+    gather_threads: int = 1
+    """The number of threads that copy feature rows on the host, for each trainer."""
 
 
 @dataclass(frozen=True)
