@@ -113,6 +113,7 @@ class Execution:
             def outcome() -> dict[str, Any]:
                 return {
                     "executor": spec.resources.executor,
+                    "precision": session.pool.factories.setup.precision,
                     "graph": {**graph, "store": str(session.store)},
                     "metrics": tracker.metrics if tracker.has_predicted() else {},
                     "inference": self._inference,

@@ -288,8 +288,8 @@ class JobSession:
             )
         if slow := sum(each.precision != self._spec.training.precision for each in facts):
             self._events.say(
-                f"The hardware of {counted(slow, 'trainer')} has no bf16 instructions, and would be many times slower "
-                "with that precision. It uses fp32 instead."
+                f"The hardware of {counted(slow, 'trainer')} has no {self._spec.training.precision} instructions. It "
+                "uses fp32 instead."
             )
         if setup.model_config.pickled_code and setup.model_config.call is None:  # Only a trainer could build the model.
             check_hops(self._spec, facts[0].message_passing_layers)

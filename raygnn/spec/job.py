@@ -122,7 +122,7 @@ class Training(Section):
     embedding_lr: Annotated[Number, Field(gt=0)] | None = None
     weight_decay: Annotated[Number, Field(ge=0)] = 0
     patience: Count | None = None
-    precision: Literal["fp32", "bf16"] = "fp32"
+    precision: Literal["fp32", "tf32", "bf16"] = "fp32"
 
     @property
     def is_full_graph(self) -> bool:

@@ -1,6 +1,7 @@
 """What the local executor promises beyond the result: it is the caller's process, and leaves that as it was."""
 
 import gc
+import json
 import os
 import pty
 import random
@@ -60,6 +61,7 @@ def callers_state():
         "threads": torch.get_num_threads(),
         "generators": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
         "modes": (torch.get_default_dtype(), torch.is_grad_enabled(), gc.isenabled(), gc.get_freeze_count()),
+        "matmul": (torch.get_float32_matmul_precision(), torch.backends.cuda.matmul.fp32_precision),
         "handlers": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
         "environment": dict(os.environ),
         "process group": dist.is_initialized(),
@@ -75,10 +77,12 @@ def test_the_callers_process_is_left_as_it_was(job, model, dtype, monkeypatch, r
     monkeypatch.delenv("OMP_NUM_THREADS")
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
     job |= {"model": model, "training": job["training"] | {"epochs": 2}}
     expected = events(raygnn.train(job, output=f"{job['output']}-plain").path, "step")
 
     torch.set_num_threads(5)
+    torch.set_float32_matmul_precision("medium")
     torch.set_default_dtype(dtype)
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
         before, threads = callers_state(), set(threading.enumerate())
@@ -90,6 +94,15 @@ def test_the_callers_process_is_left_as_it_was(job, model, dtype, monkeypatch, r
     wait_for(lambda: set(threading.enumerate()) <= threads, f"the end of {set(threading.enumerate()) - threads}", 30)
     assert "mallopt" not in glibc
     assert [step["loss"] for step in events(run.path, "step")] == [step["loss"] for step in expected]
+
+
+def test_tf32_on_a_cpu_trains_in_fp32_and_says_so(job):
+    job["training"] |= {"epochs": 1}
+    plain = raygnn.train(job, output=f"{job['output']}-plain")
+    run = raygnn.train(job, overrides={"training.precision": "tf32"})
+    assert json.loads(Path(run.path, "result.json").read_text())["precision"] == "fp32"
+    assert any("no tf32 instructions" in each["text"] for each in events(run.path, "note"))
+    assert [step["loss"] for step in events(run.path, "step")] == [step["loss"] for step in events(plain.path, "step")]
 
 
 def test_the_callers_default_device_does_not_reach_the_trainer(job):

@@ -7,6 +7,8 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import torch
 
+from raygnn.training.precision import full_float32
+
 
 @contextmanager
 def borrowed(device: str) -> Iterator[None]:
@@ -20,6 +22,7 @@ def borrowed(device: str) -> Iterator[None]:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
+        stack.enter_context(full_float32())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         for kind in ("cpu", "cuda") if on_gpu else ("cpu",):

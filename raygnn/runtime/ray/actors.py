@@ -33,6 +33,20 @@ def raygnn_ping(actor: object) -> None:
     """Every actor has this method, for `Handle.ping`."""
 
 
+def assigned_gpu() -> int:
+    """Return CUDA's number, in this process, of the GPU that Ray gave this actor.
+
+    Ray usually hides the others, so that it is 0. It does not under `RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES`. Its
+    id is an entry of `CUDA_VISIBLE_DEVICES` if that is set, and otherwise the number itself.
+    """
+    assigned, listed = [str(each) for each in ray.get_gpu_ids()], os.environ.get("CUDA_VISIBLE_DEVICES")
+    if not assigned:
+        return 0
+    if listed is None:
+        return int(assigned[0])
+    return next((number for number, name in enumerate(listed.split(",")) if name in assigned), 0)
+
+
 def guarded_methods(cls: Any) -> dict[str, Any]:
     """Return the public methods of a class, each wrapped by `guarded`."""
     members = inspect.getmembers(cls, inspect.isfunction)
@@ -44,7 +58,7 @@ def worker_actor(cls: Any) -> Any:
     """Return the actor class of one of raygnn's workers. It takes a `StartTicket` and the worker's factory."""
 
     def construct(self: Any, factory: WorkerFactory[object]) -> None:
-        cls.__init__(self, factory, Process(ray.util.get_node_ip_address(), is_own=True))
+        cls.__init__(self, factory, Process(ray.util.get_node_ip_address(), is_own=True, gpu=assigned_gpu()))
 
     return _admitted(cls, construct, guarded_methods(cls))
 

@@ -14,6 +14,8 @@ class Process:
     """The address at which other nodes reach this one."""
     is_own: bool
     """Whether the process exists for this worker alone. Only then may the worker make irreversible changes to it."""
+    gpu: int = 0
+    """Which of the GPUs that the process sees is the worker's, if it has one."""
 
     @contextmanager
     def importing(self) -> Iterator[None]:

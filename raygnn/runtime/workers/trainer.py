@@ -36,9 +36,10 @@ class TrainerWorker(Worker, Trainer):
         with process.importing():
             from raygnn.training.data import devices
             from raygnn.training.loop import trainer
+            from raygnn.training.precision import use_precision
         process.load_kernels()
-        device = devices.prepare(factory.device, factory.setup.device_memory, factory.threads)
-        setup = factory.setup if devices.multiplies_bf16(device) else replace(factory.setup, precision="fp32")
+        device = devices.prepare(factory.device, factory.setup.device_memory, factory.threads, process.gpu)
+        setup = replace(factory.setup, precision=use_precision(factory.setup.precision, device))
         self._trainer, self._process = trainer.Trainer(setup, device, process.address), process
         if process.is_own:
             # In this order, so that what the model needed only while it was built is not kept.

@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import platform
 import socket
 import sys
 from collections.abc import Iterator
@@ -24,8 +23,11 @@ _held_by_caller: dict[torch.device, int] = {}
 """Bytes of the tensors that were on a GPU before its trainer was built. They are neither ours nor free."""
 
 
-def prepare(wanted: str, device_memory: str | None, threads: int) -> torch.device:
-    """Set this process up for training, and return its device. `auto` falls back to the CPU if CUDA is unusable."""
+def prepare(wanted: str, device_memory: str | None, threads: int, gpu: int = 0) -> torch.device:
+    """Set this process up for training, and return its device. `auto` falls back to the CPU if CUDA is unusable.
+
+    `gpu` counts among the GPUs that this process sees. It becomes the current device of the calling thread only.
+    """
     torch.set_num_threads(threads)
     if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
@@ -34,7 +36,12 @@ def prepare(wanted: str, device_memory: str | None, threads: int) -> torch.devic
             f"resources.device is cuda, but torch {torch.__version__} on {socket.gethostname()} cannot use its "
             "GPU. Install a CUDA build of torch and its driver there, or set resources.device to cpu"
         )
-    device = torch.device("cuda", 0)  # Ray shows each trainer its own GPU only.
+    if gpu >= torch.cuda.device_count():
+        raise InputError(
+            f"Ray gave a trainer GPU {gpu} on {socket.gethostname()}, but torch sees only {torch.cuda.device_count()} "
+            f"there. Start that node with --num-gpus={torch.cuda.device_count()}"
+        )
+    device = torch.device("cuda", gpu)
     torch.cuda.set_device(device)
     _held_by_caller[device] = torch.cuda.memory_allocated(device)
     if device_memory is not None:
@@ -54,15 +61,6 @@ def memory_budget(device: torch.device, device_memory: str | None) -> int | None
     free, whole = torch.cuda.mem_get_info(device)
     within_reach = free + torch.cuda.memory_reserved(device) - _held_by_caller.get(device, 0) + CUDA_CONTEXT
     return within_reach if device_memory is None else min(within_reach, parse_budget(device_memory, whole))
-
-
-def multiplies_bf16(device: torch.device) -> bool:
-    """Tell whether the device supports bfloat16. A CPU that does not takes some twenty times as long as in fp32."""
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported()
-    if platform.machine() in ("aarch64", "arm64"):
-        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
-    return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def keep_freed_memory() -> None:
