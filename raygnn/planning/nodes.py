@@ -32,6 +32,7 @@ class Machine:
     disk_is_memory: bool = False
     device_memory: int | None = None
     device_free: int | None = None
+    """What is free on the fullest GPU that the job may be given."""
 
 
 @dataclass(frozen=True)

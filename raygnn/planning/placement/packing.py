@@ -195,6 +195,8 @@ class Packing:
         remedy = "Use larger GPUs"
         if machine.device_free is None or needed <= machine.device_free:
             remedy = f"Raise resources.device_memory to {round_up(needed)}"
+        elif needed <= (machine.device_memory or 0):
+            remedy = "End the programs on that node's fullest GPU, or leave that GPU out of CUDA_VISIBLE_DEVICES"
         return (
             f"a trainer on node {load.node.name} needs {format_size(needed)} on its GPU, and "
             f"{format_size(limit)} is available. {remedy}"

@@ -17,6 +17,7 @@ from raygnn.planning.nodes import UNLIMITED, Machine
 from raygnn.runtime.local.calls import LocalHandle, Raised, Returned
 from raygnn.runtime.local.interrupts import Interrupts
 from raygnn.runtime.node import readings
+from raygnn.runtime.node.gpus import visible_gpus
 from raygnn.runtime.workers.classes import WORKER_CLASSES
 from raygnn.runtime.workers.process import Process, Worker
 from raygnn.telemetry.clock import Clock
@@ -33,7 +34,7 @@ class LocalExecutor:
 
     def __init__(self, local_dir: str | None) -> None:
         self.clock, self._interrupts, self._callers_state = Clock(), Interrupts(), ExitStack()
-        node = readings.this_machine(local_dir, readings.count_gpus())
+        node = readings.this_machine(local_dir, len(visible_gpus()[:1]))  # The trainer takes the first GPU.
         self._machine = node.machine
         limit = os.environ.get("OMP_NUM_THREADS", "")  # The trainer's threads follow from the node's CPUs.
         cpus = min(node.cpus, int(limit)) if limit.isdecimal() and int(limit) else node.cpus

@@ -1,25 +1,27 @@
 """Read this machine's memory, cores, disk and GPUs, and a process's memory. This needs no Ray."""
 
 import os
+import re
 import shutil
 import socket
 import tempfile
-import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import takewhile
 from pathlib import Path
 
 import psutil
 
 from raygnn.planning.memory.pressure import Reading
 from raygnn.planning.nodes import UNLIMITED, Machine, Node
+from raygnn.runtime.node.gpus import least_free, offered_gpus
 from raygnn.spec.errors import RunError
 from raygnn.spec.units import KB
 
 _RAYS_THRESHOLD = 0.95
-_NVML_TIMEOUT_S = 30
+_MAPPING = re.compile(
+    r"^[0-9a-f]+-[0-9a-f]+ (.*)\n(?:.*\n)*?Rss: +(\d+) kB\n(?:.*\n)*?Anonymous: +(\d+) kB", re.MULTILINE
+)
 # A control group's mount, its limit, its usage, and the part of that which is cache the kernel can drop.
 _CGROUP_V2 = "sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file")
 _CGROUP_V1 = (
@@ -47,6 +49,11 @@ def process_usage(pid: int) -> Usage:
     if "RssAnon:" in status:
         own, shared, files, highest = (KB * status[f"{key}:"] for key in ("RssAnon", "RssShmem", "RssFile", "VmHWM"))
         return Usage(own, shared, max(own, highest - files - shared))
+    # gVisor's status gives only a total, which would count the mapped partitions in every process that reads them.
+    if mappings := _MAPPING.findall(_text(Path(f"/proc/{pid}/smaps"))):
+        own = KB * sum(int(anonymous) for _, _, anonymous in mappings)
+        shared = KB * sum(int(rss) - int(anonymous) for name, rss, anonymous in mappings if " /dev/shm/" in name)
+        return Usage(own, shared, own)
     with suppress(psutil.Error):
         resident = psutil.Process(pid).memory_info().rss
         return Usage(resident, 0, resident)
@@ -91,15 +98,16 @@ def container_memory(root: Path) -> tuple[int, int]:
 
 def this_machine(local_dir: str | None, gpus: int) -> Node:
     """Return this machine as a node that no other job uses."""
-    machine = probe_machine(local_dir, gpus > 0)
+    machine = probe_machine(local_dir, gpus, gpus)
     cpus, memory = machine.cores, max(0, machine.available)
     return Node("local", "localhost", machine, cpus, cpus, memory, memory, gpus, gpus)
 
 
-def probe_machine(local_dir: str | None, with_gpus: bool, head_pid: int | None = None) -> Machine:
+def probe_machine(local_dir: str | None, gpus: int, unreserved_gpus: int, head_pid: int | None = None) -> Machine:
     """Measure this machine for the planner.
 
-    `head_pid` is the process that started this machine's Ray node, if the caller is not one of its workers.
+    Its Ray node offers `gpus`, of which no job holds `unreserved_gpus`. `head_pid` is the process that started that
+    node, if the caller is not one of its workers.
     """
     reading, folder = read_memory(), local_folder(local_dir)
     try:
@@ -110,7 +118,7 @@ def probe_machine(local_dir: str | None, with_gpus: bool, head_pid: int | None =
             f"{socket.gethostname()} cannot use {folder} for its copies: {error.strerror}. Set resources.local_dir"
         ) from None
     cores = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
-    devices = visible_gpus() if with_gpus else []
+    devices = offered_gpus(gpus)
     return Machine(
         memory=reading.memory,
         available=reading.available,
@@ -119,8 +127,8 @@ def probe_machine(local_dir: str | None, with_gpus: bool, head_pid: int | None =
         shm_free=_room_in_shm(head_pid),
         disk_free=disk_free,
         disk_is_memory=is_in_memory(folder),
-        device_memory=min((total for total, _ in devices), default=None),
-        device_free=max((free for _, free in devices), default=None),
+        device_memory=min((gpu.total for gpu in devices), default=None),
+        device_free=least_free(devices, unreserved_gpus),
     )
 
 
@@ -136,41 +144,6 @@ def is_in_memory(folder: Path) -> bool:
 
 def _nearest(folder: Path) -> Path:
     return next(path for path in (folder, *folder.parents) if path.exists()).resolve()
-
-
-def count_gpus() -> int:
-    """Return how many GPUs this process may use. Like CUDA, read `CUDA_VISIBLE_DEVICES` up to an invalid entry."""
-    gpus, listed = len(visible_gpus()), os.environ.get("CUDA_VISIBLE_DEVICES")
-    if listed is None:
-        return gpus
-    return min(gpus, len(list(takewhile(lambda name: name.strip()[:1] not in ("", "-"), listed.split(",")))))
-
-
-def visible_gpus() -> list[tuple[int, int]]:
-    """Return each GPU's total and free bytes, or nothing if NVIDIA's driver is missing, fails or hangs.
-
-    NVML creates no CUDA context, and ignores `CUDA_VISIBLE_DEVICES`. Its calls have no timeout, hence the thread.
-    """
-    gpus: list[tuple[int, int]] = []
-    thread = threading.Thread(target=lambda: gpus.extend(_ask_nvml()), name="raygnn-nvml", daemon=True)
-    thread.start()
-    thread.join(_NVML_TIMEOUT_S)
-    return list(gpus)
-
-
-def _ask_nvml() -> list[tuple[int, int]]:
-    try:
-        import pynvml
-    except ImportError:
-        return []
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        try:
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            return [(memory.total, memory.free) for memory in map(pynvml.nvmlDeviceGetMemoryInfo, handles)]
-        finally:
-            pynvml.nvmlShutdown()  # NVML counts its users, so this does not end torch's or Ray's use of it.
-    return []
 
 
 def _room_in_shm(head_pid: int | None) -> int:

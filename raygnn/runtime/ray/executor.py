@@ -76,11 +76,12 @@ class RayExecutor:
 
     def probe(self, node: NodeInfo, local_dir: str | None) -> Future[Machine]:
         """Measure a node with a task. On raygnn's own cluster the driver has the same limits, so it measures itself."""
-        name, with_gpus = f"a probe of node {node.name}", "GPU" in node.resources
+        name, gpus = f"a probe of node {node.name}", int(node.resources.get("GPU", 0))
+        unreserved = int(self.unreserved().get(node.id, {}).get("GPU", 0)) if gpus > 1 else gpus
         if self._head_pid is not None:
-            return RayFuture(name, ray.put(readings.probe_machine(local_dir, with_gpus, self._head_pid)))
+            return RayFuture(name, ray.put(readings.probe_machine(local_dir, gpus, unreserved, self._head_pid)))
         task = _probe.options(label_selector={NODE_ID: node.id})
-        return RayFuture(name, gcs.ask(task.remote, local_dir, with_gpus))
+        return RayFuture(name, gcs.ask(task.remote, local_dir, gpus, unreserved))
 
     def cancel(self, probe: Future[Machine]) -> None:
         assert isinstance(probe, RayFuture)

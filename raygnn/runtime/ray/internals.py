@@ -15,7 +15,7 @@ import ray
 from ray.actor import ActorClass
 from ray.exceptions import RayError
 
-from raygnn.runtime.node import readings
+from raygnn.runtime.node.gpus import visible_gpus
 from raygnn.runtime.ray.head import address_file
 from raygnn.spec.errors import RunError
 
@@ -96,7 +96,7 @@ def count_gpus() -> int:
         gpus = NvidiaGPUAcceleratorManager.get_current_node_num_accelerators()
         visible = NvidiaGPUAcceleratorManager.get_current_process_visible_accelerator_ids()
         return gpus if visible is None else min(gpus, len(visible))
-    return readings.count_gpus()
+    return len(visible_gpus())
 
 
 def unwrap_actor_class(cls: Any) -> tuple[Any, dict[str, Any]]:

@@ -1,9 +1,7 @@
+import mmap
 import os
-import sys
-import threading
-from types import SimpleNamespace
+import tempfile
 
-import pynvml
 import pytest
 
 from raygnn.planning.nodes import UNLIMITED
@@ -52,64 +50,26 @@ def test_a_process_is_seen_to_grow_and_its_peak_is_kept():
     assert readings.process_usage(os.getpid()).highest >= 0.98 * during.own
 
 
+def test_without_rssanon_mapped_files_still_do_not_count_as_a_processs_own(monkeypatch, tmp_path):
+    """As under gVisor, whose status has only the total."""
+    with tempfile.TemporaryFile(dir="/dev/shm") as shared, (tmp_path / "partition").open("w+b") as partition:
+        maps = []
+        for file in (shared, partition):
+            file.truncate(16 * MB)
+            maps.append(mmap.mmap(file.fileno(), 16 * MB))
+            maps[-1][::4096] = b"x" * (16 * MB // 4096)
+        expected = readings.process_usage(os.getpid())
+        monkeypatch.setattr(readings, "_numbers", lambda path: {"VmRSS:": 2**30})
+        found = readings.process_usage(os.getpid())
+    assert found.own == pytest.approx(expected.own, abs=8 * MB)
+    assert 16 * MB <= found.shared <= expected.shared + 4 * MB
+    assert readings.process_usage(2**30) == readings.Usage(0, 0, 0)
+
+
 def test_a_folder_in_memory_is_recognised():
-    assert readings.probe_machine("/dev/shm/not/there/yet", with_gpus=False).disk_is_memory
-
-
-@pytest.mark.parametrize(("listed", "count"), [(None, 4), ("", 0), ("-1", 0), ("2,0", 2), ("1,-1,2", 1), ("GPU-8f", 1)])
-def test_only_the_gpus_that_cuda_shows_are_counted(monkeypatch, listed, count):
-    monkeypatch.setattr(readings, "visible_gpus", lambda: [(MB, MB)] * 4)
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    if listed is not None:
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", listed)
-    assert readings.count_gpus() == count
+    assert readings.probe_machine("/dev/shm/not/there/yet", 0, 0).disk_is_memory
 
 
 def test_a_folder_that_cannot_be_read_is_named_with_its_setting(tmp_path):
     with pytest.raises(RunError, match=r"cannot use .* File name too long\. Set resources\.local_dir"):
-        readings.probe_machine(str(tmp_path / ("long" * 100)), with_gpus=False)
-
-
-@pytest.fixture
-def nvml(monkeypatch):
-    """Replace the calls of `pynvml` with those of a driver that has two GPUs. Return its open sessions."""
-    sessions = []
-
-    def memory_info(handle):
-        assert sessions
-        return SimpleNamespace(total=80 * MB, free={"gpu 0": 70 * MB, "gpu 1": 5 * MB}[handle])
-
-    monkeypatch.setattr(pynvml, "nvmlInit", lambda: sessions.append(1))
-    monkeypatch.setattr(pynvml, "nvmlShutdown", sessions.pop)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: 2)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", lambda index: f"gpu {index}")
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", memory_info)
-    return sessions
-
-
-def test_gpu_memory_is_read_from_nvml(nvml):
-    assert readings.visible_gpus() == [(80 * MB, 70 * MB), (80 * MB, 5 * MB)] and not nvml
-
-
-@pytest.mark.filterwarnings("error::pytest.PytestUnhandledThreadExceptionWarning")
-@pytest.mark.parametrize("failing", ["import", "nvmlInit", "nvmlDeviceGetMemoryInfo"])
-def test_without_a_working_nvml_there_are_no_gpus(nvml, monkeypatch, failing):
-    def fail(*handle):
-        raise pynvml.NVMLError(pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
-
-    if failing == "import":
-        monkeypatch.setitem(sys.modules, "pynvml", None)
-    else:
-        monkeypatch.setattr(pynvml, failing, fail)
-    assert readings.visible_gpus() == [] and not nvml
-
-
-def test_a_hung_gpu_driver_is_given_up(nvml, monkeypatch):
-    test_ended = threading.Event()
-    monkeypatch.setattr(readings, "_NVML_TIMEOUT_S", 0.01)
-    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: test_ended.wait(60) or 2)
-    assert readings.visible_gpus() == []
-    (thread,) = (each for each in threading.enumerate() if each.name == "raygnn-nvml")
-    test_ended.set()
-    thread.join()
-    assert thread.daemon
+        readings.probe_machine(str(tmp_path / ("long" * 100)), 0, 0)

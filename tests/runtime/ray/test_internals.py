@@ -9,7 +9,6 @@ import pytest
 import ray
 
 import raygnn
-from raygnn.runtime.node import readings
 from raygnn.runtime.ray import internals
 
 PACKAGE = Path(raygnn.__file__).parent
@@ -71,7 +70,7 @@ def changed_ray(monkeypatch):
 
     monkeypatch.setattr(builtins, "__import__", without_private_names)
     monkeypatch.setattr(ray, "nodes", lambda: [NODE])
-    monkeypatch.setattr(readings, "count_gpus", lambda: 3)
+    monkeypatch.setattr(internals, "visible_gpus", lambda: ["a GPU"] * 3)
     internals._warn_once.cache_clear()
 
 
