@@ -10,8 +10,9 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -25,10 +26,10 @@ from torch import Tensor
 from raygnn.spec.errors import CollectiveError, Fault, TimedOut
 from raygnn.storage.local_copy import path_for_others
 from raygnn.telemetry import metering
+from raygnn.training.distributed import nccl
 from raygnn.training.messages import Rendezvous
 from raygnn.training.waits import CHECK_PERIOD_S, Check
 
-_NCCL_POLL_S = 5e-5
 _file_stores: dict[tuple[int, int], tuple[dist.Store, IO[bytes]]] = {}
 
 
@@ -55,16 +56,40 @@ class Group:
     """This rank's connection to the other trainers. `check` is called during every wait, and raises to cancel it."""
 
     def __init__(
-        self, rendezvous: Rendezvous, rank: int, own_host: str, device: torch.device, timeout_s: float, check: Check
+        self,
+        rendezvous: Rendezvous,
+        rank: int,
+        own_host: str,
+        device: torch.device,
+        timeout_s: float,
+        check: Check,
+        *,
+        all_pairs: bool = False,
     ) -> None:
+        """On GPUs, `start_ring` needs `all_pairs`, which takes GPU memory for a connection to every other rank."""
         self.rank, self.size = rank, rendezvous.trainers
         self._cuda, self._timeout_s, self._check = device.type == "cuda", timeout_s, check
         self._backend: Any = None
         if self.size == 1:
             return
-        _use_interface_of(own_host)
-        connected: Future[Any] = Future()
-        threading.Thread(target=_connect, args=(rendezvous, rank, device, timeout_s, connected), daemon=True).start()
+        if (interface := _interface_of(own_host)) is not None:
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+        if self._cuda:
+            nccl.configure(interface, rendezvous.timeout_s)
+        connected, given_up = Future[Any](), threading.Event()
+
+        def connect() -> None:
+            try:
+                store = _generations_store(rendezvous, device)
+                if self._cuda:
+                    backend = nccl.connect(store, rendezvous, rank, device, timeout_s, given_up, all_pairs=all_pairs)
+                else:
+                    backend = dist.ProcessGroupGloo(store, rank, self.size, timedelta(seconds=rendezvous.timeout_s))
+                connected.set_result(backend)
+            except Exception as error:
+                connected.set_exception(error)
+
+        threading.Thread(target=connect, name="raygnn-join", daemon=True).start()
         try:
             self._wait(partial(_is_done, connected), rendezvous.timeout_s)
             self._backend = connected.result()
@@ -75,6 +100,10 @@ class Group:
                 f"A trainer could not join the others at {rendezvous.place}: {error}. Check that the nodes can "
                 "reach each other on any TCP port, or raise resources.rendezvous_timeout_s"
             ) from None
+        finally:
+            if self._cuda and self._backend is None:
+                given_up.set()
+                connected.add_done_callback(_abort_unused)
 
     def start_sum(self, tensor: Tensor) -> Callable[[], None]:
         """Start an in-place all-reduce of `tensor`. Return a function that waits for it, and raises any error."""
@@ -94,15 +123,11 @@ class Group:
             # What a ring sends on to the next rank. The backend does not tell what it really sent.
             sent = 2 * tensor.nbytes * (self.size - 1) // self.size
             metering.count_call("gradients", (self.rank + 1) % self.size, sent)
-            try:
+            with _failing_as("An all-reduce"):
                 if failure is not None:
                     raise RuntimeError(failure)
-                self._wait((lambda seconds: _completes(work, seconds)) if self._cuda else done.wait, self._timeout_s)
+                self._wait(partial(nccl.completes, work) if self._cuda else done.wait, self._timeout_s)
                 work.wait()
-            except Fault:
-                raise
-            except RuntimeError as error:
-                raise CollectiveError(f"An all-reduce between the trainers failed: {error}") from None
 
         return finish
 
@@ -110,9 +135,34 @@ class Group:
         """Start a ring exchange, and return a function that waits for a given turn.
 
         At turn `t`, from 1, `outgoing[t - 1]` goes to rank `rank + t * way`, and `incoming[t - 1]` comes from rank
-        `rank - t * way`. Gloo can only block for sends and receives, so they run in a thread.
+        `rank - t * way`.
         """
-        assert not self._cuda
+        for turn, sent in enumerate(outgoing, 1):
+            metering.count_call("messages", (self.rank + turn * way) % self.size, sent.nbytes)
+        return (self._start_all_turns if self._cuda and outgoing else self._start_turns)(outgoing, incoming, way)
+
+    def _start_all_turns(
+        self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], way: int
+    ) -> Callable[[int], None]:
+        """NCCL makes all turns at once, in one all-to-all."""
+
+        def by_rank(tensors: Sequence[Tensor], sign: int) -> list[Tensor]:
+            by_turn = [tensors[0][:0], *tensors]
+            return [by_turn[sign * way * (rank - self.rank) % self.size] for rank in range(self.size)]
+
+        with _failing_as("An exchange"):
+            pending = [self._backend.alltoall(by_rank(incoming, -1), by_rank(outgoing, 1))]
+
+        def finish(turn: int) -> None:
+            if turn and pending:
+                with metering.Phase("exchange"), _failing_as("An exchange"):
+                    self._wait(partial(nccl.completes, pending[0]), self._timeout_s)
+                    pending.pop().wait()
+
+        return finish
+
+    def _start_turns(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], way: int) -> Callable[[int], None]:
+        """Gloo can only block for sends and receives, so they run in a thread."""
         backend, timeout = self._backend, timedelta(seconds=self._timeout_s)
         turns: list[Future[None]] = [Future() for _ in outgoing]
 
@@ -137,8 +187,6 @@ class Group:
                     self._wait(partial(_is_done, done), self._timeout_s)
                 done.result()
 
-        for turn, sent in enumerate(outgoing, 1):
-            metering.count_call("messages", (self.rank + turn * way) % self.size, sent.nbytes)
         if turns:
             threading.Thread(target=go_round, name="raygnn-ring", daemon=True).start()
         return finish
@@ -163,28 +211,29 @@ class Group:
                 raise TimedOut(f"Waited {timeout_s:g} s for the other trainers")
 
 
-def _connect(
-    rendezvous: Rendezvous, rank: int, device: torch.device, step_timeout_s: float, connected: "Future[Any]"
-) -> None:
-    place, timeout = rendezvous.place, timedelta(seconds=rendezvous.timeout_s)
+@contextmanager
+def _failing_as(operation: str) -> Iterator[None]:
+    """Turn an error of the backend into a `CollectiveError`."""
     try:
-        shared = _file_store(place) if isinstance(place, str) else dist.TCPStore(*place, timeout=timeout)
-        shared.set_timeout(timeout)
-        store = dist.PrefixStore(f"{rendezvous.generation}/{device.type}", shared)
-        if device.type == "cpu":
-            connected.set_result(dist.ProcessGroupGloo(store, rank, rendezvous.trainers, timeout))
-            return
-        # Otherwise torch's watchdog ends the process when a peer is lost.
-        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = os.environ["TORCH_NCCL_ENABLE_MONITORING"] = "0"
-        os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")  # Connect here, and not in the first all-reduce.
-        torch.cuda.set_device(device)
-        options = dist.ProcessGroupNCCL.Options()
-        options._timeout = timedelta(seconds=step_timeout_s)
-        backend = dist.ProcessGroupNCCL(store, rank, rendezvous.trainers, options)
-        backend.eager_connect_single_device(device)
-        connected.set_result(backend)
-    except Exception as error:
-        connected.set_exception(error)
+        yield
+    except Fault:
+        raise
+    except RuntimeError as error:
+        raise CollectiveError(f"{operation} between the trainers failed: {error}") from None
+
+
+def _abort_unused(connected: "Future[Any]") -> None:
+    """Abort an NCCL backend that became ready just as the trainer gave up waiting for it."""
+    if connected.exception() is None:
+        with suppress(RuntimeError):
+            connected.result().abort()
+
+
+def _generations_store(rendezvous: Rendezvous, device: torch.device) -> dist.Store:
+    place, timeout = rendezvous.place, timedelta(seconds=rendezvous.timeout_s)
+    shared = _file_store(place) if isinstance(place, str) else dist.TCPStore(*place, timeout=timeout)
+    shared.set_timeout(timeout)
+    return dist.PrefixStore(f"{rendezvous.generation}/{device.type}", shared)
 
 
 def _file_store(place: str) -> dist.Store:
@@ -205,20 +254,7 @@ def _is_done(future: "Future[Any]", seconds: float) -> bool:
     return bool(wait([future], seconds).done)
 
 
-def _completes(work: Any, seconds: float) -> bool:
-    """Poll NCCL work for up to `seconds`. Its `wait` only orders streams, so the host cannot rely on it."""
-    end = time.monotonic() + seconds
-    while not work.is_completed():
-        if time.monotonic() > end:
-            return False
-        time.sleep(_NCCL_POLL_S)
-    return True
-
-
-def _use_interface_of(host: str) -> None:
-    """Gloo would take the address of the host's name, which other nodes often cannot reach."""
-    for name, addresses in psutil.net_if_addrs().items():
-        if any(address.address == host for address in addresses):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-            if host in ("127.0.0.1", "::1"):
-                os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+def _interface_of(host: str) -> str | None:
+    """Return the network interface with this address. Gloo and NCCL would guess one that other nodes may not reach."""
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, addresses in interfaces if any(each.address == host for each in addresses)), None)
