@@ -1,4 +1,4 @@
-"""The driver's loop, as a state machine. It hands out steps and reads their reports, and never touches graph data.
+"""The driver's loop, as a state machine. It hands out ranges of steps, and never touches graph data.
 
 This module has what training, prediction and loading share: forming generations, and recovering from a fault.
 """
@@ -86,7 +86,7 @@ class Controller(ABC):
         return
 
     def _on_change(self) -> None:
-        """Called between steps when the members have changed."""
+        """Called between ranges of steps when the members have changed."""
         return
 
     def _wait(self) -> State:

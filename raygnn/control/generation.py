@@ -1,11 +1,9 @@
 """A generation: one group of workers, from when they connect until one is lost or the group changes."""
 
-import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
 from typing import Concatenate, ParamSpec, TypeVar
 
 from raygnn.control.calls import Deadline, Future
@@ -13,43 +11,43 @@ from raygnn.control.executor import gather
 from raygnn.control.membership.pool import WorkerPool
 from raygnn.control.network import Network
 from raygnn.control.node_agent import NodeAgent
+from raygnn.control.ranges import RANGE_S, RangeResult, RangeSizer, StepQueue
 from raygnn.control.workers import GraphAccess, NodeArrays, Partition, Peers, Sampler, ShardConsumer, Trainer
 from raygnn.graph.format.store_files import in_place
 from raygnn.planning.elastic.membership import ActiveGroup, Member
-from raygnn.runs.history import SplitProgress
 from raygnn.sampling.schedule.steps import Step
 from raygnn.spec.errors import Fault
 from raygnn.storage.local_copy import LocalArrays
-from raygnn.tasks.metrics import merged
-from raygnn.telemetry.metering import Usage
-from raygnn.training.messages import MOST_STEPS_QUEUED, Rendezvous, StepReport
+from raygnn.training.messages import MOST_RANGES_QUEUED, RangeFailed, RangeReport, Rendezvous
+from raygnn.training.waits import CHECK_PERIOD_S, Check
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
-# Enough is queued that trainers never wait for the driver, and no more, since a resize waits for all of it.
-_LEAST_STEPS_QUEUED, _QUEUED_S = 2, 0.25
 _STALL_STEPS = 4  # The network is tested after a wait of this many usual steps, and at least a heartbeat timeout.
+_OVERDUE_S = 3 * RANGE_S
 
 
 @dataclass(frozen=True)
-class StepResult:
-    """A step that every trainer has finished, with its metrics and timings."""
+class _QueuedRange:
+    """A range of steps that has been sent to the trainers."""
 
-    step: Step
-    split_progress: SplitProgress
-    usages: list[Usage]
-    """What each trainer measured during the step, by rank."""
+    steps: list[Step]
+    calls: list[Future[RangeReport]]
     state: Future[bytes] | None
-    """A trainer's state just after this step, if that was asked for."""
+
+
+class _Overdue(Exception):
+    """A range is taking far longer than planned, and a change of the group is waiting for it."""
 
 
 class Generation:
-    """Connects a group's workers, sends steps to its trainers, and waits for them while it watches for faults."""
+    """Connects a group's workers, sends ranges of steps to its trainers, and waits while it watches for faults."""
 
     def __init__(self, number: int, group: ActiveGroup, pool: WorkerPool, poll: Callable[[], None]) -> None:
         self.group, self.number, self._pool, self._poll = group, number, pool, poll
         self._agents = {member.node_id: pool.launcher.links[member.node_id].agent for member in group.trainers}
-        self._version, self._step_s = pool.version, math.inf
+        self._version, self._step_s = pool.version, 0.0
+        self._sizers = defaultdict[str, RangeSizer](RangeSizer)
         self.network = Network(pool, group, poll)
 
     def form(self) -> None:
@@ -100,38 +98,40 @@ class Generation:
         until: Callable[[], bool],
         state_after: Callable[[Step], bool] = lambda step: False,
         save_scores_of: Collection[str] = (),
-    ) -> Iterator[StepResult]:
-        """Queue `steps` on the trainers, and yield each when all have finished it.
+    ) -> Iterator[RangeResult]:
+        """Queue `steps` on the trainers in ranges, and yield each range when all have finished it.
 
-        Stop queueing once `until()` is true.
+        Once `until()` is true, stop after the queued ranges. If their steps have become far slower than those that
+        sized them, return without them: ending the generation then stops the trainers, as it does after a fault.
 
-        A step for which `state_after` is true comes with rank 0's state. Learned embeddings must be saved as they are
-        just after that step, so in a job that has them, no later step is queued until it has been yielded.
+        A step for which `state_after` is true ends its range, which comes with rank 0's state. Learned embeddings must
+        be saved as they are just after that step, so in a job that has them, no later step is queued until it has been
+        yielded.
         """
-        pool, trainers, now = self._pool, self.group.trainers, self._pool.executor.clock.now
-        pauses, last_at = any(pool.factories.setup.learned.widths), now()
-        queued: deque[tuple[Step, list[Future[StepReport]], Future[bytes] | None]] = deque()
+        pool, now = self._pool, self._pool.executor.clock.now
+        pauses, depth = any(pool.factories.setup.learned.widths), MOST_RANGES_QUEUED if self._queues_ahead else 1
+        left, queued, last_at = StepQueue(steps), deque[_QueuedRange](), now()
         while True:
             self.check()
-            while len(queued) < self._queue_depth() and not (pauses and queued and queued[-1][2] is not None):
-                if until() or (step := next(steps, None)) is None:
+            while len(queued) < depth and not (pauses and queued and queued[-1].state is not None):
+                if until() or left.next is None:
                     break
-                calls = self.call(trainers, Trainer.run, step, step.split in save_scores_of)
-                state = pool.trainer(trainers[0]).call(Trainer.state) if state_after(step) else None
-                queued.append((step, calls, state))
+                queued.append(self._queue(left, state_after, save_scores_of))
             if not queued:
                 return
-            step, calls, state = queued.popleft()
-            reports = self.wait(calls, f"finish {self._name(step)}")
-            metric_state = merged(
-                [each for report in reports[: 1 if step.learns else None] for each in report.metric_states]
-            )
+            oldest = queued.popleft()
+            try:
+                reports = self._reports_of(oldest, until)
+            except _Overdue:
+                return
+            except RangeFailed as failed:
+                yield RangeResult(oldest.steps[: len(failed.report.seconds)], [failed.report], now() - last_at)
+                raise failed.error from None
             seconds, last_at = (done_at := now()) - last_at, done_at
-            self._step_s = max(1e-6, seconds if math.isinf(self._step_s) else 0.8 * self._step_s + 0.2 * seconds)
-            usages = [each.usage for each in reports]
-            compute_s = fmean(each.counts.get("compute_s", 0) for each in usages)
-            split_progress = SplitProgress(metric_state, seconds, sum(each.remote_bytes for each in usages), compute_s)
-            yield StepResult(step, split_progress, usages, state)
+            sizer, done = self._sizers[oldest.steps[0].split], oldest.steps[: len(reports[0].seconds)]
+            sizer.measure(len(done), max(sum(report.seconds) for report in reports))
+            self._step_s = sizer.step_s
+            yield RangeResult(done, reports, seconds, oldest.state)
 
     def end(self) -> None:
         """Tell the node agents that this generation is over, which unblocks workers that wait for a lost peer."""
@@ -169,19 +169,25 @@ class Generation:
         calls = self.call(self.group.trainers[:1], method, *args, **kwargs)
         return self.wait(calls, f"answer ({method.__name__})")[0]
 
-    def wait(self, calls: Sequence[Future[_Result]], doing: str, deadline: Deadline | None = None) -> list[_Result]:
+    def wait(
+        self,
+        calls: Sequence[Future[_Result]],
+        doing: str,
+        deadline: Deadline | None = None,
+        meanwhile: Check = lambda: None,
+    ) -> list[_Result]:
         """Return the calls' values, or raise a `Fault` as soon as a member of the group is lost.
 
         The default deadline is that of a step. A network link can go silent without closing a connection, so a long
         wait tests the network, and again each time the wait has doubled.
         """
         pool, now = self._pool, self._pool.executor.clock.now
-        began, usual_s = now(), self._step_s if math.isfinite(self._step_s) else 0
-        patience_s = max(pool.deadlines.heartbeat.seconds, _STALL_STEPS * usual_s)
+        began, patience_s = now(), max(pool.deadlines.heartbeat.seconds, _STALL_STEPS * self._step_s)
 
         def check() -> None:
             nonlocal patience_s
             self.check()
+            meanwhile()
             if now() - began > patience_s:
                 self.network.check_trainers()
                 patience_s = 2 * (now() - began)
@@ -228,16 +234,41 @@ class Generation:
     def _in_store(self, files: dict[str, int]) -> LocalArrays:
         return in_place(Path(self._pool.factories.store), self._pool.factories.setup.manifest, files)
 
-    def _queue_depth(self) -> int:
-        if not self._pool.executor.has_processes:
-            return 1
-        return min(MOST_STEPS_QUEUED, _LEAST_STEPS_QUEUED + int(_QUEUED_S / self._step_s))
+    @property
+    def _queues_ahead(self) -> bool:
+        """Whether calls run in the background. A local one is cheap, but holds back signals, so it gets one step."""
+        return self._pool.executor.has_processes
+
+    def _queue(
+        self, left: StepQueue, state_after: Callable[[Step], bool], save_scores_of: Collection[str]
+    ) -> _QueuedRange:
+        """Send the next range to every trainer."""
+        assert left.next is not None
+        first, sizer, trainers = left.next, self._sizers[left.next.split], self.group.trainers
+        steps, wants_state = left.take(sizer.size if self._queues_ahead else 1, state_after)
+        sizer.hand_out(len(steps))
+        calls = self.call(trainers, Trainer.run, first, len(steps), first.split in save_scores_of)
+        return _QueuedRange(steps, calls, self._pool.trainer(trainers[0]).call(Trainer.state) if wants_state else None)
+
+    def _reports_of(self, queued: _QueuedRange, until: Callable[[], bool]) -> list[RangeReport]:
+        now = self._pool.executor.clock.now
+        overdue_at = now() + _OVERDUE_S
+
+        def check() -> None:
+            if len(queued.steps) > 1 and now() > overdue_at and until():
+                raise _Overdue
+
+        return self.wait(queued.calls, f"finish {self._name(queued.steps)}", meanwhile=check)
 
     def _idle_s(self) -> float:
+        """Return the least time for which no trainer has made progress. Trainers note it only once in a period."""
         calls = [agent.call(NodeAgent.idle_s) for agent in self._agents.values()]
-        return min(gather(self._pool.executor, calls, "answer", self._pool.deadlines.heartbeat, self.check))
+        idle_s = min(gather(self._pool.executor, calls, "answer", self._pool.deadlines.heartbeat, self.check))
+        return idle_s - CHECK_PERIOD_S
 
-    def _name(self, step: Step) -> str:
-        if step.learns:
-            return f"step {self._pool.factories.setup.schedule.number(step)}"
-        return f"batch {step.index + 1} of the {step.split} split"
+    def _name(self, steps: Sequence[Step]) -> str:
+        first = steps[0]
+        number = self._pool.factories.setup.schedule.number(first) if first.learns else first.index + 1
+        one, many = ("step", "steps") if first.learns else ("batch", "batches")
+        name = f"{one} {number}" if len(steps) == 1 else f"one of {many} {number} to {number + len(steps) - 1}"
+        return name if first.learns else f"{name} of the {first.split} split"

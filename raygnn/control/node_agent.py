@@ -86,8 +86,8 @@ class NodeAgent(Protocol):
     def last_ended(self) -> int:
         """Return the number of the latest generation that is over."""
 
-    def note_work(self) -> None:
-        """Record that a trainer here has made progress in a pass over the whole graph."""
+    def note_work(self) -> int:
+        """Record that a trainer here has made progress in a range of steps or in a long pass. Return `last_ended`."""
 
     def idle_s(self) -> float:
         """Return the time since `note_work`."""

@@ -72,7 +72,9 @@ class PredictingController(Controller):
         # After a layer-wise pass the steps only collect its scores. Regrouping would repeat the whole pass.
         until = (lambda: False) if self.is_layerwise else self._wants_to_regroup
         for done in generation.run(step_range.steps(self._schedule), until=until, save_scores_of=tracker.saved_splits):
-            tracker.commit_prediction(done.step, done.split_progress.metric_state)
+            with self._events.batched():
+                for step, split_progress, _ in done.by_step():
+                    tracker.commit_prediction(step, split_progress.metric_state)
             pool.failures.reached(tracker.position)
         if not tracker.has_predicted():
             return State.DISBANDING

@@ -1,6 +1,7 @@
 """The controller that trains: epochs, checkpoints, and carrying the trainers' state between generations."""
 
 import math
+import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import asdict
@@ -13,6 +14,7 @@ from raygnn.control.controller import PollCluster, State
 from raygnn.control.generation import Generation
 from raygnn.control.membership.pool import WorkerPool
 from raygnn.control.prediction import PredictingController
+from raygnn.control.ranges import RangeResult
 from raygnn.control.workers import Trainer
 from raygnn.fullgraph.hybrid.costs import Costs
 from raygnn.runs.checkpoints.files import Tables
@@ -173,11 +175,7 @@ class TrainingController(PredictingController):
         epoch, best = len(tracker.history.epochs), tracker.history.best_epoch
         steps = islice(schedule.epoch(epoch), tracker.history.done, None)
         for done in generation.run(steps, until=self._wants_to_regroup, state_after=self._is_checkpoint_due):
-            wall_s, self._done_at = (now := self._now()) - self._done_at, now
-            tracker.commit(done.step, done.split_progress)
-            if done.step.learns and self._step_timings is not None:
-                self._step_timings.add(tracker.history.steps, schedule.size(done.step), wall_s, done.usages)
-            self._pool.failures.reached(tracker.position)
+            self._commit(done)
             if done.state is not None:
                 fetch = partial(done.state.result, "send its state", self._pool.deadlines.stepping)
                 self._save(self._saver.save_later, fetch)
@@ -186,6 +184,18 @@ class TrainingController(PredictingController):
         if tracker.history.best_epoch != best:
             self._keep_as_best()
         return State.TRAINING
+
+    def _commit(self, done: RangeResult) -> None:
+        """Commit a range's steps in order. A loss that is not finite raises, before any later state can be saved."""
+        tracker, ended_at = self._tracker, time.time()
+        wall_s, self._done_at = (now := self._now()) - self._done_at, now
+        with self._events.batched():
+            for step, split_progress, earlier_s in done.by_step():
+                tracker.commit(step, split_progress, ended_at - earlier_s)
+        usages = [report.timings for report in done.reports]
+        if done.steps[0].learns and self._step_timings and len(usages) == len(self.generation.group.trainers):
+            self._step_timings.add(tracker.history.steps, sum(map(self._schedule.size, done.steps)), wall_s, usages)
+        self._pool.failures.reached(tracker.position)
 
     def _conclude(self) -> State:
         generation = self.generation

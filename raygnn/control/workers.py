@@ -20,7 +20,7 @@ from raygnn.sampling.schedule.steps import Schedule, Step, StepRange
 from raygnn.spec.errors import CollectiveError, Fault, TimedOut
 from raygnn.storage.folders import Location
 from raygnn.storage.local_copy import LocalArrays
-from raygnn.training.messages import PassReport, Rendezvous, StepReport, TrainerFacts, TrainerProgress, TrainerSetup
+from raygnn.training.messages import PassReport, RangeReport, Rendezvous, TrainerFacts, TrainerProgress, TrainerSetup
 
 if TYPE_CHECKING:
     from raygnn.sampling.neighbors.sampler import Shard
@@ -119,8 +119,12 @@ class GraphAccess:
 
     def check(self) -> None:
         """Raise a `Fault` if the driver has ended this generation, or the node's agent is lost."""
+        self.check_answer(self.agent.call(NodeAgent.last_ended))
+
+    def check_answer(self, last_ended: Future[int]) -> None:
+        """Raise as `check` does, given a call that asks the agent for the latest generation that is over."""
         try:
-            ended = self.agent.call(NodeAgent.last_ended).result("answer", _AGENT_DEADLINE)
+            ended = last_ended.result("answer", _AGENT_DEADLINE)
         except TimedOut:
             return
         except Fault:
@@ -206,8 +210,11 @@ class Trainer(ShardConsumer, Protocol):
 
     def begin(self, step_range: StepRange) -> PassReport | None: ...
 
-    def run(self, step: Step, save_scores: bool) -> StepReport:
-        """Run one step. Steps are queued ahead, and once one has failed, those behind it fail the same way."""
+    def run(self, first: Step, count: int, save_scores: bool) -> RangeReport:
+        """Run `count` consecutive steps of a split. A training loss that is not finite ends the range at its step.
+
+        Ranges are queued ahead, and once one has failed or ended early, those behind it fail.
+        """
 
     def usage(self) -> dict[str, int]: ...
 

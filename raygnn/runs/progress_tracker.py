@@ -1,6 +1,7 @@
 """`ProgressTracker`: the driver's record of the steps that a run has committed."""
 
 import math
+import time
 from collections.abc import Sequence
 
 from raygnn.graph.format.manifest import SPLITS
@@ -35,6 +36,7 @@ class ProgressTracker:
         evaluated = ("val", "test") if schedule.epochs else ()
         self._splits = tuple(split for split in schedule.sizes if split in {*evaluated, *self.saved_splits})
         self._to_predict, self._trainers = sum(map(schedule.count, self._splits)), 0
+        self._last_step_at = 0.0
         self.restart_predicting()
 
     @property
@@ -62,13 +64,17 @@ class ProgressTracker:
             since = f" from step {steps}" if schedule.epochs else ""
             self._events.say(f"Going on{since} with {counted(trainers, 'trainer')} instead of {before}.")
 
-    def commit(self, step: Step, split_progress: SplitProgress) -> None:
-        """Add a training or validation step to the history. Raise if it is out of order, or its loss is not finite."""
+    def commit(self, step: Step, split_progress: SplitProgress, ended_at: float | None = None) -> None:
+        """Add a training or validation step to the history. Raise if it is out of order, or its loss is not finite.
+
+        `ended_at` is the Unix time for its event, by default now.
+        """
         self._require_in_order(step, self.history.next_step(self._schedule))
         loss, epochs = split_progress.metric_state.mean_loss, len(self.history.epochs)
         if step.learns:
             number = self._schedule.number(step)
-            self._events.emit("step", step=number, epoch=epochs + 1, loss=loss, trainers=self._trainers)
+            at = self._last_step_at = time.time() if ended_at is None else max(ended_at, self._last_step_at)
+            self._events.emit("step", time=at, step=number, epoch=epochs + 1, loss=loss, trainers=self._trainers)
         self._require_finite(step, loss)
         self.history = self.history.after(step, split_progress, self._schedule, self._evaluator)
         if len(self.history.epochs) > epochs:

@@ -6,7 +6,6 @@ import math
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO, Any
@@ -15,6 +14,7 @@ from raygnn.telemetry.clock import Clock
 
 Event = dict[str, Any]
 _LONGEST_PERIOD_S = 30
+_encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False).encode
 
 
 class EventLog:
@@ -27,8 +27,8 @@ class EventLog:
         self._listeners = [listener]
         self._file: IO[bytes] | None = None
         self._size = 0
-        self._unwritten: deque[bytes] = deque()
-        self._lock = threading.RLock()
+        self._unwritten = bytearray()
+        self._lock, self._is_batching = threading.RLock(), False
 
     def write_to(self, file: IO[bytes] | None) -> None:
         """Append to `file` from now on."""
@@ -38,13 +38,31 @@ class EventLog:
             self.flush()
 
     def emit(self, event: str, **fields: Any) -> None:
-        """Write an event and pass it to the listeners. `event` is its kind, such as `step`."""
+        """Write an event and pass it to the listeners. `event` is its kind, such as `step`.
+
+        Its `time` is now, unless `fields` has one.
+        """
         with self._lock:
             record = {"time": time.time(), "event": event, **fields}
-            line = json.dumps(_finite(record), ensure_ascii=False) + "\n"
-            self._unwritten.append(line.encode(errors="backslashreplace"))
-            self.flush()
+            try:
+                line = _encode(record)
+            except ValueError:
+                line = _encode(_finite(record))
+            self._unwritten += f"{line}\n".encode(errors="backslashreplace")
+            if not self._is_batching:
+                self.flush()
             self._call_listeners(record)
+
+    @contextmanager
+    def batched(self) -> Iterator[None]:
+        """Write the events of a short `with` block together at its end, in one system call."""
+        with self._lock:
+            try:
+                self._is_batching = True
+                yield
+            finally:
+                self._is_batching = False
+                self.flush()
 
     def notify(self, event: str, **fields: Any) -> None:
         """Pass an event to the listeners only. It is not written to the file."""
@@ -67,16 +85,16 @@ class EventLog:
     def flush(self) -> int:
         """Write the lines for which there is room, and return the size of the file's whole lines."""
         with self._lock:
-            while self._file is not None and self._unwritten:
-                line, written = self._unwritten[0], 0
+            if self._file is not None and self._unwritten:
+                lines, written = self._unwritten, 0
                 with suppress(OSError):
-                    written = os.pwrite(self._file.fileno(), line, self._size)
-                if written < len(line):
+                    written = os.pwrite(self._file.fileno(), lines, self._size)
+                whole = lines.rfind(b"\n", 0, written) + 1
+                del lines[:whole]
+                self._size += whole
+                if lines:
                     with suppress(OSError):
                         os.ftruncate(self._file.fileno(), self._size)
-                    break
-                self._size += written
-                self._unwritten.popleft()
             return self._size
 
     def _call_listeners(self, record: Event) -> None:

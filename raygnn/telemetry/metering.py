@@ -43,6 +43,20 @@ class Usage:
             add_to(totals, getattr(other, name))
 
 
+@dataclass
+class RangeUsage:
+    """A trainer's usage over some steps. Its waits for the other ranks are also kept by step, to find stragglers."""
+
+    total: Usage = field(default_factory=Usage)
+    allreduce_s: list[float] = field(default_factory=list)
+    exchange_s: list[float] = field(default_factory=list)
+
+    def add(self, step: Usage) -> None:
+        self.total.add(step)
+        self.allreduce_s.append(step.seconds.get("allreduce", 0.0))
+        self.exchange_s.append(step.seconds.get("exchange", 0.0))
+
+
 def add_to(totals: dict[Any, Any], more: Mapping[Any, Any]) -> None:
     for key, value in more.items():
         totals[key] = totals.get(key, 0) + value

@@ -1,10 +1,11 @@
-"""`StepTimings`: turns the trainers' per-step measurements into `timing` events."""
+"""`StepTimings`: turns the trainers' measurements into `timing` events."""
 
 from collections.abc import Mapping, Sequence
+from operator import add, sub
 
 from raygnn.telemetry.clock import Clock
 from raygnn.telemetry.events import EventLog, Pace
-from raygnn.telemetry.metering import BETWEEN_RANKS, Usage, add_to
+from raygnn.telemetry.metering import BETWEEN_RANKS, RangeUsage, Usage, add_to
 
 WARM_UP_STEPS = 3
 
@@ -20,22 +21,27 @@ class StepTimings:
         self._pace, self._done = Pace(clock), 0
         self._reset()
 
-    def add(self, step: int, seeds: int, wall_s: float, usages: Sequence[Usage]) -> None:
-        """Add one step. `usages` are by rank. `wall_s` is by the driver's clock, as a check on the trainers' phases."""
+    def add(self, step: int, seeds: int, wall_s: float, usages: Sequence[RangeUsage]) -> None:
+        """Add the range that ends with `step`. `usages` are by rank.
+
+        `wall_s` is by the driver's clock, as a check on the trainers' phases.
+        """
+        # Separate communication from waiting for a straggler. An all-reduce ends on all ranks at once, so a step's
+        # shortest wait is its true cost. An exchange does not, so its cost is the rest of the shortest total wait.
+        # Whatever a rank waits beyond those two counts as `straggler`.
+        summing = _least([usage.allreduce_s for usage in usages])
+        waiting = _least([list(map(add, usage.allreduce_s, usage.exchange_s)) for usage in usages])
+        exchanging = list(map(sub, waiting, summing))
         for total, usage in zip(self._usages, usages, strict=True):
-            total.add(usage)
-        # Separate communication from waiting for a straggler. An all-reduce ends on all ranks at once, so the shortest
-        # wait is its true cost. An exchange does not, so its cost is the rest of the shortest total wait. Whatever a
-        # rank waits beyond those two counts as `straggler`.
-        waits = [{phase: usage.seconds.get(phase, 0.0) for phase in ("allreduce", "exchange")} for usage in usages]
-        summing = min(each["allreduce"] for each in waits)
-        needed = {"allreduce": summing, "exchange": min(sum(each.values()) for each in waits) - summing}
-        for total, each in zip(self._usages, waits, strict=True):
-            for phase, wait in each.items():
-                if (spare := wait - needed[phase]) > 0:
+            total.add(usage.total)
+            for phase, waits, needed in (
+                ("allreduce", usage.allreduce_s, summing),
+                ("exchange", usage.exchange_s, exchanging),
+            ):
+                if spare := sum(each for each in map(sub, waits, needed) if each > 0):
                     add_to(total.seconds, {phase: -spare, "straggler": spare})
-        add_to(self._totals, {"steps": 1, "seeds": seeds, "wall_s": wall_s})
-        self._step, self._done = step, self._done + 1
+        add_to(self._totals, {"steps": len(summing), "seeds": seeds, "wall_s": wall_s})
+        self._step, self._done = step, self._done + len(summing)
         if self._done == WARM_UP_STEPS or (self._done > WARM_UP_STEPS and self._pace.is_due()):
             self.flush()
 
@@ -59,6 +65,11 @@ class StepTimings:
 
     def _reset(self) -> None:
         self._usages, self._totals = [Usage() for _ in self._trainers], dict[str, float]()
+
+
+def _least(by_rank: Sequence[Sequence[float]]) -> list[float]:
+    """Return each step's least value over the ranks."""
+    return list(map(min, zip(*by_rank, strict=True)))
 
 
 def _rounded(values: Mapping[str, float]) -> dict[str, float]:

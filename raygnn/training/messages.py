@@ -10,14 +10,18 @@ from raygnn.graph.format.manifest import Manifest
 from raygnn.models.config import ModelConfig, PickledCode
 from raygnn.models.dims import ModelDims
 from raygnn.sampling.schedule.steps import Schedule
+from raygnn.spec.errors import InputError, RunError
+from raygnn.tasks.base import MetricInputs
 from raygnn.tasks.metrics import MetricState
 from raygnn.tasks.objective import Objective
-from raygnn.telemetry.metering import Usage
+from raygnn.telemetry.metering import RangeUsage, Usage
 
 if TYPE_CHECKING:
     from raygnn.spec.job import JobSpec
 
-MOST_STEPS_QUEUED = 8
+MOST_STEPS_IN_RANGE, MOST_RANGES_QUEUED = 256, 2
+MOST_STEPS_QUEUED = MOST_RANGES_QUEUED * MOST_STEPS_IN_RANGE
+"""How far a trainer can be ahead of the driver, and so how many losses it keeps."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,39 @@ class StepReport:
     """In evaluation, one for each shard or chunk that this trainer took. In training, one for the whole step."""
     usage: Usage = field(default_factory=Usage)
     """The time and traffic of a training step, counted from the end of the step before it."""
+
+
+@dataclass(frozen=True)
+class RangeReport:
+    """A trainer's result for consecutive steps of one split."""
+
+    metric_states: list[list[MetricState]] = field(default_factory=list)
+    """Those of each step's `StepReport`, without their metric inputs."""
+    kept: tuple[MetricInputs, ...] = ()
+    """The metric inputs of all the steps."""
+    seconds: list[float] = field(default_factory=list)
+    """The time that each step took."""
+    timings: RangeUsage = field(default_factory=RangeUsage)
+
+    @property
+    def usage(self) -> Usage:
+        return self.timings.total
+
+    def add(self, metric_states: list[MetricState], seconds: float, usage: Usage) -> None:
+        self.metric_states.append(metric_states)
+        self.seconds.append(seconds)
+        self.timings.add(usage)
+
+
+class RangeFailed(RunError):
+    """A training step has raised `error`, which ends the run. `report` has the steps of its range before it."""
+
+    def __init__(self, error: InputError | RunError, report: RangeReport) -> None:
+        super().__init__(error, report)
+        self.error, self.report = error, report
+
+    def __str__(self) -> str:
+        return str(self.error)
 
 
 @dataclass(frozen=True)

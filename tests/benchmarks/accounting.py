@@ -60,7 +60,8 @@ def cost_s(account):
     def step():
         sampler = pickle.loads(pickle.dumps(measured([])[0]))
         usage, _ = measured([*metering.COMPUTING, *["waiting"] * phases], *measured(["gather"], sampler))
-        sheet.add(1, 1, 1, [pickle.loads(pickle.dumps(usage))])
+        (timings := metering.RangeUsage()).add(usage)
+        sheet.add(1, 1, 1, [pickle.loads(pickle.dumps(timings))])
 
     return timeit.timeit(step, number=5000) / 5000
 

@@ -19,7 +19,7 @@ from raygnn.reporting.page import curves
 from raygnn.reporting.templating import render
 from raygnn.telemetry.clock import Clock
 from raygnn.telemetry.events import EventLog
-from raygnn.telemetry.metering import Usage
+from raygnn.telemetry.metering import RangeUsage, Usage
 from raygnn.telemetry.step_timings import WARM_UP_STEPS, StepTimings
 
 MARKUP = '" onload="x" {{ 7 * 7 }}</title></svg><script>alert(1)</script><img src=x>[bold]&amp;\x1b[2J'
@@ -43,6 +43,7 @@ def make_run(folder, ranks, allreduce=0.001, name="job", steps=10, seeds=100, ca
     wall_s = max(sum(each.seconds.values()) for each in ranks) + allreduce
     for each in ranks:
         each.seconds["allreduce"] = wall_s - sum(each.seconds.values())
+    usages = [RangeUsage(each, [each.seconds["allreduce"]], [each.seconds.get("exchange", 0)]) for each in ranks]
     with (folder / "events.jsonl").open("wb") as file:
         events.write_to(file)
         events.emit("run_started")
@@ -54,7 +55,7 @@ def make_run(folder, ranks, allreduce=0.001, name="job", steps=10, seeds=100, ca
         timings = StepTimings(homes, list(homes.values()), "cpu", events, Clock())
         for step in range(1, 1 + epochs * steps):
             events.emit("step", step=step, epoch=1, loss=1 / step if step != 5 else None, trainers=len(ranks))
-            timings.add(step, seeds, wall_s * (10 if step <= WARM_UP_STEPS else 1), ranks)
+            timings.add(step, seeds, wall_s * (10 if step <= WARM_UP_STEPS else 1), usages)
         timings.flush()
         events.emit("epoch", epoch=1, val={name: 0.5}, val_s=0)
         events.emit("actor_lost", name=name, node="node0", cause=name)

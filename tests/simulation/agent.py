@@ -78,6 +78,7 @@ class Agent:
 
     def note_work(self):
         self._worked_at = self._loop.now()
+        return self._ended
 
     def idle_s(self):
         return self._loop.now() - self._worked_at

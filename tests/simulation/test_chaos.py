@@ -1,5 +1,7 @@
 """Seeded faults at any call. `make soak` runs many more seeds."""
 
+from dataclasses import replace
+
 import pytest
 
 from raygnn.control.embeddings import LearnedTables
@@ -30,7 +32,7 @@ def test_a_step_that_is_reported_twice_stops_the_run_and_its_checkpoint_still_re
         for done in run(self, *args, **kwargs):
             yield done
             if job.events("step")[-1]["step"] == 7:
-                yield done
+                yield replace(done, steps=done.steps[-1:])
 
     job, _ = simulate(1, 1, 1, epochs=12)
     with monkeypatch.context() as patch:

@@ -13,10 +13,10 @@ from dataclasses import dataclass
 import numpy as np
 import safetensors.numpy
 
-from raygnn.control.calls import reported
 from raygnn.control.node_agent import NodeAgent
 from raygnn.control.workers import Sampler, Store
 from raygnn.embeddings.settings import BEST
+from raygnn.runtime.workers.ranges import RangeRunner
 from raygnn.spec.errors import CollectiveError, Fault, TimedOut
 from raygnn.spec.units import MB
 from raygnn.tasks.metrics import MetricState
@@ -69,8 +69,10 @@ class Trainer:
         self._setup, self._schedule = setup, setup.schedule
         self._chain, self._steps, self._recent = "new", 0, deque(maxlen=MOST_STEPS_QUEUED)
         self._best, self._best_epoch, self._is_at_best = None, 0, False
-        self._peers = self._group = self._step_range = self._failure = None
+        self._peers = self._group = self._step_range = self._ranges = None
         self.is_hung = False
+        self.running = None
+        """The latest step that it began, that step's place in its range, and the range's length."""
 
     def facts(self):
         return TrainerFacts("cpu", self._setup.precision, 1, 1000, 8)
@@ -79,7 +81,8 @@ class Trainer:
         return None
 
     def connect(self, peers):
-        self._peers, self._samplers, self._failure = peers, itertools.cycle(peers.samplers), None
+        self._peers, self._samplers = peers, itertools.cycle(peers.samplers)
+        self._ranges = RangeRunner(peers.graph, self._loop.now)
 
     def make_room(self, tuning):
         pass
@@ -94,8 +97,8 @@ class Trainer:
         self._sum({}, rendezvous.timeout_s, "join")
 
     def leave(self):
-        if self._failure is not None and not isinstance(self._failure, Fault):
-            raise self._failure
+        if (failure := self._ranges and self._ranges.failure) and not isinstance(failure, Fault):
+            raise failure
         self._peers = self._group = self._step_range = None
         return TrainerProgress(self._steps, list(self._recent))
 
@@ -108,14 +111,14 @@ class Trainer:
     def usage(self):
         return {}
 
-    def run(self, step, save_scores):
-        if self._failure is None:
-            try:
-                assert step == next(self._step_range), "steps must follow the range given to begin"
-                return self._learn(step) if step.learns else self._evaluate(step, save_scores)
-            except Exception as error:
-                self._failure = reported(error, self._process.name)
-        raise self._failure
+    def run(self, first, count, save_scores):
+        def run_step(step):
+            assert step == next(self._step_range), "steps must follow the range given to begin"
+            self.running = step, step.index - first.index, count
+            self._cluster.reach(self._process, "step", "before")
+            return self._learn(step) if step.learns else self._evaluate(step, save_scores)
+
+        return self._ranges.run(first, count, run_step)
 
     def state(self):
         recent = [(metric_state.seeds, metric_state.loss) for metric_state in self._recent]

@@ -147,8 +147,9 @@ class _Agent(NodeAgent):
         self._interrupts.deliver()
         return self._ended
 
-    def note_work(self) -> None:
+    def note_work(self) -> int:
         self._worked_at = time.monotonic()
+        return self._ended
 
     def idle_s(self) -> float:
         return time.monotonic() - self._worked_at

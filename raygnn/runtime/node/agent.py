@@ -115,8 +115,9 @@ class Agent:
     async def last_ended(self) -> int:
         return self._ended
 
-    async def note_work(self) -> None:
+    async def note_work(self) -> int:
         self._worked_at = time.monotonic()
+        return self._ended
 
     async def idle_s(self) -> float:
         return time.monotonic() - self._worked_at

@@ -3,14 +3,16 @@
 import itertools
 import os
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from raygnn.control.calls import Deadline, reported
+from raygnn.control.calls import Deadline
 from raygnn.control.node_agent import LONGEST_POLL_S, NodeAgent
 from raygnn.control.workers import GraphAccess, Peers, Sampler, Store, Trainer, TrainerFactory
 from raygnn.planning.memory.pressure import BACK_PRESSURE_LEVELS, kept_share
@@ -18,9 +20,10 @@ from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.runtime.node.readings import is_in_memory, local_folder, process_usage
 from raygnn.runtime.workers.graph import view_of
 from raygnn.runtime.workers.process import Process, Worker
+from raygnn.runtime.workers.ranges import RangeRunner
 from raygnn.sampling.schedule.steps import Step, StepRange
 from raygnn.spec.errors import Fault, RunError
-from raygnn.training.messages import PassReport, Rendezvous, StepReport, TrainerFacts, TrainerProgress
+from raygnn.training.messages import PassReport, RangeReport, Rendezvous, TrainerFacts, TrainerProgress
 
 if TYPE_CHECKING:
     from raygnn.sampling.neighbors.sampler import Shard
@@ -48,7 +51,7 @@ class TrainerWorker(Worker, Trainer):
         folder = local_folder(factory.local_dir)
         self._folder = None if is_in_memory(folder) else folder
         self._peers: Peers | None = None
-        self._failure: Exception | None = None
+        self._ranges: RangeRunner | None = None
         self._growth: int | None = None
         self._rendezvous_stores: dict[bool, RendezvousStore] = {}
         self._settled, self._back_pressure, self._generations = process_usage(os.getpid()).own, 0, 0
@@ -72,7 +75,7 @@ class TrainerWorker(Worker, Trainer):
             return graph.waiter(next(turns).call(Sampler.sample, step, shard), f"sample shard {shard}")
 
         torch.set_num_threads(peers.threads)
-        self._peers, self._failure = peers, None
+        self._peers, self._ranges = peers, RangeRunner(graph, time.monotonic)
         self._generations += 1
         view, on_device = view_of(graph), tuning.device_cache if self.facts().device == "cuda" else 0
         with self._limits_lock:
@@ -120,8 +123,8 @@ class TrainerWorker(Worker, Trainer):
 
         A peer's `Fault` may have reached the driver first, and must not hide the real cause.
         """
-        if self._failure is not None and not isinstance(self._failure, Fault):
-            raise self._failure
+        if (failure := self._ranges and self._ranges.failure) and not isinstance(failure, Fault):
+            raise failure
         return self._trainer.leave()
 
     def obstacle_to_layers(self) -> str | None:
@@ -133,15 +136,10 @@ class TrainerWorker(Worker, Trainer):
     def usage(self) -> dict[str, int]:
         return self._trainer.usage()
 
-    def run(self, step: Step, save_scores: bool) -> StepReport:
-        if self._failure is None:
-            try:
-                if step.learns:
-                    return self._trainer.learn(step)
-                return self._trainer.evaluate(step, self._save_scores if save_scores else None)
-            except Exception as error:
-                self._failure = reported(error, "A trainer")
-        raise self._failure
+    def run(self, first: Step, count: int, save_scores: bool) -> RangeReport:
+        assert self._ranges is not None
+        evaluate = partial(self._trainer.evaluate, save_scores=self._save_scores if save_scores else None)
+        return self._ranges.run(first, count, self._trainer.learn if first.learns else evaluate)
 
     def state(self) -> bytes:
         return self._trainer.state()

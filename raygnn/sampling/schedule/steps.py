@@ -47,6 +47,10 @@ class Step:
     def learns(self) -> bool:
         return self.epoch is not None
 
+    def through(self, count: int) -> Iterator["Step"]:
+        """Return `count` consecutive steps of the split, beginning with this one."""
+        return (replace(self, index=index) for index in range(self.index, self.index + count))
+
 
 @dataclass(frozen=True)
 class Schedule:
