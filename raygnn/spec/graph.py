@@ -141,6 +141,7 @@ class Graph(Section):
     merge_repeats: Literal["sum", "first"] = "sum"
     ignore: Annotated[list[str], Listed] = []
     withhold: bool = True
+    static: bool = False
     split: Split | None = None
     feature_dtype: Literal["fp32", "fp16", "bf16"] = "fp32"
     partitioner: Literal["mincut", "hash"] = "mincut"

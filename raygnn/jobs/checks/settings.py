@@ -3,6 +3,7 @@
 from raygnn.graph.format.manifest import Manifest
 from raygnn.graph.format.schema import short_names
 from raygnn.jobs.checks.model import check_model
+from raygnn.jobs.checks.times import check_times, notes_on_times
 from raygnn.jobs.job import Job
 from raygnn.sampling.samplers.base import sampler_named
 from raygnn.spec.errors import InputError, listing
@@ -19,6 +20,8 @@ def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[st
     schedule, dims, sampler = setup.schedule, setup.dims, sampler_named(spec.training.sampling)
     is_new = spec.training.epochs and not resumes
     job.evaluator(manifest)
+    if is_new:
+        check_times(spec, manifest)
     if job.warm_start is not None:
         job.warm_start.check(setup, manifest)
     elif is_new:
@@ -41,33 +44,7 @@ def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[st
         notes += check_model(job, setup)
     if spec.task.ranking and spec.training.epochs and not targets.can_rank:
         notes.append("Links are not ranked, since some held-out ones are earlier than training ones. Split by time.")
-    return notes + _notes_on_time(manifest)
-
-
-def _notes_on_time(manifest: Manifest) -> list[str]:
-    """Say which edges a seed sees, if the graph has any times."""
-    names, targets = short_names(manifest.edge_names), manifest.targets
-    untimed = [name for name, each in zip(names, manifest.edge_types, strict=True) if not each.columns.time]
-    if not manifest.is_timed:
-        if targets.time:
-            return [
-                "Seeds have times and edges have none, so every seed sees all edges, even those that came later. "
-                "Give the edges a time to prevent that."
-            ]
-        if len(untimed) < len(names):
-            return [
-                f"The graph has times and its seeds have none, so every seed sees all edges, whatever their time. "
-                f"Give the {'edges to predict' if targets.edges else 'labels'} a time to prevent that."
-            ]
-        return []
-    limit = "strictly before" if targets.edges else "up to and including"
-    notes = [
-        f"Seeds have times, so each sees only the edges {limit} its own time, and all predictions are sampled. "
-        "An edge without a time takes that of its source node."
-    ]
-    if untimed:
-        notes.append(f"Every seed sees all edges of {listing(untimed)}, since they and their sources have no times.")
-    return notes
+    return notes + notes_on_times(manifest)
 
 
 def _obstacle_to_full_graph(setup: TrainerSetup) -> str | None:

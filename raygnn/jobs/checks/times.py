@@ -1,0 +1,60 @@
+"""Checks that a graph's times limit what its seeds see, unless the job declares that the graph is static."""
+
+from raygnn.graph.format.manifest import Manifest
+from raygnn.graph.format.schema import short_names
+from raygnn.spec.errors import InputError, listing
+from raygnn.spec.job import JobSpec
+
+
+def check_times(spec: JobSpec, manifest: Manifest) -> None:
+    """Raise if only the seeds or only the graph have times, since a seed could then see the future."""
+    if spec.graph.static and manifest.is_timed:
+        raise InputError(
+            "graph.static: the seeds and the edges have times, so a seed sees no later edge. Remove this key, or leave "
+            "the times out of the graph"
+        )
+    if not spec.graph.static and (problem := _missing_times(manifest)):
+        raise InputError(
+            f"{problem}. To prevent that, {_how_to_give_times(spec, manifest)}. If every edge is known when you "
+            "predict, because the graph does not change over time, set graph.static: true"
+        )
+
+
+def notes_on_times(manifest: Manifest) -> list[str]:
+    """Say which edges a seed sees, if the graph has any times."""
+    if not manifest.is_timed:
+        return [f"{problem}."] if (problem := _missing_times(manifest)) else []
+    limit = "strictly before" if manifest.targets.edges else "up to and including"
+    notes = [
+        f"Seeds have times, so each sees only the edges {limit} its own time, and all predictions are sampled. "
+        "An edge without a time takes that of its source node."
+    ]
+    names = short_names(manifest.edge_names)
+    if untimed := [name for name, each in zip(names, manifest.edge_types, strict=True) if not each.columns.time]:
+        notes.append(f"Every seed sees all edges of {listing(untimed)}, since they and their sources have no times.")
+    return notes
+
+
+def _missing_times(manifest: Manifest) -> str | None:
+    """Describe a graph whose times cannot limit sampling. Return None if they can, or if it has none."""
+    if bool(manifest.targets.time) == any(each.columns.time for each in manifest.edge_types):
+        return None
+    seeds = "edges to predict" if manifest.targets.edges else "labels"
+    timed, untimed = (seeds, "edges") if manifest.targets.time else ("graph", seeds)
+    verb = "have" if manifest.targets.time else "has"
+    return f"The {timed} {verb} times and the {untimed} have none, so every seed sees all edges, even later ones"
+
+
+def _how_to_give_times(spec: JobSpec, manifest: Manifest) -> str:
+    """Return where the missing times belong in this job's kind of input, as words for an error message."""
+    graph, targets = spec.graph, manifest.targets
+    on_edges = bool(targets.time or targets.edges)
+    if graph.store:
+        return f"partition the graph again with times for the {'edges' if on_edges else 'labels'}"
+    if not graph.edge_tables:
+        return "give the edges the array edge_time" if on_edges else "give the labelled nodes the array time"
+    if not on_edges:
+        key = "task.labels" if spec.task.labels else graph.node_key(manifest.node_types[targets.node_type].name)
+        return f"name the labels' time column with {key}.time"
+    keys = [f"{graph.edge_key(name)}.time" for name, table in graph.edge_tables.items() if not table.time]
+    return f"name the edges' time column with {listing(keys)}"
