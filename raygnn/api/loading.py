@@ -98,7 +98,9 @@ def loader(job: Any = None, /, *, overrides: Mapping[str, Any] | None = None, **
     changes = {
         "model": Model.model_validate({"hidden": 1, "layers": spec.num_layers, "embeddings": 0, "edge_weight": False}),
         "training": spec.training.model_copy(update={"mode": "sampled", "shards": 1, "init_from": None}),
-        "resources": spec.resources.model_copy(update={"trainers": Trainers(max=1), "device": "cpu"}),
+        "resources": spec.resources.model_copy(
+            update={"trainers": Trainers(max=1), "device": "cpu", "graph_on": "host"}
+        ),
     }
     return Loader(replace(given, spec=spec.model_copy(update=changes), module=None))
 

@@ -14,6 +14,7 @@ from raygnn.jobs.checks.inference import ends_layerwise
 from raygnn.jobs.checks.settings import check_fit
 from raygnn.jobs.job import read_job
 from raygnn.jobs.planning import JobPlanning, workload_from_store
+from raygnn.planning.memory.device_graph import obstacle_to_device
 from raygnn.planning.memory.estimates import Estimates
 from raygnn.planning.nodes import Machine, Node, ResourcesUnavailable
 from raygnn.planning.placement.layout import Layout
@@ -85,7 +86,7 @@ def plan(
     checked = replace(checked, spec=backend.limit(checked.spec, print))
     planning = JobPlanning(checked, checked.spec)
     nodes = _hypothetical_nodes(groups) if groups else _real_nodes(checked.spec, backend)
-    store, notes = None, list[str]()
+    store, obstacle, notes = None, None, list[str]()
     if size is None:
         request = checked.store_request()
         opened = request.obtain(lambda graph: request.partitions or planning.planner.partitions(nodes, graph), print)
@@ -95,6 +96,7 @@ def plan(
             checked.warm_start.check_graph(checked.spec.graph, *store)
         check_fit(checked, store[1])
         layerwise = ends_layerwise(checked, store[1], notes.append)
+        obstacle = obstacle_to_device(store[1], checked.setup(store[1], 1).schedule)
         workload_of = workload_from_store(*store, layerwise=layerwise)
     else:
         row_bytes = size.features * (4 if checked.spec.graph.feature_dtype == "fp32" else 2)
@@ -104,7 +106,7 @@ def plan(
         layerwise = checked.spec.task.inference != "sampled"
     checked = checked.fitted(store[1] if store else None)
     planning = JobPlanning(checked, checked.spec)
-    planner = replace(planning.planner, layerwise=layerwise)
+    planner = replace(planning.planner, layerwise=layerwise, obstacle_to_device=obstacle)
     try:
         layout = planner.layout(nodes, workload_of)
     except ResourcesUnavailable as need:

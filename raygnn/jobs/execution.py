@@ -120,6 +120,7 @@ class Execution:
                     **evaluation.recorded(),
                     "epochs": tracker.history.epochs,
                     "best_epoch": tracker.history.best_epoch,
+                    "plan": session.pool.graph_placement(),
                     "memory": session.pool.memory(),
                 }
 

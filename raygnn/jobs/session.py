@@ -27,6 +27,7 @@ from raygnn.jobs.checks.settings import check_fit
 from raygnn.jobs.job import Job
 from raygnn.jobs.planning import JobPlanning, workload_from_store
 from raygnn.planning.elastic.membership import GROWTH_PATIENCE_S, Member, can_begin
+from raygnn.planning.memory.device_graph import obstacle_to_device
 from raygnn.planning.memory.estimates import Estimates, TrainerMeasurement
 from raygnn.planning.nodes import Node
 from raygnn.planning.placement.layout import Layout
@@ -121,8 +122,14 @@ class JobSession:
             self.is_layerwise = output is not None and ends_layerwise(job, self.manifest, events.say)
             self._spec = self._spec.model_copy(update={"model": job.fitted(self.manifest).spec.model})
             self._planning = JobPlanning(job, self._spec)
-            self._planner = replace(self._planning.planner, shards=self._planner.shards, layerwise=self.is_layerwise)
-            context = self._worker_setup.setup_for(1).schedule.context if set_up_workers else None
+            schedule = self._worker_setup.setup_for(1).schedule
+            self._planner = replace(
+                self._planning.planner,
+                shards=self._planner.shards,
+                layerwise=self.is_layerwise,
+                obstacle_to_device=obstacle_to_device(self.manifest, schedule),
+            )
+            context = schedule.context if set_up_workers else None
             self._workload_of = workload_from_store(
                 self.store, self.manifest, layerwise=self.is_layerwise or output is None, context=context
             )
@@ -167,9 +174,11 @@ class JobSession:
         with suppress(Fault):
             growths = [growth for growth in generation.ask_all(Trainer.growth) if growth is not None]
         estimates = self._estimates(self.pool.layout)
+        # Later plans take the growth to be that of a trainer that is fed by samplers.
+        is_host_fed = not any(plan.tuning.device_edges for plan in self.pool.plans.values())
         if costs is not None and self.pool.executor.has_processes:
             self._planning.record_costs(self.manifest.dimensions, estimates.on_gpus, costs)
-        elif growths and estimates.measured is not None:
+        elif growths and is_host_fed and estimates.measured is not None:
             self._record(replace(estimates.measured, growth=max(growths), estimated_growth=estimates.trainer_working))
 
     def _with_limits(self, nodes: list[Node]) -> list[Node]:

@@ -16,6 +16,7 @@ from raygnn.telemetry.metering import COMPUTING
 _WORTH_TELLING = 0.1  # A cause that takes this share of a step is named.
 _WORSE_THAN_COMPUTING = 0.25  # An overhead of this share is the bottleneck, however large the computation is.
 _UNEVEN = 1.15  # A rank with this many times another's shards or edges has more work.
+_FEEDING = ("samples", "gather", "copy")  # the causes that a graph on the GPU removes
 CAUSES = {
     "samples": "sampling",
     "gather": "gathering features",
@@ -93,14 +94,29 @@ class _Advice:
         if self._is_whole:
             self._fan_outs = "lower model.hidden" if record.setting("model.hidden") else "use smaller layers"
             self._larger_steps = "lower resources.trainers" if len(profile.ranks) > 1 else "use a larger graph or model"
+        self._holds_features = self._plan.get("graph_on") == "device" and self._plan["device_share"] >= 1
         self._can_halve = record.setting("graph.feature_dtype") not in ("fp16", "bf16")
 
     def on(self, cause: str) -> str:
         explain: Callable[[], str] = getattr(self, f"_{cause}")
-        return explain()
+        return explain() + (self._graph_on if cause in _FEEDING else "")
+
+    @property
+    def _graph_on(self) -> str:
+        """A space and a sentence on moving the graph to the GPU, for a GPU trainer that samplers feed."""
+        if not self._profile.on_gpus or self._is_whole or self._plan.get("graph_on") == "device":
+            return ""
+        if reason := self._plan.get("why_host"):
+            return f" resources.graph_on cannot move this work to the GPU, since {reason}."
+        return " Or set resources.graph_on=auto, to sample and gather on the GPU."
 
     def _samples(self) -> str:
         rank, samplers = self._rank, self._plan.get("samplers", 1)
+        if self._plan.get("graph_on") == "device":
+            return (
+                f"Sampling on the device of {rank.name} cannot keep up. To sample less, {self._fan_outs}. If it had to "
+                "give the edges back, it has only one sampler, and resources.graph_on=host gives it more."
+            )
         if rank.background["neighbours"] > rank.background["sampling"]:
             return (
                 f"The samplers of {rank.name} mostly wait for neighbours from other cluster nodes. A node with "
@@ -113,7 +129,7 @@ class _Advice:
         )
 
     def _gather(self) -> str:
-        if self._plan.get("features_on_disk"):
+        if self._plan.get("features_on_disk") and not self._holds_features:
             return "The features do not fit in memory, and are read from disk. Raise resources.memory_per_node."
         return (
             f"{self._rank.name} copies the features of {self._rank.counts['nodes']:,.0f} graph nodes "
@@ -138,6 +154,8 @@ class _Advice:
         )
 
     def _copy(self) -> str:
+        if self._holds_features:
+            return f"The plan has all features on the GPU already. To copy less, {self._fan_outs}."
         return f"Raise resources.device_memory, so that more features stay on the GPU, or {self._fan_outs}."
 
     def _embeddings(self) -> str:

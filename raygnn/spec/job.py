@@ -129,6 +129,13 @@ class Training(Section):
         return self.mode == "full_graph"
 
     @property
+    def obstacle_to_device(self) -> str | None:
+        """The setting that rules out sampling on a device whatever the graph, as a clause to follow "since"."""
+        if self.is_full_graph:
+            return "training.mode is full_graph"
+        return None if self.sampling in ("auto", "uniform") else f"training.sampling is {self.sampling}"
+
+    @property
     def hops(self) -> int:
         """The number of hops that the fan-outs give, or 0 if the job sets no fan-outs."""
         return max(map(len, _lists(self.num_neighbors or self.eval_num_neighbors or [])))
@@ -279,6 +286,8 @@ class JobSpec(Section):
         if self.training.is_full_graph and (self.task.on_edges or self.task.balance):
             what = self.task.name if self.task.on_edges else "task.balance"
             raise KeyProblem("training.mode", f"{what} needs sampled training. Remove this key")
+        if self.resources.graph_on == "device" and (obstacle := self.training.obstacle_to_device):
+            raise KeyProblem("resources.graph_on", f"device is for uniform sampling, and {obstacle}. Set it to auto")
         for key, table in (("labels", self.task.labels), ("negatives.hard", self.task.negatives.hard)):
             if table is not None and not self.graph.edge_tables:
                 problem = "was fixed when the store was written" if self.graph.store else "needs a graph of tables"

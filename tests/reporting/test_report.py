@@ -15,7 +15,10 @@ from typer.testing import CliRunner
 import raygnn
 from raygnn.cli import app
 from raygnn.reporting.cell_display import CellDisplay
+from raygnn.reporting.diagnosis import findings
 from raygnn.reporting.page import curves
+from raygnn.reporting.record import Record
+from raygnn.reporting.step_profile import StepProfile
 from raygnn.reporting.templating import render
 from raygnn.telemetry.clock import Clock
 from raygnn.telemetry.events import EventLog
@@ -32,8 +35,11 @@ def rank(forward=0.06, cpu=1.0, counts=None, **seconds):
     )
 
 
-def make_run(folder, ranks, allreduce=0.001, name="job", steps=10, seeds=100, cache=0, epochs=2):
-    """The ranks all wait for the last, and then for the all-reduce. Warm-up takes ten times as long."""
+def make_run(folder, ranks, allreduce=0.001, name="job", steps=10, seeds=100, cache=0, epochs=2, gpus=None):
+    """The ranks all wait for the last, and then for the all-reduce. Warm-up takes ten times as long.
+
+    For a run on GPUs, `gpus` has more fields of each node's plan.
+    """
     folder.mkdir()
     (folder / "result.json").write_text(
         json.dumps({"format": "raygnn-run", "version": 1, "status": "running", "identity": {}})
@@ -47,12 +53,11 @@ def make_run(folder, ranks, allreduce=0.001, name="job", steps=10, seeds=100, ca
     with (folder / "events.jsonl").open("wb") as file:
         events.write_to(file)
         events.emit("run_started")
-        events.emit(
-            "planned", nodes=[{"id": node, "name": name, "budget": 2**30, "cache": cache} for node in homes.values()]
-        )
+        plan = {"name": name, "budget": 2**30, "cache": cache, **(gpus or {})}
+        events.emit("planned", nodes=[{"id": node, **plan} for node in homes.values()])
         events.emit("memory", nodes={"node0": 2**29})
         events.emit("training_started", epochs=epochs, steps=epochs * steps)
-        timings = StepTimings(homes, list(homes.values()), "cpu", events, Clock())
+        timings = StepTimings(homes, list(homes.values()), "cuda" if gpus else "cpu", events, Clock())
         for step in range(1, 1 + epochs * steps):
             events.emit("step", step=step, epoch=1, loss=1 / step if step != 5 else None, trainers=len(ranks))
             timings.add(step, seeds, wall_s * (10 if step <= WARM_UP_STEPS else 1), usages)
@@ -88,6 +93,26 @@ def test_the_cause_is_named_and_not_the_wait_for_it(tmp_path, ranks, keys, cause
     report = raygnn.report(make_run(tmp_path / "run", ranks, **keys))
     assert report.bottleneck == cause and advice in re.search("Bottleneck.*", str(report))[0]
     assert "the mean of 17 steps" in str(report) and "add up to 100%" in str(report)
+
+
+@pytest.mark.parametrize("phase", ["samples", "gather", "copy"])
+@pytest.mark.parametrize(
+    ("gpus", "advice"),
+    [
+        (None, []),
+        ({"graph_on": "host", "why_host": None}, ["Or set resources.graph_on=auto, to sample and gather on the GPU."]),
+        (
+            {"graph_on": "host", "why_host": "sampling is temporal"},
+            ["resources.graph_on cannot move this work to the GPU, since sampling is temporal."],
+        ),
+        ({"graph_on": "device", "device_share": 1}, []),
+    ],
+)
+def test_a_starved_gpu_is_advised_to_hold_the_graph_only_if_it_can(tmp_path, phase, gpus, advice):
+    record = Record.read(make_run(tmp_path / "run", [rank(**{phase: 0.2})], gpus=gpus))
+    first = findings(record, StepProfile.of(record))[0]
+    assert first.cause == phase
+    assert re.findall(r"(?:Or set resources.graph_on|resources.graph_on cannot).*", first.text) == advice
 
 
 def test_twice_the_trainers_and_the_same_epoch(tmp_path):

@@ -215,6 +215,12 @@ class WorkerPool:
             if node in self._highest_use
         ]
 
+    def graph_placement(self) -> list[dict[str, Any]]:
+        """Return where each node's trainers were last planned to sample and gather, for `result.json`."""
+        return [
+            {"node": node, **plan.graph_placement()} for node, plan in self.plans.items() if plan.numbers("trainer")
+        ]
+
     def tell_memory(self) -> None:
         """Emit a `memory` event with each node's highest use since the last one."""
         if lately := self.launcher.highest_use:

@@ -5,6 +5,7 @@ from raygnn.graph.format.schema import short_names
 from raygnn.jobs.checks.model import check_model
 from raygnn.jobs.checks.times import check_times, notes_on_times
 from raygnn.jobs.job import Job
+from raygnn.planning.memory.device_graph import obstacle_to_device
 from raygnn.sampling.samplers.base import sampler_named
 from raygnn.spec.errors import InputError, listing
 from raygnn.training.messages import TrainerSetup
@@ -35,6 +36,10 @@ def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[st
     setup.objective.task.check_options(spec.task, schedule)
     if spec.training.is_full_graph and spec.training.epochs and (obstacle := _obstacle_to_full_graph(setup)):
         raise InputError(f"training.mode: full_graph does not train {obstacle}. Set it to sampled{dims.joining_advice}")
+    samples_on_device = spec.resources.graph_on == "device" and not spec.training.is_full_graph
+    if samples_on_device and (obstacle := obstacle_to_device(manifest, schedule)):
+        other = "" if manifest.is_timed else ", or set training.sampling to uniform"
+        raise InputError(f"resources.graph_on: device is for uniform sampling, and {obstacle}. Set it to auto{other}")
     notes = [
         f"{f'The type {name!r}' if dims.is_named else 'Each node'} gets learned embeddings of width {width}."
         for name, width in zip(dims.node_types, dims.learned, strict=True)

@@ -56,8 +56,9 @@ def running_actors(members: Sequence[Member], plans: Mapping[str, NodePlan]) -> 
     for node_id, here in _by_node([member for member in members if not member.leaving]).items():
         trainers, tuning = sum(member.role == "trainer" for member in here), plans[node_id].tuning
         partitions = tuple(sorted(member.number[0] for member in here if member.role == "partition"))
-        samplers = tuning.samplers if trainers else 0
-        running[node_id] = RunningActors(trainers, partitions, samplers, tuning.features_on_disk and bool(partitions))
+        on_disk = tuning.features_on_disk and bool(partitions)
+        settled = (tuning.samplers, tuning.device_edges, tuning.device_cache) if trainers else (0, False, 0)
+        running[node_id] = RunningActors(trainers, partitions, on_disk, *settled)
     return running
 
 

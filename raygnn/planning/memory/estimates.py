@@ -66,14 +66,23 @@ class Estimates:
     """None for a job that samples."""
     final_pass: bool = False
     """Whether a sampled job ends with a pass over the whole graph."""
+    obstacle_to_device: str | None = None
+    """Why the job's neighbours cannot be sampled on a device of any size."""
+    is_uniform: bool = True
+    """Whether neighbours are sampled without regard to weights or times."""
 
     @cached_property
     def trainer_working(self) -> int:
-        """The host memory that training and evaluation add to a started trainer, without its cache and tables."""
+        """The host memory that training and evaluation add to a started trainer, without its cache and tables.
+
+        The pinned buffers count even if all features are on the GPU, since a trainer may have to give those back.
+        """
         if self.full_graph is not None:
             return _RUNTIME_OVERHEAD
-        staged = _STAGED_BATCHES * self._batch
-        for_steps = _PINNED_SLACK * staged if self.on_gpus else staged + self._compute
+        if self.on_gpus:
+            for_steps = _PINNED_SLACK * _STAGED_BATCHES * (self._batch - self._widening)
+        else:
+            for_steps = _STAGED_BATCHES * self._batch + self._compute
         return int(_RUNTIME_OVERHEAD + 4 * self.model.parameters + for_steps)
 
     @cached_property
@@ -94,7 +103,8 @@ class Estimates:
         """The memory that a trainer needs on its GPU. A pass over the whole graph uses more if there is more."""
         if self.full_graph is not None:
             return self.budget(None, 1, 1).least if self.on_gpus else 0
-        return int(CUDA_CONTEXT + 4 * self.model.parameters + 2 * self._batch + self._compute) if self.on_gpus else 0
+        batches = 2 * self._batch + (self.rows if self._widening else 0)
+        return int(CUDA_CONTEXT + 4 * self.model.parameters + batches + self._compute) if self.on_gpus else 0
 
     def budget(self, total: int | None, threads: int, trainers: int) -> Budget:
         """Return the budget for a pass over the whole graph, on a device with `total` bytes."""
@@ -136,7 +146,7 @@ class Estimates:
 
     @property
     def can_cache_on_device(self) -> bool:
-        """Whether features can be cached on the GPU. With a user's model they cannot, as its memory is not known."""
+        """Whether the GPU can cache features for the host's samplers. Not beside a user's model, of unknown size."""
         return (
             self.on_gpus
             and self.model.built_in is not None
@@ -239,6 +249,12 @@ class Estimates:
             + 3 * self.sample
             + 2 * self.learned_rows
         )
+
+    @property
+    def _widening(self) -> int:
+        """The bytes that a batch's dense features gain as float32. A GPU gets them in the store's dtype."""
+        graph = self.workload.graph
+        return 0 if graph.sparse else max(0, 4 * graph.features * self._shard_nodes - self.rows)
 
     @cached_property
     def _compute(self) -> int:

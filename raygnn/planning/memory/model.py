@@ -61,6 +61,15 @@ class ModelSize:
     def layerwise_size(self, layer: LayerShape, *, learning: bool) -> LayerwiseSize:
         return (self.built_in or _LIKE_SAGE).layerwise_size(layer, learning=learning)
 
+    def operations(self, shape: ShardShape) -> int:
+        """Estimate the floating-point operations of the matrix products in one shard's forward and backward pass."""
+        total = 0
+        for hops_left, layer in enumerate(reversed(self.layers(sparse_input=False))):
+            rows = shape.nodes[-1 if self.built_in is None else hops_left]
+            products = 2 if layer.is_first else 3  # The features need no gradient.
+            total += 2 * products * rows * (self.built_in or _LIKE_SAGE).parameters(layer.inputs, layer.outputs)
+        return total
+
     def fused_activations(self, shape: ShardShape, *, learning: bool, sparse_input: bool, on_gpus: bool) -> int | None:
         """Return the peak bytes of the model's fused forward pass, or None if the job cannot use one."""
         if self.built_in is None or sparse_input or on_gpus or any(self.learned):

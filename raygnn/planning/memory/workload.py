@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 from raygnn.graph.format.dimensions import Dimensions
@@ -15,6 +16,7 @@ from raygnn.storage.folders import Location
 
 _SHARDS_SAMPLED = 3
 _GUESSED_IMBALANCE = 1.05
+_DEVICE_NODE_BYTES, _DEVICE_TARGET_BYTES = 16, 12  # for each node; for each edge type and node of its target type
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,10 @@ class Workload:
     evaluation: ShardShape
     foreign_share: float
     """The share of a shard's nodes that are outside the partition that has most of them."""
+    edges_on_device: int
+    """Bytes of the whole graph without its node features, as a trainer's device holds it."""
+    most_draws: int
+    """The nodes that a hop expands times its fan-out, in the hop where that is most."""
     at_uri: bool = False
     """Whether every node copies its share of the store from a bucket."""
     shards: int = 1
@@ -83,6 +89,7 @@ def measure_workload(
             guess,
             partitions=sizes,
             targets=sum(targets.values()),
+            edges_on_device=_edges_on_device(manifest),
             at_uri=not isinstance(store, Path),
             shards=schedule.shards,
         )
@@ -115,7 +122,15 @@ def measure_workload(
     evaluation = largest([Step(split, 0, is_final=not layerwise) for split, size in schedule.sizes.items() if size])
     training = largest([Step("train", 0, epoch) for epoch in range(_SHARDS_SAMPLED)]) if schedule.epochs else evaluation
     return Workload(
-        manifest.dimensions, sizes, sum(targets.values()), training, evaluation, max(foreign), shards=schedule.shards
+        manifest.dimensions,
+        sizes,
+        sum(targets.values()),
+        training,
+        evaluation,
+        max(foreign),
+        _edges_on_device(manifest),
+        _most_draws(manifest.dimensions, (training, evaluation), (schedule.num_neighbors, schedule.eval_num_neighbors)),
+        shards=schedule.shards,
     )
 
 
@@ -127,6 +142,7 @@ def guess_workload(
     structure = graph.edges * (id_bytes + graph.edge_bytes) + graph.nodes * (8 + 16 * _types_into_a_node(graph))
     size = PartitionSize(int(structure * share), int(graph.nodes * graph.row_bytes * share))
     training, evaluation = (_guess_shape(graph, seeds_per_shard, each) for each in fan_outs)
+    for_each_node = _DEVICE_NODE_BYTES + _DEVICE_TARGET_BYTES * _types_into_a_node(graph)
     return Workload(
         graph,
         [size] * partitions,
@@ -134,7 +150,28 @@ def guess_workload(
         training,
         evaluation,
         1 - 1 / partitions,
+        int(graph.edges * (id_bytes + graph.edge_bytes) + graph.nodes * for_each_node),
+        _most_draws(graph, (training, evaluation), fan_outs),
     )
+
+
+def _edges_on_device(manifest: Manifest) -> int:
+    total = _DEVICE_NODE_BYTES * manifest.nodes
+    for each in manifest.edge_types:
+        sources, targets = (manifest.node_types[end].count for end in (each.source_type, each.target_type))
+        edge_bytes = (4 if sources < 2**31 else 8) + 4 * (each.columns.weight + each.columns.width)
+        total += _DEVICE_TARGET_BYTES * targets + edge_bytes * sum(each.counts)
+    return total
+
+
+def _most_draws(graph: Dimensions, shapes: Sequence[ShardShape], fan_outs: Sequence[Sequence[FanOut]]) -> int:
+    """Return `Workload.most_draws` for shards of these shapes, each with its fan-outs. With -1, every edge is drawn."""
+    most = 0.0
+    for shape, hops in zip(shapes, fan_outs, strict=True):
+        for fan_out, nodes, edges in zip(hops, pairwise([0, *shape.nodes]), pairwise([0, *shape.edges]), strict=False):
+            widest = max(fan_out) if isinstance(fan_out, list) else fan_out
+            most = max(most, (nodes[1] - nodes[0]) * widest * _types_into_a_node(graph), edges[1] - edges[0])
+    return int(most)
 
 
 def _guess_shape(graph: Dimensions, seeds: int, fan_outs: Sequence[FanOut], *, once_a_hop: bool = False) -> ShardShape:

@@ -74,6 +74,10 @@ class NodePlan:
     """Pages of the store's files, counted once however many actors map them."""
     tuning: MemoryTuning
     threads: int = 1
+    device_share: float = 0
+    """The share of the graph's features that is on each trainer's device."""
+    why_host: str | None = None
+    """What keeps the edges off the node's GPUs, other than `graph_on: host`, as a clause to follow "since"."""
 
     @property
     def steady(self) -> int:
@@ -115,7 +119,13 @@ class NodePlan:
             "actors": actors,
             "starts": self.starts[0],
             **asdict(self.tuning),
+            **self.graph_placement(),
         }
+
+    def graph_placement(self) -> dict[str, Any]:
+        """Return where the node's trainers sample and gather, as plain values."""
+        graph_on = "device" if self.tuning.device_edges else "host"
+        return {"graph_on": graph_on, "device_share": self.device_share, "why_host": self.why_host}
 
     def numbers(self, role: str) -> list[int]:
         return [actor.number[0] for actor in self.actors if actor.role == role]
@@ -173,8 +183,11 @@ def _describe_node(plan: NodePlan, device: int, is_full_graph: bool, final_pass:
     )
     if plan.numbers("trainer"):
         tuning, on_gpu = plan.tuning, f", {format_size(device)} on its GPU" if device else ""
-        on_gpu += f" beside {format_size(tuning.device_cache)} of features" if tuning.device_cache else ""
+        held = ["the edges"] * tuning.device_edges
+        held += [f"{format_size(tuning.device_cache)} of features"] * (tuning.device_cache > 0)
+        on_gpu += f"{' beside' if device else ', a copy of'} {' and '.join(held)}" if held else ""
         has = f"{counted(tuning.samplers, 'sampler')}, prefetch {tuning.prefetch}, cache {format_size(tuning.cache)}"
+        has += f", {tuning.gather_threads} gather threads" * (tuning.gather_threads > 1)
         if is_full_graph:
             has = f"up to {format_size(tuning.tables)} of features and activations in memory and the rest on disk"
             on_gpu = ", chunks that fit its GPU" if device else ""

@@ -1,24 +1,20 @@
-"""The memory that a node needs for the actors packed onto it, and the settings that make them fit."""
+"""The memory that a node needs for the actors packed onto it."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from raygnn.embeddings.settings import PLANES
 from raygnn.planning.memory import estimates
+from raygnn.planning.memory.device_graph import DeviceBudget
 from raygnn.planning.memory.estimates import Estimates
 from raygnn.planning.memory.whole_graph import Budget
 from raygnn.planning.nodes import Node
 from raygnn.planning.placement.layout import MemoryTuning, NodePlan, PlannedActor
 from raygnn.spec.job import Resources
-from raygnn.spec.units import MB, format_size, parse_size
+from raygnn.spec.units import format_size
 from raygnn.storage.npy import WINDOW_BYTES
 
-_SLACK = 0.05  # the share of the budget that caches leave free
 _OBJECT_STORE_SLACK = 1.5  # its allocator touches more pages than its objects fill
-_LEAST_USEFUL_CACHE = MB
-_DEVICE_SLACK = 0.2  # The estimates for CUDA have not been measured.
-_MOST_FOR_NEIGHBOURS = 0.25  # of the budget. A larger copy would also delay the start.
-_WINDOW = 2  # further shards that are sampled ahead, so that a cache knows what to keep
 
 
 @dataclass(frozen=True)
@@ -27,9 +23,12 @@ class RunningActors:
 
     trainers: int = 0
     partitions: tuple[int, ...] = ()
+    features_on_disk: bool = False
     samplers: int = 0
     """The number of samplers for each trainer."""
-    features_on_disk: bool = False
+    device_edges: bool = False
+    device_cache: int = 0
+    """These two say what each trainer holds on its device, as in `MemoryTuning`."""
 
 
 @dataclass
@@ -38,6 +37,7 @@ class NodeLoad:
 
     node: Node
     budget: int
+    resources: Resources
     estimates: Estimates
     trainers_in_job: int
     has_store: bool
@@ -47,7 +47,6 @@ class NodeLoad:
     partitions: list[int] = field(default_factory=list)
     features_on_disk: bool = False
     running: RunningActors | None = None
-    device_memory: str | None = None
 
     @property
     def grows(self) -> bool:
@@ -58,8 +57,19 @@ class NodeLoad:
         )
 
     @property
-    def _fixed_samplers(self) -> int:
+    def fixed_samplers(self) -> int:
+        """The number of samplers that each running trainer has, or 0."""
         return self.running.samplers if self.running else 0
+
+    @property
+    def cores(self) -> int:
+        """Each trainer's share of the node's cores."""
+        return int(min(self.node.cpus, self.node.machine.cores)) // max(1, len(self.ranks))
+
+    @property
+    def is_training(self) -> bool:
+        """Whether trainers of the job are running here, whose samplers and graph a new plan must keep."""
+        return self.running is not None and self.running.trainers > 0
 
     @property
     def is_used(self) -> bool:
@@ -68,9 +78,23 @@ class NodeLoad:
     @property
     def leanest(self) -> MemoryTuning:
         """The settings that take least memory."""
-        return MemoryTuning(
-            cache=0, prefetch=1, samplers=self._fixed_samplers or 1, features_on_disk=self.features_on_disk
-        )
+        tuning = MemoryTuning(0, 1, self.fixed_samplers or 1, self.features_on_disk)
+        if not self.needs_device_edges:
+            return tuning
+        return replace(tuning, device_edges=True, device_cache=self.running.device_cache if self.running else 0)
+
+    @property
+    def needs_device_edges(self) -> bool:
+        """Whether the trainers must hold the edges on their devices: they do so already, or the job demands it."""
+        if not self.ranks:
+            return False
+        if self.running and self.is_training:
+            return self.running.device_edges
+        return self.resources.graph_on == "device" and self.estimates.obstacle_to_device is None
+
+    @cached_property
+    def device_budget(self) -> DeviceBudget:
+        return DeviceBudget(self.estimates, self.device_limit())
 
     def room(self) -> int:
         """Return the bytes of the budget that are left with the leanest settings."""
@@ -107,17 +131,8 @@ class NodeLoad:
         """Tell whether the actors so far fit with the leanest settings."""
         return self.problem(self.plan(self.leanest, packed=False), packed=False) is None
 
-    def tuned(self, resources: Resources) -> tuple[NodePlan, MemoryTuning]:
-        """Return the best plan that fits, or else the leanest, and the tuning that was wanted."""
-        wanted = self._wanted(resources)
-        for tuning in self._fallbacks(wanted):
-            plan = self.plan(tuning)
-            if self.problem(plan) is None:
-                return self._with_final_pass(self._with_extras(plan, resources, has_all=tuning == wanted)), wanted
-        return plan, wanted
-
     def device_limit(self) -> int | None:
-        return self.node.device_limit(self.device_memory, self.estimates.on_gpus)
+        return self.node.device_limit(self.resources.device_memory, self.estimates.on_gpus)
 
     def plan(self, tuning: MemoryTuning, *, packed: bool = True) -> NodePlan:
         """Return the node's plan with these settings.
@@ -131,14 +146,16 @@ class NodeLoad:
         clients = self.trainers_in_job - trainers if packed or not self.alone else 0
 
         trainer = sizes.trainer
-        if caches := [size for size in (tuning.cache, tuning.device_cache) if size]:
+        if tuning.device_edges:
+            trainer = replace(trainer, steady=trainer.steady + self.device_budget.on_host(tuning.device_cache))
+        if caches := [size for size in (tuning.cache, 0 if tuning.device_edges else tuning.device_cache) if size]:
             bookkeeping = len(caches) * estimates.CACHE_BYTES_PER_NODE * workload.graph.nodes
             bookkeeping += int(sizes.cache_overhead * sum(caches))
             trainer = replace(trainer, steady=trainer.steady + tuning.cache + bookkeeping)
         if sizes.full_graph is not None:
             trainer = replace(trainer, steady=trainer.steady + tuning.tables + self.pass_budget().on_host)
         else:
-            more = self._for_final_pass(tuning) - sizes.freed_by_sampling - tuning.cache
+            more = self.for_final_pass(tuning) - sizes.freed_by_sampling - tuning.cache
             trainer = replace(trainer, steady=trainer.steady + more)
         actors = [PlannedActor("trainer", (rank,), trainer) for rank in self.ranks]
         actors += [
@@ -152,6 +169,8 @@ class NodeLoad:
         actors += [PlannedActor("store", (), sizes.store)] if self.has_store else []
 
         incoming = trainers * ((tuning.prefetch + 1) * sizes.sample + sizes.rows * sizes.remote_share(local))
+        if tuning.device_edges and local < len(workload.partitions):
+            incoming = max(incoming, trainers * self.device_budget.piece)
         outgoing = len(self.partitions) * clients * sizes.reply
         incoming += 2 * sizes.learned_rows * (trainers + clients * bool(self.partitions))
         copying = 0 if self.has_store and clients == 0 else estimates.COPY_BUFFERS
@@ -162,44 +181,20 @@ class NodeLoad:
         if tuning.features_on_disk:
             features = min(features, WINDOW_BYTES * (trainers + (len(stored) if clients else 0)))
         data = features + sum(size.structure for size in stored) + (workload.targets if trainers else 0)
-        data += self._other_edges() if tuning.neighbours else 0
+        data += self.other_edges() if tuning.neighbours else 0
         copies = self._copied(tuning) if self.node.machine.disk_is_memory else 0
         data = 0 if copies and (workload.at_uri or not self.has_store) else data
         data += sizes.scores_mapped() if self.has_store else 0
         code = estimates.CODE + (estimates.TORCH_CODE if trainers else 0)
-        return NodePlan(self.node, self.budget, actors, object_store, copies, code, data, tuning)
+        share = self.share_of_features(tuning.device_cache)
+        return NodePlan(self.node, self.budget, actors, object_store, copies, code, data, tuning, device_share=share)
 
-    def _with_extras(self, plan: NodePlan, resources: Resources, has_all: bool) -> NodePlan:
-        """Spend spare memory on a GPU cache and a copy of other partitions' edges, unless `feature_cache` is 0."""
-        workload = self.estimates.workload
-        if not self.ranks or (resources.feature_cache != "auto" and parse_size(resources.feature_cache) == 0):
-            return plan
-        extras = []
-        if self.estimates.can_cache_on_device and (limit := self.device_limit()):
-            spare = int(limit * (1 - _DEVICE_SLACK)) - self.estimates.device - self.estimates.device_gather
-            extras.append({"device_cache": max(0, min(spare, workload.features))})
-        if has_all and 0 < self._other_edges() <= _MOST_FOR_NEIGHBOURS * self.budget:
-            extras.append({"neighbours": True})
-        for extra in extras:
-            larger = self.plan(replace(plan.tuning, **extra))  # type: ignore[arg-type]
-            if self.problem(larger) is None and larger.least_budget <= self.budget * (1 - _SLACK):
-                plan = larger
-        return plan
+    def share_of_features(self, size: int) -> float:
+        """Return the share of the graph's features that `size` bytes hold."""
+        features = self.estimates.workload.features
+        return size / features if features else 1.0
 
-    def _with_final_pass(self, plan: NodePlan) -> NodePlan:
-        """Set the memory for the tables of a sampled job's final, layer-wise pass.
-
-        The pass reuses the memory that batches and caches took during training, and spills the rest to disk. It draws
-        on the node's spare budget only for what cannot be spilled: its chunks, or its tables if the disk is a tmpfs.
-        """
-        if self.estimates.full_graph is not None or not self.ranks:
-            return plan
-        left = max(0, int(self.budget * (1 - _SLACK)) - plan.least_budget) // len(self.ranks)
-        tables = self._for_final_pass(plan.tuning) - self.pass_budget().on_host
-        tables = tables + left if self.node.machine.disk_is_memory else max(tables, min(0, tables + left))
-        return replace(plan, tuning=replace(plan.tuning, tables=tables))
-
-    def _for_final_pass(self, tuning: MemoryTuning) -> int:
+    def for_final_pass(self, tuning: MemoryTuning) -> int:
         """Return a trainer's bytes for the final pass: what sampling frees, or the pass's minimum if that is more."""
         freed = self.estimates.freed_by_sampling + tuning.cache
         if not self.estimates.final_pass:
@@ -217,13 +212,11 @@ class NodeLoad:
     def _spilled_by_final_pass(self, tuning: MemoryTuning) -> int:
         if not (self.estimates.final_pass and self.ranks):
             return 0
-        in_memory = max(0, self._for_final_pass(tuning) - self.pass_budget().on_host)
+        in_memory = max(0, self.for_final_pass(tuning) - self.pass_budget().on_host)
         return len(self.ranks) * max(0, self._final_tables() - in_memory)
 
     def pass_budget(self) -> Budget:
-        cores = int(min(self.node.cpus, self.node.machine.cores))
-        threads = max(1, cores // max(1, len(self.ranks)))
-        return self.estimates.budget(self.device_limit(), threads, self.trainers_in_job)
+        return self.estimates.budget(self.device_limit(), max(1, self.cores), self.trainers_in_job)
 
     def _spilled(self, tuning: MemoryTuning) -> int:
         """Return a lower bound of the bytes that whole-graph training spills to disk on this node.
@@ -236,7 +229,8 @@ class NodeLoad:
         on_device = (self.pass_budget().tables or 0) * self.estimates.on_gpus
         return len(self.ranks) * max(0, self.estimates.tables(self.trainers_in_job)[0] - tuning.tables - on_device)
 
-    def _other_edges(self) -> int:
+    def other_edges(self) -> int:
+        """Return the size of the edges of the partitions on other nodes."""
         workload = self.estimates.workload
         return workload.structure - sum(workload.partitions[index].structure for index in self.partitions)
 
@@ -245,56 +239,8 @@ class NodeLoad:
         workload = self.estimates.workload
         sizes = [workload.partitions[index] for index in self.partitions]
         total = sum(size.structure + size.features for size in sizes) + (workload.targets if self.ranks else 0)
-        total += self._other_edges() if tuning.neighbours else 0
+        total += self.other_edges() if tuning.neighbours else 0
         snapshots = (
             PLANES * sum(map(self.estimates.learned_table, self.partitions)) * (self.estimates.model.learned_planes > 1)
         )
         return snapshots + (0 if self.has_store and not workload.at_uri else total)
-
-    def _wanted(self, resources: Resources) -> MemoryTuning:
-        """Return the settings that the node would have with unlimited memory."""
-        if not self.ranks:
-            return self.leanest
-        if self.estimates.full_graph is not None:
-            most, limit = self.estimates.tables(self.trainers_in_job)[1], self.pass_budget().tables
-            return replace(
-                self.leanest, tables=most if limit is None or self.estimates.on_gpus else max(0, min(most, limit))
-            )
-        cores = int(min(self.node.cpus, self.node.machine.cores)) // len(self.ranks)
-        # A sampler is some ten times faster than a CPU core's training, and slower than a GPU's.
-        enough = min(4, cores - 1) if self.estimates.on_gpus else cores // 8
-        samplers = self._fixed_samplers or (max(1, enough) if resources.samplers == "auto" else resources.samplers)
-        workload, here = self.estimates.workload, set(self.partitions)
-        remote = workload.features - sum(workload.partitions[index].features for index in here)
-        cache = 0 if workload.graph.sparse else remote
-        if resources.feature_cache != "auto":
-            cache = min(cache, parse_size(resources.feature_cache) // len(self.ranks))
-        prefetch = 2 * samplers + 1 + _WINDOW * (cache > 0) if resources.prefetch == "auto" else resources.prefetch
-        return MemoryTuning(cache, prefetch, samplers)
-
-    def _fallbacks(self, wanted: MemoryTuning) -> Iterator[MemoryTuning]:
-        """Yield settings to try, from the closest to `wanted` down to the leanest."""
-        if self.estimates.full_graph is not None:
-            # A pass reads the partitions' features once, so they go to disk before its tables do.
-            for on_disk in (self.features_on_disk, bool(self.partitions)):
-                tuning = replace(wanted, tables=0, features_on_disk=on_disk)
-                left = int(self.budget * (1 - _SLACK) - self.plan(tuning).least_budget) // max(1, len(self.ranks))
-                if left >= wanted.tables or on_disk == bool(self.partitions):
-                    yield replace(tuning, tables=max(0, min(wanted.tables, left)))
-            return
-        if not self.features_on_disk:
-            spare = self.budget * (1 - _SLACK) - self.plan(replace(wanted, cache=1)).least_budget
-            cache = min(wanted.cache, int(spare / (1 + self.estimates.cache_overhead)) // max(1, len(self.ranks)))
-            if cache > 0 and cache >= min(wanted.cache, _LEAST_USEFUL_CACHE):
-                yield replace(wanted, cache=cache)
-            for prefetch in _halvings(wanted.prefetch):
-                yield MemoryTuning(0, prefetch, wanted.samplers)
-            for samplers in range(wanted.samplers - 1, self._fixed_samplers, -1):
-                yield MemoryTuning(0, 1, samplers)
-        yield replace(self.leanest, features_on_disk=bool(self.partitions))
-
-
-def _halvings(number: int) -> Iterator[int]:
-    while number:
-        yield number
-        number //= 2

@@ -9,10 +9,12 @@ from functools import partial
 
 from raygnn.planning.memory.estimates import Estimates
 from raygnn.planning.nodes import LEAST_FREE_CPUS, Node
-from raygnn.planning.placement.layout import Layout, MemoryTuning, NodePlan
+from raygnn.planning.placement.layout import Layout, NodePlan
 from raygnn.planning.placement.node_load import NodeLoad
+from raygnn.planning.placement.notes import notes_on_graph, notes_on_memory
 from raygnn.planning.placement.trainer_limits import TrainerLimits
-from raygnn.spec.errors import counted, listing
+from raygnn.planning.placement.tuning import Tuner
+from raygnn.spec.errors import counted
 from raygnn.spec.job import JobSpec
 from raygnn.spec.units import format_size, round_up
 
@@ -65,12 +67,11 @@ class Packing:
         self._resources, self._limits, self._estimates = spec.resources, limits, estimates
         self._trainers, self._force = trainers, force
         alone = len(limits.partition_nodes | limits.trainer_slots.keys()) == 1
+        resources = spec.resources
         self._loads = [
-            NodeLoad(node, node.budget(spec.resources.memory_per_node), estimates, trainers, index == 0, alone)
+            NodeLoad(node, node.budget(resources.memory_per_node), resources, estimates, trainers, index == 0, alone)
             for index, node in enumerate(nodes)
         ]
-        for load in self._loads:
-            load.device_memory = spec.resources.device_memory
         self._by_rank: list[NodeLoad] = []
 
     def pack(self, on_disk: bool, partitions_first: bool) -> bool:
@@ -84,18 +85,14 @@ class Packing:
         sharing = Counter[str]()
         for load in loads:
             sharing[load.node.machine.key] += len(load.ranks)
-        plans, problems, reductions = [], [], dict[str, list[str]]()
+        plans, problems, reductions = [], [], []
         for load in loads:
-            plan, wanted = load.tuned(self._resources)
+            plan, wanted = Tuner(load).best()
             plans.append(replace(plan, threads=_threads(plan, sharing[load.node.machine.key])))
             if load.grows and (problem := load.problem(plan) or self._device_problem(load)):
                 problems.append(_memory_problem(plan) if problem == "memory" else problem)
-            for text in _describe_reductions(wanted, plan.tuning):
-                reductions.setdefault(text, []).append(load.node.name)
-        notes = [
-            f"Memory is short on node{'s' * (len(names) > 1)} {listing(names, 4)}: {text}."
-            for text, names in reductions.items()
-        ]
+            reductions.append((plan, wanted))
+        notes = notes_on_graph(plans, self._estimates, self._resources) + notes_on_memory(reductions)
         if self._trainers < self._limits.most and not problems:
             notes.append(f"Memory is short: {counted(self._trainers, 'trainer')} instead of {self._limits.most}.")
         partitions = len(self._estimates.workload.partitions)
@@ -188,17 +185,20 @@ class Packing:
         is_full_graph = self._estimates.full_graph is not None
         if not load.ranks or limit is None:
             return None
+        with_edges = load.needs_device_edges and not load.is_training
+        needed = load.device_budget.least if with_edges else needed
         if is_full_graph or needed <= limit:
             # Only a trainer knows the size of a user's model.
             is_known = self._estimates.model.built_in is not None or self._estimates.measured is not None
             return load.pass_budget().refusal() if is_known and (is_full_graph or self._estimates.final_pass) else None
         remedy = "Use larger GPUs"
-        if machine.device_free is None or needed <= machine.device_free:
+        if not self._estimates.on_gpus or machine.device_free is None or needed <= machine.device_free:
             remedy = f"Raise resources.device_memory to {round_up(needed)}"
         elif needed <= (machine.device_memory or 0):
             remedy = "End the programs on that node's fullest GPU, or leave that GPU out of CUDA_VISIBLE_DEVICES"
+        place = ("on its GPU" if self._estimates.on_gpus else "on its device") + " to hold the edges there" * with_edges
         return (
-            f"a trainer on node {load.node.name} needs {format_size(needed)} on its GPU, and "
+            f"a trainer on node {load.node.name} needs {format_size(needed)} {place}, and "
             f"{format_size(limit)} is available. {remedy}"
         )
 
@@ -253,16 +253,3 @@ def _memory_problem(plan: NodePlan) -> str:
         f"node {plan.node.name} needs {format_size(plan.least_budget)} and has {format_size(plan.budget)} available. "
         f"It would hold {', '.join(parts) or 'the store actor'}, and {format_size(plan.mapped)} of mapped files"
     )
-
-
-def _describe_reductions(wanted: MemoryTuning, got: MemoryTuning) -> Iterator[str]:
-    if got.cache < wanted.cache:
-        yield f"the cache is {format_size(got.cache)} a trainer instead of {format_size(wanted.cache)}"
-    if wanted.tables and got.tables < wanted.tables:
-        yield f"any activations beyond {format_size(got.tables)} a trainer go to disk"
-    if got.prefetch < wanted.prefetch:
-        yield f"prefetch is {got.prefetch} instead of {wanted.prefetch}"
-    if got.samplers < wanted.samplers:
-        yield f"a trainer has {counted(got.samplers, 'sampler')} instead of {wanted.samplers}"
-    if got.features_on_disk:
-        yield "features stay on disk"

@@ -32,6 +32,8 @@ class Planner:
     """The number of shards, if a run has recorded it and it may no longer change."""
     layerwise: bool = False
     """Whether the job predicts layer by layer. That is known once there is a store."""
+    obstacle_to_device: str | None = None
+    """What the store shows to rule out sampling on a device."""
 
     def check_trainer_limits(self, nodes: Sequence[Node]) -> None:
         """Refuse, before its graph is read, a job that these nodes' GPUs, CPUs or labels rule out."""
@@ -40,8 +42,10 @@ class Planner:
     def partitions(self, nodes: Sequence[Node], graph: Dimensions) -> int:
         """Choose the number of partitions: one for each node that may get trainers, or more to keep features in memory.
 
-        Other jobs' reservations are ignored, so that the same job on the same cluster gets the same store.
+        Other jobs' reservations and `resources.graph_on` are ignored, so that the same job on the same cluster gets the
+        same store.
         """
+        on_host = self._with("resources", "graph_on", "host")
         nodes = [node.idle() for node in nodes]
         limits = trainer_limits(self.spec, nodes, self.shards)
         allowed = min(limits.shards, self.spec.resources.trainers.max) if self.spec.resources.trainers else limits.most
@@ -52,7 +56,7 @@ class Planner:
             grown, most = max(grown, limits.most), max(most, min(MOST_PARTITIONS, limits.most))
         count, fitting = min(grown, most), []
         while count <= most:
-            layout = self._place(nodes, guessing(graph, count))
+            layout = on_host._place(nodes, guessing(graph, count))
             if layout.problem is None and not any(node.tuning.features_on_disk for node in layout.nodes):
                 return count
             fitting += [count] if layout.problem is None else []
@@ -62,9 +66,7 @@ class Planner:
     def check_structure(self, nodes: Sequence[Node], graph: Dimensions, partitions: int) -> None:
         """Refuse, before it is partitioned, a graph that would not fit with batches of one seed."""
         nodes, workload_of = [node.idle() for node in nodes], guessing(graph, partitions)
-        one_seed = self.spec.training.model_copy(update={"batch_size": 1})
-        smallest = replace(self, spec=self.spec.model_copy(update={"training": one_seed}))
-        if not smallest._fits(nodes, workload_of):
+        if not self._with("training", "batch_size", 1)._fits(nodes, workload_of):
             raise InputError(str(self.layout(nodes, workload_of).problem))
 
     def layout(self, nodes: Sequence[Node], workload_of: WorkloadOf) -> Layout:
@@ -92,9 +94,16 @@ class Planner:
         model = ModelSize.of(self.spec, workload.graph, (measured.width, measured.parameters) if measured else None)
         training = self.spec.training
         mode = FullGraphMode(training.epochs > 0, training.remote_neighbors if training.epochs else "communicate")
+        obstacle = training.obstacle_to_device or self.obstacle_to_device
         if training.is_full_graph:
-            return Estimates(workload, model, on_gpus, measured, mode)
-        return Estimates(workload, model, on_gpus, measured, final_pass=self.layerwise)
+            return Estimates(workload, model, on_gpus, measured, mode, obstacle_to_device=obstacle)
+        idle = None if training.epochs else "the job only predicts"  # Final predictions are sampled on the host.
+        return Estimates(workload, model, on_gpus, measured, None, self.layerwise, obstacle or idle, obstacle is None)
+
+    def _with(self, section: str, key: str, value: object) -> "Planner":
+        """Return the planner of the job with one setting changed."""
+        changed = getattr(self.spec, section).model_copy(update={key: value})
+        return replace(self, spec=self.spec.model_copy(update={section: changed}))
 
     def _place(self, nodes: Sequence[Node], workload_of: WorkloadOf) -> Layout:
         limits = trainer_limits(self.spec, nodes, self.shards)
@@ -109,12 +118,12 @@ class Planner:
         """Return advice for a job that does not fit. Each setting that it suggests has been checked to fit."""
 
         def fits(section: str, key: str, value: object) -> bool:
-            changed = getattr(self.spec, section).model_copy(update={key: value})
-            planner = replace(self, spec=self.spec.model_copy(update={section: changed}))
-            return planner._fits(nodes, workload_of)
+            return self._with(section, key, value)._fits(nodes, workload_of)
 
         remedies = []
         resources = self.spec.resources
+        if resources.graph_on == "device" and fits("resources", "graph_on", "auto"):
+            remedies.append("resources.graph_on=auto")
         if resources.memory_per_node and fits("resources", "memory_per_node", None):
             cap = max(node.least_budget for node in layout.nodes)
             while not fits("resources", "memory_per_node", round_up(cap)):

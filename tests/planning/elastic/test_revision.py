@@ -20,15 +20,16 @@ from raygnn.planning.elastic.membership import (
 from raygnn.planning.elastic.revision import revise
 from raygnn.planning.nodes import ResourcesUnavailable
 from raygnn.planning.placement.planner import guessing
+from raygnn.spec.units import GB
 from tests.support.nodes import GRAPH, node, planner
 
 
 class Job:
     """Plays the worker pool's part, with starts that take no time unless a test says so."""
 
-    def __init__(self, nodes, partitions, least=1, most=4):
+    def __init__(self, nodes, partitions, least=1, most=4, overrides=None):
         self.nodes, self.least, self.partitions = list(nodes), least, partitions
-        self.planner = planner({"resources.trainers": {"min": least, "max": most}})
+        self.planner = planner({"resources.trainers": {"min": least, "max": most}, **(overrides or {})})
         self.members, self.plans, self.lives, self.last = [], {}, itertools.count(), None
         layout = self.planner.layout(self.nodes, guessing(GRAPH, partitions))
         assert layout.problem is None
@@ -113,6 +114,32 @@ def test_a_job_below_its_minimum_says_what_it_waits_for():
     with pytest.raises(ResourcesUnavailable, match="nodes for 2 trainers"):
         job.replan()
     assert job.group() == "2 trainers (it has 1)"
+
+
+def with_gpus(name, gpus, device_gb):
+    return node(name, 64, 16, gpus, device_memory=int(device_gb * GB), device_free=int(device_gb * GB))
+
+
+def test_nodes_that_join_decide_for_themselves_where_the_graph_goes():
+    job = Job([HEAD, with_gpus("small", 1, 0.9)], partitions=2)
+    job.nodes += [with_gpus("large", 1, 80), with_gpus("medium", 1, 3)]
+    job.replan()
+    plans = [job.plans[name] for name in ("small", "medium", "large")]
+    assert [plan.tuning.device_edges for plan in plans] == [False, True, True]
+    assert plans[0].tuning.samplers > 1 and 0 < plans[1].device_share < plans[2].device_share == 1
+
+
+@pytest.mark.parametrize("graph_on", ["auto", "device"])
+@pytest.mark.parametrize(("before_gb", "after_gb"), [(80, 0.8), (3, 0.8), (3, 80), (0.95, 80)])
+def test_a_running_trainer_keeps_what_it_holds_whatever_its_gpu_has_free(graph_on, before_gb, after_gb):
+    first = replace(with_gpus("a", 2, before_gb), free_gpus=1)
+    job = Job([HEAD, first], partitions=2, overrides={"resources.graph_on": graph_on})
+    before = job.plans["a"].tuning
+    job.nodes[1:] = [with_gpus("a", 2, after_gb), with_gpus("b", 1, 80)]
+    assert job.replan().trainers == 3
+    after = job.plans["a"].tuning
+    assert (after.device_edges, after.samplers) == (before.device_edges, before.samplers)
+    assert after.device_cache == before.device_cache or not before.device_edges
 
 
 def test_changes_are_made_together_unless_a_start_drags_on():
