@@ -1,9 +1,11 @@
 """Sends messages and their gradients between trainers, in a ring: at turn `t`, rank `r` sends to rank `r + t`.
 
-Everything passes through host memory, so the same code serves tables on a GPU, in memory and on disk.
+An `Exchange` passes everything through host memory, so it serves tables on a GPU, in memory and on disk. Where every
+rank has a layer's tables on its device, a `DeviceExchange` sends rows from one device to another.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -24,6 +26,10 @@ class Ring(Protocol):
     size: int
 
     def start_ring(self, outgoing: Sequence[Tensor], incoming: Sequence[Tensor], way: int) -> Callable[[int], None]: ...
+
+
+DeviceRing = Callable[[], Ring]
+"""Returns the ring for tensors on the trainers' devices. All ranks must make the first call together."""
 
 
 class SingleRankRing:
@@ -62,6 +68,39 @@ def run_on_ring(ring: Ring, collective: Collective[_Result]) -> _Result:
             arrays = collective.send(all_to_all(ring, arrays))
     except StopIteration as end:
         return end.value
+
+
+@dataclass(frozen=True)
+class DeviceExchange:
+    """One layer's exchange of messages between the trainers' devices. It has the methods of `Exchange`."""
+
+    ring: Ring
+    rows: Tensor
+    """The rows of the table of messages that are sent, in the order of the turns."""
+    buffer: Tensor
+    """Holds those rows on their way out, and their gradients on the way back."""
+    sent: list[int]
+    """How many rows are sent at each turn. `received` counts those that arrive, at the end of the table."""
+    received: list[int]
+
+    def start(self, messages: Tensor) -> Callable[[int], None]:
+        torch.index_select(messages, 0, self.rows, out=self.buffer)
+        return self.ring.start_ring(self.buffer.split(self.sent), self._received_rows(messages), 1)
+
+    def start_return(self, gradient: Tensor) -> Callable[[], None]:
+        parts = self.buffer.split(self.sent)
+        wait = self.ring.start_ring(self._received_rows(gradient), parts, -1)
+
+        def finish() -> None:
+            wait(self.ring.size - 1)
+            # No row is repeated within a turn, so a GPU's atomic additions happen in a fixed order.
+            for rows, part in zip(self.rows.split(self.sent), parts, strict=True):
+                gradient.index_add_(0, rows, part)
+
+        return finish
+
+    def _received_rows(self, table: Tensor) -> Sequence[Tensor]:
+        return table.split([len(table) - sum(self.received), *self.received])[1:]
 
 
 class Exchange:
@@ -126,6 +165,19 @@ class Exchange:
                 gradient.index_add_(0, *moved)
 
         return finish
+
+    def on_device(self, device_ring: DeviceRing) -> DeviceExchange | None:
+        """Return the same exchange between devices, if it has any rows and fits on every rank. This is a collective."""
+        workspace, rows = self._workspace, self._rows.numpy()
+
+        def make(resident: bool) -> tuple[Tensor, Tensor] | None:
+            return (workspace.keep(rows, True), workspace.table(*self._buffer.shape, True)) if resident else None
+
+        made = workspace.placed(rows.nbytes + self._buffer.nbytes, make) if self._resident else None
+        fits, sends = np.stack(all_to_all(self._ring, [np.array([made is not None, len(rows)])] * self._ring.size)).T
+        if made is None or not fits.all() or not sends.any():
+            return None
+        return DeviceExchange(device_ring(), *made, self._sent, self._received)
 
     def _in_chunks(self, table: Tensor, work: Callable[[Tensor, slice], _Result]) -> Iterator[tuple[slice, _Result]]:
         return self._workspace.by_size(

@@ -34,6 +34,8 @@ class Workspace:
     on_check: Callable[[], None] = lambda: None
     chunks: int = 0
     halvings: int = 0
+    device_exchanges: int = 0
+    """How many layers send their messages from device to device."""
     _checked_at: float = field(default_factory=time.monotonic)
 
     def check(self) -> None:
@@ -47,7 +49,7 @@ class Workspace:
 
     def placed(self, size: int, make: Callable[[bool], _Result]) -> _Result:
         """Return `make(True)` if `size` bytes fit on the device, and otherwise `make(False)`, for the host."""
-        if 0 < size <= self.device_room:
+        if max(1, size) <= self.device_room:
             with suppress(torch.OutOfMemoryError):
                 return make(True)
             self.device_room = 0

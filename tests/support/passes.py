@@ -32,8 +32,8 @@ from tests.support.ranks import pass_resources, setup_for, take_device
 class Conditions:
     chunk_bytes: int | None = None
     on_disk: bool = False
-    device_room: int | None = None
-    """On a CPU too, which then takes the way of tables on a GPU."""
+    device_room: int | tuple[int, ...] | None = None
+    """For all ranks or for each. On a CPU too, which then takes the way of tables on a GPU."""
     most_rows: int | None = None
     """A backward pass over more runs out of memory."""
     row_s: tuple[float, ...] | None = None
@@ -55,7 +55,8 @@ class Trained:
 
 def _under(conditions, rank, patches):
     def workspace(device, room, chunk_bytes, **rest):
-        rest |= {} if conditions.device_room is None else {"device_room": conditions.device_room}
+        if (given := conditions.device_room) is not None:
+            rest["device_room"] = given if isinstance(given, int) else given[rank]
         return Workspace(device, room, conditions.chunk_bytes or chunk_bytes, **rest)
 
     def costs(stack, graph, ring, workspace):

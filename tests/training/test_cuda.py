@@ -10,14 +10,17 @@ import torch
 
 from raygnn.models.ops.dropout import dropout_mask
 from raygnn.planning.memory.footprint import CUDA_CONTEXT
+from raygnn.runtime.node.gpus import visible_gpus
 from raygnn.sampling.schedule.steps import Step, StepRange
-from raygnn.spec.errors import Fault
+from raygnn.spec.errors import CollectiveError, Fault
 from raygnn.spec.units import GB, MB
 from raygnn.telemetry.metering import Phase
 from raygnn.training.data.devices import Staging
-from raygnn.training.distributed.group import Group, RendezvousStore
+from raygnn.training.distributed.group import Group, RendezvousStore, _generations_store
+from raygnn.training.loop import ranking
 from raygnn.training.loop.cuda_meter import CudaMeter
 from raygnn.training.messages import Rendezvous
+from raygnn.training.precision import full_float32, use_precision
 from tests.support.graphs import StoreContents, make_store, untidy_graph
 from tests.support.passes import Conditions, assert_same, connected_trainer, train_whole, whole_setup
 from tests.support.ranks import gpus, take_device
@@ -86,6 +89,44 @@ def test_an_all_reduce_is_aborted_and_the_group_forms_again(ranks):
     ]
 
 
+def outlast_a_peer_that_never_initialises(place, rank, device):
+    """Rank 1 arrives at the first rendezvous, and does not start NCCL. Then both meet again."""
+    device, first = take_device(device), Rendezvous(place, 1, 2, 5)
+    if rank == 0:
+        with pytest.raises(CollectiveError):
+            Group(first, rank, "127.0.0.1", device, 60, lambda: None)
+    else:
+        _generations_store(first, device).set("arrived/1", "1")
+    joined = Group(Rendezvous(place, 2, 2, 60), rank, "127.0.0.1", device, 60, lambda: None, all_pairs=True)
+    received = torch.zeros(3, device=device)
+    joined.start_ring([torch.full((3,), rank + 1.0, device=device)], [received], 1)(1)
+    joined.leave()
+    return received.tolist()
+
+
+def test_an_initialisation_that_lost_a_peer_does_not_hold_up_the_next(ranks):
+    rendezvous_store = RendezvousStore("127.0.0.1", one_node=True)
+    arguments = [(rendezvous_store.place, *each) for each in enumerate(gpus(2))]
+    assert ranks.together(outlast_a_peer_that_never_initialises, arguments) == [[2] * 3, [1] * 3]
+
+
+def test_nvml_reads_the_gpus_that_torch_sees():
+    seen = visible_gpus()
+    assert len(seen) == torch.cuda.device_count()
+    assert seen[0].free == pytest.approx(torch.cuda.mem_get_info(0)[0], abs=2 * GB)
+
+
+def test_tf32_rounds_products_but_not_the_scores_that_decide_a_rank():
+    device, random = torch.device("cuda", 0), torch.Generator().manual_seed(0)
+    rows = torch.randn(512, 256, generator=random).to(device)
+    exact = (rows.double() @ rows.double().t()).float()
+    with full_float32():
+        is_tf32 = use_precision("tf32", device) == "tf32"
+        assert bool((rows @ rows.t() - exact).abs().max() > 2e-3) == is_tf32
+        scores = ranking._dots(rows, rows, lambda scores: (scores - exact[:, :1]).abs())
+    assert torch.equal(scores > exact[:, :1], exact > exact[:, :1]) and torch.equal(scores[:, 0], exact[:, 0])
+
+
 def test_copies_are_pinned_and_do_not_wait_for_the_compute_stream():
     staging = Staging(torch.device("cuda", 0))
     host = staging.matrix(0, 4096, 256).normal_()
@@ -110,7 +151,9 @@ def test_whole_graph_training_equals_that_on_the_cpu(ranks, tmp_path, model):
     store = make_store(tmp_path, untidy_graph(sparse=model == "gcn"), 2)
     keys = {"model": model, "training": {"epochs": 5, "remote_neighbors": "communicate"}}
     on_cpu = train_whole(ranks, store, **keys)
-    assert_same(train_whole(ranks, store, 2, Conditions(slowness=None), gpus(2), **keys), on_cpu)
+    over_nccl = train_whole(ranks, store, 2, Conditions(slowness=None), gpus(2), **keys)
+    assert_same(over_nccl, on_cpu)
+    assert all(each["device_exchanges"] for each in over_nccl.usage)
     from_disk = Conditions(chunk_bytes=50_000, on_disk=True, device_room=0)
     assert_same(train_whole(ranks, store, 2, from_disk, gpus(2), **keys), on_cpu)
 

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from raygnn.fullgraph.aggregation.base import Aggregation, Gradients
 from raygnn.fullgraph.edges import Edges
+from raygnn.fullgraph.workspace import Workspace
 from raygnn.models.ops.block import SLOT_BITS
 from raygnn.models.ops.dropout import dropout_mask
 
@@ -41,6 +43,39 @@ class _Chunk:
     """The attention dropout's mask, if there is one."""
 
 
+class _EdgesOnHost:
+    """A wave's edges, read from the host one chunk at a time."""
+
+    def __init__(self, edges: Edges, input_id: Tensor) -> None:
+        self._edges, self._input_id = edges, input_id
+
+    def read(self, span: slice) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """Return a chunk's `rows`, `source` and `target`, and each edge's id for dropout if there is any."""
+        edges, ids = self._edges, None
+        rows, target = map(torch.from_numpy, edges.targets_of(span))
+        if len(edges.place):
+            ids = (self._input_id[rows] << SLOT_BITS)[target] + torch.from_numpy(edges.place[span])
+        return rows, torch.from_numpy(edges.source[span]), target, ids
+
+
+class _EdgesOnDevice:
+    """A wave's edges, kept on the device, so that reading a chunk neither copies from the host nor waits for it."""
+
+    def __init__(self, edges: Edges, input_id: Tensor, workspace: Workspace) -> None:
+        keep, degree = partial(workspace.keep, resident=True), np.diff(edges.indptr)
+        rows = np.flatnonzero(degree)
+        self._ends = edges.indptr[rows + 1]
+        self._rows, self._source, self._place = keep(rows), keep(edges.source), keep(edges.place)
+        self._target = keep(np.repeat(np.arange(len(rows), dtype=np.int32), degree[rows]))
+        self._first_id = keep(input_id.numpy()[rows] << SLOT_BITS) if len(edges.place) else None
+
+    def read(self, span: slice) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        first, last = np.searchsorted(self._ends, [span.start, span.stop - 1], "right").tolist()
+        target = self._target[span].long()
+        ids = None if self._first_id is None else self._first_id.index_select(0, target) + self._place[span]
+        return self._rows[first : last + 1], self._source[span], target - first, ids
+
+
 @dataclass
 class AttentionAggregation(Aggregation):
     """Sums each target's messages weighted by the exponent of their scores, and sums those weights too."""
@@ -48,6 +83,12 @@ class AttentionAggregation(Aggregation):
     def __post_init__(self) -> None:
         self._heads, self._dropout = self.step.layer.heads, self.step.layer.dropout * self.step.layer.training
         self._top = self.workspace.table(len(self.tables.total), self._heads, self.tables.resident)
+        self._edges = [
+            _EdgesOnDevice(wave.edges, self.input_id, self.workspace)
+            if self.tables.resident
+            else _EdgesOnHost(wave.edges, self.input_id)
+            for wave in self.waves
+        ]
 
     def forward(self, wave: int, key: int) -> None:
         total, device = self.tables.total, self.workspace.device
@@ -62,7 +103,7 @@ class AttentionAggregation(Aggregation):
             sums = earlier.index_add_(0, chunk.target, self._weighted(chunk, score, top))
             return chunk.rows, sums.flatten(1).to(total.device), top.to(total.device)
 
-        for rows, sums, top in self._chunks(self.waves[wave].edges, key, 6, compute):
+        for rows, sums, top in self._chunks(wave, key, 6, compute):
             total.index_copy_(0, rows, sums)
             self._top.index_copy_(0, rows, top)
 
@@ -78,7 +119,7 @@ class AttentionAggregation(Aggregation):
             found = torch.autograd.grad(weighted.flatten(1), inputs, above)
             return [chunk.source, chunk.rows, *(each.flatten(1).to(tables.total.device) for each in found)]
 
-        for source, rows, of_messages, of_targets in self._chunks(self.waves[wave].edges, key, 10, compute):
+        for source, rows, of_messages, of_targets in self._chunks(wave, key, 10, compute):
             tables.message_gradient.index_add_(0, source, of_messages)
             tables.own_gradient[:, : self._heads].index_add_(0, rows, of_targets)
 
@@ -91,18 +132,16 @@ class AttentionAggregation(Aggregation):
         kept = weight if chunk.mask is None else weight * chunk.mask
         return torch.cat([chunk.messages[..., :-1] * kept[..., None], weight[..., None]], dim=-1)
 
-    def _chunks(self, edges: Edges, key: int, copies: int, compute: Callable[[_Chunk], _Result]) -> Iterator[_Result]:
+    def _chunks(self, wave: int, key: int, copies: int, compute: Callable[[_Chunk], _Result]) -> Iterator[_Result]:
         """Yield `compute` of each chunk. It may use as much memory as this many `copies` of the chunk's messages."""
-        each_bytes, load = 4 * copies * self.tables.messages.shape[1] + 64, partial(self._load, edges, key)
-        for _, result in self.workspace.by_size(0, len(edges.source), each_bytes, lambda span: compute(load(span))):
+        each_bytes, load = 4 * copies * self.tables.messages.shape[1] + 64, partial(self._load, wave, key)
+        count = len(self.waves[wave].edges.source)
+        for _, result in self.workspace.by_size(0, count, each_bytes, lambda span: compute(load(span))):
             yield result
 
-    def _load(self, edges: Edges, key: int, span: slice) -> _Chunk:
-        tables, device, mask = self.tables, self.workspace.device, None
-        rows, target = map(torch.from_numpy, edges.targets_of(span))
-        if self._dropout:
-            ids = (self.input_id[rows] << SLOT_BITS)[target] + torch.from_numpy(edges.place[span])
-            mask = dropout_mask(ids.to(device), self._heads, self._dropout, key)
-        rows, source = rows.to(tables.total.device), torch.from_numpy(edges.source[span]).to(tables.total.device)
+    def _load(self, wave: int, key: int, span: slice) -> _Chunk:
+        tables, device = self.tables, self.workspace.device
+        rows, source, target, ids = self._edges[wave].read(span)
+        mask = None if ids is None else dropout_mask(ids.to(device), self._heads, self._dropout, key)
         messages = tables.messages.index_select(0, source).to(device).unflatten(1, (self._heads, -1))
         return _Chunk(rows, source, target.to(device), messages, tables.own[rows, : self._heads].to(device), mask)

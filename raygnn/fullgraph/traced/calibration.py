@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from raygnn.fullgraph.aggregation.base import Gradients
-from raygnn.fullgraph.exchange import Exchange, Ring, all_to_all
+from raygnn.fullgraph.exchange import DeviceRing, Exchange, Ring, all_to_all
 from raygnn.fullgraph.hybrid.costs import SIMILAR_SPEED, Costs, Link
 from raygnn.fullgraph.traced.layer import row_widths
 from raygnn.fullgraph.traced.stack import Stack
@@ -36,6 +37,11 @@ def untimed_costs(stack: Stack, graph: Neighbourhoods) -> Costs:
     return Costs([0.0] * levels, [0.0] * levels, held, [4 * each.message.width for each in stack.widths], trips)
 
 
+def fits_on_device(costs: Costs, nodes: int, workspace: Workspace) -> bool:
+    """Predict whether the tables of a trainer that computes this many nodes will stay on its device."""
+    return max(1, nodes * sum(costs.held_bytes)) <= workspace.device_room
+
+
 def measure_costs(stack: Stack, graph: Neighbourhoods, ring: Ring, workspace: Workspace) -> tuple[Costs, list[float]]:
     """Return this trainer's costs, and every rank's time for the same work. All ranks must call it.
 
@@ -45,8 +51,8 @@ def measure_costs(stack: Stack, graph: Neighbourhoods, ring: Ring, workspace: Wo
     share, degree = max(16, graph.nodes // ring.size), min(_MOST_DEGREE, max(1, graph.edges // graph.nodes))
     nodes, workspace, retries = min(_FIRST_NODES, share), replace(workspace), 0
     costs = untimed_costs(stack, graph)
-    if share * sum(costs.held_bytes) > workspace.device_room:
-        workspace.device_room = 0  # The real tables will be on the host.
+    if not fits_on_device(costs, share, workspace):
+        workspace.device_room = 0
     best: dict[tuple[str, int], float] = {}
     while True:
         trial = TrialNeighbourhoods(nodes, degree, graph.features, graph.features.entries // graph.nodes)
@@ -79,15 +85,20 @@ def _time(stack: Stack, trial: TrialNeighbourhoods, workspace: Workspace) -> dic
     return {key: min(each[key] for each in tries) for key in tries[0]}
 
 
-def measure_link(ring: Ring, most_bytes: int, workspace: Workspace) -> Link:
-    """Time round trips of up to `most_bytes` between the trainers. Every rank gets the slowest one's figures."""
+def measure_link(ring: Ring, most_bytes: int, workspace: Workspace, device_ring: DeviceRing | None) -> Link:
+    """Time round trips of up to `most_bytes` between the trainers. Every rank gets the slowest one's figures.
+
+    The rows go from device to device if every rank gives a `device_ring`, and otherwise through host memory.
+    """
     if ring.size == 1:
         return Link()
-    least = _exchange(ring, 1, workspace)
+    if not np.all(all_to_all(ring, [np.array([device_ring is not None], np.int64)] * ring.size)):
+        device_ring = None
+    least = _exchange(ring, 1, workspace, device_ring)
     size, most_bytes = _FIRST_BYTES, min(most_bytes, _MOST_BYTES)
     while True:
         rows = max(2, size // (4 * _ROW_WIDTH * (ring.size - 1)))
-        taken = _exchange(ring, rows, workspace)
+        taken = _exchange(ring, rows, workspace, device_ring)
         if taken[0] >= 2 * _LONG_ENOUGH_S or size >= most_bytes:
             break
         size *= _GROWTH
@@ -95,11 +106,17 @@ def measure_link(ring: Ring, most_bytes: int, workspace: Workspace) -> Link:
     return Link(float(wall_s), float(min(cpu_s, wall_s)), float(least[0]) / (2 * (ring.size - 1)))
 
 
-def _exchange(ring: Ring, rows: int, workspace: Workspace) -> np.ndarray:
+def _exchange(ring: Ring, rows: int, workspace: Workspace, device_ring: DeviceRing | None) -> np.ndarray:
     """Return the wall and CPU time of a round trip of `rows` to each peer. The first try is a warm-up."""
     turns, tries = ring.size - 1, []
-    table = workspace.table((turns + 1) * rows, _ROW_WIDTH, resident=False)
-    exchange = Exchange(ring, [np.arange(rows, dtype=np.int32)] * turns, [rows] * turns, table, False, workspace)
+
+    def make(fits: bool) -> tuple[bool, Tensor]:
+        resident = fits and device_ring is not None
+        return resident, workspace.table(ring.size * rows, _ROW_WIDTH, resident)
+
+    resident, table = workspace.placed(4 * ring.size * rows * _ROW_WIDTH, make)
+    on_host = Exchange(ring, [np.arange(rows, dtype=np.int32)] * turns, [rows] * turns, table, resident, workspace)
+    exchange = (on_host.on_device(device_ring) if device_ring else None) or on_host
     for _ in range(_REPEATS):
         began = np.array([time.perf_counter(), time.process_time()])
         exchange.start(table)(turns)

@@ -10,7 +10,7 @@ from raygnn.fullgraph.aggregation.base import Aggregation, Gradients, Tables, Wa
 from raygnn.fullgraph.aggregation.opaque import OpaqueAggregation
 from raygnn.fullgraph.aggregation.sums import SumAggregation
 from raygnn.fullgraph.edges import Edges
-from raygnn.fullgraph.exchange import Exchange, Ring, by_turn
+from raygnn.fullgraph.exchange import DeviceExchange, DeviceRing, Exchange, Ring, by_turn
 from raygnn.fullgraph.hybrid.dependencies import Dependencies
 from raygnn.fullgraph.traced.stack import Stack
 from raygnn.fullgraph.workspace import Workspace
@@ -64,7 +64,7 @@ class Layer:
         )
         del row_of
         size = 4 * int(np.dot(row_widths(stack, level), (sources, targets)))
-        size += EDGE_BYTES * (len(edges.source) + len(edges.weight))
+        size += EDGE_BYTES * (len(edges.source) + len(edges.weight)) + edges.place.nbytes
         bounds = np.cumsum([dependencies.ends[level], *map(len, received)]).tolist()
         waves = [Wave(edges, 0, sources, self._turns)]
         if step.aggregation != "opaque" and sources > bounds[0]:
@@ -90,10 +90,20 @@ class Layer:
             )
             return _AGGREGATIONS[step.aggregation](step, waves, tables, input_id, workspace, self._returns)
 
-        aggregation = workspace.placed(size + 16 * len(waves) * sources, make)
+        aggregation = workspace.placed(size + 24 * len(waves) * sources, make)
         self.tables = tables = aggregation.tables
         exchange = Exchange(ring, sent, list(map(len, received)), tables.messages, tables.resident, workspace)
-        self._work: tuple[Aggregation, Exchange] | None = aggregation, exchange
+        self._work: tuple[Aggregation, Exchange | DeviceExchange] | None = aggregation, exchange
+
+    def exchange_on_device(self, device_ring: DeviceRing) -> bool:
+        """Bypass host memory from now on, if every rank has the room. Tell whether so. This is a collective."""
+        if self._work is None:
+            return False
+        aggregation, exchange = self._work
+        assert isinstance(exchange, Exchange)
+        direct = exchange.on_device(device_ring)
+        self._work = aggregation, direct or exchange
+        return direct is not None
 
     def forward(self, key: int) -> None:
         """Aggregate the messages. Each wave, starting with the trainer's own, is computed while the next arrives."""

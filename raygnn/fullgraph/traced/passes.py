@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from raygnn.fullgraph.aggregation.base import Gradients
-from raygnn.fullgraph.exchange import Ring
+from raygnn.fullgraph.exchange import DeviceRing, Ring
 from raygnn.fullgraph.hybrid.dependencies import Dependencies
 from raygnn.fullgraph.traced.inputs import Inputs
 from raygnn.fullgraph.traced.layer import Layer
@@ -59,6 +59,14 @@ class Pass:
             self._inputs.copy_features()
         for level in range(self.stack.depth):
             self._layer(level)
+
+    def exchange_on_device(self, device_ring: DeviceRing) -> None:
+        """Send messages from device to device, in the layers where they fit on all ranks.
+
+        Call it once all passes are prepared, so that its buffers push no table off the device.
+        """
+        for layer in self._layers.values():
+            self._workspace.device_exchanges += layer.exchange_on_device(device_ring)
 
     def use_spare_memory(self) -> None:
         """Choose levels whose activations are kept instead of recomputed. Call it once all passes are prepared."""

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from raygnn.fullgraph.exchange import Ring, run_on_ring
+from raygnn.fullgraph.exchange import DeviceRing, Ring, run_on_ring
 from raygnn.fullgraph.hybrid.costs import Costs, split_by_speed
 from raygnn.fullgraph.hybrid.dependencies import Dependencies, DependencyFinder
 from raygnn.fullgraph.hybrid.splitting import Split
-from raygnn.fullgraph.traced.calibration import measure_costs, measure_link, untimed_costs
+from raygnn.fullgraph.traced.calibration import fits_on_device, measure_costs, measure_link, untimed_costs
 from raygnn.fullgraph.traced.passes import Pass
 from raygnn.fullgraph.traced.stack import Stack
 from raygnn.fullgraph.workspace import Workspace
@@ -20,7 +20,13 @@ class PassPlanner:
     """Decides which nodes each rank owns, and builds its `Pass`. All ranks must make the same calls."""
 
     def __init__(
-        self, graph: Neighbourhoods, offsets: Sequence[int], stack: Stack, ring: Ring, workspace: Workspace
+        self,
+        graph: Neighbourhoods,
+        offsets: Sequence[int],
+        stack: Stack,
+        ring: Ring,
+        device_ring: DeviceRing,
+        workspace: Workspace,
     ) -> None:
         """Measure the costs of `stack` where they matter. `offsets` has the first global id of each partition."""
         self._graph, self._ring, self._workspace, self._measured = graph, ring, workspace, stack
@@ -31,7 +37,9 @@ class PassPlanner:
         self._choices = [equal] if by_speed == equal else [equal, by_speed]
         if stack.training or by_speed != equal:  # Otherwise nothing depends on the link.
             crossing = max(self.costs.message_bytes, default=0) * min(graph.nodes, graph.edges // ring.size)
-            self.costs = replace(self.costs, link=measure_link(ring, crossing, workspace))
+            is_direct = stack.training and fits_on_device(self.costs, graph.nodes // ring.size, workspace)
+            link = measure_link(ring, crossing, workspace, device_ring if is_direct else None)
+            self.costs = replace(self.costs, link=link)
 
     @property
     def bounds(self) -> list[int]:

@@ -1,7 +1,7 @@
 """What `WholeGraphSteps` and `ReplayedSteps` share: a pass's memory budget, and reading its outputs step by step."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -72,8 +72,13 @@ class PassSteps(ABC):
             return str(reason)
         return None
 
-    def begin(self, step_range: StepRange, context: StepContext, group: Group) -> PassReport | None:
-        """Plan the passes of `step_range`'s epochs, or plan and run the one pass that its splits share."""
+    def begin(
+        self, step_range: StepRange, context: StepContext, group: Group, device_group: Callable[[], Group]
+    ) -> PassReport | None:
+        """Plan the passes of `step_range`'s epochs, or plan and run the one pass that its splits share.
+
+        `group` is for tensors on the host. `device_group` joins the one for the device, and all ranks call it together.
+        """
         self.stop()
         return_freed_memory()  # The exception that ended the last generation may still refer to its tables.
         setup, resources = self._setup, context.resources
@@ -93,22 +98,28 @@ class PassSteps(ABC):
         if not budget.on_gpu and budget.tables is not None and budget.free is not None:
             space.limit = min(space.limit, budget.tables)
             workspace.most_bytes = budget.free - space.limit
-        self._context, self._group = context, group
+        self._context, self._group, self._join_device_group = context, group, device_group
         return self._begin(step_range, workspace, budget)
 
     def stop(self) -> None:
         """Drop the tables, and unmap the node's files, since the worker that holds them may have died."""
         self._rows = {}
-        vars(self).pop("_context", None)
+        for name in ("_context", "_join_device_group"):
+            vars(self).pop(name, None)
         if self._workspace is not None:
             self._workspace.on_check = lambda: None
 
     def usage(self) -> dict[str, int]:
-        """Return the workspace's counters since `begin`: chunks, their size, halvings of it, and bytes on disk."""
+        """Return the workspace's counters since `begin`: chunks, their size, its halvings, and where rows went."""
         if (workspace := self._workspace) is None:
             return {}
         sizes = {"chunk_bytes": workspace.chunk_bytes, "disk_bytes": workspace.space.most_on_disk}
-        return {"chunks": workspace.chunks, "halvings": workspace.halvings, **sizes}
+        return {
+            "chunks": workspace.chunks,
+            "halvings": workspace.halvings,
+            "device_exchanges": workspace.device_exchanges,
+            **sizes,
+        }
 
     def outputs(self, step: Step) -> Iterator[Outputs]:
         """Yield the outputs for this trainer's equal share of a step's seeds, which are taken in the split's order."""

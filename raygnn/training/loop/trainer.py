@@ -158,7 +158,7 @@ class Trainer:
             return None
         if self._sampled is not None:
             self._sampled.release()
-        return steps.begin(step_range, context, self._group(cpu))
+        return steps.begin(step_range, context, self._group(cpu), lambda: self._group(self._device))
 
     def usage(self) -> dict[str, int]:
         return self._passes.usage()
@@ -235,10 +235,12 @@ class Trainer:
         """Return the process group for tensors on `device`, creating it on first use.
 
         Creating one is a collective, so all trainers must call this at the same point. Passes over the whole graph use
-        the CPU's group (Gloo), whatever the trainer's device.
+        the CPU's group (Gloo), and the device's only for training on tables that fit there.
         """
         if device.type not in self._groups:
-            self._groups[device.type] = Group(*self._place, self._host, device, self._setup.wait_s, self._check)
+            self._groups[device.type] = Group(
+                *self._place, self._host, device, self._setup.wait_s, self._check, all_pairs=self._sampled is None
+            )
         return self._groups[device.type]
 
     def _leave_groups(self) -> None:

@@ -27,6 +27,7 @@ from raygnn.tasks.heads import TaskHead
 from raygnn.telemetry.metering import Phase
 from raygnn.training.data.embeddings import CompletedNeighbourhoods
 from raygnn.training.data.loading import seed_batch
+from raygnn.training.distributed.group import Group
 from raygnn.training.distributed.replica import MOST_PARAMETERS_IN_FLOAT64
 from raygnn.training.loop.passes import PassSteps, check_budget
 from raygnn.training.loop.steps import Outputs
@@ -46,6 +47,7 @@ class WholeGraphSteps(PassSteps):
         self._training: Pass | None = None
         self._validation: Pass | None = None
         self._found: tuple[np.ndarray, Tensor] | None = None
+        self._device_group: Group | None = None
 
     def get_ready(self) -> None:
         learns = self._setup.schedule.epochs > 0
@@ -77,7 +79,7 @@ class WholeGraphSteps(PassSteps):
         )
         stack = self._stack(training=not step_range.splits, repeated=not step_range.splits)
         self._planner = planner = PassPlanner(
-            self._graph, setup.manifest.node_types[0].offsets, stack, group, workspace
+            self._graph, setup.manifest.node_types[0].offsets, stack, group, self._device_ring, workspace
         )
         if step_range.splits:  # A pass that runs once gains nothing from caching.
             on_edges, count = setup.manifest.targets.edges is not None, self._graph.nodes
@@ -98,12 +100,14 @@ class WholeGraphSteps(PassSteps):
             stack = self._stack(training=False, repeated=True)
             self._validation = planner.plan(stack, [self._context.seeds.nodes("val")], setup.remote_neighbors)[0]
             self._validation.prepare()
+        for each in filter(None, (self._training, self._validation)):
+            each.exchange_on_device(self._device_ring)
         self._training.use_spare_memory()
         return PassReport(split, planner.costs)
 
     def stop(self) -> None:
         super().stop()
-        self._training = self._validation = self._found = None
+        self._training = self._validation = self._found = self._device_group = None
         for name in ("_graph", "_planner", "_y"):
             vars(self).pop(name, None)
 
@@ -119,12 +123,15 @@ class WholeGraphSteps(PassSteps):
 
         self._training.learn(step_key(self._setup.schedule, step), loss, gradients)
         with Phase("allreduce"):
-            total = gradients.flat.cpu()
-            self._group.start_sum(total)()
-            gradients.flat.copy_(total)
+            if self._device_group is not None:
+                self._device_group.start_sum(gradients.flat)()
+            elif self._group.size > 1:
+                on_host = gradients.flat.cpu()
+                self._group.start_sum(on_host)()
+                gradients.flat.copy_(on_host)
             for parameter, part in gradients.parts.items():
                 parameter.grad = part.view(parameter.shape).to(parameter.dtype)
-        return [float(total[-1]) * seeds]
+        return [float(gradients.flat[-1]) * seeds]
 
     def outputs(self, step: Step) -> Iterator[Outputs]:
         """Yield the outputs for the step's nodes that this trainer owns, or for an equal share of the step's edges."""
@@ -143,6 +150,11 @@ class WholeGraphSteps(PassSteps):
                 out = table[torch.from_numpy(np.searchsorted(wanted, nodes[own]))].to(self._device)
                 batch = seed_batch(seeds, {"node": np.arange(len(own))}, self._send)
                 yield Outputs(seeds, batch, {0: out[:, :classes]}, out[:, classes:] if self._setup.embeddings else None)
+
+    def _device_ring(self) -> Group:
+        """Return the group for tensors on the device. Once the ranks have joined it, it sums their gradients too."""
+        self._device_group = self._join_device_group()
+        return self._device_group
 
     def _make_stack(self, *, training: bool, repeated: bool) -> Stack:
         setup = self._setup
