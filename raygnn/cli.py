@@ -234,6 +234,20 @@ def prune(
 
 
 @app.command()
+def check(
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Settings, such as resources.device=cpu.")
+    ] = None,
+) -> None:
+    """Check in about a minute that this machine or cluster trains correctly, on all its GPUs or else on CPUs."""
+    with _exit_status():
+        from raygnn.api.checking import check
+
+        if not check(_parsed(overrides), lambda line: print(line, flush=True)):
+            raise typer.Exit(1)
+
+
+@app.command()
 def precompile() -> None:
     """Compile raygnn's kernels now, as when you build an image. Otherwise the first job on each machine does it."""
     from raygnn.jobs.precompile import precompile

@@ -60,6 +60,8 @@ class Job:
     """The source of `module`, if that has been found already."""
     script: Path | None = field(default_factory=lambda: file_of(sys.modules.get("__main__")))
     """The file of the program that started the job. It may hold secrets, so no run keeps it."""
+    measurements: Path | None = None
+    """Where to keep what its trainers measure for the plans of later runs, if not in raygnn's cache."""
     _trials: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def store_request(self, trained: "TrainedGraph | None" = None) -> "StoreRequest":

@@ -25,8 +25,9 @@ class JobPlanning:
         """`spec` is the job's spec after `Backend.limit` has adapted it to the executor."""
         self._spec = spec
         self._code = job.user_model and job.user_model.code_fingerprint()
-        self._measurements = Measurements(cache_folder() / "measurements", TrainerMeasurement)
-        self._costs = Measurements(cache_folder() / "measurements" / "costs", Costs)
+        folder = job.measurements or cache_folder() / "measurements"
+        self._measurements = Measurements(folder, TrainerMeasurement)
+        self._costs = Measurements(folder / "costs", Costs)
         self.planner = Planner(spec, self.measured)
 
     def measured(self, graph: Dimensions, on_gpus: bool) -> TrainerMeasurement | None:

@@ -1,0 +1,1 @@
+"""`raygnn check`: whether a machine or a cluster trains correctly."""
