@@ -2,9 +2,14 @@
 WRAP ?=
 PYTHON ?= python3
 PYTEST_ARGS ?=
+GPU_CHECK_ARGS ?=
 BIN := .venv/bin
+# Under .bundle/run, Ray is on PYTHONPATH and the machine's own Python has the rest, so nothing is installed.
+IN_BUNDLE := $(wildcard $(addsuffix /ray/__init__.py,$(subst :, ,$(PYTHONPATH))))
+PACK := ../shared/bin/offline-bundle
 
-.PHONY: install demo test test-slow bench bench-scale bench-gpu bench-memory bench-recovery bench-start soak lint format
+.PHONY: install demo test test-slow gpu-check gpu-bundle bench bench-scale bench-memory bench-recovery bench-start
+.PHONY: soak lint format
 
 install: .venv/installed
 
@@ -26,6 +31,14 @@ test: install
 test-slow: install
 	$(WRAP) $(BIN)/pytest -n 2 -m slow $(PYTEST_ARGS)
 
+gpu-check: $(if $(IN_BUNDLE),,install)
+	$(WRAP) $(if $(IN_BUNDLE),$(PYTHON),$(BIN)/python) -m tests.gpu_check $(GPU_CHECK_ARGS)
+
+# For a GPU machine with no network and no Ray. Copy .bundle there with the checkout: .bundle/run make gpu-check
+gpu-bundle:
+	@test -x $(PACK) || { echo '$(PACK) is missing. On a machine with a network, make gpu-check needs no bundle'; exit 2; }
+	$(PACK) .bundle nvidia-ml-py wcmatch bracex
+
 # Every benchmark runs, even after a missed goal. The installs need the network, so they are not wrapped.
 bench: install
 	@test -n "$$RAYGNN_TEST_HOSTS" || { echo 'Set RAYGNN_TEST_HOSTS to the folder of two-hosts and ray-join'; exit 2; }
@@ -36,9 +49,6 @@ bench: install
 
 bench-scale: install
 	$(WRAP) $(BIN)/python -m tests.benchmarks.partitioning scale hash train runs=1
-
-bench-gpu: install
-	$(BIN)/python -m tests.benchmarks.gpu_step
 
 bench-memory: install
 	$(WRAP) $(BIN)/python -m tests.benchmarks.startup docs/start-up.png

@@ -83,7 +83,8 @@ class Cluster:
 
     def __enter__(self):
         head = [
-            *(BIN / "ray", "start", "--head", f"--port={self.address.rpartition(':')[2]}"),
+            *(sys.executable, "-m", "ray.scripts.scripts", "start", "--head"),
+            f"--port={self.address.rpartition(':')[2]}",
             f"--include-dashboard={self._dashboard}",
             f"--dashboard-port={self.dashboard_url.rpartition(':')[2]}",
         ]
