@@ -168,10 +168,10 @@ class Exchange:
 
     def on_device(self, device_ring: DeviceRing) -> DeviceExchange | None:
         """Return the same exchange between devices, if it has any rows and fits on every rank. This is a collective."""
-        workspace, rows = self._workspace, self._rows.numpy()
+        workspace, rows, width = self._workspace, self._rows.numpy(), self._buffer.shape[1]
 
         def make(resident: bool) -> tuple[Tensor, Tensor] | None:
-            return (workspace.keep(rows, True), workspace.table(*self._buffer.shape, True)) if resident else None
+            return (workspace.keep(rows, True), workspace.table(len(rows), width, True)) if resident else None
 
         made = workspace.placed(rows.nbytes + self._buffer.nbytes, make) if self._resident else None
         fits, sends = np.stack(all_to_all(self._ring, [np.array([made is not None, len(rows)])] * self._ring.size)).T

@@ -3,12 +3,12 @@
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 
 _AMPERE = 8  # The first compute capability whose tensor cores take bfloat16 and TF32.
-_MATMUL_BACKENDS: tuple[Any, ...] = torch.backends.cuda.matmul, torch.backends.mkldnn.matmul
+_MATMUL_BACKENDS: tuple[Any, ...] = torch.backends.cuda.matmul, cast(Any, torch.backends.mkldnn).matmul
 
 
 def use_precision(wanted: str, device: torch.device) -> str:
