@@ -4,6 +4,8 @@ from pathlib import Path
 import pytest
 
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and a thread that waits for a core holds up its team.
+if not Path("/dev/nvidiactl").exists():
+    os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported, which PyG may do.
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.endpoints import gs_settings, s3_settings  # noqa: E402

@@ -1,7 +1,7 @@
 """Helpers for Numba kernels: compiling and caching them, stateless random numbers, and arrays of indices."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar, cast
@@ -98,6 +98,15 @@ def offsets(counts: np.ndarray) -> np.ndarray:
     result = np.zeros(len(counts) + 1, np.int64)
     np.cumsum(counts, out=result[1:])
     return result
+
+
+def bounded_spans(indptr: np.ndarray, most: int) -> Iterator[slice]:
+    """Divide the rows of `indptr` into slices with at most `most` entries each. A longer row is a slice alone."""
+    start = 0
+    while start < len(indptr) - 1:
+        stop = max(start + 1, int(np.searchsorted(indptr, indptr[start] + most, "right")) - 1)
+        yield slice(start, stop)
+        start = stop
 
 
 def ranges(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:

@@ -42,10 +42,24 @@ class NodeBatch:
     """The number of nodes within 0, 1, 2, ... hops of the seeds."""
     input_id: Tensor
     """Each node's id in the input graph, whatever the partitioning. The nodes of the last hop are left out."""
+    x_index: Tensor | None = None
+    """If set, `x` is the whole graph's matrix in the store's dtype, and these are the nodes' rows in it.
+
+    Only a network that `takes_indexed_rows` is given such a batch.
+    """
+
+    @property
+    def features(self) -> Features:
+        """The nodes' own features, in float32."""
+        return (
+            self.x
+            if self.x_index is None or not isinstance(self.x, Tensor)
+            else self.x.index_select(0, self.x_index).float()
+        )
 
     @property
     def dense(self) -> Tensor:
-        return self.x if isinstance(self.x, Tensor) else self.x.to_dense()
+        return x if isinstance(x := self.features, Tensor) else x.to_dense()
 
 
 @dataclass(frozen=True)

@@ -40,6 +40,11 @@ class Network(nn.Module):
         """The module, wrapped to take `forward(x, edge_index)` if it needs no more than that."""
         return self.module
 
+    @property
+    def takes_indexed_rows(self) -> bool:
+        """Whether batches may have `NodeBatch.x_index`."""
+        return False
+
     def trial_graph(self, device: torch.device) -> TrialGraph:
         return TrialGraph(self.dims, device)
 
@@ -66,12 +71,16 @@ class HomogeneousNetwork(Network):
         model.prepare(module)
         self._model, self.needs_degrees = model, model.needs_degrees
 
+    @property
+    def takes_indexed_rows(self) -> bool:
+        return self.dims.widths == self.dims.features
+
     def compile_kernels(self) -> None:
         compile_once(self._model.compile_kernels)
 
     def forward(self, batch: Batch) -> Encoded:
         x, out = batch.nodes[0].x, None
-        if isinstance(x, Tensor) and x.device.type == "cpu" and not x.requires_grad:
+        if isinstance(x, Tensor) and not x.requires_grad:
             out = self._model.fused_forward(self.module, batch, self.module.dropout.p if self.training else 0.0)
         return {0: self._layer_by_layer(batch)[0] if out is None else out}
 
@@ -80,7 +89,7 @@ class HomogeneousNetwork(Network):
         return {0: out}, (x if isinstance(x, Tensor) else x.to_dense())[: len(out)]
 
     def _layer_by_layer(self, batch: Batch) -> tuple[Tensor, Features]:
-        x = batch.nodes[0].x
+        x = batch.nodes[0].features
         for depth, conv in enumerate(self.module.convs):
             hops_left = len(self.module.convs) - 1 - depth
             block = Block.within(hops_left, batch)

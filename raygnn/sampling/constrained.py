@@ -12,7 +12,7 @@ from raygnn.graph.compiled import kernel, mix, read_only
 
 UNIFORM, WEIGHTED, RECENT = range(3)
 _ALL = 2**62
-_MAX_FLOYD_FAN_OUT = 64
+MAX_FLOYD_FAN_OUT = 64
 
 
 class Choice(NamedTuple):
@@ -168,7 +168,7 @@ def _choose(
         if is_plain and (size <= fan_out or strategy == RECENT):
             for place in range(count):
                 picks[filled + place] = start + size - count + place
-        elif is_plain and fan_out <= _MAX_FLOYD_FAN_OUT:
+        elif is_plain and fan_out <= MAX_FLOYD_FAN_OUT:
             for place in range(count):
                 limit = size - count + place
                 pick = start + int(_uniform(stream, limit) * (limit + 1))

@@ -12,6 +12,8 @@ from raygnn.graph.prefetch import prefetch
 from raygnn.sampling.constrained import compile_choosing
 from raygnn.sampling.rows import compile_rows
 
+ALWAYS_FLOYD, FLOYD_SPEED_UP = 32, 8
+"""Floyd's algorithm draws a fan-out up to `ALWAYS_FLOYD`, or whose square is within `FLOYD_SPEED_UP` rows."""
 _FEISTEL_ROUNDS = 6
 _AHEAD = 32  # The prefetch distance: a random memory read starts this many items before it is needed.
 
@@ -148,7 +150,7 @@ def _draw(
                 for position in range(size):
                     picks[np.uint64(filled + position)] = start + position
                 filled += size
-            elif fan_out <= 32 or fan_out * fan_out <= 8 * size:
+            elif fan_out <= ALWAYS_FLOYD or fan_out * fan_out <= FLOYD_SPEED_UP * size:
                 # Floyd's algorithm: the cost depends on the fan-out alone, so hubs are cheap.
                 for limit in range(size - fan_out, size):
                     pick = start + int(np.int64(mix(stream, limit) >> np.uint64(11)) * 2.0**-53 * (limit + 1))

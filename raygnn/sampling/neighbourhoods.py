@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from raygnn.graph.compiled import offsets
+from raygnn.graph.compiled import bounded_spans, offsets
 from raygnn.graph.format.schema import Features
 from raygnn.sampling.features.reader import FeatureReader
 from raygnn.sampling.partition import SampledNeighbors, SparseRows
@@ -57,14 +57,11 @@ class Neighbourhoods(ABC):
     def drawn_batches(self, nodes: np.ndarray) -> Iterator[tuple[int, np.ndarray, SampledNeighbors]]:
         """Like `batches`, but yield the whole `SampledNeighbors` in place of `source`."""
         for span in self.spans(len(nodes)):
-            indptr, start = offsets(self.draw(nodes[span], 0).degree), 0
-            while start < len(indptr) - 1:
+            indptr = offsets(self.draw(nodes[span], 0).degree)
+            for rows in bounded_spans(indptr, self._batch_bytes // _BYTES_PER_EDGE):
                 self._check()
-                limit = indptr[start] + self._batch_bytes // _BYTES_PER_EDGE
-                stop = max(start + 1, int(np.searchsorted(indptr, limit, "right")) - 1)
-                drawn = self.draw(nodes[span][start:stop], -1)
-                yield span.start + start, indptr[start : stop + 1] - indptr[start], drawn
-                start = stop
+                own = indptr[rows.start : rows.stop + 1] - indptr[rows.start]
+                yield span.start + rows.start, own, self.draw(nodes[span][rows], -1)
 
 
 class StoredNeighbourhoods(Neighbourhoods):

@@ -18,6 +18,7 @@ from raygnn.fullgraph.traced.stack import Stack
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.graph.format.manifest import SPLITS
 from raygnn.models.building import build_network
+from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.sampling.schedule.steps import StepRange
 from raygnn.storage import space
 from raygnn.training.distributed.group import RendezvousStore
@@ -94,7 +95,7 @@ def connected_trainer(store, setup, rendezvous, rank, device, table_bytes, folde
     trainer = Trainer(setup, take_device(device), host)
     resources = pass_resources(store, table_bytes, Path(folder))
     view = store.view(store.parts[rank :: max(2, rendezvous.trainers)])
-    trainer.connect(view, None, lambda: None, prefetch=1, cache_bytes=0, resources=resources)
+    trainer.connect(view, None, lambda: None, MemoryTuning(0, 1, 1), resources)
     trainer.join(rendezvous, rank)
     return trainer
 

@@ -16,6 +16,7 @@ from raygnn.embeddings.table import LearnedRows
 from raygnn.graph.format.manifest import SPLITS
 from raygnn.graph.format.store_files import in_place
 from raygnn.jobs.job import read_job
+from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.sampling.schedule.steps import StepRange, node_type_of
 from raygnn.tasks.metrics import merged
 from raygnn.training.distributed.group import RendezvousStore
@@ -23,6 +24,15 @@ from raygnn.training.loop.steps import PassResources
 from raygnn.training.loop.trainer import Trainer
 from raygnn.training.messages import Rendezvous
 from tests.support.graphs import StoreContents
+
+HELD = {
+    "nothing": {},
+    "features": {"device_cache": 2**30},
+    "edges": {"device_edges": True, "device_cache": 0},
+    "hot rows": {"device_edges": True, "device_cache": 240},
+    "all": {"device_edges": True, "device_cache": 2**30},
+}
+"""What a trainer may hold on its device."""
 
 
 @dataclass
@@ -112,16 +122,15 @@ def take_device(device):
     return torch.device(device)
 
 
-def run_rank(path, setup, rendezvous, rank, device, partitions, layerwise):
+def run_rank(path, setup, rendezvous, rank, device, partitions, layerwise, held="nothing"):
     """Each rank has every `trainers`-th partition, and reaches the others by the remote path."""
     store, schedule = StoreContents(path), setup.schedule
     local = store.parts[rank :: max(2, rendezvous.trainers)]
     sampler, trainer = store.sampler(schedule, local), Trainer(setup, take_device(device), "127.0.0.1")
     view, start_sampling = store.view(local), lambda *shard: partial(sampler.shard, *shard)
-    sizes = {"prefetch": 3, "cache_bytes": 480, "device_cache_bytes": 720 * (rank % 2)}
-    trainer.connect(
-        view, start_sampling, lambda: None, **sizes, resources=pass_resources(store, learned=Calling(partitions))
-    )
+    # Odd ranks cache a few rows on their device.
+    tuning = MemoryTuning(480, 3, 1, **({"device_cache": 720 * (rank % 2)} | HELD[held]))
+    trainer.connect(view, start_sampling, lambda: None, tuning, pass_resources(store, learned=Calling(partitions)))
     trainer.join(rendezvous, rank)
     try:
         losses, scores, metric_states = [], {}, {"val": [], "test": []}
@@ -184,15 +193,20 @@ class Ranks:
         calls = [self._pool.apply_async(function, args) for args in arguments]
         return [call.get(timeout=180) for call in calls]
 
-    def train(self, store, trainers=1, devices=None, layerwise=False, change=lambda setup: setup, **keys):
+    def train(self, store, trainers=1, devices=None, layerwise=False, change=lambda setup: setup, held=None, **keys):
+        """`held` has a key of `HELD` for each rank."""
         setup, rendezvous_store = change(setup_for(store, **keys)), RendezvousStore("127.0.0.1", one_node=True)
         rendezvous, partitions = (
             Rendezvous(rendezvous_store.place, 1, trainers, 60),
             self._manager.Partitions(store.path, setup),
         )
-        ranked = enumerate(devices or ["cpu"] * trainers)
+        ranked = enumerate(zip(devices or ["cpu"] * trainers, held or ["nothing"] * trainers, strict=True))
         results = self.together(
-            run_rank, [(store.path, setup, rendezvous, *each, partitions, layerwise) for each in ranked]
+            run_rank,
+            [
+                (store.path, setup, rendezvous, rank, device, partitions, layerwise, own)
+                for rank, (device, own) in ranked
+            ],
         )
         outcome = merge(results, job_for(store, **keys).evaluator(store.manifest))
         outcome.learned = partitions.tables(len(outcome.losses))

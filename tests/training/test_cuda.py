@@ -15,13 +15,16 @@ from raygnn.sampling.schedule.steps import Step, StepRange
 from raygnn.spec.errors import CollectiveError, Fault
 from raygnn.spec.units import GB, MB
 from raygnn.telemetry.metering import Phase
-from raygnn.training.data.devices import Staging
 from raygnn.training.distributed.group import Group, RendezvousStore, _generations_store
 from raygnn.training.loop import ranking
+from raygnn.training.data.staging import Staging
+from raygnn.training.distributed.group import Group, RendezvousStore
 from raygnn.training.loop.cuda_meter import CudaMeter
 from raygnn.training.messages import Rendezvous
 from raygnn.training.precision import full_float32, use_precision
 from tests.support.graphs import StoreContents, make_store, untidy_graph
+from raygnn.device_ops.selection import ops_for
+from tests.support.on_device import FAN_OUTS, compare_on_a_random_graph
 from tests.support.passes import Conditions, assert_same, connected_trainer, train_whole, whole_setup
 from tests.support.ranks import gpus, take_device
 
@@ -33,8 +36,16 @@ TRAINING = {"epochs": 10, "batch_size": 13, "num_neighbors": [3, 2], "shards": 3
 @pytest.mark.parametrize("model", ["sage", "gcn", "gat", "gatv2", "gin"])
 def test_steps_equal_those_on_the_cpu(ranks, tmp_path, model, sparse):
     store, keys = make_store(tmp_path, untidy_graph(sparse=sparse), 2), {"model": model, "training": TRAINING}
-    on_gpu, on_cpu = ranks.train(store, devices=["cuda:0"], **keys), ranks.train(store, **keys)
-    np.testing.assert_allclose(on_gpu.losses, on_cpu.losses, atol=1e-3, rtol=1e-3)
+    on_cpu = ranks.train(store, **keys)
+    for held in ("nothing", "all"):
+        on_gpu = ranks.train(store, devices=["cuda:0"], held=[held], **keys)
+        np.testing.assert_allclose(on_gpu.losses, on_cpu.losses, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_batches_from_triton_equal_the_hosts(tmp_path, seed):
+    compare_on_a_random_graph(tmp_path, seed, FAN_OUTS, device := torch.device("cuda", 0))
+    assert type(ops_for(device).unchecked).__name__ == "TritonOps"
 
 
 @pytest.mark.parametrize("model", ["sage", "gat", {"import": "tests.support.models:Net"}], ids=str)
@@ -49,7 +60,7 @@ def test_bf16_learns(ranks, tmp_path, model):
 def test_two_trainers_over_nccl_equal_one(ranks, tmp_path):
     store = make_store(tmp_path, untidy_graph(), 2)
     one = ranks.train(store, devices=["cuda:0"], training=TRAINING)
-    two = ranks.train(store, 2, devices=gpus(2), training=TRAINING)
+    two = ranks.train(store, 2, devices=gpus(2), held=["all", "nothing"], training=TRAINING)
     np.testing.assert_allclose(one.losses, two.losses, atol=1e-4)
 
 
@@ -130,12 +141,13 @@ def test_tf32_rounds_products_but_not_the_scores_that_decide_a_rank():
 def test_copies_are_pinned_and_do_not_wait_for_the_compute_stream():
     staging = Staging(torch.device("cuda", 0))
     host = staging.matrix(0, 4096, 256).normal_()
-    with staging.copying():
+    with staging.loading():
         staging.send(host)  # The first allocation on a stream may wait for the whole device.
     torch.cuda.synchronize()
     torch.cuda._sleep(4_000_000_000)
-    with staging.copying():
+    with staging.loading():
         sent = staging.send(host)
+    staging.finish()
     assert not torch.cuda.default_stream().query()
     assert host.is_pinned()
     assert torch.equal(sent.cpu(), host)

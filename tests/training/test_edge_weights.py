@@ -11,8 +11,8 @@ from raygnn.models.ops.block import Block
 from raygnn.sampling.neighbors.subgraphs import SubgraphSampler
 from raygnn.sampling.samplers.base import UNIFORM
 from raygnn.sampling.samplers.weighted import IMPORTANCE
-from raygnn.training.data.devices import Staging
 from raygnn.training.data.loading import Loader
+from raygnn.training.data.staging import Staging
 from tests.support.graphs import make_store, untidy_graph
 
 

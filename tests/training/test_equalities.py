@@ -42,14 +42,17 @@ def test_many_trainers_equal_one(ranks, stores, model):
     keys = {"model": MODELS[model], "training": {**SAMPLED, "shards": 3}}
     alone = ranks.train(stores[3], 1, **keys)
     assert np.mean(alone.losses[-20:]) < 0.95 * np.mean(alone.losses[:20])
-    for trainers in (2, 3):
-        assert_same(alone, ranks.train(stores[3], trainers, **keys))
+    # Trainers that sample on the host and on their device share the second job.
+    for held in (["nothing"] * 2, ["all", "features", "hot rows"]):
+        assert_same(alone, ranks.train(stores[3], len(held), held=held, **keys))
 
 
 @pytest.mark.parametrize("model", slow_but(MODELS, "gat", "gin"))
 def test_partitioned_equals_unpartitioned(ranks, stores, model):
     keys = {"model": MODELS[model], "training": {**SAMPLED, "shards": 1}}
-    assert_same(ranks.train(stores[1], **keys), ranks.train(stores[3], **keys))
+    whole = ranks.train(stores[1], **keys)
+    assert_same(whole, ranks.train(stores[3], **keys))
+    assert ranks.train(stores[3], held=["all"], **keys).losses == whole.losses
 
 
 class KeyedDropout(torch.nn.Module):
@@ -86,7 +89,7 @@ def test_every_neighbour_equals_plain_pyg_on_the_whole_graph(ranks, tmp_path, mo
     store, layers = make_store(tmp_path, graph, 2), 2 if sparse else 3
     assert store.manifest.node_types[0].features.layout == ("sparse" if sparse else "dense")
     training = {"epochs": 100, "num_neighbors": [-1] * layers, "shards": 2, "lr": 0.003, "weight_decay": 1e-3}
-    ours = ranks.train(store, 2, model=MODELS[model], training=training)
+    ours = ranks.train(store, 2, held=["all", "nothing"], model=MODELS[model], training=training)
 
     x, edge_index, y, train = (torch.as_tensor(graph[name]) for name in ("x", "edge_index", "y", "train_idx"))
     torch.manual_seed(0)

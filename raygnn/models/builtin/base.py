@@ -142,7 +142,7 @@ class BuiltInModel:
         raise NotImplementedError
 
     def fused_forward(self, module: Any, batch: Batch, dropout: float) -> Tensor | None:
-        """Compute all layers at once for dense features on a CPU, or return None to go layer by layer."""
+        """Compute all layers at once for dense features, or return None to go layer by layer."""
         return None
 
     def layerwise(self, conv: Any) -> Convolution | None:

@@ -57,11 +57,14 @@ class Sage(BuiltInModel):
         return neighbours + project(x, conv.lin_r.weight, conv.lin_l.bias, block.targets)
 
     def fused_forward(self, module: Any, batch: Batch, dropout: float) -> Tensor:
+        from raygnn.device_ops.selection import uses_numba
+        from raygnn.models.ops.sage_on_device import sage_on_device
         from raygnn.models.ops.sage_stack import sage_stack
         from raygnn.sampling.kernels import derive_key
 
         keys = [derive_key(batch.key, "nodes", depth) for depth in range(len(module.convs))]
-        return sage_stack(module.convs, batch, dropout, keys)
+        stack = sage_stack if uses_numba(batch.edges[0].source.device) else sage_on_device
+        return stack(module.convs, batch, dropout, keys)
 
     def layerwise(self, conv: Any) -> Convolution | None:
         from torch_geometric.nn import SAGEConv

@@ -38,7 +38,7 @@ def sage_stack(convs: Sequence[Any], batch: Batch, dropout: float, keys: Sequenc
     layers = [_Layer(Block.within(last - depth, batch), dropout, key, depth < last) for depth, key in enumerate(keys)]
     weights = [torch.cat([conv.lin_l.weight, conv.lin_r.weight, conv.lin_l.bias[:, None]], dim=1) for conv in convs]
     dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else torch.float32
-    return _Stack.apply(batch.nodes[0].x, layers, dtype, *weights)
+    return _Stack.apply(batch.nodes[0].features, layers, dtype, *weights)
 
 
 def compile_kernels() -> None:

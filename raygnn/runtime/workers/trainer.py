@@ -48,6 +48,7 @@ class TrainerWorker(Worker, Trainer):
             # In this order, so that what the model needed only while it was built is not kept.
             devices.return_freed_memory()
             devices.keep_freed_memory()
+        self._device_is_host = device.type == "cpu" and setup.graph_on != "device"
         folder = local_folder(factory.local_dir)
         self._folder = None if is_in_memory(folder) else folder
         self._peers: Peers | None = None
@@ -77,22 +78,16 @@ class TrainerWorker(Worker, Trainer):
         torch.set_num_threads(peers.threads)
         self._peers, self._ranges = peers, RangeRunner(graph, time.monotonic)
         self._generations += 1
-        view, on_device = view_of(graph), tuning.device_cache if self.facts().device == "cuda" else 0
+        if self._device_is_host:
+            tuning = replace(tuning, device_edges=False, device_cache=0)
         with self._limits_lock:
             tables = int(kept_share(self._back_pressure) * tuning.tables) if tuning.tables > 0 else tuning.tables
             resources = PassResources(
                 graph.shared.targets, tables, self._folder, lambda: graph.agent.call(NodeAgent.note_work), graph
             )
             prefetch, cache = self._memory_limits()
-            self._trainer.connect(
-                view,
-                start_sampling,
-                graph.check,
-                prefetch=prefetch,
-                cache_bytes=cache,
-                device_cache_bytes=on_device,
-                resources=resources,
-            )
+            tuning = replace(tuning, prefetch=prefetch, cache=cache)
+            self._trainer.connect(view_of(graph), start_sampling, graph.check, tuning, resources)
         if self._process.is_own and graph.agent.name != self._followed_agent:
             self._followed_agent = graph.agent.name
             threading.Thread(

@@ -47,8 +47,13 @@ class CacheSlots:
         """Record the distinct nodes of an upcoming shard, which raises their priority."""
         if self.needs_eviction:
             self._needed_by[nodes] |= 1 << (self._turn + len(self._upcoming)) % 8
-            self._uses[nodes] = np.minimum(self._uses[nodes], _MOST_USES - 1) + 1
+        self.count_uses(nodes)
         self._upcoming.append(nodes if self.needs_eviction else nodes[:0])
+
+    def count_uses(self, nodes: np.ndarray) -> None:
+        """Record one more use of each of these distinct nodes."""
+        if self.needs_eviction:
+            self._uses[nodes] = np.minimum(self._uses[nodes], _MOST_USES - 1) + 1
 
     def arrive(self) -> None:
         """Record that the earliest announced shard is now being loaded."""

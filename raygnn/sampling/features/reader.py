@@ -1,5 +1,7 @@
 """Gather node features: from locally mapped partitions, from the cache, or else from remote partitions."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 
 from raygnn.graph.compiled import offsets
@@ -11,12 +13,16 @@ from raygnn.sampling.rows import copy_rows
 from raygnn.sampling.view import GraphView
 from raygnn.telemetry import metering
 
+_LEAST_BYTES_FOR_A_THREAD = 2**20
+
 
 class FeatureReader:
     """Reads the feature rows of any nodes through a `GraphView`, and caches dense rows that are remote."""
 
     def __init__(self, view: GraphView, cache_bytes: int) -> None:
         self._view, self._local, self._cache_limit = view, set(view.local), cache_bytes
+        self.threads = 1
+        """The number of threads that copy rows from local partitions."""
         self.caches: dict[int, RowCache] = {}
         """A cache for each node type that has dense features."""
         self._new_caches(cache_bytes)
@@ -70,13 +76,26 @@ class FeatureReader:
                     pending.append(
                         (missing, view.start(owner, nodes[missing], node_type, Partition.dense_rows, node_type))
                     )
-        for owner, positions in owners.items():
-            if owner in view.local:
-                view.local[owner].copy_dense_rows(nodes[positions], node_type, out, positions)
+        self._copy_local(nodes, node_type, out, {owner: each for owner, each in owners.items() if owner in view.local})
         for positions, wait in pending:
             rows = wait()
             copy_rows(rows, np.arange(len(rows)), out, positions, view.manifest.node_types[node_type].features.dtype)
             cache.offer(nodes[positions], rows)
+
+    def _copy_local(self, nodes: np.ndarray, node_type: int, out: np.ndarray, owners: dict[int, np.ndarray]) -> None:
+        """Copy the rows at each owner's positions. Every thread takes an equal share of each owner's."""
+        threads = max(1, min(self.threads, out.nbytes // _LEAST_BYTES_FOR_A_THREAD))
+
+        def copy(share: int) -> None:
+            for owner, positions in owners.items():
+                own = positions[share * len(positions) // threads : (share + 1) * len(positions) // threads]
+                self._view.local[owner].copy_dense_rows(nodes[own], node_type, out, own)
+
+        with ThreadPoolExecutor(threads, "raygnn-gather") as pool:  # It starts a thread only for what is submitted.
+            others = [pool.submit(copy, share) for share in range(1, threads)]
+            copy(0)
+            for other in others:
+                other.result()
 
     def as_matrix(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
         """Return the features of `nodes` as a dense float32 matrix, whether they are stored dense or sparse."""

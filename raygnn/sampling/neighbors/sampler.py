@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from raygnn.graph.format.manifest import Targets
+from raygnn.graph.format.manifest import Manifest, Targets
 from raygnn.graph.format.pairs import PairCoding
 from raygnn.sampling.kernels import derive_key
 from raygnn.sampling.neighbors.context import context_seeds
@@ -72,6 +72,40 @@ class SeedNodes:
         ]
 
 
+@dataclass(frozen=True)
+class ShardSeeds:
+    """All that decides a shard's subgraph beside the graph and the fan-outs, on the host and on a device alike."""
+
+    seeds: SeedRows
+    ends: SeedNodes
+    key: int
+    before: dict[int, np.ndarray] | None
+    """In a temporal job, the time limit of each of `ends.joined()`."""
+    hidden: dict[int, np.ndarray]
+    """As `EdgeQuery.hidden`, by edge type."""
+
+
+def shard_seeds(manifest: Manifest, schedule: Schedule, all_seeds: Seeds, step: Step, shard: int) -> ShardSeeds:
+    """Pick the seeds of one shard of a step."""
+    targets, positions = manifest.targets, all_seeds.order(step)
+    ordered = positions  # These are in random order already.
+    if not schedule.mixes_shards:
+        ordered = positions[np.argsort(all_seeds.nodes(step.split, positions), kind="stable")]
+    seeds = all_seeds.for_step(step, np.sort(ordered[schedule.slice_of(step, shard)]))
+    ends, key, before = SeedNodes(seeds, targets, step.split), step_key(schedule, step), None
+    if manifest.is_timed:
+        time = np.full(len(seeds.rows), step.before) if seeds.time is None else seeds.time
+        # A node seed sees edges at exactly its own time. An edge seed does not, since it is one of those edges.
+        before = ends.joined(time if targets.edges else np.nextafter(time, np.inf))
+        key = key if step.learns else derive_key(schedule.seed, "timed")
+    elif step.is_final:
+        key = derive_key(schedule.seed, "final")
+    hides = step.learns and targets.holds_out_edges
+    return ShardSeeds(
+        seeds, ends, key, before, _hidden(manifest, all_seeds.take(step.split, positions)) if hides else {}
+    )
+
+
 class Sampler:
     """Samples any shard of any step of a schedule. The result does not depend on what was sampled before."""
 
@@ -82,51 +116,35 @@ class Sampler:
 
     def shard(self, step: Step, shard: int) -> Shard:
         with Meter("sampling") as meter:
-            subgraph, seeds, ends, key = self._sample(step, shard)
+            chosen = shard_seeds(self._manifest, self._schedule, self._seeds, step, shard)
+            context = self._context if step.is_final and chosen.before is None else None
+            subgraph = self.subgraph_sampler.subgraph(
+                chosen.ends.joined(), self._schedule.fan_outs(step), chosen.key, chosen.before, chosen.hidden, context
+            )
         usage = meter.take()
         usage.seconds["neighbours"] = usage.seconds.pop("fetch", 0.0)
         nodes, edges = sum(len(each.n_id) for each in subgraph.nodes), sum(len(each.source) for each in subgraph.edges)
-        usage.counts |= {"shards": 1, "seeds": len(seeds.rows), "nodes": nodes, "edges": edges}
-        return Shard(subgraph, seeds, ends, key, usage)
-
-    def _sample(self, step: Step, shard: int) -> tuple[Subgraph, SeedRows, SeedNodes, int]:
-        schedule, targets, positions = self._schedule, self._manifest.targets, self._seeds.order(step)
-        ordered = positions  # These are in random order already.
-        if not schedule.mixes_shards:
-            ordered = positions[np.argsort(self._seeds.nodes(step.split, positions), kind="stable")]
-        seeds = self._seeds.for_step(step, np.sort(ordered[schedule.slice_of(step, shard)]))
-        ends, key, before = SeedNodes(seeds, targets, step.split), step_key(schedule, step), None
-        if self._manifest.is_timed:
-            time = np.full(len(seeds.rows), step.before) if seeds.time is None else seeds.time
-            # A node seed sees edges at exactly its own time. An edge seed does not, since it is one of those edges.
-            before = ends.joined(time if targets.edges else np.nextafter(time, np.inf))
-            key = key if step.learns else derive_key(schedule.seed, "timed")
-        elif step.is_final:
-            key = derive_key(schedule.seed, "final")
-        context = self._context if step.is_final and before is None else None
-        hidden = (
-            self._hidden(self._seeds.take(step.split, positions)) if step.learns and targets.holds_out_edges else {}
-        )
-        subgraph = self.subgraph_sampler.subgraph(ends.joined(), schedule.fan_outs(step), key, before, hidden, context)
-        return subgraph, seeds, ends, key
+        usage.counts |= {"shards": 1, "seeds": len(chosen.seeds.rows), "nodes": nodes, "edges": edges}
+        return Shard(subgraph, chosen.seeds, chosen.ends, chosen.key, usage)
 
     @cached_property
     def _context(self) -> dict[int, np.ndarray]:
         return context_seeds(self._view, self._schedule)
 
-    def _hidden(self, links: SeedRows) -> dict[int, np.ndarray]:
-        """Return, by edge type, the edges to hide from message passing: the whole step's links and their reverses.
 
-        Edge types with times are skipped in a temporal job, where the seeds' times already exclude these links.
-        """
-        manifest, edges, hidden = self._manifest, self._manifest.targets.edges, defaultdict[int, list[np.ndarray]](list)
-        assert edges is not None and links.target is not None and links.relation is not None
-        for relation in np.unique(links.relation).tolist():
-            ends = links.node[links.relation == relation], links.target[links.relation == relation]
-            for index in (edges.types[relation], *edges.mirrors[relation]):
-                kind = manifest.edge_types[index]
-                if not (manifest.is_timed and kind.columns.time):
-                    coding = PairCoding(1, manifest.node_types[kind.source_type].count)
-                    hidden[index] += [coding.key(ends[1], ends[0], 0)] * (kind.target_type == edges.target_type)
-                    hidden[index] += [coding.key(ends[0], ends[1], 0)] * (kind.source_type == edges.target_type)
-        return {index: np.unique(np.concatenate(keys)) for index, keys in hidden.items()}
+def _hidden(manifest: Manifest, links: SeedRows) -> dict[int, np.ndarray]:
+    """Return, by edge type, the edges to hide from message passing: the whole step's links and their reverses.
+
+    Edge types with times are skipped in a temporal job, where the seeds' times already exclude these links.
+    """
+    edges, hidden = manifest.targets.edges, defaultdict[int, list[np.ndarray]](list)
+    assert edges is not None and links.target is not None and links.relation is not None
+    for relation in np.unique(links.relation).tolist():
+        ends = links.node[links.relation == relation], links.target[links.relation == relation]
+        for index in (edges.types[relation], *edges.mirrors[relation]):
+            kind = manifest.edge_types[index]
+            if not (manifest.is_timed and kind.columns.time):
+                coding = PairCoding(1, manifest.node_types[kind.source_type].count)
+                hidden[index] += [coding.key(ends[1], ends[0], 0)] * (kind.target_type == edges.target_type)
+                hidden[index] += [coding.key(ends[0], ends[1], 0)] * (kind.source_type == edges.target_type)
+    return {index: np.unique(np.concatenate(keys)) for index, keys in hidden.items()}

@@ -1,23 +1,17 @@
-"""Sets up a trainer's device and memory allocator, and copies batches to the device through reused buffers."""
+"""Sets up a trainer's device and memory allocator."""
 
 import ctypes
 import gc
 import socket
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
-import numpy as np
 import psutil
 import torch
-from torch import Tensor
 
 from raygnn.planning.memory.footprint import CUDA_CONTEXT
 from raygnn.spec.errors import InputError
 from raygnn.spec.units import MB, parse_budget
-from raygnn.telemetry.metering import Phase
 
-_HEADROOM = 1.125  # shards differ in size, so a buffer that must grow grows a little further
 _M_TRIM_THRESHOLD, _M_MMAP_MAX, _DEFAULT_MMAP_MAX = -1, -4, 65536
 _held_by_caller: dict[torch.device, int] = {}
 """Bytes of the tensors that were on a GPU before its trainer was built. They are neither ours nor free."""
@@ -82,48 +76,3 @@ def return_freed_memory() -> None:
 def _call_glibc(function: str, *args: int) -> None:
     if sys.platform == "linux" and hasattr(ctypes.CDLL(None), function):
         getattr(ctypes.CDLL(None), function)(*args)
-
-
-class Staging:
-    """A staging area: the host buffers through which one batch at a time goes from NumPy to the device.
-
-    On CUDA the buffers are pinned, and copies run on a stream of their own, so that they overlap with computing.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._cuda = device.type == "cuda"
-        self._stream = torch.cuda.Stream(device) if self._cuda else None
-        self._buffers: dict[int, Tensor] = {}
-
-    def matrix(self, slot: int, rows: int, width: int) -> Tensor:
-        """Return a host matrix to fill. The next call for `slot` returns the same memory."""
-        if slot not in self._buffers or len(self._buffers[slot]) < rows:
-            self._buffers.pop(slot, None)
-            self._buffers[slot] = torch.empty(int(rows * _HEADROOM), width, pin_memory=self._cuda)
-        return self._buffers[slot][:rows]
-
-    @contextmanager
-    def copying(self) -> Iterator[None]:
-        """The block in which to call `send`. Leaving it waits for the copies, without blocking other threads."""
-        if self._stream is None:
-            yield
-            return
-        with torch.cuda.stream(self._stream):
-            yield
-        with Phase("copy"):
-            self._stream.synchronize()
-
-    def hand_over(self, tensor: Tensor) -> Tensor:
-        """Mark a tensor made in `copying` as used by the compute stream, so that its memory is not reused too early."""
-        if self._cuda:
-            tensor.record_stream(torch.cuda.default_stream(self._device))
-        return tensor
-
-    def send(self, values: np.ndarray | Tensor) -> Tensor:
-        """Start copying `values` to the device, and return the tensor there."""
-        tensor = values if isinstance(values, Tensor) else torch.from_numpy(np.require(values, requirements="W"))
-        if not self._cuda:
-            return tensor
-        with Phase("copy"):
-            return self.hand_over(tensor.pin_memory().to(self._device, non_blocking=True))

@@ -1,6 +1,6 @@
 """A trainer's side of learned embeddings: it pulls rows from the partitions just before use, and pushes gradients."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Protocol
 
@@ -41,7 +41,7 @@ class LearnedInputs:
         self._dims, self._view, self._partitions, self._version = dims, view, partitions, version
 
     def complete(
-        self, batch: Batch, n_ids: Sequence[np.ndarray], only: Collection[int] | None = None
+        self, batch: Batch, n_ids: Mapping[int, np.ndarray], only: Collection[int] | None = None
     ) -> tuple[Batch, Leaves]:
         """Append each type's embeddings to its features, and return the batch and the embeddings' leaf tensors.
 
@@ -58,7 +58,7 @@ class LearnedInputs:
                 leaves[at] = distinct[at][0], leaf
                 rows = leaf.index_select(0, torch.from_numpy(distinct[at][1]).to(device))
             elif width := dims.widths[at] - dims.features[at]:
-                rows = torch.full((len(n_ids[at]), width), float(not dims.learned[at]), device=device)
+                rows = torch.full((each.hop_ends[-1], width), float(not dims.learned[at]), device=device)
             else:
                 continue
             nodes[at] = replace(each, x=torch.cat([each.dense, rows], dim=1) if dims.features[at] else rows)

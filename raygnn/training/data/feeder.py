@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
+from typing import Generic, Protocol, TypeVar
 
 from raygnn.sampling.features.cache import LONGEST_WINDOW
 from raygnn.sampling.neighbors.sampler import Shard
@@ -14,16 +15,31 @@ from raygnn.sampling.schedule.steps import Step
 from raygnn.spec.errors import StepOutOfOrder, TimedOut
 from raygnn.telemetry import metering
 from raygnn.telemetry.metering import Meter, Phase, Span, Usage
-from raygnn.training.data.devices import Staging
-from raygnn.training.data.loading import LoadedBatch, Loader
+from raygnn.training.data.loading import LoadedBatch
+from raygnn.training.data.staging import Staging
 from raygnn.training.waits import CHECK_PERIOD_S, Check
 
 StartSampling = Callable[[Step, int], Callable[[], Shard]]
 """Starts sampling a shard, and returns the function that waits for it."""
+_Sampled = TypeVar("_Sampled")
+_Given = TypeVar("_Given", contravariant=True)
 _Ready = tuple[Step, LoadedBatch, Staging, Usage, list[Span]]
 
 
-class Feeder:
+class ShardLoader(Protocol[_Given]):
+    """What a feeder needs of `Loader` and `DeviceLoader`."""
+
+    @property
+    def looks_ahead(self) -> bool: ...
+
+    def announce(self, shard: _Given) -> None: ...
+
+    def forget_announced(self) -> None: ...
+
+    def load(self, shard: _Given, index: int, staging: Staging) -> LoadedBatch: ...
+
+
+class Feeder(Generic[_Sampled]):
     """Loads the batches of `wanted`, a sequence of (step, shard), in order and ahead of their use.
 
     At most `prefetch` shards are sampled ahead, and at most one batch is loaded for each staging area.
@@ -32,8 +48,8 @@ class Feeder:
     def __init__(
         self,
         wanted: Iterator[tuple[Step, int]],
-        start_sampling: StartSampling,
-        loader: Loader,
+        start_sampling: Callable[[Step, int], Callable[[], _Sampled]],
+        loader: ShardLoader[_Sampled],
         stagings: list[Staging],
         prefetch: int,
         timeout_s: float,
@@ -61,6 +77,7 @@ class Feeder:
         if (fed_step, loaded.batch.shard) != (step, shard):
             raise StepOutOfOrder(f"A trainer needs shard {shard} of {step}, and got {loaded.batch.shard} of {fed_step}")
         try:
+            staging.join()
             yield loaded
         finally:
             with Phase("gather"):  # The thread starts its next gather at once, and may take the core or the GIL.
@@ -91,8 +108,8 @@ class Feeder:
         return item
 
     def _feed(self) -> None:
-        sampling: deque[tuple[Step, int, Callable[[], Shard]]] = deque()
-        sampled: deque[tuple[Step, int, Shard]] = deque()
+        sampling: deque[tuple[Step, int, Callable[[], _Sampled]]] = deque()
+        sampled: deque[tuple[Step, int, _Sampled]] = deque()
 
         def top_up() -> None:
             for step, shard in islice(self._wanted, max(0, self.prefetch - len(sampling) - len(sampled))):

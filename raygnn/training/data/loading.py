@@ -1,16 +1,17 @@
-"""Turns a sampled shard into a `Batch` on the device."""
+"""Turns a shard that was sampled on the host into a `Batch` on the device."""
 
 import threading
 from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from raygnn.graph.compiled import offsets
-from raygnn.models.batch import Batch, EdgeBatch, NodeBatch, SeedBatch, SparseFeatures
+from raygnn.models.batch import Batch, EdgeBatch, Features, NodeBatch, SeedBatch, SparseFeatures
 from raygnn.sampling.features.cache import CacheSlots
 from raygnn.sampling.features.reader import FeatureReader
 from raygnn.sampling.neighbors.sampler import Shard
@@ -18,33 +19,44 @@ from raygnn.sampling.neighbors.subgraphs import SampledNodes, Subgraph
 from raygnn.sampling.schedule.seeds import SeedRows
 from raygnn.sampling.view import GraphView
 from raygnn.telemetry import metering
+from raygnn.training.data.device.features import DeviceFeatures, WholeRows
 from raygnn.training.data.device_rows import DeviceRows
-from raygnn.training.data.devices import Staging
+from raygnn.training.data.staging import Staging, as_stored
+
+EDGE_ARRAYS = ("indptr", "source", "degree", "attr", "weight")
 
 
 @dataclass(frozen=True)
 class LoadedBatch:
-    """A batch on the device, with host copies of its seeds and of each node type's global ids."""
+    """A batch on the device, with host copies of its seeds and of global ids."""
 
     batch: Batch
     seeds: SeedRows
-    n_ids: list[np.ndarray]
+    n_ids: Mapping[int, np.ndarray]
+    """By node type. It has at least the types with learned embeddings."""
 
 
 class Loader:
-    """Gathers a subgraph's features through the host and GPU caches, and copies the subgraph to the device."""
+    """Gathers a subgraph's features, from the device's tables or through the caches, and copies it to the device."""
 
-    def __init__(self, view: GraphView, cache_bytes: int, *, degrees: bool, weighted: bool = False) -> None:
-        """With `degrees`, a batch includes the in-degrees of all its nodes, summed by edge weight if `weighted`."""
-        self._view, self._degrees, self._weighted = view, degrees, weighted
+    def __init__(
+        self, view: GraphView, cache_bytes: int, *, degrees: bool, weighted: bool = False, indexed: bool = False
+    ) -> None:
+        """With `degrees`, a batch includes the in-degrees of all its nodes, summed by edge weight if `weighted`.
+
+        With `indexed`, rows that are all on the device stay where they are: see `NodeBatch.x_index`.
+        """
+        self.view, self.degrees, self.weighted, self._indexed = view, degrees, weighted, indexed
         self.reader = FeatureReader(view, cache_bytes)
-        self._on_device: dict[int, DeviceRows] = {}
-        self._lock = threading.Lock()
+        self.on_device: Mapping[int, DeviceFeatures | DeviceRows] = {}
+        """The features that the device holds, by node type. No load may be in progress when this is replaced."""
+        self.lock = threading.Lock()
+        """Held while features are read."""
 
     def use(self, view: GraphView, cache_bytes: int) -> None:
         """Read through another view from now on. No load may be in progress."""
-        with self._lock:
-            self._view = view
+        with self.lock:
+            self.view = view
             self.reader.use(view, cache_bytes)
 
     def let_go(self) -> None:
@@ -52,19 +64,13 @@ class Loader:
 
         A dead partition actor's local copy takes room until it is unmapped, and its replacement will write another.
         """
-        with self._lock:
-            self._view = GraphView(self._view.manifest, {}, None)
+        with self.lock:
+            self.view = GraphView(self.view.manifest, {}, None)
             self.reader.unmap()
-
-    def keep_on_device(self, size: int, device: torch.device) -> None:
-        """Allocate a GPU cache of `size` bytes, once. Later sizes are ignored."""
-        dense = {index: self._view.manifest.node_types[index] for index in self.reader.caches}
-        if size and not self._on_device:
-            self._on_device = {index: DeviceRows(each, size // len(dense), device) for index, each in dense.items()}
 
     def limit_cache(self, cache_bytes: int) -> None:
         """Limit the size of the host cache. Any thread may call this, and it waits for a load in progress."""
-        with self._lock:
+        with self.lock:
             self.reader.limit_cache(cache_bytes)
 
     @property
@@ -74,90 +80,141 @@ class Loader:
 
     def announce(self, shard: Shard) -> None:
         """Tell the caches which nodes a coming shard needs. Call it in the order in which shards will be loaded."""
-        with self._lock:
+        with self.lock:
             for node_type, slots in self._all_slots():
                 nodes = shard.subgraph.nodes[node_type]
                 slots.announce(nodes.n_id if nodes.before is None else np.unique(nodes.n_id))
 
     def forget_announced(self) -> None:
-        with self._lock:
+        with self.lock:
             for _, slots in self._all_slots():
                 slots.forget_announced()
 
     def load(self, shard: Shard, index: int, staging: Staging) -> LoadedBatch:
-        batch, graph = self.batch(shard.subgraph, staging), shard.subgraph
-        with staging.copying():
-            seeds = seed_batch(shard.seeds, shard.ends.places(graph.seeds), staging.send)
+        graph = shard.subgraph
+        batch = self.batch(graph, staging, seeds=seed_arrays(shard.seeds, shard.ends.places(graph.seeds)))
         metering.count_helper(shard.usage)
-        batch = replace(batch, seeds=seeds, key=shard.key, shard=index)
         # Copies, since releasing a Ray object would wait for any fetch that the feeder has under way.
-        return LoadedBatch(batch, deepcopy(shard.seeds), [nodes.n_id.copy() for nodes in graph.nodes])
+        n_ids = {at: nodes.n_id.copy() for at, nodes in enumerate(graph.nodes)}
+        return LoadedBatch(replace(batch, key=shard.key, shard=index), deepcopy(shard.seeds), n_ids)
 
-    def batch(self, graph: Subgraph, staging: Staging, only: Collection[int] | None = None) -> Batch:
-        """Load a subgraph without its seeds' labels. Node types that are not among `only` get zeros for features."""
-        kinds, send = self._view.manifest.edge_types, staging.send
-        degrees = [self._start_degrees(graph, index) if self._degrees else None for index in range(len(kinds))]
-        with self._lock, staging.copying():
+    def batch(
+        self,
+        graph: Subgraph,
+        staging: Staging,
+        only: Collection[int] | None = None,
+        seeds: Mapping[str, np.ndarray] | None = None,
+    ) -> Batch:
+        """Load a subgraph, with any `seed_arrays`. Node types that are not among `only` get zeros for features."""
+        kinds = self.view.manifest.edge_types
+        degrees = {at: self._start_degrees(graph, at) for at in range(len(kinds)) if self.degrees}
+        arrays: dict[tuple[str, int], np.ndarray | None] = {(name, -1): each for name, each in (seeds or {}).items()}
+        for at, each in enumerate(graph.nodes):
+            is_held = isinstance(self.on_device.get(at), DeviceFeatures)
+            arrays |= {("input_id", at): each.input_id, ("n_id", at): each.n_id if is_held else None}
+        arrays |= {(name, at): getattr(each, name) for at, each in enumerate(graph.edges) for name in EDGE_ARRAYS}
+        with self.lock, staging.loading():
             for _, slots in self._all_slots():
                 slots.arrive()
+            sent = staging.send_all(arrays | {("plain_degree", at): wait() for at, wait in degrees.items()})
             nodes = [
-                NodeBatch(
-                    self._features(each, at, staging, only is None or at in only), each.hop_ends, send(each.input_id)
-                )
+                self._nodes(at, each, sent["input_id", at], sent.get(("n_id", at)), staging, only is None or at in only)
                 for at, each in enumerate(graph.nodes)
             ]
-            edges = [
-                EdgeBatch(
-                    send(sampled.indptr),
-                    send(sampled.source),
-                    sampled.indptr[graph.nodes[kind.target_type].hop_ends[:-1]].tolist(),
-                    send(sampled.degree),
-                    kind.source_type,
-                    kind.target_type,
-                    *(
-                        None if each is None else send(each)
-                        for each in (sampled.attr, sampled.weight, degree and degree())
-                    ),
-                )
-                for sampled, kind, degree in zip(graph.edges, kinds, degrees, strict=True)
-            ]
-        return Batch(nodes, edges, None, 0, 0)
+        staging.finish()
+        edges = [
+            EdgeBatch(
+                sent["indptr", at],
+                sent["source", at],
+                sampled.indptr[graph.nodes[kind.target_type].hop_ends[:-1]].tolist(),
+                sent["degree", at],
+                kind.source_type,
+                kind.target_type,
+                *(sent.get((name, at)) for name in ("attr", "weight", "plain_degree")),
+            )
+            for at, (sampled, kind) in enumerate(zip(graph.edges, kinds, strict=True))
+        ]
+        return Batch(nodes, edges, SeedBatch(**{name: sent[name, -1] for name in seeds}) if seeds else None, 0, 0)
+
+    def held_nodes(
+        self, node_type: int, n_id: Tensor, hop_ends: list[int], input_id: Tensor, staging: Staging
+    ) -> NodeBatch:
+        """Return nodes whose features are a `DeviceFeatures`. Call it with the `lock`, in `staging.loading`."""
+        held = self.on_device[node_type]
+        assert isinstance(held, DeviceFeatures)
+        if self._indexed and isinstance(held, WholeRows):
+            return NodeBatch(held.rows, hop_ends, input_id, staging.hand_over(n_id))
+        return NodeBatch(
+            held.gather(n_id, hop_ends, partial(self._missing_rows, node_type, staging), staging), hop_ends, input_id
+        )
+
+    def from_host(
+        self, node_type: int, nodes: np.ndarray, hop_ends: list[int], staging: Staging, *, repeats: bool = False
+    ) -> Features:
+        """Gather features on the host or from a `DeviceRows`. Call it with the `lock`, in `staging.loading`."""
+        features, cache = self.view.manifest.node_types[node_type].features, self.on_device.get(node_type)
+        if features.layout == "sparse":
+            rows = self.reader.sparse(nodes, node_type)
+            indptr = offsets(rows.lengths).astype(np.int32)
+            sent = staging.send_all({"indptr": indptr, "column": rows.column, "value": rows.value})
+            ends = {end: int(indptr[end]) for end in hop_ends}
+            return SparseFeatures(sent["indptr"], sent["column"], sent["value"], features.width, ends)
+        n_id, back = np.unique(nodes, return_inverse=True) if repeats else (nodes, None)  # A cache takes a node once.
+        fetch = partial(self._dense_rows, node_type, staging)
+        x = cache.gather(n_id, fetch, staging) if isinstance(cache, DeviceRows) else fetch(n_id)
+        return staging.hand_over((x if back is None else x.index_select(0, staging.send(back))).float())
+
+    def count_uses(self, node_type: int, nodes: np.ndarray) -> None:
+        """Tell the host cache of rows that are wanted now, and were not announced."""
+        if (cache := self.reader.caches.get(node_type)) is not None:
+            cache.slots.count_uses(nodes)
+
+    def _nodes(
+        self, node_type: int, nodes: SampledNodes, input_id: Tensor, n_id: Tensor | None, staging: Staging, needed: bool
+    ) -> NodeBatch:
+        width = self.view.manifest.node_types[node_type].features.width
+        if not (needed and width):
+            zeros = torch.zeros(len(nodes.n_id), width, device=staging.device)
+            return NodeBatch(staging.hand_over(zeros), nodes.hop_ends, input_id)
+        if n_id is not None:
+            return self.held_nodes(node_type, n_id, nodes.hop_ends, input_id, staging)
+        x = self.from_host(node_type, nodes.n_id, nodes.hop_ends, staging, repeats=nodes.before is not None)
+        return NodeBatch(x, nodes.hop_ends, input_id)
+
+    def _dense_rows(self, node_type: int, staging: Staging, nodes: np.ndarray) -> Tensor:
+        """Copy rows to the device. 16-bit rows cross a bus as they are, and are widened at once for a CPU."""
+        features = self.view.manifest.node_types[node_type].features
+        dtype = getattr(torch, features.dtype) if staging.crosses_bus else torch.float32
+        x = staging.matrix(node_type, len(nodes), features.width, dtype)
+        self.reader.dense(nodes, node_type, as_stored(x))
+        return staging.send(x)
+
+    def _missing_rows(self, node_type: int, staging: Staging, nodes: np.ndarray) -> Tensor:
+        self.count_uses(node_type, nodes)
+        return self._dense_rows(node_type, staging, nodes)
 
     def _start_degrees(self, graph: Subgraph, edge_type: int) -> Callable[[], np.ndarray]:
-        kind = self._view.manifest.edge_types[edge_type]
+        kind = self.view.manifest.edge_types[edge_type]
         nodes, query = graph.nodes[kind.target_type], graph.edges[edge_type].query
-        return self._view.start_degrees(nodes.n_id, edge_type, query, nodes.before, weighted=self._weighted)
+        return self.view.start_degrees(nodes.n_id, edge_type, query, nodes.before, weighted=self.weighted)
 
     def _all_slots(self) -> list[tuple[int, CacheSlots]]:
-        return [
-            (index, cache.slots) for caches in (self.reader.caches, self._on_device) for index, cache in caches.items()
+        """Return the indices of the caches that `announce` serves. Rows that the device holds need no host cache."""
+        on_host = [
+            (at, each)
+            for at, each in self.reader.caches.items()
+            if not isinstance(self.on_device.get(at), DeviceFeatures)
         ]
+        on_device = [(at, each) for at, each in self.on_device.items() if isinstance(each, DeviceRows)]
+        return [(at, each.slots) for at, each in on_host] + [(at, each.slots) for at, each in on_device]
 
-    def _features(self, nodes: SampledNodes, node_type: int, staging: Staging, needed: bool) -> Tensor | SparseFeatures:
-        features = self._view.manifest.node_types[node_type].features
-        if not (needed and features.width):
-            return staging.send(torch.zeros(len(nodes.n_id), features.width))
-        if features.layout == "dense":
 
-            def from_host(n_id: np.ndarray) -> Tensor:
-                x = staging.matrix(node_type, len(n_id), features.width)
-                self.reader.dense(n_id, node_type, x.numpy())
-                return staging.send(x)
-
-            on_device = self._on_device.get(node_type)
-            # A cache takes each node once.
-            n_id, back = (nodes.n_id, None) if nodes.before is None else np.unique(nodes.n_id, return_inverse=True)
-            x = from_host(n_id) if on_device is None else on_device.gather(n_id, from_host, staging)
-            return x if back is None else staging.hand_over(x.index_select(0, staging.send(back)))
-        rows = self.reader.sparse(nodes.n_id, node_type)
-        indptr = offsets(rows.lengths).astype(np.int32)
-        ends = {end: int(indptr[end]) for end in nodes.hop_ends}
-        return SparseFeatures(
-            staging.send(indptr), staging.send(rows.column), staging.send(rows.value), features.width, ends
-        )
+def seed_arrays(seeds: SeedRows, places: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return the fields of a `SeedBatch` that these seeds have."""
+    relation = None if seeds.relation is None else seeds.relation.astype(np.int64)
+    arrays = {**places, "y": seeds.y, "relation": relation, "x": seeds.x, "in_shard": seeds.in_shard}
+    return {name: values for name, values in arrays.items() if values is not None}
 
 
 def seed_batch(seeds: SeedRows, places: Mapping[str, np.ndarray], send: Callable[[np.ndarray], Tensor]) -> SeedBatch:
-    relation = None if seeds.relation is None else seeds.relation.astype(np.int64)
-    arrays = {**places, "y": seeds.y, "relation": relation, "x": seeds.x, "in_shard": seeds.in_shard}
-    return SeedBatch(**{name: send(values) for name, values in arrays.items() if values is not None})
+    return SeedBatch(**{name: send(values) for name, values in seed_arrays(seeds, places).items()})

@@ -38,6 +38,18 @@ def _group_of_one() -> dist.ProcessGroup:
     return group
 
 
+class _Reaching(torch.autograd.Function):
+    """Passes a loss through. Its backward pass reaches the parameters that the loss does not, and computes nothing."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        return loss.view_as(loss)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        return *grads, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
 class _Objective(nn.Module):
     """The module that DDP wraps. It returns a batch's loss."""
 
@@ -46,16 +58,17 @@ class _Objective(nn.Module):
         self.network, self._loss = network, loss
 
     def forward(self, batch: Batch | None) -> Tensor:
-        """Return the loss plus a zero that depends on every parameter, since DDP waits for a gradient of each."""
-        loss = 0 if batch is None else self._loss(batch)
-        # The zero is made last, so that autograd handles it first and it delays no bucket.
-        return loss + torch.cat([p.view(-1)[:0].float() for p in self.network.parameters() if p.requires_grad]).sum()
+        """Return the loss, or a zero, as a function of every parameter, since DDP waits for a gradient of each."""
+        parameters = [each for each in self.network.parameters() if each.requires_grad]
+        if batch is None:
+            return torch.cat([each.view(-1)[:0].float() for each in parameters]).sum()
+        return _Reaching.apply(self._loss(batch), *parameters)
 
 
 class Replica:
     """Computes a step's gradient: call `open`, then `add` for each of this trainer's shards, then `close`.
 
-    A step that is abandoned needs no clean-up.
+    A step that is abandoned needs no clean-up, unless its backward pass raised.
     """
 
     def __init__(self, network: nn.Module, loss: Callable[[Batch], Tensor], shards: int) -> None:
@@ -63,9 +76,15 @@ class Replica:
         small = sum(parameter.numel() for parameter in self._parameters) <= MOST_PARAMETERS_IN_FLOAT64
         self._sum_dtype = torch.float64 if shards > 2 and small else torch.float32
         self._losses = torch.zeros(shards, device=self._parameters[0].device)
-        self._ddp = DistributedDataParallel(
-            _Objective(network, loss), process_group=_group_of_one(), init_sync=False, **_OWN_BUFFERS
-        )
+        self._wrap(_Objective(network, loss))
+
+    def abandon_backward(self) -> None:
+        """Start afresh after a backward pass that may have stopped half-way, which DDP does not survive."""
+        self._ddp._remove_autograd_hooks()
+        self._wrap(self._ddp.module)
+
+    def _wrap(self, objective: nn.Module) -> None:
+        self._ddp = DistributedDataParallel(objective, process_group=_group_of_one(), init_sync=False, **_OWN_BUFFERS)
         # DDP holds the hook's state where Python's collector cannot see it, so a strong reference would never be freed.
         self._ddp.register_comm_hook(weakref.proxy(self), Replica._start_sum)
         # DDP lays its buckets out anew, once, in the order of its first gradients. Let that be the same everywhere.
@@ -97,7 +116,8 @@ class Replica:
 
     def _carry(self) -> None:
         for parameter in self._parameters:
-            assert parameter.grad is not None
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
             if parameter in self._carried:
                 self._carried[parameter].add_(parameter.grad)
             else:
@@ -109,9 +129,8 @@ class Replica:
             wait()
             sizes = [parameter.numel() for parameter in parameters]
             *parts, losses = total.split([*sizes, len(total) - sum(sizes)])
-            for parameter, part in zip(parameters, parts, strict=True):
-                assert parameter.grad is not None
-                parameter.grad.copy_(part.view_as(parameter))
+            summed = [part.view_as(parameter) for parameter, part in zip(parameters, parts, strict=True)]
+            torch._foreach_copy_([cast(Tensor, parameter.grad) for parameter in parameters], summed)
         self._carried, self._sums = {}, []
         return losses.tolist()
 

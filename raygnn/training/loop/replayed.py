@@ -18,8 +18,8 @@ from raygnn.sampling.neighbors.subgraphs import Subgraph
 from raygnn.sampling.schedule.steps import StepRange
 from raygnn.spec.errors import InputError
 from raygnn.tasks.heads import TaskHead
-from raygnn.training.data.devices import Staging
 from raygnn.training.data.loading import Loader
+from raygnn.training.data.staging import Staging
 from raygnn.training.loop.passes import PassSteps, check_budget
 from raygnn.training.messages import TrainerSetup
 
@@ -73,7 +73,9 @@ class ReplayedSteps(PassSteps):
         loader, staging = Loader(view, 0, degrees=False), Staging(self._device)
 
         def load(subgraph: Subgraph, types: Collection[int]) -> Batch:
-            return learned.complete(loader.batch(subgraph, staging, types), [n.n_id for n in subgraph.nodes], types)[0]
+            return learned.complete(
+                loader.batch(subgraph, staging, types), {at: each.n_id for at, each in enumerate(subgraph.nodes)}, types
+            )[0]
 
         self._module.eval()
         self._rows = ReplayedPass(self._replay(), self._setup.dims, view, load, self._group, workspace).outputs()

@@ -1,7 +1,8 @@
 """A trainer's steps on sampled subgraphs."""
 
+import traceback
 from collections.abc import Collection, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -10,15 +11,21 @@ from torch import Tensor, nn
 
 from raygnn.models.batch import Batch
 from raygnn.models.networks import Network
+from raygnn.models.user.errors import ModelError
+from raygnn.planning.placement.layout import MemoryTuning
+from raygnn.sampling.neighbors.sampler import Shard
 from raygnn.sampling.schedule.steps import Step, StepRange, node_split
 from raygnn.sampling.view import GraphView
+from raygnn.spec.errors import Fault
 from raygnn.spec.units import MB
 from raygnn.storage.space import Space
 from raygnn.tasks.heads import TaskHead
 from raygnn.telemetry.metering import Phase
-from raygnn.training.data.devices import Staging
+from raygnn.training.data.device_graph import DeviceGraph
+from raygnn.training.data.device_loading import DeviceLoader
 from raygnn.training.data.feeder import Feeder, StartSampling
 from raygnn.training.data.loading import Loader
+from raygnn.training.data.staging import Staging
 from raygnn.training.distributed.group import Group
 from raygnn.training.distributed.replica import Replica, average_buffers
 from raygnn.training.distributed.running_statistics import RunningStatistics
@@ -35,11 +42,14 @@ class SampledSteps:
 
     def __init__(self, network: Network, task: TaskHead, setup: TrainerSetup, device: torch.device) -> None:
         self._network, self._task, self._setup, self._device = network, task, setup, device
-        learner, schedule = nn.ModuleList([network, task]), setup.schedule
-        self._replica = Replica(learner, self._loss, schedule.shards) if schedule.epochs else None
+        schedule = setup.schedule
+        self._replica = (
+            Replica(nn.ModuleList([network, task]), self._loss, schedule.shards) if schedule.epochs else None
+        )
         self._stagings: list[Staging] = []
         self._loader: Loader | None = None
-        self._feeder: Feeder | None = None
+        self._graph = DeviceGraph(device, needs_edges=setup.graph_on == "device")
+        self._feeder: Feeder[Shard | Step] | None = None
         self._seeds_since_averaging = 0
         self._statistics = RunningStatistics(network) if schedule.mixes_shards and schedule.shards > 1 else None
 
@@ -48,19 +58,18 @@ class SampledSteps:
         view: GraphView,
         start_sampling: StartSampling,
         check: Check,
-        *,
-        prefetch: int,
-        cache_bytes: int,
-        device_cache_bytes: int,
+        tuning: MemoryTuning,
     ) -> None:
-        """Use a new generation's graph and samplers. The loader is kept from the generation before."""
+        """Use a new generation's graph and samplers. The loader and the device's graph are kept from the one before."""
         self._stop_feeding()
+        network, weighted = self._network, self._setup.needs_weighted_degrees
         self._loader = self._loader or Loader(
-            view, cache_bytes, degrees=self._network.needs_degrees, weighted=self._setup.needs_weighted_degrees
+            view, tuning.cache, degrees=network.needs_degrees, weighted=weighted, indexed=network.takes_indexed_rows
         )
-        self._loader.use(view, cache_bytes)
-        self._loader.keep_on_device(device_cache_bytes, self._device)
-        self._start_sampling, self._prefetch, self._check = start_sampling, prefetch, check
+        self._loader.use(view, tuning.cache)
+        self._loader.on_device = self._graph.features
+        self._loader.reader.threads = 1 if tuning.features_on_disk else tuning.gather_threads
+        self._start_sampling, self._tuning, self._prefetch, self._check = start_sampling, tuning, tuning.prefetch, check
 
     def limit_memory(self, prefetch: int, cache_bytes: int) -> None:
         """Change the prefetch depth and the limit of the feature cache. Any thread may call this."""
@@ -82,7 +91,15 @@ class SampledSteps:
         assert self._loader is not None
         self._stop_feeding()
         self._group, self._stagings = group, self._stagings or [Staging(self._device) for _ in range(_STAGING_AREAS)]
-        self._context = context
+        self._context, tuning = context, self._tuning
+        self._graph.load(
+            context.view,
+            context.check_at_work,
+            edges=tuning.device_edges and bool(step_range.epochs),
+            feature_bytes=tuning.device_cache,
+            degrees=self._loader.degrees and not self._loader.weighted,
+        )
+        loader = DeviceLoader(self._loader, self._graph, self._setup, context.seeds, self._start_sampling)
 
         def steps() -> Iterator[Step]:
             for number, step in enumerate(step_range.steps(self._setup.schedule)):
@@ -93,8 +110,8 @@ class SampledSteps:
         wanted = ((step, shard) for step in steps() for shard in self._shards(step))
         self._feeder = Feeder(
             wanted,
-            self._start_sampling,
-            self._loader,
+            loader.start_sampling,
+            loader,
             self._stagings,
             self._prefetch,
             self._setup.step_timeout_s,
@@ -112,6 +129,7 @@ class SampledSteps:
         """Free the caches and buffers, until the next `connect`."""
         self._stop_feeding()
         self._loader, self._stagings = None, []
+        self._graph.release()
 
     def close(self) -> None:
         """Free the caches, the buffers and DDP with its threads. No training step can run after this."""
@@ -120,6 +138,10 @@ class SampledSteps:
 
     def find_gradient(self, step: Step) -> list[float]:
         """Run forward and backward on this trainer's shards, all-reduce the gradients, and return the losses."""
+        with self._surviving_out_of_memory():
+            return self._find_gradient(step)
+
+    def _find_gradient(self, step: Step) -> list[float]:
         assert self._feeder is not None and self._replica is not None
         schedule, shards, learned = self._setup.schedule, self._shards(step), self._context.learned
         with Phase("forward"):
@@ -159,7 +181,7 @@ class SampledSteps:
         assert self._feeder is not None
         self._network.eval()
         for shard in self._shards(step):
-            with self._feeder.take(step, shard) as loaded:
+            with self._surviving_out_of_memory(), self._feeder.take(step, shard) as loaded:
                 batch, embeddings = self._context.learned.complete(loaded.batch, loaded.n_ids)[0], None
                 with self._precision():
                     if self._setup.embeddings:
@@ -185,6 +207,22 @@ class SampledSteps:
             nodes[span], rows[span] = each.seeds.node, each.encoded[self._target_type][each.batch.node]
             resources.note_work()
         return Candidates(nodes, rows)
+
+    @contextmanager
+    def _surviving_out_of_memory(self) -> Iterator[None]:
+        """If the device runs out of memory, free what it holds of the graph, and have the driver repeat the step."""
+        try:
+            yield
+        except (torch.OutOfMemoryError, ModelError) as error:
+            if not any(isinstance(each, torch.OutOfMemoryError) for each in (error, error.__context__)):
+                raise
+            self._stop_feeding()
+            if (freed := self._graph.give_back()) is None:
+                raise
+            traceback.clear_frames(error.__traceback__)  # They hold the step's tensors.
+            if self._replica is not None:
+                self._replica.abandon_backward()
+            raise Fault(f"A trainer's device ran out of memory, so it no longer holds the graph's {freed}") from None
 
     @property
     def _target_type(self) -> int:

@@ -12,6 +12,7 @@ from raygnn.models.building import build_network
 from raygnn.models.ops import threads
 from raygnn.models.user.network import count_hops, seed_generators
 from raygnn.models.weights import copy_all, load_all, to_bytes
+from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.sampling.schedule.seeds import Seeds
 from raygnn.sampling.schedule.steps import Step, StepRange
 from raygnn.sampling.view import GraphView
@@ -92,17 +93,13 @@ class Trainer:
         view: GraphView,
         start_sampling: StartSampling,
         check: Check,
-        *,
-        prefetch: int,
-        cache_bytes: int,
-        device_cache_bytes: int = 0,
+        tuning: MemoryTuning,
         resources: PassResources,
     ) -> None:
         """Use the graph, samplers and memory limits of a new generation."""
         self._connection, self._check, self._is_timing = (view, resources), check, False
         if self._sampled is not None:
-            sizes = {"prefetch": prefetch, "cache_bytes": cache_bytes, "device_cache_bytes": device_cache_bytes}
-            self._sampled.connect(view, start_sampling, check, **sizes)
+            self._sampled.connect(view, start_sampling, check, tuning)
 
     def limit_memory(self, *, prefetch: int, cache_bytes: int) -> None:
         """Change the prefetch depth and the limit of the feature cache. Any thread may call this."""

@@ -3,12 +3,13 @@ import pytest
 import torch
 from torch_geometric import nn as pyg
 
+from raygnn.device_ops.with_torch import TorchOps
 from raygnn.models.builtin.base import model_named
 from raygnn.models.ops.block import Block
-from raygnn.models.ops.dropout import dropout_mask, mask_with_torch
+from raygnn.models.ops.dropout import dropout_mask
 from raygnn.sampling.neighbors.subgraphs import SubgraphSampler
-from raygnn.training.data.devices import Staging
 from raygnn.training.data.loading import Loader
+from raygnn.training.data.staging import Staging
 from tests.support.graphs import make_store, untidy_graph
 
 
@@ -32,7 +33,7 @@ def test_a_sampled_sum_estimates_the_whole_one(tmp_path, name):
 def test_dropout_is_the_same_with_and_without_the_kernel(width):
     ids = torch.tensor([0, 5, 2**40, 5, 123456789])
     mask = dropout_mask(ids, width, 0.3, 2**62 + 11)
-    assert torch.equal(mask, mask_with_torch(ids, width, 0.3, 2**62 + 11))
+    assert torch.equal(mask, TorchOps().dropout_mask(ids, width, 0.3, 2**62 + 11))
     assert torch.equal(mask[1], mask[3])
 
 

@@ -8,8 +8,8 @@ from raygnn.models.builtin.sage import SAGE
 from raygnn.models.networks import HomogeneousNetwork
 from raygnn.models.ops import sage_stack
 from raygnn.sampling.schedule.steps import Schedule, Step
-from raygnn.training.data.devices import Staging
 from raygnn.training.data.loading import Loader
+from raygnn.training.data.staging import Staging
 from tests.support.graphs import make_store, untidy_graph
 
 

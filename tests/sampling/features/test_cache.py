@@ -11,8 +11,9 @@ from raygnn.sampling.features.cache import LONGEST_WINDOW, RowCache
 from raygnn.sampling.rows import copy_rows
 from raygnn.sampling.schedule.steps import Schedule, Step
 from raygnn.telemetry.metering import Meter
-from raygnn.training.data.devices import Staging
+from raygnn.training.data.device_rows import DeviceRows
 from raygnn.training.data.loading import Loader
+from raygnn.training.data.staging import Staging
 from tests.support.graphs import make_store, untidy_graph
 
 NODES = 2000
@@ -74,17 +75,19 @@ def test_every_finite_16_bit_number_is_widened_exactly(dtype):
     assert (out[finite].view(np.uint32) == expected[finite].view(np.uint32)).all()
 
 
+@pytest.mark.parametrize("crosses_bus", [False, True])
 @pytest.mark.parametrize("on_device", [0, 30, 1000])
 @pytest.mark.parametrize(
     ("setting", "dtype"), [("fp32", torch.float32), ("fp16", torch.half), ("bf16", torch.bfloat16)]
 )
-def test_batches_hold_the_stored_features_through_both_caches(tmp_path, setting, dtype, on_device):
+def test_batches_hold_the_stored_features_through_both_caches(tmp_path, setting, dtype, on_device, crosses_bus):
     """The GPU cache is plain torch, so it can be tested on the CPU."""
     graph, cpu = untidy_graph(), torch.device("cpu")
     store, row_bytes = make_store(tmp_path, graph, 3, feature_dtype=setting), 6 * dtype.itemsize
     sampler = store.sampler(Schedule(0, 9, 13, 1, {"train": 41}, [3, 2], [3, 2]))
     loader, staging = Loader(store.view([1]), 20 * row_bytes, degrees=False), Staging(cpu)
-    loader.keep_on_device(on_device * row_bytes, cpu)
+    staging.crosses_bus = crosses_bus
+    loader.on_device = {0: DeviceRows(store.manifest.node_types[0], on_device, cpu)} if on_device else {}
     for epoch in range(9):
         shard = sampler.shard(Step("train", 0, epoch), 0)
         loader.announce(shard)

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from raygnn import InputError
+from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.sampling.schedule.steps import StepRange
 from raygnn.spec.errors import Fault
 from raygnn.training.distributed.group import Group, RendezvousStore
@@ -31,7 +32,7 @@ def relay(path, setup, leg):
         if state is not None:
             trainer.adopt(state)
         view, start_sampling = store.view(store.parts), lambda *shard: partial(sampler.shard, *shard)
-        trainer.connect(view, start_sampling, lambda: None, prefetch=2, cache_bytes=0, resources=pass_resources(store))
+        trainer.connect(view, start_sampling, lambda: None, MemoryTuning(0, 2, 1), pass_resources(store))
         trainer.join(Rendezvous("", 1, 1, 1), 0)
         trainer.begin(StepRange(range(schedule.epochs), done=start))
         for step in steps[start : start + leg]:
@@ -46,7 +47,7 @@ def view_outlives_generation(path, setup, layerwise):
     store, trainer = StoreContents(path), Trainer(setup, torch.device("cpu"), "127.0.0.1")
     view, sampler = store.view(store.parts), store.sampler(setup.schedule, store.parts)
     start_sampling, resources = lambda *shard: partial(sampler.shard, *shard), pass_resources(store)
-    trainer.connect(view, start_sampling, lambda: None, prefetch=2, cache_bytes=0, resources=resources)
+    trainer.connect(view, start_sampling, lambda: None, MemoryTuning(0, 2, 1), resources)
     trainer.join(Rendezvous("", 1, 1, 1), 0)
     trainer.begin(StepRange(splits=("val",), layerwise=True) if layerwise else StepRange(range(1)))
     trainer.leave()

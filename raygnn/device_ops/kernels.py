@@ -1,0 +1,230 @@
+"""The Triton kernels. `with_triton.py` launches them, and `with_torch.py` says what each computes.
+
+Counts and keys change with every step, so they are neither specialised on nor left to set their own integer types:
+either would compile a kernel again in the middle of training.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from raygnn.device_ops import hashing, with_torch
+from raygnn.graph.compiled import GOLDEN, MIX_LAST_SHIFT, MIX_ROUNDS
+
+Pointer = Block = Any
+
+_GOLDEN, _LAST_SHIFT = tl.constexpr(GOLDEN), tl.constexpr(MIX_LAST_SHIFT)
+(_SHIFT_1, _FACTOR_1), (_SHIFT_2, _FACTOR_2) = (map(tl.constexpr, each) for each in MIX_ROUNDS)
+_LANES, _LANE_BITS = tl.constexpr(hashing.LANES), tl.constexpr(hashing.LANE_BITS)
+_RANK_BITS = tl.constexpr(with_torch.RANK_BITS)
+
+
+@triton.jit
+def _mix(key: Block, counter: Block) -> Block:
+    bits = key.to(tl.uint64) + (counter.to(tl.uint64) + 1) * _GOLDEN
+    bits = (bits ^ (bits >> _SHIFT_1)) * _FACTOR_1
+    bits = (bits ^ (bits >> _SHIFT_2)) * _FACTOR_2
+    return bits ^ (bits >> _LAST_SHIFT)
+
+
+@triton.jit
+def _span(axis: tl.constexpr, SIZE: tl.constexpr) -> Block:
+    """Return this program's `SIZE` indices along an axis of the grid."""
+    return tl.program_id(axis).to(tl.int64) * SIZE + tl.arange(0, SIZE)
+
+
+@triton.jit(do_not_specialize=["count", "fan_out", "key", "odd"])
+def draw(
+    indptr: Pointer,
+    input_ids: Pointer,
+    nodes: Pointer,
+    position: Pointer,
+    sizes: Pointer,
+    degree: Pointer,
+    count: tl.int64,
+    fan_out: tl.int32,
+    key: tl.int64,
+    odd: tl.int32,
+    ROWS: tl.constexpr,
+    SLOTS: tl.constexpr,
+) -> None:
+    row, place = _span(0, ROWS), tl.arange(0, SLOTS)[None, :]
+    is_row = row < count
+    node = tl.load(nodes + row, is_row, other=0)
+    start = tl.load(indptr + node, is_row, other=0)
+    size = tl.load(indptr + node + 1, is_row, other=0) - start
+    stream = _mix(key, tl.load(input_ids + node, is_row, other=0))
+    picks, at = tl.full((ROWS, SLOTS), -1, tl.int64), fan_out * 0
+    while at < fan_out:
+        limit = size - fan_out + at
+        bits = (_mix(stream, limit) >> 11).to(tl.int64) | odd
+        pick = (bits.to(tl.float64) * 2.0**-53 * (limit + 1).to(tl.float64)).to(tl.int64)
+        repeated = tl.max((picks == pick[:, None]).to(tl.int32), axis=1) > 0
+        picks = tl.where(place == at, tl.where(repeated, limit, pick)[:, None], picks)
+        at += 1
+    picks = tl.where(place < size[:, None], start[:, None] + tl.where(size[:, None] > fan_out, picks, place), -1)
+    tl.store(position + row[:, None] * fan_out + place, picks, is_row[:, None] & (place < fan_out))
+    tl.store(sizes + row, tl.minimum(size, fan_out).to(tl.int32), is_row)
+    tl.store(degree + row, size.to(tl.float32), is_row)
+
+
+@triton.jit(do_not_specialize=["count", "known", "first"])
+def claim(
+    neighbours: Pointer,
+    position: Pointer,
+    table: Pointer,
+    out: Pointer,
+    count: tl.int64,
+    known: tl.int64,
+    first: tl.int64,
+    SLOTS: tl.constexpr,
+) -> None:
+    slot = _span(0, SLOTS)
+    edge = tl.load(position + slot, slot < count, other=-1)
+    source = tl.load(neighbours + edge, edge >= 0, other=-1)
+    tl.store(out + first + slot, source, slot < count)
+    tl.atomic_min(table + source, (known + first + slot).to(tl.int32), edge >= 0, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["count", "known"])
+def flag(
+    source: Pointer,
+    table: Pointer,
+    entry: Pointer,
+    flags: Pointer,
+    count: tl.int64,
+    known: tl.int64,
+    SLOTS: tl.constexpr,
+) -> None:
+    """Write each slot's entry, and the flags whose running sum is the ranks."""
+    slot = _span(0, SLOTS)
+    node = tl.load(source + slot, slot < count, other=-1)
+    found = tl.load(table + node, node >= 0, other=-1)
+    tl.store(entry + slot, found, slot < count)
+    tl.store(
+        flags + slot, ((found == known + slot).to(tl.int64) << _RANK_BITS) + (node >= 0).to(tl.int64), slot < count
+    )
+
+
+@triton.jit(do_not_specialize=["count", "known"])
+def relabel(
+    source: Pointer,
+    entry: Pointer,
+    ranks: Pointer,
+    table: Pointer,
+    local: Pointer,
+    new: Pointer,
+    count: tl.int64,
+    known: tl.int64,
+    SLOTS: tl.constexpr,
+) -> None:
+    slot = _span(0, SLOTS)
+    found = tl.load(entry + slot, slot < count, other=-1)
+    number = (tl.load(ranks + (found - known), found >= known, other=0) >> _RANK_BITS) - 1
+    index = tl.where(found < known, found, (known + number).to(tl.int32))
+    rank = tl.load(ranks + slot, found >= 0, other=0)
+    tl.store(local + (rank - (rank >> _RANK_BITS << _RANK_BITS) - 1), index, found >= 0)
+    is_first = found == known + slot
+    node = tl.load(source + slot, is_first, other=0)
+    tl.store(new + number, node, is_first)
+    tl.store(table + node, index, is_first)
+
+
+@triton.jit
+def _load_rows(x: Pointer, index: Pointer, node: Block, is_node: Block, column: Block, width: Block) -> Block:
+    row = node if index is None else tl.load(index + node, is_node, other=0)
+    return tl.load(x + row.to(tl.int64) * width + column, is_node & (column < width), other=0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["targets"])
+def mean_and_own(
+    x: Pointer,
+    index: Pointer,
+    indptr: Pointer,
+    source: Pointer,
+    out: Pointer,
+    targets: tl.int64,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    EDGES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Gather and aggregate in one pass: the sources' rows are read where they lie, and only the sums are written."""
+    row, column = _span(0, ROWS)[:, None], _span(1, COLUMNS)[None, :]
+    is_row = row < targets
+    start = tl.load(indptr + row, is_row, other=0)
+    size = tl.load(indptr + row + 1, is_row, other=0) - start
+    sums, most = tl.zeros((ROWS, EDGES, COLUMNS), tl.float32), tl.max(size)
+    done = most * 0
+    while done < most:
+        place = done + tl.arange(0, EDGES)[None, :]
+        node = tl.load(source + start + place, place < size, other=0)
+        sums += _load_rows(x, index, node[:, :, None], (place < size)[:, :, None], column[:, None, :], WIDTH)
+        done += EDGES
+    into, is_entry = out + row * (2 * WIDTH) + column, is_row & (column < WIDTH)
+    tl.store(into, tl.sum(sums, axis=1) / tl.maximum(size, 1).to(tl.float32), is_entry)
+    tl.store(into + WIDTH, _load_rows(x, index, row, is_row, column, WIDTH), is_entry)
+
+
+@triton.jit(do_not_specialize=["sources", "targets"])
+def mean_and_own_gradient(
+    gradient: Pointer,
+    indptr: Pointer,
+    bounds: Pointer,
+    after_target: Pointer,
+    activation: Pointer,
+    out: Pointer,
+    sources: tl.int64,
+    targets: tl.int64,
+    scale: tl.float32,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    EDGES: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    row, column = _span(0, ROWS)[:, None], _span(1, COLUMNS)[None, :]
+    is_row = row < sources
+    start = tl.load(bounds + row, is_row, other=0)
+    size = tl.load(bounds + row + 1, is_row, other=0) - start
+    sums, most = tl.zeros((ROWS, EDGES, COLUMNS), tl.float32), tl.max(size)
+    done = most * 0
+    while done < most:
+        place = done + tl.arange(0, EDGES)[None, :]
+        is_edge = place < size
+        target = tl.load(after_target + start + place, is_edge, other=1) - 1
+        sampled = tl.load(indptr + target + 1, is_edge, other=1) - tl.load(indptr + target, is_edge, other=0)
+        at = gradient + target[:, :, None] * (2 * WIDTH) + column[:, None, :]
+        rows = tl.load(at, is_edge[:, :, None] & (column < WIDTH)[:, None, :], other=0)
+        sums += rows.to(tl.float32) * (1.0 / sampled.to(tl.float32))[:, :, None]
+        done += EDGES
+    own = tl.load(gradient + row * (2 * WIDTH) + WIDTH + column, (row < targets) & (column < WIDTH), other=0)
+    is_entry = is_row & (column < WIDTH)
+    passed = tl.load(activation + row * WIDTH + column, is_entry, other=0).to(tl.float32) > 0
+    total = (tl.sum(sums, axis=1) + own.to(tl.float32)) * scale
+    tl.store(out + row * WIDTH + column, tl.where(passed, total, 0.0), is_entry)
+
+
+@triton.jit(do_not_specialize=["count", "key", "threshold"])
+def dropout(
+    x: Pointer,
+    ids: Pointer,
+    count: tl.int64,
+    key: tl.int64,
+    threshold: tl.int32,
+    scale: tl.float32,
+    WIDTH: tl.constexpr,
+    APPLY: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Write the mask to `x` or, with `APPLY`, multiply the ReLU of `x` by it."""
+    row, column = _span(0, ROWS)[:, None], _span(1, COLUMNS)[None, :]
+    stream = _mix(key, tl.load(ids + row, row < count, other=0))
+    lane = (_mix(stream, column // _LANES) >> (column % _LANES * _LANE_BITS).to(tl.uint64)).to(tl.int16)
+    values = tl.where(lane.to(tl.int32) >= threshold, scale, 0.0)
+    at, is_entry = x + row * WIDTH + column, (row < count) & (column < WIDTH)
+    if APPLY:
+        given = tl.load(at, is_entry, other=0).to(tl.float32)
+        values *= tl.where(given < 0, 0.0, given)  # Unlike `maximum`, this keeps a NaN.
+    tl.store(at, values, is_entry)

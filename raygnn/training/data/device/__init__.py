@@ -1,0 +1,1 @@
+"""The graph on a trainer's device: its edges and features there, and sampling from them."""

@@ -1,0 +1,106 @@
+"""What a trainer holds of the graph on its device, and what it gives back when the device runs out of memory."""
+
+import logging
+from collections.abc import Sequence
+
+import torch
+
+from raygnn.graph.format.manifest import NodeType
+from raygnn.sampling.features.reader import FeatureReader
+from raygnn.sampling.view import GraphView
+from raygnn.spec.errors import RunError
+from raygnn.spec.units import format_size
+from raygnn.training.data.device.edges import DeviceEdges
+from raygnn.training.data.device.features import DeviceFeatures, HotRows, WholeRows, WholeSparse, hottest
+from raygnn.training.data.device.subgraphs import DeviceSampler
+from raygnn.training.data.device_rows import DeviceRows
+from raygnn.training.waits import Check
+
+_log = logging.getLogger(__name__)
+
+
+class DeviceGraph:
+    """The edges and features on a trainer's device. They are loaded once, and outlast every generation."""
+
+    def __init__(self, device: torch.device, *, needs_edges: bool) -> None:
+        """With `needs_edges` the user has asked for sampling on the device, so the host's samplers are no way out."""
+        self._device, self._needs_edges = device, needs_edges
+        self.sampler: DeviceSampler | None = None
+        self.features: dict[int, DeviceFeatures | DeviceRows] = {}
+        self.matched: set[bool] = set()
+        """The values of `Step.learns` for which a subgraph from `sampler` has equalled the host's."""
+        self._may_hold_edges = self._may_hold_features = True
+
+    def load(self, view: GraphView, check: Check, *, edges: bool, feature_bytes: int, degrees: bool) -> None:
+        """Load what the plan allows, unless it is there already or has been given up. Less is held if it must be."""
+        if edges and self.sampler is None and self._may_hold_edges:
+            try:
+                self.sampler = DeviceSampler(
+                    view.manifest, DeviceEdges.load(view, self._device, check, degrees=degrees)
+                )
+            except torch.OutOfMemoryError:
+                self.give_up_edges("the graph's edges do not fit in the device's free memory")
+        size = feature_bytes if self._may_hold_features and not self.features else 0
+        while size and not self._load_features(view, size, check):
+            size //= 2
+            _log.warning(
+                "A trainer's device has less free memory than planned. Trying %s of features", format_size(size)
+            )
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # The side stream will read all this.
+
+    def give_up_edges(self, reason: str) -> None:
+        """Sample on the host from now on."""
+        if self._needs_edges:
+            raise RunError(f"resources.graph_on is device, but {reason}. Set it to auto or host")
+        self.sampler, self._may_hold_edges = None, False
+        _log.warning("A trainer takes its samples from the host, which is slower, since %s", reason)
+
+    def give_back(self) -> str | None:
+        """Free the features or else the edges, for good. Return which, or None if there is nothing to free."""
+        if self.features:
+            self.features.clear()
+            self._may_hold_features = False
+            return "features"
+        if self.sampler is None:
+            return None
+        self.give_up_edges("a step does not fit in the device's memory beside the graph's edges")
+        return "edges"
+
+    def release(self) -> None:
+        """Free everything, until the next `load`."""
+        self.sampler = None
+        self.features.clear()
+
+    def _load_features(self, view: GraphView, size: int, check: Check) -> bool:
+        """Hold all features if they fit in `size`, or else the same share of each dense type. False if that fails."""
+        kinds, reader = view.manifest.node_types, FeatureReader(view, 0)
+        dense, held = (
+            [each for each in kinds if each.features.layout == "dense"],
+            dict[int, DeviceFeatures | DeviceRows](),
+        )
+        share = size / max(1, _size(dense))
+        try:
+            for at, kind in ((at, kind) for at, kind in enumerate(kinds) if kind.features.width and kind.count):
+                if kind.features.layout == "sparse":
+                    if size >= _size(kinds):
+                        held[at] = WholeSparse(reader, at, kind, self._device, check)
+                elif share >= 1:
+                    held[at] = WholeRows(reader, at, kind, self._device, check)
+                elif (capacity := int(share * kind.count)) and self.sampler is None:
+                    held[at] = DeviceRows(kind, capacity, self._device)
+                elif capacity and self.sampler is not None:
+                    types = zip(view.manifest.edge_types, self.sampler.edges.adjacencies, strict=True)
+                    sources = [adjacency.source for each, adjacency in types if each.source_type == at]
+                    held[at] = HotRows(reader, at, kind, hottest(sources, kind.count, capacity, self._device), check)
+        except torch.OutOfMemoryError:
+            return False
+        self.features.update(held)
+        return True
+
+
+def _size(kinds: Sequence[NodeType]) -> int:
+    return sum(
+        kind.count * each.width * each.value_bytes if (each := kind.features).layout == "dense" else 8 * each.entries
+        for kind in kinds
+    )

@@ -1,0 +1,183 @@
+"""Whole steps on the GPU's path, with CPU tensors: what they launch and wait for, and how they fall back."""
+
+import threading
+from contextlib import contextmanager
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from raygnn import RunError
+from raygnn.device_ops.with_torch import TorchOps
+from raygnn.planning.placement.layout import MemoryTuning
+from raygnn.sampling.schedule.steps import Step, StepRange
+from raygnn.spec.errors import Fault
+from raygnn.training.data import device_graph, staging
+from raygnn.training.data.device.features import HotRows, WholeRows
+from raygnn.training.data.device_loading import DeviceLoader
+from raygnn.training.loop.trainer import Trainer
+from raygnn.training.messages import Rendezvous
+from tests.support.graphs import make_store, untidy_graph
+from tests.support.on_device import CPU, BothLoaders, assert_same_batch, compute_as_on_a_gpu, triton_ops
+from tests.support.ranks import HELD, pass_resources, setup_for
+
+SMALL = {"model": {"hidden": 8, "dropout": 0.3}, "training": {"batch_size": 41, "num_neighbors": [3, 2], "epochs": 9}}
+
+
+@pytest.fixture(scope="module")
+def store(tmp_path_factory):
+    return make_store(tmp_path_factory.mktemp("store"), untidy_graph(), 2, feature_dtype="fp16")
+
+
+@contextmanager
+def generation(trainer, store, setup, held, first_epoch=0):
+    sampler = store.sampler(setup.schedule)
+    tuning = MemoryTuning(0, 2, 1, **HELD[held])
+    trainer.connect(
+        store.view(), lambda *shard: partial(sampler.shard, *shard), lambda: None, tuning, pass_resources(store)
+    )
+    trainer.join(Rendezvous("", 1, 1, 60), 0)
+    try:
+        trainer.begin(StepRange(range(first_epoch, setup.schedule.epochs)))
+        yield
+    finally:
+        trainer.leave()
+
+
+def epoch(trainer, number):
+    report = trainer.learn(Step("train", 0, number))
+    trainer.evaluate(Step("val", 0))
+    return report
+
+
+def train(store, held, epochs=3, **keys):
+    trainer = Trainer(setup := setup_for(store, **SMALL, **keys), CPU, "127.0.0.1")
+    with generation(trainer, store, setup, held):
+        reports = [epoch(trainer, number) for number in range(epochs)]
+    return [each.metric_states[0].mean_loss for each in reports], [each.usage.counts for each in reports]
+
+
+@pytest.mark.parametrize("kernels", ["torch", "triton"])
+def test_the_gpus_path_gives_the_cpus_losses(store, monkeypatch, kernels):
+    expected, _ = train(store, "nothing")
+    ops = compute_as_on_a_gpu(monkeypatch, triton := triton_ops() if kernels == "triton" else None)
+    if triton is not None:
+        one_at_a_time(monkeypatch, triton)
+    losses, counts = train(store, "all")
+    np.testing.assert_allclose(losses, expected, rtol=1e-5)
+    assert [each["device_shards"] for each in counts] == [1, 1, 1]
+    assert (ops.unchecked is triton) == ("triton_launches" in counts[-1]) == (kernels == "triton")
+
+
+def one_at_a_time(monkeypatch, triton):
+    """Triton's interpreter is not thread-safe."""
+    lock = threading.Lock()
+
+    def launch(*arguments, **constants):
+        with lock:
+            type(triton).launch(triton, *arguments, **constants)
+
+    monkeypatch.setattr(triton, "launch", launch)
+
+
+def test_a_step_of_the_reference_model_makes_at_most_150_launches_and_4_waits(tmp_path, monkeypatch):
+    """The counts depend on the model and the hops, and not on the size of the graph or the batch."""
+    from tests.support.launches import counting
+
+    store = make_store(tmp_path, synthetic={"nodes": 400, "features": 100, "degree": 25, "classes": 47})
+    training = {"batch_size": 4, "num_neighbors": [15, 10, 5], "epochs": 1}
+    setup = setup_for(store, model={"hidden": 256, "layers": 3, "dropout": 0.5}, training=training)
+    compute_as_on_a_gpu(monkeypatch, triton := triton_ops(2**18))
+    one_at_a_time(monkeypatch, triton)
+    monkeypatch.setattr(staging.Staging, "crosses_bus", property(lambda _: True, lambda *_: None), raising=False)
+    loads, load = threading.Semaphore(0), DeviceLoader.load
+
+    def load_when_told(*arguments):
+        assert loads.acquire(timeout=60)
+        return load(*arguments)
+
+    trainer = Trainer(setup, CPU, "127.0.0.1")
+    with counting() as (launches, waits), pytest.MonkeyPatch.context() as patch:
+        load = DeviceLoader.load
+        patch.setattr(DeviceLoader, "load", load_when_told)
+        with generation(trainer, store, setup, "all"):
+            for index in range(2):  # The first step compares the kernels with torch, and the sample with the host's.
+                launches.clear()
+                waits.clear()
+                loads.release()
+                trainer.learn(Step("train", index, 0))
+            counted = launches.copy(), waits.copy()
+            loads.release(2)
+    assert counted[0]["triton draw"] == 3 and counted[0]["triton mean_and_own_gradient"] == 2
+    assert counted[0].total() <= 150 and counted[1].total() <= 4, counted
+
+
+class Shifted(TorchOps):
+    """Draws with another key, as a miscompiled hash would."""
+
+    def draw(self, indptr, input_ids, nodes, fan_out, key, odd):
+        return super().draw(indptr, input_ids, nodes, fan_out, key + 1, odd)
+
+
+def test_kernels_that_draw_other_edges_give_way_to_torch(store, monkeypatch, caplog):
+    compute_as_on_a_gpu(monkeypatch, Shifted())
+    loaders = BothLoaders(store, setup_for(store, **SMALL))
+    assert_same_batch(loaders.from_device(Step("train", 0, 0)), loaders.from_host(Step("train", 0, 0)))
+    assert loaders.graph.sampler is not None and "in place of Triton kernels" in caplog.text
+
+
+def test_a_device_that_draws_other_edges_gives_way_to_the_host_unless_it_was_asked_for(store, monkeypatch, caplog):
+    draw = TorchOps.draw
+    monkeypatch.setattr(TorchOps, "draw", lambda *arguments: draw(*arguments[:5], 7, False))
+    losses, counts = train(store, "all")
+    assert losses == train(store, "nothing")[0] and not any("device_shards" in each for each in counts)
+    assert "takes its samples from the host" in caplog.text
+    with pytest.raises(RunError, match=r"graph_on is device, but a subgraph .* differs from the host's"):
+        train(store, "all", resources={"graph_on": "device"})
+
+
+def test_features_that_do_not_fit_are_halved(store, monkeypatch):
+    def too_large(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(WholeRows, "__init__", too_large)
+    loaders = BothLoaders(store, setup_for(store, **SMALL), feature_bytes=90 * 12)
+    assert isinstance(hot := loaders.graph.features[0], HotRows)
+    out_degree = np.bincount(store.edge_array(0, "source"), minlength=90)
+    is_hot = (hot._slot >= 0).numpy()
+    assert is_hot.sum() == 45 and out_degree[is_hot].min() >= out_degree[~is_hot].max()
+    assert_same_batch(loaders.from_device(Step("train", 0, 0)), loaders.from_host(Step("train", 0, 0)))
+
+
+def test_edges_that_do_not_fit_are_left_to_the_host(store, monkeypatch):
+    def too_large(*_, **__):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(device_graph.DeviceEdges, "load", too_large)
+    assert train(store, "all")[0] == train(store, "nothing")[0]
+    with pytest.raises(
+        RunError, match=r"graph_on is device, but the graph's edges do not fit.* Set it to auto or host"
+    ):
+        train(store, "all", resources={"graph_on": "device"})
+
+
+def test_a_step_that_runs_out_of_memory_frees_the_features_then_the_edges_and_is_repeated(store):
+    trainer, failures = Trainer(setup := setup_for(store, **SMALL), CPU, "127.0.0.1"), []
+
+    def fail_in_backward(_):
+        if failures and failures.pop():
+            raise torch.OutOfMemoryError("no room")
+
+    trainer.network.module.convs[0].lin_l.weight.register_hook(fail_in_backward)
+    reports = []
+    for number, (error, said) in enumerate(
+        [(Fault, "graph's features"), (Fault, "graph's edges"), (RunError, "no room")]
+    ):
+        with generation(trainer, store, setup, "all", number):
+            reports.append(epoch(trainer, number))
+            failures.append(True)
+            with pytest.raises(error, match=said):
+                epoch(trainer, number + 1)
+    assert [each.metric_states[0].mean_loss for each in reports] == train(store, "nothing")[0]
+    assert [each.usage.counts.get("device_shards") for each in reports] == [1, 1, None]
