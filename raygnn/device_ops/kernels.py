@@ -4,15 +4,11 @@ Counts and keys change with every step, so they are neither specialised on nor l
 either would compile a kernel again in the middle of training.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
 from raygnn.device_ops import hashing, with_torch
 from raygnn.graph.compiled import GOLDEN, MIX_LAST_SHIFT, MIX_ROUNDS
-
-Pointer = Block = Any
 
 _GOLDEN, _LAST_SHIFT = tl.constexpr(GOLDEN), tl.constexpr(MIX_LAST_SHIFT)
 (_SHIFT_1, _FACTOR_1), (_SHIFT_2, _FACTOR_2) = (map(tl.constexpr, each) for each in MIX_ROUNDS)
@@ -21,7 +17,7 @@ _RANK_BITS = tl.constexpr(with_torch.RANK_BITS)
 
 
 @triton.jit
-def _mix(key: Block, counter: Block) -> Block:
+def _mix(key: tl.tensor, counter: tl.tensor) -> tl.tensor:
     bits = key.to(tl.uint64) + (counter.to(tl.uint64) + 1) * _GOLDEN
     bits = (bits ^ (bits >> _SHIFT_1)) * _FACTOR_1
     bits = (bits ^ (bits >> _SHIFT_2)) * _FACTOR_2
@@ -29,19 +25,19 @@ def _mix(key: Block, counter: Block) -> Block:
 
 
 @triton.jit
-def _span(axis: tl.constexpr, SIZE: tl.constexpr) -> Block:
+def _span(axis: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
     """Return this program's `SIZE` indices along an axis of the grid."""
     return tl.program_id(axis).to(tl.int64) * SIZE + tl.arange(0, SIZE)
 
 
 @triton.jit(do_not_specialize=["count", "fan_out", "key", "odd"])
 def draw(
-    indptr: Pointer,
-    input_ids: Pointer,
-    nodes: Pointer,
-    position: Pointer,
-    sizes: Pointer,
-    degree: Pointer,
+    indptr: tl.tensor,
+    input_ids: tl.tensor,
+    nodes: tl.tensor,
+    position: tl.tensor,
+    sizes: tl.tensor,
+    degree: tl.tensor,
     count: tl.int64,
     fan_out: tl.int32,
     key: tl.int64,
@@ -71,10 +67,10 @@ def draw(
 
 @triton.jit(do_not_specialize=["count", "known", "first"])
 def claim(
-    neighbours: Pointer,
-    position: Pointer,
-    table: Pointer,
-    out: Pointer,
+    neighbours: tl.tensor,
+    position: tl.tensor,
+    table: tl.tensor,
+    out: tl.tensor,
     count: tl.int64,
     known: tl.int64,
     first: tl.int64,
@@ -89,10 +85,10 @@ def claim(
 
 @triton.jit(do_not_specialize=["count", "known"])
 def flag(
-    source: Pointer,
-    table: Pointer,
-    entry: Pointer,
-    flags: Pointer,
+    source: tl.tensor,
+    table: tl.tensor,
+    entry: tl.tensor,
+    flags: tl.tensor,
     count: tl.int64,
     known: tl.int64,
     SLOTS: tl.constexpr,
@@ -109,12 +105,12 @@ def flag(
 
 @triton.jit(do_not_specialize=["count", "known"])
 def relabel(
-    source: Pointer,
-    entry: Pointer,
-    ranks: Pointer,
-    table: Pointer,
-    local: Pointer,
-    new: Pointer,
+    source: tl.tensor,
+    entry: tl.tensor,
+    ranks: tl.tensor,
+    table: tl.tensor,
+    local: tl.tensor,
+    new: tl.tensor,
     count: tl.int64,
     known: tl.int64,
     SLOTS: tl.constexpr,
@@ -132,18 +128,20 @@ def relabel(
 
 
 @triton.jit
-def _load_rows(x: Pointer, index: Pointer, node: Block, is_node: Block, column: Block, width: Block) -> Block:
+def _load_rows(
+    x: tl.tensor, index: tl.tensor, node: tl.tensor, is_node: tl.tensor, column: tl.tensor, width: tl.constexpr
+) -> tl.tensor:
     row = node if index is None else tl.load(index + node, is_node, other=0)
     return tl.load(x + row.to(tl.int64) * width + column, is_node & (column < width), other=0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["targets"])
 def mean_and_own(
-    x: Pointer,
-    index: Pointer,
-    indptr: Pointer,
-    source: Pointer,
-    out: Pointer,
+    x: tl.tensor,
+    index: tl.tensor,
+    indptr: tl.tensor,
+    source: tl.tensor,
+    out: tl.tensor,
     targets: tl.int64,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
@@ -169,12 +167,12 @@ def mean_and_own(
 
 @triton.jit(do_not_specialize=["sources", "targets"])
 def mean_and_own_gradient(
-    gradient: Pointer,
-    indptr: Pointer,
-    bounds: Pointer,
-    after_target: Pointer,
-    activation: Pointer,
-    out: Pointer,
+    gradient: tl.tensor,
+    indptr: tl.tensor,
+    bounds: tl.tensor,
+    after_target: tl.tensor,
+    activation: tl.tensor,
+    out: tl.tensor,
     sources: tl.int64,
     targets: tl.int64,
     scale: tl.float32,
@@ -207,8 +205,8 @@ def mean_and_own_gradient(
 
 @triton.jit(do_not_specialize=["count", "key", "threshold"])
 def dropout(
-    x: Pointer,
-    ids: Pointer,
+    x: tl.tensor,
+    ids: tl.tensor,
     count: tl.int64,
     key: tl.int64,
     threshold: tl.int32,

@@ -1,46 +1,41 @@
-"""`python -m tests.device_ops.compiling 80 90` builds the kernels for these GPUs, with no GPU and as a job launches them."""
+"""`python -m tests.device_ops.compiling 80 90` builds the kernels for these GPUs as a job would, but with no GPU."""
 
 import sys
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import create_function_from_signature
 
 from raygnn.device_ops.with_triton import TritonOps
 
-POINTERS = {
-    torch.int32: "*i32",
-    torch.int64: "*i64",
-    torch.float32: "*fp32",
-    torch.half: "*fp16",
-    torch.bfloat16: "*bf16",
-}
-
 
 class Compiling(TritonOps):
+    """Binds the arguments as Triton's launcher does, and builds each variant that they call for."""
+
+    def __init__(self):
+        super().__init__()
+        self.variants = set()
+
     def launch(self, kernel, grid, *arguments, **constants):
-        signature, aligned = {}, {}
-        for at, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=False)):
-            if value is None:
-                constants[parameter.name] = None
-            elif isinstance(value, torch.Tensor):
-                signature[parameter.name], aligned[at,] = POINTERS[value.dtype], [["tt.divisibility", 16]]
-            else:
-                # Otherwise its value would pick its type, and a later value would compile the kernel again.
-                assert parameter.annotation_type and (parameter.do_not_specialize or isinstance(value, float))
-                signature[parameter.name] = parameter.annotation_type
-        signature = {name: signature.get(name, "constexpr") for name in kernel.arg_names}
-        for target in map(int, sys.argv[1:]):
-            built = triton.compile(ASTSource(kernel, signature, constants, aligned), GPUTarget("cuda", target, 32))
-            assert built.asm["cubin"]
-            print(f"{kernel.__name__} sm_{target}")
+        for capability in map(int, sys.argv[1:]):
+            backend = make_backend(target := GPUTarget("cuda", capability, 32))
+            bound = create_function_from_signature(kernel.signature, kernel.params, backend)(*arguments, **constants)
+            _, *source = kernel._pack_args(backend, constants, *bound)
+            if (variant := (kernel.__name__, capability, str(bound[1]))) not in self.variants:
+                self.variants.add(variant)
+                assert triton.compile(ASTSource(kernel, *source), target).asm["cubin"]
+                print(f"{kernel.__name__} sm_{capability}")
 
 
 if __name__ == "__main__":
     ops, narrow, wide = Compiling(), torch.zeros(4, dtype=torch.int32), torch.zeros(4, dtype=torch.int64)
-    for fan_out in (1, 15):
-        ops.draw(wide, wide, narrow, fan_out, 1, False)
+    ops.draw(wide, wide, narrow, 1, 1, False)
+    ops.draw(wide, wide, narrow, 15, 1, False)
+    before = len(ops.variants)
+    ops.draw(wide, wide, narrow[:1], 16, 2**62, True)
+    assert len(ops.variants) == before, "A step with other counts and keys would compile the kernel again"
     ops.claim(narrow, wide, narrow, 0, narrow, 0)
     ops.relabel(narrow, *ops.rank(narrow, narrow, 0), narrow, 0, 1, 1)
     ops.dropout_mask(wide, 1, 0.5, 1)

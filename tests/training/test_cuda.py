@@ -18,7 +18,6 @@ from raygnn.telemetry.metering import Phase
 from raygnn.training.distributed.group import Group, RendezvousStore, _generations_store
 from raygnn.training.loop import ranking
 from raygnn.training.data.staging import Staging
-from raygnn.training.distributed.group import Group, RendezvousStore
 from raygnn.training.loop.cuda_meter import CudaMeter
 from raygnn.training.messages import Rendezvous
 from raygnn.training.precision import full_float32, use_precision

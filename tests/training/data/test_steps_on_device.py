@@ -143,7 +143,8 @@ def test_features_that_do_not_fit_are_halved(store, monkeypatch):
 
     monkeypatch.setattr(WholeRows, "__init__", too_large)
     loaders = BothLoaders(store, setup_for(store, **SMALL), feature_bytes=90 * 12)
-    assert isinstance(hot := loaders.graph.features[0], HotRows)
+    hot = loaders.graph.features[0]
+    assert isinstance(hot, HotRows)
     out_degree = np.bincount(store.edge_array(0, "source"), minlength=90)
     is_hot = (hot._slot >= 0).numpy()
     assert is_hot.sum() == 45 and out_degree[is_hot].min() >= out_degree[~is_hot].max()

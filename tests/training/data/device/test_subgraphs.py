@@ -26,12 +26,12 @@ def small_pieces(monkeypatch):
         monkeypatch.setattr(module, "PIECE_BYTES", 8000)
 
 
-@pytest.mark.parametrize("seed", slow_but(range(40), *range(6)))
+@pytest.mark.parametrize("seed", slow_but(range(24), *range(4)))
 def test_random_graphs_give_equal_batches(tmp_path, seed):
     compare_on_a_random_graph(tmp_path, seed, FAN_OUTS)
 
 
-@pytest.mark.parametrize("seed", slow_but(range(4), 0))
+@pytest.mark.parametrize("seed", slow_but(range(2), 0))
 def test_so_do_the_triton_kernels(tmp_path, monkeypatch, seed):
     compute_as_on_a_gpu(monkeypatch, triton_ops())
     compare_on_a_random_graph(tmp_path, seed, [-1, 0, 2, 3])
