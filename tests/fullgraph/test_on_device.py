@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
-from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -19,6 +18,7 @@ from raygnn.fullgraph.exchange import Exchange
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.spec.units import MB
 from raygnn.storage.space import Space
+from tests.support.fake_gpu import Indexing
 from tests.support.graphs import make_store, untidy_graph
 from tests.support.marks import slow_but
 from tests.support.passes import Conditions, assert_same, train_whole, train_with_pyg
@@ -78,31 +78,6 @@ class FakeWorkspace(Workspace):
     def keep(self, array, resident):
         with FAKE:
             return super().keep(array, resident)
-
-
-class Indexing(TorchFunctionMode):
-    """A CPU build of torch refuses `[]` and `copy_` on a fake GPU, so this calls the operators behind them."""
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is torch.Tensor.copy_:
-            return torch.ops.aten.copy_(*args)
-        if function is not torch.Tensor.__getitem__:
-            return function(*args, **kwargs or {})
-        (tensor, index), dim = args, 0
-        index = index if isinstance(index, tuple) else (index,)
-        for at, each in enumerate(index):
-            if each is ...:
-                dim = tensor.dim() - sum(later is not None for later in index[at + 1 :]) - 1
-            elif each is None:
-                tensor = tensor.unsqueeze(dim)
-            elif isinstance(each, slice):
-                tensor = torch.ops.aten.slice(tensor, dim, each.start, each.stop)
-            elif isinstance(each, int):
-                tensor, dim = tensor.select(dim, each), dim - 1
-            else:
-                tensor = tensor.index_select(dim, each)
-            dim += 1
-        return tensor
 
 
 class Devices(TorchDispatchMode):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 
+from raygnn.device_ops.selection import ops_for
 from raygnn.models.ops.dropout import dropout_mask
 from raygnn.planning.memory.footprint import CUDA_CONTEXT
 from raygnn.runtime.node.gpus import visible_gpus
@@ -15,14 +16,13 @@ from raygnn.sampling.schedule.steps import Step, StepRange
 from raygnn.spec.errors import CollectiveError, Fault
 from raygnn.spec.units import GB, MB
 from raygnn.telemetry.metering import Phase
+from raygnn.training.data.staging import Staging
 from raygnn.training.distributed.group import Group, RendezvousStore, _generations_store
 from raygnn.training.loop import ranking
-from raygnn.training.data.staging import Staging
 from raygnn.training.loop.cuda_meter import CudaMeter
 from raygnn.training.messages import Rendezvous
 from raygnn.training.precision import full_float32, use_precision
 from tests.support.graphs import StoreContents, make_store, untidy_graph
-from raygnn.device_ops.selection import ops_for
 from tests.support.on_device import FAN_OUTS, compare_on_a_random_graph
 from tests.support.passes import Conditions, assert_same, connected_trainer, train_whole, whole_setup
 from tests.support.ranks import gpus, take_device

@@ -51,8 +51,8 @@ def test_many_trainers_equal_one(ranks, stores):
     keys = {"task": TASK, "model": MODELS["sage"], "training": {**SAMPLED, "shards": 3}}
     alone = ranks.train(stores[3], 1, **keys)
     assert len(alone.losses) >= 100 and np.mean(alone.losses[-20:]) < 0.98 * np.mean(alone.losses[:20])
-    for trainers in (2, 3):
-        assert_same(alone, ranks.train(stores[3], trainers, **keys), atol=0)
+    for held in (["nothing"] * 2, ["all", "nothing", "edges"]):
+        assert_same(alone, ranks.train(stores[3], len(held), held=held, **keys), atol=0)
 
 
 def test_partitioned_equals_unpartitioned(ranks, stores):
@@ -72,7 +72,7 @@ class KeyedDropout(torch.nn.Module):
 def test_every_neighbour_equals_plain_pyg_without_the_steps_links(ranks, stores, model):
     store, training = stores[3], {"epochs": 20, "batch_size": 13, "num_neighbors": [-1, -1], "shards": 2, "lr": 0.002}
     keys = {"task": LINKS, "model": MODELS[model], "training": training}
-    ours, setup = ranks.train(store, 2, **keys), setup_for(store, **keys)
+    ours, setup = ranks.train(store, 2, held=["all", "nothing"], **keys), setup_for(store, **keys)
 
     plain = build_network(setup.model_config, setup.dims, 0).module
     plain.dropout, users = KeyedDropout(), torch.tensor(Partitions(store.path, setup).tables(0)[0], requires_grad=True)

@@ -18,6 +18,7 @@ from raygnn.models.ops import sage_on_device
 from raygnn.sampling.schedule.steps import Step
 from raygnn.tasks.heads import build_head
 from raygnn.training.data.embeddings import LearnedInputs
+from tests.support.fake_gpu import Indexing
 from tests.support.graphs import make_store, untidy_graph
 from tests.support.on_device import CPU, BothLoaders
 from tests.support.ranks import setup_for
@@ -49,7 +50,7 @@ def fake_cuda(monkeypatch, values):
         assert tensor.device == CPU
         return np.zeros(tensor.shape, str(tensor.dtype).removeprefix("torch."))
 
-    with monkeypatch.context() as patch, FakeTensorMode(allow_non_fake_inputs=True):
+    with monkeypatch.context() as patch, FakeTensorMode(allow_non_fake_inputs=True), Indexing():
         patch.setattr(FakeTensor, "cpu", next_value, raising=False)
         patch.setattr(FakeTensor, "numpy", host_buffer, raising=False)
         patch.setattr(torch.cuda, "synchronize", lambda device: None)
@@ -113,5 +114,5 @@ def test_nor_does_the_fused_backward_pass(tmp_path, monkeypatch):
 
 def test_a_tensor_left_on_the_host_would_be_noticed(tmp_path, monkeypatch):
     monkeypatch.setattr(TorchOps, "dropout_mask", lambda self, ids, width, p, key: torch.ones(len(ids), width))
-    with pytest.raises(RuntimeError, match=r"(?i)device"):
+    with pytest.raises(RuntimeError, match=r"two different devices|same device"):
         run_on_fake_cuda(tmp_path, monkeypatch, "reference")

@@ -17,13 +17,13 @@ from raygnn.training.distributed.group import Group, RendezvousStore
 from raygnn.training.loop.trainer import Trainer
 from raygnn.training.messages import Rendezvous
 from tests.support.graphs import StoreContents, make_store, untidy_graph
-from tests.support.ranks import pass_resources, setup_for
+from tests.support.ranks import HELD, pass_resources, setup_for
 
 TRAINING = {"epochs": 25, "batch_size": 13, "num_neighbors": [3, 2], "shards": 3}
 
 
 def relay(path, setup, leg):
-    """Train alone, and pass the state to a new trainer every `leg` steps."""
+    """Train alone, and pass the state to a new trainer every `leg` steps. Every second one samples on its device."""
     torch.set_num_threads(1)
     store, schedule, state, losses = StoreContents(path), setup.schedule, None, []
     sampler, steps = store.sampler(schedule, store.parts), list(StepRange(range(schedule.epochs)).steps(schedule))
@@ -32,7 +32,8 @@ def relay(path, setup, leg):
         if state is not None:
             trainer.adopt(state)
         view, start_sampling = store.view(store.parts), lambda *shard: partial(sampler.shard, *shard)
-        trainer.connect(view, start_sampling, lambda: None, MemoryTuning(0, 2, 1), pass_resources(store))
+        tuning = MemoryTuning(0, 2, 1, **HELD["all" if start // leg % 2 else "nothing"])
+        trainer.connect(view, start_sampling, lambda: None, tuning, pass_resources(store))
         trainer.join(Rendezvous("", 1, 1, 1), 0)
         trainer.begin(StepRange(range(schedule.epochs), done=start))
         for step in steps[start : start + leg]:
