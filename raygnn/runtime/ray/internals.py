@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from importlib.util import find_spec
 from typing import Any
 from unittest import mock
 
@@ -23,6 +24,7 @@ _TESTED_RELEASE = "2.61"
 _SIGNS_OF_A_CHANGE = ImportError, AttributeError, TypeError
 _PRESTART = "--num_prestart_python_workers="
 _QUICK_LOOKS_S = 10
+_DASHBOARD_PACKAGES = "aiohttp", "aiohttp_cors", "grpc", "opencensus", "opentelemetry", "prometheus_client"
 
 
 def address_from_ray_start() -> str | None:
@@ -186,8 +188,9 @@ class HeadNode:
             return get_node(*args, **kwargs)
 
         patches.enter_context(mock.patch.multiple(services, start_ray_process=start_process, get_node=get_node_soon))
-        # raygnn requires those packages, and importing them to check takes almost half a second.
-        patches.enter_context(mock.patch.object(utils, "get_dashboard_dependency_error", lambda: None))
+        # Ray imports these to see whether they are installed, which takes almost half a second.
+        if all(map(find_spec, _DASHBOARD_PACKAGES)):
+            patches.enter_context(mock.patch.object(utils, "get_dashboard_dependency_error", lambda: None))
 
 
 @contextmanager

@@ -3,6 +3,8 @@
 import ast
 import builtins
 import re
+import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -59,6 +61,15 @@ def test_the_installed_ray_has_them():
     for node in ast.walk(ast.parse(Path(internals.__file__).read_text())):
         if isinstance(node, ast.ImportFrom):
             exec(ast.unparse(node), {})
+
+
+def test_a_ray_without_the_dashboards_packages_is_not_told_that_it_has_them(monkeypatch):
+    """Its agent would die of an ImportError, and take the node with it."""
+    monkeypatch.setitem(sys.modules, "aiohttp_cors", None)
+    monkeypatch.delitem(sys.modules, "ray.dashboard.optional_deps", raising=False)
+    with ExitStack() as patches:
+        internals.HeadNode.__new__(internals.HeadNode)._speed_up(patches, 1)
+        assert "aiohttp_cors" in str(ray._private.utils.get_dashboard_dependency_error())
 
 
 @pytest.fixture
