@@ -10,6 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from raygnn.device_ops import selection
 from raygnn.fullgraph.aggregation.attention import AttentionAggregation
 from raygnn.fullgraph.aggregation.base import Tables, Wave
 from raygnn.fullgraph.aggregation.sums import SumAggregation
@@ -95,8 +96,9 @@ class Devices(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("kind", [SumAggregation, AttentionAggregation])
-def test_a_layer_on_a_fake_gpu_touches_no_tensor_of_the_host(kind):
-    """Autograd does not run on fake GPUs, so the backward pass of attention is left out."""
+def test_a_layer_on_a_fake_gpu_touches_no_tensor_of_the_host(kind, monkeypatch):
+    """Autograd does not run on fake GPUs, so the backward pass of attention is left out. Nor does Triton."""
+    monkeypatch.setitem(selection._by_device, torch.device("cuda", 1), selection.DeviceOps(None))
     passed = []
 
     def start_ring(outgoing, incoming, way):

@@ -147,7 +147,7 @@ class DeviceLoader:
     def _nodes(self, at: int, nodes: DeviceNodes, on_host: Callable[[], np.ndarray], staging: Staging) -> NodeBatch:
         loader, input_id = self._loader, staging.hand_over(nodes.input_id)
         if isinstance(loader.on_device.get(at), DeviceFeatures):
-            return loader.held_nodes(at, nodes.n_id, nodes.hop_ends, input_id, staging)
+            return loader.held_nodes(at, nodes, staging)
         if not self._setup.manifest.node_types[at].features.width:
             return NodeBatch(torch.empty(len(nodes.n_id), 0, device=staging.device), nodes.hop_ends, input_id)
         loader.count_uses(at, on_host())

@@ -4,7 +4,6 @@ import threading
 from collections.abc import Callable, Collection, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ from raygnn.sampling.schedule.seeds import SeedRows
 from raygnn.sampling.view import GraphView
 from raygnn.telemetry import metering
 from raygnn.training.data.device.features import DeviceFeatures, WholeRows
+from raygnn.training.data.device.subgraphs import DeviceNodes
 from raygnn.training.data.device_rows import DeviceRows
 from raygnn.training.data.staging import Staging, as_stored
 
@@ -136,33 +136,34 @@ class Loader:
         ]
         return Batch(nodes, edges, SeedBatch(**{name: sent[name, -1] for name in seeds}) if seeds else None, 0, 0)
 
-    def held_nodes(
-        self, node_type: int, n_id: Tensor, hop_ends: list[int], input_id: Tensor, staging: Staging
-    ) -> NodeBatch:
-        """Return nodes whose features are a `DeviceFeatures`. Call it with the `lock`, in `staging.loading`."""
+    def held_nodes(self, node_type: int, nodes: DeviceNodes, staging: Staging, *, repeats: bool = False) -> NodeBatch:
+        """Return nodes whose features are a `DeviceFeatures`. The arguments are as for `from_host`."""
         held = self.on_device[node_type]
         assert isinstance(held, DeviceFeatures)
         if self._indexed and isinstance(held, WholeRows):
-            return NodeBatch(held.rows, hop_ends, input_id, staging.hand_over(n_id))
-        return NodeBatch(
-            held.gather(n_id, hop_ends, partial(self._missing_rows, node_type, staging), staging), hop_ends, input_id
-        )
+            return NodeBatch(held.rows, nodes.hop_ends, nodes.input_id, staging.hand_over(nodes.n_id))
+
+        def missing_rows(n_id: np.ndarray) -> Tensor:
+            self.count_uses(node_type, n_id)
+            return self._dense(node_type, n_id, staging, repeats)
+
+        return NodeBatch(held.gather(nodes.n_id, nodes.hop_ends, missing_rows, staging), nodes.hop_ends, nodes.input_id)
 
     def from_host(
         self, node_type: int, nodes: np.ndarray, hop_ends: list[int], staging: Staging, *, repeats: bool = False
     ) -> Features:
-        """Gather features on the host or from a `DeviceRows`. Call it with the `lock`, in `staging.loading`."""
-        features, cache = self.view.manifest.node_types[node_type].features, self.on_device.get(node_type)
-        if features.layout == "sparse":
-            rows = self.reader.sparse(nodes, node_type)
-            indptr = offsets(rows.lengths).astype(np.int32)
-            sent = staging.send_all({"indptr": indptr, "column": rows.column, "value": rows.value})
-            ends = {end: int(indptr[end]) for end in hop_ends}
-            return SparseFeatures(sent["indptr"], sent["column"], sent["value"], features.width, ends)
-        n_id, back = np.unique(nodes, return_inverse=True) if repeats else (nodes, None)  # A cache takes a node once.
-        fetch = partial(self._dense_rows, node_type, staging)
-        x = cache.gather(n_id, fetch, staging) if isinstance(cache, DeviceRows) else fetch(n_id)
-        return staging.hand_over((x if back is None else x.index_select(0, staging.send(back))).float())
+        """Gather features on the host or from a `DeviceRows`. Call it with the `lock`, in `staging.loading`.
+
+        `repeats` says that a node may be there more than once.
+        """
+        features = self.view.manifest.node_types[node_type].features
+        if features.layout == "dense":
+            return staging.hand_over(self._dense(node_type, nodes, staging, repeats).float())
+        rows = self.reader.sparse(nodes, node_type)
+        indptr = offsets(rows.lengths).astype(np.int32)
+        sent = staging.send_all({"indptr": indptr, "column": rows.column, "value": rows.value})
+        ends = {end: int(indptr[end]) for end in hop_ends}
+        return SparseFeatures(sent["indptr"], sent["column"], sent["value"], features.width, ends)
 
     def count_uses(self, node_type: int, nodes: np.ndarray) -> None:
         """Tell the host cache of rows that are wanted now, and were not announced."""
@@ -172,26 +173,28 @@ class Loader:
     def _nodes(
         self, node_type: int, nodes: SampledNodes, input_id: Tensor, n_id: Tensor | None, staging: Staging, needed: bool
     ) -> NodeBatch:
-        width = self.view.manifest.node_types[node_type].features.width
+        width, repeats = self.view.manifest.node_types[node_type].features.width, nodes.before is not None
         if not (needed and width):
             zeros = torch.zeros(len(nodes.n_id), width, device=staging.device)
             return NodeBatch(staging.hand_over(zeros), nodes.hop_ends, input_id)
         if n_id is not None:
-            return self.held_nodes(node_type, n_id, nodes.hop_ends, input_id, staging)
-        x = self.from_host(node_type, nodes.n_id, nodes.hop_ends, staging, repeats=nodes.before is not None)
+            return self.held_nodes(node_type, DeviceNodes(n_id, nodes.hop_ends, input_id), staging, repeats=repeats)
+        x = self.from_host(node_type, nodes.n_id, nodes.hop_ends, staging, repeats=repeats)
         return NodeBatch(x, nodes.hop_ends, input_id)
 
-    def _dense_rows(self, node_type: int, staging: Staging, nodes: np.ndarray) -> Tensor:
-        """Copy rows to the device. 16-bit rows cross a bus as they are, and are widened at once for a CPU."""
-        features = self.view.manifest.node_types[node_type].features
-        dtype = getattr(torch, features.dtype) if staging.crosses_bus else torch.float32
-        x = staging.matrix(node_type, len(nodes), features.width, dtype)
-        self.reader.dense(nodes, node_type, as_stored(x))
-        return staging.send(x)
+    def _dense(self, node_type: int, nodes: np.ndarray, staging: Staging, repeats: bool) -> Tensor:
+        """Bring rows to the device. 16-bit rows cross a bus as they are, and are widened at once for a CPU."""
+        features, cache = self.view.manifest.node_types[node_type].features, self.on_device.get(node_type)
 
-    def _missing_rows(self, node_type: int, staging: Staging, nodes: np.ndarray) -> Tensor:
-        self.count_uses(node_type, nodes)
-        return self._dense_rows(node_type, staging, nodes)
+        def fetch(n_id: np.ndarray) -> Tensor:
+            dtype = getattr(torch, features.dtype) if staging.crosses_bus else torch.float32
+            x = staging.matrix(node_type, len(n_id), features.width, dtype)
+            self.reader.dense(n_id, node_type, as_stored(x))
+            return staging.send(x)
+
+        n_id, back = np.unique(nodes, return_inverse=True) if repeats else (nodes, None)  # A cache takes a node once.
+        x = cache.gather(n_id, fetch, staging) if isinstance(cache, DeviceRows) else fetch(n_id)
+        return x if back is None else x.index_select(0, staging.send(back))
 
     def _start_degrees(self, graph: Subgraph, edge_type: int) -> Callable[[], np.ndarray]:
         kind = self.view.manifest.edge_types[edge_type]

@@ -8,6 +8,8 @@ import torch
 
 from raygnn.graph.format.schema import FeatureGroup, Features
 from raygnn.sampling.features.cache import LONGEST_WINDOW, RowCache
+from raygnn.sampling.features.reader import FeatureReader
+from raygnn.sampling.partition import Partition
 from raygnn.sampling.rows import copy_rows
 from raygnn.sampling.schedule.steps import Schedule, Step
 from raygnn.telemetry.metering import Meter
@@ -98,3 +100,14 @@ def test_batches_hold_the_stored_features_through_both_caches(tmp_path, setting,
     with Meter("gather") as meter:
         loader.load(shard, 0, staging)
     assert (meter.usage.remote_bytes == 0) == (on_device == 1000)
+
+
+@pytest.mark.parametrize("threads", [2, 7])
+def test_gather_threads_share_the_rows(tmp_path, monkeypatch, threads):
+    store, nodes = make_store(tmp_path, untidy_graph(), 3), np.random.default_rng(0).permutation(90)[:70]
+    reader, sizes, copy = FeatureReader(store.view([0, 2]), 0), [], Partition.copy_dense_rows
+    expected, reader.threads = reader.as_matrix(nodes, 0), threads
+    monkeypatch.setattr("raygnn.sampling.features.reader._LEAST_BYTES_FOR_A_THREAD", 1)
+    monkeypatch.setattr(Partition, "copy_dense_rows", lambda *given: sizes.append(len(given[1])) or copy(*given))
+    np.testing.assert_array_equal(reader.as_matrix(nodes, 0), expected)
+    assert (len(sizes), sum(sizes)) == (2 * threads + 1, 70)

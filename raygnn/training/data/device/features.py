@@ -18,7 +18,7 @@ from raygnn.training.data.staging import Staging, as_stored, to_host
 from raygnn.training.waits import Check
 
 FromHost = Callable[[np.ndarray], Tensor]
-"""Copies the dense rows of some distinct nodes to the device."""
+"""Copies the dense rows of some nodes to the device."""
 
 
 class DeviceFeatures(ABC):
@@ -53,9 +53,8 @@ class HotRows(DeviceFeatures):
         slot = self._slot.index_select(0, nodes)
         absent = true_positions(slot < 0)
         metering.count(device_cache_hits=len(nodes) - len(absent))
-        missing, back = nodes.index_select(0, absent).unique(return_inverse=True)  # A final batch may repeat a node.
-        x = self._rows.index_select(0, slot.clamp_(min=0))
-        x.index_copy_(0, absent, from_host(to_host(missing)).index_select(0, back).to(x.dtype))
+        fetched = from_host(to_host(nodes.index_select(0, absent))).to(self._rows.dtype)
+        x = self._rows.index_select(0, slot.clamp_(min=0)).index_copy_(0, absent, fetched)
         return staging.hand_over(x.float())
 
 
