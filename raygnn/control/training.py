@@ -202,6 +202,8 @@ class TrainingController(PredictingController):
         self._save(self._saver.save, generation.ask_first(Trainer.state))
         self._write_model(generation.ask_first(Trainer.best_weights), add=self._learned.save_best)
         self._report_usage("training")
+        if self._pool.factories.device != "cpu" or self._pool.factories.setup.graph_on == "device":
+            self._events.emit("kernels", trainers=[asdict(each) for each in generation.ask_all(Trainer.kernels)])
         self._tracker.conclude()
         self._concluded = True
         return State.PREDICTING

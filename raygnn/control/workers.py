@@ -20,7 +20,15 @@ from raygnn.sampling.schedule.steps import Schedule, Step, StepRange
 from raygnn.spec.errors import CollectiveError, Fault, TimedOut
 from raygnn.storage.folders import Location
 from raygnn.storage.local_copy import LocalArrays
-from raygnn.training.messages import PassReport, RangeReport, Rendezvous, TrainerFacts, TrainerProgress, TrainerSetup
+from raygnn.training.messages import (
+    KernelReport,
+    PassReport,
+    RangeReport,
+    Rendezvous,
+    TrainerFacts,
+    TrainerProgress,
+    TrainerSetup,
+)
 
 if TYPE_CHECKING:
     from raygnn.sampling.neighbors.sampler import Shard
@@ -197,6 +205,8 @@ class Trainer(ShardConsumer, Protocol):
     """The worker of one rank. Most calls are those of `training.loop.trainer.Trainer`."""
 
     def facts(self) -> TrainerFacts: ...
+
+    def kernels(self) -> KernelReport: ...
 
     def growth(self) -> int | None:
         """Return how much memory training added, without the cache. None after back pressure or a second generation."""

@@ -17,8 +17,10 @@ _TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}  # of the largest value
 class DeviceOps:
     """The operations for one device: Triton's until one of them fails, and from then on torch's."""
 
-    def __init__(self, triton: TorchOps | None) -> None:
+    def __init__(self, triton: TorchOps | None, why_torch: str | None = None) -> None:
         self._triton, self._torch = triton, TorchOps()
+        self.why_torch = why_torch
+        """Why a device that could run Triton's kernels does not."""
         self._matched: set[tuple[Any, ...]] = set()
 
     @property
@@ -30,6 +32,7 @@ class DeviceOps:
         """Use plain torch from now on. Return whether that is a change."""
         had_triton, self._triton = self._triton is not None, None
         if had_triton:
+            self.why_torch = reason
             _log.warning("A trainer uses torch operations, which are slower, in place of Triton kernels: %s", reason)
         return had_triton
 
@@ -73,7 +76,7 @@ _ON_CPU = DeviceOps(None)
 def ops_for(device: torch.device) -> DeviceOps:
     """Return the operations for `device`. Triton comes with torch's CUDA builds for Linux, and runs only on GPUs."""
     if device.type == "cuda" and device not in _by_device:
-        _by_device[device] = DeviceOps(_load_triton())
+        _by_device[device] = _load_triton()
     return _by_device.get(device, _ON_CPU)
 
 
@@ -82,12 +85,12 @@ def uses_numba(device: torch.device) -> bool:
     return ops_for(device) is _ON_CPU
 
 
-def _load_triton() -> TorchOps | None:
+def _load_triton() -> DeviceOps:
     if find_spec("triton") is None:
-        return None
+        return DeviceOps(None, "Triton is not installed")
     try:
         from raygnn.device_ops.with_triton import TritonOps
     except Exception as error:
         _log.warning("A trainer uses torch operations, which are slower, since Triton does not load: %s", error)
-        return None
-    return TritonOps()
+        return DeviceOps(None, f"Triton does not load: {error}")
+    return DeviceOps(TritonOps())

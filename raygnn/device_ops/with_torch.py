@@ -32,6 +32,9 @@ class Drawn(NamedTuple):
 class TorchOps:
     """Sampling, relabelling, aggregation and dropout."""
 
+    launched: frozenset[str] = frozenset()
+    """The names of the Triton kernels that have run. Only the subclass has any."""
+
     def draw(self, indptr: Tensor, input_ids: Tensor, nodes: Tensor, fan_out: int, key: int, odd: bool) -> Drawn:
         """Draw `fan_out` in-edges of each node by Floyd's algorithm, or all of them if there are no more.
 

@@ -77,6 +77,8 @@ class TritonOps(TorchOps):
         if all(grid):
             kernel[grid](*arguments, **constants)
             metering.count(triton_launches=1)
+            if kernel.__name__ not in self.launched:
+                self.launched |= {kernel.__name__}
 
     def _dropout(self, x: Tensor, ids: Tensor, p: float, key: int, *, apply: bool) -> Tensor:
         numbers = len(x), key, dropout_threshold(p), 1 / (1 - p)

@@ -157,6 +157,17 @@ class TrainerProgress:
 
 
 @dataclass(frozen=True)
+class KernelReport:
+    """The code that a trainer's steps have really used, which may be less than the plan allowed."""
+
+    graph_on: str
+    triton: list[str]
+    """The names of the Triton kernels in use."""
+    why_torch: str | None
+    """Why a GPU uses torch's operations instead."""
+
+
+@dataclass(frozen=True)
 class TrainerFacts:
     """What a trainer reports once it has built the model: the device and precision in use, and the model's size."""
 

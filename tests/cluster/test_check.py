@@ -23,6 +23,6 @@ def test_the_cpus_pass_every_check_and_no_file_is_left(cluster, tmp_path, monkey
     lines = []
     assert check({"resources.device": "cpu"}, lines.append), "\n".join(lines)
     passed = [line[6:].partition(": ")[0] for line in lines if line.startswith("ok")]
-    assert passed == ["Nodes", "Devices", "All-reduce", "Reference", "graph_on", "graph_on", "Recovery"]
-    assert all("on 2 trainers differ from the reference by 0 in the losses" in line for line in lines[-4:-1])
+    assert passed == ["Nodes", "Devices", "All-reduce", "Reference", "graph_on", "graph_on", "Recovery", "Kernels"]
+    assert all("on 2 trainers differ from the reference by 0 in the losses" in line for line in lines[-5:-2])
     assert [path for path in tmp_path.rglob("*") if path.is_file()] == []

@@ -70,6 +70,7 @@ def test_mean_and_own(triton, width, stored, dtype, indexed):
     x, index = torch.randn(50, width).to(DEVICE, stored), torch.randperm(50)[:30].int().to(DEVICE) if indexed else None
     arguments = x, index, *csr(10, 12, 30), dtype
     torch.testing.assert_close(triton.mean_and_own(*arguments), TORCH.mean_and_own(*arguments))
+    assert triton.launched == {"mean_and_own"}
 
 
 @pytest.mark.parametrize("width", [7, 130])

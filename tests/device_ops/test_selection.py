@@ -49,5 +49,5 @@ def test_a_wrong_kernel_is_given_up_before_its_result_is_used(caplog, fault, sai
     ops = DeviceOps(kernels := Counted(fault))
     for width in (4, 5, 5, 4):
         run(ops, width)
-    assert kernels.calls == 2
+    assert kernels.calls == 2 and said in ops.why_torch
     assert [said in each.message for each in caplog.records] == [True]

@@ -20,7 +20,7 @@ from raygnn.runtime.workers.ranges import RangeRunner
 from raygnn.spec.errors import CollectiveError, Fault, TimedOut
 from raygnn.spec.units import MB
 from raygnn.tasks.metrics import MetricState
-from raygnn.training.messages import MOST_STEPS_QUEUED, StepReport, TrainerFacts, TrainerProgress
+from raygnn.training.messages import MOST_STEPS_QUEUED, KernelReport, StepReport, TrainerFacts, TrainerProgress
 from raygnn.training.waits import CHECK_PERIOD_S
 from tests.simulation.loop import Signal
 
@@ -76,6 +76,9 @@ class Trainer:
 
     def facts(self):
         return TrainerFacts("cpu", self._setup.precision, 1, 1000, 8)
+
+    def kernels(self):
+        return KernelReport("host", [], None)
 
     def growth(self):
         return None

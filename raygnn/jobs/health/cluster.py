@@ -60,7 +60,7 @@ def check_cluster(
 
     resources = spec.to_dict()["resources"] | {"device": "cuda" if limits.on_gpus else "cpu"}
     with tempfile.TemporaryDirectory(prefix="raygnn-check-") as folder:
-        job = SmallJob(Path(folder), len(ranks), max(2, machines))
+        job = SmallJob(Path(folder), len(ranks), machines)
         yield from check_training(job, resources, partial(probes.kill_actor, executor))
 
 

@@ -12,7 +12,7 @@ from raygnn.jobs.execution import execute
 from raygnn.jobs.health.findings import Finding
 from raygnn.jobs.job import read_job
 from raygnn.jobs.saved.run import Run
-from raygnn.spec.errors import InputError, RunError, counted
+from raygnn.spec.errors import InputError, RunError, counted, excerpt, listing
 from raygnn.telemetry.events import Event, EventLog
 
 LOSS_TOLERANCE, SCORE_TOLERANCE = 1e-3, 1e-2
@@ -107,6 +107,8 @@ def check_training(job: SmallJob, resources: Mapping[str, Any], kill: Callable[[
     yield (found := judge_run("graph_on: device", on_device.until("killed"), reference, remedy))
     if not found.has_failed:
         yield judge_recovery(on_device, reference)
+    if on_device.error is None:
+        yield judge_kernels(on_device)
 
 
 def judge_reference(reference: Outcome) -> Finding:
@@ -148,6 +150,19 @@ def judge_recovery(run: Outcome, reference: Outcome) -> Finding:
     pause_s = steps[0]["time"] - kills[0]["time"]
     text = f"{_VICTIM} was killed after step {kills[0]['step']} and replaced in {pause_s:.1f} s; {text}"
     return Finding("ok", "Recovery", text) if agrees else Finding("FAIL", "Recovery", text, _REPORT_IT)
+
+
+def judge_kernels(run: Outcome) -> Finding:
+    """Report whether every trainer of a finished run sampled on its device, and with which kernels."""
+    trainers = [each for event in run.of_kind("kernels")[-1:] for each in event["trainers"]]
+    if not trainers or any(each["graph_on"] != "device" for each in trainers):
+        return Finding("FAIL", "Kernels", "a trainer did not sample on its device, so that is unchecked", _REPORT_IT)
+    if reasons := [each["why_torch"] for each in trainers if each["why_torch"]]:
+        text = f"{len(reasons)} of {len(trainers)} trainers used torch's operations: {excerpt(reasons[0], 500)}"
+        remedy = "That is correct, but slower. Triton needs a C compiler and Python's headers on each node."
+        return Finding("note", "Kernels", text, remedy)
+    names = sorted({name for each in trainers for name in each["triton"]})
+    return Finding("ok", "Kernels", f"Triton's {listing(names)}" if names else "torch's operations, as usual on CPUs")
 
 
 def _compare(run: Outcome, reference: Outcome) -> tuple[bool, str]:

@@ -23,7 +23,7 @@ from raygnn.runtime.workers.process import Process, Worker
 from raygnn.runtime.workers.ranges import RangeRunner
 from raygnn.sampling.schedule.steps import Step, StepRange
 from raygnn.spec.errors import Fault, RunError
-from raygnn.training.messages import PassReport, RangeReport, Rendezvous, TrainerFacts, TrainerProgress
+from raygnn.training.messages import KernelReport, PassReport, RangeReport, Rendezvous, TrainerFacts, TrainerProgress
 
 if TYPE_CHECKING:
     from raygnn.sampling.neighbors.sampler import Shard
@@ -61,6 +61,9 @@ class TrainerWorker(Worker, Trainer):
 
     def facts(self) -> TrainerFacts:
         return self._trainer.facts()
+
+    def kernels(self) -> KernelReport:
+        return self._trainer.kernels()
 
     def growth(self) -> int | None:
         return None if self._back_pressure or self._generations > 1 else self._growth

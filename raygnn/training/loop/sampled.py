@@ -83,6 +83,10 @@ class SampledSteps:
     def cache_bytes(self) -> int:
         return self._loader.reader.cache_bytes if self._loader else 0
 
+    @property
+    def samples_on_device(self) -> bool:
+        return self._graph.sampler is not None and bool(self._graph.matched)
+
     def begin(self, step_range: StepRange, context: StepContext, group: Group, ranked: Collection[str]) -> None:
         """Start prefetching the batches of `step_range`, and drop any that were fetched before.
 

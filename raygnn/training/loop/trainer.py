@@ -7,6 +7,7 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
+from raygnn.device_ops.selection import ops_for
 from raygnn.embeddings.settings import BEST
 from raygnn.models.building import build_network
 from raygnn.models.ops import threads
@@ -33,6 +34,7 @@ from raygnn.training.loop.steps import PassResources, StepContext
 from raygnn.training.loop.whole_graph import WholeGraphSteps
 from raygnn.training.messages import (
     MOST_STEPS_QUEUED,
+    KernelReport,
     PassReport,
     Rendezvous,
     StepReport,
@@ -87,6 +89,10 @@ class Trainer:
         return TrainerFacts(
             self._device.type, self._setup.precision, layers, sum(shape.numel() for shape in sizes), width
         )
+
+    def kernels(self) -> KernelReport:
+        ops, on_device = ops_for(self._device), self._sampled is not None and self._sampled.samples_on_device
+        return KernelReport("device" if on_device else "host", sorted(ops.unchecked.launched), ops.why_torch)
 
     def connect(
         self,

@@ -11,14 +11,15 @@ from raygnn.api import checking
 from raygnn.cli import app
 from raygnn.jobs.health import cluster
 from raygnn.jobs.health.findings import Finding
-from raygnn.jobs.health.training import Outcome, SmallJob, check_training
+from raygnn.jobs.health.training import Outcome, SmallJob, check_training, judge_kernels
 
-LOCALLY = {"executor": "local", "device": "cpu", "graph_on": "host"}
+LOCALLY = {"executor": "local", "device": "cpu", "graph_on": "device"}
 LOST = {"event": "actor_lost", "name": "trainer 0", "cause": "It was killed"}
 
 
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
+    """It samples on its device, so that it can stand for each of the check's runs."""
     return SmallJob(tmp_path_factory.mktemp("check"), 1, 1).run("reference", LOCALLY)
 
 
@@ -31,6 +32,13 @@ def with_events(run, after_step, *events):
 def with_loss(run, step, change):
     events = [e | {"loss": e["loss"] + change} if e["event"] == "step" and e["step"] == step else e for e in run.events]
     return replace(run, events=events)
+
+
+def with_kernels(run, **changes):
+    (event,) = run.of_kind("kernels")
+    return replace(
+        run, events=[*run.events, event | {"trainers": [*event["trainers"], event["trainers"][0] | changes]}]
+    )
 
 
 def recovered(run, after_step=19):
@@ -65,11 +73,18 @@ def test_differences_within_the_tolerance_pass(reference):
         ("device", lambda run: with_events(run, 19, {"event": "killed"}), "Recovery: no replacement"),
         ("device", lambda run: recovered(run, 48), "Recovery: no replacement"),
         ("device", lambda run: with_events(recovered(run), 30, LOST), "Recovery: the kill of trainer 0 also"),
+        ("device", lambda run: recovered(with_kernels(run, graph_on="host")), "Kernels: a trainer did not"),
     ],
 )
 def test_a_spoiled_run_fails_its_check_alone(reference, name, spoil, expected):
     (found,) = failures(reference, **{name: spoil(reference)})
     assert found.startswith(expected)
+
+
+def test_the_kernels_in_use_are_named(reference):
+    assert str(judge_kernels(with_kernels(reference, triton=["draw"]))) == "ok    Kernels: Triton's draw"
+    slow = judge_kernels(with_kernels(reference, why_torch="No compiler"))
+    assert (slow.status, slow.text) == ("note", "1 of 2 trainers used torch's operations: No compiler")
 
 
 @pytest.mark.parametrize(
