@@ -13,7 +13,7 @@ import yaml
 from raygnn.runs.folder.run_folder import SPEC, read_result
 from raygnn.storage.folders import Location
 from raygnn.storage.locations import open_folder
-from raygnn.telemetry.event_file import EVENTS
+from raygnn.telemetry.event_file import read_events
 from raygnn.telemetry.events import Event
 
 _SILENT_S = 120
@@ -38,7 +38,7 @@ class Record:
             with suppress(FileNotFoundError, yaml.YAMLError):
                 spec = yaml.safe_load(folder.read(SPEC))
             with suppress(FileNotFoundError):
-                lines = folder.read(EVENTS).split(b"\n")
+                lines = read_events(folder).split(b"\n")
         events = [_parsed(line) for line in lines]
         damaged = [at for at, event in enumerate(events[:-1], 1) if event is None and lines[at - 1].strip()]
         return cls(location, result, spec if isinstance(spec, dict) else {}, list(filter(None, events)), damaged)

@@ -1,1 +1,1 @@
-from tests.support.places import bucket, gs_server, place, s3_server  # noqa: F401
+from tests.support.places import bucket, gs_server, place, remote, s3_server, server  # noqa: F401

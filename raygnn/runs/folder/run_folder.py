@@ -30,7 +30,7 @@ from raygnn.storage.atomic import draft_in
 from raygnn.storage.failures import giving_up
 from raygnn.storage.folders import LocalFolder, Location
 from raygnn.storage.locations import open_folder
-from raygnn.telemetry.event_file import EVENTS, EventFile
+from raygnn.telemetry.event_file import EVENTS, EventFile, delete_parts
 from raygnn.telemetry.events import EventLog
 
 SPEC, PREDICTIONS, MODEL, CHECKPOINTS = "spec.yaml", "predictions", "model", "checkpoints"
@@ -166,8 +166,10 @@ class RunFolder(OutputFolder):
         if self.resumes is None:  # First, or a kill could leave another job's checkpoints under this one's name.
             self.checkpoints(keep=1).clear()
         self.write_result("running")
-        for name in (REPORT,) if self.resumes else (REPORT, EVENTS):
-            self._folder.delete(name)
+        self._folder.delete(REPORT)
+        if self.resumes is None:
+            delete_parts(self._folder)
+            self._folder.delete(EVENTS)
         self._folder.write(SPEC, yaml.safe_dump(dict(spec), sort_keys=False, allow_unicode=True).encode())
         self._event_file = EventFile(self._folder, self._events, self.confirm)
         self._closing.callback(self._event_file.close)
@@ -183,6 +185,9 @@ class RunFolder(OutputFolder):
     def succeed(self, **fields: Any) -> None:
         """Replace the earlier model, predictions and result with the new ones, atomically."""
         with giving_up(f"Could not put the results in {self._folder}"):
+            if self._event_file is not None:  # Whoever waits for the result may read events.jsonl at once.
+                with suppress(OSError):  # Closing the file tries again, and warns.
+                    self._event_file.sync(whole=True)
             files = replacement.staged_files(self._staged)
             replacement.check_names(self._folder, files, self._files)
             self._files = sorted({*self._files, *files})  # in case the commit fails or is interrupted

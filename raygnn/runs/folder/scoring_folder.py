@@ -12,7 +12,7 @@ from raygnn.spec.errors import InputError, listing
 from raygnn.storage import records, replacement
 from raygnn.storage.failures import giving_up
 from raygnn.storage.folders import Location
-from raygnn.telemetry.event_file import EventFile
+from raygnn.telemetry.event_file import EventFile, delete_parts
 from raygnn.telemetry.events import EventLog
 
 SCORING_FORMAT, SCORING_VERSION = "raygnn-predictions", 2
@@ -39,6 +39,7 @@ class ScoringFolder(OutputFolder):
         with giving_up(f"Could not write to {self._folder}"):
             self.recover()
             self._check()
+            delete_parts(self._folder, SCORING_EVENTS)
             self._folder.write(SCORING_EVENTS, b"")
             self._closing.callback(EventFile(self._folder, self._events, self.confirm, SCORING_EVENTS).close)
 

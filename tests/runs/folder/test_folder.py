@@ -15,6 +15,7 @@ import torch
 
 import raygnn
 from raygnn import InputError, RunError
+from raygnn.reporting.record import Record
 from raygnn.runs.checkpoints.files import Checkpoint
 from raygnn.runs.folder.resuming import Identity
 from raygnn.runs.folder.run_folder import RunFolder, read_result
@@ -136,6 +137,7 @@ def test_nothing_is_created_before_the_claim_which_looks_again(place):
 
 HOLDER = f"""
 from raygnn import RunError
+from raygnn.reporting.record import Record
 from raygnn.runs.checkpoints.files import Checkpoint
 from raygnn.telemetry.events import EventLog
 from raygnn.runs.folder.run_folder import RunFolder
@@ -282,3 +284,26 @@ def test_a_terminal_gets_a_bar_and_users_text_stays_text():
     subprocess.run([sys.executable, "-c", code], stdout=terminal, env=env, check=True)
     shown = os.read(screen, 2**16).decode()
     assert "━" in shown and "3/8" in shown and "[bold]a label[/bold]" in shown
+
+
+def test_checkpoints_upload_only_new_events_which_a_report_and_a_finished_run_have(remote, server, monkeypatch):
+    monkeypatch.setattr(event_file, "UPLOAD_S", 3600)
+    events, texts = EventLog(lambda _: None), ["x" * 20_000, "one", "two"]
+    with claimed(remote, events) as folder:
+        for text in texts:
+            events.say(text)
+            folder.checkpoints(2).write(IN_THIRD_EPOCH)
+        assert sum(len(request.body) for request in server.requests if "events.jsonl" in request.key) < 21_000
+        assert [event["text"] for event in Record.read(remote.location).events] == texts
+        folder.write_model(b"weights", {})
+        folder.succeed()
+        assert notes(remote) == texts
+    assert [name for name in remote.sizes() if "events" in name] == ["events.jsonl"]
+
+
+def test_a_run_that_starts_afresh_takes_no_events_of_a_killed_one(remote):
+    leave_run(remote, "running", checkpoint=None)
+    remote.write(f".events.jsonl.parts/{0:015}", b'{"text": "stale"}\n')
+    with claimed(remote, events := EventLog(lambda _: None)):
+        events.say("later")
+    assert notes(remote) == ["later"]
