@@ -42,7 +42,7 @@ CALLS = (
         "rendezvous_address",
         "join",
     ),
-    *("state", "adopt", "begin", "run", "sample", "leave", "ping", "keep_as_best", "end_generation", "query"),
+    *("state", "adopt", "begin", "run", "step", "sample", "leave", "ping", "keep_as_best", "end_generation", "query"),
     *("best_weights", "open_predictions", "return_to_best", "add_scores", "finish_predictions", "usage"),
 )
 CALLS_WITH_EMBEDDINGS = ("pull", "push", "align", "reset", "write", "take_snapshot", "read_snapshot", "read_best")
@@ -60,6 +60,9 @@ class Chaos:
         self.cluster.most_nodes = 0  # A driver that starts while there is no node for a trainer then waits for one.
         self.cluster.loop.after(choose.uniform(8, 20), self.cluster.add_node)
         self.job = SimulatedJob(self.cluster, self._store, folder, EPOCHS)
+        if seed % 6 == 5:  # Many short steps, so that faults strike inside long ranges.
+            self.job.spec["training"] |= {"epochs": 2, "batch_size": 1}
+            self.job.spec["checkpoints"]["every_steps"], self.job.behaviour.shard_s = 17, 0.1
         self._settings = {
             "resources.trainers.min": choose.choice([1, 1, 2]),
             "resources.max_failures": 2 * FAULTS_PER_JOB,
@@ -70,7 +73,8 @@ class Chaos:
 
     def run(self):
         """Raise `AssertionError` unless the job ends with an undisturbed one's result."""
-        expected = undisturbed(self._store, EPOCHS)
+        training = self.job.spec["training"]
+        expected = undisturbed(self._store, training["epochs"], "sampled", training["batch_size"])
         with self.job as job:
             job.start(self._settings)
             while self.struck.total() < FAULTS_PER_JOB and self._is_unfinished():

@@ -180,7 +180,7 @@ class SimulatedJob:
     def ends_as_if_undisturbed(self):
         training = self.spec["training"]
         expected = Path(self.spec["graph"]["store"]), training["epochs"], training.get("mode", "sampled")
-        return self.finish() == undisturbed(*expected)
+        return self.finish() == undisturbed(*expected, training["batch_size"])
 
     def nodes_of(self, role):
         """Return the node of each worker of a role that is alive."""
@@ -197,7 +197,7 @@ class SimulatedJob:
 
 
 @functools.cache
-def undisturbed(store, epochs, mode="sampled"):
+def undisturbed(store, epochs, mode="sampled", batch_size=13):
     """Return the result of one trainer on one node."""
     with tempfile.TemporaryDirectory() as name, SimulatedJob(Cluster(cpus=[1]), store, Path(name), epochs) as job:
-        return job.start({"resources.trainers": 1, "training.mode": mode}).finish()
+        return job.start({"resources.trainers": 1, "training.mode": mode, "training.batch_size": batch_size}).finish()

@@ -27,11 +27,13 @@ from tests.simulation.loop import Signal
 
 @dataclass
 class Behaviour:
-    """The time and memory that simulated trainers take."""
+    """The time and memory that simulated trainers take, and what goes wrong in them."""
 
     shard_s: float = 0.3
     peak_bytes: int = 300 * MB
     settled_bytes: int = 300 * MB
+    diverges_at: int | None = None
+    """The one step whose loss is NaN."""
 
 
 def digest(*parts):
@@ -161,7 +163,8 @@ class Trainer:
                 wait()
             self._sum({}, self._setup.wait_s, "all-reduce")
         self._chain, self._steps = digest(self._chain, sorted(total.items())), number
-        self._recent.append(MetricState(self._schedule.size(step), fraction(self._chain)))
+        loss = math.nan if number == self._behaviour.diverges_at else fraction(self._chain)
+        self._recent.append(MetricState(self._schedule.size(step), loss))
         return StepReport([self._recent[-1]])
 
     def _evaluate(self, step, save_scores):
