@@ -1,30 +1,32 @@
-"""What a step costs the driver: bytes as the batch grows, and CPU time as trainers are added.
+"""What a step costs the driver: bytes as the batch grows, and CPU time beside an earlier release's.
 
 Usage: python -m tests.benchmarks.controller [traffic] [cpu]
 
 Readings are taken in the driver at `step` events within one epoch. Checkpoints, which do pass through the driver,
-go by the clock and not by the step, so they are put off.
+go by the clock and not by the step, so they are put off. `cpu` needs the git history.
 """
 
 import contextlib
-import io
+import json
+import os
 import socket
 import stat
 import struct
+import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
-from statistics import linear_regression
 from unittest import mock
 
 from ray._private.serialization import SerializationContext
 
-import raygnn
-from raygnn.telemetry.events import EventLog
+from raygnn.control import ranges
+from tests.benchmarks.driver_cpu import per_step
 from tests.benchmarks.harness import Goals, connected_cluster
+from tests.benchmarks.quickstart import ROOT, checked_out
 
-WARM_UP, TRAINERS = 10, (1, 2, 4, 8)
+RELEASE, TRAINERS = "42836a8", 8
+PACES = {"real steps": (500, 0), "steps that sleep 3 ms": (5000, 0.003)}
 TCP_INFO = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received
 
 
@@ -59,40 +61,12 @@ def metered():
         yield lambda: totals | tcp_bytes()
 
 
-def per_step(read, steps, trainers, batch_size):
-    """Return how much each of `read`'s counters grows in a step, and the bytes between nodes."""
-    readings, emit, last = [], EventLog.emit, WARM_UP + steps
-
-    def emitting(self, event, **fields):
-        if event == "step" and fields["step"] in (WARM_UP, last):
-            readings.append(read())
-        emit(self, event, **fields)
-
-    total = last + WARM_UP  # The driver is still handing out steps at the last reading.
-    job = {
-        "graph": {"synthetic": {"nodes": 2 * total * batch_size, "degree": 10}, "split": {"train": 0.5}},
-        "task": {"predict": []},
-        "model": {"hidden": 16},
-        "training": {"epochs": 1, "batch_size": batch_size, "num_neighbors": [5, 5]},
-        "resources": {"trainers": trainers, "samplers": 1, "feature_cache": 0},
-        "checkpoints": {"every_s": 3600},
-    }
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        mock.patch.object(EventLog, "emit", emitting),
-        contextlib.redirect_stdout(io.StringIO()),
-    ):
-        run = raygnn.train(job, overrides={"graph.partitions": 2}, output=Path(folder) / "run")
-    before, after = readings
-    remote = run.result["epochs"][0]["remote_bytes"] / total
-    return {name: (after[name] - before[name]) / steps for name in before} | {"remote": remote}
-
-
 def traffic(goals):
+    """Every range has one step here, which is the most traffic that a step can cause."""
     found = {}
     for batch_size in (16, 2048):
-        with metered() as read:
-            each = found[batch_size] = per_step(read, 40, 2, batch_size)
+        with metered() as read, mock.patch.object(ranges, "MOST_STEPS_IN_RANGE", 1):
+            each = found[batch_size] = per_step(read, 40, 2, batch_size, to_the_end=True)
         print(
             f"{batch_size} seeds, bytes a step: the driver sends {each['sent']:,.0f} and receives "
             f"{each['received']:,.0f} over TCP, and packs {each['packed']:,.0f} and unpacks {each['unpacked']:,.0f} "
@@ -107,20 +81,32 @@ def traffic(goals):
     goals.check(0 < wire < 0.05 * remote, f"the driver's TCP bytes are {wire / remote:.2%} of those between the nodes")
 
 
+def measured(source, steps, step_s):
+    """Each measurement has a driver and a cluster of its own, which import raygnn from `source`."""
+    command = [sys.executable, "-m", "tests.benchmarks.driver_cpu", *map(str, (TRAINERS, steps, step_s))]
+    env = os.environ | {"PYTHONPATH": f"{source}{os.pathsep}{ROOT}"}
+    return json.loads(subprocess.check_output(command, cwd=source, env=env, timeout=1800).splitlines()[-1])
+
+
 def cpu(goals):
-    costs = []
-    for trainers in TRAINERS:
-        each = per_step(lambda: {"cpu": 1000 * time.process_time(), "wall": 1000 * time.monotonic()}, 200, trainers, 32)
-        print(f"{trainers} training: {each['cpu']:.2f} ms of the driver's CPU in a step of {each['wall']:.1f} ms")
-        costs.append(each["cpu"])
-    slope, intercept = linear_regression(TRAINERS, costs)
-    print(f"fitted, over all of the driver's threads: {intercept:.2f} ms a step and {slope:.2f} ms for each trainer")
+    with tempfile.TemporaryDirectory() as folder:
+        released = checked_out(RELEASE, Path(folder))
+        for pace, arguments in PACES.items():
+            theirs, ours = (measured(source, *arguments) for source in (released, ROOT))
+            for name, each in (("the release", theirs), ("now", ours)):
+                print(
+                    f"{TRAINERS} trainers, {pace}, {name}: {1000 * each['cpu'] / TRAINERS:.0f} us of the driver's CPU "
+                    f"for each trainer and step, and a step takes {each['wall']:.1f} ms"
+                )
+            ratio = ours["cpu"] / theirs["cpu"]
+            goals.check(ratio <= 0.1, f"{pace}: {ratio:.3f} of the release's CPU time")
 
 
 if __name__ == "__main__":
-    goals = Goals()
-    with connected_cluster(*[[f"--num-cpus={max(TRAINERS) // 2}"]] * 2):
-        for case in (traffic, cpu):
-            if case.__name__ in sys.argv[1:] or not sys.argv[1:]:
-                case(goals)
+    goals, cases = Goals(), sys.argv[1:] or ["traffic", "cpu"]
+    if "traffic" in cases:
+        with connected_cluster(*[["--num-cpus=4"]] * 2):
+            traffic(goals)
+    if "cpu" in cases:
+        cpu(goals)
     goals.exit()
