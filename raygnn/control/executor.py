@@ -142,8 +142,10 @@ class Executor(Protocol):
     def stop(self, worker: Handle[object]) -> None:
         """Kill a worker, if it is alive, without waiting."""
 
-    def wait(self, calls: Collection[Future[_Value]], timeout_s: float = 0) -> list[Future[_Value]]:
-        """Return the calls that have ended, as soon as there is one. Their order is that of `calls`."""
+    def wait(
+        self, calls: Collection[Future[_Value]], timeout_s: float = 0, *, for_all: bool = False
+    ) -> list[Future[_Value]]:
+        """Return the calls that have ended, as soon as one has, or with `for_all`, all have. Their order is kept."""
 
     def share(self, value: _Value) -> _Value:
         """Return a placeholder for a large argument of several calls, so that it is copied only once (`ray.put`)."""
@@ -156,15 +158,16 @@ def gather(
     deadline: Deadline,
     check: Check | None = None,
     idle_s: Callable[[], float] = lambda: math.inf,
+    period_s: float = POLL_PERIOD_S,
 ) -> list[_Value]:
-    """Return each call's value, in order. Raise as soon as any has failed, since the rest may be waiting for it.
+    """Return each call's value, in order. Raise within `period_s` of a failure, which the rest may be waiting for.
 
     `idle_s` returns the seconds since the workers last made progress. The deadline counts from then, if that is later.
     """
     now, values = executor.clock.now, dict[Future[_Value], _Value]()
     end = now() + deadline.seconds
     while pending := [call for call in calls if call not in values]:
-        if done := executor.wait(pending, POLL_PERIOD_S):
+        if done := executor.wait(pending, period_s, for_all=True):
             values |= {call: call.result(doing, deadline, check) for call in done}
         elif now() > end and (end := deadline.seconds - idle_s() + now()) < now():
             raise deadline.passed(f"{listing(call.worker for call in pending)} to {doing}")

@@ -24,7 +24,8 @@ from raygnn.training.waits import CHECK_PERIOD_S, Check
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 _STALL_STEPS = 4  # The network is tested after a wait of this many usual steps, and at least a heartbeat timeout.
-_OVERDUE_S = 3 * RANGE_S
+_OVERDUE_S = 2 * RANGE_S
+_LEAD_S = 0.5  # A range is queued this long before the one ahead of it should end, since a resize waits for both.
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class _QueuedRange:
     steps: list[Step]
     calls: list[Future[RangeReport]]
     state: Future[bytes] | None
+    expected_s: float
 
 
 class _Overdue(Exception):
@@ -108,25 +110,39 @@ class Generation:
         be saved as they are just after that step, so in a job that has them, no later step is queued until it has been
         yielded.
         """
-        pool, now = self._pool, self._pool.executor.clock.now
-        pauses, depth = any(pool.factories.setup.learned.widths), MOST_RANGES_QUEUED if self._queues_ahead else 1
+        now, pauses = self._pool.executor.clock.now, any(self._pool.factories.setup.learned.widths)
         left, queued, last_at = StepQueue(steps), deque[_QueuedRange](), now()
+
+        def has_room() -> bool:
+            if not queued:
+                return True
+            if not self._queues_ahead or len(queued) == MOST_RANGES_QUEUED or (pauses and queued[-1].state):
+                return False
+            return last_at + sum(each.expected_s for each in queued) - now() <= _LEAD_S
+
+        def refill() -> None:
+            while has_room() and not until() and left.next is not None:
+                queued.append(self._queue(left, state_after, save_scores_of))
+
+        def meanwhile() -> None:
+            if len(queued[0].steps) > 1 and now() - last_at > _OVERDUE_S and until():
+                raise _Overdue
+            refill()
+
         while True:
             self.check()
-            while len(queued) < depth and not (pauses and queued and queued[-1].state is not None):
-                if until() or left.next is None:
-                    break
-                queued.append(self._queue(left, state_after, save_scores_of))
+            refill()
             if not queued:
                 return
-            oldest = queued.popleft()
+            oldest = queued[0]
             try:
-                reports = self._reports_of(oldest, until)
+                reports = self.wait(oldest.calls, f"finish {self._name(oldest.steps)}", meanwhile=meanwhile)
             except _Overdue:
                 return
             except RangeFailed as failed:
                 yield RangeResult(oldest.steps[: len(failed.report.seconds)], [failed.report], now() - last_at)
                 raise failed.error from None
+            queued.popleft()
             seconds, last_at = (done_at := now()) - last_at, done_at
             sizer, done = self._sizers[oldest.steps[0].split], oldest.steps[: len(reports[0].seconds)]
             sizer.measure(len(done), max(sum(report.seconds) for report in reports))
@@ -176,7 +192,7 @@ class Generation:
         deadline: Deadline | None = None,
         meanwhile: Check = lambda: None,
     ) -> list[_Result]:
-        """Return the calls' values, or raise a `Fault` as soon as a member of the group is lost.
+        """Return the calls' values, calling `meanwhile` now and then. Raise a `Fault` if a member is lost.
 
         The default deadline is that of a step. A network link can go silent without closing a connection, so a long
         wait tests the network, and again each time the wait has doubled.
@@ -192,7 +208,8 @@ class Generation:
                 self.network.check_trainers()
                 patience_s = 2 * (now() - began)
 
-        return gather(pool.executor, calls, doing, deadline or pool.deadlines.stepping, check, self._idle_s)
+        deadline = deadline or pool.deadlines.stepping
+        return gather(pool.executor, calls, doing, deadline, check, self._idle_s, CHECK_PERIOD_S)
 
     def check(self) -> None:
         """Poll the workers, and raise a `Fault` if a member of the group or a trainer's node agent is lost."""
@@ -248,17 +265,8 @@ class Generation:
         steps, wants_state = left.take(sizer.size if self._queues_ahead else 1, state_after)
         sizer.hand_out(len(steps))
         calls = self.call(trainers, Trainer.run, first, len(steps), first.split in save_scores_of)
-        return _QueuedRange(steps, calls, self._pool.trainer(trainers[0]).call(Trainer.state) if wants_state else None)
-
-    def _reports_of(self, queued: _QueuedRange, until: Callable[[], bool]) -> list[RangeReport]:
-        now = self._pool.executor.clock.now
-        overdue_at = now() + _OVERDUE_S
-
-        def check() -> None:
-            if len(queued.steps) > 1 and now() > overdue_at and until():
-                raise _Overdue
-
-        return self.wait(queued.calls, f"finish {self._name(queued.steps)}", meanwhile=check)
+        state = self._pool.trainer(trainers[0]).call(Trainer.state) if wants_state else None
+        return _QueuedRange(steps, calls, state, len(steps) * sizer.step_s)
 
     def _idle_s(self) -> float:
         """Return the least time for which no trainer has made progress. Trainers note it only once in a period."""

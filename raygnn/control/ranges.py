@@ -12,7 +12,7 @@ from raygnn.tasks.metrics import merged
 from raygnn.telemetry.step_timings import WARM_UP_STEPS
 from raygnn.training.messages import MOST_STEPS_IN_RANGE, RangeReport
 
-RANGE_S = 1.0
+RANGE_S = 2.0
 """How long a range should take. A longer one costs the driver less, but a resize or a checkpoint waits for it."""
 _GROWTH = 4  # A range has at most this many times the steps that were measured. The first ones find batches prefetched.
 

@@ -79,8 +79,9 @@ class SimulatedExecutor:
         self._require_head()
         self._cluster.stop(worker)
 
-    def wait(self, calls, timeout_s=0):
-        self.clock.wait_for(lambda: not calls or any(call.is_done for call in calls), calls, timeout_s)
+    def wait(self, calls, timeout_s=0, *, for_all=False):
+        enough = all if for_all else any
+        self.clock.wait_for(lambda: not calls or enough(call.is_done for call in calls), calls, timeout_s)
         return [call for call in calls if call.is_done]
 
     def share(self, value):

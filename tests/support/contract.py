@@ -66,7 +66,8 @@ def check_calls(executor, store):
         calls = [partition.call(Partition.read_best, 0, 0, 2), files.call(Store.read, name, 0)]
         (_, rows), block = gather(executor, calls, "answer", PATIENCE)
         assert rows.tolist() == [[7, 7]] * 2 and block.tobytes() == (store.path / name).read_bytes()
-        assert executor.wait(calls) == calls and [call.worker for call in calls] == ["partition", "store"]
+        assert executor.wait(calls) == executor.wait(calls, for_all=True) == calls
+        assert [call.worker for call in calls] == ["partition", "store"]
 
         # One worker's answer can be another's argument, and so can its error.
         answer = launcher.links[executor.home].agent.call(NodeAgent.last_ended)

@@ -84,7 +84,9 @@ class LocalExecutor:
         if isinstance(taken := worker.take_worker(), Worker):
             taken.close()
 
-    def wait(self, calls: Collection[Future[_Value]], timeout_s: float = 0) -> list[Future[_Value]]:
+    def wait(
+        self, calls: Collection[Future[_Value]], timeout_s: float = 0, *, for_all: bool = False
+    ) -> list[Future[_Value]]:
         return list(calls)
 
     def share(self, value: _Value) -> _Value:

@@ -114,13 +114,15 @@ class RayHandle(Generic[_Worker]):
         return RayFuture(self.name, self.actor.raygnn_ping.remote())
 
 
-def finished(calls: Collection[RayFuture[_Result]], timeout_s: float = 0) -> list[RayFuture[_Result]]:
-    """Return the calls that have ended, as soon as there is one."""
+def finished(
+    calls: Collection[RayFuture[_Result]], timeout_s: float = 0, *, for_all: bool = False
+) -> list[RayFuture[_Result]]:
+    """Return the calls that have ended, as soon as one has, or with `for_all`, all have."""
     refs = [call.ref for call in calls]
     if not refs:
         return []
-    done = ray.wait(refs, timeout=timeout_s, fetch_local=False)[0]
-    if done and len(refs) > 1:
+    done = ray.wait(refs, num_returns=len(refs) if for_all else 1, timeout=timeout_s, fetch_local=False)[0]
+    if done and len(refs) > 1 and not for_all:
         done = ray.wait(refs, num_returns=len(refs), timeout=0, fetch_local=False)[0]
     ended = set(done)
     return [call for call in calls if call.ref in ended]

@@ -55,7 +55,7 @@ class RayExecutor:
         self.home: str = ray.get_runtime_context().get_node_id()
 
     def nodes(self) -> list[NodeInfo]:
-        draining = gcs.ask(internals.draining_nodes)
+        draining, nodes = gcs.ask(lambda: (internals.draining_nodes(), ray.nodes()))
         return [
             NodeInfo(
                 node["NodeID"],
@@ -64,7 +64,7 @@ class RayExecutor:
                 node.get("Labels", {}),
                 node["NodeID"] in draining,
             )
-            for node in gcs.ask(ray.nodes)
+            for node in nodes
             if node["Alive"]
         ]
 
@@ -125,8 +125,10 @@ class RayExecutor:
         with suppress(RayError, OSError):
             gcs.ask(ray.kill, worker.actor)
 
-    def wait(self, calls: Collection[Future[_Value]], timeout_s: float = 0) -> list[Future[_Value]]:
-        return list(finished(cast(Collection[RayFuture[_Value]], calls), timeout_s))
+    def wait(
+        self, calls: Collection[Future[_Value]], timeout_s: float = 0, *, for_all: bool = False
+    ) -> list[Future[_Value]]:
+        return list(finished(cast(Collection[RayFuture[_Value]], calls), timeout_s, for_all=for_all))
 
     def share(self, value: _Value) -> _Value:
         return cast(_Value, ray.put(value))
