@@ -1,7 +1,5 @@
 """Seeded faults at any call. `make soak` runs many more seeds."""
 
-from dataclasses import replace
-
 import pytest
 
 from raygnn.control.embeddings import LearnedTables
@@ -32,9 +30,10 @@ def test_a_step_that_is_reported_twice_stops_the_run_and_its_checkpoint_still_re
         for done in run(self, *args, **kwargs):
             yield done
             if job.events("step")[-1]["step"] == 7:
-                yield replace(done, steps=done.steps[-1:])
+                yield done
 
     job, _ = simulate(1, 1, 1, epochs=12)
+    job.behaviour.shard_s = 4  # So each range has one step.
     with monkeypatch.context() as patch:
         patch.setattr(Generation, "run", reporting_step_7_twice)
         error = job.start().wait()

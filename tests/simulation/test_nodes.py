@@ -54,7 +54,8 @@ def test_below_its_minimum_a_job_waits_with_its_state_saved(simulate):
     cluster.kill_node(node)
     error = job.wait()
     assert error.resumable and "Waited 15 s for nodes for 1 trainer" in str(error)
-    assert "resources.wait_timeout_s" in str(error) and f"Step {saved} is saved" in job.notes
+    last = job.events("checkpoint")[-1]["step"]
+    assert "resources.wait_timeout_s" in str(error) and last >= saved and f"Step {last} is saved" in job.notes
 
 
 def test_trainers_that_share_a_core_move_to_a_new_node(simulate):

@@ -33,7 +33,7 @@ def test_training_goes_on_while_such_a_partition_has_trouble_starting(simulate, 
         )
     cluster.add_node()
     assert job.ends_as_if_undisturbed()
-    begun = [at for at, _, method in cluster.trace if method == "run"]
+    begun = [at for at, _, method in cluster.trace if method == "step"]
     assert max(np.diff(begun)) < 3 and sum(method == "leave" for _, _, method in cluster.trace) <= 2
     assert [event["trainers"] for event in job.events("resized")] == ([] if trouble == "too late" else [2])
 

@@ -95,6 +95,7 @@ def test_frozen_and_hung_workers_are_found(simulate):
 
 def test_without_any_trainer_the_job_goes_back_to_its_checkpoint(simulate):
     job, cluster = simulate(1, 1, 1, epochs=6)
+    job.behaviour.shard_s = 2  # So each step is reported alone, before the next checkpoint's is done.
     job.start().expect("step", step=13)
     for trainer in cluster.workers("trainer"):
         cluster.kill(trainer)
