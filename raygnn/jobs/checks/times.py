@@ -2,6 +2,7 @@
 
 from raygnn.graph.format.manifest import Manifest
 from raygnn.graph.format.schema import short_names
+from raygnn.sampling.samplers.base import sampler_named
 from raygnn.spec.errors import InputError, listing
 from raygnn.spec.job import JobSpec
 
@@ -13,6 +14,9 @@ def check_times(spec: JobSpec, manifest: Manifest) -> None:
             "graph.static: the seeds and the edges have times, so a seed sees no later edge. Remove this key, or leave "
             "the times out of the graph"
         )
+    targets = manifest.targets
+    if sampler_named(spec.training.sampling).column == "time" and not (targets.time or targets.edges):
+        return  # The edges' times are there for the sampler, which takes the latest edges of the whole graph.
     if not spec.graph.static and (problem := _missing_times(manifest)):
         raise InputError(
             f"{problem}. To prevent that, {_how_to_give_times(spec, manifest)}. If every edge is known when you "

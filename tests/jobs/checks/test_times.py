@@ -80,6 +80,13 @@ def test_times_that_would_not_limit_sampling_are_refused_with_both_remedies(task
         raygnn.train(**sections(task, timed), resources={"executor": "local"}, output=tmp_path)
 
 
+def test_edges_may_have_times_for_the_sampler_alone():
+    keys = {"training": {"sampling": "recent"}, "resources": {"executor": "local"}}
+    assert raygnn.plan(**sections(NODE, "edges"), **keys)
+    with pytest.raises(raygnn.InputError, match=r"set graph\.static: true"):
+        raygnn.plan(**sections(LINK, "nodes"), **keys)
+
+
 def test_the_refusal_names_the_array_that_is_missing(tmp_path):
     arrays = {"edge_index": EDGES[["source", "target"]].T, "edge_time": EDGES.time, "x": NODES.age, "y": NODES.label}
     graph = {"arrays": save_arrays(tmp_path / "input", {name: each.to_numpy() for name, each in arrays.items()})}
