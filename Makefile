@@ -8,7 +8,7 @@ BIN := .venv/bin
 IN_BUNDLE := $(wildcard $(addsuffix /ray/__init__.py,$(subst :, ,$(PYTHONPATH))))
 PACK := ../shared/bin/offline-bundle
 
-.PHONY: install demo test test-slow gpu-check gpu-bundle bench bench-scale bench-memory bench-recovery bench-start
+.PHONY: install demo test test-slow test-all gpu-check gpu-bundle bench bench-scale bench-memory bench-recovery bench-start
 .PHONY: soak lint format
 
 install: .venv/installed
@@ -30,6 +30,10 @@ test: install
 
 test-slow: install
 	$(WRAP) $(BIN)/pytest -n 2 -m slow $(PYTEST_ARGS)
+
+# This is quicker than the two above in turn, since the quick tests run while the slow ones wait for Ray.
+test-all: install
+	$(WRAP) $(BIN)/pytest -n 2 $(PYTEST_ARGS)
 
 gpu-check: $(if $(IN_BUNDLE),,install)
 	$(WRAP) $(if $(IN_BUNDLE),$(PYTHON),$(BIN)/python) -m tests.gpu_check $(GPU_CHECK_ARGS)

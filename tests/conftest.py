@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,12 +7,24 @@ import pytest
 os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and a thread that waits for a core holds up its team.
 if not Path("/dev/nvidiactl").exists():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported, which PyG may do.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Where a trainer has several threads anyway, they sleep instead of spinning.
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.endpoints import gs_settings, s3_settings  # noqa: E402
 
 _CLOSED_PORT = 1
-_WITH_RAY = ["cluster_files", "notebooks", "faults", "cluster"]  # The last keeps its cluster to the end.
+_WITH_RAY = ["cluster_files", "notebooks", "faults", "cluster"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Pause the garbage collector, since what the test modules import stays to the end."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -20,9 +33,10 @@ def pytest_collection_modifyitems(items):
 
     def place(item):
         folder = item.path.parent.name
-        return _WITH_RAY.index(folder) if folder in _WITH_RAY else len(_WITH_RAY)
+        has_ray = folder in _WITH_RAY and not item.get_closest_marker("without_ray")
+        return _WITH_RAY.index(folder) if has_ray else len(_WITH_RAY)
 
-    items.sort(key=place)
+    items.sort(key=lambda item: (place(item), "two_nodes" in item.fixturenames))  # That cluster starts last.
     for item in items:
         if place(item) < len(_WITH_RAY):
             item.add_marker(pytest.mark.xdist_group("ray"))
@@ -37,6 +51,21 @@ def private_cache(tmp_path_factory):
         for name, value in (s3_settings(_CLOSED_PORT) | gs_settings(_CLOSED_PORT)).items():
             patch.setenv(name, value)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def without_fsync():
+    """Do not wait for the disk, since no test outlasts a power cut. Subprocesses and actors still do."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", os.fstat)  # which also refuses a closed descriptor
+        yield
+
+
+@pytest.fixture(scope="module", autouse=True)
+def frozen_heap():
+    """Hide earlier objects from the garbage collector. Most jobs run it, and it would go through all of torch."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -6,8 +6,9 @@ import ray
 from tests.support.clusters import Cluster, leftovers, shared_files, wait_for
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="package")
 def two_nodes():
+    """It ends with this folder's tests, since even an idle cluster takes a tenth of a core."""
     node = ["--num-cpus=1", "--num-gpus=1", f"--memory={6 * 2**30}"]
     with Cluster([*node, "--labels=market=on-demand"], [*node, "--labels=market=spot"], dashboard=True) as cluster:
         yield cluster

@@ -60,7 +60,7 @@ def callers_state():
     return {
         "threads": torch.get_num_threads(),
         "generators": (torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()),
-        "modes": (torch.get_default_dtype(), torch.is_grad_enabled(), gc.isenabled(), gc.get_freeze_count()),
+        "modes": (torch.get_default_dtype(), torch.is_grad_enabled(), gc.isenabled()),
         "matmul": (torch.get_float32_matmul_precision(), torch.backends.cuda.matmul.fp32_precision),
         "handlers": [signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)],
         "environment": dict(os.environ),
@@ -85,7 +85,7 @@ def test_the_callers_process_is_left_as_it_was(job, model, dtype, monkeypatch, r
     torch.set_float32_matmul_precision("medium")
     torch.set_default_dtype(dtype)
     with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-        before, threads = callers_state(), set(threading.enumerate())
+        before, threads, callers_list = callers_state(), set(threading.enumerate()), []
         run = raygnn.train(job)
         raygnn.predict(run, output=f"{job['output']}-scores")
         with raygnn.loader(job) as loader:
@@ -93,6 +93,7 @@ def test_the_callers_process_is_left_as_it_was(job, model, dtype, monkeypatch, r
         assert callers_state() == before
     wait_for(lambda: set(threading.enumerate()) <= threads, f"the end of {set(threading.enumerate()) - threads}", 30)
     assert "mallopt" not in glibc
+    assert any(each is callers_list for each in gc.get_objects()), "gc.freeze has hidden it from the collector"
     assert [step["loss"] for step in events(run.path, "step")] == [step["loss"] for step in expected]
 
 

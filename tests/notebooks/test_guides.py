@@ -15,10 +15,15 @@ DOCS = Path(__file__).parents[2] / "docs"
 # The example of cluster.md needs two terminals. tests/cluster_files runs its cluster, and kills a node of it.
 GUIDES = [DOCS / "first-run.md", *sorted(page for page in (DOCS / "guides").glob("*.md") if page.stem != "cluster")]
 WITHOUT_RAY = 'raygnn() { [ "$1" != run ] || set -- "$@" resources.executor=local; command raygnn "$@"; }\n'
+LOCAL_ONLY = {"bottleneck", "nightly", "node-prediction", "own-model", "predicting"}
+
+
+def case(page):
+    return pytest.param(page, id=page.stem, marks=[pytest.mark.without_ray] * (page.stem in LOCAL_ONLY))
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", GUIDES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [case(page) for page in GUIDES])
 def test_the_example_runs(page, tmp_path):
     example = page.read_text().split("\n## Example\n")[1].split("\n## ")[0]
     blocks = re.findall(r"^```(sh|python)\n(.*?)^```", example, re.DOTALL | re.MULTILINE)
