@@ -47,7 +47,8 @@ gpu-bundle:
 bench: install
 	@test -n "$$RAYGNN_TEST_HOSTS" || { echo 'Set RAYGNN_TEST_HOSTS to the folder of two-hosts and ray-join'; exit 2; }
 	$(BIN)/python -m tests.benchmarks.peers
-	status=0; for name in sampling partitioning tables epochs accounting controller whole_graph hybrid; do \
+	status=0; TRITON_INTERPRET=1 $(WRAP) $(BIN)/python -m tests.benchmarks.launches || status=1; \
+	for name in sampling partitioning tables epochs accounting controller whole_graph hybrid; do \
 		$(WRAP) $(BIN)/python -m tests.benchmarks.$$name || status=1; \
 	done; exit $$status
 

@@ -78,7 +78,9 @@ def step_facts(profile: StepProfile) -> list[str]:
     if profile.hit_rate is not None:
         lines.append(f"The feature caches serve {profile.hit_rate:.0%} of the rows needed from other cluster nodes.")
     if on_device := profile.count("device_cache_hits"):
-        lines.append(f"{on_device / profile.count('nodes'):.0%} of the feature rows needed are already on the GPU.")
+        lines.append(f"{on_device / profile.count('nodes'):.0%} of the feature rows needed are already on the device.")
+    if sampled := profile.count("device_shards"):
+        lines.append(f"The trainers sample {sampled / profile.count('shards'):.0%} of the shards on their own devices.")
     return lines
 
 

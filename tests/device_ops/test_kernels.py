@@ -8,9 +8,8 @@ import pytest
 import torch
 
 from raygnn.device_ops.with_torch import RANK_BITS, UNSEEN, TorchOps
-from tests.support.on_device import triton_ops
 
-pytest.importorskip("triton")
+with_triton = pytest.importorskip("raygnn.device_ops.with_triton")
 DEVICE = torch.device("cpu" if os.environ.get("TRITON_INTERPRET") else "cuda")
 pytestmark = [pytest.mark.gpu] * (DEVICE.type == "cuda")
 TORCH = TorchOps()
@@ -20,7 +19,7 @@ TORCH = TorchOps()
 def triton():
     """With the tiles that a GPU gets."""
     torch.manual_seed(0)
-    return type(triton_ops())()
+    return with_triton.TritonOps()
 
 
 def csr(rows, most, sources):

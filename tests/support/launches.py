@@ -5,11 +5,17 @@ from collections import Counter
 from contextlib import contextmanager
 from unittest.mock import patch
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from raygnn.device_ops.with_triton import TritonOps
+from raygnn.sampling.schedule.steps import Step
 from raygnn.training.data.device_loading import DeviceLoader
+from raygnn.training.data.staging import Staging
+from raygnn.training.loop.trainer import Trainer
+from tests.support.on_device import CPU, compute_as_on_a_gpu, generation, triton_ops
+from tests.support.ranks import setup_for
 
 # These allocate or describe memory, and run nothing on a device.
 _FREE = {"empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view", "lift_fresh"}
@@ -69,3 +75,31 @@ def counting():
         Launches(launches, waits),
     ):
         yield launches, waits
+
+
+def steady_step(store, batch_size, tile=2**18):
+    """Return the launches and waits of one step of the reference model, with the load of one batch."""
+    training = {"batch_size": batch_size, "num_neighbors": [15, 10, 5], "epochs": 1}
+    setup = setup_for(store, model={"hidden": 256, "layers": 3, "dropout": 0.5}, training=training)
+    trainer, loads = Trainer(setup, CPU, "127.0.0.1"), threading.Semaphore(0)
+    with counting() as counters, pytest.MonkeyPatch.context() as patched:
+
+        def load_when_told(*arguments, load=DeviceLoader.load):
+            assert loads.acquire(timeout=1800)
+            return load(*arguments)
+
+        compute_as_on_a_gpu(patched, triton_ops(tile))
+        patched.setattr(Staging, "crosses_bus", property(lambda _: True, lambda *_: None), raising=False)
+        patched.setattr(DeviceLoader, "load", load_when_told)
+        with generation(trainer, store, setup, "all"):
+            try:
+                for index in range(
+                    2
+                ):  # The first step compares the kernels with torch, and the sample with the host's.
+                    for counter in counters:
+                        counter.clear()
+                    loads.release()
+                    trainer.learn(Step("train", index, 0))
+                return [counter.copy() for counter in counters]
+            finally:
+                loads.release(2)

@@ -1,23 +1,29 @@
 """Loads shards as a trainer does that holds the graph on its device, and compares them with the host's."""
 
+import os
+import threading
+from contextlib import contextmanager
 from dataclasses import fields, replace
 from functools import partial
 
 import numpy as np
+import pytest
 import torch
 from torch_geometric.data import HeteroData
 
 from raygnn.device_ops import selection
 from raygnn.device_ops.selection import DeviceOps
 from raygnn.models.batch import SparseFeatures
+from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.sampling.schedule.seeds import Seeds
-from raygnn.sampling.schedule.steps import Step, node_split
+from raygnn.sampling.schedule.steps import Step, StepRange, node_split
 from raygnn.training.data.device_graph import DeviceGraph
 from raygnn.training.data.device_loading import DeviceLoader
 from raygnn.training.data.loading import Loader
 from raygnn.training.data.staging import Staging
+from raygnn.training.messages import Rendezvous
 from tests.support.graphs import make_store
-from tests.support.ranks import setup_for
+from tests.support.ranks import HELD, pass_resources, setup_for
 
 CPU = torch.device("cpu")
 # These reach each of the host's algorithms, and both sides of each limit between them.
@@ -25,16 +31,40 @@ FAN_OUTS = [-1, 0, 1, 2, 5, 15, 32, 33, 40, 64, 65, 90]
 
 
 def triton_ops(tile=2**14):
-    """Return the kernels, which run in Triton's interpreter if there is no GPU. It is faster with large tiles."""
+    """Return the kernels for Triton's interpreter. It is faster with large tiles, and takes one thread at a time."""
+    if not os.environ.get("TRITON_INTERPRET"):
+        pytest.skip("Triton runs on the GPU here")
     from raygnn.device_ops.with_triton import TritonOps
 
-    return TritonOps(tile)
+    class Interpreted(TritonOps):
+        lock = threading.Lock()
+
+        def launch(self, *arguments, **constants):
+            with self.lock:
+                super().launch(*arguments, **constants)
+
+    return Interpreted(tile)
 
 
 def compute_as_on_a_gpu(monkeypatch, triton):
     """Make CPU tensors take the GPU's path, through these Triton operations or, given None, torch's."""
     monkeypatch.setitem(selection._by_device, CPU, ops := DeviceOps(triton))
     return ops
+
+
+@contextmanager
+def generation(trainer, store, setup, held, first_epoch=0):
+    sampler = store.sampler(setup.schedule)
+    tuning = MemoryTuning(0, 2, 1, **HELD[held])
+    trainer.connect(
+        store.view(), lambda *shard: partial(sampler.shard, *shard), lambda: None, tuning, pass_resources(store)
+    )
+    trainer.join(Rendezvous("", 1, 1, 60), 0)
+    try:
+        trainer.begin(StepRange(range(first_epoch, setup.schedule.epochs)))
+        yield
+    finally:
+        trainer.leave()
 
 
 class BothLoaders:

@@ -18,7 +18,7 @@ from raygnn.sampling.neighbors.subgraphs import SampledNodes, Subgraph
 from raygnn.sampling.schedule.seeds import SeedRows
 from raygnn.sampling.view import GraphView
 from raygnn.telemetry import metering
-from raygnn.training.data.device.features import DeviceFeatures, WholeRows
+from raygnn.training.data.device.features import DeviceFeatures, HotRows, WholeRows
 from raygnn.training.data.device.subgraphs import DeviceNodes
 from raygnn.training.data.device_rows import DeviceRows
 from raygnn.training.data.staging import Staging, as_stored
@@ -140,6 +140,8 @@ class Loader:
         """Return nodes whose features are a `DeviceFeatures`. The arguments are as for `from_host`."""
         held = self.on_device[node_type]
         assert isinstance(held, DeviceFeatures)
+        if not isinstance(held, HotRows):
+            metering.count(device_cache_hits=len(nodes.n_id))
         if self._indexed and isinstance(held, WholeRows):
             return NodeBatch(held.rows, nodes.hop_ends, nodes.input_id, staging.hand_over(nodes.n_id))
 

@@ -40,6 +40,7 @@ class Staging:
         if not self._cuda:
             yield
             return
+        torch.cuda.set_device(self.device)  # Each thread starts on GPU 0, and would open a context there.
         with torch.cuda.stream(stream := _side_stream(self.device)):
             yield
             self._queued = stream.record_event()

@@ -1,26 +1,19 @@
 """Whole steps on the GPU's path, with CPU tensors: what they launch and wait for, and how they fall back."""
 
-import threading
-from contextlib import contextmanager
-from functools import partial
-
 import numpy as np
 import pytest
 import torch
 
 from raygnn import RunError
 from raygnn.device_ops.with_torch import TorchOps
-from raygnn.planning.placement.layout import MemoryTuning
-from raygnn.sampling.schedule.steps import Step, StepRange
+from raygnn.sampling.schedule.steps import Step
 from raygnn.spec.errors import Fault
-from raygnn.training.data import device_graph, staging
+from raygnn.training.data import device_graph
 from raygnn.training.data.device.features import HotRows, WholeRows
-from raygnn.training.data.device_loading import DeviceLoader
 from raygnn.training.loop.trainer import Trainer
-from raygnn.training.messages import Rendezvous
 from tests.support.graphs import make_store, untidy_graph
-from tests.support.on_device import CPU, BothLoaders, assert_same_batch, compute_as_on_a_gpu, triton_ops
-from tests.support.ranks import HELD, pass_resources, setup_for
+from tests.support.on_device import CPU, BothLoaders, assert_same_batch, compute_as_on_a_gpu, generation, triton_ops
+from tests.support.ranks import setup_for
 
 SMALL = {"model": {"hidden": 8, "dropout": 0.3}, "training": {"batch_size": 41, "num_neighbors": [3, 2], "epochs": 9}}
 
@@ -28,21 +21,6 @@ SMALL = {"model": {"hidden": 8, "dropout": 0.3}, "training": {"batch_size": 41, 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):
     return make_store(tmp_path_factory.mktemp("store"), untidy_graph(), 2, feature_dtype="fp16")
-
-
-@contextmanager
-def generation(trainer, store, setup, held, first_epoch=0):
-    sampler = store.sampler(setup.schedule)
-    tuning = MemoryTuning(0, 2, 1, **HELD[held])
-    trainer.connect(
-        store.view(), lambda *shard: partial(sampler.shard, *shard), lambda: None, tuning, pass_resources(store)
-    )
-    trainer.join(Rendezvous("", 1, 1, 60), 0)
-    try:
-        trainer.begin(StepRange(range(first_epoch, setup.schedule.epochs)))
-        yield
-    finally:
-        trainer.leave()
 
 
 def epoch(trainer, number):
@@ -62,55 +40,20 @@ def train(store, held, epochs=3, **keys):
 def test_the_gpus_path_gives_the_cpus_losses(store, monkeypatch, kernels):
     expected, _ = train(store, "nothing")
     ops = compute_as_on_a_gpu(monkeypatch, triton := triton_ops() if kernels == "triton" else None)
-    if triton is not None:
-        one_at_a_time(monkeypatch, triton)
     losses, counts = train(store, "all")
     np.testing.assert_allclose(losses, expected, rtol=1e-5)
     assert [each["device_shards"] for each in counts] == [1, 1, 1]
     assert (ops.unchecked is triton) == ("triton_launches" in counts[-1]) == (kernels == "triton")
 
 
-def one_at_a_time(monkeypatch, triton):
-    """Triton's interpreter is not thread-safe."""
-    lock = threading.Lock()
-
-    def launch(*arguments, **constants):
-        with lock:
-            type(triton).launch(triton, *arguments, **constants)
-
-    monkeypatch.setattr(triton, "launch", launch)
-
-
-def test_a_step_of_the_reference_model_makes_at_most_150_launches_and_4_waits(tmp_path, monkeypatch):
+def test_a_step_of_the_reference_model_makes_at_most_150_launches_and_4_waits(tmp_path):
     """The counts depend on the model and the hops, and not on the size of the graph or the batch."""
-    from tests.support.launches import counting
+    from tests.support.launches import steady_step
 
     store = make_store(tmp_path, synthetic={"nodes": 400, "features": 100, "degree": 25, "classes": 47})
-    training = {"batch_size": 4, "num_neighbors": [15, 10, 5], "epochs": 1}
-    setup = setup_for(store, model={"hidden": 256, "layers": 3, "dropout": 0.5}, training=training)
-    compute_as_on_a_gpu(monkeypatch, triton := triton_ops(2**18))
-    one_at_a_time(monkeypatch, triton)
-    monkeypatch.setattr(staging.Staging, "crosses_bus", property(lambda _: True, lambda *_: None), raising=False)
-    loads, load = threading.Semaphore(0), DeviceLoader.load
-
-    def load_when_told(*arguments):
-        assert loads.acquire(timeout=60)
-        return load(*arguments)
-
-    trainer = Trainer(setup, CPU, "127.0.0.1")
-    with counting() as (launches, waits), pytest.MonkeyPatch.context() as patch:
-        load = DeviceLoader.load
-        patch.setattr(DeviceLoader, "load", load_when_told)
-        with generation(trainer, store, setup, "all"):
-            for index in range(2):  # The first step compares the kernels with torch, and the sample with the host's.
-                launches.clear()
-                waits.clear()
-                loads.release()
-                trainer.learn(Step("train", index, 0))
-            counted = launches.copy(), waits.copy()
-            loads.release(2)
-    assert counted[0]["triton draw"] == 3 and counted[0]["triton mean_and_own_gradient"] == 2
-    assert counted[0].total() <= 150 and counted[1].total() <= 4, counted
+    launches, waits = steady_step(store, batch_size=4)
+    assert launches["triton draw"] == 3 and launches["triton mean_and_own_gradient"] == 2
+    assert launches.total() <= 150 and waits.total() <= 4, (launches, waits)
 
 
 class Shifted(TorchOps):
