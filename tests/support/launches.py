@@ -95,7 +95,7 @@ def steady_step(store, batch_size, tile=2**18):
             try:
                 for index in range(
                     2
-                ):  # The first step compares the kernels with torch, and the sample with the host's.
+                ):  # The first step also compares its kernels and its sample.
                     for counter in counters:
                         counter.clear()
                     loads.release()
