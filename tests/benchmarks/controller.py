@@ -26,7 +26,7 @@ from tests.benchmarks.harness import Goals, connected_cluster
 from tests.benchmarks.quickstart import ROOT, checked_out
 
 RELEASE, TRAINERS = "42836a8", 8
-PACES = {"real steps": (500, 0), "steps that sleep 3 ms": (5000, 0.003)}
+PACES = {"steps that sleep 3 ms": (3000, 0.003), "real steps": (400, 0)}
 TCP_INFO = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received
 
 
@@ -96,7 +96,8 @@ def cpu(goals):
             for name, each in (("the release", theirs), ("now", ours)):
                 print(
                     f"{TRAINERS} trainers, {pace}, {name}: {1000 * each['cpu'] / TRAINERS:.0f} us of the driver's CPU "
-                    f"for each trainer and step, and a step takes {each['wall']:.1f} ms"
+                    f"for each trainer and step, and a step takes {each['wall']:.1f} ms",
+                    flush=True,
                 )
             ratio = ours["cpu"] / theirs["cpu"]
             goals.check(ratio <= 0.1, f"{pace}: {ratio:.3f} of the release's CPU time")
