@@ -56,13 +56,13 @@ class _Objective(nn.Module):
     def __init__(self, network: nn.Module, loss: Callable[[Batch], Tensor]) -> None:
         super().__init__()
         self.network, self._loss = network, loss
+        self.trainable = [each for each in network.parameters() if each.requires_grad]
 
     def forward(self, batch: Batch | None) -> Tensor:
         """Return the loss, or a zero, as a function of every parameter, since DDP waits for a gradient of each."""
-        parameters = [each for each in self.network.parameters() if each.requires_grad]
         if batch is None:
-            return torch.cat([each.view(-1)[:0].float() for each in parameters]).sum()
-        return _Reaching.apply(self._loss(batch), *parameters)
+            return torch.cat([each.view(-1)[:0].float() for each in self.trainable]).sum()
+        return _Reaching.apply(self._loss(batch), *self.trainable)
 
 
 class Replica:
@@ -72,11 +72,11 @@ class Replica:
     """
 
     def __init__(self, network: nn.Module, loss: Callable[[Batch], Tensor], shards: int) -> None:
-        self._parameters = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        self._parameters = (objective := _Objective(network, loss)).trainable
         small = sum(parameter.numel() for parameter in self._parameters) <= MOST_PARAMETERS_IN_FLOAT64
         self._sum_dtype = torch.float64 if shards > 2 and small else torch.float32
         self._losses = torch.zeros(shards, device=self._parameters[0].device)
-        self._wrap(_Objective(network, loss))
+        self._wrap(objective)
 
     def abandon_backward(self) -> None:
         """Start afresh after a backward pass that may have stopped half-way, which DDP does not survive."""
@@ -104,7 +104,8 @@ class Replica:
         """Add a shard's gradient to this trainer's sum. A trainer without shards adds None."""
         with nullcontext() if last else self._ddp.no_sync():
             with Phase("forward"):
-                self._ddp.zero_grad()
+                for parameter in self._parameters:  # `zero_grad` would walk every module, which a short step feels.
+                    parameter.grad = None
                 loss = self._ddp(batch)
                 if batch is not None:
                     self._losses[batch.shard] = loss.detach()
