@@ -20,7 +20,7 @@ available_node_types:
     resources: {CPU: 0}  # It holds the driver and builds the store. Partitions and trainers stay off it.
     node_config:
       InstanceType: r6i.2xlarge
-      # Ubuntu 24.04 with NVIDIA's driver, in your region. Ray's default image is too old for torch.
+      # Ubuntu 24.04 with NVIDIA's driver 580 or later, in your region. Ray's default image is too old for torch.
       ImageId: &image ami-REPLACE_ME
       # A group that lets in its own members, and SSH from your address. Every node type must name it:
       # for one that does not, Ray makes a group that opens SSH to everyone, whatever provider.security_group says.

@@ -69,6 +69,7 @@ def main():
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="gpu-check-") as scratch, ThreadPoolExecutor() as threads:
         os.environ.update(RAY_ADDRESS="local", XDG_CACHE_HOME=scratch, PYTHONUNBUFFERED="1")
+        os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # The bundle has no bytecode, and every actor imports Ray.
         store, stretch = Path(scratch) / "store", options.seconds / TOTAL_S
         with Runner(file, {"rehearsal": options.rehearse}, stretch) as runner:
             if not runner.run(Part("machine", python("tests.gpu_check.machine", device), 60)):

@@ -91,9 +91,9 @@ def profile(store, *overrides):
 
     run(store, [*overrides, "resources.executor=local", "training.epochs=2"], listen)
     on_gpu = "resources.device=cuda" in overrides
-    rows = [
-        row for row in profiler.key_averages() if row.device_type == (DeviceType.CUDA if on_gpu else DeviceType.CPU)
-    ]
+    kind = DeviceType.CUDA if on_gpu else DeviceType.CPU
+    # An annotation, such as the optimiser's, spans kernels that are also listed by themselves.
+    rows = [row for row in profiler.key_averages() if row.device_type == kind and not row.is_user_annotation]
     times = {row.key: (row.self_device_time_total if on_gpu else row.self_cpu_time_total, row.count) for row in rows}
     if not times:
         raise SystemExit("The profiler recorded no kernel")

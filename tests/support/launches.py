@@ -93,9 +93,7 @@ def steady_step(store, batch_size, tile=2**18):
         patched.setattr(DeviceLoader, "load", load_when_told)
         with generation(trainer, store, setup, "all"):
             try:
-                for index in range(
-                    2
-                ):  # The first step also compares its kernels and its sample.
+                for index in range(2):  # The first step also compares its kernels and its sample.
                     for counter in counters:
                         counter.clear()
                     loads.release()

@@ -1,8 +1,10 @@
 """The checks that train: a small generated job on every device, compared with the same job on one CPU trainer."""
 
 import math
+import time
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import dropwhile
 from pathlib import Path
 from typing import Any
 
@@ -58,7 +60,7 @@ class SmallJob:
             events.append(event)
             is_due = event["event"] == "step" and event["step"] == _KILL_AT_STEP
             if kill is not None and is_due and not Outcome(events).of_kind("killed"):
-                events.append({"event": "killed", "time": event["time"], "step": event["step"]})
+                events.append({"event": "killed", "time": time.time(), "step": event["step"]})
                 kill(f"{Outcome(events).of_kind('planned')[-1]['run']} {_VICTIM}")
 
         job = read_job(self._spec(), None, {"resources": dict(resources), "output": self.folder / name})
@@ -139,15 +141,14 @@ def judge_recovery(run: Outcome, reference: Outcome) -> Finding:
     if run.error is not None:
         return Finding("FAIL", "Recovery", f"the job did not survive the kill of {_VICTIM}: {run.error}")
     after = run.events[len(run.until("actor_lost").events) :]
-    replaced = [event for event in after if event["event"] == "actor_ready" and event["name"] == _VICTIM]
-    steps = [event for event in after if replaced and event["event"] == "step" and event["time"] >= replaced[0]["time"]]
-    if not kills or not steps:
+    since = Outcome(list(dropwhile(lambda each: each["event"] != "actor_ready" or each["name"] != _VICTIM, after)))
+    if not kills or not since.of_kind("step"):
         return Finding("FAIL", "Recovery", f"no replacement of {_VICTIM} took part in training", _REPORT_IT)
     if len(losses) > 1:
         text = f"the kill of {_VICTIM} also cost {losses[1]['name']}: {losses[1]['cause']}"
         return Finding("FAIL", "Recovery", text, "Ray's logs on its node may say why.")
     agrees, text = _compare(run, reference)
-    pause_s = steps[0]["time"] - kills[0]["time"]
+    pause_s = since.events[0]["time"] - kills[0]["time"]
     text = f"{_VICTIM} was killed after step {kills[0]['step']} and replaced in {pause_s:.1f} s; {text}"
     return Finding("ok", "Recovery", text) if agrees else Finding("FAIL", "Recovery", text, _REPORT_IT)
 
