@@ -27,10 +27,6 @@ class Process:
         finally:
             if self.is_own:
                 gc.freeze()
-            elif gc.get_freeze_count() == 0:
-                # This moves the new objects to the oldest generation, without the three collections that would.
-                gc.freeze()
-                gc.unfreeze()
             if was_enabled:
                 gc.enable()
 
