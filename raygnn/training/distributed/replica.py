@@ -39,15 +39,17 @@ def _group_of_one() -> dist.ProcessGroup:
 
 
 class _Reaching(torch.autograd.Function):
-    """Passes a loss through. Its backward pass reaches the parameters that the loss does not, and computes nothing."""
+    """Passes a loss through. Its backward pass also reaches the parameters that the loss does not."""
 
     @staticmethod
     def forward(ctx: Any, loss: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.parameters = parameters
         return loss.view_as(loss)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        return *grads, *[None] * (len(ctx.needs_input_grad) - 1)
+        # Autograd leaves any stride on a dimension of size 1, and DDP warns of that. Zeros to add to set the strides.
+        return *grads, *(torch.zeros_like(each) if 1 in each.shape else None for each in ctx.parameters)
 
 
 class _Objective(nn.Module):
