@@ -8,11 +8,17 @@ from raygnn.spec.job import JobSpec
 
 
 def check_times(spec: JobSpec, manifest: Manifest) -> None:
-    """Raise if only the seeds or only the graph have times, since a seed could then see the future."""
-    if spec.graph.static and manifest.is_timed:
+    """Raise if the seeds or some edges lack the times that the rest have, since a seed could then see the future."""
+    untimed = _untimed_types(manifest) if manifest.is_timed else []
+    if spec.graph.static and manifest.is_timed and not untimed:
         raise InputError(
             "graph.static: the seeds and the edges have times, so a seed sees no later edge. Remove this key, or leave "
             "the times out of the graph"
+        )
+    if untimed and not spec.graph.static:
+        raise InputError(
+            f"The edges of {listing(untimed)} have no times, so every seed sees them all, even later ones. To prevent "
+            f"that, {_how_to_give_times(spec, manifest)}. If they do not change over time, set graph.static: true"
         )
     targets = manifest.targets
     if sampler_named(spec.training.sampling).column == "time" and not (targets.time or targets.edges):
@@ -33,10 +39,14 @@ def notes_on_times(manifest: Manifest) -> list[str]:
         f"Seeds have times, so each sees only the edges {limit} its own time, and all predictions are sampled. "
         "An edge without a time takes that of its source node."
     ]
-    names = short_names(manifest.edge_names)
-    if untimed := [name for name, each in zip(names, manifest.edge_types, strict=True) if not each.columns.time]:
+    if untimed := _untimed_types(manifest):
         notes.append(f"Every seed sees all edges of {listing(untimed)}, since they and their sources have no times.")
     return notes
+
+
+def _untimed_types(manifest: Manifest) -> list[str]:
+    types = zip(short_names(manifest.edge_names), manifest.edge_types, strict=True)
+    return [name for name, each in types if not each.columns.time and any(each.counts)]
 
 
 def _missing_times(manifest: Manifest) -> str | None:

@@ -60,14 +60,17 @@ def test_the_log_says_what_a_seed_sees(capsys, task, timed, note, seen):
     assert note in "".join(capsys.readouterr())
 
 
-def test_the_log_names_the_edge_types_without_times(capsys):
+def test_edge_types_without_times_must_be_declared_static(capsys):
     ends = {"source_type": "user", "target_type": "user"}
     graph = {
         "node_types": {"user": table(NODES, False, features=["age"])},
         "edge_types": {"pays": table(EDGES, True, **ends), "knows": table(EDGES, False, **ends)},
         "undirected": True,
     }
-    with loader(graph, {"name": NODE, "labels": table(NODES, True)}):
+    task = {"name": NODE, "labels": table(NODES, True)}
+    with pytest.raises(raygnn.InputError, match=r"edges of knows have no times.*knows\.time.*graph\.static: true"):
+        loader(graph, task)
+    with loader(graph | {"static": True}, task):
         assert "Every seed sees all edges of knows, since" in "".join(capsys.readouterr())
 
 
