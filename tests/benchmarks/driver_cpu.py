@@ -27,10 +27,9 @@ class _Measured(Exception):
 
 
 def _either(now, in_release):
-    try:
-        return import_module(now)
-    except ModuleNotFoundError:
-        return import_module(in_release)
+    """Import a module by the name that this raygnn has for it. An editable install would answer to the other too."""
+    is_release = not Path(raygnn.__file__).with_name("control").is_dir()
+    return import_module(in_release if is_release else now)
 
 
 def sleeping_model(in_channels, out_channels, step_s):
