@@ -85,7 +85,7 @@ class Workspace:
             try:
                 results = [compute(span)]
             except (MemoryError, RuntimeError) as error:
-                if not _is_out_of_memory(error):
+                if not is_out_of_memory(error):
                     raise
                 if span.stop == start + 1:
                     raise NoRoom(
@@ -109,7 +109,7 @@ class Workspace:
         return tensor
 
 
-def _is_out_of_memory(error: Exception) -> bool:
+def is_out_of_memory(error: BaseException) -> bool:
     """Recognise an out-of-memory error. Only CUDA's allocator has an error class of its own."""
     signs = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

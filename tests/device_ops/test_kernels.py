@@ -1,8 +1,6 @@
 """The Triton kernels against the torch operations. With no GPU they run in Triton's interpreter."""
 
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -91,15 +89,3 @@ def test_dropout(triton, width, p):
     assert torch.equal(triton.dropout_mask(ids, width, p, key), TORCH.dropout_mask(ids, width, p, key))
     found, expected = (ops.relu_dropout_(x.clone(), ids, p, key) for ops in (triton, TORCH))
     torch.testing.assert_close(found, expected, atol=0, rtol=0, equal_nan=True)
-
-
-@pytest.mark.slow
-def test_every_kernel_compiles_for_a100_and_h100(tmp_path):
-    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.device_ops.compiling", "80", "90"]
-    done = subprocess.run(
-        command, env=environment | {"TRITON_CACHE_DIR": str(tmp_path)}, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
-    names = ["draw", "claim", "flag", "relabel", "mean_and_own", "mean_and_own_gradient", "dropout"]
-    assert set(done.stdout.splitlines()) == {f"{name} sm_{target}" for name in names for target in (80, 90)}

@@ -114,6 +114,7 @@ def gpus(count):
 
 def take_device(device):
     """NCCL refuses two ranks on one GPU of one host, so each process is a host of its own."""
+    gc.collect()
     gc.freeze()  # A new trainer collects garbage, and would go through all of PyG each time.
     torch.set_num_threads(1)
     if device != "cpu":

@@ -46,19 +46,20 @@ class DeviceGraph:
             _log.warning(
                 "A trainer's device has less free memory than planned. Trying %s of features", format_size(size)
             )
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)  # The side stream will read all this.
+        self._synchronize()
 
     def give_up_edges(self, reason: str) -> None:
         """Sample on the host from now on."""
         if self._needs_edges:
             raise RunError(f"resources.graph_on is device, but {reason}. Set it to auto or host")
+        self._synchronize()
         self.sampler, self._may_hold_edges = None, False
         _log.warning("A trainer takes its samples from the host, which is slower, since %s", reason)
 
     def give_back(self) -> str | None:
         """Free the features or else the edges, for good. Return which, or None if there is nothing to free."""
         if self.features:
+            self._synchronize()
             self.features.clear()
             self._may_hold_features = False
             return "features"
@@ -69,8 +70,14 @@ class DeviceGraph:
 
     def release(self) -> None:
         """Free everything, until the next `load`."""
+        self._synchronize()
         self.sampler = None
         self.features.clear()
+
+    def _synchronize(self) -> None:
+        """Wait for both streams. The tables are written and freed on one, and read on the other."""
+        if self._device.type == "cuda" and (self.sampler or self.features):
+            torch.cuda.synchronize(self._device)
 
     def _load_features(self, view: GraphView, size: int, check: Check) -> bool:
         """Hold all features if they fit in `size`, or else the same share of each dense type. False if that fails."""

@@ -85,6 +85,7 @@ class Replica:
         self._ddp._remove_autograd_hooks()
         self._wrap(self._ddp.module)
 
+    @torch.enable_grad()
     def _wrap(self, objective: nn.Module) -> None:
         self._ddp = DistributedDataParallel(objective, process_group=_group_of_one(), init_sync=False, **_OWN_BUFFERS)
         # DDP holds the hook's state where Python's collector cannot see it, so a strong reference would never be freed.

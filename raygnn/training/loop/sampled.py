@@ -1,6 +1,5 @@
 """A trainer's steps on sampled subgraphs."""
 
-import traceback
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -9,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from raygnn.fullgraph.workspace import is_out_of_memory
 from raygnn.models.batch import Batch
 from raygnn.models.networks import Network
 from raygnn.models.user.errors import ModelError
@@ -23,6 +23,7 @@ from raygnn.tasks.heads import TaskHead
 from raygnn.telemetry.metering import Phase
 from raygnn.training.data.device_graph import DeviceGraph
 from raygnn.training.data.device_loading import DeviceLoader
+from raygnn.training.data.devices import return_freed_memory
 from raygnn.training.data.feeder import Feeder, StartSampling
 from raygnn.training.data.loading import Loader
 from raygnn.training.data.staging import Staging
@@ -50,7 +51,7 @@ class SampledSteps:
         self._loader: Loader | None = None
         self._graph = DeviceGraph(device, needs_edges=setup.graph_on == "device")
         self._feeder: Feeder[Shard | Step] | None = None
-        self._seeds_since_averaging = 0
+        self._seeds_since_averaging, self._ran_out_of_memory = 0, False
         self._statistics = RunningStatistics(network) if schedule.mixes_shards and schedule.shards > 1 else None
 
     def connect(
@@ -96,6 +97,9 @@ class SampledSteps:
         self._stop_feeding()
         self._group, self._stagings = group, self._stagings or [Staging(self._device) for _ in range(_STAGING_AREAS)]
         self._context, tuning = context, self._tuning
+        if self._ran_out_of_memory:  # The error's frames hold the failed step's tensors, and are in reference cycles.
+            self._ran_out_of_memory = False
+            return_freed_memory()
         self._graph.load(
             context.view,
             context.check_at_work,
@@ -217,13 +221,13 @@ class SampledSteps:
         """If the device runs out of memory, free what it holds of the graph, and have the driver repeat the step."""
         try:
             yield
-        except (torch.OutOfMemoryError, ModelError) as error:
-            if not any(isinstance(each, torch.OutOfMemoryError) for each in (error, error.__context__)):
+        except (RuntimeError, ModelError) as error:
+            if not is_out_of_memory((isinstance(error, ModelError) and error.__context__) or error):
                 raise
             self._stop_feeding()
             if (freed := self._graph.give_back()) is None:
                 raise
-            traceback.clear_frames(error.__traceback__)  # They hold the step's tensors.
+            self._ran_out_of_memory = True
             if self._replica is not None:
                 self._replica.abandon_backward()
             raise Fault(f"A trainer's device ran out of memory, so it no longer holds the graph's {freed}") from None

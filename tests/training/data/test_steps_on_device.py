@@ -1,5 +1,7 @@
 """Whole steps on the GPU's path, with CPU tensors: what they launch and wait for, and how they fall back."""
 
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -125,3 +127,22 @@ def test_a_step_that_runs_out_of_memory_frees_the_features_then_the_edges_and_is
                 epoch(trainer, number + 1)
     assert [each.metric_states[0].mean_loss for each in reports] == train(store, "nothing")[0]
     assert [each.usage.counts.get("device_shards") for each in reports] == [1, 1, None]
+
+
+def test_a_validation_step_that_runs_out_of_memory_has_freed_the_features_when_it_is_repeated(store, monkeypatch):
+    trainer = Trainer(setup := setup_for(store, **SMALL), CPU, "127.0.0.1")
+
+    def fail(_):
+        raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`")
+
+    with generation(trainer, store, setup, "all"), monkeypatch.context() as patch:
+        trainer.learn(Step("train", 0, 0))
+        rows = weakref.ref(trainer._sampled._graph.features[0].rows)
+        patch.setattr(trainer.network, "forward", fail)
+        with pytest.raises(Fault, match="graph's features") as caught:
+            trainer.evaluate(Step("val", 0))
+    caught.value.cycle = caught.value  # as in a worker, which keeps its failure
+    del caught
+    with generation(trainer, store, setup, "all", 1):
+        assert rows() is None
+        assert epoch(trainer, 1).metric_states[0].mean_loss == train(store, "nothing")[0][1]
