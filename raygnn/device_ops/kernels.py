@@ -30,6 +30,13 @@ def _span(axis: tl.constexpr, SIZE: tl.constexpr) -> tl.tensor:
     return tl.program_id(axis).to(tl.int64) * SIZE + tl.arange(0, SIZE)
 
 
+@triton.jit
+def _extent(indptr: tl.tensor, row: tl.tensor, is_row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Return where each row of a CSR matrix starts, and its size. Both are 0 unless `is_row`."""
+    start = tl.load(indptr + row, is_row, other=0)
+    return start, tl.load(indptr + row + 1, is_row, other=0) - start
+
+
 @triton.jit(do_not_specialize=["count", "fan_out", "key", "odd"])
 def draw(
     indptr: tl.tensor,
@@ -48,8 +55,7 @@ def draw(
     row, place = _span(0, ROWS), tl.arange(0, SLOTS)[None, :]
     is_row = row < count
     node = tl.load(nodes + row, is_row, other=0)
-    start = tl.load(indptr + node, is_row, other=0)
-    size = tl.load(indptr + node + 1, is_row, other=0) - start
+    start, size = _extent(indptr, node, is_row)
     stream = _mix(key, tl.load(input_ids + node, is_row, other=0))
     picks, at = tl.full((ROWS, SLOTS), -1, tl.int64), fan_out * 0
     while at < fan_out:
@@ -151,8 +157,7 @@ def mean_and_own(
     """Gather and aggregate in one pass: the sources' rows are read where they lie, and only the sums are written."""
     row, column = _span(0, ROWS)[:, None], _span(1, COLUMNS)[None, :]
     is_row = row < targets
-    start = tl.load(indptr + row, is_row, other=0)
-    size = tl.load(indptr + row + 1, is_row, other=0) - start
+    start, size = _extent(indptr, row, is_row)
     sums, most = tl.zeros((ROWS, EDGES, COLUMNS), tl.float32), tl.max(size)
     done = most * 0
     while done < most:
@@ -183,8 +188,7 @@ def mean_and_own_gradient(
 ) -> None:
     row, column = _span(0, ROWS)[:, None], _span(1, COLUMNS)[None, :]
     is_row = row < sources
-    start = tl.load(bounds + row, is_row, other=0)
-    size = tl.load(bounds + row + 1, is_row, other=0) - start
+    start, size = _extent(bounds, row, is_row)
     sums, most = tl.zeros((ROWS, EDGES, COLUMNS), tl.float32), tl.max(size)
     done = most * 0
     while done < most:

@@ -9,7 +9,8 @@ from raygnn.sampling.samplers.base import UNIFORM
 from raygnn.sampling.schedule.steps import Schedule
 from raygnn.spec.units import MB, format_size
 
-_PIECE = 32 * MB  # The graph is loaded in pieces of this size.
+PIECE_BYTES = 32 * MB
+"""A trainer reads the graph in pieces that take about this much host memory."""
 _DRAW_BYTES = 64  # to sample one neighbour
 _RANKING_BYTES = 24  # for each node, while the rows to cache are chosen
 _GPU_SLACK = 0.2  # The estimates for CUDA have not been measured.
@@ -53,7 +54,7 @@ class DeviceBudget:
     def piece(self) -> int:
         """The most that is read from the partitions at a time, while the graph is loaded."""
         workload = self.estimates.workload
-        return min(_PIECE, max(workload.structure, workload.features))
+        return min(PIECE_BYTES, max(workload.structure, workload.features))
 
     def obstacle(self) -> str | None:
         """Return why `graph_on: auto` leaves the edges off this GPU, as a clause to follow "since", or None."""

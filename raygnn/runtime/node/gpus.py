@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,16 @@ def least_free(gpus: list[Gpu], unreserved: int) -> int | None:
     return min(sorted((gpu.free for gpu in gpus), reverse=True)[: max(1, unreserved)], default=None)
 
 
+@contextmanager
+def initialised(nvml: Any) -> Iterator[None]:
+    """The block in which to call NVML. It counts its users, so leaving does not end torch's or Ray's use of it."""
+    nvml.nvmlInit()
+    try:
+        yield
+    finally:
+        nvml.nvmlShutdown()
+
+
 def _select(cards: list[_Card], listed: str | None) -> list[Gpu]:
     """Apply a value of `CUDA_VISIBLE_DEVICES`. Like CUDA, accept the start of a UUID, and stop at an invalid entry."""
     if os.environ.get("CUDA_DEVICE_ORDER") != "PCI_BUS_ID":
@@ -89,13 +99,9 @@ def _ask_nvml() -> list[_Card]:
         import pynvml
     except ImportError:
         return []
-    with suppress(pynvml.NVMLError):
-        pynvml.nvmlInit()
-        try:
-            handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            return [_card(pynvml, handle) for handle in handles]
-        finally:
-            pynvml.nvmlShutdown()  # NVML counts its users, so this does not end torch's or Ray's use of it.
+    with suppress(pynvml.NVMLError), initialised(pynvml):
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        return [_card(pynvml, handle) for handle in handles]
     return []
 
 

@@ -4,6 +4,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from raygnn.runtime.node.gpus import initialised
+
 _NVIDIA = "0x10de"
 _GPU_CLASSES = "0x0300", "0x0302"  # PCI's VGA and 3D controllers. NVIDIA also makes bridges and audio devices.
 
@@ -40,10 +42,7 @@ def _ask_nvml() -> tuple[int, str | None, str | None]:
     import pynvml
 
     try:
-        pynvml.nvmlInit()
-        try:
+        with initialised(pynvml):
             return pynvml.nvmlDeviceGetCount(), pynvml.nvmlSystemGetDriverVersion(), None
-        finally:
-            pynvml.nvmlShutdown()
     except pynvml.NVMLError as error:
         return 0, None, str(error)

@@ -47,6 +47,11 @@ def assigned_gpu() -> int:
     return next((number for number, name in enumerate(listed.split(",")) if name in assigned), 0)
 
 
+def actors_process() -> Process:
+    """Describe the process of the actor that calls this."""
+    return Process(ray.util.get_node_ip_address(), is_own=True, gpu=assigned_gpu())
+
+
 def guarded_methods(cls: Any) -> dict[str, Any]:
     """Return the public methods of a class, each wrapped by `guarded`."""
     members = inspect.getmembers(cls, inspect.isfunction)
@@ -58,7 +63,7 @@ def worker_actor(cls: Any) -> Any:
     """Return the actor class of one of raygnn's workers. It takes a `StartTicket` and the worker's factory."""
 
     def construct(self: Any, factory: WorkerFactory[object]) -> None:
-        cls.__init__(self, factory, Process(ray.util.get_node_ip_address(), is_own=True, gpu=assigned_gpu()))
+        cls.__init__(self, factory, actors_process())
 
     return _admitted(cls, construct, guarded_methods(cls))
 

@@ -11,14 +11,13 @@ from raygnn.control.executor import NODE_ID, Executor, gather, stop_and_wait
 from raygnn.planning.nodes import Node
 from raygnn.runtime.node.hardware import GpuHardware, find_gpus
 from raygnn.runtime.ray import gcs
-from raygnn.runtime.ray.actors import assigned_gpu, guarded_methods, raygnn_ping
+from raygnn.runtime.ray.actors import actors_process, guarded_methods, raygnn_ping
 from raygnn.runtime.ray.calls import RayFuture, RayHandle, guarded
 from raygnn.runtime.workers.probe import DeviceProbe
-from raygnn.runtime.workers.process import Process
 
 
 def _construct(probe: DeviceProbe, on_gpu: bool) -> None:
-    DeviceProbe.__init__(probe, on_gpu, Process(ray.util.get_node_ip_address(), is_own=True, gpu=assigned_gpu()))
+    DeviceProbe.__init__(probe, on_gpu, actors_process())
 
 
 _methods = guarded_methods(DeviceProbe) | {"__init__": _construct, "raygnn_ping": raygnn_ping}

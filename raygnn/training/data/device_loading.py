@@ -22,10 +22,12 @@ from raygnn.telemetry.metering import Phase
 from raygnn.training.data.device.features import DeviceFeatures
 from raygnn.training.data.device.subgraphs import DeviceNodes
 from raygnn.training.data.device_graph import DeviceGraph
-from raygnn.training.data.feeder import StartSampling
 from raygnn.training.data.loading import EDGE_ARRAYS, LoadedBatch, Loader, seed_arrays
 from raygnn.training.data.staging import Staging, to_host
 from raygnn.training.messages import TrainerSetup
+
+StartSampling = Callable[[Step, int], Callable[[], Shard]]
+"""Starts sampling a shard on the host, and returns the function that waits for it."""
 
 
 @dataclass(frozen=True)

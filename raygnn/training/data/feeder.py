@@ -7,7 +7,6 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import Generic, Protocol, TypeVar
 
 from raygnn.sampling.features.cache import LONGEST_WINDOW
 from raygnn.sampling.neighbors.sampler import Shard
@@ -15,31 +14,15 @@ from raygnn.sampling.schedule.steps import Step
 from raygnn.spec.errors import StepOutOfOrder, TimedOut
 from raygnn.telemetry import metering
 from raygnn.telemetry.metering import Meter, Phase, Span, Usage
+from raygnn.training.data.device_loading import DeviceLoader
 from raygnn.training.data.loading import LoadedBatch
 from raygnn.training.data.staging import Staging
 from raygnn.training.waits import CHECK_PERIOD_S, Check
 
-StartSampling = Callable[[Step, int], Callable[[], Shard]]
-"""Starts sampling a shard, and returns the function that waits for it."""
-_Sampled = TypeVar("_Sampled")
-_Given = TypeVar("_Given", contravariant=True)
 _Ready = tuple[Step, LoadedBatch, Staging, Usage, list[Span]]
 
 
-class ShardLoader(Protocol[_Given]):
-    """What a feeder needs of `Loader` and `DeviceLoader`."""
-
-    @property
-    def looks_ahead(self) -> bool: ...
-
-    def announce(self, shard: _Given) -> None: ...
-
-    def forget_announced(self) -> None: ...
-
-    def load(self, shard: _Given, index: int, staging: Staging) -> LoadedBatch: ...
-
-
-class Feeder(Generic[_Sampled]):
+class Feeder:
     """Loads the batches of `wanted`, a sequence of (step, shard), in order and ahead of their use.
 
     At most `prefetch` shards are sampled ahead, and at most one batch is loaded for each staging area.
@@ -48,8 +31,8 @@ class Feeder(Generic[_Sampled]):
     def __init__(
         self,
         wanted: Iterator[tuple[Step, int]],
-        start_sampling: Callable[[Step, int], Callable[[], _Sampled]],
-        loader: ShardLoader[_Sampled],
+        start_sampling: Callable[[Step, int], Callable[[], Shard | Step]],
+        loader: DeviceLoader,
         stagings: list[Staging],
         prefetch: int,
         timeout_s: float,
@@ -108,8 +91,8 @@ class Feeder(Generic[_Sampled]):
         return item
 
     def _feed(self) -> None:
-        sampling: deque[tuple[Step, int, Callable[[], _Sampled]]] = deque()
-        sampled: deque[tuple[Step, int, _Sampled]] = deque()
+        sampling: deque[tuple[Step, int, Callable[[], Shard | Step]]] = deque()
+        sampled: deque[tuple[Step, int, Shard | Step]] = deque()
 
         def top_up() -> None:
             for step, shard in islice(self._wanted, max(0, self.prefetch - len(sampling) - len(sampled))):

@@ -206,12 +206,11 @@ class Loader:
     def _all_slots(self) -> list[tuple[int, CacheSlots]]:
         """Return the indices of the caches that `announce` serves. Rows that the device holds need no host cache."""
         on_host = [
-            (at, each)
+            (at, each.slots)
             for at, each in self.reader.caches.items()
             if not isinstance(self.on_device.get(at), DeviceFeatures)
         ]
-        on_device = [(at, each) for at, each in self.on_device.items() if isinstance(each, DeviceRows)]
-        return [(at, each.slots) for at, each in on_host] + [(at, each.slots) for at, each in on_device]
+        return on_host + [(at, each.slots) for at, each in self.on_device.items() if isinstance(each, DeviceRows)]
 
 
 def seed_arrays(seeds: SeedRows, places: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

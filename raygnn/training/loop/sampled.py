@@ -13,7 +13,6 @@ from raygnn.models.batch import Batch
 from raygnn.models.networks import Network
 from raygnn.models.user.errors import ModelError
 from raygnn.planning.placement.layout import MemoryTuning
-from raygnn.sampling.neighbors.sampler import Shard
 from raygnn.sampling.schedule.steps import Step, StepRange, node_split
 from raygnn.sampling.view import GraphView
 from raygnn.spec.errors import Fault
@@ -22,9 +21,9 @@ from raygnn.storage.space import Space
 from raygnn.tasks.heads import TaskHead
 from raygnn.telemetry.metering import Phase
 from raygnn.training.data.device_graph import DeviceGraph
-from raygnn.training.data.device_loading import DeviceLoader
+from raygnn.training.data.device_loading import DeviceLoader, StartSampling
 from raygnn.training.data.devices import return_freed_memory
-from raygnn.training.data.feeder import Feeder, StartSampling
+from raygnn.training.data.feeder import Feeder
 from raygnn.training.data.loading import Loader
 from raygnn.training.data.staging import Staging
 from raygnn.training.distributed.group import Group
@@ -50,7 +49,7 @@ class SampledSteps:
         self._stagings: list[Staging] = []
         self._loader: Loader | None = None
         self._graph = DeviceGraph(device, needs_edges=setup.graph_on == "device")
-        self._feeder: Feeder[Shard | Step] | None = None
+        self._feeder: Feeder | None = None
         self._seeds_since_averaging, self._ran_out_of_memory = 0, False
         self._statistics = RunningStatistics(network) if schedule.mixes_shards and schedule.shards > 1 else None
 

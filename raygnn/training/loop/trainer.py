@@ -21,8 +21,8 @@ from raygnn.spec.errors import Fault, InputError, StepOutOfOrder
 from raygnn.tasks.heads import build_head
 from raygnn.tasks.metrics import MetricState, merged
 from raygnn.telemetry.metering import Meter, Phase
+from raygnn.training.data.device_loading import StartSampling
 from raygnn.training.data.embeddings import LearnedInputs
-from raygnn.training.data.feeder import StartSampling
 from raygnn.training.distributed.group import Group
 from raygnn.training.loop import state
 from raygnn.training.loop.cuda_meter import CudaMeter

@@ -137,7 +137,6 @@ def test_nothing_is_created_before_the_claim_which_looks_again(place):
 
 HOLDER = f"""
 from raygnn import RunError
-from raygnn.reporting.record import Record
 from raygnn.runs.checkpoints.files import Checkpoint
 from raygnn.telemetry.events import EventLog
 from raygnn.runs.folder.run_folder import RunFolder

@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from raygnn.graph.compiled import bounded_spans, id_dtype, offsets
+from raygnn.planning.memory.device_graph import PIECE_BYTES
 from raygnn.sampling.partition import Partition
 from raygnn.sampling.samplers.base import EdgeQuery
 from raygnn.sampling.view import GraphView
-from raygnn.spec.units import MB
 from raygnn.training.waits import Check
 
-PIECE_BYTES = 32 * MB
-"""The graph is read in pieces that take about this much host memory."""
 _BYTES_PER_NODE, _BYTES_PER_EDGE = 128, 32  # what reading takes beside the edges' features
 
 

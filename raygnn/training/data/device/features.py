@@ -10,9 +10,10 @@ from torch import Tensor
 from raygnn.graph.compiled import id_dtype, offsets
 from raygnn.graph.format.manifest import NodeType
 from raygnn.models.batch import Features, SparseFeatures
+from raygnn.planning.memory.device_graph import PIECE_BYTES
 from raygnn.sampling.features.reader import FeatureReader
 from raygnn.telemetry import metering
-from raygnn.training.data.device.edges import PIECE_BYTES, node_pieces, write
+from raygnn.training.data.device.edges import node_pieces, write
 from raygnn.training.data.device.ragged import entries, true_positions
 from raygnn.training.data.staging import Staging, as_stored, to_host
 from raygnn.training.waits import Check
