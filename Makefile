@@ -3,6 +3,8 @@ WRAP ?=
 PYTHON ?= python3
 PYTEST_ARGS ?=
 GPU_CHECK_ARGS ?=
+BENCHMARKS ?= epochs labor_accuracy user_models convolutions planned_memory sampling \
+	launches accounting whole_graph hybrid partitioning tables controller
 BIN := .venv/bin
 # Under .bundle/run, Ray is on PYTHONPATH and the machine's own Python has the rest, so nothing is installed.
 IN_BUNDLE := $(wildcard $(addsuffix /ray/__init__.py,$(subst :, ,$(PYTHONPATH))))
@@ -46,10 +48,13 @@ gpu-bundle:
 # Every benchmark runs, even after a missed goal. The installs need the network, so they are not wrapped.
 bench: install
 	@test -n "$$RAYGNN_TEST_HOSTS" || { echo 'Set RAYGNN_TEST_HOSTS to the folder of two-hosts and ray-join'; exit 2; }
+	@test -n "$$RAYGNN_TEST_DATA" || { echo 'Set RAYGNN_TEST_DATA to the folder that holds facebook'; exit 2; }
 	$(BIN)/python -m tests.benchmarks.peers
-	status=0; TRITON_INTERPRET=1 $(WRAP) $(BIN)/python -m tests.benchmarks.launches || status=1; \
-	for name in sampling partitioning tables epochs accounting controller whole_graph hybrid; do \
-		$(WRAP) $(BIN)/python -m tests.benchmarks.$$name || status=1; \
+	@status=0; for name in $(BENCHMARKS); do \
+		echo "== $$name"; began=$$(date +%s); \
+		$(WRAP) env $$(test $$name != launches || echo TRITON_INTERPRET=1) \
+			$(BIN)/python -u -m tests.benchmarks.$$name || status=1; \
+		echo "== $$name took $$(($$(date +%s) - began)) s"; \
 	done; exit $$status
 
 bench-scale: install

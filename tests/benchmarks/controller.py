@@ -14,7 +14,7 @@ import stat
 import struct
 import subprocess
 import sys
-import tempfile
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -23,10 +23,11 @@ from ray._private.serialization import SerializationContext
 from raygnn.control import ranges
 from tests.benchmarks.driver_cpu import per_step
 from tests.benchmarks.harness import Goals, connected_cluster
-from tests.benchmarks.quickstart import ROOT, checked_out
+from tests.benchmarks.peers import ROOT, released
 
-RELEASE, TRAINERS = "42836a8", 8
-PACES = {"steps that sleep 3 ms": (3000, 0.003), "real steps": (400, 0)}
+TRAINERS = 8
+# The seconds that a step sleeps, and the steps of the release and of today that take 10 to 20 s
+PACES = {"steps that sleep 3 ms": (0.003, (700, 3000)), "real steps": (0, (150, 150))}
 TCP_INFO = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received
 
 
@@ -89,18 +90,16 @@ def measured(source, steps, step_s):
 
 
 def cpu(goals):
-    with tempfile.TemporaryDirectory() as folder:
-        released = checked_out(RELEASE, Path(folder))
-        for pace, arguments in PACES.items():
-            theirs, ours = (measured(source, *arguments) for source in (released, ROOT))
-            for name, each in (("the release", theirs), ("now", ours)):
-                print(
-                    f"{TRAINERS} trainers, {pace}, {name}: {1000 * each['cpu'] / TRAINERS:.0f} us of the driver's CPU "
-                    f"for each trainer and step, and a step takes {each['wall']:.1f} ms",
-                    flush=True,
-                )
-            ratio = ours["cpu"] / theirs["cpu"]
-            goals.check(ratio <= 0.1, f"{pace}: {ratio:.3f} of the release's CPU time")
+    for pace, (step_s, steps) in PACES.items():
+        theirs, ours = map(partial(measured, step_s=step_s), (released(), ROOT), steps)
+        for name, each in (("the release", theirs), ("now", ours)):
+            print(
+                f"{TRAINERS} trainers, {pace}, {name}: {1000 * each['cpu'] / TRAINERS:.0f} us of the driver's CPU "
+                f"for each trainer and step, and a step takes {each['wall']:.1f} ms",
+                flush=True,
+            )
+        ratio = ours["cpu"] / theirs["cpu"]
+        goals.check(ratio <= 0.1, f"{pace}: {ratio:.3f} of the release's CPU time")
 
 
 if __name__ == "__main__":

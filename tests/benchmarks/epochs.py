@@ -1,119 +1,134 @@
 """The reference job on two one-core hosts: raygnn against DistDGL, as medians of alternating runs.
 
-Epoch time leaves out validation and the first epoch. Bytes are those of a whole run, with loading and evaluation.
+Usage: python -m tests.benchmarks.epochs [CASE ...] [--help]
+
+Epoch time leaves out evaluation and the first epoch. Bytes are those of a whole run, with loading and evaluation. They
+hardly vary, so only the first round trains all the epochs, and the later ones end after one timed epoch.
+
+`raygnn` does DistDGL's work in fp32, and then its default exact evaluation. `labor` is a different algorithm: it
+samples with LABOR, takes the first layer's sum over all neighbours from a table, and multiplies in bf16.
 """
 
 import argparse
 import json
 import tempfile
 import timeit
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from statistics import mean, median
+from statistics import median
 
 import torch
 
 import raygnn
 from raygnn.graph.format.manifest_file import read_manifest
-from tests.benchmarks.harness import Goals
-from tests.benchmarks.hosts import run_distdgl, run_raygnn, scripts
-from tests.benchmarks.peers import FOLDER, REFERENCE_NODES, reference_arrays
+from tests.benchmarks.harness import Goals, epoch_s, in_turn
+from tests.benchmarks.hosts import distdgl_partitions, run_distdgl, run_raygnn, scripts
+from tests.benchmarks.peers import FOLDER, REFERENCE_NODES, TUNED_ALLOCATOR, reference_arrays
 
-CASES = ("dgl", "raygnn", "dgl-keep", "bf16", "quarter-cache", "layerwise")
-ALLOCATORS = {"dgl": {}, "dgl-keep": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}}
-FASTER = [("raygnn", "dgl", 2.2), ("raygnn", "dgl-keep", 1.4), ("bf16", "dgl", 4)]
-FEWER_BYTES = [("raygnn", "dgl", 10), ("quarter-cache", "dgl", 2)]
-POINTS_BEHIND = [("raygnn", "dgl", 0), ("quarter-cache", "dgl", 0), ("bf16", "raygnn", 0.5)]
+CASES, WHEN_NAMED = ("dgl", "raygnn", "dgl-tuned", "labor"), ("bf16", "quarter-cache")
+ALLOCATORS = {"dgl": {}, "dgl-tuned": TUNED_ALLOCATOR}
+TITLES = {"labor": "labor (a different algorithm: LABOR, the stored sum and bf16)"}
+FASTER = [("raygnn", "dgl", 2.5), ("raygnn", "dgl-tuned", 1.7), ("labor", "dgl", 6), ("bf16", "dgl", 4)]
+# The allocator changes neither bytes nor accuracy, so only the quicker of DistDGL's two cases trains all the epochs.
+FEWER_BYTES = [("raygnn", "dgl-tuned", 20), ("quarter-cache", "dgl-tuned", 2)]
+POINTS_BEHIND = [
+    ("raygnn", "dgl-tuned", 0),
+    ("labor", "raygnn", 0.5),
+    ("bf16", "raygnn", 0.5),
+    ("quarter-cache", "dgl-tuned", 0),
+]
 COMPUTE_SHARE = 0.85
 
 
-@dataclass(frozen=True)
-class Figures:
-    epochs: int
-    epoch_s: float
-    link_bytes: float
-    accuracy: float
-    compute_share: float | None
+def runners(cases, options, store):
+    """Return, for each case, a function from a round's number to a run."""
 
-    @classmethod
-    def of(cls, runs):
-        timed = [run["epochs"][1:] for run in runs]
-        shares = [
-            sum(epoch["compute_s"] for epoch in epochs) / sum(epoch["train_s"] for epoch in epochs)
-            for epochs in timed
-            if "compute_s" in epochs[0]
-        ]
-        return cls(
-            len(runs[0]["epochs"]),
-            median(mean(epoch["train_s"] for epoch in epochs) for epochs in timed),
-            median(run["link_bytes"] for run in runs),
-            median(run["metrics"]["test"]["accuracy"] for run in runs),
-            median(shares) if shares else None,
-        )
+    def theirs(case, seed):
+        epochs = options.epochs if (case, seed) == ("dgl-tuned", 0) else "brief"
+        return run_distdgl(options.nodes, epochs, seed, ALLOCATORS[case])
 
-    def __str__(self):
-        share = "" if self.compute_share is None else f", {self.compute_share:.1%} arithmetic"
-        link = f"{self.link_bytes / 1e6:,.0f} million bytes in {self.epochs} epochs"
-        return f"{self.epoch_s:.2f} s an epoch, {link}, test accuracy {self.accuracy:.2%}{share}"
+    def ours(case, seed):
+        return run_raygnn(store, 2 if seed else options.epochs, seed, overrides[case])
 
-
-def runner(case, nodes, store):
-    """Return a function from epochs and a seed to a run."""
-    if case in ALLOCATORS:
-        return partial(run_distdgl, nodes, settings=ALLOCATORS[case])
-    raygnn.partition(graph={"arrays": str(reference_arrays(nodes)), "partitions": 2}, output=store)
+    if ALLOCATORS.keys() & cases:
+        distdgl_partitions(options.nodes)
+    raygnn.partition(graph={"arrays": str(reference_arrays(options.nodes)), "partitions": 2}, output=store)
     manifest = read_manifest(store)
     first = manifest.node_types[0].offsets[1]
-    quarter = min(first, nodes - first) // 4 * manifest.dimensions.row_bytes
-    overrides = {"bf16": ["training.precision=bf16"], "quarter-cache": [f"resources.feature_cache={quarter}B"]}
-    overrides["layerwise"] = ["task.inference=layerwise"]
-    return partial(run_raygnn, store, overrides=overrides.get(case, []))
+    quarter = min(first, options.nodes - first) // 4 * manifest.dimensions.row_bytes
+    overrides = {
+        "raygnn": [],
+        "labor": ["training.sampling=labor", "training.num_neighbors=[15,10,-1]", "training.precision=bf16"],
+        "bf16": ["training.precision=bf16"],
+        "quarter-cache": [f"resources.feature_cache={quarter}B", "task.inference=sampled"],
+    }
+    return {case: partial(theirs if case in ALLOCATORS else ours, case) for case in cases}
 
 
 def measure(options, store):
-    file = FOLDER / f"distdgl-{options.nodes}.json"
-    saved = json.loads(file.read_text()) if options.cached and file.exists() else {}
-    runs = {case: found for case, found in saved.items() if len(found[0]["epochs"]) >= options.epochs}
-    for case in runs:
-        print(f"{case} is taken from {file}")
-    runners = {case: runner(case, options.nodes, store) for case in options.cases if case not in runs}
-    for repeat in range(options.repeats):
-        for case, run in runners.items():
-            runs.setdefault(case, []).append(found := run(options.epochs, repeat))
-            times = " ".join(f"{epoch['train_s']:.2f}" for epoch in found["epochs"])
-            print(f"run {repeat + 1} of {case}: {Figures.of([found])} (epochs: {times})", flush=True)
-            if options.cached and case in ALLOCATORS:
-                saved[case] = runs[case]
-                file.write_text(json.dumps(saved, indent=1))
-    return runs
+    file = FOLDER / f"distdgl-{options.nodes}-runs.json"
+    saved = json.loads(file.read_text()) if file.exists() else {}
+    reused = saved if options.cached else {}
+    for case in reused:
+        print(f"       {case} is taken from {file}")
+    runs = in_turn(runners([case for case in options.cases if case not in reused], options, store), options.repeats)
+    file.write_text(json.dumps(saved | {case: runs[case] for case in ALLOCATORS if case in runs}, indent=1))
+    return reused | runs
 
 
-def check_goals(goals, figures):
-    def measured(table, whole_runs=True):
+def compute_share(runs):
+    timed = [run["epochs"][1:] for run in runs]
+    return median(sum(each["compute_s"] for each in run) / sum(each["train_s"] for each in run) for run in timed)
+
+
+def described(runs):
+    first, text = runs[0], f"{epoch_s(*runs):.2f} s an epoch"
+    if "precision" in first:
+        text += f" in {first['precision']}, {compute_share(runs):.1%} of it arithmetic"
+    if "metrics" in first:
+        text += (
+            f"; in {len(first['epochs'])} epochs, {first['link_bytes'] / 1e6:,.0f} million bytes and a test accuracy "
+            f"of {first['metrics']['test']['accuracy']:.2%} ({first.get('inference', 'sampled')})"
+        )
+    return text
+
+
+def accuracy(run, *, sampled):
+    """DistDGL evaluates by sampling. So does raygnn's validation in each epoch, but not its final test."""
+    return (run["epochs"][-1]["val"] if sampled else run["metrics"]["test"])["accuracy"]
+
+
+def check_goals(goals, runs):
+    def measured(table):
         for case, other, goal in table:
-            if whole_runs and other == "dgl" and other not in figures:
-                other = "dgl-keep"  # The allocator changes neither bytes nor accuracy.
-            if case in figures and other in figures:
-                if not whole_runs or figures[case].epochs == figures[other].epochs:
-                    yield f"{case} against {other}", figures[case], figures[other], goal
-                else:
-                    skipped.add(f"{case} against {other}")
+            if case in runs and other in runs:
+                yield f"{TITLES.get(case, case)} against {other}", case, other, goal
 
-    skipped = set()
-    for name, ours, theirs, goal in measured(FASTER, whole_runs=False):
-        ratio = theirs.epoch_s / ours.epoch_s
+    def alike(name, case, other):
+        """Return the pairs of runs that trained for as long as each other, and were evaluated."""
+        both = zip(runs[case], runs[other], strict=False)
+        pairs = [(a, b) for a, b in both if len(a["epochs"]) == len(b["epochs"]) and "metrics" in b]
+        if not pairs:
+            print(f"       {name}: bytes and accuracy are not compared, since the numbers of epochs differ")
+        return pairs
+
+    for name, case, other, goal in measured(FASTER):
+        ratio = epoch_s(*runs[other]) / epoch_s(*runs[case])
         goals.check(ratio >= goal, f"{name}: {ratio:.2f} times faster, goal {goal}")
-    for name, ours, theirs, goal in measured(FEWER_BYTES):
-        ratio = theirs.link_bytes / ours.link_bytes
-        goals.check(ratio >= goal, f"{name}: {ratio:.2f} times fewer bytes in {ours.epochs} epochs, goal {goal}")
-    for name, ours, theirs, goal in measured(POINTS_BEHIND):
-        points = round(100 * (ours.accuracy - theirs.accuracy), 4)
-        goals.check(points >= -goal, f"{name}: accuracy {points:+.2f} points, goal at most {goal} behind")
-    if "raygnn" in figures and (share := figures["raygnn"].compute_share) is not None:
+    for name, case, other, goal in measured(FEWER_BYTES):
+        for ours, theirs in alike(name, case, other):
+            ratio, epochs = theirs["link_bytes"] / ours["link_bytes"], len(ours["epochs"])
+            goals.check(ratio >= goal, f"{name}: {ratio:.2f} times fewer bytes in {epochs} epochs, goal {goal}")
+    for name, case, other, goal in measured(POINTS_BEHIND):
+        score = partial(accuracy, sampled=other in ALLOCATORS)
+        if points := [round(100 * (score(ours) - score(theirs)), 4) for ours, theirs in alike(name, case, other)]:
+            text = f"{'validation' if other in ALLOCATORS else 'test'} accuracy {median(points):+.2f} points"
+            goals.check(median(points) >= -goal, f"{name}: {text} (rounds: {points}), goal at most {goal} behind")
+    if "raygnn" in runs:
+        share = compute_share(runs["raygnn"])
         goals.check(share >= COMPUTE_SHARE, f"raygnn: {share:.1%} of the time is arithmetic, goal {COMPUTE_SHARE:.0%}")
-    for name in sorted(skipped):
-        print(f"       {name}: bytes and accuracy are not compared, since the numbers of epochs differ")
+    for case in (case for case in runs if case not in ALLOCATORS):
+        goals.check_plans(case, runs[case])
 
 
 def product_rate(dtype):
@@ -125,18 +140,18 @@ def product_rate(dtype):
 
 def read_options():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=CASES, help=f"some of {', '.join(CASES)}; default: all")
+    parser.add_argument("cases", nargs="*", default=CASES, help=f"default: {' '.join(CASES)}; {' '.join(WHEN_NAMED)}")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--epochs", type=int, default=5, help="of the first round")
     parser.add_argument("--quick", action="store_true", help="one run of two epochs")
     parser.add_argument("--nodes", type=int, default=REFERENCE_NODES)
-    parser.add_argument("--cached", action="store_true", help="reuse DistDGL's saved runs, and save new ones")
+    parser.add_argument("--cached", action="store_true", help="reuse DistDGL's last runs")
     parser.add_argument("--store", type=Path, help="keep raygnn's store here, instead of partitioning afresh")
-    options = parser.parse_args()
+    options, known = parser.parse_args(), CASES + WHEN_NAMED
     if options.quick:
         options.repeats, options.epochs = 1, 2
-    if set(options.cases) - set(CASES) or options.epochs < 2 or options.repeats < 1:
-        parser.error(f"it takes at least 2 epochs and 1 repeat, and the cases are {', '.join(CASES)}")
+    if set(options.cases) - set(known) or options.epochs < 2 or options.repeats < 1:
+        parser.error(f"it takes at least 2 epochs and 1 repeat, and the cases are {', '.join(known)}")
     return options
 
 
@@ -144,11 +159,10 @@ if __name__ == "__main__":
     options, goals = read_options(), Goals()
     scripts()
     for dtype in (torch.float32, torch.bfloat16):
-        print(f"One core multiplies {dtype} matrices at {product_rate(dtype):.0f} GFLOP/s")
+        print(f"       One core multiplies {dtype} matrices at {product_rate(dtype):.0f} GFLOP/s")
     with tempfile.TemporaryDirectory() as scratch:
         runs = measure(options, (options.store or Path(scratch) / "store").resolve())
-    figures = {case: Figures.of(each) for case, each in runs.items()}
-    for case, each in figures.items():
-        print(f"{case}, median of {len(runs[case])}: {each}")
-    check_goals(goals, figures)
+    for case, each in runs.items():
+        print(f"       {TITLES.get(case, case)}, median of {len(each)}: {described(each)}")
+    check_goals(goals, runs)
     goals.exit()

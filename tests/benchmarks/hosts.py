@@ -42,7 +42,7 @@ def distdgl_partitions(nodes):
 
 
 def run_distdgl(nodes, epochs, seed, settings):
-    """Each host reads its partition from its own disk, so none of that counts as traffic."""
+    """Each host reads its partition from its own disk, so none of that counts as traffic. `epochs` may be `brief`."""
     with tempfile.TemporaryDirectory() as home:
         addresses, result = Path(home) / "ip_config.txt", Path(home) / "result.json"
         addresses.write_text("".join(f"{address} 30050\n" for address in ADDRESSES))
@@ -76,7 +76,7 @@ def run_raygnn(store, epochs, seed, overrides, mbit=None, output=None):
         job = {
             "seed": seed,
             "graph": {"store": str(store)},
-            "task": {"predict": [], "inference": "sampled"},  # as DistDGL evaluates
+            "task": {"predict": []},  # DistDGL writes no predictions either.
             "model": {"name": "sage", "hidden": 256, "layers": 3, "dropout": 0},
             "training": {"epochs": epochs, "batch_size": 2048, "num_neighbors": [15, 10, 5], "lr": 0.003},
             "resources": {"trainers": 2, "device": "cpu"},

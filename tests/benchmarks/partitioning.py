@@ -127,7 +127,7 @@ def train_at_scale(goals):
     with tempfile.TemporaryDirectory() as folder:
         graph = {"synthetic": {"nodes": 10 * REFERENCE_NODES}, "split": SPLIT}
         store = raygnn.partition(graph=graph, output=Path(folder) / "store")
-        run = run_raygnn(store.path, 1, 0, ["resources.memory_per_node=6GB"])
+        run = run_raygnn(store.path, 1, 0, ["resources.memory_per_node=6GB", "task.inference=sampled"])
     text = f"{run['graph']['edges']:,} edges: {run['epochs'][0]['train_s']:.0f} s an epoch"
     print(f"       {text}, test accuracy {run['metrics']['test']['accuracy']:.2%}, {run['link_bytes']:,} bytes")
     for node in run["memory"]:

@@ -4,6 +4,8 @@ Usage: peer_distdgl.py partition ARRAYS PARTS
        peer_distdgl.py train EPOCHS SEED RESULT    (as server or client, by the variables of DGL's launcher)
 
 Like raygnn, it validates after every epoch and tests the best epoch's weights, with the fan-outs of training.
+With `brief` as EPOCHS it only times one epoch, after a few steps to warm up. DistDGL has no cache to fill, so those
+do as well as a whole first epoch.
 """
 
 import copy
@@ -12,6 +14,7 @@ import os
 import sys
 import time
 from datetime import timedelta
+from itertools import islice
 from pathlib import Path
 
 import dgl
@@ -24,6 +27,7 @@ from dgl.nn import SAGEConv
 NAME, SPLITS = "reference", ("train", "val", "test")
 FAN_OUTS = [5, 10, 15]  # DGL lists them from the input layer to the seeds.
 SEEDS_PER_TRAINER, HIDDEN, CLASSES, LR = 1024, 256, 47, 0.003
+WARM_UP_STEPS = 3
 
 
 class Sage(torch.nn.Module):
@@ -80,24 +84,30 @@ def train(epochs, seed, result):
     training, val, test = (batches(graph, split) for split in SPLITS)
     model = Sage(graph.ndata["x"].shape[1])
     parallel, optimizer = torch.nn.parallel.DistributedDataParallel(model), torch.optim.Adam(model.parameters(), LR)
-    log, best, best_weights = [], -1, None
-    for _ in range(int(epochs)):
+
+    def epoch(most_steps=None):
         dist.barrier()
         began, inputs = time.perf_counter(), []
-        for blocks, x, y in training():
+        for blocks, x, y in islice(training(), most_steps):
             optimizer.zero_grad()
             F.cross_entropy(parallel(blocks, x), y).backward()
             optimizer.step()
             inputs.append(len(x))
-        seconds, score = time.perf_counter() - began, accuracy(model, val)
-        log.append({"train_s": seconds, "val": score, "steps": len(inputs), "input_nodes": np.mean(inputs)})
-        print(log[-1], flush=True)
-        if score > best:
-            best, best_weights = score, copy.deepcopy(model.state_dict())
-    model.load_state_dict(best_weights)
-    metrics = {"test": {"accuracy": accuracy(model, test)}}
+        return {"train_s": time.perf_counter() - began, "steps": len(inputs), "input_nodes": np.mean(inputs)}
+
+    if epochs == "brief":
+        found = {"epochs": [epoch(WARM_UP_STEPS), epoch()]}
+    else:
+        log, best, best_weights = [], -1, None
+        for _ in range(int(epochs)):
+            log.append(epoch() | {"val": {"accuracy": (score := accuracy(model, val))}})
+            print(log[-1], flush=True)
+            if score > best:
+                best, best_weights = score, copy.deepcopy(model.state_dict())
+        model.load_state_dict(best_weights)
+        found = {"epochs": log, "metrics": {"test": {"accuracy": accuracy(model, test)}}}
     if dist.get_rank() == 0:
-        Path(result).write_text(json.dumps({"epochs": log, "metrics": metrics}))
+        Path(result).write_text(json.dumps(found))
 
 
 if __name__ == "__main__":

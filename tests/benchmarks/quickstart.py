@@ -5,54 +5,34 @@ Usage: python -m tests.benchmarks.quickstart [ROUNDS [RELEASE]]
 In each round, every way runs once with an empty cache, and so builds its store, and once more with that store.
 """
 
-import os
-import subprocess
 import sys
 import tempfile
-import time
-from pathlib import Path
 from statistics import median
 
 from tests.benchmarks.harness import Goals
+from tests.benchmarks.one_host import python
+from tests.benchmarks.peers import RELEASE, ROOT, released
 from tests.support.clusters import events
 
-ROOT = Path(__file__).parents[2]
 GOALS = {"ray": 0.6, "local": 0.4}
 CACHES = ("first run", "store reused")
 
 
-def python(source, *arguments, **env):
-    env = os.environ | {"PYTHONPATH": str(source), "RAY_ADDRESS": "local"} | env
-    began = time.perf_counter()
-    subprocess.run([sys.executable, *arguments], cwd=source, env=env, check=True, capture_output=True, timeout=900)
-    return time.perf_counter() - began
-
-
-def checked_out(release, folder):
-    archive = subprocess.check_output(["git", "archive", release, "raygnn", "jobs"], cwd=ROOT)
-    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
-    return folder
-
-
-def main(rounds="5", release="42836a8"):
+def main(rounds="5", release=RELEASE):
     goals, seconds, losses = Goals(), {}, {}
-    with tempfile.TemporaryDirectory() as name:
-        released = checked_out(release, Path(name))
-        ways = {"release": (released, []), "ray": (ROOT, []), "local": (ROOT, ["resources.executor=local"])}
-        for source in (released, ROOT):
-            python(source, "-m", "compileall", "-q", "raygnn")
-        python(released, "-m", "raygnn.training.precompile")
-        python(ROOT, "-m", "raygnn", "precompile")
-        for _ in range(int(rounds)):
-            for way, (source, settings) in ways.items():
-                with tempfile.TemporaryDirectory() as folder:
-                    for cache in CACHES:
-                        job = "jobs/quickstart.yaml", "resources.trainers=1", f"output={folder}/{cache}", *settings
-                        taken = python(source, "-m", "raygnn", "run", *job, XDG_CACHE_HOME=folder)
-                        seconds.setdefault((way, cache), []).append(taken)
-                        losses.setdefault(way, set()).add(tuple(e["loss"] for e in events(f"{folder}/{cache}", "step")))
-            imports = python(ROOT, "-c", "import os, torch, torch_geometric, numba; os._exit(0)")
-            seconds.setdefault("imports", []).append(imports)
+    ways = {"release": (released(release), []), "ray": (ROOT, []), "local": (ROOT, ["resources.executor=local"])}
+    python(ROOT, "-m", "compileall", "-q", "raygnn")
+    python(ROOT, "-m", "raygnn", "precompile")
+    for _ in range(int(rounds)):
+        for way, (source, settings) in ways.items():
+            with tempfile.TemporaryDirectory() as folder:
+                for cache in CACHES:
+                    job = "jobs/quickstart.yaml", "resources.trainers=1", f"output={folder}/{cache}", *settings
+                    taken = python(source, "-m", "raygnn", "run", *job, XDG_CACHE_HOME=folder)
+                    seconds.setdefault((way, cache), []).append(taken)
+                    losses.setdefault(way, set()).add(tuple(e["loss"] for e in events(f"{folder}/{cache}", "step")))
+        imports = python(ROOT, "-c", "import os, torch, torch_geometric, numba; os._exit(0)")
+        seconds.setdefault("imports", []).append(imports)
     print(f"importing torch, PyG and Numba: {median(seconds['imports']):.1f} s")
     for cache in CACHES:
         print(f"{cache}, release: {median(seconds['release', cache]):.1f} s")

@@ -3,19 +3,15 @@
 Usage: python -m tests.benchmarks.whole_graph [dgl] [budget]
 """
 
-import json
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from statistics import median
 
 import raygnn
-from tests.benchmarks.epochs import ALLOCATORS
 from tests.benchmarks.harness import Goals, connected_cluster
-from tests.benchmarks.hosts import TIMEOUT_S, run_raygnn
-from tests.benchmarks.peers import dgl_python, reference_arrays
+from tests.benchmarks.hosts import run_raygnn
+from tests.benchmarks.peers import TUNED_ALLOCATOR, reference_arrays, run_in_dgl
 from tests.benchmarks.watch import MB, Watch
 from tests.support.clusters import events
 
@@ -25,15 +21,12 @@ BUDGET_MB = 64
 
 
 def run_dgl():
-    command = [dgl_python(), "-I", Path(__file__).with_name("peer_dgl_whole.py"), reference_arrays(), HIDDEN, EPOCHS]
-    env = os.environ | ALLOCATORS["dgl-keep"] | {"DGLBACKEND": "pytorch", "OMP_NUM_THREADS": "2"}
-    done = subprocess.run(list(map(str, command)), env=env, stdout=subprocess.PIPE, check=True, timeout=TIMEOUT_S)
-    return json.loads(done.stdout.splitlines()[-1])
+    return run_in_dgl("peer_dgl_whole.py", reference_arrays(), HIDDEN, EPOCHS, OMP_NUM_THREADS="2", **TUNED_ALLOCATOR)
 
 
 def dgl(goals, folder):
     store = raygnn.partition(graph={"arrays": reference_arrays(), "partitions": 2}, output=folder / "store").path
-    overrides = [GCN, f"training={{mode: full_graph, epochs: {EPOCHS}, lr: 0.01}}", "task.inference=layerwise"]
+    overrides = [GCN, f"training={{mode: full_graph, epochs: {EPOCHS}, lr: 0.01}}"]
     runners, times = {"raygnn": lambda: run_raygnn(store, EPOCHS, 0, overrides), "DGL": run_dgl}, {}
     for _ in range(RUNS):
         for name, run in runners.items():

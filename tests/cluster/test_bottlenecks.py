@@ -60,7 +60,7 @@ def test_one_slow_rank(cluster, job, tmp_path):
 def test_no_cache_on_a_throttled_link(tmp_path):
     graph = {"synthetic": {"nodes": 3000, "features": 256, "mixing": 0.5}, "split": {"train": 0.6}}
     store = raygnn.partition(graph=graph, output=tmp_path / "store")
-    keys = ["model.hidden=16", "training.batch_size=128", "resources.feature_cache=0"]
+    keys = ["model.hidden=16", "training.batch_size=128", "resources.feature_cache=0", "task.inference=sampled"]
     ran = run_raygnn(store.path, 1, 0, keys, mbit=40, output=tmp_path / "run")
     print(report := raygnn.report(tmp_path / "run"))
     assert report.bottleneck == "fetch" and "there is no cache. Set resources.feature_cache=auto" in str(report)

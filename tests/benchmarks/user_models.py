@@ -1,0 +1,88 @@
+"""Users' modules on one trainer, as medians of alternating runs. It needs the git history.
+
+Usage: python -m tests.benchmarks.user_models [imported] [residual] [--nodes N] [--repeats N]
+
+`imported` is PyG's own `GraphSAGE` by `import`, against the built-in one. `residual` is a module with per-node norms
+and residuals, against the same module in the last release. All have 3 layers of 128, no dropout, fan-outs of 15, 10
+and 5, and 1,024 seeds a step. The release's steps take seconds and are all alike, so its epochs have only a few.
+"""
+
+import argparse
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from tests.benchmarks.harness import Goals, epoch_s, in_turn
+from tests.benchmarks.one_host import run_job, store_of
+from tests.benchmarks.peers import ROOT, reference_arrays, released, with_fewer_seeds
+
+HIDDEN, LAYERS, BATCH_SIZE, FEW_STEPS = 128, 3, 1024, 4
+MOST_SLOWER, LEAST_FASTER, LOSS_TOLERANCE = 1.25, 4, 1e-4
+
+
+def job(store, model, epochs):
+    return {
+        "graph": {"store": store},
+        "model": model,
+        "training": {"epochs": epochs, "batch_size": BATCH_SIZE, "num_neighbors": [15, 10, 5]},
+        "resources": {"trainers": 1, "device": "cpu"},
+    }
+
+
+def check_losses(goals, name, runs, others):
+    """The runs of a round have the same random seed, and so the same weights and samples."""
+    ours, theirs = (
+        np.array([[event["loss"] for event in run["events"] if event["event"] == "step"] for run in each])
+        for each in (runs, others)
+    )
+    error = np.abs(ours / theirs - 1).max()
+    text = f"{name}: the losses of {ours.size} steps differ by {error:.1e} of their size, goal {LOSS_TOLERANCE:.0e}"
+    goals.check(error <= LOSS_TOLERANCE, text)
+
+
+def imported(goals, options, folder):
+    store = store_of(reference_arrays(options.nodes), folder / "store")
+    models = {
+        "the built-in GraphSAGE": {"name": "sage", "hidden": HIDDEN, "layers": LAYERS, "dropout": 0},
+        "PyG's GraphSAGE": {
+            "import": "torch_geometric.nn:GraphSAGE",
+            "args": {"hidden_channels": HIDDEN, "num_layers": LAYERS},
+        },
+    }
+    runs = in_turn({name: partial(run_job, job(store, model, 3)) for name, model in models.items()}, options.repeats)
+    built_in, by_import = (epoch_s(*each) for each in runs.values())
+    text = f"PyG's GraphSAGE by import: {by_import:.2f} s an epoch against the built-in's {built_in:.2f} s"
+    goals.check(by_import <= MOST_SLOWER * built_in, f"{text}, {by_import / built_in:.2f} times, goal {MOST_SLOWER}")
+    for name, each in runs.items():
+        goals.check_plans(name, each)
+
+
+def residual(goals, options, folder):
+    name, arrays = "the residual module", with_fewer_seeds(options.nodes, FEW_STEPS * BATCH_SIZE, folder / "arrays")
+    model = {"import": "residual_net:ResidualNet", "args": {"width": HIDDEN, "layers": LAYERS, "dropout": 0}}
+
+    def runner(source, store):
+        trained = job(store_of(arrays, folder / store, source), model, 2)
+        return partial(run_job, trained, source=source, beside=[Path(__file__).with_name("residual_net.py")])
+
+    runners = {name: runner(ROOT, "store"), f"{name} in the release": runner(released(), "released")}
+    ours, theirs = in_turn(runners, options.repeats).values()
+    now, before = epoch_s(*ours), epoch_s(*theirs)
+    text = f"{name}: {now:.2f} s an epoch against the release's {before:.2f} s"
+    goals.check(LEAST_FASTER * now <= before, f"{text}, {before / now:.2f} times faster, goal {LEAST_FASTER}")
+    check_losses(goals, f"{name} against the release", ours, theirs)
+    goals.check_plans(name, ours)
+
+
+if __name__ == "__main__":
+    goals, cases, parser = Goals(), {"imported": imported, "residual": residual}, argparse.ArgumentParser(__doc__)
+    parser.add_argument("cases", nargs="*", default=cases)
+    parser.add_argument("--nodes", type=int, default=150_000)
+    parser.add_argument("--repeats", type=int, default=3)
+    options = parser.parse_args()
+    for case in options.cases:
+        with tempfile.TemporaryDirectory() as scratch:
+            cases[case](goals, options, Path(scratch))
+    goals.exit()
