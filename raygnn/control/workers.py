@@ -266,6 +266,8 @@ class PartitionFactory(WorkerFactory[Partition]):
     """Whether trainers on other nodes will query it. Those on its own map it themselves."""
     features_on_disk: bool
     learned: LearnedSettings
+    needs_source_ids: bool = False
+    """Whether sampling reads the input ids of the other partitions' nodes."""
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,15 @@
 A *row* is one node's in-edges. `kernels.draw` is the faster kernel for plain uniform sampling.
 """
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from raygnn.graph.compiled import kernel, mix, read_only
+
+if TYPE_CHECKING:
+    from raygnn.sampling.edge_index import EdgeIndex
 
 UNIFORM, WEIGHTED, RECENT = range(3)
 _ALL = 2**62
@@ -40,11 +43,17 @@ class Rows:
     """The hidden sources, sorted within each row."""
     hidden_spans: np.ndarray
     """Shape [2, rows]: where each row's sources start in `hidden`, and how many there are."""
+    index: "EdgeIndex"
+    """The partition's lookup tables for these edges."""
 
     @property
     def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        source, starts, sizes, hidden, spans = map(read_only, vars(self).values())
-        return source, starts, sizes, hidden, spans
+        source, starts, sizes, hidden = map(read_only, (self.source, self.starts, self.sizes, self.hidden))
+        return source, starts, sizes, hidden, read_only(self.hidden_spans)
+
+    def only(self, mask: np.ndarray) -> "Rows":
+        """Return the rows for which `mask` is true."""
+        return replace(self, starts=self.starts[mask], sizes=self.sizes[mask], hidden_spans=self.hidden_spans[:, mask])
 
 
 def count_earlier(time: np.ndarray, starts: np.ndarray, sizes: np.ndarray, before: np.ndarray) -> np.ndarray:
@@ -68,10 +77,10 @@ def choose(
     _choose(*rows.arrays, read_only(weight), streams, most, strategy, corrects, key, degree, taken, picks, next_cost)
     picks = picks[: taken.sum()]
     weight = weight[picks] if len(weight) else weight
-    return Choice(degree, taken, picks, _corrected(weight, degree, taken, next_cost) if corrects else weight)
+    return Choice(degree, taken, picks, corrected(weight, degree, taken, next_cost) if corrects else weight)
 
 
-def _corrected(weight: np.ndarray, degree: np.ndarray, taken: np.ndarray, next_cost: np.ndarray) -> np.ndarray:
+def corrected(weight: np.ndarray, degree: np.ndarray, taken: np.ndarray, next_cost: np.ndarray) -> np.ndarray:
     """Return importance-sampling weights for edges that were sampled by weight.
 
     Each weight is multiplied by the edge's probability in a uniform sample of the same size, and divided by its
@@ -99,10 +108,9 @@ def sum_weights(rows: Rows, nodes: np.ndarray, weight: np.ndarray) -> np.ndarray
     return sums
 
 
-def compile_choosing() -> None:
-    """Compile this module's kernels by calling each on empty input."""
+def compile_choosing(rows: Rows) -> None:
+    """Compile this module's kernels by calling each on `rows`, of which there are none."""
     none = np.empty(0, np.int64)
-    rows = Rows(np.empty(0, np.int32), none, none, none, np.empty((2, 0), np.int64))
     count_earlier(np.empty(0), none, none, np.empty(0))
     choose(rows, np.empty(0, np.float32), none, 0, 0, UNIFORM)
     sum_weights(rows, none, np.empty(0, np.float32))
@@ -126,14 +134,14 @@ def _count_earlier(
 
 
 @kernel
-def _is_hidden(node: int, hidden: np.ndarray, spans: np.ndarray, row: int) -> bool:
+def is_hidden(node: int, hidden: np.ndarray, spans: np.ndarray, row: int) -> bool:
     end = spans[0, row] + spans[1, row]
     at = _lower_bound(hidden, spans[0, row], end, node)
     return bool(at < end and hidden[at] == node)
 
 
 @kernel
-def _uniform(stream: np.uint64, counter: int) -> float:
+def uniform(stream: np.uint64, counter: int) -> float:
     """Return a uniform random number in (0, 1) that depends only on `stream` and `counter`."""
     return float((np.int64(mix(stream, counter) >> np.uint64(12)) + 0.5) * 2.0**-52)
 
@@ -171,7 +179,7 @@ def _choose(
         elif is_plain and fan_out <= MAX_FLOYD_FAN_OUT:
             for place in range(count):
                 limit = size - count + place
-                pick = start + int(_uniform(stream, limit) * (limit + 1))
+                pick = start + int(uniform(stream, limit) * (limit + 1))
                 for earlier in range(filled, filled + place):
                     pick = start + limit if picks[earlier] == pick else pick
                 picks[filled + place] = pick
@@ -181,13 +189,13 @@ def _choose(
             count, by_weight = 0, strategy == WEIGHTED and fan_out < _ALL and not (corrects and size <= fan_out)
             for edge in range(start, start + size):
                 rate = weight[edge] if by_weight else 1.0
-                if _is_hidden(source[edge], hidden, spans, row):
+                if is_hidden(source[edge], hidden, spans, row):
                     degree[row] -= 1
                 elif rate > 0 and size <= fan_out:
                     picks[filled + count] = edge
                     count += 1
                 elif rate > 0 and fan_out > 0:
-                    cost = -float(edge) if strategy == RECENT else -np.log(_uniform(stream, edge - start)) / rate
+                    cost = -float(edge) if strategy == RECENT else -np.log(uniform(stream, edge - start)) / rate
                     if count == fan_out:
                         next_cost[row] = min(next_cost[row], max(cost, costs[count - 1]))
                     if count < fan_out or cost < costs[count - 1]:
@@ -216,7 +224,7 @@ def _count_plain(
         count = sizes[row]
         if has_loops[row] or spans[1, row]:
             for edge in range(starts[row], starts[row] + sizes[row]):
-                count -= (has_loops[row] and source[edge] == nodes[row]) or _is_hidden(source[edge], hidden, spans, row)
+                count -= (has_loops[row] and source[edge] == nodes[row]) or is_hidden(source[edge], hidden, spans, row)
         out[row] = count
 
 
@@ -234,7 +242,7 @@ def _sum_weights(
     for row in range(len(starts)):
         total, loop = 0.0, 1.0
         for edge in range(starts[row], starts[row] + sizes[row]):
-            if spans[1, row] and _is_hidden(source[edge], hidden, spans, row):
+            if spans[1, row] and is_hidden(source[edge], hidden, spans, row):
                 continue
             if source[edge] == nodes[row]:
                 loop = weight[edge]

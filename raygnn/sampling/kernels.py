@@ -10,6 +10,7 @@ import numpy as np
 from raygnn.graph.compiled import compile_once, kernel, mix, offsets, ranges, read_only
 from raygnn.graph.prefetch import prefetch
 from raygnn.sampling.constrained import compile_choosing
+from raygnn.sampling.edge_index import example_rows
 from raygnn.sampling.rows import compile_rows
 
 ALWAYS_FLOYD, FLOYD_SPEED_UP = 32, 8
@@ -94,7 +95,7 @@ def compile_all() -> None:
         place_runs(node, by_owner(node, offsets(one))[0], offsets(one), node.copy())
         relabel(node, np.zeros(1, np.int32), 0)
         compile_rows()
-        compile_choosing()
+        compile_choosing(example_rows(0))
 
     compile_once(call_each)
 

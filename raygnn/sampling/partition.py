@@ -1,6 +1,7 @@
 """Sampling and feature lookups within one partition. All node arguments are global ids that it owns."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -8,8 +9,10 @@ from raygnn.graph.compiled import mixed, ranges
 from raygnn.graph.format.manifest import Manifest, edge_file, node_file
 from raygnn.graph.format.pairs import PairCoding
 from raygnn.sampling import constrained, kernels
+from raygnn.sampling.edge_index import EdgeIndex
 from raygnn.sampling.rows import copy_rows, stored
 from raygnn.sampling.samplers.base import EdgeQuery
+from raygnn.sampling.source_ids import SourceIds
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.storage.npy import in_windows, take_in_windows
 
@@ -45,11 +48,14 @@ class SparseRows:
 class Partition:
     """One partition's memory-mapped arrays. A `GraphView` calls these methods, in this process or remotely."""
 
-    def __init__(self, manifest: Manifest, index: int, arrays: LocalArrays, features_on_disk: bool = False) -> None:
+    def __init__(
+        self, manifest: Manifest, index: int, arrays: LocalArrays, source_ids: SourceIds, features_on_disk: bool = False
+    ) -> None:
         """`arrays` may leave out the features, for a copy that is only sampled from."""
         self._features_on_disk = features_on_disk
         self._manifest, self._index = manifest, index
         self._arrays = {name: arrays.map(name) for name in manifest.partition_files(index) if name in arrays.places}
+        self._source_ids, self._indexes = source_ids, dict[int, EdgeIndex]()
 
     def draw(self, nodes: np.ndarray, edge_type: int, fan_out: int, key: int) -> SampledNeighbors:
         """Sample up to `fan_out` in-neighbours of each node uniformly. This fast path returns no edge columns."""
@@ -78,8 +84,7 @@ class Partition:
             if columns.time and degree.any():
                 latest = self._edge_array(edge_type, "time")[np.maximum(starts + rows.sizes - 1, 0)]
                 streams = mixed(streams, latest.view(np.int64))
-        weight = self._edge_array(edge_type, "weight") if columns.weight else np.empty(0, np.float32)
-        degree, taken, picks, weight = query.sampler.choose(rows, weight, streams, fan_out, key)
+        degree, taken, picks, weight = query.sampler.choose(rows, self._weight(edge_type), streams, fan_out, key)
         attr = self._edge_array(edge_type, "edge_attr")[picks] if columns.width else None
         time = self._edge_array(edge_type, "time")[picks] if columns.time and query.returns_times else None
         return SampledNeighbors(
@@ -92,7 +97,7 @@ class Partition:
         """Return in-degrees without self loops. With a `query`, count only edges that `choose` could sample."""
         node_type = self._manifest.edge_types[edge_type].target_type
         plain = self._edge_array(edge_type, "degree")[self._rows(nodes, node_type)]
-        if query is None:
+        if query is None or (before is None and not len(query.hidden)):
             return plain.astype(np.float32)
         starts, degree, _ = self._look_up(nodes, edge_type)
         return constrained.count_plain(
@@ -109,6 +114,10 @@ class Partition:
 
     def input_ids(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
         return self._node_array(node_type, "input_id")[self._rows(nodes, node_type)]
+
+    def low_input_ids(self, node_type: int) -> np.ndarray:
+        """Return this partition's part of `SourceIds.table`."""
+        return self._node_array(node_type, "input_id").astype(np.uint32)
 
     def sparse_rows(self, nodes: np.ndarray, node_type: int) -> SparseRows:
         rows, indptr = self._rows(nodes, node_type), self._node_array(node_type, "x_indptr")
@@ -149,7 +158,19 @@ class Partition:
             degree = constrained.count_earlier(self._edge_array(edge_type, "time"), starts, degree, before)
         sources = self._manifest.node_types[self._manifest.edge_types[edge_type].source_type].count
         spans = PairCoding(1, sources).spans(query.hidden, nodes, 0)
-        return constrained.Rows(self._edge_array(edge_type, "source"), starts, degree, query.hidden % sources, spans)
+        source = self._edge_array(edge_type, "source")
+        return constrained.Rows(source, starts, degree, query.hidden % sources, spans, self._index_of(edge_type))
+
+    def _index_of(self, edge_type: int) -> EdgeIndex:
+        if edge_type not in self._indexes:
+            indptr, source = (self._edge_array(edge_type, name) for name in ("indptr", "source"))
+            ids = partial(self._source_ids.table, self._manifest.edge_types[edge_type].source_type)
+            self._indexes[edge_type] = EdgeIndex(indptr, source, self._weight(edge_type), ids)
+        return self._indexes[edge_type]
+
+    def _weight(self, edge_type: int) -> np.ndarray:
+        has_weights = self._manifest.edge_types[edge_type].columns.weight
+        return self._edge_array(edge_type, "weight") if has_weights else np.empty(0, np.float32)
 
     def _rows(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
         return nodes.astype(np.int64) - self._manifest.node_types[node_type].offsets[self._index]

@@ -11,7 +11,8 @@ from raygnn.graph.compiled import id_dtype, offsets, ranges
 from raygnn.graph.format.manifest import Manifest
 from raygnn.sampling import kernels
 from raygnn.sampling.partition import Partition, SampledNeighbors
-from raygnn.sampling.samplers.base import EdgeQuery
+from raygnn.sampling.samplers.base import UNIFORM, EdgeQuery, NeighborSampler
+from raygnn.sampling.source_ids import SourceIds
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.telemetry import metering
 
@@ -37,6 +38,18 @@ class _PartitionCall(Generic[_Answer]):
         return self.method(partition, *self.args)
 
 
+def edge_key(key: int, edge_type: int, source_type: int, sampler: NeighborSampler) -> int:
+    """Return the key with which `sampler` draws from an edge type, in every hop of the step with this `key`."""
+    return kernels.derive_key(key, *(("sources", source_type) if sampler.shares_sources else (edge_type,)))
+
+
+def _fetch_input_ids(remote: RemoteQuery, owner: int, node_type: int) -> np.ndarray:
+    with metering.Phase("fetch"):
+        ids = remote(owner, _PartitionCall(Partition.low_input_ids, (node_type,)))()
+    metering.count_call("neighbours", owner, ids.nbytes)
+    return ids
+
+
 class GraphView:
     """Routes each request about some nodes to the partitions that own them, and merges the results."""
 
@@ -50,8 +63,9 @@ class GraphView:
     ) -> None:
         """`local` has the partitions on this machine. `neighbours` has its copies of others, without features."""
         self.manifest = manifest
-        self.local = {index: Partition(manifest, index, arrays, features_on_disk) for index, arrays in local.items()}
-        copies = {index: Partition(manifest, index, arrays) for index, arrays in (neighbours or {}).items()}
+        ids = SourceIds(manifest, {**(neighbours or {}), **local}, remote and partial(_fetch_input_ids, remote))
+        self.local = {at: Partition(manifest, at, arrays, ids, features_on_disk) for at, arrays in local.items()}
+        copies = {index: Partition(manifest, index, arrays, ids) for index, arrays in (neighbours or {}).items()}
         self._with_edges = copies | self.local
         self._remote = remote
 
@@ -98,7 +112,8 @@ class GraphView:
         before: np.ndarray | None = None,
     ) -> SampledNeighbors:
         """Sample in-neighbours of the `frontier` nodes, and merge the partitions' results in the frontier's order."""
-        kind, args = self.manifest.edge_types[edge_type], (edge_type, fan_out, kernels.derive_key(key, edge_type))
+        kind, sampler = self.manifest.edge_types[edge_type], query.sampler if query else UNIFORM
+        args = edge_type, fan_out, edge_key(key, edge_type, kind.source_type, sampler)
         method, more = (Partition.draw, ()) if query is None else (Partition.choose, (query,))
         answers = list(self.ask(frontier, kind.target_type, method, *args, *more, each=before))
         if len(answers) == 1:

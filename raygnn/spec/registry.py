@@ -21,6 +21,7 @@ MODELS = {
 SAMPLERS = {
     "auto": "raygnn.sampling.samplers.weighted:AUTO",
     "uniform": "raygnn.sampling.samplers.base:UNIFORM",
+    "labor": "raygnn.sampling.samplers.labor:LABOR",
     "weighted": "raygnn.sampling.samplers.weighted:WEIGHTED",
     "recent": "raygnn.sampling.samplers.recent:RECENT",
 }

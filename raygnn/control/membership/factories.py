@@ -79,7 +79,8 @@ class Factories:
                 return SamplerFactory(access, self.neighbours(plan) if member == first else None)
             case "partition":
                 serves, on_disk = has_clients(member, members), plan.tuning.features_on_disk
-                return PartitionFactory(member.number[0], access, serves, on_disk, setup.learned)
+                needs_ids = setup.schedule.sampler.shares_sources
+                return PartitionFactory(member.number[0], access, serves, on_disk, setup.learned, needs_ids)
         return StoreFactory(self.store, setup.manifest, self.output, setup.schedule.asked, setup.objective.name)
 
     def _has_store(self, node_id: str) -> bool:

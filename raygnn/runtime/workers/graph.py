@@ -19,6 +19,7 @@ from raygnn.control.workers import (
     StoreAccess,
 )
 from raygnn.embeddings.settings import Gradients
+from raygnn.graph.format.manifest import node_file
 from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.runtime.node.readings import local_folder
 from raygnn.runtime.workers.process import Process, Worker
@@ -56,7 +57,10 @@ class PartitionWorker(Worker, Partition):
     def __init__(self, factory: PartitionFactory, process: Process) -> None:
         self._index, self._store, self._process = factory.index, factory.store, process
         manifest = factory.store.manifest
-        self._arrays, self._copy = make_local(factory.store, manifest.partition_files(factory.index), process)
+        self._with_ids = range(manifest.partitions) if factory.needs_source_ids else range(0)
+        ids = (node_file(index, at, "input_id") for index in self._with_ids for at in range(len(manifest.node_types)))
+        files = manifest.partition_files(factory.index) | {name: manifest.files[name] for name in ids}
+        self._arrays, self._copy = make_local(factory.store, files, process)
         self._served: tuple[bool, partition.Partition] | None = None
         self._learned_rows: LearnedRows | None = None
         if factory.has_clients:
@@ -72,9 +76,10 @@ class PartitionWorker(Worker, Partition):
     def serve(self, features_on_disk: bool) -> None:
         if self._served is None or self._served[0] != features_on_disk:
             self._process.load_kernels()
-            from raygnn.sampling import partition
+            from raygnn.sampling import partition, source_ids
 
-            mapped = partition.Partition(self._store.manifest, self._index, self._arrays, features_on_disk)
+            ids = source_ids.SourceIds(self._store.manifest, dict.fromkeys(self._with_ids, self._arrays))
+            mapped = partition.Partition(self._store.manifest, self._index, self._arrays, ids, features_on_disk)
             self._served = features_on_disk, mapped
 
     def query(self, question: "Callable[[partition.Partition], _Result]") -> _Result:

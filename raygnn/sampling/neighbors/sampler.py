@@ -11,6 +11,7 @@ from raygnn.graph.format.pairs import PairCoding
 from raygnn.sampling.kernels import derive_key
 from raygnn.sampling.neighbors.context import context_seeds
 from raygnn.sampling.neighbors.subgraphs import Subgraph, SubgraphSampler
+from raygnn.sampling.samplers.base import UNIFORM
 from raygnn.sampling.schedule.seeds import SeedRows, Seeds, order_key
 from raygnn.sampling.schedule.steps import Schedule, Step, node_type_of
 from raygnn.sampling.view import GraphView
@@ -113,12 +114,15 @@ class Sampler:
         self._view, self._manifest, self._schedule = view, view.manifest, schedule
         self._seeds = Seeds(view.manifest, targets, schedule)
         self.subgraph_sampler = SubgraphSampler(view, schedule.sampler, timed=view.manifest.is_timed)
+        # Later edges may renumber the sources, and must not change an earlier score. So these ignore input ids.
+        is_uniform = view.manifest.is_timed and schedule.sampler.shares_sources
+        self._for_scores = SubgraphSampler(view, UNIFORM, timed=True) if is_uniform else self.subgraph_sampler
 
     def shard(self, step: Step, shard: int) -> Shard:
         with Meter("sampling") as meter:
             chosen = shard_seeds(self._manifest, self._schedule, self._seeds, step, shard)
             context = self._context if step.is_final and chosen.before is None else None
-            subgraph = self.subgraph_sampler.subgraph(
+            subgraph = (self.subgraph_sampler if step.learns else self._for_scores).subgraph(
                 chosen.ends.joined(), self._schedule.fan_outs(step), chosen.key, chosen.before, chosen.hidden, context
             )
         usage = meter.take()

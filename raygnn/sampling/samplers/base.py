@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, ClassVar, cast
 
 import numpy as np
@@ -13,6 +13,11 @@ if TYPE_CHECKING:
     from raygnn.graph.format.schema import EdgeColumns
     from raygnn.sampling.constrained import Choice, Rows
 
+HUB_DEGREE, LEAST_HUB_DEGREE = 256, 64
+"""The default of `training.hub_degree`, and the degree up to which a row is scanned whatever that says."""
+SORTED_DEGREE = 4096
+"""A row with more edges than this has its hidden edges found by binary search."""
+
 
 @dataclass(frozen=True)
 class NeighborSampler:
@@ -22,6 +27,8 @@ class NeighborSampler:
     """
 
     name: str
+    hub_degree: int = field(default=HUB_DEGREE, compare=False)
+    """A sampler that reads all of a node's edges does so only up to about this in-degree."""
     column: ClassVar[str | None] = None
     """The column of `EdgeColumns` that it samples by. Edge types without that column are sampled uniformly."""
     requires_column: ClassVar[bool] = True
@@ -31,6 +38,24 @@ class NeighborSampler:
 
     A model that was trained on such samples is not given all neighbours to predict with. None if it can be.
     """
+    shares_sources: ClassVar[bool] = False
+    """Whether random numbers belong to the source nodes, and are the same in all edge types from a node type.
+
+    Such a sampler reads `rows.index.source_ids()`.
+    """
+
+    @property
+    def runs_on_device(self) -> bool:
+        """Whether `training/data/device` draws the same edges."""
+        return self == UNIFORM
+
+    def with_hub_degree(self, hub_degree: int) -> NeighborSampler:
+        """Return the sampler for this `training.hub_degree`."""
+        return replace(self, hub_degree=2**62 if hub_degree < 0 else hub_degree)
+
+    def share_of_sources(self, fan_out: int, degree: float) -> float:
+        """Estimate the share of all nodes that a hop can reach however many targets it has, given their mean degree."""
+        return 1
 
     def for_edges(self, columns: EdgeColumns) -> NeighborSampler:
         """Return the sampler for an edge type with these columns."""

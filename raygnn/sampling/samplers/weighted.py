@@ -18,12 +18,12 @@ class Weighted(NeighborSampler):
     corrects_weights: ClassVar[bool] = False
 
     def for_weighted_messages(self, *, linearly: bool) -> NeighborSampler:
-        return IMPORTANCE if linearly else self
+        return IMPORTANCE.with_hub_degree(self.hub_degree) if linearly else self
 
     def choose(self, rows: Rows, weight: np.ndarray, streams: np.ndarray, fan_out: int, key: int) -> Choice:
-        from raygnn.sampling import constrained
+        from raygnn.sampling import weight_trees
 
-        return constrained.choose(rows, weight, streams, fan_out, key, constrained.WEIGHTED, self.corrects_weights)
+        return weight_trees.choose(rows, weight, streams, fan_out, key, self.hub_degree, self.corrects_weights)
 
 
 class Auto(Weighted):
@@ -32,7 +32,7 @@ class Auto(Weighted):
     requires_column = False
 
     def for_weighted_messages(self, *, linearly: bool) -> NeighborSampler:
-        return IMPORTANCE if linearly else UNIFORM
+        return super().for_weighted_messages(linearly=True) if linearly else UNIFORM
 
 
 class Importance(Weighted):

@@ -100,7 +100,7 @@ class Schedule:
             sizes,
             _by_hop(spec.num_neighbors, manifest, "training.num_neighbors"),
             _by_hop(spec.eval_num_neighbors, manifest, "training.eval_num_neighbors"),
-            sampler_named(training.sampling),
+            sampler_named(training.sampling).with_hub_degree(training.hub_degree),
             negatives.uniform,
             negatives.hard_per_edge if targets.edges and targets.edges.has_hard_negatives else 0,
             negatives.in_shard,

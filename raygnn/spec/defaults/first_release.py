@@ -21,7 +21,7 @@ _FIRST: dict[type[Section], dict[str, Any]] = {
     **dict.fromkeys((LabelTable, SplitTable, PairTable), _CELLS),
     Task: {"inference": "layerwise"},
     Model: {"edge_weight": False},
-    Training: {"shard_by": "partition"},
+    Training: {"shard_by": "partition", "hub_degree": -1},
 }
 
 

@@ -14,7 +14,11 @@ from raygnn.spec.job import Model, Training
 from raygnn.spec.tables import EdgeTable, Feature, LabelTable, NodeTable, PairTable, SplitTable
 from raygnn.spec.task import Negatives, Task
 
-BEHAVED_AS: dict[tuple[type[Section], str], Any] = {(Model, "edge_weight"): False, (Training, "shard_by"): "partition"}
+BEHAVED_AS: dict[tuple[type[Section], str], Any] = {
+    (Model, "edge_weight"): False,
+    (Training, "shard_by"): "partition",
+    (Training, "hub_degree"): -1,
+}
 """For a later key whose default changes what raygnn does: the value that gives the earlier behaviour."""
 
 _FILES = "path format header delimiter comment charset decimal"

@@ -15,6 +15,7 @@ from raygnn.graph.format.store_files import in_place
 from raygnn.graph.partition import adjacency
 from raygnn.graph.partition.adjacency import Adjacency, EdgeSorter
 from raygnn.sampling.partition import Partition
+from raygnn.sampling.source_ids import SourceIds
 from tests.support.graphs import make_store
 
 pytestmark = pytest.mark.parametrize("hole", [2**31 - 3, 2**32 + 5])
@@ -68,7 +69,7 @@ def test_edges_written_at_large_offsets_are_sampled(tmp_path, hole):
     assert np.load(path / edge_file(0, 0, "edge_id"), mmap_mode="r")[-1] == hole + 6
 
     manifest = replace(manifest, edge_types=[replace(manifest.edge_types[0], counts=[files.count])], checksums={})
-    partition = Partition(manifest, 0, in_place(path, manifest, manifest.partition_files(0)))
+    partition = Partition(manifest, 0, in_place(path, manifest, manifest.partition_files(0)), SourceIds(manifest, {}))
     for fan_out in (-1, 4):
         assert partition.draw(np.array([3, 1, 2], np.int32), 0, fan_out, 0).source.tolist() == [1, 2, 3, 3, 1, 2, 1]
     drawn = partition.draw(np.array([0, 2], np.int32), 0, 3, 0)

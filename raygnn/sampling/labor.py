@@ -1,0 +1,156 @@
+"""The kernel of LABOR (Balin and Çatalyürek, 2023), in the form that takes exactly a fan-out of each node's edges.
+
+Each source node has one random *variate*, a hash of the step's key and its input id. A target keeps the edges with the
+smallest variates. That is a uniform sample of its edges, and targets with neighbours in common pick the same ones.
+
+- Parallel edges would tie, so a row's second edge from a source has that source's second variate, and so on.
+- A hub looks only at some *candidates* among its edges, drawn uniformly by its own random numbers. A uniform sample of
+  a uniform sample is uniform.
+
+`training/data/device/labor.py` draws the same edges on a device.
+"""
+
+import numpy as np
+
+from raygnn.graph.compiled import kernel, mix, read_only
+from raygnn.graph.prefetch import prefetch
+from raygnn.sampling.constrained import Choice, Rows, is_hidden, uniform
+from raygnn.sampling.samplers.base import LEAST_HUB_DEGREE
+
+VARIATE_BITS = 31
+MOST_HIDDEN_SHARE = 8
+"""A row is no hub if over one in this many of its edges is hidden, since too few candidates might then be left."""
+_CANDIDATES_PER_PICK = 8
+_MOST_RANKED = 96  # Counting smaller values has no branch to mispredict, and beats sorting up to this many.
+_AHEAD = 4  # rows
+_LINE = 16  # 32-bit ids in a cache line
+
+
+def candidates(fan_out: int, hub_degree: int) -> int:
+    """Return the number of candidates that a hub draws. A row with more edges than that is a hub.
+
+    They are drawn with replacement. The chance that fewer than `fan_out` are distinct and visible is below 1e-20.
+    """
+    return max(hub_degree, LEAST_HUB_DEGREE, _CANDIDATES_PER_PICK * fan_out)
+
+
+def choose(rows: Rows, weight: np.ndarray, streams: np.ndarray, fan_out: int, key: int, hub_degree: int) -> Choice:
+    """Take up to `fan_out` edges of each row, in the order of their variates if the row has more."""
+    degree, most = rows.sizes - np.diff(rows.index.hidden_places(rows)[0]), candidates(fan_out, hub_degree)
+    looks_at = np.where(
+        MOST_HIDDEN_SHARE * (rows.sizes - degree) > rows.sizes, rows.sizes, np.minimum(rows.sizes, most)
+    )
+    taken, picks = np.empty_like(degree), np.empty(np.minimum(degree, fan_out).sum() + 1, np.int64)
+    ids, streams = rows.index.source_ids(), read_only(streams.astype(np.uint64))
+    _choose(*rows.arrays, looks_at, ids, streams, fan_out, key, taken, picks)
+    picks = picks[: taken.sum()]
+    return Choice(degree, taken, picks, weight[picks] if len(weight) else weight)
+
+
+@kernel
+def _mark_repeats(values: np.ndarray, count: int, table: np.ndarray, base: int) -> bool:
+    """Add to each of `count` 32-bit `values` 2**32 times the number of equal ones before it. Tell whether any repeats.
+
+    `table` is a hash table of indices into `values`, plus `base`. Lower entries are from earlier calls, and are free.
+    """
+    bits, found = 11, False
+    while 1 << bits < 8 * count and 2 << bits <= len(table):
+        bits += 1
+    shift, mask = np.uint64(64 - bits), np.uint64((1 << bits) - 1)
+    for index in range(count):
+        value = values[np.uint64(index)]
+        slot = np.uint64(value) * np.uint64(0x9E3779B97F4A7C15) >> shift
+        while table[slot] >= base:
+            earlier = values[np.uint64(table[slot] - base)]
+            if earlier & 0xFFFFFFFF == value:
+                values[np.uint64(index)], found = earlier + (1 << 32), True
+                break
+            slot = (slot + np.uint64(1)) & mask
+        table[slot] = base + index
+    return found
+
+
+@kernel
+def _smallest(costs: np.ndarray, count: int, wanted: int, low: np.ndarray, out: np.ndarray) -> None:
+    """Write the `wanted` smallest of `count` distinct, uniform `costs` to `out`, in order. `low` is scratch space."""
+    share, kept = (wanted + 1.5 * np.sqrt(wanted) + 1) / count, 0
+    while kept < wanted:  # A threshold that a few more than `wanted` should pass leaves little to sort.
+        limit, kept = np.int64(min(share, 1.0) * (2**VARIATE_BITS - 1)) << 32 | 0xFFFFFFFF, 0
+        for index in range(count):
+            low[np.uint64(kept)] = cost = costs[np.uint64(index)]
+            kept += cost <= limit
+        share *= 1.5
+    if kept > _MOST_RANKED:
+        out[:kept] = np.sort(low[:kept])
+        return
+    padded = (kept + 15) & -16  # Whole vectors.
+    for index in range(16):
+        low[np.uint64(kept + index)] = 2**63 - 1
+    for index in range(kept):
+        rank, cost = 0, low[np.uint64(index)]
+        for other in range(padded):
+            rank += low[np.uint64(other)] < cost
+        out[np.uint64(rank)] = cost
+
+
+@kernel
+def _choose(
+    source: np.ndarray,
+    starts: np.ndarray,
+    sizes: np.ndarray,
+    hidden: np.ndarray,
+    spans: np.ndarray,
+    looks_at: np.ndarray,
+    ids: np.ndarray,
+    streams: np.ndarray,
+    fan_out: int,
+    key: int,
+    taken: np.ndarray,
+    picks: np.ndarray,
+) -> None:
+    """Fill `taken` and `picks`. A row that `looks_at` fewer edges than it has is a hub."""
+    most, filled, base, last = 256, 0, 1, len(starts) - 1
+    for count in looks_at:
+        most = max(most, count)
+    edges, values, low = np.empty(most, np.int64), np.empty(most, np.int64), np.empty(most + 16, np.int64)
+    best, table = np.empty(most, np.int64), np.zeros(8 * most, np.int64)
+    for row in range(len(starts)):
+        later = min(row + _AHEAD, last)
+        for place in range(0, min(sizes[later], 8 * _LINE) + _LINE, _LINE):
+            prefetch(source, starts[later] + place)
+        start, size, count = starts[row], sizes[row], looks_at[row]
+        if count == size:
+            for index in range(count):
+                edges[np.uint64(index)] = start + index
+        else:
+            stream, drawn, count = mix(~np.uint64(key), streams[row]), count, 0
+            for index in range(drawn):
+                edges[index] = edge = start + int(uniform(stream, index) * size)
+                values[index] = (edge - start) & 0xFFFFFFFF
+                prefetch(source, edge)
+            _mark_repeats(values, drawn, table, base)
+            base += drawn
+            for index in range(drawn):
+                edges[np.uint64(count)] = edges[index]
+                count += values[index] < 1 << 32
+        if spans[1, row]:
+            listed, count = count, 0
+            for edge in edges[:listed]:
+                edges[count] = edge
+                count += not is_hidden(source[edge], hidden, spans, row)
+        taken[row] = wanted = min(count, fan_out)
+        if size <= fan_out:
+            for index in range(count):
+                picks[np.uint64(filled + index)] = edges[np.uint64(index)]
+        elif wanted:
+            for index in range(count):
+                values[np.uint64(index)] = ids[np.uint64(source[np.uint64(edges[np.uint64(index)])])]
+            _mark_repeats(values, count, table, base)
+            base += count
+            for index in range(count):
+                variate = mix(np.uint64(key), values[np.uint64(index)]) >> np.uint64(64 - VARIATE_BITS)
+                values[np.uint64(index)] = np.int64(variate) << 32 | index
+            _smallest(values, count, wanted, low, best)
+            for index in range(wanted):
+                picks[np.uint64(filled + index)] = edges[np.uint64(best[np.uint64(index)] & 0xFFFFFFFF)]
+        filled += wanted
