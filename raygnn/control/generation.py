@@ -11,10 +11,11 @@ from raygnn.control.executor import gather
 from raygnn.control.membership.pool import WorkerPool
 from raygnn.control.network import Network
 from raygnn.control.node_agent import NodeAgent
-from raygnn.control.ranges import RANGE_S, RangeResult, RangeSizer, StepQueue
+from raygnn.control.ranges import RANGE_S, RangeResult, RangeSizer, StateRequests, StepQueue
 from raygnn.control.workers import GraphAccess, NodeArrays, Partition, Peers, Sampler, ShardConsumer, Trainer
 from raygnn.graph.format.store_files import in_place
 from raygnn.planning.elastic.membership import ActiveGroup, Member
+from raygnn.runs.checkpoints.states import SavedState
 from raygnn.sampling.schedule.steps import Step
 from raygnn.spec.errors import Fault
 from raygnn.storage.local_copy import LocalArrays
@@ -34,7 +35,7 @@ class _QueuedRange:
 
     steps: list[Step]
     calls: list[Future[RangeReport]]
-    state: Future[bytes] | None
+    state: Callable[[], SavedState] | None
     expected_s: float
 
 
@@ -98,7 +99,7 @@ class Generation:
         steps: Iterator[Step],
         *,
         until: Callable[[], bool],
-        state_after: Callable[[Step], bool] = lambda step: False,
+        states: StateRequests | None = None,
         save_scores_of: Collection[str] = (),
     ) -> Iterator[RangeResult]:
         """Queue `steps` on the trainers in ranges, and yield each range when all have finished it.
@@ -106,11 +107,9 @@ class Generation:
         Once `until()` is true, stop after the queued ranges. If their steps have become far slower than those that
         sized them, return without them: ending the generation then stops the trainers, as it does after a fault.
 
-        A step for which `state_after` is true ends its range, which comes with rank 0's state. Learned embeddings must
-        be saved as they are just after that step, so in a job that has them, no later step is queued until it has been
-        yielded.
+        A step after which one of `states` is due ends its range, which comes with rank 0's state.
         """
-        now, pauses = self._pool.executor.clock.now, any(self._pool.factories.setup.learned.widths)
+        now, pauses = self._pool.executor.clock.now, states is not None and states.pauses
         left, queued, last_at = StepQueue(steps), deque[_QueuedRange](), now()
 
         def has_room() -> bool:
@@ -122,7 +121,7 @@ class Generation:
 
         def refill() -> None:
             while has_room() and not until() and left.next is not None:
-                queued.append(self._queue(left, state_after, save_scores_of))
+                queued.append(self._queue(left, states, save_scores_of))
 
         def meanwhile() -> None:
             if len(queued[0].steps) > 1 and now() - last_at > _OVERDUE_S and until():
@@ -256,16 +255,15 @@ class Generation:
         """Whether calls run in the background. A local one is cheap, but holds back signals, so it gets one step."""
         return self._pool.executor.has_processes
 
-    def _queue(
-        self, left: StepQueue, state_after: Callable[[Step], bool], save_scores_of: Collection[str]
-    ) -> _QueuedRange:
+    def _queue(self, left: StepQueue, states: StateRequests | None, save_scores_of: Collection[str]) -> _QueuedRange:
         """Send the next range to every trainer."""
         assert left.next is not None
         first, sizer, trainers = left.next, self._sizers[left.next.split], self.group.trainers
-        steps, wants_state = left.take(sizer.size if self._queues_ahead else 1, state_after)
+        most = sizer.size if self._queues_ahead else 1
+        steps, wants_state = left.take(most, states.is_due if states else lambda step: False)
         sizer.hand_out(len(steps))
         calls = self.call(trainers, Trainer.run, first, len(steps), first.split in save_scores_of)
-        state = self._pool.trainer(trainers[0]).call(Trainer.state) if wants_state else None
+        state = states.ask() if states and wants_state else None
         return _QueuedRange(steps, calls, state, len(steps) * sizer.step_s)
 
     def _idle_s(self) -> float:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from statistics import fmean
 
-from raygnn.control.calls import Future
+from raygnn.runs.checkpoints.states import SavedState
 from raygnn.runs.history import SplitProgress
 from raygnn.sampling.schedule.steps import Step
 from raygnn.tasks.metrics import merged
@@ -61,6 +61,17 @@ class StepQueue:
 
 
 @dataclass(frozen=True)
+class StateRequests:
+    """When and how to get rank 0's state between two ranges."""
+
+    is_due: Callable[[Step], bool]
+    ask: Callable[[], Callable[[], SavedState]]
+    """Queues the call, and returns the function that waits for its answer."""
+    pauses: bool
+    """Whether no later step may be queued until the range that has the state has been handed to the caller."""
+
+
+@dataclass(frozen=True)
 class RangeResult:
     """Consecutive steps that the trainers have finished."""
 
@@ -69,8 +80,8 @@ class RangeResult:
     """The trainers' reports, by rank. If a trainer's error ends the run, there is only that trainer's."""
     seconds: float
     """The time since the range before it, by the driver's clock."""
-    state: Future[bytes] | None = None
-    """A trainer's state just after the last step, if that was asked for."""
+    state: Callable[[], SavedState] | None = None
+    """Waits for a trainer's state just after the last step, if that was asked for."""
 
     def by_step(self) -> list[tuple[Step, SplitProgress, float]]:
         """Return each step with its progress, and the seconds by which it ended before the range did.

@@ -3,10 +3,11 @@
 import math
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, TypeVar
 
 from raygnn.control.calls import Deadline
@@ -14,19 +15,23 @@ from raygnn.control.controller import PollCluster, State
 from raygnn.control.generation import Generation
 from raygnn.control.membership.pool import WorkerPool
 from raygnn.control.prediction import PredictingController
-from raygnn.control.ranges import RangeResult
+from raygnn.control.ranges import RangeResult, StateRequests
+from raygnn.control.states import StateTransfer
 from raygnn.control.workers import Trainer
 from raygnn.fullgraph.hybrid.costs import Costs
 from raygnn.runs.checkpoints.files import Tables
 from raygnn.runs.checkpoints.saver import Saver, Snapshot
+from raygnn.runs.checkpoints.states import SavedState
 from raygnn.runs.folder.run_folder import RunFolder
 from raygnn.runs.folder.saved_model import SavedModel
 from raygnn.runs.history import History
 from raygnn.runs.progress_tracker import ProgressTracker
 from raygnn.sampling.schedule.steps import Step
 from raygnn.spec.errors import GaveUp, InputError, NoRoom, RunError, counted, listing
+from raygnn.storage.failures import giving_up
 from raygnn.telemetry.events import EventLog
 from raygnn.telemetry.step_timings import StepTimings
+from raygnn.training.messages import Packed
 
 _State = TypeVar("_State")
 _LAST_SAVE_TIMEOUT_S = 60
@@ -47,9 +52,11 @@ class TrainingController(PredictingController):
         *,
         layerwise: bool,
         init_from: SavedModel | None,
+        has_large_state: bool,
     ) -> None:
         super().__init__(pool, poll_cluster, folder, tracker, events, layerwise=layerwise)
         self._saver, self._concluded, self._init_from = saver, False, init_from
+        self._states = StateTransfer(pool, saver.checkpoints.drafts if has_large_state else None)
         self._write_model = partial(folder.write_model, settings=model_settings)
         self._transitions |= {State.TRAINING: self._train, State.CONCLUDING: self._conclude}
         self._step_timings: StepTimings | None = None
@@ -64,7 +71,8 @@ class TrainingController(PredictingController):
             self._save_on_the_way_out()
             raise
         finally:
-            self._saver.flush()
+            with closing(self._states):
+                self._saver.flush()
 
     def advance(self) -> None:
         goes_on = False
@@ -84,8 +92,7 @@ class TrainingController(PredictingController):
         if survivors is None:
             self._fall_back(generation)
         elif behind := [member for member in group.trainers if member not in survivors[0]]:
-            state = pool.trainer(survivors[0][0]).call(Trainer.state)
-            generation.wait(generation.call(behind, Trainer.adopt, state.as_argument()), "take a peer's state")
+            self._states.pass_on(survivors[0][0], behind, generation)
         learned.align(survivors[1].steps if survivors else self._tracker.history.steps, generation.number)
         generation.form()
         if survivors is not None:
@@ -138,14 +145,15 @@ class TrainingController(PredictingController):
         if saver.latest is None:
             if self._init_from is not None:
                 generation.ask_first(Trainer.start_from, self._init_from.weights)
-            saver.latest = Snapshot(self._tracker.history, generation.ask_first(Trainer.state))
+            saver.latest = Snapshot(self._tracker.history, self._of_first(generation, Trainer.state))
         snapshot = saver.latest
         self._concluded &= snapshot.history.position == self._tracker.history.position
         self._tracker.return_to(
             snapshot.history,
             "A partition is lost, with the learned embeddings of" if had_trainers else "No trainer is left with",
         )
-        generation.ask_all(Trainer.adopt, self._pool.executor.share(snapshot.state))
+        with giving_up("Could not read the saved state"):
+            self._states.give(snapshot.state, generation.group.trainers, generation)
         self._learned.restore(generation.group.partitions, snapshot, saver.checkpoints, self._init_from)
 
     def _keep_as_best(self) -> None:
@@ -174,16 +182,31 @@ class TrainingController(PredictingController):
             return State.CONCLUDING
         epoch, best = len(tracker.history.epochs), tracker.history.best_epoch
         steps = islice(schedule.epoch(epoch), tracker.history.done, None)
-        for done in generation.run(steps, until=self._wants_to_regroup, state_after=self._is_checkpoint_due):
+        # Learned embeddings must be saved as they are just after the step, and the object store takes one large state.
+        pauses = self._learned.exist or self._states.fills_object_store(generation.group.trainers[0])
+        states = StateRequests(self._is_checkpoint_due, self._ask_for_checkpoint, pauses)
+        for done in generation.run(steps, until=self._wants_to_regroup, states=states):
             self._commit(done)
             if done.state is not None:
-                fetch = partial(done.state.result, "send its state", self._pool.deadlines.stepping)
-                self._save(self._saver.save_later, fetch)
+                self._save(self._saver.save_later, done.state)
         if len(tracker.history.epochs) == epoch:
             return State.DISBANDING
         if tracker.history.best_epoch != best:
             self._keep_as_best()
         return State.TRAINING
+
+    def _ask_for_checkpoint(self) -> Callable[[], SavedState]:
+        first = self.generation.group.trainers[0]
+        if self._states.fills_object_store(first):
+            self._saver.flush(self._poll)
+        return self._states.ask(first, self._pool.deadlines.stepping)
+
+    def _of_first(self, generation: Generation, method: Callable[[Trainer, Path | None], Packed]) -> SavedState:
+        """Return rank 0's state or its best weights."""
+        first = generation.group.trainers[0]
+        if self._states.fills_object_store(first):
+            self._saver.flush(self._poll)
+        return self._states.ask(first, self._pool.deadlines.stepping, generation.check, method)()
 
     def _commit(self, done: RangeResult) -> None:
         """Commit a range's steps in order. A loss that is not finite raises, before any later state can be saved."""
@@ -199,8 +222,8 @@ class TrainingController(PredictingController):
 
     def _conclude(self) -> State:
         generation = self.generation
-        self._save(self._saver.save, generation.ask_first(Trainer.state))
-        self._write_model(generation.ask_first(Trainer.best_weights), add=self._learned.save_best)
+        self._save(self._saver.save, self._of_first(generation, Trainer.state))
+        self._write_model(self._of_first(generation, Trainer.best_weights), add=self._learned.save_best)
         self._report_usage("training")
         if self._pool.factories.device != "cpu" or self._pool.factories.setup.graph_on == "device":
             self._events.emit("kernels", trainers=[asdict(each) for each in generation.ask_all(Trainer.kernels)])
@@ -223,7 +246,7 @@ class TrainingController(PredictingController):
         survivors = self._survivors.most_advanced(self._tracker.history.steps)
         if survivors and self._learned.are_intact and not self._concluded:
             (holder, *_), progress = survivors
-            state = self._pool.trainer(holder).call(Trainer.state).result("send its state", deadline, check)
+            state = self._states.ask(holder, deadline, check)()
             self._tracker.catch_up(progress.steps, progress.recent)
             self._learned.align(progress.steps)
             self._save(self._saver.save, state)

@@ -6,6 +6,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
@@ -22,6 +23,7 @@ from raygnn.storage.folders import Location
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.training.messages import (
     KernelReport,
+    Packed,
     PassReport,
     RangeReport,
     Rendezvous,
@@ -228,9 +230,10 @@ class Trainer(ShardConsumer, Protocol):
 
     def usage(self) -> dict[str, int]: ...
 
-    def state(self) -> bytes: ...
+    def state(self, file: Path | None) -> Packed:
+        """Return the trainer's state. With a `file`, write it there and return that path, if there is room."""
 
-    def adopt(self, state: bytes) -> None: ...
+    def adopt(self, state: Packed) -> None: ...
 
     def keep_as_best(self, epoch: int) -> None: ...
 
@@ -240,7 +243,8 @@ class Trainer(ShardConsumer, Protocol):
 
     def return_to_best(self) -> None: ...
 
-    def best_weights(self) -> bytes: ...
+    def best_weights(self, file: Path | None) -> Packed:
+        """Return the best epoch's weights, as `state` does."""
 
 
 @dataclass(frozen=True)

@@ -148,6 +148,7 @@ class Execution:
             self._events,
             layerwise=session.is_layerwise,
             init_from=self._job.warm_start.model if self._job.warm_start else None,
+            has_large_state=session.has_large_state,
         )
         with giving_up("The job could not go on"):
             controller.run()

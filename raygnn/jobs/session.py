@@ -29,6 +29,7 @@ from raygnn.jobs.planning import JobPlanning, workload_from_store
 from raygnn.planning.elastic.membership import GROWTH_PATIENCE_S, Member, can_begin
 from raygnn.planning.memory.device_graph import obstacle_to_device
 from raygnn.planning.memory.estimates import Estimates, TrainerMeasurement
+from raygnn.planning.memory.footprint import LARGE_STATE, STATE_COPIES
 from raygnn.planning.nodes import Node
 from raygnn.planning.placement.layout import Layout
 from raygnn.planning.placement.trainer_limits import check_shards
@@ -162,6 +163,11 @@ class JobSession:
                     raise InputError(f"{error}. Raise resources.memory_per_node, or lower resources.trainers") from None
         self.pool.tell_memory()
         self._check_trainers()
+
+    @property
+    def has_large_state(self) -> bool:
+        """Whether the state of the trainers, which have started, is too large to be passed around in memory."""
+        return any(STATE_COPIES * facts.weights > LARGE_STATE for _, facts in self._measured.values())
 
     def poll_cluster(self) -> str | None:
         """Poll the cluster for changes. Return what keeps the job from getting its minimum of workers, if anything."""

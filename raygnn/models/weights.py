@@ -10,11 +10,7 @@ _DECODER = "decoder:"
 
 def copy_weights(module: nn.Module) -> dict[str, Tensor]:
     """Copy a module's state to the CPU. Tied tensors become separate copies, since safetensors refuses shared ones."""
-    return {
-        name: value.detach().to("cpu", copy=True).contiguous()
-        for name, value in module.state_dict().items()
-        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
-    }
+    return _on_cpu(_saved(module))
 
 
 def load_weights(module: nn.Module, weights: dict[str, Tensor]) -> None:
@@ -22,9 +18,14 @@ def load_weights(module: nn.Module, weights: dict[str, Tensor]) -> None:
     module.load_state_dict({**_not_saved(module), **weights})
 
 
+def weights_of(module: nn.Module, decoder: nn.Module) -> dict[str, Tensor]:
+    """Return the weights of a model and of its task's decoder in one dict, without copying them."""
+    return _saved(module) | {f"{_DECODER}{name}": value for name, value in _saved(decoder).items()}
+
+
 def copy_all(module: nn.Module, decoder: nn.Module) -> dict[str, Tensor]:
-    """Copy the weights of a model and of its task's decoder into one dict."""
-    return copy_weights(module) | {f"{_DECODER}{name}": value for name, value in copy_weights(decoder).items()}
+    """Copy `weights_of` them to the CPU."""
+    return _on_cpu(weights_of(module, decoder))
 
 
 def load_all(module: nn.Module, decoder: nn.Module, weights: dict[str, Tensor]) -> None:
@@ -40,6 +41,18 @@ def split_weights(weights: dict[str, Tensor]) -> tuple[dict[str, Tensor], dict[s
 
 def to_bytes(weights: dict[str, Tensor]) -> bytes:
     return safetensors.torch.save(weights)
+
+
+def _on_cpu(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: value.to("cpu", copy=True).contiguous() for name, value in weights.items()}
+
+
+def _saved(module: nn.Module) -> dict[str, Tensor]:
+    return {
+        name: value.detach()
+        for name, value in module.state_dict().items()
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value)
+    }
 
 
 def _not_saved(module: nn.Module) -> dict[str, Any]:

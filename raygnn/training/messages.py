@@ -1,7 +1,10 @@
 """The messages between the driver and a trainer. The driver reads these without importing torch."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING
+
+import numpy as np
 
 from raygnn.embeddings.settings import LearnedSettings
 from raygnn.fullgraph.hybrid.costs import Costs
@@ -22,6 +25,9 @@ if TYPE_CHECKING:
 MOST_STEPS_IN_RANGE, MOST_RANGES_QUEUED = 256, 2
 MOST_STEPS_QUEUED = MOST_RANGES_QUEUED * MOST_STEPS_IN_RANGE
 """How far a trainer can be ahead of the driver, and so how many losses it keeps."""
+
+Packed = bytes | np.ndarray | Path
+"""Tensors in the safetensors format: as bytes, as an array that Ray passes on without copies, or as a local file."""
 
 
 @dataclass(frozen=True)
@@ -176,3 +182,5 @@ class TrainerFacts:
     message_passing_layers: int
     parameters: int
     width: int
+    weights: int
+    """The bytes of the model's `state_dict`, which has its frozen parameters and its buffers too."""

@@ -77,7 +77,7 @@ class Trainer:
         """The latest step that it began, that step's place in its range, and the range's length."""
 
     def facts(self):
-        return TrainerFacts("cpu", self._setup.precision, 1, 1000, 8)
+        return TrainerFacts("cpu", self._setup.precision, 1, 1000, 8, 4000)
 
     def kernels(self):
         return KernelReport("host", [], None)
@@ -125,7 +125,7 @@ class Trainer:
 
         return self._ranges.run(first, count, run_step)
 
-    def state(self):
+    def state(self, file):
         recent = [(metric_state.seeds, metric_state.loss) for metric_state in self._recent]
         return json.dumps([self._chain, self._steps, recent, self._best, self._best_epoch]).encode()
 
@@ -146,7 +146,7 @@ class Trainer:
     def return_to_best(self):
         self._chain, self._is_at_best = self._best, True
 
-    def best_weights(self):
+    def best_weights(self, file):
         return safetensors.numpy.save({"chain": np.frombuffer(self._best.encode(), np.uint8)})
 
     def _learn(self, step):

@@ -8,6 +8,8 @@ from raygnn.spec.units import MB
 WORKER = 60 * MB  # a Ray worker that has run nothing yet
 NODE_AGENT = 62 * MB
 CUDA_CONTEXT = 600 * MB  # on the device; not measured
+STATE_COPIES = 4  # of the weights in a trainer's state: the latest, the best, and Adam's two moments
+LARGE_STATE = 4 * MB  # A larger state is passed on through a file.
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,15 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
 from raygnn.graph.format.manifest import Manifest
+from raygnn.planning.memory.footprint import LARGE_STATE
+from raygnn.runs.checkpoints.states import SavedState, StateFile
 from raygnn.spec.errors import Fault, InputError
 from raygnn.storage import records
 from raygnn.storage.atomic import draft_in
@@ -32,7 +35,7 @@ class Checkpoint:
     step: int
     history: dict[str, Any]
     """`History.to_dict()`. Its floats survive JSON exactly, including NaN and the infinities."""
-    state: bytes
+    state: SavedState
     name: str = field(default="", compare=False)
     """The name of its folder, once it has been written."""
     assignment: str | None = field(default=None, compare=False)
@@ -79,6 +82,11 @@ class Checkpoints:
         self._folder, self._keep, self._say, self._confirm = folder, keep, say, confirm
         self._assignment = assignment
 
+    @property
+    def drafts(self) -> Path:
+        """The local folder in which to prepare a checkpoint's files."""
+        return self._folder.drafts
+
     def latest(self) -> Checkpoint | None:
         """Return the newest valid checkpoint, and warn about any damaged one that is newer."""
         damaged = False
@@ -105,12 +113,11 @@ class Checkpoints:
                 "step": checkpoint.step,
                 "history": checkpoint.history,
                 "assignment": self._assignment,
-                "files": {STATE: xxhash.xxh3_128_hexdigest(checkpoint.state), **hashes},
+                "files": {STATE: self._write_state(f"{name}/{STATE}", checkpoint.state), **hashes},
             }
             record = json.dumps({**values, "checksum": _checksum(values)}).encode() + b"\n"
-            for file, data in ((STATE, checkpoint.state), (RECORD, record)):
-                self._confirm()
-                self._folder.write(f"{name}/{file}", data)
+            self._confirm()
+            self._folder.write(f"{name}/{RECORD}", record)
         except (OSError, Fault):
             with suppress(OSError):
                 self._delete(name)
@@ -131,15 +138,29 @@ class Checkpoints:
         with (self._folder / name).fetched([file]) as folder:
             yield partial(map_array, folder / file)
 
+    def _write_state(self, name: str, state: SavedState) -> str:
+        if isinstance(state, StateFile):
+            return self._write_file(name, state.copy_to)
+        self._confirm()
+        self._folder.write(name, state)
+        return xxhash.xxh3_128_hexdigest(state)
+
     def _write_table(self, name: str, blocks: Iterator[np.ndarray]) -> str:
-        with draft_in(self._folder.drafts) as draft:
+        def fill(path: Path) -> None:
             first = next(blocks)
-            table = NpyAppender(draft / "table", first.dtype, first.shape[1:])
+            table = NpyAppender(path, first.dtype, first.shape[1:])
             for block in chain([first], blocks):
                 table.append(block)
-            digest = LocalFolder(draft).checksum("table")
+
+        return self._write_file(name, fill)
+
+    def _write_file(self, name: str, fill: Callable[[Path], None]) -> str:
+        """Have `fill` write a local file, move that into the folder, and return its checksum."""
+        with draft_in(self._folder.drafts) as draft:
+            fill(draft / "file")
+            digest = LocalFolder(draft).checksum("file")
             self._confirm()
-            self._folder.take(name, table.path)
+            self._folder.take(name, draft / "file")
         return digest
 
     def _newest_first(self) -> list[tuple[int, str]]:
@@ -164,9 +185,11 @@ class Checkpoints:
             raise _Damaged(f"{RECORD} does not match its checksum")
         file = STATE
         try:
-            state = folder.read(STATE)
+            is_large = folder.sizes().get(STATE, 0) > LARGE_STATE
+            state = StateFile(folder, STATE) if is_large else folder.read(STATE)
             for file, expected in values["files"].items():
-                if (xxhash.xxh3_128_hexdigest(state) if file == STATE else folder.checksum(file)) != expected:
+                held = state if file == STATE and isinstance(state, bytes) else None
+                if (folder.checksum(file) if held is None else xxhash.xxh3_128_hexdigest(held)) != expected:
                     raise _Damaged(f"{file} does not match its checksum")
         except FileNotFoundError:
             raise _Damaged(f"{file} is missing") from None

@@ -9,6 +9,7 @@ from functools import partial
 import numpy as np
 
 from raygnn.runs.checkpoints.files import Checkpoint, Checkpoints, Tables
+from raygnn.runs.checkpoints.states import SavedState
 from raygnn.runs.history import History
 from raygnn.spec.errors import Fault, RunError
 from raygnn.spec.job import Checkpointing
@@ -20,10 +21,10 @@ _WRITE_PATIENCE_S, _FLUSH_PERIOD_S = 600, 0.1
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A trainer's state and the matching history, in the driver's memory."""
+    """A trainer's state and the matching history, as the driver holds them."""
 
     history: History
-    state: bytes
+    state: SavedState
     name: str = ""
     """The name of its checkpoint, if that is known to have been written."""
 
@@ -43,11 +44,11 @@ class Saver:
         self.latest = Snapshot(History.from_dict(resumed.history), resumed.state, resumed.name) if resumed else None
         """What the run rolls back to if every trainer is lost.
 
-        It may be in memory only. With learned embeddings it is always a written checkpoint, which holds their tables.
+        It may not be a checkpoint yet. With learned embeddings it always is, since that holds their tables.
         """
         self.written = self.latest.history if self.latest else History()
         self._asked_at = self._block_at = self._clock.now()
-        self._waiting: tuple[History, Callable[[], bytes], Tables | None] | None = None
+        self._waiting: tuple[History, Callable[[], SavedState], Tables | None] | None = None
         self._lock, self._idle = threading.Lock(), threading.Event()
         self._idle.set()
 
@@ -63,12 +64,12 @@ class Saver:
         """Make a checkpoint due after the next step."""
         self._asked_at = -math.inf
 
-    def save(self, history: History, state: bytes, tables: Tables | None = None) -> None:
+    def save(self, history: History, state: SavedState, tables: Tables | None = None) -> None:
         """Queue a checkpoint of a state that the driver already has."""
         self.latest = self.latest if tables else Snapshot(history.savable(), state)
         self.save_later(history, lambda: state, tables)
 
-    def save_later(self, history: History, fetch: Callable[[], bytes], tables: Tables | None = None) -> None:
+    def save_later(self, history: History, fetch: Callable[[], SavedState], tables: Tables | None = None) -> None:
         """Queue a checkpoint whose state the background thread gets by calling `fetch`."""
         with self._lock:
             self._waiting = history.savable(), fetch, tables
@@ -100,7 +101,7 @@ class Saver:
                     return
             self._write(*waiting)
 
-    def _write(self, history: History, fetch: Callable[[], bytes], tables: Tables | None) -> None:
+    def _write(self, history: History, fetch: Callable[[], SavedState], tables: Tables | None) -> None:
         def noting_progress(blocks: Callable[[], Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
             for block in blocks():
                 self._block_at = self._clock.now()

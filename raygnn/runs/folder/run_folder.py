@@ -14,6 +14,7 @@ import yaml
 
 from raygnn.models.config import TYPED_MODEL
 from raygnn.runs.checkpoints.files import Checkpoint, Checkpoints
+from raygnn.runs.checkpoints.states import SavedState, StateFile
 from raygnn.runs.folder.output_folder import OutputFolder
 from raygnn.runs.folder.result_file import (
     RESULT,
@@ -194,7 +195,7 @@ class RunFolder(OutputFolder):
             self._commit(RESULT, self._result("succeeded", fields, files), self._files)
 
     def write_model(
-        self, weights: bytes, settings: Mapping[str, Any], add: Callable[[Path], None] | None = None
+        self, weights: SavedState, settings: Mapping[str, Any], add: Callable[[Path], None] | None = None
     ) -> None:
         """Stage the model, which appears when the run succeeds. `add` writes more files to the folder it is given."""
         record = records.encode({"version": RUN_VERSION, **settings})
@@ -204,7 +205,7 @@ class RunFolder(OutputFolder):
                 add(draft)
             for name, data in {**self._model_files, WEIGHTS: weights, MODEL_SETTINGS: record}.items():
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                (draft / name).write_bytes(data)
+                data.copy_to(draft / name) if isinstance(data, StateFile) else (draft / name).write_bytes(data)
             for name in LocalFolder(draft).sizes():
                 self._staged.take(f"{MODEL}/{name}", draft / name)
 

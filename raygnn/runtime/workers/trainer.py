@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -23,7 +24,15 @@ from raygnn.runtime.workers.process import Process, Worker
 from raygnn.runtime.workers.ranges import RangeRunner
 from raygnn.sampling.schedule.steps import Step, StepRange
 from raygnn.spec.errors import Fault, RunError
-from raygnn.training.messages import KernelReport, PassReport, RangeReport, Rendezvous, TrainerFacts, TrainerProgress
+from raygnn.training.messages import (
+    KernelReport,
+    Packed,
+    PassReport,
+    RangeReport,
+    Rendezvous,
+    TrainerFacts,
+    TrainerProgress,
+)
 
 if TYPE_CHECKING:
     from raygnn.sampling.neighbors.sampler import Shard
@@ -43,14 +52,14 @@ class TrainerWorker(Worker, Trainer):
         process.load_kernels()
         device = devices.prepare(factory.device, factory.setup.device_memory, factory.threads, process.gpu)
         setup = replace(factory.setup, precision=use_precision(factory.setup.precision, device))
-        self._trainer, self._process = trainer.Trainer(setup, device, process.address), process
+        folder = local_folder(factory.local_dir)
+        self._folder = None if is_in_memory(folder) else folder
+        self._trainer, self._process = trainer.Trainer(setup, device, process.address, self._folder), process
         if process.is_own:
             # In this order, so that what the model needed only while it was built is not kept.
             devices.return_freed_memory()
             devices.keep_freed_memory()
         self._device_is_host = device.type == "cpu" and setup.graph_on != "device"
-        folder = local_folder(factory.local_dir)
-        self._folder = None if is_in_memory(folder) else folder
         self._peers: Peers | None = None
         self._ranges: RangeRunner | None = None
         self._growth: int | None = None
@@ -139,10 +148,10 @@ class TrainerWorker(Worker, Trainer):
         evaluate = partial(self._trainer.evaluate, save_scores=self._save_scores if save_scores else None)
         return self._ranges.run(first, count, self._trainer.learn if first.learns else evaluate)
 
-    def state(self) -> bytes:
-        return self._trainer.state()
+    def state(self, file: Path | None) -> Packed:
+        return self._trainer.state(file)
 
-    def adopt(self, state: bytes) -> None:
+    def adopt(self, state: Packed) -> None:
         self._trainer.adopt(state)
 
     def keep_as_best(self, epoch: int) -> None:
@@ -158,8 +167,8 @@ class TrainerWorker(Worker, Trainer):
         self._growth = max(0, process_usage(os.getpid()).own - self._settled - self._trainer.cache_bytes)
         self._trainer.return_to_best()
 
-    def best_weights(self) -> bytes:
-        return self._trainer.best_weights()
+    def best_weights(self, file: Path | None) -> Packed:
+        return self._trainer.best_weights(file)
 
     def close(self) -> None:
         self._trainer.close()

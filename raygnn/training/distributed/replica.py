@@ -87,7 +87,9 @@ class Replica:
 
     @torch.enable_grad()
     def _wrap(self, objective: nn.Module) -> None:
-        self._ddp = DistributedDataParallel(objective, process_group=_group_of_one(), init_sync=False, **_OWN_BUFFERS)
+        self._ddp = DistributedDataParallel(
+            objective, process_group=_group_of_one(), init_sync=False, gradient_as_bucket_view=True, **_OWN_BUFFERS
+        )
         # DDP holds the hook's state where Python's collector cannot see it, so a strong reference would never be freed.
         self._ddp.register_comm_hook(weakref.proxy(self), Replica._start_sum)
         # DDP lays its buckets out anew, once, in the order of its first gradients. Let that be the same everywhere.
@@ -129,6 +131,7 @@ class Replica:
 
     def close(self) -> list[float]:
         """Leave the sum over all ranks in each `grad`, and return the summed loss of every shard of the step."""
+        losses = self._losses
         for parameters, total, wait in self._sums:
             wait()
             sizes = [parameter.numel() for parameter in parameters]
@@ -141,7 +144,7 @@ class Replica:
     def _start_sum(self, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
         """DDP's hook: all-reduce a bucket. The losses go with the last, so any surviving rank has them all."""
         buffer, parameters = bucket.buffer(), bucket.parameters()
-        if self._group is not None:
+        if self._group is not None and (self._group.size > 1 or self._carried):  # Otherwise the bucket is the sum.
             dtype, losses = torch.promote_types(buffer.dtype, self._sum_dtype), self._losses
             total = buffer.new_empty(len(buffer) + len(losses) * bucket.is_last(), dtype=dtype)
             total[: len(buffer)], total[len(buffer) :] = buffer, losses[: len(total) - len(buffer)]

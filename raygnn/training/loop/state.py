@@ -1,13 +1,12 @@
-"""Serialises a trainer's state as safetensors, for a checkpoint or for a trainer that joins a running job."""
+"""A trainer's state as named tensors, for a checkpoint or for a trainer that joins a running job."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from raygnn.models.weights import copy_all, load_all, to_bytes
+from raygnn.models.weights import load_all, weights_of
 from raygnn.spec.errors import InputError
 from raygnn.tasks.metrics import MetricState
 from raygnn.training.messages import TrainerProgress
@@ -22,26 +21,29 @@ class TrainerState:
     best_epoch: int
 
 
-def pack(module: nn.Module, decoder: nn.Module, optimizer: torch.optim.Optimizer, state: TrainerState) -> bytes:
-    """Serialise the model, the decoder, the optimiser's state and `state`."""
+def tensors_of(
+    module: nn.Module, decoder: nn.Module, optimizer: torch.optim.Optimizer, state: TrainerState
+) -> dict[str, Tensor]:
+    """Return the model, the decoder, the optimiser's state and `state` as named tensors, which are not copies."""
     moments = optimizer.state_dict()["state"]
     sections = {
-        "model": copy_all(module, decoder),
+        "model": weights_of(module, decoder),
         "best": state.best,
-        "optimizer": {f"{at}/{name}": value.cpu() for at, each in moments.items() for name, value in each.items()},
+        "optimizer": {f"{at}/{name}": value for at, each in moments.items() for name, value in each.items()},
         "progress": {
             "steps": torch.tensor(state.progress.steps),
             "best_epoch": torch.tensor(state.best_epoch),
             "recent": torch.tensor([(each.seeds, each.loss) for each in state.progress.recent], dtype=torch.float64),
         },
     }
-    return to_bytes({f"{part}/{name}": value for part, each in sections.items() for name, value in each.items()})
+    return {f"{part}/{name}": value for part, each in sections.items() for name, value in each.items()}
 
 
-def unpack(packed: bytes, module: nn.Module, decoder: nn.Module, optimizer: torch.optim.Optimizer) -> TrainerState:
-    """Load the model and the optimiser in place, and return the rest."""
-    sections = _by_prefix(safetensors.torch.load(packed))
-    moments = {int(at): each for at, each in _by_prefix(sections["optimizer"]).items()}
+def load(
+    tensors: dict[str, Tensor], module: nn.Module, decoder: nn.Module, optimizer: torch.optim.Optimizer
+) -> TrainerState:
+    """Load the model and the optimiser in place, and return the rest. Nothing refers to `tensors` afterwards."""
+    sections = _by_prefix(tensors)
     try:
         load_all(module, decoder, sections["model"])
     except RuntimeError as error:
@@ -49,10 +51,17 @@ def unpack(packed: bytes, module: nn.Module, decoder: nn.Module, optimizer: torc
             f"model: {type(module).__name__} does not take the weights of its checkpoint, or of another trainer. It "
             f"must be built the same way every time, and on every node. {error}"
         ) from None
+    optimizer.state.clear()
+    moments = {int(at): _copies(each) for at, each in _by_prefix(sections["optimizer"]).items()}
     optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
     progress = sections["progress"]
     recent = [MetricState(int(seeds), loss) for seeds, loss in progress["recent"].tolist()]
-    return TrainerState(TrainerProgress(int(progress["steps"]), recent), sections["best"], int(progress["best_epoch"]))
+    best = _copies(sections["best"])
+    return TrainerState(TrainerProgress(int(progress["steps"]), recent), best, int(progress["best_epoch"]))
+
+
+def _copies(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: value.clone() for name, value in tensors.items()}
 
 
 def _by_prefix(tensors: dict[str, Tensor]) -> dict[str, dict[str, Tensor]]:

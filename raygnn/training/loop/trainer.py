@@ -2,6 +2,7 @@
 
 from collections import deque
 from dataclasses import replace
+from pathlib import Path
 
 import safetensors.torch
 import torch
@@ -12,7 +13,7 @@ from raygnn.embeddings.settings import BEST
 from raygnn.models.building import build_network
 from raygnn.models.ops import threads
 from raygnn.models.user.network import count_hops, seed_generators
-from raygnn.models.weights import copy_all, load_all, to_bytes
+from raygnn.models.weights import copy_all, load_all, weights_of
 from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.sampling.schedule.seeds import Seeds
 from raygnn.sampling.schedule.steps import Step, StepRange
@@ -24,7 +25,7 @@ from raygnn.telemetry.metering import Meter, Phase
 from raygnn.training.data.device_loading import StartSampling
 from raygnn.training.data.embeddings import LearnedInputs
 from raygnn.training.distributed.group import Group
-from raygnn.training.loop import state
+from raygnn.training.loop import packing, state
 from raygnn.training.loop.cuda_meter import CudaMeter
 from raygnn.training.loop.evaluation import Evaluation, SaveScores, ranked_splits
 from raygnn.training.loop.passes import PassSteps, check_budget
@@ -35,6 +36,7 @@ from raygnn.training.loop.whole_graph import WholeGraphSteps
 from raygnn.training.messages import (
     MOST_STEPS_QUEUED,
     KernelReport,
+    Packed,
     PassReport,
     Rendezvous,
     StepReport,
@@ -53,8 +55,9 @@ class Trainer:
     steps, `learn` or `evaluate` each of them, and `leave`.
     """
 
-    def __init__(self, setup: TrainerSetup, device: torch.device, own_host: str) -> None:
-        self._setup, self._device, self._host = setup, device, own_host
+    def __init__(self, setup: TrainerSetup, device: torch.device, own_host: str, scratch: Path | None = None) -> None:
+        """`scratch` is a folder on a local disk, through which a large state goes instead of being copied in memory."""
+        self._setup, self._device, self._host, self._scratch = setup, device, own_host, scratch
         seed_generators(setup.schedule.seed, device)  # for a module that makes its weights on the GPU
         self.network = build_network(setup.model_config, setup.dims, setup.schedule.seed)
         if setup.is_full_graph:
@@ -86,8 +89,9 @@ class Trainer:
         layers = count_hops(self.network.module)
         sizes = [parameter.shape for parameter in self._optimizer.param_groups[0]["params"]]
         width = max((shape[0] for shape in sizes if len(shape) == 2), default=1)
+        weights = sum(each.nbytes for each in weights_of(self.network.module, self.task.decoder).values())
         return TrainerFacts(
-            self._device.type, self._setup.precision, layers, sum(shape.numel() for shape in sizes), width
+            self._device.type, self._setup.precision, layers, sum(shape.numel() for shape in sizes), width, weights
         )
 
     def kernels(self) -> KernelReport:
@@ -196,6 +200,7 @@ class Trainer:
     def keep_as_best(self, epoch: int) -> None:
         """Copy the current weights as the best ones, unless those of `epoch` have been copied already."""
         if epoch != self._best_epoch:
+            self._best = {}  # First, so that there are never two copies.
             self._best, self._best_epoch = copy_all(self.network.module, self.task.decoder), epoch
 
     def start_from(self, weights: bytes) -> None:
@@ -218,18 +223,24 @@ class Trainer:
         self._is_at_best = True
         self._passes.forget_traces()
 
-    def best_weights(self) -> bytes:
-        return to_bytes(self._best)
+    def best_weights(self, file: Path | None = None) -> Packed:
+        return packing.pack(self._best, file, self._scratch)
 
-    def state(self) -> bytes:
-        """Serialise all that another trainer, or a resumed run, needs to continue from this step."""
+    def state(self, file: Path | None = None) -> Packed:
+        """Serialise all that another trainer, or a resumed run, needs to continue from this step.
+
+        With a `file`, the state is written there if it has room.
+        """
         own = state.TrainerState(TrainerProgress(self._steps, list(self._recent)), self._best, self._best_epoch)
         with self._meter, Phase("checkpoint"):
-            return state.pack(self.network.module, self.task.decoder, self._optimizer, own)
+            tensors = state.tensors_of(self.network.module, self.task.decoder, self._optimizer, own)
+            return packing.pack(tensors, file, self._scratch)
 
-    def adopt(self, packed: bytes) -> None:
+    def adopt(self, packed: Packed) -> None:
         """Load what `state` returned, from a peer or from a checkpoint."""
-        loaded = state.unpack(packed, self.network.module, self.task.decoder, self._optimizer)
+        self._best = {}
+        with packing.unpacked(packed, self._scratch) as tensors:
+            loaded = state.load(tensors, self.network.module, self.task.decoder, self._optimizer)
         self._steps, self._recent = loaded.progress.steps, deque(loaded.progress.recent, MOST_STEPS_QUEUED)
         self._best, self._best_epoch, self._is_at_best = loaded.best, loaded.best_epoch, False
         self._passes.forget_traces()
