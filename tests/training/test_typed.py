@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 
 from raygnn.fullgraph.replayed.replay import Replay
-from raygnn.fullgraph.traced.tracing import NotLayerwise
 from raygnn.models.building import build_module, build_network
 from raygnn.models.ops.dropout import dropout_mask
+from raygnn.models.tracing.tracer import NotLayerwise
 from raygnn.models.weights import split_weights
 from raygnn.sampling.kernels import derive_key
 from tests.support.graphs import make_store

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raygnn.fullgraph.traced.tracing import NotLayerwise
 from raygnn.fullgraph.traced.trial import check_agreement, without_zeros
 from raygnn.models.batch import Batch
+from raygnn.models.tracing.tracer import NotLayerwise
 from raygnn.models.user.network import UserNetwork, autograd_leaves, is_graph_layer
 
 _TRIAL_CHUNKS = 3

@@ -4,7 +4,6 @@ Stage `l` finishes layer `l`, runs whatever follows it, and makes the messages o
 is never stored. Values that skip a layer, as in a residual connection, are appended to the target's `own` values.
 """
 
-import operator
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,10 +15,11 @@ from torch import Tensor, fx, nn
 from torch_geometric.nn import MessagePassing
 
 from raygnn.fullgraph.convolutions import convolution
-from raygnn.fullgraph.traced.tracing import NotLayerwise, describe, trace
+from raygnn.fullgraph.traced.tracing import trace_stack
 from raygnn.models.batch import Features, SparseFeatures
 from raygnn.models.ops.convolution import Rows, Summing
 from raygnn.models.ops.dropout import dropout_mask
+from raygnn.models.tracing.tracer import NotLayerwise, describe, drop_rows, dropout_input
 from raygnn.sampling.kernels import derive_key
 
 
@@ -49,7 +49,7 @@ class Stack:
 
         `repeated` says that many passes will run. If the first layer sums dense features, it then does so only once.
         """
-        self.module, self.training, self._trace = module, module.training, trace(module)
+        self.module, self.training, self._trace = module, module.training, trace_stack(module)
         self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         calls, self._outputs = self._trace.calls, [self._trace.out, *[self._trace.embedding] * embeddings]
         self.convolutions = [convolution(call.layer, call.arguments) for call in calls]
@@ -134,20 +134,10 @@ class Stack:
         def value(of: fx.Node) -> Any:
             return values[of] if of in values else self._evaluate(of, values, rows, key)
 
-        args: Any = fx.node.map_arg(node.args, value)
-        kwargs: Any = fx.node.map_arg(node.kwargs, value)
-        if (p := self._trace.dropouts.get(node)) is not None:
-            x = args[0] if args else kwargs["input"]
-            if not 0 < p < 1:
-                return x * 0 if p else x
-            key = derive_key(key, "nodes", self._numbers[node])
-            return x * dropout_mask(rows.input_id, x.shape[1:].numel(), p, key).view(x.shape).to(x.dtype)
-        if node.op == "call_method":
-            return getattr(args[0], str(node.target))(*args[1:], **kwargs)
-        found: Any = (
-            node.target if node.op == "call_function" else operator.attrgetter(str(node.target))(self._trace.root)
-        )
-        return found if node.op == "get_attr" else found(*args, **kwargs)
+        if (p := self._trace.dropouts.get(node)) is None:
+            return self._trace.whole.evaluate(node, value)
+        own_key = derive_key(key, "nodes", self._numbers[node])
+        return drop_rows(value(dropout_input(node)), p, lambda width: dropout_mask(rows.input_id, width, p, own_key))
 
     def _record_sizes(self, level: int, values: dict[fx.Node, Any], count: int) -> None:
         for node in self._carried[level] if level < self.depth else self._outputs:

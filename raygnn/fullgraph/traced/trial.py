@@ -13,10 +13,11 @@ from raygnn.fullgraph.exchange import add_at
 from raygnn.fullgraph.hybrid import caching
 from raygnn.fullgraph.traced.inputs import Inputs
 from raygnn.fullgraph.traced.stack import Stack
-from raygnn.fullgraph.traced.tracing import NotLayerwise, check_learnable
+from raygnn.fullgraph.traced.tracing import check_learnable
 from raygnn.fullgraph.traced.trial_neighbourhoods import TrialNeighbourhoods
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.graph.format.schema import Features
+from raygnn.models.tracing.tracer import NotLayerwise
 from raygnn.spec.units import GB, MB
 from raygnn.storage.space import Space
 

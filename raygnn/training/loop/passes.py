@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from raygnn.fullgraph.shared_rows import SharedRows
-from raygnn.fullgraph.traced.tracing import NotLayerwise
 from raygnn.fullgraph.workspace import Workspace
+from raygnn.models.tracing.tracer import NotLayerwise
 from raygnn.planning.memory.whole_graph import Budget
 from raygnn.sampling.neighbors.sampler import SeedNodes
 from raygnn.sampling.schedule.steps import Step, StepRange

@@ -7,11 +7,11 @@ import torch
 
 from raygnn.fullgraph.replayed.passes import ReplayedPass
 from raygnn.fullgraph.replayed.replay import Replay
-from raygnn.fullgraph.traced.tracing import NotLayerwise
 from raygnn.fullgraph.traced.trial import make_stack
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.models.batch import Batch
 from raygnn.models.networks import HeterogeneousNetwork, Network
+from raygnn.models.tracing.tracer import NotLayerwise
 from raygnn.models.user.network import UserNetwork
 from raygnn.planning.memory.whole_graph import Budget
 from raygnn.sampling.neighbors.subgraphs import Subgraph

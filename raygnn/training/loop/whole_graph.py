@@ -13,10 +13,10 @@ from raygnn.fullgraph.shared_rows import SharedRows
 from raygnn.fullgraph.traced.passes import Pass
 from raygnn.fullgraph.traced.planner import PassPlanner
 from raygnn.fullgraph.traced.stack import Stack
-from raygnn.fullgraph.traced.tracing import NotLayerwise
 from raygnn.fullgraph.traced.trial import make_stack, warm_up
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.graph.compiled import compile_once, id_dtype
+from raygnn.models.tracing.tracer import NotLayerwise
 from raygnn.models.user.calling import PlainCall
 from raygnn.planning.memory.whole_graph import Budget
 from raygnn.sampling.neighbors.sampler import step_key
