@@ -234,7 +234,11 @@ class Generation:
                 access = factories.access(node_id, pool.launcher.workers.get(self.group.store.slot))
                 calls[node_id] = pool.sampler(holder).call(Sampler.node_arrays, access, wanted)
         held = self.wait(list(calls.values()), "copy the seeds", pool.deadlines.starting)
-        return shared | dict(zip(calls, held, strict=True))
+        shared |= dict(zip(calls, held, strict=True))
+        if (home := factories.home) in shared and pool.plans[home].tuning.whole_store:
+            others = {at: self._in_store(manifest.partition_files(at)) for at in factories.neighbours(pool.plans[home])}
+            shared[home] = NodeArrays(shared[home].targets, others)
+        return shared
 
     def _partition_arrays(self) -> dict[int, LocalArrays]:
         pool, manifest = self._pool, self._pool.factories.setup.manifest

@@ -110,7 +110,7 @@ class NodeArrays:
 
     targets: LocalArrays
     neighbours: Mapping[int, LocalArrays]
-    """Other nodes' partitions, without their features."""
+    """Other nodes' partitions. They have their features only on the node that has the store."""
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raygnn.sampling.features.reader import FeatureReader
 from raygnn.spec.errors import NoRoom
 from raygnn.spec.units import format_size
 from raygnn.storage.space import Space
@@ -32,10 +33,13 @@ class Workspace:
     """The limit for work that cannot be split, such as one node's. It is set where no allocator enforces one."""
     bf16: bool = False
     on_check: Callable[[], None] = lambda: None
+    cached: FeatureReader | None = None
+    """The reader that sampled training used. Its cache takes some of `space` until the features have been read."""
     chunks: int = 0
     halvings: int = 0
     device_exchanges: int = 0
     """How many layers send their messages from device to device."""
+    _cache_bytes: int = 0
     _checked_at: float = field(default_factory=time.monotonic)
 
     def check(self) -> None:
@@ -43,6 +47,18 @@ class Workspace:
         if time.monotonic() - self._checked_at > _CHECK_PERIOD_S:
             self.on_check()
             self._checked_at = time.monotonic()
+
+    def keep_cache(self, reader: FeatureReader) -> None:
+        """Keep as much of a reader's cache as `space` has room for. None is kept if tables cannot make way for it."""
+        reader.limit_cache(min(reader.cache_bytes, self.space.limit * self.space.can_spill))
+        self.cached, self._cache_bytes = reader, reader.cache_bytes
+        self.space.used += self._cache_bytes
+
+    def drop_cache(self) -> None:
+        if self.cached is not None:
+            self.cached.limit_cache(0)
+            self.space.used -= self._cache_bytes
+            self.cached = None
 
     def precision(self) -> AbstractContextManager[object]:
         return torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16)

@@ -1,7 +1,7 @@
 """Read full, unsampled neighbourhoods in batches of bounded size, for passes over the whole graph."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
@@ -20,11 +20,20 @@ class Neighbourhoods(ABC):
 
     weighted = False
     """Whether messages and `degrees_with_loop` use the edge weights."""
+    is_spread = False
+    """Whether some of the partitions belong to other machines."""
+    has_all_edges = True
+    """Whether the neighbours of any node can be read without the network."""
 
     def __init__(self, nodes: int, edges: int, features: Features, batch_bytes: int, check: Callable[[], None]) -> None:
         """`check` is called before each batch."""
         self.nodes, self.edges, self.features = nodes, edges, features
         self._batch_bytes, self._check = batch_bytes, check
+
+    @property
+    def row_bytes(self) -> int:
+        """The mean size of a node's features as float32."""
+        return 4 * self.features.width if self.features.layout == "dense" else 8 * self.features.entries // self.nodes
 
     @abstractmethod
     def draw(self, nodes: np.ndarray, fan_out: int) -> SampledNeighbors:
@@ -36,6 +45,10 @@ class Neighbourhoods(ABC):
 
     @abstractmethod
     def rows(self, nodes: np.ndarray) -> np.ndarray | SparseRows: ...
+
+    def has_rows(self, nodes: np.ndarray) -> np.ndarray:
+        """Tell, for each node, whether `rows` can read it without the network."""
+        return np.ones(len(nodes), np.bool_)
 
     def spans(self, count: int, bytes_each: int = _BYTES_PER_NODE) -> Iterator[slice]:
         """Yield slices of `range(count)` that each fit in a batch."""
@@ -67,11 +80,20 @@ class Neighbourhoods(ABC):
 class StoredNeighbourhoods(Neighbourhoods):
     """The neighbourhoods of a store, read through a `GraphView`."""
 
-    def __init__(self, view: GraphView, batch_bytes: int, check: Callable[[], None], weighted: bool = False) -> None:
+    def __init__(
+        self,
+        view: GraphView,
+        batch_bytes: int,
+        check: Callable[[], None],
+        weighted: bool = False,
+        reader: FeatureReader | None = None,
+    ) -> None:
+        """`reader` is one of the same view, with rows in its cache."""
         (node_type,) = view.manifest.node_types
         super().__init__(node_type.count, view.manifest.edges, node_type.features, batch_bytes, check)
         self._stored, self.weighted = node_type.features, weighted
-        self._view, self._reader = view, FeatureReader(view, 0)
+        self._view, self._reader = view, reader or FeatureReader(view, 0)
+        self.is_spread, self.has_all_edges = len(view.owned) < view.manifest.partitions, view.has_all_edges
 
     def draw(self, nodes: np.ndarray, fan_out: int) -> SampledNeighbors:
         return self._view.draw(nodes, 0, fan_out, 0, EdgeQuery() if self.weighted and fan_out else None)
@@ -84,3 +106,11 @@ class StoredNeighbourhoods(Neighbourhoods):
         if self._stored.layout == "sparse":
             return self._reader.sparse(nodes, 0)
         return self._reader.as_matrix(nodes, 0)
+
+    def has_rows(self, nodes: np.ndarray) -> np.ndarray:
+        mapped, cache = self._are_in(self._view.local, nodes), self._reader.caches.get(0)
+        return mapped if cache is None else mapped | (cache.slots.find(nodes) >= 0)
+
+    def _are_in(self, partitions: Collection[int], nodes: np.ndarray) -> np.ndarray:
+        bounds = self._view.manifest.node_types[0].offsets
+        return np.repeat([index in partitions for index in range(len(bounds) - 1)], np.diff(bounds))[nodes]

@@ -61,13 +61,24 @@ class GraphView:
         features_on_disk: bool = False,
         neighbours: Mapping[int, LocalArrays] | None = None,
     ) -> None:
-        """`local` has the partitions on this machine. `neighbours` has its copies of others, without features."""
-        self.manifest = manifest
-        ids = SourceIds(manifest, {**(neighbours or {}), **local}, remote and partial(_fetch_input_ids, remote))
-        self.local = {at: Partition(manifest, at, arrays, ids, features_on_disk) for at, arrays in local.items()}
-        copies = {index: Partition(manifest, index, arrays, ids) for index, arrays in (neighbours or {}).items()}
-        self._with_edges = copies | self.local
-        self._remote = remote
+        """`local` has the partitions on this machine. `neighbours` has others' edges, and may have their features."""
+        self.manifest, self._remote = manifest, remote
+        self.owned = frozenset(local)
+        """The partitions that belong to this machine."""
+        files = {**(neighbours or {}), **local}
+        ids = SourceIds(manifest, files, remote and partial(_fetch_input_ids, remote))
+        self._with_edges = {at: Partition(manifest, at, arrays, ids, features_on_disk) for at, arrays in files.items()}
+        self.local = {
+            at: each
+            for at, each in self._with_edges.items()
+            if manifest.partition_files(at).keys() <= files[at].places.keys()
+        }
+        """The partitions whose features are mapped here."""
+
+    @property
+    def has_all_edges(self) -> bool:
+        """Whether the neighbours of any node can be read without a remote call."""
+        return len(self._with_edges) == self.manifest.partitions
 
     @classmethod
     def of_files(cls, files: LocalArrays, manifest: Manifest) -> "GraphView":

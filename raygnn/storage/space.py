@@ -26,6 +26,10 @@ class Space:
         self.limit, self._folder = limit, folder
         self.used = self.on_disk = self.most_on_disk = 0
 
+    @property
+    def can_spill(self) -> bool:
+        return self._folder is not None
+
     def zeros(self, shape: int | tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
         """Return an array of zeros. A large one has its own `mmap`, so dropping it returns the memory to the system."""
         size = math.prod(map(int, np.atleast_1d(shape))) * np.dtype(dtype).itemsize

@@ -24,6 +24,8 @@ Collective: TypeAlias = Generator[list[np.ndarray], list[np.ndarray], _Result]
 """One rank's part of a joint computation, as a generator. Each `yield` is an all-to-all of one array for each rank."""
 _Choice = Callable[[int, np.ndarray, np.ndarray], np.ndarray]
 _MIXING_MARGIN = 0.95  # Exchanging even a few rows makes trainers wait for each other, which the costs omit.
+ONCE = "once"
+"""The strategy of a pass that runs once. It sends as few bytes as it can without more than doubling the work."""
 
 
 @dataclass(frozen=True)
@@ -85,14 +87,53 @@ class DependencyFinder:
                 other_s = yield from self._slowest(other.seconds(self._costs) if fits else math.inf)
                 if other_s < margin * seconds:
                     best, seconds = other, other_s
+        if strategy == ONCE and len(self._bounds) > 2:
+            best = yield from self._with_fewer_bytes(wanted, plain)
+            seconds = yield from self._slowest(best.seconds(self._costs))
         counts = np.array([best.cached[:-1], list(map(_total, best.received))], np.int64).reshape(2, -1)
         cached, received = np.sum((yield [counts.ravel()] * (len(self._bounds) - 1)), axis=0).reshape(2, -1).tolist()
         moving = [level for level, trips in enumerate(self._costs.trips) if trips]
         split = {level + 1: (cached[level], received[level]) for level in moving}
         return best, Split(split, np.diff(self._bounds).tolist(), seconds)
 
+    def _with_fewer_bytes(self, wanted: np.ndarray, plain: Dependencies) -> Collective[Dependencies]:
+        """Compute rows here, instead of receiving them, where their inputs are on this machine already.
+
+        All levels are tried first, then only the features. `plain` receives every row, and is kept if neither helps.
+        """
+        graph, costs = self._graph, self._costs
+        is_spread, least, plain_s = yield from self._most(graph.is_spread, *self._bytes_and_work(plain))
+        if not (is_spread and least):
+            return plain
+        room = math.inf if self._space.can_spill else max(self._room, plain.size(costs))
+        caching = Caching(graph, costs, self._space, room, plain_s)
+
+        def features(level: int, nodes: np.ndarray, present: np.ndarray) -> np.ndarray:
+            return nodes[:0] if level else nodes[graph.has_rows(nodes)]
+
+        def all_levels(level: int, nodes: np.ndarray, present: np.ndarray) -> np.ndarray:
+            return (caching.wholly if level and graph.has_all_edges else features)(level, nodes, present)
+
+        for choose in (all_levels, features):
+            other = yield from self._trace(wanted, choose)
+            is_too_large, sent, work_s = yield from self._most(other.size(costs) > room, *self._bytes_and_work(other))
+            if sent < least and work_s <= 2 * plain_s and not is_too_large:
+                return other
+        return plain
+
+    def _bytes_and_work(self, found: Dependencies) -> tuple[float, float]:
+        """Return the bytes of messages and features that this rank receives, and its time for computing."""
+        graph, costs = self._graph, self._costs
+        fetched = np.count_nonzero(~graph.has_rows(found.nodes)) * graph.row_bytes
+        messages = np.dot(list(map(_total, found.received)), costs.message_bytes)
+        return float(fetched + messages), costs.computing_s(found.ends, found.edges)
+
+    def _most(self, *values: float) -> Collective[list[float]]:
+        """Return the maximum of each value over the ranks."""
+        return np.max((yield [np.array(values, np.float64)] * (len(self._bounds) - 1)), axis=0).tolist()
+
     def _slowest(self, seconds: float) -> Collective[float]:
-        return float(np.max((yield [np.array([seconds])] * (len(self._bounds) - 1))))
+        return (yield from self._most(seconds))[0]
 
     def _trace(self, wanted: np.ndarray, choose: _Choice) -> Collective[Dependencies]:
         """Walk down the levels from `wanted`, caching what `choose` picks. Rows that no output needs are left out."""

@@ -26,8 +26,7 @@ _FIRST_BYTES, _MOST_BYTES, _ROW_WIDTH = 64 * KB, 16 * MB, 64
 
 def untimed_costs(stack: Stack, graph: Neighbourhoods) -> Costs:
     """Return the sizes that follow from the model's widths, with every time set to 0."""
-    features, levels = graph.features, stack.depth + 1
-    held = [FACT_BYTES + (4 * features.width if features.layout == "dense" else 8 * features.entries // graph.nodes)]
+    held, levels = [FACT_BYTES + graph.row_bytes], stack.depth + 1
     for level in range(stack.depth):
         source, target = row_widths(stack, level)
         held[level:] = held[level] + 4 * source, 4 * target

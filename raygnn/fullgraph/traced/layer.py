@@ -45,7 +45,10 @@ class Layer:
         input_id: Tensor,
         workspace: Workspace,
         ring: Ring,
+        *,
+        in_waves: bool,
     ) -> None:
+        """`in_waves` overlaps the exchange with the work. Without it, no sum depends on which rows are received."""
         step, widths, space = stack.convolutions[level], stack.widths[level], workspace.space
         self._level, self._turns, self._returns = level, ring.size - 1, stack.training and widths.message.learns
         received, targets = by_turn(ring, dependencies.received[level], -1), dependencies.ends[level + 1]
@@ -67,11 +70,11 @@ class Layer:
         size += EDGE_BYTES * (len(edges.source) + len(edges.weight)) + edges.place.nbytes
         bounds = np.cumsum([dependencies.ends[level], *map(len, received)]).tolist()
         waves = [Wave(edges, 0, sources, self._turns)]
-        if step.aggregation != "opaque" and sources > bounds[0]:
+        if step.aggregation != "opaque" and sources > bounds[0] and in_waves:
             turns = sorted({round(self._turns * wave / _MOST_REMOTE_WAVES) for wave in range(_MOST_REMOTE_WAVES + 1)})
             spans = zip(pairwise([0, *(bounds[turn] for turn in turns)]), turns, strict=True)
             waves = [Wave(edges.between(*span, space), *span, turn) for span, turn in spans]
-        elif step.aggregation != "opaque":
+        elif step.aggregation != "opaque" and sources == bounds[0]:
             waves = [Wave(edges, 0, sources, 0)]
         del edges
 

@@ -131,6 +131,7 @@ class Pass:
                     layer.tables.own[span] = own[0]
         if not self._repeats:
             self._layers.pop(level - 1, None)
+            self._workspace.drop_cache()
         with self._timing("edge", level + 1):
             layer.forward(key)
         if not self._repeats:
@@ -201,9 +202,8 @@ class Pass:
 
     def _layer(self, level: int) -> Layer:
         if level not in self._layers:
-            self._layers[level] = Layer(
-                self.stack, level, self._dependencies, self._graph, self._inputs.input_id, self._workspace, self._ring
-            )
+            place = self._dependencies, self._graph, self._inputs.input_id, self._workspace, self._ring
+            self._layers[level] = Layer(self.stack, level, *place, in_waves=self._repeats)
         return self._layers[level]
 
     @contextmanager

@@ -14,6 +14,9 @@ from raygnn.fullgraph.traced.passes import Pass
 from raygnn.fullgraph.traced.stack import Stack
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.sampling.neighbourhoods import Neighbourhoods
+from raygnn.spec.units import KB
+
+_PROBE_OF_ONE_PASS = 256 * KB  # A longer test of the link could send more than the pass does.
 
 
 class PassPlanner:
@@ -37,6 +40,7 @@ class PassPlanner:
         self._choices = [equal] if by_speed == equal else [equal, by_speed]
         if stack.training or by_speed != equal:  # Otherwise nothing depends on the link.
             crossing = max(self.costs.message_bytes, default=0) * min(graph.nodes, graph.edges // ring.size)
+            crossing = crossing if stack.training else min(crossing, _PROBE_OF_ONE_PASS)
             is_direct = stack.training and fits_on_device(self.costs, graph.nodes // ring.size, workspace)
             link = measure_link(ring, crossing, workspace, device_ring if is_direct else None)
             self.costs = replace(self.costs, link=link)

@@ -38,6 +38,8 @@ class MemoryTuning:
     """Whether each trainer holds all edges on its device, and samples there."""
     gather_threads: int = 1
     """The number of threads that copy feature rows on the host, for each trainer."""
+    whole_store: bool = False
+    """Whether the node maps the other partitions' features too, in place of a cache, since it has the store."""
 
 
 @dataclass(frozen=True)
@@ -195,6 +197,9 @@ def _describe_node(plan: NodePlan, device: int, is_full_graph: bool, final_pass:
         if final_pass:
             beyond = f" beyond {format_size(tuning.tables)} a trainer" * (tuning.tables > 0)
             lines.append(f"  final pass, layer by layer: activations{beyond} go to disk")
-        lines += ["  the other partitions' edges are copied here"] * tuning.neighbours
+        if tuning.whole_store:
+            lines.append("  the other partitions are read from the store on this node's disk")
+        elif tuning.neighbours:
+            lines.append("  the other partitions' edges are copied here")
     waves = [listing(wave, 8) for wave in plan.starts[0]]
     return [*lines, f"  order of starts: {'all at once' if len(waves) == 1 else '; then '.join(waves)}"]

@@ -182,6 +182,7 @@ class NodeLoad:
             features = min(features, WINDOW_BYTES * (trainers + (len(stored) if clients else 0)))
         data = features + sum(size.structure for size in stored) + (workload.targets if trainers else 0)
         data += self.other_edges() if tuning.neighbours else 0
+        data += self.other_features() if tuning.whole_store else 0
         copies = self._copied(tuning) if self.node.machine.disk_is_memory else 0
         data = 0 if copies and (workload.at_uri or not self.has_store) else data
         data += sizes.scores_mapped() if self.has_store else 0
@@ -233,6 +234,11 @@ class NodeLoad:
         """Return the size of the edges of the partitions on other nodes."""
         workload = self.estimates.workload
         return workload.structure - sum(workload.partitions[index].structure for index in self.partitions)
+
+    def other_features(self) -> int:
+        """Return the size of the features of the partitions on other nodes."""
+        workload = self.estimates.workload
+        return workload.features - sum(workload.partitions[index].features for index in set(self.partitions))
 
     def _copied(self, tuning: MemoryTuning) -> int:
         """Return the bytes of files written to this node. The driver's node maps a local store without copying it."""

@@ -48,7 +48,7 @@ def _place(plan: NodePlan, device: str) -> str:
 def _reductions(wanted: MemoryTuning, got: MemoryTuning) -> Iterator[str]:
     if got.device_cache < wanted.device_cache:
         yield f"a trainer holds {format_size(got.device_cache)} of features, not {format_size(wanted.device_cache)}"
-    if got.cache < wanted.cache:
+    if got.cache < wanted.cache and not got.whole_store:
         yield f"the cache is {format_size(got.cache)} a trainer instead of {format_size(wanted.cache)}"
     if wanted.tables and got.tables < wanted.tables:
         yield f"any activations beyond {format_size(got.tables)} a trainer go to disk"

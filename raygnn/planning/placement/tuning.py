@@ -74,8 +74,7 @@ class Tuner:
 
     def _wanted_cache(self) -> int:
         workload, asked = self._estimates.workload, self._resources.feature_cache
-        remote = workload.features - sum(workload.partitions[index].features for index in set(self._load.partitions))
-        cache = 0 if workload.graph.sparse else remote
+        cache = 0 if workload.graph.sparse else self._load.other_features()
         return cache if asked == "auto" else min(cache, parse_size(asked) // len(self._load.ranks))
 
     def _prefetch(self, samplers: int, cache: int) -> int:
@@ -167,9 +166,20 @@ class Tuner:
         """Spend spare memory on `_extras`, which only trainers that are fed by samplers have a use for."""
         for extra in () if plan.tuning.device_edges else self._extras(has_all):
             larger = self._load.plan(replace(plan.tuning, **extra))
-            if self._load.problem(larger) is None and larger.least_budget <= self._load.budget * (1 - _SLACK):
-                plan = larger
+            plan = larger if self._fits_easily(larger) else plan
+        return self._with_whole_store(plan)
+
+    def _with_whole_store(self, plan: NodePlan) -> NodePlan:
+        """On the node that has the store, map the other partitions' features instead of fetching and caching them."""
+        load, tuning = self._load, plan.tuning
+        has_files = load.has_store and not self._estimates.workload.at_uri
+        if has_files and tuning.neighbours and self._resources.feature_cache == "auto" and tuning.cache:
+            mapped = load.plan(replace(tuning, cache=0, whole_store=True))
+            return mapped if self._fits_easily(mapped) else plan
         return plan
+
+    def _fits_easily(self, plan: NodePlan) -> bool:
+        return self._load.problem(plan) is None and plan.least_budget <= self._load.budget * (1 - _SLACK)
 
     def _with_final_pass(self, plan: NodePlan) -> NodePlan:
         """Set the memory for the tables of a sampled job's final, layer-wise pass.

@@ -11,6 +11,7 @@ from torch import Tensor
 from raygnn.embeddings.settings import Gradients
 from raygnn.models.batch import Batch
 from raygnn.models.dims import ModelDims
+from raygnn.sampling.features.reader import FeatureReader
 from raygnn.sampling.neighbourhoods import StoredNeighbourhoods
 from raygnn.sampling.partition import SparseRows
 from raygnn.sampling.view import GraphView
@@ -98,7 +99,7 @@ class LearnedInputs:
     def _to(self, owner: int, places: Mapping[int, np.ndarray]) -> LearnedPartitions:
         """Count the traffic of a call that is about to be made."""
         assert self._partitions is not None
-        if owner not in self._view.local:
+        if owner not in self._view.owned:
             size = sum(4 * len(each) * (1 + self._dims.learned[at]) for at, each in places.items())
             metering.count_call("embeddings", owner, size)
         return self._partitions
@@ -115,9 +116,13 @@ class CompletedNeighbourhoods(StoredNeighbourhoods):
         batch_bytes: int,
         check: Check,
         weighted: bool = False,
+        reader: FeatureReader | None = None,
     ) -> None:
-        super().__init__(view, batch_bytes, check, weighted)
+        super().__init__(view, batch_bytes, check, weighted, reader)
         self._dims, self._learned, self.features = dims, learned, dims.inputs(self.features)
+
+    def has_rows(self, nodes: np.ndarray) -> np.ndarray:
+        return self._are_in(self._view.owned, nodes) if self._dims.learned[0] else super().has_rows(nodes)
 
     def rows(self, nodes: np.ndarray) -> np.ndarray | SparseRows:
         dims = self._dims

@@ -13,6 +13,7 @@ from raygnn.fullgraph.shared_rows import SharedRows
 from raygnn.fullgraph.workspace import Workspace
 from raygnn.models.tracing.tracer import NotLayerwise
 from raygnn.planning.memory.whole_graph import Budget
+from raygnn.sampling.features.reader import FeatureReader
 from raygnn.sampling.neighbors.sampler import SeedNodes
 from raygnn.sampling.schedule.steps import Step, StepRange
 from raygnn.spec.errors import InputError, NoRoom
@@ -73,11 +74,17 @@ class PassSteps(ABC):
         return None
 
     def begin(
-        self, step_range: StepRange, context: StepContext, group: Group, device_group: Callable[[], Group]
+        self,
+        step_range: StepRange,
+        context: StepContext,
+        group: Group,
+        device_group: Callable[[], Group],
+        cached: FeatureReader | None = None,
     ) -> PassReport | None:
         """Plan the passes of `step_range`'s epochs, or plan and run the one pass that its splits share.
 
         `group` is for tensors on the host. `device_group` joins the one for the device, and all ranks call it together.
+        `cached` is the reader of the sampled steps before, whose rows need not be fetched again.
         """
         self.stop()
         return_freed_memory()  # The exception that ended the last generation may still refer to its tables.
@@ -99,7 +106,12 @@ class PassSteps(ABC):
             space.limit = min(space.limit, budget.tables)
             workspace.most_bytes = budget.free - space.limit
         self._context, self._group, self._join_device_group = context, group, device_group
-        return self._begin(step_range, workspace, budget)
+        if cached is not None:
+            workspace.keep_cache(cached)
+        try:
+            return self._begin(step_range, workspace, budget)
+        finally:
+            workspace.drop_cache()
 
     def stop(self) -> None:
         """Drop the tables, and unmap the node's files, since the worker that holds them may have died."""

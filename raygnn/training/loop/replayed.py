@@ -71,6 +71,7 @@ class ReplayedSteps(PassSteps):
     def _begin(self, step_range: StepRange, workspace: Workspace, budget: Budget) -> None:
         view, learned = self._context.view, self._context.learned
         loader, staging = Loader(view, 0, degrees=False), Staging(self._device)
+        loader.reader = workspace.cached or loader.reader
 
         def load(subgraph: Subgraph, types: Collection[int]) -> Batch:
             return learned.complete(

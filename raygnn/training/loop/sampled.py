@@ -13,6 +13,7 @@ from raygnn.models.batch import Batch
 from raygnn.models.networks import Network
 from raygnn.models.user.errors import ModelError
 from raygnn.planning.placement.layout import MemoryTuning
+from raygnn.sampling.features.reader import FeatureReader
 from raygnn.sampling.schedule.steps import Step, StepRange, node_split
 from raygnn.sampling.view import GraphView
 from raygnn.spec.errors import Fault
@@ -132,11 +133,12 @@ class SampledSteps:
         if self._loader is not None:
             self._loader.let_go()
 
-    def release(self) -> None:
-        """Free the caches and buffers, until the next `connect`."""
+    def release(self) -> FeatureReader | None:
+        """Free the caches and buffers, until the next `connect`. Return the features' reader, which has its cache."""
         self._stop_feeding()
-        self._loader, self._stagings = None, []
+        loader, self._loader, self._stagings = self._loader, None, []
         self._graph.release()
+        return None if loader is None else loader.reader
 
     def close(self) -> None:
         """Free the caches, the buffers and DDP with its threads. No training step can run after this."""

@@ -163,9 +163,8 @@ class Trainer:
         if isinstance(steps, SampledSteps):
             steps.begin(step_range, context, self._group(self._device), ranked)
             return None
-        if self._sampled is not None:
-            self._sampled.release()
-        return steps.begin(step_range, context, self._group(cpu), lambda: self._group(self._device))
+        cached = None if self._sampled is None else self._sampled.release()
+        return steps.begin(step_range, context, self._group(cpu), lambda: self._group(self._device), cached)
 
     def usage(self) -> dict[str, int]:
         return self._passes.usage()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from raygnn.fullgraph.aggregation.base import Gradients
+from raygnn.fullgraph.hybrid.dependencies import ONCE
 from raygnn.fullgraph.shared_rows import SharedRows
 from raygnn.fullgraph.traced.passes import Pass
 from raygnn.fullgraph.traced.planner import PassPlanner
@@ -74,21 +75,20 @@ class WholeGraphSteps(PassSteps):
 
     def _begin(self, step_range: StepRange, workspace: Workspace, budget: Budget) -> PassReport:
         setup, context, group = self._setup, self._context, self._group
-        self._graph = CompletedNeighbourhoods(
-            context.view, setup.dims, context.learned, budget.batch, workspace.check, setup.needs_weighted_degrees
-        )
+        reading = budget.batch, workspace.check, setup.needs_weighted_degrees, workspace.cached
+        self._graph = CompletedNeighbourhoods(context.view, setup.dims, context.learned, *reading)
         stack = self._stack(training=not step_range.splits, repeated=not step_range.splits)
         self._planner = planner = PassPlanner(
             self._graph, setup.manifest.node_types[0].offsets, stack, group, self._device_ring, workspace
         )
-        if step_range.splits:  # A pass that runs once gains nothing from caching.
+        if step_range.splits:
             on_edges, count = setup.manifest.targets.edges is not None, self._graph.nodes
             wanted = (
                 [np.arange(count, dtype=id_dtype(count))]
                 if on_edges
                 else map(self._nodes_of, step_range.steps(setup.schedule))
             )
-            run, split = planner.plan(stack, list(wanted), "communicate")
+            run, split = planner.plan(stack, list(wanted), ONCE)
             self._found = run.wanted, run.outputs(key=0)
             self._rows = {0: SharedRows(planner.bounds, self._found[1], group)} if on_edges else {}
             return PassReport(split, planner.costs)

@@ -1,12 +1,14 @@
 """The choice between caching and communicating, on seeded random graphs."""
 
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from raygnn.fullgraph.hybrid.costs import Costs, Link, split_by_speed
-from raygnn.fullgraph.hybrid.dependencies import DependencyFinder, run_in_process
+from raygnn.fullgraph.hybrid.dependencies import ONCE, DependencyFinder, run_in_process
+from raygnn.sampling.features.reader import FeatureReader
 from raygnn.sampling.neighbourhoods import StoredNeighbourhoods
 from raygnn.storage.space import Space
 from tests.support.graphs import make_store, untidy_graph
@@ -23,10 +25,10 @@ def costs_with(byte_s, depth=3):
     )
 
 
-def decide(store, wanted, bounds, costs, strategy, room=2**40):
-    graph = StoredNeighbourhoods(store.view(), 2048, lambda: None)
+def decide(store, wanted, bounds, costs, strategy, room=2**40, graphs=None):
+    graphs = graphs or [StoredNeighbourhoods(store.view(), 2048, lambda: None)] * len(bounds)
     talks = [
-        DependencyFinder(graph, bounds, rank, costs, Space(2**40, None), room).decide(
+        DependencyFinder(graphs[rank], bounds, rank, costs, Space(2**40, None), room).decide(
             wanted[(low <= wanted) & (wanted < high)], strategy
         )
         for rank, (low, high) in enumerate(pairwise(bounds))
@@ -80,6 +82,32 @@ def test_caching_stops_where_memory_does(store):
     ranks, split = decide(store, wanted, bounds, costs, "hybrid", room=(least + most) // 2)
     assert max(each.size(costs) for each in ranks) <= (least + most) // 2
     assert np.sum(list(split.layers.values()), axis=0).all()
+
+
+@pytest.mark.parametrize(
+    ("cached", "has_edges", "work", "received"),
+    [
+        (True, True, [0, 0, 1, 9], [False, False, False]),
+        (True, False, [0, 0, 1, 9], [False, True, True]),
+        (True, True, [0, 1, 0, 0], [False, True, True]),  # Three trainers would each compute nearly all of level 1.
+        (False, False, [0, 0, 1, 9], [True, True, True]),
+    ],
+)
+def test_a_single_pass_computes_the_rows_whose_inputs_it_has(store, cached, has_edges, work, received):
+    nodes, graphs = np.arange(400), []
+    for rank in range(3):
+        view = store.view([rank], neighbours=store.parts if has_edges else ())
+        reader = FeatureReader(view, 2**20 * cached)
+        reader.as_matrix(nodes, 0)
+        graphs.append(StoredNeighbourhoods(view, 2048, lambda: None, reader=reader))
+    costs = replace(costs_with(0), vertex_s=work, edge_s=[0] * 4)
+    ranks, _ = decide(store, nodes, store.manifest.node_types[0].offsets, costs, ONCE, graphs=graphs)
+    assert [any(len(rows) for each in ranks for rows in each.received[level]) for level in range(3)] == received
+
+
+def test_a_single_pass_on_one_machine_computes_no_row_twice(store):
+    ranks, _ = decide(store, np.arange(400), store.manifest.node_types[0].offsets, costs_with(0), ONCE)
+    assert sum(each.ends[0] for each in ranks) == 400
 
 
 def test_like_trainers_keep_to_partitions_and_faster_ones_take_more():

@@ -159,6 +159,16 @@ def test_copies_in_a_folder_in_memory_count_while_actors_start():
     assert plan.copies + plan.starts[1] + plan.code <= plan.budget
 
 
+def test_the_node_with_the_store_maps_the_features_that_another_caches():
+    nodes = [node("a", 32, cpus=1), node("b", 32, cpus=1)]
+    layout = lay_out(nodes, 2)
+    home, other = layout.nodes
+    assert home.tuning.whole_store and not home.tuning.cache and not other.tuning.whole_store
+    assert home.mapped >= other.mapped + other.tuning.cache > other.mapped
+    assert not any("short" in note for note in layout.notes)
+    assert not lay_out(nodes, 2, {"resources.feature_cache": "10MB"}).nodes[0].tuning.whole_store
+
+
 def test_gpus_on_a_node_without_cpus_do_not_count():
     assert lay_out([node("head", 16, cpus=0, gpus=1), node("a", 16)], 1).device == 0
 
