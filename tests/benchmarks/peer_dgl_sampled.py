@@ -7,9 +7,11 @@ edges in a step.
 """
 
 import json
+import os
 import sys
 import tempfile
 import time
+import warnings
 from datetime import timedelta
 from itertools import islice
 from pathlib import Path
@@ -60,6 +62,9 @@ def train(name, loader, x, y):
 
 
 def trainer(rank, meeting, graph, x, y, seeds, seed, names):
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[rank % len(cores)]])
+    warnings.filterwarnings("ignore", "Dataloader CPU affinity")  # That option needs loader processes.
     dist.init_process_group("gloo", f"file://{meeting}", timedelta(minutes=5), TRAINERS, rank)
     torch.manual_seed(own_seed := TRAINERS * seed + rank)
     dgl.seed(own_seed)
