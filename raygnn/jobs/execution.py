@@ -71,6 +71,7 @@ class Execution:
 
     def _start_and_train(self) -> None:
         from raygnn.jobs.checks.evaluation import EvaluationSetup
+        from raygnn.jobs.checks.options import faster_options
         from raygnn.jobs.session import JobSession
 
         spec, folder, events = self._spec, self._folder, self._events
@@ -94,6 +95,7 @@ class Execution:
             for note in evaluation.notes():
                 events.say(note)
             events.emit("scoring", **evaluation.recorded(), sampled_validation=self._samples_to_evaluate(schedule))
+            events.emit("options", **faster_options(self._job, session.pool.factories.setup))
             identity = resolved(self._identity, self._job, manifest, layout.shards, resumes.auto if resumes else {})
             with giving_up(f"Could not write to {folder.location}"):
                 folder.claim(records.resolved_spec(self._job, session.store, layout, folder.location), identity)

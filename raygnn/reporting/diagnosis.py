@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from statistics import median
 
 from raygnn.reporting.record import Record
+from raygnn.reporting.remedies import Advice, Remedies, Remedy
 from raygnn.reporting.step_profile import Rank, StepProfile, duration
 from raygnn.spec.units import format_size
 from raygnn.telemetry.metering import COMPUTING
@@ -74,114 +75,102 @@ def findings(record: Record, profile: StepProfile) -> list[Finding]:
 
     An overhead counts twice as much as the model's computation, since it can be removed without changing the model.
     """
-    seconds, advice = costs(profile), _Advice(record, profile)
+    seconds, explanations = costs(profile), _Explanations(record, profile)
     shares = {cause: value / max(1e-9, sum(seconds.values())) for cause, value in seconds.items() if cause in CAUSES}
     weights = shares | {"compute": min(shares["compute"] / 2, _WORSE_THAN_COMPUTING)}
     order = sorted(shares, key=lambda cause: -weights[cause])
     told = [cause for cause in order if cause == order[0] or shares[cause] >= _WORTH_TELLING]
-    return [Finding(cause, shares[cause], advice.on(cause)) for cause in told]
+    return [Finding(cause, shares[cause], explanations.of(cause)) for cause in told]
 
 
-class _Advice:
-    """The sentences that explain each cause and name its remedy. Each key of `CAUSES` has a method of that name."""
+class _Explanations:
+    """The sentences that explain each cause and name its remedies. Each key of `CAUSES` has a method of that name."""
 
     def __init__(self, record: Record, profile: StepProfile) -> None:
         self._record, self._profile, self._rank = record, profile, slowest(profile)
         self._plan = record.nodes.get(self._rank.node, {})
+        self._can, self._advise = Remedies(record, profile, self._plan), Advice().sentence
         self._is_whole = record.setting("training.mode") == "full_graph"
-        self._fan_outs = f"lower training.num_neighbors (now {record.setting('training.num_neighbors')})"
-        self._larger_steps = f"raise training.batch_size (now {record.setting('training.batch_size')})"
-        if self._is_whole:
-            self._fan_outs = "lower model.hidden" if record.setting("model.hidden") else "use smaller layers"
-            self._larger_steps = "lower resources.trainers" if len(profile.ranks) > 1 else "use a larger graph or model"
         self._holds_features = self._plan.get("graph_on") == "device" and self._plan["device_share"] >= 1
-        self._can_halve = record.setting("graph.feature_dtype") not in ("fp16", "bf16")
 
-    def on(self, cause: str) -> str:
+    def of(self, cause: str) -> str:
         explain: Callable[[], str] = getattr(self, f"_{cause}")
-        return explain() + (self._graph_on if cause in _FEEDING else "")
+        return explain() + (self._graph_on() if cause in _FEEDING else "")
 
     @property
+    def _fewer_rows(self) -> list[Remedy | None]:
+        """The ways to give a batch fewer graph nodes. Those that leave no more neighbours out come first."""
+        return [self._can.stored_sum, self._can.labor, self._can.smaller_steps]
+
     def _graph_on(self) -> str:
-        """A space and a sentence on moving the graph to the GPU, for a GPU trainer that samplers feed."""
+        """Return a space and a sentence on moving the graph to the GPU, for a GPU trainer that samplers feed."""
         if not self._profile.on_gpus or self._is_whole or self._plan.get("graph_on") == "device":
             return ""
         if reason := self._plan.get("why_host"):
             return f" resources.graph_on cannot move this work to the GPU, since {reason}."
-        return " Or set resources.graph_on=auto, to sample and gather on the GPU."
+        return self._advise(self._can.setting_to("resources.graph_on", "auto"), to="sample and gather on the GPU")
 
     def _samples(self) -> str:
-        rank, samplers = self._rank, self._plan.get("samplers", 1)
+        """LABOR is not offered here, since it reads all of a node's edges to choose among them."""
+        rank, can = self._rank, self._can
         if self._plan.get("graph_on") == "device":
-            return (
-                f"Sampling on the device of {rank.name} cannot keep up. To sample less, {self._fan_outs}. If it had to "
-                "give the edges back, it has only one sampler, and resources.graph_on=host gives it more."
-            )
+            fact = f"Sampling on the device of {rank.name} cannot keep up."
+            fact += self._advise(can.stored_sum, can.smaller_steps, to="sample less")
+            purpose = "get more than one sampler, if it had to give the edges back"
+            return fact + self._advise(can.setting_to("resources.graph_on", "host"), to=purpose)
         if rank.background["neighbours"] > rank.background["sampling"]:
-            return (
-                f"The samplers of {rank.name} mostly wait for neighbours from other cluster nodes. A node with "
-                "enough memory keeps a copy of the other partitions' edges, so "
-                "raise resources.memory_per_node, and leave resources.feature_cache above 0."
+            fact = f"The samplers of {rank.name} mostly wait for neighbours from other cluster nodes."
+            return fact + self._advise(
+                can.more_memory, can.larger_cache, to="let its node keep a copy of the other partitions' edges"
             )
-        return (
-            f"Sampling for {rank.name} cannot keep up. Raise resources.samplers (now {samplers}) if its "
-            f"cluster node has cores to spare, or {self._fan_outs}."
-        )
+        fact = f"Sampling for {rank.name} cannot keep up."
+        return fact + self._advise(can.more_samplers, can.stored_sum, can.smaller_steps)
 
     def _gather(self) -> str:
         if self._plan.get("features_on_disk") and not self._holds_features:
-            return "The features do not fit in memory, and are read from disk. Raise resources.memory_per_node."
+            fact = "The features do not fit in memory, and are read from disk."
+            return fact + self._advise(self._can.more_memory, self._can.half_features)
         return (
-            f"{self._rank.name} copies the features of {self._rank.counts['nodes']:,.0f} graph nodes "
-            "into its batches in each step. To copy less, "
-            f"{'set graph.feature_dtype=fp16, or ' * self._can_halve}{self._fan_outs}."
+            f"{self._rank.name} copies the features of {self._rank.counts['nodes']:,.0f} graph nodes into its batches "
+            f"in each step.{self._advise(self._can.half_features, *self._fewer_rows, to='copy less')}"
         )
 
     def _fetch(self) -> str:
-        profile, cache = self._profile, self._plan.get("cache", 0)
-        fact = f"Cluster nodes send each other {format_size(profile.sent(kind='features'))} of features per step"
+        profile, can, cache = self._profile, self._can, self._plan.get("cache", 0)
+        fact = f"Cluster nodes send each other {format_size(profile.sent(kind='features'))} of features per step, and"
         if profile.hit_rate is None:
-            return f"{fact}, and sparse features are not cached. Use fewer cluster nodes, or {self._fan_outs}."
-        if not cache:
-            remedy = "Raise resources.memory_per_node to make room for resources.feature_cache"
-            if self._record.setting("resources.feature_cache") != "auto":
-                remedy = "Set resources.feature_cache=auto"
-            return f"{fact}, and there is no cache. {remedy}."
-        halving = ", or set graph.feature_dtype=fp16 to halve each row" * self._can_halve
-        return (
-            f"{fact}, and a trainer's cache of {format_size(cache)} serves {profile.hit_rate:.0%} of the remote "
-            f"rows. Raise resources.feature_cache{halving}."
-        )
+            return f"{fact} sparse features are not cached.{self._advise(can.fewer_nodes, *self._fewer_rows)}"
+        if cache:
+            fact += f" a trainer's cache of {format_size(cache)} serves {profile.hit_rate:.0%} of the remote rows."
+        else:
+            fact += " there is no cache."
+        fact += self._advise(can.larger_cache) or self._advise(can.more_memory, to="make room for more rows")
+        return fact + self._advise(can.half_features, can.stored_sum, can.labor, to="fetch less")
 
     def _copy(self) -> str:
         if self._holds_features:
-            return f"The plan has all features on the GPU already. To copy less, {self._fan_outs}."
-        return f"Raise resources.device_memory, so that more features stay on the GPU, or {self._fan_outs}."
+            return f"The plan has all features on the GPU already.{self._advise(*self._fewer_rows, to='copy less')}"
+        return f"Too few features stay on the GPU.{self._advise(self._can.more_device_memory, *self._fewer_rows)}"
 
     def _embeddings(self) -> str:
-        return (
-            "Every step fetches embeddings from the partitions and sends their gradients back. Lower "
-            f"model.embeddings, or {self._fan_outs}."
-        )
+        fact = "Every step fetches embeddings from the partitions and sends their gradients back."
+        return fact + self._advise(self._can.narrower_embeddings, *self._fewer_rows)
 
     def _compute(self) -> str:
-        in_half = "set training.precision=bf16, " * (self._record.setting("training.precision") != "bf16")
-        hardware = "GPUs" if self._profile.on_gpus else "cores or GPUs"
+        in_half = self._can.setting_to("training.precision", "bf16", "if the hardware has bf16 instructions")
         return (
-            "That is the forward pass, the backward pass and the optimiser, and not overhead. To speed it up, raise "
-            f"resources.trainers and add {hardware}, {in_half}or {self._fan_outs}."
+            "That is the forward pass, the backward pass and the optimiser, and not overhead."
+            + self._advise(self._can.more_trainers, in_half, to="speed it up")
+            + self._advise(*self._fewer_rows, to="compute less")
         )
 
     def _cores(self) -> str:
-        ranks = self._profile.ranks
+        ranks, can = self._profile.ranks, self._can
         share = sum(rank.counts["compute_s"] for rank in ranks) / max(1e-9, sum(rank.computing_s for rank in ranks))
-        remedy = "Stop the machine's other programs, or use a machine with more cores."
-        if len(ranks) > 1 or self._plan.get("samplers", 1) > 1:
-            remedy = "Give the cluster nodes more cores, or lower resources.trainers or resources.samplers."
         return (
-            f"The trainers had a CPU core for only {share:.0%} of their compute time, so processes are competing for "
-            f"cores, unless your model sleeps or reads files. {remedy}"
-        )
+            f"The trainers had a CPU core for only {share:.0%} of their compute time, so they compete for cores with "
+            "each other or with other programs, unless your model sleeps or reads files."
+        ) + self._advise(can.more_cores, can.fewer_trainers, can.fewer_samplers)
 
     def _slow_rank(self) -> str:
         rank, ranks = self._rank, self._profile.ranks
@@ -191,44 +180,39 @@ class _Advice:
             f"per step, and {usual.name} for {duration(usual.computing_s)}."
         )
         if rank.counts["shards"] > _UNEVEN * usual.counts["shards"]:
-            return (
-                f"{fact} It gets more of each batch's shards. Make training.shards a multiple of the {len(ranks)} "
-                "trainers."
-            )
+            return f"{fact} It gets more of each batch's shards.{self._advise(self._can.even_shards)}"
         if rank.counts["edges"] > _UNEVEN * usual.counts["edges"]:
-            return (
-                f"{fact} Its subgraphs have {rank.counts['edges']:,.0f} edges against {usual.counts['edges']:,.0f}. "
-                f"To even them out, {self._fan_outs}."
-            )
-        same = "Its part of the graph may be more work. " if self._is_whole else "It has no more work than the others. "
-        return f"{fact} {same}Look for other load on that node, or keep trainers off it with resources.placement."
+            fact += f" Its subgraphs have {rank.counts['edges']:,.0f} edges against {usual.counts['edges']:,.0f}."
+            return fact + self._advise(self._can.smaller_steps, to="even them out")
+        same = "Its part of the graph may be more work." if self._is_whole else "It has no more work than the others."
+        elsewhere = ", or keep trainers off it with resources.placement" * (self._profile.nodes > 1)
+        return f"{fact} {same} Look for other load on that node{elsewhere}."
 
     def _exchange(self) -> str:
-        return (
-            "In each layer, trainers wait for the activations of neighbours in other partitions. With "
-            f"training.remote_neighbors=hybrid (now {self._record.setting('training.remote_neighbors')}), a trainer "
-            "computes those itself where that is faster, as far as resources.memory_per_node allows."
-        )
+        remedy = self._can.setting_to("training.remote_neighbors", "hybrid") or self._can.more_memory
+        fact = "In each layer, trainers wait for the activations of neighbours in other partitions."
+        return fact + self._advise(remedy, to="let a trainer compute those itself where that is faster")
 
     def _allreduce(self) -> str:
         size = self._profile.sent(kind="gradients")
         between = f", which sends {format_size(size)} between cluster nodes" if size else ""
-        return f"Every step sums the trainers' gradients{between}. To make that a smaller share, {self._larger_steps}."
+        return self._fixed_cost(f"Every step sums the trainers' gradients{between}.")
 
     def _straggler(self) -> str:
-        return (
-            "Each step waits for its slowest trainer, and which one that is varies, as on a busy machine. To even "
-            f"that out, {self._larger_steps}."
-        )
+        fact = "Each step waits for its slowest trainer, and which one that is varies, as on a busy machine."
+        return fact + self._advise(self._can.larger_steps, to="even that out")
 
     def _checkpoint(self) -> str:
-        return "To save less often, raise checkpoints.every_s, or checkpoints.every_steps if that is set."
+        fact = "Training pauses while a checkpoint is taken."
+        return fact + self._advise(*self._can.rarer_checkpoints, to="save less often")
 
     def _driver(self) -> str:
-        return (
-            "Steps are so short that trainers wait for the driver, the process that hands out each step. To make that "
-            f"a smaller share, {self._larger_steps}."
+        return self._fixed_cost(
+            "Steps are so short that trainers wait for the driver, the process that hands out each step."
         )
 
     def _other(self) -> str:
-        return f"That is the fixed overhead of every step. To make it a smaller share, {self._larger_steps}."
+        return self._fixed_cost("That is the fixed overhead of every step.")
+
+    def _fixed_cost(self, fact: str) -> str:
+        return fact + self._advise(self._can.larger_steps, to="make that a smaller share")

@@ -6,6 +6,7 @@ from typing import Any
 
 from raygnn.reporting.diagnosis import findings
 from raygnn.reporting.record import Record
+from raygnn.reporting.remedies import Advice, shorter_validation
 from raygnn.reporting.step_profile import PHASES, StepProfile, duration
 from raygnn.runs.scores import closing_lines, metric_title
 from raygnn.spec.errors import counted, listing
@@ -42,7 +43,7 @@ def overview(record: Record) -> list[str]:
         parts = ", ".join(f"{name} {duration(seconds)}" for name, seconds in stages.items())
         lines.append(f"Total time {duration(sum(stages.values()))}: {parts}.")
         if stages.get("validation", 0) > stages.get("training", 0) and record.setting("training.mode") == "sampled":
-            lines.append("Validation takes longer than training. Lower training.eval_num_neighbors or graph.split.val.")
+            lines.append(f"Validation takes longer than training.{Advice().sentence(*shorter_validation(record))}")
     changes = {"lost actor": "actor_lost", "resize": "resized", "rollback": "rolled_back", "resumption": "resumed"}
     if found := [counted(count, noun) for noun, kind in changes.items() if (count := len(record.all(kind)))]:
         lines.append(f"The run had {listing(found)}.")

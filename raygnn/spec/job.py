@@ -29,7 +29,7 @@ from raygnn.spec.task import Task, check_import_path
 SPEC_VERSION = 1
 _BUILT_IN_DEFAULTS = {"name": "sage", "hidden": 128, "dropout": 0.5, "heads": 1}
 DEFAULT_WIDTH = 64  # The width of learned embeddings, and of a user's module's output in a task on edges.
-MOST_TRAINERS = 4096
+MOST_TRAINERS, MOST_SAMPLERS = 4096, 256
 _MOST_WIDTH, _MOST_OWN_LAYERS = 2**16, 1024
 
 FanOuts = list[int] | dict[str, list[int]]
@@ -202,7 +202,7 @@ class Resources(Section):
     trainers: Trainers | None = None
     device: Literal["auto", "cpu", "cuda"] = "auto"
     graph_on: Literal["auto", "device", "host"] = "auto"
-    samplers: Annotated[CountOrAuto, AtMost(256)] = "auto"
+    samplers: Annotated[CountOrAuto, AtMost(MOST_SAMPLERS)] = "auto"
     prefetch: Annotated[CountOrAuto, AtMost(4096)] = "auto"
     memory_per_node: Budget | None = None
     device_memory: Budget | None = None

@@ -44,7 +44,9 @@ def make_run(folder, ranks, allreduce=0.001, name="job", steps=10, seeds=100, ca
     (folder / "result.json").write_text(
         json.dumps({"format": "raygnn-run", "version": 1, "status": "running", "identity": {}})
     )
-    (folder / "spec.yaml").write_text(yaml.safe_dump({"name": name, "resources": {"feature_cache": "auto"}}))
+    resources = {"feature_cache": "auto", "memory_per_node": "1GB"}
+    spec = {"name": name, "training": {"shards": 3}, "resources": resources, "checkpoints": {"every_s": 60}}
+    (folder / "spec.yaml").write_text(yaml.safe_dump(spec))
     events, homes = EventLog(lambda event: None), {f"trainer {at}": f"node{at}" for at in range(len(ranks))}
     wall_s = max(sum(each.seconds.values()) for each in ranks) + allreduce
     for each in ranks:
@@ -76,11 +78,11 @@ def make_run(folder, ranks, allreduce=0.001, name="job", steps=10, seeds=100, ca
             [rank(), rank(fetch=0.1, counts={"cache_misses": 9})],
             {},
             "fetch",
-            "there is no cache. Raise resources.memory",
+            "there is no cache. To make room for more rows, raise resources.memory",
         ),
         ([rank(fetch=0.1, counts={"cache_misses": 3, "cache_hits": 1})], {"cache": 2**20}, "fetch", "1.0MB serves 25%"),
         ([rank(), rank(0.2), rank()], {}, "slow_rank", "trainer 1 on node job computes for 240 ms"),
-        ([rank(), rank(0.2, counts={"shards": 2})], {}, "slow_rank", "Make training.shards a multiple of the 2"),
+        ([rank(), rank(0.2, counts={"shards": 2})], {}, "slow_rank", "Set training.shards=4, a multiple of the 2"),
         ([rank(cpu=0.5), rank(cpu=0.5)], {}, "cores", "for only 50%"),
         ([rank(cpu=0.3), rank(0.12, cpu=0.2)], {}, "cores", "Give the cluster nodes more cores"),
         ([rank(), rank()], {"allreduce": 0.05}, "allreduce", "raise training.batch_size"),
@@ -100,7 +102,7 @@ def test_the_cause_is_named_and_not_the_wait_for_it(tmp_path, ranks, keys, cause
     ("gpus", "advice"),
     [
         (None, []),
-        ({"graph_on": "host", "why_host": None}, ["Or set resources.graph_on=auto, to sample and gather on the GPU."]),
+        ({"graph_on": "host", "why_host": None}, ["To sample and gather on the GPU, set resources.graph_on=auto."]),
         (
             {"graph_on": "host", "why_host": "sampling is temporal"},
             ["resources.graph_on cannot move this work to the GPU, since sampling is temporal."],
@@ -112,7 +114,7 @@ def test_a_starved_gpu_is_advised_to_hold_the_graph_only_if_it_can(tmp_path, pha
     record = Record.read(make_run(tmp_path / "run", [rank(**{phase: 0.2})], gpus=gpus))
     first = findings(record, StepProfile.of(record))[0]
     assert first.cause == phase
-    assert re.findall(r"(?:Or set resources.graph_on|resources.graph_on cannot).*", first.text) == advice
+    assert re.findall(r"(?:To sample and gather|resources.graph_on cannot).*", first.text) == advice
 
 
 def test_twice_the_trainers_and_the_same_epoch(tmp_path):
