@@ -58,7 +58,7 @@ bench: install
 	done; exit $$status
 
 bench-scale: install
-	$(WRAP) $(BIN)/python -m tests.benchmarks.partitioning scale hash train runs=1
+	$(WRAP) $(BIN)/python -m tests.benchmarks.partitioning scale hash train
 
 bench-memory: install
 	$(WRAP) $(BIN)/python -m tests.benchmarks.startup docs/start-up.png

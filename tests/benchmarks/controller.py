@@ -26,8 +26,8 @@ from tests.benchmarks.harness import Goals, connected_cluster
 from tests.benchmarks.peers import ROOT, released
 
 TRAINERS = 8
-# The seconds that a step sleeps, and the steps of the release and of today that take 10 to 20 s
-PACES = {"steps that sleep 3 ms": (0.003, (700, 3000)), "real steps": (0, (150, 150))}
+# The seconds that a step sleeps, and the steps of the release and of today that take 10 to 30 s
+PACES = {"steps that sleep 3 ms": (0.003, (700, 3000)), "real steps": (0, (200, 200))}
 TCP_INFO = struct.Struct("120xQQ")  # tcpi_bytes_acked and tcpi_bytes_received
 
 

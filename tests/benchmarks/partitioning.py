@@ -1,8 +1,9 @@
 """`raygnn partition` beside DGL's and METIS's partitioning, and at ten times the graph.
 
-Usage: python -m tests.benchmarks.partitioning [NAME ...] [runs=3]
+Usage: python -m tests.benchmarks.partitioning [NAME ...] [runs=1]
 
 `scale`, `train` and `hash` run only when they are named. The Facebook graph is looked for in RAYGNN_TEST_DATA.
+The goals for time are met twice over, so one run decides them. `runs=3` gives medians of alternating runs.
 """
 
 import json
@@ -25,7 +26,7 @@ from tests.benchmarks.hosts import run_raygnn
 from tests.benchmarks.peers import REFERENCE_NODES, dgl_python, reference_arrays
 from tests.support.graphs import save_arrays
 
-RUNS = next((int(word[5:]) for word in sys.argv if word.startswith("runs=")), 3)
+RUNS = next((int(word[5:]) for word in sys.argv if word.startswith("runs=")), 1)
 TIMEOUT_S = 3600
 SPLIT = {"train": 0.08192, "val": 0.01, "test": 0.02}
 # A process inherits its parent's peak, so a small one stands between.

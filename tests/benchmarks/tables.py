@@ -1,6 +1,6 @@
 """`raygnn partition` on the reference graph as CSV with text ids, and on a tenth of it.
 
-Usage: python -m tests.benchmarks.tables [runs=3]
+Usage: python -m tests.benchmarks.tables [runs=1]
 """
 
 import tempfile
