@@ -10,9 +10,15 @@ smallest variates. That is a uniform sample of its edges, and targets with neigh
 `training/data/device/labor.py` draws the same edges on a device.
 """
 
-import numpy as np
+from typing import Any
 
-from raygnn.graph.compiled import kernel, mix, read_only
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from raygnn.graph.compiled import GOLDEN, kernel, mix, read_only
 from raygnn.graph.prefetch import prefetch
 from raygnn.sampling.constrained import Choice, Rows, is_hidden, uniform
 from raygnn.sampling.samplers.base import LEAST_HUB_DEGREE
@@ -21,7 +27,8 @@ VARIATE_BITS = 31
 MOST_HIDDEN_SHARE = 8
 """A row is no hub if over one in this many of its edges is hidden, since too few candidates might then be left."""
 _CANDIDATES_PER_PICK = 8
-_MOST_RANKED = 96  # Counting smaller values has no branch to mispredict, and beats sorting up to this many.
+_RANKED = 32  # values that are compared at once
+_LOW = 2**32 - 1
 _AHEAD = 4  # rows
 _LINE = 16  # 32-bit ids in a cache line
 
@@ -48,49 +55,61 @@ def choose(rows: Rows, weight: np.ndarray, streams: np.ndarray, fan_out: int, ke
 
 
 @kernel
-def _mark_repeats(values: np.ndarray, count: int, table: np.ndarray, base: int) -> bool:
-    """Add to each of `count` 32-bit `values` 2**32 times the number of equal ones before it. Tell whether any repeats.
+def _mark_repeats(values: np.ndarray, count: int, table: np.ndarray, base: int) -> None:
+    """Add to each of `count` 32-bit `values` 2**32 times the number of equal ones before it.
 
     `table` is a hash table of indices into `values`, plus `base`. Lower entries are from earlier calls, and are free.
     """
-    bits, found = 11, False
-    while 1 << bits < 8 * count and 2 << bits <= len(table):
+    bits = 11
+    while 1 << bits < 4 * count:
         bits += 1
     shift, mask = np.uint64(64 - bits), np.uint64((1 << bits) - 1)
     for index in range(count):
         value = values[np.uint64(index)]
-        slot = np.uint64(value) * np.uint64(0x9E3779B97F4A7C15) >> shift
+        slot = np.uint64(value) * np.uint64(GOLDEN) >> shift
         while table[slot] >= base:
             earlier = values[np.uint64(table[slot] - base)]
-            if earlier & 0xFFFFFFFF == value:
-                values[np.uint64(index)], found = earlier + (1 << 32), True
+            if earlier & _LOW == value:
+                values[np.uint64(index)] = earlier + (1 << 32)
                 break
             slot = (slot + np.uint64(1)) & mask
         table[slot] = base + index
-    return found
 
 
 @kernel
-def _smallest(costs: np.ndarray, count: int, wanted: int, low: np.ndarray, out: np.ndarray) -> None:
-    """Write the `wanted` smallest of `count` distinct, uniform `costs` to `out`, in order. `low` is scratch space."""
+def _smallest(costs: np.ndarray, count: int, wanted: int, low: np.ndarray) -> None:
+    """Put the `wanted` smallest of `count` distinct, uniform `costs` first, in order. `low` is scratch space."""
     share, kept = (wanted + 1.5 * np.sqrt(wanted) + 1) / count, 0
     while kept < wanted:  # A threshold that a few more than `wanted` should pass leaves little to sort.
-        limit, kept = np.int64(min(share, 1.0) * (2**VARIATE_BITS - 1)) << 32 | 0xFFFFFFFF, 0
+        limit, kept = np.int64(min(share, 1.0) * (2**VARIATE_BITS - 1)) << 32 | _LOW, 0
         for index in range(count):
             low[np.uint64(kept)] = cost = costs[np.uint64(index)]
             kept += cost <= limit
         share *= 1.5
-    if kept > _MOST_RANKED:
-        out[:kept] = np.sort(low[:kept])
-        return
-    padded = (kept + 15) & -16  # Whole vectors.
-    for index in range(16):
+    # A value's rank is the number of smaller ones. Unlike sorting, counting them has no branch to mispredict.
+    for index in range(_RANKED):
         low[np.uint64(kept + index)] = 2**63 - 1
     for index in range(kept):
         rank, cost = 0, low[np.uint64(index)]
-        for other in range(padded):
-            rank += low[np.uint64(other)] < cost
-        out[np.uint64(rank)] = cost
+        for first in range(0, kept, _RANKED):
+            rank += _count_below(low, first, cost)
+        costs[np.uint64(rank)] = cost
+
+
+@intrinsic
+def _count_below(typing_context: Any, array: Any, first: Any, value: Any) -> Any:
+    """Count the `_RANKED` entries of an int64 `array` from `first` on that are below `value`, in vector instructions."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind = ir.VectorType(ir.IntType(64), _RANKED)
+        data = builder.gep(context.make_array(array)(context, builder, arguments[0]).data, [arguments[1]])
+        values = builder.load(builder.bitcast(data, kind.as_pointer()), align=8)
+        one = builder.insert_element(ir.Constant(kind, None), arguments[2], cgutils.int32_t(0))
+        each = builder.shuffle_vector(one, one, ir.Constant(ir.VectorType(cgutils.int32_t, _RANKED), None))
+        bits = builder.bitcast(builder.icmp_signed("<", values, each), ir.IntType(_RANKED))
+        return builder.zext(builder.ctpop(bits), ir.IntType(64))
+
+    return types.int64(array, types.int64, types.int64), generate
 
 
 @kernel
@@ -112,11 +131,11 @@ def _choose(
     most, filled, base, last = 256, 0, 1, len(starts) - 1
     for count in looks_at:
         most = max(most, count)
-    edges, values, low = np.empty(most, np.int64), np.empty(most, np.int64), np.empty(most + 16, np.int64)
-    best, table = np.empty(most, np.int64), np.zeros(8 * most, np.int64)
+    edges, values, low = np.empty(most, np.int64), np.empty(most, np.int64), np.empty(most + _RANKED, np.int64)
+    table = np.zeros(8 * most, np.int64)
     for row in range(len(starts)):
         later = min(row + _AHEAD, last)
-        for place in range(0, min(sizes[later], 8 * _LINE) + _LINE, _LINE):
+        for place in range(0, min(sizes[later], 16 * _LINE) + _LINE, _LINE):
             prefetch(source, starts[later] + place)
         start, size, count = starts[row], sizes[row], looks_at[row]
         if count == size:
@@ -126,13 +145,13 @@ def _choose(
             stream, drawn, count = mix(~np.uint64(key), streams[row]), count, 0
             for index in range(drawn):
                 edges[index] = edge = start + int(uniform(stream, index) * size)
-                values[index] = (edge - start) & 0xFFFFFFFF
+                values[index] = (edge - start) & _LOW
                 prefetch(source, edge)
             _mark_repeats(values, drawn, table, base)
             base += drawn
             for index in range(drawn):
                 edges[np.uint64(count)] = edges[index]
-                count += values[index] < 1 << 32
+                count += values[index] <= _LOW
         if spans[1, row]:
             listed, count = count, 0
             for edge in edges[:listed]:
@@ -143,14 +162,17 @@ def _choose(
             for index in range(count):
                 picks[np.uint64(filled + index)] = edges[np.uint64(index)]
         elif wanted:
+            previous, descents = -1, 0
             for index in range(count):
-                values[np.uint64(index)] = ids[np.uint64(source[np.uint64(edges[np.uint64(index)])])]
-            _mark_repeats(values, count, table, base)
-            base += count
+                values[np.uint64(index)] = value = np.int64(ids[np.uint64(source[np.uint64(edges[np.uint64(index)])])])
+                previous, descents = value, descents + (value <= previous)
+            if descents:  # Most graphs list a row's sources in ascending order, and then none repeats.
+                _mark_repeats(values, count, table, base)
+                base += count
             for index in range(count):
                 variate = mix(np.uint64(key), values[np.uint64(index)]) >> np.uint64(64 - VARIATE_BITS)
                 values[np.uint64(index)] = np.int64(variate) << 32 | index
-            _smallest(values, count, wanted, low, best)
+            _smallest(values, count, wanted, low)
             for index in range(wanted):
-                picks[np.uint64(filled + index)] = edges[np.uint64(best[np.uint64(index)] & 0xFFFFFFFF)]
+                picks[np.uint64(filled + index)] = edges[np.uint64(values[np.uint64(index)] & _LOW)]
         filled += wanted
