@@ -15,13 +15,17 @@ from raygnn.graph.partition.level import Level
 from raygnn.models.builtin.base import all_models
 from raygnn.models.ops import dropout
 from raygnn.sampling import kernels
+from raygnn.sampling.samplers.base import sampler_named
 from raygnn.sources.stores.request import StoreRequest
 from raygnn.spec.loading.loader import load_spec
+from raygnn.spec.registry import SAMPLERS
 from raygnn.storage.locations import open_folder
 
 
 def precompile() -> None:
     kernels.compile_all()
+    for name in SAMPLERS:
+        kernels.compile_sampler(sampler_named(name))
     dropout.compile_kernel()
     for model in all_models().values():
         model.compile_kernels()

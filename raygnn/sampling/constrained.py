@@ -52,7 +52,7 @@ class Rows:
         return source, starts, sizes, hidden, read_only(self.hidden_spans)
 
     def only(self, mask: np.ndarray) -> "Rows":
-        """Return the rows for which `mask` is true."""
+        """Return the rows that `mask` selects."""
         return replace(self, starts=self.starts[mask], sizes=self.sizes[mask], hidden_spans=self.hidden_spans[:, mask])
 
 

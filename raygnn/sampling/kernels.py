@@ -4,6 +4,7 @@ Random numbers are hashes of a key and a counter. There is no generator state, s
 """
 
 import hashlib
+from functools import cache
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from raygnn.graph.prefetch import prefetch
 from raygnn.sampling.constrained import compile_choosing
 from raygnn.sampling.edge_index import example_rows
 from raygnn.sampling.rows import compile_rows
+from raygnn.sampling.samplers.base import NeighborSampler
 
 ALWAYS_FLOYD, FLOYD_SPEED_UP = 32, 8
 """Floyd's algorithm draws a fan-out up to `ALWAYS_FLOYD`, or whose square is within `FLOYD_SPEED_UP` rows."""
@@ -98,6 +100,13 @@ def compile_all() -> None:
         compile_choosing(example_rows(0))
 
     compile_once(call_each)
+
+
+@cache
+def compile_sampler(sampler: NeighborSampler) -> None:
+    """Compile the kernels that only this sampler needs, or load them."""
+    rows = example_rows(1)
+    compile_once(lambda: sampler.choose(rows, np.ones(len(rows.source), np.float32), rows.starts, 1, 0))
 
 
 @kernel

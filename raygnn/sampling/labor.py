@@ -27,26 +27,27 @@ VARIATE_BITS = 31
 MOST_HIDDEN_SHARE = 8
 """A row is no hub if over one in this many of its edges is hidden, since too few candidates might then be left."""
 _CANDIDATES_PER_PICK = 8
+_SCANS_PER_CANDIDATE = 4  # A candidate takes about as long as scanning this many edges.
 _RANKED = 32  # values that are compared at once
 _LOW = 2**32 - 1
 _AHEAD = 4  # rows
 _LINE = 16  # 32-bit ids in a cache line
 
 
-def candidates(fan_out: int, hub_degree: int) -> int:
-    """Return the number of candidates that a hub draws. A row with more edges than that is a hub.
+def hub_limits(fan_out: int, hub_degree: int) -> tuple[int, int]:
+    """Return the degree above which a node is a hub, and the number of candidates that a hub draws.
 
     They are drawn with replacement. The chance that fewer than `fan_out` are distinct and visible is below 1e-20.
     """
-    return max(hub_degree, LEAST_HUB_DEGREE, _CANDIDATES_PER_PICK * fan_out)
+    longest = max(hub_degree, LEAST_HUB_DEGREE, _SCANS_PER_CANDIDATE * _CANDIDATES_PER_PICK * fan_out)
+    return longest, longest // _SCANS_PER_CANDIDATE
 
 
 def choose(rows: Rows, weight: np.ndarray, streams: np.ndarray, fan_out: int, key: int, hub_degree: int) -> Choice:
     """Take up to `fan_out` edges of each row, in the order of their variates if the row has more."""
-    degree, most = rows.sizes - np.diff(rows.index.hidden_places(rows)[0]), candidates(fan_out, hub_degree)
-    looks_at = np.where(
-        MOST_HIDDEN_SHARE * (rows.sizes - degree) > rows.sizes, rows.sizes, np.minimum(rows.sizes, most)
-    )
+    hidden, (longest, candidates) = np.diff(rows.index.hidden_places(rows)[0]), hub_limits(fan_out, hub_degree)
+    is_hub = (rows.sizes > longest) & (MOST_HIDDEN_SHARE * hidden <= rows.sizes)
+    degree, looks_at = rows.sizes - hidden, np.where(is_hub, candidates, rows.sizes)
     taken, picks = np.empty_like(degree), np.empty(np.minimum(degree, fan_out).sum() + 1, np.int64)
     ids, streams = rows.index.source_ids(), read_only(streams.astype(np.uint64))
     _choose(*rows.arrays, looks_at, ids, streams, fan_out, key, taken, picks)
@@ -98,7 +99,7 @@ def _smallest(costs: np.ndarray, count: int, wanted: int, low: np.ndarray) -> No
 
 @intrinsic
 def _count_below(typing_context: Any, array: Any, first: Any, value: Any) -> Any:
-    """Count the `_RANKED` entries of an int64 `array` from `first` on that are below `value`, in vector instructions."""
+    """Count the `_RANKED` entries of an int64 `array` from `first` on that are below `value`, all at once."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         kind = ir.VectorType(ir.IntType(64), _RANKED)

@@ -84,6 +84,7 @@ class Partition:
             if columns.time and degree.any():
                 latest = self._edge_array(edge_type, "time")[np.maximum(starts + rows.sizes - 1, 0)]
                 streams = mixed(streams, latest.view(np.int64))
+        kernels.compile_sampler(query.sampler)
         degree, taken, picks, weight = query.sampler.choose(rows, self._weight(edge_type), streams, fan_out, key)
         attr = self._edge_array(edge_type, "edge_attr")[picks] if columns.width else None
         time = self._edge_array(edge_type, "time")[picks] if columns.time and query.returns_times else None

@@ -14,16 +14,17 @@ import numpy as np
 from raygnn.graph.compiled import kernel, mix, offsets, read_only
 from raygnn.sampling import constrained
 from raygnn.sampling.constrained import Choice, Rows, uniform
+from raygnn.sampling.samplers.base import LEAST_HUB_DEGREE
 
 LEAF = 16
-_SCANS_PER_DRAW = 16  # A draw from the tree takes about as long as scanning this many edges.
+_SCANS_PER_DRAW = 32  # A draw from the tree takes about as long as scanning this many edges.
 
 
 def choose(
     rows: Rows, weight: np.ndarray, streams: np.ndarray, fan_out: int, key: int, hub_degree: int, corrects: bool
 ) -> Choice:
     """Sample by weight, as `constrained.choose` does. It scans the rows that are not hubs, and the rest use a tree."""
-    is_hub = (rows.sizes > max(hub_degree, _SCANS_PER_DRAW * max(fan_out, 4))) & (fan_out > 0)
+    is_hub = (rows.sizes > max(hub_degree, LEAST_HUB_DEGREE, _SCANS_PER_DRAW * fan_out)) & (fan_out > 0)
     if not is_hub.any():
         return constrained.choose(rows, weight, streams, fan_out, key, constrained.WEIGHTED, corrects)
     few = constrained.choose(rows.only(~is_hub), weight, streams[~is_hub], fan_out, key, constrained.WEIGHTED, corrects)

@@ -116,7 +116,7 @@ class Training(Section):
     num_neighbors: FanOuts | None = None
     eval_num_neighbors: FanOuts | None = None
     sampling: _SamplerName = "auto"
-    hub_degree: Annotated[Whole, Field(ge=-1, lt=2**31)] = 256
+    hub_degree: Annotated[Whole, Field(ge=-1, lt=2**31)] = 512
     shards: Annotated[CountOrAuto, AtMost(MOST_TRAINERS)] = "auto"
     shard_by: Literal["auto", "partition", "random"] = "auto"
     lr: Annotated[Number, Field(gt=0)] = 0.003
@@ -134,7 +134,10 @@ class Training(Section):
         """The setting that rules out sampling on a device whatever the graph, as a clause to follow "since"."""
         if self.is_full_graph:
             return "training.mode is full_graph"
-        return None if self.sampling in ("auto", "uniform") else f"training.sampling is {self.sampling}"
+        sampler = look_up(SAMPLERS, self.sampling)
+        return (
+            None if sampler.runs_on_device or not sampler.requires_column else f"training.sampling is {self.sampling}"
+        )
 
     @property
     def hops(self) -> int:
@@ -288,7 +291,9 @@ class JobSpec(Section):
             what = self.task.name if self.task.on_edges else "task.balance"
             raise KeyProblem("training.mode", f"{what} needs sampled training. Remove this key")
         if self.resources.graph_on == "device" and (obstacle := self.training.obstacle_to_device):
-            raise KeyProblem("resources.graph_on", f"device is for uniform sampling, and {obstacle}. Set it to auto")
+            raise KeyProblem(
+                "resources.graph_on", f"device is for uniform and labor sampling, and {obstacle}. Set it to auto"
+            )
         for key, table in (("labels", self.task.labels), ("negatives.hard", self.task.negatives.hard)):
             if table is not None and not self.graph.edge_tables:
                 problem = "was fixed when the store was written" if self.graph.store else "needs a graph of tables"

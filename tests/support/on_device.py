@@ -142,14 +142,14 @@ def compare(loaders, setup, steps):
             assert_same_batch(loaders.from_device(step, shard), loaders.from_host(step, shard))
 
 
-def compare_on_a_random_graph(folder, seed, fan_outs, device=CPU):
+def compare_on_a_random_graph(folder, seed, fan_outs, device=CPU, sampling="uniform"):
     random, links = np.random.default_rng(seed), seed % 2 == 1
     task = {"name": "link_prediction", "target": "e0"} if links else {}
     graph = {"feature_dtype": str(random.choice(["fp32", "fp16", "bf16"])), "undirected": bool(random.integers(2))}
     store = make_store(folder, None, int(random.integers(1, 4)), data=random_graph(random, links), task=task, **graph)
     for _ in range(3):
         hops = random.choice(fan_outs, (3, random.integers(1, 4))).tolist()
-        training = {"batch_size": 24, "shards": 2, "sampling": "uniform", "eval_num_neighbors": hops[2]}
+        training = {"batch_size": 24, "shards": 2, "sampling": sampling, "eval_num_neighbors": hops[2]}
         training["num_neighbors"] = {"default": hops[0], "e0": hops[1]}
         setup = setup_for(store, task=task, training=training, seed=seed)
         loaders = BothLoaders(store, setup, int(random.choice([0, 400, 2**30])), bool(random.integers(2)), device)

@@ -55,6 +55,15 @@ def test_partitioned_equals_unpartitioned(ranks, stores, model):
     assert ranks.train(stores[3], held=["all"], **keys).losses == whole.losses
 
 
+def test_labor_depends_on_neither_the_partitions_nor_the_trainers(ranks, stores):
+    def train(store, shards, held):
+        training = {**SAMPLED, "sampling": "labor", "shards": shards}
+        return ranks.train(stores[store], len(held), held=held, model=MODELS["sage"], training=training)
+
+    assert_same(train(1, 1, ["nothing"]), train(3, 1, ["all"]))
+    assert_same(train(3, 2, ["nothing"]), train(3, 2, ["nothing", "all"]))
+
+
 class KeyedDropout(torch.nn.Module):
     """Gives a plain PyG model the masks that raygnn draws, and changes nothing else."""
 

@@ -43,6 +43,7 @@ def events(count, start, users, seed):
         ("edge_regression", "gat", "uniform"),
         ("link_prediction", "gcn", "recent"),
         ("node_regression", "sage", "weighted"),
+        ("edge_regression", "sage", "labor"),
     ],
 )
 def test_later_edges_change_no_score_at_an_earlier_time(ranks, tmp_path, task, model, sampling):

@@ -39,7 +39,9 @@ def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[st
     samples_on_device = spec.resources.graph_on == "device" and not spec.training.is_full_graph
     if samples_on_device and (obstacle := obstacle_to_device(manifest, schedule)):
         other = "" if manifest.is_timed else ", or set training.sampling to uniform"
-        raise InputError(f"resources.graph_on: device is for uniform sampling, and {obstacle}. Set it to auto{other}")
+        raise InputError(
+            f"resources.graph_on: device is for uniform and labor sampling, and {obstacle}. Set it to auto{other}"
+        )
     notes = [
         f"{f'The type {name!r}' if dims.is_named else 'Each node'} gets learned embeddings of width {width}."
         for name, width in zip(dims.node_types, dims.learned, strict=True)

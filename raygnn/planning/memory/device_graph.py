@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from raygnn.graph.format.manifest import Manifest
 from raygnn.graph.format.schema import short_names
 from raygnn.planning.memory.estimates import Estimates
-from raygnn.sampling.samplers.base import UNIFORM
 from raygnn.sampling.schedule.steps import Schedule
 from raygnn.spec.units import MB, format_size
 
@@ -22,7 +21,7 @@ def obstacle_to_device(manifest: Manifest, schedule: Schedule) -> str | None:
     if manifest.is_timed:
         return "sampling is temporal"
     for name, edge_type in zip(short_names(manifest.edge_names), manifest.edge_types, strict=True):
-        if (sampler := schedule.sampler.for_edges(edge_type.columns)) != UNIFORM:
+        if not (sampler := schedule.sampler.for_edges(edge_type.columns)).runs_on_device:
             edges = f"the edges of {name!r}" if len(manifest.edge_types) > 1 else "edges"
             return f"{edges} are sampled by {sampler.column or sampler.name}"
     return None

@@ -20,8 +20,9 @@ class Labor(NeighborSampler):
         return True
 
     def share_of_sources(self, fan_out: int, degree: float) -> float:
-        # A target takes variates up to about `fan_out / degree`. Twice that allows for targets of lower degree.
-        return min(1, 2 * fan_out / min(degree, max(1, self.hub_degree))) if fan_out > 0 and degree > 0 else 1
+        # A target takes variates up to about `fan_out / degree`, and a hub up to an eighth. Twice that allows for
+        # targets of lower degree.
+        return min(1, 2 * max(fan_out / degree, 1 / 8)) if fan_out > 0 and degree > 0 else 1
 
     def choose(self, rows: Rows, weight: np.ndarray, streams: np.ndarray, fan_out: int, key: int) -> Choice:
         from raygnn.sampling import labor

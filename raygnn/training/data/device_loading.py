@@ -115,6 +115,7 @@ class DeviceLoader:
         sent = staging.send_all(arrays | {("hidden", at): each for at, each in chosen.hidden.items()})
         nodes_found, edges = self._graph.sampler.subgraph(
             ops_for(staging.device).unchecked,
+            self._setup.schedule.sampler,
             {at: sent["seeds", at] for at in distinct},
             self._setup.schedule.fan_outs(step),
             chosen.key,

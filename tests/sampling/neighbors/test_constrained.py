@@ -44,7 +44,11 @@ def test_uniform_sampling_ignores_weights(tmp_path, fan_out):
 
 @pytest.mark.parametrize("seed", range(6))
 def test_timed_subgraphs_hold_only_the_past_whatever_the_partitioning(tmp_path, seed):
-    random, graph, sampling = np.random.default_rng(seed), untidy_graph(seed=seed), ["uniform", "recent"][seed % 2]
+    random, graph, sampling = (
+        np.random.default_rng(seed),
+        untidy_graph(seed=seed),
+        ["uniform", "recent", "labor"][seed % 3],
+    )
     time = random.integers(50, size=420)
     graph |= {"edge_time": time, "edge_attr": np.arange(420)}
     seeds, before, results = random.integers(90, size=12), random.integers(60, size=12).astype(float), []
@@ -60,16 +64,16 @@ def test_timed_subgraphs_hold_only_the_past_whatever_the_partitioning(tmp_path, 
             past = np.flatnonzero((graph["edge_index"][1] == names[index]) & (time < nodes.before[index]))
             count = min(len(past), 3 if index < nodes.hop_ends[0] else 2)
             assert (len(set(taken)), edges.degree[index]) == (count, len(past)) and set(taken) <= set(past)
-            assert sampling == "uniform" or sorted(time[taken]) == sorted(time[past])[len(past) - count :]
+            assert sampling != "recent" or sorted(time[taken]) == sorted(time[past])[len(past) - count :]
         results.append((names.tolist(), edges.attr.tolist()))
     assert results[0] == results[1]
 
 
-def test_a_steps_links_are_hidden_from_all_its_shards_in_both_directions(tmp_path):
+@pytest.mark.parametrize(("sampling", "fan_out"), [("auto", -1), ("labor", 99)])
+def test_a_steps_links_are_hidden_from_all_its_shards_in_both_directions(tmp_path, sampling, fan_out):
     store = make_store(tmp_path, None, 3, data=shop(), task=LINKS, undirected=True)
-    schedule = setup_for(
-        store, task=LINKS, training={"batch_size": 30, "num_neighbors": [-1] * 3, "shards": 3}
-    ).schedule
+    training = {"batch_size": 30, "num_neighbors": [fan_out] * 3, "shards": 3, "sampling": sampling}
+    schedule = setup_for(store, task=LINKS, training=training).schedule
     shards = [store.sampler(schedule, [1]).shard(Step("train", 0, 0), shard) for shard in range(3)]
     links = {pair for each in shards for pair in zip(each.seeds.node, each.seeds.target, strict=True)}
     for index, turn in ((0, 1), (3, -1)):

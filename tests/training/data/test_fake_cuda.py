@@ -24,6 +24,12 @@ from tests.support.on_device import CPU, BothLoaders
 from tests.support.ranks import setup_for
 from tests.support.shops import BUYS, shop
 
+
+def with_hub():
+    edge_index = np.stack([np.arange(1, 900), np.zeros(899, int)])
+    return {"edge_index": np.hstack([edge_index, edge_index[::-1, :300] + 1]), "x": np.ones((901, 2), np.float32)}
+
+
 CUDA, LINKS = torch.device("cuda", 0), {"name": "link_prediction", "target": BUYS[1]}
 CASES = {
     "reference": (
@@ -36,6 +42,7 @@ CASES = {
     "sparse": ({"arrays": untidy_graph(sparse=True)}, {"name": "gat"}, [3, 2], 2**30),
     "typed links": ({"data": shop(), "task": LINKS, "undirected": True}, {"embeddings": 0}, [3, 2], 2**30),
 }
+CASES["labor"] = {"arrays": with_hub(), "task": {"name": "link_prediction"}}, {}, [3, 2], 2**30
 
 
 @contextmanager
@@ -81,7 +88,8 @@ def run_on_fake_cuda(folder, monkeypatch, case):
     graph, model, fan_outs, feature_bytes = CASES[case]
     store, values = make_store(folder, partitions=2, **graph), deque()
     keys = {"task": graph.get("task", {}), "model": {"hidden": 8, "dropout": 0.3, **model}}
-    setup = setup_for(store, **keys, training={"num_neighbors": fan_outs, "batch_size": 13})
+    training = {"num_neighbors": fan_outs, "batch_size": 13, "sampling": "labor" if case == "labor" else "auto"}
+    setup = setup_for(store, **keys, training=training)
     parts = build_network(setup.model_config, setup.dims, 0), build_head(setup.objective, [8])
     with monkeypatch.context() as patch:
         patch.setattr(torch.Tensor, "cpu", lambda tensor: values.append(tensor.numpy().copy()) or tensor)

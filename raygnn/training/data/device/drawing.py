@@ -22,6 +22,13 @@ _EDGES_IN_A_SCAN = 2**20  # A scan takes about 100 bytes for each.
 _ALL = 2**62
 
 
+def pieces(sizes: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield as many rows of these `sizes` as one scan takes at a time, with their `entries`."""
+    indptr = offsets(to_host(sizes))
+    for span in bounded_spans(indptr, _EDGES_IN_A_SCAN):
+        yield span, *entries(sizes[span], int(indptr[span.stop] - indptr[span.start]))
+
+
 @dataclass(frozen=True)
 class Drawing:
     """How one shard samples one edge type."""
@@ -48,13 +55,28 @@ class Drawing:
             first = torch.arange(len(nodes), device=nodes.device) * fan_out
         else:
             drawn, first = self._draw_many(nodes, fan_out)
+        self._hide(nodes, fan_out, drawn, first)
+        return drawn
+
+    def _hide(self, nodes: Tensor, fan_out: int, drawn: Drawn, first: Tensor) -> None:
+        """Redraw the rows that have hidden edges, and correct their degrees."""
         if self.hidden is not None:
             lowest = nodes.long() * self.sources
-            has_hidden = torch.searchsorted(self.hidden, lowest) < torch.searchsorted(
-                self.hidden, lowest + self.sources
-            )
-            self._take_cheapest(nodes, true_positions(has_hidden), fan_out, drawn, first)
-        return drawn
+            low, high = (torch.searchsorted(self.hidden, each) for each in (lowest, lowest + self.sources))
+            self._take_cheapest(nodes, true_positions(low < high), fan_out, drawn, first)
+
+    def _is_hidden(self, target: Tensor, edge: Tensor) -> Tensor:
+        assert self.hidden is not None
+        pair = target.long() * self.sources + self.adjacency.source.index_select(0, edge)
+        nearest = torch.searchsorted(self.hidden, pair).clamp_(max=len(self.hidden) - 1)
+        return self.hidden.index_select(0, nearest) == pair
+
+    @staticmethod
+    def _first_edges(start: Tensor, size: Tensor, fan_out: int) -> tuple[Drawn, Tensor]:
+        """Take the first `fan_out` edges of each row, with no spare slots. Also return where each row's slots start."""
+        sizes = size.clamp(max=fan_out)
+        row, place = entries(sizes, int(to_host(sizes.sum())))
+        return Drawn(start.index_select(0, row) + place, sizes.int(), size.float()), starts(sizes)
 
     def _floyd(self, nodes: Tensor, fan_out: int) -> Drawn:
         return self.ops.draw(self.adjacency.indptr, self.input_ids, nodes, fan_out, self.key, self.is_constrained)
@@ -62,9 +84,7 @@ class Drawing:
     def _draw_many(self, nodes: Tensor, fan_out: int) -> tuple[Drawn, Tensor]:
         """Draw with only as many slots as each row fills. Also return where each row's slots start."""
         start, size = self._extent(nodes)
-        sizes = size.clamp(max=fan_out)
-        (row, place), first = entries(sizes, int(to_host(sizes.sum()))), starts(sizes)
-        drawn = Drawn(start.index_select(0, row) + place, sizes.int(), size.float())
+        drawn, first = self._first_edges(start, size, fan_out)
         if fan_out == _ALL:
             return drawn, first
         if self.is_constrained:
@@ -97,10 +117,7 @@ class Drawing:
             edge, degree = start.index_select(0, row) + place, size
             cost = torch.where(size.index_select(0, row) > fan_out, -high_bits(bits, 52), 0)
             if self.hidden is not None:
-                target = nodes.index_select(0, rows).long().index_select(0, row)
-                pair = target * self.sources + self.adjacency.source.index_select(0, edge)
-                nearest = torch.searchsorted(self.hidden, pair).clamp_(max=len(self.hidden) - 1)
-                is_hidden = self.hidden.index_select(0, nearest) == pair
+                is_hidden = self._is_hidden(nodes.index_select(0, rows).index_select(0, row), edge)
                 cost, degree = cost.masked_fill_(is_hidden, 1), size.index_add(0, row, -is_hidden.long())
             order = cost.argsort(stable=True)
             order = order.index_select(0, row.index_select(0, order).argsort(stable=True))
@@ -119,9 +136,7 @@ class Drawing:
             return
         nodes = nodes.index_select(0, chosen)
         (start, size), stream = self._extent(nodes), mix(self.key, self.input_ids.index_select(0, nodes))
-        indptr = offsets(to_host(size))
-        for span in bounded_spans(indptr, _EDGES_IN_A_SCAN):
-            row, place = entries(size[span], int(indptr[span.stop] - indptr[span.start]))
+        for span, row, place in pieces(size):
             yield chosen[span], start[span], size[span], row, place, mix(stream[span].index_select(0, row), place)
 
     def _extent(self, nodes: Tensor) -> tuple[Tensor, Tensor]:

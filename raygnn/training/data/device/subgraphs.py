@@ -15,10 +15,12 @@ from raygnn.device_ops.with_torch import RANK_BITS, UNSEEN, Drawn, TorchOps
 from raygnn.graph.compiled import id_dtype
 from raygnn.graph.format.manifest import Manifest
 from raygnn.models.batch import EdgeBatch
-from raygnn.sampling.kernels import derive_key
+from raygnn.sampling.samplers.base import NeighborSampler
 from raygnn.sampling.schedule.steps import FanOut
+from raygnn.sampling.view import edge_key
 from raygnn.training.data.device.drawing import Drawing
 from raygnn.training.data.device.edges import DeviceEdges
+from raygnn.training.data.device.labor import LaborDrawing
 from raygnn.training.data.staging import to_host
 
 
@@ -40,7 +42,7 @@ class _FoundEdges:
 
 
 class DeviceSampler:
-    """Samples uniformly, hop by hop, from a `DeviceEdges`. All calls must be on one stream."""
+    """Samples uniformly or by LABOR, hop by hop, from a `DeviceEdges`. All calls must be on one stream."""
 
     def __init__(self, manifest: Manifest, edges: DeviceEdges) -> None:
         self._manifest, self.edges = manifest, edges
@@ -51,13 +53,14 @@ class DeviceSampler:
     def subgraph(
         self,
         ops: TorchOps,
+        sampler: NeighborSampler,
         seeds: Mapping[int, Tensor],
         fan_outs: Sequence[FanOut],
         key: int,
         hidden: Mapping[int, Tensor],
     ) -> tuple[list[DeviceNodes], list[EdgeBatch]]:
         """Sample around `seeds`, which are distinct. The other arguments are those of `SubgraphSampler.subgraph`."""
-        drawings = [self._drawing(ops, at, key, hidden) for at in range(len(self.edges.adjacencies))]
+        drawings = [self._drawing(ops, sampler, at, key, hidden) for at in range(len(self.edges.adjacencies))]
         nodes = [[seeds[at] if at in seeds else self._empty(at, 0)] for at in range(len(self._tables))]
         edges = [_FoundEdges() for _ in drawings]
         try:
@@ -78,17 +81,22 @@ class DeviceSampler:
         for table in self._tables:
             table.fill_(UNSEEN)
 
-    def _drawing(self, ops: TorchOps, edge_type: int, key: int, hidden: Mapping[int, Tensor]) -> Drawing:
+    def _drawing(
+        self, ops: TorchOps, sampler: NeighborSampler, edge_type: int, key: int, hidden: Mapping[int, Tensor]
+    ) -> Drawing:
         kind, pairs = self._manifest.edge_types[edge_type], hidden.get(edge_type)
-        return Drawing(
+        common = (
             ops,
             self.edges.adjacencies[edge_type],
             self.edges.input_ids[kind.target_type],
             self._manifest.node_types[kind.source_type].count,
-            derive_key(key, edge_type),
+            edge_key(key, edge_type, kind.source_type, sampler),
             pairs is not None or kind.columns.row_bytes > 0,
             pairs if pairs is not None and len(pairs) else None,
         )
+        if sampler.shares_sources:
+            return LaborDrawing(*common, self.edges.input_ids[kind.source_type], sampler.hub_degree)
+        return Drawing(*common)
 
     def _hop(
         self,

@@ -31,6 +31,11 @@ def test_random_graphs_give_equal_batches(tmp_path, seed):
     compare_on_a_random_graph(tmp_path, seed, FAN_OUTS)
 
 
+@pytest.mark.parametrize("seed", slow_but(range(6), 0, 1))
+def test_so_does_labor(tmp_path, seed):
+    compare_on_a_random_graph(tmp_path, seed, [-1, 0, 1, 2, 5, 15, 40], sampling="labor")
+
+
 @pytest.mark.parametrize("seed", slow_but(range(2), 0))
 def test_so_do_the_triton_kernels(tmp_path, monkeypatch, seed):
     compute_as_on_a_gpu(monkeypatch, triton_ops())
@@ -49,6 +54,10 @@ def test_every_algorithm_draws_the_hosts_edges(tmp_path, kind):
         setup = setup_for(
             store, task=task, training={"num_neighbors": [2, fan_out], "batch_size": 300, "sampling": "uniform"}
         )
+        compare(BothLoaders(store, setup).trust_the_device(), setup, [Step("train", 0, 0)])
+    for fan_out, hub_degree in ((1, 0), (9, 0), (40, 512), (3, -1)):
+        training = {"num_neighbors": [2, fan_out], "batch_size": 30, "sampling": "labor", "hub_degree": hub_degree}
+        setup = setup_for(store, task=task, training=training)
         compare(BothLoaders(store, setup).trust_the_device(), setup, [Step("train", 0, 0)])
 
 
