@@ -1,6 +1,6 @@
 """Sampling and feature lookups within one partition. All node arguments are global ids that it owns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -11,7 +11,7 @@ from raygnn.graph.format.pairs import PairCoding
 from raygnn.sampling import constrained, kernels
 from raygnn.sampling.edge_index import EdgeIndex
 from raygnn.sampling.rows import copy_rows, stored
-from raygnn.sampling.samplers.base import EdgeQuery
+from raygnn.sampling.samplers.base import SORTED_DEGREE, EdgeQuery
 from raygnn.sampling.source_ids import SourceIds
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.storage.npy import in_windows, take_in_windows
@@ -56,6 +56,7 @@ class Partition:
         self._manifest, self._index = manifest, index
         self._arrays = {name: arrays.map(name) for name in manifest.partition_files(index) if name in arrays.places}
         self._source_ids, self._indexes = source_ids, dict[int, EdgeIndex]()
+        self._hub_sums: dict[tuple[int, int], np.ndarray] = {}  # `weighted_degrees` of hubs that see all their edges
 
     def draw(self, nodes: np.ndarray, edge_type: int, fan_out: int, key: int) -> SampledNeighbors:
         """Sample up to `fan_out` in-neighbours of each node uniformly. This fast path returns no edge columns."""
@@ -111,7 +112,16 @@ class Partition:
         """Like `degrees`, but sum the edge weights. A second column has the weight of the self loop."""
         starts, degree, _ = self._look_up(nodes, edge_type)
         rows = self._visible(nodes, edge_type, starts, degree, query, before)
-        return constrained.sum_weights(rows, nodes, self._edge_array(edge_type, "weight"))
+        is_known = (rows.sizes > SORTED_DEGREE) & (rows.sizes == degree) & (rows.hidden_spans[1] == 0)
+        scanned = replace(rows, sizes=np.where(is_known, 0, rows.sizes))
+        sums = constrained.sum_weights(scanned, nodes, self._weight(edge_type))
+        for row in np.flatnonzero(is_known):
+            if (hub := (edge_type, int(nodes[row]))) not in self._hub_sums:
+                self._hub_sums[hub] = constrained.sum_weights(
+                    rows.only(row[None]), nodes[row, None], self._weight(edge_type)
+                )
+            sums[row] = self._hub_sums[hub]
+        return sums
 
     def input_ids(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
         return self._node_array(node_type, "input_id")[self._rows(nodes, node_type)]

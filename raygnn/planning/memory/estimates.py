@@ -163,7 +163,7 @@ class Estimates:
     @cached_property
     def sampler(self) -> Footprint:
         working = 4 * self.workload.graph.nodes + 4 * self.sample if self.full_graph is None else 0
-        return Footprint.flat(WITH_NUMBA + self._client, working)
+        return Footprint.flat(WITH_NUMBA + self._client, working + self.workload.sampler_tables)
 
     @cached_property
     def store(self) -> Footprint:
@@ -185,7 +185,8 @@ class Estimates:
         settled = (
             (WITH_NUMBA if serves or any(widths) else WITH_NUMPY) + self._client + self.model.learned_planes * table
         )
-        return Footprint.flat(settled, serves * self.reply + _TOUCHED_COPIES * touched + any(widths) * COPY_BUFFERS)
+        serving = self.reply + workload.sampler_tables
+        return Footprint.flat(settled, serves * serving + _TOUCHED_COPIES * touched + any(widths) * COPY_BUFFERS)
 
     def learned_table(self, index: int) -> int:
         """Return the size of a partition's learned embeddings, without the optimiser's state."""

@@ -11,9 +11,14 @@ from pathlib import Path
 from raygnn.graph.format.dimensions import Dimensions
 from raygnn.graph.format.manifest import Manifest
 from raygnn.graph.format.store_files import in_place
+from raygnn.planning.memory.sampler_tables import table_bytes
+from raygnn.sampling.samplers.base import UNIFORM, NeighborSampler
 from raygnn.sampling.schedule.steps import FanOut, Schedule, Step
 from raygnn.storage.folders import Location
 
+EDGES_IN_A_SCAN = 2**20
+"""A device scans whole rows this many edges at a time."""
+_DRAWS_PER_SCANNED_EDGE = 2  # in memory
 _SHARDS_SAMPLED = 3
 _GUESSED_IMBALANCE = 1.05
 _DEVICE_NODE_BYTES, _DEVICE_TARGET_BYTES = 16, 12  # for each node; for each edge type and node of its target type
@@ -54,10 +59,12 @@ class Workload:
     edges_on_device: int
     """Bytes of the whole graph without its node features, as a trainer's device holds it."""
     most_draws: int
-    """The nodes that a hop expands times its fan-out, in the hop where that is most."""
+    """The nodes that a hop expands times its fan-out, in the hop where that is most, and more if rows are scanned."""
     at_uri: bool = False
     """Whether every node copies its share of the store from a bucket."""
     shards: int = 1
+    sampler_tables: int = 0
+    """Bytes of the lookup tables that each process builds if it samples."""
 
     @cached_property
     def structure(self) -> int:
@@ -81,9 +88,11 @@ def measure_workload(
         seeds = -(-min(schedule.batch_size, max(schedule.sizes.values())) // schedule.shards) * samples
         seeds *= 2 + schedule.uniform_negatives + schedule.hard_negatives if manifest.targets.edges else 1
         fan_outs = schedule.num_neighbors, schedule.eval_num_neighbors
-        guess = guess_workload(manifest.dimensions, manifest.partitions, seeds, fan_outs)
+        guess = guess_workload(manifest.dimensions, manifest.partitions, seeds, fan_outs, schedule.sampler)
         if not layerwise:
-            final = _guess_shape(manifest.dimensions, seeds + schedule.context, fan_outs[1], once_a_hop=True)
+            final = _guess_shape(
+                manifest.dimensions, seeds + schedule.context, fan_outs[1], schedule.sampler, once_a_hop=True
+            )
             guess = replace(guess, evaluation=final)
         return replace(
             guess,
@@ -92,6 +101,7 @@ def measure_workload(
             edges_on_device=_edges_on_device(manifest),
             at_uri=not isinstance(store, Path),
             shards=schedule.shards,
+            sampler_tables=table_bytes(manifest, schedule.sampler, None) * samples,
         )
 
     from raygnn.sampling.neighbors.sampler import Sampler
@@ -129,19 +139,29 @@ def measure_workload(
         evaluation,
         max(foreign),
         _edges_on_device(manifest),
-        _most_draws(manifest.dimensions, (training, evaluation), (schedule.num_neighbors, schedule.eval_num_neighbors)),
+        _most_draws(
+            manifest.dimensions,
+            (training, evaluation),
+            (schedule.num_neighbors, schedule.eval_num_neighbors),
+            schedule.sampler,
+        ),
         shards=schedule.shards,
+        sampler_tables=table_bytes(manifest, schedule.sampler, files),
     )
 
 
 def guess_workload(
-    graph: Dimensions, partitions: int, seeds_per_shard: int, fan_outs: Sequence[Sequence[FanOut]]
+    graph: Dimensions,
+    partitions: int,
+    seeds_per_shard: int,
+    fan_outs: Sequence[Sequence[FanOut]],
+    sampler: NeighborSampler = UNIFORM,
 ) -> Workload:
     """Estimate the workload of a graph that has no store yet, as if its edges were random. Real graphs need less."""
     id_bytes, share = 4 if graph.nodes < 2**31 else 8, min(1, _GUESSED_IMBALANCE / partitions)
     structure = graph.edges * (id_bytes + graph.edge_bytes) + graph.nodes * (8 + 16 * _types_into_a_node(graph))
     size = PartitionSize(int(structure * share), int(graph.nodes * graph.row_bytes * share))
-    training, evaluation = (_guess_shape(graph, seeds_per_shard, each) for each in fan_outs)
+    training, evaluation = (_guess_shape(graph, seeds_per_shard, each, sampler) for each in fan_outs)
     for_each_node = _DEVICE_NODE_BYTES + _DEVICE_TARGET_BYTES * _types_into_a_node(graph)
     return Workload(
         graph,
@@ -151,7 +171,8 @@ def guess_workload(
         evaluation,
         1 - 1 / partitions,
         int(graph.edges * (id_bytes + graph.edge_bytes) + graph.nodes * for_each_node),
-        _most_draws(graph, (training, evaluation), fan_outs),
+        _most_draws(graph, (training, evaluation), fan_outs, sampler),
+        sampler_tables=4 * graph.nodes * sampler.shares_sources,
     )
 
 
@@ -164,17 +185,21 @@ def _edges_on_device(manifest: Manifest) -> int:
     return total
 
 
-def _most_draws(graph: Dimensions, shapes: Sequence[ShardShape], fan_outs: Sequence[Sequence[FanOut]]) -> int:
+def _most_draws(
+    graph: Dimensions, shapes: Sequence[ShardShape], fan_outs: Sequence[Sequence[FanOut]], sampler: NeighborSampler
+) -> int:
     """Return `Workload.most_draws` for shards of these shapes, each with its fan-outs. With -1, every edge is drawn."""
     most = 0.0
     for shape, hops in zip(shapes, fan_outs, strict=True):
         for fan_out, nodes, edges in zip(hops, pairwise([0, *shape.nodes]), pairwise([0, *shape.edges]), strict=False):
             widest = max(fan_out) if isinstance(fan_out, list) else fan_out
             most = max(most, (nodes[1] - nodes[0]) * widest * _types_into_a_node(graph), edges[1] - edges[0])
-    return int(most)
+    return int(most) + sampler.shares_sources * _DRAWS_PER_SCANNED_EDGE * min(EDGES_IN_A_SCAN, graph.edges)
 
 
-def _guess_shape(graph: Dimensions, seeds: int, fan_outs: Sequence[FanOut], *, once_a_hop: bool = False) -> ShardShape:
+def _guess_shape(
+    graph: Dimensions, seeds: int, fan_outs: Sequence[FanOut], sampler: NeighborSampler, *, once_a_hop: bool = False
+) -> ShardShape:
     """Estimate a shard's size. With `once_a_hop`, as in shards that predict, a node may appear again at each hop."""
     frontier = float(seeds if graph.timed else min(seeds, graph.nodes))  # With times, nodes come more than once.
     nodes, edges = [int(frontier)], [0]
@@ -184,7 +209,11 @@ def _guess_shape(graph: Dimensions, seeds: int, fan_outs: Sequence[FanOut], *, o
         drawn = frontier * (graph.edges / graph.nodes if min(counts) < 0 else max(counts) * _types_into_a_node(graph))
         had_nodes, had_edges = (0, 0) if once_a_hop else (nodes[-1], edges[-1])
         drawn = drawn if graph.timed else min(drawn, graph.edges - had_edges)
-        frontier = drawn if graph.timed else (graph.nodes - had_nodes) * -math.expm1(-drawn / graph.nodes)
+        # The mean degree says too little about each of several edge types.
+        share = sampler.share_of_sources(max(counts), graph.edges / graph.nodes) if graph.edge_types == 1 else 1
+        frontier = (
+            drawn if graph.timed else share * (graph.nodes - had_nodes) * -math.expm1(-drawn / share / graph.nodes)
+        )
         nodes.append(nodes[-1] + round(frontier))
         edges.append(edges[-1] + round(drawn))
     return ShardShape(nodes, edges[1:])

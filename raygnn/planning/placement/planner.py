@@ -11,6 +11,7 @@ from raygnn.planning.nodes import Node, ResourcesUnavailable
 from raygnn.planning.placement.layout import Layout
 from raygnn.planning.placement.packing import pack, place
 from raygnn.planning.placement.trainer_limits import trainer_limits
+from raygnn.sampling.samplers.base import sampler_named
 from raygnn.sampling.schedule.steps import FanOut
 from raygnn.spec.errors import InputError
 from raygnn.spec.graph import MOST_PARTITIONS
@@ -159,6 +160,7 @@ def guessing(graph: Dimensions, partitions: int) -> WorkloadOf:
             list(map(list, zip(*each.values(), strict=True))) if isinstance(each, dict) else each
             for each in (spec.num_neighbors, spec.eval_num_neighbors)
         ]
-        return replace(guess_workload(graph, partitions, seeds, fan_outs), shards=shards)
+        sampler = sampler_named(spec.training.sampling)
+        return replace(guess_workload(graph, partitions, seeds, fan_outs, sampler), shards=shards)
 
     return workload_of

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from raygnn.sampling.neighbors.subgraphs import SubgraphSampler
-from raygnn.sampling.samplers.base import sampler_named
+from raygnn.sampling.samplers.base import EdgeQuery, sampler_named
 from raygnn.sampling.schedule.steps import Step
 from tests.support.graphs import make_store, untidy_graph
 from tests.support.ranks import setup_for
@@ -33,6 +33,14 @@ def test_weighted_sampling_matches_sequential_draws_without_replacement(tmp_path
     }
     assert {pair: count / 3000 for pair, count in counts.items()} == pytest.approx(odds, abs=0.03)
     assert (draws(store, 9, 1), draws(store, -1, 1)) == ([(1, 2, 4)], [(1, 2, 3, 4)])
+
+
+def test_a_hubs_weighted_degree_is_remembered_only_while_it_sees_all_its_edges(tmp_path):
+    weight = np.random.default_rng(0).random(5000)
+    view, hub = star(tmp_path, weight).view(), np.zeros(1, np.int32)
+    for hidden in ([7], [], [], [9, 12]):
+        sums = view.start_degrees(hub, 0, EdgeQuery(hidden=np.array(hidden, np.int64)), weighted=True)()
+        assert sums[0] == pytest.approx([weight.sum() - sum(weight[node - 1] for node in hidden), 1])
 
 
 @pytest.mark.parametrize("fan_out", [30, 70])

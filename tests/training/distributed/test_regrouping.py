@@ -68,10 +68,12 @@ def load_anothers_state(first, second):
     trainers[1].adopt(trainers[0].state())
 
 
-@pytest.mark.parametrize("model", ["gat", "tests.support.models:Stateful"])
-def test_a_trainer_goes_on_from_anothers_state_to_the_last_bit(ranks, tmp_path, model):
+@pytest.mark.parametrize(
+    ("model", "sampling"), [("gat", "auto"), ("tests.support.models:Stateful", "auto"), ("sage", "labor")]
+)
+def test_a_trainer_goes_on_from_anothers_state_to_the_last_bit(ranks, tmp_path, model, sampling):
     store = make_store(tmp_path, untidy_graph(), 2)
-    setup = setup_for(store, model=model, training=TRAINING)
+    setup = setup_for(store, model=model, training=TRAINING | {"sampling": sampling})
     assert ranks.call(relay, store.path, setup, 35) == ranks.call(relay, store.path, setup, 1000)
 
 

@@ -13,19 +13,19 @@ from torch import Tensor
 from raygnn.device_ops.hashing import high_bits, mix
 from raygnn.device_ops.with_torch import Drawn, TorchOps
 from raygnn.graph.compiled import bounded_spans, offsets
+from raygnn.planning.memory.workload import EDGES_IN_A_SCAN
 from raygnn.sampling import constrained, kernels
 from raygnn.training.data.device.edges import Adjacency
 from raygnn.training.data.device.ragged import entries, starts, true_positions
 from raygnn.training.data.staging import to_host
 
-_EDGES_IN_A_SCAN = 2**20  # A scan takes about 100 bytes for each.
 _ALL = 2**62
 
 
 def pieces(sizes: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Yield as many rows of these `sizes` as one scan takes at a time, with their `entries`."""
     indptr = offsets(to_host(sizes))
-    for span in bounded_spans(indptr, _EDGES_IN_A_SCAN):
+    for span in bounded_spans(indptr, EDGES_IN_A_SCAN):
         yield span, *entries(sizes[span], int(indptr[span.stop] - indptr[span.start]))
 
 

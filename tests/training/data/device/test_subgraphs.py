@@ -21,7 +21,7 @@ from tests.support.shops import BUYS, shop
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):
-    monkeypatch.setattr(drawing, "_EDGES_IN_A_SCAN", 500)
+    monkeypatch.setattr(drawing, "EDGES_IN_A_SCAN", 500)
     for module in (edges, features):
         monkeypatch.setattr(module, "PIECE_BYTES", 8000)
 
