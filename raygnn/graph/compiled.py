@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
@@ -23,10 +23,19 @@ _COMPILE_PATIENCE_S = 120
 
 def kernel(function: _Function) -> _Function:
     """Decorate a function to be compiled on first use, to run without the GIL, and to be cached on disk if possible."""
+    return _compiled(function)
+
+
+def summing_kernel(function: _Function) -> _Function:
+    """As `kernel`, but the compiler may reorder a sum of floats, without which it cannot vectorise a dot product."""
+    return _compiled(function, fastmath={"reassoc"})
+
+
+def _compiled(function: _Function, **options: Any) -> _Function:
     try:
-        return cast(_Function, numba.njit(cache=True, nogil=True)(function))
+        return cast(_Function, numba.njit(cache=True, nogil=True, **options)(function))
     except RuntimeError:
-        return cast(_Function, numba.njit(nogil=True)(function))
+        return cast(_Function, numba.njit(nogil=True, **options)(function))
 
 
 class _NotOnDisk(BaseException):

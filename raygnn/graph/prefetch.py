@@ -13,20 +13,34 @@ from raygnn.graph.compiled import kernel, read_only
 AHEAD = 24  # how many edges ahead to prefetch
 
 
+def _emit_prefetch(builder: Any, address: Any) -> None:
+    flag = cgutils.int32_t
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    builder.call(function, [address, flag(0), flag(3), flag(1)])  # to read, into every level, as data
+
+
 @intrinsic
 def _prefetch(typing_context: Any, array: Any, index: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         data = context.make_array(array)(context, builder, arguments[0]).data
-        address, flag = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t), cgutils.int32_t
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, flag, flag, flag])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        builder.call(function, [address, flag(0), flag(3), flag(1)])  # to read, into every level, as data
+        _emit_prefetch(builder, builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t))
 
     return types.void(array, index), generate
 
 
+@intrinsic
+def _prefetch_address(typing_context: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        _emit_prefetch(builder, builder.inttoptr(arguments[0], cgutils.voidptr_t))
+
+    return types.void(types.int64), generate
+
+
 prefetch: Any = _prefetch
 """In a kernel, this starts to load entry `index` of a contiguous `array`, counted flat. It never faults."""
+prefetch_address: Any = _prefetch_address
+"""The same for an address that is given as an integer."""
 
 
 def look_up(table: np.ndarray, index: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from raygnn.graph.partition.adjacency import EdgeSorter
 from raygnn.graph.partition.coarsen import cluster
 from raygnn.graph.partition.level import Level
 from raygnn.models.builtin.base import all_models
-from raygnn.models.ops import dropout
+from raygnn.models.ops import dropout, pointers
 from raygnn.sampling import kernels
 from raygnn.sampling.samplers.base import sampler_named
 from raygnn.sources.stores.request import StoreRequest
@@ -26,7 +26,8 @@ def precompile() -> None:
     kernels.compile_all()
     for name in SAMPLERS:
         kernels.compile_sampler(sampler_named(name))
-    dropout.compile_kernel()
+    dropout.compile_dropout()
+    pointers.compile_kernels()
     for model in all_models().values():
         model.compile_kernels()
     features, cpu = Features([FeatureGroup("x", 2)], "float32", "dense", 0), torch.device("cpu")

@@ -7,6 +7,8 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from raygnn.models.ops.pointers import RowPointers
+
 
 def row_of_each_entry(indptr: Tensor, entries: int) -> Tensor:
     """Expand the `indptr` of a CSR matrix into the row index of each entry."""
@@ -30,7 +32,8 @@ class SparseFeatures:
         return dense
 
 
-Features = Tensor | SparseFeatures
+Features = Tensor | SparseFeatures | RowPointers
+"""Only a network that `takes_indexed_rows` is given `RowPointers`, and only on a CPU."""
 
 
 @dataclass(frozen=True)
@@ -47,10 +50,12 @@ class NodeBatch:
 
     Only a network that `takes_indexed_rows` is given such a batch.
     """
+    neighbor_sum: Tensor | RowPointers | None = None
+    """Each node's `BuiltInModel.first_sum` over all its in-edges. If set, the first layer reads no edges."""
 
     @property
     def features(self) -> Features:
-        """The nodes' own features, in float32."""
+        """The nodes' own features, with any `x_index` applied."""
         return (
             self.x
             if self.x_index is None or not isinstance(self.x, Tensor)

@@ -10,7 +10,7 @@ from raygnn.graph.format.manifest import Manifest, edge_file, node_file
 from raygnn.graph.format.pairs import PairCoding
 from raygnn.sampling import constrained, kernels
 from raygnn.sampling.edge_index import EdgeIndex
-from raygnn.sampling.rows import copy_rows, stored
+from raygnn.sampling.rows import addresses, copy_rows, stored
 from raygnn.sampling.samplers.base import SORTED_DEGREE, EdgeQuery
 from raygnn.sampling.source_ids import SourceIds
 from raygnn.storage.local_copy import LocalArrays
@@ -150,6 +150,11 @@ class Partition:
         x, rows = stored(self._node_array(node_type, "x")), self._rows(nodes, node_type)
         for group in in_windows(x, rows) if self._features_on_disk else [slice(None)]:
             copy_rows(x, rows[group], out, out_rows[group], self._manifest.node_types[node_type].features.dtype)
+
+    def dense_addresses(self, nodes: np.ndarray, node_type: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the address of each node's dense feature row, and the mapped array that they are in."""
+        x = self._node_array(node_type, "x")
+        return addresses(x, self._rows(nodes, node_type)), x
 
     def _look_up(self, nodes: np.ndarray, edge_type: int) -> np.ndarray:
         node_type = self._manifest.edge_types[edge_type].target_type

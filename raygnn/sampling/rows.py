@@ -17,6 +17,10 @@ def stored(x: np.ndarray) -> np.ndarray:
     return x.view(np.uint16) if x.itemsize == 2 else x
 
 
+def stored_dtype(dtype: str) -> np.dtype:
+    return np.dtype(np.float32 if dtype == "float32" else np.uint16)
+
+
 def copy_rows(
     source: np.ndarray, source_rows: np.ndarray, target: np.ndarray, target_rows: np.ndarray, dtype: str = "float32"
 ) -> None:
@@ -26,6 +30,11 @@ def copy_rows(
         _copy(read_only(source), source_rows, target, target_rows)
     else:
         _widen(read_only(source), source_rows, target, target.view(np.uint32), target_rows, dtype == "float16")
+
+
+def addresses(table: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return where `table[rows]` lie in memory. They are valid for as long as `table` lives."""
+    return np.asarray(table.ctypes.data + rows.astype(np.int64, copy=False) * table.strides[0])
 
 
 def compile_rows() -> None:

@@ -17,7 +17,7 @@ from torch import Tensor
 from raygnn.fullgraph.aggregation.base import Aggregation, Gradients
 from raygnn.fullgraph.edges import Edges
 from raygnn.fullgraph.workspace import Workspace
-from raygnn.models.ops.block import SLOT_BITS
+from raygnn.models.ops.attention import SLOT_BITS
 from raygnn.models.ops.dropout import dropout_mask
 
 _Result = TypeVar("_Result")

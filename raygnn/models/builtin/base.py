@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from raygnn.models.ops.convolution import Convolution
 from raygnn.models.ops.products import projects_first
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from raygnn.models.batch import Batch, Features
     from raygnn.models.builtin.heterogeneous import HeteroConvolution
     from raygnn.models.ops.block import Block
+    from raygnn.models.ops.linear_layers import LinearLayer
 
 EdgeDropout = Callable[["Tensor", "Tensor"], "Tensor"]
 """Applies the model's dropout to rows of values, given an id for each row. A row's mask depends only on its id."""
@@ -92,6 +93,11 @@ class BuiltInModel:
     attends_to_self_loop = False
     """Whether a node's self loop is in one softmax with its neighbours, and so counts for more in a small sample."""
 
+    first_sum: Literal["mean", "sum", "normalized"] | None = None
+    """The aggregate of its neighbours' features that the first layer starts from, if that has no parameters.
+
+    `normalized` is the sum under PyG's `gcn_norm`, with the self loop and any edge weights.
+    """
     grows_with_neighbours = False
     """Whether more neighbours give a larger output, as with a maximum. It then predicts by sampling too."""
 
@@ -131,18 +137,29 @@ class BuiltInModel:
         """Adjust the PyG module after it has been built for a trainer."""
 
     def compile_kernels(self) -> None:
-        """Compile any Numba kernels that `fused_forward` uses."""
+        """Compile any Numba kernels that it uses beside those of `LinearLayer`."""
 
-    def sampled_layer(self, conv: Any, x: Features, block: Block, dropout: EdgeDropout) -> Tensor:
+    def linear_layers(self, conv: Any, block: Block) -> list[LinearLayer] | None:
+        """Describe PyG's layer `conv` as one or more `LinearLayer`s, or return None if it is not of that form.
+
+        This takes the place of `sampled_layer`, and is faster, since all layers of the model then run as one.
+        """
+        return None
+
+    def sampled_layer(self, conv: Any, x: Features, block: Block, dropout: EdgeDropout | None) -> Tensor:
         """Compute PyG's layer `conv` for the targets of `block`. With all neighbours sampled, the two are equal.
 
         `x` has a row for each source, and the targets are its first rows. ReLU is applied to the result in place, so
         clone a result that autograd has saved for the backward pass.
         """
-        raise NotImplementedError
+        from raygnn.models.ops.linear_layers import run_layers
+
+        layers = self.linear_layers(conv, block)
+        assert layers is not None, "A model defines linear_layers or sampled_layer"
+        return run_layers(x, layers)
 
     def fused_forward(self, module: Any, batch: Batch, dropout: float) -> Tensor | None:
-        """Compute all layers at once for dense features, or return None to go layer by layer."""
+        """Compute all layers at once for dense features on a GPU, or return None to go layer by layer."""
         return None
 
     def layerwise(self, conv: Any) -> Convolution | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from raygnn.models.builtin.base import BuiltInModel, EdgeDropout, LayerShape, LayerwiseSize
-from raygnn.models.builtin.heterogeneous import HeteroConvolution, HeteroShape, SampledTerm
+from raygnn.models.builtin.heterogeneous import HeteroConvolution, HeteroShape, SampledMessages, SampledTerm
 from raygnn.models.ops.convolution import Convolution, Rows, sums
 from raygnn.models.ops.products import project
 
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 class HeteroGat(HeteroConvolution):
     """Attention within each edge type, without self loops. Edge features take part in the scores."""
+
+    reads_targets = True
 
     def build_convs(self, shape: HeteroShape) -> list[nn.Module]:
         from torch_geometric.nn import GATConv
@@ -39,19 +41,41 @@ class HeteroGat(HeteroConvolution):
     ) -> Tensor:
         return layer.convs[index](x, edge_index, edge_attr)
 
-    def sampled_terms(self, layer: Any) -> SampledTerm:
-        return lambda index, x, own, block: self._attend(layer.convs[index], x, own, block)
+    def compile_kernels(self) -> None:
+        GAT.compile_kernels()
 
-    def _attend(self, conv: Any, x: Features, own: Features, block: Block) -> Tensor:
+    def sampled_terms(self, layer: Any) -> SampledTerm:
+        from raygnn.models.ops import attention
+
+        def term(index: int, x: Features, own: Features, block: Block) -> Tensor:
+            conv = layer.convs[index]
+            as_source = attention.node_scores(x, conv.lin_src.weight, conv.att_src)[:, 0]
+            as_target = attention.node_scores(own, conv.lin_dst.weight, conv.att_dst, block.targets)[:, 0]
+            share = self._shares(conv, attention.additive_scores(block, as_source, as_target), block)
+            return attention.projected_sum_by_head(block, x, conv.lin_src.weight, share).flatten(1)
+
+        return term
+
+    def sampled_messages(self, layer: Any) -> SampledMessages:
+        from raygnn.models.ops import attention
+
+        def messages(index: int, x: Tensor, own: Any, block: Block) -> Tensor:
+            conv = layer.convs[index]
+            h = project(x, conv.lin_src.weight).float().unflatten(1, (conv.heads, -1))
+            score = (h * conv.att_src).sum(-1) + attention.node_scores(own, conv.lin_dst.weight, conv.att_dst)[:, 0]
+            return (h * self._shares(conv, score, block)[..., None]).flatten(1)
+
+        return messages
+
+    def _shares(self, conv: Any, score: Tensor, block: Block) -> Tensor:
+        """Return the attention weights, given the sum of the scores of each edge's ends."""
         from torch.nn.functional import leaky_relu
 
-        shape, target, attr = (-1, conv.heads, conv.out_channels), block.target, block.all_edges.attr
-        h = project(x, conv.lin_src.weight).float().view(shape)
-        as_target = (project(own, conv.lin_dst.weight, rows=block.targets).float().view(shape) * conv.att_dst).sum(-1)
-        score = (h * conv.att_src).sum(-1).index_select(0, block.source) + as_target.index_select(0, target)
-        if attr is not None:
-            score = score + (conv.lin_edge(attr[: block.edges]).float().view(shape) * conv.att_edge).sum(-1)
-        return block.sum_by_head(h, block.softmax(leaky_relu(score, conv.negative_slope))).flatten(1)
+        from raygnn.models.ops import attention
+
+        if (attr := block.all_edges.attr) is not None:
+            score = score + attention.node_scores(attr, conv.lin_edge.weight, conv.att_edge, block.edges)[:, 0]
+        return attention.softmax(block, leaky_relu(score, conv.negative_slope))
 
 
 class LayerwiseGat(Convolution):
@@ -92,16 +116,23 @@ class Gat(BuiltInModel):
         width = layer.all_heads + layer.heads
         return LayerwiseSize(width, per_source=width * (1 + learning), per_target=width, per_edge=8 * width)
 
-    def sampled_layer(self, conv: Any, x: Features, block: Block, dropout: EdgeDropout) -> Tensor:
+    def compile_kernels(self) -> None:
+        from raygnn.models.ops import attention_kernels
+
+        attention_kernels.compile_kernels(pairs=False)
+
+    def sampled_layer(self, conv: Any, x: Features, block: Block, dropout: EdgeDropout | None) -> Tensor:
+        import torch
         from torch.nn.functional import leaky_relu
 
-        h = project(x, conv.lin.weight).float().view(-1, conv.heads, conv.out_channels)
-        own = h[: block.targets]
-        as_source, as_target = (h * conv.att_src).sum(-1), (own * conv.att_dst).sum(-1)
-        own_score = leaky_relu(as_source[: block.targets] + as_target, conv.negative_slope)
-        score = as_source.index_select(0, block.source) + as_target.index_select(0, block.target)
-        out = block.attend(h, own, leaky_relu(score, conv.negative_slope), own_score, dropout)
-        return (out.flatten(1) if conv.concat else out.mean(dim=1)) + conv.bias
+        from raygnn.models.ops import attention
+
+        looped, att = attention.with_self_loops(block), torch.cat([conv.att_src, conv.att_dst])
+        as_source, as_target = attention.node_scores(x, conv.lin.weight, att).unbind(1)
+        score = leaky_relu(attention.additive_scores(looped, as_source, as_target), conv.negative_slope)
+        share = attention.softmax_with_one_loop(looped, score, dropout)
+        out = attention.projected_sum_by_head(looped, x, conv.lin.weight, share)
+        return attention.join_heads(out, concat=conv.concat, bias=conv.bias)
 
     def layerwise(self, conv: Any) -> Convolution | None:
         from torch_geometric.nn import GATConv

@@ -45,19 +45,20 @@ class GatV2(BuiltInModel):
         for conv in module.convs:
             conv.dropout = 0.0
 
-    def sampled_layer(self, conv: Any, x: Features, block: Block, dropout: EdgeDropout) -> Tensor:
-        from torch.nn.functional import leaky_relu_
+    def compile_kernels(self) -> None:
+        from raygnn.models.ops import attention_kernels
 
-        def score(pairs: Tensor) -> Tensor:
-            return (leaky_relu_(pairs, conv.negative_slope) * conv.att).sum(-1)
+        attention_kernels.compile_kernels(pairs=True)
 
-        shape = -1, conv.heads, conv.out_channels
+    def sampled_layer(self, conv: Any, x: Features, block: Block, dropout: EdgeDropout | None) -> Tensor:
+        from raygnn.models.ops import attention
+
+        looped, shape = attention.with_self_loops(block), (-1, conv.heads, conv.out_channels)
         h = project(x, conv.lin_l.weight, conv.lin_l.bias).float().view(shape)
         as_target = project(x, conv.lin_r.weight, conv.lin_r.bias, block.targets).float().view(shape)
-        own = h[: block.targets]
-        pairs = h.index_select(0, block.source).add_(as_target.index_select(0, block.target))
-        out = block.attend(h, own, score(pairs), score(own + as_target))
-        return (out.flatten(1) if conv.concat else out.mean(dim=1)) + conv.bias
+        score = attention.pair_scores(looped, h, as_target, conv.att, conv.negative_slope)
+        out = attention.sum_by_head(looped, h, attention.softmax_with_one_loop(looped, score))
+        return attention.join_heads(out, concat=conv.concat, bias=conv.bias)
 
 
 GATV2 = GatV2()

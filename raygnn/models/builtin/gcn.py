@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from raygnn.models.builtin.base import BuiltInModel, EdgeDropout
+from raygnn.models.builtin.base import BuiltInModel
 from raygnn.models.ops.convolution import Convolution, Rows, Summing, sums
 
 if TYPE_CHECKING:
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from raygnn.models.batch import Features
     from raygnn.models.ops.block import Block
+    from raygnn.models.ops.linear_layers import LinearLayer
 
 
 def _norm(degree: Tensor) -> Tensor:
@@ -36,24 +37,29 @@ class Gcn(BuiltInModel):
     pyg_class = "GCN"
     uses_edge_weights = True
     needs_degrees = True
+    first_sum = "normalized"
     keeps_own_row = False
 
     def parameters(self, inputs: int, outputs: int) -> int:
         return inputs * outputs + 3 * outputs
 
-    def sampled_layer(self, conv: Any, x: Features, block: Block, dropout: EdgeDropout) -> Tensor:
+    def linear_layers(self, conv: Any, block: Block) -> list[LinearLayer]:
         """Normalise by the degrees in the whole graph, and scale the sample's sum up to estimate the whole one."""
+        from raygnn.models.ops.linear_layers import LinearLayer, Neighbors
+
+        if block.neighbor_sum is not None:
+            return [LinearLayer(block.targets, Neighbors(block, conv.lin.weight), bias=conv.bias)]
         degree, stored = block.all_edges.plain_degree, block.all_edges.weight
         assert degree is not None
         is_weighted = degree.dim() == 2
         norm = _norm(degree.sum(dim=1) if is_weighted else degree + 1)
         own = norm[: block.targets]
-        weight = (own * block.sampling_ratio).index_select(0, block.target) * norm.index_select(0, block.source)
-        weight, own_weight = weight * (block.source != block.target), own.square()
+        weight, own_weight = norm.index_select(0, block.source).mul_(block.source != block.target), own.square()
         if is_weighted:
             assert stored is not None
             weight, own_weight = weight * stored[: block.edges], own * degree[: block.targets, 1] * own
-        return block.convolve(x, conv.lin.weight, weight, own_weight) + conv.bias
+        total = Neighbors(block, conv.lin.weight, weight, own * block.sampling_ratio, own_weight)
+        return [LinearLayer(block.targets, total, bias=conv.bias)]
 
     def layerwise(self, conv: Any) -> Convolution | None:
         from torch_geometric.nn import GCNConv

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from raygnn.models.builtin.base import BuiltInModel, EdgeDropout, LayerShape
+from raygnn.models.builtin.base import BuiltInModel, LayerShape
 from raygnn.models.ops.convolution import Convolution, Rows, Summing, sums
 
 if TYPE_CHECKING:
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
     from raygnn.models.batch import Features
     from raygnn.models.ops.block import Block
+    from raygnn.models.ops.linear_layers import LinearLayer
 
 
 class LayerwiseGin(Summing):
@@ -41,6 +42,7 @@ class LayerwiseGin(Summing):
 
 class Gin(BuiltInModel):
     pyg_class = "GIN"
+    first_sum = "sum"
 
     def parameters(self, inputs: int, outputs: int) -> int:
         return inputs * outputs + outputs * outputs + 3 * outputs
@@ -49,11 +51,16 @@ class Gin(BuiltInModel):
         kept, temporary = super().sampled_memory(layer, sources, targets, edges)
         return kept + targets * layer.outputs, temporary  # the MLP's hidden activations
 
-    def sampled_layer(self, conv: Any, x: Features, block: Block, dropout: EdgeDropout) -> Tensor:
+    def linear_layers(self, conv: Any, block: Block) -> list[LinearLayer]:
         """Scale the sample's sum up to estimate the sum over all neighbours."""
+        from raygnn.models.ops.linear_layers import LinearLayer, Neighbors
+
         first, second = conv.nn.lins
-        weight = block.sampling_ratio.index_select(0, block.target)
-        return second((block.convolve(x, first.weight, weight, 1 + conv.eps) + first.bias).relu_())
+        total = Neighbors(block, first.weight, scale=block.sampling_ratio, own_weight=1 + conv.eps)
+        return [
+            LinearLayer(block.targets, total, bias=first.bias, relu=True),
+            LinearLayer(block.targets, root=second.weight, bias=second.bias),
+        ]
 
     def layerwise(self, conv: Any) -> Convolution | None:
         from torch_geometric.nn import GINConv

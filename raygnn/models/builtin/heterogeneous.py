@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 EdgeType = tuple[str, str, str]
 SampledTerm = Callable[[int, "Features", "Features", "Block"], "Tensor"]
 """Takes an edge type's index, its sources' and its targets' inputs, and its block. Returns the targets' aggregates."""
+SampledMessages = Callable[[int, "Tensor", "Tensor | None", "Block"], "Tensor"]
+"""The same, but with inputs and a result that have a row for each edge. A target's aggregate is the sum of its rows."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class HeteroConvolution:
 
     needs_equal_widths = False
     """Whether every node type is first brought to the hidden width by a linear layer."""
+    reads_targets = False
+    """Whether `sampled_messages` needs the targets' inputs."""
 
     def build_roots(self, shape: HeteroShape) -> list[nn.Module]:
         from torch import nn
@@ -60,9 +64,24 @@ class HeteroConvolution:
         term: Tensor = layer.convs[index](x, edge_index)
         return term
 
+    def compile_kernels(self) -> None:
+        """As `BuiltInModel.compile_kernels`."""
+
     def sampled_roots(self, layer: Any, node_types: int) -> list[tuple[Tensor, Tensor]]:
         """Return the root's weight and bias for each node type."""
         return [(root.weight, root.bias) for root in layer.roots]
 
-    def sampled_terms(self, layer: Any) -> SampledTerm:
+    def sampled_weights(self, layer: Any) -> Sequence[Tensor]:
+        """Return each edge type's weight, if its term is a linear map of the neighbours' mean.
+
+        Any other convolution overrides the two methods below instead.
+        """
         raise NotImplementedError
+
+    def sampled_terms(self, layer: Any) -> SampledTerm:
+        weights = self.sampled_weights(layer)
+        return lambda index, x, _, block: block.convolve(x, weights[index], block.mean_weight)
+
+    def sampled_messages(self, layer: Any) -> SampledMessages:
+        weights = self.sampled_weights(layer)
+        return lambda index, x, _, block: (x @ weights[index].t()) * block.mean_weight[:, None]

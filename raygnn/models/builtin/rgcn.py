@@ -7,7 +7,7 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from raygnn.models.builtin.base import BuiltInModel
-from raygnn.models.builtin.heterogeneous import EdgeType, HeteroConvolution, HeteroShape, SampledTerm
+from raygnn.models.builtin.heterogeneous import EdgeType, HeteroConvolution, HeteroShape
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -46,12 +46,12 @@ class HeteroRgcn(HeteroConvolution):
         (conv,) = layer.convs
         return [(conv.root.t(), conv.bias)] * node_types
 
-    def sampled_terms(self, layer: Any) -> SampledTerm:
+    def sampled_weights(self, layer: Any) -> list[Tensor]:
         (conv,) = layer.convs
         weights = conv.weight
         if conv.comp is not None:
             weights = (conv.comp @ weights.flatten(1)).unflatten(1, conv.root.shape)
-        return lambda index, x, _, block: block.convolve(x, weights[index].t(), block.mean_weight)
+        return [each.t() for each in weights.unbind()]  # Indexing would make a whole gradient for each relation.
 
 
 class Rgcn(BuiltInModel):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from raygnn.models.builtin.base import BuiltInModel, EdgeDropout
-from raygnn.models.builtin.heterogeneous import HeteroConvolution, HeteroShape, SampledTerm
+from raygnn.models.builtin.base import BuiltInModel
+from raygnn.models.builtin.heterogeneous import HeteroConvolution, HeteroShape
 from raygnn.models.ops.convolution import Convolution, Rows, Summing, sums
 from raygnn.models.ops.products import project
 
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from raygnn.models.batch import Batch, Features
     from raygnn.models.ops.block import Block
+    from raygnn.models.ops.linear_layers import LinearLayer
 
 
 class HeteroSage(HeteroConvolution):
@@ -24,8 +25,8 @@ class HeteroSage(HeteroConvolution):
         sources = [shape.widths[source] for source, _, _ in shape.edge_widths]
         return [SAGEConv(width, shape.hidden, root_weight=False, bias=False) for width in sources]
 
-    def sampled_terms(self, layer: Any) -> SampledTerm:
-        return lambda index, x, _, block: block.convolve(x, layer.convs[index].lin_l.weight, block.mean_weight)
+    def sampled_weights(self, layer: Any) -> list[Tensor]:
+        return [conv.lin_l.weight for conv in layer.convs]
 
 
 class LayerwiseSage(Summing):
@@ -40,6 +41,7 @@ class LayerwiseSage(Summing):
 class Sage(BuiltInModel):
     pyg_class = "GraphSAGE"
     heterogeneous = HeteroSage()
+    first_sum = "mean"
 
     def fused_memory(self, widths: list[int], nodes: list[int], *, learning: bool) -> int:
         """Each layer keeps its concatenated inputs and its outputs. The backward pass adds one layer's gradients."""
@@ -47,24 +49,18 @@ class Sage(BuiltInModel):
         joined, results = zip(*((rows * 2 * inputs, rows * outputs) for rows, (inputs, outputs) in layers), strict=True)
         return sum(results) + (sum(joined) + max(joined[1:], default=0) if learning else 0)
 
-    def compile_kernels(self) -> None:
-        from raygnn.models.ops import sage_stack
+    def linear_layers(self, conv: Any, block: Block) -> list[LinearLayer]:
+        from raygnn.models.ops.linear_layers import LinearLayer, Neighbors
 
-        sage_stack.compile_kernels()
-
-    def sampled_layer(self, conv: Any, x: Features, block: Block, dropout: EdgeDropout) -> Tensor:
-        neighbours = block.convolve(x, conv.lin_l.weight, block.mean_weight)
-        return neighbours + project(x, conv.lin_r.weight, conv.lin_l.bias, block.targets)
+        mean = Neighbors(block, conv.lin_l.weight, scale=1 / block.sample_size)
+        return [LinearLayer(block.targets, mean, conv.lin_r.weight, conv.lin_l.bias)]
 
     def fused_forward(self, module: Any, batch: Batch, dropout: float) -> Tensor:
-        from raygnn.device_ops.selection import uses_numba
         from raygnn.models.ops.sage_on_device import sage_on_device
-        from raygnn.models.ops.sage_stack import sage_stack
         from raygnn.sampling.kernels import derive_key
 
         keys = [derive_key(batch.key, "nodes", depth) for depth in range(len(module.convs))]
-        stack = sage_stack if uses_numba(batch.edges[0].source.device) else sage_on_device
-        return stack(module.convs, batch, dropout, keys)
+        return sage_on_device(module.convs, batch, dropout, keys)
 
     def layerwise(self, conv: Any) -> Convolution | None:
         from torch_geometric.nn import SAGEConv

@@ -1,5 +1,8 @@
 """Dropout as a function of a key and each row's id, so that it is the same on any worker and any device."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -8,6 +11,44 @@ from raygnn.device_ops.hashing import LANES, dropout_threshold
 from raygnn.device_ops.selection import ops_for, uses_numba
 from raygnn.device_ops.with_torch import TorchOps
 from raygnn.graph.compiled import kernel, mix
+from raygnn.models.ops.threads import chunks
+
+
+@dataclass(frozen=True)
+class Dropout:
+    """Dropout with probability `p`, for rows that have these `ids`."""
+
+    p: float
+    key: int
+    ids: Tensor
+
+    @property
+    def scale(self) -> float:
+        return 1 / (1 - self.p)
+
+    def mask(self, rows: slice, width: int) -> Tensor:
+        return dropout_mask(self.ids[rows], width, self.p, self.key)
+
+
+def relu_dropout_(x: Tensor, dropout: Dropout | None) -> Tensor:
+    """Apply a ReLU and then any dropout to `x`, in place. No mask is kept for the backward pass."""
+    return x.relu_() if dropout is None else _ReluDropout.apply(x, dropout)
+
+
+class _ReluDropout(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dropout: Dropout) -> Tensor:
+        for rows in chunks(len(x)) if uses_numba(x.device) else [slice(0, len(x))]:
+            x[rows].relu_().mul_(dropout.mask(rows, x.shape[1]))
+        ctx.scale = dropout.scale
+        ctx.mark_dirty(x)
+        ctx.save_for_backward(x)
+        return x
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        """An output is positive exactly where it passed both."""
+        return torch.ops.aten.threshold_backward(grads[0], ctx.saved_tensors[0], 0).mul_(ctx.scale), None
 
 
 def dropout_mask(ids: Tensor, width: int, p: float, key: int) -> Tensor:
@@ -19,7 +60,7 @@ def dropout_mask(ids: Tensor, width: int, p: float, key: int) -> Tensor:
     return mask
 
 
-def compile_kernel() -> None:
+def compile_dropout() -> None:
     dropout_mask(torch.zeros(1, dtype=torch.int64), 1, 0.5, key=0)
 
 

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 GATHER_COST = 16
 """The cost of moving one value along an edge, in multiply-adds of a dense matrix product."""
+_LEAST_CHUNKS = 2  # With fewer rows, a product gains nothing from oneDNN.
 
 
 def projects_first(sources: int, targets: int, edges: int, inputs: int, outputs: int) -> bool:
@@ -22,8 +23,17 @@ def project(x: Features, weight: Tensor, bias: Tensor | None = None, rows: int |
     """Apply a linear layer to the first `rows` of `x`, or to all. Sparse features are not made dense."""
     import torch
 
-    if isinstance(x, torch.Tensor):
-        return torch.nn.functional.linear(x if rows is None else x[:rows], weight, bias)
+    from raygnn.models.batch import SparseFeatures
+    from raygnn.models.ops.layers_on_cpu import run_fused
+    from raygnn.models.ops.linear_layers import LinearLayer, is_for_numba
+    from raygnn.models.ops.threads import chunk_rows
+
+    if not isinstance(x, SparseFeatures):
+        count = len(x) if rows is None else rows
+        is_large = count >= _LEAST_CHUNKS * chunk_rows() and is_for_numba(x) and weight.dtype == torch.float32
+        if isinstance(x, torch.Tensor) and not is_large:
+            return torch.nn.functional.linear(x if rows is None else x[:rows], weight, bias)
+        return run_fused(x, [LinearLayer(count, root=weight, bias=bias)])
     if rows == 0 or len(x.indptr) == 1:
         return weight.new_empty(0, len(weight))
     entries = len(x.column) if rows is None else x.entries_in_first[rows]
@@ -32,10 +42,11 @@ def project(x: Features, weight: Tensor, bias: Tensor | None = None, rows: int |
     return out if bias is None else out + bias
 
 
-def weighted_sum(table: Tensor, indptr: Tensor, index: Tensor, weight: Tensor) -> Tensor:
+def weighted_sum(table: Tensor, indptr: Tensor, index: Tensor, weight: Tensor | None) -> Tensor:
     """Multiply a CSR matrix by `table`. The kernel is fused, on CPUs and on CUDA: no row is copied for each edge."""
     import torch
 
+    weight = None if weight is None else weight.to(table.dtype)
     return torch.nn.functional.embedding_bag(
-        index, table, indptr, mode="sum", per_sample_weights=weight.to(table.dtype), include_last_offset=True
+        index, table, indptr, mode="sum", per_sample_weights=weight, include_last_offset=True
     )

@@ -1,4 +1,4 @@
-"""Runs a Numba kernel on as many threads as torch has."""
+"""Divides rows into chunks that stay in the CPU's cache, and runs a Numba kernel on as many threads as torch has."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +6,25 @@ from typing import Any
 
 import torch
 
+_ROWS_FOR_A_THREAD = 1024
 _pools: dict[int, ThreadPoolExecutor] = {}
+
+
+def chunk_rows() -> int:
+    return _ROWS_FOR_A_THREAD * torch.get_num_threads()
+
+
+def chunks(rows: int) -> list[slice]:
+    """Divide `rows` into chunks of `chunk_rows`. There is at least one, which is empty if there are no rows."""
+    size = chunk_rows()
+    return [slice(start, min(start + size, rows)) for start in range(0, max(rows, 1), size)]
+
+
+def over_rows(function: Callable[..., None], args: Sequence[Any], rows: int) -> None:
+    """Call `function(*args, low, high)` in parallel, on ranges that cover `rows`."""
+    size = max(_ROWS_FOR_A_THREAD, -(-rows // torch.get_num_threads()))
+    if rows > 0:
+        in_parallel(function, args, [(low, min(low + size, rows)) for low in range(0, rows, size)])
 
 
 def in_parallel(function: Callable[..., None], args: Sequence[Any], shares: Sequence[tuple[int, int]]) -> None:

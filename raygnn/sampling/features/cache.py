@@ -6,12 +6,13 @@ frequently used stay.
 """
 
 import mmap
+import weakref
 from collections import deque
 
 import numpy as np
 
 from raygnn.graph.format.schema import Features
-from raygnn.sampling.rows import copy_rows
+from raygnn.sampling.rows import addresses, copy_rows, stored_dtype
 
 # The most shards to look ahead. Each node has one byte: a bit for each of these shards, and one for the current shard.
 LONGEST_WINDOW = 7
@@ -38,6 +39,11 @@ class CacheSlots:
     def needs_eviction(self) -> bool:
         """Whether the cache is in use but too small for all candidates. Only then are priorities tracked."""
         return 0 < self.capacity < self._candidates
+
+    @property
+    def holds_all(self) -> bool:
+        """Whether there is room for every candidate, so that a node never leaves its slot."""
+        return self.capacity == self._candidates
 
     @property
     def nbytes(self) -> int:
@@ -107,13 +113,26 @@ class RowCache:
     """A cache in host memory for the feature rows of remote partitions, in the store's dtype."""
 
     def __init__(self, nodes: int, remote_nodes: int, features: Features, size: int) -> None:
-        self._dtype, stored = features.dtype, np.dtype(np.float32 if features.dtype == "float32" else np.uint16)
+        self._dtype, stored = features.dtype, stored_dtype(features.dtype)
         self._row_bytes = stored.itemsize * features.width
         self.slots = CacheSlots(nodes, remote_nodes, size // self._row_bytes)
         capacity = self.slots.capacity
         # An anonymous mapping, not heap memory, so that `limit` can return pages to the operating system.
         self._memory = mmap.mmap(-1, max(1, self._row_bytes * capacity), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         self._rows = np.frombuffer(self._memory, stored, capacity * features.width).reshape(capacity, features.width)
+        self._loans: set[object] = set()
+
+    def lend(self, nodes: np.ndarray) -> tuple[np.ndarray, object]:
+        """Return the addresses of these cached nodes' rows, and an object that keeps them valid while it lives."""
+        loan, token = self._rows.view(), object()
+        self._loans.add(token)
+        weakref.finalize(loan, self._take_back, token)
+        return addresses(self._rows, self.slots.find(nodes)), loan
+
+    def _take_back(self, token: object) -> None:
+        self._loans.remove(token)
+        if self.slots.capacity < len(self._rows):
+            self._free_pages()
 
     def read(self, nodes: np.ndarray, out: np.ndarray, out_rows: np.ndarray) -> np.ndarray:
         """Copy the cached rows of `nodes` to `out[out_rows]`, and return the entries of `out_rows` that missed."""
@@ -124,6 +143,8 @@ class RowCache:
 
     def offer(self, nodes: np.ndarray, rows: np.ndarray) -> None:
         """Store those of these freshly fetched rows that the eviction policy admits."""
+        if self._loans and self.slots.needs_eviction:
+            return
         taken, slots = self.slots.offer(nodes)
         copy_rows(rows, taken, self._rows, slots)
 
@@ -132,8 +153,11 @@ class RowCache:
         return self.slots.filled * self._row_bytes + self.slots.nbytes
 
     def limit(self, size: int) -> None:
-        """Hold at most `size` bytes of rows from now on."""
+        """Hold at most `size` bytes of rows from now on. Rows that are lent stay until they are given back."""
         self.slots.limit(size // self._row_bytes)
+        self._free_pages()
+
+    def _free_pages(self) -> None:
         start = -(-self.slots.capacity * self._row_bytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        if start < len(self._memory):
+        if start < len(self._memory) and not self._loans:
             self._memory.madvise(mmap.MADV_DONTNEED, start)

@@ -9,7 +9,7 @@ from raygnn.sampling.features.cache import RowCache
 from raygnn.sampling.kernels import place_runs
 from raygnn.sampling.neighbors.subgraphs import Subgraph
 from raygnn.sampling.partition import Partition, SparseRows
-from raygnn.sampling.rows import copy_rows
+from raygnn.sampling.rows import addresses, copy_rows, stored_dtype
 from raygnn.sampling.view import GraphView
 from raygnn.telemetry import metering
 
@@ -81,6 +81,32 @@ class FeatureReader:
             rows = wait()
             copy_rows(rows, np.arange(len(rows)), out, positions, view.manifest.node_types[node_type].features.dtype)
             cache.offer(nodes[positions], rows)
+
+    def locate(self, nodes: np.ndarray, node_type: int) -> tuple[np.ndarray, list[object]]:
+        """Return the address of each node's dense row, in the store's dtype, and objects that keep those valid.
+
+        Local rows stay in their partition, and remote ones in a cache that never evicts. Only the rest is copied.
+        """
+        view, cache = self._view, self.caches[node_type]
+        address, owners, remote = np.empty(len(nodes), np.int64), list[object](), []
+        for owner, positions in view.by_owner(nodes, node_type).items():
+            if owner in view.local:
+                address[positions], table = view.local[owner].dense_addresses(nodes[positions], node_type)
+                owners.append(table)
+            else:
+                remote.append(positions)
+        if remote:
+            positions, features = np.concatenate(remote), view.manifest.node_types[node_type].features
+            wanted = nodes[positions]
+            copied = wanted[cache.slots.find(wanted) < 0] if cache.slots.holds_all else wanted
+            metering.count(cache_hits=len(wanted) - len(copied))
+            rows = np.empty((len(copied), features.width), stored_dtype(features.dtype))
+            self.dense(copied, node_type, rows)
+            address[positions], loan = (
+                cache.lend(wanted) if cache.slots.holds_all else (addresses(rows, np.arange(len(rows))), rows)
+            )
+            owners.append(loan)
+        return address, owners
 
     def _copy_local(self, nodes: np.ndarray, node_type: int, out: np.ndarray, owners: dict[int, np.ndarray]) -> None:
         """Copy the rows at each owner's positions. Every thread takes an equal share of each owner's."""

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from raygnn.graph.compiled import offsets
 from raygnn.models.batch import Batch, EdgeBatch, Features, NodeBatch, SeedBatch, SparseFeatures
+from raygnn.models.ops import pointers
 from raygnn.sampling.features.cache import CacheSlots
 from raygnn.sampling.features.reader import FeatureReader
 from raygnn.sampling.neighbors.sampler import Shard
@@ -44,10 +45,12 @@ class Loader:
     ) -> None:
         """With `degrees`, a batch includes the in-degrees of all its nodes, summed by edge weight if `weighted`.
 
-        With `indexed`, rows that are all on the device stay where they are: see `NodeBatch.x_index`.
+        With `indexed`, rows that are all on the device stay where they are: see `Network.takes_indexed_rows`.
         """
         self.view, self.degrees, self.weighted, self._indexed = view, degrees, weighted, indexed
         self.reader = FeatureReader(view, cache_bytes)
+        self.features_on_disk = False
+        """Whether local rows may be on disk. They are then copied, so that the model never waits for a page."""
         self.on_device: Mapping[int, DeviceFeatures | DeviceRows] = {}
         """The features that the device holds, by node type. No load may be in progress when this is replaced."""
         self.lock = threading.Lock()
@@ -160,6 +163,11 @@ class Loader:
         """
         features = self.view.manifest.node_types[node_type].features
         if features.layout == "dense":
+            is_at_hand = not (staging.crosses_bus or self.features_on_disk or node_type in self.on_device)
+            if self._indexed and is_at_hand and (dtype := getattr(torch, features.dtype)) in pointers.DTYPES:
+                n_id, back = np.unique(nodes, return_inverse=True) if repeats else (nodes, slice(None))
+                address, owners = self.reader.locate(n_id, node_type)
+                return pointers.RowPointers(address[back], features.width, dtype, owners)
             return staging.hand_over(self._dense(node_type, nodes, staging, repeats).float())
         rows = self.reader.sparse(nodes, node_type)
         indptr = offsets(rows.lengths).astype(np.int32)

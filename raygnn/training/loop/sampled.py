@@ -69,6 +69,7 @@ class SampledSteps:
         )
         self._loader.use(view, tuning.cache)
         self._loader.on_device = self._graph.features
+        self._loader.features_on_disk = tuning.features_on_disk
         self._loader.reader.threads = 1 if tuning.features_on_disk else tuning.gather_threads
         self._start_sampling, self._tuning, self._prefetch, self._check = start_sampling, tuning, tuning.prefetch, check
 
