@@ -31,9 +31,10 @@ def project(x: Features, weight: Tensor, bias: Tensor | None = None, rows: int |
     if not isinstance(x, SparseFeatures):
         count = len(x) if rows is None else rows
         is_large = count >= _LEAST_CHUNKS * chunk_rows() and is_for_numba(x) and weight.dtype == torch.float32
-        if isinstance(x, torch.Tensor) and not is_large:
-            return torch.nn.functional.linear(x if rows is None else x[:rows], weight, bias)
-        return run_fused(x, [LinearLayer(count, root=weight, bias=bias)])
+        if is_large:
+            return run_fused(x, [LinearLayer(count, root=weight, bias=bias)])
+        x = x if rows is None else x[:rows]
+        return torch.nn.functional.linear(x if isinstance(x, torch.Tensor) else x.to_dense(), weight, bias)
     if rows == 0 or len(x.indptr) == 1:
         return weight.new_empty(0, len(weight))
     entries = len(x.column) if rows is None else x.entries_in_first[rows]

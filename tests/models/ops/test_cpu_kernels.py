@@ -92,9 +92,12 @@ def test_outputs_and_gradients_are_autograds(monkeypatch, name, seed):
 
     in_plain_torch(monkeypatch)
     expected = outputs_and_gradients(network, batch)
-    assert max(error_of(each, expected) for each in found) < 2e-6
+    assert error_of(found[0], expected) < 2e-6
+    assert all(torch.equal(each, found[0]) for each in found), "Where the rows lie must not change a bit"
     assert error_of(with_input, outputs_and_gradients(network, with_nodes(batch, x=learned), learned)) < 2e-6
-    assert 1e-4 < error_of(rounded, expected) < 0.2
+    outputs = slice(3 * batch.nodes[0].hop_ends[0])
+    assert 1e-4 < error_of(rounded[outputs], expected[outputs]) < 0.03
+    assert error_of(rounded, expected) < 0.5  # Rounding may flip a ReLU, and there are few.
 
 
 @pytest.mark.parametrize("name", ["sage", "gcn", "gin"])
