@@ -19,7 +19,7 @@ MODELS = ["sage", "gcn", "gin", "gat", "gatv2"]
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(threads, "_ROWS_FOR_A_THREAD", 5)
+    monkeypatch.setattr(threads, "_ROWS_FOR_A_THREAD", 16)  # A chunk must start on a cache line, as real ones do.
     before = torch.get_num_threads()
     yield
     torch.set_num_threads(before)
@@ -27,7 +27,7 @@ def small_chunks(monkeypatch):
 
 def random_batch(random, hops, width):
     """Targets may have no edges, repeated edges and self loops, and a hop may be empty."""
-    ends = np.cumsum([random.integers(1, 20), *random.integers(0, 40, hops)])
+    ends = np.cumsum([random.integers(1, 60), *random.integers(0, 90, hops)])
     counts = random.integers(0, 5, ends[-2])
     reach = np.repeat(ends[1:], np.diff(ends[:-1], prepend=0))
     source, indptr = random.integers(np.repeat(reach, counts)), np.append(0, np.cumsum(counts))
