@@ -13,7 +13,8 @@ from raygnn.graph.partition.adjacency import EdgeSorter
 from raygnn.graph.partition.coarsen import cluster
 from raygnn.graph.partition.level import Level
 from raygnn.models.builtin.base import all_models
-from raygnn.models.ops import dropout, pointers
+from raygnn.models.cpu import pointers
+from raygnn.models.ops import dropout
 from raygnn.sampling import kernels
 from raygnn.sampling.samplers.base import sampler_named
 from raygnn.sources.stores.request import StoreRequest

@@ -7,7 +7,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from raygnn.models.ops.pointers import RowPointers
+from raygnn.models.cpu.pointers import RowPointers
 
 
 def row_of_each_entry(indptr: Tensor, entries: int) -> Tensor:

@@ -15,11 +15,12 @@ from raygnn.device_ops.selection import uses_numba
 from raygnn.graph.compiled import compile_once
 from raygnn.models.batch import Batch
 from raygnn.models.builtin.base import BuiltInModel
+from raygnn.models.cpu import pointers
 from raygnn.models.dims import ModelDims
-from raygnn.models.ops import pointers
+from raygnn.models.linear_layer import LinearLayer
 from raygnn.models.ops.block import Block
 from raygnn.models.ops.dropout import Dropout, compile_dropout, dropout_mask, relu_dropout_
-from raygnn.models.ops.linear_layers import LinearLayer, run_layers
+from raygnn.models.ops.layers import run_layers
 from raygnn.models.ops.products import project
 from raygnn.models.ops.typed_layer import typed_layer
 from raygnn.models.trial_graph import TrialGraph

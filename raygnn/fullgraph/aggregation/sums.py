@@ -12,7 +12,7 @@ from torch import Tensor
 from raygnn.fullgraph.aggregation.base import Aggregation, Gradients
 from raygnn.fullgraph.edges import Edges
 from raygnn.graph.compiled import kernel
-from raygnn.models.ops.threads import in_parallel
+from raygnn.models.cpu.threads import in_parallel
 from raygnn.sampling.rows import fetch_row
 
 _EDGES_AHEAD = 12

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
 
     from raygnn.models.batch import Batch, Features
     from raygnn.models.builtin.heterogeneous import HeteroConvolution
+    from raygnn.models.linear_layer import LinearLayer
     from raygnn.models.ops.block import Block
-    from raygnn.models.ops.linear_layers import LinearLayer
 
 EdgeDropout = Callable[["Tensor", "Tensor"], "Tensor"]
 """Applies the model's dropout to rows of values, given an id for each row. A row's mask depends only on its id."""
@@ -152,7 +152,7 @@ class BuiltInModel:
         `x` has a row for each source, and the targets are its first rows. ReLU is applied to the result in place, so
         clone a result that autograd has saved for the backward pass.
         """
-        from raygnn.models.ops.linear_layers import run_layers
+        from raygnn.models.ops.layers import run_layers
 
         layers = self.linear_layers(conv, block)
         assert layers is not None, "A model defines linear_layers or sampled_layer"

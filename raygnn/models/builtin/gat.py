@@ -117,7 +117,7 @@ class Gat(BuiltInModel):
         return LayerwiseSize(width, per_source=width * (1 + learning), per_target=width, per_edge=8 * width)
 
     def compile_kernels(self) -> None:
-        from raygnn.models.ops import attention_kernels
+        from raygnn.models.cpu import attention_kernels
 
         attention_kernels.compile_kernels(pairs=False)
 

@@ -46,7 +46,7 @@ class GatV2(BuiltInModel):
             conv.dropout = 0.0
 
     def compile_kernels(self) -> None:
-        from raygnn.models.ops import attention_kernels
+        from raygnn.models.cpu import attention_kernels
 
         attention_kernels.compile_kernels(pairs=True)
 

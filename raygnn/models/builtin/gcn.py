@@ -8,6 +8,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from raygnn.models.builtin.base import BuiltInModel
+from raygnn.models.linear_layer import LinearLayer, Neighbors
 from raygnn.models.ops.convolution import Convolution, Rows, Summing, sums
 
 if TYPE_CHECKING:
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 
     from raygnn.models.batch import Features
     from raygnn.models.ops.block import Block
-    from raygnn.models.ops.linear_layers import LinearLayer
 
 
 def _norm(degree: Tensor) -> Tensor:
@@ -45,7 +45,6 @@ class Gcn(BuiltInModel):
 
     def linear_layers(self, conv: Any, block: Block) -> list[LinearLayer]:
         """Normalise by the degrees in the whole graph, and scale the sample's sum up to estimate the whole one."""
-        from raygnn.models.ops.linear_layers import LinearLayer, Neighbors
 
         if block.neighbor_sum is not None:
             return [LinearLayer(block.targets, Neighbors(block, conv.lin.weight), bias=conv.bias)]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from raygnn.models.builtin.base import BuiltInModel, LayerShape
+from raygnn.models.linear_layer import LinearLayer, Neighbors
 from raygnn.models.ops.convolution import Convolution, Rows, Summing, sums
 
 if TYPE_CHECKING:
@@ -12,7 +13,6 @@ if TYPE_CHECKING:
 
     from raygnn.models.batch import Features
     from raygnn.models.ops.block import Block
-    from raygnn.models.ops.linear_layers import LinearLayer
 
 
 class LayerwiseGin(Summing):
@@ -53,7 +53,6 @@ class Gin(BuiltInModel):
 
     def linear_layers(self, conv: Any, block: Block) -> list[LinearLayer]:
         """Scale the sample's sum up to estimate the sum over all neighbours."""
-        from raygnn.models.ops.linear_layers import LinearLayer, Neighbors
 
         first, second = conv.nn.lins
         total = Neighbors(block, first.weight, scale=block.sampling_ratio, own_weight=1 + conv.eps)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from raygnn.models.builtin.base import BuiltInModel
 from raygnn.models.builtin.heterogeneous import HeteroConvolution, HeteroShape
+from raygnn.models.linear_layer import LinearLayer, Neighbors
 from raygnn.models.ops.convolution import Convolution, Rows, Summing, sums
 from raygnn.models.ops.products import project
 
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
 
     from raygnn.models.batch import Batch, Features
     from raygnn.models.ops.block import Block
-    from raygnn.models.ops.linear_layers import LinearLayer
 
 
 class HeteroSage(HeteroConvolution):
@@ -50,7 +50,6 @@ class Sage(BuiltInModel):
         return sum(results) + (sum(joined) + max(joined[1:], default=0) if learning else 0)
 
     def linear_layers(self, conv: Any, block: Block) -> list[LinearLayer]:
-        from raygnn.models.ops.linear_layers import LinearLayer, Neighbors
 
         mean = Neighbors(block, conv.lin_l.weight, scale=1 / block.sample_size)
         return [LinearLayer(block.targets, mean, conv.lin_r.weight, conv.lin_l.bias)]

@@ -1,6 +1,6 @@
 """Attention over a block's edges: scores, their softmax, and the weighted sums. All of it but the products is float32.
 
-Scores and attention weights have the shape `[edges, heads]`. On a CPU each step is a kernel of `attention_on_cpu`.
+Scores and attention weights have the shape `[edges, heads]`. On a CPU each step is a kernel of `cpu.attention`.
 """
 
 from collections.abc import Callable
@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from raygnn.models.batch import EdgeBatch, Features, SparseFeatures
-from raygnn.models.ops import attention_on_cpu as on_cpu
+from raygnn.models.cpu import attention as on_cpu
+from raygnn.models.cpu.pointers import is_for_numba
 from raygnn.models.ops.block import Block
-from raygnn.models.ops.linear_layers import is_for_numba
 from raygnn.models.ops.products import project, projects_first, weighted_sum
 
 SLOT_BITS = 28

@@ -6,8 +6,9 @@ import numpy as np
 from torch import Tensor
 
 from raygnn.models.batch import Batch, EdgeBatch, Features
-from raygnn.models.ops.linear_layers import LinearLayer, Neighbors, run_layers
-from raygnn.models.ops.pointers import RowPointers, check_index
+from raygnn.models.cpu.pointers import RowPointers, check_index
+from raygnn.models.linear_layer import LinearLayer, Neighbors
+from raygnn.models.ops.layers import run_layers
 from raygnn.models.ops.products import weighted_sum
 
 

@@ -11,7 +11,7 @@ from raygnn.device_ops.hashing import LANES, dropout_threshold
 from raygnn.device_ops.selection import ops_for, uses_numba
 from raygnn.device_ops.with_torch import TorchOps
 from raygnn.graph.compiled import kernel, mix
-from raygnn.models.ops.threads import chunks
+from raygnn.models.cpu.threads import chunks
 
 
 @dataclass(frozen=True)

@@ -24,9 +24,10 @@ def project(x: Features, weight: Tensor, bias: Tensor | None = None, rows: int |
     import torch
 
     from raygnn.models.batch import SparseFeatures
-    from raygnn.models.ops.layers_on_cpu import run_fused
-    from raygnn.models.ops.linear_layers import LinearLayer, is_for_numba
-    from raygnn.models.ops.threads import chunk_rows
+    from raygnn.models.cpu.layers import run_fused
+    from raygnn.models.cpu.pointers import is_for_numba
+    from raygnn.models.cpu.threads import chunk_rows
+    from raygnn.models.linear_layer import LinearLayer
 
     if not isinstance(x, SparseFeatures):
         count = len(x) if rows is None else rows

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from raygnn.graph.compiled import offsets
 from raygnn.models.batch import Batch, EdgeBatch, Features, NodeBatch, SeedBatch, SparseFeatures
-from raygnn.models.ops import pointers
+from raygnn.models.cpu import pointers
 from raygnn.sampling.features.cache import CacheSlots
 from raygnn.sampling.features.reader import FeatureReader
 from raygnn.sampling.neighbors.sampler import Shard

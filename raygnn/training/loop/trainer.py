@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from raygnn.device_ops.selection import ops_for
 from raygnn.embeddings.settings import BEST
 from raygnn.models.building import build_network
-from raygnn.models.ops import threads
+from raygnn.models.cpu import threads
 from raygnn.models.user.network import count_hops, seed_generators
 from raygnn.models.weights import copy_all, load_all, weights_of
 from raygnn.planning.placement.layout import MemoryTuning

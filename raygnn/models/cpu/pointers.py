@@ -13,9 +13,10 @@ from numba import types
 from numba.extending import intrinsic
 from torch import Tensor
 
+from raygnn.device_ops.selection import uses_numba
 from raygnn.graph.compiled import kernel
 from raygnn.graph.prefetch import look_up, prefetch_address
-from raygnn.models.ops.threads import chunks, over_rows
+from raygnn.models.cpu.threads import chunks, over_rows
 
 DTYPES = (torch.float32, torch.bfloat16)
 """The types of values that can be read by address."""
@@ -90,6 +91,13 @@ class RowSums:
         rows = min(out.shape[0], len(self.indptr) - 1 - first)
         factors = (_NOT_GIVEN if each is None else each.reshape(-1) for each in (self.weight, self.scale))
         over_rows(_add_sums, (self.indptr, *factors, *reads, *writes, first), rows)
+
+
+def is_for_numba(x: object) -> bool:
+    """Tell whether the CPU's kernels can read `x`."""
+    if isinstance(x, Tensor):
+        return x.dim() == 2 and x.dtype in DTYPES and x.layout == torch.strided and uses_numba(x.device)
+    return isinstance(x, RowPointers)
 
 
 def check_index(index: np.ndarray, rows: int) -> None:

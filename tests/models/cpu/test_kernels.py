@@ -9,10 +9,13 @@ import torch_geometric.nn
 
 from raygnn.models.batch import Batch, EdgeBatch, NodeBatch
 from raygnn.models.builtin.base import model_named
+from raygnn.models.cpu import pointers, threads
+from raygnn.models.cpu.pointers import RowPointers
+from raygnn.models.linear_layer import LinearLayer
 from raygnn.models.networks import HomogeneousNetwork
-from raygnn.models.ops import attention, linear_layers, threads
+from raygnn.models.ops import attention
 from raygnn.models.ops.block import Block
-from raygnn.models.ops.pointers import RowPointers
+from raygnn.models.ops.layers import run_layers
 
 MODELS = ["sage", "gcn", "gin", "gat", "gatv2"]
 
@@ -67,7 +70,7 @@ def outputs_and_gradients(network, batch, *inputs):
 
 
 def in_plain_torch(monkeypatch):
-    monkeypatch.setattr(linear_layers, "uses_numba", lambda _: False)
+    monkeypatch.setattr(pointers, "uses_numba", lambda _: False)
 
 
 def error_of(found, expected):
@@ -108,7 +111,7 @@ def test_a_stored_sum_stands_for_the_first_layers_edges(monkeypatch, name, form)
     x, block = batch.nodes[0].x, Block.within(1, batch)
     term = model_named(name).linear_layers(network.module.convs[0], block)[0].neighbors
     term = replace(term, weight=torch.eye(6), own_weight=term.own_weight if name == "gcn" else None)
-    stored = linear_layers.run_layers(x, [linear_layers.LinearLayer(block.targets, term)])
+    stored = run_layers(x, [LinearLayer(block.targets, term)])
     expected = outputs_and_gradients(network, batch)
 
     edges, kept = batch.edges[0], batch.edges[0].hop_ends[0]

@@ -1,18 +1,22 @@
-"""The steps of `attention` as autograd functions over Numba kernels. None makes a row of values for each edge."""
+"""The steps of `ops.attention` as autograd functions over Numba kernels. None makes a row of values for each edge."""
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from raygnn.models.ops import attention_kernels as kernels
-from raygnn.models.ops import onednn
-from raygnn.models.ops.block import Block
-from raygnn.models.ops.layers_on_cpu import as_floats, pointers_to, product_dtype
-from raygnn.models.ops.pointers import RowPointers, RowSums, by_source
-from raygnn.models.ops.threads import chunks, in_parallel, over_rows
+from raygnn.models.cpu import attention_kernels as kernels
+from raygnn.models.cpu import onednn
+from raygnn.models.cpu.layers import as_floats, pointers_to, product_dtype
+from raygnn.models.cpu.pointers import RowPointers, RowSums, by_source
+from raygnn.models.cpu.threads import chunks, in_parallel, over_rows
+
+if TYPE_CHECKING:
+    from raygnn.models.ops.block import Block
 
 
 class AdditiveScores(torch.autograd.Function):
@@ -28,7 +32,8 @@ class AdditiveScores(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> Any:
         of_source, of_target = (torch.zeros(shape, dtype=torch.float32) for shape in ctx.shapes)
-        kernels.add_to_ends(*ctx.edges, as_floats(grads[0]), of_source.numpy(), of_target.numpy())
+        indptr, source = ctx.edges
+        kernels.add_to_ends(indptr, source, as_floats(grads[0]), of_source.numpy(), of_target.numpy())
         return of_source, of_target, None
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from raygnn.graph.compiled import kernel, summing_kernel
-from raygnn.models.ops.pointers import TERMS_AHEAD, floats_at, halves_at, prefetch_row, widened
+from raygnn.models.cpu.pointers import TERMS_AHEAD, floats_at, halves_at, prefetch_row, widened
 
 
 def compile_kernels(*, pairs: bool) -> None:

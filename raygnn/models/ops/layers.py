@@ -1,67 +1,22 @@
-"""`LinearLayer`: a layer that is linear in a node's own row and in the sum of its neighbours' rows.
-
-GraphSAGE, GCN and GIN are chains of these. On a CPU a chain runs as one fused function, and elsewhere in plain torch.
-"""
+"""Runs a chain of `LinearLayer`s: on a CPU as one fused function, and elsewhere in plain torch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from raygnn.device_ops.selection import uses_numba
 from raygnn.models.batch import Features, SparseFeatures
-from raygnn.models.ops.dropout import Dropout, relu_dropout_
-from raygnn.models.ops.pointers import DTYPES, RowPointers
+from raygnn.models.cpu.layers import run_fused
+from raygnn.models.cpu.pointers import RowPointers, is_for_numba
+from raygnn.models.linear_layer import LinearLayer, Neighbors
+from raygnn.models.ops.dropout import relu_dropout_
 from raygnn.models.ops.products import project, projects_first, weighted_sum
-
-if TYPE_CHECKING:
-    from raygnn.models.ops.block import Block
-
-
-@dataclass(frozen=True)
-class Neighbors:
-    """The term `(A x) Wᵀ` of a layer. `A` has an entry for each edge of `block`, which is 1 unless it is scaled."""
-
-    block: "Block"
-    weight: Tensor
-    edge_weight: Tensor | None = None
-    scale: Tensor | None = None
-    """A factor for all the edges of each target."""
-    own_weight: Tensor | None = None
-    """What is added to the diagonal of `A`: one number, or one for each target."""
-
-    @property
-    def factors(self) -> list[Tensor]:
-        return [each for each in (self.edge_weight, self.scale, self.own_weight) if each is not None]
-
-
-@dataclass(frozen=True)
-class LinearLayer:
-    """Computes `neighbors + x Rᵀ + b` for the first `rows` nodes, where `R` is `root`. Either term may be missing.
-
-    If the block has a `neighbor_sum`, that stands for the sum over its edges, with their weights and scale.
-    """
-
-    rows: int
-    neighbors: Neighbors | None = None
-    root: Tensor | None = None
-    bias: Tensor | None = None
-    relu: bool = False
-    dropout: Dropout | None = None
-    """It follows the ReLU, and needs one."""
-
-    @property
-    def weights(self) -> list[Tensor]:
-        return [each for each in (self.neighbors and self.neighbors.weight, self.root) if each is not None]
 
 
 def run_layers(x: Features, layers: Sequence[LinearLayer]) -> Tensor:
     """Apply `layers` in turn. The result may be changed in place, unless the last layer has a ReLU."""
-    from raygnn.models.ops.layers_on_cpu import run_fused
-
     first, *rest = layers
     if not all(_can_fuse(x, each) for each in layers):
         out = _in_torch(x, first)
@@ -70,13 +25,6 @@ def run_layers(x: Features, layers: Sequence[LinearLayer]) -> Tensor:
     *hidden, last = layers
     out = run_fused(x, [*hidden, replace(last, relu=False, dropout=None)])
     return relu_dropout_(out, last.dropout) if last.relu else out
-
-
-def is_for_numba(x: Features) -> bool:
-    """Tell whether the CPU's kernels can read `x`."""
-    if isinstance(x, Tensor):
-        return x.dim() == 2 and x.dtype in DTYPES and x.layout == torch.strided and uses_numba(x.device)
-    return isinstance(x, RowPointers)
 
 
 def _can_fuse(x: Features, layer: LinearLayer) -> bool:

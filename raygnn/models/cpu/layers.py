@@ -14,10 +14,10 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from raygnn.models.ops import onednn
-from raygnn.models.ops.linear_layers import LinearLayer
-from raygnn.models.ops.pointers import RowPointers, RowSums, by_source, gathered, total
-from raygnn.models.ops.threads import chunks
+from raygnn.models.cpu import onednn
+from raygnn.models.cpu.pointers import RowPointers, RowSums, by_source, gathered, total
+from raygnn.models.cpu.threads import chunks
+from raygnn.models.linear_layer import LinearLayer
 
 
 def run_fused(x: Tensor | RowPointers, layers: Sequence[LinearLayer]) -> Tensor:
@@ -86,7 +86,8 @@ class _Chain(torch.autograd.Function):
         ctx.layers, ctx.chunks, ctx.sources = layers, [chunks(each.rows) for each in layers], len(x)
         parts = [x[rows] for rows in chunks(len(x))] if isinstance(x, Tensor) and layers[0].neighbors is None else []
         for depth, layer in enumerate(layers):
-            weight, bias = (each if each is None else each.to(dtype) for each in parameters[2 * depth : 2 * depth + 2])
+            weight, bias = parameters[2 * depth].to(dtype), parameters[2 * depth + 1]
+            bias = None if bias is None else bias.to(dtype)
             is_last, is_reread = depth == len(layers) - 1, depth == 0 and ctx.reread is not None
             gather = ctx.reread if is_reread else None
             if layer.neighbors is not None:

@@ -1,0 +1,1 @@
+"""The Numba kernels and oneDNN products that `ops` uses on a CPU."""
