@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from raygnn.graph.format.schema import FeatureGroup, Features
+from raygnn.models.cpu.pointers import RowPointers
 from raygnn.sampling.features.cache import LONGEST_WINDOW, RowCache
 from raygnn.sampling.features.reader import FeatureReader
 from raygnn.sampling.partition import Partition
@@ -111,3 +112,33 @@ def test_gather_threads_share_the_rows(tmp_path, monkeypatch, threads):
     monkeypatch.setattr(Partition, "copy_dense_rows", lambda *given: sizes.append(len(given[1])) or copy(*given))
     np.testing.assert_array_equal(reader.as_matrix(nodes, 0), expected)
     assert (len(sizes), sum(sizes)) == (2 * threads + 1, 70)
+
+
+@pytest.mark.parametrize("cached_rows", [0, 20, 1000])
+@pytest.mark.parametrize(("setting", "dtype"), [("fp32", torch.float32), ("bf16", torch.bfloat16)])
+def test_rows_read_in_place_outlast_later_batches_a_smaller_cache_and_the_loader(tmp_path, setting, dtype, cached_rows):
+    graph = untidy_graph()
+    store = make_store(tmp_path, graph, 3, feature_dtype=setting)
+    sampler = store.sampler(Schedule(0, 9, 13, 1, {"train": 41}, [3, 2], [3, 2]))
+    loader, held = Loader(store.view([1]), cached_rows * 6 * dtype.itemsize, degrees=False, indexed=True), []
+    for epoch in range(9):
+        loader.announce(shard := sampler.shard(Step("train", 0, epoch), 0))
+        x = loader.load(shard, 0, Staging(torch.device("cpu"))).batch.nodes[0].x
+        held.append((x, graph["x"][store.input_id()[shard.subgraph.nodes[0].n_id]]))
+        if epoch in (3, 7):
+            loader.limit_cache(10 * 6 * dtype.itemsize * (epoch == 3))
+    del loader, store, sampler
+    for x, expected in held:
+        assert isinstance(x, RowPointers)
+        assert torch.equal(x.to_dense(), torch.as_tensor(expected).to(dtype).float())
+
+
+def test_a_smaller_cache_frees_its_pages_once_no_batch_reads_them():
+    cache, nodes = RowCache(9, 9, Features([FeatureGroup("x", 1)], "float32", "dense", 9), 36), np.arange(9)
+    cache.offer(nodes, np.ones((9, 1), np.float32))
+    address, loan = cache.lend(nodes)
+    rows = RowPointers(address, 1, torch.float32, cache)
+    cache.limit(0)
+    assert rows.to_dense().all()
+    del loan
+    assert not rows.to_dense().any()
