@@ -50,7 +50,7 @@ def choose(rows: Rows, weight: np.ndarray, streams: np.ndarray, fan_out: int, ke
     degree, looks_at = rows.sizes - hidden, np.where(is_hub, candidates, rows.sizes)
     taken, picks = np.empty_like(degree), np.empty(np.minimum(degree, fan_out).sum() + 1, np.int64)
     ids, streams = rows.index.source_ids(), read_only(streams.astype(np.uint64))
-    _choose(*rows.arrays, looks_at, ids, streams, fan_out, key, taken, picks)
+    _take_smallest(*rows.arrays, looks_at, ids, streams, fan_out, key, taken, picks)
     picks = picks[: taken.sum()]
     return Choice(degree, taken, picks, weight[picks] if len(weight) else weight)
 
@@ -114,7 +114,7 @@ def _count_below(typing_context: Any, array: Any, first: Any, value: Any) -> Any
 
 
 @kernel
-def _choose(
+def _take_smallest(
     source: np.ndarray,
     starts: np.ndarray,
     sizes: np.ndarray,
@@ -163,7 +163,7 @@ def _choose(
             for index in range(count):
                 picks[np.uint64(filled + index)] = edges[np.uint64(index)]
         elif wanted:
-            previous, descents = -1, 0
+            previous, descents = np.int64(-1), np.int64(0)
             for index in range(count):
                 values[np.uint64(index)] = value = np.int64(ids[np.uint64(source[np.uint64(edges[np.uint64(index)])])])
                 previous, descents = value, descents + (value <= previous)

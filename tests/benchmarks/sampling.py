@@ -95,7 +95,7 @@ def against_pyg_lib(store, shards, goals):
 
 
 def labor_against_uniform(store, shards, goals):
-    sides = [(sampler, fan_outs) for fan_outs in (FAN_OUTS, FAN_OUTS[:2]) for sampler in (UNIFORM, LABOR)]
+    sides = [(sampler, fan_outs) for fan_outs in (FAN_OUTS, [*FAN_OUTS[:2], 0]) for sampler in (UNIFORM, LABOR)]
     turns = zip(*(starmap(sizes, shards_of(store, *side)) for side in sides), strict=True)
     uniform, labor, _, two_hops = medians_of([f"{each.name} {fan_outs}" for each, fan_outs in sides], turns, shards)
     goals.check(labor[1] < uniform[1] / 2, f"LABOR has {labor[1] / uniform[1]:.0%} of the nodes, goal under 50%")

@@ -191,6 +191,8 @@ class SubgraphSampler:
         kind = self._view.manifest.edge_types[edge_type]
         targets, sources = found[kind.target_type], found[kind.source_type]
         frontier, before = targets.nodes[hop], targets.before[hop]
+        if fan_out <= 0 and query and not (self._timed or kind.columns.row_bytes or len(query.hidden)):
+            query = None  # There is nothing to choose, and the uniform kernel is faster.
         drawn = self._view.draw(frontier, edge_type, fan_out, key, query, before if self._timed else None)
         targets.input_id[hop], sizes = drawn.input_id, drawn.sizes(fan_out)
         if not self._timed and targets.in_context is None:
