@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from raygnn.jobs.checks.inference import ends_layerwise
 from raygnn.jobs.checks.settings import check_fit
 from raygnn.jobs.job import read_job
 from raygnn.jobs.planning import JobPlanning, workload_from_store
+from raygnn.jobs.trials.memory.running import RequestFor, request_for_dimensions, request_for_store
 from raygnn.planning.memory.device_graph import obstacle_to_device
 from raygnn.planning.memory.estimates import Estimates
 from raygnn.planning.nodes import Machine, Node, ResourcesUnavailable
@@ -106,7 +108,11 @@ def plan(
         layerwise = checked.spec.task.inference != "sampled"
     checked = checked.fitted(store[1] if store else None)
     planning = JobPlanning(checked, checked.spec)
-    planner = replace(planning.planner, layerwise=layerwise, obstacle_to_device=obstacle)
+    if store is None:
+        request_for: RequestFor = partial(request_for_dimensions, checked)
+    else:
+        request_for = partial(request_for_store, partial(checked.setup, store[1]))
+    planner = replace(planning.with_trial(request_for, notes.append), layerwise=layerwise, obstacle_to_device=obstacle)
     try:
         layout = planner.layout(nodes, workload_of)
     except ResourcesUnavailable as need:
@@ -121,7 +127,7 @@ def plan(
     if store is None or not isinstance(store[0], Path):
         layout.notes.append("Which neighbours would be cached can be shown only for a store on this machine's disk.")
         return Plan(layout)
-    estimates = planning.planner.estimates(layout.device > 0, workload_of(checked.spec, layout.shards))
+    estimates = planner.estimates(layout.device > 0, workload_of(checked.spec, layout.shards))
     costs = planning.measured_costs(store[1].dimensions, estimates.on_gpus)
     return Plan(layout, _preview(store[0], store[1], layout, estimates, costs, checked.spec.training.remote_neighbors))
 

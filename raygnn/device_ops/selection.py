@@ -1,7 +1,8 @@
 """Chooses between the Triton kernels and plain torch. A kernel is used only after it has matched on this device."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
 
@@ -83,6 +84,17 @@ def ops_for(device: torch.device) -> DeviceOps:
 def uses_numba(device: torch.device) -> bool:
     """Tell whether models on `device` use the Numba kernels, which are the fastest on a CPU."""
     return ops_for(device) is _ON_CPU
+
+
+@contextmanager
+def without_numba() -> Iterator[None]:
+    """Have models on the CPU run as on a GPU without Triton, so that the memory of such a step can be measured."""
+    cpu = torch.device("cpu")
+    earlier, _by_device[cpu] = ops_for(cpu), DeviceOps(None)
+    try:
+        yield
+    finally:
+        _by_device[cpu] = earlier
 
 
 def _load_triton() -> DeviceOps:

@@ -204,9 +204,12 @@ class Job:
         return ModelDims.of(manifest, self.spec.model, task_for(self.spec.task.name, manifest.targets).output_width)
 
     def model_config(self, manifest: Manifest) -> ModelConfig:
-        dims, traits = self._dims(manifest), self.traits(manifest)
-        if self.user_model is None or traits is None:
+        return self.model_config_for(self._dims(manifest))
+
+    def model_config_for(self, dims: ModelDims) -> ModelConfig:
+        if self.user_model is None:
             return built_in_config(self.spec.model, self.spec.num_layers, dims)
+        traits = self.traits_on(dims)
         model_config = self.user_model.model_config(dims, traits.call is None or traits.call.by_type)
         return replace(model_config, call=traits.call, unreached=traits.unreached)
 

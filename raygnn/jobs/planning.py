@@ -1,5 +1,6 @@
-"""Connect a job to the planner: its workload, and the memory that earlier runs of its model measured."""
+"""Connect a job to the planner: its workload, a trial of its model, and what earlier runs of that model measured."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import raygnn
@@ -7,7 +8,9 @@ from raygnn.fullgraph.hybrid.costs import Costs
 from raygnn.graph.format.dimensions import Dimensions
 from raygnn.graph.format.manifest import Manifest
 from raygnn.jobs.job import Job
+from raygnn.jobs.trials.memory.running import ModelTrials, RequestFor
 from raygnn.planning.memory.estimates import TrainerMeasurement
+from raygnn.planning.memory.model import ModelTrial
 from raygnn.planning.memory.workload import Workload, measure_workload
 from raygnn.planning.placement.planner import Planner, WorkloadOf
 from raygnn.runs.measurements import Measurements
@@ -23,12 +26,17 @@ class JobPlanning:
 
     def __init__(self, job: Job, spec: JobSpec) -> None:
         """`spec` is the job's spec after `Backend.limit` has adapted it to the executor."""
-        self._spec = spec
+        self._job, self._spec = job, spec
         self._code = job.user_model and job.user_model.code_fingerprint()
         folder = job.measurements or cache_folder() / "measurements"
         self._measurements = Measurements(folder, TrainerMeasurement)
         self._costs = Measurements(folder / "costs", Costs)
+        self._trials = Measurements(folder / "trials", ModelTrial)
         self.planner = Planner(spec, self.measured)
+
+    def with_trial(self, request_for: RequestFor, say: Callable[[str], None]) -> Planner:
+        """Return the planner that measures the model's memory, when it first needs to know."""
+        return replace(self.planner, trial=ModelTrials(self._job, self._spec, request_for, self._trials, say).get)
 
     def measured(self, graph: Dimensions, on_gpus: bool) -> TrainerMeasurement | None:
         return self._measurements.get(self._key(graph, on_gpus))
@@ -55,7 +63,8 @@ class JobPlanning:
             graph.edge_types,
             graph.edge_features,
         )
-        model = spec.to_dict()["model"], self._code, spec.num_layers, spec.task.name
+        layers = repr(self._job.module)  # Objects of one class may differ in size.
+        model = spec.to_dict()["model"], layers, self._code, spec.num_layers, spec.task.name
         return fingerprints.of_value(
             [raygnn.__version__, model, sizes, on_gpus, spec.training.mode, spec.training.epochs > 0]
         )

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 from raygnn.control.executor import StartReport
@@ -26,6 +27,7 @@ from raygnn.jobs.checks.model import check_hops
 from raygnn.jobs.checks.settings import check_fit
 from raygnn.jobs.job import Job
 from raygnn.jobs.planning import JobPlanning, workload_from_store
+from raygnn.jobs.trials.memory.running import request_for_store
 from raygnn.planning.elastic.membership import GROWTH_PATIENCE_S, Member, can_begin
 from raygnn.planning.memory.device_graph import obstacle_to_device
 from raygnn.planning.memory.estimates import Estimates, TrainerMeasurement
@@ -124,8 +126,9 @@ class JobSession:
             self._spec = self._spec.model_copy(update={"model": job.fitted(self.manifest).spec.model})
             self._planning = JobPlanning(job, self._spec)
             schedule = self._worker_setup.setup_for(1).schedule
+            request_for = partial(request_for_store, self._worker_setup.setup_for)
             self._planner = replace(
-                self._planning.planner,
+                self._planning.planner if output is None else self._planning.with_trial(request_for, events.say),
                 shards=self._planner.shards,
                 layerwise=self.is_layerwise,
                 obstacle_to_device=obstacle_to_device(self.manifest, schedule),
@@ -185,7 +188,8 @@ class JobSession:
         if costs is not None and self.pool.executor.has_processes:
             self._planning.record_costs(self.manifest.dimensions, estimates.on_gpus, costs)
         elif growths and is_host_fed and estimates.measured is not None:
-            self._record(replace(estimates.measured, growth=max(growths), estimated_growth=estimates.trainer_working))
+            growth = max(growths) - (not estimates.on_gpus) * estimates.gradient_sums(self.pool.layout.trainers)
+            self._record(replace(estimates.measured, growth=growth, estimated_growth=estimates.trainer_working))
 
     def _with_limits(self, nodes: list[Node]) -> list[Node]:
         self._planner.check_trainer_limits(nodes)
@@ -274,7 +278,8 @@ class JobSession:
         peak = max(ready.peak_bytes for ready, _ in self._measured.values())
         settled = max(ready.settled_bytes for ready, _ in self._measured.values())
         earlier = planned.measured or TrainerMeasurement(0, 0, 0, 0)
-        self._record(replace(earlier, peak=peak, settled=settled, width=facts.width, parameters=facts.parameters))
+        earlier = replace(earlier, width=facts.width, parameters=facts.parameters, weights=facts.weights)
+        self._record(replace(earlier, peak=peak, settled=settled))
         measured = self._estimates(self.pool.layout).trainer.steady
         for node in self.pool.layout.nodes:
             extra = len(node.numbers("trainer")) * (measured - planned.trainer.steady)

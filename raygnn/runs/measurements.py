@@ -10,7 +10,7 @@ from pydantic import TypeAdapter
 
 from raygnn.storage.atomic import write_json
 
-_VERSION = 1
+_VERSION = 2
 _Record = TypeVar("_Record")
 
 

@@ -4,13 +4,12 @@ import pytest
 
 from raygnn.spec.errors import GaveUp, NoRoom
 from raygnn.spec.units import MB
-from raygnn.training.messages import TrainerFacts
 from tests.simulation.trainer import Trainer
 
 
 @pytest.mark.parametrize("inference", ["layerwise", "sampled"])
 def test_a_node_with_room_only_to_train_joins_only_a_job_that_samples_to_the_end(simulate, monkeypatch, inference):
-    monkeypatch.setattr(Trainer, "facts", lambda _: TrainerFacts("cpu", "fp32", 1, 20_000_000, 8, 80_000_000))
+    monkeypatch.setattr("raygnn.planning.memory.whole_graph._BASE", 1300 * MB)
     job, cluster = simulate(1, epochs=20)
     job.start({"task.inference": inference}).expect("step")
     small = cluster.add_node()

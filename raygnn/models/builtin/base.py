@@ -1,6 +1,6 @@
 """`BuiltInModel`: all that raygnn knows of one `model.name`.
 
-The planner and the driver ask a model what it accepts and how much memory it takes, and they have no torch. So the
+The planner and the driver ask a model what it accepts and how large its tables are, and they have no torch. So the
 modules in this folder import torch only inside the methods that compute.
 """
 
@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from raygnn.models.ops.convolution import Convolution
-from raygnn.models.ops.products import projects_first
 from raygnn.spec.registry import MODELS, look_up
 
 if TYPE_CHECKING:
@@ -37,20 +36,11 @@ class LayerShape:
     is_last: bool
     is_sparse: bool
     """Whether its inputs are sparse features."""
-    has_dropout: bool
 
     @property
     def all_heads(self) -> int:
         """The width of all attention heads together. Hidden layers concatenate them, and the last averages them."""
         return self.outputs * (self.heads if self.is_last else 1)
-
-    def result(self, targets: int) -> int:
-        """Count the layer's output values, with the mask and the copy that dropout adds."""
-        return targets * self.outputs * (3 if self.has_dropout and not self.is_last else 1)
-
-    def input_gradient(self, sources: int) -> int:
-        """Count the values of the inputs' gradient while it is summed."""
-        return 0 if self.is_first else 2 * sources * self.inputs
 
 
 @dataclass(frozen=True)
@@ -101,27 +91,10 @@ class BuiltInModel:
     grows_with_neighbours = False
     """Whether more neighbours give a larger output, as with a maximum. It then predicts by sampling too."""
 
-    # Its size. Memory is counted in float32 values, and bf16 is not assumed to save any.
+    # Its tables in a pass over the whole graph, in float32 values. The memory of a sampled step is measured.
 
     keeps_own_row = True
     """Whether a target needs its own input again, after its neighbours have been summed."""
-
-    def parameters(self, inputs: int, outputs: int) -> int:
-        """Estimate the parameters of one layer. The count is replaced by the real one once a trainer has started."""
-        return 2 * inputs * outputs + 3 * outputs
-
-    def sampled_memory(self, layer: LayerShape, sources: int, targets: int, edges: int) -> tuple[int, int]:
-        """Return the values that `sampled_layer` keeps for the backward pass, and those it needs for a moment."""
-        is_projected = layer.is_sparse or projects_first(sources, targets, edges, layer.inputs, layer.outputs)
-        kept = layer.result(targets) + 6 * edges + (sources * layer.outputs if is_projected else targets * layer.inputs)
-        return kept, max(2 * targets * layer.outputs, layer.input_gradient(sources)) + 4 * edges
-
-    def fused_memory(self, widths: list[int], nodes: list[int], *, learning: bool) -> int | None:
-        """Return the values that `fused_forward` holds at its peak, or None if the model has no such path.
-
-        `widths` are the input's and each layer's, and `nodes` counts a shard's nodes within 0, 1, 2, ... hops.
-        """
-        return None
 
     def layerwise_size(self, layer: LayerShape, *, learning: bool) -> LayerwiseSize:
         """Return what the layer takes in a pass over the whole graph. It follows from what `layerwise` returns."""

@@ -105,13 +105,6 @@ class Gat(BuiltInModel):
     heterogeneous = HeteroGat()
     attends_to_self_loop = True
 
-    def parameters(self, inputs: int, outputs: int) -> int:
-        return inputs * outputs + 3 * outputs
-
-    def sampled_memory(self, layer: LayerShape, sources: int, targets: int, edges: int) -> tuple[int, int]:
-        kept = layer.result(targets) + (sources + targets) * layer.all_heads + edges * (8 * layer.heads + 6)
-        return kept, max(3 * sources * layer.all_heads, layer.input_gradient(sources)) + 8 * edges
-
     def layerwise_size(self, layer: LayerShape, *, learning: bool) -> LayerwiseSize:
         width = layer.all_heads + layer.heads
         return LayerwiseSize(width, per_source=width * (1 + learning), per_target=width, per_edge=8 * width)

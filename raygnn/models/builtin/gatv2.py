@@ -26,15 +26,6 @@ class GatV2(BuiltInModel):
     settings = ("heads",)
     attends_to_self_loop = True
 
-    def parameters(self, inputs: int, outputs: int) -> int:
-        return 2 * inputs * outputs + 4 * outputs
-
-    def sampled_memory(self, layer: LayerShape, sources: int, targets: int, edges: int) -> tuple[int, int]:
-        """Unlike GAT, it keeps a row for each edge, and the backward pass makes two more."""
-        width = layer.all_heads
-        kept = layer.result(targets) + (sources + 3 * targets + edges) * width + edges * (8 * layer.heads + 6)
-        return kept, max((2 * edges + sources) * width, 3 * sources * width, layer.input_gradient(sources))
-
     def layerwise_size(self, layer: LayerShape, *, learning: bool) -> LayerwiseSize:
         """The layer's inputs are its messages."""
         per_source = layer.inputs * (1 + learning)

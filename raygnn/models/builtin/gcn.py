@@ -40,9 +40,6 @@ class Gcn(BuiltInModel):
     first_sum = "normalized"
     keeps_own_row = False
 
-    def parameters(self, inputs: int, outputs: int) -> int:
-        return inputs * outputs + 3 * outputs
-
     def linear_layers(self, conv: Any, block: Block) -> list[LinearLayer]:
         """Normalise by the degrees in the whole graph, and scale the sample's sum up to estimate the whole one."""
 

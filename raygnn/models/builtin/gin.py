@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from raygnn.models.builtin.base import BuiltInModel, LayerShape
+from raygnn.models.builtin.base import BuiltInModel
 from raygnn.models.linear_layer import LinearLayer, Neighbors
 from raygnn.models.ops.convolution import Convolution, Rows, Summing, sums
 
@@ -43,13 +43,6 @@ class LayerwiseGin(Summing):
 class Gin(BuiltInModel):
     pyg_class = "GIN"
     first_sum = "sum"
-
-    def parameters(self, inputs: int, outputs: int) -> int:
-        return inputs * outputs + outputs * outputs + 3 * outputs
-
-    def sampled_memory(self, layer: LayerShape, sources: int, targets: int, edges: int) -> tuple[int, int]:
-        kept, temporary = super().sampled_memory(layer, sources, targets, edges)
-        return kept + targets * layer.outputs, temporary  # the MLP's hidden activations
 
     def linear_layers(self, conv: Any, block: Block) -> list[LinearLayer]:
         """Scale the sample's sum up to estimate the sum over all neighbours."""

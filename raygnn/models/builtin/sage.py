@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from raygnn.models.builtin.base import BuiltInModel
@@ -42,12 +41,6 @@ class Sage(BuiltInModel):
     pyg_class = "GraphSAGE"
     heterogeneous = HeteroSage()
     first_sum = "mean"
-
-    def fused_memory(self, widths: list[int], nodes: list[int], *, learning: bool) -> int:
-        """Each layer keeps its concatenated inputs and its outputs. The backward pass adds one layer's gradients."""
-        layers = list(zip(reversed(nodes[:-1]), pairwise(widths), strict=True))
-        joined, results = zip(*((rows * 2 * inputs, rows * outputs) for rows, (inputs, outputs) in layers), strict=True)
-        return sum(results) + (sum(joined) + max(joined[1:], default=0) if learning else 0)
 
     def linear_layers(self, conv: Any, block: Block) -> list[LinearLayer]:
 

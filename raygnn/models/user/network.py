@@ -166,6 +166,21 @@ def is_graph_layer(layer: nn.Module) -> bool:
     return isinstance(layer, MessagePassing | HeteroConv | TypedLayer)
 
 
+@contextmanager
+def recording_widths(module: nn.Module) -> Iterator[list[int]]:
+    """Yield a list that gets the width of each output of the module's message-passing layers."""
+    widths: list[int] = []
+
+    def record(layer: nn.Module, args: object, out: Any) -> None:
+        outputs = out.values() if isinstance(out, dict) else out[:1] if isinstance(out, tuple) else [out]
+        widths.extend(each.shape[1:].numel() for each in outputs if isinstance(each, Tensor))
+
+    with ExitStack() as hooks:
+        for layer in filter(is_graph_layer, module.modules()):
+            hooks.enter_context(layer.register_forward_hook(record))
+        yield widths
+
+
 def count_hops(module: nn.Module) -> int:
     """Estimate from its layers how many hops a module's receptive field has.
 

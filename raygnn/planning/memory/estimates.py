@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from raygnn.planning.memory.admission import LEARNED_MARGIN
-from raygnn.planning.memory.footprint import CUDA_CONTEXT, Footprint
+from raygnn.planning.memory.footprint import CUDA_CONTEXT, LARGE_STATE, MOST_PARAMETERS_IN_FLOAT64, Footprint
 from raygnn.planning.memory.model import ModelSize
 from raygnn.planning.memory.whole_graph import EDGE_BYTES, REACH, Budget, TableSizes
 from raygnn.planning.memory.workload import Workload
@@ -20,9 +20,9 @@ COPY_BUFFERS = 12 * MB
 CACHE_BYTES_PER_NODE = 7  # a feature cache's bookkeeping, for each node of the graph
 _BUCKET_CLIENT = 40 * MB
 _RUNTIME_OVERHEAD = 40 * MB  # thread stacks, Gloo, and BLAS workspaces
-_HEAP_SLACK = 1.35  # glibc keeps what a trainer frees, and blocks of changing sizes do not pack tightly
-_FUSED_SLACK = 1.05  # A fused forward pass takes a few blocks, in the same order every step.
+THREAD_SCRATCH = 6 * MB  # the chunks and the BLAS workspace of each of a CPU trainer's further threads
 _STAGED_BATCHES = 2
+_ADDRESS_BYTES = 24  # for a row that is read in place: its address, and what is needed to find that
 _PINNED_SLACK = 2.25  # A buffer's spare rows are resident when pinned, and torch rounds it up to a power of two.
 _SIMILAR_WORKLOAD = 1.5  # An earlier run's measured growth is used if the two estimates are within this factor.
 _TOUCHED_COPIES = 16  # gradients, their sum, the values to roll back to, and Adam's arithmetic
@@ -36,8 +36,9 @@ class TrainerMeasurement:
     peak: int
     settled: int
     width: int
-    """The hidden width, as the shapes of its weights suggest."""
     parameters: int
+    weights: int = 0
+    """These three are as in `ModelTrial`."""
     growth: int = 0
     """How much memory training added to `settled`. It is known once a run has finished."""
     estimated_growth: int = 0
@@ -70,6 +71,9 @@ class Estimates:
     """Why the job's neighbours cannot be sampled on a device of any size."""
     is_uniform: bool = True
     """Whether neighbours are sampled without regard to weights or times."""
+    learns: bool = True
+    loads_weights: bool = False
+    """Whether the trainers are sent a saved model's weights."""
 
     @cached_property
     def trainer_working(self) -> int:
@@ -77,34 +81,81 @@ class Estimates:
 
         The pinned buffers count even if all features are on the GPU, since a trainer may have to give those back.
         """
-        if self.full_graph is not None:
-            return _RUNTIME_OVERHEAD
-        if self.on_gpus:
-            for_steps = _PINNED_SLACK * _STAGED_BATCHES * (self._batch - self._widening)
+        weights, trained = self.model.weights, 4 * self.model.parameters
+        if not self.learns:
+            copies = 3 * weights  # as they arrive, as they are parsed, and as tensors
+        elif self.on_gpus:
+            copies = self.state  # the best weights, and the rest on its way to a checkpoint
         else:
-            for_steps = _STAGED_BATCHES * self._batch + self._compute
-        return int(_RUNTIME_OVERHEAD + 4 * self.model.parameters + for_steps)
+            copies = weights + 2 * trained  # the best weights, and Adam's moments
+        return _RUNTIME_OVERHEAD + copies + self._for_steps
+
+    @cached_property
+    def _for_steps(self) -> int:
+        """The host memory for batches and for computing on them."""
+        if self.full_graph is not None:
+            return 0
+        if self.on_gpus:
+            return int(_PINNED_SLACK * _STAGED_BATCHES * (self._batch - self._widening))
+        batch = self._batch - self._reads_in_place * (self._widened_rows - _ADDRESS_BYTES * self._shard_nodes)
+        return int(_STAGED_BATCHES * batch + self._step)
+
+    def copied_rows(self, share: float) -> int:
+        """Return what batches take beyond `trainer`, for a model that reads rows in place, if `share` are copied."""
+        return int(self._reads_in_place * _STAGED_BATCHES * share * self._widened_rows)
+
+    @property
+    def _reads_in_place(self) -> bool:
+        return self.model.trial is not None and self.model.trial.reads_in_place and self.full_graph is None
 
     @cached_property
     def trainer(self) -> Footprint:
-        """A trainer's host memory, corrected by an earlier measurement if there is one."""
-        settled = WITH_CUDA if self.on_gpus else WITH_TORCH + 4 * self.model.parameters
+        """A trainer's host memory, without `gradient_sums`. An earlier run's measurement corrects it."""
+        settled = WITH_CUDA if self.on_gpus else WITH_TORCH + self._weights_and_gradients
         if self.measured is None:
             known = self.model.built_in is not None and not self.on_gpus
             return replace(Footprint.flat(settled, self.trainer_working), known=known)
         peak, settled = int(self.measured.peak * LEARNED_MARGIN), self.measured.settled
         working, earlier = self.trainer_working, self.measured.estimated_growth
         if self.full_graph is None and earlier / _SIMILAR_WORKLOAD <= working <= earlier * _SIMILAR_WORKLOAD:
-            working = int(working / earlier * self.measured.growth * LEARNED_MARGIN)
+            working = max(working, int(working / earlier * self.measured.growth * LEARNED_MARGIN))
         return Footprint(peak, settled, settled + working)
+
+    def gradient_sums(self, trainers: int) -> int:
+        """Return the memory, on its device, in which one of this many trainers sums the gradients of a step."""
+        shards, trained = self.workload.shards, 4 * self.model.parameters * self.learns
+        is_small = self.model.parameters <= MOST_PARAMETERS_IN_FLOAT64
+        if self.full_graph is not None:
+            return 2 * trained * is_small
+        one_sum = trained * (2 if is_small and shards > 2 else 1)
+        # The sum that is all-reduced, and with several shards that of the earlier ones and a shard's own gradients.
+        return 2 * one_sum + trained if shards > trainers else one_sum * (trainers > 1)
+
+    @property
+    def state(self) -> int:
+        """The size of a checkpoint's state: the latest and the best weights, and Adam's two moments."""
+        return 2 * (self.model.weights + 4 * self.model.parameters) * self.learns
+
+    def states_in_object_store(self, *, is_alone: bool, sends: bool) -> int:
+        """Return the memory that weights and large states take in a node's object store.
+
+        Args:
+            is_alone: Whether the driver and all trainers are on that node, so that a large state goes through a file.
+            sends: Whether checkpoints go through it. Ray frees an object up to a second late, so there may be two.
+        """
+        states = 0 if is_alone or self.state <= LARGE_STATE else 1 + sends
+        return max(states * self.state, self.loads_weights * self.model.weights)
 
     @cached_property
     def device(self) -> int:
         """The memory that a trainer needs on its GPU. A pass over the whole graph uses more if there is more."""
+        if not self.on_gpus:
+            return 0
         if self.full_graph is not None:
-            return self.budget(None, 1, 1).least if self.on_gpus else 0
+            return self.budget(None, 1, 1).least
         batches = 2 * self._batch + (self.rows if self._widening else 0)
-        return int(CUDA_CONTEXT + 4 * self.model.parameters + batches + self._compute) if self.on_gpus else 0
+        optimiser = 8 * self.model.parameters * self.learns + self.gradient_sums(1)
+        return int(CUDA_CONTEXT + self._weights_and_gradients + optimiser + batches + self._step)
 
     def budget(self, total: int | None, threads: int, trainers: int) -> Budget:
         """Return the budget for a pass over the whole graph, on a device with `total` bytes."""
@@ -127,7 +178,7 @@ class Estimates:
     @property
     def freed_by_sampling(self) -> int:
         """The memory of a sampled job's batches that its final layer-wise pass can reuse."""
-        return self.trainer_working - _RUNTIME_OVERHEAD // 2
+        return self._for_steps + _RUNTIME_OVERHEAD // 2
 
     def final_tables(self, trainers: int) -> int:
         """Return the least table memory of a trainer in the final pass, which holds one layer at a time."""
@@ -202,8 +253,11 @@ class Estimates:
     @cached_property
     def sample(self) -> int:
         """The size of one shard's sampled subgraph, without node features, in Ray's object store."""
-        shapes, per_edge = (self.workload.training, self.workload.evaluation), 4 + 4 * self.workload.graph.edge_features
-        return max(4 * shape.nodes[-1] + 16 * shape.nodes[-2] + per_edge * shape.edges[-1] for shape in shapes)
+        graph, shapes = self.workload.graph, (self.workload.training, self.workload.evaluation)
+        # Every edge type has an offset and a degree for each expanded node of its target type, even without edges.
+        per_target = 8 + 8 * -(-graph.edge_types // max(1, len(graph.node_types)))
+        per_edge = 4 + 4 * graph.edge_features
+        return max(4 * shape.nodes[-1] + per_target * shape.nodes[-2] + per_edge * shape.edges[-1] for shape in shapes)
 
     @cached_property
     def rows(self) -> int:
@@ -244,12 +298,12 @@ class Estimates:
     @cached_property
     def _batch(self) -> float:
         """The size of one batch as tensors, with dense features widened to float32."""
+        return self._widened_rows + 3 * self.sample + 2 * self.learned_rows
+
+    @property
+    def _widened_rows(self) -> float:
         graph = self.workload.graph
-        return (
-            self.rows * (3 if graph.sparse else 4 * graph.features / max(1, graph.row_bytes))
-            + 3 * self.sample
-            + 2 * self.learned_rows
-        )
+        return self.rows * (3 if graph.sparse else 4 * graph.features / max(1, graph.row_bytes))
 
     @property
     def _widening(self) -> int:
@@ -258,13 +312,10 @@ class Estimates:
         return 0 if graph.sparse else max(0, 4 * graph.features * self._shard_nodes - self.rows)
 
     @cached_property
-    def _compute(self) -> int:
-        """The memory of a step: activations, gradients, DDP's buckets, Adam's two moments and the float64 sums."""
-        model, sparse, peak = self.model, self.workload.graph.sparse, 0.0
-        for shape, learning in ((self.workload.training, True), (self.workload.evaluation, False)):
-            fused = model.fused_activations(shape, learning=learning, sparse_input=sparse, on_gpus=self.on_gpus)
-            if fused is None:
-                peak = max(peak, _HEAP_SLACK * model.activations(shape, learning=learning, sparse_input=sparse))
-            else:
-                peak = max(peak, _FUSED_SLACK * fused)
-        return int(peak) + 4 * 8 * model.parameters
+    def _step(self) -> int:
+        return self.model.step(self.workload)
+
+    @property
+    def _weights_and_gradients(self) -> int:
+        """The gradients are DDP's buckets, which exist from the start."""
+        return self.model.weights + 4 * self.model.parameters * self.learns

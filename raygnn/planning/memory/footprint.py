@@ -8,6 +8,9 @@ from raygnn.spec.units import MB
 WORKER = 60 * MB  # a Ray worker that has run nothing yet
 NODE_AGENT = 62 * MB
 CUDA_CONTEXT = 600 * MB  # on the device; not measured
+# Summing shards in float64 makes the result independent of which rank took which. It doubles the all-reduce,
+# so large models go without, and two shards do not need it: a + b is b + a.
+MOST_PARAMETERS_IN_FLOAT64 = 4_000_000
 STATE_COPIES = 4  # of the weights in a trainer's state: the latest, the best, and Adam's two moments
 LARGE_STATE = 4 * MB  # A larger state is passed on through a file.
 

@@ -1,4 +1,4 @@
-"""A model's parameters and its peak activations on one shard. A built-in model gives the figures for its own layers."""
+"""A model's size and the memory of its steps, from a trial of it. Without one there is only a rough estimate."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -6,36 +6,72 @@ from itertools import pairwise
 from raygnn.embeddings.settings import PLANES
 from raygnn.graph.format.dimensions import Dimensions
 from raygnn.models.builtin.base import BuiltInModel, LayerShape, LayerwiseSize, model_named
-from raygnn.planning.memory.workload import ShardShape
+from raygnn.planning.memory.workload import ShardShape, Workload
 from raygnn.spec.job import JobSpec
+from raygnn.spec.units import MB
 
-_GUESSED_WIDTH = 256
-_WIDTH_WORDS = ("hidden", "width", "dim")
-_LIKE_SAGE = BuiltInModel()  # for what is not known of a user's model
+_ASSUMED_WIDTH = 128  # of a user's model that has not been built yet
+_LIKE_SAGE = BuiltInModel()  # for the tables of a user's model
+_NEGLIGIBLE = 48 * MB
+# glibc keeps what a trainer frees. Shards differ in size, and a large block may not fit the holes that others left.
+_LEAST_SLACK, _MOST_SLACK = 1.08, 1.35
+
+
+@dataclass(frozen=True)
+class StepTrial:
+    """The peak bytes of one shard's forward and backward pass, beside its batch and the weights."""
+
+    shape: ShardShape
+    fixed: int
+    """The part that does not depend on the shard's size."""
+    growing: int
+    largest: int
+    """The largest block of the growing part."""
+
+    def on_heap(self, shape: ShardShape) -> int:
+        """Return the memory that a process holds after many such steps, on shards of `shape`."""
+        growing = min(_MOST_SLACK * self.growing, _LEAST_SLACK * self.growing + self.largest)
+        return self.fixed + int(shape.times(self.shape) * growing)
+
+
+@dataclass(frozen=True)
+class ModelTrial:
+    """What was measured on a copy of a job's model, together with its task's decoder."""
+
+    parameters: int
+    """The number of values that are trained."""
+    weights: int
+    """The bytes of the `state_dict`, which has frozen parameters and buffers too."""
+    width: int
+    """The widest output of a message-passing layer of a user's model."""
+    training: StepTrial | None = None
+    evaluation: StepTrial | None = None
+    """None if evaluation's shards are no larger than training's, and so need less."""
+    reads_in_place: bool = False
+    """Whether a batch has only the addresses of the feature rows that are in the trainer's memory."""
 
 
 @dataclass(frozen=True)
 class ModelSize:
-    """The sizes of a job's model, worked out without building it."""
+    """The sizes of a job's model."""
 
     built_in: BuiltInModel | None
-    """None for a user's model and for `TypedGNN`. Those are sized generously, and measured as a trainer starts."""
+    """None for a user's model and for `TypedGNN`."""
     widths: list[int]
     """The width of the input, and then of each layer's output."""
     heads: int
-    dropout: bool
     parameters: int
+    weights: int
     learned: tuple[int, ...] = ()
     """The width of each node type's learned embeddings."""
     learned_planes: int = 0
     """The arrays that are kept for each embedding table: the values, and in training the optimiser's state."""
+    trial: ModelTrial | None = None
 
     @classmethod
-    def of(cls, spec: JobSpec, graph: Dimensions, module_sizes: tuple[int, int] | None = None) -> "ModelSize":
-        """`module_sizes` are the hidden width and the parameter count that a trainer has reported."""
+    def of(cls, spec: JobSpec, graph: Dimensions, trial: ModelTrial | None = None) -> "ModelSize":
         model = spec.model
-        named = [v for k, v in model.args.items() if isinstance(v, int) and any(word in k for word in _WIDTH_WORDS)]
-        hidden = model.hidden or (module_sizes[0] if module_sizes else max(named, default=_GUESSED_WIDTH))
+        hidden = model.hidden or (trial and trial.width) or _ASSUMED_WIDTH
         learned = tuple(model.learned_width(name, width) for name, _, width in graph.node_types)
         inputs = max(
             [1, graph.features, *(each[2] + more for each, more in zip(graph.node_types, learned, strict=True))]
@@ -45,16 +81,16 @@ class ModelSize:
         is_typed = has_types or (built_in is not None and built_in.pyg_class is None)
         outputs = hidden if spec.task.on_edges or is_typed else graph.classes
         widths, heads = [inputs, *[hidden] * (spec.num_layers - 1), outputs], model.heads or 1
-        layers = pairwise([*widths[:-1], widths[-1] * heads])
-        estimate = graph.edge_types * sum((built_in or _LIKE_SAGE).parameters(*layer) for layer in layers)
-        parameters = module_sizes[1] if module_sizes else estimate
+        # Without a trial, a layer is taken to have a matrix for each edge type, and one for a node's own row.
+        matrices = (graph.edge_types + 1) * sum(before * after for before, after in pairwise(widths))
+        parameters, weights = (trial.parameters, trial.weights) if trial else (matrices, 4 * matrices)
         planes = PLANES if spec.training.epochs else 1
-        return cls(None if is_typed else built_in, widths, heads, model.dropout != 0, parameters, learned, planes)
+        return cls(None if is_typed else built_in, widths, heads, parameters, weights, learned, planes, trial)
 
     def layers(self, sparse_input: bool) -> list[LayerShape]:
         last = len(self.widths) - 2
         return [
-            LayerShape(*widths, self.heads, depth == 0, depth == last, sparse_input and depth == 0, self.dropout)
+            LayerShape(*widths, self.heads, depth == 0, depth == last, sparse_input and depth == 0)
             for depth, widths in enumerate(pairwise(self.widths))
         ]
 
@@ -65,33 +101,29 @@ class ModelSize:
         """Estimate the floating-point operations of the matrix products in one shard's forward and backward pass."""
         total = 0
         for hops_left, layer in enumerate(reversed(self.layers(sparse_input=False))):
-            rows = shape.nodes[-1 if self.built_in is None else hops_left]
             products = 2 if layer.is_first else 3  # The features need no gradient.
-            total += 2 * products * rows * (self.built_in or _LIKE_SAGE).parameters(layer.inputs, layer.outputs)
+            total += 4 * products * shape.nodes[hops_left] * layer.inputs * layer.outputs
         return total
 
-    def fused_activations(self, shape: ShardShape, *, learning: bool, sparse_input: bool, on_gpus: bool) -> int | None:
-        """Return the peak bytes of the model's fused forward pass, or None if the job cannot use one."""
-        if self.built_in is None or sparse_input or on_gpus or any(self.learned):
-            return None
-        values = self.built_in.fused_memory(self.widths, list(shape.nodes), learning=learning)
-        return None if values is None else 4 * values
+    def step(self, workload: Workload) -> int:
+        """Return the bytes that computing a shard takes, in training or in evaluation, whichever is more."""
+        trial = self.trial or ModelTrial(0, 0, 0)
+        steps = (trial.training, workload.training), (trial.evaluation, workload.evaluation)
+        if measured := [step.on_heap(shape) for step, shape in steps if step is not None]:
+            return max(measured)
+        return max(self._rough_step(shape, workload.graph.sparse) for _, shape in steps)
 
-    def activations(self, shape: ShardShape, *, learning: bool, sparse_input: bool) -> int:
-        """Return the bytes that all layers keep for the backward pass, plus the most that one adds for a moment."""
-        kept, passing = 0, 0
+    def needs_trial(self, workload: Workload) -> bool:
+        """Tell whether a built-in model could take enough memory to matter, with rows for all its nodes and edges."""
+        graph, shapes = workload.graph, (workload.training, workload.evaluation)
+        rows = max(2 * graph.edge_types * shape.nodes[-1] + shape.edges[-1] for shape in shapes)
+        widths = sum(self.widths[graph.sparse : -1]) + self.heads * self.widths[-1]
+        return 4 * rows * widths + 8 * self.weights > _NEGLIGIBLE
+
+    def _rough_step(self, shape: ShardShape, sparse_input: bool) -> int:
+        """Estimate a step without a trial: a layer keeps two inputs and an output for a target, and their gradients."""
+        values = 0
         for hops_left, layer in enumerate(reversed(self.layers(sparse_input))):
-            if self.built_in is None:
-                saved, temporary = _plain_pyg_layer(layer, shape.nodes[-1], shape.edges[-1])
-            else:
-                sources, targets, edges = shape.nodes[hops_left + 1], shape.nodes[hops_left], shape.edges[hops_left]
-                saved, temporary = self.built_in.sampled_memory(layer, sources, targets, edges)
-            kept += saved if learning else 0
-            passing = max(passing, temporary if learning else saved + temporary)
-        return 4 * (kept + passing)
-
-
-def _plain_pyg_layer(layer: LayerShape, nodes: int, edges: int) -> tuple[int, int]:
-    """As `BuiltInModel.sampled_memory`, for a layer that computes every node and makes a message for each edge."""
-    saved = nodes * (layer.inputs * (2 if layer.is_sparse else 1) + 3 * layer.outputs) + 6 * edges
-    return saved, (edges + 2 * nodes) * max(layer.inputs, layer.outputs)
+            inputs = layer.outputs if layer.is_sparse else layer.inputs
+            values += shape.nodes[hops_left] * (2 * inputs + layer.outputs) * (1 if layer.is_first else 2)
+        return 4 * (values + self.parameters)

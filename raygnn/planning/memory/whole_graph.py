@@ -14,7 +14,7 @@ EDGE_BYTES = 8  # for each layer: an index by target, and one by source
 FACT_BYTES = 20  # a row's id, input id and degrees
 REACH = 3  # A trainer is assumed to need this many nodes, neighbours included, for each node that it owns.
 _NODE_BYTES, _REACHED_BYTES = 5, 35  # while dependencies are traced
-_PARAMETER_BYTES = 64  # gradients and their sum, Adam's moments, the best weights, and the state as it is sent
+_PARAMETER_BYTES = 32  # the weights, the best ones, Adam's moments, and gradients with their sum in float64
 _BASE, _CUDA_BASE = 12 * MB, CUDA_CONTEXT + 96 * MB
 _LEAST_CHUNK, _CHUNK_PER_THREAD, _CUDA_CHUNK = 256 * KB, 8 * MB, 512 * MB  # A thread's chunk fits the CPU's cache.
 _CHUNKS_AT_ONCE, _TABLE_SHARE = 3, 0.8
@@ -67,10 +67,8 @@ class Budget:
 
     @property
     def on_host(self) -> int:
-        """The host memory that a pass needs, not counting its tables."""
-        if self.on_gpu:
-            return _BASE + self._planning + _PARAMETER_BYTES * self.parameters // 2 + self.chunk
-        return self._fixed + _CHUNKS_AT_ONCE * self.chunk
+        """The host memory that a pass needs, not counting its tables, the weights and the optimiser's state."""
+        return _BASE + self._planning + (1 if self.on_gpu else _CHUNKS_AT_ONCE) * self.chunk
 
     @property
     def least_on_host(self) -> int:

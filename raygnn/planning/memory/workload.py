@@ -7,6 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from raygnn.graph.format.dimensions import Dimensions
 from raygnn.graph.format.manifest import Manifest
@@ -15,6 +18,9 @@ from raygnn.planning.memory.sampler_tables import table_bytes
 from raygnn.sampling.samplers.base import UNIFORM, NeighborSampler
 from raygnn.sampling.schedule.steps import FanOut, Schedule, Step
 from raygnn.storage.folders import Location
+
+if TYPE_CHECKING:
+    from raygnn.sampling.neighbors.subgraphs import Subgraph
 
 EDGES_IN_A_SCAN = 2**20
 """A device scans whole rows this many edges at a time."""
@@ -35,6 +41,33 @@ class PartitionSize:
 
 
 @dataclass(frozen=True)
+class TypedShape:
+    """The size of one shard's sampled subgraph. The lists have each type's running totals, hop by hop."""
+
+    nodes: list[list[int]]
+    edges: list[list[int]]
+    reached: list[list[int]]
+    """The number of targets that have any of those edges."""
+
+    @classmethod
+    def of(cls, graph: "Subgraph", manifest: Manifest) -> "TypedShape":
+        edges, reached = [], []
+        for each, kind in zip(graph.edges, manifest.edge_types, strict=True):
+            ends, has_edges = graph.nodes[kind.target_type].hop_ends[:-1], np.diff(each.indptr) > 0
+            edges.append(each.indptr[ends].tolist())
+            reached.append([int(np.count_nonzero(has_edges[:end])) for end in ends])
+        return cls([each.hop_ends for each in graph.nodes], edges, reached)
+
+    @property
+    def size(self) -> int:
+        """The number of all its nodes and edges."""
+        return sum(each[-1] for each in (*self.nodes, *self.edges))
+
+    def totals(self) -> "ShardShape":
+        return ShardShape(*([sum(hop) for hop in zip(*each, strict=True)] for each in (self.nodes, self.edges)))
+
+
+@dataclass(frozen=True)
 class ShardShape:
     """The size of one shard's sampled subgraph, hop by hop."""
 
@@ -42,6 +75,23 @@ class ShardShape:
     """The number of nodes within 0, 1, 2, ... hops of the seeds."""
     edges: list[int]
     """The number of edges into the nodes within 0, 1, ... hops."""
+    sampled: TypedShape | None = None
+    """The largest of the shards that were sampled to find this shape, if any was."""
+
+    def times(self, other: "ShardShape") -> float:
+        """Return how many times as large as `other` this shape is, in the hop where that is most."""
+        pairs = zip([*self.nodes, *self.edges], [*other.nodes, *other.edges], strict=True)
+        return max((own / theirs for own, theirs in pairs if theirs), default=1)
+
+    def by_type(self, node_types: int, edge_types: int) -> TypedShape:
+        """Return a shard of this shape. If none was sampled, it is divided equally between the types."""
+        if self.sampled is not None:
+            return self.sampled
+        nodes = [-(-count // node_types) for count in self.nodes]
+        edges = [-(-count // edge_types) for count in self.edges]
+        added = (np.diff([0, *each]) for each in (nodes[:-1], edges))
+        reached = np.minimum(*added).cumsum().tolist()
+        return TypedShape([nodes] * node_types, [edges] * edge_types, [reached] * edge_types)
 
 
 @dataclass(frozen=True)
@@ -113,21 +163,18 @@ def measure_workload(
     foreign = [0.0]
 
     def largest(steps: Sequence[Step]) -> ShardShape:
-        nodes, edges = [], []
+        found = []
         for turn, step in enumerate(steps):
             shards = schedule.shards_of(step, 0, 1)
             graph = sampler.shard(step, shards[turn * len(shards) // len(steps)]).subgraph
-            nodes.append([sum(ends) for ends in zip(*(each.hop_ends for each in graph.nodes), strict=True)])
-            per_type = [
-                each.indptr[graph.nodes[edge_type.target_type].hop_ends[:-1]]
-                for each, edge_type in zip(graph.edges, manifest.edge_types, strict=True)
-            ]
-            edges.append([int(sum(ends)) for ends in zip(*per_type, strict=True)])
+            found.append(TypedShape.of(graph, manifest))
             owned = Counter[int]()
             for node_type, each in enumerate(graph.nodes):
                 owned.update({owner: len(places) for owner, places in view.by_owner(each.n_id, node_type).items()})
             foreign.append(1 - max(owned.values()) / owned.total())
-        return ShardShape(*([max(sizes) for sizes in zip(*rows, strict=True)] for rows in (nodes, edges)))
+        totals = [each.totals() for each in found]
+        nodes, edges = np.max([each.nodes for each in totals], 0), np.max([each.edges for each in totals], 0)
+        return ShardShape(nodes.tolist(), edges.tolist(), max(found, key=lambda each: each.size))
 
     evaluation = largest([Step(split, 0, is_final=not layerwise) for split, size in schedule.sizes.items() if size])
     training = largest([Step("train", 0, epoch) for epoch in range(_SHARDS_SAMPLED)]) if schedule.epochs else evaluation

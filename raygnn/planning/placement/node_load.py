@@ -146,6 +146,10 @@ class NodeLoad:
         clients = self.trainers_in_job - trainers if packed or not self.alone else 0
 
         trainer = sizes.trainer
+        if not sizes.on_gpus:
+            scratch = estimates.THREAD_SCRATCH * max(0, self.cores - 1) * (sizes.full_graph is None)
+            more = sizes.gradient_sums(self.trainers_in_job) + sizes.copied_rows(self._share_copied(tuning, local))
+            trainer = replace(trainer, steady=trainer.steady + more + scratch)
         if tuning.device_edges:
             trainer = replace(trainer, steady=trainer.steady + self.device_budget.on_host(tuning.device_cache))
         if caches := [size for size in (tuning.cache, 0 if tuning.device_edges else tuning.device_cache) if size]:
@@ -175,6 +179,10 @@ class NodeLoad:
         incoming += 2 * sizes.learned_rows * (trainers + clients * bool(self.partitions))
         copying = 0 if self.has_store and clients == 0 else estimates.COPY_BUFFERS
         object_store = int(_OBJECT_STORE_SLACK * (incoming + outgoing)) + copying
+        if trainers or self.has_store:  # Ray puts a state on disk if the object store has no room for it.
+            is_alone, sends = self.has_store and clients == 0, self.has_store != (0 in self.ranks)
+            room = max(0, min(self.node.object_store, self.node.machine.shm_free) - object_store)
+            object_store += min(room, sizes.states_in_object_store(is_alone=is_alone, sends=sends))
 
         stored = [workload.partitions[index] for index in self.partitions]
         features = sum(size.features for size in stored)
@@ -189,6 +197,12 @@ class NodeLoad:
         code = estimates.CODE + (estimates.TORCH_CODE if trainers else 0)
         share = self.share_of_features(tuning.device_cache)
         return NodePlan(self.node, self.budget, actors, object_store, copies, code, data, tuning, device_share=share)
+
+    def _share_copied(self, tuning: MemoryTuning, local_partitions: int) -> float:
+        """Return the share of a batch's feature rows that cannot be read where they lie."""
+        if tuning.features_on_disk or tuning.device_edges:
+            return 1
+        return 0 if tuning.whole_store else self.estimates.remote_share(local_partitions)
 
     def share_of_features(self, size: int) -> float:
         """Return the share of the graph's features that `size` bytes hold."""

@@ -188,8 +188,7 @@ class Packing:
         with_edges = load.needs_device_edges and not load.is_training
         needed = load.device_budget.least if with_edges else needed
         if is_full_graph or needed <= limit:
-            # Only a trainer knows the size of a user's model.
-            is_known = self._estimates.model.built_in is not None or self._estimates.measured is not None
+            is_known = self._estimates.model.built_in is not None or self._estimates.model.trial is not None
             return load.pass_budget().refusal() if is_known and (is_full_graph or self._estimates.final_pass) else None
         remedy = "Use larger GPUs"
         if not self._estimates.on_gpus or machine.device_free is None or needed <= machine.device_free:

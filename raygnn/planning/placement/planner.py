@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from raygnn.graph.format.dimensions import Dimensions
 from raygnn.planning.memory.estimates import Estimates, FullGraphMode, TrainerMeasurement
-from raygnn.planning.memory.model import ModelSize
+from raygnn.planning.memory.model import ModelSize, ModelTrial
 from raygnn.planning.memory.workload import Workload, guess_workload
 from raygnn.planning.nodes import Node, ResourcesUnavailable
 from raygnn.planning.placement.layout import Layout
@@ -35,6 +36,8 @@ class Planner:
     """Whether the job predicts layer by layer. That is known once there is a store."""
     obstacle_to_device: str | None = None
     """What the store shows to rule out sampling on a device."""
+    trial: Callable[[Workload, bool], ModelTrial | None] = lambda workload, on_gpus: None
+    """Returns what a trial of the model has measured. There is none before the job has a store."""
 
     def check_trainer_limits(self, nodes: Sequence[Node]) -> None:
         """Refuse, before its graph is read, a job that these nodes' GPUs, CPUs or labels rule out."""
@@ -91,15 +94,19 @@ class Planner:
         return replace(layout, problem=problem)
 
     def estimates(self, on_gpus: bool, workload: Workload) -> Estimates:
-        measured = self.measured(workload.graph, on_gpus)
-        model = ModelSize.of(self.spec, workload.graph, (measured.width, measured.parameters) if measured else None)
+        measured, trial = self.measured(workload.graph, on_gpus), self.trial(workload, on_gpus)
+        trial = trial or (measured and ModelTrial(measured.parameters, measured.weights, measured.width))
+        model = ModelSize.of(self.spec, workload.graph, trial)
         training = self.spec.training
         mode = FullGraphMode(training.epochs > 0, training.remote_neighbors if training.epochs else "communicate")
         obstacle = training.obstacle_to_device or self.obstacle_to_device
+        learns = training.epochs > 0
+        loads_weights = training.init_from is not None or not learns
+        sized = partial(Estimates, workload, model, on_gpus, measured, learns=learns, loads_weights=loads_weights)
         if training.is_full_graph:
-            return Estimates(workload, model, on_gpus, measured, mode, obstacle_to_device=obstacle)
-        idle = None if training.epochs else "the job only predicts"  # Final predictions are sampled on the host.
-        return Estimates(workload, model, on_gpus, measured, None, self.layerwise, obstacle or idle, obstacle is None)
+            return sized(mode, obstacle_to_device=obstacle)
+        idle = None if learns else "the job only predicts"  # Final predictions are sampled on the host.
+        return sized(None, self.layerwise, obstacle or idle, obstacle is None)
 
     def _with(self, section: str, key: str, value: object) -> "Planner":
         """Return the planner of the job with one setting changed."""

@@ -17,12 +17,10 @@ from torch.nn.parallel import DistributedDataParallel
 
 from raygnn.models.batch import Batch
 from raygnn.models.user.errors import users_code
+from raygnn.planning.memory.footprint import MOST_PARAMETERS_IN_FLOAT64
 from raygnn.telemetry.metering import Phase
 from raygnn.training.distributed.group import Group
 
-# Summing shards in float64 makes the result independent of which rank took which. It doubles the all-reduce,
-# so large models go without, and two shards do not need it: a + b is b + a.
-MOST_PARAMETERS_IN_FLOAT64 = 4_000_000
 _OWN_BUFFERS: dict[str, Any] = {"forward_sync_buffers" if torch.__version__ >= "2.13" else "broadcast_buffers": False}
 
 

@@ -19,6 +19,7 @@ from raygnn.fullgraph.workspace import Workspace
 from raygnn.graph.compiled import compile_once, id_dtype
 from raygnn.models.tracing.tracer import NotLayerwise
 from raygnn.models.user.calling import PlainCall
+from raygnn.planning.memory.footprint import MOST_PARAMETERS_IN_FLOAT64
 from raygnn.planning.memory.whole_graph import Budget
 from raygnn.sampling.neighbors.sampler import step_key
 from raygnn.sampling.schedule.steps import Step, StepRange
@@ -29,7 +30,6 @@ from raygnn.telemetry.metering import Phase
 from raygnn.training.data.embeddings import CompletedNeighbourhoods
 from raygnn.training.data.loading import seed_batch
 from raygnn.training.distributed.group import Group
-from raygnn.training.distributed.replica import MOST_PARAMETERS_IN_FLOAT64
 from raygnn.training.loop.passes import PassSteps, check_budget
 from raygnn.training.loop.steps import Outputs
 from raygnn.training.messages import PassReport, TrainerSetup

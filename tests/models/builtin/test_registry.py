@@ -1,6 +1,5 @@
 """What holds for every registered model, and so for any that is added."""
 
-import json
 import subprocess
 import sys
 
@@ -43,16 +42,6 @@ def test_a_model_is_planned_and_predicts_as_plain_pyg_both_ways(tmp_path, name):
         plain = run.model(torch.as_tensor(graph["x"]), torch.as_tensor(graph["edge_index"])).softmax(dim=1)
         scores = np.stack(run.predictions.to_pandas()["scores"])
         np.testing.assert_allclose(scores, plain.detach(), atol=1e-5)
-
-
-@pytest.mark.parametrize("name", HOMOGENEOUS)
-def test_the_estimate_of_a_layers_parameters_is_close(name):
-    from torch_geometric import nn
-
-    model = model_named(name)
-    as_saved = json.loads(json.dumps(dict(model.pyg_args)))
-    module = getattr(nn, model.pyg_class)(40, 24, 1, **as_saved)
-    assert model.parameters(40, 24) == pytest.approx(sum(each.numel() for each in module.parameters()), rel=0.06)
 
 
 @pytest.mark.parametrize("name", MODELS)

@@ -84,7 +84,7 @@ def test_no_plan_passes_a_device_or_a_host_and_every_remedy_works(seed):
 def test_auto_takes_the_best_that_fits_and_says_which():
     words = ["holds the whole graph", "% of the features", "features come from the host", "since the edges need"]
     stages, shares = [], []
-    for device_mb in range(6000, 1400, -100):
+    for device_mb in range(6000, 1200, -100):
         layout = lay_out([with_gpus(device_mb / 1024)], 1)
         plan = layout.nodes[0]
         stage = 3 if not plan.tuning.device_edges else 0 if plan.device_share == 1 else 1 if plan.device_share else 2
