@@ -10,7 +10,7 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -22,6 +22,7 @@ import torch.distributed as dist
 import yaml
 
 import raygnn
+from raygnn.runtime.local.callers_state import borrowed
 from raygnn.training.data import devices
 from tests.support.clusters import events, wait_for
 from tests.support.models import Net
@@ -95,6 +96,16 @@ def test_the_callers_process_is_left_as_it_was(job, model, dtype, monkeypatch, r
     assert "mallopt" not in glibc
     assert any(each is callers_list for each in gc.get_objects()), "gc.freeze has hidden it from the collector"
     assert [step["loss"] for step in events(run.path, "step")] == [step["loss"] for step in expected]
+
+
+@pytest.mark.parametrize("in_autocast", [False, True])
+def test_bf16_computes_with_the_weights_of_the_present_step(in_autocast):
+    layer, x = torch.nn.Linear(1, 1, bias=False), torch.ones(1, 1)
+    with torch.autocast("cpu", torch.bfloat16) if in_autocast else nullcontext(), borrowed("cpu"):
+        for weight in (1, 2):
+            torch.nn.init.constant_(layer.weight, weight)
+            with torch.autocast("cpu", torch.bfloat16):
+                assert layer(x).item() == weight
 
 
 def test_tf32_on_a_cpu_trains_in_fp32_and_says_so(job):

@@ -27,9 +27,28 @@ def borrowed(device: str) -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         for kind in ("cpu", "cuda") if on_gpu else ("cpu",):
             stack.enter_context(torch.autocast(kind, enabled=False))
+        stack.enter_context(_as_outermost_autocast())
         if torch.get_default_device().type != "cpu":
             stack.enter_context(torch.device("cpu"))
         if on_gpu:
             stack.callback(torch.cuda.set_device, torch.cuda.current_device())
             stack.callback(torch.cuda.set_per_process_memory_fraction, torch.cuda.get_per_process_memory_fraction(0), 0)
         yield
+
+
+@contextmanager
+def _as_outermost_autocast() -> Iterator[None]:
+    """Let an autocast in the block count as the outermost one.
+
+    torch caches the weights' bf16 copies until the outermost autocast ends, even if that one is disabled. Inside
+    another, every step would compute with the first step's weights.
+    """
+    depth = torch.autocast_increment_nesting()
+    for _ in range(depth):
+        torch.autocast_decrement_nesting()
+    torch.clear_autocast_cache()
+    try:
+        yield
+    finally:
+        for _ in range(depth - 1):
+            torch.autocast_increment_nesting()
