@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raygnn.device_ops.errors import is_out_of_memory
 from raygnn.sampling.features.reader import FeatureReader
 from raygnn.spec.errors import NoRoom
 from raygnn.spec.units import format_size
@@ -123,9 +124,3 @@ class Workspace:
         self.device_room -= tensor.nbytes
         weakref.finalize(tensor, give_back, tensor.nbytes)
         return tensor
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Recognise an out-of-memory error. Only CUDA's allocator has an error class of its own."""
-    signs = ("can't allocate memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(sign in str(error) for sign in signs)

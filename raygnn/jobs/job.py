@@ -20,7 +20,7 @@ from raygnn.models.builtin.base import model_named
 from raygnn.models.code.sources import file_of, hashes
 from raygnn.models.config import ModelConfig, built_in_config
 from raygnn.models.dims import ModelDims
-from raygnn.models.traits import ModelTraits
+from raygnn.models.traits import ModelTraits, Trimming
 from raygnn.runtime.backend import backend_for
 from raygnn.sampling.schedule.steps import Schedule
 from raygnn.spec.errors import InputError, RunError
@@ -211,7 +211,27 @@ class Job:
             return built_in_config(self.spec.model, self.spec.num_layers, dims)
         traits = self.traits_on(dims)
         model_config = self.user_model.model_config(dims, traits.call is None or traits.call.by_type)
-        return replace(model_config, call=traits.call, unreached=traits.unreached)
+        model_config = replace(model_config, call=traits.call, unreached=traits.unreached)
+        return replace(model_config, trimming=self._trimming(model_config, dims, traits))
+
+    def _trimming(self, model_config: ModelConfig, dims: ModelDims, traits: ModelTraits) -> Trimming | None:
+        """Decide whether the user's model is trimmed, or return None if the job does not ask for that."""
+        from raygnn.jobs.trials.trimming import is_debugged, try_trimming
+
+        spec = self.spec
+        if spec.training.is_full_graph or not spec.model.trim:
+            return None
+
+        def decide() -> Trimming:
+            if not traits.runs:
+                return Trimming(obstacle="it cannot be tried out on the driver's CPU")
+            if traits.distributed_call:
+                return Trimming(obstacle=f"it uses {traits.distributed_call}")
+            if spec.resources.executor == "local" and is_debugged():
+                return Trimming(obstacle="a debugger is attached")
+            return try_trimming(model_config, dims, trains=spec.training.epochs > 0)
+
+        return self.tried(f"trimming {dims}", decide)
 
     def evaluator(self, manifest: Manifest) -> Evaluator:
         return Evaluator.of(self.spec.task, manifest.targets, lambda path: self.user_functions[path].given)

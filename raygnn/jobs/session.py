@@ -23,7 +23,7 @@ from raygnn.graph.format.manifest import Manifest
 from raygnn.graph.format.store import describe
 from raygnn.graph.format.store_files import OpenStore
 from raygnn.jobs.checks.inference import ends_layerwise
-from raygnn.jobs.checks.model import check_hops
+from raygnn.jobs.checks.model import check_hops, tell_if_untrimmed
 from raygnn.jobs.checks.settings import check_fit
 from raygnn.jobs.job import Job
 from raygnn.jobs.planning import JobPlanning, workload_from_store
@@ -140,6 +140,9 @@ class JobSession:
             self._capacity = capacity or connect(_OBJECT_STORE_MARGIN * self._layout(nodes).nodes[0].object_store)
             self.pool, self._scaling = self._reserve()
             stack.callback(lambda: self.pool.close())
+            if schedule.epochs or not self.is_layerwise:
+                workload = self._workload_of(self._spec, self.pool.layout.shards)
+                tell_if_untrimmed(self._spec, self.pool.factories.setup, workload.training, events)
             self._stack = stack.pop_all()
 
     def __enter__(self) -> Self:

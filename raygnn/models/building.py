@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
+from raygnn.models.compilation import compiled_in_place
 from raygnn.models.config import ModelConfig
 from raygnn.models.dims import ModelDims
 from raygnn.models.networks import HeterogeneousNetwork, HomogeneousNetwork, Network
@@ -36,7 +37,7 @@ def call_maker(make: Any, model_config: ModelConfig) -> nn.Module:
         module = make if model_config.args is None else make(**_with_tuples(model_config.args))
     if not isinstance(module, nn.Module):
         raise InputError(f"model.import: {model_config.import_path} made a {type(module).__name__}, not a torch module")
-    return module
+    return compiled_in_place(module)
 
 
 def build_network(model_config: ModelConfig, dims: ModelDims, seed: int) -> Network:
@@ -44,7 +45,7 @@ def build_network(model_config: ModelConfig, dims: ModelDims, seed: int) -> Netw
     torch.default_generator.manual_seed(seed)
     module = build_module(model_config)
     if model_config.built_in is None:
-        return UserNetwork(module, dims, model_config.call)
+        return UserNetwork(module, dims, model_config.call, model_config.trimming)
     built_in = model_config.homogeneous
     return HeterogeneousNetwork(module, dims) if built_in is None else HomogeneousNetwork(built_in, module, dims)
 
@@ -55,7 +56,7 @@ def load_saved(file: Path, make: Any, model_config: ModelConfig) -> nn.Module:
     `make` is as for `call_maker`. If it is a module, it is copied first.
     """
     with torch.random.fork_rng(devices=[]):
-        module = copied(make).cpu() if model_config.args is None else call_maker(make, model_config)
+        module = compiled_in_place(copied(make)).cpu() if model_config.args is None else call_maker(make, model_config)
     try:
         load_weights(module, split_weights(safetensors.torch.load_file(file))[0])
     except (RuntimeError, OSError, safetensors.SafetensorError) as error:

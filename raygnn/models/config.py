@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from raygnn.models.builtin.base import BuiltInModel, heterogeneous_models, model_named
 from raygnn.models.dims import ModelDims
-from raygnn.models.traits import Call
+from raygnn.models.traits import Call, Trimming
 from raygnn.spec.errors import InputError, listing
 
 if TYPE_CHECKING:
@@ -51,6 +51,8 @@ class ModelConfig:
     """How to call a user's model. It is None for a built-in model, and for one that the driver could not try out."""
     unreached: frozenset[str] = frozenset()
     """The names of the parameters that the loss did not depend on in that trial."""
+    trimming: Trimming | None = None
+    """For a user's model on sampled subgraphs: how it computes only the rows that are needed, or why it cannot."""
 
     @property
     def is_typed(self) -> bool:

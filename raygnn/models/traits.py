@@ -67,3 +67,41 @@ class ModelTraits:
     """For an error message: what the model does that is right only if every call gets the same graph, and the fix."""
     ends_in: str | None = None
     """`softmax` or `sigmoid`, if the model returns probabilities."""
+
+
+Method = Literal["plain", "fused", "bipartite"]
+"""How an operation runs: as written, with raygnn's kernels, or as a layer that is given (sources, targets)."""
+
+
+@dataclass(frozen=True)
+class NeededRows:
+    """The part of a traced operation's result that the seeds' outputs depend on. It is the first rows."""
+
+    of_edges: bool
+    type_index: int
+    hops: int = 0
+    """The rows are those of the nodes within this many hops of the seeds, or of the edges into those nodes."""
+    axis: int = 0
+    method: Method = "plain"
+
+
+@dataclass(frozen=True)
+class TrimPlan:
+    """How a user's model computes only the rows that are needed, in one mode: training or evaluation."""
+
+    outline: tuple[str, ...]
+    """The traced operations that were checked. A trainer uses the plan only for a trace that has the same."""
+    needed: dict[str, NeededRows]
+    """By the name of the operation. Those that the outputs do not depend on are left out."""
+    first_sum: Literal["mean", "sum"] | None = None
+    """How the model aggregates `x`, if it needs no more of the last hop than that plain mean or sum."""
+
+
+@dataclass(frozen=True)
+class Trimming:
+    """Whether a user's model is trimmed. The driver decides this once for all trainers."""
+
+    training: TrimPlan | None = None
+    evaluation: TrimPlan | None = None
+    obstacle: str | None = None
+    """Why the job's steps are not trimmed, as a clause. Evaluation may be, though training is not."""

@@ -5,6 +5,8 @@ from typing import Any
 import safetensors.torch
 from torch import Tensor, nn
 
+from raygnn.models.compilation import with_plain_names
+
 _DECODER = "decoder:"
 
 
@@ -15,7 +17,7 @@ def copy_weights(module: nn.Module) -> dict[str, Tensor]:
 
 def load_weights(module: nn.Module, weights: dict[str, Tensor]) -> None:
     """Load what `copy_weights` returned. State that it skips, such as lazy parameters, stays as it is."""
-    module.load_state_dict({**_not_saved(module), **weights})
+    module.load_state_dict({**_not_saved(module), **with_plain_names(weights)})
 
 
 def weights_of(module: nn.Module, decoder: nn.Module) -> dict[str, Tensor]:

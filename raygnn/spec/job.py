@@ -55,6 +55,7 @@ class Model(Section):
     heads: _Width | None = None
     bases: Annotated[Positive, AtMost(4096)] | None = None
     edge_weight: bool = True
+    trim: bool = True
     embeddings: int | dict[str, int] | None = None
     import_path: str | None = Field(None, alias="import")
     args: dict[str, Any] = {}

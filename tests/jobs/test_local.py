@@ -43,7 +43,7 @@ class Hooked(Net):
 
 @pytest.fixture
 def hooked(job):
-    job["model"], job["training"]["epochs"] = {"import": f"{__name__}:make"}, 4
+    job["model"], job["training"]["epochs"] = {"import": f"{__name__}:make", "trim": False}, 4
     yield job
     HOOKS.clear()
 

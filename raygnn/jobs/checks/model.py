@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING
 from raygnn.graph.format.manifest import Manifest
 from raygnn.models.builtin.base import all_models, heterogeneous_models
 from raygnn.models.traits import ModelTraits
+from raygnn.planning.memory.workload import ShardShape
 from raygnn.spec.errors import InputError, alternatives, counted, listing
 from raygnn.spec.job import JobSpec
+from raygnn.telemetry.events import EventLog
 from raygnn.training.messages import TrainerSetup
 
 if TYPE_CHECKING:
@@ -56,6 +58,17 @@ def check_hops(spec: JobSpec, hops: int) -> None:
             f"{counted(spec.num_layers, 'fan-out')}. Give {hops}, or set model.layers to {spec.num_layers} to cut its "
             "neighbourhoods off there"
         )
+
+
+def tell_if_untrimmed(spec: JobSpec, setup: TrainerSetup, shard: ShardShape, events: EventLog) -> None:
+    """Say why a user's model runs on every node of its sampled subgraphs, and what that costs, if it does."""
+    trimming = setup.model_config.trimming
+    if trimming is None or trimming.obstacle is None:
+        return
+    *needed, sampled = shard.nodes
+    times = round(len(needed) * sampled / max(1, sum(needed)), 1)
+    events.emit("untrimmed", reason=trimming.obstacle, rows=times)
+    events.say(f"{_name(spec)} is not trimmed, so its layers compute {times:g} times the rows: {trimming.obstacle}.")
 
 
 def _name(spec: JobSpec) -> str:

@@ -13,6 +13,11 @@ _FACTORIES = torch.empty, torch.zeros, torch.ones, torch.full, torch.rand, torch
 _FILLS = {"normal_", "uniform_", "kaiming_uniform_", "constant_", "fill_", "zero_"}
 
 
+def is_large(values: Tensor) -> bool:
+    """Tell whether a tensor is too large for a trial to fill it or to find its gradient."""
+    return values.numel() >= _LARGE
+
+
 class SparingMemory(TorchFunctionMode):
     """A torch mode that skips initialising large tensors. They stay zeros, which take no memory until written."""
 
@@ -20,12 +25,12 @@ class SparingMemory(TorchFunctionMode):
         kwargs = kwargs or {}
         if func in _FACTORIES and "out" not in kwargs:
             like = func(*args, **kwargs | {"device": "meta", "pin_memory": False})
-            if like.numel() >= _LARGE:
+            if is_large(like):
                 zeros = torch.from_numpy(np.zeros(like.nbytes, np.uint8)).view(like.dtype).view(like.shape)
                 return zeros.requires_grad_(like.requires_grad)
         elif getattr(func, "__name__", "") in _FILLS:
             target = args[0] if args else kwargs.get("tensor")
-            if isinstance(target, Tensor) and target.numel() >= _LARGE:
+            if isinstance(target, Tensor) and is_large(target):
                 return target
         return func(*args, **kwargs)
 

@@ -13,9 +13,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx, nn
 from torch_geometric.nn import MLP, MessagePassing
+from torch_geometric.utils._trim_to_layer import TrimToLayer
 
 from raygnn.models.compilation import eagerly
 
+DROPOUTS = F.dropout, torch.dropout
 NewInput = Callable[[str], Any]
 """Returns a stand-in for one input tensor, given a name for it."""
 
@@ -47,13 +49,13 @@ class Trace:
         """Return the rate in effect if `node` is a dropout, and otherwise None."""
         if isinstance(module := self.module(node), nn.Dropout):
             return module.p * module.training
-        if node.target is not F.dropout:
+        if node.target not in DROPOUTS:
             return None
-        settings = inspect.signature(F.dropout).bind(*node.args, **node.kwargs).arguments
-        rate = settings.get("p", 0.5)
+        settings = dict(zip(("input", "p", "training"), node.args, strict=False)) | dict(node.kwargs)
+        rate: Any = settings.get("p", 0.5)
         if isinstance(rate, fx.Node):
             raise NotLayerwise("its rate of dropout is a tensor")
-        return float(rate * settings.get("training", True))
+        return float(rate if settings.get("training", settings.get("train", True)) else 0)
 
     def evaluate(self, node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
         """Run one operation. `value_of` supplies the results of the nodes that it takes."""
@@ -83,7 +85,9 @@ class _Tracer(fx.Tracer):
         if isinstance(module, MessagePassing):
             return True
         is_from_a_library = type(module).__module__.startswith(("torch.nn", "torch_geometric."))
-        holds_steps = any(isinstance(each, MessagePassing | MLP | nn.Sequential) for each in module.modules())
+        holds_steps = any(
+            isinstance(each, MessagePassing | MLP | nn.Sequential | TrimToLayer) for each in module.modules()
+        )
         return is_from_a_library and not holds_steps
 
 

@@ -29,6 +29,7 @@ _NAMES: dict[Part, str] = {
 }
 _PARTS = {name: part for part, names in _NAMES.items() for name in names.split()}
 _COLUMNS: tuple[Part, ...] = ("edge_attr", "edge_weight", "edge_type", "node_type")
+NODE_PARTS: tuple[Part, ...] = ("x", "batch", "node_type")
 EMBEDDINGS_ADVICE = (
     "For an embedding of each node, give the nodes no features, and x is a learned one. Or look up a column of x that "
     "has the nodes' numbers"
@@ -145,6 +146,15 @@ def arguments(call: Call, value_of: Callable[[Part], Any]) -> tuple[list[Any], d
     return list(map(given, call.args)), {name: given(part) for name, part in call.kwargs.items()}
 
 
+def types_given(part: Part, call: Call, dims: ModelDims) -> dict[int, Any]:
+    """Return the keys of an input that is a dict by type, by the index of each node type or edge type."""
+    if part in NODE_PARTS:
+        return dict(enumerate(dims.node_types))
+    has: Any = {"edge_attr": dims.edge_features, "edge_weight": dims.edge_weights}.get(part, dims.edge_types)
+    is_left_out = [call.without_reverses and relation.startswith("rev_") for _, relation, _ in dims.edge_types]
+    return {at: key for at, key in enumerate(dims.edge_types) if has[at] and not is_left_out[at]}
+
+
 def values_in(batch: Batch, call: Call, dims: ModelDims) -> Callable[[Part], Any]:
     """Return a function that builds any input of `forward` from `batch`, and caches it."""
     counts, device = [nodes.hop_ends[-1] for nodes in batch.nodes], batch.edges[0].source.device
@@ -172,10 +182,8 @@ def values_in(batch: Batch, call: Call, dims: ModelDims) -> Callable[[Part], Any
         return [_adj_t(e.edge_index, e.weight, counts[e.target_type], counts[e.source_type]) for e in batch.edges]
 
     def by_type(part: Part) -> dict[Any, Tensor]:
-        of_nodes = part in ("x", "batch")
-        pairs = zip(dims.node_types if of_nodes else dims.edge_types, of_each_type(part), strict=True)
-        left_out = [key for key in dims.edge_types if call.without_reverses and key[1].startswith("rev_")]
-        return {key: value for key, value in pairs if value is not None and key not in left_out}
+        values = of_each_type(part)
+        return {key: values[at] for at, key in types_given(part, call, dims).items()}
 
     def joined(part: Part) -> Tensor:
         if part == "adj_t":

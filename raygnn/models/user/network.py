@@ -9,24 +9,35 @@ from torch import Tensor, nn
 from torch_geometric.nn import HeteroConv, Linear, MessagePassing
 
 from raygnn.models.batch import Batch
+from raygnn.models.compilation import compiled, eagerly, take_compiled_calls
 from raygnn.models.dims import ModelDims
 from raygnn.models.networks import Encoded, Network
-from raygnn.models.traits import Call
+from raygnn.models.traits import Call, Trimming
 from raygnn.models.trial_graph import TrialGraph
 from raygnn.models.typed import TypedLayer
 from raygnn.models.user.calling import EMBEDDINGS_ADVICE, PlainCall, arguments, possible_calls, values_in
 from raygnn.models.user.errors import users_code
+from raygnn.models.user.trimming.forward import TrimmedForward
+from raygnn.models.user.trimming.layers import compile_kernels_for
 from raygnn.sampling.kernels import derive_key
 from raygnn.spec.errors import InputError
 
 
 class UserNetwork(Network):
-    """Wraps a user's module as a `Network`. The module sees the whole subgraph, as under PyG's `NeighborLoader`."""
+    """Wraps a user's module as a `Network`. Its results are those on the whole subgraph, as under `NeighborLoader`.
 
-    def __init__(self, module: nn.Module, dims: ModelDims, call: Call | None = None) -> None:
+    In a mode for which `trimming` has a plan, `forward` computes only the rows that those results need.
+    """
+
+    def __init__(
+        self, module: nn.Module, dims: ModelDims, call: Call | None = None, trimming: Trimming | None = None
+    ) -> None:
         """`call` says how to call `forward`. By default it is the likeliest call that fits the signature."""
         super().__init__(module, dims)
         self.call = call or possible_calls(module, dims, by_type=dims.is_named)[0]
+        plans = {True: trimming.training, False: trimming.evaluation} if trimming else {}
+        self._trimmed = {mode: TrimmedForward(module, self.call, dims, plan) for mode, plan in plans.items() if plan}
+        self._compiled = take_compiled_calls(module)
         self._embedding_call: int | None = None
         self._batch_norms = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm1d)]
         for layer in module.modules():
@@ -51,10 +62,29 @@ class UserNetwork(Network):
         is_direct = self.call == Call(("x", "edge_index")) or not self.is_plain
         return self.module if is_direct else PlainCall(self.module, self.call)
 
+    @property
+    def takes_indexed_rows(self) -> bool:
+        return bool(self._trimmed) and self.dims.widths == self.dims.features
+
+    def compile_kernels(self) -> None:
+        if self._trimmed:
+            super().compile_kernels()
+            compile_kernels_for(self.module)
+
     def trial_graph(self, device: torch.device) -> TrialGraph:
         return TrialGraph(self.dims, device, self.call)
 
     def forward(self, batch: Batch) -> Encoded:
+        trimmed = self._trimmed.get(self.module.training)
+        if trimmed is None:
+            with compiled(self._compiled):
+                return _of_seeds(self._call_module(batch), batch)
+        self._seed(batch)
+        out = trimmed(batch)
+        return self.untrimmed(batch) if out is None else self.by_type(out, batch, hops=0)
+
+    def untrimmed(self, batch: Batch) -> Encoded:
+        """Return the seeds' outputs from the module's own `forward`."""
         return _of_seeds(self.run(batch), batch)
 
     def with_embeddings(self, batch: Batch) -> tuple[Encoded, Tensor]:
@@ -63,11 +93,16 @@ class UserNetwork(Network):
 
     def run(self, batch: Batch) -> Encoded:
         """Call the module, and return its output for every node of the types that the task needs, not only seeds."""
-        counts = [nodes.hop_ends[-1] for nodes in batch.nodes]
-        args, kwargs = arguments(self.call, values_in(batch, self.call, self.dims))
-        seed_generators(derive_key(batch.key, "shard", batch.shard), batch.edges[0].source.device)
-        with users_code(), self._allowing_single_rows(min(counts) <= 1):
-            out = self.module(*args, **kwargs)
+        with eagerly():
+            return self._call_module(batch)
+
+    def arguments(self, batch: Batch) -> tuple[list[Any], dict[str, Any]]:
+        """Return the positional and keyword arguments of the module's `forward`."""
+        return arguments(self.call, values_in(batch, self.call, self.dims))
+
+    def by_type(self, out: Any, batch: Batch, hops: int) -> Encoded:
+        """Check what `forward` returned for the nodes within `hops`, and pick the types that the task needs."""
+        counts = [nodes.hop_ends[hops] for nodes in batch.nodes]
         if self._joins_nodes and isinstance(out, Tensor) and out.shape[:1] == (sum(counts),):
             out = dict(zip(self.dims.node_types, out.split(counts), strict=True))
         return {node_type: self._checked(out, node_type, counts[node_type]) for node_type in self.dims.wanted}
@@ -96,6 +131,16 @@ class UserNetwork(Network):
             count = trial.counts[self.dims.wanted[0]]
             self._embedding_call = max((at for at, x in enumerate(inputs) if _rows(x) == count), default=len(inputs))
         return -1 if self._embedding_call is None else self._embedding_call
+
+    def _call_module(self, batch: Batch) -> Encoded:
+        args, kwargs = self.arguments(batch)
+        self._seed(batch)
+        with users_code(), self._allowing_single_rows(min(nodes.hop_ends[-1] for nodes in batch.nodes) <= 1):
+            out = self.module(*args, **kwargs)
+        return self.by_type(out, batch, hops=-1)
+
+    def _seed(self, batch: Batch) -> None:
+        seed_generators(derive_key(batch.key, "shard", batch.shard), batch.edges[0].source.device)
 
     @property
     def _joins_nodes(self) -> bool:

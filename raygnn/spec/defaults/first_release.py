@@ -20,7 +20,7 @@ _FIRST: dict[type[Section], dict[str, Any]] = {
     EdgeTable: _CELLS | {"scale": "none"},
     **dict.fromkeys((LabelTable, SplitTable, PairTable), _CELLS),
     Task: {"inference": "layerwise"},
-    Model: {"edge_weight": False},
+    Model: {"edge_weight": False, "trim": False},
     Training: {"shard_by": "partition", "hub_degree": -1},
 }
 

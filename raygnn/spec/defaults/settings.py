@@ -16,6 +16,7 @@ from raygnn.spec.task import Negatives, Task
 
 BEHAVED_AS: dict[tuple[type[Section], str], Any] = {
     (Model, "edge_weight"): False,
+    (Model, "trim"): False,
     (Training, "shard_by"): "partition",
     (Training, "hub_degree"): -1,
 }

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raygnn.fullgraph.workspace import is_out_of_memory
+from raygnn.device_ops.errors import is_out_of_memory
 from raygnn.models.batch import Batch
 from raygnn.models.networks import Network
 from raygnn.models.user.errors import ModelError

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from raygnn.models.compilation import with_plain_names
 from raygnn.models.weights import load_all, weights_of
 from raygnn.spec.errors import InputError
 from raygnn.tasks.metrics import MetricState
@@ -56,7 +57,7 @@ def load(
     optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
     progress = sections["progress"]
     recent = [MetricState(int(seeds), loss) for seeds, loss in progress["recent"].tolist()]
-    best = _copies(sections["best"])
+    best = _copies(with_plain_names(sections["best"]))
     return TrainerState(TrainerProgress(int(progress["steps"]), recent), best, int(progress["best_epoch"]))
 
 

@@ -1,0 +1,46 @@
+"""`TrimmedForward`: what a trainer calls in place of a user's `forward`."""
+
+from typing import Any
+
+from torch import nn
+
+from raygnn.device_ops.errors import is_out_of_memory
+from raygnn.models.batch import Batch
+from raygnn.models.dims import ModelDims
+from raygnn.models.tracing.tracer import NotLayerwise
+from raygnn.models.traits import Call, TrimPlan
+from raygnn.models.user.trimming.evaluation import Evaluation
+from raygnn.models.user.trimming.program import Program
+from raygnn.models.user.trimming.subgraph import Subgraph
+
+
+class TrimmedForward:
+    """Runs a module's trace by its plan, in one mode. It traces again if anything that `forward` reads has changed."""
+
+    def __init__(self, module: nn.Module, call: Call, dims: ModelDims, plan: TrimPlan) -> None:
+        self._module, self._call, self._dims, self._plan = module, call, dims, plan
+        self._program: Program | None = None
+
+    def __call__(self, batch: Batch) -> Any:
+        """Return what `forward` would, but only for the seeds. Return None if the module itself must run instead.
+
+        It must if it now does something else than was checked. It also must if an operation fails, so that the error
+        has the user's own lines in its traceback.
+        """
+        if self._program is None or not self._program.is_current:
+            self._program = self._traced()
+        if self._program is None:
+            return None
+        try:
+            return Evaluation(self._program, self._plan.needed, Subgraph(batch, self._call, self._dims)).run()
+        except Exception as error:
+            if is_out_of_memory(error):
+                raise
+            return None
+
+    def _traced(self) -> Program | None:
+        try:
+            program = Program(self._module, self._call, self._dims)
+        except NotLayerwise:
+            return None
+        return program if program.outline == self._plan.outline else None
