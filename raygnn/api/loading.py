@@ -32,7 +32,7 @@ class Loader:
             from raygnn.jobs.session import JobSession, WorkerSetup
 
             def set_up_workers(_: Location, manifest: Manifest) -> WorkerSetup:
-                return WorkerSetup(manifest, lambda shards: _counting_weights_once(job.setup(manifest, shards)))
+                return WorkerSetup(manifest, lambda shards: _for_own_loop(job.setup(manifest, shards)))
 
             session = stack.enter_context(
                 JobSession(job, job.store_request(), backend, events, None, set_up_workers=set_up_workers)
@@ -105,12 +105,13 @@ def loader(job: Any = None, /, *, overrides: Mapping[str, Any] | None = None, **
     return Loader(replace(given, spec=spec.model_copy(update=changes), module=None))
 
 
-def _counting_weights_once(setup: TrainerSetup) -> TrainerSetup:
-    """Set up sampling so that edge weights count once, whether or not the user's loop uses them.
+def _for_own_loop(setup: TrainerSetup) -> TrainerSetup:
+    """Set up sampling so that every hop has its edges, and edge weights count once whether or not the loop uses them.
 
     A loop that ignores `edge_weight` needs neighbours sampled by weight. A loop that multiplies by `edge_weight` needs
     the weights corrected for that sampling.
     """
+    setup = replace(setup, schedule=replace(setup.schedule, stored_sum=None))
     if setup.schedule.sampler != AUTO or not any(setup.dims.edge_weights):
         return setup
     return replace(setup, schedule=setup.schedule.for_weighted_messages(linearly=True))

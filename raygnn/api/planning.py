@@ -98,8 +98,9 @@ def plan(
             checked.warm_start.check_graph(checked.spec.graph, *store)
         check_fit(checked, store[1])
         layerwise = ends_layerwise(checked, store[1], notes.append)
-        obstacle = obstacle_to_device(store[1], checked.setup(store[1], 1).schedule)
-        workload_of = workload_from_store(*store, layerwise=layerwise)
+        schedule = checked.setup(store[1], 1).schedule
+        obstacle = obstacle_to_device(store[1], schedule)
+        workload_of = workload_from_store(*store, layerwise=layerwise, has_sums=bool(schedule.stored_sum))
     else:
         row_bytes = size.features * (4 if checked.spec.graph.feature_dtype == "fp32" else 2)
         graph = Dimensions(size.nodes, size.edges, size.features, size.classes, row_bytes)

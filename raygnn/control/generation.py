@@ -87,6 +87,7 @@ class Generation:
                 pool.deadlines.stepping,
                 self._agents[node_id],
                 self.number,
+                setup.schedule.stored_sum is not None,
             )
             samplers = [pool.sampler(member) for member in members if not pool.is_idle(member)]
             calls += [sampler.call(Sampler.connect, graph, setup.schedule) for sampler in samplers]

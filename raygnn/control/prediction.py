@@ -5,6 +5,7 @@ from raygnn.control.controller import Controller, PollCluster, State
 from raygnn.control.embeddings import LearnedTables
 from raygnn.control.generation import Generation
 from raygnn.control.membership.pool import WorkerPool
+from raygnn.control.stored_sum import complete_stored_sum
 from raygnn.control.workers import Store, Trainer
 from raygnn.planning.elastic.membership import Member
 from raygnn.runs.folder.lock import LockedFolder
@@ -50,6 +51,13 @@ class PredictingController(Controller):
 
     def _begin(self, step_range: StepRange, *, is_a_pass: bool) -> list[PassReport | None]:
         generation = self.generation
+        if self._schedule.stored_sum and not is_a_pass:
+            began = self._now()
+            if count := complete_stored_sum(self._pool, generation):
+                self._events.say(
+                    f"Made the stored sum for {counted(count, 'partition')} in {self._now() - began:.1f} s. "
+                    "It takes the place of the last hop."
+                )
         deadline: Deadline | None = self._pool.deadlines.starting if is_a_pass else None
         return generation.wait(generation.call(generation.group.trainers, Trainer.begin, step_range), "begin", deadline)
 

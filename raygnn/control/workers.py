@@ -68,6 +68,12 @@ class Partition(Protocol):
     def serve(self, features_on_disk: bool) -> None:
         """Get ready for queries from other nodes."""
 
+    def has_sums(self) -> bool:
+        """Tell whether all of the partition's rows of the stored sum have been written."""
+
+    def write_sums(self, first: int, rows: np.ndarray) -> None:
+        """Keep rows of the stored sum, for consecutive global ids from `first`."""
+
     def query(self, question: "Callable[[PartitionArrays], _Result]") -> _Result:
         """Run `question` on the partition's arrays, and return its result."""
 
@@ -121,11 +127,13 @@ class GraphAccess:
     local: Mapping[int, LocalArrays]
     shared: NodeArrays
     partitions: Mapping[int, Handle[Partition]]
-    """The partition workers that may be called: all that are not `local`, and all with learned embeddings."""
+    """The partition workers that may be called: all that are not `local`, and all that keep a table."""
     features_on_disk: bool
     deadline: Deadline
     agent: Handle[NodeAgent]
     generation: int
+    has_sums: bool = False
+    """Whether the partitions keep the stored sum."""
 
     def check(self) -> None:
         """Raise a `Fault` if the driver has ended this generation, or the node's agent is lost."""
@@ -218,6 +226,9 @@ class Trainer(ShardConsumer, Protocol):
 
     def join(self, rendezvous: Rendezvous, rank: int) -> None: ...
 
+    def make_sums(self, partition: int, share: int, shares: int) -> None:
+        """Compute one of `shares` equal parts of a partition's stored sum, and send it to that partition's worker."""
+
     def obstacle_to_layers(self) -> str | None: ...
 
     def begin(self, step_range: StepRange) -> PassReport | None: ...
@@ -272,6 +283,8 @@ class PartitionFactory(WorkerFactory[Partition]):
     learned: LearnedSettings
     needs_source_ids: bool = False
     """Whether sampling reads the input ids of the other partitions' nodes."""
+    keeps_sums: bool = False
+    """Whether it keeps its nodes' rows of the stored sum."""
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from raygnn.models.code.sources import file_of, hashes
 from raygnn.models.config import ModelConfig, built_in_config
 from raygnn.models.dims import ModelDims
 from raygnn.models.traits import ModelTraits, Trimming
+from raygnn.planning.stored_sum import with_stored_sum
 from raygnn.runtime.backend import backend_for
 from raygnn.sampling.schedule.steps import Schedule
 from raygnn.spec.errors import InputError, RunError
@@ -250,7 +251,7 @@ class Job:
         is_weighted = built_in is not None and built_in.uses_edge_weights and any(setup.dims.edge_weights)
         if spec.model.edge_weight and (is_weighted or traits.uses_weights):
             schedule = schedule.for_weighted_messages(linearly=is_weighted or traits.is_linear_in_weights)
-        return replace(setup, schedule=schedule)
+        return replace(setup, schedule=with_stored_sum(schedule, spec, manifest))
 
     def _tried_code(self, setup: TrainerSetup) -> dict[str, ModelTraits]:
         """Return the traits of the user's model and of their own loss, if any, by the spec's key."""

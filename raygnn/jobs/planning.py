@@ -14,7 +14,7 @@ from raygnn.planning.memory.model import ModelTrial
 from raygnn.planning.memory.workload import Workload, measure_workload
 from raygnn.planning.placement.planner import Planner, WorkloadOf
 from raygnn.runs.measurements import Measurements
-from raygnn.sampling.schedule.steps import Schedule
+from raygnn.sampling.schedule.steps import Schedule, without_last_hop
 from raygnn.spec.job import JobSpec
 from raygnn.storage import fingerprints
 from raygnn.storage.cache_folder import cache_folder
@@ -71,11 +71,11 @@ class JobPlanning:
 
 
 def workload_from_store(
-    store: Location, manifest: Manifest, *, layerwise: bool = True, context: int | None = None
+    store: Location, manifest: Manifest, *, layerwise: bool = True, context: int | None = None, has_sums: bool = False
 ) -> WorkloadOf:
     """Return a function that measures a job's workload on this store, and caches it by batch size and shards.
 
-    `context` is a saved model's `Schedule.context`.
+    `context` is a saved model's `Schedule.context`. `has_sums` says that the job has a stored sum.
     """
     known: dict[tuple[int, int], Workload] = {}
 
@@ -84,9 +84,13 @@ def workload_from_store(
         if key not in known:
             schedule = Schedule.of(spec, manifest, shards)
             schedule = schedule if context is None else replace(schedule, context=context)
-            known[key] = measure_workload(
+            if has_sums:
+                hops = map(without_last_hop, (schedule.num_neighbors, schedule.eval_num_neighbors))
+                schedule = replace(schedule, num_neighbors=next(hops), eval_num_neighbors=next(hops))
+            found = measure_workload(
                 store, manifest, schedule, samples=not spec.training.is_full_graph, layerwise=layerwise
             )
+            known[key] = found.with_stored_sum() if has_sums else found
         return known[key]
 
     return workload_of

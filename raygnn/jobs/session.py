@@ -135,7 +135,11 @@ class JobSession:
             )
             context = schedule.context if set_up_workers else None
             self._workload_of = workload_from_store(
-                self.store, self.manifest, layerwise=self.is_layerwise or output is None, context=context
+                self.store,
+                self.manifest,
+                layerwise=self.is_layerwise or output is None,
+                context=context,
+                has_sums=bool(schedule.stored_sum),
             )
             self._capacity = capacity or connect(_OBJECT_STORE_MARGIN * self._layout(nodes).nodes[0].object_store)
             self.pool, self._scaling = self._reserve()

@@ -13,6 +13,7 @@ from raygnn.sampling import kernels
 from raygnn.sampling.partition import Partition, SampledNeighbors
 from raygnn.sampling.samplers.base import UNIFORM, EdgeQuery, NeighborSampler
 from raygnn.sampling.source_ids import SourceIds
+from raygnn.sampling.stored_sum import with_sums
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.telemetry import metering
 
@@ -60,18 +61,26 @@ class GraphView:
         remote: RemoteQuery | None,
         features_on_disk: bool = False,
         neighbours: Mapping[int, LocalArrays] | None = None,
+        *,
+        has_sums: bool = False,
     ) -> None:
-        """`local` has the partitions on this machine. `neighbours` has others' edges, and may have their features."""
-        self.manifest, self._remote = manifest, remote
+        """`local` has the partitions on this machine. `neighbours` has others' edges, and may have their features.
+
+        `has_sums` says that the partitions keep the stored sum.
+        """
+        self.manifest, self._remote, self.features_on_disk, self.has_sums = manifest, remote, features_on_disk, has_sums
+        stored = with_sums(manifest) if has_sums else manifest
+        self.row_types = stored.node_types
+        """The node types whose features can be read: the graph's, and then any stored sum."""
         self.owned = frozenset(local)
         """The partitions that belong to this machine."""
         files = {**(neighbours or {}), **local}
         ids = SourceIds(manifest, files, remote and partial(_fetch_input_ids, remote))
-        self._with_edges = {at: Partition(manifest, at, arrays, ids, features_on_disk) for at, arrays in files.items()}
+        self._with_edges = {at: Partition(stored, at, arrays, ids, features_on_disk) for at, arrays in files.items()}
         self.local = {
             at: each
             for at, each in self._with_edges.items()
-            if manifest.partition_files(at).keys() <= files[at].places.keys()
+            if stored.partition_files(at).keys() <= files[at].places.keys()
         }
         """The partitions whose features are mapped here."""
 
@@ -87,7 +96,7 @@ class GraphView:
 
     def by_owner(self, nodes: np.ndarray, node_type: int) -> dict[int, np.ndarray]:
         """Return, for each partition that owns some of `nodes`, their positions."""
-        order, bounds = kernels.by_owner(nodes, np.array(self.manifest.node_types[node_type].offsets))
+        order, bounds = kernels.by_owner(nodes, np.array(self.row_types[node_type].offsets))
         return {int(owner): order[bounds[owner] : bounds[owner + 1]] for owner in np.flatnonzero(np.diff(bounds))}
 
     def ask(
@@ -187,7 +196,7 @@ class GraphView:
     ) -> Callable[[], _Answer]:
         """Start a call to the remote partition `owner`. Return a function that waits for it and records its traffic."""
         assert self._remote is not None
-        nodes = nodes.astype(id_dtype(self.manifest.node_types[node_type].count), copy=False)
+        nodes = nodes.astype(id_dtype(self.row_types[node_type].count), copy=False)
         wait = self._remote(owner, _PartitionCall(method, (nodes, *args)))
 
         def counting() -> _Answer:

@@ -118,6 +118,7 @@ class Training(Section):
     eval_num_neighbors: FanOuts | None = None
     sampling: _SamplerName = "auto"
     hub_degree: Annotated[Whole, Field(ge=-1, lt=2**31)] = 512
+    stored_sum: bool = True
     shards: Annotated[CountOrAuto, AtMost(MOST_TRAINERS)] = "auto"
     shard_by: Literal["auto", "partition", "random"] = "auto"
     lr: Annotated[Number, Field(gt=0)] = 0.003

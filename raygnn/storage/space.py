@@ -36,7 +36,7 @@ class Space:
         if size <= _SMALL:
             return np.zeros(shape, dtype)
         fits = self.used + size <= self.limit
-        pages = _in_memory(size) if fits else self._in_a_file(size)
+        pages = _in_memory(size) if fits else self.in_a_file(size)
         self._count(size, fits)
         weakref.finalize(pages, self._count, -size, fits)
         return np.frombuffer(pages, dtype).reshape(shape)
@@ -51,7 +51,7 @@ class Space:
         self.on_disk += size * (not in_memory)
         self.most_on_disk = max(self.most_on_disk, self.on_disk)
 
-    def _in_a_file(self, size: int) -> mmap.mmap:
+    def in_a_file(self, size: int) -> mmap.mmap:
         """Map a new temporary file. Its disk space is reserved now, since a full disk would later cause a SIGBUS."""
         problem = "Its local folder is in memory too"
         if self._folder is not None:

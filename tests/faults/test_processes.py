@@ -107,6 +107,21 @@ def test_learned_embeddings_outlive_a_trainer_a_partition_and_the_driver(cluster
     assert result == undisturbed and result.embeddings and victim.events("resumed")
 
 
+def test_a_lost_partitions_stored_sum_is_made_again(cluster, victim):
+    job = yaml.safe_load(victim.job.read_text())
+    job["model"], job["training"]["num_neighbors"] = {"name": "gcn", "hidden": 8, "dropout": 0.3}, [3, -1]
+    job["resources"]["trainers"]["max"], job["resources"]["feature_cache"] = 2, "auto"
+    victim.job.write_text(yaml.safe_dump(job))
+
+    at_full_strength(victim.start(), 2)
+    assert victim.was_lost(*victim.strike("partition 1"))
+    victim.expect("actor_ready", name="partition 1")
+    victim.expect("epoch")
+    assert "stored sum for 3 partitions" in victim.log and "stored sum for 1 partition " in victim.log
+    result, undisturbed = victim.finish()
+    assert result == undisturbed and victim.redone() == 0
+
+
 def test_nodes_are_frozen_drained_and_added(cluster, victim):
     """It comes last, since it takes the cluster's nodes away."""
     at_full_strength(victim.start())

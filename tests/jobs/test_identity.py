@@ -59,7 +59,7 @@ def test_a_later_key_counts_only_where_it_changes_what_raygnn_did(monkeypatch):
 
     monkeypatch.setitem(settings._FIRST_RELEASE, Later, settings._FIRST_RELEASE[Training])
     monkeypatch.setitem(settings.BEHAVED_AS, (Later, "scale"), "none")
-    before = settings.settings_of(Training(shard_by="partition", hub_degree=-1))
+    before = settings.settings_of(Training(shard_by="partition", hub_degree=-1, stored_sum=False))
     assert settings.settings_of(Later(scale="none")) == before
     assert settings.settings_of(Later(clip=1)) == before | {"clip": 1, "scale": "standard"}
 

@@ -14,7 +14,9 @@ from raygnn.graph.format.user_ids import UserIds
 from raygnn.sampling.features.reader import FeatureReader
 from raygnn.sampling.neighbors.sampler import Sampler
 from raygnn.sampling.neighbors.subgraphs import SubgraphSampler
+from raygnn.sampling.stored_sum import sums_file
 from raygnn.sampling.view import GraphView
+from raygnn.storage.local_copy import LocalArrays
 
 
 def untidy_graph(nodes=90, edges=420, features=6, classes=3, seed=0, sparse=False):
@@ -117,9 +119,28 @@ class StoreContents:
         """Around input ids of the first type."""
         return SubgraphSampler(self.view(**view)).subgraph({0: self.global_id()[seeds]}, fan_outs, key)
 
-    def view(self, local=None, features_on_disk=False, neighbours=()):
-        """Partitions that are not `local` answer through pickles, as if from another node."""
-        everything = GraphView.of_files(self.files, self.manifest)
+    def stored_sum(self, schedule, view=None, cache_bytes=0, folder=None):
+        """By global id."""
+        from raygnn.training.data.stored_sum import SumMaker  # It imports torch.
+
+        view = view or self.view()
+        maker = SumMaker(view, FeatureReader(view, cache_bytes), schedule, folder, lambda: None)
+        return np.concatenate([rows for _, rows in maker.blocks(0, self.manifest.nodes)])
+
+    def _sum_files(self, schedule):
+        """Save each partition's stored sum beside the store, and return the files' places."""
+        folder, bounds = self.path.parent / uuid.uuid4().hex[:8], self.manifest.node_types[0].offsets[1:-1]
+        save_arrays(folder, {str(p): rows for p, rows in enumerate(np.split(self.stored_sum(schedule), bounds))})
+        return {sums_file(p): (folder / f"{p}.npy", 0) for p in self.parts}
+
+    def view(self, local=None, features_on_disk=False, neighbours=(), schedule=None):
+        """Partitions that are not `local` answer through pickles, as if from another node.
+
+        With a `schedule`, they have its stored sum, if any.
+        """
+        sums = self._sum_files(schedule) if schedule and schedule.stored_sum else {}
+        files = LocalArrays({**self.files.places, **sums})
+        everything = GraphView(self.manifest, dict.fromkeys(self.parts, files), None, has_sums=bool(sums))
 
         def call(partition, question):
             question = pickle.loads(pickle.dumps(question))
@@ -127,8 +148,9 @@ class StoreContents:
 
         here = self.parts if local is None else local
         arrays = {p: in_place(self.path, self.manifest, self.manifest.partition_files(p)) for p in here}
+        arrays = {p: LocalArrays({**each.places, **sums}) for p, each in arrays.items()}
         edges = {p: in_place(self.path, self.manifest, self.manifest.structure_files(p)) for p in neighbours}
-        return GraphView(self.manifest, arrays, call, features_on_disk, edges)
+        return GraphView(self.manifest, arrays, call, features_on_disk, edges, has_sums=bool(sums))
 
     def sampler(self, schedule, local=None, neighbours=()):
         return Sampler(self.view(local, neighbours=neighbours), self.seed_arrays(), schedule)

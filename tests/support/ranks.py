@@ -128,7 +128,7 @@ def run_rank(path, setup, rendezvous, rank, device, partitions, layerwise, held=
     store, schedule = StoreContents(path), setup.schedule
     local = store.parts[rank :: max(2, rendezvous.trainers)]
     sampler, trainer = store.sampler(schedule, local), Trainer(setup, take_device(device), "127.0.0.1")
-    view, start_sampling = store.view(local), lambda *shard: partial(sampler.shard, *shard)
+    view, start_sampling = store.view(local, schedule=schedule), lambda *shard: partial(sampler.shard, *shard)
     # Odd ranks cache a few rows on their device.
     tuning = MemoryTuning(480, 3, 1, **({"device_cache": 720 * (rank % 2)} | HELD[held]))
     trainer.connect(view, start_sampling, lambda: None, tuning, pass_resources(store, learned=Calling(partitions)))

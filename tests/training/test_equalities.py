@@ -64,6 +64,15 @@ def test_labor_depends_on_neither_the_partitions_nor_the_trainers(ranks, stores)
     assert_same(train(3, 2, ["nothing"]), train(3, 2, ["nothing", "all"]))
 
 
+def test_the_stored_sum_depends_on_neither_the_partitions_nor_the_trainers(ranks, stores):
+    def train(store, shards, held):
+        training = {**SAMPLED, "num_neighbors": [3, -1], "shards": shards}
+        return ranks.train(stores[store], len(held), held=held, model=MODELS["sage"], training=training)
+
+    assert_same(train(1, 1, ["nothing"]), train(3, 1, ["hot rows"]))
+    assert_same(train(3, 2, ["features"]), train(3, 2, ["edges", "nothing"]))
+
+
 class KeyedDropout(torch.nn.Module):
     """Gives a plain PyG model the masks that raygnn draws, and changes nothing else."""
 

@@ -58,7 +58,8 @@ class Factories:
         """
         match member.role:
             case "partition" if self._has_store(member.node_id):
-                return any(self.setup.learned.widths) or has_clients(member, members)
+                keeps_table = any(self.setup.learned.widths) or self.setup.schedule.stored_sum is not None
+                return keeps_table or has_clients(member, members)
             case "sampler" if self._has_store(member.node_id):
                 return not self.setup.is_full_graph
             case "store" if self.output is None:
@@ -79,8 +80,8 @@ class Factories:
                 return SamplerFactory(access, self.neighbours(plan) if member == first else None)
             case "partition":
                 serves, on_disk = has_clients(member, members), plan.tuning.features_on_disk
-                needs_ids = setup.schedule.sampler.shares_sources
-                return PartitionFactory(member.number[0], access, serves, on_disk, setup.learned, needs_ids)
+                needs_ids, keeps_sums = setup.schedule.sampler.shares_sources, setup.schedule.stored_sum is not None
+                return PartitionFactory(member.number[0], access, serves, on_disk, setup.learned, needs_ids, keeps_sums)
         return StoreFactory(self.store, setup.manifest, self.output, setup.schedule.asked, setup.objective.name)
 
     def _has_store(self, node_id: str) -> bool:

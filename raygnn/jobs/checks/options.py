@@ -4,6 +4,7 @@ from typing import Any
 
 from raygnn.graph.format.manifest import Manifest
 from raygnn.jobs.job import Job
+from raygnn.planning.stored_sum import obstacle_to_stored_sum
 from raygnn.sampling.samplers.base import UNIFORM
 from raygnn.sources.conventions import feature_dtype_of
 from raygnn.training.messages import TrainerSetup
@@ -14,9 +15,12 @@ def faster_options(job: Job, setup: TrainerSetup) -> dict[str, Any]:
     manifest, sampler = setup.manifest, setup.schedule.sampler
     is_uniform = all(sampler.for_edges(kind.columns) == UNIFORM for kind in manifest.edge_types)
     degrees = [sum(kind.counts) / max(1, manifest.node_types[kind.target_type].count) for kind in manifest.edge_types]
+    obstacle = obstacle_to_stored_sum(job.spec, manifest, setup.schedule)
     return {
         # With times, each seed has a subgraph of its own, so there is nothing to share.
         "labor": is_uniform and not setup.is_full_graph and not manifest.is_timed,
+        "stored_sum": obstacle is None,
+        "why_no_stored_sum": obstacle,
         "half_features": _can_halve_features(job, manifest),
         "edges": manifest.edges,
         "degree": max(degrees, default=0),

@@ -1,11 +1,14 @@
 """Checks that a job's settings fit its graph. This runs once there is a store, and before any actor starts."""
 
+import numpy as np
+
 from raygnn.graph.format.manifest import Manifest
 from raygnn.graph.format.schema import short_names
 from raygnn.jobs.checks.model import check_model
 from raygnn.jobs.checks.times import check_times, notes_on_times
 from raygnn.jobs.job import Job
 from raygnn.planning.memory.device_graph import obstacle_to_device
+from raygnn.planning.stored_sum import obstacle_to_stored_sum
 from raygnn.sampling.samplers.base import sampler_named
 from raygnn.spec.errors import InputError, listing
 from raygnn.training.messages import TrainerSetup
@@ -49,6 +52,9 @@ def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[st
     ]
     if is_new:
         notes += check_model(job, setup)
+    *inner, last = (np.max(hop) for hop in schedule.num_neighbors)
+    if is_new and last < 0 <= max(inner, default=-1) and (reason := obstacle_to_stored_sum(spec, manifest, schedule)):
+        notes.append(f"Each batch reads every edge of its last hop. There is no stored sum, since {reason}.")
     if spec.task.ranking and spec.training.epochs and not targets.can_rank:
         notes.append("Links are not ranked, since some held-out ones are earlier than training ones. Split by time.")
     return notes + notes_on_times(manifest)

@@ -17,6 +17,7 @@ WITH_CUDA = 1500 * MB  # A guess, so a CUDA trainer starts alone until one has b
 # Pages of libraries, which a node's processes share.
 CODE, TORCH_CODE = 130 * MB, 170 * MB
 COPY_BUFFERS = 12 * MB
+MAKING_SUMS = 32 * MB  # the blocks in which a trainer computes the stored sum
 CACHE_BYTES_PER_NODE = 7  # a feature cache's bookkeeping, for each node of the graph
 _BUCKET_CLIENT = 40 * MB
 _RUNTIME_OVERHEAD = 40 * MB  # thread stacks, Gloo, and BLAS workspaces
@@ -264,7 +265,7 @@ class Estimates:
         """The size of one shard's features or, in a `full_graph` job, of one batch of features that a pass reads."""
         if self.full_graph is not None:
             return min(_WHOLE_BATCH, self.workload.features)
-        return int(self._shard_nodes * self.workload.graph.row_bytes)
+        return int(self._shard_nodes * (self.workload.graph.row_bytes + self.workload.sum_bytes))
 
     @cached_property
     def reply(self) -> int:

@@ -115,6 +115,8 @@ class Workload:
     shards: int = 1
     sampler_tables: int = 0
     """Bytes of the lookup tables that each process builds if it samples."""
+    sum_bytes: int = 0
+    """Bytes of each node's row of the stored sum, or 0 without one. The partitions' `features` include them."""
 
     @cached_property
     def structure(self) -> int:
@@ -123,6 +125,16 @@ class Workload:
     @cached_property
     def features(self) -> int:
         return sum(size.features for size in self.partitions)
+
+    def sums(self, index: int) -> int:
+        """Return the size of a partition's stored sum."""
+        return int(self.sum_bytes * (sum(self.partitions[index].nodes) or self.graph.nodes / len(self.partitions)))
+
+    def with_stored_sum(self) -> "Workload":
+        """Return the workload with a stored sum, which is mapped, cached and gathered as the features are."""
+        summed = replace(self, sum_bytes=4 * self.graph.features)
+        sizes = [replace(size, features=size.features + summed.sums(at)) for at, size in enumerate(self.partitions)]
+        return replace(summed, partitions=sizes)
 
 
 def measure_workload(

@@ -150,6 +150,9 @@ class NodeLoad:
             scratch = estimates.THREAD_SCRATCH * max(0, self.cores - 1) * (sizes.full_graph is None)
             more = sizes.gradient_sums(self.trainers_in_job) + sizes.copied_rows(self._share_copied(tuning, local))
             trainer = replace(trainer, steady=trainer.steady + more + scratch)
+        if workload.sum_bytes:  # while the stored sum is made
+            making = min(estimates.MAKING_SUMS, workload.features) + 8 * workload.graph.nodes
+            trainer = replace(trainer, steady=trainer.steady + making)
         if tuning.device_edges:
             trainer = replace(trainer, steady=trainer.steady + self.device_budget.on_host(tuning.device_cache))
         if caches := [size for size in (tuning.cache, 0 if tuning.device_edges else tuning.device_cache) if size]:
@@ -177,7 +180,7 @@ class NodeLoad:
             incoming = max(incoming, trainers * self.device_budget.piece)
         outgoing = len(self.partitions) * clients * sizes.reply
         incoming += 2 * sizes.learned_rows * (trainers + clients * bool(self.partitions))
-        copying = 0 if self.has_store and clients == 0 else estimates.COPY_BUFFERS
+        copying = 0 if self.has_store and clients == 0 and not workload.sum_bytes else estimates.COPY_BUFFERS
         object_store = int(_OBJECT_STORE_SLACK * (incoming + outgoing)) + copying
         if trainers or self.has_store:  # Ray puts a state on disk if the object store has no room for it.
             is_alone, sends = self.has_store and clients == 0, self.has_store != (0 in self.ranks)
@@ -263,4 +266,5 @@ class NodeLoad:
         snapshots = (
             PLANES * sum(map(self.estimates.learned_table, self.partitions)) * (self.estimates.model.learned_planes > 1)
         )
-        return snapshots + (0 if self.has_store and not workload.at_uri else total)
+        sums = sum(map(workload.sums, self.partitions))  # They are written even where the store is.
+        return snapshots + (sums if self.has_store and not workload.at_uri else total)

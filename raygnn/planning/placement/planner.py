@@ -12,8 +12,9 @@ from raygnn.planning.nodes import Node, ResourcesUnavailable
 from raygnn.planning.placement.layout import Layout
 from raygnn.planning.placement.packing import pack, place
 from raygnn.planning.placement.trainer_limits import trainer_limits
+from raygnn.planning.stored_sum import expects_stored_sum
 from raygnn.sampling.samplers.base import sampler_named
-from raygnn.sampling.schedule.steps import FanOut
+from raygnn.sampling.schedule.steps import FanOut, without_last_hop
 from raygnn.spec.errors import InputError
 from raygnn.spec.graph import MOST_PARTITIONS
 from raygnn.spec.job import JobSpec
@@ -168,6 +169,9 @@ def guessing(graph: Dimensions, partitions: int) -> WorkloadOf:
             for each in (spec.num_neighbors, spec.eval_num_neighbors)
         ]
         sampler = sampler_named(spec.training.sampling)
-        return replace(guess_workload(graph, partitions, seeds, fan_outs, sampler), shards=shards)
+        if has_sums := expects_stored_sum(spec, graph):
+            fan_outs = [without_last_hop(list(each)) for each in fan_outs]
+        guess = replace(guess_workload(graph, partitions, seeds, fan_outs, sampler), shards=shards)
+        return guess.with_stored_sum() if has_sums else guess
 
     return workload_of

@@ -171,8 +171,8 @@ class Tuner:
 
     def _with_whole_store(self, plan: NodePlan) -> NodePlan:
         """On the node that has the store, map the other partitions' features instead of fetching and caching them."""
-        load, tuning = self._load, plan.tuning
-        has_files = load.has_store and not self._estimates.workload.at_uri
+        load, tuning, workload = self._load, plan.tuning, self._estimates.workload
+        has_files = load.has_store and not (workload.at_uri or workload.sum_bytes)
         if has_files and tuning.neighbours and self._resources.feature_cache == "auto" and tuning.cache:
             mapped = load.plan(replace(tuning, cache=0, whole_store=True))
             return mapped if self._fits_easily(mapped) else plan

@@ -25,8 +25,10 @@ from raygnn.runtime.node.readings import local_folder
 from raygnn.runtime.workers.process import Process, Worker
 from raygnn.runtime.workers.store import LocalFiles, make_local
 from raygnn.sampling.schedule.steps import Schedule, Step
+from raygnn.sampling.stored_sum import sums_file, sums_shape, with_sums
 from raygnn.spec.errors import CollectiveError, Fault
 from raygnn.storage.local_copy import LocalArrays
+from raygnn.storage.local_table import LocalTable
 
 if TYPE_CHECKING:
     from raygnn.embeddings.table import LearnedRows
@@ -46,13 +48,15 @@ def view_of(graph: GraphAccess) -> "GraphView":
         return graph.waiter(graph.partitions[index].call(Partition.query, question), "answer a request")
 
     try:
-        return GraphView(graph.manifest, graph.local, query, graph.features_on_disk, graph.shared.neighbours)
+        return GraphView(
+            graph.manifest, graph.local, query, graph.features_on_disk, graph.shared.neighbours, has_sums=graph.has_sums
+        )
     except OSError as error:
         raise Fault(f"The worker that has a partition's files has ended: {error}") from None
 
 
 class PartitionWorker(Worker, Partition):
-    """Keeps one partition on its node, answers other nodes' queries, and owns its nodes' learned embeddings."""
+    """Keeps one partition on its node, answers other nodes' queries, and has its nodes' embeddings or stored sum."""
 
     def __init__(self, factory: PartitionFactory, process: Process) -> None:
         self._index, self._store, self._process = factory.index, factory.store, process
@@ -61,6 +65,11 @@ class PartitionWorker(Worker, Partition):
         ids = (node_file(index, at, "input_id") for index in self._with_ids for at in range(len(manifest.node_types)))
         files = manifest.partition_files(factory.index) | {name: manifest.files[name] for name in ids}
         self._arrays, self._copy = make_local(factory.store, files, process)
+        self._sums: LocalTable | None = None
+        if factory.keeps_sums:
+            shape, folder = sums_shape(manifest, factory.index), local_folder(factory.store.local_dir)
+            self._sums = LocalTable("the stored sum", shape, folder)
+            self._arrays = LocalArrays({**self._arrays.places, sums_file(factory.index): self._sums.place})
         self._served: tuple[bool, partition.Partition] | None = None
         self._learned_rows: LearnedRows | None = None
         if factory.has_clients:
@@ -79,8 +88,16 @@ class PartitionWorker(Worker, Partition):
             from raygnn.sampling import partition, source_ids
 
             ids = source_ids.SourceIds(self._store.manifest, dict.fromkeys(self._with_ids, self._arrays))
-            mapped = partition.Partition(self._store.manifest, self._index, self._arrays, ids, features_on_disk)
+            manifest = self._store.manifest if self._sums is None else with_sums(self._store.manifest)
+            mapped = partition.Partition(manifest, self._index, self._arrays, ids, features_on_disk)
             self._served = features_on_disk, mapped
+
+    def has_sums(self) -> bool:
+        return self._sums is not None and self._sums.is_complete
+
+    def write_sums(self, first: int, rows: np.ndarray) -> None:
+        assert self._sums is not None
+        self._sums.write(first - self._store.manifest.node_types[0].offsets[self._index], rows)
 
     def query(self, question: "Callable[[partition.Partition], _Result]") -> _Result:
         assert self._served is not None
@@ -112,6 +129,10 @@ class PartitionWorker(Worker, Partition):
 
     def read_best(self, node_type: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         return self._learned().read_best(node_type, start, stop)
+
+    def close(self) -> None:
+        if self._sums is not None:
+            self._sums.close()
 
     def _learned(self) -> "LearnedRows":
         assert self._learned_rows is not None

@@ -15,7 +15,7 @@ import numpy as np
 
 from raygnn.control.calls import Deadline
 from raygnn.control.node_agent import LONGEST_POLL_S, NodeAgent
-from raygnn.control.workers import GraphAccess, Peers, Sampler, Store, Trainer, TrainerFactory
+from raygnn.control.workers import GraphAccess, Partition, Peers, Sampler, Store, Trainer, TrainerFactory
 from raygnn.planning.memory.pressure import BACK_PRESSURE_LEVELS, kept_share
 from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.runtime.node.readings import is_in_memory, local_folder, process_usage
@@ -133,6 +133,16 @@ class TrainerWorker(Worker, Trainer):
         if (failure := self._ranges and self._ranges.failure) and not isinstance(failure, Fault):
             raise failure
         return self._trainer.leave()
+
+    def make_sums(self, partition: int, share: int, shares: int) -> None:
+        assert self._peers is not None
+        graph, written = self._peers.graph, lambda: None
+        low, high = graph.manifest.node_types[0].offsets[partition : partition + 2]
+        bounds = (low + (high - low) * each // shares for each in (share, share + 1))
+        for first, rows in self._trainer.sums(*bounds):
+            written()  # One block is on its way while the next is computed.
+            written = graph.waiter(graph.partitions[partition].call(Partition.write_sums, first, rows), "keep its sums")
+        written()
 
     def obstacle_to_layers(self) -> str | None:
         return self._trainer.obstacle_to_layers()

@@ -8,11 +8,13 @@ frequently used stay.
 import mmap
 import weakref
 from collections import deque
+from pathlib import Path
 
 import numpy as np
 
 from raygnn.graph.format.schema import Features
 from raygnn.sampling.rows import addresses, copy_rows, stored_dtype
+from raygnn.storage.space import Space
 
 # The most shards to look ahead. Each node has one byte: a bit for each of these shards, and one for the current shard.
 LONGEST_WINDOW = 7
@@ -112,13 +114,17 @@ class CacheSlots:
 class RowCache:
     """A cache in host memory for the feature rows of remote partitions, in the store's dtype."""
 
-    def __init__(self, nodes: int, remote_nodes: int, features: Features, size: int) -> None:
+    def __init__(
+        self, nodes: int, remote_nodes: int, features: Features, size: int, folder: Path | None = None
+    ) -> None:
+        """With a `folder`, the rows are in a temporary file there."""
         self._dtype, stored = features.dtype, stored_dtype(features.dtype)
         self._row_bytes = stored.itemsize * features.width
         self.slots = CacheSlots(nodes, remote_nodes, size // self._row_bytes)
         capacity = self.slots.capacity
         # An anonymous mapping, not heap memory, so that `limit` can return pages to the operating system.
-        self._memory = mmap.mmap(-1, max(1, self._row_bytes * capacity), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        size, private = max(1, self._row_bytes * capacity), mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+        self._memory = mmap.mmap(-1, size, private) if folder is None else Space(0, folder).in_a_file(size)
         self._rows = np.frombuffer(self._memory, stored, capacity * features.width).reshape(capacity, features.width)
         self._loans: set[object] = set()
 

@@ -1,6 +1,7 @@
 """Gather node features: from locally mapped partitions, from the cache, or else from remote partitions."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
@@ -27,6 +28,13 @@ class FeatureReader:
         """A cache for each node type that has dense features."""
         self._new_caches(cache_bytes)
 
+    @classmethod
+    def caching_in(cls, folder: Path, view: GraphView, cache_bytes: int) -> "FeatureReader":
+        """Return a reader that caches the first node type's rows in a file. Raise `NoRoom` if the disk is full."""
+        reader, kind = cls(view, 0), view.row_types[0]
+        reader.caches[0] = RowCache(kind.count, reader._remote_nodes(0), kind.features, cache_bytes, folder)
+        return reader
+
     def use(self, view: GraphView, cache_bytes: int) -> None:
         """Switch to another view. The cache keeps its rows, unless it must grow or the local partitions changed."""
         same, self._view = view.local.keys() == self._local, view
@@ -46,20 +54,37 @@ class FeatureReader:
     def limit_cache(self, cache_bytes: int) -> None:
         if cache_bytes < self._cache_limit:
             self._cache_limit = cache_bytes
-            for cache in self.caches.values():
-                cache.limit(cache_bytes // len(self.caches))
+            for index, share in self._shares(cache_bytes).items():
+                self.caches[index].limit(share)
+
+    def drop_cache(self, node_type: int) -> None:
+        """Free a node type's cache, if it has one. Its rows cannot be read after this."""
+        self.caches.pop(node_type, None)
+        self._remote_bytes.pop(node_type, None)
 
     def _new_caches(self, cache_bytes: int) -> None:
         dense = {
             index: t
-            for index, t in enumerate(self._view.manifest.node_types)
+            for index, t in enumerate(self._view.row_types)
             if t.features.layout == "dense" and t.features.width
         }
         self._local, self._cache_limit = set(self._view.local), cache_bytes
+        self._remote_bytes = {
+            index: self._remote_nodes(index) * each.features.width * each.features.value_bytes
+            for index, each in dense.items()
+        }
         self.caches = {}
-        for index, each in dense.items():
-            local = sum(each.offsets[owner + 1] - each.offsets[owner] for owner in self._view.local)
-            self.caches[index] = RowCache(each.count, each.count - local, each.features, cache_bytes // len(dense))
+        for index, share in self._shares(cache_bytes).items():
+            self.caches[index] = RowCache(dense[index].count, self._remote_nodes(index), dense[index].features, share)
+
+    def _shares(self, cache_bytes: int) -> dict[int, int]:
+        """Divide the cache between the node types, so that each can hold the same share of its remote rows."""
+        total = max(1, sum(self._remote_bytes.values()))
+        return {index: cache_bytes * size // total for index, size in self._remote_bytes.items()}
+
+    def _remote_nodes(self, node_type: int) -> int:
+        kind = self._view.row_types[node_type]
+        return kind.count - sum(kind.offsets[owner + 1] - kind.offsets[owner] for owner in self._view.local)
 
     def dense(self, nodes: np.ndarray, node_type: int, out: np.ndarray) -> None:
         """Write the dense features of `nodes` to `out`.
@@ -79,7 +104,7 @@ class FeatureReader:
         self._copy_local(nodes, node_type, out, {owner: each for owner, each in owners.items() if owner in view.local})
         for positions, wait in pending:
             rows = wait()
-            copy_rows(rows, np.arange(len(rows)), out, positions, view.manifest.node_types[node_type].features.dtype)
+            copy_rows(rows, np.arange(len(rows)), out, positions, view.row_types[node_type].features.dtype)
             cache.offer(nodes[positions], rows)
 
     def locate(self, nodes: np.ndarray, node_type: int) -> tuple[np.ndarray, list[object]]:
@@ -96,7 +121,7 @@ class FeatureReader:
             else:
                 remote.append(positions)
         if remote:
-            positions, features = np.concatenate(remote), view.manifest.node_types[node_type].features
+            positions, features = np.concatenate(remote), view.row_types[node_type].features
             wanted = nodes[positions]
             copied = wanted[cache.slots.find(wanted) < 0] if cache.slots.holds_all else wanted
             metering.count(cache_hits=len(wanted) - len(copied))
@@ -125,7 +150,7 @@ class FeatureReader:
 
     def as_matrix(self, nodes: np.ndarray, node_type: int) -> np.ndarray:
         """Return the features of `nodes` as a dense float32 matrix, whether they are stored dense or sparse."""
-        features = self._view.manifest.node_types[node_type].features
+        features = self._view.row_types[node_type].features
         x = np.zeros((len(nodes), features.width), np.float32)
         if features.layout == "sparse":
             rows = self.sparse(nodes, node_type)

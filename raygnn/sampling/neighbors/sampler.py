@@ -30,6 +30,8 @@ class Shard:
     """The step's random key."""
     usage: Usage
     """The time and counts that sampling this shard added to the telemetry."""
+    reads_stored_sum: bool = False
+    """Whether the last hop was left empty, for the stored sum to take its place."""
 
 
 def step_key(schedule: Schedule, step: Step) -> int:
@@ -129,7 +131,7 @@ class Sampler:
         usage.seconds["neighbours"] = usage.seconds.pop("fetch", 0.0)
         nodes, edges = sum(len(each.n_id) for each in subgraph.nodes), sum(len(each.source) for each in subgraph.edges)
         usage.counts |= {"shards": 1, "seeds": len(chosen.seeds.rows), "nodes": nodes, "edges": edges}
-        return Shard(subgraph, chosen.seeds, chosen.ends, chosen.key, usage)
+        return Shard(subgraph, chosen.seeds, chosen.ends, chosen.key, usage, self._schedule.reads_stored_sum(step))
 
     @cached_property
     def _context(self) -> dict[int, np.ndarray]:

@@ -83,6 +83,8 @@ class Schedule:
     """Whether predictions are sampled like validation batches, as they were in runs of raygnn 0.1."""
     offered: tuple[str, ...] = ()
     """The held-out splits whose links may appear in top-k results. Other known links are filtered out."""
+    stored_sum: str | None = None
+    """The model's `first_sum`, if a table of it takes the place of a last hop whose fan-out is -1."""
 
     @classmethod
     def of(cls, spec: "JobSpec", manifest: Manifest, shards: int) -> "Schedule":
@@ -158,7 +160,12 @@ class Schedule:
         return [shard for shard in shards if (part := self.slice_of(step, shard)).start < part.stop]
 
     def fan_outs(self, step: Step) -> list[FanOut]:
-        return self.num_neighbors if step.learns else self.eval_num_neighbors
+        """Return the fan-outs to sample a step with. The last is 0 where the stored sum stands for that hop."""
+        given = self.num_neighbors if step.learns else self.eval_num_neighbors
+        return without_last_hop(given) if self.stored_sum else given
+
+    def reads_stored_sum(self, step: Step) -> bool:
+        return self.fan_outs(step) != (self.num_neighbors if step.learns else self.eval_num_neighbors)
 
 
 @dataclass(frozen=True)
@@ -177,6 +184,12 @@ class StepRange:
         is_final = not schedule.predicts_by_batch
         final = (replace(step, is_final=is_final) for split in self.splits for step in schedule.steps(split))
         return islice(chain(chain.from_iterable(map(schedule.epoch, self.epochs)), final), self.done, None)
+
+
+def without_last_hop(fan_outs: list[FanOut]) -> list[FanOut]:
+    """Return a homogeneous graph's fan-outs with a last one of -1 changed to 0, unless another is 0 already."""
+    hops = [hop[0] if isinstance(hop, list) else hop for hop in fan_outs]
+    return [*fan_outs[:-1], 0] if hops[-1] == -1 and all(hops) else fan_outs
 
 
 def _by_hop(fan_outs: "FanOuts", manifest: Manifest, key: str) -> list[FanOut]:

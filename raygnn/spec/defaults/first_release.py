@@ -21,7 +21,7 @@ _FIRST: dict[type[Section], dict[str, Any]] = {
     **dict.fromkeys((LabelTable, SplitTable, PairTable), _CELLS),
     Task: {"inference": "layerwise"},
     Model: {"edge_weight": False, "trim": False},
-    Training: {"shard_by": "partition", "hub_degree": -1},
+    Training: {"shard_by": "partition", "hub_degree": -1, "stored_sum": False},
 }
 
 

@@ -19,6 +19,7 @@ BEHAVED_AS: dict[tuple[type[Section], str], Any] = {
     (Model, "trim"): False,
     (Training, "shard_by"): "partition",
     (Training, "hub_degree"): -1,
+    (Training, "stored_sum"): False,
 }
 """For a later key whose default changes what raygnn does: the value that gives the earlier behaviour."""
 

@@ -81,7 +81,7 @@ class DeviceGraph:
 
     def _load_features(self, view: GraphView, size: int, check: Check) -> bool:
         """Hold all features if they fit in `size`, or else the same share of each dense type. False if that fails."""
-        kinds, reader = view.manifest.node_types, FeatureReader(view, 0)
+        kinds, reader = view.row_types, FeatureReader(view, 0)
         dense, held = (
             [each for each in kinds if each.features.layout == "dense"],
             dict[int, DeviceFeatures | DeviceRows](),
@@ -98,7 +98,7 @@ class DeviceGraph:
                     held[at] = DeviceRows(kind, capacity, self._device)
                 elif capacity and self.sampler is not None:
                     types = zip(view.manifest.edge_types, self.sampler.edges.adjacencies, strict=True)
-                    sources = [adjacency.source for each, adjacency in types if each.source_type == at]
+                    sources = [adjacency.source for each, adjacency in types if each.source_type == at or view.has_sums]
                     held[at] = HotRows(reader, at, kind, hottest(sources, kind.count, capacity, self._device), check)
         except torch.OutOfMemoryError:
             return False

@@ -16,13 +16,14 @@ from raygnn.sampling.neighbors.subgraphs import Subgraph
 from raygnn.sampling.samplers.base import EdgeQuery
 from raygnn.sampling.schedule.seeds import Seeds
 from raygnn.sampling.schedule.steps import Step
+from raygnn.sampling.stored_sum import SUMS
 from raygnn.spec.errors import RunError
 from raygnn.telemetry import metering
 from raygnn.telemetry.metering import Phase
 from raygnn.training.data.device.features import DeviceFeatures
 from raygnn.training.data.device.subgraphs import DeviceNodes
 from raygnn.training.data.device_graph import DeviceGraph
-from raygnn.training.data.loading import EDGE_ARRAYS, LoadedBatch, Loader, seed_arrays
+from raygnn.training.data.loading import EDGE_ARRAYS, LoadedBatch, Loader, seed_arrays, with_neighbor_sum
 from raygnn.training.data.staging import Staging, to_host
 from raygnn.training.messages import TrainerSetup
 
@@ -73,7 +74,7 @@ class DeviceLoader:
             with Phase("samples"):
                 sample = self._checked_sample(shard, index, chosen, staging)
             if sample is not None:
-                return self._loaded(sample, index, chosen, staging)
+                return self._loaded(sample, shard, index, chosen, staging)
         return self._loader.load(self._start_on_host(shard, index)(), index, staging)
 
     def _checked_sample(self, step: Step, index: int, chosen: ShardSeeds, staging: Staging) -> _Sample | None:
@@ -123,7 +124,7 @@ class DeviceLoader:
         )
         return _Sample(nodes_found, edges, SeedBatch(**{name: sent[name, -1] for name in labels}))
 
-    def _loaded(self, sample: _Sample, index: int, chosen: ShardSeeds, staging: Staging) -> LoadedBatch:
+    def _loaded(self, sample: _Sample, step: Step, index: int, chosen: ShardSeeds, staging: Staging) -> LoadedBatch:
         """Add the features and degrees. Ids go to the host only for what the device does not hold."""
         n_ids: dict[int, np.ndarray] = {}
 
@@ -134,6 +135,9 @@ class DeviceLoader:
 
         with self._loader.lock:
             nodes = [self._nodes(at, each, partial(on_host, at), staging) for at, each in enumerate(sample.nodes)]
+            if self._setup.schedule.reads_stored_sum(step):
+                sums = self._nodes(SUMS, sample.nodes[0], partial(on_host, 0), staging)
+                nodes = [with_neighbor_sum(nodes[0], sums, staging)]
         edges = sample.edges
         if self._loader.degrees:
             edges = [
@@ -151,7 +155,7 @@ class DeviceLoader:
         loader, input_id = self._loader, staging.hand_over(nodes.input_id)
         if isinstance(loader.on_device.get(at), DeviceFeatures):
             return loader.held_nodes(at, nodes, staging)
-        if not self._setup.manifest.node_types[at].features.width:
+        if not loader.view.row_types[at].features.width:
             return NodeBatch(torch.empty(len(nodes.n_id), 0, device=staging.device), nodes.hop_ends, input_id)
         loader.count_uses(at, on_host())
         return NodeBatch(loader.from_host(at, on_host(), nodes.hop_ends, staging), nodes.hop_ends, input_id)

@@ -17,6 +17,7 @@ from raygnn.sampling.features.reader import FeatureReader
 from raygnn.sampling.neighbors.sampler import Shard
 from raygnn.sampling.neighbors.subgraphs import SampledNodes, Subgraph
 from raygnn.sampling.schedule.seeds import SeedRows
+from raygnn.sampling.stored_sum import SUMS
 from raygnn.sampling.view import GraphView
 from raygnn.telemetry import metering
 from raygnn.training.data.device.features import DeviceFeatures, HotRows, WholeRows
@@ -49,8 +50,6 @@ class Loader:
         """
         self.view, self.degrees, self.weighted, self._indexed = view, degrees, weighted, indexed
         self.reader = FeatureReader(view, cache_bytes)
-        self.features_on_disk = False
-        """Whether local rows may be on disk. They are then copied, so that the model never waits for a page."""
         self.on_device: Mapping[int, DeviceFeatures | DeviceRows] = {}
         """The features that the device holds, by node type. No load may be in progress when this is replaced."""
         self.lock = threading.Lock()
@@ -85,8 +84,10 @@ class Loader:
         """Tell the caches which nodes a coming shard needs. Call it in the order in which shards will be loaded."""
         with self.lock:
             for node_type, slots in self._all_slots():
-                nodes = shard.subgraph.nodes[node_type]
-                slots.announce(nodes.n_id if nodes.before is None else np.unique(nodes.n_id))
+                is_sums = self.view.has_sums and node_type == SUMS
+                nodes = shard.subgraph.nodes[0 if is_sums else node_type]
+                n_id = nodes.n_id if nodes.before is None else np.unique(nodes.n_id)
+                slots.announce(n_id[:0] if is_sums and not shard.reads_stored_sum else n_id)
 
     def forget_announced(self) -> None:
         with self.lock:
@@ -95,7 +96,8 @@ class Loader:
 
     def load(self, shard: Shard, index: int, staging: Staging) -> LoadedBatch:
         graph = shard.subgraph
-        batch = self.batch(graph, staging, seeds=seed_arrays(shard.seeds, shard.ends.places(graph.seeds)))
+        seeds = seed_arrays(shard.seeds, shard.ends.places(graph.seeds))
+        batch = self.batch(graph, staging, seeds=seeds, with_sums=shard.reads_stored_sum)
         metering.count_helper(shard.usage)
         # Copies, since releasing a Ray object would wait for any fetch that the feeder has under way.
         n_ids = {at: nodes.n_id.copy() for at, nodes in enumerate(graph.nodes)}
@@ -107,6 +109,8 @@ class Loader:
         staging: Staging,
         only: Collection[int] | None = None,
         seeds: Mapping[str, np.ndarray] | None = None,
+        *,
+        with_sums: bool = False,
     ) -> Batch:
         """Load a subgraph, with any `seed_arrays`. Node types that are not among `only` get zeros for features."""
         kinds = self.view.manifest.edge_types
@@ -124,6 +128,10 @@ class Loader:
                 self._nodes(at, each, sent["input_id", at], sent.get(("n_id", at)), staging, only is None or at in only)
                 for at, each in enumerate(graph.nodes)
             ]
+            if with_sums:
+                n_id = sent.get(("n_id", 0)) if isinstance(self.on_device.get(SUMS), DeviceFeatures) else None
+                sums = self._nodes(SUMS, graph.nodes[0], nodes[0].input_id, n_id, staging, True)
+                nodes = [with_neighbor_sum(nodes[0], sums, staging)]
         staging.finish()
         edges = [
             EdgeBatch(
@@ -161,9 +169,10 @@ class Loader:
 
         `repeats` says that a node may be there more than once.
         """
-        features = self.view.manifest.node_types[node_type].features
+        features = self.view.row_types[node_type].features
         if features.layout == "dense":
-            is_at_hand = not (staging.crosses_bus or self.features_on_disk or node_type in self.on_device)
+            # Rows that may be on disk are copied, so that the model never waits for a page.
+            is_at_hand = not (staging.crosses_bus or self.view.features_on_disk or node_type in self.on_device)
             if self._indexed and is_at_hand and (dtype := getattr(torch, features.dtype)) in pointers.DTYPES:
                 n_id, back = np.unique(nodes, return_inverse=True) if repeats else (nodes, slice(None))
                 address, owners = self.reader.locate(n_id, node_type)
@@ -183,7 +192,7 @@ class Loader:
     def _nodes(
         self, node_type: int, nodes: SampledNodes, input_id: Tensor, n_id: Tensor | None, staging: Staging, needed: bool
     ) -> NodeBatch:
-        width, repeats = self.view.manifest.node_types[node_type].features.width, nodes.before is not None
+        width, repeats = self.view.row_types[node_type].features.width, nodes.before is not None
         if not (needed and width):
             zeros = torch.zeros(len(nodes.n_id), width, device=staging.device)
             return NodeBatch(staging.hand_over(zeros), nodes.hop_ends, input_id)
@@ -194,7 +203,7 @@ class Loader:
 
     def _dense(self, node_type: int, nodes: np.ndarray, staging: Staging, repeats: bool) -> Tensor:
         """Bring rows to the device. 16-bit rows cross a bus as they are, and are widened at once for a CPU."""
-        features, cache = self.view.manifest.node_types[node_type].features, self.on_device.get(node_type)
+        features, cache = self.view.row_types[node_type].features, self.on_device.get(node_type)
 
         def fetch(n_id: np.ndarray) -> Tensor:
             dtype = getattr(torch, features.dtype) if staging.crosses_bus else torch.float32
@@ -219,6 +228,13 @@ class Loader:
             if not isinstance(self.on_device.get(at), DeviceFeatures)
         ]
         return on_host + [(at, each.slots) for at, each in self.on_device.items() if isinstance(each, DeviceRows)]
+
+
+def with_neighbor_sum(nodes: NodeBatch, sums: NodeBatch, staging: Staging) -> NodeBatch:
+    """Return `nodes` with their rows of the stored sum, which `sums` has as features. Call it in `staging.loading`."""
+    rows = sums.features
+    assert not isinstance(rows, SparseFeatures)
+    return replace(nodes, neighbor_sum=staging.hand_over(rows) if isinstance(rows, Tensor) else rows)
 
 
 def seed_arrays(seeds: SeedRows, places: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,6 +16,7 @@ from raygnn.models.user.errors import ModelError
 from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.sampling.features.reader import FeatureReader
 from raygnn.sampling.schedule.steps import Step, StepRange, node_split
+from raygnn.sampling.stored_sum import SUMS
 from raygnn.sampling.view import GraphView
 from raygnn.spec.errors import Fault
 from raygnn.spec.units import MB
@@ -27,6 +29,7 @@ from raygnn.training.data.devices import return_freed_memory
 from raygnn.training.data.feeder import Feeder
 from raygnn.training.data.loading import Loader
 from raygnn.training.data.staging import Staging
+from raygnn.training.data.stored_sum import SumMaker
 from raygnn.training.distributed.group import Group
 from raygnn.training.distributed.replica import Replica, average_buffers
 from raygnn.training.distributed.running_statistics import RunningStatistics
@@ -69,7 +72,6 @@ class SampledSteps:
         )
         self._loader.use(view, tuning.cache)
         self._loader.on_device = self._graph.features
-        self._loader.features_on_disk = tuning.features_on_disk
         self._loader.reader.threads = 1 if tuning.features_on_disk else tuning.gather_threads
         self._start_sampling, self._tuning, self._prefetch, self._check = start_sampling, tuning, tuning.prefetch, check
 
@@ -88,6 +90,20 @@ class SampledSteps:
     @property
     def samples_on_device(self) -> bool:
         return self._graph.sampler is not None and bool(self._graph.matched)
+
+    def sums(self, first: int, last: int, folder: Path | None, check: Check) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield `SumMaker.blocks`. The features that it fetches stay in the cache, for the steps."""
+        assert self._loader is not None
+        self._stop_feeding()
+        with self._loader.lock:
+            maker = SumMaker(self._loader.view, self._loader.reader, self._setup.schedule, folder, check)
+        blocks = maker.blocks(first, last)
+        while True:
+            with self._loader.lock:  # Another thread may shrink the cache, but only between two blocks.
+                block = next(blocks, None)
+            if block is None:
+                return
+            yield block
 
     def begin(self, step_range: StepRange, context: StepContext, group: Group, ranked: Collection[str]) -> None:
         """Start prefetching the batches of `step_range`, and drop any that were fetched before.
@@ -139,6 +155,8 @@ class SampledSteps:
         self._stop_feeding()
         loader, self._loader, self._stagings = self._loader, None, []
         self._graph.release()
+        if loader is not None and self._setup.schedule.stored_sum:
+            loader.reader.drop_cache(SUMS)
         return None if loader is None else loader.reader
 
     def close(self) -> None:

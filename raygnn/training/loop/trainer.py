@@ -1,9 +1,11 @@
 """One rank of a job: its model, its optimiser and the steps that it runs."""
 
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
@@ -142,6 +144,17 @@ class Trainer:
         if self._sampled is not None:
             self._sampled.close()
         threads.shut_down_pools()
+
+    def sums(self, first: int, last: int) -> Iterator[tuple[int, np.ndarray]]:
+        """Yield blocks of the stored sum for the global ids from `first` up to `last`, each after its first id."""
+        assert self._connection is not None and self._sampled is not None
+        resources = self._connection[1]
+
+        def check() -> None:
+            resources.note_work()
+            self._check()
+
+        return self._sampled.sums(first, last, resources.folder, check)
 
     def obstacle_to_layers(self) -> str | None:
         """Return the reason why the model cannot predict layer by layer, or None if it can."""

@@ -10,7 +10,7 @@ from tests.support.scored import random_job
 @pytest.mark.parametrize(
     ("keys", "overrides", "allowed"),
     [
-        ({}, {}, {"labor", "half_features"}),
+        ({}, {}, {"labor", "stored_sum", "half_features"}),
         ({"sampler": "weighted", "feature_dtype": "fp16"}, {"training.sampling": "auto"}, set()),
         ({"task": "link_prediction", "sampler": "recent"}, {"training.sampling": "uniform"}, {"half_features"}),
         ({}, {"training.mode": "full_graph"}, {"half_features"}),
