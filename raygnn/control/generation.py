@@ -91,7 +91,7 @@ class Generation:
             )
             samplers = [pool.sampler(member) for member in members if not pool.is_idle(member)]
             calls += [sampler.call(Sampler.connect, graph, setup.schedule) for sampler in samplers]
-            peers = Peers(graph, samplers, store, plan.tuning, plan.threads)
+            peers = Peers(graph, samplers, store, plan.tuning, plan.threads, plan.trainer_memory)
             calls.append(pool.consumer(trainer).call(ShardConsumer.connect, peers))
         self.wait(calls, "connect")
 

@@ -190,6 +190,8 @@ class Peers:
     store: Handle[Store] | None
     tuning: MemoryTuning
     threads: int
+    memory: int
+    """The bytes that the plan gives its process."""
 
 
 class ShardConsumer(Protocol):

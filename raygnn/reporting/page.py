@@ -120,10 +120,11 @@ def _memory(record: Record) -> OverTime:
         used = [(each["time"] - zero, each["nodes"][node_id] / MB) for each in readings if node_id in each["nodes"]]
         marks = [Mark(e["started"] - zero, f"{e['name']} starts", _ACTOR_START) for e in starts if e["node"] == node_id]
         if used:
-            budget = [(x, plan["budget"] / MB) for x in (min([used[0][0], *(mark.x for mark in marks)]), used[-1][0])]
+            span = min([used[0][0], *(mark.x for mark in marks)]), used[-1][0]
+            budget, planned = ([(x, plan[key] / MB) for x in span] for key in ("budget", "peak"))
             peak = max(y for _, y in used) * MB
             title = f"{plan['name']}: peak {format_size(peak)}, budget {format_size(plan['budget'])}"
-            series = {"MB in use": thinned(used, highest=True), "budget": budget}
+            series = {"MB in use": thinned(used, highest=True), "budget": budget, "planned": planned}
             charts.append(line_chart(title, "seconds", series, marks, from_zero=True))
     rows = [
         [

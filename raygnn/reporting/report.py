@@ -7,6 +7,7 @@ from functools import partial
 from raygnn.reporting import page, summary
 from raygnn.reporting.comparison import compare
 from raygnn.reporting.diagnosis import findings
+from raygnn.reporting.memory import memory_lines
 from raygnn.reporting.record import Record
 from raygnn.reporting.step_profile import StepProfile
 from raygnn.reporting.templating import render
@@ -65,10 +66,11 @@ class Report:
 
 
 def write_own_report(location: Location) -> list[str]:
-    """Write `report.html` for a run that is ending. Return the line that names its bottleneck, if a step was timed."""
+    """Write `report.html` for a run that is ending. Return the lines on its bottleneck and on any excess memory."""
     record = Record.read(location)
     Report(record)._write(location, REPORT)
-    return summary.bottleneck_lines(record, profile)[:1] if (profile := StepProfile.of(record)) else []
+    bottleneck = summary.bottleneck_lines(record, profile)[:1] if (profile := StepProfile.of(record)) else []
+    return [*bottleneck, *memory_lines(record)]
 
 
 def outcome_as_html(location: Location) -> str:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raygnn.reporting.diagnosis import findings
+from raygnn.reporting.memory import memory_lines
 from raygnn.reporting.record import Record
 from raygnn.reporting.remedies import Advice, shorter_validation
 from raygnn.reporting.step_profile import PHASES, StepProfile, duration
@@ -47,6 +48,7 @@ def overview(record: Record) -> list[str]:
     changes = {"lost actor": "actor_lost", "resize": "resized", "rollback": "rolled_back", "resumption": "resumed"}
     if found := [counted(count, noun) for noun, kind in changes.items() if (count := len(record.all(kind)))]:
         lines.append(f"The run had {listing(found)}.")
+    lines += memory_lines(record)
     if record.damaged:
         lines.append(f"This report skips damaged lines of events.jsonl: {listing(record.damaged, 5)}.")
     return lines

@@ -55,7 +55,7 @@ def make_run(folder, ranks, allreduce=0.001, name="job", steps=10, seeds=100, ca
     with (folder / "events.jsonl").open("wb") as file:
         events.write_to(file)
         events.emit("run_started")
-        plan = {"name": name, "budget": 2**30, "cache": cache, **(gpus or {})}
+        plan = {"name": name, "budget": 2**30, "peak": 2**29, "cache": cache, **(gpus or {})}
         events.emit("planned", nodes=[{"id": node, **plan} for node in homes.values()])
         events.emit("memory", nodes={"node0": 2**29})
         events.emit("training_started", epochs=epochs, steps=epochs * steps)

@@ -51,6 +51,7 @@ class WorkerPool:
         self._ready_at: dict[str, float] = {}
         self._bars: dict[str, tuple[float, str]] = {}
         self._highest_use: dict[str, int] = {}
+        self._highest_plan: dict[str, int] = {}
         self._lives, self._pace = itertools.count(1), Pace(executor.clock)
         self.adopt(layout)
 
@@ -113,6 +114,7 @@ class WorkerPool:
             slots += new
         self.launcher.reserve(slots, nodes)
         self.layout, self.plans = layout, self.plans | plans
+        self._highest_plan |= {node: max(plan.peak, self._highest_plan.get(node, 0)) for node, plan in plans.items()}
         self._members = {member.slot: member for member in changes.members}
         self._due |= {slot.start.name: (0.0, False) for slot in slots}
         self._vacate(member for member in self.members if member.leaving and not member.ready)
@@ -210,7 +212,13 @@ class WorkerPool:
     def memory(self) -> list[dict[str, Any]]:
         """Return what `result.json` says of each node."""
         return [
-            {"node": node, "budget": plan.budget, "planned_peak": plan.peak, "measured_peak": self._highest_use[node]}
+            {
+                "node": node,
+                "budget": plan.budget,
+                "planned_peak": self._highest_plan[node],
+                "measured_peak": self._highest_use[node],
+                "over_plan": self._highest_use[node] > self._highest_plan[node],
+            }
             for node, plan in self.plans.items()
             if node in self._highest_use
         ]

@@ -90,6 +90,11 @@ class NodePlan:
         return max(self.steady, NODE_AGENT + self.copies + self.starts[1])
 
     @property
+    def trainer_memory(self) -> int:
+        """What each trainer here has at work. A node whose last trainer is leaving sets no limit of its own."""
+        return max((actor.footprint.steady for actor in self.actors if actor.role == "trainer"), default=self.budget)
+
+    @property
     def mapped(self) -> int:
         return self.code + self.data
 

@@ -20,6 +20,7 @@ from raygnn.planning.memory.pressure import BACK_PRESSURE_LEVELS, kept_share
 from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.runtime.node.readings import is_in_memory, local_folder, process_usage
 from raygnn.runtime.workers.graph import view_of
+from raygnn.runtime.workers.heap import HeapLimit
 from raygnn.runtime.workers.process import Process, Worker
 from raygnn.runtime.workers.ranges import RangeRunner
 from raygnn.sampling.schedule.steps import Step, StepRange
@@ -55,10 +56,12 @@ class TrainerWorker(Worker, Trainer):
         folder = local_folder(factory.local_dir)
         self._folder = None if is_in_memory(folder) else folder
         self._trainer, self._process = trainer.Trainer(setup, device, process.address, self._folder), process
+        self._heap = HeapLimit(lambda: process_usage(os.getpid()).own, devices.trim_heap)
         if process.is_own:
             # In this order, so that what the model needed only while it was built is not kept.
             devices.return_freed_memory()
             devices.keep_freed_memory()
+            self._heap.start()
         self._device_is_host = device.type == "cpu" and setup.graph_on != "device"
         self._peers: Peers | None = None
         self._ranges: RangeRunner | None = None
@@ -89,7 +92,7 @@ class TrainerWorker(Worker, Trainer):
 
         torch.set_num_threads(peers.threads)
         self._peers, self._ranges = peers, RangeRunner(graph, time.monotonic)
-        self._generations += 1
+        self._generations, self._heap.limit = self._generations + 1, peers.memory
         if self._device_is_host:
             tuning = replace(tuning, device_edges=False, device_cache=0)
         with self._limits_lock:

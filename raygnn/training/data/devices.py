@@ -70,6 +70,11 @@ def stop_keeping_freed_memory() -> None:
 
 def return_freed_memory() -> None:
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Give the heap's free pages back to the system. Any thread may call this."""
     _call_glibc("malloc_trim", 0)
 
 

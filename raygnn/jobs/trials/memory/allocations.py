@@ -72,7 +72,8 @@ def peak_at(scale: float, larger: Allocations, smaller: Allocations | None) -> P
     """Return the peak for an input of `scale`, from calls on one or two smaller ones.
 
     The fixed and the growing blocks are followed apart. Together, a large gradient at the end of a small input's
-    backward pass would hide the activations, which peak at its start.
+    backward pass would hide the activations, which peak at its start. A chunk's scratch space is taken to grow,
+    which errs on the safe side.
     """
     if smaller is None:
         ratio = scale / larger.scale
@@ -83,11 +84,9 @@ def peak_at(scale: float, larger: Allocations, smaller: Allocations | None) -> P
         _highest(size for size in each.changes if abs(size) not in fixed) + each.other for each in (smaller, larger)
     )
     rate_before, rate = before / smaller.scale, after / larger.scale
-    onward = (scale - larger.scale) / (larger.scale - smaller.scale)
     if before and rate > _QUADRATIC * rate_before:
-        growing = scale * (rate + (rate - rate_before) * onward)
-    else:
-        growing = after + max(0, after - before) * onward
+        rate += (rate - rate_before) * (scale - larger.scale) / (larger.scale - smaller.scale)
+    growing = scale * rate
     largest = max([0, *(size for size in larger.changes if size not in fixed)]) * growing / max(1, after)
     return Peak(_highest(size for size in larger.changes if abs(size) in fixed), int(growing), int(largest))
 
