@@ -115,11 +115,10 @@ class Partition:
         is_known = (rows.sizes > SORTED_DEGREE) & (rows.sizes == degree) & (rows.hidden_spans[1] == 0)
         scanned = replace(rows, sizes=np.where(is_known, 0, rows.sizes))
         sums = constrained.sum_weights(scanned, nodes, self._weight(edge_type))
-        for row in np.flatnonzero(is_known):
+        for row in np.flatnonzero(is_known).tolist():
             if (hub := (edge_type, int(nodes[row]))) not in self._hub_sums:
-                self._hub_sums[hub] = constrained.sum_weights(
-                    rows.only(row[None]), nodes[row, None], self._weight(edge_type)
-                )
+                one = np.array([row])
+                self._hub_sums[hub] = constrained.sum_weights(rows.only(one), nodes[one], self._weight(edge_type))
             sums[row] = self._hub_sums[hub]
         return sums
 

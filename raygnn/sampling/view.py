@@ -75,7 +75,7 @@ class GraphView:
         self.owned = frozenset(local)
         """The partitions that belong to this machine."""
         files = {**(neighbours or {}), **local}
-        ids = SourceIds(manifest, files, remote and partial(_fetch_input_ids, remote))
+        ids = SourceIds(manifest, files, None if remote is None else partial(_fetch_input_ids, remote))
         self._with_edges = {at: Partition(stored, at, arrays, ids, features_on_disk) for at, arrays in files.items()}
         self.local = {
             at: each

@@ -100,8 +100,9 @@ def test_the_fixtures_are_as_the_release_wrote_them():
     assert found == dict(line.split()[::-1] for line in (STORED / "SHA256SUMS").read_text().splitlines())
 
 
-def test_a_store_trains(read_only, tmp_path):
-    run = raygnn.train(read_only / "store.yaml", output=tmp_path / "run", resources=RESOURCES)
+@pytest.mark.parametrize("keys", [{}, {"training.sampling": "labor"}], ids=["as written", "labor"])
+def test_a_store_trains(read_only, tmp_path, keys):
+    run = raygnn.train(read_only / "store.yaml", output=tmp_path / "run", overrides=keys, resources=RESOURCES)
     graph = read_json(read_only / "finished/result.json")["graph"]
     assert all(run.result["graph"][key] == graph[key] for key in ("nodes", "edges", "partitions"))
     assert run.result["epochs"][-1]["loss"] < run.result["epochs"][0]["loss"]

@@ -10,6 +10,8 @@ from scipy import stats
 
 from raygnn.sampling import constrained
 from raygnn.sampling.samplers.weighted import IMPORTANCE, WEIGHTED
+from raygnn.spec.defaults.first_release import with_first_defaults
+from raygnn.spec.loading.loader import load_spec
 from tests.support.samplers import rows_of
 
 
@@ -92,10 +94,12 @@ def test_later_edges_and_other_rows_do_not_change_a_sample():
     assert together.weight.tolist() == weight[together.positions].tolist()
 
 
-def test_without_hubs_the_sample_is_that_of_a_scan():
+def test_a_run_of_the_first_release_still_scans_its_hubs():
     weight = np.random.default_rng(0).random(3000).astype(np.float32)
     rows, streams = rows_of([np.arange(3000)], weight=weight), np.arange(1)
     scanned = constrained.choose(rows, weight, streams, 8, 1, constrained.WEIGHTED).positions.tolist()
-    for sampler in (WEIGHTED.with_hub_degree(-1), WEIGHTED.with_hub_degree(-1).for_weighted_messages(linearly=True)):
+    spec = with_first_defaults(load_spec({"graph": {"synthetic": {"nodes": 100}}}))
+    earlier = WEIGHTED.with_hub_degree(spec.training.hub_degree)
+    for sampler in (earlier, earlier.for_weighted_messages(linearly=True)):
         assert sampler.choose(rows, weight, streams, 8, 1).positions.tolist() == scanned
     assert WEIGHTED.choose(rows, weight, streams, 8, 1).positions.tolist() != scanned
