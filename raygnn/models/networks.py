@@ -51,6 +51,10 @@ class Network(nn.Module):
         """Whether features may stay where they lie: as `RowPointers` on a CPU, or with `NodeBatch.x_index`."""
         return False
 
+    def hidden_width(self, device: torch.device) -> int:
+        """Return the widest output of a user's message-passing layers, or 0. Call it in evaluation mode."""
+        return 0
+
     def trial_graph(self, device: torch.device) -> TrialGraph:
         return TrialGraph(self.dims, device)
 

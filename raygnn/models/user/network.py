@@ -119,6 +119,19 @@ class UserNetwork(Network):
             )
         return out, inputs[call].flatten(1)
 
+    def hidden_width(self, device: torch.device) -> int:
+        widths = [0]
+
+        def record(layer: nn.Module, args: object, out: Any) -> None:
+            outputs = out.values() if isinstance(out, dict) else out[:1] if isinstance(out, tuple) else [out]
+            widths.extend(each.shape[1:].numel() for each in outputs if isinstance(each, Tensor))
+
+        with ExitStack() as hooks, torch.no_grad():
+            for layer in filter(is_graph_layer, self.module.modules()):
+                hooks.enter_context(layer.register_forward_hook(record))
+            self.run(self.trial_graph(device).whole(1))
+        return max(widths)
+
     def embedding_call(self, device: torch.device) -> int:
         """Return the index, among the layer calls of a forward pass, of the one whose input is the embeddings.
 
@@ -209,21 +222,6 @@ class UserNetwork(Network):
 
 def is_graph_layer(layer: nn.Module) -> bool:
     return isinstance(layer, MessagePassing | HeteroConv | TypedLayer)
-
-
-@contextmanager
-def recording_widths(module: nn.Module) -> Iterator[list[int]]:
-    """Yield a list that gets the width of each output of the module's message-passing layers."""
-    widths: list[int] = []
-
-    def record(layer: nn.Module, args: object, out: Any) -> None:
-        outputs = out.values() if isinstance(out, dict) else out[:1] if isinstance(out, tuple) else [out]
-        widths.extend(each.shape[1:].numel() for each in outputs if isinstance(each, Tensor))
-
-    with ExitStack() as hooks:
-        for layer in filter(is_graph_layer, module.modules()):
-            hooks.enter_context(layer.register_forward_hook(record))
-        yield widths
 
 
 def count_hops(module: nn.Module) -> int:

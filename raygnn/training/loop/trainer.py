@@ -14,7 +14,7 @@ from raygnn.device_ops.selection import ops_for
 from raygnn.embeddings.settings import BEST
 from raygnn.models.building import build_network
 from raygnn.models.cpu import threads
-from raygnn.models.user.network import count_hops, recording_widths, seed_generators
+from raygnn.models.user.network import count_hops, seed_generators
 from raygnn.models.weights import copy_all, load_all, weights_of
 from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.sampling.schedule.seeds import Seeds
@@ -67,8 +67,8 @@ class Trainer:
         self.network.to(device)
         if device.type == "cpu":
             self.network.compile_kernels()
-        with recording_widths(self.network.module) as self._widths:
-            self.task = build_head(setup.objective, self._try_out()).to(device)
+        self.task = build_head(setup.objective, self._try_out()).to(device)
+        self._width = self.network.hidden_width(device)
         self._optimizer = torch.optim.Adam(self._trainable(), setup.lr, weight_decay=setup.weight_decay, fused=True)
         named = self.network.module.named_parameters() if setup.weight_decay else ()
         self._unreached = [parameter for name, parameter in named if name in setup.model_config.unreached]
@@ -90,12 +90,9 @@ class Trainer:
 
     def facts(self) -> TrainerFacts:
         layers = count_hops(self.network.module)
-        sizes = [parameter.shape for parameter in self._optimizer.param_groups[0]["params"]]
-        width = max(self._widths, default=0)
+        parameters = sum(parameter.numel() for parameter in self._optimizer.param_groups[0]["params"])
         weights = sum(each.nbytes for each in weights_of(self.network.module, self.task.decoder).values())
-        return TrainerFacts(
-            self._device.type, self._setup.precision, layers, sum(shape.numel() for shape in sizes), width, weights
-        )
+        return TrainerFacts(self._device.type, self._setup.precision, layers, parameters, self._width, weights)
 
     def kernels(self) -> KernelReport:
         ops, on_device = ops_for(self._device), self._sampled is not None and self._sampled.samples_on_device

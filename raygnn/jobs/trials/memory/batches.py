@@ -1,6 +1,7 @@
 """Makes a random batch that has a real shard's proportions, hop by hop and type by type, at a smaller size."""
 
 import math
+from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -29,6 +30,8 @@ class SmallShard:
             NodeBatch(self._features(at, learns), ends, torch.arange(ends[-2]))
             for at, ends in enumerate(self._hop_ends)
         ]
+        if request.has_stored_sum:
+            nodes = [replace(each, neighbor_sum=self._dense(at)) for at, each in enumerate(nodes)]
         edges = [self._edges(at) for at in range(len(request.dims.edge_types))]
         return Batch(nodes, edges, self._seeds(request.seeds) if request.seeds and learns else None, 0, 0)
 
@@ -44,12 +47,18 @@ class SmallShard:
     def _indices(self, below: int, *shape: int) -> Tensor:
         return torch.from_numpy(self._random.integers(max(1, below), size=shape))
 
+    def _dense(self, node_type: int) -> Tensor | RowPointers:
+        call, rows = self._request.model_config.call, self._hop_ends[node_type][-1]
+        is_integer = call is not None and node_type in call.integer_x
+        x = self._values(rows, self._request.dims.widths[node_type], as_integers=is_integer)
+        return RowPointers.to(x) if self._in_place else x
+
     def _features(self, node_type: int, learns: bool) -> Features:
-        dims, call, ends = self._request.dims, self._request.model_config.call, self._hop_ends[node_type]
+        dims, ends = self._request.dims, self._hop_ends[node_type]
         width, entries = dims.widths[node_type], self._request.features[node_type].sparse_entries
         if entries is None or width != dims.features[node_type]:
-            x = self._values(ends[-1], width, as_integers=call is not None and node_type in call.integer_x)
-            return RowPointers.to(x) if self._in_place else x.requires_grad_(learns and dims.learned[node_type] > 0)
+            x = self._dense(node_type)
+            return x.requires_grad_() if isinstance(x, Tensor) and learns and dims.learned[node_type] else x
         indptr = (torch.arange(ends[-1] + 1) * entries).int()
         count, entries_in_first = int(indptr[-1]), {end: int(indptr[end]) for end in ends}
         return SparseFeatures(indptr, self._indices(width, count).int(), self._values(count), width, entries_in_first)

@@ -55,6 +55,7 @@ class TrialRequest:
     """Each is None if no such step is to be measured."""
     precision: str
     on_gpus: bool
+    has_stored_sum: bool
     seeds: TrialSeeds | None = None
     """None for a graph that has no store, whose task is then left out."""
     weighted_degrees: bool = False

@@ -92,6 +92,7 @@ def request_for_store(setup_for: Callable[[int], TrainerSetup], workload: Worklo
         workload.evaluation,
         setup.precision,
         on_gpus,
+        workload.sum_bytes > 0,
         TrialSeeds(setup.objective, count, negatives, schedule.in_shard_negatives),
         setup.needs_weighted_degrees and any(setup.dims.edge_weights),
         setup.embeddings,
@@ -109,7 +110,8 @@ def request_for_dimensions(job: Job, workload: Workload, on_gpus: bool) -> Trial
     except (InputError, RunError) as error:
         raise TrialFailed(f"it cannot be built for a graph of these dimensions ({error})") from None
     x = TrialFeatures({"fp16": "float16", "bf16": "bfloat16"}.get(spec.graph.feature_dtype, "float32"))
-    return TrialRequest(config, dims, [x], workload.training, workload.evaluation, spec.training.precision, on_gpus)
+    shapes = workload.training, workload.evaluation
+    return TrialRequest(config, dims, [x], *shapes, spec.training.precision, on_gpus, workload.sum_bytes > 0)
 
 
 def _run_here(request: TrialRequest) -> ModelTrial:

@@ -4,9 +4,11 @@ import io
 import os
 import pickle
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from functools import partial
+from typing import cast
 from unittest import mock
 
 import torch
@@ -20,7 +22,8 @@ from raygnn.jobs.trials.memory.request import TrialFailed, TrialRequest
 from raygnn.models.batch import Batch
 from raygnn.models.building import build_network
 from raygnn.models.cpu import pointers
-from raygnn.models.user.network import recording_widths
+from raygnn.models.networks import Encoded
+from raygnn.models.user.network import UserNetwork
 from raygnn.models.weights import weights_of
 from raygnn.planning.memory.model import ModelTrial, StepTrial
 from raygnn.planning.memory.workload import ShardShape
@@ -76,8 +79,9 @@ class _Trial:
         if not request.on_gpus:
             network.compile_kernels()
         hops = len((request.training or request.evaluation or ShardShape([0, 0], [0])).edges)
-        with torch.no_grad(), recording_widths(network.module) as self._widths:  # This initialises lazy parameters.
+        with torch.no_grad():  # This initialises lazy parameters.
             widths = [out.shape[1] for out in network.eval()(network.trial_graph(_CPU).whole(hops)).values()]
+        self._width, self._forward = network.hidden_width(_CPU), cast(Callable[[Batch], Encoded], network)
         stored = [getattr(torch, x.dtype) in pointers.DTYPES and x.sparse_entries is None for x in request.features]
         self._in_place = network.takes_indexed_rows and all(stored) and not request.on_gpus
         self._head = request.seeds and build_head(replace(request.seeds.objective, own_loss=None), widths)
@@ -94,7 +98,7 @@ class _Trial:
         return ModelTrial(
             sum(each.numel() for each in parameters),
             sum(each.nbytes for each in weights_of(self._network.module, decoder).values()),
-            max(self._widths, default=0),
+            self._width,
             training and replace(training, fixed=training.fixed + max((each.nbytes for each in huge), default=0)),
             request.evaluation and self._step(request.evaluation, learns=False),
             self._in_place,
@@ -104,8 +108,11 @@ class _Trial:
         """Measure ever larger shards, up to the real one or to `_MOST_BYTES`, and extrapolate from the last two."""
         typed = shape.by_type(len(self._request.dims.node_types), len(self._request.dims.edge_types))
         self._network.train(learns)
-        if self._request.model_config.built_in is None and typed.size < _SMALL_SHARD:
-            self._network.module.training = False  # Its `forward` may log or count steps, and has little to drop out.
+        trimming = self._request.model_config.trimming
+        runs_own_code = learns and not (trimming and trimming.training)
+        if isinstance(self._network, UserNetwork) and runs_own_code and typed.size < _SMALL_SHARD:
+            # In training mode its `forward` may log or count steps, and here it has little to drop out.
+            self._network.module.training, self._forward = False, self._network.untrimmed
         step = self._learn if learns else self._evaluate
 
         def batch(scale: float) -> Batch:
@@ -129,7 +136,7 @@ class _Trial:
 
     def _learn(self, batch: Batch) -> None:
         with torch.autocast("cpu", torch.bfloat16, enabled=self._is_bf16):
-            encoded = self._network(batch)
+            encoded = self._forward(batch)
         if self._head is None or batch.seeds is None or self._request.seeds is None:
             torch.stack([out.float().square().sum() for out in encoded.values()]).sum().backward()
         else:
