@@ -138,9 +138,10 @@ def _take_smallest(
         later = min(row + _AHEAD, last)
         for place in range(0, min(sizes[later], 16 * _LINE) + _LINE, _LINE):
             prefetch(source, starts[later] + place)
-        if looks_at[following := min(row + 1, last)] == sizes[following]:
-            for edge in range(starts[following], starts[following] + sizes[following]):
-                prefetch(ids, source[np.uint64(edge)])
+        following = min(row + 1, last)
+        scanned = sizes[following] * (looks_at[following] == sizes[following])
+        for edge in range(starts[following], starts[following] + scanned):
+            prefetch(ids, source[np.uint64(edge)])
         start, size, count = starts[row], sizes[row], looks_at[row]
         if count == size:
             for index in range(count):
