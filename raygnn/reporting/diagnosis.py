@@ -160,8 +160,19 @@ class _Explanations:
         in_half = self._can.setting_to("training.precision", "bf16", "if the hardware has bf16 instructions")
         return (
             "That is the forward pass, the backward pass and the optimiser, and not overhead."
+            + self._untrimmed()
             + self._advise(self._can.more_trainers, in_half, to="speed it up")
             + self._advise(*self._fewer_rows, to="compute less")
+        )
+
+    def _untrimmed(self) -> str:
+        """Return a space and the sentences on a user's model that runs on every sampled node, if this one does."""
+        event, start = self._record.last("untrimmed"), self._record.last("run_started")
+        if not event or event["time"] < start.get("time", 0):
+            return self._advise(self._can.trimming, to="compute only the rows that the next layer needs")
+        return (
+            f" Your model is not trimmed, so its layers compute {event['rows']:g} times the rows that are needed: "
+            f"{event['reason']}."
         )
 
     def _cores(self) -> str:

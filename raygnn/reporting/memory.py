@@ -19,6 +19,10 @@ def memory_lines(record: Record) -> list[str]:
     return lines
 
 
+def is_over_budget(record: Record) -> bool:
+    return any(node["measured_peak"] > node["budget"] for node in _peaks(record))
+
+
 def _peaks(record: Record) -> list[dict[str, Any]]:
     """Return `memory` of result.json, or the same from the events of a run that has not written it."""
     if "memory" in record.result:

@@ -7,6 +7,7 @@ be refused with it. `Advice` puts them into sentences, and leaves out any that w
 from dataclasses import dataclass
 from typing import Any
 
+from raygnn.reporting.memory import is_over_budget
 from raygnn.reporting.record import Record
 from raygnn.reporting.step_profile import StepProfile
 from raygnn.spec.job import DEFAULT_WIDTH, MOST_SAMPLERS, MOST_TRAINERS
@@ -159,7 +160,7 @@ class Remedies:
             return self.fewer_trainers
         now, seeds = self._setting("training.batch_size"), self._record.last("scoring").get("split_sizes", {})
         takes_all = _above(now, 0) and now >= seeds.get("train", now + 1)
-        return None if takes_all else _moved("raise", "training.batch_size", now)
+        return None if takes_all or is_over_budget(self._record) else _moved("raise", "training.batch_size", now)
 
     @property
     def smaller_steps(self) -> Remedy | None:
@@ -194,6 +195,11 @@ class Remedies:
         if not has_choice or rows >= (1 - _LEAST_SHARED) * edges:
             return None
         return self.setting_to("training.sampling", "labor", "nodes then share more of their sampled neighbours")
+
+    @property
+    def trimming(self) -> Remedy | None:
+        is_off = self._setting("model.import") and self._setting("model.trim") is False
+        return self.setting_to("model.trim", "true") if is_off and not self._is_whole else None
 
     @property
     def half_features(self) -> Remedy | None:

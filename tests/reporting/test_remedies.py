@@ -21,7 +21,7 @@ ADVICE = re.compile(rf"(raise|lower) ({KEY})(?: \(now (.*?)\))?|(set) ({KEY})=(\
 LABOR, STORED_SUM = "set training.sampling=labor", "set training.num_neighbors=[15,10,-1]"
 
 
-def record_of(spec, options, plan=None, steps=1000, train=10_000, val_s=0):
+def record_of(spec, options, plan=None, steps=1000, train=10_000, val_s=0, peak=1):
     events = [
         {"event": "run_started"},
         {"event": "planned", "nodes": [{"id": f"node{at}", **(plan or {})} for at in range(2)]},
@@ -30,7 +30,8 @@ def record_of(spec, options, plan=None, steps=1000, train=10_000, val_s=0):
         {"event": "training_started", "steps": steps},
         {"event": "epoch", "epoch": 1, "val_s": val_s},
     ]
-    return Record(Path("run"), {}, spec, [each | {"time": at} for at, each in enumerate(events)], [])
+    memory = [{"node": "node0", "budget": 2, "planned_peak": 2, "measured_peak": peak}]
+    return Record(Path("run"), {"memory": memory}, spec, [each | {"time": at} for at, each in enumerate(events)], [])
 
 
 def profile_of(ranks, seeds=1000, on_gpus=False):
@@ -90,7 +91,9 @@ def random_run(random):
         counts |= {"nodes": 20_000, "edges": one(20_000, 50_000)}
         ranks.append(rank_of(number, seconds, counts, {"sampling": 1, "neighbours": one(0, 0, 2)}, nodes))
     seeds = min(train, job["training"]["batch_size"])
-    return record_of(spec, options, plan, train=train, val_s=one(0, 9)), profile_of(ranks, seeds, on_gpus)
+    return record_of(spec, options, plan, train=train, val_s=one(0, 9), peak=one(1, 1, 3)), profile_of(
+        ranks, seeds, on_gpus
+    )
 
 
 def moved(key, now, up, spec):
@@ -145,6 +148,7 @@ def test_all_advice_can_be_followed_and_none_contradicts_other_advice():
         assert not (
             "fewer cluster nodes" in text and re.search("(?i)raise resources.trainers|add cores|add GPUs", text)
         )
+        assert not ("smaller model or batch" in text and "training.batch_size" in values), text
         JobSpec.model_validate(changed)
         causes |= {each.cause for each in found}
     assert causes == set(CAUSES)
@@ -177,3 +181,21 @@ def test_labor_and_the_stored_sum_are_suggested_only_where_they_help(changes, ex
     counts = {"nodes": given["nodes"], "edges": 100_000, "compute_s": 1}
     (finding,) = findings(record, profile_of([rank_of(0, {given["phase"]: 1}, counts)]))
     assert {each for each in (LABOR, STORED_SUM) if each in finding.text.replace("Set ", "set ")} == expected
+
+
+@pytest.mark.parametrize(
+    ("phase", "trim", "told_at", "expected"),
+    [
+        ("forward", True, 1, ["not trimmed, so its layers compute 6.5 times the rows that are needed: it has a norm."]),
+        ("forward", True, -1, []),  # That was before the run resumed.
+        ("forward", True, None, []),
+        ("forward", False, None, ["set model.trim=true."]),
+        ("allreduce", True, 1, []),
+    ],
+)
+def test_an_untrimmed_model_is_named_where_it_computes_for_long(phase, trim, told_at, expected):
+    record = record_of({"model": {"import": "net:Net", "trim": trim}}, {})
+    if told_at is not None:
+        record.events.append({"event": "untrimmed", "time": told_at, "reason": "it has a norm", "rows": 6.5})
+    (finding,) = findings(record, profile_of([rank_of(0, {phase: 1}, {"compute_s": 1})]))
+    assert re.findall(r"not trimmed.*?norm\.|set model.trim=true\.", finding.text) == expected
