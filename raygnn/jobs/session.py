@@ -290,7 +290,7 @@ class JobSession:
         measured = self._estimates(self.pool.layout).trainer.steady
         for node in self.pool.layout.nodes:
             extra = len(node.numbers("trainer")) * (measured - planned.trainer.steady)
-            if not planned.trainer.known and node.steady + extra + node.mapped > node.budget:
+            if not planned.trainer.known and node.steady + node.idle + extra + node.mapped > node.budget:
                 raise StartDoesNotFit(
                     f"A trainer needs {format_size(measured)}, not {format_size(planned.trainer.steady)}"
                 )

@@ -30,7 +30,7 @@ def _sample(root, period_s, connection):
             for worker in raylet.children():
                 with suppress(psutil.Error, OSError, KeyError, IndexError):
                     title = worker.cmdline()[0].removeprefix("ray::").split(".")[0].strip()
-                    if title.endswith("Agent"):
+                    if title in ("DashboardAgent", "RuntimeEnvAgent"):
                         continue
                     sizes[worker.pid], nodes[worker.pid] = _sizes(worker.pid), raylet.pid
                     if title[:1].isupper() and title != "IDLE":

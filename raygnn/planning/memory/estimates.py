@@ -19,7 +19,7 @@ CODE, TORCH_CODE = 130 * MB, 170 * MB
 COPY_BUFFERS = 12 * MB
 MAKING_SUMS = 32 * MB  # the blocks in which a trainer computes the stored sum
 CACHE_BYTES_PER_NODE = 7  # a feature cache's bookkeeping, for each node of the graph
-_BUCKET_CLIENT = 40 * MB
+_BUCKET_CLIENT, _SERVING_FILES = 40 * MB, 30 * MB
 _RUNTIME_OVERHEAD = 40 * MB  # thread stacks, Gloo, and BLAS workspaces
 THREAD_SCRATCH = 6 * MB  # the chunks and the BLAS workspace of each of a CPU trainer's further threads
 _STAGED_BATCHES = 2
@@ -75,6 +75,7 @@ class Estimates:
     learns: bool = True
     loads_weights: bool = False
     """Whether the trainers are sent a saved model's weights."""
+    writes_predictions: bool = True
 
     @cached_property
     def trainer_working(self) -> int:
@@ -221,6 +222,8 @@ class Estimates:
     def store(self) -> Footprint:
         """The memory of the store worker, which serves the store's files and collects the predictions' scores."""
         graph = self.workload.graph
+        if not self.writes_predictions:
+            return Footprint.flat(WITH_NUMPY, _SERVING_FILES)
         scores = 3 * min(8 * MB, self._scores)
         return Footprint.flat(
             WITH_NUMPY, WITH_ARROW - WITH_NUMPY + 8 * max(graph.seeds, graph.nodes) + 4 * graph.nodes + scores

@@ -3,6 +3,7 @@
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from raygnn.planning.memory.admission import StartRequest, headroom, simulate_starts
@@ -50,6 +51,8 @@ class PlannedActor:
     number: tuple[int, ...]
     """A partition's index, a trainer's rank, or a sampler's trainer and its own index."""
     footprint: Footprint
+    is_idle: bool = False
+    """Whether it gets no process for now. Its memory is reserved, so that it can start when the job grows."""
 
     @property
     def name(self) -> str:
@@ -83,11 +86,17 @@ class NodePlan:
 
     @property
     def steady(self) -> int:
-        return NODE_AGENT + self.copies + self.object_store + sum(actor.footprint.steady for actor in self.actors)
+        at_work = sum(actor.footprint.steady for actor in self.actors if not actor.is_idle)
+        return NODE_AGENT + self.copies + self.object_store + at_work
+
+    @property
+    def idle(self) -> int:
+        """The memory that is reserved for idle actors."""
+        return sum(actor.footprint.steady for actor in self.actors if actor.is_idle)
 
     @property
     def peak(self) -> int:
-        return max(self.steady, NODE_AGENT + self.copies + self.starts[1])
+        return max(self.steady, NODE_AGENT + self.copies + self.starts[1] - self.idle)
 
     @property
     def trainer_memory(self) -> int:
@@ -102,7 +111,7 @@ class NodePlan:
     def least_budget(self) -> int:
         """The memory that the node needs at work, or to start its actors one at a time, whichever is more."""
         starting = one_at_a_time(actor.footprint for actor in self.actors)
-        return self.code + max(self.steady + self.data, NODE_AGENT + self.copies + starting)
+        return self.code + max(self.steady + self.idle + self.data, NODE_AGENT + self.copies + starting)
 
     @property
     def start_budget(self) -> int:
@@ -118,7 +127,7 @@ class NodePlan:
         return headroom([actor.start for actor in self.actors], self.start_budget)
 
     def to_dict(self) -> dict[str, Any]:
-        sizes = {key: getattr(self, key) for key in ("budget", "steady", "peak", "mapped")}
+        sizes = {key: getattr(self, key) for key in ("budget", "steady", "peak", "idle", "mapped")}
         actors = {actor.name: {"steady": actor.footprint.steady, "peak": actor.footprint.peak} for actor in self.actors}
         return {
             "name": self.node.name,
@@ -178,16 +187,20 @@ def _describe_node(plan: NodePlan, device: int, is_full_graph: bool, final_pass:
         f"Node {plan.node.name}: budget {format_size(plan.budget)}",
         f"  {'':<34}{'steady':>9}{'starting':>15}",
     ]
-    for (role, footprint), same in groupby(plan.actors, lambda actor: (actor.role, actor.footprint)):
+    for (role, footprint, is_idle), same in groupby(
+        plan.actors, lambda each: (each.role, each.footprint, each.is_idle)
+    ):
         actors = list(same)
         name = actors[0].name if len(actors) == 1 else f"{actors[0].name} to {actors[-1].name[len(role) + 1 :]}, each"
-        lines.append(row(name, footprint.steady, format_size(footprint.peak) + ("" if footprint.known else " or more")))
+        starting = format_size(footprint.peak) + ("" if footprint.known else " or more")
+        lines.append(row(name, footprint.steady, "idle" if is_idle else starting))
     lines += [row("node agent", NODE_AGENT), row("object store", plan.object_store)]
     lines += [row("files in a folder in memory", plan.copies)] if plan.copies else []
     lines.append(
         f"  steady {format_size(plan.steady)}, peak {format_size(plan.peak)}, and {format_size(plan.mapped)} "
         f"of mapped files{' (features stay on disk)' if plan.tuning.features_on_disk else ''}"
     )
+    lines += [f"  {format_size(plan.idle)} more are reserved for idle actors"] if plan.idle else []
     if plan.numbers("trainer"):
         tuning, on_gpu = plan.tuning, f", {format_size(device)} on its GPU" if device else ""
         held = ["the edges"] * tuning.device_edges

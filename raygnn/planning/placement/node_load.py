@@ -165,13 +165,16 @@ class NodeLoad:
             more = self.for_final_pass(tuning) - sizes.freed_by_sampling - tuning.cache
             trainer = replace(trainer, steady=trainer.steady + more)
         actors = [PlannedActor("trainer", (rank,), trainer) for rank in self.ranks]
+        has_files = self.has_store and not workload.at_uri  # As in `Factories.has_work`.
         actors += [
-            PlannedActor("sampler", (rank, index), sizes.sampler)
+            PlannedActor("sampler", (rank, index), sizes.sampler, has_files and sizes.full_graph is not None)
             for rank in self.ranks
             for index in range(tuning.samplers)
         ]
+        is_idle = has_files and not (clients or any(sizes.model.learned) or workload.sum_bytes)
         actors += [
-            PlannedActor("partition", (index,), sizes.partition(index, serves=clients > 0)) for index in self.partitions
+            PlannedActor("partition", (index,), sizes.partition(index, serves=clients > 0), is_idle)
+            for index in self.partitions
         ]
         actors += [PlannedActor("store", (), sizes.store)] if self.has_store else []
 

@@ -12,6 +12,7 @@ from raygnn import InputError
 from raygnn.graph.format.dimensions import Dimensions
 from raygnn.jobs.job import read_job
 from raygnn.planning.memory.workload import _guess_shape
+from raygnn.sampling.samplers.base import UNIFORM
 from tests.support.graphs import make_store, untidy_graph
 
 LOCAL = {"executor": "local"}
@@ -129,8 +130,8 @@ def test_a_typed_model_without_messages_to_the_target_is_refused():
 
 def test_the_guessed_final_pass_has_each_node_at_every_hop():
     graph = Dimensions(1000, 50_000, 4, 2, 16)
-    assert _guess_shape(graph, 1000, [-1, -1]).edges[-1] == 50_000
-    assert _guess_shape(graph, 1000, [-1, -1], once_a_hop=True).edges[-1] == 100_000
+    assert _guess_shape(graph, 1000, [-1, -1], UNIFORM).edges[-1] == 50_000
+    assert _guess_shape(graph, 1000, [-1, -1], UNIFORM, once_a_hop=True).edges[-1] == 100_000
 
 
 @pytest.mark.slow
