@@ -251,7 +251,7 @@ class Job:
         is_weighted = built_in is not None and built_in.uses_edge_weights and any(setup.dims.edge_weights)
         if spec.model.edge_weight and (is_weighted or traits.uses_weights):
             schedule = schedule.for_weighted_messages(linearly=is_weighted or traits.is_linear_in_weights)
-        return replace(setup, schedule=with_stored_sum(schedule, spec, manifest))
+        return replace(setup, schedule=with_stored_sum(schedule, spec, manifest, setup.model_config))
 
     def _tried_code(self, setup: TrainerSetup) -> dict[str, ModelTraits]:
         """Return the traits of the user's model and of their own loss, if any, by the spec's key."""

@@ -57,6 +57,7 @@ def model_settings(setup: TrainerSetup, job: Job, positive: Any) -> dict[str, An
         "classes": setup.manifest.targets.classes,
         "positive": positive,
         "context": setup.schedule.context,
+        "stored_sum": setup.schedule.stored_sum,
         "conventions": conventions_of(job.warm_start.graph if job.warm_start else spec.graph, setup.manifest),
         "wiring": MODEL_SCHEMA.dump(setup.dims),
         "graph": MODEL_SCHEMA.dump(TrainedGraph.of(setup.manifest)),

@@ -64,6 +64,14 @@ class ModelConfig:
         """The built-in model, if the job runs its PyG class and not `TypedGNN`."""
         return None if self.built_in is None or self.is_typed else model_named(self.built_in)
 
+    def first_sum(self, hops: int, *, trains: bool) -> str | None:
+        """Return the aggregate of features that is all that the model needs of the last of these `hops`, or None."""
+        if self.trimming is None:
+            return self.homogeneous.first_sum if self.homogeneous else None
+        plans = [self.trimming.evaluation, *[self.trimming.training] * trains]
+        kinds = {each.first_sum if each and each.hops == hops else None for each in plans}
+        return kinds.pop() if len(kinds) == 1 else None
+
 
 def built_in_config(model: "Model", layers: int, dims: ModelDims) -> ModelConfig:
     """Choose the class for `model.name`: PyG's own where that covers the graph, and otherwise `TypedGNN`."""

@@ -96,6 +96,10 @@ class TrimPlan:
     first_sum: Literal["mean", "sum"] | None = None
     """How the model aggregates `x`, if it needs no more of the last hop than that plain mean or sum."""
 
+    @property
+    def hops(self) -> int:
+        return max(each.hops for each in self.needed.values())
+
 
 @dataclass(frozen=True)
 class Trimming:

@@ -20,8 +20,8 @@ LAST = {"training.num_neighbors": [4, -1]}
 def decision(job, overrides):
     checked = read_job(job, LAST | overrides, {})
     (store := checked.store_request().obtain(lambda _: 1, print)).close()
-    schedule = checked.setup(store.manifest, 1).schedule
-    return schedule.stored_sum, obstacle_to_stored_sum(checked.spec, store.manifest, schedule)
+    schedule, model = (setup := checked.setup(store.manifest, 1)).schedule, setup.model_config
+    return schedule.stored_sum, obstacle_to_stored_sum(checked.spec, store.manifest, schedule, model)
 
 
 @pytest.mark.parametrize(

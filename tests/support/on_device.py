@@ -72,7 +72,7 @@ class BothLoaders:
 
     def __init__(self, store, setup, feature_bytes=2**30, degrees=False, device=CPU, indexed=False):
         local, weighted = store.parts[::2], degrees and all(each.columns.weight for each in store.manifest.edge_types)
-        view, self.sampler = store.view(local), store.sampler(setup.schedule, local)
+        view, self.sampler = store.view(local, schedule=setup.schedule), store.sampler(setup.schedule, local)
         self.host = Loader(view, 0, degrees=degrees, weighted=weighted)
         loader = Loader(view, 480, degrees=degrees, weighted=weighted, indexed=indexed)
         self.graph = DeviceGraph(device, needs_edges=setup.graph_on == "device")

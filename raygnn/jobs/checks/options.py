@@ -15,7 +15,7 @@ def faster_options(job: Job, setup: TrainerSetup) -> dict[str, Any]:
     manifest, sampler = setup.manifest, setup.schedule.sampler
     is_uniform = all(sampler.for_edges(kind.columns) == UNIFORM for kind in manifest.edge_types)
     degrees = [sum(kind.counts) / max(1, manifest.node_types[kind.target_type].count) for kind in manifest.edge_types]
-    obstacle = obstacle_to_stored_sum(job.spec, manifest, setup.schedule)
+    obstacle = obstacle_to_stored_sum(job.spec, manifest, setup.schedule, setup.model_config)
     return {
         # With times, each seed has a subgraph of its own, so there is nothing to share.
         "labor": is_uniform and not setup.is_full_graph and not manifest.is_timed,

@@ -53,7 +53,8 @@ def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[st
     if is_new:
         notes += check_model(job, setup)
     *inner, last = (np.max(hop) for hop in schedule.num_neighbors)
-    if is_new and last < 0 <= max(inner, default=-1) and (reason := obstacle_to_stored_sum(spec, manifest, schedule)):
+    reason = obstacle_to_stored_sum(spec, manifest, schedule, setup.model_config)
+    if is_new and reason and last < 0 <= max(inner, default=-1):
         notes.append(f"Each batch reads every edge of its last hop. There is no stored sum, since {reason}.")
     if spec.task.ranking and spec.training.epochs and not targets.can_rank:
         notes.append("Links are not ranked, since some held-out ones are earlier than training ones. Split by time.")

@@ -93,6 +93,8 @@ def read_scoring_job(
     values["graph"].pop("keep_partitions", None)
     if any(key.startswith("training.num_neighbors") for key in changed):  # spec.yaml has the other filled in.
         values["training"]["eval_num_neighbors"] = None
+    if not (model.settings["built_in"] or model.settings.get("stored_sum")):
+        values["training"]["stored_sum"] = False  # Its training may have ruled that out, as dropout on `x` does.
     spec = read_job(values, overrides, keys, in_memory=data).spec
     if graph is None and "graph.pyg" not in changed:
         run._caller.check_dataset(spec.graph.pyg if recorded["graph"].get("pyg") else None, run.path)

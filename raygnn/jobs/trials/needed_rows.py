@@ -18,7 +18,7 @@ from raygnn.models.tracing.tracer import NotLayerwise
 from raygnn.models.traits import Method, NeededRows, TrimPlan
 from raygnn.models.user.calling import NODE_PARTS
 from raygnn.models.user.trimming.evaluation import Evaluation
-from raygnn.models.user.trimming.layers import computed, plain_sum
+from raygnn.models.user.trimming.layers import computed, plain_sum, reads_sources_edges
 from raygnn.models.user.trimming.program import Operation, Program
 from raygnn.models.user.trimming.subgraph import Subgraph, dense, edge_index_of, first_rows
 
@@ -138,9 +138,12 @@ def _first_sum(program: Program, needed: dict[str, NeededRows]) -> Any:
     last, found = max(each.hops for each in needed.values()), set[str | None]()
     for operation in (each for each in program.operations if each.node.name in needed):
         rows, call = needed[operation.node.name], operation.call
+        reads_x = call is not None and program.inputs.get(call.source) == ("x", 0)
         if call is not None and rows.hops == last - 1:
-            is_plain = rows.method == "fused" and program.inputs.get(call.source) == ("x", 0) and not call.others
+            is_plain = rows.method == "fused" and reads_x and not call.others
             found.add(plain_sum(operation.module) if is_plain and len(program.edge_types) == 1 else None)
+        elif reads_x or (rows.hops == last - 2 and reads_sources_edges(operation.module)):
+            found.add(None)  # It sums `x` over other edges, or counts those of the last hop in its degrees.
     return found.pop() if len(found) == 1 else None
 
 

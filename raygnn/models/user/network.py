@@ -17,6 +17,7 @@ from raygnn.models.trial_graph import TrialGraph
 from raygnn.models.typed import TypedLayer
 from raygnn.models.user.calling import EMBEDDINGS_ADVICE, PlainCall, arguments, possible_calls, values_in
 from raygnn.models.user.errors import users_code
+from raygnn.models.user.stored_sum import reading_stored_sum
 from raygnn.models.user.trimming.forward import TrimmedForward
 from raygnn.models.user.trimming.layers import compile_kernels_for
 from raygnn.sampling.kernels import derive_key
@@ -37,6 +38,7 @@ class UserNetwork(Network):
         self.call = call or possible_calls(module, dims, by_type=dims.is_named)[0]
         plans = {True: trimming.training, False: trimming.evaluation} if trimming else {}
         self._trimmed = {mode: TrimmedForward(module, self.call, dims, plan) for mode, plan in plans.items() if plan}
+        self._first_sum = trimming.evaluation.first_sum if trimming and trimming.evaluation else None
         self._compiled = take_compiled_calls(module)
         self._embedding_call: int | None = None
         self._batch_norms = [layer for layer in module.modules() if isinstance(layer, nn.BatchNorm1d)]
@@ -93,7 +95,7 @@ class UserNetwork(Network):
 
     def run(self, batch: Batch) -> Encoded:
         """Call the module, and return its output for every node of the types that the task needs, not only seeds."""
-        with eagerly():
+        with eagerly(), reading_stored_sum(self.module, batch.nodes[0], self._first_sum):
             return self._call_module(batch)
 
     def arguments(self, batch: Batch) -> tuple[list[Any], dict[str, Any]]:

@@ -16,6 +16,7 @@ from raygnn.training.data import stored_sum
 from raygnn.training.data.loading import Loader
 from raygnn.training.data.staging import Staging
 from tests.support.graphs import make_store, untidy_graph
+from tests.support.on_device import BothLoaders
 from tests.support.ranks import setup_for
 
 TRAINING = {"num_neighbors": [3, -1], "batch_size": 13}
@@ -79,3 +80,13 @@ def test_a_batch_has_its_nodes_rows_in_place_of_the_last_hop(tmp_path, cache_byt
             np.testing.assert_array_equal(nodes.neighbor_sum.to_dense(), table[shard.subgraph.nodes[0].n_id])
             every_edge = store.sampler(replace(schedule, stored_sum=None)).shard(step, 0).subgraph.nodes[0]
             assert nodes.hop_ends[:2] == every_edge.hop_ends[:2] and nodes.hop_ends[2] < every_edge.hop_ends[2]
+
+
+@pytest.mark.parametrize("feature_bytes", [0, 1000, 2**20])
+def test_a_device_gathers_the_hosts_rows_however_many_it_holds(tmp_path, feature_bytes):
+    store = make_store(tmp_path, untidy_graph(), 3, feature_dtype="fp16")
+    loaders = BothLoaders(store, setup_for(store, training=TRAINING), feature_bytes, indexed=True)
+    loaders.trust_the_device()
+    for step in (Step("train", 0, 0), Step("val", 0), Step("test", 0, is_final=True)):
+        (ours,), (theirs,) = loaders.from_device(step).nodes, loaders.from_host(step).nodes
+        assert torch.equal(ours.neighbor_sum, theirs.neighbor_sum) and torch.equal(ours.dense, theirs.dense)

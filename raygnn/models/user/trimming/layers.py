@@ -162,8 +162,9 @@ def _gin(conv: Any, inputs: LayerInputs) -> Tensor | Deferred:
     """The sum joins the first linear layer of the layer's network, if that begins with one."""
     block, steps = inputs.block, _steps_of(conv.nn)
     if inputs.target is not None or type(steps[0]) not in LINEARS:
-        source, target = inputs.ends()
-        total = block.sum(dense(source), torch.ones(block.edges, device=block.source.device))
+        (source, target), total = inputs.ends(), dense(block.neighbor_sum)
+        if total is None:
+            total = block.sum(dense(source), torch.ones(block.edges, device=block.source.device))
         return conv.nn(total + (1 + conv.eps) * dense(target))
     neighbors = Neighbors(block, steps[0].weight, own_weight=1 + conv.eps)
     out: Any = chained(inputs.source, LinearLayer(block.targets, neighbors, bias=steps[0].bias))
