@@ -27,6 +27,8 @@ _ADDRESS_BYTES = 24  # for a row that is read in place: its address, and what is
 _PINNED_SLACK = 2.25  # A buffer's spare rows are resident when pinned, and torch rounds it up to a power of two.
 _SIMILAR_WORKLOAD = 1.5  # An earlier run's measured growth is used if the two estimates are within this factor.
 _TOUCHED_COPIES = 16  # gradients, their sum, the values to roll back to, and Adam's arithmetic
+# How fast one core samples and trains, at best.
+_SAMPLED_BYTES_PER_S, _EDGES_PER_S, _OPERATIONS_PER_S, _LEAST_SHARD_S = 150 * MB, 10e6, 100e9, 0.004
 _LEAST_TABLES, _WHOLE_BATCH = 8 * MB, 16 * MB
 
 
@@ -215,7 +217,7 @@ class Estimates:
 
     @cached_property
     def sampler(self) -> Footprint:
-        working = 4 * self.workload.graph.nodes + 4 * self.sample if self.full_graph is None else 0
+        working = 4 * self.workload.graph.nodes + 5 * self.sample if self.full_graph is None else 0
         return Footprint.flat(WITH_NUMBA + self._client, working + self.workload.sampler_tables)
 
     @cached_property
@@ -263,6 +265,14 @@ class Estimates:
         per_edge = 4 + 4 * graph.edge_features
         return max(4 * shape.nodes[-1] + per_target * shape.nodes[-2] + per_edge * shape.edges[-1] for shape in shapes)
 
+    def samples_in_a_second(self, cores: int, samplers: int) -> int:
+        """Return the most bytes of samples that a trainer gets in a second, which is how long Ray may keep them."""
+        shape, most = self.workload.training, samplers * _SAMPLED_BYTES_PER_S
+        if self.on_gpus:
+            return min(most, int(self.sample / _LEAST_SHARD_S))
+        work_s = shape.edges[-1] / _EDGES_PER_S + self.model.operations(shape) / _OPERATIONS_PER_S
+        return min(most, int(self.sample / (_LEAST_SHARD_S + work_s / max(1, cores))))
+
     @cached_property
     def rows(self) -> int:
         """The size of one shard's features or, in a `full_graph` job, of one batch of features that a pass reads."""
@@ -302,7 +312,8 @@ class Estimates:
     @cached_property
     def _batch(self) -> float:
         """The size of one batch as tensors, with dense features widened to float32."""
-        return self._widened_rows + 3 * self.sample + 2 * self.learned_rows
+        edges = max(self.workload.training.edges[-1], self.workload.evaluation.edges[-1])
+        return self._widened_rows + self.sample + 8 * (edges + self._shard_nodes) + 2 * self.learned_rows
 
     @property
     def _widened_rows(self) -> float:

@@ -185,10 +185,7 @@ class NodeLoad:
         incoming += 2 * sizes.learned_rows * (trainers + clients * bool(self.partitions))
         copying = 0 if self.has_store and clients == 0 and not workload.sum_bytes else estimates.COPY_BUFFERS
         object_store = int(_OBJECT_STORE_SLACK * (incoming + outgoing)) + copying
-        if trainers or self.has_store:  # Ray puts a state on disk if the object store has no room for it.
-            is_alone, sends = self.has_store and clients == 0, self.has_store != (0 in self.ranks)
-            room = max(0, min(self.node.object_store, self.node.machine.shm_free) - object_store)
-            object_store += min(room, sizes.states_in_object_store(is_alone=is_alone, sends=sends))
+        object_store += self._optional_objects(tuning, clients, object_store)
 
         stored = [workload.partitions[index] for index in self.partitions]
         features = sum(size.features for size in stored)
@@ -203,6 +200,17 @@ class NodeLoad:
         code = estimates.CODE + (estimates.TORCH_CODE if trainers else 0)
         share = self.share_of_features(tuning.device_cache)
         return NodePlan(self.node, self.budget, actors, object_store, copies, code, data, tuning, device_share=share)
+
+    def _optional_objects(self, tuning: MemoryTuning, clients: int, needed: int) -> int:
+        """Return what the object store holds beyond `needed` if it has room: states, and samples that are used up."""
+        sizes, extra = self.estimates, 0
+        if self.ranks or self.has_store:
+            is_alone, sends = self.has_store and clients == 0, self.has_store != (0 in self.ranks)
+            extra += sizes.states_in_object_store(is_alone=is_alone, sends=sends)
+        if sizes.full_graph is None and not tuning.device_edges:
+            slack = int((_OBJECT_STORE_SLACK - 1) * (tuning.prefetch + 1) * sizes.sample)
+            extra += len(self.ranks) * max(0, sizes.samples_in_a_second(self.cores, tuning.samplers) - slack)
+        return min(extra, max(0, self.node.object_store - needed))
 
     def _share_copied(self, tuning: MemoryTuning, local_partitions: int) -> float:
         """Return the share of a batch's feature rows that cannot be read where they lie."""

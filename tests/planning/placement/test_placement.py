@@ -137,7 +137,7 @@ def test_what_other_jobs_hold_is_respected():
         (
             [node("a", 16)],
             {"resources.memory_per_node": "500MB"},
-            r"needs 1.\dGB and has 500MB.*1 trainer of.*memory_per_node=1\d+MB",
+            r"needs 1.\dGB and has 500MB.*1 trainer of.*memory_per_node=\d+MB",
         ),
         ([node("a", 16, available=GB // 2)], {}, "has 512MB available.*Use larger nodes"),
         ([node("a", 16, shm_free=MB)], {}, r"in /dev/shm, which has 1.0MB.*--shm-size"),

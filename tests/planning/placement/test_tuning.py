@@ -138,7 +138,7 @@ def test_without_a_feature_cache_only_the_edges_go_to_the_device():
 
 def test_a_cpu_trainers_copy_is_its_own_memory_and_shrinks_to_its_limits():
     host, whole = only_plan(node("a", 64)), only_plan(node("a", 64), DEVICE)
-    assert whole.device_share == 1 and whole.steady - host.steady > GRAPH.nodes * 1024 + GRAPH.edges * 4
+    assert whole.device_share == 1 and whole.trainer_memory - host.trainer_memory > GRAPH.nodes * 1024 + GRAPH.edges * 4
     limited = only_plan(node("a", 64), DEVICE | {"resources.device_memory": "1GB"})
     assert 500 * MB < limited.tuning.device_cache < parse_size("1GB") - GRAPH.edges * 4
     short = lay_out([node("a", 5)], 1, DEVICE)
@@ -160,7 +160,7 @@ def test_samplers_keep_up_with_the_gpu_as_far_as_cores_and_memory_allow():
     assert tuning(cpus=256) == roomy
     assert tuning({"training.batch_size": 32}, cpus=128).samplers == 1
     assert 1 < (few := tuning(cpus=8)).samplers == 7 - few.gather_threads
-    for short in (tuning(cpus=128, memory_gb=9), tuning(cpus=128, shm_free=200 * MB)):
+    for short in (tuning(cpus=128, memory_gb=9), tuning(cpus=128, shm_free=800 * MB)):
         assert 1 < short.samplers < roomy.samplers and short.prefetch == 2 * short.samplers + 1
     asked = tuning(DEEP | {"resources.samplers": 40, "resources.prefetch": 5}, cpus=8)
     assert (asked.samplers, asked.prefetch) == (40, 5)
