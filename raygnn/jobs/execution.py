@@ -12,7 +12,7 @@ import numpy as np
 
 from raygnn.jobs import records
 from raygnn.jobs.earlier_defaults import job_in_effect
-from raygnn.jobs.identity import resolved
+from raygnn.jobs.identity import as_resumed, resolved
 from raygnn.jobs.job import Job
 from raygnn.reporting import tensorboard
 from raygnn.reporting.report import write_own_report
@@ -76,6 +76,7 @@ class Execution:
 
         spec, folder, events = self._spec, self._folder, self._events
         resumes = folder.resumes
+        self._job = as_resumed(self._job, resumes)
         with JobSession(
             self._job, self._request, self._backend, events, folder.predictions, resumes=resumes
         ) as session:

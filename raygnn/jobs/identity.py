@@ -15,7 +15,7 @@ from raygnn.spec.defaults.settings import settings_of
 from raygnn.spec.job import JobSpec
 from raygnn.spec.loading.variables import as_recorded, variables_in
 
-_SAMPLING = "training.sampling"
+_SAMPLING, _TRIM = "training.sampling", "model.trim"
 
 
 def identify(job: Job, request: StoreRequest) -> Identity:
@@ -62,10 +62,17 @@ def resolved(identity: Identity, job: Job, manifest: Manifest, shards: int, earl
             "training": training.model_copy(update={"num_neighbors": None, "eval_num_neighbors": None}),
         }
         auto |= _hops(job.spec.model_copy(update=left_open))
+        if (trimming := job.model_config(manifest).trimming) is not None:
+            auto.setdefault(_TRIM, trimming.training is not None)
     auto |= {PARTITIONS: manifest.partitions} if job.spec.graph.partitions == "auto" else {}
     auto |= {SHARDS: shards} if job.spec.training.shards == "auto" else {}
     keys = {key: auto.get(key, value) if value == "auto" else value for key, value in identity.keys.items()}
     return replace(identity, keys=keys | {INPUT: manifest.fingerprint}, auto=auto, builder=manifest.builder)
+
+
+def as_resumed(job: Job, earlier: Identity | None) -> Job:
+    """Return the job as it continues the run that has the identity `earlier`."""
+    return replace(job, began_untrimmed=True) if earlier and earlier.auto.get(_TRIM) is False else job
 
 
 def _hops(spec: JobSpec) -> dict[str, Any]:

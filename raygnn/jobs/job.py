@@ -63,6 +63,8 @@ class Job:
     """The file of the program that started the job. It may hold secrets, so no run keeps it."""
     measurements: Path | None = None
     """Where to keep what its trainers measure for the plans of later runs, if not in raygnn's cache."""
+    began_untrimmed: bool = False
+    """Whether the job continues a run whose training was not trimmed. It must go on so, to draw the same dropout."""
     _trials: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def store_request(self, trained: "TrainedGraph | None" = None) -> "StoreRequest":
@@ -232,7 +234,10 @@ class Job:
                 return Trimming(obstacle="a debugger is attached")
             return try_trimming(model_config, dims, trains=spec.training.epochs > 0)
 
-        return self.tried(f"trimming {dims}", decide)
+        trimming = self.tried(f"trimming {dims}", decide)
+        if self.began_untrimmed and trimming.training:
+            return replace(trimming, training=None, obstacle="it could not be when this run began")
+        return trimming
 
     def evaluator(self, manifest: Manifest) -> Evaluator:
         return Evaluator.of(self.spec.task, manifest.targets, lambda path: self.user_functions[path].given)

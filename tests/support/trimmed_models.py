@@ -80,7 +80,7 @@ def _in_turn(model, h, edge_index):
 def _reshaping(model, h, edge_index):
     count, kept = h.size(0), [h]
     for layer in model.layers:
-        h = layer(h, edge_index)
+        h = layer(h, edge_index.to(h.device))
         h.relu_()
         left, right = h.view(count, 2, -1).softmax(dim=1).flatten(1).chunk(2, dim=1)
         kept.append(h := h + torch.cat([right, left], dim=1) / math.sqrt(h.size(1)))

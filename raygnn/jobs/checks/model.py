@@ -68,7 +68,8 @@ def tell_if_untrimmed(spec: JobSpec, setup: TrainerSetup, shard: ShardShape, eve
     *needed, sampled = shard.nodes
     times = round(len(needed) * sampled / max(1, sum(needed)), 1)
     events.emit("untrimmed", reason=trimming.obstacle, rows=times)
-    events.say(f"{_name(spec)} is not trimmed, so its layers compute {times:g} times the rows: {trimming.obstacle}.")
+    what = f"{_name(spec)} is not trimmed{' in evaluation' if trimming.training else ''}"
+    events.say(f"{what}, so its layers compute {times:g} times the rows that are needed: {trimming.obstacle}.")
 
 
 def _name(spec: JobSpec) -> str:

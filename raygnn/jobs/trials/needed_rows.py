@@ -141,7 +141,7 @@ def _first_sum(program: Program, needed: dict[str, NeededRows]) -> Any:
         reads_x = call is not None and program.inputs.get(call.source) == ("x", 0)
         if call is not None and rows.hops == last - 1:
             is_plain = rows.method == "fused" and reads_x and not call.others
-            found.add(plain_sum(operation.module) if is_plain and len(program.edge_types) == 1 else None)
+            found.add(plain_sum(operation.module) if is_plain and not any(program.edge_types.values()) else None)
         elif reads_x or (rows.hops == last - 2 and reads_sources_edges(operation.module)):
             found.add(None)  # It sums `x` over other edges, or counts those of the last hop in its degrees.
     return found.pop() if len(found) == 1 else None

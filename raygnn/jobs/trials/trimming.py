@@ -3,6 +3,7 @@
 import bdb
 import sys
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -30,18 +31,17 @@ _MOST_CHANGED = 2**16  # values of a parameter
 
 def try_trimming(model_config: ModelConfig, dims: ModelDims, *, trains: bool) -> Trimming:
     """Build a copy of a user's model, and return its plans for evaluation and, if the job `trains`, for training."""
-    with SparingMemory():
-        network = build_network(model_config, dims, 0).cpu()
-    assert isinstance(network, UserNetwork)
-    with torch.no_grad(), SparingMemory():  # This initialises lazy parameters, as a trainer's first call does.
-        network.eval().run(network.trial_graph(torch.device("cpu")).whole(1))
     plans, obstacle = dict[bool, TrimPlan](), None
+    network = cache(partial(_initialised, model_config, dims))
     for training in [False, True] if trains else [False]:
         try:
             with torch.set_grad_enabled(training):
-                plans[training] = checked_plan(network.train(training))
+                plans[training] = _checked_plan(network().train(training))
         except NotLayerwise as reason:
             obstacle = str(reason)
+        except Exception as error:
+            last_line = error.last_line if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
+            obstacle = f"it fails on a trial subgraph, with {last_line.strip().splitlines()[0]}"
     return Trimming(plans.get(True), plans.get(False), obstacle)
 
 
@@ -51,7 +51,17 @@ def is_debugged() -> bool:
     return editors is not None or isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb)
 
 
-def checked_plan(network: UserNetwork) -> TrimPlan:
+def _initialised(model_config: ModelConfig, dims: ModelDims) -> UserNetwork:
+    """Build the network and call it once, as a trainer does, which initialises lazy parameters."""
+    with SparingMemory():
+        network = build_network(model_config, dims, 0).cpu()
+        assert isinstance(network, UserNetwork)
+        with torch.no_grad():
+            network.eval().run(network.trial_graph(torch.device("cpu")).whole(1))
+    return network
+
+
+def _checked_plan(network: UserNetwork) -> TrimPlan:
     """Return the plan for the network's mode. Raise `NotLayerwise` unless outputs and gradients stay the same.
 
     This changes the network's parameters.
@@ -59,16 +69,10 @@ def checked_plan(network: UserNetwork) -> TrimPlan:
     program = Program(network.module, network.call, network.dims)
     _perturb(network.module)
     batches = [trial_subgraph(network.dims, network.call, number) for number in range(2)]
-    try:
-        with TorchKeepingAll():
-            _check_effects(network, trial_subgraph(network.dims, network.call, 0))
-            plan = plan_for(program, [Subgraph(each, network.call, network.dims) for each in batches])
-            verdicts = [_compare(network, program, plan, each) for each in batches]
-    except NotLayerwise:
-        raise
-    except Exception as error:
-        last_line = error.last_line if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
-        raise NotLayerwise(f"it fails on a trial subgraph, with {last_line.strip().splitlines()[0]}") from None
+    with TorchKeepingAll():
+        _check_effects(network, trial_subgraph(network.dims, network.call, 0))
+        plan = plan_for(program, [Subgraph(each, network.call, network.dims) for each in batches])
+        verdicts = [_compare(network, program, plan, each) for each in batches]
     outputs, gradients = zip(*verdicts, strict=True)
     # Rounding can move a value across a ReLU's kink, and so change one subgraph's gradient. A real change is in both.
     if not (all(outputs) and any(gradients)):

@@ -49,7 +49,7 @@ def without_effects(model: nn.Module) -> Iterator[Snapshot]:
     Such a call is not made, and a changed variable is put back. The snapshot has the state that the code could read.
     """
     if hooked := next((name for (name, _), table in hook_tables(model).items() if table), None):
-        raise NotLayerwise(f"{hooked} has a hook")
+        raise NotLayerwise(f"{'it' if hooked == 'self' else hooked} has a hook")
     watcher, before, collects = _Watcher(snapshot := Snapshot(model)), sys.getprofile(), gc.isenabled()
     gc.disable()  # A finaliser would seem to be called by the code that it interrupts.
     sys.setprofile(watcher)

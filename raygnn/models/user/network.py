@@ -1,5 +1,6 @@
 """Runs a user's module on a `Batch`."""
 
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -82,8 +83,12 @@ class UserNetwork(Network):
             with compiled(self._compiled):
                 return _of_seeds(self._call_module(batch), batch)
         self._seed(batch)
-        out = trimmed(batch)
-        return self.untrimmed(batch) if out is None else self.by_type(out, batch, hops=0)
+        if (out := trimmed(batch)) is not None:
+            return self.by_type(out, batch, hops=0)
+        encoded = self.untrimmed(batch)
+        if trimmed.obstacle:
+            warnings.warn(f"{type(self.module).__name__} ran untrimmed on a trainer: {trimmed.obstacle}", stacklevel=1)
+        return encoded
 
     def untrimmed(self, batch: Batch) -> Encoded:
         """Return the seeds' outputs from the module's own `forward`."""

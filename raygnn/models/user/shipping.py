@@ -42,6 +42,10 @@ class _Pickler(cloudpickle.Pickler):
         if isinstance(value, CodeType):
             self.code_files.add(value.co_filename)
             return marshal.loads, (marshal.dumps(value),)
+        # What `torch.compile` makes of a function cannot be pickled, but the function and the settings can.
+        plain = vars(value).get("_torchdynamo_orig_callable") if isinstance(value, FunctionType) else None
+        if plain and callable(compiler := inspect.getclosurevars(value).nonlocals.get("self")):
+            return compiler, (plain,)
         return super().reducer_override(value)
 
 

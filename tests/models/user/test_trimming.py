@@ -1,13 +1,20 @@
 """A user's module that computes only the rows that are needed gives what it does on the whole sampled subgraph."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from torch_geometric.data import HeteroData
 
+from raygnn.jobs.trials.trimming import try_trimming
 from raygnn.models.building import build_network
+from raygnn.models.config import ModelConfig
+from raygnn.models.dims import ModelDims
+from raygnn.models.ops.dropout import dropout_mask
+from raygnn.models.user.errors import ModelError
+from raygnn.models.user.trimming.subgraph import Subgraph
 from raygnn.sampling.schedule.steps import Step
 from raygnn.training.data.loading import Loader
 from raygnn.training.data.staging import Staging
@@ -15,6 +22,7 @@ from tests.support import trimmed_models
 from tests.support.graphs import make_store, untidy_graph
 from tests.support.ranks import setup_for
 from tests.support.shops import shop
+from tests.support.trimmed_models import SETTINGS
 
 CPU = torch.device("cpu")
 
@@ -58,13 +66,14 @@ def store_of(tmp_path_factory):
     return lambda name: stores.get(name) or stores.setdefault(name, make_store(folder, **inputs[name]))
 
 
-def network_and_batch(store, model, seeds=4):
+def network_and_batch(store, model, run=True):
     """Return the network as a trainer has it after its first call, and a sampled batch."""
-    setup = setup_for(store, model=model | {"layers": 3}, training={"num_neighbors": [3, 2, 2], "batch_size": seeds})
+    setup = setup_for(store, model=model | {"layers": 3}, training={"num_neighbors": [3, 2, 2], "batch_size": 4})
     network = build_network(setup.model_config, setup.dims, 0)
     loader = Loader(store.view(), 0, degrees=False, indexed=network.takes_indexed_rows)
     batch = loader.load(store.sampler(setup.schedule).shard(Step("train", 0, 0), 0), 0, Staging(CPU)).batch
-    network.eval()(batch)
+    if run:
+        network.eval()(batch)
     return network, batch, setup.model_config.trimming
 
 
@@ -141,9 +150,63 @@ OBSTACLES = {
 }
 
 
+def decided(import_path, **args):
+    config = ModelConfig(import_path, {"in_channels": 16, "out_channels": 2, **args})
+    return try_trimming(config, ModelDims.plain(), trains=True)
+
+
 @pytest.mark.parametrize("kind", OBSTACLES)
-def test_a_module_whose_trace_would_do_something_else_is_not_trimmed(store_of, kind, capsys):
-    trimming = setup_for(store_of("dense"), model=own("Between", kind=kind)).model_config.trimming
+def test_a_module_whose_trace_would_do_something_else_is_not_trimmed(kind, capsys):
+    trimming = decided("tests.support.trimmed_models:Between", kind=kind)
     assert trimming.training is None
     assert re.search(OBSTACLES[kind], trimming.obstacle)
     assert not trimmed_models.SEEN and "in forward" not in capsys.readouterr().out
+
+
+def test_batch_norm_is_trimmed_in_evaluation(store_of):
+    network, batch, trimming = network_and_batch(store_of("dense"), basic("GraphSAGE", norm="batch_norm"))
+    assert trimming.training is None
+    network.train()(batch)
+    torch.testing.assert_close(trimmed(network.eval(), batch), network.untrimmed(batch))
+
+
+def test_each_layer_computes_only_the_rows_that_the_next_needs(store_of, monkeypatch):
+    network, batch, _ = network_and_batch(store_of("dense"), own("Residual"))
+    rows, layer_norm = [], torch.nn.functional.layer_norm
+    monkeypatch.setattr(torch.nn.functional, "layer_norm", lambda x, *rest: rows.append(len(x)) or layer_norm(x, *rest))
+    network(batch)
+    assert rows == batch.nodes[0].hop_ends[2::-1] and len(set(batch.nodes[0].hop_ends)) == 4
+
+
+def test_values_that_change_between_steps_are_not_frozen(store_of, monkeypatch):
+    network, batch, _ = network_and_batch(store_of("dense"), own("Between", kind="settings"))
+    outputs = [trimmed(network, batch)[0]]
+    for change, *place in ((setattr, network.module, "temperature"), (monkeypatch.setitem, SETTINGS, "slope")):
+        change(*place, 0.5)
+        outputs.append(trimmed(network, batch)[0])
+        torch.testing.assert_close(outputs[-1], network.untrimmed(batch)[0])
+        assert not torch.allclose(*outputs[-2:])
+
+    network.module.kind = "gated mean"
+    with pytest.warns(UserWarning, match="ran untrimmed on a trainer: its forward now runs other operations"):
+        assert torch.equal(network(batch)[0], network.untrimmed(batch)[0])
+
+
+def test_an_error_shows_the_users_own_line(store_of):
+    network, batch, _ = network_and_batch(store_of("integers"), own("Looking", "own_models", rows=2), run=False)
+    with pytest.raises(ModelError, match=r"(?s)self\.table\(x\[:, 0\]\).*IndexError"):
+        network(batch)
+
+
+def test_dropout_keeps_its_rate_in_the_last_hop_and_depends_only_on_the_step(store_of):
+    network, batch, _ = network_and_batch(store_of("dense"), own("Residual", dropout=0.25))
+    ids = Subgraph(batch, network.call, network.dims).ids(0, 3)
+    assert len(ids.unique()) == batch.nodes[0].hop_ends[-1]
+    assert (dropout_mask(ids[ids < 0], 1000, 0.25, 1) == 0).float().mean() == pytest.approx(0.25, abs=0.02)
+    first, again, other = (trimmed(network.train(), replace(batch, key=key))[0] for key in (1, 1, 2))
+    assert torch.equal(first, again) and not torch.allclose(first, other)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("GraphSAGE", "mean"), ("GIN", "sum"), ("GCN", None)])
+def test_the_plan_says_whether_the_last_hop_is_only_summed(name, expected):
+    assert decided(f"torch_geometric.nn:{name}", hidden_channels=4, num_layers=2).training.first_sum == expected

@@ -81,7 +81,8 @@ class Evaluation:
 
     def _layer(self, operation: Operation, call: LayerCall, rows: NeededRows) -> Any:
         block, hops = self._subgraph.block(call.edge_type, rows.hops), rows.hops
-        if rows.method == "fused" and not block.edges and block.neighbor_sum is None:
+        may_lack_nodes = not (block.targets if call.source is call.target else block.edges)
+        if rows.method == "fused" and may_lack_nodes:
             rows = replace(rows, method="bipartite" if call.is_pair else "plain")
 
         def value(node: fx.Node) -> Any:

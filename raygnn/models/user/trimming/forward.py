@@ -7,6 +7,7 @@ from torch import nn
 from raygnn.device_ops.errors import is_out_of_memory
 from raygnn.models.batch import Batch
 from raygnn.models.dims import ModelDims
+from raygnn.models.tracing.effects import hook_tables
 from raygnn.models.tracing.tracer import NotLayerwise
 from raygnn.models.traits import Call, TrimPlan
 from raygnn.models.user.trimming.evaluation import Evaluation
@@ -20,6 +21,8 @@ class TrimmedForward:
     def __init__(self, module: nn.Module, call: Call, dims: ModelDims, plan: TrimPlan) -> None:
         self._module, self._call, self._dims, self._plan = module, call, dims, plan
         self._program: Program | None = None
+        self.obstacle: str | None = None
+        """Why the last call returned None. Hooks are not reported, since raygnn adds some to a trainer's first call."""
 
     def __call__(self, batch: Batch) -> Any:
         """Return what `forward` would, but only for the seeds. Return None if the module itself must run instead.
@@ -27,20 +30,21 @@ class TrimmedForward:
         It must if it now does something else than was checked. It also must if an operation fails, so that the error
         has the user's own lines in its traceback.
         """
-        if self._program is None or not self._program.is_current:
-            self._program = self._traced()
-        if self._program is None:
-            return None
+        self.obstacle = None
         try:
+            if self._program is None or not self._program.is_current:
+                if any(hook_tables(self._module).values()):
+                    return None
+                self._program = self._traced()
             return Evaluation(self._program, self._plan.needed, Subgraph(batch, self._call, self._dims)).run()
         except Exception as error:
             if is_out_of_memory(error):
                 raise
+            self.obstacle = str(error) if isinstance(error, NotLayerwise) else f"it raises {type(error).__name__}"
             return None
 
-    def _traced(self) -> Program | None:
-        try:
-            program = Program(self._module, self._call, self._dims)
-        except NotLayerwise:
-            return None
-        return program if program.outline == self._plan.outline else None
+    def _traced(self) -> Program:
+        program = Program(self._module, self._call, self._dims)
+        if program.outline != self._plan.outline:
+            raise NotLayerwise("its forward now runs other operations than were checked")
+        return program

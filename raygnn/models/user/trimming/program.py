@@ -26,6 +26,7 @@ _KINDS: dict[Any, Kind] = {
     **dict.fromkeys((nn.LayerNorm, pyg.LayerNorm, F.layer_norm, operator.add), "overwritable"),
     nn.Identity: "identity",
 }
+_MOVES = "to", "long", "contiguous"  # These leave an `edge_index` as it is given.
 
 
 @dataclass(frozen=True)
@@ -86,11 +87,14 @@ class Program:
         self._hooks = list(hook_tables(module).values())
         self.inputs = {node: place for node, place in given.items() if place[0] != "edge_index"}
         self.edge_types = {node: at for node, (part, at) in given.items() if part == "edge_index"}
-        """The index of the edge type, for each input that is an `edge_index`."""
+        """The index of the edge type, for each node that is an `edge_index`."""
         self.operations: list[Operation] = []
         self.constants = dict[fx.Node, None]()
         """The operations that depend on no input, such as those on parameters."""
         for node in self.trace.operations:
+            if node.op == "call_method" and node.target in _MOVES and node.all_input_nodes[0] in self.edge_types:
+                self.edge_types[node] = self.edge_types[node.all_input_nodes[0]]
+                continue
             if all(each in self.constants for each in node.all_input_nodes):
                 self.constants[node] = None
             self.operations.append(self._operation(node))
@@ -128,7 +132,7 @@ class Program:
         def through(node: fx.Node, hops: int) -> Iterator[tuple[fx.Node, int]]:
             if node.name in known:
                 yield node, hops
-            elif node not in self.constants:
+            elif node not in self.constants and node not in self.edge_types:
                 for earlier in node.all_input_nodes:
                     yield from through(earlier, hops)
 
