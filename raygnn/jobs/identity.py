@@ -72,7 +72,7 @@ def resolved(identity: Identity, job: Job, manifest: Manifest, shards: int, earl
 
 def as_resumed(job: Job, earlier: Identity | None) -> Job:
     """Return the job as it continues the run that has the identity `earlier`."""
-    return replace(job, began_untrimmed=True) if earlier and earlier.auto.get(_TRIM) is False else job
+    return replace(job, began_trimmed=earlier.auto[_TRIM]) if earlier and _TRIM in earlier.auto else job
 
 
 def _hops(spec: JobSpec) -> dict[str, Any]:

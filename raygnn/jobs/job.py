@@ -63,8 +63,8 @@ class Job:
     """The file of the program that started the job. It may hold secrets, so no run keeps it."""
     measurements: Path | None = None
     """Where to keep what its trainers measure for the plans of later runs, if not in raygnn's cache."""
-    began_untrimmed: bool = False
-    """Whether the job continues a run whose training was not trimmed. It must go on so, to draw the same dropout."""
+    began_trimmed: bool | None = None
+    """If the job continues a run: whether its training was trimmed. It goes on alike, to draw the same dropout."""
     _trials: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def store_request(self, trained: "TrainedGraph | None" = None) -> "StoreRequest":
@@ -230,12 +230,12 @@ class Job:
                 return Trimming(obstacle="it cannot be tried out on the driver's CPU")
             if traits.distributed_call:
                 return Trimming(obstacle=f"it uses {traits.distributed_call}")
-            if spec.resources.executor == "local" and is_debugged():
+            if spec.resources.executor == "local" and not self.began_trimmed and is_debugged():
                 return Trimming(obstacle="a debugger is attached")
             return try_trimming(model_config, dims, trains=spec.training.epochs > 0)
 
         trimming = self.tried(f"trimming {dims}", decide)
-        if self.began_untrimmed and trimming.training:
+        if self.began_trimmed is False and trimming.training:
             return replace(trimming, training=None, obstacle="it could not be when this run began")
         return trimming
 

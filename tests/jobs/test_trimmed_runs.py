@@ -40,6 +40,7 @@ def test_pygs_model_by_import_trains_as_the_built_in_one_with_dropout(job, name)
     np.testing.assert_allclose(losses(own), losses(built_in), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_every_neighbour_equals_the_whole_graph_with_dropout(job):
     model = {"import": "tests.support.trimmed_models:Residual", "args": {"dropout": 0.3}, "layers": 4}
     sampled = train(job, "sampled", model, 100, num_neighbors=[-1] * 4, batch_size=100, lr=0.003)
@@ -62,11 +63,15 @@ def test_a_model_that_prints_does_so_at_every_step_and_the_job_says_what_that_co
     assert log.count("in forward") >= 2 * len(losses(run))
 
 
-def test_a_run_that_began_under_a_debugger_goes_on_untrimmed(job, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "pydevd", SimpleNamespace(get_global_debugger=object))
-        assert events(train(job, "debugged", SAGE, 1), "untrimmed")[0]["reason"] == "a debugger is attached"
-    assert losses(train(job, "debugged", SAGE)) == losses(train(job, "plain", SAGE | {"trim": False}))
+@pytest.mark.parametrize("trim", slow_but([False, True], False))
+def test_a_debugger_stops_trimming_but_a_run_goes_on_as_it_began(job, monkeypatch, trim):
+    for epochs, is_debugged in ((1, not trim), (2, trim)):
+        debugger = object() if is_debugged else None
+        monkeypatch.setitem(sys.modules, "pydevd", SimpleNamespace(get_global_debugger=lambda found=debugger: found))
+        run = train(job, "debugged", SAGE, epochs)
+    monkeypatch.undo()
+    assert [event["reason"] for event in events(run, "untrimmed")][:1] == ["a debugger is attached"] * (not trim)
+    assert losses(run) == losses(train(job, "plain", SAGE | {"trim": trim}))
 
 
 @pytest.mark.parametrize("how", slow_but(["whole", "object", "parts", "in place", "function", "batch norm"], "whole"))

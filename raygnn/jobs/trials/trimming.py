@@ -3,6 +3,7 @@
 import bdb
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
@@ -31,18 +32,25 @@ _MOST_CHANGED = 2**16  # values of a parameter
 
 def try_trimming(model_config: ModelConfig, dims: ModelDims, *, trains: bool) -> Trimming:
     """Build a copy of a user's model, and return its plans for evaluation and, if the job `trains`, for training."""
-    plans, obstacle = dict[bool, TrimPlan](), None
     network = cache(partial(_initialised, model_config, dims))
-    for training in [False, True] if trains else [False]:
+
+    def attempt(training: bool) -> tuple[TrimPlan | None, str | None]:
         try:
             with torch.set_grad_enabled(training):
-                plans[training] = _checked_plan(network().train(training))
+                return _checked_plan(network().train(training)), None
         except NotLayerwise as reason:
-            obstacle = str(reason)
+            return None, str(reason)
         except Exception as error:
             last_line = error.last_line if isinstance(error, ModelError) else f"{type(error).__name__}: {error}"
-            obstacle = f"it fails on a trial subgraph, with {last_line.strip().splitlines()[0]}"
-    return Trimming(plans.get(True), plans.get(False), obstacle)
+            return None, f"it fails on a trial subgraph, with {last_line.strip().splitlines()[0]}"
+
+    evaluation, obstacle = attempt(False)
+    if not (trains or (evaluation and evaluation.first_sum)):
+        return Trimming(None, evaluation, obstacle)
+    training, in_training = attempt(True)
+    if evaluation and evaluation.first_sum != (training and training.first_sum):  # Predict as the model was trained.
+        evaluation = replace(evaluation, first_sum=None)
+    return Trimming(training, evaluation, in_training or obstacle) if trains else Trimming(None, evaluation)
 
 
 def is_debugged() -> bool:

@@ -210,3 +210,9 @@ def test_dropout_keeps_its_rate_in_the_last_hop_and_depends_only_on_the_step(sto
 @pytest.mark.parametrize(("name", "expected"), [("GraphSAGE", "mean"), ("GIN", "sum"), ("GCN", None)])
 def test_the_plan_says_whether_the_last_hop_is_only_summed(name, expected):
     assert decided(f"torch_geometric.nn:{name}", hidden_channels=4, num_layers=2).training.first_sum == expected
+
+
+def test_a_model_that_cannot_train_on_the_stored_sum_does_not_predict_on_it():
+    args = {"in_channels": 16, "hidden_channels": 4, "num_layers": 2, "norm": "batch_norm"}
+    trimming = try_trimming(ModelConfig("torch_geometric.nn:GraphSAGE", args), ModelDims.plain(), trains=False)
+    assert trimming.obstacle is None and trimming.evaluation.first_sum is None
