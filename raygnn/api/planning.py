@@ -14,8 +14,8 @@ from raygnn.jobs.checks.evaluation import EvaluationSetup
 from raygnn.jobs.checks.inference import ends_layerwise
 from raygnn.jobs.checks.settings import check_fit
 from raygnn.jobs.job import read_job
+from raygnn.jobs.model_memory import RequestFor, request_for_dimensions, request_for_store
 from raygnn.jobs.planning import JobPlanning, workload_from_store
-from raygnn.jobs.trials.memory.running import RequestFor, request_for_dimensions, request_for_store
 from raygnn.planning.memory.device_graph import obstacle_to_device
 from raygnn.planning.memory.estimates import Estimates
 from raygnn.planning.nodes import Machine, Node, ResourcesUnavailable

@@ -48,7 +48,7 @@ class StateTransfer:
     ) -> Callable[[], SavedState]:
         """Ask for a trainer's state as it will be after its queued calls. Call the result once, to wait for it."""
         path = self._new_path()
-        file = path and StateFile.temporary(path)
+        file = None if path is None else StateFile.temporary(path)
         calls = [self._pool.trainer(trainer).call(method, path if self._is_home(trainer) else None)]
 
         def fetch() -> SavedState:

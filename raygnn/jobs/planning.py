@@ -8,7 +8,7 @@ from raygnn.fullgraph.hybrid.costs import Costs
 from raygnn.graph.format.dimensions import Dimensions
 from raygnn.graph.format.manifest import Manifest
 from raygnn.jobs.job import Job
-from raygnn.jobs.trials.memory.running import ModelTrials, RequestFor
+from raygnn.jobs.model_memory import ModelTrials, RequestFor
 from raygnn.planning.memory.estimates import TrainerMeasurement
 from raygnn.planning.memory.model import ModelTrial
 from raygnn.planning.memory.workload import Workload, measure_workload

@@ -26,8 +26,8 @@ from raygnn.jobs.checks.inference import ends_layerwise
 from raygnn.jobs.checks.model import check_hops, tell_if_untrimmed
 from raygnn.jobs.checks.settings import check_fit
 from raygnn.jobs.job import Job
+from raygnn.jobs.model_memory import request_for_store
 from raygnn.jobs.planning import JobPlanning, workload_from_store
-from raygnn.jobs.trials.memory.running import request_for_store
 from raygnn.planning.elastic.membership import GROWTH_PATIENCE_S, Member, can_begin
 from raygnn.planning.memory.device_graph import obstacle_to_device
 from raygnn.planning.memory.estimates import Estimates, TrainerMeasurement

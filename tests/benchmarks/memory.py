@@ -15,7 +15,7 @@ from statistics import median
 import raygnn
 from raygnn.graph.format.manifest_file import read_manifest
 from raygnn.planning.placement.planner import guessing
-from tests.benchmarks.harness import Goals, connected_cluster
+from tests.benchmarks.harness import MOST_PLANNED, Goals, connected_cluster
 from tests.benchmarks.watch import MB, Watch
 from tests.support import nodes
 from tests.support.clusters import events
@@ -60,7 +60,7 @@ def compare(goals, name, job, cluster):
     for index, node in enumerate(result["memory"]):
         planned, measured = node["planned_peak"], watch.peak(a_pid_on[node["node"]])
         text = f"planned {planned / MB:.0f}MB, measured {measured / MB:.0f}MB, {planned / measured - 1:+.1%}"
-        goals.check(0.95 <= planned / measured <= 1.2, f"{name}, node {index}: {text}")
+        goals.check(1 <= planned / measured <= MOST_PLANNED, f"{name}, node {index}: {text}")
     actors = of_kind(log, "planned")[-1]["nodes"][0]["actors"]
     print("       planned", {name: sizes["steady"] // MB for name, sizes in actors.items()})
     print("       measured", watch.peaks_by_class())
@@ -77,15 +77,8 @@ def attention(goals):
 
 
 def own_model(goals):
-    """The first run's estimate is only a guess, so it is the second that is held to the goal."""
     model = {"import": "torch_geometric.nn:GraphSAGE", "args": {"hidden_channels": 128, "num_layers": 2}}
-    first = Goals()
-    with connected_cluster(*ONE_NODE):
-        for each in (first, goals):
-            result, _, watch = watched(ATTENTION, model=model)
-            ratio = result["memory"][0]["planned_peak"] / watch.peak()
-            text = f"measured {watch.peak() / MB:.0f}MB, planned {ratio - 1:+.1%}"
-            each.check(0.95 <= ratio <= 1.2, f"imported model, {'first' if each is first else 'second'} run: {text}")
+    compare(goals, "imported model on one node", ATTENTION | {"model": model}, ONE_NODE)
 
 
 def flat(goals):

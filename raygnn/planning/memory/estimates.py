@@ -12,14 +12,14 @@ from raygnn.spec.units import MB
 from raygnn.storage.npy import WINDOW_BYTES
 
 # A process's own memory once its imports are done.
-WITH_NUMPY, WITH_NUMBA, WITH_ARROW, WITH_TORCH = 62 * MB, 110 * MB, 150 * MB, 350 * MB
+WITH_NUMPY, WITH_NUMBA, WITH_ARROW, WITH_TORCH = 62 * MB, 110 * MB, 150 * MB, 365 * MB
 WITH_CUDA = 1500 * MB  # A guess, so a CUDA trainer starts alone until one has been measured.
 # Pages of libraries, which a node's processes share.
 CODE, TORCH_CODE = 130 * MB, 170 * MB
 COPY_BUFFERS = 12 * MB
 MAKING_SUMS = 32 * MB  # the blocks in which a trainer computes the stored sum
 CACHE_BYTES_PER_NODE = 7  # a feature cache's bookkeeping, for each node of the graph
-_BUCKET_CLIENT, _SERVING_FILES = 40 * MB, 30 * MB
+_BUCKET_CLIENT, _SERVING_FILES = 40 * MB, 48 * MB
 _RUNTIME_OVERHEAD = 40 * MB  # thread stacks, Gloo, and BLAS workspaces
 THREAD_SCRATCH = 6 * MB  # the chunks and the BLAS workspace of each of a CPU trainer's further threads
 _STAGED_BATCHES = 2

@@ -64,7 +64,8 @@ class TypedShape:
         return sum(each[-1] for each in (*self.nodes, *self.edges))
 
     def totals(self) -> "ShardShape":
-        return ShardShape(*([sum(hop) for hop in zip(*each, strict=True)] for each in (self.nodes, self.edges)))
+        nodes, edges = (np.sum(each, axis=0).tolist() for each in (self.nodes, self.edges))
+        return ShardShape(nodes, edges)
 
 
 @dataclass(frozen=True)

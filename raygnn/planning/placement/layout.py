@@ -3,7 +3,6 @@
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from itertools import groupby
-from operator import attrgetter
 from typing import Any
 
 from raygnn.planning.memory.admission import StartRequest, headroom, simulate_starts

@@ -96,7 +96,8 @@ class Planner:
 
     def estimates(self, on_gpus: bool, workload: Workload) -> Estimates:
         measured, trial = self.measured(workload.graph, on_gpus), self.trial(workload, on_gpus)
-        trial = trial or (measured and ModelTrial(measured.parameters, measured.weights, measured.width))
+        if trial is None and measured is not None:
+            trial = ModelTrial(measured.parameters, measured.weights, measured.width)
         model = ModelSize.of(self.spec, workload.graph, trial)
         training = self.spec.training
         mode = FullGraphMode(training.epochs > 0, training.remote_neighbors if training.epochs else "communicate")

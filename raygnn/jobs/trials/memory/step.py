@@ -84,7 +84,7 @@ class _Trial:
         self._width, self._forward = network.hidden_width(_CPU), cast(Callable[[Batch], Encoded], network)
         stored = [getattr(torch, x.dtype) in pointers.DTYPES and x.sparse_entries is None for x in request.features]
         self._in_place = network.takes_indexed_rows and all(stored) and not request.on_gpus
-        self._head = request.seeds and build_head(replace(request.seeds.objective, own_loss=None), widths)
+        self._head = build_head(replace(request.seeds.objective, own_loss=None), widths) if request.seeds else None
 
     def run(self) -> ModelTrial:
         request, decoder = self._request, self._head.decoder if self._head else nn.Identity()
@@ -94,13 +94,13 @@ class _Trial:
             parameter.register_post_accumulate_grad_hook(_drop_gradient)
         for parameter in huge if len(huge) < len(parameters) else ():
             parameter.requires_grad_(False)
-        training = request.training and self._step(request.training, learns=True)
+        training = self._step(request.training, learns=True) if request.training else None
         return ModelTrial(
             sum(each.numel() for each in parameters),
             sum(each.nbytes for each in weights_of(self._network.module, decoder).values()),
             self._width,
             training and replace(training, fixed=training.fixed + max((each.nbytes for each in huge), default=0)),
-            request.evaluation and self._step(request.evaluation, learns=False),
+            self._step(request.evaluation, learns=False) if request.evaluation else None,
             self._in_place,
         )
 

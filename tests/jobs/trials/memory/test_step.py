@@ -9,8 +9,9 @@ import torch
 from torch_geometric.nn import SAGEConv
 
 import raygnn
+from raygnn.jobs import model_memory
 from raygnn.jobs.planning import workload_from_store
-from raygnn.jobs.trials.memory import running, step
+from raygnn.jobs.trials.memory import step
 from raygnn.jobs.trials.memory.allocations import Allocations, peak_at
 from raygnn.jobs.trials.memory.request import TrialFailed, run_apart
 from raygnn.sampling.schedule.steps import Step
@@ -49,7 +50,7 @@ def request_for(store, model):
     job = job_for(store, model=model, training=TRAINING)
     workload = workload_from_store(store.path, store.manifest)(job.fitted(store.manifest).spec, 1)
     setup = job.setup(store.manifest, 1)
-    return replace(running.request_for_store(lambda shards: setup, workload, False), evaluation=None), setup
+    return replace(model_memory.request_for_store(lambda shards: setup, workload, False), evaluation=None), setup
 
 
 def plan(store, model, **keys):
@@ -109,8 +110,8 @@ def test_the_remedies_of_a_refusal_fit_by_their_own_trials(stores):
 
 
 def test_a_built_in_model_is_tried_once_and_a_small_one_never(stores, monkeypatch):
-    tried, run_here = [], running._run_here
-    monkeypatch.setattr(running, "_run_here", lambda request: tried.append(request) or run_here(request))
+    tried, run_here = [], model_memory._run_here
+    monkeypatch.setattr(model_memory, "_run_here", lambda request: tried.append(request) or run_here(request))
     plan(stores[0], {"hidden": 8})
     assert not tried
     first, again = (plan(stores[0], {"hidden": 500}).nodes for _ in range(2))
