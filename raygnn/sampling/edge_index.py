@@ -11,7 +11,7 @@ import numpy as np
 from raygnn.graph.compiled import kernel, offsets, read_only
 from raygnn.sampling import weight_trees
 from raygnn.sampling.constrained import Rows, is_hidden
-from raygnn.sampling.samplers.base import LEAST_HUB_DEGREE, SORTED_DEGREE
+from raygnn.sampling.hubs import LEAST_HUB_DEGREE, SORTED_DEGREE
 
 
 class EdgeIndex:

@@ -21,7 +21,7 @@ from numba.extending import intrinsic
 from raygnn.graph.compiled import GOLDEN, kernel, mix, read_only
 from raygnn.graph.prefetch import prefetch
 from raygnn.sampling.constrained import Choice, Rows, is_hidden, uniform
-from raygnn.sampling.samplers.base import LEAST_HUB_DEGREE
+from raygnn.sampling.hubs import LEAST_HUB_DEGREE
 
 VARIATE_BITS = 31
 MOST_HIDDEN_SHARE = 8

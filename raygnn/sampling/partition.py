@@ -10,8 +10,9 @@ from raygnn.graph.format.manifest import Manifest, edge_file, node_file
 from raygnn.graph.format.pairs import PairCoding
 from raygnn.sampling import constrained, kernels
 from raygnn.sampling.edge_index import EdgeIndex
+from raygnn.sampling.hubs import SORTED_DEGREE
 from raygnn.sampling.rows import addresses, copy_rows, stored
-from raygnn.sampling.samplers.base import SORTED_DEGREE, EdgeQuery
+from raygnn.sampling.samplers.base import EdgeQuery
 from raygnn.sampling.source_ids import SourceIds
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.storage.npy import in_windows, take_in_windows

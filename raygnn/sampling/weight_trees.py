@@ -14,7 +14,7 @@ import numpy as np
 from raygnn.graph.compiled import kernel, mix, offsets, read_only
 from raygnn.sampling import constrained
 from raygnn.sampling.constrained import Choice, Rows, uniform
-from raygnn.sampling.samplers.base import LEAST_HUB_DEGREE
+from raygnn.sampling.hubs import LEAST_HUB_DEGREE
 
 LEAF = 16
 _SCANS_PER_DRAW = 32  # A draw from the tree takes about as long as scanning this many edges.

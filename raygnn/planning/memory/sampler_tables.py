@@ -5,7 +5,8 @@ from itertools import chain
 import numpy as np
 
 from raygnn.graph.format.manifest import Manifest, edge_file
-from raygnn.sampling.samplers.base import SORTED_DEGREE, NeighborSampler
+from raygnn.sampling.hubs import SORTED_DEGREE
+from raygnn.sampling.samplers.base import NeighborSampler
 from raygnn.storage.local_copy import LocalArrays
 
 _GUESSED_HUB_SHARE = 0.25  # of the edges of a store that is not on this machine

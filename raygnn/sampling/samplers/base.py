@@ -7,16 +7,12 @@ from typing import TYPE_CHECKING, ClassVar, cast
 
 import numpy as np
 
+from raygnn.sampling.hubs import HUB_DEGREE
 from raygnn.spec.registry import SAMPLERS, look_up
 
 if TYPE_CHECKING:
     from raygnn.graph.format.schema import EdgeColumns
     from raygnn.sampling.constrained import Choice, Rows
-
-HUB_DEGREE, LEAST_HUB_DEGREE = 512, 256
-"""The default of `training.hub_degree`, and the degree up to which a row is scanned whatever that says."""
-SORTED_DEGREE = 4096
-"""A row with more edges than this has its hidden edges found by binary search."""
 
 
 @dataclass(frozen=True)
