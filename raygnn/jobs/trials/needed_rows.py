@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from raygnn.jobs.trials.reach import has_batch_norm
 from raygnn.jobs.trials.subgraphs import HOPS, KeepingAll
 from raygnn.models.tracing.tracer import NotLayerwise
 from raygnn.models.traits import Method, NeededRows, TrimPlan
@@ -77,6 +78,8 @@ class _Trial:
         before = [values | {each: _cloned(values[each]) for each in read} for values in self._values]
         versions = {each: _versions(value) for each, value in first.items() if each.name in self.known}
         results = [self._program.trace.evaluate(node, values.__getitem__) for values in self._values]
+        if operation.call is not None and not isinstance(results[0], Tensor):
+            raise NotLayerwise(f"{operation.name} returns more than one tensor")
         changed = [each for each, version in versions.items() if _versions(first[each]) != version]
         if not self._program.inputs.keys().isdisjoint(changed):
             raise NotLayerwise(f"{operation.name} changes an input in place")
@@ -128,6 +131,8 @@ class _Trial:
 
 
 def _mixing(operation: Operation) -> NotLayerwise:
+    if operation.module is not None and has_batch_norm(operation.module):
+        return NotLayerwise(f"{operation.name} normalises across nodes")
     if operation.call is not None:
         return NotLayerwise(f"{operation.name} depends on more than each node's in-edges and their sources' values")
     return NotLayerwise(f"{operation.name} depends on all of the subgraph's nodes or edges")

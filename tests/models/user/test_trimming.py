@@ -126,7 +126,7 @@ def test_outputs_and_gradients_are_those_of_the_module_on_the_whole_subgraph(sto
 
 
 OBSTACLES = {
-    "batch norm": r"extra \(BatchNorm1d\) depends on all",
+    "batch norm": r"extra \(BatchNorm1d\) normalises across nodes",
     "graph-wise norm": r"extra \(LayerNorm\) depends on all",
     "gated mean": "mean depends on all",
     "node count": "truediv depends on all",
