@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch_geometric.data import Data, HeteroData
 
 from raygnn.models.batch import Batch
+from raygnn.models.compilation import unwrapped
 from raygnn.models.dims import ModelDims
 from raygnn.models.traits import Call, Part
 from raygnn.spec.errors import InputError
@@ -63,6 +64,7 @@ def part_named(name: str) -> Part | None:
 
 def takes_relations(model: Any) -> bool:
     """Tell whether a module or its class could use several edge types. A factory function is assumed to."""
+    model = unwrapped(model)
     if not hasattr(model, "forward") or (isinstance(model, type) and "metadata" in inspect.signature(model).parameters):
         return True
     given = [each for each in inspect.signature(model.forward).parameters.values() if each.name != "self"]

@@ -1,6 +1,7 @@
 """A user's module that computes only the rows that are needed gives what it does on the whole sampled subgraph."""
 
 import re
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 import torch
 from torch_geometric.data import HeteroData
 
+from raygnn.device_ops.selection import without_numba
 from raygnn.jobs.trials.trimming import try_trimming
 from raygnn.models.building import build_network
 from raygnn.models.config import ModelConfig
@@ -119,10 +121,13 @@ def test_outputs_and_gradients_are_those_of_the_module_on_the_whole_subgraph(sto
     assert trimming.obstacle is None
     layers = [line.split()[0] for line in trimming.training.outline if line.endswith(" True")]
     assert sum(rows.method == "fused" for node, rows in trimming.training.needed.items() if node in layers) == fused
-    for training in (True, False):
-        network.train(training)
-        found, expected = (with_gradients(network, out) for out in (trimmed(network, batch), network.untrimmed(batch)))
-        torch.testing.assert_close(found, expected, atol=2e-5, rtol=1e-4)
+    for training, kernels in ((True, nullcontext), (False, nullcontext), (True, without_numba)):  # last as on a GPU
+        with kernels():
+            found = with_gradients(network, trimmed(network.train(training), batch))
+        torch.testing.assert_close(found, with_gradients(network, network.untrimmed(batch)), atol=2e-5, rtol=1e-4)
+        with kernels(), torch.autocast("cpu", torch.bfloat16):
+            expected = network.untrimmed(batch)
+            torch.testing.assert_close(trimmed(network, batch), expected, atol=0.1, rtol=0.05, check_dtype=False)
 
 
 OBSTACLES = {
