@@ -21,6 +21,7 @@ import torch
 
 import raygnn
 from raygnn.graph.format.manifest_file import read_manifest
+from raygnn.models.cpu import onednn
 from tests.benchmarks.harness import Goals, epoch_s, in_turn
 from tests.benchmarks.hosts import distdgl_partitions, run_distdgl, run_raygnn, scripts
 from tests.benchmarks.peers import FOLDER, REFERENCE_NODES, TUNED_ALLOCATOR, reference_arrays
@@ -134,8 +135,9 @@ def check_goals(goals, runs):
 def product_rate(dtype):
     """One core's best rate, in GFLOP/s, at the product that most of a step's arithmetic is in."""
     torch.set_num_threads(1)
-    rows, weight = torch.randn(1024, 201, dtype=dtype), torch.randn(201, 256, dtype=dtype)
-    return 2 * len(rows) * weight.numel() / min(timeit.repeat(lambda: rows @ weight, number=1, repeat=200)) / 1e9
+    rows, weight = torch.randn(1024, 200, dtype=dtype), torch.randn(256, 200, dtype=dtype)
+    seconds = min(timeit.repeat(lambda: onednn.linear(rows, weight), number=1, repeat=200))
+    return 2 * len(rows) * weight.numel() / seconds / 1e9
 
 
 def read_options():
