@@ -12,7 +12,7 @@ from raygnn.spec.units import MB
 from raygnn.storage.npy import WINDOW_BYTES
 
 # A process's own memory once its imports are done.
-WITH_NUMPY, WITH_NUMBA, WITH_ARROW, WITH_TORCH = 62 * MB, 110 * MB, 150 * MB, 365 * MB
+WITH_NUMPY, WITH_NUMBA, WITH_ARROW, WITH_TORCH = 62 * MB, 110 * MB, 125 * MB, 365 * MB
 WITH_CUDA = 1500 * MB  # A guess, so a CUDA trainer starts alone until one has been measured.
 # Pages of libraries, which a node's processes share.
 CODE, TORCH_CODE = 130 * MB, 170 * MB

@@ -15,6 +15,7 @@ from raygnn.spec.units import format_size
 from raygnn.storage.npy import WINDOW_BYTES
 
 _OBJECT_STORE_SLACK = 1.5  # its allocator touches more pages than its objects fill
+_COPIED_WHILE_FILLING = 0.25  # Only the first batches copy rows into a cache that holds all, while it is nearly empty.
 
 
 @dataclass(frozen=True)
@@ -178,7 +179,7 @@ class NodeLoad:
         ]
         actors += [PlannedActor("store", (), sizes.store)] if self.has_store else []
 
-        incoming = trainers * ((tuning.prefetch + 1) * sizes.sample + sizes.rows * sizes.remote_share(local))
+        incoming = trainers * ((tuning.prefetch + 1) * sizes.sample + sizes.rows * self._share_fetched(tuning, local))
         if tuning.device_edges and local < len(workload.partitions):
             incoming = max(incoming, trainers * self.device_budget.piece)
         outgoing = len(self.partitions) * clients * sizes.reply
@@ -216,6 +217,11 @@ class NodeLoad:
         """Return the share of a batch's feature rows that cannot be read where they lie."""
         if tuning.features_on_disk or tuning.device_edges:
             return 1
+        holds_all = 0 < self.other_features() <= tuning.cache
+        return self._share_fetched(tuning, local_partitions) * (_COPIED_WHILE_FILLING if holds_all else 1)
+
+    def _share_fetched(self, tuning: MemoryTuning, local_partitions: int) -> float:
+        """Return the share of a batch's feature rows that comes from other nodes, before a cache has any."""
         return 0 if tuning.whole_store else self.estimates.remote_share(local_partitions)
 
     def share_of_features(self, size: int) -> float:
