@@ -56,7 +56,7 @@ def _as_begun(job: Job, recorded: Identity) -> tuple[Job, StoreRequest, Identity
     if spec.model.import_path and spec.model.layers is None:
         model = spec.model.model_copy(update={"layers": spec.training.hops or recorded.keys["model.layers"]})
         spec = spec.model_copy(update={"model": model})
-    earlier = replace(job, spec=spec)
+    earlier = replace(job, spec=spec, has_first_defaults=True)
     request = earlier.store_request()
 
     def is_this_input(fingerprint: str) -> bool:

@@ -65,6 +65,8 @@ class Job:
     """Where to keep what its trainers measure for the plans of later runs, if not in raygnn's cache."""
     began_trimmed: bool | None = None
     """If the job continues a run: whether its training was trimmed. It goes on alike, to draw the same dropout."""
+    has_first_defaults: bool = False
+    """Whether the job continues, or predicts with, a run that raygnn 0.1 began."""
     _trials: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def store_request(self, trained: "TrainedGraph | None" = None) -> "StoreRequest":
@@ -181,10 +183,12 @@ class Job:
 
     def traits_on(self, dims: ModelDims) -> ModelTraits:
         from raygnn.jobs.trials.trying import try_model
+        from raygnn.models.user.calling import possible_calls
 
         assert self.user_model is not None
         config_for, spec = partial(self.user_model.model_config, dims), self.spec
-        run = partial(try_model, config_for, dims, edge_weight=spec.model.edge_weight, trains=spec.training.epochs > 0)
+        calls_of = partial(possible_calls, edge_weight=spec.model.edge_weight, first_release=self.has_first_defaults)
+        run = partial(try_model, config_for, dims, calls_of, trains=spec.training.epochs > 0)
         return self.tried(repr(dims), run)
 
     def check_code(self, manifest: Manifest, shards: int) -> None:

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 _Value = TypeVar("_Value")
-_WRAPPED = "_orig_mod"
+_WRAPPED, _WAS_WRAPPED = "_orig_mod", "_raygnn_was_wrapped"
 
 CompiledCalls = dict[nn.Module, Callable[..., Any]]
 """For each submodule that is compiled: the function that runs in place of its plain call."""
@@ -27,10 +27,16 @@ def compiled_in_place(module: nn.Module) -> nn.Module:
     inner: nn.Module = unwrapped(module)
     if inner is not module:
         inner._compiled_call_impl = vars(module)["dynamo_ctx"](inner._call_impl)
+        vars(inner)[_WAS_WRAPPED] = True
     for name, child in inner._modules.items():
         if child is not None and (plain := compiled_in_place(child)) is not child:
             inner._modules[name] = plain
     return inner
+
+
+def was_wrapped(module: nn.Module) -> bool:
+    """Tell whether `compiled_in_place` took this module out of a wrapper."""
+    return _WAS_WRAPPED in vars(module)
 
 
 def take_compiled_calls(module: nn.Module) -> CompiledCalls:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,6 +12,9 @@ import torch
 from torch_geometric.nn import GraphSAGE
 
 import raygnn
+from raygnn.models.compilation import compiled_in_place
+from raygnn.models.dims import ModelDims
+from raygnn.models.user.calling import possible_calls
 from tests.support import trimmed_models
 from tests.support.graphs import untidy_graph
 from tests.support.marks import slow_but
@@ -97,3 +101,13 @@ def test_weights_that_were_saved_under_the_wrappers_names_load(job):
     assert renamed.keys() != weights.keys()
     file.write_bytes(safetensors.torch.save(renamed))
     torch.testing.assert_close(dict(raygnn.load_run(run.path, trust_code=True).model.state_dict()), weights)
+
+
+@pytest.mark.parametrize(("how", "first_release"), [("whole", True), ("whole", False), ("in place", True)])
+def test_a_released_model_is_not_given_the_weights_that_its_wrapper_hid(how, first_release):
+    module, dims = (
+        compiled_in_place(trimmed_models.compiled(6, 3, how)),
+        replace(ModelDims.plain(), edge_weights=[True]),
+    )
+    call = possible_calls(module, dims, by_type=False, first_release=first_release)[0]
+    assert ("edge_weight" not in call.parts) == (how == "whole" and first_release)

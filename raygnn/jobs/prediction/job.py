@@ -108,6 +108,7 @@ def read_scoring_job(
     spec = (with_first_defaults(spec) if trained_on.has_first_defaults else spec).model_copy(update={"graph": alike})
     module = None if model.settings["built_in"] else Run(run.path, replace(run._caller, folders=folders)).model
     job = Job(_without_epochs(spec, True), data, module, folders, known_code=_code_of(module, folders, run.path))
+    job = replace(job, has_first_defaults=trained_on.has_first_defaults)
     embeddings, method = embeddings and not spec.task.on_edges, run.result.get("inference")
     is_layerwise = predicts_layerwise(job, model, method or recorded["task"].get("inference"), changed, embeddings, say)
     job = job.with_spec(_without_epochs(spec, is_layerwise))

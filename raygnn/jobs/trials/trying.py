@@ -15,7 +15,7 @@ from raygnn.models.building import build_module
 from raygnn.models.config import ModelConfig
 from raygnn.models.dims import ModelDims
 from raygnn.models.traits import Call, ModelTraits
-from raygnn.models.user.calling import possible_calls, variants
+from raygnn.models.user.calling import variants
 from raygnn.models.user.errors import ModelError
 from raygnn.models.user.network import UserNetwork, autograd_leaves, count_hops
 from raygnn.spec.errors import InputError
@@ -38,15 +38,15 @@ class _Failure:
 
 
 def try_model(
-    config_for: Callable[[bool], ModelConfig], dims: ModelDims, *, edge_weight: bool, trains: bool
+    config_for: Callable[[bool], ModelConfig], dims: ModelDims, calls_of: Callable[..., list[Call]], *, trains: bool
 ) -> ModelTraits:
     """Return the traits of a user's model.
 
     `config_for(by_type)` returns the model's configuration, for inputs that are dicts by type or plain tensors.
-    `edge_weight` is the job's setting of that name. A model that fails here for no known reason is not refused, since
-    it may need a trainer's GPU or files.
+    `calls_of` is `possible_calls` with the job's settings. A model that fails here for no known reason is not refused,
+    since it may need a trainer's GPU or files.
     """
-    traits, called = try_with_and_without_group("model", partial(_try_calls, config_for, dims, edge_weight, trains))
+    traits, called = try_with_and_without_group("model", partial(_try_calls, config_for, dims, calls_of, trains))
     return replace(traits, distributed_call=called or traits.distributed_call)
 
 
@@ -67,7 +67,7 @@ def try_loss(objective: Objective) -> ModelTraits:
 
 
 def _try_calls(
-    config_for: Callable[[bool], ModelConfig], dims: ModelDims, edge_weight: bool, trains: bool
+    config_for: Callable[[bool], ModelConfig], dims: ModelDims, calls_of: Callable[..., list[Call]], trains: bool
 ) -> ModelTraits:
     """Try each way to call the model, and return the traits with the first that works.
 
@@ -80,7 +80,7 @@ def _try_calls(
         try:
             with SparingMemory():
                 module = build_module(model_config := config_for(by_type)).cpu()
-            calls = possible_calls(module, dims, by_type=by_type, edge_weight=edge_weight)
+            calls = calls_of(module, dims, by_type=by_type)
         except ModelError:
             continue
         except InputError as error:

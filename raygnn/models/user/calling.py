@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch_geometric.data import Data, HeteroData
 
 from raygnn.models.batch import Batch
-from raygnn.models.compilation import unwrapped
+from raygnn.models.compilation import unwrapped, was_wrapped
 from raygnn.models.dims import ModelDims
 from raygnn.models.traits import Call, Part
 from raygnn.spec.errors import InputError
@@ -73,8 +73,12 @@ def takes_relations(model: Any) -> bool:
     return takes_data or any(each.name.endswith("_dict") or part_named(each.name) == "edge_type" for each in given)
 
 
-def possible_calls(module: nn.Module, dims: ModelDims, *, by_type: bool, edge_weight: bool = True) -> list[Call]:
+def possible_calls(
+    module: nn.Module, dims: ModelDims, *, by_type: bool, edge_weight: bool = True, first_release: bool = False
+) -> list[Call]:
     """Return the calls that fit the signature, the likeliest first. `edge_weight` is `model.edge_weight`.
+
+    `first_release` is for a model that raygnn 0.1 trained. It saw no optional arguments through `torch.compile`.
 
     Raises:
         InputError: `forward` needs an argument that raygnn or this graph does not have.
@@ -84,7 +88,7 @@ def possible_calls(module: nn.Module, dims: ModelDims, *, by_type: bool, edge_we
         given[:1] = [_P("input", _P.POSITIONAL_ONLY), _P("edge_index", _P.POSITIONAL_ONLY, default=None)]
     given = [each for each in given if each.kind not in (_P.VAR_POSITIONAL, _P.VAR_KEYWORD)]
     by_type = by_type or (not dims.is_named and any(each.name.endswith("_dict") for each in given[:1]))
-    has, parts = _columns(dims, by_type), _parts_of(given)
+    has, parts = [] if first_release and was_wrapped(module) else _columns(dims, by_type), _parts_of(given)
 
     for each in given:
         part, is_required = parts.get(each.name), _is_required(each)
