@@ -61,6 +61,20 @@ class Edges(pyg.MessagePassing):
         return h_j - 0.5 * h_i
 
 
+class Centring(pyg.SAGEConv):
+    """It gathers its outputs' mean in training, and subtracts that in evaluation."""
+
+    def __init__(self):
+        super().__init__(8, 8)
+        self.register_buffer("mean", torch.zeros(8))
+
+    def forward(self, x, edge_index):
+        h = super().forward(x, edge_index)
+        if self.training:
+            self.mean.data.lerp_(h.data.mean(dim=0), 0.1)
+        return h if self.training else h - self.mean
+
+
 class Reversing(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
@@ -158,6 +172,15 @@ def _aliasing(model, h, edge_index):
     return h * same
 
 
+def _clamping(model, h, edge_index):
+    h.data.clamp_(-100, 100)
+    return h
+
+
+def _scaling(model, h, edge_index):
+    return model.extra(h) if model.training else h / model.extra.running_var.sqrt()
+
+
 def _hooked():
     module = nn.Identity()
     module.register_forward_hook(lambda *_: None)
@@ -168,6 +191,8 @@ EXTRA = {
     "batch norm": lambda: nn.BatchNorm1d(8),
     "graph-wise norm": lambda: pyg.LayerNorm(8),
     "hook": _hooked,
+    "statistics": Centring,
+    "scaled": lambda: nn.BatchNorm1d(8),
     "two hops": lambda: pyg.APPNP(2, 0.1),
     "degrees": lambda: Edges(by_degree=True),
     "padded": lambda: pyg.SAGEConv(8, 8, "lstm"),
@@ -189,9 +214,21 @@ BETWEEN = {
     "no_grad": _without_gradient,
     "own gradient": lambda model, h, _: Reversing.apply(h),
     "alias": _aliasing,
+    "statistics": lambda model, *given: model.extra(*given),
+    "scaled": _scaling,
+    "clamped": _clamping,
     "frozen parameter": lambda model, h, _: h * next(model.a.parameters()).detach().sum(),
     "settings": lambda model, h, _: F.leaky_relu(h, SETTINGS["slope"]) / model.temperature,
 }
+
+
+class Squeezing(nn.Module):
+    def __init__(self, in_channels, out_channels):
+        super().__init__()
+        self.conv = pyg.SAGEConv(in_channels, out_channels)
+
+    def forward(self, x, edge_index):
+        return self.conv(x, edge_index).unsqueeze(1).squeeze()
 
 
 class HeteroSums(nn.Module):

@@ -81,6 +81,8 @@ class _Trial:
         if operation.call is not None and not isinstance(results[0], Tensor):
             raise NotLayerwise(f"{operation.name} returns more than one tensor")
         changed = [each for each, version in versions.items() if _versions(first[each]) != version]
+        if written := {storage for each in changed for storage in _storages(first[each])}:
+            changed = [each for each in versions if written & _storages(first[each])]  # `x.data` has its own version.
         if not self._program.inputs.keys().isdisjoint(changed):
             raise NotLayerwise(f"{operation.name} changes an input in place")
         for values, result in zip(self._values, results, strict=True):
@@ -158,6 +160,10 @@ def _tensors(value: Any) -> list[Tensor]:
 
 def _versions(value: Any) -> list[int]:
     return [each._version for each in _tensors(value)]
+
+
+def _storages(value: Any) -> set[int]:
+    return {each.untyped_storage().data_ptr() for each in _tensors(value)}
 
 
 def _cloned(value: Any) -> Any:

@@ -77,10 +77,14 @@ def _checked_plan(network: UserNetwork) -> TrimPlan:
     program = Program(network.module, network.call, network.dims)
     _perturb(network.module)
     batches = [trial_subgraph(network.dims, network.call, number) for number in range(2)]
+    buffers = {name: each.clone() for name, each in network.module.named_buffers()}
     with TorchKeepingAll():
         _check_effects(network, trial_subgraph(network.dims, network.call, 0))
         plan = plan_for(program, [Subgraph(each, network.call, network.dims) for each in batches])
         verdicts = [_compare(network, program, plan, each) for each in batches]
+    # Statistics that a layer gathers would be of fewer rows, even if its output does not depend on them yet.
+    if changed := [name for name, each in network.module.named_buffers() if not torch.equal(each, buffers[name])]:
+        raise NotLayerwise(f"its forward changes self.{changed[0]}")
     outputs, gradients = zip(*verdicts, strict=True)
     # Rounding can move a value across a ReLU's kink, and so change one subgraph's gradient. A real change is in both.
     if not (all(outputs) and any(gradients)):

@@ -86,6 +86,7 @@ class RowSums:
         out = out if out.dim() == 3 else out[:, None]
         terms, (_, heads, width), (row_stride, head_stride, _) = self.terms, out.shape, out.stride()
         assert (heads - 1) * self.head_stride + width == terms.width and out.dtype == torch.float32
+        assert self.weight is None or self.weight.size >= heads * len(terms), "The kernel checks no bounds"
         reads = terms.address, terms.dtype == torch.bfloat16, self.head_stride * terms.dtype.itemsize, heads, width
         writes = out.data_ptr(), 4 * row_stride, 4 * head_stride
         rows = min(out.shape[0], len(self.indptr) - 1 - first)

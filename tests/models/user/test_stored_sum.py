@@ -40,8 +40,17 @@ def store(tmp_path_factory):
     return make_store(tmp_path_factory.mktemp("store"), untidy_graph(), 2)
 
 
-def network_and_batch(store, module):
-    setup = setup_for(store, model=module, training={"num_neighbors": [-1, -1], "batch_size": 5})
+class OnAPair(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = pyg.SAGEConv(6, 3)
+
+    def forward(self, x, edge_index):
+        return self.conv((x, x.tanh()), edge_index)
+
+
+def network_and_batch(store, module, hops=2):
+    setup = setup_for(store, model=module, training={"num_neighbors": [-1] * hops, "batch_size": 5})
     shard = store.sampler(setup.schedule).shard(Step("train", 0, 0), 0)
     loader = Loader(store.view([0], schedule=setup.schedule), 2**20, degrees=False, indexed=True)
     batch = loader.load(shard, 0, Staging(torch.device("cpu"))).batch
@@ -49,9 +58,9 @@ def network_and_batch(store, module):
     return build_network(setup.model_config, setup.dims, 0), batch
 
 
-@pytest.mark.parametrize("first", ["mean", "sum", "gin", "gin of any network"])
+@pytest.mark.parametrize("first", ["mean", "sum", "gin", "gin of any network", "pair"])
 def test_trimmed_or_not_it_equals_the_module_on_the_whole_graph(store, first):
-    network, batch = network_and_batch(store, Net(first))
+    network, batch = network_and_batch(store, *((OnAPair(), 1) if first == "pair" else (Net(first), 2)))
     x, edge_index = (torch.as_tensor(untidy_graph()[name]) for name in ("x", "edge_index"))
     seeds, parameters = batch.nodes[0].input_id[: batch.nodes[0].hop_ends[0]], list(network.parameters())
 

@@ -68,9 +68,9 @@ def store_of(tmp_path_factory):
     return lambda name: stores.get(name) or stores.setdefault(name, make_store(folder, **inputs[name]))
 
 
-def network_and_batch(store, model, run=True):
+def network_and_batch(store, model, run=True, seeds=4):
     """Return the network as a trainer has it after its first call, and a sampled batch."""
-    setup = setup_for(store, model=model | {"layers": 3}, training={"num_neighbors": [3, 2, 2], "batch_size": 4})
+    setup = setup_for(store, model=model | {"layers": 3}, training={"num_neighbors": [3, 2, 2], "batch_size": seeds})
     network = build_network(setup.model_config, setup.dims, 0)
     loader = Loader(store.view(), 0, degrees=False, indexed=network.takes_indexed_rows)
     batch = loader.load(store.sampler(setup.schedule).shard(Step("train", 0, 0), 0), 0, Staging(CPU)).batch
@@ -145,6 +145,7 @@ OBSTACLES = {
     "hook": "self.extra has a hook",
     "counter": "changes self.calls",
     "auxiliary value": "changes self.extra.kept",
+    "statistics": "changes self.extra.mean",
     "global list": "changes SEEN",
     "print": "calls print",
     "log": "calls logging.getLogger",
@@ -195,6 +196,23 @@ def test_values_that_change_between_steps_are_not_frozen(store_of, monkeypatch):
     network.module.kind = "gated mean"
     with pytest.warns(UserWarning, match="ran untrimmed on a trainer: its forward now runs other operations"):
         assert torch.equal(network(batch)[0], network.untrimmed(batch)[0])
+
+
+def test_evaluation_follows_the_running_statistics(store_of):
+    network, batch, _ = network_and_batch(store_of("dense"), own("Between", kind="scaled"))
+    network.train()(batch)
+    torch.testing.assert_close(trimmed(network.eval(), batch), network.untrimmed(batch))
+
+
+def test_a_change_through_data_is_kept_though_it_did_nothing_on_trial(store_of):
+    network, batch, _ = network_and_batch(store_of("dense"), own("Between", kind="clamped"))
+    network.module.a.lin_l.bias.data.fill_(1000)
+    torch.testing.assert_close(trimmed(network, batch), network.untrimmed(batch), atol=1e-4, rtol=1e-4)
+
+
+def test_squeeze_keeps_the_row_of_a_single_seed(store_of):
+    network, batch, _ = network_and_batch(store_of("dense"), own("Squeezing"), seeds=1)
+    torch.testing.assert_close(trimmed(network, batch), network.untrimmed(batch))
 
 
 def test_an_error_shows_the_users_own_line(store_of):

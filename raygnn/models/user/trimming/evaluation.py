@@ -37,7 +37,7 @@ class Evaluation:
             if (node := operation.node) in program.constants:
                 values[node] = program.trace.evaluate(node, values.__getitem__)
             elif node.name in needed:
-                out = self.compute(operation, needed[node.name])
+                out = self._with_row_axis(self.compute(operation, needed[node.name]), needed[node.name])
                 values[node] = out if len(node.users) == 1 else computed(out)
                 for finished in [each for each, reader in last_reader.items() if reader is node]:
                     del values[finished]
@@ -67,6 +67,11 @@ class Evaluation:
         is_matrix = is_by_node and isinstance(out, Tensor) and out.dim() == 2 and out.is_floating_point()
         return Deferred(out) if kind == "overwritable" and is_matrix else out
 
+    def _with_row_axis(self, out: Any, rows: NeededRows) -> Any:
+        """Put back the axis of a single row, which `squeeze()` removes though it would not on the whole subgraph."""
+        is_lost = isinstance(out, Tensor) and self._subgraph.count(rows) == 1 and out.shape[rows.axis :][:1] != (1,)
+        return out.unsqueeze(rows.axis) if is_lost else out
+
     def _rows(self, node: fx.Node, hops: int) -> Any:
         """Return an earlier result for the nodes within `hops`. Features stay in the form in which they were loaded."""
         if (rows := self._needed.get(node.name)) is None:
@@ -82,7 +87,7 @@ class Evaluation:
     def _layer(self, operation: Operation, call: LayerCall, rows: NeededRows) -> Any:
         block, hops = self._subgraph.block(call.edge_type, rows.hops), rows.hops
         may_lack_nodes = not (block.targets if call.source is call.target else block.edges)
-        if rows.method == "fused" and may_lack_nodes:
+        if rows.method == "fused" and may_lack_nodes and block.neighbor_sum is None:
             rows = replace(rows, method="bipartite" if call.is_pair else "plain")
 
         def value(node: fx.Node) -> Any:

@@ -27,6 +27,7 @@ _KINDS: dict[Any, Kind] = {
     nn.Identity: "identity",
 }
 _MOVES = "to", "long", "contiguous"  # These leave an `edge_index` as it is given.
+_MOST_COMPARED = 1000  # values of a buffer
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,9 @@ class Program:
         with without_effects(module) as self._state:
             self.trace = trace(module, forward)
         self._hooks = list(hook_tables(module).values())
+        # A trace freezes what is computed from buffers alone. Training changes running statistics without a sign that
+        # the snapshot would see, so evaluation compares their values.
+        self._buffers = [] if module.training else [(each, _first_values(each)) for each in module.buffers()]
         self.inputs = {node: place for node, place in given.items() if place[0] != "edge_index"}
         self.edge_types = {node: at for node, (part, at) in given.items() if part == "edge_index"}
         """The index of the edge type, for each node that is an `edge_index`."""
@@ -119,7 +123,9 @@ class Program:
     @property
     def is_current(self) -> bool:
         """Whether the module, and all else that its `forward` reads, is as it was when it was traced."""
-        return not any(self._hooks) and self._state.change() is None
+        if any(self._hooks) or self._state.change() is not None:
+            return False
+        return all(torch.equal(_first_values(each), before) for each, before in self._buffers)
 
     def reads(
         self, operation: Operation, rows: NeededRows, known: Mapping[str, NeededRows]
@@ -167,3 +173,7 @@ class Program:
         others = {name: value for name, value in rest if value is not None and value is not edges[0]}
         is_fused = can_fuse(operation.module, list(others))
         return LayerCall(ends[0], ends[1], ends is x, self.edge_types[edges[0]], others, is_fused)
+
+
+def _first_values(buffer: torch.Tensor) -> torch.Tensor:
+    return buffer.detach().flatten()[:_MOST_COMPARED].nan_to_num()
