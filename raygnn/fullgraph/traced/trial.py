@@ -23,6 +23,7 @@ from raygnn.storage.space import Space
 
 _TRIAL_NODES, _TRIAL_DEGREE, _TRIAL_ENTRIES = 23, 3, 4
 _TOLERANCE = 1e-3
+_MOST_CHANGED = 2**18  # values of one parameter
 
 
 def make_stack(
@@ -83,8 +84,13 @@ def check_agreement(in_chunks: Tensor, whole: Tensor) -> None:
 
 @contextmanager
 def without_zeros(module: nn.Module) -> Iterator[None]:
-    """Temporarily add noise to parameters that are near zero, since those would hide whatever they multiply."""
-    saved, random = [(each, each.clone()) for each in module.parameters()], torch.Generator().manual_seed(0)
+    """Temporarily add noise to parameters that are near zero, since those would hide whatever they multiply.
+
+    Only the first rows of a large one are changed, so that this takes no second copy of the model.
+    """
+    wholes = (torch.atleast_1d(each) for each in module.parameters())
+    parts = (each[: 1 + _MOST_CHANGED // max(1, each.shape[1:].numel())] for each in wholes)
+    saved, random = [(each, each.clone()) for each in parts], torch.Generator().manual_seed(0)
     try:
         for parameter, _ in saved:
             noise = (0.3 * torch.rand(parameter.shape, generator=random)).to(parameter)

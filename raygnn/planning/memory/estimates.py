@@ -226,7 +226,7 @@ class Estimates:
         graph = self.workload.graph
         if not self.writes_predictions:
             return Footprint.flat(WITH_NUMPY, _SERVING_FILES)
-        scores = 3 * min(8 * MB, self._scores)
+        scores = 6 * min(8 * MB, self._scores)
         return Footprint.flat(
             WITH_NUMPY, WITH_ARROW - WITH_NUMPY + 8 * max(graph.seeds, graph.nodes) + 4 * graph.nodes + scores
         )

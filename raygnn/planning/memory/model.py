@@ -31,7 +31,7 @@ class StepTrial:
     def on_heap(self, shape: ShardShape) -> int:
         """Return the memory that a process holds after many such steps, on shards of `shape`."""
         growing = min(_MOST_SLACK * self.growing, _LEAST_SLACK * self.growing + self.largest)
-        return self.fixed + int(shape.times(self.shape) * growing)
+        return int(_LEAST_SLACK * self.fixed + shape.times(self.shape) * growing)
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,7 @@ def test_a_table_costs_its_copies_and_is_not_taken_for_the_hidden_width(stores):
 def test_the_remedies_of_a_refusal_fit_by_their_own_trials(stores):
     model = {"name": "gatv2", "hidden": 512}
     need = plan(stores[0], model).nodes[0]
-    tight = {"memory_per_node": f"{(need['steady'] + need['mapped']) // MB - 15}MB"}
+    tight = {"memory_per_node": f"{(need['steady'] + need['idle'] + need['mapped']) // MB - 15}MB"}
     problem = plan(stores[0], model, resources=tight).problem
     budget, batch_size = (re.search(rf"{key}=(\w+)", problem)[1] for key in ("memory_per_node", "batch_size"))
     assert plan(stores[0], model, resources={"memory_per_node": budget}).fits
