@@ -78,6 +78,8 @@ class UserNetwork(Network):
         return TrialGraph(self.dims, device, self.call)
 
     def forward(self, batch: Batch) -> Encoded:
+        if self.module.training and False in self._trimmed:
+            self._trimmed[False].forget()  # Training may change, as through `.data`, what evaluation's trace froze.
         trimmed = self._trimmed.get(self.module.training)
         if trimmed is None:
             with compiled(self._compiled):

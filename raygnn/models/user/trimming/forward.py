@@ -43,6 +43,10 @@ class TrimmedForward:
             self.obstacle = str(error) if isinstance(error, NotLayerwise) else f"it raises {type(error).__name__}"
             return None
 
+    def forget(self) -> None:
+        """Have the next call trace the module again."""
+        self._program = None
+
     def _traced(self) -> Program:
         program = Program(self._module, self._call, self._dims)
         if program.outline != self._plan.outline:

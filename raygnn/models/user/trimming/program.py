@@ -86,8 +86,8 @@ class Program:
         with without_effects(module) as self._state:
             self.trace = trace(module, forward)
         self._hooks = list(hook_tables(module).values())
-        # A trace freezes what is computed from buffers alone. Training changes running statistics without a sign that
-        # the snapshot would see, so evaluation compares their values.
+        # A trace freezes what is computed from buffers alone. Loading weights or averaging running statistics may
+        # change those without a sign that the snapshot would see, so evaluation compares their values.
         self._buffers = [] if module.training else [(each, _first_values(each)) for each in module.buffers()]
         self.inputs = {node: place for node, place in given.items() if place[0] != "edge_index"}
         self.edge_types = {node: at for node, (part, at) in given.items() if part == "edge_index"}
