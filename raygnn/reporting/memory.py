@@ -46,10 +46,10 @@ def _line(record: Record, node: dict[str, Any]) -> str:
     when = ""
     if passed:
         steps = [step["step"] for step in record.steps if step["time"] <= passed[0]]
-        when = f" by step {steps[-1]:,}" if steps else " before the first step had ended"
+        when = f", first by step {steps[-1]:,}" if steps else ", first before any step had ended"
     line = (
-        f"Memory passed the plan on node {record.node_name(node['node'])}{when}: "
-        f"{format_size(measured)} were in use, and {format_size(planned)} planned."
+        f"Memory passed the plan on node {record.node_name(node['node'])}{when}. "
+        f"Its peak was {format_size(measured)}, and {format_size(planned)} was planned."
     )
     if measured <= budget:
         return f"{line} The budget is {format_size(budget)}."
