@@ -65,8 +65,10 @@ def test_a_given_positive_class_stays_with_the_model(tmp_path):
 
 def test_a_run_of_the_first_release_goes_on_with_its_second_class_and_its_accuracy(tmp_path):
     store = str(raygnn.partition(graph=graph(), output=tmp_path / "store").path)
-    keys = {"graph": {"store": store}, "model": {"hidden": 8, "edge_weight": False}, "task": {"inference": "layerwise"}}
-    run = train(tmp_path / "run", training={"epochs": 1, "shard_by": "partition"}, **keys)
+    model = {"hidden": 8, "edge_weight": False, "trim": False}
+    keys = {"graph": {"store": store}, "model": model, "task": {"inference": "layerwise"}}
+    as_released = {"shard_by": "partition", "hub_degree": -1, "stored_sum": False}
+    run = train(tmp_path / "run", training={"epochs": 1, **as_released}, **keys)
     (run.path / "result.json").write_text(json.dumps(run.result | {"defaults": 1}))
     run = train(run.path, training={"epochs": 2}, **keys)
     assert is_of(run.predictions, "ok") and next(iter(run.result["epochs"][1]["val"])) == "accuracy"
