@@ -131,8 +131,8 @@ class _Explanations:
             fact = "The features do not fit in memory, and are read from disk."
             return fact + self._advise(self._can.more_memory, self._can.half_features)
         return (
-            f"{self._rank.name} copies the features of {self._rank.counts['nodes']:,.0f} graph nodes into its batches "
-            f"in each step.{self._advise(self._can.half_features, *self._fewer_rows, to='copy less')}"
+            f"{self._rank.name} gathers the features of {self._rank.counts['nodes']:,.0f} graph nodes "
+            f"in each step.{self._advise(self._can.half_features, *self._fewer_rows, to='gather less')}"
         )
 
     def _fetch(self) -> str:
