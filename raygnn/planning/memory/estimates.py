@@ -29,6 +29,7 @@ _SIMILAR_WORKLOAD = 1.5  # An earlier run's measured growth is used if the two e
 _TOUCHED_COPIES = 16  # gradients, their sum, the values to roll back to, and Adam's arithmetic
 # How fast one core samples and trains, at best.
 _SAMPLED_BYTES_PER_S, _EDGES_PER_S, _OPERATIONS_PER_S, _LEAST_SHARD_S = 150 * MB, 10e6, 100e9, 0.004
+_UPDATES_PER_S = 300e6  # of parameters, by Adam
 _LEAST_TABLES, _WHOLE_BATCH = 8 * MB, 16 * MB
 
 
@@ -77,7 +78,8 @@ class Estimates:
     learns: bool = True
     loads_weights: bool = False
     """Whether the trainers are sent a saved model's weights."""
-    writes_predictions: bool = True
+    predicted: tuple[str, ...] = ("all",)
+    """What predictions are written for, as in `task.predict`."""
 
     @cached_property
     def trainer_working(self) -> int:
@@ -224,9 +226,12 @@ class Estimates:
     def store(self) -> Footprint:
         """The memory of the store worker, which serves the store's files and collects the predictions' scores."""
         graph = self.workload.graph
-        if not self.writes_predictions:
+        if not self.predicted:
             return Footprint.flat(WITH_NUMPY, _SERVING_FILES)
-        scores = 6 * min(8 * MB, self._scores)
+        sizes, share = self.workload.split_sizes, 1.0
+        if sizes.keys() >= set(self.predicted):
+            share = sum(sizes[split] for split in self.predicted) / max(1, sum(sizes.values()))
+        scores = 6 * min(8 * MB, int(share * self._scores))
         return Footprint.flat(
             WITH_NUMPY, WITH_ARROW - WITH_NUMPY + 8 * max(graph.seeds, graph.nodes) + 4 * graph.nodes + scores
         )
@@ -271,6 +276,7 @@ class Estimates:
         if self.on_gpus:
             return min(most, int(self.sample / _LEAST_SHARD_S))
         work_s = shape.edges[-1] / _EDGES_PER_S + self.model.operations(shape) / _OPERATIONS_PER_S
+        work_s += self.learns * self.model.parameters / _UPDATES_PER_S
         return min(most, int(self.sample / (_LEAST_SHARD_S + work_s / max(1, cores))))
 
     @cached_property

@@ -2,8 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from raygnn.graph.format.dimensions import Dimensions
-from raygnn.graph.format.manifest import Manifest
+from raygnn.graph.format.manifest import SPLITS, Manifest
 from raygnn.graph.format.store_files import in_place
 from raygnn.planning.memory.sampler_tables import table_bytes
 from raygnn.sampling.samplers.base import UNIFORM, NeighborSampler
@@ -118,6 +118,8 @@ class Workload:
     """Bytes of the lookup tables that each process builds if it samples."""
     sum_bytes: int = 0
     """Bytes of each node's row of the stored sum, or 0 without one. The partitions' `features` include them."""
+    split_sizes: Mapping[str, int] = field(default_factory=dict)
+    """The number of seeds in each split, if that is known."""
 
     @cached_property
     def structure(self) -> int:
@@ -207,6 +209,7 @@ def measure_workload(
         ),
         shards=schedule.shards,
         sampler_tables=table_bytes(manifest, schedule.sampler, files),
+        split_sizes={split: schedule.sizes[split] for split in SPLITS},
     )
 
 
