@@ -29,6 +29,7 @@ from raygnn.spec.graph import Graph
 from raygnn.spec.job import JobSpec
 from raygnn.spec.loading.loader import load_spec
 from raygnn.spec.loading.variables import changing_text
+from raygnn.spec.units import MB
 from raygnn.storage import fingerprints
 from raygnn.tasks.metrics import Evaluator
 from raygnn.tasks.registry import task_for
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from raygnn.sources.trained import TrainedGraph
 
 _Found = TypeVar("_Found")
+_LARGE_TRIAL = 64 * MB
 
 
 @dataclass(frozen=True)
@@ -293,10 +295,15 @@ class Job:
         import torch
 
         from raygnn.runtime.local.callers_state import borrowed
+        from raygnn.runtime.node.readings import process_usage
+        from raygnn.training.data.devices import return_freed_memory
 
         if key not in self._trials:  # The trainers show any warnings.
             with borrowed("cpu"), warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"):
+                before = process_usage(os.getpid()).own
                 self._trials[key] = trial()
+            if process_usage(os.getpid()).own - before > _LARGE_TRIAL:  # Its copies of the model are in cycles.
+                return_freed_memory()
         return cast(_Found, self._trials[key])
 
 

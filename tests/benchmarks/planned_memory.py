@@ -8,6 +8,7 @@ import re
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,7 @@ import raygnn
 from raygnn.runtime.node.readings import process_usage
 from raygnn.spec.units import MB, parse_size
 from tests.benchmarks.harness import MOST_PLANNED, Goals, connected_cluster
-from tests.benchmarks.memory import ONE_NODE, watched
+from tests.benchmarks.memory import ONE_NODE, of_kind, watched
 
 MODELS = "tests.benchmarks.large_models"
 RELATIONS = 237
@@ -43,11 +44,11 @@ def with_relations(folder):
 
 
 def compare(goals, name, job, **keys):
-    result, _, watch = watched(job, **keys)
+    result, log, watch = watched(job, **keys)
     planned, measured = result["memory"][0]["planned_peak"], watch.peak()
     text = f"planned {planned / MB:.0f}MB, measured {measured / MB:.0f}MB: {planned / measured:.2f} times"
     goals.check(1 <= planned / measured <= MOST_PLANNED, f"{name}: {text}, goal 1 to {MOST_PLANNED}")
-    return watch
+    return log, watch
 
 
 def rgcn(goals, folder):
@@ -82,19 +83,23 @@ def checkpoints(goals, folder):
     }
     refusal = raygnn.plan(job, resources={"memory_per_node": "1GB"}).problem
     budget = re.search(r"memory_per_node=(\w+)", refusal)[1]
-    driver, done = [process_usage(os.getpid()).own], threading.Event()
+    driver, done = [], threading.Event()
 
     def watch_driver():
         while not done.wait(0.05):
-            driver.append(process_usage(os.getpid()).own)
+            driver.append((time.time(), process_usage(os.getpid()).own))
 
     threading.Thread(target=watch_driver, daemon=True).start()
     name = "A model of 120MB with a checkpoint every 2 steps"
-    peak = compare(goals, name, job, resources={"memory_per_node": budget}).peak(files=True)
+    log, watch = compare(goals, name, job, resources={"memory_per_node": budget})
     done.set()
+    peak, planned_at = watch.peak(files=True), of_kind(log, "planned")[0]["time"]
     goals.check(peak <= parse_size(budget), f"It takes {peak / MB:.0f}MB with mapped files, of the advised {budget}")
-    growth = max(driver) - driver[0]
-    goals.check(growth < 4 * WIDE_WEIGHTS, f"The driver grows by {growth / MB:.0f}MB, goal less than one checkpoint")
+    checking, training = (
+        max(size for at, size in driver if (at > planned_at) == is_later) - driver[0][1] for is_later in (False, True)
+    )
+    text = f"The driver grows by {checking / MB:.0f}MB in its trials, and by {training / MB:.0f}MB afterwards"
+    goals.check(training < WIDE_WEIGHTS, f"{text}, goal less than the weights")
 
 
 if __name__ == "__main__":

@@ -31,7 +31,8 @@ class StepTrial:
     def on_heap(self, shape: ShardShape) -> int:
         """Return the memory that a process holds after many such steps, on shards of `shape`."""
         growing = min(_MOST_SLACK * self.growing, _LEAST_SLACK * self.growing + self.largest)
-        return int(_LEAST_SLACK * self.fixed + shape.times(self.shape) * growing)
+        fixed = 2 * self.fixed  # These are a few large blocks, so the holes beside them may be as large.
+        return fixed + int(shape.times(self.shape) * growing)
 
 
 @dataclass(frozen=True)
