@@ -7,6 +7,7 @@ from typing import Any
 import safetensors.torch
 import torch
 from torch import nn
+from torch_geometric.nn import Sequential
 
 from raygnn.models.compilation import compiled_in_place
 from raygnn.models.config import ModelConfig
@@ -37,7 +38,24 @@ def call_maker(make: Any, model_config: ModelConfig) -> nn.Module:
         module = make if model_config.args is None else make(**_with_tuples(model_config.args))
     if not isinstance(module, nn.Module):
         raise InputError(f"model.import: {model_config.import_path} made a {type(module).__name__}, not a torch module")
+    _mend_sequentials(module)
     return compiled_in_place(module)
+
+
+def _mend_sequentials(module: nn.Module) -> None:
+    """Give its own `forward` to each of PyG's `Sequential`s that would run another one's.
+
+    PyG generates that method, and sets it on the class too. If it cannot import the file that built a later one, as
+    for a file in a package, that one silently gets the class's.
+    """
+    for layer in module.modules():
+        if (
+            isinstance(layer, Sequential)
+            and "forward" not in vars(layer)
+            and "_Sequential_" in layer.forward.__module__
+        ):
+            layer._caller_module = "typing"
+            layer._set_jittable_template()
 
 
 def build_network(model_config: ModelConfig, dims: ModelDims, seed: int) -> Network:

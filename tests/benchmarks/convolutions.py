@@ -34,7 +34,7 @@ def run_ours(store, name, seed):
     job = {
         "graph": {"store": store},
         "model": {"name": name, "hidden": 256, "layers": 3, "dropout": 0, **MODELS[name]},
-        "training": {"epochs": 2, "batch_size": BATCH_SIZE, "num_neighbors": [15, 10, 5], "lr": 0.003},
+        "training": {"epochs": 4, "batch_size": BATCH_SIZE, "num_neighbors": [15, 10, 5], "lr": 0.003},
         "resources": {"trainers": 2, "device": "cpu"},
     }
     run = run_job(job, seed)

@@ -4,7 +4,7 @@ import os
 import tempfile
 import time
 from contextlib import contextmanager
-from statistics import mean, median
+from statistics import median
 from unittest import mock
 
 from raygnn.spec.units import MB
@@ -26,8 +26,11 @@ def connected_cluster(*nodes):
 
 
 def epoch_s(*runs):
-    """Return the median of the runs' mean epochs. The first epoch of each warms up, and is left out."""
-    return median(mean(epoch["train_s"] for epoch in run["epochs"][1:]) for run in runs)
+    """Return the median of the runs' median epochs. The first epoch of each warms up, and is left out.
+
+    A mean would count the one epoch in which a job's own cluster starts its dashboard, which takes seconds of a core.
+    """
+    return median(median(epoch["train_s"] for epoch in run["epochs"][1:]) for run in runs)
 
 
 def in_turn(runners, rounds):

@@ -51,7 +51,7 @@ def imported(goals, options, folder):
             "args": {"hidden_channels": HIDDEN, "num_layers": LAYERS},
         },
     }
-    runs = in_turn({name: partial(run_job, job(store, model, 3)) for name, model in models.items()}, options.repeats)
+    runs = in_turn({name: partial(run_job, job(store, model, 6)) for name, model in models.items()}, options.repeats)
     built_in, by_import = (epoch_s(*each) for each in runs.values())
     text = f"PyG's GraphSAGE by import: {by_import:.2f} s an epoch against the built-in's {built_in:.2f} s"
     goals.check(by_import <= MOST_SLOWER * built_in, f"{text}, {by_import / built_in:.2f} times, goal {MOST_SLOWER}")

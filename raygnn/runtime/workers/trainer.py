@@ -46,6 +46,9 @@ class TrainerWorker(Worker, Trainer):
     def __init__(self, factory: TrainerFactory, process: Process) -> None:
         if process.is_own:
             os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "FATAL")  # The driver reports a lost peer, and only once.
+            # In bf16, oneDNN keeps the code for each shape of product, and 1,024 of those take hundreds of megabytes.
+            for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+                os.environ.setdefault(name, "128")
         with process.importing():
             from raygnn.training.data import devices
             from raygnn.training.loop import trainer
