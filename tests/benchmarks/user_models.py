@@ -37,6 +37,8 @@ def check_losses(goals, name, runs, others):
         np.array([[event["loss"] for event in run["events"] if event["event"] == "step"] for run in each])
         for each in (runs, others)
     )
+    for errors in np.abs(ours / theirs - 1):
+        print("       The losses differ, step by step, by", *(f"{each:.0e}" for each in errors))
     error = np.abs(ours / theirs - 1).max()
     text = f"{name}: the losses of {ours.size} steps differ by {error:.1e} of their size, goal {LOSS_TOLERANCE:.0e}"
     goals.check(error <= LOSS_TOLERANCE, text)

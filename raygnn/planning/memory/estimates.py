@@ -21,6 +21,7 @@ MAKING_SUMS = 32 * MB  # the blocks in which a trainer computes the stored sum
 CACHE_BYTES_PER_NODE = 7  # a feature cache's bookkeeping, for each node of the graph
 _BUCKET_CLIENT, _SERVING_FILES = 40 * MB, 48 * MB
 _RUNTIME_OVERHEAD = 40 * MB  # thread stacks, Gloo, and BLAS workspaces
+_BF16_CODE = 64 * MB  # what oneDNN generates and keeps for bf16 products, which a trial does not see
 THREAD_SCRATCH = 6 * MB  # the chunks and the BLAS workspace of each of a CPU trainer's further threads
 _STAGED_BATCHES = 2
 _ADDRESS_BYTES = 24  # for a row that is read in place: its address, and what is needed to find that
@@ -80,6 +81,7 @@ class Estimates:
     """Whether the trainers are sent a saved model's weights."""
     predicted: tuple[str, ...] = ("all",)
     """What predictions are written for, as in `task.predict`."""
+    is_bf16: bool = False
 
     @cached_property
     def trainer_working(self) -> int:
@@ -94,7 +96,7 @@ class Estimates:
             copies = self.state  # the best weights, and the rest on its way to a checkpoint
         else:
             copies = weights + 2 * trained  # the best weights, and Adam's moments
-        return _RUNTIME_OVERHEAD + copies + self._for_steps
+        return _RUNTIME_OVERHEAD + _BF16_CODE * (self.is_bf16 and not self.on_gpus) + copies + self._for_steps
 
     @cached_property
     def _for_steps(self) -> int:
