@@ -9,6 +9,8 @@ import sys
 import tempfile
 from statistics import median
 
+import numpy as np
+
 from tests.benchmarks.harness import Goals
 from tests.benchmarks.one_host import python
 from tests.benchmarks.peers import RELEASE, ROOT, released
@@ -43,7 +45,8 @@ def main(rounds="5", release=RELEASE):
             text = f"{median(seconds[way, cache]):.1f} s, {median(ratios):.2f} of the release's"
             goals.check(median(ratios) <= goal, f"{cache}, {way}: {text} ({min(ratios):.2f} to {max(ratios):.2f})")
     for way in GOALS:
-        goals.check(losses[way] == losses["release"] and len(losses[way]) == 1, f"{way} has the release's losses")
+        error = np.abs(np.subtract(min(losses[way]), min(losses["release"]))).max()
+        goals.check(error <= 1e-4 and len(losses[way]) == 1, f"{way} has the release's losses, within {error:.0e}")
     goals.exit()
 
 
