@@ -19,7 +19,7 @@ from tests.benchmarks.one_host import run_job, store_of
 from tests.benchmarks.peers import ROOT, reference_arrays, released, with_fewer_seeds
 
 HIDDEN, LAYERS, BATCH_SIZE, FEW_STEPS = 128, 3, 1024, 4
-MOST_SLOWER, LEAST_FASTER, LOSS_TOLERANCE = 1.25, 4, 1e-4
+MOST_SLOWER, LEAST_FASTER, FIRST_TOLERANCE, LATER_TOLERANCE = 1.25, 4, 1e-6, 1e-3
 
 
 def job(store, model, epochs):
@@ -32,16 +32,18 @@ def job(store, model, epochs):
 
 
 def check_losses(goals, name, runs, others):
-    """The runs of a round have the same random seed, and so the same weights and samples."""
+    """The runs of a round have the same random seed, and so the same weights and samples.
+
+    Only the first step must agree to rounding. Adam's first update is the gradient's sign times the learning rate, so
+    a gradient near zero that comes out with the other sign moves its weight by a whole step.
+    """
     ours, theirs = (
         np.array([[event["loss"] for event in run["events"] if event["event"] == "step"] for run in each])
         for each in (runs, others)
     )
-    for errors in np.abs(ours / theirs - 1):
-        print("       The losses differ, step by step, by", *(f"{each:.0e}" for each in errors))
-    error = np.abs(ours / theirs - 1).max()
-    text = f"{name}: the losses of {ours.size} steps differ by {error:.1e} of their size, goal {LOSS_TOLERANCE:.0e}"
-    goals.check(error <= LOSS_TOLERANCE, text)
+    errors = np.abs(ours / theirs - 1)
+    for what, error, goal in (("first", errors[:, 0].max(), FIRST_TOLERANCE), ("later", errors.max(), LATER_TOLERANCE)):
+        goals.check(error <= goal, f"{name}: the {what} losses differ by {error:.1e} of their size, goal {goal:.0e}")
 
 
 def imported(goals, options, folder):
