@@ -88,6 +88,8 @@ class _Watcher:
         elif event == "call" and (caller := frame.f_back) is not None:
             if "importlib" in _module_of(frame):
                 self._importing = frame
+            elif frame.f_code is getattr(print, "__code__", None) and self._runs_users_code(caller):
+                self._stop("print")  # Ray replaces it with a function of its own.
             elif self._runs_users_code(frame):
                 if _module_of(caller).startswith(_UNTRACED):  # as by a decorator
                     self._stop(_module_of(caller))
