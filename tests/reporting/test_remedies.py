@@ -172,7 +172,7 @@ def test_all_advice_can_be_followed_and_none_contradicts_other_advice():
         ({"steps": 5}, {LABOR}),
         ({"hops": [15, 10, -1]}, {LABOR}),
     ],
-    ids=str,
+    ids=lambda value: str(sorted(value) if isinstance(value, set) else value),
 )
 def test_labor_and_the_stored_sum_are_suggested_only_where_they_help(changes, expected):
     given = {"phase": "forward", "options": {}, "nodes": 50_000, "steps": 1000, "hops": [15, 10, 5]} | changes
