@@ -63,9 +63,8 @@ class Edges:
     def reversed(self, low: int, high: int, space: Space) -> "Edges":
         """Return the edges grouped by source. Every source must be from `low` up to `high`."""
         bounds, target = space.zeros(high - low + 2, np.int64), space.zeros(len(self.source), np.int32)
-        reverse_edges(self.indptr, self.source, low, bounds, target)
         weight = space.zeros(len(self.weight), np.float32)
-        _reverse_weights(self.source, self.weight, low, bounds[: -2 if len(weight) else 0].copy(), weight)
+        reverse_edges(self.indptr, self.source, self.weight, low, bounds, target, weight)
         return Edges(bounds[:-1], target, self.place[:0], weight)
 
     def reach(self, row: int, size: int, row_bytes: int, edge_bytes: int) -> int:
@@ -132,14 +131,6 @@ def _copy_between(source: np.ndarray, values: np.ndarray, low: int, high: int, o
         if low <= source[edge] < high:
             out[filled] = values[edge]
             filled += 1
-
-
-@kernel
-def _reverse_weights(source: np.ndarray, weight: np.ndarray, low: int, starts: np.ndarray, out: np.ndarray) -> None:
-    """Put the weights in the order of the reversed edges. `starts` has each source's offset, and is overwritten."""
-    for edge in range(len(weight)):
-        out[starts[source[edge] - low]] = weight[edge]
-        starts[source[edge] - low] += 1
 
 
 @kernel

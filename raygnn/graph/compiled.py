@@ -136,11 +136,19 @@ def _fill_ranges(starts: np.ndarray, counts: np.ndarray, positions: np.ndarray) 
 
 
 @kernel
-def reverse_edges(indptr: np.ndarray, source: np.ndarray, low: int, bounds: np.ndarray, target: np.ndarray) -> None:
+def reverse_edges(
+    indptr: np.ndarray,
+    source: np.ndarray,
+    values: np.ndarray,
+    low: int,
+    bounds: np.ndarray,
+    target: np.ndarray,
+    moved: np.ndarray,
+) -> None:
     """Transpose a CSR matrix: fill `target` with the edges' targets, grouped by source.
 
     Sources are counted from `low`. `bounds` must be zeros, two more than there are sources. `bounds[:-1]` becomes the
-    new `indptr`.
+    new `indptr`. Unless `values` is empty, it has one for each edge, and `moved` gets them in the new order.
     """
     for node in source:
         bounds[node - low + 2] += 1
@@ -150,6 +158,8 @@ def reverse_edges(indptr: np.ndarray, source: np.ndarray, low: int, bounds: np.n
         for edge in range(indptr[row], indptr[row + 1]):
             cursor = source[edge] - low + 1
             target[bounds[cursor]] = row
+            if len(values):
+                moved[bounds[cursor]] = values[edge]
             bounds[cursor] += 1
 
 

@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 from torch import Tensor
 
 from raygnn.device_ops.selection import uses_numba
-from raygnn.graph.compiled import kernel
+from raygnn.graph.compiled import kernel, reverse_edges
 from raygnn.graph.prefetch import look_up, prefetch_address
 from raygnn.models.cpu.threads import chunks, over_rows
 
@@ -127,7 +127,7 @@ def total(sums: Sequence[RowSums], targets: int, width: int) -> Tensor:
 def by_source(indptr: np.ndarray, source: np.ndarray, sources: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Transpose edges in CSR form. Return the new `indptr`, and for each edge its target and its former position."""
     bounds, (target, position) = np.zeros(sources + 2, np.int32), np.empty((2, len(source)), np.int32)
-    _transpose(indptr, source, bounds, target, position)
+    reverse_edges(indptr, source, np.arange(len(source), dtype=np.int32), 0, bounds, target, position)
     return bounds[:-1], target, position
 
 
@@ -196,17 +196,3 @@ def _add_sums(
                     floats = floats_at(start + head * head_bytes)
                     for column in range(width):
                         into[column] += share * floats[column]
-
-
-@kernel
-def _transpose(
-    indptr: np.ndarray, source: np.ndarray, bounds: np.ndarray, target: np.ndarray, position: np.ndarray
-) -> None:
-    """Sort the edges by source, by counting. `bounds` must be zeros, two more than there are sources."""
-    for node in source:
-        bounds[node + 2] += 1
-    bounds[:] = np.cumsum(bounds)
-    for row in range(len(indptr) - 1):
-        for edge in range(indptr[row], indptr[row + 1]):
-            place = bounds[source[edge] + 1]
-            target[place], position[place], bounds[source[edge] + 1] = row, edge, place + 1

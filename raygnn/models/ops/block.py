@@ -9,7 +9,6 @@ from raygnn.models.batch import Batch, EdgeBatch, Features
 from raygnn.models.cpu.pointers import RowPointers, check_index
 from raygnn.models.linear_layer import LinearLayer, Neighbors
 from raygnn.models.ops.layers import run_layers
-from raygnn.models.ops.products import weighted_sum
 
 
 @dataclass(frozen=True)
@@ -71,10 +70,6 @@ class Block:
     def sampling_ratio(self) -> Tensor:
         """For each target, the factor that turns a sum over its sample into an estimate of the sum over all edges."""
         return self.all_edges.degree[: self.targets] / self.sample_size
-
-    def sum(self, x: Tensor, edge_weight: Tensor) -> Tensor:
-        """Return each target's weighted sum of its sources' rows."""
-        return weighted_sum(x, self.indptr, self.source, edge_weight)
 
     def convolve(self, x: Features, weight: Tensor, edge_weight: Tensor, own_weight: Tensor | None = None) -> Tensor:
         """Return `A x Wᵀ`. `A` has `edge_weight`, and `own_weight` on its diagonal."""

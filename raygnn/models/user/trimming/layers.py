@@ -23,7 +23,7 @@ from raygnn.models.ops.block import Block
 from raygnn.models.ops.convolution import sums
 from raygnn.models.ops.dropout import Dropout, relu_dropout_
 from raygnn.models.ops.layers import run_layers
-from raygnn.models.ops.products import project
+from raygnn.models.ops.products import project, weighted_sum
 from raygnn.models.user.trimming.subgraph import dense, first_rows
 
 LINEARS = nn.Linear, pyg.Linear
@@ -164,7 +164,7 @@ def _gin(conv: Any, inputs: LayerInputs) -> Tensor | Deferred:
     if inputs.target is not None or type(steps[0]) not in LINEARS:
         (source, target), total = inputs.ends(), dense(block.neighbor_sum)
         if total is None:
-            total = block.sum(dense(source), torch.ones(block.edges, device=block.source.device))
+            total = weighted_sum(dense(source), block.indptr, block.source, None)
         return conv.nn(total + (1 + conv.eps) * dense(target))
     neighbors = Neighbors(block, steps[0].weight, own_weight=1 + conv.eps)
     out: Any = chained(inputs.source, LinearLayer(block.targets, neighbors, bias=steps[0].bias))
