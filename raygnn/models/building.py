@@ -74,7 +74,7 @@ def load_saved(file: Path, make: Any, model_config: ModelConfig) -> nn.Module:
     `make` is as for `call_maker`. If it is a module, it is copied first.
     """
     with torch.random.fork_rng(devices=[]):
-        module = compiled_in_place(copied(make)).cpu() if model_config.args is None else call_maker(make, model_config)
+        module = call_maker(copied(make).cpu() if model_config.args is None else make, model_config)
     try:
         load_weights(module, split_weights(safetensors.torch.load_file(file))[0])
     except (RuntimeError, OSError, safetensors.SafetensorError) as error:
