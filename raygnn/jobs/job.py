@@ -225,7 +225,7 @@ class Job:
 
     def _trimming(self, model_config: ModelConfig, dims: ModelDims, traits: ModelTraits) -> Trimming | None:
         """Decide whether the user's model is trimmed, or return None if the job does not ask for that."""
-        from raygnn.jobs.trials.trimming import is_debugged, try_trimming
+        from raygnn.jobs.trials.trimming import try_trimming
 
         spec = self.spec
         if spec.training.is_full_graph or not spec.model.trim:
@@ -236,8 +236,6 @@ class Job:
                 return Trimming(obstacle="it cannot be tried out on the driver's CPU")
             if traits.distributed_call:
                 return Trimming(obstacle=f"it uses {traits.distributed_call}")
-            if spec.resources.executor == "local" and not self.began_trimmed and is_debugged():
-                return Trimming(obstacle="a debugger is attached")
             return try_trimming(model_config, dims, trains=spec.training.epochs > 0)
 
         trimming = self.tried(f"trimming {dims}", decide)

@@ -1,9 +1,9 @@
 """Whole jobs of users' models: what the log says about trimming, resuming, and `torch.compile`."""
 
+import bdb
 import json
 import sys
 from dataclasses import replace
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,6 +14,7 @@ from torch_geometric.nn import GraphSAGE
 import raygnn
 from raygnn.models.compilation import compiled_in_place
 from raygnn.models.dims import ModelDims
+from raygnn.models.traits import Trimming
 from raygnn.models.user.calling import possible_calls
 from tests.support import trimmed_models
 from tests.support.graphs import untidy_graph
@@ -67,15 +68,32 @@ def test_a_model_that_prints_does_so_at_every_step_and_the_job_says_what_that_co
     assert log.count("in forward") >= 2 * len(losses(run))
 
 
+def test_a_debugger_stops_in_forward_at_every_step_and_changes_no_result(job):
+    seen, keys = [], {"num_neighbors": [3, -1]}
+
+    class Debugger(bdb.Bdb):
+        def stop_at_forward(self, frame, event, arg):
+            if frame.f_code is GraphSAGE.forward.__code__:
+                seen.append((type(frame.f_locals["x"]), frame.f_locals["self"].training))
+
+    before = sys.gettrace()
+    sys.settrace(Debugger().stop_at_forward)
+    try:
+        run = train(job, "debugged", SAGE, **keys)
+    finally:
+        sys.settrace(before)
+    assert losses(run) == losses(train(job, "plain", SAGE, **keys)) and not events(run, "untrimmed")
+    assert seen.count((torch.Tensor, True)) >= len(losses(run))
+    assert all(issubclass(kind, torch.Tensor) for kind, _ in seen), "It must not stop while the model is traced"
+
+
 @pytest.mark.parametrize("trim", slow_but([False, True], False))
-def test_a_debugger_stops_trimming_but_a_run_goes_on_as_it_began(job, monkeypatch, trim):
-    for epochs, is_debugged in ((1, not trim), (2, trim)):
-        debugger = object() if is_debugged else None
-        monkeypatch.setitem(sys.modules, "pydevd", SimpleNamespace(get_global_debugger=lambda found=debugger: found))
-        run = train(job, "debugged", SAGE, epochs)
-    monkeypatch.undo()
-    assert [event["reason"] for event in events(run, "untrimmed")][:1] == ["a debugger is attached"] * (not trim)
-    assert losses(run) == losses(train(job, "plain", SAGE | {"trim": trim}))
+def test_a_run_that_began_untrimmed_goes_on_so(job, monkeypatch, trim):
+    with monkeypatch.context() as patch:
+        if not trim:
+            patch.setattr("raygnn.jobs.trials.trimming.try_trimming", lambda *_, **__: Trimming(obstacle="it prints"))
+        train(job, "resumed", SAGE, 1)
+    assert losses(train(job, "resumed", SAGE)) == losses(train(job, "plain", SAGE | {"trim": trim}))
 
 
 @pytest.mark.parametrize("how", slow_but(["whole", "object", "parts", "in place", "function", "batch norm"], "whole"))

@@ -190,6 +190,7 @@ def _hooked():
 EXTRA = {
     "batch norm": lambda: nn.BatchNorm1d(8),
     "graph-wise norm": lambda: pyg.LayerNorm(8),
+    "node-wise norm": lambda: pyg.LayerNorm(8, mode="node"),
     "hook": _hooked,
     "statistics": Centring,
     "scaled": lambda: nn.BatchNorm1d(8),
@@ -199,7 +200,7 @@ EXTRA = {
     "auxiliary value": lambda: Edges(keeps=True),
 }
 BETWEEN = {
-    **dict.fromkeys(("batch norm", "graph-wise norm", "hook"), lambda model, h, _: model.extra(h)),
+    **dict.fromkeys(("batch norm", "graph-wise norm", "node-wise norm", "hook"), lambda model, h, _: model.extra(h)),
     **dict.fromkeys(("two hops", "degrees", "padded", "auxiliary value"), lambda model, *given: model.extra(*given)),
     "gated mean": lambda model, h, _: h + model.gate * h.mean(dim=0),
     "node count": lambda model, h, _: h / h.size(0),

@@ -6,6 +6,7 @@ from typing import Any
 from torch import fx, nn
 from torch_geometric.nn import Linear, MessagePassing
 
+from raygnn.models.tracing.debugger import without_breakpoints
 from raygnn.models.tracing.tracer import NotLayerwise, Trace, describe, trace
 
 
@@ -37,7 +38,7 @@ class StackTrace:
 
 def trace_stack(model: nn.Module) -> StackTrace:
     """Trace `model` in its current mode. Raise `NotLayerwise` if it is not a stack of message-passing layers."""
-    whole = trace(model, lambda new_input: model(new_input("x"), new_input("edge_index")))
+    whole = without_breakpoints(lambda: trace(model, lambda new_input: model(new_input("x"), new_input("edge_index"))))
     x, edge_index = whole.inputs.values()
     by_rows, calls, dropouts, embedding = {x: None}, [], {}, x
     for node in whole.operations:

@@ -1,7 +1,5 @@
 """Decides whether a user's model may compute only the rows that the next layer needs, by checking that on trial."""
 
-import bdb
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
@@ -17,6 +15,7 @@ from raygnn.models.batch import Batch
 from raygnn.models.building import build_network
 from raygnn.models.config import ModelConfig
 from raygnn.models.dims import ModelDims
+from raygnn.models.tracing.debugger import without_breakpoints
 from raygnn.models.tracing.effects import without_effects
 from raygnn.models.tracing.tracer import NotLayerwise, random_states
 from raygnn.models.traits import Trimming, TrimPlan
@@ -37,7 +36,7 @@ def try_trimming(model_config: ModelConfig, dims: ModelDims, *, trains: bool) ->
     def attempt(training: bool) -> tuple[TrimPlan | None, str | None]:
         try:
             with torch.set_grad_enabled(training):
-                return _checked_plan(network().train(training)), None
+                return without_breakpoints(lambda: _checked_plan(network().train(training))), None
         except NotLayerwise as reason:
             return None, str(reason)
         except Exception as error:
@@ -51,12 +50,6 @@ def try_trimming(model_config: ModelConfig, dims: ModelDims, *, trains: bool) ->
     if evaluation and evaluation.first_sum != (training and training.first_sum):  # Predict as the model was trained.
         evaluation = replace(evaluation, first_sum=None)
     return Trimming(training, evaluation, in_training or obstacle) if trains else Trimming(None, evaluation)
-
-
-def is_debugged() -> bool:
-    """Tell whether pdb or an editor's debugger is attached, whose breakpoints in `forward` a trace would not reach."""
-    editors = getattr(sys.modules.get("pydevd"), "get_global_debugger", lambda: None)()
-    return editors is not None or isinstance(getattr(sys.gettrace(), "__self__", None), bdb.Bdb)
 
 
 def _initialised(model_config: ModelConfig, dims: ModelDims) -> UserNetwork:

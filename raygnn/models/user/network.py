@@ -13,6 +13,7 @@ from raygnn.models.batch import Batch
 from raygnn.models.compilation import compiled, eagerly, take_compiled_calls
 from raygnn.models.dims import ModelDims
 from raygnn.models.networks import Encoded, Network
+from raygnn.models.tracing.debugger import is_debugged
 from raygnn.models.traits import Call, Trimming
 from raygnn.models.trial_graph import TrialGraph
 from raygnn.models.typed import TypedLayer
@@ -86,6 +87,9 @@ class UserNetwork(Network):
                 return _of_seeds(self._call_module(batch), batch)
         self._seed(batch)
         if (out := trimmed(batch)) is not None:
+            if is_debugged():  # Breakpoints in `forward` are reached, and the result is as without the debugger.
+                with torch.no_grad():
+                    self.run(batch)
             return self.by_type(out, batch, hops=0)
         encoded = self.untrimmed(batch)
         if trimmed.obstacle:

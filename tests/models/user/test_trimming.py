@@ -198,6 +198,18 @@ def test_values_that_change_between_steps_are_not_frozen(store_of, monkeypatch):
         assert torch.equal(network(batch)[0], network.untrimmed(batch)[0])
 
 
+@pytest.mark.parametrize("change", [{"mode": "graph"}, {"training": True}], ids=["graph-wise norm", "batch norm"])
+def test_a_layer_that_is_changed_to_mix_nodes_runs_untrimmed(store_of, change):
+    kind = "node-wise norm" if "mode" in change else "batch norm"
+    network, batch, _ = network_and_batch(store_of("dense"), own("Between", kind=kind))
+    network.module.extra.eps *= 2
+    before = trimmed(network, batch)[0]
+    vars(network.module.extra).update(change)
+    with pytest.warns(UserWarning, match="ran untrimmed on a trainer: .* layers with other settings"):
+        after = network(batch)[0]
+    assert torch.equal(after, network.untrimmed(batch)[0]) and not torch.allclose(before, after)
+
+
 def test_evaluation_follows_the_running_statistics(store_of):
     network, batch, _ = network_and_batch(store_of("dense"), own("Between", kind="scaled"))
     network.train()(batch)

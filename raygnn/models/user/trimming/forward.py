@@ -7,6 +7,7 @@ from torch import nn
 from raygnn.device_ops.errors import is_out_of_memory
 from raygnn.models.batch import Batch
 from raygnn.models.dims import ModelDims
+from raygnn.models.tracing.debugger import without_breakpoints
 from raygnn.models.tracing.effects import hook_tables
 from raygnn.models.tracing.tracer import NotLayerwise
 from raygnn.models.traits import Call, TrimPlan
@@ -35,7 +36,7 @@ class TrimmedForward:
             if self._program is None or not self._program.is_current:
                 if any(hook_tables(self._module).values()):
                     return None
-                self._program = self._traced()
+                self._program = without_breakpoints(self._traced)
             return Evaluation(self._program, self._plan.needed, Subgraph(batch, self._call, self._dims)).run()
         except Exception as error:
             if is_out_of_memory(error):
@@ -50,5 +51,7 @@ class TrimmedForward:
     def _traced(self) -> Program:
         program = Program(self._module, self._call, self._dims)
         if program.outline != self._plan.outline:
-            raise NotLayerwise("its forward now runs other operations than were checked")
+            raise NotLayerwise(
+                "its forward now runs other operations, or layers with other settings, than were checked"
+            )
         return program

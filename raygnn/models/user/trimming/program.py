@@ -115,7 +115,7 @@ class Program:
 
         lines = (
             f"{each.node} = {each.name} {fx.node.map_aggregate((each.node.args, each.node.kwargs), shown)} "
-            f"{each.call and each.call.can_fuse}"
+            f"{_settings(each)} {each.call and each.call.can_fuse}"
             for each in self.operations
         )
         return *lines, str(self.returned)
@@ -173,6 +173,20 @@ class Program:
         others = {name: value for name, value in rest if value is not None and value is not edges[0]}
         is_fused = can_fuse(operation.module, list(others))
         return LayerCall(ends[0], ends[1], ends is x, self.edge_types[edges[0]], others, is_fused)
+
+
+def _settings(operation: Operation) -> list[tuple[str, Any]]:
+    """Return the attributes that may decide whether a submodule mixes nodes, since a trace does not look inside it.
+
+    Of a float, such as a temperature, only whether it is zero counts. A device differs from the driver's.
+    """
+    modules = [] if operation.module is None or operation.kind == "dropout" else operation.module.modules()
+    return [
+        (name, bool(value) if isinstance(value, float) else value)
+        for module in modules
+        for name, value in sorted(vars(module).items())
+        if isinstance(value, int | float | str) and not name.startswith("_") and name != "device"
+    ]
 
 
 def _first_values(buffer: torch.Tensor) -> torch.Tensor:
