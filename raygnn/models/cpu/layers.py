@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from raygnn.models.cpu import onednn
-from raygnn.models.cpu.pointers import RowPointers, RowSums, by_source, gathered, total
+from raygnn.models.cpu.pointers import RowPointers, RowSums, Total, by_source
 from raygnn.models.cpu.threads import chunks
 from raygnn.models.linear_layer import LinearLayer
 
@@ -44,9 +44,9 @@ def pointers_to(x: Tensor | RowPointers) -> RowPointers:
 class _Inputs:
     """Gathers the left side of a layer's product, a chunk at a time."""
 
-    def __init__(self, layer: LinearLayer, x: RowPointers) -> None:
-        self._width, own = x.width, x[: layer.rows]
-        self._parts: list[list[RowSums]] = []
+    def __init__(self, layer: LinearLayer, x: RowPointers, dtype: torch.dtype) -> None:
+        self._width, self._dtype, own = x.width, dtype, x[: layer.rows]
+        self._parts: list[Total] = []
         assert len(own) == layer.rows or (layer.root is None and layer.neighbors and layer.neighbors.own_weight is None)
         if (term := layer.neighbors) is not None:
             if (stored := term.block.neighbor_sum) is not None:
@@ -56,15 +56,14 @@ class _Inputs:
                 weight, scale = (each if each is None else as_floats(each) for each in (term.edge_weight, term.scale))
                 sums = RowSums(indptr, x.select(source), weight, scale)
             diagonal = [] if term.own_weight is None else [RowSums.each(own, _diagonal(layer))]
-            self._parts.append([sums, *diagonal])
+            self._parts.append(Total([sums, *diagonal]))
         if layer.root is not None:
-            self._parts.append([RowSums.each(own)])
+            self._parts.append(Total([RowSums.each(own)]))
 
     def __getitem__(self, rows: slice) -> Tensor:
-        out = torch.zeros(rows.stop - rows.start, len(self._parts), self._width, dtype=torch.float32)
+        out = torch.empty(rows.stop - rows.start, len(self._parts), self._width, dtype=self._dtype)
         for at, part in enumerate(self._parts):
-            for sums in part:
-                sums.add_to(out[:, at], rows.start)
+            part.write(out[:, at], rows.start)
         return out.flatten(1)
 
 
@@ -82,20 +81,21 @@ class _Chain(torch.autograd.Function):
     ) -> Tensor:
         learns, saved = learns and any(ctx.needs_input_grad), list[Tensor | None]()
         # A plain product of rows that are read in place reads them again in the backward pass, and keeps no copy.
-        ctx.reread = _Inputs(layers[0], x) if isinstance(x, RowPointers) and layers[0].neighbors is None else None
+        is_plain = layers[0].neighbors is None
+        ctx.reread = _Inputs(layers[0], x, dtype) if isinstance(x, RowPointers) and is_plain else None
         ctx.layers, ctx.chunks, ctx.sources = layers, [chunks(each.rows) for each in layers], len(x)
-        parts = [x[rows] for rows in chunks(len(x))] if isinstance(x, Tensor) and layers[0].neighbors is None else []
+        parts = [x[rows] for rows in chunks(len(x))] if isinstance(x, Tensor) and is_plain else []
         for depth, layer in enumerate(layers):
             weight, bias = parameters[2 * depth].to(dtype), parameters[2 * depth + 1]
             bias = None if bias is None else bias.to(dtype)
             is_last, is_reread = depth == len(layers) - 1, depth == 0 and ctx.reread is not None
             gather = ctx.reread if is_reread else None
             if layer.neighbors is not None:
-                gather = _Inputs(layer, RowPointers.to(*parts) if depth else pointers_to(x))
+                gather = _Inputs(layer, RowPointers.to(*parts) if depth else pointers_to(x), dtype)
             out, results = torch.empty(layer.rows * is_last, len(weight), dtype=dtype), []
             saved.append(weight)
             for at, rows in enumerate(ctx.chunks[depth]):
-                inputs = (parts[at][: rows.stop - rows.start] if gather is None else gather[rows]).to(dtype)
+                inputs = parts[at][: rows.stop - rows.start].to(dtype) if gather is None else gather[rows]
                 result = onednn.linear(inputs, weight, bias, relu=layer.relu)
                 if layer.dropout is not None:
                     result.mul_(layer.dropout.mask(rows, len(weight)))
@@ -112,7 +112,8 @@ class _Chain(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> Any:
-        saved, found, above = list(ctx.saved_tensors), list[Tensor | None](), list[RowSums]()
+        saved, found = list(ctx.saved_tensors), list[Tensor | None]()
+        above: Total | None = None
         for depth, layer in reversed(list(enumerate(ctx.layers))):
             count = 1 + 2 * len(ctx.chunks[depth])
             (weight, *kept), saved = saved[-count:], saved[:-count]
@@ -122,11 +123,10 @@ class _Chain(torch.autograd.Function):
             wants_weight, wants_bias = ctx.needs_input_grad[4 + 2 * depth : 6 + 2 * depth]
             goes_on, below, transposed = depth > 0 or ctx.needs_input_grad[0], [], weight.t()
             for rows, inputs, result in zip(ctx.chunks[depth], kept[::2], kept[1::2], strict=True):
-                gradient = (gathered(above, rows, len(weight)) if above else grads[0][rows]).to(weight.dtype)
-                if result is not None:  # It is positive exactly where it passed both the ReLU and the dropout.
-                    gradient = torch.ops.aten.threshold_backward(gradient, result, 0)
+                # A result is positive exactly where it passed both the ReLU and the dropout.
+                gradient = above.of(rows, weight.dtype, gate=result) if above else grads[0][rows].to(weight.dtype)
                 if wants_weight:
-                    inputs = ctx.reread[rows].to(weight.dtype) if inputs is None else inputs
+                    inputs = ctx.reread[rows] if inputs is None else inputs
                     onednn.add_weight_gradient(of_weight, inputs, gradient.contiguous())
                 if wants_bias:
                     of_bias += gradient.sum(dim=0)
@@ -137,11 +137,11 @@ class _Chain(torch.autograd.Function):
                 before = ctx.layers[depth - 1] if depth else None
                 scale = before.dropout.scale if before and before.dropout else 1.0
                 above = _input_gradient(layer, RowPointers.to(*below), before.rows if before else ctx.sources, scale)
-        of_x = total(above, ctx.sources, above[0].terms.width) if ctx.needs_input_grad[0] else None
+        of_x = above.of(slice(0, ctx.sources), torch.float32) if above and ctx.needs_input_grad[0] else None
         return of_x, None, None, None, *found
 
 
-def _input_gradient(layer: LinearLayer, of_inputs: RowPointers, sources: int, factor: float) -> list[RowSums]:
+def _input_gradient(layer: LinearLayer, of_inputs: RowPointers, sources: int, factor: float) -> Total:
     """Return `factor` times the gradient of a layer's `x`, as sums over the gradient of its gathered inputs."""
     width, found = of_inputs.width // len(layer.weights), []
     factors = None if factor == 1 else np.full(sources, factor, np.float32)
@@ -158,7 +158,7 @@ def _input_gradient(layer: LinearLayer, of_inputs: RowPointers, sources: int, fa
             found.append(RowSums.each(of_sums, _diagonal(layer) * np.float32(factor)))
     if layer.root is not None:
         found.append(RowSums.each(of_inputs.columns(of_inputs.width - width, width), factors))
-    return found
+    return Total(found)
 
 
 def _diagonal(layer: LinearLayer) -> np.ndarray:

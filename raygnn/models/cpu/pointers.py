@@ -16,13 +16,16 @@ from torch import Tensor
 from raygnn.device_ops.selection import uses_numba
 from raygnn.graph.compiled import kernel, reverse_edges
 from raygnn.graph.prefetch import look_up, prefetch_address
-from raygnn.models.cpu.threads import chunks, over_rows
+from raygnn.models.cpu.threads import over_rows
 
 DTYPES = (torch.float32, torch.bfloat16)
 """The types of values that can be read by address."""
 TERMS_AHEAD = 12
 _LINE_BYTES, _MOST_PREFETCHED = 64, 512  # Further into a row, the CPU's own prefetcher takes over.
 _NOT_GIVEN = np.empty(0, np.float32)
+_MOST_SUMS = 3  # of neighbours, of the diagonal and of the root
+_BLOCK_VALUES = 4096  # They fit in the first level of the cache.
+_Sums = tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, bool]
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class RowPointers:
 
     def to_dense(self) -> Tensor:
         """Copy the rows to a float32 matrix."""
-        return total([RowSums.each(self)], len(self), self.width)
+        return Total([RowSums.each(self)]).of(slice(0, len(self)), torch.float32)
 
 
 @dataclass(frozen=True)
@@ -87,11 +90,42 @@ class RowSums:
         terms, (_, heads, width), (row_stride, head_stride, _) = self.terms, out.shape, out.stride()
         assert (heads - 1) * self.head_stride + width == terms.width and out.dtype == torch.float32
         assert self.weight is None or self.weight.size >= heads * len(terms), "The kernel checks no bounds"
-        reads = terms.address, terms.dtype == torch.bfloat16, self.head_stride * terms.dtype.itemsize, heads, width
+        reads = self.head_stride * terms.dtype.itemsize, heads, width
         writes = out.data_ptr(), 4 * row_stride, 4 * head_stride
         rows = min(out.shape[0], len(self.indptr) - 1 - first)
-        factors = (_NOT_GIVEN if each is None else each.reshape(-1) for each in (self.weight, self.scale))
-        over_rows(_add_sums, (self.indptr, *factors, *reads, *writes, first), rows)
+        over_rows(_add_sums, (*self.for_kernels(), *reads, *writes, first), rows)
+
+    def for_kernels(self) -> _Sums:
+        weight, scale = (_NOT_GIVEN if each is None else each.reshape(-1) for each in (self.weight, self.scale))
+        return self.indptr, weight, scale, self.terms.address, self.terms.dtype == torch.bfloat16
+
+
+class Total:
+    """The total of a few `RowSums` without heads. It is summed in float32, and each value is written to memory once."""
+
+    def __init__(self, sums: Sequence[RowSums]) -> None:
+        self._owners, self.width = sums, sums[0].terms.width
+        assert len(sums) <= _MOST_SUMS and all(each.terms.width == self.width for each in sums)
+        assert all(each.weight is None or each.weight.size >= len(each.terms) for each in sums), "No bounds are checked"
+        nothing = [RowSums.each(sums[0].terms[:0])] * (_MOST_SUMS - len(sums))  # Numba compiles for each length.
+        self._sums = tuple(each.for_kernels() for each in (*sums, *nothing))
+
+    def of(self, rows: slice, dtype: torch.dtype, gate: Tensor | None = None) -> Tensor:
+        """Return the totals of some targets."""
+        out = torch.empty(rows.stop - rows.start, self.width, dtype=dtype)
+        self.write(out, rows.start, gate)
+        return out
+
+    def write(self, out: Tensor, first: int, gate: Tensor | None = None) -> None:
+        """Fill `out` with the totals of the targets from `first` on, but with 0 wherever `gate` is 0 or less.
+
+        With a ReLU's result as the gate, that is the ReLU's backward pass.
+        """
+        assert out.dtype in DTYPES and out.shape[1] == self.width and (out.stride(1) == 1 or self.width < 2)
+        assert gate is None or (gate.shape == out.shape and gate.dtype == out.dtype and gate.is_contiguous())
+        writes = out.data_ptr(), out.stride(0) * out.itemsize, out.dtype == torch.bfloat16
+        gates = 0 if gate is None else gate.data_ptr()
+        over_rows(_write_totals, (self._sums, self.width, *writes, gates, first), out.shape[0])
 
 
 def is_for_numba(x: object) -> bool:
@@ -106,24 +140,6 @@ def check_index(index: np.ndarray, rows: int) -> None:
         raise IndexError(f"An edge comes from row {index.max()} of a matrix that has {rows}")
 
 
-def gathered(sums: Sequence[RowSums], rows: slice, width: int) -> Tensor:
-    """Return the total of `sums` for a chunk of the targets."""
-    out = torch.zeros(rows.stop - rows.start, width, dtype=torch.float32)
-    for each in sums:
-        each.add_to(out, rows.start)
-    return out
-
-
-def total(sums: Sequence[RowSums], targets: int, width: int) -> Tensor:
-    """Return the total of `sums` for all targets. A chunk is zeroed and summed while it is in the CPU's cache."""
-    out = torch.empty(targets, width, dtype=torch.float32)
-    for rows in chunks(targets):
-        part = out[rows].zero_()
-        for each in sums:
-            each.add_to(part, rows.start)
-    return out
-
-
 def by_source(indptr: np.ndarray, source: np.ndarray, sources: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Transpose edges in CSR form. Return the new `indptr`, and for each edge its target and its former position."""
     bounds, (target, position) = np.zeros(sources + 2, np.int32), np.empty((2, len(source)), np.int32)
@@ -133,7 +149,8 @@ def by_source(indptr: np.ndarray, source: np.ndarray, sources: int) -> tuple[np.
 
 def compile_kernels() -> None:
     index = np.zeros(2, np.int32)
-    RowPointers.to(torch.zeros(1, 1, dtype=torch.float32)).select(by_source(index, index[:0], 1)[0]).to_dense()
+    rows = RowPointers.to(torch.zeros(1, 1, dtype=torch.float32)).select(by_source(index, index[:0], 1)[0])
+    RowSums.each(rows).add_to(rows.to_dense(), 0)
 
 
 def _pointer_to(value_type: Any) -> Any:
@@ -154,6 +171,14 @@ floats_at, halves_at = _pointer_to(types.float32), _pointer_to(types.uint16)
 def widened(bfloat16: np.uint16) -> np.float32:
     """Return the float32 whose upper half is these bits."""
     return np.uint32(np.uint32(bfloat16) << np.uint32(16)).view(np.float32)
+
+
+@kernel
+def _narrowed(value: np.float32) -> np.uint16:
+    """Return the bits of the nearest bfloat16, with ties to even, as torch does."""
+    bits = np.float32(value).view(np.uint32)
+    nearest = np.uint32(bits + np.uint32(0x7FFF) + np.uint32(np.uint32(bits >> np.uint32(16)) & np.uint32(1)))
+    return np.uint16(nearest >> np.uint32(16)) if value == value else np.uint16(0x7FC0)
 
 
 @kernel
@@ -196,3 +221,41 @@ def _add_sums(
                     floats = floats_at(start + head * head_bytes)
                     for column in range(width):
                         into[column] += share * floats[column]
+
+
+@kernel
+def _write_totals(
+    sums: tuple[_Sums, ...],
+    width: int,
+    out: int,
+    out_row_bytes: int,
+    is_bfloat16: bool,
+    gates: int,
+    first: int,
+    low: int,
+    high: int,
+) -> None:
+    """Do `Total.write` for rows `low` to `high` of the matrix at the address `out`. Without a gate, `gates` is 0."""
+    block = np.empty((1 + _BLOCK_VALUES // (width + 1), width), np.float32)
+    into = np.int64(block.ctypes.data)
+    for start in range(low, high, len(block)):
+        count, target = min(len(block), high - start), first + start
+        block.fill(0)
+        for indptr, weight, scale, address, reads_bfloat16 in sums:
+            rows = min(count, len(indptr) - 1 - target)
+            _add_sums(indptr, weight, scale, address, reads_bfloat16, 0, 1, width, into, 4 * width, 0, target, 0, rows)
+        for row in range(start, start + count):
+            gate = gates and gates + row * width * (2 if is_bfloat16 else 4)
+            _write_row(floats_at(into + (row - start) * 4 * width), width, out + row * out_row_bytes, is_bfloat16, gate)
+
+
+@kernel
+def _write_row(values: Any, width: int, out: int, is_bfloat16: bool, gate: int) -> None:
+    if is_bfloat16:
+        for column in range(width):
+            is_closed = gate != 0 and widened(halves_at(gate)[column]) <= 0
+            halves_at(out)[column] = _narrowed(values[column]) * np.uint16(not is_closed)
+    else:
+        for column in range(width):
+            is_closed = gate != 0 and floats_at(gate)[column] <= 0
+            floats_at(out)[column] = np.float32(0) if is_closed else values[column]

@@ -10,7 +10,7 @@ import torch_geometric.nn
 from raygnn.models.batch import Batch, EdgeBatch, NodeBatch
 from raygnn.models.builtin.base import model_named
 from raygnn.models.cpu import pointers, threads
-from raygnn.models.cpu.pointers import RowPointers
+from raygnn.models.cpu.pointers import RowPointers, RowSums, Total
 from raygnn.models.linear_layer import LinearLayer
 from raygnn.models.networks import HomogeneousNetwork
 from raygnn.models.ops import attention
@@ -120,6 +120,21 @@ def test_a_stored_sum_stands_for_the_first_layers_edges(monkeypatch, name, form)
     if form == "plain torch":
         in_plain_torch(monkeypatch)
     assert error_of(outputs_and_gradients(network, batch), expected) < 2e-6
+
+
+@pytest.mark.parametrize("dtype", pointers.DTYPES)
+@pytest.mark.parametrize("width", [0, 1, 37, 300, 5000])
+def test_a_total_is_rounded_and_gated_as_torch_does(dtype, width):
+    torch.manual_seed(width)
+    torch.set_num_threads(2)
+    x, other, gate = torch.randn(70, width), torch.randn(50, width), torch.randn(60, width).relu().to(dtype)
+    ties = [1 + 2**-8, 1 + 3 * 2**-8]
+    x[50:56] = torch.tensor([torch.nan, torch.inf, -torch.inf, torch.finfo().max, *ties])[:, None]
+    gate[0] = torch.nan
+    total = Total([RowSums.each(scattered(x)), RowSums.each(scattered(other, torch.bfloat16))])
+    expected = torch.cat([x[:50] + other.bfloat16(), x[50:]])[10:].to(dtype)
+    for given, wanted in ((None, expected), (gate, torch.ops.aten.threshold_backward(expected, gate, 0))):
+        torch.testing.assert_close(total.of(slice(10, 70), dtype, given), wanted, rtol=0, atol=0, equal_nan=True)
 
 
 def test_too_few_rows_are_an_error_and_are_never_read():
