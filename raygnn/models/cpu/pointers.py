@@ -101,7 +101,7 @@ class RowSums:
 
 
 class Total:
-    """The total of a few `RowSums` without heads. It is summed in float32, and each value is written to memory once."""
+    """The total of a few `RowSums` without heads. A few rows at a time are summed in float32, gated and rounded."""
 
     def __init__(self, sums: Sequence[RowSums]) -> None:
         self._owners, self.width = sums, sums[0].terms.width
@@ -228,7 +228,7 @@ def _write_totals(
     sums: tuple[_Sums, ...],
     width: int,
     out: int,
-    out_row_bytes: int,
+    row_bytes: int,
     is_bfloat16: bool,
     gates: int,
     first: int,
@@ -237,25 +237,27 @@ def _write_totals(
 ) -> None:
     """Do `Total.write` for rows `low` to `high` of the matrix at the address `out`. Without a gate, `gates` is 0."""
     block = np.empty((1 + _BLOCK_VALUES // (width + 1), width), np.float32)
-    into = np.int64(block.ctypes.data)
+    block_address: Any = np.int64(block.ctypes.data)
     for start in range(low, high, len(block)):
         count, target = min(len(block), high - start), first + start
-        block.fill(0)
+        into, stride = (block_address, 4 * width) if is_bfloat16 else (out + start * row_bytes, row_bytes)
+        for row in range(count):
+            for column in range(width):
+                floats_at(into + row * stride)[column] = 0
         for indptr, weight, scale, address, reads_bfloat16 in sums:
             rows = min(count, len(indptr) - 1 - target)
-            _add_sums(indptr, weight, scale, address, reads_bfloat16, 0, 1, width, into, 4 * width, 0, target, 0, rows)
+            _add_sums(indptr, weight, scale, address, reads_bfloat16, 0, 1, width, into, stride, 0, target, 0, rows)
         for row in range(start, start + count):
-            gate = gates and gates + row * width * (2 if is_bfloat16 else 4)
-            _write_row(floats_at(into + (row - start) * 4 * width), width, out + row * out_row_bytes, is_bfloat16, gate)
+            if is_bfloat16:
+                _narrow_row(block[row - start], out + row * row_bytes, gates and gates + 2 * row * width)
+            elif gates:
+                values, gate = floats_at(out + row * row_bytes), floats_at(gates + 4 * row * width)
+                for column in range(width):
+                    values[column] = np.float32(0) if gate[column] <= 0 else values[column]
 
 
 @kernel
-def _write_row(values: Any, width: int, out: int, is_bfloat16: bool, gate: int) -> None:
-    if is_bfloat16:
-        for column in range(width):
-            is_closed = gate != 0 and widened(halves_at(gate)[column]) <= 0
-            halves_at(out)[column] = _narrowed(values[column]) * np.uint16(not is_closed)
-    else:
-        for column in range(width):
-            is_closed = gate != 0 and floats_at(gate)[column] <= 0
-            floats_at(out)[column] = np.float32(0) if is_closed else values[column]
+def _narrow_row(values: np.ndarray, out: int, gate: int) -> None:
+    for column in range(len(values)):
+        is_closed = gate != 0 and widened(halves_at(gate)[column]) <= 0
+        halves_at(out)[column] = _narrowed(values[column]) * np.uint16(not is_closed)
