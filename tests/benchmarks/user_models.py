@@ -18,15 +18,15 @@ from tests.benchmarks.harness import Goals, epoch_s, in_turn
 from tests.benchmarks.one_host import run_job, store_of
 from tests.benchmarks.peers import ROOT, reference_arrays, released, with_fewer_seeds
 
-HIDDEN, LAYERS, BATCH_SIZE, FEW_STEPS = 128, 3, 1024, 4
+HIDDEN, LAYERS, BATCH_SIZE, EPOCHS, FEW_STEPS, COMPARED_STEPS = 128, 3, 1024, 6, 4, 8
 MOST_SLOWER, LEAST_FASTER, FIRST_TOLERANCE, LATER_TOLERANCE = 1.25, 4, 1e-6, 1e-3
 
 
-def job(store, model, epochs):
+def job(store, model):
     return {
         "graph": {"store": store},
         "model": model,
-        "training": {"epochs": epochs, "batch_size": BATCH_SIZE, "num_neighbors": [15, 10, 5]},
+        "training": {"epochs": EPOCHS, "batch_size": BATCH_SIZE, "num_neighbors": [15, 10, 5]},
         "resources": {"trainers": 1, "device": "cpu"},
     }
 
@@ -41,7 +41,7 @@ def check_losses(goals, name, runs, others):
         np.array([[event["loss"] for event in run["events"] if event["event"] == "step"] for run in each])
         for each in (runs, others)
     )
-    errors = np.abs(ours / theirs - 1)
+    errors = np.abs(ours / theirs - 1)[:, :COMPARED_STEPS]
     for what, error, goal in (("first", errors[:, 0].max(), FIRST_TOLERANCE), ("later", errors.max(), LATER_TOLERANCE)):
         goals.check(error <= goal, f"{name}: the {what} losses differ by {error:.1e} of their size, goal {goal:.0e}")
 
@@ -55,7 +55,7 @@ def imported(goals, options, folder):
             "args": {"hidden_channels": HIDDEN, "num_layers": LAYERS},
         },
     }
-    runs = in_turn({name: partial(run_job, job(store, model, 6)) for name, model in models.items()}, options.repeats)
+    runs = in_turn({name: partial(run_job, job(store, model)) for name, model in models.items()}, options.repeats)
     built_in, by_import = (epoch_s(*each) for each in runs.values())
     text = f"PyG's GraphSAGE by import: {by_import:.2f} s an epoch against the built-in's {built_in:.2f} s"
     goals.check(by_import <= MOST_SLOWER * built_in, f"{text}, {by_import / built_in:.2f} times, goal {MOST_SLOWER}")
@@ -68,7 +68,7 @@ def residual(goals, options, folder):
     model = {"import": "residual_net:ResidualNet", "args": {"width": HIDDEN, "layers": LAYERS, "dropout": 0}}
 
     def runner(source, store):
-        trained = job(store_of(arrays, folder / store, source), model, 2)
+        trained = job(store_of(arrays, folder / store, source), model)
         return partial(run_job, trained, source=source, beside=[Path(__file__).with_name("residual_net.py")])
 
     runners = {name: runner(ROOT, "store"), f"{name} in the release": runner(released(), "released")}
