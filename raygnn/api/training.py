@@ -1,17 +1,24 @@
 """`raygnn.train`: run one training job, and wait for it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raygnn.jobs.execution import execute
 from raygnn.jobs.job import read_job
 from raygnn.jobs.saved.run import Run
 from raygnn.reporting.displays import open_display
+from raygnn.runs.callbacks import Callback, CallbackFailed
 from raygnn.telemetry.events import EventLog
 
 
 def train(
-    job: Any = None, /, *, overrides: Mapping[str, Any] | None = None, overwrite: bool = False, **keys: Any
+    job: Any = None,
+    /,
+    *,
+    overrides: Mapping[str, Any] | None = None,
+    overwrite: bool = False,
+    callbacks: Sequence[Callback] = (),
+    **keys: Any,
 ) -> Run:
     """Train a model, on Ray unless `resources.executor` is `local`, and return the finished run.
 
@@ -27,6 +34,9 @@ def train(
         overrides: Values by dotted key, such as `{"training.epochs": 3}`.
         overwrite: Replace a finished run, or another job's, at `output`. Otherwise the same job returns that run,
             and any other is refused. An unfinished run of the same job resumes either way.
+        callbacks: Functions to call, in this process, with each step's and each epoch's event as a dict. One that
+            returns True stops the run, which then ends as after early stopping. If one raises, the run saves a
+            checkpoint, and this call raises that error.
         keys: Top-level keys of a job file, such as `training` or `output`, which are merged into the job. `model` may
             also be a torch module with `forward(x, edge_index)`, or `forward(x_dict, edge_index_dict)` for a
             heterogeneous graph. The module is copied, and not changed.
@@ -35,8 +45,18 @@ def train(
         InputError: The job or its data has a mistake, or the job does not fit the cluster.
         RunError: The run could not finish. If its `resumable` is true, the same call would go on from there.
     """
-    checked = read_job(job, overrides, keys)
+    checked = read_job(job, overrides, {**keys, "callbacks": callbacks})
     seen = set[str]()
-    with open_display() as display, (events := EventLog(display.show)).also_to(lambda event: seen.add(event["event"])):
-        path = execute(checked, overwrite, events)
-    return Run(path, checked.as_caller(has_trained="run_ended" in seen))
+    try:
+        with (
+            open_display() as display,
+            (events := EventLog(display.show)).also_to(lambda each: seen.add(each["event"])),
+        ):
+            path = execute(checked, overwrite, events)
+    except CallbackFailed as failed:
+        if not any(each is failed.callback for each in checked.callbacks):
+            raise
+        error = failed.error
+    else:
+        return Run(path, checked.as_caller(has_trained="run_ended" in seen))
+    raise error  # Outside the handler, so that its traceback is not chained to a copy of itself.

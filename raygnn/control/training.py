@@ -3,10 +3,10 @@
 import math
 import time
 from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
-from dataclasses import asdict
+from contextlib import closing, nullcontext, suppress
+from dataclasses import asdict, replace
 from functools import partial
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -56,6 +56,7 @@ class TrainingController(PredictingController):
     ) -> None:
         super().__init__(pool, poll_cluster, folder, tracker, events, layerwise=layerwise)
         self._saver, self._concluded, self._init_from = saver, False, init_from
+        self._is_past_stop = False  # Whether the trainers have done steps after the one that a callback stopped at.
         self._states = StateTransfer(pool, saver.checkpoints.drafts if has_large_state else None)
         self._write_model = partial(folder.write_model, settings=model_settings)
         self._transitions |= {State.TRAINING: self._train, State.CONCLUDING: self._conclude}
@@ -68,7 +69,8 @@ class TrainingController(PredictingController):
         try:
             super().run()
         except (KeyboardInterrupt, SystemExit, GaveUp):
-            self._save_on_the_way_out()
+            with self._tracker.callbacks.postponed():
+                self._save_on_the_way_out()
             raise
         finally:
             with closing(self._states):
@@ -89,7 +91,8 @@ class TrainingController(PredictingController):
         if not learned.are_with(group.partitions):  # They move, or come back, by way of a checkpoint.
             self._save_from_survivors(pool.deadlines.stepping, self._poll)
             survivors = None
-        if survivors is None:
+        if survivors is None or self._tracker.is_past_stop(survivors[1].steps):
+            survivors = None
             self._fall_back(generation)
         elif behind := [member for member in group.trainers if member not in survivors[0]]:
             self._states.pass_on(survivors[0][0], behind, generation)
@@ -97,14 +100,18 @@ class TrainingController(PredictingController):
         generation.form()
         if survivors is not None:
             self._tracker.catch_up(survivors[1].steps, survivors[1].recent)
+        self._is_past_stop = survivors is not None and self._tracker.is_past_stop(survivors[1].steps)
         self._survivors.reset(group.trainers)
 
     def _start_work(self) -> State:
         super()._start_work()
+        if self._is_past_stop:
+            return State.DISBANDING
+        if not (self._concluded and self._tracker.history.best_epoch):
+            self._keep_as_best()
         if self._concluded:
             return State.PREDICTING
         generation, trainers = self.generation, self.generation.group.trainers
-        self._keep_as_best()
         if self._tracker.is_trained():
             return State.CONCLUDING
         is_full_graph, step_range = (
@@ -157,8 +164,11 @@ class TrainingController(PredictingController):
         self._learned.restore(generation.group.partitions, snapshot, saver.checkpoints, self._init_from)
 
     def _keep_as_best(self) -> None:
-        self.generation.ask_all(Trainer.keep_as_best, self._tracker.history.best_epoch)
-        self._learned.keep_as_best(self._tracker.history)
+        history = self._tracker.history
+        if not history.epochs and self._tracker.is_trained():  # Stopped in the first epoch, so the latest are the best.
+            history = replace(history, best_epoch=-history.steps)  # Workers copy their weights when the number changes.
+        self.generation.ask_all(Trainer.keep_as_best, history.best_epoch)
+        self._learned.keep_as_best(history)
 
     def _save(self, save: Callable[[History, _State, Tables], None], state: _State) -> None:
         """Save a checkpoint. A partition keeps one snapshot, so the last must be written before the next is taken."""
@@ -181,12 +191,14 @@ class TrainingController(PredictingController):
         if tracker.is_trained():
             return State.CONCLUDING
         epoch, best = len(tracker.history.epochs), tracker.history.best_epoch
-        steps = islice(schedule.epoch(epoch), tracker.history.done, None)
+        steps = takewhile(tracker.may_run, islice(schedule.epoch(epoch), tracker.history.done, None))
         # Learned embeddings must be saved as they are just after the step, and the object store takes one large state.
         pauses = self._learned.exist or self._states.fills_object_store(generation.group.trainers[0])
         states = StateRequests(self._is_checkpoint_due, self._ask_for_checkpoint, pauses)
         for done in generation.run(steps, until=self._wants_to_regroup, states=states):
             self._commit(done)
+            if tracker.is_trained() and len(tracker.history.epochs) == epoch:
+                break  # A callback has stopped the run. Disbanding finds out whether the trainers are ahead.
             if done.state is not None:
                 self._save(self._saver.save_later, done.state)
         if len(tracker.history.epochs) == epoch:
@@ -212,8 +224,10 @@ class TrainingController(PredictingController):
         """Commit a range's steps in order. A loss that is not finite raises, before any later state can be saved."""
         tracker, ended_at = self._tracker, time.time()
         wall_s, self._done_at = (now := self._now()) - self._done_at, now
-        with self._events.batched():
+        with nullcontext() if tracker.callbacks else self._events.batched():  # A batch holds the log's lock.
             for step, split_progress, earlier_s in done.by_step():
+                if not tracker.may_run(step):
+                    return
                 tracker.commit(step, split_progress, ended_at - earlier_s)
         usages = [report.timings for report in done.reports]
         if done.steps[0].learns and self._step_timings and len(usages) == len(self.generation.group.trainers):
@@ -223,6 +237,8 @@ class TrainingController(PredictingController):
     def _conclude(self) -> State:
         generation = self.generation
         self._save(self._saver.save, self._of_first(generation, Trainer.state))
+        if (failure := self._tracker.callbacks.failure) is not None:
+            raise failure
         self._write_model(self._of_first(generation, Trainer.best_weights), add=self._learned.save_best)
         self._report_usage("training")
         if self._pool.factories.device != "cpu" or self._pool.factories.setup.graph_on == "device":
@@ -248,8 +264,9 @@ class TrainingController(PredictingController):
             (holder, *_), progress = survivors
             state = self._states.ask(holder, deadline, check)()
             self._tracker.catch_up(progress.steps, progress.recent)
-            self._learned.align(progress.steps)
-            self._save(self._saver.save, state)
+            if not self._tracker.is_past_stop(progress.steps):
+                self._learned.align(progress.steps)
+                self._save(self._saver.save, state)
 
     def _save_on_the_way_out(self) -> None:
         """Try to save a checkpoint when the run is interrupted or gives up."""

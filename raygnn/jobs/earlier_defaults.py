@@ -7,7 +7,7 @@ from dataclasses import replace
 from raygnn.jobs.identity import identify
 from raygnn.jobs.job import Job
 from raygnn.runs.checkpoints.files import Checkpoints
-from raygnn.runs.folder.result_file import load_result, recorded_identity
+from raygnn.runs.folder.result_file import load_result, recorded_identity, status_for_resuming
 from raygnn.runs.folder.resuming import INPUT, Identity, ResumeDecision, decide_resume
 from raygnn.runs.folder.run_folder import CHECKPOINTS
 from raygnn.sources.stores.request import StoreRequest
@@ -45,7 +45,7 @@ def _earlier_run(output: Location) -> tuple[str, Identity] | None:
     with suppress(InputError, OSError, KeyError, TypeError, ValueError):  # The run folder reports what is wrong.
         result = load_result(open_folder(output))
         if (identity := recorded_identity(result)).defaults != DEFAULTS:
-            return result["status"], identity
+            return status_for_resuming(result), identity
     return None
 
 

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import asdict
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +17,7 @@ from raygnn.jobs.identity import as_resumed, resolved
 from raygnn.jobs.job import Job
 from raygnn.reporting import tensorboard
 from raygnn.reporting.report import write_own_report
+from raygnn.runs.callbacks import CallbackFailed, Callbacks
 from raygnn.runs.checkpoints.saver import Saver
 from raygnn.runs.folder.run_folder import RunFolder, check_output, new_run_path, read_result
 from raygnn.runs.history import History
@@ -46,6 +48,7 @@ class Execution:
         self._job, self._spec, self._backend, self._events = job, job.spec, backend, events
         self._started = time.monotonic()
         self._inference: str | None = None
+        self._callbacks = Callbacks(job.callbacks)
         output = self._spec.output or new_run_path(self._spec.name)
         check_output(output, "output")
         if self._spec.tensorboard is not None:
@@ -110,7 +113,9 @@ class Execution:
                 events.emit("resumed", step=history.steps)
                 events.say(f"Resuming after step {history.steps}")
             predict = [*spec.task.predict, *["embeddings"] * (spec.task.holds_out_edges and "all" in spec.task.predict)]
-            tracker = ProgressTracker(history, schedule, evaluation.evaluator, spec.training.patience, predict, events)
+            tracker = ProgressTracker(
+                history, schedule, evaluation.evaluator, spec.training.patience, predict, events, self._callbacks
+            )
             graph = {"nodes": manifest.nodes, "edges": manifest.edges, "partitions": manifest.partitions}
 
             def outcome() -> dict[str, Any]:
@@ -123,6 +128,7 @@ class Execution:
                     **evaluation.recorded(),
                     "epochs": tracker.history.epochs,
                     "best_epoch": tracker.history.best_epoch,
+                    "stopped": asdict(tracker.stop) if tracker.stop and not self._callbacks.failure else None,
                     "plan": session.pool.graph_placement(),
                     "memory": session.pool.memory(),
                 }
@@ -180,7 +186,7 @@ class Execution:
         except BaseException as error:
             if self._folder.has_committed:
                 raise
-            if saver.written.steps and (isinstance(error, GaveUp) or not isinstance(error, Exception)):
+            if saver.written.steps and (isinstance(error, GaveUp | CallbackFailed) or not isinstance(error, Exception)):
                 how = "Run the same job again" if self._spec.output else f"Add output={self._folder.location}"
                 self._events.say(f"Step {saver.written.steps} is saved. {how} to resume.")
             with suppress(OSError, RunError):

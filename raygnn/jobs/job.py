@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import xxhash
 
 from raygnn.graph.format.manifest import Manifest
+from raygnn.jobs.callbacks import checked
 from raygnn.jobs.saved.code_record import CodeRecord
 from raygnn.jobs.saved.trust import CallerContext
 from raygnn.models.builtin.base import model_named
@@ -22,6 +23,7 @@ from raygnn.models.config import ModelConfig, built_in_config
 from raygnn.models.dims import ModelDims
 from raygnn.models.traits import ModelTraits, Trimming
 from raygnn.planning.stored_sum import with_stored_sum
+from raygnn.runs.callbacks import Callback
 from raygnn.runtime.backend import backend_for
 from raygnn.sampling.schedule.steps import Schedule
 from raygnn.spec.errors import InputError, RunError
@@ -69,6 +71,8 @@ class Job:
     """If the job continues a run: whether its training was trimmed. It goes on alike, to draw the same dropout."""
     has_first_defaults: bool = False
     """Whether the job continues, or predicts with, a run that raygnn 0.1 began."""
+    callbacks: tuple[Callback, ...] = ()
+    """The callbacks that were given as objects."""
     _trials: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def store_request(self, trained: "TrainedGraph | None" = None) -> "StoreRequest":
@@ -317,10 +321,14 @@ def read_job(job: Any, overrides: Mapping[str, Any] | None, keys: Mapping[str, A
         job = {} if data is None else {"graph": {}}
     data = in_memory if data is None else data
 
+    keys = dict(keys)
+    given = keys.pop("callbacks", None) or []
+    given = given if isinstance(given, list | tuple) else [given]
+    callbacks = tuple(checked(each, f"callbacks[{at}]") for at, each in enumerate(given))
     module = keys["model"] if hasattr(keys.get("model"), "state_dict") else None
     changes = as_overrides(keys if module is None else {**keys, "model": _describe_module(module)})
     spec = load_spec(job, changes | dict(overrides or {}), graph_in_memory=data is not None)
-    return Job(spec, data, module, (Path(job).expanduser().resolve().parent,) if is_file else ())
+    return Job(spec, data, module, (Path(job).expanduser().resolve().parent,) if is_file else (), callbacks=callbacks)
 
 
 def as_overrides(keys: Mapping[str, Any]) -> dict[str, Any]:

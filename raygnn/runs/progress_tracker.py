@@ -3,13 +3,15 @@
 import math
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from raygnn.graph.format.manifest import SPLITS
+from raygnn.runs.callbacks import Callbacks, Stop
 from raygnn.runs.history import History, SplitProgress
 from raygnn.sampling.schedule.steps import Schedule, Step, StepRange
 from raygnn.spec.errors import RunError, StepOutOfOrder, counted
 from raygnn.tasks.metrics import Evaluator, MetricState
-from raygnn.telemetry.events import EventLog
+from raygnn.telemetry.events import Event, EventLog
 
 
 class ProgressTracker:
@@ -17,6 +19,9 @@ class ProgressTracker:
 
     A step is committed when the trainers have reported it as finished. Every change to the run's `History` goes through
     this class, and so does the final pass that predicts with the best model.
+
+    Once a callback has stopped the run, no later training step is committed. Trainers that were ahead are rolled back,
+    and run up to that step again. The steps that they repeat have no second event.
     """
 
     def __init__(
@@ -27,7 +32,9 @@ class ProgressTracker:
         patience: int | None,
         predict: Sequence[str],
         events: EventLog,
+        callbacks: Callbacks | None = None,
     ) -> None:
+        self.callbacks, self._recorded = callbacks or Callbacks(), history
         self.history, self._schedule, self._evaluator = history, schedule, evaluator
         self._patience, self._events = patience, events
         self.saved_splits = {
@@ -71,39 +78,73 @@ class ProgressTracker:
         """
         self._require_in_order(step, self.history.next_step(self._schedule))
         loss, epochs = split_progress.metric_state.mean_loss, len(self.history.epochs)
+        if self.history.position < self._recorded.position:
+            later = self.history.after(step, split_progress, self._schedule, self._evaluator)
+            self.history = self._recorded if later.position == self._recorded.position else later
+            return
+        emitted = []
         if step.learns:
             number = self._schedule.number(step)
             at = self._last_step_at = time.time() if ended_at is None else max(ended_at, self._last_step_at)
-            self._events.emit("step", time=at, step=number, epoch=epochs + 1, loss=loss, trainers=self._trainers)
+            emitted.append(
+                self._emit("step", time=at, step=number, epoch=epochs + 1, loss=loss, trainers=self._trainers)
+            )
         self._require_finite(step, loss)
-        self.history = self.history.after(step, split_progress, self._schedule, self._evaluator)
+        self.history = self._recorded = self.history.after(step, split_progress, self._schedule, self._evaluator)
         if len(self.history.epochs) > epochs:
-            self._events.emit("epoch", **self.history.epochs[-1])
+            emitted.append(self._emit("epoch", time=time.time(), **self.history.epochs[-1]))
+        for event in emitted:
+            self.callbacks.give(event, self.history.steps)
 
     def catch_up(self, steps: int, recent: Sequence[MetricState]) -> None:
         """Commit the steps that a surviving trainer finished while the driver waited for one that was lost.
 
         `steps` is the survivor's count of optimiser updates, and `recent` has the losses of its latest steps.
+        A callback may stop the run before the last of them.
         """
         if steps - self.history.steps > len(recent):
             raise StepOutOfOrder(f"A trainer is at step {steps}, but the driver is at step {self.history.steps}")
-        while (missed := steps - self.history.steps) > 0:
+        while (missed := steps - self.history.steps) > 0 and not self.is_past_stop(self.history.steps + 1):
             self.commit(Step("train", self.history.done, len(self.history.epochs)), SplitProgress(recent[-missed]))
 
     def return_to(self, history: History, lost: str) -> None:
         """Roll back to a checkpoint's history. `lost` begins the log line that says why, and ends before "step N"."""
+        if self.callbacks.stop is not None:
+            if history.steps < (last := self._recorded.steps):
+                self._events.say(
+                    f"Repeating steps {history.steps + 1} to {last}, to end with the state of step {last}."
+                )
+            self.history = history
+            return
         if history.steps < self.history.steps:
             self._events.emit("rolled_back", step=history.steps, before=self.history.steps)
             self._events.say(f"{lost} step {self.history.steps}. Going back to step {history.steps}.")
-        self.history = history
+        self.history = self._recorded = history
+
+    def is_past_stop(self, steps: int) -> bool:
+        """Tell whether a callback has stopped the run before it had this many optimiser updates."""
+        return self.callbacks.stop is not None and steps > self.callbacks.stop.step
+
+    def may_run(self, step: Step) -> bool:
+        """Tell whether no callback has stopped the run before `step`. An epoch that is trained is also validated."""
+        return not step.learns or not self.is_past_stop(self._schedule.number(step))
 
     def is_trained(self) -> bool:
-        return len(self.history.epochs) >= self._schedule.epochs or self.history.out_of_patience(self._patience)
+        step = self.history.next_step(self._schedule)
+        return step is None or self.history.out_of_patience(self._patience) or not self.may_run(step)
+
+    @property
+    def stop(self) -> Stop | None:
+        """The callback's request that ended training, unless the job had no more to do anyway."""
+        is_whole = len(self.history.epochs) >= self._schedule.epochs or self.history.out_of_patience(self._patience)
+        return None if is_whole else self.callbacks.stop
 
     def conclude(self) -> None:
         """Record that training has ended, and say so if it stopped early."""
         self._events.emit("trained", step=self.history.steps)
-        if (epochs := len(self.history.epochs)) < self._schedule.epochs:
+        if self.stop is not None:
+            self._events.say(f"Stopping after step {self.stop.step}, as the callback {self.stop.callback} asked.")
+        elif (epochs := len(self.history.epochs)) < self._schedule.epochs:
             unimproved = counted(epochs - self.history.best_epoch, "epoch")
             self._events.say(f"Stopping early: validation has not improved for {unimproved}.")
 
@@ -127,6 +168,10 @@ class ProgressTracker:
 
     def has_predicted(self) -> bool:
         return self._predicted == self._to_predict
+
+    def _emit(self, kind: str, **fields: Any) -> Event:
+        self._events.emit(kind, **fields)
+        return {"time": fields["time"], "event": kind, **fields}
 
     def _next_prediction(self) -> Step | None:
         index = self._predicted

@@ -43,7 +43,8 @@ def metric_title(name: str, result: _Result) -> str:
 
 def closing_lines(result: _Result) -> list[str]:
     """Return a finished run's result, and how it was measured."""
-    lines = [f"Best epoch {result['best_epoch']}: {describe_metrics(result)}"]
+    which = f"Best epoch {result['best_epoch']}" if result["best_epoch"] else "Stopped in the first epoch"
+    lines = [f"{which}: {describe_metrics(result)}"]
     if "baselines" in result and any(result["metrics"].values()) and (task := task_class(result["task"])):
         noun = TASKS[result["task"]].seed_noun
         sizes = [

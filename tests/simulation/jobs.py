@@ -101,8 +101,8 @@ class SimulatedJob:
             if self.is_running:
                 self.kill_driver()
 
-    def start(self, overrides=None):
-        return self.drive(lambda: raygnn.train(self.spec, overrides=overrides, output=self.output))
+    def start(self, overrides=None, **keys):
+        return self.drive(lambda: raygnn.train(self.spec, overrides=overrides, output=self.output, **keys))
 
     def drive(self, program):
         """Start a driver that runs `program`."""

@@ -25,6 +25,11 @@ def load_result(folder: Folder) -> dict[str, Any]:
     raise InputError(f"{folder} is not a run folder: it has no {RESULT} written by raygnn. Check the path")
 
 
+def status_for_resuming(result: dict[str, Any]) -> str:
+    """Return the run's status, or `stopped` if it succeeded after a callback had cut its training short."""
+    return "stopped" if result["status"] == "succeeded" and result.get("stopped") else str(result["status"])
+
+
 def defaults_of(result: dict[str, Any]) -> int:
     """Return the revision of the defaults that the run began under."""
     return int(result.get("defaults", 1))

@@ -77,10 +77,14 @@ def decide_resume(
             if (checkpoint := latest()) is not None:
                 return ResumeDecision(resumes=earlier, checkpoint=checkpoint)
             changes[EPOCHS] += ", and has no checkpoint to go on from"
-    else:
-        if (overwrite and changes.keys() - {EPOCHS}) or (checkpoint := latest()) is None:
+    elif overwrite and (status == "stopped" or changes.keys() - {EPOCHS}):
+        return ResumeDecision()
+    elif (checkpoint := latest()) is None:
+        if status != "stopped" or not changes:
             return ResumeDecision()
-        contents = "the checkpoints of an unfinished run"
+        contents = "a stopped run"
+    else:
+        contents = "a stopped run" if status == "stopped" else "the checkpoints of an unfinished run"
         begun = len(checkpoint.history["epochs"]) + (checkpoint.history["done"] > 0)
         if EPOCHS in changes and job[EPOCHS] < begun:
             changes[EPOCHS] = f"{EPOCHS} (was {recorded[EPOCHS]}, now {job[EPOCHS]}; {counted(begun, 'epoch')} begun)"

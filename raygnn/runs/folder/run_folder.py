@@ -23,6 +23,7 @@ from raygnn.runs.folder.result_file import (
     load_result,
     recorded_files,
     recorded_identity,
+    status_for_resuming,
 )
 from raygnn.runs.folder.resuming import Identity, ResumeDecision, decide_resume
 from raygnn.spec.errors import InputError, RunError, listing
@@ -227,7 +228,7 @@ class RunFolder(OutputFolder):
                 return ResumeDecision()
             result = load_result(self._folder)
             try:
-                status, earlier = result["status"], recorded_identity(result)
+                status, earlier = status_for_resuming(result), recorded_identity(result)
                 self._files = recorded_files(self._folder, result)
             except (KeyError, TypeError, ValueError):
                 raise InputError(f"output: {self._folder / RESULT} is damaged. Choose another output") from None

@@ -1,0 +1,87 @@
+"""`Callbacks`: gives each committed step and epoch to the user's functions, and notes when one stops the run."""
+
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any
+
+from raygnn.spec.errors import RunError
+from raygnn.telemetry.events import Event
+
+Callback = Callable[[Event], Any]
+
+
+class CallbackFailed(RunError):
+    """A callback has raised `error`. The message has the user's traceback."""
+
+    def __init__(self, callback: Callback, when: str, error: Exception) -> None:
+        frames = error.__traceback__ and error.__traceback__.tb_next  # The first frame is raygnn's.
+        lines = traceback.format_exception(type(error), error, frames)
+        super().__init__(f"The callback {name_of(callback)} failed {when}:\n{''.join(lines).rstrip()}")
+        self.callback, self.error = callback, error
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A callback's request to train no further than `step`."""
+
+    callback: str
+    step: int
+
+
+class Callbacks:
+    """Calls a run's callbacks in order, each with its own copy of the event."""
+
+    def __init__(self, callbacks: Sequence[Callback] = ()) -> None:
+        self._callbacks = callbacks
+        self.stop: Stop | None = None
+        """Set by the first callback that returns True or raises."""
+        self.failure: CallbackFailed | None = None
+        self._latest = {"step": 0, "epoch": 0}
+        self._postponed: list[tuple[Event, int]] | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._callbacks)
+
+    def give(self, event: Event, steps: int) -> None:
+        """Call the callbacks with a `step` or an `epoch` event, unless they had it before the run was rolled back.
+
+        `steps` is the number of optimiser updates so far.
+        """
+        kind = event["event"]
+        if self._postponed is not None:
+            self._postponed.append((event, steps))
+        elif event[kind] > self._latest[kind]:
+            self._latest[kind] = event[kind]
+            for callback in self._callbacks:
+                if self._asks_to_stop(callback, event):
+                    self.stop = self.stop or Stop(name_of(callback), steps)
+
+    @contextmanager
+    def postponed(self) -> Iterator[None]:
+        """Hold the events back until the block ends, so that no callback can keep an interrupted run from saving."""
+        postponed = self._postponed = []
+        yield
+        self._postponed = None
+        with suppress(KeyboardInterrupt, SystemExit):  # The run is ending already.
+            for event, steps in postponed:
+                self.give(event, steps)
+
+    def _asks_to_stop(self, callback: Callback, event: Event) -> bool:
+        try:
+            answer = callback(deepcopy(event))
+        except Exception as error:
+            self.failure = self.failure or CallbackFailed(
+                callback, f"at {event['event']} {event[event['event']]}", error
+            )
+            return True
+        # NumPy and torch have their own True. Other values do not count, since a lambda may return one by accident.
+        return (answer.item() if getattr(answer, "ndim", None) == 0 else answer) is True
+
+
+def name_of(callback: object) -> str:
+    """Return a function's name, or an object's class's. A `repr` could show secrets."""
+    callback = getattr(callback, "func", callback)  # of a functools.partial
+    return str(getattr(callback, "__name__", type(callback).__name__))
