@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from raygnn.api.fetching import fetch
     from raygnn.api.launching import ActorGroup, ActorSpec, launch
     from raygnn.api.loading import Loader, loader
     from raygnn.api.partitioning import partition
@@ -35,6 +36,7 @@ __all__ = [
     "RunError",
     "Running",
     "TypedGNN",
+    "fetch",
     "launch",
     "load_run",
     "loader",
@@ -59,6 +61,7 @@ _HOMES = {
     "RunError": "spec.errors",
     "Running": "api.running",
     "TypedGNN": "models.typed",
+    "fetch": "api.fetching",
     "launch": "api.launching",
     "load_run": "jobs.saved.run",
     "loader": "api.loading",

@@ -27,6 +27,7 @@ JobFile = Annotated[Path, typer.Argument(metavar="JOB.yaml", help="The job file.
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as training.epochs=3.")
 ]
+Cluster = Annotated[str, typer.Option(metavar="URL", help="The cluster's dashboard.")]
 
 
 def _print_version(wanted: bool) -> None:
@@ -74,27 +75,54 @@ def run(
             raygnn.train(job, overrides=_parsed(overrides), overwrite=overwrite)
             return
         with EventSender(sys.stdout.fileno(), tag) as sender:  # `raygnn submit` or `raygnn.start` sent this job.
-            from raygnn.jobs.background.driver import train_for_caller
-            from raygnn.jobs.job import read_job
+            from raygnn.jobs.background.driver import train_submitted
 
-            train_for_caller(read_job(job, _parsed(overrides), {}), overwrite, sender)
+            train_submitted(job, _parsed(overrides), overwrite, sender)
 
 
 @app.command()
 def submit(
     job: JobFile,
     overrides: Overrides = None,
-    cluster: Annotated[str, typer.Option(metavar="URL", help="The cluster's dashboard.")] = "http://127.0.0.1:8265",
+    cluster: Cluster = "http://127.0.0.1:8265",
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a run that cannot be resumed.")] = False,
 ) -> None:
     """Send a job, its inputs and its code to a Ray cluster, and follow its log. Ctrl-C leaves it running."""
     with _exit_status():
-        from raygnn.jobs.background.submitted import without_credentials
+        from raygnn.jobs.background.dashboard import without_credentials
 
         running = raygnn.start(job, cluster=cluster, overrides=_parsed(overrides), overwrite=overwrite)
         address = without_credentials(cluster)
         print(f"Sent as {running.name}. To stop it: ray job stop --address {address} {running.name}", flush=True)
         running.watch()
+        print(f"To copy the run here: raygnn fetch {running.name} --cluster {address}")
+
+
+@app.command()
+def fetch(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A Ray job's name, or a run's path on the head.")],
+    cluster: Cluster = "http://127.0.0.1:8265",
+    output: Annotated[
+        str | None, typer.Option(metavar="DIR", help="A new or empty folder, instead of ~/raygnn_runs/NAME.")
+    ] = None,
+    model_only: Annotated[
+        bool, typer.Option("--model-only", help="Leave out the predictions, events and checkpoints.")
+    ] = False,
+) -> None:
+    """Copy a run of up to 2GB from a cluster to this machine, through the cluster's dashboard."""
+    with _exit_status():
+        run = raygnn.fetch(name, cluster=cluster, output=output, model_only=model_only)
+        print(f"The run is in {run.path}. Its status is {run.result['status']}")
+
+
+@app.command(hidden=True)
+def offer_run(tag: str, run: str, result: str = "", ended: float = 0, model_only: bool = False) -> None:
+    """The cluster's side of `raygnn fetch`."""
+    from raygnn.jobs.background.channel import EventSender
+    from raygnn.jobs.background.offer import offer
+
+    with _exit_status(), EventSender(sys.stdout.fileno(), tag) as sender:
+        offer(run, sender, model_only=model_only, result=result, ended=ended)
 
 
 @app.command(hidden=True)

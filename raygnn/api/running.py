@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, Protocol
 
+from raygnn.jobs.background.channel import latest
 from raygnn.jobs.saved.run import Run
 from raygnn.spec.errors import RESUMABLE, InputError, RunError
 from raygnn.spec.fields import given_location
@@ -70,6 +71,8 @@ class Running:
     def wait(self, timeout_s: float | None = None) -> Run:
         """Wait for the run to end, and return it.
 
+        A Ray job's run that this machine cannot read is first copied to `~/raygnn_runs/NAME`, as by `raygnn.fetch`.
+
         Raises:
             InputError, RunError: As `raygnn.train` does. A run that was stopped raises a `RunError`.
             TimeoutError: `timeout_s` has passed, and the run goes on. Without it this call still cannot hang on a
@@ -97,8 +100,7 @@ class Running:
         return "\n".join([f"Running({self.name}: {self.status})", *self.log.splitlines()[-_LINES_SHOWN:]])
 
     def _events(self) -> dict[str, Event]:
-        """Return the latest event of each kind."""
-        return {event["event"]: event for event in self._job.events()}
+        return latest(self._job.events())
 
     def _follow(self, timeout_s: float | None, *, printing: bool = False) -> bool:
         """Poll until the run ends or `timeout_s` has passed, and return whether it has ended."""
@@ -150,8 +152,9 @@ def start(
 
     Args:
         job: As for `train`, as are `overrides`, `overwrite` and `keys`.
-        cluster: The address of a Ray dashboard, like `http://127.0.0.1:8265`, to send the job to. `job` must then
-            be a dict or a file. A file is sent with the inputs and the code that it names in its folder.
+        cluster: The address of a Ray dashboard, like `http://127.0.0.1:8265`, to send the job to. A job file is
+            sent with the inputs and the code that it names in its folder. A `Data` object, DataFrames and a model
+            object are sent too, up to 99MB in all.
     """
     if cluster is None:
         from raygnn.jobs.background.process import ChildProcess

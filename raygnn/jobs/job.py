@@ -123,7 +123,10 @@ class Job:
         """Return a hash of the user's model, loss and metrics, and of the weights of `training.init_from`."""
         if self.known_fingerprint is not None:
             return self.known_fingerprint
-        model = self.user_model.fingerprint() if self.user_model else None
+        return self.fingerprint_with(self.user_model.fingerprint() if self.user_model else None)
+
+    def fingerprint_with(self, model: str | None) -> str | None:
+        """Return `code_fingerprint`, given the fingerprint of the model alone."""
         functions = [each.code_fingerprint() for each in self.user_functions.values()]
         functions += [xxhash.xxh3_128_hexdigest(self.warm_start.model.weights)] if self.warm_start else []
         return fingerprints.of_value([model, functions]) if functions else model

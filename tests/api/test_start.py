@@ -6,10 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
 import raygnn
-from raygnn.jobs.background.submitted import _as_yaml
+from raygnn.jobs.background.objects import Objects
 from raygnn.spec.loading.loader import parse_overrides
 from tests.support.clusters import wait_for
 from tests.support.victims import is_alive
@@ -38,16 +37,11 @@ def test_what_a_model_prints_is_not_taken_for_the_runs_folder_or_error(tmp_path,
     assert running.path is None and "The run folder is /a" in running.log
 
 
-def test_objects_are_not_sent_to_a_cluster():
-    with pytest.raises(raygnn.InputError, match="model: a Linear cannot be sent"):
-        raygnn.start({}, cluster="http://127.0.0.1:1", model=torch.nn.Linear(1, 1))
-
-
 def test_overrides_reach_a_cluster_as_they_were_meant():
     given = {"from": datetime.date(2024, 1, 31), "lr": np.float32(0.5), "decay": 1e-5}
-    assert parse_overrides([f"a={_as_yaml(given, 'a')}"]) == {"a": given | {"from": "2024-01-31"}}
+    assert parse_overrides([f"a={Objects().as_yaml(given, 'a')}"]) == {"a": given | {"from": "2024-01-31"}}
     with pytest.raises(raygnn.InputError, match="Name an edge type as"):
-        _as_yaml({("user", "buys", "item"): [5]}, "training.num_neighbors")
+        Objects().as_yaml({("user", "buys", "item"): [5]}, "training.num_neighbors")
 
 
 def test_a_run_ends_with_the_process_that_started_it(tmp_path):

@@ -1,25 +1,14 @@
 """What `raygnn submit` sends, to a stand-in for Ray's dashboard."""
 
-import io
 import json
-import os
-import shlex
-import subprocess
-import sys
-import threading
-import zipfile
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
-import ray
 import yaml
 from typer.testing import CliRunner
 
 import raygnn
 from raygnn.cli import app
 from raygnn.jobs.background import upload
-from raygnn.runtime.ray import internals
-from tests.support.clusters import TOKEN
 
 FILES = {
     **dict.fromkeys(["salaries.csv", "nodes.csv", "edges.csv", "other.csv", "words.json", "labels.csv"], "a,b\n"),
@@ -50,43 +39,6 @@ class Net(SAGEConv):
     def forward(self, x, edge_index):
         return super().forward(x, edge_index)
 """
-
-
-@pytest.fixture
-def dashboard(monkeypatch):
-    monkeypatch.setenv("RAY_AUTH_TOKEN", TOKEN)
-    internals.forget_token()
-
-    class Handler(BaseHTTPRequestHandler):
-        def answer(self, status, value):
-            self.send_response(status), self.end_headers(), self.wfile.write(json.dumps(value).encode())
-
-        def do_GET(self):
-            if self.path.endswith("/logs"):
-                return self.answer(200, {"logs": server.log})
-            if "/api/jobs/" in self.path:
-                return self.answer(200, {"type": "SUBMISSION", "entrypoint": "", **server.info})
-            self.answer(404 if "packages" in self.path else 200, {"version": "4", "ray_version": ray.__version__})
-
-        def do_PUT(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            server.sent = sorted(zipfile.ZipFile(io.BytesIO(body)).namelist())
-            self.answer(200, {})
-
-        def do_POST(self):
-            server.request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            self.answer(200, {"job_id": "a", "submission_id": "a"})
-
-        def log_message(self, *_):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.sent, server.url = None, f"http://127.0.0.1:{server.server_port}"
-        server.log, server.info = "", {"status": "SUCCEEDED"}
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
-    internals.forget_token()
 
 
 @pytest.fixture
@@ -186,17 +138,9 @@ def test_the_dashboards_password_is_never_shown(dashboard, file, caplog, address
     assert "made-up" not in done.output + caplog.text
 
 
-def run_as_ray_would(dashboard, folder):
-    """Run the submitted command, and have the dashboard serve its log and its status."""
-    command = [sys.executable, "-m", *shlex.split(dashboard.request["entrypoint"])]
-    env = os.environ | dashboard.request["runtime_env"]["env_vars"] | {"PYTHONUNBUFFERED": "1"}
-    done = subprocess.run(command, cwd=folder, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=300)
-    dashboard.log = done.stdout.decode()
-    dashboard.info = {"status": "FAILED" if done.returncode else "SUCCEEDED", "driver_exit_code": done.returncode}
-
-
 def test_the_run_folder_comes_from_events_even_if_it_cannot_be_read_here(dashboard, job, tmp_path):
     (tmp_path / "noisy.py").write_text(NOISY_MODEL)
+    job["graph"]["arrays"], job["output"] = "input", None
     (file := tmp_path / "job.yaml").write_text(yaml.safe_dump(json.loads(json.dumps(job, default=str))))
     running = raygnn.start(
         file,
@@ -204,18 +148,25 @@ def test_the_run_folder_comes_from_events_even_if_it_cannot_be_read_here(dashboa
         overrides={"model": "noisy:Net", "training.epochs": 1, "training.num_neighbors": [3]},
     )
     assert running.path is None
-    run_as_ray_would(dashboard, tmp_path)
-    assert str(running.wait().path) == str(running.path) == str(job["output"])
+    dashboard.run_as_ray_would()
+    assert running.wait().path == running.path and running.path.is_relative_to(dashboard.head)
     assert "The run folder is /wrong" in running.log and "error: wrong" in running.log
     assert len(dashboard.log.splitlines()) == len(running.log.splitlines()) + 2
-    running.path.rename(tmp_path / "only-on-the-head")
-    with pytest.raises(raygnn.InputError, match=f"its results are in {job['output']} on the cluster's head"):
-        running.wait()
+    assert not dashboard.offers, "a shared disk needs no download"
+
+    dashboard.unshare()
+    (tmp_path / "noisy.py").write_text("raise SystemExit('edited since')")
+    run = running.wait()
+    assert run.path == tmp_path / "home/raygnn_runs" / running.name
+    here = raygnn.predict(run, output=tmp_path / "scores")
+    assert here.to_arrow().equals(run.predictions.to_arrow())
+    with pytest.raises(raygnn.InputError, match="trust_code=True"):
+        raygnn.fetch(running.name, cluster=dashboard.url).model  # noqa: B018
 
 
 def test_a_jobs_error_comes_from_its_events(dashboard, file):
     running = raygnn.start(file, cluster=dashboard.url, overrides={"training.epoch": 1})
-    run_as_ray_would(dashboard, file.parent)
+    dashboard.run_as_ray_would()
     dashboard.log = f"no newline{dashboard.log}error: printed as the process ends\n"
     with pytest.raises(raygnn.InputError, match=r"Did you mean 'epochs'\?$"):
         running.wait()

@@ -3,13 +3,15 @@
 The run sends a line of JSON for each of these events:
 
 - `run_folder`, with the `path` that it has begun to train in;
-- `finished`, with the `path` of the results, which an earlier run of the same job may have left;
+- `finished`, with the `path` of the results, which an earlier run of the same job may have left, and the checksum of
+  their `result`.json;
+- `unfinished`, with the same fields, if it stopped or failed after `run_folder`;
 - `failed`, with the `error` message.
 
 A child process writes them to a file that it shares with its parent. For a Ray job, the log is the only output that the
 Jobs API serves, and the caller may have no access to the run folder. So there each line goes into the log after a
 random tag, which the caller chose for this job alone. What the user's code prints cannot be mistaken for an event, and
-the log in Ray's dashboard is only two lines longer.
+the log in Ray's dashboard is only two or three lines longer.
 """
 
 import json
@@ -59,6 +61,11 @@ def parse_events(text: str) -> list[Event]:
         with suppress(ValueError):
             events.append(json.loads(line))
     return events
+
+
+def latest(events: list[Event]) -> dict[str, Event]:
+    """Return the latest event of each kind."""
+    return {event["event"]: event for event in events}
 
 
 def split_log(log: str, tag: str) -> tuple[str, list[Event]]:

@@ -4,6 +4,7 @@ The job is validated only on the cluster's head, whose environment variables and
 So this module reads the raw YAML, and not a `JobSpec`.
 """
 
+import hashlib
 import os
 import re
 import shutil
@@ -23,7 +24,7 @@ from raygnn.spec.units import MB, format_size
 from raygnn.storage.inputs.files import list_files
 from raygnn.storage.inputs.table_logs import log_files
 
-MOST_BYTES = 500 * MB  # Ray's limit for a working folder
+MOST_BYTES = 99 * MB  # The dashboard takes requests of 100MB, and Ray sends the folder as one uncompressed zip file.
 
 _Key = tuple[str, ...]
 # These patterns match the keys that name files or code, with `/` between a key's parts.
@@ -51,6 +52,8 @@ class Upload:
     job_name: str
     files: list[Path]
     """The job file first. All the others are inside its folder."""
+    imports: frozenset[str]
+    """What the job names as its model, such as `net:Net`."""
     note: str = ""
 
     @classmethod
@@ -68,25 +71,34 @@ class Upload:
             key = tuple(dotted.split("."))
             leaves = {at: text for at, text in leaves.items() if not _replaces(key, at)} | dict(_leaves(value, key))
         name = leaves.get(("name",)) or file.stem
+        imports = frozenset(text for key, text in leaves.items() if key in (("model",), ("model", "import")))
         if alone:
-            return cls(file, name, [file])
+            return cls(file, name, [file], imports)
         needed, dataset = _named_files(file.parent, leaves)
         if _size(needed | dataset) > MOST_BYTES >= _size(needed):
-            return cls(file, name, [file, *sorted(needed)], ". The dataset is too large, so the head will download it")
+            note = ". The dataset is too large, so the head will download it"
+            return cls(file, name, [file, *sorted(needed)], imports, note)
         if _size(needed) > MOST_BYTES:
             raise InputError(
-                f"{file}: its inputs take {format_size(_size(needed))}, and Ray carries {format_size(MOST_BYTES)} at "
-                "most. Put them in a bucket, or on the head and give absolute paths"
+                f"{file}: its inputs take {format_size(_size(needed))}, and Ray's dashboard takes "
+                f"{format_size(MOST_BYTES)} at most. Put them in a bucket, or on the head and give absolute paths"
             )
-        return cls(file, name, [file, *sorted((needed | dataset) - {file})])
+        return cls(file, name, [file, *sorted((needed | dataset) - {file})], imports)
 
-    def copy_to(self, folder: Path) -> None:
+    @property
+    def room(self) -> int:
+        """How many more bytes could be sent."""
+        return MOST_BYTES - _size(set(self.files))
+
+    def copy_to(self, folder: Path) -> dict[str, str]:
+        """Copy the files, and return the SHA-256 of each Python file, by its path in `folder`."""
         for file in self.files:
             (copy := folder / file.relative_to(self.file.parent)).parent.mkdir(parents=True, exist_ok=True)
             try:
                 shutil.copyfile(file, copy)
             except OSError as error:
                 raise InputError(f"{file} cannot be copied for sending: {error.strerror}") from None
+        return {str(x.relative_to(folder)): hashlib.sha256(x.read_bytes()).hexdigest() for x in folder.rglob("*.py")}
 
     def __str__(self) -> str:
         names = [file.relative_to(self.file.parent).parts for file in self.files]

@@ -80,12 +80,14 @@ def read_scoring_job(
     is_own_input = graph is None and not any(key.startswith("graph") for key in changed)
     store = trained_on.store if is_own_input else None
     values, data, folders = _values(recorded, model), None, run._caller.folders
+    read_sent = run._caller.read_job if graph is None and store is None else None
     if store is not None:
         values["graph"] = {"store": as_written(str(store[0]))}
-    elif graph is None:
+    elif graph is None and read_sent is None:
         values["task"]["labels"] = recorded["task"].get("labels")
     else:
-        given = read_job({"graph": graph} if isinstance(graph, Mapping) and "graph" not in graph else graph, None, {})
+        graph = {"graph": graph} if isinstance(graph, Mapping) and "graph" not in graph else graph
+        given = read_sent() if read_sent else read_job(graph, None, {})
         data, folders = given.data, (*folders, *given.folders)
         written = as_written(given.spec.model_dump(by_alias=True, exclude_unset=True))
         values |= {key: written[key] for key in ("graph", "resources") if key in written}
@@ -96,7 +98,7 @@ def read_scoring_job(
     if not (model.settings["built_in"] or model.settings.get("stored_sum")):
         values["training"]["stored_sum"] = False  # Its training may have ruled that out, as dropout on `x` does.
     spec = read_job(values, overrides, keys, in_memory=data).spec
-    if graph is None and "graph.pyg" not in changed:
+    if graph is None and read_sent is None and "graph.pyg" not in changed:
         run._caller.check_dataset(spec.graph.pyg if recorded["graph"].get("pyg") else None, run.path)
     if bool(model.settings["built_in"]) != (spec.model.import_path is None):
         raise InputError(

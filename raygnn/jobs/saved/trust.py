@@ -6,6 +6,7 @@ Anyone may have written a run's files, so only the caller can grant trust, and n
 import inspect
 import re
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from raygnn.spec.loading.variables import texts_in, variables_in
 from raygnn.storage.folders import Location
 
 if TYPE_CHECKING:
+    from raygnn.jobs.job import Job
     from raygnn.spec.graph import PygDataset
     from raygnn.spec.job import JobSpec
 
@@ -37,6 +39,8 @@ class CallerContext:
     trusts_code: bool = False
     spec: "JobSpec | None" = None
     """The caller's job, if the run was opened through it. The model and dataset that it names are trusted."""
+    read_job: "Callable[[], Job] | None" = None
+    """For a run that came back from a cluster: loads the job that was sent, whose graph is this machine's copy."""
 
     def allows_model(self, import_path: str) -> bool:
         return self.trusts_code or (self.spec is not None and self.spec.model.import_path == import_path)

@@ -42,10 +42,15 @@ _FIRST_TYPED_MODEL = "raygnn.learning.typed:TypedGNN"
 """How version 1 of model.json names `raygnn.TypedGNN`."""
 
 
+def runs_folder() -> Path:
+    """Return the folder for runs that have no `output`."""
+    return Path.home() / "raygnn_runs"
+
+
 def new_run_path(name: str) -> Path:
     """Return a new folder's path under `~/raygnn_runs`, for a job without an `output`."""
     stem = re.sub(r"[^\w.-]+", "-", name).strip(".-")[:48] or "run"
-    return Path.home() / "raygnn_runs" / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
+    return runs_folder() / f"{stem}-{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:4]}"
 
 
 def check_output(location: Location, key: str) -> None:
@@ -57,8 +62,8 @@ def check_output(location: Location, key: str) -> None:
         return
     if "/runtime_resources/working_dir_files/" in f"{location}/":
         raise InputError(
-            f"{key}: {location} is inside the submitted job's working folder, which Ray deletes. Give a URI, or "
-            "an absolute path on the node where the job's driver runs"
+            f"{key}: {location} is inside the submitted job's working folder, which Ray deletes. Give a URI, an "
+            f"absolute path on the node where the job's driver runs, or {key}=null. raygnn fetch brings a run back"
         )
     nearest = next(path for path in (location, *location.parents) if os.path.lexists(path))
     if not nearest.is_dir():
