@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from raygnn.api.reporting import report
     from raygnn.api.running import Running, start
     from raygnn.api.sampling import sample
+    from raygnn.api.sessions import Session, session
     from raygnn.api.training import train
     from raygnn.jobs.saved.run import Run, load_run
     from raygnn.models.typed import TypedGNN
@@ -35,6 +36,7 @@ __all__ = [
     "Run",
     "RunError",
     "Running",
+    "Session",
     "TypedGNN",
     "fetch",
     "launch",
@@ -45,6 +47,7 @@ __all__ = [
     "predict",
     "report",
     "sample",
+    "session",
     "start",
     "train",
 ]
@@ -60,6 +63,7 @@ _HOMES = {
     "Run": "jobs.saved.run",
     "RunError": "spec.errors",
     "Running": "api.running",
+    "Session": "api.sessions",
     "TypedGNN": "models.typed",
     "fetch": "api.fetching",
     "launch": "api.launching",
@@ -70,6 +74,7 @@ _HOMES = {
     "predict": "api.predicting",
     "report": "api.reporting",
     "sample": "api.sampling",
+    "session": "api.sessions",
     "start": "api.running",
     "train": "api.training",
 }

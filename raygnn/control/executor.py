@@ -96,6 +96,22 @@ class WorkerFactory(Generic[_Worker]):
     """The arguments of a worker's constructor. An executor has a class for each kind of factory."""
 
 
+class KeptWorkers(Protocol):
+    """The idle processes that earlier runs of a session have left. `Executor.start` uses them in place of new ones."""
+
+    @property
+    def is_empty(self) -> bool: ...
+
+    def drop(self) -> None:
+        """End them all."""
+
+    def drop_except(self, slots: Collection[tuple[str, str]]) -> None:
+        """End those that this run's plan has no room for. A slot is a node's id and a worker's name."""
+
+    def keep(self, stages: Sequence[Sequence[Handle[Any]]]) -> list[Handle[Any]]:
+        """Remove these workers from their processes, one stage after another. Return those whose processes are kept."""
+
+
 class Executor(Protocol):
     """Starts, calls and stops workers on a cluster's nodes.
 
@@ -112,6 +128,10 @@ class Executor(Protocol):
     @property
     def has_processes(self) -> bool:
         """Whether each worker has a process of its own, so that calls can be queued ahead and its memory measured."""
+
+    @property
+    def kept(self) -> KeptWorkers | None:
+        """None unless the job runs in a session."""
 
     def nodes(self) -> list[NodeInfo]:
         """Return the nodes that are alive, as far as is known. A dead one may stay listed for a minute."""

@@ -166,7 +166,7 @@ class JobSession:
                 layout = self.pool.layout
                 reserved = sum(actor.footprint.steady for node in layout.nodes for actor in node.actors)
                 with self._capacity.monitor.freeing(reserved):
-                    self.pool.close()
+                    self.pool.close(keep=False)
                 self._planner, self._measured = replace(self._planner, shards=layout.shards), {}
                 self.pool, self._scaling = self._reserve()
                 if last_try:

@@ -6,11 +6,12 @@ end, the kernel frees the file with the last of them, so there is never anything
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, BinaryIO
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -73,4 +74,31 @@ class LocalCopy:
                 f"Could not copy {format_size(sum(sizes.values()))} of the store to "
                 f"{folder} on {os.uname().nodename}: {explain(error)}. resources.local_dir chooses another folder"
             ) from None
-        self.arrays = LocalArrays(places)
+        self.arrays, self.size = LocalArrays(places), sum(sizes.values())
+
+
+class KeptCopies:
+    """Holds a process's copies from one run to the next, by keys that identify their content."""
+
+    def __init__(self) -> None:
+        self._used = WeakValueDictionary[Hashable, LocalCopy]()
+        self._unused: dict[Hashable, LocalCopy] = {}
+
+    @property
+    def size(self) -> int:
+        return sum(copy.size for copy in self._unused.values())
+
+    def get(self, key: Hashable, make: Callable[[], LocalCopy]) -> LocalCopy:
+        """Return the last run's copy with this key. Otherwise drop that run's copies, to make room for a new one."""
+        if (copy := self._unused.pop(key, None)) is None:
+            self.drop_unused()
+            copy = make()
+        self._used[key] = copy
+        return copy
+
+    def mark_unused(self) -> None:
+        """Hold on to the copies that are in use, as their run ends."""
+        self._unused = dict(self._used)
+
+    def drop_unused(self) -> None:
+        self._unused = {}

@@ -17,7 +17,7 @@ from tests.simulation.trainer import Behaviour, Trainer
 class SimulatedExecutor:
     """The `Executor` of one driver on a simulated cluster."""
 
-    has_processes = True
+    has_processes, kept = True, None
 
     def __init__(self, cluster, behaviour=None):
         self._cluster, self.clock, self.home = cluster, cluster.loop, cluster.nodes[0].id

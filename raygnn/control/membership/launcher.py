@@ -1,7 +1,7 @@
 """Reserve resources, start workers in them through the node agents, and release it all again."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -177,11 +177,13 @@ class Launcher:
         if node_id in self._headroom and all(self.slots[name].node_id != node_id for name in self._pending):
             self._headroom.pop(node_id).release()
 
-    def close(self) -> None:
+    def close(self, keep: Callable[[], Collection[Handle[Any]]] = tuple) -> None:
+        """End all workers and agents, except those that `keep` returns, and release the reservations."""
         workers = [*reversed(self.workers.values()), *(link.agent for link in self.links.values())]
         self.workers, self._pending = {}, {}
         try:
-            stop_and_wait(self._executor, workers)
+            kept = keep()
+            stop_and_wait(self._executor, [worker for worker in workers if worker not in kept])
         finally:
             for reservation in dict.fromkeys([*(each for each, _ in self._bundles.values()), *self._headroom.values()]):
                 reservation.release()

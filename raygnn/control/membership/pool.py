@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 from raygnn.control.calls import Deadlines, Handle, WorkerLost
@@ -54,6 +55,8 @@ class WorkerPool:
         self._highest_plan: dict[str, int] = {}
         self._lives, self._pace = itertools.count(1), Pace(executor.clock)
         self.adopt(layout)
+        if executor.kept is not None:
+            executor.kept.drop_except([(member.node_id, member.slot) for member in self.members])
 
     @property
     def members(self) -> list[Member]:
@@ -235,8 +238,19 @@ class WorkerPool:
             self._events.emit("memory", nodes=dict(lately))
             lately.clear()
 
-    def close(self) -> None:
-        self.launcher.close()
+    def close(self, *, keep: bool = True) -> None:
+        """End the workers. In a session, with `keep`, the processes of those that are ready stay for the next run.
+
+        The agents go first, which makes trainers give up their steps, and the trainers before those that they call.
+        """
+        launcher, kept = self.launcher, self.executor.kept
+        if kept is None or not keep:
+            launcher.close()
+            return
+        ready = {self._members[slot]: worker for slot, worker in launcher.workers.items() if slot in launcher.ready}
+        trainers = [worker for member, worker in ready.items() if member.role == "trainer"]
+        others = [worker for worker in ready.values() if worker not in trainers]
+        launcher.close(partial(kept.keep, [[link.agent for link in launcher.links.values()], trainers, others]))
 
     def _handle(self, member: Member, role: str) -> Handle[Any]:
         """Return a member's worker, whose type follows from its role, or raise a `Fault` if it is lost."""

@@ -90,6 +90,13 @@ def keep_serving(sources: Sources, *, first: bool) -> None:
         sys.meta_path.insert(0 if first else len(sys.meta_path), finder)
 
 
+def stop_serving() -> None:
+    """Undo every `keep_serving` and `isolate`, in a process that is to run another job's code."""
+    sys.meta_path[:] = [finder for finder in sys.meta_path if not isinstance(finder, _Finder)]
+    _FIRST.files, _LAST.files = {}, {}
+    _isolated.clear()
+
+
 def isolate(sources: Sources) -> str:
     """Make `sources` importable inside a package of their own, and return its name.
 

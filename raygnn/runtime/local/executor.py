@@ -30,7 +30,7 @@ _PROCESS = Process("127.0.0.1", is_own=False)
 class LocalExecutor:
     """Runs workers as plain objects. Nothing is shared with other jobs, so reservations are granted at once."""
 
-    home, has_processes = "localhost", False
+    home, has_processes, kept = "localhost", False, None
 
     def __init__(self, local_dir: str | None) -> None:
         self.clock, self._interrupts, self._callers_state = Clock(), Interrupts(), ExitStack()

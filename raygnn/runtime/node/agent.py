@@ -63,7 +63,7 @@ class Agent:
         self._thrashing: str | None = None
         self._lost_processes: list[LostProcess] = []
         self._watched: dict[str, ProcessWatch] = {}
-        self._ended = 0
+        self._ended, self._is_closed = 0, False
         self._server: asyncio.Server | None = None
 
     def __repr__(self) -> str:
@@ -136,6 +136,19 @@ class Agent:
     async def unreachable(self, places: Mapping[str, tuple[str, int]], timeout_s: float) -> list[str]:
         return await connections.unreachable(places, timeout_s)
 
+    async def close(self) -> None:
+        """Stop watching, and end every call that waits, for a process that goes on without this agent."""
+        self._is_closed = True
+        self._changed.set()
+        for name in list(self._pids):
+            self._drop(name)
+        if self._watch_task is not None:
+            self._watch_task.cancel()
+        if self._server is not None:
+            self._server.close()
+        with self._ledger.turn():
+            self._ledger.promise(0)
+
     def _follow(self, name: str, pid: int) -> None:
         self._watch_task = self._watch_task or asyncio.create_task(self._watch())
         self._pids[name] = pid
@@ -153,7 +166,7 @@ class Agent:
     async def _until(self, condition: Callable[[], bool], timeout_s: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(timeout_s):
-                while not condition():
+                while not (condition() or self._is_closed):
                     self._changed.clear()
                     await self._changed.wait()
 

@@ -78,7 +78,7 @@ def _admitted(cls: Any, construct: Callable[..., None], methods: dict[str, Any])
     def __init__(self: Any, ticket: StartTicket, *args: Any, **kwargs: Any) -> None:
         self._raygnn_name = ticket.name
         try:
-            self._raygnn_outcome = _start(ticket, lambda: construct(self, *args, **kwargs))
+            self._raygnn_outcome = start_when_admitted(ticket, lambda: construct(self, *args, **kwargs))
         except Exception as error:
             self._raygnn_outcome = Failure(reported(error, ticket.name))
 
@@ -88,7 +88,7 @@ def _admitted(cls: Any, construct: Callable[..., None], methods: dict[str, Any])
     return ray.remote(type(cls)(cls.__name__, (cls,), methods))
 
 
-def _start(ticket: StartTicket, construct: Callable[[], None]) -> StartReport:
+def start_when_admitted(ticket: StartTicket, construct: Callable[[], None]) -> StartReport:
     """Wait for the node agent's admission, run the constructor, and report its time and memory."""
     take_users_home()
     pid, name, agent = os.getpid(), ticket.name, ticket.agent

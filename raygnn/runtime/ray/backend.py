@@ -3,11 +3,12 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 from raygnn.runtime.node import readings
-from raygnn.runtime.ray.head import Head, address_file
+from raygnn.runtime.ray.head import Head, address_file, room_for_object_store
+from raygnn.runtime.ray.session import state as sessions
 from raygnn.spec.job import JobSpec, Resources
 
 if TYPE_CHECKING:
@@ -21,7 +22,8 @@ class RayBackend:
     """Runs a job on the Ray cluster that exists, or on one that it starts on this machine."""
 
     def __init__(self, resources: Resources) -> None:
-        self._resources = resources
+        self._resources, self._session = resources, sessions.current()
+        self._least_object_store = room_for_object_store() if self._session else 0  # Later runs may need more.
         self._early_head: Head | None = None  # from `booting`, until `connect` takes it
 
     def limit(self, spec: JobSpec, say: Callable[[str], None]) -> JobSpec:
@@ -34,7 +36,7 @@ class RayBackend:
 
     @contextmanager
     def booting(self) -> Iterator[None]:
-        self._early_head = Head() if _seems_to_have_no_cluster() else None
+        self._early_head = Head(self._least_object_store) if _seems_to_have_no_cluster() else None
         try:
             yield
         finally:
@@ -60,13 +62,14 @@ class RayBackend:
                 if early.has_room_for(object_store):
                     return early
                 early.close()
-            return Head(object_store)
+            return Head(max(object_store, self._least_object_store))
 
         with (
             cluster.connected(cluster.existing_cluster(), events.say, head) as head_pid,
             metrics.exporting(name, events),
+            self._session.executor(head_pid, events.say) if self._session else nullcontext() as reusing,
         ):
-            yield RayExecutor(head_pid)
+            yield reusing or RayExecutor(head_pid)
 
     def _stage_files(self, stagings: Any, targets: Any) -> Any:
         """Read a table's files as Ray tasks. A single file is read here, without importing Ray."""

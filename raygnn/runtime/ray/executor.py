@@ -15,6 +15,7 @@ from raygnn.control.executor import (
     NODE_ID,
     Amounts,
     HeadLost,
+    KeptWorkers,
     NodeInfo,
     Placement,
     Reservation,
@@ -38,7 +39,7 @@ from raygnn.telemetry.clock import Clock
 
 _Value = TypeVar("_Value")
 _Worker = TypeVar("_Worker")
-_MOST_WAITING_CALLS = 10_000
+MOST_WAITING_CALLS = 10_000
 _NAME_DEADLINE = Deadline(10, None)
 _AgentActor: Any = ray.remote(type("NodeAgent", (Agent,), guarded_methods(Agent) | {"raygnn_ping": raygnn_ping}))
 _probe = ray.remote(num_cpus=0, max_retries=0)(guarded(readings.probe_machine))
@@ -48,6 +49,7 @@ class RayExecutor:
     """The `Executor` for the Ray cluster that this process is connected to."""
 
     has_processes = True
+    kept: KeptWorkers | None = None
 
     def __init__(self, head_pid: int | None) -> None:
         """`head_pid` is the head's process id if raygnn started the cluster, and otherwise None."""
@@ -95,7 +97,7 @@ class RayExecutor:
     def start_agent(
         self, placement: Placement, settings: AgentSettings, expected: Sequence[StartRequest]
     ) -> Handle[NodeAgent]:
-        options = {"name": placement.title, "max_concurrency": _MOST_WAITING_CALLS, **_inside(placement)}
+        options = {"name": placement.title, "max_concurrency": MOST_WAITING_CALLS, **inside(placement)}
         return RayHandle(placement.title, gcs.ask(_AgentActor.options(**options).remote, settings, expected))
 
     def start(
@@ -107,13 +109,11 @@ class RayExecutor:
             options |= factory.options
         else:
             cls, args, kwargs = worker_actor(WORKER_CLASSES[type(factory)]), (factory,), {}
-        # An actor with an environment of its own cannot take a process that Ray has started ahead.
-        if isinstance(factory, TrainerFactory) and self._head_pid is None:
-            options["runtime_env"] = {"env_vars": trainer_environment()}
+        options |= self._environment_of(factory)
 
         def create() -> Any:
             try:
-                return gcs.ask(cls.options(**options | _inside(placement)).remote, ticket, *args, **kwargs)
+                return gcs.ask(cls.options(**options | inside(placement)).remote, ticket, *args, **kwargs)
             except ActorAlreadyExistsError:
                 raise ResourcesUnavailable(f"the actor name {options['name']!r} to be free") from None
 
@@ -132,6 +132,12 @@ class RayExecutor:
 
     def share(self, value: _Value) -> _Value:
         return cast(_Value, ray.put(value))
+
+    def _environment_of(self, factory: WorkerFactory[object]) -> dict[str, Any]:
+        """Return a trainer's `runtime_env` option. With one, it cannot take a process that Ray has started ahead."""
+        if isinstance(factory, TrainerFactory) and self._head_pid is None:
+            return {"runtime_env": {"env_vars": trainer_environment()}}
+        return {}
 
 
 @dataclass(frozen=True, eq=False)
@@ -152,7 +158,7 @@ class _Group:
             gcs.ask(remove_placement_group, self.group)
 
 
-def _inside(placement: Placement) -> dict[str, Any]:
+def inside(placement: Placement) -> dict[str, Any]:
     """Return the actor options that put an actor into its placement group's bundle."""
     assert isinstance(placement.reservation, _Group)
     return {

@@ -49,6 +49,10 @@ def check() -> None:
     ask(lambda: None)
 
 
+def is_lost() -> bool:
+    return _loss is not None
+
+
 def forget_loss() -> None:
     """Forget that a head was lost. Call this for a new connection."""
     global _loss

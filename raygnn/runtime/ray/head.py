@@ -43,7 +43,7 @@ class Head:
         The object store takes memory only as it is written, so its default size is generous.
         """
         memory = max(0, readings.read_memory().available)
-        usual = min(_USUAL_OBJECT_STORE, shutil.disk_usage("/dev/shm").free // 2 if sys.platform == "linux" else GB)
+        usual = min(_USUAL_OBJECT_STORE, room_for_object_store())
         self._most_object_store = max(_LEAST_OBJECT_STORE, min(memory // 3, _MOST_OBJECT_STORE))
         self._object_store = min(max(_LEAST_OBJECT_STORE, usual, object_store), self._most_object_store)
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -107,6 +107,11 @@ class Head:
             for line in lines:
                 self._replies.put(json.loads(line))
         self._replies.put({})
+
+
+def room_for_object_store() -> int:
+    """Return the size up to which an object store stays in shared memory, and leaves half of that to others."""
+    return shutil.disk_usage("/dev/shm").free // 2 if sys.platform == "linux" else GB
 
 
 def address_file() -> Path:

@@ -5,7 +5,6 @@ with many relations, can leave a heap that is several times what is in use.
 """
 
 import threading
-import time
 from collections.abc import Callable
 
 _PERIOD_S = 0.05
@@ -19,10 +18,14 @@ class HeapLimit:
         """`read` returns the process's memory, and `trim` frees what is not in use."""
         self.limit: int | None = None
         self._read, self._trim, self._needed = read, trim, 0
+        self._stopped = threading.Event()
 
     def start(self) -> None:
         """Check from now on in a thread, since one step may be enough to pass the limit."""
         threading.Thread(target=self._watch, name="raygnn-heap-limit", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
 
     def check(self) -> None:
         """Trim if the process is over its limit. If it really needs more than that, leave it room to work in."""
@@ -31,6 +34,5 @@ class HeapLimit:
             self._needed = max(self._needed, self._read())
 
     def _watch(self) -> None:
-        while True:
-            time.sleep(_PERIOD_S)
+        while not self._stopped.wait(_PERIOD_S):
             self.check()

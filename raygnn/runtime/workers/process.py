@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from raygnn.storage.local_copy import KeptCopies
+
 
 @dataclass(frozen=True)
 class Process:
@@ -16,6 +18,8 @@ class Process:
     """Whether the process exists for this worker alone. Only then may the worker make irreversible changes to it."""
     gpu: int = 0
     """Which of the GPUs that the process sees is the worker's, if it has one."""
+    copies: KeptCopies | None = None
+    """In a session, the copies of a store's files that outlast each worker."""
 
     @contextmanager
     def importing(self) -> Iterator[None]:
@@ -43,3 +47,14 @@ class Worker:
 
     def close(self) -> None:
         """End the worker's threads and close its files. A worker with its own process is killed instead."""
+
+    def retire(self) -> str | None:
+        """Free all that the worker holds, so that its process can host another. Return why it cannot, if so.
+
+        The worker itself may live on: a library that stores an exception while it is imported holds on to the frame of
+        the constructor that imported it.
+        """
+        self.close()
+        vars(self).clear()
+        gc.collect()
+        return None

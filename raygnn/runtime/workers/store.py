@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -93,5 +94,8 @@ def make_local(store: StoreAccess, files: Mapping[str, int], process: Process) -
                 calls.append(store.server.call(Store.read, name, starts.popleft()))
             yield calls.popleft().result(f"send {name}", store.deadline).data
 
-    copy = LocalCopy(files, stream if isinstance(store.location, Path) else download, local_folder(store.local_dir))
+    folder, manifest = local_folder(store.local_dir), store.manifest
+    make = partial(LocalCopy, files, stream if isinstance(store.location, Path) else download, folder)
+    key = folder, store.location, manifest.fingerprint, *((name, manifest.checksums.get(name)) for name in files)
+    copy = make() if process.copies is None else process.copies.get(key, make)
     return copy.arrays, copy

@@ -4,6 +4,7 @@ import itertools
 import os
 import threading
 import time
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -50,12 +51,14 @@ class TrainerWorker(Worker, Trainer):
             for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
                 os.environ.setdefault(name, "128")
         with process.importing():
+            from raygnn.runtime.workers.restoring import ProcessState
             from raygnn.training.data import devices
             from raygnn.training.loop import trainer
             from raygnn.training.precision import use_precision
         process.load_kernels()
         device = devices.prepare(factory.device, factory.setup.device_memory, factory.threads, process.gpu)
         setup = replace(factory.setup, precision=use_precision(factory.setup.precision, device))
+        self._state_before = ProcessState(device) if process.is_own else None
         folder = local_folder(factory.local_dir)
         self._folder = None if is_in_memory(folder) else folder
         self._trainer, self._process = trainer.Trainer(setup, device, process.address, self._folder), process
@@ -72,6 +75,7 @@ class TrainerWorker(Worker, Trainer):
         self._rendezvous_stores: dict[bool, RendezvousStore] = {}
         self._settled, self._back_pressure, self._generations = process_usage(os.getpid()).own, 0, 0
         self._followed_agent: str | None = None
+        self._follower: threading.Thread | None = None
         self._limits_lock = threading.Lock()
 
     def facts(self) -> TrainerFacts:
@@ -108,9 +112,10 @@ class TrainerWorker(Worker, Trainer):
             self._trainer.connect(view_of(graph), start_sampling, graph.check, tuning, resources)
         if self._process.is_own and graph.agent.name != self._followed_agent:
             self._followed_agent = graph.agent.name
-            threading.Thread(
+            self._follower = threading.Thread(
                 target=self._follow_back_pressure, args=(graph,), name="raygnn-back-pressure", daemon=True
-            ).start()
+            )
+            self._follower.start()
 
     def make_room(self, tuning: MemoryTuning) -> None:
         if self._peers is not None and tuning.cache < self._peers.tuning.cache:
@@ -188,6 +193,16 @@ class TrainerWorker(Worker, Trainer):
 
     def close(self) -> None:
         self._trainer.close()
+
+    def retire(self) -> str | None:
+        """The node's agent must have been closed, which ends the thread that follows it."""
+        assert self._state_before is not None
+        before, trainer = self._state_before, weakref.ref(self._trainer)
+        self._heap.stop()
+        if self._follower is not None:
+            self._follower.join(LONGEST_POLL_S)
+        super().retire()
+        return before.restore() if trainer() is None else "its model is still in use"
 
     def _save_scores(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None:
         assert self._peers is not None and self._peers.store is not None

@@ -45,6 +45,17 @@ def prepare(wanted: str, device_memory: str | None, threads: int, gpu: int = 0) 
     return device
 
 
+def reset(device: torch.device) -> None:
+    """Give back all freed memory, and undo the limits of the last trainer, in a process that is to build another."""
+    stop_keeping_freed_memory()
+    return_freed_memory()
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)  # It raises if the run has left CUDA unusable.
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        torch.cuda.set_per_process_memory_fraction(1.0, device)
+
+
 def memory_budget(device: torch.device, device_memory: str | None) -> int | None:
     """Return the bytes of device memory that this trainer may use.
 
