@@ -23,8 +23,8 @@ from raygnn.spec.errors import Fault
 class _WorkerActor:
     """Hosts a worker.
 
-    `raygnn_assign` returns at once, so the driver can wait for it before it gives the handle to other workers. Whichever
-    call comes next builds the worker, as a new actor's constructor runs before any call.
+    `raygnn_assign` returns at once, so the driver can wait for it before it gives the handle to other workers. The next
+    call, whoever sends it, builds the worker, as a new actor's constructor runs before any call.
     """
 
     def __init__(self, ticket: StartTicket, factory: WorkerFactory[object]) -> None:

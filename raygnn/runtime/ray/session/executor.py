@@ -71,9 +71,8 @@ class SessionExecutor(RayExecutor):
             call = super().probe(node, local_dir)
             assert isinstance(call, RayFuture)
         else:
-            gpus, unreserved = (
-                int(each.get("GPU", 0)) for each in (node.resources, self.unreserved().get(node.id, {}))
-            )
+            gpus = int(node.resources.get("GPU", 0))
+            unreserved = int(self.unreserved().get(node.id, {}).get("GPU", 0)) if gpus > 1 else gpus
             call = _call(agent, "raygnn_probe", local_dir, gpus, unreserved)
         held = IdleUse(sum(each.use.memory for each in here), sum(each.use.disk for each in here))
         return _ProbeWithout(call.worker, call.ref, held)
@@ -123,9 +122,8 @@ class SessionExecutor(RayExecutor):
         kept: list[Actor] = []
         try:
             for stage in stages if not gcs.is_lost() else ():
-                calls = {
-                    _call(self._running[each][0], "raygnn_retire"): each for each in stage if each in self._running
-                }
+                running = [each for each in stage if each in self._running]
+                calls = {_call(self._running[each][0], "raygnn_retire"): each for each in running}
                 for call in self.wait(list(calls), _RETIRE_TIMEOUT_S, for_all=True):
                     if (actor := self._retired(call, calls[call])) is not None:
                         kept.append(actor)
@@ -165,10 +163,8 @@ class SessionExecutor(RayExecutor):
             self._idle.end(in_the_way, self._gpus_in_use.__contains__)
             title = self._idle.title(slot)
             options = {"name": title, **options, **_on(slots.node_id, gpu)}
-            handle = RayHandle[Any](
-                title if slot == AGENT else slot, gcs.ask(cls.options(**options).remote, *arguments)
-            )
-            actor = Actor(handle, slots.node_id, slot, kind, gpu)
+            remote = gcs.ask(cls.options(**options).remote, *arguments)
+            actor = Actor(RayHandle(title if slot == AGENT else slot, remote), slots.node_id, slot, kind, gpu)
         self._running[actor.handle] = actor, placement
         return actor
 

@@ -62,7 +62,7 @@ class IdleActors:
         return [actor for actor in self.actors if actor.node_id == node_id]
 
     def add(self, executor: Executor, actors: Collection[Actor]) -> None:
-        """Take these actors, and ask for the memory of all. It may be granted only once the run has released its own."""
+        """Take these actors, and ask for the memory of all. That may have to wait for the run's to be released."""
         self._executor, self.actors = executor, [*self.actors, *actors]
         self.release_memory()
         for node_id in dict.fromkeys(actor.node_id for actor in self.actors):

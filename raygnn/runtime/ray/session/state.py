@@ -23,7 +23,7 @@ class RaySession:
 
     @contextmanager
     def executor(self, head_pid: int | None, say: Callable[[str], None]) -> "Iterator[RayExecutor]":
-        """Yield the executor of one run, in a process that is connected. A second run at once gets actors of its own."""
+        """Yield the executor of one run, in a process that is connected. One that overlaps it gets plain actors."""
         from raygnn.runtime.ray import cluster, gcs
         from raygnn.runtime.ray.executor import RayExecutor
         from raygnn.runtime.ray.session.executor import SessionExecutor
