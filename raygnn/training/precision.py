@@ -8,7 +8,7 @@ from typing import Any, cast
 import torch
 
 _AMPERE = 8  # The first compute capability whose tensor cores take bfloat16 and TF32.
-_MATMUL_BACKENDS: tuple[Any, ...] = torch.backends.cuda.matmul, cast(Any, torch.backends.mkldnn).matmul
+MATMUL_BACKENDS: tuple[Any, ...] = torch.backends.cuda.matmul, cast(Any, torch.backends.mkldnn).matmul
 
 
 def use_precision(wanted: str, device: torch.device) -> str:
@@ -39,8 +39,8 @@ def full_float32() -> Iterator[None]:
     torch has one setting for all backends and one for each. It refuses to read the first while they disagree, so the
     others are saved and cleared before it is read.
     """
-    for_each = [backend.fp32_precision for backend in _MATMUL_BACKENDS]
-    for backend in _MATMUL_BACKENDS:
+    for_each = [backend.fp32_precision for backend in MATMUL_BACKENDS]
+    for backend in MATMUL_BACKENDS:
         backend.fp32_precision = "ieee"
     for_all = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("highest")
@@ -48,7 +48,7 @@ def full_float32() -> Iterator[None]:
         yield
     finally:
         torch.set_float32_matmul_precision(for_all)
-        for backend, value in zip(_MATMUL_BACKENDS, for_each, strict=True):
+        for backend, value in zip(MATMUL_BACKENDS, for_each, strict=True):
             backend.fp32_precision = "none"  # It follows `torch.backends.fp32_precision` again, if it did before.
             if backend.fp32_precision != value:
                 backend.fp32_precision = value

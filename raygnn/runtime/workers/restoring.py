@@ -14,6 +14,7 @@ import torch
 from raygnn.models.code import importing
 from raygnn.models.code.definitions import is_generated, is_user_module
 from raygnn.training.data import devices
+from raygnn.training.precision import MATMUL_BACKENDS
 
 
 class ProcessState:
@@ -70,9 +71,6 @@ def _torch_settings() -> dict[str, object]:
         "torch's use of deterministic algorithms": torch.are_deterministic_algorithms_enabled(),
         "torch's detection of anomalies": torch.is_anomaly_enabled(),
         "torch's gradient mode": torch.is_grad_enabled(),
-        "the precision of float32 products": (
-            backends.cuda.matmul.fp32_precision,
-            backends.mkldnn.matmul.fp32_precision,
-        ),
+        "the precision of float32 products": [backend.fp32_precision for backend in MATMUL_BACKENDS],
         "torch.backends": (backends.mkldnn.enabled, backends.cudnn.enabled, backends.cudnn.benchmark),
     }

@@ -123,9 +123,10 @@ class SessionExecutor(RayExecutor):
         try:
             for stage in stages if not gcs.is_lost() else ():
                 running = [each for each in stage if each in self._running]
-                calls = {_call(self._running[each][0], "raygnn_retire"): each for each in running}
-                for call in self.wait(list(calls), _RETIRE_TIMEOUT_S, for_all=True):
-                    if (actor := self._retired(call, calls[call])) is not None:
+                calls = [_call(self._running[each][0], "raygnn_retire") for each in running]
+                done = self.wait(calls, _RETIRE_TIMEOUT_S, for_all=True)
+                for handle, call in zip(running, calls, strict=True):
+                    if call in done and (actor := self._retired(call, handle)) is not None:
                         kept.append(actor)
             self._idle.add(self, kept)
         except HeadLost:

@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import ray
 
-from raygnn.control.calls import Deadline
+from raygnn.control.calls import Deadline, Future
 from raygnn.control.executor import NODE_ID, Executor, Reservation, stop_and_wait
 from raygnn.runtime.ray.calls import RayHandle
 from raygnn.runtime.workers.host import IdleUse
@@ -100,7 +100,7 @@ class IdleActors:
         """Return the actors that have died or do not answer."""
         if self._executor is None:
             return []
-        calls = {actor.handle.ping(): actor for actor in self.actors}
+        calls: dict[Future[object], Actor] = {actor.handle.ping(): actor for actor in self.actors}
         for call in self._executor.wait(list(calls), ANSWER.seconds, for_all=True):
             with suppress(Fault):
                 call.result("answer", ANSWER)
