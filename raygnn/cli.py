@@ -218,16 +218,31 @@ def report(
     run: Annotated[
         str, typer.Argument(metavar="RUN", help="A run's folder. The run may be under way, or have crashed.")
     ],
-    other: Annotated[str | None, typer.Argument(metavar="[OTHER_RUN]", help="A run to compare with it.")] = None,
+    others: Annotated[
+        list[str] | None, typer.Argument(metavar="[OTHER_RUN]...", help="Runs to compare with it.")
+    ] = None,
     output: Annotated[
         str | None, typer.Option(metavar="FILE.html", help="Where to write the page, if not to RUN/report.html.")
     ] = None,
 ) -> None:
-    """Say where a run's time went and what would help, or why another run is faster or slower."""
+    """Show a run's result, where its time went and what would help, or compare runs on quality and speed."""
     with _exit_status():
-        print(result := raygnn.report(run, other, output=output))
+        print(result := raygnn.report(run, *(others or ()), output=output))
         if result.path is not None:
             print(f"\nCharts are in {result.path}")
+
+
+@app.command()
+def runs(
+    folder: Annotated[
+        str | None, typer.Argument(metavar="[FOLDER]", help="A path or a bucket's URI. By default, ~/raygnn_runs.")
+    ] = None,
+) -> None:
+    """List the runs below a folder, with their status, their score and the settings in which they differ."""
+    with _exit_status():
+        from raygnn.api.reporting import list_runs
+
+        print(list_runs(folder))
 
 
 cache = typer.Typer(

@@ -124,6 +124,7 @@ class Execution:
                     "precision": session.pool.factories.setup.precision,
                     "graph": {**graph, "store": str(session.store)},
                     "metrics": tracker.metrics if tracker.has_predicted() else {},
+                    "confusion": tracker.confusion(),
                     "inference": self._inference,
                     **evaluation.recorded(),
                     "epochs": tracker.history.epochs,

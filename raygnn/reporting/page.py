@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from raygnn.reporting import summary
-from raygnn.reporting.charts import BarChart, LineChart, Mark, line_chart, stacked_bars, thinned
+from raygnn.reporting.charts import BarChart, LineChart, Mark, Points, line_chart, stacked_bars, thinned
+from raygnn.reporting.confusion import Confusion, matrices
 from raygnn.reporting.record import Record
+from raygnn.reporting.settings import Settings
 from raygnn.reporting.step_profile import PHASES, StepProfile, duration
 from raygnn.reporting.summary import Table
 from raygnn.runs.scores import metric_title
@@ -26,8 +28,10 @@ _INCIDENTS = {
     "rolled_back": ("rolled back", "#8c6b4f"),
     "resumed": ("resumed", "#3a9a5c"),
 }
-_ACTOR_START = "#3a9a5c"
+_ACTOR_START = "#777f8a"
 _MOST_ROWS = 200
+_FAR_ABOVE = 4  # A budget of more than this many times the peak is not drawn, since it would flatten the curves.
+_THIRD = 310  # of the page's width, in pixels
 
 
 @dataclass(frozen=True)
@@ -62,8 +66,12 @@ class OverTime:
 
 @dataclass(frozen=True)
 class Details:
-    """The rest of a run's page. A section is None if the run has no events for it."""
+    """The rest of a run's page. A section is None if the run has nothing to show in it."""
 
+    confusion: list[Confusion]
+    settings: dict[str, str]
+    other_settings: dict[str, str]
+    """Those that are at their defaults, or follow from others."""
     bottleneck: list[str]
     step_time: StepTime | None
     background: Table | None
@@ -84,25 +92,41 @@ def outcome(record: Record) -> Outcome:
 
 def details(record: Record, profile: StepProfile | None) -> Details:
     traffic = summary.traffic_table(record, profile) if profile else None
+    settings = Settings.of(record)
+    main = settings.main
     return Details(
+        confusion=matrices(record),
+        settings=main,
+        other_settings={key: text for key, text in settings.values.items() if key not in main and text != "null"},
         bottleneck=summary.bottleneck_lines(record, profile),
         step_time=step_time(profile, "Where a step's time goes") if profile else None,
         background=summary.background_table(profile) if profile and profile.count("nodes") else None,
-        traffic=Table(traffic.header, traffic.rows[:_MOST_ROWS]) if traffic else None,
-        memory=_memory(record) if record.events else None,
-        timeline=_timeline(record) if record.events else None,
+        traffic=Table(traffic.header, traffic.rows[:_MOST_ROWS]) if traffic and traffic.rows else None,
+        memory=_memory(record) if record.all("memory", "actor_ready") else None,
+        timeline=_timeline(record) if record.all(*_INCIDENTS) else None,
     )
 
 
 def curves(steps: Sequence[Event], epochs: Sequence[Event], scoring: Event | None = None) -> list[LineChart]:
-    """Chart the training loss, and the validation metric that picks the best epoch. `scoring` is that event."""
+    """Chart the losses, and the validation metric that picks the best epoch. `scoring` is that event.
+
+    A chart that would have no points is left out.
+    """
     scoring = scoring or {}
+    validation = f"{'sampled ' * scoring.get('sampled_validation', False)}validation"
+
+    def validated(name: str) -> Points:
+        return thinned([(event["epoch"], event["val"].get(name)) for event in epochs])
+
     losses = thinned([(event["step"], event["loss"]) for event in steps])
-    charts = [line_chart("training loss", "step", {"loss": losses})] if steps else []
+    charts = [line_chart("training loss", "step", {"loss": losses}, width=_THIRD)] if losses else []
+    if held_out := validated("loss"):
+        series = {"training": thinned([(event["epoch"], event["loss"]) for event in epochs]), "validation": held_out}
+        charts.append(line_chart(f"{validation} loss", "epoch", series, width=_THIRD))
     for name in list(epochs[0]["val"])[:1] if epochs else ():
-        points = thinned([(event["epoch"], event["val"].get(name)) for event in epochs])
-        title = f"{'sampled ' * scoring.get('sampled_validation', False)}validation {metric_title(name, scoring)}"
-        charts.append(line_chart(title, "epoch", {name: points}))
+        if name != "loss" and (points := validated(name)):
+            title = f"{validation} {metric_title(name, scoring)}"
+            charts.append(line_chart(title, "epoch", {name: points}, width=_THIRD))
     return charts
 
 
@@ -113,18 +137,20 @@ def step_time(profile: StepProfile, title: str) -> StepTime:
     return StepTime(title, text, stacked_bars(bars, colours, "ms"), summary.phase_table(profile))
 
 
-def _memory(record: Record) -> OverTime:
+def _memory(record: Record) -> OverTime | None:
     zero, readings, starts = record.events[0]["time"], record.all("memory"), record.all("actor_ready")
     charts = []
     for node_id, plan in record.nodes.items():
         used = [(each["time"] - zero, each["nodes"][node_id] / MB) for each in readings if node_id in each["nodes"]]
         marks = [Mark(e["started"] - zero, f"{e['name']} starts", _ACTOR_START) for e in starts if e["node"] == node_id]
-        if used:
+        if len(used) > 1:
             span = min([used[0][0], *(mark.x for mark in marks)]), used[-1][0]
             budget, planned = ([(x, plan[key] / MB) for x in span] for key in ("budget", "peak"))
             peak = max(y for _, y in used) * MB
             title = f"{plan['name']}: peak {format_size(peak)}, budget {format_size(plan['budget'])}"
-            series = {"MB in use": thinned(used, highest=True), "budget": budget, "planned": planned}
+            series = {"MB in use": thinned(used, highest=True), "planned": planned}
+            if plan["budget"] <= _FAR_ABOVE * max(peak, plan["peak"]):
+                series["budget"] = budget
             charts.append(line_chart(title, "seconds", series, marks, from_zero=True))
     rows = [
         [
@@ -138,7 +164,8 @@ def _memory(record: Record) -> OverTime:
         for each in sorted(starts, key=lambda each: each["started"])[:_MOST_ROWS]
     ]
     header = ["actor", "node", "started at", "time to start", "peak while starting", "memory once started"]
-    return OverTime(charts, {"an actor starts": _ACTOR_START}, Table(header, rows))
+    legend = {"an actor starts": _ACTOR_START} if any(chart.marks for chart in charts) else {}
+    return OverTime(charts, legend, Table(header, rows)) if charts or rows else None
 
 
 def _timeline(record: Record) -> OverTime:
@@ -153,7 +180,8 @@ def _timeline(record: Record) -> OverTime:
     chart = line_chart("active trainers", "seconds", {"trainers": trainers}, marks, width=940, from_zero=True)
     legend = dict(_INCIDENTS[event["event"]] for event in incidents)
     rows = [[duration(mark.x), mark.text] for mark in marks[-_MOST_ROWS:]]
-    return OverTime([chart], legend, Table(["time", "what happened"], rows))
+    table = Table(["time", "what happened"], rows, is_words=True)
+    return OverTime([chart], legend, table) if trainers else OverTime([], {}, table)
 
 
 def _describe(record: Record, event: Event) -> str:

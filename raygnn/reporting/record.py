@@ -1,6 +1,7 @@
 """`Record`: what a report reads from a run folder. The run may have finished, be under way, or have crashed."""
 
 import json
+import socket
 import time
 from collections.abc import Iterable
 from contextlib import suppress
@@ -10,13 +11,17 @@ from typing import Any
 
 import yaml
 
+from raygnn.runs.folder.result_file import status_for_resuming
 from raygnn.runs.folder.run_folder import SPEC, read_result
-from raygnn.storage.folders import Location
+from raygnn.spec.errors import without_secrets
+from raygnn.storage.folders import Folder, Location
 from raygnn.storage.locations import open_folder
-from raygnn.telemetry.event_file import read_events
+from raygnn.telemetry.event_file import EVENTS, read_events
 from raygnn.telemetry.events import Event
 
-_SILENT_S = 120
+DAMAGE = LookupError, TypeError, ValueError, AttributeError, ArithmeticError, RecursionError
+"""The errors that come of using a run's files after they were edited or damaged."""
+_SILENT_S, _FIRST_LINE_BYTES = 120, 4096
 
 
 @dataclass(frozen=True)
@@ -29,32 +34,61 @@ class Record:
     events: list[Event]
     damaged: list[int]
     """The numbers of the lines that could not be parsed. An unfinished last line does not count."""
+    is_unlocked: bool = False
+    """Whether the status is `running`, and yet no process was seen to have the folder's lock."""
 
     @classmethod
-    def read(cls, location: Location) -> "Record":
-        """Read a run folder. A run that has only just begun has neither a spec nor events yet."""
+    def read(cls, location: Location, *, briefly: bool = False) -> "Record":
+        """Read a run folder. A run that has only just begun has neither a spec nor events yet.
+
+        With `briefly`, only the first event is read of a run that has ended, since its result has the rest.
+        """
         result, folder, spec, lines = read_result(location), open_folder(location), None, [b""]
         with folder.first_contact():
+            if is_unlocked := result.get("status") == "running" and not folder.has_writer():
+                result = read_result(location)  # It may have ended just now.
             with suppress(FileNotFoundError, yaml.YAMLError):
                 spec = yaml.safe_load(folder.read(SPEC))
             with suppress(FileNotFoundError):
-                lines = read_events(folder).split(b"\n")
+                is_enough = briefly and result.get("status") != "running"
+                lines = [_first_line(folder)] if is_enough else read_events(folder).split(b"\n")
         events = [_parsed(line) for line in lines]
         damaged = [at for at, event in enumerate(events[:-1], 1) if event is None and lines[at - 1].strip()]
-        return cls(location, result, spec if isinstance(spec, dict) else {}, list(filter(None, events)), damaged)
+        spec = spec if isinstance(spec, dict) else {}
+        return cls(location, result, spec, list(filter(None, events)), damaged, is_unlocked)
 
     @property
     def name(self) -> str:
         return str(self.spec.get("name", "run"))
 
     @property
+    def started(self) -> float:
+        """When the run first started, as Unix time, or 0 if it has no events."""
+        return float(self.events[0]["time"]) if self.events else 0
+
+    @property
+    def state(self) -> str:
+        """The recorded status, or `stopped` if a callback ended it, or `killed` if its driver died and left `running`.
+
+        A shared disk may not show another machine's lock. There, a run counts as killed once it has long been silent.
+        """
+        status = status_for_resuming(self.result)
+        if status != "running" or not self.is_unlocked:
+            return status
+        is_sure = isinstance(self.location, str) or self.result.get("host") == socket.gethostname()
+        is_silent = not self.events or time.time() - self.events[-1]["time"] > _SILENT_S
+        return "killed" if is_sure or is_silent else status
+
+    @property
+    def error(self) -> str:
+        """The last line of a failed run's error."""
+        return without_secrets("".join(str(self.result.get("error") or "").strip().splitlines()[-1:]))
+
+    @property
     def status(self) -> str:
-        """The status in words, with any error. A killed driver leaves `running`, so a long silence is reported."""
-        status = self.result["status"]
-        silent_s = time.time() - self.events[-1]["time"] if self.events else 0
-        if status == "running" and silent_s > _SILENT_S:
-            return f"no event for {silent_s / 60:.0f} minutes, so the process that ran it has probably died"
-        return ": ".join([str(status), *str(self.result.get("error") or "").strip().splitlines()[-1:]])
+        """The state, with its cause."""
+        cause = "the process that ran it has probably died" if self.state == "killed" else self.error
+        return f"{self.state}: {cause}" if cause else self.state
 
     def setting(self, key: str) -> Any:
         """Return the spec's value at a dotted key, or None."""
@@ -76,6 +110,11 @@ class Record:
     @cached_property
     def epochs(self) -> list[Event]:
         return _progress_of(self.all("epoch", "step"), "epoch")
+
+    @property
+    def history(self) -> list[Event]:
+        """The finished epochs: from the result if the run has ended, and otherwise from its events."""
+        return list(self.result.get("epochs") or self.epochs)
 
     @cached_property
     def nodes(self) -> dict[str, dict[str, Any]]:
@@ -104,6 +143,11 @@ class Record:
             "validation": validation,
             "predicting": end - predicting,
         }
+
+
+def _first_line(folder: Folder) -> bytes:
+    with folder.open(EVENTS) as file:
+        return file.read(_FIRST_LINE_BYTES).partition(b"\n")[0]
 
 
 def _parsed(line: bytes) -> Event | None:

@@ -10,7 +10,7 @@ from raygnn.reporting.record import Record
 from raygnn.reporting.remedies import Advice, shorter_validation
 from raygnn.reporting.step_profile import PHASES, StepProfile, duration
 from raygnn.runs.scores import closing_lines, metric_title
-from raygnn.spec.errors import counted, listing
+from raygnn.spec.errors import counted, excerpt, listing
 from raygnn.spec.units import format_size
 
 _MOST_COLUMNS = 8
@@ -22,13 +22,19 @@ class Table:
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
+    is_words: bool = False
+    """Whether all columns are aligned left. Otherwise only the first is."""
 
     def __str__(self) -> str:
-        lines = [self.header, *self.rows]
+        lines = [[printable(cell).replace("\n", r"\n") for cell in line] for line in (self.header, *self.rows)]
         first, *others = (max(map(len, column)) for column in zip(*lines, strict=True))
-        return "\n".join(
-            "  ".join([name.ljust(first), *map(str.rjust, cells, others)]).rstrip() for name, *cells in lines
-        )
+        align = str.ljust if self.is_words else str.rjust
+        return "\n".join("  ".join([name.ljust(first), *map(align, cells, others)]).rstrip() for name, *cells in lines)
+
+
+def printable(text: str) -> str:
+    """Escape control characters, so that a name cannot send commands to a terminal."""
+    return "".join(each if each.isprintable() or each == "\n" else repr(each)[1:-1] for each in text)
 
 
 def overview(record: Record) -> list[str]:
@@ -40,6 +46,8 @@ def overview(record: Record) -> list[str]:
         )
     if record.result.get("metrics"):
         lines += closing_lines(record.result)
+    if sizes := split_sizes(record):
+        lines.append(f"Split sizes: {', '.join(f'{split} {size:,}' for split, size in sizes.items())}.")
     if stages := {name: seconds for name, seconds in record.stages.items() if seconds > 0}:
         parts = ", ".join(f"{name} {duration(seconds)}" for name, seconds in stages.items())
         lines.append(f"Total time {duration(sum(stages.values()))}: {parts}.")
@@ -51,6 +59,27 @@ def overview(record: Record) -> list[str]:
     lines += memory_lines(record)
     if record.damaged:
         lines.append(f"This report skips damaged lines of events.jsonl: {listing(record.damaged, 5)}.")
+    return lines
+
+
+def split_sizes(record: Record) -> dict[str, int]:
+    """Return the number of seeds in each split. Runs of raygnn 0.1 did not record them."""
+    return dict(record.result.get("split_sizes") or record.last("scoring").get("split_sizes", {}))
+
+
+def quality_lines(record: Record) -> list[str]:
+    """Return what the terminal says in place of the page's loss curves and confusion matrix."""
+    lines, epochs = [], [epoch for epoch in record.history if epoch["val"].get("loss") is not None]
+    if epochs:
+        lowest, last = min(epochs, key=lambda epoch: epoch["val"]["loss"]), epochs[-1]
+        earlier = f" It was lowest after epoch {lowest['epoch']}, at {lowest['val']['loss']:.4f}."
+        lines.append(
+            f"The validation loss after epoch {last['epoch']} is {last['val']['loss']:.4f}."
+            + earlier * (lowest is not last)
+        )
+    if mistakes := record.result.get("confusion", {}).get("val", {}).get("mistakes"):
+        told = (f"{excerpt(label)!r} taken for {excerpt(other)!r} ({count:,})" for label, other, count in mistakes[:3])
+        lines.append(f"The commonest mistakes in validation: {', '.join(told)}.")
     return lines
 
 
@@ -124,11 +153,11 @@ def metrics_table(record: Record) -> Table:
         columns |= {split: scores, f"{split} baseline": result.get("baselines", {}).get(split)}
     columns = {title: scores for title, scores in columns.items() if scores}
     rows = [
-        [metric_title(name, result), *(_number(scores.get(name)) for scores in columns.values())]
+        [metric_title(name, result), *(number(scores.get(name)) for scores in columns.values())]
         for name in dict.fromkeys(name for scores in columns.values() for name in scores)
     ]
     return Table(["metric", *columns], rows)
 
 
-def _number(value: float | None) -> str:
+def number(value: float | None) -> str:
     return "" if value is None else f"{value:.4f}"

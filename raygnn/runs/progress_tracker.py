@@ -169,6 +169,12 @@ class ProgressTracker:
     def has_predicted(self) -> bool:
         return self._predicted == self._to_predict
 
+    def confusion(self) -> dict[str, dict[str, Any]]:
+        """Return the final pass's confusion matrices by split. Only a task with one class for each row has them."""
+        states = {split: self._metric_states[split] for split in self.metrics if self.metrics[split]}
+        found = {split: self._evaluator.task.confusion(state.kept) for split, state in states.items()}
+        return {split: matrix for split, matrix in found.items() if matrix}
+
     def _emit(self, kind: str, **fields: Any) -> Event:
         self._events.emit(kind, **fields)
         return {"time": fields["time"], "event": kind, **fields}

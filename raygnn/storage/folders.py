@@ -27,7 +27,7 @@ UNFINISHED = ".raygnn-unfinished"
 """The name of the file that marks a folder in which a store's build has begun and not ended."""
 LEASE = ".raygnn-lease"
 """The name of the object that locks a folder in a bucket."""
-_LOCK_TIMEOUT_S = 3600
+_LOCK_TIMEOUT_S, _LOOK_S = 3600, 2
 
 
 class WriterLock(Protocol):
@@ -168,6 +168,10 @@ class Folder(ABC):
     def try_lock(self, say: Callable[[str], None]) -> WriterLock | None:
         """Create the folder if need be and take its writer lock. Return None if a live process has the lock."""
 
+    @abstractmethod
+    def has_writer(self) -> bool:
+        """Tell whether a live process has the writer lock, without taking it or changing anything."""
+
 
 class FolderLock:
     """The `WriterLock` of a local folder. It is lost only if the folder is deleted or moved."""
@@ -178,7 +182,9 @@ class FolderLock:
 
     @classmethod
     def try_at(cls, path: Path) -> "FolderLock | None":
-        lock = try_lock(path)
+        deadline = time.monotonic() + _LOOK_S
+        while (lock := try_lock(path)) is None and not _has_writer(path) and time.monotonic() < deadline:
+            time.sleep(0.005)  # Another process is only looking whether there is a writer.
         return None if lock is None else cls(path, lock)
 
     def confirm(self) -> None:
@@ -269,3 +275,13 @@ class LocalFolder(Folder):
     def try_lock(self, say: Callable[[str], None]) -> WriterLock | None:
         atomic.make_folder(self.location)
         return FolderLock.try_at(self.location)
+
+    def has_writer(self) -> bool:
+        return _has_writer(self.location)
+
+
+def _has_writer(path: Path) -> bool:
+    """Try a shared lock, which only a writer's exclusive one rules out."""
+    if (lock := try_lock(path, shared=True)) is not None:
+        lock.release()
+    return lock is None

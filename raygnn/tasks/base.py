@@ -1,7 +1,7 @@
 """The interface that every task implements."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -95,6 +95,10 @@ class BaseTask(ABC):
     @abstractmethod
     def measure(self, inputs: MetricInputs) -> dict[str, float]:
         """Compute the built-in metrics of a whole split. One that its labels do not define is left out, or NaN."""
+
+    def confusion(self, shards: Sequence[MetricInputs]) -> dict[str, Any] | None:
+        """Return the confusion matrix of a split from its shards' `metric_inputs`, if each row has one class."""
+        return None
 
     def why_undefined(self, split: str) -> str:
         """Return the reason why a split lacks a metric, to follow the word "since"."""

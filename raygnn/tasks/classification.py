@@ -1,5 +1,6 @@
 """Classification of nodes or edges, with one class for each row."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from raygnn.graph.format.manifest import Manifest
 from raygnn.spec.errors import InputError, listing
 from raygnn.tasks.base import CHECK_THE_LABELS, Baseline, BaseTask, MetricInputs, constant_baseline
 from raygnn.tasks.classes import given_weights, positive_class
+from raygnn.tasks.confusion import confusion_matrix
 from raygnn.tasks.measures import AREAS, areas, macro_f1
 
 if TYPE_CHECKING:
@@ -91,6 +93,10 @@ class Classification(BaseTask):
         found["recall"] = right / labelled
         found["f1"] = 2 * right / (labelled + called)
         return found | areas(y, inputs["scores"])
+
+    def confusion(self, shards: Sequence[MetricInputs]) -> dict[str, Any]:
+        y, predicted = (np.concatenate([each[name] for each in shards]) for name in ("y", "predicted"))
+        return confusion_matrix(y, predicted, self.targets.classes)
 
     def baseline(self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: bool) -> Baseline:
         """Score each class by its share of the training rows."""

@@ -55,6 +55,7 @@ def test_two_nodes_train_as_one_process_does(cluster, job, tmp_path):
     steps, alone = events(run.path, "step"), raygnn.train(job, resources={"executor": "local"}, output=tmp_path / "one")
     assert [(step["step"], step["trainers"]) for step in steps] == [(number, 2) for number in range(1, 101)]
     assert [step["loss"] for step in steps] == [step["loss"] for step in events(alone.path, "step")]
+    assert [epoch["val"] for epoch in run.result["epochs"]] == [epoch["val"] for epoch in alone.result["epochs"]]
     ours, theirs = (np.stack(each.predictions.to_pandas()["scores"]) for each in (run, alone))
     np.testing.assert_allclose(ours, theirs, atol=1e-5)
 

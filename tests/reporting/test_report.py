@@ -174,7 +174,7 @@ def test_runs_that_are_cut_off_or_damaged_or_none(tmp_path, monkeypatch):
     assert "damaged lines of events.jsonl: 6." in command(run).stdout and "has probably died" in command(run).stdout
 
     (run / "events.jsonl").write_text("".join(lines[:3]))
-    assert "has no timed step to compare" in command(run, run).stderr
+    assert "No step has been timed in A, B." in command(run, run).stdout
     assert "does not end in .html" in command(run, "--output", run / "events.jsonl").stderr
     (run / "events.jsonl").write_text("".join(lines).replace('"ranks"', '"rnks"'))
     for place, message in {run: "not as raygnn wrote them", tmp_path: "is not a run folder"}.items():
@@ -191,7 +191,7 @@ def test_a_run_that_went_back_and_failed_without_a_word(tmp_path):
     assert "failed\n5 of 20 steps, 0 epochs." in str(raygnn.report(run))
 
 
-@pytest.mark.parametrize("losses", [[1e-14, 3e-15], [1e-45], [0, 0], [3e38, 1e-30], [-2, -2], [None]])
+@pytest.mark.parametrize("losses", [[1e-14, 3e-15], [1e-45], [0, 0], [3e38, 1e-30], [-2, -2], [None, 1]])
 def test_losses_of_any_size_are_drawn(losses):
     (chart,) = curves([{"step": at, "loss": loss} for at, loss in enumerate(losses, 1)], [])
     heights = [y for y, _ in chart.y_ticks]

@@ -84,6 +84,8 @@ class EvaluationSetup:
         targets = self.manifest.targets
         return {
             "task": self.task.name,
+            "metric": self.evaluator.names[0],
+            "minimize": self.evaluator.minimize,
             "positive": self.positive,
             "transform": targets.transform,
             "split_sizes": {split: targets.size(split) for split in ("train", "val", "test")},

@@ -17,12 +17,16 @@ _FILE_OF_VERSION_1 = re.compile(
 )
 
 
+class NotARun(InputError):
+    """A folder has no `result.json`, or one that raygnn cannot have written."""
+
+
 def load_result(folder: Folder) -> dict[str, Any]:
     with suppress(FileNotFoundError):
         if result := records.decode(folder.read(RESULT), RUN_FORMAT):
             records.check_version(folder, result, RUN_VERSION)
             return result
-    raise InputError(f"{folder} is not a run folder: it has no {RESULT} written by raygnn. Check the path")
+    raise NotARun(f"{folder} is not a run folder: it has no {RESULT} written by raygnn. Check the path")
 
 
 def status_for_resuming(result: dict[str, Any]) -> str:

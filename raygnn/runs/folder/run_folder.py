@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import socket
 import time
 import uuid
 from collections.abc import Callable, Mapping
@@ -172,7 +173,7 @@ class RunFolder(OutputFolder):
         self.confirm()
         if self.resumes is None:  # First, or a kill could leave another job's checkpoints under this one's name.
             self.checkpoints(keep=1).clear()
-        self.write_result("running")
+        self.write_result("running", host=socket.gethostname())
         self._folder.delete(REPORT)
         if self.resumes is None:
             delete_parts(self._folder)

@@ -135,6 +135,9 @@ class BucketFolder(Folder):
     def try_lock(self, say: Callable[[str], None]) -> WriterLock | None:
         return FolderLease.try_at(self, self.bucket, self.key(LEASE), say)
 
+    def has_writer(self) -> bool:
+        return Lease(self, self.bucket, self.key(LEASE)).is_held()
+
     def _to_read(self, name: str) -> ObjectInfo:
         return self.bucket.head(self.key(name))
 

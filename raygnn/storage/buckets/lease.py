@@ -1,8 +1,8 @@
 """The lock on a folder in a bucket: a lease object that its holder keeps rewriting, and that expires if it stops.
 
 Every change is a conditional write, so the server decides between competing processes. A deletion cannot be
-conditional, so a released lease is an empty object. Clocks of different machines are never compared: each process only
-measures how long it has waited itself.
+conditional, so a released lease is an empty object. To take a lease, a process never compares the clocks of different
+machines: it only measures how long it has waited itself.
 """
 
 import errno
@@ -21,6 +21,7 @@ from raygnn.storage.folders import Folder, lock_lost
 RENEW_S, EXPIRY_S = 2.0, 15.0
 _FREE = b""
 _TRIES = 4
+_MOST_SKEW_S = 1800  # Servers refuse the requests of a machine whose clock is 15 minutes off.
 
 
 class Lease:
@@ -47,6 +48,13 @@ class Lease:
             return None
         threading.Thread(target=lease._keep_renewing, name="raygnn-lease", daemon=True).start()
         return lease
+
+    def is_held(self) -> bool:
+        """Tell whether a live process has the lease. This only reads, and may wait `EXPIRY_S` to find out."""
+        found = self._bucket.find(self._key)
+        if found is None or time.time() - found.changed_ns / 1e9 > _MOST_SKEW_S:
+            return False
+        return not self._wait_until_free(lambda _: None)
 
     def confirm(self) -> None:
         """Renew the lease, and so update `lost`, if half its lifetime has passed since the last renewal."""

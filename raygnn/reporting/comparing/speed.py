@@ -1,13 +1,13 @@
-"""Compares two runs, and explains the difference in their time per epoch."""
+"""Compares the speed of runs. For two, it explains the difference in their time per epoch."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from raygnn.reporting.diagnosis import CAUSES, costs
+from raygnn.reporting.diagnosis import CAUSES, costs, findings
 from raygnn.reporting.record import Record
 from raygnn.reporting.step_profile import StepProfile, duration
 from raygnn.reporting.summary import Table, bottleneck_lines
-from raygnn.runs.scores import describe_metrics
-from raygnn.spec.errors import InputError, counted, listing
+from raygnn.spec.errors import counted, listing
 from raygnn.spec.units import format_size
 
 _WORTH_TELLING = 0.1  # A cause is named if it explains this share of the gap.
@@ -15,19 +15,12 @@ _WORTH_TELLING = 0.1  # A cause is named if it explains this share of the gap.
 
 @dataclass(frozen=True)
 class _Side:
-    """One of the two runs."""
+    """One of the runs."""
 
     record: Record
     profile: StepProfile
     steps: int
     """The number of training steps in an epoch."""
-
-    @classmethod
-    def of(cls, record: Record) -> "_Side":
-        profile, plan = StepProfile.of(record), record.last("training_started")
-        if profile is None or not plan:
-            raise InputError(f"{record.location} has no timed step to compare. Wait until it has trained")
-        return cls(record, profile, plan["steps"] // plan["epochs"])
 
     @property
     def trainers(self) -> int:
@@ -58,9 +51,36 @@ class _Side:
         }
 
 
-def compare(first: Record, second: Record) -> list[str | Table]:
-    """Return the paragraphs and tables that compare `second`, called B, with `first`, called A."""
-    a, b = _Side.of(first), _Side.of(second)
+def compare_speed(runs: Mapping[str, Record], profiles: Mapping[str, StepProfile | None]) -> list[str | Table]:
+    """Return the paragraphs and tables on the speed of some runs, which are given by their letters."""
+    sides = {
+        letter: _Side(record, profile, plan["steps"] // plan["epochs"])
+        for letter, record in runs.items()
+        if (profile := profiles[letter]) and (plan := record.last("training_started"))
+    }
+    if len(sides) == len(runs) == 2:
+        return _explain(*sides.values())
+    untimed = [letter for letter in runs if letter not in sides]
+    blocks: list[str | Table] = [_overview(sides)] if sides else []
+    return blocks + [f"No step has been timed in {listing(untimed)}."] * bool(untimed)
+
+
+def _overview(sides: Mapping[str, _Side]) -> Table:
+    (first, a), names = next(iter(sides.items())), ["trainers", "seeds per step", "time per step", "time per epoch"]
+    rows = [
+        [
+            letter,
+            *map(side.facts().__getitem__, names),
+            f"{a.epoch_s / side.epoch_s:.2f}",
+            CAUSES[findings(side.record, side.profile)[0].cause],
+        ]
+        for letter, side in sides.items()
+    ]
+    return Table(["run", *names, f"times {first}'s speed", "bottleneck"], rows)
+
+
+def _explain(a: _Side, b: _Side) -> list[str | Table]:
+    """Say why B is faster or slower than A."""
     scale, speed_up = b.trainers / a.trainers, a.epoch_s / b.epoch_s
     ideal, real = {cause: seconds / scale for cause, seconds in a.epoch_costs.items()}, b.epoch_costs
     gaps, gap_s = {cause: real[cause] - ideal[cause] for cause in CAUSES}, b.epoch_s - a.epoch_s / scale
@@ -82,22 +102,13 @@ def compare(first: Record, second: Record) -> list[str | Table]:
             f"{'with perfect scaling' if scale != 1 else 'that of A'}, because of "
             f"{listing(f'{CAUSES[cause]} ({gaps[cause] / gap_s:.0%})' for cause in main)}."
         )
-    jobs = first.result["identity"], second.result["identity"]
-    if differing := [key for key, value in jobs[0].items() if jobs[1].get(key, value) != value]:
-        words.append(f"The jobs differ in {listing(differing, 8)}.")
     rows = [
         [CAUSES[cause], *(f"{each[cause]:.3f}" for each in (a.epoch_costs, real, ideal)), f"{gaps[cause]:+.3f}"]
         for cause in order
     ]
     return [
-        f"A: {_heading(first)}\nB: {_heading(second)}",
         Table(["", "A", "B"], [[name, value, b.facts()[name]] for name, value in a.facts().items()]),
         " ".join(words),
         Table(["seconds per epoch", "A", "B", "B if scaling were perfect", "difference"], rows),
-        f"Run B. {bottleneck_lines(second, b.profile)[0]}",
+        f"Run B. {bottleneck_lines(b.record, b.profile)[0]}",
     ]
-
-
-def _heading(record: Record) -> str:
-    scores = f": {describe_metrics(record.result)}" if record.result.get("metrics") else ""
-    return f"{record.name} ({record.location}){scores}"

@@ -1,0 +1,1 @@
+"""Several runs side by side: their list, and the comparison of their quality and speed."""
