@@ -1,5 +1,6 @@
 """`raygnn runs`, and reports on several runs. The run folders are written as a job writes them, without training."""
 
+import math
 import re
 import shutil
 import threading
@@ -62,7 +63,9 @@ def ranks(report):
     return re.findall(r"^([A-Z]+) +(\d+) +\d\.\d{4}", str(report), re.MULTILINE)
 
 
-def test_runs_of_every_status_at_any_depth(place):  # noqa: F811
+def test_runs_of_every_status_at_any_depth(place, monkeypatch):  # noqa: F811
+    monkeypatch.setattr(lease, "EXPIRY_S", 60)
+    monkeypatch.setattr(lease, "_MOST_SKEW_S", math.inf)  # The server for GCS gives every object the same time.
     finished((place / "good").location, score=0.75)
     finished((place / "search/trials/0").location, {"training.lr": 0.1}, status="interrupted", score=0.25)
     finished((place / "search/trials/1").location, status="failed", score=None, error="Traceback\nThe loss is nan")
@@ -212,9 +215,9 @@ def test_scores_that_mean_different_things_are_not_ranked(tmp_path, both, other,
 
 
 def test_the_speed_of_many_runs(tmp_path):
-    slow, fast = make_run(tmp_path / "slow", [rank(0.159)], name=MARKUP), make_run(tmp_path / "fast", [rank(0.059)])
+    slow, fast = make_run(tmp_path / "slow", [rank(0.359)], name=MARKUP), make_run(tmp_path / "fast", [rank(0.159)])
     result = CliRunner().invoke(app, ["report", *map(str, [slow, *[fast] * 27]), "--output", str(tmp_path / "a.html")])
-    assert re.search(r"^AB +1 +100 +100 ms +1.00 s +2.00 +model computation$", result.stdout, re.MULTILINE)
+    assert re.search(r"^AB +1 +100 +200 ms +2.00 s +2.00 +model computation$", result.stdout, re.MULTILINE)
     assert "<script" not in (tmp_path / "a.html").read_text() and "\x1b" not in result.stdout
     with pytest.raises(raygnn.InputError, match=r"report\(\*runs\)"):
         raygnn.report([slow, fast])
