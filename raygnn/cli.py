@@ -175,7 +175,7 @@ def partition(
 
 @app.command()
 def predict(
-    run: Annotated[str, typer.Argument(metavar="RUN", help="The folder of a finished run. It is not changed.")],
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run's folder. It is not changed.")],
     output: Annotated[str, typer.Option(metavar="DIR", help="The folder for the Parquet files.")],
     overrides: Overrides = None,
     graph: Annotated[

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from raygnn.graph.format.manifest import SPLITS, Manifest
 from raygnn.jobs.execution import unwinding_on_sigterm
+from raygnn.jobs.interrupts import brief_interrupts
 from raygnn.jobs.prediction.job import ScoringJob, read_scoring_job
 from raygnn.jobs.prediction.requests import Request
 from raygnn.jobs.saved.run import Run, load_run
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
     from raygnn.runs.predictions.reader import Predictions
 
 
+@brief_interrupts()
 def predict(
     run: "Run | str | os.PathLike[str]",
     /,
@@ -43,14 +45,14 @@ def predict(
     trust_code: bool = False,
     **keys: Any,
 ) -> "Predictions":
-    """Predict with a finished run's model, and write the predictions as Parquet files. The run is never changed.
+    """Predict with a run's model, and write the predictions as Parquet files. The run is never changed.
 
     ```python
     table = raygnn.predict("runs/first", output="scores", seeds=[7, 12]).to_pandas()
     ```
 
     Args:
-        run: A `Run`, or its folder.
+        run: A `Run`, or its folder. If it has not finished, its best model so far is used.
         output: The folder or URI for the predictions. Its `_SUCCESS` is written last.
         graph: A new graph with the same features: a job, the `graph` section of one, or a PyG `Data` object.
             Its labels are not read. By default it is the graph that the model was trained on.

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from raygnn.jobs.background.channel import latest
+from raygnn.jobs.interrupts import brief_interrupts
 from raygnn.jobs.saved.run import Run
 from raygnn.spec.errors import RESUMABLE, InputError, RunError
 from raygnn.spec.fields import given_location
@@ -65,22 +66,26 @@ class Running:
 
         If the run has failed, raise its error. Interrupting this call leaves the run going.
         """
-        if self._follow(timeout_s, printing=True) and not self._was_stopped:
-            self._raise_failure()
+        with brief_interrupts(self._goes_on):
+            if self._follow(timeout_s, printing=True) and not self._was_stopped:
+                self._raise_failure()
 
     def wait(self, timeout_s: float | None = None) -> Run:
-        """Wait for the run to end, and return it.
+        """Wait for the run to end, and return it. After `stop`, it has its best model so far, but no final scores.
 
         A Ray job's run that this machine cannot read is first copied to `~/raygnn_runs/NAME`, as by `raygnn.fetch`.
 
         Raises:
-            InputError, RunError: As `raygnn.train` does. A run that was stopped raises a `RunError`.
+            InputError, RunError: As `raygnn.train` does. Also if the run was stopped before it had a folder.
             TimeoutError: `timeout_s` has passed, and the run goes on. Without it this call still cannot hang on a
                 lost worker, since the run's own waits all have deadlines.
         """
-        if not self._follow(timeout_s):
+        with brief_interrupts(self._goes_on):
+            has_ended = self._follow(timeout_s)
+        if not has_ended:
             raise TimeoutError(f"Waited {timeout_s:g} s for {self.name}, which goes on")
-        self._raise_failure()
+        if not self._was_stopped or self.path is None or "failed" in self._events():
+            self._raise_failure()
         if (path := self.path) is None:
             raise RunError(
                 f"{self.name} has succeeded, but did not send its run folder. Find that at the end of its log, and "
@@ -98,6 +103,10 @@ class Running:
 
     def __repr__(self) -> str:
         return "\n".join([f"Running({self.name}: {self.status})", *self.log.splitlines()[-_LINES_SHOWN:]])
+
+    @property
+    def _goes_on(self) -> str:
+        return f"Interrupted. The run in the background ({self.name}) was not stopped: its stop() does that."
 
     def _events(self) -> dict[str, Event]:
         return latest(self._job.events())

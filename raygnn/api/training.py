@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from raygnn.jobs.execution import execute
+from raygnn.jobs.interrupts import brief_interrupts
 from raygnn.jobs.job import read_job
 from raygnn.jobs.saved.run import Run
 from raygnn.reporting.displays import open_display
@@ -11,13 +12,14 @@ from raygnn.runs.callbacks import Callback, CallbackFailed
 from raygnn.telemetry.events import EventLog
 
 
+@brief_interrupts()
 def train(
     job: Any = None,
     /,
     *,
     overrides: Mapping[str, Any] | None = None,
     overwrite: bool = False,
-    callbacks: Sequence[Callback] = (),
+    callbacks: Sequence[Callback | str | Mapping[str, Any]] = (),
     **keys: Any,
 ) -> Run:
     """Train a model, on Ray unless `resources.executor` is `local`, and return the finished run.
@@ -36,7 +38,7 @@ def train(
             and any other is refused. An unfinished run of the same job resumes either way.
         callbacks: Functions to call, in this process, with each step's and each epoch's event as a dict. One that
             returns True stops the run, which then ends as after early stopping. If one raises, the run saves a
-            checkpoint, and this call raises that error.
+            checkpoint, and this call raises that error. An item may also name a callback, as a job file does.
         keys: Top-level keys of a job file, such as `training` or `output`, which are merged into the job. `model` may
             also be a torch module with `forward(x, edge_index)`, or `forward(x_dict, edge_index_dict)` for a
             heterogeneous graph. The module is copied, and not changed.

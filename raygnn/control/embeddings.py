@@ -76,7 +76,7 @@ class LearnedTables:
         self._partitions = ()
         self._call_all(partitions, Partition.reset, snapshot.history.best_epoch)
         if init_from is not None and not snapshot.name:
-            self.load_best(partitions, init_from.folder)
+            self.load_best(partitions, init_from.embeddings)
         for index, member in enumerate(partitions if snapshot.name else ()):
             for node_type in self._widths:
                 first = self._manifest.node_types[node_type].offsets[index]

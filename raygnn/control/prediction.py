@@ -119,7 +119,7 @@ class SavedModelController(PredictingController):
     def _prepare_generation(self, generation: Generation) -> None:
         generation.ask_all(Trainer.take_as_best, self._pool.executor.share(self._model.weights))
         if not self._learned.are_with(generation.group.partitions):
-            for name, count in self._learned.load_best(generation.group.partitions, self._model.folder).items():
+            for name, count in self._learned.load_best(generation.group.partitions, self._model.embeddings).items():
                 if count and generation.number == 1:
                     self._events.say(
                         f"The model has no embedding for {counted(count, 'new id')} of {name}. Those get zeros."

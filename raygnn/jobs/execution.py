@@ -12,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from raygnn.jobs import records
+from raygnn.jobs.callbacks import named_callbacks
 from raygnn.jobs.earlier_defaults import job_in_effect
 from raygnn.jobs.identity import as_resumed, resolved
 from raygnn.jobs.job import Job
+from raygnn.jobs.saved.run import Run
 from raygnn.reporting import tensorboard
 from raygnn.reporting.report import write_own_report
 from raygnn.runs.callbacks import CallbackFailed, Callbacks
@@ -25,7 +27,7 @@ from raygnn.runs.progress_tracker import ProgressTracker
 from raygnn.runs.scores import closing_lines
 from raygnn.runtime.backend import Backend, backend_for
 from raygnn.sampling.schedule.steps import Schedule
-from raygnn.spec.errors import GaveUp, Interrupted, RunError, Terminated
+from raygnn.spec.errors import GaveUp, InputError, Interrupted, RunError, Terminated
 from raygnn.storage.failures import giving_up
 from raygnn.storage.folders import Location
 from raygnn.telemetry.events import EventLog
@@ -48,7 +50,8 @@ class Execution:
         self._job, self._spec, self._backend, self._events = job, job.spec, backend, events
         self._started = time.monotonic()
         self._inference: str | None = None
-        self._callbacks = Callbacks(job.callbacks)
+        self._callbacks = Callbacks([*named_callbacks(job.spec, job.folders), *job.callbacks])
+        self._saver: Saver | None = None
         output = self._spec.output or new_run_path(self._spec.name)
         check_output(output, "output")
         if self._spec.tensorboard is not None:
@@ -62,7 +65,7 @@ class Execution:
         )
 
     def run(self) -> Location:
-        with unwinding_on_sigterm(), self._marking_resumable(), self._folder as folder:
+        with unwinding_on_sigterm(), self._marking_resumable(), self._ending_callbacks(), self._folder as folder:
             if folder.finished:
                 self._events.say("This job has already finished here. Pass --overwrite to run it again.")
             else:
@@ -101,13 +104,18 @@ class Execution:
             events.emit("scoring", **evaluation.recorded(), sampled_validation=self._samples_to_evaluate(schedule))
             events.emit("options", **faster_options(self._job, session.pool.factories.setup))
             identity = resolved(self._identity, self._job, manifest, layout.shards, resumes.auto if resumes else {})
+            graph = {"nodes": manifest.nodes, "edges": manifest.edges, "partitions": manifest.partitions}
+            graph |= {"store": str(session.store)}
+            self._inference = "layerwise" if session.is_layerwise else "sampled"
+            settings = records.model_settings(session.pool.factories.setup, self._job, evaluation.positive)
             with giving_up(f"Could not write to {folder.location}"):
                 folder.claim(records.resolved_spec(self._job, session.store, layout, folder.location), identity)
+                folder.describe_model(settings, graph=graph, inference=self._inference)
             events.notify("run_folder", path=str(folder.location))
             events.say(f"The run folder is {folder.location}")
             checkpoints = folder.checkpoints(spec.checkpoints.keep, manifest.assignment)
             clock = session.pool.executor.clock
-            saver = Saver(checkpoints, spec.checkpoints, events, folder.checkpoint, clock)
+            saver = self._saver = Saver(checkpoints, spec.checkpoints, events, folder.checkpoint, clock)
             history = saver.latest.history if saver.latest else History()
             if saver.latest is not None:
                 events.emit("resumed", step=history.steps)
@@ -116,13 +124,12 @@ class Execution:
             tracker = ProgressTracker(
                 history, schedule, evaluation.evaluator, spec.training.patience, predict, events, self._callbacks
             )
-            graph = {"nodes": manifest.nodes, "edges": manifest.edges, "partitions": manifest.partitions}
 
             def outcome() -> dict[str, Any]:
                 return {
                     "executor": spec.resources.executor,
                     "precision": session.pool.factories.setup.precision,
-                    "graph": {**graph, "store": str(session.store)},
+                    "graph": graph,
                     "metrics": tracker.metrics if tracker.has_predicted() else {},
                     "confusion": tracker.confusion(),
                     "inference": self._inference,
@@ -136,18 +143,19 @@ class Execution:
 
             board = tensorboard.logging_to(spec.tensorboard, events) if spec.tensorboard else nullcontext()
             with self._recording(outcome, saver), board:
-                self._train(session, tracker, saver, evaluation.positive)
+                self._callbacks.start(self._open_run)
+                self._train(session, tracker, saver, settings)
 
     def _samples_to_evaluate(self, schedule: Schedule) -> bool:
         """Whether validation during training leaves some neighbours out."""
         return not self._spec.training.is_full_graph and bool((np.hstack(schedule.eval_num_neighbors) >= 0).any())
 
-    def _train(self, session: "JobSession", tracker: ProgressTracker, saver: Saver, positive: Any) -> None:
+    def _train(self, session: "JobSession", tracker: ProgressTracker, saver: Saver, settings: dict[str, Any]) -> None:
         from raygnn.control.training import TrainingController
 
         session.start()
-        setup = session.pool.factories.setup
-        settings = records.model_settings(setup, self._job, positive)
+        if (warm := self._job.warm_start) and warm.model.so_far:
+            self._events.say(f"training.init_from: {warm.model.so_far}")
         controller = TrainingController(
             session.pool,
             session.poll_cluster,
@@ -194,6 +202,37 @@ class Execution:
                 record("failed", error=str(error)) if isinstance(error, Exception) else record("interrupted")
             raise
 
+    def _open_run(self) -> Run:
+        return Run(self._folder.location, self._job.as_caller(has_trained=True))
+
+    @contextmanager
+    def _ending_callbacks(self) -> Iterator[None]:
+        """Call each callback's `on_end` after the block. Its error is raised only if the block has none."""
+        try:
+            yield
+        except BaseException as error:
+            with suppress(InputError, OSError):  # The run folder may be what has failed.
+                for failure in filter(None, [self._callbacks.failure, *self._callbacks.end(self._open_run)]):
+                    if failure is not error:
+                        self._events.say(f"Warning: {failure}")
+            raise
+        if failures := self._callbacks.end(self._open_run):
+            for failure in failures[1:]:
+                self._events.say(f"Warning: {failure}")
+            raise failures[0]
+
+    def _after_interrupt(self) -> str:
+        """Return the line that tells what is saved, and how to go on."""
+        folder = self._folder
+        if folder.has_committed or folder.finished:
+            return f"Interrupted after the run had finished. Its results are in {folder.location}"
+        steps = self._saver.written.steps if self._saver else folder.checkpoint.step if folder.checkpoint else 0
+        if not steps:
+            return "Interrupted before any step was saved."
+        how = "Make the same call" if self._spec.output else "Add that folder as output= to the same call"
+        best = f"raygnn.load_run({str(folder.location)!r}).model is the best model so far"
+        return f"Interrupted. Step {steps} is saved, and {best}. {how} to resume."
+
     @contextmanager
     def _marking_resumable(self) -> Iterator[None]:
         """Mark an interruption or a `GaveUp` as resumable if the job names its `output`.
@@ -204,7 +243,8 @@ class Execution:
         try:
             yield
         except KeyboardInterrupt as interrupt:
-            raise (Interrupted() if resumable else interrupt) from None
+            interrupt.args = (self._after_interrupt(),)
+            raise (Interrupted(*interrupt.args) if resumable else interrupt) from None
         except GaveUp as error:
             error.resumable = resumable
             raise

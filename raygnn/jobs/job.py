@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import xxhash
 
 from raygnn.graph.format.manifest import Manifest
-from raygnn.jobs.callbacks import checked
+from raygnn.jobs.callbacks import split_callbacks
 from raygnn.jobs.saved.code_record import CodeRecord
 from raygnn.jobs.saved.trust import CallerContext
 from raygnn.models.builtin.base import model_named
@@ -324,14 +324,14 @@ def read_job(job: Any, overrides: Mapping[str, Any] | None, keys: Mapping[str, A
         job = {} if data is None else {"graph": {}}
     data = in_memory if data is None else data
 
-    keys = dict(keys)
-    given = keys.pop("callbacks", None) or []
-    given = given if isinstance(given, list | tuple) else [given]
-    callbacks = tuple(checked(each, f"callbacks[{at}]") for at, each in enumerate(given))
+    job, in_job = split_callbacks(job) if isinstance(job, Mapping) else (job, ())
+    keys, in_keys = split_callbacks(keys)
     module = keys["model"] if hasattr(keys.get("model"), "state_dict") else None
     changes = as_overrides(keys if module is None else {**keys, "model": _describe_module(module)})
     spec = load_spec(job, changes | dict(overrides or {}), graph_in_memory=data is not None)
-    return Job(spec, data, module, (Path(job).expanduser().resolve().parent,) if is_file else (), callbacks=callbacks)
+    return Job(
+        spec, data, module, (Path(job).expanduser().resolve().parent,) if is_file else (), callbacks=in_job + in_keys
+    )
 
 
 def as_overrides(keys: Mapping[str, Any]) -> dict[str, Any]:

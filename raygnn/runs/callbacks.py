@@ -11,13 +11,17 @@ from raygnn.spec.errors import RunError
 from raygnn.telemetry.events import Event
 
 Callback = Callable[[Event], Any]
+ON_START, ON_END = HOOKS = "on_start", "on_end"
+"""The methods that a callback may have besides. Each is called once, with the `Run`."""
 
 
 class CallbackFailed(RunError):
     """A callback has raised `error`. The message has the user's traceback."""
 
     def __init__(self, callback: Callback, when: str, error: Exception) -> None:
-        frames = error.__traceback__ and error.__traceback__.tb_next  # The first frame is raygnn's.
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_globals.get("__name__", "").startswith("raygnn."):
+            frames = frames.tb_next
         lines = traceback.format_exception(type(error), error, frames)
         super().__init__(f"The callback {name_of(callback)} failed {when}:\n{''.join(lines).rstrip()}")
         self.callback, self.error = callback, error
@@ -39,11 +43,24 @@ class Callbacks:
         self.stop: Stop | None = None
         """Set by the first callback that returns True or raises."""
         self.failure: CallbackFailed | None = None
+        self._started: list[Callback] = []
         self._latest = {"step": 0, "epoch": 0}
         self._postponed: list[tuple[Event, int]] | None = None
 
     def __bool__(self) -> bool:
         return bool(self._callbacks)
+
+    def start(self, open_run: Callable[[], object]) -> None:
+        """Call each `on_start`, and raise `CallbackFailed` at the first that raises."""
+        for callback in self._callbacks:
+            if failure := _call_hook(callback, ON_START, open_run):
+                raise failure
+            self._started.append(callback)
+
+    def end(self, open_run: Callable[[], object]) -> list[CallbackFailed]:
+        """Call the `on_end` of every callback that has started, and return the failures."""
+        started, self._started = self._started, []
+        return [failure for callback in started if (failure := _call_hook(callback, ON_END, open_run))]
 
     def give(self, event: Event, steps: int) -> None:
         """Call the callbacks with a `step` or an `epoch` event, unless they had it before the run was rolled back.
@@ -79,6 +96,16 @@ class Callbacks:
             return True
         # NumPy and torch have their own True. Other values do not count, since a lambda may return one by accident.
         return (answer.item() if getattr(answer, "ndim", None) == 0 else answer) is True
+
+
+def _call_hook(callback: Callback, hook: str, open_run: Callable[[], object]) -> CallbackFailed | None:
+    if hasattr(callback, hook):
+        run = open_run()
+        try:
+            getattr(callback, hook)(run)
+        except Exception as error:
+            return CallbackFailed(callback, f"in {hook}", error)
+    return None
 
 
 def name_of(callback: object) -> str:

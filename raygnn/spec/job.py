@@ -12,6 +12,7 @@ from raygnn.spec.fields import (
     Count,
     CountOrAuto,
     KeyProblem,
+    Listed,
     Number,
     OutputPath,
     Positive,
@@ -175,6 +176,22 @@ class Checkpointing(Section):
     keep: Count = 2
 
 
+class NamedCallback(Section):
+    """An item of `callbacks`: the user's class or function by `import`, and its arguments."""
+
+    import_path: str = Field(alias="import")
+    args: dict[str, Any] = {}
+
+    @classmethod
+    def spelled_out(cls, given: Any) -> Any:
+        return {"import": given} if isinstance(given, str) else given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_import_path(self.import_path, "import", "my.hooks:Logger")
+        return self
+
+
 class Trainers(Section):
     """`resources.trainers`: the range within which the number of trainers may vary. One number sets both ends."""
 
@@ -246,6 +263,7 @@ class JobSpec(Section):
     training: Training = Field(default_factory=Training)
     resources: Resources = Field(default_factory=Resources)
     checkpoints: Checkpointing = Field(default_factory=Checkpointing)
+    callbacks: Annotated[list[NamedCallback], Listed] = []
     tensorboard: Annotated[Path, BeforeValidator(lambda given: local_path(given, Path.cwd()))] | None = None
     output: OutputPath | None = None
 
@@ -255,6 +273,11 @@ class JobSpec(Section):
         if str(version) != str(SPEC_VERSION):
             raise KeyProblem("version", f"this raygnn reads version {SPEC_VERSION}. Upgrade raygnn")
         return given
+
+    @field_validator("callbacks", mode="before")
+    @classmethod
+    def _no_callbacks(cls, given: Any) -> Any:
+        return [] if given is None else given
 
     @property
     def num_layers(self) -> int:

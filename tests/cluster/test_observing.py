@@ -81,7 +81,7 @@ def test_a_submitted_job_is_seen_everywhere(cluster, job_file, tmp_path, capsys)
             running.stop()
     running.watch()
     log = capsys.readouterr().out
-    assert (running.status, raygnn.load_run(folder).result["status"]) == ("stopped", "interrupted")
+    assert (running.status, running.wait().result["status"]) == ("stopped", "interrupted")
     assert "is saved" in log and run_name in log, log
     assert len(log.splitlines()) < 25 + raygnn.load_run(folder).result["wall_s"] / 5, "a long run's log stays short"
 

@@ -11,13 +11,16 @@ from pathlib import Path
 
 import pytest
 
+import raygnn
+from tests.support.clusters import events
+
 DOCS = Path(__file__).parents[2] / "docs"
 # The example of cluster.md needs two terminals. tests/cluster_files runs its cluster, and kills a node of it.
 # That of gpus.md needs a GPU, after a `raygnn check` that tests/cluster runs.
 ELSEWHERE = "cluster", "gpus"
 GUIDES = [DOCS / "first-run.md", *sorted(page for page in (DOCS / "guides").glob("*.md") if page.stem not in ELSEWHERE)]
 WITHOUT_RAY = 'raygnn() { [ "$1" != run ] || set -- "$@" resources.executor=local; command raygnn "$@"; }\n'
-LOCAL_ONLY = {"bottleneck", "nightly", "node-prediction", "own-model", "predicting"}
+LOCAL_ONLY = {"bottleneck", "callbacks", "nightly", "node-prediction", "own-model", "predicting"}
 
 
 def case(page):
@@ -26,7 +29,9 @@ def case(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [case(page) for page in GUIDES])
-def test_the_example_runs(page, tmp_path):
+def test_the_example_runs(page, tmp_path, monkeypatch):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     example = page.read_text().split("\n## Example\n")[1].split("\n## ")[0]
     blocks = re.findall(r"^```(sh|python)\n(.*?)^```", example, re.DOTALL | re.MULTILINE)
     assert blocks
@@ -35,3 +40,19 @@ def test_the_example_runs(page, tmp_path):
     for language, code in blocks:
         command = ["bash", "-e", "-c", prelude + code] if language == "sh" else [sys.executable, "-c", code]
         subprocess.run(command, cwd=tmp_path, env=os.environ | {"PATH": path}, check=True)
+    if page.stem == "callbacks":
+        check_mlflow_has_the_runs(tmp_path)
+
+
+def check_mlflow_has_the_runs(folder):
+    from mlflow import MlflowClient
+
+    client = MlflowClient(f"sqlite:///{folder}/mlflow.db")
+    logged = client.search_runs([client.get_experiment_by_name("raygnn").experiment_id])
+    assert [each.info.status for each in logged] == ["FINISHED"] * 2
+    for each in logged:
+        run = raygnn.load_run(each.data.tags["raygnn.folder"])
+        losses = {point.step: point.value for point in client.get_metric_history(each.info.run_id, "train/loss")}
+        assert losses == {event["step"]: event["loss"] for event in events(run.path, "step")}
+        assert len(losses) == run.result["stopped"]["step"] and each.data.params["model.name"] == "sage"
+        assert each.data.metrics["final_test/accuracy"] == run.metrics["test"]["accuracy"]

@@ -49,6 +49,8 @@ def test_training_after_an_interrupted_cell(home):
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     _, interrupted, trained, table, accuracy, compared, from_tables = cells
     assert interrupted.outputs[-1]["ename"] == "Interrupted"
+    [line] = interrupted.outputs[-1]["traceback"]
+    assert "is saved" in line and str(home / "endless") in line and "\n" not in line
     assert "is saved" in shown(interrupted) and "<polyline" in shown(interrupted)
     assert raygnn.load_run(home / "endless").result["status"] == "interrupted"
     assert "validation accuracy" in shown(trained) and "<th>test baseline</th>" in shown(trained)

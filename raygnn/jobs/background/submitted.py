@@ -23,7 +23,7 @@ from raygnn.jobs.background.upload import Upload
 from raygnn.jobs.job import as_overrides, read_job
 from raygnn.jobs.saved.run import Run
 from raygnn.jobs.saved.trust import CallerContext
-from raygnn.runs.folder.run_folder import new_run_path, read_model_settings
+from raygnn.runs.folder.run_folder import model_folder, new_run_path, read_model_settings, read_result
 from raygnn.spec.errors import InputError
 from raygnn.spec.inputs import has_tables_in_memory
 from raygnn.spec.job import JobSpec
@@ -107,7 +107,7 @@ class SubmittedJob:
     def _has_own_model(self, run: Path) -> bool:
         """Tell whether a fetched run names a model that the job named, and holds no code but what was sent."""
         with suppress(InputError, KeyError, TypeError, AttributeError):
-            settings = read_model_settings(run)
+            settings = read_model_settings(model_folder(run, read_result(run)))
             return settings["import"] in self._imports and bool(settings["code"]["files"].items() <= self._code.items())
         return False
 

@@ -68,15 +68,19 @@ def read_scoring_job(
 
     `graph` is a new graph, or None for the run's own. `recommends` says that the top k links are asked for.
     """
-    run._require_success("model")
+    if "callbacks" in keys or any(key.startswith("callbacks") for key in overrides or ()):
+        raise InputError("callbacks are called with the steps and epochs of training, and predicting has none")
+    run._look_again()
+    model = SavedModel.read(run.path, run.result)
+    if model.so_far is not None:
+        say(str(model.so_far))
     changed = {*as_overrides(keys), *(overrides or ())}
     for key in (*keys, *changed):
         if key.partition(".")[0] in ("model", "output") or key in [f"task.{each}" for each in _PART_OF_THE_MODEL]:
             raise InputError(
                 f"{key} cannot be set when predicting. The model is the run's. Use --output for the folder"
             )
-    recorded, model = read_spec(run.path), SavedModel.read(run.path)
-    trained_on = TrainedGraph(run.path, run.result, model)
+    recorded, trained_on = read_spec(run.path), TrainedGraph(run.path, run.result, model)
     is_own_input = graph is None and not any(key.startswith("graph") for key in changed)
     store = trained_on.store if is_own_input else None
     values, data, folders = _values(recorded, model), None, run._caller.folders

@@ -27,21 +27,21 @@ from raygnn.models.code.sources import (
 from raygnn.models.config import ModelConfig
 from raygnn.models.user.errors import users_code
 from raygnn.models.user.shipping import find_in, import_if_there, moved_to
-from raygnn.runs.folder.run_folder import MODEL, MODEL_SETTINGS, WEIGHTS, read_model_settings
+from raygnn.runs.folder.run_folder import MODEL_SETTINGS, WEIGHTS, model_folder, read_model_settings
 from raygnn.runs.folder.saved_model import DAMAGED
 from raygnn.spec.errors import InputError, listing
 from raygnn.spec.loading.variables import changing_text, from_recorded
 from raygnn.spec.task import check_import_path
 from raygnn.storage.folders import Location
-from raygnn.storage.locations import open_folder
 
 
 class SavedCode:
     """Resolves the import path in a run's model.json to code that is unchanged, and that the caller trusts."""
 
     def __init__(self, run: Location, result: Mapping[str, Any], caller: CallerContext) -> None:
-        self._run, self._caller, self._saved = run, caller, open_folder(run) / MODEL
-        settings = read_model_settings(run, "import", "args")
+        self._run, self._caller, self._saved = run, caller, model_folder(run, result)
+        settings = read_model_settings(self._saved, "import", "args")
+        self._is_finished = result["status"] == "succeeded"
         self._import_path, self._args = settings["import"], settings["args"]
         try:
             check_import_path(self._import_path, "import", "")
@@ -168,9 +168,10 @@ class SavedCode:
             if self._record and self._record.files.keys() >= {*names}
             else ""
         )
+        weights = f". To put the weights in other code, load {self._saved / WEIGHTS} with safetensors"
         return InputError(
-            f"{listing(names, 5)} is not as it was when {self._run} trained. {remedy} the code of that time{copy}. To "
-            f"put the weights in other code, load {self._saved / WEIGHTS} with safetensors"
+            f"{listing(names, 5)} is not as it was when {self._run} trained. {remedy} the code of that time{copy}"
+            + weights * self._is_finished
         )
 
     def _searches(self) -> list[ModuleSearch]:

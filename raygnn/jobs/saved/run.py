@@ -1,7 +1,9 @@
 """`Run` and `load_run`: read the metrics, predictions and model in a run folder."""
 
 import os
+import tempfile
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raygnn.jobs.saved.trust import CallerContext
@@ -30,7 +32,7 @@ class Run:
     @property
     def metrics(self) -> dict[str, dict[str, float]]:
         """`val` and `test` metrics, of the best epoch's model."""
-        self._require_success("metrics")
+        self._require_success("final scores", 'The validation scores so far are in run.result["epochs"]')
         metrics: dict[str, dict[str, float]] = self.result["metrics"]
         return metrics
 
@@ -47,17 +49,26 @@ class Run:
         """The predictions that the run wrote."""
         from raygnn.runs.predictions.reader import Predictions
 
-        self._require_success("predictions")
+        self._require_success("predictions", "raygnn.predict writes those of its best model so far")
         return Predictions((open_folder(self.path) / run_folder.PREDICTIONS).location)
 
     @cached_property
     def model(self) -> "Module":
-        """The best epoch's model, as a plain PyG module on the CPU, in evaluation mode."""
+        """The best epoch's model, as a plain PyG module on the CPU, in evaluation mode.
+
+        If the run has not finished, it is the best model so far, from the newest checkpoint.
+        """
         from raygnn.jobs.saved.code import SavedCode
         from raygnn.models.building import load_saved
+        from raygnn.runs.folder.best_so_far import BestSoFar
 
-        self._require_success("model")
+        self._look_again()
+        weights = None if self.result["status"] == "succeeded" else BestSoFar(self.path, self.result).weights()
         make, model_config = SavedCode(self.path, self.result, self._caller).find()
+        if weights is not None:
+            with tempfile.NamedTemporaryFile(suffix=".safetensors") as file:
+                Path(file.name).write_bytes(weights)
+                return load_saved(Path(file.name), make, model_config)
         with (open_folder(self.path) / run_folder.MODEL).fetched([run_folder.WEIGHTS]) as local:
             return load_saved(local / run_folder.WEIGHTS, make, model_config)
 
@@ -71,8 +82,8 @@ class Run:
         from raygnn.tasks.heads import load_saved_decoder
         from raygnn.tasks.registry import task_for
 
-        self._require_success("model")
-        saved = SavedModel.read(self.path)
+        self._look_again()
+        saved = SavedModel.read(self.path, self.result)
         task = task_for(saved.settings["task"], saved.trained.targets)
         return load_saved_decoder(task, saved.settings["decoder"], saved.weights, str(saved.folder))
 
@@ -85,9 +96,19 @@ class Run:
 
         return outcome_as_html(self.path)
 
-    def _require_success(self, wanted: str) -> None:
+    def _look_again(self) -> None:
+        """Read `result.json` again if the run had not finished, since it may have gone on."""
         if self.result["status"] != "succeeded":
-            raise InputError(f"{self.path} has no {wanted}: its status is {self.result['status']}. Run the job again")
+            self.result = run_folder.read_result(self.path)
+            for name in ("model", "decoder") if self.result["status"] == "succeeded" else ():
+                vars(self).pop(name, None)
+
+    def _require_success(self, wanted: str, instead: str) -> None:
+        from raygnn.runs.folder.best_so_far import to_finish
+
+        self._look_again()
+        if (status := self.result["status"]) != "succeeded":
+            raise InputError(f"{self.path} has no {wanted}: its status is {status}. {instead}. {to_finish(self.path)}")
 
 
 def load_run(path: str | os.PathLike[str], *, model: "Module | None" = None, trust_code: bool = False) -> Run:

@@ -166,7 +166,10 @@ class TrainedGraph:
         for node_type in learned:
             from raygnn.runs.predictions.embeddings import match_learned
 
-            kind, match = manifest.node_types[node_type], match_learned(self.model.folder, store, manifest, node_type)
+            kind, match = (
+                manifest.node_types[node_type],
+                match_learned(self.model.embeddings, store, manifest, node_type),
+            )
             if match.known < _LEAST_KNOWN * min(match.saved, kind.count):
                 unknown.append(
                     f"the model has a learned embedding for {match.known:,} of the {counted(kind.count, 'id')} of "

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raygnn.models.code.sources import LIBRARIES, ModuleSearch, installed_folder
-from raygnn.runs.folder.run_folder import MODEL, MODEL_SETTINGS, RESULT
+from raygnn.runs.folder.run_folder import MODEL, MODEL_SETTINGS, RESULT, UNFINISHED
 from raygnn.spec.errors import InputError
 from raygnn.spec.loading.variables import texts_in, variables_in
 from raygnn.storage.folders import Location
@@ -58,7 +58,11 @@ def is_outside(run: Location, file: Path) -> bool:
     """Tell whether a file is in no run folder. A run's hashes prove nothing about files that came with them."""
     place = run.resolve() if isinstance(run, Path) else None
     return not any(
-        folder.resolve() == place or ((folder / RESULT).is_file() and (folder / MODEL / MODEL_SETTINGS).is_file())
+        folder.resolve() == place
+        or (
+            (folder / RESULT).is_file()
+            and any((folder / each / MODEL_SETTINGS).is_file() for each in (MODEL, UNFINISHED))
+        )
         for folder in {*file.absolute().parents, *file.resolve().parents}
     )
 

@@ -35,9 +35,7 @@ class WarmStart:
         assert spec.training.init_from is not None
         try:
             result = run_folder.read_result(spec.training.init_from)
-            if result["status"] != "succeeded":
-                raise InputError(f"{spec.training.init_from} has no model: its status is {result['status']}. Finish it")
-            model = SavedModel.read(spec.training.init_from)
+            model = SavedModel.read(spec.training.init_from, result)
         except InputError as error:
             raise InputError(f"training.init_from: {error}") from None
         targets = model.trained.targets

@@ -110,10 +110,13 @@ def unpack(pickled_code: PickledCode) -> Any:
     return given
 
 
-def import_object(import_path: str, folders: tuple[Path, ...] = (), key: str = "model.import") -> tuple[Any, str]:
+def import_object(
+    import_path: str, folders: tuple[Path, ...] = (), key: str = "model.import", what: str = "model"
+) -> tuple[Any, str]:
     """Import `module:Name`, looking in `folders` and the current folder first. Return it, and its module's name.
 
-    A module that raygnn imported before its file was edited, or from another folder, is not used again.
+    A module that raygnn imported before its file was edited, or from another folder, is not used again. `what`
+    names the code, in case importing it raises.
     """
     module_name, _, name = import_path.partition(":")
     sources = ModuleSearch([*folders, Path.cwd()]).collect([module_name])
@@ -122,7 +125,7 @@ def import_object(import_path: str, folders: tuple[Path, ...] = (), key: str = "
         as_running(sources)
     imported = f"{importing.isolate(sources)}.{module_name}" if is_isolated else module_name
     with _searching([*folders, Path.cwd()]) as searched, importing.serving(sources):
-        with users_code():
+        with users_code(what):
             module = import_if_there(imported)
         if module is None:
             raise InputError(

@@ -31,13 +31,15 @@ from raygnn.spec.errors import InputError, RunError, listing
 from raygnn.storage import records, replacement
 from raygnn.storage.atomic import draft_in
 from raygnn.storage.failures import giving_up
-from raygnn.storage.folders import LocalFolder, Location
+from raygnn.storage.folders import Folder, LocalFolder, Location
 from raygnn.storage.locations import open_folder
 from raygnn.telemetry.event_file import EVENTS, EventFile, delete_parts
 from raygnn.telemetry.events import EventLog
 
 SPEC, PREDICTIONS, MODEL, CHECKPOINTS = "spec.yaml", "predictions", "model", "checkpoints"
 WEIGHTS, MODEL_SETTINGS, REPORT = "model.safetensors", "model.json", "report.html"
+UNFINISHED = "unfinished"
+"""Until the run succeeds, this folder has what `model/` needs besides the weights, which the checkpoints have."""
 
 _FIRST_TYPED_MODEL = "raygnn.learning.typed:TypedGNN"
 """How version 1 of model.json names `raygnn.TypedGNN`."""
@@ -85,9 +87,13 @@ def read_result(location: Location) -> dict[str, Any]:
         return load_result(folder)
 
 
-def read_model_settings(location: Location, *needed: str) -> dict[str, Any]:
-    """Return a run's `model.json`. Raise `InputError` if it is damaged, or lacks one of the `needed` keys."""
-    saved = open_folder(location) / MODEL
+def model_folder(location: Location, result: Mapping[str, Any]) -> Folder:
+    """Return the folder of a run's `model.json`. If the run has not succeeded, `model/` may be an earlier run's."""
+    return open_folder(location) / (MODEL if result["status"] == "succeeded" else UNFINISHED)
+
+
+def read_model_settings(saved: Folder, *needed: str) -> dict[str, Any]:
+    """Return a folder's `model.json`. Raise `InputError` if it is damaged, or lacks one of the `needed` keys."""
     with saved.first_contact():
         text = saved.read(MODEL_SETTINGS)
     settings = None
@@ -182,6 +188,15 @@ class RunFolder(OutputFolder):
         self._event_file = EventFile(self._folder, self._events, self.confirm)
         self._closing.callback(self._event_file.close)
 
+    def describe_model(self, settings: Mapping[str, Any], **fields: Any) -> None:
+        """Write what makes a model of a checkpoint, even if the driver is killed. `fields` go into result.json."""
+        files = {f"{UNFINISHED}/{name}": data for name, data in self._description(settings).items()}
+        replacement.check_names(self._folder, files, self._files)
+        self._files = sorted({*self._files, *files})
+        self.write_result("running", **fields)
+        for name, data in files.items():
+            self._folder.write(name, data)
+
     def checkpoints(self, keep: int, assignment: str | None = None) -> Checkpoints:
         return Checkpoints(self._folder / CHECKPOINTS, keep, self._events.say, self.sync, assignment)
 
@@ -205,12 +220,11 @@ class RunFolder(OutputFolder):
         self, weights: SavedState, settings: Mapping[str, Any], add: Callable[[Path], None] | None = None
     ) -> None:
         """Stage the model, which appears when the run succeeds. `add` writes more files to the folder it is given."""
-        record = records.encode({"version": RUN_VERSION, **settings})
         with giving_up(f"Could not write the model to {self._folder}"), draft_in(self._folder.drafts) as draft:
             self.confirm()
             if add is not None:
                 add(draft)
-            for name, data in {**self._model_files, WEIGHTS: weights, MODEL_SETTINGS: record}.items():
+            for name, data in {WEIGHTS: weights, **self._description(settings)}.items():
                 (draft / name).parent.mkdir(parents=True, exist_ok=True)
                 data.copy_to(draft / name) if isinstance(data, StateFile) else (draft / name).write_bytes(data)
             for name in LocalFolder(draft).sizes():
@@ -221,6 +235,9 @@ class RunFolder(OutputFolder):
         self.confirm()
         if self._event_file is not None:
             self._event_file.sync()
+
+    def _description(self, settings: Mapping[str, Any]) -> dict[str, bytes]:
+        return {**self._model_files, MODEL_SETTINGS: records.encode({"version": RUN_VERSION, **settings})}
 
     def _result(self, status: str, fields: Mapping[str, Any], files: list[str]) -> bytes:
         header, identity = {"format": RUN_FORMAT, "version": RUN_VERSION, "status": status}, self._identity

@@ -1,16 +1,17 @@
-"""`SavedModel`: a run's `model/` folder, read and validated."""
+"""`SavedModel`: a run's `model/` folder or, if the run has not finished, its best model so far."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import safetensors
 
 from raygnn.models.dims import ModelDims
-from raygnn.runs.folder.run_folder import MODEL, MODEL_SETTINGS, WEIGHTS, read_model_settings
+from raygnn.runs.folder.best_so_far import BestSoFar
+from raygnn.runs.folder.run_folder import MODEL_SETTINGS, WEIGHTS, model_folder, read_model_settings
 from raygnn.sources.trained import TRAINED_SCHEMA, TrainedGraph
 from raygnn.spec.errors import InputError
 from raygnn.storage.folders import Folder, Location
-from raygnn.storage.locations import open_folder
 from raygnn.storage.records import Schema
 
 DAMAGED = "is damaged. Restore it, or run the job again with --overwrite"
@@ -29,20 +30,27 @@ class SavedModel:
     trained: TrainedGraph
     dims: ModelDims
     weights: bytes
+    so_far: BestSoFar | None = None
+    """Where the weights are from, if the run has not finished."""
+
+    @property
+    def embeddings(self) -> Folder:
+        """The folder that has the model's learned embeddings."""
+        return self.so_far.embeddings if self.so_far and any(self.dims.learned) else self.folder
 
     @classmethod
-    def read(cls, run: Location) -> "SavedModel":
-        folder = open_folder(run) / MODEL
-        settings = read_model_settings(run, "args", "built_in", "decoder", "graph", "task", "wiring")
+    def read(cls, run: Location, result: Mapping[str, Any]) -> "SavedModel":
+        folder, so_far = model_folder(run, result), None if result["status"] == "succeeded" else BestSoFar(run, result)
+        settings = read_model_settings(folder, "args", "built_in", "decoder", "graph", "task", "wiring")
         try:
             trained = MODEL_SCHEMA.load(TrainedGraph, settings["graph"])
             dims = MODEL_SCHEMA.load(ModelDims, settings["wiring"])
         except ValueError:
             raise InputError(f"{folder / MODEL_SETTINGS} {DAMAGED}") from None
         with folder.first_contact():
-            weights = folder.read(WEIGHTS)
+            weights = so_far.weights() if so_far else folder.read(WEIGHTS)
         try:
             safetensors.deserialize(weights)
         except safetensors.SafetensorError:
             raise InputError(f"{folder / WEIGHTS} {DAMAGED}") from None
-        return cls(folder, settings, trained, dims, weights)
+        return cls(folder, settings, trained, dims, weights, so_far)

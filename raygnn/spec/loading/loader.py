@@ -13,7 +13,7 @@ from pydantic_core import ErrorDetails
 from raygnn.spec.errors import InputError, counted, excerpt, suggest, without_secrets
 from raygnn.spec.fields import KeyProblem, Section
 from raygnn.spec.graph import Split
-from raygnn.spec.job import JobSpec, Model, Trainers
+from raygnn.spec.job import JobSpec, Model, NamedCallback, Trainers
 from raygnn.spec.loading import yaml_text
 from raygnn.spec.loading.unknown_keys import advice
 from raygnn.spec.loading.variables import FromEnvironment, expand, expand_argument
@@ -22,7 +22,9 @@ from raygnn.spec.task import Negatives, Task
 
 _Section = TypeVar("_Section", bound=Section)
 _MOST_KEYS_SHOWN = 30
-_ARGUMENTS = re.compile(r"model\.args\.|graph\.pyg\.(args\.(?!root$)|transforms\.\d+\.|transforms\.\D)")
+_ARGUMENTS = re.compile(
+    r"(model|callbacks(\.\d+)?)\.args\.|graph\.pyg\.(args\.(?!root$)|transforms\.\d+\.|transforms\.\D)"
+)
 
 # An override may reach into a section that the file gives in its short form.
 _SHORT_FORMS: dict[str, type[Section]] = {
@@ -145,6 +147,7 @@ def _override(values: dict[str, Any], dotted: str, value: Any) -> None:
         inner = holder.get(slot) if isinstance(holder, dict) else holder[int(slot)]
         is_a_type = parent in ("graph.node_types", "graph.edge_types")
         section = Table if is_a_type else _SHORT_FORMS.get(".".join(keys[: depth + 1]))
+        section = NamedCallback if parent == "callbacks" and key.isdigit() else section
         if inner is None and keys[depth + 1].isdigit():
             raise InputError(f"{dotted}: the job has no such list to change. Give the whole list, as in [15, 10]")
         if inner is None:
@@ -165,7 +168,7 @@ def _expand(value: Any, key: str, origin: _Origin) -> Any:
     if not isinstance(value, str) or isinstance(value, FromEnvironment):
         return value
     try:
-        return expand_argument(value, numbers=key.startswith("model.")) if _ARGUMENTS.match(key) else expand(value)
+        return expand_argument(value, numbers=not key.startswith("graph.")) if _ARGUMENTS.match(key) else expand(value)
     except KeyError as name:
         raise InputError(f"{origin.of(key)}: the environment variable {name.args[0]} is not set. Set it") from None
 
