@@ -77,6 +77,8 @@ class StartTicket:
     expected: Future[None]
     """The call that tells the agent of this worker."""
     deadline: Deadline
+    reserved: int
+    """The bytes that are reserved for the worker, for its log."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The interface of the node agent, which a job runs on each of its nodes."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from raygnn.control.calls import Deadline
@@ -51,6 +51,8 @@ class AgentReport:
     """The most bytes that the job has used on the node."""
     is_near_kill: bool = False
     """Whether the node's memory has come close, or much closer, to the point at which Ray kills processes."""
+    paused_s: Mapping[str, float] = field(default_factory=dict)
+    """By name, the seconds for which workers' processes were stopped, as by SIGSTOP or a debugger."""
 
 
 class NodeAgent(Protocol):

@@ -6,6 +6,7 @@ from IPython.display import HTML, DisplayHandle
 
 from raygnn.reporting.page import curves
 from raygnn.reporting.progress import Display
+from raygnn.reporting.status.line import SEPARATOR
 from raygnn.reporting.templating import render
 from raygnn.telemetry.events import Event
 
@@ -17,6 +18,7 @@ class CellDisplay(Display):
 
     def __init__(self) -> None:
         super().__init__()
+        self._is_log = False
         self._handle = DisplayHandle()
         self._handle.display(HTML(""))
         self._lines: list[str] = []
@@ -36,8 +38,14 @@ class CellDisplay(Display):
             self._kept[event["event"]].append(event)
         if len(self._kept["step"]) > _MOST_STEPS_KEPT:
             self._kept["step"], self._stride = self._kept["step"][::2], 2 * self._stride
-        if event["event"] != "epoch":
-            super().show(event)
+        super().show(event)
+
+    def _gets_a_line(self, epoch: Event) -> bool:
+        return False
+
+    def _show_status(self, line: str) -> None:
+        """The status is under the bar, so a redraw shows it."""
+        self._draw()
 
     def _start_bar(self) -> None:
         return
@@ -53,6 +61,7 @@ class CellDisplay(Display):
 
     def _draw(self) -> None:
         charts = curves(self._kept["step"], self._kept["epoch"], self._scoring)
-        html = render("progress.html", log="\n".join(self._lines), progress=self._progress, curves=charts)
+        log, status = "\n".join(self._lines), SEPARATOR.join(self._status.details(self._now()))
+        html = render("progress.html", log=log, progress=self._progress, status=status, curves=charts)
         self._handle.update(HTML(html))
         self._drawn_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""Parse and format sizes such as `8GB` and `10240MB`. Units are binary: 1GB is 1024MB."""
+"""Parse and format sizes such as `8GB` and `10240MB`. Units are binary: 1GB is 1024MB. Also format spans of time."""
 
 import re
 
@@ -34,6 +34,15 @@ def format_size(size: float) -> str:
         if size >= unit:
             return f"{size / unit:.{0 if size >= 100 * unit else 1}f}{name}"
     return f"{size:.0f}B"
+
+
+def format_span(seconds: float) -> str:
+    """Format a span of time in its two largest units, as in `45s`, `4m10s` or `2d3h`."""
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours:
+        return f"{hours // 24}d{hours % 24}h" if hours >= 24 else f"{hours}h{minutes:02}m"
+    return f"{minutes}m{rest:02}s" if minutes else f"{rest}s"
 
 
 def round_up(size: int) -> str:

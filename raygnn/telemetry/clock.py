@@ -6,6 +6,12 @@ import time
 from collections.abc import Callable
 
 
+def stamped(text: str) -> str:
+    """Put the local time before each line, in the form by which the Ray dashboard filters a log."""
+    stamp = time.strftime("%Y-%m-%d %H:%M:%S")
+    return "\n".join(f"{stamp} {line}".rstrip() for line in text.split("\n"))
+
+
 class Clock:
     """Real time and real threads."""
 

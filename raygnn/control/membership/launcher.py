@@ -21,6 +21,7 @@ from raygnn.control.membership.reservations import Bundles, numbered, reserve_al
 from raygnn.control.node_agent import AgentSettings, NodeAgent
 from raygnn.planning.memory.admission import StartRequest
 from raygnn.spec.errors import Fault, InputError, RunError, listing
+from raygnn.telemetry.metering import add_to
 
 _MOST_TURNS = 100_000  # A worker's own wait for admission is a last resort. The driver's ends sooner.
 
@@ -78,6 +79,8 @@ class Launcher:
         """By node id, the most memory that its agent has reported since the caller last cleared this."""
         self.near_kill: set[str] = set()
         """The names of nodes on which Ray is about to kill for memory, since the caller last cleared this."""
+        self.paused_s: dict[str, float] = {}
+        """By name, the seconds for which workers' processes were stopped, since the caller last cleared this."""
         self._bundles: dict[str, tuple[Reservation, int]] = {}
         self._headroom: dict[str, Reservation] = {}
         self._pending: dict[str, Future[StartReport]] = {}
@@ -121,7 +124,8 @@ class Launcher:
         self._lives[name] += 1
         placement = Placement(numbered(f"{self._name} {name}", self._lives[name]), *self._bundles[name], slot.resources)
         patience = Deadline(min(_MOST_TURNS * self._starting.seconds, 1e8), self._starting.setting)
-        ticket = StartTicket(name, agent, agent.call(NodeAgent.expect, slot.start, after_kill), patience)
+        expected = agent.call(NodeAgent.expect, slot.start, after_kill)
+        ticket = StartTicket(name, agent, expected, patience, int(slot.resources["memory"]))
         self.workers[name], ready = self._executor.start(factory, placement, ticket)
         if not self._pending:
             self._advanced_at = self._executor.clock.now()
@@ -211,6 +215,7 @@ class Launcher:
             yield AgentLost(node_id, error)
             return
         self.highest_use[node_id] = max(self.highest_use.get(node_id, 0), report.highest_use)
+        add_to(self.paused_s, report.paused_s)
         if report.is_near_kill:
             self.near_kill.add(link.settings.node_name)
         for text in report.texts:

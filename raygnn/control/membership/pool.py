@@ -54,6 +54,7 @@ class WorkerPool:
         self._highest_use: dict[str, int] = {}
         self._highest_plan: dict[str, int] = {}
         self._lives, self._pace = itertools.count(1), Pace(executor.clock)
+        self._pauses_told_at = self._now()
         self.adopt(layout)
         if executor.kept is not None:
             executor.kept.drop_except([(member.node_id, member.slot) for member in self.members])
@@ -158,6 +159,7 @@ class WorkerPool:
             return
         member = self._members[member.slot]
         self._report(member, error)
+        self.launcher.paused_s.pop(member.slot, None)
         if member.leaving:
             self._vacate([member])
             return
@@ -265,6 +267,14 @@ class WorkerPool:
         self._highest_use |= {node: max(size, self._highest_use.get(node, 0)) for node, size in lately.items()}
         if self._pace.is_due():
             self.tell_memory()
+            self._tell_pauses()
+
+    def _tell_pauses(self) -> None:
+        wall_s, self._pauses_told_at = self._now() - self._pauses_told_at, self._now()
+        if paused_s := self.launcher.paused_s:
+            seconds = {each.name: round(paused_s[each.slot], 3) for each in self.members if each.slot in paused_s}
+            self._events.emit("paused", seconds=seconds, wall_s=round(wall_s, 3))
+            paused_s.clear()
 
     def _start_those_due(self) -> None:
         """Start the workers that are due: first trainers, which take longest, then the store, which the others call."""

@@ -105,7 +105,8 @@ class Agent:
 
     async def report(self) -> AgentReport:
         await self._until(lambda: bool(self._messages or self._lost_processes or self._is_near_kill), HEARTBEAT_S)
-        report = AgentReport(self._messages, self._lost_processes, self._highest_lately, self._is_near_kill)
+        paused = {name: seconds for name, watch in self._watched.items() if (seconds := watch.take_paused_s())}
+        report = AgentReport(self._messages, self._lost_processes, self._highest_lately, self._is_near_kill, paused)
         self._messages, self._lost_processes, self._highest_lately, self._is_near_kill = [], [], 0, False
         return report
 

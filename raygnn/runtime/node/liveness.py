@@ -17,6 +17,7 @@ class ProcessWatch:
     def __init__(self, name: str, pid: int, deadline: Deadline) -> None:
         self._name, self._pid, self._deadline = name, pid, deadline
         self._ran_at, self._lost = time.monotonic(), False
+        self._checked_at, self._paused_s = self._ran_at, 0.0
         self._last_work: object = None
         self._process: psutil.Process | None = None
         with suppress(psutil.Error):
@@ -27,6 +28,8 @@ class ProcessWatch:
         if self._lost:
             return None
         status, now = self._status(), time.monotonic()
+        self._paused_s += (now - self._checked_at) * (status in _STOPPED)
+        self._checked_at = now
         if status == psutil.STATUS_ZOMBIE:
             self._lost = True
             return LostProcess(self._name, self._pid, "its process has ended", frozen=False)
@@ -38,6 +41,11 @@ class ProcessWatch:
             cause = f"its process was frozen for {self._deadline.seconds:g} s ({self._deadline.setting})"
             return LostProcess(self._name, self._pid, cause, frozen=True)
         return None
+
+    def take_paused_s(self) -> float:
+        """Return for how long the process has been stopped since the last call, as sampled by `newly_lost`."""
+        paused_s, self._paused_s = self._paused_s, 0.0
+        return paused_s
 
     def kill_if_stopped(self) -> None:
         """Kill the process if it is suspended. Ray only asks a worker to exit, which a suspended one cannot do."""

@@ -60,6 +60,11 @@ def process_usage(pid: int) -> Usage:
     return Usage(0, 0, 0)
 
 
+def resident_bytes() -> int:
+    """Return this process's RSS, which counts the pages of libraries and files that it shares with others."""
+    return psutil.Process().memory_info().rss
+
+
 def forget_highest_usage() -> None:
     """Reset this process's peak memory, since Ray may give an actor a process that has run other tasks."""
     with suppress(OSError):

@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,9 +12,14 @@ import ray
 
 from raygnn.control.calls import reported
 from raygnn.control.executor import StartReport, StartTicket, WorkerFactory
-from raygnn.control.node_agent import NodeAgent
+from raygnn.control.node_agent import AgentSettings, NodeAgent
+from raygnn.planning.memory.admission import StartRequest
+from raygnn.runtime.node.agent import Agent
 from raygnn.runtime.node.readings import forget_highest_usage, process_usage
+from raygnn.runtime.ray import internals
 from raygnn.runtime.ray.calls import Failure, guarded
+from raygnn.runtime.ray.dashboard.actor_log import begin_agents_log, described, logged, logged_start
+from raygnn.runtime.ray.dashboard.task_bar import PercentTasks
 from raygnn.runtime.workers.process import Process
 from raygnn.storage.cache_folder import take_users_home
 
@@ -29,6 +34,7 @@ class ActorFactory(WorkerFactory[Any]):
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
+@ray.method(enable_task_events=False)
 def raygnn_ping(actor: object) -> None:
     """Every actor has this method, for `Handle.ping`."""
 
@@ -53,9 +59,19 @@ def actors_process() -> Process:
 
 
 def guarded_methods(cls: Any) -> dict[str, Any]:
-    """Return the public methods of a class, each wrapped by `guarded`."""
+    """Return the public methods of a class, each wrapped by `guarded` and `logged`."""
     members = inspect.getmembers(cls, inspect.isfunction)
-    return {name: guarded(method) for name, method in members if not name.startswith("_")}
+    return {name: guarded(logged(name, method)) for name, method in members if not name.startswith("_")}
+
+
+def _construct_agent(agent: Any, settings: AgentSettings, expected: Sequence[StartRequest]) -> None:
+    begin_agents_log(settings)
+    Agent.__init__(agent, settings, expected)
+    PercentTasks.__init__(agent)
+
+
+_agent_methods = guarded_methods(Agent) | {"__init__": _construct_agent, "raygnn_ping": raygnn_ping}
+AgentActor: Any = ray.remote(enable_task_events=False)(type("NodeAgent", (Agent, PercentTasks), _agent_methods))
 
 
 @functools.cache
@@ -63,29 +79,35 @@ def worker_actor(cls: Any) -> Any:
     """Return the actor class of one of raygnn's workers. It takes a `StartTicket` and the worker's factory."""
 
     def construct(self: Any, factory: WorkerFactory[object]) -> None:
-        cls.__init__(self, factory, actors_process())
+        with logged_start(self._raygnn_ticket):
+            cls.__init__(self, factory, actors_process())
 
-    return _admitted(cls, construct, guarded_methods(cls))
+    def ready(self: Any) -> Any:
+        internals.name_output(self._raygnn_ticket.name)
+        return self._raygnn_outcome
+
+    methods = {"__repr__": lambda self: described(self._raygnn_ticket), "raygnn_ready": ready}
+    return ray.remote(enable_task_events=False)(_admitted(cls, construct, guarded_methods(cls) | methods))
 
 
 @functools.cache
 def users_actor(cls: Any) -> Any:
     """Return the actor class for a user's class. It takes a `StartTicket`, and then the class's own arguments."""
-    return _admitted(cls, lambda self, *args, **kwargs: cls.__init__(self, *args, **kwargs), {})
+    methods = {"raygnn_ready": ray.method(enable_task_events=False)(lambda self: self._raygnn_outcome)}
+    if cls.__repr__ is object.__repr__:
+        methods["__repr__"] = lambda self: self._raygnn_ticket.name
+    return ray.remote(_admitted(cls, lambda self, *args, **kwargs: cls.__init__(self, *args, **kwargs), methods))
 
 
 def _admitted(cls: Any, construct: Callable[..., None], methods: dict[str, Any]) -> Any:
     def __init__(self: Any, ticket: StartTicket, *args: Any, **kwargs: Any) -> None:
-        self._raygnn_name = ticket.name
+        self._raygnn_ticket = ticket
         try:
             self._raygnn_outcome = start_when_admitted(ticket, lambda: construct(self, *args, **kwargs))
         except Exception as error:
             self._raygnn_outcome = Failure(reported(error, ticket.name))
 
-    methods |= {"__init__": __init__, "raygnn_ready": lambda self: self._raygnn_outcome, "raygnn_ping": raygnn_ping}
-    if cls.__repr__ is object.__repr__:
-        methods["__repr__"] = lambda self: self._raygnn_name
-    return ray.remote(type(cls)(cls.__name__, (cls,), methods))
+    return type(cls)(cls.__name__, (cls,), methods | {"__init__": __init__, "raygnn_ping": raygnn_ping})
 
 
 def start_when_admitted(ticket: StartTicket, construct: Callable[[], None]) -> StartReport:

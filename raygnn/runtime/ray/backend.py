@@ -69,7 +69,9 @@ class RayBackend:
             metrics.exporting(name, events),
             self._session.executor(head_pid, events.say) if self._session else nullcontext() as reusing,
         ):
-            yield reusing or RayExecutor(head_pid)
+            executor = reusing or RayExecutor(head_pid)
+            with events.also_to(executor.task_bar.record):
+                yield executor
 
     def _stage_files(self, stagings: Any, targets: Any) -> Any:
         """Read a table's files as Ray tasks. A single file is read here, without importing Ray."""

@@ -29,10 +29,10 @@ from raygnn.control.workers import TrainerFactory
 from raygnn.planning.memory.admission import StartRequest
 from raygnn.planning.nodes import Machine, ResourcesUnavailable
 from raygnn.runtime.node import readings
-from raygnn.runtime.node.agent import Agent
 from raygnn.runtime.ray import gcs, internals
-from raygnn.runtime.ray.actors import ActorFactory, guarded_methods, raygnn_ping, users_actor, worker_actor
+from raygnn.runtime.ray.actors import ActorFactory, AgentActor, users_actor, worker_actor
 from raygnn.runtime.ray.calls import RayFuture, RayHandle, finished, guarded
+from raygnn.runtime.ray.dashboard.task_bar import TaskBar
 from raygnn.runtime.ray.head import trainer_environment
 from raygnn.runtime.workers.classes import WORKER_CLASSES
 from raygnn.telemetry.clock import Clock
@@ -41,8 +41,7 @@ _Value = TypeVar("_Value")
 _Worker = TypeVar("_Worker")
 MOST_WAITING_CALLS = 10_000
 _NAME_DEADLINE = Deadline(10, None)
-_AgentActor: Any = ray.remote(type("NodeAgent", (Agent,), guarded_methods(Agent) | {"raygnn_ping": raygnn_ping}))
-_probe = ray.remote(num_cpus=0, max_retries=0)(guarded(readings.probe_machine))
+_probe = ray.remote(num_cpus=0, max_retries=0, enable_task_events=False)(guarded(readings.probe_machine))
 
 
 class RayExecutor:
@@ -55,6 +54,7 @@ class RayExecutor:
         """`head_pid` is the head's process id if raygnn started the cluster, and otherwise None."""
         self.clock, self._head_pid = Clock(), head_pid
         self.home: str = ray.get_runtime_context().get_node_id()
+        self.task_bar = TaskBar()
 
     def nodes(self) -> list[NodeInfo]:
         draining, nodes = gcs.ask(lambda: (internals.draining_nodes(), ray.nodes()))
@@ -98,7 +98,9 @@ class RayExecutor:
         self, placement: Placement, settings: AgentSettings, expected: Sequence[StartRequest]
     ) -> Handle[NodeAgent]:
         options = {"name": placement.title, "max_concurrency": MOST_WAITING_CALLS, **inside(placement)}
-        return RayHandle(placement.title, gcs.ask(_AgentActor.options(**options).remote, settings, expected))
+        actor = gcs.ask(AgentActor.options(**options).remote, settings, expected)
+        self.task_bar.offer(actor, placement.reservation)
+        return RayHandle(placement.title, actor)
 
     def start(
         self, factory: WorkerFactory[_Worker], placement: Placement, ticket: StartTicket

@@ -5,6 +5,7 @@ Each name is imported where it is used, so a Ray release that changes one affect
 
 import functools
 import logging
+import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
@@ -108,6 +109,20 @@ def unwrap_actor_class(cls: Any) -> tuple[Any, dict[str, Any]]:
             wrapped: Any = cls
             return wrapped.__ray_actor_class__, dict(wrapped._default_options)
     return cls, {}
+
+
+def kept_from_driver(text: str) -> str:
+    """Return lines for an actor's log that Ray will not print in the driver's too, as it does all others.
+
+    Its log monitor takes a line with this prefix for a task's name, which it does not use for an actor.
+    """
+    return "".join(f":task_name: {line}\n" for line in text.split("\n"))
+
+
+def name_output(name: str) -> None:
+    """Have Ray put `name`, instead of this actor's `repr`, before what it prints."""
+    for stream in (sys.stdout, sys.stderr):
+        print(f":actor_name:{name}", file=stream, flush=True)
 
 
 def ensure_token() -> None:

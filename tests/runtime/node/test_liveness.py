@@ -22,6 +22,7 @@ def test_a_process_that_runs_between_two_looks_is_not_frozen():
             wait_for(lambda: process.status() == psutil.STATUS_STOPPED, "it to stop")
             time.sleep(0.02)
             assert watch.newly_lost() is None
+        assert watch.take_paused_s() >= 4 * 0.02 and watch.take_paused_s() == 0
         assert wait_for(watch.newly_lost, "the loss of the process").frozen
     finally:
         child.kill()

@@ -23,7 +23,7 @@ BLOCK_BYTES = 4 * MB
 _HEAD_PERIOD_S = 1
 
 
-@ray.remote(num_cpus=0)
+@ray.remote(num_cpus=0, enable_task_events=False)
 class FileServer:
     """The actor that reads and writes the driver's disk for other nodes.
 

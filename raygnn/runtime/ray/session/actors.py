@@ -16,6 +16,7 @@ from raygnn.runtime.node import readings
 from raygnn.runtime.node.agent import Agent
 from raygnn.runtime.ray.actors import actors_process, guarded_methods, raygnn_ping, start_when_admitted
 from raygnn.runtime.ray.calls import Failure, guarded
+from raygnn.runtime.ray.dashboard.actor_log import begin_agents_log, logged, logged_start
 from raygnn.runtime.workers.host import IdleUse, WorkerHost
 from raygnn.spec.errors import Fault
 
@@ -42,7 +43,7 @@ class _WorkerActor:
         if self._assigned is not None:
             (ticket, factory), self._assigned = self._assigned, None
             try:
-                self._outcome: StartReport | Failure = start_when_admitted(ticket, lambda: self._host.build(factory))
+                self._outcome: StartReport | Failure = start_when_admitted(ticket, lambda: self._build(ticket, factory))
             except Exception as error:
                 self._outcome = Failure(reported(error, ticket.name))
         return self._outcome
@@ -50,6 +51,10 @@ class _WorkerActor:
     @guarded
     def raygnn_retire(self) -> IdleUse:
         return self._host.retire()
+
+    def _build(self, ticket: StartTicket, factory: WorkerFactory[object]) -> None:
+        with logged_start(ticket):
+            self._host.build(factory)
 
     def _target(self) -> Any:
         self.raygnn_ready()
@@ -60,6 +65,7 @@ class _AgentActor:
     """Hosts a node agent. Between runs it answers the probes of its node, which saves starting a task."""
 
     def __init__(self, settings: AgentSettings, expected: Sequence[StartRequest]) -> None:
+        begin_agents_log(settings)
         self._node_name = settings.node_name
         self._agent: Agent | None = Agent(settings, expected)
 
@@ -107,5 +113,5 @@ def agent_actor() -> Any:
 
 
 def _remote(name: str, host: type, methods: dict[str, Callable[..., Any]]) -> Any:
-    members = {each: guarded(method) for each, method in methods.items()} | {"raygnn_ping": raygnn_ping}
-    return ray.remote(type(name, (host,), members))
+    members = {each: guarded(logged(each, method)) for each, method in methods.items()} | {"raygnn_ping": raygnn_ping}
+    return ray.remote(enable_task_events=False)(type(name, (host,), members))

@@ -1,0 +1,1 @@
+"""The status line of a run that is under way."""
