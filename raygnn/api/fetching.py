@@ -5,11 +5,13 @@ from pathlib import Path
 
 from raygnn.jobs.background.dashboard import Dashboard
 from raygnn.jobs.background.fetching import RemoteRun, fetch_run
+from raygnn.jobs.interrupts import brief_interrupts
 from raygnn.jobs.saved.run import Run
 from raygnn.spec.errors import InputError
 from raygnn.spec.fields import given_location
 
 
+@brief_interrupts()
 def fetch(
     name: str,
     /,

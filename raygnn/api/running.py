@@ -91,7 +91,8 @@ class Running:
                 f"{self.name} has succeeded, but did not send its run folder. Find that at the end of its log, and "
                 "check that the same release of raygnn runs there as here"
             )
-        return self._job.open_run(path, has_trained="run_folder" in self._events())
+        with brief_interrupts():
+            return self._job.open_run(path, has_trained="run_folder" in self._events())
 
     def stop(self) -> None:
         """Make the run save a checkpoint and end, and wait for that. To resume, run the job with `output=path`."""
@@ -161,9 +162,9 @@ def start(
 
     Args:
         job: As for `train`, as are `overrides`, `overwrite` and `keys`.
-        cluster: The address of a Ray dashboard, like `http://127.0.0.1:8265`, to send the job to. A job file is
-            sent with the inputs and the code that it names in its folder. A `Data` object, DataFrames and a model
-            object are sent too, up to 99MB in all.
+        cluster: The address of a Ray dashboard, like `http://127.0.0.1:8265`, to send the job to. It goes with
+            the inputs and the code that it names by relative paths, and with its objects: a `Data`, DataFrames, the
+            model and callbacks. All that may take 99MB.
     """
     if cluster is None:
         from raygnn.jobs.background.process import ChildProcess

@@ -10,7 +10,9 @@ import raygnn
 from raygnn.cli import app
 from raygnn.jobs.background import upload
 
+STOPPED = ["stopped/checkpoints/1/state", "stopped/result.json", "stopped/unfinished/model.json"]
 FILES = {
+    **dict.fromkeys([*STOPPED, "stopped/model/model.json", "earlier/checkpoints/1/state"], "x"),
     **dict.fromkeys(["salaries.csv", "nodes.csv", "edges.csv", "other.csv", "words.json", "labels.csv"], "a,b\n"),
     **dict.fromkeys(["parts/1.csv", "parts/2.csv", "parts/.env", "days/mon.csv", "days/notes.txt"], "a,b\n"),
     **dict.fromkeys(["data/Cora/raw/x", "data/Cora/processed/data.pt", "data/PubMed/raw/x", "data/own.csv"], "x"),
@@ -78,6 +80,8 @@ def file(tmp_path):
             {"training.init_from": "earlier"},
             ["earlier/model/model.json", "earlier/result.json", "store/manifest.json"],
         ),
+        ("training: {init_from: stopped}", {}, STOPPED),
+        ("callbacks: ['loss:f', {import: 'lift:F', args: {to: 'late:g'}}]", {}, ["late.py", "lift.py", "loss.py"]),
         ("model: net:Net", {}, NET),
         ("model: main:Net", {"model.import": "net:Net"}, NET),
         ("task: {loss: 'loss:f'}", {"task.metric": ["roc_auc", "lift:f"]}, ["lift.py", "loss.py"]),
@@ -99,7 +103,7 @@ def test_only_what_the_job_names_is_sent(dashboard, file, capsys, job, overrides
         ("model: {args: {db: '${DB:-postgres://me:made-up@host}'}}", {}, "model.args.db: a postgres:// URI"),
         ("model: {args: {db: 'postgres://me:$${made}@host'}}", {}, "model.args.db: a postgres:// URI"),
         ("{}\n# output: s3://KEY:made-up@bucket/run", {}, "line 2: a s3:// URI"),
-        ("graph: {edges: ../edges.csv}", {}, "graph.edges: ../edges.csv is outside the job file's folder"),
+        ("graph: {edges: ../edges.csv}", {}, "graph.edges: ../edges.csv is outside /"),
     ],
 )
 def test_refusals_come_before_anything_is_sent(dashboard, file, job, overrides, message):
@@ -107,6 +111,12 @@ def test_refusals_come_before_anything_is_sent(dashboard, file, job, overrides, 
     with pytest.raises(raygnn.InputError, match=message) as raised:
         raygnn.start(file, cluster=dashboard.url, overrides=overrides)
     assert dashboard.sent is None and "made-up" not in str(raised.value)
+
+
+def test_a_job_without_a_file_goes_with_what_it_names_in_the_current_folder(dashboard, file, monkeypatch):
+    monkeypatch.chdir(file.parent)
+    raygnn.start({"graph": {"edges": "edges.csv"}}, cluster=dashboard.url, callbacks={"import": "lift:f"})
+    assert dashboard.sent == ["edges.csv", "lift.py", "raygnn.yaml"]
 
 
 def test_a_password_in_a_variable_of_the_head_is_allowed(dashboard, file):

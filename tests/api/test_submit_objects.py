@@ -58,10 +58,12 @@ def test_a_cells_model_and_dataframes_train_there_and_predict_here(dashboard, da
     nodes = pd.DataFrame(data.x.numpy(), columns=list("abcdef")).assign(label=data.y.abs().numpy()).rename_axis("id")
     edges = pd.DataFrame(data.edge_index.T.numpy(), columns=["source", "target"])
     job = {"graph": {"nodes": {"path": nodes, "features": list("abcdef")}}, **LOCAL}
-    running = raygnn.start(job, graph={"edges": edges}, model=model, cluster=dashboard.url)
+    callbacks = [lambda event: event["event"] == "epoch" and print("The callback saw epoch", event["epoch"])]
+    running = raygnn.start(job, graph={"edges": edges}, model=model, callbacks=callbacks, cluster=dashboard.url)
     dashboard.run_as_ray_would()
     dashboard.unshare()
     run = running.wait()
+    assert "The callback saw epoch 2" in running.log
     assert type(run.model) is type(model) and not torch.equal(run.model.linear.weight, model.linear.weight)
     assert raygnn.predict(run, output=tmp_path / "scores").to_arrow().equals(run.predictions.to_arrow())
     same = raygnn.train(job, graph={"edges": edges}, model=model, output=tmp_path / "same")

@@ -14,7 +14,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from raygnn.jobs.background.channel import EventSender
-from raygnn.runs.folder.run_folder import CHECKPOINTS, MODEL, REPORT, RESULT, SPEC, read_result
+from raygnn.runs.folder.run_folder import CHECKPOINTS, MODEL, REPORT, RESULT, SPEC, UNFINISHED, read_result
 from raygnn.spec.errors import InputError, RunError, counted
 from raygnn.spec.fields import given_location
 from raygnn.spec.units import GB, KB, format_size
@@ -85,7 +85,7 @@ def _choose(folder: Folder, status: str, model_only: bool) -> list[str]:
     whole = {name: size for name, size in sorted(folder.sizes().items()) if "/." not in f"/{name}"}
     if isinstance(folder.location, Path):
         whole = {name: size for name, size in whole.items() if (folder.location / name).is_file()}
-    for_model = {RESULT, SPEC, REPORT, MODEL, *[CHECKPOINTS] * (status != "succeeded")}
+    for_model = {RESULT, SPEC, REPORT, MODEL, *[UNFINISHED, CHECKPOINTS] * (status != "succeeded")}
     model = {name: size for name, size in whole.items() if name.partition("/")[0] in for_model}
 
     def fits(sizes: dict[str, int]) -> bool:

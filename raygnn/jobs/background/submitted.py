@@ -43,23 +43,19 @@ class SubmittedJob:
         """The job is validated on the cluster's head, since its paths and environment variables are the head's."""
         is_file = isinstance(job, str | os.PathLike)
         job = Path(job).expanduser().resolve() if is_file else job
-        data = None if job is None or is_file or isinstance(job, Mapping | JobSpec) else job
-        self._module = keys["model"] if hasattr(keys.get("model"), "state_dict") else None
-        self._folders = (job.parent,) if is_file else ()
         self._read_job = partial(read_job, job, dict(overrides or {}), keys)
+        self._folders = (job.parent if is_file else Path.cwd(),)
         self._tag = new_tag()
         self._launch_error: str | None = None
         self._copy: Path | None = None
-        objects = Objects(data, self._module, self._folders)
-        changes = as_overrides({key: value for key, value in keys.items() if key != "model" or self._module is None})
-        texts = {key: objects.as_yaml(value, key) for key, value in (changes | dict(overrides or {})).items()}
+        job, keys, objects = Objects.taken_from(job, keys, self._folders)
+        self._module = objects.module
+        changes = as_overrides(keys) | dict(overrides or {})
+        texts = {key: objects.as_yaml(value, key) for key, value in changes.items()}
         arguments = [f"{key}={text}" for key, text in texts.items()] + ["--overwrite"] * overwrite
         variables = {"RAY_JOB_STOP_WAIT_TIME_S": str(_STOP_WAIT_S), TAG_VARIABLE: self._tag}
-        with (
-            _job_file(job if data is None else {"graph": {}}, objects) as file,
-            tempfile.TemporaryDirectory() as folder,
-        ):
-            upload = Upload.of(file, {key: json.loads(text) for key, text in texts.items()}, alone=not is_file)
+        with _job_file(job, objects) as file, tempfile.TemporaryDirectory() as folder:
+            upload = Upload.of(file, {key: json.loads(text) for key, text in texts.items()}, *self._folders)
             self.name = new_run_path(re.sub(r"[^A-Za-z0-9_-]+", "-", upload.job_name)).name
             self._imports, self._code, sent = upload.imports, upload.copy_to(Path(folder)), str(upload)
             if objects:

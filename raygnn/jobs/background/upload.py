@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from raygnn.models.code.sources import ModuleSearch
-from raygnn.runs.folder.run_folder import MODEL, RESULT
+from raygnn.runs.folder.run_folder import CHECKPOINTS, MODEL, RESULT, SPEC, UNFINISHED
 from raygnn.sources.arrays.names import ARRAY_NAMES
 from raygnn.spec.errors import InputError, counted, listing
 from raygnn.spec.loading import yaml_text
@@ -32,14 +32,17 @@ _LIST_INDEX = r"(/\d+)?"
 _NODES = r"graph/(nodes|node_types/[^/]+)"
 _TABLES = rf"{_NODES}|graph/(edges|edge_types/[^/]+|split/table)|task/(labels|negatives/hard)"
 _TABLE = re.compile(rf"(({_TABLES})(/path)?|{_NODES}/features{_LIST_INDEX}/path){_LIST_INDEX}")
-_CODE = re.compile(rf"model|.*/import|model/args/.*|task/loss|task/metric{_LIST_INDEX}")
+_CODE = re.compile(
+    rf"model|.*/import|(model|callbacks{_LIST_INDEX})/args/.*|task/loss|(task/metric|callbacks){_LIST_INDEX}"
+)
 _DATASET_ROOT = "graph/pyg/args/root"
 _FOLDERS = {
     "graph/arrays": [f"{name}.npy" for name in ARRAY_NAMES],
     "graph/ogb": ["raw/**/*", "split/**/*"],
     "graph/store": ["**/*"],
-    "training/init_from": [RESULT, f"{MODEL}/**/*"],
+    "training/init_from": [RESULT, SPEC, f"{MODEL}/**/*"],
 }
+_UNFINISHED_MODEL = [RESULT, SPEC, f"{UNFINISHED}/**/*", f"{CHECKPOINTS}/**/*"]
 _UNKNOWN = "\0"  # stands for a variable whose value only the head knows
 _CREDENTIALS = re.compile(rf"(\w+)://[^\s/@:]*:(?!\d+[/\s]|{_UNKNOWN}@)[^\s@\"']+@")
 
@@ -49,16 +52,17 @@ class Upload:
     """The files that are sent with one job. `str` gives the line that lists them for the user."""
 
     file: Path
+    folder: Path
     job_name: str
     files: list[Path]
-    """The job file first. All the others are inside its folder."""
+    """The job file first. All the others are inside `folder`."""
     imports: frozenset[str]
     """What the job names as its model, such as `net:Net`."""
     note: str = ""
 
     @classmethod
-    def of(cls, file: Path, overrides: Mapping[str, Any], *, alone: bool = False) -> "Upload":
-        """Find the files that the job needs. With `alone`, only the job file is sent.
+    def of(cls, file: Path, overrides: Mapping[str, Any], folder: Path | None = None) -> "Upload":
+        """Find the files that the job needs in `folder`, which by default is the job file's.
 
         Raise `InputError` if the job holds a password, or its inputs are too large or outside its folder.
         """
@@ -72,18 +76,17 @@ class Upload:
             leaves = {at: text for at, text in leaves.items() if not _replaces(key, at)} | dict(_leaves(value, key))
         name = leaves.get(("name",)) or file.stem
         imports = frozenset(text for key, text in leaves.items() if key in (("model",), ("model", "import")))
-        if alone:
-            return cls(file, name, [file], imports)
-        needed, dataset = _named_files(file.parent, leaves)
+        folder = folder or file.parent
+        needed, dataset = _named_files(folder, leaves)
         if _size(needed | dataset) > MOST_BYTES >= _size(needed):
             note = ". The dataset is too large, so the head will download it"
-            return cls(file, name, [file, *sorted(needed)], imports, note)
+            return cls(file, folder, name, [file, *sorted(needed)], imports, note)
         if _size(needed) > MOST_BYTES:
             raise InputError(
-                f"{file}: its inputs take {format_size(_size(needed))}, and Ray's dashboard takes "
+                f"The job's inputs take {format_size(_size(needed))}, and Ray's dashboard takes "
                 f"{format_size(MOST_BYTES)} at most. Put them in a bucket, or on the head and give absolute paths"
             )
-        return cls(file, name, [file, *sorted((needed | dataset) - {file})], imports)
+        return cls(file, folder, name, [file, *sorted((needed | dataset) - {file})], imports)
 
     @property
     def room(self) -> int:
@@ -93,7 +96,7 @@ class Upload:
     def copy_to(self, folder: Path) -> dict[str, str]:
         """Copy the files, and return the SHA-256 of each Python file, by its path in `folder`."""
         for file in self.files:
-            (copy := folder / file.relative_to(self.file.parent)).parent.mkdir(parents=True, exist_ok=True)
+            (copy := folder / self._name(file)).parent.mkdir(parents=True, exist_ok=True)
             try:
                 shutil.copyfile(file, copy)
             except OSError as error:
@@ -101,9 +104,12 @@ class Upload:
         return {str(x.relative_to(folder)): hashlib.sha256(x.read_bytes()).hexdigest() for x in folder.rglob("*.py")}
 
     def __str__(self) -> str:
-        names = [file.relative_to(self.file.parent).parts for file in self.files]
+        names = [self._name(file).parts for file in self.files]
         tops = dict.fromkeys(parts[0] + "/" * (len(parts) > 1) for parts in names)
         return f"{listing(tops, 8)} ({counted(len(names), 'file')}, {format_size(_size(set(self.files)))}){self.note}"
+
+    def _name(self, file: Path) -> Path:
+        return Path(file.name) if file == self.file else file.relative_to(self.folder)
 
 
 def _leaves(value: Any, key: _Key) -> Iterator[tuple[_Key, str]]:
@@ -147,7 +153,9 @@ def _named_files(folder: Path, leaves: Mapping[_Key, str]) -> tuple[set[Path], s
                     x for root in _matches(folder, value, name) for x in _dataset_files(root, folder, leaves)
                 )
             elif kind in _FOLDERS:
-                needed.update(x for place in _matches(folder, value, name) for x in _files_in(place, _FOLDERS[kind]))
+                for place in _matches(folder, value, name):
+                    is_unfinished = kind == "training/init_from" and (place / UNFINISHED).is_dir()
+                    needed.update(_files_in(place, _UNFINISHED_MODEL if is_unfinished else _FOLDERS[kind]))
             elif _TABLE.fullmatch(kind) and _matches(folder, value, name):
                 needed.update(_table_files(Path(os.path.normpath(folder / value)), name, folder))
     code = ModuleSearch([folder], only_folders=True).collect(modules)
@@ -186,7 +194,7 @@ def _matches(folder: Path, value: str, key: str) -> list[Path]:
     place = Path(os.path.normpath(folder / value))
     if not place.is_relative_to(folder):
         raise InputError(
-            f"{key}: {value} is outside the job file's folder, so it cannot be sent. Move it there, or give a URI or "
+            f"{key}: {value} is outside {folder}, so it cannot be sent. Move it there, or give a URI or "
             "an absolute path on the head"
         )
     return [place] if place.exists() else list(map(Path, glob(str(place), recursive=True)))  # noqa: PTH207
