@@ -1,6 +1,7 @@
 """`raygnn.plan`: where a job's actors would run and how much memory they would need, without starting them."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -157,11 +158,14 @@ def _preview(
 def _real_nodes(spec: JobSpec, backend: Backend) -> list[Node]:
     from raygnn.control.calls import Deadlines
     from raygnn.control.membership.monitor import ClusterMonitor
+    from raygnn.control.sharing.holdings import Holdings
 
     if (expected := backend.expected_nodes()) is not None:
         return expected
     with backend.connect(spec.name, EventLog(lambda event: None)) as executor:
-        return ClusterMonitor(executor, spec.resources.local_dir, Deadlines.of(spec.resources).starting, print).survey()
+        starting = Deadlines.of(spec.resources).starting
+        with closing(Holdings(executor, spec.name)) as holdings:
+            return ClusterMonitor(executor, spec.resources.local_dir, starting, print, holdings).survey()
 
 
 def _check_size(groups: Sequence[NodeGroup], spec: JobSpec) -> None:

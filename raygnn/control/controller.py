@@ -16,8 +16,11 @@ from raygnn.planning.elastic.membership import ActiveGroup, Member, should_regro
 from raygnn.spec.errors import Fault, GaveUp, TimedOut
 from raygnn.telemetry.events import EventLog
 
-PollCluster = Callable[[], str | None]
-"""Is called often, to follow the cluster. Returns why the job cannot get its minimum of workers, or None."""
+PollCluster = Callable[[], str | GaveUp | None]
+"""Is called often, to follow the cluster.
+
+Returns why the job cannot get its minimum of workers, or None. Once it has waited too long, it returns the error.
+"""
 
 
 class State(Enum):
@@ -48,7 +51,7 @@ class Controller(ABC):
         self._generation: Generation | None = None
         self._generations = 0
         self._fault: Fault | None = None
-        self._obstacle: str | None = None
+        self._obstacle: str | GaveUp | None = None
         self._polled_at, self._failures_before = 0.0, 0
         self._best_group: tuple[int, ActiveGroup | str] = -1, ""
         self._better_since: float | None = None
@@ -92,23 +95,19 @@ class Controller(ABC):
     def _wait(self) -> State:
         """Wait until the ready workers can form a group.
 
-        The deadline runs only while the cluster has no room for the minimum. Starting workers have their own deadline.
+        A deadline runs only while the cluster has no room for the minimum. Starting workers have their own deadline.
         """
-        pool, deadline, told = self._pool, self._pool.deadlines.waiting, False
+        pool, told = self._pool, False
         if isinstance(pool.best_group(), str):
             self._before_waiting()
             pool.retire(keep=[member for member in pool.members if member.leaving == "moved"])
-        end = self._now() + deadline.seconds
         while isinstance(pool.best_group(), str):
             pool.poll(POLL_PERIOD_S)
             self._poll()
-            if self._obstacle is None:
-                end = self._now() + deadline.seconds
-            elif self._now() > end:
-                raise GaveUp(str(deadline.passed(self._obstacle)))
-            elif not told:
+            if isinstance(self._obstacle, GaveUp):
+                raise self._obstacle
+            if self._obstacle is not None and not told:
                 self._events.emit("waiting", step=self._committed_steps, reason=self._obstacle)
-                self._events.say(f"Waiting up to {deadline.seconds:g} s for {self._obstacle}")
                 told = True
         return State.FORMING
 

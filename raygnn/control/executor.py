@@ -8,6 +8,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 from raygnn.control.calls import Deadline, Future, Handle
 from raygnn.control.node_agent import AgentSettings, NodeAgent
+from raygnn.control.registry import Registry
 from raygnn.planning.memory.admission import StartRequest
 from raygnn.planning.nodes import Machine
 from raygnn.spec.errors import GaveUp, RunError, listing
@@ -134,6 +135,10 @@ class Executor(Protocol):
     @property
     def kept(self) -> KeptWorkers | None:
         """None unless the job runs in a session."""
+
+    @property
+    def registry(self) -> Registry:
+        """What the job can know of the other jobs on its cluster."""
 
     def nodes(self) -> list[NodeInfo]:
         """Return the nodes that are alive, as far as is known. A dead one may stay listed for a minute."""

@@ -38,7 +38,7 @@ from raygnn.planning.placement.trainer_limits import check_shards
 from raygnn.runs.folder.resuming import INPUT, PARTITIONS, SHARDS, Identity
 from raygnn.runtime.backend import Backend
 from raygnn.sources.stores.request import StoreKey, StoreRequest
-from raygnn.spec.errors import Fault, InputError, counted
+from raygnn.spec.errors import Fault, GaveUp, InputError, counted
 from raygnn.spec.units import format_size
 from raygnn.storage.folders import Location
 from raygnn.telemetry.events import EventLog
@@ -99,7 +99,8 @@ class JobSession:
 
             def connect(object_store: int = 0) -> Capacity:
                 executor = stack.enter_context(backend.connect(self._name, events, object_store))
-                return stack.enter_context(closing(Capacity(executor, self._name, self._spec, events.say)))
+                capacity = Capacity(executor, self._name, self._spec, events, needs_cores=output is not None)
+                return stack.enter_context(closing(capacity))
 
             # A cluster that is still starting is not waited for until the graph has been read, and the job fits.
             if (expected := backend.expected_nodes()) is None:
@@ -179,10 +180,10 @@ class JobSession:
         """Whether the state of the trainers, which have started, is too large to be passed around in memory."""
         return any(STATE_COPIES * facts.weights > LARGE_STATE for _, facts in self._measured.values())
 
-    def poll_cluster(self) -> str | None:
+    def poll_cluster(self) -> str | GaveUp | None:
         """Poll the cluster for changes. Return what keeps the job from getting its minimum of workers, if anything."""
         self._scaling.poll()
-        return self._scaling.obstacle
+        return self._scaling.timeout or self._scaling.obstacle
 
     def record_working(self, generation: Generation, costs: Costs | None) -> None:
         """Cache the memory or the costs that the trainers measured while training, for the plans of later runs."""
@@ -223,17 +224,17 @@ class JobSession:
         """Plan the layout and reserve its resources, waiting for the cluster if necessary."""
         capacity, resources, events = self._capacity, self._spec.resources, self._events
 
-        def attempt(nodes: list[Node]) -> WorkerPool:
-            layout, executor = self._layout(nodes), capacity.executor
+        def attempt(layout: Layout) -> WorkerPool:
+            executor = capacity.executor
             setup, device = self._worker_setup.setup_for(layout.shards), resources.device if layout.device else "cpu"
             factories = Factories(setup, self.store, self._output, resources, device, executor.home)
             return WorkerPool(executor, numbered(self._name, next(self._attempts)), layout, factories, events)
 
-        pool = capacity.when_enough(attempt)
+        pool = capacity.in_turn(self._layout, attempt)
         for note in (f"Starting {pool.layout.summary()}, as {pool.name}", *pool.layout.notes):
             events.say(note)
         estimates = self._estimates(pool.layout)
-        return pool, ScalingController(pool, self._spec, estimates, capacity.monitor, capacity.demand, events)
+        return pool, ScalingController(pool, self._spec, estimates, capacity, events)
 
     def _start_workers(self) -> None:
         """Wait until all workers are ready, or until enough are and the rest have had `GROWTH_PATIENCE_S` more.
@@ -249,7 +250,8 @@ class JobSession:
                 self._wait_for_a_measurement(planned)
                 raise
             self._measure_trainers(planned)
-            self._scaling.poll()
+            if isinstance(timeout := self.poll_cluster(), GaveUp):
+                raise timeout
             if not can_begin(pool.best_group(), pool.members):
                 held_up_at = now()
         self._scaling.estimates = self._estimates(pool.layout)

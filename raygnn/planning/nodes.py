@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from raygnn.spec.units import parse_budget
 
 UNLIMITED = 2**62
-CPUS_PER_ACTOR, LEAST_FREE_CPUS = 0.1, 0.01
+LEAST_FREE_CPUS = 0.01
 
 
 class ResourcesUnavailable(Exception):
@@ -36,6 +36,15 @@ class Machine:
 
 
 @dataclass(frozen=True)
+class Held:
+    """Resources that are reserved on one node."""
+
+    cpus: float = 0
+    gpus: int = 0
+    memory: int = 0
+
+
+@dataclass(frozen=True)
 class Node:
     """A Ray node. The `free_` amounts are what Ray has not reserved for any job."""
 
@@ -50,6 +59,19 @@ class Node:
     free_gpus: int = 0
     object_store: int = UNLIMITED
     labels: Mapping[str, str] = field(default_factory=dict)
+    other_jobs: Held = Held()
+    """What other raygnn jobs have reserved. The rest of what is not free belongs to other programs."""
+    lent_cpus: float = 0
+    """CPUs that the job may use without reserving them, since its caller holds them."""
+
+    @property
+    def cores(self) -> int:
+        """The most cores that a job's trainers can use here."""
+        return max(1, int(min(self.cpus, self.machine.cores)))
+
+    @property
+    def usable_cpus(self) -> float:
+        return min(self.cpus, self.free_cpus + self.lent_cpus)
 
     def budget(self, memory_per_node: str | None) -> int:
         """Return the bytes of memory that a job may use on this node."""
@@ -67,11 +89,25 @@ class Node:
         return min(limits, default=None)
 
     def idle(self) -> "Node":
-        """The node as it would be once other jobs have ended."""
-        available = min(self.machine.memory, self.machine.available + self.memory - self.free_memory)
-        device_free = self.machine.device_memory if self.free_gpus < self.gpus else self.machine.device_free
-        machine = replace(self.machine, available=available, device_free=device_free)
-        return replace(self, machine=machine, free_cpus=self.cpus, free_gpus=self.gpus, free_memory=self.memory)
+        """The node as it would be once other jobs and programs have ended."""
+        reserved = Held(self.cpus, self.gpus - self.free_gpus, self.memory - self.free_memory)
+        return replace(self.freeing(reserved), other_jobs=Held())
+
+    def without_other_jobs(self) -> "Node":
+        """The node as it would be once other raygnn jobs have ended."""
+        return replace(self.freeing(self.other_jobs), other_jobs=Held())
+
+    def freeing(self, held: Held) -> "Node":
+        """The node as it would be once `held` has been released."""
+        available = min(self.machine.memory, self.machine.available + held.memory)
+        device_free = self.machine.device_memory if held.gpus else self.machine.device_free
+        return replace(
+            self,
+            machine=replace(self.machine, available=available, device_free=device_free),
+            free_cpus=min(self.cpus, round(self.free_cpus + held.cpus, 4)),
+            free_gpus=min(self.gpus, self.free_gpus + held.gpus),
+            free_memory=min(self.memory, self.free_memory + held.memory),
+        )
 
     def matches(self, selector: Mapping[str, str]) -> bool:
         """Apply a Ray label selector, whose values are `a`, `!a`, `in(a, b)` or `!in(a, b)`."""

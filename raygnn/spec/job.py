@@ -222,6 +222,7 @@ class Resources(Section):
 
     executor: Literal["ray", "local"] = "ray"
     trainers: Trainers | None = None
+    cpus_per_trainer: Annotated[CountOrAuto, AtMost(4096)] = "auto"
     device: Literal["auto", "cpu", "cuda"] = "auto"
     graph_on: Literal["auto", "device", "host"] = "auto"
     samplers: Annotated[CountOrAuto, AtMost(MOST_SAMPLERS)] = "auto"
@@ -237,6 +238,11 @@ class Resources(Section):
     step_timeout_s: Annotated[Seconds, _TIMEOUT] = 600
     heartbeat_timeout_s: Annotated[Number, Field(ge=2), _TIMEOUT] = 10
     max_failures: Annotated[Whole, Field(ge=0)] = 5
+
+    @property
+    def limits_queueing(self) -> bool:
+        """Whether `wait_timeout_s` also limits a wait for other raygnn jobs, as it does if the user has set it."""
+        return "wait_timeout_s" in self.model_fields_set
 
     @field_validator("trainers", mode="before")
     @classmethod
@@ -299,7 +305,8 @@ class JobSpec(Section):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the spec as plain values that load back to the same job."""
-        return self.model_dump(mode="json", by_alias=True, fallback=repr)
+        unset = None if self.resources.limits_queueing else {"resources": {"wait_timeout_s"}}
+        return self.model_dump(mode="json", by_alias=True, fallback=repr, exclude=unset)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -79,7 +79,7 @@ class Cluster:
         """There is a node for each of `cpus`. The first is the driver's."""
         self.loop, self.nodes, self.reservations, self._memory = Loop(seed), [], [], memory
         self.pids, self.collectives = itertools.count(100), {}
-        self.has_head = True
+        self.has_head, self.queue = True, {}
         self.most_nodes = None
         """The number of nodes up to which an autoscaler grows the cluster, or None without an autoscaler."""
         self.trace = []

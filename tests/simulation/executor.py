@@ -4,6 +4,7 @@ from contextlib import contextmanager, nullcontext
 
 from raygnn.control.executor import HeadLost, StartReport
 from raygnn.control.node_agent import NodeAgent
+from raygnn.control.registry import Reserved
 from raygnn.control.workers import TrainerFactory
 from raygnn.runtime.workers.classes import WORKER_CLASSES
 from raygnn.runtime.workers.process import Process
@@ -21,6 +22,7 @@ class SimulatedExecutor:
 
     def __init__(self, cluster, behaviour=None):
         self._cluster, self.clock, self.home = cluster, cluster.loop, cluster.nodes[0].id
+        self.registry = Registry(cluster)
         self._behaviour, self._reservations, self._probes = behaviour or Behaviour(), [], {}
 
     def nodes(self):
@@ -113,6 +115,31 @@ class SimulatedExecutor:
         if not node.is_listed:
             worker.declare_dead("Its node has died")
         return worker
+
+
+class Registry:
+    """One driver's `Registry`. A driver that has been killed leaves its entry behind."""
+
+    def __init__(self, cluster):
+        self._cluster, self.caller = cluster, {}
+        """What is reserved for the driver's own process, by node id."""
+
+    def reserved(self):
+        granted = [each for each in self._cluster.reservations if each.node is not None]
+        return [Reserved(each.name, each.node.id, bundle) for each in granted for bundle in each.bundles]
+
+    def held_by_caller(self):
+        return self.caller
+
+    def entries(self):
+        return dict(self._cluster.queue)
+
+    def put(self, job, entry):
+        self._cluster.queue[job] = entry
+
+    def delete(self, job):
+        if self._cluster.loop.process.is_alive:
+            self._cluster.queue.pop(job, None)
 
 
 class _Process(Process):

@@ -88,7 +88,8 @@ class SimulatedJob:
 
     def __enter__(self):
         def backend_for(resources):
-            return SimulatedBackend(self.executor, self._record)
+            job = self.loop.process.job  # The cluster may have other jobs, which have patched this too.
+            return SimulatedBackend(job.executor, job._record)
 
         for module in ("jobs.execution", "api.predicting", "api.loading", "api.planning"):
             self._stack.enter_context(mock.patch(f"raygnn.{module}.backend_for", backend_for))
@@ -119,6 +120,7 @@ class SimulatedJob:
         if self.executor is not None:
             self.executor.disconnect()
         driver = self.driver = Process("driver")
+        driver.job = self
         self.executor, self.outcome = SimulatedExecutor(self.cluster, self.behaviour), None
         self._task = self.loop.start_task(driver, main)
         return self.mark()

@@ -19,7 +19,6 @@ from raygnn.control.workers import (
 )
 from raygnn.planning.elastic.membership import Member
 from raygnn.planning.memory.footprint import NODE_AGENT
-from raygnn.planning.nodes import CPUS_PER_ACTOR
 from raygnn.planning.placement.layout import NodePlan, PlannedActor
 from raygnn.spec.job import Resources
 from raygnn.storage.folders import Location
@@ -103,14 +102,14 @@ def slots_on(
     """Return the slots for a node's new members, and the settings and start-up headroom for its agent.
 
     The slots already `held` there may reserve more than the plan now gives them. New ones then reserve what is left.
-    Each reserves only a fraction of a CPU, since a node with one core must be able to run every role.
+    Only trainers reserve cores, and their samplers and the node's partitions run on those too.
     """
     memory = plan.node.free_memory - NODE_AGENT - int(sum(slot.resources["memory"] for slot in held))
-    free_cpus = max(0, plan.node.free_cpus - sum(slot.resources["CPU"] for slot in held))
-    cpus, slots = min(CPUS_PER_ACTOR, int(10_000 * free_cpus / len(newcomers)) / 10_000), []
+    trainers = sum(member.role == "trainer" for member, _ in newcomers)
+    cpus, slots = plan.cpus_to_reserve(trainers, sum(slot.resources["CPU"] for slot in held), on_gpus), []
     for member, actor in newcomers:
         resources = {
-            "CPU": 0 if member.role == "store" else cpus,
+            "CPU": cpus if member.role == "trainer" else 0,
             "GPU": int(member.role == "trainer" and on_gpus),
             "memory": max(1, min(actor.footprint.steady, memory - len(newcomers))),
         }

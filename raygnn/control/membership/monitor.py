@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from raygnn.control.calls import Deadline, Future, WorkerLost
 from raygnn.control.executor import Amounts, Executor, NodeInfo
+from raygnn.control.sharing.holdings import Holdings
 from raygnn.planning.nodes import Machine, Node
 from raygnn.spec.errors import GaveUp, RunError
 
@@ -19,8 +20,15 @@ class ClusterMonitor:
     """
 
     def __init__(
-        self, executor: Executor, local_dir: str | None, deadline: Deadline, say: Callable[[str], None]
+        self,
+        executor: Executor,
+        local_dir: str | None,
+        deadline: Deadline,
+        say: Callable[[str], None],
+        holdings: Holdings | None = None,
     ) -> None:
+        """Without `holdings`, all that is reserved counts as other programs'."""
+        self._holdings = holdings
         self._executor, self._local_dir, self._deadline, self._say = executor, local_dir, deadline, say
         self._home, self._now = executor.home, executor.clock.now
         self.alive: dict[str, NodeInfo] = {}
@@ -59,7 +67,11 @@ class ClusterMonitor:
                 self._collect(node_id, keep=node_id not in in_use)
             elif stale and node_id not in in_use:
                 self._send_probe(node_id, memory)
-        return [self._node(node_id, unreserved.get(node_id, {})) for node_id in usable if node_id in self._machines]
+        nodes = [self._node(node_id, unreserved.get(node_id, {})) for node_id in usable if node_id in self._machines]
+        if self._holdings is None:
+            return nodes
+        self._holdings.update(unreserved)
+        return [self._holdings.added_to(node) for node in nodes]
 
     def survey(self) -> list[Node]:
         """Read every node afresh, and wait for the answers. One that cannot run raygnn is left out."""

@@ -1,15 +1,19 @@
 """Elastic scaling of a running job."""
 
+from contextlib import suppress
 from dataclasses import replace
 
-from raygnn.control.membership.demand import Demand, MissingWorker
-from raygnn.control.membership.monitor import ClusterMonitor
+from raygnn.control.membership.capacity import Capacity
+from raygnn.control.membership.demand import MissingWorker
 from raygnn.control.membership.pool import WorkerPool
+from raygnn.control.sharing.waiting import Wait
 from raygnn.planning.elastic.changes import running_actors
 from raygnn.planning.elastic.revision import revise
 from raygnn.planning.memory.estimates import Estimates
 from raygnn.planning.memory.footprint import NODE_AGENT
 from raygnn.planning.nodes import Node, ResourcesUnavailable
+from raygnn.planning.placement.layout import Layout
+from raygnn.spec.errors import GaveUp
 from raygnn.spec.job import JobSpec
 from raygnn.telemetry.events import EventLog
 
@@ -18,21 +22,24 @@ _DRAIN_TIMEOUT_S = 4  # The wait for other nodes' probes, so that replacements s
 
 
 class ScalingController:
-    """Plans a job again when nodes die, drain or arrive, and asks the autoscaler for the workers that it lacks."""
+    """Plans a job again when nodes die, drain or arrive, and asks the autoscaler for the workers that it lacks.
+
+    The job does not grow while others wait in the queue. Below its minimum, it goes to the front of that queue.
+    """
 
     def __init__(
-        self,
-        pool: WorkerPool,
-        spec: JobSpec,
-        estimates: Estimates,
-        monitor: ClusterMonitor,
-        demand: Demand,
-        events: EventLog,
+        self, pool: WorkerPool, spec: JobSpec, estimates: Estimates, capacity: Capacity, events: EventLog
     ) -> None:
         self.estimates, self._now = estimates, pool.executor.clock.now
         self.obstacle: str | None = None
         """Why the job's minimum cannot be placed."""
-        self._pool, self._spec, self._monitor, self._demand, self._events = pool, spec, monitor, demand, events
+        self.timeout: GaveUp | None = None
+        """The error with which to end the job, once it has waited too long for that to change."""
+        self._pool, self._spec, self._events = pool, spec, events
+        self._monitor, self._demand = capacity.monitor, capacity.demand
+        self._queue, self._holdings = capacity.queue, capacity.holdings
+        self._wait: Wait | None = None
+        self._waits_for_jobs = False
         trainers, shards = spec.resources.trainers, pool.layout.shards
         self._max_trainers = min(shards, trainers.max) if trainers else shards
         self._looked_at = self._retry_at = self._now()
@@ -61,17 +68,43 @@ class ScalingController:
             self._demand.hold_off()
         self._demand.ask(self._missing_workers(), monitor.alive.keys(), pool.launcher.links.keys())
         self._looked_at = self._now()
+        self._queue_if_stopped()
+
+    def _queue_if_stopped(self) -> None:
+        """Stay in the queue for as long as an obstacle keeps the job from working."""
+        if self.obstacle is None or not isinstance(self._pool.best_group(), str):
+            self._wait = self.timeout = None
+            self._queue.leave()
+            return
+        clock = self._pool.executor.clock
+        self._wait = self._wait or Wait(self._queue, self._spec.resources, clock, self._events, is_running=True)
+        if self._waits_for_jobs:
+            self.timeout = self._wait.for_jobs(self.obstacle, self._holdings.other_jobs())
+        else:
+            self.timeout = self._wait.for_cluster(self.obstacle)
 
     def _replan(self, nodes: list[Node]) -> None:
         pool = self._pool
         held = running_actors(pool.members, pool.plans)
         resting = self._now() < self._retry_at and not isinstance(pool.best_group(), str)
-        if self._considered == (situation := (nodes, held, pool.barred)) or resting:
+        queued = self._queue.others()
+        may_grow = all(entry.can_be_passed for entry in queued)
+        stopped = [entry.job for entry in queued if entry.is_running]
+        if self._considered == (situation := (nodes, held, pool.barred, may_grow, stopped)) or resting:
             return
+
+        def revised(nodes: list[Node]) -> Layout | None:
+            return revise(self._spec, nodes, held, pool.layout.shards, self.estimates, pool.barred, may_grow=may_grow)
+
+        self._waits_for_jobs = False
         try:
-            layout = revise(self._spec, nodes, held, pool.layout.shards, self.estimates, pool.barred)
+            layout = revised(nodes)
         except ResourcesUnavailable as need:
             self._considered, self.obstacle = situation, ". ".join([str(need), *pool.barred.values()])
+            # Two jobs that have both stopped may each hold what the other needs, so neither counts on the other's end.
+            with suppress(ResourcesUnavailable):
+                revised([self._holdings.added_to(node, stopped).without_other_jobs() for node in nodes])
+                self._waits_for_jobs = True
             return
         self._considered, self.obstacle = situation, None
         if layout is None:

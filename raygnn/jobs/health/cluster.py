@@ -18,6 +18,7 @@ from raygnn.runtime.ray import probes
 from raygnn.runtime.workers.probe import DeviceProbe
 from raygnn.spec.errors import InputError, RunError, counted, listing
 from raygnn.spec.job import JobSpec
+from raygnn.telemetry.events import EventLog
 
 
 def check_cluster(
@@ -28,7 +29,8 @@ def check_cluster(
     Only `spec.resources` matters. `say` tells of waits.
     """
     deadlines, limits = Deadlines.of(spec.resources), None
-    with closing(Capacity(executor, name, spec, say)) as capacity:
+    events = EventLog(lambda event: say(event["text"]) if event["event"] == "note" else None)
+    with closing(Capacity(executor, name, spec, events, needs_cores=False)) as capacity:
         try:
             nodes, limits = capacity.when_enough(lambda nodes: (nodes, trainer_limits(spec, nodes)))
         except (InputError, RunError) as error:

@@ -57,8 +57,10 @@ def running_actors(members: Sequence[Member], plans: Mapping[str, NodePlan]) -> 
         trainers, tuning = sum(member.role == "trainer" for member in here), plans[node_id].tuning
         partitions = tuple(sorted(member.number[0] for member in here if member.role == "partition"))
         on_disk = tuning.features_on_disk and bool(partitions)
-        settled = (tuning.samplers, tuning.device_edges, tuning.device_cache) if trainers else (0, False, 0)
-        running[node_id] = RunningActors(trainers, partitions, on_disk, *settled)
+        running[node_id] = RunningActors(trainers, partitions, on_disk)
+        if trainers:
+            settled = tuning.samplers, tuning.device_edges, tuning.device_cache, plans[node_id].cores
+            running[node_id] = RunningActors(trainers, partitions, on_disk, *settled)
     return running
 
 

@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
 
 from raygnn.planning.memory.estimates import Estimates
 from raygnn.planning.nodes import Node, ResourcesUnavailable
+from raygnn.planning.placement.cores import within_cores
 from raygnn.planning.placement.layout import Layout
 from raygnn.planning.placement.node_load import NodeLoad, RunningActors
 from raygnn.planning.placement.packing import Packing, trainer_counts
@@ -22,18 +24,45 @@ def revise(
     shards: int,
     estimates: Estimates,
     barred: Collection[str] = (),
+    *,
+    may_grow: bool = True,
 ) -> Layout | None:
     """Return a better layout, or None if there is nothing to gain.
 
     `running` is by node id, in rank order. The job's own reservations must count as free in `nodes`. Nothing new goes
-    on a node that is `barred`. Raise `ResourcesUnavailable` if the job's minimum does not fit.
+    on a node that is `barred`. Unless it `may_grow`, the job takes only what its minimum lacks. Raise
+    `ResourcesUnavailable` if that minimum does not fit.
     """
-    limits = _limits(spec, nodes, running, shards, estimates.on_gpus, barred)
+    resources = spec.resources.model_copy(update={"device": "cuda" if estimates.on_gpus else "cpu"})
+    on_device, least = (
+        spec.model_copy(update={"resources": resources}),
+        resources.trainers.min if resources.trainers else 1,
+    )
+    try:
+        limits = trainer_limits(on_device, nodes, shards)
+    except InputError as error:
+        cause = str(error).partition(". ")[0]
+        raise ResourcesUnavailable(f"nodes for {counted(least, 'trainer')} and all partitions ({cause})") from None
+    for each in within_cores(on_device, nodes, limits, estimates, is_running=True):
+        with suppress(ResourcesUnavailable):
+            each = _around(each if may_grow else replace(each, most=least), nodes, running, barred)
+            return _revise(spec, nodes, running, each, estimates, may_grow)
+    raise ResourcesUnavailable(f"nodes with room for {counted(least, 'trainer')} and all partitions")
+
+
+def _revise(
+    spec: JobSpec,
+    nodes: Sequence[Node],
+    running: Mapping[str, RunningActors],
+    limits: TrainerLimits,
+    estimates: Estimates,
+    may_spread: bool,
+) -> Layout | None:
     trainers = sum(each.trainers for each in running.values())
     whole = sum(len(each.partitions) for each in running.values()) == len(estimates.workload.partitions)
     attempts = (
         [running]
-        if limits.on_gpus or (uncrowded := _uncrowded(running, nodes, limits)) == running
+        if limits.on_gpus or not may_spread or (uncrowded := _uncrowded(running, nodes, limits)) == running
         else [uncrowded, running]
     )
     if whole and trainers >= limits.most and len(attempts) == 1:
@@ -49,7 +78,7 @@ def revise(
                 return layout
     if whole and trainers >= limits.least:
         return None
-    raise ResourcesUnavailable(f"nodes with room for {counted(limits.least, 'trainer')} and all partitions")
+    raise ResourcesUnavailable
 
 
 class _Repacking(Packing):
@@ -72,6 +101,8 @@ class _Repacking(Packing):
             load.running, each = running.get(load.node.id, RunningActors()), kept.get(load.node.id, RunningActors())
             load.ranks, load.partitions = [0] * each.trainers, list(each.partitions)
             load.features_on_disk = each.features_on_disk
+            if not limits.on_gpus:
+                load.most_cores = min(load.most_cores, each.cores)
 
     @property
     def grows(self) -> bool:
@@ -116,26 +147,16 @@ class _Repacking(Packing):
         return sorted(loads, key=lambda load: place[load.node.id])
 
 
-def _limits(
-    spec: JobSpec,
-    nodes: Sequence[Node],
-    running: Mapping[str, RunningActors],
-    shards: int,
-    on_gpus: bool,
-    barred: Collection[str],
+def _around(
+    limits: TrainerLimits, nodes: Sequence[Node], running: Mapping[str, RunningActors], barred: Collection[str]
 ) -> TrainerLimits:
-    resources = spec.resources.model_copy(update={"device": "cuda" if on_gpus else "cpu"})
-    try:
-        limits = trainer_limits(spec.model_copy(update={"resources": resources}), nodes, shards)
-    except InputError as error:
-        wanted = counted(resources.trainers.min if resources.trainers else 1, "trainer")
-        raise ResourcesUnavailable(f"nodes for {wanted} and all partitions ({str(error).partition('. ')[0]})") from None
+    """Return the limits with room for the trainers that are running, and with no more on the nodes that are barred."""
     slots = {node_id: 0 if node_id in barred else count for node_id, count in limits.trainer_slots.items()}
     for node_id, each in running.items():
         slots[node_id] = max(slots.get(node_id, 0), each.trainers)
     slots = {node_id: count for node_id, count in slots.items() if count}
-    cores = sum(max(1, int(node.free_cpus)) for node in nodes if node.id in slots)  # Barred ones do not count.
-    most = limits.most if on_gpus else min(limits.most, max(limits.least, cores))
+    cores = sum(max(1, int(node.usable_cpus)) for node in nodes if node.id in slots)  # Barred ones do not count.
+    most = limits.most if limits.on_gpus else min(limits.most, max(limits.least, cores))
     return replace(limits, most=most, trainer_slots=slots, partition_nodes=limits.partition_nodes - set(barred))
 
 
@@ -143,7 +164,7 @@ def _uncrowded(
     running: Mapping[str, RunningActors], nodes: Sequence[Node], limits: TrainerLimits
 ) -> Mapping[str, RunningActors]:
     """Return `running` without the CPU trainers that share a core, as far as other nodes have spare cores for them."""
-    cores = {node.id: max(1, int(node.free_cpus)) for node in nodes if node.id in limits.trainer_slots}
+    cores = {node.id: max(1, int(node.usable_cpus)) for node in nodes if node.id in limits.trainer_slots}
     spare = sum(max(0, count - running.get(node_id, RunningActors()).trainers) for node_id, count in cores.items())
     kept = {}
     for node_id, each in running.items():

@@ -78,6 +78,8 @@ class NodePlan:
     """Pages of the store's files, counted once however many actors map them."""
     tuning: MemoryTuning
     threads: int = 1
+    cores: int = 1
+    """The cores that each trainer uses, with its samplers."""
     device_share: float = 0
     """The share of the graph's features that is on each trainer's device."""
     why_host: str | None = None
@@ -124,6 +126,18 @@ class NodePlan:
     @property
     def headroom(self) -> int:
         return headroom([actor.start for actor in self.actors], self.start_budget)
+
+    def cpus_to_reserve(self, new_trainers: int, held: float, on_gpus: bool) -> float:
+        """Return the CPUs that each new trainer reserves, if the job has `held` some here already.
+
+        That is its cores, less those that are lent to the job, as far as the node has them. A node with more GPUs than
+        cores keeps a share for each.
+        """
+        node = self.node
+        each = min(self.cores, node.cpus / max(1, node.gpus)) if on_gpus and self.cores == 1 else self.cores
+        wanted = each * len(self.numbers("trainer")) - node.lent_cpus
+        left = max(0, min(wanted, node.free_cpus) - held)
+        return int(10_000 * min(each, left / max(1, new_trainers))) / 10_000  # Ray counts in ten-thousandths.
 
     def to_dict(self) -> dict[str, Any]:
         sizes = {key: getattr(self, key) for key in ("budget", "steady", "peak", "idle", "mapped")}

@@ -8,7 +8,7 @@ from raygnn.planning.memory import estimates
 from raygnn.planning.memory.device_graph import DeviceBudget
 from raygnn.planning.memory.estimates import Estimates
 from raygnn.planning.memory.whole_graph import Budget
-from raygnn.planning.nodes import Node
+from raygnn.planning.nodes import UNLIMITED, Node
 from raygnn.planning.placement.layout import MemoryTuning, NodePlan, PlannedActor
 from raygnn.spec.job import Resources
 from raygnn.spec.units import format_size
@@ -30,6 +30,8 @@ class RunningActors:
     device_edges: bool = False
     device_cache: int = 0
     """These two say what each trainer holds on its device, as in `MemoryTuning`."""
+    cores: int = UNLIMITED
+    """What each trainer was planned to use, and has reserved."""
 
 
 @dataclass
@@ -48,6 +50,8 @@ class NodeLoad:
     partitions: list[int] = field(default_factory=list)
     features_on_disk: bool = False
     running: RunningActors | None = None
+    most_cores: int = UNLIMITED
+    """The most cores that a trainer may use."""
 
     @property
     def grows(self) -> bool:
@@ -65,7 +69,7 @@ class NodeLoad:
     @property
     def cores(self) -> int:
         """Each trainer's share of the node's cores."""
-        return int(min(self.node.cpus, self.node.machine.cores)) // max(1, len(self.ranks))
+        return min(self.most_cores, self.node.cores // max(1, len(self.ranks)))
 
     @property
     def is_training(self) -> bool:

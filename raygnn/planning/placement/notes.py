@@ -1,4 +1,4 @@
-"""What a plan tells the user: where the graph is held, and what was given up for lack of memory."""
+"""What a plan tells the user: where the graph is held, and what was given up for lack of memory or cores."""
 
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -23,6 +23,18 @@ def notes_on_memory(plans: Sequence[tuple[NodePlan, MemoryTuning]]) -> list[str]
     """Say where each node's plan falls short of the tuning that was wanted for it."""
     texts = ((plan, text) for plan, wanted in plans for text in _reductions(wanted, plan.tuning))
     return [f"Memory is short on {nodes}: {text}." for nodes, text in _grouped(texts)]
+
+
+def notes_on_cores(plans: Sequence[NodePlan], resources: Resources) -> list[str]:
+    """Say where trainers have fewer cores than the job asks for, or must share them with other programs."""
+    texts, asked = [], resources.cpus_per_trainer
+    for plan in (plan for plan in plans if plan.numbers("trainer")):
+        if asked != "auto" and plan.cores < asked:
+            texts.append((plan, f"a trainer has {counted(plan.cores, 'core')} instead of {asked}"))
+        used, node = min(plan.node.cpus, plan.cores * len(plan.numbers("trainer"))), plan.node
+        if node.usable_cpus + node.other_jobs.cpus <= used - 1:
+            texts.append((plan, "the trainers share some with other programs"))
+    return [f"Cores are short on {nodes}: {text}." for nodes, text in _grouped(texts)]
 
 
 def _grouped(texts: Iterable[tuple[NodePlan, str]]) -> Iterator[tuple[str, str]]:

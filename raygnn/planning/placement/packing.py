@@ -11,7 +11,7 @@ from raygnn.planning.memory.estimates import Estimates
 from raygnn.planning.nodes import LEAST_FREE_CPUS, Node
 from raygnn.planning.placement.layout import Layout, NodePlan
 from raygnn.planning.placement.node_load import NodeLoad
-from raygnn.planning.placement.notes import notes_on_graph, notes_on_memory
+from raygnn.planning.placement.notes import notes_on_cores, notes_on_graph, notes_on_memory
 from raygnn.planning.placement.trainer_limits import TrainerLimits
 from raygnn.planning.placement.tuning import Tuner
 from raygnn.spec.errors import counted
@@ -72,6 +72,8 @@ class Packing:
             NodeLoad(node, node.budget(resources.memory_per_node), resources, estimates, trainers, index == 0, alone)
             for index, node in enumerate(nodes)
         ]
+        for load in self._loads:
+            load.most_cores = limits.cores.get(load.node.id, load.most_cores)
         self._by_rank: list[NodeLoad] = []
 
     def pack(self, on_disk: bool, partitions_first: bool) -> bool:
@@ -88,11 +90,12 @@ class Packing:
         plans, problems, reductions = [], [], []
         for load in loads:
             plan, wanted = Tuner(load).best()
-            plans.append(replace(plan, threads=_threads(plan, sharing[load.node.machine.key])))
+            plans.append(_with_cores(plan, load, sharing[load.node.machine.key]))
             if load.grows and (problem := load.problem(plan) or self._device_problem(load)):
                 problems.append(_memory_problem(plan) if problem == "memory" else problem)
             reductions.append((plan, wanted))
         notes = notes_on_graph(plans, self._estimates, self._resources) + notes_on_memory(reductions)
+        notes += notes_on_cores(plans, self._resources)
         if self._trainers < self._limits.most and not problems:
             notes.append(f"Memory is short: {counted(self._trainers, 'trainer')} instead of {self._limits.most}.")
         partitions = len(self._estimates.workload.partitions)
@@ -109,8 +112,8 @@ class Packing:
         def preference(load: NodeLoad) -> tuple[float, ...]:
             if self._limits.on_gpus:
                 return not load.ranks, not load.partitions, -slots[load.node.id], -load.budget
-            cpus = max(load.node.free_cpus, LEAST_FREE_CPUS)
-            return bool(load.ranks), len(load.ranks) / cpus, not load.partitions, -cpus, not load.has_store
+            cpus, lent = max(load.node.usable_cpus, LEAST_FREE_CPUS), load.node.lent_cpus > 0
+            return bool(load.ranks), len(load.ranks) / cpus, not lent, not load.partitions, -cpus, not load.has_store
 
         def force(load: NodeLoad) -> bool:
             has_slot = len(load.ranks) < slots[load.node.id]
@@ -231,12 +234,17 @@ def trainer_counts(least: int, most: int) -> Iterator[int]:
         most = max(least, min(most - 1, int(0.9 * most))) if most > least else 0
 
 
-def _threads(plan: NodePlan, trainers_on_machine: int) -> int:
-    trainers = len(plan.numbers("trainer"))
-    if trainers == 0:
-        return 1
-    cores = min(int(plan.node.cpus) // trainers, plan.node.machine.cores // trainers_on_machine)
-    return max(1, cores - plan.tuning.samplers if cores > 3 else cores)
+def _with_cores(plan: NodePlan, load: NodeLoad, trainers_on_machine: int) -> NodePlan:
+    """Set each trainer's threads, and the cores that it uses. A trainer on a GPU uses only those that feed it."""
+    if not load.ranks:
+        return plan
+    node, tuning = plan.node, plan.tuning
+    cores = max(1, min(load.cores, node.machine.cores // trainers_on_machine))
+    threads = max(1, cores - tuning.samplers if cores > 3 else cores)
+    if load.estimates.on_gpus and load.resources.cpus_per_trainer == "auto":
+        feeding = tuning.gather_threads + (0 if tuning.device_edges else tuning.samplers)
+        cores = max(1, min(cores, feeding, node.cores // max(1, node.gpus)))
+    return replace(plan, threads=threads, cores=cores)
 
 
 def _memory_problem(plan: NodePlan) -> str:

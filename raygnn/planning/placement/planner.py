@@ -9,13 +9,14 @@ from raygnn.planning.memory.estimates import Estimates, FullGraphMode, TrainerMe
 from raygnn.planning.memory.model import ModelSize, ModelTrial
 from raygnn.planning.memory.workload import Workload, guess_workload
 from raygnn.planning.nodes import Node, ResourcesUnavailable
+from raygnn.planning.placement.cores import within_cores
 from raygnn.planning.placement.layout import Layout
 from raygnn.planning.placement.packing import pack, place
 from raygnn.planning.placement.trainer_limits import trainer_limits
 from raygnn.planning.stored_sum import expects_stored_sum
 from raygnn.sampling.samplers.base import sampler_named
 from raygnn.sampling.schedule.steps import FanOut, without_last_hop
-from raygnn.spec.errors import InputError
+from raygnn.spec.errors import InputError, counted
 from raygnn.spec.graph import MOST_PARTITIONS
 from raygnn.spec.job import JobSpec
 from raygnn.spec.units import round_up
@@ -79,16 +80,15 @@ class Planner:
 
         Raise `ResourcesUnavailable` if it would fit once other jobs have ended.
         """
-        layout = self._place(nodes, workload_of)
-        if layout.problem is None:
-            return layout
         idle = [node.idle() for node in nodes]
-        if idle != list(nodes):
-            if (alone := self._place(idle, workload_of)).problem is None:
-                raise ResourcesUnavailable(
-                    f"memory that other jobs hold ({layout.problem.partition(': ')[2].split('. ')[0]})"
-                )
-            layout = alone
+        layout = self._place(idle, workload_of)
+        if layout.problem is None:
+            layout = layout if idle == list(nodes) else self._place(nodes, workload_of)
+            if layout.problem is None:
+                return layout
+            raise ResourcesUnavailable(
+                f"memory that other jobs hold ({layout.problem.partition(': ')[2].split('. ')[0]})"
+            )
         problem = f"{layout.problem} {self._remedy(idle, layout, workload_of)}".strip()
         if self.measured(workload_of(self.spec, layout.shards).graph, layout.device > 0) is not None:
             problem += " A trainer's size was measured in an earlier start; raygnn's cache folder keeps it."
@@ -119,7 +119,13 @@ class Planner:
 
     def _place(self, nodes: Sequence[Node], workload_of: WorkloadOf) -> Layout:
         limits = trainer_limits(self.spec, nodes, self.shards)
-        return place(self.spec, nodes, limits, self.estimates(limits.on_gpus, workload_of(self.spec, limits.shards)))
+        estimates, layout = self.estimates(limits.on_gpus, workload_of(self.spec, limits.shards)), None
+        for each in within_cores(self.spec, nodes, limits, estimates):
+            if (layout := place(self.spec, nodes, each, estimates)).problem is None:
+                break
+        if layout is None:
+            raise ResourcesUnavailable(f"the cores of {counted(limits.least, 'trainer')}")
+        return layout
 
     def _fits(self, nodes: Sequence[Node], workload_of: WorkloadOf) -> bool:
         limits = trainer_limits(self.spec, nodes, self.shards)

@@ -1,7 +1,7 @@
 """How many trainers a job may have and where, going by CPUs, GPUs and labels alone."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 from raygnn.planning.nodes import LEAST_FREE_CPUS, Node, ResourcesUnavailable
 from raygnn.spec.errors import InputError, counted, listing
@@ -19,6 +19,8 @@ class TrainerLimits:
     trainer_slots: dict[str, int]
     """The most trainers that each node can take, by node id."""
     partition_nodes: set[str]
+    cores: Mapping[str, int] = field(default_factory=dict)
+    """The most cores that a trainer may use, by node id. On other nodes, the trainers divide all the cores."""
 
     @property
     def spread(self) -> int:
@@ -44,21 +46,21 @@ def trainer_limits(spec: JobSpec, nodes: Sequence[Node], shards: int | None = No
         )
 
     per_node = resources.trainers.max if resources.trainers else 1
-    slots = {n.id: n.free_gpus if on_gpus else per_node for n in for_trainers if n.free_cpus >= LEAST_FREE_CPUS}
+    slots = {n.id: n.free_gpus if on_gpus else per_node for n in for_trainers if n.usable_cpus >= LEAST_FREE_CPUS}
     slots = {node: count for node, count in slots.items() if count}
-    homes = {node.id for node in for_partitions if node.free_cpus >= LEAST_FREE_CPUS}
     if on_gpus and sum(slots.values()) < least:
         raise ResourcesUnavailable(
             f"{counted(least, 'GPU')} with a free CPU beside it ({sum(slots.values())} of {gpus} are free)"
         )
-    if not slots or not homes:
-        raise ResourcesUnavailable(f"a free CPU for the {'partitions' if slots else 'trainers'}")
+    if not slots:
+        raise ResourcesUnavailable("a free CPU for the trainers")
 
-    allowed = resources.trainers.max if resources.trainers else sum(slots.values())
+    # The shards decide the result, so they do not follow from what is free.
+    allowed = resources.trainers.max if resources.trainers else gpus if on_gpus else len(for_trainers)
     shards = shards or (allowed if spec.training.shards == "auto" else spec.training.shards)
-    cores = sum(max(1, int(node.free_cpus)) for node in for_trainers if node.id in slots)
+    cores = sum(max(1, int(node.usable_cpus)) for node in for_trainers if node.id in slots)
     most = min(allowed, shards, sum(slots.values()), allowed if on_gpus else max(least, cores))
-    return TrainerLimits(on_gpus, least, most, shards, slots, homes)
+    return TrainerLimits(on_gpus, least, most, shards, slots, {node.id for node in for_partitions})
 
 
 def check_shards(spec: JobSpec, shards: int) -> None:
@@ -75,7 +77,7 @@ def lacking_trainers(spec: JobSpec, nodes: Sequence[Node]) -> tuple[int, int]:
     resources, placement = spec.resources, spec.resources.placement
     nodes = [node for node in nodes if node.matches(placement.samplers | placement.trainers)]
     on_gpus = resources.device == "cuda" or (resources.device == "auto" and any(node.gpus for node in nodes))
-    free = sum(node.free_gpus if on_gpus else int(node.free_cpus) for node in nodes)
+    free = sum(node.free_gpus if on_gpus else int(node.usable_cpus) for node in nodes)
     return max(0, (resources.trainers.max if resources.trainers else 1) - free), int(on_gpus)
 
 

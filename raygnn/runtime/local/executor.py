@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from raygnn.control.calls import Future, Handle, reported
 from raygnn.control.executor import Amounts, NodeInfo, Placement, Reservation, StartReport, StartTicket, WorkerFactory
 from raygnn.control.node_agent import AgentReport, AgentSettings, NodeAgent
+from raygnn.control.registry import PrivateRegistry
 from raygnn.control.workers import TrainerFactory
 from raygnn.planning.memory.admission import StartRequest
 from raygnn.planning.nodes import UNLIMITED, Machine
@@ -34,6 +35,7 @@ class LocalExecutor:
 
     def __init__(self, local_dir: str | None) -> None:
         self.clock, self._interrupts, self._callers_state = Clock(), Interrupts(), ExitStack()
+        self.registry = PrivateRegistry()
         node = readings.this_machine(local_dir, len(visible_gpus()[:1]))  # The trainer takes the first GPU.
         self._machine = node.machine
         limit = os.environ.get("OMP_NUM_THREADS", "")  # The trainer's threads follow from the node's CPUs.

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from raygnn.runtime.node import readings
 from raygnn.runtime.ray.head import Head, address_file, room_for_object_store
 from raygnn.runtime.ray.session import state as sessions
+from raygnn.spec.errors import counted
 from raygnn.spec.job import JobSpec, Resources
 
 if TYPE_CHECKING:
@@ -27,7 +28,21 @@ class RayBackend:
         self._early_head: Head | None = None  # from `booting`, until `connect` takes it
 
     def limit(self, spec: JobSpec, say: Callable[[str], None]) -> JobSpec:
-        return spec
+        """Inside a task, an actor or a Tune trial, give the trainers the CPUs that it has reserved."""
+        resources = spec.resources
+        if resources.cpus_per_trainer != "auto" or "ray" not in sys.modules:
+            return spec
+        from raygnn.runtime.ray.registry import RayRegistry
+
+        cpus = sum(amounts.get("CPU", 0) for amounts in RayRegistry().held_by_caller().values())
+        if not cpus:
+            return spec
+        each = max(1, int(cpus) // (resources.trainers.max if resources.trainers else 1))
+        say(
+            f"The caller has reserved {cpus:g} of the cluster's CPUs, so each trainer uses {counted(each, 'core')}. "
+            "resources.cpus_per_trainer changes that."
+        )
+        return spec.model_copy(update={"resources": resources.model_copy(update={"cpus_per_trainer": each})})
 
     def store_workers(self) -> "BuildWorkers":
         from raygnn.sources.stores.request import BuildWorkers

@@ -12,6 +12,7 @@ import ray
 from ray.exceptions import ActorUnavailableError, GetTimeoutError, OutOfMemoryError, RayError, RayTaskError
 
 from raygnn.control.calls import Deadline, WorkerLost, reported
+from raygnn.control.executor import NODE_ID
 from raygnn.spec.errors import Fault, RunError
 from raygnn.training.waits import CHECK_PERIOD_S, Check
 
@@ -27,6 +28,11 @@ class Failure:
     """An error passed as a return value. Ray would print a raised one again for each call that nobody waits for."""
 
     error: Exception
+
+
+def on_node(node_id: str) -> dict[str, Any]:
+    """Return the options that run a task or an actor on a node, outside any placement group that the caller is in."""
+    return {"label_selector": {NODE_ID: node_id}, "scheduling_strategy": "DEFAULT"}
 
 
 def guarded(function: Callable[..., Any]) -> Callable[..., Any]:

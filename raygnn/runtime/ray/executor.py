@@ -12,7 +12,6 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raygnn.control.calls import Deadline, Future, Handle
 from raygnn.control.executor import (
-    NODE_ID,
     Amounts,
     HeadLost,
     KeptWorkers,
@@ -31,9 +30,10 @@ from raygnn.planning.nodes import Machine, ResourcesUnavailable
 from raygnn.runtime.node import readings
 from raygnn.runtime.ray import gcs, internals
 from raygnn.runtime.ray.actors import ActorFactory, AgentActor, users_actor, worker_actor
-from raygnn.runtime.ray.calls import RayFuture, RayHandle, finished, guarded
+from raygnn.runtime.ray.calls import RayFuture, RayHandle, finished, guarded, on_node
 from raygnn.runtime.ray.dashboard.task_bar import TaskBar
 from raygnn.runtime.ray.head import trainer_environment
+from raygnn.runtime.ray.registry import RayRegistry
 from raygnn.runtime.workers.classes import WORKER_CLASSES
 from raygnn.telemetry.clock import Clock
 
@@ -52,7 +52,7 @@ class RayExecutor:
 
     def __init__(self, head_pid: int | None) -> None:
         """`head_pid` is the head's process id if raygnn started the cluster, and otherwise None."""
-        self.clock, self._head_pid = Clock(), head_pid
+        self.clock, self.registry, self._head_pid = Clock(), RayRegistry(), head_pid
         self.home: str = ray.get_runtime_context().get_node_id()
         self.task_bar = TaskBar()
 
@@ -82,7 +82,7 @@ class RayExecutor:
         unreserved = int(self.unreserved().get(node.id, {}).get("GPU", 0)) if gpus > 1 else gpus
         if self._head_pid is not None:
             return RayFuture(name, ray.put(readings.probe_machine(local_dir, gpus, unreserved, self._head_pid)))
-        task = _probe.options(label_selector={NODE_ID: node.id})
+        task = _probe.options(**on_node(node.id))
         return RayFuture(name, gcs.ask(task.remote, local_dir, gpus, unreserved))
 
     def cancel(self, probe: Future[Machine]) -> None:

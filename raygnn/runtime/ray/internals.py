@@ -25,6 +25,7 @@ _TESTED_RELEASE = "2.61"
 _SIGNS_OF_A_CHANGE = ImportError, AttributeError, TypeError
 _PRESTART = "--num_prestart_python_workers="
 _QUICK_LOOKS_S = 10
+_NO_QUEUE = "waiting jobs start in no particular order"
 _DASHBOARD_PACKAGES = "aiohttp", "aiohttp_cors", "grpc", "opencensus", "opentelemetry", "prometheus_client"
 
 
@@ -62,6 +63,58 @@ def unreserved_resources() -> Mapping[str, Mapping[str, float]]:
 
         return dict(available_resources_per_node())
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
+
+
+def granted_bundles() -> list[tuple[str, str, dict[str, float]]]:
+    """Return the group's name, the node and the resources of each bundle that is reserved.
+
+    Ray's public table would also decode the last thousand groups that have been removed.
+    """
+    with _warn_if_changed("it takes other raygnn jobs for other programs, and does not wait for their cores"):
+        from ray._private.state import state
+        from ray.core.generated.gcs_pb2 import PlacementGroupTableData as Group
+
+        groups = map(Group.FromString, state._connect_and_get_accessor().get_placement_group_table())
+        return [
+            (group.name, bundle.node_id.hex(), dict(bundle.unit_resources))
+            for group in groups
+            if group.state != Group.REMOVED
+            for bundle in group.bundles
+            if bundle.node_id
+        ]
+    return []
+
+
+def kv_read(namespace: str, prefix: str) -> dict[str, str]:
+    """Return the entries of the GCS's key-value store whose keys begin with `prefix`."""
+    with _warn_if_changed(_NO_QUEUE):
+        from ray.experimental.internal_kv import internal_kv_get_gcs_client
+
+        client, space = internal_kv_get_gcs_client(), namespace.encode()
+        keys = client.internal_kv_keys(prefix.encode(), space)
+        found = client.internal_kv_multi_get(keys, space) if keys else {}
+        return {key.decode(): value.decode() for key, value in found.items()}
+    return {}
+
+
+def kv_write(namespace: str, key: str, value: str | None) -> None:
+    """Set a key of the GCS's key-value store, or with None delete it."""
+    with _warn_if_changed(_NO_QUEUE):
+        from ray.experimental.internal_kv import _internal_kv_del, _internal_kv_put
+
+        if value is None:
+            _internal_kv_del(key, namespace=namespace)
+        else:
+            _internal_kv_put(key, value, namespace=namespace)
+
+
+def is_worker() -> bool:
+    """Tell whether this process runs a Ray task or actor."""
+    with _warn_if_changed("a job does not use the CPUs of the task, actor or Tune trial that calls it"):
+        from ray._private.worker import WORKER_MODE, global_worker
+
+        return bool(global_worker.mode == WORKER_MODE)
+    return False
 
 
 def has_autoscaler() -> bool:

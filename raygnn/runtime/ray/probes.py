@@ -7,12 +7,12 @@ from typing import Any
 import ray
 
 from raygnn.control.calls import Deadline, Handle
-from raygnn.control.executor import NODE_ID, Executor, gather, stop_and_wait
+from raygnn.control.executor import Executor, gather, stop_and_wait
 from raygnn.planning.nodes import Node
 from raygnn.runtime.node.hardware import GpuHardware, find_gpus
 from raygnn.runtime.ray import gcs
 from raygnn.runtime.ray.actors import actors_process, guarded_methods, raygnn_ping
-from raygnn.runtime.ray.calls import RayFuture, RayHandle, guarded
+from raygnn.runtime.ray.calls import RayFuture, RayHandle, guarded, on_node
 from raygnn.runtime.workers.probe import DeviceProbe
 
 
@@ -27,7 +27,7 @@ _find_gpus = ray.remote(num_cpus=0, max_retries=0)(guarded(find_gpus))
 
 def gpus_of(executor: Executor, nodes: Sequence[Node], deadline: Deadline) -> dict[str, GpuHardware]:
     """Return by node id the GPUs that each node has, whether or not Ray offers them."""
-    tasks = [(node.name, _find_gpus.options(label_selector={NODE_ID: node.id})) for node in nodes]
+    tasks = [(node.name, _find_gpus.options(**on_node(node.id))) for node in nodes]
     calls = [RayFuture[GpuHardware](f"node {name}", gcs.ask(task.remote)) for name, task in tasks]
     found = gather(executor, calls, "list its GPUs", deadline)
     return {node.id: gpus for node, gpus in zip(nodes, found, strict=True)}
@@ -39,7 +39,7 @@ def device_probes(executor: Executor, nodes: Sequence[Node], on_gpus: bool) -> I
     probes: list[Handle[DeviceProbe]] = []
     try:
         for rank, node in enumerate(nodes):
-            actor = _ProbeActor.options(num_cpus=0, num_gpus=int(on_gpus), label_selector={NODE_ID: node.id})
+            actor = _ProbeActor.options(num_cpus=0, num_gpus=int(on_gpus), **on_node(node.id))
             probes.append(RayHandle(f"rank {rank} on node {node.name}", gcs.ask(actor.remote, on_gpus)))
         yield probes
     finally:

@@ -95,7 +95,7 @@ def test_memory_is_given_up_in_order_and_that_is_said():
 def test_auto_takes_every_free_gpu_or_a_trainer_for_each_node():
     head, busy = node("head", 8, cpus=0), replace(node("b", 64, gpus=4), free_gpus=1)
     on_gpus = lay_out([head, node("a", 64, gpus=2), busy], 2)
-    assert (list(homes(on_gpus, "trainer").values()), on_gpus.shards) == (["a", "a", "b"], 3)
+    assert (list(homes(on_gpus, "trainer").values()), on_gpus.shards) == (["a", "a", "b"], 6)
     on_cpus = lay_out([head, node("a", 64), node("b", 64)], 2)
     assert list(homes(on_cpus, "trainer").values()) == ["a", "b"]
     assert lay_out([node("a", 64), node("b", 64)], 2, {"training.shards": 1}).trainers == 1

@@ -13,8 +13,8 @@ import ray
 
 from raygnn.control.calls import Deadline
 from raygnn.runtime.node.readings import local_folder
-from raygnn.runtime.ray import cluster
-from raygnn.runtime.ray.build.tasks import DriverFolder, as_finished, file_server_here
+from raygnn.runtime.ray import cluster, gcs, internals
+from raygnn.runtime.ray.build.tasks import DriverFolder, as_finished, cpu_is_free, file_server_here
 from raygnn.runtime.ray.calls import guarded
 from raygnn.spec.errors import Fault, counted
 from raygnn.storage.failures import explain
@@ -47,7 +47,7 @@ def sort_partition(
 def sort_anywhere(
     resources: "Resources", sorting: "SortPlan", partitions: Sequence[int], say: Callable[[str], None]
 ) -> Generator["SortedPartition", None, None]:
-    """Sort the partitions on the existing cluster, or in this process if there is none. Yield each as it finishes."""
+    """Sort the partitions on the existing cluster, or here if there is none or it is full. Yield each as it ends."""
     from raygnn.graph.build.hashed.sorting import sort_here
 
     if (address := cluster.existing_cluster()) is None:
@@ -55,6 +55,9 @@ def sort_anywhere(
         return
     deadline = Deadline(resources.start_timeout_s, "resources.start_timeout_s")
     with cluster.connected(address, say), ExitStack() as stack:
+        if not cpu_is_free() and not gcs.ask(internals.has_autoscaler):
+            yield from sort_here(sorting, partitions, say)
+            return
         say(f"Sorting {counted(len(partitions), 'partition')} as Ray tasks")
         home, file_server, retries = ray.get_runtime_context().get_node_id(), None, resources.max_failures
         if isinstance(sorting.runs.location, Path):

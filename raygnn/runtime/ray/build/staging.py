@@ -12,7 +12,7 @@ import ray
 from raygnn.control.calls import Deadline
 from raygnn.runtime.node.readings import local_folder
 from raygnn.runtime.ray import cluster
-from raygnn.runtime.ray.build.tasks import DriverFolder, as_finished, file_server_here, on_this_node
+from raygnn.runtime.ray.build.tasks import DriverFolder, as_finished, cpu_is_free, file_server_here, on_this_node
 from raygnn.runtime.ray.calls import guarded
 from raygnn.spec.errors import Fault
 from raygnn.spec.units import MB
@@ -55,8 +55,7 @@ def stage_anywhere(resources: "Resources", stagings: Sequence["Staging"], target
         file_server_here(targets[0].parent / "incoming", resources.max_failures) as file_server,
     ):
         home, calls = ray.get_runtime_context().get_node_id(), {}
-        has_cpus = any(node["NodeID"] == home and node["Resources"].get("CPU", 0) >= 1 for node in ray.nodes())
-        if not has_cpus and any(each.file.is_local for each in stagings):
+        if not cpu_is_free(home if any(each.file.is_local for each in stagings) else None):
             return stage_here(stagings, targets)
         for staging, target in zip(stagings, targets, strict=True):
             place = on_this_node() if staging.file.is_local else {"scheduling_strategy": "SPREAD"}

@@ -11,9 +11,10 @@ from typing import Any
 import ray
 
 from raygnn.control.calls import Deadline
-from raygnn.control.executor import NODE_ID
-from raygnn.runtime.ray import gcs
-from raygnn.runtime.ray.calls import RayFuture, finished, guarded
+from raygnn.control.sharing.holdings import job_of
+from raygnn.runtime.ray import gcs, internals
+from raygnn.runtime.ray.calls import RayFuture, finished, guarded, on_node
+from raygnn.runtime.ray.registry import RayRegistry
 from raygnn.spec.errors import Fault, counted
 from raygnn.spec.units import MB
 from raygnn.storage.failures import explain
@@ -86,7 +87,13 @@ class DriverFolder:
 
 
 def on_this_node() -> dict[str, Any]:
-    return {"label_selector": {NODE_ID: ray.get_runtime_context().get_node_id()}}
+    return on_node(ray.get_runtime_context().get_node_id())
+
+
+def cpu_is_free(node_id: str | None = None) -> bool:
+    """Tell whether a task could start now, on this node or on any. Trainers and Tune trials may hold every CPU."""
+    free = gcs.ask(internals.unreserved_resources)
+    return any(amounts.get("CPU", 0) >= 1 for each, amounts in free.items() if node_id in (None, each))
 
 
 @contextmanager
@@ -106,7 +113,8 @@ def as_finished(
 ) -> Generator[tuple[ray.ObjectRef, Any], None, None]:
     """Yield each task's reference and result as it finishes. Closing the iterator cancels the rest.
 
-    `calls` names what each task works on. Those names, `verb` and `noun` are for error messages.
+    `calls` names what each task works on. Those names, `verb` and `noun` are for error messages. The deadline starts
+    again if raygnn's jobs have taken the CPUs meanwhile.
     """
     left = [RayFuture[Any](f"the task of {name}", call) for call, name in calls.items()]
     try:
@@ -114,10 +122,16 @@ def as_finished(
             end = time.monotonic() + deadline.seconds
             while not (done := finished(left, min(_HEAD_PERIOD_S, deadline.seconds))):
                 gcs.check()
-                if time.monotonic() >= end:
+                if time.monotonic() >= end and _jobs_hold_the_cpus():
+                    end = time.monotonic() + deadline.seconds
+                elif time.monotonic() >= end:
                     raise deadline.passed(f"a task with a free CPU to {verb} one of {counted(len(left), noun)}")
             left.remove(done[0])
             yield done[0].ref, done[0].result(f"{verb} it", deadline)
     finally:
         for call in left:
             ray.cancel(call.ref, force=True)
+
+
+def _jobs_hold_the_cpus() -> bool:
+    return not cpu_is_free() and any(job_of(each.name) and each.amounts.get("CPU") for each in RayRegistry().reserved())
