@@ -10,6 +10,7 @@ from raygnn.control.executor import StartReport, gather, stop_and_wait
 from raygnn.control.membership.launcher import Launcher, NodeRequest, Slot
 from raygnn.control.membership.monitor import ClusterMonitor
 from raygnn.control.node_agent import AgentSettings, NodeAgent
+from raygnn.control.sharing.queue import JobQueue
 from raygnn.control.workers import Partition, PartitionFactory, Store, StoreAccess, StoreFactory
 from raygnn.embeddings.settings import LearnedSettings
 from raygnn.planning.memory.admission import StartRequest
@@ -57,6 +58,8 @@ def check_calls(executor, store):
     launcher, outcomes = launched(executor, factories)
     with closing(launcher):
         assert all(isinstance(outcome, StartReport) for outcome in outcomes.values())
+        reserved = {each.name: (each.node_id, each.amounts["memory"]) for each in executor.registry.reserved()}
+        assert not executor.has_processes or reserved["contract store"] == (executor.home, 200 * MB)
         files, partition = launcher.workers["store"], launcher.workers["partition"]
         name, nodes, values = min(store.manifest.files), np.array([0, 1]), np.ones((2, 1, 2), np.float32)
 
@@ -97,4 +100,13 @@ def check_a_failed_start(executor, store):
     assert "partition failed" in str(error)
 
 
-CHECKS = [check_nodes, check_calls, check_a_failed_start]
+def check_queue(executor, store):
+    first, second = JobQueue(executor, "z, the first"), JobQueue(executor, "a second")
+    assert (first.ahead(), second.ahead()) == ([], ["z, the first"])
+    first.leave()
+    assert second.ahead() == []
+    second.leave()
+    assert executor.registry.entries() == executor.registry.held_by_caller() == {}
+
+
+CHECKS = [check_queue, check_nodes, check_calls, check_a_failed_start]
