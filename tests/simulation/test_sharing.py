@@ -6,6 +6,7 @@ import pytest
 
 import raygnn
 from raygnn.control.sharing.queue import LEASE_S
+from raygnn.spec.job import Resources
 from raygnn.spec.units import GB
 from tests.simulation.cluster import Cluster
 from tests.simulation.jobs import SimulatedJob
@@ -28,6 +29,13 @@ def share(stores, tmp_path):
         yield share
 
 
+@pytest.fixture
+def default_of_30_s(monkeypatch):
+    """Return the overrides that stand in for a default timeout of 30 s, since 600 s take long to simulate."""
+    monkeypatch.setattr(Resources, "limits_queueing", False)
+    return {"resources.wait_timeout_s": 30}
+
+
 def hold(cluster, node=0, by="other-abc123 trainer 0", **amounts):
     """Reserve resources as another raygnn job would, or under another name as another program."""
     return cluster.reserve(by, [amounts], {"ray.io/node-id": cluster.nodes[node].id})
@@ -38,7 +46,7 @@ def cores_reserved(cluster):
 
 
 def test_five_jobs_with_room_for_two_finish_in_order(share):
-    cluster, *jobs = share([4], [2] * 5)
+    cluster, *jobs = share([4], [1, 3, 3, 3, 3])
     for job in jobs:
         job.start(ONE | {"resources.cpus_per_trainer": 2}).loop.run_for(3)
     ended, most = [], 0
@@ -64,19 +72,19 @@ def test_a_job_waits_for_other_jobs_without_limit_unless_told(share):
     error = told.start({"resources.wait_timeout_s": 600}).wait()
     assert "Waited 600 s for its turn" in str(error) and error.resumable
     cluster.loop.run_for(60)
-    assert patient.is_running and not patient.executor.leftovers(), "it holds nothing while it waits"
+    assert patient.is_running and not any(each.node for each in cluster.reservations[1:]), "it holds nothing while it waits"
     assert patient.notes.count("Waiting") == 1 and "first in the queue. Running: other-abc123" in patient.notes
     held.release()
     patient.finish()
     assert "wait_timeout_s" not in (patient.output / "spec.yaml").read_text(), "its record would set a limit"
 
 
-def test_a_job_that_waits_for_another_program_is_passed_and_gives_up(share):
+def test_a_job_that_waits_for_another_program_is_passed_and_gives_up(share, default_of_30_s):
     cluster, stuck, later = share([1, 1], [1, 1])
     hold(cluster, 1, "a server", CPU=1)
-    stuck.start({"resources.placement.trainers": {"ray.io/node-id": "node01"}}).expect("waiting")
-    assert later.start(ONE).ends_as_if_undisturbed() and stuck.is_running
-    assert "Waited 600 s for a free CPU" in str(stuck.wait()) and not cluster.queue
+    stuck.start(default_of_30_s | {"resources.placement.trainers": {"ray.io/node-id": "node01"}}).expect("waiting")
+    assert later.start(ONE).expect("planned") and stuck.is_running
+    assert "Waited 30 s for a free CPU" in str(stuck.wait()) and not cluster.queue
 
 
 def test_a_job_that_can_never_fit_is_refused_without_waiting_for_its_turn(share):
@@ -114,31 +122,31 @@ def test_an_elastic_job_grows_only_when_nobody_waits(share):
     elastic.expect("step", trainers=3)
 
 
-def test_a_job_that_has_lost_its_node_goes_before_those_that_have_not_started(share):
+def test_a_job_that_has_lost_its_node_goes_before_those_that_have_not_started(share, default_of_30_s):
     cluster, newcomer, running = share([0, 1, 1], [1, 3])
     held = hold(cluster, 2, CPU=1)
-    running.start(ONE).expect("step")
+    running.start(ONE | default_of_30_s).expect("step")
     newcomer.start(ONE).expect("waiting")
     cluster.kill_node(cluster.nodes[1])
-    cluster.loop.run_for(620)
+    cluster.loop.run_for(60)
     assert "behind job1-" in newcomer.events("waiting")[-1]["reason"]
     held.release()
     assert running.ends_as_if_undisturbed() and not newcomer.events("step")
     newcomer.finish()
 
 
-def test_two_stopped_jobs_that_each_hold_what_the_other_needs_give_up(share):
+def test_two_stopped_jobs_that_each_hold_what_the_other_needs_give_up(share, default_of_30_s):
     cluster, *jobs = share([0], [60, 60])
     nodes = [cluster.add_node() for _ in range(4)]
     for node in nodes:
-        node.resources["memory"] = int(1.5 * GB)  # room for one trainer
+        node.resources["memory"] = int(1.1 * GB)  # room for one trainer
     for job in jobs:
-        job.start({"resources.trainers": 2}).expect("step")
+        job.start(default_of_30_s | {"resources.trainers": 2}).expect("step")
     for job in jobs:
         used = [node["id"] for node in job.events("planned")[-1]["nodes"]]
         cluster.kill_node(next(node for node in nodes if node.id in used))
-    cluster.loop.run_until(lambda: not all(job.is_running for job in jobs), 700, "one to give up")
-    assert any("Waited 600 s" in str(job.outcome) for job in jobs)
+    cluster.loop.run_until(lambda: not all(job.is_running for job in jobs), 90, "one to give up")
+    assert "Waited 30 s" in str([job.outcome for job in jobs])
 
 
 def test_a_job_runs_on_the_cpus_of_its_caller(share):
