@@ -93,6 +93,8 @@ class Loader:
 def loader(job: Any = None, /, *, overrides: Mapping[str, Any] | None = None, **keys: Any) -> Loader:
     """Start a job's partitions and samplers, for a training loop of your own. The arguments are as for `train`."""
     given = read_job(job, overrides, keys).fitted(None)
+    if given.callbacks:
+        raise InputError("callbacks: a loader has no steps to report. Call them from your own loop")
     spec = given.spec
     # With a minimal model and one trainer, the memory plan leaves room for a batch and almost none for a model.
     changes = {

@@ -1,7 +1,8 @@
 """`Callbacks`: gives each committed step and epoch to the user's functions, and notes when one stops the run."""
 
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass
@@ -45,7 +46,7 @@ class Callbacks:
         self.failure: CallbackFailed | None = None
         self._started: list[Callback] = []
         self._latest = {"step": 0, "epoch": 0}
-        self._postponed: list[tuple[Event, int]] | None = None
+        self._due, self._is_postponed = deque[tuple[Callback, Event, int]](), False
 
     def __bool__(self) -> bool:
         return bool(self._callbacks)
@@ -62,29 +63,28 @@ class Callbacks:
         started, self._started = self._started, []
         return [failure for callback in started if (failure := _call_hook(callback, ON_END, open_run))]
 
-    def give(self, event: Event, steps: int) -> None:
-        """Call the callbacks with a `step` or an `epoch` event, unless they had it before the run was rolled back.
+    def give(self, events: Iterable[Event], steps: int) -> None:
+        """Call the callbacks with `step` and `epoch` events, unless they had those before the run was rolled back.
 
         `steps` is the number of optimiser updates so far.
         """
-        kind = event["event"]
-        if self._postponed is not None:
-            self._postponed.append((event, steps))
-        elif event[kind] > self._latest[kind]:
-            self._latest[kind] = event[kind]
-            for callback in self._callbacks:
-                if self._asks_to_stop(callback, event):
-                    self.stop = self.stop or Stop(name_of(callback), steps)
+        for event in events:
+            if event[kind := event["event"]] > self._latest[kind]:
+                self._latest[kind] = event[kind]
+                self._due.extend((callback, event, steps) for callback in self._callbacks)
+        while self._due and not self._is_postponed:  # What an interrupt leaves here is given on the way out.
+            callback, event, steps = self._due.popleft()
+            if self._asks_to_stop(callback, event):
+                self.stop = self.stop or Stop(name_of(callback), steps)
 
     @contextmanager
     def postponed(self) -> Iterator[None]:
         """Hold the events back until the block ends, so that no callback can keep an interrupted run from saving."""
-        postponed = self._postponed = []
+        self._is_postponed = True
         yield
-        self._postponed = None
+        self._is_postponed = False
         with suppress(KeyboardInterrupt, SystemExit):  # The run is ending already.
-            for event, steps in postponed:
-                self.give(event, steps)
+            self.give((), 0)
 
     def _asks_to_stop(self, callback: Callback, event: Event) -> bool:
         try:

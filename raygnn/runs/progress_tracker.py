@@ -93,8 +93,7 @@ class ProgressTracker:
         self.history = self._recorded = self.history.after(step, split_progress, self._schedule, self._evaluator)
         if len(self.history.epochs) > epochs:
             emitted.append(self._emit("epoch", time=time.time(), **self.history.epochs[-1]))
-        for event in emitted:
-            self.callbacks.give(event, self.history.steps)
+        self.callbacks.give(emitted, self.history.steps)
 
     def catch_up(self, steps: int, recent: Sequence[MetricState]) -> None:
         """Commit the steps that a surviving trainer finished while the driver waited for one that was lost.

@@ -75,6 +75,7 @@ def test_a_stop_ends_as_a_shorter_job_does_and_is_not_taken_for_the_whole_job(jo
     assert run.metrics == short.metrics and run.predictions.to_arrow() == short.predictions.to_arrow()
     assert (run.result["stopped"], short.result["stopped"]) == ({"callback": "<lambda>", "step": 8}, None)
 
+    assert repr(run).endswith(", stopped at step 8)")
     with pytest.raises(raygnn.InputError, match="holds a stopped run of another job"):
         raygnn.train(job, seed=1)
     seen.clear()
@@ -104,6 +105,8 @@ def test_a_job_files_callbacks_fail_with_their_traceback_and_store_no_secret(job
         raygnn.train(job_file("own_hooks:stopper"))
     with pytest.raises(raygnn.InputError, match="predicting has none"):
         raygnn.predict(run, output=tmp_path / "scores", callbacks=[print])
+    with pytest.raises(raygnn.InputError, match="a loader has no steps"):
+        raygnn.loader(job_file(), callbacks=[print])
 
 
 def test_an_error_in_on_end_is_the_users_own_and_leaves_the_results(job):

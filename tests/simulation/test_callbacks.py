@@ -88,7 +88,8 @@ def test_a_callback_that_raises_loses_no_step(simulate, error):
         raise error("mine")
 
     job, listener = with_short_steps(simulate(1)[0]), at_step(9, act)
-    assert isinstance(job.start(callbacks=[listener]).wait(), error)
+    other = Listener()
+    assert isinstance(job.start(callbacks=[listener, other]).wait(), error) and other.events == listener.events
     assert job.events("checkpoint")[-1]["step"] == listener.numbers("step")[-1] >= 9
     assert job.start(callbacks=[listener]).ends_as_if_undisturbed() and job.redone() == 0
     assert listener.numbers("step") == [event["step"] for event in job.events("step")]

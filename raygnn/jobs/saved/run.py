@@ -89,7 +89,9 @@ class Run:
 
     def __repr__(self) -> str:
         status = self.result["status"]
-        return f"Run({str(self.path)!r}: {describe_metrics(self.result) if status == 'succeeded' else status})"
+        outcome = describe_metrics(self.result) if status == "succeeded" else status
+        stopped = f", stopped at step {stop['step']}" if (stop := self.result.get("stopped")) else ""
+        return f"Run({str(self.path)!r}: {outcome}{stopped})"
 
     def _repr_html_(self) -> str:
         from raygnn.reporting.report import outcome_as_html

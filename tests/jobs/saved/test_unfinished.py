@@ -65,7 +65,7 @@ def test_an_interrupted_run_predicts_as_one_that_was_stopped_there(job, tmp_path
 
 
 def test_it_says_what_it_lacks_and_finishes_as_if_uninterrupted(job, tmp_path):
-    job["model"] = {"import": "tests.support.models:Net", "trim": False}
+    job["model"] = {"import": "tests.support.models:Stateful", "trim": False}
     whole = raygnn.train(job, output=tmp_path / "whole")
     raygnn.train(job, seed=1, training={"epochs": 1})  # Its model/ stays until the next job succeeds.
     run, _ = interrupted(job, 5, overwrite=True)
@@ -107,3 +107,17 @@ def test_an_interrupted_script_prints_a_line_that_names_its_new_folder(job, tmp_
     [folder], [line] = (tmp_path / "raygnn_runs").iterdir(), ended.stderr.splitlines()
     assert ended.returncode == -signal.SIGINT and "went on" not in ended.stdout
     assert "Step 5 is saved" in line and f"load_run('{folder}')" in line and "output=" in line
+
+
+@pytest.mark.slow
+def test_a_background_run_has_its_callbacks_and_is_returned_after_a_stop(job):
+    running = raygnn.start(job, training={"epochs": 10**5}, callbacks=[lambda event: print("heard", flush=True)])
+    wait_for(lambda: "heard" in running.log or running.status != "running", "the first step")
+    running.stop()
+    run = running.wait()
+    assert (running.status, run.result["status"]) == ("stopped", "interrupted")
+    assert same_weights(run, stopped(job | {"training": job["training"] | {"epochs": 10**5}}, saved_step(run)))
+
+
+def saved_step(run):
+    return events(run.path, "checkpoint")[-1]["step"]
