@@ -72,7 +72,7 @@ def test_a_job_waits_for_other_jobs_without_limit_unless_told(share):
     error = told.start({"resources.wait_timeout_s": 600}).wait()
     assert "Waited 600 s for its turn" in str(error) and error.resumable
     cluster.loop.run_for(60)
-    assert patient.is_running and not any(each.node for each in cluster.reservations[1:]), "it holds nothing while it waits"
+    assert patient.is_running and [each for each in cluster.reservations if each.node] == [held]
     assert patient.notes.count("Waiting") == 1 and "first in the queue. Running: other-abc123" in patient.notes
     held.release()
     patient.finish()
@@ -165,7 +165,7 @@ def test_a_job_whose_caller_holds_the_memory_is_refused(share):
 
 
 def test_a_job_inside_another_borrows_its_cores_and_does_not_queue(share):
-    cluster, outer, waiting = share([1], [2, 1])
+    _, outer, waiting = share([1], [2, 1])
     inner = []
 
     def run_another(event):

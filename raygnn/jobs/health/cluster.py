@@ -30,7 +30,7 @@ def check_cluster(
     """
     deadlines, limits = Deadlines.of(spec.resources), None
     events = EventLog(lambda event: say(event["text"]) if event["event"] == "note" else None)
-    with closing(Capacity(executor, name, spec, events, needs_cores=False)) as capacity:
+    with closing(Capacity(executor, name, spec, events)) as capacity:
         try:
             nodes, limits = capacity.when_enough(lambda nodes: (nodes, trainer_limits(spec, nodes)))
         except (InputError, RunError) as error:
@@ -61,6 +61,8 @@ def check_cluster(
             return
 
     resources = spec.to_dict()["resources"] | {"device": "cuda" if limits.on_gpus else "cpu"}
+    if spec.resources.cpus_per_trainer == "auto" and any(node.other_jobs.cpus for node in nodes):
+        resources["cpus_per_trainer"] = 1  # A whole node's cores would have to be waited for.
     with tempfile.TemporaryDirectory(prefix="raygnn-check-") as folder:
         job = SmallJob(Path(folder), len(ranks), machines)
         yield from check_training(job, resources, partial(probes.kill_actor, executor))
