@@ -4,7 +4,7 @@ PYTHON ?= python3
 PYTEST_ARGS ?=
 GPU_CHECK_ARGS ?=
 BENCHMARKS ?= epochs labor_accuracy user_models convolutions planned_memory sampling \
-	launches accounting whole_graph hybrid partitioning tables controller
+	launches accounting whole_graph hybrid partitioning tables controller sharing
 BIN := .venv/bin
 # Under .bundle/run, Ray is on PYTHONPATH and the machine's own Python has the rest, so nothing is installed.
 IN_BUNDLE := $(wildcard $(addsuffix /ray/__init__.py,$(subst :, ,$(PYTHONPATH))))

@@ -19,8 +19,8 @@ def within_cores(
 ) -> Iterator[TrainerLimits]:
     """Yield the limits to try: first those under which every trainer has its cores, then those that share cores.
 
-    A job's trainers share cores only if waiting for other jobs would not give them more, or if it `is_running`. They
-    never share those of another raygnn job.
+    A job's trainers share cores only if waiting for other jobs would not give them more, or if it `is_running`. Even
+    then, it takes only the cores that other raygnn jobs have left.
     """
     cores = _cores_per_trainer(spec, nodes, limits, estimates)
     if not cores:
@@ -29,10 +29,11 @@ def within_cores(
     limits, by_id = replace(limits, cores=cores), {node.id: node for node in nodes}
     slots = {each: min(count, _room(by_id[each], cores[each])) for each, count in limits.trainer_slots.items()}
     slots = {node_id: count for node_id, count in slots.items() if count}
-    if sum(slots.values()) >= limits.least:
+    if has_cores := sum(slots.values()) >= limits.least:
         yield replace(limits, trainer_slots=slots, most=min(limits.most, sum(slots.values())))
-    is_shared = any(by_id[node_id].other_jobs.cpus for node_id in cores)
-    if slots != limits.trainer_slots and (is_running or not is_shared):
+    others = [by_id[node_id].other_jobs for node_id in cores]
+    waiting_helps = any(held.cpus or (has_cores and held.memory) for held in others)
+    if slots != limits.trainer_slots and (is_running or not waiting_helps):
         left = {node.id: max(1, int(node.usable_cpus)) for node in nodes if node.other_jobs.cpus}
         cores = {node_id: min(count, left.get(node_id, count)) for node_id, count in cores.items()}
         yield replace(limits, most=limits.least, cores=cores)

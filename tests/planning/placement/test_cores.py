@@ -55,6 +55,13 @@ def test_other_jobs_are_waited_for_and_other_programs_are_not():
     assert "share some with other programs" in str(beside.notes)
 
 
+def test_trainers_do_not_crowd_onto_one_node_while_a_job_holds_the_others_memory():
+    full, settings = node("b", 64, held_gb=63.9), {"resources.trainers": 2}
+    with pytest.raises(ResourcesUnavailable, match="memory that other jobs hold"):
+        lay_out([node("a", 64), replace(full, other_jobs=Held(memory=full.memory - full.free_memory))], 1, settings)
+    assert reserved(lay_out([node("a", 64), full], 1, settings)) == [4, 4], "another program may never end"
+
+
 def test_the_callers_cpus_are_used_first_and_are_not_reserved_again():
     nodes = [busy(node("a", 64), programs=6, lent=2), node("b", 64)]
     layout = lay_out(nodes, 1, {"resources.trainers": 1, "resources.cpus_per_trainer": 2})
