@@ -12,6 +12,7 @@ from raygnn.reporting.step_profile import PHASES, StepProfile, duration
 from raygnn.runs.scores import closing_lines, metric_title
 from raygnn.spec.errors import counted, excerpt, listing
 from raygnn.spec.units import format_size
+from raygnn.telemetry.metering import add_to
 
 _MOST_COLUMNS = 8
 
@@ -56,10 +57,19 @@ def overview(record: Record) -> list[str]:
     changes = {"lost actor": "actor_lost", "resize": "resized", "rollback": "rolled_back", "resumption": "resumed"}
     if found := [counted(count, noun) for noun, kind in changes.items() if (count := len(record.all(kind)))]:
         lines.append(f"The run had {listing(found)}.")
-    lines += memory_lines(record)
+    lines += _pause_lines(record) + memory_lines(record)
     if record.damaged:
         lines.append(f"This report skips damaged lines of events.jsonl: {listing(record.damaged, 5)}.")
     return lines
+
+
+def _pause_lines(record: Record) -> list[str]:
+    """Return a line on the workers whose processes were stopped. The phases of a step cannot show whose that was."""
+    paused_s: dict[str, float] = {}
+    for event in record.all("paused"):
+        add_to(paused_s, event["seconds"])
+    longest = [f"{name} for {duration(paused_s[name])}" for name in sorted(paused_s, key=lambda name: -paused_s[name])]
+    return [f"Something paused {listing(longest, 3)}."] if longest else []
 
 
 def split_sizes(record: Record) -> dict[str, int]:

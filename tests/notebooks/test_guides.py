@@ -18,7 +18,8 @@ DOCS = Path(__file__).parents[2] / "docs"
 # The example of cluster.md needs two terminals. tests/cluster_files runs its cluster, and kills a node of it.
 # That of gpus.md needs a GPU, after a `raygnn check` that tests/cluster runs.
 # That of shared-cluster.md takes minutes, and tests/benchmarks/sharing.py runs its jobs.
-ELSEWHERE = "cluster", "gpus", "shared-cluster"
+# That of dashboard.md is the job that tests/cluster/test_observing.py submits and looks at.
+ELSEWHERE = "cluster", "dashboard", "gpus", "shared-cluster"
 GUIDES = [DOCS / "first-run.md", *sorted(page for page in (DOCS / "guides").glob("*.md") if page.stem not in ELSEWHERE)]
 WITHOUT_RAY = 'raygnn() { [ "$1" != run ] || set -- "$@" resources.executor=local; command raygnn "$@"; }\n'
 LOCAL_ONLY = {"bottleneck", "callbacks", "nightly", "node-prediction", "own-model", "predicting"}
