@@ -19,7 +19,7 @@ def connected_cluster(*nodes):
     with (
         tempfile.TemporaryDirectory() as cache,
         mock.patch.dict(os.environ, {"XDG_CACHE_HOME": cache}),
-        Cluster(*nodes) as cluster,
+        Cluster(*nodes, forking=False) as cluster,
         connected(cluster),
     ):
         yield cluster

@@ -7,19 +7,25 @@ import ray
 
 import raygnn
 from raygnn import ActorSpec
+from tests.support import forks
 from tests.support.loaders import Loader, most_at_once
 
 pytestmark = pytest.mark.slow
-HEAD = {"label_selector": {"market": "on-demand"}}
+
+
+@pytest.fixture
+def head():
+    """The options of a small process on the head."""
+    return {"label_selector": {"market": "on-demand"}, **forks.actor_options("ray")}
 
 
 def spans(group):
     return ray.get([actor.span.remote() for actor in group.actors])
 
 
-def test_starts_are_staggered_and_the_rendezvous_waits_for_the_slowest(cluster):
+def test_starts_are_staggered_and_the_rendezvous_waits_for_the_slowest(cluster, head):
     seconds = [2, 0.5, 0.5, 0.5]
-    specs = [ActorSpec(Loader, (300, each), peak="400MB", steady="80MB", options=HEAD) for each in seconds]
+    specs = [ActorSpec(Loader, (300, each), peak="400MB", steady="80MB", options=head) for each in seconds]
     with raygnn.launch(specs, memory_per_node="1100MB", then="meet") as group:
         assert most_at_once(spans(group)) <= 2
         assert min(ray.get([actor.met.remote() for actor in group.actors])) > max(end for _, end in spans(group))
@@ -32,8 +38,8 @@ def test_starts_are_staggered_and_the_rendezvous_waits_for_the_slowest(cluster):
         assert spans(group)[1][0] > spans(group)[0][1]
 
 
-def test_a_peak_is_learned_from_the_first_to_start(cluster, tmp_path):
-    decorated = ray.remote(num_cpus=0.1, **HEAD)(Loader)
+def test_a_peak_is_learned_from_the_first_to_start(cluster, head, tmp_path):
+    decorated = ray.remote(num_cpus=0.1, **head)(Loader)
     with raygnn.launch(
         [ActorSpec(decorated, (300, 0.2), {"pairs_in": str(tmp_path)})] * 4, memory_per_node="1100MB"
     ) as group:
@@ -42,8 +48,8 @@ def test_a_peak_is_learned_from_the_first_to_start(cluster, tmp_path):
         assert most_at_once(rest) == 2
 
 
-def test_an_actor_killed_while_it_starts_is_tried_again_with_fewer_at_once(cluster, tmp_path, capsys):
-    specs = [ActorSpec(Loader, (50, 1, str(tmp_path / "died")), peak="200MB", options=HEAD) for _ in range(3)]
+def test_an_actor_killed_while_it_starts_is_tried_again_with_fewer_at_once(cluster, head, tmp_path, capsys):
+    specs = [ActorSpec(Loader, (50, 1, str(tmp_path / "died")), peak="200MB", options=head) for _ in range(3)]
     with raygnn.launch(specs) as group:
         *others, last = sorted(spans(group))
         assert (tmp_path / "died").exists()
@@ -51,20 +57,20 @@ def test_an_actor_killed_while_it_starts_is_tried_again_with_fewer_at_once(clust
     assert "was killed while it started" in capsys.readouterr().out
 
 
-def test_two_launches_do_not_spend_the_same_headroom(cluster):
+def test_two_launches_do_not_spend_the_same_headroom(cluster, head):
     """The node has 6GB in Ray, so only one of these peaks fits at a time."""
-    specs = [ActorSpec(Loader, (10, 1), peak="4GB", steady="80MB", options=HEAD)] * 2
+    specs = [ActorSpec(Loader, (10, 1), peak="4GB", steady="80MB", options=head)] * 2
     with ThreadPoolExecutor(2) as pool:
         one, other = pool.map(lambda _: raygnn.launch(specs, wait_timeout_s=120), range(2))
     with one, other:
         assert most_at_once(spans(one) + spans(other)) == 1
 
 
-def test_what_cannot_fit_is_refused_before_or_once_it_is_measured(cluster):
+def test_what_cannot_fit_is_refused_before_or_once_it_is_measured(cluster, head):
     with pytest.raises(raygnn.InputError, match=r"Loader 0 does not fit.*needs 2.1GB and has 1.0GB"):
         raygnn.launch([ActorSpec(Loader, (1, 0), peak="2GB")], memory_per_node="1GB")
     with pytest.raises(raygnn.InputError, match=r"cannot start. One takes 4\d\dMB"):
-        raygnn.launch([ActorSpec(Loader, (350, 0), options=HEAD)] * 2, memory_per_node="500MB")
+        raygnn.launch([ActorSpec(Loader, (350, 0), options=head)] * 2, memory_per_node="500MB")
 
 
 def test_errors_and_deadlines_name_the_actor(cluster):

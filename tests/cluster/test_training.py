@@ -17,6 +17,7 @@ from torch_geometric.data import Data
 from torch_geometric.nn import SAGEConv
 
 import raygnn
+from tests.support import forks
 from tests.support.clusters import BIN, events, leftovers, wait_for
 from tests.support.graphs import untidy_graph
 from tests.support.shops import LINKS, shop_tables
@@ -29,9 +30,9 @@ def start(cluster, tmp_path):
     def as_in_a_terminal():
         signal.signal(signal.SIGINT, signal.SIG_DFL)  # A shell's background jobs ignore it.
 
-    def start(job, *overrides):
+    def start(job, *overrides, python=()):
         (tmp_path / "job.yaml").write_text(yaml.safe_dump(job))
-        command = [BIN / "raygnn", "run", tmp_path / "job.yaml", *overrides]
+        command = [*python, BIN / "raygnn", "run", tmp_path / "job.yaml", *overrides]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
         processes.append(subprocess.Popen(command, **pipes, text=True, preexec_fn=as_in_a_terminal))
         return processes[-1]
@@ -125,7 +126,7 @@ def test_ctrl_c_ends_a_run_whose_graph_actors_never_loaded_torch(start, job):
 @pytest.mark.slow
 def test_an_error_in_the_model_is_shown_once(start, job, tmp_path):
     (tmp_path / "mine.py").write_text((Path(__file__).parents[1] / "support/models.py").read_text())
-    process = start({**job, "model": "mine:Fails"})
+    process = start({**job, "model": "mine:Fails"}, python=forks.python())
     output = process.communicate(timeout=180)[0]
     assert process.returncode == 1
     assert output.count("Traceback") == output.count("raise KeyError") == output.count("File ") == 1

@@ -16,7 +16,7 @@ if __name__ == "__main__":
     device = sys.argv[1]
     node = ["--num-cpus=2", f"--num-gpus={int(device == 'cuda')}", f"--memory={12 * GB}"]
     os.environ.setdefault("NCCL_DEBUG", "WARN")
-    with Cluster(node, head_env={"NCCL_HOSTID": "first"}) as cluster:
+    with Cluster(node, head_env={"NCCL_HOSTID": "first"}, forking=False) as cluster:
         with mock.patch.dict(os.environ, NCCL_HOSTID="second"):
             cluster.add_node(node)
         check = [sys.executable, "-m", "raygnn", "check", f"resources.device={device}", "resources.trainers=2"]

@@ -1,10 +1,12 @@
 """The example that opens each guide runs in an empty folder.
 
 The first run is just as it is pasted. Later guides' `raygnn run` goes without Ray, which takes most of their time.
+Those that then need no Ray at all run in forks that have imported torch.
 """
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import raygnn
+from tests.support import forks
 from tests.support.clusters import events
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -21,7 +24,10 @@ DOCS = Path(__file__).parents[2] / "docs"
 # That of dashboard.md is the job that tests/cluster/test_observing.py submits and looks at.
 ELSEWHERE = "cluster", "dashboard", "gpus", "shared-cluster"
 GUIDES = [DOCS / "first-run.md", *sorted(page for page in (DOCS / "guides").glob("*.md") if page.stem not in ELSEWHERE)]
-WITHOUT_RAY = 'raygnn() { [ "$1" != run ] || set -- "$@" resources.executor=local; command raygnn "$@"; }\n'
+WITHOUT_RAY = """
+python() { %s "$@"; }
+raygnn() { [ "$1" != run ] || set -- "$@" resources.executor=local; python "$(type -P raygnn)" "$@"; }
+"""
 LOCAL_ONLY = {"bottleneck", "callbacks", "nightly", "node-prediction", "own-model", "predicting"}
 
 
@@ -38,9 +44,10 @@ def test_the_example_runs(page, tmp_path, monkeypatch):
     blocks = re.findall(r"^```(sh|python)\n(.*?)^```", example, re.DOTALL | re.MULTILINE)
     assert blocks
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    prelude = "" if page.stem == "first-run" else WITHOUT_RAY
+    python = forks.python() if page.stem in LOCAL_ONLY else [sys.executable]
+    prelude = "" if page.stem == "first-run" else WITHOUT_RAY % shlex.join(python)
     for language, code in blocks:
-        command = ["bash", "-e", "-c", prelude + code] if language == "sh" else [sys.executable, "-c", code]
+        command = ["bash", "-e", "-c", prelude + code] if language == "sh" else [*python, "-c", code]
         subprocess.run(command, cwd=tmp_path, env=os.environ | {"PATH": path}, check=True)
     if page.stem == "callbacks":
         check_mlflow_has_the_runs(tmp_path)

@@ -16,11 +16,15 @@ from unittest import mock
 import psutil
 import ray
 
+from tests.support import forks
+
 BIN = Path(sys.executable).parent
 TOKEN = secrets.token_hex(32)  # One for all clusters, since a process reads its token only once.
 # `ray start --address` refuses to run in the one-machine mode that keeps Ray on loopback. Its children may.
 JOIN = "from ray.scripts import scripts; scripts.ray_constants.ENABLE_RAY_CLUSTER = True; scripts.main()"
-
+# No option keeps Ray Client's server from starting.
+HEAD = "from ray.scripts import scripts; scripts.get_ray_client_dependency_error = ImportError; scripts.main()"
+FORKING = f"from ray._private import ray_constants; ray_constants.SETUP_WORKER_FILENAME = {str(forks.CLIENT)!r}; "
 
 _given_ports = set()
 
@@ -60,8 +64,10 @@ def quiet_ray_settings(home):
 
 
 def family(pid):
+    """Return a process and its descendants, with the forks that any of them stands for."""
     with suppress(psutil.NoSuchProcess):
-        return [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]
+        own = [*psutil.Process(pid).children(recursive=True), psutil.Process(pid)]
+        return [each for process in own if (fork := forks.fork_of(process.pid)) for each in family(fork)] + own
     return []
 
 
@@ -72,22 +78,27 @@ def signal_all(processes, number):
 
 
 class Cluster:
-    def __init__(self, *nodes, dashboard=False, head_env=None):
-        """Each node is a list of options for `ray start`. The first is the head."""
+    def __init__(self, *nodes, dashboard=False, head_env=None, forking=True):
+        """Each node is a list of options for `ray start`. The first is the head.
+
+        With `forking`, workers start with their imports done. Turn it off to measure a start, or to use a GPU.
+        """
         self._home = tempfile.TemporaryDirectory(prefix="ray", ignore_cleanup_errors=True)  # Short, for sockets.
         self._nodes, self._processes, self._dashboard = nodes, [], dashboard
         self.address, self.dashboard_url = f"127.0.0.1:{free_port()}", f"http://127.0.0.1:{free_port()}"
         home = Path(self._home.name)
         self.settings = {**quiet_ray_settings(home), "RAY_TMPDIR": str(home), "RAY_ADDRESS": self.address}
-        self._head_env = head_env or {}
+        self._head_env, self._prelude = head_env or {}, FORKING * forking
 
     def __enter__(self):
         head = [
-            *(sys.executable, "-m", "ray.scripts.scripts", "start", "--head"),
+            *(sys.executable, "-c", self._prelude + HEAD, "start", "--head"),
             f"--port={self.address.rpartition(':')[2]}",
             f"--include-dashboard={self._dashboard}",
             f"--dashboard-port={self.dashboard_url.rpartition(':')[2]}",
         ]
+        if not self._dashboard and not any("autoscaling" in option for option in self._nodes[0]):
+            head.append("--no-monitor")
         try:
             with mock.patch.dict(os.environ, self._head_env):
                 self._start(head, self._nodes[0])
@@ -106,7 +117,8 @@ class Cluster:
     def add_node(self, options):
         """Return the process under which all of the node's run."""
         own_folder = f"--temp-dir={self._home.name}/{len(self._processes)}"  # as in clusters/local.py
-        return self._start([sys.executable, "-c", JOIN, "start", f"--address={self.address}", own_folder], options)
+        command = [sys.executable, "-c", self._prelude + JOIN, "start", f"--address={self.address}", own_folder]
+        return self._start(command, options)
 
     def node_of(self, pid):
         return next(process for process in self._processes if pid in [each.pid for each in family(process.pid)])
@@ -132,6 +144,7 @@ class Cluster:
         log = Path(self._home.name) / f"node-{len(self._processes)}.log"
         env = {**os.environ, **self.settings, "HOME": self._home.name, "PYTHONUNBUFFERED": "1"}
         env["PATH"] = f"{BIN}:{env['PATH']}"
+        env |= forks.worker_settings() if self._prelude else {}
         del env["RAY_ADDRESS"]
         common = [
             "--block",

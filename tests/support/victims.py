@@ -47,7 +47,9 @@ class Result:
 class Victim:
     """It trains slowly, and until `finish`, however long the harm takes."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, python=()):
+        """`python` is the command that runs the script `raygnn`, if that is not to run itself."""
+        self._python = python
         self.output, self._orders, self._folder, self.process = folder / "run", folder / "orders", folder, None
         self._orders.mkdir()
         self.order("slowly")
@@ -77,7 +79,7 @@ class Victim:
 
         with (self._folder / "log").open("w") as log:
             self.process = subprocess.Popen(
-                [BIN / "raygnn", "run", self.job, *overrides],
+                [*self._python, BIN / "raygnn", "run", self.job, *overrides],
                 stdout=log,
                 stderr=log,
                 preexec_fn=as_in_a_terminal,
