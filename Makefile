@@ -11,9 +11,12 @@ IN_BUNDLE := $(wildcard $(addsuffix /ray/__init__.py,$(subst :, ,$(PYTHONPATH)))
 PACK := ../shared/bin/offline-bundle
 
 .PHONY: install demo test test-slow test-all gpu-check gpu-bundle bench bench-scale bench-memory bench-recovery bench-start
-.PHONY: soak lint format
+.PHONY: packages soak lint format
 
-install: .venv/installed
+install: .venv/precompiled
+
+# All that `lint` needs, so that it can run while the kernels are compiled on one core.
+packages: .venv/installed
 
 # Unlike pip, compileall uses every core. Some packages hold files for a later Python, which it cannot compile.
 .venv/installed: pyproject.toml constraints.txt
@@ -21,6 +24,9 @@ install: .venv/installed
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	$(BIN)/python -m compileall -q raygnn tests/support
 	$(BIN)/python -m compileall -qq -j 0 -x /tests/ .venv/lib || true
+	touch $@
+
+.venv/precompiled: .venv/installed
 	$(BIN)/raygnn precompile
 	touch $@
 
@@ -74,13 +80,13 @@ soak: install
 	$(BIN)/python -m tests.benchmarks.soak_simulated
 	$(WRAP) $(BIN)/python -m tests.benchmarks.soak
 
-lint: install
+lint: packages
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-format: install
+format: packages
 	$(BIN)/ruff check --fix-only --quiet .
 	$(BIN)/ruff format .
 	$(BIN)/python -m tests.spec.schema
