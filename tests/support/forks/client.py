@@ -11,6 +11,8 @@ import sys
 
 
 def main(server, arguments):
+    passed_on = signal.SIGINT, signal.SIGTERM
+    signal.pthread_sigmask(signal.SIG_BLOCK, passed_on)  # The fork may be at work before its id has come.
     connection = socket.socket(socket.AF_UNIX)
     connection.connect(server)
     socket.send_fds(connection, [b"\n"], [0, 1, 2])
@@ -18,8 +20,9 @@ def main(server, arguments):
     connection.sendall(json.dumps(request).encode() + b"\n")
     replies = connection.makefile()
     pid = int(replies.readline())
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in passed_on:
         signal.signal(number, lambda number, _: os.kill(pid, number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, passed_on)
     status = int(replies.readline())
     os._exit(status if status >= 0 else 128 - status)
 
@@ -34,7 +37,7 @@ def as_rays_worker(arguments):
         assert cd == "cd", f"a fork cannot follow {prefix}"
         os.chdir(folder)
     os.environ.update({name: os.path.expandvars(value) for name, value in variables.items()})
-    kind = variables.get("RAYGNN_TEST_IMPORTS", "torch" if "GLIBC_TUNABLES" in variables else "graph")
+    kind = os.environ.get("RAYGNN_TEST_IMPORTS", "torch" if "GLIBC_TUNABLES" in variables else "graph")
     server = f"{os.environ['RAYGNN_TEST_FORKS']}/{kind}"
     main(server, [each for each in arguments if not each.startswith(("--serialized-runtime-env-", "--language="))])
 
