@@ -9,7 +9,7 @@ from tests.support.clusters import events
 
 @pytest.mark.slow
 def test_a_trial_trains_on_its_own_cpus_and_sees_every_node(cluster, job, tmp_path):
-    job["training"]["epochs"] = 1
+    job["graph"]["partitioner"], job["training"]["epochs"] = "hash", 1  # Its tasks would find no free CPU.
     job["resources"] = {"device": "cpu", "wait_timeout_s": 0}
 
     def trial(config):

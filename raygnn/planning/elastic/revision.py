@@ -34,10 +34,8 @@ def revise(
     `ResourcesUnavailable` if that minimum does not fit.
     """
     resources = spec.resources.model_copy(update={"device": "cuda" if estimates.on_gpus else "cpu"})
-    on_device, least = (
-        spec.model_copy(update={"resources": resources}),
-        resources.trainers.min if resources.trainers else 1,
-    )
+    on_device = spec.model_copy(update={"resources": resources})
+    least = resources.trainers.min if resources.trainers else 1
     try:
         limits = trainer_limits(on_device, nodes, shards)
     except InputError as error:

@@ -72,7 +72,7 @@ def granted_bundles() -> list[tuple[str, str, dict[str, float]]]:
     """
     with _warn_if_changed("it takes other raygnn jobs for other programs, and does not wait for their cores"):
         from ray._private.state import state
-        from ray.core.generated.gcs_pb2 import PlacementGroupTableData as Group
+        from ray.core.generated.gcs_pb2 import PlacementGroupTableData as Group  # type: ignore[attr-defined]
 
         groups = map(Group.FromString, state._connect_and_get_accessor().get_placement_group_table())
         return [
