@@ -104,8 +104,12 @@ class Execution:
             events.emit("scoring", **evaluation.recorded(), sampled_validation=self._samples_to_evaluate(schedule))
             events.emit("options", **faster_options(self._job, session.pool.factories.setup))
             identity = resolved(self._identity, self._job, manifest, layout.shards, resumes.auto if resumes else {})
-            graph = {"nodes": manifest.nodes, "edges": manifest.edges, "partitions": manifest.partitions}
-            graph |= {"store": str(session.store)}
+            graph = {
+                "nodes": manifest.nodes,
+                "edges": manifest.edges,
+                "partitions": manifest.partitions,
+                "store": str(session.store),
+            }
             self._inference = "layerwise" if session.is_layerwise else "sampled"
             settings = records.model_settings(session.pool.factories.setup, self._job, evaluation.positive)
             with giving_up(f"Could not write to {folder.location}"):
