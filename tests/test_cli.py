@@ -81,6 +81,7 @@ def test_plan_prints_each_node_and_whether_the_job_fits(raygnn):
     assert short.exit_code == 2 and "Node 0" in short.stdout and "does not fit" in short.stderr
 
 
+@pytest.mark.slow
 def test_all_but_the_runtime_works_without_ray(tmp_path):
     code = (
         "import sys; sys.modules['ray'] = None; import raygnn;"

@@ -148,6 +148,7 @@ def test_the_dashboards_password_is_never_shown(dashboard, file, caplog, address
     assert "made-up" not in done.output + caplog.text
 
 
+@pytest.mark.slow
 def test_the_run_folder_comes_from_events_even_if_it_cannot_be_read_here(dashboard, job, tmp_path):
     (tmp_path / "noisy.py").write_text(NOISY_MODEL)
     job["graph"]["arrays"], job["output"] = "input", None

@@ -7,10 +7,16 @@ from tests.support.clusters import Cluster, leftovers, shared_files, wait_for
 
 
 @pytest.fixture(scope="package")
-def two_nodes():
-    """It ends with this folder's tests, since even an idle cluster takes a tenth of a core."""
+def two_nodes(request):
+    """It ends with this folder's tests, since even an idle cluster takes a tenth of a core.
+
+    Only slow tests use the dashboard, so `make test` does not wait for it.
+    """
+    dashboard = any(
+        "two_nodes" in item.fixturenames and item.get_closest_marker("slow") for item in request.session.items
+    )
     node = ["--num-cpus=1", "--num-gpus=1", f"--memory={6 * 2**30}"]
-    with Cluster([*node, "--labels=market=on-demand"], [*node, "--labels=market=spot"], dashboard=True) as cluster:
+    with Cluster([*node, "--labels=market=on-demand"], [*node, "--labels=market=spot"], dashboard=dashboard) as cluster:
         yield cluster
 
 

@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 ONE_KERNEL = """
 import numpy as np
 from contextlib import contextmanager
@@ -17,6 +19,7 @@ compiled.compile_once(lambda: print(compiled.ranges(np.array([5]), np.array([2])
 """
 
 
+@pytest.mark.slow
 def test_the_lock_is_taken_only_by_a_process_that_has_to_compile(tmp_path):
     def run():
         env = os.environ | {"NUMBA_CACHE_DIR": str(tmp_path)}

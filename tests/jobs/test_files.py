@@ -166,6 +166,7 @@ def test_the_loser_of_a_race_for_one_output_is_told(tmp_path, monkeypatch, parti
     raygnn.partition(graph=graph(1), output=tmp_path / "store")
 
 
+@pytest.mark.slow
 def test_a_store_is_written_at_a_mount_point_and_a_full_disk_is_resumable(tmp_path):
     code = f"""
 import os, sys, raygnn

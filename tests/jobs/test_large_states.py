@@ -12,6 +12,7 @@ def losses(run):
     return {step["step"]: step["loss"] for step in events(run.path, "step")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["file", "object store", "full disk"])
 def test_a_run_resumes_to_the_same_weights_by_every_route(job, tmp_path, monkeypatch, route):
     job |= {"checkpoints": {"every_steps": 3}}

@@ -178,6 +178,7 @@ class Net(torch.nn.Module):
 """
 
 
+@pytest.mark.slow
 def test_a_breakpoint_may_outlast_every_deadline_and_ray_is_never_imported(job, tmp_path, monkeypatch):
     monkeypatch.delenv("PYTHONBREAKPOINT", raising=False)  # The tests' own `ray.init` sets it.
     monkeypatch.setenv("TERM", "xterm")

@@ -71,6 +71,7 @@ def test_the_plan_has_the_table_and_not_the_last_hop():
     assert "disk" in lay_out([node("a", 64, disk_free=GRAPH.nodes)], 1, keys).problem
 
 
+@pytest.mark.slow
 def test_an_interrupted_job_equals_an_uninterrupted_one_and_predicts_the_same_later(job, tmp_path, capsys):
     job["training"]["num_neighbors"], job["task"] = [3, -1], {"inference": "sampled"}
     whole = raygnn.train(job, output=tmp_path / "whole")

@@ -12,14 +12,22 @@ from tests.simulation.chaos import ODDS, run_seed
 SEEDS = range(36)
 
 
+def faults_of(seed, stores):
+    print(f"Seed {seed}. To replay it: python -m tests.simulation.chaos {seed}")
+    return list(run_seed(seed, stores).struck.elements())
+
+
 def test_every_step_is_committed_once_and_the_result_is_that_of_no_faults(stores):
-    struck = []
-    for seed in SEEDS:
-        print(f"Seed {seed}. To replay it: python -m tests.simulation.chaos {seed}")
-        struck += run_seed(seed, stores).struck.elements()
+    assert [fault for seed in SEEDS[:8] for fault in faults_of(seed, stores)]
+
+
+@pytest.mark.slow
+def test_so_it_is_for_seeds_that_have_every_kind_of_fault(stores):
+    struck = [fault for seed in SEEDS for fault in faults_of(seed, stores)]
     assert len(struck) >= 300 and set(struck) == set(ODDS)
 
 
+@pytest.mark.slow
 def test_a_seed_replays_exactly(stores):
     first, again, other = (run_seed(seed, stores).cluster.trace for seed in (3, 3, 4))
     assert first == again != other and len(first) > 500

@@ -67,6 +67,7 @@ def test_trainers_that_share_a_core_move_to_a_new_node(simulate):
     assert (job.redone(), job.events("resized"), job.events("actor_lost")) == (0, [], [])
 
 
+@pytest.mark.slow
 def test_an_autoscaler_grows_a_job_from_no_trainer_to_one_and_on_to_three(simulate):
     job, cluster = simulate(0)
     cluster.most_nodes = 2
@@ -79,6 +80,7 @@ def test_an_autoscaler_grows_a_job_from_no_trainer_to_one_and_on_to_three(simula
     assert len(cluster.nodes) == 1 + 3, "the demand outlasted the need"
 
 
+@pytest.mark.slow
 def test_training_starts_without_a_late_node_which_then_joins(simulate):
     job, cluster = simulate(1, 1, epochs=30)
     cluster.add_node(slowness=10)

@@ -64,6 +64,7 @@ def test_slow_steps_go_one_at_a_time(simulate):
     assert calls(cluster, "step") == calls(cluster, "run") > 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", ["plain", "learned"])
 def test_a_kill_and_a_stop_lose_none_of_the_steps_that_were_never_reported(quick, store):
     job, cluster = quick(1, 1, store=store)

@@ -5,6 +5,7 @@ import pytest
 
 import raygnn
 from raygnn.spec.units import GB, MB
+from tests.support.marks import slow_but
 
 
 def roles(cluster):
@@ -21,7 +22,7 @@ def test_partitions_get_processes_only_once_another_node_needs_them(simulate):
     assert job.ends_as_if_undisturbed() and not job.events("actor_lost")
 
 
-@pytest.mark.parametrize("trouble", ["slow", "killed", "too late"])
+@pytest.mark.parametrize("trouble", slow_but(["slow", "killed", "too late"], "killed"))
 def test_training_goes_on_while_such_a_partition_has_trouble_starting(simulate, trouble):
     job, cluster = simulate(1, epochs=40)
     at_home = {"ray.io/node-id": "node00"}
@@ -90,6 +91,7 @@ def test_a_killed_or_frozen_probe_is_sent_again(simulate):
     assert killed.lost.killed and frozen.frozen_since and "probe" in frozen.name
 
 
+@pytest.mark.slow
 def test_a_measured_spike_leads_to_a_new_plan_and_informs_the_next(simulate):
     job, cluster = simulate(2, epochs=1)
     job.spec["model"], job.behaviour.peak_bytes = {"import": "tests.support.models:Net"}, 1550 * MB

@@ -159,7 +159,7 @@ READERS = {name: nodes(name) for name in TABLES} | {
 }
 
 
-@pytest.mark.parametrize("seeds", [range(3), pytest.param(range(3, 30), marks=pytest.mark.slow)], ids=["few", "more"])
+@pytest.mark.parametrize("seeds", [range(1), pytest.param(range(1, 30), marks=pytest.mark.slow)], ids=["few", "more"])
 @pytest.mark.parametrize("name", READERS)
 def test_damaged_input_is_read_or_refused(tmp_path, name, seeds):
     READERS[name](tmp_path / "intact", Intact(0))

@@ -54,6 +54,7 @@ def test_gcn_equals_plain_pyg(ranks, tmp_path, training, layerwise, uses_weights
     np.testing.assert_allclose(ours.scores, plain(x, edge_index, weight).softmax(dim=1).detach(), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_both_ways_of_sampling_are_unbiased_and_that_by_weight_varies_less(tmp_path):
     graph = weighted_graph(nodes=20, edges=200)
     graph["x"] = np.abs(graph["x"])

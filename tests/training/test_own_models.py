@@ -80,6 +80,7 @@ def test_features_that_are_no_integers_are_not_rounded(ranks, tmp_path):
         ranks.train(store, model=own("Looking"))
 
 
+@pytest.mark.slow
 def test_a_label_three_hops_away_is_learned_and_the_run_is_found_again(tmp_path):
     sign, first = np.arange(100) % 2, 4 * np.arange(100)
     x, y = np.zeros((400, 1), np.float32), np.full(400, -1)

@@ -119,6 +119,7 @@ def test_pieces_of_another_build_are_not_used(place, graph, undisturbed, monkeyp
     assert contents(place) == undisturbed
 
 
+@pytest.mark.slow
 def test_a_driver_killed_while_reading_keeps_its_runs(tmp_path, graph, undisturbed, monkeypatch):
     code = (
         "import os, sys, raygnn; from raygnn.graph.format import chunks; from raygnn.graph.build.hashed import shuffle;"

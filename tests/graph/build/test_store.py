@@ -64,6 +64,7 @@ def test_a_store_is_reused_until_the_input_changes_or_it_is_damaged(tmp_path):
     assert obtain()[0] != path
 
 
+@pytest.mark.slow
 def test_a_killed_build_leaves_no_store_and_the_next_sweeps_its_draft(tmp_path):
     code = (
         "import os, sys, raygnn; from raygnn.graph.build.writer import StoreWriter;"

@@ -199,6 +199,7 @@ def tables(tmp_path):
     return graph
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "others"), [("Looking", []), ("Converting", ["age"])])
 def test_an_index_must_be_stored_as_it_was_given(tables, name, others):
     with pytest.raises(InputError, match=r"takes kind as integers.*\{column: kind, scale: none\}"):

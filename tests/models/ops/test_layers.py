@@ -13,6 +13,7 @@ from raygnn.training.data.staging import Staging
 from tests.support.graphs import make_store, untidy_graph
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gcn", "gin"])
 def test_a_sampled_sum_estimates_the_whole_one(tmp_path, name):
     graph = untidy_graph(nodes=20, edges=200)

@@ -92,6 +92,7 @@ def test_a_module_that_changes_its_first_layer_is_stopped(store):
         network(batch)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dropout", [0, 0.5])
 def test_a_later_prediction_uses_the_stored_sum_only_if_the_run_did(job, tmp_path, dropout):
     del job["model"]

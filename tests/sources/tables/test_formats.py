@@ -88,6 +88,7 @@ def test_json_with_lists_nulls_and_keys_that_come_late(tmp_path, monkeypatch):
     assert read(tmp_path / "parts", parts) == expected
 
 
+@pytest.mark.slow
 def test_json_lines_as_nodes_edges_features_and_seeds(tmp_path):
     frames = {
         "nodes": FRAME.assign(kind=["a", "b", None], fold="train"),

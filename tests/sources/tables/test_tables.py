@@ -58,6 +58,7 @@ def test_parquet_nodes_with_long_ids_and_lists_beside_text_edges(tmp_path):
     assert any("for having no label: 1 node" in note for note in store.manifest.notes)
 
 
+@pytest.mark.slow
 def test_many_rows_keep_their_order_across_chunks_and_files(tmp_path, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 1)
     monkeypatch.setattr(chunks, "CHUNK_EDGES", 1000)

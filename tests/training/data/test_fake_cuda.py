@@ -20,6 +20,7 @@ from raygnn.tasks.heads import build_head
 from raygnn.training.data.embeddings import LearnedInputs
 from tests.support.fake_gpu import Indexing
 from tests.support.graphs import make_store, untidy_graph
+from tests.support.marks import slow_but
 from tests.support.on_device import CPU, BothLoaders
 from tests.support.ranks import setup_for
 from tests.support.shops import BUYS, shop
@@ -100,7 +101,7 @@ def run_on_fake_cuda(folder, monkeypatch, case):
     return loss
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", slow_but(CASES, next(iter(CASES))))
 def test_a_step_mixes_no_devices(tmp_path, monkeypatch, case):
     assert run_on_fake_cuda(tmp_path, monkeypatch, case).device == CUDA
 

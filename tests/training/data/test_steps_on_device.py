@@ -48,6 +48,7 @@ def test_the_gpus_path_gives_the_cpus_losses(store, monkeypatch, kernels):
     assert (ops.unchecked is triton) == ("triton_launches" in counts[-1]) == (kernels == "triton")
 
 
+@pytest.mark.slow
 def test_a_step_of_the_reference_model_makes_at_most_150_launches_and_4_waits(tmp_path):
     """The counts depend on the model and the hops, and not on the size of the graph or the batch."""
     from tests.support.launches import steady_step

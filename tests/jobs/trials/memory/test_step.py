@@ -90,6 +90,7 @@ class WithTable(torch.nn.Module):
         return self.conv(x + self.table(x.new_zeros(1, dtype=torch.long)).repeat(1, 2), edge_index)
 
 
+@pytest.mark.slow
 def test_a_table_costs_its_copies_and_is_not_taken_for_the_hidden_width(stores):
     table, keys = 200_000 * 32 * 4, {"training": {"num_neighbors": [10]}}
     small, large, frozen = (
