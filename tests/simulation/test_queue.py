@@ -8,6 +8,7 @@ import pytest
 
 from raygnn.control.membership.capacity import Capacity
 from raygnn.control.membership.reservations import Bundles, reserve_all
+from raygnn.control.sharing.queue import JobQueue
 from raygnn.planning.nodes import ResourcesUnavailable
 from raygnn.spec.errors import GaveUp
 from raygnn.spec.loading.loader import load_spec
@@ -71,3 +72,16 @@ def test_jobs_that_can_fit_start_in_order_and_the_rest_block_nobody(seed):
     loop.run_until(lambda: all(job.state != "waiting" for job in possible), 500, "the jobs that can fit to end")
     assert started == [job for job in possible if job in started]
     assert {job.state for job in possible} <= {"finished", "killed"}
+
+
+def test_a_plan_that_skips_the_queue_is_reserved_while_an_earlier_job_is_ahead():
+    cluster, spec, ahead = Cluster(0, [1]), load_spec({"graph": {"synthetic": {}}}), []
+
+    def drive():
+        executor = SimulatedExecutor(cluster)
+        JobQueue(executor, "earlier")
+        capacity = Capacity(executor, "later", spec, EventLog(lambda event: None))
+        ahead.append(capacity.in_turn(len, lambda plan: capacity.queue.ahead(), skips_queue=lambda plan: True))
+
+    cluster.loop.start_task(Process("driver"), drive)
+    assert cluster.loop.run_until(lambda: ahead, 60, "the job to start") == [["earlier"]]

@@ -103,8 +103,11 @@ def check_a_failed_start(executor, store):
 def check_queue(executor, store):
     first, second = JobQueue(executor, "z, the first"), JobQueue(executor, "a second")
     assert (first.ahead(), second.ahead()) == ([], ["z, the first"])
+    second.wait(is_running=True, can_be_passed=False)
+    assert (first.ahead(), second.ahead()) == (["a second"], [])
+    second.wait(is_running=True, can_be_passed=True)
+    assert first.ahead() == []
     first.leave()
-    assert second.ahead() == []
     second.leave()
     assert executor.registry.entries() == executor.registry.held_by_caller() == {}
 
