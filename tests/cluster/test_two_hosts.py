@@ -42,7 +42,7 @@ class Net(torch.nn.Module):
 head, scores = sys.argv[1:]
 job = {"graph": {"arrays": f"{head}/input", "cache_dir": f"{head}/stores"}, "output": f"{head}/run"}
 running = raygnn.start(job, model=Net(), training={"epochs": 3}, cluster="http://10.77.0.1:8265")
-running.watch(300)
+running.watch()
 assert not os.listdir(head) and not running.path.exists()
 run = running.wait(0)
 assert isinstance(run.model, Net)
