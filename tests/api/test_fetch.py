@@ -14,6 +14,7 @@ from raygnn.cli import app
 from raygnn.jobs.background import dashboard as client
 from raygnn.jobs.background import fetching, offer
 from raygnn.storage.locks import try_lock
+from tests.support.places import remote, server  # noqa: F401
 
 RESULT = {"format": "raygnn-run", "version": 2, "status": "succeeded"}
 FILES = {
@@ -63,6 +64,14 @@ def test_a_run_comes_back_by_its_jobs_name_or_by_its_path(dashboard, run, tmp_pa
         assert copy == tmp_path / "home/raygnn_runs" / place and contents(copy) == FILES
     selectors = [job.get("entrypoint_label_selector") for job in dashboard.offers.values()]
     assert selectors == [{"ray.io/node-id": "n"}, None]
+
+
+def test_a_run_comes_back_from_the_clusters_bucket(dashboard, fetch, remote, tmp_path):  # noqa: F811
+    for name, data in FILES.items():
+        remote.write(name, data)
+    dashboard.log = f"Results are in {remote}\n"
+    done = fetch()
+    assert done.exit_code == 0 and contents(tmp_path / "out/copy") == FILES, done.output
 
 
 def test_a_run_past_the_limit_is_refused_and_its_model_can_be_fetched(fetch, monkeypatch, tmp_path):
@@ -214,17 +223,17 @@ def proxy(monkeypatch):
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            self.send_response(server.status), self.end_headers(), self.wfile.write(b"<html>\nNo.\n</html>")
+            self.send_response(self.server.status), self.end_headers(), self.wfile.write(b"<html>\nNo.\n</html>")
 
         def log_message(self, *_):
             pass
 
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
-    with HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield server
-        server.shutdown()
+    with HTTPServer(("127.0.0.1", 0), Handler) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=[0.01], daemon=True).start()
+        yield proxy
+        proxy.shutdown()
 
 
 @pytest.mark.parametrize(

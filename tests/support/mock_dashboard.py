@@ -51,7 +51,7 @@ class MockDashboard(HTTPServer):
         *options, _, tag, path = shlex.split(request["entrypoint"])[2:]
         options = dict(each.partition("=")[::2] for each in options)
         wanted = "--model-only" in options, options.get("--result", ""), float(options.get("--ended", 0))
-        run, stack = self._disk / Path(path).relative_to(self.head), ExitStack()
+        run, stack = path if "://" in path else self._disk / Path(path).relative_to(self.head), ExitStack()
         try:
             event = {"event": "offered", "folder": stack.enter_context(offer.linked(run, self.logs, *wanted))[0].name}
         except InputError as error:

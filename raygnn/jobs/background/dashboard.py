@@ -11,31 +11,15 @@ from urllib.parse import urlsplit
 
 import requests
 from ray.exceptions import AuthenticationError
-from ray.job_submission import JobDetails, JobStatus, JobSubmissionClient
+from ray.job_submission import JobDetails, JobStatus
 
+from raygnn.runtime.ray import internals
 from raygnn.runtime.ray.cluster import environment
 from raygnn.spec.errors import InputError, RunError, excerpt
 from raygnn.spec.units import MB
 
 _Result = TypeVar("_Result")
 _CONNECT_S, _ANSWER_S, _OUTAGE_S = 10, 120, 60
-
-
-class _Client(JobSubmissionClient):
-    def _do_request(self, *args: Any, **kwargs: Any) -> Any:
-        """Add a timeout, which Ray's client does not set."""
-        return super()._do_request(*args, **{"timeout": (_CONNECT_S, _ANSWER_S), **kwargs})
-
-    def _raise_error(self, r: Any) -> None:
-        raise requests.HTTPError(f"status {r.status_code}: {r.text}", response=r)
-
-    def log_file(self, node: str, name: str, timeout_s: float) -> Iterator[bytes]:
-        """Yield the bytes of a file in a node's log folder. The dashboard ends the stream after `timeout_s`."""
-        query = {"node_id": node, "filename": name, "lines": -1, "timeout": int(timeout_s)}
-        with self._do_request("GET", "/api/v0/logs/file", params=query, stream=True) as response:
-            if not response.ok:
-                self._raise_error(response)
-            yield from response.iter_content(MB)
 
 
 class Dashboard:
@@ -52,13 +36,19 @@ class Dashboard:
             raise InputError(f"cluster: percent-encode the user and the password for {self.address}, as in %2F for /")
         # Ray prefers any variable to its argument.
         with self._explaining("is no Ray dashboard"), environment({"RAY_API_SERVER_ADDRESS": address}):
-            self.client = _Client(address)
+            self.client = internals.jobs_client(address, (_CONNECT_S, _ANSWER_S))
         for logger in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
             logging.getLogger(logger).setLevel(logging.WARNING)
 
     def submit(self, **request: Any) -> None:
         with self._explaining("did not take the job"):
             self.client.submit_job(**request)
+
+    def log_file(self, node: str, name: str, timeout_s: float) -> Iterator[bytes]:
+        """Yield the bytes of a file in a node's log folder. The dashboard ends the stream after `timeout_s`."""
+        query = {"node_id": node, "filename": name, "lines": -1, "timeout": int(timeout_s)}
+        with internals.get_stream(self.client, "/api/v0/logs/file", query) as response:
+            yield from response.iter_content(MB)
 
     def ask(self, request: Callable[[str], _Result], job: str) -> _Result:
         """Make a request about a job, and retry through a short outage, as of a laptop's network."""

@@ -183,7 +183,7 @@ class _Offer:
         def attempt(job: str) -> None:
             file.seek(0), file.truncate()
             left_s = max(self._end - time.monotonic(), 1)
-            for block in self._client.log_file(self._node, f"{self._folder}/{name}", left_s):
+            for block in self._dashboard.log_file(self._node, f"{self._folder}/{name}", left_s):
                 if file.tell() + len(block) > most_bytes:
                     raise RunError(f"A file in {self._run.path} has grown during the fetch. Fetch the run again")
                 if time.monotonic() > self._end:

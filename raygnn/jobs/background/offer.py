@@ -9,7 +9,7 @@ goes when the job ends.
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -70,7 +70,7 @@ def linked(
     folder = open_folder(run)
     names = _choose(folder, read_result(run)["status"], model_only)
     with draft_in(logs) as links, folder.fetched(names) as local:
-        with _without_writer(local):
+        with _without_writer(run) if isinstance(run, Path) else nullcontext():
             _check_same(run, result, ended)
             files = [OfferedFile(x, (local / x).stat().st_size, LocalFolder(local).checksum(x)) for x in names]
         for position, name in enumerate(names):

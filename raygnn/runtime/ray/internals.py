@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import ray
@@ -20,6 +20,9 @@ from ray.exceptions import RayError
 from raygnn.runtime.node.gpus import visible_gpus
 from raygnn.runtime.ray.head import address_file
 from raygnn.spec.errors import RunError
+
+if TYPE_CHECKING:
+    from ray.job_submission import JobSubmissionClient
 
 _TESTED_RELEASE = "2.61"
 _SIGNS_OF_A_CHANGE = ImportError, AttributeError, TypeError
@@ -192,6 +195,29 @@ def forget_token() -> None:
         from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
         AuthenticationTokenLoader.instance().reset_cache()
+
+
+def jobs_client(address: str, timeouts_s: tuple[float, float]) -> "JobSubmissionClient":
+    """Return a client of the Jobs API that has timeouts, unlike Ray's, and raises `HTTPError` for a bad status."""
+    import requests
+    from ray.job_submission import JobSubmissionClient
+
+    class Client(JobSubmissionClient):
+        def _do_request(self, *args: Any, **kwargs: Any) -> Any:
+            return super()._do_request(*args, **{"timeout": timeouts_s, **kwargs})
+
+        def _raise_error(self, r: Any) -> None:
+            raise requests.HTTPError(f"status {r.status_code}: {r.text}", response=r)
+
+    return Client(address)
+
+
+def get_stream(client: "JobSubmissionClient", path: str, query: Mapping[str, Any]) -> Any:
+    """Begin a GET of any of the dashboard's paths, with the client's token and timeouts, and return the response."""
+    response = client._do_request("GET", path, params=query, stream=True)
+    if not response.ok:
+        client._raise_error(response)
+    return response
 
 
 @contextmanager
