@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from raygnn.api.sampling import sample
     from raygnn.api.sessions import Session, session
     from raygnn.api.training import train
+    from raygnn.api.tuning import Search, tune
     from raygnn.jobs.saved.run import Run, load_run
     from raygnn.models.typed import TypedGNN
     from raygnn.reporting.report import Report
@@ -36,6 +37,7 @@ __all__ = [
     "Run",
     "RunError",
     "Running",
+    "Search",
     "Session",
     "TypedGNN",
     "fetch",
@@ -50,6 +52,7 @@ __all__ = [
     "session",
     "start",
     "train",
+    "tune",
 ]
 
 _HOMES = {
@@ -64,6 +67,7 @@ _HOMES = {
     "RunError": "spec.errors",
     "Running": "api.running",
     "Session": "api.sessions",
+    "Search": "api.tuning",
     "TypedGNN": "models.typed",
     "fetch": "api.fetching",
     "launch": "api.launching",
@@ -77,6 +81,7 @@ _HOMES = {
     "session": "api.sessions",
     "start": "api.running",
     "train": "api.training",
+    "tune": "api.tuning",
 }
 
 

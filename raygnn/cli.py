@@ -81,6 +81,17 @@ def run(
 
 
 @app.command()
+def tune(
+    job: JobFile,
+    overrides: Overrides = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace a search that cannot be resumed.")] = False,
+) -> None:
+    """Search over the settings in the job's tune section with Ray Tune, and finish the best run."""
+    with _exit_status():
+        raygnn.tune(job, overrides=_parsed(overrides), overwrite=overwrite)
+
+
+@app.command()
 def submit(
     job: JobFile,
     overrides: Overrides = None,

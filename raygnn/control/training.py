@@ -53,8 +53,10 @@ class TrainingController(PredictingController):
         layerwise: bool,
         init_from: SavedModel | None,
         has_large_state: bool,
+        final_pass: bool = True,
     ) -> None:
         super().__init__(pool, poll_cluster, folder, tracker, events, layerwise=layerwise)
+        self._final_pass = final_pass
         self._saver, self._concluded, self._init_from = saver, False, init_from
         self._is_past_stop = False  # Whether the trainers have done steps after the one that a callback stopped at.
         self._states = StateTransfer(pool, saver.checkpoints.drafts if has_large_state else None)
@@ -239,6 +241,9 @@ class TrainingController(PredictingController):
         self._save(self._saver.save, self._of_first(generation, Trainer.state))
         if (failure := self._tracker.callbacks.failure) is not None:
             raise failure
+        if not self._final_pass:
+            self._tracker.conclude()
+            return State.FINISHED
         self._write_model(self._of_first(generation, Trainer.best_weights), add=self._learned.save_best)
         self._report_usage("training")
         if self._pool.factories.device != "cpu" or self._pool.factories.setup.graph_on == "device":

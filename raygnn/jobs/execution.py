@@ -36,17 +36,21 @@ if TYPE_CHECKING:
     from raygnn.jobs.session import JobSession
 
 
-def execute(job: Job, overwrite: bool, events: EventLog) -> Location:
-    """Run a job, and return its run folder."""
+def execute(job: Job, overwrite: bool, events: EventLog, *, final_pass: bool = True) -> Location:
+    """Run a job, and return its run folder.
+
+    Without the `final_pass` it ends at its last checkpoint, with the status `trained`. The same job goes on from there.
+    """
     backend = backend_for(job.spec.resources)
     with backend.booting():
-        return Execution(job, backend, overwrite, events).run()
+        return Execution(job, backend, overwrite, events, final_pass).run()
 
 
 class Execution:
     """One run of a training job. The constructor checks the output, and `run` trains and writes the results."""
 
-    def __init__(self, job: Job, backend: Backend, overwrite: bool, events: EventLog) -> None:
+    def __init__(self, job: Job, backend: Backend, overwrite: bool, events: EventLog, final_pass: bool = True) -> None:
+        self._final_pass = final_pass
         self._job, self._spec, self._backend, self._events = job, job.spec, backend, events
         self._started = time.monotonic()
         self._inference: str | None = None
@@ -58,6 +62,8 @@ class Execution:
             tensorboard.check_installed()
             check_output(self._spec.tensorboard, "tensorboard")
         events.emit("run_started")
+        if self._spec.tune is not None:
+            events.say("This trains the job as it is written. raygnn tune runs the search in its tune section.")
         self._job, self._request, self._identity = job_in_effect(job, output, overwrite, events.say)
         self._spec = self._job.spec
         self._folder = RunFolder(
@@ -70,7 +76,7 @@ class Execution:
                 self._events.say("This job has already finished here. Pass --overwrite to run it again.")
             else:
                 self._start_and_train()
-            for line in closing_lines(read_result(folder.location)):
+            for line in closing_lines(read_result(folder.location)) if self._final_pass else ():
                 self._events.say(line)
             self._events.say(f"Results are in {folder.location}")
         return folder.location
@@ -171,6 +177,7 @@ class Execution:
             layerwise=session.is_layerwise,
             init_from=self._job.warm_start.model if self._job.warm_start else None,
             has_large_state=session.has_large_state,
+            final_pass=self._final_pass,
         )
         with giving_up("The job could not go on"):
             controller.run()
@@ -195,7 +202,7 @@ class Execution:
 
         try:
             yield
-            record("succeeded")
+            record("succeeded" if self._final_pass else "trained")
         except BaseException as error:
             if self._folder.has_committed:
                 raise

@@ -80,7 +80,7 @@ class Job:
         from raygnn.sources.stores.request import StoreRequest
 
         spec, warm, workers = self.spec, self.warm_start, backend_for(self.spec.resources).store_workers()
-        request = partial(StoreRequest, spec.graph if trained else self._graph, spec.task, self.data, workers=workers)
+        request = partial(StoreRequest, spec.graph if trained else self.graph, spec.task, self.data, workers=workers)
         if warm is None:
             return request(trained=trained, learns=trained is None)
         return request(trained=warm.model.trained, keep=warm.store() if spec.graph.keep_partitions else None)
@@ -169,7 +169,7 @@ class Job:
         """
         changes, training = dict[str, Any](), self.spec.training
         if manifest and training.is_full_graph and training.epochs:  # A later prediction does not know the mode.
-            changes["graph"] = self._graph
+            changes["graph"] = self.graph
         with suppress(InputError, RunError):  # `setup` raises it again, for a job that needs the model.
             if self.counts_layers and (traits := self.traits(manifest)) and traits.hops:
                 changes["model"] = self.spec.model.model_copy(update={"layers": traits.hops})
@@ -279,7 +279,7 @@ class Job:
         return tried
 
     @cached_property
-    def _graph(self) -> Graph:
+    def graph(self) -> Graph:
         """The spec's `graph` section, set to ignore an `edge_type` array if the model cannot use several relations."""
         spec, graph = self.spec, self.spec.graph if self.warm_start is None else self.warm_start.graph
         if graph.store or graph.synthetic or graph.edge_tables or graph.ignores("edge_type"):

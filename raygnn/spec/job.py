@@ -25,6 +25,7 @@ from raygnn.spec.fields import (
 )
 from raygnn.spec.graph import Graph
 from raygnn.spec.registry import MODELS, SAMPLERS, look_up
+from raygnn.spec.search import Tune
 from raygnn.spec.task import Task, check_import_path
 
 SPEC_VERSION = 1
@@ -271,6 +272,7 @@ class JobSpec(Section):
     checkpoints: Checkpointing = Field(default_factory=Checkpointing)
     callbacks: Annotated[list[NamedCallback], Listed] = []
     tensorboard: Annotated[Path, BeforeValidator(lambda given: local_path(given, Path.cwd()))] | None = None
+    tune: Tune | None = None
     output: OutputPath | None = None
 
     @classmethod

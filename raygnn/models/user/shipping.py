@@ -149,6 +149,8 @@ def find_in(module: ModuleType, name: str, key: str) -> Any:
 class UserCode:
     """A user's function, class or model on the driver, with its source files and its pickle for the trainers."""
 
+    _known: str | None = None  # the code's fingerprint, in a copy that has been sent to another process
+
     def __init__(
         self,
         given: Any,
@@ -167,8 +169,17 @@ class UserCode:
             pickled, _ = self._pickle([x for x in self._own_modules if not importing.isolated_package(x.__name__)])
         self.pickled_code = PickledCode(pickled, given, self.code.plain, self.code.isolated)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Another process may lack the user's files, so it gets the pickle, and the hash of their source."""
+        return vars(self) | {"given": None, "_own_modules": [], "_used": [], "_known": self.code_fingerprint()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, given=unpack(state["pickled_code"]))
+
     def code_fingerprint(self) -> str:
         """Return a hash of the source of the modules that the code comes from."""
+        if self._known is not None:
+            return self._known
         return fingerprints.of_value([sorted(map(_source, self._used)), _source(inspect.getmodule(self.given))])
 
     def _pickle(self, modules: list[ModuleType]) -> tuple[bytes, list[ModuleType]]:
@@ -234,7 +245,7 @@ class UserModel(UserCode):
 
     def code_fingerprint(self) -> str:
         """Return a hash of the model's source and, for a module object, of its layers."""
-        if self._args is not None:
+        if self._args is not None or self._known is not None:
             return super().code_fingerprint()
         files, classes = sorted(map(_source, self._used)), sorted(map(_source, {type(x) for x in self.given.modules()}))
         return fingerprints.of_value([files, re.sub(r" at 0x\w+", "", repr(self.given)), classes])

@@ -1,0 +1,103 @@
+"""`TrialRun`: one trial, as a job that needs neither the graph's input nor the user's files."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from raygnn.control.calls import reported
+from raygnn.jobs.callbacks import named_callbacks
+from raygnn.jobs.execution import execute
+from raygnn.jobs.job import Job
+from raygnn.runs.folder.run_folder import read_result
+from raygnn.runtime.ray.tuning.messages import Outcome
+from raygnn.spec.errors import Fault, GaveUp
+from raygnn.spec.graph import Graph
+from raygnn.spec.job import Placement
+from raygnn.storage.cache_folder import cache_folder
+from raygnn.storage.folders import Location
+from raygnn.telemetry.events import Event, EventLog
+
+if TYPE_CHECKING:
+    from raygnn.models.user.shipping import UserCode, UserModel
+
+
+@dataclass(frozen=True)
+class _WithCode(Job):
+    """A job whose code the search's driver has imported and tried out, so that every process sees it alike."""
+
+    model_code: "UserModel | None" = None
+    functions: "dict[str, UserCode]" = field(default_factory=dict)
+    findings: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, job: Job) -> "_WithCode":
+        known = {"known_fingerprint": job.code_fingerprint(), "script": job.script, "findings": job._trials}
+        return cls(job.spec, None, None, job.folders, model_code=job.user_model, functions=job.user_functions, **known)
+
+    def __post_init__(self) -> None:
+        self._trials.update(self.findings)
+
+    @cached_property
+    def user_model(self) -> "UserModel | None":
+        return self.model_code
+
+    @cached_property
+    def user_functions(self) -> "dict[str, UserCode]":
+        return self.functions
+
+
+def in_one_process(job: Job, memory: int | None = None) -> Job:
+    """Return a job of one trainer as it runs inside a trial's actor, within `memory` bytes."""
+    changes: dict[str, Any] = {"executor": "local", "placement": Placement(), "samplers": 1}
+    changes |= {} if memory is None else {"memory_per_node": str(memory)}
+    job = job.with_spec(job.spec.model_copy(update={"resources": job.spec.resources.model_copy(update=changes)}))
+    # What Ray's trainers measured differs between nodes, and a trial must come to the plan that was reserved for it.
+    object.__setattr__(job, "measurements", cache_folder() / "measurements" / "search")
+    return job
+
+
+class TrialRun:
+    """Trains up to the last checkpoint. The final pass, and with it the test split, is left to the best trial."""
+
+    def __init__(self, job: Job, name: str, memory: int | None, *, travels: bool) -> None:
+        """With `memory`, the trial is to run inside its actor. If it `travels`, it gets copies of the callbacks."""
+        self._job, self._name, self._memory = _WithCode.of(job), name, memory
+        self._callbacks: list[Any] = [*named_callbacks(job.spec, job.folders), *job.callbacks]
+        self._travels = travels
+        if travels:
+            self._callbacks = [_shipped(each, job) for each in self._callbacks]
+
+    def run(self, store: Location, output: Location, report: Callable[[Event], bool]) -> Outcome:
+        spec = self._job.spec
+        negatives = spec.task.negatives.model_copy(update={"hard": None})
+        changes = {
+            "name": self._name,
+            "graph": Graph(store=store, static=spec.graph.static),
+            "task": spec.task.model_copy(update={"labels": None, "negatives": negatives}),
+            "callbacks": [],
+            "tensorboard": None,
+            "output": output,
+        }
+        callbacks = [each.given if self._travels else each for each in self._callbacks]
+
+        def scheduler(event: Event) -> bool:
+            return report(event)
+
+        job: Job = replace(self._job, spec=spec.model_copy(update=changes), callbacks=(*callbacks, scheduler))
+        job = job if self._memory is None else in_one_process(job, self._memory)
+        try:
+            execute(job, False, EventLog(lambda _: None), final_pass=False)
+        except Exception as error:
+            status: Any = "lost" if isinstance(error, Fault | GaveUp | OSError | MemoryError) else "failed"
+            return Outcome(status, error=str(reported(error, "The trial")))
+        result = read_result(output)
+        return Outcome("stopped" if result["stopped"] else "finished", [each["val"] for each in result["epochs"]])
+
+
+def _shipped(callback: Any, job: Job) -> "UserCode":
+    from raygnn.models.user.shipping import UserCode
+    from raygnn.runs.callbacks import name_of
+
+    module = getattr(getattr(callback, "func", callback), "__module__", None) or "builtins"
+    return UserCode(callback, module, name_of(callback), job.folders, "callbacks")
