@@ -100,7 +100,7 @@ def tune(
     changes = {f"tune.{key}": value for key, value in given.items() if value is not None}
     checked = read_job(job, {**(overrides or {}), **changes}, keys)
     backend = backend_for(checked.spec.resources)
-    with brief_interrupts(), backend.booting(), open_display() as display:
+    with brief_interrupts(), backend.booting():
         try:
             from raygnn.jobs.tuning.search import SearchExecution, SearchOptions
         except ImportError as error:
@@ -108,7 +108,7 @@ def tune(
             raise InputError(f"Ray Tune cannot be imported: {cause}. Run pip install 'raygnn[tune]'") from None
 
         options = SearchOptions(space, objects.get("searcher"), objects.get("scheduler"), overrides or (), overwrite)
-        found = SearchExecution(checked, options, backend, EventLog(display.show)).run()
+        found = SearchExecution(checked, options, backend, EventLog(open_display().show)).run()
     best = found.best_job
     assert best.spec.output is not None
     return Search(found.location, found.record, Run(best.spec.output, best.as_caller(has_trained=found.has_trained)))

@@ -18,6 +18,8 @@ class TrialSize:
     shared: int
     """The store's and the libraries' mapped pages, which a node holds once for all its trials."""
     on_gpus: bool
+    cores: int = 1
+    """The fewest that it runs on."""
 
     def room(self, node: Node, memory_per_node: str | None, trials: int) -> int:
         """Return the memory that each of so many trials could have on this node."""
@@ -34,7 +36,9 @@ def share_out(size: TrialSize, nodes: Sequence[Node], memory_per_node: str | Non
     counts = dict.fromkeys((node.id for node in nodes), 0)
 
     def has_room(node: Node) -> bool:
-        limit = node.free_gpus if size.on_gpus else max(1, int(min(node.free_cpus, node.machine.cores)))
+        limit = max(1, int(min(node.free_cpus, node.cores)) // size.cores)
+        if size.on_gpus:  # Such trials may share a core.
+            limit = node.free_gpus if size.cores == 1 else min(limit, node.free_gpus)
         return counts[node.id] < limit and size.room(node, memory_per_node, counts[node.id] + 1) >= size.own
 
     for _ in range(most):

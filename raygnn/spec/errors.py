@@ -15,6 +15,11 @@ def hide_in_errors(secret: str, stand_in: str) -> None:
     _hidden[secret] = stand_in
 
 
+def hidden_in_errors() -> dict[str, str]:
+    """Return the arguments of `hide_in_errors` so far, for another process that will write down errors."""
+    return dict(_hidden)
+
+
 def without_secrets(text: str) -> str:
     """Redact the secrets given to `hide_in_errors`, and the user, password and query of every URI in `text`."""
     for secret, stand_in in list(_hidden.items()):

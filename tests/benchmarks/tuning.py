@@ -85,8 +85,8 @@ def measure_graph(goals, folder, trials, nodes):
     readers = sum(rss > size / 2 for rss, _ in fullest)
     goals.check(
         readers > 1 and pss <= MOST_COPIES * size and len(list(stores.iterdir())) == 1,
-        f"{readers} trials at once mapped {rss / MB:.0f}MB of a store of {size / MB:.0f}MB, which took {pss / MB:.0f}MB "
-        f"(PSS): {pss / size:.2f} copies, goal {MOST_COPIES}",
+        f"{readers} trials at once mapped {rss / MB:.0f}MB of a store of {size / MB:.0f}MB, which took "
+        f"{pss / MB:.0f}MB (PSS): {pss / size:.2f} copies, goal {MOST_COPIES}",
     )
 
 

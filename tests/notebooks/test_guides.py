@@ -26,9 +26,9 @@ ELSEWHERE = "cluster", "dashboard", "gpus", "shared-cluster"
 GUIDES = [DOCS / "first-run.md", *sorted(page for page in (DOCS / "guides").glob("*.md") if page.stem not in ELSEWHERE)]
 WITHOUT_RAY = """
 python() { %s "$@"; }
-raygnn() { [ "$1" != run ] || set -- "$@" resources.executor=local; python "$(type -P raygnn)" "$@"; }
+raygnn() { [[ "$1" != @(run|tune) ]] || set -- "$@" resources.executor=local; python "$(type -P raygnn)" "$@"; }
 """
-LOCAL_ONLY = {"bottleneck", "callbacks", "nightly", "node-prediction", "own-model", "predicting"}
+LOCAL_ONLY = {"bottleneck", "callbacks", "nightly", "node-prediction", "own-model", "predicting", "tuning"}
 
 
 def case(page):

@@ -1,8 +1,10 @@
 """Where a search's trials run: one after another in this process, or in Ray Tune's actors."""
 
+import re
 import uuid
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from dataclasses import replace
 from functools import partial
 
 from raygnn.control.calls import Deadlines
@@ -16,11 +18,17 @@ from raygnn.jobs.tuning.trial import TrialRun
 from raygnn.planning.nodes import Node, ResourcesUnavailable
 from raygnn.planning.trials import share_out
 from raygnn.runs.folder.search_folder import SearchFolder
+from raygnn.runtime.ray.internals import SEARCH_LABEL
 from raygnn.runtime.ray.session import state as sessions
 from raygnn.runtime.ray.tuning.messages import Launch, Request, Trials
 from raygnn.runtime.ray.tuning.space import Params
 from raygnn.spec.errors import GaveUp, InputError, counted
 from raygnn.spec.units import format_size
+
+
+def search_title(job: Job) -> str:
+    """Return a name for a search on its cluster, which is also fit for a Ray label."""
+    return f"{re.sub('[^A-Za-z0-9]+', '-', job.spec.name)[:40].strip('-') or 'search'}-{uuid.uuid4().hex[:6]}"
 
 
 def trial_title(job: Job, number: int) -> str:
@@ -35,7 +43,7 @@ class InThisProcess:
 
     def launch(self, number: int, params: Params) -> Launch:
         job = self._candidates.job(params)
-        return Launch(number, TrialRun(job, trial_title(job, number), None, travels=False), Request({}, {}, 1))
+        return Launch(number, TrialRun(job, trial_title(job, number), {}, travels=False), Request({}, {}, 1))
 
     def run(self, trials: Trials, folder: SearchFolder) -> None:
         while (launch := trials.next_launch()) is not None:
@@ -48,12 +56,18 @@ class OnTune:
     """Runs trials on Ray. The constructor plans them, and waits until the cluster has room for one."""
 
     def __init__(
-        self, candidates: Candidates, store: OpenStore, capacity: Capacity, most: int, say: Callable[[str], None]
+        self,
+        name: str,
+        candidates: Candidates,
+        store: OpenStore,
+        capacity: Capacity,
+        most: int,
+        say: Callable[[str], None],
     ) -> None:
-        """`most` bounds the trials at once."""
+        """`name` is the search's on the cluster, and `most` bounds the trials at once."""
         self._candidates, self._store, self._capacity, self._say = candidates, store, capacity, say
         self._spec, self._plans, self._most = candidates.base.spec, Plans(store), most
-        self._sizing = capacity.when_enough(self._plan)
+        self._name, self._sizing = name, capacity.in_turn(self._plan, lambda sizing: sizing)
         self._has_told = self._has_waited = False
 
     def launch(self, number: int, params: Params) -> Launch:
@@ -62,18 +76,17 @@ class OnTune:
         if not self._has_told:
             self._has_told = True
             self._say(self._summary(allowance.request))
-        return Launch(
-            number, TrialRun(job, trial_title(job, number), allowance.memory, travels=True), allowance.request
-        )
+        request = replace(allowance.request, selector={**allowance.request.selector, SEARCH_LABEL: f"!{self._name}"})
+        return Launch(number, TrialRun(job, trial_title(job, number), allowance.resources, travels=True), request)
 
     def run(self, trials: Trials, folder: SearchFolder) -> None:
         from raygnn.runtime.ray.tuning.trainable import TrialSetup
         from raygnn.runtime.ray.tuning.tuner import run_on_tune, serving
 
         spec, store, executor, key = self._spec, self._store, self._capacity.executor, uuid.uuid4().hex
-        name, deadline = f"{spec.name}-{key[:6]} search", Deadlines.of(spec.resources).starting
+        name, deadline = f"{self._name} search", Deadlines.of(spec.resources).starting
         with ExitStack() as stack:
-            self._reserve_for_the_graph(name, stack)
+            self._reserve_for_the_graph(stack)
             disk = stack.enter_context(serving(name, executor.home, store.location, folder.location, deadline))
             setup = TrialSetup(
                 key,
@@ -89,7 +102,7 @@ class OnTune:
             run_on_tune(trials, setup, self._on_waiting)
 
     def _plan(self, nodes: list[Node]) -> InActors | WithWorkers:
-        """Size every kind of trial. They run inside their actors if they have one trainer, and fit one node."""
+        """Size every kind of trial. They run inside their actors if they have one trainer, and one process will do."""
         candidates, trainers = self._candidates, self._spec.resources.trainers
         if trainers is not None and trainers.max == 1:
             sizing = InActors(self._plans, self._store, candidates.job(candidates.samples[0]), nodes, self._most)
@@ -100,26 +113,27 @@ class OnTune:
                 if len(nodes) == 1:
                     raise
             else:
-                self._require_room(sizing)
-                return sizing
+                if not sizing.needs_samplers:
+                    self._require_room(sizing)
+                    return sizing
         with_workers = WithWorkers(self._plans, nodes, self._most)
         candidates.check(lambda params: with_workers.size(candidates.job(params)))
         return with_workers
 
     def _require_room(self, sizing: InActors) -> None:
-        free = [node for node in sizing.nodes if node.free_cpus >= min(1, node.cpus)]
+        free = [node for node in sizing.nodes if node.free_cpus >= min(sizing.largest.cores, node.cpus)]
         if not any(share_out(sizing.largest, free, self._spec.resources.memory_per_node, 1).values()):
             processor = "a GPU" if sizing.largest.on_gpus else "a core"
             raise ResourcesUnavailable(f"{processor} and {format_size(sizing.largest.own)} that other jobs hold")
 
-    def _reserve_for_the_graph(self, name: str, stack: ExitStack) -> None:
+    def _reserve_for_the_graph(self, stack: ExitStack) -> None:
         """Reserve the mapped files' memory once on each node. A node that is too busy for that goes without."""
         if not isinstance(sizing := self._sizing, InActors):
             return
         size, cap = sizing.largest, self._spec.resources.memory_per_node
         for node in (node for node in sizing.nodes if size.fits(node, cap)):
             with suppress(ResourcesUnavailable):
-                wanted = {f"{name} graph on {node.name} {node.id[:6]}": Bundles(node.id, [{"memory": size.shared}])}
+                wanted = {f"{self._name} store on {node.id[:8]}": Bundles(node.id, [{"memory": size.shared}])}
                 for reservation in reserve_all(self._capacity.executor, wanted).values():
                     stack.callback(reservation.release)
 
@@ -131,7 +145,7 @@ class OnTune:
             self._say("Waiting for the cluster to have room for the next trial")
         if seconds > deadline.seconds:
             alive = {node.id for node in self._capacity.executor.nodes()}
-            if "wait_timeout_s" in resources.model_fields_set or not alive & {n.id for n in self._sizing.nodes}:
+            if resources.limits_queueing or not alive & {n.id for n in self._sizing.nodes}:
                 raise GaveUp(str(deadline.passed("room for the next trial")))
 
     def _summary(self, request: Request) -> str:

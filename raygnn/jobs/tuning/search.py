@@ -20,7 +20,7 @@ from raygnn.jobs.job import Job
 from raygnn.jobs.planning import JobPlanning
 from raygnn.jobs.tuning import standings
 from raygnn.jobs.tuning.candidates import Candidates
-from raygnn.jobs.tuning.runners import InThisProcess, OnTune
+from raygnn.jobs.tuning.runners import InThisProcess, OnTune, search_title
 from raygnn.jobs.tuning.trials import SearchTrials
 from raygnn.planning.nodes import Node
 from raygnn.reporting import tensorboard
@@ -166,11 +166,11 @@ class SearchExecution:
         self, request: StoreRequest, identity: Identity, record: SearchRecord | None, stack: ExitStack
     ) -> SearchRecord:
         candidates, folder, say = self._candidates, self._folder, self._events.say
-        spec = self._backend.limit(candidates.base.spec, say)
-        executor = stack.enter_context(self._backend.connect(spec.name, self._events))
+        spec, name = self._backend.limit(candidates.base.spec, say), search_title(candidates.base)
+        executor = stack.enter_context(self._backend.connect(name, self._events))
         if executor.kept is not None:  # A session's idle workers hold what the trials need.
             executor.kept.drop()
-        with closing(Capacity(executor, spec.name, spec, say)) as capacity:
+        with closing(Capacity(executor, name, spec, self._events)) as capacity:
             planner = JobPlanning(job := self._job(candidates.samples[0]), job.spec).planner
             planner = replace(planner, spec=self._backend.limit(job.spec, lambda _: None))
 
@@ -196,7 +196,7 @@ class SearchExecution:
             left = self._count - sum(trial.status != "unfinished" for trial in (record.trials if record else ()))
             if executor.has_processes:
                 most = max(1, min(left, self._tune.concurrency or left))
-                runner: OnTune | InThisProcess = OnTune(candidates, store, capacity, most, say)
+                runner: OnTune | InThisProcess = OnTune(name, candidates, store, capacity, most, say)
             else:
                 runner = InThisProcess(candidates, store)
                 if (self._tune.concurrency or 1) > 1:
@@ -253,7 +253,8 @@ class SearchExecution:
         """Resume the best trial as an ordinary run, for its final pass. Tell whether that had not been done yet."""
         for trial in (trial for trial in standings.ranked(record) if trial.has_score):
             is_early, seen = trial.status == "stopped", set[str]()
-            self._events.say(f"{'Training' if is_early else 'Predicting with'} trial {trial.number}{' on' * is_early}")
+            doing = "Training it to the end" if is_early else "Making its final pass"
+            self._events.say(f"Trial {trial.number} leads. {doing}")
             try:
                 path = execute(self._best_job(trial, record), False, EventLog(partial(self._pass_on, seen)))
             except RunError as error:

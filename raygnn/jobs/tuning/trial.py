@@ -1,6 +1,6 @@
 """`TrialRun`: one trial, as a job that needs neither the graph's input nor the user's files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -11,9 +11,8 @@ from raygnn.jobs.execution import execute
 from raygnn.jobs.job import Job
 from raygnn.runs.folder.run_folder import read_result
 from raygnn.runtime.ray.tuning.messages import Outcome
-from raygnn.spec.errors import Fault, GaveUp
+from raygnn.spec.errors import Fault, GaveUp, hidden_in_errors, hide_in_errors
 from raygnn.spec.graph import Graph
-from raygnn.spec.job import Placement
 from raygnn.storage.cache_folder import cache_folder
 from raygnn.storage.folders import Location
 from raygnn.telemetry.events import Event, EventLog
@@ -32,7 +31,11 @@ class _WithCode(Job):
 
     @classmethod
     def of(cls, job: Job) -> "_WithCode":
-        known = {"known_fingerprint": job.code_fingerprint(), "script": job.script, "findings": job._trials}
+        known: dict[str, Any] = {
+            "known_fingerprint": job.code_fingerprint(),
+            "script": job.script,
+            "findings": job._trials,
+        }
         return cls(job.spec, None, None, job.folders, model_code=job.user_model, functions=job.user_functions, **known)
 
     def __post_init__(self) -> None:
@@ -47,28 +50,29 @@ class _WithCode(Job):
         return self.functions
 
 
-def in_one_process(job: Job, memory: int | None = None) -> Job:
-    """Return a job of one trainer as it runs inside a trial's actor, within `memory` bytes."""
-    changes: dict[str, Any] = {"executor": "local", "placement": Placement(), "samplers": 1}
-    changes |= {} if memory is None else {"memory_per_node": str(memory)}
+def with_resources(job: Job, changes: Mapping[str, Any]) -> Job:
+    """Return a job as a trial runs it, with these keys of `resources`."""
     job = job.with_spec(job.spec.model_copy(update={"resources": job.spec.resources.model_copy(update=changes)}))
-    # What Ray's trainers measured differs between nodes, and a trial must come to the plan that was reserved for it.
-    object.__setattr__(job, "measurements", cache_folder() / "measurements" / "search")
+    if "executor" in changes:
+        # What Ray's trainers measured differs between nodes, and a trial must come to the plan that is reserved for it.
+        object.__setattr__(job, "measurements", cache_folder() / "measurements" / "search")
     return job
 
 
 class TrialRun:
     """Trains up to the last checkpoint. The final pass, and with it the test split, is left to the best trial."""
 
-    def __init__(self, job: Job, name: str, memory: int | None, *, travels: bool) -> None:
-        """With `memory`, the trial is to run inside its actor. If it `travels`, it gets copies of the callbacks."""
-        self._job, self._name, self._memory = _WithCode.of(job), name, memory
+    def __init__(self, job: Job, name: str, resources: Mapping[str, Any], *, travels: bool) -> None:
+        """`resources` replace keys of the job's. A trial that `travels` to an actor gets copies of the callbacks."""
+        self._job, self._name, self._resources = _WithCode.of(job), name, resources
         self._callbacks: list[Any] = [*named_callbacks(job.spec, job.folders), *job.callbacks]
-        self._travels = travels
+        self._travels, self._secrets = travels, hidden_in_errors()
         if travels:
             self._callbacks = [_shipped(each, job) for each in self._callbacks]
 
     def run(self, store: Location, output: Location, report: Callable[[Event], bool]) -> Outcome:
+        for secret, stand_in in self._secrets.items():
+            hide_in_errors(secret, stand_in)
         spec = self._job.spec
         negatives = spec.task.negatives.model_copy(update={"hard": None})
         changes = {
@@ -85,7 +89,7 @@ class TrialRun:
             return report(event)
 
         job: Job = replace(self._job, spec=spec.model_copy(update=changes), callbacks=(*callbacks, scheduler))
-        job = job if self._memory is None else in_one_process(job, self._memory)
+        job = with_resources(job, self._resources)
         try:
             execute(job, False, EventLog(lambda _: None), final_pass=False)
         except Exception as error:

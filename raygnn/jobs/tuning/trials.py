@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,7 +28,6 @@ class _Live:
     events: EventLog = field(default_factory=lambda: EventLog(lambda _: None))
     closing: ExitStack = field(default_factory=ExitStack)
     began_at: float | None = None
-    is_stopping: bool = False
 
 
 class SearchTrials:
@@ -50,15 +49,16 @@ class SearchTrials:
         self._goal, self._told_at = Goal(record.metric, record.minimize), time.monotonic()
         self._again: deque[TrialRecord] = deque()
         self._live: dict[int, _Live] = {}
+        self._stopping: set[int] = set()
         for trial in record.trials:
             self._searcher.recall(trial.number, trial.params)
             self._scheduler.add(trial.number, trial.params)
+            for epochs in range(1, len(trial.val) + 1):
+                self._judge(trial, epochs)
             if trial.status == "unfinished":
                 self._again.append(trial)
-                continue
-            for epochs in range(1, len(trial.val) + 1):
-                self._scheduler.should_stop(trial.number, self._result(trial, epochs))
-            self._tell_end(trial)
+            else:
+                self._tell_end(trial)
 
     @property
     def is_exhausted(self) -> bool:
@@ -95,17 +95,17 @@ class SearchTrials:
         live, trial = self._live[number], self._record.trials[number - 1]
         for event in events:
             live.events.notify(**event)
-            if event["event"] == "epoch":
+            if event["event"] == "epoch" and event["epoch"] > len(
+                trial.val
+            ):  # One that is repeated comes out the same.
                 unseen = event["epoch"] - 1 - len(trial.val)  # A kill may have left the record behind the checkpoint.
-                trial.val[event["epoch"] - 1 :] = [*[{}] * unseen, event["val"]]
-                result = self._result(trial, event["epoch"], time.monotonic() - (live.began_at or 0))
-                live.is_stopping = live.is_stopping or self._scheduler.should_stop(number, result)
-                self._searcher.on_result(number, result)
+                trial.val += [*[{}] * unseen, event["val"]]
+                self._judge(trial, event["epoch"], time.monotonic() - (live.began_at or 0))
         if time.monotonic() - self._told_at > _PROGRESS_S:
             self._told_at, trials = time.monotonic(), self._record.trials
             places = [f"trial {each} has done epoch {len(trials[each - 1].val)}" for each in self._live]
             self._say(f"Running: {', '.join(places)}")
-        return live.is_stopping
+        return number in self._stopping
 
     def on_end(self, number: int, outcome: Outcome) -> None:
         self._live.pop(number).closing.close()
@@ -114,6 +114,15 @@ class SearchTrials:
     def close(self) -> None:
         for live in self._live.values():
             live.closing.close()
+        if self._live:
+            with suppress(RunError):  # The search is ending with another error.
+                self._folder.save(self._record)
+
+    def _judge(self, trial: TrialRecord, epochs: int, seconds: float = 0) -> None:
+        result = self._result(trial, epochs, seconds)
+        self._searcher.on_result(trial.number, result)
+        if trial.number not in self._stopping and self._scheduler.should_stop(trial.number, result):
+            self._stopping.add(trial.number)
 
     def _new_trial(self) -> TrialRecord | None:
         number = len(self._record.trials) + 1

@@ -68,6 +68,11 @@ def unreserved_resources() -> Mapping[str, Mapping[str, float]]:
     return {node["NodeID"]: node["Resources"] for node in ray.nodes() if node["Alive"]}
 
 
+SEARCH_LABEL = "raygnn/search"
+"""Tune cannot name the groups of actors that it reuses. So a trial's bundle asks for a node whose label of this key is
+not its search's name. Every node is such a node, and other jobs can read whose the bundle is."""
+
+
 def granted_bundles() -> list[tuple[str, str, dict[str, float]]]:
     """Return the group's name, the node and the resources of each bundle that is reserved.
 
@@ -79,13 +84,17 @@ def granted_bundles() -> list[tuple[str, str, dict[str, float]]]:
 
         groups = map(Group.FromString, state._connect_and_get_accessor().get_placement_group_table())
         return [
-            (group.name, bundle.node_id.hex(), dict(bundle.unit_resources))
+            (group.name or _named_by_label(bundle.label_selector), bundle.node_id.hex(), dict(bundle.unit_resources))
             for group in groups
             if group.state != Group.REMOVED
             for bundle in group.bundles
             if bundle.node_id
         ]
     return []
+
+
+def _named_by_label(selector: Mapping[str, str]) -> str:
+    return f"{selector[SEARCH_LABEL].removeprefix('!')} trainer" if SEARCH_LABEL in selector else ""
 
 
 def kv_read(namespace: str, prefix: str) -> dict[str, str]:
