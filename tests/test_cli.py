@@ -22,7 +22,7 @@ NODES, EDGES = "id,x,label\na,1,p\nb,2,q\nc,3,p\n", "source,target\na,b\nb,c\n"
 def raygnn(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(ray, "init", lambda **_: pytest.fail("Ray was joined"))
-    monkeypatch.setattr(backend, "Head", mock.Mock)
+    monkeypatch.setattr(backend, "Head", mock.Mock())
     graph = {"nodes": {"path": "nodes.csv", "features": ["x"]}, "edges": "edges.csv"}
     files = {"nodes.csv": NODES, "edges.csv": EDGES, "nan.csv": NODES + "d,nan,p\n", "loose.csv": EDGES + "c,z\n"}
     for name, text in {**files, "job.yaml": yaml.safe_dump({"graph": graph, "output": "run"})}.items():

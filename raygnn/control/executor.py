@@ -102,9 +102,6 @@ class WorkerFactory(Generic[_Worker]):
 class KeptWorkers(Protocol):
     """The idle processes that earlier runs of a session have left. `Executor.start` uses them in place of new ones."""
 
-    @property
-    def is_empty(self) -> bool: ...
-
     def drop(self) -> None:
         """End them all."""
 

@@ -23,6 +23,7 @@ from raygnn.telemetry.events import EventLog
 _Plan = TypeVar("_Plan")
 _Result = TypeVar("_Result")
 _SURVEY_PERIOD_S = 5  # while no reservation and no node changes
+_KEEPS_WORKERS_S = 3
 
 
 class Capacity:
@@ -57,27 +58,23 @@ class Capacity:
 
         return when_possible(asking, self.executor.clock, self._deadlines.waiting, self._events.say)
 
-    def in_turn(
-        self,
-        plan: Callable[[list[Node]], _Plan],
-        reserve: Callable[[_Plan], _Result],
-        *,
-        skips_queue: Callable[[_Plan], bool] = lambda plan: False,
-    ) -> _Result:
+    def in_turn(self, plan: Callable[[list[Node]], _Plan], reserve: Callable[[_Plan], _Result]) -> _Result:
         """Return `reserve(plan(nodes))`, once no earlier job waits and neither raises `ResourcesUnavailable`.
 
-        The job is planned at once, so one that can never fit is refused without waiting. If that first plan
-        `skips_queue`, because it takes nothing that waiting jobs could get, it is tried ahead of them.
+        The job is planned at once, so one that can never fit is refused without waiting. A job in a session soon
+        ends the idle workers if it has to wait, since the jobs ahead may be waiting for what those hold.
         """
         clock, nodes = self.executor.clock, self.monitor.survey()
         try:
             with suppress(ResourcesUnavailable):
                 planned = self._planned(plan, nodes)
-                if skips_queue(planned) or not self._needs_cores or not self._ahead():
+                if not self._needs_cores or not self._ahead():
                     return reserve(planned)
             wait = Wait(self.queue, self._spec.resources, clock, self._events)
-            seen, surveyed_at = object(), -math.inf
+            seen, surveyed_at, began = object(), -math.inf, clock.now()
             while True:
+                if self.executor.kept is not None and clock.now() - began > _KEEPS_WORKERS_S:
+                    self.executor.kept.drop()
                 self.monitor.look()
                 timeout = None
                 if ahead := self._ahead():

@@ -8,6 +8,7 @@ process, has a group of its own that stays with its actor.
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from raygnn.control.calls import Deadline, Future, Handle
@@ -36,7 +37,7 @@ from raygnn.spec.errors import InputError, RunError
 from raygnn.training.waits import Check
 
 _Worker = TypeVar("_Worker")
-_RETIRE_TIMEOUT_S = 15
+_RETIRE_TIMEOUT_S, _LAG_S = 15, 2
 _MOST_OVER_PLAN = 1.25  # An idle process that holds more than this times its plan for the run is leaking.
 
 
@@ -48,14 +49,20 @@ class SessionExecutor(RayExecutor):
         self.kept, self._idle, self._say = self, idle, say
         self._running: dict[Handle[Any], tuple[Actor, Placement]] = {}
         self._gpus_in_use: set[Reservation] = set()
+        self._cores_reserved = self._cores_to_come = 0.0
         idle.end(idle.silent())
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
+        """Wait until Ray shows the run's cores as free, or the next run would plan without them."""
         if self._idle.actors and (gcs.is_lost() or not self._idle.has_memory()):
             self.drop()
+        end = self.clock.now() + _LAG_S
+        with suppress(HeadLost):
+            while self._idle.actors and self._free_cores() < self._cores_to_come - 1e-3 and self.clock.now() < end:
+                self.clock.sleep(0.02)
 
     def unreserved(self) -> Mapping[str, Amounts]:
         free = {node_id: dict(amounts) for node_id, amounts in super().unreserved().items()}
@@ -83,7 +90,9 @@ class SessionExecutor(RayExecutor):
         self._idle.release_memory()
         gpus = {index: self._take_gpu(node_id) for index, bundle in enumerate(bundles) if bundle.get("GPU")}
         rest = super().reserve(name, [{**bundle, "GPU": 0} for bundle in bundles], selector)
-        return _Slots(node_id, rest, gpus, self._release)
+        cores = sum(bundle.get("CPU", 0) for bundle in bundles)
+        self._cores_reserved += cores
+        return _Slots(node_id, rest, gpus, partial(self._release, cores))
 
     def start_agent(
         self, placement: Placement, settings: AgentSettings, expected: Sequence[StartRequest]
@@ -101,10 +110,6 @@ class SessionExecutor(RayExecutor):
     def stop(self, worker: Handle[object]) -> None:
         self._running.pop(worker, None)
         super().stop(worker)
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._idle.actors
 
     def drop(self) -> None:
         self._idle.end(self._idle.actors, self._gpus_in_use.__contains__)
@@ -128,7 +133,8 @@ class SessionExecutor(RayExecutor):
                 for handle, call in zip(running, calls, strict=True):
                     if call in done and (actor := self._retired(call, handle)) is not None:
                         kept.append(actor)
-            self._idle.add(self, kept)
+            self._idle.add(kept)
+            self._cores_to_come = self._free_cores() + self._cores_reserved
         except HeadLost:
             return []
         for actor in kept:
@@ -180,7 +186,11 @@ class SessionExecutor(RayExecutor):
         self._gpus_in_use.add(gpu)
         return gpu
 
-    def _release(self, slots: "_Slots") -> None:
+    def _free_cores(self) -> float:
+        return sum(amounts.get("CPU", 0) for amounts in super().unreserved().values())
+
+    def _release(self, cores: float, slots: "_Slots") -> None:
+        self._cores_reserved -= cores
         with suppress(HeadLost):
             for handle in [each for each, (_, placement) in self._running.items() if placement.reservation is slots]:
                 self.stop(handle)

@@ -36,11 +36,11 @@ class Actor:
 class IdleActors:
     """Owns the actors that wait for the next run, their GPUs, and on each node a reservation of their memory."""
 
-    def __init__(self, session: str) -> None:
+    def __init__(self, session: str, executor: Executor) -> None:
         self.actors: list[Actor] = []
         self._session, self._connection, self._titles = session, _connection(), Counter[str]()
         self._memory: list[Reservation] = []
-        self._executor: Executor | None = None
+        self._executor = executor
 
     def __enter__(self) -> Self:
         return self
@@ -61,13 +61,13 @@ class IdleActors:
     def on(self, node_id: str) -> list[Actor]:
         return [actor for actor in self.actors if actor.node_id == node_id]
 
-    def add(self, executor: Executor, actors: Collection[Actor]) -> None:
+    def add(self, actors: Collection[Actor]) -> None:
         """Take these actors, and ask for the memory of all. That may have to wait for the run's to be released."""
-        self._executor, self.actors = executor, [*self.actors, *actors]
+        self.actors += actors
         self.release_memory()
         for node_id in dict.fromkeys(actor.node_id for actor in self.actors):
             bundle = {"memory": sum(actor.use.memory for actor in self.on(node_id))}
-            self._memory.append(executor.reserve(self.title("idle"), [bundle], {NODE_ID: node_id}))
+            self._memory.append(self._executor.reserve(self.title("idle"), [bundle], {NODE_ID: node_id}))
 
     def take(self, actor: Actor) -> None:
         """Hand an actor over to a run, with its GPU."""
@@ -89,8 +89,7 @@ class IdleActors:
     def end(self, actors: Collection[Actor], keeps_gpu: Callable[[Reservation], bool] = lambda gpu: False) -> None:
         """Kill some of the actors, and release their GPUs."""
         self.actors = [actor for actor in self.actors if actor not in actors]
-        if self._executor is not None:
-            stop_and_wait(self._executor, [actor.handle for actor in actors])
+        stop_and_wait(self._executor, [actor.handle for actor in actors])
         for gpu in (actor.gpu for actor in actors if actor.gpu is not None and not keeps_gpu(actor.gpu)):
             gpu.release()
         if not self.actors:
@@ -98,8 +97,6 @@ class IdleActors:
 
     def silent(self) -> list[Actor]:
         """Return the actors that have died or do not answer."""
-        if self._executor is None:
-            return []
         calls: dict[Future[object], Actor] = {actor.handle.ping(): actor for actor in self.actors}
         for call in self._executor.wait(list(calls), ANSWER.seconds, for_all=True):
             with suppress(Fault):

@@ -36,7 +36,7 @@ class RaySession:
             if self._idle is None or not self._idle.is_connected():
                 self._disconnect()
                 self._stack.enter_context(cluster.connected(cluster.existing_cluster(), say))
-                self._idle = self._stack.enter_context(IdleActors(self._name))
+                self._idle = self._stack.enter_context(IdleActors(self._name, RayExecutor(head_pid)))
             with SessionExecutor(head_pid, self._idle, say) as executor:
                 yield executor
         finally:
