@@ -34,11 +34,12 @@ from raygnn.runtime.ray.session.idle import AGENT, ANSWER, Actor, IdleActors
 from raygnn.runtime.workers.classes import WORKER_CLASSES
 from raygnn.runtime.workers.host import IdleUse, NotReusable
 from raygnn.spec.errors import InputError, RunError
+from raygnn.spec.units import MB
 from raygnn.training.waits import Check
 
 _Worker = TypeVar("_Worker")
 _RETIRE_TIMEOUT_S, _LAG_S = 15, 2
-_MOST_OVER_PLAN = 1.25  # An idle process that holds more than this times its plan for the run is leaking.
+_MOST_OVER_PLAN = 100 * MB  # An idle process that holds this much more than its plan for the run is leaking.
 
 
 class SessionExecutor(RayExecutor):
@@ -146,7 +147,7 @@ class SessionExecutor(RayExecutor):
         actor, placement = self._running[handle]
         try:
             use = call.result("end its run", ANSWER)
-            if use.memory > _MOST_OVER_PLAN * placement.resources["memory"]:
+            if use.memory > placement.resources["memory"] + _MOST_OVER_PLAN:
                 raise NotReusable("it has not given its memory back")
         except NotReusable as reason:
             self._say(f"The next run starts {actor.slot} afresh, since {reason}.")
