@@ -45,9 +45,9 @@ def processes(run):
 
 
 def copies(pid, folder):
-    """The inodes of the unnamed files that a process has open in a folder."""
+    """When each of the unnamed files that a process has open in a folder was written."""
     files = Path(f"/proc/{pid}/fd").iterdir()
-    return {file.stat().st_ino for file in files if file.is_symlink() and file.readlink().is_relative_to(folder)}
+    return {file.stat().st_mtime_ns for file in files if file.is_symlink() and file.readlink().is_relative_to(folder)}
 
 
 def losses(run):

@@ -96,6 +96,6 @@ def make_local(store: StoreAccess, files: Mapping[str, int], process: Process) -
 
     folder, manifest = local_folder(store.local_dir), store.manifest
     make = partial(LocalCopy, files, stream if isinstance(store.location, Path) else download, folder)
-    key = folder, store.location, manifest.fingerprint, *((name, manifest.checksums.get(name)) for name in files)
+    key = folder, *((name, manifest.checksums.get(name) or (store.location, manifest.fingerprint)) for name in files)
     copy = make() if process.copies is None else process.copies.get(key, make)
     return copy.arrays, copy
