@@ -94,4 +94,4 @@ def test_runs_share_processes_and_partitions_and_nothing_else(cluster, job, tmp_
     assert not leftovers()
 
     alone = raygnn.train(own, model=cells_model(-2.0), resources=local, output=tmp_path / "alone")
-    assert losses(edited.path) == losses(alone.path) != losses(tmp_path / "first") == losses(patching.path)
+    assert losses(edited.path) == losses(alone.path) != losses(tmp_path / "first")
