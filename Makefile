@@ -75,6 +75,7 @@ bench-recovery: install
 
 bench-start: install
 	$(WRAP) $(BIN)/python -m tests.benchmarks.quickstart
+	$(WRAP) $(BIN)/python -m tests.benchmarks.sessions
 	$(WRAP) $(BIN)/python -m tests.benchmarks.tuning
 
 soak: install

@@ -3,6 +3,7 @@
 import random
 from contextlib import closing
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 import pytest
 
@@ -74,14 +75,15 @@ def test_jobs_that_can_fit_start_in_order_and_the_rest_block_nobody(seed):
     assert {job.state for job in possible} <= {"finished", "killed"}
 
 
-def test_a_plan_that_skips_the_queue_is_reserved_while_an_earlier_job_is_ahead():
-    cluster, spec, ahead = Cluster(0, [1]), load_spec({"graph": {"synthetic": {}}}), []
+def test_a_session_that_must_wait_gives_up_what_the_job_ahead_is_waiting_for():
+    cluster, spec, started = Cluster(0, [1]), load_spec({"graph": {"synthetic": {}}}), []
 
     def drive():
         executor = SimulatedExecutor(cluster)
-        JobQueue(executor, "earlier")
-        capacity = Capacity(executor, "later", spec, EventLog(lambda event: None))
-        ahead.append(capacity.in_turn(len, lambda plan: capacity.queue.ahead(), skips_queue=lambda plan: True))
+        earlier = JobQueue(executor, "earlier")
+        earlier.wait(is_running=False, can_be_passed=False)
+        executor.kept = SimpleNamespace(drop=earlier.leave)
+        started.append(Capacity(executor, "later", spec, EventLog(lambda event: None)).in_turn(len, bool))
 
     cluster.loop.start_task(Process("driver"), drive)
-    assert cluster.loop.run_until(lambda: ahead, 60, "the job to start") == [["earlier"]]
+    assert cluster.loop.run_until(lambda: started, 60, "the job to start") == [True]
