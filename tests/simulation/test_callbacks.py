@@ -7,6 +7,8 @@ import pytest
 from tests.simulation.cluster import Cluster
 from tests.simulation.jobs import SimulatedJob
 
+SLOW = pytest.mark.slow
+
 
 class Listener:
     def __init__(self, act=lambda event: None):
@@ -31,7 +33,9 @@ def with_short_steps(job):
     return job
 
 
-@pytest.mark.parametrize(("store", "step"), [("plain", 9), ("learned", 9), ("plain", 22)])
+@pytest.mark.parametrize(
+    ("store", "step"), [("plain", 9), pytest.param("learned", 9, marks=SLOW), pytest.param("plain", 22, marks=SLOW)]
+)
 def test_a_stop_does_not_depend_on_the_steps_that_were_queued_and_the_run_goes_on_from_it(
     simulate, stores, tmp_path, store, step
 ):
@@ -52,7 +56,7 @@ def test_a_stop_does_not_depend_on_the_steps_that_were_queued_and_the_run_goes_o
     assert job.outcome.result["stopped"] is None
 
 
-@pytest.mark.parametrize("step", [None, 14])
+@pytest.mark.parametrize("step", [pytest.param(None, marks=SLOW), 14])
 def test_each_step_is_given_once_across_lost_trainers_and_a_rollback(simulate, step):
     job, cluster = simulate(1, 1, epochs=6)
     listener, job.spec["checkpoints"] = at_step(step) if step else Listener(), {}

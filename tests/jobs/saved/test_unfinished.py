@@ -42,6 +42,7 @@ def same_weights(one, other):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("learned", "step"), [(False, 10), (True, 3), (True, 6)])
 def test_an_interrupted_run_predicts_as_one_that_was_stopped_there(job, tmp_path, learned, step, capsys):
     if learned:
@@ -64,6 +65,7 @@ def test_an_interrupted_run_predicts_as_one_that_was_stopped_there(job, tmp_path
             raygnn.predict(run, output=tmp_path / "none")
 
 
+@pytest.mark.slow
 def test_it_says_what_it_lacks_and_finishes_as_if_uninterrupted(job, tmp_path):
     job["model"] = {"import": "tests.support.models:Stateful", "trim": False}
     whole = raygnn.train(job, output=tmp_path / "whole")
