@@ -17,7 +17,7 @@ from raygnn.planning.memory.admission import StartRequest
 from raygnn.runtime.node.agent import Agent
 from raygnn.runtime.node.readings import forget_highest_usage, process_usage
 from raygnn.runtime.ray import internals
-from raygnn.runtime.ray.calls import Failure, guarded
+from raygnn.runtime.ray.calls import UNCOUNTED, Failure, guarded
 from raygnn.runtime.ray.dashboard.actor_log import begin_agents_log, described, logged, logged_start
 from raygnn.runtime.ray.dashboard.task_bar import PercentTasks
 from raygnn.runtime.workers.process import Process
@@ -34,7 +34,7 @@ class ActorFactory(WorkerFactory[Any]):
     options: Mapping[str, Any] = field(default_factory=dict)
 
 
-@ray.method(enable_task_events=False)
+@ray.method(**UNCOUNTED)
 def raygnn_ping(actor: object) -> None:
     """Every actor has this method, for `Handle.ping`."""
 
@@ -71,7 +71,7 @@ def _construct_agent(agent: Any, settings: AgentSettings, expected: Sequence[Sta
 
 
 _agent_methods = guarded_methods(Agent) | {"__init__": _construct_agent, "raygnn_ping": raygnn_ping}
-AgentActor: Any = ray.remote(enable_task_events=False)(type("NodeAgent", (Agent, PercentTasks), _agent_methods))
+AgentActor: Any = ray.remote(**UNCOUNTED)(type("NodeAgent", (Agent, PercentTasks), _agent_methods))
 
 
 @functools.cache
@@ -87,13 +87,13 @@ def worker_actor(cls: Any) -> Any:
         return self._raygnn_outcome
 
     methods = {"__repr__": lambda self: described(self._raygnn_ticket), "raygnn_ready": ready}
-    return ray.remote(enable_task_events=False)(_admitted(cls, construct, guarded_methods(cls) | methods))
+    return ray.remote(**UNCOUNTED)(_admitted(cls, construct, guarded_methods(cls) | methods))
 
 
 @functools.cache
 def users_actor(cls: Any) -> Any:
     """Return the actor class for a user's class. It takes a `StartTicket`, and then the class's own arguments."""
-    methods = {"raygnn_ready": ray.method(enable_task_events=False)(lambda self: self._raygnn_outcome)}
+    methods: dict[str, Any] = {"raygnn_ready": ray.method(**UNCOUNTED)(lambda self: self._raygnn_outcome)}
     if cls.__repr__ is object.__repr__:
         methods["__repr__"] = lambda self: self._raygnn_ticket.name
     return ray.remote(_admitted(cls, lambda self, *args, **kwargs: cls.__init__(self, *args, **kwargs), methods))

@@ -21,6 +21,8 @@ _Result = TypeVar("_Result")
 _Worker = TypeVar("_Worker")
 _FIRST_TRANSFER_S = 2
 _SIGNS_OF_A_KILL = ("SYSTEM_ERROR", "NODE_OUT_OF_MEMORY", "running low on memory")
+UNCOUNTED: dict[str, Any] = {"enable_task_events": False}
+"""The option of `ray.remote` that keeps calls out of the dashboard's task counts. Ray's type hints lack it."""
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from raygnn.planning.nodes import Machine, ResourcesUnavailable
 from raygnn.runtime.node import readings
 from raygnn.runtime.ray import gcs, internals
 from raygnn.runtime.ray.actors import ActorFactory, AgentActor, users_actor, worker_actor
-from raygnn.runtime.ray.calls import RayFuture, RayHandle, finished, guarded, on_node
+from raygnn.runtime.ray.calls import UNCOUNTED, RayFuture, RayHandle, finished, guarded, on_node
 from raygnn.runtime.ray.dashboard.task_bar import TaskBar
 from raygnn.runtime.ray.head import trainer_environment
 from raygnn.runtime.ray.registry import RayRegistry
@@ -41,7 +41,7 @@ _Value = TypeVar("_Value")
 _Worker = TypeVar("_Worker")
 MOST_WAITING_CALLS = 10_000
 _NAME_DEADLINE = Deadline(10, None)
-_probe = ray.remote(num_cpus=0, max_retries=0, enable_task_events=False)(guarded(readings.probe_machine))
+_probe = ray.remote(num_cpus=0, max_retries=0, **UNCOUNTED)(guarded(readings.probe_machine))
 
 
 class RayExecutor:

@@ -13,7 +13,7 @@ import ray
 from raygnn.control.calls import Deadline
 from raygnn.control.sharing.holdings import job_of
 from raygnn.runtime.ray import gcs, internals
-from raygnn.runtime.ray.calls import RayFuture, finished, guarded, on_node
+from raygnn.runtime.ray.calls import UNCOUNTED, RayFuture, finished, guarded, on_node
 from raygnn.runtime.ray.registry import RayRegistry
 from raygnn.spec.errors import Fault, counted
 from raygnn.spec.units import MB
@@ -24,7 +24,7 @@ BLOCK_BYTES = 4 * MB
 _HEAD_PERIOD_S = 1
 
 
-@ray.remote(num_cpus=0, enable_task_events=False)
+@ray.remote(num_cpus=0, **UNCOUNTED)
 class FileServer:
     """The actor that reads and writes the driver's disk for other nodes.
 

@@ -15,7 +15,7 @@ from raygnn.planning.nodes import Machine
 from raygnn.runtime.node import readings
 from raygnn.runtime.node.agent import Agent
 from raygnn.runtime.ray.actors import actors_process, guarded_methods, raygnn_ping, start_when_admitted
-from raygnn.runtime.ray.calls import Failure, guarded
+from raygnn.runtime.ray.calls import UNCOUNTED, Failure, guarded
 from raygnn.runtime.ray.dashboard.actor_log import begin_agents_log, logged, logged_start
 from raygnn.runtime.workers.host import IdleUse, WorkerHost
 from raygnn.spec.errors import Fault
@@ -114,4 +114,4 @@ def agent_actor() -> Any:
 
 def _remote(name: str, host: type, methods: dict[str, Callable[..., Any]]) -> Any:
     members = {each: guarded(logged(each, method)) for each, method in methods.items()} | {"raygnn_ping": raygnn_ping}
-    return ray.remote(enable_task_events=False)(type(name, (host,), members))
+    return ray.remote(**UNCOUNTED)(type(name, (host,), members))
