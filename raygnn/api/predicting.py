@@ -26,7 +26,7 @@ from raygnn.telemetry.events import EventLog
 from raygnn.training.messages import TrainerSetup
 
 if TYPE_CHECKING:
-    from raygnn.runs.predictions.reader import Predictions
+    from raygnn.jobs.saved.predictions import Predictions
 
 
 @brief_interrupts()
@@ -67,7 +67,7 @@ def predict(
     Returns:
         A reader of the files at `output`.
     """
-    from raygnn.runs.predictions.reader import Predictions
+    from raygnn.jobs.saved.predictions import Predictions
 
     run = run if isinstance(run, Run) else load_run(run)
     run = Run(run.path, replace(run._caller, trusts_code=True)) if trust_code else run

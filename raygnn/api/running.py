@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Protocol
 
 from raygnn.jobs.background.channel import latest
+from raygnn.jobs.datasets import refuse_datasets
 from raygnn.jobs.interrupts import brief_interrupts
 from raygnn.jobs.saved.run import Run
 from raygnn.spec.errors import RESUMABLE, InputError, RunError
@@ -166,6 +167,8 @@ def start(
             the inputs and the code that it names by relative paths, and with its objects: a `Data`, DataFrames, the
             model and callbacks. All that may take 99MB.
     """
+    for given in (job, overrides, keys):
+        refuse_datasets(given)
     if cluster is None:
         from raygnn.jobs.background.process import ChildProcess
 

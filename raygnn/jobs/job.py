@@ -15,6 +15,7 @@ import xxhash
 
 from raygnn.graph.format.manifest import Manifest
 from raygnn.jobs.callbacks import split_callbacks
+from raygnn.jobs.datasets import Datasets
 from raygnn.jobs.saved.code_record import CodeRecord
 from raygnn.jobs.saved.trust import CallerContext
 from raygnn.models.builtin.base import model_named
@@ -27,6 +28,7 @@ from raygnn.runs.callbacks import Callback
 from raygnn.runtime.backend import backend_for
 from raygnn.sampling.schedule.steps import Schedule
 from raygnn.spec.errors import InputError, RunError
+from raygnn.spec.fields import is_ray_dataset
 from raygnn.spec.graph import Graph
 from raygnn.spec.job import JobSpec
 from raygnn.spec.loading.loader import load_spec
@@ -41,7 +43,8 @@ if TYPE_CHECKING:
     from raygnn.jobs.saved.warm_start import WarmStart
     from raygnn.models.code.running import RunningCode
     from raygnn.models.user.shipping import UserCode, UserModel
-    from raygnn.sources.stores.request import StoreRequest
+    from raygnn.sources.stores.request import BuildWorkers, StoreRequest
+    from raygnn.sources.tables.files.saved_table import SavedTable
     from raygnn.sources.trained import TrainedGraph
 
 _Found = TypeVar("_Found")
@@ -73,17 +76,25 @@ class Job:
     """Whether the job continues, or predicts with, a run that raygnn 0.1 began."""
     callbacks: tuple[Callback, ...] = ()
     """The callbacks that were given as objects."""
+    datasets: Datasets = field(default_factory=Datasets, repr=False, compare=False)
+    """The Ray Datasets that it has executed, which its copies share."""
     _trials: dict[str, Any] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def store_request(self, trained: "TrainedGraph | None" = None) -> "StoreRequest":
         """Return the request for the job's store. With `trained`, the store is for that saved model to predict on."""
         from raygnn.sources.stores.request import StoreRequest
 
-        spec, warm, workers = self.spec, self.warm_start, backend_for(self.spec.resources).store_workers()
+        spec, warm, workers = self.spec, self.warm_start, self.store_workers()
         request = partial(StoreRequest, spec.graph if trained else self.graph, spec.task, self.data, workers=workers)
         if warm is None:
             return request(trained=trained, learns=trained is None)
         return request(trained=warm.model.trained, keep=warm.store() if spec.graph.keep_partitions else None)
+
+    def store_workers(self) -> "BuildWorkers":
+        return replace(backend_for(self.spec.resources).store_workers(), read_dataset=self.read_dataset)
+
+    def read_dataset(self, dataset: Any, key: str) -> "SavedTable":
+        return self.datasets.read(self.spec.resources, dataset, key)
 
     @cached_property
     def warm_start(self) -> "WarmStart | None":
@@ -318,6 +329,8 @@ def read_job(job: Any, overrides: Mapping[str, Any] | None, keys: Mapping[str, A
     `keys` are top-level keys of the spec. Their sections are merged into the job's, and `overrides` are applied last.
     `in_memory` is the graph of a job whose `graph` section names none.
     """
+    if is_ray_dataset(job):
+        raise InputError('A Ray Dataset is a table, not a job. Give it as in graph={"nodes": ..., "edges": dataset}')
     is_file = isinstance(job, str | os.PathLike)
     data = None if job is None or is_file or isinstance(job, Mapping | JobSpec) else job
     if job is None or data is not None:

@@ -22,6 +22,7 @@ from raygnn.spec.graph import NODE_TYPE, Graph
 from raygnn.spec.tables import NodeTable
 
 if TYPE_CHECKING:
+    from raygnn.sources.tables.files.saved_table import ReadDataset
     from raygnn.sources.tables.files.staging import Stager
 
 
@@ -29,7 +30,13 @@ class ConformingSource:
     """A `Source` that reads a graph and rearranges it to match `trained`, or raises if it cannot match."""
 
     def __init__(
-        self, graph: Graph, build_config: BuildConfig, data: Any, stager: "Stager | None", trained: TrainedGraph
+        self,
+        graph: Graph,
+        build_config: BuildConfig,
+        data: Any,
+        stager: "Stager | None",
+        trained: TrainedGraph,
+        read_dataset: "ReadDataset | None" = None,
     ) -> None:
         if graph.nodes is not None:
             graph = graph.model_copy(update={"nodes": _as_wide(graph.nodes, trained.features.get(NODE_TYPE, []))})
@@ -48,7 +55,9 @@ class ConformingSource:
             edge_features=by_table,
             timed=bool(trained.targets.time),
         )
-        self._source = choose_source(graph, build_config, data, stager, [name for name, _ in trained.edges])
+        self._source = choose_source(
+            graph, build_config, data, stager, [name for name, _ in trained.edges], read_dataset
+        )
         self._trained, self._learns = trained, build_config.learns
 
     def fingerprint(self) -> Any:

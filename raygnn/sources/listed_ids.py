@@ -4,7 +4,7 @@ import os
 import tempfile
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -19,13 +19,21 @@ from raygnn.storage.folders import Location
 from raygnn.storage.inputs.files import list_files, one_file
 from raygnn.storage.npy import map_array
 
+if TYPE_CHECKING:
+    from raygnn.sources.tables.files.session import Inputs
+
 _FILE_ENDINGS = (".txt", ".csv", ".tsv", ".gz", ".zst", ".jsonl", ".parquet", ".feather", ".npy")
 
 
 def read_ids(given: str | os.PathLike[str] | Iterable[Any], id_column: str) -> list[str]:
     """Return the ids in `given` as text, by which they are matched. A string is a path, or else comma-separated ids."""
+    from raygnn.sources.tables.files.saved_table import SavedTable
+
     values: Any
-    if isinstance(given, os.PathLike) or (isinstance(given, str) and _is_path(given)):
+    if isinstance(given, SavedTable):
+        have = [name for name in (id_column, "id") if name.lower() in map(str.lower, given.names)]
+        values = _read_column(Files(), given, have[0] if have else "0" if len(given.names) == 1 else id_column)
+    elif isinstance(given, os.PathLike) or (isinstance(given, str) and _is_path(given)):
         values = _read_files(given_location(given, "seeds"), id_column)
     elif isinstance(given, str):
         values = given.split(",")
@@ -78,7 +86,6 @@ def _read_files(place: Location, id_column: str) -> list[Any]:
     """Read ids from a `.npy` file, from tables whose header names the id column, or from text with one id per line."""
     from raygnn.sources.tables.files.delimited import BLANKS, Delimited
     from raygnn.sources.tables.files.file import TableFile
-    from raygnn.sources.tables.files.session import open_session
 
     files, named = list_files(place, "seeds"), [id_column, "id"]
     if files[0].name.lower().endswith(".npy"):
@@ -96,7 +103,13 @@ def _read_files(place: Location, id_column: str) -> list[Any]:
     is_list = isinstance(first.layout, Delimited) and not have
     spec = Files(header=False, delimiter="\x1f", comment="") if is_list else Files()
     wanted = have[0] if have else "0" if is_list or len(first.names) == 1 else id_column
+    return _read_column(spec, files, wanted)
+
+
+def _read_column(spec: Files, inputs: "Inputs", wanted: str) -> list[Any]:
+    from raygnn.sources.tables.files.session import open_session
+
     with tempfile.TemporaryDirectory() as scratch, open_session(Path(scratch)) as session:
-        file = session.open(spec, files, [wanted], "seeds")
+        file = session.open(spec, inputs, [wanted], "seeds")
         column = file.find_ids(wanted, "seeds")
         return file.load(f"FROM {file.rows([column])}")[f"c{column}"].to_pylist()

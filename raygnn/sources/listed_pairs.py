@@ -15,6 +15,7 @@ from raygnn.graph.format.manifest import Manifest, Targets
 from raygnn.graph.format.times import are_dates, convert
 from raygnn.sources.listed_ids import nodes_of
 from raygnn.sources.tables.columns.times import read_times, time_kind
+from raygnn.sources.tables.files.saved_table import SavedTable
 from raygnn.sources.tables.files.session import as_arrow, open_session
 from raygnn.spec.errors import InputError, excerpt, listing
 from raygnn.spec.fields import given_location
@@ -51,7 +52,7 @@ class Pairs:
 
 
 def read_pairs(given: Any, spec: EdgeTable, targets: Targets, say: Callable[[str], None]) -> Pairs:
-    """Read pairs from a file, a DataFrame or a list of tuples.
+    """Read pairs from a file, a DataFrame, a Ray Dataset's saved rows or a list of tuples.
 
     The columns are named as in the graph's edge table `spec`, or else `source`, `target`, `relation` and `time`.
     """
@@ -59,11 +60,11 @@ def read_pairs(given: Any, spec: EdgeTable, targets: Targets, say: Callable[[str
     needed = ["source", "target", *["relation"] * (len(targets.edges.types) > 1)]
     with tempfile.TemporaryDirectory() as scratch, open_session(Path(scratch)) as session:
         is_file, keys = isinstance(given, str | os.PathLike), (*needed, "time")
-        inputs = (
-            list_files(given_location(given, "pairs"), "pairs")
-            if is_file
-            else _as_table(given, needed, bool(targets.time))
-        )
+        inputs = given
+        if is_file:
+            inputs = list_files(given_location(given, "pairs"), "pairs")
+        elif not isinstance(given, SavedTable):
+            inputs = _as_table(given, needed, bool(targets.time))
         file = session.open(Files(), inputs, [*keys, *(getattr(spec, key) or key for key in keys)], "pairs")
         have = {name.lower() for name in file.names}
         names = {key: own if (own := getattr(spec, key) or key).lower() in have else key for key in (*needed, "time")}

@@ -10,6 +10,7 @@ from raygnn.sources.source import Source
 from raygnn.spec.graph import Graph
 
 if TYPE_CHECKING:
+    from raygnn.sources.tables.files.saved_table import ReadDataset
     from raygnn.sources.tables.files.staging import Stager
 
 
@@ -19,6 +20,7 @@ def choose_source(
     data: Any = None,
     stager: "Stager | None" = None,
     trained_edges: Collection[EdgeName] | None = None,
+    read_dataset: "ReadDataset | None" = None,
 ) -> Source:
     """Return the `Source` for a job's `graph` section, or for `data`, a PyG object.
 
@@ -26,10 +28,12 @@ def choose_source(
     """
     if trained_edges is not None and not graph.edge_tables and not any(name.table for name in trained_edges):
         graph = graph.model_copy(update={"ignore": [*graph.ignore, "edge_type"]})
-    return WithDirections(_reader(graph, build_config, data, stager), graph, trained_edges)
+    return WithDirections(_reader(graph, build_config, data, stager, read_dataset), graph, trained_edges)
 
 
-def _reader(graph: Graph, build_config: BuildConfig, data: Any, stager: "Stager | None") -> Source:
+def _reader(
+    graph: Graph, build_config: BuildConfig, data: Any, stager: "Stager | None", read_dataset: "ReadDataset | None"
+) -> Source:
     """Return the reader for the input's format. Each is imported only when used, since importing PyG takes seconds."""
     if data is not None or graph.pyg is not None:
         from raygnn.sources.arrays import pyg
@@ -53,4 +57,4 @@ def _reader(graph: Graph, build_config: BuildConfig, data: Any, stager: "Stager 
         return SyntheticGraph(graph.synthetic, build_config.task)
     from raygnn.sources.tables.graph import Tables
 
-    return Tables(graph, build_config, stager)
+    return Tables(graph, build_config, stager, read_dataset)

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import sys
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, date, datetime
@@ -101,7 +102,29 @@ class InMemory:
         return f"a {type(self.table).__name__} in memory"
 
 
+class RayDataset(InMemory):
+    """Wraps a Ray Dataset. Tables that are given the same one are the same table, as with a path."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, RayDataset) and other.table is self.table
+
+    def __hash__(self) -> int:
+        return id(self.table)
+
+    def __repr__(self) -> str:
+        return "a Ray Dataset"
+
+
+def is_ray_dataset(value: Any) -> bool:
+    """Tell without importing Ray, which whoever has a Dataset has imported already."""
+    return isinstance(value, getattr(sys.modules.get("ray.data"), "Dataset", ()))
+
+
 def _table_paths(value: Any, info: ValidationInfo) -> Any:
+    if is_ray_dataset(value):
+        return RayDataset(value)
+    if isinstance(value, list) and any(map(is_ray_dataset, value)):
+        raise ValueError("give one Ray Dataset. Its union method joins several")
     if isinstance(value, list) and value:
         return [_input_location(each, info) for each in value]
     if hasattr(value, "__arrow_c_stream__"):

@@ -28,7 +28,7 @@ WITHOUT_RAY = """
 python() { %s "$@"; }
 raygnn() { [[ "$1" != @(run|tune) ]] || set -- "$@" resources.executor=local; python "$(type -P raygnn)" "$@"; }
 """
-LOCAL_ONLY = {"bottleneck", "callbacks", "nightly", "node-prediction", "own-model", "predicting", "tuning"}
+LOCAL_ONLY = {"bottleneck", "callbacks", "comparing", "nightly", "node-prediction", "own-model", "predicting", "tuning"}
 
 
 def case(page):

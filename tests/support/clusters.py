@@ -176,7 +176,8 @@ def leftovers():
     """Of the cluster that this process is connected to."""
     actors = [actor["Name"] for actor in ray._private.state.actors().values() if actor["State"] != "DEAD"]
     groups = [group["name"] for group in ray.util.placement_group_table().values() if group["state"] != "REMOVED"]
-    return [name for name in actors + groups if not name.startswith(("_ray_internal", "datasets_stats"))]
+    rays_own = "_ray_internal", "datasets_stats", "AutoscalingCoordinator"
+    return [name for name in actors + groups if not name.startswith(rays_own)]
 
 
 @contextmanager

@@ -16,7 +16,6 @@ from raygnn.models.code.running import RunningCode
 from raygnn.runs.folder import run_folder
 from raygnn.runs.folder.resuming import INPUT
 from raygnn.runs.folder.saved_model import DAMAGED, SavedModel
-from raygnn.runtime.backend import backend_for
 from raygnn.sources.stores.request import StoreRequest
 from raygnn.spec.defaults.first_release import with_first_defaults, without_first_defaults
 from raygnn.spec.errors import InputError
@@ -191,8 +190,7 @@ def _rebuilding(job: Job, recorded: Mapping[str, Any], trained_on: TrainedGraph)
         )
     if graph.store is not None:
         return job.store_request()
-    workers = backend_for(spec.resources).store_workers()
-    return StoreRequest(graph, task, job.data, workers=workers, trained=trained_on.model.trained)
+    return StoreRequest(graph, task, job.data, workers=job.store_workers(), trained=trained_on.model.trained)
 
 
 def _section(kind: type[_Section], values: Any, key: str) -> _Section | None:

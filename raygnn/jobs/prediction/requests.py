@@ -10,6 +10,7 @@ from raygnn.graph.format.manifest import SPLITS, Manifest
 from raygnn.jobs.prediction.job import ScoringJob
 from raygnn.sampling.schedule.steps import Schedule
 from raygnn.spec.errors import InputError
+from raygnn.spec.fields import is_ray_dataset
 from raygnn.spec.tables import EdgeTable
 from raygnn.storage.folders import Location
 from raygnn.tasks.registry import task_for
@@ -54,6 +55,10 @@ class Request:
             edge_type = trained.edges[targets.edges.types[0]][0]
             edges = scoring.graph.edge_tables.get(edge_type.table or edge_type.relation, edges)
         id_column = nodes.id if nodes and nodes.path else edges.source if targets.edges else "id"
+        seeds, pairs = (
+            scoring.job.read_dataset(given, key) if is_ray_dataset(given) else given
+            for key, given in (("seeds", seeds), ("pairs", pairs))
+        )
         ids = None if seeds is None else read_ids(seeds, id_column)
         return cls(ids, None if pairs is None else read_pairs(pairs, edges, targets, say), int(top_k or 0))
 

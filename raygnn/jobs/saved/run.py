@@ -17,7 +17,7 @@ from raygnn.storage.locations import open_folder
 if TYPE_CHECKING:
     from torch.nn import Module
 
-    from raygnn.runs.predictions.reader import Predictions
+    from raygnn.jobs.saved.predictions import Predictions
 
 
 class Run:
@@ -47,7 +47,7 @@ class Run:
     @cached_property
     def predictions(self) -> "Predictions":
         """The predictions that the run wrote."""
-        from raygnn.runs.predictions.reader import Predictions
+        from raygnn.jobs.saved.predictions import Predictions
 
         self._require_success("predictions", "raygnn.predict writes those of its best model so far")
         return Predictions((open_folder(self.path) / run_folder.PREDICTIONS).location)

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -21,8 +21,8 @@ if TYPE_CHECKING:
 CLASSES_KEY, POSITIVE_KEY = b"raygnn.classes", b"raygnn.positive"
 
 
-class Predictions:
-    """A folder of predictions in Parquet. Nothing is read until it is asked for, as by `to_pandas`."""
+class PredictionFiles:
+    """A folder of predictions in Parquet. `raygnn.jobs.saved.predictions` adds what needs Ray."""
 
     def __init__(self, path: Location) -> None:
         self.path = path
@@ -39,13 +39,13 @@ class Predictions:
         return json.loads(next(self._files()).schema_arrow.metadata.get(POSITIVE_KEY, "null"))
 
     @cached_property
-    def embeddings(self) -> dict[str, "Predictions"]:
+    def embeddings(self) -> dict[str, Self]:
         """The nodes' embeddings by node type, as the columns `id` and `embedding`, if a task on edges wrote them."""
         folder = open_folder(self.path) / EMBEDDINGS
         types = {
             name.partition("/")[0] for name in folder.sizes() if re.fullmatch(PREDICTION_FILE, f"{EMBEDDINGS}/{name}")
         }
-        return {unquote(name): Predictions((folder / name).location) for name in sorted(types)}
+        return {unquote(name): type(self)((folder / name).location) for name in sorted(types)}
 
     def to_arrow(self) -> pa.Table:
         return pa.concat_tables(file.read() for file in self._files())
@@ -58,6 +58,11 @@ class Predictions:
 
     def __repr__(self) -> str:
         return f"Predictions({str(self.path)!r})"
+
+    def _row_groups(self) -> Iterator[pa.Table]:
+        """Yield the rows in parts of a few megabytes. A file without rows gives an empty table, with its columns."""
+        for file in self._files():
+            yield from map(file.read_row_group, range(file.num_row_groups)) if file.num_row_groups else [file.read()]
 
     def _files(self) -> Iterator[pq.ParquetFile]:
         folder = open_folder(self.path)

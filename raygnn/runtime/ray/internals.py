@@ -324,3 +324,51 @@ def _changed(error: Exception) -> str:
 @functools.cache
 def _warn_once(text: str) -> None:
     logging.getLogger("raygnn").warning(text)
+
+
+def has_an_order(dataset: Any) -> bool:
+    """Tell whether a Dataset gives its rows in the same order every time, if it is asked to preserve their order.
+
+    Rows that were shuffled, joined, grouped or materialized are in the order in which some blocks arrived.
+    """
+    with _warn_if_changed("it sorts the rows of every Dataset"):
+        from ray.data._internal.logical import operators as ops
+
+        sources = ops.AbstractFrom, ops.Read, ops.ListFiles, ops.ReadFiles
+        in_place = ops.AbstractUDFMap, ops.Project, ops.Download, ops.StreamingRepartition, ops.Limit, ops.Zip
+        return all(
+            (isinstance(op, (*sources, *in_place)) or (isinstance(op, ops.Repartition) and not (op.shuffle or op.keys)))
+            and not (isinstance(op, ops.ListFiles) and op.shuffle_config_factory())
+            for op in dataset._logical_plan.dag.post_order_iter()
+        )
+    return False
+
+
+def preserving_order(dataset: Any) -> Any:
+    """Return a copy of a Dataset whose blocks come in their order, and not as their tasks finish."""
+    with _warn_if_changed("it sets preserve_order on your Dataset itself"):
+        dataset = type(dataset).copy(dataset, _deep_copy=True)
+        dataset._logical_plan = type(dataset._logical_plan)(dataset._logical_plan.dag, dataset.context)
+    dataset.context.execution_options.preserve_order = True
+    return dataset
+
+
+def has_its_blocks_here(dataset: Any) -> bool:
+    """Tell whether the blocks that a Dataset starts from were made on this cluster.
+
+    Every cluster numbers its objects alike, so a reference from another one may lead to something else here.
+    """
+    with _warn_if_changed("it cannot tell whether a Dataset is of this cluster"):
+        from ray.core.generated.common_pb2 import Address
+
+        bundles = [each for op in dataset._logical_plan.sources() for each in op.output_data() or ()]
+        owners = {Address.FromString(ref.owner_address()).node_id.hex() for each in bundles for ref in each.block_refs}
+        return owners <= {"", *(node["NodeID"] for node in ray.nodes())}
+    return True
+
+
+def stop_executing(dataset: Any) -> None:
+    """Cancel the tasks of a Dataset that is being iterated over."""
+    with _warn_if_changed("a Dataset's tasks may go on after an error"):
+        if dataset._current_executor is not None:
+            dataset._current_executor.shutdown(force=True)

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from raygnn.graph.build.hashed.sorting import Sorter
     from raygnn.graph.partition.incremental import EarlierStore
     from raygnn.sources.stores.hashed import HashedStore
+    from raygnn.sources.tables.files.saved_table import ReadDataset
     from raygnn.sources.tables.files.staging import Stager
     from raygnn.sources.trained import TrainedGraph
 
@@ -45,6 +46,8 @@ class BuildWorkers:
     """Reads the files of a table."""
     sorter: "Sorter | None" = None
     """Sorts the partitions of a hash-partitioned store."""
+    read_dataset: "ReadDataset | None" = None
+    """Executes a Ray Dataset. A job that has one must give this."""
 
 
 @dataclass(frozen=True)
@@ -76,12 +79,13 @@ class StoreRequest:
         self.partitions = None if graph.partitions == "auto" else graph.partitions
         """The number of partitions, or None if it is chosen once the graph's size is known."""
         if graph.store is None:
+            stager, read_dataset = self._workers.stager, self._workers.read_dataset
             if trained is None:
-                self._source = choose_source(graph, self._build_config, data, self._workers.stager)
+                self._source = choose_source(graph, self._build_config, data, stager, read_dataset=read_dataset)
             else:
                 from raygnn.sources.conforming import ConformingSource
 
-                self._source = ConformingSource(graph, self._build_config, data, self._workers.stager, trained)
+                self._source = ConformingSource(graph, self._build_config, data, stager, trained, read_dataset)
             if keep is not None and self.partitions not in (None, keep.partitions):
                 raise InputError(
                     f"graph.keep_partitions: the earlier run has {counted(keep.partitions, 'partition')}, and "

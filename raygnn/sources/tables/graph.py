@@ -16,6 +16,7 @@ from raygnn.graph.format.schema import EdgeName
 from raygnn.sources.tables.columns.labels import LabelColumns, read_split
 from raygnn.sources.tables.columns.times import read_times, time_kind
 from raygnn.sources.tables.edges import EdgeReader
+from raygnn.sources.tables.files.saved_table import ReadDataset
 from raygnn.sources.tables.files.session import Inputs, TableSession, find_inputs, fingerprint_of, open_session
 from raygnn.sources.tables.files.staging import Stager
 from raygnn.sources.tables.files.table import Table
@@ -25,6 +26,7 @@ from raygnn.sources.tables.opening import OpenTables
 from raygnn.sources.target_types import target_edge_types
 from raygnn.spec.defaults.settings import settings_of
 from raygnn.spec.errors import InputError, excerpt
+from raygnn.spec.fields import RayDataset
 from raygnn.spec.graph import Graph
 from raygnn.spec.inputs import tables_of
 from raygnn.spec.tables import Files, LabelTable, SplitTable
@@ -36,14 +38,17 @@ _MEMORY_PER_NODE = 128  # bytes that each node adds to DuckDB's memory limit
 class Tables:
     """A graph given as tables. The constructor finds their files, and `open` reads them for the store builder."""
 
-    def __init__(self, graph: Graph, build_config: BuildConfig, stager: Stager | None) -> None:
+    def __init__(
+        self, graph: Graph, build_config: BuildConfig, stager: Stager | None, read_dataset: ReadDataset | None = None
+    ) -> None:
         self._graph, self._build_config, self._stager = graph, build_config, stager
         self._tables = [
             (key, table)
             for key, table in tables_of(graph, build_config.task)
             if build_config.learns or ".split" not in key
         ]
-        self._inputs = {id(table.path): find_inputs(table, f"{key}.path") for key, table in self._tables}
+        files_first = sorted(self._tables, key=lambda each: isinstance(each[1].path, RayDataset))  # They fail sooner.
+        self._inputs = {id(table.path): find_inputs(table, f"{key}.path", read_dataset) for key, table in files_first}
 
     def fingerprint(self) -> Any:
         return [

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import raygnn
-from raygnn.runs.predictions.reader import Predictions
+from raygnn.jobs.saved.predictions import Predictions
 from raygnn.storage.locations import open_folder
 from tests.support.bucket_servers import serving_s3
 from tests.support.clusters import BIN, events

@@ -19,9 +19,9 @@ import raygnn
 from raygnn.cli import app
 from raygnn.jobs.job import read_job
 from raygnn.jobs.prediction.job import read_scoring_job
+from raygnn.jobs.saved.predictions import Predictions
 from raygnn.models.code import loaded
 from raygnn.models.dims import ModelDims
-from raygnn.runs.predictions.reader import Predictions
 
 JOB = {
     "graph": {"synthetic": {"nodes": 60, "degree": 4, "features": 4, "classes": 3}},

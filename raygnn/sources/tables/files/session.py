@@ -1,5 +1,6 @@
 """`TableSession`: a DuckDB database with a memory limit, and a scratch folder, in which a job's tables are read."""
 
+import glob
 import os
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -16,10 +17,11 @@ import xxhash
 
 from raygnn.sources.limits import check_columns
 from raygnn.sources.tables.files.file import TableFile
+from raygnn.sources.tables.files.saved_table import ReadDataset, SavedTable
 from raygnn.sources.tables.files.staging import Stager, stage_here
 from raygnn.sources.tables.files.table import Database, Table
 from raygnn.spec.errors import InputError, excerpt
-from raygnn.spec.fields import InMemory
+from raygnn.spec.fields import InMemory, RayDataset
 from raygnn.spec.tables import Files
 from raygnn.spec.units import MB
 from raygnn.storage.inputs.files import InputFile, list_files
@@ -27,14 +29,23 @@ from raygnn.storage.inputs.table_logs import TableLogs
 
 # DuckDB spills to disk beyond this much memory.
 _BASE_MEMORY, _MEMORY_PER_COLUMN = 512 * MB, MB
-_MOST_THREADS, _FILES_AT_ONCE = 4, 16
+_MOST_THREADS, _FILES_AT_ONCE, _SORT_COLUMNS = 4, 16, 4
 
-Inputs: TypeAlias = list[InputFile] | pa.Table
-"""A table's data: its files, or an Arrow table if it was given in memory."""
+Inputs: TypeAlias = list[InputFile] | pa.Table | SavedTable
+"""A table's data: its files, an Arrow table if it was given in memory, or the rows of a Ray Dataset."""
 
 
-def find_inputs(spec: Files, key: str) -> Inputs:
-    """List the files that `spec.path` names, or convert a table in memory to Arrow."""
+def find_inputs(spec: Files, key: str, read_dataset: ReadDataset | None = None) -> Inputs:
+    """List the files that `spec.path` names, convert a table in memory to Arrow, or execute a Ray Dataset."""
+    if isinstance(spec.path, RayDataset):
+        assert read_dataset is not None
+        saved = read_dataset(spec.path.table, table := key.removesuffix(".path"))
+        if not saved.is_ordered and (keep := getattr(spec, "duplicates", "error")) != "error":
+            raise InputError(
+                f"{table}.duplicates: no row is the {keep}, since this Ray Dataset was shuffled, sorted, joined or "
+                "materialized. Drop the repeated ids in the Dataset, and remove this key"
+            )
+        return saved
     if not isinstance(spec.path, InMemory):
         places, logs = [place for place in spec.paths if not isinstance(place, InMemory)], TableLogs()
         return [file for place in places for file in list_files(place, key, logs)]
@@ -65,6 +76,8 @@ def _ignores_nothing(name: str) -> bool:
 
 def fingerprint_of(inputs: Inputs, ignores: Callable[[str], bool] = _ignores_nothing) -> Any:
     """Return what identifies a table's data in a fingerprint: its files and hive keys, or a hash of its rows."""
+    if isinstance(inputs, SavedTable):
+        return inputs.fingerprint
     if isinstance(inputs, list):
         return [
             (Path(file.name).name, file, *(each for each in file.partition.items() if not ignores(each[0])))
@@ -90,6 +103,8 @@ class TableSession(Database):
         if isinstance(inputs, list):
             with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
                 files = list(pool.map(lambda file: TableFile.of(file, str(file), spec, named), inputs))
+        elif isinstance(inputs, SavedTable):
+            files = [TableFile.of(list_files(inputs.path, key)[0], f"the Ray Dataset of {key}", Files(), named)]
         else:
             try:
                 pq.write_table(inputs, folder / "given")
@@ -126,3 +141,18 @@ def open_session(
         # Keep joins as written, so that the hash table is built from the nodes and the edges are streamed.
         db.execute("SET disabled_optimizers = 'build_side_probe_side,join_order'")
         yield TableSession(db, scratch, stager or stage_here, ignores)
+
+
+def sorted_rows(path: Path, scratch: Path, rows: int) -> Iterator[pa.RecordBatch]:
+    """Yield a Parquet file's rows, so many at a time, sorted by their values. DuckDB spills to `scratch` if need be.
+
+    Long keys are slow, so only the first few plain columns count as they are. A hash of the row breaks ties.
+    """
+    types = pq.read_schema(path).types
+    names = [f"c{at}" for at in range(len(types))]
+    plain = [name for name, kind in zip(names, types, strict=True) if not pa.types.is_nested(kind)][:_SORT_COLUMNS]
+    keys = [*plain, f"hash({', '.join(names)})"]
+    with open_session(scratch) as session:
+        session.raise_memory_limit(len(types) * _MEMORY_PER_COLUMN)
+        query = f"FROM read_parquet(?, hive_partitioning = false) AS t({', '.join(names)}) ORDER BY {', '.join(keys)}"
+        yield from session.db.sql(query, params=[glob.escape(str(path))]).to_arrow_reader(rows)

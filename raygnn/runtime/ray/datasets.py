@@ -1,0 +1,81 @@
+"""Streams a Ray Dataset's blocks to this process, and makes a Dataset of Arrow tables."""
+
+import re
+import threading
+from collections.abc import Generator, Iterable, Iterator
+from concurrent.futures import Future, wait
+from typing import Any
+
+import pyarrow as pa
+import ray
+import ray.data
+from ray.exceptions import RayError, RayTaskError
+
+from raygnn.control.calls import Deadline
+from raygnn.runtime.ray import cluster, internals
+from raygnn.spec.errors import InputError, RunError, excerpt
+
+_FIRST_ERROR = re.compile(r"^  .*\n([A-Za-z][\w.]*(?::.*)?)$", re.MULTILINE)  # the line after the first stack
+
+
+def check_usable(dataset: ray.data.Dataset, origin: str) -> None:
+    """Refuse a Dataset whose cluster has gone. Ray would start another one, and look for the blocks there."""
+    if ray.is_initialized():
+        cluster.existing_cluster()  # It refuses Ray Client.
+    if not ray.is_initialized() or not internals.has_its_blocks_here(dataset):
+        raise InputError(
+            f"{origin} was made on a Ray cluster that this process is no longer connected to. Call ray.init(), make "
+            "the Dataset again, and keep that connection open"
+        )
+
+
+def blocks_of(dataset: ray.data.Dataset, origin: str, deadline: Deadline) -> Generator[pa.Table, None, None]:
+    """Execute a Dataset and yield its blocks in its own order, each within `deadline`. Closing this stops it."""
+    ordered = internals.preserving_order(dataset)
+
+    def blocks() -> Iterator[Any]:
+        yield from ordered.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
+
+    stream = blocks()
+    try:
+        while True:
+            answer = _next_in_background(stream)
+            if not wait([answer], deadline.seconds).done:
+                raise deadline.passed(f"a block of {origin}, whose tasks need free CPUs")
+            if (error := answer.exception()) is not None:
+                raise _failure(error, origin)
+            if (block := answer.result()) is None:
+                return
+            yield block
+    finally:
+        internals.stop_executing(ordered)
+
+
+def dataset_of(tables: Iterable[pa.Table]) -> ray.data.Dataset:
+    """Put the tables in Ray's object store one by one, so that no other node needs to reach where they came from."""
+    return ray.data.from_arrow_refs([ray.put(table) for table in tables])
+
+
+def _failure(error: BaseException, origin: str) -> InputError | RunError:
+    """Name the first cause, which Ray Data wraps. A lost worker or block is the cluster's fault, and not the job's."""
+    while not isinstance(error, RayTaskError) and error.__cause__ is not None:
+        error = error.__cause__
+    in_task = _FIRST_ERROR.search(error.traceback_str) if isinstance(error, RayTaskError) else None
+    cause = excerpt(in_task[1] if in_task else f"{type(error).__name__}: {error}".splitlines()[0], 300)
+    if isinstance(error, RayError) and not isinstance(error, RayTaskError):
+        return RunError(f"Ray could not execute {origin}: {cause}. Make the Dataset again")
+    return InputError(f"{origin} failed: {cause}. The Dataset's materialize() shows where")
+
+
+def _next_in_background(stream: Iterator[pa.Table]) -> Future[pa.Table | None]:
+    """Ray Data waits without a deadline, so a thread that can be left behind does the waiting."""
+    answer: Future[pa.Table | None] = Future()
+
+    def take() -> None:
+        try:
+            answer.set_result(next(stream, None))
+        except BaseException as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=take, name="raygnn-dataset", daemon=True).start()
+    return answer
