@@ -12,7 +12,7 @@ _SPLITS = {"val": "Validation", "test": "Test"}
 
 
 class Cell(NamedTuple):
-    count: int
+    rows: int
     share: float
     """Of the rows with this cell's label."""
     kind: str

@@ -53,7 +53,8 @@ def blocks_of(dataset: ray.data.Dataset, origin: str, deadline: Deadline) -> Gen
 
 def dataset_of(tables: Iterable[pa.Table]) -> ray.data.Dataset:
     """Put the tables in Ray's object store one by one, so that no other node needs to reach where they came from."""
-    return ray.data.from_arrow_refs([ray.put(table) for table in tables])
+    blocks: list[Any] = [ray.put(table) for table in tables]
+    return ray.data.from_arrow_refs(blocks)
 
 
 def _failure(error: BaseException, origin: str) -> InputError | RunError:

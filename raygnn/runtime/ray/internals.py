@@ -359,7 +359,7 @@ def has_its_blocks_here(dataset: Any) -> bool:
     Every cluster numbers its objects alike, so a reference from another one may lead to something else here.
     """
     with _warn_if_changed("it cannot tell whether a Dataset is of this cluster"):
-        from ray.core.generated.common_pb2 import Address
+        from ray.core.generated.common_pb2 import Address  # type: ignore[attr-defined]
 
         bundles = [each for op in dataset._logical_plan.sources() for each in op.output_data() or ()]
         owners = {Address.FromString(ref.owner_address()).node_id.hex() for each in bundles for ref in each.block_refs}

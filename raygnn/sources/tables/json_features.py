@@ -31,6 +31,7 @@ _SCHEMA = pa.schema({"row": pa.int64(), "key": pa.string(), "numbers": pa.list_(
 
 def is_json_table(inputs: Inputs) -> bool:
     """Return whether `.json` files are a table (JSON lines or an array of objects), not one object keyed by id."""
+    assert isinstance(inputs, list)
     with inputs[0].open() as file, unpacked(file, str(inputs[0])) as stream:
         return (
             bool(re.search(rb"\A(\xef\xbb\xbf)?\s*\[|\}[ \t\r]*\n\s*\{", stream.read(_BUFFER_BYTES))) or len(inputs) > 1
