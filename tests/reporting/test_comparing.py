@@ -25,6 +25,7 @@ from tests.reporting.test_report import MARKUP, make_run, rank
 from tests.support.places import bucket, gs_server, place, s3_server  # noqa: F401
 
 RELEASED = Path(__file__).parents[1] / "compatibility/releases/42836a8"
+LINKS = {"task": "link_prediction"}
 
 
 @contextmanager
@@ -33,7 +34,7 @@ def running(location, overrides=None, data="a", metric="accuracy", score=0.5):
     spec, log = load_spec({"graph": {"synthetic": {}}}, overrides), EventLog(lambda _: None)
     values = spec.to_dict()
     values["model"]["args"] = as_written(spec.model.args)
-    keys = {INPUT: data, "task.name": spec.task.name, "task.class_weights": spec.task.class_weights}
+    keys = {INPUT: data, "seed": spec.seed, "task.name": spec.task.name, "task.class_weights": spec.task.class_weights}
     identity = Identity(keys | {"model.args": as_recorded(spec.model.args)})
     log.emit("run_started")
     with RunFolder(location, identity, overwrite=False, events=log) as folder:
@@ -202,6 +203,7 @@ def test_a_search_is_ranked_by_its_epochs_since_only_its_best_trial_has_a_final_
     ("both", "other", "why"),
     [
         ({}, {"data": "b"}, "the data or split"),
+        ({"overrides": LINKS}, {"overrides": LINKS | {"seed": 1}}, "the data or split"),
         ({}, {"metric": "macro_f1"}, "the metric"),
         ({"metric": "f1", "positive": "fraud"}, {"positive": "ok"}, "the metric"),
         ({"metric": "loss"}, {"overrides": {"task.class_weights": "balanced"}}, "the metric"),

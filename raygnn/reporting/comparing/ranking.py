@@ -8,7 +8,10 @@ from typing import Any
 from raygnn.reporting.record import Record
 from raygnn.runs.folder.resuming import INPUT
 from raygnn.runs.scores import metric_title
+from raygnn.spec.task import TASKS
 from raygnn.tasks.registry import task_class
+
+_WITH_NEGATIVES = [name for name, task in TASKS.items() if "negatives" in task.keys]  # `seed` draws them.
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,10 @@ class Score:
         value, is_final = float((final or {}).get(metric, best)), bool(final) or record.state == "trained"
         title = metric_title(metric, result)
         loss = json.dumps([identity.get("task.loss"), identity.get("task.class_weights")], sort_keys=True)
+        is_ranking = metric == "mrr" or metric.startswith("recall@")
+        negatives = identity.get("seed") if identity.get("task.name") in _WITH_NEGATIVES and not is_ranking else None
         basis = {
-            "data or split": [identity.get(INPUT, str(record.location)), result.get("builder", 1)],
+            "data or split": [identity.get(INPUT, str(record.location)), result.get("builder", 1), negatives],
             "task": identity.get("task.name"),
             "metric": [title, minimize, loss if metric == "loss" else None],
         }
