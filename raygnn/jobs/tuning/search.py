@@ -5,10 +5,10 @@ from collections.abc import Collection
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from raygnn.control.membership.capacity import Capacity
-from raygnn.graph.format.dimensions import Dimensions
 from raygnn.graph.format.store import describe
 from raygnn.graph.format.store_files import OpenStore
 from raygnn.jobs.callbacks import named_callbacks
@@ -92,6 +92,8 @@ class SearchExecution:
         self._candidates = candidates = Candidates(base, self._space, options.overridden)
         epochs = max(candidates.spec(each).training.epochs for each in candidates.samples)
         self._searcher = algorithms.searcher_of(options.searcher or tune.searcher, spec.seed)
+        self._draws = [] if self._searcher else list(islice(self._space.draws(spec.seed), self._count))
+        self._count = len(self._draws) or self._count  # A small space may have fewer.
         self._scheduler = algorithms.scheduler_of(options.scheduler or tune.scheduler, epochs)
         list(named_callbacks(spec, job.folders))
         if spec.tensorboard is not None:
@@ -107,8 +109,7 @@ class SearchExecution:
                 request = self._job(self._candidates.samples[0]).store_request()
                 identity = self._identity(request)
                 record = self._resumed(identity)
-                is_done = record is not None and record.best is not None and self._count <= len(record.trials)
-                if record is not None and is_done and all(each.status != "unfinished" for each in record.trials):
+                if record is not None and self._is_finished(record):
                     say("This search has already finished here. Raise tune.trials to go on, or pass --overwrite.")
                     has_trained = False
                 else:
@@ -162,60 +163,70 @@ class SearchExecution:
             trial.status, trial.error, earlier.best = "unfinished", None, None
         return earlier
 
+    def _is_finished(self, record: SearchRecord) -> bool:
+        ended = sum(trial.status != "unfinished" for trial in record.trials)
+        has_best = record.best is not None and self._folder.has_run(record.best)
+        return has_best and ended >= max(self._count, len(record.trials))
+
     def _run_trials(
         self, request: StoreRequest, identity: Identity, record: SearchRecord | None, stack: ExitStack
     ) -> SearchRecord:
+        """Run the trials that are left. The connection and the store stay on `stack`, for the best trial's run."""
         candidates, folder, say = self._candidates, self._folder, self._events.say
         spec, name = self._backend.limit(candidates.base.spec, say), search_title(candidates.base)
         executor = stack.enter_context(self._backend.connect(name, self._events))
         if executor.kept is not None:  # A session's idle workers hold what the trials need.
             executor.kept.drop()
         with closing(Capacity(executor, name, spec, self._events)) as capacity:
-            planner = JobPlanning(job := self._job(candidates.samples[0]), job.spec).planner
-            planner = replace(planner, spec=self._backend.limit(job.spec, lambda _: None))
-
-            def with_limits(nodes: list[Node]) -> list[Node]:
-                planner.check_trainer_limits(nodes)
-                return nodes
-
-            nodes = capacity.when_enough(with_limits)
             request.partitions = record.partitions if record else request.partitions
-
-            def choose_partitions(graph: Dimensions) -> int:
-                return request.partitions or planner.partitions(nodes, graph)
-
-            store = stack.enter_context(closing(request.obtain(choose_partitions, say)))
+            store = stack.enter_context(closing(self._obtain(request, capacity)))
             if record is None:
                 candidates.check_one_graph(store.manifest)
             goal = self._check_on(store)
-            if self._searcher is None:
-                searcher: algorithms.Suggestions = algorithms.RandomSearch(self._space, spec.seed)
-            else:
-                searcher = algorithms.AdaptiveSearch(self._searcher, self._space, goal)
-            stopping = algorithms.Stopping(self._scheduler, goal)
-            left = self._count - sum(trial.status != "unfinished" for trial in (record.trials if record else ()))
-            if executor.has_processes:
-                most = max(1, min(left, self._tune.concurrency or left))
-                runner: OnTune | InThisProcess = OnTune(name, candidates, store, capacity, most, say)
-            else:
-                runner = InThisProcess(candidates, store)
-                if (self._tune.concurrency or 1) > 1:
-                    say("The local executor runs one trial at a time, so tune.concurrency has no effect.")
+            deciders = self._suggestions(goal), algorithms.Stopping(self._scheduler, goal)
+            ended = sum(trial.status != "unfinished" for trial in (record.trials if record else ()))
+            runner = self._runner(name, store, capacity, self._count - ended)
             if record is None:
                 if folder.earlier is not None:
                     folder.remove_trials(folder.earlier)
                 record = SearchRecord(dict(identity.keys), store.manifest.partitions, goal.metric, goal.minimize)
             else:
-                say(f"Resuming the search after {counted(self._count - left, 'trial')}")
+                say(f"Resuming the search after {counted(ended, 'trial')}")
             folder.save(record)
             say(f"The search's folder is {folder.location}")
-            parts = record, folder, (searcher, stopping), self._count, runner.launch, say, spec.tensorboard
-            with closing(SearchTrials(*parts)) as trials:
+            trials = SearchTrials(record, folder, deciders, self._count, runner.launch, say, spec.tensorboard)
+            with closing(trials):
                 if not trials.is_exhausted:
                     runner.run(trials, folder)
-        if len(record.trials) < self._count:
+        if len(record.trials) < (self._tune.trials or 0):
             say(f"The search ends after {counted(len(record.trials), 'trial')}, since it has no new settings to try.")
         return record
+
+    def _obtain(self, request: StoreRequest, capacity: Capacity) -> OpenStore:
+        """Build or open the store. The planner chooses the number of partitions if the job does not."""
+        job = self._job(self._candidates.samples[0])
+        planner = JobPlanning(job, self._backend.limit(job.spec, lambda _: None)).planner
+
+        def with_limits(nodes: list[Node]) -> list[Node]:
+            planner.check_trainer_limits(nodes)
+            return nodes
+
+        nodes = capacity.when_enough(with_limits)
+        return request.obtain(lambda graph: request.partitions or planner.partitions(nodes, graph), self._events.say)
+
+    def _suggestions(self, goal: algorithms.Goal) -> algorithms.Suggestions:
+        if self._searcher is None:
+            return algorithms.RandomSearch(self._draws)
+        return algorithms.AdaptiveSearch(self._searcher, self._space, goal)
+
+    def _runner(self, name: str, store: OpenStore, capacity: Capacity, left: int) -> OnTune | InThisProcess:
+        concurrency = self._tune.concurrency
+        if capacity.executor.has_processes:
+            most = max(1, min(left, concurrency or left))
+            return OnTune(name, self._candidates, store, capacity, most, self._events.say)
+        if concurrency not in (None, 1):
+            self._events.say("The local executor runs one trial at a time, so tune.concurrency has no effect.")
+        return InThisProcess(self._candidates, store)
 
     def _check_on(self, store: OpenStore) -> algorithms.Goal:
         """Refuse values that do not suit the graph, and return the metric by which trials are compared."""

@@ -95,6 +95,11 @@ class TrialRun:
         except Exception as error:
             status: Any = "lost" if isinstance(error, Fault | GaveUp | OSError | MemoryError) else "failed"
             return Outcome(status, error=str(reported(error, "The trial")))
+        finally:
+            if "executor" in self._resources:  # The actor's next trial starts with what this one has let go.
+                from raygnn.training.data.devices import return_freed_memory
+
+                return_freed_memory()
         result = read_result(output)
         return Outcome("stopped" if result["stopped"] else "finished", [each["val"] for each in result["epochs"]])
 

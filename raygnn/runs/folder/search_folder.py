@@ -81,6 +81,10 @@ class SearchFolder(LockedFolder):
     def trial(self, number: int) -> Location:
         return (self._folder / trial_name(number)).location
 
+    def has_run(self, number: int) -> bool:
+        with self._folder.first_contact("output"):
+            return RESULT in (self._folder / trial_name(number)).names()
+
     def save(self, record: SearchRecord) -> None:
         with giving_up(f"Could not write to {self.location}"):
             if self._lock is None:
@@ -96,7 +100,8 @@ class SearchFolder(LockedFolder):
         with giving_up(f"Could not remove the earlier search from {self.location}"):
             for trial in record.trials:
                 self.confirm()
-                if RESULT in (run := self._folder / trial_name(trial.number)).names():
+                run = self._folder / trial_name(trial.number)
+                if self.has_run(trial.number):
                     with OutputFolder(run.location, self._events) as locked:
                         locked.recover()
                         _remove_run(run)
@@ -120,7 +125,8 @@ class SearchFolder(LockedFolder):
             records.check_version(self._folder / SEARCH, values, SEARCH_VERSION)
             with suppress(ValueError):
                 record = _SCHEMA.load(SearchRecord, values)
-                if [trial.number for trial in record.trials] == list(range(1, len(record.trials) + 1)):
+                numbers = [trial.number for trial in record.trials]
+                if numbers == list(range(1, len(numbers) + 1)) and record.best in (None, *numbers):
                     return record
         raise InputError(f"output: {self._folder / SEARCH} is damaged, or not raygnn's. Choose another output")
 

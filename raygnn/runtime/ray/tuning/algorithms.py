@@ -7,7 +7,7 @@ replays its record to them, with no pickle of their state.
 import inspect
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
@@ -68,8 +68,8 @@ class Suggestions(Protocol):
 class RandomSearch:
     """Tune's default: random draws, at each point of the grid if there is one."""
 
-    def __init__(self, space: Space, seed: int) -> None:
-        self._draws, self.is_exhausted = space.draws(seed), False
+    def __init__(self, draws: Iterable[Params]) -> None:
+        self._draws, self.is_exhausted = iter(draws), False
 
     def suggest(self, number: int) -> Params | None:
         params = next(self._draws, None)

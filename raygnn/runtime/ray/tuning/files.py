@@ -3,10 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
-from raygnn.control.calls import Deadline, Handle
+from raygnn.control.calls import Deadline, Future, Handle
 from raygnn.graph.format.manifest import MANIFEST, Manifest
 from raygnn.graph.format.manifest_file import encode_manifest
 from raygnn.graph.format.store_files import blocks_of
@@ -83,7 +82,9 @@ class DriversDisk:
             self.server.call(SearchServer.commit, number, gone).result("write a trial's files", self.deadline)
 
     def _blocks(self, number: int | None, name: str, size: int) -> Iterator[bytes]:
-        read = partial(self.server.call, SearchServer.read, number, name)
+        def read(start: int) -> Future[bytes]:
+            return self.server.call(SearchServer.read, number, name, start)
+
         ahead = read(0)
         for start in range(BLOCK_BYTES, size, BLOCK_BYTES):
             current, ahead = ahead, read(start)

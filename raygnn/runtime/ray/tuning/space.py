@@ -43,6 +43,9 @@ class Space:
                 raise InputError(f"{name}: {path[0]} has the lower end {domain.lower}. Put it below {domain.upper}")
         self.grid_size = math.prod(len(domain.categories) for _, domain in grids) if grids else None
         """The number of points of the grid, if there is one."""
+        domains = [domain for _, domain in (*drawn, *grids)]
+        is_finite = all(isinstance(each, Categorical) and not _varies(list(each.categories)) for each in domains)
+        self._size = math.prod(len(each.categories) for each in domains) if is_finite else math.inf
 
     @classmethod
     def from_file(cls, section: Mapping[str, Any]) -> "Space":
@@ -59,7 +62,7 @@ class Space:
         It ends once no new settings turn up.
         """
         generator, seen, repeats = np.random.default_rng(seed), set[str](), 0
-        while repeats < _MOST_REPEATS:
+        while repeats < _MOST_REPEATS and len(seen) < self._size:
             variants = generate_variants(self.values, random_state=generator)
             while (params := self._next(variants, generator)) is not None:
                 repeats = repeats + 1 if (text := json.dumps(params)) in seen else 0
