@@ -193,7 +193,7 @@ class RunFolder(OutputFolder):
         files = {f"{UNFINISHED}/{name}": data for name, data in self._description(settings).items()}
         replacement.check_names(self._folder, files, self._files)
         self._files = sorted({*self._files, *files})
-        self.write_result("running", **fields)
+        self.write_result("running", host=socket.gethostname(), **fields)
         for name, data in files.items():
             self._folder.write(name, data)
 
