@@ -178,6 +178,17 @@ def test_a_job_inside_another_borrows_its_cores_and_does_not_queue(share):
     assert inner[0].result["status"] == "succeeded" and not waiting.events("step")
 
 
+def test_a_job_that_needs_the_memory_of_the_job_around_it_is_refused(share):
+    cluster, job = share([1], [2])
+    cluster.nodes[0].resources["memory"] = int(1.4 * GB)  # room for one job
+
+    def run_another(event):
+        raygnn.train(job.spec, output=job.output.with_name("inner"))
+
+    error = job.drive(lambda: raygnn.train(job.spec, output=job.output, callbacks=[run_another])).wait()
+    assert isinstance(error, raygnn.InputError) and "cannot free while this call waits" in str(error)
+
+
 def test_a_loader_reserves_no_cores_and_waits_for_none(share):
     cluster, waiting, job = share([1], [1, 1])
     hold(cluster, CPU=1)

@@ -16,7 +16,7 @@ from raygnn.control.sharing.queue import JobQueue
 from raygnn.control.sharing.waiting import Wait
 from raygnn.planning.nodes import Held, Node, ResourcesUnavailable
 from raygnn.planning.placement.trainer_limits import lacking_trainers
-from raygnn.spec.errors import GaveUp, InputError
+from raygnn.spec.errors import GaveUp, InputError, listing
 from raygnn.spec.job import JobSpec
 from raygnn.telemetry.events import EventLog
 
@@ -116,7 +116,7 @@ class Capacity:
             raise ResourcesUnavailable(f"more nodes ({error})") from None
 
     def _note(self, wait: Wait, need: str, plan: Callable[[list[Node]], object], nodes: list[Node]) -> GaveUp | None:
-        """Tell `wait` whether the job waits only for other jobs. Refuse one that waits for its own caller."""
+        """Tell `wait` whether the job waits only for other jobs. Refuse one that waits for its caller or outer job."""
 
         def fits(nodes: list[Node]) -> bool:
             with suppress(ResourcesUnavailable, InputError):
@@ -139,6 +139,12 @@ class Capacity:
                 f"The job needs {need}, which the Ray task, actor or Tune trial that called it has reserved. Reserve "
                 "only CPUs for that caller, since raygnn reserves its own GPUs and memory, or set resources.executor "
                 "to local to train in the caller's process"
+            )
+        freed = [node.freeing(self.holdings.of_outer_jobs(node.id)) for node in alone]
+        if wait.can_be_passed and not self.can_grow and freed != alone and fits(freed):
+            raise InputError(
+                f"The job needs {need}, which {listing(self.holdings.outer_jobs)} cannot free while this call waits. "
+                "Make the call after that run has ended or that loader is closed, or set resources.executor to local"
             )
         return wait.for_cluster(need)
 

@@ -54,6 +54,11 @@ class Holdings:
         jobs = {job for each in self._listed if (job := job_of(each.name))}
         return sorted(jobs - {self._name, *self.outer_jobs})
 
+    def of_outer_jobs(self, node_id: str) -> Held:
+        """Return the GPUs and memory that the jobs around this one hold on a node."""
+        here = [each for each in self._listed if each.node_id == node_id and job_of(each.name) in self.outer_jobs]
+        return Held(0, *(int(sum(each.amounts.get(kind, 0) for each in here)) for kind in ("GPU", "memory")))
+
     def added_to(self, node: Node, without: Collection[str] = ()) -> Node:
         """Return the node with what other jobs hold there, and what is lent. Jobs in `without` count as programs."""
         lent, jobs = self.of_caller.get(node.id, {}).get("CPU", 0), list[Amounts]()
