@@ -27,6 +27,10 @@ class CallbackFailed(RunError):
         super().__init__(f"The callback {name_of(callback)} failed {when}:\n{''.join(lines).rstrip()}")
         self.callback, self.error = callback, error
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Reach another process, as from a Ray task, as a plain `RunError`. The callback may not be picklable."""
+        return RunError, (str(self),)
+
 
 @dataclass(frozen=True)
 class Stop:

@@ -1,6 +1,7 @@
 """Callbacks from Python and from a job file, on the local executor. tests/simulation has their timing and faults."""
 
 import json
+import pickle
 import sys
 
 import numpy as np
@@ -92,6 +93,7 @@ def test_a_job_files_callbacks_fail_with_their_traceback_and_store_no_secret(job
         raygnn.train(job_file({"import": "own_hooks:Log", "args": args}))
     assert "late_hooks.py" in str(failed.value) and "/raygnn/runs/" not in str(failed.value)
     assert str(failed.value).endswith("ConnectionError: bad ${BOARD_TOKEN}")
+    assert str(pickle.loads(pickle.dumps(failed.value))) == str(failed.value), "as it leaves a Ray task"
     written = (tmp_path / "written-by-the-user").read_text().splitlines()
     assert list(map(json.loads, written)) == [["running", "hunter2-hunter2", 5], "failed"]
     stored = b"".join(file.read_bytes() for file in (tmp_path / "run").rglob("*") if file.is_file())
