@@ -89,6 +89,8 @@ class Execution:
         spec, folder, events = self._spec, self._folder, self._events
         resumes = folder.resumes
         self._job = as_resumed(self._job, resumes)
+        if self._job.warm_start is not None and folder.checkpoint is None:
+            self._job.warm_start.model.hold()
         with JobSession(
             self._job, self._request, self._backend, events, folder.predictions, resumes=resumes
         ) as session:

@@ -73,6 +73,7 @@ def read_scoring_job(
     model = SavedModel.read(run.path, run.result)
     if model.so_far is not None:
         say(str(model.so_far))
+        model.hold()
     changed = {*as_overrides(keys), *(overrides or ())}
     for key in (*keys, *changed):
         if key.partition(".")[0] in ("model", "output") or key in [f"task.{each}" for each in _PART_OF_THE_MODEL]:

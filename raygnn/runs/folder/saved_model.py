@@ -38,6 +38,10 @@ class SavedModel:
         """The folder that has the model's learned embeddings."""
         return self.so_far.embeddings if self.so_far and any(self.dims.learned) else self.folder
 
+    def hold(self) -> None:
+        """Copy the learned embeddings out of the checkpoint now. A run that is still going will soon delete it."""
+        _ = self.embeddings
+
     @classmethod
     def read(cls, run: Location, result: Mapping[str, Any]) -> "SavedModel":
         folder, so_far = model_folder(run, result), None if result["status"] == "succeeded" else BestSoFar(run, result)

@@ -10,6 +10,8 @@ import pytest
 import torch
 
 import raygnn
+from raygnn.jobs.session import JobSession
+from raygnn.reporting.record import Record
 from tests.support.clusters import events, wait_for
 from tests.support.graphs import save_arrays, untidy_graph
 from tests.support.victims import Result
@@ -66,6 +68,20 @@ def test_an_interrupted_run_predicts_as_one_that_was_stopped_there(job, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("use", ["predict", "init_from"])
+def test_a_checkpoints_embeddings_outlast_the_wait_for_workers(job, tmp_path, monkeypatch, use):
+    """A run that is still going replaces its checkpoints meanwhile."""
+    graph = {name: values for name, values in untidy_graph().items() if name != "x"}
+    job["graph"]["arrays"] = str(save_arrays(tmp_path / "featureless", graph))
+    (run, _), start = interrupted(job, 3), JobSession.start
+    monkeypatch.setattr(JobSession, "start", lambda self: (shutil.rmtree(run.path / "checkpoints"), start(self)))
+    if use == "predict":
+        assert len(raygnn.predict(run, output=tmp_path / "scores").to_arrow())
+    else:
+        assert raygnn.train(job, training={"epochs": 1, "init_from": run.path}, output=tmp_path / "warm").metrics
+
+
+@pytest.mark.slow
 def test_it_says_what_it_lacks_and_finishes_as_if_uninterrupted(job, tmp_path):
     job["model"] = {"import": "tests.support.models:Stateful", "trim": False}
     whole = raygnn.train(job, output=tmp_path / "whole")
@@ -94,6 +110,7 @@ def test_a_killed_run_has_the_model_of_its_checkpoint(job, tmp_path):
     expected = raygnn.train(job, checkpoints={"every_steps": 4}, callbacks=[copy_as_a_kill_would_leave_it])
     run = raygnn.load_run(tmp_path / "killed-7")
     assert run.result["status"] == "running" and expected.result["best_epoch"] == 1 and same_weights(run, expected)
+    assert Record.read(run.path).state == "killed"
     assert raygnn.predict(run, output=tmp_path / "scores").to_arrow() == expected.predictions.to_arrow()
     with pytest.raises(raygnn.InputError, match="has no model: its status is running, and it has no whole checkpoint"):
         raygnn.load_run(tmp_path / "killed-1").model  # noqa: B018
