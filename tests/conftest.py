@@ -8,6 +8,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # Tests run side by side, and a thread that
 if not Path("/dev/nvidiactl").exists():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads this as it is imported, which PyG may do.
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Where a trainer has several threads anyway, they sleep instead of spinning.
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  At Ray's 15, actors would wait for all tests beside them.
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.endpoints import gs_settings, s3_settings  # noqa: E402
