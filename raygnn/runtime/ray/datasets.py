@@ -15,7 +15,7 @@ from raygnn.control.calls import Deadline
 from raygnn.runtime.ray import cluster, internals
 from raygnn.spec.errors import InputError, RunError, excerpt
 
-_FIRST_ERROR = re.compile(r"^  .*\n([A-Za-z][\w.]*(?::.*)?)$", re.MULTILINE)  # the line after the first stack
+_FIRST_ERROR = re.compile(r"^[A-Za-z][\w.]*(: .*)?$", re.MULTILINE)  # in the text of a traceback
 
 
 def check_usable(dataset: ray.data.Dataset, origin: str) -> None:
@@ -61,8 +61,8 @@ def _failure(error: BaseException, origin: str) -> InputError | RunError:
     """Name the first cause, which Ray Data wraps. A lost worker or block is the cluster's fault, and not the job's."""
     while not isinstance(error, RayTaskError) and error.__cause__ is not None:
         error = error.__cause__
-    in_task = _FIRST_ERROR.search(error.traceback_str) if isinstance(error, RayTaskError) else None
-    cause = excerpt(in_task[1] if in_task else f"{type(error).__name__}: {error}".splitlines()[0], 300)
+    in_task = _FIRST_ERROR.search(str(error)) if isinstance(error, RayTaskError) else None
+    cause = excerpt(in_task[0] if in_task else f"{type(error).__name__}: {error}".splitlines()[0], 300)
     if isinstance(error, RayError) and not isinstance(error, RayTaskError):
         return RunError(f"Ray could not execute {origin}: {cause}. Make the Dataset again")
     return InputError(f"{origin} failed: {cause}. The Dataset's materialize() shows where")
