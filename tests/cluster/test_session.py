@@ -2,6 +2,8 @@
 
 import os
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import psutil
@@ -95,3 +97,9 @@ def test_runs_share_processes_and_partitions_and_nothing_else(cluster, job, tmp_
 
     alone = raygnn.train(own, model=cells_model(-2.0), resources=local, output=tmp_path / "alone")
     assert losses(edited.path) == losses(alone.path) != losses(tmp_path / "first")
+
+
+def test_a_script_that_leaves_its_session_open_ends_quietly(cluster, job):
+    script = f"import raygnn\nraygnn.session()\nraygnn.plan({job!r})"
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=300)
+    assert ended.returncode == 0 and "Traceback" not in ended.stderr

@@ -1,5 +1,6 @@
 """This process's open session, if it has one. Nothing here imports Ray before a run needs it."""
 
+import atexit
 import threading
 import uuid
 from collections.abc import Callable, Iterator
@@ -18,7 +19,7 @@ class RaySession:
 
     def __init__(self) -> None:
         self._name = f"session-{uuid.uuid4().hex[:6]}"
-        self._stack, self._in_use = ExitStack(), threading.Lock()
+        self._connection, self._stack, self._in_use = ExitStack(), ExitStack(), threading.Lock()
         self._idle: IdleActors | None = None
 
     @contextmanager
@@ -35,7 +36,10 @@ class RaySession:
         try:
             if self._idle is None or not self._idle.is_connected():
                 self._disconnect()
-                self._stack.enter_context(cluster.connected(cluster.existing_cluster(), say))
+                self._stack.push(self._connection)
+                self._connection.enter_context(cluster.connected(cluster.existing_cluster(), say))
+                atexit.register(self._connection.close)  # The actors end with the process.
+                self._stack.callback(atexit.unregister, self._connection.close)
                 self._idle = self._stack.enter_context(IdleActors(self._name, RayExecutor(head_pid)))
             with SessionExecutor(head_pid, self._idle, say) as executor:
                 yield executor
