@@ -11,6 +11,7 @@ os.environ["OMP_WAIT_POLICY"] = "PASSIVE"  # Where a trainer has several threads
 os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  At Ray's 15, actors would wait for all tests beside them.
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support import forks  # noqa: E402
 from tests.support.endpoints import gs_settings, s3_settings  # noqa: E402
 
 _CLOSED_PORT = 1
@@ -82,6 +83,13 @@ def ranks():
 
     with Ranks(3) as pool:
         yield pool
+
+
+@pytest.fixture
+def forked_workers(monkeypatch):
+    """A cluster that raygnn starts for itself gets workers that have done their imports, and no dashboard."""
+    for name, value in forks.own_cluster_settings().items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

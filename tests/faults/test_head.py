@@ -8,7 +8,7 @@ from tests.support.victims import is_alive
 pytestmark = pytest.mark.slow
 
 
-def test_a_job_whose_gcs_dies_saves_and_ends_resumably(victim, monkeypatch):
+def test_a_job_whose_gcs_dies_saves_and_ends_resumably(victim, forked_workers, monkeypatch):
     monkeypatch.setenv("RAY_ADDRESS", "local")
     victim.start("resources.trainers=1", "checkpoints.every_steps=null", "checkpoints.every_s=3600").expect("epoch")
     processes = family(victim.process.pid)

@@ -1,7 +1,7 @@
 """The example that opens each guide runs in an empty folder.
 
 The first run is just as it is pasted. Later guides' `raygnn run` goes without Ray, which takes most of their time.
-Those that then need no Ray at all run in forks that have imported torch.
+Their workers are forks that have imported torch, and so are all commands of those that then need no Ray.
 """
 
 import os
@@ -37,7 +37,9 @@ def case(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [case(page) for page in GUIDES])
-def test_the_example_runs(page, tmp_path, monkeypatch):
+def test_the_example_runs(page, tmp_path, monkeypatch, request):
+    if page.stem != "first-run":
+        request.getfixturevalue("forked_workers")
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     example = page.read_text().split("\n## Example\n")[1].split("\n## ")[0]

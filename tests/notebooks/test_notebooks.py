@@ -19,7 +19,7 @@ NOTEBOOKS = Path(__file__).parents[2] / "docs/guides/notebooks"
 
 
 @pytest.fixture(autouse=True)
-def home(tmp_path, monkeypatch):
+def home(tmp_path, monkeypatch, forked_workers):
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")

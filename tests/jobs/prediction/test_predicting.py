@@ -13,6 +13,7 @@ import torch
 import raygnn
 from raygnn.jobs.saved.predictions import Predictions
 from raygnn.storage.locations import open_folder
+from tests.support import forks
 from tests.support.bucket_servers import serving_s3
 from tests.support.clusters import BIN, events
 from tests.support.graphs import StoreContents, save_arrays, untidy_graph
@@ -147,7 +148,15 @@ def test_a_pass_in_chunks_resumes_and_predicts_into_a_bucket(tmp_path, monkeypat
     with serving_s3() as server:
         for name, value in server.settings.items():
             monkeypatch.setenv(name, value)
-        command = [BIN / "raygnn", "predict", run.path, "--output", f"{server.uri}/scores", "task.predict=test"]
+        command = [
+            *forks.python(),
+            BIN / "raygnn",
+            "predict",
+            run.path,
+            "--output",
+            f"{server.uri}/scores",
+            "task.predict=test",
+        ]
         subprocess.run([*command, "--trust-code"], cwd=tmp_path, check=True, timeout=200)
         table = Predictions(f"{server.uri}/scores").to_pandas()
         assert "_SUCCESS" in open_folder(f"{server.uri}/scores").names()

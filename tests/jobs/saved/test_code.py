@@ -22,6 +22,7 @@ from raygnn.jobs.prediction.job import read_scoring_job
 from raygnn.jobs.saved.predictions import Predictions
 from raygnn.models.code import loaded
 from raygnn.models.dims import ModelDims
+from tests.support import forks
 
 JOB = {
     "graph": {"synthetic": {"nodes": 60, "degree": 4, "features": 4, "classes": 3}},
@@ -214,7 +215,7 @@ def test_code_reaches_a_trainer_that_has_other_files_of_those_names(run, trained
         print([each(*inputs).tolist() for each in (saved, own)])
     """
     printed = subprocess.check_output(
-        [sys.executable, "-c", code], input=pickle.dumps((own, saved, (X, EDGES))), cwd=node
+        [*forks.python(), "-c", code], input=pickle.dumps((own, saved, (X, EDGES))), cwd=node
     )
     assert json.loads(printed) == [trained[1].tolist()] * 2
 

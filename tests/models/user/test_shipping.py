@@ -7,6 +7,7 @@ import pytest
 from raygnn import InputError, RunError
 from raygnn.jobs.job import read_job
 from raygnn.models.dims import ModelDims
+from tests.support import forks
 from tests.support.models import Net
 
 LAYER = """
@@ -64,8 +65,8 @@ def test_models_work_in_a_process_that_does_not_have_their_code(tmp_path):
         for config in pickle.load(open("configs", "rb")):
             print(list(build_module(config)(torch.ones(3, 2), torch.tensor([[0, 1], [1, 2]])).shape))
     """)
-    subprocess.run([sys.executable, "-c", send], cwd=tmp_path / "project", check=True)
-    assert subprocess.check_output([sys.executable, "-c", receive], cwd=tmp_path, text=True) == "[3, 2]\n" * 5
+    subprocess.run([*forks.python(), "-c", send], cwd=tmp_path / "project", check=True)
+    assert subprocess.check_output([*forks.python(), "-c", receive], cwd=tmp_path, text=True) == "[3, 2]\n" * 5
 
 
 def test_a_change_in_a_helper_file_makes_another_model(tmp_path, monkeypatch):

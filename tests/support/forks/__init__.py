@@ -50,6 +50,13 @@ def worker_settings():
     return {"RAYGNN_TEST_FORKS": str(_folder())}
 
 
+def own_cluster_settings():
+    """Return the variables with which raygnn's own cluster forks its workers. Any may become a trainer."""
+    _server("torch")
+    path = os.pathsep.join(filter(None, [str(HERE / "site"), os.environ.get("PYTHONPATH")]))
+    return {"RAYGNN_TEST_FORKS": str(_folder()), "RAYGNN_TEST_IMPORTS": "torch", "PYTHONPATH": path}
+
+
 def actor_options(kind):
     """Return the options of an actor that starts with only `ray` imported, or with `torch` too."""
     _server(kind)
