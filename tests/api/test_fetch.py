@@ -43,7 +43,7 @@ def run(dashboard):
     folder = write(dashboard.head / "my runs/first", FILES | {".raygnn-new-0/draft": b"hidden"})
     dashboard.log = f"2025-01-31 12:00:00 The run folder is {folder}\nResults are in {folder}\n"
     yield folder
-    assert not list(dashboard.logs.glob("*")) and {job["status"] for job in dashboard.offers.values()} <= {"DELETED"}
+    assert not list(dashboard.logs.glob("*")) and {job["status"] for job in dashboard.offers.values()} <= {"STOPPED"}
 
 
 @pytest.fixture

@@ -103,9 +103,5 @@ class _Handler(BaseHTTPRequestHandler):
             self.server.request = request
         self.answer(200, {"job_id": "a", "submission_id": "a"})
 
-    def do_DELETE(self):
-        self.offer["status"] = "DELETED"
-        self.answer(200, {"deleted": True})
-
     def log_message(self, *_):
         pass

@@ -38,7 +38,7 @@ class Dashboard:
         with self._explaining("is no Ray dashboard"), environment({"RAY_API_SERVER_ADDRESS": address}):
             self.client = internals.jobs_client(address, (_CONNECT_S, _ANSWER_S))
         for logger in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
-            logging.getLogger(logger).setLevel(logging.WARNING)
+            logging.getLogger(logger).setLevel(logging.ERROR)  # They would advise excluding a large input.
 
     def submit(self, **request: Any) -> None:
         with self._explaining("did not take the job"):

@@ -217,10 +217,12 @@ class _Offer:
         )
 
     def _withdraw(self) -> None:
-        """Stop the job, and take it off the dashboard's list. If that fails, the job ends by itself."""
+        """Stop the job. If that fails, it ends by itself.
+
+        It is not deleted: Ray's monitor, which looks once a second, would list it again as failed.
+        """
         end = time.monotonic() + _WITHDRAW_S
         with suppress(requests.RequestException, AuthenticationError):
             self._client.stop_job(self._job)
             while not self._client.get_job_status(self._job).is_terminal() and time.monotonic() < end:
                 time.sleep(_PERIOD_S)
-            self._client.delete_job(self._job)
