@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -81,7 +82,7 @@ def predict(
                 run, graph, overrides, keys, embeddings=embeddings, recommends=top_k is not None, say=events.say
             )
             backend = backend_for(scoring.job.spec.resources)
-            with backend.booting():
+            with closing(scoring.job.datasets), backend.booting():
                 request = Request.read(scoring, seeds, pairs, top_k, events.say)
                 _score(scoring, request, embeddings and scoring.job.spec.task.on_edges, backend, folder, events)
     return Predictions(place)

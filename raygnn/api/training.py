@@ -1,6 +1,7 @@
 """`raygnn.train`: run one training job, and wait for it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from typing import Any
 
 from raygnn.jobs.execution import execute
@@ -51,6 +52,7 @@ def train(
     seen = set[str]()
     try:
         with (
+            closing(checked.datasets),
             open_display() as display,
             (events := EventLog(display.show)).also_to(lambda each: seen.add(each["event"])),
         ):

@@ -1,6 +1,7 @@
 """`raygnn.tune`: search over a job's settings with Ray Tune, and return the best run."""
 
 from collections.abc import Mapping
+from contextlib import closing
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
@@ -100,7 +101,7 @@ def tune(
     changes = {f"tune.{key}": value for key, value in given.items() if value is not None}
     checked = read_job(job, {**(overrides or {}), **changes}, keys)
     backend = backend_for(checked.spec.resources)
-    with brief_interrupts(), backend.booting():
+    with brief_interrupts(), closing(checked.datasets), backend.booting():
         try:
             from raygnn.jobs.tuning.search import SearchExecution, SearchOptions
         except ImportError as error:

@@ -34,6 +34,12 @@ class Datasets:
                 self._saved[id(dataset)] = dataset, SavedTable(blocks, origin, sort)
         return self._saved[id(dataset)][1]
 
+    def close(self) -> None:
+        """Delete the saved rows now, without waiting for the garbage collector."""
+        while self._saved:
+            _, (_, saved) = self._saved.popitem()
+            saved.close()
+
 
 def refuse_datasets(given: Any, key: str = "") -> None:
     """Raise `InputError` for a Dataset anywhere in a job that is to go to another process."""

@@ -12,6 +12,7 @@ import ray.data
 
 import raygnn
 from raygnn.jobs.saved.predictions import Predictions
+from raygnn.storage.cache_folder import cache_folder
 from raygnn.storage.locations import open_folder
 from tests.support.fake_bucket import FakeBucket
 
@@ -46,6 +47,7 @@ def test_datasets_train_as_dataframes_do_and_predictions_become_one(cluster, tmp
     nodes = in_blocks(NODES, 2).map_batches(add_features, batch_size=None)
     run = raygnn.train(job(nodes, in_blocks(EDGES, 3), nodes), output=tmp_path / "run")
     assert log.read_text().split() == ["30", "30"] and not nodes.context.execution_options.preserve_order
+    assert not list(cache_folder().glob("drafts/*/rows.parquet"))
     plain = raygnn.train(job(NODES.assign(x=list(X[NODES.id])), EDGES, NODES), output=tmp_path / "plain")
     assert run.predictions.to_arrow().equals(expected := plain.predictions.to_arrow())
 

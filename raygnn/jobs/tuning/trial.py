@@ -64,7 +64,13 @@ class TrialRun:
 
     def __init__(self, job: Job, name: str, resources: Mapping[str, Any], *, travels: bool) -> None:
         """`resources` replace keys of the job's. A trial that `travels` to an actor gets copies of the callbacks."""
-        self._job, self._name, self._resources = _WithCode.of(job), name, resources
+        spec, negatives = job.spec, job.spec.task.negatives.model_copy(update={"hard": None})
+        without_tables = {  # They may be DataFrames or Ray Datasets, which must not travel.
+            "graph": Graph.model_construct(static=spec.graph.static),
+            "task": spec.task.model_copy(update={"labels": None, "negatives": negatives}),
+        }
+        self._job = _WithCode.of(job).with_spec(spec.model_copy(update=without_tables))
+        self._name, self._resources = name, resources
         self._callbacks: list[Any] = [*named_callbacks(job.spec, job.folders), *job.callbacks]
         self._travels, self._secrets = travels, hidden_in_errors()
         if travels:
@@ -74,11 +80,9 @@ class TrialRun:
         for secret, stand_in in self._secrets.items():
             hide_in_errors(secret, stand_in)
         spec = self._job.spec
-        negatives = spec.task.negatives.model_copy(update={"hard": None})
         changes = {
             "name": self._name,
             "graph": Graph(store=store, static=spec.graph.static),
-            "task": spec.task.model_copy(update={"labels": None, "negatives": negatives}),
             "callbacks": [],
             "tensorboard": None,
             "output": output,

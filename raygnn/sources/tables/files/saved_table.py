@@ -33,13 +33,13 @@ Sorter = Callable[[Path, Path, int], Iterator[pa.RecordBatch]]
 
 
 class SavedTable:
-    """A Parquet file in raygnn's cache folder, which is deleted with this object."""
+    """A Parquet file in raygnn's cache folder, which is deleted by `close`, or else with this object."""
 
     def __init__(self, blocks: Iterable[pa.Table], origin: str, sort: Sorter | None = None) -> None:
         """Save the blocks, one at a time. `origin` names them in errors. Give `sort` if their order is arbitrary."""
         self.is_ordered = sort is None
         closing, drafts = ExitStack(), cache_folder() / "drafts"
-        close = weakref.finalize(self, closing.close)
+        self.close = weakref.finalize(self, closing.close)
         try:
             folder = closing.enter_context(draft_in(drafts))
             self.path = folder / "rows.parquet"
@@ -53,7 +53,7 @@ class SavedTable:
                     digest = _write(tables, self.path, schema.metadata)
                     (folder / "unsorted").unlink()
         except BaseException as error:
-            close()
+            self.close()
             if isinstance(error, OSError):
                 raise GaveUp(
                     f"{origin} could not be saved in {drafts}: {explain(error)}. XDG_CACHE_HOME chooses another folder"
