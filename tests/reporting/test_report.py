@@ -141,7 +141,7 @@ def test_markup_stays_text(tmp_path):
     run = make_run(tmp_path / "run", [rank(), rank(0.3)], name=MARKUP)
     report = raygnn.report(run)
     pages = report.path.read_text(), raygnn.report(run, run)._repr_html_(), raygnn.load_run(run)._repr_html_()
-    progress = render("progress.html", log=MARKUP, status=MARKUP, progress=(MARKUP, 1, 2), status=MARKUP, curves=[])
+    progress = render("progress.html", log=MARKUP, progress=(MARKUP, 1, 2), status=MARKUP, curves=[])
     for page in (*pages, progress):
         tags, texts = set(), []
         Page().feed(page)
