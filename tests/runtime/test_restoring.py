@@ -39,6 +39,11 @@ def test_a_runs_modules_variables_and_folder_are_gone(run):
         __import__("a_runs_model")
 
 
+def test_pygs_sequential_does_not_count_as_a_patch(run):
+    text = "from torch_geometric.nn import Sequential\ndef own(x): return x\nSequential('x', [(own, 'x -> x')])"
+    assert run(text) is None
+
+
 def test_a_patched_library_is_noticed(run, monkeypatch):
     monkeypatch.setattr(torch, "relu", torch.relu)
     assert "refers to leaky" in run("import torch\ndef leaky(x): return x\ntorch.relu = leaky")

@@ -10,6 +10,7 @@ from types import FunctionType
 
 import numpy as np
 import torch
+from torch_geometric.nn import Sequential
 
 from raygnn.models.code import importing
 from raygnn.models.code.definitions import is_generated, is_user_module
@@ -23,6 +24,7 @@ class ProcessState:
     def __init__(self, device: torch.device) -> None:
         self._device, self._modules, self._settings = device, set(sys.modules), _torch_settings()
         self._environment, self._path, self._folder = dict(os.environ), list(sys.path), Path.cwd()
+        self._forward = Sequential.forward  # Each new object puts its own on the class, and with it its caller's code.
 
     def restore(self) -> str | None:
         """Undo what a run has changed, once its trainer is gone. Return what could not be undone, if anything.
@@ -35,6 +37,7 @@ class ProcessState:
         os.environ.update(self._environment)
         os.chdir(self._folder)
         sys.path[:] = self._path
+        Sequential.forward = self._forward
         random.seed()
         np.random.seed()
         functions = self._unload_users_code()
