@@ -21,7 +21,7 @@ def resolved_spec(job: Job, store: Location, layout: Layout, output: Location) -
     Settings that are chosen separately for each cluster node stay `auto`.
     """
     spec, values = job.spec, job.spec.to_dict()
-    del values["callbacks"]  # They do not decide the result, and their arguments may be secrets.
+    del values["callbacks"], values["tune"]  # They do not decide the result, and their arguments may be secrets.
     values["model"]["layers"] = spec.num_layers
     values["training"] |= {"num_neighbors": spec.num_neighbors, "eval_num_neighbors": spec.eval_num_neighbors}
     if job.data is not None or has_tables_in_memory(job.spec.graph, job.spec.task):

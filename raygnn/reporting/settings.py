@@ -8,7 +8,7 @@ from typing import Any, get_args
 
 from raygnn.reporting.record import Record
 from raygnn.runs.folder.result_file import defaults_of
-from raygnn.runs.folder.resuming import CODE, FUNCTIONS, SOURCES
+from raygnn.runs.folder.resuming import CODE, FUNCTIONS, INPUT, SOURCES
 from raygnn.spec.defaults.first_release import DEFAULTS
 from raygnn.spec.errors import without_secrets
 from raygnn.spec.fields import Section
@@ -23,6 +23,7 @@ _CREDENTIAL = re.compile(
 )
 _LONGEST_SETTING, _LONGEST_WORD = 5, 15  # characters, as in `spec.loading.variables`
 _TEMPLATE = re.compile(r"\$\{\w+\}")
+_SOURCE = re.compile(r"graph\.(?!partitions|static)|task\.labels")
 _HIDDEN = "***"
 
 
@@ -33,6 +34,8 @@ class Settings:
     values: dict[str, str]
     chosen: frozenset[str]
     """The keys that are not at their defaults."""
+    data: str | None = None
+    """The fingerprint of the graph's input and of how it is read."""
 
     @classmethod
     def of(cls, record: Record) -> "Settings":
@@ -47,7 +50,9 @@ class Settings:
         if found:
             found |= _from_identity(record.result, found)
         chosen = frozenset(key for key, (_, is_chosen) in found.items() if is_chosen)
-        return cls({key: text for key, (text, _) in found.items()}, chosen)
+        return cls(
+            {key: text for key, (text, _) in found.items()}, chosen, record.result.get("identity", {}).get(INPUT)
+        )
 
     @property
     def main(self) -> dict[str, str]:
@@ -63,6 +68,9 @@ def differing(runs: Sequence[Settings]) -> list[str]:
     known = [run for run in runs if run.values]
     keys = dict.fromkeys(key for run in known for key in run.values)
     chosen = frozenset[str]().union(*(run.chosen for run in known))
+    if len({run.data for run in known}) == 1 and known[0].data and any("graph.store" in run.chosen for run in known):
+        # A search's trials name the store, and its best run the input that the store was built from.
+        chosen = frozenset(key for key in chosen if not _SOURCE.match(key))
     return [key for key in keys if key in chosen and len({run.values.get(key) for run in known}) > 1]
 
 

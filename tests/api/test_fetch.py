@@ -69,7 +69,7 @@ def test_a_run_comes_back_by_its_jobs_name_or_by_its_path(dashboard, run, tmp_pa
 def test_a_run_comes_back_from_the_clusters_bucket(dashboard, fetch, remote, tmp_path):  # noqa: F811
     for name, data in FILES.items():
         remote.write(name, data)
-    dashboard.log = f"Results are in {remote}\n"
+    dashboard.log = f"The search's folder is /search\nThe best run is in {remote}\n"
     done = fetch()
     assert done.exit_code == 0 and contents(tmp_path / "out/copy") == FILES, done.output
 

@@ -33,7 +33,7 @@ from raygnn.storage.folders import LocalFolder
 
 _PERIOD_S, _OFFER_S, _WITHDRAW_S = 0.2, 300, 10
 _LONGEST_LISTING = 16 * MB
-_PRINTED_FOLDER = re.compile(r"(?:The run folder is|Results are in) ((?:/|\w+://).*)")
+_PRINTED_FOLDER = re.compile(r"(?:The run folder is|Results are in|The best run is in) ((?:/|\w+://).*)")
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """One call of `tune`: check the space, get the store, run the trials, and finish the best one."""
 
+import json
 from collections import Counter
 from collections.abc import Collection
 from contextlib import ExitStack, closing
@@ -36,7 +37,7 @@ from raygnn.sources.stores.request import StoreRequest
 from raygnn.spec.defaults.first_release import DEFAULTS
 from raygnn.spec.errors import GaveUp, InputError, Interrupted, RunError, counted
 from raygnn.spec.job import Trainers
-from raygnn.spec.loading.variables import as_written
+from raygnn.spec.loading.variables import as_recorded, as_written
 from raygnn.spec.search import MOST_TRIALS, Tune
 from raygnn.storage.folders import Location
 from raygnn.telemetry.events import Event, EventLog
@@ -143,6 +144,10 @@ class SearchExecution:
             "tune.scheduler": type(self._scheduler).__name__,
             "resources.trainers": self._candidates.base.spec.to_dict()["resources"]["trainers"]["max"],
         }
+        for key in ("searcher", "scheduler"):
+            if getattr(self._options, key) is None and (named := getattr(self._tune, key)) and named.args:
+                plain = json.dumps(as_recorded(named.args), default=lambda value: type(value).__name__)
+                own[f"tune.{key}.args"] = json.loads(plain)
         return replace(identity, keys={**own, **identity.keys})
 
     def _resumed(self, identity: Identity) -> SearchRecord | None:

@@ -136,6 +136,8 @@ class SearchTrials:
 
     def _end(self, trial: TrialRecord, outcome: Outcome) -> None:
         trial.status, trial.val, trial.error = outcome.status, outcome.val or trial.val, outcome.error
+        if trial.status == "stopped" and not trial.val:
+            trial.status, trial.error = "failed", "A callback stopped it in its first epoch, so it has no score"
         self._folder.save(self._record)
         self._tell_end(trial)
         self._told_at = time.monotonic()

@@ -17,6 +17,7 @@ from raygnn.spec.job import JobSpec, Model, NamedCallback, Trainers
 from raygnn.spec.loading import yaml_text
 from raygnn.spec.loading.unknown_keys import advice
 from raygnn.spec.loading.variables import FromEnvironment, expand, expand_argument
+from raygnn.spec.search import Algorithm
 from raygnn.spec.tables import Table
 from raygnn.spec.task import Negatives, Task
 
@@ -24,6 +25,7 @@ _Section = TypeVar("_Section", bound=Section)
 _MOST_KEYS_SHOWN = 30
 _ARGUMENTS = re.compile(
     r"(model|callbacks(\.\d+)?)\.args\.|graph\.pyg\.(args\.(?!root$)|transforms\.\d+\.|transforms\.\D)"
+    r"|tune\.(searcher|scheduler|space\.model(\.(choice|grid_search)\.\d+)?)\.args\."
 )
 
 # An override may reach into a section that the file gives in its short form.
@@ -34,6 +36,7 @@ _SHORT_FORMS: dict[str, type[Section]] = {
     "task.negatives": Negatives,
     **dict.fromkeys(("graph.nodes", "graph.edges", "task.labels", "task.negatives.hard", "graph.split.table"), Table),
     "graph.split": Split,
+    **dict.fromkeys(("tune.searcher", "tune.scheduler"), Algorithm),
 }
 
 

@@ -15,6 +15,7 @@ from torch_geometric.nn import GraphSAGE
 from typer.testing import CliRunner
 
 import raygnn
+from raygnn.api.reporting import list_runs
 from raygnn.cli import app
 from raygnn.storage.folders import LocalFolder
 from tests.support.clusters import events
@@ -65,6 +66,10 @@ def test_a_search_stops_poor_trials_outlives_failed_ones_and_ends_with_the_best_
         raygnn.tune(job, {"training.lr": tune.grid_search([0.03, 1e-5])})
     with pytest.raises(raygnn.InputError, match=r"differs in model\.hidden \(was 8, now 4\)"):
         raygnn.tune(job, RATES, model={"hidden": 4})
+    with pytest.raises(raygnn.InputError, match=r"differs in tune\.scheduler\.args"):
+        raygnn.tune(job, RATES, scheduler={"name": "asha", "args": {"grace_period": 4}})
+    listed = list_runs(str(search.path))
+    assert "training.lr=0.03" in listed and "graph." not in listed
     with pytest.raises(raygnn.InputError, match="is not a run folder"):
         raygnn.train(job)
     with pytest.raises(raygnn.InputError, match="is not a search's folder"):
@@ -153,6 +158,25 @@ def test_models_with_and_without_relations_share_a_store_in_a_bucket(job, tmp_pa
 def test_if_every_trial_fails_the_cause_is_given(job):
     with pytest.raises(raygnn.RunError, match=r"Every trial failed\. Trial 1 \(training\.lr=1e\+30\): The loss is"):
         raygnn.tune(job, {"training.lr": tune.choice([1e30])})
+    with pytest.raises(raygnn.RunError, match=r"Every trial failed\..*stopped it in its first epoch"):
+        raygnn.tune(job, {"training.lr": tune.choice([0.1])}, callbacks=[lambda event: True])
+
+
+class WithToken(GraphSAGE):
+    def __init__(self, token, width=8):
+        assert (token, width) == ("SECRET-value", 4)
+        super().__init__(8, width, 2, 3)
+
+
+def test_a_drawn_section_keeps_its_secrets_and_the_keys_drawn_within_it(job, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HUB_TOKEN", "SECRET-value")
+    model = {"import": f"{__name__}:WithToken", "args": {"token": "${HUB_TOKEN}"}}
+    job["tune"] = {"space": {"model.args.width": {"choice": [4]}, "model": {"choice": [model]}}}
+    job["training"]["epochs"] = 1
+    search, run = raygnn.tune(job), raygnn.train(job, output=tmp_path / "as written")
+    assert search.best_params["model"] == model and "SECRET" not in capsys.readouterr().out
+    files = [file for folder in (search.path, run.path) for file in folder.rglob("*.*") if file.suffix != ".py"]
+    assert not [file for file in files if file.is_file() and b"SECRET" in file.read_bytes()]
 
 
 @slow
@@ -193,6 +217,14 @@ PBT = PopulationBasedTraining(hyperparam_mutations={"training.lr": [0.1]})
         ({"seed": TWO}, {"scheduler": HyperBandScheduler()}, "pauses trials"),
         ({"seed": TWO}, {"scheduler": "pbt"}, "Choose from: asha"),
         ({"seed": TWO}, {"scheduler": ASHAScheduler(metric="loss", mode="min")}, "has a metric or a mode"),
+        ({"seed": TWO}, {"scheduler": {"name": "asha", "args": {"time_attr": "epochs"}}}, "Choose from: training_it"),
+        (
+            {"seed": TWO},
+            {"tune": {"scheduler": "median"}, "overrides": {"tune.scheduler.args.grace_period": "x"}},
+            "grace_period: is 'x'. Give a number",
+        ),
+        ({"seed": tune.grid_search(5)}, {}, "takes a list of values"),
+        (None, {"tune": {"space": {"training.lr": {"quniform": [0, 1, 0]}}}}, r"takes \[lower, upper, step\]"),
         ({"seed": TWO}, {"searcher": "optunna"}, "Did you mean 'optuna'"),
         ({"training.sampling": tune.choice(["uniform", "recent"])}, {}, "cannot be recent.*needs edges with a time"),
         ({"seed": TWO}, {"graph": {"split": {"test": 0.2}}}, "validation split, and there is none"),

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import Any, Protocol
 
 from ray.tune import schedulers
@@ -31,6 +32,7 @@ _NOT_SUPPORTED = {
 }
 _SEEDS = ("seed", "random_state", "random_state_seed")  # what searchers call theirs
 _ITERATION, _SCORE = "training_iteration", "score"
+_TIMES = (_ITERATION, "epoch", "time_total_s")
 
 
 @dataclass(frozen=True)
@@ -199,6 +201,7 @@ def scheduler_of(given: Any, epochs: int) -> TrialScheduler:
     if isinstance(given, Algorithm):
         if given.name not in _SCHEDULERS:
             raise InputError(f"tune.scheduler: {given.name!r} is not supported. Choose from: {listing(_SCHEDULERS)}")
+        _check_scheduler_args(given.args)
         grace = {"time_attr": _ITERATION, "grace_period": -(-epochs // 4)}
         usual = {"asha": grace | {"max_t": epochs, "reduction_factor": 2}, "median": grace, "fifo": {}}
         given = _made("tune.scheduler", _SCHEDULERS[given.name], usual[given.name] | given.args)
@@ -207,6 +210,15 @@ def scheduler_of(given: Any, epochs: int) -> TrialScheduler:
     if not isinstance(given, TrialScheduler):
         raise InputError(f"scheduler is a {type(given).__name__}. Give a name, or an object such as ASHAScheduler()")
     return given
+
+
+def _check_scheduler_args(args: Mapping[str, Any]) -> None:
+    """Refuse what Tune's constructors accept, and would later ignore or fail on."""
+    for key, value in args.items():
+        if key == "time_attr" and value not in _TIMES:
+            raise InputError(f"tune.scheduler.args.time_attr: {value!r} is not known. Choose from: {listing(_TIMES)}")
+        if key not in ("time_attr", "metric", "mode") and not isinstance(value, Real):
+            raise InputError(f"tune.scheduler.args.{key}: is {value!r}. Give a number, or true or false")
 
 
 def _made(key: str, kind: Callable[..., Any], args: Mapping[str, Any]) -> Any:

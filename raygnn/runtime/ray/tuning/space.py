@@ -3,7 +3,7 @@
 import json
 import math
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -32,7 +32,7 @@ class Space:
     def __init__(self, given: Mapping[str, Any], name: str) -> None:
         """`given` may have sections, as in `{"training": {"lr": ...}}`. `name` is what errors call it."""
         self.name = name
-        self.values = dict(_flattened(given))
+        self.values = _sections_first(dict(_flattened(given, name)))
         _, drawn, grids = parse_spec_vars(self.values)
         if not drawn and not grids:
             raise InputError(f"{name} has nothing to vary. Give a distribution, such as ray.tune.choice([64, 128])")
@@ -116,12 +116,20 @@ def _is_grid(value: Any) -> bool:
     return isinstance(value, Mapping) and list(value) == [_GRID]
 
 
-def _flattened(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _sections_first(values: dict[str, Any]) -> dict[str, Any]:
+    """Put a section that is drawn whole before the keys within it, which it would otherwise replace."""
+    outer = [key for key in values if any(other.startswith(f"{key}.") for other in values)]
+    return {key: values[key] for key in sorted(outer, key=len)} | values
+
+
+def _flattened(section: Mapping[str, Any], name: str, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for key, value in section.items():
         if _is_grid(value):
+            if not isinstance(value[_GRID], Iterable):
+                raise InputError(f"{name}: {prefix}{key}: {_GRID} takes a list of values, as in [64, 128]")
             yield f"{prefix}{key}", {_GRID: list(value[_GRID])}
         elif isinstance(value, Mapping) and value:
-            yield from _flattened(value, f"{prefix}{key}.")
+            yield from _flattened(value, name, f"{prefix}{key}.")
         else:
             yield f"{prefix}{key}", value
 
@@ -156,7 +164,7 @@ def _distribution(key: str, given: Mapping[str, Any]) -> Any:
         if isinstance(values, list) and len(values) == _RANGES[kind].count(",") + 1:
             return getattr(tune, kind)(*(number(str(each)) for each in values))
         problem = ""
-    except ValueError as error:
+    except (ValueError, ArithmeticError) as error:
         problem = f" ({str(error).rstrip('.')})"
     raise InputError(f"{key}: {kind} takes {_RANGES[kind]}, not {excerpt(values)}{problem}")
 
