@@ -17,9 +17,11 @@ from raygnn.control.calls import reported
 from raygnn.graph.format.manifest import Manifest
 from raygnn.runs.folder.search_folder import trial_name
 from raygnn.runtime.node.readings import local_folder
+from raygnn.runtime.ray.dashboard.actor_log import actor_log
 from raygnn.runtime.ray.tuning.files import DriversDisk, shared_folder
 from raygnn.runtime.ray.tuning.messages import Outcome, Request, TrialJob
 from raygnn.runtime.ray.tuning.server import SearchServer
+from raygnn.spec.errors import counted
 from raygnn.storage.cache_folder import take_users_home
 from raygnn.storage.failures import giving_up
 from raygnn.storage.folders import Location
@@ -75,6 +77,7 @@ class Trial(tune.Trainable):
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
         self._number: int = new_config["number"]
+        actor_log().begin(f"trial {self._number}", int(new_config["request"].resources["memory"]))
         self._reports: queue.SimpleQueue[Report] = queue.SimpleQueue()
         self._events: list[Event] = []
         self._turn, self._is_stopped = threading.Semaphore(0), False
@@ -99,9 +102,6 @@ class Trial(tune.Trainable):
     def cleanup(self) -> None:
         self._kept.close()
 
-    def __repr__(self) -> str:
-        return f"trial {getattr(self, '_number', '')}"
-
     def _poll(self) -> None:
         disk = self._setup.disk
         self._is_stopped = disk.server.call(SearchServer.should_stop, self._number).result("answer", disk.deadline)
@@ -113,6 +113,9 @@ class Trial(tune.Trainable):
         except BaseException as error:
             cause = reported(error, "The trial") if isinstance(error, Exception) else f"It ended with {error!r}"
             outcome = Outcome("lost", error=str(cause))
+        actor_log().write(
+            f"Trial {self._number} {outcome.status}: {outcome.error or counted(len(outcome.val), 'epoch')}"
+        )
         self._reports.put(Report(self._events, outcome))
 
     def _train(self) -> Outcome:
