@@ -82,11 +82,11 @@ def _as_text(record: Record, profile: StepProfile | None) -> list[str | summary.
 
 @contextmanager
 def _explaining_damage(*records: Record) -> Iterator[None]:
-    """Turn the errors that come of an edited or damaged `events.jsonl` into an `InputError`."""
+    """Turn the errors that come of an edited or damaged `events.jsonl` or `result.json` into an `InputError`."""
     try:
         yield
     except InputError:
         raise
     except DAMAGE as error:
         places = " or ".join(str(record.location) for record in records)
-        raise InputError(f"The events in {places} are not as raygnn wrote them ({error!r}). Restore them") from None
+        raise InputError(f"The files in {places} are not as raygnn wrote them ({error!r}). Restore them") from None

@@ -68,7 +68,8 @@ def differing(runs: Sequence[Settings]) -> list[str]:
     known = [run for run in runs if run.values]
     keys = dict.fromkeys(key for run in known for key in run.values)
     chosen = frozenset[str]().union(*(run.chosen for run in known))
-    if len({run.data for run in known}) == 1 and known[0].data and any("graph.store" in run.chosen for run in known):
+    is_mixed = len({"graph.store" in run.chosen for run in known}) > 1
+    if is_mixed and known[0].data and len({run.data for run in known}) == 1:
         # A search's trials name the store, and its best run the input that the store was built from.
         chosen = frozenset(key for key in chosen if not _SOURCE.match(key))
     return [key for key in keys if key in chosen and len({run.values.get(key) for run in known}) > 1]

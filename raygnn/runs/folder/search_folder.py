@@ -126,7 +126,8 @@ class SearchFolder(LockedFolder):
             with suppress(ValueError):
                 record = _SCHEMA.load(SearchRecord, values)
                 numbers = [trial.number for trial in record.trials]
-                if numbers == list(range(1, len(numbers) + 1)) and record.best in (None, *numbers):
+                is_alike = len({frozenset(trial.params) for trial in record.trials}) <= 1
+                if is_alike and numbers == list(range(1, len(numbers) + 1)) and record.best in (None, *numbers):
                     return record
         raise InputError(f"output: {self._folder / SEARCH} is damaged, or not raygnn's. Choose another output")
 

@@ -87,6 +87,10 @@ def test_a_search_stops_poor_trials_outlives_failed_ones_and_ends_with_the_best_
     (search.path / "search.json").write_text(json.dumps(record | {"version": 2}))
     with pytest.raises(raygnn.InputError, match="Upgrade raygnn"):
         raygnn.tune(job, RATES)
+    record["trials"].append(record["trials"][0] | {"number": 2, "params": {}})
+    (search.path / "search.json").write_text(json.dumps(record))
+    with pytest.raises(raygnn.InputError, match="is damaged"):
+        raygnn.tune(job, RATES)
 
 
 class Shrinking(Searcher):
