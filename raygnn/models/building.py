@@ -1,5 +1,6 @@
 """Builds a model from its `ModelConfig`, for training or with saved weights."""
 
+from contextlib import nullcontext
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -15,7 +16,7 @@ from raygnn.models.dims import ModelDims
 from raygnn.models.networks import HeterogeneousNetwork, HomogeneousNetwork, Network
 from raygnn.models.user.errors import users_code
 from raygnn.models.user.network import UserNetwork
-from raygnn.models.user.shipping import copied, unpack
+from raygnn.models.user.shipping import copied, script_as_imported, unpack
 from raygnn.models.weights import load_weights, split_weights
 from raygnn.spec.errors import InputError
 
@@ -34,7 +35,7 @@ def call_maker(make: Any, model_config: ModelConfig) -> nn.Module:
 
     If the config's `args` is None, `make` is already the module.
     """
-    with users_code():
+    with users_code(), script_as_imported() if getattr(make, "__module__", None) == "__main__" else nullcontext():
         module = make if model_config.args is None else make(**_with_tuples(model_config.args))
     if not isinstance(module, nn.Module):
         raise InputError(f"model.import: {model_config.import_path} made a {type(module).__name__}, not a torch module")

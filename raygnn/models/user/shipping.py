@@ -110,6 +110,26 @@ def unpack(pickled_code: PickledCode) -> Any:
     return given
 
 
+@contextmanager
+def script_as_imported() -> Iterator[None]:
+    """Inside the block, importing the running script by its name does not run it again.
+
+    PyG's `Sequential` imports the file that constructs it. A script without a main guard would start a second job.
+    """
+    name = Path(_script()).stem
+    if is_added := bool(name) and name not in sys.modules:
+        sys.modules[name] = sys.modules["__main__"]
+    try:
+        yield
+    finally:
+        if is_added:
+            sys.modules.pop(name, None)
+
+
+def _script() -> str:
+    return getattr(sys.modules["__main__"], "__file__", None) or ""
+
+
 def import_object(
     import_path: str, folders: tuple[Path, ...] = (), key: str = "model.import", what: str = "model"
 ) -> tuple[Any, str]:
@@ -194,7 +214,10 @@ class UserCode:
             pickler.dump(self.given)
             own = [module for module in modules if not is_generated(module.__name__) and module.__name__ != "__main__"]
             used = [module for module in own if importing.compiled_name(module) in pickler.code_files]
-            cloudpickle.dump({module.__name__: _imported_names(module, own) for module in used}, buffer)
+            stand_ins = {module.__name__: _imported_names(module, own) for module in used}
+            if (script := _script()) in pickler.code_files:
+                stand_ins.setdefault(Path(script).stem, {})  # See `script_as_imported`.
+            cloudpickle.dump(stand_ins, buffer)
             return buffer.getvalue(), used
         except Exception as error:
             raise InputError(
