@@ -76,7 +76,10 @@ class OnTune:
         if not self._has_told:
             self._has_told = True
             self._say(self._summary(allowance.request))
-        request = replace(allowance.request, selector={**allowance.request.selector, SEARCH_LABEL: f"!{self._name}"})
+        request = allowance.request
+        # The label lets jobs wait for a trial without limit. One that starts workers may queue behind those jobs.
+        if isinstance(self._sizing, InActors):
+            request = replace(request, selector={**request.selector, SEARCH_LABEL: f"!{self._name}"})
         return Launch(number, TrialRun(job, trial_title(job, number), allowance.resources, travels=True), request)
 
     def run(self, trials: Trials, folder: SearchFolder) -> None:
