@@ -15,6 +15,7 @@ from raygnn.control.calls import Deadline
 from raygnn.runtime.ray import cluster, internals
 from raygnn.spec.errors import InputError, RunError, excerpt
 
+_STOP_TRIES, _STOP_WAIT_S = 20, 0.5
 _FIRST_ERROR = re.compile(r"^[A-Za-z][\w.]*(: .*)?$", re.MULTILINE)  # in the text of a traceback
 
 
@@ -36,10 +37,9 @@ def blocks_of(dataset: ray.data.Dataset, origin: str, deadline: Deadline) -> Gen
     def blocks() -> Iterator[Any]:
         yield from ordered.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
 
-    stream = blocks()
+    answer = _next_in_background(stream := blocks())
     try:
         while True:
-            answer = _next_in_background(stream)
             if not wait([answer], deadline.seconds).done:
                 raise deadline.passed(f"a block of {origin}, whose tasks need free CPUs")
             if (error := answer.exception()) is not None:
@@ -47,8 +47,12 @@ def blocks_of(dataset: ray.data.Dataset, origin: str, deadline: Deadline) -> Gen
             if (block := answer.result()) is None:
                 return
             yield block
+            answer = _next_in_background(stream)
     finally:
-        internals.stop_executing(ordered)
+        for _ in range(_STOP_TRIES):  # An execution that is still being planned cannot be stopped yet.
+            internals.stop_executing(ordered)
+            if wait([answer], _STOP_WAIT_S).done:
+                break
 
 
 def dataset_of(tables: Iterable[pa.Table]) -> ray.data.Dataset:

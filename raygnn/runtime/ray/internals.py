@@ -345,10 +345,17 @@ def has_an_order(dataset: Any) -> bool:
 
 
 def preserving_order(dataset: Any) -> Any:
-    """Return a copy of a Dataset whose blocks come in their order, and not as their tasks finish."""
+    """Return a copy of a Dataset whose blocks come in their order, and that `stop_executing` can stop at any time."""
     with _warn_if_changed("it sets preserve_order on your Dataset itself"):
         dataset = type(dataset).copy(dataset, _deep_copy=True)
         dataset._logical_plan = type(dataset._logical_plan)(dataset._logical_plan.dag, dataset.context)
+        create = dataset._create_executor
+
+        def create_and_keep() -> Any:  # Ray keeps it only once the first block has arrived.
+            dataset._current_executor = create()
+            return dataset._current_executor
+
+        dataset._create_executor = create_and_keep
     dataset.context.execution_options.preserve_order = True
     return dataset
 
