@@ -1,9 +1,9 @@
 """Streams a Ray Dataset's blocks to this process, and makes a Dataset of Arrow tables."""
 
 import re
-import threading
 from collections.abc import Generator, Iterable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
+from functools import partial
 from typing import Any
 
 import pyarrow as pa
@@ -14,7 +14,9 @@ from ray.exceptions import RayError, RayTaskError
 from raygnn.control.calls import Deadline
 from raygnn.runtime.ray import cluster, internals
 from raygnn.spec.errors import InputError, RunError, excerpt
+from raygnn.storage.threads import in_background
 
+_FREE_CPU = Deadline(600, None)
 _STOP_TRIES, _STOP_WAIT_S = 20, 0.5
 _FIRST_ERROR = re.compile(r"^[A-Za-z][\w.]*(: .*)?$", re.MULTILINE)  # in the text of a traceback
 
@@ -37,7 +39,9 @@ def blocks_of(dataset: ray.data.Dataset, origin: str, deadline: Deadline) -> Gen
     def blocks() -> Iterator[Any]:
         yield from ordered.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0)
 
-    answer = _next_in_background(stream := blocks())
+    # Ray Data waits without a deadline.
+    ask = partial(in_background, partial(next, blocks(), None), "raygnn-dataset")
+    answer = ask()
     try:
         while True:
             if not wait([answer], deadline.seconds).done:
@@ -47,7 +51,7 @@ def blocks_of(dataset: ray.data.Dataset, origin: str, deadline: Deadline) -> Gen
             if (block := answer.result()) is None:
                 return
             yield block
-            answer = _next_in_background(stream)
+            answer = ask()
     finally:
         for _ in range(_STOP_TRIES):  # An execution that is still being planned cannot be stopped yet.
             internals.stop_executing(ordered)
@@ -58,7 +62,10 @@ def blocks_of(dataset: ray.data.Dataset, origin: str, deadline: Deadline) -> Gen
 def dataset_of(tables: Iterable[pa.Table]) -> ray.data.Dataset:
     """Put the tables in Ray's object store one by one, so that no other node needs to reach where they came from."""
     blocks: list[Any] = [ray.put(table) for table in tables]
-    return ray.data.from_arrow_refs(blocks)
+    dataset = in_background(partial(ray.data.from_arrow_refs, blocks), "raygnn-dataset")
+    if not wait([dataset], _FREE_CPU.seconds).done:
+        raise _FREE_CPU.passed("a free CPU, which Ray Data needs to make a Dataset")
+    return dataset.result()
 
 
 def _failure(error: BaseException, origin: str) -> InputError | RunError:
@@ -70,17 +77,3 @@ def _failure(error: BaseException, origin: str) -> InputError | RunError:
     if isinstance(error, RayError) and not isinstance(error, RayTaskError):
         return RunError(f"Ray could not execute {origin}: {cause}. Make the Dataset again")
     return InputError(f"{origin} failed: {cause}. The Dataset's materialize() shows where")
-
-
-def _next_in_background(stream: Iterator[pa.Table]) -> Future[pa.Table | None]:
-    """Ray Data waits without a deadline, so a thread that can be left behind does the waiting."""
-    answer: Future[pa.Table | None] = Future()
-
-    def take() -> None:
-        try:
-            answer.set_result(next(stream, None))
-        except BaseException as error:
-            answer.set_exception(error)
-
-    threading.Thread(target=take, name="raygnn-dataset", daemon=True).start()
-    return answer

@@ -2,11 +2,12 @@
 
 import errno
 import os
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import wait
 from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
+
+from raygnn.storage.threads import in_background
 
 if TYPE_CHECKING:
     from obstore.store import GCSCredential, S3Credential
@@ -86,16 +87,9 @@ def _search_aws() -> tuple[dict[str, Any], Any]:
 
 def _guarded(search: Callable[[], _T]) -> _T:
     """Run `search` with a deadline. Any failure is a `PermissionError` without its text, which may quote a secret."""
-    answer: Future[_T] = Future()
-
-    def run() -> None:
-        try:
-            answer.set_result(search())
-        except Exception as error:
-            answer.set_exception(PermissionError(errno.EACCES, f"no credentials ({type(error).__name__})"))
-
-    threading.Thread(target=run, name="raygnn-credentials", daemon=True).start()
-    try:
-        return answer.result(SEARCH_S)
-    except TimeoutError:
-        raise PermissionError(errno.EACCES, f"no credentials (the search took over {SEARCH_S:g} s)") from None
+    answer = in_background(search, "raygnn-credentials")
+    if not wait([answer], SEARCH_S).done:
+        raise PermissionError(errno.EACCES, f"no credentials (the search took over {SEARCH_S:g} s)")
+    if (error := answer.exception()) is not None:
+        raise PermissionError(errno.EACCES, f"no credentials ({type(error).__name__})")
+    return answer.result()

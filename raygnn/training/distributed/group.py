@@ -25,6 +25,7 @@ from torch import Tensor
 
 from raygnn.spec.errors import CollectiveError, Fault, TimedOut
 from raygnn.storage.local_copy import path_for_others
+from raygnn.storage.threads import in_background
 from raygnn.telemetry import metering
 from raygnn.training.distributed import nccl
 from raygnn.training.messages import Rendezvous
@@ -76,20 +77,15 @@ class Group:
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         if self._cuda:
             nccl.configure(interface, rendezvous.timeout_s)
-        connected, given_up = Future[Any](), threading.Event()
+        given_up = threading.Event()
 
-        def connect() -> None:
-            try:
-                store = _generations_store(rendezvous, device)
-                if self._cuda:
-                    backend = nccl.connect(store, rendezvous, rank, device, timeout_s, given_up, all_pairs=all_pairs)
-                else:
-                    backend = dist.ProcessGroupGloo(store, rank, self.size, timedelta(seconds=rendezvous.timeout_s))
-                connected.set_result(backend)
-            except Exception as error:
-                connected.set_exception(error)
+        def connect() -> Any:
+            store = _generations_store(rendezvous, device)
+            if self._cuda:
+                return nccl.connect(store, rendezvous, rank, device, timeout_s, given_up, all_pairs=all_pairs)
+            return dist.ProcessGroupGloo(store, rank, self.size, timedelta(seconds=rendezvous.timeout_s))
 
-        threading.Thread(target=connect, name="raygnn-join", daemon=True).start()
+        connected = in_background(connect, "raygnn-join")
         try:
             self._wait(partial(_is_done, connected), rendezvous.timeout_s)
             self._backend = connected.result()
