@@ -1,5 +1,6 @@
 import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -53,6 +54,12 @@ def private_cache(tmp_path_factory):
         for name, value in (s3_settings(_CLOSED_PORT) | gs_settings(_CLOSED_PORT)).items():
             patch.setenv(name, value)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible():
+    """A shell's background jobs ignore SIGINT, which some tests send to this process."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -44,12 +44,12 @@ job = subprocess.Popen([sys.executable, "-m", "raygnn", "run", *sys.argv[1:]], s
 seen = {}
 for line in job.stdout:
     print(line, end="", file=sys.stderr)
-    if found := re.match("Ray dashboard: (.*)", line):
+    if found := re.search("Ray dashboard: (.*)", line):
         try:
             seen["without_token"] = urllib.request.urlopen(found[1] + "/api/jobs/", timeout=120).status
         except urllib.error.HTTPError as error:
             seen["without_token"] = error.code
-    seen["trains"] = seen.get("trains") or line.startswith("epoch ")
+    seen["trains"] = seen.get("trains") or " val accuracy " in line
     if seen["trains"] and "without_token" in seen and "listening" not in seen:
         family = psutil.Process(job.pid).children(recursive=True)
         pids = {job.pid, *(process.pid for process in family)}

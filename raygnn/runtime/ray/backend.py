@@ -30,7 +30,7 @@ class RayBackend:
     def limit(self, spec: JobSpec, say: Callable[[str], None]) -> JobSpec:
         """Inside a task, an actor or a Tune trial, give the trainers the CPUs that it has reserved."""
         resources = spec.resources
-        if resources.cpus_per_trainer != "auto" or "ray" not in sys.modules:
+        if resources.cpus_per_trainer != "auto" or sys.modules.get("ray") is None:
             return spec
         from raygnn.runtime.ray.registry import RayRegistry
 
