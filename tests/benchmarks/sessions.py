@@ -50,7 +50,7 @@ def measure(case, cache):
         return json.loads(Path(folder, "seconds.json").read_text())
 
 
-def main(rounds="5"):
+def main(rounds="3"):
     from tests.benchmarks.harness import Goals
 
     goals = Goals()
