@@ -56,9 +56,9 @@ def private_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
+@pytest.fixture(autouse=True)
 def interruptible():
-    """A shell's background jobs ignore SIGINT, which some tests send to this process."""
+    """Some tests send SIGINT to this process. A shell's background jobs ignore it, and a `Tuner` leaves its handler."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
