@@ -1,5 +1,6 @@
 """The files of a trial on a node that cannot see the driver's disk: the store, and the trial's run folder."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,17 +10,20 @@ from raygnn.control.calls import Deadline, Future, Handle
 from raygnn.graph.format.manifest import MANIFEST, Manifest
 from raygnn.graph.format.manifest_file import encode_manifest
 from raygnn.graph.format.store_files import blocks_of
+from raygnn.runtime.node.readings import local_folder
 from raygnn.runtime.ray.tuning.server import BLOCK_BYTES, SearchServer
 from raygnn.storage.atomic import DRAFT, draft_in, sweep_drafts
 from raygnn.storage.folders import FolderLock, LocalFolder, Location, locking
 from raygnn.storage.locks import share_lock
+
+_LAST_ACTORS_S = 10
 
 
 @contextmanager
 def shared_folder(parent: Path, key: str, fill: Callable[[LocalFolder], None]) -> Iterator[Path]:
     """Yield the one folder that this machine's processes share under `key`, once `fill` has had its turn with it.
 
-    The last process to leave removes it. After a kill, the next search on the machine does.
+    The last process to leave removes it. If that one is killed, `remove_leftovers` does.
     """
     parent.mkdir(parents=True, exist_ok=True)
     sweep_drafts(parent)
@@ -31,6 +35,15 @@ def shared_folder(parent: Path, key: str, fill: Callable[[LocalFolder], None]) -
         yield folder.location
     finally:
         lock.release()
+        sweep_drafts(parent)
+
+
+def remove_leftovers(local_dir: str | None, key: str) -> None:
+    """Remove what killed trials have left on this machine. The search's last actors may still be ending."""
+    parent, end = local_folder(local_dir), time.monotonic() + _LAST_ACTORS_S
+    sweep_drafts(parent)
+    while (parent / f"{DRAFT}-{key}").exists() and time.monotonic() < end:
+        time.sleep(0.1)
         sweep_drafts(parent)
 
 

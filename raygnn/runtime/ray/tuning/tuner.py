@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any
 
 import cloudpickle
@@ -17,10 +18,11 @@ from ray.tune.search import ConcurrencyLimiter, Searcher
 from raygnn.control.calls import Deadline
 from raygnn.control.executor import NODE_ID
 from raygnn.runtime.local.interrupts import Interrupts
+from raygnn.runtime.ray import gcs
 from raygnn.runtime.ray.actors import guarded_methods
-from raygnn.runtime.ray.calls import RayHandle
+from raygnn.runtime.ray.calls import RayHandle, guarded, on_node
 from raygnn.runtime.ray.cluster import environment
-from raygnn.runtime.ray.tuning.files import DriversDisk
+from raygnn.runtime.ray.tuning.files import DriversDisk, remove_leftovers
 from raygnn.runtime.ray.tuning.messages import Launch, Outcome, Request, Trials
 from raygnn.runtime.ray.tuning.server import SearchServer
 from raygnn.runtime.ray.tuning.trainable import Report, Trial, TrialSetup
@@ -28,7 +30,7 @@ from raygnn.spec.errors import excerpt
 from raygnn.spec.search import MOST_TRIALS
 from raygnn.storage.folders import Location
 
-_RETRIES, _LAST_SAVE_TIMEOUT_S = 2, 60
+_RETRIES, _LAST_SAVE_TIMEOUT_S, _CLEARING_TIMEOUT_S = 2, 60, 30
 _SETTINGS = {
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
@@ -37,6 +39,7 @@ _SETTINGS = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
 }
 _ServerActor: Any = ray.remote(type("SearchServer", (SearchServer,), guarded_methods(SearchServer)))
+_remove_leftovers: Any = ray.remote(num_cpus=0, max_retries=0, enable_task_events=False)(guarded(remove_leftovers))
 
 
 @contextmanager
@@ -74,8 +77,19 @@ def run_on_tune(trials: Trials, setup: TrialSetup, on_waiting: Callable[[float],
             search_alg=searcher, num_samples=-1, reuse_actors=True, trial_dirname_creator=lambda trial: trial.trial_id
         )
         tune.Tuner(trainable, tune_config=tune_config, run_config=run_config).fit()
+    _clear_nodes(setup)
     if dispatcher.error is not None:
         raise dispatcher.error
+
+
+def _clear_nodes(setup: TrialSetup) -> None:
+    """Remove the copies that killed trials have left. A node that fails to do so leaves them to its next search."""
+    nodes = [node["NodeID"] for node in gcs.ask(ray.nodes) if node["Alive"]]
+    with_copies = [node for node in nodes if node != setup.home or not isinstance(setup.store, Path)]
+    tasks = [_remove_leftovers.options(**on_node(node)).remote(setup.local_dir, setup.key) for node in with_copies]
+    if tasks:
+        for late in ray.wait(tasks, num_returns=len(tasks), timeout=_CLEARING_TIMEOUT_S)[1]:
+            ray.cancel(late)
 
 
 class _Dispatcher:
