@@ -4,7 +4,8 @@ import pytest
 
 import raygnn
 from raygnn.graph.format.store_files import open_store
-from raygnn.runtime.ray.tuning.files import DriversDisk, shared_folder
+from raygnn.runtime.ray.tuning.files import DriversDisk, remove_leftovers, shared_folder
+from raygnn.storage.atomic import DRAFT, draft_in
 from raygnn.storage.folders import LocalFolder
 from tests.support.places import bucket, s3_server  # noqa: F401
 
@@ -30,3 +31,12 @@ def test_a_store_in_a_bucket_is_copied_to_the_node(tmp_path, bucket):  # noqa: F
     DriversDisk(server=None, deadline=None).copy_store(store, manifest, LocalFolder(tmp_path))
     with closing(open_store(tmp_path)) as copy:  # which verifies every file
         assert (copy.manifest.fingerprint, copy.manifest.checksums) == (manifest.fingerprint, manifest.checksums)
+
+
+def test_a_killed_trials_copy_is_removed_and_nothing_else(tmp_path):
+    (tmp_path / "mine").touch()
+    with draft_in(tmp_path) as in_use:
+        (in_use / "run").touch()
+        (tmp_path / f"{DRAFT}-search" / "files").mkdir(parents=True)
+        remove_leftovers(str(tmp_path), "search")
+        assert set(tmp_path.iterdir()) == {tmp_path / "mine", in_use}

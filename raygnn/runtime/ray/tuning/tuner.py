@@ -20,7 +20,7 @@ from raygnn.control.executor import NODE_ID
 from raygnn.runtime.local.interrupts import Interrupts
 from raygnn.runtime.ray import gcs
 from raygnn.runtime.ray.actors import guarded_methods
-from raygnn.runtime.ray.calls import RayHandle, guarded, on_node
+from raygnn.runtime.ray.calls import UNCOUNTED, RayHandle, guarded, on_node
 from raygnn.runtime.ray.cluster import environment
 from raygnn.runtime.ray.tuning.files import DriversDisk, remove_leftovers
 from raygnn.runtime.ray.tuning.messages import Launch, Outcome, Request, Trials
@@ -39,7 +39,7 @@ _SETTINGS = {
     "RAY_CHDIR_TO_TRIAL_DIR": "0",
 }
 _ServerActor: Any = ray.remote(type("SearchServer", (SearchServer,), guarded_methods(SearchServer)))
-_remove_leftovers: Any = ray.remote(num_cpus=0, max_retries=0, enable_task_events=False)(guarded(remove_leftovers))
+_remove_leftovers: Any = ray.remote(num_cpus=0, max_retries=0, **UNCOUNTED)(guarded(remove_leftovers))
 
 
 @contextmanager
