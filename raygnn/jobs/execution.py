@@ -19,7 +19,7 @@ from raygnn.jobs.job import Job
 from raygnn.jobs.saved.run import Run
 from raygnn.reporting import tensorboard
 from raygnn.reporting.report import write_own_report
-from raygnn.runs.callbacks import CallbackFailed, Callbacks
+from raygnn.runs.callbacks import CallbackFailed, Callbacks, Stop
 from raygnn.runs.checkpoints.saver import Saver
 from raygnn.runs.folder.run_folder import RunFolder, check_output, new_run_path, read_result
 from raygnn.runs.history import History
@@ -36,25 +36,36 @@ if TYPE_CHECKING:
     from raygnn.jobs.session import JobSession
 
 
-def execute(job: Job, overwrite: bool, events: EventLog, *, final_pass: bool = True) -> Location:
+def execute(
+    job: Job, overwrite: bool, events: EventLog, *, final_pass: bool = True, stop: Stop | None = None
+) -> Location:
     """Run a job, and return its run folder.
 
-    Without the `final_pass` it ends at its last checkpoint, with the status `trained`. The same job goes on from there.
+    Without the `final_pass` it ends at its last checkpoint, with the status `trained`. The same job goes on from there,
+    but not past `stop`, which a callback asked for in that earlier part.
     """
     backend = backend_for(job.spec.resources)
     with backend.booting():
-        return Execution(job, backend, overwrite, events, final_pass).run()
+        return Execution(job, backend, overwrite, events, final_pass, stop).run()
 
 
 class Execution:
     """One run of a training job. The constructor checks the output, and `run` trains and writes the results."""
 
-    def __init__(self, job: Job, backend: Backend, overwrite: bool, events: EventLog, final_pass: bool = True) -> None:
+    def __init__(
+        self,
+        job: Job,
+        backend: Backend,
+        overwrite: bool,
+        events: EventLog,
+        final_pass: bool = True,
+        stop: Stop | None = None,
+    ) -> None:
         self._final_pass = final_pass
         self._job, self._spec, self._backend, self._events = job, job.spec, backend, events
         self._started = time.monotonic()
         self._inference: str | None = None
-        self._callbacks = Callbacks([*named_callbacks(job.spec, job.folders), *job.callbacks])
+        self._callbacks = Callbacks([*named_callbacks(job.spec, job.folders), *job.callbacks], stop)
         self._saver: Saver | None = None
         output = self._spec.output or new_run_path(self._spec.name)
         check_output(output, "output")

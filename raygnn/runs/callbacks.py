@@ -43,10 +43,10 @@ class Stop:
 class Callbacks:
     """Calls a run's callbacks in order, each with its own copy of the event."""
 
-    def __init__(self, callbacks: Sequence[Callback] = ()) -> None:
+    def __init__(self, callbacks: Sequence[Callback] = (), stop: Stop | None = None) -> None:
         self._callbacks = callbacks
-        self.stop: Stop | None = None
-        """Set by the first callback that returns True or raises."""
+        self.stop = stop
+        """Set by the first callback that returns True or raises, unless one did so before the run resumed."""
         self.failure: CallbackFailed | None = None
         self._started: list[Callback] = []
         self._latest = {"step": 0, "epoch": 0}

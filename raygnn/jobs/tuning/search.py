@@ -268,11 +268,13 @@ class SearchExecution:
     def _finish_best(self, record: SearchRecord) -> bool:
         """Resume the best trial as an ordinary run, for its final pass. Tell whether that had not been done yet."""
         for trial in (trial for trial in standings.ranked(record) if trial.has_score):
-            is_early, seen = trial.status == "stopped", set[str]()
+            is_early, seen = trial.status == "stopped" and trial.stop is None, set[str]()
             doing = "Training it to the end" if is_early else "Making its final pass"
             self._events.say(f"Trial {trial.number} leads. {doing}")
             try:
-                path = execute(self._best_job(trial, record), False, EventLog(partial(self._pass_on, seen)))
+                path = execute(
+                    self._best_job(trial, record), False, EventLog(partial(self._pass_on, seen)), stop=trial.stop
+                )
             except RunError as error:
                 if not is_early or isinstance(error, GaveUp) or "trained" in seen:
                     raise

@@ -9,6 +9,7 @@ from raygnn.control.calls import reported
 from raygnn.jobs.callbacks import named_callbacks
 from raygnn.jobs.execution import execute
 from raygnn.jobs.job import Job
+from raygnn.runs.callbacks import Stop, name_of
 from raygnn.runs.folder.run_folder import read_result
 from raygnn.runtime.ray.tuning.messages import Outcome
 from raygnn.spec.errors import Fault, GaveUp, hidden_in_errors, hide_in_errors
@@ -19,6 +20,8 @@ from raygnn.telemetry.events import Event, EventLog
 
 if TYPE_CHECKING:
     from raygnn.models.user.shipping import UserCode, UserModel
+
+_SCHEDULER = "tune.scheduler"  # the name of the callback by which a search stops a trial
 
 
 @dataclass(frozen=True)
@@ -92,6 +95,7 @@ class TrialRun:
         def scheduler(event: Event) -> bool:
             return report(event)
 
+        scheduler.__name__ = _SCHEDULER
         job: Job = replace(self._job, spec=spec.model_copy(update=changes), callbacks=(*callbacks, scheduler))
         job = with_resources(job, self._resources)
         try:
@@ -105,12 +109,15 @@ class TrialRun:
 
                 return_freed_memory()
         result = read_result(output)
-        return Outcome("stopped" if result["stopped"] else "finished", [each["val"] for each in result["epochs"]])
+        val = [each["val"] for each in result["epochs"]]
+        if not result["stopped"]:
+            return Outcome("finished", val)
+        stop = Stop(**result["stopped"])
+        return Outcome("stopped", val, stop=None if stop.callback == _SCHEDULER else stop)
 
 
 def _shipped(callback: Any, job: Job) -> "UserCode":
     from raygnn.models.user.shipping import UserCode
-    from raygnn.runs.callbacks import name_of
 
     module = getattr(getattr(callback, "func", callback), "__module__", None) or "builtins"
     return UserCode(callback, module, name_of(callback), job.folders, "callbacks")

@@ -95,9 +95,7 @@ class SearchTrials:
         live, trial = self._live[number], self._record.trials[number - 1]
         for event in events:
             live.events.notify(**event)
-            if event["event"] == "epoch" and event["epoch"] > len(
-                trial.val
-            ):  # One that is repeated comes out the same.
+            if event["event"] == "epoch" and event["epoch"] > len(trial.val):  # A repeated one comes out the same.
                 unseen = event["epoch"] - 1 - len(trial.val)  # A kill may have left the record behind the checkpoint.
                 trial.val += [*[{}] * unseen, event["val"]]
                 self._judge(trial, event["epoch"], time.monotonic() - (live.began_at or 0))
@@ -135,7 +133,8 @@ class SearchTrials:
         return trial
 
     def _end(self, trial: TrialRecord, outcome: Outcome) -> None:
-        trial.status, trial.val, trial.error = outcome.status, outcome.val or trial.val, outcome.error
+        trial.status, trial.val = outcome.status, outcome.val or trial.val
+        trial.error, trial.stop = outcome.error, outcome.stop
         if trial.status == "stopped" and not trial.val:
             trial.status, trial.error = "failed", "A callback stopped it in its first epoch, so it has no score"
         self._folder.save(self._record)

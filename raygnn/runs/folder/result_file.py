@@ -1,6 +1,7 @@
 """Reads `result.json`, and fills in what version 1 of that format did not record."""
 
 import re
+import shlex
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +12,7 @@ from raygnn.storage import records
 from raygnn.storage.folders import Folder
 
 RUN_FORMAT, RUN_VERSION = "raygnn-run", 2
-RESULT = "result.json"
+RESULT, SEARCH, TRIALS = "result.json", "search.json", "trials"
 _FILE_OF_VERSION_1 = re.compile(
     rf"predictions/(?:{PREDICTION_FILE})|model/(?:model\.json|model\.safetensors|embeddings/[^/]+/part-00000\.parquet)"
 )
@@ -26,6 +27,12 @@ def load_result(folder: Folder) -> dict[str, Any]:
         if result := records.decode(folder.read(RESULT), RUN_FORMAT):
             records.check_version(folder, result, RUN_VERSION)
             return result
+    with suppress(OSError):
+        if SEARCH in folder.names():
+            raise NotARun(
+                f"{folder} is not a run folder, but a search's. Its runs are in {folder / TRIALS}, and this lists "
+                f"them: raygnn runs {shlex.quote(str(folder))}"
+            )
     raise NotARun(f"{folder} is not a run folder: it has no {RESULT} written by raygnn. Check the path")
 
 

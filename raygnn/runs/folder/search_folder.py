@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Self
 
+from raygnn.runs.callbacks import Stop
 from raygnn.runs.checkpoints.files import Checkpoints
 from raygnn.runs.folder.lock import LockedFolder
 from raygnn.runs.folder.output_folder import OutputFolder
-from raygnn.runs.folder.result_file import RESULT, load_result, recorded_files
+from raygnn.runs.folder.result_file import RESULT, SEARCH, TRIALS, load_result, recorded_files
 from raygnn.runs.folder.run_folder import CHECKPOINTS, REPORT, SPEC, check_output
 from raygnn.spec.errors import InputError, listing
 from raygnn.storage import records
@@ -17,7 +18,6 @@ from raygnn.storage.folders import Folder, Location
 from raygnn.telemetry.event_file import EVENTS, delete_parts
 
 SEARCH_FORMAT, SEARCH_VERSION = "raygnn-search", 1
-SEARCH, TRIALS = "search.json", "trials"
 
 
 @dataclass
@@ -31,6 +31,8 @@ class TrialRecord:
     val: list[dict[str, float]] = field(default_factory=list)
     """Each epoch's validation metrics."""
     error: str | None = None
+    stop: Stop | None = None
+    """Where one of the user's callbacks stopped the trial, which then trains no further even if it is the best."""
 
     @property
     def has_score(self) -> bool:
@@ -52,7 +54,11 @@ class SearchRecord:
 
 
 _SCHEMA = records.Schema(
-    {SearchRecord: "metric minimize best trials identity partitions", TrialRecord: "number params status val error"}
+    {
+        SearchRecord: "metric minimize best trials identity partitions",
+        TrialRecord: "number params status val error stop",
+        Stop: "callback step",
+    }
 )
 
 

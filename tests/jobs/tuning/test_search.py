@@ -72,6 +72,8 @@ def test_a_search_stops_poor_trials_outlives_failed_ones_and_ends_with_the_best_
     assert "training.lr=0.03" in listed and "graph." not in listed
     with pytest.raises(raygnn.InputError, match="is not a run folder"):
         raygnn.train(job)
+    with pytest.raises(raygnn.InputError, match=f"Its runs are in {search.path}/trials"):
+        raygnn.report(search)
     with pytest.raises(raygnn.InputError, match="is not a search's folder"):
         raygnn.tune(job, RATES, output=tmp_path / "alone")
     lock = LocalFolder(search.path).try_lock(print)
@@ -144,6 +146,19 @@ def test_a_trial_that_wins_after_it_was_stopped_is_trained_to_the_end(job, tmp_p
     search = raygnn.tune(data, space, scheduler=ASHAScheduler(max_t=2), output=job["output"], **keys)
     assert sorted(by_number(search, "epochs")) in ([1, 4], [2, 4])
     assert_same_run(search.best_run, raygnn.train(data, overrides=search.best_params, output=tmp_path / "one", **keys))
+
+
+@pytest.mark.parametrize("kind", ["epoch", pytest.param("step", marks=slow)])
+def test_a_trial_that_wins_after_the_users_callback_stopped_it_stays_stopped(job, tmp_path, kind):
+    def scheduler(event):  # Its name does not make it the search's.
+        return event["event"] == kind and event[kind] == 3
+
+    search = raygnn.tune(job, {"training.lr": tune.choice([0.03])}, callbacks=[scheduler])
+    alone = raygnn.train(job, overrides=search.best_params, callbacks=[scheduler], output=tmp_path / "alone")
+    assert alone.result["stopped"] and search.best_run.result["stopped"] == alone.result["stopped"]
+    assert_same_run(search.best_run, alone)
+    more = raygnn.tune(job, {"training.lr": tune.choice([0.03])}, trials=2, callbacks=[scheduler])
+    assert_same_run(more.best_run, alone)
 
 
 @slow
@@ -242,6 +257,15 @@ def test_mistakes_are_refused_before_any_trial(job, space, keys, message):
     with pytest.raises(raygnn.InputError, match=message):
         raygnn.tune(job, space, **keys)
     assert not Path(job["output"]).exists()
+
+
+def test_a_searcher_that_fails_on_a_list_of_distributions_is_explained(job):
+    class Flat(Searcher):
+        def set_search_properties(self, metric, mode, config):
+            raise TypeError("sequence item 1: expected str instance, int found")  # as OptunaSearch does
+
+    with pytest.raises(raygnn.InputError, match=r"training\.num_neighbors has a distribution within a list"):
+        raygnn.tune(job, {"training.num_neighbors": [tune.randint(2, 5), 3]}, searcher=Flat())
 
 
 def test_without_ray_tune_the_extra_is_named(job, monkeypatch):

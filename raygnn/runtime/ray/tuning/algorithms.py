@@ -99,7 +99,12 @@ class AdaptiveSearch:
             with _quiet():
                 takes_space = goal.give_to(searcher, deepcopy(space.values))
         except (ValueError, TypeError) as error:
-            raise InputError(f"searcher: {name} cannot search this space: {error} Change one of the two") from None
+            problem = f"{str(error).rstrip('.')}. Change one of the two"
+            if keys := space.lists_of_distributions():
+                problem = (
+                    f"{keys[0]} has a distribution within a list. Give whole lists, as in choice([[5, 5], [9, 5]])"
+                )
+            raise InputError(f"searcher: {name} cannot search this space: {problem}") from None
         if not takes_space:
             raise InputError(f"searcher: {name} has a space already. Make a new one, without a space, metric or mode")
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from raygnn.runs.callbacks import Stop
 from raygnn.storage.folders import Location
 from raygnn.telemetry.events import Event
 
@@ -16,6 +17,8 @@ class Outcome:
     val: list[dict[str, float]] = field(default_factory=list)
     """Each epoch's validation metrics."""
     error: str | None = None
+    stop: Stop | None = None
+    """Where one of the user's callbacks stopped the trial. The scheduler's stops do not count."""
 
 
 class TrialJob(Protocol):

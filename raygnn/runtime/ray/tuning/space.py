@@ -89,6 +89,10 @@ class Space:
         """Return a trial's settings without the space's constants."""
         return {key: value for key, value in params.items() if _varies(self.values[key])}
 
+    def lists_of_distributions(self) -> list[str]:
+        """Return the keys whose value is a list with a distribution in it, as in `[tune.randint(5, 20), 10]`."""
+        return [key for key, value in self.values.items() if isinstance(value, list | tuple) and _varies(value)]
+
     def _next(self, variants: Iterator[tuple[Any, Params]], generator: np.random.Generator) -> Params | None:
         try:
             with _seeded(int(generator.integers(2**32))):
