@@ -89,7 +89,7 @@ def flat(goals):
 
 
 def spike(goals):
-    model = {"import": "tests.support.models:Spiky", "args": {"spike_mb": 1024, "spike_s": 6}}
+    model = {"import": "tests.benchmarks.spiky:Spiky", "args": {"spike_mb": 1024, "spike_s": 6}}
     keys = {"model": model, "training": {"epochs": 2}}
     with connected_cluster(*ONE_NODE):
         for memory, text in (("4GB", "learning the peak"), ("4GB", "knowing it"), (None, "all at once")):

@@ -93,6 +93,13 @@ def test_a_node_over_its_plan_is_not_hidden_by_the_others(job, size, over):
     assert f"{over} on node B" in job.statuses()[-1]
 
 
+def test_a_node_is_not_over_its_plan_while_a_worker_moves_away_from_it(job):
+    job.start().emit("memory", nodes={"a": 400 * MB, "b": 580 * MB})
+    job.emit("planned", nodes=[{"id": at, "name": at, "actors": [], "peak": 500 * MB, "budget": GB} for at in "ab"])
+    job.train(30)
+    assert "memory 980MB of 1.2GB planned |" in job.statuses()[-1]
+
+
 def test_lines_go_on_while_a_job_waits_or_is_stuck_but_stay_few(job):
     job.emit("waiting", reason="2 jobs ahead of it")
     job.wait(20)

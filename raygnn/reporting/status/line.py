@@ -24,6 +24,9 @@ class RunStatus:
         self._predicted: tuple[int, int] | None = None  # how many batches, and of how many
         self._predicting_from = 0, now  # a batch, and when it ended
         self._plans: dict[str, dict[str, Any]] = {}
+        self._peaks: dict[
+            str, int
+        ] = {}  # The highest of a node's plans: a worker that moves stays until it is replaced.
         self._memory: dict[str, int] = {}
         self._ready: dict[str, str] = {}  # the node of each worker, by its name
         self._lost: dict[str, float] = {}  # when each name was last lost, in that order
@@ -32,6 +35,7 @@ class RunStatus:
         match event["event"]:
             case "planned":
                 self._plans, self._waiting = {node["id"]: node for node in event["nodes"]}, None
+                self._peaks = {at: max(plan["peak"], self._peaks.get(at, 0)) for at, plan in self._plans.items()}
                 if self._stage == "preparing":
                     self._advance("starting", now)
             case "waiting":
@@ -153,7 +157,7 @@ class RunStatus:
 
     def _memory_use(self) -> str:
         """Return all nodes' memory against their planned peaks. A node that is over its own is not hidden in a sum."""
-        sizes = {node: (size, self._plans[node]["peak"]) for node, size in self._memory.items() if node in self._plans}
+        sizes = {node: (size, self._peaks[node]) for node, size in self._memory.items() if node in self._plans}
         if not sizes:
             return ""
         worst = max(sizes, key=lambda node: sizes[node][0] - sizes[node][1])
