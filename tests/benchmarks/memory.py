@@ -123,9 +123,12 @@ def large_features(goals):
 
 
 def samplers(goals):
-    """The partition is on the second node, so it is a copy there. Sampling touches all of its edges."""
+    """The partition is on the second node, so it is a copy there. Sampling touches all of its edges.
+
+    It is about four times a Python process with Numba, so a sampler with edges of its own would stand out.
+    """
     job = {
-        "graph": {"synthetic": {"nodes": 200_000, "degree": 400, "features": 4}, "split": {"train": 0.1}},
+        "graph": {"synthetic": {"nodes": 200_000, "degree": 800, "features": 4}, "split": {"train": 0.1}},
         "task": {"predict": []},
         "model": {"hidden": 8},
         "training": {"epochs": 2},
