@@ -93,6 +93,20 @@ def test_frozen_and_hung_workers_are_found(simulate):
     assert (job.redone(), len(job.events("actor_lost"))) == (0, 3)
 
 
+def test_a_store_that_freezes_before_its_agent_knows_it_is_replaced_once_a_start_fails_for_want_of_it(simulate):
+    job, cluster = simulate(1, 1, 1, epochs=30)
+    at_full_strength(job.start({"resources.start_timeout_s": 60}))
+    cluster.kill(cluster.worker("store"))
+    job.expect("actor_lost", name="store")
+    cluster.freeze(job.loop.run_until(lambda: [each for each in cluster.workers("store") if each.is_alive], 9, "it")[0])
+    frozen_at = job.loop.now()
+    cluster.kill(cluster.worker("partition 1"))  # Its successor waits for the store.
+    job.loop.after(30, lambda: cluster.kill(cluster.worker("trainer 0")))  # Its successor's start counts as progress.
+    assert "store to start" in job.expect("actor_lost", name="store")["cause"]
+    assert job.loop.now() - frozen_at < 75
+    assert job.ends_as_if_undisturbed()
+
+
 def test_without_any_trainer_the_job_goes_back_to_its_checkpoint(simulate):
     job, cluster = simulate(1, 1, 1, epochs=6)
     job.behaviour.shard_s = 2  # So each step is reported alone, before the next checkpoint's is done.

@@ -84,6 +84,7 @@ class Launcher:
         self._bundles: dict[str, tuple[Reservation, int]] = {}
         self._headroom: dict[str, Reservation] = {}
         self._pending: dict[str, Future[StartReport]] = {}
+        self._started_at: dict[str, float] = {}
         self._lives, self._titles = Counter[str](), Counter[str]()
         self._numbers: dict[str, int] = {}
         self._advanced_at = executor.clock.now()
@@ -129,11 +130,15 @@ class Launcher:
         self.workers[name], ready = self._executor.start(factory, placement, ticket)
         if not self._pending:
             self._advanced_at = self._executor.clock.now()
-        self._pending[name] = ready
+        self._pending[name], self._started_at[name] = ready, self._executor.clock.now()
 
     @property
     def starting(self) -> list[str]:
         return list(self._pending)
+
+    def is_overdue(self, name: str) -> bool:
+        """Tell whether a worker has been starting for longer than the deadline, which others' progress has extended."""
+        return name in self._pending and self._executor.clock.now() - self._started_at[name] >= self._starting.seconds
 
     def poll(self, timeout_s: float = 0) -> Iterator[WorkerEvent | AgentLost]:
         """Yield the events since the last call. The caller may act on each, and must handle a lost agent."""

@@ -145,12 +145,8 @@ class WorkerPool:
                 self._lose_agent(event.node_id, event.error)
             elif isinstance(event.result, StartReport):
                 self._mark_ready(self._members[event.name], event.result)
-            elif event.name in self._idle:
-                self._fail_to_wake(self._members[event.name], event.result)
-            elif isinstance(event.result, WorkerLost):
-                self.lose(self._members[event.name], event.result)
             else:
-                self._fail_start(self._members[event.name], event.result)
+                self._handle_failure(self._members[event.name], event.result)
         self._note_memory()
 
     def lose(self, member: Member, error: Fault) -> None:
@@ -312,6 +308,21 @@ class WorkerPool:
         self._events.emit("actor_lost", role=member.role, name=member.name, node=member.node_id, pid=pid, cause=cause)
         if not quietly:
             self._events.say(f"Lost {member.name}{'' if ready else ' while it started'}: {_brief(cause)}")
+
+    def _handle_failure(self, member: Member, error: Exception) -> None:
+        """Handle a worker that is lost or has failed to start, and the store if the worker waited for it in vain.
+
+        No agent watches a process until it asks for admission. If the store freezes before that, the starts that fail
+        for want of it keep putting off the launcher's deadline.
+        """
+        if member.slot in self._idle:
+            self._fail_to_wake(member, error)
+        elif isinstance(error, WorkerLost):
+            self.lose(member, error)
+        else:
+            self._fail_start(member, error)
+        if isinstance(error, Fault) and not isinstance(error, WorkerLost) and self.launcher.is_overdue("store"):
+            self._handle_failure(self._members["store"], self.deadlines.starting.passed("store to start"))
 
     def _fail_start(self, member: Member, error: Exception) -> None:
         """Handle a worker that failed to start.
