@@ -46,7 +46,7 @@ class Worker(Process):
     def __init__(self, cluster, name, node, construct, *, is_concurrent=False):
         super().__init__(name)
         self.node, self.pid, self.instance, self.reservation = node, next(cluster.pids), None, None
-        self.lost = None
+        self._start_error = self.lost = None
         """The error that callers get, once the cluster knows that it is dead."""
         self._cluster, self._loop, self._is_concurrent = cluster, cluster.loop, is_concurrent
         self._inbox, self._has_mail, self._open, self._delivered_at = deque(), Signal(), {}, 0.0
@@ -55,7 +55,12 @@ class Worker(Process):
         self._loop.start_task(self, self._serve)
 
     def call(self, method, /, *args):
-        return self._send(method.__name__, lambda *given: getattr(self.instance, method.__name__)(*given), args)
+        def work(*given):
+            if self._start_error is not None:
+                raise self._start_error
+            return getattr(self.instance, method.__name__)(*given)
+
+        return self._send(method.__name__, work, args)
 
     def ping(self):
         return self._send("ping", lambda: None, ())
@@ -101,6 +106,8 @@ class Worker(Process):
             value, error = work(*map(self._resolved, args)), None
         except Exception as raised:
             value, error = None, reported(raised, self.name)
+        if method == "start":
+            self._start_error = error
         self._cluster.reach(self, method, "after")
         self._reply(future, value, error)
 

@@ -107,6 +107,16 @@ def test_a_store_that_freezes_before_its_agent_knows_it_is_replaced_once_a_start
     assert job.ends_as_if_undisturbed()
 
 
+def test_a_dead_store_is_replaced_even_if_its_agent_is_frozen(simulate):
+    job, cluster = simulate(1, 1, 1, epochs=30)
+    at_full_strength(job.start({"resources.heartbeat_timeout_s": 60, "resources.max_failures": 3}))
+    cluster.freeze(cluster.worker("agent node00"))
+    cluster.kill(cluster.worker("partition 1"))  # Its successor needs the store.
+    job.expect("actor_lost", name="partition 1")
+    job.loop.after(0.3, lambda: cluster.kill(cluster.worker("store")))  # The driver has pinged it by now.
+    assert job.ends_as_if_undisturbed()
+
+
 def test_without_any_trainer_the_job_goes_back_to_its_checkpoint(simulate):
     job, cluster = simulate(1, 1, 1, epochs=6)
     job.behaviour.shard_s = 2  # So each step is reported alone, before the next checkpoint's is done.

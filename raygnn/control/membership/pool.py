@@ -310,19 +310,32 @@ class WorkerPool:
             self._events.say(f"Lost {member.name}{'' if ready else ' while it started'}: {_brief(cause)}")
 
     def _handle_failure(self, member: Member, error: Exception) -> None:
-        """Handle a worker that is lost or has failed to start, and the store if the worker waited for it in vain.
-
-        No agent watches a process until it asks for admission. If the store freezes before that, the starts that fail
-        for want of it keep putting off the launcher's deadline.
-        """
+        """Handle a worker that is lost or has failed to start, and the store if that is the cause."""
         if member.slot in self._idle:
             self._fail_to_wake(member, error)
         elif isinstance(error, WorkerLost):
             self.lose(member, error)
         else:
             self._fail_start(member, error)
-        if isinstance(error, Fault) and not isinstance(error, WorkerLost) and self.launcher.is_overdue("store"):
-            self._handle_failure(self._members["store"], self.deadlines.starting.passed("store to start"))
+        if member.role != "store" and (fault := self._fault_of_store(error)):
+            self._handle_failure(self._members["store"], fault)
+
+    def _fault_of_store(self, error: Exception) -> Fault | None:
+        """Return what is wrong with the store, if that may be why another worker has failed with `error`.
+
+        Its agent does not always tell. The agent may be frozen itself, and watches no process that has not yet asked
+        for admission. Meanwhile the starts that fail for want of the store keep putting off the launcher's deadline.
+        """
+        if not isinstance(error, WorkerLost):
+            is_late = isinstance(error, Fault) and self.launcher.is_overdue("store")
+            return self.deadlines.starting.passed("store to start") if is_late else None
+        if error.name == "store" and "store" in self.launcher.ready:  # It may be a new one, or only cut off.
+            for call in self.executor.wait([self.launcher.workers["store"].ping()], _SIGN_OF_LIFE_S):
+                try:
+                    call.result("answer", self.deadlines.heartbeat)
+                except Fault as fault:
+                    return fault
+        return None
 
     def _fail_start(self, member: Member, error: Exception) -> None:
         """Handle a worker that failed to start.

@@ -86,8 +86,20 @@ def worker_actor(cls: Any) -> Any:
         internals.name_output(self._raygnn_ticket.name)
         return self._raygnn_outcome
 
-    methods = {"__repr__": lambda self: described(self._raygnn_ticket), "raygnn_ready": ready}
-    return ray.remote(**UNCOUNTED)(_admitted(cls, construct, guarded_methods(cls) | methods))
+    methods = {name: _if_started(method) for name, method in guarded_methods(cls).items()}
+    methods |= {"__repr__": lambda self: described(self._raygnn_ticket), "raygnn_ready": ready}
+    return ray.remote(**UNCOUNTED)(_admitted(cls, construct, methods))
+
+
+def _if_started(method: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a method answer with the error of its worker's start, if that failed. The store is called before that."""
+
+    @functools.wraps(method)
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        outcome = getattr(self, "_raygnn_outcome", None)  # The constructor itself may call the method.
+        return outcome if isinstance(outcome, Failure) else method(self, *args, **kwargs)
+
+    return call
 
 
 @functools.cache

@@ -1,9 +1,14 @@
+from unittest import mock
+
 import pytest
 import ray
 import torch
 
 from raygnn import InputError
+from raygnn.control.calls import WorkerLost
+from raygnn.runtime.ray import actors
 from raygnn.runtime.ray.actors import assigned_gpu
+from raygnn.runtime.workers.store import StoreWorker
 from raygnn.training.data import devices
 
 
@@ -35,3 +40,9 @@ def test_a_trainer_takes_that_gpu_or_says_that_it_is_missing(monkeypatch):
     assert [devices.prepare("auto", None, torch.get_num_threads(), 1)] == current == [torch.device("cuda", 1)]
     with pytest.raises(InputError, match=r"Ray gave a trainer GPU 2 .* --num-gpus=2"):
         devices.prepare("auto", None, torch.get_num_threads(), 2)
+
+
+def test_a_worker_that_was_never_admitted_answers_with_the_cause(monkeypatch):
+    monkeypatch.setattr(actors, "start_when_admitted", mock.Mock(side_effect=(lost := WorkerLost("agent", "It died"))))
+    store = actors.worker_actor(StoreWorker).__ray_actor_class__(mock.Mock(), mock.Mock())
+    assert store.read("nodes.npy", 0).error is lost
