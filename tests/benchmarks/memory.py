@@ -125,7 +125,7 @@ def large_features(goals):
 def samplers(goals):
     """The partition is on the second node, so it is a copy there. Sampling touches all of its edges.
 
-    It is about four times a Python process with Numba, so a sampler with edges of its own would stand out.
+    It is over three times a Python process with Numba, so a sampler with edges of its own would stand out.
     """
     job = {
         "graph": {"synthetic": {"nodes": 200_000, "degree": 800, "features": 4}, "split": {"train": 0.1}},

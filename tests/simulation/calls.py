@@ -46,7 +46,8 @@ class Worker(Process):
     def __init__(self, cluster, name, node, construct, *, is_concurrent=False):
         super().__init__(name)
         self.node, self.pid, self.instance, self.reservation = node, next(cluster.pids), None, None
-        self._start_error = self.lost = None
+        self._start_error = None
+        self.lost = None
         """The error that callers get, once the cluster knows that it is dead."""
         self._cluster, self._loop, self._is_concurrent = cluster, cluster.loop, is_concurrent
         self._inbox, self._has_mail, self._open, self._delivered_at = deque(), Signal(), {}, 0.0

@@ -1,8 +1,7 @@
 """A job's workers: started where the plan says, watched, and started again in their slots when they are lost."""
 
 import itertools
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -330,11 +329,7 @@ class WorkerPool:
             is_late = isinstance(error, Fault) and self.launcher.is_overdue("store")
             return self.deadlines.starting.passed("store to start") if is_late else None
         if error.name == "store" and "store" in self.launcher.ready:  # It may be a new one, or only cut off.
-            for call in self.executor.wait([self.launcher.workers["store"].ping()], _SIGN_OF_LIFE_S):
-                try:
-                    call.result("answer", self.deadlines.heartbeat)
-                except Fault as fault:
-                    return fault
+            return next(self._ping([self._members["store"]]), None)
         return None
 
     def _fail_start(self, member: Member, error: Exception) -> None:
@@ -378,7 +373,7 @@ class WorkerPool:
         If no worker on its node answers either, give up the node, unless it is the driver's.
         """
         here, name = [member for member in self.members if member.node_id == node_id], self.plans[node_id].node.name
-        if node_id != self.executor.home and not self._any_answers([member for member in here if member.ready]):
+        if node_id != self.executor.home and None not in self._ping([member for member in here if member.ready]):
             self.lose_node(node_id, _brief(error.cause) if isinstance(error, WorkerLost) else str(error))
             return
         self._events.say(f"Replacing the agent on node {name}.")
@@ -391,16 +386,19 @@ class WorkerPool:
             elif member.slot in self.launcher.starting:
                 self.lose(member, error)
 
-    def _any_answers(self, members: list[Member]) -> bool:
+    def _ping(self, members: list[Member]) -> Iterator[Fault | None]:
+        """Yield None for each worker that answers, and the error for each that is lost. Silent ones yield nothing."""
         calls = [self.worker(member).ping() for member in members]
         end = self._now() + _SIGN_OF_LIFE_S
         while calls and (left_s := end - self._now()) > 0:
             for call in self.executor.wait(calls, left_s):
                 calls.remove(call)
-                with suppress(Fault):
+                try:
                     call.result("answer", self.deadlines.heartbeat)
-                    return True
-        return False
+                except Fault as fault:
+                    yield fault
+                else:
+                    yield None
 
     def _vacate(self, members: Iterable[Member]) -> None:
         for member in with_dependants(list(members), self.members):

@@ -24,9 +24,7 @@ class RunStatus:
         self._predicted: tuple[int, int] | None = None  # how many batches, and of how many
         self._predicting_from = 0, now  # a batch, and when it ended
         self._plans: dict[str, dict[str, Any]] = {}
-        self._peaks: dict[
-            str, int
-        ] = {}  # The highest of a node's plans: a worker that moves stays until it is replaced.
+        self._peaks: dict[str, int] = {}  # each node's highest plan, since a worker that moves lingers there
         self._memory: dict[str, int] = {}
         self._ready: dict[str, str] = {}  # the node of each worker, by its name
         self._lost: dict[str, float] = {}  # when each name was last lost, in that order

@@ -16,7 +16,6 @@ from ray import tune
 from ray.tune.search import ConcurrencyLimiter, Searcher
 
 from raygnn.control.calls import Deadline
-from raygnn.control.executor import NODE_ID
 from raygnn.runtime.local.interrupts import Interrupts
 from raygnn.runtime.ray import gcs
 from raygnn.runtime.ray.actors import guarded_methods
@@ -45,8 +44,7 @@ _remove_leftovers: Any = ray.remote(num_cpus=0, max_retries=0, **UNCOUNTED)(guar
 @contextmanager
 def serving(name: str, home: str, store: Location, output: Location, deadline: Deadline) -> Iterator[DriversDisk]:
     """Keep the search's own actor on the node `home` for the block."""
-    options = {"name": name, "num_cpus": 0, "label_selector": {NODE_ID: home}, "enable_task_events": False}
-    actor = _ServerActor.options(scheduling_strategy="DEFAULT", **options).remote(store, output)
+    actor = _ServerActor.options(name=name, num_cpus=0, **on_node(home), **UNCOUNTED).remote(store, output)
     try:
         yield DriversDisk(RayHandle(name, actor), deadline)
     finally:
