@@ -3,15 +3,17 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from scipy.sparse import csr_array
 
 from raygnn.graph.build.targets.withholding import is_cut_from
+from raygnn.graph.dataflow.arrays import StoredArray
+from raygnn.graph.dataflow.steps import Steps
 from raygnn.graph.format.build_config import BuildConfig
-from raygnn.graph.format.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, Labels, NodeSet
+from raygnn.graph.format.chunks import EdgeSet, GraphInput, Labels, NodeSet
 from raygnn.graph.format.manifest import Targets
 from raygnn.graph.format.schema import EdgeColumns, FeatureGroup, TimeKind
 from raygnn.graph.format.times import are_dates
@@ -23,7 +25,6 @@ from raygnn.spec.tables import NodeTable
 
 if TYPE_CHECKING:
     from raygnn.sources.tables.files.saved_table import ReadDataset
-    from raygnn.sources.tables.files.staging import Stager
 
 
 class ConformingSource:
@@ -34,7 +35,6 @@ class ConformingSource:
         graph: Graph,
         build_config: BuildConfig,
         data: Any,
-        stager: "Stager | None",
         trained: TrainedGraph,
         read_dataset: "ReadDataset | None" = None,
     ) -> None:
@@ -55,17 +55,15 @@ class ConformingSource:
             edge_features=by_table,
             timed=bool(trained.targets.time),
         )
-        self._source = choose_source(
-            graph, build_config, data, stager, [name for name, _ in trained.edges], read_dataset
-        )
+        self._source = choose_source(graph, build_config, data, [name for name, _ in trained.edges], read_dataset)
         self._trained, self._learns = trained, build_config.learns
 
     def fingerprint(self) -> Any:
         return [self._source.fingerprint(), TRAINED_SCHEMA.dump(self._trained)]
 
     @contextmanager
-    def open(self, scratch: Path) -> Iterator[GraphInput]:
-        with self._source.open(scratch) as graph:
+    def open(self, steps: Steps) -> Iterator[GraphInput]:
+        with self._source.open(steps) as graph:
             trained, notes, given = self._trained, list(graph.notes), {each.name: each for each in graph.nodes}
             check_types("node", list(given), list(trained.features), ordered=False)
             nodes = [_conformed_nodes(given[name], groups, notes) for name, groups in trained.features.items()]
@@ -109,7 +107,7 @@ class ConformingSource:
                 edges = _without_other_columns(given[name], columns, notes)
                 result.append(_conformed_edges(edges, columns.features, notes))
             else:
-                result.append(EdgeSet(name, lambda: iter(()), columns=columns))
+                result.append(EdgeSet(name, [], columns=columns))
         return result
 
 
@@ -136,11 +134,7 @@ def _without_other_columns(edges: EdgeSet, trained: EdgeColumns, notes: list[str
     note = f"Not used, since the model was trained without: the edges' {' and '.join(dropped)}."
     notes += [note] * (note not in notes)
     time, weight = trained.time and edges.columns.time, trained.weight and edges.columns.weight
-    return replace(
-        edges,
-        columns=replace(edges.columns, time=time, weight=weight),
-        chunks=lambda: (replace(chunk, **dropped) for chunk in edges.chunks()),
-    )
+    return edges.mapped(partial(replace, **dropped), columns=replace(edges.columns, time=time, weight=weight))
 
 
 def _conformed_labels(labels: Labels, trained: Targets) -> np.ndarray | None:
@@ -148,8 +142,9 @@ def _conformed_labels(labels: Labels, trained: Targets) -> np.ndarray | None:
 
     A class that no longer occurs keeps its output. A new class has no output, and is refused.
     """
-    if (y := labels.y) is None:
+    if labels.y is None:
         return None
+    y = StoredArray.of(labels.y).read()
     case_counts = any(
         len({str(name).lower() for name in each}) < len(each) for each in (labels.classes, trained.classes)
     )
@@ -215,11 +210,11 @@ def _conformed_nodes(nodes: NodeSet, trained: list[FeatureGroup], notes: list[st
     places, moving = _places(nodes.groups, trained, notes)
     if places == list(range(moving.shape[1])):
         return replace(nodes, groups=trained)
-
-    def features() -> Iterator[FeatureChunk]:
-        return (csr_array(chunk) @ moving for chunk in nodes.features())
-
-    return replace(nodes, groups=trained, features=features, locate=lambda row, at: nodes.locate(row, places.index(at)))
+    return nodes.mapped(
+        lambda chunk: csr_array(chunk) @ moving,
+        groups=trained,
+        locate=lambda row, at: nodes.locate(row, places.index(at)),
+    )
 
 
 def _conformed_edges(edges: EdgeSet, trained: list[FeatureGroup], notes: list[str]) -> EdgeSet:
@@ -228,8 +223,5 @@ def _conformed_edges(edges: EdgeSet, trained: list[FeatureGroup], notes: list[st
     if is_cut_from(trained, edges.columns.features):
         return replace(edges, columns=replace(edges.columns, features=trained))
     moving = _places(edges.columns.features, trained, notes)[1]
-
-    def chunks() -> Iterator[EdgeChunk]:
-        return (replace(chunk, x=chunk.x @ moving) for chunk in edges.chunks())
-
-    return replace(edges, chunks=chunks, columns=replace(edges.columns, features=trained))
+    columns = replace(edges.columns, features=trained)
+    return edges.mapped(lambda chunk: replace(chunk, x=chunk.x @ moving), columns=columns)

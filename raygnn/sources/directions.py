@@ -3,9 +3,9 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from raygnn.graph.dataflow.steps import Steps
 from raygnn.graph.format.chunks import GraphInput, add_reverses
 from raygnn.graph.format.schema import EdgeName, short_names
 from raygnn.spec.errors import InputError, listing
@@ -28,8 +28,8 @@ class WithDirections:
         return self.source.fingerprint()
 
     @contextmanager
-    def open(self, scratch: Path) -> Iterator[GraphInput]:
-        with self.source.open(scratch) as graph:
+    def open(self, steps: Steps) -> Iterator[GraphInput]:
+        with self.source.open(steps) as graph:
             spec, names = self.spec, [each.name for each in graph.edges]
             edges = [
                 replace(each, given_undirected=spec.undirected, repeats=each.repeats or spec.merge_repeats)

@@ -11,14 +11,12 @@ from raygnn.spec.graph import Graph
 
 if TYPE_CHECKING:
     from raygnn.sources.tables.files.saved_table import ReadDataset
-    from raygnn.sources.tables.files.staging import Stager
 
 
 def choose_source(
     graph: Graph,
     build_config: BuildConfig,
     data: Any = None,
-    stager: "Stager | None" = None,
     trained_edges: Collection[EdgeName] | None = None,
     read_dataset: "ReadDataset | None" = None,
 ) -> Source:
@@ -28,12 +26,10 @@ def choose_source(
     """
     if trained_edges is not None and not graph.edge_tables and not any(name.table for name in trained_edges):
         graph = graph.model_copy(update={"ignore": [*graph.ignore, "edge_type"]})
-    return WithDirections(_reader(graph, build_config, data, stager, read_dataset), graph, trained_edges)
+    return WithDirections(_reader(graph, build_config, data, read_dataset), graph, trained_edges)
 
 
-def _reader(
-    graph: Graph, build_config: BuildConfig, data: Any, stager: "Stager | None", read_dataset: "ReadDataset | None"
-) -> Source:
+def _reader(graph: Graph, build_config: BuildConfig, data: Any, read_dataset: "ReadDataset | None") -> Source:
     """Return the reader for the input's format. Each is imported only when used, since importing PyG takes seconds."""
     if data is not None or graph.pyg is not None:
         from raygnn.sources.arrays import pyg
@@ -57,4 +53,4 @@ def _reader(
         return SyntheticGraph(graph.synthetic, build_config.task)
     from raygnn.sources.tables.graph import Tables
 
-    return Tables(graph, build_config, stager, read_dataset)
+    return Tables(graph, build_config, read_dataset)

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any, Protocol
 
+from raygnn.graph.dataflow.steps import Steps
 from raygnn.graph.format.chunks import GraphInput
 from raygnn.spec.errors import InputError, suggest
 
@@ -18,8 +19,8 @@ class Source(Protocol):
         every release.
         """
 
-    def open(self, scratch: Path) -> AbstractContextManager[GraphInput]:
-        """Open the graph for a `with` block. `scratch` is for temporary files, and the caller removes it."""
+    def open(self, steps: Steps) -> AbstractContextManager[GraphInput]:
+        """Open the graph for a `with` block. Whatever must be read to describe it is read in `steps`."""
 
 
 def require_file(path: Path, key: str) -> Path:

@@ -148,6 +148,10 @@ class Folder(ABC):
     def write(self, name: str, data: bytes) -> None:
         """Write a file atomically: readers see the old file or the whole new one."""
 
+    def write_blocks(self, name: str, blocks: Iterable[bytes | memoryview], size: int) -> None:
+        """As `write`, for a file of about `size` bytes. A bucket takes it a block at a time."""
+        self.write(name, b"".join(blocks))
+
     @abstractmethod
     def take(self, name: str, file: Path) -> None:
         """Move a local file here."""

@@ -19,6 +19,7 @@ import numpy as np
 from raygnn.sources.synthetic import SyntheticGraph
 from raygnn.spec.graph import Synthetic
 from raygnn.spec.task import Task
+from tests.support.steps import new_steps
 
 ROOT = Path(__file__).resolve().parents[2]
 FOLDER = Path(os.environ.get("RAYGNN_BENCH_DIR") or ROOT / ".peers").resolve()
@@ -87,9 +88,9 @@ def with_fewer_seeds(nodes, train, folder) -> Path:
 
 
 def _generate(nodes, scratch):
-    with SyntheticGraph(Synthetic(nodes=nodes), Task()).open(scratch) as graph:
+    with SyntheticGraph(Synthetic(nodes=nodes), Task()).open(new_steps(scratch)) as graph:
         pairs = np.concatenate([[chunk.source, chunk.target] for chunk in graph.edges[0].chunks()], 1, dtype=np.int64)
-        x, y = np.concatenate(list(graph.nodes[0].features())), graph.labels.y.astype(np.int64)
+        x, y = np.concatenate(list(graph.nodes[0].features())), graph.labels.y.read().astype(np.int64)
     keys = np.sort(pairs * nodes + pairs[::-1], axis=None)
     edge_index = np.stack(np.divmod(keys[np.diff(keys, prepend=-1) != 0], nodes))
     ends = np.cumsum([nodes * 8192 // 100_000, nodes // 100, nodes // 50])

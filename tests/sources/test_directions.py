@@ -14,6 +14,7 @@ from raygnn.graph.format.schema import EdgeName
 from raygnn.sources.readers import choose_source
 from raygnn.spec.graph import Graph
 from tests.support.graphs import make_store, untidy_graph
+from tests.support.steps import new_steps
 
 
 def typed(*edge_types):
@@ -59,7 +60,9 @@ def test_tables_get_the_reverse_that_undirected_gives(tmp_path):
 
 def test_a_trained_model_decides_the_edge_types_of_a_new_graph(tmp_path):
     def names(data, trained):
-        with choose_source(Graph.model_construct(), BuildConfig(), data, trained_edges=trained).open(tmp_path) as graph:
+        with choose_source(Graph.model_construct(), BuildConfig(), data, trained_edges=trained).open(
+            new_steps(tmp_path)
+        ) as graph:
             return [each.name for each in graph.edges]
 
     buys, serves, plain = (

@@ -1,149 +1,111 @@
-"""Build a store in one process: validate the input, sort the edges, partition the graph and write the arrays."""
+"""The steps that build a store: choose the targets, check the features, sort the edges, partition, and write.
 
-from collections.abc import Callable
+The driver only plans the tasks and reads their summaries. Which partition each node gets is a parameter.
+"""
+
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 
-from raygnn.graph.build.edges import EdgeForm, EdgeReader, RecordSpool, finish_sorting, note_merging
+from raygnn.graph.build.edges import SortedEdges, read_edges
 from raygnn.graph.build.features import inspect_features
+from raygnn.graph.build.files import write_files
+from raygnn.graph.build.numbering import number_nodes
 from raygnn.graph.build.rules import with_rules
-from raygnn.graph.build.targets.rows import find_targets
-from raygnn.graph.build.targets.splits import OTHER, TRAIN
-from raygnn.graph.build.writer import StoreWriter
-from raygnn.graph.compiled import kernel, mix, offsets
+from raygnn.graph.build.targets.files import target_files
+from raygnn.graph.build.targets.rows import TargetRows, find_targets
+from raygnn.graph.build.targets.splits import TEST, TRAIN, VAL
+from raygnn.graph.build.writer import partition_edges, partition_nodes
+from raygnn.graph.dataflow.adjacency import EdgeRange
+from raygnn.graph.dataflow.arrays import StoredArray
+from raygnn.graph.dataflow.pieces import Outputs
+from raygnn.graph.dataflow.steps import Pieces, Steps
+from raygnn.graph.dataflow.tasks import task
 from raygnn.graph.format.build_config import BuildConfig
 from raygnn.graph.format.chunks import GraphInput
 from raygnn.graph.format.dimensions import Dimensions
 from raygnn.graph.format.manifest import Manifest
-from raygnn.graph.format.store_files import describe_files
-from raygnn.graph.partition.adjacency import Adjacency, EdgeSorter, both_ways
-from raygnn.graph.partition.incremental import EarlierStore, place_new_nodes
-from raygnn.spec.errors import InputError, counted
+from raygnn.graph.format.schema import Features
+from raygnn.graph.partition.structure import Partitioner, Structure, TypedEdges
+from raygnn.spec.errors import InputError
+from raygnn.storage.folders import Folder
 
 
 @dataclass(frozen=True)
-class _SortedEdges:
-    form: EdgeForm
-    adjacency: Adjacency
-    spool: RecordSpool
-    symmetric: bool
+class SortedGraph:
+    """A graph that has been read and checked, and is not yet partitioned."""
+
+    graph: GraphInput
+    rows: TargetRows
+    features: list[Features]
+    edges: list[SortedEdges]
+    edge_pieces: Pieces
+
+    @property
+    def dimensions(self) -> Dimensions:
+        nodes = [(each.name, each.count, x) for each, x in zip(self.graph.nodes, self.features, strict=True)]
+        edges, targets = [(each.adjacency.edges, each.form.columns) for each in self.edges], self.rows.targets
+        return Dimensions.of(nodes, edges, len(targets.classes), len(self.rows.split), bool(targets.time))
 
 
-def build_store(
-    graph: GraphInput,
-    folder: Path,
-    scratch: Path,
-    *,
-    choose_partitions: Callable[[Dimensions], int],
-    build_config: BuildConfig,
-    fingerprint: str,
-    feature_dtype: str = "fp32",
-    keep: EarlierStore | None = None,
+def sort_graph(steps: Steps, graph: GraphInput, build_config: BuildConfig, feature_dtype: str) -> SortedGraph:
+    """Do all the steps that do not depend on the number of partitions."""
+    graph, rows = with_rules(steps, *find_targets(steps, graph, build_config))
+    features = inspect_features(steps, graph.nodes, feature_dtype, graph.notes)
+    edges, pieces = read_edges(steps, graph)
+    is_open = all(each.given_undirected is None for each in graph.edges)
+    if build_config.learns and not build_config.task.on_edges and is_open:
+        _check_seeds_get_messages(steps, edges, rows)
+    return SortedGraph(graph, rows, features, edges, pieces)
+
+
+def write_store(
+    steps: Steps, done: SortedGraph, partitioner: Partitioner, partitions: int, fingerprint: str, store: Folder
 ) -> Manifest:
-    """Write a store's arrays in the empty `folder`, and return its manifest, which is not yet written.
-
-    `scratch` is for temporary files, and the caller removes it. It must be outside `folder`, or hidden. With `keep`,
-    nodes stay in the partitions that they have in that earlier store.
-    """
-    graph, rows = with_rules(*find_targets(graph, build_config))
-    notes, counts = graph.notes, [nodes.count for nodes in graph.nodes]
-    features = [inspect_features(nodes, feature_dtype, notes) for nodes in graph.nodes]
-    edges = [_sort_edges(graph, index, scratch) for index in range(len(graph.edges))]
-    if (
-        build_config.learns
-        and not build_config.task.on_edges
-        and all(each.given_undirected is None for each in graph.edges)
-    ):
-        _check_seeds_get_messages(edges, rows.targets.node_type, rows.arrays["node"][rows.split != OTHER])
-    node_sizes = [(nodes.name, nodes.count, x) for nodes, x in zip(graph.nodes, features, strict=True)]
-    edge_sizes = [(done.adjacency.edges, done.form.columns) for done in edges]
-    partitions = choose_partitions(
-        Dimensions.of(node_sizes, edge_sizes, len(rows.targets.classes), len(rows.split), bool(rows.targets.time))
-    )
-    seeds = offsets(np.array(counts))[rows.targets.node_type] + rows.arrays["node"][rows.split == TRAIN]
-    kept = None if keep is None else np.concatenate([keep.parts(nodes) for nodes in graph.nodes])
-    if kept is not None:
-        notes.append(
-            f"{counted(int((kept >= 0).sum()), 'node')} kept their partition, and {(kept < 0).sum():,} are new."
-        )
-    writer = StoreWriter(folder, _assign_parts(edges, counts, seeds, partitions, kept, scratch), partitions)
-    edge_types = [writer.write_edges(index, done.form, done.adjacency, done.spool) for index, done in enumerate(edges)]
-    node_types = [writer.write_nodes(index, nodes, features[index]) for index, nodes in enumerate(graph.nodes)]
-    targets = writer.write_targets(rows)
-    files, checksums = describe_files(folder)
-    return Manifest(fingerprint, node_types, edge_types, targets, files, notes, checksums)
+    """Partition the graph and write its arrays in `store`. Return their manifest, which is not yet written."""
+    graph, rows = done.graph, done.rows
+    steps.depend_on(partitions)
+    if partitions == 1:
+        parts = [StoredArray.full(nodes.count, 0, np.int16) for nodes in graph.nodes]
+    else:
+        edges = [TypedEdges(e.form.source_type, e.form.target_type, e.adjacency, e.symmetric) for e in done.edges]
+        seeds = rows.targets.node_type, lambda: rows.count_by_node(steps, [TRAIN])
+        parts = partitioner(steps, Structure(graph.nodes, edges, *seeds, graph.notes), partitions)
+    numbered = number_nodes(steps, parts, partitions)
+    edge_types, edge_files = partition_edges(steps, done.edges, numbered)
+    steps.drop(done.edge_pieces)
+    node_types, node_files = partition_nodes(steps, graph.nodes, done.features, numbered)
+    targets, seed_files = target_files(steps, rows, numbered)
+    sizes, checksums = write_files(steps, store, edge_files | node_files | seed_files)
+    return Manifest(fingerprint, node_types, edge_types, targets, sizes, graph.notes, checksums)
 
 
-def _sort_edges(graph: GraphInput, index: int, scratch: Path) -> _SortedEdges:
-    reader = EdgeReader(index, graph.edges, graph.nodes)
-    form, asymmetry = reader.form, 0
-    sorter = EdgeSorter(scratch, graph.nodes[form.source_type].count, graph.nodes[form.target_type].count)
-    spool = RecordSpool(scratch / f"edge-records-{index}", form.record)
-    for source, target, values in reader:
-        asymmetry += 0 if graph.edges[index].undirected else int(_asymmetry(source, target))
-        sorter.add(source, target, spool.put(values))
-    adjacency = finish_sorting(sorter, form, spool)
-    note_merging(form, reader.rows_to_report, reader.unmerged, adjacency.edges, graph.notes)
-    return _SortedEdges(form, adjacency, spool, form.source_type == form.target_type and asymmetry % 2**64 == 0)
-
-
-def _check_seeds_get_messages(edges: list[_SortedEdges], node_type: int, seeds: np.ndarray) -> None:
+def _check_seeds_get_messages(steps: Steps, edges: list[SortedEdges], rows: TargetRows) -> None:
     """Refuse a directed graph in which labelled nodes only send messages, and never receive any.
 
     This happens if users and items are one node type, and every edge leaves a labelled node.
     """
+    node_type = rows.targets.node_type
     inbound = [each for each in edges if each.form.target_type == node_type]
-    if any((each.adjacency.indptr[seeds + 1] > each.adjacency.indptr[seeds]).any() for each in inbound):
+    within = [each for each in inbound if each.form.source_type == node_type and not each.symmetric]
+    if not within:
         return
-    within = (each.adjacency for each in inbound if each.form.source_type == node_type)
-    if any(np.isin(block.source, seeds).any() for each in within for block in each.blocks(values=False)):
+    seeds, name = rows.count_by_node(steps, [TRAIN, VAL, TEST]), "checking the edges' direction"
+    ranges = [span for each in inbound for span in each.adjacency.ranges]
+    tasks = [task(16 * len(span.degree), _receives, span.degree, seeds.view(span.start, span.stop)) for span in ranges]
+    if any(piece["found"] for piece in steps.run(name, tasks)):
+        return
+    tasks = [task(span.nbytes + seeds.nbytes, _sends, span, seeds) for each in within for span in each.adjacency.ranges]
+    if any(piece["found"] for piece in steps.run(name, tasks)):
         raise InputError(
             "graph.undirected: messages go from an edge's source to its target, and no labelled node is a target, so "
             "the model would see no neighbours. Set it to true, or to false to keep the edges as they are"
         )
 
 
-@kernel
-def _asymmetry(source: np.ndarray, target: np.ndarray) -> np.uint64:
-    """A checksum that sums to 0, modulo 2**64, over edges that all have their reverse."""
-    total, zero = np.uint64(0), np.uint64(0)
-    for edge in range(len(source)):
-        total += mix(mix(zero, source[edge]), target[edge]) - mix(mix(zero, target[edge]), source[edge])
-    return total
+def _receives(degree: StoredArray, seeds: StoredArray) -> Outputs:
+    return {"found": bool(degree.read()[seeds.read() > 0].any())}
 
 
-def _assign_parts(
-    edges: list[_SortedEdges],
-    counts: list[int],
-    seeds: np.ndarray,
-    partitions: int,
-    kept: np.ndarray | None,
-    scratch: Path,
-) -> list[np.ndarray]:
-    """Partition the nodes of all types as one undirected graph. Return each node's partition, by node type."""
-    if partitions == 1:
-        return [np.zeros(count, np.int16) for count in counts]
-    from raygnn.graph.partition.multilevel import partition
-
-    first = offsets(np.array(counts))
-    total = int(first[-1])
-    balanced = np.zeros((total, 3), np.int64)
-    balanced[:, 0] = 1
-    for edge in edges:
-        balanced[first[edge.form.target_type] : first[edge.form.target_type + 1], 1] += np.diff(edge.adjacency.indptr)
-    balanced[:, 2] = np.bincount(seeds, minlength=total)
-
-    if len(counts) == len(edges) == 1 and edges[0].symmetric:
-        undirected = edges[0].adjacency
-    else:
-        sorter = EdgeSorter(scratch, total, total)
-        for edge in edges:
-            for block in edge.adjacency.blocks(values=True):
-                ends = block.source + first[edge.form.source_type], block.target + first[edge.form.target_type]
-                sorter.add(*both_ways(*ends, block.value))
-        undirected = sorter.finish("keep")
-    if kept is not None:
-        return np.split(place_new_nodes(undirected, kept, partitions), first[1:-1])
-    return np.split(partition(undirected, balanced, partitions, scratch), first[1:-1])
+def _sends(span: EdgeRange, seeds: StoredArray) -> Outputs:
+    return {"found": bool(seeds.whole()[span.columns["source"].read()].any())}

@@ -1,19 +1,23 @@
-"""Read an input's edges into the form that a store keeps. Both the default and the hash builder use this."""
+"""Read an input's edges into the form that a store keeps, and sort them by target."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import islice
 
 import numpy as np
 
-from raygnn.graph.compiled import read_only
-from raygnn.graph.format.chunks import EdgeChunk, EdgeSet, NodeSet
+from raygnn.graph.compiled import id_dtype, kernel, mix, offsets, read_only
+from raygnn.graph.dataflow.adjacency import Adjacency, EdgeRuns, both_ways, edge_run, sort_edges
+from raygnn.graph.dataflow.arrays import StoredArray
+from raygnn.graph.dataflow.pieces import Outputs
+from raygnn.graph.dataflow.shuffle import Columns, joined
+from raygnn.graph.dataflow.steps import Pieces, Steps
+from raygnn.graph.dataflow.tasks import Block, Task, coalesced
+from raygnn.graph.format import chunks
+from raygnn.graph.format.chunks import EdgeChunk, EdgeSet, GraphInput
 from raygnn.graph.format.manifest import EdgeType
 from raygnn.graph.format.schema import EdgeColumns, EdgeName
-from raygnn.graph.partition.adjacency import Adjacency, EdgeSorter, both_ways
 from raygnn.spec.errors import counted
-
-COLUMN_FILES = {"time": "time", "weight": "weight", "x": "edge_attr"}
 
 
 @dataclass(frozen=True)
@@ -30,14 +34,18 @@ class EdgeForm:
     sums: bool = False
     """Whether a merged edge gets the sum of its duplicates' weights and features, instead of the first one's."""
 
-    @property
-    def record(self) -> np.dtype | None:
-        """The structured dtype of an edge's id and columns, or None if the edges have no columns."""
-        fields: list[tuple[str, type] | tuple[str, type, tuple[int]]] = []
-        fields += [("time", np.float64)] if self.columns.time else []
-        fields += [("weight", np.float32)] if self.columns.weight else []
-        fields += [("x", np.float32, (self.columns.width,))] if self.columns.width else []
-        return np.dtype([("edge_id", np.int64), *fields]) if fields else None
+    @classmethod
+    def of(cls, graph: GraphInput, index: int) -> "EdgeForm":
+        edges, names = graph.edges[index], [each.name for each in graph.nodes]
+        name, columns = edges.name, edges.columns
+        source_type, target_type = names.index(name.source), names.index(name.target)
+        assert source_type == target_type or not edges.undirected
+        if (since := graph.nodes[source_type].time) is not None and columns.time is None:
+            columns = EdgeColumns(since.kind, columns.weight, columns.features)
+        reverse = next((at for at, each in enumerate(graph.edges) if each.name == edges.reverse), None)
+        merges = edges.undirected and edges.columns.time is None and edges.repeats != "keep"
+        sums = merges and edges.repeats == "sum" and bool(columns.weight or columns.width)
+        return cls(name, source_type, target_type, merges, index if edges.undirected else reverse, columns, sums)
 
     def counted(self, counts: list[int], cut: int) -> EdgeType:
         """Return the manifest's entry for this type, given each partition's edge count and the number of cut edges."""
@@ -45,109 +53,118 @@ class EdgeForm:
         return EdgeType(self.name.relation, *ends, counts, cut, self.reverse, self.columns, self.name.table)
 
 
-class EdgeReader:
-    """Iterates over one edge type in chunks of [sources, targets, values], adding reverses if it is undirected.
+@dataclass(frozen=True)
+class SortedEdges:
+    """One edge type, sorted by the targets' input ids.
 
-    The values are edge ids, or `EdgeForm.record`s if the edges have columns. An edge's id is its row in the input.
+    Its columns are `source`, `edge_id` (the edge's row in the input), and any of `time`, `weight` and `edge_attr`.
     """
 
-    def __init__(self, index: int, edge_sets: Sequence[EdgeSet], nodes: Sequence[NodeSet]) -> None:
-        self._edges, self._rows = edge_sets[index], 0
-        name, columns, names = self._edges.name, self._edges.columns, [each.name for each in nodes]
-        source_type, target_type = names.index(name.source), names.index(name.target)
-        assert source_type == target_type or not self._edges.undirected
-        self._since = nodes[source_type].time
-        if self._since is not None and columns.time is None:
-            columns = EdgeColumns(self._since.kind, columns.weight, columns.features)
-        reverse = next((at for at, each in enumerate(edge_sets) if each.name == self._edges.reverse), None)
-        merges = self._edges.undirected and self._edges.columns.time is None and self._edges.repeats != "keep"
-        sums = merges and self._edges.repeats == "sum" and bool(columns.weight or columns.width)
-        self.form = EdgeForm(
-            name, source_type, target_type, merges, index if self._edges.undirected else reverse, columns, sums
+    form: EdgeForm
+    adjacency: Adjacency
+    symmetric: bool
+    """Whether every edge has its reverse."""
+
+
+def read_edges(steps: Steps, graph: GraphInput) -> tuple[list[SortedEdges], Pieces]:
+    """Sort the edges of every type. Return them, and the pieces that hold them. Merging adds to the graph's notes."""
+    forms = [EdgeForm.of(graph, index) for index in range(len(graph.edges))]
+    sizes = [
+        chunks.edges_per_task(edges.most_stored, form.columns) for edges, form in zip(graph.edges, forms, strict=True)
+    ]
+    tasks = [_reading_tasks(graph, *each) for each in zip(graph.edges, forms, sizes, strict=True)]
+    runs = steps.run("reading the edges", [each for own in tasks for each in own])
+    left, edge_sets = iter(runs), []
+    for form, size, own in zip(forms, sizes, tasks, strict=True):
+        pieces, targets = list(islice(left, len(own))), graph.nodes[form.target_type].count
+        first_ids = offsets(np.array([piece["rows"] for piece in pieces]))
+        edge_sets.append(EdgeRuns(pieces, targets, size, form.merges, ("weight", "edge_attr") * form.sums, first_ids))
+    adjacencies, sorted_pieces = sort_edges(steps, "sorting the edges", edge_sets)
+    steps.drop(runs)
+
+    result = []
+    for edges, form, each, adjacency in zip(graph.edges, forms, edge_sets, adjacencies, strict=True):
+        kept, unmerged, asymmetry = (sum(p[key] for p in each.pieces) for key in ("kept", "unmerged", "asymmetry"))
+        if not edges.generated and adjacency.edges < unmerged:
+            graph.notes.append(_describe_merging(form, kept, adjacency.edges))
+        result.append(SortedEdges(form, adjacency, form.source_type == form.target_type and asymmetry % 2**64 == 0))
+    return result, sorted_pieces
+
+
+def _reading_tasks(graph: GraphInput, edges: EdgeSet, form: EdgeForm, size: int) -> list[Task[Outputs]]:
+    sources, targets = graph.nodes[form.source_type], graph.nodes[form.target_type]
+    since, ways = sources.time and StoredArray.of(sources.time.values), 1 + edges.undirected
+    return [
+        block.task(
+            ways * block.rows * (36 + 2 * form.columns.row_bytes) + (0 if since is None else since.nbytes),
+            _read_block,
+            _Reader(form.columns, edges.undirected, id_dtype(sources.count), targets.count, since),
         )
-        self.unmerged = 0
-        """The number of edges read so far, counting each direction, before duplicates are merged."""
-
-    def __iter__(self) -> Iterator[list[np.ndarray]]:
-        first = 0
-        for chunk in self._edges.chunks():
-            source, target = (np.asarray(ends, np.int64) for ends in (chunk.source, chunk.target))
-            arrays = [source, target, np.arange(first, first + len(source))]
-            arrays = arrays if chunk.kept is None else [array[chunk.kept] for array in arrays]
-            self._rows += len(arrays[0])
-            self.unmerged += len(arrays[0])
-            if self._edges.undirected:
-                self.unmerged += int(np.count_nonzero(arrays[0] != arrays[1]))
-                arrays = both_ways(*arrays)
-                if chunk.time is not None:  # A self loop is its own reverse.
-                    once = (arrays[0] != arrays[1]) | (np.arange(len(arrays[0])) % 2 == 0)
-                    arrays = [array[once] for array in arrays]
-            if (record := self.form.record) is not None:
-                arrays[2] = self._records(record, chunk, arrays[0], arrays[2], first)
-            first += len(source)
-            yield [read_only(array) for array in arrays]
-
-    @property
-    def rows_to_report(self) -> int | None:
-        """The number of input rows for `note_merging`, or None if merged edges are not reported."""
-        return None if self._edges.generated else self._rows
-
-    def _records(
-        self, dtype: np.dtype, chunk: EdgeChunk, source: np.ndarray, ids: np.ndarray, first: int
-    ) -> np.ndarray:
-        """Pack the edges' ids and columns. If source nodes have times, an edge's time is at least its source's."""
-        records = np.empty(len(ids), dtype)
-        records["edge_id"] = ids
-        for name in COLUMN_FILES:
-            if (values := getattr(chunk, name)) is not None:
-                records[name] = values[ids - first]
-        if self._since is not None:
-            since = self._since.values[source]
-            records["time"] = since if chunk.time is None else np.maximum(since, records["time"])
-        return records
+        for block in coalesced(edges.blocks, size // ways) or [Block(tuple, 0)]
+    ]
 
 
-class RecordSpool:
-    """A temporary file of edge records, so that the sorter has to move only each record's index.
+@dataclass(frozen=True)
+class _Reader:
+    columns: EdgeColumns
+    undirected: bool
+    source_dtype: np.dtype
+    targets: int
+    since: StoredArray | None
+    """The times of the source nodes. An edge's time is at least its source's."""
 
-    For edges without columns, there is no file, and their ids pass through unchanged.
-    """
-
-    def __init__(self, file: Path, record: np.dtype | None) -> None:
-        self._file, self._record, self._rows = file, record, 0
-
-    def put(self, values: np.ndarray) -> np.ndarray:
-        """Append records, and return their indices."""
-        if self._record is None:
-            return values
-        with self._file.open("ab") as file:
-            file.write(values.tobytes())
-        self._rows += len(values)
-        return np.arange(self._rows - len(values), self._rows)
-
-    def add_up(self, into: np.ndarray, places: np.ndarray) -> None:
-        """Add the weights and features at `places` to those at `into`, one after another."""
-        assert self._record is not None
-        records = np.memmap(self._file, self._record, "r+")
-        for name in {"weight", "x"}.intersection(self._record.names or ()):
-            np.add.at(records[name], into, records[name][places])
-
-    def take(self, places: np.ndarray) -> np.ndarray:
-        if self._record is None:
-            return places
-        return np.memmap(self._file, self._record, "r")[places] if len(places) else np.empty(0, self._record)
+    def columns_of(self, chunk: EdgeChunk, first: int) -> Columns:
+        """Return the chunk's edges that are stored, without their reverses. `first` is the id of its first row."""
+        rows, columns = len(chunk.source), self.columns
+        result = {
+            "source": np.asarray(chunk.source, self.source_dtype),
+            "target": np.asarray(chunk.target, id_dtype(self.targets)),
+            "edge_id": np.arange(first, first + rows, dtype=np.int32),
+        }
+        if columns.time:
+            result["time"] = np.full(rows, -np.inf) if chunk.time is None else np.asarray(chunk.time, np.float64)
+        if columns.weight:
+            result["weight"] = np.asarray(chunk.weight if rows else (), np.float32)
+        if columns.width:
+            result["edge_attr"] = np.asarray(chunk.x if rows else (), np.float32).reshape(rows, columns.width)
+        return result if chunk.kept is None else {name: values[chunk.kept] for name, values in result.items()}
 
 
-def finish_sorting(sorter: EdgeSorter, form: EdgeForm, spool: RecordSpool) -> Adjacency:
-    return sorter.finish("first" if form.merges else "keep", spool.add_up if form.sums else None)
+def _read_block(edge_chunks: Iterable[EdgeChunk], reader: _Reader) -> Outputs:
+    tables, rows, has_times = [], 0, False
+    for chunk in edge_chunks:
+        tables.append(reader.columns_of(chunk, rows))
+        rows, has_times = rows + len(chunk.source), chunk.time is not None
+    columns = joined(tables or [reader.columns_of(EdgeChunk(np.empty(0), np.empty(0)), 0)])
+    tables.clear()
+    kept = len(columns["source"])
+    counts = {"rows": rows, "kept": kept, "unmerged": kept, "asymmetry": 0}
+    if reader.undirected:
+        counts["unmerged"] += int(np.count_nonzero(columns["source"] != columns["target"]))
+        columns = both_ways(columns)
+        if has_times:  # A self loop is its own reverse.
+            once = (columns["source"] != columns["target"]) | (np.arange(2 * kept) % 2 == 0)
+            columns = {name: values[once] for name, values in columns.items()}
+    else:
+        counts["asymmetry"] = int(_asymmetry(read_only(columns["source"]), read_only(columns["target"])))
+    if reader.since is not None:
+        columns["time"] = np.maximum(reader.since.whole()[columns["source"]], columns["time"])
+    return {**edge_run(columns, reader.targets), **counts}
 
 
-def note_merging(form: EdgeForm, rows: int | None, unmerged: int, edges: int, notes: list[str]) -> None:
-    """Add a note for the user if making the graph undirected merged duplicate edges."""
-    if rows is not None and edges < unmerged:
-        how = " The first of each was kept." * bool(form.columns.weight or form.columns.width)
-        how = " Their weights and features were summed, as by PyG's ToUndirected." if form.sums else how
-        notes.append(
-            f"Making the graph undirected merged repeated edges: {counted(rows, 'row')} gave "
-            f"{counted(edges, 'edge')}, counting each direction.{how}"
-        )
+@kernel
+def _asymmetry(source: np.ndarray, target: np.ndarray) -> np.uint64:
+    """A checksum that sums to 0, modulo 2**64, over edges that all have their reverse."""
+    total, zero = np.uint64(0), np.uint64(0)
+    for edge in range(len(source)):
+        total += mix(mix(zero, source[edge]), target[edge]) - mix(mix(zero, target[edge]), source[edge])
+    return total
+
+
+def _describe_merging(form: EdgeForm, rows: int, edges: int) -> str:
+    how = " The first of each was kept." * bool(form.columns.weight or form.columns.width)
+    how = " Their weights and features were summed, as by PyG's ToUndirected." if form.sums else how
+    return (
+        f"Making the graph undirected merged repeated edges: {counted(rows, 'row')} gave "
+        f"{counted(edges, 'edge')}, counting each direction.{how}"
+    )

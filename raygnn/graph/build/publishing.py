@@ -22,10 +22,8 @@ from raygnn.storage.failures import explain
 from raygnn.storage.folders import UNFINISHED, Folder, locking
 from raygnn.storage.locks import try_lock
 
-RECEIPTS = ".raygnn-receipts"
-"""The folder, beside the arrays, in which a resumable build records the pieces that it has finished."""
 _SUBFOLDER = r"arrays-[0-9a-f]{8}"
-_OWN_FILE = re.compile(rf"(?:({_SUBFOLDER})/)?(?:{ARRAY_FILE}|{re.escape(RECEIPTS)}/[^/]+)")
+_OWN_FILE = re.compile(rf"(?:({_SUBFOLDER})/)?(?:{ARRAY_FILE})")
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,13 @@ import numpy as np
 from raygnn.graph.build.scaling import MarkedRows, applied, fitted
 from raygnn.graph.build.targets.rows import TargetRows
 from raygnn.graph.build.targets.splits import TRAIN
+from raygnn.graph.dataflow.steps import Steps
 from raygnn.graph.format.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, NodeSet
 from raygnn.graph.format.schema import EdgeColumns, FeatureGroup
 from raygnn.spec.errors import excerpt, listing
 
 
-def with_rules(graph: GraphInput, rows: TargetRows) -> tuple[GraphInput, TargetRows]:
+def with_rules(steps: Steps, graph: GraphInput, rows: TargetRows) -> tuple[GraphInput, TargetRows]:
     """Return the graph and its seeds with their node and edge features scaled and imputed.
 
     Rules that are already fitted, because they come from a trained model, are not fitted again.
@@ -27,7 +28,7 @@ def with_rules(graph: GraphInput, rows: TargetRows) -> tuple[GraphInput, TargetR
             groups = fitted(each.columns.features, _training_edges(graph.edges, each.columns, rows))
             shared[id(each.columns)] = replace(each.columns, features=groups)
         columns = shared[id(each.columns)]
-        edges.append(replace(each, columns=columns, chunks=partial(_edge_chunks, each, columns.features)))
+        edges.append(each.mapped(partial(_with_rules, columns.features), columns=columns))
     if (seeds := rows.targets.edges) is not None and seeds.features:
         names = [group.name for group in seeds.features]
         own = [group for group in edges[seeds.types[0]].columns.features if group.name in names]
@@ -60,7 +61,7 @@ def _of_nodes(nodes: NodeSet, node_type: int, rows: TargetRows) -> NodeSet:
         yield from _marked(nodes.features(), counts)
 
     groups = fitted(nodes.groups, training())
-    return replace(nodes, groups=groups, features=lambda: (applied(groups, chunk) for chunk in nodes.features()))
+    return nodes.mapped(partial(applied, groups), groups=groups)
 
 
 def _marked(chunks: Iterable[FeatureChunk], counts: np.ndarray) -> Iterator[MarkedRows]:
@@ -89,6 +90,5 @@ def _training_edges(edge_sets: Sequence[EdgeSet], columns: EdgeColumns, rows: Ta
             yield np.asarray(chunk.x), counts if chunk.time is None else counts & (chunk.time <= latest)
 
 
-def _edge_chunks(edges: EdgeSet, groups: list[FeatureGroup]) -> Iterator[EdgeChunk]:
-    for chunk in edges.chunks():
-        yield chunk if chunk.x is None else replace(chunk, x=np.asarray(applied(groups, chunk.x)))
+def _with_rules(groups: list[FeatureGroup], chunk: EdgeChunk) -> EdgeChunk:
+    return chunk if chunk.x is None else replace(chunk, x=np.asarray(applied(groups, chunk.x)))

@@ -1,19 +1,21 @@
 """`GraphInput`: the form in which every source passes a graph to the store's builder.
 
-Nodes are numbered from 0 within their type, in the order of the input. These numbers are their *input ids*. Anything
-with one value per node or per label is an array in memory. Edges and features are streams of chunks, which may be
-opened more than once.
+Nodes are numbered from 0 within their type, in the order of the input. These numbers are their *input ids*. Edges,
+features and ids come in blocks, each of which a task can read by itself, as a stream of chunks. Anything else with one
+value per node or per label is an `Array`.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from itertools import accumulate
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
+from raygnn.graph.dataflow.arrays import StoredArray
+from raygnn.graph.dataflow.tasks import Block, chunks_of
 from raygnn.graph.format.manifest import Targets
 from raygnn.graph.format.schema import EdgeColumns, EdgeName, FeatureGroup, TimeKind
 from raygnn.spec.units import MB
@@ -21,8 +23,11 @@ from raygnn.spec.units import MB
 CHUNK_EDGES = 1_000_000
 CHUNK_BYTES = 16 * MB
 MOST_RELATIONS = 2000
+_CHUNKS_PER_TASK, _MOST_CHUNKS_PER_TASK, _ENOUGH_TASKS = 2, 32, 256
 
 FeatureChunk: TypeAlias = np.ndarray | csr_array
+Array: TypeAlias = np.ndarray | StoredArray
+"""An array that the input has in memory anyway, or one that tasks have written."""
 
 
 @dataclass(frozen=True)
@@ -36,13 +41,15 @@ class EdgeChunk:
     x: np.ndarray | None = None
     kept: np.ndarray | None = None
     """A mask of the edges that are used for message passing, or None if all are."""
+    row: np.ndarray | None = None
+    """Each edge's row number in the input, if the input holds several relations. Only their order counts."""
 
 
 @dataclass(frozen=True)
 class Times:
     """Timestamps in their stored form (see `times.py`), and the kind of time that the user gave."""
 
-    values: np.ndarray
+    values: Array
     kind: TimeKind
 
 
@@ -53,17 +60,41 @@ class NodeSet:
     name: str
     count: int
     groups: list[FeatureGroup]
-    features: Callable[[], Iterator[FeatureChunk]]
-    """Opens a stream of feature rows, in the order of the input ids."""
+    blocks: Sequence[Block[FeatureChunk]]
+    """The feature rows, in the order of the input ids. There are no blocks if there are no features."""
     locate: Callable[[int, int], str]
     """Describes where the feature at (input id, column) is in the user's files, for error messages."""
-    ids: pa.ChunkedArray | None = None
-    """The user's ids, or None if those are the input ids."""
+    ids: Sequence[Block[pa.Array]] | None = None
+    """The user's ids, all of one type, or None if those are the input ids."""
     time: Times | None = None
 
     @property
     def width(self) -> int:
         return sum(group.width for group in self.groups)
+
+    def features(self) -> Iterator[FeatureChunk]:
+        """Read all the features in this process."""
+        return chunks_of(self.blocks)
+
+    def placed(self) -> list[tuple[int, Block[FeatureChunk]]]:
+        """Return each block of features with the input id of its first row."""
+        return list(zip(accumulate((block.rows for block in self.blocks), initial=0), self.blocks, strict=False))
+
+    def chunk_bytes(self, block: Block[FeatureChunk]) -> int:
+        """Return the memory that it takes to work on one chunk of a block."""
+        return 3 * min(4 * block.rows * self.width, CHUNK_BYTES)
+
+    def mapped(self, function: Callable[[FeatureChunk], FeatureChunk], **changes: Any) -> "NodeSet":
+        """Return the nodes with `function` applied to each chunk of features, and with `changes` to their fields."""
+        return replace(self, blocks=[block.map(function) for block in self.blocks], **changes)
+
+    def id_of(self, node: int) -> Any:
+        """Return the user's id of a node, for a message."""
+        for block in self.ids or ():
+            if node < block.rows:
+                return pa.chunked_array(block.read())[node].as_py()
+            node -= block.rows
+        return node
 
 
 @dataclass(frozen=True)
@@ -71,7 +102,7 @@ class EdgeSet:
     """The edges of one type."""
 
     name: EdgeName
-    chunks: Callable[[], Iterator[EdgeChunk]]
+    blocks: Sequence[Block[EdgeChunk]]
     undirected: bool = False
     """Whether the builder stores each edge in both directions."""
     generated: bool = False
@@ -83,8 +114,19 @@ class EdgeSet:
     """How duplicates of an undirected edge are merged. Most sources leave this to `graph.merge_repeats`."""
     given_undirected: bool | None = None
     """The job's `graph.undirected`."""
-    rows: Callable[[], np.ndarray] | None = None
-    """Returns each edge's row number in the input, if the input holds several relations."""
+
+    @property
+    def most_stored(self) -> int:
+        """The number of edges that the store gets at most."""
+        return (1 + self.undirected) * sum(block.rows for block in self.blocks)
+
+    def chunks(self) -> Iterator[EdgeChunk]:
+        """Read all the edges in this process."""
+        return chunks_of(self.blocks)
+
+    def mapped(self, function: Callable[[EdgeChunk], EdgeChunk], **changes: Any) -> "EdgeSet":
+        """Return the edges with `function` applied to each chunk, and with `changes` to their fields."""
+        return replace(self, blocks=[block.map(function) for block in self.blocks], **changes)
 
 
 @dataclass(frozen=True)
@@ -97,17 +139,17 @@ class Labels:
 
     node_type: str
     classes: list[Any]
-    y: np.ndarray | None
+    y: Array | None
     """The labels. None for link prediction, or if they are not read.
 
     Each row is an index into `classes` (-1 if unlabelled), a multi-label row of 0, 1 and -1 (unknown), or a row of
     floats.
     """
-    split: np.ndarray | None
+    split: Array | None
     """An index into `manifest.SPLITS`, if the input has a split of its own."""
     origin: str
     """Where the labels came from, for messages."""
-    node: np.ndarray | None = None
+    node: Array | None = None
     time: Times | None = None
     edges: Sequence[EdgeName] = ()
     columns: Sequence[str] = ()
@@ -138,6 +180,25 @@ def edges_per_chunk(width: int) -> int:
     return min(CHUNK_EDGES, rows_per_chunk(width)) if width else CHUNK_EDGES
 
 
+def rows_per_task(width: int) -> int:
+    """Return how many rows of features a block should have."""
+    return _CHUNKS_PER_TASK * rows_per_chunk(width)
+
+
+def nodes_per_task() -> int:
+    """Return how many rows a task should take of arrays with a few numbers in each."""
+    return _CHUNKS_PER_TASK * CHUNK_EDGES
+
+
+def edges_per_task(edges: int, columns: EdgeColumns | None = None) -> int:
+    """Return how many of `edges` edges a task of a shuffle should take.
+
+    Tasks grow with the graph, up to a limit, since the reads of a shuffle are the square of their number.
+    """
+    chunk = edges_per_chunk(columns.width if columns else 0)
+    return chunk * min(max(edges // (_ENOUGH_TASKS * chunk), _CHUNKS_PER_TASK), _MOST_CHUNKS_PER_TASK)
+
+
 def with_reverses(edges: Sequence[EdgeSet], wanted: Sequence[bool], undirected: bool) -> list[EdgeSet]:
     """Add a reverse type for each edge set that is `wanted`, unless the input already has its reverse.
 
@@ -158,11 +219,9 @@ def with_reverses(edges: Sequence[EdgeSet], wanted: Sequence[bool], undirected: 
 def add_reverses(edges: Sequence[EdgeSet], names: Collection[EdgeName]) -> list[EdgeSet]:
     """Return the edge sets, and after them the type `rev_NAME` for each of `names`."""
     return [replace(each, reverse=each.name.reversed()) if each.name in names else each for each in edges] + [
-        replace(each, name=each.name.reversed(), chunks=partial(_swapped, each), reverse=each.name)
-        for each in edges
-        if each.name in names
+        each.mapped(_swapped, name=each.name.reversed(), reverse=each.name) for each in edges if each.name in names
     ]
 
 
-def _swapped(edges: EdgeSet) -> Iterator[EdgeChunk]:
-    return (replace(chunk, source=chunk.target, target=chunk.source) for chunk in edges.chunks())
+def _swapped(chunk: EdgeChunk) -> EdgeChunk:
+    return replace(chunk, source=chunk.target, target=chunk.source)

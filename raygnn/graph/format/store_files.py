@@ -19,7 +19,7 @@ from raygnn.graph.format.manifest_file import REWRITE, load_manifest, read_manif
 from raygnn.spec.errors import DamagedStore, InputError, StoreChanged
 from raygnn.storage import fingerprints
 from raygnn.storage.atomic import draft_in
-from raygnn.storage.folders import BLOCK_BYTES, Folder, LocalFolder, Location
+from raygnn.storage.folders import BLOCK_BYTES, Folder, Location
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.storage.locations import open_folder
 from raygnn.storage.locks import Lock, share_lock
@@ -138,14 +138,6 @@ def confirm_unchanged(store: Location, manifest: Manifest) -> None:
         for name in manifest.stamps:
             with files.open(name):
                 pass
-
-
-def describe_files(folder: Path) -> tuple[dict[str, int], dict[str, str]]:
-    """Return the sizes and the checksums of the files in a build's temporary folder."""
-    draft = LocalFolder(folder)
-    sizes = {name: size for name, size in sorted(draft.sizes().items()) if not name.startswith(".")}
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return sizes, dict(zip(sizes, pool.map(draft.checksum, sizes), strict=True))
 
 
 def _verified(store: Path, manifest: Manifest) -> Manifest:

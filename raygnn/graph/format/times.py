@@ -5,13 +5,13 @@ digits than a float64, so their integer bits are reinterpreted as floats. That k
 sampling only compares times.
 """
 
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from raygnn.graph.format.chunks import EdgeChunk, EdgeSet, GraphInput, Times
+from raygnn.graph.dataflow.arrays import StoredArray
+from raygnn.graph.format.chunks import EdgeChunk, GraphInput, Times
 from raygnn.graph.format.schema import TimeKind
 from raygnn.spec.errors import InputError
 
@@ -75,21 +75,22 @@ def with_one_kind(graph: GraphInput) -> GraphInput:
         return graph
 
     def converted(times: Times | None) -> Times | None:
-        return times and Times(convert(times.values, times.kind, finest), finest)
+        if times is None:
+            return None
+        values = StoredArray.of(times.values).map(partial(convert, kind=times.kind, wanted=finest), np.float64)
+        return Times(values, finest)
 
     columns = {id(each.columns): replace(each.columns, time=each.columns.time and finest) for each in graph.edges}
     return replace(
         graph,
         nodes=[replace(each, time=converted(each.time)) for each in graph.nodes],
         edges=[
-            replace(each, columns=columns[id(each.columns)], chunks=partial(_converted_edges, each, finest))
+            each.mapped(partial(_converted_edges, each.columns.time, finest), columns=columns[id(each.columns)])
             for each in graph.edges
         ],
         labels=replace(graph.labels, time=converted(graph.labels.time)),
     )
 
 
-def _converted_edges(edges: EdgeSet, wanted: TimeKind) -> Iterator[EdgeChunk]:
-    for chunk in edges.chunks():
-        kind = edges.columns.time
-        yield replace(chunk, time=convert(chunk.time, kind, wanted)) if kind and chunk.time is not None else chunk
+def _converted_edges(kind: TimeKind | None, wanted: TimeKind, chunk: EdgeChunk) -> EdgeChunk:
+    return replace(chunk, time=convert(chunk.time, kind, wanted)) if kind and chunk.time is not None else chunk

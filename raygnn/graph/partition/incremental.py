@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from raygnn.graph.compiled import kernel
+from raygnn.graph.dataflow.tasks import chunks_of
 from raygnn.graph.format.chunks import NodeSet
 from raygnn.graph.format.manifest import Manifest
 from raygnn.graph.format.manifest_file import read_manifest
@@ -46,7 +47,7 @@ class EarlierStore:
         node_type = [each.name for each in self.manifest.node_types].index(nodes.name)
         with fetched(self.path, self.manifest, self.manifest.id_files([node_type])) as files:
             found = UserIds(files, self.manifest, node_type).find(
-                pa.array(np.arange(nodes.count)) if nodes.ids is None else nodes.ids
+                pa.array(np.arange(nodes.count)) if nodes.ids is None else pa.chunked_array(chunks_of(nodes.ids))
             )
         return (np.searchsorted(self.manifest.node_types[node_type].offsets, found, "right") - 1).astype(np.int16)
 

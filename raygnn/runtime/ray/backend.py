@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from raygnn.runtime.node import readings
 from raygnn.runtime.ray.head import Head, address_file, room_for_object_store
@@ -47,7 +47,7 @@ class RayBackend:
     def store_workers(self) -> "BuildWorkers":
         from raygnn.sources.stores.request import BuildWorkers
 
-        return BuildWorkers(self._stage_files, self._sort_partitions)
+        return BuildWorkers()
 
     @contextmanager
     def booting(self) -> Iterator[None]:
@@ -87,21 +87,6 @@ class RayBackend:
             executor = reusing or RayExecutor(head_pid)
             with events.also_to(executor.task_bar.record):
                 yield executor
-
-    def _stage_files(self, stagings: Any, targets: Any) -> Any:
-        """Read a table's files as Ray tasks. A single file is read here, without importing Ray."""
-        from raygnn.sources.tables.files.staging import stage_here
-
-        if len(stagings) < 2:
-            return stage_here(stagings, targets)
-        from raygnn.runtime.ray.build.staging import stage_anywhere
-
-        return stage_anywhere(self._resources, stagings, targets)
-
-    def _sort_partitions(self, *arguments: Any) -> Any:
-        from raygnn.runtime.ray.build.sorting import sort_anywhere
-
-        return sort_anywhere(self._resources, *arguments)
 
 
 def _seems_to_have_no_cluster() -> bool:

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from raygnn.graph.dataflow.tasks import Block, Needs, spans
 from raygnn.graph.format import chunks, times
 from raygnn.graph.format.chunks import EdgeChunk, EdgeSet, NodeSet
 from raygnn.graph.format.schema import EdgeColumns, EdgeName, FeatureGroup, TimeKind
@@ -26,16 +27,18 @@ class ArrayEdges:
         groups = [] if x is None else [FeatureGroup("edge_attr", x().shape[1])]
         self._columns = EdgeColumns(time and time_kind(time()), weight is not None, groups)
 
-    def edge_set(self, name: EdgeName, rows: np.ndarray | None) -> EdgeSet:
+    def edge_set(self, name: EdgeName, rows: np.ndarray | None, needs: Needs) -> EdgeSet:
         """Return the edges of some `rows`, or of all, as the type `name`."""
-        edges = partial(self._chunks, range(self._count) if rows is None else rows)
-        return EdgeSet(name, edges, columns=self._columns, rows=None if rows is None else lambda: rows)
+        every = range(self._count) if rows is None else rows
+        blocks = [
+            Block(partial(self._chunks, every[start:stop]), stop - start, needs)
+            for start, stop in spans(len(every), chunks.edges_per_chunk(self._columns.width))
+        ]
+        return EdgeSet(name, blocks, columns=self._columns)
 
-    def _chunks(self, all_rows: range | np.ndarray) -> Iterator[EdgeChunk]:
+    def _chunks(self, rows: range | np.ndarray) -> Iterator[EdgeChunk]:
         where, time, weight, x = self._where, self._time, self._weight, self._x
-        step = chunks.edges_per_chunk(self._columns.width)
-        for start in range(0, len(all_rows), step):
-            rows = all_rows[start : start + step]
+        if len(rows):
             at = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
             pairs = self._edge_index()[:, at]
             if pairs.min() < 0 or (pairs.max(axis=1, keepdims=True) >= self._limits).any():
@@ -51,6 +54,7 @@ class ArrayEdges:
                     time and checked_finite(as_stored(time()[at], self._columns.time), "edge_time", rows, where),
                     weight and checked_finite(weight()[at].astype(np.float32), "edge_weight", rows, where, least=0),
                     x and checked_finite(x()[at].astype(np.float32), "edge_attr", rows, where),
+                    row=None if isinstance(rows, range) else rows,
                 )
 
 

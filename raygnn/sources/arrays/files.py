@@ -6,12 +6,15 @@ import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from raygnn.graph.dataflow.steps import Steps
+from raygnn.graph.dataflow.tasks import Needs
 from raygnn.graph.format.build_config import BuildConfig
 from raygnn.graph.format.chunks import GraphInput
 from raygnn.sources.arrays.graph import TypedArrays, read_arrays
@@ -38,12 +41,13 @@ class ArrayFiles:
         return [files, "edge_type"] if has_relations else files
 
     @contextmanager
-    def open(self, scratch: Path) -> Iterator[GraphInput]:
+    def open(self, steps: Steps) -> Iterator[GraphInput]:
         if not self._path.is_dir():
-            unpack(self._path, {name: name for name in self._wanted}, scratch)
-        files = self._arrays_in(self._path if self._path.is_dir() else scratch)
-        openers = {name: partial(map_checked, file, self._path) for name, file in files.items()}
+            unpack(self._path, {name: name for name in self._wanted}, steps.scratch)
+        files = self._arrays_in(self._path if self._path.is_dir() else steps.scratch)
+        openers = {name: partial(map_checked, file.absolute(), self._path) for name, file in files.items()}
         arrays = TypedArrays.of_one_type(openers, unused=[name for name in self._names() if name not in files])
+        arrays = replace(arrays, needs=Needs(files=frozenset(file.absolute() for file in files.values())))
         yield read_arrays(arrays, str(self._path), self._graph, self._build_config)
 
     def _names(self) -> list[str]:

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 from scipy.sparse import csr_array
 
+from raygnn.graph.dataflow.tasks import Block, Needs, spans
 from raygnn.graph.format import chunks
 from raygnn.graph.format.build_config import BuildConfig
 from raygnn.graph.format.chunks import FeatureChunk, GraphInput, Labels, NodeSet, Times, with_reverses
@@ -43,6 +44,8 @@ class TypedArrays:
     """The number of nodes of each type for which the input states it."""
     unused: Sequence[str] = ()
     """The names of the input's other arrays."""
+    needs: Needs = field(default_factory=lambda: Needs(driver=True))
+    """What a task needs in order to open the arrays."""
 
     @classmethod
     def of_one_type(cls, arrays: Arrays, count: int | None = None, unused: Sequence[str] = ()) -> "TypedArrays":
@@ -73,7 +76,8 @@ def read_arrays(arrays: TypedArrays, origin: str, spec: Graph, build_config: Bui
         _require(each, "edge_index", where(name), arrays.unused)
     task, notes = build_config.task, describe_unused(arrays.unused, used, origin, spec, build_config)
     nodes = {
-        name: _nodes(name, each, _count(name, arrays, where(name)), where(name)) for name, each in arrays.nodes.items()
+        name: _nodes(name, each, _count(name, arrays, where(name)), where(name), arrays.needs)
+        for name, each in arrays.nodes.items()
     }
     rows = _Rows()
     for name, each in arrays.edges.items():
@@ -82,7 +86,7 @@ def read_arrays(arrays: TypedArrays, origin: str, spec: Graph, build_config: Bui
         holder = rows[_target_edges(task, rows, arrays)[0]][0]
         rows = _without_non_links(rows, arrays, holder, where(holder), notes)
     whole = {name: ArrayEdges(name, each, nodes, where(name)) for name, each in arrays.edges.items()}
-    edges = [whole[holder].edge_set(name, members) for name, (holder, members) in rows.items()]
+    edges = [whole[holder].edge_set(name, members, arrays.needs) for name, (holder, members) in rows.items()]
     graph = partial(
         GraphInput, list(nodes.values()), with_reverses(edges, [False] * len(edges), bool(spec.undirected)), notes=notes
     )
@@ -177,12 +181,12 @@ def _with_edge_split(arrays: TypedArrays, name: EdgeName, nodes: Mapping[str, No
     if name.triple != (NODE_TYPE, EDGE_TYPE, NODE_TYPE) or any(key in given for key in SPLIT_NAMES):
         return given
     split = {key: of_nodes[key] for key in SPLIT_NAMES if key in of_nodes and not spec.ignores(key)}
-    spans = [
+    lengths = [
         int(array().max(initial=0)) + 1 if key.endswith("_idx") and array().dtype.kind in "iu" else array().size
         for key, array in split.items()
         if array().ndim == 1
     ]
-    span, edges, count = max(spans, default=0), edge_count(given["edge_index"]()), nodes[NODE_TYPE].count
+    span, edges, count = max(lengths, default=0), edge_count(given["edge_index"]()), nodes[NODE_TYPE].count
     return {**given, **split} if span > count or ("y" not in of_nodes and span <= edges <= count) else given
 
 
@@ -224,25 +228,29 @@ def _count(name: str, arrays: TypedArrays, where: str) -> int:
     return count
 
 
-def _nodes(name: str, arrays: Arrays, count: int, where: str) -> NodeSet:
+def _nodes(name: str, arrays: Arrays, count: int, where: str, needs: Needs) -> NodeSet:
     time = None
     if "time" in arrays:
         values = checked_column(arrays["time"], count, "time", where)()
         kind = time_kind(values)
         time = Times(checked_finite(as_stored(values, kind), "time", range(count), where), kind)
     if "x" not in arrays:
-        return NodeSet(name, count, [], lambda: iter(()), lambda row, column: where, time=time)
+        return NodeSet(name, count, [], [], lambda row, column: where, time=time)
     x = arrays["x"]
     shape, dtype = x().shape, x().dtype
     if len(shape) not in (1, 2) or 0 in shape or dtype.kind not in "biuf":
         raise InputError(f"{where}: x is {dtype} of shape {shape}. It must be numbers of shape [nodes, features]")
     width = shape[1] if len(shape) == 2 else 1
+    step = chunks.rows_per_chunk(width)
+    blocks = [
+        Block(partial(_features, x, range(start, stop, step), width), stop - start, needs)
+        for start, stop in spans(count, chunks.rows_per_task(width))
+    ]
+    return NodeSet(name, count, [FeatureGroup("x", width)], blocks, lambda *at: f"{where}: x{list(at)}", time=time)
 
-    def features() -> Iterator[FeatureChunk]:
-        step = chunks.rows_per_chunk(width)
-        for start in range(0, count, step):
-            with np.errstate(over="ignore"):
-                rows = x()[start : start + step].astype(np.float32)
-            yield rows if isinstance(rows, csr_array) else rows.reshape(-1, width)
 
-    return NodeSet(name, count, [FeatureGroup("x", width)], features, lambda *at: f"{where}: x{list(at)}", time=time)
+def _features(x: Opener, starts: range, width: int) -> Iterator[FeatureChunk]:
+    for start in starts:
+        with np.errstate(over="ignore"):
+            rows = x()[start : min(start + starts.step, starts.stop)].astype(np.float32)
+        yield rows if isinstance(rows, csr_array) else rows.reshape(-1, width)

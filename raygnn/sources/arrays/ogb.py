@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
+from raygnn.graph.dataflow.steps import Steps
 from raygnn.graph.format.build_config import BuildConfig
 from raygnn.graph.format.chunks import GraphInput
 from raygnn.graph.format.schema import EdgeName
@@ -85,9 +86,9 @@ class OgbFolder:
         return [files, self._counts, *["inverse edges"] * bool(self._inverse_of)]
 
     @contextmanager
-    def open(self, scratch: Path) -> Iterator[GraphInput]:
-        nodes = {name: _opened(files, scratch) for name, files in self._nodes.items()}
-        edges = {name: _opened(files, scratch) for name, files in self._edges.items()}
+    def open(self, steps: Steps) -> Iterator[GraphInput]:
+        nodes = {name: _opened(files, steps.scratch) for name, files in self._nodes.items()}
+        edges = {name: _opened(files, steps.scratch) for name, files in self._edges.items()}
         arrays = TypedArrays(nodes, edges, self._counts)
         graph = read_arrays(arrays, str(self._path), self._graph, self._build_config)
         if self._inverse_of:

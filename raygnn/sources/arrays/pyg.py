@@ -5,7 +5,6 @@ import random
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch_geometric
 import xxhash
 from scipy.sparse import csr_array
 
+from raygnn.graph.dataflow.steps import Steps
 from raygnn.graph.format.build_config import BuildConfig
 from raygnn.graph.format.chunks import GraphInput
 from raygnn.graph.format.schema import EdgeName
@@ -48,7 +48,7 @@ class PygGraph:
         return [digests, dict(self._arrays.counts)]
 
     @contextmanager
-    def open(self, scratch: Path) -> Iterator[GraphInput]:
+    def open(self, steps: Steps) -> Iterator[GraphInput]:
         yield read_arrays(self._arrays, self._origin, self._graph, self._build_config)
 
 

@@ -1,17 +1,16 @@
 """Get a job's store: open the one it names, reuse a cached one that has the same input, or build a new one."""
 
-import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raygnn.graph.build.publishing import StorePublisher, own_files
+from raygnn.graph.dataflow.runner import Runner, ThreadRunner
 from raygnn.graph.format.build_config import BuildConfig, check_task
 from raygnn.graph.format.dimensions import Dimensions
-from raygnn.graph.format.manifest import BUILDER, MANIFEST, Manifest
+from raygnn.graph.format.manifest import BUILDER, MANIFEST
 from raygnn.graph.format.manifest_file import find_manifest, holds_store, read_manifest
 from raygnn.graph.format.store_files import OpenStore, open_store
 from raygnn.sources.conventions import conventions_of
@@ -21,18 +20,14 @@ from raygnn.spec.errors import DamagedStore, GaveUp, InputError, StoreChanged, c
 from raygnn.spec.graph import Graph
 from raygnn.spec.task import Task
 from raygnn.storage import fingerprints
-from raygnn.storage.atomic import draft_in
-from raygnn.storage.failures import explain
 from raygnn.storage.folders import UNFINISHED, Folder
 from raygnn.storage.inputs.files import InputFile
 from raygnn.storage.locations import open_folder
 
 if TYPE_CHECKING:
-    from raygnn.graph.build.hashed.sorting import Sorter
     from raygnn.graph.partition.incremental import EarlierStore
-    from raygnn.sources.stores.hashed import HashedStore
+    from raygnn.sources.stores.building import Build
     from raygnn.sources.tables.files.saved_table import ReadDataset
-    from raygnn.sources.tables.files.staging import Stager
     from raygnn.sources.trained import TrainedGraph
 
 Say = Callable[[str], None]
@@ -40,12 +35,10 @@ Say = Callable[[str], None]
 
 @dataclass(frozen=True)
 class BuildWorkers:
-    """The functions that spread a build over a cluster. Where one is None, this process does that work itself."""
+    """Where a build's work is done."""
 
-    stager: "Stager | None" = None
-    """Reads the files of a table."""
-    sorter: "Sorter | None" = None
-    """Sorts the partitions of a hash-partitioned store."""
+    runner: Callable[[Say], AbstractContextManager[Runner]] = lambda say: nullcontext(ThreadRunner())
+    """Starts the runner of the build's tasks."""
     read_dataset: "ReadDataset | None" = None
     """Executes a Ray Dataset. A job that has one must give this."""
 
@@ -79,13 +72,13 @@ class StoreRequest:
         self.partitions = None if graph.partitions == "auto" else graph.partitions
         """The number of partitions, or None if it is chosen once the graph's size is known."""
         if graph.store is None:
-            stager, read_dataset = self._workers.stager, self._workers.read_dataset
+            read_dataset = self._workers.read_dataset
             if trained is None:
-                self._source = choose_source(graph, self._build_config, data, stager, read_dataset=read_dataset)
+                self._source = choose_source(graph, self._build_config, data, read_dataset=read_dataset)
             else:
                 from raygnn.sources.conforming import ConformingSource
 
-                self._source = ConformingSource(graph, self._build_config, data, stager, trained, read_dataset)
+                self._source = ConformingSource(graph, self._build_config, data, trained, read_dataset)
             if keep is not None and self.partitions not in (None, keep.partitions):
                 raise InputError(
                     f"graph.keep_partitions: the earlier run has {counted(keep.partitions, 'partition')}, and "
@@ -125,29 +118,32 @@ class StoreRequest:
                 raise StoreChanged(f"The store at {store.location} was replaced as this job began. Run the job again")
             mark_as_used(store.location)
             return store
-        cache, partitions = self._cache, self.partitions
-        stem = cached_name(BUILDER, self.fingerprint)
-        with cache.first_contact("graph.cache_dir"):
-            names = cache.names()
-            whole = next(filter(None, (find_manifest(cache / n) for n in names if n.startswith(f"{stem}-"))), None)
-        if partitions is None and whole:
-            partitions = choose(whole.dimensions)
+        cache, stem = self._cache, cached_name(BUILDER, self.fingerprint)
         first = [f"{cached_name(began_on.builder, began_on.fingerprint)}-{began_on.partitions}"] if began_on else []
-        for name in dict.fromkeys(each for each in (*first, f"{stem}-{partitions}") if each in names):
-            if (found := _reuse(cache / name, say)) is not None:
-                say(f"Reusing the store at {cache / name}")
-                return found
+
+        def find(say: Say) -> OpenStore | None:
+            with cache.first_contact("graph.cache_dir"):
+                names = cache.names()
+                stores = (find_manifest(cache / name) for name in names if name.startswith(f"{stem}-"))
+                whole = next(filter(None, stores), None)
+            partitions = choose(whole.dimensions) if self.partitions is None and whole else self.partitions
+            for name in dict.fromkeys(each for each in (*first, f"{stem}-{partitions}") if each in names):
+                if (found := _reuse(cache / name, say)) is not None:
+                    say(f"Reusing the store at {cache / name}")
+                    return found
+            return None
+
+        if (found := find(say)) is not None:
+            return found
         say(f"Building the store in {cache}")
 
         def publisher(count: int) -> StorePublisher:
             place = cache / f"{stem}-{count}"
-            find = partial(_reuse, place, lambda _: None)
-            return StorePublisher(place, self.fingerprint, count, find, say, conventions_of(self._graph, None))
+            reuse = partial(_reuse, place, lambda _: None)
+            return StorePublisher(place, self.fingerprint, count, reuse, say, conventions_of(self._graph, None))
 
-        if self._graph.partitioner == "hash":
-            work = cache / f"{PIECES}-{stem}"
-            return self._hashed(say).build(work, lambda graph: publisher(choose(whole.dimensions if whole else graph)))
-        return self._build((cache / stem).drafts, choose, publisher, "graph.cache_dir")
+        build = self._build(cache / f"{PIECES}-{stem}", say)
+        return build.run(partial(find, lambda _: None), lambda graph: publisher(choose(graph)), "graph.cache_dir")
 
     def write(self, place: Folder, partitions: int, say: Say, *, overwrite: bool) -> OpenStore:
         """Write the store in `place`, unless it is there. Only with `overwrite` is another store replaced."""
@@ -158,9 +154,7 @@ class StoreRequest:
                 say(f"{place} has this input as an earlier raygnn read it. --overwrite builds it as today's does.")
             publisher.finish()
             return found
-        if self._graph.partitioner == "hash":
-            return self._hashed(say).build(place / PIECES, lambda _: publisher)
-        return self._build(place.drafts, lambda _: partitions, lambda _: publisher, "--output")
+        return self._build(place / PIECES, say).run(find, lambda _: publisher, "--output")
 
     @contextmanager
     def discarding_if_damaged(self, store: OpenStore) -> Iterator[None]:
@@ -230,53 +224,16 @@ class StoreRequest:
             raise InputError(f"output: {place} holds files that are not a store. Choose an empty or new folder")
         return None
 
-    def _hashed(self, say: Say) -> "HashedStore":
-        from raygnn.graph.build.hashed.sorting import sort_here
-        from raygnn.sources.stores.hashed import HashedStore
+    def _build(self, work: Folder, say: Say) -> "Build":
+        from raygnn.graph.partition.hashed import by_hash
+        from raygnn.graph.partition.mincut import by_mincut
+        from raygnn.sources.stores.building import Build
 
-        sorter = self._workers.sorter or sort_here
-        return HashedStore(self._source, self._build_config, self._graph.feature_dtype, self.fingerprint, sorter, say)
-
-    def _build(
-        self, drafts: Path, choose: Callable[[Dimensions], int], publisher: Callable[[int], StorePublisher], key: str
-    ) -> OpenStore:
-        """Build the store in this process and publish it. `key` names the setting that chose its folder, for errors."""
-        from raygnn.graph.build.builder import build_store
-
-        try:
-            with draft_in(drafts) as draft:
-                with (
-                    tempfile.TemporaryDirectory(dir=draft, prefix=".") as scratch,
-                    self._source.open(Path(scratch)) as graph,
-                ):
-                    manifest = build_store(
-                        graph,
-                        draft,
-                        Path(scratch),
-                        choose_partitions=choose,
-                        build_config=self._build_config,
-                        fingerprint=self.fingerprint,
-                        feature_dtype=self._graph.feature_dtype,
-                        keep=self._keep,
-                    )
-                return publisher(manifest.partitions).publish(partial(_move, draft, manifest))
-        except OSError as error:
-            if "://" in str(error.filename):
-                failure = GaveUp(f"Could not write the store: {explain(error)}")
-            else:
-                setting = "XDG_CACHE_HOME" if drafts == default_cache().with_name("drafts") else key
-                failure = GaveUp(
-                    f"Could not write a store in {drafts}: {explain(error)}. {setting} chooses another folder, and "
-                    "raygnn cache prune removes cached stores"
-                )
-            failure.resumable = True
-            raise failure from None
-
-
-def _move(draft: Path, manifest: Manifest, folder: Folder) -> Manifest:
-    for name in manifest.files:
-        folder.take(name, draft / name)
-    return manifest
+        graph, runner = self._graph, self._workers.runner
+        partitioner = by_hash if graph.partitioner == "hash" else partial(by_mincut, keep=self._keep)
+        return Build(
+            self._source, self._build_config, graph.feature_dtype, self.fingerprint, partitioner, runner, work, say
+        )
 
 
 def _reuse(place: Folder, say: Say) -> OpenStore | None:

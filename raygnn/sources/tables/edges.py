@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
+from raygnn.graph.dataflow.tasks import Block, Needs
 from raygnn.graph.format import chunks
 from raygnn.graph.format.chunks import MOST_RELATIONS, EdgeChunk, EdgeSet
 from raygnn.graph.format.schema import EdgeColumns, EdgeName, FeatureGroup
@@ -70,13 +71,9 @@ class EdgeReader:
             file.execute(
                 f"CREATE TABLE {table} AS FROM ({query}) JOIN ({numbered}) ON name = {value} ORDER BY relation, row"
             )
+        ((rows,),) = file.execute(f"SELECT count(*) FROM {file.rows(self.ends)}")
         return [
-            EdgeSet(
-                name,
-                partial(self._chunks, name),
-                columns=self._columns,
-                rows=None if self._relation is None else partial(self._rows, name),
-            )
+            EdgeSet(name, [Block(partial(self._chunks, name), rows, Needs(driver=True))], columns=self._columns)
             for name in self.names
         ]
 
@@ -125,9 +122,6 @@ class EdgeReader:
             return f"{self._lookup.query(self._used)} ORDER BY e.row"
         return f"FROM {self._table} WHERE relation = {self.names.index(name)} ORDER BY row"
 
-    def _rows(self, name: EdgeName) -> np.ndarray:
-        return self.file.load(f"SELECT row FROM ({self._query(name)}) ORDER BY row")["row"].to_numpy()
-
     def _chunks(self, name: EdgeName) -> Iterator[EdgeChunk]:
         file, kind = self.file, self._columns.time
         weights = None if self._weight is None else Numbers(file, self._weight)
@@ -148,7 +142,7 @@ class EdgeReader:
                     remedy = "" if np.isinf(part).any() else ", or set missing"
                     self._require(is_good.min(axis=1), rows, column.index, "a finite number", remedy)
                 x = np.hstack(parts)
-            yield EdgeChunk(source, target, time, weight, x)
+            yield EdgeChunk(source, target, time, weight, x, row=None if self._relation is None else rows)
 
     def _require(self, is_good: np.ndarray, rows: np.ndarray, column: int, what: str, remedy: str = "") -> None:
         if not is_good.all():

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from raygnn.graph.build.targets.splits import OTHER
+from raygnn.graph.dataflow.steps import Steps
 from raygnn.graph.format.build_config import BuildConfig
 from raygnn.graph.format.chunks import EdgeChunk, GraphInput, Labels, NodeSet, with_reverses
 from raygnn.graph.format.schema import EdgeName
@@ -18,7 +18,6 @@ from raygnn.sources.tables.columns.times import read_times, time_kind
 from raygnn.sources.tables.edges import EdgeReader
 from raygnn.sources.tables.files.saved_table import ReadDataset
 from raygnn.sources.tables.files.session import Inputs, TableSession, find_inputs, fingerprint_of, open_session
-from raygnn.sources.tables.files.staging import Stager
 from raygnn.sources.tables.files.table import Table
 from raygnn.sources.tables.ids import IdLookup, NodeIds, make_keys
 from raygnn.sources.tables.nodes import NodeReader, NonFeatureColumns
@@ -38,10 +37,8 @@ _MEMORY_PER_NODE = 128  # bytes that each node adds to DuckDB's memory limit
 class Tables:
     """A graph given as tables. The constructor finds their files, and `open` reads them for the store builder."""
 
-    def __init__(
-        self, graph: Graph, build_config: BuildConfig, stager: Stager | None, read_dataset: ReadDataset | None = None
-    ) -> None:
-        self._graph, self._build_config, self._stager = graph, build_config, stager
+    def __init__(self, graph: Graph, build_config: BuildConfig, read_dataset: ReadDataset | None = None) -> None:
+        self._graph, self._build_config = graph, build_config
         self._tables = [
             (key, table)
             for key, table in tables_of(graph, build_config.task)
@@ -61,8 +58,8 @@ class Tables:
         ]
 
     @contextmanager
-    def open(self, scratch: Path) -> Iterator[GraphInput]:
-        with open_session(scratch, self._stager, self._graph.ignores) as session:
+    def open(self, steps: Steps) -> Iterator[GraphInput]:
+        with open_session(steps.scratch, None, self._graph.ignores) as session:
             reader = _GraphReader(self._graph, self._build_config, session, lambda table: self._inputs[id(table.path)])
             yield reader.graph()
 
@@ -282,7 +279,7 @@ def _by_node(labels: Labels, nodes: NodeSet, file: Table) -> Labels:
     is_first = np.zeros(len(labels.node), bool)
     is_first[np.unique(labels.node, return_index=True)[1]] = True
     for row in np.flatnonzero(~is_first)[:1].tolist():
-        node = nodes.ids[labels.node[row]].as_py()
+        node = nodes.id_of(int(labels.node[row]))
         raise InputError(
             f"{file.place(row)}: {excerpt(repr(node))} has a label already. Keep one row for each "
             "node, or name the column that tells them apart with task.labels.time"

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from raygnn.graph.dataflow.tasks import Block, Needs
 from raygnn.graph.format import chunks
 from raygnn.graph.format.chunks import FeatureChunk, NodeSet, Times
 from raygnn.graph.format.schema import FeatureGroup
@@ -78,7 +79,10 @@ class NodeReader:
                     column -= group.width
             raise AssertionError(column)
 
-        return NodeSet(name, len(ids.ids), groups, features, locate, ids.ids, self._times())
+        count, user_ids = len(ids.ids), ids.ids
+        blocks = [Block(features, count, Needs(driver=True))] if parts else []
+        id_blocks = [Block(lambda: user_ids.chunks, count, Needs(driver=True))]
+        return NodeSet(name, count, groups, blocks, locate, id_blocks, self._times())
 
     def _columns(self, file: Table, item: Feature, names: Sequence[str], key: str) -> list[int]:
         """Return the indices of the feature columns `names`, and refuse a label among them.

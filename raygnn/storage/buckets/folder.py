@@ -105,8 +105,11 @@ class BucketFolder(Folder):
         return info
 
     def write(self, name: str, data: bytes) -> None:
-        starts = range(0, len(data), BLOCK_BYTES)
-        self._upload(name, (data[start : start + BLOCK_BYTES] for start in starts), len(data))
+        self.write_blocks(name, [data], len(data))
+
+    def write_blocks(self, name: str, blocks: Iterable[bytes | memoryview], size: int) -> None:
+        parts = (bytes(each[at : at + BLOCK_BYTES]) for each in blocks for at in range(0, len(each), BLOCK_BYTES))
+        self._upload(name, parts, size)
 
     def take(self, name: str, file: Path) -> None:
         self._upload(name, LocalFolder(file.parent).blocks(file.name, BLOCK_BYTES), file.stat().st_size)

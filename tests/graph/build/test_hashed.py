@@ -4,10 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from raygnn.graph.build.hashed.sorting import SortPlan
 
 import raygnn
 from raygnn import InputError, RunError
-from raygnn.graph.build.hashed.sorting import SortPlan
 from raygnn.graph.format import chunks
 from raygnn.graph.format.manifest import MANIFEST, edge_file
 from raygnn.sources.arrays.files import ArrayFiles

@@ -14,12 +14,14 @@ import pyarrow as pa
 import pytest
 
 from raygnn import InputError
+from raygnn.graph.dataflow.tasks import chunks_of
 from raygnn.graph.format.build_config import BuildConfig
 from raygnn.graph.format.schema import FeatureGroup
 from raygnn.sources.listed_ids import nodes_of
 from raygnn.sources.readers import choose_source
 from raygnn.spec.dates import begins_with_a_date, parse_dates
 from raygnn.spec.loading.loader import load_spec
+from tests.support.steps import new_steps
 from tests.support.tables import NO_EDGES, build, write
 
 
@@ -38,11 +40,11 @@ def read(tmp_path):
         graph |= {"nodes": {"path": tmp_path / "nodes", **keys}} if nodes else {}
         spec = load_spec({"graph": graph, "task": "node_classification" if "label" in keys else "link_prediction"})
         build_config = BuildConfig(spec.task, node_features={"node": list(trained)})
-        with choose_source(spec.graph, build_config, None, None).open(tmp_path) as found:
+        with choose_source(spec.graph, build_config, None, None).open(new_steps(tmp_path)) as found:
             each, labels = found.nodes[0], found.labels
             x = [chunk.toarray() if hasattr(chunk, "toarray") else chunk for chunk in each.features()]
             return {
-                "ids": each.ids.to_pylist(),
+                "ids": [id for ids in chunks_of(each.ids) for id in ids.to_pylist()],
                 "edges": [pair for c in found.edges[0].chunks() for pair in zip(c.source, c.target, strict=True)],
                 "x": np.vstack(x) if x else None,
                 "categories": [group.categories for group in each.groups],

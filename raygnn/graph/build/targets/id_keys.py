@@ -4,12 +4,15 @@ import numpy as np
 import pyarrow as pa
 
 from raygnn.graph.compiled import kernel, mix
+from raygnn.graph.dataflow.tasks import chunks_of
 from raygnn.graph.format.chunks import NodeSet
 
 
 def id_keys(nodes: NodeSet) -> np.ndarray:
     """Return a 64-bit hash of each node's id, or of its index if the nodes have no ids."""
-    return text_keys(pa.chunked_array([np.arange(nodes.count)]) if nodes.ids is None else nodes.ids)
+    return text_keys(
+        pa.chunked_array([np.arange(nodes.count)]) if nodes.ids is None else pa.chunked_array(chunks_of(nodes.ids))
+    )
 
 
 def text_keys(values: pa.ChunkedArray) -> np.ndarray:

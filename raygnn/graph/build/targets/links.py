@@ -3,7 +3,7 @@
 Edges are matched by their ends and not by their rows, since inputs repeat edges and list their reverses.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -53,7 +53,7 @@ class LinkSplit:
         given = given_split(labels.split, build_config.split) if build_config.learns else None
         self._is_given = given is not None
         source, target, relation, time = arrays["node"], arrays["target"], arrays["relation"], arrays.get("time")
-        unordered = self._key(source, target, time, ordered=False)
+        unordered = _link_key(self._is_loop, source, target, time)
         is_undirected = all(symmetric)
         if given is not None and is_undirected and graph.edges[types[0]].given_undirected is False:
             is_undirected = np.array_equal(given, hold_out_together(given, groups_of(mixed(unordered, relation))[1]))
@@ -99,9 +99,12 @@ class LinkSplit:
                 ordered = self._is_given and not self._edges.symmetric[relation] and (at == index or is_reverse)
                 swapped = is_reverse or result[at].name.source != result[index].name.source
                 is_timed = "time" in self.arrays and result[at].columns.time is not None
-                key, time = partial(self._key, ordered=ordered), self.arrays["time"][rows] if is_timed else None
+                key, time = (
+                    partial(_link_key, self._is_loop and not ordered),
+                    self.arrays["time"][rows] if is_timed else None,
+                )
                 keys = np.sort(key(self.arrays["node"][rows], self.arrays["target"][rows], time))
-                result[at] = replace(result[at], chunks=partial(_marked, result[at], key, keys, swapped, is_timed))
+                result[at] = result[at].mapped(partial(_marked, key, keys, swapped, is_timed))
         return result
 
     def _copies(self, relation: int) -> list[int]:
@@ -143,8 +146,7 @@ class LinkSplit:
         return split
 
     def _id(self, node_type: str, node: int) -> str:
-        ids = next(nodes.ids for nodes in self._graph.nodes if nodes.name == node_type)
-        return excerpt(node if ids is None else ids[node].as_py())
+        return excerpt(next(nodes for nodes in self._graph.nodes if nodes.name == node_type).id_of(int(node)))
 
     def _is_in_order(self) -> bool:
         """Tell whether every held-out link is at least as late as the last training link."""
@@ -152,17 +154,17 @@ class LinkSplit:
         latest = time[self.split == TRAIN].max(initial=-np.inf)
         return bool((time[np.isin(self.split, (VAL, TEST))] >= latest).all())
 
-    def _key(self, source: np.ndarray, target: np.ndarray, time: np.ndarray | None, *, ordered: bool) -> np.ndarray:
-        if self._is_loop and not ordered:
-            source, target = np.minimum(source, target), np.maximum(source, target)
-        return pair_keys(source, target, time)
+
+def _link_key(unordered: bool, source: np.ndarray, target: np.ndarray, time: np.ndarray | None) -> np.ndarray:
+    if unordered:
+        source, target = np.minimum(source, target), np.maximum(source, target)
+    return pair_keys(source, target, time)
 
 
 def _marked(
-    edges: EdgeSet, key: Callable[..., np.ndarray], held_out: np.ndarray, swapped: bool, is_timed: bool
-) -> Iterator[EdgeChunk]:
-    """Yield the chunks of `edges`, with `kept` false for each edge whose key is in the sorted `held_out`."""
-    for chunk in edges.chunks():
-        ends = (chunk.target, chunk.source) if swapped else (chunk.source, chunk.target)
-        kept = ~is_among(key(*ends, chunk.time if is_timed else None), held_out)
-        yield replace(chunk, kept=kept if chunk.kept is None else kept & chunk.kept)
+    key: Callable[..., np.ndarray], held_out: np.ndarray, swapped: bool, is_timed: bool, chunk: EdgeChunk
+) -> EdgeChunk:
+    """Return the chunk with `kept` false for each edge whose key is in the sorted `held_out`."""
+    ends = (chunk.target, chunk.source) if swapped else (chunk.source, chunk.target)
+    kept = ~is_among(key(*ends, chunk.time if is_timed else None), held_out)
+    return replace(chunk, kept=kept if chunk.kept is None else kept & chunk.kept)

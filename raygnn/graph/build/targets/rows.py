@@ -1,5 +1,6 @@
 """Turn an input's labels into the task's rows: the seed nodes or edges, each with its label and its split."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,8 +14,10 @@ from raygnn.graph.build.targets.mirrors import symmetric_relations
 from raygnn.graph.build.targets.splits import OTHER, TRAIN
 from raygnn.graph.build.targets.withholding import withhold
 from raygnn.graph.compiled import mixed
+from raygnn.graph.dataflow.arrays import StoredArray
+from raygnn.graph.dataflow.steps import Steps
 from raygnn.graph.format.build_config import BuildConfig
-from raygnn.graph.format.chunks import EdgeChunk, GraphInput, Labels
+from raygnn.graph.format.chunks import EdgeChunk, GraphInput, Labels, Times
 from raygnn.graph.format.manifest import TargetEdges, Targets
 from raygnn.graph.format.times import with_one_kind
 from raygnn.spec.errors import InputError
@@ -31,18 +34,32 @@ class TargetRows:
     """Each seed's index into `SPLITS`."""
     arrays: dict[str, np.ndarray]
     """One value per seed: `node`, and any of `y`, `target`, `relation`, `time`, `x` and `row`. Nodes are input ids."""
+    nodes: int
+    """The number of nodes of the seeds' type."""
     hard_negatives: EdgeChunk | None = None
 
+    def count_by_node(self, steps: Steps, splits: Sequence[int]) -> StoredArray:
+        """Return, as int32, how many rows of `splits` each node of the seeds' type has."""
+        counts = np.bincount(self.arrays["node"][np.isin(self.split, splits)], minlength=self.nodes)
+        return StoredArray.of(counts.astype(np.int32))
 
-def find_targets(graph: GraphInput, build_config: BuildConfig) -> tuple[GraphInput, TargetRows]:
+
+def find_targets(steps: Steps, graph: GraphInput, build_config: BuildConfig) -> tuple[GraphInput, TargetRows]:
     """Return the graph as it is to be stored, and the task's rows.
 
     The graph gains notes for the user. It loses its held-out links, and edge features that give the label away.
     """
     graph = with_one_kind(graph)
+    given = graph.labels
+    read = {
+        key: StoredArray.of(each).read() for key in ("y", "split", "node") if (each := getattr(given, key)) is not None
+    }
+    time = given.time and Times(StoredArray.of(given.time.values).read(), given.time.kind)
+    graph = replace(graph, labels=replace(given, time=time, **read))
     labels, names = graph.labels, [nodes.name for nodes in graph.nodes]
     graph, node_type = replace(graph, notes=list(graph.notes)), names.index(labels.node_type)
     targets = Targets(node_type, labels.classes, {}, _label_type(build_config.task, labels))
+    count = graph.nodes[node_type].count
     if labels.edges:
         targets, arrays = _edge_rows(graph, targets)
     else:
@@ -52,11 +69,11 @@ def find_targets(graph: GraphInput, build_config: BuildConfig) -> tuple[GraphInp
     keys = partial(_row_keys, graph, targets, arrays)
     if targets.holds_out_edges:
         links = LinkSplit(graph, targets, arrays, build_config, keys)
-        rows = TargetRows(links.targets, links.split, links.arrays, labels.hard_negatives)
+        rows = TargetRows(links.targets, links.split, links.arrays, count, labels.hard_negatives)
         return replace(graph, edges=links.without_held_out(graph.edges)), rows
     if labels.y is None:
         graph, targets, arrays = withhold(graph, targets, arrays, None)
-        return graph, TargetRows(targets, np.full(len(arrays["node"]), OTHER, np.int8), arrays)
+        return graph, TargetRows(targets, np.full(len(arrays["node"]), OTHER, np.int8), arrays, count)
     y = arrays["y"] = _transformed(labels, build_config.task.transform)
     is_known = (~np.isnan(y) if targets.has_numeric_labels else y >= 0).reshape(len(y), -1 if len(y) else 1)
     labelled = np.asarray(is_known.all(axis=1) if targets.has_numeric_labels else is_known.any(axis=1))
@@ -66,7 +83,7 @@ def find_targets(graph: GraphInput, build_config: BuildConfig) -> tuple[GraphInp
         targets = replace(targets, mean=labels.scaled_as.mean, scale=labels.scaled_as.scale)
     training = np.flatnonzero(split == TRAIN) if build_config.withholds else None
     graph, targets, arrays = withhold(graph, targets, arrays, training)
-    return graph, TargetRows(targets, split, arrays)
+    return graph, TargetRows(targets, split, arrays, count)
 
 
 def _label_type(task: Task, labels: Labels) -> LabelType:
@@ -99,16 +116,18 @@ def _edge_rows(graph: GraphInput, targets: Targets) -> tuple[Targets, dict[str, 
     parts |= {"time": [np.empty(0)]} if sets[0].columns.time else {}
     parts |= {"x": [np.empty((0, sets[0].columns.width))]} if groups else {}
     parts |= {"weight": [np.empty(0, np.float32)]} if sets[0].columns.weight and not is_link else {}
+    rows = []
     for relation, edges in enumerate(sets):
         for chunk in edges.chunks():
             values = {"node": chunk.source, "target": chunk.target, "time": chunk.time, "weight": chunk.weight}
             values["relation"] = np.full(len(chunk.source), relation, np.int16)
             values["x"] = chunk.x
+            rows += [] if chunk.row is None else [chunk.row]
             for name, pieces in parts.items():
                 pieces.append(np.asarray(values[name], pieces[0].dtype))
     target_type = [nodes.name for nodes in graph.nodes].index(sets[0].name.target)
     arrays = {name: np.concatenate(parts.pop(name)) for name in list(parts)}
-    if rows := [edges.rows() for edges in sets if edges.rows]:
+    if rows:
         arrays["row"] = np.concatenate(rows)
     mirrors, symmetric = [list[int]() for _ in types], symmetric_relations(sets, arrays)
     described = TargetEdges(types, target_type, groups, mirrors, symmetric, labels.hard_negatives is not None)

@@ -4,7 +4,7 @@ A feature of a labelled edge that gives its label away is withheld: hidden from 
 node feature that copies the label, is an error.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -131,7 +131,7 @@ def _without_own_columns(
     if columns == own and not blank.any():
         return graph, targets, arrays
     edges = [
-        replace(each, columns=columns, chunks=partial(_blanked, each, blank, columns.weight))
+        each.mapped(partial(_blanked, blank, columns.weight), columns=columns)
         if _has_seeds_columns(graph, each)
         else each
         for each in graph.edges
@@ -153,11 +153,10 @@ def _has_seeds_columns(graph: GraphInput, edges: EdgeSet) -> bool:
     return edges.columns == first.columns and (edges.name in graph.labels.edges or is_reverse or is_of_table)
 
 
-def _blanked(edges: EdgeSet, blank: np.ndarray, keeps_weight: bool) -> Iterator[EdgeChunk]:
-    """Yield the chunks of `edges` with zeros in the columns `blank`."""
-    for chunk in edges.chunks():
-        x = None if chunk.x is None else np.where(blank, 0, chunk.x)
-        yield replace(chunk, x=x, weight=chunk.weight if keeps_weight else None)
+def _blanked(blank: np.ndarray, keeps_weight: bool, chunk: EdgeChunk) -> EdgeChunk:
+    """Return the chunk with zeros in the columns `blank`."""
+    x = None if chunk.x is None else np.where(blank, 0, chunk.x)
+    return replace(chunk, x=x, weight=chunk.weight if keeps_weight else None)
 
 
 def _giving_away(
@@ -228,7 +227,7 @@ def _check_edges_of_nodes(graph: GraphInput, sample: Arrays) -> None:
         if time is not None and (edges.columns.weight or edges.columns.features):
             where, seen = "at a label's own time", edges
         elif (is_label := _named_as_label(graph, edges.columns.features)).any():
-            where, seen = "of a labelled node", replace(edges, chunks=partial(_blanked, edges, ~is_label, False))
+            where, seen = "of a labelled node", edges.mapped(partial(_blanked, ~is_label, False))
         else:
             continue
         for is_turned in range(1 + edges.undirected):

@@ -1,1 +1,0 @@
-"""Build a hash-partitioned store in pieces that any node can compute and that survive a failure."""

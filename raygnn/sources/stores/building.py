@@ -1,0 +1,129 @@
+"""Run a resumable build. Its pieces wait in a hidden work folder until the store is published."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import raygnn
+from raygnn.graph.build.builder import sort_graph, write_store
+from raygnn.graph.build.publishing import StorePublisher
+from raygnn.graph.dataflow.arrays import PieceLost
+from raygnn.graph.dataflow.runner import Runner
+from raygnn.graph.dataflow.steps import DRAFTS, PROGRESS_PERIOD_S, Steps
+from raygnn.graph.format.build_config import BuildConfig
+from raygnn.graph.format.dimensions import Dimensions
+from raygnn.graph.format.manifest import BUILDER, Manifest
+from raygnn.graph.format.store_files import OpenStore
+from raygnn.graph.partition.structure import Partitioner
+from raygnn.sources.source import Source
+from raygnn.spec.errors import Fault, GaveUp, InputError, Interrupted, listing
+from raygnn.spec.units import format_span
+from raygnn.storage import atomic
+from raygnn.storage.failures import explain
+from raygnn.storage.folders import LEASE, UNFINISHED, Folder, WriterLock, locking
+
+
+@dataclass(frozen=True)
+class Build:
+    """Builds the store of one source: locks the work folder, runs the steps, publishes the store, and cleans up."""
+
+    source: Source
+    build_config: BuildConfig
+    feature_dtype: str
+    fingerprint: str
+    partitioner: Partitioner
+    runner: Callable[[Callable[[str], None]], AbstractContextManager[Runner]]
+    work: Folder
+    say: Callable[[str], None]
+
+    def run(
+        self, find: Callable[[], OpenStore | None], choose: Callable[[Dimensions], StorePublisher], key: str
+    ) -> OpenStore:
+        """Build the store, or resume from the pieces in the work folder, and return it open.
+
+        Args:
+            find: Returns the store if another process has built it meanwhile.
+            choose: Is called once the graph's size is known. It gives the store's folder and number of partitions.
+            key: The setting that chose the folder, for errors.
+        """
+        folders = _folders_to_remove(self.work)
+        with _resumable(self.work, key), locking(self.work, self.say) as lock:
+            try:
+                store = find() or self._build(lock, choose)
+            except InputError:
+                self._remove(folders)
+                raise
+            self._remove(folders)
+        return store
+
+    def _build(self, lock: WriterLock, choose: Callable[[Dimensions], StorePublisher]) -> OpenStore:
+        work, mark = self.work, f"{self.fingerprint}-{BUILDER}-{raygnn.__version__}".encode()
+        with self.runner(self.say) as runner:
+            if UNFINISHED in work.names() and work.read(UNFINISHED) == mark:
+                self.say(f"Resuming the build from the pieces in {work}")
+                work.delete_tree(DRAFTS)
+                try:
+                    return self._attempt(runner, lock, choose)
+                except PieceLost as error:
+                    self.say(f"{error}, so the build starts again.")
+            _clear(work)
+            work.write(UNFINISHED, mark)
+            return self._attempt(runner, lock, choose)
+
+    def _attempt(self, runner: Runner, lock: WriterLock, choose: Callable[[Dimensions], StorePublisher]) -> OpenStore:
+        def fill(write: Callable[[Folder], Manifest], store: Folder) -> Manifest:
+            manifest = write(store)
+            lock.confirm()
+            if lock.lost:
+                raise Fault(f"Another process has taken over the build in {self.work}")
+            return manifest
+
+        with atomic.draft_in(self.work.drafts) as draft:
+            (draft / "scratch").mkdir()  # After a crash, `sweep_drafts` would not remove an empty draft folder.
+            steps = Steps(runner, self.work, draft / "scratch", self.say)
+            with self.source.open(steps) as graph:
+                done = sort_graph(steps, graph, self.build_config, self.feature_dtype)
+                publisher = choose(done.dimensions)
+                write = partial(write_store, steps, done, self.partitioner, publisher.partitions, self.fingerprint)
+                store = publisher.publish(partial(fill, write))
+        if (seconds := steps.seconds.total()) >= PROGRESS_PERIOD_S:
+            longest = (f"{name} {format_span(each)}" for name, each in steps.seconds.most_common(4))
+            self.say(f"The build's steps took {format_span(seconds)}. The longest: {listing(longest)}.")
+        return store
+
+    def _remove(self, folders: list[Path]) -> None:
+        with suppress(OSError):
+            _clear(self.work)
+            for folder in folders:
+                folder.rmdir()
+
+
+def _folders_to_remove(work: Folder) -> list[Path]:
+    """Return the local folders to remove after the build: `work`, and its parent if the build will create that too."""
+    path = work.location
+    return [] if isinstance(path, str) else [path] if path.parent.exists() else [path, path.parent]
+
+
+def _clear(work: Folder) -> None:
+    work.delete(UNFINISHED)  # First, so that what an interruption leaves is not resumed from.
+    for name in set(work.names()) - {LEASE}:
+        work.delete_tree(name)
+
+
+@contextmanager
+def _resumable(work: Folder, key: str) -> Iterator[None]:
+    """Turn an interruption, a fault or an I/O error into an error that says that the build can be resumed."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise Interrupted from None
+    except (Fault, OSError) as error:
+        cause = explain(error) if isinstance(error, OSError) else str(error).rstrip(".")
+        if isinstance(error, OSError) and "://" not in str(error.filename):
+            setting = key if isinstance(work.location, Path) else "XDG_CACHE_HOME"
+            cause += f". {setting} chooses another folder, and raygnn cache prune removes cached stores"
+        failure = GaveUp(f"Could not write the store: {cause}. The same command resumes from the pieces in {work}")
+        failure.resumable = True
+        raise failure from None
