@@ -66,33 +66,42 @@ class Generation:
         self.wait(joining, "join the other trainers", pool.deadlines.rendezvous)
 
     def connect(self) -> None:
-        """Tell samplers and trainers how to reach the graph."""
+        """Tell samplers and trainers how to reach the graph.
+
+        That names every partition, so it is serialised once for each node, and not for each worker.
+        """
         pool, group, setup = self._pool, self.group, self._pool.factories.setup
         partitions = {at: pool.partition(each) for at, each in enumerate(group.partitions) if not pool.is_idle(each)}
         for index, partition in partitions.items():
-            if self._agents.keys() - {node_id := group.partitions[index].node_id}:
+            node_id = group.partitions[index].node_id
+            if any(other != node_id for other in self._agents):
                 partition.call(Partition.serve, pool.plans[node_id].tuning.features_on_disk)
         store = None if pool.is_idle(group.store) else pool.store(group.store)
         shared, arrays = self._node_arrays(), self._partition_arrays()
-        calls: list[Future[None]] = []
-        for trainer, members in zip(group.trainers, group.samplers, strict=True):
-            node_id, plan = trainer.node_id, pool.plans[trainer.node_id]
-            local = {index: arrays[index] for index, each in enumerate(group.partitions) if each.node_id == node_id}
+        local = defaultdict[str, dict[int, LocalArrays]](dict)
+        for index, member in enumerate(group.partitions):
+            local[member.node_id][index] = arrays[index]
+        graphs: dict[str, GraphAccess] = {}
+        for node_id, agent in self._agents.items():
             graph = GraphAccess(
                 setup.manifest,
-                local,
+                local[node_id],
                 shared[node_id],
                 partitions,
-                plan.tuning.features_on_disk,
+                pool.plans[node_id].tuning.features_on_disk,
                 pool.deadlines.stepping,
-                self._agents[node_id],
+                agent,
                 self.number,
                 setup.schedule.stored_sum is not None,
             )
+            graphs[node_id] = pool.executor.share(graph)
+        calls: list[Future[None]] = []
+        for trainer, members in zip(group.trainers, group.samplers, strict=True):
+            graph, plan = graphs[trainer.node_id], pool.plans[trainer.node_id]
             samplers = [pool.sampler(member) for member in members if not pool.is_idle(member)]
             calls += [sampler.call(Sampler.connect, graph, setup.schedule) for sampler in samplers]
-            peers = Peers(graph, samplers, store, plan.tuning, plan.threads, plan.trainer_memory)
-            calls.append(pool.consumer(trainer).call(ShardConsumer.connect, peers))
+            peers = Peers(samplers, store, plan.tuning, plan.threads, plan.trainer_memory)
+            calls.append(pool.consumer(trainer).call(ShardConsumer.connect, graph, peers))
         self.wait(calls, "connect")
 
     def run(

@@ -29,7 +29,7 @@ from raygnn.runs.progress_tracker import ProgressTracker
 from raygnn.sampling.schedule.steps import Step
 from raygnn.spec.errors import GaveUp, InputError, NoRoom, RunError, counted, listing
 from raygnn.storage.failures import giving_up
-from raygnn.telemetry.events import EventLog
+from raygnn.telemetry.events import EventLog, Pace
 from raygnn.telemetry.step_timings import StepTimings
 from raygnn.training.messages import Packed
 
@@ -63,6 +63,7 @@ class TrainingController(PredictingController):
         self._write_model = partial(folder.write_model, settings=model_settings)
         self._transitions |= {State.TRAINING: self._train, State.CONCLUDING: self._conclude}
         self._step_timings: StepTimings | None = None
+        self._timing_pace: Pace | None = None  # It outlasts generations, or frequent faults would fill the log.
         self._done_at = 0.0  # When the latest step of any kind ended, so that pauses between epochs are counted.
         self.costs: Costs | None = None
         """The costs of training on the whole graph, as last measured."""
@@ -96,8 +97,8 @@ class TrainingController(PredictingController):
         if survivors is None or self._tracker.is_past_stop(survivors[1].steps):
             survivors = None
             self._fall_back(generation)
-        elif behind := [member for member in group.trainers if member not in survivors[0]]:
-            self._states.pass_on(survivors[0][0], behind, generation)
+        elif not (level := set(survivors[0])).issuperset(group.trainers):
+            self._states.pass_on(survivors[0][0], [each for each in group.trainers if each not in level], generation)
         learned.align(survivors[1].steps if survivors else self._tracker.history.steps, generation.number)
         generation.form()
         if survivors is not None:
@@ -128,8 +129,9 @@ class TrainingController(PredictingController):
                 self._events.say(line)
         trainer_nodes = {member.name: member.node_id for member in trainers}
         partition_nodes = [member.node_id for member in generation.group.partitions]
-        device, clock = self._pool.factories.device, self._pool.executor.clock
-        self._step_timings = StepTimings(trainer_nodes, partition_nodes, device, self._events, clock)
+        self._timing_pace = self._timing_pace or Pace(self._pool.executor.clock)
+        device = self._pool.factories.device
+        self._step_timings = StepTimings(trainer_nodes, partition_nodes, device, self._events, self._timing_pace)
         self._done_at = self._now()
         return State.TRAINING
 

@@ -185,7 +185,6 @@ class Sampler(Protocol):
 class Peers:
     """The workers that a trainer calls during one generation, and its share of the node's memory and cores."""
 
-    graph: GraphAccess
     samplers: Sequence[Handle[Sampler]]
     store: Handle[Store] | None
     tuning: MemoryTuning
@@ -197,7 +196,7 @@ class Peers:
 class ShardConsumer(Protocol):
     """The worker in a trainer's slot, which takes the samplers' shards: a `Trainer` or a `Loader`."""
 
-    def connect(self, peers: Peers) -> None: ...
+    def connect(self, graph: GraphAccess, peers: Peers) -> None: ...
 
     def make_room(self, tuning: MemoryTuning) -> None:
         """Shrink to a new plan's share now, since the workers that it adds must start before the next `connect`."""

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from operator import add, sub
 
-from raygnn.telemetry.clock import Clock
 from raygnn.telemetry.events import EventLog, Pace
 from raygnn.telemetry.metering import BETWEEN_RANKS, RangeUsage, Usage, add_to
 
@@ -14,11 +13,11 @@ class StepTimings:
     """Sums the steps of one group of trainers, and emits the sums periodically. Warm-up gets an event of its own."""
 
     def __init__(
-        self, trainers: Mapping[str, str], partitions: Sequence[str], device: str, events: EventLog, clock: Clock
+        self, trainers: Mapping[str, str], partitions: Sequence[str], device: str, events: EventLog, pace: Pace
     ) -> None:
         """`trainers` maps each trainer's name to its node's id, in rank order. `partitions` has each partition's."""
         self._trainers, self._partitions, self._device, self._events = trainers, partitions, device, events
-        self._pace, self._done = Pace(clock), 0
+        self._pace, self._done = pace, 0
         self._reset()
 
     def add(self, step: int, seeds: int, wall_s: float, usages: Sequence[RangeUsage]) -> None:

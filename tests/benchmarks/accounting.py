@@ -21,7 +21,7 @@ from raygnn.reporting.record import Record
 from raygnn.reporting.step_profile import StepProfile
 from raygnn.telemetry import metering
 from raygnn.telemetry.clock import Clock
-from raygnn.telemetry.events import EventLog
+from raygnn.telemetry.events import EventLog, Pace
 from raygnn.telemetry.step_timings import StepTimings
 from tests.benchmarks.harness import Goals, connected_cluster
 from tests.benchmarks.peers import ROOT
@@ -42,7 +42,7 @@ JOBS = {
 def cost_s(account):
     """For one step of one trainer with one shard, with more phases and calls than such a step has."""
     phases, calls = 16, 4 + int(account.sent("calls"))
-    sheet = StepTimings({"trainer 0": "a"}, ["a", "b"], "cpu", EventLog(lambda event: None), Clock())
+    sheet = StepTimings({"trainer 0": "a"}, ["a", "b"], "cpu", EventLog(lambda event: None), Pace(Clock()))
 
     def measured(phases, helper=None, spans=()):
         with metering.Meter("other") as meter:

@@ -21,7 +21,7 @@ from raygnn.reporting.record import Record
 from raygnn.reporting.step_profile import StepProfile
 from raygnn.reporting.templating import render
 from raygnn.telemetry.clock import Clock
-from raygnn.telemetry.events import EventLog
+from raygnn.telemetry.events import EventLog, Pace
 from raygnn.telemetry.metering import RangeUsage, Usage
 from raygnn.telemetry.step_timings import WARM_UP_STEPS, StepTimings
 
@@ -59,7 +59,7 @@ def make_run(folder, ranks, allreduce=0.001, name="job", steps=10, seeds=100, ca
         events.emit("planned", nodes=[{"id": node, **plan} for node in homes.values()])
         events.emit("memory", nodes={"node0": 2**29})
         events.emit("training_started", epochs=epochs, steps=epochs * steps)
-        timings = StepTimings(homes, list(homes.values()), "cuda" if gpus else "cpu", events, Clock())
+        timings = StepTimings(homes, list(homes.values()), "cuda" if gpus else "cpu", events, Pace(Clock()))
         for step in range(1, 1 + epochs * steps):
             events.emit("step", step=step, epoch=1, loss=1 / step if step != 5 else None, trainers=len(ranks))
             timings.add(step, seeds, wall_s * (10 if step <= WARM_UP_STEPS else 1), usages)

@@ -9,7 +9,7 @@ import pytest
 from raygnn.reporting import progress
 from raygnn.reporting.progress import Display
 from raygnn.spec.units import GB, MB
-from raygnn.telemetry.events import EventLog
+from raygnn.telemetry.events import EventLog, Pace
 from raygnn.telemetry.metering import RangeUsage, Usage
 from raygnn.telemetry.step_timings import StepTimings
 
@@ -38,7 +38,7 @@ class Job:
             self.step = resumed
             self.emit("resumed", step=resumed)
         self.emit("training_started", epochs=1000, steps=10_000)
-        self._timings = StepTimings(NODES, [], "cpu", self._events, self)
+        self._timings = StepTimings(NODES, [], "cpu", self._events, Pace(self))
         return self
 
     def train(self, steps, own_s=(0.5, 0.5), shards=(1, 1), phase="forward"):

@@ -10,6 +10,7 @@ from raygnn.spec.units import GB
 from tests.simulation.loop import Loop, Signal
 
 _DEATH_NOTICED_S, _SILENCE_NOTICED_S = 15, 60
+_GPU_MEMORY = 40 * GB
 
 
 @dataclass(eq=False)
@@ -30,6 +31,7 @@ class SimulatedNode:
     is_draining: bool = False
     frozen_since: float | None = None
     workers: list = field(default_factory=list)
+    reservations: list = field(default_factory=list)
 
     @property
     def info(self):
@@ -37,13 +39,17 @@ class SimulatedNode:
 
     @property
     def machine(self):
-        return Machine(self.resources["memory"], self.resources["memory"], max(1, self.resources["CPU"]), self.id)
+        memory, on_gpu = self.resources["memory"], _GPU_MEMORY if self.resources["GPU"] else None
+        cores = max(1, self.resources["CPU"])
+        return Machine(memory, memory, cores, self.id, device_memory=on_gpu, device_free=on_gpu)
 
     @property
     def is_running(self):
         return self.is_alive and self.frozen_since is None
 
     def matches(self, selector):
+        if selector.keys() == {NODE_ID} and selector[NODE_ID].isalnum():
+            return selector[NODE_ID] == self.id
         return Node(self.id, self.id, self.machine, 0, 0, 0, 0, labels=self.labels).matches(selector)
 
 
@@ -66,18 +72,21 @@ class Reservation(Signal):
     def release(self):
         if self in self._cluster.reservations:
             self._cluster.reservations.remove(self)
-            for worker in self._cluster.workers():
-                if worker.reservation is self:
-                    self._cluster.stop(worker)
+            if self.node is not None:
+                self.node.reservations.remove(self)
+                for worker in self.node.workers:
+                    if worker.reservation is self and worker.lost is None:
+                        self._cluster.stop(worker)
             self._cluster.grant()
 
 
 class Cluster:
     """A simulated cluster, with an optional autoscaler."""
 
-    def __init__(self, seed=0, cpus=(1, 1, 1), memory=5 * GB):
-        """There is a node for each of `cpus`. The first is the driver's."""
+    def __init__(self, seed=0, cpus=(1, 1, 1), memory=5 * GB, gpus=0):
+        """There is a node for each of `cpus`. The first is the driver's. Each has this `memory` and these `gpus`."""
         self.loop, self.nodes, self.reservations, self._memory = Loop(seed), [], [], memory
+        self._gpus = gpus
         self.pids, self.collectives = itertools.count(100), {}
         self.has_head, self.queue = True, {}
         self.most_nodes = None
@@ -90,7 +99,7 @@ class Cluster:
 
     def add_node(self, cpus=1, labels=None, **traits):
         name = f"node{len(self.nodes):02}"
-        resources = {"CPU": cpus, "memory": self._memory, "object_store_memory": GB}
+        resources = {"CPU": cpus, "GPU": self._gpus, "memory": self._memory, "object_store_memory": self._memory // 5}
         self.nodes.append(node := SimulatedNode(name, resources, {NODE_ID: name, **(labels or {})}, **traits))
         self.grant()
         return node
@@ -104,7 +113,7 @@ class Cluster:
         return found
 
     def free(self, node):
-        held = [each for each in self.reservations if each.node is node]
+        held = node.reservations
         return {kind: total - sum(each.amount(kind) for each in held) for kind, total in node.resources.items()}
 
     def reserve(self, name, bundles, selector):
@@ -121,6 +130,7 @@ class Cluster:
                     free = self.free(node)
                     if all(each.amount(kind) <= free.get(kind, 0) + 1e-6 for kind in ("CPU", "GPU", "memory")):
                         each.node = node
+                        node.reservations.append(each)
                         each.notify()
                         break
             pending += each.node is None and each.selector[NODE_ID].startswith("!")
@@ -180,7 +190,8 @@ class Cluster:
         self._cuts = set()
 
     def is_cut(self, *node_ids):
-        return any(cut <= set(node_ids) for cut in self._cuts)
+        ids = frozenset(node_ids)
+        return ids in self._cuts if len(ids) <= 2 else any(cut <= ids for cut in self._cuts)
 
     def kill_node(self, node):
         """Kill a node. Its connections close at once, but it stays in the list of nodes for a while."""

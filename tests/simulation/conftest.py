@@ -16,8 +16,8 @@ def simulate(stores, tmp_path):
     """Return the function that makes the test's one job, on nodes with these numbers of CPUs."""
     jobs = []
 
-    def simulate(*cpus, store="plain", epochs=60):
-        jobs.append(SimulatedJob(Cluster(0, cpus), stores[store], tmp_path, epochs).__enter__())
+    def simulate(*cpus, store="plain", epochs=60, **each_node):
+        jobs.append(SimulatedJob(Cluster(0, cpus, **each_node), stores[store], tmp_path, epochs).__enter__())
         return jobs[-1], jobs[-1].cluster
 
     yield simulate

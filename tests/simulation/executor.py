@@ -82,8 +82,12 @@ class SimulatedExecutor:
         self._cluster.stop(worker)
 
     def wait(self, calls, timeout_s=0, *, for_all=False):
-        enough = all if for_all else any
-        self.clock.wait_for(lambda: not calls or enough(call.is_done for call in calls), calls, timeout_s)
+        if for_all:
+            end = self.clock.now() + timeout_s
+            for call in calls:
+                self.clock.wait_for(lambda call=call: call.is_done, [call], end - self.clock.now())
+        elif calls:
+            self.clock.wait_for(lambda: any(call.is_done for call in calls), calls, timeout_s)
         return [call for call in calls if call.is_done]
 
     def share(self, value):

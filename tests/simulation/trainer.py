@@ -7,7 +7,7 @@ import hashlib
 import itertools
 import json
 import math
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +30,8 @@ class Behaviour:
     """The time and memory that simulated trainers take, and what goes wrong in them."""
 
     shard_s: float = 0.3
+    jitter: float = 0.5
+    """The share by which a shard may take more or less than `shard_s`."""
     peak_bytes: int = 300 * MB
     settled_bytes: int = 300 * MB
     diverges_at: int | None = None
@@ -44,18 +46,25 @@ def fraction(text):
     return int(text[:6], 16) / 2**24
 
 
-class Collective(Signal):
+def total_of(parts):
+    """Return what stands for the sum of the ranks' gradients, each of which has them by shard."""
+    return digest(sorted(item for part in parts for item in part.items()))
+
+
+class Collective:
     """One all-reduce. The ranks get its sum one after another, so a rank that dies can leave others without it."""
 
     def __init__(self):
-        super().__init__()
         self.parts, self.workers, self.delivered = {}, {}, set()
+        self.arrivals, self.total = defaultdict(Signal), None
 
     def deliver(self, loop):
+        self.total = total_of(self.parts.values())
+
         def to(rank):
             if all(worker.is_running for worker in self.workers.values()):
                 self.delivered.add(rank)
-                self.notify()
+                self.arrivals[rank].notify()
             elif all(worker.is_alive for worker in self.workers.values()):
                 loop.after(0.5, lambda: to(rank))
 
@@ -71,13 +80,14 @@ class Trainer:
         self._setup, self._schedule = setup, setup.schedule
         self._chain, self._steps, self._recent = "new", 0, deque(maxlen=MOST_STEPS_QUEUED)
         self._best, self._best_epoch, self._is_at_best = None, 0, False
-        self._peers = self._group = self._step_range = self._ranges = None
+        self._graph = self._peers = self._group = self._step_range = self._ranges = None
         self.is_hung = False
         self.running = None
         """The latest step that it began, that step's place in its range, and the range's length."""
 
     def facts(self):
-        return TrainerFacts("cpu", self._setup.precision, 1, 1000, 8, 4000)
+        device = "cuda" if self._process.node.resources["GPU"] else "cpu"
+        return TrainerFacts(device, self._setup.precision, 1, 1000, 8, 4000)
 
     def kernels(self):
         return KernelReport("host", [], None)
@@ -85,9 +95,9 @@ class Trainer:
     def growth(self):
         return None
 
-    def connect(self, peers):
-        self._peers, self._samplers = peers, itertools.cycle(peers.samplers)
-        self._ranges = RangeRunner(peers.graph, self._loop.now)
+    def connect(self, graph, peers):
+        self._graph, self._peers, self._samplers = graph, peers, itertools.cycle(peers.samplers)
+        self._ranges = RangeRunner(graph, self._loop.now)
 
     def make_room(self, tuning):
         pass
@@ -104,7 +114,7 @@ class Trainer:
     def leave(self):
         if (failure := self._ranges and self._ranges.failure) and not isinstance(failure, Fault):
             raise failure
-        self._peers = self._group = self._step_range = None
+        self._graph = self._peers = self._group = self._step_range = None
         return TrainerProgress(self._steps, list(self._recent))
 
     def obstacle_to_layers(self):
@@ -150,7 +160,7 @@ class Trainer:
         return safetensors.numpy.save({"chain": np.frombuffer(self._best.encode(), np.uint8)})
 
     def _learn(self, step):
-        number, graph, gradients, pushes = self._schedule.number(step), self._peers.graph, {}, []
+        number, graph, gradients, pushes = self._schedule.number(step), self._graph, {}, []
         assert number == self._steps + 1, "a step was skipped or repeated"
         for shard in self._shards(step):
             gradients[shard], _, pulled = self._forward(step, shard)
@@ -162,7 +172,7 @@ class Trainer:
             for wait in pushes:
                 wait()
             self._sum({}, self._setup.wait_s, "all-reduce")
-        self._chain, self._steps = digest(self._chain, sorted(total.items())), number
+        self._chain, self._steps = digest(self._chain, total), number
         loss = math.nan if number == self._behaviour.diverges_at else fraction(self._chain)
         self._recent.append(MetricState(self._schedule.size(step), loss))
         return StepReport([self._recent[-1]])
@@ -175,7 +185,7 @@ class Trainer:
             kept = {"rows": rows, "y": rows % classes, "predicted": scores.argmax(axis=1)}
             metric_states += [MetricState(len(rows), fraction(output), (kept,))] * (step.split in ("val", "test"))
             if save_scores:
-                self._peers.graph.waiter(self._peers.store.call(Store.add_scores, step.split, rows, scores), "save")()
+                self._graph.waiter(self._peers.store.call(Store.add_scores, step.split, rows, scores), "save")()
         return StepReport(metric_states)
 
     def _shards(self, step):
@@ -183,7 +193,7 @@ class Trainer:
 
     def _forward(self, step, shard):
         """Return a hash of the weights and the inputs, the seeds' rows, and by partition what was pulled."""
-        graph, schedule = self._peers.graph, self._schedule
+        graph, schedule = self._graph, self._schedule
         if self._setup.is_full_graph:
             rows = step.index * schedule.batch_size + np.arange(schedule.size(step))[schedule.slice_of(step, shard)]
             nodes = np.empty(0, np.int64)
@@ -199,17 +209,18 @@ class Trainer:
         return digest(self._chain, nodes.tobytes(), [values.tobytes() for _, values in pulled.values()]), rows, pulled
 
     def _compute(self):
-        end = self._loop.now() + self._behaviour.shard_s * self._loop.random.uniform(0.5, 1.5)
+        jitter = self._behaviour.jitter
+        end = self._loop.now() + self._behaviour.shard_s * self._loop.random.uniform(1 - jitter, 1 + jitter)
         while self._setup.is_full_graph and end - self._loop.now() > 1:
             self._loop.sleep(1)
-            self._peers.graph.agent.call(NodeAgent.note_work)
-            self._peers.graph.check()
+            self._graph.agent.call(NodeAgent.note_work)
+            self._graph.check()
         self._loop.sleep(math.inf if self.is_hung else end - self._loop.now())
 
     def _sum(self, parts, timeout_s, name):
         group, loop = self._group, self._loop
         if group.trainers == 1:
-            return parts
+            return total_of([parts])
         key = group.place, group.generation, next(self._sums)
         collective, end = self._cluster.collectives.setdefault(key, Collective()), loop.now() + timeout_s
         collective.parts[self._rank], collective.workers[self._rank] = parts, self._process
@@ -217,12 +228,13 @@ class Trainer:
             del self._cluster.collectives[key]
             if not self._cluster.is_cut(*(worker.node.id for worker in collective.workers.values())):
                 collective.deliver(loop)
-        while not loop.wait_for(lambda: self._rank in collective.delivered, [collective], CHECK_PERIOD_S):
+        arrival = collective.arrivals[self._rank]
+        while not loop.wait_for(lambda: self._rank in collective.delivered, [arrival], CHECK_PERIOD_S):
             if any(not peer.is_alive and peer.node.is_running for peer in collective.workers.values()):
                 raise CollectiveError("An all-reduce between the trainers failed: a connection was closed")
-            self._peers.graph.check()
+            self._graph.check()
             if loop.now() > end:
                 raise TimedOut(f"Waited {timeout_s:g} s for the other trainers")
         if len(collective.delivered) < group.trainers:
             self._cluster.reach(self._process, name, "partly summed")
-        return {shard: value for each in collective.parts.values() for shard, value in each.items()}
+        return collective.total

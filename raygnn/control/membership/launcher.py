@@ -18,7 +18,7 @@ from raygnn.control.executor import (
 )
 from raygnn.control.membership.agents import AGENT_RESOURCES, AgentLink
 from raygnn.control.membership.reservations import Bundles, numbered, reserve_all
-from raygnn.control.node_agent import AgentSettings, NodeAgent
+from raygnn.control.node_agent import AgentReport, AgentSettings, NodeAgent
 from raygnn.planning.memory.admission import StartRequest
 from raygnn.spec.errors import Fault, InputError, RunError, listing
 from raygnn.telemetry.metering import add_to
@@ -55,11 +55,11 @@ class WorkerEvent:
 
 
 @dataclass(frozen=True)
-class AgentLost:
-    """A node's agent has died, or has missed its heartbeat."""
+class AgentsLost:
+    """Some nodes' agents have died, or have missed their heartbeats."""
 
-    node_id: str
-    error: Fault
+    errors: Mapping[str, Fault]
+    """By node id."""
 
 
 class Launcher:
@@ -140,13 +140,21 @@ class Launcher:
         """Tell whether a worker has been starting for longer than the deadline, which others' progress has extended."""
         return name in self._pending and self._executor.clock.now() - self._started_at[name] >= self._starting.seconds
 
-    def poll(self, timeout_s: float = 0) -> Iterator[WorkerEvent | AgentLost]:
-        """Yield the events since the last call. The caller may act on each, and must handle a lost agent."""
+    def poll(self, timeout_s: float = 0) -> Iterator[WorkerEvent | AgentsLost]:
+        """Yield the events since the last call. The caller may act on each, and must handle lost agents."""
         calls: list[Future[object]] = [*self._pending.values(), *(link.pending_report for link in self.links.values())]
         done, now = set(self._executor.wait(calls, timeout_s)), self._executor.clock.now
+        lost: dict[str, Fault] = {}
         for node_id, link in list(self.links.items()):
             if self.links.get(node_id) is link:
-                yield from self._read_agent(node_id, link, link.pending_report in done)
+                try:
+                    report = self._report_of(link, link.pending_report in done)
+                except Fault as fault:
+                    lost[node_id] = fault
+                else:
+                    yield from self._note_report(node_id, report) if report else ()
+        if lost := {node_id: fault for node_id, fault in lost.items() if node_id in self.links}:
+            yield AgentsLost(lost)
         for name, call in list(self._pending.items()):
             if call in done and self._pending.get(name) is call:
                 yield self._start_event(name)
@@ -209,20 +217,19 @@ class Launcher:
         self.free_headroom(self.slots[name].node_id)
         return WorkerEvent(name, self.ready[name])
 
-    def _read_agent(self, node_id: str, link: AgentLink, has_answered: bool) -> Iterator[WorkerEvent | AgentLost]:
-        if not has_answered:
-            if (silence := link.silence()) and not self._executor.wait([link.pending_report]):
-                yield AgentLost(node_id, silence)
-            return
-        try:
-            report = link.read_report()
-        except Fault as error:
-            yield AgentLost(node_id, error)
-            return
+    def _report_of(self, link: AgentLink, has_answered: bool) -> AgentReport | None:
+        """Return an agent's new report, if there is one. Raise a `Fault` if the agent is dead or silent."""
+        if has_answered:
+            return link.read_report()
+        if (silence := link.silence()) and not self._executor.wait([link.pending_report]):
+            raise silence
+        return None
+
+    def _note_report(self, node_id: str, report: AgentReport) -> Iterator[WorkerEvent]:
         self.highest_use[node_id] = max(self.highest_use.get(node_id, 0), report.highest_use)
         add_to(self.paused_s, report.paused_s)
         if report.is_near_kill:
-            self.near_kill.add(link.settings.node_name)
+            self.near_kill.add(self.links[node_id].settings.node_name)
         for text in report.texts:
             self._say(text)
         for lost in report.lost_processes:

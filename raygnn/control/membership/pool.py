@@ -1,7 +1,7 @@
 """A job's workers: started where the plan says, watched, and started again in their slots when they are lost."""
 
 import itertools
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from raygnn.control.calls import Deadlines, Handle, WorkerLost
 from raygnn.control.executor import Executor, StartReport
 from raygnn.control.membership.factories import Factories, has_clients, slots_on
-from raygnn.control.membership.launcher import AgentLost, Launcher
+from raygnn.control.membership.launcher import AgentsLost, Launcher
 from raygnn.control.node_agent import StartDoesNotFit
 from raygnn.control.workers import Loader, Partition, Sampler, ShardConsumer, Store, Trainer
 from raygnn.planning.elastic.changes import changes_for
@@ -116,16 +116,18 @@ class WorkerPool:
             new, nodes[node_id] = slots_on(plans[node_id], newcomers, held, layout.device > 0, self.deadlines)
             slots += new
         self.launcher.reserve(slots, nodes)
+        retuned = {node for node in plans.keys() & self.plans.keys() if plans[node].tuning != self.plans[node].tuning}
         self.layout, self.plans = layout, self.plans | plans
         self._highest_plan |= {node: max(plan.peak, self._highest_plan.get(node, 0)) for node, plan in plans.items()}
         self._members = {member.slot: member for member in changes.members}
         self._due |= {slot.start.name: (0.0, False) for slot in slots}
         self._vacate(member for member in self.members if member.leaving and not member.ready)
-        for member in (each for each in self.members if each.ready and each.slot not in self._idle):
+        members = self.members
+        for member in (each for each in members if each.ready and each.slot not in self._idle):
             tuning = self.plans[member.node_id].tuning
-            if member.role == "trainer":
+            if member.role == "trainer" and member.node_id in retuned:
                 self.consumer(member).call(ShardConsumer.make_room, tuning)
-            elif member.role == "partition" and has_clients(member, self.members):
+            elif member.role == "partition" and has_clients(member, members):
                 self.partition(member).call(Partition.serve, tuning.features_on_disk)
         planned = [{"id": plan.node.id, **plan.to_dict()} for plan in layout.nodes]
         self._events.emit("planned", run=self.name, shards=layout.shards, nodes=planned)
@@ -140,8 +142,8 @@ class WorkerPool:
         """Start the workers that are due, and handle those that have become ready, have failed or are lost."""
         self._start_those_due()
         for event in self.launcher.poll(timeout_s):
-            if isinstance(event, AgentLost):
-                self._lose_agent(event.node_id, event.error)
+            if isinstance(event, AgentsLost):
+                self._lose_agents(event.errors)
             elif isinstance(event.result, StartReport):
                 self._mark_ready(self._members[event.name], event.result)
             else:
@@ -206,7 +208,8 @@ class WorkerPool:
 
     def retire(self, keep: Collection[Member]) -> None:
         """Remove the members that are leaving, except those in `keep`."""
-        if leaving := [member for member in self.members if member.leaving and member not in keep]:
+        kept = set(keep)
+        if leaving := [member for member in self.members if member.leaving and member not in kept]:
             self._vacate(leaving)
 
     def memory(self) -> list[dict[str, Any]]:
@@ -274,10 +277,9 @@ class WorkerPool:
     def _start_those_due(self) -> None:
         """Start the workers that are due: first trainers, which take longest, then the store, which the others call."""
         members = self.members
-        for member in members:
-            is_asleep = member.slot in self._idle and member.slot not in self.launcher.workers
-            if is_asleep and self.factories.has_work(member, members):
-                self._due[member.slot] = 0.0, False
+        for slot in sorted(slot for slot in self._idle if slot not in self.launcher.workers):
+            if self.factories.has_work(self._members[slot], members):
+                self._due[slot] = 0.0, False
         due = [self._members[slot] for slot, (at, _) in self._due.items() if at <= self._now()]
         for member in sorted(due, key=lambda member: (member.role != "trainer", member.role != "store")):
             after_kill = self._due.pop(member.slot)[1]
@@ -329,7 +331,7 @@ class WorkerPool:
             is_late = isinstance(error, Fault) and self.launcher.is_overdue("store")
             return self.deadlines.starting.passed("store to start") if is_late else None
         if error.name == "store" and "store" in self.launcher.ready:  # It may be a new one, or only cut off.
-            return next(self._ping([self._members["store"]]), None)
+            return self._ping([self._members["store"]]).get(self.executor.home)
         return None
 
     def _fail_start(self, member: Member, error: Exception) -> None:
@@ -367,15 +369,22 @@ class WorkerPool:
     def _is_trainer_away(self, member: Member) -> bool:
         return member.role == "trainer" and member.node_id != self.executor.home
 
-    def _lose_agent(self, node_id: str, error: Fault) -> None:
-        """Replace a lost agent.
+    def _lose_agents(self, errors: Mapping[str, Fault]) -> None:
+        """Replace lost agents.
 
-        If no worker on its node answers either, give up the node, unless it is the driver's.
+        If no worker on an agent's node answers either, give up the node, unless it is the driver's. The nodes are
+        asked together, since a whole rack can fall silent.
         """
+        away = errors.keys() - {self.executor.home}
+        answers = self._ping([member for member in self.members if member.node_id in away and member.ready])
+        for node_id, error in errors.items():
+            if node_id in away and answers.get(node_id, error) is not None:
+                self.lose_node(node_id, _brief(error.cause) if isinstance(error, WorkerLost) else str(error))
+            else:
+                self._replace_agent(node_id, error)
+
+    def _replace_agent(self, node_id: str, error: Fault) -> None:
         here, name = [member for member in self.members if member.node_id == node_id], self.plans[node_id].node.name
-        if node_id != self.executor.home and None not in self._ping([member for member in here if member.ready]):
-            self.lose_node(node_id, _brief(error.cause) if isinstance(error, WorkerLost) else str(error))
-            return
         self._events.say(f"Replacing the agent on node {name}.")
         self.launcher.replace_agent(node_id)
         self.version += 1
@@ -386,19 +395,25 @@ class WorkerPool:
             elif member.slot in self.launcher.starting:
                 self.lose(member, error)
 
-    def _ping(self, members: list[Member]) -> Iterator[Fault | None]:
-        """Yield None for each worker that answers, and the error for each that is lost. Silent ones yield nothing."""
-        calls = [self.worker(member).ping() for member in members]
-        end = self._now() + _SIGN_OF_LIFE_S
+    def _ping(self, members: list[Member]) -> dict[str, Fault | None]:
+        """Return, by node id, None if a worker there answers, or else the error of one that is lost.
+
+        A node whose workers are all silent is left out.
+        """
+        calls = {self.worker(member).ping(): member.node_id for member in members}
+        end, answers = self._now() + _SIGN_OF_LIFE_S, dict[str, Fault | None]()
         while calls and (left_s := end - self._now()) > 0:
             for call in self.executor.wait(calls, left_s):
-                calls.remove(call)
+                node_id = calls.pop(call)
                 try:
                     call.result("answer", self.deadlines.heartbeat)
                 except Fault as fault:
-                    yield fault
+                    answers.setdefault(node_id, fault)
                 else:
-                    yield None
+                    answers[node_id] = None
+            answered = {node_id for node_id, fault in answers.items() if fault is None}
+            calls = {call: node_id for call, node_id in calls.items() if node_id not in answered}
+        return answers
 
     def _vacate(self, members: Iterable[Member]) -> None:
         for member in with_dependants(list(members), self.members):

@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import replace
 
+from raygnn.control.executor import Amounts
 from raygnn.control.membership.capacity import Capacity
 from raygnn.control.membership.demand import MissingWorker
 from raygnn.control.membership.pool import WorkerPool
@@ -63,7 +64,7 @@ class ScalingController:
             if not (since and monitor.probes and self._now() - min(since) < _DRAIN_TIMEOUT_S):
                 for node_id in draining:
                     pool.drain(node_id)
-                self._replan([self._as_if_left(node) for node in nodes])
+                self._replan(self._as_if_left(nodes))
         if monitor.probes:
             self._demand.hold_off()
         self._demand.ask(self._missing_workers(), monitor.alive.keys(), pool.launcher.links.keys())
@@ -120,18 +121,22 @@ class ScalingController:
             for note in (f"Changing to {layout.summary()}", *layout.notes):
                 self._events.say(note)
 
-    def _as_if_left(self, node: Node) -> Node:
-        """Return the node with this job's own reservations counted as free."""
-        if node.id not in self._pool.launcher.links:
-            return node
-        held = [slot.resources for slot in self._pool.launcher.slots.values() if slot.node_id == node.id]
-        cpus, gpus, memory = (sum(each[kind] for each in held) for kind in ("CPU", "GPU", "memory"))
-        return replace(
-            node,
-            free_cpus=min(node.cpus, round(node.free_cpus + cpus, 4)),
-            free_gpus=min(node.gpus, node.free_gpus + int(gpus)),
-            free_memory=min(node.memory, node.free_memory + NODE_AGENT + int(memory)),
-        )
+    def _as_if_left(self, nodes: list[Node]) -> list[Node]:
+        """Return the nodes with this job's own reservations counted as free."""
+        held: dict[str, list[Amounts]] = {node_id: [] for node_id in self._pool.launcher.links}
+        for slot in self._pool.launcher.slots.values():
+            held[slot.node_id].append(slot.resources)
+
+        def freed(node: Node) -> Node:
+            cpus, gpus, memory = (sum(each[kind] for each in held[node.id]) for kind in ("CPU", "GPU", "memory"))
+            return replace(
+                node,
+                free_cpus=min(node.cpus, round(node.free_cpus + cpus, 4)),
+                free_gpus=min(node.gpus, node.free_gpus + int(gpus)),
+                free_memory=min(node.memory, node.free_memory + NODE_AGENT + int(memory)),
+            )
+
+        return [freed(node) if node.id in held else node for node in nodes]
 
     def _missing_workers(self) -> list[MissingWorker]:
         """Return the workers to ask the autoscaler for.

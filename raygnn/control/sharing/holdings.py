@@ -39,6 +39,7 @@ class Holdings:
         self._unreserved: Mapping[str, Amounts] | None = None
         self._listed: list[Reserved] = []
         self._gone: list[tuple[float, Reserved]] = []
+        self._on_node: dict[str, list[Reserved]] = {}  # those that are listed, and those that have only just gone
 
     def update(self, unreserved: Mapping[str, Amounts]) -> None:
         """List the reservations again if the cluster's `unreserved` resources have changed."""
@@ -48,6 +49,9 @@ class Holdings:
             names = {each.name for each in listed}
             self._gone += [(self._now(), each) for each in self._listed if each.name not in names]
             self._unreserved, self._listed = unreserved, listed
+        self._on_node = {}
+        for each in (*self._listed, *(each for _, each in self._gone)):
+            self._on_node.setdefault(each.node_id, []).append(each)
 
     def other_jobs(self) -> list[str]:
         """Return the names of the other jobs that hold anything."""
@@ -62,8 +66,8 @@ class Holdings:
     def added_to(self, node: Node, without: Collection[str] = ()) -> Node:
         """Return the node with what other jobs hold there, and what is lent. Jobs in `without` count as programs."""
         lent, jobs = self.of_caller.get(node.id, {}).get("CPU", 0), list[Amounts]()
-        for each in (*self._listed, *(each for _, each in self._gone)):
-            job = job_of(each.name) if each.node_id == node.id else None
+        for each in self._on_node.get(node.id, ()):
+            job = job_of(each.name)
             if job in self.outer_jobs:
                 lent += each.amounts.get("CPU", 0)
             elif job not in (None, self._name, *without):

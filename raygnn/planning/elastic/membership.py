@@ -55,11 +55,16 @@ def choose_group(members: Sequence[Member], least: int, partitions: int, last: A
         if member.role == "sampler" and member.ready:
             samplers.setdefault(member.number[0], []).append(member)
     trainers = [member for member in members if member.role == "trainer"]
-    able = [member for member in trainers if member.ready and member.number[0] in samplers]
+
+    def is_able(trainer: Member) -> bool:
+        return trainer.ready and trainer.number[0] in samplers
+
+    able = list(filter(is_able, trainers))
     staying = [member for member in able if not member.leaving]
-    coming = [member for member in trainers if not member.leaving and member not in able]
+    coming = [member for member in trainers if not member.leaving and not is_able(member)]
     # A sampler restarts quickly. Going on without its trainer meanwhile would cost two needless resizes.
-    if last is not None and (paused := [member for member in coming if member in last.trainers]):
+    before = set(last.trainers if last else ())
+    if paused := [member for member in coming if member in before]:
         return f"a sampler for {listing(member.name for member in paused)}"
     chosen = staying + [member for member in able if member.leaving == "moved"][: len(coming)]
     if len(staying) + len(coming) >= least:
@@ -77,7 +82,8 @@ def choose_group(members: Sequence[Member], least: int, partitions: int, last: A
         not stores
     ):
         return listing(missing, 5)
-    ranked = tuple(member for member in trainers if member in chosen)
+    slots = {member.slot for member in chosen}
+    ranked = tuple(member for member in trainers if member.slot in slots)
     return ActiveGroup(
         ranked,
         tuple(tuple(samplers[member.number[0]]) for member in ranked),

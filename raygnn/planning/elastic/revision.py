@@ -5,13 +5,14 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
+from typing import Literal
 
 from raygnn.planning.memory.estimates import Estimates
 from raygnn.planning.nodes import Node, ResourcesUnavailable
 from raygnn.planning.placement.cores import within_cores
 from raygnn.planning.placement.layout import Layout
 from raygnn.planning.placement.node_load import NodeLoad, RunningActors
-from raygnn.planning.placement.packing import Packing, trainer_counts
+from raygnn.planning.placement.packing import Packing, with_most_trainers
 from raygnn.planning.placement.trainer_limits import TrainerLimits, trainer_limits
 from raygnn.spec.errors import InputError, counted
 from raygnn.spec.job import JobSpec
@@ -65,16 +66,22 @@ def _revise(
     )
     if whole and trainers >= limits.most and len(attempts) == 1:
         return None
-    counts = trainer_counts(max(limits.least, trainers), max(limits.most, trainers))
-    for count, kept, on_disk, partitions_first in itertools.product(counts, attempts, (False, True), (False, True)):
-        packing = _Repacking(spec, nodes, limits, estimates, count, running, kept)
-        if packing.pack(on_disk, partitions_first):
-            if not packing.grows:
-                return None
-            packing.move_partitions()
-            if (layout := packing.layout()).problem is None:
-                return layout
-    if whole and trainers >= limits.least:
+
+    def attempt(count: int) -> Layout | Literal["unchanged"] | None:
+        for kept, on_disk, partitions_first in itertools.product(attempts, (False, True), (False, True)):
+            packing = _Repacking(spec, nodes, limits, estimates, count, running, kept)
+            if packing.pack(on_disk, partitions_first):
+                if not packing.grows:
+                    return "unchanged"
+                packing.move_partitions()
+                if (layout := packing.layout()).problem is None:
+                    return layout
+        return None
+
+    found = with_most_trainers(max(limits.least, trainers), max(limits.most, trainers), attempt)
+    if isinstance(found, Layout):
+        return found
+    if found or (whole and trainers >= limits.least):
         return None
     raise ResourcesUnavailable
 
@@ -154,7 +161,7 @@ def _around(
         slots[node_id] = max(slots.get(node_id, 0), each.trainers)
     slots = {node_id: count for node_id, count in slots.items() if count}
     cores = sum(max(1, int(node.usable_cpus)) for node in nodes if node.id in slots)  # Barred ones do not count.
-    most = limits.most if limits.on_gpus else min(limits.most, max(limits.least, cores))
+    most = min(limits.most, max(limits.least, sum(slots.values()) if limits.on_gpus else cores))
     return replace(limits, most=most, trainer_slots=slots, partition_nodes=limits.partition_nodes - set(barred))
 
 

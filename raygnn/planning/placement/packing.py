@@ -3,9 +3,10 @@
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from typing import TypeVar
 
 from raygnn.planning.memory.estimates import Estimates
 from raygnn.planning.nodes import LEAST_FREE_CPUS, Node
@@ -18,21 +19,20 @@ from raygnn.spec.errors import counted
 from raygnn.spec.job import JobSpec
 from raygnn.spec.units import format_size, round_up
 
+_Fit = TypeVar("_Fit")
+
 
 def place(spec: JobSpec, nodes: Sequence[Node], limits: TrainerLimits, estimates: Estimates) -> Layout:
     """Return the layout with the most trainers that fits, or else one whose `problem` says why none does.
 
     `nodes[0]` is the driver's node.
     """
-    fewest = None
-    for trainers in trainer_counts(limits.least, limits.most):
-        if (layout := pack(spec, nodes, limits, estimates, trainers)) is not None:
-            return layout
-        # Before trying every count, see whether any can fit. Fewer trainers would each need more for a final pass.
-        training = replace(estimates, final_pass=False)
-        fewest = fewest or (trainers > limits.least and pack(spec, nodes, limits, training, limits.least))
-        if not fewest:
-            break
+    attempt = cache(partial(pack, spec, nodes, limits, estimates))
+    # Before trying other counts, see whether any can fit. Fewer trainers would each need more for a final pass.
+    training = replace(estimates, final_pass=False)
+    may_fit = attempt(limits.most) or (limits.most > limits.least and pack(spec, nodes, limits, training, limits.least))
+    if may_fit and (layout := with_most_trainers(limits.least, limits.most, attempt)):
+        return layout
     packing = Packing(spec, nodes, limits, estimates, limits.least, force=True)
     packing.pack(on_disk=True, partitions_first=False)
     return packing.layout()
@@ -227,11 +227,22 @@ def _by_room(loads: list[NodeLoad]) -> _Queue:
     return _Queue(loads, lambda load: (-load.room(),))
 
 
-def trainer_counts(least: int, most: int) -> Iterator[int]:
-    """Yield the numbers of trainers to try, from `most` down to `least`, in steps of about a tenth."""
-    while most >= least:
-        yield most
-        most = max(least, min(most - 1, int(0.9 * most))) if most > least else 0
+def with_most_trainers(least: int, most: int, attempt: Callable[[int], _Fit | None]) -> _Fit | None:
+    """Return `attempt(trainers)` for the largest number that fits, or None if none does.
+
+    Too few may not fit either, so this goes down from `most` in steps of about a tenth, and bisects only the last step.
+    """
+    count, too_many = most, most + 1
+    while (found := attempt(count)) is None:
+        if count <= least:
+            return None
+        count, too_many = max(least, min(count - 1, int(0.9 * count))), count
+    while (middle := (count + too_many) // 2) > count:
+        if (larger := attempt(middle)) is None:
+            too_many = middle
+        else:
+            count, found = middle, larger
+    return found
 
 
 def _with_cores(plan: NodePlan, load: NodeLoad, trainers_on_machine: int) -> NodePlan:

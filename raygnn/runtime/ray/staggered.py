@@ -6,7 +6,7 @@ from typing import Any
 
 from raygnn.control.calls import Deadline, WorkerLost
 from raygnn.control.executor import StartReport, gather, stop_and_wait
-from raygnn.control.membership.launcher import AgentLost, Launcher, NodeRequest
+from raygnn.control.membership.launcher import AgentsLost, Launcher, NodeRequest
 from raygnn.control.membership.reservations import when_possible
 from raygnn.control.node_agent import NodeAgent
 from raygnn.runtime.ray.actors import ActorFactory
@@ -38,8 +38,8 @@ class StaggeredStart(Launcher):
         starts = Counter(factories.keys())
         while self.starting:
             for event in self.poll(1):
-                if isinstance(event, AgentLost):
-                    raise event.error
+                if isinstance(event, AgentsLost):
+                    raise next(iter(event.errors.values()))
                 if not isinstance(event.result, StartReport):
                     self._try_again(event.name, event.result, starts[event.name])
                     starts[event.name] += 1

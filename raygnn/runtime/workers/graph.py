@@ -184,10 +184,10 @@ class LoaderWorker(Worker, Loader):
         self._reader: FeatureReader | None = None
         process.load_kernels()
 
-    def connect(self, peers: Peers) -> None:
+    def connect(self, graph: GraphAccess, peers: Peers) -> None:
         from raygnn.sampling.features import reader as features
 
-        self._reader = features.FeatureReader(view_of(peers.graph), peers.tuning.cache)
+        self._reader = features.FeatureReader(view_of(graph), peers.tuning.cache)
 
     def make_room(self, tuning: MemoryTuning) -> None:
         if self._reader is not None:

@@ -69,6 +69,7 @@ class TrainerWorker(Worker, Trainer):
             devices.keep_freed_memory()
             self._heap.start()
         self._device_is_host = device.type == "cpu" and setup.graph_on != "device"
+        self._graph: GraphAccess | None = None
         self._peers: Peers | None = None
         self._ranges: RangeRunner | None = None
         self._growth: int | None = None
@@ -87,18 +88,18 @@ class TrainerWorker(Worker, Trainer):
     def growth(self) -> int | None:
         return None if self._back_pressure or self._generations > 1 else self._growth
 
-    def connect(self, peers: Peers) -> None:
+    def connect(self, graph: GraphAccess, peers: Peers) -> None:
         import torch
 
         from raygnn.training.loop.steps import PassResources
 
-        graph, tuning, turns = peers.graph, peers.tuning, itertools.cycle(peers.samplers)
+        tuning, turns = peers.tuning, itertools.cycle(peers.samplers)
 
         def start_sampling(step: Step, shard: int) -> "Callable[[], Shard]":
             return graph.waiter(next(turns).call(Sampler.sample, step, shard), f"sample shard {shard}")
 
         torch.set_num_threads(peers.threads)
-        self._peers, self._ranges = peers, RangeRunner(graph, time.monotonic)
+        self._graph, self._peers, self._ranges = graph, peers, RangeRunner(graph, time.monotonic)
         self._generations, self._heap.limit = self._generations + 1, peers.memory
         if self._device_is_host:
             tuning = replace(tuning, device_edges=False, device_cache=0)
@@ -146,8 +147,8 @@ class TrainerWorker(Worker, Trainer):
         return self._trainer.leave()
 
     def make_sums(self, partition: int, share: int, shares: int) -> None:
-        assert self._peers is not None
-        graph, written = self._peers.graph, lambda: None
+        assert self._graph is not None
+        graph, written = self._graph, lambda: None
         low, high = graph.manifest.node_types[0].offsets[partition : partition + 2]
         bounds = (low + (high - low) * each // shares for each in (share, share + 1))
         for first, rows in self._trainer.sums(*bounds):
@@ -205,8 +206,8 @@ class TrainerWorker(Worker, Trainer):
         return before.restore() if trainer() is None else "its model is still in use"
 
     def _save_scores(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None:
-        assert self._peers is not None and self._peers.store is not None
-        self._peers.graph.waiter(self._peers.store.call(Store.add_scores, split, rows, scores), "save scores")()
+        assert self._graph is not None and self._peers is not None and self._peers.store is not None
+        self._graph.waiter(self._peers.store.call(Store.add_scores, split, rows, scores), "save scores")()
 
     def _limit_memory(self) -> None:
         from raygnn.training.data import devices

@@ -248,3 +248,25 @@ def test_a_trainer_that_keeps_crashing_early_is_restarted_ever_later():
         0,
         0,
     ]
+
+
+def gpu_nodes(count):
+    return [node(f"n{index}", 64, cpus=16, gpus=4) for index in range(count)]
+
+
+def test_a_barred_node_costs_a_large_job_only_that_nodes_trainers():
+    job = Job(nodes := gpu_nodes(16), partitions=4, most=64)
+    for each in nodes[-4:]:
+        job.lose(each.id)
+    job.nodes = nodes
+    layout = job.replan(barred=[nodes[-1].id])
+    assert layout.trainers == 60 and not any("short" in note for note in layout.notes)
+
+
+def test_a_node_without_memory_costs_a_large_job_only_that_nodes_trainers():
+    nodes = [*gpu_nodes(15), node("small", 0.1, cpus=16, gpus=4)]
+    job = Job(nodes, partitions=4, most=64)
+    assert len(job.homes("trainers")) == 60
+    job.lose("n14")
+    job.nodes = nodes
+    assert job.replan().trainers == 60
