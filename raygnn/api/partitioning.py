@@ -30,7 +30,7 @@ def partition(
     ```
 
     With `graph.partitions: auto` there is one partition for each trainer that `resources.trainers` allows, or two if
-    that is not set. This starts no Ray cluster, but `graph.partitioner: hash` uses one that is running.
+    that is not set. This starts no Ray cluster, but uses one that is running.
 
     Args:
         job: As for `train`, as are `overrides` and `keys`.

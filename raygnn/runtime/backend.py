@@ -20,7 +20,7 @@ class Backend(Protocol):
         """Return the spec, adjusted to run here with the same result, and `say` what was changed."""
 
     def store_workers(self) -> "BuildWorkers":
-        """Return the functions that run the parallel parts of a store's build."""
+        """Return where a store's build runs."""
 
     def booting(self) -> AbstractContextManager[None]:
         """Start in the background what `connect` will need. If it is not used, it is shut down after the block."""

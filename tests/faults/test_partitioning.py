@@ -1,31 +1,37 @@
-"""The hash partitioner's tasks on two Ray nodes, under real kills, and other work of nodes that have only a bucket."""
+"""A build's tasks on real Ray nodes, under real kills, and other work of nodes that have only a bucket."""
 
 import os
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from contextlib import closing, contextmanager, suppress
 
 import psutil
 import pytest
+import ray
 
 import raygnn
+from raygnn import InputError
+from raygnn.graph.dataflow.runner import ThreadRunner
+from raygnn.graph.dataflow.tasks import task
+from raygnn.runtime.ray.build.runner import RayRunner
+from raygnn.spec.errors import TimedOut
+from raygnn.spec.job import Resources
+from raygnn.spec.units import MB
 from raygnn.storage.locations import open_folder
-from tests.support.clusters import Cluster, connected, family, signal_all, wait_for
+from tests.support.clusters import Cluster, connected, family, leftovers, signal_all, wait_for
 from tests.support.graphs import StoreContents
 from tests.support.places import bucket, contents, s3_server  # noqa: F401
 from tests.support.victims import LOCALLY, Result, Victim
 
 pytestmark = pytest.mark.slow
-# Each partition's edges are several blocks.
-GRAPH = {"synthetic": {"nodes": 60_000, "features": 4}, "partitioner": "hash", "partitions": 3}
-WORKER = ["--num-cpus=1"]
+GRAPH = {"synthetic": {"nodes": 120_000, "features": 4}, "partitions": 3}  # Its edges are several blocks.
+WORKER = ["--num-cpus=1", "--labels=pool=build"]
 
 
 @pytest.fixture(scope="module")
 def cluster(s3_server):  # noqa: F811
-    """The driver's node has no CPU for tasks, so all that they read and write crosses nodes."""
+    """The driver's node has no CPU for tasks."""
     with pytest.MonkeyPatch.context() as patch:
         for name, value in s3_server.settings.items():
             patch.setenv(name, value)
@@ -39,9 +45,10 @@ def undisturbed(tmp_path_factory):
 
 
 @contextmanager
-def driver(cluster, output, local_dir):
-    keys = {"graph": GRAPH, "resources": {"local_dir": str(local_dir)}, "output": str(output)}
-    command = [sys.executable, "-uc", f"import raygnn; raygnn.partition(**{keys})"]
+def driver(cluster, output, prelude=""):
+    """It says when each task is done."""
+    code = f"from raygnn.graph.dataflow import steps; steps.PROGRESS_PERIOD_S = 0; {prelude}\nimport raygnn;"
+    command = [sys.executable, "-uc", f"{code}raygnn.partition(graph={GRAPH}, output={str(output)!r})"]
     with subprocess.Popen(command, env=os.environ | cluster.settings, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process
@@ -49,24 +56,44 @@ def driver(cluster, output, local_dir):
             process.kill()
 
 
-def task_at_work(cluster, local_dir):
-    """Wait for a task that has begun its files, and return its process."""
-
-    def find():
-        for process in (each for node in cluster._processes for each in family(node.pid)):
-            with suppress(psutil.Error, OSError):
-                links = (entry.readlink() for entry in list(Path(f"/proc/{process.pid}/fd").iterdir()))
-                if any(link.is_relative_to(local_dir) for link in links):
-                    return process
-
-    return wait_for(find, "a task")
+def read_until(process, words):
+    assert any(words in line for line in process.stdout), words
 
 
-def test_tasks_write_to_a_bucket_and_a_killed_one_is_run_again(cluster, bucket, undisturbed, tmp_path):  # noqa: F811
-    with driver(cluster, bucket, tmp_path / "local") as process:
-        task_at_work(cluster, tmp_path / "local").kill()
+def builders(node):
+    found = []
+    for process in family(node.pid):
+        with suppress(psutil.Error):
+            found += [process] * " ".join(process.cmdline()).startswith(("ray::Builder", "ray::sorting"))
+    return found
+
+
+def test_tasks_write_to_a_bucket_and_a_killed_builder_is_replaced(cluster, bucket, undisturbed, tmp_path):  # noqa: F811
+    with driver(cluster, bucket) as process:
+        read_until(process, "sorting the edges, 1 of")
+        signal_all(wait_for(lambda: builders(cluster._processes[-1]), "a builder"), signal.SIGKILL)
         assert process.wait(180) == 0
     assert contents(bucket) == undisturbed
+
+
+def test_tasks_keep_to_placement_and_memory_per_node(cluster, tmp_path, monkeypatch):
+    def addresses(selector, memory=None):
+        resources = Resources(placement={"partitions": selector}, memory_per_node=memory, start_timeout_s=2)
+        with closing(RayRunner(cluster.address, resources, ThreadRunner(), print)) as runner:
+            where = task(100 * MB, lambda: ray.get_runtime_context().get_node_labels().get("pool"))
+            return set(runner.run("looking", [where] * 3))
+
+    with connected(cluster):
+        with pytest.raises(TimedOut, match=r"a node that resources\.placement\.partitions selects"):
+            addresses({"pool": "other"})
+        with pytest.raises(InputError, match=r"needs 350MB on one node.*300MB at most"):
+            addresses({"pool": "build"}, "300MB")
+        wait_for(lambda: not leftovers(), "the builders' end")
+
+
+def only_empty_steps(runner, step, tasks):
+    assert not any(each.needs.memory for each in tasks), f"the driver was {step}"
+    yield from (each.call() for each in tasks)
 
 
 def test_nodes_read_tables_from_a_bucket(cluster, bucket, tmp_path, monkeypatch):  # noqa: F811
@@ -74,12 +101,12 @@ def test_nodes_read_tables_from_a_bucket(cluster, bucket, tmp_path, monkeypatch)
         bucket.write(f"edges/part-{part}.csv", f"source,target\na{part},b{part}\nb{part},c\n".encode())
     job = {"graph": {"edges": f"{bucket}/edges"}, "task": "link_prediction"}
     here = StoreContents(raygnn.partition(job, overrides=LOCALLY, output=tmp_path / "here").path)
-    monkeypatch.setattr(
-        "raygnn.sources.tables.files.staging.stage_here", lambda *_: pytest.fail("the driver read them")
-    )
+    monkeypatch.setattr("raygnn.graph.dataflow.runner.SMALL_STEP_BYTES", 1)
+    monkeypatch.setattr(ThreadRunner, "run", only_empty_steps)
     with connected(cluster):
-        there = StoreContents(raygnn.partition(job, output=tmp_path / "there").path)
-    assert (there.user_ids(), there.edges()) == (here.user_ids(), here.edges()) and len(there.user_ids()) == 7
+        raygnn.partition(job, output=f"{bucket}/store")
+    assert contents(bucket / "store") == contents(open_folder(here.path))
+    assert len(here.user_ids()) == 7
 
 
 def test_a_job_in_a_bucket_is_begun_locally_and_resumes_on_a_cluster(cluster, bucket, tmp_path):  # noqa: F811
@@ -100,19 +127,25 @@ def test_a_job_in_a_bucket_is_begun_locally_and_resumes_on_a_cluster(cluster, bu
 
 
 def test_a_build_outlives_its_driver_and_then_a_node(cluster, undisturbed, tmp_path):
-    output, local_dir = tmp_path / "out/store", tmp_path / "local"
-    with driver(cluster, output, local_dir) as process:
-        (receipt,) = wait_for(lambda: list(output.glob(".raygnn-receipts/[0-9]")), "a partition")
+    """The nodes are made to find another file than the driver's mark, so all that they read and write crosses nodes."""
+    output = tmp_path / "out/store"
+    apart = (
+        "from raygnn.runtime.ray.build import driver_disk as d;"
+        "d.Stamp.of = lambda path: d.Stamp(path, -1, 0); d.is_here = lambda stamp: True"
+    )
+    with driver(cluster, output, apart) as process:
+        read_until(process, "reading the edges, 1 of")
         signal_all(family(process.pid), signal.SIGKILL)
-    name = f"parts/{receipt.name}/edges/0/source.npy"
-    written = (receipt.parents[1] / name).stat().st_mtime_ns
     assert not (output / "manifest.json").exists()
+    first = output / ".raygnn-pieces/generating-the-graph-1/0"
+    written = first.stat().st_mtime_ns
 
-    with driver(cluster, output, tmp_path / "again") as process:
-        assert "1 of 3 partitions sorted already" in process.stdout.readline()
-        cluster.kill_node(cluster.node_of(task_at_work(cluster, tmp_path / "again").pid))
+    with driver(cluster, output, apart) as process:
+        read_until(process, "Resuming the build")
+        read_until(process, "sorting the edges, 1 of")
+        assert first.stat().st_mtime_ns == written
+        cluster.kill_node(cluster._processes[-1])
         cluster.add_node(WORKER)
         assert process.wait(180) == 0
     assert contents(open_folder(output)) == undisturbed
-    assert (output / name).stat().st_mtime_ns == written
     assert [entry.name for entry in output.parent.iterdir()] == ["store"]

@@ -27,7 +27,7 @@ class Runner(Protocol):
         """Yield the tasks' results in order, and raise the error of the first that fails. Closing stops the rest."""
 
     def share(self, folder: Folder, drafts: Path | None) -> SharedFolder:
-        """Return `folder` in a form that tasks can use. `drafts` is as for `DirectFolder`."""
+        """Return `folder` in a form that tasks can use. `drafts` is as for `DirectFolder`, or None to only read."""
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,11 @@ class ThreadRunner:
 
 def is_small(tasks: Sequence[Task[object]]) -> bool:
     return sum(each.needs.memory for each in tasks) < SMALL_STEP_BYTES
+
+
+def tasks_at_once(budget: int, cores: int, memory: int) -> int:
+    """Return how many tasks of `memory` bytes a node can run at a time, each in a process of its own."""
+    return max(0, min(cores, budget // (LIBRARY_BYTES + memory)))
 
 
 def too_large(step: str, memory: int, room: int) -> InputError:

@@ -44,9 +44,9 @@ class Steps:
         """`work` holds the pieces. `scratch` is for temporary files of the driver's. The caller removes both."""
         self._runner, self._work, self._say, self.scratch = runner, work, say, scratch
         self._drafts = work.location / DRAFTS if isinstance(work.location, Path) else None
+        self._earlier = {name for name in work.sizes() if not name.startswith(".")}
         self.folder = self.share(work)
         """The work folder, for a task that writes a file of another kind than a piece. See `new_key`."""
-        self._earlier = {name for name in work.sizes() if not name.startswith(".")}
         self._uses, self._scope, self._said_at = Counter[str](), "", time.monotonic()
         self.seconds = Counter[str]()
         """The time that the steps of each name took."""
@@ -55,8 +55,9 @@ class Steps:
     def is_resumed(self) -> bool:
         return bool(self._earlier)
 
-    def share(self, folder: Folder) -> SharedFolder:
-        return self._runner.share(folder, self._drafts)
+    def share(self, folder: Folder, *, writes: bool = True) -> SharedFolder:
+        """Return a folder in a form that tasks can use. One that they write must be beside the work folder."""
+        return self._runner.share(folder, self._drafts if writes else None)
 
     def depend_on(self, choice: object) -> None:
         """Declare a choice that the later steps depend on, and that another attempt may make differently."""

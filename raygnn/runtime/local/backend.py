@@ -5,6 +5,7 @@ from contextlib import AbstractContextManager, closing, nullcontext
 
 from raygnn.control.executor import Executor
 from raygnn.runtime.local.executor import LocalExecutor
+from raygnn.runtime.node.threads import thread_runner
 from raygnn.sources.stores.request import BuildWorkers
 from raygnn.spec.job import JobSpec, Placement, Resources, Trainers
 from raygnn.telemetry.events import EventLog
@@ -32,7 +33,7 @@ class LocalBackend:
         return spec.model_copy(update={"resources": resources, "training": training})
 
     def store_workers(self) -> BuildWorkers:
-        return BuildWorkers()
+        return BuildWorkers(lambda say: nullcontext(thread_runner(self._resources)))
 
     def booting(self) -> AbstractContextManager[None]:
         return nullcontext()

@@ -122,8 +122,7 @@ def probe_machine(local_dir: str | None, gpus: int, unreserved_gpus: int, head_p
         raise RunError(
             f"{socket.gethostname()} cannot use {folder} for its copies: {error.strerror}. Set resources.local_dir"
         ) from None
-    cores = sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
-    devices = offered_gpus(gpus)
+    cores, devices = usable_cores(), offered_gpus(gpus)
     return Machine(
         memory=reading.memory,
         available=reading.available,
@@ -135,6 +134,10 @@ def probe_machine(local_dir: str | None, gpus: int, unreserved_gpus: int, head_p
         device_memory=min((gpu.total for gpu in devices), default=None),
         device_free=least_free(devices, unreserved_gpus),
     )
+
+
+def usable_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
 def local_folder(local_dir: str | None) -> Path:

@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import closing, contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from raygnn.runtime.node import readings
@@ -14,6 +14,7 @@ from raygnn.spec.job import JobSpec, Resources
 
 if TYPE_CHECKING:
     from raygnn.control.executor import Executor
+    from raygnn.graph.dataflow.runner import Runner
     from raygnn.planning.nodes import Node
     from raygnn.sources.stores.request import BuildWorkers
     from raygnn.telemetry.events import EventLog
@@ -47,7 +48,7 @@ class RayBackend:
     def store_workers(self) -> "BuildWorkers":
         from raygnn.sources.stores.request import BuildWorkers
 
-        return BuildWorkers()
+        return BuildWorkers(self._build_runner)
 
     @contextmanager
     def booting(self) -> Iterator[None]:
@@ -87,6 +88,24 @@ class RayBackend:
             executor = reusing or RayExecutor(head_pid)
             with events.also_to(executor.task_bar.record):
                 yield executor
+
+    @contextmanager
+    def _build_runner(self, say: Callable[[str], None]) -> "Iterator[Runner]":
+        """Build on the cluster that exists. Without one, threads do as well as a cluster on this machine would."""
+        from raygnn.runtime.node.threads import thread_runner
+
+        here, address = thread_runner(self._resources), None
+        if not _seems_to_have_no_cluster():
+            from raygnn.runtime.ray import cluster
+
+            address = cluster.existing_cluster()
+        if address is None:
+            yield here
+            return
+        from raygnn.runtime.ray.build.runner import RayRunner
+
+        with closing(RayRunner(address, self._resources, here, say)) as runner:
+            yield runner
 
 
 def _seems_to_have_no_cluster() -> bool:

@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from contextlib import closing
 
 import pytest
@@ -62,19 +60,6 @@ def test_a_store_is_reused_until_the_input_changes_or_it_is_damaged(tmp_path):
     graph["x"][3, 3] += 1
     save_arrays(folder, graph)
     assert obtain()[0] != path
-
-
-@pytest.mark.slow
-def test_a_killed_build_leaves_no_store_and_the_next_sweeps_its_draft(tmp_path):
-    code = (
-        "import os, sys, raygnn; from raygnn.graph.build.writer import StoreWriter;"
-        "StoreWriter.write_targets = lambda *_: os.kill(os.getpid(), 9);"
-        "raygnn.partition(graph={'synthetic': {'nodes': 99}, 'partitions': 1}, output=sys.argv[1])"
-    )
-    assert subprocess.run([sys.executable, "-c", code, tmp_path / "store"]).returncode == -9
-    assert [entry.name[:13] for entry in tmp_path.iterdir()] == [".raygnn-draft"]
-    raygnn.partition(graph={"synthetic": {"nodes": 99}}, output=tmp_path / "store")
-    assert [entry.name for entry in tmp_path.iterdir()] == ["store"]
 
 
 def test_partition_replaces_only_a_store_and_only_when_asked(tmp_path):

@@ -5,17 +5,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from raygnn.graph.build.edges import EdgeForm, RecordSpool
-from raygnn.graph.build.writer import EdgeFiles
-from raygnn.graph.compiled import offsets
+from raygnn.graph.build.writer import _Partitioned
+from raygnn.graph.dataflow.arrays import FileRows, StoredArray
+from raygnn.graph.dataflow.shared import DirectFolder
+from raygnn.graph.dataflow.shuffle import Runs
 from raygnn.graph.format.manifest import edge_file
 from raygnn.graph.format.manifest_file import read_manifest
-from raygnn.graph.format.schema import EdgeColumns
 from raygnn.graph.format.store_files import in_place
-from raygnn.graph.partition import adjacency
-from raygnn.graph.partition.adjacency import Adjacency, EdgeSorter
 from raygnn.sampling.partition import Partition
 from raygnn.sampling.source_ids import SourceIds
+from raygnn.storage.folders import LocalFolder
+from raygnn.storage.npy import NpyAppender
 from tests.support.graphs import make_store
 
 pytestmark = pytest.mark.parametrize("hole", [2**31 - 3, 2**32 + 5])
@@ -27,48 +27,35 @@ def lengthen(path, size):
         file.truncate(path.stat().st_size + size)
 
 
-def test_the_sorter_reads_runs_at_large_offsets(tmp_path, hole):
-    sorter = EdgeSorter(tmp_path, 4, 4)
-    sorter._runs.append(np.full(sorter._buckets + 1, hole))
-    lengthen(sorter._file.path, hole * sorter._record.itemsize)
-    for rows in np.split(np.arange(7), [3]):
-        sorter.add(SOURCE[rows], TARGET[rows], hole + rows)
-    block = sorter.finish("first").block(0, 4, values=True)
-    assert (block.source.tolist(), (block.value - hole).tolist()) == ([0, 3, 3, 2, 0, 1], [1, 5, 0, 3, 6, 4])
+def test_runs_are_read_from_large_offsets(tmp_path, hole):
+    (tmp_path / "run").touch()
+    lengthen(tmp_path / "run", 8 * hole)
+    with (tmp_path / "run").open("ab") as file:
+        file.write(SOURCE.tobytes())
+    source = StoredArray([FileRows(DirectFolder(LocalFolder(tmp_path), None), "run", 0, hole + 7, 8)], np.int64)
+    runs = Runs([{"source": source, "bounds": StoredArray.of(np.array([0, hole, hole + 3, hole + 7]))}] * 2)
+    assert runs.ranges(100) == [(0, 1), (1, 3)]
+    assert runs.select(2, 3).read()["source"].tolist() == 2 * SOURCE[3:].tolist()
 
 
-def test_repeats_merge_at_large_offsets(hole):
-    indptr, source, value = np.array([0, 3, 5]), np.array([1, 0, 1, 1, 1], np.int32), np.arange(1, 6)
-    adjacency._merge_repeats(indptr, source, value, np.full(2, hole - 1), hole, True, np.empty((2, 0), np.int64))
-    assert (indptr.tolist(), source[:3].tolist(), value[:3].tolist()) == ([0, 2, 3], [1, 0, 1], [4, 2, 9])
+def test_an_indptr_is_joined_across_large_counts(hole):
+    arrays = {"ends": [hole, hole + 2, 2 * hole], "row_bounds": [0, 2, 3], "entry_bounds": [0, hole + 2, 2 * hole]}
+    grouped = _Partitioned.of([{name: StoredArray.of(np.array(each)) for name, each in arrays.items()}] * 2, [], [])
+    assert grouped.indptr(0).read().tolist() == [0, hole, hole + 2, 2 * hole + 2, 2 * hole + 4]
+    assert grouped.indptr(1).read().tolist() == [0, hole - 2, 2 * hole - 4]
 
 
-def test_blocks_are_read_from_large_offsets(tmp_path, hole):
-    columns = [adjacency._Column(tmp_path / name, np.dtype(name)) for name in ("int32", "int64")]
-    for column, values in zip(columns, (SOURCE, hole + np.arange(7)), strict=True):
-        lengthen(column.path, hole * column.dtype.itemsize)
-        column.append(values.astype(column.dtype))
-    edges = Adjacency(offsets(np.array([hole, 2, 5])), *columns)
-    assert list(adjacency._spans(edges.indptr)) == [(0, 1), (1, 3)]
-    block = edges.block(1, 3, values=True)
-    assert (block.source == SOURCE).all() and (block.value == hole + np.arange(7)).all()
-
-
-def test_edges_written_at_large_offsets_are_sampled(tmp_path, hole):
+def test_edges_at_large_offsets_are_sampled(tmp_path, hole):
     path = make_store(tmp_path, {"edge_index": [SOURCE, TARGET], "x": np.ones((4, 1)), "y": np.zeros(4, int)}).path
     manifest = read_manifest(path)
-    form = EdgeForm(manifest.edge_names[0], 0, 0, False, None, EdgeColumns())
-    files = EdgeFiles(path, 0, 0, form, [0, 4], RecordSpool(path, None))
-    for appender, size in ((files._source, 4), (files._edge_id, 8)):  # The hole is the edges of node 0.
-        lengthen(appender.path, hole * size)
-        appender.rows = hole
-    files._indptr.append(np.array([hole]))
-    files._degree.append(np.array([hole]))
-    files.append(np.array([2, 4, 1]), np.array([2, 3, 3, 1, 2, 1, 1], np.int32), hole + np.arange(7))
-    assert files.count == hole + 7
-    assert np.load(path / edge_file(0, 0, "edge_id"), mmap_mode="r")[-1] == hole + 6
+    source = NpyAppender(path / edge_file(0, 0, "source"), np.int32)
+    lengthen(source.path, 4 * hole)  # The hole is the edges of node 0.
+    source.rows = hole
+    source.append(np.array([2, 3, 3, 1, 2, 1, 1]))
+    np.save(path / edge_file(0, 0, "indptr"), np.cumsum([0, hole, 2, 4, 1]))
+    np.save(path / edge_file(0, 0, "degree"), np.array([hole, 2, 3, 1]))
 
-    manifest = replace(manifest, edge_types=[replace(manifest.edge_types[0], counts=[files.count])], checksums={})
+    manifest = replace(manifest, edge_types=[replace(manifest.edge_types[0], counts=[hole + 7])], checksums={})
     partition = Partition(manifest, 0, in_place(path, manifest, manifest.partition_files(0)), SourceIds(manifest, {}))
     for fan_out in (-1, 4):
         assert partition.draw(np.array([3, 1, 2], np.int32), 0, fan_out, 0).source.tolist() == [1, 2, 3, 3, 1, 2, 1]

@@ -1,1 +1,1 @@
-"""The Ray tasks that help to build a store."""
+"""Run a build's tasks on a Ray cluster."""

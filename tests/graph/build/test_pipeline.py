@@ -1,28 +1,33 @@
+"""The build as steps of tasks: its result whoever runs them, and how it resumes."""
+
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from raygnn.graph.build.hashed.sorting import SortPlan
 
 import raygnn
 from raygnn import InputError, RunError
+from raygnn.graph.dataflow import pieces, runner, steps
+from raygnn.graph.dataflow.runner import ThreadRunner
 from raygnn.graph.format import chunks
 from raygnn.graph.format.manifest import MANIFEST, edge_file
-from raygnn.sources.arrays.files import ArrayFiles
-from raygnn.sources.stores.request import StoreRequest
+from raygnn.sources.stores.request import BuildWorkers, StoreRequest
 from raygnn.spec.loading.loader import load_spec
 from raygnn.spec.task import Task
 from raygnn.storage.locations import open_folder
 from tests.support.graphs import make_store, save_arrays, untidy_graph
 from tests.support.places import contents
+from tests.support.steps import PicklingRunner
 
 
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_EDGES", 150)
     monkeypatch.setattr(chunks, "CHUNK_BYTES", 2000)
+    monkeypatch.setattr(pieces, "INLINE_BYTES", 800)
 
 
 @pytest.fixture
@@ -48,21 +53,34 @@ def neighbours(store):
     return [rows[node] for node in store.global_id()]
 
 
-def interrupt(monkeypatch, graph, output, partition):
-    """Fail at `partition`, and return the list to which later builds add the partitions that they sort."""
-    sort, sorted_later = SortPlan.sort, []
+def interrupt(monkeypatch, graph, output, piece):
+    """Fail at a piece whose name begins so. Return the pieces that were written, and a list of those written later."""
+    write, before, later = steps.write_piece, [], []
 
-    def failing(self, index, *places):
-        if index == partition:
+    def failing(folder, name, outputs):
+        if name.startswith(piece):
             raise OSError(28, "No space left on device")
-        return sort(self, index, *places)
+        before.append(name)
+        return write(folder, name, outputs)
 
-    monkeypatch.setattr(SortPlan, "sort", failing)
+    monkeypatch.setattr(steps, "write_piece", failing)
     with pytest.raises(RunError, match=r"No space left.*The same command resumes") as raised:
         raygnn.partition(graph=graph, output=output)
     assert raised.value.resumable
-    monkeypatch.setattr(SortPlan, "sort", lambda self, p, *places: sorted_later.append(p) or sort(self, p, *places))
-    return sorted_later
+    monkeypatch.setattr(steps, "write_piece", lambda *given: later.append(given[1]) or write(*given))
+    return before, later
+
+
+@pytest.mark.parametrize("source", ["arrays", "synthetic"])
+def test_the_store_is_the_same_whoever_runs_the_tasks(tmp_path, graph, monkeypatch, source):
+    monkeypatch.setattr(runner, "SMALL_STEP_BYTES", 0)
+    graph = graph if source == "arrays" else {"synthetic": {"nodes": 300, "degree": 6, "features": 5}}
+    spec, stores = load_spec({"graph": graph | {"partitioner": "mincut"}}).graph, []
+    for each in (ThreadRunner(1), ThreadRunner(4), PicklingRunner()):
+        place, workers = open_folder(tmp_path / str(len(stores))), BuildWorkers(lambda _, e=each: nullcontext(e))
+        StoreRequest(spec, Task(), workers=workers).write(place, 3, print, overwrite=False).close()
+        stores.append(contents(place))
+    assert stores[0] == stores[1] == stores[2]
 
 
 @pytest.mark.parametrize(
@@ -91,49 +109,81 @@ def test_one_partition_has_the_same_bytes_with_either_partitioner(tmp_path, edge
     assert replace(stores[0].manifest, fingerprint=stores[1].manifest.fingerprint) == stores[1].manifest
 
 
-def test_a_failed_build_resumes_without_its_input(place, graph, undisturbed, monkeypatch):
-    sorted_later = interrupt(monkeypatch, graph, place.location, 2)
+@pytest.mark.parametrize(
+    ("place", "piece"),
+    [
+        *(("local", each) for each in ("sorting-the-edges-1/1", "numbering", "grouping-the-features", "writing")),
+        ("s3", "grouping-the-features"),
+    ],
+    indirect=["place"],
+)
+def test_a_failed_build_repeats_no_finished_task(place, graph, undisturbed, monkeypatch, piece):
+    before, later = interrupt(monkeypatch, graph, place.location, piece)
     assert MANIFEST not in place.names()
-    monkeypatch.delattr(ArrayFiles, "open")
     raygnn.partition(graph=graph, output=place.location)
-    assert (sorted_later, contents(place)) == ([2], undisturbed)
+    assert contents(place) == undisturbed
+    assert later[0].startswith(piece) and all(name.endswith(".footers") for name in {*before} & {*later})
 
 
-def test_damaged_pieces_are_made_again(tmp_path, graph, undisturbed, monkeypatch):
-    sorted_later = interrupt(monkeypatch, graph, tmp_path / "store", 2)
-    work = tmp_path / "store"
-    for name in (".raygnn-pieces/runs/0/0-149", "parts/0/edges/0/source.npy", "parts/1/nodes/0/x.npy"):
-        (work / name).write_bytes((work / name).read_bytes()[:-1])
+def test_a_damaged_piece_is_made_again(tmp_path, graph, undisturbed, monkeypatch):
+    _, later = interrupt(monkeypatch, graph, tmp_path / "store", "sorting")
+    file = tmp_path / "store/.raygnn-pieces/reading-the-edges-1/1"
+    file.write_bytes(b"\xff" + file.read_bytes()[1:])
     store = raygnn.partition(graph=graph, output=tmp_path / "store")
-    assert (sorted_later, contents(open_folder(store.path))) == ([0, 2], undisturbed)
+    assert contents(open_folder(store.path)) == undisturbed
+    assert [name for name in later if name.startswith("reading-the-edges-1/")] == ["reading-the-edges-1/1"]
+
+
+def test_a_lost_piece_whose_input_is_gone_starts_the_build_again(tmp_path, graph, undisturbed, monkeypatch, capsys):
+    interrupt(monkeypatch, graph, tmp_path / "store", "numbering")
+    (tmp_path / "store/.raygnn-pieces/sorting-the-edges-1/0").unlink()
+    assert contents(open_folder(raygnn.partition(graph=graph, output=tmp_path / "store").path)) == undisturbed
+    assert "starts again" in capsys.readouterr().out
+
+
+def test_a_file_that_was_cut_short_is_written_again(tmp_path, graph, undisturbed, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="resumes"):
+        patch.setattr("raygnn.graph.build.publishing.encode_manifest", lambda _: open(tmp_path / "no/such"))  # noqa: SIM115
+        raygnn.partition(graph=graph, output=tmp_path / "store")
+    (tmp_path / "store/parts/1/nodes/0/x.npy").write_bytes(b"")
+    assert contents(open_folder(raygnn.partition(graph=graph, output=tmp_path / "store").path)) == undisturbed
 
 
 @pytest.mark.parametrize(
     ("place", "other"),
-    [("local", {"undirected": False}), pytest.param("s3", {"partitions": 5}, marks=pytest.mark.slow)],
+    [
+        ("local", {"undirected": False}),
+        ("local", {"partitions": 5}),
+        pytest.param("s3", {"partitions": 5}, marks=pytest.mark.slow),
+    ],
     indirect=["place"],
 )
 def test_pieces_of_another_build_are_not_used(place, graph, undisturbed, monkeypatch, other):
-    interrupt(monkeypatch, graph | other, place.location, 4 if "partitions" in other else 2)
+    interrupt(monkeypatch, graph | other, place.location, "writing")
     raygnn.partition(graph=graph, output=place.location)
     assert contents(place) == undisturbed
 
 
 @pytest.mark.slow
-def test_a_driver_killed_while_reading_keeps_its_runs(tmp_path, graph, undisturbed, monkeypatch):
+def test_a_killed_build_leaves_no_store_and_the_next_keeps_its_pieces(tmp_path, graph, undisturbed, monkeypatch):
     code = (
-        "import os, sys, raygnn; from raygnn.graph.format import chunks; from raygnn.graph.build.hashed import shuffle;"
-        "chunks.CHUNK_EDGES, grouped = 150, shuffle.grouped;"
-        "shuffle.grouped = lambda *edges: os.kill(os.getpid(), 9) if edges[2][0] else grouped(*edges);"
+        "import os, sys, raygnn; from raygnn.graph.format import chunks; from raygnn.graph.dataflow import adjacency;"
+        "chunks.CHUNK_EDGES, chunks.CHUNK_BYTES, adjacency._sorted = 150, 2000, lambda *_: os.kill(os.getpid(), 9);"
         f"raygnn.partition(graph={graph}, output=sys.argv[1])"
     )
     assert subprocess.run([sys.executable, "-c", code, tmp_path / "store"], timeout=120).returncode == -9
-    (run,) = tmp_path.glob("store/.raygnn-pieces/runs/0/*")
-    written = run.stat().st_mtime_ns
-    interrupt(monkeypatch, graph, tmp_path / "store", 0)
-    assert run.stat().st_mtime_ns == written
+    assert [entry.name for entry in (tmp_path / "store").iterdir()] == [".raygnn-pieces"]
+    before, _ = interrupt(monkeypatch, graph, tmp_path / "store", "numbering")
+    assert before[0].startswith("sorting")
     assert contents(open_folder(raygnn.partition(graph=graph, output=tmp_path / "store").path)) == undisturbed
     assert not list(tmp_path.rglob(".*"))
+
+
+def test_a_task_that_exceeds_memory_per_node_is_refused(tmp_path, graph, monkeypatch):
+    monkeypatch.setattr(runner, "SMALL_STEP_BYTES", 0)
+    with pytest.raises(InputError, match=r"needs 250MB on one node.*200MB at most.*resources\.memory_per_node"):
+        raygnn.partition(graph=graph, resources={"memory_per_node": "200MB"}, output=tmp_path / "store")
+    assert not (tmp_path / "store").exists()
 
 
 def test_the_number_of_partitions_can_follow_from_the_graph(place, graph, undisturbed):
@@ -145,7 +195,7 @@ def test_the_number_of_partitions_can_follow_from_the_graph(place, graph, undist
     location, manifest = store.location, store.manifest
     assert contents(open_folder(location)) == undisturbed
     assert len(place.sizes()) == len(undisturbed)
-    assert seen[0].nodes == 90 and manifest.edges < seen[0].edges <= 2 * 420
+    assert seen[0].nodes == 90 and seen[0].edges == manifest.edges
     assert request.obtain(lambda _: 3, said.append).location == location and said[-1].startswith("Reusing")
 
 
