@@ -122,7 +122,8 @@ def test_a_failed_build_repeats_no_finished_task(place, graph, undisturbed, monk
     assert MANIFEST not in place.names()
     raygnn.partition(graph=graph, output=place.location)
     assert contents(place) == undisturbed
-    assert later[0].startswith(piece) and all(name.endswith(".footers") for name in {*before} & {*later})
+    tasks = [name for name in later if not name.endswith(".footers")]
+    assert tasks[0].startswith(piece) and not {*before} & {*tasks}
 
 
 def test_a_damaged_piece_is_made_again(tmp_path, graph, undisturbed, monkeypatch):
@@ -143,7 +144,7 @@ def test_a_lost_piece_whose_input_is_gone_starts_the_build_again(tmp_path, graph
 
 def test_a_file_that_was_cut_short_is_written_again(tmp_path, graph, undisturbed, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(RunError, match="resumes"):
-        patch.setattr("raygnn.graph.build.publishing.encode_manifest", lambda _: open(tmp_path / "no/such"))  # noqa: SIM115
+        patch.setattr("raygnn.graph.build.publishing.encode_manifest", lambda _: (tmp_path / "none").read_bytes())
         raygnn.partition(graph=graph, output=tmp_path / "store")
     (tmp_path / "store/parts/1/nodes/0/x.npy").write_bytes(b"")
     assert contents(open_folder(raygnn.partition(graph=graph, output=tmp_path / "store").path)) == undisturbed

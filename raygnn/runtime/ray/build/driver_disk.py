@@ -43,7 +43,7 @@ def is_here(stamp: Stamp) -> bool:
 
 @ray.remote(num_cpus=0, max_concurrency=8, **UNCOUNTED)
 class FileServer:
-    """The actor that reads and writes the driver's disk for other nodes. Calls are idempotent, so Ray may retry them."""
+    """The actor that reads and writes the driver's disk for other nodes. Ray may repeat any of its calls."""
 
     def call(self, function: Any, *arguments: Any) -> Any:
         try:
