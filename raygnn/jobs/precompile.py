@@ -8,10 +8,13 @@ import torch
 from torch_geometric.nn import GCN
 
 from raygnn.fullgraph.traced import trial
+from raygnn.graph.dataflow.adjacency import Adjacency, EdgeRange
+from raygnn.graph.dataflow.arrays import StoredArray
+from raygnn.graph.dataflow.runner import ThreadRunner
+from raygnn.graph.dataflow.steps import Steps
 from raygnn.graph.format.schema import FeatureGroup, Features
-from raygnn.graph.partition.adjacency import EdgeSorter
-from raygnn.graph.partition.coarsen import cluster
-from raygnn.graph.partition.level import Level
+from raygnn.graph.partition import incremental, multilevel
+from raygnn.graph.partition.level import Level, NodeWeights
 from raygnn.models.builtin.base import all_models
 from raygnn.models.cpu import pointers
 from raygnn.models.ops import dropout
@@ -41,4 +44,16 @@ def precompile() -> None:
         for undirected in (False, True):
             spec = load_spec({"graph": {"arrays": folder, "undirected": undirected}})
             StoreRequest(spec.graph, spec.task).write(open_folder(folder / "store"), 2, print, overwrite=True).close()
-        cluster(Level(EdgeSorter(folder, 1, 1).finish("keep"), False, np.ones((1, 3))), cap=1.0)
+        compile_mincut(Steps(ThreadRunner(), open_folder(folder / "work"), folder, print))
+
+
+def compile_mincut(steps: Steps) -> None:
+    """Partition a ring with chords and some isolated nodes as if it were large, and place all its nodes as new ones."""
+    degree, ring = np.repeat([4, 0], [400, 320]), np.arange(400)
+    chords = np.random.default_rng(0).permutation(ring)
+    neighbours = np.stack([np.roll(ring, 1), np.roll(ring, -1), chords, np.argsort(chords)], axis=1)
+    source = StoredArray.of(neighbours.astype(np.int32).ravel())
+    adjacency = Adjacency([EdgeRange(0, len(degree), StoredArray.of(degree), {"source": source})])
+    weights = NodeWeights(StoredArray.of(np.ones((len(degree), 3), np.int32)), np.full(3, len(degree)))
+    multilevel.partition(steps, Level(adjacency, weights, []), 2, small=0)
+    incremental.place_new_nodes(steps, adjacency, StoredArray.full(len(degree), -1, np.int16), np.zeros(2, np.int64))

@@ -1,1 +1,1 @@
-"""Balanced min-cut partitioning that keeps the edges on disk."""
+"""Assign nodes to partitions, by a hash or by a balanced min-cut. Both run as steps of tasks."""

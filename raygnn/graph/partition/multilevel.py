@@ -1,76 +1,43 @@
 """Multilevel partitioning: coarsen until the graph is small, cut that with METIS, and refine level by level."""
 
-from pathlib import Path
-
 import numpy as np
-import pymetis
-from scipy.sparse import csr_array
 
-from raygnn.graph.partition.adjacency import Adjacency
-from raygnn.graph.partition.coarsen import cluster, contract
+from raygnn.graph.dataflow.arrays import StoredArray
+from raygnn.graph.dataflow.steps import Steps
+from raygnn.graph.partition.cluster import Clustering, cluster
+from raygnn.graph.partition.coarsest import cut_coarsest
+from raygnn.graph.partition.contract import contract
 from raygnn.graph.partition.level import Level
+from raygnn.graph.partition.moves import Balance
 from raygnn.graph.partition.refine import Refiner
 
-IMBALANCE = 0.05
-SMALL_GRAPH = 1_000_000  # nodes plus edges that METIS is given, at most, if the graph coarsens that far
+SMALL_GRAPH = 1_000_000
+"""A graph with more nodes and edges than this is coarsened before METIS gets it."""
 _CLUSTERS_PER_PART = 48
-_ATTEMPTS = 8
+_STALLED = 0.95  # Coarsening ends when a larger share of the nodes would remain.
 
 
-def partition(adjacency: Adjacency, counts: np.ndarray, parts: int, scratch: Path) -> np.ndarray:
-    """Return each node's part. `adjacency` is symmetric, and each column of `counts` is to be balanced."""
-    if adjacency.nodes <= parts:
-        return np.arange(adjacency.nodes, dtype=np.int16)
-    totals = np.maximum(counts.sum(axis=0), 1)
-    limit = np.maximum((1 + IMBALANCE) * totals / parts, np.ceil(totals / parts)) / totals
-    # At the price `edges`, an average node's worth of overload costs as much as cutting all its edges.
-    prices = max(adjacency.edges, 1) * 2.0 ** np.arange(-7, 5)
-
-    levels, groupings = [Level(adjacency, False, counts / totals)], []
-    while levels[-1].nodes + levels[-1].adjacency.edges > SMALL_GRAPH:
-        clusters = cluster(levels[-1], cap=1 / (parts * _CLUSTERS_PER_PART))
-        if clusters.max() > 0.95 * levels[-1].nodes:
+def partition(steps: Steps, finest: Level, parts: int, small: int | None = None) -> StoredArray:
+    """Return each node's part, as int16. `small` replaces `SMALL_GRAPH`. The caller drops the pieces of `finest`."""
+    small = SMALL_GRAPH if small is None else small
+    if finest.nodes <= parts:
+        return StoredArray.of(np.arange(finest.nodes, dtype=np.int16))
+    level, finer, fewest = finest, list[tuple[Level, Clustering]](), parts * _CLUSTERS_PER_PART
+    while level.size > small and level.nodes > 2 * fewest:
+        clustering = cluster(steps, level, fewest)
+        if clustering.count > _STALLED * level.nodes:
+            steps.drop(clustering.pieces)
             break
-        groupings.append(clusters)
-        levels.append(contract(levels[-1], clusters, scratch))
+        finer.append((level, clustering))
+        level = contract(steps, level, clustering)
 
-    part = _cut_small_graph(levels.pop(), parts, limit, prices)
-    while levels:
-        refiner = Refiner(levels.pop(), part[groupings.pop()], parts, limit)
-        refiner.run(prices)
-        part = refiner.part
-    return part
-
-
-def _cut_small_graph(level: Level, parts: int, limit: np.ndarray, prices: np.ndarray) -> np.ndarray:
-    """Partition the coarsest graph.
-
-    METIS balances only one node weight here. So it is run on several blends of the weights, each result is refined, and
-    the best is kept.
-    """
-    block = level.whole
-    source, target = block.source, block.target
-    weight = (block.value if level.weighted else np.ones(len(source), np.int64)) * (source != target)
-    simple = csr_array((weight, (target, source)), shape=(level.nodes, level.nodes))
-    simple.eliminate_zeros()
-    graph = pymetis.CSRAdjacency(simple.indptr, simple.indices)
-    blends = np.random.default_rng(0).dirichlet(np.ones(len(limit)), _ATTEMPTS)
-    blends[0] = 1 / len(limit)
-
-    results = []
-    for attempt, blend in enumerate(blends):
-        # METIS prints complaints when it is left with a part that has nothing to split.
-        if simple.nnz and level.nodes >= 8 * parts:
-            bulk = np.minimum(level.weights @ blend, 1 / (8 * parts))
-            options = pymetis.Options(seed=attempt, ufactor=int(1000 * IMBALANCE / 2))
-            vweights = (bulk * 100 * level.nodes).astype(np.int64) + 1
-            cut = pymetis.part_graph(
-                parts, graph, vweights=vweights, eweights=simple.data, options=options, recursive=False
-            )
-            part = np.asarray(cut.vertex_part).astype(np.int16)
-        else:
-            part = (np.random.default_rng(attempt).permutation(level.nodes) % parts).astype(np.int16)
-        refiner = Refiner(level, part, parts, limit)
-        refiner.run(prices)
-        results.append((round(refiner.overload, 3), weight[part[source] != part[target]].sum(), part))
-    return min(results, key=lambda result: result[:2])[2]
+    balance = Balance.of(finest, parts)
+    refiner = Refiner(steps, balance, *cut_coarsest(steps, level, balance, small))
+    if level.size > small:  # METIS has not seen all its edges.
+        refiner.refine(level)
+    for fine, clustering in reversed(finer):
+        refiner.project(clustering.cluster)
+        for pieces in (*level.pieces, clustering.pieces):
+            steps.drop(pieces)
+        refiner.refine(level := fine)
+    return refiner.part

@@ -1,96 +1,100 @@
-"""Moving single nodes between parts, to lower the cut and to restore the balance.
+"""Refine a level's partition by ranges.
 
-A move is made when the edges it saves outweigh the overload it causes, at some price per unit of overload.
-The price rises from sweep to sweep, so the cheapest repairs come first, and two parts that are each full in a
-different quantity can still trade nodes.
+A wave's tasks each propose moves for one range, as if no other range moved. Then one task goes through the proposals
+with the true loads, and makes those that still pay. So ranges that run at once cannot overfill a part together.
 """
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from raygnn.graph.compiled import kernel
-from raygnn.graph.partition.level import Level
-from raygnn.graph.prefetch import AHEAD, prefetch
+from raygnn.graph.compiled import read_only
+from raygnn.graph.dataflow.adjacency import EdgeRange
+from raygnn.graph.dataflow.arrays import StoredArray
+from raygnn.graph.dataflow.pieces import Outputs, Piece
+from raygnn.graph.dataflow.steps import Pieces, Steps
+from raygnn.graph.dataflow.tasks import task
+from raygnn.graph.format import chunks
+from raygnn.graph.partition.level import Level, NodeWeights, Rows, waves
+from raygnn.graph.partition.moves import MOST_POLISHING_SWEEPS, PROHIBITIVE, Balance, accept_moves, move_nodes
 
-_PROHIBITIVE = 1e18
-_MOST_POLISHING_SWEEPS = 8
+_STEP = "refining the cut"
+_WORTHWHILE = 0.005  # A range is polished again if the last sweep saved more than this share of its cut.
 
 
 class Refiner:
-    """Improves the assignment `part` in place. `limit` is a part's largest share of each balanced quantity."""
+    """Holds a partition, and improves it level by level."""
 
-    def __init__(self, level: Level, part: np.ndarray, parts: int, limit: np.ndarray) -> None:
-        self.part = part
-        self._level, self._limit = level, limit
-        self._load = level.totals(part, parts)
+    def __init__(self, steps: Steps, balance: Balance, pieces: Pieces, best: Piece) -> None:
+        """`best`, one of `pieces`, has each node's `part`, each part's `load`, and the `overload`."""
+        self._steps, self._balance, self._pieces, self._state = steps, balance, pieces, best
+        self._sweeps = 0
 
     @property
-    def overload(self) -> float:
-        """By how much the parts exceed their limits, in total."""
-        return float(np.maximum(self._load - self._limit - 1e-12, 0).sum())
+    def part(self) -> StoredArray:
+        part: StoredArray = self._state["part"]
+        return part
 
-    def run(self, prices: np.ndarray) -> None:
-        """Sweep at each of the rising `prices` while any part is overloaded, then make moves that add no overload."""
-        for price in prices:
-            if self.overload == 0:
+    def project(self, cluster: StoredArray) -> None:
+        """Go to the finer level whose nodes are in these clusters."""
+        rows = min(chunks.CHUNK_EDGES, len(cluster))
+        memory = self.part.nbytes + 2 * len(cluster) + 16 * rows
+        self._replace(self._steps.run(_STEP, [task(memory, _projected, self._state, cluster, rows)]))
+
+    def refine(self, level: Level) -> None:
+        """Sweep at each of the rising prices while any part is overloaded, then make moves that add no overload."""
+        spans = level.adjacency.ranges
+        for price in self._balance.prices:
+            if self._state["overload"] == 0:
                 break
-            self.sweep(price)
-        for _ in range(_MOST_POLISHING_SWEEPS):
-            if self.sweep(_PROHIBITIVE) <= self._level.nodes // 1000:
-                break
+            self._sweep(spans, level.weights, price)
+        for _ in range(MOST_POLISHING_SWEEPS):
+            spans = self._sweep(spans, level.weights, PROHIBITIVE)
 
-    def sweep(self, price: float) -> int:
-        """Move each node to its best part, and return how many moved."""
-        moved, pull = 0, np.zeros(len(self._load))
-        for block in self._level.blocks():
-            edges = block.start, block.indptr, block.source, block.value
-            moved += _move(*edges, self._level.weights, self._limit, price, self.part, self._load, pull)
-        return moved
+    def _sweep(self, spans: Sequence[EdgeRange], weights: NodeWeights, price: float) -> list[EdgeRange]:
+        """Move each node of these ranges to its best part. Return the ranges that are worth another sweep."""
+        self._sweeps += 1
+        again, shared = [], (self._balance, price)
+        for wave in waves(spans, self._sweeps):
+            memory = [self.part.nbytes + span.nbytes + 96 * len(span.degree) for span in wave]
+            tasks = [
+                task(size, _propose, span, weights.of(span), self._state, *shared)
+                for span, size in zip(wave, memory, strict=True)
+            ]
+            proposals = self._steps.run(_STEP, tasks)
+            if most := max(len(piece["nodes"]) for piece in proposals):
+                accepting = task(self.part.nbytes + 96 * most, _accept, list(proposals), self._state, *shared)
+                self._replace(self._steps.run(_STEP, [accepting]))
+                is_overloaded = self._state["overload"] > 0
+                for span, piece, (moved, gain) in zip(wave, proposals, self._state["accepted"], strict=True):
+                    if gain > _WORTHWHILE * piece["cut"] or (moved and is_overloaded):
+                        again.append(span)
+            self._steps.drop(proposals)
+        return again
+
+    def _replace(self, pieces: Pieces) -> None:
+        self._steps.drop(self._pieces)
+        self._pieces, self._state = pieces, pieces[0]
 
 
-@kernel
-def _move(
-    start: int,
-    indptr: np.ndarray,
-    source: np.ndarray,
-    weight: np.ndarray,
-    weights: np.ndarray,
-    limit: np.ndarray,
-    price: float,
-    part: np.ndarray,
-    load: np.ndarray,
-    pull: np.ndarray,
-) -> int:
-    moved = 0
-    for row in range(len(indptr) - 1):
-        node = start + row
-        own = part[node]
-        for edge in range(indptr[row], indptr[row + 1]):
-            prefetch(part, source[min(edge + AHEAD, len(source) - 1)])
-            if source[edge] != node:
-                pull[part[source[edge]]] += weight[edge] if len(weight) else 1
-        back_pressure = 0.0
-        for quantity in range(len(limit)):
-            back_pressure += min(max(load[own, quantity] - limit[quantity], 0.0), weights[node, quantity])
-        best, best_score, own_pull = own, 0.0, pull[own]
-        for other in range(len(pull)):
-            gain = pull[other] - own_pull
-            pull[other] = 0
-            if other == own or (gain < 0 and back_pressure == 0):
-                continue
-            strain, evening = 0.0, 0.0
-            for quantity in range(len(limit)):
-                share = weights[node, quantity]
-                strain += min(max(load[other, quantity] + share - limit[quantity], 0.0), share)
-                evening += share * (load[own, quantity] - share - load[other, quantity])
-            change = back_pressure - strain
-            # `evening` is far below one edge. It decides ties in favour of the lighter part.
-            score = gain + (price * change if abs(change) > 1e-14 else 0.0) + 0.1 * evening
-            if score > best_score + 1e-18:
-                best, best_score = other, score
-        if best != own:
-            for quantity in range(len(limit)):
-                load[own, quantity] -= weights[node, quantity]
-                load[best, quantity] += weights[node, quantity]
-            part[node] = best
-            moved += 1
-    return moved
+def _projected(state: Piece, cluster: StoredArray, rows: int) -> Outputs:
+    coarse, part = state["part"].read(), np.empty(len(cluster), np.int16)
+    for at, own in enumerate(cluster.chunks(rows)):
+        part[at * rows : (at + 1) * rows] = coarse[own]
+    return {"part": part, "load": state["load"].read(), "overload": state["overload"]}
+
+
+def _propose(span: EdgeRange, weights: NodeWeights, state: Piece, balance: Balance, price: float) -> Outputs:
+    part, shares, limit = state["part"].whole(), weights.shares(), read_only(balance.limit)
+    own, gains = part[span.start : span.stop].copy(), np.zeros(len(shares), np.float32)
+    _, cut = move_nodes(*Rows.read(span), shares, limit, price, part, own, state["load"].read(), gains)
+    rows = np.flatnonzero(own != part[span.start : span.stop])
+    return {"nodes": rows + span.start, "part": own[rows], "gain": gains[rows], "shares": shares[rows], "cut": cut}
+
+
+def _accept(proposals: Sequence[Piece], state: Piece, balance: Balance, price: float) -> Outputs:
+    part, load, accepted = state["part"].read(), state["load"].read(), []
+    for each in proposals:
+        moves = each["nodes"].read(), each["part"].read(), each["gain"].read(), read_only(each["shares"].read())
+        accepted.append(accept_moves(*moves, read_only(balance.limit), price, part, load))
+    return {"part": part, "load": load, "overload": balance.overload(load), "accepted": accepted}
