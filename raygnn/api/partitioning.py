@@ -41,8 +41,11 @@ def partition(
         The store. Print it for its edge cut and the balance of its partitions.
     """
     checked = read_job(job, overrides, keys)
-    if checked.spec.graph.store is not None:
-        raise InputError("graph.store: this graph is partitioned already. Name the input that it was made from")
+    if checked.spec.graph.store is not None and checked.spec.graph.split is None and checked.spec.task.labels is None:
+        raise InputError(
+            "graph.store: this graph is partitioned already. Name the input that it was made from, or give the store "
+            "new labels with task.labels or graph.split"
+        )
     path = given_location(output, "output")
     check_output(path, "output")
     request, trainers = checked.store_request(), checked.spec.resources.trainers

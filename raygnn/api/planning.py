@@ -1,5 +1,6 @@
 """`raygnn.plan`: where a job's actors would run and how much memory they would need, without starting them."""
 
+import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -17,6 +18,7 @@ from raygnn.jobs.checks.settings import check_fit
 from raygnn.jobs.job import read_job
 from raygnn.jobs.model_memory import RequestFor, request_for_dimensions, request_for_store
 from raygnn.jobs.planning import JobPlanning, workload_from_store
+from raygnn.planning.build import BuildPlan
 from raygnn.planning.memory.device_graph import obstacle_to_device
 from raygnn.planning.memory.estimates import Estimates
 from raygnn.planning.nodes import Machine, Node, ResourcesUnavailable
@@ -24,6 +26,7 @@ from raygnn.planning.placement.layout import Layout
 from raygnn.planning.placement.planner import guessing
 from raygnn.runtime.backend import Backend, backend_for
 from raygnn.sampling.schedule.steps import Schedule
+from raygnn.sources.stores.cache import default_cache
 from raygnn.spec.defaults.first_release import DEFAULTS
 from raygnn.spec.errors import InputError
 from raygnn.spec.job import MOST_TRAINERS, JobSpec
@@ -38,8 +41,8 @@ _OBJECT_STORE_SHARE = 0.3  # of a node's memory, which Ray by default sets aside
 class Plan:
     """Which actor would go on which node, with its steady and its start-up memory. Print it to see the details."""
 
-    def __init__(self, layout: Layout, split: Split | None = None) -> None:
-        self._layout, self._split = layout, split
+    def __init__(self, layout: Layout, build: BuildPlan | None, split: Split | None = None) -> None:
+        self._layout, self._build, self._split = layout, build, split
 
     @property
     def fits(self) -> bool:
@@ -54,6 +57,15 @@ class Plan:
     def nodes(self) -> list[dict[str, Any]]:
         """For each node in use, its `name`, `actors` and `starts`, and sizes in bytes such as `budget` and `peak`."""
         return [node.to_dict() for node in self._layout.nodes]
+
+    @property
+    def build(self) -> dict[str, float] | None:
+        """What building the store takes, unless the job names one.
+
+        That is `seconds` with so many `tasks` at a time, `cpu_s`, and in bytes each task's `memory`, the most `disk`
+        and the `store`'s size.
+        """
+        return self._build.to_dict() if self._build else None
 
     @property
     def dependencies(self) -> dict[str, Any] | None:
@@ -94,7 +106,7 @@ def plan(
         request = checked.store_request()
         opened = request.obtain(lambda graph: request.partitions or planning.planner.partitions(nodes, graph), print)
         opened.close()
-        store = opened.location, opened.manifest
+        store, graph, count = (opened.location, opened.manifest), opened.manifest.dimensions, opened.manifest.partitions
         if checked.warm_start is not None:
             checked.warm_start.check_graph(checked.spec.graph, *store)
         check_fit(checked, store[1])
@@ -104,9 +116,13 @@ def plan(
         workload_of = workload_from_store(*store, layerwise=layerwise, has_sums=bool(schedule.stored_sum))
     else:
         row_bytes = size.features * (4 if checked.spec.graph.feature_dtype == "fp32" else 2)
-        graph = Dimensions(size.nodes, size.edges, size.features, size.classes, row_bytes)
-        count = checked.spec.graph.partitions
-        workload_of = guessing(graph, planning.planner.partitions(nodes, graph) if count == "auto" else count)
+        seeds = size.edges // 2 if checked.spec.task.on_edges else size.nodes
+        graph, given = (
+            Dimensions(size.nodes, size.edges, size.features, size.classes, row_bytes),
+            checked.spec.graph.partitions,
+        )
+        count = planning.planner.partitions(nodes, graph) if given == "auto" else given
+        workload_of, graph = guessing(graph, count), replace(graph, seeds=seeds)
         layerwise = checked.spec.task.inference != "sampled"
     checked = checked.fitted(store[1] if store else None)
     planning = JobPlanning(checked, checked.spec)
@@ -124,14 +140,30 @@ def plan(
         checked.check_code(store[1], layout.shards)
         EvaluationSetup.of(checked, *store, Schedule.of(checked.spec, store[1], layout.shards), DEFAULTS).check()
     layout.notes.extend(notes)
+    build = None if checked.spec.graph.store else BuildPlan.of(checked.spec, nodes, graph, count)
+    if build is not None:
+        layout.notes.append(build.describe())
+        problem = size and (build.problem or (None if groups else _lack_of_disk(checked.spec, build)))
+        layout = replace(layout, problem=layout.problem or problem)
     if not layout.is_full_graph or layout.problem is not None:
-        return Plan(layout)
+        return Plan(layout, build)
     if store is None or not isinstance(store[0], Path):
         layout.notes.append("Which neighbours would be cached can be shown only for a store on this machine's disk.")
-        return Plan(layout)
+        return Plan(layout, build)
     estimates = planner.estimates(layout.device > 0, workload_of(checked.spec, layout.shards))
     costs = planning.measured_costs(store[1].dimensions, estimates.on_gpus)
-    return Plan(layout, _preview(store[0], store[1], layout, estimates, costs, checked.spec.training.remote_neighbors))
+    return Plan(
+        layout, build, _preview(store[0], store[1], layout, estimates, costs, checked.spec.training.remote_neighbors)
+    )
+
+
+def _lack_of_disk(spec: JobSpec, build: BuildPlan) -> str | None:
+    """Say if the build would fill this machine's disk. A build of a real graph checks that itself."""
+    cache = spec.graph.cache_dir or default_cache()
+    if not isinstance(cache, Path):
+        return None
+    free = shutil.disk_usage(next(each for each in (cache, *cache.parents) if each.exists())).free
+    return build.estimate.lack_of_disk(cache, free, "graph.cache_dir")
 
 
 def _preview(

@@ -39,11 +39,11 @@ class WithDirections:
                 missing = set(self.trained_edges) - set(names)
                 edges = add_reverses(edges, {name for name in names if name.reversed() in missing})
             elif spec.undirected is None:
-                edges = add_reverses(edges, _types_to_reverse(graph))
+                edges = add_reverses(edges, types_to_reverse(graph))
             yield replace(graph, edges=edges)
 
 
-def _types_to_reverse(graph: GraphInput) -> set[EdgeName]:
+def types_to_reverse(graph: GraphInput) -> set[EdgeName]:
     """Return the edge types that need a reverse for messages to reach the node types that the task predicts on."""
     labels, names, found = graph.labels, [each.name for each in graph.edges], list[EdgeName]()
     wanted = list(dict.fromkeys([labels.node_type, *(name.target for name in labels.edges)]))

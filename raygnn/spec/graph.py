@@ -29,11 +29,8 @@ NODE_TYPE, EDGE_TYPE = "node", "to"  # The type names of a homogeneous graph.
 
 _TypeName = Annotated[str, Field(min_length=1, max_length=200)]
 _FIXED_IN_A_STORE = (
-    "split",
     "undirected",
     "merge_repeats",
-    "ignore",
-    "withhold",
     "feature_dtype",
     "partitioner",
     "keep_partitions",
@@ -217,7 +214,7 @@ class Graph(Section):
         if (
             self.split
             and self.split.column
-            and (self.ogb or self.synthetic or (self.split.table and not self.edge_tables))
+            and (self.ogb or self.synthetic or (self.split.table and not (self.edge_tables or self.store)))
         ):
             raise KeyProblem("split", "a split column needs a table. Give fractions instead")
         if self.keep_partitions and self.partitioner == "hash":

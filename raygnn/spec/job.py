@@ -328,10 +328,16 @@ class JobSpec(Section):
             raise KeyProblem(
                 "resources.graph_on", f"device is for uniform and labor sampling, and {obstacle}. Set it to auto"
             )
-        for key, table in (("labels", self.task.labels), ("negatives.hard", self.task.negatives.hard)):
-            if table is not None and not self.graph.edge_tables:
-                problem = "was fixed when the store was written" if self.graph.store else "needs a graph of tables"
-                raise KeyProblem(f"task.{key}", f"{problem}. Remove it")
+        graph, task = self.graph, self.task
+        for key, is_unused in (
+            ("task.labels", task.labels is not None and not (graph.edge_tables or graph.store)),
+            ("task.negatives.hard", task.negatives.hard is not None and not graph.edge_tables),
+            ("graph.ignore", graph.store and graph.ignore and task.labels is None),
+            ("graph.withhold", graph.store and not graph.withhold and task.labels is None),
+        ):
+            if is_unused:
+                problem = "was fixed when the store was written" if graph.store else "needs a graph of tables"
+                raise KeyProblem(key, f"{problem}. Remove it")
         if self.graph.split and self.graph.split.table and (self.task.on_edges or self.task.labels):
             raise KeyProblem("graph.split.table", "is for labels in a node table. Put the column beside the labels")
         if self.graph.keep_partitions and self.training.init_from is None:

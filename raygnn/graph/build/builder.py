@@ -3,6 +3,7 @@
 The driver only plans the tasks and reads their summaries. Which partition each node gets is a parameter.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -48,10 +49,21 @@ class SortedGraph:
         return Dimensions.of(nodes, edges, len(targets.classes), len(self.rows.split), bool(targets.time))
 
 
-def sort_graph(steps: Steps, graph: GraphInput, build_config: BuildConfig, feature_dtype: str) -> SortedGraph:
-    """Do all the steps that do not depend on the number of partitions."""
+def sort_graph(
+    steps: Steps,
+    graph: GraphInput,
+    build_config: BuildConfig,
+    feature_dtype: str,
+    check_size: Callable[[Dimensions], None],
+) -> SortedGraph:
+    """Do all the steps that do not depend on the number of partitions.
+
+    `check_size` may refuse the graph. It is called with more and more of the graph's size, before steps that need room.
+    """
+    check_size(_most_dimensions(graph, [Features([], "float32", "dense", 0)] * len(graph.nodes)))
     graph, rows = with_rules(steps, *find_targets(steps, graph, build_config))
     features = inspect_features(steps, graph.nodes, feature_dtype, graph.notes)
+    check_size(_most_dimensions(graph, features))
     edges, pieces = read_edges(steps, graph)
     is_open = all(each.given_undirected is None for each in graph.edges)
     if build_config.learns and not build_config.task.on_edges and is_open:
@@ -59,10 +71,8 @@ def sort_graph(steps: Steps, graph: GraphInput, build_config: BuildConfig, featu
     return SortedGraph(graph, rows, features, edges, pieces)
 
 
-def write_store(
-    steps: Steps, done: SortedGraph, partitioner: Partitioner, partitions: int, fingerprint: str, store: Folder
-) -> Manifest:
-    """Partition the graph and write its arrays in `store`. Return their manifest, which is not yet written."""
+def write_store(steps: Steps, done: SortedGraph, partitioner: Partitioner, partitions: int, store: Folder) -> Manifest:
+    """Partition the graph and write its arrays in `store`. Return their manifest, without its fingerprint."""
     graph, rows = done.graph, done.rows
     steps.depend_on(partitions)
     if partitions == 1:
@@ -77,7 +87,15 @@ def write_store(
     node_types, node_files = partition_nodes(steps, graph.nodes, done.features, numbered)
     targets, seed_files = target_files(steps, rows, numbered)
     sizes, checksums = write_files(steps, store, edge_files | node_files | seed_files)
-    return Manifest(fingerprint, node_types, edge_types, targets, sizes, graph.notes, checksums)
+    return Manifest("", node_types, edge_types, targets, sizes, graph.notes, checksums)
+
+
+def _most_dimensions(graph: GraphInput, features: list[Features]) -> Dimensions:
+    """Return the graph's sizes as they are if no edge is merged or held out."""
+    labels, nodes = graph.labels, [(each.name, each.count, x) for each, x in zip(graph.nodes, features, strict=True)]
+    seeds = sum(block.rows for each in graph.edges if each.name in labels.edges for block in each.blocks)
+    seeds = seeds or (0 if labels.y is None else len(labels.y))
+    return Dimensions.of(nodes, [(each.most_stored, each.columns) for each in graph.edges], 0, seeds, False)
 
 
 def _check_seeds_get_messages(steps: Steps, edges: list[SortedEdges], rows: TargetRows) -> None:

@@ -166,7 +166,8 @@ def _rebuilding(job: Job, recorded: Mapping[str, Any], trained_on: TrainedGraph)
     """Return a request that rebuilds the run's store, with the same splits. Raise if the input is not the run's."""
     spec, run = job.spec, trained_on.run
     try:
-        split = _section(Split, trained_on.conventions.get("split"), "graph.split") or spec.graph.split
+        known = None if spec.graph.store else trained_on.conventions.get("split")
+        split = _section(Split, known, "graph.split") or spec.graph.split
         graph = spec.graph.model_copy(update={"split": split})
         negatives = _section(Negatives, recorded["task"].get("negatives"), "task.negatives") or Negatives()
         task = spec.task.model_copy(update={"negatives": negatives})

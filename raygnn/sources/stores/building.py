@@ -1,23 +1,21 @@
 """Run a resumable build. Its pieces wait in a hidden work folder until the store is published."""
 
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import raygnn
-from raygnn.graph.build.builder import sort_graph, write_store
+from raygnn.graph.build.estimate import BuildEstimate
 from raygnn.graph.build.publishing import StorePublisher
 from raygnn.graph.dataflow.arrays import PieceLost
 from raygnn.graph.dataflow.runner import Runner
 from raygnn.graph.dataflow.steps import DRAFTS, PROGRESS_PERIOD_S, Steps
-from raygnn.graph.format.build_config import BuildConfig
 from raygnn.graph.format.dimensions import Dimensions
 from raygnn.graph.format.manifest import BUILDER, Manifest
 from raygnn.graph.format.store_files import OpenStore
-from raygnn.graph.partition.structure import Partitioner
-from raygnn.sources.source import Source
+from raygnn.sources.stores.pipelines import Pipeline
 from raygnn.spec.errors import Fault, GaveUp, InputError, Interrupted, listing
 from raygnn.spec.units import format_span
 from raygnn.storage import atomic
@@ -27,29 +25,25 @@ from raygnn.storage.folders import LEASE, UNFINISHED, Folder, WriterLock, lockin
 
 @dataclass(frozen=True)
 class Build:
-    """Builds the store of one source: locks the work folder, runs the steps, publishes the store, and cleans up."""
+    """Builds one store: locks the work folder, runs the steps, publishes the store, and cleans up."""
 
-    source: Source
-    build_config: BuildConfig
-    feature_dtype: str
+    pipeline: Pipeline
     fingerprint: str
-    partitioner: Partitioner
     runner: Callable[[Callable[[str], None]], AbstractContextManager[Runner]]
     work: Folder
+    key: str
+    """The setting that chose the folder, for errors."""
     say: Callable[[str], None]
 
-    def run(
-        self, find: Callable[[], OpenStore | None], choose: Callable[[Dimensions], StorePublisher], key: str
-    ) -> OpenStore:
+    def run(self, find: Callable[[], OpenStore | None], choose: Callable[[Dimensions], StorePublisher]) -> OpenStore:
         """Build the store, or resume from the pieces in the work folder, and return it open.
 
         Args:
             find: Returns the store if another process has built it meanwhile.
             choose: Is called once the graph's size is known. It gives the store's folder and number of partitions.
-            key: The setting that chose the folder, for errors.
         """
         folders = _folders_to_remove(self.work)
-        with _resumable(self.work, key), locking(self.work, self.say) as lock:
+        with _resumable(self.work, self.key), locking(self.work, self.say) as lock:
             try:
                 store = find() or self._build(lock, choose)
             except InputError:
@@ -73,21 +67,31 @@ class Build:
             return self._attempt(runner, lock, choose)
 
     def _attempt(self, runner: Runner, lock: WriterLock, choose: Callable[[Dimensions], StorePublisher]) -> OpenStore:
-        def fill(write: Callable[[Folder], Manifest], store: Folder) -> Manifest:
-            manifest = write(store)
+        work = self.work.location
+        free = shutil.disk_usage(work).free if isinstance(work, Path) else None
+
+        def check_disk(estimate: BuildEstimate) -> None:
+            """A build that resumes has passed this check, and its pieces have taken some of the room since."""
+            if (
+                free is not None
+                and not steps.is_resumed
+                and (lack := estimate.lack_of_disk(Path(work).parent, free, self.key))
+            ):
+                raise InputError(lack)
+
+        def fill(store: Folder) -> Manifest:
+            manifest = prepared.write(publisher.partitions, store)
             lock.confirm()
             if lock.lost:
                 raise Fault(f"Another process has taken over the build in {self.work}")
-            return manifest
+            return replace(manifest, fingerprint=self.fingerprint, builder=BUILDER)
 
         with atomic.draft_in(self.work.drafts) as draft:
             (draft / "scratch").mkdir()  # After a crash, `sweep_drafts` would not remove an empty draft folder.
             steps = Steps(runner, self.work, draft / "scratch", self.say)
-            with self.source.open(steps) as graph:
-                done = sort_graph(steps, graph, self.build_config, self.feature_dtype)
-                publisher = choose(done.dimensions)
-                write = partial(write_store, steps, done, self.partitioner, publisher.partitions, self.fingerprint)
-                store = publisher.publish(partial(fill, write))
+            with self.pipeline.prepare(steps, check_disk) as prepared:
+                publisher = choose(prepared.dimensions)
+                store = publisher.publish(fill)
         if (seconds := steps.seconds.total()) >= PROGRESS_PERIOD_S:
             longest = (f"{name} {format_span(each)}" for name, each in steps.seconds.most_common(4))
             self.say(f"The build's steps took {format_span(seconds)}. The longest: {listing(longest)}.")

@@ -13,7 +13,7 @@ from raygnn.graph.format.dimensions import Dimensions
 from raygnn.graph.format.manifest import BUILDER, MANIFEST
 from raygnn.graph.format.manifest_file import find_manifest, holds_store, read_manifest
 from raygnn.graph.format.store_files import OpenStore, open_store
-from raygnn.sources.conventions import conventions_of
+from raygnn.sources.conventions import Conventions, conventions_of
 from raygnn.sources.readers import choose_source
 from raygnn.sources.stores.cache import PIECES, cached_name, default_cache, mark_as_used
 from raygnn.spec.errors import DamagedStore, GaveUp, InputError, StoreChanged, counted
@@ -71,8 +71,10 @@ class StoreRequest:
         self._build_config = BuildConfig(task, graph.split if learns else None, learns, withholds=graph.withhold)
         self.partitions = None if graph.partitions == "auto" else graph.partitions
         """The number of partitions, or None if it is chosen once the graph's size is known."""
+        read_dataset, self._new_labels = self._workers.read_dataset, None
+        self._named = graph.store
+        """The store that the job names, if it is used as it is."""
         if graph.store is None:
-            read_dataset = self._workers.read_dataset
             if trained is None:
                 self._source = choose_source(graph, self._build_config, data, read_dataset=read_dataset)
             else:
@@ -85,18 +87,26 @@ class StoreRequest:
                     f"graph.partitions is {self.partitions}. Remove one of the two keys"
                 )
             self.partitions = keep.partitions if keep else self.partitions
+            self._input = self._source.fingerprint()
             later_keys = graph.undirected, graph.merge_repeats, graph.ignore, graph.withhold, task.rev_edge_types
             self.fingerprint = self._fingerprint(InputFile.fingerprint, *later_keys)
             """A hash of the input's content and the keys that shape the store, but not of the builder's revision."""
             return
         manifest = read_manifest(graph.store)
-        check_task(task, manifest, graph.store)
         if self.partitions not in (None, manifest.partitions):
             raise InputError(
                 f"graph.partitions is {self.partitions}, but {graph.store} has "
                 f"{counted(manifest.partitions, 'partition')}. Remove the key, or partition again"
             )
         self.partitions, self.fingerprint = manifest.partitions, manifest.fingerprint
+        if self._build_config.split is None and task.labels is None:
+            check_task(task, manifest, graph.store)
+            return
+        from raygnn.sources.stores.new_labels import NewLabels
+
+        self._named, self._new_labels = None, NewLabels(graph, manifest, self._build_config, read_dataset)
+        self._input = self._new_labels.fingerprint()
+        self.fingerprint = self._fingerprint(InputFile.fingerprint, graph.ignore, graph.withhold)
 
     def has_input(self, fingerprint: str) -> bool:
         """Return whether a fingerprint that a store or a run has recorded is that of this input."""
@@ -111,8 +121,8 @@ class StoreRequest:
             choose: Gives the number of partitions, or refuses the graph before it is partitioned.
             began_on: The store that a resumed run started on. It is preferred while the cache has it.
         """
-        if self._graph.store is not None:
-            store = open_store(self._graph.store)
+        if self._named is not None:
+            store = open_store(self._named)
             if (store.manifest.fingerprint, store.manifest.partitions) != (self.fingerprint, self.partitions):
                 store.close()
                 raise StoreChanged(f"The store at {store.location} was replaced as this job began. Run the job again")
@@ -140,21 +150,21 @@ class StoreRequest:
         def publisher(count: int) -> StorePublisher:
             place = cache / f"{stem}-{count}"
             reuse = partial(_reuse, place, lambda _: None)
-            return StorePublisher(place, self.fingerprint, count, reuse, say, conventions_of(self._graph, None))
+            return StorePublisher(place, self.fingerprint, count, reuse, say, self._conventions)
 
-        build = self._build(cache / f"{PIECES}-{stem}", say)
-        return build.run(partial(find, lambda _: None), lambda graph: publisher(choose(graph)), "graph.cache_dir")
+        build = self._build(cache / f"{PIECES}-{stem}", "graph.cache_dir", say)
+        return build.run(partial(find, lambda _: None), lambda graph: publisher(choose(graph)))
 
     def write(self, place: Folder, partitions: int, say: Say, *, overwrite: bool) -> OpenStore:
         """Write the store in `place`, unless it is there. Only with `overwrite` is another store replaced."""
         find = partial(self._find_at, place, partitions, overwrite=overwrite)
-        publisher = StorePublisher(place, self.fingerprint, partitions, find, say, conventions_of(self._graph, None))
+        publisher = StorePublisher(place, self.fingerprint, partitions, find, say, self._conventions)
         if (found := find()) is not None:
             if found.manifest.builder != BUILDER:
                 say(f"{place} has this input as an earlier raygnn read it. --overwrite builds it as today's does.")
             publisher.finish()
             return found
-        return self._build(place / PIECES, say).run(find, lambda _: publisher, "--output")
+        return self._build(place / PIECES, "--output", say).run(find, lambda _: publisher)
 
     @contextmanager
     def discarding_if_damaged(self, store: OpenStore) -> Iterator[None]:
@@ -165,7 +175,7 @@ class StoreRequest:
         try:
             yield
         except DamagedStore as error:
-            if self._graph.store is not None:
+            if self._named is not None:
                 raise
             with suppress(OSError):
                 open_folder(store.location).delete(MANIFEST)
@@ -176,6 +186,14 @@ class StoreRequest:
     def _cache(self) -> Folder:
         return open_folder(self._graph.cache_dir or default_cache())
 
+    @property
+    def _conventions(self) -> Conventions:
+        own = conventions_of(self._graph, None)
+        if self._new_labels is None:
+            return own
+        kept = {key: value for key, value in self._new_labels.manifest.conventions.items() if key != "split"}
+        return kept | {key: value for key, value in own.items() if key == "split"}
+
     @cached_property
     def _version_1_fingerprint(self) -> str:
         """The fingerprint as format version 1 computed it, which identifies a bucket's file by its size and time."""
@@ -184,10 +202,6 @@ class StoreRequest:
                 file.fingerprint() if file.is_local else fingerprints.of_value([str(file), file.size, file.changed_ns])
             )
         )
-
-    @cached_property
-    def _input(self) -> Any:
-        return self._source.fingerprint()
 
     def _fingerprint(self, of_file: Callable[[InputFile], str], *later_keys: Any) -> str:
         graph, build_config, kept = self._graph, self._build_config, self._keep and self._keep.fingerprint
@@ -224,16 +238,18 @@ class StoreRequest:
             raise InputError(f"output: {place} holds files that are not a store. Choose an empty or new folder")
         return None
 
-    def _build(self, work: Folder, say: Say) -> "Build":
+    def _build(self, work: Folder, key: str, say: Say) -> "Build":
         from raygnn.graph.partition.hashed import by_hash
         from raygnn.graph.partition.mincut import by_mincut
         from raygnn.sources.stores.building import Build
+        from raygnn.sources.stores.pipelines import FromInput, FromStore, Pipeline
 
-        graph, runner = self._graph, self._workers.runner
-        partitioner = by_hash if graph.partitioner == "hash" else partial(by_mincut, keep=self._keep)
-        return Build(
-            self._source, self._build_config, graph.feature_dtype, self.fingerprint, partitioner, runner, work, say
-        )
+        if self._new_labels is None:
+            partitioner = by_hash if self._graph.partitioner == "hash" else partial(by_mincut, keep=self._keep)
+            pipeline: Pipeline = FromInput(self._source, self._build_config, self._graph.feature_dtype, partitioner)
+        else:
+            pipeline = FromStore(self._new_labels)
+        return Build(pipeline, self.fingerprint, self._workers.runner, work, key, say)
 
 
 def _reuse(place: Folder, say: Say) -> OpenStore | None:

@@ -1,0 +1,57 @@
+"""Predict a build's time, memory and disk from the graph's sizes.
+
+The disk follows from the widths of the pieces. Times and memory were fitted to `make bench-scale`, which checks them.
+"""
+
+from dataclasses import dataclass
+
+from raygnn.graph.dataflow.runner import LIBRARY_BYTES
+from raygnn.graph.format import chunks
+from raygnn.graph.format.dimensions import Dimensions
+from raygnn.spec.units import MB, format_size, round_up
+
+# Nanoseconds of one core.
+_EDGE_NS, _MINCUT_EDGE_NS, _LINK_NS, _NODE_NS, _BYTE_NS = 150, 100, 600, 400, 8
+_DISK_BYTES_PER_S = 400 * MB
+_TASK_BYTES_PER_EDGE, _TASK_BYTES_PER_NODE = 48, 12
+_LINK_BYTES = 48  # of disk, for each link of a link task
+
+
+@dataclass(frozen=True)
+class BuildEstimate:
+    """What it takes to build one store."""
+
+    cpu_s: float
+    task_memory: int
+    """The peak of the process that runs the largest task."""
+    disk: int
+    """The most that the pieces and the store take at a time."""
+    store: int
+
+    @classmethod
+    def of(cls, graph: Dimensions, *, mincut: bool, links: bool) -> "BuildEstimate":
+        nodes, edges, columns = graph.nodes, graph.edges, graph.edge_bytes
+        ids, features = 4 if max(nodes, edges) < 2**31 else 8, nodes * graph.row_bytes
+        node_ids = 4 if nodes < 2**31 else 8
+        seeds = graph.seeds * (_LINK_BYTES if links else 3 * ids)
+        in_runs, in_order = edges * (2 * node_ids + 4 + columns), edges * (node_ids + ids + columns) + 8 * nodes
+        store = edges * (node_ids + 8 + columns) + features + nodes * (24 + node_ids) + seeds
+        disk = max(in_runs + in_order + seeds, in_order + features + seeds + 24 * nodes + store)
+        nanoseconds = edges * (_EDGE_NS + _MINCUT_EDGE_NS * mincut + _BYTE_NS * columns) + _BYTE_NS * features
+        nanoseconds += _NODE_NS * nodes + _LINK_NS * graph.seeds * links
+        task = _TASK_BYTES_PER_EDGE * min(edges, chunks.edges_per_task(edges)) + _TASK_BYTES_PER_NODE * nodes
+        return cls(nanoseconds / 1e9, LIBRARY_BYTES + task, int(disk), int(store))
+
+    def seconds(self, tasks_at_once: int, disks: int) -> float:
+        """Return the build's time. `disks` is 1 for the driver's disk, and the number of nodes for a bucket."""
+        return self.cpu_s / max(tasks_at_once, 1) + (self.disk + self.store) / 2 / (_DISK_BYTES_PER_S * disks)
+
+    def lack_of_disk(self, folder: object, free: int, key: str) -> str | None:
+        """Return the message for a build that would fill the disk of `folder`, or None if it would not."""
+        if self.disk <= free:
+            return None
+        return (
+            f"The build would take about {round_up(self.disk)} of disk in {folder}, for a store of "
+            f"{format_size(self.store)}, and {format_size(free)} are free. Make room there, as raygnn cache prune "
+            f"does, or set {key} to a larger disk or to a bucket"
+        )
