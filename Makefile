@@ -64,7 +64,9 @@ bench: install
 	done; exit $$status
 
 bench-scale: install
-	$(WRAP) $(BIN)/python -m tests.benchmarks.partitioning scale hash train
+	@test -n "$$RAYGNN_TEST_HOSTS" || { echo 'Set RAYGNN_TEST_HOSTS to the folder of two-hosts and ray-join'; exit 2; }
+	$(WRAP) $(BIN)/python -u -m tests.benchmarks.scale; status=$$?; \
+		$(BIN)/python -u -m tests.benchmarks.large_cluster && exit $$status
 
 bench-memory: install
 	$(WRAP) $(BIN)/python -m tests.benchmarks.startup docs/start-up.png

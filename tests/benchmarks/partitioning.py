@@ -1,8 +1,8 @@
-"""`raygnn partition` beside DGL's and METIS's partitioning, and at ten times the graph.
+"""`raygnn partition` beside DGL's and METIS's partitioning.
 
 Usage: python -m tests.benchmarks.partitioning [NAME ...] [runs=1]
 
-`scale`, `train` and `hash` run only when they are named. The Facebook graph is looked for in RAYGNN_TEST_DATA.
+The Facebook graph is looked for in RAYGNN_TEST_DATA.
 The goals for time are met twice over, so one run decides them. `runs=3` gives medians of alternating runs.
 """
 
@@ -11,7 +11,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from statistics import median
 
@@ -22,33 +21,30 @@ from scipy.sparse import csr_array
 import raygnn
 from raygnn.graph.format.manifest_file import read_manifest
 from tests.benchmarks.harness import Goals
-from tests.benchmarks.hosts import run_raygnn
-from tests.benchmarks.peers import REFERENCE_NODES, dgl_python, reference_arrays
+from tests.benchmarks.hosts import METER, metered
+from tests.benchmarks.peers import dgl_python, reference_arrays
 from tests.support.graphs import save_arrays
 
 RUNS = next((int(word[5:]) for word in sys.argv if word.startswith("runs=")), 1)
 TIMEOUT_S = 3600
 SPLIT = {"train": 0.08192, "val": 0.01, "test": 0.02}
-# A process inherits its parent's peak, so a small one stands between.
-METER = (
-    f"import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, timeout={TIMEOUT_S}, stdout=2);"
-    "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
-)
 
 
 def measure(command_in):
     """Return the wall time in seconds and the peak resident set in MB of a whole process."""
     with tempfile.TemporaryDirectory() as folder:
         command, env = command_in(Path(folder)), os.environ | {"DGLBACKEND": "pytorch", "RAY_ADDRESS": "local"}
-        began = time.perf_counter()
-        done = subprocess.run([sys.executable, "-c", METER, *command], env=env, capture_output=True, text=True)
+        done = subprocess.run(
+            [sys.executable, "-c", METER, *command], env=env, capture_output=True, text=True, timeout=TIMEOUT_S
+        )
         assert done.returncode == 0, done.stderr
-        return time.perf_counter() - began, int(done.stdout) / 1024
+        seconds, peak = metered(done.stdout)
+        return seconds, peak / 2**20
 
 
-def ours(**graph):
+def ours(task="node_classification", **graph):
     def command_in(folder):
-        (folder / "job.yaml").write_text(json.dumps({"graph": {**graph, "partitions": 2}}))
+        (folder / "job.yaml").write_text(json.dumps({"graph": {**graph, "partitions": 2}, "task": task}))
         return [sys.executable, "-m", "raygnn", "partition", folder / "job.yaml", "--output", folder / "store"]
 
     return command_in
@@ -105,39 +101,8 @@ def cut(goals):
         compare_cuts(goals, "Facebook", save_arrays(folder, arrays))
 
 
-def scale(goals):
-    """Both graphs are generated as they are read, since the larger one's arrays would take long to make."""
-    sizes = REFERENCE_NODES, 10 * REFERENCE_NODES
-    small, large = alternating({f"{n:,} nodes": ours(synthetic={"nodes": n}, split=SPLIT) for n in sizes})
-    for name, unit, before, after in zip(("time", "memory"), (" s", "MB"), small, large, strict=True):
-        text = (
-            f"{name} at ten times the graph: {after:.1f}{unit} against {before:.1f}{unit}, {after / before:.1f} times"
-        )
-        goals.check(after <= 10 * before, text)
-
-
-def hashed(goals):
-    """Without a cluster, so that the driver runs the tasks in turn."""
-    graph = {"synthetic": {"nodes": REFERENCE_NODES}, "split": SPLIT}
-    (seconds, memory), _ = alternating({name: ours(**graph, partitioner=name) for name in ("hash", "mincut")})
-    print(f"       hash: {seconds:.1f} s and {memory:.0f}MB")
-
-
-def train_at_scale(goals):
-    """One epoch of the reference job on two hosts."""
-    with tempfile.TemporaryDirectory() as folder:
-        graph = {"synthetic": {"nodes": 10 * REFERENCE_NODES}, "split": SPLIT}
-        store = raygnn.partition(graph=graph, output=Path(folder) / "store")
-        run = run_raygnn(store.path, 1, 0, ["resources.memory_per_node=6GB", "task.inference=sampled"])
-    text = f"{run['graph']['edges']:,} edges: {run['epochs'][0]['train_s']:.0f} s an epoch"
-    print(f"       {text}, test accuracy {run['metrics']['test']['accuracy']:.2%}, {run['link_bytes']:,} bytes")
-    for node in run["memory"]:
-        text = ", ".join(f"{key} {node[key] / 2**20:.0f}MB" for key in ("budget", "planned_peak", "measured_peak"))
-        goals.check(node["measured_peak"] <= node["budget"], text)
-
-
 if __name__ == "__main__":
     goals, names = Goals(), [word for word in sys.argv[1:] if "=" not in word] or ["dgl", "cut"]
     for name in names:
-        {"dgl": dgl, "cut": cut, "scale": scale, "hash": hashed, "train": train_at_scale}[name](goals)
+        {"dgl": dgl, "cut": cut}[name](goals)
     goals.exit()
