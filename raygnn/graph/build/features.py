@@ -37,6 +37,7 @@ def _inspect(feature_chunks: Iterable[FeatureChunk], done: int, dtype: FeatureDt
     """Count the values that are not zero, and find the first that is not finite and the first that is too large."""
     filled, too_large = 0, None
     for chunk in feature_chunks:
+        chunk = chunk.astype(np.float32) if chunk.dtype == np.float64 else chunk
         values = chunk.data if isinstance(chunk, csr_array) else chunk
         largest = max(values.max(initial=0), -values.min(initial=0))
         if not np.isfinite(largest):

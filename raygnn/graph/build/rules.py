@@ -1,18 +1,27 @@
 """Fit feature scaling and imputation (each feature group's `Rule`) on the training rows, and apply it to all rows."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import accumulate, islice
 
 import numpy as np
 
-from raygnn.graph.build.scaling import MarkedRows, applied, fitted
-from raygnn.graph.build.targets.rows import TargetRows
-from raygnn.graph.build.targets.splits import TRAIN
+from raygnn.graph.build.columns.scans import column, only, scan
+from raygnn.graph.build.scaling import MarkedRows, applied, fitted, needs_fitting, summarise
+from raygnn.graph.build.targets.rows import TargetRows, count_nodes
+from raygnn.graph.build.targets.splits import TRAIN, time_limits
+from raygnn.graph.dataflow.arrays import StoredArray
+from raygnn.graph.dataflow.pieces import Outputs
+from raygnn.graph.dataflow.shuffle import Columns
 from raygnn.graph.dataflow.steps import Steps
+from raygnn.graph.dataflow.tasks import Task
+from raygnn.graph.format import chunks
 from raygnn.graph.format.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, NodeSet
 from raygnn.graph.format.schema import EdgeColumns, FeatureGroup
 from raygnn.spec.errors import excerpt, listing
+
+_WORK_BYTES = 40  # What fitting or applying a rule takes for each value of a chunk.
 
 
 def with_rules(steps: Steps, graph: GraphInput, rows: TargetRows) -> tuple[GraphInput, TargetRows]:
@@ -20,21 +29,26 @@ def with_rules(steps: Steps, graph: GraphInput, rows: TargetRows) -> tuple[Graph
 
     Rules that are already fitted, because they come from a trained model, are not fitted again.
     """
-    nodes = [_of_nodes(each, at, rows) for at, each in enumerate(graph.nodes)]
-    shared: dict[int, EdgeColumns] = {}
-    edges = []
-    for each in graph.edges:
-        if id(each.columns) not in shared:  # Edge types from one table share their columns, and are fitted together.
-            groups = fitted(each.columns.features, _training_edges(graph.edges, each.columns, rows))
-            shared[id(each.columns)] = replace(each.columns, features=groups)
-        columns = shared[id(each.columns)]
-        edges.append(each.mapped(partial(_with_rules, columns.features), columns=columns))
+    shared = {id(each.columns): each.columns for each in graph.edges}  # Types from one table are fitted together.
+    latest = cache(lambda: time_limits(steps, rows.arrays["time"], rows.split)[0] if "time" in rows.arrays else np.inf)
+    tasks = [_node_tasks(steps, each, at, rows) for at, each in enumerate(graph.nodes)]
+    tasks += [_edge_tasks(graph.edges, columns, rows, latest) for columns in shared.values()]
+    left = iter(steps.run("fitting the scaling", [each for own in tasks for each in own]) if any(tasks) else ())
+    unfitted = [each.groups for each in graph.nodes] + [columns.features for columns in shared.values()]
+    groups = (
+        fitted(each, (piece["summary"].read() for piece in islice(left, len(own))))
+        for each, own in zip(unfitted, tasks, strict=True)
+    )
+    nodes = [_scaled_nodes(each, next(groups)) for each in graph.nodes]
+    shared = {key: replace(columns, features=next(groups)) for key, columns in shared.items()}
+    edges = [_scaled_edges(each, shared[id(each.columns)]) for each in graph.edges]
     if (seeds := rows.targets.edges) is not None and seeds.features:
         names = [group.name for group in seeds.features]
         own = [group for group in edges[seeds.types[0]].columns.features if group.name in names]
-        targets = replace(rows.targets, edges=replace(seeds, features=own))
-        x = np.asarray(applied(own, rows.arrays["x"]))
-        rows = replace(rows, targets=targets, arrays=rows.arrays | {"x": x})
+        targets, x = replace(rows.targets, edges=replace(seeds, features=own)), rows.arrays["x"]
+        if _has_rules(own):
+            x = column(scan(steps, "scaling the seeds", only(rows.arrays, "x"), 5 * x.row_bytes, _of_seeds, own), "x")
+        rows = replace(rows, targets=targets, arrays=rows.arrays | {"x": x.astype(np.float32)})
     done = replace(graph, nodes=nodes, edges=edges)
     asked = [group.rule and group.rule.scale for group in _groups(graph)]
     pairs = zip(asked, _groups(done), strict=True)
@@ -49,45 +63,103 @@ def _groups(graph: GraphInput) -> list[FeatureGroup]:
     return of_nodes + [group for each in graph.edges for group in each.columns.features]
 
 
-def _of_nodes(nodes: NodeSet, node_type: int, rows: TargetRows) -> NodeSet:
-    """Fit and apply one node type's rules: on its training seeds, or on all its nodes if the type has no seeds."""
-    targets = rows.targets
-
-    def training() -> Iterator[MarkedRows]:
-        counts = np.full(nodes.count, node_type not in targets.node_types)
-        for name, each in (("node", targets.node_type), ("target", targets.edges and targets.edges.target_type)):
-            if each == node_type:
-                counts[rows.arrays[name][rows.split == TRAIN]] = True
-        yield from _marked(nodes.features(), counts)
-
-    groups = fitted(nodes.groups, training())
-    return nodes.mapped(partial(applied, groups), groups=groups)
+def _has_rules(groups: Sequence[FeatureGroup]) -> bool:
+    return any(group.rule for group in groups)
 
 
-def _marked(chunks: Iterable[FeatureChunk], counts: np.ndarray) -> Iterator[MarkedRows]:
-    done = 0
-    for chunk in chunks:
-        yield chunk, counts[done : (done := done + chunk.shape[0])]
+def _work_bytes(groups: Sequence[FeatureGroup], rows: int) -> int:
+    """Return the memory that the groups' rules take for one chunk of a block of `rows` rows."""
+    rows = min(rows, chunks.rows_per_chunk(sum(group.width for group in groups)))
+    return rows * sum((_WORK_BYTES if group.rule else 4) * group.width for group in groups)
 
 
-def _training_edges(edge_sets: Sequence[EdgeSet], columns: EdgeColumns, rows: TargetRows) -> Iterator[MarkedRows]:
-    """Yield the feature chunks of the edge types that share `columns`, each with a mask of the rows to fit on.
+def _scaled_nodes(nodes: NodeSet, groups: list[FeatureGroup]) -> NodeSet:
+    blocks = nodes.blocks
+    if _has_rules(groups):
+        blocks = [block.map(partial(applied, groups), _work_bytes(groups, block.rows)) for block in blocks]
+    return replace(nodes, groups=groups, blocks=blocks)
+
+
+def _scaled_edges(edges: EdgeSet, columns: EdgeColumns) -> EdgeSet:
+    blocks, groups = edges.blocks, columns.features
+    if _has_rules(groups):
+        blocks = [block.map(partial(_with_rules, groups), _work_bytes(groups, block.rows)) for block in blocks]
+    return replace(edges, columns=columns, blocks=blocks)
+
+
+def _node_tasks(steps: Steps, nodes: NodeSet, node_type: int, rows: TargetRows) -> list[Task[Outputs]]:
+    """Return the tasks that fit a type's rules: on its training seeds, or on all its nodes if the type has no seeds."""
+    if not needs_fitting(nodes.groups):
+        return []
+    targets, counts = rows.targets, []
+    if node_type == targets.node_type:
+        counts.append(rows.count_by_node(steps, [TRAIN]))
+    if targets.edges and node_type == targets.edges.target_type:
+        counts.append(count_nodes(steps, rows.arrays["target"], rows.mask([TRAIN]), nodes.count))
+    counts = counts or [StoredArray.full(nodes.count, True, bool)]
+    return [
+        block.task(
+            _work_bytes(nodes.groups, block.rows) + 16 * block.rows,
+            _of_counted_rows,
+            nodes.groups,
+            [each.view(start, start + block.rows) for each in counts],
+        )
+        for start, block in nodes.placed()
+    ]
+
+
+def _edge_tasks(
+    edge_sets: Sequence[EdgeSet], columns: EdgeColumns, rows: TargetRows, latest: Callable[[], float]
+) -> list[Task[Outputs]]:
+    """Return the tasks that fit the rules of the edge types that share `columns`.
 
     Labelled seed edges count if they are in the training split. Other edges count unless they are held out, or later
-    than every training seed.
+    than the `latest` training seed.
     """
-    seeds, names = rows.targets.edges, [each.name for each in edge_sets]
-    latest = rows.arrays["time"][rows.split == TRAIN].max(initial=-np.inf) if "time" in rows.arrays else np.inf
+    if not needs_fitting(groups := columns.features):
+        return []
+    seeds, names, tasks = rows.targets.edges, [each.name for each in edge_sets], []
+    labelled = seeds.types if seeds and not rows.targets.holds_out_edges else []
+    sizes = (sum(block.rows for block in edge_sets[at].blocks) for at in labelled)
+    firsts, is_training = dict(zip(labelled, accumulate(sizes, initial=0), strict=False)), rows.mask([TRAIN])
     for at, edges in enumerate(edge_sets):
         if edges.columns is not columns or edges.reverse in names[:at]:
             continue
-        if seeds and at in seeds.types and not rows.targets.holds_out_edges:
-            counts = rows.split[rows.arrays["relation"] == seeds.types.index(at)] == TRAIN
-            yield from _marked((chunk.x for chunk in edges.chunks() if chunk.x is not None), counts)
-            continue
-        for chunk in (each for each in edges.chunks() if each.x is not None):
+        start = firsts.get(at, 0)
+        for block in edges.blocks:
+            memory = _work_bytes(groups, block.rows) + 16 * block.rows
+            if at in firsts:
+                counts = is_training.view(start, start := start + block.rows)
+                tasks.append(block.map(lambda chunk: chunk.x).task(memory, _of_counted_rows, groups, [counts]))
+            else:
+                tasks.append(block.task(memory, _of_earlier_edges, groups, latest()))
+    return tasks
+
+
+def _of_counted_rows(
+    feature_chunks: Iterable[FeatureChunk], groups: list[FeatureGroup], counts: Sequence[StoredArray]
+) -> Outputs:
+    """Summarise a block whose training rows are those that are not 0 in some of `counts`."""
+
+    def marked() -> Iterator[MarkedRows]:
+        is_training, done = np.any([each.read() for each in counts], axis=0), 0
+        for chunk in feature_chunks:
+            yield chunk, is_training[done : (done := done + chunk.shape[0])]
+
+    return {"summary": summarise(marked(), groups)}
+
+
+def _of_earlier_edges(edge_chunks: Iterable[EdgeChunk], groups: list[FeatureGroup], latest: float) -> Outputs:
+    def marked() -> Iterator[MarkedRows]:
+        for chunk in (each for each in edge_chunks if each.x is not None):
             counts = np.ones(len(chunk.source), bool) if chunk.kept is None else chunk.kept
             yield np.asarray(chunk.x), counts if chunk.time is None else counts & (chunk.time <= latest)
+
+    return {"summary": summarise(marked(), groups)}
+
+
+def _of_seeds(columns: Columns, groups: list[FeatureGroup]) -> Columns:
+    return {"x": np.asarray(applied(groups, columns["x"]))}
 
 
 def _with_rules(groups: list[FeatureGroup], chunk: EdgeChunk) -> EdgeChunk:

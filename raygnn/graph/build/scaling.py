@@ -1,7 +1,7 @@
 """The arithmetic of feature scaling and imputation. It computes in float64, and returns float32."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import astuple, dataclass, fields, replace
 from typing import TypeAlias
 
 import numpy as np
@@ -72,16 +72,28 @@ class _Statistics:
         return np.asarray(np.sqrt((self.squares + self.count * np.square(self.mean)) / np.maximum(self.nonzero, 1)))
 
 
-def fitted(groups: list[FeatureGroup], chunks: Iterable[MarkedRows]) -> list[FeatureGroup]:
-    """Return the groups with their rules fitted. A default rule that would change nothing is dropped."""
-    if all(group.rule is None or group.rule.shift for group in groups):
-        return groups
-    ruled = [group for group in groups if group.rule]
-    training = others = _Statistics.of(np.empty((0, sum(group.width for group in ruled))))
+def needs_fitting(groups: Sequence[FeatureGroup]) -> bool:
+    return any(group.rule is not None and not group.rule.shift for group in groups)
+
+
+def summarise(chunks: Iterable[MarkedRows], groups: Sequence[FeatureGroup]) -> np.ndarray:
+    """Return the statistics of some rows for `fitted`, as one array: those of the training rows, and of the others."""
+    training = others = _nothing(groups)
     for chunk, is_training in chunks:
         values = _logged(groups, _ruled(groups, chunk)[1])
         training += _Statistics.of(values[is_training])
         others += _Statistics.of(values[~is_training])
+    return np.array([astuple(training), astuple(others)], np.float64)
+
+
+def fitted(groups: list[FeatureGroup], summaries: Iterable[np.ndarray]) -> list[FeatureGroup]:
+    """Return the groups with their rules fitted. A default rule that would change nothing is dropped."""
+    if not needs_fitting(groups):
+        return groups
+    ruled = [group for group in groups if group.rule]
+    training = others = _nothing(groups)
+    for of_training, of_others in summaries:
+        training, others = training + _Statistics(*of_training), others + _Statistics(*of_others)
     mean, varies, result, start = training.mean, training.high > training.low, [], 0
     by_scale = {
         None: (0 * mean, 1 + 0 * mean),
@@ -102,6 +114,10 @@ def fitted(groups: list[FeatureGroup], chunks: Iterable[MarkedRows]) -> list[Fea
             group = replace(group, rule=None if rule == Rule() else whole)
         result.append(group)
     return result
+
+
+def _nothing(groups: Sequence[FeatureGroup]) -> _Statistics:
+    return _Statistics.of(np.empty((0, sum(group.width for group in groups if group.rule))))
 
 
 def _by_default(groups: list[FeatureGroup], training: _Statistics, every: _Statistics) -> tuple[np.ndarray, np.ndarray]:

@@ -52,7 +52,7 @@ class _MappedRows:
         return replace(self, source=self.source.view(rows.start, rows.stop))
 
 
-_Part: TypeAlias = np.ndarray | FileRows | _MappedRows
+_Part: TypeAlias = np.ndarray | range | FileRows | _MappedRows
 
 
 class StoredArray:
@@ -80,6 +80,11 @@ class StoredArray:
     def full(cls, rows: int, value: Any, dtype: DTypeLike) -> "StoredArray":
         """Return `rows` times one value, which takes no room."""
         return cls([np.empty((rows, 0), np.uint8)], np.uint8, (0,)).map(lambda x: np.full(len(x), value, dtype), dtype)
+
+    @classmethod
+    def arange(cls, rows: int, dtype: DTypeLike = np.int64) -> "StoredArray":
+        """Return the numbers from 0 up to `rows`, which take no room."""
+        return cls([range(rows)], dtype)
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -133,6 +138,7 @@ class StoredArray:
                 continue
             for part in parts:
                 rows = part.function(part.source.read()) if isinstance(part, _MappedRows) else part
+                rows = np.arange(rows.start, rows.stop) if isinstance(rows, range) else rows
                 out[done : (done := done + len(part))] = rows
         return out
 

@@ -88,22 +88,29 @@ def copies(x: FeatureChunk, y: np.ndarray) -> np.ndarray:
     return np.asarray(columns[is_copy | ((marked >= 0) & is_one_hot)])
 
 
-def sample_rows(y: np.ndarray, size: int = SAMPLE, *, spread: bool = True) -> np.ndarray:
-    """Return about `size` labelled rows in order, with as many of a rare class as there are.
-
-    They are `spread` over all the rows, or else the first ones.
-    """
+def sample_rows(y: np.ndarray) -> np.ndarray:
+    """Return about `SAMPLE` labelled rows in order, with as many of a rare class as there are."""
     rows = np.flatnonzero(_is_known(y) if y.ndim == 1 else _is_known(y).any(axis=1))
-    if len(rows) <= size:
+    if len(rows) <= SAMPLE:
         return rows
     label = y[rows] if y.ndim == 1 and y.dtype.kind != "f" else np.zeros(len(rows), np.int8)
-    sizes = np.unique(label, return_counts=True)[1]
-    order, starts = np.argsort(label, kind="stable"), np.cumsum(sizes) - sizes
+    return np.sort(
+        rows[np.argsort(label, kind="stable")[sample_places(np.unique(label, return_counts=True)[1], SAMPLE)]]
+    )
+
+
+def sample_places(sizes: np.ndarray, size: int, *, spread: bool = True) -> np.ndarray:
+    """Choose about `size` of some rows that are sorted into classes of `sizes` rows, equally many from each class.
+
+    They are `spread` over a class's rows, or else the first ones.
+    """
+    if sizes.sum() <= size:
+        return np.arange(sizes.sum())
     each = max(size // len(sizes), 8)
-    starts, sizes = starts[: size // each], sizes[: size // each]
+    starts, sizes = (np.cumsum(sizes) - sizes)[: size // each], sizes[: size // each]
     steps = np.maximum(sizes / each, 1) if spread else np.ones(len(sizes))
     places = (steps[:, None] * np.arange(each)).astype(np.int64)
-    return np.sort(rows[order[(starts[:, None] + places)[places < sizes[:, None]]]])
+    return np.asarray((starts[:, None] + places)[places < sizes[:, None]])
 
 
 def _is_known(y: np.ndarray) -> np.ndarray:

@@ -1,111 +1,114 @@
-"""Split the links to be predicted, and remove the held-out ones from the graph, with their copies and reverses.
+"""Merge repeats among the links to be predicted, split them, and decide which edge types lose the held-out ones."""
 
-Edges are matched by their ends and not by their rows, since inputs repeat edges and list their reverses.
-"""
-
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from raygnn.graph.build.targets.mirrors import Mirrors, pair_keys
+from raygnn.graph.build.columns.grouping import Grouped, by_key, first_equal, hashed, is_first
+from raygnn.graph.build.columns.scans import Table, blocks_of, column, expanded, only, row_count, scan, total
+from raygnn.graph.build.targets.edge_rows import EdgeRows
+from raygnn.graph.build.targets.held_out import Match, without_held_out
+from raygnn.graph.build.targets.id_keys import row_keys
+from raygnn.graph.build.targets.mirrors import Mirrors
+from raygnn.graph.build.targets.overlaps import pair_keys
 from raygnn.graph.build.targets.splits import (
     OTHER,
-    TEST,
-    TRAIN,
-    VAL,
     assign_splits,
+    following_first,
     given_split,
-    groups_of,
     hold_out_together,
     note_moved,
+    time_limits,
     times_of,
 )
-from raygnn.graph.compiled import is_among, mixed
+from raygnn.graph.dataflow.arrays import StoredArray
+from raygnn.graph.dataflow.pieces import Outputs
+from raygnn.graph.dataflow.shuffle import Columns
+from raygnn.graph.dataflow.steps import Pieces, Steps
+from raygnn.graph.dataflow.tasks import Block
 from raygnn.graph.format.build_config import BuildConfig
-from raygnn.graph.format.chunks import EdgeChunk, EdgeSet, GraphInput
-from raygnn.graph.format.manifest import SPLITS, Targets
+from raygnn.graph.format.chunks import EdgeSet, GraphInput
+from raygnn.graph.format.manifest import SPLITS
 from raygnn.spec.errors import InputError, counted, excerpt, listing
+
+_MERGING = "merging repeated links"
 
 
 class LinkSplit:
-    """The distinct links of a link prediction task, in `arrays`, and the `split` of each.
+    """The distinct links of a link prediction task, in `table`, and the `split` of each.
 
     Repeats of a link become one row, unless they have different times. A split that raygnn draws keeps a link with its
     reverse. A split that the input gives is kept as it is, except that the two directions of an undirected edge go
     together.
     """
 
-    def __init__(
-        self,
-        graph: GraphInput,
-        targets: Targets,
-        arrays: dict[str, np.ndarray],
-        build_config: BuildConfig,
-        keys: Callable[[], np.ndarray],
-    ) -> None:
+    def __init__(self, steps: Steps, graph: GraphInput, rows: EdgeRows, build_config: BuildConfig) -> None:
+        targets, labels, learns = rows.targets, graph.labels, build_config.learns
         assert targets.edges is not None
-        self._graph, self._is_loop = graph, targets.node_type == targets.edges.target_type
-        types, symmetric, labels = targets.edges.types, targets.edges.symmetric, graph.labels
-        finder = Mirrors(graph.edges, types, arrays, build_config.task.rev_edge_types if build_config.learns else [])
+        self._steps, self._graph, self._rows, self._learns = steps, graph, rows, learns
+        self._is_loop, types = targets.node_type == targets.edges.target_type, targets.edges.types
+        finder = Mirrors(steps, rows.ends, types, rows.sketches, build_config.task.rev_edge_types if learns else [])
         self._reverse_of = finder.reverse_of
-        given = given_split(labels.split, build_config.split) if build_config.learns else None
-        self._is_given = given is not None
-        source, target, relation, time = arrays["node"], arrays["target"], arrays["relation"], arrays.get("time")
-        unordered = _link_key(self._is_loop, source, target, time)
+        given = given_split(labels.split, build_config.split) if learns else None
+        self._is_given, symmetric = given is not None, targets.edges.symmetric
+        table = rows.table | ({} if given is None else {"split": given})
         is_undirected = all(symmetric)
-        if given is not None and is_undirected and graph.edges[types[0]].given_undirected is False:
-            is_undirected = np.array_equal(given, hold_out_together(given, groups_of(mixed(unordered, relation))[1]))
+        if self._is_given and is_undirected and graph.edges[types[0]].given_undirected is False:
+            found = by_key(steps, _MERGING, self._keyed(table, np.arange(len(types))), _directions_agree)
+            is_undirected = all(piece["agree"] for piece in found.summaries)
         if self._is_given and not is_undirected:
             symmetric = [graph.edges[index].undirected for index in types]
         self._edges = replace(targets.edges, mirrors=[finder.of(index) for index in types], symmetric=symmetric)
         self._note_mirrors()
 
-        backwards = (source > target) & ~np.array(symmetric)[relation] & self._is_loop
-        kept, link = groups_of(mixed(unordered, 2 * relation + backwards))
-        if len(kept) < len(link):
-            graph.notes.append(
-                f"Without repeats, {counted(len(link), 'row')} gave {counted(len(kept), 'link')} to predict."
-            )
-        self.arrays = {name: values[kept] for name, values in arrays.items()}
-        self.split = np.full(len(kept), OTHER, np.int8)
-        if build_config.learns:
-            first, group = kept, np.arange(len(kept))
-            if given is None:
-                first, group = groups_of(mixed(unordered[kept], self._families()[relation[kept]]))
-                first = kept[first]
-            else:
-                given = self._of_links(given, link, arrays)[kept]
+        families = self._families()
+        groups = by_key(steps, _MERGING, self._keyed(table, families, np.array(symmetric)), _find_repeats)
+        merged = self._merge(table, groups)
+        self.table = {name: column(merged, name) for name in rows.table}
+        count = row_count(self.table)
+        self.split = StoredArray.full(count, OTHER, np.int8)
+        if learns:
+            followers = 0 if self._is_given else count - total(groups.summaries, "groups")
             self.split = assign_splits(
-                np.ones(len(first), bool),
-                given,
-                times_of(first, targets, arrays),
+                steps,
+                column(merged, "leads") if followers else StoredArray.full(count, True, bool),
+                column(merged, "split") if self._is_given else None,
+                times_of(targets, self.table),
                 build_config.split,
-                keys=lambda: keys()[first],
+                keys=partial(row_keys, steps, graph, targets, self.table),
                 noun="link",
                 origin=labels.origin,
                 notes=graph.notes,
-            )[group]
-        self.targets = replace(targets, edges=self._edges, can_rank=self._is_in_order())
+                repeats=followers,
+            )
+            if followers:
+                self.split = following_first(steps, self._keyed(self.table | {"split": self.split}, families))
+        trained, held_out = time_limits(steps, self.table["time"], self.split) if targets.time else (0.0, 0.0)
+        self.targets = replace(targets, edges=self._edges, can_rank=held_out >= trained)
 
-    def without_held_out(self, edge_sets: Sequence[EdgeSet]) -> list[EdgeSet]:
+    def without_held_out(self) -> list[EdgeSet]:
         """Return the edge sets with the validation and test links, and their copies, marked as not to be stored."""
-        result, held_out = list(edge_sets), np.isin(self.split, (VAL, TEST))
-        for relation, index in enumerate(self._edges.types):
-            rows = np.flatnonzero(held_out & (self.arrays["relation"] == relation))
-            for at in (index, *self._copies(relation)) if len(rows) else ():
-                is_reverse = self._reverse_of.get(at) == index or self._reverse_of.get(index) == at
-                ordered = self._is_given and not self._edges.symmetric[relation] and (at == index or is_reverse)
-                swapped = is_reverse or result[at].name.source != result[index].name.source
-                is_timed = "time" in self.arrays and result[at].columns.time is not None
-                key, time = (
-                    partial(_link_key, self._is_loop and not ordered),
-                    self.arrays["time"][rows] if is_timed else None,
-                )
-                keys = np.sort(key(self.arrays["node"][rows], self.arrays["target"][rows], time))
-                result[at] = result[at].mapped(partial(_marked, key, keys, swapped, is_timed))
-        return result
+        if not self._learns:
+            return self._rows.edges
+        matches = [
+            [self._match(relation, at) for at in (index, *self._copies(relation))]
+            for relation, index in enumerate(self._edges.types)
+        ]
+        return without_held_out(self._steps, self._rows, self.table, self.split, matches)
+
+    def _match(self, relation: int, at: int) -> Match:
+        index, sets = self._edges.types[relation], self._graph.edges
+        is_reverse = self._reverse_of.get(at) == index or self._reverse_of.get(index) == at
+        ordered = self._is_given and not self._edges.symmetric[relation] and (at == index or is_reverse)
+        unordered, swapped = (
+            self._is_loop and not ordered,
+            is_reverse or sets[at].name.source != sets[index].name.source,
+        )
+        return Match(
+            at, unordered, swapped and not unordered, "time" in self.table and sets[at].columns.time is not None
+        )
 
     def _copies(self, relation: int) -> list[int]:
         """Return the other types that lose a relation's held-out links. A given split decides for its own rows."""
@@ -126,45 +129,68 @@ class LinkSplit:
         mirrors = zip(self._edges.types, self._edges.mirrors, strict=True)
         return np.array([min(place[each] for each in (own, *others) if each in place) for own, others in mirrors])
 
-    def _of_links(self, given: np.ndarray, link: np.ndarray, arrays: dict[str, np.ndarray]) -> np.ndarray:
-        """Return the input's split, with all rows of a link moved to one split. Raise if that is ambiguous."""
-        split, edges = hold_out_together(given, link), self._graph.edges[self._edges.types[0]]
+    def _keyed(self, table: Table, families: np.ndarray, symmetric: np.ndarray | None = None) -> list[Block[Columns]]:
+        keys: Callable[[Columns], Columns] = partial(_group_keys, self._is_loop, families, symmetric)
+        return [expanded(b, keys) for b in blocks_of(only(table, "node", "target", "relation", "time", "split"))]
+
+    def _merge(self, table: Table, groups: Grouped) -> Pieces:
+        """Keep the first row of each link. Raise if the input's split of a link is ambiguous."""
+        steps, notes, rows = self._steps, self._graph.notes, row_count(table)
+        if (links := total(groups.summaries, "links")) < rows:
+            notes.append(f"Without repeats, {counted(rows, 'row')} gave {counted(links, 'link')} to predict.")
+        table = table | {name: column(groups.rows, name) for name in groups.rows[0]}
+        pieces = scan(steps, _MERGING, table, 16 + sum(each.row_bytes for each in table.values()), _first_rows)
+        steps.drop(groups.rows)
+        edges, moved = self._graph.edges[self._edges.types[0]], total(pieces, "moved")
         if edges.given_undirected or all(self._edges.symmetric):
-            note_moved(given, split, bool(edges.given_undirected), self._graph.notes)
-        elif len(rows := np.flatnonzero((split != given) & (given != OTHER))):
-            row, repeats = rows[0], counted(len(rows), "row")
-            if edges.repeats != "first":
-                source = self._id(edges.name.source, arrays["node"][row])
-                target = self._id(edges.name.target, arrays["target"][row])
-                remedy = "" if "time" in arrays else "If they are events of their own, give their times. "
-                raise InputError(
-                    f"{self._graph.labels.origin}: the link {source} -> {target} is in both the {SPLITS[given[row]]} "
-                    f"and the {SPLITS[split[row]]} split ({repeats} in all), so the model would be scored on what it "
-                    f"has seen. {remedy}To count each link once, in its held-out split, set graph.merge_repeats: first"
-                )
-            self._graph.notes.append(f"Left out of their split for repeating a held-out link: {repeats}.")
-        return split
+            note_moved(moved, bool(edges.given_undirected), notes)
+        elif moved and edges.repeats == "first":
+            notes.append(f"Left out of their split for repeating a held-out link: {counted(moved, 'row')}.")
+        elif moved:
+            node, target, before, after = next(piece["example"] for piece in pieces if piece["moved"])
+            link = f"{self._id(edges.name.source, node)} -> {self._id(edges.name.target, target)}"
+            remedy = "" if "time" in table else "If they are events of their own, give their times. "
+            raise InputError(
+                f"{self._graph.labels.origin}: the link {link} is in both the {SPLITS[before]} and the {SPLITS[after]} "
+                f"split ({counted(moved, 'row')} in all), so the model would be scored on what it has seen. "
+                f"{remedy}To count each link once, in its held-out split, set graph.merge_repeats: first"
+            )
+        return pieces
 
     def _id(self, node_type: str, node: int) -> str:
-        return excerpt(next(nodes for nodes in self._graph.nodes if nodes.name == node_type).id_of(int(node)))
-
-    def _is_in_order(self) -> bool:
-        """Tell whether every held-out link is at least as late as the last training link."""
-        time = self.arrays.get("time", np.zeros(len(self.split)))
-        latest = time[self.split == TRAIN].max(initial=-np.inf)
-        return bool((time[np.isin(self.split, (VAL, TEST))] >= latest).all())
+        return excerpt(next(nodes for nodes in self._graph.nodes if nodes.name == node_type).id_of(node))
 
 
-def _link_key(unordered: bool, source: np.ndarray, target: np.ndarray, time: np.ndarray | None) -> np.ndarray:
-    if unordered:
-        source, target = np.minimum(source, target), np.maximum(source, target)
-    return pair_keys(source, target, time)
+def _group_keys(is_loop: bool, families: np.ndarray, symmetric: np.ndarray | None, columns: Columns) -> Columns:
+    """Return the `key` of the links that are split as one. With `symmetric`, add the `kind` that tells those apart."""
+    source, target, relation = columns["node"], columns["target"], columns["relation"]
+    key = hashed(pair_keys(source, target, columns.get("time"), unordered=is_loop), families[relation])
+    result = {"key": key} | ({"split": columns["split"]} if "split" in columns else {})
+    if symmetric is not None:
+        result["kind"] = 2 * relation + ((source > target) & ~symmetric[relation] & is_loop)
+    return result
 
 
-def _marked(
-    key: Callable[..., np.ndarray], held_out: np.ndarray, swapped: bool, is_timed: bool, chunk: EdgeChunk
-) -> EdgeChunk:
-    """Return the chunk with `kept` false for each edge whose key is in the sorted `held_out`."""
-    ends = (chunk.target, chunk.source) if swapped else (chunk.source, chunk.target)
-    kept = ~is_among(key(*ends, chunk.time if is_timed else None), held_out)
-    return replace(chunk, kept=kept if chunk.kept is None else kept & chunk.kept)
+def _directions_agree(columns: Columns) -> Outputs:
+    return {"agree": np.array_equal(columns["split"], columns["split"][first_equal(columns["key"])])}
+
+
+def _find_repeats(columns: Columns) -> Outputs:
+    """Mark the first row of each link and of each group, and move all rows of a link to one split."""
+    group = first_equal(columns["key"])
+    is_plain = np.array_equal(columns["kind"], columns["kind"][group])
+    link = group if is_plain else first_equal(hashed(columns["key"], columns["kind"]))
+    result = {"kept": is_first(link), "leads": is_first(group)}
+    counts = {"links": int(np.count_nonzero(result["kept"])), "groups": int(np.count_nonzero(result["leads"]))}
+    if "split" in columns:
+        result["together"] = hold_out_together(columns["split"], link)
+    return {**result, **counts}
+
+
+def _first_rows(columns: Columns) -> Outputs:
+    kept, moved, example = columns.pop("kept"), np.empty(0, np.int64), None
+    if "together" in columns:
+        given, columns["split"] = columns["split"], columns.pop("together")
+        if len(moved := np.flatnonzero((columns["split"] != given) & (given != OTHER))):
+            example = [int(each[moved[0]]) for each in (columns["node"], columns["target"], given, columns["split"])]
+    return {**{name: values[kept] for name, values in columns.items()}, "moved": len(moved), "example": example}

@@ -4,7 +4,7 @@ A feature of a labelled edge that gives its label away is withheld: hidden from 
 node feature that copies the label, is an error.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -12,34 +12,37 @@ from itertools import groupby
 import numpy as np
 import scipy.sparse
 
-from raygnn.graph.build.targets.leaks import SAMPLE, category_codes, copies, determines, gives_away, sample_rows
-from raygnn.graph.compiled import is_among, mixed
+from raygnn.graph.build.columns.scans import Table, only, scan
+from raygnn.graph.build.targets.labels import TrainingRows
+from raygnn.graph.build.targets.leaks import SAMPLE, category_codes, copies, determines, gives_away
+from raygnn.graph.build.targets.lookups import EdgeSearch, FoundEdges, features_of, find_edges
+from raygnn.graph.build.targets.overlaps import pair_keys
+from raygnn.graph.compiled import mixed
+from raygnn.graph.dataflow.arrays import StoredArray
+from raygnn.graph.dataflow.shuffle import Columns
+from raygnn.graph.dataflow.steps import Steps
 from raygnn.graph.format.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, NodeSet
 from raygnn.graph.format.manifest import Targets
 from raygnn.graph.format.schema import FeatureGroup
 from raygnn.spec.errors import InputError, excerpt, listing
-
-Arrays = dict[str, np.ndarray]
-_Keys = Callable[[EdgeChunk], np.ndarray]
 
 _QUICK_SAMPLE, _MOST_VALUES = 512, 2**24
 _OVERRULE = "If it is truly known before the label is, set graph.withhold: false"
 
 
 def withhold(
-    graph: GraphInput, targets: Targets, arrays: Arrays, training: np.ndarray | None
-) -> tuple[GraphInput, Targets, Arrays]:
-    """Return the graph and the seeds as the model may see them. The rows `training` are searched for leaks."""
-    sample: Arrays = {}
-    if training is not None:
-        rows = training[sample_rows(arrays["y"][training])]
-        sample = {name: values[rows] for name, values in arrays.items()}
-        if targets.edges is not None:
-            _check_other_edges(graph, targets, sample)
-        else:
-            _check_node_features(graph, graph.nodes[targets.node_type], arrays["node"][training], training)
-            _check_edges_of_nodes(graph, sample)
-    return (graph, targets, arrays) if targets.edges is None else _without_own_columns(graph, targets, arrays, sample)
+    steps: Steps, graph: GraphInput, targets: Targets, arrays: Table, training: TrainingRows | None
+) -> tuple[GraphInput, Targets, Table]:
+    """Return the graph and the seeds as the model may see them. Samples of `training` are searched for leaks."""
+    if targets.edges is None:
+        if training is not None:
+            _check_node_features(steps, graph, graph.nodes[targets.node_type], training)
+            _check_edges_of_nodes(steps, graph, targets, training)
+        return graph, targets, arrays
+    sample = {} if training is None else training.sample(SAMPLE)
+    if sample:
+        _check_other_edges(steps, graph, targets, sample)
+    return _without_own_columns(steps, graph, targets, arrays, sample)
 
 
 def is_cut_from(pieces: Sequence[FeatureGroup], groups: Sequence[FeatureGroup]) -> bool:
@@ -48,21 +51,20 @@ def is_cut_from(pieces: Sequence[FeatureGroup], groups: Sequence[FeatureGroup]) 
     return is_cut and sum(piece.width for piece in pieces) == groups[0].width
 
 
-def _check_node_features(graph: GraphInput, nodes: NodeSet, node: np.ndarray, training: np.ndarray) -> None:
+def _check_node_features(steps: Steps, graph: GraphInput, nodes: NodeSet, training: TrainingRows) -> None:
     """Refuse node features that copy the label.
 
     A quick look at the first rows clears nearly every graph, so that its features need not all be read.
     """
-    assert graph.labels.y is not None
-    y = graph.labels.y[training]
     widths = [group.width for group in nodes.groups]
     suspects = np.flatnonzero(np.repeat([graph.labels.withhold.get(each.name, True) for each in nodes.groups], widths))
     for size, spread in ((_QUICK_SAMPLE, False), (SAMPLE, True)):
         if not len(suspects):
             return
-        rows = sample_rows(y, min(size, max(_MOST_VALUES // nodes.width, 128)), spread=spread)
-        rows = rows[np.argsort(node[rows], kind="stable")]
-        suspects = _copies_among(suspects, nodes.groups, _features_of(nodes, node[rows]), y[rows])
+        sample = training.sample(min(size, max(_MOST_VALUES // nodes.width, 128)), spread=spread)
+        order = np.argsort(sample["node"], kind="stable")
+        x = features_of(steps, nodes, sample["node"][order])
+        suspects = _copies_among(suspects, nodes.groups, x, sample["given"][order])
     if len(suspects):
         names = _names(nodes.groups, suspects)
         raise InputError(
@@ -87,23 +89,9 @@ def _copies_among(suspects: np.ndarray, groups: Sequence[FeatureGroup], x: Featu
     return found
 
 
-def _features_of(nodes: NodeSet, node: np.ndarray) -> np.ndarray | scipy.sparse.csr_array:
-    """Read the features of some nodes. `node` must be sorted."""
-    parts, done = [], 0
-    for chunk in nodes.features():
-        first, last = np.searchsorted(node, [done, done + chunk.shape[0]])
-        parts.append(chunk[node[first:last] - done])
-        done += chunk.shape[0]
-        if last == len(node):
-            break
-    if any(map(scipy.sparse.issparse, parts)):
-        return scipy.sparse.vstack(list(map(scipy.sparse.csr_array, parts)), format="csr")
-    return np.vstack(parts)
-
-
 def _without_own_columns(
-    graph: GraphInput, targets: Targets, arrays: Arrays, sample: Arrays
-) -> tuple[GraphInput, Targets, Arrays]:
+    steps: Steps, graph: GraphInput, targets: Targets, arrays: Table, sample: Columns
+) -> tuple[GraphInput, Targets, Table]:
     """Hide from the seed edges those of their own columns that give the label away.
 
     If edges have times, such a column stays in the graph, as history for later seeds. Otherwise it is zeroed on every
@@ -116,8 +104,11 @@ def _without_own_columns(
     groups = _cut(own.features, hidden)
     by_weight = own.weight and y is not None and determines(sample["weight"], y)
     arrays.pop("weight", None)
-    if (x := arrays.pop("x", None)) is not None and not hidden.all():
-        arrays["x"] = x[:, ~hidden]
+    if hidden.all():
+        arrays.pop("x", None)
+    elif hidden.any():
+        pieces = scan(steps, "withholding features", only(arrays, "x"), 2 * arrays["x"].row_bytes, _shown, ~hidden)
+        arrays["x"] = StoredArray.joined([piece["x"] for piece in pieces])
     starts = np.cumsum([0, *(group.width for group in groups)])
     seen = [group for group, start in zip(groups, starts, strict=False) if not hidden[start]]
     targets = replace(targets, edges=replace(targets.edges, features=seen))
@@ -137,6 +128,10 @@ def _without_own_columns(
         for each in graph.edges
     ]
     return replace(graph, edges=edges), targets, arrays
+
+
+def _shown(columns: Columns, shown: np.ndarray) -> Columns:
+    return {"x": columns["x"][:, shown]}
 
 
 def _named_as_label(graph: GraphInput, groups: Sequence[FeatureGroup]) -> np.ndarray:
@@ -193,7 +188,7 @@ def _names(groups: Sequence[FeatureGroup], columns: np.ndarray) -> str:
     return listing(dict.fromkeys(names), 5) if names else ""
 
 
-def _check_other_edges(graph: GraphInput, targets: Targets, sample: Arrays) -> None:
+def _check_other_edges(steps: Steps, graph: GraphInput, targets: Targets, sample: Columns) -> None:
     """Refuse edge types that tell the label of a labelled pair of nodes: by their name, or by a column."""
     first, y = graph.labels.edges[0], sample["y"]
     if determines(sample["relation"], y):
@@ -201,14 +196,16 @@ def _check_other_edges(graph: GraphInput, targets: Targets, sample: Arrays) -> N
             f"{graph.labels.origin}: in the training rows, an edge's relation gives its label away. Leave the relation "
             f"out, so that the edges are of one type. {_OVERRULE}"
         )
-    keys, holder = mixed(mixed(0, sample["node"]), sample["target"]), np.full(len(y), -1)
+    keys, holder, searches = pair_keys(sample["node"], sample["target"]), np.full(len(y), -1), []
     for index, edges in enumerate(graph.edges):
         if _has_seeds_columns(graph, edges) or (targets.time and edges.columns.time):
             continue
         ways = [(edges.name.source, edges.name.target), (edges.name.target, edges.name.source)]
         for is_turned in (way for way, ends in enumerate(ways) if ends == (first.source, first.target)):
-            is_held = _check_matching(graph, edges, "between the same nodes", y, keys, partial(_pair_keys, is_turned))
-            holder[is_held] = index
+            searches.append((index, EdgeSearch(edges, keys, partial(_pair_keys, is_turned))))
+    for (index, search), found in zip(searches, find_edges(steps, [each for _, each in searches]), strict=True):
+        _check_matching(graph, search.edges, "between the same nodes", y, found)
+        holder[found.has_any] = index
     if determines(holder, y):
         names = listing((graph.edges[index].name for index in np.unique(holder[holder >= 0])), 5)
         raise InputError(
@@ -217,27 +214,34 @@ def _check_other_edges(graph: GraphInput, targets: Targets, sample: Arrays) -> N
         )
 
 
-def _check_edges_of_nodes(graph: GraphInput, sample: Arrays) -> None:
+def _check_edges_of_nodes(steps: Steps, graph: GraphInput, targets: Targets, training: TrainingRows) -> None:
     """Refuse edges that give a node's label away.
 
     The label may have been taken from an edge at the label's own time, or from a column that all the node's edges have.
     """
+    suspects = []
     for edges in (each for each in graph.edges if each.name.target == graph.labels.node_type):
-        time = sample.get("time") if edges.columns.time else None
-        if time is not None and (edges.columns.weight or edges.columns.features):
+        is_timed = bool(targets.time and edges.columns.time)
+        if is_timed and (edges.columns.weight or edges.columns.features):
             where, seen = "at a label's own time", edges
         elif (is_label := _named_as_label(graph, edges.columns.features)).any():
             where, seen = "of a labelled node", edges.mapped(partial(_blanked, ~is_label, False))
         else:
             continue
-        for is_turned in range(1 + edges.undirected):
-            keys_of = partial(_end_keys, is_turned, time is not None)
-            _check_matching(graph, seen, where, sample["y"], _node_keys(sample["node"], time), keys_of)
+        suspects += [(where, seen, is_turned, is_timed) for is_turned in range(1 + edges.undirected)]
+    if not suspects:
+        return
+    sample = training.sample(SAMPLE)
+    searches = [
+        EdgeSearch(seen, _node_keys(sample["node"], sample["time"] if timed else None), partial(_end_keys, way, timed))
+        for _, seen, way, timed in suspects
+    ]
+    for (where, seen, _, _), found in zip(suspects, find_edges(steps, searches), strict=True):
+        _check_matching(graph, seen, where, sample["y"], found)
 
 
 def _pair_keys(is_turned: int, chunk: EdgeChunk) -> np.ndarray:
-    first, second = (chunk.target, chunk.source) if is_turned else (chunk.source, chunk.target)
-    return mixed(mixed(0, first), second)
+    return pair_keys(chunk.target, chunk.source) if is_turned else pair_keys(chunk.source, chunk.target)
 
 
 def _end_keys(is_turned: int, with_time: bool, chunk: EdgeChunk) -> np.ndarray:
@@ -248,25 +252,12 @@ def _node_keys(node: np.ndarray, time: np.ndarray | None) -> np.ndarray:
     return mixed(0, node) if time is None else mixed(mixed(0, node), (time + 0.0).view(np.int64))
 
 
-def _check_matching(
-    graph: GraphInput, edges: EdgeSet, where: str, y: np.ndarray, keys: np.ndarray, keys_of: _Keys
-) -> np.ndarray:
-    """Check the columns of the edges that have the seeds' keys. Return which seeds have such an edge."""
-    ordered, found, parts = np.sort(keys), [np.empty(0, np.uint64)], [np.empty((0, 1 + edges.columns.width))]
-    for chunk in edges.chunks():
-        hits = np.flatnonzero(is_among(own := keys_of(chunk), ordered))
-        weight = np.zeros(len(hits)) if chunk.weight is None else chunk.weight[hits]
-        found.append(own[hits])
-        parts.append(np.column_stack([weight, *([] if chunk.x is None else [chunk.x[hits]])]))
-    matched, values = np.concatenate(found), np.concatenate(parts)
-    distinct = np.unique(mixed(matched, np.nansum(values, axis=1).view(np.int64)), return_index=True)[1]
-    known, first, counts = np.unique(matched[distinct], return_index=True, return_counts=True)
-    seeds = np.flatnonzero(is_among(keys, known[counts == 1]))  # Of edges that differ, any may be the label's.
-    values = values[distinct[first[np.searchsorted(known, keys[seeds])]]]
+def _check_matching(graph: GraphInput, edges: EdgeSet, where: str, y: np.ndarray, found: FoundEdges) -> None:
+    """Check the columns of the edges that were found for the seeds. Of edges that differ, any may be the label's."""
+    seeds, values = found.agreeing, found.values
     hidden = _giving_away(graph, edges.columns.features, values[:, 1:], y[seeds])
     if told := _names(edges.columns.features, np.flatnonzero(hidden)) or "weight" * determines(values[:, 0], y[seeds]):
         raise InputError(
             f"graph: in the training rows, {told} of the edges {edges.name} {where} gives the label away. Leave that "
             f"out, or give times by which each label is earlier than that edge. {_OVERRULE}"
         )
-    return is_among(keys, known)
