@@ -8,6 +8,7 @@ import torch
 from torch_geometric.nn import GCN
 
 from raygnn.fullgraph.traced import trial
+from raygnn.graph.build.columns.grouping import first_equal, hashed
 from raygnn.graph.dataflow.adjacency import Adjacency, EdgeRange
 from raygnn.graph.dataflow.arrays import StoredArray
 from raygnn.graph.dataflow.runner import ThreadRunner
@@ -45,6 +46,7 @@ def precompile() -> None:
             spec = load_spec({"graph": {"arrays": folder, "undirected": undirected}})
             StoreRequest(spec.graph, spec.task).write(open_folder(folder / "store"), 2, print, overwrite=True).close()
         compile_mincut(Steps(ThreadRunner(), open_folder(folder / "work"), folder, print))
+    first_equal(hashed(0, np.arange(2)))
 
 
 def compile_mincut(steps: Steps) -> None:
