@@ -6,6 +6,7 @@ from raygnn.planning.elastic.membership import Member
 from raygnn.spec.units import GB
 from tests.simulation.executor import SimulatedExecutor
 from tests.simulation.meter import DriverMeter
+from tests.support.graphs import make_store, untidy_graph
 
 NODES, GPUS, SILENT = 16, 4, 8
 TRAINERS = NODES * GPUS
@@ -36,3 +37,19 @@ def test_half_the_nodes_fall_silent_and_come_back(simulate):
     assert meter.calls["connect"] == 2 * (2 * TRAINERS - SILENT * GPUS), "there was one generation for each change"
     assert meter.calls["make_room"] <= 3 * GPUS, "only the nodes whose settings change are told"
     assert len(comparisons) < 150 * TRAINERS, "no member is looked for in a list of all"
+
+
+def test_partitions_follow_their_seeds_once_a_lost_node_has_stayed_away(simulate, tmp_path):
+    job, cluster = simulate(*[1] * 12)
+    job.spec["graph"]["store"] = str(make_store(tmp_path, untidy_graph(), partitions=12).path)
+    job.spec["training"] = {"epochs": 1000, "batch_size": 12, "num_neighbors": [1]}
+    job.spec["resources"], job.behaviour.shard_s, job.behaviour.jitter = {}, 4, 0
+    job.start().expect("step")
+    cluster.kill_node(cluster.nodes[1])
+    lost_at = job.loop.now()
+    job.expect("resized", trainers=11)
+    assert len(job.events("actor_ready")) == 3 * 12 + 1
+    job.expect("actor_ready", role="partition")
+    assert job.loop.now() - lost_at > 300
+    job.loop.run_for(320)
+    assert len(job.events("planned")) == 3 and len(job.events("actor_ready")) > 3 * 12 + 2 and not job.redone()

@@ -19,6 +19,7 @@ from raygnn.spec.job import JobSpec
 from raygnn.telemetry.events import EventLog
 
 _PERIOD_S, _RETRY_S = 1.0, 30
+_SETTLED_S = 300  # without a change of workers, after which the nodes that the job lacks are not expected soon
 _DRAIN_TIMEOUT_S = 4  # The wait for other nodes' probes, so that replacements start while drained workers still run.
 
 
@@ -46,6 +47,8 @@ class ScalingController:
         self._looked_at = self._retry_at = self._now()
         self._draining_since: dict[str, float] = {}
         self._considered: object = None
+        self._held: object = None
+        self._held_since = self._now()
 
     def poll(self) -> None:
         """Check the cluster, at most once a second, and change the pool to match. Call this often."""
@@ -91,11 +94,15 @@ class ScalingController:
         queued = self._queue.others()
         may_grow = all(entry.can_be_passed for entry in queued)
         stopped = [entry.job for entry in queued if entry.is_running]
-        if self._considered == (situation := (nodes, held, pool.barred, may_grow, stopped)) or resting:
+        if held != self._held:
+            self._held, self._held_since = held, self._now()
+        is_settled = self._now() - self._held_since >= _SETTLED_S
+        if self._considered == (situation := (nodes, held, pool.barred, may_grow, stopped, is_settled)) or resting:
             return
 
         def revised(nodes: list[Node]) -> Layout | None:
-            return revise(self._spec, nodes, held, pool.layout.shards, self.estimates, pool.barred, may_grow=may_grow)
+            job = self._spec, nodes, held, pool.layout.shards, self.estimates, pool.barred
+            return revise(*job, may_grow=may_grow, is_settled=is_settled)
 
         self._waits_for_jobs = False
         try:
@@ -118,6 +125,7 @@ class ScalingController:
             self._considered, self.obstacle = None, str(need) if is_stopped else None
             self._retry_at = self._now() + _RETRY_S
         else:
+            self._held = None
             for note in (f"Changing to {layout.summary()}", *layout.notes):
                 self._events.say(note)
 

@@ -1,6 +1,7 @@
 """Plans a running job again: its actors stay where they are, and the missing ones are packed around them."""
 
 import itertools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -27,12 +28,16 @@ def revise(
     barred: Collection[str] = (),
     *,
     may_grow: bool = True,
+    is_settled: bool = False,
 ) -> Layout | None:
     """Return a better layout, or None if there is nothing to gain.
 
     `running` is by node id, in rank order. The job's own reservations must count as free in `nodes`. Nothing new goes
     on a node that is `barred`. Unless it `may_grow`, the job takes only what its minimum lacks. Raise
     `ResourcesUnavailable` if that minimum does not fit.
+
+    A lost node shifts the seeds of all later ranks, and its replacement shifts them back. So a job that lacks trainers
+    makes only a few moves of partitions, in proportion to the change, until it `is_settled` at its size.
     """
     resources = spec.resources.model_copy(update={"device": "cuda" if estimates.on_gpus else "cpu"})
     on_device = spec.model_copy(update={"resources": resources})
@@ -45,7 +50,7 @@ def revise(
     for each in within_cores(on_device, nodes, limits, estimates, is_running=True):
         with suppress(ResourcesUnavailable):
             each = _around(each if may_grow else replace(each, most=least), nodes, running, barred)
-            return _revise(spec, nodes, running, each, estimates, may_grow)
+            return _revise(spec, nodes, running, each, estimates, may_grow, is_settled and may_grow)
     raise ResourcesUnavailable(f"nodes with room for {counted(least, 'trainer')} and all partitions")
 
 
@@ -56,24 +61,33 @@ def _revise(
     limits: TrainerLimits,
     estimates: Estimates,
     may_spread: bool,
+    is_settled: bool,
 ) -> Layout | None:
     trainers = sum(each.trainers for each in running.values())
-    whole = sum(len(each.partitions) for each in running.values()) == len(estimates.workload.partitions)
+    partitions = len(estimates.workload.partitions)
+    unplaced = partitions - sum(len(each.partitions) for each in running.values())
+    whole = not unplaced
     attempts = (
         [running]
         if limits.on_gpus or not may_spread or (uncrowded := _uncrowded(running, nodes, limits)) == running
         else [uncrowded, running]
     )
-    if whole and trainers >= limits.most and len(attempts) == 1:
+    if whole and trainers >= limits.most and len(attempts) == 1 and not is_settled:
         return None
+    wanted = min(limits.shards, spec.resources.trainers.max) if spec.resources.trainers else limits.shards
+
+    def most_moves(count: int) -> float:
+        share_of_newcomers = math.ceil(partitions * (count - trainers) / count)
+        return math.inf if is_settled or count >= wanted else 2 * (unplaced + share_of_newcomers)
 
     def attempt(count: int) -> Layout | Literal["unchanged"] | None:
         for kept, on_disk, partitions_first in itertools.product(attempts, (False, True), (False, True)):
             packing = _Repacking(spec, nodes, limits, estimates, count, running, kept)
             if packing.pack(on_disk, partitions_first):
+                if packing.grows or is_settled:
+                    packing.move_partitions(most_moves(count))
                 if not packing.grows:
                     return "unchanged"
-                packing.move_partitions()
                 if (layout := packing.layout()).problem is None:
                     return layout
         return None
@@ -113,8 +127,11 @@ class _Repacking(Packing):
     def grows(self) -> bool:
         return any(load.grows for load in self._loads)
 
-    def move_partitions(self) -> None:
-        """Move each partition to the node that trains on most of its seeds, if it fits in that node's spare memory."""
+    def move_partitions(self, most: float) -> None:
+        """Move each partition to the node that trains on most of its seeds, if it fits in that node's spare memory.
+
+        If that would be more than `most`, move only those that go to a node without any.
+        """
         count, moved = len(self._estimates.workload.partitions), []
         for home, index in [(load, index) for load in self._loads for index in load.partitions]:
             near = self._by_rank[(2 * index + 1) * self._trainers // (2 * count)]
@@ -122,11 +139,12 @@ class _Repacking(Packing):
             if allowed and self._share(near, index) > self._share(home, index):
                 near.partitions.append(index)
                 if near.fits():
-                    moved.append((home, index))
+                    moved.append((home, near, index))
                 else:
                     near.partitions.pop()
-        for home, index in moved:
-            home.partitions.remove(index)
+        for home, near, index in moved:
+            is_made = len(moved) <= most or not (near.running and near.running.partitions)
+            (home if is_made else near).partitions.remove(index)
 
     def _share(self, load: NodeLoad, index: int) -> int:
         """How much of a partition's seeds a node's trainers take, in 1 / (partitions * trainers) of a step."""

@@ -46,10 +46,9 @@ class Job:
         self.members = changes_for(layout, self.members, self.lives).members
         self.plans |= {plan.node.id: plan for plan in layout.nodes}
 
-    def replan(self, barred=()):
-        layout = revise(
-            self.spec, self.nodes, running_actors(self.members, self.plans), self.shards, self.estimates, barred
-        )
+    def replan(self, barred=(), **keys):
+        running = running_actors(self.members, self.plans)
+        layout = revise(self.spec, self.nodes, running, self.shards, self.estimates, barred, **keys)
         if layout is not None:
             self.adopt(layout)
         return layout
@@ -270,3 +269,15 @@ def test_a_node_without_memory_costs_a_large_job_only_that_nodes_trainers():
     job.lose("n14")
     job.nodes = nodes
     assert job.replan().trainers == 60
+
+
+def test_a_lost_node_and_its_replacement_each_move_one_partition():
+    job = Job(nodes := gpu_nodes(16), partitions=16, most=64)
+    homes = job.homes("partitions")
+    job.lose("n1")
+    for alive in (job.nodes, nodes):
+        job.nodes = alive
+        job.replan()
+        job.settle()
+        before, homes = homes, job.homes("partitions")
+        assert sum(home != old for home, old in zip(homes, before, strict=True)) == 1
