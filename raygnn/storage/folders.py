@@ -56,18 +56,32 @@ def locking(folder: "Folder", say: Callable[[str], None]) -> Iterator[WriterLock
     """Hold the folder's writer lock during the block. Wait up to an hour if another process has it."""
     deadline = time.monotonic() + _LOCK_TIMEOUT_S
     with folder.first_contact():
-        lock = folder.try_lock(say)
+        lock = _try_lock(folder, say)
     if lock is None:
         say(f"Waiting for another process that is writing to {folder}")
     while lock is None:
         if time.monotonic() > deadline:
             raise RunError(f"Another process is still writing to {folder}. Try again when it has finished")
         time.sleep(0.1)
-        lock = folder.try_lock(lambda _: None)
+        lock = _try_lock(folder, lambda _: None)
     try:
         yield lock
     finally:
         lock.release()
+
+
+def _try_lock(folder: "Folder", say: Callable[[str], None]) -> WriterLock | None:
+    """The holder of a local folder's lock may remove the folder as it ends. That counts as a failed try."""
+    if not isinstance(folder.location, Path):
+        return folder.try_lock(say)
+    atomic.make_folder(folder.location)
+    with suppress(FileNotFoundError):
+        if (lock := folder.try_lock(say)) is not None:
+            lock.confirm()
+            if not lock.lost:
+                return lock
+            lock.release()
+    return None
 
 
 class Folder(ABC):

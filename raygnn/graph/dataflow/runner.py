@@ -40,8 +40,8 @@ class ThreadRunner:
 
     def run(self, step: str, tasks: Sequence[Task[_Result]]) -> Generator[_Result, None, None]:
         largest = max((each.needs.memory for each in tasks), default=0)
-        if self.memory is not None and largest > SMALL_STEP_BYTES and largest + LIBRARY_BYTES > self.memory:
-            raise too_large(step, largest, self.memory)
+        if not self.has_room(largest):
+            raise too_large(step, largest, self.memory or 0)
         room = len(tasks) if self.memory is None else (self.memory - LIBRARY_BYTES) // max(largest, 1)
         try:
             if is_small(tasks) or (threads := min(self.threads, room, len(tasks))) < 2:
@@ -53,6 +53,9 @@ class ThreadRunner:
 
     def share(self, folder: Folder, drafts: Path | None) -> SharedFolder:
         return DirectFolder(folder, drafts)
+
+    def has_room(self, memory: int) -> bool:
+        return self.memory is None or memory <= max(SMALL_STEP_BYTES, self.memory - LIBRARY_BYTES)
 
 
 def is_small(tasks: Sequence[Task[object]]) -> bool:

@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from raygnn.runtime.node import readings
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
     from raygnn.planning.nodes import Node
     from raygnn.sources.stores.request import BuildWorkers
     from raygnn.telemetry.events import EventLog
+
+_MOST_THREADS_BESIDE_A_CLUSTER = 2  # The driver has reserved no CPUs, and other jobs may be using them.
 
 
 class RayBackend:
@@ -104,6 +107,7 @@ class RayBackend:
             return
         from raygnn.runtime.ray.build.runner import RayRunner
 
+        here = replace(here, threads=min(here.threads, _MOST_THREADS_BESIDE_A_CLUSTER))
         with closing(RayRunner(address, self._resources, here, say)) as runner:
             yield runner
 

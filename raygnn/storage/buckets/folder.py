@@ -68,6 +68,9 @@ class BucketFolder(Folder):
     def read(self, name: str) -> bytes:
         return self.bucket.get(self.key(name))[0]
 
+    def read_range(self, name: str, start: int, size: int) -> bytes:
+        return self.bucket.get_part(self.key(name), start, start + size) if size else b""
+
     def checksum(self, name: str) -> str:
         """Hash a file through a large buffer, since each read is a request."""
         with io.BufferedReader(ObjectReader(self.bucket, self._to_read(name)), BLOCK_BYTES) as file:
@@ -185,6 +188,9 @@ class PinnedFolder(BucketFolder):
 
     def read(self, name: str) -> bytes:
         return b"".join(self.blocks(name, BLOCK_BYTES))
+
+    def read_range(self, name: str, start: int, size: int) -> bytes:
+        return Folder.read_range(self, name, start, size)
 
     def _to_read(self, name: str) -> ObjectInfo:
         return self.listed if self.key(name) == self.listed.key else super()._to_read(name)

@@ -106,6 +106,14 @@ class Bucket:
                 raise
         raise Conflict.at(self.uri(info.key))
 
+    def get_part(self, key: str, start: int, stop: int) -> bytes:
+        """Read a range of whichever version the object has, in one request."""
+        with self._client(key) as client:
+            data = client.get(key, options={"range": (start, stop)}).bytes().to_bytes()
+        if len(data) < stop - start:
+            raise OSError(errno.EIO, "The file is cut short", self.uri(key))
+        return data
+
     def put(self, key: str, data: bytes) -> None:
         self._put(key, data, "overwrite")
 

@@ -12,6 +12,7 @@ import ray
 from raygnn.control.calls import Deadlines
 from raygnn.control.executor import HeadLost
 from raygnn.control.membership.monitor import ClusterMonitor
+from raygnn.control.sharing.holdings import job_of
 from raygnn.graph.dataflow.runner import LIBRARY_BYTES, tasks_at_once, too_large
 from raygnn.planning.nodes import Node
 from raygnn.runtime.node.readings import resident_bytes
@@ -64,9 +65,15 @@ class BuilderPool:
 
     def check_room(self, step: str, memory: int) -> None:
         """Refuse a task that no node has the memory for, unless an autoscaler may add one."""
-        most = max((self._budget(node) for node in self.nodes if node.cpus >= 1), default=None)
+        nodes = [node.idle() for node in self.nodes if node.cpus >= 1]  # What others hold can be waited for.
+        most = max(map(self._budget, nodes), default=None)
         if most is not None and memory + LIBRARY_BYTES > most and not self.can_grow:
             raise too_large(step, memory, most)
+
+    def is_held_by_jobs(self) -> bool:
+        """Tell whether other raygnn jobs hold CPUs of the nodes that the build may use."""
+        ours, reserved = {node.id for node in self.nodes}, self._executor.registry.reserved()
+        return any(each.node_id in ours and job_of(each.name) and each.amounts.get("CPU") for each in reserved)
 
     def working(self, memory: int, tasks: int) -> list[Slot]:
         """Return the builders that may work on `tasks` tasks of `memory` bytes. Start and end some as need be."""

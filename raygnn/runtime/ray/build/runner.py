@@ -78,23 +78,22 @@ class RayRunner:
     def _pool_for(self, tasks: Sequence[Task[Any]]) -> BuilderPool | None:
         """Return the pool, or None if the driver should do these tasks.
 
-        It should if other jobs hold every CPU, unless `resources.placement` or a head without CPUs rules its node out.
+        It should while no builder can start, as when other jobs hold every CPU, if the placement allows its node.
         """
         if self._pool is None:
             if not self._spares_driver and sum(each.needs.memory for each in tasks) < WORTH_STARTING_BYTES:
                 return None
             self._stack.enter_context(cluster.connected(self._address, self.say))
             self._pool = self._stack.enter_context(closing(BuilderPool(self._name, self.resources, self.say)))
-        pool, had_started = self._pool, self._pool.has_started
-        if had_started or pool.working(max(each.needs.memory for each in tasks), len(tasks)):
-            if not had_started:
-                nodes = counted(sum(node.cpus >= 1 for node in pool.nodes), "node")
-                self.say(f"Building the store with tasks on {nodes}, as {self._name}")
+        pool, memory = self._pool, max(each.needs.memory for each in tasks)
+        if pool.has_started:
             return pool
-        home = next((node for node in pool.nodes if node.id == pool.home), None)
-        has_others = pool.can_grow or any(node.cpus >= 1 for node in pool.nodes)
-        is_busy = not any(node.free_cpus >= 1 for node in pool.nodes)
-        return None if home is not None and is_busy and (home.cpus >= 1 or not has_others) else pool
+        if pool.working(memory, len(tasks)):
+            nodes = counted(sum(node.cpus >= 1 for node in pool.nodes), "node")
+            self.say(f"Building the store with tasks on {nodes}, as {self._name}")
+        elif any(node.id == pool.home for node in pool.nodes) and self._here.has_room(memory):
+            return None
+        return pool
 
 
 class _Step(Generic[_Result]):
@@ -106,6 +105,8 @@ class _Step(Generic[_Result]):
         self._stamps = {path: Stamp.of(path) for path in frozenset().union(*(each.needs.files for each in tasks))}
         self._outcomes: dict[int, _Result | InputError | RunError] = {}
         self._failures, self._begun, self._active_at = Counter[int](), set[Slot](), time.monotonic()
+        selector = " that resources.placement.partitions selects" * bool(runner.resources.placement.partitions)
+        self._wanted, self._has_waited = f"a node{selector} with a free CPU and the memory for {name}", False
 
     def results(self) -> Generator[_Result, None, None]:
         self._pool.check_room(self._name, self._memory)
@@ -124,6 +125,9 @@ class _Step(Generic[_Result]):
     def _hand_out(self) -> None:
         busy = sum(slot.task is not None for slot in self._pool.slots)
         working = self._pool.working(self._memory, len(self._waiting) + busy)
+        if not working and not self._has_waited:
+            self._has_waited = True
+            self._runner.say(f"Waiting for {self._wanted}")
         for slot in (slot for slot in self._pool.slots if slot not in self._begun):
             self._begun.add(slot)
             slot.files, slot.since = None, time.monotonic()
@@ -151,13 +155,14 @@ class _Step(Generic[_Result]):
             self._receive(calls.pop(call), call)
         for slot in (slot for slot in calls.values() if time.monotonic() - slot.since > deadline.seconds):
             self._lose(slot, deadline.passed(f"{slot.name} to {'start' if slot.task is None else 'finish a task'}"))
-        if self._outcomes or any(slot.task is not None for slot in self._pool.slots):
+        if (
+            self._outcomes
+            or any(slot.task is not None for slot in self._pool.slots)
+            or (time.monotonic() - self._active_at > deadline.seconds and self._pool.is_held_by_jobs())
+        ):
             self._active_at = time.monotonic()
         elif time.monotonic() - self._active_at > deadline.seconds:
-            selector = " that resources.placement.partitions selects" * bool(
-                self._runner.resources.placement.partitions
-            )
-            raise deadline.passed(f"a node{selector} with a free CPU and the memory for {self._name}")
+            raise deadline.passed(self._wanted)
 
     def _receive(self, slot: Slot, call: RayFuture[Any]) -> None:
         try:
