@@ -23,7 +23,7 @@ from raygnn.runtime.ray.calls import UNCOUNTED, RayFuture, on_node
 from raygnn.runtime.ray.executor import RayExecutor
 from raygnn.spec.job import Resources
 
-LOOK_PERIOD_S = 1
+LOOK_PERIOD_S, _START_PATIENCE_S = 1, 20
 _wanted = ray.remote(num_cpus=1, scheduling_strategy="DEFAULT", **UNCOUNTED)(lambda: None)
 
 
@@ -42,6 +42,11 @@ class Slot:
     since: float = field(default_factory=time.monotonic)
     files: set[Stamp] | None = None
     """Those of the driver's files that its node has, once it has begun the step."""
+
+    @property
+    def is_late(self) -> bool:
+        """Whether it may never start, since another job may have taken the CPU first."""
+        return self.files is None and time.monotonic() - self.since > _START_PATIENCE_S
 
 
 class BuilderPool:
@@ -88,7 +93,7 @@ class BuilderPool:
             room = (self._budgets[node_id] - limit * memory) // LIBRARY_BYTES if node_id in limits else 0
             for slot in (slot for slot in own[max(room, limit) :] if slot.task is None):
                 self.remove(slot)  # Even idle, it would take memory that the others need. Or its node is leaving.
-        while len(chosen) < tasks and (node := self._emptiest(limits)) is not None:
+        while sum(not slot.is_late for slot in chosen) < tasks and (node := self._emptiest(limits)) is not None:
             chosen.append(self._start(node, memory))
         self._ask_autoscaler(None if chosen else memory)
         return chosen

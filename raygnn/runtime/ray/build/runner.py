@@ -155,14 +155,12 @@ class _Step(Generic[_Result]):
             self._receive(calls.pop(call), call)
         for slot in (slot for slot in calls.values() if time.monotonic() - slot.since > deadline.seconds):
             self._lose(slot, deadline.passed(f"{slot.name} to {'start' if slot.task is None else 'finish a task'}"))
-        if (
-            self._outcomes
-            or any(slot.task is not None for slot in self._pool.slots)
-            or (time.monotonic() - self._active_at > deadline.seconds and self._pool.is_held_by_jobs())
-        ):
+        if self._outcomes or any(slot.task is not None for slot in self._pool.slots):
             self._active_at = time.monotonic()
         elif time.monotonic() - self._active_at > deadline.seconds:
-            raise deadline.passed(self._wanted)
+            if not self._pool.is_held_by_jobs():
+                raise deadline.passed(self._wanted)
+            self._active_at = time.monotonic()
 
     def _receive(self, slot: Slot, call: RayFuture[Any]) -> None:
         try:
