@@ -44,7 +44,7 @@ class Loader:
             )
             types = range(len(manifest.node_types))
             files = stack.enter_context(fetched(session.store, manifest, manifest.id_files(types)))
-            self._ids = [UserIds(files, manifest, node_type) for node_type in types]
+            self._ids = [UserIds(files, manifest, node_type, stays_mapped=True) for node_type in types]
             self._stack = stack.pop_all()
         self._manifest, self._schedule, self._epoch = manifest, setup.schedule, 0
         widths = {each.name: each.features.width for each in manifest.node_types}

@@ -34,7 +34,7 @@ class PredictingController(Controller):
         super().__init__(pool, poll_cluster, events)
         self._folder, self._tracker, self.is_layerwise = folder, tracker, layerwise
         self._transitions[State.PREDICTING] = self._predict
-        self._learned = LearnedTables(pool, self._poll)
+        self._learned = LearnedTables(pool, self._poll, events.say)
         self._scores_store: Member | None = None
 
     @property

@@ -174,7 +174,7 @@ class TrainingController(PredictingController):
         self.generation.ask_all(Trainer.keep_as_best, history.best_epoch)
         self._learned.keep_as_best(history)
 
-    def _save(self, save: Callable[[History, _State, Tables], None], state: _State) -> None:
+    def _save(self, save: Callable[[History, _State, Tables | None], None], state: _State) -> None:
         """Save a checkpoint. A partition keeps one snapshot, so the last must be written before the next is taken."""
         history = self._tracker.history
         if self._learned.exist and (

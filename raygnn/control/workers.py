@@ -14,7 +14,7 @@ import numpy as np
 from raygnn.control.calls import Deadline, Future, Handle
 from raygnn.control.executor import WorkerFactory
 from raygnn.control.node_agent import NodeAgent
-from raygnn.embeddings.settings import Gradients, LearnedSettings
+from raygnn.embeddings.settings import Gradients, LearnedSettings, UploadStatus
 from raygnn.graph.format.manifest import Manifest
 from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.sampling.schedule.steps import Schedule, Step, StepRange
@@ -49,6 +49,9 @@ class Store(Protocol):
 
     def read(self, name: str, start: int) -> np.ndarray:
         """Return one block of one of the store's files."""
+
+    def known_links(self, partition: int) -> range:
+        """Return the bytes of the file of known links that have those of a partition."""
 
     def open_predictions(self, positive: int | None = None) -> None:
         """Start writing predictions. `positive` is the index of the positive class, where there are two."""
@@ -92,6 +95,12 @@ class Partition(Protocol):
     def take_snapshot(self) -> None: ...
 
     def read_snapshot(self, node_type: int, start: int, stop: int) -> np.ndarray: ...
+
+    def start_upload(self, uris: Mapping[int, str]) -> None: ...
+
+    def upload_status(self) -> UploadStatus: ...
+
+    def download(self, node_type: int, uri: str, start: int, stop: int) -> str | None: ...
 
     def read_best(self, node_type: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]: ...
 

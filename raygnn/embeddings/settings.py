@@ -22,3 +22,14 @@ class LearnedSettings:
     lr: float
     seed: int
     learns: bool
+
+
+@dataclass(frozen=True)
+class UploadStatus:
+    """How far a partition has come with writing its snapshot to a bucket."""
+
+    sent: int = 0
+    checksums: Mapping[str, str] | None = None
+    """Each file's hash by its URI, once all are written."""
+    problem: str | None = None
+    """Why it has failed, if it has."""

@@ -12,11 +12,13 @@ from typing import IO
 
 import numpy as np
 
-from raygnn.embeddings.settings import BEST, PLANES, Gradients, LearnedSettings
+from raygnn.embeddings.settings import BEST, PLANES, Gradients, LearnedSettings, UploadStatus
+from raygnn.embeddings.transfer import Upload, download
 from raygnn.graph.compiled import mixed
 from raygnn.graph.format.manifest import Manifest, node_file
 from raygnn.sampling.kernels import derive_key
 from raygnn.spec.errors import CollectiveError, NoRoom
+from raygnn.storage.failures import explain
 from raygnn.storage.local_copy import LocalArrays
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8
@@ -40,6 +42,7 @@ class LearnedRows:
             for each, ids in self._input_ids.items()
         }
         self._snapshots: dict[int, IO[bytes]] = {}
+        self._upload: Upload | None = None
         self.reset(0)
 
     def reset(self, best_epoch: int) -> None:
@@ -82,7 +85,11 @@ class LearnedRows:
         self._apply_pending(steps)
         if epoch != self._best_epoch:
             for table in self._tables.values():
-                table[:, 0] = table[:, 1]
+                step = max(1, _VALUES_AT_ONCE // table.shape[2])
+                for start in range(
+                    0, len(table), step
+                ):  # NumPy would copy all that it reads, since the planes overlap.
+                    table[start : start + step, 0] = table[start : start + step, 1]
         self._best_epoch = epoch
 
     def write(self, node_type: int, nodes: np.ndarray, values: np.ndarray) -> None:
@@ -90,8 +97,8 @@ class LearnedRows:
         self._tables[node_type][nodes - self._first[node_type], : values.shape[1]] = values
 
     def take_snapshot(self, folder: Path) -> None:
-        """Copy the tables to unnamed temporary files, which `read_snapshot` reads while training goes on."""
-        self._snapshots = {}
+        """Copy the tables to unnamed temporary files, which are read or uploaded while training goes on."""
+        self.drop_snapshot()
         try:
             folder.mkdir(parents=True, exist_ok=True)
             for node_type, table in self._tables.items():
@@ -110,6 +117,30 @@ class LearnedRows:
         if stop == len(table):
             self._snapshots.pop(node_type).close()
         return values.reshape(-1, *table.shape[1:])
+
+    def start_upload(self, uris: Mapping[int, str]) -> None:
+        """Start to write the snapshot to a bucket. `uris` has a file's URI for each node type."""
+        self._upload = Upload({uri: (self._snapshots[each], self._tables[each].shape) for each, uri in uris.items()})
+
+    def upload_status(self) -> UploadStatus:
+        """Return how far the upload has come. Success deletes the snapshot. After a failure it can still be read."""
+        assert self._upload is not None
+        if (status := self._upload.status).checksums is not None:
+            self._snapshots = {}
+        return status
+
+    def drop_snapshot(self) -> None:
+        if self._upload is not None:
+            self._upload.cancel()
+        self._snapshots, self._upload = {}, None
+
+    def download(self, node_type: int, uri: str, start: int, stop: int) -> str | None:
+        """Load a range of rows from a checkpoint's file in a bucket. Return what went wrong, if anything."""
+        try:
+            download(uri, self._tables[node_type][start:stop], start)
+        except OSError as error:
+            return explain(error)
+        return None
 
     def read_best(self, node_type: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the input ids of a range of rows, and their best epoch's embeddings."""

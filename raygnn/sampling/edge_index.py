@@ -11,7 +11,7 @@ import numpy as np
 from raygnn.graph.compiled import kernel, offsets, read_only
 from raygnn.sampling import weight_trees
 from raygnn.sampling.constrained import Rows, is_hidden
-from raygnn.sampling.hubs import LEAST_HUB_DEGREE, SORTED_DEGREE
+from raygnn.sampling.hubs import LEAST_HUB_DEGREE, SORTED_DEGREE, rows_longer_than
 
 
 class EdgeIndex:
@@ -57,9 +57,8 @@ class EdgeIndex:
 
     def _longer_than(self, degree: int) -> tuple[np.ndarray, np.ndarray]:
         """Return the starts and sizes of the rows with more than `degree` edges."""
-        sizes = np.diff(self._indptr)
-        rows = np.flatnonzero(sizes > degree)
-        return read_only(self._indptr[rows]), read_only(sizes[rows])
+        starts, sizes = rows_longer_than(self._indptr, degree)
+        return read_only(starts), read_only(sizes)
 
 
 def example_rows(count: int) -> Rows:

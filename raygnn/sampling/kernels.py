@@ -1,4 +1,4 @@
-"""Numba kernels for uniform neighbour sampling, shuffling and relabelling.
+"""Numba kernels for uniform neighbour sampling and shuffling.
 
 Random numbers are hashes of a key and a counter. There is no generator state, so any process draws the same sample.
 """
@@ -12,6 +12,7 @@ from raygnn.graph.compiled import compile_once, kernel, mix, offsets, ranges, re
 from raygnn.graph.prefetch import prefetch
 from raygnn.sampling.constrained import compile_choosing
 from raygnn.sampling.edge_index import example_rows
+from raygnn.sampling.node_index import compile_index
 from raygnn.sampling.rows import compile_rows
 from raygnn.sampling.samplers.base import NeighborSampler
 
@@ -75,16 +76,6 @@ def place_runs(values: np.ndarray, rows: np.ndarray, indptr: np.ndarray, out: np
     _place_runs(read_only(values), rows, indptr, out)
 
 
-def relabel(source: np.ndarray, index_of: np.ndarray, known: int) -> tuple[np.ndarray, np.ndarray]:
-    """Map the global ids in `source` to indices in the subgraph. Return those, and the nodes that are new to it.
-
-    `index_of` has an entry for each node of the type: 0, or 1 more than its index among the `known` nodes that the
-    subgraph has so far. The new nodes are added to it.
-    """
-    local, new = np.empty(len(source), np.int32), np.empty(min(len(source), len(index_of)) + 1, source.dtype)
-    return local, new[: _relabel(read_only(source), index_of, known, local, new)]
-
-
 def compile_all() -> None:
     """Compile every sampling kernel, or load it from Numba's cache, by calling it on a tiny input."""
     one, node = np.ones(1, np.int64), np.zeros(1, np.int32)
@@ -95,7 +86,7 @@ def compile_all() -> None:
         draw(node, starts, degree, input_id, 1, key=0)
         ranges(offsets(one)[:1], one)
         place_runs(node, by_owner(node, offsets(one))[0], offsets(one), node.copy())
-        relabel(node, np.zeros(1, np.int32), 0)
+        compile_index()
         compile_rows()
         compile_choosing(example_rows(0))
 
@@ -209,18 +200,3 @@ def _place_runs(values: np.ndarray, rows: np.ndarray, indptr: np.ndarray, out: n
         for place in range(indptr[row], indptr[row + 1]):
             out[np.uint64(place)] = values[np.uint64(taken)]
             taken += 1
-
-
-@kernel
-def _relabel(source: np.ndarray, index_of: np.ndarray, known: int, local: np.ndarray, new: np.ndarray) -> int:
-    """The loop has no branch on whether a node is new, since the CPU could not predict it."""
-    added = 0
-    for edge in range(len(source)):
-        prefetch(index_of, source[min(edge + _AHEAD, len(source) - 1)])
-        node = np.uint64(source[edge])
-        is_new = index_of[node] == 0
-        new[np.uint64(added)] = source[edge]
-        added += is_new
-        index_of[node] = label = index_of[node] + is_new * (known + added)
-        local[edge] = label - 1
-    return added

@@ -113,4 +113,5 @@ class StoredNeighbourhoods(Neighbourhoods):
 
     def _are_in(self, partitions: Collection[int], nodes: np.ndarray) -> np.ndarray:
         bounds = self._view.manifest.node_types[0].offsets
-        return np.repeat([index in partitions for index in range(len(bounds) - 1)], np.diff(bounds))[nodes]
+        is_chosen = np.array([index in partitions for index in range(len(bounds) - 1)])
+        return is_chosen[np.searchsorted(bounds[1:], nodes, "right")]

@@ -6,16 +6,17 @@ from functools import partial
 import numpy as np
 
 from raygnn.graph.compiled import mixed, ranges
-from raygnn.graph.format.manifest import Manifest, edge_file, node_file
+from raygnn.graph.format.manifest import KNOWN_LINKS, Manifest, edge_file, node_file
 from raygnn.graph.format.pairs import PairCoding
 from raygnn.sampling import constrained, kernels
 from raygnn.sampling.edge_index import EdgeIndex
 from raygnn.sampling.hubs import SORTED_DEGREE
+from raygnn.sampling.known_links import KnownLinks, links_between
 from raygnn.sampling.rows import addresses, copy_rows, stored
 from raygnn.sampling.samplers.base import EdgeQuery
 from raygnn.sampling.source_ids import SourceIds
 from raygnn.storage.local_copy import LocalArrays
-from raygnn.storage.npy import in_windows, take_in_windows
+from raygnn.storage.npy import in_windows, release_pages, rows_in_a_window, take_in_windows
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Partition:
     def __init__(
         self, manifest: Manifest, index: int, arrays: LocalArrays, source_ids: SourceIds, features_on_disk: bool = False
     ) -> None:
-        """`arrays` may leave out the features, for a copy that is only sampled from."""
+        """`arrays` may leave out the features and the known links, for a copy that is only sampled from."""
         self._features_on_disk = features_on_disk
         self._manifest, self._index = manifest, index
         self._arrays = {name: arrays.map(name) for name in manifest.partition_files(index) if name in arrays.places}
@@ -129,6 +130,26 @@ class Partition:
     def low_input_ids(self, node_type: int) -> np.ndarray:
         """Return this partition's part of `SourceIds.table`."""
         return self._node_array(node_type, "input_id").astype(np.uint32)
+
+    def known_links(self, sources: np.ndarray, bounds: np.ndarray) -> KnownLinks:
+        """Answer as `FindLinks` does. The array may be the store's whole file, or only this partition's part of it."""
+        return links_between(self._arrays[KNOWN_LINKS], bounds)
+
+    @property
+    def mapped(self) -> list[np.ndarray]:
+        return list(self._arrays.values())
+
+    def windows(self, node_type: int) -> np.ndarray:
+        """Return the global ids at which to cut the nodes, so that a range has at most a window of any edge array."""
+        input_ids = self._node_array(node_type, "input_id")
+        cuts = [np.arange(0, len(input_ids), rows_in_a_window(input_ids))]
+        for index, kind in enumerate(self._manifest.edge_types):
+            if kind.target_type == node_type:
+                indptr, source = (self._edge_array(index, name) for name in ("indptr", "source"))
+                for edge in range(0, len(source), max(1, rows_in_a_window(source) // (1 + kind.columns.width))):
+                    cuts.append(np.searchsorted(indptr, [edge]))
+                    release_pages(indptr)
+        return np.unique(np.concatenate(cuts)) + self._manifest.node_types[node_type].offsets[self._index]
 
     def sparse_rows(self, nodes: np.ndarray, node_type: int) -> SparseRows:
         rows, indptr = self._rows(nodes, node_type), self._node_array(node_type, "x_indptr")

@@ -7,6 +7,7 @@ import numpy as np
 from raygnn.graph.compiled import read_only
 from raygnn.graph.format.manifest import Manifest, node_file
 from raygnn.storage.local_copy import LocalArrays
+from raygnn.storage.npy import release_pages
 
 
 class SourceIds:
@@ -33,5 +34,6 @@ class SourceIds:
                     assert self._fetch is not None
                     ids = self._fetch(index, node_type)
                 table[bounds[index] : bounds[index + 1]] = ids
+                release_pages(ids)
             self._tables[node_type] = read_only(table)
         return self._tables[node_type]

@@ -10,6 +10,7 @@ import numpy as np
 from raygnn.graph.compiled import id_dtype, offsets, ranges
 from raygnn.graph.format.manifest import Manifest
 from raygnn.sampling import kernels
+from raygnn.sampling.known_links import KnownLinks, merged_links
 from raygnn.sampling.partition import Partition, SampledNeighbors
 from raygnn.sampling.samplers.base import UNIFORM, EdgeQuery, NeighborSampler
 from raygnn.sampling.source_ids import SourceIds
@@ -19,6 +20,7 @@ from raygnn.telemetry import metering
 
 _Answer = TypeVar("_Answer")
 _NEED_FEATURES = Partition.dense_rows, Partition.sparse_rows
+_NOT_IN_EDGES = *_NEED_FEATURES, Partition.known_links
 
 
 class RemoteQuery(Protocol):
@@ -82,7 +84,7 @@ class GraphView:
             for at, each in self._with_edges.items()
             if stored.partition_files(at).keys() <= files[at].places.keys()
         }
-        """The partitions whose features are mapped here."""
+        """The partitions whose features and known links are mapped here."""
 
     @property
     def has_all_edges(self) -> bool:
@@ -113,7 +115,7 @@ class GraphView:
         and is passed as the last argument.
         """
         local: list[tuple[np.ndarray, Callable[[], _Answer]]] = []
-        remote, here = [], self.local if method in _NEED_FEATURES else self._with_edges
+        remote, here = [], self.local if method in _NOT_IN_EDGES else self._with_edges
         for owner, positions in self.by_owner(nodes, node_type).items():
             given = args if each is None else (*args, each[positions])
             if owner in here:
@@ -154,6 +156,15 @@ class GraphView:
                 if merged is not None:
                     merged[ranges(indptr[positions], taken[positions])] = values
         return SampledNeighbors(degree, input_id, source, taken, attr, weight, time)
+
+    def known_links(self, sources: np.ndarray, bounds: np.ndarray) -> KnownLinks:
+        """Answer as `FindLinks` does, by asking the partitions that own the sources."""
+        answers = self.ask(sources, self.manifest.targets.node_type, Partition.known_links, each=bounds)
+        return merged_links(len(sources), answers)
+
+    def take(self, array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Return `array[rows]` of one of the mapped arrays of the seeds."""
+        return np.asarray(array[rows])
 
     def start_degrees(
         self,

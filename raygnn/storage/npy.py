@@ -1,7 +1,7 @@
 """`.npy` files written and read a slice at a time, so that memory does not grow with them."""
 
 import mmap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from tokenize import TokenError
 from typing import BinaryIO
@@ -69,13 +69,29 @@ def in_windows(array: np.ndarray, rows: np.ndarray) -> Iterator[np.ndarray]:
 
     After each group the pages that were read are unmapped, so at most a window is ever resident.
     """
-    if len(rows) == 0:
+    return by_window(rows // rows_in_a_window(array), [array])
+
+
+def rows_in_a_window(array: np.ndarray) -> int:
+    return max(1, WINDOW_BYTES // max(1, array.strides[0]))
+
+
+def by_window(windows: np.ndarray, mapped: Iterable[np.ndarray]) -> Iterator[np.ndarray]:
+    """Yield the positions of each distinct number in `windows`, and unmap the pages of `mapped` after each."""
+    if len(windows) == 0:
         return
-    window = rows // max(1, WINDOW_BYTES // array.strides[0])
-    order = np.argsort(window, kind="stable")
-    for group in np.split(order, np.flatnonzero(np.diff(window[order])) + 1):
+    order = np.argsort(windows, kind="stable")
+    for group in np.split(order, np.flatnonzero(np.diff(windows[order])) + 1):
         yield group
-        _release_pages(array)
+        for array in mapped:
+            release_pages(array)
+
+
+def in_blocks(array: np.ndarray, rows: int = 2**20, overlap: int = 0) -> Iterator[np.ndarray]:
+    """Yield consecutive slices of a mapped array, and unmap each after use. Each has `overlap` rows of the next."""
+    for start in range(0, len(array) - overlap, rows):
+        yield array[start : start + rows + overlap]
+        release_pages(array)
 
 
 def take_in_windows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
@@ -86,9 +102,10 @@ def take_in_windows(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return out
 
 
-def _release_pages(array: np.ndarray) -> None:
+def release_pages(array: np.ndarray) -> None:
+    """Unmap the resident pages of a read-only mapped file. An array in memory is left alone."""
     owner: object = array
     while isinstance(owner, np.ndarray):
         owner = owner.base
-    assert isinstance(owner, mmap.mmap)
-    owner.madvise(mmap.MADV_DONTNEED)
+    if isinstance(owner, mmap.mmap) and not array.flags.writeable:
+        owner.madvise(mmap.MADV_DONTNEED)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from raygnn.graph.format.manifest import Manifest, Targets, target_file
+from raygnn.graph.format.manifest import KNOWN_LINKS, TARGETS, Manifest, Targets, target_file
 from raygnn.spec.errors import counted
 
 if TYPE_CHECKING:
@@ -103,6 +103,11 @@ class BaseTask(ABC):
     def why_undefined(self, split: str) -> str:
         """Return the reason why a split lacks a metric, to follow the word "since"."""
         return f"a label has only one value in the {split} split's {counted(self.targets.size(split), 'row')}"
+
+    def baseline_files(self, manifest: Manifest) -> list[str]:
+        """Return the store's files that `baseline` may read. From a bucket, the driver downloads them."""
+        names = [name for name in manifest.seed_files() if not name.startswith(f"{TARGETS}/other/")]
+        return [*names, KNOWN_LINKS] if self.targets.holds_out_edges else names
 
     @abstractmethod
     def baseline(self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: bool) -> Baseline:

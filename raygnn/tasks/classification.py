@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from raygnn.graph.format.manifest import Manifest
 from raygnn.spec.errors import InputError, listing
+from raygnn.storage.npy import in_blocks
 from raygnn.tasks.base import CHECK_THE_LABELS, Baseline, BaseTask, MetricInputs, constant_baseline
 from raygnn.tasks.classes import given_weights, positive_class
 from raygnn.tasks.confusion import confusion_matrix
@@ -21,6 +22,11 @@ if TYPE_CHECKING:
     from raygnn.storage.local_copy import LocalArrays
 
 _RARE = 0.1  # A class with less than this share of the training rows is rare.
+
+
+def _counts(y: np.ndarray, classes: int) -> np.ndarray:
+    """Return `np.bincount`, without its copy of all of `y` as int64."""
+    return sum((np.bincount(block, minlength=classes) for block in in_blocks(y)), np.zeros(classes, np.int64))
 
 
 class Classification(BaseTask):
@@ -83,8 +89,8 @@ class Classification(BaseTask):
 
     def measure(self, inputs: MetricInputs) -> dict[str, float]:
         y, predicted = inputs["y"], inputs["predicted"]
-        mentions = np.bincount(np.concatenate([y, predicted]))
-        hits = np.bincount(y[y == predicted], minlength=len(mentions))
+        classes = 1 + int(max(y.max(), predicted.max()))
+        mentions, hits = _counts(y, classes) + _counts(predicted, classes), _counts(y[y == predicted], classes)
         found = {"accuracy": int(hits.sum()) / len(y), "macro_f1": macro_f1(hits, mentions)}
         if "scores" not in inputs or inputs["scores"].ndim > 1 or not y.any():
             return found
@@ -100,11 +106,11 @@ class Classification(BaseTask):
 
     def baseline(self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: bool) -> Baseline:
         """Score each class by its share of the training rows."""
-        shares = constant_baseline(files, lambda y: np.bincount(y, minlength=len(self.targets.classes)) / len(y))
+        shares = constant_baseline(files, lambda y: _counts(y, len(self.targets.classes)) / len(y))
 
         def inputs(split: str) -> MetricInputs:
             found = shares(split)
-            return {**found, "predicted": np.full(len(found["y"]), found["scores"][0].argmax())}
+            return {**found, "predicted": np.full(len(found["y"]), found["scores"][0].argmax(), np.int32)}
 
         return inputs
 

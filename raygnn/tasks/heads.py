@@ -61,7 +61,11 @@ class TaskHead(nn.Module):
         """Return the loss and the metric inputs of validation or test seeds. `rows` are their indices in the split."""
         inputs = self._task.metric_inputs(out, y, all_scores=self._objective.has_own_metric)
         kept = {name: values.cpu().numpy() for name, values in inputs.items()}
-        return MetricState(len(out), float(self.loss(out, y)), ({"rows": rows, **kept},))
+        return MetricState(
+            len(out),
+            float(self.loss(out, y)),
+            ({"rows": rows.astype(np.min_scalar_type(rows.max(initial=0))), **kept},),
+        )
 
     def scores(self, out: Tensor) -> Tensor:
         """Return the numbers that the written predictions are made from."""

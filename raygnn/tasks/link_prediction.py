@@ -49,9 +49,13 @@ class LinkPrediction(BaseTask):
         return [*AREAS, *(["mrr", *(f"recall@{k}" for k in options.k)] if is_ranked else [])]
 
     def prepare(self, inputs: MetricInputs, positive: int | None) -> MetricInputs:
-        """Flatten the scores, with the label 1 for each link and 0 for its one negative."""
+        """Flatten the scores, with the label true for each link and false for its one negative."""
         is_there = inputs["scores"] != -np.inf
-        return {**inputs, "y": np.broadcast_to([1, 0], is_there.shape)[is_there], "scores": inputs["scores"][is_there]}
+        return {
+            **inputs,
+            "y": np.broadcast_to([True, False], is_there.shape)[is_there],
+            "scores": inputs["scores"][is_there],
+        }
 
     def measure(self, inputs: MetricInputs) -> dict[str, float]:
         """Return the areas. The evaluator adds the ranking metrics, for any task that `ranks_nodes`."""

@@ -84,12 +84,16 @@ class Evaluator:
         """Return a split's metrics. An empty split has none, and one that the labels do not define is left out."""
         if not state.seeds:
             return {}
-        order = np.argsort(np.concatenate([each["rows"] for each in state.kept]))
-        inputs = {name: np.concatenate([each[name] for each in state.kept])[order] for name in state.kept[0]}
+        order, names = (
+            np.argsort(np.concatenate([each["rows"] for each in state.kept])),
+            state.kept[0].keys() - {"rows"},
+        )
+        inputs = {name: np.concatenate([each[name] for each in state.kept])[order] for name in names}
+        del order
         return self._measure(inputs, state.mean_loss)
 
     def baselines(self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule") -> dict[str, dict[str, float]]:
-        """Return the `val` and `test` metrics of the task's baseline. `files` are the manifest's `seed_files`."""
+        """Return the `val` and `test` metrics of the task's baseline. `files` are its `baseline_files`."""
         baseline = self.task.baseline(manifest, files, schedule, ranks="mrr" in self.names)
         sizes = {split: manifest.targets.size(split) for split in ("val", "test")}
         return {split: self._measure_baseline(baseline(split)) if size else {} for split, size in sizes.items()}
@@ -114,8 +118,9 @@ class Evaluator:
             found["mrr"] = float(np.mean(1 / inputs["rank"]))
             found |= {name: float(np.mean(inputs["rank"] <= k)) for name, k in self.cutoffs.items()}
         for name, function in self.own.items():
+            y = inputs["y"].astype(np.int64) if inputs["y"].dtype == bool else inputs["y"].copy()
             with users_code("metric"):
-                found[name] = float(function(inputs["y"].copy(), inputs["scores"].copy()))
+                found[name] = float(function(y, inputs["scores"].copy()))
         return {name: found[name] for name in self.names if math.isfinite(found.get(name, math.nan))}
 
     def _measure_baseline(self, inputs: MetricInputs) -> dict[str, float]:

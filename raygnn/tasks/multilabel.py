@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from raygnn.graph.format.manifest import Manifest
 from raygnn.spec.errors import InputError, listing
+from raygnn.storage.npy import in_blocks
 from raygnn.tasks.base import CHECK_THE_LABELS, Baseline, BaseTask, MetricInputs, constant_baseline
 from raygnn.tasks.classes import given_weights
 from raygnn.tasks.measures import AREAS, areas, macro_f1
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from raygnn.sampling.schedule.steps import Schedule
     from raygnn.spec.task import Task
     from raygnn.storage.local_copy import LocalArrays
+
+_LABELS_AT_ONCE = 2**22
 
 
 class MultiLabel(BaseTask):
@@ -64,7 +67,14 @@ class MultiLabel(BaseTask):
 
     def baseline(self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: bool) -> Baseline:
         """Score each label by its share of the training rows in which it is known."""
-        return constant_baseline(files, lambda y: (y == 1).sum(axis=0) / np.maximum(1, (y >= 0).sum(axis=0)))
+
+        def shares(y: np.ndarray) -> np.ndarray:
+            counts = np.zeros((2, y.shape[1]), np.int64)
+            for block in in_blocks(y, max(1, _LABELS_AT_ONCE // y.shape[1])):
+                counts += (block == 1).sum(axis=0), (block >= 0).sum(axis=0)
+            return np.asarray(counts[0] / np.maximum(1, counts[1]))
+
+        return constant_baseline(files, shares)
 
     def prediction_columns(self, scores: np.ndarray, positive: int | None) -> dict[str, Any]:
         """`prediction` lists the labels whose probability is above one half."""

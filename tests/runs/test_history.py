@@ -106,7 +106,7 @@ class Disk:
     def __init__(self):
         self.steps, self.entered, self.free, self.full = [], threading.Event(), threading.Event(), False
 
-    def write(self, checkpoint, tables):
+    def write(self, checkpoint, tables, on_progress):
         self.entered.set()
         assert self.free.wait(30)
         if self.full:

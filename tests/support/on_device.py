@@ -79,7 +79,7 @@ class BothLoaders:
         self.graph.load(view, lambda: None, edges=True, feature_bytes=feature_bytes, degrees=degrees and not weighted)
         loader.on_device, self.staging = self.graph.features, Staging(device)
         self.staging.crosses_bus = True
-        seeds = Seeds(store.manifest, store.seed_arrays(), setup.schedule)
+        seeds = Seeds(store.manifest, store.seed_arrays(), setup.schedule, store.view().known_links)
         self.device = DeviceLoader(loader, self.graph, setup, seeds, lambda *shard: partial(self.sampler.shard, *shard))
 
     def from_host(self, step, shard=0):

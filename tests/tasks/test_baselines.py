@@ -72,7 +72,7 @@ def test_popularity_is_ranked_as_a_model_is(tmp_path, monkeypatch, kind):
             edges = {"path": pd.DataFrame(rows | {"kind": random.choice(list("abc"), 200)}), "relation": "kind"}
         store = make_store(tmp_path, None, 3, task=task, edges=edges, undirected=kind == "undirected", split=split)
     target_type = store.manifest.targets.edges.target_type
-    seeds = Seeds(store.manifest, store.files, setup_for(store, task=task).schedule)
+    seeds = Seeds(store.manifest, store.files, setup_for(store, task=task).schedule, store.view().known_links)
     links = {each: list(zip(store.seeds(each, "relation"), store.links(each), strict=True)) for each in SPLITS}
 
     def both_ways(some):

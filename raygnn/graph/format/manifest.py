@@ -204,14 +204,18 @@ class Manifest:
         return {name: size for name, size in self.files.items() if name.startswith(f"{folder}/")}
 
     def partition_files(self, partition: int) -> dict[str, int]:
-        """Return the files of a partition that training reads, with their sizes."""
+        """Return the files of a partition that training reads, with their sizes.
+
+        The known links are one file for all partitions. Each reads only the part whose sources it owns.
+        """
         files = self.files_in(part_folder(partition))
+        files |= {KNOWN_LINKS: self.files[KNOWN_LINKS]} if KNOWN_LINKS in self.files else {}
         return {name: size for name, size in files.items() if not name.endswith("/edge_id.npy")}
 
     def structure_files(self, partition: int) -> dict[str, int]:
-        """Return the files of a partition that sampling reads, which are all but the node features."""
-        files = self.partition_files(partition)
-        return {name: size for name, size in files.items() if not name.rpartition("/")[2].startswith("x")}
+        """Return the files of a partition that neighbours are sampled from: no node features, and no known links."""
+        files = self.partition_files(partition).items()
+        return {name: size for name, size in files if name != KNOWN_LINKS and "/x" not in name}
 
     def seed_files(self) -> dict[str, int]:
         """Return the files that every machine with a trainer needs to read its seeds.
@@ -220,14 +224,15 @@ class Manifest:
         """
         numbering = map(global_id_file, self.targets.node_types if self.targets.edges else ())
         files = self.files_in(TARGETS) | {name: self.files[name] for name in numbering}
-        return {name: size for name, size in files.items() if not name.endswith("/row.npy")}
+        return {name: size for name, size in files.items() if not name.endswith("/row.npy") and name != KNOWN_LINKS}
 
     def id_files(self, node_types: Sequence[int] | None = None) -> set[str]:
         """Return the files that map between split rows and the user's ids, or only the id files of `node_types`."""
         arrays = ("row", "node", "target", "relation", "time") if node_types is None else ()
         types = self.targets.node_types if node_types is None else node_types
         seeds = (target_file(split, array) for split in SPLITS for array in arrays)
-        return self.files.keys() & {*seeds, *map(global_id_file, types), *map(user_id_file, types)}
+        inputs = (node_file(partition, each, "input_id") for partition in range(self.partitions) for each in types)
+        return self.files.keys() & {*seeds, *inputs, *map(global_id_file, types), *map(user_id_file, types)}
 
 
 def part_folder(partition: int) -> str:

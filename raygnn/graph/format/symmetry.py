@@ -7,6 +7,7 @@ from raygnn.graph.format.chunks import CHUNK_EDGES
 from raygnn.graph.format.manifest import Manifest, edge_file
 from raygnn.graph.format.store_files import fetched
 from raygnn.storage.folders import Location
+from raygnn.storage.npy import release_pages
 
 
 def is_symmetric(store: Location, manifest: Manifest, edge_type: int) -> bool:
@@ -20,9 +21,11 @@ def is_symmetric(store: Location, manifest: Manifest, edge_type: int) -> bool:
     for partition, first in enumerate(manifest.node_types[kind.target_type].offsets[:-1]):
         names = [edge_file(partition, edge_type, array) for array in ("indptr", "source")]
         with fetched(store, manifest, names) as files:
-            indptr, sources = map(files.map, names)
+            indptr, sources = mapped = list(map(files.map, names))
             for start in range(0, len(sources), CHUNK_EDGES):
                 source = sources[start : start + CHUNK_EDGES]
                 target = first + np.searchsorted(indptr, start + np.arange(len(source)), "right") - 1
                 difference += int((mixed(mixed(0, source), target) - mixed(mixed(0, target), source)).sum())
+                for array in mapped:
+                    release_pages(array)
     return difference % 2**64 == 0

@@ -30,7 +30,8 @@ class EvaluationSetup:
         """Build the evaluator and compute the baselines. `defaults` is the revision of the run's default settings."""
         task = _with_inherited_defaults(job, manifest.targets, defaults)
         evaluator = Evaluator.of(task, manifest.targets, lambda path: job.user_functions[path].given)
-        with giving_up(f"Could not read {store}"), fetched(store, manifest, manifest.seed_files()) as files:
+        names = evaluator.task.baseline_files(manifest)
+        with giving_up(f"Could not read {store}"), fetched(store, manifest, names) as files:
             return cls(job.spec.task, manifest, evaluator, evaluator.baselines(manifest, files, schedule))
 
     @property

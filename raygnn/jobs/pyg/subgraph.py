@@ -44,7 +44,7 @@ def as_batch(manifest: Manifest, shard: Shard, features: Sequence[np.ndarray], i
     """Return a shard as PyG data, laid out like a batch of PyG's `NeighborLoader` or `LinkNeighborLoader`."""
     piece, seeds, targets = PygSubgraph(manifest, shard.subgraph, features), shard.seeds, manifest.targets
     for store, nodes, known in zip(piece.nodes, shard.subgraph.nodes, ids, strict=True):
-        store.n_id = torch.from_numpy(known.input_id[nodes.n_id].astype(np.int64))
+        store.n_id = torch.from_numpy(known.input_ids(nodes.n_id))
         store.seed_id = known.of_global_ids(nodes.n_id[: store.batch_size]).to_pylist()
     places = shard.ends.places(shard.subgraph.seeds)
     if targets.edges is None:

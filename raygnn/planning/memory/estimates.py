@@ -4,7 +4,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from raygnn.planning.memory.admission import LEARNED_MARGIN
-from raygnn.planning.memory.footprint import CUDA_CONTEXT, LARGE_STATE, MOST_PARAMETERS_IN_FLOAT64, Footprint
+from raygnn.planning.memory.footprint import (
+    CUDA_CONTEXT,
+    LARGE_STATE,
+    LEAST_ORDERED_ROWS,
+    MOST_ORDERING_PASSES,
+    MOST_PARAMETERS_IN_FLOAT64,
+    Footprint,
+)
 from raygnn.planning.memory.model import ModelSize
 from raygnn.planning.memory.whole_graph import EDGE_BYTES, REACH, Budget, TableSizes
 from raygnn.planning.memory.workload import Workload
@@ -20,10 +27,12 @@ COPY_BUFFERS = 12 * MB
 MAKING_SUMS = 32 * MB  # the blocks in which a trainer computes the stored sum
 CACHE_BYTES_PER_NODE = 7  # a feature cache's bookkeeping, for each node of the graph
 _BUCKET_CLIENT, _SERVING_FILES = 40 * MB, 48 * MB
+_UPLOADING = 48 * MB  # the parts that are on their way to a bucket
 _RUNTIME_OVERHEAD = 40 * MB  # thread stacks, Gloo, and BLAS workspaces
 _BF16_CODE = 64 * MB  # what oneDNN generates and keeps for bf16 products, which a trial does not see
 THREAD_SCRATCH = 6 * MB  # the chunks and the BLAS workspace of each of a CPU trainer's further threads
 _STAGED_BATCHES = 2
+_INDEX_BYTES = 32  # for each sampled edge: up to four slots of a hash table
 _ADDRESS_BYTES = 24  # for a row that is read in place: its address, and what is needed to find that
 _PINNED_SLACK = 2.25  # A buffer's spare rows are resident when pinned, and torch rounds it up to a power of two.
 _SIMILAR_WORKLOAD = 1.5  # An earlier run's measured growth is used if the two estimates are within this factor.
@@ -31,6 +40,7 @@ _TOUCHED_COPIES = 16  # gradients, their sum, the values to roll back to, and Ad
 # How fast one core samples and trains, at best.
 _SAMPLED_BYTES_PER_S, _EDGES_PER_S, _OPERATIONS_PER_S, _LEAST_SHARD_S = 150 * MB, 10e6, 100e9, 0.004
 _UPDATES_PER_S = 300e6  # of parameters, by Adam
+_ORDER_BYTES = 16  # for each row of the predictions that is being put in order
 _LEAST_TABLES, _WHOLE_BATCH = 8 * MB, 16 * MB
 
 
@@ -82,6 +92,8 @@ class Estimates:
     predicted: tuple[str, ...] = ("all",)
     """What predictions are written for, as in `task.predict`."""
     is_bf16: bool = False
+    saves_to_bucket: bool = False
+    """Whether the run's output is in a bucket, to which partitions upload their learned embeddings."""
 
     @cached_property
     def trainer_working(self) -> int:
@@ -221,8 +233,14 @@ class Estimates:
 
     @cached_property
     def sampler(self) -> Footprint:
-        working = 4 * self.workload.graph.nodes + 5 * self.sample if self.full_graph is None else 0
+        working = self._node_index + 5 * self.sample if self.full_graph is None else 0
         return Footprint.flat(WITH_NUMBA + self._client, working + self.workload.sampler_tables)
+
+    @property
+    def _node_index(self) -> int:
+        """The most that a sampler's `NodeIndex` tables take, which is never more than 4 bytes for each node."""
+        shapes = self.workload.training, self.workload.evaluation
+        return min(4 * self.workload.graph.nodes, _INDEX_BYTES * max(each.nodes[0] + each.edges[-1] for each in shapes))
 
     @cached_property
     def store(self) -> Footprint:
@@ -234,9 +252,9 @@ class Estimates:
         if sizes.keys() >= set(self.predicted):
             share = sum(sizes[split] for split in self.predicted) / max(1, sum(sizes.values()))
         scores = 6 * min(8 * MB, int(share * self._scores))
-        return Footprint.flat(
-            WITH_NUMPY, WITH_ARROW - WITH_NUMPY + 8 * max(graph.seeds, graph.nodes) + 4 * graph.nodes + scores
-        )
+        rows = max(graph.seeds, graph.nodes)
+        order = min(_ORDER_BYTES * rows, _ORDER_BYTES * max(LEAST_ORDERED_ROWS, rows // MOST_ORDERING_PASSES))
+        return Footprint.flat(WITH_NUMPY, WITH_ARROW - WITH_NUMPY + order + scores)
 
     def partition(self, index: int, serves: bool) -> Footprint:
         """Return the memory of a partition's actor. `serves` says whether it sends features to other nodes.
@@ -250,7 +268,8 @@ class Estimates:
             (WITH_NUMBA if serves or any(widths) else WITH_NUMPY) + self._client + self.model.learned_planes * table
         )
         serving = self.reply + workload.sampler_tables
-        return Footprint.flat(settled, serves * serving + _TOUCHED_COPIES * touched + any(widths) * COPY_BUFFERS)
+        saving = COPY_BUFFERS + self.saves_to_bucket * self.learns * (_BUCKET_CLIENT - self._client + _UPLOADING)
+        return Footprint.flat(settled, serves * serving + _TOUCHED_COPIES * touched + any(widths) * saving)
 
     def learned_table(self, index: int) -> int:
         """Return the size of a partition's learned embeddings, without the optimiser's state."""

@@ -13,6 +13,8 @@ CUDA_CONTEXT = 600 * MB  # on the device; not measured
 MOST_PARAMETERS_IN_FLOAT64 = 4_000_000
 STATE_COPIES = 4  # of the weights in a trainer's state: the latest, the best, and Adam's two moments
 LARGE_STATE = 4 * MB  # A larger state is passed on through a file.
+# Predictions are put in order in at most this many passes over their row numbers, each for at least this many rows.
+MOST_ORDERING_PASSES, LEAST_ORDERED_ROWS = 16, 2**20
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,8 @@
 
 from itertools import chain
 
-import numpy as np
-
 from raygnn.graph.format.manifest import Manifest, edge_file
-from raygnn.sampling.hubs import SORTED_DEGREE
+from raygnn.sampling.hubs import SORTED_DEGREE, rows_longer_than
 from raygnn.sampling.samplers.base import NeighborSampler
 from raygnn.storage.local_copy import LocalArrays
 
@@ -18,8 +16,8 @@ def table_bytes(manifest: Manifest, sampler: NeighborSampler, files: LocalArrays
     def edges_in_rows_over(degree: int, edge_type: int) -> int:
         if files is None:
             return int(_GUESSED_HUB_SHARE * sum(manifest.edge_types[edge_type].counts))
-        sizes = (np.diff(files.map(edge_file(index, edge_type, "indptr"))) for index in range(manifest.partitions))
-        return sum(int(each[each > degree].sum()) for each in sizes)
+        indptrs = (files.map(edge_file(index, edge_type, "indptr")) for index in range(manifest.partitions))
+        return sum(int(rows_longer_than(each, degree)[1].sum()) for each in indptrs)
 
     total, links = 4 * manifest.nodes * sampler.shares_sources, manifest.targets.edges
     hides = [*links.types, *chain(*links.mirrors)] if links and manifest.targets.holds_out_edges else []

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from raygnn.graph.format.dimensions import Dimensions
-from raygnn.graph.format.manifest import SPLITS, Manifest
+from raygnn.graph.format.manifest import KNOWN_LINKS, SPLITS, Manifest
 from raygnn.graph.format.store_files import in_place
 from raygnn.planning.memory.sampler_tables import table_bytes
 from raygnn.sampling.samplers.base import UNIFORM, NeighborSampler
@@ -38,6 +38,8 @@ class PartitionSize:
     features: int
     nodes: tuple[int, ...] = ()
     """The number of nodes of each type, if that is known."""
+    known_links: int = 0
+    """The bytes of the known links whose sources it owns."""
 
 
 @dataclass(frozen=True)
@@ -144,11 +146,13 @@ def measure_workload(
     store: Location, manifest: Manifest, schedule: Schedule, *, samples: bool = True, layerwise: bool = True
 ) -> Workload:
     """Sample a few of the job's own shards, and keep the largest sizes seen. For a store at a URI, guess them."""
-    targets, sizes = manifest.seed_files(), []
+    targets, sizes, known = manifest.seed_files(), [], manifest.files.get(KNOWN_LINKS, 0)
+    links = np.sum(list(manifest.targets.counts.values()), axis=0).tolist()
     for index in range(manifest.partitions):
         structure = sum(manifest.structure_files(index).values())
         nodes = tuple(each.offsets[index + 1] - each.offsets[index] for each in manifest.node_types)
-        sizes.append(PartitionSize(structure, sum(manifest.partition_files(index).values()) - structure, nodes))
+        features = sum(manifest.partition_files(index).values()) - structure - known
+        sizes.append(PartitionSize(structure, features, nodes, known * links[index] // max(1, sum(links))))
     if not isinstance(store, Path) or not samples:
         seeds = -(-min(schedule.batch_size, max(schedule.sizes.values())) // schedule.shards) * samples
         seeds *= 2 + schedule.uniform_negatives + schedule.hard_negatives if manifest.targets.edges else 1
@@ -170,10 +174,10 @@ def measure_workload(
         )
 
     from raygnn.sampling.neighbors.sampler import Sampler
-    from raygnn.sampling.view import GraphView
+    from raygnn.sampling.windowed import WindowedView
 
     files = in_place(store, manifest)
-    view = GraphView.of_files(files, manifest)
+    view = WindowedView(files, manifest)
     sampler = Sampler(view, files, schedule)
     foreign = [0.0]
 

@@ -156,7 +156,7 @@ class NodeLoad:
             more = sizes.gradient_sums(self.trainers_in_job) + sizes.copied_rows(self._share_copied(tuning, local))
             trainer = replace(trainer, steady=trainer.steady + more + scratch)
         if workload.sum_bytes:  # while the stored sum is made
-            making = min(estimates.MAKING_SUMS, workload.features) + 8 * workload.graph.nodes
+            making = min(estimates.MAKING_SUMS, workload.features) + 4 * workload.graph.nodes
             trainer = replace(trainer, steady=trainer.steady + making)
         if tuning.device_edges:
             trainer = replace(trainer, steady=trainer.steady + self.device_budget.on_host(tuning.device_cache))
@@ -196,9 +196,13 @@ class NodeLoad:
         features = sum(size.features for size in stored)
         if tuning.features_on_disk:
             features = min(features, WINDOW_BYTES * (trainers + (len(stored) if clients else 0)))
-        data = features + sum(size.structure for size in stored) + (workload.targets if trainers else 0)
+        data = (
+            features + sum(size.structure + size.known_links for size in stored) + (workload.targets if trainers else 0)
+        )
         data += self.other_edges() if tuning.neighbours else 0
-        data += self.other_features() if tuning.whole_store else 0
+        if tuning.whole_store:
+            links = sum(size.known_links for size in workload.partitions) - sum(size.known_links for size in stored)
+            data += self.other_features() + links
         copies = self._copied(tuning) if self.node.machine.disk_is_memory else 0
         data = 0 if copies and (workload.at_uri or not self.has_store) else data
         data += sizes.scores_mapped() if self.has_store else 0
@@ -282,7 +286,8 @@ class NodeLoad:
         """Return the bytes of files written to this node. The driver's node maps a local store without copying it."""
         workload = self.estimates.workload
         sizes = [workload.partitions[index] for index in self.partitions]
-        total = sum(size.structure + size.features for size in sizes) + (workload.targets if self.ranks else 0)
+        total = sum(size.structure + size.features + size.known_links for size in sizes)
+        total += workload.targets if self.ranks else 0
         total += self.other_edges() if tuning.neighbours else 0
         snapshots = (
             PLANES * sum(map(self.estimates.learned_table, self.partitions)) * (self.estimates.model.learned_planes > 1)

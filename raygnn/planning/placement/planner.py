@@ -106,7 +106,7 @@ class Planner:
         loads_weights = training.init_from is not None or not learns
         sized = partial(Estimates, workload, model, on_gpus, measured, learns=learns, loads_weights=loads_weights)
         sized = partial(sized, predicted=tuple(self.spec.task.predict) if learns else ("all",))
-        sized = partial(sized, is_bf16=training.precision == "bf16")
+        sized = partial(sized, is_bf16=training.precision == "bf16", saves_to_bucket=isinstance(self.spec.output, str))
         if training.is_full_graph:
             return sized(mode, obstacle_to_device=obstacle)
         idle = None if learns else "the job only predicts"  # Final predictions are sampled on the host.

@@ -2,13 +2,14 @@
 
 import json
 import re
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import xxhash
@@ -25,7 +26,8 @@ from raygnn.storage.npy import NpyAppender, map_array, read_header
 CHECKPOINT_FORMAT, CHECKPOINT_VERSION = "raygnn-checkpoint", 2
 RECORD, STATE = "checkpoint.json", "trainer.safetensors"
 _NAME = re.compile(r"(\d+)-step-\d+")
-_OWN_FILE = re.compile(r"\.?(checkpoint\.json|trainer\.safetensors|learned-\d+-\d+\.npy)(\.draft)?")
+_OWN_FILE = re.compile(r"\.?(checkpoint\.json|trainer\.safetensors|learned-\d+-\d+(\.[0-9a-f]{32})?\.npy)(\.draft)?")
+_TOKEN = re.compile(r"\.[0-9a-f]{32}")
 
 
 @dataclass(frozen=True)
@@ -58,8 +60,18 @@ def table_file(partition: int, node_type: int) -> str:
     return f"learned-{partition}-{node_type}.npy"
 
 
-Tables = Mapping[str, Callable[[], Iterator[np.ndarray]]]
-"""Tables of learned embeddings, by file name. Each is streamed in blocks of rows, since it may not fit in memory."""
+class Tables(Protocol):
+    """A snapshot of the learned embeddings, which stays with the partitions. Each table can be taken once."""
+
+    @property
+    def files(self) -> list[str]:
+        """The `table_file` of each table."""
+
+    def upload(self, uris: Mapping[str, str], on_progress: Callable[[], None], /) -> dict[str, str]:
+        """Have the partitions write each file to its URI. Return the checksums of those that they could write."""
+
+    def blocks(self, file: str, /) -> Iterator[np.ndarray]:
+        """Yield a table's rows in blocks."""
 
 
 class _Damaged(Exception):
@@ -101,12 +113,14 @@ class Checkpoints:
             self._say(f"Warning: no checkpoint in {self._folder} is whole")
         return None
 
-    def write(self, checkpoint: Checkpoint, tables: Tables | None = None) -> str:
+    def write(
+        self, checkpoint: Checkpoint, tables: Tables | None = None, on_progress: Callable[[], None] = lambda: None
+    ) -> str:
         """Write a checkpoint, prune old ones, and return its name. After an `OSError` the old ones are unchanged."""
         earlier = self._newest_first()
         name = f"{earlier[0][0] + 1 if earlier else 1:06}-step-{checkpoint.step}"
         try:
-            hashes = {file: self._write_table(f"{name}/{file}", blocks()) for file, blocks in (tables or {}).items()}
+            hashes = {} if tables is None else self._write_tables(name, tables, on_progress)
             values = {
                 "format": CHECKPOINT_FORMAT,
                 "version": CHECKPOINT_VERSION,
@@ -135,8 +149,36 @@ class Checkpoints:
     @contextmanager
     def table(self, name: str, file: str) -> Iterator[Callable[[], np.ndarray]]:
         """Yield a function that memory-maps one of a checkpoint's tables. From a bucket, it is downloaded first."""
-        with (self._folder / name).fetched([file]) as folder:
-            yield partial(map_array, folder / file)
+        stored = self._stored_names(name)[file]
+        with (self._folder / name).fetched([stored]) as folder:
+            yield partial(map_array, folder / stored)
+
+    def table_uris(self, name: str) -> dict[str, str]:
+        """Return the URI of each of a checkpoint's tables, by `table_file`. A checkpoint on a disk has none."""
+        if isinstance(self._folder.location, Path):
+            return {}
+        return {file: str(self._folder / name / stored) for file, stored in self._stored_names(name).items()}
+
+    def _stored_names(self, name: str) -> dict[str, str]:
+        values = records.decode((self._folder / name).read(RECORD), CHECKPOINT_FORMAT) or {}
+        return {_TOKEN.sub("", stored): stored for stored in values.get("files", ()) if stored != STATE}
+
+    def _write_tables(self, name: str, tables: Tables, on_progress: Callable[[], None]) -> dict[str, str]:
+        """Return the tables' checksums by their stored names. Those that no partition has uploaded pass through here.
+
+        A partition holds no lease, and its upload may end long after this run has lost its own. So in a bucket each
+        name has a random token. A late upload then overwrites nothing, and counts only if a fenced record names it.
+        """
+        stored, uploaded = {file: file for file in tables.files}, dict[str, str]()
+        if not isinstance(self._folder.location, Path):
+            token = uuid.uuid4().hex
+            stored = {file: file.replace(".npy", f".{token}.npy") for file in stored}
+            self._confirm()
+            uploaded = tables.upload({file: str(self._folder / name / stored[file]) for file in stored}, on_progress)
+        return {
+            each: uploaded.get(file) or self._write_table(f"{name}/{each}", tables.blocks(file), on_progress)
+            for file, each in stored.items()
+        }
 
     def _write_state(self, name: str, state: SavedState) -> str:
         if isinstance(state, StateFile):
@@ -145,12 +187,13 @@ class Checkpoints:
         self._folder.write(name, state)
         return xxhash.xxh3_128_hexdigest(state)
 
-    def _write_table(self, name: str, blocks: Iterator[np.ndarray]) -> str:
+    def _write_table(self, name: str, blocks: Iterator[np.ndarray], on_progress: Callable[[], None]) -> str:
         def fill(path: Path) -> None:
             first = next(blocks)
             table = NpyAppender(path, first.dtype, first.shape[1:])
             for block in chain([first], blocks):
                 table.append(block)
+                on_progress()
 
         return self._write_file(name, fill)
 
@@ -167,7 +210,7 @@ class Checkpoints:
         matches = filter(None, map(_NAME.fullmatch, self._folder.names()))
         return sorted(((int(match[1]), match[0]) for match in matches), reverse=True)
 
-    def _read(self, name: str) -> Checkpoint | None:
+    def _read(self, name: str, *, hashes_tables: bool = True) -> Checkpoint | None:
         """Read and verify a checkpoint. Return None if its write never finished, and raise if it is damaged."""
         folder = self._folder / name
         try:
@@ -185,15 +228,19 @@ class Checkpoints:
             raise _Damaged(f"{RECORD} does not match its checksum")
         file = STATE
         try:
-            is_large = folder.sizes().get(STATE, 0) > LARGE_STATE
-            state = StateFile(folder, STATE) if is_large else folder.read(STATE)
+            sizes = folder.sizes()
+            state = StateFile(folder, STATE) if sizes.get(STATE, 0) > LARGE_STATE else folder.read(STATE)
             for file, expected in values["files"].items():
+                if file != STATE and file in sizes and not hashes_tables:
+                    continue
                 held = state if file == STATE and isinstance(state, bytes) else None
                 if (folder.checksum(file) if held is None else xxhash.xxh3_128_hexdigest(held)) != expected:
                     raise _Damaged(f"{file} does not match its checksum")
+            rows = {_TOKEN.sub("", each): _count_rows(folder, each) for each in values["files"] if each != STATE}
+        except ValueError:
+            raise _Damaged("a table's header is damaged") from None
         except FileNotFoundError:
             raise _Damaged(f"{file} is missing") from None
-        rows = {file: _count_rows(folder, file) for file in values["files"] if file != STATE}
         return Checkpoint(values["step"], values["history"], state, name, values.get("assignment"), rows)
 
     def _prune(self, earlier: list[str]) -> None:
@@ -205,8 +252,9 @@ class Checkpoints:
                 self._delete(name)
 
     def _is_whole(self, name: str) -> bool:
+        """Tell whether a checkpoint is worth keeping. Its tables are not downloaded for that."""
         try:
-            return self._read(name) is not None
+            return self._read(name, hashes_tables=isinstance(self._folder.location, Path)) is not None
         except (_Damaged, InputError):
             return False
 

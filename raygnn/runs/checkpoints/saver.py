@@ -2,11 +2,8 @@
 
 import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-
-import numpy as np
 
 from raygnn.runs.checkpoints.files import Checkpoint, Checkpoints, Tables
 from raygnn.runs.checkpoints.states import SavedState
@@ -102,18 +99,16 @@ class Saver:
             self._write(*waiting)
 
     def _write(self, history: History, fetch: Callable[[], SavedState], tables: Tables | None) -> None:
-        def noting_progress(blocks: Callable[[], Iterator[np.ndarray]]) -> Iterator[np.ndarray]:
-            for block in blocks():
-                self._block_at = self._clock.now()
-                yield block
+        def note_progress() -> None:
+            self._block_at = self._clock.now()
 
         try:
             state = fetch()
             if not tables and (self.latest is None or history.position > self.latest.history.position):
                 self.latest = Snapshot(history, state)
             if history.position > self.written.position:
-                streams = {file: partial(noting_progress, blocks) for file, blocks in (tables or {}).items()}
-                name = self.checkpoints.write(Checkpoint(history.steps, history.to_dict(), state), streams)
+                checkpoint = Checkpoint(history.steps, history.to_dict(), state)
+                name = self.checkpoints.write(checkpoint, tables, note_progress)
                 self.written, self.latest = history, Snapshot(history, state, name) if tables else self.latest
                 self._events.emit("checkpoint", step=history.steps, name=name)
         except Fault:

@@ -22,6 +22,7 @@ from raygnn.spec.fields import given_location
 from raygnn.spec.units import MB
 from raygnn.storage.folders import Folder, LocalFolder, Location
 from raygnn.storage.locations import open_folder
+from raygnn.storage.npy import release_pages
 
 _BLOCK_BYTES = 4 * MB
 
@@ -115,3 +116,5 @@ class BestSoFar:
                 step = max(1, _BLOCK_BYTES // (values.itemsize * values.shape[1]))
                 for start in range(0, max(1, len(ids)), step):
                     yield np.array(ids[start : start + step]), np.array(values[start : start + step])
+                    release_pages(ids)
+                    release_pages(values)

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,7 @@ from raygnn.storage.folders import Folder, Location
 
 LEARNED = "embeddings"
 _FILE, _BATCH_BYTES = "part-00000.parquet", 4 * MB
+_LEAST_IDS, _MOST_PIECES = 2**20, 8  # Saved ids are matched in pieces, each of which reads all of the store's.
 
 
 def write_learned(
@@ -51,15 +53,16 @@ class Match:
 
 def match_learned(model: Folder, store: Location, manifest: Manifest, node_type: int) -> Match:
     """Count the saved embeddings of a node type, and those whose ids the store has too."""
-    with _opened(model, store, manifest, node_type) as (_, ids, nodes):
-        return Match(len(ids), int(np.count_nonzero(nodes >= 0)), ids[:3].to_pylist())
+    with _opened(model, store, manifest, node_type) as (file, nodes):
+        first = [each for batch in islice(file.iter_batches(3, columns=["id"]), 1) for each in batch["id"].to_pylist()]
+        return Match(len(nodes), int(np.count_nonzero(nodes >= 0)), first)
 
 
 def read_learned(
     model: Folder, store: Location, manifest: Manifest, node_type: int, width: int
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yield the global ids of the saved nodes that this store has too, and their embeddings."""
-    with _opened(model, store, manifest, node_type) as (file, _, nodes):
+    with _opened(model, store, manifest, node_type) as (file, nodes):
         done = 0
         for batch in file.iter_batches(max(1, _BATCH_BYTES // (4 * width)), columns=["embedding"]):
             own, done = nodes[done : done + len(batch)], done + len(batch)
@@ -69,14 +72,15 @@ def read_learned(
 @contextmanager
 def _opened(
     model: Folder, store: Location, manifest: Manifest, node_type: int
-) -> Iterator[tuple[pq.ParquetFile, pa.ChunkedArray, np.ndarray]]:
-    """Yield a type's file, its ids, and each one's global id in the store or -1."""
+) -> Iterator[tuple[pq.ParquetFile, np.ndarray]]:
+    """Yield a type's file, and for each of its rows the global id in the store or -1."""
     folder = model / LEARNED / type_folder(manifest.node_types[node_type].name)
     try:
         with folder.open(_FILE) as opened, fetched(store, manifest, manifest.id_files([node_type])) as local:
             file = pq.ParquetFile(opened, page_checksum_verification=True)
-            ids = file.read(["id"])["id"]
-            yield file, ids, UserIds(local, manifest, node_type).find(ids)
+            known, step = UserIds(local, manifest, node_type), max(_LEAST_IDS, file.metadata.num_rows // _MOST_PIECES)
+            pieces = (known.find(batch["id"]) for batch in file.iter_batches(step, columns=["id"]))
+            yield file, np.concatenate([np.empty(0, np.int32), *pieces])
     except (OSError, ValueError, KeyError) as error:
         raise InputError(
             f"{folder / _FILE} cannot be read: {error}. Restore it, or run the job again with --overwrite"

@@ -1,11 +1,9 @@
 """Collects the scores that trainers send, and writes them under the user's ids and in the order of the input."""
 
 import json
-import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack
-from functools import cached_property, partial
-from pathlib import Path
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -17,44 +15,13 @@ from raygnn.graph.format.user_ids import UserIds
 from raygnn.runs.predictions.columns import PredictionColumns, vectors
 from raygnn.runs.predictions.destination import EMBEDDINGS, type_folder
 from raygnn.runs.predictions.reader import CLASSES_KEY, POSITIVE_KEY
+from raygnn.runs.predictions.spool import Spool
 from raygnn.sampling.schedule.steps import node_type_of
-from raygnn.spec.units import MB
 from raygnn.storage.atomic import draft_in
 from raygnn.storage.folders import LocalFolder, Location
 from raygnn.storage.locations import open_folder
 from raygnn.storage.npy import take_in_windows
 from raygnn.tasks.registry import task_for
-
-_CHUNK_BYTES, _CHUNKS_PER_FILE = 8 * MB, 64
-
-
-class _Spool:
-    """A buffer on disk for rows that arrive in any order, so that memory does not grow with their values."""
-
-    def __init__(self, count: int, folder: Path, closing: ExitStack) -> None:
-        self._file = closing.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
-        self._place, self._filled, self._none = np.full(count, -1, np.int64), 0, np.empty((0, 0))
-
-    def add(self, rows: np.ndarray, values: np.ndarray) -> None:
-        """Store the values of some rows. If a row is added again, as after a failure, its last values count."""
-        self._place[rows], self._none = np.arange(self._filled, self._filled + len(rows)), values[:0].copy()
-        self._file.write(np.ascontiguousarray(values).data)
-        self._filled += len(rows)
-
-    def write(self, folder: Path, table: Callable[[np.ndarray, np.ndarray], pa.Table]) -> None:
-        """Write the rows in order as Parquet files. `table` converts row numbers and their values to a table."""
-        if not self._filled:
-            return
-        self._file.flush()
-        folder.mkdir(parents=True, exist_ok=True)
-        step = max(1, _CHUNK_BYTES // (64 + self._none.itemsize * self._none.shape[1]))
-        starts, schema = range(0, len(self._place), step), table(np.empty(0, np.int64), self._none).schema
-        for number, first in enumerate(range(0, len(starts), _CHUNKS_PER_FILE)):
-            with pq.ParquetWriter(folder / f"part-{number:05}.parquet", schema) as writer:
-                for start in starts[first : first + _CHUNKS_PER_FILE]:
-                    if len(rows := start + np.flatnonzero(self._place[start : start + step] >= 0)):
-                        saved = np.memmap(self._file, self._none.dtype, "r", shape=(self._filled, self._none.shape[1]))
-                        writer.write_table(table(rows, take_in_windows(saved, self._place[rows])))
 
 
 class PredictionWriter:
@@ -80,19 +47,18 @@ class PredictionWriter:
         self._drafts.mkdir(parents=True, exist_ok=True)
         self._ids = {each: UserIds(self._files, manifest, each) for each in manifest.targets.node_types}
         count = sum(map(manifest.targets.size, SPLITS)) if asked is None else len(asked["node"])
-        self._scores, self._embeddings = _Spool(count, self._drafts, self._closing), dict[int, _Spool]()
+        self._scores, self._embeddings = Spool(count, self._drafts, self._closing), dict[int, Spool]()
         self._task = task_for(task, manifest.targets)
 
     def add(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None:
         """Take the scores of some rows of a split, or the embeddings of some nodes if `split` names a node type."""
         if (node_type := node_type_of(split)) is None:
-            self._scores.add(rows if self._asked else self._array(split, "row")[rows], scores)
+            in_input = rows if self._asked else take_in_windows(self._array(split, "row"), rows)
+            self._scores.add(in_input, rows.astype(np.int64) * len(SPLITS) + SPLITS.index(split), scores)
             return
         if node_type not in self._embeddings:
-            self._embeddings[node_type] = _Spool(
-                self._manifest.node_types[node_type].count, self._drafts, self._closing
-            )
-        self._embeddings[node_type].add(rows, scores)
+            self._embeddings[node_type] = Spool(self._manifest.node_types[node_type].count, self._drafts, self._closing)
+        self._embeddings[node_type].add(rows, rows, scores)
 
     def finish(self) -> None:
         """Write all files as a draft, check that the store has not changed, and move them to the output folder."""
@@ -112,15 +78,9 @@ class PredictionWriter:
     def _array(self, split: str, name: str) -> np.ndarray:
         return self._files.map(target_file(split, name))
 
-    @cached_property
-    def _sorters(self) -> dict[str, np.ndarray]:
-        """The `argsort` of each split whose rows are not stored in the order of the input."""
-        rows = {split: self._array(split, "row") for split in SPLITS}
-        return {split: np.argsort(each) for split, each in rows.items() if (each[1:] < each[:-1]).any()}
-
-    def _table(self, rows: np.ndarray, scores: np.ndarray) -> pa.Table:
-        """Look up the seeds and the splits of some rows of the input, and return their predictions."""
-        split = np.full(len(rows), SPLITS.index("other"))
+    def _table(self, tags: np.ndarray, scores: np.ndarray) -> pa.Table:
+        """Look some seeds up, and return their predictions. A tag has a seed's split and its row there."""
+        rows, split = np.divmod(tags, len(SPLITS))
         if self._asked:
             seeds = {name: values[rows] for name, values in self._asked.items()}
         else:
@@ -131,15 +91,9 @@ class PredictionWriter:
             ]
             seeds = {name: np.empty(len(rows), self._array("other", name).dtype) for name in names}
             for code, each in enumerate(SPLITS):
-                members, sorter = self._array(each, "row"), self._sorters.get(each)
-                at = np.searchsorted(members, rows.astype(members.dtype), sorter=sorter)
-                inside = np.flatnonzero(at < len(members))
-                if sorter is not None:
-                    at[inside] = sorter[at[inside]]
-                inside = inside[members[at[inside]] == rows[inside]]
-                split[inside] = code
+                inside = np.flatnonzero(split == code)
                 for name, values in seeds.items():
-                    values[inside] = self._array(each, name)[at[inside]]
+                    values[inside] = take_in_windows(self._array(each, name), rows[inside])
         columns = PredictionColumns(self._manifest, self._task, self._ids, self._positive).of(seeds, split, scores)
         classes = self._manifest.targets.classes
         positive = None if self._positive is None else classes[self._positive]

@@ -18,7 +18,7 @@ from raygnn.control.workers import (
     SamplerFactory,
     StoreAccess,
 )
-from raygnn.embeddings.settings import Gradients
+from raygnn.embeddings.settings import Gradients, UploadStatus
 from raygnn.graph.format.manifest import node_file
 from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.runtime.node.readings import local_folder
@@ -64,7 +64,7 @@ class PartitionWorker(Worker, Partition):
         self._with_ids = range(manifest.partitions) if factory.needs_source_ids else range(0)
         ids = (node_file(index, at, "input_id") for index in self._with_ids for at in range(len(manifest.node_types)))
         files = manifest.partition_files(factory.index) | {name: manifest.files[name] for name in ids}
-        self._arrays, self._copy = make_local(factory.store, files, process)
+        self._arrays, self._copy = make_local(factory.store, files, process, factory.index)
         self._sums: LocalTable | None = None
         if factory.keeps_sums:
             shape, folder = sums_shape(manifest, factory.index), local_folder(factory.store.local_dir)
@@ -127,12 +127,23 @@ class PartitionWorker(Worker, Partition):
     def read_snapshot(self, node_type: int, start: int, stop: int) -> np.ndarray:
         return self._learned().read_snapshot(node_type, start, stop)
 
+    def start_upload(self, uris: Mapping[int, str]) -> None:
+        self._learned().start_upload(uris)
+
+    def upload_status(self) -> UploadStatus:
+        return self._learned().upload_status()
+
+    def download(self, node_type: int, uri: str, start: int, stop: int) -> str | None:
+        return self._learned().download(node_type, uri, start, stop)
+
     def read_best(self, node_type: int, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         return self._learned().read_best(node_type, start, stop)
 
     def close(self) -> None:
         if self._sums is not None:
             self._sums.close()
+        if self._learned_rows is not None:
+            self._learned_rows.drop_snapshot()
 
     def _learned(self) -> "LearnedRows":
         assert self._learned_rows is not None

@@ -2,8 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager
-from functools import partial
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,6 +10,8 @@ import numpy as np
 
 from raygnn.control.calls import Future
 from raygnn.control.workers import Store, StoreAccess, StoreFactory
+from raygnn.graph.format.known_links import header_for, part_of, span_of
+from raygnn.graph.format.manifest import KNOWN_LINKS
 from raygnn.graph.format.store_files import blocks_of, in_place
 from raygnn.runtime.node.readings import local_folder
 from raygnn.runtime.workers.process import Process, Worker
@@ -43,6 +44,9 @@ class StoreWorker(Worker, Store):
         with in_place(Path(store), manifest, [name]).open(name) as file:
             return np.fromfile(file, np.uint8, size, offset=start)
 
+    def known_links(self, partition: int) -> range:
+        return span_of(self._factory.store, self._factory.manifest, partition)
+
     def open_predictions(self, positive: int | None = None) -> None:
         from raygnn.runs.predictions.writer import PredictionWriter
 
@@ -72,30 +76,63 @@ class StoreWorker(Worker, Store):
         return giving_up("Could not write the predictions")
 
 
-def make_local(store: StoreAccess, files: Mapping[str, int], process: Process) -> LocalFiles:
-    """Make some of the store's files mappable on this node, by copying them here if they are elsewhere."""
+def make_local(
+    store: StoreAccess, files: Mapping[str, int], process: Process, partition: int | None = None
+) -> LocalFiles:
+    """Make some of the store's files mappable on this node, by copying them here if they are elsewhere.
+
+    Of the known links, only those of `partition` are copied.
+    """
     if store.is_here:
         return in_place(Path(store.location), store.manifest, files), None
-
-    def download(name: str, size: int) -> Iterator[bytes]:
-        try:
-            yield from blocks_of(store.location, store.manifest, name, BLOCK_BYTES)
-        except OSError as error:
-            raise Fault(
-                f"Node {process.address} could not read {store.location}: {error}. Every node needs credentials of "
-                "its own for the store's bucket"
-            ) from None
-
-    def stream(name: str, size: int) -> Iterator[memoryview]:
-        assert store.server is not None
-        calls, starts = deque[Future[np.ndarray]](), deque(range(0, size, BLOCK_BYTES))
-        while starts or calls:
-            while starts and len(calls) < BLOCKS_IN_FLIGHT:
-                calls.append(store.server.call(Store.read, name, starts.popleft()))
-            yield calls.popleft().result(f"send {name}", store.deadline).data
-
     folder, manifest = local_folder(store.local_dir), store.manifest
-    make = partial(LocalCopy, files, stream if isinstance(store.location, Path) else download, folder)
-    key = folder, *((name, manifest.checksums.get(name) or (store.location, manifest.fingerprint)) for name in files)
-    copy = make() if process.copies is None else process.copies.get(key, make)
+
+    def make() -> LocalCopy:
+        spans = {name: range(size) for name, size in files.items()}
+        if partition is not None and KNOWN_LINKS in files:
+            spans[KNOWN_LINKS] = _span_of_links(store, process, partition)
+
+        def read(name: str, size: int) -> Iterator[bytes | memoryview]:
+            if spans[name].start:
+                yield header_for(spans[name])
+            if isinstance(store.location, Path):
+                yield from _stream(store, name, spans[name])
+            else:  # All of the file is read, since only that has a checksum.
+                with _reading_bucket(store, process):
+                    yield from part_of(blocks_of(store.location, manifest, name, BLOCK_BYTES), spans[name])
+
+        return LocalCopy({name: len(span) for name, span in spans.items()}, read, folder)
+
+    names = ((name, manifest.checksums.get(name) or (store.location, manifest.fingerprint)) for name in files)
+    copy = make() if process.copies is None else process.copies.get((folder, partition, *names), make)
     return copy.arrays, copy
+
+
+def _span_of_links(store: StoreAccess, process: Process, partition: int) -> range:
+    if isinstance(store.location, Path):
+        assert store.server is not None
+        return store.server.call(Store.known_links, partition).result("find the known links", store.deadline)
+    with _reading_bucket(store, process):
+        return span_of(store.location, store.manifest, partition)
+
+
+def _stream(store: StoreAccess, name: str, span: range) -> Iterator[memoryview]:
+    """Yield some bytes of a file of a store on the driver's disk."""
+    assert store.server is not None
+    calls, starts = deque[tuple[int, Future[np.ndarray]]](), deque(span[::BLOCK_BYTES])
+    while starts or calls:
+        while starts and len(calls) < BLOCKS_IN_FLIGHT:
+            calls.append((start := starts.popleft(), store.server.call(Store.read, name, start)))
+        start, call = calls.popleft()
+        yield call.result(f"send {name}", store.deadline).data[: span.stop - start]
+
+
+@contextmanager
+def _reading_bucket(store: StoreAccess, process: Process) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise Fault(
+            f"Node {process.address} could not read {store.location}: {error}. Every node needs credentials of "
+            "its own for the store's bucket"
+        ) from None

@@ -114,7 +114,7 @@ class Sampler:
 
     def __init__(self, view: GraphView, targets: LocalArrays, schedule: Schedule) -> None:
         self._view, self._manifest, self._schedule = view, view.manifest, schedule
-        self._seeds = Seeds(view.manifest, targets, schedule)
+        self._seeds = Seeds(view.manifest, targets, schedule, view.known_links, view.take)
         self.subgraph_sampler = SubgraphSampler(view, schedule.sampler, timed=view.manifest.is_timed)
         # Later edges may renumber the sources, and must not change an earlier score. So these ignore input ids.
         is_uniform = view.manifest.is_timed and schedule.sampler.shares_sources

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from raygnn.graph.compiled import id_dtype, offsets
-from raygnn.sampling import kernels
+from raygnn.sampling.node_index import NodeIndex
 from raygnn.sampling.partition import Partition
 from raygnn.sampling.samplers.base import UNIFORM, EdgeQuery, NeighborSampler
 from raygnn.sampling.samplers.weighted import AUTO
@@ -68,8 +68,8 @@ class Subgraph:
 class _FoundNodes:
     """The nodes of one type that sampling has reached so far, as one array for each hop."""
 
-    index_of: np.ndarray | None
-    """The lookup table of `kernels.relabel`. None in temporal sampling."""
+    index_of: NodeIndex | None
+    """None in temporal sampling."""
     dtype: np.dtype
     nodes: list[np.ndarray] = field(default_factory=list)
     before: list[np.ndarray] = field(default_factory=list)
@@ -80,7 +80,7 @@ class _FoundNodes:
     def open_hop(self) -> None:
         if self.in_context is not None and self.index_of is not None:
             if self.nodes:
-                self.index_of[self.nodes[-1][~self.in_context[-1]]] = 0
+                self.index_of.forget(self.nodes[-1][~self.in_context[-1]])
             self.in_context.append(np.empty(0, bool))
         self.nodes.append(np.empty(0, self.dtype))
         self.before.append(np.empty(0))
@@ -89,7 +89,7 @@ class _FoundNodes:
         """Add the new ones among `nodes` to the current hop, and return every node's index in the subgraph."""
         known = sum(map(len, self.nodes))
         if self.index_of is not None:
-            index, new = kernels.relabel(nodes, self.index_of, known)
+            index, new = self.index_of.relabel(nodes, known)
             if self.in_context is not None:
                 start = known - len(self.nodes[-1])
                 self.in_context[-1] = np.pad(self.in_context[-1], (0, len(new)))
@@ -113,7 +113,7 @@ class SubgraphSampler:
     ) -> None:
         """With `timed`, a node sees only edges before its seed's time. `returns_times` keeps the edges' times."""
         self._view, self._timed, self._returns_times = view, timed, returns_times
-        self._index_of = [None if timed else np.zeros(each.count, np.int32) for each in view.manifest.node_types]
+        self._index_of = [None if timed else NodeIndex(each.count) for each in view.manifest.node_types]
         self._samplers = [sampler.for_edges(each.columns) for each in view.manifest.edge_types]
 
     def subgraph(
@@ -138,15 +138,10 @@ class SubgraphSampler:
             for index_of, node_type in zip(self._index_of, self._view.manifest.node_types, strict=True)
         ]
         try:
-            subgraph = self._expand(found, seeds, fan_outs, key, before or {}, hidden or {}, context or {})
-        except BaseException:
-            for index_of in (each for each in self._index_of if each is not None):
-                index_of.fill(0)
-            raise
-        for each, nodes in zip(found, subgraph.nodes, strict=True):
-            if each.index_of is not None:
-                each.index_of[nodes.n_id] = 0
-        return subgraph
+            return self._expand(found, seeds, fan_outs, key, before or {}, hidden or {}, context or {})
+        finally:
+            for index_of in filter(None, self._index_of):
+                index_of.clear()
 
     def _expand(
         self,

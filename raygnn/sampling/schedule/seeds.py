@@ -1,14 +1,17 @@
 """The seeds of each step: their order within a split, their labels, and negative samples for link prediction."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from operator import getitem
 
 import numpy as np
 
-from raygnn.graph.compiled import is_among, mixed, offsets, ranges
-from raygnn.graph.format.manifest import HARD_NEGATIVES, KNOWN_LINKS, SPLITS, Manifest, global_id_file, target_file
+from raygnn.graph.compiled import id_dtype, is_among, mixed, offsets
+from raygnn.graph.format.manifest import HARD_NEGATIVES, SPLITS, Manifest, global_id_file, target_file
 from raygnn.graph.format.pairs import PairCoding
 from raygnn.sampling.kernels import derive_key, shuffled
+from raygnn.sampling.known_links import FindLinks
 from raygnn.sampling.schedule.steps import Schedule, Step, node_split, node_type_of
 from raygnn.storage.local_copy import LocalArrays
 
@@ -43,10 +46,21 @@ def order_key(schedule: Schedule, step: Step) -> int:
 class Seeds:
     """Reads the seeds of any step from the store's `targets/` arrays."""
 
-    def __init__(self, manifest: Manifest, files: LocalArrays, schedule: Schedule) -> None:
-        """A job that only predicts reads no labels, since its model's classes may differ from the store's."""
+    def __init__(
+        self,
+        manifest: Manifest,
+        files: LocalArrays,
+        schedule: Schedule,
+        find_links: FindLinks,
+        take: Callable[[np.ndarray, np.ndarray], np.ndarray] = getitem,
+    ) -> None:
+        """`take` reads rows of a mapped array.
+
+        A job that only predicts reads no labels, since its model's classes may differ from the store's.
+        """
+        self._find_links, self._take = find_links, take
         self._targets, self._schedule, edges = manifest.targets, schedule, manifest.targets.edges
-        self._files = {name: files.map(name) for name in manifest.seed_files()}
+        self._files = {name: files.map(name) for name in manifest.seed_files() if name in files.places}
         names = ["node", "time", "target", "relation", "x", *["y"] * bool(schedule.epochs)]
         self._arrays = {
             split: {name: self._files[file] for name in names if (file := target_file(split, name)) in self._files}
@@ -62,7 +76,8 @@ class Seeds:
     def nodes(self, split: str, positions: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Return the nodes of a split's seeds, or of those at `positions`."""
         only = (self._schedule.only or {}).get(split)
-        return self._arrays[split]["node"][positions if only is None else only[positions]]
+        nodes, rows = self._arrays[split]["node"], positions if only is None else only[positions]
+        return nodes[rows] if isinstance(rows, slice) else self._take(nodes, rows)
 
     def earliest(self, split: str) -> float:
         """Return the earliest seed time of a split, or infinity if it has none."""
@@ -80,7 +95,7 @@ class Seeds:
     def take(self, split: str, positions: np.ndarray) -> SeedRows:
         only = (self._schedule.only or {}).get(split)
         rows = positions if only is None else only[positions]
-        return SeedRows(rows, **{name: values[rows] for name, values in self._arrays[split].items()})
+        return SeedRows(rows, **{name: self._take(values, rows) for name, values in self._arrays[split].items()})
 
     def for_step(self, step: Step, positions: np.ndarray) -> SeedRows:
         """Like `take`, but add negatives for link prediction. A link's own depend only on its row and the epoch."""
@@ -97,8 +112,9 @@ class Seeds:
 
         Unless `held_out` is true, the links of the schedule's `offered` splits are left out.
         """
-        starts, counts = self._coding.spans(self._files[KNOWN_LINKS], source, relation, scale=2)
-        keys, owner = self._files[KNOWN_LINKS][ranges(starts, counts)], np.repeat(np.arange(len(source)), counts)
+        first = 2 * self._coding.key(source, 0, relation)
+        known = self._find_links(source, np.add.outer(first, [0, 2 * self._coding.targets]))
+        keys, owner = known.keys, np.repeat(np.arange(len(source)), known.counts)
         counts_too = (keys % 2 == 0) | held_out | ~is_among(keys // 2, self._offered)
         return [owner[counts_too], keys[counts_too] // 2 % self._coding.targets]
 
@@ -111,7 +127,9 @@ class Seeds:
             source, target, relation = links["node"], links["target"], links["relation"]
             back = np.array(self._targets.edges.symmetric)[relation]
             keys += [self._coding.key(source, target, relation), self._coding.key(target, source, relation)[back]]
-        return np.sort(np.concatenate(keys))
+        joined = np.concatenate(keys)
+        joined.sort()
+        return joined
 
     def _with_training_negatives(self, seeds: SeedRows, streams: np.ndarray) -> SeedRows:
         """Add uniform, hard and in-shard negatives, and flip about half of the links of symmetric relations.
@@ -128,7 +146,7 @@ class Seeds:
             draws = mixed(mixed(derive_key("hard"), streams)[:, None], np.arange(schedule.hard_negatives))
             places = np.minimum(starts + (draws >> 1).astype(np.int64) % np.maximum(counts, 1), len(hard) - 1)
             negative = np.hstack(
-                [negative, np.where(counts, self._candidates[hard[places] % self._coding.targets], -1)]
+                [negative, np.where(counts, self._take(self._candidates, hard[places] % self._coding.targets), -1)]
             )
         if schedule.in_shard_negatives:
             pairs = self._coding.key(source[:, None], target, seeds.relation[:, None])
@@ -140,19 +158,21 @@ class Seeds:
     def _non_links(self, seeds: SeedRows, streams: np.ndarray) -> np.ndarray:
         """Return one evaluation negative for each link: a target that it is not linked to, or -1 if none is found."""
         assert seeds.relation is not None and self._targets.edges is not None
-        tries, known = self._any_targets(streams, _TRIES), self._files[KNOWN_LINKS]
+        tries = self._any_targets(streams, _TRIES)
         keys = 2 * self._coding.key(seeds.node[:, None], tries, seeds.relation[:, None])
-        is_free = ~(is_among(keys, known) | is_among(keys + 1, known))
+        known = self._find_links(seeds.node.repeat(_TRIES), np.add.outer(keys.ravel(), [0, 2]))
+        is_free = known.counts.reshape(keys.shape) == 0
         is_free &= (tries != seeds.node[:, None]) | (self._targets.edges.target_type != self._targets.node_type)
         return np.take_along_axis(np.where(is_free, tries, -1), is_free.argmax(axis=1)[:, None], axis=1)
 
     def _any_targets(self, streams: np.ndarray, count: int) -> np.ndarray:
-        return self._candidates[mixed(streams[:, None], np.arange(count)) % len(self._candidates)]
+        draws = mixed(streams[:, None], np.arange(count)) % len(self._candidates)
+        return self._take(self._candidates, draws.astype(np.int64))
 
     @cached_property
     def _by_class(self) -> tuple[np.ndarray, np.ndarray]:
         y = self._arrays["train"]["y"]
-        return np.argsort(y, kind="stable"), np.unique(offsets(np.bincount(y)))
+        return np.argsort(y, kind="stable").astype(id_dtype(len(y))), np.unique(offsets(np.bincount(y)))
 
     def _balanced(self, places: np.ndarray, key: int) -> np.ndarray:
         """Map an epoch's positions to training rows so that all classes are equally frequent.

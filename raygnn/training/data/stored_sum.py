@@ -15,9 +15,9 @@ import torch
 from raygnn.graph.compiled import id_dtype
 from raygnn.models.cpu import pointers
 from raygnn.models.cpu.pointers import RowPointers, RowSums
-from raygnn.sampling import kernels
 from raygnn.sampling.features.reader import FeatureReader
 from raygnn.sampling.neighbourhoods import StoredNeighbourhoods
+from raygnn.sampling.node_index import NodeIndex
 from raygnn.sampling.partition import SampledNeighbors
 from raygnn.sampling.schedule.steps import Schedule
 from raygnn.sampling.view import GraphView
@@ -40,7 +40,7 @@ class SumMaker:
         self._view, self._kind, self._features = view, schedule.stored_sum, view.manifest.node_types[0].features
         self._reader = reader if reader.caches[0].slots.holds_all else _with_cache_on_disk(view, folder) or reader
         self._graph = StoredNeighbourhoods(view, _BLOCK_BYTES, check, schedule.weighs_messages)
-        self._index_of = np.zeros(self._graph.nodes, np.int32)
+        self._index_of = NodeIndex(self._graph.nodes)
         self._known_norm = np.full(self._graph.nodes * (self._kind == "normalized"), np.nan, np.float32)
 
     def blocks(self, first: int, last: int) -> Iterator[tuple[int, np.ndarray]]:
@@ -74,8 +74,8 @@ class SumMaker:
         step = max(1, _GATHERED_BYTES // (4 * self._features.width + 64))
         for start in range(0, len(source), step):
             edges = slice(start, min(start + step, len(source)))
-            index, distinct = kernels.relabel(source[edges], self._index_of, 0)
-            self._index_of[distinct] = 0
+            index, distinct = self._index_of.relabel(source[edges], 0)
+            self._index_of.clear()
             bounds = (indptr.clip(edges.start, edges.stop) - start).astype(np.int32)
             RowSums(bounds, self._rows(distinct).select(index), None if weight is None else weight[edges]).add_to(
                 out, 0

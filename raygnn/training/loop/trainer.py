@@ -162,7 +162,7 @@ class Trainer:
         assert self._connection is not None
         (view, resources), setup, cpu = self._connection, self._setup, torch.device("cpu")
         try:
-            seeds = Seeds(setup.manifest, resources.targets, setup.schedule)
+            seeds = Seeds(setup.manifest, resources.targets, setup.schedule, view.known_links)
         except OSError as error:
             raise Fault(f"The holder of the node's seeds has ended: {error}") from None
         learned = LearnedInputs(setup.dims, view, resources.learned, lambda: BEST if self._is_at_best else self._steps)

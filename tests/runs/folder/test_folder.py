@@ -19,7 +19,8 @@ from raygnn.reporting.record import Record
 from raygnn.runs.checkpoints.files import Checkpoint
 from raygnn.runs.folder.resuming import Identity
 from raygnn.runs.folder.run_folder import RunFolder, read_result
-from raygnn.runs.predictions import writer as prediction_writer
+from raygnn.runs.predictions import spool
+from raygnn.runs.predictions.writer import PredictionWriter
 from raygnn.storage.locations import open_folder
 from raygnn.telemetry import event_file
 from raygnn.telemetry.events import EventLog
@@ -238,14 +239,15 @@ def test_a_run_from_a_later_release_is_refused(tmp_path):
 
 @pytest.mark.parametrize("splits", [("test", "other", "train", "val"), ("val",), ()])
 def test_predictions_come_out_in_the_order_of_the_input(place, tmp_path, monkeypatch, splits):
-    monkeypatch.setattr(prediction_writer, "_CHUNK_BYTES", 600)
-    monkeypatch.setattr(prediction_writer, "_CHUNKS_PER_FILE", 3)
+    monkeypatch.setattr(spool, "_CHUNK_BYTES", 600)
+    monkeypatch.setattr(spool, "_CHUNKS_PER_FILE", 3)
+    monkeypatch.setattr(spool, "LEAST_ORDERED_ROWS", 20)
     store, random = make_store(tmp_path, untidy_graph(), 3), np.random.default_rng(0)
     for name, data in contents(open_folder(store.path)).items():
         place.write(f"store/{name}", data)
     output, scores, split_of = place / "run", random.random((90, 3), np.float32), {}
     leave_run(output, "succeeded")
-    writer = prediction_writer.PredictionWriter(
+    writer = PredictionWriter(
         (place / "store").location, store.manifest, "node_classification", (output / "predictions").location
     )
     for split in splits:
