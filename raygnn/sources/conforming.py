@@ -1,6 +1,6 @@
 """Adapt a new graph to a trained model, so that it has the model's types, feature columns and classes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -12,8 +12,10 @@ from scipy.sparse import csr_array
 from raygnn.graph.build.targets.withholding import is_cut_from
 from raygnn.graph.dataflow.arrays import StoredArray
 from raygnn.graph.dataflow.steps import Steps
+from raygnn.graph.dataflow.tasks import spans, task
+from raygnn.graph.format import chunks
 from raygnn.graph.format.build_config import BuildConfig
-from raygnn.graph.format.chunks import EdgeSet, GraphInput, Labels, NodeSet
+from raygnn.graph.format.chunks import EdgeChunk, EdgeSet, GraphInput, Labels, NodeSet
 from raygnn.graph.format.manifest import Targets
 from raygnn.graph.format.schema import EdgeColumns, FeatureGroup, TimeKind
 from raygnn.graph.format.times import are_dates
@@ -67,7 +69,7 @@ class ConformingSource:
             trained, notes, given = self._trained, list(graph.notes), {each.name: each for each in graph.nodes}
             check_types("node", list(given), list(trained.features), ordered=False)
             nodes = [_conformed_nodes(given[name], groups, notes) for name, groups in trained.features.items()]
-            y = _conformed_labels(graph.labels, trained.targets) if self._learns else None
+            y = _conformed_labels(steps, graph.labels, trained.targets) if self._learns else None
             scaled_as = trained.targets if trained.targets.has_numeric_labels else None
             labels = replace(
                 graph.labels, node_type=self._node_type, classes=trained.targets.classes, y=y, scaled_as=scaled_as
@@ -82,9 +84,9 @@ class ConformingSource:
                 withhold = {group.name: group not in seeds.features for group in types[0][1].features}
                 hidden = [name for name, is_hidden in withhold.items() if is_hidden]
                 labels = replace(labels, edges=[name for name, _ in types], columns=hidden, withhold=withhold)
-            yield GraphInput(nodes, self._edges(graph.edges, labels, notes), labels, notes)
+            yield GraphInput(nodes, self._edges(steps, graph.edges, labels, notes), labels, notes)
 
-    def _edges(self, edge_sets: list[EdgeSet], labels: Labels, notes: list[str]) -> list[EdgeSet]:
+    def _edges(self, steps: Steps, edge_sets: list[EdgeSet], labels: Labels, notes: list[str]) -> list[EdgeSet]:
         """Return the edge sets in the model's order.
 
         The relations in one table may differ between graphs. A new one is dropped, and a missing one gets no edges.
@@ -103,7 +105,7 @@ class ConformingSource:
             notes.append(f"Not used, since the model has not seen them: the edges of {listing(new, 5)}.")
         for name, columns in known.items():
             if name in given:
-                _check_times(given[name], columns.time, labels)
+                _check_times(steps, given[name], columns.time, labels)
                 edges = _without_other_columns(given[name], columns, notes)
                 result.append(_conformed_edges(edges, columns.features, notes))
             else:
@@ -111,7 +113,7 @@ class ConformingSource:
         return result
 
 
-def _check_times(edges: EdgeSet, trained: TimeKind | None, labels: Labels) -> None:
+def _check_times(steps: Steps, edges: EdgeSet, trained: TimeKind | None, labels: Labels) -> None:
     """Refuse edge times that the model cannot use, or that are dates where it had numbers, or the reverse."""
     if edges.columns.time and labels.time is not None and not trained:
         raise InputError(
@@ -119,9 +121,13 @@ def _check_times(edges: EdgeSet, trained: TimeKind | None, labels: Labels) -> No
             "them. Leave the labels' times out, or train from the start"
         )
     differ = trained and edges.columns.time and are_dates(edges.columns.time) != are_dates(trained)
-    if differ and any(len(chunk.source) for chunk in edges.chunks()):
+    if differ and any(steps.map("counting the edges", [block.task(0, _has_edges) for block in edges.blocks])):
         form = "dates" if are_dates(trained) else "numbers"
         raise InputError(f"graph: the model's times of the edges {edges.name} are {form}. Give them as such")
+
+
+def _has_edges(edge_chunks: Iterable[EdgeChunk]) -> bool:
+    return any(len(chunk.source) for chunk in edge_chunks)
 
 
 def _without_other_columns(edges: EdgeSet, trained: EdgeColumns, notes: list[str]) -> EdgeSet:
@@ -137,14 +143,14 @@ def _without_other_columns(edges: EdgeSet, trained: EdgeColumns, notes: list[str
     return edges.mapped(partial(replace, **dropped), columns=replace(edges.columns, time=time, weight=weight))
 
 
-def _conformed_labels(labels: Labels, trained: Targets) -> np.ndarray | None:
+def _conformed_labels(steps: Steps, labels: Labels, trained: Targets) -> StoredArray | None:
     """Return the labels as indices of the model's classes.
 
     A class that no longer occurs keeps its output. A new class has no output, and is refused.
     """
     if labels.y is None:
         return None
-    y = StoredArray.of(labels.y).read()
+    y = StoredArray.of(labels.y)
     case_counts = any(
         len({str(name).lower() for name in each}) < len(each) for each in (labels.classes, trained.classes)
     )
@@ -153,7 +159,7 @@ def _conformed_labels(labels: Labels, trained: Targets) -> np.ndarray | None:
         return str(name) if case_counts else str(name).lower()
 
     known = {key(name): at for at, name in enumerate(trained.classes)}
-    occurring = np.unique(y[y >= 0]) if y.ndim == 1 else range(len(labels.classes))
+    occurring = _occurring(steps, y) if y.ndim == 1 else range(len(labels.classes))
     new = [labels.classes[at] for at in occurring if key(labels.classes[at]) not in known]
     is_other = (y.ndim == 1) != (trained.kind == "class") or (trained.has_numeric_labels and y.shape[1] != len(known))
     if is_other or (new and not trained.has_numeric_labels):
@@ -163,11 +169,28 @@ def _conformed_labels(labels: Labels, trained: Targets) -> np.ndarray | None:
         )
     places = np.array([*(known.get(key(name), -1) for name in labels.classes), -1], np.int32)
     if y.ndim == 1 or new:
-        return places[y] if y.ndim == 1 else y
-    # If each label has a column of its own, a missing column means unknown, and not 0.
-    is_unknown = (y == -1).all(axis=1, keepdims=True) | (len(labels.columns) > 1)
-    result = np.repeat(np.where(is_unknown, -1, 0), len(known), axis=1).astype(y.dtype)
-    result[:, places[:-1]] = y
+        return y.map(places.__getitem__, np.int32) if y.ndim == 1 else y
+    return y.map(partial(_moved, places[:-1], len(known), len(labels.columns) > 1), y.dtype, [len(known)])
+
+
+def _occurring(steps: Steps, y: StoredArray) -> list[int]:
+    """Return the classes that some row has."""
+    tasks = [
+        task(16 * (stop - start), _classes, y.view(start, stop))
+        for start, stop in spans(len(y), chunks.nodes_per_task())
+    ]
+    return sorted({each for found in steps.map("checking the labels", tasks) for each in found})
+
+
+def _classes(y: StoredArray) -> list[int]:
+    return [each for each in np.unique(y.read()).tolist() if each >= 0]
+
+
+def _moved(places: np.ndarray, width: int, has_columns: bool, y: np.ndarray) -> np.ndarray:
+    """Put each column of `y` in its place. If each label has a column of its own, a missing one is unknown, not 0."""
+    is_unknown = (y == -1).all(axis=1, keepdims=True) | has_columns
+    result = np.repeat(np.where(is_unknown, -1, 0), width, axis=1).astype(y.dtype)
+    result[:, places] = y
     return result
 
 

@@ -1,9 +1,7 @@
 """Read a user's list of node ids (`seeds`), and find those nodes in a store."""
 
 import os
-import tempfile
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -107,9 +105,9 @@ def _read_files(place: Location, id_column: str) -> list[Any]:
 
 
 def _read_column(spec: Files, inputs: "Inputs", wanted: str) -> list[Any]:
-    from raygnn.sources.tables.files.session import open_session
+    from raygnn.sources.tables.files.session import local_session
 
-    with tempfile.TemporaryDirectory() as scratch, open_session(Path(scratch)) as session:
+    with local_session() as session:
         file = session.open(spec, inputs, [wanted], "seeds")
         column = file.find_ids(wanted, "seeds")
-        return file.load(f"FROM {file.rows([column])}")[f"c{column}"].to_pylist()
+        return file.load([column])[f"c{column}"].to_pylist()

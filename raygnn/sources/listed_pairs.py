@@ -1,10 +1,8 @@
 """Read the node pairs that a user wants scored (`pairs`)."""
 
 import os
-import tempfile
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +14,7 @@ from raygnn.graph.format.times import are_dates, convert
 from raygnn.sources.listed_ids import nodes_of
 from raygnn.sources.tables.columns.times import read_times, time_kind
 from raygnn.sources.tables.files.saved_table import SavedTable
-from raygnn.sources.tables.files.session import as_arrow, open_session
+from raygnn.sources.tables.files.session import as_arrow, local_session
 from raygnn.spec.errors import InputError, excerpt, listing
 from raygnn.spec.fields import given_location
 from raygnn.spec.tables import EdgeTable, Files
@@ -58,7 +56,7 @@ def read_pairs(given: Any, spec: EdgeTable, targets: Targets, say: Callable[[str
     """
     assert targets.edges is not None
     needed = ["source", "target", *["relation"] * (len(targets.edges.types) > 1)]
-    with tempfile.TemporaryDirectory() as scratch, open_session(Path(scratch)) as session:
+    with local_session() as session:
         is_file, keys = isinstance(given, str | os.PathLike), (*needed, "time")
         inputs = given
         if is_file:
@@ -70,7 +68,7 @@ def read_pairs(given: Any, spec: EdgeTable, targets: Targets, say: Callable[[str
         names = {key: own if (own := getattr(spec, key) or key).lower() in have else key for key in (*needed, "time")}
         columns = {key: file.find_ids(names[key], "pairs") for key in needed}
         time = [file.find(names["time"], "pairs")] if targets.time and names["time"].lower() in have else []
-        table = file.load(f"FROM {file.rows([*columns.values(), *time])}")
+        table = file.load([*columns.values(), *time])
         if len(table) == 0:
             raise InputError("pairs: none is listed. Give at least one")
         texts = {key: table[f"c{column}"].cast(pa.large_string()).combine_chunks() for key, column in columns.items()}
@@ -83,7 +81,7 @@ def read_pairs(given: Any, spec: EdgeTable, targets: Targets, say: Callable[[str
         if time and are_dates(kind := time_kind(file, time[0])) != are_dates(targets.time):
             form = "dates" if are_dates(targets.time) else "numbers"
             raise InputError(f"pairs: the model's times are {form}. Give {names['time']} as such")
-        return Pairs(texts, read_times(file, time[0], kind, table) if time else None)
+        return Pairs(texts, Times(read_times(file, table, time[0], kind), kind) if time else None)
 
 
 def _as_table(given: Any, needed: list[str], is_timed: bool) -> pa.Table:

@@ -31,7 +31,7 @@ def take_time(table: GuessedTable, notes: list[str], *, by_values: bool) -> bool
     for column in dict.fromkeys(named + table.free * by_values):
         try:
             kind = time_kind(file, column)
-            read_times(file, column, kind, table.sample([column]))
+            read_times(file, table.sample([column]), column, kind)
         except InputError as error:
             if column in named and "date_order" in str(error):
                 _leave_open(table, [column], error, notes)
@@ -50,7 +50,7 @@ def take_split(table: GuessedTable, notes: list[str]) -> str | None:
     try:
         if not columns or (found := SplitColumns.among(file, columns)) is None:
             return None
-        found.read(file.load(f"FROM {file.rows(found.indices)}"))
+        found.read(file.rows, notes)
     except InputError as error:
         named = [at for at in columns if is_named_split(file.names[at])]
         if unclear := [at for at in named if "fold" not in snake_case(file.names[at])]:
@@ -59,7 +59,6 @@ def take_split(table: GuessedTable, notes: list[str]) -> str | None:
             notes.append(f"The split is drawn at random, since {str(error).partition('. ')[0]}.")
         return None
     table.taken.update(found.indices)
-    notes.append(file.notes[-1])
     return file.names[found.words[0]] if found.words else None
 
 
@@ -114,7 +113,7 @@ def _encoded(table: GuessedTable, columns: list[int], notes: list[str]) -> dict[
         items = [(file.find(file.names[at], "--nodes"), Feature(column=file.names[at])) for at in columns]
         sample = table.sample(columns)
         for each in feature_columns(file, items, NumberRules(), ()):
-            values = each.encode(sample[f"c{each.index}"].combine_chunks(), sample["row"].to_numpy())
+            values = each.encode(file, sample)
             encoded[each.index] = values
             if isinstance(values, np.ndarray) and (np.isinf(values).any() or np.isnan(values).all()):
                 raise InputError("it is empty, or has an infinite value")

@@ -7,7 +7,7 @@ from raygnn.sources.guessing.tables import GuessedTable
 from raygnn.sources.tables.columns.id_text import FRACTION
 from raygnn.sources.tables.columns.implied import EVENT_TIME
 from raygnn.sources.tables.columns.splits import snake_case
-from raygnn.sources.tables.files.table import Table
+from raygnn.sources.tables.parts.sql import tuples
 from raygnn.spec.errors import InputError
 
 _SIDES = r"source|src|from|head|target|dst|dest|destination|to|tail|origin|node"
@@ -58,22 +58,24 @@ def _likeness_to_an_end(table: GuessedTable, column: int) -> tuple[bool, ...]:
     return not (is_quantity or is_of_rows), bool(is_named), bool(is_named and repeats)
 
 
-def type_names(file: Table, ends: tuple[int, int], *, are_listed: bool, kind: str) -> tuple[str, str] | None:
+def type_names(table: GuessedTable, ends: tuple[int, int], *, are_listed: bool, kind: str) -> tuple[str, str] | None:
     """Return names for the source and target node types, or None if both ends seem to be of one type.
 
     `are_listed` is whether the node table has the ids of both ends. `kind` is what that table lists, such as `user`.
     """
-    kinds = [kind_of(file.names[end]) for end in ends]
+    kinds = [kind_of(table.file.names[end]) for end in ends]
     are_named = all(kinds) and kinds[0] != kinds[1]
     source, target = (f"c{end}::VARCHAR" for end in ends)
-    pairs = f"WITH pairs AS (SELECT DISTINCT {source} AS s, {target} AS t FROM {file.rows(ends)})"
-    ((edges, shared, are_numbers, loops, expected_loops, last_source, last_target),) = file.execute(
+    pairs = f"WITH pairs AS MATERIALIZED (SELECT DISTINCT {source} AS s, {target} AS t FROM whole)"
+    found = table.query(
+        ends,
         f"{pairs}, both_ends AS (SELECT a.n * b.n AS n FROM (SELECT s, count(*) AS n FROM pairs GROUP BY s) AS a "
         "JOIN (SELECT t, count(*) AS n FROM pairs GROUP BY t) AS b ON s = t) "
         "SELECT count(*), (SELECT count(*) FROM both_ends), "
-        "bool_and(try_cast(s AS BIGINT) IS NOT NULL AND try_cast(t AS BIGINT) IS NOT NULL), count_if(s = t), "
-        "(SELECT sum(n) FROM both_ends) / count(*), max(try_cast(s AS BIGINT)), max(try_cast(t AS BIGINT)) FROM pairs"
+        "bool_and(try_cast(s AS BIGINT) IS NOT NULL AND try_cast(t AS BIGINT) IS NOT NULL), count_if(s = t)::BIGINT, "
+        "(SELECT sum(n) FROM both_ends) / count(*), max(try_cast(s AS BIGINT)), max(try_cast(t AS BIGINT)) FROM pairs",
     )
+    ((edges, shared, are_numbers, loops, expected_loops, last_source, last_target),) = tuples(found)
     if not shared:
         are_two = not are_listed and (are_named or edges >= _FEWEST_EDGES)
     elif not are_numbers or (any(kinds) and not are_named):  # Only numeric ids overlap by chance.

@@ -1,7 +1,6 @@
 """Guess a job's `graph` and `task` from a table of edges and an optional table of nodes."""
 
 import re
-import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,7 @@ import pyarrow.compute as pc
 from raygnn.sources.guessing.columns import read_label, take_features, take_split, take_time
 from raygnn.sources.guessing.ends import find_ends, kind_of, type_names
 from raygnn.sources.guessing.tables import GuessedTable, open_table
-from raygnn.sources.tables.files.session import open_session
+from raygnn.sources.tables.files.session import local_session
 from raygnn.spec.errors import InputError, excerpt, listing, suggest
 
 _COLUMNS_SEEN, _MOST_IDS = 8, 0.9
@@ -31,7 +30,7 @@ class Guess:
 
 
 def guess_job(nodes_path: str | None, edges_path: str, label: str | None) -> Guess:
-    with tempfile.TemporaryDirectory() as scratch, open_session(Path(scratch)) as session:
+    with local_session() as session:
         edges = open_table(session, edges_path, "--edges", label)
         ends = find_ends(edges)
         seen = [{text for text in edges.head(end) if text} for end in ends]
@@ -79,10 +78,10 @@ def _types(
     shares, kind = [0.0, 0.0], ""
     if nodes is not None:
         nodes.take("id", column := _id_column(nodes, seen[0] | seen[1]))
-        listed = nodes.file.load(f"SELECT c{column}::VARCHAR FROM {nodes.file.rows([column])}").column(0)
+        listed = nodes.query([column], f"SELECT c{column}::VARCHAR FROM whole").column(0)
         shares = [_share_listed(ids, listed) for ids in seen]
         kind = kind_of(nodes.file.names[column]) or kind_of(Path(nodes.keys["path"]).stem).removesuffix("s")
-    types = type_names(edges.file, ends, are_listed=min(shares) > _MOST_IDS, kind=kind)
+    types = type_names(edges, ends, are_listed=min(shares) > _MOST_IDS, kind=kind)
     source, target = (excerpt(edges.file.names[end]) for end in ends)
     taken = f"The columns {source!r} and {target!r} of {edges.file.origin} are taken for the edges' ends, and"
     if types is None:

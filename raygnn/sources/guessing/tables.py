@@ -1,7 +1,7 @@
 """Open a table without a job that describes it, guess its header and comments, and sample its values."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,6 +12,8 @@ from raygnn.sources.tables.columns.splits import snake_case
 from raygnn.sources.tables.files.delimited import BLANKS
 from raygnn.sources.tables.files.session import TableSession, find_inputs
 from raygnn.sources.tables.files.table import Table
+from raygnn.sources.tables.parts.cells import reading
+from raygnn.sources.tables.parts.sql import query, spilling
 from raygnn.spec.errors import InputError
 from raygnn.spec.loading.loader import load_section
 from raygnn.spec.tables import Files
@@ -58,12 +60,21 @@ class GuessedTable:
         self.taken.add(column)
 
     def head(self, column: int) -> list[str | None]:
-        query = f"SELECT c{column}::VARCHAR FROM {self.file.rows([column])} LIMIT {_ROWS_SEEN}"
-        return list(self.file.load(query).column(0).to_pylist())
+        first = self.file.rows.head([column], _ROWS_SEEN)
+        return list(query(first, f"SELECT c{column}::VARCHAR FROM part").column(0).to_pylist())
 
     def sample(self, columns: list[int]) -> pa.Table:
         """Return a repeatable sample of rows from all over the table, since it may be sorted by its label."""
-        return self.file.load(f"FROM {self.file.rows(columns)} ORDER BY hash(row) LIMIT {_ROWS_SEEN}")
+        return self.query(columns, f"FROM whole ORDER BY hash(row) LIMIT {_ROWS_SEEN}")
+
+    def query(self, columns: Sequence[int], sql: str) -> pa.Table:
+        """Run a query that reads some columns of all the rows once, by the name `whole`."""
+        rows = self.file.rows
+        batches = (batch for table in rows.read(columns) for batch in table.to_batches())
+        stream = pa.RecordBatchReader.from_batches(rows.head(columns, 0).schema, batches)
+        with reading(self.file.origin), spilling(self.file.steps.scratch, 1) as db:
+            db.register("whole", stream.__arrow_c_stream__())
+            return db.sql(sql).to_arrow_table()
 
 
 def open_table(

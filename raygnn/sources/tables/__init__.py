@@ -1,5 +1,5 @@
-"""Read a graph from tables of nodes and edges (CSV, JSON, Parquet or Arrow), joined out of core by DuckDB.
+"""Read a graph from tables of nodes and edges (CSV, JSON, Parquet or Arrow), by the tasks of a build.
 
-Start at `graph.Tables`. `files` opens the tables, `columns` interprets their cells, and the modules here turn them into
-the node sets, edge sets and labels that the store builder takes.
+Start at `graph.Tables`. `files` opens the tables, `parts` runs tasks on their rows, `columns` interprets their cells
+and `ids` matches their ids. The modules here turn them into the node sets, edge sets and labels that the builder takes.
 """

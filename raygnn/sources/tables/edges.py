@@ -1,23 +1,33 @@
 """Read a table of edges, replacing its ids with the nodes' row numbers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from scipy.sparse import csr_array
 
-from raygnn.graph.dataflow.tasks import Block, Needs
+from raygnn.graph.dataflow.arrays import StoredArray
+from raygnn.graph.dataflow.shuffle import Columns, Selection
+from raygnn.graph.dataflow.tasks import Block, Needs, batches, spans
 from raygnn.graph.format import chunks
 from raygnn.graph.format.chunks import MOST_RELATIONS, EdgeChunk, EdgeSet
-from raygnn.graph.format.schema import EdgeColumns, EdgeName, FeatureGroup
+from raygnn.graph.format.schema import EdgeColumns, EdgeName, FeatureGroup, TimeKind
 from raygnn.sources.tables.columns.categories import folded, missing_markers
-from raygnn.sources.tables.columns.features import feature_columns
+from raygnn.sources.tables.columns.features import FeatureColumn, feature_columns
 from raygnn.sources.tables.columns.splits import is_left_out
 from raygnn.sources.tables.columns.times import read_times, time_kind
 from raygnn.sources.tables.columns.values import Numbers
+from raygnn.sources.tables.features import narrowed
 from raygnn.sources.tables.files.table import Table
-from raygnn.sources.tables.ids import IdLookup, NodeIds
+from raygnn.sources.tables.ids.lookup import Grouping, IdLookup
+from raygnn.sources.tables.ids.node_ids import NodeIds
+from raygnn.sources.tables.parts.buckets import selection
+from raygnn.sources.tables.parts.cells import joined
+from raygnn.sources.tables.parts.header import Header
+from raygnn.sources.tables.parts.rows import Rows
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.tables import EdgeTable
 
@@ -53,36 +63,32 @@ class EdgeReader:
         relations = [(name, "")] if self._relation is None else [(each, name) for each in self._relations()]
         self.names = [EdgeName(types[0], relation, types[1], table) for relation, table in relations]
 
-    def edge_sets(self, nodes: Sequence[NodeIds], also: Sequence[int], table: str) -> list[EdgeSet]:
-        """Return an `EdgeSet` for each edge type. `nodes` are the ids of the source type and the target type.
-
-        `also` are further columns that `load` will be asked for. `table` is an unused name for a DuckDB table.
-        """
-        file, self._lookup = self.file, IdLookup(self.file, list(zip(self.ends, nodes, strict=True)), "edge", self.key)
-        self._features = feature_columns(file, self._items, self.spec, self._trained) if self._items else []
+    def edge_sets(self, nodes: Sequence[NodeIds]) -> list[EdgeSet]:
+        """Match and encode the edges, and return a set for each type. `nodes` are the sources' and the targets' ids."""
+        file, relation = self.file, self._relation
+        grouping = None if relation is None else Grouping(relation, [name.relation for name in self.names])
+        lookup = self._lookup = IdLookup(file, list(zip(self.ends, nodes, strict=True)), "edge", self.key, grouping)
+        features = feature_columns(file, self._items, self.spec, self._trained) if self._items else []
         kind = None if self._time is None else time_kind(file, self._time)
-        self._columns = EdgeColumns(kind, self._weight is not None, [column.group for column in self._features])
-        self._used = [each for each in (self._time, self._weight, *dict(self._items)) if each is not None]
-        self._table = table
-        if self._relation is not None:  # Sort once, so that reading a relation does not scan the others' rows.
-            value, query = f"c{self._relation}::VARCHAR", self._lookup.query([*self._used, *also, self._relation])
-            values = f"SELECT DISTINCT {value} AS name FROM {file.rows([self._relation])}"
-            numbered = f"SELECT name, row_number() OVER (ORDER BY name) - 1 AS relation FROM ({values})"
-            file.execute(
-                f"CREATE TABLE {table} AS FROM ({query}) JOIN ({numbered}) ON name = {value} ORDER BY relation, row"
-            )
-        ((rows,),) = file.execute(f"SELECT count(*) FROM {file.rows(self.ends)}")
+        columns = EdgeColumns(kind, self._weight is not None, [column.group for column in features])
+        arrays = {"source": lookup.nodes(0), "target": lookup.nodes(1)}
+        arrays |= {"row": lookup.row_numbers()} if grouping else {}
+        size, chunk_rows = chunks.edges_per_task(0, columns), chunks.edges_per_chunk(columns.width)
+        if used := [each for each in (self._time, self._weight, *dict(self._items)) if each is not None]:
+            encoder, rows = _Encoder(self._time, kind, self._weight, features), lookup.rows.cut(size)
+            pieces = rows.run("encoding the edges", used, encoder.encode, row_bytes=64 + 32 * columns.width)
+            for name in (name for name in ("time", "weight", "x") if name in pieces[0]):
+                dtype = np.float32 if name == "weight" else np.float64
+                arrays[name] = StoredArray.joined([piece[name].astype(dtype) for piece in pieces])
         return [
-            EdgeSet(name, [Block(partial(self._chunks, name), rows, Needs(driver=True))], columns=self._columns)
-            for name in self.names
+            EdgeSet(name, _blocks(arrays, *lookup.spans(at), chunk_rows), columns=columns)
+            for at, name in enumerate(self.names)
         ]
 
-    def load(self, names: Sequence[EdgeName], columns: Sequence[int]) -> pa.Table:
-        """Return `row` and `columns` for the edges of the types `names`, one type after another."""
-        if self._relation is None:
-            joined = f"{self._lookup.query(columns)} ORDER BY e.row"
-            return self.file.load(joined if self._lookup.drops else f"FROM {self.file.rows(columns)}")
-        return pa.concat_tables(self.file.load(self._query(name)) for name in names)
+    def rows_of(self, names: Sequence[EdgeName]) -> tuple[Rows, Callable[[StoredArray], StoredArray]]:
+        """Return the rows of some edge types, and a function that orders values for those rows type after type."""
+        rows, starts, stops = self._lookup.of_groups([self.names.index(name) for name in names])
+        return rows, lambda values: values.select(starts, stops)
 
     def check_label_is_hidden(self, labels: Sequence[int]) -> None:
         """Refuse a label column that is also the relation, a feature or the weight, since that would leak it.
@@ -99,8 +105,11 @@ class EdgeReader:
         """Return the sorted values of the relation column. Refuse empty cells, too many values, and two spellings."""
         file, column = self.file, f"c{self._relation}::VARCHAR"
         assert self._relation is not None
-        query = f"SELECT {column}, min(row) FROM {file.rows([self._relation])} GROUP BY 1 ORDER BY 1 NULLS FIRST"
-        found = file.execute(f"{query} LIMIT {MOST_RELATIONS + 1}")
+        query = f"SELECT {column}, min(row) FROM part GROUP BY 1 ORDER BY 1 NULLS FIRST LIMIT {MOST_RELATIONS + 1}"
+        firsts = dict[str | None, int]()
+        for name, row in file.rows.query([self._relation], query):
+            firsts.setdefault(name, row)
+        found: list[tuple[Any, int]] = sorted(firsts.items(), key=lambda each: each[0] or "")[: MOST_RELATIONS + 1]
         empty = missing_markers([name for name, _ in found if name], self.spec)[0]
         for name, row in ((name, row) for name, row in found if name is None or name in empty):
             remedy = f", or set na_values: [] if {name!r} is one" if name else ""
@@ -117,34 +126,53 @@ class EdgeReader:
                 )
         return [name for name, _ in found]
 
-    def _query(self, name: EdgeName) -> str:
-        if self._relation is None:
-            return f"{self._lookup.query(self._used)} ORDER BY e.row"
-        return f"FROM {self._table} WHERE relation = {self.names.index(name)} ORDER BY row"
 
-    def _chunks(self, name: EdgeName) -> Iterator[EdgeChunk]:
-        file, kind = self.file, self._columns.time
-        weights = None if self._weight is None else Numbers(file, self._weight)
-        for batch in file.stream(self._query(name), chunks.edges_per_chunk(self._columns.width)):
-            (source, target), rows = self._lookup.nodes(batch), batch["row"].to_numpy()
-            time = weight = x = None
-            if self._time is not None and kind is not None:
-                time = read_times(file, self._time, kind, batch).values
-            if self._weight is not None and weights is not None:
-                weight = weights.read(batch[f"c{self._weight}"], rows, 1)[:, 0]
-                self._require(np.isfinite(weight) & (weight >= 0), rows, self._weight, "a number from 0 up")
-            if self._features:
-                parts = [column.encode(batch[f"c{column.index}"], rows) for column in self._features]
-                parts = [part.toarray() if isinstance(part, csr_array) else part for part in parts]
-                for column, part in zip(self._features, parts, strict=True):
-                    may_lack = column.group.rule is not None and column.group.rule.missing is not None
-                    is_good = np.isfinite(part) | (np.isnan(part) & may_lack)
-                    remedy = "" if np.isinf(part).any() else ", or set missing"
-                    self._require(is_good.min(axis=1), rows, column.index, "a finite number", remedy)
-                x = np.hstack(parts)
-            yield EdgeChunk(source, target, time, weight, x, row=None if self._relation is None else rows)
+@dataclass(frozen=True)
+class _Encoder:
+    """Reads what edges have besides their ends. `time` and `weight` are the indices of columns."""
 
-    def _require(self, is_good: np.ndarray, rows: np.ndarray, column: int, what: str, remedy: str = "") -> None:
-        if not is_good.all():
-            place, name = self.file.place(int(rows[np.argmin(is_good)])), excerpt(self.file.names[column])
-            raise InputError(f"{place}: {name} is empty, or is not {what}. Give every edge one{remedy}")
+    time: int | None
+    kind: TimeKind | None
+    weight: int | None
+    features: Sequence[FeatureColumn]
+
+    def encode(self, file: Header, batch: pa.Table) -> Columns:
+        rows, result, parts = batch["row"].to_numpy(), Columns(), []
+
+        def require(is_good: np.ndarray, column: int, what: str, remedy: str = "") -> None:
+            if not is_good.all():
+                place, name = file.place(int(rows[np.argmin(is_good)])), excerpt(file.names[column])
+                raise InputError(f"{place}: {name} is empty, or is not {what}. Give every edge one{remedy}")
+
+        if self.time is not None and self.kind is not None:
+            result["time"] = read_times(file, batch, self.time, self.kind)
+        if self.weight is not None:
+            weight = result["weight"] = Numbers(file, self.weight).read(joined(batch[f"c{self.weight}"]), rows, 1)[:, 0]
+            require(np.isfinite(weight) & (weight >= 0), self.weight, "a number from 0 up")
+        for column in self.features:
+            part = column.encode(file, batch)
+            parts.append(part := part.toarray() if isinstance(part, csr_array) else part)
+            may_lack = column.group.rule is not None and column.group.rule.missing is not None
+            is_good = np.isfinite(part) | (np.isnan(part) & may_lack)
+            require(
+                is_good.all(axis=1), column.index, "a finite number", ", or set missing" * (not np.isinf(part).any())
+            )
+        return result | ({"x": narrowed(np.hstack(parts))} if parts else {})
+
+
+def _blocks(
+    arrays: Mapping[str, StoredArray], starts: np.ndarray, counts: np.ndarray, size: int
+) -> list[Block[EdgeChunk]]:
+    """Return blocks of up to `size` edges, for some spans of the saved `arrays`."""
+    runs = [
+        (first + start, stop - start)
+        for first, count in zip(starts.tolist(), counts.tolist(), strict=True)
+        if count
+        for start, stop in spans(count, -(-count // -(-count // size)))
+    ]
+    selections = (selection(arrays, *np.array(own).T) for own in batches(runs, [rows for _, rows in runs], size))
+    return [Block(partial(_chunks, each), len(each), Needs(2 * each.nbytes)) for each in selections]
+
+
+def _chunks(edges: Selection) -> Iterator[EdgeChunk]:
+    yield EdgeChunk(**edges.read())

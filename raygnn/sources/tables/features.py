@@ -1,92 +1,201 @@
-"""Stream node features in node order, from the node table's own columns or from a table keyed by id."""
+"""Encode node features once, and save them by ranges of nodes.
 
-from collections.abc import Iterator, Sequence
-from typing import Protocol
+They come from the node table's own columns, or from tables that are keyed by id and may be in any order.
+"""
 
-import duckdb
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
 import numpy as np
+import pyarrow as pa
 import scipy.sparse
+from scipy.sparse import csr_array
 
+from raygnn.graph.dataflow.pieces import Outputs
+from raygnn.graph.dataflow.tasks import Block, Needs, spans
+from raygnn.graph.format import chunks
 from raygnn.graph.format.chunks import FeatureChunk
 from raygnn.graph.format.schema import FeatureGroup
-from raygnn.sources.tables.columns.features import feature_columns
+from raygnn.sources.tables.columns.features import FeatureColumn, feature_columns
 from raygnn.sources.tables.files.table import Table
+from raygnn.sources.tables.ids.node_ids import NodeIds
+from raygnn.sources.tables.ids.repeats import Keys
+from raygnn.sources.tables.parts.buckets import Bucket, Buckets, sent
+from raygnn.sources.tables.parts.cells import joined
+from raygnn.sources.tables.parts.header import Header
+from raygnn.sources.tables.parts.index import TextIndex
 from raygnn.spec.errors import InputError, counted, excerpt
 from raygnn.spec.tables import Feature, NumberRules
 
+_LEAST_ROWS_PER_CHUNK = 256
+_SPARSE_WIDTH = 256  # Wider one-hot features count as this wide, for the size of a block.
 
-class FeaturePart(Protocol):
-    """Adjacent columns of a node type's feature matrix that come from one table or file."""
 
+@dataclass(frozen=True)
+class Keyed:
+    """How the rows of a table of features are matched to the nodes."""
+
+    column: int
+    keys: Keys
+    nodes: TextIndex
+
+    def find(self, file: Header, batch: pa.Table) -> np.ndarray:
+        """Return each row's node, or -1."""
+        return self.nodes.find(self.keys(file, batch))
+
+
+@dataclass(frozen=True)
+class FeaturePart:
+    """Adjacent columns of a node type's feature matrix that come from one table."""
+
+    file: Table
+    columns: Sequence[int]
     groups: list[FeatureGroup]
+    encode: Callable[[Header, pa.Table], FeatureChunk]
+    """Returns the features of a batch of rows, as float64 or sparse."""
+    values: int
+    """About how many values a row has, without the zeros of one-hot features."""
+    keyed: Keyed | None
+    """None for the node table itself."""
+    place: Callable[[int], str]
+    """Names a node's row in the user's files."""
 
-    def chunks(self, rows: int) -> Iterator[FeatureChunk]:
-        """Yield the features of exactly `rows` nodes at a time. The last chunk may be shorter."""
-
-    def place(self, node: int) -> str: ...
-
-
-class TableFeatures:
-    """A `FeaturePart` from the columns of a table."""
-
-    def __init__(
-        self,
-        file: Table,
-        items: Sequence[tuple[int, Feature]],
-        defaults: NumberRules,
-        trained: Sequence[FeatureGroup],
-        nodes: str,
-        keys: str | None = None,
-    ) -> None:
-        """Choose an encoding for each column in `items`, and prepare the query.
-
-        `nodes` and `keys` name the DuckDB tables that hold the ids of the nodes and of `file` (see `ids.make_keys`).
-        Without `keys`, `file` is the node table itself and needs no join.
-        """
-        self._file, self._columns = file, feature_columns(file, items, defaults, trained)
-        indices = [index for index, _ in items]
-        self.groups = [column.group for column in self._columns]
-        self._query = f"SELECT row AS node, * FROM {file.rows(indices)}"
-        if keys is not None:
-            self._query = (
-                f"SELECT nodes.row AS node, f.* FROM {file.rows(indices)} AS f JOIN {keys} AS k USING (row) "
-                f"JOIN {nodes} AS nodes USING (key) ORDER BY node"
-            )
-
-    def chunks(self, rows: int) -> Iterator[FeatureChunk]:
-        for batch in self._file.stream(self._query, rows):
-            in_file = batch["row"].to_numpy()
-            yield concat_columns([column.encode(batch[f"c{column.index}"], in_file) for column in self._columns])
-
-    def place(self, node: int) -> str:
-        ((row,),) = self._file.execute(f"SELECT row FROM ({self._query}) WHERE node = {node}")
-        return self._file.place(row)
+    def save(self, block_rows: int) -> Buckets:
+        """Encode all rows, and send each to the bucket of its node's block."""
+        keyed, rows = self.keyed, self.file.rows.cut(4 * max(_LEAST_ROWS_PER_CHUNK, chunks.rows_per_task(self.values)))
+        columns = [*self.columns, *([keyed.column] if keyed else [])]
+        chunk_rows = max(_LEAST_ROWS_PER_CHUNK, chunks.rows_per_chunk(self.values) // 2)
+        needs = {"memory": keyed.nodes.nbytes if keyed else 0, "row_bytes": 24 * self.values + 32}
+        arguments = self.encode, keyed, block_rows, chunk_rows
+        return Buckets(rows.run("encoding the features", columns, _encoded_by_block, *arguments, **needs))
 
 
-def concat_columns(chunks: list[FeatureChunk]) -> FeatureChunk:
-    """Concatenate chunks along the feature dimension. The result is sparse if any chunk is."""
-    if any(scipy.sparse.issparse(chunk) for chunk in chunks):
-        return scipy.sparse.hstack([scipy.sparse.csr_array(chunk) for chunk in chunks], format="csr")
-    return np.hstack(chunks)
+def table_features(
+    file: Table,
+    items: Sequence[tuple[int, Feature]],
+    defaults: NumberRules,
+    trained: Sequence[FeatureGroup],
+    keyed: Keyed | None = None,
+) -> FeaturePart:
+    """Choose an encoding for each column in `items`."""
+    columns = feature_columns(file, items, defaults, trained)
+    groups = [column.group for column in columns]
+
+    def place(node: int) -> str:
+        if keyed is None:
+            return file.place(node)
+        found = file.rows.map([keyed.column], _rows_of, keyed, node, memory=keyed.nodes.nbytes)
+        return file.place(next(row for rows in found for row in rows))
+
+    values = sum(min(group.width, 4) if group.categories else group.width for group in groups)
+    return FeaturePart(file, [index for index, _ in items], groups, partial(_encode, columns), values, keyed, place)
 
 
-def check_one_entry_per_node(
-    db: duckdb.DuckDBPyConnection, nodes: str, keys: str, origin: str, notes: list[str]
-) -> None:
-    """Check that the column `key` of the table `keys` has each node's id exactly once."""
+def feature_blocks(parts: Sequence[FeaturePart], nodes: int) -> list[Block[FeatureChunk]]:
+    """Encode a node type's features, and return blocks that read them in the nodes' order."""
+    groups = [group for part in parts for group in part.groups]
+    chunk_rows = max(_LEAST_ROWS_PER_CHUNK, chunks.rows_per_chunk(sum(group.width for group in groups)))
+    width = sum(min(group.width, max(part.values, _SPARSE_WIDTH)) for part in parts for group in part.groups)
+    block_rows = chunk_rows * max(1, chunks.rows_per_task(width) // chunk_rows)
+    saved, blocks = [part.save(block_rows) for part in parts], []
+    for at, (start, stop) in enumerate(spans(nodes, block_rows) if parts else ()):
+        own = [each[at] for each in saved]
+        memory = 3 * sum(each.nbytes for each in own) + 16 * min(chunk_rows, stop - start) * width
+        blocks.append(Block(partial(_chunks, own, chunk_rows), stop - start, Needs(memory)))
+    return blocks
 
-    def count_and_example(query: str) -> tuple[int, str]:
-        ((count, example),) = db.execute(f"SELECT count(*), arg_min(key, row) FROM ({query})").fetchall()
-        return count, excerpt(example)
 
-    count, example = count_and_example(f"SELECT key, min(row) AS row FROM {keys} GROUP BY key HAVING count(*) > 1")
-    if count:
-        raise InputError(f"{origin} repeats {counted(count, 'id')}, such as {example!r}. Keep one entry for each")
-    count, example = count_and_example(f"SELECT * FROM {nodes} ANTI JOIN {keys} USING (key)")
+def check_one_entry_per_node(nodes: NodeIds, entries: NodeIds, notes: list[str]) -> None:
+    """Check that every node is among `entries`, which are all different."""
+    count, example = nodes.absent_from(entries)
     if count:
         raise InputError(
-            f"{origin} has no features for {counted(count, 'node')}, such as {example!r}. Add an entry for each"
+            f"{entries.origin} has no features for {counted(count, 'node')}, such as {excerpt(example)!r}. Add an "
+            "entry for each"
         )
-    count, example = count_and_example(f"SELECT key, row FROM {keys} ANTI JOIN {nodes} USING (key)")
-    if count:
-        notes.append(f"Not used from {origin}: {counted(count, 'id')} that no node has, such as {example!r}.")
+    if len(entries) > len(nodes):
+        count, example = entries.absent_from(nodes)
+        notes.append(
+            f"Not used from {entries.origin}: {counted(count, 'id')} that no node has, such as {excerpt(example)!r}."
+        )
+
+
+def narrowed(values: np.ndarray) -> np.ndarray:
+    """Return float64 values as float32 if that changes none of them, to be saved in half the room."""
+    with np.errstate(over="ignore"):
+        narrow = values.astype(np.float32)
+    return narrow if (is_same := narrow == values).all() or (is_same | np.isnan(narrow)).all() else values
+
+
+def _encode(columns: Sequence[FeatureColumn], file: Header, batch: pa.Table) -> FeatureChunk:
+    return _side_by_side([column.encode(file, batch) for column in columns])
+
+
+def _side_by_side(parts: list[FeatureChunk]) -> FeatureChunk:
+    """Concatenate chunks along the feature dimension. The result is sparse if any chunk is."""
+    if any(scipy.sparse.issparse(part) for part in parts):
+        return scipy.sparse.hstack([csr_array(part) for part in parts], format="csr")
+    if len(parts) == 1:
+        return parts[0]
+    if all(part.shape[1] == 1 for part in parts):  # Whole columns are much quicker to copy, and then to transpose.
+        return np.stack([part[:, 0] for part in parts]).T
+    return np.hstack(parts)
+
+
+def _rows_of(file: Header, batch: pa.Table, keyed: Keyed, node: int) -> list[int]:
+    return list(batch["row"].filter(keyed.find(file, batch) == node).to_pylist())
+
+
+def _encoded_by_block(
+    file: Header,
+    batch: pa.Table,
+    encode: Callable[[Header, pa.Table], FeatureChunk],
+    keyed: Keyed | None,
+    block_rows: int,
+    chunk_rows: int,
+) -> Outputs:
+    nodes = batch["row"].to_numpy()
+    if keyed is not None:
+        order = np.argsort(nodes := keyed.find(file, batch))[np.count_nonzero(nodes < 0) :]
+        batch, nodes = batch.take(order), nodes[order]
+
+    def by_block() -> Iterator[tuple[int, pa.Table]]:
+        for start in range(0, len(batch), chunk_rows):
+            own = nodes[start : start + chunk_rows]
+            table, block = _as_table(own, encode(file, batch.slice(start, chunk_rows))), own // block_rows
+            for first, last in pairwise([0, *(np.flatnonzero(np.diff(block)) + 1).tolist(), len(own)]):
+                yield int(block[first]), table.slice(first, last - first)
+
+    return sent(by_block())
+
+
+def _as_table(nodes: np.ndarray, x: FeatureChunk) -> pa.Table:
+    if isinstance(x, np.ndarray):
+        return pa.table({"node": nodes, "x": pa.FixedSizeListArray.from_arrays(narrowed(x).ravel(), x.shape[1])})
+    lists = {name: pa.LargeListArray.from_arrays(x.indptr, getattr(x, name)) for name in ("indices", "data")}
+    return pa.table({"node": nodes, **lists}, metadata={"width": str(x.shape[1])})
+
+
+def _as_matrix(table: pa.Table) -> FeatureChunk:
+    if "x" in table.column_names:
+        return np.asarray(joined(table["x"]).flatten()).reshape(len(table), -1)
+    indices, data = joined(table["indices"]), joined(table["data"])
+    indptr, shape = np.asarray(indices.offsets), (len(table), int(table.schema.metadata[b"width"]))
+    return csr_array((np.asarray(data.flatten()), np.asarray(indices.flatten()), indptr - indptr[0]), shape)
+
+
+def _in_order(bucket: Bucket) -> FeatureChunk:
+    tables = list(bucket.tables())
+    parts, nodes = list(map(_as_matrix, tables)), np.concatenate([table["node"].to_numpy() for table in tables])
+    x = np.concatenate(parts) if isinstance(parts[0], np.ndarray) else scipy.sparse.vstack(parts, format="csr")
+    return x if (np.diff(nodes) > 0).all() else x[np.argsort(nodes)]
+
+
+def _chunks(buckets: Sequence[Bucket], rows: int) -> Iterator[FeatureChunk]:
+    matrices = list(map(_in_order, buckets))
+    for start in range(0, buckets[0].rows, rows):
+        parts = [x[start : start + rows] for x in matrices]
+        chunk = _side_by_side([x.astype(np.float64) if isinstance(x, np.ndarray) else x for x in parts])
+        yield np.ascontiguousarray(chunk) if isinstance(chunk, np.ndarray) else chunk

@@ -3,46 +3,52 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from raygnn.graph.build.targets.splits import OTHER
+from raygnn.graph.dataflow.arrays import StoredArray
 from raygnn.graph.dataflow.steps import Steps
+from raygnn.graph.dataflow.tasks import Block, spans
+from raygnn.graph.format import chunks
 from raygnn.graph.format.build_config import BuildConfig
 from raygnn.graph.format.chunks import EdgeChunk, GraphInput, Labels, NodeSet, with_reverses
 from raygnn.graph.format.schema import EdgeName
-from raygnn.sources.tables.columns.labels import LabelColumns, read_split
-from raygnn.sources.tables.columns.times import read_times, time_kind
+from raygnn.sources.tables.columns.implied import EVENT_TIME, ImpliedColumns
+from raygnn.sources.tables.columns.labels import LabelColumns
 from raygnn.sources.tables.edges import EdgeReader
 from raygnn.sources.tables.files.saved_table import ReadDataset
-from raygnn.sources.tables.files.session import Inputs, TableSession, find_inputs, fingerprint_of, open_session
+from raygnn.sources.tables.files.session import Inputs, TableSession, find_inputs, fingerprint_of
 from raygnn.sources.tables.files.table import Table
-from raygnn.sources.tables.ids import IdLookup, NodeIds, make_keys
+from raygnn.sources.tables.ids.listed import listed_ids
+from raygnn.sources.tables.ids.lookup import IdLookup
+from raygnn.sources.tables.ids.node_ids import NodeIds
+from raygnn.sources.tables.ids.referenced import referenced_ids
+from raygnn.sources.tables.labels import SPLIT_TABLE, listed_labels, listed_splits
 from raygnn.sources.tables.nodes import NodeReader, NonFeatureColumns
 from raygnn.sources.tables.opening import OpenTables
 from raygnn.sources.target_types import target_edge_types
 from raygnn.spec.defaults.settings import settings_of
-from raygnn.spec.errors import InputError, excerpt
+from raygnn.spec.errors import InputError
 from raygnn.spec.fields import RayDataset
 from raygnn.spec.graph import Graph
 from raygnn.spec.inputs import tables_of
-from raygnn.spec.tables import Files, LabelTable, SplitTable
+from raygnn.spec.tables import Files
 from raygnn.spec.tables import Table as TableSpec
 
-_MEMORY_PER_NODE = 128  # bytes that each node adds to DuckDB's memory limit
 
-
-class Tables:
-    """A graph given as tables. The constructor finds their files, and `open` reads them for the store builder."""
+class _Found:
+    """Some of a job's tables, whose files have been found."""
 
     def __init__(self, graph: Graph, build_config: BuildConfig, read_dataset: ReadDataset | None = None) -> None:
         self._graph, self._build_config = graph, build_config
         self._tables = [
             (key, table)
             for key, table in tables_of(graph, build_config.task)
-            if build_config.learns or ".split" not in key
+            if self._reads(key) and (build_config.learns or ".split" not in key)
         ]
         files_first = sorted(self._tables, key=lambda each: isinstance(each[1].path, RayDataset))  # They fail sooner.
         self._inputs = {id(table.path): find_inputs(table, f"{key}.path", read_dataset) for key, table in files_first}
@@ -57,11 +63,63 @@ class Tables:
             for key, table in self._tables
         ]
 
+    def _reads(self, key: str) -> bool:
+        return True
+
+    def _inputs_of(self, table: Files) -> Inputs:
+        return self._inputs[id(table.path)]
+
+
+class Tables(_Found):
+    """A graph given as tables. The constructor finds their files, and `open` reads them for the store builder."""
+
     @contextmanager
     def open(self, steps: Steps) -> Iterator[GraphInput]:
-        with open_session(steps.scratch, None, self._graph.ignores) as session:
-            reader = _GraphReader(self._graph, self._build_config, session, lambda table: self._inputs[id(table.path)])
-            yield reader.graph()
+        session = TableSession(steps, self._graph.ignores)
+        yield _GraphReader(self._graph, self._build_config, session, self._inputs_of).graph()
+
+
+class LabelTables(_Found):
+    """Only a job's `task.labels` and `graph.split.table`, for nodes that are known already. It has one or both."""
+
+    def _reads(self, key: str) -> bool:
+        return key in ("task.labels", SPLIT_TABLE)
+
+    def read(self, steps: Steps, nodes: NodeSet, notes: list[str] | None = None) -> Labels:
+        """Match the tables to `nodes`. Without `task.labels`, the result has only `split`, with a row for each node.
+
+        `notes` gets what the user should be told about how the tables were read.
+        """
+        graph, build_config, spec = self._graph, self._build_config, self._build_config.task.labels
+        session, split = TableSession(steps, graph.ignores, [] if notes is None else notes), build_config.split
+        blocks = nodes.ids or [
+            Block(partial(_numbers, *span), span[1] - span[0]) for span in spans(nodes.count, chunks.nodes_per_task())
+        ]
+        ids = NodeIds.of(steps, blocks, "the store")
+
+        def opened(table: TableSpec, key: str, more: Sequence[str] = ()) -> Table:
+            named = [*table.named_columns, *([split.column] if split and split.column else []), *more]
+            return session.open(table, self._inputs_of(table), named, key)
+
+        def node_splits() -> StoredArray | None:
+            if not (split and split.table and build_config.learns):
+                return None
+            return listed_splits(opened(split.table, SPLIT_TABLE), split.table, str(split.column), ids)
+
+        if spec is None:
+            return Labels(nodes.name, [], None, node_splits(), SPLIT_TABLE, time=nodes.time)
+        table = ImpliedColumns(spec, "task.labels", graph, partial(opened, spec, "task.labels"))
+        if build_config.timed is not False:
+            table.take_time(EVENT_TIME)
+        implied = table.take_split() if build_config.learns and split is None else None
+        columns = LabelColumns(table.file, table.spec, table.key, build_config)
+        labels = listed_labels(table, columns, nodes, ids, implied or node_splits)
+        session.notes[:] = dict.fromkeys(session.notes)  # A table may have been opened twice.
+        return labels
+
+
+def _numbers(start: int, stop: int) -> list[pa.Array]:
+    return [pa.array(np.arange(start, stop))]
 
 
 class _GraphReader:
@@ -107,23 +165,19 @@ class _GraphReader:
         file, columns = self._label_columns(node_type, names)
         label_ids = [file.find_ids(task.labels.id, "task.labels.id")] if file and task.labels else []
         ids = {
-            name: self._ids(
-                name, f"nodes_{index}", [(file, label_ids)] if file and label_ids and name == node_type else []
-            )
-            for index, name in enumerate(self._nodes)
+            name: self._ids(name, [(file, label_ids)] if file and label_ids and name == node_type else [])
+            for name in self._nodes
         }
         nodes = {name: reader.node_set(name, ids[name]) for name, reader in self._nodes.items()}
         if task.holds_out_edges and tables.target_edges:  # Negative rows are dropped, but their nodes stay.
             table = tables.edges[tables.target_edges]
-            if (is_link := table.find_links(learns=self._build_config.learns)) is not None:
-                table.file.keep_only(is_link)
+            if (links := table.find_links(learns=self._build_config.learns)) is not None:
+                table.file.keep_only(links)
                 self._find_edge_types()
                 names = names and self._target_edges()
-        edges, reverses, implied = [], [], tables.split.indices if tables.split else []
-        for index, reader in enumerate(self._edges):
-            ends = [ids[reader.names[0].source], ids[reader.names[0].target]]
-            also = [*columns.indices, *implied] if columns and reader.file is file else []
-            edges += reader.edge_sets(ends, also, f"edges_{index}")
+        edges, reverses = [], []
+        for reader in self._edges:
+            edges += reader.edge_sets([ids[reader.names[0].source], ids[reader.names[0].target]])
             reverses += [reader.spec.reverse] * len(reader.names)
         if file is None or columns is None:
             node_type = node_type or next(iter(nodes))
@@ -131,10 +185,11 @@ class _GraphReader:
         elif node_type is None:
             labels = self._edge_labels(names, columns, ids)
         elif tables.labels is not None:
-            listed = tables.labels.spec
-            labels = self._listed_labels(listed, file, columns, (label_ids[0], ids[node_type]), nodes[node_type])
+            own = tables.split if tables.split and tables.split.file is file else None
+            splits = own or partial(self._node_splits, ids[node_type])
+            labels = listed_labels(tables.labels, columns, nodes[node_type], ids[node_type], splits)
         else:
-            read = columns.read(file.load(f"FROM {file.rows(columns.indices)}"), "node", self._notes)
+            read = columns.read(file.rows, "node", self._notes)
             labels = Labels(node_type, *read, file.origin, time=nodes[node_type].time, columns=columns.names)
             if (split := self._node_splits(ids[node_type])) is not None:
                 labels = replace(labels, split=split)
@@ -189,30 +244,28 @@ class _GraphReader:
             )
         return reader.file, columns
 
-    def _ids(self, name: str, table: str, labelled: list[tuple[Table, list[int]]]) -> NodeIds:
+    def _ids(self, name: str, labelled: list[tuple[Table, list[int]]]) -> NodeIds:
         """Return a node type's ids: from its node table, or else from the edges and the `labelled` tables."""
         reader = self._nodes[name]
         if reader.file is not None:
             column = reader.file.find_ids(reader.spec.id, f"{reader.key}.id")
-            ids = NodeIds.from_node_table(table, reader.file, column, reader.spec.duplicates, reader.key)
-        else:
-            uses = []
-            for each in self._edges:
-                ends = zip(each.ends, (each.spec.source_type, each.spec.target_type), strict=True)
-                uses.append((each.file, [column for column, node_type in ends if node_type == name]))
-            ids = NodeIds.from_references(
-                self._session.db, table, [use for use in uses if use[1]], labelled, reader.key, self._notes
-            )
-        self._session.raise_memory_limit(len(ids.ids) * _MEMORY_PER_NODE)
-        return ids
+            ids, _ = listed_ids(reader.file, column, reader.spec.duplicates, reader.key)
+            if len(ids) == 0:
+                raise InputError(f"{reader.file.origin} has no rows. A graph needs nodes")
+            return ids
+        uses = []
+        for each in self._edges:
+            ends = zip(each.ends, (each.spec.source_type, each.spec.target_type), strict=True)
+            uses.append((each.file, [column for column, node_type in ends if node_type == name]))
+        return referenced_ids(self._session.steps, [use for use in uses if use[1]], labelled, reader.key, self._notes)
 
     def _edge_labels(self, names: list[EdgeName], columns: LabelColumns, ids: dict[str, NodeIds]) -> Labels:
         reader, hard = self._reader_of[names[0]], None
-        classes, y, split = list[Any](), None, None
-        if columns.indices:
-            classes, y, split = columns.read(reader.load(names, columns.indices), "edge", self._notes)
+        rows, in_order = reader.rows_of(names)
+        classes, y, split = columns.read(rows, "edge", self._notes)
         if (implied := self._tables.split) and implied.file is reader.file:
-            split = implied.read(reader.load(names, implied.indices))
+            split = implied.read(rows, self._notes)
+        y, split = (None if each is None else in_order(each) for each in (y, split))
         if (spec := self._task.negatives.hard) is not None:
             file = self._open(spec, "task.negatives.hard")
             ends = [
@@ -220,7 +273,7 @@ class _GraphReader:
                 for end in ("source", "target")
             ]
             lookup = IdLookup(file, ends, "pair", "task.negatives.hard")
-            hard = EdgeChunk(*lookup.nodes(file.load(lookup.query())))
+            hard = EdgeChunk(lookup.nodes(0).read(), lookup.nodes(1).read())
         return Labels(
             names[0].source,
             classes,
@@ -232,65 +285,10 @@ class _GraphReader:
             hard_negatives=hard,
         )
 
-    def _node_splits(self, nodes: NodeIds) -> np.ndarray | None:
+    def _node_splits(self, nodes: NodeIds) -> StoredArray | None:
         """Return each node's split, from `graph.split.table` or a detected column of the node table, or else None."""
         implied, listed = self._tables.split, self._tables.labels
         if implied and not (listed and implied.file is listed.file):
-            return implied.read(implied.file.load(f"FROM {implied.file.rows(implied.indices)}"))
+            return implied.read(self._tables.nodes[str(self._tables.node_type)].file.rows, self._notes)
         table = self._build_config.split and self._build_config.split.table
-        return self._listed_splits(table, nodes) if table else None
-
-    def _listed_splits(self, spec: SplitTable, nodes: NodeIds) -> np.ndarray:
-        """Return each node's split from `graph.split.table`. A node that is not listed there is in no split."""
-        key = "graph.split.table"
-        file = self._open(spec, key)
-        ids, column = file.find_ids(spec.id, f"{key}.id"), file.find(self._split[0], "graph.split.column")
-        make_keys("splits", file, ids, "error", "")
-        lookup, split = IdLookup(file, [(ids, nodes)], "row", key), np.full(len(nodes.ids), OTHER, np.int8)
-        table = file.load(lookup.query([column]))
-        name, rows = file.names[column], table["row"].to_numpy()
-        words = read_split(table[f"c{column}"], name, lambda at: file.place(int(rows[at])), spec.na_values or ())
-        split[lookup.nodes(table)[0]] = words
-        return split
-
-    def _listed_labels(
-        self, spec: LabelTable, file: Table, columns: LabelColumns, ids: tuple[int, NodeIds], nodes: NodeSet
-    ) -> Labels:
-        """Read `task.labels`. With times, each row is a seed, so a node may have several labels."""
-        time = [] if spec.time is None else [file.find(spec.time, "task.labels.time")]
-        lookup = IdLookup(file, [ids], "label", "task.labels")
-        implied = self._tables.split if self._tables.split and self._tables.split.file is file else None
-        used = [*columns.indices, *time, *(implied.indices if implied else ())]
-        table = file.load(f"{lookup.query(used)} ORDER BY e.row")
-        (node,), (classes, y, split) = lookup.nodes(table), columns.read(table, "row", self._notes)
-        if implied:
-            split = implied.read(table)
-        elif (by_node := self._node_splits(ids[1])) is not None:
-            split = by_node[node]
-        labels = Labels(nodes.name, classes, y, split, file.origin, node, columns=columns.names)
-        if time:
-            return replace(labels, time=read_times(file, time[0], time_kind(file, time[0]), table))
-        return _by_node(labels, nodes, file)
-
-
-def _by_node(labels: Labels, nodes: NodeSet, file: Table) -> Labels:
-    """Rearrange labels without times into one row for each node, as if they were a column of the node table."""
-    assert labels.node is not None and nodes.ids is not None
-    is_first = np.zeros(len(labels.node), bool)
-    is_first[np.unique(labels.node, return_index=True)[1]] = True
-    for row in np.flatnonzero(~is_first)[:1].tolist():
-        node = nodes.id_of(int(labels.node[row]))
-        raise InputError(
-            f"{file.place(row)}: {excerpt(repr(node))} has a label already. Keep one row for each "
-            "node, or name the column that tells them apart with task.labels.time"
-        )
-
-    def spread(values: np.ndarray | None, absent: float) -> np.ndarray | None:
-        if values is None:
-            return None
-        everyone = np.full((nodes.count, *values.shape[1:]), absent, values.dtype)
-        everyone[labels.node] = values
-        return everyone
-
-    y = spread(labels.y, np.nan if labels.y is not None and labels.y.dtype.kind == "f" else -1)
-    return replace(labels, y=y, split=spread(labels.split, OTHER), node=None, time=nodes.time)
+        return listed_splits(self._open(table, SPLIT_TABLE), table, self._split[0], nodes) if table else None

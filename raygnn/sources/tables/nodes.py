@@ -1,26 +1,23 @@
 """Read one node type: its times, and its features from the node table and from separate files."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from raygnn.graph.dataflow.tasks import Block, Needs
-from raygnn.graph.format import chunks
-from raygnn.graph.format.chunks import FeatureChunk, NodeSet, Times
+from raygnn.graph.format.chunks import NodeSet, Times
 from raygnn.graph.format.schema import FeatureGroup
 from raygnn.sources.tables.columns.splits import is_left_out, is_named_split
-from raygnn.sources.tables.columns.times import read_times, time_kind
-from raygnn.sources.tables.features import FeaturePart, TableFeatures, check_one_entry_per_node, concat_columns
+from raygnn.sources.tables.columns.times import save_times
+from raygnn.sources.tables.features import FeaturePart, Keyed, check_one_entry_per_node, feature_blocks, table_features
 from raygnn.sources.tables.files.session import Inputs, TableSession
 from raygnn.sources.tables.files.table import Table
-from raygnn.sources.tables.ids import NodeIds, make_keys
-from raygnn.sources.tables.json_features import JsonFeatures, is_json_table
+from raygnn.sources.tables.ids.listed import listed_ids
+from raygnn.sources.tables.ids.node_ids import NodeIds
+from raygnn.sources.tables.json_features import is_json_table, json_features
 from raygnn.spec.errors import InputError, excerpt, listing
 from raygnn.spec.tables import Feature, Files, NodeTable
 from raygnn.storage.inputs.files import one_file
-
-_LEAST_ROWS_PER_CHUNK = 256
 
 
 @dataclass(frozen=True)
@@ -62,13 +59,8 @@ class NodeReader:
         return {at: self._columns(file, item, [item.column], "") for at, item in items if file and item.column}
 
     def node_set(self, name: str, ids: NodeIds) -> NodeSet:
-        parts = self._feature_parts(ids.table)
+        parts = self._feature_parts(ids)
         groups = [group for part in parts for group in part.groups]
-        rows = max(_LEAST_ROWS_PER_CHUNK, chunks.rows_per_chunk(sum(group.width for group in groups)))
-
-        def features() -> Iterator[FeatureChunk]:
-            for pieces in zip(*(part.chunks(rows) for part in parts), strict=True):
-                yield concat_columns(list(pieces))
 
         def locate(node: int, column: int) -> str:
             for part in parts:
@@ -79,10 +71,7 @@ class NodeReader:
                     column -= group.width
             raise AssertionError(column)
 
-        count, user_ids = len(ids.ids), ids.ids
-        blocks = [Block(features, count, Needs(driver=True))] if parts else []
-        id_blocks = [Block(lambda: user_ids.chunks, count, Needs(driver=True))]
-        return NodeSet(name, count, groups, blocks, locate, id_blocks, self._times())
+        return NodeSet(name, len(ids), groups, feature_blocks(parts, len(ids)), locate, ids.blocks, self._times())
 
     def _columns(self, file: Table, item: Feature, names: Sequence[str], key: str) -> list[int]:
         """Return the indices of the feature columns `names`, and refuse a label among them.
@@ -119,29 +108,27 @@ class NodeReader:
     def _times(self) -> Times | None:
         if self.file is None or self.spec.time is None:
             return None
-        column = self.file.find(self.spec.time, f"{self.key}.time")
-        table = self.file.load(f"FROM {self.file.rows([column])}")
-        return read_times(self.file, column, time_kind(self.file, column), table)
+        return save_times(self.file, self.file.find(self.spec.time, f"{self.key}.time"), self.file.rows)
 
-    def _feature_parts(self, nodes: str) -> list[FeaturePart]:
+    def _feature_parts(self, nodes: NodeIds) -> list[FeaturePart]:
         """Return a part for each feature file, and for each run of the node table's columns, in the job's order."""
         key, parts = f"{self.key}.features", list[FeaturePart]()
         for _, run in itertools.groupby(enumerate(self.spec.features), lambda each: each[1].path and id(each[1])):
-            items, table = dict(run), f"{nodes}_features_{len(parts)}"
+            items = dict(run)
             first = next(iter(items.values()))
             if first.path is None:
                 assert self.file is not None
                 columns = [(column, item) for at, item in items.items() for column in self.own_features[at]]
-                parts += [TableFeatures(self.file, columns, self.spec, self.trained, nodes)] if columns else []
+                parts += [table_features(self.file, columns, self.spec, self.trained)] if columns else []
             elif first.is_json and not is_json_table(self.inputs(first)):
-                parts.append(JsonFeatures(first, one_file(first.path, key), key, self.session, nodes, table, self.spec))
+                parts.append(json_features(first, one_file(first.path, key), key, self.session, nodes, self.spec))
             else:
-                parts.append(self._keyed_table(first, nodes, table))
+                parts.append(self._keyed_table(first, nodes))
             if first.path and first.withhold is False:
                 self.withhold.update({group.name: False for group in parts[-1].groups})
         return parts
 
-    def _keyed_table(self, item: Feature, nodes: str, table: str) -> FeaturePart:
+    def _keyed_table(self, item: Feature, nodes: NodeIds) -> FeaturePart:
         """Open a separate table of features, which is joined to the nodes by id."""
         key, notes, id_name = f"{self.key}.features", self.session.notes, item.id or self.spec.id
         file = self.session.open(
@@ -169,6 +156,7 @@ class NodeReader:
             notes.append(f"Features from {file.origin}: {listing((excerpt(file.names[at]) for at in columns), 8)}.")
         if not columns:
             raise InputError(f"{key}: {file.origin} has no column of features beside its ids")
-        make_keys(table, file, ids, self.spec.duplicates, self.key)
-        check_one_entry_per_node(self.session.db, nodes, table, file.origin, notes)
-        return TableFeatures(file, [(column, item) for column in columns], self.spec, self.trained, nodes, table)
+        entries, form = listed_ids(file, ids, self.spec.duplicates, self.key)
+        check_one_entry_per_node(nodes, entries, notes)
+        items = [(column, item) for column in columns]
+        return table_features(file, items, self.spec, self.trained, Keyed(ids, form.keys, nodes.index))

@@ -122,5 +122,5 @@ def _target_table(edges: dict[str, ImpliedColumns[EdgeTable]], task: Task) -> st
 def _has_relation(table: ImpliedColumns[EdgeTable], wanted: str) -> bool:
     spec, file = table.spec, table.file
     column = file.find(str(spec.relation), f"{table.key}.relation")
-    found = file.execute(f"SELECT DISTINCT c{column}::VARCHAR FROM {file.rows([column])} LIMIT {MOST_RELATIONS}")
+    found = file.rows.query([column], f"SELECT DISTINCT c{column}::VARCHAR FROM part LIMIT {MOST_RELATIONS}")
     return any(wanted in (name, f"{spec.source_type}__{name}__{spec.target_type}") for (name,) in found)

@@ -48,8 +48,8 @@ def read(tmp_path):
                 "edges": [pair for c in found.edges[0].chunks() for pair in zip(c.source, c.target, strict=True)],
                 "x": np.vstack(x) if x else None,
                 "categories": [group.categories for group in each.groups],
-                "labels": labels.y is not None and [labels.classes[y] if y >= 0 else None for y in labels.y],
-                "time": each.time and each.time.values,
+                "labels": labels.y is not None and [labels.classes[y] if y >= 0 else None for y in labels.y.read()],
+                "time": each.time and each.time.values.read(),
             }
 
     return read

@@ -60,7 +60,7 @@ def test_arrow_files_and_streams(tmp_path, new):
 def test_a_pandas_index_holds_ids_and_is_in_no_range(tmp_path, save, index, name):
     with reader(tmp_path, {"0": save(FRAME[["city", "age"]].set_axis(index.rename(name)))}, ["id", ".."]) as table:
         assert [table.names[at] for at in table.find_all("..", "")] == ["city", "age"]
-        assert table.load(f"FROM {table.rows([table.find('id', '')])}").column(1).to_pylist() == list(index)
+        assert table.load([table.find("id", "")]).column(1).to_pylist() == list(index)
 
 
 def test_the_unnamed_first_column_of_to_csv_holds_the_ids_unless_another_may(tmp_path):
@@ -128,7 +128,7 @@ def test_quoted_values_and_their_lines_wherever_a_block_ends(tmp_path, monkeypat
         lines.append(out.getvalue().count("\n") + 1)
         writer.writerow(row)
     with reader(tmp_path, {"0": out.getvalue()}, comment="#") as table:
-        assert table.execute(f"SELECT c0, c1 FROM {table.rows([0, 1])}") == list(map(tuple, rows))
+        assert list(table.rows.query([0, 1], "SELECT c0, c1 FROM part")) == list(map(tuple, rows))
         assert [int(table.place(row).split()[-1]) for row in (0, 7, 13, 24)] == [lines[row] for row in (0, 7, 13, 24)]
 
 
@@ -153,7 +153,7 @@ def test_other_ways_to_quote(tmp_path, content, notes):
 @pytest.mark.parametrize("blank", ["", "\t", ",", "\\N, ", ";;"])
 def test_a_blank_row_is_skipped_and_line_numbers_stay_right(tmp_path, blank):
     with reader(tmp_path, {"0": f'id,a\n1,"x\ny"\n{blank}\n2,\\N\n'}) as table:
-        assert table.execute(f"FROM {table.rows([0, 1])}") == [(0, "1", "x\ny"), (1, "2", None)]
+        assert list(table.rows.query([0, 1], "FROM part")) == [(0, "1", "x\ny"), (1, "2", None)]
         assert table.place(1).endswith("0, line 5")
 
 

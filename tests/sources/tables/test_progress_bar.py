@@ -2,16 +2,15 @@
 
 import os
 import sys
-from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 
 import duckdb
 import nbformat
-import pandas as pd
 import pytest
 from nbclient import NotebookClient
 
-import raygnn
+from raygnn.sources.tables.parts import sql
 
 CELL = """
 import sys
@@ -40,17 +39,15 @@ def test_tables_are_read_in_a_notebook_without_ipywidgets(tmp_path, monkeypatch)
 
 def test_the_bar_is_turned_off_where_duckdb_turns_it_on(tmp_path, monkeypatch):
     """Only a slow query would draw it, so this looks at the setting."""
-    connect, settings = duckdb.connect, []
+    connect = duckdb.connect
 
-    @contextmanager
     def connect_as_in_a_shell(**options):
-        with connect(**options) as db:
-            db.execute("SET enable_progress_bar = true")
-            yield db
-            for connection in (db, db.cursor()):
-                settings.append(connection.execute("SELECT current_setting('enable_progress_bar')").fetchone()[0])
+        db = connect(**options)
+        db.execute("SET enable_progress_bar = true")
+        return db
 
     monkeypatch.setattr(duckdb, "connect", connect_as_in_a_shell)
-    edges = pd.DataFrame({"source": range(99), "target": range(1, 100)})
-    raygnn.partition(graph={"edges": edges}, task="link_prediction", output=tmp_path / "store")
-    assert set(settings) == {False}
+    monkeypatch.setattr(sql, "_database", cache(sql._database.__wrapped__))
+    with sql.cursor() as shared, sql.spilling(tmp_path, 1) as spilling:
+        for connection in (shared, spilling):
+            assert connection.execute("SELECT current_setting('enable_progress_bar')").fetchall() == [(False,)]

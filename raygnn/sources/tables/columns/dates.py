@@ -5,14 +5,15 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from raygnn.sources.tables.columns.values import is_date, once_per_table, without_missing
-from raygnn.sources.tables.files.file import is_text
+from raygnn.sources.tables.columns.values import is_date, without_missing
 from raygnn.sources.tables.files.table import Table
+from raygnn.sources.tables.parts.cells import is_text
+from raygnn.sources.tables.parts.header import Header, once_per_table
 from raygnn.spec.dates import ORDERS, YEAR_LAST, parse_dates, start_of_day, timestamps_as_seconds
 from raygnn.spec.errors import InputError, excerpt
 
 
-def read_dates(file: Table, column: int, values: pa.Array | pa.ChunkedArray, rows: np.ndarray) -> np.ndarray:
+def read_dates(file: Header, column: int, values: pa.Array | pa.ChunkedArray, rows: np.ndarray) -> np.ndarray:
     """Return Unix seconds, with NaN for what is missing. `rows` are the values' rows in the table."""
     values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
     if is_date(values.type):
@@ -54,8 +55,8 @@ def _days(file: Table, columns: Sequence[int]) -> list[str]:
     """Return the distinct days in `columns` that have their year last."""
     cells = ", ".join(f"c{column}::VARCHAR" for column in columns)
     days = f"SELECT regexp_extract(unnest([{cells}]), '^(?:[A-Za-z.,]+ )?({YEAR_LAST})', 1) AS day"
-    found = file.execute(f"SELECT DISTINCT day FROM ({days} FROM {file.rows(columns)}) WHERE day <> '' ORDER BY day")
-    return [day for (day,) in found]
+    found = file.rows.query(columns, f"SELECT DISTINCT day FROM ({days} FROM part) WHERE day <> ''")
+    return sorted({day for (day,) in found})
 
 
 def _readable(days: list[str]) -> list[int]:

@@ -23,36 +23,37 @@ from raygnn.sources.tables.columns.values import (
     items_of,
     missing_words,
 )
-from raygnn.sources.tables.files.file import is_text
 from raygnn.sources.tables.files.table import Table
+from raygnn.sources.tables.parts.cells import is_text, joined
+from raygnn.sources.tables.parts.header import Header
 from raygnn.spec.dates import begins_with_a_date
 from raygnn.spec.errors import InputError, counted, excerpt
 from raygnn.spec.tables import Feature, NumberRules
 
 MOST_CATEGORIES = 10_000
-_ROWS_PER_BATCH, _MANY_ROWS, _DAY_S = 100_000, 100, 86_400
+_ROWS_SEEN, _MANY_ROWS, _DAY_S = 256, 100, 86_400
 _MOST_SPELLINGS = 3 * MOST_CATEGORIES
 _NUMBERS = re.compile(rf"{NUMBER}|[\[{{]\s*[-+.\d].*", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass(frozen=True)
 class FeatureColumn:
-    """The encoder for one feature column. It holds numbers if `numbers` is set, and otherwise categories or dates."""
+    """The encoder for one feature column. It holds numbers if `has_numbers`, and otherwise categories or dates."""
 
-    file: Table
     index: int
     group: FeatureGroup
     separator: str | None = None
-    numbers: Numbers | None = None
+    has_numbers: bool = False
     positions: Mapping[str, int] = field(default_factory=dict)
     """For each text that is not a missing value, the index of its category in `group.categories`."""
 
-    def encode(self, values: pa.Array, rows: np.ndarray) -> FeatureChunk:
-        """Return the features of `values`, which come from the table's `rows`. A missing number or date is NaN."""
-        if self.numbers is not None:
-            return self.numbers.read_float64(values, rows, self.group.width)
+    def encode(self, file: Header, batch: pa.Table) -> FeatureChunk:
+        """Return the features of a batch of the table's rows. A missing number or date is NaN."""
+        values, rows = joined(batch[f"c{self.index}"]), batch["row"].to_numpy()
+        if self.has_numbers:
+            return _numbers(file, self.index, self.separator).read_float64(values, rows, self.group.width)
         if self.group.categories is None:
-            return (read_dates(self.file, self.index, values, rows) / _DAY_S)[:, None]
+            return (read_dates(file, self.index, values, rows) / _DAY_S)[:, None]
         row, texts = items_of(values, self.separator)
         found = pc.index_in(texts, pa.array(list(self.positions), pa.string()))
         position = np.fromiter(self.positions.values(), np.int32)[found.drop_null().to_numpy()]
@@ -71,11 +72,11 @@ def feature_columns(
     """
     names = Counter(group.name.lower() for group in trained)
     known = {group.name.lower(): group for group in trained if names[group.name.lower()] == 1}
-    head, columns = file.load(f"FROM {file.rows([index for index, _ in items])} LIMIT 256"), []
+    head, columns = file.rows.head([index for index, _ in items], _ROWS_SEEN), []
     for index, item in items:
         first, trained_as = head, known.get(file.names[index].lower())
         if head[f"c{index}"].null_count == len(head):
-            first = file.load(f"FROM {file.rows([index])} WHERE c{index} IS NOT NULL LIMIT 256")
+            first = file.rows.first([index], f"c{index} IS NOT NULL", _ROWS_SEEN)
         had_categories = trained_as and trained_as.categories
         if had_categories and item.encoding == "auto" and len(first) == 0 and len(head) >= _MANY_ROWS:
             name = excerpt(file.names[index])
@@ -107,24 +108,28 @@ def _column(
     if trained_as is not None and len(values) == 0:
         file.notes.append(f"The column {shown!r} of {file.origin} is empty in every row.")
         are_numbers = trained_as.categories is None and not is_date(file.types[index])
-        return FeatureColumn(file, index, trained_as, numbers=Numbers(file, index) if are_numbers else None)
+        return FeatureColumn(index, trained_as, has_numbers=are_numbers)
     kind = _kind(file, index, item, trained_as, values)
     if kind == "date":
         rule = rule_of(item, defaults.model_copy(update={"scale": "standard"}))
         file.notes.append(f"The dates in {shown!r} became days since 1970{', scaled' if rule and rule.scale else ''}.")
-        return FeatureColumn(file, index, FeatureGroup(name, 1, rule=rule, dates=True))
+        return FeatureColumn(index, FeatureGroup(name, 1, rule=rule, dates=True))
     if kind == "number":
-        remedy = f", or give the feature as {{column: {shown}, encoding: category}}"
-        numbers = Numbers(file, index, item.separator, remedy)
+        numbers = _numbers(file, index, item.separator)
         width = numbers.read(values, head["row"].to_numpy()).shape[1]  # This also adds a note on decimal commas.
         group = FeatureGroup(name, width, rule=rule_of(item, defaults, "auto"))
-        return FeatureColumn(file, index, group, numbers=numbers)
+        return FeatureColumn(index, group, item.separator, has_numbers=True)
     if item.column and item.column.lower() == name.lower() and rule_of(item, NumberRules()):
         raise InputError(
             f"{file.origin}: column {shown!r} is a category, and scale and missing apply to numbers. Remove them from "
             "this feature"
         )
     return _one_hot(file, index, item, trained_as)
+
+
+def _numbers(file: Header, index: int, separator: str | None) -> Numbers:
+    remedy = f", or give the feature as {{column: {excerpt(file.names[index])}, encoding: category}}"
+    return Numbers(file, index, separator, remedy)
 
 
 def _kind(file: Table, index: int, item: Feature, trained_as: FeatureGroup | None, head: pa.Array) -> str:
@@ -186,12 +191,16 @@ def _are_too_many(counts: Mapping[str, int], *, unasked: bool) -> bool:
 def _counts(file: Table, index: int, separator: str | None) -> Counter[str]:
     """Count a column's texts, or the items of its lists. Empty cells count as "". Stop early if there are too many."""
     counts = Counter[str]()
-    for batch in file.stream(f"FROM {file.rows([index])}", _ROWS_PER_BATCH):
-        texts, numbers = items_of(batch[f"c{index}"], separator)[1].fill_null("").value_counts().flatten()
+    for texts, numbers in file.rows.map([index], _count_part, index, separator, row_bytes=16):
         counts.update(dict(zip(texts.to_pylist(), numbers.to_pylist(), strict=True)))
         if len(counts) > _MOST_SPELLINGS:
             break
     return counts
+
+
+def _count_part(file: Header, batch: pa.Table, index: int, separator: str | None) -> list[pa.Array]:
+    counts = items_of(joined(batch[f"c{index}"]), separator)[1].fill_null("").value_counts()
+    return list(counts.take(np.arange(min(len(counts), _MOST_SPELLINGS + 1))).flatten())
 
 
 def _one_hot(file: Table, index: int, item: Feature, trained_as: FeatureGroup | None) -> FeatureColumn:
@@ -202,7 +211,7 @@ def _one_hot(file: Table, index: int, item: Feature, trained_as: FeatureGroup | 
     for text, category in meant.items():
         totals[category] += counts[text]
     if trained_as is not None and not meant:
-        return FeatureColumn(file, index, trained_as, item.separator)
+        return FeatureColumn(index, trained_as, item.separator)
     if not meant:
         raise InputError(f"{where} has no {'items' if has_lists else 'values'}. Leave it out of the features")
     unasked = item.encoding == "auto" and not has_lists and trained_as is None and name not in file.categorical
@@ -221,4 +230,4 @@ def _one_hot(file: Table, index: int, item: Feature, trained_as: FeatureGroup | 
     file.notes.append(f"The column {shown!r} became {became}.{describe_changes(counts, meant)}")
     position = {category: at for at, category in enumerate(sorted(totals))}
     positions = {text: position[category] for text, category in meant.items()}
-    return FeatureColumn(file, index, FeatureGroup(name, len(totals), list(position)), item.separator, None, positions)
+    return FeatureColumn(index, FeatureGroup(name, len(totals), list(position)), item.separator, False, positions)

@@ -12,6 +12,7 @@ from typing import Generic, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from raygnn.graph.dataflow.arrays import StoredArray
 from raygnn.graph.format.times import are_dates
 from raygnn.sources.tables.columns.splits import (
     SplitColumns,
@@ -21,8 +22,10 @@ from raygnn.sources.tables.columns.splits import (
     snake_case,
 )
 from raygnn.sources.tables.columns.times import read_times, time_kind
-from raygnn.sources.tables.files.file import is_text
 from raygnn.sources.tables.files.table import Table
+from raygnn.sources.tables.parts.cells import is_text
+from raygnn.sources.tables.parts.header import Header
+from raygnn.sources.tables.parts.sql import query
 from raygnn.spec.errors import InputError, counted, excerpt, listing
 from raygnn.spec.graph import Graph
 from raygnn.spec.tables import Labelled
@@ -34,7 +37,7 @@ _PERHAPS_DATE = r"(\w+_)?(time|date|dt|day)(_\w+)?|\w+_on|created|updated|occurr
 _PERHAPS_LINK = r"labels|(edge|link)_label|y|is_(link|edge|positive)|(link_|edge_)?exists"
 _LINKS = {"1", "+1", "true", "t", "yes", "y", "pos", "positive"}
 _NO_LINKS = {"0", "-1", "false", "f", "no", "n", "neg", "negative"}
-_ROWS_SEEN, _ROWS_PER_BATCH, _MOST_LABELS, _MOST_SPLIT_COLUMNS = 256, 1_000_000, 1000, 32
+_ROWS_SEEN, _MOST_LABELS, _MOST_SPLIT_COLUMNS = 256, 1000, 32
 
 
 _Spec = TypeVar("_Spec", bound=Labelled)
@@ -81,9 +84,9 @@ class ImpliedColumns(Generic[_Spec]):
         if len(columns) > 1:
             raise self._ambiguous_time_error(columns)
         file, name = self._reopened_with(columns), self.file.names[columns[0]]
-        first = f"FROM {file.rows(columns)} WHERE row < {_ROWS_SEEN} OR c{columns[0]} IS NULL LIMIT {_ROWS_SEEN + 1}"
+        first = file.rows.first(columns, f"row < {_ROWS_SEEN} OR c{columns[0]} IS NULL", _ROWS_SEEN + 1)
         try:
-            read_times(file, columns[0], time_kind(file, columns[0]), file.load(first))
+            read_times(file, first, columns[0], time_kind(file, columns[0]))
         except InputError as error:
             raise InputError(f"{error}. If {excerpt(name)!r} is not the time, list it under graph.ignore") from None
         self.spec = self.spec.model_copy(update={"time": name})
@@ -97,8 +100,8 @@ class ImpliedColumns(Generic[_Spec]):
         """
         columns = self.named(f"{EVENT_TIME}|{_PERHAPS_TIME}|{_PERHAPS_DATE}") if self.spec.time is None else []
         for at in columns:
-            file = self._reopened_with([at])
-            if file.execute(f"SELECT min(c{at}) = max(c{at}) FROM {file.rows([at])}")[0][0]:
+            ends = f"SELECT unnest([min(c{at}), max(c{at})])::VARCHAR FROM part"
+            if len({text for (text,) in self._reopened_with([at]).rows.query([at], ends)} - {None}) == 1:
                 self._unnamed.remove(at)
 
     def refuse_ambiguous_times(self, *, any_date: bool = False) -> None:
@@ -143,8 +146,8 @@ class ImpliedColumns(Generic[_Spec]):
                 self.spec = self.spec.model_copy(update={"label": [file.names[column]]})
                 self._keep(file, [column])
 
-    def find_links(self, *, learns: bool) -> np.ndarray | None:
-        """Return a mask of the rows that are real links, if a label marks some as negatives, or else None."""
+    def find_links(self, *, learns: bool) -> list[StoredArray] | None:
+        """Return each part's rows that are real links, if a label marks some as negatives, or else None."""
         file, spec = self.file, self.spec
         if spec.label and learns:
             columns = [column for name in spec.label for column in file.find_all(name, f"{self.key}.label")]
@@ -152,20 +155,20 @@ class ImpliedColumns(Generic[_Spec]):
             columns = [at for at in file.find_any(spec.label_columns) if spec.label or at in self._unnamed]
         if not columns:
             return None
-        name, rows = excerpt(file.names[columns[0]]), file.rows(columns[:1])
+        name = excerpt(file.names[columns[0]])
         cell = f"regexp_replace(lower(coalesce(c{columns[0]}::VARCHAR, '')), '[.]0*$', '')"
-        query = f"SELECT DISTINCT {cell} FROM {rows} ORDER BY try_cast({cell} AS DOUBLE) LIMIT {_MOST_LABELS}"
-        texts = {text for (text,) in file.execute(query)}
+        least = f"SELECT DISTINCT {cell} AS text, try_cast(text AS DOUBLE) FROM part ORDER BY 2, 1 LIMIT {_MOST_LABELS}"
+        found = sorted(set(file.rows.query(columns[:1], least)), key=lambda x: (x[1] is None, x[1] or 0, x[0]))
+        texts = {text for text, _ in found[:_MOST_LABELS]}
         if len(columns) == 1 and texts <= _LINKS | _NO_LINKS:
-            query = f"SELECT {cell} IN {tuple(sorted(_LINKS))} AS is_link FROM {rows}"
-            parts = [np.asarray(batch["is_link"]) for batch in file.stream(query, _ROWS_PER_BATCH)]
-            if (is_link := np.concatenate([np.empty(0, bool), *parts])).all():
+            if texts <= _LINKS:
                 return None
+            pieces = file.rows.run("finding the links", columns, _rows_where, f"{cell} IN {tuple(sorted(_LINKS))}")
             file.notes.append(
                 f"Left out of {file.origin}, since {name!r} says that they are no links: "
-                f"{counted(int(np.count_nonzero(~is_link)), 'row')}."
+                f"{counted(len(file.rows) - sum(len(piece['kept']) for piece in pieces), 'row')}."
             )
-            return is_link
+            return [piece["kept"] for piece in pieces]
         doubtful = sorted(text for text in texts if text in _NO_LINKS or re.match(r"-\d|no[nt]?[ _-]|fake$", text))
         if (doubtful or texts <= _LINKS | {""}) and texts != {""} and not self._graph.ignores(file.names[columns[0]]):
             raise InputError(
@@ -196,8 +199,7 @@ class ImpliedColumns(Generic[_Spec]):
     def _with_digits(self, columns: list[int]) -> list[int]:
         """Return the columns that have a digit in some cell. Words such as `Dinner` or `Monday` are not times."""
         file = self._reopened_with(columns) if columns else self.file
-        query = "FROM {} WHERE regexp_matches(c{}::VARCHAR, '[0-9]') LIMIT 1"
-        return [at for at in dict.fromkeys(columns) if file.execute(query.format(file.rows([at]), at))]
+        return [at for at in dict.fromkeys(columns) if file.rows.has([at], f"regexp_matches(c{at}::VARCHAR, '[0-9]')")]
 
     def _dates(self, columns: list[int]) -> list[int]:
         """Return the columns whose first values are dates."""
@@ -206,10 +208,10 @@ class ImpliedColumns(Generic[_Spec]):
             return []
         file, dates = self._reopened_with(columns), []
         for at in columns:
-            first = file.load(f"FROM {file.rows([at])} WHERE c{at} IS NOT NULL LIMIT {_ROWS_SEEN}")
+            first = file.rows.first([at], f"c{at} IS NOT NULL", _ROWS_SEEN)
             try:
                 if are_dates(time_kind(file, at)):
-                    read_times(file, at, "date", first)
+                    read_times(file, first, at, "date")
                     dates.append(at)
             except InputError:  # Day and month may be in either order.
                 dates += [at] if re.match(r"\d+[/.-]\d+[/.-]\d+", str(first[f"c{at}"][0])) else []
@@ -228,3 +230,7 @@ class ImpliedColumns(Generic[_Spec]):
             f"{self.key}.time: {self.file.origin} has {names}, which may say when each row happened. Without a time, "
             "a seed can see the future. Name the column here, or list what is no such time under graph.ignore"
         )
+
+
+def _rows_where(file: Header, batch: pa.Table, condition: str) -> dict[str, np.ndarray]:
+    return {"kept": np.flatnonzero(query(batch, f"SELECT {condition} FROM part").column(0)).astype(np.int32)}

@@ -1,19 +1,22 @@
 """Detect a split that the job does not name: a column of words such as `train`, or masks such as `train_mask`."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from raygnn.graph.build.targets.splits import OTHER, TEST, TRAIN, VAL
+from raygnn.graph.dataflow.arrays import StoredArray
 from raygnn.graph.format.manifest import SPLITS
 from raygnn.graph.format.schema import FeatureGroup
 from raygnn.sources.tables.columns.labels import read_split
 from raygnn.sources.tables.files.table import Table
+from raygnn.sources.tables.parts.header import Header
+from raygnn.sources.tables.parts.rows import Rows
 from raygnn.spec.errors import InputError, excerpt, listing
 
 _WORDS = {TRAIN: "train(ing)?", VAL: "val|valid|validation|eval|dev", TEST: "test(ing)?|h[eo]ld_?out"}
@@ -25,6 +28,7 @@ _PERHAPS += rf"|mask|(i[sn]_?)?({_ANY})|train_\w*test|(node_|row_|data_)?(type|k
 _TRUE, _FALSE = ("true", "t", "yes", "y", "1", "1.0"), ("false", "f", "no", "n", "0", "0.0", "", "nan")
 _MASK = r"(_?mask(_?\d+)?|_set)?"
 _MOST_VALUES = 50
+_SPARE = 20  # Each part gives this many times as many, since its commonest may not be the table's.
 
 
 def snake_case(name: str) -> str:
@@ -57,7 +61,7 @@ def is_left_out(name: str, taken: Sequence[str], trained: Sequence[FeatureGroup]
 class SplitColumns:
     """The columns of a table that give each row's split."""
 
-    file: Table
+    file: Header
     words: list[int]
     """The indices of the columns that hold the splits' names."""
     masks: dict[int, int]
@@ -99,8 +103,14 @@ class SplitColumns:
     def names(self) -> list[str]:
         return [self.file.names[column] for column in self.indices]
 
-    def read(self, table: pa.Table) -> np.ndarray:
-        """Return each row's index into `SPLITS`. `table` must have the columns `indices` and the column `row`."""
+    def read(self, rows: Rows, notes: list[str]) -> StoredArray:
+        """Return each row's index into `SPLITS`."""
+        split = rows.array("reading the split", self.indices, _split_of, self.words, self.masks, row_bytes=24)
+        alone = f", with all other rows as {SPLITS[self._rest]}" * (self._rest != OTHER)
+        notes.append(f"The split is taken from {self._names(self.indices)} in {self.file.origin}{alone}.")
+        return split
+
+    def of_batch(self, table: pa.Table) -> np.ndarray:
         splits = [self._of_words(table, column) for column in self.words]
         splits += [self._of_masks(table)] if self.masks else []
         for other in splits[1:]:
@@ -109,8 +119,6 @@ class SplitColumns:
                     f"{self._place(table, at)}: the columns {self._names(self.indices)} give different splits. List "
                     "those that are not to be used under graph.ignore"
                 )
-        alone = f", with all other rows as {SPLITS[self._rest]}" * (self._rest != OTHER)
-        self.file.notes.append(f"The split is taken from {self._names(self.indices)} in {self.file.origin}{alone}.")
         return splits[0]
 
     @property
@@ -120,9 +128,8 @@ class SplitColumns:
         return TEST if given == {TRAIN} else TRAIN if given and TRAIN not in given else OTHER
 
     def _of_words(self, table: pa.Table, column: int) -> np.ndarray:
-        name, empty = self.file.names[column], self.file.spec.na_values or ()
         try:
-            return read_split(table[f"c{column}"], name, partial(self._place, table), empty)
+            return read_split(self.file, table, column)
         except InputError as error:
             raise InputError(
                 f"{error}. If {self._names([column])} is not to be the split, list it under graph.ignore, or give "
@@ -148,7 +155,14 @@ class SplitColumns:
         return self.file.place(table["row"][int(at)].as_py())
 
 
+def _split_of(file: Header, batch: pa.Table, words: list[int], masks: dict[int, int]) -> np.ndarray:
+    return SplitColumns(file, words, masks).of_batch(batch)
+
+
 def commonest_values(file: Table, column: int) -> set[str]:
     """Return a column's most common values, as lower-case text."""
-    query = f"SELECT lower(c{column}::VARCHAR) FROM {file.rows([column])} GROUP BY 1 ORDER BY count(*) DESC, 1"
-    return {text or "" for (text,) in file.execute(f"{query} LIMIT {_MOST_VALUES}")}
+    query = f"SELECT coalesce(lower(c{column}::VARCHAR), ''), count(*) FROM part GROUP BY 1 ORDER BY 2 DESC, 1"
+    counts = Counter[str]()
+    for text, count in file.rows.query([column], f"{query} LIMIT {_MOST_VALUES * _SPARE}"):
+        counts[text] += count
+    return set(sorted(counts, key=lambda text: (-counts[text], not text, text))[:_MOST_VALUES])

@@ -11,8 +11,10 @@ from raygnn.graph.format.schema import TimeKind
 from raygnn.graph.format.times import MOST, encode
 from raygnn.sources.tables.columns.dates import read_dates
 from raygnn.sources.tables.columns.values import NUMBER, Numbers, is_date
-from raygnn.sources.tables.files.file import is_text
 from raygnn.sources.tables.files.table import Table
+from raygnn.sources.tables.parts.cells import is_text
+from raygnn.sources.tables.parts.header import Header
+from raygnn.sources.tables.parts.rows import Rows
 from raygnn.spec.errors import InputError
 
 _NANOSECONDS = r":\d\d[.,]\d{6}(?P<digits>\d{1,3})"
@@ -23,15 +25,15 @@ def time_kind(file: Table, column: int) -> TimeKind:
     kind, cell = file.types[column], f"c{column}"
 
     def any_row(condition: str) -> bool:
-        return bool(file.execute(f"SELECT 1 FROM {file.rows([column])} WHERE {condition} LIMIT 1"))
+        return file.rows.has([column], condition)
 
     if pa.types.is_integer(kind) or (is_text(kind) and not any_row(f"NOT regexp_full_match({cell}, '-?[0-9]+')")):
         whole = f"try_cast({cell} AS BIGINT)"
         is_rounded = any_row(f"{whole}::DOUBLE::HUGEINT <> {whole}")
         return "int64" if is_rounded and not any_row(f"abs({cell}::DOUBLE) >= {MOST}") else "integer"
     if is_text(kind):
-        head = file.execute(f"SELECT {cell} FROM {file.rows([column])} WHERE {cell} IS NOT NULL LIMIT 256")
-        if 2 * sum(bool(re.fullmatch(NUMBER, text)) for (text,) in head) > len(head):
+        head = file.rows.first([column], f"{cell} IS NOT NULL", 256)[cell].to_pylist()
+        if 2 * sum(bool(re.fullmatch(NUMBER, text)) for text in head) > len(head):
             return "number"
         return "date_ns" if any_row(rf"regexp_matches({cell}, ':\d\d[.,]\d{{6}}0?0?[1-9]')") else "date"
     if is_date(kind):
@@ -41,7 +43,13 @@ def time_kind(file: Table, column: int) -> TimeKind:
     return "number"
 
 
-def read_times(file: Table, column: int, kind: TimeKind, batch: pa.Table | pa.RecordBatch) -> Times:
+def save_times(file: Table, column: int, rows: Rows) -> Times:
+    """Read the times of some of a table's rows, by tasks."""
+    kind = time_kind(file, column)
+    return Times(rows.array("reading the times", [column], read_times, column, kind, row_bytes=64), kind)
+
+
+def read_times(file: Header, batch: pa.Table, column: int, kind: TimeKind) -> np.ndarray:
     """Return the times in a batch of rows, in the form that a store keeps. Refuse a missing or invalid time."""
     values, rows = batch[f"c{column}"], batch["row"].to_numpy()
     values = values.combine_chunks() if isinstance(values, pa.ChunkedArray) else values
@@ -61,7 +69,7 @@ def read_times(file: Table, column: int, kind: TimeKind, batch: pa.Table | pa.Re
             + ", and with nanoseconds between the years 1700 and 2250"
             * (kind == "date_ns")
         )
-    return Times(times, kind)
+    return times
 
 
 def _with_nanoseconds(values: pa.Array, seconds: np.ndarray) -> np.ndarray:

@@ -1,18 +1,17 @@
 """Parse a column's cells as numbers or lists, allowing for decimal commas, thousands separators and currency signs."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import wraps
-from typing import Any, NoReturn, TypeVar
-from weakref import WeakKeyDictionary
+from typing import NoReturn
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from raygnn.sources.tables.files.file import is_text
 from raygnn.sources.tables.files.table import Table
+from raygnn.sources.tables.parts.cells import is_text
+from raygnn.sources.tables.parts.header import Header, once_per_table
 from raygnn.spec.errors import InputError, counted, excerpt
 from raygnn.spec.tables import MOST_WIDTH, Files
 
@@ -28,21 +27,6 @@ NUMBER = rf"{_ENDS}([.,]?\d+|[1-9]\d{{0,2}}(([.,]|{_GAP})\d{{2,3}})*([.,]|{_GAP}
 NUMBER += r"|true|false|[-+]?inf(inity)?"
 """Matches a number in any locale's notation, in lower-case text."""
 
-_Answer = TypeVar("_Answer")
-
-
-def once_per_table(ask: Callable[..., _Answer]) -> Callable[..., _Answer]:
-    """Cache a function whose first argument is a `Table` that it scans. The results live as long as the table."""
-    answers: WeakKeyDictionary[Table, dict[Any, _Answer]] = WeakKeyDictionary()
-
-    @wraps(ask)
-    def asked(file: Table, *arguments: Any) -> _Answer:
-        if arguments not in (known := answers.setdefault(file, {})):
-            known[arguments] = ask(file, *arguments)
-        return known[arguments]
-
-    return asked
-
 
 class Numbers:
     """The parser for a column of numbers or lists of numbers. In text, a list is in brackets or joined by `separator`.
@@ -51,7 +35,7 @@ class Numbers:
     cells look more like category codes than like numbers with a mistake among them.
     """
 
-    def __init__(self, file: Table, index: int, separator: str | None = None, remedy: str | None = None) -> None:
+    def __init__(self, file: Header, index: int, separator: str | None = None, remedy: str | None = None) -> None:
         self._file, self._index, self._separator, self._remedy = file, index, separator, remedy
         self._name, kind = excerpt(file.names[index]), file.types[index]
         if not (is_text(kind) or pa.types.is_null(kind) or is_number(getattr(kind, "value_type", kind))):
@@ -172,10 +156,12 @@ def _notation(file: Table, column: int) -> tuple[str, str]:
     ]
     examples = ", ".join(f"min({cell}) FILTER ({test})" for test in tests)
     units = f"list(DISTINCT regexp_extract({cell}, '{_UNIT}')) FILTER (regexp_matches({cell}, '[1-9]'))"
-    ((point, comma, dots, commas, bare, padded, found),) = file.execute(
-        f"SELECT {examples}, {units} FROM {file.rows([column])}"
+    *examples_by_part, units_by_part = zip(
+        *file.rows.query([column], f"SELECT {examples}, {units} FROM part"), strict=True
     )
-    signs = set(found or ()) if "%" in (found or ()) else set(found or ()) - {""}
+    point, comma, dots, commas, bare, padded = (min(filter(None, each), default=None) for each in examples_by_part)
+    found = {sign for each in units_by_part for sign in each or ()}
+    signs = found if "%" in found else found - {""}
     unit, decimal = signs.pop() if len(signs) == 1 else "", str(file.spec.decimal)
     if decimal != "auto":
         return decimal, unit
@@ -208,10 +194,10 @@ def _decimal_marks(file: Table) -> tuple[bool, bool]:
 def _has_marks(file: Table, columns: Sequence[int]) -> tuple[bool, bool]:
     cells = f"SELECT unnest([{', '.join(f'c{column}::VARCHAR' for column in columns)}]) AS cell"
     point, comma = (
-        file.execute(f"FROM ({cells} FROM {file.rows(columns)}) WHERE {_has_decimal('cell', mark)} LIMIT 1")
+        any(file.rows.query(columns, f"SELECT 1 FROM ({cells} FROM part) WHERE {_has_decimal('cell', mark)} LIMIT 1"))
         for mark in ".,"
     )
-    return bool(point), bool(comma)
+    return point, comma
 
 
 def _has_decimal(cell: str, mark: str) -> str:

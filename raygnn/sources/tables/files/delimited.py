@@ -11,7 +11,6 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +22,7 @@ from raygnn.sources.limits import LONGEST_ROW
 from raygnn.sources.tables.files.text import Text
 from raygnn.spec.errors import InputError, counted
 from raygnn.spec.units import MB
+from raygnn.storage.inputs.files import InputFile
 
 BLANKS, PADDING = "blanks", ",;|\t \r\n"
 OPEN_QUOTE = (
@@ -59,13 +59,13 @@ class Delimited:
     is_even: bool = True
     """Whether the first rows have as many cells as the header."""
 
-    def blocks(self, path: Path) -> Iterator[tuple[list[pa.Array], Iterable[Row]]]:
+    def blocks(self, file: InputFile) -> Iterator[tuple[list[pa.Array], Iterable[Row]]]:
         """Yield each block's columns, and its `Row`s, which give the line numbers.
 
         A row whose quoted value continues past the end of a block is parsed with the next block.
         """
         rest, rows = b"", list[Row]()
-        for line, text in self.text.blocks(path, self.skipped):
+        for line, text in self.text.blocks(file, self.skipped):
             block, line = rest + self.as_csv(text), line - rest.count(b"\n")
             if rest and b'"' not in text:
                 rest = block
@@ -82,9 +82,9 @@ class Delimited:
         if rest:
             raise InputError(f"{self.text.place(rows[-1].line)}: {OPEN_QUOTE}")
 
-    def place(self, path: Path, row: int) -> str:
+    def place(self, file: InputFile, row: int) -> str:
         """Name the file and line of a row, for an error message. This parses the file again up to that row."""
-        for columns, rows in self.blocks(path):
+        for columns, rows in self.blocks(file):
             if row < len(columns[0]):
                 return self.text.place(next(islice(rows, row, None)).line)
             row -= len(columns[0])

@@ -1,15 +1,10 @@
 """One file of a table: detect its format, read its column names and types, and locate a row for error messages."""
 
-import errno
 import io
-import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import IO, Annotated, Any, Literal
 
-import duckdb
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -18,9 +13,12 @@ from pydantic import BaseModel, Field
 from raygnn.sources.limits import LONGEST_ROW, MOST_COLUMNS, check_columns, row_too_long
 from raygnn.sources.tables.files.delimited import PADDING, Delimited
 from raygnn.sources.tables.files.json_lines import JsonLines, is_json
+from raygnn.sources.tables.files.json_object import JsonObject
 from raygnn.sources.tables.files.text import Text, unpacked
 from raygnn.sources.tables.files.text_layout import find_layout
-from raygnn.spec.errors import InputError, excerpt
+from raygnn.sources.tables.parts.cells import is_text, plain_type, reading
+from raygnn.sources.tables.parts.part import open_parquet
+from raygnn.spec.errors import InputError
 from raygnn.spec.tables import Files
 from raygnn.spec.units import MB
 from raygnn.storage.inputs.files import InputFile
@@ -31,16 +29,6 @@ _Int64 = Annotated[int, Field(gt=-(2**63), lt=2**63)]
 _ARROW_FILE, _ARROW_STREAM = b"ARROW1", b"\xff\xff\xff\xff"
 
 
-def plain_type(kind: pa.DataType) -> pa.DataType:
-    """Return the value type of a dictionary-encoded Arrow type, and any other type unchanged."""
-    return kind.value_type if pa.types.is_dictionary(kind) else kind
-
-
-def is_text(kind: pa.DataType) -> bool:
-    kind = plain_type(kind)
-    return bool(pa.types.is_string(kind) or pa.types.is_large_string(kind) or pa.types.is_string_view(kind))
-
-
 @dataclass(frozen=True)
 class TableFile:
     """The format and schema of one input file. It holds no rows."""
@@ -48,7 +36,7 @@ class TableFile:
     file: InputFile
     origin: str
     """The file's name in messages."""
-    layout: Delimited | JsonLines | Literal["parquet", "arrow", "uint32"]
+    layout: Delimited | JsonLines | JsonObject | Literal["parquet", "arrow", "uint32"]
     """The parser of a text file, or the name of a binary format."""
     names: tuple[str, ...]
     types: tuple[pa.DataType, ...]
@@ -71,7 +59,7 @@ class TableFile:
         start = file.head(8)
         if start.startswith(b"PAR1"):
             with reading(origin), file.open() as opened:
-                parquet = pq.ParquetFile(opened)
+                parquet = open_parquet(opened)
                 check_columns(parquet.metadata.num_columns, origin)
                 return cls._typed(file, origin, "parquet", parquet.schema_arrow, parquet.metadata.num_rows)
         if start.startswith((_ARROW_FILE, _ARROW_STREAM)):
@@ -121,8 +109,8 @@ class TableFile:
         if spec.delimiter == "auto" and is_json(start, file.name):
             if spec.header is False:
                 raise InputError(f"{origin} is JSON, whose keys name the columns. Remove header: false")
-            with reading(origin), file.local() as path:
-                types = (records := JsonLines(text, start.lstrip()[0] == "[")).schema(path)
+            with reading(origin):
+                types = (records := JsonLines(text, start.lstrip()[0] == "[")).schema(file)
             return cls(file, origin, records, tuple(types), tuple(types.values()), is_empty=not types)
         lines = text.without_comments(io.StringIO(start + "\n" * is_whole, newline=None).read())
         layout = find_layout(text, lines[: lines.rfind("\n") + 1], spec, named)
@@ -143,6 +131,11 @@ class TableFile:
         return not isinstance(self.layout, str)
 
     @property
+    def needs_names(self) -> bool:
+        """Whether the columns that the job names helped to find its header."""
+        return isinstance(self.layout, Delimited)
+
+    @property
     def keys(self) -> list[str]:
         """The names of the hive partition columns that come from the file's path and are not stored in it."""
         return [self.names[at] for at in self.added if self.names[at] in self.file.partition]
@@ -154,22 +147,19 @@ class TableFile:
         added = self.added | {len(self.names): values}
         return replace(self, names=(*self.names, name), types=(*self.types, kind), added=added)
 
-    def check_lengths(self, path: Path, columns: Iterable[int]) -> None:
+    def check_lengths(self, parquet: pq.ParquetFile, columns: Iterable[int]) -> None:
         """Refuse a Parquet file with a text cell over `LONGEST_ROW` bytes. Smaller column chunks are not read."""
-        if not (texts := [column for column in columns if is_text(self.types[column])]):
-            return
-        with reading(self.origin), pq.ParquetFile(path) as parquet:
-            names, first = parquet.schema_arrow.names, 0
-            wanted = {names[column] for column in texts}
-            for index in range(parquet.num_row_groups):
-                group = parquet.metadata.row_group(index)
-                for chunk in map(group.column, range(group.num_columns)):
-                    if chunk.total_uncompressed_size > LONGEST_ROW and chunk.path_in_schema in wanted:
-                        self._check_group(parquet, index, chunk.path_in_schema, first)
-                first += group.num_rows
+        names, first = parquet.schema_arrow.names, 0
+        wanted = {names[column] for column in columns if is_text(self.types[column])}
+        for index in range(parquet.num_row_groups if wanted else 0):
+            group = parquet.metadata.row_group(index)
+            for chunk in map(group.column, range(group.num_columns)):
+                if chunk.total_uncompressed_size > LONGEST_ROW and chunk.path_in_schema in wanted:
+                    self._check_group(parquet, index, chunk.path_in_schema, first)
+            first += group.num_rows
 
     def _check_group(self, parquet: pq.ParquetFile, group: int, name: str, row: int) -> None:
-        for batch in parquet.iter_batches(_ROWS_PER_BATCH, [group], [name]):
+        for batch in parquet.iter_batches(_ROWS_PER_BATCH, [group], [name], use_threads=False):
             self.check_cells(batch.column(0), row)
             row += len(batch)
 
@@ -183,8 +173,7 @@ class TableFile:
         """Name the file and line of a row, for an error message."""
         if isinstance(self.layout, str) or row >= _MOST_ROWS_RESCANNED:
             return f"{self.origin}, row {row + 1}"
-        with self.file.local() as path:
-            return self.layout.place(path, row)
+        return self.layout.place(self.file, row)
 
 
 def read_arrow(file: IO[bytes]) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
@@ -217,17 +206,3 @@ class _Pandas(BaseModel):
     @classmethod
     def of(cls, schema: pa.Schema) -> "_Pandas":
         return cls.model_validate(schema.pandas_metadata or {})
-
-
-@contextmanager
-def reading(origin: str) -> Iterator[None]:
-    """Turn a reader's errors into an `InputError` that names `origin`. Lack of memory or disk becomes `OSError`."""
-    try:
-        yield
-    except InputError:
-        raise
-    except (duckdb.Error, pa.ArrowException, OSError, ValueError) as error:
-        cause = (str(error).splitlines() or [""])[0]
-        if re.search("Out of Memory|No space left", str(error)):
-            raise OSError(errno.ENOSPC if "No space" in str(error) else errno.ENOMEM, cause) from None
-        raise InputError(f"{origin}: cannot be read as a table: {excerpt(cause, 300)}. Export it again") from None

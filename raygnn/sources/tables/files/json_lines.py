@@ -7,7 +7,6 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import duckdb
@@ -18,8 +17,10 @@ import pyarrow.compute as pc
 from raygnn.sources.limits import LONGEST_ROW, check_columns
 from raygnn.sources.tables.files.delimited import tidy
 from raygnn.sources.tables.files.text import Text
+from raygnn.sources.tables.parts.sql import cursor
 from raygnn.spec.errors import InputError
 from raygnn.spec.units import MB
+from raygnn.storage.inputs.files import InputFile
 
 _ITEMS = {  # Types of list items, by DuckDB's name. Each can hold the values of those before it.
     "NULL": pa.null(),
@@ -28,7 +29,6 @@ _ITEMS = {  # Types of list items, by DuckDB's name. Each can hold the values of
     "DOUBLE": pa.float64(),
     "VARCHAR": pa.string(),
 }
-_SETTINGS: dict[str, Any] = {"threads": 1, "autoinstall_known_extensions": False, "autoload_known_extensions": False}
 
 
 def is_json(start: str, name: str) -> bool:
@@ -48,11 +48,11 @@ class JsonLines:
     text: Text
     is_array: bool
 
-    def schema(self, path: Path) -> dict[str, pa.DataType]:
+    def schema(self, file: InputFile) -> dict[str, pa.DataType]:
         """Return each key's type. This reads the whole file, since a row may leave out any key that is null."""
         types = dict[str, pa.DataType]()
-        with duckdb.connect(config=_SETTINGS) as db:
-            for _ in self._blocks(path, db):
+        with cursor() as db:
+            for _ in self._blocks(file, db):
                 ((found,),) = db.execute("SELECT json_group_structure(record::JSON) FROM block").fetchall()
                 for name, structure in json.loads(found).items() if (found or "").startswith("{") else ():
                     types[name] = common_type(types.get(name, pa.null()), _type_of(structure))
@@ -64,43 +64,45 @@ class JsonLines:
             )
         return types
 
-    def tables(self, path: Path, names: Sequence[str], types: Sequence[pa.DataType]) -> Iterator[list[pa.ChunkedArray]]:
+    def tables(
+        self, file: InputFile, names: Sequence[str], types: Sequence[pa.DataType]
+    ) -> Iterator[list[pa.ChunkedArray]]:
         """Yield the columns `names` of each block, converted to `types`."""
         pointers = ["/" + name.replace("~", "~0").replace("/", "~1") for name in names]
         cells = ", ".join(_cell(f"cells[{at}]", kind) for at, kind in enumerate(types, 1))
         query = f"SELECT {cells} FROM (SELECT json_extract_string(record, $1) AS cells FROM block)"
-        with duckdb.connect(config=_SETTINGS) as db:
-            for _ in self._blocks(path, db):
+        with cursor() as db:
+            for _ in self._blocks(file, db):
                 columns = db.sql(query, params=[pointers]).to_arrow_table().columns
                 yield [tidy(each) if each.type == "string" else each for each in columns]
 
-    def place(self, path: Path, row: int) -> str:
+    def place(self, file: InputFile, row: int) -> str:
         before = 0
-        for lines in () if self.is_array else (block["line"] for block in self._lines(path)):
+        for lines in () if self.is_array else (block["line"] for block in self._lines(file)):
             if row - before < len(lines):
                 return self.text.place(lines[row - before].as_py())
             before += len(lines)
         return f"{self.text.origin}, row {row + 1}"
 
-    def _lines(self, path: Path) -> Iterator[pa.Table]:
-        for first, text in self.text.blocks(path):
+    def _lines(self, file: InputFile) -> Iterator[pa.Table]:
+        for first, text in self.text.blocks(file):
             lines = pc.ascii_trim_whitespace(pc.split_pattern(pa.array([text], pa.string()), "\n").flatten())
             if len(filled := np.flatnonzero(pc.binary_length(lines))):
                 yield pa.table({"line": first + filled, "record": lines.take(filled)})
 
-    def _blocks(self, path: Path, db: duckdb.DuckDBPyConnection) -> Iterator[None]:
+    def _blocks(self, file: InputFile, db: duckdb.DuckDBPyConnection) -> Iterator[None]:
         """Register each block in turn as the DuckDB table `block`, check its JSON, and yield."""
-        for block in [self._array(path, db)] if self.is_array else self._lines(path):
+        for block in [self._array(file, db)] if self.is_array else self._lines(file):
             db.register("block", block)
             wrong = "SELECT line FROM block WHERE NOT (starts_with(record, '{') AND json_valid(record)) LIMIT 1"
             for (line,) in db.execute(wrong).fetchall():
-                place = self.place(path, line - 1) if self.is_array else self.text.place(line)
+                place = self.place(file, line - 1) if self.is_array else self.text.place(line)
                 raise InputError(f'{place}: not a whole JSON object. Write each row like {{"id": 1}}, on one line')
             yield
 
-    def _array(self, path: Path, db: duckdb.DuckDBPyConnection) -> pa.Table:
+    def _array(self, file: InputFile, db: duckdb.DuckDBPyConnection) -> pa.Table:
         whole, remedy = b"", "Write it as JSON lines, with one object on each line"
-        for _, text in self.text.blocks(path):
+        for _, text in self.text.blocks(file):
             if len(whole := whole + text) > LONGEST_ROW:
                 raise InputError(f"{self.text.origin} is a JSON array of over {LONGEST_ROW // MB}MB. {remedy}")
         try:

@@ -18,7 +18,8 @@ import pyarrow.parquet as pq
 import xxhash
 
 from raygnn.sources.limits import check_columns
-from raygnn.sources.tables.files.file import PANDAS_INDEX, is_text, plain_type, read_arrow, reading
+from raygnn.sources.tables.files.file import PANDAS_INDEX, read_arrow
+from raygnn.sources.tables.parts.cells import is_text, plain_type, reading
 from raygnn.spec.errors import GaveUp, InputError, excerpt
 from raygnn.spec.units import MB
 from raygnn.storage.atomic import draft_in

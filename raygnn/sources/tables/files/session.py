@@ -1,4 +1,4 @@
-"""`TableSession`: a DuckDB database with a memory limit, and a scratch folder, in which a job's tables are read."""
+"""`TableSession`: find a job's tables, and open them to be read by a build's tasks."""
 
 import glob
 import os
@@ -6,30 +6,36 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import duckdb
 import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
+from raygnn.graph.dataflow.runner import ThreadRunner
+from raygnn.graph.dataflow.steps import Steps
+from raygnn.graph.dataflow.tasks import Needs, Task, batches
+from raygnn.graph.format import chunks
 from raygnn.sources.limits import check_columns
 from raygnn.sources.tables.files.file import TableFile
 from raygnn.sources.tables.files.saved_table import ReadDataset, SavedTable
-from raygnn.sources.tables.files.staging import Stager, stage_here
-from raygnn.sources.tables.files.table import Database, Table
+from raygnn.sources.tables.files.staging import FILES_PER_TASK
+from raygnn.sources.tables.files.table import Session, Table
+from raygnn.sources.tables.parts.header import without_data
+from raygnn.sources.tables.parts.part import needs_of
+from raygnn.sources.tables.parts.sql import SPILL_BYTES, spilling
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.fields import InMemory, RayDataset
 from raygnn.spec.tables import Files
 from raygnn.spec.units import MB
+from raygnn.storage.folders import LocalFolder
 from raygnn.storage.inputs.files import InputFile, list_files
 from raygnn.storage.inputs.table_logs import TableLogs
 
-# DuckDB spills to disk beyond this much memory.
-_BASE_MEMORY, _MEMORY_PER_COLUMN = 512 * MB, MB
-_MOST_THREADS, _FILES_AT_ONCE, _SORT_COLUMNS = 4, 16, 4
+_MEMORY_PER_COLUMN, _MOST_THREADS, _SORT_COLUMNS = MB, 4, 4
 
 Inputs: TypeAlias = list[InputFile] | pa.Table | SavedTable
 """A table's data: its files, an Arrow table if it was given in memory, or the rows of a Ray Dataset."""
@@ -92,55 +98,66 @@ def fingerprint_of(inputs: Inputs, ignores: Callable[[str], bool] = _ignores_not
 
 
 @dataclass
-class TableSession(Database):
-    """Opens tables in one DuckDB database, and raises its memory limit as their columns add up."""
+class TableSession(Session):
+    """Opens a job's tables."""
 
-    _memory: int = _BASE_MEMORY
+    _described: dict[Any, list[TableFile]] = field(default_factory=dict)
+    _held: list[Any] = field(default_factory=list)
+    """The objects whose `id` is in a key of `_described`, so that no other gets it."""
 
     def open(self, spec: Files, inputs: Inputs, named: Sequence[str], key: str, *, all_columns: bool = False) -> Table:
         """Open a table in which the `named` columns can be read. `key` is its key in the job, for messages."""
-        folder = Path(tempfile.mkdtemp(dir=self.scratch))
-        if isinstance(inputs, list):
-            with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
-                files = list(pool.map(lambda file: TableFile.of(file, str(file), spec, named), inputs))
-        elif isinstance(inputs, SavedTable):
-            files = [TableFile.of(list_files(inputs.path, key)[0], f"the Ray Dataset of {key}", Files(), named)]
-        else:
-            try:
-                pq.write_table(inputs, folder / "given")
-            except pa.ArrowNotImplementedError as error:
-                raise InputError(
-                    f"{key}: a column has a type that cannot be read: {excerpt(error, 200)}. Drop it, or make it text"
-                ) from None
-            files = [TableFile.of(list_files(folder / "given", key)[0], f"the table of {key}", Files(), named)]
-        table = Table(files, spec, named, self, folder, all_columns)
-        self.raise_memory_limit(len(table.names) * _MEMORY_PER_COLUMN)
-        return table
+        files = self._described.get(identity := (id(spec), id(inputs), key))
+        if files is None or any(file.needs_names for file in files):
+            files = self._described[identity] = self._describe(spec, inputs, named, key)
+            self._held += [spec, inputs]
+        return Table(files, spec, named, self, all_columns)
 
-    def raise_memory_limit(self, more: int) -> None:
-        """Raise DuckDB's memory limit by `more` bytes."""
-        self._memory += more
-        self.db.execute(f"SET memory_limit = '{self._memory}B'")
+    def _describe(self, spec: Files, inputs: Inputs, named: Sequence[str], key: str) -> list[TableFile]:
+        if isinstance(inputs, SavedTable):
+            return [TableFile.of(list_files(inputs.path, key)[0], f"the Ray Dataset of {key}", Files(), named)]
+        if not isinstance(inputs, list):
+            return [TableFile.of(self._saved(inputs, key), f"the table of {key}", Files(), named)]
+        most, spec, tasks = 8 * chunks.CHUNK_BYTES, without_data(spec), []
+        # Only JSON is read to its end. Of the other formats, a megabyte at most is read.
+        sizes = [
+            min(file.size, most if ".json" in file.name.lower() or ".ndjson" in file.name else MB) for file in inputs
+        ]
+        for files in batches(list(zip(inputs, sizes, strict=True)), sizes, FILES_PER_TASK * MB):
+            needs = sum((needs_of(file, size) for file, size in files), Needs())
+            tasks.append(Task(partial(_describe_files, [file for file, _ in files], spec, named), needs))
+        return [file for files in self.steps.map("opening the tables", tasks) for file in files]
+
+    def _saved(self, table: pa.Table, key: str) -> InputFile:
+        """Write a table that is in memory as a Parquet file, with row groups that tasks can read by themselves."""
+        path = Path(tempfile.mkdtemp(dir=self.steps.scratch), "given")
+        rows = min(chunks.nodes_per_task(), len(table) * chunks.CHUNK_BYTES // max(1, table.nbytes))
+        try:
+            pq.write_table(table, path, max(1, rows))
+        except pa.ArrowNotImplementedError as error:
+            raise InputError(
+                f"{key}: a column has a type that cannot be read: {excerpt(error, 200)}. Drop it, or make it text"
+            ) from None
+        return list_files(path, key)[0]
+
+
+def _describe_files(files: Sequence[InputFile], spec: Files, named: Sequence[str]) -> list[TableFile]:
+    def described(file: InputFile) -> TableFile:
+        return TableFile.of(file, str(file), spec, named)
+
+    if all(file.is_local for file in files):
+        return list(map(described, files))
+    with ThreadPoolExecutor(FILES_PER_TASK) as pool:  # They mostly wait for the bucket.
+        return list(pool.map(described, files))
 
 
 @contextmanager
-def open_session(
-    scratch: Path, stager: Stager | None = None, ignores: Callable[[str], bool] = _ignores_nothing
-) -> Iterator[TableSession]:
-    """Start DuckDB, spilling to `scratch`. Files are staged in this process unless a `stager` is given."""
-    config: dict[str, Any] = {
-        "autoinstall_known_extensions": False,  # It would download them.
-        "autoload_known_extensions": False,
-        "temp_directory": str(scratch / "duckdb"),
-        "threads": min(_MOST_THREADS, os.cpu_count() or 1),
-    }
-    with duckdb.connect(config=config) as db:
-        # In a notebook without ipywidgets the bar is off, and DuckDB refuses any SET of it. Cursors start with it off.
-        if db.execute("SELECT current_setting('enable_progress_bar')").fetchall() == [(True,)]:
-            db.execute("SET enable_progress_bar = false")
-        # Keep joins as written, so that the hash table is built from the nodes and the edges are streamed.
-        db.execute("SET disabled_optimizers = 'build_side_probe_side,join_order'")
-        yield TableSession(db, scratch, stager or stage_here, ignores)
+def local_session() -> Iterator[TableSession]:
+    """Read tables outside a build, on this process's threads and in a temporary folder."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (work := Path(scratch, "work")).mkdir()
+        runner = ThreadRunner(min(_MOST_THREADS, os.cpu_count() or 1))
+        yield TableSession(Steps(runner, LocalFolder(work), Path(scratch), lambda _: None), _ignores_nothing)
 
 
 def sorted_rows(path: Path, scratch: Path, rows: int) -> Iterator[pa.RecordBatch]:
@@ -152,7 +169,7 @@ def sorted_rows(path: Path, scratch: Path, rows: int) -> Iterator[pa.RecordBatch
     names = [f"c{at}" for at in range(len(types))]
     plain = [name for name, kind in zip(names, types, strict=True) if not pa.types.is_nested(kind)][:_SORT_COLUMNS]
     keys = [*plain, f"hash({', '.join(names)})"]
-    with open_session(scratch) as session:
-        session.raise_memory_limit(len(types) * _MEMORY_PER_COLUMN)
+    threads = min(_MOST_THREADS, os.cpu_count() or 1)
+    with spilling(scratch, threads, SPILL_BYTES + len(types) * _MEMORY_PER_COLUMN) as db:
         query = f"FROM read_parquet(?, hive_partitioning = false) AS t({', '.join(names)}) ORDER BY {', '.join(keys)}"
-        yield from session.db.sql(query, params=[glob.escape(str(path))]).to_arrow_reader(rows)
+        yield from db.sql(query, params=[glob.escape(str(path))]).to_arrow_reader(rows)

@@ -1,86 +1,71 @@
-"""Present one or more files as a single table that DuckDB can query.
+"""Present one or more files as a single table.
 
-The files' rows are concatenated, and their columns are matched by name. In SQL the columns are called `c0`, `c1`, ...
-and paths are parameters, so no text of the user's is ever part of a query.
+The files' rows are concatenated, and their columns are matched by name. Tasks see the columns as `c0`, `c1`, ..., so
+no text of the user's is ever part of a query.
 """
 
 import re
+from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import groupby
-from pathlib import Path
 from typing import Any
 
-import duckdb
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
+from raygnn.graph.dataflow.arrays import StoredArray
+from raygnn.graph.dataflow.steps import Steps
 from raygnn.sources.limits import check_columns
 from raygnn.sources.tables.files.delimited import Delimited
-from raygnn.sources.tables.files.file import PANDAS_INDEX, TableFile, is_text, plain_type, reading
+from raygnn.sources.tables.files.file import PANDAS_INDEX, TableFile
 from raygnn.sources.tables.files.json_lines import JsonLines, common_type
 from raygnn.sources.tables.files.partition_columns import column_order, with_partition_columns
-from raygnn.sources.tables.files.staging import Stager, Staging
+from raygnn.sources.tables.files.staging import Staging, stage
+from raygnn.sources.tables.parts.cells import plain_type
+from raygnn.sources.tables.parts.header import Header
+from raygnn.sources.tables.parts.part import Part
+from raygnn.sources.tables.parts.rows import Rows
 from raygnn.spec.errors import InputError, counted, excerpt, listing, suggest
 from raygnn.spec.tables import Files
 
-_ROWS_PER_BATCH = 8192
 _UNNAMED = ("", "Unnamed: 0", f"{PANDAS_INDEX}0__")  # what pandas makes of an index without a name
 
 
-@dataclass(frozen=True)
-class _Scan:
-    """Consecutive local Parquet files with the same columns, which one `read_parquet` call reads."""
-
-    paths: list[Path]
-    columns: list[int]
-    """For each column of these files, its index in the table."""
-    is_tidy: bool
-    """Whether text is trimmed already, and empty text is null."""
-
-
 @dataclass
-class Database:
-    """The DuckDB connection, scratch folder and settings that all the tables of one `TableSession` share."""
+class Session:
+    """What all the tables of one job share."""
 
-    db: duckdb.DuckDBPyConnection
-    scratch: Path
-    stager: Stager
+    steps: Steps
     ignores: Callable[[str], bool]
     """`Graph.ignores`. A hive key that it matches is left out of column ranges."""
     notes: list[str] = field(default_factory=list)
     """Messages for the user about how the input was read."""
+    staged: dict[Any, tuple[list[Part], list[int]]] = field(default_factory=dict)
+    """The results of `stage`, since a table is opened again with each further column that is looked at."""
 
 
-class Table:
-    """An open input table. Find a column's index with `find`, build SQL on `rows`, and run it with `load` or `stream`.
+class Table(Header):
+    """An open input table, on the driver. Find a column's index with `find`, and read it by tasks on `rows`.
 
     Only the `named` columns, which are those that the job names, can be read, unless `all_columns` is set. The files
-    are staged as Parquet when they are first queried.
+    are staged when `rows` is first used.
     """
 
     def __init__(
-        self,
-        files: list[TableFile],
-        spec: Files,
-        named: Sequence[str],
-        session: Database,
-        folder: Path,
-        all_columns: bool,
+        self, files: list[TableFile], spec: Files, named: Sequence[str], session: Session, all_columns: bool
     ) -> None:
         with_rows = [file for file in files if not file.is_empty]
         self._files = with_partition_columns(with_rows or [max(files, key=lambda file: bool(file.names))])
         first, others = self._files[0], self._files[1:]
         if not first.names:
             raise InputError(f"{first.origin} is empty. It needs a line of column names, then the rows")
-        self.spec, self.notes, self._named, self._session, self._folder = spec, session.notes, named, session, folder
-        self.origin = first.origin + (f" (and {counted(len(others), 'more file')})" if others else "")
-        self.is_text, self.delimiter = first.is_text, getattr(first.layout, "delimiter", None)
-        order = column_order(first, session.ignores)
-        self.names, self.types = [first.names[at] for at in order], [first.types[at] for at in order]
+        self.notes, self.steps, self._named, self._session = session.notes, session.steps, named, session
+        origin = first.origin + (f" (and {counted(len(others), 'more file')})" if others else "")
+        self.delimiter, order = getattr(first.layout, "delimiter", None), column_order(first, session.ignores)
+        names, types = [first.names[at] for at in order], [first.types[at] for at in order]
+        super().__init__(spec, origin, names, types, first.is_text)
         self._by_lower_case = defaultdict[str, list[int]](list)
         for at, name in enumerate(self.names):
             self._by_lower_case[name.lower()].append(at)
@@ -94,7 +79,6 @@ class Table:
             name for file in self._files for name, kind in file.pandas_types.items() if kind == "categorical"
         }
         self._all_columns = all_columns
-        self._kept: np.ndarray | None = None
         if titled := [file for file in self._files if getattr(file.layout, "titles", 0)]:
             self.notes.append(
                 f"Passed over what stands above the header in {titled[0].origin}"
@@ -155,45 +139,37 @@ class Table:
                 continue  # The code that needs this column reports it, with the job's key.
         return sorted(found)
 
-    def rows(self, columns: Sequence[int]) -> str:
-        """Return a SQL subquery that selects `row`, counted from 0, and `columns`.
+    @cached_property
+    def rows(self) -> Rows:
+        return Rows(self, self.steps, self._staged[0])
 
-        Run it only with this table's `execute`, `load` or `stream`, which supply the paths as parameters.
-        """
+    def load(self, columns: Sequence[int]) -> pa.Table:
+        """Read `row` and whole columns in this process. A build never does so."""
+        return pa.concat_tables(self.rows.read(columns))
+
+    def require(self, columns: Sequence[int]) -> None:
         for column in (column for column in columns if column in self._lacking):
             raise InputError(
                 f"{self._lacking[column].origin} lacks the column {excerpt(self.names[column])!r}, which other files "
                 "of its table have. Add it, empty where it is not known, or rename the column that holds it"
             )
-        scans = " UNION ALL ".join(self._select(at, columns) for at in range(len(self._scans)))
-        return f"(SELECT row_number() OVER () - 1 AS row, * FROM ({scans}))"
 
-    def execute(self, query: str) -> list[tuple[Any, ...]]:
-        with reading(self.origin):
-            return self._session.db.execute(query, self._parameters(query)).fetchall()
-
-    def load(self, query: str) -> pa.Table:
-        with reading(self.origin):
-            return self._session.db.sql(query, params=self._parameters(query)).to_arrow_table()
-
-    def stream(self, query: str, rows: int) -> Iterator[pa.RecordBatch]:
-        with reading(self.origin), self._session.db.cursor() as cursor:
-            yield from cursor.sql(query, params=self._parameters(query)).to_arrow_reader(rows)
-
-    def keep_only(self, is_kept: np.ndarray) -> None:
-        """Drop the rows where `is_kept` is false, and renumber the rest. Messages still name the original lines."""
-        assert self._kept is None
-        schema = self.load(f"SELECT * EXCLUDE (row) FROM {self.rows(self.used)} LIMIT 0").schema
-        with pq.ParquetWriter(self._folder / "kept", schema) as writer:
-            for batch in self.stream(f"FROM {self.rows(self.used)}", _ROWS_PER_BATCH):
-                writer.write_batch(batch.filter(is_kept[batch["row"].to_numpy()]).drop_columns("row"))
-        self._kept, self._scans = np.flatnonzero(is_kept), [_Scan([self._folder / "kept"], self.used, True)]
+    def keep_only(self, kept: Sequence[StoredArray]) -> None:
+        """Keep these rows of each part, counted within it, and renumber them. Messages still name the same lines."""
+        parts, first = [], 0
+        for part, own in zip(self.rows.parts, kept, strict=True):
+            assert part.kept is None
+            parts.append(replace(part, first=first, taken=range(len(own)), kept=own))
+            first += len(own)
+        self.rows = replace(self.rows, parts=parts)
 
     def place(self, row: int) -> str:
         """Name the file and line of a row, for an error message."""
-        row = row if self._kept is None else int(self._kept[row])
-        for file, path in zip(self._files[:-1], self._paths, strict=False):
-            if row < (count := pq.read_metadata(path).num_rows):
+        (parts, counts), at = self._staged, bisect_right(self.rows.parts, row, key=lambda part: part.first) - 1
+        if (part := self.rows.parts[at]).kept is not None:
+            row = parts[at].first + int(part.kept.view(row - part.first, row - part.first + 1).read()[0])
+        for file, count in zip(self._files[:-1], counts, strict=False):
+            if row < count:
                 return file.place(row)
             row -= count
         return self._files[-1].place(row)
@@ -259,57 +235,18 @@ class Table:
         return lacking
 
     @cached_property
-    def _stagings(self) -> list[Staging]:
-        stagings, used = [], set(self.used)
+    def _staged(self) -> tuple[list[Part], list[int]]:
+        """The parts, before any row is dropped, and the number of rows in each file."""
+        stagings, used, staged = [], set(self.used), self._session.staged
         for file, columns in zip(self._files, self._columns_of, strict=True):
             wanted = [own for own, each in enumerate(columns) if each in used]
             wanted = [0, *wanted] if file.added.keys() >= {*wanted} else wanted
             types = [self.types[each] for each in columns] if self.is_text else file.types
-            stagings.append(Staging(file, {own: types[own] for own in wanted}))
-        return stagings
-
-    @cached_property
-    def _paths(self) -> list[Path]:
-        """A local Parquet file for each input file. The first access stages the files that need it."""
-        paths, staged = [], {}
-        for at, staging in enumerate(self._stagings):
-            if staging.is_copy and staging.file.is_local:
-                paths.append(Path(str(staging.file)))
-                staging.part.check_lengths(paths[-1], staging.columns)
-            else:
-                paths.append(self._folder / str(at))
-                staged[paths[-1]] = staging
-        self._session.stager(list(staged.values()), list(staged))
-        return paths
-
-    @cached_property
-    def _scans(self) -> list[_Scan]:
-        def kind(at: int) -> tuple[list[int], Any]:
-            staging, part = self._stagings[at], self._files[at]
-            stored = range(len(part.names) - len(part.added)) if staging.is_copy else staging.columns
-            return [self._columns_of[at][own] for own in stored], (staging.is_copy, part.names, part.types)
-
-        runs = groupby(range(len(self._files)), kind)
-        return [_Scan([self._paths[at] for at in run], columns, self.is_text) for (columns, _), run in runs]
-
-    def _select(self, at: int, columns: Sequence[int]) -> str:
-        """Return the SELECT for scan number `at`. A column that its files lack is NULL."""
-        scan, cells = self._scans[at], []
-        own = {column: f"t.f{place}" for place, column in enumerate(scan.columns)}
-        for column in dict.fromkeys(columns):
-            cell = own.get(column, "NULL")
-            is_untidy = not scan.is_tidy and is_text(self.types[column])
-            cells.append(
-                f"nullif(trim({cell}, ' ' || chr(9)), '') AS c{column}" if is_untidy else f"{cell} AS c{column}"
-            )
-        names = ", ".join(f"f{place}" for place in range(len(scan.columns)))
-        return f"SELECT {', '.join(cells)} FROM read_parquet($paths{at}, hive_partitioning = false) AS t({names})"
-
-    def _parameters(self, query: str) -> dict[str, Any]:
-        scans = {int(at) for at in re.findall(r"\$paths(\d+)", query)}
-        return {
-            f"paths{at}": [re.sub(r"([*?\[])", r"[\1]", str(path)) for path in self._scans[at].paths] for at in scans
-        }
+            stagings.append(Staging(file, {own: types[own] for own in wanted}, columns))
+        key = (*((str(file.file), file.origin, file.layout) for file in self._files), *self.names, *self.used)
+        if key not in staged:
+            staged[key] = stage(self.steps, stagings)
+        return staged[key]
 
     def _matches(self, name: str) -> list[int]:
         """Return the columns called `name`, preferring the same letter case. A number may also be a position."""

@@ -16,16 +16,17 @@ import pyarrow as pa
 from raygnn.sources.limits import LONGEST_ROW, row_too_long
 from raygnn.spec.errors import InputError, excerpt
 from raygnn.spec.units import MB
+from raygnn.storage.inputs.files import InputFile
 
-BLOCK_BYTES = 8 * MB
+BLOCK_BYTES = _REQUEST_BYTES = 8 * MB
 _MARKS = {BOM_UTF32_LE: "utf-32", BOM_UTF32_BE: "utf-32", BOM_UTF16_LE: "utf-16", BOM_UTF16_BE: "utf-16"}
 _CODECS = {".zst": "zstd", ".bz2": "bz2", ".lz4": "lz4", ".br": "brotli"}
 
 
 @contextmanager
-def unpacked(file: IO[bytes], origin: str) -> Iterator[IO[bytes]]:
+def unpacked(file: IO[bytes], origin: str, buffer_bytes: int = MB) -> Iterator[IO[bytes]]:
     """Yield a decompressed stream. gzip and zstd are detected by content, and other codecs by the file's extension."""
-    start = (buffered := io.BufferedReader(file, MB)).peek()  # type: ignore[type-var]
+    start = (buffered := io.BufferedReader(file, buffer_bytes)).peek()  # type: ignore[type-var]
     codec = "zstd" if start.startswith(b"\x28\xb5\x2f\xfd") else _CODECS.get(Path(origin).suffix.lower())
     if start.startswith(b"\xfd7zXZ"):
         raise InputError(f"{origin} is compressed with xz. Unpack it, or use gzip or zstd")
@@ -54,12 +55,12 @@ class Text:
         charset = charset or next((name for mark, name in _MARKS.items() if head.startswith(mark)), "utf-8")
         return cls(origin, "utf-8-sig" if charset == "utf-8" else charset, comment)
 
-    def blocks(self, path: Path, skipped: int = 0) -> Iterator[tuple[int, bytes]]:
+    def blocks(self, file: InputFile, skipped: int = 0) -> Iterator[tuple[int, bytes]]:
         """Yield each block's first line number and its text as UTF-8, after the first `skipped` lines.
 
         Every line ends with a line feed.
         """
-        with path.open("rb") as file, unpacked(file, self.origin) as stream:
+        with file.open() as opened, unpacked(opened, self.origin, _REQUEST_BYTES) as stream:
             text, line = io.TextIOWrapper(stream, self.charset, "surrogateescape"), skipped + 1
             try:
                 for _ in range(skipped):
