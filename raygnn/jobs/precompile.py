@@ -45,6 +45,9 @@ def precompile() -> None:
         for undirected in (False, True):
             spec = load_spec({"graph": {"arrays": folder, "undirected": undirected}})
             StoreRequest(spec.graph, spec.task).write(open_folder(folder / "store"), 2, print, overwrite=True).close()
+        (folder / "edges.csv").write_text("source,target\n" + "".join(f"n{at},n{at + 1}\n" for at in range(30)))
+        spec = load_spec({"graph": {"edges": folder / "edges.csv"}, "task": "link_prediction"})
+        StoreRequest(spec.graph, spec.task).write(open_folder(folder / "store"), 1, print, overwrite=True).close()
         compile_mincut(Steps(ThreadRunner(), open_folder(folder / "work"), folder, print))
     first_equal(hashed(0, np.arange(2)))
 

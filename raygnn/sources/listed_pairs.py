@@ -45,7 +45,7 @@ class Pairs:
                 )
             arrays["relation"][:] = [index[name] for name in self.texts["relation"].to_pylist()]
         if self.time is not None:
-            arrays["time"] = convert(self.time.values, self.time.kind, targets.time or self.time.kind)
+            arrays["time"] = convert(np.asarray(self.time.values), self.time.kind, targets.time or self.time.kind)
         return arrays
 
 

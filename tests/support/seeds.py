@@ -139,7 +139,7 @@ class RandomInput:
         edges = add_reverses(edges, names if not stated and self._chance(0.3) else ())
         for name in ["other", "rev_r0"][: self._pick(0, 1, 1 + (len(edges) == relations))]:
             edges.append(self._overlapping(name, end, pairs, time, y))
-        hard = self._pick(None, EdgeChunk(*self._pairs(self._rows, end))) if is_link else None
+        hard = self._pick(None, tuple(self._pairs(self._rows, end))) if is_link else None
         return edges, Labels("a", classes, y, self._given(rows), "labels", edges=names, hard_negatives=hard)
 
     def _overlapping(self, name, end, pairs, time, y):

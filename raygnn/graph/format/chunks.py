@@ -154,7 +154,8 @@ class Labels:
     edges: Sequence[EdgeName] = ()
     columns: Sequence[str] = ()
     """The names of the label columns. An edge feature of the same name is the label itself."""
-    hard_negatives: EdgeChunk | None = None
+    hard_negatives: tuple[Array, Array] | None = None
+    """The sources and the targets of pairs that are known to be no links."""
     scaled_as: Targets | None = None
     """The targets of an earlier model whose label scaling is reused, so that its outputs keep their meaning."""
     withhold: Mapping[str, bool] = field(default_factory=dict)

@@ -155,7 +155,7 @@ class _Encoder:
             may_lack = column.group.rule is not None and column.group.rule.missing is not None
             is_good = np.isfinite(part) | (np.isnan(part) & may_lack)
             require(
-                is_good.all(axis=1), column.index, "a finite number", ", or set missing" * (not np.isinf(part).any())
+                is_good.min(axis=1), column.index, "a finite number", ", or set missing" * (not np.isinf(part).any())
             )
         return result | ({"x": narrowed(np.hstack(parts))} if parts else {})
 

@@ -15,7 +15,7 @@ from raygnn.graph.dataflow.steps import Steps
 from raygnn.graph.dataflow.tasks import Block, spans
 from raygnn.graph.format import chunks
 from raygnn.graph.format.build_config import BuildConfig
-from raygnn.graph.format.chunks import EdgeChunk, GraphInput, Labels, NodeSet, with_reverses
+from raygnn.graph.format.chunks import GraphInput, Labels, NodeSet, with_reverses
 from raygnn.graph.format.schema import EdgeName
 from raygnn.sources.tables.columns.implied import EVENT_TIME, ImpliedColumns
 from raygnn.sources.tables.columns.labels import LabelColumns
@@ -273,7 +273,7 @@ class _GraphReader:
                 for end in ("source", "target")
             ]
             lookup = IdLookup(file, ends, "pair", "task.negatives.hard")
-            hard = EdgeChunk(lookup.nodes(0).read(), lookup.nodes(1).read())
+            hard = lookup.nodes(0), lookup.nodes(1)
         return Labels(
             names[0].source,
             classes,

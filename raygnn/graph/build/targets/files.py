@@ -20,7 +20,7 @@ from raygnn.graph.dataflow.shuffle import Columns, Runs, run_of
 from raygnn.graph.dataflow.steps import Steps
 from raygnn.graph.dataflow.tasks import spans
 from raygnn.graph.format import manifest
-from raygnn.graph.format.chunks import EdgeChunk
+from raygnn.graph.format.chunks import Array
 from raygnn.graph.format.manifest import SPLITS, Targets
 from raygnn.graph.format.pairs import PairCoding
 
@@ -82,8 +82,10 @@ def _link_keys(coding: PairCoding, symmetric: np.ndarray, columns: Columns) -> C
     return {"key": np.concatenate(keys)}
 
 
-def _hard_negatives(steps: Steps, pairs: EdgeChunk, coding: PairCoding, global_id: StoredArray) -> StoredArray:
-    table = {"source": StoredArray.of(pairs.source), "target": StoredArray.of(pairs.target)}
+def _hard_negatives(
+    steps: Steps, pairs: tuple[Array, Array], coding: PairCoding, global_id: StoredArray
+) -> StoredArray:
+    table = {"source": StoredArray.of(pairs[0]), "target": StoredArray.of(pairs[1])}
     blocks = [block.map(partial(_pair_keys, coding, global_id), global_id.nbytes) for block in blocks_of(table)]
     return sorted_distinct(steps, "sorting the hard negatives", blocks)
 

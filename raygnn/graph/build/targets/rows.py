@@ -19,7 +19,7 @@ from raygnn.graph.dataflow.steps import Steps
 from raygnn.graph.dataflow.tasks import spans, task
 from raygnn.graph.format import chunks
 from raygnn.graph.format.build_config import BuildConfig
-from raygnn.graph.format.chunks import EdgeChunk, GraphInput, Labels
+from raygnn.graph.format.chunks import Array, GraphInput, Labels
 from raygnn.graph.format.manifest import SPLITS, Targets
 from raygnn.graph.format.times import with_one_kind
 from raygnn.spec.task import LabelType, Task
@@ -39,7 +39,7 @@ class TargetRows:
     """One value per seed: `node`, and any of `y`, `target`, `relation`, `time`, `x` and `row`. Nodes are input ids."""
     nodes: int
     """The number of nodes of the seeds' type."""
-    hard_negatives: EdgeChunk | None = None
+    hard_negatives: tuple[Array, Array] | None = None
     are_the_nodes: bool = False
     """Whether there is one row for each node, in the nodes' order."""
 
