@@ -71,11 +71,12 @@ def select(
     table = {"key": keys, "counts": counts, "row": StoredArray.arange(len(keys))}
     searches, few = [_Search(_Range(*bounds), count, rank) for rank in ranks], chunks.CHUNK_EDGES // _SORTED_SHARE + 1
     while wide := list(dict.fromkeys(each.within for each in searches if each.count > few)):
-        pieces = scan(steps, name, table, 24, _histograms, wide)
-        found = {each: sum(piece[str(at)].read() for piece in pieces) for at, each in enumerate(wide)}
+        pieces = scan(steps, name, table, 32, _histograms, wide)
+        found = {each: np.sum([p[str(at)].read() for p in pieces], axis=0) for at, each in enumerate(wide)}
         searches = [each.narrowed(found[each.within], len(keys)) if each.count > few else each for each in searches]
     narrow, result = list(dict.fromkeys(each.within for each in searches)), []
-    pieces = scan(steps, name, table, 8, _candidates, narrow) if narrow else []
+    if narrow:
+        pieces = scan(steps, name, table, 32, _candidates, narrow)
     for each in searches:
         key, row = column(pieces, str(narrow.index(each.within))).read().T
         at = np.argsort(key, kind="stable")[each.rank]

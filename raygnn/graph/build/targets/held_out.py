@@ -66,7 +66,7 @@ def without_held_out(
 def _link_keys(matches: Sequence[Sequence[Match]], columns: Columns) -> Columns:
     rows, keys = np.flatnonzero(is_held_out(columns["split"])), [np.empty(0, np.uint64)]
     bounds = np.searchsorted(columns["relation"][rows], np.arange(len(matches) + 1))
-    for relation in np.flatnonzero(np.diff(bounds)):
+    for relation in np.flatnonzero(np.diff(bounds)).tolist():
         own = rows[bounds[relation] : bounds[relation + 1]]
         link = columns["node"][own], columns["target"][own], columns["time"][own] if "time" in columns else None
         keys += [match.keys(*link) for match in matches[relation]]
@@ -86,7 +86,7 @@ def _find_links(columns: Columns) -> Outputs:
 
 def _marked(block: Block[EdgeChunk], found: StoredArray, matches: int) -> Iterator[EdgeChunk]:
     """Yield a block's chunks, with `kept` false for each edge that any of its matches has `found`."""
-    stays, done = ~found.read().reshape(-1, matches).any(axis=1), 0
+    stays, done = np.logical_not(found.read().reshape(-1, matches).any(axis=1)), 0
     for chunk in block.read():
         kept = stays[done : (done := done + len(chunk.source))]
         yield replace(chunk, kept=kept if chunk.kept is None else kept & chunk.kept)

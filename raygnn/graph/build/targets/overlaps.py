@@ -64,7 +64,7 @@ class Sketches:
         loops = {at for at, e in zip(types, sets, strict=True) if not e.undirected and e.name.source == e.name.target}
         self.make(sorted(loops))
         return [
-            edges.undirected or (at in loops and np.array_equal(*self.made[at]))
+            edges.undirected or (at in loops and np.array_equal(self.made[at][FORWARD], self.made[at][REVERSED]))
             for at, edges in zip(types, sets, strict=True)
         ]
 

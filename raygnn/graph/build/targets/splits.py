@@ -217,7 +217,9 @@ def _by_fractions(
     ends, other = _ends(fractions, count), None
     if y is not None:
         firsts = sorted(
-            each for p in scan(steps, SPLITTING, table | {"y": y}, 16, _first_labels) for each in p["found"]
+            each
+            for p in scan(steps, SPLITTING, table | {"y": y}, 24 + y.row_bytes, _first_labels)
+            for each in p["found"]
         )
         other = next(((key, row) for key, row, label in firsts if label != firsts[0][2]), None)
         ends = np.maximum(ends, 2) if other else ends
