@@ -19,6 +19,7 @@ from raygnn.spec.units import MB
 from raygnn.storage.inputs.files import InputFile
 
 _LARGEST_GAP = MB // 4  # Reading this much in vain is quicker than a second request.
+_ROWS_PER_BATCH = 2**16  # Larger ones make Arrow copy its buffers as they grow.
 _COPIES = 3  # of the cells, at the peak of reading them
 
 
@@ -65,7 +66,7 @@ class Segment:
             if isinstance(source, _RemoteFile):
                 groups = map(parquet.metadata.row_group, self.groups)
                 source.prefetch([_byte_range(group.column(leaf)) for group in groups for leaf in leaves])
-            for batch in parquet.reader.iter_batches(rows, self.groups, leaves, use_threads=False):
+            for batch in parquet.reader.iter_batches(min(rows, _ROWS_PER_BATCH), self.groups, leaves, use_threads=False):
                 yield dict(zip(fields, batch.slice(0, rows).columns, strict=True))
                 if (rows := rows - len(batch)) <= 0:
                     return
@@ -121,7 +122,7 @@ class Part:
                 left -= count
         table = pa.concat_tables(tables[1:] or tables)
         table = table.slice(taken.start) if isinstance(taken, range) and self.kept is None else table.take(places)
-        return pa.table(columns | dict(zip(table.column_names, table.combine_chunks().columns, strict=True)))
+        return pa.table(columns | dict(zip(table.column_names, table.columns, strict=True)))
 
     def view(self, start: int, stop: int) -> "Part":
         taken = self.taken[start:stop] if isinstance(self.taken, range) else self.taken.view(start, stop)
