@@ -48,7 +48,9 @@ class NewLabels:
     def fingerprint(self) -> Any:
         return [self.manifest.fingerprint, self._tables and self._tables.fingerprint()]
 
-    def read(self, steps: Steps, nodes: Sequence[NodeSet], own: Callable[[], Labels]) -> tuple[Labels, BuildConfig]:
+    def read(
+        self, steps: Steps, nodes: Sequence[NodeSet], own: Callable[[], Labels], notes: list[str]
+    ) -> tuple[Labels, BuildConfig]:
         """Return the labels, and the settings with which to split them. `own` reads the store's."""
         build_config, targets = self._build_config, self.manifest.targets
         task, names = build_config.task, [each.name for each in nodes]
@@ -57,7 +59,7 @@ class NewLabels:
         ]
         if self._has_labels:
             assert self._tables is not None
-            labels = self._tables.read(steps, labelled)
+            labels = self._tables.read(steps, labelled, notes)
             return labels if build_config.learns else replace(labels, classes=targets.classes), build_config
         labels = own()
         if self._tables is not None:
@@ -66,7 +68,7 @@ class NewLabels:
                     f"graph.split.table: a node may have several labels in {self.store}. Give task.labels, with the "
                     "column beside the labels"
                 )
-            labels = replace(labels, split=self._tables.read(steps, labelled).split)
+            labels = replace(labels, split=self._tables.read(steps, labelled, notes).split)
         # These labels have been transformed, and checked for leaks.
         return labels, replace(build_config, task=task.model_copy(update={"transform": None}), withholds=False)
 

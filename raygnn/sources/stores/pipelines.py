@@ -70,8 +70,8 @@ class FromStore:
             stored = StoredGraph(steps, base)
             nodes = [stored.nodes(index) for index in range(len(manifest.node_types))]
             edges = [stored.edges(index) for index in range(len(manifest.edge_types))]
-            labels, build_config = new.read(steps, nodes, stored.labels)
             notes = [f"The partitions, edges and features are those of {new.store}."]
+            labels, build_config = new.read(steps, nodes, stored.labels, notes)
             graph, rows = find_targets(steps, GraphInput(nodes, edges, labels, notes), build_config)
             self._check_edges(graph)
             rows = replace(rows, targets=new.described(rows.targets))

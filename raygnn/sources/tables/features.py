@@ -67,7 +67,7 @@ class FeaturePart:
         keyed, rows = self.keyed, self.file.rows.cut(4 * max(_LEAST_ROWS_PER_CHUNK, chunks.rows_per_task(self.values)))
         columns = [*self.columns, *([keyed.column] if keyed else [])]
         chunk_rows = max(_LEAST_ROWS_PER_CHUNK, chunks.rows_per_chunk(self.values) // 2)
-        needs = {"memory": keyed.nodes.nbytes if keyed else 0, "row_bytes": 24 * self.values + 32}
+        needs = {"memory": keyed.nodes.nbytes if keyed else 0, "row_bytes": 20 * self.values + 32}
         arguments = self.encode, keyed, block_rows, chunk_rows
         return Buckets(rows.run("encoding the features", columns, _encoded_by_block, *arguments, **needs))
 

@@ -85,13 +85,13 @@ class LabelTables(_Found):
     def _reads(self, key: str) -> bool:
         return key in ("task.labels", SPLIT_TABLE)
 
-    def read(self, steps: Steps, nodes: NodeSet, notes: list[str] | None = None) -> Labels:
+    def read(self, steps: Steps, nodes: NodeSet, notes: list[str]) -> Labels:
         """Match the tables to `nodes`. Without `task.labels`, the result has only `split`, with a row for each node.
 
         `notes` gets what the user should be told about how the tables were read.
         """
         graph, build_config, spec = self._graph, self._build_config, self._build_config.task.labels
-        session, split = TableSession(steps, graph.ignores, [] if notes is None else notes), build_config.split
+        session, split = TableSession(steps, graph.ignores, notes), build_config.split
         blocks = nodes.ids or [
             Block(partial(_numbers, *span), span[1] - span[0]) for span in spans(nodes.count, chunks.nodes_per_task())
         ]

@@ -32,7 +32,7 @@ from raygnn.sources.tables.columns.id_text import (
 from raygnn.sources.tables.columns.values import MISSING, is_number
 from raygnn.sources.tables.files.table import Table
 from raygnn.sources.tables.ids.node_ids import NodeIds
-from raygnn.sources.tables.parts.buckets import Bucket, Buckets, pack, scattered, unpack
+from raygnn.sources.tables.parts.buckets import MOST_BUCKETS, Bucket, Buckets, pack, scattered, unpack
 from raygnn.sources.tables.parts.cells import joined, may_contain
 from raygnn.sources.tables.parts.header import Header
 from raygnn.sources.tables.parts.index import bucket_of
@@ -51,7 +51,8 @@ def referenced_ids(steps: Steps, edges: Sequence[Use], labels: Sequence[Use], ke
     uses, absent = [*edges, *labels], f"{key} has no table, and no edge names a node of it. Give it one or the other"
     if not uses:
         raise InputError(absent)
-    count = sum(len(file.rows) * len(columns) for file, columns in uses) // chunks.nodes_per_task() + 1
+    cells = sum(len(file.rows) * len(columns) for file, columns in uses)
+    count = min(cells // chunks.nodes_per_task() + 1, MOST_BUCKETS)
     tasks = [
         each
         for use, (file, columns) in enumerate(uses)

@@ -8,8 +8,11 @@ import pyarrow as pa
 
 from raygnn.graph.compiled import offsets
 from raygnn.graph.dataflow.arrays import StoredArray
-from raygnn.graph.dataflow.pieces import Piece
+from raygnn.graph.dataflow.pieces import INLINE_BYTES, Piece
 from raygnn.graph.dataflow.shuffle import Columns, Selection, sort_by
+
+MOST_BUCKETS = INLINE_BYTES // 12
+"""With no more buckets than this, what a task sent reaches the driver in its footer."""
 
 
 def pack(table: pa.Table) -> np.ndarray:
@@ -31,7 +34,7 @@ def sent(tables: Iterable[tuple[int, pa.Table]]) -> Columns:
     packed = [(bucket, len(table), pack(table)) for bucket, table in tables if len(table)]
     return {
         "packed": np.concatenate([np.empty(0, np.uint8), *(data for _, _, data in packed)]),
-        "sent": np.array([(bucket, rows, len(data)) for bucket, rows, data in packed], np.int64).reshape(-1, 3),
+        "sent": np.array([(bucket, rows, len(data)) for bucket, rows, data in packed], np.uint32).reshape(-1, 3),
     }
 
 
@@ -72,7 +75,7 @@ class Buckets:
 
     def __init__(self, pieces: Sequence[Piece]) -> None:
         self._packed = {"packed": StoredArray.joined([piece["packed"] for piece in pieces])}
-        bucket, rows, sizes = np.concatenate([piece["sent"].read() for piece in pieces]).T
+        bucket, rows, sizes = np.concatenate([piece["sent"].read() for piece in pieces], dtype=np.int64).T
         order = np.argsort(bucket, kind="stable")
         self._bucket, self._rows, self._starts, self._sizes = (x[order] for x in (bucket, rows, offsets(sizes), sizes))
 

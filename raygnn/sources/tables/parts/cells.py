@@ -40,6 +40,8 @@ def cell_type(kind: pa.DataType) -> pa.DataType:
         return pa.float64() if kind.precision > _MOST_DIGITS else pa.decimal128(kind.precision, kind.scale)
     if types.is_large_binary(kind) or types.is_fixed_size_binary(kind) or types.is_binary_view(kind):
         return pa.binary()
+    if types.is_time32(kind):
+        return pa.time64("us")
     if types.is_duration(kind):
         return pa.int64()
     return pa.float32() if types.is_float16(kind) else pa.date32() if types.is_date(kind) else kind

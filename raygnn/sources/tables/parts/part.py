@@ -20,7 +20,7 @@ from raygnn.storage.inputs.files import InputFile
 
 _LARGEST_GAP = MB // 4  # Reading this much in vain is quicker than a second request.
 _ROWS_PER_BATCH = 2**16  # Larger ones make Arrow copy its buffers as they grow.
-_COPIES = 3  # of the cells, at the peak of reading them
+_COPIES = 2  # of the cells, at the peak of reading them
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,9 @@ class Segment:
             if isinstance(source, _RemoteFile):
                 groups = map(parquet.metadata.row_group, self.groups)
                 source.prefetch([_byte_range(group.column(leaf)) for group in groups for leaf in leaves])
-            for batch in parquet.reader.iter_batches(min(rows, _ROWS_PER_BATCH), self.groups, leaves, use_threads=False):
+            for batch in parquet.reader.iter_batches(
+                min(rows, _ROWS_PER_BATCH), self.groups, leaves, use_threads=False
+            ):
                 yield dict(zip(fields, batch.slice(0, rows).columns, strict=True))
                 if (rows := rows - len(batch)) <= 0:
                     return

@@ -27,8 +27,8 @@ class Rows:
     """Some or all of a table's rows, in one or more parts.
 
     A task calls `function(header, batch, *arguments)`. The batch has its part's rows, with the column `row` and with
-    the table's `columns` as `c0`, `c1` and so on. A task is taken to need as much memory again as reading does, plus
-    `memory`, plus `row_bytes` for each row.
+    the table's `columns` as `c0`, `c1` and so on. A task is taken to need half as much memory again as reading does,
+    plus `memory`, plus `row_bytes` for each row.
     """
 
     file: Header
@@ -62,7 +62,7 @@ class Rows:
         return [
             Task(
                 partial(_on_part, function, header, part, types, arguments),
-                needs + Needs(needs.memory + memory + row_bytes * len(part)),
+                needs + Needs(needs.memory // 2 + memory + row_bytes * len(part)),
             )
             for part in self.parts
             for needs in [part.needs(len(types))]
