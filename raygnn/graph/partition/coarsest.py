@@ -103,7 +103,7 @@ def _metis(rows: Rows, shares: np.ndarray, parts: int, attempt: int) -> np.ndarr
 
     blends = np.random.default_rng(0).dirichlet(np.ones(QUANTITIES), _ATTEMPTS)
     blends[0] = 1 / QUANTITIES
-    bulk = np.minimum((shares * blends[attempt]).sum(axis=1), 1 / (8 * parts))
+    bulk = np.minimum(shares @ blends[attempt], 1 / (8 * parts))
     with _metis_lock:
         cut = pymetis.part_graph(
             parts,

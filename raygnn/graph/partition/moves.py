@@ -124,11 +124,11 @@ def _score(
     price: float,
 ) -> float:
     """Return what it is worth to move a node from the part `current` to `other`, which saves `gain` edges."""
-    relief, evening = 0.0, 0.0
+    relief, strain, evening = 0.0, 0.0, 0.0
     for quantity in range(QUANTITIES):
         share = shares[row, quantity]
         relief += min(max(load[current, quantity] - limit[quantity], 0.0), share)
-        relief -= min(max(load[other, quantity] + share - limit[quantity], 0.0), share)
+        strain += min(max(load[other, quantity] + share - limit[quantity], 0.0), share)
         evening += share * (load[current, quantity] - share - load[other, quantity])
     # `evening` is far below one edge. It decides ties in favour of the lighter part.
-    return float(gain + (price * relief if abs(relief) > 1e-14 else 0.0) + 0.1 * evening)
+    return float(gain + (price * (relief - strain) if abs(relief - strain) > 1e-14 else 0.0) + 0.1 * evening)
