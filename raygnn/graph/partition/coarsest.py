@@ -15,18 +15,18 @@ from raygnn.graph.dataflow.adjacency import EdgeRange
 from raygnn.graph.dataflow.arrays import StoredArray
 from raygnn.graph.dataflow.pieces import Outputs, Piece
 from raygnn.graph.dataflow.steps import Pieces, Steps
-from raygnn.graph.dataflow.tasks import task
+from raygnn.graph.dataflow.tasks import batches, task
 from raygnn.graph.partition.level import IMBALANCE, QUANTITIES, Level, NodeWeights, Rows
 from raygnn.graph.partition.moves import MOST_POLISHING_SWEEPS, PROHIBITIVE, Balance, move_nodes
 
 _STEP = "cutting the coarse graph"
-_ATTEMPTS = 8
+_BATCH_SIZE = 100_000  # A task makes as many attempts as have this many nodes and edges in all.
 _FEWEST_EDGES_KEPT = 32  # for each node
 _metis_lock = threading.Lock()  # METIS has one generator of random numbers for the whole process.
 
 
-def cut_coarsest(steps: Steps, level: Level, balance: Balance, most: int) -> tuple[Pieces, Piece]:
-    """Return the attempts and the best of them, as `Refiner` takes them.
+def cut_coarsest(steps: Steps, level: Level, balance: Balance, most: int, attempts: int) -> tuple[Pieces, Piece]:
+    """Return the tasks' results and the best of them, as `Refiner` takes them.
 
     If the level has more than `most` nodes and edges, METIS sees only each node's heaviest edges.
     """
@@ -41,10 +41,15 @@ def cut_coarsest(steps: Steps, level: Level, balance: Balance, most: int) -> tup
         thinned.append(pieces)
     graph = steps.run(_STEP, [task(64 * (level.nodes + sum(span.edges for span in spans)), _simple_graph, spans)])
     memory = 256 * level.nodes + 96 * len(graph[0]["source"])
-    attempts = steps.run(_STEP, [task(memory, _attempt, graph[0], level.weights, balance, n) for n in range(_ATTEMPTS)])
+    groups = batches(range(attempts), [level.size] * attempts, _BATCH_SIZE)
+    results = steps.run(_STEP, [task(memory, _best_of, group, graph[0], level.weights, balance) for group in groups])
     for pieces in (*thinned, graph):
         steps.drop(pieces)
-    return attempts, min(attempts, key=lambda piece: (round(piece["overload"], 3), piece["cut"]))
+    return results, min(results, key=_badness)
+
+
+def _badness(result: Outputs) -> tuple[float, float]:
+    return round(result["overload"], 3), result["cut"]
 
 
 def _heaviest(span: EdgeRange, degree: int) -> Outputs:
@@ -70,19 +75,24 @@ def _simple_graph(spans: Sequence[EdgeRange]) -> Outputs:
     graph = csr_array((weight, source, offsets(degree)), shape=(len(degree), len(degree)))
     graph = graph.T.tocsr()  # This sorts the rows in linear time.
     graph.sum_duplicates()
-    graph = graph.maximum(graph.T)
+    graph = graph.maximum(graph.T) if "weight" in spans[0].columns else graph  # Thinning keeps edges one way.
     graph.eliminate_zeros()
     source = graph.indices.astype(id_dtype(len(degree)))
     return {"indptr": graph.indptr.astype(np.int64), "source": source, "weight": graph.data}
 
 
-def _attempt(graph: Piece, weights: NodeWeights, balance: Balance, attempt: int) -> Outputs:
+def _best_of(attempts: Sequence[int], graph: Piece, weights: NodeWeights, balance: Balance) -> Outputs:
     rows, shares = Rows(0, *(graph[name].read() for name in ("indptr", "source", "weight"))), weights.shares()
+    return min((_attempt(rows, shares, balance, attempt) for attempt in attempts), key=_badness)
+
+
+def _attempt(rows: Rows, shares: np.ndarray, balance: Balance, attempt: int) -> Outputs:
     part, gains = _metis(rows, shares, balance.parts, attempt), np.empty(len(shares), np.float32)
     load = np.stack([np.bincount(part, column, balance.parts) for column in shares.T], axis=1)
+    limit, table = read_only(balance.limit), read_only(part)
 
     def sweep(price: float) -> int:
-        return move_nodes(*rows, shares, read_only(balance.limit), price, read_only(part), part, load, gains)[0]
+        return move_nodes(*rows, shares, limit, price, table, part, load, gains)[0]
 
     for price in balance.prices:
         if balance.overload(load) == 0:
@@ -101,7 +111,7 @@ def _metis(rows: Rows, shares: np.ndarray, parts: int, attempt: int) -> np.ndarr
         return (np.random.default_rng(attempt).permutation(len(shares)) % parts).astype(np.int16)
     import pymetis
 
-    blends = np.random.default_rng(0).dirichlet(np.ones(QUANTITIES), _ATTEMPTS)
+    blends = np.random.default_rng(0).dirichlet(np.ones(QUANTITIES), attempt + 1)
     blends[0] = 1 / QUANTITIES
     bulk = np.minimum(shares @ blends[attempt], 1 / (8 * parts))
     with _metis_lock:

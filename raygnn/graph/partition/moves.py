@@ -53,13 +53,15 @@ def move_nodes(
     own: np.ndarray,
     load: np.ndarray,
     gains: np.ndarray,
-) -> tuple[int, float]:
-    """Move each node of a range to its best part. Return how many moved, and the weight of the range's cut edges.
+) -> tuple[int, float, float]:
+    """Move each node of a range to its best part.
 
+    Return how many moved, the weight of the range's cut edges, and the gain that was forgone for the sake of balance.
     `own` has the range's parts and `part` those of the other nodes. `own` and `load` are updated, and `gains` gets the
     edge weight that each move saved.
     """
-    rows, last, pull, moved, cut = np.uint64(len(own)), len(source) - 1, np.zeros(len(load)), 0, 0.0
+    rows, last, pull = np.uint64(len(own)), len(source) - 1, np.zeros(len(load))
+    moved, cut, forgone = 0, 0.0, 0.0
     for row in range(len(own)):
         for edge in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
             prefetch(part, source[min(np.int64(edge) + 2 * AHEAD, last)])
@@ -70,22 +72,23 @@ def move_nodes(
         current, is_overloaded = own[row], False
         for quantity in range(QUANTITIES):
             is_overloaded |= load[current, quantity] > limit[quantity]
-        best, best_score, best_gain, own_pull = current, 0.0, 0.0, pull[current]
+        best, best_score, best_gain, most_gain, own_pull = current, 0.0, 0.0, 0.0, pull[current]
         for other in range(len(pull)):
             gain, cut = pull[other] - own_pull, cut + pull[other]
             pull[other] = 0
             if other != current and (gain >= 0 or is_overloaded):
+                most_gain = max(most_gain, gain)
                 score = _score(gain, shares, row, current, other, load, limit, price)
                 if score > best_score + 1e-18:
                     best, best_score, best_gain = other, score, gain
-        cut -= own_pull + best_gain
+        cut, forgone = cut - own_pull - best_gain, forgone + most_gain - best_gain
         if best != current:
             for quantity in range(QUANTITIES):
                 load[current, quantity] -= shares[row, quantity]
                 load[best, quantity] += shares[row, quantity]
             own[row], gains[row] = best, best_gain
             moved += 1
-    return moved, cut
+    return moved, cut, forgone
 
 
 @kernel

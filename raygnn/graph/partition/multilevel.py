@@ -14,6 +14,7 @@ from raygnn.graph.partition.refine import Refiner
 SMALL_GRAPH = 1_000_000
 """A graph with more nodes and edges than this is coarsened before METIS gets it."""
 _CLUSTERS_PER_PART = 48
+_ATTEMPTS, _CHEAP = 8, 200_000  # METIS gets twice the attempts on a graph that was coarsened to this size.
 _STALLED = 0.95  # Coarsening ends when a larger share of the nodes would remain.
 
 
@@ -32,7 +33,8 @@ def partition(steps: Steps, finest: Level, parts: int, small: int | None = None)
         level = contract(steps, level, clustering)
 
     balance = Balance.of(finest, parts)
-    refiner = Refiner(steps, balance, *cut_coarsest(steps, level, balance, small))
+    attempts = 2 * _ATTEMPTS if finer and level.size <= _CHEAP else _ATTEMPTS
+    refiner = Refiner(steps, balance, *cut_coarsest(steps, level, balance, small, attempts))
     if level.size > small:  # METIS has not seen all its edges.
         refiner.refine(level)
     for fine, clustering in reversed(finer):
