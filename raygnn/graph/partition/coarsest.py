@@ -92,7 +92,7 @@ def _attempt(rows: Rows, shares: np.ndarray, balance: Balance, attempt: int) -> 
     limit, table = read_only(balance.limit), read_only(part)
 
     def sweep(price: float) -> int:
-        return move_nodes(*rows, shares, limit, price, table, part, load, gains)[0]
+        return move_nodes(*rows, shares, limit, price, 0, table, part, load, gains)[0]
 
     for price in balance.prices:
         if balance.overload(load) == 0:

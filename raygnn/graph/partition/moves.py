@@ -16,6 +16,7 @@ from raygnn.graph.prefetch import AHEAD, prefetch
 PROHIBITIVE = 1e18
 """At this price, no move adds overload."""
 MOST_POLISHING_SWEEPS = 8
+_NUDGE = 0.125
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ def move_nodes(
     shares: np.ndarray,
     limit: np.ndarray,
     price: float,
+    drift: int,
     part: np.ndarray,
     own: np.ndarray,
     load: np.ndarray,
@@ -58,7 +60,9 @@ def move_nodes(
 
     Return how many moved, the weight of the range's cut edges, and the gain that was forgone for the sake of balance.
     `own` has the range's parts and `part` those of the other nodes. `own` and `load` are updated, and `gains` gets the
-    edge weight that each move saved.
+    edge weight that each move saved. With a `drift` of 1 or -1, a move that neither saves nor costs an edge gains
+    `_NUDGE` if it is to a higher, or a lower, part. That straightens the ragged borders of a mesh, and since all such
+    moves go one way, two neighbours in different ranges do not swap sides.
     """
     rows, last, pull = np.uint64(len(own)), len(source) - 1, np.zeros(len(load))
     moved, cut, forgone = 0, 0.0, 0.0
@@ -77,6 +81,8 @@ def move_nodes(
             gain, cut = pull[other] - own_pull, cut + pull[other]
             pull[other] = 0
             if other != current and (gain >= 0 or is_overloaded):
+                if gain == 0 < own_pull and (other - current) * drift > 0:
+                    gain = _NUDGE
                 most_gain = max(most_gain, gain)
                 score = _score(gain, shares, row, current, other, load, limit, price)
                 if score > best_score + 1e-18:

@@ -98,7 +98,7 @@ class Refiner:
         for wave in waves(spans, self._sweeps):
             memory = [self.part.nbytes + span.nbytes + 96 * len(span.degree) for span in wave]
             tasks = [
-                task(size, _propose, span, weights.of(span), self._state, *shared)
+                task(size, _propose, span, weights.of(span), (-1) ** self._sweeps, self._state, *shared)
                 for span, size in zip(wave, memory, strict=True)
             ]
             proposals, accepted = self._steps.run(_STEP, tasks), [(0, 0.0)] * len(wave)
@@ -127,10 +127,12 @@ def _projected(state: Piece, cluster: StoredArray, rows: int) -> Outputs:
     return {"part": part, "load": state["load"].read(), "overload": state["overload"]}
 
 
-def _propose(span: EdgeRange, weights: NodeWeights, state: Piece, balance: Balance, price: float) -> Outputs:
+def _propose(
+    span: EdgeRange, weights: NodeWeights, drift: int, state: Piece, balance: Balance, price: float
+) -> Outputs:
     part, shares, limit = state["part"].whole(), weights.shares(), read_only(balance.limit)
     own, gains = part[span.start : span.stop].copy(), np.zeros(len(shares), np.float32)
-    _, cut, forgone = move_nodes(*Rows.read(span), shares, limit, price, part, own, state["load"].read(), gains)
+    _, cut, forgone = move_nodes(*Rows.read(span), shares, limit, price, drift, part, own, state["load"].read(), gains)
     rows = np.flatnonzero(own != part[span.start : span.stop])
     moves = {"nodes": rows + span.start, "part": own[rows], "gain": gains[rows], "shares": shares[rows]}
     return moves | {"cut": cut, "forgone": forgone}

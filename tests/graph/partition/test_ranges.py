@@ -216,3 +216,11 @@ def test_precompile_compiles_every_kernel(tmp_path):
         "print([name for name, each in kernels if name != '_score' and len(getattr(each, 'signatures', [0])) != 1])"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tmp_path], text=True) == "[]\n"
+
+
+def test_a_mesh_is_cut_nearly_straight(tmp_path):
+    ids = np.arange(6400).reshape(80, 80)
+    half = matrix(np.append(ids[1:], ids[:, 1:]), np.append(ids[:-1], ids[:, :-1]), (6400, 6400))
+    graph = half + half.T
+    quadrant = (ids // 3200 * 2 + ids % 80 // 40).ravel()
+    assert cut_of(graph, mincut(new_steps(tmp_path), graph, 4)) <= 1.25 * cut_of(graph, quadrant)
