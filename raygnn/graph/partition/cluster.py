@@ -55,7 +55,7 @@ def cluster(steps: Steps, level: Level, fewest: int) -> Clustering:
         if moved <= _SETTLED * level.nodes:
             break
     proposed = [latest[span.start] for span in spans]
-    result = steps.run(_STEP, [task(3 * tables // 2 + 16 * rows, _number, state[0], proposed)])
+    result = steps.run(_STEP, [task(2 * tables - 4 * level.nodes + 16 * rows, _number, state[0], proposed)])
     for pieces in (*kept, state):
         steps.drop(pieces)
     return Clustering(result[0]["cluster"], result[0]["count"], result)
