@@ -105,6 +105,16 @@ def test_two_trainers_rank_links_and_predict_as_one_does(cluster, tmp_path):
 
 
 @pytest.mark.slow
+def test_two_nodes_that_each_have_their_own_known_links_evaluate_as_one_process_does(cluster, job, tmp_path):
+    job["task"], job["training"]["epochs"] = {"name": "link_prediction", "metric": "mrr", "inference": "sampled"}, 2
+    run = raygnn.train(job, overrides={"resources.feature_cache": "0B"})
+    alone = raygnn.train(job, resources={"executor": "local"}, output=tmp_path / "one")
+    assert len({event["node"] for event in events(run.path, "actor_ready") if event["role"] == "partition"}) == 2
+    for split in ("val", "test"):
+        assert run.metrics[split] == pytest.approx(alone.metrics[split], abs=1e-6)
+
+
+@pytest.mark.slow
 def test_ctrl_c_ends_a_run_whose_graph_actors_never_loaded_torch(start, job):
     process = start(job, "training.epochs=100000")
     wait_for(lambda: events(job["output"], "epoch") or process.poll() is not None, "an epoch")

@@ -6,6 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import raygnn
+from raygnn.graph.format.manifest import KNOWN_LINKS
 from raygnn.planning.memory.workload import measure_workload
 from raygnn.sampling.samplers.base import UNIFORM
 from raygnn.sampling.schedule.steps import Step
@@ -25,6 +27,23 @@ def test_labors_shards_are_guessed_smaller_than_uniform_ones_but_not_too_small(t
         )
     )
     assert measured <= guessed < 0.7 * uniform
+
+
+def test_a_partition_is_planned_with_its_share_of_the_known_links(tmp_path):
+    graph = {name: untidy_graph()[name] for name in ("edge_index", "x")}
+    store = make_store(tmp_path, graph, 3, task="link_prediction")
+    schedule, size = setup_for(store, task="link_prediction").schedule, store.manifest.files[KNOWN_LINKS]
+    shares = [each.known_links for each in measure_workload("s3://not/read", store.manifest, schedule).partitions]
+    assert max(shares) < 0.6 * size and sum(shares) == pytest.approx(size, abs=3)
+
+
+def test_a_sampler_is_planned_no_larger_for_ten_times_the_nodes():
+    def sampler(nodes):
+        size = {"nodes": nodes, "edges": 20 * nodes, "features": 1}
+        (node,) = raygnn.plan(cluster=[{"memory": "4TB"}], dimensions=size, task={"inference": "sampled"}).nodes
+        return node["actors"]["sampler 0.0"]["steady"]
+
+    assert sampler(10**8) < 1.01 * sampler(10**7)
 
 
 @pytest.mark.parametrize("sampling", ["labor", "weighted"])
