@@ -43,7 +43,8 @@ def scattered(table: pa.Table, bucket: np.ndarray, buckets: int) -> Columns:
     order = {"row": np.arange(len(table))}
     bounds = sort_by(bucket, buckets, order)
     table = table.take(order["row"])
-    return sent((at, table.slice(bounds[at], bounds[at + 1] - bounds[at])) for at in np.flatnonzero(np.diff(bounds)))
+    filled = np.flatnonzero(np.diff(bounds)).tolist()
+    return sent((at, table.slice(bounds[at], bounds[at + 1] - bounds[at])) for at in filled)
 
 
 def selection(columns: Mapping[str, StoredArray], starts: np.ndarray, counts: np.ndarray) -> Selection:

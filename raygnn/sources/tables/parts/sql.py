@@ -29,7 +29,11 @@ def cursor() -> duckdb.DuckDBPyConnection:
 @contextmanager
 def spilling(scratch: Path, threads: int, memory: int = SPILL_BYTES) -> Iterator[duckdb.DuckDBPyConnection]:
     """Yield a connection that spills to `scratch` beyond `memory` bytes, for a query on a whole table."""
-    limits = {"threads": threads, "memory_limit": f"{memory}B", "temp_directory": str(scratch / "duckdb")}
+    limits: dict[str, Any] = {
+        "threads": threads,
+        "memory_limit": f"{memory}B",
+        "temp_directory": str(scratch / "duckdb"),
+    }
     with duckdb.connect(config=_OFFLINE | limits) as database, database.cursor() as connection:
         yield connection
 
