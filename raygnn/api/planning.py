@@ -143,8 +143,8 @@ def plan(
     build = None if checked.spec.graph.store else BuildPlan.of(checked.spec, nodes, graph, count)
     if build is not None:
         layout.notes.append(build.describe())
-        problem = size and (build.problem or (None if groups else _lack_of_disk(checked.spec, build)))
-        layout = replace(layout, problem=layout.problem or problem)
+        if size is not None and layout.problem is None:
+            layout = replace(layout, problem=build.problem or (None if groups else _lack_of_disk(checked.spec, build)))
     if not layout.is_full_graph or layout.problem is not None:
         return Plan(layout, build)
     if store is None or not isinstance(store[0], Path):

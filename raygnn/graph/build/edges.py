@@ -93,7 +93,7 @@ def read_edges(steps: Steps, graph: GraphInput) -> tuple[list[SortedEdges], Piec
 
 def _reading_tasks(graph: GraphInput, edges: EdgeSet, form: EdgeForm, size: int) -> list[Task[Outputs]]:
     sources, targets = graph.nodes[form.source_type], graph.nodes[form.target_type]
-    since, ways = sources.time and StoredArray.of(sources.time.values), 1 + edges.undirected
+    since, ways = None if sources.time is None else StoredArray.of(sources.time.values), 1 + edges.undirected
     return [
         block.task(
             ways * block.rows * (36 + 2 * form.columns.row_bytes) + (0 if since is None else since.nbytes),

@@ -14,7 +14,7 @@ from raygnn.spec.units import MB, format_size, round_up
 _EDGE_NS, _MINCUT_EDGE_NS, _LINK_NS, _NODE_NS, _BYTE_NS = 150, 100, 600, 400, 8
 _DISK_BYTES_PER_S = 400 * MB
 _TASK_BYTES_PER_EDGE, _TASK_BYTES_PER_NODE = 48, 12
-_LINK_BYTES = 48  # of disk, for each link of a link task
+_SEED_BYTES, _LINK_BYTES, _LINK_PIECE_BYTES = 12, 30, 48  # on disk
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,10 @@ class BuildEstimate:
         nodes, edges, columns = graph.nodes, graph.edges, graph.edge_bytes
         ids, features = 4 if max(nodes, edges) < 2**31 else 8, nodes * graph.row_bytes
         node_ids = 4 if nodes < 2**31 else 8
-        seeds = graph.seeds * (_LINK_BYTES if links else 3 * ids)
+        seeds = graph.seeds * (_LINK_PIECE_BYTES if links else _SEED_BYTES)
         in_runs, in_order = edges * (2 * node_ids + 4 + columns), edges * (node_ids + ids + columns) + 8 * nodes
-        store = edges * (node_ids + 8 + columns) + features + nodes * (24 + node_ids) + seeds
+        store = edges * (node_ids + 8 + columns) + features + nodes * (24 + node_ids)
+        store += graph.seeds * (_LINK_BYTES if links else _SEED_BYTES)
         disk = max(in_runs + in_order + seeds, in_order + features + seeds + 24 * nodes + store)
         nanoseconds = edges * (_EDGE_NS + _MINCUT_EDGE_NS * mincut + _BYTE_NS * columns) + _BYTE_NS * features
         nanoseconds += _NODE_NS * nodes + _LINK_NS * graph.seeds * links

@@ -65,7 +65,7 @@ def partition_edges(
             memory = 2 * span.nbytes + 16 * span.edges + 40 * len(span.degree) + sources.global_id.nbytes
             own = part.view(span.start, span.stop)
             tasks.append(task(memory, _edges_by_partition, span, own, sources.global_id, sources.offsets, is_loop))
-    left, types, files = iter(steps.run("grouping the edges by partition", tasks)), [], {}
+    left, types, files = iter(steps.run("grouping the edges by partition", tasks)), [], dict[str, StoreFile]()
     for index, each in enumerate(edges):
         pieces, names = list(islice(left, len(each.adjacency.ranges))), each.adjacency.ranges[0].columns
         grouped = _Partitioned.of(pieces, ["degree"], names)
@@ -84,7 +84,7 @@ def partition_nodes(
     """Return the manifest's node types, and the files of their ids and features."""
     partitions, tasks = len(numbered[0].input_ids), []
     for nodes, x, numbering in zip(node_sets, features, numbered, strict=True):
-        row_bytes = 16 * x.entries / nodes.count if x.layout == "sparse" else x.value_bytes * x.width
+        row_bytes = 1 + 16 * x.entries // nodes.count if x.layout == "sparse" else x.value_bytes * x.width
         for start, block in nodes.placed():
             memory, part = nodes.chunk_bytes(block), numbering.part.view(start, start + block.rows)
             tasks.append(block.task(memory + 2 * block.rows * row_bytes, _features_by_partition, part, partitions, x))

@@ -81,7 +81,7 @@ def open_piece(folder: SharedFolder, name: str, footer: Footer) -> Piece:
 
 def _dtype(described: Any) -> np.dtype:
     """Read a dtype from JSON, which has turned a structured one's tuples into lists."""
-    fields = described if isinstance(described, str) else [(*f[:2], *map(tuple, f[2:])) for f in described]
+    fields: Any = described if isinstance(described, str) else [(*f[:2], *map(tuple, f[2:])) for f in described]
     dtype = np.dtype(descr_to_dtype(fields))
     assert not dtype.hasobject
     return dtype

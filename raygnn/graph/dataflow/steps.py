@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -89,7 +88,7 @@ class Steps:
         if key + _FOOTERS in self._earlier and (saved := read_footer(self.folder, key + _FOOTERS)):
             return Pieces(key, saved["values"]["footers"], self.folder)
         saving = [
-            replace(each, call=partial(_saved, each.call, self.folder, file, file in self._earlier))
+            Task(partial(_saved, each.call, self.folder, file, file in self._earlier), each.needs)
             for at, each in enumerate(tasks)
             for file in [f"{key}/{at}"]
         ]

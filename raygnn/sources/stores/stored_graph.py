@@ -91,7 +91,7 @@ class StoredGraph:
 
     def _numbering(self, index: int) -> Numbering:
         global_id, offsets = self._array(global_id_file(index)), self._manifest.node_types[index].offsets
-        part = global_id.map(partial(np.searchsorted, offsets[1:], side="right"), np.int16)
+        part = global_id.map(lambda nodes: np.searchsorted(offsets[1:], nodes, "right"), np.int16)
         return Numbering(
             part, global_id, offsets, [self._array(node_file(at, index, "input_id")) for at in self._parts]
         )

@@ -41,7 +41,7 @@ def is_here(stamp: Stamp) -> bool:
         return False
 
 
-@ray.remote(num_cpus=0, max_concurrency=8, **UNCOUNTED)
+@ray.remote(num_cpus=0, **UNCOUNTED)
 class FileServer:
     """The actor that reads and writes the driver's disk for other nodes. Ray may repeat any of its calls."""
 

@@ -72,7 +72,7 @@ class RayRunner:
         if self._server is None:
             retries = self.resources.max_failures
             options = {"name": f"{self._name} file server", "max_restarts": retries, "max_task_retries": retries}
-            self._server = gcs.ask(FileServer.options(**on_node(home), **options).remote)  # type: ignore[attr-defined]
+            self._server = gcs.ask(FileServer.options(**on_node(home), **options, max_concurrency=8).remote)  # type: ignore[attr-defined]
             self._stack.callback(lambda: gcs.is_lost() or ray.kill(self._server))
 
     def _pool_for(self, tasks: Sequence[Task[Any]]) -> BuilderPool | None:
