@@ -133,7 +133,7 @@ def _propagate(
         while mask < 2 * min(degree, _MOST_EDGES):
             mask += mask + np.uint64(1)
         for edge in range(np.uint64(indptr[row]), np.uint64(indptr[row] + min(degree, _MOST_EDGES))):
-            prefetch(label, source[min(np.int64(edge) + 2 * AHEAD, last)])
+            prefetch(label, source[min(int(np.int64(edge)) + 2 * AHEAD, last)])
             local = np.uint64(source[edge] - start)
             if local == np.uint64(row):
                 continue

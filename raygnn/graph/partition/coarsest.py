@@ -59,7 +59,7 @@ def _heaviest(span: EdgeRange, degree: int) -> Outputs:
     for row in np.flatnonzero(np.diff(indptr) > degree):
         edges = slice(indptr[row], indptr[row + 1])
         # A positive float's bits are in the order of its value. With the position, no two keys are equal.
-        order = (mixed(span.start + row, np.arange(1)) + np.arange(len(kept[edges]), dtype=np.uint64)) * 2654435761
+        order = (mixed(span.start + int(row), np.arange(1)) + np.arange(len(kept[edges]), dtype=np.uint64)) * 2654435761
         keys = weight[edges].view(np.uint32).astype(np.uint64) << 32 | order & 0xFFFFFFFF
         kept[edges] = keys >= np.partition(keys, -degree)[-degree]
     return {"degree": np.minimum(np.diff(indptr), degree), "source": source[kept], "weight": weight[kept]}

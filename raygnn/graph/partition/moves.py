@@ -68,7 +68,7 @@ def move_nodes(
     moved, cut, forgone = 0, 0.0, 0.0
     for row in range(len(own)):
         for edge in range(np.uint64(indptr[row]), np.uint64(indptr[row + 1])):
-            prefetch(part, source[min(np.int64(edge) + 2 * AHEAD, last)])
+            prefetch(part, source[min(int(np.int64(edge)) + 2 * AHEAD, last)])
             local = np.uint64(source[edge] - start)
             if local != np.uint64(row):
                 other = own[local] if local < rows else part[np.uint64(source[edge])]
@@ -111,7 +111,7 @@ def accept_moves(
     """Make those of the proposed moves that still pay at the true `load`. Return their number, and their gain."""
     moved, gain = 0, 0.0
     for row in range(len(nodes)):
-        current, other = part[nodes[row]], np.int64(wanted[row])
+        current, other = part[nodes[row]], int(np.int64(wanted[row]))
         if _score(np.float64(gains[row]), shares, row, current, other, load, limit, price) > 1e-18:
             for quantity in range(QUANTITIES):
                 load[current, quantity] -= shares[row, quantity]
