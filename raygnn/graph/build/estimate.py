@@ -12,6 +12,7 @@ from raygnn.spec.units import MB, format_size, round_up
 
 # Nanoseconds of one core.
 _EDGE_NS, _MINCUT_EDGE_NS, _LINK_NS, _NODE_NS, _BYTE_NS = 150, 100, 600, 400, 8
+_TABLE_EDGE_NS, _TABLE_VALUE_NS, _ID_INDEX_BYTES = 150, 40, 18
 _DISK_BYTES_PER_S = 400 * MB
 _TASK_BYTES_PER_EDGE, _TASK_BYTES_PER_NODE = 48, 12
 _SEED_BYTES, _LINK_BYTES, _LINK_PIECE_BYTES = 12, 30, 48  # on disk
@@ -29,7 +30,8 @@ class BuildEstimate:
     store: int
 
     @classmethod
-    def of(cls, graph: Dimensions, *, mincut: bool, links: bool) -> "BuildEstimate":
+    def of(cls, graph: Dimensions, *, mincut: bool, links: bool, tables: bool = False) -> "BuildEstimate":
+        """`tables` adds the reading of tables, whose matched ids and encoded features stay until the build ends."""
         nodes, edges, columns = graph.nodes, graph.edges, graph.edge_bytes
         ids, features = 4 if max(nodes, edges) < 2**31 else 8, nodes * graph.row_bytes
         node_ids = 4 if nodes < 2**31 else 8
@@ -40,7 +42,14 @@ class BuildEstimate:
         disk = max(in_runs + in_order + seeds, in_order + features + seeds + 24 * nodes + store)
         nanoseconds = edges * (_EDGE_NS + _MINCUT_EDGE_NS * mincut + _BYTE_NS * columns) + _BYTE_NS * features
         nanoseconds += _NODE_NS * nodes + _LINK_NS * graph.seeds * links
-        task = _TASK_BYTES_PER_EDGE * min(edges, chunks.edges_per_task(edges)) + _TASK_BYTES_PER_NODE * nodes
+        if tables:
+            values = nodes * (graph.row_bytes / 8 if graph.sparse else graph.features)
+            disk += edges * (2 * node_ids + columns) + 4 * values + _ID_INDEX_BYTES * nodes
+            nanoseconds += _TABLE_EDGE_NS * edges + _TABLE_VALUE_NS * values
+        task = (
+            _TASK_BYTES_PER_EDGE * min(edges, chunks.edges_per_task(edges))
+            + (_ID_INDEX_BYTES if tables else _TASK_BYTES_PER_NODE) * nodes
+        )
         return cls(nanoseconds / 1e9, LIBRARY_BYTES + task, int(disk), int(store))
 
     def seconds(self, tasks_at_once: int, disks: int) -> float:
