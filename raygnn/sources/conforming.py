@@ -69,11 +69,8 @@ class ConformingSource:
             trained, notes, given = self._trained, list(graph.notes), {each.name: each for each in graph.nodes}
             check_types("node", list(given), list(trained.features), ordered=False)
             nodes = [_conformed_nodes(given[name], groups, notes) for name, groups in trained.features.items()]
-            y = _conformed_labels(steps, graph.labels, trained.targets) if self._learns else None
-            scaled_as = trained.targets if trained.targets.has_numeric_labels else None
-            labels = replace(
-                graph.labels, node_type=self._node_type, classes=trained.targets.classes, y=y, scaled_as=scaled_as
-            )
+            labels = conformed_labels(steps, graph.labels, trained.targets, learns=self._learns)
+            labels = replace(labels, node_type=self._node_type)
             if (seeds := trained.targets.edges) is not None:
                 types = [trained.edges[index] for index in seeds.types]
                 if others := [name for name in graph.labels.edges if name not in dict(types)]:
@@ -143,7 +140,13 @@ def _without_other_columns(edges: EdgeSet, trained: EdgeColumns, notes: list[str
     return edges.mapped(partial(replace, **dropped), columns=replace(edges.columns, time=time, weight=weight))
 
 
-def _conformed_labels(steps: Steps, labels: Labels, trained: Targets) -> StoredArray | None:
+def conformed_labels(steps: Steps, labels: Labels, trained: Targets, *, learns: bool) -> Labels:
+    """Return the labels with a model's classes and scales. A job that only predicts gets no `y`."""
+    y = _conformed_y(steps, labels, trained) if learns else None
+    return replace(labels, classes=trained.classes, y=y, scaled_as=trained if trained.has_numeric_labels else None)
+
+
+def _conformed_y(steps: Steps, labels: Labels, trained: Targets) -> StoredArray | None:
     """Return the labels as indices of the model's classes.
 
     A class that no longer occurs keeps its output. A new class has no output, and is refused.

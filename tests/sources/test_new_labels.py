@@ -1,13 +1,14 @@
 """`graph.store` with `task.labels` or `graph.split`: the targets of a build from the input, on the same partitions."""
 
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
 
 import raygnn
-from raygnn import InputError
+from raygnn import InputError, RunError
 from raygnn.graph.format import chunks
 from raygnn.graph.format.manifest import SPLITS
 from raygnn.storage.locations import open_folder
@@ -99,6 +100,45 @@ def test_what_needs_other_edges_or_a_column_is_refused(tmp_path):
         relabelled(links, tmp_path / "new", "link_prediction", split=FRACTIONS)
     with pytest.raises(InputError, match=r"has no column 'fold'.*graph\.split\.table"):
         relabelled(make_store(tmp_path, untidy_graph()), tmp_path / "new", split="fold")
+
+
+def test_the_pieces_for_a_store_with_other_partitions_are_not_used(tmp_path, monkeypatch):
+    first, second = (make_store(tmp_path, untidy_graph(), partitions) for partitions in (2, 3))
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="resumes"):
+        patch.setattr("raygnn.graph.build.relabelling.write_files", lambda *_: (tmp_path / "none").read_bytes())
+        relabelled(first, tmp_path / "new", split=FRACTIONS)
+    resumed, plain = (relabelled(second, tmp_path / name, split=FRACTIONS) for name in ("new", "plain"))
+    assert contents(open_folder(resumed.path)) == contents(open_folder(plain.path))
+
+
+def test_a_released_store_takes_a_new_split(tmp_path):
+    released = Path(__file__).parents[1] / "compatibility/releases/42836a8/stored/pages/store"
+    store = StoreContents(shutil.copytree(released, tmp_path / "old"))
+    new = relabelled(store, tmp_path / "new", store.manifest.targets.task, split=FRACTIONS)
+
+    def rows(each):
+        names = "row", "node", "y"
+        return sorted(row for s in SPLITS for row in zip(*(each.seeds(s, n).tolist() for n in names), strict=True))
+
+    assert rows(new) == rows(store) and targets(new) != targets(store)
+
+
+def test_a_warm_start_scales_new_labels_as_its_model_does(job, tmp_path):
+    store = raygnn.partition(job, output=tmp_path / "store").path
+    job |= {"graph": {"store": store, "cache_dir": tmp_path / "cache"}}
+
+    def train(name, factor, **training):
+        pd.DataFrame({"id": range(60), "label": factor * np.sin(range(60))}).to_csv(tmp_path / f"{name}.csv")
+        task = {"name": "node_regression", "labels": {"path": tmp_path / f"{name}.csv"}}
+        return raygnn.train(job, task=task, training={"epochs": 1, **training}, output=tmp_path / name)
+
+    first = train("first", 1)
+    second = train("second", 2, init_from=first.path)
+    scales = [StoreContents(Path(run.result["graph"]["store"])).manifest.targets.scale for run in (first, second)]
+    assert scales[0] == scales[1]
+    shutil.rmtree(tmp_path / "cache")
+    raygnn.predict(second.path, output=tmp_path / "again")
+    assert pd.read_parquet(tmp_path / "again").equals(pd.read_parquet(second.path / "predictions"))
 
 
 @pytest.mark.slow

@@ -29,7 +29,8 @@ def write_relabelled(
     targets, files = target_files(steps, rows, numbered)
     kept = [name for name in manifest.files if not name.startswith(f"{TARGETS}/")]
     linked = [name for name in kept if _link(base, name, store)]
-    for name in set(kept) - set(linked):
+    steps.depend_on(linked)
+    for name in sorted(set(kept) - set(linked)):
         content = StoredArray([FileRows(shared, manifest.path_of(name), 0, manifest.files[name], 1)], np.uint8)
         files[name] = StoreFile(partial(_blocks, content), len(content))
     sizes, checksums = write_files(steps, store, files)
@@ -49,7 +50,7 @@ def _link(base: OpenStore, name: str, store: Folder) -> bool:
     atomic.make_folder(path.parent)
     path.unlink(missing_ok=True)
     try:
-        os.link(base.location / base.manifest.path_of(name), path)
+        os.link((base.location / base.manifest.path_of(name)).resolve(), path)
     except OSError:
         return False
     return True

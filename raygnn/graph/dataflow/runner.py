@@ -22,6 +22,10 @@ LIBRARY_BYTES = 250 * MB
 """What a process takes before it runs a task."""
 
 
+class TaskTooLarge(InputError):
+    """No node has the memory for a task. The input is not at fault, so the build can be resumed with more."""
+
+
 class Runner(Protocol):
     def run(self, step: str, tasks: Sequence[Task[_Result]]) -> Generator[_Result, None, None]:
         """Yield the tasks' results in order, and raise the error of the first that fails. Closing stops the rest."""
@@ -67,9 +71,9 @@ def tasks_at_once(budget: int, cores: int, memory: int) -> int:
     return max(0, min(cores, budget // (LIBRARY_BYTES + memory)))
 
 
-def too_large(step: str, memory: int, room: int) -> InputError:
+def too_large(step: str, memory: int, room: int) -> TaskTooLarge:
     """Return the error for a task of `memory` bytes, when no node has more than `room` for the job."""
-    return InputError(
+    return TaskTooLarge(
         f"The build's step {step!r} needs {format_size(memory + LIBRARY_BYTES)} on one node, and the job may use "
         f"{format_size(room)} at most. Give it {round_up(memory + LIBRARY_BYTES)}: raise resources.memory_per_node, "
         "free some memory, or add a larger node"

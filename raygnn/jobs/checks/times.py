@@ -63,9 +63,9 @@ def _how_to_give_times(spec: JobSpec, manifest: Manifest) -> str:
     """Return where the missing times belong in this job's kind of input, as words for an error message."""
     graph, targets = spec.graph, manifest.targets
     on_edges = bool(targets.time or targets.edges)
-    if graph.store:
+    if graph.store and (on_edges or not spec.task.labels):
         return f"partition the graph again with times for the {'edges' if on_edges else 'labels'}"
-    if not graph.edge_tables:
+    if not (graph.edge_tables or graph.store):
         return "give the edges the array edge_time" if on_edges else "give the labelled nodes the array time"
     if not on_edges:
         key = "task.labels" if spec.task.labels else graph.node_key(manifest.node_types[targets.node_type].name)

@@ -190,8 +190,6 @@ def _rebuilding(job: Job, recorded: Mapping[str, Any], trained_on: TrainedGraph)
             f"The store of {run} is gone, and its input has changed since. To predict on the input as it is now, give "
             "its job with --graph (graph= in Python)"
         )
-    if graph.store is not None:
-        return job.store_request()
     return StoreRequest(graph, task, job.data, workers=job.store_workers(), trained=trained_on.model.trained)
 
 

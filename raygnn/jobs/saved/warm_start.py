@@ -64,6 +64,7 @@ class WarmStart:
         _require_same(
             {"the store's labels": (trained.targets.classes, manifest.targets.classes)}
             | {"the store's scale": (trained.targets.scale, manifest.targets.scale)}
+            | {"task.transform": (trained.targets.transform, manifest.targets.transform)}
             | {"model.embeddings": (self.model.dims.learned, setup.dims.learned)}
             | {
                 "model": (settings["built_in"], setup.model_config.built_in),

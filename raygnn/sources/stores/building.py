@@ -10,7 +10,7 @@ import raygnn
 from raygnn.graph.build.estimate import BuildEstimate
 from raygnn.graph.build.publishing import StorePublisher
 from raygnn.graph.dataflow.arrays import PieceLost
-from raygnn.graph.dataflow.runner import Runner
+from raygnn.graph.dataflow.runner import Runner, TaskTooLarge
 from raygnn.graph.dataflow.steps import DRAFTS, PROGRESS_PERIOD_S, Steps
 from raygnn.graph.format.dimensions import Dimensions
 from raygnn.graph.format.manifest import BUILDER, Manifest
@@ -46,14 +46,31 @@ class Build:
         with _resumable(self.work, self.key), locking(self.work, self.say) as lock:
             try:
                 store = find() or self._build(lock, choose)
-            except InputError:
+            except InputError as error:
+                if isinstance(error, TaskTooLarge) and set(self.work.visible_names()) - {DRAFTS}:
+                    raise TaskTooLarge(f"{error}. The build then resumes from the pieces in {self.work}") from None
                 self._remove(folders)
                 raise
             self._remove(folders)
         return store
 
+    def remove_pieces(self) -> None:
+        """Remove what this build has left, if it was stopped after it had published its store."""
+        work = self.work
+        with suppress(OSError):
+            if (lock := work.try_lock(self.say)) is not None:
+                try:
+                    if UNFINISHED not in work.names() or work.read(UNFINISHED) == self._mark:
+                        self._remove(_folders_to_remove(work))
+                finally:
+                    lock.release()
+
+    @property
+    def _mark(self) -> bytes:
+        return f"{self.fingerprint}-{BUILDER}-{raygnn.__version__}".encode()
+
     def _build(self, lock: WriterLock, choose: Callable[[Dimensions], StorePublisher]) -> OpenStore:
-        work, mark = self.work, f"{self.fingerprint}-{BUILDER}-{raygnn.__version__}".encode()
+        work, mark = self.work, self._mark
         with self.runner(self.say) as runner:
             if UNFINISHED in work.names() and work.read(UNFINISHED) == mark:
                 self.say(f"Resuming the build from the pieces in {work}")

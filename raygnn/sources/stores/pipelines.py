@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 from raygnn.graph.build.builder import sort_graph, write_store
@@ -22,7 +23,7 @@ from raygnn.sources.source import Source
 from raygnn.sources.stores.new_labels import NewLabels
 from raygnn.sources.stores.stored_graph import StoredGraph
 from raygnn.spec.errors import InputError, StoreChanged, listing
-from raygnn.storage.folders import Folder
+from raygnn.storage.folders import Folder, Location
 
 CheckDisk = Callable[[BuildEstimate], None]
 
@@ -67,6 +68,10 @@ class FromStore:
         with closing(open_store(new.store)) as base:
             if (base.manifest.fingerprint, base.manifest.files) != (manifest.fingerprint, manifest.files):
                 raise StoreChanged(f"The store at {new.store} was replaced as this job began. Run the job again")
+            steps.depend_on([manifest.partitions, base.manifest.checksums])  # A fingerprint leaves out the partitions.
+            size = sum(manifest.files.values())
+            if not _is_on_one_disk(base.location, steps.scratch):
+                check_disk(BuildEstimate(0, 0, disk=size, store=size))
             stored = StoredGraph(steps, base)
             nodes = [stored.nodes(index) for index in range(len(manifest.node_types))]
             edges = [stored.edges(index) for index in range(len(manifest.edge_types))]
@@ -95,3 +100,7 @@ class FromStore:
                 f"task.target: no messages would reach {graph.labels.node_type}, since {self.new.store} lacks the "
                 f"reverse of {listing(sorted(map(str, lacking)), 5)}. {remedy}"
             )
+
+
+def _is_on_one_disk(store: Location, folder: Path) -> bool:
+    return isinstance(store, Path) and store.stat().st_dev == folder.stat().st_dev

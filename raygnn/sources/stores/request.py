@@ -104,7 +104,7 @@ class StoreRequest:
             return
         from raygnn.sources.stores.new_labels import NewLabels
 
-        self._named, self._new_labels = None, NewLabels(graph, manifest, self._build_config, read_dataset)
+        self._named, self._new_labels = None, NewLabels(graph, manifest, self._build_config, trained, read_dataset)
         self._input = self._new_labels.fingerprint()
         self.fingerprint = self._fingerprint(InputFile.fingerprint, graph.ignore, graph.withhold)
 
@@ -163,6 +163,8 @@ class StoreRequest:
             if found.manifest.builder != BUILDER:
                 say(f"{place} has this input as an earlier raygnn read it. --overwrite builds it as today's does.")
             publisher.finish()
+            if PIECES in place.names():
+                self._build(place / PIECES, "--output", say).remove_pieces()
             return found
         return self._build(place / PIECES, "--output", say).run(find, lambda _: publisher)
 

@@ -187,6 +187,25 @@ def test_a_task_that_exceeds_memory_per_node_is_refused(tmp_path, graph, monkeyp
     assert not (tmp_path / "store").exists()
 
 
+def test_a_build_that_lacked_memory_half_way_resumes(tmp_path, graph, undisturbed, monkeypatch, capsys):
+    def refuse(*_):
+        raise runner.too_large("numbering the nodes", 2, 1)
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="then resumes from the pieces"):
+        patch.setattr("raygnn.graph.build.builder.number_nodes", refuse)
+        raygnn.partition(graph=graph, output=tmp_path / "store")
+    assert contents(open_folder(raygnn.partition(graph=graph, output=tmp_path / "store").path)) == undisturbed
+    assert "Resuming" in capsys.readouterr().out
+
+
+def test_pieces_that_outlast_a_published_store_are_removed(tmp_path, graph, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(RunError, match="resumes"):
+        patch.setattr("raygnn.graph.build.publishing.open_store", lambda _: (tmp_path / "none").read_bytes())
+        raygnn.partition(graph=graph, output=tmp_path / "store")
+    raygnn.partition(graph=graph, output=tmp_path / "store")
+    assert not list(tmp_path.rglob(".*"))
+
+
 def test_the_number_of_partitions_can_follow_from_the_graph(place, graph, undisturbed):
     seen, said = [], []
     request = StoreRequest(

@@ -23,7 +23,7 @@ from raygnn.runtime.ray.calls import UNCOUNTED, RayFuture, on_node
 from raygnn.runtime.ray.executor import RayExecutor
 from raygnn.spec.job import Resources
 
-LOOK_PERIOD_S, _START_PATIENCE_S = 1, 20
+LOOK_PERIOD_S, START_PATIENCE_S = 1, 20
 _wanted = ray.remote(num_cpus=1, scheduling_strategy="DEFAULT", **UNCOUNTED)(lambda: None)
 
 
@@ -46,7 +46,7 @@ class Slot:
     @property
     def is_late(self) -> bool:
         """Whether it may never start, since another job may have taken the CPU first."""
-        return self.files is None and time.monotonic() - self.since > _START_PATIENCE_S
+        return self.files is None and time.monotonic() - self.since > START_PATIENCE_S
 
 
 class BuilderPool:
@@ -71,26 +71,28 @@ class BuilderPool:
     def check_room(self, step: str, memory: int) -> None:
         """Refuse a task that no node has the memory for, unless an autoscaler may add one."""
         nodes = [node.idle() for node in self.nodes if node.cpus >= 1]  # What others hold can be waited for.
-        most = max(map(self._budget, nodes), default=None)
+        most = max(map(self._budget_now, nodes), default=None)
         if most is not None and memory + LIBRARY_BYTES > most and not self.can_grow:
             raise too_large(step, memory, most)
 
     def is_held_by_jobs(self) -> bool:
         """Tell whether other raygnn jobs hold CPUs of the nodes that the build may use."""
         ours, reserved = {node.id for node in self.nodes}, self._executor.registry.reserved()
-        return any(each.node_id in ours and job_of(each.name) and each.amounts.get("CPU") for each in reserved)
+        others = (each for each in reserved if job_of(each.name) and not each.name.startswith(self._name))
+        return any(each.node_id in ours and each.amounts.get("CPU") for each in others)
 
     def working(self, memory: int, tasks: int) -> list[Slot]:
         """Return the builders that may work on `tasks` tasks of `memory` bytes. Start and end some as need be."""
         if time.monotonic() - self._looked_at > LOOK_PERIOD_S:
             self._monitor.look()
-            self.nodes, self._looked_at = self._selected(self._monitor.nodes(self._budgets)), time.monotonic()
+            in_use = {slot.node for slot in self.slots}
+            self.nodes, self._looked_at = self._selected(self._monitor.nodes(in_use)), time.monotonic()
         limits = {node.id: tasks_at_once(self._budget(node), node.cores, memory) for node in self.nodes}
         chosen = []
         for node_id in dict.fromkeys(slot.node for slot in self.slots):
             own, limit = [slot for slot in self.slots if slot.node == node_id], limits.get(node_id, 0)
             chosen += own[:limit]
-            room = (self._budgets[node_id] - limit * memory) // LIBRARY_BYTES if node_id in limits else 0
+            room = (self._budgets[node_id] - limit * memory) // LIBRARY_BYTES if limit else 0
             for slot in (slot for slot in own[max(room, limit) :] if slot.task is None):
                 self.remove(slot)  # Even idle, it would take memory that the others need. Or its node is leaving.
         while sum(not slot.is_late for slot in chosen) < tasks and (node := self._emptiest(limits)) is not None:
@@ -121,8 +123,9 @@ class BuilderPool:
 
     def _budget(self, node: Node) -> int:
         """The node's budget before it had builders. On the driver's node, the driver takes its share."""
-        if any(slot.node == node.id for slot in self.slots):
-            return self._budgets[node.id]
+        return self._budgets[node.id] if any(slot.node == node.id for slot in self.slots) else self._budget_now(node)
+
+    def _budget_now(self, node: Node) -> int:
         return node.budget(self._resources.memory_per_node) - resident_bytes() * (node.id == self.home)
 
     def _emptiest(self, limits: dict[str, int]) -> Node | None:

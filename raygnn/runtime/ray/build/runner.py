@@ -11,12 +11,13 @@ from typing import Any, Generic, TypeVar
 import ray
 
 from raygnn.control.calls import Deadlines, WorkerLost
+from raygnn.graph.dataflow.arrays import forget_whole_arrays
 from raygnn.graph.dataflow.runner import ThreadRunner, is_small
 from raygnn.graph.dataflow.shared import DirectFolder, SharedFolder
 from raygnn.graph.dataflow.tasks import Task
 from raygnn.runtime.ray import cluster, gcs
 from raygnn.runtime.ray.build.driver_disk import DriverFolder, FileServer, Stamp
-from raygnn.runtime.ray.build.pool import LOOK_PERIOD_S, BuilderPool, Slot
+from raygnn.runtime.ray.build.pool import LOOK_PERIOD_S, START_PATIENCE_S, BuilderPool, Slot
 from raygnn.runtime.ray.calls import RayFuture, finished, on_node
 from raygnn.spec.errors import Fault, InputError, RunError, TimedOut, counted
 from raygnn.spec.job import Resources
@@ -75,6 +76,10 @@ class RayRunner:
             self._server = gcs.ask(FileServer.options(**on_node(home), **options, max_concurrency=8).remote)  # type: ignore[attr-defined]
             self._stack.callback(lambda: gcs.is_lost() or ray.kill(self._server))
 
+    def may_run_here(self, pool: BuilderPool, memory: int) -> bool:
+        """Tell whether the placement and the memory allow the driver to do a task in place of a builder."""
+        return any(node.id == pool.home for node in pool.nodes) and self._here.has_room(memory)
+
     def _pool_for(self, tasks: Sequence[Task[Any]]) -> BuilderPool | None:
         """Return the pool, or None if the driver should do these tasks.
 
@@ -91,7 +96,7 @@ class RayRunner:
         if pool.working(memory, len(tasks)):
             nodes = counted(sum(node.cpus >= 1 for node in pool.nodes), "node")
             self.say(f"Building the store with tasks on {nodes}, as {self._name}")
-        elif any(node.id == pool.home for node in pool.nodes) and self._here.has_room(memory):
+        elif self.may_run_here(pool, memory):
             return None
         return pool
 
@@ -105,6 +110,7 @@ class _Step(Generic[_Result]):
         self._stamps = {path: Stamp.of(path) for path in frozenset().union(*(each.needs.files for each in tasks))}
         self._outcomes: dict[int, _Result | InputError | RunError] = {}
         self._failures, self._begun, self._active_at = Counter[int](), set[Slot](), time.monotonic()
+        self._had_builder_at = self._active_at
         selector = " that resources.placement.partitions selects" * bool(runner.resources.placement.partitions)
         self._wanted, self._has_waited = f"a node{selector} with a free CPU and the memory for {name}", False
 
@@ -114,11 +120,12 @@ class _Step(Generic[_Result]):
             for index in range(len(self._tasks)):
                 while index not in self._outcomes:
                     self._hand_out()
-                    self._collect()
+                    self._collect(0 if index in self._outcomes else LOOK_PERIOD_S)
                 if isinstance(outcome := self._outcomes.pop(index), InputError | RunError):
                     raise outcome
                 yield outcome
         finally:
+            forget_whole_arrays()
             for slot in (slot for slot in list(self._pool.slots) if slot.task is not None and not gcs.is_lost()):
                 self._pool.remove(slot)
 
@@ -140,27 +147,38 @@ class _Step(Generic[_Result]):
                 run = slot.actor.run.options(name=self._name, enable_task_events=True)
                 slot.call, slot.task = RayFuture(slot.name, run.remote(self._tasks[index].call)), index
                 slot.since = time.monotonic()
-        if self._waiting and working and all(slot.call is None for slot in working):
-            index = self._waiting.pop(0)  # It reads a file that only the driver's node has, and that has no builder.
-            self._outcomes[index] = self._tasks[index].call()
+        if self._waiting and self._falls_to_driver(working):
+            index = self._waiting.pop(0)
+            self._outcomes[index], self._active_at = self._tasks[index].call(), time.monotonic()
+
+    def _falls_to_driver(self, working: Sequence[Slot]) -> bool:
+        """Tell whether no builder will take the next task.
+
+        Either it reads a file that no builder's node has, or no builder has been able to start for a while.
+        """
+        if any(slot.files is not None for slot in working):
+            self._had_builder_at = time.monotonic()
+            return all(slot.call is None for slot in working)
+        is_stalled = time.monotonic() - self._had_builder_at > START_PATIENCE_S
+        return is_stalled and self._runner.may_run_here(self._pool, self._memory)
 
     def _can_run(self, slot: Slot, index: int) -> bool:
         return all(self._stamps[path] in (slot.files or ()) for path in self._tasks[index].needs.files)
 
-    def _collect(self) -> None:
+    def _collect(self, wait_s: float) -> None:
         calls, deadline = {slot.call: slot for slot in self._pool.slots if slot.call}, self._runner.deadline
-        if not calls and not self._outcomes:
-            time.sleep(LOOK_PERIOD_S / 10)
-        for call in finished(calls, LOOK_PERIOD_S):
-            self._receive(calls.pop(call), call)
-        for slot in (slot for slot in calls.values() if time.monotonic() - slot.since > deadline.seconds):
-            self._lose(slot, deadline.passed(f"{slot.name} to {'start' if slot.task is None else 'finish a task'}"))
-        if self._outcomes or any(slot.task is not None for slot in self._pool.slots):
+        if not calls:
+            time.sleep(wait_s / 10)
+        if any(slot.task is not None for slot in self._pool.slots):
             self._active_at = time.monotonic()
         elif time.monotonic() - self._active_at > deadline.seconds:
             if not self._pool.is_held_by_jobs():
                 raise deadline.passed(self._wanted)
             self._active_at = time.monotonic()
+        for call in finished(calls, wait_s):
+            self._receive(calls.pop(call), call)
+        for slot in (slot for slot in calls.values() if time.monotonic() - slot.since > deadline.seconds):
+            self._lose(slot, deadline.passed(f"{slot.name} to {'start' if slot.task is None else 'finish a task'}"))
 
     def _receive(self, slot: Slot, call: RayFuture[Any]) -> None:
         try:
