@@ -123,6 +123,7 @@ def test_a_released_store_takes_a_new_split(tmp_path):
     assert rows(new) == rows(store) and targets(new) != targets(store)
 
 
+@pytest.mark.slow
 def test_a_warm_start_scales_new_labels_as_its_model_does(job, tmp_path):
     store = raygnn.partition(job, output=tmp_path / "store").path
     job |= {"graph": {"store": store, "cache_dir": tmp_path / "cache"}}

@@ -10,7 +10,9 @@ from raygnn.control.registry import Reserved
 from raygnn.planning.nodes import Held, Node
 
 # The names that `Launcher` and `Demand` give to a job's reservations.
-_RESERVATION = re.compile(r"(.*-[0-9a-f]{6})( \(\d+\))? (trainer|partition|store|node agent|start-up|wants a)\b", re.S)
+_RESERVATION = re.compile(
+    r"(.*-[0-9a-f]{6})( \(\d+\))? (trainer|partition|store|builder|node agent|start-up|wants a)\b", re.S
+)
 _LAG_S = 1  # The cluster lists a reservation as gone a little before it shows the resources as free.
 _open_jobs: ContextVar[list[str] | None] = ContextVar("open_jobs", default=None)
 

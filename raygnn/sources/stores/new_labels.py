@@ -67,11 +67,8 @@ class NewLabels:
         """Return the labels, and the settings with which to split them. `own` reads the store's."""
         build_config = self._build_config
         task, names = build_config.task, [each.name for each in nodes]
-        labelled = nodes[
-            self.manifest.targets.node_type
-            if task.target is None
-            else find_node_type(task.target, names, "task.target")
-        ]
+        stored = self.manifest.targets.node_type
+        labelled = nodes[stored if task.target is None else find_node_type(task.target, names, "task.target")]
         if self._has_labels:
             assert self._tables is not None
             return self._conformed(steps, self._tables.read(steps, labelled, notes)), build_config

@@ -116,6 +116,7 @@ class _Step(Generic[_Result]):
 
     def results(self) -> Generator[_Result, None, None]:
         self._pool.check_room(self._name, self._memory)
+        self._active_at = self._had_builder_at = time.monotonic()  # The driver may have done its own tasks first.
         try:
             for index in range(len(self._tasks)):
                 while index not in self._outcomes:
