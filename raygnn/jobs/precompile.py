@@ -48,6 +48,7 @@ def precompile() -> None:
         (folder / "edges.csv").write_text("source,target\n" + "".join(f"n{at},n{at + 1}\n" for at in range(30)))
         spec = load_spec({"graph": {"edges": folder / "edges.csv"}, "task": "link_prediction"})
         StoreRequest(spec.graph, spec.task).write(open_folder(folder / "store"), 1, print, overwrite=True).close()
+        (folder / "work").mkdir()
         compile_mincut(Steps(ThreadRunner(), open_folder(folder / "work"), folder, print))
     first_equal(hashed(0, np.arange(2)))
 

@@ -149,20 +149,19 @@ def test_a_job_stops_if_its_store_in_a_bucket_is_replaced(job, bucket, monkeypat
         raygnn.train(job | {"graph": {"store": bucket.location}})
 
 
-@pytest.mark.parametrize("partitioner", ["mincut", "hash"])
-def test_the_loser_of_a_race_for_one_output_is_told(tmp_path, monkeypatch, partitioner):
-    from raygnn.graph.build.publishing import StorePublisher
+def test_the_loser_of_a_race_for_one_output_is_told(tmp_path, monkeypatch):
+    from raygnn.sources.stores import building
 
-    publish, rivals = StorePublisher.publish, [graph(1)]
+    locking, rivals = building.locking, [graph(1)]
 
     def after_a_rival(*arguments):
         if rivals:
             raygnn.partition(graph=rivals.pop(), output=tmp_path / "store")
-        return publish(*arguments)
+        return locking(*arguments)
 
-    monkeypatch.setattr(StorePublisher, "publish", after_a_rival)
+    monkeypatch.setattr(building, "locking", after_a_rival)
     with pytest.raises(InputError, match="holds another store"):
-        raygnn.partition(graph=graph(partitioner=partitioner), output=tmp_path / "store")
+        raygnn.partition(graph=graph(), output=tmp_path / "store")
     raygnn.partition(graph=graph(1), output=tmp_path / "store")
 
 

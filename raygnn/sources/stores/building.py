@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 
 import raygnn
@@ -85,15 +86,12 @@ class Build:
 
     def _attempt(self, runner: Runner, lock: WriterLock, choose: Callable[[Dimensions], StorePublisher]) -> OpenStore:
         work = self.work.location
-        free = shutil.disk_usage(work).free if isinstance(work, Path) else None
+        free = cache(lambda: shutil.disk_usage(work).free)  # It is first read once the input has been opened.
 
         def check_disk(estimate: BuildEstimate) -> None:
             """A build that resumes has passed this check, and its pieces have taken some of the room since."""
-            if (
-                free is not None
-                and not steps.is_resumed
-                and (lack := estimate.lack_of_disk(Path(work).parent, free, self.key))
-            ):
+            is_checked = isinstance(work, Path) and not steps.is_resumed
+            if is_checked and (lack := estimate.lack_of_disk(Path(work).parent, free(), self.key)):
                 raise InputError(lack)
 
         def fill(store: Folder) -> Manifest:
