@@ -185,7 +185,7 @@ def test_a_full_cache_ends_a_run_that_can_be_repeated(job, monkeypatch):
     def full(*arguments, **options):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr(builder, "build_store", full)
+    monkeypatch.setattr(builder, "read_edges", full)
     with pytest.raises(RunError, match=r"Make room there.*graph\.cache_dir") as raised:
         raygnn.train(job)
     assert raised.value.resumable

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import raygnn
+from raygnn.graph.dataflow.arrays import StoredArray
+from raygnn.graph.partition import mincut
 from raygnn import InputError
 from raygnn.graph.build import builder
 from raygnn.sources.stores import request as stores
@@ -75,11 +77,12 @@ def test_a_mended_builder_gives_new_jobs_a_new_store_and_leaves_a_run_its_own(jo
 def test_learned_embeddings_are_not_restored_into_other_partitions(job, tmp_path, monkeypatch):
     arrays = {name: values for name, values in untidy_graph().items() if name != "x"}
     job["graph"] = {"arrays": save_arrays(tmp_path / "bare", arrays), "partitions": 2, "cache_dir": tmp_path / "first"}
-    monkeypatch.setattr(builder, "_assign_parts", lambda *_: [np.arange(90, dtype=np.int16) % 2])
+    odd = np.arange(90, dtype=np.int16) % 2
+    monkeypatch.setattr(mincut, "by_mincut", lambda *_, keep: [StoredArray.of(odd)])
     run = raygnn.train(job)
     result = run.result | {"status": "interrupted"}
     (run.path / "result.json").write_text(json.dumps(result))
-    monkeypatch.setattr(builder, "_assign_parts", lambda *_: [np.arange(90, dtype=np.int16) // 45])  # as many in each
+    monkeypatch.setattr(mincut, "by_mincut", lambda *_, keep: [StoredArray.of(np.sort(odd))])  # as many in each
     job["graph"]["cache_dir"], job["training"]["epochs"] = tmp_path / "second", 2
     with pytest.raises(InputError, match="has the nodes in other partitions"):
         raygnn.train(job)
