@@ -32,7 +32,7 @@ class BuildPlan:
             for node in usable
         ]
         disks = max(1, sum(map(bool, counts))) if isinstance(spec.graph.cache_dir, str) else 1
-        return cls(estimate, sum(counts), estimate.seconds(sum(counts), disks))
+        return cls(estimate, sum(counts), estimate.seconds(sum(counts), disks, partitions))
 
     @property
     def problem(self) -> str | None:

@@ -107,7 +107,7 @@ def billion(goals):
         text = f"{name}: {after:.0f} s against {before:.1f} s for {times:.1f} times the edges"
         goals.check(after <= 1.3 * times * before, f"{text}, {after / before / times:.2f} times linear")
     estimate = BuildEstimate.of(large.dimensions, mincut=True, links=False)
-    seconds = estimate.seconds(2, 1)
+    seconds = estimate.seconds(2, 1, 2)
     goals.check(0.5 <= seconds / built.seconds <= 2, f"the plan predicts {seconds:.0f} s for the build")
     text = f"the plan predicts {format_size(estimate.disk)} of disk, and the build took {format_size(disk)}"
     goals.check(0.9 <= estimate.disk / disk <= 1.3, text)
@@ -128,7 +128,7 @@ def links(goals):
         )
         show(
             f"{count:,} links: {seconds:.0f} s, {peak:.0f}MB and {format_size(disk[-1])} of disk. The plan predicts "
-            f"{estimate.seconds(len(os.sched_getaffinity(0)), 1):.0f} s and {format_size(estimate.disk)}"
+            f"{estimate.seconds(len(os.sched_getaffinity(0)), 1, 2):.0f} s and {format_size(estimate.disk)}"
         )
         peaks.append(peak)
     goals.check(peaks[1] <= 1.5 * peaks[0], f"ten times the links: {peaks[1] / peaks[0]:.2f} times the memory")

@@ -11,9 +11,10 @@ from raygnn.graph.format.dimensions import Dimensions
 from raygnn.spec.units import MB, format_size, round_up
 
 # Nanoseconds of one core.
-_EDGE_NS, _MINCUT_EDGE_NS, _LINK_NS, _NODE_NS, _BYTE_NS = 150, 100, 600, 400, 8
+_EDGE_NS, _MINCUT_EDGE_NS, _LINK_NS, _NODE_NS, _BYTE_NS = 300, 130, 900, 600, 20
 _TABLE_EDGE_NS, _TABLE_VALUE_NS, _ID_INDEX_BYTES = 150, 40, 18
-_DISK_BYTES_PER_S = 400 * MB
+_DISK_BYTES_PER_S, _START_S = 400 * MB, 3
+_SERIAL_SHARE = 0.01  # of the CPU time, mostly accepting the moves that the min-cut's tasks propose
 _TASK_BYTES_PER_EDGE, _TASK_BYTES_PER_NODE = 48, 12
 _SEED_BYTES, _LINK_BYTES, _LINK_PIECE_BYTES = 12, 30, 48  # on disk
 
@@ -52,10 +53,14 @@ class BuildEstimate:
         )
         return cls(nanoseconds / 1e9, LIBRARY_BYTES + task, int(disk), int(store))
 
-    def seconds(self, tasks_at_once: int, disks: int) -> float:
-        """Return the build's time. `disks` is 1 for the driver's disk, and the number of nodes for a bucket."""
-        return self.cpu_s / max(tasks_at_once, 1) + (self.disk + self.store) / 2 / (_DISK_BYTES_PER_S * disks)
+    def seconds(self, tasks_at_once: int, disks: int, partitions: int) -> float:
+        """Return the build's time. `disks` is 1 for the driver's disk, and the number of nodes for a bucket.
 
+        A partition's largest file, which is up to half of it, is written by one task.
+        """
+        pieces, last_files = self.disk - self.store / 2, self.store / min(disks, 2 * partitions)
+        computing = self.cpu_s * (_SERIAL_SHARE + 1 / max(tasks_at_once, 1))
+        return _START_S + computing + (pieces / disks + last_files) / 2 / _DISK_BYTES_PER_S
     def lack_of_disk(self, folder: object, free: int, key: str) -> str | None:
         """Return the message for a build that would fill the disk of `folder`, or None if it would not."""
         if self.disk <= free:
