@@ -75,6 +75,7 @@ def test_ids_are_looked_up_in_blocks_both_ways(store, tmp_path, monkeypatch):
     rows = np.array([NODES - 1, 7, 123_456, 7, 60_000])
     nodes, numbered = store.global_id()[rows], UserIds(store.files, store.manifest, 0)
     assert numbered.find(pa.array([*map(str, rows), "7.0", "x"])).tolist() == [*nodes, nodes[1], -1]
+    assert numbered.of_global_ids(nodes).to_pylist() == rows.tolist()  # A file is verified when it is first read.
     assert peak_of(lambda: (numbered.find(pa.array(rows)), numbered.of_global_ids(nodes))) < NODES
 
     table = pa.table({"id": pa.array(np.arange(NODES) * 2).cast(pa.large_string())})

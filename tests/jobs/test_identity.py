@@ -9,10 +9,9 @@ import pytest
 import torch
 
 import raygnn
+from raygnn import InputError
 from raygnn.graph.dataflow.arrays import StoredArray
 from raygnn.graph.partition import mincut
-from raygnn import InputError
-from raygnn.graph.build import builder
 from raygnn.sources.stores import request as stores
 from raygnn.spec.defaults import settings
 from raygnn.spec.job import Training

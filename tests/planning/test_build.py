@@ -52,7 +52,8 @@ def test_a_build_that_would_fill_the_disk_is_refused_and_leaves_nothing(tmp_path
 def test_a_plan_for_a_larger_cluster_predicts_a_shorter_build():
     def build(count, **resources):
         cluster = [{"count": count, "memory": "256GB", "cpus": 16}]
-        return raygnn.plan(dimensions=PAPERS, cluster=cluster, resources=resources, **SMALL_MODEL).build
+        graph = {"synthetic": {}, "cache_dir": "s3://bucket/stores"}
+        return raygnn.plan(dimensions=PAPERS, cluster=cluster, graph=graph, resources=resources, **SMALL_MODEL).build
 
     one, four, tight = build(1), build(4), build(4, memory_per_node="8GB")
     assert (one["tasks"], four["tasks"]) == (16, 64) and four["seconds"] < one["seconds"]

@@ -11,9 +11,10 @@ from raygnn.graph.format.dimensions import Dimensions
 from raygnn.spec.units import MB, format_size, round_up
 
 # Nanoseconds of one core.
-_EDGE_NS, _MINCUT_EDGE_NS, _LINK_NS, _NODE_NS, _BYTE_NS = 300, 130, 900, 600, 20
+_EDGE_NS, _MINCUT_EDGE_NS, _LINK_NS, _NODE_NS, _BYTE_NS = 300, 130, 500, 600, 20
 _TABLE_EDGE_NS, _TABLE_VALUE_NS, _ID_INDEX_BYTES = 150, 40, 18
-_DISK_BYTES_PER_S, _START_S = 400 * MB, 3
+_DISK_BYTES_PER_S, _NETWORK_BYTES_PER_S, _START_S = 400 * MB, 1200 * MB, 3
+_READ_BYTES_PER_NODE, _MINCUT_READ_BYTES_PER_NODE = 8, 120  # The min-cut's tables change with each wave.
 _SERIAL_SHARE = 0.01  # of the CPU time, mostly accepting the moves that the min-cut's tasks propose
 _TASK_BYTES_PER_EDGE, _TASK_BYTES_PER_NODE = 48, 12
 _SEED_BYTES, _LINK_BYTES, _LINK_PIECE_BYTES = 12, 30, 48  # on disk
@@ -29,6 +30,8 @@ class BuildEstimate:
     disk: int
     """The most that the pieces and the store take at a time."""
     store: int
+    table_reads: int
+    """The bytes of tables with an entry for each node that every builder reads, over all steps."""
 
     @classmethod
     def of(cls, graph: Dimensions, *, mincut: bool, links: bool, tables: bool = False) -> "BuildEstimate":
@@ -51,7 +54,8 @@ class BuildEstimate:
             _TASK_BYTES_PER_EDGE * min(edges, chunks.edges_per_task(edges))
             + (_ID_INDEX_BYTES if tables else _TASK_BYTES_PER_NODE) * nodes
         )
-        return cls(nanoseconds / 1e9, LIBRARY_BYTES + task, int(disk), int(store))
+        reads = nodes * (_READ_BYTES_PER_NODE + _MINCUT_READ_BYTES_PER_NODE * mincut + _ID_INDEX_BYTES * tables)
+        return cls(nanoseconds / 1e9, LIBRARY_BYTES + task, int(disk), int(store), reads)
 
     def seconds(self, tasks_at_once: int, disks: int, partitions: int) -> float:
         """Return the build's time. `disks` is 1 for the driver's disk, and the number of nodes for a bucket.
@@ -60,7 +64,9 @@ class BuildEstimate:
         """
         pieces, last_files = self.disk - self.store / 2, self.store / min(disks, 2 * partitions)
         computing = self.cpu_s * (_SERIAL_SHARE + 1 / max(tasks_at_once, 1))
-        return _START_S + computing + (pieces / disks + last_files) / 2 / _DISK_BYTES_PER_S
+        reading = self.table_reads * tasks_at_once / disks / _NETWORK_BYTES_PER_S
+        return _START_S + computing + reading + (pieces / disks + last_files) / 2 / _DISK_BYTES_PER_S
+
     def lack_of_disk(self, folder: object, free: int, key: str) -> str | None:
         """Return the message for a build that would fill the disk of `folder`, or None if it would not."""
         if self.disk <= free:
