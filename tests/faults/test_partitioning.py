@@ -77,17 +77,18 @@ def test_tasks_write_to_a_bucket_and_a_killed_builder_is_replaced(cluster, bucke
 
 
 def test_tasks_keep_to_placement_and_memory_per_node(cluster, tmp_path, monkeypatch):
-    def addresses(selector, memory=None):
-        resources = Resources(placement={"partitions": selector}, memory_per_node=memory, start_timeout_s=2)
+    def pools(selector, memory=None, timeout_s=120):
+        resources = Resources(placement={"partitions": selector}, memory_per_node=memory, start_timeout_s=timeout_s)
         with closing(RayRunner(cluster.address, resources, ThreadRunner(), print)) as runner:
             where = task(100 * MB, lambda: ray.get_runtime_context().get_node_labels().get("pool"))
             return set(runner.run("looking", [where] * 3))
 
     with connected(cluster):
+        assert pools({"pool": "build"}) == {"build"}
         with pytest.raises(TimedOut, match=r"a node that resources\.placement\.partitions selects"):
-            addresses({"pool": "other"})
+            pools({"pool": "other"}, timeout_s=1)
         with pytest.raises(InputError, match=r"needs 350MB on one node.*300MB at most"):
-            addresses({"pool": "build"}, "300MB")
+            pools({"pool": "build"}, "300MB")
         wait_for(lambda: not leftovers(), "the builders' end")
 
 

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ import raygnn
 from raygnn import InputError, RunError
 from raygnn.graph.format import chunks
 from raygnn.graph.format.manifest import SPLITS
+from raygnn.sources.stores import pipelines
 from raygnn.storage.locations import open_folder
 from tests.support.graphs import StoreContents, make_store, untidy_graph
 from tests.support.places import contents
@@ -54,6 +56,14 @@ def test_a_new_split_links_the_partitions_and_leaves_the_store_as_it_was(tmp_pat
     assert contents(open_folder(store.path)) == before
     shutil.rmtree(store.path)
     assert (new.x() == untidy_graph()["x"]).all()
+
+
+def test_a_store_on_another_disk_is_not_copied_to_one_that_it_would_fill(tmp_path, monkeypatch):
+    store = make_store(tmp_path, untidy_graph())
+    monkeypatch.setattr(pipelines, "_is_on_one_disk", lambda *_: False)
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1000))
+    with pytest.raises(InputError, match=r"1000B are free.*--output"):
+        relabelled(store, tmp_path / "new", split=FRACTIONS)
 
 
 def test_transformed_labels_are_not_transformed_again(tmp_path):

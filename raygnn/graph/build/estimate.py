@@ -1,6 +1,6 @@
 """Predict a build's time, memory and disk from the graph's sizes.
 
-The disk follows from the widths of the pieces. Times and memory were fitted to `make bench-scale`, which checks them.
+Disk and memory follow from the widths of the pieces. The times were fitted to `make bench-scale`.
 """
 
 from dataclasses import dataclass

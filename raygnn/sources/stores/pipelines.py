@@ -71,7 +71,7 @@ class FromStore:
             steps.depend_on([manifest.partitions, base.manifest.checksums])  # A fingerprint leaves out the partitions.
             size = sum(manifest.files.values())
             if not _is_on_one_disk(base.location, steps.scratch):
-                check_disk(BuildEstimate(0, 0, disk=size, store=size))
+                check_disk(BuildEstimate(0, 0, disk=size, store=size, table_reads=0))
             stored = StoredGraph(steps, base)
             nodes = [stored.nodes(index) for index in range(len(manifest.node_types))]
             edges = [stored.edges(index) for index in range(len(manifest.edge_types))]
