@@ -169,15 +169,18 @@ def test_the_loser_of_a_race_for_one_output_is_told(tmp_path, monkeypatch):
 def test_a_store_is_written_at_a_mount_point_and_a_full_disk_is_resumable(tmp_path):
     code = f"""
 import os, sys, raygnn
+from raygnn.graph.build.estimate import BuildEstimate
 os.mkdir(sys.argv[1] + "/lost+found")
-try:
-    raygnn.partition(graph={{"synthetic": {{"nodes": 3000}}, "partitions": 1}}, output=sys.argv[1])
-except raygnn.RunError as error:
-    print(error.resumable, "Make room" in str(error))
+for _ in range(2):
+    try:
+        raygnn.partition(graph={{"synthetic": {{"nodes": 3000}}, "partitions": 1}}, output=sys.argv[1])
+    except (raygnn.InputError, raygnn.RunError) as error:
+        print(getattr(error, "resumable", "refused"), "Make room" in str(error))
+    BuildEstimate.lack_of_disk = lambda *_: None  # as if another program had taken the room meanwhile
 raygnn.partition(graph={graph(partitions=1)}, output=sys.argv[1])
 print(sorted(os.listdir(sys.argv[1])))
 """
-    expected = ["True True", str(["lost+found", "manifest.json", "nodes", "parts", "targets"])]
+    expected = ["refused True", "True True", str(["lost+found", "manifest.json", "nodes", "parts", "targets"])]
     assert on_small_disk(code, tmp_path).splitlines() == expected
 
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from raygnn.graph.dataflow.runner import LIBRARY_BYTES
 from raygnn.graph.format import chunks
 from raygnn.graph.format.dimensions import Dimensions
-from raygnn.spec.units import MB, format_size, round_up
+from raygnn.spec.units import MB, format_size
 
 # Nanoseconds of one core.
 _EDGE_NS, _MINCUT_EDGE_NS, _LINK_NS, _NODE_NS, _BYTE_NS = 300, 130, 500, 600, 20
@@ -72,7 +72,7 @@ class BuildEstimate:
         if self.disk <= free:
             return None
         return (
-            f"The build would take about {round_up(self.disk)} of disk in {folder}, for a store of "
+            f"The build would take about {format_size(self.disk)} of disk in {folder}, for a store of "
             f"{format_size(self.store)}, and {format_size(free)} are free. Make room there, as raygnn cache prune "
             f"does, or set {key} to a larger disk or to a bucket"
         )

@@ -117,7 +117,7 @@ def _seems_to_have_no_cluster() -> bool:
 
     A wrong guess only costs time: a head starts later, or is shut down unused.
     """
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+    if (ray := sys.modules.get("ray")) is not None and ray.is_initialized():
         return False
     if named := os.environ.get("RAY_ADDRESS"):
         return named == "local"

@@ -47,7 +47,9 @@ class Build:
         with _resumable(self.work, self.key), locking(self.work, self.say) as lock:
             try:
                 store = find() or self._build(lock, choose)
-            except InputError as error:
+            except (Fault, OSError, MemoryError):
+                raise  # The same command may get further.
+            except Exception as error:
                 if isinstance(error, TaskTooLarge) and set(self.work.visible_names()) - {DRAFTS}:
                     raise TaskTooLarge(f"{error}. The build then resumes from the pieces in {self.work}") from None
                 self._remove(folders)

@@ -135,7 +135,10 @@ def test_a_background_run_has_its_callbacks_and_is_returned_after_a_stop(job):
     running.stop()
     run = running.wait()
     assert (running.status, run.result["status"]) == ("stopped", "interrupted")
-    assert same_weights(run, stopped(job | {"training": job["training"] | {"epochs": 10**5}}, saved_step(run)))
+    step, validated = saved_step(run), len(events(run.path, "epoch"))
+    if validated and step == 4 * (validated + 1):  # The signal cut off a validation, which a callback's stop would not.
+        step -= 1
+    assert same_weights(run, stopped(job | {"training": job["training"] | {"epochs": 10**5}}, step))
 
 
 def saved_step(run):
