@@ -75,6 +75,7 @@ def test_memory_does_not_grow_with_edges_or_features(tmp_path):
             f"import raygnn, sys; raygnn.partition(graph={graph}, output=sys.argv[1], overwrite=True);"
             "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
         )
-        return int(subprocess.check_output([sys.executable, "-c", code, tmp_path / "store"])) / 1024
+        printed = subprocess.check_output([sys.executable, "-c", code, tmp_path / "store"])
+        return int(printed.split()[-1]) / 1024  # A slow build prints its progress first.
 
     assert peak_mb(400, 1600) < peak_mb(50, 100) + 60  # The larger has some 900MB more of input.
