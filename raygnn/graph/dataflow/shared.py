@@ -34,9 +34,6 @@ class SharedFolder(Protocol):
 
     def size(self, name: str) -> int: ...
 
-    def local_path(self, name: str) -> Path | None:
-        """Return the file's path, if this machine can open it directly."""
-
 
 @dataclass(frozen=True)
 class DirectFolder:
@@ -73,9 +70,6 @@ class DirectFolder:
     def size(self, name: str) -> int:
         with self.folder.open(name) as file:
             return file.seek(0, 2)
-
-    def local_path(self, name: str) -> Path | None:
-        return self.folder.location / name if isinstance(self.folder.location, Path) else None
 
     def new_draft(self, name: str) -> Path:
         assert self.drafts is not None

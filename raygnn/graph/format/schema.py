@@ -56,11 +56,6 @@ class Features:
         return sum(group.width for group in self.groups)
 
     @property
-    def array_dtype(self) -> str:
-        """The NumPy dtype of the file. NumPy has no bfloat16, so those values are stored as `uint16` bits."""
-        return "uint16" if self.dtype == "bfloat16" else self.dtype
-
-    @property
     def value_bytes(self) -> int:
         return 4 if self.dtype == "float32" else 2
 

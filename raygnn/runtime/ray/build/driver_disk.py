@@ -89,9 +89,6 @@ class DriverFolder:
             self.direct.size(name) if is_here(self.stamp) else int(self._ask(f"find {name}", DirectFolder.size, name))
         )
 
-    def local_path(self, name: str) -> Path | None:
-        return self.direct.local_path(name) if is_here(self.stamp) else None
-
     def _ask(self, doing: str, function: Any, *arguments: Any) -> Any:
         call = _server(self.server).call.remote(function, self.direct, *arguments)
         return RayFuture[Any]("the driver's node", call).result(doing, self.deadline)
