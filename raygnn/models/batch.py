@@ -86,6 +86,8 @@ class EdgeBatch:
 
     Where degrees are weighted, a second column has the weight of the node's self loop.
     """
+    relation: Tensor | None = None
+    """Each edge's index into its type's `EdgeColumns.relations`, as int64, if the type has a relation column."""
 
     @cached_property
     def target(self) -> Tensor:
@@ -99,7 +101,7 @@ class EdgeBatch:
         """Return these edges with edge `i` repeated `copies[i]` times. Every node of the graph must be a seed."""
         counts = copies.long()
         rows, ends = torch.repeat_interleave(counts), torch.cat([counts.new_zeros(1), counts.cumsum(0)])
-        columns = {name: getattr(self, name) for name in ("source", "attr", "weight")}
+        columns = {name: getattr(self, name) for name in ("source", "attr", "weight", "relation")}
         columns = {name: values[rows] for name, values in columns.items() if values is not None}
         return replace(self, indptr=ends[self.indptr].int(), hop_ends=[len(rows)] * len(self.hop_ends), **columns)
 

@@ -27,7 +27,7 @@ class PairMLP(nn.Module):
     def __init__(self, edges: TargetEdges, width: int, outputs: int, finish: nn.Module) -> None:
         """`width` is that of the embeddings. `finish` is applied to the MLP's outputs."""
         super().__init__()
-        own, relations = sum(group.width for group in edges.features), len(edges.types)
+        own, relations = sum(group.width for group in edges.features), edges.relation_count
         self.hidden, self.out = nn.Linear(3 * width + own, width), nn.Linear(width, outputs)
         self.relations = nn.Parameter(torch.zeros(relations, width)) if relations > 1 else None
         self.finish = finish

@@ -1,6 +1,7 @@
 """The widths of a model's inputs and outputs, for each node type and edge type. This module needs no torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING
 
 from raygnn.graph.format.manifest import Manifest
@@ -26,6 +27,14 @@ class ModelDims:
     """The node types whose outputs the task needs."""
     outputs: int | None
     """The width of the output, or None for a task on edges, which takes embeddings of any width."""
+    edge_relations: list[int] = field(default_factory=list)
+    """For each edge type, the number of relations in its relation column, or 0 if it has none."""
+    relation_numbers: list[int] = field(default_factory=list)
+    """If some type has a relation column and all relations are named by numbers: those, type after type."""
+
+    def __post_init__(self) -> None:
+        if len(self.edge_relations) != len(self.edge_types):
+            object.__setattr__(self, "edge_relations", [0] * len(self.edge_types))
 
     @classmethod
     def of(cls, manifest: Manifest, model: "Model", outputs: int) -> "ModelDims":
@@ -33,6 +42,8 @@ class ModelDims:
         names, targets = [each.name for each in manifest.node_types], manifest.targets
         for name in model.embeddings if isinstance(model.embeddings, dict) else ():
             find_node_type(name, names, "model.embeddings")
+        counts = [len(each.columns.relations) for each in manifest.edge_types]
+        relations = [name for each in manifest.edge_types for name in each.columns.relations or [each.name]]
         return cls(
             names,
             [each.features.width for each in manifest.node_types],
@@ -42,6 +53,8 @@ class ModelDims:
             [each.columns.weight for each in manifest.edge_types],
             targets.node_types,
             None if targets.edges else outputs,
+            counts,
+            list(map(int, relations)) if any(counts) and all(map(str.isdecimal, relations)) else [],
         )
 
     @classmethod
@@ -56,7 +69,7 @@ class ModelDims:
 
     @property
     def is_homogeneous(self) -> bool:
-        return len(self.node_types) == len(self.edge_types) == 1
+        return len(self.node_types) == len(self.edge_types) == 1 and not any(self.edge_relations)
 
     @property
     def is_named(self) -> bool:
@@ -70,14 +83,25 @@ class ModelDims:
 
     @property
     def relations(self) -> list[int]:
-        """Each edge type's value in `edge_type`: its name if all names are numbers, and otherwise its index."""
+        """Each relation's value in `edge_type`: its name if all names are numbers, and otherwise its index.
+
+        An edge type without a relation column is one relation.
+        """
+        if any(self.edge_relations):
+            return self.relation_numbers or list(range(self.relation_spans[-1].stop))
         names = [relation for _, relation, _ in self.edge_types]
         return list(map(int, names)) if all(map(str.isdecimal, names)) else list(range(len(names)))
 
     @property
+    def relation_spans(self) -> list[slice]:
+        """Each edge type's part of `relations`."""
+        return [slice(*each) for each in pairwise(accumulate((max(1, n) for n in self.edge_relations), initial=0))]
+
+    @property
     def joining_advice(self) -> str:
         """A sentence to end an error with if the edge types seem to come from an `edge_type` array, or else ""."""
-        is_numbered = len(self.node_types) == 1 and all(each[1].isdecimal() for each in self.edge_types)
+        is_numbered = bool(self.relation_numbers) or all(each[1].isdecimal() for each in self.edge_types)
+        is_numbered &= len(self.node_types) == 1
         return ". Or build the store without its relations, as graph.ignore: [edge_type] does" * is_numbered
 
     def inputs(self, stored: Features | None = None) -> Features:

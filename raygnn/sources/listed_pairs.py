@@ -55,7 +55,7 @@ def read_pairs(given: Any, spec: EdgeTable, targets: Targets, say: Callable[[str
     The columns are named as in the graph's edge table `spec`, or else `source`, `target`, `relation` and `time`.
     """
     assert targets.edges is not None
-    needed = ["source", "target", *["relation"] * (len(targets.edges.types) > 1)]
+    needed = ["source", "target", *["relation"] * (targets.edges.relation_count > 1)]
     with local_session() as session:
         is_file, keys = isinstance(given, str | os.PathLike), (*needed, "time")
         inputs = given

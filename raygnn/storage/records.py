@@ -14,18 +14,25 @@ _Loaded = TypeVar("_Loaded")
 class Schema:
     """The keys under which dataclasses are stored, so that a change to a class does not change a format.
 
-    A class's keys are written as one string. `key=field` stores a field under another name than its own.
+    A class's keys are written as one string. `key=field` stores a field under another name than its own. `key?`
+    is left out while its value is empty, so that the records and fingerprints from before that key stay the same.
     """
 
     def __init__(self, keys: Mapping[type, str], base: "Schema | None" = None) -> None:
         self.fields: dict[type, dict[str, str]] = dict(base.fields) if base else {}
         """For each class, the field that each key holds."""
+        self.optional: set[tuple[type, str]] = set(base.optional) if base else set()
         for kind, text in keys.items():
-            self.fields[kind] = {each.partition("=")[0]: each.rpartition("=")[2] for each in text.split()}
+            self.optional |= {(kind, each[:-1]) for each in text.split() if each.endswith("?")}
+            words = text.replace("?", "").split()
+            self.fields[kind] = {each.partition("=")[0]: each.rpartition("=")[2] for each in words}
 
     def dump(self, value: Any) -> Any:
+        if isinstance(value, str | int | float):
+            return value
         if is_dataclass(value):
-            return {key: self.dump(getattr(value, name)) for key, name in self.fields[type(value)].items()}
+            values = {key: self.dump(getattr(value, name)) for key, name in self.fields[type(value)].items()}
+            return {key: item for key, item in values.items() if item or (type(value), key) not in self.optional}
         if isinstance(value, dict):
             return {key: self.dump(item) for key, item in value.items()}
         return [self.dump(item) for item in value] if isinstance(value, list | tuple) else value

@@ -78,7 +78,7 @@ class LinkPrediction(BaseTask):
         from raygnn.models.decoders import Bilinear
 
         assert self.targets.edges is not None
-        return Bilinear(len(self.targets.edges.types), width, distmult=name == "distmult")
+        return Bilinear(self.targets.edges.relation_count, width, distmult=name == "distmult")
 
     def forward(self, decoder: "nn.Module", h: "Encoded", seeds: "SeedBatch") -> "Tensor":
         import torch

@@ -27,7 +27,7 @@ class Popularity:
         self._files, self._ranks, self._is_loop = files, ranks, targets.node_type == edges.target_type
         self._nodes = nodes = manifest.node_types[edges.target_type].count
         dtype = id_dtype(max(nodes, 2 * targets.size("train")))
-        counts = csr_array((len(edges.types), nodes), dtype=dtype)
+        counts = csr_array((edges.relation_count, nodes), dtype=dtype)
         blocks = (
             in_blocks(each, max(_COUNTED_AT_ONCE, nodes // _NODES_PER_COUNTED_LINK)) for each in self._links("train")
         )
@@ -38,7 +38,7 @@ class Popularity:
         counts.sort_indices()
         self._counts, self._starts = counts.data, counts.indptr
         """The number of training links of each relation and target that has any, and where each relation's begin."""
-        self._keys = np.repeat(np.arange(len(edges.types)) * nodes, np.diff(counts.indptr))
+        self._keys = np.repeat(np.arange(edges.relation_count) * nodes, np.diff(counts.indptr))
         self._keys += counts.indices
 
     def metric_inputs(self, split: str) -> dict[str, np.ndarray]:

@@ -49,7 +49,7 @@ def check_task(task: Task, manifest: Manifest, store: object) -> None:
         differing += ["target"] * (find_node_type(task.target, names, "task.target") != targets.node_type)
     elif task.target is not None and not differing and targets.edges is not None:
         first = manifest.edge_names[targets.edges.types[0]]
-        fixed["target"] = first.table if len(targets.edges.types) > 1 else str(first)
+        fixed["target"] = first.table if targets.edges.relation_count > 1 else str(first)
         differing += ["target"] * (
             find_edge_types(task.target, manifest.edge_names, "task.target") != targets.edges.types
         )

@@ -20,7 +20,7 @@ def span_of(store: Location, manifest: Manifest, partition: int) -> range:
     """Return the bytes of the file that have the links whose sources the partition owns."""
     targets = manifest.targets
     assert targets.edges is not None
-    keys_of_a_source = 2 * len(targets.edges.types) * manifest.node_types[targets.edges.target_type].count
+    keys_of_a_source = 2 * targets.edges.relation_count * manifest.node_types[targets.edges.target_type].count
     sources = manifest.node_types[targets.node_type].offsets[partition : partition + 2]
     try:
         with (

@@ -22,7 +22,7 @@ KNOWN_LINKS, HARD_NEGATIVES = f"{TARGETS}/known.npy", f"{TARGETS}/hard.npy"
 ARRAY_FILE = (
     r"nodes/\d+/(?:global_id\.npy|ids\.arrow)"
     r"|parts/\d+/nodes/\d+/(?:input_id|x|x_indptr|x_column|x_value)\.npy"
-    r"|parts/\d+/edges/\d+/(?:indptr|source|edge_id|degree|time|weight|edge_attr)\.npy"
+    r"|parts/\d+/edges/\d+/(?:indptr|source|edge_id|degree|time|weight|edge_attr|relation)\.npy"
     r"|targets/(?:(?:train|val|test|other)/(?:row|node|y|target|relation|x|time)|known|hard)\.npy"
 )
 """Matches the path of every array file in any version of the store. raygnn deletes no other file as an array."""
@@ -66,7 +66,10 @@ class EdgeType:
 
 @dataclass(frozen=True)
 class TargetEdges:
-    """The edge types that an edge-level task predicts. `mirrors` and `symmetric` have an entry for each of `types`."""
+    """The relations that an edge-level task predicts: some edge types, or some of one type's relation column.
+
+    A seed's `relation` is an index into them, and so into `mirrors` and `symmetric`.
+    """
 
     types: list[int]
     target_type: int
@@ -76,6 +79,24 @@ class TargetEdges:
     """For link prediction, the other edge types that hold the same node pairs."""
     symmetric: list[bool]
     has_hard_negatives: bool = False
+    relations: list[int] = field(default_factory=list)
+    """If the one of `types` has a relation column: each predicted relation's value in it."""
+    mirror_relations: list[list[int]] = field(default_factory=list)
+    """If some of `mirrors` have a relation column: for each entry, the value in it that holds the pairs, or else 0."""
+
+    @property
+    def relation_count(self) -> int:
+        return len(self.relations or self.types)
+
+    def place(self, relation: int) -> tuple[int, int]:
+        """Return the edge type that stores a predicted relation, and its value in the type's relation column, or 0."""
+        return (self.types[0], self.relations[relation]) if self.relations else (self.types[relation], 0)
+
+    def places(self, relation: int) -> list[tuple[int, int]]:
+        """Return the `place` of a predicted relation, and those of its mirrors."""
+        mirrors = self.mirrors[relation]
+        values = self.mirror_relations[relation] if self.mirror_relations else [0] * len(mirrors)
+        return [self.place(relation), *zip(mirrors, values, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -185,6 +206,17 @@ class Manifest:
     def edge_names(self) -> list[EdgeName]:
         names = [each.name for each in self.node_types]
         return [EdgeName(names[t.source_type], t.name, names[t.target_type], t.table) for t in self.edge_types]
+
+    @property
+    def relation_names(self) -> list[list[EdgeName]]:
+        """For each edge type: a name for each value of its relation column, or only its own name."""
+        return [n.of_relations(t.columns.relations) for n, t in zip(self.edge_names, self.edge_types, strict=True)]
+
+    @property
+    def target_relations(self) -> list[EdgeName]:
+        """The names of the relations that the task predicts, by a seed's `relation`."""
+        edges, names = self.targets.edges, self.relation_names
+        return [names[at][value] for at, value in map(edges.place, range(edges.relation_count))] if edges else []
 
     @property
     def is_timed(self) -> bool:

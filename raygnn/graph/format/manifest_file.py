@@ -19,11 +19,11 @@ GRAPH_SCHEMA = records.Schema(
         NodeType: "name offsets features has_ids",
         EdgeType: "name source_type target_type counts cut reverse columns table",
         Targets: "node_type classes counts kind edges time transform mean scale can_rank",
-        TargetEdges: "types target_type features mirrors symmetric has_hard_negatives",
+        TargetEdges: "types target_type features mirrors symmetric has_hard_negatives relations? mirror_relations?",
         Features: "groups dtype layout entries",
         FeatureGroup: "name width categories rule dates",
         Rule: "scale missing fill shift factor",
-        EdgeColumns: "time weight features",
+        EdgeColumns: "time weight features relations?",
         EdgeName: "source relation target table",
     }
 )

@@ -1,5 +1,6 @@
 """The schema of a graph: its feature columns, its edge columns and the names of its edge types."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
@@ -62,11 +63,13 @@ class Features:
 
 @dataclass(frozen=True)
 class EdgeColumns:
-    """The optional data that the edges of one type have: a time, a weight and features."""
+    """The optional data that the edges of one type have: a time, a weight, features and a relation."""
 
     time: TimeKind | None = None
     weight: bool = False
     features: list[FeatureGroup] = field(default_factory=list)
+    relations: list[str] = field(default_factory=list)
+    """If the type has a *relation column*: the names of its relations. Each edge has an int16 index into them."""
 
     @property
     def width(self) -> int:
@@ -74,7 +77,7 @@ class EdgeColumns:
 
     @property
     def row_bytes(self) -> int:
-        return 8 * bool(self.time) + 4 * (self.weight + self.width)
+        return 8 * bool(self.time) + 4 * (self.weight + self.width) + 2 * bool(self.relations)
 
 
 @dataclass(frozen=True)
@@ -97,11 +100,15 @@ class EdgeName:
     def reversed(self) -> "EdgeName":
         return EdgeName(self.target, f"rev_{self.relation}", self.source, self.table and f"rev_{self.table}")
 
+    def of_relations(self, relations: Sequence[str]) -> list["EdgeName"]:
+        """Return a name for each of this type's `EdgeColumns.relations`, or only this name if it has none."""
+        return [EdgeName(self.source, each, self.target, self.relation) for each in relations] or [self]
+
 
 def short_names(names: Sequence[EdgeName]) -> list[str]:
     """Return each edge type's name for messages: its relation if that is unique, and otherwise the full triple."""
-    relations = [name.relation for name in names]
-    return [name.relation if relations.count(name.relation) == 1 else str(name) for name in names]
+    uses = Counter(name.relation for name in names)
+    return [name.relation if uses[name.relation] == 1 else str(name) for name in names]
 
 
 def find_edge_types(wanted: str, names: Sequence[EdgeName], key: str) -> list[int]:

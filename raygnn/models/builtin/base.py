@@ -76,6 +76,8 @@ class BuiltInModel:
     """The optional keys of the job's `model` that it takes: `heads`, `bases`. They become arguments too."""
     heterogeneous: HeteroConvolution | None = None
     """Its layer in `TypedGNN`, if it supports heterogeneous graphs and edge features."""
+    takes_relation_column = False
+    """Whether it reads `EdgeBatch.relation`. If not, each relation of a table is stored as an edge type of its own."""
     uses_edge_weights = False
     """Whether `pyg_class` multiplies each message by its edge's weight."""
     needs_degrees = False

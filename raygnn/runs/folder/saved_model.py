@@ -16,7 +16,11 @@ from raygnn.storage.records import Schema
 
 DAMAGED = "is damaged. Restore it, or run the job again with --overwrite"
 MODEL_SCHEMA = Schema(
-    {ModelDims: "node_types features learned edge_types edge_features edge_weights wanted outputs"}, TRAINED_SCHEMA
+    {
+        ModelDims: "node_types features learned edge_types edge_features edge_weights wanted outputs edge_relations "
+        "relation_numbers?"
+    },
+    TRAINED_SCHEMA,
 )
 """The stored form of the keys `graph` and `wiring` of model.json."""
 

@@ -52,6 +52,8 @@ class SampledEdges:
     time: np.ndarray | None
     query: EdgeQuery | None
     """How these edges were sampled, or None for the fast uniform kernel."""
+    relation: np.ndarray | None = None
+    """Each edge's index into its type's `EdgeColumns.relations`, if the type has a relation column."""
 
 
 @dataclass(frozen=True)

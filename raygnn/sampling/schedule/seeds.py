@@ -71,7 +71,7 @@ class Seeds:
             numbering = {each: self._files[global_id_file(each)] for each in self._targets.node_types}
             self._arrays |= {node_split(each): {"node": global_id} for each, global_id in numbering.items()}
             self._candidates = numbering[edges.target_type]
-            self._coding = PairCoding(len(edges.types), len(self._candidates))
+            self._coding = PairCoding(edges.relation_count, len(self._candidates))
 
     def nodes(self, split: str, positions: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Return the nodes of a split's seeds, or of those at `positions`."""

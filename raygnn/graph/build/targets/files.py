@@ -47,7 +47,7 @@ def target_files(steps: Steps, rows: TargetRows, numbered: Sequence[Numbering]) 
         for name, array in arrays.items()
     }
     if targets.holds_out_edges and edges:
-        coding = PairCoding(len(edges.types), len(numbered[edges.target_type].part))
+        coding = PairCoding(edges.relation_count, len(numbered[edges.target_type].part))
         files[manifest.KNOWN_LINKS] = _known_links(steps, splits, coding, np.array(edges.symmetric))
         if rows.hard_negatives is not None:
             files[manifest.HARD_NEGATIVES] = _hard_negatives(steps, rows.hard_negatives, coding, seeds.global_id)

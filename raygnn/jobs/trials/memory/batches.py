@@ -102,7 +102,7 @@ class SmallShard:
         return SeedBatch(
             node,
             target=self._indices(candidates, count),
-            relation=self._indices(len(targets.edges.types), count),
+            relation=self._indices(targets.edges.relation_count, count),
             x=self._values(count, width) if width else None,
             negative=self._indices(candidates, count, seeds.negatives) if seeds.negatives else None,
             in_shard=torch.ones(count, count, dtype=torch.bool) if seeds.in_shard else None,
