@@ -22,6 +22,8 @@ class LearnedSettings:
     lr: float
     seed: int
     learns: bool
+    weight_decay: float = 0
+    """Times a row that a step touches, it is added to that row's gradient."""
 
 
 @dataclass(frozen=True)

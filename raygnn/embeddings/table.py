@@ -172,6 +172,8 @@ class LearnedRows:
         touched = gradient.any(axis=1)
         rows, gradient = nodes[touched] - self._first[node_type], gradient[touched]
         old = table[rows, 1:]
+        if self._settings.weight_decay:
+            gradient += self._settings.weight_decay * old[:, 0]
         mean = old[:, 1] + (1 - _BETAS[0]) * (gradient - old[:, 1])
         square = old[:, 2] + (1 - _BETAS[1]) * (gradient * gradient - old[:, 2])
         rate = self._settings.lr * (1 - _BETAS[1] ** step) ** 0.5 / (1 - _BETAS[0] ** step)

@@ -126,6 +126,7 @@ class Training(Section):
     lr: Annotated[Number, Field(gt=0)] = 0.003
     embedding_lr: Annotated[Number, Field(gt=0)] | None = None
     weight_decay: Annotated[Number, Field(ge=0)] = 0
+    embedding_weight_decay: Annotated[Number, Field(ge=0)] = 0
     patience: Count | None = None
     precision: Literal["fp32", "tf32", "bf16"] = "fp32"
 

@@ -35,7 +35,7 @@ _FIXED = {
 _IN_THE_LOSS = ("task.loss", "task.class_weights", "task.negatives")
 _SIZELESS = {
     "seed": True,
-    "training": {"lr", "embedding_lr", "weight_decay", "patience", "epochs"},
+    "training": {"lr", "embedding_lr", "weight_decay", "embedding_weight_decay", "patience", "epochs"},
     "task": {"class_weights"},
 }
 

@@ -53,10 +53,13 @@ class _Reaching(torch.autograd.Function):
 class _Objective(nn.Module):
     """The module that DDP wraps. It returns a batch's loss."""
 
-    def __init__(self, network: nn.Module, loss: Callable[[Batch], Tensor]) -> None:
+    def __init__(self, network: nn.Module, loss: Callable[[Batch], Tensor], device: torch.device) -> None:
         super().__init__()
         self.network, self._loss = network, loss
         self.trainable = [each for each in network.parameters() if each.requires_grad]
+        if not self.trainable:  # Only embeddings are learned. DDP needs a parameter, and the losses need its bucket.
+            self.placeholder = nn.Parameter(torch.zeros(1, device=device))
+            self.trainable = [self.placeholder]
 
     def forward(self, batch: Batch | None) -> Tensor:
         """Return the loss, or a zero, as a function of every parameter, since DDP waits for a gradient of each."""
@@ -71,8 +74,8 @@ class Replica:
     A step that is abandoned needs no clean-up, unless its backward pass raised.
     """
 
-    def __init__(self, network: nn.Module, loss: Callable[[Batch], Tensor], shards: int) -> None:
-        self._parameters = (objective := _Objective(network, loss)).trainable
+    def __init__(self, network: nn.Module, loss: Callable[[Batch], Tensor], shards: int, device: torch.device) -> None:
+        self._parameters = (objective := _Objective(network, loss, device)).trainable
         small = sum(parameter.numel() for parameter in self._parameters) <= MOST_PARAMETERS_IN_FLOAT64
         self._sum_dtype = torch.float64 if shards > 2 and small else torch.float32
         self._losses = torch.zeros(shards, device=self._parameters[0].device)

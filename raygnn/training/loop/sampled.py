@@ -48,7 +48,7 @@ class SampledSteps:
         self._network, self._task, self._setup, self._device = network, task, setup, device
         schedule = setup.schedule
         self._replica = (
-            Replica(nn.ModuleList([network, task]), self._loss, schedule.shards) if schedule.epochs else None
+            Replica(nn.ModuleList([network, task]), self._loss, schedule.shards, device) if schedule.epochs else None
         )
         self._stagings: list[Staging] = []
         self._loader: Loader | None = None

@@ -69,7 +69,9 @@ class Trainer:
             self.network.compile_kernels()
         self.task = build_head(setup.objective, self._try_out()).to(device)
         self._width = self.network.hidden_width(device)
-        self._optimizer = torch.optim.Adam(self._trainable(), setup.lr, weight_decay=setup.weight_decay, fused=True)
+        self._optimizer = torch.optim.Adam(
+            [{"params": self._trainable()}], setup.lr, weight_decay=setup.weight_decay, fused=True
+        )
         named = self.network.module.named_parameters() if setup.weight_decay else ()
         self._unreached = [parameter for name, parameter in named if name in setup.model_config.unreached]
         self._sampled = None if setup.is_full_graph else SampledSteps(self.network, self.task, setup, device)
@@ -282,7 +284,7 @@ class Trainer:
     def _trainable(self) -> list[nn.Parameter]:
         trainable = [each for part in (self.network, self.task) for each in part.parameters() if each.requires_grad]
         name = type(self.network.module).__name__
-        if not trainable:
+        if not trainable and not any(self._setup.dims.learned):
             raise InputError(f"model: {name} has no parameters to train")
         if any(map(nn.parameter.is_lazy, trainable)):
             raise InputError(f"model: {name} has a lazy layer that forward does not use. Give it its input size")
