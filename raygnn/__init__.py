@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from raygnn.api.training import train
     from raygnn.api.tuning import Search, tune
     from raygnn.jobs.saved.run import Run, load_run
+    from raygnn.models.mlp import NodeMLP
     from raygnn.models.typed import TypedGNN
     from raygnn.reporting.report import Report
     from raygnn.spec.errors import InputError, RunError
@@ -32,6 +33,7 @@ __all__ = [
     "InputError",
     "JobSpec",
     "Loader",
+    "NodeMLP",
     "Plan",
     "Report",
     "Run",
@@ -61,6 +63,7 @@ _HOMES = {
     "InputError": "spec.errors",
     "JobSpec": "spec.job",
     "Loader": "api.loading",
+    "NodeMLP": "models.mlp",
     "Plan": "api.planning",
     "Report": "reporting.report",
     "Run": "jobs.saved.run",

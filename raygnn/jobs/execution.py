@@ -171,7 +171,7 @@ class Execution:
 
     def _samples_to_evaluate(self, schedule: Schedule) -> bool:
         """Whether validation during training leaves some neighbours out."""
-        return not self._spec.training.is_full_graph and bool((np.hstack(schedule.eval_num_neighbors) >= 0).any())
+        return not self._spec.training.is_full_graph and any(np.max(hop) >= 0 for hop in schedule.eval_num_neighbors)
 
     def _train(self, session: "JobSession", tracker: ProgressTracker, saver: Saver, settings: dict[str, Any]) -> None:
         from raygnn.control.training import TrainingController

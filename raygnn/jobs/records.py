@@ -23,7 +23,8 @@ def resolved_spec(job: Job, store: Location, layout: Layout, output: Location) -
     spec, values = job.spec, job.spec.to_dict()
     del values["callbacks"], values["tune"]  # They do not decide the result, and their arguments may be secrets.
     values["model"]["layers"] = spec.num_layers
-    values["training"] |= {"num_neighbors": spec.num_neighbors, "eval_num_neighbors": spec.eval_num_neighbors}
+    if spec.num_layers:
+        values["training"] |= {"num_neighbors": spec.num_neighbors, "eval_num_neighbors": spec.eval_num_neighbors}
     if job.data is not None or has_tables_in_memory(job.spec.graph, job.spec.task):
         values["graph"] = {"store": str(store), "static": spec.graph.static}
         values["task"]["labels"] = values["task"]["negatives"]["hard"] = None

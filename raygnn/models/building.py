@@ -13,7 +13,7 @@ from torch_geometric.nn import Sequential
 from raygnn.models.compilation import compiled_in_place
 from raygnn.models.config import ModelConfig
 from raygnn.models.dims import ModelDims
-from raygnn.models.networks import HeterogeneousNetwork, HomogeneousNetwork, Network
+from raygnn.models.networks import HeterogeneousNetwork, HomogeneousNetwork, MlpNetwork, Network
 from raygnn.models.user.errors import users_code
 from raygnn.models.user.network import UserNetwork
 from raygnn.models.user.shipping import copied, script_as_imported, unpack
@@ -65,6 +65,8 @@ def build_network(model_config: ModelConfig, dims: ModelDims, seed: int) -> Netw
     module = build_module(model_config)
     if model_config.built_in is None:
         return UserNetwork(module, dims, model_config.call, model_config.trimming)
+    if model_config.is_mlp:
+        return MlpNetwork(module, dims)
     built_in = model_config.homogeneous
     return HeterogeneousNetwork(module, dims) if built_in is None else HomogeneousNetwork(built_in, module, dims)
 

@@ -8,12 +8,12 @@ from raygnn.models.builtin.base import BuiltInModel, heterogeneous_models, model
 from raygnn.models.dims import ModelDims
 from raygnn.models.traits import Call, Trimming
 from raygnn.spec.errors import InputError, listing
+from raygnn.spec.job import BUILT_IN_DEFAULTS, Model
 
 if TYPE_CHECKING:
     from raygnn.models.code.sources import Sources
-    from raygnn.spec.job import Model
 
-TYPED_MODEL = "raygnn:TypedGNN"
+TYPED_MODEL, MLP_MODEL = "raygnn:TypedGNN", "raygnn:NodeMLP"
 
 
 @dataclass(frozen=True)
@@ -60,9 +60,14 @@ class ModelConfig:
         return self.built_in is not None and self.import_path == TYPED_MODEL
 
     @property
+    def is_mlp(self) -> bool:
+        """Whether the model is the built-in `NodeMLP`, which passes no messages."""
+        return self.built_in is not None and self.import_path == MLP_MODEL
+
+    @property
     def homogeneous(self) -> BuiltInModel | None:
         """The built-in model, if the job runs its PyG class and not `TypedGNN`."""
-        return None if self.built_in is None or self.is_typed else model_named(self.built_in)
+        return None if self.built_in is None or self.is_typed or self.is_mlp else model_named(self.built_in)
 
     def first_sum(self, hops: int, *, trains: bool) -> str | None:
         """Return the aggregate of features that is all that the model needs of the last of these `hops`, or None."""
@@ -73,9 +78,11 @@ class ModelConfig:
         return kinds.pop() if len(kinds) == 1 else None
 
 
-def built_in_config(model: "Model", layers: int, dims: ModelDims) -> ModelConfig:
+def built_in_config(model: Model, layers: int, dims: ModelDims) -> ModelConfig:
     """Choose the class for `model.name`: PyG's own where that covers the graph, and otherwise `TypedGNN`."""
     assert model.name is not None
+    if layers == 0:
+        return _without_layers(model, dims)
     built_in = model_named(model.name)
     args: dict[str, Any] = {
         "in_channels": dims.widths[0],
@@ -101,3 +108,34 @@ def built_in_config(model: "Model", layers: int, dims: ModelDims) -> ModelConfig
         "out_types": [dims.node_types[each] for each in dims.wanted],
     }
     return ModelConfig(TYPED_MODEL, args, model.name)
+
+
+def _without_layers(model: Model, dims: ModelDims) -> ModelConfig:
+    """Describe a `NodeMLP`. In a task on edges, a type that has only learned embeddings outputs them as they are."""
+    widths = {dims.node_types[at]: dims.widths[at] for at in dims.wanted}
+    for name, width in model.embeddings.items() if isinstance(model.embeddings, dict) else ():
+        if width and name not in widths:
+            raise InputError(f"model.embeddings: with model.layers 0, {name!r} does not affect the task. Remove it")
+    is_embedding = [dims.outputs is None and dims.learned[at] and not dims.features[at] for at in dims.wanted]
+    embedded = {name: width for (name, width), is_one in zip(widths.items(), is_embedding, strict=True) if is_one}
+    if len(set(embedded.values())) > 1:
+        raise InputError(
+            f"model.embeddings: with model.layers 0, those of {' and '.join(embedded)} are compared with each other. "
+            "Give them one width"
+        )
+    hidden = model.hidden or BUILT_IN_DEFAULTS["hidden"]
+    outputs = dims.outputs or max(embedded.values(), default=hidden)
+    if embedded == widths and model.hidden not in (None, outputs):
+        raise InputError(
+            f"model.hidden: with model.layers 0 and no features, a node's output is its learned embedding, of width "
+            f"{outputs}. Remove this key, and set the width with model.embeddings"
+        )
+    default_dropout = 0.0 if embedded else BUILT_IN_DEFAULTS["dropout"]
+    args = {
+        "in_channels": widths,
+        "hidden_channels": outputs if embedded == widths else hidden,
+        "out_channels": outputs,
+        "dropout": default_dropout if model.dropout is None else model.dropout,
+        "embedding_types": list(embedded),
+    }
+    return ModelConfig(MLP_MODEL, args, model.name)

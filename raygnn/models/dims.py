@@ -47,7 +47,10 @@ class ModelDims:
         return cls(
             names,
             [each.features.width for each in manifest.node_types],
-            [model.learned_width(each.name, each.features.width) for each in manifest.node_types],
+            [  # Without layers, only the task's own types affect it.
+                model.learned_width(each.name, each.features.width) * (model.layers != 0 or at in targets.node_types)
+                for at, each in enumerate(manifest.node_types)
+            ],
             [name.triple for name in manifest.edge_names],
             [each.columns.width for each in manifest.edge_types],
             [each.columns.weight for each in manifest.edge_types],

@@ -1,4 +1,4 @@
-"""`Network` runs a plain PyG module on a sampled `Batch`. The two here are for built-in models.
+"""`Network` runs a plain PyG module on a sampled `Batch`. Those here are for built-in models.
 
 They use the module's parameters with fused aggregations, and each layer computes only the rows that the next needs.
 """
@@ -72,6 +72,11 @@ class Network(nn.Module):
 
 
 class BuiltInNetwork(Network):
+    def __init__(self, module: nn.Module, dims: ModelDims) -> None:
+        super().__init__(module, dims)
+        # A model of learned embeddings alone has no weights, but the optimiser and DDP each need a parameter.
+        self.placeholder = None if list(module.parameters()) else nn.Parameter(torch.zeros(0))
+
     @property
     def takes_indexed_rows(self) -> bool:
         return self.dims.widths == self.dims.features
@@ -79,6 +84,25 @@ class BuiltInNetwork(Network):
     def _dropout(self, key: int, ids: Tensor) -> Dropout | None:
         p = self.module.dropout.p
         return Dropout(p, key, ids) if self.training and p else None
+
+
+class MlpNetwork(BuiltInNetwork):
+    """Runs `NodeMLP`, on batches that have no edges."""
+
+    def with_embeddings(self, batch: Batch) -> tuple[Encoded, Tensor]:
+        module, out, hidden = self.module, {}, []
+        for at, node_type in enumerate(self.dims.wanted):
+            nodes, name = batch.nodes[node_type], str(at)
+            dropout = self._dropout(derive_key(batch.key, "nodes", 0, node_type), nodes.input_id)
+            if name in module.inputs:
+                h = project(nodes.features, module.inputs[name].weight, module.inputs[name].bias).float()
+                h = relu_dropout_(h, dropout)
+                out[node_type] = module.outputs[name](h)
+            else:
+                h = nodes.dense
+                out[node_type] = h * dropout.mask(slice(None), h.shape[1]) if dropout else h
+            hidden.append(h)
+        return out, hidden[0]
 
 
 class HomogeneousNetwork(BuiltInNetwork):

@@ -38,7 +38,7 @@ def _first_sum(schedule: Schedule, model: ModelConfig) -> str | None:
 
 def _is_asked_for(spec: JobSpec) -> bool:
     in_use = _lists(spec.eval_num_neighbors) + (_lists(spec.num_neighbors) if spec.training.epochs else [])
-    return any(hops[-1] == -1 and all(hops) for hops in in_use)
+    return any(hops[-1:] == [-1] and all(hops) for hops in in_use)
 
 
 def _obstacle(spec: JobSpec, graph: Dimensions, first_sum: str | None) -> str | None:

@@ -29,14 +29,15 @@ from raygnn.spec.search import Tune
 from raygnn.spec.task import Task, check_import_path
 
 SPEC_VERSION = 1
-_BUILT_IN_DEFAULTS = {"name": "sage", "hidden": 128, "dropout": 0.5, "heads": 1}
+BUILT_IN_DEFAULTS: dict[str, Any] = {"name": "sage", "hidden": 128, "dropout": 0.5, "heads": 1}
 DEFAULT_WIDTH = 64  # The width of learned embeddings, and of a user's module's output in a task on edges.
 MOST_TRAINERS, MOST_SAMPLERS = 4096, 256
 _MOST_WIDTH, _MOST_OWN_LAYERS = 2**16, 1024
+_NO_MESSAGES = "is for message passing, and model.layers is 0. Remove it"
 
 FanOuts = list[int] | dict[str, list[int]]
 """The number of neighbours to sample at each hop, as PyG's `num_neighbors`: one list, or a list for each edge type."""
-_Layers = Annotated[Positive, AtMost(64)]
+_Layers = Annotated[Whole, Field(ge=0), AtMost(64)]
 _Width = Annotated[Positive, AtMost(_MOST_WIDTH)]
 _TrainerCount = Annotated[Positive, AtMost(MOST_TRAINERS)]
 _TIMEOUT = AtMost(10**9)  # 31 years. The system's clocks overflow not far beyond it.
@@ -66,7 +67,10 @@ class Model(Section):
     def spelled_out(cls, given: Any) -> Any:
         given = {"import" if ":" in given else "name": given} if isinstance(given, str) else given
         if isinstance(given, dict) and given.get("import") is None:
-            return _BUILT_IN_DEFAULTS | {key: value for key, value in given.items() if value is not None}
+            # Without layers, the defaults depend on whether the nodes have features: see `models.config`.
+            left_open = ("hidden", "dropout") if str(given.get("layers")) == "0" else ()
+            defaults = {key: value for key, value in BUILT_IN_DEFAULTS.items() if key not in left_open}
+            return defaults | {key: value for key, value in given.items() if value is not None}
         return given
 
     def learned_width(self, node_type: str, features: int) -> int:
@@ -91,7 +95,7 @@ class Model(Section):
             check_import_path(self.import_path, "import", "my.models:Net")
             if isinstance(layers := self.args.get("num_layers"), int) and layers > _MOST_OWN_LAYERS:
                 raise KeyProblem("args.num_layers", f"may be {_MOST_OWN_LAYERS:,} at most. Lower it")
-            for key in _BUILT_IN_DEFAULTS:
+            for key in BUILT_IN_DEFAULTS:
                 if getattr(self, key) is not None:
                     raise KeyProblem(key, "is for built-in models. Your own model takes its settings in args")
         elif self.args:
@@ -100,7 +104,18 @@ class Model(Section):
             raise KeyProblem("heads", f"only {alternatives(models)} has heads, and this model is {self.name}")
         elif self.hidden and self.heads and self.hidden % self.heads:
             raise KeyProblem("heads", f"must divide hidden, which is {self.hidden}")
+        if self.layers == 0:
+            self._check_without_layers()
         return self
+
+    def _check_without_layers(self) -> None:
+        if self.import_path is not None:
+            raise KeyProblem(
+                "layers", "0 is for built-in models. To give your own no edges, set 1, and training.num_neighbors: [0]"
+            )
+        for key, is_given in (("heads", self.heads != 1), ("bases", self.bases is not None)):
+            if is_given:
+                raise KeyProblem(key, _NO_MESSAGES)
 
 
 def _models_with(key: str) -> list[str]:
@@ -292,7 +307,9 @@ class JobSpec(Section):
     def num_layers(self) -> int:
         """The model's depth: `model.layers`, or else the number of fan-outs, `model.args.num_layers`, or 2."""
         in_args = self.model.args.get("num_layers")
-        return self.model.layers or self.training.hops or (in_args if isinstance(in_args, int) else 0) or 2
+        if self.model.layers is not None:
+            return self.model.layers
+        return self.training.hops or (in_args if isinstance(in_args, int) else 0) or 2
 
     @property
     def num_neighbors(self) -> FanOuts:
@@ -313,6 +330,8 @@ class JobSpec(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.num_layers == 0:
+            self._check_without_layers()
         for key in ("num_neighbors", "eval_num_neighbors"):
             for fan_outs in (each for each in _lists(getattr(self, key)) if len(each) != self.num_layers):
                 raise KeyProblem(
@@ -353,3 +372,16 @@ class JobSpec(Section):
                 "Raise it, or lower resources.trainers",
             )
         return self
+
+    def _check_without_layers(self) -> None:
+        training = self.training
+        for key, is_given in (
+            ("training.num_neighbors", training.num_neighbors is not None),
+            ("training.eval_num_neighbors", training.eval_num_neighbors is not None),
+            ("training.sampling", training.sampling not in ("auto", "uniform")),
+            ("training.mode", training.is_full_graph),
+            ("task.inference", self.task.inference == "layerwise"),
+            ("resources.graph_on", self.resources.graph_on == "device"),
+        ):
+            if is_given:
+                raise KeyProblem(key, _NO_MESSAGES)

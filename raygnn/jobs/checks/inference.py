@@ -18,7 +18,7 @@ _MOST_SHIFT = 0.1  # by how much sampling may raise a self loop's share of a nod
 def ends_layerwise(job: Job, manifest: Manifest, say: Callable[[str], None]) -> bool:
     """Tell whether a training job's final predictions are layer-wise, and `say` why if it falls back to sampling."""
     spec = job.spec
-    if spec.training.is_full_graph or spec.task.inference == "sampled" or manifest.is_timed:
+    if spec.training.is_full_graph or spec.task.inference == "sampled" or manifest.is_timed or not spec.num_layers:
         return spec.training.is_full_graph
     setup = job.setup(manifest, 1)
     reason = _difference_in_sampling(setup) if spec.task.inference == "auto" else None
@@ -43,7 +43,7 @@ def predicts_layerwise(
     """
     spec, reason = job.spec, None
     method = spec.task.inference if "task.inference" in changed and spec.task.inference != "auto" else None
-    if (method or recorded) == "sampled" or model.trained.is_timed:
+    if (method or recorded) == "sampled" or model.trained.is_timed or not spec.num_layers:
         return False
     resampled = sorted(key for key in changed if key.startswith(_SAMPLING_KEYS))
     if method is None and resampled and _leaves_some_out(spec.eval_num_neighbors):

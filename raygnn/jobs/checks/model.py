@@ -22,6 +22,8 @@ _LARGEST_EXACT = {"float32": 2**24, "float16": 2**11, "bfloat16": 2**8}
 def check_model(job: "Job", setup: TrainerSetup) -> list[str]:
     """Raise if a training job would produce a wrong model. Otherwise return notes on the model for the log."""
     spec, traits, manifest = job.spec, job.traits(setup.manifest), setup.manifest
+    if setup.model_config.is_mlp:
+        return ["model.layers is 0, so the model sees each node's own inputs, and no edge carries a message."]
     name, notes = _name(spec), _check_edge_features(spec, setup, traits)
     if any(setup.dims.edge_weights) and not setup.schedule.weighs_messages and _takes_all(spec, setup):
         users = alternatives([each for each, model in all_models().items() if model.uses_edge_weights])

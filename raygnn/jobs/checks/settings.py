@@ -52,7 +52,7 @@ def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[st
     ]
     if is_new:
         notes += check_model(job, setup)
-    *inner, last = (np.max(hop) for hop in schedule.num_neighbors)
+    *inner, last = (np.max(hop) for hop in schedule.num_neighbors or [0])
     reason = obstacle_to_stored_sum(spec, manifest, schedule, setup.model_config)
     if is_new and reason and last < 0 <= max(inner, default=-1):
         notes.append(f"Each batch reads every edge of its last hop. There is no stored sum, since {reason}.")

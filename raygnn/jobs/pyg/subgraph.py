@@ -31,7 +31,10 @@ class PygSubgraph:
         for store, nodes, x in zip(self.nodes, subgraph.nodes, features, strict=True):
             store.num_nodes, store.batch_size = len(nodes.n_id), int(nodes.hop_ends[0])
             store.x = _tensor(x) if x.shape[1] else None
-        for store, edges, kind in zip(self.edges, subgraph.edges, manifest.edge_types, strict=True):
+        if not subgraph.edges:
+            for store in self.edges:
+                store.edge_index = torch.empty(2, 0, dtype=torch.int64)
+        for store, edges, kind in zip(self.edges, subgraph.edges, manifest.edge_types, strict=False):
             targets = np.repeat(np.arange(len(edges.degree)), np.diff(edges.indptr))
             store.edge_index = torch.from_numpy(np.stack([edges.source, targets]))
             for column in (each for each in ("attr", "weight") if getattr(edges, each) is not None):

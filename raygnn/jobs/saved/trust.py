@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 TO_TRUST = "If you trust the run, pass --trust-code, or trust_code=True to raygnn.load_run or raygnn.predict"
 _PLAIN_TEXT = re.compile(r"[\w .,+-]*")
-_TYPE_NAMES = ("metadata", "in_channels")  # Node and edge types may be called anything.
+_TYPE_NAMES = ("metadata", "in_channels", "embedding_types")  # Node and edge types may be called anything.
 
 
 @dataclass(frozen=True)

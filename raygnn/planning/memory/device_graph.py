@@ -18,6 +18,8 @@ _SHARE_BESIDE_UNKNOWN_MODEL = 0.5  # of the memory that the model is not expecte
 
 def obstacle_to_device(manifest: Manifest, schedule: Schedule) -> str | None:
     """Return why a job's neighbours cannot be sampled on a device, as a clause to follow "since", or None."""
+    if not schedule.num_neighbors:
+        return "the model has no layers"
     if manifest.is_timed:
         return "sampling is temporal"
     for name, edge_type in zip(short_names(manifest.edge_names), manifest.edge_types, strict=True):

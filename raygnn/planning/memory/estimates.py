@@ -287,7 +287,7 @@ class Estimates:
         """The size of one shard's sampled subgraph, without node features, in Ray's object store."""
         graph, shapes = self.workload.graph, (self.workload.training, self.workload.evaluation)
         # Every edge type has an offset and a degree for each expanded node of its target type, even without edges.
-        per_target = 8 + 8 * -(-graph.edge_types // max(1, len(graph.node_types)))
+        per_target = 8 + 8 * self.model.passes_messages * -(-graph.edge_types // max(1, len(graph.node_types)))
         per_edge = 4 + 4 * graph.edge_features
         return max(4 * shape.nodes[-1] + per_target * shape.nodes[-2] + per_edge * shape.edges[-1] for shape in shapes)
 

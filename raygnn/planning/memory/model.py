@@ -68,6 +68,7 @@ class ModelSize:
     learned_planes: int = 0
     """The arrays that are kept for each embedding table: the values, and in training the optimiser's state."""
     trial: ModelTrial | None = None
+    passes_messages: bool = True
 
     @classmethod
     def of(cls, spec: JobSpec, graph: Dimensions, trial: ModelTrial | None = None) -> "ModelSize":
@@ -82,11 +83,25 @@ class ModelSize:
         is_typed = has_types or (built_in is not None and built_in.pyg_class is None)
         outputs = hidden if spec.task.on_edges or is_typed else graph.classes
         widths, heads = [inputs, *[hidden] * (spec.num_layers - 1), outputs], model.heads or 1
+        if not spec.num_layers:
+            outputs = max([hidden, *learned]) if spec.task.on_edges else graph.classes
+            widths = [inputs, hidden, outputs] if graph.features or not spec.task.on_edges else [inputs, inputs]
         # Without a trial, a layer is taken to have a matrix for each edge type, and one for a node's own row.
-        matrices = (graph.edge_types + 1) * sum(before * after for before, after in pairwise(widths))
+        edge_types = graph.edge_types if spec.num_layers else 0
+        matrices = (edge_types + 1) * sum(before * after for before, after in pairwise(widths))
         parameters, weights = (trial.parameters, trial.weights) if trial else (matrices, 4 * matrices)
         planes = PLANES if spec.training.epochs else 1
-        return cls(None if is_typed else built_in, widths, heads, parameters, weights, learned, planes, trial)
+        return cls(
+            None if is_typed else built_in,
+            widths,
+            heads,
+            parameters,
+            weights,
+            learned,
+            planes,
+            trial,
+            spec.num_layers > 0,
+        )
 
     def layers(self, sparse_input: bool) -> list[LayerShape]:
         last = len(self.widths) - 2
@@ -117,7 +132,8 @@ class ModelSize:
     def needs_trial(self, workload: Workload) -> bool:
         """Tell whether a built-in model could take enough memory to matter, with rows for all its nodes and edges."""
         graph, shapes = workload.graph, (workload.training, workload.evaluation)
-        rows = max(2 * graph.edge_types * shape.nodes[-1] + shape.edges[-1] for shape in shapes)
+        edge_types = graph.edge_types if self.passes_messages else 1
+        rows = max(2 * edge_types * shape.nodes[-1] + shape.edges[-1] for shape in shapes)
         widths = sum(self.widths[graph.sparse : -1]) + self.heads * self.widths[-1]
         return 4 * rows * widths + 8 * self.weights > _NEGLIGIBLE
 

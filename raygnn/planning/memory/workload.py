@@ -54,7 +54,7 @@ class TypedShape:
     @classmethod
     def of(cls, graph: "Subgraph", manifest: Manifest) -> "TypedShape":
         edges, reached = [], []
-        for each, kind in zip(graph.edges, manifest.edge_types, strict=True):
+        for each, kind in zip(graph.edges, manifest.edge_types, strict=False):
             ends, has_edges = graph.nodes[kind.target_type].hop_ends[:-1], np.diff(each.indptr) > 0
             edges.append(each.indptr[ends].tolist())
             reached.append([int(np.count_nonzero(has_edges[:end])) for end in ends])
@@ -66,7 +66,7 @@ class TypedShape:
         return sum(each[-1] for each in (*self.nodes, *self.edges))
 
     def totals(self) -> "ShardShape":
-        nodes, edges = (np.sum(each, axis=0).tolist() for each in (self.nodes, self.edges))
+        nodes, edges = (np.sum(each, axis=0).tolist() for each in (self.nodes, self.edges or [[0]]))
         return ShardShape(nodes, edges)
 
 
@@ -270,6 +270,8 @@ def _guess_shape(
     """Estimate a shard's size. With `once_a_hop`, as in shards that predict, a node may appear again at each hop."""
     frontier = float(seeds if graph.timed else min(seeds, graph.nodes))  # With times, nodes come more than once.
     nodes, edges = [int(frontier)], [0]
+    if not fan_outs:
+        return ShardShape(nodes * 2, edges)
     for each in fan_outs:
         # Edges lead to nodes of more than average degree, so a fan-out is taken to be reached.
         counts = each if isinstance(each, list) else [each]

@@ -103,7 +103,7 @@ def shard_seeds(manifest: Manifest, schedule: Schedule, all_seeds: Seeds, step: 
         key = key if step.learns else derive_key(schedule.seed, "timed")
     elif step.is_final:
         key = derive_key(schedule.seed, "final")
-    hides = step.learns and targets.holds_out_edges
+    hides = step.learns and targets.holds_out_edges and bool(schedule.num_neighbors)
     return ShardSeeds(
         seeds, ends, key, before, _hidden(manifest, all_seeds.take(step.split, positions)) if hides else {}
     )

@@ -58,7 +58,10 @@ class SampledEdges:
 
 @dataclass(frozen=True)
 class Subgraph:
-    """A sampled subgraph. `nodes` has an entry for each node type of the store, and `edges` for each edge type."""
+    """A sampled subgraph. `nodes` has an entry for each node type of the store, and `edges` for each edge type.
+
+    A subgraph of no hops has no `edges` at all. Its nodes are described as after one hop that found nothing.
+    """
 
     nodes: list[SampledNodes]
     edges: list[SampledEdges]
@@ -155,14 +158,14 @@ class SubgraphSampler:
         hidden: Mapping[int, np.ndarray],
         context: Mapping[int, np.ndarray],
     ) -> Subgraph:
-        edge_types = range(len(self._samplers))
+        edge_types = range(len(self._samplers) if fan_outs else 0)
         queries, hops = [self._query(index, hidden) for index in edge_types], [list[Any]() for _ in edge_types]
         for each in found:
             each.open_hop()
         places = {node_type: found[node_type].add(nodes, before.get(node_type)) for node_type, nodes in seeds.items()}
         for node_type, nodes in context.items():
             found[node_type].add(nodes, None, in_context=True)
-        for hop, fan_out in enumerate(fan_outs):
+        for hop, fan_out in enumerate(fan_outs or [0]):
             for each in found:
                 each.open_hop()
             for index in edge_types:

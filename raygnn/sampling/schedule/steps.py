@@ -189,7 +189,7 @@ class StepRange:
 def without_last_hop(fan_outs: list[FanOut]) -> list[FanOut]:
     """Return a homogeneous graph's fan-outs with a last one of -1 changed to 0, unless another is 0 already."""
     hops = [hop[0] if isinstance(hop, list) else hop for hop in fan_outs]
-    return [*fan_outs[:-1], 0] if hops[-1] == -1 and all(hops) else fan_outs
+    return [*fan_outs[:-1], 0] if hops[-1:] == [-1] and all(hops) else fan_outs
 
 
 def _by_hop(fan_outs: "FanOuts", manifest: Manifest, key: str) -> list[FanOut]:

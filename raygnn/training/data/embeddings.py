@@ -49,7 +49,7 @@ class LearnedInputs:
         Types that are not among `only` get zeros instead. A type with neither features nor embeddings gets a constant
         1.
         """
-        dims, device = self._dims, batch.edges[0].source.device
+        dims, device = self._dims, batch.nodes[0].input_id.device
         types = [at for at, width in enumerate(dims.learned) if width and (only is None or at in only)]
         distinct = {at: np.unique(n_ids[at], return_inverse=True) for at in types}
         pulled, leaves, nodes = self.pull({at: each[0] for at, each in distinct.items()}), {}, list(batch.nodes)

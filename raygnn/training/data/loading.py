@@ -113,7 +113,7 @@ class Loader:
         with_sums: bool = False,
     ) -> Batch:
         """Load a subgraph, with any `seed_arrays`. Node types that are not among `only` get zeros for features."""
-        kinds = self.view.manifest.edge_types
+        kinds = self.view.manifest.edge_types if graph.edges else []
         degrees = {at: self._start_degrees(graph, at) for at in range(len(kinds)) if self.degrees}
         arrays: dict[tuple[str, int], np.ndarray | None] = {(name, -1): each for name, each in (seeds or {}).items()}
         for at, each in enumerate(graph.nodes):

@@ -32,7 +32,7 @@ class SmallShard:
         ]
         if request.has_stored_sum:
             nodes = [replace(each, neighbor_sum=self._dense(at)) for at, each in enumerate(nodes)]
-        edges = [self._edges(at) for at in range(len(request.dims.edge_types))]
+        edges = [self._edges(at) for at in range(len(self._shape.edges))]
         return Batch(nodes, edges, self._seeds(request.seeds) if request.seeds and learns else None, 0, 0)
 
     def _by_hop(self, totals: list[int]) -> list[int]:
