@@ -55,7 +55,7 @@ class ModelTrials:
             return self._job.tried(f"memory {on_gpus}", partial(_run_here, request))
         seeds = request.seeds and replace(request.seeds, objective=replace(request.seeds.objective, own_loss=None))
         request, config = replace(request, seeds=seeds), request.model_config
-        head = seeds and (seeds.objective.name, seeds.objective.decoder, seeds.negatives, seeds.in_shard)
+        head = seeds and (seeds.objective.name, seeds.objective.decoder, *seeds.of_negatives)
         modes = request.precision, on_gpus, request.embeddings, bool(request.training), bool(request.evaluation)
         key = fingerprints.of_value([raygnn.__version__, config, request.dims, request.features, head, modes])
         if (trial := self._cache.get(key)) is None or not _covers(trial, request):
@@ -93,7 +93,15 @@ def request_for_store(setup_for: Callable[[int], TrainerSetup], workload: Worklo
         setup.precision,
         on_gpus,
         workload.sum_bytes > 0,
-        TrialSeeds(setup.objective, count, negatives, schedule.in_shard_negatives),
+        TrialSeeds(
+            setup.objective,
+            count,
+            negatives,
+            schedule.in_shard_negatives,
+            schedule.shared_negatives,
+            schedule.group_size,
+            schedule.corrupts_sources,
+        ),
         setup.needs_weighted_degrees and any(setup.dims.edge_weights),
         setup.embeddings,
     )

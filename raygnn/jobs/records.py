@@ -55,6 +55,7 @@ def model_settings(setup: TrainerSetup, job: Job, positive: Any) -> dict[str, An
         "built_in": model_config.built_in,
         "task": spec.task.name,
         "decoder": spec.task.decoder,
+        "temperature": spec.task.temperature if spec.task.decoder == "cosine" else None,
         "num_neighbors": spec.eval_num_neighbors,
         "classes": setup.manifest.targets.classes,
         "positive": positive,

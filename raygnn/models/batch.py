@@ -117,6 +117,13 @@ class SeedBatch:
     x: Tensor | None = None
     negative: Tensor | None = None
     in_shard: Tensor | None = None
+    negative_source: Tensor | None = None
+    shared: Tensor | None = None
+    shared_source: Tensor | None = None
+    members: Tensor | None = None
+    """Shape [groups, links of the largest]: each group's links, padded. None if all groups have equally many."""
+    slot: Tensor | None = None
+    """Each link's place in the flattened `members`."""
 
 
 @dataclass(frozen=True)

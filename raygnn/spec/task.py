@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from pydantic_core import PydanticKnownError
 
 from raygnn.spec.errors import alternatives
-from raygnn.spec.fields import Count, KeyProblem, Listed, Section, Whole
+from raygnn.spec.fields import Count, KeyProblem, Listed, Number, Section, Whole
 from raygnn.spec.tables import LabelTable, PairTable
 
 LabelType = Literal["class", "multilabel", "number", "link"]
@@ -62,8 +62,8 @@ TASKS = {
     "link_prediction": TaskDescription(
         {"link": "raygnn.tasks.link_prediction:LinkPrediction"},
         on_edges=True,
-        keys=("negatives", "decoder", "rev_edge_types", "ranking", "k"),
-        losses=("bce", "softmax"),
+        keys=("negatives", "decoder", "temperature", "rev_edge_types", "ranking", "rank", "k"),
+        losses=("bce", "softmax", "bpr"),
     ),
 }
 """Every value of `task.name`. Add new tasks at the end: `first_task_for` depends on the order."""
@@ -98,13 +98,23 @@ class Negatives(Section):
     """`task.negatives`: the non-edges that each link is trained against. A number alone stands for `uniform`."""
 
     uniform: Annotated[Whole, Field(ge=0, le=10_000)] = 1
+    shared: Annotated[Whole, Field(ge=0, le=65_536)] = 0
+    group: Annotated[Count, Field(le=65_536)] = 256
     in_shard: bool = False
     hard: PairTable | None = None
     hard_per_edge: Annotated[Count, Field(le=10_000)] = 1
 
     @classmethod
     def spelled_out(cls, given: Any) -> Any:
+        if isinstance(given, dict) and str(given.get("shared") or 0) != "0":
+            return {"uniform": 0} | given
         return given if isinstance(given, dict | Section) else {"uniform": given}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if not self.shared and self.group != Negatives.model_fields["group"].default:
+            raise KeyProblem("group", "is the number of links that share negatives. Set shared too, or remove it")
+        return self
 
 
 class Task(Section):
@@ -123,9 +133,11 @@ class Task(Section):
     balance: bool = False
     transform: Literal["log", "log1p"] | None = None
     negatives: Negatives = Field(default_factory=Negatives)
-    decoder: Literal["dot", "distmult"] = "dot"
+    decoder: Literal["dot", "cosine", "distmult", "transe", "complex"] = "dot"
+    temperature: Annotated[Number, Field(ge=1e-4, le=1e4)] = 0.1
     rev_edge_types: Annotated[list[str], Listed] | None = None
     ranking: bool = True
+    rank: Literal["targets", "both"] = "targets"
     k: Annotated[list[Count], Listed] = [10]
 
     @classmethod
@@ -156,10 +168,13 @@ class Task(Section):
         """Whether labels are read as numbers, rather than as the names of classes."""
         return self.takes("number")
 
-    @property
-    def uniform_negatives(self) -> int:
-        """How many negatives are drawn uniformly for each training seed."""
-        return self.negatives.uniform if self.accepts("negatives") else 0
+    def nodes_for(self, seeds: int) -> int:
+        """Return how many nodes' outputs a shard of this many training seeds needs, leaving out hard negatives."""
+        if not self.accepts("negatives"):
+            return seeds * (1 + self.on_edges)
+        negatives = self.negatives
+        drawn = seeds * negatives.uniform + -(-seeds // negatives.group) * negatives.shared
+        return 2 * seeds + drawn * (1 + (self.rank == "both"))
 
     def takes(self, label_type: LabelType) -> bool:
         return label_type in self.description.implementations
@@ -194,6 +209,8 @@ class Task(Section):
         if self.loss is not None and self.loss not in (losses := self.description.losses):
             choices = f", or choose {alternatives(losses)}" if losses else ""
             check_import_path(self.loss, "loss", f"my.losses:focal{choices}")
+        if self.decoder != "cosine" and self.temperature != Task.model_fields["temperature"].default:
+            raise KeyProblem("temperature", f"is for the cosine decoder, and this one is {self.decoder}. Remove it")
         if self.loss is not None and self.class_weights is not None:
             raise KeyProblem("class_weights", "is for the built-in loss. Weigh the classes inside your own")
         if self.balance and self.class_weights == "balanced":

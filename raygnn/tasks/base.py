@@ -27,6 +27,14 @@ CHECK_THE_LABELS = "Check the label and the split, and which values count as unl
 
 
 @dataclass(frozen=True)
+class DecoderConfig:
+    """A job's `task.decoder` and `task.temperature`."""
+
+    name: str = "dot"
+    temperature: float = 1.0
+
+
+@dataclass(frozen=True)
 class BaseTask(ABC):
     """One task, on the labels of one store.
 
@@ -123,10 +131,10 @@ class BaseTask(ABC):
     # The half that computes, on trainers.
 
     @abstractmethod
-    def build_decoder(self, name: str, width: int) -> "nn.Module":
+    def build_decoder(self, config: DecoderConfig, width: int) -> "nn.Module":
         """Build the module that `forward` applies to the model's outputs. `models.decoders.label_decoder` suits most.
 
-        `name` is `task.decoder`, and `width` is that of the model's outputs.
+        `width` is that of the model's outputs.
         """
 
     def forward(self, decoder: "nn.Module", h: "Encoded", seeds: "SeedBatch") -> "Tensor":
@@ -136,6 +144,10 @@ class BaseTask(ABC):
             return decoder(own)
         assert seeds.target is not None
         return decoder(own, h[edges.target_type].float().index_select(0, seeds.target), seeds.x, seeds.relation)
+
+    def training_outputs(self, decoder: "nn.Module", h: "Encoded", seeds: "SeedBatch") -> "list[Tensor]":
+        """Return one or more `out`s for a training step, whose loss is the mean of theirs."""
+        return [self.forward(decoder, h, seeds)]
 
     def query(self, decoder: Any, h: "Encoded", seeds: "SeedBatch") -> "Tensor":
         """Return a vector for each seed, whose dot product with a node's embedding is that node's score."""

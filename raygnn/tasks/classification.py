@@ -9,7 +9,7 @@ import pyarrow as pa
 from raygnn.graph.format.manifest import Manifest
 from raygnn.spec.errors import InputError, listing
 from raygnn.storage.npy import in_blocks
-from raygnn.tasks.base import CHECK_THE_LABELS, Baseline, BaseTask, MetricInputs, constant_baseline
+from raygnn.tasks.base import CHECK_THE_LABELS, Baseline, BaseTask, DecoderConfig, MetricInputs, constant_baseline
 from raygnn.tasks.classes import given_weights, positive_class
 from raygnn.tasks.confusion import confusion_matrix
 from raygnn.tasks.measures import AREAS, areas, macro_f1
@@ -122,7 +122,7 @@ class Classification(BaseTask):
             "scores": scores,
         }
 
-    def build_decoder(self, name: str, width: int) -> "nn.Module":
+    def build_decoder(self, config: DecoderConfig, width: int) -> "nn.Module":
         from raygnn.models.decoders import label_decoder
 
         return label_decoder(self.targets.edges, width, self.output_width)

@@ -11,7 +11,7 @@ from raygnn.models.user.errors import users_code
 from raygnn.models.user.shipping import unpack
 from raygnn.models.weights import split_weights
 from raygnn.spec.errors import InputError
-from raygnn.tasks.base import BaseTask
+from raygnn.tasks.base import BaseTask, DecoderConfig
 from raygnn.tasks.metrics import MetricState
 from raygnn.tasks.objective import Objective
 
@@ -57,6 +57,11 @@ class TaskHead(nn.Module):
             )
         return loss.mean() * len(out)
 
+    def training_loss(self, h: Encoded, seeds: SeedBatch) -> Tensor:
+        """Return the loss of a training shard, summed over its seeds."""
+        losses = [self.loss(out, seeds.y) for out in self._task.training_outputs(self.decoder, h, seeds)]
+        return losses[0] if len(losses) == 1 else torch.stack(losses).mean()
+
     def metric_state(self, out: Tensor, y: Tensor | None, rows: np.ndarray) -> MetricState:
         """Return the loss and the metric inputs of validation or test seeds. `rows` are their indices in the split."""
         inputs = self._task.metric_inputs(out, y, all_scores=self._objective.has_own_metric)
@@ -82,18 +87,18 @@ def build_head(objective: Objective, widths: list[int]) -> TaskHead:
     return TaskHead(objective, widths[0])
 
 
-def load_decoder(task: BaseTask, name: str, weights: dict[str, Tensor]) -> nn.Module:
-    """Build a task's decoder with trained weights, whose shapes give its width. `name` is `task.decoder`."""
+def load_decoder(task: BaseTask, config: DecoderConfig, weights: dict[str, Tensor]) -> nn.Module:
+    """Build a task's decoder with trained weights, whose shapes give its width."""
     widths = [weights[key].shape[1] for key in ("out.weight", "relations") if key in weights]
     with torch.random.fork_rng(devices=[]):
-        decoder = task.build_decoder(name, max(widths, default=0))
+        decoder = task.build_decoder(config, max(widths, default=0))
     decoder.load_state_dict(weights)
     return decoder.eval()
 
 
-def load_saved_decoder(task: BaseTask, name: str, weights: bytes, origin: str) -> nn.Module:
+def load_saved_decoder(task: BaseTask, config: DecoderConfig, weights: bytes, origin: str) -> nn.Module:
     """Load the decoder from the bytes of a run's safetensors file. `origin` names that file in an error."""
     try:
-        return load_decoder(task, name, split_weights(safetensors.torch.load(weights))[1])
+        return load_decoder(task, config, split_weights(safetensors.torch.load(weights))[1])
     except RuntimeError as error:
         raise InputError(f"{origin} does not load into the task's decoder: {error}") from None

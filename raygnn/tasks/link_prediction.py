@@ -7,7 +7,7 @@ import numpy as np
 
 from raygnn.graph.format.manifest import Manifest
 from raygnn.spec.errors import InputError
-from raygnn.tasks.base import Baseline, BaseTask, MetricInputs
+from raygnn.tasks.base import Baseline, BaseTask, DecoderConfig, MetricInputs
 from raygnn.tasks.measures import AREAS, areas
 
 if TYPE_CHECKING:
@@ -41,8 +41,13 @@ class LinkPrediction(BaseTask):
         return 1
 
     def check_options(self, options: "Task", schedule: "Schedule") -> None:
-        if not (schedule.uniform_negatives or schedule.hard_negatives or schedule.in_shard_negatives):
-            raise InputError("task.negatives: there are none to learn from. Raise uniform, or set in_shard or hard")
+        is_drawn = schedule.uniform_negatives or schedule.shared_negatives
+        if not (is_drawn or schedule.hard_negatives or schedule.in_shard_negatives):
+            raise InputError(
+                "task.negatives: there are none to learn from. Raise uniform, or set shared, in_shard or hard"
+            )
+        if schedule.corrupts_sources and not is_drawn:
+            raise InputError("task.rank: both needs negatives in place of sources too. Raise uniform, or set shared")
 
     def metric_names(self, options: "Task") -> list[str]:
         is_ranked = options.ranking and self.targets.can_rank
@@ -74,38 +79,47 @@ class LinkPrediction(BaseTask):
         sigmoid = np.exp(-np.logaddexp(0, -scores[:, 0].astype(np.float64)))
         return {"prediction": scores[:, 0] > 0, "score": sigmoid}
 
-    def build_decoder(self, name: str, width: int) -> "nn.Module":
-        from raygnn.models.decoders import Bilinear
+    def build_decoder(self, config: DecoderConfig, width: int) -> "nn.Module":
+        from raygnn.models.decoders import link_decoder
 
         assert self.targets.edges is not None
-        return Bilinear(self.targets.edges.relation_count, width, distmult=name == "distmult")
+        return link_decoder(config.name, config.temperature, self.targets.edges.relation_count, width)
 
-    def forward(self, decoder: "nn.Module", h: "Encoded", seeds: "SeedBatch") -> "Tensor":
-        import torch
+    def forward(self, decoder: Any, h: "Encoded", seeds: "SeedBatch") -> "Tensor":
+        from raygnn.tasks.link_scores import link_scores
 
         assert self.targets.edges is not None and seeds.target is not None
-        query, candidates = self.query(decoder, h, seeds), h[self.targets.edges.target_type].float()
-        targets = candidates.index_select(0, seeds.target)
-        columns = [(query * targets).sum(dim=1, keepdim=True)]
-        if seeds.negative is not None:
-            others = candidates.index_select(0, seeds.negative.clamp(min=0).flatten())
-            others = others.view(*seeds.negative.shape, query.shape[1])
-            columns.append((query[:, None] * others).sum(dim=2).masked_fill(seeds.negative < 0, -math.inf))
-        if seeds.in_shard is not None:
-            columns.append((query @ targets.t()).masked_fill(~seeds.in_shard, -math.inf))
-        return torch.cat(columns, dim=1)
+        query, keys = self.query(decoder, h, seeds), decoder.key(h[self.targets.edges.target_type].float())
+        return link_scores(decoder, query, keys, seeds, seeds.target, seeds.negative, seeds.shared, seeds.in_shard)
+
+    def training_outputs(self, decoder: Any, h: "Encoded", seeds: "SeedBatch") -> "list[Tensor]":
+        """Return each link against its negative targets and, with `task.rank: both`, against its negative sources."""
+        from raygnn.tasks.link_scores import link_scores
+
+        outputs = [self.forward(decoder, h, seeds)]
+        if seeds.negative_source is not None or seeds.shared_source is not None:
+            assert self.targets.edges is not None and seeds.target is not None
+            targets = h[self.targets.edges.target_type].float().index_select(0, seeds.target)
+            query, keys = decoder.inverse_query(targets, seeds.relation), decoder.key(h[self.targets.node_type].float())
+            outputs.append(
+                link_scores(decoder, query, keys, seeds, seeds.node, seeds.negative_source, seeds.shared_source)
+            )
+        return outputs
 
     def query(self, decoder: Any, h: "Encoded", seeds: "SeedBatch") -> "Tensor":
         return decoder.query(h[self.targets.node_type].float().index_select(0, seeds.node), seeds.relation)
 
     def loss(self, out: "Tensor", y: None, weight: "Tensor | None", name: str | None) -> "Tensor":
-        """Return the softmax loss, or by default binary cross-entropy in which a link weighs as all its negatives."""
+        """Return the loss that `name` names, by default `bce`. In that, a link weighs as all its negatives."""
+        import torch
         import torch.nn.functional as F
 
         if name == "softmax":
-            return (out.logsumexp(dim=1) - out[:, 0]).sum()
-        negatives = F.softplus(out[:, 1:]).sum(dim=1) / (out[:, 1:] != -math.inf).sum(dim=1).clamp(min=1)
-        return (F.softplus(-out[:, 0]) + negatives).sum() / 2
+            return F.cross_entropy(out, out.new_zeros(len(out), dtype=torch.int64), reduction="sum")
+        count = (out[:, 1:] != -math.inf).sum(dim=1).clamp(min=1)
+        if name == "bpr":
+            return (F.softplus(out[:, 1:] - out[:, :1]).sum(dim=1) / count).sum()
+        return (F.softplus(-out[:, 0]) + F.softplus(out[:, 1:]).sum(dim=1) / count).sum() / 2
 
     def loss_arguments(self, out: "Tensor", y: None) -> "tuple[Tensor, Tensor]":
         return out[:, 0], out[:, 1:]

@@ -8,7 +8,7 @@ import pyarrow as pa
 from raygnn.graph.format.manifest import Manifest
 from raygnn.spec.errors import InputError, listing
 from raygnn.storage.npy import in_blocks
-from raygnn.tasks.base import CHECK_THE_LABELS, Baseline, BaseTask, MetricInputs, constant_baseline
+from raygnn.tasks.base import CHECK_THE_LABELS, Baseline, BaseTask, DecoderConfig, MetricInputs, constant_baseline
 from raygnn.tasks.classes import given_weights
 from raygnn.tasks.measures import AREAS, areas, macro_f1
 
@@ -82,7 +82,7 @@ class MultiLabel(BaseTask):
         names = pa.array(self.targets.classes).take(np.nonzero(scores > 0.5)[1])
         return {"prediction": pa.ListArray.from_arrays(starts, names), "scores": scores}
 
-    def build_decoder(self, name: str, width: int) -> "nn.Module":
+    def build_decoder(self, config: DecoderConfig, width: int) -> "nn.Module":
         from raygnn.models.decoders import label_decoder
 
         return label_decoder(self.targets.edges, width, self.output_width)

@@ -1,11 +1,11 @@
 """What the trainers are told about the task. It holds plain values, so the driver builds it without torch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 from raygnn.graph.format.manifest import Targets
 from raygnn.models.config import PickledCode
-from raygnn.tasks.base import BaseTask
+from raygnn.tasks.base import BaseTask, DecoderConfig
 from raygnn.tasks.registry import task_for
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ class Objective:
     name: str
     task: BaseTask
     class_weights: list[float] | None = None
-    decoder: str = "dot"
+    decoder: DecoderConfig = field(default_factory=DecoderConfig)
     loss: str | None = None
     own_loss: PickledCode | None = None
     """The user's loss function, if `loss` names one."""
@@ -39,5 +39,5 @@ class Objective:
             is_requested = any(name == "mrr" or name.startswith("recall@") for name in options.metric)
             ranks = "always" if is_requested else "at the end"
         has_own_metric = any(":" in name for name in options.metric)
-        weights = task.class_weights(options)
-        return cls(options.name, task, weights, options.decoder, options.loss, own_loss, has_own_metric, ranks)
+        weights, decoder = task.class_weights(options), DecoderConfig(options.decoder, options.temperature)
+        return cls(options.name, task, weights, decoder, options.loss, own_loss, has_own_metric, ranks)

@@ -7,7 +7,7 @@ import numpy as np
 
 from raygnn.graph.format.manifest import Manifest
 from raygnn.spec.errors import InputError
-from raygnn.tasks.base import CHECK_THE_LABELS, Baseline, BaseTask, MetricInputs, constant_baseline
+from raygnn.tasks.base import CHECK_THE_LABELS, Baseline, BaseTask, DecoderConfig, MetricInputs, constant_baseline
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -51,7 +51,7 @@ class Regression(BaseTask):
         numbers = _INVERSES[self.targets.transform](scores.astype(np.float64))
         return {"prediction": numbers[:, 0] if numbers.shape[1] == 1 else numbers}
 
-    def build_decoder(self, name: str, width: int) -> "nn.Module":
+    def build_decoder(self, config: DecoderConfig, width: int) -> "nn.Module":
         from raygnn.models.decoders import Rescale, label_decoder
 
         rescale = Rescale(self.targets.mean, self.targets.scale)

@@ -42,7 +42,7 @@ class Interval(BaseTask):
     def prediction_columns(self, scores, positive):
         return {"prediction": scores.mean(axis=1), "interval": scores}
 
-    def build_decoder(self, name, width):
+    def build_decoder(self, config, width):
         return label_decoder(self.targets.edges, width, self.output_width)
 
     def loss(self, out, y, weight, name):

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from raygnn.models.building import build_module, build_network
 from raygnn.models.weights import split_weights
+from raygnn.tasks.base import DecoderConfig
 from raygnn.tasks.heads import load_decoder
 from raygnn.tasks.registry import task_for
 from tests.support.graphs import make_store, untidy_graph
@@ -84,7 +85,7 @@ def test_tasks_on_edges_learn_from_the_edges_own_features(ranks, tmp_path, name,
     )
     plain.load_state_dict(weights)
     h, (user, item) = plain(*stored_graph(store, {0: np.ones((24, 1), np.float32)})), data[BUYS].edge_index
-    out = load_decoder(task_for(name, store.manifest.targets), "", rest)(
+    out = load_decoder(task_for(name, store.manifest.targets), DecoderConfig(), rest)(
         h["user"][user], h["item"][item], data[BUYS].edge_attr
     ).detach()
     np.testing.assert_allclose(ours.scores, out if name == "edge_regression" else out.softmax(dim=1), atol=1e-4)

@@ -79,13 +79,15 @@ class Run:
         For a task on links or edges, it takes the outputs of the sources and of the targets.
         """
         from raygnn.runs.folder.saved_model import SavedModel
+        from raygnn.tasks.base import DecoderConfig
         from raygnn.tasks.heads import load_saved_decoder
         from raygnn.tasks.registry import task_for
 
         self._look_again()
         saved = SavedModel.read(self.path, self.result)
         task = task_for(saved.settings["task"], saved.trained.targets)
-        return load_saved_decoder(task, saved.settings["decoder"], saved.weights, str(saved.folder))
+        config = DecoderConfig(saved.settings["decoder"], saved.settings.get("temperature") or 1.0)
+        return load_saved_decoder(task, config, saved.weights, str(saved.folder))
 
     def __repr__(self) -> str:
         status = self.result["status"]

@@ -68,7 +68,7 @@ class WarmStart:
             | {"model.embeddings": (self.model.dims.learned, setup.dims.learned)}
             | {
                 "model": (settings["built_in"], setup.model_config.built_in),
-                "task.decoder": (settings["decoder"], setup.objective.decoder),
+                "task.decoder": (settings["decoder"], setup.objective.decoder.name),
             }
             | (sizes if setup.model_config.built_in else {})
         )

@@ -171,8 +171,7 @@ def guessing(graph: Dimensions, partitions: int) -> WorkloadOf:
     """Return a `WorkloadOf` that estimates from the graph's dimensions, for use before there is a store."""
 
     def workload_of(spec: JobSpec, shards: int) -> Workload:
-        seeds = 0 if spec.training.is_full_graph else -(-spec.training.batch_size // shards)
-        seeds *= 2 + spec.task.uniform_negatives if spec.task.on_edges else 1
+        seeds = 0 if spec.training.is_full_graph else spec.task.nodes_for(-(-spec.training.batch_size // shards))
         fan_outs: list[Sequence[FanOut]] = [
             list(map(list, zip(*each.values(), strict=True))) if isinstance(each, dict) else each
             for each in (spec.num_neighbors, spec.eval_num_neighbors)

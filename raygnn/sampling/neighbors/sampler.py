@@ -1,6 +1,7 @@
 """Sample one shard of a step: pick its seeds, and sample their subgraph."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -48,16 +49,26 @@ class SeedNodes:
         self.target_type = targets.edges.target_type if targets.edges else self.node_type
         self._seeds = seeds
 
-    def joined(self, values: np.ndarray | None = None) -> dict[int, np.ndarray]:
-        """Return these nodes, concatenated by node type. Given `values`, return each node's seed's value instead."""
-        by_type = defaultdict(list)
-        for _, node_type, nodes in self._parts():
-            each = nodes if values is None else np.broadcast_to(values, nodes.shape[::-1]).T
-            by_type[node_type].append(each[nodes >= 0])
-        return {node_type: np.concatenate(parts) for node_type, parts in by_type.items()}
+    def joined(self) -> dict[int, np.ndarray]:
+        """Return these nodes, concatenated by node type."""
+        return self._joined(lambda _, nodes: nodes)
+
+    def times(self, time: np.ndarray) -> dict[int, np.ndarray]:
+        """Return the time limit of each of `joined`, given each seed's.
+
+        Shared negatives must not see past any link of their group, and so are sampled as of its first. So is whatever
+        they are compared with, or a model could tell the two apart by how much history they have.
+        """
+        seeds = self._seeds
+        by_name = dict.fromkeys(("node", "target", "negative", "negative_source"), time)
+        if seeds.group_time is not None:
+            by_name = dict.fromkeys(by_name, seeds.group_time[seeds.group])
+            by_name |= dict.fromkeys(("shared", "shared_source"), seeds.group_time)
+            by_name |= {"node": time} if seeds.shared_source is None else {}
+        return self._joined(lambda name, nodes: np.broadcast_to(by_name[name], nodes.shape[::-1]).T)
 
     def places(self, joined: dict[int, np.ndarray]) -> dict[str, np.ndarray]:
-        """Undo `joined`: split one number for each joined node into arrays for `node`, `target` and `negative`.
+        """Undo `joined`: split one number for each joined node into arrays named and shaped as in `SeedRows`.
 
         A missing negative stays -1.
         """
@@ -68,8 +79,15 @@ class SeedNodes:
             places[name][nodes >= 0] = joined[node_type][first : used[node_type]]
         return places
 
+    def _joined(self, values_of: Callable[[str, np.ndarray], np.ndarray]) -> dict[int, np.ndarray]:
+        by_type = defaultdict(list)
+        for name, node_type, nodes in self._parts():
+            by_type[node_type].append(values_of(name, nodes)[nodes >= 0])
+        return {node_type: np.concatenate(parts) for node_type, parts in by_type.items()}
+
     def _parts(self) -> list[tuple[str, int, np.ndarray]]:
-        types = {"node": self.node_type, "target": self.target_type, "negative": self.target_type}
+        types = {"node": self.node_type} | dict.fromkeys(("target", "negative", "shared"), self.target_type)
+        types |= dict.fromkeys(("negative_source", "shared_source"), self.node_type)
         return [
             (name, each, nodes) for name, each in types.items() if (nodes := getattr(self._seeds, name)) is not None
         ]
@@ -90,23 +108,18 @@ class ShardSeeds:
 
 def shard_seeds(manifest: Manifest, schedule: Schedule, all_seeds: Seeds, step: Step, shard: int) -> ShardSeeds:
     """Pick the seeds of one shard of a step."""
-    targets, positions = manifest.targets, all_seeds.order(step)
-    ordered = positions  # These are in random order already.
-    if not schedule.mixes_shards:
-        ordered = positions[np.argsort(all_seeds.nodes(step.split, positions), kind="stable")]
-    seeds = all_seeds.for_step(step, np.sort(ordered[schedule.slice_of(step, shard)]))
+    targets, seeds = manifest.targets, all_seeds.part_of(step, schedule.slice_of(step, shard))
     ends, key, before = SeedNodes(seeds, targets, step.split), step_key(schedule, step), None
     if manifest.is_timed:
         time = np.full(len(seeds.rows), step.before) if seeds.time is None else seeds.time
         # A node seed sees edges at exactly its own time. An edge seed does not, since it is one of those edges.
-        before = ends.joined(time if targets.edges else np.nextafter(time, np.inf))
+        before = ends.times(time if targets.edges else np.nextafter(time, np.inf))
         key = key if step.learns else derive_key(schedule.seed, "timed")
     elif step.is_final:
         key = derive_key(schedule.seed, "final")
     hides = step.learns and targets.holds_out_edges and bool(schedule.num_neighbors)
-    return ShardSeeds(
-        seeds, ends, key, before, _hidden(manifest, all_seeds.take(step.split, positions)) if hides else {}
-    )
+    hidden = _hidden(manifest, all_seeds.take(step.split, all_seeds.order(step))) if hides else {}
+    return ShardSeeds(seeds, ends, key, before, hidden)
 
 
 class Sampler:

@@ -36,6 +36,15 @@ class SeedRows:
     """Shape [links, negatives]: each link's negative targets, with -1 where there is none."""
     in_shard: np.ndarray | None = None
     """A [links, links] mask: which of the other links' targets also serve as negatives for each link."""
+    negative_source: np.ndarray | None = None
+    """As `negative`, for the nodes that take the place of each link's source."""
+    group: np.ndarray | None = None
+    """Each link's row of `shared`, in ascending order."""
+    shared: np.ndarray | None = None
+    """Shape [groups, negatives]: the negative targets of all the links in a group."""
+    shared_source: np.ndarray | None = None
+    group_time: np.ndarray | None = None
+    """The time of each group's first link, which may be in another shard."""
 
 
 def order_key(schedule: Schedule, step: Step) -> int:
@@ -70,7 +79,7 @@ class Seeds:
         if edges is not None:
             numbering = {each: self._files[global_id_file(each)] for each in self._targets.node_types}
             self._arrays |= {node_split(each): {"node": global_id} for each, global_id in numbering.items()}
-            self._candidates = numbering[edges.target_type]
+            self._candidates, self._sources = numbering[edges.target_type], numbering[self._targets.node_type]
             self._coding = PairCoding(edges.relation_count, len(self._candidates))
 
     def nodes(self, split: str, positions: np.ndarray | slice = slice(None)) -> np.ndarray:
@@ -96,6 +105,31 @@ class Seeds:
         only = (self._schedule.only or {}).get(split)
         rows = positions if only is None else only[positions]
         return SeedRows(rows, **{name: self._take(values, rows) for name, values in self._arrays[split].items()})
+
+    def part_of(self, step: Step, part: slice) -> SeedRows:
+        """Return some of a step's seeds with their negatives. Slices that cover the step give each seed once.
+
+        Unless the schedule `mixes_shards`, a slice's seeds are mostly in one partition.
+        """
+        schedule, positions = self._schedule, self.order(step)
+        is_grouped, times = step.learns and schedule.shared_negatives > 0, self._arrays[step.split].get("time")
+        if is_grouped and times is not None:
+            positions = positions[np.argsort(self._take(times, positions), kind="stable")]
+        if schedule.mixes_shards:
+            places = np.arange(len(positions))[part]
+        else:
+            places = np.sort(np.argsort(self.nodes(step.split, positions), kind="stable")[part])
+        if not is_grouped:
+            return self.for_step(step, np.sort(positions[places]))
+        groups, group = np.unique(places // schedule.group_size, return_inverse=True)
+        streams = mixed(derive_key(order_key(schedule, step), "shared", step.index), groups)
+        return replace(
+            self.for_step(step, positions[places]),
+            group=group,
+            shared=self._any_of(self._candidates, streams, schedule.shared_negatives),
+            shared_source=self._any_sources(streams, schedule.shared_negatives),
+            group_time=None if times is None else self._take(times, positions[groups * schedule.group_size]),
+        )
 
     def for_step(self, step: Step, positions: np.ndarray) -> SeedRows:
         """Like `take`, but add negatives for link prediction. A link's own depend only on its row and the epoch."""
@@ -140,7 +174,7 @@ class Seeds:
         assert edges is not None and seeds.target is not None and seeds.relation is not None
         flipped = np.array(edges.symmetric)[seeds.relation] & (streams % 2 == 1)
         source, target = np.where(flipped, seeds.target, seeds.node), np.where(flipped, seeds.node, seeds.target)
-        negative, in_shard = self._any_targets(streams, schedule.uniform_negatives), None
+        negative, in_shard = self._any_of(self._candidates, streams, schedule.uniform_negatives), None
         if schedule.hard_negatives and len(hard := self._files[HARD_NEGATIVES]):
             starts, counts = self._coding.spans(hard, source, 0)[:, :, None]
             draws = mixed(mixed(derive_key("hard"), streams)[:, None], np.arange(schedule.hard_negatives))
@@ -153,21 +187,27 @@ class Seeds:
             in_shard = ~is_among(pairs, np.sort(pairs.diagonal()))
             in_shard &= True if seeds.time is None else seeds.time <= seeds.time[:, None]
             in_shard &= (source[:, None] != target) | (edges.target_type != self._targets.node_type)
-        return replace(seeds, node=source, target=target, negative=negative, in_shard=in_shard)
+        sources = self._any_sources(streams, schedule.uniform_negatives)
+        return replace(seeds, node=source, target=target, negative=negative, in_shard=in_shard, negative_source=sources)
 
     def _non_links(self, seeds: SeedRows, streams: np.ndarray) -> np.ndarray:
         """Return one evaluation negative for each link: a target that it is not linked to, or -1 if none is found."""
         assert seeds.relation is not None and self._targets.edges is not None
-        tries = self._any_targets(streams, _TRIES)
+        tries = self._any_of(self._candidates, streams, _TRIES)
         keys = 2 * self._coding.key(seeds.node[:, None], tries, seeds.relation[:, None])
         known = self._find_links(seeds.node.repeat(_TRIES), np.add.outer(keys.ravel(), [0, 2]))
         is_free = known.counts.reshape(keys.shape) == 0
         is_free &= (tries != seeds.node[:, None]) | (self._targets.edges.target_type != self._targets.node_type)
         return np.take_along_axis(np.where(is_free, tries, -1), is_free.argmax(axis=1)[:, None], axis=1)
 
-    def _any_targets(self, streams: np.ndarray, count: int) -> np.ndarray:
-        draws = mixed(streams[:, None], np.arange(count)) % len(self._candidates)
-        return self._take(self._candidates, draws.astype(np.int64))
+    def _any_of(self, nodes: np.ndarray, streams: np.ndarray, count: int) -> np.ndarray:
+        """Draw `count` of `nodes`, a type's global ids in the order of the input, for each stream."""
+        return self._take(nodes, (mixed(streams[:, None], np.arange(count)) % len(nodes)).astype(np.int64))
+
+    def _any_sources(self, streams: np.ndarray, count: int) -> np.ndarray | None:
+        if not (self._schedule.corrupts_sources and count):
+            return None
+        return self._any_of(self._sources, mixed(derive_key("sources"), streams), count)
 
     @cached_property
     def _by_class(self) -> tuple[np.ndarray, np.ndarray]:

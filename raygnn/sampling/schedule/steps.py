@@ -68,6 +68,11 @@ class Schedule:
     uniform_negatives: int = 0
     hard_negatives: int = 0
     in_shard_negatives: bool = False
+    shared_negatives: int = 0
+    group_size: int = 1
+    """The number of a step's links that have the same `shared_negatives`."""
+    corrupts_sources: bool = False
+    """Whether training links also get uniform and shared negatives in place of their sources."""
     balance: bool = False
     only: Mapping[str, np.ndarray] | None = None
     """The rows of each split to use as seeds, or None for all."""
@@ -90,10 +95,11 @@ class Schedule:
     def of(cls, spec: "JobSpec", manifest: Manifest, shards: int) -> "Schedule":
         targets, training, negatives = manifest.targets, spec.training, spec.task.negatives
         sizes = {split: targets.size(split) for split in SPLITS}
-        # Whole-graph training takes a split in one step. With no epochs, batches only deliver the scores.
-        batch_size = max(sizes.values()) if training.is_full_graph and training.epochs else training.batch_size
+        # Whole-graph training takes a split of nodes in one step. With no epochs, batches only deliver the scores.
+        is_one_step = training.is_full_graph and training.epochs and not targets.edges
+        batch_size = max(sizes.values()) if is_one_step else training.batch_size
         sizes |= {node_split(each): manifest.node_types[each].count for each in targets.node_types if targets.edges}
-        ends = 2 + spec.task.uniform_negatives if targets.edges else 1
+        needs_mixing = negatives.in_shard or negatives.shared > 0
         return cls(
             spec.seed,
             training.epochs,
@@ -106,9 +112,12 @@ class Schedule:
             negatives.uniform,
             negatives.hard_per_edge if targets.edges and targets.edges.has_hard_negatives else 0,
             negatives.in_shard,
+            negatives.shared,
+            negatives.group,
+            spec.task.rank == "both",
             spec.task.balance,
-            mixes_shards=training.shard_by == "random" or (training.shard_by == "auto" and negatives.in_shard),
-            context=ends * min(batch_size, sizes["train"]) // shards if spec.model.import_path else 0,
+            mixes_shards=training.shard_by == "random" or (training.shard_by == "auto" and needs_mixing),
+            context=spec.task.nodes_for(min(batch_size, sizes["train"])) // shards if spec.model.import_path else 0,
         )
 
     def for_weighted_messages(self, *, linearly: bool) -> "Schedule":
@@ -125,6 +134,12 @@ class Schedule:
     def with_seeds(self, seeds: Mapping[str, np.ndarray]) -> "Schedule":
         """Return the schedule whose only seeds are these, as the split `other`."""
         return replace(self, sizes={**self.sizes, **dict.fromkeys(SPLITS, 0), "other": len(seeds["node"])}, asked=seeds)
+
+    def nodes_for(self, edges: int) -> int:
+        """Return how many nodes' outputs a shard of this many training edges needs, at most."""
+        groups = 1 + -(-edges // self.group_size) if self.mixes_shards else -(-self.batch_size // self.group_size)
+        drawn = edges * self.uniform_negatives + groups * self.shared_negatives
+        return edges * (2 + self.hard_negatives) + drawn * (1 + self.corrupts_sources)
 
     def count(self, split: str) -> int:
         """Return the number of steps in one pass over a split."""

@@ -273,7 +273,7 @@ class SampledSteps:
         with self._precision():
             encoded = self._network(batch)
         assert batch.seeds is not None
-        return self._task.loss(self._task(encoded, batch.seeds), batch.seeds.y)
+        return self._task.training_loss(encoded, batch.seeds)
 
     def _precision(self) -> AbstractContextManager[object]:
         return torch.autocast(self._device.type, torch.bfloat16, enabled=self._setup.precision == "bf16")

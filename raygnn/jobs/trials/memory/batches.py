@@ -94,7 +94,9 @@ class SmallShard:
 
     def _seeds(self, seeds: TrialSeeds) -> SeedBatch:
         targets, count = seeds.objective.task.targets, math.ceil(self._scale * seeds.count)
-        node = self._indices(self._hop_ends[targets.node_type][0], count)
+        sources, groups = self._hop_ends[targets.node_type][0], -(-count // seeds.group_size)
+        count = groups * -(-count // groups) if seeds.shared else count
+        node = self._indices(sources, count)
         if targets.edges is None:
             return SeedBatch(node)
         candidates = self._hop_ends[targets.edges.target_type][0]
@@ -106,4 +108,9 @@ class SmallShard:
             x=self._values(count, width) if width else None,
             negative=self._indices(candidates, count, seeds.negatives) if seeds.negatives else None,
             in_shard=torch.ones(count, count, dtype=torch.bool) if seeds.in_shard else None,
+            negative_source=self._indices(sources, count, seeds.negatives) if seeds.corrupts_sources else None,
+            shared=self._indices(candidates, groups, seeds.shared) if seeds.shared else None,
+            shared_source=self._indices(sources, groups, seeds.shared)
+            if seeds.shared and seeds.corrupts_sources
+            else None,
         )

@@ -40,6 +40,14 @@ class TrialSeeds:
     count: int
     negatives: int
     in_shard: bool
+    shared: int = 0
+    group_size: int = 1
+    corrupts_sources: bool = False
+
+    @property
+    def of_negatives(self) -> tuple[int, ...]:
+        """The settings that decide how many scores a link has."""
+        return self.negatives, self.in_shard, self.shared, self.group_size, self.corrupts_sources
 
 
 @dataclass(frozen=True)

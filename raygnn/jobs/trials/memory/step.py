@@ -140,9 +140,10 @@ class _Trial:
         if self._head is None or batch.seeds is None or self._request.seeds is None:
             torch.stack([out.float().square().sum() for out in encoded.values()]).sum().backward()
         else:
-            out = self._head(encoded, batch.seeds)
-            loss = self._head.loss(out, self._request.seeds.objective.task.example_labels(out.detach()))
-            del encoded, out
+            task = self._request.seeds.objective.task
+            outputs = task.training_outputs(self._head.decoder, encoded, batch.seeds)
+            loss = torch.stack([self._head.loss(out, task.example_labels(out.detach())) for out in outputs]).sum()
+            del encoded, outputs
             loss.backward()
 
     @torch.no_grad()
