@@ -46,7 +46,8 @@ def sample(
 
     place = job.path if isinstance(job, Store) else given_location(job) if isinstance(job, str | os.PathLike) else None
     if place is not None and not os.path.isfile(place) and (isinstance(job, Store) or holds_store(open_folder(place))):  # noqa: PTH113
-        job = {"graph": {"store": place}, "task": read_manifest(place).targets.task}
+        targets = read_manifest(place).targets
+        job = {"graph": {"store": place}, "task": {"name": targets.task, "history": targets.history}}
     fan_outs: dict[str, Any] = (
         {}
         if num_neighbors is None

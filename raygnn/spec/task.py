@@ -62,7 +62,7 @@ TASKS = {
     "link_prediction": TaskDescription(
         {"link": "raygnn.tasks.link_prediction:LinkPrediction"},
         on_edges=True,
-        keys=("negatives", "decoder", "temperature", "rev_edge_types", "ranking", "rank", "k"),
+        keys=("negatives", "decoder", "temperature", "rev_edge_types", "ranking", "rank", "k", "history"),
         losses=("bce", "softmax", "bpr"),
     ),
 }
@@ -138,6 +138,7 @@ class Task(Section):
     rev_edge_types: Annotated[list[str], Listed] | None = None
     ranking: bool = True
     rank: Literal["targets", "both"] = "targets"
+    history: Literal["train", "all"] = "train"
     k: Annotated[list[Count], Listed] = [10]
 
     @classmethod

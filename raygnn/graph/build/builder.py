@@ -13,6 +13,7 @@ from raygnn.graph.build.features import inspect_features
 from raygnn.graph.build.files import write_files
 from raygnn.graph.build.numbering import number_nodes
 from raygnn.graph.build.rules import with_rules
+from raygnn.graph.build.targets.ages import with_age_range
 from raygnn.graph.build.targets.files import target_files
 from raygnn.graph.build.targets.rows import TargetRows, find_targets
 from raygnn.graph.build.targets.splits import TEST, TRAIN, VAL
@@ -41,6 +42,7 @@ class SortedGraph:
     features: list[Features]
     edges: list[SortedEdges]
     edge_pieces: Pieces
+    time_range: list[float]
 
     @property
     def dimensions(self) -> Dimensions:
@@ -68,7 +70,9 @@ def sort_graph(
     is_open = all(each.given_undirected is None for each in graph.edges)
     if build_config.learns and not build_config.task.on_edges and is_open:
         _check_seeds_get_messages(steps, edges, rows)
-    return SortedGraph(graph, rows, features, edges, pieces)
+    times = [time for each in edges for time in each.times]
+    time_range = [min(times), max(times)] if times else []
+    return SortedGraph(graph, with_age_range(steps, rows, time_range), features, edges, pieces, time_range)
 
 
 def write_store(steps: Steps, done: SortedGraph, partitioner: Partitioner, partitions: int, store: Folder) -> Manifest:
@@ -87,7 +91,7 @@ def write_store(steps: Steps, done: SortedGraph, partitioner: Partitioner, parti
     node_types, node_files = partition_nodes(steps, graph.nodes, done.features, numbered)
     targets, seed_files = target_files(steps, rows, numbered)
     sizes, checksums = write_files(steps, store, edge_files | node_files | seed_files)
-    return Manifest("", node_types, edge_types, targets, sizes, graph.notes, checksums)
+    return Manifest("", node_types, edge_types, targets, sizes, graph.notes, checksums, time_range=done.time_range)
 
 
 def _most_dimensions(graph: GraphInput, features: list[Features]) -> Dimensions:

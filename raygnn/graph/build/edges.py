@@ -64,6 +64,8 @@ class SortedEdges:
     adjacency: Adjacency
     symmetric: bool
     """Whether every edge has its reverse."""
+    times: list[float]
+    """The first and the last finite time of each block of edges that has any."""
 
 
 def read_edges(steps: Steps, graph: GraphInput) -> tuple[list[SortedEdges], Pieces]:
@@ -87,7 +89,8 @@ def read_edges(steps: Steps, graph: GraphInput) -> tuple[list[SortedEdges], Piec
         kept, unmerged, asymmetry = (sum(p[key] for p in each.pieces) for key in ("kept", "unmerged", "asymmetry"))
         if not edges.generated and adjacency.edges < unmerged:
             graph.notes.append(_describe_merging(form, kept, adjacency.edges))
-        result.append(SortedEdges(form, adjacency, form.source_type == form.target_type and asymmetry % 2**64 == 0))
+        symmetric = form.source_type == form.target_type and asymmetry % 2**64 == 0
+        result.append(SortedEdges(form, adjacency, symmetric, [time for p in each.pieces for time in p["times"]]))
     return result, sorted_pieces
 
 
@@ -149,7 +152,9 @@ def _read_block(edge_chunks: Iterable[EdgeChunk], reader: _Reader) -> Outputs:
         counts["asymmetry"] = int(_asymmetry(read_only(columns["source"]), read_only(columns["target"])))
     if reader.since is not None:
         columns["time"] = np.maximum(reader.since.whole()[columns["source"]], columns["time"])
-    return {**edge_run(columns, reader.targets), **counts}
+    finite = columns["time"][np.isfinite(columns["time"])] if "time" in columns else np.empty(0)
+    times = [float(finite.min()), float(finite.max())] if len(finite) else []
+    return {**edge_run(columns, reader.targets), **counts, "times": times}
 
 
 @kernel

@@ -153,6 +153,7 @@ def _of_earlier_edges(edge_chunks: Iterable[EdgeChunk], groups: list[FeatureGrou
     def marked() -> Iterator[MarkedRows]:
         for chunk in (each for each in edge_chunks if each.x is not None):
             counts = np.ones(len(chunk.source), bool) if chunk.kept is None else chunk.kept
+            counts = counts if chunk.held_out is None else counts & ~chunk.held_out
             yield np.asarray(chunk.x), counts if chunk.time is None else counts & (chunk.time <= latest)
 
     return {"summary": summarise(marked(), groups)}

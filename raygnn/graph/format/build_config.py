@@ -35,14 +35,16 @@ class BuildConfig:
             self.task.target,
             self.task.transform,
             self.split and settings_of(self.split, without=["table"]),
+            *[self.task.history] * (self.task.history != "train"),
         ]
 
 
-def check_task(task: Task, manifest: Manifest, store: object) -> None:
+def check_task(task: Task, manifest: Manifest, store: object, *, learns: bool = True) -> None:
     """Refuse a store that was written for another task."""
     targets, names = manifest.targets, [each.name for each in manifest.node_types]
     fits = task.takes(targets.kind) and task.on_edges == (targets.edges is not None)
     fixed = {"name": task.name if fits else targets.task, "transform": targets.transform}
+    fixed |= {"history": targets.history} if learns else {}
     differing = [key for key, value in fixed.items() if getattr(task, key) not in (None, value)]
     if task.target is not None and not differing and targets.edges is None:
         fixed["target"] = names[targets.node_type]

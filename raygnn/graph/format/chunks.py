@@ -43,6 +43,8 @@ class EdgeChunk:
     """A mask of the edges that are used for message passing, or None if all are."""
     row: np.ndarray | None = None
     """Each edge's row number in the input, if the input holds several relations. Only their order counts."""
+    held_out: np.ndarray | None = None
+    """A mask of the held-out links among the edges that are used, or None. No statistics are fitted on them."""
 
 
 @dataclass(frozen=True)

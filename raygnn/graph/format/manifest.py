@@ -9,7 +9,7 @@ from raygnn.graph.format.schema import EdgeColumns, EdgeName, FeatureGroup, Feat
 from raygnn.spec.task import LabelType, first_task_for
 from raygnn.storage import fingerprints
 
-BUILDER = 4
+BUILDER = 5
 """The revision of the code that reads inputs and builds stores.
 
 Increase it with any change that turns the same input into a different store, such as a fix to a reader, so that cached
@@ -83,6 +83,10 @@ class TargetEdges:
     """If the one of `types` has a relation column: each predicted relation's value in it."""
     mirror_relations: list[list[int]] = field(default_factory=list)
     """If some of `mirrors` have a relation column: for each entry, the value in it that holds the pairs, or else 0."""
+    keeps_held_out: bool = False
+    """Whether held-out links are among the edges (`task.history: all`). No training link is then later than any."""
+    repeats: bool = False
+    """Whether links with times recur between the same two nodes, so that a known target is still a possible one."""
 
     @property
     def relation_count(self) -> int:
@@ -122,6 +126,8 @@ class Targets:
 
     Candidates are embedded as of a split's first link, which is useless if the splits overlap in time.
     """
+    age_range: list[float] = field(default_factory=list)
+    """The shortest and the longest age of an edge that its encoding tells apart. Empty unless sampling is temporal."""
 
     def size(self, split: str) -> int:
         return sum(self.counts[split])
@@ -135,6 +141,11 @@ class Targets:
     def holds_out_edges(self) -> bool:
         """Whether this is link prediction: seeds have no labels, and held-out ones are removed from the graph."""
         return self.kind == "link"
+
+    @property
+    def history(self) -> str:
+        """The `task.history` that the store was written for."""
+        return "all" if self.edges and self.edges.keeps_held_out else "train"
 
     @property
     def has_numeric_labels(self) -> bool:
@@ -166,6 +177,8 @@ class Manifest:
     """The `graph` settings that decided how the input was read. See `sources/conventions.py`."""
     folder: str = ""
     """The subfolder that has the files, if they are not beside the manifest."""
+    time_range: list[float] = field(default_factory=list)
+    """The stored times of the first and the last edge, if any has a time."""
     stamps: dict[str, Stamp] = field(default_factory=dict, compare=False)
     """Each file's `Stamp` when a job opened the store on a disk. This field is not saved."""
 

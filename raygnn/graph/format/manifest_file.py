@@ -15,11 +15,13 @@ REWRITE = "Write it again with raygnn partition --overwrite"
 
 GRAPH_SCHEMA = records.Schema(
     {
-        Manifest: "fingerprint builder node_types edge_types targets notes conventions folder files checksums",
+        Manifest: "fingerprint builder node_types edge_types targets notes conventions folder files checksums "
+        "time_range?",
         NodeType: "name offsets features has_ids",
         EdgeType: "name source_type target_type counts cut reverse columns table",
-        Targets: "node_type classes counts kind edges time transform mean scale can_rank",
-        TargetEdges: "types target_type features mirrors symmetric has_hard_negatives relations? mirror_relations?",
+        Targets: "node_type classes counts kind edges time transform mean scale can_rank age_range?",
+        TargetEdges: "types target_type features mirrors symmetric has_hard_negatives relations? mirror_relations? "
+        "keeps_held_out? repeats?",
         Features: "groups dtype layout entries",
         FeatureGroup: "name width categories rule dates",
         Rule: "scale missing fill shift factor",

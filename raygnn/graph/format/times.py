@@ -2,7 +2,7 @@
 
 Most times are stored as their own value, and dates as Unix seconds. Nanosecond dates and large integers have more
 digits than a float64, so their integer bits are reinterpreted as floats. That keeps their order, which is enough, since
-sampling only compares times.
+sampling only compares times. `elapsed` subtracts them.
 """
 
 from dataclasses import replace
@@ -47,6 +47,16 @@ def as_numbers(times: np.ndarray, kind: TimeKind) -> np.ndarray:
     if kind not in _AS_BITS:
         return times
     return decode(times, "int64") / 1e9 if kind == "date_ns" else decode(times, kind)
+
+
+def elapsed(since: np.ndarray, until: np.ndarray, kind: TimeKind) -> np.ndarray:
+    """Return the differences of stored times, with those of dates in seconds. Infinite times give infinity."""
+    if kind not in _AS_BITS:
+        return np.asarray(until - since)
+    # Two integers of 64 bits may be further apart than one holds, and as floats they would lose their last digits.
+    (high, low), (first_high, first_low) = (np.divmod(decode(each, "int64"), 2**32) for each in (until, since))
+    difference = ((high - first_high) * 2.0**32 + (low - first_low)) / (1e9 if kind == "date_ns" else 1)
+    return np.where(np.isfinite(since) & np.isfinite(until), difference, np.inf)
 
 
 def convert(times: np.ndarray, kind: TimeKind, wanted: TimeKind) -> np.ndarray:

@@ -39,6 +39,10 @@ def notes_on_times(manifest: Manifest) -> list[str]:
         f"Seeds have times, so each sees only the edges {limit} its own time, and all predictions are sampled. "
         "An edge without a time takes that of its source node."
     ]
+    if (edges := manifest.targets.edges) is not None and edges.keeps_held_out:
+        notes.append("task.history is all, so a held-out link sees the earlier held-out ones. Training sees none.")
+    if edges is not None and edges.repeats:
+        notes.append("Links recur, so ranking leaves out only a source's other links of the same moment.")
     if untimed := _untimed_types(manifest):
         notes.append(f"Every seed sees all edges of {listing(untimed)}, since they and their sources have no times.")
     return notes

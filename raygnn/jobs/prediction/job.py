@@ -29,7 +29,7 @@ from raygnn.storage.folders import Location
 from raygnn.storage.locations import open_folder
 
 _Section = TypeVar("_Section", bound=Section)
-_PART_OF_THE_MODEL = ("name", "target", "transform", "decoder", "temperature")
+_PART_OF_THE_MODEL = ("name", "target", "transform", "decoder", "temperature", "history")
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,8 @@ def read_scoring_job(
     elif not (is_own_input or recommends) and spec.task.holds_out_edges and alike.store is None:
         with suppress(InputError):
             request, is_own_input = _rebuilding(job, recorded, trained_on), True
-            say("This is the run's own input, so its held-out links carry no messages, as in the run.")
+            if spec.task.history == "train":
+                say("This is the run's own input, so its held-out links carry no messages, as in the run.")
     if (context := model.settings.get("context")) is None:
         context = 0 if module is None else _seeds_per_shard(recorded, trained_on)
     request = request or job.store_request(model.trained)

@@ -88,7 +88,10 @@ class Request:
             asked = self.pairs.resolve(store, manifest)
         elif self.k:
             assert targets.edges is not None
-            nodes, relations = nodes_of(self.ids, "seeds", store, manifest, targets.node_type), targets.edges.relation_count
+            nodes, relations = (
+                nodes_of(self.ids, "seeds", store, manifest, targets.node_type),
+                targets.edges.relation_count,
+            )
             nodes = nodes[np.sort(np.unique(nodes, return_index=True)[1])]
             asked = {"node": np.repeat(nodes, relations), "relation": np.tile(np.arange(relations), len(nodes))}
         elif self.ids is not None:

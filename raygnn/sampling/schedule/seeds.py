@@ -12,6 +12,7 @@ from raygnn.graph.format.manifest import HARD_NEGATIVES, SPLITS, Manifest, globa
 from raygnn.graph.format.pairs import PairCoding
 from raygnn.sampling.kernels import derive_key, shuffled
 from raygnn.sampling.known_links import FindLinks
+from raygnn.sampling.schedule.simultaneous import SimultaneousLinks
 from raygnn.sampling.schedule.steps import Schedule, Step, node_split, node_type_of
 from raygnn.storage.local_copy import LocalArrays
 
@@ -151,6 +152,20 @@ class Seeds:
         keys, owner = known.keys, np.repeat(np.arange(len(source)), known.counts)
         counts_too = (keys % 2 == 0) | held_out | ~is_among(keys // 2, self._offered)
         return [owner[counts_too], keys[counts_too] // 2 % self._coding.targets]
+
+    def simultaneous(
+        self, node: np.ndarray, relation: np.ndarray, time: np.ndarray, *, inverse: bool = False
+    ) -> list[np.ndarray]:
+        """Like `known_targets`, but return only the held-out links that each node has at exactly its `time`.
+
+        With `inverse` the nodes are targets, and the sources of their links are returned.
+        """
+        return self._simultaneous.find(node, relation, time, inverse=inverse)
+
+    @cached_property
+    def _simultaneous(self) -> SimultaneousLinks:
+        assert self._targets.edges is not None
+        return SimultaneousLinks([self._arrays["val"], self._arrays["test"]], self._targets.edges.symmetric)
 
     @cached_property
     def _offered(self) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import Protocol
 from raygnn.graph.build.builder import sort_graph, write_store
 from raygnn.graph.build.estimate import BuildEstimate
 from raygnn.graph.build.relabelling import write_relabelled
+from raygnn.graph.build.targets.ages import with_age_range
 from raygnn.graph.build.targets.rows import find_targets
 from raygnn.graph.dataflow.steps import Steps
 from raygnn.graph.format.build_config import BuildConfig
@@ -79,7 +80,7 @@ class FromStore:
             labels, build_config = new.read(steps, nodes, stored.labels, notes)
             graph, rows = find_targets(steps, GraphInput(nodes, edges, labels, notes), build_config)
             self._check_edges(graph)
-            rows = replace(rows, targets=new.described(rows.targets))
+            rows = with_age_range(steps, replace(rows, targets=new.described(rows.targets)), manifest.time_range)
 
             def write(partitions: int, store: Folder) -> Manifest:
                 written = write_relabelled(steps, base, rows, stored.numbered, store)

@@ -100,7 +100,7 @@ class StoreRequest:
             )
         self.partitions, self.fingerprint = manifest.partitions, manifest.fingerprint
         if self._build_config.split is None and task.labels is None:
-            check_task(task, manifest, graph.store)
+            check_task(task, manifest, graph.store, learns=learns)
             return
         from raygnn.sources.stores.new_labels import NewLabels
 

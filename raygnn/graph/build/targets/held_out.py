@@ -1,6 +1,7 @@
 """Remove the validation and test links from the edges, with their copies and reverses.
 
-Edges are matched by their ends and not by their rows, since inputs repeat edges and list their reverses.
+Edges are matched by their ends and not by their rows, since inputs repeat edges and list their reverses. With
+`task.history: all`, those that have times stay, since their times keep them from every training seed.
 """
 
 from collections import defaultdict
@@ -41,9 +42,18 @@ class Match:
 
 
 def without_held_out(
-    steps: Steps, rows: EdgeRows, links: Table, split: StoredArray, matches: Sequence[Sequence[Match]]
+    steps: Steps,
+    rows: EdgeRows,
+    links: Table,
+    split: StoredArray,
+    matches: Sequence[Sequence[Match]],
+    *,
+    keeps_timed: bool,
 ) -> list[EdgeSet]:
-    """Return the edge sets with held-out links marked as not to be stored. `matches` has a list for each relation."""
+    """Return the edge sets with held-out links marked as not to be stored. `matches` has a list for each relation.
+
+    With `keeps_timed`, those with times of their own are marked as `held_out` instead.
+    """
     assert rows.targets.edges is not None
     of_type, types = defaultdict[int, list[Match]](list), set(rows.targets.edges.types)
     for match in dict.fromkeys(match for own in matches for match in own):
@@ -58,7 +68,8 @@ def without_held_out(
     pieces, result = by_key(steps, "removing the held-out links", blocks, _find_links).rows, list(rows.edges)
     for at, own in of_type.items():
         masks = [(block, pieces[next(numbers)]["found"]) for block in marked[at]]
-        kept = [Block(partial(_marked, b, mask, len(own)), b.rows, b.needs + Needs(2 * len(mask))) for b, mask in masks]
+        mark = partial(_marked, matches=len(own), keeps=keeps_timed and own[0].timed)
+        kept = [Block(partial(mark, b, mask), b.rows, b.needs + Needs(2 * len(mask))) for b, mask in masks]
         result[at] = replace(result[at], blocks=kept)
     return result
 
@@ -84,9 +95,12 @@ def _find_links(columns: Columns) -> Outputs:
     return {"found": first_equal(columns["key"]) < np.count_nonzero(columns["is_link"])}  # The links come first.
 
 
-def _marked(block: Block[EdgeChunk], found: StoredArray, matches: int) -> Iterator[EdgeChunk]:
-    """Yield a block's chunks, with `kept` false for each edge that any of its matches has `found`."""
+def _marked(block: Block[EdgeChunk], found: StoredArray, matches: int, keeps: bool) -> Iterator[EdgeChunk]:
+    """Yield a block's chunks, with each edge marked that any of its matches has `found`."""
     stays, done = np.logical_not(found.read().reshape(-1, matches).any(axis=1)), 0
     for chunk in block.read():
         kept = stays[done : (done := done + len(chunk.source))]
-        yield replace(chunk, kept=kept if chunk.kept is None else kept & chunk.kept)
+        if keeps:
+            yield replace(chunk, held_out=~kept)
+        else:
+            yield replace(chunk, kept=kept if chunk.kept is None else kept & chunk.kept)

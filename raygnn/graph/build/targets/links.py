@@ -34,6 +34,7 @@ from raygnn.graph.format.manifest import SPLITS
 from raygnn.spec.errors import InputError, counted, excerpt, listing
 
 _MERGING = "merging repeated links"
+_RECURRING = 0.01  # The share of links that repeat an earlier pair, from which a graph's links count as recurring.
 
 
 class LinkSplit:
@@ -86,6 +87,13 @@ class LinkSplit:
             if followers:
                 self.split = following_first(steps, self._keyed(self.table | {"split": self.split}, families))
         trained, held_out = time_limits(steps, self.table["time"], self.split) if targets.time else (0.0, 0.0)
+        if learns and build_config.task.history == "all":
+            _check_history(has_times=bool(targets.time), is_in_order=held_out >= trained)
+            self._edges = replace(self._edges, keeps_held_out=True)
+        if learns and targets.time:
+            blocks = self._keyed(only(self.table, "node", "target", "relation"), families, np.array(symmetric))
+            pairs = total(by_key(steps, "counting the linked pairs", blocks, _count_links).summaries, "links")
+            self._edges = replace(self._edges, repeats=count - pairs >= max(1, _RECURRING * count))
         self.targets = replace(targets, edges=self._edges, can_rank=held_out >= trained)
 
     def without_held_out(self) -> list[EdgeSet]:
@@ -96,7 +104,9 @@ class LinkSplit:
             [self._match(relation, at) for at in (index, *self._copies(relation))]
             for relation, index in enumerate(self._edges.types)
         ]
-        return without_held_out(self._steps, self._rows, self.table, self.split, matches)
+        return without_held_out(
+            self._steps, self._rows, self.table, self.split, matches, keeps_timed=self._edges.keeps_held_out
+        )
 
     def _match(self, relation: int, at: int) -> Match:
         index, sets = self._edges.types[relation], self._graph.edges
@@ -159,6 +169,24 @@ class LinkSplit:
 
     def _id(self, node_type: str, node: int) -> str:
         return excerpt(next(nodes for nodes in self._graph.nodes if nodes.name == node_type).id_of(node))
+
+
+def _check_history(*, has_times: bool, is_in_order: bool) -> None:
+    """Refuse `task.history: all` unless times keep every held-out link from every training link."""
+    if not has_times:
+        raise InputError(
+            "task.history: all lets a link see the earlier ones, and these links have no times. Give the edges their "
+            "times, or remove the key"
+        )
+    if not is_in_order:
+        raise InputError(
+            "task.history: with all, training would see held-out links, since some are earlier than training ones. "
+            "Split by time, as in graph.split: {train: 0.8, val: 0.1, test: 0.1, by: time}, or remove the key"
+        )
+
+
+def _count_links(columns: Columns) -> Outputs:
+    return {"links": int(np.count_nonzero(is_first(first_equal(hashed(columns["key"], columns["kind"])))))}
 
 
 def _group_keys(is_loop: bool, families: np.ndarray, symmetric: np.ndarray | None, columns: Columns) -> Columns:
