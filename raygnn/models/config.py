@@ -107,6 +107,8 @@ def built_in_config(model: Model, layers: int, dims: ModelDims) -> ModelConfig:
         "edge_channels": dims.edge_features,
         "out_types": [dims.node_types[each] for each in dims.wanted],
     }
+    if any(dims.edge_relations):
+        args |= {"edge_relations": dims.edge_relations, "relation_numbers": dims.relation_numbers}
     return ModelConfig(TYPED_MODEL, args, model.name)
 
 

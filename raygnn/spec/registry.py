@@ -15,6 +15,7 @@ MODELS = {
     "gatv2": "raygnn.models.builtin.gatv2:GATV2",
     "gin": "raygnn.models.builtin.gin:GIN",
     "rgcn": "raygnn.models.builtin.rgcn:RGCN",
+    "compgcn": "raygnn.models.builtin.compgcn:COMPGCN",
 }
 """By `model.name`. Each is a `BuiltInModel`."""
 

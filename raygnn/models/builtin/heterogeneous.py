@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from raygnn.models.ops.block import Block
 
 EdgeType = tuple[str, str, str]
+ByEdgeType = Mapping[EdgeType, "Tensor"]
 SampledTerm = Callable[[int, "Features", "Features", "Block"], "Tensor"]
 """Takes an edge type's index, its sources' and its targets' inputs, and its block. Returns the targets' aggregates."""
 SampledMessages = Callable[[int, "Tensor", "Tensor | None", "Block"], "Tensor"]
@@ -30,6 +31,13 @@ class HeteroShape:
     hidden: int
     heads: int
     bases: int | None
+    edge_relations: Sequence[int]
+    """The number of relations in each edge type's relation column, or 0 if it has none."""
+
+    @property
+    def relation_counts(self) -> list[int]:
+        """The number of relations of each edge type. One without a relation column is one relation."""
+        return [max(1, count) for count in self.edge_relations]
 
 
 class HeteroConvolution:
@@ -53,7 +61,12 @@ class HeteroConvolution:
         """Return the PyG layers, usually one for each edge type."""
         raise NotImplementedError
 
-    def plain_roots(self, layer: Any, x: dict[str, Tensor], edge_index: Mapping[EdgeType, Tensor]) -> dict[str, Tensor]:
+    def link_layers(self, layers: Sequence[Any]) -> None:
+        """Add to the model's layers, once all are built, whatever one of them derives from the one before."""
+
+    def plain_roots(
+        self, layer: Any, x: dict[str, Tensor], edge_index: ByEdgeType, edge_type: ByEdgeType
+    ) -> dict[str, Tensor]:
         """Return the output that the edge types' terms are added to."""
         return {name: root(h) for (name, h), root in zip(x.items(), layer.roots, strict=True)}
 
@@ -63,6 +76,12 @@ class HeteroConvolution:
         """Return the term of edge type `index`, or None if `plain_roots` has included it."""
         term: Tensor = layer.convs[index](x, edge_index)
         return term
+
+    def plain_relational_term(
+        self, layer: Any, index: int, x: tuple[Tensor, Tensor], edge_index: Tensor, edge_type: Tensor
+    ) -> Tensor | None:
+        """As `plain_term`, for an edge type with a relation column. The model must set `takes_relation_column`."""
+        raise NotImplementedError
 
     def compile_kernels(self) -> None:
         """As `BuiltInModel.compile_kernels`."""
@@ -74,13 +93,22 @@ class HeteroConvolution:
     def sampled_weights(self, layer: Any) -> Sequence[Tensor]:
         """Return each edge type's weight, if its term is a linear map of the neighbours' mean.
 
+        It has the shape `[outputs, inputs]`, or with a relation column `[relations, inputs, outputs]` as in `RGCNConv`.
         Any other convolution overrides the two methods below instead.
         """
         raise NotImplementedError
 
     def sampled_terms(self, layer: Any) -> SampledTerm:
+        from raygnn.models.ops.relations import relational_convolve
+
         weights = self.sampled_weights(layer)
-        return lambda index, x, _, block: block.convolve(x, weights[index], block.mean_weight)
+
+        def term(index: int, x: Features, own: Features, block: Block) -> Tensor:
+            if block.all_edges.relation is not None:
+                return relational_convolve(x, weights[index], block)
+            return block.convolve(x, weights[index], block.mean_weight)
+
+        return term
 
     def sampled_messages(self, layer: Any) -> SampledMessages:
         weights = self.sampled_weights(layer)

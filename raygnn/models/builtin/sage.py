@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from raygnn.models.builtin.base import BuiltInModel
 from raygnn.models.builtin.heterogeneous import HeteroConvolution, HeteroShape
+from raygnn.models.builtin.rgcn import call_rgcn_conv
 from raygnn.models.linear_layer import LinearLayer, Neighbors
 from raygnn.models.ops.convolution import Convolution, Rows, Summing, sums
 from raygnn.models.ops.products import project
@@ -18,14 +19,27 @@ if TYPE_CHECKING:
 
 
 class HeteroSage(HeteroConvolution):
+    """A mean and a weight for each relation. For a relation column, that is an `RGCNConv` without a root."""
+
     def build_convs(self, shape: HeteroShape) -> list[nn.Module]:
-        from torch_geometric.nn import SAGEConv
+        from torch_geometric.nn import RGCNConv, SAGEConv
 
         sources = [shape.widths[source] for source, _, _ in shape.edge_widths]
-        return [SAGEConv(width, shape.hidden, root_weight=False, bias=False) for width in sources]
+        return [
+            RGCNConv(width, shape.hidden, relations, root_weight=False, bias=False)
+            if relations
+            else SAGEConv(width, shape.hidden, root_weight=False, bias=False)
+            for width, relations in zip(sources, shape.edge_relations, strict=True)
+        ]
+
+    def plain_relational_term(
+        self, layer: Any, index: int, x: tuple[Tensor, Tensor], edge_index: Tensor, edge_type: Tensor
+    ) -> Tensor:
+        return call_rgcn_conv(layer.convs[index], x, edge_index, edge_type)
 
     def sampled_weights(self, layer: Any) -> list[Tensor]:
-        return [conv.lin_l.weight for conv in layer.convs]
+        convs = zip(layer.convs, layer.edge_relations, strict=True)
+        return [conv.weight if relations else conv.lin_l.weight for conv, relations in convs]
 
 
 class LayerwiseSage(Summing):
@@ -40,6 +54,7 @@ class LayerwiseSage(Summing):
 class Sage(BuiltInModel):
     pyg_class = "GraphSAGE"
     heterogeneous = HeteroSage()
+    takes_relation_column = True
     first_sum = "mean"
 
     def linear_layers(self, conv: Any, block: Block) -> list[LinearLayer]:

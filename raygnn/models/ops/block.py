@@ -44,6 +44,12 @@ class Block:
         return self.all_edges.target[: self.edges]
 
     @property
+    def relation(self) -> Tensor:
+        """Each edge's value in its type's relation column, which it must have."""
+        assert self.all_edges.relation is not None
+        return self.all_edges.relation[: self.edges]
+
+    @property
     def csr(self) -> tuple[np.ndarray, np.ndarray]:
         """`indptr` and `source` as the CPU's kernels take them."""
         return self.indptr.int().contiguous().numpy(), self.source.int().contiguous().numpy()

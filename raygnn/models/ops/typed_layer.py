@@ -2,6 +2,7 @@
 
 An edge type with fewer edges than targets is computed edge by edge. All such types share one gather of their inputs and
 one sum of their messages, so a graph with hundreds of relations costs what its edges do, not relations times nodes.
+An edge type with a relation column is always one term, which its convolution computes.
 """
 
 from collections import defaultdict
@@ -37,7 +38,8 @@ def typed_layer(layer: Any, x: Sequence[Features], batch: Batch, hops_left: int)
 
 def _is_by_edge(block: Block, x: Sequence[Features]) -> bool:
     ends = x[block.all_edges.source_type], x[block.all_edges.target_type]
-    return block.edges < block.targets and not any(isinstance(each, SparseFeatures) for each in ends)
+    is_rare = block.edges < block.targets and block.all_edges.relation is None
+    return is_rare and not any(isinstance(each, SparseFeatures) for each in ends)
 
 
 def _add_by_edge(layer: Any, x: Sequence[Features], blocks: Mapping[int, Block], out: list[Tensor]) -> None:

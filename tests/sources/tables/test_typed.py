@@ -233,7 +233,7 @@ def test_an_ogb_folder_of_several_types(tmp_path):
             "recent needs edges with a time. Name that column for one of: buys, rev_buys",
         ),
         ({"training.mode": "full_graph"}, "link_prediction needs sampled training"),
-        ({"model.name": "gcn"}, "gcn is for graphs of one type. Choose from: sage, gat, rgcn"),
+        ({"model.name": "gcn"}, "gcn is for graphs of one type. Choose from: sage, gat, rgcn, compgcn"),
         ({"model.embeddings": {"users": 3}}, "model.embeddings: the graph has no node type 'users'"),
         ({"task.negatives": 0}, "task.negatives: there are none to learn from"),
         ({"task.metric": "recall@7"}, "Choose from: roc_auc, average_precision, mrr, recall@10, loss"),
