@@ -164,10 +164,7 @@ class GraphAccess:
         return partial(call.result, doing, self.deadline, self.check)
 
     def pull(self, partition: int, steps: int, nodes: Mapping[int, np.ndarray]) -> Callable[[], dict[int, np.ndarray]]:
-        """Request learned embeddings, and return the function that waits for them.
-
-        They change, so they cannot be mapped: even a partition on this node is asked.
-        """
+        """Request learned embeddings from a partition's worker, and return the function that waits for them."""
         call = self.partitions[partition].call(Partition.pull, self.generation, steps, nodes)
         return self.waiter(call, "pull learned embeddings")
 

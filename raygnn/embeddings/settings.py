@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from raygnn.sampling.schedule.learning_rate import RateSchedule
+
 BEST = -1
 """Passed in place of a step's number, to ask for the best epoch's embeddings."""
 PLANES = 4  # for each node: the best epoch's embedding, the present one, and Adam's two moments
@@ -24,6 +26,14 @@ class LearnedSettings:
     learns: bool
     weight_decay: float = 0
     """Times a row that a step touches, it is added to that row's gradient."""
+    rates: RateSchedule = RateSchedule()  # noqa: RUF009 - it is frozen
+    clip_norm: float | None = None
+    """The largest norm of one row's gradient."""
+
+
+def shared_file(partition: int) -> str:
+    """Return the name of a partition's embeddings among its `LocalArrays`."""
+    return f"parts/{partition}/learned"
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch_geometric.nn import GCN
 
+from raygnn.embeddings.kernels import compile_kernels as compile_embeddings
 from raygnn.fullgraph.traced import trial
 from raygnn.graph.build.columns.grouping import first_equal, hashed
 from raygnn.graph.dataflow.adjacency import Adjacency, EdgeRange
@@ -31,6 +32,7 @@ def precompile() -> None:
     kernels.compile_all()
     for name in SAMPLERS:
         kernels.compile_sampler(sampler_named(name))
+    compile_embeddings()
     dropout.compile_dropout()
     pointers.compile_kernels()
     for model in all_models().values():

@@ -12,6 +12,8 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from raygnn.embeddings.partitions import MappedPartitions
+from raygnn.embeddings.shared_table import SharedTable
 from raygnn.embeddings.table import LearnedRows
 from raygnn.graph.format.manifest import SPLITS
 from raygnn.graph.format.store_files import in_place
@@ -74,6 +76,9 @@ class Partitions:
         with self._lock:
             return getattr(self._rows[partition], method)(1, *args)
 
+    def path(self, partition):
+        return self._rows[partition].path
+
     def tell(self, method, *args):
         return [getattr(rows, method)(*args) for rows in self._rows]
 
@@ -131,7 +136,9 @@ def run_rank(path, setup, rendezvous, rank, device, partitions, layerwise, held=
     view, start_sampling = store.view(local, schedule=schedule), lambda *shard: partial(sampler.shard, *shard)
     # Odd ranks cache a few rows on their device.
     tuning = MemoryTuning(480, 3, 1, **({"device_cache": 720 * (rank % 2)} | HELD[held]))
-    trainer.connect(view, start_sampling, lambda: None, tuning, pass_resources(store, learned=Calling(partitions)))
+    mapped = {at: SharedTable(setup.manifest, at, setup.learned, partitions.path(at)) for at in local}
+    learned = MappedPartitions(mapped, 1, Calling(partitions))
+    trainer.connect(view, start_sampling, lambda: None, tuning, pass_resources(store, learned=learned))
     trainer.join(rendezvous, rank)
     try:
         losses, scores, metric_states = [], {}, {"val": [], "test": []}

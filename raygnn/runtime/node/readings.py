@@ -22,6 +22,7 @@ _RAYS_THRESHOLD = 0.95
 _MAPPING = re.compile(
     r"^[0-9a-f]+-[0-9a-f]+ (.*)\n(?:.*\n)*?Rss: +(\d+) kB\n(?:.*\n)*?Anonymous: +(\d+) kB", re.MULTILINE
 )
+_IN_MEMORY = re.compile(r" /dev/shm/|memfd:")
 # A control group's mount, its limit, its usage, and the part of that which is cache the kernel can drop.
 _CGROUP_V2 = "sys/fs/cgroup", "memory.max", "memory.current", ("inactive_file", "active_file")
 _CGROUP_V1 = (
@@ -52,7 +53,7 @@ def process_usage(pid: int) -> Usage:
     # gVisor's status gives only a total, which would count the mapped partitions in every process that reads them.
     if mappings := _MAPPING.findall(_text(Path(f"/proc/{pid}/smaps"))):
         own = KB * sum(int(anonymous) for _, _, anonymous in mappings)
-        shared = KB * sum(int(rss) - int(anonymous) for name, rss, anonymous in mappings if " /dev/shm/" in name)
+        shared = KB * sum(int(rss) - int(anonymous) for name, rss, anonymous in mappings if _IN_MEMORY.search(name))
         return Usage(own, shared, own)
     with suppress(psutil.Error):
         resident = psutil.Process(pid).memory_info().rss

@@ -18,7 +18,7 @@ from raygnn.control.workers import (
     SamplerFactory,
     StoreAccess,
 )
-from raygnn.embeddings.settings import Gradients, UploadStatus
+from raygnn.embeddings.settings import Gradients, LearnedSettings, UploadStatus, shared_file
 from raygnn.graph.format.manifest import node_file
 from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.runtime.node.readings import local_folder
@@ -31,6 +31,7 @@ from raygnn.storage.local_copy import LocalArrays
 from raygnn.storage.local_table import LocalTable
 
 if TYPE_CHECKING:
+    from raygnn.embeddings.partitions import MappedPartitions
     from raygnn.embeddings.table import LearnedRows
     from raygnn.sampling import partition
     from raygnn.sampling.features.reader import FeatureReader
@@ -53,6 +54,23 @@ def view_of(graph: GraphAccess) -> "GraphView":
         )
     except OSError as error:
         raise Fault(f"The worker that has a partition's files has ended: {error}") from None
+
+
+def embeddings_of(graph: GraphAccess, settings: LearnedSettings) -> "MappedPartitions | None":
+    """Return a trainer's way to the learned embeddings, if any. It maps this node's, and calls the others' workers."""
+    if not any(settings.widths):
+        return None
+    from raygnn.embeddings.partitions import MappedPartitions
+    from raygnn.embeddings.shared_table import SharedTable
+
+    try:
+        local = {
+            index: SharedTable(graph.manifest, index, settings, arrays.places[shared_file(index)][0], graph.check)
+            for index, arrays in graph.local.items()
+        }
+    except OSError as error:
+        raise Fault(f"The worker that has a partition's embeddings has ended: {error}") from None
+    return MappedPartitions(local, graph.generation, graph)
 
 
 class PartitionWorker(Worker, Partition):
@@ -78,6 +96,9 @@ class PartitionWorker(Worker, Partition):
             with process.importing():
                 from raygnn.embeddings import table as learned
             self._learned_rows = learned.LearnedRows(manifest, factory.index, self._arrays, factory.learned)
+            self._arrays = LocalArrays(
+                {**self._arrays.places, shared_file(factory.index): (self._learned_rows.path, 0)}
+            )
 
     def arrays(self) -> LocalArrays:
         return self._arrays
@@ -143,7 +164,7 @@ class PartitionWorker(Worker, Partition):
         if self._sums is not None:
             self._sums.close()
         if self._learned_rows is not None:
-            self._learned_rows.drop_snapshot()
+            self._learned_rows.close()
 
     def _learned(self) -> "LearnedRows":
         assert self._learned_rows is not None

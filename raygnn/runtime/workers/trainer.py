@@ -20,7 +20,7 @@ from raygnn.control.workers import GraphAccess, Partition, Peers, Sampler, Store
 from raygnn.planning.memory.pressure import BACK_PRESSURE_LEVELS, kept_share
 from raygnn.planning.placement.layout import MemoryTuning
 from raygnn.runtime.node.readings import is_in_memory, local_folder, process_usage
-from raygnn.runtime.workers.graph import view_of
+from raygnn.runtime.workers.graph import embeddings_of, view_of
 from raygnn.runtime.workers.heap import HeapLimit
 from raygnn.runtime.workers.process import Process, Worker
 from raygnn.runtime.workers.ranges import RangeRunner
@@ -37,6 +37,7 @@ from raygnn.training.messages import (
 )
 
 if TYPE_CHECKING:
+    from raygnn.embeddings.partitions import MappedPartitions
     from raygnn.sampling.neighbors.sampler import Shard
     from raygnn.training.distributed.group import RendezvousStore
 
@@ -71,6 +72,8 @@ class TrainerWorker(Worker, Trainer):
         self._device_is_host = device.type == "cpu" and setup.graph_on != "device"
         self._graph: GraphAccess | None = None
         self._peers: Peers | None = None
+        self._learned: MappedPartitions | None = None
+        self._learned_settings = setup.learned
         self._ranges: RangeRunner | None = None
         self._growth: int | None = None
         self._rendezvous_stores: dict[bool, RendezvousStore] = {}
@@ -103,10 +106,12 @@ class TrainerWorker(Worker, Trainer):
         self._generations, self._heap.limit = self._generations + 1, peers.memory
         if self._device_is_host:
             tuning = replace(tuning, device_edges=False, device_cache=0)
+        self._unmap_embeddings()
+        self._learned = learned = embeddings_of(graph, self._learned_settings)
         with self._limits_lock:
             tables = int(kept_share(self._back_pressure) * tuning.tables) if tuning.tables > 0 else tuning.tables
             resources = PassResources(
-                graph.shared.targets, tables, self._folder, lambda: graph.agent.call(NodeAgent.note_work), graph
+                graph.shared.targets, tables, self._folder, lambda: graph.agent.call(NodeAgent.note_work), learned
             )
             prefetch, cache = self._memory_limits()
             tuning = replace(tuning, prefetch=prefetch, cache=cache)
@@ -144,7 +149,9 @@ class TrainerWorker(Worker, Trainer):
         """
         if (failure := self._ranges and self._ranges.failure) and not isinstance(failure, Fault):
             raise failure
-        return self._trainer.leave()
+        progress = self._trainer.leave()
+        self._unmap_embeddings()
+        return progress
 
     def make_sums(self, partition: int, share: int, shares: int) -> None:
         assert self._graph is not None
@@ -194,6 +201,7 @@ class TrainerWorker(Worker, Trainer):
 
     def close(self) -> None:
         self._trainer.close()
+        self._unmap_embeddings()
 
     def retire(self) -> str | None:
         """The node's agent must have been closed, which ends the thread that follows it."""
@@ -204,6 +212,12 @@ class TrainerWorker(Worker, Trainer):
             self._follower.join(LONGEST_POLL_S)
         super().retire()
         return before.restore() if trainer() is None else "its model is still in use"
+
+    def _unmap_embeddings(self) -> None:
+        """A lost partition's table must be freed before its replacement can have the memory."""
+        if self._learned is not None:
+            self._learned.close()
+        self._learned = None
 
     def _save_scores(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None:
         assert self._graph is not None and self._peers is not None and self._peers.store is not None

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
-from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from raygnn.embeddings.settings import Gradients
+from raygnn.embeddings.partitions import LearnedPartitions
 from raygnn.models.batch import Batch
 from raygnn.models.dims import ModelDims
 from raygnn.sampling.features.reader import FeatureReader
@@ -20,16 +19,6 @@ from raygnn.training.waits import Check
 
 Leaves = dict[int, tuple[np.ndarray, Tensor]]
 """By node type: distinct node ids, and the leaf tensor of their embeddings, whose `grad` is pushed."""
-
-
-class LearnedPartitions(Protocol):
-    """Calls each partition's `LearnedRows`. Both methods return a function that waits for the answer."""
-
-    def pull(
-        self, partition: int, steps: int, nodes: Mapping[int, np.ndarray]
-    ) -> Callable[[], dict[int, np.ndarray]]: ...
-
-    def push(self, partition: int, step: int, shard: int, gradients: Gradients) -> Callable[[], None]: ...
 
 
 class LearnedInputs:
@@ -51,13 +40,16 @@ class LearnedInputs:
         """
         dims, device = self._dims, batch.nodes[0].input_id.device
         types = [at for at, width in enumerate(dims.learned) if width and (only is None or at in only)]
-        distinct = {at: np.unique(n_ids[at], return_inverse=True) for at in types}
+        distinct = {at: _distinct(n_ids[at]) for at in types}
         pulled, leaves, nodes = self.pull({at: each[0] for at, each in distinct.items()}), {}, list(batch.nodes)
         for at, each in enumerate(batch.nodes):
             if at in pulled:
                 leaf = torch.from_numpy(pulled[at]).to(device).requires_grad_(torch.is_grad_enabled())
-                leaves[at] = distinct[at][0], leaf
-                rows = leaf.index_select(0, torch.from_numpy(distinct[at][1]).to(device))
+                leaves[at], places = (distinct[at][0], leaf), distinct[at][1]
+                if places is not None:
+                    rows = leaf.index_select(0, torch.from_numpy(places).to(device))
+                else:  # A model may change its input in place, which autograd forbids for a leaf.
+                    rows = leaf.clone() if leaf.requires_grad and not dims.features[at] else leaf
             elif width := dims.widths[at] - dims.features[at]:
                 rows = torch.full((each.hop_ends[-1], width), float(not dims.learned[at]), device=device)
             else:
@@ -66,43 +58,52 @@ class LearnedInputs:
         return replace(batch, nodes=nodes), leaves
 
     def pull(self, nodes: Mapping[int, np.ndarray]) -> dict[int, np.ndarray]:
+        """Return the embeddings of `nodes`, by node type, as arrays that the caller may change."""
         rows = {at: np.empty((len(each), self._dims.learned[at]), np.float32) for at, each in nodes.items()}
-        calls = [
-            (
-                places,
-                self._to(owner, places).pull(owner, self._version(), {at: nodes[at][p] for at, p in places.items()}),
-            )
-            for owner, places in self._by_owner(nodes).items()
-        ]
+        calls = []
+        for owner, places in self._by_owner(nodes).items():
+            wanted = {at: nodes[at][each] for at, each in places.items()}
+            calls.append((places, self._to(owner, wanted).pull(owner, self._version(), wanted)))
         for places, wait in calls:
             for at, values in wait().items():
-                rows[at][places[at]] = values
+                if len(values) == len(rows[at]) and values.flags.writeable:
+                    rows[at] = values
+                else:
+                    rows[at][places[at]] = values
         return rows
 
     def push(self, step: int, shard: int, leaves: Leaves) -> list[Callable[[], None]]:
         """Send a shard's gradients. Return functions that wait until the partitions have them."""
         found = {at: (nodes, leaf.grad.cpu().numpy()) for at, (nodes, leaf) in leaves.items() if leaf.grad is not None}
-        return [
-            self._to(owner, places).push(
-                owner, step, shard, {at: (found[at][0][p], found[at][1][p]) for at, p in places.items()}
-            )
-            for owner, places in self._by_owner({at: nodes for at, (nodes, _) in found.items()}).items()
-        ]
+        waits = []
+        for owner, places in self._by_owner({at: nodes for at, (nodes, _) in found.items()}).items():
+            nodes = {at: found[at][0][each] for at, each in places.items()}
+            gradients = {at: (nodes[at], found[at][1][each]) for at, each in places.items()}
+            waits.append(self._to(owner, nodes).push(owner, step, shard, gradients))
+        return waits
 
-    def _by_owner(self, nodes: Mapping[int, np.ndarray]) -> dict[int, dict[int, np.ndarray]]:
-        by_owner: dict[int, dict[int, np.ndarray]] = {}
+    def _by_owner(self, nodes: Mapping[int, np.ndarray]) -> dict[int, dict[int, np.ndarray | slice]]:
+        """Return the positions of each partition's nodes. Remote partitions come first, so that their calls overlap."""
+        by_owner: dict[int, dict[int, np.ndarray | slice]] = {}
         for node_type, each in nodes.items():
             for owner, places in self._view.by_owner(each, node_type).items():
-                by_owner.setdefault(owner, {})[node_type] = places
-        return by_owner
+                is_range = places[-1] - places[0] + 1 == len(places)  # Indexing with a slice copies nothing.
+                by_owner.setdefault(owner, {})[node_type] = slice(places[0], places[-1] + 1) if is_range else places
+        return dict(sorted(by_owner.items(), key=lambda item: item[0] in self._view.owned))
 
-    def _to(self, owner: int, places: Mapping[int, np.ndarray]) -> LearnedPartitions:
+    def _to(self, owner: int, nodes: Mapping[int, np.ndarray]) -> LearnedPartitions:
         """Count the traffic of a call that is about to be made."""
         assert self._partitions is not None
         if owner not in self._view.owned:
-            size = sum(4 * len(each) * (1 + self._dims.learned[at]) for at, each in places.items())
+            size = sum(4 * len(each) * (1 + self._dims.learned[at]) for at, each in nodes.items())
             metering.count_call("embeddings", owner, size)
         return self._partitions
+
+
+def _distinct(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """Return the distinct ids, and where each of `ids` is among them, or None if they are distinct already."""
+    ordered = np.sort(ids)
+    return (ids, None) if (ordered[1:] != ordered[:-1]).all() else np.unique(ids, return_inverse=True)
 
 
 class CompletedNeighbourhoods(StoredNeighbourhoods):
