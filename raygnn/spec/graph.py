@@ -104,8 +104,12 @@ class Split(Section):
     @model_validator(mode="after")
     def _check(self) -> Self:
         given = [share for share in (self.train, self.val, self.test) if share is not None]
-        if bool(given) + (self.column is not None) + (self.starts is not None) != 1:
-            raise ValueError("give either fractions (train, val, test), times (val_from, test_from) or a column")
+        has_fractions = bool(given) and (self.column is None or given != [self.val] or self.val == 0)
+        if has_fractions + (self.column is not None) + (self.starts is not None) != 1:
+            raise ValueError(
+                "give either fractions (train, val, test), times (val_from, test_from) or a column. Beside a column, "
+                "val takes a share of the training rows"
+            )
         if self.table and self.column is None:
             raise KeyProblem("table", "goes with column, which names the one of its columns that has the splits")
         if not given and self.by not in ("auto", "time" if self.starts else "auto"):

@@ -158,3 +158,20 @@ def test_a_relation_that_reverses_part_of_another_is_held_out_with_it(tmp_path):
 def test_a_listed_type_must_join_the_links_node_types(tmp_path):
     with pytest.raises(InputError, match="user__buys__item is not another type between user and item"):
         beside_buys(tmp_path, {}, rev_edge_types="buys")
+
+
+@pytest.mark.parametrize("task", ["link_prediction", "edge_classification"])
+def test_validation_rows_can_be_drawn_from_a_given_training_split(tmp_path, task):
+    pairs, part = random_pairs(120), np.array(["train"] * 100 + ["test"] * 20)
+    rows = pd.DataFrame({"source": pairs[:, 0], "target": pairs[:, 1], "part": part, "y": np.arange(120) % 3})
+    rows = pd.concat([rows, rows.rename(columns={"source": "target", "target": "source"})])
+    edges = {"path": rows} | ({"label": "y"} if task == "edge_classification" else {})
+    keys = {"nodes": {"path": pd.DataFrame({"id": range(60)})}, "edges": edges, "task": task}
+    store = make_store(tmp_path, split={"column": "part", "val": 0.2}, **keys)
+    train, val, test = ({tuple(sorted(link)) for link in store.links(name)} for name in NAMES)
+    assert (train | val, test) == (as_set(pairs[:100]), as_set(pairs[100:]))
+    assert 20 <= len(val) <= 22 and not train & val
+    assert task != "link_prediction" or not val & stored(store, store.manifest.edge_names[0].relation)
+    edges["path"] = rows.replace("test", "val")
+    with pytest.raises(InputError, match=r"graph.split.val: .* validation (link|edge)s already"):
+        make_store(tmp_path, split={"column": "part", "val": 0.2}, **keys)

@@ -58,6 +58,8 @@ def split_labelled(
         repeats = len(labelled) - total(groups.summaries, "edges") - min(unlabelled, 1)
         split = assign(column(groups.rows, "leads"), None, repeats=repeats)
         return following_first(steps, _keyed(edges | {"split": split}))
+    if wanted is not None and wanted.val:
+        given, assign = assign(labelled, given), partial(assign, wanted=None)
     if (stated := graph.edges[targets.edges.types[0]].given_undirected) is not False:
         groups = by_key(steps, SPLITTING, _keyed(edges | {"split": given, "y": rows["y"]}), _move_together)
         if all(piece["is_symmetric"] for piece in groups.summaries):

@@ -70,6 +70,24 @@ def assign_splits(
         if dropped := total(pieces, "dropped"):
             notes.append(f"Left out of their split for having no label: {counted(dropped, noun)}.")
         remedy = "Add some, or give fractions in graph.split"
+        if wanted is not None and wanted.val and (sizes := _sizes(pieces))[TRAIN]:
+            if sizes[VAL]:
+                found = counted(sizes[VAL], f"validation {noun}")
+                raise InputError(f"graph.split.val: {origin} has {found} already. Remove this key")
+            own, share = column(pieces, "split"), Split(val=wanted.val, seed=wanted.seed, by=wanted.by)
+            drawn = assign_splits(
+                steps,
+                own.map(_is_training, bool),
+                None,
+                times,
+                share,
+                keys=keys,
+                noun=noun,
+                origin=origin,
+                notes=notes,
+                y=y,
+            )
+            pieces = scan(steps, SPLITTING, {"given": own, "drawn": drawn}, 12, _with_validation)
     elif times is None and is_by_time:
         raise InputError(
             f"graph.split: the {noun}s of {origin} have no times to split by. Name their column with time, or split "
@@ -173,6 +191,15 @@ def _sizes(pieces: Pieces) -> np.ndarray:
 def _as_given(columns: Columns) -> Outputs:
     result = _with_sizes(columns["labelled"], columns["given"])
     return result | {"dropped": int(np.count_nonzero(result["split"] != columns["given"]))}
+
+
+def _is_training(split: np.ndarray) -> np.ndarray:
+    return np.asarray(split == TRAIN)
+
+
+def _with_validation(columns: Columns) -> Outputs:
+    split = np.where(columns["drawn"] == VAL, VAL, columns["given"])
+    return _with_sizes(split != OTHER, split)
 
 
 def _by_time(columns: Columns, starts: Sequence[float]) -> Outputs:
