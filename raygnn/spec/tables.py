@@ -28,6 +28,7 @@ class Files(Section):
     date_order: Literal["auto", "day_first", "month_first"] = "auto"
     na_values: Annotated[list[str], Listed] | None = None
     match_case: bool | None = None
+    file_column: Annotated[str, Field(pattern=r"\S")] | None = None
 
     first_columns: ClassVar[tuple[str, ...]] = ()
     """The keys that default to columns 0, 1, ... in a file without a header."""

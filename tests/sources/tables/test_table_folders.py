@@ -151,3 +151,21 @@ def test_other_folders_with_a_log_are_refused_by_name(place, name, data, log):
         with pytest.raises(InputError, match=f" is .*{name}"):
             read(f"{place}/{path}")
     assert read(f"{place}/table/notes.csv") == {"id": ["1"]} and read(f"{place}/plain") == {"id": ["1", "1"]}
+
+
+def test_file_names_can_be_the_split(tmp_path):
+    write(tmp_path, {"e/train.txt": "a\tb\nb\tc\nc\td\n", "e/valid.v2.txt": "a\tc\nb\td\n", "e/test.txt": "a\td\n"})
+    edges = {"path": tmp_path / "e", "header": False, "file_column": "file"}
+    store = make_store(tmp_path, edges=edges, split="file", task="link_prediction")
+    assert [len(store.links(split)) for split in ("train", "val", "test")] == [3, 2, 1]
+
+
+def test_a_file_column_that_would_not_have_the_names_is_refused(tmp_path):
+    write(tmp_path, {"e/day=1/train.csv": "source,target,kind\n1,2,3\n"})
+    for path, column, problem in [
+        (tmp_path / "e", "Kind", "already has a column 'Kind'"),
+        (tmp_path / "e", "day", "already give a column 'day'"),
+        (pa.table({"source": [1], "target": [2]}), "file", "has no files"),
+    ]:
+        with pytest.raises(InputError, match=f"file_column: .*{problem}"):
+            make_store(tmp_path, edges={"path": path, "file_column": column}, task="link_prediction")

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -43,6 +43,9 @@ Inputs: TypeAlias = list[InputFile] | pa.Table | SavedTable
 
 def find_inputs(spec: Files, key: str, read_dataset: ReadDataset | None = None) -> Inputs:
     """List the files that `spec.path` names, convert a table in memory to Arrow, or execute a Ray Dataset."""
+    column_key = f"{key.removesuffix('.path')}.file_column"
+    if spec.file_column and isinstance(spec.path, InMemory):
+        raise InputError(f"{column_key}: {spec.path} has no files. Remove this key, and add the column to the table")
     if isinstance(spec.path, RayDataset):
         assert read_dataset is not None
         saved = read_dataset(spec.path.table, table := key.removesuffix(".path"))
@@ -54,7 +57,8 @@ def find_inputs(spec: Files, key: str, read_dataset: ReadDataset | None = None) 
         return saved
     if not isinstance(spec.path, InMemory):
         places, logs = [place for place in spec.paths if not isinstance(place, InMemory)], TableLogs()
-        return [file for place in places for file in list_files(place, key, logs)]
+        files = [file for place in places for file in list_files(place, key, logs)]
+        return [_with_name(file, spec.file_column, column_key) for file in files] if spec.file_column else files
     try:
         return as_arrow(spec.path.table, f"{key}: {spec.path}")
     except InputError:
@@ -64,6 +68,15 @@ def find_inputs(spec: Files, key: str, read_dataset: ReadDataset | None = None) 
         raise InputError(
             f"{key}: {spec.path} cannot become an Arrow table: {cause}. Give each column one type"
         ) from None
+
+
+def _with_name(file: InputFile, column: str, key: str) -> InputFile:
+    """Give a file a column, as a hive folder would, that has its name up to the first dot."""
+    if file.delta:
+        raise InputError(f"{key}: the names of a Delta table's files have no meaning. Remove this key")
+    if column.strip().lower() in map(str.lower, file.partition):
+        raise InputError(f"{key}: the folders of {file} already give a column {column!r}. Choose another name")
+    return replace(file, partition=file.partition | {column.strip(): Path(file.name).name.partition(".")[0]})
 
 
 def as_arrow(given: Any, origin: str) -> pa.Table:

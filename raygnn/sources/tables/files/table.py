@@ -57,6 +57,10 @@ class Table(Header):
         self, files: list[TableFile], spec: Files, named: Sequence[str], session: Session, all_columns: bool
     ) -> None:
         with_rows = [file for file in files if not file.is_empty]
+        for file in (file for file in with_rows if spec.file_column and file.has(spec.file_column.strip())):
+            raise InputError(
+                f"file_column: {file.origin} already has a column {spec.file_column!r}. Choose another name"
+            )
         self._files = with_partition_columns(with_rows or [max(files, key=lambda file: bool(file.names))])
         first, others = self._files[0], self._files[1:]
         if not first.names:
@@ -88,7 +92,8 @@ class Table(Header):
         self._not_in_ranges = self._find_not_in_ranges()
         self._take_index_as_ids()
         in_use = {*self.used} - self._not_in_ranges
-        if keys := [repr(excerpt(name)) for name in first.keys if in_use.intersection(self._matches(name))]:
+        of_folders = [name for name in first.keys if name != spec.file_column]
+        if keys := [repr(excerpt(name)) for name in of_folders if in_use.intersection(self._matches(name))]:
             self.notes.append(f"In {self.origin}, the folders' names give {listing(keys, 5)}.")
 
     def find(self, name: str, key: str) -> int:
