@@ -7,6 +7,8 @@ import numpy as np
 
 from raygnn.graph.format.manifest import Manifest
 from raygnn.jobs.job import Job
+from raygnn.models.builtin.base import model_named
+from raygnn.models.config import ModelConfig
 from raygnn.runs.folder.saved_model import SavedModel
 from raygnn.spec.job import FanOuts
 from raygnn.training.messages import TrainerSetup
@@ -69,11 +71,20 @@ def _difference_in_sampling(setup: TrainerSetup) -> str | None:
         if bias := setup.schedule.sampler.for_edges(columns).bias:
             return bias
     name = setup.model_config.built_in
+    if any(columns.relations for columns in cut) and _may_add_up_relations(setup.model_config):
+        return f"{name or 'the model'} would meet more relations among all of a node's neighbours than in a sample"
     if built_in is not None and built_in.grows_with_neighbours and cut:
         return f"{name}'s outputs would be larger with all neighbours than in training"
     if built_in is not None and built_in.attends_to_self_loop and _loops_matter(setup):
         return f"{name}'s self loop counts for much more in so small a sample than among all neighbours"
     return None
+
+
+def _may_add_up_relations(config: ModelConfig) -> bool:
+    if config.built_in is None:
+        return config.call is not None and "edge_type" in config.call.parts
+    convolution = model_named(config.built_in).heterogeneous
+    return convolution is not None and convolution.adds_up_relations
 
 
 def _difference_in_model(job: Job, setup: TrainerSetup) -> str | None:

@@ -31,6 +31,7 @@ class HeteroCompGcn(HeteroConvolution):
     """One `CompGCNConv` serves all edge types. An edge type without a relation column is one relation."""
 
     needs_equal_widths = True
+    adds_up_relations = False
 
     def build_roots(self, shape: HeteroShape) -> list[nn.Module]:
         return []

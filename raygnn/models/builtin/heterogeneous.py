@@ -51,6 +51,8 @@ class HeteroConvolution:
     """Whether every node type is first brought to the hidden width by a linear layer."""
     reads_targets = False
     """Whether `sampled_messages` needs the targets' inputs."""
+    adds_up_relations = True
+    """Whether a relation column adds a term for each relation that a node has, and so more for more neighbours."""
 
     def build_roots(self, shape: HeteroShape) -> list[nn.Module]:
         from torch import nn
