@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from raygnn.api.training import train
     from raygnn.api.tuning import Search, tune
     from raygnn.jobs.saved.run import Run, load_run
+    from raygnn.models.deep import DeepGNN
     from raygnn.models.mlp import NodeMLP
     from raygnn.models.typed import TypedGNN
     from raygnn.reporting.report import Report
@@ -30,6 +31,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ActorGroup",
     "ActorSpec",
+    "DeepGNN",
     "InputError",
     "JobSpec",
     "Loader",
@@ -60,6 +62,7 @@ __all__ = [
 _HOMES = {
     "ActorGroup": "api.launching",
     "ActorSpec": "api.launching",
+    "DeepGNN": "models.deep",
     "InputError": "spec.errors",
     "JobSpec": "spec.job",
     "Loader": "api.loading",

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from raygnn.models.code.sources import Sources
 
 TYPED_MODEL, MLP_MODEL = "raygnn:TypedGNN", "raygnn:NodeMLP"
+DEEP_MODEL = "raygnn:DeepGNN"
 
 
 @dataclass(frozen=True)
@@ -65,8 +66,13 @@ class ModelConfig:
         return self.built_in is not None and self.import_path == MLP_MODEL
 
     @property
+    def is_deep(self) -> bool:
+        """Whether the model is a built-in `DeepGNN`: the layers of a PyG class, with a norm or residual connections."""
+        return self.built_in is not None and self.import_path == DEEP_MODEL
+
+    @property
     def homogeneous(self) -> BuiltInModel | None:
-        """The built-in model, if the job runs its PyG class and not `TypedGNN`."""
+        """The built-in model, if the job runs the layers of its PyG class and not `TypedGNN`."""
         return None if self.built_in is None or self.is_typed or self.is_mlp else model_named(self.built_in)
 
     def first_sum(self, hops: int, *, trains: bool) -> str | None:
@@ -91,6 +97,7 @@ def built_in_config(model: Model, layers: int, dims: ModelDims) -> ModelConfig:
         "out_channels": dims.outputs or model.hidden,
         "dropout": model.dropout,
         **{key: getattr(model, key) for key in built_in.settings},
+        **model.between_layers,
     }
     if built_in.heterogeneous is None and not dims.is_homogeneous:
         choices = listing(heterogeneous_models())
@@ -99,6 +106,13 @@ def built_in_config(model: Model, layers: int, dims: ModelDims) -> ModelConfig:
         )
     is_plain_graph = dims.is_homogeneous and not any(dims.edge_features)
     if built_in.pyg_class is not None and (is_plain_graph or built_in.heterogeneous is None):
+        if model.norm != "none" and layers == 1:
+            raise InputError(
+                f"model.norm: follows each hidden layer, and {model.name} with 1 layer has none. Remove it, or add a "
+                "layer"
+            )
+        if model.between_layers:
+            return ModelConfig(DEEP_MODEL, {"conv": model.name, **args}, model.name)
         return ModelConfig(f"torch_geometric.nn:{built_in.pyg_class}", {**args, **built_in.pyg_args}, model.name)
     args |= {
         "conv": model.name,

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from raygnn.device_ops.selection import uses_numba
 from raygnn.graph.compiled import compile_once
-from raygnn.models.batch import Batch
+from raygnn.models.batch import Batch, Features, SparseFeatures
 from raygnn.models.builtin.base import BuiltInModel
 from raygnn.models.cpu import pointers
 from raygnn.models.dims import ModelDims
@@ -22,7 +22,6 @@ from raygnn.models.ops.block import Block
 from raygnn.models.ops.dropout import Dropout, compile_dropout, dropout_mask, relu_dropout_
 from raygnn.models.ops.layers import run_layers
 from raygnn.models.ops.products import project
-from raygnn.models.ops.typed_layer import typed_layer
 from raygnn.models.trial_graph import TrialGraph
 from raygnn.sampling.kernels import derive_key
 
@@ -72,11 +71,6 @@ class Network(nn.Module):
 
 
 class BuiltInNetwork(Network):
-    def __init__(self, module: nn.Module, dims: ModelDims) -> None:
-        super().__init__(module, dims)
-        # A model of learned embeddings alone has no weights, but the optimiser and DDP each need a parameter.
-        self.placeholder = None if list(module.parameters()) else nn.Parameter(torch.zeros(0))
-
     @property
     def takes_indexed_rows(self) -> bool:
         return self.dims.widths == self.dims.features
@@ -149,6 +143,23 @@ class HomogeneousNetwork(BuiltInNetwork):
         return x * dropout_mask(ids, x.shape[1], self.module.dropout.p, key).to(x.dtype)
 
 
+class DeepNetwork(HomogeneousNetwork):
+    """Runs `DeepGNN`. A skip or a norm comes between a layer and its ReLU, so the layers run one at a time."""
+
+    def forward(self, batch: Batch) -> Encoded:
+        return {0: self._run(batch.nodes[0].features, batch, range(len(self.module.convs)))}
+
+    def _run(self, x: Any, batch: Batch, depths: Iterable[int]) -> Tensor:
+        for depth in depths:
+            conv, hops_left = self.module.convs[depth], len(self.module.convs) - 1 - depth
+            block = Block.within(hops_left, batch)
+            dropout = self._dropout(derive_key(batch.key, "nodes", depth), block.input_id)
+            of_edges = partial(self._drop, derive_key(batch.key, "edges", depth)) if dropout else None
+            x = _skip_and_norm(self.module, depth, x, self._model.sampled_layer(conv, x, block, of_edges))
+            x = relu_dropout_(x, dropout) if hops_left else x
+        return x
+
+
 class HeterogeneousNetwork(BuiltInNetwork):
     """Runs `TypedGNN`."""
 
@@ -161,10 +172,23 @@ class HeterogeneousNetwork(BuiltInNetwork):
         for node_type, linear in enumerate(module.inputs):
             x[node_type] = project(x[node_type], linear.weight, linear.bias)
         for depth, layer in enumerate(module.layers):
-            out = typed_layer(layer, x, batch, len(module.layers) - 1 - depth)
+            out = layer.convolution.sampled_layer(layer, x, batch, len(module.layers) - 1 - depth)
+            out = [_skip_and_norm(layer, node_type, x[node_type], h) for node_type, h in enumerate(out)]
             x = [
                 relu_dropout_(h, self._dropout(derive_key(batch.key, "nodes", depth, node_type), nodes.input_id))
                 for node_type, (h, nodes) in enumerate(zip(out, batch.nodes, strict=True))
             ]
         outputs = zip(self.dims.wanted, module.outputs, strict=True)
         return {node_type: linear(x[node_type]) for node_type, linear in outputs}, x[self.dims.wanted[0]]
+
+
+def _skip_and_norm(module: Any, at: int, x: Features, out: Tensor) -> Tensor:
+    """Add `module.skips[at]` of a layer's input `x` to its output, and apply `module.norms[at]`, where they exist."""
+    if module.skips:
+        if isinstance(skip := module.skips[at], nn.Linear):
+            own = project(x, skip.weight, rows=len(out))
+        else:
+            rows = (x.to_dense() if isinstance(x, SparseFeatures) else x)[: len(out)]
+            own = rows if isinstance(rows, Tensor) else rows.to_dense()
+        out = out.float().add_(own)
+    return module.norms[at](out.float()) if at < len(module.norms) else out

@@ -10,6 +10,7 @@ from torch_geometric.utils import scatter
 
 from raygnn.models.builtin.base import heterogeneous_models, model_named
 from raygnn.models.builtin.heterogeneous import ByEdgeType, EdgeType, HeteroConvolution, HeteroShape
+from raygnn.models.deep import make_norms, make_skips
 from raygnn.spec.errors import InputError, listing
 
 
@@ -24,6 +25,8 @@ class TypedGNN(nn.Module):
         edge_relations: The number of relations in each edge type's relation column, or 0 if it has none.
         relation_numbers: Each relation's value in `edge_type_dict`, type after type. An edge type without a relation
             column counts as one relation. By default they are numbered from 0.
+        norm: `layer` for a `torch.nn.LayerNorm` for each node type, before each ReLU, or `none`.
+        residual: Whether each layer adds its input to its output, through a linear layer if their widths differ.
     """
 
     def __init__(
@@ -41,6 +44,8 @@ class TypedGNN(nn.Module):
         bases: int | None = None,
         edge_relations: Sequence[int] = (),
         relation_numbers: Sequence[int] = (),
+        norm: str = "none",
+        residual: bool = False,
     ) -> None:
         super().__init__()
         if conv not in (choices := heterogeneous_models()):
@@ -60,7 +65,9 @@ class TypedGNN(nn.Module):
         numbers, spans = list(relation_numbers or range(ends[-1])), zip(edges, relations, ends, strict=False)
         self._numbers = {triple: numbers[first : first + count] for triple, count, first in spans if count}
         self.layers = nn.ModuleList(
-            TypedLayer(convolution, HeteroShape(widths, edges, hidden_channels, heads, bases, relations))
+            TypedLayer(
+                convolution, HeteroShape(widths, edges, hidden_channels, heads, bases, relations), norm, residual
+            )
             for widths in [hidden if depth or self.inputs else in_channels for depth in range(num_layers)]
         )
         convolution.link_layers(list(self.layers))
@@ -99,9 +106,10 @@ class TypedLayer(nn.Module):
     """A node's own row through a linear layer, plus a term for each edge type that leads to it.
 
     `convolution` makes and computes both. An edge type with features also adds the mean of a linear layer on those.
+    Any skip and norm are part of the layer, so that its output is all that a layer-wise pass must keep for the next.
     """
 
-    def __init__(self, convolution: HeteroConvolution, shape: HeteroShape) -> None:
+    def __init__(self, convolution: HeteroConvolution, shape: HeteroShape, norm: str, residual: bool) -> None:
         super().__init__()
         self.convolution, self.edge_types = convolution, list(shape.edge_widths)
         self.edge_relations, self.relation_counts = shape.edge_relations, shape.relation_counts
@@ -109,6 +117,8 @@ class TypedLayer(nn.Module):
         self.convs = nn.ModuleList(convolution.build_convs(shape))
         widths = enumerate(shape.edge_widths.values())
         self.edge_linears = nn.ModuleDict({str(at): nn.Linear(width, shape.hidden) for at, width in widths if width})
+        self.skips = make_skips(residual, ((width, shape.hidden) for width in shape.widths.values()))
+        self.norms = make_norms(norm, len(shape.widths), shape.hidden)
 
     def forward(
         self, x: dict[str, Tensor], edge_index: ByEdgeType, edge_attr: ByEdgeType | None, relations: ByEdgeType
@@ -129,4 +139,5 @@ class TypedLayer(nn.Module):
             if attr is not None:
                 messages = self.edge_linears[str(at)](attr)
                 out[target] = out[target] + scatter(messages, edges[1], 0, len(x[target]), "mean")
-        return out
+        out |= {name: out[name] + skip(x[name]) for name, skip in zip(x, self.skips, strict=False)}
+        return out | {name: norm(out[name]) for name, norm in zip(x, self.norms, strict=False)}

@@ -30,6 +30,7 @@ from raygnn.spec.task import Task, check_import_path
 
 SPEC_VERSION = 1
 BUILT_IN_DEFAULTS: dict[str, Any] = {"name": "sage", "hidden": 128, "dropout": 0.5, "heads": 1}
+NORMS = ("none", "layer")
 DEFAULT_WIDTH = 64  # The width of learned embeddings, and of a user's module's output in a task on edges.
 MOST_TRAINERS, MOST_SAMPLERS = 4096, 256
 _MOST_WIDTH, _MOST_OWN_LAYERS = 2**16, 1024
@@ -44,8 +45,9 @@ _TIMEOUT = AtMost(10**9)  # 31 years. The system's clocks overflow not far beyon
 if TYPE_CHECKING:
     _ModelName = str
     _SamplerName = str
+    _Norm = str
 else:
-    _ModelName, _SamplerName = Literal[*MODELS], Literal[*SAMPLERS]
+    _ModelName, _SamplerName, _Norm = Literal[*MODELS], Literal[*SAMPLERS], Literal[*NORMS]
 
 
 class Model(Section):
@@ -57,6 +59,8 @@ class Model(Section):
     dropout: Annotated[Number, Field(ge=0, lt=1)] | None = None
     heads: _Width | None = None
     bases: Annotated[Positive, AtMost(4096)] | None = None
+    norm: _Norm = "none"
+    residual: bool = False
     edge_weight: bool = True
     trim: bool = True
     embeddings: int | dict[str, int] | None = None
@@ -73,11 +77,27 @@ class Model(Section):
             return defaults | {key: value for key, value in given.items() if value is not None}
         return given
 
+    @property
+    def between_layers(self) -> dict[str, Any]:
+        """`norm` and `residual`, each only if it is switched on."""
+        return {key: value for key in ("norm", "residual") if (value := getattr(self, key)) not in ("none", False)}
+
     def learned_width(self, node_type: str, features: int) -> int:
         """Return the width of a node type's learned embeddings, or 0 if it has none. `features` is its input width."""
         if isinstance(self.embeddings, dict):
             return self.embeddings.get(node_type, 0 if features else DEFAULT_WIDTH)
         return 0 if features else DEFAULT_WIDTH if self.embeddings is None else self.embeddings
+
+    @field_validator("norm", mode="before")
+    @classmethod
+    def _refuse_batch_norm(cls, given: Any) -> Any:
+        if str(given).lower().startswith("batch"):
+            raise ValueError(
+                "batch norm takes its statistics from the nodes that a shard happens to sample, so training would "
+                "depend on the shards and differ from training on the whole graph. Set it to layer, or use batch norm "
+                "in a model of your own, with model.import"
+            )
+        return given
 
     @field_validator("embeddings", mode="before")
     @classmethod
@@ -95,7 +115,7 @@ class Model(Section):
             check_import_path(self.import_path, "import", "my.models:Net")
             if isinstance(layers := self.args.get("num_layers"), int) and layers > _MOST_OWN_LAYERS:
                 raise KeyProblem("args.num_layers", f"may be {_MOST_OWN_LAYERS:,} at most. Lower it")
-            for key in BUILT_IN_DEFAULTS:
+            for key in [*BUILT_IN_DEFAULTS, *self.between_layers]:
                 if getattr(self, key) is not None:
                     raise KeyProblem(key, "is for built-in models. Your own model takes its settings in args")
         elif self.args:
@@ -106,6 +126,12 @@ class Model(Section):
             raise KeyProblem("heads", f"must divide hidden, which is {self.hidden}")
         if self.layers == 0:
             self._check_without_layers()
+        for key in self.between_layers:
+            if self.layers == 0:
+                raise KeyProblem(key, "is for the layers that pass messages, and model.layers is 0. Remove it")
+            if key not in look_up(MODELS, str(self.name)).between_layers:
+                models = [name for name in MODELS if key in look_up(MODELS, name).between_layers]
+                raise KeyProblem(key, f"is for {alternatives(models)}, and this model is {self.name}. Remove it")
         return self
 
     def _check_without_layers(self) -> None:

@@ -14,6 +14,7 @@ MODELS = {
     "gat": "raygnn.models.builtin.gat:GAT",
     "gatv2": "raygnn.models.builtin.gatv2:GATV2",
     "gin": "raygnn.models.builtin.gin:GIN",
+    "hgt": "raygnn.models.builtin.hgt:HGT",
     "rgcn": "raygnn.models.builtin.rgcn:RGCN",
     "compgcn": "raygnn.models.builtin.compgcn:COMPGCN",
 }

@@ -57,8 +57,7 @@ def test_with_embeddings_alone_it_is_matrix_factorisation(ranks, links):
         source, target, other = h[links.input_id(0)[ends]]
         loss = (F.softplus(-(source * target).sum(1)) + F.softplus((source * other).sum(1))).mean() / 2
         loss.backward()
-        rows = torch.from_numpy(np.unique(links.input_id(0)[ends])).long()
-        table.grad = torch.sparse_coo_tensor(rows[None], table.grad[rows], table.shape, check_invariants=True)
+        table.grad = table.grad.to_sparse(1)  # A row whose whole gradient is dropped out takes no step.
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())

@@ -20,6 +20,8 @@ from tests.support.shops import BUYS, LINKS, shop, stored_graph
 
 MODELS = {name: {"name": name, "hidden": 8, "dropout": 0.3, "embeddings": 4} for name in ("sage", "gat", "rgcn")}
 MODELS["gat"]["heads"], MODELS["rgcn"]["bases"] = 2, 2
+MODELS["hgt"] = MODELS["gat"] | {"name": "hgt", "norm": "layer"}
+MODELS["deep"] = MODELS["sage"] | {"norm": "layer", "residual": True}
 OWN = {
     name: {"import": f"tests.support.shops:{name}", "embeddings": {"user": 4, "item": 3}}
     for name in ("ByType", "Transformer", "converted")
@@ -47,16 +49,18 @@ def assert_same(one, other, atol=1e-4):
 
 
 @pytest.mark.slow
-def test_many_trainers_equal_one(ranks, stores):
-    keys = {"task": TASK, "model": MODELS["sage"], "training": {**SAMPLED, "shards": 3}}
+@pytest.mark.parametrize("model", ["sage", "hgt"])
+def test_many_trainers_equal_one(ranks, stores, model):
+    keys = {"task": TASK, "model": MODELS[model], "training": {**SAMPLED, "shards": 3}}
     alone = ranks.train(stores[3], 1, **keys)
     assert len(alone.losses) >= 100 and np.mean(alone.losses[-20:]) < 0.98 * np.mean(alone.losses[:20])
     for held in (["nothing"] * 2, ["all", "nothing", "edges"]):
         assert_same(alone, ranks.train(stores[3], len(held), held=held, **keys), atol=0)
 
 
-def test_partitioned_equals_unpartitioned(ranks, stores):
-    keys = {"task": TASK, "model": MODELS["rgcn"], "training": {**SAMPLED, "shards": 1}}
+@pytest.mark.parametrize("model", slow_but(["rgcn", "hgt"], "rgcn"))
+def test_partitioned_equals_unpartitioned(ranks, stores, model):
+    keys = {"task": TASK, "model": MODELS[model], "training": {**SAMPLED, "shards": 1}}
     assert_same(ranks.train(stores[1], **keys), ranks.train(stores[3], **keys))
 
 

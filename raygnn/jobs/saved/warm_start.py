@@ -60,7 +60,12 @@ class WarmStart:
         """Refuse a model that the weights do not fit. A user's module is checked by the trainer that builds it."""
         settings, trained = self.model.settings, self.model.trained
         args, earlier = json.loads(json.dumps(setup.model_config.args or {}, default=repr)), settings["args"] or {}
-        sizes = {f"the model's {key}": (earlier.get(key), args.get(key)) for key in earlier | args if key != "dropout"}
+        # These two come first, since they change the model's class, and with it the other arguments.
+        sizes = {
+            f"model.{key}": (earlier.get(key, off), args.get(key, off))
+            for key, off in (("norm", "none"), ("residual", False))
+        }
+        sizes |= {f"the model's {key}": (earlier.get(key), args.get(key)) for key in earlier | args if key != "dropout"}
         _require_same(
             {"the store's labels": (trained.targets.classes, manifest.targets.classes)}
             | {"the store's scale": (trained.targets.scale, manifest.targets.scale)}

@@ -74,6 +74,8 @@ class BuiltInModel:
     """Further arguments of that class, the same for every job. They are saved in model.json, so must be JSON values."""
     settings: tuple[str, ...] = ()
     """The optional keys of the job's `model` that it takes: `heads`, `bases`. They become arguments too."""
+    between_layers: tuple[str, ...] = ("norm", "residual")
+    """Which of these two keys it takes. With either, `raygnn.DeepGNN` stands for `pyg_class`, and holds its `convs`."""
     heterogeneous: HeteroConvolution | None = None
     """Its layer in `TypedGNN`, if it supports heterogeneous graphs and edge features."""
     takes_relation_column = False

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from raygnn.models.batch import Features
+    from raygnn.models.batch import Batch, Features
     from raygnn.models.ops.block import Block
 
 EdgeType = tuple[str, str, str]
@@ -87,6 +87,15 @@ class HeteroConvolution:
 
     def compile_kernels(self) -> None:
         """As `BuiltInModel.compile_kernels`."""
+
+    def sampled_layer(self, layer: Any, x: Sequence[Features], batch: Batch, hops_left: int) -> list[Tensor]:
+        """Return the outputs for each type's nodes within `hops_left` of the seeds, before any skip and norm.
+
+        This sums the roots and terms that the methods below give. A layer of another form overrides it instead.
+        """
+        from raygnn.models.ops.typed_layer import typed_layer
+
+        return typed_layer(layer, x, batch, hops_left)
 
     def sampled_roots(self, layer: Any, node_types: int) -> list[tuple[Tensor, Tensor]]:
         """Return the root's weight and bias for each node type."""

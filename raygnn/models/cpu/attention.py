@@ -60,6 +60,27 @@ class PairScores(torch.autograd.Function):
         return *found, None, None
 
 
+class DotScores(torch.autograd.Function):
+    """The adjoint of `HeadSums` without a weight, so that its gradients are such sums."""
+
+    @staticmethod
+    def forward(ctx: Any, key: Tensor, query: Tensor, block: Block) -> Tensor:
+        (indptr, source), (heads, width) = block.csr_within(len(key), len(query)), key.shape[1:]
+        ctx.block, keys = block, RowPointers.to(key.flatten(1).float()).select(source)
+        ctx.save_for_backward(key, query)
+        score = torch.empty(block.edges, heads, dtype=torch.float32)
+        arguments = indptr, keys.address, False, 4 * width, as_floats(query), score.numpy(), 0
+        over_rows(kernels.dot_terms, arguments, block.targets)
+        return score
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        (key, query), gradient = (each.flatten(1) for each in ctx.saved_tensors), grads[0]
+        of_key = _source_gradient(RowPointers.to(query), gradient, ctx.block, key.shape)
+        return of_key.unflatten(1, (gradient.shape[1], -1)), HeadSums.apply(key, gradient, None, ctx.block), None
+
+
 class Softmax(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, score: Tensor, block: Block) -> Tensor:

@@ -54,6 +54,13 @@ def pair_scores(block: Block, h: Tensor, as_target: Tensor, att: Tensor, slope: 
     return (F.leaky_relu_(pairs, slope) * att).sum(-1)
 
 
+def dot_scores(block: Block, key: Tensor, query: Tensor) -> Tensor:
+    """Return a transformer's `key[source] · query[target]`. Both are `[nodes, heads, width]`."""
+    if is_for_numba(key.flatten(1)):
+        return on_cpu.DotScores.apply(key, query, block)
+    return (key.index_select(0, block.source) * query.index_select(0, block.target)).sum(-1)
+
+
 def softmax(block: Block, score: Tensor) -> Tensor:
     """Normalise scores over each target's edges."""
     if is_for_numba(score):

@@ -30,7 +30,7 @@ def typed_layer(layer: Any, x: Sequence[Features], batch: Batch, hops_left: int)
         if term is not None and at not in rare:
             out[target].add_(term(at, x[source], x[target], block))
         if block.all_edges.attr is not None:
-            out[target].add_(_edge_feature_term(layer.edge_linears[str(at)], block.all_edges.attr, block))
+            out[target].add_(edge_feature_term(layer.edge_linears[str(at)], block.all_edges.attr, block))
     if rare:
         _add_by_edge(layer, x, rare, out)
     return out
@@ -69,7 +69,7 @@ def _by_node_type(wanted: Mapping[int, tuple[int, Tensor]]) -> dict[int, dict[in
     return grouped
 
 
-def _edge_feature_term(linear: Any, attr: Tensor, block: Block) -> Tensor:
+def edge_feature_term(linear: Any, attr: Tensor, block: Block) -> Tensor:
     """Return the mean of a linear layer on each target's edges, which is that layer of their mean.
 
     A column of ones leaves out the bias where a target has no edges.

@@ -1,6 +1,6 @@
 """A model's size and the memory of its steps, from a trial of it. Without one there is only a rough estimate."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from raygnn.embeddings.settings import PLANES
@@ -69,6 +69,8 @@ class ModelSize:
     """The arrays that are kept for each embedding table: the values, and in training the optimiser's state."""
     trial: ModelTrial | None = None
     passes_messages: bool = True
+    residual: bool = False
+    """Whether `DeepGNN` adds each layer's input to its output."""
 
     @classmethod
     def of(cls, spec: JobSpec, graph: Dimensions, trial: ModelTrial | None = None) -> "ModelSize":
@@ -101,6 +103,7 @@ class ModelSize:
             planes,
             trial,
             spec.num_layers > 0,
+            model.residual and not is_typed,
         )
 
     def layers(self, sparse_input: bool) -> list[LayerShape]:
@@ -111,7 +114,15 @@ class ModelSize:
         ]
 
     def layerwise_size(self, layer: LayerShape, *, learning: bool) -> LayerwiseSize:
-        return (self.built_in or _LIKE_SAGE).layerwise_size(layer, learning=learning)
+        model = self.built_in or _LIKE_SAGE
+        if not self.residual:
+            return model.layerwise_size(layer, learning=learning)
+        # The narrower of a skip's input and output goes past the layer, and sparse features are made dense for it.
+        reads_features = layer.is_first and layer.inputs <= layer.outputs
+        plain = replace(layer, is_first=reads_features and not layer.is_sparse, is_sparse=False)
+        size = model.layerwise_size(plain, learning=learning)
+        carried = min(layer.inputs, layer.outputs) * (2 if learning and not reads_features else 1)
+        return replace(size, per_target=size.per_target + carried)
 
     def operations(self, shape: ShardShape) -> int:
         """Estimate the floating-point operations of the matrix products in one shard's forward and backward pass."""

@@ -25,7 +25,7 @@ def random_edges(random, count, attr_width, relations):
 @pytest.mark.parametrize(
     ("conv", "relations"),
     [
-        *((conv, [0] * 7) for conv in ("sage", "gat", "rgcn", "compgcn")),
+        *((conv, [0] * 7) for conv in ("sage", "gat", "hgt", "rgcn", "compgcn")),
         *((conv, [4, 0, 2, 0, 30, 1, 0]) for conv in ("sage", "rgcn", "compgcn")),
     ],
 )
@@ -44,6 +44,7 @@ def test_common_rare_and_empty_edge_types_give_the_plain_modules_outputs_and_gra
         dict(zip("ab", WIDTHS, strict=True)),
         {"heads": 2, "bases": seed or None, "edge_relations": relations},
     )
+    options |= {"norm": "layer", "residual": True} if seed == 2 else {}
     module = TypedGNN(conv, widths, names, attr_widths, 8, 2, 3, "ab", **options)
     network = HeterogeneousNetwork(module, ModelDims(["a", "b"], WIDTHS, [0, 0], names, attr_widths, [], [0, 1], 3))
     nodes = [NodeBatch(RowPointers.to(h) if seed else h, [len(h)] * 3, torch.arange(len(h))) for h in x.values()]

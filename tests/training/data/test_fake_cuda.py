@@ -43,6 +43,7 @@ CASES = {
     "sparse": ({"arrays": untidy_graph(sparse=True)}, {"name": "gat"}, [3, 2], 2**30),
     "typed links": ({"data": shop(), "task": LINKS, "undirected": True}, {"embeddings": 0}, [3, 2], 2**30),
 }
+CASES["deep"] = {"arrays": untidy_graph()}, {"layers": 3, "norm": "layer", "residual": True}, [3, 2, 2], 2**30
 CASES["labor"] = {"arrays": with_hub(), "task": {"name": "link_prediction"}}, {}, [3, 2], 2**30
 
 
