@@ -29,7 +29,7 @@ from raygnn.runtime.backend import backend_for
 from raygnn.sampling.schedule.steps import Schedule
 from raygnn.spec.errors import InputError, RunError
 from raygnn.spec.fields import is_ray_dataset
-from raygnn.spec.graph import Graph
+from raygnn.spec.graph import EDGE_TYPE, Graph
 from raygnn.spec.job import JobSpec
 from raygnn.spec.loading.loader import load_spec
 from raygnn.spec.loading.variables import changing_text
@@ -291,8 +291,13 @@ class Job:
 
     @cached_property
     def graph(self) -> Graph:
-        """The spec's `graph` section, set to ignore an `edge_type` array if the model cannot use several relations."""
+        """The spec's `graph` section, with its relations in a form that the model can use.
+
+        It is set to ignore an `edge_type` array if the model cannot use several relations.
+        """
         spec, graph = self.spec, self.spec.graph if self.warm_start is None else self.warm_start.graph
+        if graph.relations == "auto" and not (graph.store or self.warm_start or self._suits_relation_column):
+            graph = graph.model_copy(update={"relations": "types"})
         if graph.store or graph.synthetic or graph.edge_tables or graph.ignores("edge_type"):
             return graph
         is_plain = spec.model.name is not None and model_named(spec.model.name).heterogeneous is None
@@ -302,6 +307,24 @@ class Job:
 
             is_plain = not takes_relations(self.user_model.given)
         return graph.model_copy(update={"ignore": [*graph.ignore, "edge_type"]}) if is_plain else graph
+
+    @property
+    def _suits_relation_column(self) -> bool:
+        """Whether the model takes a relation column, and no other setting needs an edge type for each relation."""
+        spec = self.spec
+        if spec.model.layers == 0:
+            return True
+        tables = spec.graph.edge_tables or [EDGE_TYPE]
+        for fan_outs in (spec.training.num_neighbors, spec.training.eval_num_neighbors):
+            for name in fan_outs.keys() - {"default"} if isinstance(fan_outs, dict) else ():
+                if not any(each.removeprefix("rev_") in tables for each in (name, *name.split("__")[1:2])):
+                    return False
+        if spec.model.name is not None:
+            return model_named(spec.model.name).takes_relation_column and spec.resources.graph_on != "device"
+        from raygnn.models.user.calling import takes_relation_column
+
+        assert self.user_model is not None
+        return takes_relation_column(self.user_model.given) and spec.resources.graph_on != "device"
 
     def tried(self, key: str, trial: Callable[[], _Found]) -> _Found:
         """Run `trial` on the user's code in this process, and cache its result under `key`.

@@ -42,6 +42,11 @@ class TrialGraph:
             attr = self.random_values(len(targets), width)
             attr = attr.round() if call and call.integer_attr else attr
             self.edges.append((sources, targets, attr, self.random_values(len(targets))))
+        self.relations = [
+            np.random.default_rng(at).integers(count, size=len(edges[0])) if count else None
+            for at, (count, edges) in enumerate(zip(dims.edge_relations, self.edges, strict=True))
+        ]
+        """For each edge type with a relation column, each edge's value in it."""
 
     def random_values(self, *shape: int) -> np.ndarray:
         """Draw feature values. They are positive, so that a model may take their logarithm."""
@@ -87,6 +92,7 @@ class TrialGraph:
                     send(attr[kept]) if attr.shape[1] else None,
                     send(weight[kept]) if self._dims.edge_weights[at] else None,
                     send(degree),
+                    relation=None if (own := self.relations[at]) is None else send(own[kept], torch.int64),
                 )
             )
         return Batch(nodes, edges, None, 0, 0)

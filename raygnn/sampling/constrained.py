@@ -3,7 +3,7 @@
 A *row* is one node's in-edges. `kernels.draw` is the faster kernel for plain uniform sampling.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 UNIFORM, WEIGHTED, RECENT = range(3)
 _ALL = 2**62
 MAX_FLOYD_FAN_OUT = 64
+RELATION_BITS = 16
 
 
 class Choice(NamedTuple):
@@ -40,16 +41,18 @@ class Rows:
     starts: np.ndarray
     sizes: np.ndarray
     hidden: np.ndarray
-    """The hidden sources, sorted within each row."""
+    """The hidden sources, sorted within each row. With a `relation`, each is `source << RELATION_BITS | relation`."""
     hidden_spans: np.ndarray
     """Shape [2, rows]: where each row's sources start in `hidden`, and how many there are."""
     index: "EdgeIndex"
     """The partition's lookup tables for these edges."""
+    relation: np.ndarray = field(default_factory=lambda: np.empty(0, np.int16))
+    """The relation of every edge in the partition, or an empty array if the type has no relation column."""
 
     @property
-    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         source, starts, sizes, hidden = map(read_only, (self.source, self.starts, self.sizes, self.hidden))
-        return source, starts, sizes, hidden, read_only(self.hidden_spans)
+        return source, starts, sizes, hidden, read_only(self.hidden_spans), read_only(self.relation)
 
     def only(self, mask: np.ndarray) -> "Rows":
         """Return the rows that `mask` selects."""
@@ -134,10 +137,14 @@ def _count_earlier(
 
 
 @kernel
-def is_hidden(node: int, hidden: np.ndarray, spans: np.ndarray, row: int) -> bool:
-    end = spans[0, row] + spans[1, row]
-    at = _lower_bound(hidden, spans[0, row], end, node)
-    return bool(at < end and hidden[at] == node)
+def is_hidden(
+    edge: int, source: np.ndarray, relation: np.ndarray, hidden: np.ndarray, spans: np.ndarray, row: int
+) -> bool:
+    end, key = spans[0, row] + spans[1, row], np.int64(source[edge])
+    if len(relation):
+        key = key << RELATION_BITS | relation[edge]
+    at = _lower_bound(hidden, spans[0, row], end, key)
+    return bool(at < end and hidden[at] == key)
 
 
 @kernel
@@ -153,6 +160,7 @@ def _choose(
     sizes: np.ndarray,
     hidden: np.ndarray,
     spans: np.ndarray,
+    relation: np.ndarray,
     weight: np.ndarray,
     streams: np.ndarray,
     fan_out: int,
@@ -189,7 +197,7 @@ def _choose(
             count, by_weight = 0, strategy == WEIGHTED and fan_out < _ALL and not (corrects and size <= fan_out)
             for edge in range(start, start + size):
                 rate = weight[edge] if by_weight else 1.0
-                if is_hidden(source[edge], hidden, spans, row):
+                if is_hidden(edge, source, relation, hidden, spans, row):
                     degree[row] -= 1
                 elif rate > 0 and size <= fan_out:
                     picks[filled + count] = edge
@@ -216,6 +224,7 @@ def _count_plain(
     sizes: np.ndarray,
     hidden: np.ndarray,
     spans: np.ndarray,
+    relation: np.ndarray,
     nodes: np.ndarray,
     has_loops: np.ndarray,
     out: np.ndarray,
@@ -224,7 +233,8 @@ def _count_plain(
         count = sizes[row]
         if has_loops[row] or spans[1, row]:
             for edge in range(starts[row], starts[row] + sizes[row]):
-                count -= (has_loops[row] and source[edge] == nodes[row]) or is_hidden(source[edge], hidden, spans, row)
+                is_loop = has_loops[row] and source[edge] == nodes[row]
+                count -= is_loop or is_hidden(edge, source, relation, hidden, spans, row)
         out[row] = count
 
 
@@ -235,6 +245,7 @@ def _sum_weights(
     sizes: np.ndarray,
     hidden: np.ndarray,
     spans: np.ndarray,
+    relation: np.ndarray,
     nodes: np.ndarray,
     weight: np.ndarray,
     out: np.ndarray,
@@ -242,7 +253,7 @@ def _sum_weights(
     for row in range(len(starts)):
         total, loop = 0.0, 1.0
         for edge in range(starts[row], starts[row] + sizes[row]):
-            if spans[1, row] and is_hidden(source[edge], hidden, spans, row):
+            if spans[1, row] and is_hidden(edge, source, relation, hidden, spans, row):
                 continue
             if source[edge] == nodes[row]:
                 loop = weight[edge]

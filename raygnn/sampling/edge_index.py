@@ -10,7 +10,7 @@ import numpy as np
 
 from raygnn.graph.compiled import kernel, offsets, read_only
 from raygnn.sampling import weight_trees
-from raygnn.sampling.constrained import Rows, is_hidden
+from raygnn.sampling.constrained import RELATION_BITS, Rows, is_hidden
 from raygnn.sampling.hubs import LEAST_HUB_DEGREE, SORTED_DEGREE, rows_longer_than
 
 
@@ -77,6 +77,7 @@ def _find_hidden(
     sizes: np.ndarray,
     hidden: np.ndarray,
     spans: np.ndarray,
+    relation: np.ndarray,
     order: np.ndarray,
     sorted_at: np.ndarray,
     counts: np.ndarray,
@@ -87,20 +88,22 @@ def _find_hidden(
     for row in range(len(starts)):
         start, first, end = starts[row], filled, sorted_at[1, row]
         if end:
-            for node in hidden[spans[0, row] : spans[0, row] + spans[1, row]]:
+            for key in hidden[spans[0, row] : spans[0, row] + spans[1, row]]:
+                node = key >> RELATION_BITS if len(relation) else key
                 low, high = sorted_at[0, row], end
                 while low < high:
                     middle = (low + high) // 2
                     low, high = (middle + 1, high) if source[start + order[middle]] < node else (low, middle)
                 while low < end and source[start + order[low]] == node:
-                    if order[low] < sizes[row]:  # Later edges are too late for the seed.
+                    is_own = not len(relation) or node << RELATION_BITS | relation[start + order[low]] == key
+                    if is_own and order[low] < sizes[row]:  # Later edges are too late for the seed.
                         if len(places):
                             places[filled] = order[low]
                         filled += 1
                     low += 1
         elif spans[1, row]:
             for place in range(sizes[row]):
-                if is_hidden(source[start + place], hidden, spans, row):
+                if is_hidden(start + place, source, relation, hidden, spans, row):
                     if len(places):
                         places[filled] = place
                     filled += 1

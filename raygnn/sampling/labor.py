@@ -120,6 +120,7 @@ def _take_smallest(
     sizes: np.ndarray,
     hidden: np.ndarray,
     spans: np.ndarray,
+    relation: np.ndarray,
     looks_at: np.ndarray,
     ids: np.ndarray,
     streams: np.ndarray,
@@ -161,7 +162,7 @@ def _take_smallest(
             listed, count = count, 0
             for edge in edges[:listed]:
                 edges[count] = edge
-                count += not is_hidden(source[edge], hidden, spans, row)
+                count += not is_hidden(edge, source, relation, hidden, spans, row)
         taken[row] = wanted = min(count, fan_out)
         if size <= fan_out:
             for index in range(count):

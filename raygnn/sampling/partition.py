@@ -21,7 +21,7 @@ from raygnn.storage.npy import in_windows, release_pages, rows_in_a_window, take
 
 @dataclass(frozen=True)
 class SampledNeighbors:
-    """The sampled in-neighbours of some nodes. `source`, `attr`, `weight` and `time` list them node after node."""
+    """The sampled in-neighbours of some nodes. `source` and the edges' columns list them node after node."""
 
     degree: np.ndarray
     """The number of each node's in-edges that could have been sampled."""
@@ -33,6 +33,7 @@ class SampledNeighbors:
     attr: np.ndarray | None = None
     weight: np.ndarray | None = None
     time: np.ndarray | None = None
+    relation: np.ndarray | None = None
 
     def sizes(self, fan_out: int) -> np.ndarray:
         return kernels.sample_sizes(self.degree, fan_out) if self.taken is None else self.taken
@@ -75,7 +76,7 @@ class Partition:
         query: EdgeQuery,
         before: np.ndarray | None = None,
     ) -> SampledNeighbors:
-        """Sample with the sampler of `query`, and return the edges' features and weights too.
+        """Sample with the sampler of `query`, and return the edges' features, weights and relations too.
 
         Only edges that are not hidden, and are earlier than their target's `before`, can be sampled.
         """
@@ -91,8 +92,9 @@ class Partition:
         degree, taken, picks, weight = query.sampler.choose(rows, self._weight(edge_type), streams, fan_out, key)
         attr = self._edge_array(edge_type, "edge_attr")[picks] if columns.width else None
         time = self._edge_array(edge_type, "time")[picks] if columns.time and query.returns_times else None
+        relation = rows.relation[picks] if columns.relations else None
         return SampledNeighbors(
-            degree, input_id, rows.source[picks], taken, attr, weight if columns.weight else None, time
+            degree, input_id, rows.source[picks], taken, attr, weight if columns.weight else None, time, relation
         )
 
     def degrees(
@@ -193,10 +195,15 @@ class Partition:
     ) -> constrained.Rows:
         if before is not None and self._manifest.edge_types[edge_type].columns.time:
             degree = constrained.count_earlier(self._edge_array(edge_type, "time"), starts, degree, before)
-        sources = self._manifest.node_types[self._manifest.edge_types[edge_type].source_type].count
-        spans = PairCoding(1, sources).spans(query.hidden, nodes, 0)
-        source = self._edge_array(edge_type, "source")
-        return constrained.Rows(source, starts, degree, query.hidden % sources, spans, self._index_of(edge_type))
+        kind = self._manifest.edge_types[edge_type]
+        sources, relations = self._manifest.node_types[kind.source_type].count, len(kind.columns.relations)
+        coding = PairCoding(1, sources * (relations or 1))
+        spans, hidden = coding.spans(query.hidden, nodes, 0), query.hidden % coding.targets
+        source, index = self._edge_array(edge_type, "source"), self._index_of(edge_type)
+        if not relations:
+            return constrained.Rows(source, starts, degree, hidden, spans, index)
+        hidden = hidden // relations << constrained.RELATION_BITS | hidden % relations
+        return constrained.Rows(source, starts, degree, hidden, spans, index, self._edge_array(edge_type, "relation"))
 
     def _index_of(self, edge_type: int) -> EdgeIndex:
         if edge_type not in self._indexes:

@@ -150,12 +150,14 @@ class GraphView:
         attr = np.empty((indptr[-1], kind.columns.width), np.float32) if query and kind.columns.width else None
         weight = np.empty(indptr[-1], np.float32) if query and kind.columns.weight else None
         time = np.empty(indptr[-1]) if query and query.returns_times and kind.columns.time else None
+        relation = np.empty(indptr[-1], np.int16) if query and kind.columns.relations else None
         for positions, drawn in answers:
             kernels.place_runs(drawn.source, positions, indptr, source)
-            for merged, values in ((attr, drawn.attr), (weight, drawn.weight), (time, drawn.time)):
+            columns = (attr, drawn.attr), (weight, drawn.weight), (time, drawn.time), (relation, drawn.relation)
+            for merged, values in columns:
                 if merged is not None:
                     merged[ranges(indptr[positions], taken[positions])] = values
-        return SampledNeighbors(degree, input_id, source, taken, attr, weight, time)
+        return SampledNeighbors(degree, input_id, source, taken, attr, weight, time, relation)
 
     def known_links(self, sources: np.ndarray, bounds: np.ndarray) -> KnownLinks:
         """Answer as `FindLinks` does, by asking the partitions that own the sources."""

@@ -45,6 +45,7 @@ class ConformingSource:
         elif graph.node_types:
             tables = {name: _as_wide(each, trained.features.get(name, [])) for name, each in graph.node_types.items()}
             graph = graph.model_copy(update={"node_types": tables})
+        trained.check_layout(graph.relations)
         self._node_type = list(trained.features)[trained.targets.node_type]
         task = build_config.task.model_copy(
             update={"target": build_config.task.target if build_config.task.on_edges else self._node_type}
@@ -56,9 +57,14 @@ class ConformingSource:
             node_features=trained.features,
             edge_features=by_table,
             timed=bool(trained.targets.time),
+            relation_columns=frozenset(name.relation for name, columns in trained.edges if columns.relations),
         )
         self._source = choose_source(graph, build_config, data, [name for name, _ in trained.edges], read_dataset)
         self._trained, self._learns = trained, build_config.learns
+
+    @property
+    def has_relations(self) -> bool:
+        return False  # The model decides how they are stored.
 
     def fingerprint(self) -> Any:
         return [self._source.fingerprint(), TRAINED_SCHEMA.dump(self._trained)]
@@ -72,15 +78,16 @@ class ConformingSource:
             labels = conformed_labels(steps, graph.labels, trained.targets, learns=self._learns)
             labels = replace(labels, node_type=self._node_type)
             if (seeds := trained.targets.edges) is not None:
-                types = [trained.edges[index] for index in seeds.types]
-                if others := [name for name in graph.labels.edges if name not in dict(types)]:
+                predicted = dict.fromkeys(trained.target_relations)
+                if others := [name for name in graph.labels.edges if name not in predicted]:
                     raise InputError(
-                        f"training.init_from: that model predicts {listing(dict(types), 5)}, and not "
+                        f"training.init_from: that model predicts {listing(predicted, 5)}, and not "
                         f"{listing(others, 5)}. Leave those edges out, or train from the start"
                     )
-                withhold = {group.name: group not in seeds.features for group in types[0][1].features}
+                own = trained.edges[seeds.types[0]][1].features
+                withhold = {group.name: group not in seeds.features for group in own}
                 hidden = [name for name, is_hidden in withhold.items() if is_hidden]
-                labels = replace(labels, edges=[name for name, _ in types], columns=hidden, withhold=withhold)
+                labels = replace(labels, edges=list(predicted), columns=hidden, withhold=withhold)
             yield GraphInput(nodes, self._edges(steps, graph.edges, labels, notes), labels, notes)
 
     def _edges(self, steps: Steps, edge_sets: list[EdgeSet], labels: Labels, notes: list[str]) -> list[EdgeSet]:
@@ -94,20 +101,44 @@ class ConformingSource:
         if any(name.table not in tables for name in (*new, *missing)):
             check_types("edge", list(map(str, given)), list(map(str, known)), ordered=False)
         for table in sorted({name.table for name in new} - {name.table for name in given if name in known}):
-            found, wanted = (listing((n.relation for n in names if n.table == table), 5) for names in (new, known))
-            raise InputError(
-                f"graph: the model knows none of the relations {found}. Write them as it was trained on them: {wanted}"
-            )
+            raise _none_known(*([name.relation for name in names if name.table == table] for names in (new, known)))
         if new:
             notes.append(f"Not used, since the model has not seen them: the edges of {listing(new, 5)}.")
         for name, columns in known.items():
             if name in given:
                 _check_times(steps, given[name], columns.time, labels)
-                edges = _without_other_columns(given[name], columns, notes)
+                edges = _with_relations(_without_other_columns(given[name], columns, notes), columns.relations, notes)
                 result.append(_conformed_edges(edges, columns.features, notes))
             else:
                 result.append(EdgeSet(name, [], columns=columns))
         return result
+
+
+def _none_known(found: list[str], wanted: list[str]) -> InputError:
+    return InputError(
+        f"graph: the model knows none of the relations {listing(found, 5)}. Write them as it was trained on them: "
+        f"{listing(wanted, 5)}"
+    )
+
+
+def _with_relations(edges: EdgeSet, trained: list[str], notes: list[str]) -> EdgeSet:
+    """Number the values of a relation column as the model does, and drop the edges of those that it has not seen."""
+    if (given := edges.columns.relations) == trained:
+        return edges
+    if not given:
+        raise InputError(f"graph: the edges {edges.name} have no relation, and the model was trained with one. Name it")
+    index = {name: at for at, name in enumerate(trained)}
+    values = np.array([index.get(name, -1) for name in given], np.int16)
+    if (values < 0).all():
+        raise _none_known(given, trained)
+    if new := [name for name, value in zip(edges.relation_names, values, strict=True) if value < 0]:
+        notes.append(f"Not used, since the model has not seen them: the edges of {listing(new, 5)}.")
+    return edges.mapped(partial(_renumbered, values), columns=replace(edges.columns, relations=trained))
+
+
+def _renumbered(values: np.ndarray, chunk: EdgeChunk) -> EdgeChunk:
+    chunk = chunks.of_relations(values >= 0, chunk)
+    return replace(chunk, relation=values[chunk.relation])
 
 
 def _check_times(steps: Steps, edges: EdgeSet, trained: TimeKind | None, labels: Labels) -> None:

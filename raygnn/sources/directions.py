@@ -24,6 +24,10 @@ class WithDirections:
     trained_edges: Collection[EdgeName] | None
     """The edge types of an already trained model, if any. They decide which reverse types are added."""
 
+    @property
+    def has_relations(self) -> bool:
+        return self.source.has_relations
+
     def fingerprint(self) -> Any:
         return self.source.fingerprint()
 

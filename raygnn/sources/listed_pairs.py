@@ -38,7 +38,7 @@ class Pairs:
         arrays = {name: nodes_of(self.texts[end], "pairs", store, manifest, each) for name, end, each in ends}
         arrays["relation"] = np.zeros(len(arrays["node"]), np.int16)
         if "relation" in self.texts:
-            index = {manifest.edge_types[each].name: at for at, each in enumerate(edges.types)}
+            index = {name.relation: at for at, name in enumerate(manifest.target_relations)}
             for unknown in set(self.texts["relation"].to_pylist()) - index.keys():
                 raise InputError(
                     f"pairs: the model has no relation {excerpt(unknown)!r}. Choose from: {listing(index)}"

@@ -24,7 +24,8 @@ def choose_source(
 
     Given the `trained_edges` of an earlier model, the graph gets that model's relations and reverse types.
     """
-    if trained_edges is not None and not graph.edge_tables and not any(name.table for name in trained_edges):
+    had_relations = build_config.relation_columns or any(name.table for name in trained_edges or ())
+    if trained_edges is not None and not graph.edge_tables and not had_relations:
         graph = graph.model_copy(update={"ignore": [*graph.ignore, "edge_type"]})
     return WithDirections(_reader(graph, build_config, data, read_dataset), graph, trained_edges)
 

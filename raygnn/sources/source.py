@@ -12,6 +12,10 @@ from raygnn.spec.errors import InputError, suggest
 class Source(Protocol):
     """A reader of one input graph, such as tables, arrays or a PyG object."""
 
+    @property
+    def has_relations(self) -> bool:
+        """Whether the store depends on `graph.relations`, since the input gives a relation for each edge."""
+
     def fingerprint(self) -> Any:
         """Return values that change whenever the graph does, but not when its files are only moved.
 

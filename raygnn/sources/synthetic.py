@@ -41,6 +41,10 @@ class SyntheticGraph:
         if not (task.holds_out_edges or (task.takes("class") and not task.on_edges)):
             raise InputError(f"task: graph.synthetic has no labels for {task.name}. It has classes of nodes, and links")
 
+    @property
+    def has_relations(self) -> bool:
+        return False
+
     def fingerprint(self) -> Any:
         return settings_of(self._spec)
 

@@ -24,7 +24,7 @@ def target_edge_types(task: Task, names: Sequence[EdgeName], labelled: Collectio
     if task.target is not None:
         found = [names[index] for index in find_edge_types(task.target, names, "task.target")]
     else:
-        reverses = [name.reversed() for name in names]
+        reverses, labelled = {name.reversed() for name in names}, set(labelled)
         found = [name for name in names if name not in reverses and (name in labelled or not labelled)]
     if len({name.table or name for name in found}) > 1:
         short = dict(zip(names, short_names(names), strict=True))

@@ -9,6 +9,7 @@ from raygnn.graph.format.manifest import Manifest, Targets
 from raygnn.graph.format.manifest_file import GRAPH_SCHEMA
 from raygnn.graph.format.schema import EdgeColumns, EdgeName, FeatureGroup, Rule
 from raygnn.spec.errors import InputError, counted, listing
+from raygnn.spec.graph import RelationLayout
 from raygnn.storage.records import Schema
 
 
@@ -31,6 +32,22 @@ class TrainedGraph:
     def is_timed(self) -> bool:
         return bool(self.targets.time) and any(columns.time for _, columns in self.edges)
 
+    @property
+    def target_relations(self) -> list[EdgeName]:
+        """As `Manifest.target_relations`."""
+        edges, names = self.targets.edges, [name.of_relations(columns.relations) for name, columns in self.edges]
+        return [names[at][value] for at, value in map(edges.place, range(edges.relation_count))] if edges else []
+
+    def check_layout(self, layout: RelationLayout) -> None:
+        """Raise if a new graph's `graph.relations` contradicts how the model's relations were stored."""
+        if layout == "types" and any(columns.relations for _, columns in self.edges):
+            raise InputError(
+                "graph.relations: the model was trained on a relation column, and this job needs a type for each "
+                "relation. Remove the key, and any fan-outs for single relations"
+            )
+        if layout == "column" and any(name.table for name, _ in self.edges):
+            raise InputError("graph.relations: the model was trained on a type for each relation. Remove the key")
+
     def adapt_manifest(self, manifest: Manifest) -> Manifest:
         """Return a store's manifest with the model's classes and label scales.
 
@@ -42,6 +59,11 @@ class TrainedGraph:
         pairs = [(have.features[name], groups) for name, groups in self.features.items()]
         for (name, columns), (_, wanted) in zip(have.edges, self.edges, strict=True):
             pairs.append((columns.features, wanted.features))
+            if columns.relations != wanted.relations:
+                raise InputError(
+                    f"graph.store: its edges {name} have other relations than when the model was trained. Give the "
+                    "tables that the store was made from instead"
+                )
             for key in (key for key in ("time", "weight") if getattr(wanted, key) and not getattr(columns, key)):
                 raise InputError(f"graph: the edges {name} have no {key}, and the model was trained with one. Name it")
             for key in (key for key in ("time", "weight") if getattr(columns, key) and not getattr(wanted, key)):
@@ -60,7 +82,7 @@ class TrainedGraph:
                         "scales, than when the model was trained. Give the tables that the store was made from instead"
                     )
         own = manifest.targets
-        if (own.node_type, own.edges and own.edges.types) != (targets.node_type, targets.edges and targets.edges.types):
+        if (own.node_type, have.target_relations) != (targets.node_type, self.target_relations):
             raise InputError(
                 "graph.store: it was written for another task.target. Give the tables that it was made from"
             )

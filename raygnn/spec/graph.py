@@ -26,11 +26,13 @@ from raygnn.spec.tables import EdgeTable, NodeTable, SplitTable
 
 MOST_PARTITIONS, MOST_CLASSES = 4096, 100_000
 NODE_TYPE, EDGE_TYPE = "node", "to"  # The type names of a homogeneous graph.
+RelationLayout = Literal["auto", "column", "types"]
 
 _TypeName = Annotated[str, Field(min_length=1, max_length=200)]
 _FIXED_IN_A_STORE = (
     "undirected",
     "merge_repeats",
+    "relations",
     "feature_dtype",
     "partitioner",
     "keep_partitions",
@@ -140,6 +142,7 @@ class Graph(Section):
     store: InputLocation | None = None
     undirected: bool | None = None
     merge_repeats: Literal["sum", "first"] = "sum"
+    relations: RelationLayout = "auto"
     ignore: Annotated[list[str], Listed] = []
     withhold: bool = True
     static: bool = False

@@ -24,7 +24,7 @@ from raygnn.graph.dataflow.pieces import Outputs
 from raygnn.graph.dataflow.steps import Pieces, Steps
 from raygnn.graph.dataflow.tasks import task
 from raygnn.graph.format.build_config import BuildConfig
-from raygnn.graph.format.chunks import GraphInput
+from raygnn.graph.format.chunks import EdgeSet, GraphInput
 from raygnn.graph.format.dimensions import Dimensions
 from raygnn.graph.format.manifest import Manifest
 from raygnn.graph.format.schema import Features
@@ -97,7 +97,11 @@ def write_store(steps: Steps, done: SortedGraph, partitioner: Partitioner, parti
 def _most_dimensions(graph: GraphInput, features: list[Features]) -> Dimensions:
     """Return the graph's sizes as they are if no edge is merged or held out."""
     labels, nodes = graph.labels, [(each.name, each.count, x) for each, x in zip(graph.nodes, features, strict=True)]
-    seeds = sum(block.rows for each in graph.edges if each.name in labels.edges for block in each.blocks)
+
+    def is_target(edges: EdgeSet) -> bool:
+        return any(map(edges.holds, labels.edges))
+
+    seeds = sum(block.rows for each in graph.edges if is_target(each) for block in each.blocks)
     seeds = seeds or (0 if labels.y is None else len(labels.y))
     return Dimensions.of(nodes, [(each.most_stored, each.columns) for each in graph.edges], 0, seeds, False)
 

@@ -1,7 +1,7 @@
 """Read an input's edges into the form that a store keeps, and sort them by target."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -41,7 +41,7 @@ class EdgeForm:
         source_type, target_type = names.index(name.source), names.index(name.target)
         assert source_type == target_type or not edges.undirected
         if (since := graph.nodes[source_type].time) is not None and columns.time is None:
-            columns = EdgeColumns(since.kind, columns.weight, columns.features)
+            columns = replace(columns, time=since.kind)
         reverse = next((at for at, each in enumerate(graph.edges) if each.name == edges.reverse), None)
         merges = edges.undirected and edges.columns.time is None and edges.repeats != "keep"
         sums = merges and edges.repeats == "sum" and bool(columns.weight or columns.width)
@@ -57,7 +57,8 @@ class EdgeForm:
 class SortedEdges:
     """One edge type, sorted by the targets' input ids.
 
-    Its columns are `source`, `edge_id` (the edge's row in the input), and any of `time`, `weight` and `edge_attr`.
+    Its columns are `source`, `edge_id` (the edge's row in the input), and any of `time`, `weight`, `edge_attr` and
+    `relation`.
     """
 
     form: EdgeForm
@@ -130,6 +131,8 @@ class _Reader:
             result["weight"] = np.asarray(chunk.weight if rows else (), np.float32)
         if columns.width:
             result["edge_attr"] = np.asarray(chunk.x if rows else (), np.float32).reshape(rows, columns.width)
+        if columns.relations:
+            result["relation"] = np.asarray(chunk.relation if rows else (), np.int16)
         return result if chunk.kept is None else {name: values[chunk.kept] for name, values in result.items()}
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import accumulate, islice
+from itertools import islice
 
 import numpy as np
 
@@ -17,8 +17,8 @@ from raygnn.graph.dataflow.shuffle import Columns
 from raygnn.graph.dataflow.steps import Steps
 from raygnn.graph.dataflow.tasks import Task
 from raygnn.graph.format import chunks
-from raygnn.graph.format.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, NodeSet
-from raygnn.graph.format.schema import EdgeColumns, FeatureGroup
+from raygnn.graph.format.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, NodeSet, of_relations
+from raygnn.graph.format.schema import FeatureGroup
 from raygnn.spec.errors import excerpt, listing
 
 _WORK_BYTES = 40  # What fitting or applying a rule takes for each value of a chunk.
@@ -29,19 +29,20 @@ def with_rules(steps: Steps, graph: GraphInput, rows: TargetRows) -> tuple[Graph
 
     Rules that are already fitted, because they come from a trained model, are not fitted again.
     """
-    shared = {id(each.columns): each.columns for each in graph.edges}  # Types from one table are fitted together.
+    # Types from one table share their list of features, and are fitted together.
+    shared = {id(each.columns.features): each.columns.features for each in graph.edges}
     latest = cache(lambda: time_limits(steps, rows.arrays["time"], rows.split)[0] if "time" in rows.arrays else np.inf)
     tasks = [_node_tasks(steps, each, at, rows) for at, each in enumerate(graph.nodes)]
-    tasks += [_edge_tasks(graph.edges, columns, rows, latest) for columns in shared.values()]
+    tasks += [_edge_tasks(graph.edges, each, rows, latest) for each in shared.values()]
     left = iter(steps.run("fitting the scaling", [each for own in tasks for each in own]) if any(tasks) else ())
-    unfitted = [each.groups for each in graph.nodes] + [columns.features for columns in shared.values()]
+    unfitted = [each.groups for each in graph.nodes] + list(shared.values())
     groups = (
         fitted(each, (piece["summary"].read() for piece in islice(left, len(own))))
         for each, own in zip(unfitted, tasks, strict=True)
     )
     nodes = [_scaled_nodes(each, next(groups)) for each in graph.nodes]
-    shared = {key: replace(columns, features=next(groups)) for key, columns in shared.items()}
-    edges = [_scaled_edges(each, shared[id(each.columns)]) for each in graph.edges]
+    shared = {key: next(groups) for key in shared}
+    edges = [_scaled_edges(each, shared[id(each.columns.features)]) for each in graph.edges]
     if (seeds := rows.targets.edges) is not None and seeds.features:
         names = [group.name for group in seeds.features]
         own = [group for group in edges[seeds.types[0]].columns.features if group.name in names]
@@ -80,11 +81,11 @@ def _scaled_nodes(nodes: NodeSet, groups: list[FeatureGroup]) -> NodeSet:
     return replace(nodes, groups=groups, blocks=blocks)
 
 
-def _scaled_edges(edges: EdgeSet, columns: EdgeColumns) -> EdgeSet:
-    blocks, groups = edges.blocks, columns.features
+def _scaled_edges(edges: EdgeSet, groups: list[FeatureGroup]) -> EdgeSet:
+    blocks = edges.blocks
     if _has_rules(groups):
         blocks = [block.map(partial(_with_rules, groups), _work_bytes(groups, block.rows)) for block in blocks]
-    return replace(edges, columns=columns, blocks=blocks)
+    return replace(edges, columns=replace(edges.columns, features=groups), blocks=blocks)
 
 
 def _node_tasks(steps: Steps, nodes: NodeSet, node_type: int, rows: TargetRows) -> list[Task[Outputs]]:
@@ -109,30 +110,31 @@ def _node_tasks(steps: Steps, nodes: NodeSet, node_type: int, rows: TargetRows) 
 
 
 def _edge_tasks(
-    edge_sets: Sequence[EdgeSet], columns: EdgeColumns, rows: TargetRows, latest: Callable[[], float]
+    edge_sets: Sequence[EdgeSet], groups: list[FeatureGroup], rows: TargetRows, latest: Callable[[], float]
 ) -> list[Task[Outputs]]:
-    """Return the tasks that fit the rules of the edge types that share `columns`.
+    """Return the tasks that fit the rules of the edge types that share the list `groups`.
 
     Labelled seed edges count if they are in the training split. Other edges count unless they are held out, or later
     than the `latest` training seed.
     """
-    if not needs_fitting(groups := columns.features):
+    if not needs_fitting(groups):
         return []
     seeds, names, tasks = rows.targets.edges, [each.name for each in edge_sets], []
-    labelled = seeds.types if seeds and not rows.targets.holds_out_edges else []
-    sizes = (sum(block.rows for block in edge_sets[at].blocks) for at in labelled)
-    firsts, is_training = dict(zip(labelled, accumulate(sizes, initial=0), strict=False)), rows.mask([TRAIN])
     for at, edges in enumerate(edge_sets):
-        if edges.columns is not columns or edges.reverse in names[:at]:
+        if edges.columns.features is not groups or edges.reverse in names[:at]:
             continue
-        start = firsts.get(at, 0)
-        for block in edges.blocks:
+        is_seed = np.full(len(edges.columns.relations) or 1, at in rows.spans)
+        if seeds and seeds.relations:
+            is_seed &= np.isin(np.arange(len(is_seed)), seeds.relations)
+        for number, block in enumerate(edges.blocks):
             memory = _work_bytes(groups, block.rows) + 16 * block.rows
-            if at in firsts:
-                counts = is_training.view(start, start := start + block.rows)
-                tasks.append(block.map(lambda chunk: chunk.x).task(memory, _of_counted_rows, groups, [counts]))
-            else:
-                tasks.append(block.task(memory, _of_earlier_edges, groups, latest()))
+            if is_seed.any():
+                counts = rows.mask([TRAIN]).view(*rows.spans[at][number])
+                own = block.map(partial(of_relations, is_seed)).map(lambda chunk: chunk.x)
+                tasks.append(own.task(memory, _of_counted_rows, groups, [counts]))
+            if not is_seed.all():
+                others = block.map(partial(of_relations, ~is_seed))
+                tasks.append(others.task(memory, _of_earlier_edges, groups, latest()))
     return tasks
 
 

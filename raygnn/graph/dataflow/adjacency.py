@@ -64,7 +64,7 @@ class EdgeRuns:
     range_edges: int
     """How many edges and nodes a range should have."""
     merges: bool = False
-    """Whether parallel edges become one, which has the first one's columns."""
+    """Whether parallel edges become one, which has the first one's columns. Those of two `relation`s do not."""
     summed: Sequence[str] = ()
     """The columns in which a merged edge has the sum instead."""
     first_ids: np.ndarray | None = None
@@ -136,7 +136,8 @@ def _sorted(
 
 def _merge(indptr: np.ndarray, columns: Columns, summed: Sequence[str]) -> np.ndarray:
     """Merge parallel edges in `columns`, and return the new `indptr`."""
-    source = read_only(columns["source"])
+    source = columns["source"]
+    source = read_only(source.astype(np.int64) << 16 | columns["relation"] if "relation" in columns else source)
     first, degree = np.empty(len(source), np.int64), np.zeros(len(indptr) - 1, np.int64)
     table = np.full(4 * int(np.diff(indptr).max(initial=0)), -1, np.int64)
     _find_repeats(indptr, source, table, first, degree)

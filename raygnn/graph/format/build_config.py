@@ -7,7 +7,7 @@ from raygnn.graph.format.manifest import Manifest
 from raygnn.graph.format.schema import FeatureGroup, find_edge_types, find_node_type
 from raygnn.spec.defaults.settings import settings_of
 from raygnn.spec.errors import InputError
-from raygnn.spec.graph import Split
+from raygnn.spec.graph import RelationLayout, Split
 from raygnn.spec.task import Task
 
 
@@ -27,6 +27,9 @@ class BuildConfig:
     """Whether that trained model's seeds had times. None if there is no such model."""
     withholds: bool = True
     """Whether feature values are checked for label leakage (`graph.withhold`)."""
+    relations: RelationLayout = "types"
+    relation_columns: frozenset[str] | None = None
+    """The edge tables that have a relation column in an already trained model. If given, it overrules `relations`."""
 
     def fingerprint(self) -> Any:
         """Return the settings that go into the store's fingerprint. The source's own covers the task's tables."""
@@ -50,11 +53,9 @@ def check_task(task: Task, manifest: Manifest, store: object, *, learns: bool = 
         fixed["target"] = names[targets.node_type]
         differing += ["target"] * (find_node_type(task.target, names, "task.target") != targets.node_type)
     elif task.target is not None and not differing and targets.edges is not None:
-        first = manifest.edge_names[targets.edges.types[0]]
-        fixed["target"] = first.table if targets.edges.relation_count > 1 else str(first)
-        differing += ["target"] * (
-            find_edge_types(task.target, manifest.edge_names, "task.target") != targets.edges.types
-        )
+        every, own = [name for each in manifest.relation_names for name in each], manifest.target_relations
+        fixed["target"] = own[0].table if len(own) > 1 else str(own[0])
+        differing += ["target"] * ([every[at] for at in find_edge_types(task.target, every, "task.target")] != own)
     for key in differing:
         raise InputError(
             f"task.{key}: {store} was written for {fixed[key] or 'none'}, not {getattr(task, key)}. Change the task, "

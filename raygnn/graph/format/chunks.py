@@ -45,6 +45,11 @@ class EdgeChunk:
     """Each edge's row number in the input, if the input holds several relations. Only their order counts."""
     held_out: np.ndarray | None = None
     """A mask of the held-out links among the edges that are used, or None. No statistics are fitted on them."""
+    relation: np.ndarray | None = None
+    """Each edge's index into `EdgeColumns.relations`, as int16, if its type has a relation column."""
+
+    def select(self, rows: np.ndarray) -> "EdgeChunk":
+        return replace(self, **{name: values[rows] for name, values in vars(self).items() if values is not None})
 
 
 @dataclass(frozen=True)
@@ -101,7 +106,7 @@ class NodeSet:
 
 @dataclass(frozen=True)
 class EdgeSet:
-    """The edges of one type."""
+    """The edges of one type. An input that has a relation column lists them relation after relation."""
 
     name: EdgeName
     blocks: Sequence[Block[EdgeChunk]]
@@ -122,6 +127,16 @@ class EdgeSet:
         """The number of edges that the store gets at most."""
         return (1 + self.undirected) * sum(block.rows for block in self.blocks)
 
+    @property
+    def relation_names(self) -> list[EdgeName]:
+        return self.name.of_relations(self.columns.relations)
+
+    def holds(self, relation: EdgeName) -> bool:
+        """Tell whether this is that relation's type, or has it in its relation column."""
+        if self.columns.relations:
+            return self.name.triple == (relation.source, relation.table, relation.target)
+        return self.name == relation
+
     def chunks(self) -> Iterator[EdgeChunk]:
         """Read all the edges in this process."""
         return chunks_of(self.blocks)
@@ -136,7 +151,7 @@ class Labels:
     """The labels and the split of the seeds.
 
     There is a row for each node of `node_type`; or for each entry of `node`, if that is set; or for each edge of the
-    types in `edges`, type after type.
+    relations in `edges`, one after another.
     """
 
     node_type: str
@@ -175,6 +190,11 @@ class GraphInput:
     """What the user should be told about how the input was read."""
 
 
+def of_relations(is_wanted: np.ndarray, chunk: EdgeChunk) -> EdgeChunk:
+    """Return a chunk's edges whose relation `is_wanted`. A chunk without a relation column stays whole."""
+    return chunk if chunk.relation is None or is_wanted.all() else chunk.select(is_wanted[chunk.relation])
+
+
 def rows_per_chunk(width: int) -> int:
     return max(1, CHUNK_BYTES // (4 * max(width, 1)))
 
@@ -208,11 +228,12 @@ def with_reverses(edges: Sequence[EdgeSet], wanted: Sequence[bool], undirected: 
     `undirected` acts like PyG's `ToUndirected`: edges within one node type are stored in both directions, and the
     others get a reverse type.
     """
-    names, result, to_reverse = {each.name for each in edges}, [], set()
+    firsts = [each.name.of_relations(each.columns.relations[:1])[0] for each in edges]
+    names, result, to_reverse = {name for each in edges for name in each.relation_names}, [], set()
     reverses = {name.reversed() for name in names}
-    for each, is_wanted in zip(edges, wanted, strict=True):
+    for each, first, is_wanted in zip(edges, firsts, wanted, strict=True):
         name, is_loop = each.name, each.name.source == each.name.target
-        is_paired = name.reversed() in names or name in reverses
+        is_paired = first.reversed() in names or first in reverses
         if not is_paired and (is_wanted or (undirected and not is_loop)):
             to_reverse.add(name)
         result.append(replace(each, undirected=undirected and not is_paired and name not in to_reverse))
@@ -222,8 +243,13 @@ def with_reverses(edges: Sequence[EdgeSet], wanted: Sequence[bool], undirected: 
 def add_reverses(edges: Sequence[EdgeSet], names: Collection[EdgeName]) -> list[EdgeSet]:
     """Return the edge sets, and after them the type `rev_NAME` for each of `names`."""
     return [replace(each, reverse=each.name.reversed()) if each.name in names else each for each in edges] + [
-        each.mapped(_swapped, name=each.name.reversed(), reverse=each.name) for each in edges if each.name in names
+        _reversed(each) for each in edges if each.name in names
     ]
+
+
+def _reversed(edges: EdgeSet) -> EdgeSet:
+    columns = replace(edges.columns, relations=[f"rev_{name}" for name in edges.columns.relations])
+    return edges.mapped(_swapped, name=edges.name.reversed(), reverse=edges.name, columns=columns)
 
 
 def _swapped(chunk: EdgeChunk) -> EdgeChunk:

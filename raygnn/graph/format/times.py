@@ -90,12 +90,14 @@ def with_one_kind(graph: GraphInput) -> GraphInput:
         values = StoredArray.of(times.values).map(partial(convert, kind=times.kind, wanted=finest), np.float64)
         return Times(values, finest)
 
-    columns = {id(each.columns): replace(each.columns, time=each.columns.time and finest) for each in graph.edges}
     return replace(
         graph,
         nodes=[replace(each, time=converted(each.time)) for each in graph.nodes],
         edges=[
-            each.mapped(partial(_converted_edges, each.columns.time, finest), columns=columns[id(each.columns)])
+            each.mapped(
+                partial(_converted_edges, each.columns.time, finest),
+                columns=replace(each.columns, time=each.columns.time and finest),
+            )
             for each in graph.edges
         ],
         labels=replace(graph.labels, time=converted(graph.labels.time)),

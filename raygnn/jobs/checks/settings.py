@@ -41,7 +41,10 @@ def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[st
         raise InputError(f"training.mode: full_graph does not train {obstacle}. Set it to sampled{dims.joining_advice}")
     samples_on_device = spec.resources.graph_on == "device" and not spec.training.is_full_graph
     if samples_on_device and (obstacle := obstacle_to_device(manifest, schedule)):
-        other = "" if manifest.is_timed else ", or set training.sampling to uniform"
+        other = (
+            ", or set graph.relations to types" if any(dims.edge_relations) else ", or set training.sampling to uniform"
+        )
+        other *= bool(schedule.num_neighbors) and not manifest.is_timed
         raise InputError(
             f"resources.graph_on: device is for uniform and labor sampling, and {obstacle}. Set it to auto{other}"
         )

@@ -48,7 +48,7 @@ def trial_subgraph(dims: ModelDims, call: Call, number: int) -> Batch:
         target, indptr = np.repeat(np.arange(len(hop)), degree), offsets(degree)
         source = random.integers(np.array(nodes[source_type].hop_ends)[hop[target] + 1])
         source[indptr[[1, ends[0] + 1]]] = 1, ends[0] + 1
-        source[-1], scale = source[-2], 0.7 + 0.1 * hop[target]
+        source[-1], scale, count = source[-2], 0.7 + 0.1 * hop[target], dims.edge_relations[at]
         edges.append(
             EdgeBatch(
                 torch.from_numpy(indptr).int(),
@@ -59,6 +59,7 @@ def trial_subgraph(dims: ModelDims, call: Call, number: int) -> Batch:
                 target_type,
                 values(scale, width, as_integers=call.integer_attr) if (width := dims.edge_features[at]) else None,
                 values(scale, 1, as_integers=False)[:, 0] if dims.edge_weights[at] else None,
+                relation=torch.from_numpy(random.integers(count, size=len(target))) if count else None,
             )
         )
     return Batch(nodes, edges, None, 0, 0)

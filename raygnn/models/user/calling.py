@@ -73,6 +73,16 @@ def takes_relations(model: Any) -> bool:
     return takes_data or any(each.name.endswith("_dict") or part_named(each.name) == "edge_type" for each in given)
 
 
+def takes_relation_column(model: Any) -> bool:
+    """Tell whether the signature of a module or its class shows that it takes all edges at once, with `edge_type`."""
+    model = unwrapped(model)
+    if not hasattr(model, "forward") or (isinstance(model, type) and "metadata" in inspect.signature(model).parameters):
+        return False
+    given = inspect.signature(model.forward).parameters.values()
+    names = [each.name for each in given if _is_required(each) or each.name == "edge_type"]
+    return not any(name.endswith("_dict") for name in names) and "edge_type" in map(part_named, names)
+
+
 def possible_calls(
     module: nn.Module, dims: ModelDims, *, by_type: bool, edge_weight: bool = True, first_release: bool = False
 ) -> list[Call]:
@@ -178,7 +188,11 @@ def values_in(batch: Batch, call: Call, dims: ModelDims) -> Callable[[Part], Any
             case "batch" | "node_type":
                 return numbered([at * (part == "node_type") for at in range(len(counts))], counts)
             case "edge_type":
-                return numbered(dims.relations, [len(edges.source) for edges in batch.edges])
+                numbers = torch.tensor(dims.relations, device=device)
+                return [
+                    numbers[span].repeat(len(edges.source)) if edges.relation is None else numbers[span][edges.relation]
+                    for span, edges in zip(dims.relation_spans, batch.edges, strict=True)
+                ]
             case "edge_attr":
                 return [integers(e.attr) if call.integer_attr and e.attr is not None else e.attr for e in batch.edges]
             case "edge_weight":

@@ -22,6 +22,8 @@ def obstacle_to_device(manifest: Manifest, schedule: Schedule) -> str | None:
         return "the model has no layers"
     if manifest.is_timed:
         return "sampling is temporal"
+    if any(each.columns.relations for each in manifest.edge_types):
+        return "the relations are a column of the edges"
     for name, edge_type in zip(short_names(manifest.edge_names), manifest.edge_types, strict=True):
         if not (sampler := schedule.sampler.for_edges(edge_type.columns)).runs_on_device:
             edges = f"the edges of {name!r}" if len(manifest.edge_types) > 1 else "edges"

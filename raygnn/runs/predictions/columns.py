@@ -50,9 +50,8 @@ class PredictionColumns:
         columns = {"source" if edges else "id": self.ids[targets.node_type].of_global_ids(seeds["node"])}
         if edges is not None:
             columns["target"] = self.ids[edges.target_type].of_global_ids(seeds["target"])
-            if self.manifest.edge_types[edges.types[0]].table:
-                names = pa.array([self.manifest.edge_types[each].name for each in edges.types])
-                columns["relation"] = names.take(seeds["relation"])
+            if (names := self.manifest.target_relations)[0].table:
+                columns["relation"] = pa.array([name.relation for name in names]).take(seeds["relation"])
         if targets.time and "time" in seeds:
             columns["time"] = decode(seeds["time"], targets.time)
         return columns

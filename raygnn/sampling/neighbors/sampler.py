@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from raygnn.graph.compiled import ranges
 from raygnn.graph.format.manifest import Manifest, Targets
 from raygnn.graph.format.pairs import PairCoding
 from raygnn.sampling.kernels import derive_key
@@ -158,12 +159,18 @@ def _hidden(manifest: Manifest, links: SeedRows) -> dict[int, np.ndarray]:
     """
     edges, hidden = manifest.targets.edges, defaultdict[int, list[np.ndarray]](list)
     assert edges is not None and links.target is not None and links.relation is not None
-    for relation in np.unique(links.relation).tolist():
-        ends = links.node[links.relation == relation], links.target[links.relation == relation]
-        for index in (edges.types[relation], *edges.mirrors[relation]):
-            kind = manifest.edge_types[index]
-            if not (manifest.is_timed and kind.columns.time):
-                coding = PairCoding(1, manifest.node_types[kind.source_type].count)
-                hidden[index] += [coding.key(ends[1], ends[0], 0)] * (kind.target_type == edges.target_type)
-                hidden[index] += [coding.key(ends[0], ends[1], 0)] * (kind.source_type == edges.target_type)
+    order = np.argsort(links.relation, kind="stable")
+    relations, starts, counts = np.unique(links.relation[order], return_index=True, return_counts=True)
+    places = defaultdict[int, list[tuple[int, int]]](list)
+    for at, relation in enumerate(relations.tolist()):
+        for index, value in edges.places(relation):
+            places[index].append((at, value))
+    for index, own in places.items():
+        kind, (which, values) = manifest.edge_types[index], np.array(own).T
+        if not (manifest.is_timed and kind.columns.time):
+            rows, column = order[ranges(starts[which], counts[which])], np.repeat(values, counts[which])
+            ends = links.node[rows], links.target[rows]
+            coding = PairCoding(manifest.node_types[kind.source_type].count, len(kind.columns.relations) or 1)
+            hidden[index] += [coding.key(ends[1], column, ends[0])] * (kind.target_type == edges.target_type)
+            hidden[index] += [coding.key(ends[0], column, ends[1])] * (kind.source_type == edges.target_type)
     return {index: np.unique(np.concatenate(keys)) for index, keys in hidden.items()}

@@ -173,21 +173,18 @@ class SubgraphSampler:
                 hops[index].append(self._hop(found, hop, index, count, key, queries[index]))
         edges = []
         for per_hop, query in zip(hops, queries, strict=True):
-            sizes, source, degree, attr, weight, time = (
+            sizes, source, degree, attr, weight, time, relation = (
                 None if parts[0] is None else np.concatenate(parts) for parts in zip(*per_hop, strict=True)
             )
             assert sizes is not None and source is not None and degree is not None
-            edges.append(
-                SampledEdges(
-                    offsets(sizes).astype(np.int32), source, degree.astype(np.float32), attr, weight, time, query
-                )
-            )
+            indptr, degree = offsets(sizes).astype(np.int32), degree.astype(np.float32)
+            edges.append(SampledEdges(indptr, source, degree, attr, weight, time, query, relation))
         return Subgraph([self._nodes(node_type, each) for node_type, each in enumerate(found)], edges, places)
 
     def _hop(
         self, found: list[_FoundNodes], hop: int, edge_type: int, fan_out: int, key: int, query: EdgeQuery | None
     ) -> tuple[np.ndarray | None, ...]:
-        """Sample one hop of one edge type. Return its sample sizes, sources, degrees, features, weights and times."""
+        """Sample one hop of one edge type. Return its sample sizes, sources and degrees, and the edges' columns."""
         kind = self._view.manifest.edge_types[edge_type]
         targets, sources = found[kind.target_type], found[kind.source_type]
         frontier, before = targets.nodes[hop], targets.before[hop]
@@ -195,8 +192,9 @@ class SubgraphSampler:
             query = None  # There is nothing to choose, and the uniform kernel is faster.
         drawn = self._view.draw(frontier, edge_type, fan_out, key, query, before if self._timed else None)
         targets.input_id[hop], sizes = drawn.input_id, drawn.sizes(fan_out)
+        columns = drawn.attr, drawn.weight, drawn.time, drawn.relation
         if not self._timed and targets.in_context is None:
-            return sizes, sources.add(drawn.source, None), drawn.degree, drawn.attr, drawn.weight, drawn.time
+            return sizes, sources.add(drawn.source, None), drawn.degree, *columns
         row = np.repeat(np.arange(len(frontier)), sizes)
         source = (sum(map(len, targets.nodes[:hop])) + row).astype(np.int32)
         others = (drawn.source != frontier[row]) | (targets is not sources)  # Self loops keep their own node.
@@ -204,7 +202,7 @@ class SubgraphSampler:
             source[others] = sources.add(drawn.source[others], before[row[others]])
         else:
             source[others] = sources.add(drawn.source[others], None, targets.in_context[hop][row[others]])
-        return sizes, source, drawn.degree, drawn.attr, drawn.weight, drawn.time
+        return sizes, source, drawn.degree, *columns
 
     def _query(self, edge_type: int, hidden: Mapping[int, np.ndarray]) -> EdgeQuery | None:
         """Return how to sample an edge type, or None if the fast uniform kernel can do it."""

@@ -66,7 +66,7 @@ class NeighborSampler:
 
         `weight` has the partition's edge weights, if any. A `fan_out` of -1 takes every edge. Random numbers must be a
         hash of `key` and the row's entry in `streams`, so that a sample does not depend on the worker or the partition.
-        `graph.compiled.mixed` is such a hash. No edge from one of `rows.hidden` may be taken.
+        `graph.compiled.mixed` is such a hash. No edge that `rows.hidden` names may be taken.
         """
         from raygnn.sampling import constrained
 
@@ -86,6 +86,9 @@ class EdgeQuery:
 
     sampler: NeighborSampler = UNIFORM
     hidden: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    """Edges that must not be sampled, as sorted (target, source) pairs in `PairCoding`."""
+    """Edges that must not be sampled, sorted, as `(target * sources + source) * relations + relation`.
+
+    Without a relation column, `relations` is 1 and `relation` is 0.
+    """
     returns_times: bool = False
     """Whether the result includes each sampled edge's time."""

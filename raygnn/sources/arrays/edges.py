@@ -1,6 +1,7 @@
 """Edges that are given as arrays, read in slices and checked."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -35,6 +36,19 @@ class ArrayEdges:
             for start, stop in spans(len(every), chunks.edges_per_chunk(self._columns.width))
         ]
         return EdgeSet(name, blocks, columns=self._columns)
+
+    def with_column(self, name: EdgeName, rows: Mapping[str, np.ndarray], needs: Needs) -> EdgeSet:
+        """Return the edges of the `rows` of each relation as the one type `name`, with a relation column."""
+        every = np.concatenate(list(rows.values()))
+        relation = np.repeat(np.arange(len(rows), dtype=np.int16), list(map(len, rows.values())))
+        blocks = [
+            Block(partial(self._with_relations, every[start:stop], relation[start:stop]), stop - start, needs)
+            for start, stop in spans(len(every), chunks.edges_per_chunk(self._columns.width))
+        ]
+        return EdgeSet(name, blocks, columns=replace(self._columns, relations=list(rows)))
+
+    def _with_relations(self, rows: np.ndarray, relation: np.ndarray) -> Iterator[EdgeChunk]:
+        return (replace(chunk, relation=relation) for chunk in self._chunks(rows))
 
     def _chunks(self, rows: range | np.ndarray) -> Iterator[EdgeChunk]:
         where, time, weight, x = self._where, self._time, self._weight, self._x

@@ -35,10 +35,13 @@ class ArrayFiles:
         files = self._arrays_in(path).values() if path.is_dir() else [path]
         self._files = [require_file(file, "graph.arrays") for file in files]
 
+    @property
+    def has_relations(self) -> bool:
+        return "edge_type" in self._wanted and "edge_type" in self._names()
+
     def fingerprint(self) -> Any:
         files = {file.name if self._path.is_dir() else "npz": fingerprints.of_file(file) for file in self._files}
-        has_relations = "edge_type" in self._wanted and "edge_type" in self._names()
-        return [files, "edge_type"] if has_relations else files
+        return [files, "edge_type"] if self.has_relations else files
 
     @contextmanager
     def open(self, steps: Steps) -> Iterator[GraphInput]:

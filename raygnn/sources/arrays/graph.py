@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 from raygnn.graph.dataflow.tasks import Block, Needs, spans
 from raygnn.graph.format import chunks
 from raygnn.graph.format.build_config import BuildConfig
-from raygnn.graph.format.chunks import FeatureChunk, GraphInput, Labels, NodeSet, Times, with_reverses
+from raygnn.graph.format.chunks import EdgeSet, FeatureChunk, GraphInput, Labels, NodeSet, Times, with_reverses
 from raygnn.graph.format.schema import EdgeName, FeatureGroup
 from raygnn.sources.arrays.edges import (
     ArrayEdges,
@@ -25,6 +25,7 @@ from raygnn.sources.arrays.labels import SPLIT_NAMES, Arrays, Opener, check_nega
 from raygnn.sources.arrays.names import AFTER_LINK_SPLIT, EDGE_ARRAYS, NODE_ARRAYS, describe_unused
 from raygnn.sources.arrays.relations import find_links, gives_labels_away, relation_rows
 from raygnn.sources.limits import most_rows
+from raygnn.sources.relation_layout import tables_as_columns
 from raygnn.sources.target_types import target_edge_types, target_node_type
 from raygnn.spec.errors import InputError, counted, listing
 from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE, Graph
@@ -86,7 +87,7 @@ def read_arrays(arrays: TypedArrays, origin: str, spec: Graph, build_config: Bui
         holder = rows[_target_edges(task, rows, arrays)[0]][0]
         rows = _without_non_links(rows, arrays, holder, where(holder), notes)
     whole = {name: ArrayEdges(name, each, nodes, where(name)) for name, each in arrays.edges.items()}
-    edges = [whole[holder].edge_set(name, members, arrays.needs) for name, (holder, members) in rows.items()]
+    edges = _edge_sets(rows, whole, arrays.needs, spec, build_config)
     graph = partial(
         GraphInput, list(nodes.values()), with_reverses(edges, [False] * len(edges), bool(spec.undirected)), notes=notes
     )
@@ -125,6 +126,20 @@ def read_arrays(arrays: TypedArrays, origin: str, spec: Graph, build_config: Bui
     ):
         check_negative_classes(given[array](), classes, split, f"{place}: {array}")
     return graph(labels(classes, None if y is None else y[picked], None if split is None else split[picked], place))
+
+
+def _edge_sets(
+    rows: _Rows, whole: Mapping[EdgeName, ArrayEdges], needs: Needs, spec: Graph, build_config: BuildConfig
+) -> list[EdgeSet]:
+    relations, edges = {holder: [name for name in rows if rows[name][0] == holder] for holder in whole}, []
+    as_columns = tables_as_columns(relations, list(whole) if spec.undirected else [], build_config)
+    for holder, names in relations.items():
+        if holder in as_columns:
+            members = {name.relation: own for name in names if (own := rows[name][1]) is not None}
+            edges.append(whole[holder].with_column(holder, members, needs))
+        else:
+            edges += [whole[holder].edge_set(name, rows[name][1], needs) for name in names]
+    return edges
 
 
 def _has_own_label_index(given: Arrays) -> bool:

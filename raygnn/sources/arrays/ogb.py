@@ -80,6 +80,10 @@ class OgbFolder:
             for file in files.values():
                 require_file(file, "graph.ogb")
 
+    @property
+    def has_relations(self) -> bool:
+        return False
+
     def fingerprint(self) -> Any:
         types = [*self._nodes.items(), *self._edges.items()]
         files = [[str(key), {name: fingerprints.of_file(file) for name, file in each.items()}] for key, each in types]

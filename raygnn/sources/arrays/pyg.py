@@ -35,6 +35,10 @@ class PygGraph:
     def __init__(self, arrays: TypedArrays, origin: str, graph: Graph, build_config: BuildConfig) -> None:
         self._arrays, self._origin, self._graph, self._build_config = arrays, origin, graph, build_config
 
+    @property
+    def has_relations(self) -> bool:
+        return any("edge_type" in arrays for arrays in self._arrays.edges.values())
+
     def fingerprint(self) -> Any:
         def digest(array: Any) -> Any:
             parts = [array.indptr, array.indices, array.data] if isinstance(array, csr_array) else [array]

@@ -68,7 +68,8 @@ class StoreRequest:
     ) -> None:
         """The graph is adapted to the model `trained`, and its nodes keep their partitions from the store `keep`."""
         self._graph, self._workers, self._keep = graph, workers or BuildWorkers(), keep
-        self._build_config = BuildConfig(task, graph.split if learns else None, learns, withholds=graph.withhold)
+        split = graph.split if learns else None
+        self._build_config = BuildConfig(task, split, learns, withholds=graph.withhold, relations=graph.relations)
         self.partitions = None if graph.partitions == "auto" else graph.partitions
         """The number of partitions, or None if it is chosen once the graph's size is known."""
         read_dataset, self._new_labels = self._workers.read_dataset, None
@@ -89,7 +90,8 @@ class StoreRequest:
             self.partitions = keep.partitions if keep else self.partitions
             self._input = self._source.fingerprint()
             later_keys = graph.undirected, graph.merge_repeats, graph.ignore, graph.withhold, task.rev_edge_types
-            self.fingerprint = self._fingerprint(InputFile.fingerprint, *later_keys)
+            layout = [graph.relations] * (graph.relations != "types" and self._source.has_relations)
+            self.fingerprint = self._fingerprint(InputFile.fingerprint, *later_keys, *layout)
             """A hash of the input's content and the keys that shape the store, but not of the builder's revision."""
             return
         manifest = read_manifest(graph.store)

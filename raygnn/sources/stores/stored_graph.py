@@ -54,7 +54,8 @@ class StoredGraph:
         kind, blocks = self._manifest.edge_types[index], []
         sources = StoredArray.joined(self.numbered[kind.source_type].input_ids)
         for at in self._parts:
-            files = {name: edge_file(at, index, name) for name in ("indptr", "source", "time", "weight", "edge_attr")}
+            names = "indptr", "source", "time", "weight", "edge_attr", "relation"
+            files = {name: edge_file(at, index, name) for name in names}
             arrays = {name: self._array(file) for name, file in files.items() if file in self._manifest.files}
             indptr, targets = arrays.pop("indptr"), self.numbered[kind.target_type].input_ids[at]
             needs = Needs(sources.nbytes + indptr.nbytes + targets.nbytes)
@@ -188,7 +189,7 @@ def _edges(
     read = {name: array.read() for name, array in columns.items()}
     target = np.searchsorted(indptr.whole(), first + np.arange(len(read["source"])), "right") - 1
     ends = sources.whole()[read["source"]], targets.whole()[target]
-    yield EdgeChunk(*ends, read.get("time"), read.get("weight"), read.get("edge_attr"))
+    yield EdgeChunk(*ends, read.get("time"), read.get("weight"), read.get("edge_attr"), relation=read.get("relation"))
 
 
 def _seeds(splits: Sequence[dict[str, StoredArray]], input_id: StoredArray, start: int, stop: int) -> Outputs:

@@ -1,8 +1,9 @@
 """Read a table of edges, replacing its ids with the nodes' row numbers."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ from raygnn.spec.tables import EdgeTable
 
 
 class EdgeReader:
-    """Reads one edge table, as one edge type or as one type for each value of its `relation` column."""
+    """Reads one edge table: as one edge type, with or without a relation column, or as a type for each relation."""
 
     def __init__(
         self, name: str, spec: EdgeTable, key: str, file: Table, trained: Sequence[FeatureGroup], splits: Sequence[str]
@@ -62,9 +63,10 @@ class EdgeReader:
         types = str(spec.source_type), str(spec.target_type)
         relations = [(name, "")] if self._relation is None else [(each, name) for each in self._relations()]
         self.names = [EdgeName(types[0], relation, types[1], table) for relation, table in relations]
+        self.name = EdgeName(types[0], name, types[1])
 
-    def edge_sets(self, nodes: Sequence[NodeIds]) -> list[EdgeSet]:
-        """Match and encode the edges, and return a set for each type. `nodes` are the sources' and the targets' ids."""
+    def edge_sets(self, nodes: Sequence[NodeIds], *, as_column: bool) -> list[EdgeSet]:
+        """Match and encode the edges, and return their sets. `nodes` are the sources' and the targets' ids."""
         file, relation = self.file, self._relation
         grouping = None if relation is None else Grouping(relation, [name.relation for name in self.names])
         lookup = self._lookup = IdLookup(file, list(zip(self.ends, nodes, strict=True)), "edge", self.key, grouping)
@@ -80,6 +82,11 @@ class EdgeReader:
             for name in (name for name in ("time", "weight", "x") if name in pieces[0]):
                 dtype = np.float32 if name == "weight" else np.float64
                 arrays[name] = StoredArray.joined([piece[name].astype(dtype) for piece in pieces])
+        if as_column:
+            arrays["relation"] = lookup.groups()
+            selections = (selection(arrays, first, last - first) for first, last in pairwise(lookup.cuts(chunk_rows)))
+            blocks = [Block(partial(_by_relation, each), len(each), Needs(3 * each.nbytes)) for each in selections]
+            return [EdgeSet(self.name, blocks, columns=replace(columns, relations=[n.relation for n in self.names]))]
         return [
             EdgeSet(name, _blocks(arrays, *lookup.spans(at), chunk_rows), columns=columns)
             for at, name in enumerate(self.names)
@@ -87,7 +94,8 @@ class EdgeReader:
 
     def rows_of(self, names: Sequence[EdgeName]) -> tuple[Rows, Callable[[StoredArray], StoredArray]]:
         """Return the rows of some edge types, and a function that orders values for those rows type after type."""
-        rows, starts, stops = self._lookup.of_groups([self.names.index(name) for name in names])
+        index = {name: at for at, name in enumerate(self.names)}
+        rows, starts, stops = self._lookup.of_groups([index[name] for name in names])
         return rows, lambda values: values.select(starts, stops)
 
     def check_label_is_hidden(self, labels: Sequence[int]) -> None:
@@ -172,6 +180,11 @@ def _blocks(
     ]
     selections = (selection(arrays, *np.array(own).T) for own in batches(runs, [rows for _, rows in runs], size))
     return [Block(partial(_chunks, each), len(each), Needs(2 * each.nbytes)) for each in selections]
+
+
+def _by_relation(edges: Selection) -> Iterator[EdgeChunk]:
+    chunk = EdgeChunk(**(columns := edges.read()))
+    yield chunk.select(np.argsort(columns["relation"], kind="stable"))
 
 
 def _chunks(edges: Selection) -> Iterator[EdgeChunk]:

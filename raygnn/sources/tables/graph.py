@@ -17,6 +17,7 @@ from raygnn.graph.format import chunks
 from raygnn.graph.format.build_config import BuildConfig
 from raygnn.graph.format.chunks import GraphInput, Labels, NodeSet, with_reverses
 from raygnn.graph.format.schema import EdgeName
+from raygnn.sources.relation_layout import tables_as_columns
 from raygnn.sources.tables.columns.implied import EVENT_TIME, ImpliedColumns
 from raygnn.sources.tables.columns.labels import LabelColumns
 from raygnn.sources.tables.edges import EdgeReader
@@ -73,6 +74,10 @@ class _Found:
 class Tables(_Found):
     """A graph given as tables. The constructor finds their files, and `open` reads them for the store builder."""
 
+    @property
+    def has_relations(self) -> bool:
+        return any(table.relation is not None for table in self._graph.edge_tables.values())
+
     @contextmanager
     def open(self, steps: Steps) -> Iterator[GraphInput]:
         session = TableSession(steps, self._graph.ignores)
@@ -91,7 +96,10 @@ class LabelTables(_Found):
         `notes` gets what the user should be told about how the tables were read.
         """
         graph, build_config, spec = self._graph, self._build_config, self._build_config.task.labels
-        session, split = TableSession(steps, graph.ignores, notes), build_config.split
+        session, split = (
+            TableSession(steps, graph.ignores, notes),
+            build_config.split,
+        )
         blocks = nodes.ids or [
             Block(partial(_numbers, *span), span[1] - span[0]) for span in spans(nodes.count, chunks.nodes_per_task())
         ]
@@ -176,9 +184,12 @@ class _GraphReader:
                 self._find_edge_types()
                 names = names and self._target_edges()
         edges, reverses = [], []
+        to_reverse = [each.name for each in self._edges if each.spec.reverse or self._graph.undirected]
+        as_columns = tables_as_columns({each.name: each.names for each in self._edges}, to_reverse, self._build_config)
         for reader in self._edges:
-            edges += reader.edge_sets([ids[reader.names[0].source], ids[reader.names[0].target]])
-            reverses += [reader.spec.reverse] * len(reader.names)
+            ends = [ids[reader.name.source], ids[reader.name.target]]
+            edges += (own := reader.edge_sets(ends, as_column=reader.name in as_columns))
+            reverses += [reader.spec.reverse] * len(own)
         if file is None or columns is None:
             node_type = node_type or next(iter(nodes))
             labels = Labels(node_type, [], None, None, "graph", time=nodes[node_type].time)

@@ -15,7 +15,7 @@ DEFAULTS = 2
 _Section = TypeVar("_Section", bound=Section)
 _CELLS = {"na_values": [], "match_case": True}
 _FIRST: dict[type[Section], dict[str, Any]] = {
-    Graph: {"undirected": False, "merge_repeats": "first", "ignore": ["*"], "withhold": False},
+    Graph: {"undirected": False, "merge_repeats": "first", "ignore": ["*"], "withhold": False, "relations": "types"},
     NodeTable: _CELLS | {"scale": "none"},
     EdgeTable: _CELLS | {"scale": "none"},
     **dict.fromkeys((LabelTable, SplitTable, PairTable), _CELLS),

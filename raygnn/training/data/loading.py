@@ -120,6 +120,8 @@ class Loader:
             is_held = isinstance(self.on_device.get(at), DeviceFeatures)
             arrays |= {("input_id", at): each.input_id, ("n_id", at): each.n_id if is_held else None}
         arrays |= {(name, at): getattr(each, name) for at, each in enumerate(graph.edges) for name in EDGE_ARRAYS}
+        for at, sampled in enumerate(graph.edges):
+            arrays["relation", at] = None if sampled.relation is None else sampled.relation.astype(np.int64)
         with self.lock, staging.loading():
             for _, slots in self._all_slots():
                 slots.arrive()
@@ -142,6 +144,7 @@ class Loader:
                 kind.source_type,
                 kind.target_type,
                 *(sent.get((name, at)) for name in ("attr", "weight", "plain_degree")),
+                relation=sent.get(("relation", at)),
             )
             for at, (sampled, kind) in enumerate(zip(graph.edges, kinds, strict=True))
         ]

@@ -30,7 +30,8 @@ from raygnn.graph.dataflow.steps import Pieces, Steps
 from raygnn.graph.dataflow.tasks import Block
 from raygnn.graph.format.build_config import BuildConfig
 from raygnn.graph.format.chunks import EdgeSet, GraphInput
-from raygnn.graph.format.manifest import SPLITS
+from raygnn.graph.format.manifest import SPLITS, TargetEdges
+from raygnn.graph.format.relations import Relations
 from raygnn.spec.errors import InputError, counted, excerpt, listing
 
 _MERGING = "merging repeated links"
@@ -49,19 +50,21 @@ class LinkSplit:
         targets, labels, learns = rows.targets, graph.labels, build_config.learns
         assert targets.edges is not None
         self._steps, self._graph, self._rows, self._learns = steps, graph, rows, learns
-        self._is_loop, types = targets.node_type == targets.edges.target_type, targets.edges.types
-        finder = Mirrors(steps, rows.ends, types, rows.sketches, build_config.task.rev_edge_types if learns else [])
+        self._is_loop, relations, own = targets.node_type == targets.edges.target_type, rows.relations, rows.predicted
+        self._place = {index: relation for relation, index in enumerate(own)}
+        finder = Mirrors(steps, relations, own, rows.sketches, build_config.task.rev_edge_types if learns else [])
         self._reverse_of = finder.reverse_of
         given = given_split(labels.split, build_config.split) if learns else None
         self._is_given, symmetric = given is not None, targets.edges.symmetric
         table = rows.table | ({} if given is None else {"split": given})
         is_undirected = all(symmetric)
-        if self._is_given and is_undirected and graph.edges[types[0]].given_undirected is False:
-            found = by_key(steps, _MERGING, self._keyed(table, np.arange(len(types))), _directions_agree)
+        if self._is_given and is_undirected and relations.edges(own[0]).given_undirected is False:
+            found = by_key(steps, _MERGING, self._keyed(table, np.arange(len(own))), _directions_agree)
             is_undirected = all(piece["agree"] for piece in found.summaries)
         if self._is_given and not is_undirected:
-            symmetric = [graph.edges[index].undirected for index in types]
-        self._edges = replace(targets.edges, mirrors=[finder.of(index) for index in types], symmetric=symmetric)
+            symmetric = [relations.edges(index).undirected for index in own]
+        self._mirrors = list(map(finder.of, own))
+        self._edges = _with_mirrors(replace(targets.edges, symmetric=symmetric), relations, self._mirrors)
         self._note_mirrors()
 
         families = self._families()
@@ -102,41 +105,41 @@ class LinkSplit:
             return self._rows.edges
         matches = [
             [self._match(relation, at) for at in (index, *self._copies(relation))]
-            for relation, index in enumerate(self._edges.types)
+            for relation, index in enumerate(self._rows.predicted)
         ]
         return without_held_out(
             self._steps, self._rows, self.table, self.split, matches, keeps_timed=self._edges.keeps_held_out
         )
 
-    def _match(self, relation: int, at: int) -> Match:
-        index, sets = self._edges.types[relation], self._graph.edges
+    def _match(self, relation: int, at: int) -> tuple[Match, int]:
+        index, relations = self._rows.predicted[relation], self._rows.relations
         is_reverse = self._reverse_of.get(at) == index or self._reverse_of.get(index) == at
         ordered = self._is_given and not self._edges.symmetric[relation] and (at == index or is_reverse)
-        unordered, swapped = (
-            self._is_loop and not ordered,
-            is_reverse or sets[at].name.source != sets[index].name.source,
-        )
-        return Match(
-            at, unordered, swapped and not unordered, "time" in self.table and sets[at].columns.time is not None
-        )
+        unordered = self._is_loop and not ordered
+        swapped = is_reverse or relations.names[at].source != relations.names[index].source
+        timed = "time" in self.table and relations.edges(at).columns.time is not None
+        edge_type, value = relations.places[at]
+        return Match(edge_type, unordered, swapped and not unordered, timed), value
 
     def _copies(self, relation: int) -> list[int]:
-        """Return the other types that lose a relation's held-out links. A given split decides for its own rows."""
-        mirrors, others = self._edges.mirrors[relation], set(self._edges.types) - {self._edges.types[relation]}
-        return [at for at in mirrors if not (self._is_given and {at, self._reverse_of.get(at)} & others)]
+        """Return the other relations that lose a relation's held-out links. A given split decides for its own rows."""
+        own = {relation}
+        return [at for at in self._mirrors[relation] if not (self._is_given and self._predicted_as(at) - own)]
+
+    def _predicted_as(self, at: int) -> set[int]:
+        """Return the predicted relations that the graph's relation `at` is, or is the reverse of."""
+        return {self._place[each] for each in (at, self._reverse_of.get(at)) if each in self._place}
 
     def _note_mirrors(self) -> None:
-        copies = {at for relation in range(len(self._edges.types)) for at in self._copies(relation)}
-        types = set(self._edges.types)
-        if names := {self._graph.edges[at].name for at in copies if not {at, self._reverse_of.get(at)} & types}:
+        copies = {at for own in self._mirrors for at in own if not self._predicted_as(at)}
+        if names := {self._rows.relations.names[at] for at in copies}:
             self._graph.notes.append(
                 f"Held-out links are taken out of {listing(sorted(map(str, names)), 5)} too, which hold the same pairs."
             )
 
     def _families(self) -> np.ndarray:
         """Return a group number for each relation. Relations that mirror each other share one, and are split as one."""
-        place = {index: relation for relation, index in enumerate(self._edges.types)}
-        mirrors = zip(self._edges.types, self._edges.mirrors, strict=True)
+        place, mirrors = self._place, zip(self._rows.predicted, self._mirrors, strict=True)
         return np.array([min(place[each] for each in (own, *others) if each in place) for own, others in mirrors])
 
     def _keyed(self, table: Table, families: np.ndarray, symmetric: np.ndarray | None = None) -> list[Block[Columns]]:
@@ -187,6 +190,12 @@ def _check_history(*, has_times: bool, is_in_order: bool) -> None:
 
 def _count_links(columns: Columns) -> Outputs:
     return {"links": int(np.count_nonzero(is_first(first_equal(hashed(columns["key"], columns["kind"])))))}
+
+
+def _with_mirrors(edges: TargetEdges, relations: Relations, mirrors: list[list[int]]) -> TargetEdges:
+    types, values = ([[relations.places[at][part] for at in each] for each in mirrors] for part in range(2))
+    in_columns = any(relations.edges(at).columns.relations for each in mirrors for at in each)
+    return replace(edges, mirrors=types, mirror_relations=values if in_columns else [])
 
 
 def _group_keys(is_loop: bool, families: np.ndarray, symmetric: np.ndarray | None, columns: Columns) -> Columns:

@@ -9,11 +9,12 @@ import scipy.sparse
 from scipy.sparse import csr_array
 
 from raygnn.graph.build.targets.overlaps import edge_blocks
-from raygnn.graph.compiled import is_among, mixed
+from raygnn.graph.compiled import group_by, is_among, mixed
 from raygnn.graph.dataflow.pieces import Outputs, Piece
 from raygnn.graph.dataflow.shuffle import Columns, joined
 from raygnn.graph.dataflow.steps import Steps
 from raygnn.graph.format.chunks import EdgeChunk, EdgeSet, FeatureChunk, NodeSet
+from raygnn.graph.format.schema import EdgeName
 
 _CHECKING = "checking for leaks"
 _CSR = ("data", "indices", "indptr")
@@ -30,6 +31,8 @@ class EdgeSearch:
 
 @dataclass(frozen=True)
 class FoundEdges:
+    name: EdgeName
+    """The relation that the edges belong to."""
     has_any: np.ndarray
     """Whether each seed has an edge."""
     agreeing: np.ndarray
@@ -49,8 +52,8 @@ def features_of(steps: Steps, nodes: NodeSet, node: np.ndarray) -> FeatureChunk:
     return _stacked([_as_matrix(piece, nodes.width) for piece in steps.run(_CHECKING, tasks)])
 
 
-def find_edges(steps: Steps, searches: Sequence[EdgeSearch]) -> Iterator[FoundEdges]:
-    """Do all the searches in one step, and yield their results."""
+def find_edges(steps: Steps, searches: Sequence[EdgeSearch]) -> Iterator[tuple[int, FoundEdges]]:
+    """Do all the searches in one step. Yield each one's index with its result, for each relation that has any hit."""
     tasks = [
         [
             block.task(
@@ -61,12 +64,15 @@ def find_edges(steps: Steps, searches: Sequence[EdgeSearch]) -> Iterator[FoundEd
         for each in searches
     ]
     left = iter(steps.run(_CHECKING, [each for own in tasks for each in own]) if tasks else ())
-    for search, own in zip(searches, tasks, strict=True):
+    for index, (search, own) in enumerate(zip(searches, tasks, strict=True)):
         found = _first_two({name: each.read() for name, each in piece.items()} for piece in islice(left, len(own)))
-        known, first, counts = np.unique(found["key"], return_index=True, return_counts=True)
-        seeds = np.flatnonzero(is_among(search.keys, known[counts == 1]))
-        values = found["values"][first[np.searchsorted(known, search.keys[seeds])]]
-        yield FoundEdges(is_among(search.keys, known), seeds, values)
+        names = search.edges.relation_names
+        for name, rows in zip(names, group_by(found["relation"].astype(np.int64), len(names)), strict=True):
+            if len(rows):
+                known, first, counts = np.unique(found["key"][rows], return_index=True, return_counts=True)
+                seeds = np.flatnonzero(is_among(search.keys, known[counts == 1]))
+                values = found["values"][rows[first[np.searchsorted(known, search.keys[seeds])]]]
+                yield index, FoundEdges(name, is_among(search.keys, known), seeds, values)
 
 
 def _feature_rows(feature_chunks: Iterable[FeatureChunk], rows: np.ndarray) -> Outputs:
@@ -98,18 +104,20 @@ def _matching(edge_chunks: Iterable[EdgeChunk], wanted: np.ndarray, keys_of: Cal
         hits = np.flatnonzero(is_among(keys := keys_of(chunk), wanted))
         weight = np.zeros(len(hits)) if chunk.weight is None else chunk.weight[hits]
         values = np.column_stack([weight, *([] if chunk.x is None else [chunk.x[hits]])])
-        return {"key": keys[hits], "values": values.astype(np.float64)}
+        relation = np.zeros(len(hits), np.int16) if chunk.relation is None else chunk.relation[hits]
+        return {"key": keys[hits], "relation": relation, "values": values.astype(np.float64)}
 
     return _first_two(map(hits_of, edge_chunks))
 
 
 def _first_two(tables: Iterable[Columns]) -> Columns:
-    """Keep for each key the first two rows whose `values` differ in their sum, which is enough to tell that some do."""
+    """Keep for each key and relation the first two rows whose `values` differ in their sum, to tell that some do."""
     kept = list[Columns]()
     for table in tables:
-        key, values = joined([*kept, table]).values()
-        rows = np.unique(mixed(key, np.nansum(values, axis=1).view(np.int64)), return_index=True)[1]
+        both = joined([*kept, table])
+        key = mixed(both["key"], both["relation"].astype(np.int64))
+        rows = np.unique(mixed(key, np.nansum(both["values"], axis=1).view(np.int64)), return_index=True)[1]
         rows = rows[np.lexsort((rows, key[rows]))]
         rows = rows[np.arange(len(rows)) - np.searchsorted(key[rows], key[rows]) < 2]
-        kept = [{"key": key[rows], "values": values[rows]}]
+        kept = [{name: values[rows] for name, values in both.items()}]
     return kept[0]

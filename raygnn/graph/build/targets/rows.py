@@ -1,7 +1,7 @@
 """Turn an input's labels into the task's rows: the seed nodes or edges, each with its label and its split."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
@@ -42,6 +42,8 @@ class TargetRows:
     hard_negatives: tuple[Array, Array] | None = None
     are_the_nodes: bool = False
     """Whether there is one row for each node, in the nodes' order."""
+    spans: Mapping[int, Sequence[tuple[int, int]]] = field(default_factory=dict)
+    """If the seeds are labelled edges: `EdgeRows.spans`."""
 
     def count_by_node(self, steps: Steps, splits: Sequence[int]) -> StoredArray:
         """Return, as int32, how many rows of `splits` each node of the seeds' type has."""
@@ -85,7 +87,9 @@ def find_targets(steps: Steps, graph: GraphInput, build_config: BuildConfig) -> 
         if labels.scaled_as is not None:
             targets = replace(targets, mean=labels.scaled_as.mean, scale=labels.scaled_as.scale)
     graph, targets, arrays = withhold(steps, graph, targets, arrays, training if build_config.withholds else None)
-    return graph, TargetRows(targets, split, arrays, count, are_the_nodes=not labels.edges and labels.node is None)
+    if labels.edges:
+        return graph, TargetRows(targets, split, arrays, count, spans=edges.spans)
+    return graph, TargetRows(targets, split, arrays, count, are_the_nodes=labels.node is None)
 
 
 def count_nodes(steps: Steps, node: StoredArray, counts: StoredArray, nodes: int) -> StoredArray:

@@ -23,6 +23,7 @@ from raygnn.graph.dataflow.shuffle import Columns
 from raygnn.graph.dataflow.steps import Steps
 from raygnn.graph.format.chunks import EdgeChunk, EdgeSet, FeatureChunk, GraphInput, NodeSet
 from raygnn.graph.format.manifest import Targets
+from raygnn.graph.format.relations import Relations
 from raygnn.graph.format.schema import FeatureGroup
 from raygnn.spec.errors import InputError, excerpt, listing
 
@@ -122,7 +123,9 @@ def _without_own_columns(
     if columns == own and not blank.any():
         return graph, targets, arrays
     edges = [
-        each.mapped(partial(_blanked, blank, columns.weight), columns=columns)
+        each.mapped(
+            partial(_blanked, blank, columns.weight), columns=replace(columns, relations=each.columns.relations)
+        )
         if _has_seeds_columns(graph, each)
         else each
         for each in graph.edges
@@ -142,10 +145,11 @@ def _named_as_label(graph: GraphInput, groups: Sequence[FeatureGroup]) -> np.nda
 
 def _has_seeds_columns(graph: GraphInput, edges: EdgeSet) -> bool:
     """Tell whether a type is labelled, or is a reverse or another relation of the table with the same columns."""
-    first = next(each for each in graph.edges if each.name == graph.labels.edges[0])
+    first = next(each for each in graph.edges if each.holds(graph.labels.edges[0]))
     is_reverse = edges.name.reversed() == first.name or edges.name == first.name.reversed()
     is_of_table = bool(first.name.table) and edges.name.table in (first.name.table, first.name.reversed().table)
-    return edges.columns == first.columns and (edges.name in graph.labels.edges or is_reverse or is_of_table)
+    is_alike = replace(edges.columns, relations=first.columns.relations) == first.columns
+    return is_alike and (edges.name == first.name or edges.name in graph.labels.edges or is_reverse or is_of_table)
 
 
 def _blanked(blank: np.ndarray, keeps_weight: bool, chunk: EdgeChunk) -> EdgeChunk:
@@ -197,17 +201,18 @@ def _check_other_edges(steps: Steps, graph: GraphInput, targets: Targets, sample
             f"out, so that the edges are of one type. {_OVERRULE}"
         )
     keys, holder, searches = pair_keys(sample["node"], sample["target"]), np.full(len(y), -1), []
-    for index, edges in enumerate(graph.edges):
+    for edges in graph.edges:
         if _has_seeds_columns(graph, edges) or (targets.time and edges.columns.time):
             continue
         ways = [(edges.name.source, edges.name.target), (edges.name.target, edges.name.source)]
         for is_turned in (way for way, ends in enumerate(ways) if ends == (first.source, first.target)):
-            searches.append((index, EdgeSearch(edges, keys, partial(_pair_keys, is_turned))))
-    for (index, search), found in zip(searches, find_edges(steps, [each for _, each in searches]), strict=True):
-        _check_matching(graph, search.edges, "between the same nodes", y, found)
-        holder[found.has_any] = index
+            searches.append(EdgeSearch(edges, keys, partial(_pair_keys, is_turned)))
+    relations = Relations(graph.edges)
+    for at, found in find_edges(steps, searches):
+        _check_matching(graph, searches[at].edges, "between the same nodes", y, found)
+        holder[found.has_any] = np.maximum(holder[found.has_any], relations.index[found.name])
     if determines(holder, y):
-        names = listing((graph.edges[index].name for index in np.unique(holder[holder >= 0])), 5)
+        names = listing((relations.names[index] for index in np.unique(holder[holder >= 0])), 5)
         raise InputError(
             f"graph: in the training rows, the label of {first} follows from whether the same nodes have an edge of "
             f"{names}. Leave those edges out, or give all edges a time. {_OVERRULE}"
@@ -236,8 +241,8 @@ def _check_edges_of_nodes(steps: Steps, graph: GraphInput, targets: Targets, tra
         EdgeSearch(seen, _node_keys(sample["node"], sample["time"] if timed else None), partial(_end_keys, way, timed))
         for _, seen, way, timed in suspects
     ]
-    for (where, seen, _, _), found in zip(suspects, find_edges(steps, searches), strict=True):
-        _check_matching(graph, seen, where, sample["y"], found)
+    for at, found in find_edges(steps, searches):
+        _check_matching(graph, searches[at].edges, suspects[at][0], sample["y"], found)
 
 
 def _pair_keys(is_turned: int, chunk: EdgeChunk) -> np.ndarray:
@@ -258,6 +263,6 @@ def _check_matching(graph: GraphInput, edges: EdgeSet, where: str, y: np.ndarray
     hidden = _giving_away(graph, edges.columns.features, values[:, 1:], y[seeds])
     if told := _names(edges.columns.features, np.flatnonzero(hidden)) or "weight" * determines(values[:, 0], y[seeds]):
         raise InputError(
-            f"graph: in the training rows, {told} of the edges {edges.name} {where} gives the label away. Leave that "
+            f"graph: in the training rows, {told} of the edges {found.name} {where} gives the label away. Leave that "
             f"out, or give times by which each label is earlier than that edge. {_OVERRULE}"
         )

@@ -87,6 +87,7 @@ class SmallShard:
             self._values(count, width, as_integers=call is not None and call.integer_attr) if width else None,
             self._values(count) if dims.edge_weights[edge_type] else None,
             self._degrees(target_ends[-1]) if dims.is_homogeneous else None,
+            relation=self._indices(relations, count) if (relations := dims.edge_relations[edge_type]) else None,
         )
 
     def _degrees(self, nodes: int) -> Tensor:

@@ -67,6 +67,7 @@ class IdLookup:
         parts = [_with_nodes(part, piece, len(ends)) for part, piece in zip(file.rows.parts, pieces, strict=True)]
         self.rows = replace(file.rows, parts=parts)
         self._bounds = np.stack([piece["bounds"].read() for piece in pieces])
+        self._groups = [piece["group"] for piece in pieces if grouping]
 
     def nodes(self, end: int) -> StoredArray:
         """Return the node that each of `rows` has in one column of ids."""
@@ -75,6 +76,23 @@ class IdLookup:
     def row_numbers(self) -> StoredArray:
         """Return each row's number in the table."""
         return StoredArray.joined(list(map(_row_numbers, self.rows.parts)))
+
+    def groups(self) -> StoredArray:
+        """Return each row's index into the names of the grouping, as int16."""
+        return StoredArray.joined(self._groups)
+
+    def cuts(self, size: int) -> np.ndarray:
+        """Cut all rows, ordered by group and then by part, into runs of about `size`.
+
+        Return a row for each cut, the first and the last included, that says where it is among `rows` in each part.
+        """
+        bounds, parts = self._bounds, len(self._bounds)
+        counts = np.diff(bounds).T
+        starts, total = offsets(counts.ravel())[:-1], int(counts.sum())
+        cuts = np.linspace(0, total, -(-total // size) + 1).astype(np.int64)
+        group = (np.searchsorted(starts, cuts, "right") - 1) // parts
+        within = np.clip(cuts[:, None] - starts.reshape(counts.shape)[group], 0, counts[group])
+        return np.asarray(offsets(bounds[:, -1])[:-1] + bounds.T[group] + within)
 
     def spans(self, group: int) -> tuple[np.ndarray, np.ndarray]:
         """Return where a group's rows start among `rows` in each part, and how many there are."""
@@ -87,7 +105,10 @@ class IdLookup:
         if list(groups) != list(range(self._bounds.shape[1] - 1)):
             rows = replace(rows, parts=list(map(Part.select, rows.parts, starts, stops)))
         ends = np.cumsum(stops - starts).reshape(starts.shape)
-        return rows, (ends - (stops - starts)).T.ravel(), ends.T.ravel()
+        starts, stops = (ends - (stops - starts)).T.ravel(), ends.T.ravel()
+        starts, stops = starts[starts < stops], stops[starts < stops]
+        breaks = np.flatnonzero(starts[1:] != stops[:-1])
+        return rows, np.append(starts[:1], starts[breaks + 1]), np.append(stops[breaks], stops[-1:])
 
     def _report(self, count: int, pieces: Sequence[Piece]) -> None:
         """Refuse `count` rows with unknown ids, or note that they are dropped.
@@ -162,7 +183,8 @@ def _matched(file: Header, batch: pa.Table, ends: Sequence[_End], grouping: Grou
     if grouping:
         names = query(batch.select([f"c{grouping.column}"]), "SELECT #1::VARCHAR FROM part").column(0)
         group = pc.index_in(names, pa.array(grouping.names, pa.string())).to_numpy()
-        bounds = sort_by(group[columns["taken"]], len(grouping.names), columns)
+        columns["group"] = group[columns["taken"]].astype(np.int16)
+        bounds = sort_by(columns["group"], len(grouping.names), columns)
     return {**columns, **examples, "bounds": bounds, "unknown": len(unknown)}
 
 
