@@ -18,7 +18,7 @@ from raygnn.graph.format.schema import FeatureGroup, Features
 from raygnn.graph.partition import incremental, multilevel
 from raygnn.graph.partition.level import Level, NodeWeights
 from raygnn.models.builtin.base import all_models
-from raygnn.models.cpu import pointers
+from raygnn.models.cpu import pointers, ranking
 from raygnn.models.ops import dropout
 from raygnn.sampling import kernels
 from raygnn.sampling.samplers.base import sampler_named
@@ -35,6 +35,7 @@ def precompile() -> None:
     compile_embeddings()
     dropout.compile_dropout()
     pointers.compile_kernels()
+    ranking.compile_kernels()
     for model in all_models().values():
         model.compile_kernels()
     features, cpu = Features([FeatureGroup("x", 2)], "float32", "dense", 0), torch.device("cpu")

@@ -5,6 +5,7 @@ from typing import Any
 
 from raygnn.spec.errors import counted
 from raygnn.spec.task import TASKS
+from raygnn.tasks.ranks import leading
 from raygnn.tasks.registry import task_class
 
 _Result = Mapping[str, Any]
@@ -15,11 +16,11 @@ def describe_metrics(result: _Result) -> str:
     """Return one line with each split's main metrics.
 
     Those are the metric that picks the best epoch, the first that has a baseline, and for two classes both accuracy and
-    average precision. For two classes the loss is left out.
+    average precision. For two classes the loss is left out. Where links were ranked, two ranking metrics come first.
     """
     parts = []
     for split, scores in result["metrics"].items():
-        baseline, names = result.get("baselines", {}).get(split, {}), list(scores)[:1]
+        baseline, names = result.get("baselines", {}).get(split, {}), [*leading(scores), *list(scores)[:1]]
         names += [name for name in scores if name in baseline][:1]
         if result.get("positive") is not None:
             names = [name for name in (*names, "accuracy", "average_precision") if name in scores and name != "loss"]

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from raygnn.sampling.schedule.steps import Schedule
     from raygnn.spec.task import Task
     from raygnn.storage.local_copy import LocalArrays
+    from raygnn.tasks.ranks import RankingMetrics
 
 MetricInputs = Mapping[str, np.ndarray]
 """The arrays that metrics are computed from, such as `y` and `scores`. Each has one row per seed."""
@@ -118,8 +119,10 @@ class BaseTask(ABC):
         return [*names, KNOWN_LINKS] if self.targets.holds_out_edges else names
 
     @abstractmethod
-    def baseline(self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: bool) -> Baseline:
-        """Fit a trivial predictor on the training rows. `ranks` says whether the metrics need each seed's `rank`."""
+    def baseline(
+        self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: "RankingMetrics | None"
+    ) -> Baseline:
+        """Fit a trivial predictor on the training rows. `ranks` has the ranking metrics, if links are ranked."""
 
     @abstractmethod
     def prediction_columns(self, scores: np.ndarray, positive: int | None) -> dict[str, Any]:
@@ -149,8 +152,8 @@ class BaseTask(ABC):
         """Return one or more `out`s for a training step, whose loss is the mean of theirs."""
         return [self.forward(decoder, h, seeds)]
 
-    def query(self, decoder: Any, h: "Encoded", seeds: "SeedBatch") -> "Tensor":
-        """Return a vector for each seed, whose dot product with a node's embedding is that node's score."""
+    def query(self, decoder: Any, h: "Encoded", seeds: "SeedBatch", *, heads: bool = False) -> "Tensor":
+        """Return each seed's `LinkDecoder.query`, or with `heads` its `inverse_query`."""
         raise NotImplementedError
 
     @abstractmethod

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from raygnn.sampling.schedule.steps import Schedule
     from raygnn.spec.task import Task
     from raygnn.storage.local_copy import LocalArrays
+    from raygnn.tasks.ranks import RankingMetrics
 
 _RARE = 0.1  # A class with less than this share of the training rows is rare.
 
@@ -104,7 +105,9 @@ class Classification(BaseTask):
         y, predicted = (np.concatenate([each[name] for each in shards]) for name in ("y", "predicted"))
         return confusion_matrix(y, predicted, self.targets.classes)
 
-    def baseline(self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: bool) -> Baseline:
+    def baseline(
+        self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: "RankingMetrics | None"
+    ) -> Baseline:
         """Score each class by its share of the training rows."""
         shares = constant_baseline(files, lambda y: _counts(y, len(self.targets.classes)) / len(y))
 

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from raygnn.models.batch import SeedBatch
+from raygnn.models.decoders import LinkDecoder
 from raygnn.models.networks import Encoded
 from raygnn.models.user.errors import users_code
 from raygnn.models.user.shipping import unpack
@@ -38,9 +39,15 @@ class TaskHead(nn.Module):
         """Return a row for each seed, in float32."""
         return self._task.forward(self.decoder, h, seeds)
 
-    def query(self, h: Encoded, seeds: SeedBatch) -> Tensor:
-        """Return a vector for each seed, whose dot product with a node's embedding is that node's score."""
-        return self._task.query(self.decoder, h, seeds)
+    @property
+    def link_decoder(self) -> LinkDecoder:
+        """The decoder of a task that `ranks_nodes`."""
+        assert isinstance(self.decoder, LinkDecoder)
+        return self.decoder
+
+    def query(self, h: Encoded, seeds: SeedBatch, *, heads: bool = False) -> Tensor:
+        """Return a vector for each seed, whose dot product with a node's key ranks it as the target, or the source."""
+        return self._task.query(self.decoder, h, seeds, heads=heads)
 
     def loss(self, out: Tensor, y: Tensor | None) -> Tensor:
         """Return the loss summed over the seeds. A user's function may return each seed's loss, or their mean."""

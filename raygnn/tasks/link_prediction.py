@@ -9,6 +9,7 @@ from raygnn.graph.format.manifest import Manifest
 from raygnn.spec.errors import InputError
 from raygnn.tasks.base import Baseline, BaseTask, DecoderConfig, MetricInputs
 from raygnn.tasks.measures import AREAS, areas
+from raygnn.tasks.ranks import RankingMetrics
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -50,8 +51,8 @@ class LinkPrediction(BaseTask):
             raise InputError("task.rank: both needs negatives in place of sources too. Raise uniform, or set shared")
 
     def metric_names(self, options: "Task") -> list[str]:
-        is_ranked = options.ranking and self.targets.can_rank
-        return [*AREAS, *(["mrr", *(f"recall@{k}" for k in options.k)] if is_ranked else [])]
+        ranking = RankingMetrics.of(options, self.targets)
+        return [*AREAS, *(ranking.names if ranking else ())]
 
     def prepare(self, inputs: MetricInputs, positive: int | None) -> MetricInputs:
         """Flatten the scores, with the label true for each link and false for its one negative."""
@@ -69,7 +70,9 @@ class LinkPrediction(BaseTask):
     def why_undefined(self, split: str) -> str:
         return f"the sources of the {split} links are linked to all or nearly all targets"
 
-    def baseline(self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: bool) -> Baseline:
+    def baseline(
+        self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: RankingMetrics | None
+    ) -> Baseline:
         from raygnn.tasks.popularity import Popularity  # It imports SciPy, which only the driver needs here.
 
         return Popularity(manifest, files, schedule, ranks=ranks).metric_inputs
@@ -98,15 +101,17 @@ class LinkPrediction(BaseTask):
 
         outputs = [self.forward(decoder, h, seeds)]
         if seeds.negative_source is not None or seeds.shared_source is not None:
-            assert self.targets.edges is not None and seeds.target is not None
-            targets = h[self.targets.edges.target_type].float().index_select(0, seeds.target)
-            query, keys = decoder.inverse_query(targets, seeds.relation), decoder.key(h[self.targets.node_type].float())
+            query, keys = self.query(decoder, h, seeds, heads=True), decoder.key(h[self.targets.node_type].float())
             outputs.append(
                 link_scores(decoder, query, keys, seeds, seeds.node, seeds.negative_source, seeds.shared_source)
             )
         return outputs
 
-    def query(self, decoder: Any, h: "Encoded", seeds: "SeedBatch") -> "Tensor":
+    def query(self, decoder: Any, h: "Encoded", seeds: "SeedBatch", *, heads: bool = False) -> "Tensor":
+        if heads:
+            assert self.targets.edges is not None and seeds.target is not None
+            targets = h[self.targets.edges.target_type].float().index_select(0, seeds.target)
+            return decoder.inverse_query(targets, seeds.relation)
         return decoder.query(h[self.targets.node_type].float().index_select(0, seeds.node), seeds.relation)
 
     def loss(self, out: "Tensor", y: None, weight: "Tensor | None", name: str | None) -> "Tensor":

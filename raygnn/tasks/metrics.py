@@ -13,6 +13,7 @@ from raygnn.graph.format.manifest import Manifest, Targets
 from raygnn.models.user.errors import ModelError, users_code
 from raygnn.spec.errors import InputError, listing
 from raygnn.tasks.base import BaseTask, MetricInputs
+from raygnn.tasks.ranks import RankingMetrics
 from raygnn.tasks.registry import task_for
 
 if TYPE_CHECKING:
@@ -60,6 +61,7 @@ class Evaluator:
     """The user's metric functions, by import path."""
     positive: int | None = None
     """The index of the positive class, where there are two."""
+    ranking: RankingMetrics | None = None
 
     @classmethod
     def of(cls, options: "Task", targets: Targets, load: Callable[[str], Any]) -> "Evaluator":
@@ -73,12 +75,10 @@ class Evaluator:
             )
         own = {name: load(name) for name in options.metric if ":" in name}
         names = list(dict.fromkeys([*(options.metric or task.preferred_metrics(options)), *built_in]))
-        return cls(task, names, options.minimize or names[0] in ("loss", *task.lower_is_better), own, positive)
-
-    @property
-    def cutoffs(self) -> dict[str, int]:
-        """The K of each `recall@K`."""
-        return {name: int(name.partition("@")[2]) for name in self.names if name.startswith("recall@")}
+        minimize = options.minimize or names[0] in ("loss", *task.lower_is_better)
+        return cls(
+            task, names, minimize, own, positive, RankingMetrics.of(options, targets) if task.ranks_nodes else None
+        )
 
     def metrics(self, state: MetricState) -> dict[str, float]:
         """Return a split's metrics. An empty split has none, and one that the labels do not define is left out."""
@@ -94,7 +94,7 @@ class Evaluator:
 
     def baselines(self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule") -> dict[str, dict[str, float]]:
         """Return the `val` and `test` metrics of the task's baseline. `files` are its `baseline_files`."""
-        baseline = self.task.baseline(manifest, files, schedule, ranks="mrr" in self.names)
+        baseline = self.task.baseline(manifest, files, schedule, ranks=self.ranking)
         sizes = {split: manifest.targets.size(split) for split in ("val", "test")}
         return {split: self._measure_baseline(baseline(split)) if size else {} for split, size in sizes.items()}
 
@@ -114,9 +114,8 @@ class Evaluator:
         """`inputs` has all rows of a split, in their order."""
         inputs = self.task.prepare(inputs, self.positive)
         found = {"loss": loss} | self.task.measure(inputs)
-        if "rank" in inputs:
-            found["mrr"] = float(np.mean(1 / inputs["rank"]))
-            found |= {name: float(np.mean(inputs["rank"] <= k)) for name, k in self.cutoffs.items()}
+        if self.ranking is not None and "ahead" in inputs:
+            found |= self.ranking.measure(inputs)
         for name, function in self.own.items():
             y = inputs["y"].astype(np.int64) if inputs["y"].dtype == bool else inputs["y"].copy()
             with users_code("metric"):
@@ -128,5 +127,5 @@ class Evaluator:
         found = replace(self, own={})._measure(inputs)
         for name, function in self.own.items():
             with suppress(ModelError), warnings.catch_warnings(action="ignore"):
-                found |= replace(self, own={name: function})._measure(inputs)
+                found |= replace(self, own={name: function}, ranking=None)._measure(inputs)
         return {name: found[name] for name in self.names if name in found}

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from raygnn.sampling.schedule.steps import Schedule
     from raygnn.spec.task import Task
     from raygnn.storage.local_copy import LocalArrays
+    from raygnn.tasks.ranks import RankingMetrics
 
 _LABELS_AT_ONCE = 2**22
 
@@ -65,7 +66,9 @@ class MultiLabel(BaseTask):
         each = [areas(own[own >= 0], column[own >= 0]) for own, column in zip(y.T, scores.T, strict=True)]
         return found | {name: float(np.mean([one[name] for one in each if one])) for name in AREAS if any(each)}
 
-    def baseline(self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: bool) -> Baseline:
+    def baseline(
+        self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: "RankingMetrics | None"
+    ) -> Baseline:
         """Score each label by its share of the training rows in which it is known."""
 
         def shares(y: np.ndarray) -> np.ndarray:

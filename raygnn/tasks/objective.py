@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 from raygnn.graph.format.manifest import Targets
 from raygnn.models.config import PickledCode
 from raygnn.tasks.base import BaseTask, DecoderConfig
+from raygnn.tasks.ranks import RankingMetrics, is_ranking
 from raygnn.tasks.registry import task_for
 
 if TYPE_CHECKING:
@@ -28,6 +29,7 @@ class Objective:
     has_own_metric: bool = False
     ranks: WhenToRank = "never"
     """When held-out links are ranked among all nodes. That is costly, so it is done every epoch only on request."""
+    ranking: RankingMetrics | None = None
     top_k: int = 0
     """How many targets `raygnn predict` is to recommend for each source, or 0."""
 
@@ -35,9 +37,18 @@ class Objective:
     def of(cls, options: "Task", targets: Targets, own_loss: PickledCode | None = None) -> "Objective":
         task = task_for(options.name, targets)
         ranks: WhenToRank = "never"
-        if task.ranks_nodes and options.ranking and targets.can_rank:
-            is_requested = any(name == "mrr" or name.startswith("recall@") for name in options.metric)
-            ranks = "always" if is_requested else "at the end"
+        if ranking := RankingMetrics.of(options, targets) if task.ranks_nodes else None:
+            ranks = "always" if any(map(is_ranking, options.metric)) else "at the end"
         has_own_metric = any(":" in name for name in options.metric)
         weights, decoder = task.class_weights(options), DecoderConfig(options.decoder, options.temperature)
-        return cls(options.name, task, weights, decoder, options.loss, own_loss, has_own_metric, ranks)
+        return cls(options.name, task, weights, decoder, options.loss, own_loss, has_own_metric, ranks, ranking)
+
+    @property
+    def directions(self) -> tuple[bool, ...]:
+        """The `Queries.heads` of each way in which a seed is ranked."""
+        return (False,) if self.top_k or self.ranking is None else self.ranking.directions
+
+    @property
+    def candidate_types(self) -> list[int]:
+        """The types whose nodes are all scored for a ranked seed."""
+        return list(dict.fromkeys(self.task.targets.node_types[0 if heads else -1] for heads in self.directions))

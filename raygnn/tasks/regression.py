@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from raygnn.sampling.schedule.steps import Schedule
     from raygnn.spec.task import Task
     from raygnn.storage.local_copy import LocalArrays
+    from raygnn.tasks.ranks import RankingMetrics
 
 _INVERSES: dict[str | None, Any] = {"log": np.exp, "log1p": np.expm1, None: np.asarray}
 
@@ -43,7 +44,9 @@ class Regression(BaseTask):
         r2 = float(np.mean(1 - np.square(error).mean(axis=0) / spread)) if np.all(spread) else math.nan
         return {"rmse": float(np.sqrt(np.square(error).mean())), "mae": float(np.abs(error).mean()), "r2": r2}
 
-    def baseline(self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: bool) -> Baseline:
+    def baseline(
+        self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: "RankingMetrics | None"
+    ) -> Baseline:
         return constant_baseline(files, lambda y: y.mean(axis=0, dtype=np.float64))
 
     def prediction_columns(self, scores: np.ndarray, positive: int | None) -> dict[str, Any]:

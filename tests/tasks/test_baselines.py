@@ -10,9 +10,11 @@ from raygnn.graph.format.manifest import SPLITS
 from raygnn.sampling.schedule.seeds import Seeds
 from raygnn.sampling.schedule.steps import Step
 from raygnn.spec.task import Task
+from raygnn.tasks import baseline_ranks
 from raygnn.tasks import popularity as popularity_module
 from raygnn.tasks.metrics import Evaluator
 from tests.support.graphs import make_store, untidy_graph
+from tests.support.ranking import ranking_metrics
 from tests.support.ranks import setup_for
 from tests.support.shops import LINKS, shop
 from tests.tasks.test_metrics import sklearn_areas
@@ -57,11 +59,13 @@ def test_a_constant_is_fitted_on_the_training_rows_alone(tmp_path, kind):
         assert not {"my:slope", "loss"} & found.keys()
 
 
+@pytest.mark.parametrize("rank", ["targets", "both"])
 @pytest.mark.parametrize("kind", ["directed", "undirected", "relations", "two types"])
-def test_popularity_is_ranked_as_a_model_is(tmp_path, monkeypatch, kind):
+def test_popularity_is_ranked_as_a_model_is(tmp_path, monkeypatch, kind, rank):
+    monkeypatch.setattr(baseline_ranks, "_AT_ONCE", 7)
     monkeypatch.setattr(popularity_module, "_AT_ONCE", 7)
     monkeypatch.setattr(popularity_module, "_COUNTED_AT_ONCE", 7)
-    random, task = np.random.default_rng(0), {"name": "link_prediction", "k": [1, 5]}
+    random, task = np.random.default_rng(0), {"name": "link_prediction", "k": [1, 5], "rank": rank}
     split = {"val": 0.2, "test": 0.2}
     if kind == "two types":
         store = make_store(tmp_path, None, 3, data=shop(), task=(task := task | LINKS), undirected=True, split=split)
@@ -79,15 +83,23 @@ def test_popularity_is_ranked_as_a_model_is(tmp_path, monkeypatch, kind):
         return {*some, *((relation, ends[::-1]) for relation, ends in some if kind == "undirected")}
 
     popularity = Counter((relation, target) for relation, (_, target) in both_ways(links["train"]))
-    known = both_ways([link for some in links.values() for link in some])
+    of_sources = Counter((relation, source) for relation, (source, _) in both_ways(links["train"]))
+    nodes = [store.input_id(each) for each in store.manifest.targets.node_types]
+    tuples = {name: [(source, relation, target, 0) for relation, (source, target) in links[name]] for name in links}
+
+    def score(node, relation, other, heads):
+        return (of_sources if heads else popularity)[relation, other]
+
     for split, found in of(store, task).items():
-        negative = seeds.for_step(Step(split, 0), np.arange(len(links[split]))).negative[:, 0]
-        ranks, scores = [], []
-        for (relation, (source, target)), other in zip(links[split], negative, strict=True):
-            nodes = set(store.input_id(target_type)) - ({source} if kind != "two types" else set())
-            rivals = np.array([popularity[relation, n] for n in nodes if (relation, (source, n)) not in known])
-            ranks.append(1 + np.sum(rivals > (own := popularity[relation, target])) + np.sum(rivals == own) / 2)
-            scores += [(1, own), *[(0, popularity[relation, store.input_id(target_type)[other]])] * int(other >= 0)]
-        ranks = np.array(ranks)
-        expected = [*sklearn_areas(*np.array(scores).T), *np.mean([1 / ranks, ranks <= 1, ranks <= 5], axis=1)]
-        assert list(found.values()) == pytest.approx(expected)
+        negative, scores = seeds.for_step(Step(split, 0), np.arange(len(links[split]))).negative[:, 0], []
+        for (relation, (_, target)), other in zip(links[split], negative, strict=True):
+            scores += [(1, popularity[relation, target])]
+            scores += [(0, popularity[relation, store.input_id(target_type)[other]])] * int(other >= 0)
+        expected = ranking_metrics(
+            score, tuples, split, nodes, [1, 5], both=rank == "both", undirected=kind == "undirected"
+        )
+        expected["roc_auc"], expected["average_precision"] = sklearn_areas(*np.array(scores).T)
+        assert found == pytest.approx({name: expected[name] for name in found})
+        assert ("ndcg@5" in found) == (rank == "both" or kind != "undirected") and ("hits@1" in found) == (
+            rank == "both"
+        )

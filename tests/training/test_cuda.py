@@ -18,7 +18,6 @@ from raygnn.spec.units import GB, MB
 from raygnn.telemetry.metering import Phase
 from raygnn.training.data.staging import Staging
 from raygnn.training.distributed.group import Group, RendezvousStore, _generations_store
-from raygnn.training.loop import ranking
 from raygnn.training.loop.cuda_meter import CudaMeter
 from raygnn.training.messages import Rendezvous
 from raygnn.training.precision import full_float32, use_precision
@@ -26,6 +25,7 @@ from tests.support.graphs import StoreContents, make_store, untidy_graph
 from tests.support.on_device import FAN_OUTS, compare_on_a_random_graph
 from tests.support.passes import Conditions, assert_same, connected_trainer, train_whole, whole_setup
 from tests.support.ranks import gpus, take_device
+from tests.training.loop import test_ranking
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")]
 TRAINING = {"epochs": 10, "batch_size": 13, "num_neighbors": [3, 2], "shards": 3}
@@ -133,8 +133,9 @@ def test_tf32_rounds_products_but_not_the_scores_that_decide_a_rank():
     with full_float32():
         is_tf32 = use_precision("tf32", device) == "tf32"
         assert bool((rows @ rows.t() - exact).abs().max() > 2e-3) == is_tf32
-        scores = ranking._dots(rows, rows, lambda scores: (scores - exact[:, :1]).abs())
-    assert torch.equal(scores > exact[:, :1], exact > exact[:, :1]) and torch.equal(scores[:, 0], exact[:, 0])
+        near_ties = test_ranking.embeddings("near ties")
+        found = test_ranking.found(near_ties, 1, device="cuda")
+    assert all(map(np.array_equal, found, test_ranking.expected(near_ties)))
 
 
 def test_copies_are_pinned_and_do_not_wait_for_the_compute_stream():

@@ -13,6 +13,7 @@ from raygnn.spec.task import Task
 from raygnn.storage.failures import giving_up
 from raygnn.storage.folders import Location
 from raygnn.tasks.metrics import Evaluator
+from raygnn.tasks.ranks import with_cutoff
 from raygnn.tasks.registry import task_for
 
 
@@ -100,8 +101,13 @@ class EvaluationSetup:
         return self.manifest.node_types[types[-1]].count - (len(types) == 1)
 
     def _always_one(self) -> list[str]:
-        """Return the `recall@K` metrics whose K covers all candidates."""
-        return [name for name, k in self.evaluator.cutoffs.items() if k >= self._candidates]
+        """Return the recalls and hits whose K covers all candidates."""
+        counts = [self.manifest.node_types[each].count for each in self.manifest.targets.node_types]
+        has_more_sources = self.task.rank == "both" and counts[0] > counts[-1]
+        most = dict.fromkeys(("recall", "source_recall", "hits"), self._candidates)
+        most |= {"hits": counts[0]} if has_more_sources else {}
+        cutoffs = filter(None, map(with_cutoff, self.evaluator.names))
+        return [f"{kind}@{k}" for kind, k in cutoffs if kind in most and k >= most[kind]]
 
     def _undefined(self, split: str) -> list[str]:
         """Return the built-in metrics that a split's labels do not define. They are those that its baseline lacks."""

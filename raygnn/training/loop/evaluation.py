@@ -3,13 +3,16 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cached_property, partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from raygnn.fullgraph.exchange import Ring
-from raygnn.sampling.schedule.steps import Step, StepRange, node_type_of
+from raygnn.sampling.schedule.link_filter import LinkFilter, Queries
+from raygnn.sampling.schedule.seeds import SeedRows
+from raygnn.sampling.schedule.steps import Step, StepRange, node_split, node_type_of
 from raygnn.spec.errors import RunError
 from raygnn.tasks.heads import TaskHead
 from raygnn.tasks.metrics import MetricState
@@ -46,38 +49,51 @@ class Evaluation:
     ) -> None:
         self._task, self._setup, self._steps, self._context = task, setup, steps, context
         self._ranked, self._ring, self._device = ranked, ring, device
-        self._ranking: Ranking | None = None
+        self._rankings: dict[int, Ranking] = {}
         self._checked_at = time.monotonic()
 
     @torch.no_grad()
     def run(self, step: Step, save: SaveScores | None) -> StepReport:
         """Evaluate this trainer's shards of a step. In a ranked split, all trainers must call this together."""
-        metric_states, top_k = [], self._setup.objective.top_k
-        ranking = self._ranking_for(step) if step.split in self._ranked else None
-        links: list[tuple[Outputs, Tensor]] = []
+        if step.split not in self._ranked:
+            return StepReport([state for each in self._steps.outputs(step) for state in self._finish(step, each, save)])
+        self._prepare_rankings(step)
+        objective, metric_states, shards = self._setup.objective, [], []
+        vectors = {heads: [self._no_queries] for heads in objective.directions}
         for each in self._steps.outputs(step):
-            if ranking is not None:
-                links.append((each, self._task.query(each.encoded, each.batch)))
-            if not (ranking and top_k):
+            shards.append(each.seeds)
+            for heads, found in vectors.items():
+                found.append(self._task.query(each.encoded, each.batch, heads=heads))
+            if not objective.top_k:
                 metric_states += self._finish(step, each, save)
-        if ranking is not None:
-            query = torch.cat([torch.empty(0, self._task.width, device=self._device), *(query for _, query in links)])
-
-            def joined(name: str) -> np.ndarray:
-                return np.concatenate([np.empty(0, np.int64), *(getattr(each.seeds, name) for each, _ in links)])
-
-            if top_k:
-                top = ranking.top(query, joined("node"), joined("relation"), top_k)
-                if save is not None and len(top):
-                    save(step.split, joined("rows"), top)
-            else:
-                ranks = ranking.ranks(query, joined("node"), joined("relation"), joined("target"))
-                parts = np.split(ranks, np.cumsum([state.seeds for state in metric_states]))
-                metric_states = [
-                    replace(state, kept=({**state.kept[0], "rank": part},))
-                    for state, part in zip(metric_states, parts, strict=False)
-                ]
+        links, query = _joined(shards), {heads: torch.cat(each) for heads, each in vectors.items()}
+        if objective.top_k:
+            top = self._top_k(links, query[False])
+            if save is not None and len(top):
+                save(step.split, links.rows, top)
+            return StepReport([])
+        inputs, ends = self._ranking_inputs(step, links, query), np.cumsum([state.seeds for state in metric_states])
+        for at, (state, end) in enumerate(zip(metric_states, ends, strict=True)):
+            own = {name: values[end - state.seeds : end] for name, values in inputs.items()}
+            metric_states[at] = replace(state, kept=({**state.kept[0], **own},))
         return StepReport(metric_states)
+
+    def _ranking_inputs(self, step: Step, links: SeedRows, query: dict[bool, Tensor]) -> dict[str, np.ndarray]:
+        metrics, left_out = self._setup.objective.ranking, partial(self._filter.of, step.split)
+        assert metrics is not None
+        ahead = [
+            self._ranking(heads).ahead(vectors, *metrics.queries(links, heads=heads), left_out)
+            for heads, vectors in query.items()
+        ]
+        return metrics.inputs(links, ahead)
+
+    def _top_k(self, sources: SeedRows, query: Tensor) -> np.ndarray:
+        """Return in each row a source's best targets, and then their logits. Minus infinity marks a missing one."""
+        assert sources.relation is not None
+        queries, k = Queries(sources.node, sources.relation), self._setup.objective.top_k
+        nodes, products = self._ranking(False).top(query, queries, k, self._filter.of_top_k)
+        logits = self._task.link_decoder.logit(torch.from_numpy(products)).numpy()
+        return np.hstack([nodes, np.where(products > -np.inf, logits, -np.inf)])
 
     def _finish(self, step: Step, each: Outputs, save: SaveScores | None) -> list[MetricState]:
         """Apply the head to one shard and save its scores. Return its metric state, if the split has metrics."""
@@ -97,16 +113,41 @@ class Evaluation:
             save(step.split, each.seeds.rows, scores.cpu().numpy())
         return metric_states
 
-    def _ranking_for(self, step: Step) -> Ranking:
-        """Return the ranking, whose candidates are embedded anew at the first step of a split."""
-        if self._ranking is None or step.index == 0:
-            assert self._ring is not None
-            self._ranking, is_loop = None, len(self._setup.manifest.targets.node_types) == 1
-            self._ranking = Ranking(self._steps.candidates(step), self._context.seeds, self._ring, is_loop, self._check)
-        return self._ranking
+    def _prepare_rankings(self, step: Step) -> None:
+        """Embed the candidates anew at the first step of a split."""
+        if self._rankings and step.index > 0:
+            return
+        assert self._ring is not None
+        self._rankings, key = {}, self._task.link_decoder.key
+        for node_type in self._setup.objective.candidate_types:
+            candidates = self._steps.candidates(step, node_type)
+            global_id = self._context.seeds.nodes(node_split(node_type))
+            self._rankings[node_type] = Ranking(candidates, key, global_id, self._ring, self._device, self._check)
+
+    def _ranking(self, heads: bool) -> Ranking:
+        return self._rankings[self._setup.manifest.targets.node_types[0 if heads else -1]]
+
+    @cached_property
+    def _filter(self) -> LinkFilter:
+        context, setup = self._context, self._setup
+        return LinkFilter(setup.manifest, context.resources.targets, context.view.known_links, setup.schedule.offered)
+
+    @cached_property
+    def _no_queries(self) -> Tensor:
+        """A matrix with no rows, as wide as a query. A trainer may have no seeds in a step."""
+        return self._task.link_decoder.key(torch.empty(0, self._task.width, device=self._device))
 
     def _check(self) -> None:
         """Report progress and check whether the step was given up, at most once a second."""
         if time.monotonic() - self._checked_at > _CHECK_PERIOD_S:
             self._context.check_at_work()
             self._checked_at = time.monotonic()
+
+
+def _joined(shards: list[SeedRows]) -> SeedRows:
+    """Return the links of some shards, without their negatives. A column that they lack is empty."""
+    columns = {}
+    for name in ("rows", "node", "target", "relation", "time"):
+        parts = [values for each in shards if (values := getattr(each, name)) is not None]
+        columns[name] = np.concatenate(parts) if parts else np.empty(0, np.int64)
+    return SeedRows(**columns)

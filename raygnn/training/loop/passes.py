@@ -146,8 +146,8 @@ class PassSteps(ABC):
             encoded = {each: found[:, :width] for each, found in rows.items()}
             yield Outputs(seeds, seed_batch(seeds, places, self._send), encoded, embeddings)
 
-    def candidates(self, step: Step) -> Candidates:
-        shared = self._rows[self._setup.manifest.targets.node_types[-1]]
+    def candidates(self, step: Step, node_type: int) -> Candidates:
+        shared = self._rows[node_type]
         return Candidates(shared.nodes, shared.rows)
 
     def _send(self, values: np.ndarray) -> torch.Tensor:

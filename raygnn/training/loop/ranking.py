@@ -1,140 +1,186 @@
-"""Rank all possible targets of some links, for `mrr`, `recall@K` and `top_k`."""
+"""Rank all nodes that could be at one end of some links, for the ranking metrics and `top_k`."""
 
 from collections.abc import Callable, Iterator
+from functools import cached_property
+from types import ModuleType
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from raygnn.device_ops import ranking as on_device
+from raygnn.device_ops.ranking import Tile
 from raygnn.fullgraph.exchange import Ring, all_to_all
-from raygnn.sampling.schedule.seeds import Seeds
+from raygnn.graph.compiled import compile_once, offsets
+from raygnn.models.cpu import ranking as on_cpu
+from raygnn.sampling.schedule.link_filter import Filtered, Queries
+from raygnn.spec.errors import RunError
+from raygnn.storage.npy import in_blocks
+from raygnn.tasks.ranks import count_ahead, differs
 from raygnn.training.loop.steps import Candidates
 from raygnn.training.precision import full_float32
 
-_SCORES_AT_ONCE = 2**20
+_SCORES_AT_ONCE, _LEAST_KEYS = 2**20, 2048
 _FLOAT32 = torch.finfo(torch.float32)
-_Margin = Callable[[Tensor], Tensor]
-"""Returns, for a block of scores, how far each could be off without changing the result."""
+Filter = Callable[[Queries], Filtered]
+
+
+def kernels_for(device: torch.device) -> ModuleType:
+    if device.type != "cpu":
+        return on_device
+    compile_once(on_cpu.compile_kernels)
+    return on_cpu
 
 
 class Ranking:
     """Scores queries against all candidate nodes, which are sharded over the trainers.
 
-    `ranks` and `top` are collective calls: the trainers all-gather their queries, each scores them against its own
+    `ahead` and `top` are collective calls: the trainers all-gather their queries, each scores them against its own
     candidates, and they combine the results. Dot products are computed in float32, whose rounding depends on the shape
     of the matrices. So the few that are close enough for that to matter are computed again in float64, and rounded to
     float32. Equal embeddings then tie, and the results are the same however the candidates are sharded.
     """
 
     def __init__(
-        self, candidates: Candidates, seeds: Seeds, ring: Ring, is_loop: bool, check: Callable[[], None]
+        self,
+        candidates: Candidates,
+        key: Callable[[Tensor], Tensor],
+        global_id: np.ndarray,
+        ring: Ring,
+        device: torch.device,
+        check: Callable[[], None],
     ) -> None:
-        """`is_loop` says that sources and targets have one node type. `check` is called between blocks of work."""
-        self.candidates, self._seeds, self._ring, self._is_loop, self._check = candidates, seeds, ring, is_loop, check
+        """`key` is the decoder's, and `global_id` is that of each input id. `check` is called between tiles."""
+        self._rows, self._key, self._global_id = candidates.rows, key, global_id
+        self._ring, self._device, self._check, self._kernels = ring, device, check, kernels_for(device)
         self._order = np.argsort(candidates.nodes)
         self._ordered = np.append(candidates.nodes[self._order], np.iinfo(np.int64).max)
 
-    def ranks(self, query: Tensor, source: np.ndarray, relation: np.ndarray, target: np.ndarray) -> np.ndarray:
-        """Return each target's filtered rank, from 1, among the nodes that its source has no link to.
+    def ahead(self, query: Tensor, queries: Queries, end: np.ndarray, left_out: Filter) -> np.ndarray:
+        """Count the nodes that score higher than each link's `end`, and as high, in the form of `tasks.ranks`.
 
-        A tie counts half.
+        `query` has the decoder's vector for each of `queries`. Links that have both in common share one product.
         """
-        query, (source, relation, target), own = self._shared(query, source, relation, target)
-        true, places = np.zeros(len(query), np.float32), self._places(target)
-        here = np.flatnonzero(places >= 0)
-        true[here] = _exact_dots(query[here], self.candidates.rows[self._order[places[here]]].to(query)).cpu()
-        level = torch.from_numpy(np.sum(self._all_gather(true), axis=0)).to(query.device)[:, None]
-        ahead = torch.zeros(len(query), dtype=torch.int64, device=query.device)
-        for _, scores in self._scores(query, source, relation, lambda scores: (scores - level).abs_(), held_out=True):
-            ahead += (scores > level).sum(dim=1) + (scores >= level).sum(dim=1)
-        return np.asarray(1 + np.sum(self._all_gather(ahead.cpu().numpy()), axis=0)[own] / 2)
+        vectors, queries, sizes = self._shared(query, queries)
+        end, (order, first) = np.concatenate(self._all_gather(end.astype(np.int64))), _grouped(vectors, queries)
+        query, filtered = self._send(vectors[order[first]]), left_out(queries.take(order[first]))
+        indptr = np.append(first, len(order))
+        asker = np.repeat(np.arange(len(first)), np.diff(indptr))
+        here, scores = self._exact_scores(query, asker, end[order])
+        level = np.zeros(len(order), np.float32)
+        level[here] = scores
+        level = np.sum(self._all_gather(level), axis=0)
+        counts = torch.zeros(len(order), 2, dtype=torch.int64, device=self._device)
+        bounds, levels = self._send(indptr), self._send(level)
+        for rows, _, tile in self._tiles(query, filtered):
+            self._kernels.count(tile, bounds[rows.start : rows.stop + 1], levels, counts)
+        later = filtered.query[filtered.is_later]
+        here, scores = self._exact_scores(query, later, filtered.node[filtered.is_later])
+        ahead, unknown = np.empty((len(order), 2, 2), np.int64), counts.cpu().numpy()
+        ahead[order] = np.stack([unknown, unknown + count_ahead(later[here], scores, asker, level)], axis=1)
+        return np.asarray(np.sum(self._to_owners(ahead, sizes), axis=0))
 
-    def top(self, query: Tensor, source: np.ndarray, relation: np.ndarray, k: int) -> np.ndarray:
-        """Return in each row the `k` best nodes that the source has no known link to, and then their scores."""
-        query, (source, relation), own = self._shared(query, source, relation)
-        best = np.full((len(query), 2, k), -np.inf)
+    def top(self, query: Tensor, queries: Queries, k: int, left_out: Filter) -> tuple[np.ndarray, np.ndarray]:
+        """Return each query's `k` best nodes and their products, which are minus infinity where there are too few.
 
-        def below_the_best(scores: Tensor) -> Tensor:
-            return torch.from_numpy(best[:, 1, -1:]).to(scores) - scores
+        Of nodes with equal scores, the earlier in the input comes first.
+        """
+        vectors, queries, sizes = self._shared(query, queries)
+        best = torch.full((len(vectors), k), -torch.inf, device=self._device)
+        best_ids, input_id = torch.zeros_like(best, dtype=torch.int64), self._input_id
+        for rows, keys, tile in self._tiles(self._send(vectors), left_out(queries)):
+            if not tile.error.max() < torch.inf:
+                raise RunError("The model's outputs are not numbers for some nodes. Scale the features down")
+            self._kernels.keep_best(tile, self._send(input_id[keys]), best[rows], best_ids[rows])
+        scores, ids = (np.hstack(self._to_owners(each.cpu().numpy(), sizes)) for each in (best, best_ids))
+        order = np.lexsort((ids, -scores))[:, :k]
+        return self._global_id[np.take_along_axis(ids, order, axis=1)], np.take_along_axis(scores, order, axis=1)
 
-        for span, scores in self._scores(query, source, relation, below_the_best, held_out=False):
-            places = _without_ties(scores).topk(min(k, scores.shape[1])).indices
-            found = [self._ordered[span][places.cpu().numpy()], scores.gather(1, places).cpu().numpy()]
-            best = _best([best, np.stack(found, axis=1)], k)
-        return _best([each.reshape(best.shape)[own] for each in self._all_gather(best)], k).reshape(-1, 2 * k)
+    @cached_property
+    def _input_id(self) -> np.ndarray:
+        """The input ids of this trainer's candidates, in the order of their global ids."""
+        input_id, done = np.empty(len(self._order), np.int64), 0
+        for block in in_blocks(self._global_id):
+            here = np.flatnonzero((places := self._places(block)) >= 0)
+            input_id[places[here]], done = done + here, done + len(block)
+            self._check()
+        return input_id
 
-    def _shared(self, query: Tensor, *arrays: np.ndarray) -> tuple[Tensor, list[np.ndarray], slice]:
-        """All-gather the queries and the arrays. Return them, and the slice of them that is this trainer's."""
-        parts = [self._all_gather(array.astype(np.int64)) for array in arrays]
-        first = sum(map(len, parts[0][: self._ring.rank]))
-        queries = torch.from_numpy(np.concatenate(self._all_gather(query.cpu().numpy()))).view(-1, query.shape[1])
-        return (
-            queries.to(query.device, torch.float32),
-            list(map(np.concatenate, parts)),
-            slice(first, first + len(query)),
-        )
+    def _shared(self, query: Tensor, queries: Queries) -> tuple[np.ndarray, Queries, list[int]]:
+        """All-gather the queries and their vectors. Return them, and how many came from each trainer."""
+        nodes, relations = (self._all_gather(each.astype(np.int64)) for each in (queries.node, queries.relation))
+        time = None if queries.time is None else np.concatenate(self._all_gather(queries.time.astype(np.float64)))
+        vectors = np.concatenate(self._all_gather(query.float().cpu().numpy())).reshape(-1, query.shape[1])
+        shared = Queries(np.concatenate(nodes), np.concatenate(relations), time, queries.heads)
+        return vectors, shared, list(map(len, nodes))
+
+    def _to_owners(self, rows: np.ndarray, sizes: list[int]) -> list[np.ndarray]:
+        """Send each trainer the rows of its own queries, and return those that all have sent here."""
+        received = all_to_all(self._ring, [each.ravel() for each in np.split(rows, np.cumsum(sizes[:-1], dtype=int))])
+        return [each.reshape(-1, *rows.shape[1:]) for each in received]
 
     def _all_gather(self, values: np.ndarray) -> list[np.ndarray]:
         return all_to_all(self._ring, [values.ravel()] * self._ring.size)
 
+    def _send(self, values: np.ndarray) -> Tensor:
+        return torch.from_numpy(values).to(self._device)
+
     def _places(self, nodes: np.ndarray) -> np.ndarray:
         """Return each node's index among this trainer's candidates, sorted by id, or -1 if it is not one of them."""
+        first, count = self._ordered[0], len(self._order)
+        if count and self._ordered[count - 1] - first == count - 1:
+            return np.where((nodes >= first) & (nodes < first + count), nodes - first, -1)
         at = np.searchsorted(self._ordered, nodes)
         return np.where(self._ordered[at] == nodes, at, -1)
 
-    def _scores(
-        self, query: Tensor, source: np.ndarray, relation: np.ndarray, margin: _Margin, *, held_out: bool
-    ) -> Iterator[tuple[slice, Tensor]]:
-        """Yield blocks of this trainer's candidates, with every query's scores for them.
+    def _keys(self, places: np.ndarray | slice) -> Tensor:
+        rows = self._rows.index_select(0, torch.from_numpy(self._order[places]).to(self._rows.device))
+        with torch.autocast(self._device.type, enabled=False):
+            return self._key(rows.to(self._device, torch.float32)).contiguous()
 
-        A source's known targets get minus infinity, and so does the source itself.
-        """
-        asker, known = self._seeds.known_targets(source, relation, held_out=held_out)
-        if self._is_loop:
-            asker, known = np.concatenate([asker, np.arange(len(source))]), np.concatenate([known, source])
-        order = np.argsort(places := self._places(known))
-        asker, places, step = asker[order], places[order], max(1, _SCORES_AT_ONCE // max(query.shape))
-        for start in range(0, len(self.candidates.nodes), step):
-            self._check()
-            scores = _dots(query, self.candidates.rows[self._order[start : start + step]].to(query), margin)
-            inside = slice(*np.searchsorted(places, [start, start + step]))
-            scores[asker[inside], places[inside] - start] = -torch.inf
-            yield slice(start, start + step), scores
+    def _exact_scores(self, query: Tensor, asker: np.ndarray, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return which of some pairs of a query and a node have a candidate of this trainer, and their scores."""
+        here = np.flatnonzero((places := self._places(nodes)) >= 0)
+        scores, step = np.empty(len(here), np.float32), max(1, _SCORES_AT_ONCE // 4 // query.shape[1])
+        for start in range(0, len(here), step):
+            pairs = here[start : start + step]
+            left, right = query.index_select(0, self._send(asker[pairs])), self._keys(places[pairs])
+            scores[start : start + step] = self._kernels.exact_dots(left, right).cpu().numpy()
+        return here, scores
 
-
-def _dots(query: Tensor, rows: Tensor, margin: _Margin) -> Tensor:
-    """Return every query's dot product with every row. Each is exact, or else within its `margin` of that."""
-    with full_float32(), torch.autocast(query.device.type, enabled=False):
-        scores = query @ rows.t()
-    # In any order of summation, float32 is off by less than a rounding for each term, times the two norms.
-    of_query, of_rows = (torch.linalg.vector_norm(each, dim=1, dtype=torch.float64) for each in (query, rows))
-    error = (query.shape[1] + 2) * (_FLOAT32.eps * (of_query * of_rows.max()).float() + _FLOAT32.tiny)
-    # Most queries have no close score in a block. The tests are negated so that a NaN counts as close.
-    room = margin(scores)
-    (unsure,) = torch.where(~(room.amin(dim=1) > error))
-    among_unsure, row = torch.where(~(room[unsure] > error[unsure, None]))
-    if len(row) * query.shape[1] > scores.numel():
-        return (query.double() @ rows.double().t()).float()
-    asker = unsure[among_unsure]
-    scores[asker, row] = _exact_dots(query[asker], rows[row])
-    return scores
-
-
-def _exact_dots(left: Tensor, right: Tensor) -> Tensor:
-    """Return the dot product of each pair of rows, rounded to float32 only at the end."""
-    return (left.double() * right.double()).sum(dim=1).float()
-
-
-def _best(parts: list[np.ndarray], k: int) -> np.ndarray:
-    """Merge lists of candidates, and keep the `k` best for each query. Of equal scores, the lower node id wins.
-
-    Each part has, for each query, a row of nodes and a row of their scores.
-    """
-    joined = np.concatenate(parts, axis=2)
-    return np.take_along_axis(joined, np.lexsort((joined[:, 0], -joined[:, 1]))[:, None, :k], axis=2)
+    def _tiles(self, query: Tensor, filtered: Filtered) -> Iterator[tuple[slice, slice, Tile]]:
+        """Yield the scores of all queries for this trainer's candidates, in tiles, each after its rows and columns."""
+        count, width = query.shape
+        columns = max(1, min(max(_LEAST_KEYS, _SCORES_AT_ONCE // max(1, count)), _SCORES_AT_ONCE // width))
+        rows = _SCORES_AT_ONCE // columns
+        down, across = -(-count // rows), -(-len(self._order) // columns)
+        here = (places := self._places(filtered.node)) >= 0
+        (row_tile, row), (column_tile, column) = np.divmod(filtered.query[here], rows), np.divmod(places[here], columns)
+        of_tile = (column_tile * down + row_tile).astype(np.min_scalar_type(down * across))
+        order, bounds = np.argsort(of_tile, kind="stable"), offsets(np.bincount(of_tile, minlength=down * across))
+        row, column = self._send(row[order]), self._send(column[order])
+        # In any order of summation, float32 is off by less than a rounding for each term, times the two norms.
+        of_query = (width + 2) * _FLOAT32.eps * torch.linalg.vector_norm(query, dim=1, dtype=torch.float64)
+        buffer = torch.empty(min(rows, count) * min(columns, len(self._order)), device=self._device)
+        with full_float32(), torch.autocast(self._device.type, enabled=False):
+            for block in range(across if count else 0):
+                keys = self._keys(span := slice(block * columns, (block + 1) * columns))
+                largest = torch.linalg.vector_norm(keys, dim=1, dtype=torch.float64).max()
+                error = (of_query * largest).float() + (width + 2) * _FLOAT32.tiny
+                for number, start in enumerate(range(0, count, rows), block * down):
+                    self._check()
+                    part = query[some := slice(start, min(start + rows, count))]
+                    scores = torch.mm(part, keys.t(), out=buffer[: len(part) * len(keys)].view(len(part), len(keys)))
+                    inside = slice(bounds[number], bounds[number + 1])
+                    scores[row[inside], column[inside]] = -torch.inf
+                    yield some, span, Tile(scores, error[some], part, keys)
 
 
-def _without_ties(scores: Tensor) -> Tensor:
-    """Return integers in the order of the scores. Of equal ones, the first is the largest."""
-    bits = (scores + 0.0).view(torch.int32).long()
-    return (torch.where(bits < 0, bits ^ (2**31 - 1), bits) << 32) - torch.arange(scores.shape[1], device=scores.device)
+def _grouped(vectors: np.ndarray, queries: Queries) -> tuple[np.ndarray, np.ndarray]:
+    """Return an order of the links in which equal queries are together, and where each query's links begin in it."""
+    bits = vectors.view(np.int32)
+    order = np.lexsort((bits.sum(axis=1), *queries.columns[::-1]))
+    is_first = differs(*queries.take(order).columns)
+    bits = bits[order]
+    is_first[1:] |= (bits[1:] != bits[:-1]).any(axis=1)
+    return order, np.flatnonzero(is_first)

@@ -129,7 +129,8 @@ class SampledSteps:
         def steps() -> Iterator[Step]:
             for number, step in enumerate(step_range.steps(self._setup.schedule)):
                 if step.split in ranked and 0 in (number, step.index):
-                    yield from self._candidate_steps(step)
+                    for node_type in self._setup.objective.candidate_types:
+                        yield from self._candidate_steps(step, node_type)
                 yield step
 
         wanted = ((step, shard) for step in steps() for shard in self._shards(step))
@@ -219,20 +220,20 @@ class SampledSteps:
                 assert batch.seeds is not None
                 yield Outputs(loaded.seeds, batch.seeds, encoded, embeddings)
 
-    def candidates(self, step: Step) -> Candidates:
-        """Compute the outputs of this trainer's share of the candidate targets, once for each split.
+    def candidates(self, step: Step, node_type: int) -> Candidates:
+        """Compute the outputs of this trainer's share of a type's nodes, once for each split.
 
         On a temporal graph they are sampled as of the split's first link, so that none of them sees the future.
         """
         resources, schedule = self._context.resources, self._setup.schedule
-        steps, filled = list(self._candidate_steps(step)), 0
+        steps, filled = list(self._candidate_steps(step, node_type)), 0
         parts = (schedule.slice_of(each, shard) for each in steps for shard in self._shards(each))
         count = sum(part.stop - part.start for part in parts)
         space = Space(_CANDIDATES_IN_MEMORY if resources.folder else resources.table_bytes, resources.folder)
         nodes, rows = np.empty(count, np.int64), torch.from_numpy(space.zeros((count, self._task.width), np.float32))
         for each in (outputs for part in steps for outputs in self.outputs(part)):
             span = slice(filled, filled := filled + len(each.seeds.node))
-            nodes[span], rows[span] = each.seeds.node, each.encoded[self._target_type][each.batch.node]
+            nodes[span], rows[span] = each.seeds.node, each.encoded[node_type][each.batch.node]
             resources.note_work()
         return Candidates(nodes, rows)
 
@@ -252,13 +253,9 @@ class SampledSteps:
                 self._replica.abandon_backward()
             raise Fault(f"A trainer's device ran out of memory, so it no longer holds the graph's {freed}") from None
 
-    @property
-    def _target_type(self) -> int:
-        return self._setup.manifest.targets.node_types[-1]
-
-    def _candidate_steps(self, step: Step) -> Iterator[Step]:
+    def _candidate_steps(self, step: Step, node_type: int) -> Iterator[Step]:
         before = self._context.seeds.earliest(step.split)
-        steps = self._setup.schedule.steps(node_split(self._target_type))
+        steps = self._setup.schedule.steps(node_split(node_type))
         return (replace(each, before=before, is_final=step.is_final) for each in steps)
 
     def _stop_feeding(self) -> None:

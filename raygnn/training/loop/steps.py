@@ -60,7 +60,7 @@ class Outputs:
 
 @dataclass(frozen=True)
 class Candidates:
-    """This trainer's share of all the nodes that a link could lead to."""
+    """This trainer's share of all the nodes that could be at one end of a link."""
 
     nodes: np.ndarray
     rows: Tensor
@@ -72,5 +72,5 @@ class Steps(Protocol):
     def outputs(self, step: Step) -> Iterator[Outputs]:
         """Yield the model's outputs for this trainer's share of a step's seeds."""
 
-    def candidates(self, step: Step) -> Candidates:
-        """Return the candidate targets. This is called before the first step of a split whose links are ranked."""
+    def candidates(self, step: Step, node_type: int) -> Candidates:
+        """Return the outputs of all nodes of a type. This is called before the first step of a split that is ranked."""

@@ -236,7 +236,7 @@ def test_an_ogb_folder_of_several_types(tmp_path):
         ({"model.name": "gcn"}, "gcn is for graphs of one type. Choose from: sage, gat, rgcn, compgcn"),
         ({"model.embeddings": {"users": 3}}, "model.embeddings: the graph has no node type 'users'"),
         ({"task.negatives": 0}, "task.negatives: there are none to learn from"),
-        ({"task.metric": "recall@7"}, "Choose from: roc_auc, average_precision, mrr, recall@10, loss"),
+        ({"task.metric": "recall@0"}, "Choose from: roc_auc, average_precision, mrr, recall@10, "),
         (
             {"task.loss": "tests.support.shops:hinges"},
             "task.loss: tests.support.shops has no 'hinges'. Did you mean 'hinge'?",

@@ -1,12 +1,13 @@
 """Ranks and best targets against float64 in NumPy, on embeddings that float32's rounding would misplace."""
 
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
+from raygnn.device_ops import ranking as on_device
+from raygnn.sampling.schedule.link_filter import Filtered, Queries
 from raygnn.training.loop import ranking
 from raygnn.training.loop.ranking import Ranking
 from raygnn.training.loop.steps import Candidates
@@ -14,6 +15,9 @@ from raygnn.training.precision import full_float32
 from tests.support.rings import ThreadRing
 
 NODES, LINKS, WIDTH, K = 1500, 40, 32, 5
+GLOBAL_ID = np.random.default_rng(0).permutation(NODES)
+SOURCE = np.arange(LINKS) // 2 * 7
+TARGET = SOURCE + 1 + np.arange(LINKS) % 2
 
 
 def embeddings(kind):
@@ -25,54 +29,60 @@ def embeddings(kind):
     return {"collapsed": rows[:1].repeat(NODES, axis=0), "tiny": rows * np.float32(1e-22)}.get(kind, rows)
 
 
-def known_targets(source, relation, held_out):
-    """Node `n` links to `n + 1`."""
-    return np.arange(len(source)), source + 1
+def left_out(queries):
+    """Node `n` links to the five nodes from `n` on, and to the last two of them only later."""
+    query, offset = np.divmod(np.arange(5 * len(queries.node)), 5)
+    return Filtered(query, queries.node[query] + offset, offset > 2)
 
 
-def expected(rows, source):
-    scores = (rows[source, None].astype(np.float64) * rows).sum(axis=2).astype(np.float32)
-    level = scores[np.arange(LINKS), source + 1, None]
-    scores[np.arange(LINKS), source] = scores[np.arange(LINKS), source + 1] = -np.inf
-    best = np.argsort(-scores, axis=1, kind="stable")[:, :K]
-    ranks = 1 + (scores > level).sum(axis=1) + (scores == level).sum(axis=1) / 2
-    return ranks, np.hstack([best, np.take_along_axis(scores, best, axis=1)])
+def expected(rows):
+    scores = (rows[SOURCE, None].astype(np.float64) * rows).sum(axis=2).astype(np.float32)
+    level, offset = scores[np.arange(LINKS), TARGET, None], np.arange(NODES) - SOURCE[:, None]
+    unknown, listed = (np.where((offset >= 0) & (offset < known), -np.inf, scores) for known in (5, 3))
+    ahead = [[(each > level).sum(axis=1), (each == level).sum(axis=1)] for each in (unknown, listed)]
+    best = GLOBAL_ID[np.argsort(-unknown[:, GLOBAL_ID], axis=1, kind="stable")[:, :K]]
+    return np.transpose(ahead, (2, 0, 1)), best, np.take_along_axis(unknown, best, axis=1)
 
 
-def found(rows, source, trainers):
+def found(rows, trainers, links=LINKS, device="cpu"):
     def on_rank(ring):
-        nodes, own = np.arange(NODES)[ring.rank :: trainers][::-1].copy(), np.array_split(source, trainers)[ring.rank]
-        seeds, query = SimpleNamespace(known_targets=known_targets), torch.from_numpy(rows[own])
-        ranked = Ranking(Candidates(nodes, torch.from_numpy(rows[nodes])), seeds, ring, True, lambda: None)
-        with torch.autocast("cpu", torch.bfloat16):
-            return ranked.ranks(query, own, 0 * own, own + 1), ranked.top(query, own, 0 * own, K)
+        nodes = np.arange(NODES)[ring.rank :: trainers][::-1].copy()
+        own, candidates = np.arange(links)[ring.rank :: trainers], Candidates(nodes, torch.from_numpy(rows[nodes]))
+        ranked = Ranking(candidates, lambda each: each, GLOBAL_ID, ring, torch.device(device), lambda: None)
+        query, queries = torch.from_numpy(rows[SOURCE[own]]).to(device), Queries(SOURCE[own], 0 * own)
+        with torch.autocast(device, torch.bfloat16):
+            return own, ranked.ahead(query, queries, TARGET[own], left_out), *ranked.top(query, queries, K, left_out)
 
     with ThreadPoolExecutor(trainers) as threads:
-        return map(np.concatenate, zip(*threads.map(on_rank, ThreadRing.of(trainers)), strict=True))
+        own, *results = map(np.concatenate, zip(*threads.map(on_rank, ThreadRing.of(trainers)), strict=True))
+    return [each[np.argsort(own)] for each in results]
 
 
+@pytest.mark.parametrize("kernels", ["numba", "torch"])
 @pytest.mark.parametrize("kind", ["plain", "near ties", "collapsed", "tiny"])
 @pytest.mark.parametrize(("trainers", "at_once"), [(1, 2**20), (1, 4100), (3, 7000)])
-def test_the_results_are_those_of_float64_however_the_work_is_cut(monkeypatch, kind, trainers, at_once):
+def test_the_results_are_those_of_float64_however_the_work_is_cut(monkeypatch, kernels, kind, trainers, at_once):
     monkeypatch.setattr(ranking, "_SCORES_AT_ONCE", at_once)
-    rows, source = embeddings(kind), np.arange(LINKS) * 7
+    if kernels == "torch":
+        monkeypatch.setattr(ranking, "kernels_for", lambda device: on_device)
+    rows = embeddings(kind)
     with full_float32():  # It restores the setting.
         torch.set_float32_matmul_precision("medium" if trainers == 1 else "highest")
-        for ours, theirs in zip(found(rows, source, trainers), expected(rows, source), strict=True):
+        for ours, theirs in zip(found(rows, trainers), expected(rows), strict=True):
             np.testing.assert_array_equal(ours, theirs)
 
 
-def test_few_scores_are_computed_again(monkeypatch):
-    again, exact = [], ranking._exact_dots
-    monkeypatch.setattr(ranking, "_exact_dots", lambda left, right: again.append(len(left)) or exact(left, right))
-    rows = torch.from_numpy(embeddings("plain"))
-    level = exact(rows[:LINKS], rows[1 : LINKS + 1])[:, None]
-    ranking._dots(rows[:LINKS], rows, lambda scores: (scores - level).abs())
-    assert LINKS <= sum(again) < 2 * LINKS
+def test_links_with_one_query_share_a_product(monkeypatch):
+    products, multiply = [], torch.mm
+    monkeypatch.setattr(
+        torch, "mm", lambda left, right, out: products.append(len(left)) or multiply(left, right, out=out)
+    )
+    found(embeddings("plain"), 1)
+    assert products[0] == len(set(SOURCE))
 
 
-def test_a_trainer_can_rank_no_links():
-    none, rows = np.empty(0, np.int64), torch.from_numpy(embeddings("plain"))
-    seeds, (ring,) = SimpleNamespace(known_targets=known_targets), ThreadRing.of(1)
-    ranked = Ranking(Candidates(np.arange(NODES), rows), seeds, ring, True, lambda: None)
-    assert ranked.ranks(rows[:0], none, none, none).shape == (0,)
+@pytest.mark.parametrize("links", [0, 1])
+def test_a_trainer_can_rank_no_links(links):
+    rows = embeddings("plain")
+    for ours, theirs in zip(found(rows, 2, links), expected(rows), strict=True):
+        np.testing.assert_array_equal(ours, theirs[:links])

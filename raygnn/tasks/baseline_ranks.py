@@ -1,0 +1,46 @@
+"""Rank the held-out links by a baseline's scores, under the same filter as a model."""
+
+from typing import Protocol
+
+import numpy as np
+
+from raygnn.graph.format.manifest import target_file
+from raygnn.sampling.schedule.link_filter import LinkFilter, Queries
+from raygnn.sampling.schedule.seeds import SeedRows
+from raygnn.storage.local_copy import LocalArrays
+from raygnn.storage.npy import in_blocks
+from raygnn.tasks.ranks import RankingMetrics, count_ahead, differs
+
+_AT_ONCE = 2**13  # links
+
+
+class LinkScorer(Protocol):
+    """A baseline that can tell where a score stands among all nodes' scores. `query` has indices into `queries`."""
+
+    def scores(self, queries: Queries, query: np.ndarray, node: np.ndarray) -> np.ndarray:
+        """Return the score of each `node` as the missing end of its `query`."""
+
+    def ahead(self, queries: Queries, query: np.ndarray, level: np.ndarray) -> np.ndarray:
+        """Return a row for each `level`: how many of all nodes score higher for its `query`, and how many equal."""
+
+
+def rank_links(
+    scorer: LinkScorer, metrics: RankingMetrics, link_filter: LinkFilter, files: LocalArrays, split: str
+) -> dict[str, np.ndarray]:
+    """Return the inputs of the ranking metrics for all links of a split."""
+    names = ("node", "target", "relation", *["time"] * metrics.by_time)
+    columns = {name: files.map(target_file(split, name)) for name in names}
+    links, counts = SeedRows(np.empty(0, np.int64), **columns), []
+    for heads in metrics.directions:
+        (queries, end), ahead = metrics.queries(links, heads=heads), np.empty((len(links.node), 2, 2), np.int64)
+        # In this order, the known links are read once.
+        for rows in in_blocks(np.lexsort(queries.columns[::-1]), _AT_ONCE):
+            is_first = differs(*queries.take(rows).columns)
+            distinct, query = queries.take(rows[is_first]), np.cumsum(is_first) - 1
+            level, filtered = scorer.scores(distinct, query, end[rows]), link_filter.of(split, distinct)
+            known, later = scorer.scores(distinct, filtered.query, filtered.node), filtered.is_later
+            unknown = scorer.ahead(distinct, query, level) - count_ahead(filtered.query, known, query, level)
+            listed = unknown + count_ahead(filtered.query[later], known[later], query, level)
+            ahead[rows] = np.stack([unknown, listed], axis=1)
+        counts.append(ahead)
+    return metrics.inputs(links, counts)
