@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from raygnn.api.tuning import Search, tune
     from raygnn.jobs.saved.run import Run, load_run
     from raygnn.models.deep import DeepGNN
+    from raygnn.models.lightgcn import LightGCN
     from raygnn.models.mlp import NodeMLP
     from raygnn.models.typed import TypedGNN
     from raygnn.reporting.report import Report
@@ -34,6 +35,7 @@ __all__ = [
     "DeepGNN",
     "InputError",
     "JobSpec",
+    "LightGCN",
     "Loader",
     "NodeMLP",
     "Plan",
@@ -65,6 +67,7 @@ _HOMES = {
     "DeepGNN": "models.deep",
     "InputError": "spec.errors",
     "JobSpec": "spec.job",
+    "LightGCN": "models.lightgcn",
     "Loader": "api.loading",
     "NodeMLP": "models.mlp",
     "Plan": "api.planning",

@@ -182,8 +182,14 @@ def _preview(
     else:
         origin = "those that the last run of this model measured"
     rooms = [node.tuning.tables for node in layout.nodes for _ in node.numbers("trainer")]
+    strategy = "communicate" if strategy == "hybrid" and any(estimates.model.learned) else strategy
     split = preview(store, manifest, costs, strategy, rooms)
-    layout.notes.extend([*split.describe(), f"The costs of a vertex, an edge and a byte are {origin}."])
+    layout.notes.extend(
+        [
+            *split.describe(on_edges=manifest.targets.edges is not None),
+            f"The costs of a vertex, an edge and a byte are {origin}.",
+        ]
+    )
     return split
 
 

@@ -125,7 +125,7 @@ class TrainingController(PredictingController):
         if reports:
             split, self.costs = reports[0].split, reports[0].costs
             self._events.emit("dependencies", **split.to_dict(), costs=[asdict(each.costs) for each in reports])
-            for line in split.describe():
+            for line in split.describe(on_edges=self._pool.factories.setup.manifest.targets.edges is not None):
                 self._events.say(line)
         trainer_nodes = {member.name: member.node_id for member in trainers}
         partition_nodes = [member.node_id for member in generation.group.partitions]

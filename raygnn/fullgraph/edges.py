@@ -34,18 +34,21 @@ class Edges:
         space: Space,
         *,
         loops: bool,
+        skips_loops: bool,
         places: bool,
     ) -> "Edges":
         """Read the `count` edges into `targets`. `row_of` maps a node id to its row in the table of messages.
 
-        With `loops`, each target gets exactly one self loop, in place of any that it has. `places` fills `place`.
+        With `loops`, each target gets exactly one self loop, in place of any that it has. With `skips_loops`, it gets
+        none. `places` fills `place`.
         """
         size = count + loops * len(targets)
         indptr, source = space.zeros(len(targets) + 1, np.int64), space.zeros(size, np.int32)
         place, weight = space.zeros(size * places, np.int32), space.zeros(size * graph.weighted, np.float32)
         for first, bounds, drawn in graph.drawn_batches(targets):
             stored = read_only(weight[:0] if drawn.weight is None else drawn.weight)
-            _append(first, bounds, read_only(drawn.source), stored, row_of, loops, indptr, source, place, weight)
+            nodes = read_only(drawn.source)
+            _append(first, bounds, nodes, stored, row_of, loops, skips_loops, indptr, source, place, weight)
         return cls(indptr, *(each[: indptr[-1]] for each in (source, place, weight)))
 
     def between(self, low: int, high: int, space: Space) -> "Edges":
@@ -89,6 +92,7 @@ def _append(
     stored: np.ndarray,
     row_of: np.ndarray,
     loops: bool,
+    skips_loops: bool,
     indptr: np.ndarray,
     source: np.ndarray,
     place: np.ndarray,
@@ -103,14 +107,14 @@ def _append(
             filled += 1
         for edge in range(bounds[index], bounds[index + 1]):
             row = row_of[nodes[edge]]
-            if not loops or row != first + index:
+            if not (loops or skips_loops) or row != first + index:
                 source[filled] = row
                 if len(place):
                     place[filled] = edge - bounds[index] + 1
                 if len(weight):
                     weight[filled] = stored[edge]
                 filled += 1
-            elif len(weight):
+            elif loops and len(weight):
                 weight[indptr[first + index]] = stored[edge]
         indptr[first + index + 1] = filled
 

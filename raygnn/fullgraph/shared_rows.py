@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raygnn.fullgraph.exchange import Ring, all_to_all
+from raygnn.fullgraph.exchange import Ring, add_at, all_to_all
 
 
 @dataclass(frozen=True)
@@ -24,8 +24,19 @@ class SharedRows:
 
     def fetch(self, nodes: np.ndarray) -> Tensor:
         """Return the rows of any nodes. This is a collective: every rank must call it, even one that needs no rows."""
-        distinct, back = np.unique(nodes.astype(np.int64), return_inverse=True)
-        asked = all_to_all(self.ring, np.split(distinct, np.searchsorted(distinct, self.bounds[1:-1])))
-        first, table = self.bounds[self.ring.rank], self.rows.numpy()
-        found = np.concatenate(all_to_all(self.ring, [table[each - first].ravel() for each in asked]))
+        distinct, back = np.unique(nodes, return_inverse=True)
+        table = self.rows.numpy()
+        found = np.concatenate(all_to_all(self.ring, [table[each].ravel() for each in self._asked_for(distinct)]))
         return torch.from_numpy(found.reshape(len(distinct), table.shape[1])[back])
+
+    def add(self, nodes: np.ndarray, values: Tensor) -> None:
+        """Add `values` to the rows of any nodes, which are in ascending order. This is a collective too."""
+        parts = np.split(values.numpy(), np.searchsorted(nodes, self.bounds[1:-1]))
+        asked, table = self._asked_for(nodes), self.rows.numpy()
+        for rows, part in zip(asked, all_to_all(self.ring, [each.ravel() for each in parts]), strict=True):
+            add_at(table, rows, part.reshape(len(rows), table.shape[1]))
+
+    def _asked_for(self, nodes: np.ndarray) -> list[np.ndarray]:
+        """Send ascending node ids to their owners. Return the rows of this trainer that each rank has named."""
+        asked = all_to_all(self.ring, np.split(nodes.astype(np.int64), np.searchsorted(nodes, self.bounds[1:-1])))
+        return [each - self.bounds[self.ring.rank] for each in asked]

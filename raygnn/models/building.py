@@ -69,7 +69,8 @@ def build_network(model_config: ModelConfig, dims: ModelDims, seed: int) -> Netw
         return MlpNetwork(module, dims)
     if (built_in := model_config.homogeneous) is None:
         return HeterogeneousNetwork(module, dims)
-    return (DeepNetwork if model_config.is_deep else HomogeneousNetwork)(built_in, module, dims)
+    plain = DeepNetwork if model_config.is_deep else HomogeneousNetwork
+    return built_in.own_network(module, dims) or plain(built_in, module, dims)
 
 
 def load_saved(file: Path, make: Any, model_config: ModelConfig) -> nn.Module:

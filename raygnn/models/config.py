@@ -72,7 +72,7 @@ class ModelConfig:
 
     @property
     def homogeneous(self) -> BuiltInModel | None:
-        """The built-in model, if the job runs the layers of its PyG class and not `TypedGNN`."""
+        """The built-in model, if it sees the graph as one of a single type, and so is not run as `TypedGNN`."""
         return None if self.built_in is None or self.is_typed or self.is_mlp else model_named(self.built_in)
 
     def first_sum(self, hops: int, *, trains: bool) -> str | None:
@@ -90,6 +90,8 @@ def built_in_config(model: Model, layers: int, dims: ModelDims) -> ModelConfig:
     if layers == 0:
         return _without_layers(model, dims)
     built_in = model_named(model.name)
+    if own := built_in.own_class(model, layers, dims):
+        return ModelConfig(*own, model.name)
     args: dict[str, Any] = {
         "in_channels": dims.widths[0],
         "hidden_channels": model.hidden,

@@ -5,10 +5,11 @@ from collections.abc import Callable, Collection, Iterator
 
 import numpy as np
 
-from raygnn.graph.compiled import bounded_spans, offsets
+from raygnn.graph.compiled import bounded_spans, id_dtype, offsets, ranges
 from raygnn.graph.format.schema import Features
 from raygnn.sampling.features.reader import FeatureReader
-from raygnn.sampling.partition import SampledNeighbors, SparseRows
+from raygnn.sampling.joined_ids import JoinedIds
+from raygnn.sampling.partition import Partition, SampledNeighbors, SparseRows
 from raygnn.sampling.samplers.base import EdgeQuery
 from raygnn.sampling.view import GraphView
 
@@ -24,6 +25,8 @@ class Neighbourhoods(ABC):
     """Whether some of the partitions belong to other machines."""
     has_all_edges = True
     """Whether the neighbours of any node can be read without the network."""
+    learned_width = 0
+    """How many columns at the end of `rows` are learned embeddings, which change with every step."""
 
     def __init__(self, nodes: int, edges: int, features: Features, batch_bytes: int, check: Callable[[], None]) -> None:
         """`check` is called before each batch."""
@@ -45,6 +48,10 @@ class Neighbourhoods(ABC):
 
     @abstractmethod
     def rows(self, nodes: np.ndarray) -> np.ndarray | SparseRows: ...
+
+    def learned_rows(self, nodes: np.ndarray) -> np.ndarray:
+        """Return the last `learned_width` columns of `rows`."""
+        return np.zeros((len(nodes), self.learned_width), np.float32)
 
     def has_rows(self, nodes: np.ndarray) -> np.ndarray:
         """Tell, for each node, whether `rows` can read it without the network."""
@@ -78,7 +85,10 @@ class Neighbourhoods(ABC):
 
 
 class StoredNeighbourhoods(Neighbourhoods):
-    """The neighbourhoods of a store, read through a `GraphView`."""
+    """The neighbourhoods of a store, read through a `GraphView`.
+
+    Nodes are `JoinedIds`, and all edge types count as one. With several types, only the graph's structure can be read.
+    """
 
     def __init__(
         self,
@@ -89,18 +99,37 @@ class StoredNeighbourhoods(Neighbourhoods):
         reader: FeatureReader | None = None,
     ) -> None:
         """`reader` is one of the same view, with rows in its cache."""
-        (node_type,) = view.manifest.node_types
-        super().__init__(node_type.count, view.manifest.edges, node_type.features, batch_bytes, check)
-        self._stored, self.weighted = node_type.features, weighted
+        self.ids, self._stored, self.weighted = JoinedIds(view.manifest), view.manifest.node_types[0].features, weighted
+        super().__init__(view.manifest.nodes, view.manifest.edges, self._stored, batch_bytes, check)
+        self._is_homogeneous = self.ids.types == len(view.manifest.edge_types) == 1
         self._view, self._reader = view, reader or FeatureReader(view, 0)
         self.is_spread, self.has_all_edges = len(view.owned) < view.manifest.partitions, view.has_all_edges
 
     def draw(self, nodes: np.ndarray, fan_out: int) -> SampledNeighbors:
-        return self._view.draw(nodes, 0, fan_out, 0, EdgeQuery() if self.weighted and fan_out else None)
+        if self._is_homogeneous:
+            return self._view.draw(nodes, 0, fan_out, 0, EdgeQuery() if self.weighted and fan_out else None)
+        (degree, input_id), parts = np.zeros((2, len(nodes)), np.int64), []
+        for node_type, positions, own in self.ids.split(nodes):
+            found = self._view.start_values(own, node_type, np.int64, Partition.input_ids, node_type)()
+            input_id[positions] = found * self.ids.types + node_type
+            for at, source_type in self._edge_types_into(node_type):
+                drawn = self._view.draw(own, at, fan_out, 0)
+                parts.append((positions, degree[positions].copy(), drawn, source_type))
+                degree[positions] += drawn.degree
+        indptr = offsets(degree * (fan_out != 0))
+        source = np.empty(indptr[-1], id_dtype(self.nodes))
+        for positions, before, drawn, source_type in parts if fan_out else ():
+            source[ranges(indptr[:-1][positions] + before, drawn.degree)] = self.ids.join(source_type, drawn.source)
+        return SampledNeighbors(degree, input_id, source)
 
     def degrees_with_loop(self, nodes: np.ndarray) -> np.ndarray:
-        degrees = self._view.start_degrees(nodes, 0, weighted=self.weighted)()
-        return degrees.sum(axis=1) if self.weighted else degrees + 1
+        if self.weighted:
+            return self._view.start_degrees(nodes, 0, weighted=True)().sum(axis=1)
+        degrees = np.ones(len(nodes), np.float32)
+        for node_type, positions, own in self.ids.split(nodes):
+            for at, _ in self._edge_types_into(node_type):
+                degrees[positions] += self._view.start_degrees(own, at, weighted=False)()
+        return degrees
 
     def rows(self, nodes: np.ndarray) -> np.ndarray | SparseRows:
         if self._stored.layout == "sparse":
@@ -111,7 +140,12 @@ class StoredNeighbourhoods(Neighbourhoods):
         mapped, cache = self._are_in(self._view.local, nodes), self._reader.caches.get(0)
         return mapped if cache is None else mapped | (cache.slots.find(nodes) >= 0)
 
+    def _edge_types_into(self, node_type: int) -> list[tuple[int, int]]:
+        """Return the index and the source type of each edge type that leads to a node type."""
+        kinds = enumerate(self._view.manifest.edge_types)
+        return [(at, kind.source_type) for at, kind in kinds if kind.target_type == node_type]
+
     def _are_in(self, partitions: Collection[int], nodes: np.ndarray) -> np.ndarray:
-        bounds = self._view.manifest.node_types[0].offsets
+        bounds = self.ids.offsets
         is_chosen = np.array([index in partitions for index in range(len(bounds) - 1)])
         return is_chosen[np.searchsorted(bounds[1:], nodes, "right")]

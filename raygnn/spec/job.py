@@ -71,8 +71,8 @@ class Model(Section):
     def spelled_out(cls, given: Any) -> Any:
         given = {"import" if ":" in given else "name": given} if isinstance(given, str) else given
         if isinstance(given, dict) and given.get("import") is None:
-            # Without layers, the defaults depend on whether the nodes have features: see `models.config`.
-            left_open = ("hidden", "dropout") if str(given.get("layers")) == "0" else ()
+            # These defaults then depend on the nodes' features and learned embeddings: see `models.config`.
+            left_open = ("hidden", "dropout") * _may_output_embeddings(given.get("name"), given.get("layers"))
             defaults = {key: value for key, value in BUILT_IN_DEFAULTS.items() if key not in left_open}
             return defaults | {key: value for key, value in given.items() if value is not None}
         return given
@@ -84,9 +84,10 @@ class Model(Section):
 
     def learned_width(self, node_type: str, features: int) -> int:
         """Return the width of a node type's learned embeddings, or 0 if it has none. `features` is its input width."""
+        default = self.hidden if self.hidden and _may_output_embeddings(self.name, self.layers) else DEFAULT_WIDTH
         if isinstance(self.embeddings, dict):
-            return self.embeddings.get(node_type, 0 if features else DEFAULT_WIDTH)
-        return 0 if features else DEFAULT_WIDTH if self.embeddings is None else self.embeddings
+            return self.embeddings.get(node_type, 0 if features else default)
+        return 0 if features else default if self.embeddings is None else self.embeddings
 
     @field_validator("norm", mode="before")
     @classmethod
@@ -142,6 +143,11 @@ class Model(Section):
         for key, is_given in (("heads", self.heads != 1), ("bases", self.bases is not None)):
             if is_given:
                 raise KeyProblem(key, _NO_MESSAGES)
+
+
+def _may_output_embeddings(name: Any, layers: Any) -> bool:
+    """Tell whether a built-in model has no layers with weights, and so may be as wide as its learned embeddings."""
+    return str(layers) == "0" or (str(name) in MODELS and not look_up(MODELS, name).has_weights)
 
 
 def _models_with(key: str) -> list[str]:
@@ -367,9 +373,10 @@ class JobSpec(Section):
                 )
         if self.training.is_full_graph and self.task.inference == "sampled":
             raise KeyProblem("task.inference", "a full_graph job samples nothing. Remove this key")
-        if self.training.is_full_graph and (self.task.on_edges or self.task.balance):
-            what = self.task.name if self.task.on_edges else "task.balance"
-            raise KeyProblem("training.mode", f"{what} needs sampled training. Remove this key")
+        if self.training.is_full_graph and self.task.balance:
+            raise KeyProblem("training.mode", "task.balance needs sampled training. Remove this key")
+        if self.training.is_full_graph and self.task.negatives.in_shard:
+            raise KeyProblem("task.negatives.in_shard", "a full_graph job has no shards. Set negatives.shared instead")
         if self.resources.graph_on == "device" and (obstacle := self.training.obstacle_to_device):
             raise KeyProblem(
                 "resources.graph_on", f"device is for uniform and labor sampling, and {obstacle}. Set it to auto"

@@ -17,6 +17,7 @@ MODELS = {
     "hgt": "raygnn.models.builtin.hgt:HGT",
     "rgcn": "raygnn.models.builtin.rgcn:RGCN",
     "compgcn": "raygnn.models.builtin.compgcn:COMPGCN",
+    "lightgcn": "raygnn.models.builtin.lightgcn:LIGHTGCN",
 }
 """By `model.name`. Each is a `BuiltInModel`."""
 

@@ -4,6 +4,7 @@ import tempfile
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -25,6 +26,7 @@ from raygnn.training.distributed.group import RendezvousStore
 from raygnn.training.loop import passes
 from raygnn.training.loop.trainer import Trainer
 from raygnn.training.messages import Rendezvous
+from tests.support import ranks as any_ranks
 from tests.support.graphs import StoreContents
 from tests.support.ranks import pass_resources, setup_for, take_device
 
@@ -130,6 +132,22 @@ def run_rank(path, setup, rendezvous, rank, device, conditions):
         for step in step_range.steps(schedule):
             trainer.evaluate(step, save)
     return losses, gradients, scores, report.split, usage
+
+
+def _run_under(conditions, path, setup, rendezvous, rank, *rest):
+    with ExitStack() as patches:
+        _under(conditions, rank, patches)
+        if conditions.on_disk:
+            folder = Path(patches.enter_context(tempfile.TemporaryDirectory()))
+            resources = partial(pass_resources, table_bytes=0, folder=folder)
+            patches.enter_context(mock.patch.object(any_ranks, "pass_resources", resources))
+        return any_ranks.run_rank(path, setup, rendezvous, rank, *rest)
+
+
+def train_under(conditions, ranks, store, trainers, **keys):
+    """As `Ranks.train`, which serves any task and learned embeddings."""
+    with mock.patch.object(any_ranks, "run_rank", partial(_run_under, conditions)):
+        return ranks.train(store, trainers, **keys)
 
 
 def whole_setup(store, **keys):

@@ -45,9 +45,9 @@ class Tables:
 class Gradients:
     """The parameters' gradients, summed over chunks. The last entry of `flat` is the loss."""
 
-    def __init__(self, parameters: Sequence[nn.Parameter], dtype: torch.dtype) -> None:
+    def __init__(self, parameters: Sequence[nn.Parameter], dtype: torch.dtype, device: torch.device) -> None:
         sizes = [parameter.numel() for parameter in parameters]
-        self.flat = torch.zeros(sum(sizes) + 1, dtype=dtype, device=parameters[0].device)
+        self.flat = torch.zeros(sum(sizes) + 1, dtype=dtype, device=device)
         self.parts = dict(zip(parameters, self.flat.split([*sizes, 1]), strict=False))
 
     def add(self, parameters: Sequence[nn.Parameter], gradients: Sequence[Tensor | None]) -> None:

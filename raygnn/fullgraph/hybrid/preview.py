@@ -22,8 +22,8 @@ def preview(store: Path, manifest: Manifest, costs: Costs, strategy: str, rooms:
     """
     files = in_place(store, manifest)
     graph = StoredNeighbourhoods(GraphView.of_files(files, manifest), 32 * MB, lambda: None)
-    bounds = split_by_speed(manifest.node_types[0].offsets, [1.0] * len(rooms))
-    seeds = np.sort(files.map(target_file("train", "node")))
+    bounds = split_by_speed(graph.ids.offsets, [1.0] * len(rooms))
+    seeds = np.arange(graph.nodes) if manifest.targets.edges else np.sort(files.map(target_file("train", "node")))
     decisions = [
         DependencyFinder(graph, bounds, rank, costs, Space(TB, None), room).decide(own, strategy)
         for rank, (room, own) in enumerate(

@@ -23,7 +23,8 @@ class Split:
         layers = [{"layer": at, "cached": each[0], "communicated": each[1]} for at, each in self.layers.items()]
         return {"layers": layers, "nodes": self.nodes, "predicted_s": self.predicted_s}
 
-    def describe(self) -> list[str]:
+    def describe(self, *, on_edges: bool = False) -> list[str]:
+        """In a task `on_edges`, a pass is not a whole epoch."""
         lines = [
             f"Remote neighbours of layer {layer}: {cached:,} cached, {communicated:,} communicated"
             for layer, (cached, communicated) in self.layers.items()
@@ -31,4 +32,5 @@ class Split:
         ]
         if max(self.nodes) > 1.2 * min(self.nodes):
             lines.append(f"Nodes for each trainer, by its speed: {listing(f'{count:,}' for count in self.nodes)}")
-        return [*lines, f"Predicted time of an epoch: {self.predicted_s:.3g} s"]
+        what = "a step without its loss" if on_edges else "an epoch"
+        return [*lines, f"Predicted time of {what}: {self.predicted_s:.3g} s"]

@@ -31,6 +31,7 @@ def untimed_costs(stack: Stack, graph: Neighbourhoods) -> Costs:
         source, target = row_widths(stack, level)
         held[level:] = held[level] + 4 * source, 4 * target
     trips = [1 + (stack.training and each.message.learns) for each in stack.widths]
+    held[0] += 4 * stack.learned_width * stack.training
     if stack.is_first_constant:
         held[0], trips[0] = FACT_BYTES, 0
     return Costs([0.0] * levels, [0.0] * levels, held, [4 * each.message.width for each in stack.widths], trips)
@@ -73,7 +74,7 @@ def _time(stack: Stack, trial: TrialNeighbourhoods, workspace: Workspace) -> dic
     run.prepare()
     if stack.training and workspace.most_bytes is None:
         run.use_spare_memory()
-    gradients = Gradients(stack.parameters, torch.float32)
+    gradients = Gradients(stack.parameters, torch.float32, workspace.device)
     for _ in range(_REPEATS):
         run.seconds = defaultdict(float)
         if stack.training:

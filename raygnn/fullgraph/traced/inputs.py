@@ -40,7 +40,7 @@ class Inputs:
     def features(self, span: slice) -> Features:
         device = self._workspace.device
         if self._dense is not None:
-            return self._dense[span].to(device)
+            return self._dense[span].data.to(device)
         if self._sparse is not None:
             indptr = self._sparse[0][span.start : span.stop + 1]
             arrays = [indptr - indptr[0], *(each[indptr[0] : indptr[-1]] for each in self._sparse[1:])]
@@ -68,6 +68,13 @@ class Inputs:
             rows, entries = self._sparse_rows(span), slice(indptr[span.start], indptr[span.stop])
             column[entries], value[entries] = rows.column, rows.value
         self._sparse = indptr, column, value
+
+    def renew_learned(self) -> None:
+        """Replace the learned embeddings among the copied features with their present values."""
+        if width := self._graph.learned_width:
+            assert self._dense is not None
+            for span in self._graph.spans(len(self._nodes), 4 * width):
+                self._dense[span, -width:] = torch.from_numpy(self._graph.learned_rows(self._nodes[span]))
 
     def _sparse_rows(self, span: slice) -> SparseRows:
         self._workspace.check()

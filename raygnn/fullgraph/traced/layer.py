@@ -63,6 +63,7 @@ class Layer:
             row_of,
             space,
             loops=step.loops,
+            skips_loops=step.skips_loops,
             places=step.aggregation == "attention" and stack.training and step.layer.dropout > 0,
         )
         del row_of

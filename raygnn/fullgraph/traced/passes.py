@@ -44,6 +44,9 @@ class Pass:
         self._inputs = Inputs(graph, dependencies.nodes, workspace)
         self._layers: dict[int, Layer] = {}
         self._repeats = False
+        self.nodes = dependencies.nodes
+        self.learned_gradient = torch.empty(0)
+        """After `learn`: this trainer's share of the gradient of the learned embeddings of `nodes`, on the host."""
         self._saved: dict[int, dict[int, _Saved]] = {}
         """The autograd graphs of the levels that are not recomputed, by level and by each chunk's first row."""
 
@@ -59,6 +62,8 @@ class Pass:
             self._inputs.copy_features()
         for level in range(self.stack.depth):
             self._layer(level)
+        if self.stack.training:
+            self.learned_gradient = self._workspace.table(len(self.nodes), self.stack.learned_width, resident=False)
 
     def exchange_on_device(self, device_ring: DeviceRing) -> None:
         """Send messages from device to device, in the layers where they fit on all ranks.
@@ -78,10 +83,11 @@ class Pass:
                 self._saved[level], room = {}, room - size
 
     @torch.no_grad()
-    def outputs(self, key: int) -> Tensor:
-        """Return a row for each of `wanted`, on the host."""
+    def outputs(self, key: int, out: Tensor | None = None) -> Tensor:
+        """Return a row for each of `wanted`, on the host: in `out`, if that is given."""
         self._forward(key)
-        depth, out = self.stack.depth, self._workspace.table(len(self.wanted), self.stack.outputs, resident=False)
+        depth = self.stack.depth
+        out = self._workspace.table(len(self.wanted), self.stack.outputs, resident=False) if out is None else out
         with self._timing("vertex", depth):
             for span, (rows,) in self._chunks(depth, 1, lambda span: self._run(depth, span, key)[1]):
                 out[span] = rows
@@ -90,13 +96,14 @@ class Pass:
     @torch.no_grad()
     def learn(self, key: int, loss: Loss, gradients: Gradients) -> None:
         """Add this trainer's share of the loss and its gradient to `gradients`. The ranks' shares sum to the whole."""
-        self._saved = {} if self._workspace.halvings else {level: {} for level in self._saved}
         with Phase("forward"):
             self._forward(key)
         with Phase("backward"):
-            self._backward(key, loss, gradients)
+            self.backward(key, loss, gradients)
 
-    def _backward(self, key: int, loss: Loss, gradients: Gradients) -> None:
+    @torch.no_grad()
+    def backward(self, key: int, loss: Loss | Tensor, gradients: Gradients) -> None:
+        """Run the backward pass of the latest forward one, from a `Loss` or from the gradient of its `outputs`."""
         for level in reversed(range(self.stack.depth + 1)):
             if level < self.stack.depth:
                 widths = self.stack.widths[level]
@@ -110,6 +117,10 @@ class Pass:
 
     def _forward(self, key: int) -> None:
         self.stack.module.train(self.stack.training)
+        self._saved = {} if self._workspace.halvings else {level: {} for level in self._saved}
+        if self._repeats and self.stack.learned_width:
+            with Phase("embeddings"):
+                self._inputs.renew_learned()
         for level in range(self._repeats and self.stack.is_first_constant, self.stack.depth):
             self._advance(level, key)
 
@@ -137,27 +148,29 @@ class Pass:
         if not self._repeats:
             layer.release()
 
-    def _stage_backward(self, level: int, key: int, loss: Loss, gradients: Gradients) -> None:
+    def _stage_backward(self, level: int, key: int, loss: Loss | Tensor, gradients: Gradients) -> None:
         stack, device, saved = self.stack, self._workspace.device, self._saved.get(level, {})
 
         @torch.enable_grad()
         def compute(span: slice) -> tuple[Any, ...]:
             inputs, outputs = saved.pop(span.start)[1:] if span.start in saved else self._run(level, span, key)
             above: list[Any] = [None]
-            if level == stack.depth:
-                outputs = [loss(outputs[0], span)]
-            else:
+            if level < stack.depth:
                 tables = self._layers[level].tables
                 above = [tables.message_gradient[span].to(device), tables.own_gradient[span].to(device)]
+            elif isinstance(loss, Tensor):
+                above = [loss[span].to(device)]
+            else:
+                outputs = [loss(outputs[0], span)]
             pairs = [(out, gradient) for out, gradient in zip(outputs, above, strict=False) if _learns(out)]
             leaves = [each for each in inputs if _learns(each)]
             found: Any = [None] * (len(leaves) + len(stack.parameters))
             if pairs:
                 ends, starts = zip(*pairs, strict=True)
                 found = torch.autograd.grad(ends, [*leaves, *stack.parameters], starts, allow_unused=True)
-            return outputs[0].detach() if level == stack.depth else None, found[: len(leaves)], found[len(leaves) :]
+            return outputs[0].detach() if above[0] is None else None, found[: len(leaves)], found[len(leaves) :]
 
-        below = []
+        below = [self.learned_gradient] * bool(stack.learned_width)
         if level:
             widths, tables = stack.widths[level - 1], self._layers[level - 1].tables
             has_own = widths.own.learns and widths.own.width > 0
@@ -167,12 +180,14 @@ class Pass:
             if value is not None:
                 gradients.flat[-1:].add_(value)
             for table, gradient in zip(below, of_inputs, strict=True):
-                table[span] = 0 if gradient is None else gradient
+                table[span] = 0 if gradient is None else gradient[:, -table.shape[1] :]
 
     def _run(self, level: int, span: slice, key: int) -> tuple[list[Any], list[Tensor]]:
         inputs: list[Any]
         if level == 0:
             inputs = [self._inputs.features(span)]
+            if self.stack.learned_width:
+                inputs[0].requires_grad_(torch.is_grad_enabled())
         else:
             tables, widths = self._layers[level - 1].tables, self.stack.widths[level - 1]
             # Without `.data`, autograd would take a write to other rows of the table for an in-place change to these.

@@ -59,6 +59,8 @@ class PassPlanner:
 
         The first call chooses between equal shares and shares by speed, which may cut through partitions.
         """
+        if strategy == "hybrid" and stack.learned_width:  # Caching would fetch more embeddings in every step.
+            strategy = "communicate"
         tried = [(*self._decide(stack, seeds, strategy, bounds), bounds) for bounds in self._choices]
         dependencies, split, bounds = min(tried, key=lambda each: each[1].predicted_s)
         self._choices = [bounds]

@@ -44,11 +44,22 @@ class Widths:
 class Stack:
     """A model split into stages. It is traced in the module's current mode, training or evaluation, and stays in it."""
 
-    def __init__(self, module: nn.Module, x: Features, rows: Rows, *, repeated: bool, embeddings: bool = False) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        x: Features,
+        rows: Rows,
+        *,
+        repeated: bool,
+        embeddings: bool = False,
+        learned_width: int = 0,
+    ) -> None:
         """Trace `module`, and measure its widths on `x` and `rows`, which describe a few nodes.
 
         `repeated` says that many passes will run. If the first layer sums dense features, it then does so only once.
+        It cannot if the last `learned_width` columns of `x` are learned embeddings, which need a gradient.
         """
+        self.learned_width = learned_width
         self.module, self.training, self._trace = module, module.training, trace_stack(module)
         self.parameters = [parameter for parameter in module.parameters() if parameter.requires_grad]
         calls, self._outputs = self._trace.calls, [self._trace.out, *[self._trace.embedding] * embeddings]
@@ -59,7 +70,7 @@ class Stack:
 
         first = self.convolutions[0] if calls and not self._segments[0] else None
         commutes = isinstance(first, Summing) and first.linear is not None
-        self.is_first_constant = repeated and isinstance(first, Summing) and isinstance(x, Tensor)
+        self.is_first_constant = repeated and isinstance(first, Summing) and isinstance(x, Tensor) and not learned_width
         self._takes_sparse = first is not None and (commutes or first.projects_first) and not self._carried[0]
         if first is not None and (self.is_first_constant or (self._takes_sparse and not isinstance(x, Tensor))):
             first.projects_first = not self.is_first_constant
@@ -153,7 +164,7 @@ class Stack:
     @torch.enable_grad()
     def _measure(self, x: Features, rows: Rows) -> None:
         """Run each stage once, as if every node had only itself as a neighbour."""
-        inputs: list[Any] = [x]
+        inputs: list[Any] = [x.detach().requires_grad_(self.learned_width > 0) if isinstance(x, Tensor) else x]
         loops = torch.arange(len(rows.degree), device=rows.degree.device).expand(2, -1)
         for level in range(self.depth + 1):
             with _widths_inside(self.module) as inner:

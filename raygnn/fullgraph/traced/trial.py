@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -35,6 +36,7 @@ def make_stack(
     training: bool,
     repeated: bool,
     embeddings: bool = False,
+    learned_width: int = 0,
 ) -> Stack:
     """Split `module` into stages.
 
@@ -46,12 +48,13 @@ def make_stack(
     inputs = Inputs(graph, nodes, workspace)
     x, rows = inputs.features(everything), inputs.rows(everything)
     module.train(training)
+    build = partial(Stack, module, x, rows, repeated=repeated, embeddings=embeddings, learned_width=learned_width)
     if not checked:
-        return Stack(module, x, rows, repeated=repeated, embeddings=embeddings)
+        return build()
     if training:
         check_learnable(module)
     try:
-        stack = Stack(module, x, rows, repeated=repeated, embeddings=embeddings)
+        stack = build()
         drawn = graph.draw(nodes, -1)
         edge_index = torch.from_numpy(np.stack([drawn.source, np.repeat(nodes, drawn.degree)])).long().to(device)
         x = x if isinstance(x, Tensor) else x.to_dense()
@@ -107,7 +110,7 @@ def warm_up(stack: Stack, features: Features, device: torch.device, bf16: bool) 
     run = graph.whole_pass(stack, Workspace(device, Space(GB, None), MB, bf16=bf16))
     run.prepare()
     if stack.training:
-        run.learn(0, lambda out, span: out.sum(), Gradients(stack.parameters, torch.float32))
+        run.learn(0, lambda out, span: out.sum(), Gradients(stack.parameters, torch.float32, device))
     else:
         run.outputs(0)
     compile_kernels()
@@ -117,5 +120,6 @@ def compile_kernels() -> None:
     space, (indptr, source) = Space(GB, None), (np.zeros(2, dtype) for dtype in (np.int64, np.int32))
     edges = Edges(indptr, source[:0], source[:0]).between(0, 1, space).reversed(0, 1, space)
     edges.targets_of(slice(0, 0))
-    add_at(np.zeros((1, 1), np.float32), source[:0], np.zeros((0, 1), np.float32))
+    for rows in (source, indptr):
+        add_at(np.zeros((1, 1), np.float32), rows[:0], np.zeros((0, 1), np.float32))
     caching.compile_kernels()

@@ -66,12 +66,12 @@ def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[st
 
 def _obstacle_to_full_graph(setup: TrainerSetup) -> str | None:
     """Return what `full_graph` mode cannot train in this job, as words for an error message, or None."""
-    manifest, dims = setup.manifest, setup.dims
+    manifest, dims, model = setup.manifest, setup.dims, setup.model_config.homogeneous
+    joins_types, name = model is not None and model.joins_types, setup.model_config.built_in or "your own model"
     obstacles = {
-        "on graphs of several types": not dims.is_homogeneous,
-        f"{setup.model_config.built_in}{' with edge features' * any(dims.edge_features)}": setup.model_config.is_typed,
-        "learned embeddings": any(dims.learned),
+        f"{name} on graphs of several types": not (dims.is_homogeneous or joins_types),
+        f"{name}{' with edge features' * any(dims.edge_features)}": setup.model_config.is_typed,
         "on seeds with times": manifest.is_timed
-        or (manifest.targets.time and manifest.dimensions.seeds != manifest.nodes),
+        or (manifest.targets.time and not manifest.targets.edges and manifest.dimensions.seeds != manifest.nodes),
     }
     return next((what for what, is_there in obstacles.items() if is_there), None)

@@ -18,8 +18,11 @@ if TYPE_CHECKING:
 
     from raygnn.models.batch import Batch, Features
     from raygnn.models.builtin.heterogeneous import HeteroConvolution
+    from raygnn.models.dims import ModelDims
     from raygnn.models.linear_layer import LinearLayer
+    from raygnn.models.networks import Network
     from raygnn.models.ops.block import Block
+    from raygnn.spec.job import Model
 
 EdgeDropout = Callable[["Tensor", "Tensor"], "Tensor"]
 """Applies the model's dropout to rows of values, given an id for each row. A row's mask depends only on its id."""
@@ -78,6 +81,10 @@ class BuiltInModel:
     """Which of these two keys it takes. With either, `raygnn.DeepGNN` stands for `pyg_class`, and holds its `convs`."""
     heterogeneous: HeteroConvolution | None = None
     """Its layer in `TypedGNN`, if it supports heterogeneous graphs and edge features."""
+    has_weights = True
+    """If not, its inputs are learned embeddings, whose width `model.hidden` may give, and `own_class` is its module."""
+    joins_types = False
+    """Whether it treats all node types and edge types as one, so that it needs no `heterogeneous`."""
     takes_relation_column = False
     """Whether it reads `EdgeBatch.relation`. If not, each relation of a table is stored as an edge type of its own."""
     uses_edge_weights = False
@@ -109,6 +116,14 @@ class BuiltInModel:
         return LayerwiseSize(width, varying, width + own, varying, is_constant)
 
     # How it computes.
+
+    def own_class(self, model: Model, layers: int, dims: ModelDims) -> tuple[str, dict[str, Any]] | None:
+        """Return the import path and the arguments of its module, if that is neither `pyg_class` nor `TypedGNN`."""
+        return None
+
+    def own_network(self, module: Any, dims: ModelDims) -> Network | None:
+        """Return what runs the module of `own_class` on sampled subgraphs."""
+        return None
 
     def prepare(self, module: Any) -> None:
         """Adjust the PyG module after it has been built for a trainer."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from raygnn.models.builtin.base import BuiltInModel
 from raygnn.models.linear_layer import LinearLayer, Neighbors
-from raygnn.models.ops.convolution import Convolution, Rows, Summing, sums
+from raygnn.models.ops.convolution import Convolution, Rows, Summing, inverse_root, sums
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -18,19 +18,14 @@ if TYPE_CHECKING:
     from raygnn.models.ops.block import Block
 
 
-def _norm(degree: Tensor) -> Tensor:
-    """Return `1 / sqrt(degree)`. The degree counts the self loop, and is 0 only if all of a node's weights are."""
-    return degree.rsqrt().masked_fill_(degree == 0, 0)
-
-
 class LayerwiseGcn(Summing):
     loops = True
 
     def message(self, x: Features, rows: Rows) -> Tensor:
-        return super().message(x, rows) * _norm(rows.degree_with_loop)[:, None]
+        return super().message(x, rows) * inverse_root(rows.degree_with_loop)[:, None]
 
     def update(self, total: Tensor, own: Tensor, rows: Rows) -> Tensor:
-        return self.finish(total * _norm(rows.degree_with_loop)[:, None], self.layer.bias)
+        return self.finish(total * inverse_root(rows.degree_with_loop)[:, None], self.layer.bias)
 
 
 class Gcn(BuiltInModel):
@@ -48,7 +43,7 @@ class Gcn(BuiltInModel):
         degree, stored = block.all_edges.plain_degree, block.all_edges.weight
         assert degree is not None
         is_weighted = degree.dim() == 2
-        norm = _norm(degree.sum(dim=1) if is_weighted else degree + 1)
+        norm = inverse_root(degree.sum(dim=1) if is_weighted else degree + 1)
         own = norm[: block.targets]
         weight, own_weight = norm.index_select(0, block.source).mul_(block.source != block.target), own.square()
         if is_weighted:

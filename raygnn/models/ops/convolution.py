@@ -33,6 +33,8 @@ class Convolution:
     aggregation: Literal["sum", "attention", "opaque"] = "opaque"
     loops = False
     """Whether each node has exactly one self loop, whatever the graph says."""
+    skips_loops = False
+    """Whether the graph's self loops are left out."""
     projects_first = False
     """Whether `message` applies the layer's linear map."""
 
@@ -76,6 +78,11 @@ class Summing(Convolution):
         if not self.projects_first:
             return project(total, self.linear.weight, bias)
         return total if bias is None else total + bias
+
+
+def inverse_root(degree: Tensor) -> Tensor:
+    """Return `1 / sqrt(degree)`, or 0 where the degree is 0."""
+    return degree.rsqrt().masked_fill_(degree == 0, 0)
 
 
 def sums(layer: Any) -> bool:

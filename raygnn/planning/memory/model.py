@@ -71,6 +71,7 @@ class ModelSize:
     passes_messages: bool = True
     residual: bool = False
     """Whether `DeepGNN` adds each layer's input to its output."""
+    on_edges: bool = False
 
     @classmethod
     def of(cls, spec: JobSpec, graph: Dimensions, trial: ModelTrial | None = None) -> "ModelSize":
@@ -83,6 +84,9 @@ class ModelSize:
         built_in = model_named(model.name) if model.name else None
         has_types = graph.edge_types > 1 or len(graph.node_types) > 1 or graph.edge_features > 0
         is_typed = has_types or (built_in is not None and built_in.pyg_class is None)
+        is_typed &= built_in is None or not built_in.joins_types
+        has_weights = built_in is None or built_in.has_weights
+        hidden = hidden if has_weights else inputs
         outputs = hidden if spec.task.on_edges or is_typed else graph.classes
         widths, heads = [inputs, *[hidden] * (spec.num_layers - 1), outputs], model.heads or 1
         if not spec.num_layers:
@@ -90,7 +94,7 @@ class ModelSize:
             widths = [inputs, hidden, outputs] if graph.features or not spec.task.on_edges else [inputs, inputs]
         # Without a trial, a layer is taken to have a matrix for each edge type, and one for a node's own row.
         edge_types = graph.edge_types if spec.num_layers else 0
-        matrices = (edge_types + 1) * sum(before * after for before, after in pairwise(widths))
+        matrices = has_weights * (edge_types + 1) * sum(before * after for before, after in pairwise(widths))
         parameters, weights = (trial.parameters, trial.weights) if trial else (matrices, 4 * matrices)
         planes = PLANES if spec.training.epochs else 1
         return cls(
@@ -104,6 +108,7 @@ class ModelSize:
             trial,
             spec.num_layers > 0,
             model.residual and not is_typed,
+            spec.task.on_edges,
         )
 
     def layers(self, sparse_input: bool) -> list[LayerShape]:

@@ -107,8 +107,13 @@ class TableSizes:
 
     @classmethod
     def of(cls, model: ModelSize, graph: Dimensions, *, learning: bool) -> "TableSizes":
-        sizes = [model.layerwise_size(layer, learning=learning) for layer in model.layers(graph.sparse)]
+        layers = model.layers(graph.sparse)
+        if any(model.learned):  # The first layer's inputs change, as those of the others do.
+            layers[0] = replace(layers[0], is_first=False, is_sparse=False)
+        sizes = [model.layerwise_size(layer, learning=learning) for layer in layers]
         held = [FACT_BYTES + int(graph.row_bytes * learning * (not sizes[0].is_constant))] + [0] * len(sizes)
+        held[0] += 8 * max(model.learned, default=0) * learning  # the learned embeddings, and their gradient
+        held[-1] += 8 * model.widths[-1] * learning * model.on_edges  # likewise the outputs
         for level, size in enumerate(sizes):
             held[level] += 4 * size.per_source
             held[level + 1] += 4 * size.per_target

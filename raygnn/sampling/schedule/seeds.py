@@ -47,6 +47,15 @@ class SeedRows:
     group_time: np.ndarray | None = None
     """The time of each group's first link, which may be in another shard."""
 
+    def between(self, span: slice) -> "SeedRows":
+        """Return a run of these seeds, with the negatives of their groups. They must have no `in_shard`."""
+        spans = dict.fromkeys(vars(self), span)
+        if self.group is not None:
+            groups = slice(self.group[span.start], self.group[span.stop - 1] + 1)
+            spans |= dict.fromkeys(("shared", "shared_source", "group_time"), groups)
+        part = SeedRows(**{name: each[spans[name]] for name, each in vars(self).items() if each is not None})
+        return part if part.group is None else replace(part, group=part.group - part.group[0])
+
 
 def order_key(schedule: Schedule, step: Step) -> int:
     """Return the random key that shuffles a step's split. Evaluation uses the same order every time."""

@@ -99,7 +99,7 @@ class Schedule:
         is_one_step = training.is_full_graph and training.epochs and not targets.edges
         batch_size = max(sizes.values()) if is_one_step else training.batch_size
         sizes |= {node_split(each): manifest.node_types[each].count for each in targets.node_types if targets.edges}
-        needs_mixing = negatives.in_shard or negatives.shared > 0
+        needs_mixing = negatives.in_shard or negatives.shared > 0 or training.is_full_graph
         return cls(
             spec.seed,
             training.epochs,

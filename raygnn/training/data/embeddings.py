@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from raygnn.embeddings.partitions import LearnedPartitions
+from raygnn.embeddings.settings import Gradients
 from raygnn.models.batch import Batch
 from raygnn.models.dims import ModelDims
 from raygnn.sampling.features.reader import FeatureReader
@@ -75,6 +76,9 @@ class LearnedInputs:
     def push(self, step: int, shard: int, leaves: Leaves) -> list[Callable[[], None]]:
         """Send a shard's gradients. Return functions that wait until the partitions have them."""
         found = {at: (nodes, leaf.grad.cpu().numpy()) for at, (nodes, leaf) in leaves.items() if leaf.grad is not None}
+        return self.push_rows(step, shard, found)
+
+    def push_rows(self, step: int, shard: int, found: Gradients) -> list[Callable[[], None]]:
         waits = []
         for owner, places in self._by_owner({at: nodes for at, (nodes, _) in found.items()}).items():
             nodes = {at: found[at][0][each] for at, each in places.items()}
@@ -107,7 +111,7 @@ def _distinct(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
 
 
 class CompletedNeighbourhoods(StoredNeighbourhoods):
-    """A stored homogeneous graph whose rows are the model's whole inputs: features, then any learned embeddings."""
+    """A stored graph whose rows are the model's whole inputs: features, then any learned embeddings."""
 
     def __init__(
         self,
@@ -121,6 +125,7 @@ class CompletedNeighbourhoods(StoredNeighbourhoods):
     ) -> None:
         super().__init__(view, batch_bytes, check, weighted, reader)
         self._dims, self._learned, self.features = dims, learned, dims.inputs(self.features)
+        self.learned_width = dims.learned[0]
 
     def has_rows(self, nodes: np.ndarray) -> np.ndarray:
         return self._are_in(self._view.owned, nodes) if self._dims.learned[0] else super().has_rows(nodes)
@@ -129,5 +134,18 @@ class CompletedNeighbourhoods(StoredNeighbourhoods):
         dims = self._dims
         if dims.widths == dims.features:
             return super().rows(nodes)
-        more = self._learned.pull({0: nodes})[0] if dims.learned[0] else np.ones((len(nodes), 1), np.float32)
-        return np.hstack([self._reader.as_matrix(nodes, 0), more])
+        more = self.learned_rows(nodes) if self.learned_width else np.ones((len(nodes), 1), np.float32)
+        return np.hstack([self._reader.as_matrix(nodes, 0), more]) if dims.features[0] else more
+
+    def learned_rows(self, nodes: np.ndarray) -> np.ndarray:
+        parts, rows = list(self.ids.split(nodes)), np.empty((len(nodes), self.learned_width), np.float32)
+        pulled = self._learned.pull({node_type: own for node_type, _, own in parts})
+        for node_type, positions, _ in parts:
+            rows[positions] = pulled[node_type]
+        return rows
+
+    def push(self, step: int, shard: int, nodes: np.ndarray, gradient: Tensor) -> None:
+        """Send the gradient of some nodes' learned embeddings, and wait until the partitions have it."""
+        parts = {at: (own, gradient.numpy()[positions]) for at, positions, own in self.ids.split(nodes)}
+        for wait in self._learned.push_rows(step, shard, parts):
+            wait()

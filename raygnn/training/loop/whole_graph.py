@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from raygnn.fullgraph.aggregation.base import Gradients
 from raygnn.fullgraph.hybrid.dependencies import ONCE
+from raygnn.fullgraph.hybrid.splitting import Split
 from raygnn.fullgraph.shared_rows import SharedRows
 from raygnn.fullgraph.traced.passes import Pass
 from raygnn.fullgraph.traced.planner import PassPlanner
@@ -30,13 +31,14 @@ from raygnn.telemetry.metering import Phase
 from raygnn.training.data.embeddings import CompletedNeighbourhoods
 from raygnn.training.data.loading import seed_batch
 from raygnn.training.distributed.group import Group
+from raygnn.training.loop.edge_loss import EdgeLoss
 from raygnn.training.loop.passes import PassSteps, check_budget
-from raygnn.training.loop.steps import Outputs
+from raygnn.training.loop.steps import Candidates, Outputs
 from raygnn.training.messages import PassReport, TrainerSetup
 
 
 class WholeGraphSteps(PassSteps):
-    """Steps for a model on a homogeneous graph that can be traced into a `Stack` of layers."""
+    """Steps for a model that can be traced into a `Stack` of layers, and sees the graph as one of a single type."""
 
     def __init__(self, module: nn.Module, task: TaskHead, setup: TrainerSetup, device: torch.device) -> None:
         super().__init__(module, task, setup, device)
@@ -49,6 +51,7 @@ class WholeGraphSteps(PassSteps):
         self._validation: Pass | None = None
         self._found: tuple[np.ndarray, Tensor] | None = None
         self._device_group: Group | None = None
+        self._on_edges = setup.manifest.targets.edges is not None
 
     def get_ready(self) -> None:
         learns = self._setup.schedule.epochs > 0
@@ -79,27 +82,29 @@ class WholeGraphSteps(PassSteps):
         self._graph = CompletedNeighbourhoods(context.view, setup.dims, context.learned, *reading)
         stack = self._stack(training=not step_range.splits, repeated=not step_range.splits)
         self._planner = planner = PassPlanner(
-            self._graph, setup.manifest.node_types[0].offsets, stack, group, self._device_ring, workspace
+            self._graph, self._graph.ids.offsets, stack, group, self._device_ring, workspace
         )
+        everything = [np.arange(count := self._graph.nodes * self._on_edges, dtype=id_dtype(count))]
         if step_range.splits:
-            on_edges, count = setup.manifest.targets.edges is not None, self._graph.nodes
-            wanted = (
-                [np.arange(count, dtype=id_dtype(count))]
-                if on_edges
-                else map(self._nodes_of, step_range.steps(setup.schedule))
-            )
-            run, split = planner.plan(stack, list(wanted), ONCE)
-            self._found = run.wanted, run.outputs(key=0)
-            self._rows = {0: SharedRows(planner.bounds, self._found[1], group)} if on_edges else {}
+            wanted = everything if self._on_edges else list(map(self._nodes_of, step_range.steps(setup.schedule)))
+            run, split = planner.plan(stack, wanted, ONCE)
+            self._keep(run)
             return PassReport(split, planner.costs)
 
-        self._training, split = planner.plan(stack, [self._context.seeds.nodes("train")], setup.remote_neighbors)
-        self._training.prepare()
-        self._y = self._labels(self._training.wanted, workspace.space)
+        def plan(stack: Stack, split: str) -> tuple[Pass, Split]:
+            wanted = everything if self._on_edges else [context.seeds.nodes(split)]
+            run, how = planner.plan(stack, wanted, setup.remote_neighbors)
+            run.prepare()
+            return run, how
+
+        self._training, split = plan(stack, "train")
+        if self._on_edges:
+            self._edge_loss = EdgeLoss(self._task, setup, context.seeds, self._graph.ids, workspace, self._send)
+            self._tables = [workspace.table(len(self._training.wanted), stack.outputs, False) for _ in range(2)]
+        else:
+            self._y = self._labels(self._training.wanted, workspace.space)
         if setup.schedule.sizes["val"]:
-            stack = self._stack(training=False, repeated=True)
-            self._validation = planner.plan(stack, [self._context.seeds.nodes("val")], setup.remote_neighbors)[0]
-            self._validation.prepare()
+            self._validation = plan(self._stack(training=False, repeated=True), "val")[0]
         for each in filter(None, (self._training, self._validation)):
             each.exchange_on_device(self._device_ring)
         self._training.use_spare_memory()
@@ -108,20 +113,33 @@ class WholeGraphSteps(PassSteps):
     def stop(self) -> None:
         super().stop()
         self._training = self._validation = self._found = self._device_group = None
-        for name in ("_graph", "_planner", "_y"):
+        for name in ("_graph", "_planner", "_y", "_edge_loss", "_tables"):
             vars(self).pop(name, None)
 
     def find_gradient(self, step: Step) -> list[float]:
         """Run forward and backward over the whole graph, all-reduce the gradients, and return the summed loss."""
         assert self._training is not None
-        parameters, seeds = self._training.stack.parameters, self._setup.schedule.size(step)
+        run, schedule, self._found, self._rows = self._training, self._setup.schedule, None, {}
+        parameters = [*run.stack.parameters, *(self._edge_loss.parameters if self._on_edges else ())]
         is_small = sum(parameter.numel() for parameter in parameters) <= MOST_PARAMETERS_IN_FLOAT64
-        gradients = Gradients(parameters, torch.float64 if is_small else torch.float32)
+        gradients = Gradients(parameters, torch.float64 if is_small else torch.float32, self._device)
+        key, seeds = step_key(schedule, step), schedule.size(step)
 
         def loss(out: Tensor, span: slice) -> Tensor:
             return self._task.loss(self._task.decoder(out), self._y[span].to(out.device)) / seeds
 
-        self._training.learn(step_key(self._setup.schedule, step), loss, gradients)
+        if self._on_edges:
+            out, gradient = self._tables
+            with Phase("forward"):
+                outputs = SharedRows(self._planner.bounds, run.outputs(key, out), self._group)
+                self._edge_loss.backward(step, outputs, gradient, gradients)
+            with Phase("backward"):
+                run.backward(key, gradient, gradients)
+        else:
+            run.learn(key, loss, gradients)
+        if run.stack.learned_width:  # Before the all-reduce, so that no rank ends the step before all have pushed.
+            with Phase("embeddings"):
+                self._graph.push(schedule.number(step), self._group.rank, run.nodes, run.learned_gradient)
         with Phase("allreduce"):
             if self._device_group is not None:
                 self._device_group.start_sum(gradients.flat)()
@@ -135,12 +153,10 @@ class WholeGraphSteps(PassSteps):
 
     def outputs(self, step: Step) -> Iterator[Outputs]:
         """Yield the outputs for the step's nodes that this trainer owns, or for an equal share of the step's edges."""
-        if self._rows:
+        self._validate()
+        if self._on_edges:
             yield from super().outputs(step)
             return
-        if self._validation is not None:
-            self._found = None
-            self._found = self._validation.wanted, self._validation.outputs(key=0)
         assert self._found is not None
         (wanted, table), classes = self._found, self._task.width
         nodes, first = self._nodes_of(step), step.index * self._setup.schedule.batch_size
@@ -150,6 +166,27 @@ class WholeGraphSteps(PassSteps):
                 out = table[torch.from_numpy(np.searchsorted(wanted, nodes[own]))].to(self._device)
                 batch = seed_batch(seeds, {"node": np.arange(len(own))}, self._send)
                 yield Outputs(seeds, batch, {0: out[:, :classes]}, out[:, classes:] if self._setup.embeddings else None)
+
+    def candidates(self, step: Step) -> Candidates:
+        self._validate()
+        return super().candidates(step)
+
+    def _validate(self) -> None:
+        """Run the validation pass, unless it has run since the last training step."""
+        if self._validation is not None and self._found is None and not self._rows:
+            self._keep(self._validation)
+
+    def _keep(self, run: Pass) -> None:
+        """Run a pass, and keep its outputs for the steps that follow."""
+        out, ids, bounds = run.outputs(key=0), self._graph.ids, self._planner.bounds
+        if not self._on_edges:
+            self._found = run.wanted, out
+            return
+        own = {node_type: out[positions] for node_type, positions, _ in ids.split(run.wanted)}
+        self._rows = {
+            at: SharedRows(ids.bounds_of(at, bounds), own.get(at, out[:0]), self._group)
+            for at in self._setup.dims.wanted
+        }
 
     def _device_ring(self) -> Group:
         """Return the group for tensors on the device. Once the ranks have joined it, it sums their gradients too."""
@@ -166,6 +203,7 @@ class WholeGraphSteps(PassSteps):
             training=training,
             repeated=repeated,
             embeddings=setup.embeddings,
+            learned_width=setup.dims.learned[0] * repeated,
         )
 
     def _labels(self, wanted: np.ndarray, space: Space) -> Tensor:
