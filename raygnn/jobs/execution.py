@@ -114,7 +114,9 @@ class Execution:
                     "has the nodes in other partitions. Give the store that the run began on as graph.store"
                 )
             schedule = Schedule.of(spec, manifest, layout.shards)
-            evaluation = EvaluationSetup.of(self._job, session.store, manifest, schedule, self._identity.defaults)
+            evaluation = EvaluationSetup.of(
+                self._job, session.store, manifest, schedule, self._identity.defaults, is_final=self._final_pass
+            )
             if resumes is None:
                 self._job.check_code(manifest, layout.shards)
                 evaluation.check()

@@ -10,7 +10,7 @@ from raygnn.reporting.record import Record
 from raygnn.reporting.settings import Settings
 from raygnn.reporting.step_profile import PHASES, StepProfile, duration
 from raygnn.reporting.summary import Table
-from raygnn.runs.scores import metric_title
+from raygnn.runs.scores import defeat_lines, metric_title
 from raygnn.spec.errors import counted
 from raygnn.spec.units import MB, format_size
 from raygnn.telemetry.events import Event
@@ -41,6 +41,8 @@ class Outcome:
     name: str
     status: str
     overview: list[str]
+    defeats: list[str]
+    """The lines of `overview` that name a baseline that the model does not beat."""
     metrics: Table
     curves: list[LineChart]
 
@@ -85,6 +87,7 @@ def outcome(record: Record) -> Outcome:
         record.name,
         f"{record.location}: {record.status}",
         summary.overview(record),
+        defeat_lines(record.result) if record.result.get("metrics") else [],
         summary.metrics_table(record),
         curves(record.steps, record.epochs, record.last("scoring")),
     )

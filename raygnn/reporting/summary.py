@@ -9,7 +9,7 @@ from raygnn.reporting.memory import memory_lines
 from raygnn.reporting.record import Record
 from raygnn.reporting.remedies import Advice, shorter_validation
 from raygnn.reporting.step_profile import PHASES, StepProfile, duration
-from raygnn.runs.scores import closing_lines, metric_title
+from raygnn.runs.scores import STRONGER_BASELINES, closing_lines, metric_title
 from raygnn.spec.errors import counted, excerpt, listing
 from raygnn.spec.units import format_size
 from raygnn.telemetry.metering import add_to
@@ -157,10 +157,12 @@ def traffic_table(record: Record, profile: StepProfile) -> Table:
 
 
 def metrics_table(record: Record) -> Table:
-    """Return the final metrics: a row for each metric, and a column for each split and for its baseline."""
+    """Return the final metrics: a row for each metric, and a column for each split and for each of its baselines."""
     result, columns = record.result, dict[str, Any]()
+    baselines = result.get("baselines", {})
     for split, scores in result.get("metrics", {}).items():
-        columns |= {split: scores, f"{split} baseline": result.get("baselines", {}).get(split)}
+        columns |= {split: scores, f"{split} baseline": baselines.get(split)}
+        columns |= {f"{split} {key} baseline": baselines.get(key, {}).get(split) for key in STRONGER_BASELINES}
     columns = {title: scores for title, scores in columns.items() if scores}
     rows = [
         [metric_title(name, result), *(number(scores.get(name)) for scores in columns.values())]

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from raygnn.sampling.schedule.steps import Schedule
     from raygnn.spec.task import Task
     from raygnn.storage.local_copy import LocalArrays
+    from raygnn.tasks.baselines.labels import Labels
     from raygnn.tasks.ranks import RankingMetrics
 
 MetricInputs = Mapping[str, np.ndarray]
@@ -123,6 +124,10 @@ class BaseTask(ABC):
         self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: "RankingMetrics | None"
     ) -> Baseline:
         """Fit a trivial predictor on the training rows. `ranks` has the ranking metrics, if links are ranked."""
+
+    def baseline_labels(self, options: "Task") -> "Labels | None":
+        """Describe the labels to the baselines that use the features alone or repeat the past. None goes without."""
+        return None
 
     @abstractmethod
     def prediction_columns(self, scores: np.ndarray, positive: int | None) -> dict[str, Any]:

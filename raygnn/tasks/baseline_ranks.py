@@ -1,12 +1,14 @@
-"""Rank the held-out links by a baseline's scores, under the same filter as a model."""
+"""Score and rank the held-out links by a baseline, against the same negatives and under the same filter as a model."""
 
 from typing import Protocol
 
 import numpy as np
 
-from raygnn.graph.format.manifest import target_file
+from raygnn.graph.format.manifest import KNOWN_LINKS, Manifest, target_file
+from raygnn.sampling.known_links import finder_in_windows
 from raygnn.sampling.schedule.link_filter import LinkFilter, Queries
-from raygnn.sampling.schedule.seeds import SeedRows
+from raygnn.sampling.schedule.seeds import SeedRows, Seeds
+from raygnn.sampling.schedule.steps import Schedule, Step
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.storage.npy import in_blocks
 from raygnn.tasks.ranks import RankingMetrics, count_ahead, differs
@@ -24,7 +26,31 @@ class LinkScorer(Protocol):
         """Return a row for each `level`: how many of all nodes score higher for its `query`, and how many equal."""
 
 
-def rank_links(
+def link_inputs(
+    scorer: LinkScorer,
+    manifest: Manifest,
+    files: LocalArrays,
+    schedule: Schedule,
+    metrics: RankingMetrics | None,
+    split: str,
+) -> dict[str, np.ndarray]:
+    """Return a baseline's metric inputs for a split.
+
+    The links are taken in the order of their sources, so that the known links are read once.
+    """
+    find_links, source = finder_in_windows(files.map(KNOWN_LINKS)), files.map(target_file(split, "node"))
+    seeds, scores = Seeds(manifest, files, schedule, find_links), np.empty((len(source), 2))
+    for rows in in_blocks(np.argsort(source), _AT_ONCE):
+        links = seeds.for_step(Step(split, 0), rows)
+        assert links.target is not None and links.relation is not None and links.negative is not None
+        queries, ends = Queries(links.node, links.relation, links.time), np.column_stack([links.target, links.negative])
+        found = scorer.scores(queries, np.arange(len(rows)).repeat(2), np.maximum(ends, 0).ravel())
+        scores[rows] = np.where(ends < 0, -np.inf, found.reshape(ends.shape))
+    ranked = _ranked(scorer, metrics, LinkFilter(manifest, files, find_links), files, split) if metrics else {}
+    return {"scores": scores} | ranked
+
+
+def _ranked(
     scorer: LinkScorer, metrics: RankingMetrics, link_filter: LinkFilter, files: LocalArrays, split: str
 ) -> dict[str, np.ndarray]:
     """Return the inputs of the ranking metrics for all links of a split."""

@@ -10,6 +10,7 @@ from raygnn.graph.format.manifest import Manifest
 from raygnn.spec.errors import InputError, listing
 from raygnn.storage.npy import in_blocks
 from raygnn.tasks.base import CHECK_THE_LABELS, Baseline, BaseTask, DecoderConfig, MetricInputs, constant_baseline
+from raygnn.tasks.baselines.labels import OneClass
 from raygnn.tasks.classes import given_weights, positive_class
 from raygnn.tasks.confusion import confusion_matrix
 from raygnn.tasks.measures import AREAS, areas, macro_f1
@@ -116,6 +117,14 @@ class Classification(BaseTask):
             return {**found, "predicted": np.full(len(found["y"]), found["scores"][0].argmax(), np.int32)}
 
         return inputs
+
+    def baseline_labels(self, options: "Task") -> OneClass:
+        """The classes weigh as they do for the model, by `task.class_weights` and `task.balance`."""
+        shares = np.array(self.targets.mean)
+        weights = np.array(self.class_weights(options) or np.ones(len(shares)))
+        if options.balance:
+            weights /= np.where(shares, shares, 1)
+        return OneClass(shares, (weights / (weights @ shares)).astype(np.float32))
 
     def prediction_columns(self, scores: np.ndarray, positive: int | None) -> dict[str, Any]:
         """`score` is the probability of the positive class, or without one that of the predicted class."""

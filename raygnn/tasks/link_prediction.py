@@ -1,6 +1,7 @@
 """Link prediction: tell the graph's edges from sampled pairs of nodes that have none, the negatives."""
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -73,9 +74,10 @@ class LinkPrediction(BaseTask):
     def baseline(
         self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: RankingMetrics | None
     ) -> Baseline:
+        from raygnn.tasks.baseline_ranks import link_inputs
         from raygnn.tasks.popularity import Popularity  # It imports SciPy, which only the driver needs here.
 
-        return Popularity(manifest, files, schedule, ranks=ranks).metric_inputs
+        return partial(link_inputs, Popularity(manifest, files, ranks), manifest, files, schedule, ranks)
 
     def prediction_columns(self, scores: np.ndarray, positive: int | None) -> dict[str, Any]:
         """`score` is the sigmoid of a link's score. It is in float64, where large scores stay apart for longer."""

@@ -12,7 +12,7 @@ import numpy as np
 from raygnn.graph.format.manifest import Manifest, Targets
 from raygnn.models.user.errors import ModelError, users_code
 from raygnn.spec.errors import InputError, listing
-from raygnn.tasks.base import BaseTask, MetricInputs
+from raygnn.tasks.base import Baseline, BaseTask, MetricInputs
 from raygnn.tasks.ranks import RankingMetrics
 from raygnn.tasks.registry import task_for
 
@@ -94,8 +94,11 @@ class Evaluator:
 
     def baselines(self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule") -> dict[str, dict[str, float]]:
         """Return the `val` and `test` metrics of the task's baseline. `files` are its `baseline_files`."""
-        baseline = self.task.baseline(manifest, files, schedule, ranks=self.ranking)
-        sizes = {split: manifest.targets.size(split) for split in ("val", "test")}
+        return self.of_baseline(self.task.baseline(manifest, files, schedule, ranks=self.ranking))
+
+    def of_baseline(self, baseline: Baseline) -> dict[str, dict[str, float]]:
+        """Return any baseline's `val` and `test` metrics."""
+        sizes = {split: self.task.targets.size(split) for split in ("val", "test")}
         return {split: self._measure_baseline(baseline(split)) if size else {} for split, size in sizes.items()}
 
     def beats(self, val: Mapping[str, float], best: Mapping[str, float]) -> bool:

@@ -9,6 +9,7 @@ from raygnn.graph.format.manifest import Manifest
 from raygnn.spec.errors import InputError, listing
 from raygnn.storage.npy import in_blocks
 from raygnn.tasks.base import CHECK_THE_LABELS, Baseline, BaseTask, DecoderConfig, MetricInputs, constant_baseline
+from raygnn.tasks.baselines.labels import SeveralLabels
 from raygnn.tasks.classes import given_weights
 from raygnn.tasks.measures import AREAS, areas, macro_f1
 
@@ -78,6 +79,10 @@ class MultiLabel(BaseTask):
             return np.asarray(counts[0] / np.maximum(1, counts[1]))
 
         return constant_baseline(files, shares)
+
+    def baseline_labels(self, options: "Task") -> SeveralLabels:
+        weights = self.class_weights(options) or [1.0] * len(self.targets.mean)
+        return SeveralLabels(np.array(self.targets.mean), np.array(weights, np.float32))
 
     def prediction_columns(self, scores: np.ndarray, positive: int | None) -> dict[str, Any]:
         """`prediction` lists the labels whose probability is above one half."""

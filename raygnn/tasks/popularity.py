@@ -6,48 +6,21 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from raygnn.graph.compiled import id_dtype
-from raygnn.graph.format.manifest import KNOWN_LINKS, Manifest, target_file
-from raygnn.sampling.known_links import finder_in_windows
-from raygnn.sampling.schedule.link_filter import LinkFilter, Queries
-from raygnn.sampling.schedule.seeds import Seeds
-from raygnn.sampling.schedule.steps import Schedule, Step
+from raygnn.graph.format.manifest import Manifest, target_file
+from raygnn.sampling.schedule.link_filter import Queries
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.storage.npy import in_blocks
-from raygnn.tasks.baseline_ranks import rank_links
 from raygnn.tasks.ranks import RankingMetrics, ahead_in
 
-_AT_ONCE, _COUNTED_AT_ONCE = 2**13, 2**20  # links
+_COUNTED_AT_ONCE = 2**20  # links
 _NODES_PER_COUNTED_LINK = 8  # Adding a block of links reads all counts, so a large graph takes larger blocks.
 
 
 class Popularity:
     """A `LinkScorer` that scores a target by its training links, and where sources are ranked, a source by its own."""
 
-    def __init__(
-        self, manifest: Manifest, files: LocalArrays, schedule: Schedule, *, ranks: RankingMetrics | None
-    ) -> None:
-        find_links = finder_in_windows(files.map(KNOWN_LINKS))
-        self._seeds, self._filter = (
-            Seeds(manifest, files, schedule, find_links),
-            LinkFilter(manifest, files, find_links),
-        )
-        self._files, self._ranks = files, ranks
+    def __init__(self, manifest: Manifest, files: LocalArrays, ranks: RankingMetrics | None) -> None:
         self._counts = [_Counts(manifest, files, heads=heads) for heads in (ranks.directions if ranks else [False])]
-
-    def metric_inputs(self, split: str) -> dict[str, np.ndarray]:
-        """Score the links of a split against the same negatives as a model gets, and rank them if that is asked.
-
-        The links are taken in the order of their sources, so that the known links are read once.
-        """
-        source, target, relation = _links(self._files, split)
-        scores = np.empty((len(source), 2))
-        for rows in in_blocks(np.argsort(source), _AT_ONCE):
-            negative = self._seeds.for_step(Step(split, 0), rows).negative
-            assert negative is not None
-            ends = np.column_stack([target[rows], negative])
-            scores[rows] = np.where(ends < 0, -np.inf, self._counts[0].of(relation[rows, None], ends))
-        ranked = rank_links(self, self._ranks, self._filter, self._files, split) if self._ranks else {}
-        return {"scores": scores} | ranked
 
     def scores(self, queries: Queries, query: np.ndarray, node: np.ndarray) -> np.ndarray:
         return self._counts[queries.heads].of(queries.relation[query], node)

@@ -8,6 +8,7 @@ import numpy as np
 from raygnn.graph.format.manifest import Manifest
 from raygnn.spec.errors import InputError
 from raygnn.tasks.base import CHECK_THE_LABELS, Baseline, BaseTask, DecoderConfig, MetricInputs, constant_baseline
+from raygnn.tasks.baselines.labels import Numbers
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -48,6 +49,9 @@ class Regression(BaseTask):
         self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: "RankingMetrics | None"
     ) -> Baseline:
         return constant_baseline(files, lambda y: y.mean(axis=0, dtype=np.float64))
+
+    def baseline_labels(self, options: "Task") -> Numbers:
+        return Numbers(np.array(self.targets.mean), np.array(self.targets.scale))
 
     def prediction_columns(self, scores: np.ndarray, positive: int | None) -> dict[str, Any]:
         """Undo `task.transform`, so that predictions are in the labels' own units."""

@@ -20,12 +20,28 @@ def of_list(scored, k):
     return totals / [links, sum(1 / np.log2(at + 2) for at in range(min(k, links))), min(k, links)]
 
 
-def ranking_metrics(score, links, split, nodes, cutoffs, *, both=False, undirected=False, by_time=False, repeats=False):
+def ranking_metrics(
+    score,
+    links,
+    split,
+    nodes,
+    cutoffs,
+    *,
+    both=False,
+    undirected=False,
+    by_time=False,
+    repeats=False,
+    timed_scores=False,
+):
     """Return every ranking metric of a split.
 
     `links` has each split's tuples of source, relation, target and time. `score(node, relation, other, heads)` scores
     `other` as a target, or as a source. `nodes` has the sources and the targets, or one list if they have one type.
+    With `timed_scores`, `score` also takes the link's time.
     """
+
+    def score_at(time, *pair):
+        return score(*pair, time) if timed_scores else score(*pair)
 
     def both_ways(some):
         return {*some, *((target, relation, source, time) for source, relation, target, time in some if undirected)}
@@ -36,10 +52,12 @@ def ranking_metrics(score, links, split, nodes, cutoffs, *, both=False, undirect
 
     def rivals(splits, node, relation, time, heads=False):
         known = ends(splits, node, relation, time if repeats else None, heads) | ({node} if len(nodes) == 1 else set())
-        return [score(node, relation, other, heads) for other in nodes[0 if heads else -1] if other not in known]
+        return [
+            score_at(time, node, relation, other, heads) for other in nodes[0 if heads else -1] if other not in known
+        ]
 
     def rank(node, relation, end, time, heads):
-        others, own = np.array(rivals(links, node, relation, time, heads)), score(node, relation, end, heads)
+        others, own = np.array(rivals(links, node, relation, time, heads)), score_at(time, node, relation, end, heads)
         return 1 + np.sum(others > own) + np.sum(others == own) / 2
 
     every = {name: both_ways(some) for name, some in links.items()}
@@ -54,7 +72,8 @@ def ranking_metrics(score, links, split, nodes, cutoffs, *, both=False, undirect
         by_source = defaultdict(list)
         for (source, relation, time), targets in lists.items():
             scored = [(each, False) for each in rivals(seen, source, relation, time)]
-            by_source[source].append(of_list(scored + [(score(source, relation, t, False), True) for t in targets], k))
+            scored += [(score_at(time, source, relation, target, False), True) for target in targets]
+            by_source[source].append(of_list(scored, k))
         means = np.mean([np.mean(each, axis=0) for each in by_source.values()], axis=0)
         found |= {f"{name}@{k}": mean for name, mean in zip(("source_recall", "ndcg", "map"), means, strict=True)}
         found |= {f"recall@{k}": np.mean(np.array(tails) <= k), f"hits@{k}": np.mean(ranks <= k)}

@@ -63,7 +63,7 @@ def test_a_constant_is_fitted_on_the_training_rows_alone(tmp_path, kind):
 @pytest.mark.parametrize("kind", ["directed", "undirected", "relations", "two types"])
 def test_popularity_is_ranked_as_a_model_is(tmp_path, monkeypatch, kind, rank):
     monkeypatch.setattr(baseline_ranks, "_AT_ONCE", 7)
-    monkeypatch.setattr(popularity_module, "_AT_ONCE", 7)
+    monkeypatch.setattr(baseline_ranks, "_AT_ONCE", 7)
     monkeypatch.setattr(popularity_module, "_COUNTED_AT_ONCE", 7)
     random, task = np.random.default_rng(0), {"name": "link_prediction", "k": [1, 5], "rank": rank}
     split = {"val": 0.2, "test": 0.2}

@@ -1,16 +1,14 @@
 """Decide how a run will be evaluated, and tell the user. This happens once there is a store, before training."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from raygnn.graph.format.manifest import Manifest, Targets
-from raygnn.graph.format.store_files import fetched
+from raygnn.jobs.checks.baselines import Baselines
 from raygnn.jobs.job import Job
 from raygnn.sampling.schedule.steps import Schedule
 from raygnn.spec.errors import InputError, counted, listing
 from raygnn.spec.task import Task
-from raygnn.storage.failures import giving_up
 from raygnn.storage.folders import Location
 from raygnn.tasks.metrics import Evaluator
 from raygnn.tasks.ranks import with_cutoff
@@ -24,16 +22,20 @@ class EvaluationSetup:
     task: Task
     manifest: Manifest
     evaluator: Evaluator
-    baselines: Mapping[str, Mapping[str, float]]
+    baselines: Baselines
 
     @classmethod
-    def of(cls, job: Job, store: Location, manifest: Manifest, schedule: Schedule, defaults: int) -> "EvaluationSetup":
-        """Build the evaluator and compute the baselines. `defaults` is the revision of the run's default settings."""
+    def of(
+        cls, job: Job, store: Location, manifest: Manifest, schedule: Schedule, defaults: int, *, is_final: bool
+    ) -> "EvaluationSetup":
+        """Build the evaluator and compute the baselines. `defaults` is the revision of the run's default settings.
+
+        Unless the run `is_final`, and so ends with a result, it gets only the trivial baseline.
+        """
         task = _with_inherited_defaults(job, manifest.targets, defaults)
         evaluator = Evaluator.of(task, manifest.targets, lambda path: job.user_functions[path].given)
-        names = evaluator.task.baseline_files(manifest)
-        with giving_up(f"Could not read {store}"), fetched(store, manifest, names) as files:
-            return cls(job.spec.task, manifest, evaluator, evaluator.baselines(manifest, files, schedule))
+        baselines = Baselines.of(evaluator, task, store, manifest, schedule, stronger=is_final)
+        return cls(job.spec.task, manifest, evaluator, baselines)
 
     @property
     def positive(self) -> Any:
@@ -79,7 +81,7 @@ class EvaluationSetup:
                 notes.append(f"There is no {split} {' or '.join(names)}, since {self._why_undefined(split)}.{picks}")
         if names := self._always_one():
             notes.append(f"With {counted(self._candidates, 'possible target')}, any model has 1 for {listing(names)}.")
-        return notes
+        return notes + self.baselines.notes
 
     def recorded(self) -> dict[str, Any]:
         """Return the keys of result.json that say what the metrics mean."""
@@ -91,7 +93,7 @@ class EvaluationSetup:
             "positive": self.positive,
             "transform": targets.transform,
             "split_sizes": {split: targets.size(split) for split in ("train", "val", "test")},
-            "baselines": self.baselines,
+            "baselines": self.baselines.metrics,
         }
 
     @property
@@ -111,7 +113,7 @@ class EvaluationSetup:
 
     def _undefined(self, split: str) -> list[str]:
         """Return the built-in metrics that a split's labels do not define. They are those that its baseline lacks."""
-        defined = {*self.baselines[split], *self.evaluator.own, "loss"}
+        defined = {*self.baselines.metrics[split], *self.evaluator.own, "loss"}
         return [name for name in self.evaluator.names if name not in defined and self.manifest.targets.size(split)]
 
     def _why_undefined(self, split: str) -> str:

@@ -37,10 +37,12 @@ class Run:
         return metrics
 
     @property
-    def baselines(self) -> dict[str, dict[str, float]]:
-        """The same metrics for a trivial predictor: the commonest class, the mean, or popularity.
+    def baselines(self) -> dict[str, dict[str, Any]]:
+        """The same metrics for simpler predictors. A run of raygnn 0.1 has none.
 
-        A run of raygnn 0.1 has none.
+        `baselines["test"]` has those of the commonest class, the mean, or popularity. Where they apply,
+        `baselines["features"]["test"]` has those of a model of the features alone, and `baselines["repeat"]["test"]`
+        those of repeating the past.
         """
         return dict(self.result.get("baselines", {}))
 

@@ -247,12 +247,13 @@ class SearchExecution:
             job.warm_start.check_graph(job.spec.graph, store.location, manifest)
         if not manifest.targets.size("val"):
             raise InputError("graph.split: trials are compared on the validation split, and there is none. Add one")
-        evaluation = EvaluationSetup.of(job, store.location, manifest, Schedule.of(job.spec, manifest, 1), DEFAULTS)
+        schedule = Schedule.of(job.spec, manifest, 1)
+        evaluation = EvaluationSetup.of(job, store.location, manifest, schedule, DEFAULTS, is_final=False)
         evaluation.check()
         for note in (*manifest.notes, *evaluation.notes()):
             say(note)
         evaluator, metric = evaluation.evaluator, evaluation.evaluator.names[0]
-        is_defined = metric in {*evaluation.baselines["val"], *evaluator.own}
+        is_defined = metric in {*evaluation.baselines.metrics["val"], *evaluator.own}
         goal = algorithms.Goal(metric, evaluator.minimize) if is_defined else algorithms.Goal("loss", True)
         candidates.check_metric(goal.metric)
         return goal
