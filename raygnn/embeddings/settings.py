@@ -10,6 +10,8 @@ from raygnn.sampling.schedule.learning_rate import RateSchedule
 BEST = -1
 """Passed in place of a step's number, to ask for the best epoch's embeddings."""
 PLANES = 4  # for each node: the best epoch's embedding, the present one, and Adam's two moments
+MEMORY_NAME = "raygnn-embeddings"
+"""What `/proc` calls the shared memory of a partition's embeddings."""
 
 Gradients = Mapping[int, tuple[np.ndarray, np.ndarray]]
 """The embeddings' gradients by node type: distinct node ids, and a row for each."""

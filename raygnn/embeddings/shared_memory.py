@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+from raygnn.embeddings.settings import MEMORY_NAME
 from raygnn.storage.local_copy import path_for_others
 
 _POLL_S, _CHECK_PERIOD_S = 0.0002, 0.5
@@ -66,7 +67,7 @@ class SharedMemory:
 
 def _create() -> int:
     """Call `memfd_create`, which `os` lacks in builds of Python that were made for an old C library."""
-    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"raygnn-embeddings", 1)  # MFD_CLOEXEC
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(MEMORY_NAME.encode(), 1)  # MFD_CLOEXEC
     if descriptor < 0:
         raise OSError(code := ctypes.get_errno(), os.strerror(code))
     return descriptor

@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 from raygnn.graph.format.manifest import Manifest
 from raygnn.jobs.job import Job
 from raygnn.models.code.running import python_version
-from raygnn.runs.folder.resuming import CODE, FUNCTIONS, INPUT, PARTITIONS, SHARDS, SOURCES, Identity
+from raygnn.runs.folder.resuming import CODE, FUNCTIONS, INPUT, PARTITIONS, SCHEDULE_EPOCHS, SHARDS, SOURCES, Identity
 from raygnn.sources.stores.request import StoreRequest
 from raygnn.spec.defaults.settings import settings_of
 from raygnn.spec.job import JobSpec
@@ -30,6 +30,9 @@ def identify(job: Job, request: StoreRequest) -> Identity:
         "task.labels": None,  # These two tables count with the input graph.
         "task.negatives": keys["task.negatives"] | {"hard": None},
     }
+    if (schedule := spec.training.lr_schedule).name != "constant":  # Its length may follow from the job's epochs.
+        keys["training.lr_schedule"] = schedule.name
+        keys[SCHEDULE_EPOCHS], keys["training.lr_schedule.factor"] = schedule.resolved(spec.training.epochs)
     if sources := job.source_fingerprint():
         keys[SOURCES] = sources
     earlier_forms: dict[str, Callable[[Any], bool]] = {INPUT: request.has_input}

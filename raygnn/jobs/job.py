@@ -49,6 +49,7 @@ if TYPE_CHECKING:
 
 _Found = TypeVar("_Found")
 _LARGE_TRIAL = 64 * MB
+_OPTIMIZER = "training.optimizer"
 
 
 @dataclass(frozen=True)
@@ -118,20 +119,21 @@ class Job:
 
     @cached_property
     def user_functions(self) -> dict[str, "UserCode"]:
-        """The task's own loss and metrics, by import path."""
+        """The user's own loss, metrics and optimiser, by import path."""
         named = [("task.loss", self.spec.task.loss or ""), *(("task.metric", name) for name in self.spec.task.metric)]
-        found = {}
+        training, found = self.spec.training, {}
+        named += [(_OPTIMIZER, training.optimizer.import_path or "")] * (training.epochs > 0)
         for key, path in (each for each in named if ":" in each[1]):
             from raygnn.models.user.shipping import UserCode, import_object
 
-            function, module = import_object(path, self.folders, key)
-            if isinstance(function, type) or not callable(function):
+            function, module = import_object(path, self.folders, key, "optimiser" if key == _OPTIMIZER else "model")
+            if key != _OPTIMIZER and (isinstance(function, type) or not callable(function)):
                 raise InputError(f"{key}: {path} is a {type(function).__name__}. Name a function")
             found[path] = UserCode(function, module, path, self.folders, key)
         return found
 
     def code_fingerprint(self) -> str | None:
-        """Return a hash of the user's model, loss and metrics, and of the weights of `training.init_from`."""
+        """Return a hash of the user's model and `user_functions`, and of the weights of `training.init_from`."""
         if self.known_fingerprint is not None:
             return self.known_fingerprint
         return self.fingerprint_with(self.user_model.fingerprint() if self.user_model else None)
@@ -143,7 +145,7 @@ class Job:
         return fingerprints.of_value([model, functions]) if functions else model
 
     def source_fingerprint(self) -> str | None:
-        """Return a hash of the source files of the user's model, loss and metrics. Their folder does not count."""
+        """Return a hash of the source files of the user's model and `user_functions`. Their folder does not count."""
         files = sorted({pair for code in self._codes for pair in hashes(code.sources).items()})
         return fingerprints.of_value(files) if files else None
 
@@ -266,11 +268,11 @@ class Job:
 
     def setup(self, manifest: Manifest, shards: int) -> TrainerSetup:
         """Return the trainers' setup, with the schedule adapted to the traits of the model and the loss."""
-        spec, loss = self.fitted(manifest).spec, self.user_functions.get(self.spec.task.loss or "")
+        spec = self.fitted(manifest).spec
+        own = (self.user_functions.get(path or "") for path in (spec.task.loss, spec.training.optimizer.import_path))
+        loss, optimizer = (code.pickled_code if code else None for code in own)
         schedule = Schedule.of(spec, manifest, shards)
-        setup = TrainerSetup.of(
-            spec, manifest, schedule, self.model_config(manifest), loss.pickled_code if loss else None
-        )
+        setup = TrainerSetup.of(spec, manifest, schedule, self.model_config(manifest), loss, optimizer)
         tried = self._tried_code(setup)
         if spec.training.shard_by == "auto" and any(each.mixes_seeds for each in tried.values()):
             schedule = replace(schedule, mixes_shards=True)

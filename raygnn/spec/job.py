@@ -24,6 +24,7 @@ from raygnn.spec.fields import (
     local_path,
 )
 from raygnn.spec.graph import Graph
+from raygnn.spec.optimizer import LrSchedule, Optimizer
 from raygnn.spec.registry import MODELS, SAMPLERS, look_up
 from raygnn.spec.search import Tune
 from raygnn.spec.task import Task, check_import_path
@@ -170,10 +171,14 @@ class Training(Section):
     stored_sum: bool = True
     shards: Annotated[CountOrAuto, AtMost(MOST_TRAINERS)] = "auto"
     shard_by: Literal["auto", "partition", "random"] = "auto"
+    optimizer: Optimizer = Field(default_factory=Optimizer)
     lr: Annotated[Number, Field(gt=0)] = 0.003
     embedding_lr: Annotated[Number, Field(gt=0)] | None = None
     weight_decay: Annotated[Number, Field(ge=0)] = 0
     embedding_weight_decay: Annotated[Number, Field(ge=0)] = 0
+    lr_schedule: LrSchedule = Field(default_factory=LrSchedule)
+    warmup_steps: Annotated[Whole, Field(ge=0, lt=2**31)] = 0
+    clip_grad_norm: Annotated[Number, Field(gt=0)] | None = None
     patience: Count | None = None
     precision: Literal["fp32", "tf32", "bf16"] = "fp32"
 
@@ -211,6 +216,23 @@ class Training(Section):
         if isinstance(given, dict):
             return {"__".join(name) if isinstance(name, tuple) else str(name): hops for name, hops in given.items()}
         return given
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        known, schedule = self.optimizer.description, self.lr_schedule
+        if known and self.weight_decay and not known.has_weight_decay:
+            raise KeyProblem("weight_decay", f"{known.torch_name} has none. Remove it")
+        for key, is_given in (("lr_schedule", schedule.name != "constant"), ("warmup_steps", self.warmup_steps)):
+            if known and is_given and not known.follows_rate:
+                raise KeyProblem(key, f"{known.torch_name} reads the learning rate only at its first step. Remove it")
+        length, factor = schedule.resolved(self.epochs)
+        if schedule.ends and length < self.epochs and factor == 0:
+            raise KeyProblem(
+                "lr_schedule.epochs",
+                f"the learning rate would be 0 after {length} of the {self.epochs} epochs. Raise it, or set "
+                "training.lr_schedule.factor above 0",
+            )
+        return self
 
 
 def _lists(fan_outs: Any) -> list[Any]:

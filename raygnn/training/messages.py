@@ -18,6 +18,7 @@ from raygnn.tasks.base import MetricInputs
 from raygnn.tasks.metrics import MetricState
 from raygnn.tasks.objective import Objective
 from raygnn.telemetry.metering import RangeUsage, Usage
+from raygnn.training.optimizer_settings import OptimizerSettings
 
 if TYPE_CHECKING:
     from raygnn.spec.job import JobSpec
@@ -51,8 +52,7 @@ class TrainerSetup:
     dims: ModelDims
     objective: Objective
     learned: LearnedSettings
-    lr: float
-    weight_decay: float
+    optimization: OptimizerSettings
     precision: str
     step_timeout_s: float
     wait_s: float
@@ -78,10 +78,12 @@ class TrainerSetup:
         schedule: Schedule,
         model_config: ModelConfig,
         own_loss: PickledCode | None = None,
+        own_optimizer: PickledCode | None = None,
     ) -> "TrainerSetup":
         training, resources = spec.training, spec.resources
         objective = Objective.of(spec.task, manifest.targets, own_loss)
         dims = ModelDims.of(manifest, spec.model, objective.task.output_width)
+        optimization = OptimizerSettings.of(training, schedule.count("train"), own_optimizer)
         return cls(
             manifest,
             schedule,
@@ -94,9 +96,10 @@ class TrainerSetup:
                 spec.seed,
                 training.epochs > 0,
                 training.embedding_weight_decay,
+                optimization.rates,
+                optimization.clip_norm,
             ),
-            training.lr,
-            training.weight_decay,
+            optimization,
             training.precision,
             resources.step_timeout_s,
             max(resources.step_timeout_s, resources.start_timeout_s),

@@ -43,7 +43,7 @@ def test_every_neighbour_equals_the_documented_formula_on_the_whole_graph(ranks,
 
     x, edge_index, y, train = (torch.as_tensor(graph[name]) for name in ("x", "edge_index", "y", "train_idx"))
     module, sampler, losses = build_network(setup.model_config, setup.dims, 0).module, store.sampler(setup.schedule), []
-    optimizer, (first, _, last) = torch.optim.Adam(module.parameters(), setup.lr), module.skips
+    optimizer, (first, _, last) = torch.optim.Adam(module.parameters(), setup.optimization.lr), module.skips
     for epoch in range(100):
         h, key = x, sampler.shard(Step("train", 0, epoch), 0).key
         for depth, norm in enumerate(module.norms):

@@ -174,7 +174,7 @@ def train_with_pyg(store, arrays, **keys):
         None,
     )
     module(x, edge_index)
-    optimizer = torch.optim.Adam(module.parameters(), setup.lr)
+    optimizer = torch.optim.Adam(module.parameters(), setup.optimization.lr)
     for _ in range(setup.schedule.epochs):
         optimizer.zero_grad()
         loss = F.cross_entropy(module.train()(x, edge_index)[train], y[train])

@@ -5,6 +5,7 @@ import numpy as np
 from raygnn.graph.format.manifest import Manifest
 from raygnn.graph.format.schema import short_names
 from raygnn.jobs.checks.model import check_model
+from raygnn.jobs.checks.optimizer import check_optimizer
 from raygnn.jobs.checks.times import check_times, notes_on_times
 from raygnn.jobs.job import Job
 from raygnn.planning.memory.device_graph import obstacle_to_device
@@ -53,6 +54,8 @@ def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[st
         for name, width in zip(dims.node_types, dims.learned, strict=True)
         if width and spec.training.epochs
     ]
+    if spec.training.epochs:
+        notes += check_optimizer(job, setup)
     if is_new:
         notes += check_model(job, setup)
     *inner, last = (np.max(hop) for hop in schedule.num_neighbors or [0])

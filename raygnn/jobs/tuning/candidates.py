@@ -35,7 +35,8 @@ _FIXED = {
 _IN_THE_LOSS = ("task.loss", "task.class_weights", "task.negatives")
 _SIZELESS = {
     "seed": True,
-    "training": {"lr", "embedding_lr", "weight_decay", "embedding_weight_decay", "patience", "epochs"},
+    "training": {"lr", "embedding_lr", "weight_decay", "embedding_weight_decay", "patience", "epochs"}
+    | {"lr_schedule", "warmup_steps", "clip_grad_norm"},
     "task": {"class_weights"},
 }
 
@@ -150,7 +151,8 @@ def size_key(spec: JobSpec) -> str:
 
 def _code_key(spec: JobSpec) -> str:
     """Return what decides which source files a job uses. Text among a model's arguments may name a module."""
-    return repr([spec.model.import_path, spec.task.loss, list(texts_in(spec.model.args))])
+    paths = spec.model.import_path, spec.task.loss, spec.training.optimizer.import_path
+    return repr([*paths, list(texts_in(spec.model.args))])
 
 
 def _overlap(one: str, other: str) -> bool:

@@ -36,7 +36,8 @@ _INDEX_BYTES = 32  # for each sampled edge: up to four slots of a hash table
 _ADDRESS_BYTES = 24  # for a row that is read in place: its address, and what is needed to find that
 _PINNED_SLACK = 2.25  # A buffer's spare rows are resident when pinned, and torch rounds it up to a power of two.
 _SIMILAR_WORKLOAD = 1.5  # An earlier run's measured growth is used if the two estimates are within this factor.
-_TOUCHED_COPIES = 16  # gradients, their sum, the values to roll back to, and Adam's arithmetic
+_TOUCHED_COPIES = 6  # of embeddings: their gradients, three planes to roll back to, and a call's rows in and out
+_TOUCHED_ROW_BYTES = 64  # for each such row: its id in several places, and sorting those
 # How fast one core samples and trains, at best.
 _SAMPLED_BYTES_PER_S, _EDGES_PER_S, _OPERATIONS_PER_S, _LEAST_SHARD_S = 150 * MB, 10e6, 100e9, 0.004
 _UPDATES_PER_S = 300e6  # of parameters, by Adam
@@ -107,7 +108,7 @@ class Estimates:
         elif self.on_gpus:
             copies = self.state  # the best weights, and the rest on its way to a checkpoint
         else:
-            copies = weights + 2 * trained  # the best weights, and Adam's moments
+            copies = weights + self._optimiser_copies * trained  # the best weights, and the optimiser's
         return _RUNTIME_OVERHEAD + _BF16_CODE * (self.is_bf16 and not self.on_gpus) + copies + self._for_steps
 
     @cached_property
@@ -153,8 +154,8 @@ class Estimates:
 
     @property
     def state(self) -> int:
-        """The size of a checkpoint's state: the latest and the best weights, and Adam's two moments."""
-        return 2 * (self.model.weights + 4 * self.model.parameters) * self.learns
+        """The size of a checkpoint's state: the latest and the best weights, and the optimiser's state."""
+        return (2 * self.model.weights + 4 * self.model.moments * self.model.parameters) * self.learns
 
     def states_in_object_store(self, *, is_alone: bool, sends: bool) -> int:
         """Return the memory that weights and large states take in a node's object store.
@@ -174,12 +175,13 @@ class Estimates:
         if self.full_graph is not None:
             return self.budget(None, 1, 1).least
         batches = 2 * self._batch + (self.rows if self._widening else 0)
-        optimiser = 8 * self.model.parameters * self.learns + self.gradient_sums(1)
+        optimiser = 4 * self._optimiser_copies * self.model.parameters * self.learns + self.gradient_sums(1)
         return int(CUDA_CONTEXT + self._weights_and_gradients + optimiser + batches + self._step)
 
     def budget(self, total: int | None, threads: int, trainers: int) -> Budget:
         """Return the budget for a pass over the whole graph, on a device with `total` bytes."""
-        return Budget(total, self.on_gpus, threads, self.model.parameters, self.workload.graph.nodes, trainers)
+        nodes, copies = self.workload.graph.nodes, self._optimiser_copies
+        return Budget(total, self.on_gpus, threads, self.model.parameters, nodes, trainers, optimiser_copies=copies)
 
     def tables(self, trainers: int) -> tuple[int, int]:
         """Return the size of a trainer's tables in a `full_graph` job: the least, and the most that it could use.
@@ -269,7 +271,9 @@ class Estimates:
         )
         serving = self.reply + workload.sampler_tables
         saving = COPY_BUFFERS + self.saves_to_bucket * self.learns * (_BUCKET_CLIENT - self._client + _UPLOADING)
-        return Footprint.flat(settled, serves * serving + _TOUCHED_COPIES * touched + any(widths) * saving)
+        narrowest = min(filter(None, widths), default=1)
+        updating = _TOUCHED_COPIES * touched + _TOUCHED_ROW_BYTES * touched // (4 * narrowest)
+        return Footprint.flat(settled, serves * serving + updating + any(widths) * saving)
 
     def learned_table(self, index: int) -> int:
         """Return the size of a partition's learned embeddings, without the optimiser's state."""
@@ -331,6 +335,10 @@ class Estimates:
     @property
     def _shard_nodes(self) -> int:
         return max(self.workload.training.nodes[-1], self.workload.evaluation.nodes[-1])
+
+    @property
+    def _optimiser_copies(self) -> int:
+        return self.model.moments + self.model.temporaries
 
     @property
     def _client(self) -> int:

@@ -72,6 +72,10 @@ class ModelSize:
     residual: bool = False
     """Whether `DeepGNN` adds each layer's input to its output."""
     on_edges: bool = False
+    moments: int = 2
+    """The copies of the trained weights in the optimiser's state."""
+    temporaries: int = 0
+    """Those that its step allocates beside them."""
 
     @classmethod
     def of(cls, spec: JobSpec, graph: Dimensions, trial: ModelTrial | None = None) -> "ModelSize":
@@ -109,6 +113,8 @@ class ModelSize:
             spec.num_layers > 0,
             model.residual and not is_typed,
             spec.task.on_edges,
+            moments=spec.training.optimizer.moments,
+            temporaries=spec.training.optimizer.temporaries,
         )
 
     def layers(self, sparse_input: bool) -> list[LayerShape]:

@@ -14,7 +14,7 @@ EDGE_BYTES = 8  # for each layer: an index by target, and one by source
 FACT_BYTES = 20  # a row's id, input id and degrees
 REACH = 3  # A trainer is assumed to need this many nodes, neighbours included, for each node that it owns.
 _NODE_BYTES, _REACHED_BYTES = 5, 35  # while dependencies are traced
-_PARAMETER_BYTES = 32  # the weights, the best ones, Adam's moments, and gradients with their sum in float64
+_PARAMETER_BYTES = 24  # the weights, the best ones, and gradients with their sum in float64
 _BASE, _CUDA_BASE = 12 * MB, CUDA_CONTEXT + 96 * MB
 _LEAST_CHUNK, _CHUNK_PER_THREAD, _CUDA_CHUNK = 256 * KB, 8 * MB, 512 * MB  # A thread's chunk fits the CPU's cache.
 _CHUNKS_AT_ONCE, _TABLE_SHARE = 3, 0.8
@@ -37,6 +37,8 @@ class Budget:
     trainers: int
     shortfall: int = 0
     """The bytes of `on_host` that the trainer's node does not have. Chunks shrink to make up for them."""
+    optimiser_copies: int = 2
+    """The copies of the parameters that the optimiser keeps, or allocates in a step."""
 
     @property
     def least(self) -> int:
@@ -82,7 +84,7 @@ class Budget:
     @property
     def _fixed(self) -> int:
         base = _CUDA_BASE if self.on_gpu else _BASE + self._planning
-        return base + _PARAMETER_BYTES * self.parameters
+        return base + (_PARAMETER_BYTES + 4 * self.optimiser_copies) * self.parameters
 
     def refusal(self) -> str | None:
         """Return an error message if the budget is too small for a pass, and otherwise None."""

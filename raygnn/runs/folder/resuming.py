@@ -12,6 +12,7 @@ from raygnn.spec.errors import InputError, counted
 INPUT, CODE, SOURCES = "the input graph", "the model's code or weights", "the model's source files"
 FUNCTIONS = "the model's functions"
 EPOCHS, SHARDS, PARTITIONS = "training.epochs", "training.shards", "graph.partitions"
+SCHEDULE_EPOCHS = "training.lr_schedule.epochs"
 _UNSET = "not set"
 
 
@@ -94,9 +95,23 @@ def decide_resume(
             return ResumeDecision(resumes=earlier, checkpoint=checkpoint)
         if overwrite:
             return ResumeDecision()
+    if changes.keys() - {EPOCHS} == {SCHEDULE_EPOCHS} and job[EPOCHS] != recorded[EPOCHS]:
+        raise InputError(_about_the_schedule(f"{place} holds {contents}", recorded, job[EPOCHS]))
     raise InputError(
         f"output: {place} holds {contents} of another job, which differs in {', '.join(changes.values())}. "
         "Choose another output, or pass --overwrite (overwrite=True in Python)"
+    )
+
+
+def _about_the_schedule(holding: str, recorded: Mapping[str, Any], epochs: int) -> str:
+    """Return the refusal of other epochs, from which another schedule would follow than the run has had so far."""
+    length = recorded[SCHEDULE_EPOCHS]
+    reaches_zero = recorded["training.lr_schedule.factor"] == 0 and epochs > length
+    keep = "" if reaches_zero else f"Set {SCHEDULE_EPOCHS}={length} to keep that schedule. "
+    return (
+        f"{EPOCHS}: {holding} whose training.lr_schedule was laid out for {counted(recorded[EPOCHS], 'epoch')}, and "
+        f"{epochs} would change the learning rate of the steps that are done. {keep}To go on from its weights with a "
+        "new schedule, give it as training.init_from, and choose another output"
     )
 
 

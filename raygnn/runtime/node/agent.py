@@ -196,7 +196,8 @@ class Agent:
         for name in self._admission.named("starting"):
             self._highest[name] = max(self._highest.get(name, 0), usages[name].own)
         everyone = [*usages.values(), readings.process_usage(os.getpid())]
-        total = sum(usage.own for usage in everyone) + max(usage.shared for usage in everyone)
+        tables = readings.embedding_bytes(pid for name, pid in self._pids.items() if name.startswith("partition"))
+        total = sum(usage.own for usage in everyone) + max(tables, *(usage.shared for usage in everyone))
         self._highest_lately = max(self._highest_lately, total)
 
         now = self._read()

@@ -6,12 +6,14 @@ import shutil
 import socket
 import tempfile
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
+from raygnn.embeddings.settings import MEMORY_NAME
 from raygnn.planning.memory.pressure import Reading
 from raygnn.planning.nodes import UNLIMITED, Machine, Node
 from raygnn.runtime.node.gpus import least_free, offered_gpus
@@ -59,6 +61,19 @@ def process_usage(pid: int) -> Usage:
         resident = psutil.Process(pid).memory_info().rss
         return Usage(resident, 0, resident)
     return Usage(0, 0, 0)
+
+
+def embedding_bytes(pids: Iterable[int]) -> int:
+    """Return the shared memory of the learned embeddings that these processes have open. None maps all of its pages."""
+    sizes = {}
+    for pid in set(pids):
+        with suppress(OSError):
+            for link in list(Path(f"/proc/{pid}/fd").iterdir()):
+                with suppress(OSError):
+                    if MEMORY_NAME in str(link.readlink()):
+                        status = link.stat()
+                        sizes[status.st_ino] = 512 * status.st_blocks
+    return sum(sizes.values())
 
 
 def resident_bytes() -> int:

@@ -15,6 +15,10 @@ class RateSchedule:
     factor: float = 1
     """What the rate has been multiplied by after `length` steps."""
 
+    @property
+    def varies(self) -> bool:
+        return self.name != "constant" or self.warmup > 0
+
     def at(self, step: int) -> float:
         """Return the multiple of the job's learning rate that a step uses. Steps count from 1."""
         warm = step / self.warmup if step < self.warmup else 1.0

@@ -17,6 +17,7 @@ from raygnn.spec.job import JobSpec, Model, NamedCallback, Trainers
 from raygnn.spec.loading import yaml_text
 from raygnn.spec.loading.unknown_keys import advice
 from raygnn.spec.loading.variables import FromEnvironment, expand, expand_argument
+from raygnn.spec.optimizer import LrSchedule, Optimizer
 from raygnn.spec.search import Algorithm
 from raygnn.spec.tables import Table
 from raygnn.spec.task import Negatives, Task
@@ -32,6 +33,8 @@ _ARGUMENTS = re.compile(
 _SHORT_FORMS: dict[str, type[Section]] = {
     "task": Task,
     "model": Model,
+    "training.optimizer": Optimizer,
+    "training.lr_schedule": LrSchedule,
     "resources.trainers": Trainers,
     "task.negatives": Negatives,
     **dict.fromkeys(("graph.nodes", "graph.edges", "task.labels", "task.negatives.hard", "graph.split.table"), Table),

@@ -30,7 +30,9 @@ def pass_budget(module: nn.Module, setup: TrainerSetup, device: torch.device, tr
     """Return the memory budget of this trainer's device for a pass over the whole graph."""
     total, on_gpu = memory_budget(device, setup.device_memory), device.type == "cuda"
     parameters = sum(parameter.numel() for parameter in module.parameters() if not is_lazy(parameter))
-    return Budget(total, on_gpu, torch.get_num_threads(), parameters, setup.manifest.nodes, trainers)
+    threads, nodes, optimizer = torch.get_num_threads(), setup.manifest.nodes, setup.optimization.optimizer
+    copies = optimizer.moments + optimizer.temporaries
+    return Budget(total, on_gpu, threads, parameters, nodes, trainers, optimiser_copies=copies)
 
 
 def check_budget(module: nn.Module, setup: TrainerSetup, device: torch.device) -> None:

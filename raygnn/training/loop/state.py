@@ -10,6 +10,7 @@ from raygnn.models.compilation import with_plain_names
 from raygnn.models.weights import load_all, weights_of
 from raygnn.spec.errors import InputError
 from raygnn.tasks.metrics import MetricState
+from raygnn.training.loop.optimization import Optimization
 from raygnn.training.messages import TrainerProgress
 
 
@@ -23,14 +24,13 @@ class TrainerState:
 
 
 def tensors_of(
-    module: nn.Module, decoder: nn.Module, optimizer: torch.optim.Optimizer, state: TrainerState
+    module: nn.Module, decoder: nn.Module, optimizer: Optimization, state: TrainerState
 ) -> dict[str, Tensor]:
     """Return the model, the decoder, the optimiser's state and `state` as named tensors, which are not copies."""
-    moments = optimizer.state_dict()["state"]
     sections = {
         "model": weights_of(module, decoder),
         "best": state.best,
-        "optimizer": {f"{at}/{name}": value for at, each in moments.items() for name, value in each.items()},
+        "optimizer": optimizer.state(),
         "progress": {
             "steps": torch.tensor(state.progress.steps),
             "best_epoch": torch.tensor(state.best_epoch),
@@ -40,9 +40,7 @@ def tensors_of(
     return {f"{part}/{name}": value for part, each in sections.items() for name, value in each.items()}
 
 
-def load(
-    tensors: dict[str, Tensor], module: nn.Module, decoder: nn.Module, optimizer: torch.optim.Optimizer
-) -> TrainerState:
+def load(tensors: dict[str, Tensor], module: nn.Module, decoder: nn.Module, optimizer: Optimization) -> TrainerState:
     """Load the model and the optimiser in place, and return the rest. Nothing refers to `tensors` afterwards."""
     sections = _by_prefix(tensors)
     try:
@@ -52,9 +50,7 @@ def load(
             f"model: {type(module).__name__} does not take the weights of its checkpoint, or of another trainer. It "
             f"must be built the same way every time, and on every node. {error}"
         ) from None
-    optimizer.state.clear()
-    moments = {int(at): _copies(each) for at, each in _by_prefix(sections["optimizer"]).items()}
-    optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
+    optimizer.load(sections["optimizer"])
     progress = sections["progress"]
     recent = [MetricState(int(seeds), loss) for seeds, loss in progress["recent"].tolist()]
     best = _copies(with_plain_names(sections["best"]))

@@ -8,13 +8,14 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
+from raygnn.embeddings.partitions import LearnedPartitions
 from raygnn.models.batch import SeedBatch
 from raygnn.models.networks import Encoded
 from raygnn.sampling.schedule.seeds import SeedRows, Seeds
 from raygnn.sampling.schedule.steps import Step
 from raygnn.sampling.view import GraphView
 from raygnn.storage.local_copy import LocalArrays
-from raygnn.training.data.embeddings import LearnedInputs, LearnedPartitions
+from raygnn.training.data.embeddings import LearnedInputs
 from raygnn.training.waits import Check
 
 

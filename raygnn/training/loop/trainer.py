@@ -30,6 +30,7 @@ from raygnn.training.distributed.group import Group
 from raygnn.training.loop import packing, state
 from raygnn.training.loop.cuda_meter import CudaMeter
 from raygnn.training.loop.evaluation import Evaluation, SaveScores, ranked_splits
+from raygnn.training.loop.optimization import Optimization
 from raygnn.training.loop.passes import PassSteps, check_budget
 from raygnn.training.loop.replayed import ReplayedSteps, needs_replay
 from raygnn.training.loop.sampled import SampledSteps
@@ -69,11 +70,9 @@ class Trainer:
             self.network.compile_kernels()
         self.task = build_head(setup.objective, self._try_out()).to(device)
         self._width = self.network.hidden_width(device)
-        self._optimizer = torch.optim.Adam(
-            [{"params": self._trainable()}], setup.lr, weight_decay=setup.weight_decay, fused=True
-        )
-        named = self.network.module.named_parameters() if setup.weight_decay else ()
-        self._unreached = [parameter for name, parameter in named if name in setup.model_config.unreached]
+        named = self.network.module.named_parameters()
+        unreached = [parameter for name, parameter in named if name in setup.model_config.unreached]
+        self._optimizer = Optimization(self._trainable(), setup.optimization, unreached)
         self._sampled = None if setup.is_full_graph else SampledSteps(self.network, self.task, setup, device)
         self._passes: PassSteps = (
             ReplayedSteps(self.network, self.task, setup, device)
@@ -92,7 +91,7 @@ class Trainer:
 
     def facts(self) -> TrainerFacts:
         layers = count_hops(self.network.module)
-        parameters = sum(parameter.numel() for parameter in self._optimizer.param_groups[0]["params"])
+        parameters = sum(parameter.numel() for parameter in self._optimizer.parameters)
         weights = sum(each.nbytes for each in weights_of(self.network.module, self.task.decoder).values())
         return TrainerFacts(self._device.type, self._setup.precision, layers, parameters, self._width, weights)
 
@@ -194,10 +193,7 @@ class Trainer:
         with self._meter, Phase("other"):
             losses = steps.find_gradient(step)
             with Phase("optimiser"):
-                for parameter in self._unreached:
-                    if parameter.grad is not None and not parameter.grad.any():
-                        parameter.grad = None  # Plain PyTorch applies no weight decay to an unused parameter.
-                self._optimizer.step()
+                self._optimizer.step(schedule.number(step))
             self._steps += 1
             self._recent.append(merged([MetricState(schedule.size(step)), *(MetricState(0, loss) for loss in losses)]))
         return StepReport([self._recent[-1]], self._meter.take())
