@@ -52,6 +52,9 @@ class Loader:
         """The number of features, by type if the graph names its types."""
         self.classes: list[Any] = list(manifest.targets.classes)
         """What each index or column of the labels stands for."""
+        names = [name.relation for each in manifest.relation_names for name in each]
+        self.relations: dict[int, str] = dict(zip(setup.dims.relations, names, strict=True))
+        """The name of the relation that each number in `edge_type` stands for."""
 
     def batches(self, split: str = "train", *, epoch: int | None = None) -> Iterator[Any]:
         """Iterate once over a split, in batches of PyG `Data` or `HeteroData`.
@@ -96,8 +99,10 @@ def loader(job: Any = None, /, *, overrides: Mapping[str, Any] | None = None, **
     if given.callbacks:
         raise InputError("callbacks: a loader has no steps to report. Call them from your own loop")
     spec = given.spec
+    is_open = spec.graph.relations == "auto" and not spec.graph.store  # The loop's model may not read an `edge_type`.
     # With a minimal model and one trainer, the memory plan leaves room for a batch and almost none for a model.
     changes = {
+        "graph": spec.graph.model_copy(update={"relations": "types"}) if is_open else spec.graph,
         "model": Model.model_validate({"hidden": 1, "layers": spec.num_layers, "embeddings": 0, "edge_weight": False}),
         "training": spec.training.model_copy(update={"mode": "sampled", "shards": 1, "init_from": None}),
         "resources": spec.resources.model_copy(

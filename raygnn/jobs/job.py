@@ -298,9 +298,12 @@ class Job:
         It is set to ignore an `edge_type` array if the model cannot use several relations.
         """
         spec, graph = self.spec, self.spec.graph if self.warm_start is None else self.warm_start.graph
-        if graph.relations == "auto" and not (graph.store or self.warm_start or self._suits_relation_column):
+        tables = graph.edge_tables.values()
+        has_array = not (graph.store or graph.synthetic or tables or graph.ignores("edge_type"))
+        is_open = graph.relations == "auto" and self.warm_start is None  # Otherwise the earlier model decides.
+        if is_open and (has_array or any(each.relation for each in tables)) and not self._suits_relation_column:
             graph = graph.model_copy(update={"relations": "types"})
-        if graph.store or graph.synthetic or graph.edge_tables or graph.ignores("edge_type"):
+        if not has_array:
             return graph
         is_plain = spec.model.name is not None and model_named(spec.model.name).heterogeneous is None
         is_plain |= spec.training.is_full_graph and spec.training.epochs > 0
@@ -322,11 +325,11 @@ class Job:
                 if not any(each.removeprefix("rev_") in tables for each in (name, *name.split("__")[1:2])):
                     return False
         if spec.model.name is not None:
-            return model_named(spec.model.name).takes_relation_column and spec.resources.graph_on != "device"
+            return model_named(spec.model.name).takes_relation_column
         from raygnn.models.user.calling import takes_relation_column
 
         assert self.user_model is not None
-        return takes_relation_column(self.user_model.given) and spec.resources.graph_on != "device"
+        return takes_relation_column(self.user_model.given)
 
     def tried(self, key: str, trial: Callable[[], _Found]) -> _Found:
         """Run `trial` on the user's code in this process, and cache its result under `key`.

@@ -60,7 +60,7 @@ class JobPlanning:
             graph.features,
             graph.classes,
             graph.sparse,
-            graph.edge_types,
+            graph.edge_types + graph.column_relations,
             graph.edge_features,
         )
         layers = repr(self._job.module)  # Objects of one class may differ in size.

@@ -4,10 +4,10 @@ import pickletools
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-from raygnn.models.builtin.base import BuiltInModel, heterogeneous_models, model_named
+from raygnn.models.builtin.base import BuiltInModel, all_models, heterogeneous_models, model_named
 from raygnn.models.dims import ModelDims
 from raygnn.models.traits import Call, Trimming
-from raygnn.spec.errors import InputError, listing
+from raygnn.spec.errors import InputError, alternatives, listing
 from raygnn.spec.job import BUILT_IN_DEFAULTS, Model
 
 if TYPE_CHECKING:
@@ -105,6 +105,12 @@ def built_in_config(model: Model, layers: int, dims: ModelDims) -> ModelConfig:
         choices = listing(heterogeneous_models())
         raise InputError(
             f"model.name: {model.name} is for graphs of one type. Choose from: {choices}{dims.joining_advice}"
+        )
+    if any(dims.edge_relations) and not built_in.takes_relation_column:
+        choices = alternatives([name for name, each in all_models().items() if each.takes_relation_column])
+        raise InputError(
+            f"model.name: {model.name} needs an edge type for each relation, and the store has them as a column. "
+            f"Build it with graph.relations: types, or choose {choices}"
         )
     is_plain_graph = dims.is_homogeneous and not any(dims.edge_features)
     if built_in.pyg_class is not None and (is_plain_graph or built_in.heterogeneous is None):

@@ -47,6 +47,7 @@ def _obstacle(spec: JobSpec, graph: Dimensions, first_sum: str | None) -> str | 
         "training.stored_sum is false": not spec.training.stored_sum,
         "training.mode is full_graph": spec.training.is_full_graph,
         "the graph has several types": len(graph.node_types) > 1 or graph.edge_types > 1,
+        "the edges have relations": graph.column_relations,
         "the edges have features": graph.edge_features,
         "the nodes have learned embeddings": any(learned),
         "the nodes have no features": not graph.features,

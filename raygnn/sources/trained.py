@@ -41,10 +41,7 @@ class TrainedGraph:
     def check_layout(self, layout: RelationLayout) -> None:
         """Raise if a new graph's `graph.relations` contradicts how the model's relations were stored."""
         if layout == "types" and any(columns.relations for _, columns in self.edges):
-            raise InputError(
-                "graph.relations: the model was trained on a relation column, and this job needs a type for each "
-                "relation. Remove the key, and any fan-outs for single relations"
-            )
+            raise InputError("graph.relations: the model was trained on a relation column. Remove the key")
         if layout == "column" and any(name.table for name, _ in self.edges):
             raise InputError("graph.relations: the model was trained on a type for each relation. Remove the key")
 

@@ -23,9 +23,11 @@ class Dimensions:
     edge_types: int = 1
     edge_features: int = 0
     edge_bytes: float = 0
-    """The mean stored size of one edge's time, weight and features."""
+    """The mean stored size of one edge's time, weight, features and relation."""
     seeds: int = 0
     timed: bool = False
+    column_relations: int = 0
+    """The number of relations in all relation columns together."""
 
     @classmethod
     def of(
@@ -53,4 +55,5 @@ class Dimensions:
             sum(n * columns.row_bytes for n, columns in edges) / max(1, total),
             seeds,
             timed_seeds and any(columns.time for _, columns in edges),
+            sum(len(columns.relations) for _, columns in edges),
         )

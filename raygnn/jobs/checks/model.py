@@ -45,7 +45,12 @@ def check_model(job: "Job", setup: TrainerSetup) -> list[str]:
         )
     if traits.hops == spec.num_layers != 2 and not (spec.training.hops or spec.training.is_full_graph):
         notes.append(f"{name} looks {counted(traits.hops, 'hop')} away, so the fan-outs are {spec.num_neighbors}.")
-    if not (traits.call.by_type or "edge_type" in traits.call.parts) and len(manifest.edge_types) > 1:
+    if any(setup.dims.edge_relations) and traits.call.by_type and "edge_type" not in traits.call.parts:
+        raise InputError(
+            f"model: {name} takes no edge_type_dict, so it cannot tell apart the relations in a column. Have forward "
+            "take that, or build the store with graph.relations: types"
+        )
+    if not (traits.call.by_type or "edge_type" in traits.call.parts) and len(setup.dims.relations) > 1:
         notes.append(f"{name} takes no edge_type, so it gets the edges of all types in one edge_index.")
     if traits.call.without_reverses:
         notes.append(f"{name} does not take the rev_ edge types, so it is not given them.")

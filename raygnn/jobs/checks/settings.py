@@ -11,7 +11,7 @@ from raygnn.jobs.job import Job
 from raygnn.planning.memory.device_graph import obstacle_to_device
 from raygnn.planning.stored_sum import obstacle_to_stored_sum
 from raygnn.sampling.samplers.base import sampler_named
-from raygnn.spec.errors import InputError, listing
+from raygnn.spec.errors import InputError, counted, listing
 from raygnn.training.messages import TrainerSetup
 
 
@@ -42,10 +42,8 @@ def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[st
         raise InputError(f"training.mode: full_graph does not train {obstacle}. Set it to sampled{dims.joining_advice}")
     samples_on_device = spec.resources.graph_on == "device" and not spec.training.is_full_graph
     if samples_on_device and (obstacle := obstacle_to_device(manifest, schedule)):
-        other = (
-            ", or set graph.relations to types" if any(dims.edge_relations) else ", or set training.sampling to uniform"
-        )
-        other *= bool(schedule.num_neighbors) and not manifest.is_timed
+        key = "graph.relations to types" if any(dims.edge_relations) else "training.sampling to uniform"
+        other = f", or set {key}" if schedule.num_neighbors and not manifest.is_timed else ""
         raise InputError(
             f"resources.graph_on: device is for uniform and labor sampling, and {obstacle}. Set it to auto{other}"
         )
@@ -57,7 +55,7 @@ def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[st
     if spec.training.epochs:
         notes += check_optimizer(job, setup)
     if is_new:
-        notes += check_model(job, setup)
+        notes += check_model(job, setup) + _notes_on_relations(manifest) * bool(schedule.num_neighbors)
     *inner, last = (np.max(hop) for hop in schedule.num_neighbors or [0])
     reason = obstacle_to_stored_sum(spec, manifest, schedule, setup.model_config)
     if is_new and reason and last < 0 <= max(inner, default=-1):
@@ -65,6 +63,15 @@ def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[st
     if spec.task.ranking and spec.training.epochs and not targets.can_rank:
         notes.append("Links are not ranked, since some held-out ones are earlier than training ones. Split by time.")
     return notes + notes_on_times(manifest)
+
+
+def _notes_on_relations(manifest: Manifest) -> list[str]:
+    return [
+        f"{kind.name!r} is one edge type with a column of {counted(len(kind.columns.relations), 'relation')}, so a "
+        "fan-out counts the edges of them all. graph.relations: types gives each a type and a fan-out of its own."
+        for at, kind in enumerate(manifest.edge_types)
+        if kind.columns.relations and (kind.reverse is None or kind.reverse >= at)
+    ]
 
 
 def _obstacle_to_full_graph(setup: TrainerSetup) -> str | None:

@@ -182,6 +182,9 @@ def _rebuilding(job: Job, recorded: Mapping[str, Any], trained_on: TrainedGraph)
         jobs = [replace(job, spec=each) for each in (begun, without_first_defaults(begun))]
         # A function that makes a model is offered relations as sage is, though its module may not take them.
         jobs.append(replace(job, spec=begun.model_copy(update={"model": Model.model_validate({})}), module=None))
+        if not any(trained_on.model.dims.edge_relations):  # Its fan-outs, too, may have ruled a column out.
+            as_types = begun.graph.model_copy(update={"relations": "types"})
+            jobs += [replace(each, spec=each.spec.model_copy(update={"graph": as_types})) for each in jobs[::2]]
         requests = (each.store_request() for each in jobs)
         is_same = any(each.has_input(trained_on.result["identity"][INPUT]) for each in requests)
     except InputError as error:

@@ -27,8 +27,7 @@ def draw_sample(files: LocalArrays, manifest: Manifest, schedule: Schedule, seed
     if targets.edges is None:
         _label_nodes(piece.nodes[targets.node_type], files, manifest, subgraph)
     elif not targets.holds_out_edges:
-        for relation, index in enumerate(targets.edges.types):
-            _label_edges(piece.edges[index], files, manifest, subgraph, relation)
+        _label_edges(piece, files, manifest, subgraph)
     return piece.data
 
 
@@ -83,9 +82,9 @@ def _label_nodes(store: Any, files: LocalArrays, manifest: Manifest, subgraph: S
         store[f"{split}_mask"] = torch.from_numpy(rows["split"] == code)
 
 
-def _label_edges(store: Any, files: LocalArrays, manifest: Manifest, subgraph: Subgraph, relation: int) -> None:
+def _label_edges(piece: PygSubgraph, files: LocalArrays, manifest: Manifest, subgraph: Subgraph) -> None:
     rows = _rows_among(files, manifest, subgraph)
-    if "y" in rows:
-        own = rows["relation"] == relation
+    for store, own in piece.seed_stores(rows["relation"]) if "y" in rows else ():
+        piece.set_label_types(store, rows["relation"][own])
         store.edge_label_index = torch.from_numpy(np.stack([rows["node"][own], rows["target"][own]])).long()
         store.edge_label, store.edge_label_split = as_labels(rows["y"][own]), torch.from_numpy(rows["split"][own])

@@ -72,6 +72,8 @@ class Candidates:
         self._with_relations = kinds[False] if len(kinds) > 1 else None
         if self._with_relations is not None:
             self.base, self._jobs = replace(base, spec=self.spec({"graph.ignore": kinds[True].graph.ignore})), {}
+        elif len({self.job(each).graph.relations for each in self.samples}) > 1:  # All models take them as types.
+            self.base, self._jobs = replace(base, spec=self.spec({"graph.relations": "types"})), {}
 
     def spec(self, params: Params) -> JobSpec:
         return load_spec(self.base.spec, params, graph_in_memory=self.base.data is not None)
@@ -121,7 +123,7 @@ class Candidates:
                 graph = store.manifest.dimensions
         except _Measured as measured:
             graph = measured.args[0]
-        if graph.edge_types != manifest.dimensions.edge_types:
+        if graph.edge_types != manifest.dimensions.edge_types or graph.column_relations:
             raise InputError(
                 f"{self._space.name}: only some of its models use the graph's edge_type, and {_ONE_GRAPH}. Search over "
                 "the two kinds separately, or set graph.ignore: [edge_type]"

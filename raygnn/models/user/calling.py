@@ -259,7 +259,8 @@ def _parts_of(given: list[inspect.Parameter]) -> dict[str, Part]:
 def _columns(dims: ModelDims, by_type: bool) -> list[Part]:
     """Return the optional inputs, such as `edge_attr`, that this graph can supply."""
     widths, are_joined = set(dims.edge_features), dims.is_named and not by_type
-    has = any(widths) and (by_type or len(widths) == 1), any(dims.edge_weights), are_joined, are_joined
+    has_relations = are_joined or any(dims.edge_relations)
+    has = any(widths) and (by_type or len(widths) == 1), any(dims.edge_weights), has_relations, are_joined
     return [part for part, is_there in zip(_COLUMNS, has, strict=True) if is_there]
 
 

@@ -86,7 +86,9 @@ class ModelSize:
             [1, graph.features, *(each[2] + more for each, more in zip(graph.node_types, learned, strict=True))]
         )
         built_in = model_named(model.name) if model.name else None
-        has_types = graph.edge_types > 1 or len(graph.node_types) > 1 or graph.edge_features > 0
+        has_types = (
+            graph.edge_types + graph.column_relations > 1 or len(graph.node_types) > 1 or graph.edge_features > 0
+        )
         is_typed = has_types or (built_in is not None and built_in.pyg_class is None)
         is_typed &= built_in is None or not built_in.joins_types
         has_weights = built_in is None or built_in.has_weights
@@ -96,8 +98,8 @@ class ModelSize:
         if not spec.num_layers:
             outputs = max([hidden, *learned]) if spec.task.on_edges else graph.classes
             widths = [inputs, hidden, outputs] if graph.features or not spec.task.on_edges else [inputs, inputs]
-        # Without a trial, a layer is taken to have a matrix for each edge type, and one for a node's own row.
-        edge_types = graph.edge_types if spec.num_layers else 0
+        # Without a trial, a layer is taken to have a matrix for each relation, and one for a node's own row.
+        edge_types = max(graph.edge_types, graph.column_relations) if spec.num_layers else 0
         matrices = has_weights * (edge_types + 1) * sum(before * after for before, after in pairwise(widths))
         parameters, weights = (trial.parameters, trial.weights) if trial else (matrices, 4 * matrices)
         planes = PLANES if spec.training.epochs else 1

@@ -12,6 +12,7 @@ from raygnn.graph.format.manifest import SPLITS, Manifest
 from raygnn.graph.format.schema import find_edge_types
 from raygnn.sampling.samplers.base import NeighborSampler, sampler_named
 from raygnn.sampling.samplers.weighted import AUTO
+from raygnn.spec.errors import InputError
 
 if TYPE_CHECKING:
     from raygnn.spec.job import FanOuts, JobSpec
@@ -211,6 +212,17 @@ def _by_hop(fan_outs: "FanOuts", manifest: Manifest, key: str) -> list[FanOut]:
     """Convert the spec's fan-outs to a `FanOut` for each hop. If several names match a type, the most specific wins."""
     if not isinstance(fan_outs, dict):
         return list(fan_outs)
+    in_columns = {
+        word: name.table
+        for kind, names in zip(manifest.edge_types, manifest.relation_names, strict=True)
+        for name in names * bool(kind.columns.relations)
+        for word in {name.relation, str(name)} - {"default", *(each.name for each in manifest.edge_types)}
+    }
+    for name in (name for name in fan_outs if name in in_columns):
+        raise InputError(
+            f"{key}: {name!r} is in the relation column of {in_columns[name]!r}, whose relations share one fan-out. "
+            f"Name {in_columns[name]!r} instead, or build the store with graph.relations: types"
+        )
     by_type = [fan_outs["default"]] * len(manifest.edge_types)
     named = [
         (find_edge_types(name, manifest.edge_names, key), fan_outs[name]) for name in fan_outs if name != "default"

@@ -96,10 +96,7 @@ class LabelTables(_Found):
         `notes` gets what the user should be told about how the tables were read.
         """
         graph, build_config, spec = self._graph, self._build_config, self._build_config.task.labels
-        session, split = (
-            TableSession(steps, graph.ignores, notes),
-            build_config.split,
-        )
+        session, split = TableSession(steps, graph.ignores, notes), build_config.split
         blocks = nodes.ids or [
             Block(partial(_numbers, *span), span[1] - span[0]) for span in spans(nodes.count, chunks.nodes_per_task())
         ]

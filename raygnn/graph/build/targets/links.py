@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -66,6 +67,7 @@ class LinkSplit:
         self._mirrors = list(map(finder.of, own))
         self._edges = _with_mirrors(replace(targets.edges, symmetric=symmetric), relations, self._mirrors)
         self._note_mirrors()
+        self._check_keys_fit()
 
         families = self._families()
         groups = by_key(steps, _MERGING, self._keyed(table, families, np.array(symmetric)), _find_repeats)
@@ -136,6 +138,17 @@ class LinkSplit:
             self._graph.notes.append(
                 f"Held-out links are taken out of {listing(sorted(map(str, names)), 5)} too, which hold the same pairs."
             )
+
+    def _check_keys_fit(self) -> None:
+        """Refuse a relation column whose edges the sampler could not hide, since their keys would pass 63 bits."""
+        counts, relations = {each.name: each.count for each in self._graph.nodes}, self._rows.relations
+        for at in relations.by_type([*self._rows.predicted, *chain(*self._mirrors)]):
+            name, values = relations.edge_sets[at].name, len(relations.edge_sets[at].columns.relations)
+            if counts[name.source] * counts[name.target] * values >= 2**62:
+                raise InputError(
+                    f"graph.relations: the sources, targets and relations of {name.relation} allow over 2^62 links, "
+                    "which is too many to tell apart. Merge some relations, or predict one with graph.relations: types"
+                )
 
     def _families(self) -> np.ndarray:
         """Return a group number for each relation. Relations that mirror each other share one, and are split as one."""
