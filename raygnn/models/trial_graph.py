@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raygnn.graph.compiled import offsets
+from raygnn.graph.compiled import mixed, offsets
 from raygnn.models.batch import Batch, EdgeBatch, NodeBatch
 from raygnn.models.dims import ModelDims
 from raygnn.models.traits import Call
@@ -42,11 +42,6 @@ class TrialGraph:
             attr = self.random_values(len(targets), width)
             attr = attr.round() if call and call.integer_attr else attr
             self.edges.append((sources, targets, attr, self.random_values(len(targets))))
-        self.relations = [
-            np.random.default_rng(at).integers(count, size=len(edges[0])) if count else None
-            for at, (count, edges) in enumerate(zip(dims.edge_relations, self.edges, strict=True))
-        ]
-        """For each edge type with a relation column, each edge's value in it."""
 
     def random_values(self, *shape: int) -> np.ndarray:
         """Draw feature values. They are positive, so that a model may take their logarithm."""
@@ -81,6 +76,8 @@ class TrialGraph:
             index = np.zeros(self.counts[source], np.int64)
             index[n_ids[source]] = np.arange(len(n_ids[source]))
             degree = np.bincount(targets, minlength=self.counts[target])[n_ids[target]]
+            relations = self._dims.edge_relations[at]
+            relation = mixed(mixed(at, sources), targets).view(np.int64) % max(1, relations)
             edges.append(
                 EdgeBatch(
                     send(offsets(degree[: seeds[target]] * with_edges), torch.int32),
@@ -92,7 +89,7 @@ class TrialGraph:
                     send(attr[kept]) if attr.shape[1] else None,
                     send(weight[kept]) if self._dims.edge_weights[at] else None,
                     send(degree),
-                    relation=None if (own := self.relations[at]) is None else send(own[kept], torch.int64),
+                    relation=send(relation[kept], torch.int64) if relations else None,
                 )
             )
         return Batch(nodes, edges, None, 0, 0)

@@ -82,7 +82,7 @@ def test_a_copy_of_the_links_is_found_in_the_column_of_another_table(tmp_path):
 
 
 def test_a_relation_of_another_table_that_tells_the_label_is_refused(tmp_path):
-    rated = triples(nodes=300).drop_duplicates(["source", "target"])
+    rated = triples(nodes=300).drop_duplicates(["source", "target"]).query("source < target")
     other = rated.assign(kind=rated.grade.map("stars{}".format))
     tables = {"rates": {"path": rated, "label": "grade"}, "facts": {"path": other, "relation": "kind"}}
     with pytest.raises(InputError, match=r"follows from whether the same nodes have an edge of .*stars1"):

@@ -1,6 +1,6 @@
 """Sampling from an edge type with a relation column."""
 
-from collections import Counter
+from collections import defaultdict
 
 import numpy as np
 import pandas as pd
@@ -15,12 +15,14 @@ from tests.support.triples import both_stores, graph_of, triples
 
 
 def sampled(store, graph):
-    """Count the edges as (source, relation, target), by input ids."""
-    ids, found = store.input_id()[graph.nodes[0].n_id], Counter()
+    """Return the edges as (source, relation, target) by input ids, each with the time limits under which it is seen."""
+    ids, found = store.input_id()[graph.nodes[0].n_id], defaultdict(set)
+    before = np.zeros(len(ids)) if graph.nodes[0].before is None else graph.nodes[0].before
     for edges, names in zip(graph.edges, store.manifest.relation_names, strict=True):
         target = np.repeat(np.arange(len(edges.degree)), np.diff(edges.indptr))
         relation = np.zeros(len(target), int) if edges.relation is None else edges.relation
-        found.update(zip(ids[edges.source], (names[at].relation for at in relation), ids[target], strict=True))
+        for source, at, row in zip(edges.source, relation, target, strict=True):
+            found[ids[source], names[at].relation, ids[row]].add(before[row])
     return found
 
 
