@@ -116,8 +116,9 @@ class BaseTask(ABC):
 
     def baseline_files(self, manifest: Manifest) -> list[str]:
         """Return the store's files that `baseline` may read. From a bucket, the driver downloads them."""
-        names = [name for name in manifest.seed_files() if not name.startswith(f"{TARGETS}/other/")]
-        return [*names, KNOWN_LINKS] if self.targets.holds_out_edges else names
+        if self.targets.holds_out_edges:  # Links in no split are filtered too, when heads are ranked.
+            return [*manifest.seed_files(), KNOWN_LINKS]
+        return [name for name in manifest.seed_files() if not name.startswith(f"{TARGETS}/other/")]
 
     @abstractmethod
     def baseline(

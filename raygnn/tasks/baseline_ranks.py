@@ -46,8 +46,10 @@ def link_inputs(
         queries, ends = Queries(links.node, links.relation, links.time), np.column_stack([links.target, links.negative])
         found = scorer.scores(queries, np.arange(len(rows)).repeat(2), np.maximum(ends, 0).ravel())
         scores[rows] = np.where(ends < 0, -np.inf, found.reshape(ends.shape))
-    ranked = _ranked(scorer, metrics, LinkFilter(manifest, files, find_links), files, split) if metrics else {}
-    return {"scores": scores} | ranked
+    if metrics is None:
+        return {"scores": scores}
+    link_filter = LinkFilter(manifest, files, find_links, ranks_own=metrics.both)
+    return {"scores": scores} | _ranked(scorer, metrics, link_filter, files, split)
 
 
 def _ranked(

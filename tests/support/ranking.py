@@ -51,7 +51,8 @@ def ranking_metrics(
         return {each[2] for each in some if each[:2] == (node, relation) and time in (None, each[3])}
 
     def rivals(splits, node, relation, time, heads=False):
-        known = ends(splits, node, relation, time if repeats else None, heads) | ({node} if len(nodes) == 1 else set())
+        known = ends(splits, node, relation, time if repeats else None, heads)
+        known |= {node} if len(nodes) == 1 and not both else set()
         return [
             score_at(time, node, relation, other, heads) for other in nodes[0 if heads else -1] if other not in known
         ]

@@ -46,16 +46,25 @@ class Filtered(NamedTuple):
 
 
 class LinkFilter:
-    """Finds the known links from a source, or to a target. A node is never ranked for itself.
+    """Finds the known links from a source, or to a target. A node is not ranked for itself, unless `ranks_own`.
 
     Where links recur, a known target is still a possible one, so only the links of the query's own time are left out.
     The store lists links by source only. Those to a split's targets are collected from the seeds on first use.
     """
 
     def __init__(
-        self, manifest: Manifest, files: LocalArrays, find_links: FindLinks, offered: Sequence[str] = ()
+        self,
+        manifest: Manifest,
+        files: LocalArrays,
+        find_links: FindLinks,
+        offered: Sequence[str] = (),
+        *,
+        ranks_own: bool = False,
     ) -> None:
-        """`offered` names the held-out splits whose links may be recommended."""
+        """`offered` names the held-out splits whose links may be recommended.
+
+        With `ranks_own`, a query's own node is a candidate like any other, as in papers on knowledge graphs.
+        """
         targets, edges = manifest.targets, manifest.targets.edges
         assert edges is not None
         self._files, self._find_links, self._symmetric = files, find_links, np.array(edges.symmetric)
@@ -63,7 +72,8 @@ class LinkFilter:
             PairCoding(edges.relation_count, manifest.node_types[each].count)
             for each in (edges.target_type, targets.node_type)
         )
-        self._is_loop, self._offered, self._repeats = targets.node_type == edges.target_type, offered, edges.repeats
+        self._leaves_own_out = targets.node_type == edges.target_type and not ranks_own
+        self._offered, self._repeats = offered, edges.repeats
         self._to_targets: tuple[str, np.ndarray] | None = None
 
     def of(self, split: str, queries: Queries) -> Filtered:
@@ -102,7 +112,7 @@ class LinkFilter:
         return query[is_first], pairs[is_first], known.keys[is_first] & 1 == 1
 
     def _with_loops(self, queries: Queries, found: Filtered) -> Filtered:
-        if not self._is_loop:
+        if not self._leaves_own_out:
             return found
         others, count = found.node != queries.node[found.query], len(queries.node)
         own = np.arange(count), queries.node, np.zeros(count, bool)

@@ -129,8 +129,10 @@ class Evaluation:
 
     @cached_property
     def _filter(self) -> LinkFilter:
-        context, setup = self._context, self._setup
-        return LinkFilter(setup.manifest, context.resources.targets, context.view.known_links, setup.schedule.offered)
+        context, setup, objective = self._context, self._setup, self._setup.objective
+        ranks_own = not objective.top_k and objective.ranking is not None and objective.ranking.both
+        files, find_links = context.resources.targets, context.view.known_links
+        return LinkFilter(setup.manifest, files, find_links, setup.schedule.offered, ranks_own=ranks_own)
 
     @cached_property
     def _no_queries(self) -> Tensor:
