@@ -66,11 +66,11 @@ class ModelTrials:
 
     def _with_needed_steps(self, request: TrialRequest) -> TrialRequest:
         training = self._spec.training
+        assert request.training and request.evaluation
         if training.is_full_graph:
-            return replace(request, training=None, evaluation=None)
+            return replace(request, training=None, evaluation=None, hops=len(request.training.edges))
         if not training.epochs:
             return replace(request, training=None)
-        assert request.training and request.evaluation
         return request if request.evaluation.times(request.training) > _SIMILAR else replace(request, evaluation=None)
 
 

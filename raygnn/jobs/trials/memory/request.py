@@ -68,6 +68,8 @@ class TrialRequest:
     """None for a graph that has no store, whose task is then left out."""
     weighted_degrees: bool = False
     embeddings: bool = False
+    hops: int = 1
+    """How many hops the model reads, if there is no shard to tell."""
 
 
 def run_apart(request: TrialRequest, timeout_s: float) -> ModelTrial:

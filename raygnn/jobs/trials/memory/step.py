@@ -78,7 +78,7 @@ class _Trial:
             self._network = network = build_network(request.model_config, request.dims, 0).cpu()
         if not request.on_gpus:
             network.compile_kernels()
-        hops = len((request.training or request.evaluation or ShardShape([0, 0], [0])).edges)
+        hops = len(shard.edges) if (shard := request.training or request.evaluation) else request.hops
         with torch.no_grad():  # This initialises lazy parameters.
             widths = [out.shape[1] for out in network.eval()(network.trial_graph(_CPU).whole(hops)).values()]
         self._width, self._forward = network.hidden_width(_CPU), cast(Callable[[Batch], Encoded], network)

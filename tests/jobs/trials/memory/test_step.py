@@ -151,3 +151,8 @@ def test_a_trial_in_its_own_process_finds_the_same(stores):
     assert apart.weights == here.weights and apart.training.growing == pytest.approx(here.training.growing, rel=0.02)
     with pytest.raises(TrialFailed, match="took more than"):
         run_apart(request, 0.01)
+
+
+def test_a_large_model_on_the_whole_graph_is_tried_with_all_its_layers(stores):
+    found = plan(stores[0], {"hidden": 2000, "layers": 3}, training={"mode": "full_graph"})
+    assert "only estimated" not in str(found)
