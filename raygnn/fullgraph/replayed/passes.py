@@ -31,13 +31,21 @@ class ReplayedPass:
     """
 
     def __init__(
-        self, replay: Replay, dims: ModelDims, view: GraphView, load: Load, ring: Ring, workspace: Workspace
+        self,
+        replay: Replay,
+        dims: ModelDims,
+        view: GraphView,
+        load: Load,
+        ring: Ring,
+        workspace: Workspace,
+        copies: int,
     ) -> None:
+        """`copies` says how many times the memory of a usual layer the model's layers take."""
         self._replay, self._view, self._load, self._ring, self._workspace = replay, view, load, ring, workspace
         self._bounds = [split_by_speed(each.offsets, [1.0] * ring.size) for each in view.manifest.node_types]
         self._subgraph_sampler, self._tables = SubgraphSampler(view), dict[Table, SharedRows]()
         written = (table.width for stage in replay.stages for table in stage.writes)
-        self._row_bytes = 4 * _COPIES * max(*dims.widths, *dims.edge_features, *written) + 64
+        self._row_bytes = 4 * _COPIES * copies * max(*dims.widths, *dims.edge_features, *written) + 64
 
     @torch.no_grad()
     def outputs(self) -> dict[int, SharedRows]:

@@ -73,6 +73,8 @@ def _difference_in_sampling(setup: TrainerSetup) -> str | None:
     name = setup.model_config.built_in
     if any(columns.relations for columns in cut) and _may_add_up_relations(setup.model_config):
         return f"{name or 'the model'} would meet more relations among all of a node's neighbours than in a sample"
+    if _attends_across_cut_types(setup):
+        return f"{name} attends to all edge types at once, and a sample has them in other proportions than the graph"
     if built_in is not None and built_in.grows_with_neighbours and cut:
         return f"{name}'s outputs would be larger with all neighbours than in training"
     if built_in is not None and built_in.attends_to_self_loop and _loops_matter(setup):
@@ -85,6 +87,17 @@ def _may_add_up_relations(config: ModelConfig) -> bool:
         return config.call is not None and "edge_type" in config.call.parts
     convolution = model_named(config.built_in).heterogeneous
     return convolution is not None and convolution.adds_up_relations
+
+
+def _attends_across_cut_types(setup: TrainerSetup) -> bool:
+    """Tell whether a built-in model has one softmax over several edge types, of which a fan-out limits some."""
+    name, targets = setup.model_config.built_in, [kind.target_type for kind in setup.manifest.edge_types]
+    convolution = model_named(name).heterogeneous if name else None
+    if convolution is None or not convolution.attends_across_types:
+        return False
+    return any(
+        targets.count(each) > 1 and hops.max() >= 0 for each, hops in zip(targets, _fan_outs(setup).T, strict=True)
+    )
 
 
 def _difference_in_model(job: Job, setup: TrainerSetup) -> str | None:

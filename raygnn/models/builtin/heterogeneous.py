@@ -53,6 +53,10 @@ class HeteroConvolution:
     """Whether `sampled_messages` needs the targets' inputs."""
     adds_up_relations = True
     """Whether a relation column adds a term for each relation that a node has, and so more for more neighbours."""
+    attends_across_types = False
+    """Whether one softmax spans a node's edges of all types, so that a type counts by its share of the sample."""
+    row_copies = 1
+    """How many times the memory of a usual layer its plain `forward` takes, for each node and edge."""
 
     def build_roots(self, shape: HeteroShape) -> list[nn.Module]:
         from torch import nn

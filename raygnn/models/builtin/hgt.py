@@ -24,6 +24,8 @@ class HeteroHgt(HeteroConvolution):
     """
 
     needs_equal_widths = True
+    attends_across_types = True
+    row_copies = 4
 
     def build_roots(self, shape: HeteroShape) -> list[nn.Module]:
         return []

@@ -50,6 +50,8 @@ class ReplayedSteps(PassSteps):
     def __init__(self, network: Network, task: TaskHead, setup: TrainerSetup, device: torch.device) -> None:
         super().__init__(network.module, task, setup, device)
         user_network = network if isinstance(network, UserNetwork) else UserNetwork(network.module, network.dims)
+        is_typed = isinstance(network, HeterogeneousNetwork)
+        self._copies: int = network.module.layers[0].convolution.row_copies if is_typed else 1
         self._replay = functools.cache(
             lambda: Replay(user_network, device, checked=user_network is network, embeddings=setup.embeddings)
         )
@@ -79,4 +81,5 @@ class ReplayedSteps(PassSteps):
             )[0]
 
         self._module.eval()
-        self._rows = ReplayedPass(self._replay(), self._setup.dims, view, load, self._group, workspace).outputs()
+        run = ReplayedPass(self._replay(), self._setup.dims, view, load, self._group, workspace, self._copies)
+        self._rows = run.outputs()

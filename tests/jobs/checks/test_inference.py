@@ -13,6 +13,7 @@ import raygnn
 from raygnn.jobs.checks.inference import ends_layerwise
 from raygnn.jobs.job import read_job
 from tests.support.scored import LOCAL, Own, own, random_job
+from tests.support.shops import shop
 
 
 def reason_to_sample(job, overrides=None):
@@ -54,6 +55,13 @@ ALL = {"training.num_neighbors": [-1, -1]}
 def test_auto_goes_layer_by_layer_only_where_that_is_what_training_saw(tmp_path, model, sampler, overrides, reason):
     job, _ = random_job(tmp_path, model=model, sampler=sampler)
     assert re.search(reason, reason_to_sample(job, overrides))
+
+
+def test_hgt_samples_where_fan_outs_change_the_shares_of_its_edge_types(tmp_path):
+    job = {"model": "hgt", "task": {"name": "node_classification", "target": "item"}, "resources": LOCAL}
+    assert "all edge types at once" in reason_to_sample(job | {"graph": shop()})
+    assert not reason_to_sample(job | {"graph": shop()}, ALL)
+    assert not reason_to_sample(random_job(tmp_path, model="hgt", sampler="uniform")[0])
 
 
 def test_weighted_sampling_is_scored_as_it_was_validated_and_predict_keeps_the_method(tmp_path):

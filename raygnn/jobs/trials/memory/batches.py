@@ -18,9 +18,12 @@ from raygnn.planning.memory.workload import TypedShape
 class SmallShard:
     """A shard of `scale` times the size of `shape`. Kernels that choose by the ratios of sizes choose as for that."""
 
-    def __init__(self, request: TrialRequest, shape: TypedShape, scale: float, *, in_place: bool) -> None:
-        """With `in_place`, dense features are given by their addresses."""
-        self._request, self._shape, self._scale, self._in_place = request, shape, scale, in_place
+    def __init__(
+        self, request: TrialRequest, shape: TypedShape, scale: float, *, in_place: bool, degrees: bool
+    ) -> None:
+        """With `in_place`, dense features are given by their addresses. With `degrees`, edges have `plain_degree`."""
+        self._request, self._shape, self._scale = request, shape, scale
+        self._in_place, self._has_degrees = in_place, degrees
         self._random = np.random.default_rng(0)
         self._hop_ends = [list(accumulate(self._by_hop(each))) for each in shape.nodes]
 
@@ -86,7 +89,7 @@ class SmallShard:
             target_type,
             self._values(count, width, as_integers=call is not None and call.integer_attr) if width else None,
             self._values(count) if dims.edge_weights[edge_type] else None,
-            self._degrees(target_ends[-1]) if dims.is_homogeneous else None,
+            self._degrees(target_ends[-1]) if self._has_degrees else None,
             relation=self._indices(relations, count) if (relations := dims.edge_relations[edge_type]) else None,
         )
 

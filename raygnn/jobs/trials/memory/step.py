@@ -114,9 +114,10 @@ class _Trial:
             # In training mode its `forward` may log or count steps, and here it has little to drop out.
             self._network.module.training, self._forward = False, self._network.untrimmed
         step = self._learn if learns else self._evaluate
+        in_place, degrees = self._in_place, self._network.needs_degrees
 
         def batch(scale: float) -> Batch:
-            return SmallShard(self._request, typed, scale, in_place=self._in_place).batch(learns=learns)
+            return SmallShard(self._request, typed, scale, in_place=in_place, degrees=degrees).batch(learns=learns)
 
         def record(scale: float) -> Allocations:
             return Allocations.of(partial(step, batch(scale)), scale)

@@ -31,6 +31,8 @@ MODELS = {
     "gatv2": {"name": "gatv2", "hidden": 64},
     "gcn": {"name": "gcn", "hidden": 64},
     "rgcn": {"name": "rgcn", "hidden": 64},
+    "hgt": {"name": "hgt", "hidden": 64, "heads": 2, "norm": "layer"},
+    "deep": {"name": "sage", "hidden": 64, "norm": "layer", "residual": True},
     "imported": {"import": "torch_geometric.nn:GAT", "args": {"hidden_channels": 64, "num_layers": 2}},
     "imported rgcn": {"import": "tests.benchmarks.large_models:Relational", "args": {"relations": RELATIONS}},
 }
@@ -64,7 +66,7 @@ def trainer_bytes(found):
 @pytest.mark.parametrize("name", slow_but(list(MODELS), "gat", "imported rgcn"))
 def test_small_made_up_shards_predict_a_real_one(stores, monkeypatch, name):
     monkeypatch.setattr("raygnn.models.cpu.threads._ROWS_FOR_A_THREAD", 32)  # These shards are small.
-    store = stores["rgcn" in name]
+    store = stores["rgcn" in name or name == "hgt"]
     request, setup = request_for(store, MODELS[name])
     trial = step._Trial(request)
     network = trial._network.train()
