@@ -15,8 +15,6 @@ from raygnn.tasks.base import Baseline
 from raygnn.tasks.baseline_ranks import link_inputs
 from raygnn.tasks.ranks import RankingMetrics
 
-MOST_LINKS = 2**24
-"""The longest history that the driver is to hold."""
 _AT_ONCE = 2**18  # links
 
 
