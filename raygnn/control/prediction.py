@@ -88,8 +88,11 @@ class PredictingController(Controller):
             return State.DISBANDING
         self._report_usage("prediction")
         self._folder.confirm()
-        generation.wait([pool.store(store).call(Store.finish_predictions)], "write the predictions", slow)
-        return State.FINISHED
+        while True:
+            (rows,) = generation.wait([pool.store(store).call(Store.finish_predictions)], "write the predictions", slow)
+            if rows is None:
+                return State.FINISHED
+            self._events.notify("stage", doing="writing the results", rows=rows)
 
     def _report_usage(self, doing: str) -> None:
         usage = self.generation.ask_all(Trainer.usage)

@@ -58,8 +58,8 @@ class Store(Protocol):
 
     def add_scores(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None: ...
 
-    def finish_predictions(self) -> None:
-        """Write the predictions out. Calling this again, as the driver may after a fault, does nothing."""
+    def finish_predictions(self) -> int | None:
+        """Write the predictions out for a few seconds. Return the rows written so far, or None once all is done."""
 
 
 class Partition(Protocol):

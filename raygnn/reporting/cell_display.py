@@ -28,6 +28,7 @@ class CellDisplay(Display):
 
     def __exit__(self, *error: object) -> None:
         """Remove the bar. After a success remove the curves too, since the returned `Run` shows them."""
+        super().__exit__(*error)
         self._progress = None
         if error[0] is None:
             self._kept = {"step": [], "epoch": []}
@@ -64,4 +65,4 @@ class CellDisplay(Display):
         log, status = "\n".join(self._lines), SEPARATOR.join(self._status.details(self._now()))
         html = render("progress.html", log=log, progress=self._progress, status=status, curves=charts)
         self._handle.update(HTML(html))
-        self._drawn_at = time.monotonic()
+        self._drawn_at, self._shown_at = time.monotonic(), self._now()

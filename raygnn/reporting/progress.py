@@ -4,6 +4,7 @@ import math
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Self, cast
@@ -19,7 +20,7 @@ from raygnn.telemetry.events import Event
 _LEAST_STATUS_S, _MOST_STATUS_S = 10, 60  # between two status lines, in a young run and in an old one
 _NEWS_SHARE = 0.2  # When something goes wrong or comes right, a line may follow after this share of that time.
 _NAME_AGAIN_S = 600
-_CHECK_S = 1
+_CHECK_S, _MOST_SILENT_S = 1, 30
 _EPOCH_LINES, _QUIET_S = 20, 7.5
 _REDRAW_S = 0.25
 
@@ -37,13 +38,19 @@ class _BreakpointHook:
         return self.replaced
 
 
+def _is_debugging() -> bool:
+    """Tell whether some thread waits at a debugger's prompt, which a line would be printed over."""
+    frames = (frame for top in sys._current_frames().values() for frame, _ in traceback.walk_stack(top))
+    return any(frame.f_code.co_qualname == "Pdb.interaction" for frame in frames)
+
+
 class Display:
     """Prints a run's progress. Pass `show` to an `EventLog` as its listener."""
 
     def __init__(self, now: Callable[[], float] = time.monotonic) -> None:
         self._bar: Progress | None = None
         self._now, self._is_log = now, not sys.stdout.isatty()
-        self._began = self._last_status_at = self._last_epoch_at = now()
+        self._began = self._shown_at = self._last_status_at = self._last_epoch_at = now()
         self._status, self._troubles, self._has_told_speed = RunStatus(now()), set[str](), False
         self._named_at: dict[object, float] = {}  # when each straggler was last explained
         self._lock, self._ended = threading.RLock(), threading.Event()
@@ -52,9 +59,8 @@ class Display:
         self._scoring: Event = {}
 
     def __enter__(self) -> Self:
-        """A log gets its status lines from a thread too, so that they go on while the run sends no events."""
-        if self._is_log:
-            threading.Thread(target=self._keep_checking, name="raygnn-status", daemon=True).start()
+        """Status lines come from a thread too, so that they go on while the run sends no events."""
+        threading.Thread(target=self._keep_checking, name="raygnn-status", daemon=True).start()
         return self
 
     def __exit__(self, *error: object) -> None:
@@ -89,8 +95,12 @@ class Display:
 
     @property
     def _wants_periodic_lines(self) -> bool:
-        """A terminal has the bar, until a debugger takes it away."""
-        return self._is_log or (self._bar is None and self._steps > 0)
+        """A terminal has the bar, until a debugger takes it away or it stands still."""
+        return self._is_log or (self._bar is None and self._steps > 0) or self._is_silent
+
+    @property
+    def _is_silent(self) -> bool:
+        return self._now() - self._shown_at > _MOST_SILENT_S
 
     def _show_status(self, line: str) -> None:
         self._print(line)
@@ -98,7 +108,8 @@ class Display:
     def _keep_checking(self) -> None:
         while not self._ended.wait(_CHECK_S):
             with suppress(OSError):  # The log's disk may be full.
-                self.check()
+                if self._is_log or (self._is_silent and not _is_debugging()):
+                    self.check()
 
     def _show(self, event: Event) -> None:
         match event["event"]:
@@ -165,12 +176,14 @@ class Display:
 
     def _advance(self, doing: str, step: int, steps: int) -> None:
         if self._bar is not None:
+            self._shown_at = self._now()
             self._bar.update(self._task, description=doing, completed=step, total=steps)
             if self._now() - self._drawn_at > _REDRAW_S:
                 self._bar.refresh()
                 self._drawn_at = self._now()
 
     def _print(self, text: str) -> None:
+        self._shown_at = self._now()
         if self._bar is None:
             print(f"{stamped(text) if self._is_log else text}\n", end="", flush=True)
         else:

@@ -64,7 +64,7 @@ def test_writing_predictions_takes_under_two_bytes_for_each_seed(store, tmp_path
         writer = PredictionWriter(store.path, store.manifest, "node_classification", tmp_path / "scores")
         for first in range(0, rows, 500):
             writer.add("test", first + np.arange(500), np.ones((500, 2), np.float32))
-        writer.finish()
+        list(writer.finish())
 
     write()
     assert peak_of(write) < 2 * NODES

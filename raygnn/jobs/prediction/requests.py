@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from raygnn.sources.listed_pairs import Pairs
 
 MOST_TOP_K = 10_000
+_MOST_LINKS_IN_STEP = 2**19
 
 
 @dataclass(frozen=True)
@@ -99,4 +100,9 @@ class Request:
             return lambda schedule: schedule.limited_to(rows)
         else:
             return lambda schedule: schedule
-        return lambda schedule: replace(schedule.with_seeds(asked), offered=offered)
+
+        def narrow(schedule: Schedule) -> Schedule:
+            most = _MOST_LINKS_IN_STEP // self.top_k(manifest) if self.k else schedule.batch_size
+            return replace(schedule.with_seeds(asked), offered=offered, batch_size=min(schedule.batch_size, most))
+
+        return narrow

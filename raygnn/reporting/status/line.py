@@ -18,7 +18,7 @@ class RunStatus:
         self.recent = RecentSteps()
         self._stage, self._advanced_at = "preparing", now
         self._waiting: tuple[str, float] | None = None  # for what, and since when
-        self._epochs = self._steps = self._step = self._epochs_done = 0
+        self._epochs = self._steps = self._step = self._epochs_done = self._rows = 0
         self._loss: float | None = None
         self._val_s: float | None = None
         self._predicted: tuple[int, int] | None = None  # how many batches, and of how many
@@ -71,6 +71,10 @@ class RunStatus:
             case "epoch":
                 self._epochs_done, self._val_s = event["epoch"], event["val_s"]
                 self._advance("training", now)
+            case "stage":
+                if event["doing"] != self._stage:
+                    self._advance(event["doing"], now)
+                self._rows = event.get("rows", 0)
             case "trained":
                 self._predicting_from, self._predicted = (0, now), None
                 self._advance("predicting", now)
@@ -107,7 +111,7 @@ class RunStatus:
         return f"{name} on node {plan['name']}" if plan else name
 
     def _advance(self, stage: str, now: float) -> None:
-        self._stage, self._advanced_at, self._waiting = stage, now, None
+        self._stage, self._advanced_at, self._waiting, self._rows = stage, now, None, 0
 
     @property
     def _steps_in_epoch(self) -> int:
@@ -129,7 +133,7 @@ class RunStatus:
         if self._stage == "predicting" and self._predicted:
             return "predicting, batch {}/{}".format(*self._predicted)
         if self._stage != "training":
-            return self._stage
+            return self._stage + f", {self._rows:,} rows" * bool(self._rows)
         return f"epoch {min(self._epochs, self._epochs_done + 1)}/{self._epochs}, step {self._step}/{self._steps}"
 
     def _speed(self, now: float) -> list[str]:

@@ -14,15 +14,26 @@ from raygnn.spec.units import MB
 from raygnn.storage.npy import in_blocks, take_in_windows
 
 _CHUNK_BYTES, _CHUNKS_PER_FILE = 8 * MB, 64
+ToTable = Callable[[np.ndarray, np.ndarray], pa.Table]
+"""Converts some tags and their values to a table."""
+
+
+def chunk_rows(values: np.ndarray) -> int:
+    """Return how many rows like these are converted and written at once."""
+    return int(max(1, _CHUNK_BYTES // (64 + values.itemsize * values.shape[1])))
+
+
+def part_name(number: int) -> str:
+    return f"part-{number:05}.parquet"
 
 
 class Spool:
     """Appends rows to temporary files. To write them in order, it takes about half a byte of memory for each."""
 
-    def __init__(self, count: int, folder: Path, closing: ExitStack) -> None:
+    def __init__(self, count: int, table: ToTable, folder: Path, closing: ExitStack) -> None:
         """The rows' numbers are below `count`."""
         self._files = [closing.enter_context(tempfile.TemporaryFile(dir=folder)) for _ in range(3)]  # noqa: SIM115
-        self._count, self._filled, self._none = count, 0, np.empty((0, 0))
+        self._count, self._table, self._filled, self._none = count, table, 0, np.empty((0, 0))
 
     def add(self, rows: np.ndarray, tags: np.ndarray, values: np.ndarray) -> None:
         """Store some rows, each with an integer tag. If a row is added again, as after a failure, the last counts."""
@@ -30,8 +41,8 @@ class Spool:
             file.write(np.ascontiguousarray(array).data)
         self._filled, self._none = self._filled + len(rows), values[:0].copy()
 
-    def write(self, folder: Path, table: Callable[[np.ndarray, np.ndarray], pa.Table]) -> None:
-        """Write the rows in order as Parquet files. `table` converts some tags and their values to a table."""
+    def write(self, folder: Path) -> Iterator[int]:
+        """Write the rows in order as Parquet files, and yield the number of rows of each chunk that is written."""
         if not self._filled:
             return
         for file in self._files:
@@ -39,13 +50,14 @@ class Spool:
         folder.mkdir(parents=True, exist_ok=True)
         rows, tags = (np.memmap(file, np.int64, "r") for file in self._files[:2])
         values = np.memmap(self._files[2], self._none.dtype, "r", shape=(self._filled, self._none.shape[1]))
-        step = max(1, _CHUNK_BYTES // (64 + self._none.itemsize * self._none.shape[1]))
+        step, table = chunk_rows(self._none), self._table
         chunks, schema = self._chunks(rows, step), table(np.empty(0, np.int64), self._none).schema
         for number in range(-(-self._count // (step * _CHUNKS_PER_FILE))):
-            with pq.ParquetWriter(folder / f"part-{number:05}.parquet", schema) as writer:
+            with pq.ParquetWriter(folder / part_name(number), schema) as writer:
                 for _, places in zip(range(_CHUNKS_PER_FILE), chunks, strict=False):
                     if len(places):
                         writer.write_table(table(take_in_windows(tags, places), take_in_windows(values, places)))
+                        yield len(places)
 
     def _chunks(self, rows: np.ndarray, step: int) -> Iterator[np.ndarray]:
         """Yield, for each `step` row numbers in turn, where those that were added lie in the files."""

@@ -1,7 +1,7 @@
 """Collects the scores that trainers send, and writes them under the user's ids and in the order of the input."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 
@@ -15,7 +15,8 @@ from raygnn.graph.format.user_ids import UserIds
 from raygnn.runs.predictions.columns import PredictionColumns, vectors
 from raygnn.runs.predictions.destination import EMBEDDINGS, type_folder
 from raygnn.runs.predictions.reader import CLASSES_KEY, POSITIVE_KEY
-from raygnn.runs.predictions.spool import Spool
+from raygnn.runs.predictions.spool import Spool, part_name
+from raygnn.runs.predictions.stream import Stream
 from raygnn.sampling.schedule.steps import node_type_of
 from raygnn.storage.atomic import draft_in
 from raygnn.storage.folders import LocalFolder, Location
@@ -25,7 +26,10 @@ from raygnn.tasks.registry import task_for
 
 
 class PredictionWriter:
-    """Collects scores and embeddings in temporary files, and writes them as Parquet when `finish` is called."""
+    """Collects scores and embeddings in temporary files, and writes them as Parquet in `finish`.
+
+    The top k links come in order, so they are written as they come.
+    """
 
     def __init__(
         self,
@@ -47,8 +51,12 @@ class PredictionWriter:
         self._drafts.mkdir(parents=True, exist_ok=True)
         self._ids = {each: UserIds(self._files, manifest, each) for each in manifest.targets.node_types}
         count = sum(map(manifest.targets.size, SPLITS)) if asked is None else len(asked["node"])
-        self._scores, self._embeddings = Spool(count, self._drafts, self._closing), dict[int, Spool]()
-        self._task = task_for(task, manifest.targets)
+        self._task, self._embeddings = task_for(task, manifest.targets), dict[int, Spool]()
+        self._scores: Spool | Stream
+        if asked is not None and "target" not in asked:
+            self._scores = Stream(self._table, self._drafts, self._closing)
+        else:
+            self._scores = Spool(count, self._table, self._drafts, self._closing)
 
     def add(self, split: str, rows: np.ndarray, scores: np.ndarray) -> None:
         """Take the scores of some rows of a split, or the embeddings of some nodes if `split` names a node type."""
@@ -57,22 +65,27 @@ class PredictionWriter:
             self._scores.add(in_input, rows.astype(np.int64) * len(SPLITS) + SPLITS.index(split), scores)
             return
         if node_type not in self._embeddings:
-            self._embeddings[node_type] = Spool(self._manifest.node_types[node_type].count, self._drafts, self._closing)
+            count, table = self._manifest.node_types[node_type].count, partial(self._embedding_table, node_type)
+            self._embeddings[node_type] = Spool(count, table, self._drafts, self._closing)
         self._embeddings[node_type].add(rows, rows, scores)
 
-    def finish(self) -> None:
-        """Write all files as a draft, check that the store has not changed, and move them to the output folder."""
+    def finish(self) -> Iterator[int]:
+        """Write all files as a draft, check that the store has not changed, and move them to the output folder.
+
+        After each piece of that work, yield the number of rows that it wrote.
+        """
         with draft_in(self._drafts) as draft:
-            self._scores.write(draft, self._table)
+            yield from self._scores.write(draft)
             if not any(draft.glob("*.parquet")):
                 nothing = self._table(np.empty(0, np.int64), np.empty((0, self._task.score_width), np.float32))
-                pq.write_table(nothing, draft / "part-00000.parquet")
+                pq.write_table(nothing, draft / part_name(0))
             for node_type, spool in self._embeddings.items():
                 folder = draft / EMBEDDINGS / type_folder(self._manifest.node_types[node_type].name)
-                spool.write(folder, partial(self._embedding_table, node_type))
+                yield from spool.write(folder)
             confirm_unchanged(self._store, self._manifest)
             for name in sorted(LocalFolder(draft).sizes()):
                 self._folder.take(name, draft / name)
+                yield 0
         self._closing.close()
 
     def _array(self, split: str, name: str) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The store worker, and the function by which other workers get the store's files onto their node."""
 
+import time
 from collections import deque
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from raygnn.runs.predictions.writer import PredictionWriter
 
 BLOCK_BYTES, BLOCKS_IN_FLIGHT = 4 * MB, 3
+_WRITING_S = 2.0  # How long one call writes predictions for.
 LocalFiles = tuple[LocalArrays, LocalCopy | None]
 """Files that can be mapped on this node, and the copy, if there is one, that must be kept alive for that."""
 
@@ -32,7 +34,9 @@ class StoreWorker(Worker, Store):
     """Runs on the driver's node. It sends the store's files to other nodes, and writes the predictions."""
 
     def __init__(self, factory: StoreFactory, process: Process) -> None:
-        self._factory, self._finished = factory, False
+        self._factory, self._rows_written = factory, 0
+        self._finishing: Iterator[int] | None = None
+        self._failure: Exception | None = None
         self._writer: PredictionWriter | None = None
         if factory.output is not None:
             with process.importing():  # Now, while the trainers take longer anyway, and not while they wait.
@@ -62,15 +66,24 @@ class StoreWorker(Worker, Store):
         with self._writing():
             self._writer.add(split, rows, scores)
 
-    def finish_predictions(self) -> None:
+    def finish_predictions(self) -> int | None:
         assert self._writer is not None
-        if not self._finished:
+        self._finishing, until = self._finishing or self._writer.finish(), time.monotonic() + _WRITING_S
+        if self._failure is not None:  # The driver may not have waited for the call that raised it.
+            raise self._failure
+        try:
             with self._writing():
-                self._writer.finish()
-            self._finished = True
+                for rows in self._finishing:
+                    self._rows_written += rows
+                    if time.monotonic() > until:
+                        return self._rows_written
+        except Exception as error:
+            self._failure = error
+            raise
+        return None
 
     def close(self) -> None:
-        self._writer = None
+        self._writer = self._finishing = None
 
     def _writing(self) -> AbstractContextManager[None]:
         return giving_up("Could not write the predictions")

@@ -257,7 +257,7 @@ def test_predictions_come_out_in_the_order_of_the_input(place, tmp_path, monkeyp
         for rows in np.array_split(random.permutation(len(nodes)), 3):
             writer.add(split, rows, scores[nodes[rows]])
     assert (output / "predictions").visible_names() == []
-    writer.finish()
+    list(writer.finish())
     saved = raygnn.load_run(output.location).predictions
     assert (saved.classes, len(saved)) == ([0, 1, 2], len(split_of))
     assert saved.to_arrow().to_pylist() == [
