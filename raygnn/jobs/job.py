@@ -273,7 +273,7 @@ class Job:
         loss, optimizer = (code.pickled_code if code else None for code in own)
         schedule = Schedule.of(spec, manifest, shards)
         setup = TrainerSetup.of(spec, manifest, schedule, self.model_config(manifest), loss, optimizer)
-        tried = self._tried_code(setup)
+        schedule, tried = replace(schedule, by_source=setup.objective.ranks), self._tried_code(setup)
         if spec.training.shard_by == "auto" and any(each.mixes_seeds for each in tried.values()):
             schedule = replace(schedule, mixes_shards=True)
         built_in, traits = setup.model_config.homogeneous, tried["model"]

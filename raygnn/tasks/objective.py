@@ -1,18 +1,17 @@
 """What the trainers are told about the task. It holds plain values, so the driver builds it without torch."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from raygnn.graph.format.manifest import Targets
 from raygnn.models.config import PickledCode
+from raygnn.sampling.schedule.steps import WhenToRank
 from raygnn.tasks.base import BaseTask, DecoderConfig
 from raygnn.tasks.ranks import RankingMetrics, is_ranking
 from raygnn.tasks.registry import task_for
 
 if TYPE_CHECKING:
     from raygnn.spec.task import Task
-
-WhenToRank = Literal["never", "at the end", "always"]
 
 
 @dataclass(frozen=True)

@@ -102,7 +102,9 @@ class Request:
             return lambda schedule: schedule
 
         def narrow(schedule: Schedule) -> Schedule:
-            most = _MOST_LINKS_IN_STEP // self.top_k(manifest) if self.k else schedule.batch_size
-            return replace(schedule.with_seeds(asked), offered=offered, batch_size=min(schedule.batch_size, most))
+            if not self.k:
+                return schedule.with_seeds(asked)
+            size = min(schedule.batch_size, _MOST_LINKS_IN_STEP // self.top_k(manifest))
+            return replace(schedule.with_seeds(asked), offered=offered, batch_size=size, by_source="always")
 
         return narrow

@@ -178,7 +178,7 @@ def measure_workload(
 
     files = in_place(store, manifest)
     view = WindowedView(files, manifest)
-    sampler = Sampler(view, files, schedule)
+    sampler = Sampler(view, files, replace(schedule, by_source="never"))  # Only a shuffled batch is like the others.
     foreign = [0.0]
 
     def largest(steps: Sequence[Step]) -> ShardShape:

@@ -12,7 +12,7 @@ from raygnn.graph.format.manifest import HARD_NEGATIVES, SPLITS, Manifest, globa
 from raygnn.graph.format.pairs import PairCoding
 from raygnn.sampling.kernels import derive_key, shuffled
 from raygnn.sampling.known_links import FindLinks
-from raygnn.sampling.schedule.simultaneous import SimultaneousLinks
+from raygnn.sampling.schedule.source_order import SourceOrder
 from raygnn.sampling.schedule.steps import Schedule, Step, node_split, node_type_of
 from raygnn.storage.local_copy import LocalArrays
 
@@ -86,6 +86,10 @@ class Seeds:
             for split in SPLITS
         }
         self._arrays |= {} if schedule.asked is None else {"other": dict(schedule.asked)}
+        ranked = ("val", "test") if schedule.by_source != "never" and schedule.only is None else ()
+        self._by_source = {
+            split: SourceOrder(self._arrays[split]["node"], self._arrays[split]["relation"]) for split in ranked
+        }
         if edges is not None:
             numbering = {each: self._files[global_id_file(each)] for each in self._targets.node_types}
             self._arrays |= {node_split(each): {"node": global_id} for each, global_id in numbering.items()}
@@ -104,12 +108,17 @@ class Seeds:
 
     def order(self, step: Step) -> np.ndarray:
         """Return the positions in their split of a step's seeds, as `nodes` and `take` accept them."""
-        first, size = step.index * self._schedule.batch_size, self._schedule.sizes[step.split]
-        places, key = np.arange(first, first + self._schedule.size(step)), order_key(self._schedule, step)
-        if node_type_of(step.split) is not None:
-            return places
-        places = shuffled(places, size, key)
-        return self._balanced(places, key) if step.learns and self._schedule.balance else places
+        schedule, key = self._schedule, order_key(self._schedule, step)
+        is_ranked = schedule.by_source == "always" or (schedule.by_source == "at the end" and step.is_final)
+        if node_type_of(step.split) is not None or (is_ranked and not step.learns):
+            return self.unshuffled(step)
+        places = shuffled(schedule.places(step), schedule.sizes[step.split], key)
+        return self._balanced(places, key) if step.learns and schedule.balance else places
+
+    def unshuffled(self, step: Step) -> np.ndarray:
+        """As `order`, but in the split's own order. Held-out links that are ranked come source by source."""
+        places, by_source = self._schedule.places(step), self._by_source.get(step.split)
+        return places if by_source is None else by_source.rows(places)
 
     def take(self, split: str, positions: np.ndarray) -> SeedRows:
         only = (self._schedule.only or {}).get(split)
@@ -150,44 +159,6 @@ class Seeds:
         if step.learns:
             return self._with_training_negatives(seeds, streams)
         return replace(seeds, negative=self._non_links(seeds, streams)) if step.split in ("val", "test") else seeds
-
-    def known_targets(self, source: np.ndarray, relation: np.ndarray, *, held_out: bool) -> list[np.ndarray]:
-        """Return the known links from the nodes in `source`, as two arrays: the index into `source`, and the target.
-
-        Unless `held_out` is true, the links of the schedule's `offered` splits are left out.
-        """
-        first = 2 * self._coding.key(source, 0, relation)
-        known = self._find_links(source, np.add.outer(first, [0, 2 * self._coding.targets]))
-        keys, owner = known.keys, np.repeat(np.arange(len(source)), known.counts)
-        counts_too = (keys % 2 == 0) | held_out | ~is_among(keys // 2, self._offered)
-        return [owner[counts_too], keys[counts_too] // 2 % self._coding.targets]
-
-    def simultaneous(
-        self, node: np.ndarray, relation: np.ndarray, time: np.ndarray, *, inverse: bool = False
-    ) -> list[np.ndarray]:
-        """Like `known_targets`, but return only the held-out links that each node has at exactly its `time`.
-
-        With `inverse` the nodes are targets, and the sources of their links are returned.
-        """
-        return self._simultaneous.find(node, relation, time, inverse=inverse)
-
-    @cached_property
-    def _simultaneous(self) -> SimultaneousLinks:
-        assert self._targets.edges is not None
-        return SimultaneousLinks([self._arrays["val"], self._arrays["test"]], self._targets.edges.symmetric)
-
-    @cached_property
-    def _offered(self) -> np.ndarray:
-        """The sorted `PairCoding` keys of the links in the schedule's `offered` splits."""
-        assert self._targets.edges is not None
-        keys = [np.empty(0, np.int64)]
-        for links in (self._arrays[split] for split in self._schedule.offered):
-            source, target, relation = links["node"], links["target"], links["relation"]
-            back = np.array(self._targets.edges.symmetric)[relation]
-            keys += [self._coding.key(source, target, relation), self._coding.key(target, source, relation)[back]]
-        joined = np.concatenate(keys)
-        joined.sort()
-        return joined
 
     def _with_training_negatives(self, seeds: SeedRows, streams: np.ndarray) -> SeedRows:
         """Add uniform, hard and in-shard negatives, and flip about half of the links of symmetric relations.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-_WINDOW = 2**20  # Links move only within a window of this many, which bounds the memory.
+_WINDOW = 2**18  # Links move only within a window of this many, which bounds the memory.
 
 
 class SourceOrder:

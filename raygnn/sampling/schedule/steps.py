@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import chain, islice
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 FanOut = int | list[int]
 """The number of neighbours to sample in one hop: one number for all edge types, or a list with one for each."""
+WhenToRank = Literal["never", "at the end", "always"]
 _NODES = "nodes/"
 
 
@@ -91,6 +92,8 @@ class Schedule:
     """The held-out splits whose links may appear in top-k results. Other known links are filtered out."""
     stored_sum: str | None = None
     """The model's `first_sum`, if a table of it takes the place of a last hop whose fan-out is -1."""
+    by_source: WhenToRank = "never"
+    """When evaluation takes its seeds source by source and not shuffled, which it does to rank them."""
 
     @classmethod
     def of(cls, spec: "JobSpec", manifest: Manifest, shards: int) -> "Schedule":
@@ -161,6 +164,10 @@ class Schedule:
     def size(self, step: Step) -> int:
         """Return the number of seeds in a step."""
         return min(self.batch_size, self.sizes[step.split] - step.index * self.batch_size)
+
+    def places(self, step: Step) -> np.ndarray:
+        """Return where a step's seeds stand in a pass over their split."""
+        return step.index * self.batch_size + np.arange(self.size(step))
 
     def slice_of(self, step: Step, shard: int) -> slice:
         """Return the slice of a step's seeds that a shard takes. With fewer seeds than shards, it may be empty."""

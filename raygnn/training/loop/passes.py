@@ -136,9 +136,8 @@ class PassSteps(ABC):
         }
 
     def outputs(self, step: Step) -> Iterator[Outputs]:
-        """Yield the outputs for this trainer's equal share of a step's seeds, which are taken in the split's order."""
-        schedule, width = self._setup.schedule, self._task.width
-        positions = step.index * schedule.batch_size + np.arange(schedule.size(step))
+        """Yield the outputs for this trainer's equal share of a step's seeds, which are not shuffled."""
+        positions, width = self._context.seeds.unshuffled(step), self._task.width
         seeds = self._context.seeds.for_step(step, np.array_split(positions, self._group.size)[self._group.rank])
         ends = SeedNodes(seeds, self._setup.manifest.targets, step.split)
         rows = {each: self._rows[each].fetch(nodes).to(self._device) for each, nodes in ends.joined().items()}

@@ -167,9 +167,9 @@ class WholeGraphSteps(PassSteps):
                 batch = seed_batch(seeds, {"node": np.arange(len(own))}, self._send)
                 yield Outputs(seeds, batch, {0: out[:, :classes]}, out[:, classes:] if self._setup.embeddings else None)
 
-    def candidates(self, step: Step) -> Candidates:
+    def candidates(self, step: Step, node_type: int) -> Candidates:
         self._validate()
-        return super().candidates(step)
+        return super().candidates(step, node_type)
 
     def _validate(self) -> None:
         """Run the validation pass, unless it has run since the last training step."""
