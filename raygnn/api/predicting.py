@@ -108,7 +108,7 @@ def _score(
         manifest = scoring.model.trained.adapt_manifest(stored)
         if not scoring.is_own_input:
             scoring.trained_on.check(scoring.graph, store, manifest, learns=False)
-        narrow = request.resolve(store, manifest, spec.task.predict)
+        narrow = request.resolve(store, manifest, spec.task.predict, scoring.model.dims.learned, events.say)
         sizes, splits = narrow(Schedule.of(spec, manifest, 1)).sizes, SPLITS if "all" in predict else wanted
         if "embeddings" not in predict and not any(sizes[split] for split in splits):
             raise InputError(

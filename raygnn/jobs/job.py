@@ -271,6 +271,7 @@ class Job:
         spec = self.fitted(manifest).spec
         own = (self.user_functions.get(path or "") for path in (spec.task.loss, spec.training.optimizer.import_path))
         loss, optimizer = (code.pickled_code if code else None for code in own)
+        manifest = self.warm_start.with_its_ages(manifest) if self.warm_start else manifest
         schedule = Schedule.of(spec, manifest, shards)
         setup = TrainerSetup.of(spec, manifest, schedule, self.model_config(manifest), loss, optimizer)
         schedule, tried = replace(schedule, by_source=setup.objective.ranks), self._tried_code(setup)

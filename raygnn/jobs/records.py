@@ -56,6 +56,8 @@ def model_settings(setup: TrainerSetup, job: Job, positive: Any) -> dict[str, An
         "task": spec.task.name,
         "decoder": spec.task.decoder,
         "temperature": spec.task.temperature if spec.task.decoder == "cosine" else None,
+        "edge_age": spec.model.edge_age,
+        "pair_history": spec.task.pair_history,
         "num_neighbors": spec.eval_num_neighbors,
         "classes": setup.manifest.targets.classes,
         "positive": positive,

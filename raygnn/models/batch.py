@@ -124,6 +124,9 @@ class SeedBatch:
     """Shape [groups, links of the largest]: each group's links, padded. None if all groups have equally many."""
     slot: Tensor | None = None
     """Each link's place in the flattened `members`."""
+    history: Tensor | None = None
+    """`PairHistory.x`."""
+    history_place: Tensor | None = None
 
 
 @dataclass(frozen=True)

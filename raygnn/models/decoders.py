@@ -8,6 +8,7 @@ from raygnn.graph.format.manifest import TargetEdges
 from raygnn.spec.errors import InputError
 
 _LEAST_SQUARE = 1e-12  # The square root has no gradient at 0.
+_HISTORY_HIDDEN = 64
 
 
 class Rescale(nn.Module):
@@ -44,12 +45,22 @@ class PairMLP(nn.Module):
         return self.finish(self.out(h.relu()))
 
 
+class HistoryMLP(nn.Sequential):
+    """`task.pair_history`: turns rows of `PairHistory.x` into what they add to a link's logit, for each relation."""
+
+    def __init__(self, width: int, relations: int) -> None:
+        super().__init__(nn.Linear(width, _HISTORY_HIDDEN), nn.ReLU(), nn.Linear(_HISTORY_HIDDEN, relations))
+
+
 class LinkDecoder(nn.Module):
     """Scores a link by the dot product of its ends' embeddings, and is the base class of the other link decoders.
 
     Every score is `logit(query(source) · key(target))`, and also `logit(inverse_query(target) · key(source))`, with an
     increasing `logit`. So one matrix product scores or ranks many candidates for either end.
     """
+
+    history: HistoryMLP
+    """Only a job with `task.pair_history` has it. `forward` leaves its term out."""
 
     def query(self, source: Tensor, relation: Tensor | None = None) -> Tensor:
         return source

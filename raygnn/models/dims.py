@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from raygnn.graph.format.manifest import Manifest
 from raygnn.graph.format.schema import FeatureGroup, Features, find_node_type
+from raygnn.sampling.ages import AGE_WIDTH
 from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE
 
 if TYPE_CHECKING:
@@ -52,7 +53,10 @@ class ModelDims:
                 for at, each in enumerate(manifest.node_types)
             ],
             [name.triple for name in manifest.edge_names],
-            [each.columns.width for each in manifest.edge_types],
+            [
+                each.columns.width + AGE_WIDTH * bool(model.edge_age and each.columns.time)
+                for each in manifest.edge_types
+            ],
             [each.columns.weight for each in manifest.edge_types],
             targets.node_types,
             None if targets.edges else outputs,

@@ -60,6 +60,21 @@ def nodes_of(ids: Sequence[Any] | None, key: str, store: Location, manifest: Man
     return nodes
 
 
+def nodes_or_new(ids: pa.Array, key: str, store: Location, manifest: Manifest, node_type: int) -> np.ndarray:
+    """Like `nodes_of`, but return -1 for an id that the graph lacks, if it has the form of the graph's own."""
+    with fetched(store, manifest, manifest.id_files([node_type])) as files:
+        known = UserIds(files, manifest, node_type)
+        nodes, dtype = known.find(ids), known.of_input_ids(np.empty(0, np.int64)).type
+    try:
+        ids.filter(nodes < 0).cast(dtype)
+    except pa.ArrowInvalid as error:
+        name = manifest.node_types[node_type].name
+        raise InputError(
+            f"{key}: a new {name} needs an id like the graph's, which are {dtype}. {excerpt(error, 200)}"
+        ) from None
+    return nodes
+
+
 def rows_of(ids: list[str], store: Location, manifest: Manifest) -> dict[str, np.ndarray]:
     """Return the rows of each split whose seed is one of the user's `ids`. Raise if an id is in no split."""
     nodes = nodes_of(ids, "seeds", store, manifest, manifest.targets.node_type)

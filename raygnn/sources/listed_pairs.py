@@ -1,7 +1,7 @@
 """Read the node pairs that a user wants scored (`pairs`)."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from raygnn.graph.format.chunks import Times
-from raygnn.graph.format.manifest import Manifest, Targets
+from raygnn.graph.format.manifest import Manifest, NodeType, Targets
 from raygnn.graph.format.times import are_dates, convert
-from raygnn.sources.listed_ids import nodes_of
+from raygnn.sources.listed_ids import nodes_or_new
 from raygnn.sources.tables.columns.times import read_times, time_kind
 from raygnn.sources.tables.files.saved_table import SavedTable
 from raygnn.sources.tables.files.session import as_arrow, local_session
-from raygnn.spec.errors import InputError, excerpt, listing
+from raygnn.spec.errors import InputError, counted, excerpt, listing
 from raygnn.spec.fields import given_location
 from raygnn.spec.tables import EdgeTable, Files
 from raygnn.storage.folders import Location
@@ -30,12 +30,28 @@ class Pairs:
     """The columns `source` and `target` as text, and `relation` if the model has several."""
     time: Times | None
 
-    def resolve(self, store: Location, manifest: Manifest) -> dict[str, np.ndarray]:
-        """Look the ids up in a store, and return the pairs as the arrays of a split."""
+    def resolve(
+        self, store: Location, manifest: Manifest, learned: Sequence[int], say: Callable[[str], None]
+    ) -> dict[str, np.ndarray]:
+        """Look the ids up in a store, and return the pairs as the arrays of a split.
+
+        If the store lacks some ids, `new_ids` has them, in a row for each pair and with "" for the others. `learned` has
+        the width of each node type's learned embeddings.
+        """
         targets, edges = manifest.targets, manifest.targets.edges
         assert edges is not None
         ends = ("node", "source", targets.node_type), ("target", "target", edges.target_type)
-        arrays = {name: nodes_of(self.texts[end], "pairs", store, manifest, each) for name, end, each in ends}
+        arrays, new_ids = {}, []
+        for name, end, node_type in ends:
+            nodes = nodes_or_new(self.texts[end], "pairs", store, manifest, node_type)
+            new = np.array(self.texts[end].filter(nodes < 0).to_pylist(), str)
+            if len(new):
+                say(_about_new_ids(new, end, manifest.node_types[node_type], learned[node_type]))
+            arrays[name] = np.maximum(nodes, 0)
+            new_ids.append(np.zeros(len(nodes), new.dtype))
+            new_ids[-1][nodes < 0] = new
+        if any((each != "").any() for each in new_ids):
+            arrays["new_ids"] = np.column_stack(new_ids)
         arrays["relation"] = np.zeros(len(arrays["node"]), np.int16)
         if "relation" in self.texts:
             index = {name.relation: at for at, name in enumerate(manifest.target_relations)}
@@ -47,6 +63,19 @@ class Pairs:
         if self.time is not None:
             arrays["time"] = convert(np.asarray(self.time.values), self.time.kind, targets.time or self.time.kind)
         return arrays
+
+
+def _about_new_ids(ids: np.ndarray, end: str, kind: NodeType, learned: int) -> str:
+    """Return a note on the ids at one `end` that the graph lacks. Raise if the model needs anything of such a node."""
+    lacks = f"the graph has no {kind.name} {excerpt(ids[0])!r} ({counted(len(np.unique(ids)), 'such id')} in all)"
+    if kind.features.width or learned:
+        needs = "features" if kind.features.width else "learned embedding"
+        other = "" if kind.features.width else ". With model.embeddings: 0, a model can score new ids"
+        raise InputError(
+            f"pairs: {lacks}, and the model needs each {kind.name}'s {needs}. Remove it, or give the graph that has "
+            f"it{other}"
+        )
+    return f"Among the pairs' {end}s, {lacks}. Each is scored as a node without edges."
 
 
 def read_pairs(given: Any, spec: EdgeTable, targets: Targets, say: Callable[[str], None]) -> Pairs:

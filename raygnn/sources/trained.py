@@ -88,7 +88,8 @@ class TrainedGraph:
                 "graph.store: it withholds other columns from its seeds than the model's did. Give the tables that it "
                 "was made from"
             )
-        return replace(manifest, targets=replace(targets, counts=own.counts, time=own.time, edges=own.edges))
+        edges = own.edges and targets.edges and replace(own.edges, repeats=targets.edges.repeats)
+        return replace(manifest, targets=replace(targets, counts=own.counts, time=own.time, edges=edges))
 
 
 TRAINED_SCHEMA = Schema({TrainedGraph: "features edges targets"}, GRAPH_SCHEMA)

@@ -63,6 +63,7 @@ class Model(Section):
     norm: _Norm = "none"
     residual: bool = False
     edge_weight: bool = True
+    edge_age: bool = False
     trim: bool = True
     embeddings: int | dict[str, int] | None = None
     import_path: str | None = Field(None, alias="import")
@@ -141,6 +142,8 @@ class Model(Section):
             raise KeyProblem(
                 "layers", "0 is for built-in models. To give your own no edges, set 1, and training.num_neighbors: [0]"
             )
+        if self.edge_age:
+            raise KeyProblem("edge_age", _NO_MESSAGES)
         for key, is_given in (("heads", self.heads != 1), ("bases", self.bases is not None)):
             if is_given:
                 raise KeyProblem(key, _NO_MESSAGES)

@@ -62,7 +62,17 @@ TASKS = {
     "link_prediction": TaskDescription(
         {"link": "raygnn.tasks.link_prediction:LinkPrediction"},
         on_edges=True,
-        keys=("negatives", "decoder", "temperature", "rev_edge_types", "ranking", "rank", "k", "history"),
+        keys=(
+            "negatives",
+            "decoder",
+            "temperature",
+            "rev_edge_types",
+            "ranking",
+            "rank",
+            "k",
+            "history",
+            "pair_history",
+        ),
         losses=("bce", "softmax", "bpr"),
     ),
 }
@@ -139,6 +149,7 @@ class Task(Section):
     ranking: bool = True
     rank: Literal["targets", "both"] = "targets"
     history: Literal["train", "all"] = "train"
+    pair_history: Annotated[Whole, Field(ge=0, le=10_000)] = 0
     k: Annotated[list[Count], Listed] = [10]
 
     @classmethod
@@ -212,6 +223,10 @@ class Task(Section):
             check_import_path(self.loss, "loss", f"my.losses:focal{choices}")
         if self.decoder != "cosine" and self.temperature != Task.model_fields["temperature"].default:
             raise KeyProblem("temperature", f"is for the cosine decoder, and this one is {self.decoder}. Remove it")
+        if self.pair_history and self.rank == "both":
+            raise KeyProblem("pair_history", "reads a source's edges, so sources cannot be ranked. Remove it or rank")
+        if self.pair_history and self.decoder == "transe":
+            raise KeyProblem("pair_history", "adds to a product, and transe is a distance. Choose another decoder")
         if self.loss is not None and self.class_weights is not None:
             raise KeyProblem("class_weights", "is for the built-in loss. Weigh the classes inside your own")
         if self.balance and self.class_weights == "balanced":

@@ -34,6 +34,8 @@ class DecoderConfig:
 
     name: str = "dot"
     temperature: float = 1.0
+    history_width: int = 0
+    """The width of `PairHistory.x`, with `task.pair_history`."""
 
 
 @dataclass(frozen=True)

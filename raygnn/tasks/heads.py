@@ -1,5 +1,7 @@
 """The torch module that follows the model on a trainer. It holds a task's decoder and calls its loss."""
 
+from dataclasses import replace
+
 import numpy as np
 import safetensors.torch
 import torch
@@ -97,6 +99,8 @@ def build_head(objective: Objective, widths: list[int]) -> TaskHead:
 def load_decoder(task: BaseTask, config: DecoderConfig, weights: dict[str, Tensor]) -> nn.Module:
     """Build a task's decoder with trained weights, whose shapes give its width."""
     widths = [weights[key].shape[1] for key in ("out.weight", "relations") if key in weights]
+    if "history.0.weight" in weights:
+        config = replace(config, history_width=weights["history.0.weight"].shape[1])
     with torch.random.fork_rng(devices=[]):
         decoder = task.build_decoder(config, max(widths, default=0))
     decoder.load_state_dict(weights)

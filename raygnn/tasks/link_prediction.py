@@ -85,10 +85,13 @@ class LinkPrediction(BaseTask):
         return {"prediction": scores[:, 0] > 0, "score": sigmoid}
 
     def build_decoder(self, config: DecoderConfig, width: int) -> "nn.Module":
-        from raygnn.models.decoders import link_decoder
+        from raygnn.models.decoders import HistoryMLP, link_decoder
 
         assert self.targets.edges is not None
-        return link_decoder(config.name, config.temperature, self.targets.edges.relation_count, width)
+        decoder = link_decoder(config.name, config.temperature, self.targets.edges.relation_count, width)
+        if config.history_width:
+            decoder.history = HistoryMLP(config.history_width, self.targets.edges.relation_count)
+        return decoder
 
     def forward(self, decoder: Any, h: "Encoded", seeds: "SeedBatch") -> "Tensor":
         from raygnn.tasks.link_scores import link_scores

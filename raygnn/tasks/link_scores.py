@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from raygnn.models.batch import SeedBatch
@@ -32,7 +33,15 @@ def link_scores(
         columns.append(decoder.logit(_by_group(query, _rows(keys, shared), seeds)))
     if in_shard is not None:
         columns.append(decoder.logit(query @ ends.t()).masked_fill(~in_shard, -math.inf))
-    return torch.cat(columns, dim=1)
+    scores = torch.cat(columns, dim=1)
+    return scores if seeds.history is None else scores + _history_terms(decoder, seeds)
+
+
+def _history_terms(decoder: LinkDecoder, seeds: SeedBatch) -> Tensor:
+    """Return what the earlier edges of each scored pair add to its score. It is 0 for a pair that has none."""
+    assert seeds.history_place is not None and seeds.relation is not None
+    terms = F.pad(decoder.history(seeds.history), (0, 0, 0, 1))
+    return _rows(terms.flatten(), seeds.history_place.long() * terms.shape[1] + seeds.relation[:, None])
 
 
 def _by_group(query: Tensor, keys: Tensor, seeds: SeedBatch) -> Tensor:

@@ -1,6 +1,6 @@
 """The messages between the driver and a trainer. The driver reads these without importing torch."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -12,6 +12,7 @@ from raygnn.fullgraph.hybrid.splitting import Split
 from raygnn.graph.format.manifest import Manifest
 from raygnn.models.config import ModelConfig, PickledCode
 from raygnn.models.dims import ModelDims
+from raygnn.sampling.pair_history import WIDTH_PER_TYPE, history_types
 from raygnn.sampling.schedule.steps import Schedule
 from raygnn.spec.errors import InputError, RunError
 from raygnn.tasks.base import MetricInputs
@@ -82,6 +83,9 @@ class TrainerSetup:
     ) -> "TrainerSetup":
         training, resources = spec.training, spec.resources
         objective = Objective.of(spec.task, manifest.targets, own_loss)
+        if spec.task.pair_history:
+            width = WIDTH_PER_TYPE * len(history_types(manifest))
+            objective = replace(objective, decoder=replace(objective.decoder, history_width=width))
         dims = ModelDims.of(manifest, spec.model, objective.task.output_width)
         optimization = OptimizerSettings.of(training, schedule.count("train"), own_optimizer)
         return cls(

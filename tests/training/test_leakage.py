@@ -27,7 +27,7 @@ def test_links_of_a_random_graph_stay_at_chance(ranks, tmp_path, monkeypatch):
         "training": {"epochs": 5, "shards": 2, "batch_size": 512},
     }
     assert ranks.train(random_links(tmp_path), 2, **keys).metrics["test"]["roc_auc"] == pytest.approx(0.5, abs=0.04)
-    monkeypatch.setattr(links, "without_held_out", lambda steps, rows, *_: rows.edges)
+    monkeypatch.setattr(links, "without_held_out", lambda steps, rows, *_, **__: rows.edges)
     assert ranks.train(random_links(tmp_path), 2, **keys).metrics["test"]["roc_auc"] > 0.7, "a leak would show"
 
 

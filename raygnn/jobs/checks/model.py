@@ -99,12 +99,14 @@ def _check_edge_features(spec: JobSpec, setup: TrainerSetup, traits: ModelTraits
     if is_used or not any(setup.dims.edge_features):
         return []
     unused = f"{_name(spec)} does not use the edges' features"
+    built_in = f"Choose {alternatives(heterogeneous_models())}, which do"
+    model = built_in if traits is None else "Have forward take and use edge_attr"
+    if spec.model.edge_age:
+        raise InputError(f"model.edge_age: {unused}. {model}, or remove the key")
     if seeds and seeds.features:
         return [f"{unused} in its messages. Each seed's own go to the decoder."]
     if not graph.edge_tables:
         return [f"{unused}."]
-    built_in = f"Choose {alternatives(heterogeneous_models())}, which do"
-    model = built_in if traits is None else "Have forward take and use edge_attr"
     raise InputError(f"model: {unused}. {model}, or remove them from the edge table")
 
 

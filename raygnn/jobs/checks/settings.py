@@ -6,7 +6,7 @@ from raygnn.graph.format.manifest import Manifest
 from raygnn.graph.format.schema import short_names
 from raygnn.jobs.checks.model import check_model
 from raygnn.jobs.checks.optimizer import check_optimizer
-from raygnn.jobs.checks.times import check_times, notes_on_times
+from raygnn.jobs.checks.times import check_ages, check_times, notes_on_times
 from raygnn.jobs.job import Job
 from raygnn.planning.memory.device_graph import obstacle_to_device
 from raygnn.planning.stored_sum import obstacle_to_stored_sum
@@ -20,6 +20,7 @@ def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[st
 
     A run that `resumes` keeps the model and the labels that it began with, whichever release checked them.
     """
+    check_ages(job.spec, manifest)
     job = job.fitted(manifest)
     spec, setup, targets = job.spec, job.setup(manifest, 1), manifest.targets
     schedule, dims, sampler = setup.schedule, setup.dims, sampler_named(spec.training.sampling)

@@ -2,9 +2,12 @@
 
 from raygnn.graph.format.manifest import Manifest
 from raygnn.graph.format.schema import short_names
+from raygnn.sampling.ages import AgeEncoding
+from raygnn.sampling.pair_history import history_types
 from raygnn.sampling.samplers.base import sampler_named
 from raygnn.spec.errors import InputError, listing
 from raygnn.spec.job import JobSpec
+from raygnn.tasks.ranks import is_of_sources
 
 
 def check_times(spec: JobSpec, manifest: Manifest) -> None:
@@ -27,6 +30,32 @@ def check_times(spec: JobSpec, manifest: Manifest) -> None:
         raise InputError(
             f"{problem}. To prevent that, {_how_to_give_times(spec, manifest)}. If every edge is known when you "
             "predict, because the graph does not change over time, set graph.static: true"
+        )
+
+
+def check_ages(spec: JobSpec, manifest: Manifest) -> None:
+    """Raise if the job asks for the ages of edges, and the store cannot give them."""
+    keys = {"model.edge_age": spec.model.edge_age, "task.pair_history": spec.task.pair_history}
+    for key in (key for key, is_set in keys.items() if is_set):
+        if not manifest.is_timed:
+            raise InputError(
+                f"{key}: an edge's age is its seed's time less its own, so both need times. Give them, or remove the key"
+            )
+        if AgeEncoding.of(manifest) is None:
+            raise InputError(
+                f"{key}: the store does not record the range of its edges' times. Write it again with raygnn partition "
+                "--overwrite, or remove the key"
+            )
+    is_undirected = manifest.targets.edges is not None and any(manifest.targets.edges.symmetric)
+    if spec.task.pair_history and is_undirected and any(map(is_of_sources, spec.task.metric)):
+        raise InputError(
+            "task.metric: with pair_history, an undirected link is ranked only from its source, so there is no list for "
+            "each node. Choose mrr or recall@K"
+        )
+    if spec.task.pair_history and not history_types(manifest):
+        raise InputError(
+            "task.pair_history: it reads the edges with times that lead from a target to a source, and the graph has "
+            "none. Set graph.undirected: true, or remove the key"
         )
 
 

@@ -29,7 +29,7 @@ from raygnn.storage.folders import Location
 from raygnn.storage.locations import open_folder
 
 _Section = TypeVar("_Section", bound=Section)
-_PART_OF_THE_MODEL = ("name", "target", "transform", "decoder", "temperature", "history")
+_PART_OF_THE_MODEL = ("name", "target", "transform", "decoder", "temperature", "history", "pair_history")
 
 
 @dataclass(frozen=True)

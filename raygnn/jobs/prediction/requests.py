@@ -75,8 +75,15 @@ class Request:
         """Return the splits to write. With `top_k`, those in `task.predict` only name links that may be offered."""
         return ["all", *predict] if self.k else list(predict)
 
-    def resolve(self, store: Location, manifest: Manifest, predict: Sequence[str]) -> Callable[[Schedule], Schedule]:
-        """Look the ids up, and return the function that narrows a schedule to them."""
+    def resolve(
+        self,
+        store: Location,
+        manifest: Manifest,
+        predict: Sequence[str],
+        learned: Sequence[int],
+        say: Callable[[str], None],
+    ) -> Callable[[Schedule], Schedule]:
+        """Look the ids up, and return the function that narrows a schedule to them. `learned` is `ModelDims.learned`."""
         from raygnn.sources.listed_ids import nodes_of, rows_of
 
         targets, offered = manifest.targets, tuple(split for split in predict if self.k and split in SPLITS)
@@ -86,7 +93,7 @@ class Request:
                 "Give val or test on the run's own store, or remove the key"
             )
         if self.pairs is not None:
-            asked = self.pairs.resolve(store, manifest)
+            asked = self.pairs.resolve(store, manifest, learned, say)
         elif self.k:
             assert targets.edges is not None
             nodes, relations = (

@@ -20,7 +20,8 @@ def draw_sample(files: LocalArrays, manifest: Manifest, schedule: Schedule, seed
     """Return a sample as `Data` or `HeteroData`. `seeds` is a number of seeds to draw, or an array of global ids."""
     view, targets, key = GraphView.of_files(files, manifest), manifest.targets, derive_key(schedule.seed, "sample")
     starts = {targets.node_type: seeds} if isinstance(seeds, np.ndarray) else _drawn(files, manifest, seeds, key)
-    subgraph = SubgraphSampler(view, schedule.sampler, returns_times=True).subgraph(starts, schedule.num_neighbors, key)
+    sampler = SubgraphSampler(view, schedule.sampler, returns_times=True, ages=schedule.edge_ages)
+    subgraph = sampler.subgraph(starts, schedule.num_neighbors, key)
     piece = PygSubgraph(manifest, subgraph, FeatureReader(view, 0).of_subgraph(subgraph))
     for index, (store, nodes) in enumerate(zip(piece.nodes, subgraph.nodes, strict=True)):
         store.node_id = UserIds(files, manifest, index).of_global_ids(nodes.n_id).to_pylist()

@@ -1,7 +1,7 @@
 """Warm starts: a job that begins with the weights of the run that `training.init_from` names."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from raygnn.graph.format.manifest import Manifest
@@ -52,6 +52,11 @@ class WarmStart:
         graph = self.result["graph"]
         return EarlierStore(given_location(graph["store"]), self.result["identity"][INPUT], graph["partitions"])
 
+    def with_its_ages(self, manifest: Manifest) -> Manifest:
+        """Return a store's manifest with the range of ages that the weights were trained with."""
+        ages = self.model.trained.targets.age_range or manifest.targets.age_range
+        return replace(manifest, targets=replace(manifest.targets, age_range=ages))
+
     def check_graph(self, given: Graph, store: Location, manifest: Manifest) -> None:
         """Raise if the model would read the new graph differently from the one that it was trained on."""
         self.earlier.check(given, store, self.model.trained.adapt_manifest(manifest), learns=True)
@@ -74,6 +79,8 @@ class WarmStart:
             | {
                 "model": (settings["built_in"], setup.model_config.built_in),
                 "task.decoder": (settings["decoder"], setup.objective.decoder.name),
+                "model.edge_age": (settings.get("edge_age", False), setup.schedule.edge_age),
+                "task.pair_history": (settings.get("pair_history", 0), setup.schedule.pair_history),
             }
             | (sizes if setup.model_config.built_in else {})
         )

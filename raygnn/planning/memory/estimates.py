@@ -292,8 +292,9 @@ class Estimates:
         graph, shapes = self.workload.graph, (self.workload.training, self.workload.evaluation)
         # Every edge type has an offset and a degree for each expanded node of its target type, even without edges.
         per_target = 8 + 8 * self.model.passes_messages * -(-graph.edge_types // max(1, len(graph.node_types)))
-        per_edge = 4 + 4 * graph.edge_features + 2 * bool(graph.column_relations)
-        return max(4 * shape.nodes[-1] + per_target * shape.nodes[-2] + per_edge * shape.edges[-1] for shape in shapes)
+        per_edge = 4 + 4 * (graph.edge_features + self.workload.age_features) + 2 * bool(graph.column_relations)
+        sizes = (4 * shape.nodes[-1] + per_target * shape.nodes[-2] + per_edge * shape.edges[-1] for shape in shapes)
+        return max(sizes) + self.workload.history_bytes
 
     def samples_in_a_second(self, cores: int, samplers: int) -> int:
         """Return the most bytes of samples that a trainer gets in a second, which is how long Ray may keep them."""

@@ -15,6 +15,8 @@ from raygnn.graph.format.dimensions import Dimensions
 from raygnn.graph.format.manifest import KNOWN_LINKS, SPLITS, Manifest
 from raygnn.graph.format.store_files import in_place
 from raygnn.planning.memory.sampler_tables import table_bytes
+from raygnn.sampling.ages import AGE_WIDTH
+from raygnn.sampling.pair_history import WIDTH_PER_TYPE, history_types
 from raygnn.sampling.samplers.base import UNIFORM, NeighborSampler
 from raygnn.sampling.schedule.steps import FanOut, Schedule, Step
 from raygnn.storage.folders import Location
@@ -122,6 +124,10 @@ class Workload:
     """Bytes of each node's row of the stored sum, or 0 without one. The partitions' `features` include them."""
     split_sizes: Mapping[str, int] = field(default_factory=dict)
     """The number of seeds in each split, if that is known."""
+    age_features: int = 0
+    """The number of features that `model.edge_age` adds to a sampled edge."""
+    history_bytes: int = 0
+    """The size of a shard's `PairHistory`."""
 
     @cached_property
     def structure(self) -> int:
@@ -171,6 +177,8 @@ def measure_workload(
             at_uri=not isinstance(store, Path),
             shards=schedule.shards,
             sampler_tables=table_bytes(manifest, schedule.sampler, None) * samples,
+            age_features=AGE_WIDTH * schedule.edge_age,
+            history_bytes=_most_history_bytes(manifest, schedule),
         )
 
     from raygnn.sampling.neighbors.sampler import Sampler
@@ -179,13 +187,14 @@ def measure_workload(
     files = in_place(store, manifest)
     view = WindowedView(files, manifest)
     sampler = Sampler(view, files, replace(schedule, by_source="never"))  # Only a shuffled batch is like the others.
-    foreign = [0.0]
+    foreign, histories = [0.0], [0]
 
     def largest(steps: Sequence[Step]) -> ShardShape:
         found = []
         for turn, step in enumerate(steps):
             shards = schedule.shards_of(step, 0, 1)
-            graph = sampler.shard(step, shards[turn * len(shards) // len(steps)]).subgraph
+            graph = (shard := sampler.shard(step, shards[turn * len(shards) // len(steps)])).subgraph
+            histories.append(shard.seeds.history.nbytes if shard.seeds.history else 0)
             found.append(TypedShape.of(graph, manifest))
             owned = Counter[int]()
             for node_type, each in enumerate(graph.nodes):
@@ -214,7 +223,16 @@ def measure_workload(
         shards=schedule.shards,
         sampler_tables=table_bytes(manifest, schedule.sampler, files),
         split_sizes={split: schedule.sizes[split] for split in SPLITS},
+        age_features=AGE_WIDTH * schedule.edge_age,
+        history_bytes=max(histories),
     )
+
+
+def _most_history_bytes(manifest: Manifest, schedule: Schedule) -> int:
+    """Return the size of a shard's `PairHistory` if each of a source's latest edges is from another node."""
+    types, candidates = len(history_types(manifest)), manifest.node_types[manifest.targets.node_types[-1]].count
+    pairs = -(-schedule.batch_size // schedule.shards) * min(types * schedule.pair_history, candidates)
+    return pairs * (16 + 4 * WIDTH_PER_TYPE * types)
 
 
 def guess_workload(

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raygnn.graph.format.manifest import SPLITS, Manifest
 from raygnn.graph.format.times import decode
@@ -50,11 +51,20 @@ class PredictionColumns:
         columns = {"source" if edges else "id": self.ids[targets.node_type].of_global_ids(seeds["node"])}
         if edges is not None:
             columns["target"] = self.ids[edges.target_type].of_global_ids(seeds["target"])
+            if "new_ids" in seeds:
+                columns = {
+                    end: _with_new(columns[end], new) for end, new in zip(columns, seeds["new_ids"].T, strict=True)
+                }
             if (names := self.manifest.target_relations)[0].table:
                 columns["relation"] = pa.array([name.relation for name in names]).take(seeds["relation"])
         if targets.time and "time" in seeds:
             columns["time"] = decode(seeds["time"], targets.time)
         return columns
+
+
+def _with_new(ids: pa.Array | pa.ChunkedArray, new: np.ndarray) -> pa.Array | pa.ChunkedArray:
+    """Return `ids`, but with the text in `new` wherever that is not empty."""
+    return pc.coalesce(pa.array(np.ascontiguousarray(new), mask=new == "").cast(ids.type), ids)
 
 
 def vectors(rows: np.ndarray) -> pa.Array:

@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from raygnn.graph.format.manifest import Manifest, Targets
 from raygnn.graph.format.pairs import PairCoding
 from raygnn.sampling.kernels import derive_key
 from raygnn.sampling.neighbors.context import context_seeds
+from raygnn.sampling.neighbors.histories import read_history
 from raygnn.sampling.neighbors.subgraphs import Subgraph, SubgraphSampler
 from raygnn.sampling.samplers.base import UNIFORM
 from raygnn.sampling.schedule.seeds import SeedRows, Seeds, order_key
@@ -129,10 +130,11 @@ class Sampler:
     def __init__(self, view: GraphView, targets: LocalArrays, schedule: Schedule) -> None:
         self._view, self._manifest, self._schedule = view, view.manifest, schedule
         self._seeds = Seeds(view.manifest, targets, schedule, view.known_links, view.take)
-        self.subgraph_sampler = SubgraphSampler(view, schedule.sampler, timed=view.manifest.is_timed)
+        sampling_with = partial(SubgraphSampler, view, timed=view.manifest.is_timed, ages=schedule.edge_ages)
+        self.subgraph_sampler = sampling_with(schedule.sampler)
         # Later edges may renumber the sources, and must not change an earlier score. So these ignore input ids.
         is_uniform = view.manifest.is_timed and schedule.sampler.shares_sources
-        self._for_scores = SubgraphSampler(view, UNIFORM, timed=True) if is_uniform else self.subgraph_sampler
+        self._for_scores = sampling_with(UNIFORM) if is_uniform else self.subgraph_sampler
 
     def shard(self, step: Step, shard: int) -> Shard:
         with Meter("sampling") as meter:
@@ -141,6 +143,9 @@ class Sampler:
             subgraph = (self.subgraph_sampler if step.learns else self._for_scores).subgraph(
                 chosen.ends.joined(), self._schedule.fan_outs(step), chosen.key, chosen.before, chosen.hidden, context
             )
+            if self._schedule.pair_history and node_type_of(step.split) is None:
+                history = read_history(self._view, self._schedule, chosen.seeds, only_scored=step.learns)
+                chosen = replace(chosen, seeds=replace(chosen.seeds, history=history))
         usage = meter.take()
         usage.seconds["neighbours"] = usage.seconds.pop("fetch", 0.0)
         nodes, edges = sum(len(each.n_id) for each in subgraph.nodes), sum(len(each.source) for each in subgraph.edges)

@@ -10,12 +10,13 @@ reach appears once for each hop.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from raygnn.graph.compiled import id_dtype, offsets
+from raygnn.sampling.ages import AgeEncoding
 from raygnn.sampling.node_index import NodeIndex
 from raygnn.sampling.partition import Partition
 from raygnn.sampling.samplers.base import UNIFORM, EdgeQuery, NeighborSampler
@@ -114,10 +115,19 @@ class SubgraphSampler:
     """Samples subgraphs hop by hop, as PyG's `NeighborLoader` does, over local and remote partitions."""
 
     def __init__(
-        self, view: GraphView, sampler: NeighborSampler = AUTO, *, timed: bool = False, returns_times: bool = False
+        self,
+        view: GraphView,
+        sampler: NeighborSampler = AUTO,
+        *,
+        timed: bool = False,
+        returns_times: bool = False,
+        ages: AgeEncoding | None = None,
     ) -> None:
-        """With `timed`, a node sees only edges before its seed's time. `returns_times` keeps the edges' times."""
-        self._view, self._timed, self._returns_times = view, timed, returns_times
+        """With `timed`, a node sees only edges before its seed's time. `returns_times` keeps the edges' times.
+
+        With `ages`, edges that have times get their encoded ages after their features.
+        """
+        self._view, self._timed, self._returns_times, self._ages = view, timed, returns_times or bool(ages), ages
         self._index_of = [None if timed else NodeIndex(each.count) for each in view.manifest.node_types]
         self._samplers = [sampler.for_edges(each.columns) for each in view.manifest.edge_types]
 
@@ -192,6 +202,9 @@ class SubgraphSampler:
             query = None  # There is nothing to choose, and the uniform kernel is faster.
         drawn = self._view.draw(frontier, edge_type, fan_out, key, query, before if self._timed else None)
         targets.input_id[hop], sizes = drawn.input_id, drawn.sizes(fan_out)
+        if self._ages is not None and drawn.time is not None:
+            ages = self._ages(drawn.time, np.repeat(before, sizes) if self._timed else np.array([np.inf]))
+            drawn = replace(drawn, attr=ages if drawn.attr is None else np.hstack([drawn.attr, ages]))
         columns = drawn.attr, drawn.weight, drawn.time, drawn.relation
         if not self._timed and targets.in_context is None:
             return sizes, sources.add(drawn.source, None), drawn.degree, *columns

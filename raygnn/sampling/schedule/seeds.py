@@ -1,6 +1,6 @@
 """The seeds of each step: their order within a split, their labels, and negative samples for link prediction."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import getitem
@@ -12,6 +12,7 @@ from raygnn.graph.format.manifest import HARD_NEGATIVES, SPLITS, Manifest, globa
 from raygnn.graph.format.pairs import PairCoding
 from raygnn.sampling.kernels import derive_key, shuffled
 from raygnn.sampling.known_links import FindLinks
+from raygnn.sampling.pair_history import PairHistory
 from raygnn.sampling.schedule.source_order import SourceOrder
 from raygnn.sampling.schedule.steps import Schedule, Step, node_split, node_type_of
 from raygnn.storage.local_copy import LocalArrays
@@ -46,6 +47,9 @@ class SeedRows:
     shared_source: np.ndarray | None = None
     group_time: np.ndarray | None = None
     """The time of each group's first link, which may be in another shard."""
+    history: PairHistory | None = None
+    is_new: np.ndarray | None = None
+    """Shape [pairs, 2]: whether the graph lacks the source, and the target. Another node then stands in for it."""
 
     def between(self, span: slice) -> "SeedRows":
         """Return a run of these seeds, with the negatives of their groups. They must have no `in_shard`."""
@@ -55,6 +59,12 @@ class SeedRows:
             spans |= dict.fromkeys(("shared", "shared_source", "group_time"), groups)
         part = SeedRows(**{name: each[spans[name]] for name, each in vars(self).items() if each is not None})
         return part if part.group is None else replace(part, group=part.group - part.group[0])
+
+
+def without_new_ids(asked: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """Return `Schedule.asked` as fields of `SeedRows`."""
+    arrays = {name: values for name, values in asked.items() if name != "new_ids"}
+    return arrays | ({"is_new": asked["new_ids"] != ""} if "new_ids" in asked else {})
 
 
 def order_key(schedule: Schedule, step: Step) -> int:
@@ -85,7 +95,7 @@ class Seeds:
             split: {name: self._files[file] for name in names if (file := target_file(split, name)) in self._files}
             for split in SPLITS
         }
-        self._arrays |= {} if schedule.asked is None else {"other": dict(schedule.asked)}
+        self._arrays |= {} if schedule.asked is None else {"other": without_new_ids(schedule.asked)}
         ranked = ("val", "test") if schedule.by_source != "never" and schedule.only is None else ()
         self._by_source = {
             split: SourceOrder(self._arrays[split]["node"], self._arrays[split]["relation"]) for split in ranked

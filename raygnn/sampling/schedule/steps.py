@@ -10,6 +10,7 @@ import numpy as np
 
 from raygnn.graph.format.manifest import SPLITS, Manifest
 from raygnn.graph.format.schema import find_edge_types
+from raygnn.sampling.ages import AgeEncoding
 from raygnn.sampling.samplers.base import NeighborSampler, sampler_named
 from raygnn.sampling.samplers.weighted import AUTO
 from raygnn.spec.errors import InputError
@@ -94,6 +95,11 @@ class Schedule:
     """The model's `first_sum`, if a table of it takes the place of a last hop whose fan-out is -1."""
     by_source: WhenToRank = "never"
     """When evaluation takes its seeds source by source and not shuffled, which it does to rank them."""
+    ages: AgeEncoding | None = None
+    edge_age: bool = False
+    """Whether the `ages` of sampled edges follow their features."""
+    pair_history: int = 0
+    """How many of a source's latest edges of each type make up its `PairHistory`."""
 
     @classmethod
     def of(cls, spec: "JobSpec", manifest: Manifest, shards: int) -> "Schedule":
@@ -122,6 +128,9 @@ class Schedule:
             spec.task.balance,
             mixes_shards=training.shard_by == "random" or (training.shard_by == "auto" and needs_mixing),
             context=spec.task.nodes_for(min(batch_size, sizes["train"])) // shards if spec.model.import_path else 0,
+            ages=AgeEncoding.of(manifest),
+            edge_age=spec.model.edge_age,
+            pair_history=spec.task.pair_history,
         )
 
     def for_weighted_messages(self, *, linearly: bool) -> "Schedule":
@@ -138,6 +147,11 @@ class Schedule:
     def with_seeds(self, seeds: Mapping[str, np.ndarray]) -> "Schedule":
         """Return the schedule whose only seeds are these, as the split `other`."""
         return replace(self, sizes={**self.sizes, **dict.fromkeys(SPLITS, 0), "other": len(seeds["node"])}, asked=seeds)
+
+    @property
+    def edge_ages(self) -> AgeEncoding | None:
+        """The encoding of ages, if it is among the edges' features."""
+        return self.ages if self.edge_age else None
 
     def nodes_for(self, edges: int) -> int:
         """Return how many nodes' outputs a shard of this many training edges needs, at most."""

@@ -244,6 +244,8 @@ def seed_arrays(seeds: SeedRows, places: Mapping[str, np.ndarray]) -> dict[str, 
     """Return the fields of a `SeedBatch` that these seeds have."""
     relation = None if seeds.relation is None else seeds.relation.astype(np.int64)
     arrays = {**places, "y": seeds.y, "relation": relation, "x": seeds.x, "in_shard": seeds.in_shard}
+    if seeds.history is not None:
+        arrays |= {"history": seeds.history.x, "history_place": seeds.history.place}
     if seeds.group is not None and len(np.unique(sizes := np.bincount(seeds.group))) > 1:
         starts, columns = offsets(sizes)[:-1], np.arange(sizes.max())
         arrays["members"] = starts[:, None] + np.minimum(columns, sizes[:, None] - 1)

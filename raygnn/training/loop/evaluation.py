@@ -16,6 +16,8 @@ from raygnn.sampling.schedule.steps import Step, StepRange, node_split, node_typ
 from raygnn.spec.errors import RunError
 from raygnn.tasks.heads import TaskHead
 from raygnn.tasks.metrics import MetricState
+from raygnn.training.loop.new_nodes import NewNodes
+from raygnn.training.loop.pair_terms import PairTerms
 from raygnn.training.loop.ranking import Ranking
 from raygnn.training.loop.steps import Outputs, StepContext, Steps
 from raygnn.training.messages import StepReport, TrainerSetup
@@ -46,9 +48,10 @@ class Evaluation:
         ranked: tuple[str, ...],
         ring: Ring | None,
         device: torch.device,
+        new_nodes: NewNodes,
     ) -> None:
         self._task, self._setup, self._steps, self._context = task, setup, steps, context
-        self._ranked, self._ring, self._device = ranked, ring, device
+        self._ranked, self._ring, self._device, self._new_nodes = ranked, ring, device, new_nodes
         self._rankings: dict[int, Ranking] = {}
         self._checked_at = time.monotonic()
 
@@ -56,42 +59,52 @@ class Evaluation:
     def run(self, step: Step, save: SaveScores | None) -> StepReport:
         """Evaluate this trainer's shards of a step. In a ranked split, all trainers must call this together."""
         if step.split not in self._ranked:
-            return StepReport([state for each in self._steps.outputs(step) for state in self._finish(step, each, save)])
+            outputs = map(self._new_nodes.put_into, self._steps.outputs(step))
+            return StepReport([state for each in outputs for state in self._finish(step, each, save)])
         self._prepare_rankings(step)
-        objective, metric_states, shards = self._setup.objective, [], []
+        objective, metric_states, shards, parts = self._setup.objective, [], [], []
         vectors = {heads: [self._no_queries] for heads in objective.directions}
         for each in self._steps.outputs(step):
             shards.append(each.seeds)
+            if each.seeds.history is not None:
+                parts.append(PairTerms.of(self._task.link_decoder, each))
             for heads, found in vectors.items():
                 found.append(self._task.query(each.encoded, each.batch, heads=heads))
             if not objective.top_k:
                 metric_states += self._finish(step, each, save)
         links, query = _joined(shards), {heads: torch.cat(each) for heads, each in vectors.items()}
+        sizes = [len(each.rows) for each in shards]
+        terms = PairTerms.joined(parts, sizes) if self._setup.schedule.pair_history else None
         if objective.top_k:
-            top = self._top_k(links, query[False])
+            top = self._top_k(links, query[False], terms)
             if save is not None and len(top):
                 save(step.split, links.rows, top)
             return StepReport([])
-        inputs, ends = self._ranking_inputs(step, links, query), np.cumsum([state.seeds for state in metric_states])
+        inputs, ends = (
+            self._ranking_inputs(step, links, query, terms),
+            np.cumsum([state.seeds for state in metric_states]),
+        )
         for at, (state, end) in enumerate(zip(metric_states, ends, strict=True)):
             own = {name: values[end - state.seeds : end] for name, values in inputs.items()}
             metric_states[at] = replace(state, kept=({**state.kept[0], **own},))
         return StepReport(metric_states)
 
-    def _ranking_inputs(self, step: Step, links: SeedRows, query: dict[bool, Tensor]) -> dict[str, np.ndarray]:
+    def _ranking_inputs(
+        self, step: Step, links: SeedRows, query: dict[bool, Tensor], terms: PairTerms | None
+    ) -> dict[str, np.ndarray]:
         metrics, left_out = self._setup.objective.ranking, partial(self._filter.of, step.split)
         assert metrics is not None
         ahead = [
-            self._ranking(heads).ahead(vectors, *metrics.queries(links, heads=heads), left_out)
+            self._ranking(heads).ahead(vectors, *metrics.queries(links, heads=heads), left_out, terms)
             for heads, vectors in query.items()
         ]
         return metrics.inputs(links, ahead)
 
-    def _top_k(self, sources: SeedRows, query: Tensor) -> np.ndarray:
+    def _top_k(self, sources: SeedRows, query: Tensor, terms: PairTerms | None) -> np.ndarray:
         """Return in each row a source's best targets, and then their logits. Minus infinity marks a missing one."""
         assert sources.relation is not None
         queries, k = Queries(sources.node, sources.relation), self._setup.objective.top_k
-        nodes, products = self._ranking(False).top(query, queries, k, self._filter.of_top_k)
+        nodes, products = self._ranking(False).top(query, queries, k, self._filter.of_top_k, terms)
         logits = self._task.link_decoder.logit(torch.from_numpy(products)).numpy()
         return np.hstack([nodes, np.where(products > -np.inf, logits, -np.inf)])
 

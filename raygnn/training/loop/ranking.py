@@ -17,6 +17,7 @@ from raygnn.sampling.schedule.link_filter import Filtered, Queries
 from raygnn.spec.errors import RunError
 from raygnn.storage.npy import in_blocks
 from raygnn.tasks.ranks import count_ahead, differs
+from raygnn.training.loop.pair_terms import NO_TERMS, PairTerms
 from raygnn.training.loop.steps import Candidates
 from raygnn.training.precision import full_float32
 
@@ -39,6 +40,8 @@ class Ranking:
     candidates, and they combine the results. Dot products are computed in float32, whose rounding depends on the shape
     of the matrices. So the few that are close enough for that to matter are computed again in float64, and rounded to
     float32. Equal embeddings then tie, and the results are the same however the candidates are sharded.
+
+    Pairs that have `terms` are left out of the matrices, and scored one by one.
     """
 
     def __init__(
@@ -56,31 +59,40 @@ class Ranking:
         self._order = np.argsort(candidates.nodes)
         self._ordered = np.append(candidates.nodes[self._order], np.iinfo(np.int64).max)
 
-    def ahead(self, query: Tensor, queries: Queries, end: np.ndarray, left_out: Filter) -> np.ndarray:
+    def ahead(
+        self, query: Tensor, queries: Queries, end: np.ndarray, left_out: Filter, terms: PairTerms | None = None
+    ) -> np.ndarray:
         """Count the nodes that score higher than each link's `end`, and as high, in the form of `tasks.ranks`.
 
         `query` has the decoder's vector for each of `queries`. Links that have both in common share one product.
         """
         vectors, queries, sizes = self._shared(query, queries)
-        end, (order, first) = np.concatenate(self._all_gather(end.astype(np.int64))), _grouped(vectors, queries)
+        end, terms = np.concatenate(self._all_gather(end.astype(np.int64))), self._shared_terms(terms, sizes)
+        order, first = (np.arange(len(end)),) * 2 if len(terms.node) else _grouped(vectors, queries)
         query, filtered = self._send(vectors[order[first]]), left_out(queries.take(order[first]))
         indptr = np.append(first, len(order))
         asker = np.repeat(np.arange(len(first)), np.diff(indptr))
-        here, scores = self._exact_scores(query, asker, end[order])
+        here, scores = self._exact_scores(query, asker, end[order], terms)
         level = np.zeros(len(order), np.float32)
         level[here] = scores
         level = np.sum(self._all_gather(level), axis=0)
         counts = torch.zeros(len(order), 2, dtype=torch.int64, device=self._device)
         bounds, levels = self._send(indptr), self._send(level)
-        for rows, _, tile in self._tiles(query, filtered):
+        apart, masked = _set_apart(terms, filtered)
+        for rows, _, tile in self._tiles(query, masked):
             self._kernels.count(tile, bounds[rows.start : rows.stop + 1], levels, counts)
+        if len(apart.node):
+            here, scores = self._exact_scores(query, apart.query, apart.node, terms)
+            counts += self._send(count_ahead(apart.query[here], scores, asker, level))
         later = filtered.query[filtered.is_later]
-        here, scores = self._exact_scores(query, later, filtered.node[filtered.is_later])
+        here, scores = self._exact_scores(query, later, filtered.node[filtered.is_later], terms)
         ahead, unknown = np.empty((len(order), 2, 2), np.int64), counts.cpu().numpy()
         ahead[order] = np.stack([unknown, unknown + count_ahead(later[here], scores, asker, level)], axis=1)
         return np.asarray(np.sum(self._to_owners(ahead, sizes), axis=0))
 
-    def top(self, query: Tensor, queries: Queries, k: int, left_out: Filter) -> tuple[np.ndarray, np.ndarray]:
+    def top(
+        self, query: Tensor, queries: Queries, k: int, left_out: Filter, terms: PairTerms | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Return each query's `k` best nodes and their products, which are minus infinity where there are too few.
 
         Of nodes with equal scores, the earlier in the input comes first.
@@ -88,13 +100,33 @@ class Ranking:
         vectors, queries, sizes = self._shared(query, queries)
         best = torch.full((len(vectors), k), -torch.inf, device=self._device)
         best_ids, input_id = torch.zeros_like(best, dtype=torch.int64), self._input_id
-        for rows, keys, tile in self._tiles(self._send(vectors), left_out(queries)):
+        query, terms = self._send(vectors), self._shared_terms(terms, sizes)
+        apart, masked = _set_apart(terms, left_out(queries))
+        for rows, keys, tile in self._tiles(query, masked):
             if not tile.error.max() < torch.inf:
                 raise RunError("The model's outputs are not numbers for some nodes. Scale the features down")
             self._kernels.keep_best(tile, self._send(input_id[keys]), best[rows], best_ids[rows])
-        scores, ids = (np.hstack(self._to_owners(each.cpu().numpy(), sizes)) for each in (best, best_ids))
+        found = [each.cpu().numpy() for each in (best, best_ids)]
+        if len(terms.node):
+            found = list(map(np.hstack, zip(found, self._best_of(query, apart, terms, k), strict=True)))
+        scores, ids = (np.hstack(self._to_owners(each, sizes)) for each in found)
         order = np.lexsort((ids, -scores))[:, :k]
         return self._global_id[np.take_along_axis(ids, order, axis=1)], np.take_along_axis(scores, order, axis=1)
+
+    def _best_of(self, query: Tensor, pairs: Filtered, terms: PairTerms, k: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return the scores and input ids of each query's `k` best among those `pairs` that this trainer has."""
+        here, scores = self._exact_scores(query, pairs.query, pairs.node, terms)
+        asker, ids = pairs.query[here], self._input_id[self._places(pairs.node[here])]
+        place = np.arange(len(asker)) - np.searchsorted(asker, asker)
+        order, at = np.lexsort((ids, -scores, asker))[place < k], (asker[place < k], place[place < k])
+        best, best_ids = np.full((len(query), k), -np.inf, np.float32), np.zeros((len(query), k), np.int64)
+        best[at], best_ids[at] = scores[order], ids[order]
+        return best, best_ids
+
+    def _shared_terms(self, terms: PairTerms | None, sizes: list[int]) -> PairTerms:
+        if terms is None:
+            return NO_TERMS
+        return PairTerms.joined([PairTerms(*each) for each in zip(*map(self._all_gather, terms), strict=True)], sizes)
 
     @cached_property
     def _input_id(self) -> np.ndarray:
@@ -138,7 +170,9 @@ class Ranking:
         with torch.autocast(self._device.type, enabled=False):
             return self._key(rows.to(self._device, torch.float32)).contiguous()
 
-    def _exact_scores(self, query: Tensor, asker: np.ndarray, nodes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _exact_scores(
+        self, query: Tensor, asker: np.ndarray, nodes: np.ndarray, terms: PairTerms
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Return which of some pairs of a query and a node have a candidate of this trainer, and their scores."""
         here = np.flatnonzero((places := self._places(nodes)) >= 0)
         scores, step = np.empty(len(here), np.float32), max(1, _SCORES_AT_ONCE // 4 // query.shape[1])
@@ -146,7 +180,7 @@ class Ranking:
             pairs = here[start : start + step]
             left, right = query.index_select(0, self._send(asker[pairs])), self._keys(places[pairs])
             scores[start : start + step] = self._kernels.exact_dots(left, right).cpu().numpy()
-        return here, scores
+        return here, scores + terms.values_of(asker[here], nodes[here]) if len(terms.node) else scores
 
     def _tiles(self, query: Tensor, filtered: Filtered) -> Iterator[tuple[slice, slice, Tile]]:
         """Yield the scores of all queries for this trainer's candidates, in tiles, each after its rows and columns."""
@@ -174,6 +208,14 @@ class Ranking:
                     inside = slice(bounds[number], bounds[number + 1])
                     scores[row[inside], column[inside]] = -torch.inf
                     yield some, span, Tile(scores, error[some], part, keys)
+
+
+def _set_apart(terms: PairTerms, filtered: Filtered) -> tuple[Filtered, Filtered]:
+    """Return the pairs to score one by one since they have terms, and all that are masked in the tiles."""
+    if not len(terms.node):
+        return Filtered(terms.query, terms.node, np.empty(0, bool)), filtered
+    apart = terms.beside(filtered)
+    return apart, Filtered(*map(np.append, filtered, apart))
 
 
 def _grouped(vectors: np.ndarray, queries: Queries) -> tuple[np.ndarray, np.ndarray]:

@@ -31,6 +31,7 @@ from raygnn.training.loop import packing, state
 from raygnn.training.loop.cuda_meter import CudaMeter
 from raygnn.training.loop.evaluation import Evaluation, SaveScores, ranked_splits
 from raygnn.training.loop.optimization import Optimization
+from raygnn.training.loop.new_nodes import NewNodes
 from raygnn.training.loop.passes import PassSteps, check_budget
 from raygnn.training.loop.replayed import ReplayedSteps, needs_replay
 from raygnn.training.loop.sampled import SampledSteps
@@ -169,9 +170,8 @@ class Trainer:
         learned = LearnedInputs(setup.dims, view, resources.learned, lambda: BEST if self._is_at_best else self._steps)
         context, ranked = StepContext(view, resources, seeds, learned, self._check), ranked_splits(setup, step_range)
         steps = self._passes if self._sampled is None or step_range.layerwise else self._sampled
-        self._evaluation = Evaluation(
-            self.task, setup, steps, context, ranked, self._group(cpu) if ranked else None, self._device
-        )
+        ring, new_nodes = self._group(cpu) if ranked else None, NewNodes(self.network, setup, self._device)
+        self._evaluation = Evaluation(self.task, setup, steps, context, ranked, ring, self._device, new_nodes)
         if isinstance(steps, SampledSteps):
             steps.begin(step_range, context, self._group(self._device), ranked)
             return None
