@@ -138,7 +138,8 @@ def plan(
         layout.notes.append(f"As the cluster is now, the job would first wait for {need}.")
     if store is not None and layout.problem is None:
         checked.check_code(store[1], layout.shards)
-        EvaluationSetup.of(checked, *store, Schedule.of(checked.spec, store[1], layout.shards), DEFAULTS).check()
+        schedule = Schedule.of(checked.spec, store[1], layout.shards)
+        EvaluationSetup.of(checked, *store, schedule, DEFAULTS, is_final=False).check()
     layout.notes.extend(notes)
     build = None if checked.spec.graph.store else BuildPlan.of(checked.spec, nodes, graph, count)
     if build is not None:

@@ -119,7 +119,8 @@ def test_final_embeddings_are_those_of_the_plain_module_on_the_whole_graph(ranks
 
 
 @pytest.mark.parametrize(
-    ("model", "fan_out", "is_layerwise"), [("compgcn", 3, True), ("rgcn", 3, False), ("sage", 3, False), ("rgcn", -1, True)]
+    ("model", "fan_out", "is_layerwise"),
+    [("compgcn", 3, True), ("rgcn", 3, False), ("sage", 3, False), ("rgcn", -1, True)],
 )
 def test_a_sum_over_a_samples_relations_is_predicted_by_sampling(stores, model, fan_out, is_layerwise):
     job, said = job_for(stores[1], task=LINKS, model=model, training={"num_neighbors": [fan_out]}), []

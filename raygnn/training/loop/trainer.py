@@ -30,8 +30,8 @@ from raygnn.training.distributed.group import Group
 from raygnn.training.loop import packing, state
 from raygnn.training.loop.cuda_meter import CudaMeter
 from raygnn.training.loop.evaluation import Evaluation, SaveScores, ranked_splits
-from raygnn.training.loop.optimization import Optimization
 from raygnn.training.loop.new_nodes import NewNodes
+from raygnn.training.loop.optimization import Optimization
 from raygnn.training.loop.passes import PassSteps, check_budget
 from raygnn.training.loop.replayed import ReplayedSteps, needs_replay
 from raygnn.training.loop.sampled import SampledSteps
