@@ -13,7 +13,15 @@ from torch_geometric.nn import Sequential
 from raygnn.models.compilation import compiled_in_place
 from raygnn.models.config import ModelConfig
 from raygnn.models.dims import ModelDims
-from raygnn.models.networks import DeepNetwork, HeterogeneousNetwork, HomogeneousNetwork, MlpNetwork, Network
+from raygnn.models.lightgcn import LightGCN
+from raygnn.models.networks import (
+    DeepNetwork,
+    HeterogeneousNetwork,
+    HomogeneousNetwork,
+    LightGcnNetwork,
+    MlpNetwork,
+    Network,
+)
 from raygnn.models.user.errors import users_code
 from raygnn.models.user.network import UserNetwork
 from raygnn.models.user.shipping import copied, script_as_imported, unpack
@@ -69,8 +77,9 @@ def build_network(model_config: ModelConfig, dims: ModelDims, seed: int) -> Netw
         return MlpNetwork(module, dims)
     if (built_in := model_config.homogeneous) is None:
         return HeterogeneousNetwork(module, dims)
-    plain = DeepNetwork if model_config.is_deep else HomogeneousNetwork
-    return built_in.own_network(module, dims) or plain(built_in, module, dims)
+    if isinstance(module, LightGCN):
+        return LightGcnNetwork(module, dims)
+    return (DeepNetwork if model_config.is_deep else HomogeneousNetwork)(built_in, module, dims)
 
 
 def load_saved(file: Path, make: Any, model_config: ModelConfig) -> nn.Module:

@@ -1,20 +1,13 @@
-"""`raygnn.LightGCN`: the module of `model.name: lightgcn`, and the `Network` that runs it on sampled subgraphs."""
+"""`raygnn.LightGCN`: the module of `model.name: lightgcn`."""
 
 from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch_geometric.nn import LGConv
 from torch_geometric.utils import remove_self_loops
-
-from raygnn.models.batch import Batch
-from raygnn.models.networks import BuiltInNetwork, Encoded
-from raygnn.models.ops.block import Block
-from raygnn.models.ops.convolution import inverse_root
-from raygnn.sampling.kernels import derive_key
 
 
 class LightConv(LGConv):
@@ -49,43 +42,3 @@ class LightGCN(nn.Module):
             x = self.dropout(x) if self.dropout.p else x
             total = total + x
         return total / (len(self.convs) + 1)
-
-
-class LightGcnNetwork(BuiltInNetwork):
-    """Runs `LightGCN`. It normalises by the degrees in the whole graph, and scales each sample's sum up."""
-
-    needs_degrees = True
-
-    def with_embeddings(self, batch: Batch) -> tuple[Encoded, Tensor]:
-        x, layers = [nodes.dense for nodes in batch.nodes], len(self.module.convs)
-        degrees = [rows.new_zeros(len(rows)) for rows in x]
-        for edges in batch.edges:
-            assert edges.plain_degree is not None
-            degrees[edges.target_type] += edges.plain_degree
-        norms = list(map(inverse_root, degrees))
-        total = {at: x[at][: batch.nodes[at].hop_ends[0]] for at in self.dims.wanted}
-        for depth in range(layers):
-            x = self._layer(x, norms, batch, layers - 1 - depth)
-            for at, nodes in enumerate(batch.nodes):
-                ids = nodes.input_id[: len(x[at])] * len(x) + at
-                if dropout := self._dropout(derive_key(batch.key, "nodes", depth), ids):
-                    x[at] = x[at] * dropout.mask(slice(None), x[at].shape[1])
-            total = {at: rows + x[at][: len(rows)] for at, rows in total.items()}
-        out = {at: rows / (layers + 1) for at, rows in total.items()}
-        return out, out[self.dims.wanted[0]]
-
-    def _layer(self, x: list[Tensor], norms: list[Tensor], batch: Batch, hops: int) -> list[Tensor]:
-        """Return each type's rows for the nodes within `hops` of the seeds."""
-        out = [rows.new_zeros(nodes.hop_ends[hops], rows.shape[1]) for rows, nodes in zip(x, batch.nodes, strict=True)]
-        for at, edges in enumerate(batch.edges):
-            block, source, target = Block.within(hops, batch, at), edges.source_type, edges.target_type
-            if not block.edges:
-                continue
-            of_target = norms[target][: block.targets] * block.sampling_ratio
-            weight = norms[source].index_select(0, block.source) * of_target.index_select(0, block.target)
-            weight = weight * (block.source != block.target) if source == target else weight
-            arrays = block.source.long(), x[source], block.indptr.long()
-            out[target] = out[target] + F.embedding_bag(
-                *arrays, mode="sum", per_sample_weights=weight, include_last_offset=True
-            )
-        return out

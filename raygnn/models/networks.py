@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from raygnn.device_ops.selection import uses_numba
@@ -19,6 +20,7 @@ from raygnn.models.cpu import pointers
 from raygnn.models.dims import ModelDims
 from raygnn.models.linear_layer import LinearLayer
 from raygnn.models.ops.block import Block
+from raygnn.models.ops.convolution import inverse_root
 from raygnn.models.ops.dropout import Dropout, compile_dropout, dropout_mask, relu_dropout_
 from raygnn.models.ops.layers import run_layers
 from raygnn.models.ops.products import project
@@ -158,6 +160,46 @@ class DeepNetwork(HomogeneousNetwork):
             x = _skip_and_norm(self.module, depth, x, self._model.sampled_layer(conv, x, block, of_edges))
             x = relu_dropout_(x, dropout) if hops_left else x
         return x
+
+
+class LightGcnNetwork(BuiltInNetwork):
+    """Runs `LightGCN`. It normalises by the degrees in the whole graph, and scales each sample's sum up."""
+
+    needs_degrees = True
+
+    def with_embeddings(self, batch: Batch) -> tuple[Encoded, Tensor]:
+        x, layers = [nodes.dense for nodes in batch.nodes], len(self.module.convs)
+        degrees = [rows.new_zeros(len(rows)) for rows in x]
+        for edges in batch.edges:
+            assert edges.plain_degree is not None
+            degrees[edges.target_type] += edges.plain_degree
+        norms = list(map(inverse_root, degrees))
+        total = {at: x[at][: batch.nodes[at].hop_ends[0]] for at in self.dims.wanted}
+        for depth in range(layers):
+            x = self._layer(x, norms, batch, layers - 1 - depth)
+            for at, nodes in enumerate(batch.nodes):
+                ids = nodes.input_id[: len(x[at])] * len(x) + at
+                if dropout := self._dropout(derive_key(batch.key, "nodes", depth), ids):
+                    x[at] = x[at] * dropout.mask(slice(None), x[at].shape[1])
+            total = {at: rows + x[at][: len(rows)] for at, rows in total.items()}
+        out = {at: rows / (layers + 1) for at, rows in total.items()}
+        return out, out[self.dims.wanted[0]]
+
+    def _layer(self, x: list[Tensor], norms: list[Tensor], batch: Batch, hops: int) -> list[Tensor]:
+        """Return each type's rows for the nodes within `hops` of the seeds."""
+        out = [rows.new_zeros(nodes.hop_ends[hops], rows.shape[1]) for rows, nodes in zip(x, batch.nodes, strict=True)]
+        for at, edges in enumerate(batch.edges):
+            block, source, target = Block.within(hops, batch, at), edges.source_type, edges.target_type
+            if not block.edges:
+                continue
+            of_target = norms[target][: block.targets] * block.sampling_ratio
+            weight = norms[source].index_select(0, block.source) * of_target.index_select(0, block.target)
+            weight = weight * (block.source != block.target) if source == target else weight
+            arrays = block.source.long(), x[source], block.indptr.long()
+            out[target] = out[target] + F.embedding_bag(
+                *arrays, mode="sum", per_sample_weights=weight, include_last_offset=True
+            )
+        return out
 
 
 class HeterogeneousNetwork(BuiltInNetwork):

@@ -121,7 +121,7 @@ def compile_choosing(rows: Rows) -> None:
 
 
 @kernel
-def _lower_bound(values: np.ndarray, low: int, high: int, value: float) -> int:
+def _lower_bound(values: np.ndarray, low: int, high: int, value: float | np.int64) -> int:
     while low < high:
         middle = (low + high) // 2
         low, high = (middle + 1, high) if values[middle] < value else (low, middle)

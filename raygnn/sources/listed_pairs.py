@@ -35,8 +35,8 @@ class Pairs:
     ) -> dict[str, np.ndarray]:
         """Look the ids up in a store, and return the pairs as the arrays of a split.
 
-        If the store lacks some ids, `new_ids` has them, in a row for each pair and with "" for the others. `learned` has
-        the width of each node type's learned embeddings.
+        If the store lacks some ids, `new_ids` has them, in a row for each pair and with "" for the others. `learned`
+        has the width of each node type's learned embeddings.
         """
         targets, edges = manifest.targets, manifest.targets.edges
         assert edges is not None

@@ -174,7 +174,7 @@ class Training(Section):
     stored_sum: bool = True
     shards: Annotated[CountOrAuto, AtMost(MOST_TRAINERS)] = "auto"
     shard_by: Literal["auto", "partition", "random"] = "auto"
-    optimizer: Optimizer = Field(default_factory=Optimizer)
+    optimizer: Optimizer = Field(default_factory=lambda: Optimizer.model_validate({}))
     lr: Annotated[Number, Field(gt=0)] = 0.003
     embedding_lr: Annotated[Number, Field(gt=0)] | None = None
     weight_decay: Annotated[Number, Field(ge=0)] = 0

@@ -13,7 +13,8 @@ from raygnn.spec.fields import Count, KeyProblem, Number, Section, Share, Whole
 from raygnn.spec.task import check_import_path
 
 _Finite = Annotated[Number, Field(allow_inf_nan=False)]
-_AtLeastZero, _AboveZero = Annotated[_Finite, Field(ge=0)], Annotated[_Finite, Field(gt=0)]
+_AtLeastZero = Annotated[_Finite, Field(ge=0)]
+_AboveZero = Annotated[_Finite, Field(gt=0)]
 _Decay = Annotated[_Finite, Field(ge=0, lt=1)]
 _ADAM = {"betas": tuple[_Decay, _Decay], "eps": _AboveZero}
 

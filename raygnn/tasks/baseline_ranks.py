@@ -58,7 +58,7 @@ def _ranked(
     """Return the inputs of the ranking metrics for all links of a split."""
     names = ("node", "target", "relation", *["time"] * metrics.by_time)
     columns = {name: files.map(target_file(split, name)) for name in names}
-    links, counts = SeedRows(np.empty(0, np.int64), **columns), []
+    links, counts = SeedRows.of({"rows": np.empty(0, np.int64)} | columns), []
     for heads in metrics.directions:
         (queries, end), ahead = metrics.queries(links, heads=heads), np.empty((len(links.node), 2, 2), np.int64)
         # In this order, the known links are read once.

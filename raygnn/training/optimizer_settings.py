@@ -17,7 +17,7 @@ class OptimizerSettings:
 
     lr: float
     weight_decay: float = 0
-    optimizer: Optimizer = field(default_factory=Optimizer)
+    optimizer: Optimizer = field(default_factory=lambda: Optimizer.model_validate({}))
     own: PickledCode | None = None
     """The class or function that `optimizer` imports."""
     rates: RateSchedule = field(default_factory=RateSchedule)

@@ -101,7 +101,7 @@ def raygnn_clocks(folder):
 
 
 def step(goals, folder):
-    """Both steps have the same layers over all edges, in both directions. raygnn's also samples, and hides its links."""
+    """Both have the same layers over all edges, in both directions. raygnn's step also samples, and hides its links."""
     ours, plain = (median(np.diff(clocks)) for clocks in (raygnn_clocks(folder), plain_clocks()))
     goals.check(
         ours <= MOST_SLOWER * plain,

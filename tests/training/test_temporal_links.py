@@ -69,8 +69,8 @@ def test_a_link_sees_the_earlier_links_with_their_ages(history):
             own = batch.edge_index[1] == batch.edge_label_index[0, 0]
             found = batch.n_id[batch.edge_index[0, own]].tolist(), batch.edge_attr[own].numpy()
             matches = []
-            for time in EVENTS.query("split == 'test' and source == @source and target == @target").time:
-                earlier = visible.query("target == @source and time < @time").sort_values("time", kind="stable")
+            for time in EVENTS.time[(EVENTS.split == "test") & (EVENTS.source == source) & (EVENTS.target == target)]:
+                earlier = visible[(visible.target == source) & (visible.time < time)].sort_values("time", kind="stable")
                 is_alike = sorted(found[0]) == sorted(earlier.source)
                 matches.append(is_alike and np.allclose(found[1], encoded(time - earlier.time)))
             assert any(matches)

@@ -39,7 +39,8 @@ def check_ages(spec: JobSpec, manifest: Manifest) -> None:
     for key in (key for key, is_set in keys.items() if is_set):
         if not manifest.is_timed:
             raise InputError(
-                f"{key}: an edge's age is its seed's time less its own, so both need times. Give them, or remove the key"
+                f"{key}: an edge's age is its seed's time less its own, so both need times. Give them, or remove "
+                "the key"
             )
         if AgeEncoding.of(manifest) is None:
             raise InputError(
@@ -49,8 +50,8 @@ def check_ages(spec: JobSpec, manifest: Manifest) -> None:
     is_undirected = manifest.targets.edges is not None and any(manifest.targets.edges.symmetric)
     if spec.task.pair_history and is_undirected and any(map(is_of_sources, spec.task.metric)):
         raise InputError(
-            "task.metric: with pair_history, an undirected link is ranked only from its source, so there is no list for "
-            "each node. Choose mrr or recall@K"
+            "task.metric: with pair_history, an undirected link is ranked only from its source, so there is no list "
+            "for each node. Choose mrr or recall@K"
         )
     if spec.task.pair_history and not history_types(manifest):
         raise InputError(

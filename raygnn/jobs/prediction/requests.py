@@ -83,7 +83,7 @@ class Request:
         learned: Sequence[int],
         say: Callable[[str], None],
     ) -> Callable[[Schedule], Schedule]:
-        """Look the ids up, and return the function that narrows a schedule to them. `learned` is `ModelDims.learned`."""
+        """Look the ids up, and return a function that narrows a schedule to them. `learned` is as in `ModelDims`."""
         from raygnn.sources.listed_ids import nodes_of, rows_of
 
         targets, offered = manifest.targets, tuple(split for split in predict if self.k and split in SPLITS)

@@ -74,7 +74,7 @@ def _find_problem(settings: OptimizerSettings) -> str | None:
 
 
 def _start(settings: OptimizerSettings, weights: list[nn.Parameter] | None = None) -> Optimization:
-    values = weights or [torch.full(shape, 0.5) for shape in _SHAPES]
+    values = [torch.full(shape, 0.5) for shape in _SHAPES] if weights is None else weights
     return Optimization([nn.Parameter(each.detach().clone()) for each in values], settings)
 
 

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from raygnn.models.builtin.heterogeneous import HeteroConvolution
     from raygnn.models.dims import ModelDims
     from raygnn.models.linear_layer import LinearLayer
-    from raygnn.models.networks import Network
     from raygnn.models.ops.block import Block
     from raygnn.spec.job import Model
 
@@ -119,10 +118,6 @@ class BuiltInModel:
 
     def own_class(self, model: Model, layers: int, dims: ModelDims) -> tuple[str, dict[str, Any]] | None:
         """Return the import path and the arguments of its module, if that is neither `pyg_class` nor `TypedGNN`."""
-        return None
-
-    def own_network(self, module: Any, dims: ModelDims) -> Network | None:
-        """Return what runs the module of `own_class` on sampled subgraphs."""
         return None
 
     def prepare(self, module: Any) -> None:

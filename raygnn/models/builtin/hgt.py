@@ -55,7 +55,7 @@ class HeteroHgt(HeteroConvolution):
             out = by_index | conv(by_index, {conv.edge_types[at]: each for at, each in edges.items()})
             return dict(zip(x, out.values(), strict=True))
         ordered = {at: tuple(each[:, each[1].argsort(stable=True)]) for at, each in edges.items()}
-        return dict(zip(x, hgt_conv(conv, list(x.values()), counts, ordered), strict=True))  # type: ignore[arg-type]
+        return dict(zip(x, hgt_conv(conv, list(x.values()), counts, ordered), strict=True))
 
     def plain_term(
         self, layer: Any, index: int, x: tuple[Tensor, Tensor], edge_index: Tensor, edge_attr: Tensor | None

@@ -9,11 +9,10 @@ from raygnn.models.ops.convolution import Convolution, Rows, Summing, inverse_ro
 from raygnn.spec.errors import InputError, listing
 
 if TYPE_CHECKING:
-    from torch import Tensor, nn
+    from torch import Tensor
 
     from raygnn.models.batch import Features
     from raygnn.models.dims import ModelDims
-    from raygnn.models.networks import Network
     from raygnn.spec.job import Model
 
 
@@ -56,11 +55,6 @@ class LightGcn(BuiltInModel):
         if model.hidden not in (None, dims.learned[0]):
             raise InputError("model.hidden: lightgcn's layers are as wide as model.embeddings says. Remove one of them")
         return "raygnn:LightGCN", {"num_layers": layers, "dropout": model.dropout or 0.0}
-
-    def own_network(self, module: nn.Module, dims: ModelDims) -> Network:
-        from raygnn.models.lightgcn import LightGcnNetwork
-
-        return LightGcnNetwork(module, dims)
 
     def layerwise_size(self, layer: LayerShape, *, learning: bool) -> LayerwiseSize:
         """A target keeps its aggregate, and the sum of the layers before."""

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 
@@ -69,7 +70,7 @@ class SeedNodes:
             by_name |= {"node": time} if seeds.shared_source is None else {}
         return self._joined(lambda name, nodes: np.broadcast_to(by_name[name], nodes.shape[::-1]).T)
 
-    def places(self, joined: dict[int, np.ndarray]) -> dict[str, np.ndarray]:
+    def places(self, joined: dict[int, np.ndarray]) -> dict[str, Any]:
         """Undo `joined`: split one number for each joined node into arrays named and shaped as in `SeedRows`.
 
         A missing negative stays -1.

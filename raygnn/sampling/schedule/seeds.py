@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from operator import getitem
+from typing import Any
 
 import numpy as np
 
@@ -50,6 +51,10 @@ class SeedRows:
     history: PairHistory | None = None
     is_new: np.ndarray | None = None
     """Shape [pairs, 2]: whether the graph lacks the source, and the target. Another node then stands in for it."""
+
+    @classmethod
+    def of(cls, arrays: Mapping[str, Any]) -> "SeedRows":
+        return cls(**arrays)
 
     def between(self, span: slice) -> "SeedRows":
         """Return a run of these seeds, with the negatives of their groups. They must have no `in_shard`."""
@@ -133,7 +138,8 @@ class Seeds:
     def take(self, split: str, positions: np.ndarray) -> SeedRows:
         only = (self._schedule.only or {}).get(split)
         rows = positions if only is None else only[positions]
-        return SeedRows(rows, **{name: self._take(values, rows) for name, values in self._arrays[split].items()})
+        arrays = self._arrays[split]
+        return SeedRows.of({"rows": rows} | {name: self._take(values, rows) for name, values in arrays.items()})
 
     def part_of(self, step: Step, part: slice) -> SeedRows:
         """Return some of a step's seeds with their negatives. Slices that cover the step give each seed once.

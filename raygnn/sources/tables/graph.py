@@ -185,8 +185,8 @@ class _GraphReader:
         as_columns = tables_as_columns({each.name: each.names for each in self._edges}, to_reverse, self._build_config)
         for reader in self._edges:
             ends = [ids[reader.name.source], ids[reader.name.target]]
-            edges += (own := reader.edge_sets(ends, as_column=reader.name in as_columns))
-            reverses += [reader.spec.reverse] * len(own)
+            edges += (sets := reader.edge_sets(ends, as_column=reader.name in as_columns))
+            reverses += [reader.spec.reverse] * len(sets)
         if file is None or columns is None:
             node_type = node_type or next(iter(nodes))
             labels = Labels(node_type, [], None, None, "graph", time=nodes[node_type].time)

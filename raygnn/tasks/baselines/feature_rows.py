@@ -124,10 +124,11 @@ class Scaling:
         else:
             filled = np.bincount(x.indices, minlength=x.shape[1])
             columns = _commonest(filled)
-            x, filled = _only(x, columns), filled[columns]
-            means = np.bincount(x.indices, x.data, len(columns)) / filled
+            kept, filled = x[:, columns], filled[columns]
+            at, values = kept.indices, kept.data
+            means = np.bincount(at, values, len(columns)) / filled
             shift = np.where(filled == x.shape[0], means, 0).astype(np.float32)  # A zero cannot be shifted.
-            squares = np.bincount(x.indices, np.square(x.data - shift[x.indices], dtype=np.float64), len(columns))
+            squares = np.bincount(at, np.square(values - shift[at], dtype=np.float64), len(columns))
         spread = np.sqrt(squares / filled)
         return cls(columns, shift, (1 / np.where(spread > 1e-30, spread, np.inf)).astype(np.float32))
 

@@ -143,8 +143,7 @@ class Loader:
                 sent["degree", at],
                 kind.source_type,
                 kind.target_type,
-                *(sent.get((name, at)) for name in ("attr", "weight", "plain_degree")),
-                relation=sent.get(("relation", at)),
+                *(sent.get((name, at)) for name in ("attr", "weight", "plain_degree", "relation")),
             )
             for at, (sampled, kind) in enumerate(zip(graph.edges, kinds, strict=True))
         ]

@@ -54,7 +54,7 @@ class EdgeLoss:
         distinct = np.unique(np.concatenate(list(joined.values())))
         places = ends.places({node_type: np.searchsorted(distinct, nodes) for node_type, nodes in joined.items()})
         rows = outputs.fetch(distinct)
-        gradient = self._workspace.table(*rows.shape, resident=False)
+        gradient = self._workspace.table(len(rows), rows.shape[1], resident=False)
         self._add(step, replace(seeds, **places), rows, gradient, gradients)
         replace(outputs, rows=result).add(distinct, gradient)
 

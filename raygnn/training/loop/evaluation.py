@@ -165,4 +165,4 @@ def _joined(shards: list[SeedRows]) -> SeedRows:
     for name in ("rows", "node", "target", "relation", "time"):
         parts = [values for each in shards if (values := getattr(each, name)) is not None]
         columns[name] = np.concatenate(parts) if parts else np.empty(0, np.int64)
-    return SeedRows(**columns)
+    return SeedRows.of(columns)

@@ -33,7 +33,7 @@ class Optimization:
                 "training.optimizer: this model learns only embeddings, which always use sparse Adam. Remove the key"
             )
         self._optimizers = self._build([each for each in parameters if is_default or each.numel()])
-        self._rates = [group.get("lr") for group in self._groups]
+        self._rates = [group.get("lr", settings.lr) for group in self._groups]
 
     def step(self, number: int) -> None:
         """Apply the step with this number, counting from 1."""
@@ -51,7 +51,7 @@ class Optimization:
 
     def state(self) -> dict[str, Tensor]:
         """Return the state as tensors named `INDEX/NAME`, which are not copies. The index counts the parameters."""
-        tensors, values, groups, first = {}, {}, [], 0
+        tensors, values, groups, first = dict[str, Tensor](), dict[str, Any](), list[dict[str, Any]](), 0
         for optimizer in self._optimizers:
             saved = optimizer.state_dict()
             for at, entries in saved["state"].items():
@@ -99,7 +99,7 @@ class Optimization:
         if known.for_other_shapes is None:
             return [_from_torch(known, parameters, settings, args)]
         matrices, others = ([each for each in parameters if (each.dim() == 2) == wanted] for wanted in (True, False))
-        parts = (known, matrices, args), (OPTIMIZERS[known.for_other_shapes], others, {})
+        parts = (known, matrices, args), (OPTIMIZERS[known.for_other_shapes], others, dict[str, Any]())
         return [_from_torch(kind, own, settings, given) for kind, own, given in parts if own]
 
     def _build_own(self, parameters: list[nn.Parameter], args: dict[str, Any]) -> torch.optim.Optimizer:
@@ -108,10 +108,8 @@ class Optimization:
         decay = {"weight_decay": settings.weight_decay} if settings.weight_decay else {}
         with users_code("optimiser"):
             make = unpack(settings.own)
-            if (
-                not decay and "weight_decay" in inspect.signature(make).parameters
-            ):  # Its default may be other than the job's 0.
-                decay = {"weight_decay": 0.0}
+            if not decay and "weight_decay" in inspect.signature(make).parameters:
+                decay = {"weight_decay": 0.0}  # Its default may be other than the job's 0.
             optimizer = make(parameters, lr=settings.lr, **decay, **args)
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise InputError(

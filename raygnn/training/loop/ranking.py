@@ -192,7 +192,7 @@ class Ranking:
         (row_tile, row), (column_tile, column) = np.divmod(filtered.query[here], rows), np.divmod(places[here], columns)
         of_tile = (column_tile * down + row_tile).astype(np.min_scalar_type(down * across))
         order, bounds = np.argsort(of_tile, kind="stable"), offsets(np.bincount(of_tile, minlength=down * across))
-        row, column = self._send(row[order]), self._send(column[order])
+        masked_rows, masked_columns = self._send(row[order]), self._send(column[order])
         # In any order of summation, float32 is off by less than a rounding for each term, times the two norms.
         of_query = (width + 2) * _FLOAT32.eps * torch.linalg.vector_norm(query, dim=1, dtype=torch.float64)
         buffer = torch.empty(min(rows, count) * min(columns, len(self._order)), device=self._device)
@@ -206,7 +206,7 @@ class Ranking:
                     part = query[some := slice(start, min(start + rows, count))]
                     scores = torch.mm(part, keys.t(), out=buffer[: len(part) * len(keys)].view(len(part), len(keys)))
                     inside = slice(bounds[number], bounds[number + 1])
-                    scores[row[inside], column[inside]] = -torch.inf
+                    scores[masked_rows[inside], masked_columns[inside]] = -torch.inf
                     yield some, span, Tile(scores, error[some], part, keys)
 
 
