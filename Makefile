@@ -11,7 +11,7 @@ IN_BUNDLE := $(wildcard $(addsuffix /ray/__init__.py,$(subst :, ,$(PYTHONPATH)))
 PACK := ../shared/bin/offline-bundle
 
 .PHONY: install demo test test-slow test-all gpu-check gpu-bundle bench bench-scale bench-memory bench-recovery bench-start
-.PHONY: packages soak lint format
+.PHONY: bench-links packages soak lint format
 
 install: .venv/precompiled
 
@@ -67,6 +67,12 @@ bench-scale: install
 	@test -n "$$RAYGNN_TEST_HOSTS" || { echo 'Set RAYGNN_TEST_HOSTS to the folder of two-hosts and ray-join'; exit 2; }
 	$(WRAP) $(BIN)/python -u -m tests.benchmarks.scale; status=$$?; \
 		$(BIN)/python -u -m tests.benchmarks.large_cluster && exit $$status
+
+bench-links: install
+	@test -n "$$RAYGNN_TEST_DATA" || { echo 'Set RAYGNN_TEST_DATA to the folder that holds gowalla'; exit 2; }
+	@status=0; for name in recommender top_k embeddings knowledge_graph relations temporal baselines; do \
+		echo "== $$name"; $(WRAP) $(BIN)/python -u -m tests.benchmarks.$$name || status=1; \
+	done; exit $$status
 
 bench-memory: install
 	$(WRAP) $(BIN)/python -m tests.benchmarks.startup docs/start-up.png

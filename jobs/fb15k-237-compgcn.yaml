@@ -17,6 +17,7 @@ task:
   loss: softmax
   negatives: {shared: 512}
   rank: both
+  metric: mrr
   k: [1, 3, 10]
 model: {name: compgcn, layers: 1, hidden: 128, embeddings: 128, dropout: 0}
 training: {epochs: 10, batch_size: 8192, num_neighbors: [10], lr: 0.01, embedding_lr: 0.05, lr_schedule: linear}

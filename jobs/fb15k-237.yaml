@@ -17,6 +17,7 @@ task:
   loss: softmax
   negatives: {shared: 512}
   rank: both
+  metric: mrr
   k: [1, 3, 10]
 model: {layers: 0, embeddings: 128}
 training: {epochs: 20, batch_size: 8192, lr: 0.1, lr_schedule: linear}

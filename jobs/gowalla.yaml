@@ -16,6 +16,7 @@ task:
   name: link_prediction
   negatives: {shared: 256}
   loss: softmax
+  metric: source_recall@20
   k: 20
   predict: embeddings
 model: {name: lightgcn, layers: 2, embeddings: 64}

@@ -161,6 +161,9 @@ def test_ranks_count_the_scores_of_all_pairs_but_those_of_the_same_moment(tmp_pa
     new = every.merge(EVENTS[["source", "target"]].drop_duplicates(), how="left", indicator=True)
     best = new[new._merge == "left_only"].sort_values(["source", "score"], ascending=[True, False])
     assert top.target.tolist() == best.groupby("source").head(3).target.tolist()
+    again = raygnn.predict(run, top_k=3, task={"predict": ["train", "val", "test"]}, output=tmp_path / "again")
+    best = every.sort_values(["source", "score"], ascending=[True, False])
+    assert again.to_pandas().target.tolist() == best.groupby("source").head(3).target.tolist() != top.target.tolist()
 
 
 def test_ages_are_encoded_as_in_training_on_a_graph_of_another_span(run, tmp_path):

@@ -87,11 +87,13 @@ class Request:
         from raygnn.sources.listed_ids import nodes_of, rows_of
 
         targets, offered = manifest.targets, tuple(split for split in predict if self.k and split in SPLITS)
-        for split in (split for split in offered if split == "train" or not targets.size(split)):
+        for split in (split for split in offered if split != "train" and not targets.size(split)):
             raise InputError(
-                f"task.predict: with top_k it names held-out links that may be offered, and {split} has none here. "
-                "Give val or test on the run's own store, or remove the key"
+                f"task.predict: with top_k it names known links that may be offered, and {split} has none here. "
+                "Give train, or on the run's own store val or test, or remove the key"
             )
+        if self.k and not offered and targets.edges is not None and targets.edges.repeats:
+            say("Links recur here, and top_k offers only new ones. task.predict=train offers earlier ones too.")
         if self.pairs is not None:
             asked = self.pairs.resolve(store, manifest, learned, say)
         elif self.k:

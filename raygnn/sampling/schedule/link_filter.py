@@ -61,7 +61,7 @@ class LinkFilter:
         *,
         ranks_own: bool = False,
     ) -> None:
-        """`offered` names the held-out splits whose links may be recommended.
+        """`offered` names the splits whose links may be recommended. `train` stands for all that are not held out.
 
         With `ranks_own`, a query's own node is a candidate like any other, as in papers on knowledge graphs.
         """
@@ -90,10 +90,9 @@ class LinkFilter:
 
     def of_top_k(self, queries: Queries) -> Filtered:
         """Return the targets that are not recommended."""
-        if self._repeats:
-            return self._with_loops(queries, Filtered(np.empty(0, np.int64), np.empty(0, np.int64), np.empty(0, bool)))
-        query, pairs, is_offered = self._known("other", queries)
-        is_offered[is_offered] = is_among(pairs[is_offered], self._offered_keys)
+        query, pairs, is_held_out = self._known("other", queries)
+        is_offered = np.full(len(pairs), "train" in self._offered)
+        is_offered[is_held_out] = is_among(pairs[is_held_out], self._offered_keys)
         query, node = query[~is_offered], pairs[~is_offered] % self._by_source.targets
         return self._with_loops(queries, Filtered(query, node, np.zeros(len(query), bool)))
 
@@ -130,7 +129,8 @@ class LinkFilter:
 
     @cached_property
     def _offered_keys(self) -> np.ndarray:
-        return _sorted([self._by_source.key(*links) for split in self._offered for links in self._links(split)])
+        held_out = (split for split in self._offered if split != "train")
+        return _sorted([self._by_source.key(*links) for split in held_out for links in self._links(split)])
 
     def _keys_by_target(self, split: str) -> np.ndarray:
         """Return the sorted keys of all links to the targets of `split`. The last bit marks the test links."""

@@ -90,7 +90,7 @@ class Schedule:
     predicts_by_batch: bool = False
     """Whether predictions are sampled like validation batches, as they were in runs of raygnn 0.1."""
     offered: tuple[str, ...] = ()
-    """The held-out splits whose links may appear in top-k results. Other known links are filtered out."""
+    """The splits whose links may appear in top-k results. Other known links are filtered out."""
     stored_sum: str | None = None
     """The model's `first_sum`, if a table of it takes the place of a last hop whose fan-out is -1."""
     by_source: WhenToRank = "never"
