@@ -19,8 +19,15 @@ graph:
   undirected: true
   split: {train: 0.8, val: 0.1, test: 0.1, by: time}
   partitions: 2
-task: {name: link_prediction, negatives: 4, loss: softmax, k: [10, 100], predict: [test, embeddings]}
-model: {name: sage, hidden: 32, layers: 1, dropout: 0, embeddings: {user: 0, movie: 16}}
-training: {epochs: 2, batch_size: 1024, num_neighbors: [10], sampling: recent, lr: 0.01}
+task:
+  name: link_prediction
+  history: all   # Most later users are new, and are known only by the movies that they have rated so far.
+  negatives: {shared: 256}
+  loss: softmax
+  metric: mrr
+  k: [10, 100]
+  predict: [test, embeddings]
+model: {name: sage, hidden: 64, layers: 1, dropout: 0, edge_age: true, embeddings: {user: 0, movie: 32}}
+training: {epochs: 6, batch_size: 1024, num_neighbors: [20], sampling: recent, lr: 0.01}
 resources:
   trainers: 2
