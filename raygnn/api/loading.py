@@ -99,11 +99,19 @@ def loader(job: Any = None, /, *, overrides: Mapping[str, Any] | None = None, **
     if given.callbacks:
         raise InputError("callbacks: a loader has no steps to report. Call them from your own loop")
     spec = given.spec
+    for key, is_set, remedy in (
+        ("negatives.shared", spec.task.negatives.shared, "Set task.negatives to a number for each link"),
+        ("rank", spec.task.rank == "both", "Remove it, and draw negative sources in your loop"),
+        ("pair_history", spec.task.pair_history, "Remove it"),
+    ):
+        if is_set:
+            raise InputError(f"task.{key}: a loader's batches have no place for that. {remedy}")
+    model = {"hidden": 1, "layers": spec.num_layers, "embeddings": 0, "edge_weight": False}
     is_open = spec.graph.relations == "auto" and not spec.graph.store  # The loop's model may not read an `edge_type`.
     # With a minimal model and one trainer, the memory plan leaves room for a batch and almost none for a model.
     changes = {
         "graph": spec.graph.model_copy(update={"relations": "types"}) if is_open else spec.graph,
-        "model": Model.model_validate({"hidden": 1, "layers": spec.num_layers, "embeddings": 0, "edge_weight": False}),
+        "model": Model.model_validate(model | {"edge_age": spec.model.edge_age}),
         "training": spec.training.model_copy(update={"mode": "sampled", "shards": 1, "init_from": None}),
         "resources": spec.resources.model_copy(
             update={"trainers": Trainers(max=1), "device": "cpu", "graph_on": "host"}

@@ -48,9 +48,7 @@ class LearnedRows(SharedTable):
         if epoch != self._best_epoch:
             for table in self.tables.values():
                 step = max(1, _VALUES_AT_ONCE // table.shape[2])
-                for start in range(
-                    0, len(table), step
-                ):  # NumPy would copy all that it reads, since the planes overlap.
+                for start in range(0, len(table), step):  # NumPy copies what it reads, since the planes overlap.
                     table[start : start + step, 0] = table[start : start + step, 1]
         self._best_epoch = epoch
 

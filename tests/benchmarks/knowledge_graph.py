@@ -21,8 +21,9 @@ import torch
 import torch.nn.functional as F
 
 import raygnn
+from raygnn.spec.loading.loader import load_spec
 from tests.benchmarks.harness import Goals
-from tests.support.examples import JOBS
+from tests.support.examples import JOBS, use_graphs
 from tests.support.scored import LOCAL
 
 TEST_TRIPLES, MOST_MINUTES = 20_466, 30
@@ -94,7 +95,7 @@ def raygnn_clocks(folder):
         "model": {"name": "rgcn", "layers": LAYERS, "hidden": WIDTH, "embeddings": WIDTH, "dropout": 0},
         "training": {"epochs": 1, "batch_size": BATCH, "num_neighbors": [-1] * LAYERS},
     }
-    graph = raygnn.load_spec(JOBS / "fb15k-237-compgcn.yaml").graph
+    graph = load_spec(JOBS / "fb15k-237-compgcn.yaml").graph
     with contextlib.redirect_stdout(io.StringIO()):
         raygnn.train(graph=graph, **overrides, output=folder / "step", resources=LOCAL, callbacks=[note])
     return clocks[:STEPS]
@@ -117,14 +118,11 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    if not os.environ.get("RAYGNN_TEST_DATA"):
-        raise SystemExit("RAYGNN_TEST_DATA is not set. Set it to the folder that holds `fb15k-237`")
     if unknown := set(sys.argv[1:]) - set(PARTS):
         raise SystemExit(f"There is no part {min(unknown)}. Choose from: {', '.join(PARTS)}")
     goals = Goals()
     with tempfile.TemporaryDirectory() as scratch:
-        triples = Path(os.environ["RAYGNN_TEST_DATA"], "fb15k-237").resolve()
-        os.environ.update(FB15K_237_DIR=str(triples), XDG_CACHE_HOME=scratch)
+        use_graphs(scratch)
         for part in sys.argv[1:] or PARTS:
             PARTS[part](goals, Path(scratch))
     goals.exit()

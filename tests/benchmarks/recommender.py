@@ -16,8 +16,9 @@ import torch
 import torch.nn.functional as F
 
 import raygnn
+from raygnn.spec.loading.loader import load_spec
 from tests.benchmarks.harness import Goals, epoch_s, in_turn
-from tests.support.examples import JOBS
+from tests.support.examples import JOBS, use_graphs
 from tests.support.scored import LOCAL
 
 JOB, LEAST_RECALL, MOST_MINUTES = JOBS / "gowalla.yaml", 0.18, 30
@@ -39,7 +40,7 @@ class SymmetricProduct(torch.autograd.Function):
 
 def plain_torch(seed):
     """Train the job's model, with its sizes, on as many links as the job does."""
-    spec, table = raygnn.load_spec(JOB), pd.read_parquet(Path(os.environ["GOWALLA_DIR"], "visits.parquet"))
+    spec, table = load_spec(JOB), pd.read_parquet(Path(os.environ["GOWALLA_DIR"], "visits.parquet"))
     torch.manual_seed(seed)
     users, places = table.user.max() + 1, table.item.max() + 1
     table = table[table.split == "train"].sample(frac=1 - spec.graph.split.val, random_state=seed)
@@ -97,12 +98,9 @@ def score(goals, folder):
 PARTS = {"epoch": epoch, "score": score}
 
 if __name__ == "__main__":
-    if not os.environ.get("RAYGNN_TEST_DATA"):
-        raise SystemExit("RAYGNN_TEST_DATA is not set. Set it to the folder that holds `gowalla`")
     goals = Goals()
     with tempfile.TemporaryDirectory() as scratch:
-        visits = Path(os.environ["RAYGNN_TEST_DATA"], "gowalla").resolve()
-        os.environ.update(GOWALLA_DIR=str(visits), XDG_CACHE_HOME=scratch)
+        use_graphs(scratch)
         for part in sys.argv[1:] or PARTS:
             PARTS[part](goals, Path(scratch))
     goals.exit()

@@ -83,10 +83,16 @@ def test_movielens_ratings_beat_each_movies_mean(runs, real_graphs):
     assert mean_of(done, "rmse") < min(errors.values())
 
 
-def test_movielens_links_beside_popularity(runs, real_graphs):
-    done, movies = runs("movielens-links"), pd.read_csv(real_graphs / "movielens/movies.csv")
-    *_, recall = (mean_of(done, name) for name in ("mrr", "recall@10", "recall@100"))
-    assert recall > 5 * 100 / len(movies), "far above chance"
+def test_movielens_links_beat_popularity(runs):
+    done = runs("movielens-links")
+    for name in ("mrr", "recall@10", "recall@100"):
+        assert mean_of(done, name) > done[0].baselines["test"][name]
+
+
+def test_college_messages_beat_repeating_the_past(runs):
+    done = runs("college-messages")
+    for name in ("mrr", "recall@10"):
+        assert mean_of(done, name) > done[0].baselines["repeat"]["test"][name] > done[0].baselines["test"][name]
 
 
 def test_facebook(runs, real_graphs):

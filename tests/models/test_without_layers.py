@@ -110,4 +110,4 @@ def test_keys_for_message_passing_are_refused(key, value):
 
 def test_a_hidden_width_that_embeddings_would_ignore_is_refused(links):
     with pytest.raises(raygnn.InputError, match=r"model\.hidden: .* set the width with model\.embeddings"):
-        setup_for(links, task={"name": "link_prediction"}, model={"layers": 0, "hidden": 128})
+        setup_for(links, task={"name": "link_prediction"}, model={"layers": 0, "hidden": 128, "embeddings": 32})

@@ -118,7 +118,7 @@ def seeds(folder, mutate):
 
 def pairs(folder, mutate):
     write(folder, {"a": mutate(b"source,target,time\n1,2,2024-01-31\n2,3,2024-02-01\n")})
-    targets = SimpleNamespace(edges=SimpleNamespace(types=[0]), time="date")
+    targets = SimpleNamespace(edges=SimpleNamespace(relation_count=1), time="date")
     read_pairs(folder / "a", EdgeTable(path="edges.csv"), targets, print)
 
 

@@ -14,6 +14,22 @@ import pandas as pd
 import raygnn
 
 JOBS = Path(__file__).parents[2] / "jobs"
+_GRAPHS = ("imdb", "chameleon", "movielens", "cora-text", "facebook", "college-messages", "gowalla", "fb15k-237")
+
+
+def _variables(real_graphs):
+    return {f"{name.upper().replace('-', '_')}_DIR": str(real_graphs / name) for name in _GRAPHS}
+
+
+def use_graphs(cache):
+    """For a benchmark: tell the jobs where their graphs are, and give them a cache of their own."""
+    if not os.environ.get("RAYGNN_TEST_DATA"):
+        raise SystemExit("RAYGNN_TEST_DATA is not set. Set it to the folder that holds the real graphs")
+    os.environ.update(_variables(Path(os.environ["RAYGNN_TEST_DATA"]).resolve()), XDG_CACHE_HOME=cache)
+
+
+def example_run(job, output, **keys):
+    return raygnn.train(JOBS / f"{job}.yaml", output=output, resources={"executor": "local", "device": "cpu"}, **keys)
 
 
 def example_runs(executor, real_graphs, folder, monkeypatch):
@@ -21,8 +37,8 @@ def example_runs(executor, real_graphs, folder, monkeypatch):
     shutil.copytree(real_graphs / "planetoid", folder / "planetoid", copy_function=shutil.copyfile)
     (folder / "planetoid/Cora").chmod(0o755)
     monkeypatch.setenv("PLANETOID_ROOT", str(folder / "planetoid"))
-    for name in ("imdb", "chameleon", "movielens", "cora-text", "facebook"):
-        monkeypatch.setenv(f"{name.upper().replace('-', '_')}_DIR", str(real_graphs / name))
+    for name, value in _variables(real_graphs).items():
+        monkeypatch.setenv(name, value)
     seeds, resources = range(int(os.environ.get("RAYGNN_TEST_SEEDS", 1))), {"executor": executor, "device": "cpu"}
     return lambda job: [
         raygnn.train(JOBS / f"{job}.yaml", output=folder / f"{job}-{seed}", seed=seed, resources=resources)

@@ -7,6 +7,7 @@ import pandas as pd
 import pytest
 
 from raygnn.graph.build.targets import links
+from raygnn.training.optimizer_settings import OptimizerSettings
 from tests.support.graphs import make_store
 
 
@@ -63,7 +64,7 @@ def test_later_edges_change_no_score_at_an_earlier_time(ranks, tmp_path, task, m
         table.to_csv(tmp_path / "edges.csv", index=False)
         given = {"name": task} | (labels if task == "node_regression" else {})
         store = make_store(tmp_path, None, 2, task=given, split={"val_from": 60, "test_from": 80}, **graph)
-        outcome = ranks.train(store, change=lambda setup: replace(setup, lr=0.0), **keys)
+        outcome = ranks.train(store, change=lambda setup: replace(setup, optimization=OptimizerSettings(0.0)), **keys)
         by_row = {
             row: at
             for split in ("train", "val", "test")

@@ -31,7 +31,7 @@ def knowledge_graph():
     codes = np.random.default_rng(0).choice(NODES * NODES * RELATIONS, 200, replace=False)
     source, target, relation = np.unravel_index(codes, (NODES, NODES, RELATIONS))
     table = pd.DataFrame({"source": source, "target": target, "kind": [f"r{each}" for each in relation]})
-    return {"edges": {"path": table, "relation": "kind", "reverse": True}}
+    return {"edges": {"path": table, "relation": "kind", "reverse": True}, "relations": "column"}
 
 
 @pytest.fixture(scope="module")

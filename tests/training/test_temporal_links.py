@@ -10,6 +10,7 @@ from raygnn.graph.format.times import elapsed, encode
 from raygnn.sampling.ages import AGE_WIDTH
 from raygnn.sampling.schedule.steps import Step
 from raygnn.spec.errors import InputError
+from raygnn.spec.loading.loader import load_spec
 from tests.support.graphs import make_store
 from tests.support.messages import (
     EVENTS,
@@ -46,7 +47,7 @@ def test_later_links_change_neither_training_nor_earlier_scores(ranks, tmp_path,
 
     def outcome(val, test, history="all"):
         given = TASK | {"history": history}
-        store = store_of(tmp_path, with_split(train, val, test), task=given, **edges)
+        store = store_of(tmp_path, with_split(train, val, test), 1, task=given, **edges)
         found = ranks.train(store, task=given | task, model=model | {"hidden": 8}, training=training)
         return found.losses, found.scores[store.seeds("val", "row")], store.seeds("val", "time")
 
@@ -168,14 +169,14 @@ def test_ranks_count_the_scores_of_all_pairs_but_those_of_the_same_moment(tmp_pa
 
 def test_ages_are_encoded_as_in_training_on_a_graph_of_another_span(run, tmp_path):
     pairs = EVENTS[EVENTS.split == "test"][["source", "target", "time"]]
-    written = run.predictions().to_pandas().query("split == 'test'").score.tolist()
+    written = run.predictions.to_pandas().query("split == 'test'").score.tolist()
     far = pd.DataFrame({"source": USERS, "target": USERS + 1, "time": [-(10**6), 10**6]})
     graph = {"edges": {"path": pd.concat([EVENTS[list(far)], far]), "time": "time", "reverse": True}}
     assert scores_of(run, tmp_path, pairs, graph=graph).score.tolist() == pytest.approx(written, rel=1e-5)
 
 
 def test_a_warm_start_keeps_the_encoding_of_ages(run, tmp_path):
-    keys = {key: run.spec[key] for key in ("task", "model", "resources")}
+    keys = {key: getattr(load_spec(run.path / "spec.yaml"), key) for key in ("task", "model", "resources")}
     graph = graph_of(EVENTS.assign(time=EVENTS.time * 50), reverse=True)
     training = {"epochs": 1, "num_neighbors": [4], "init_from": run.path}
     later = raygnn.train(graph=graph, training=training, output=tmp_path / "later", **keys)
@@ -192,7 +193,10 @@ def test_the_saved_decoder_has_the_history_term(run):
     [
         ({"edges": {"path": EVENTS[["source", "target"]]}}, {"task": TASK}, "task.history: .* have no times"),
         (
-            {"edges": {"path": EVENTS.drop(columns="split"), "time": "time"}, "split": {"by": "random"}},
+            {
+                "edges": {"path": EVENTS.drop(columns="split"), "time": "time"},
+                "split": {"val": 0.1, "test": 0.1, "by": "random"},
+            },
             {"task": TASK},
             "task.history: with all, training would see held-out links",
         ),
@@ -206,6 +210,12 @@ def test_the_saved_decoder_has_the_history_term(run):
 def test_refusals(tmp_path, graph, keys, message):
     with pytest.raises(InputError, match=message):
         raygnn.train(graph=graph, resources=LOCAL, output=tmp_path / "run", **{"task": "link_prediction"} | keys)
+
+
+@pytest.mark.parametrize("task", [{"pair_history": 5}, {"negatives": {"shared": 8}}, {"rank": "both"}])
+def test_a_loader_refuses_what_its_batches_cannot_hold(task):
+    with pytest.raises(InputError, match=rf"task\.{next(iter(task))}.*: a loader's batches"):
+        raygnn.loader(graph=graph_of(EVENTS), task=TASK | task, resources=LOCAL)
 
 
 def test_a_store_serves_only_the_history_that_it_was_written_for(tmp_path):

@@ -5,21 +5,15 @@ digits than a float64, so their integer bits are reinterpreted as floats. That k
 sampling only compares times. `elapsed` subtracts them.
 """
 
-from dataclasses import replace
-from functools import partial
-
 import numpy as np
 
-from raygnn.graph.dataflow.arrays import StoredArray
-from raygnn.graph.format.chunks import EdgeChunk, GraphInput, Times
 from raygnn.graph.format.schema import TimeKind
-from raygnn.spec.errors import InputError
 
 MOST = 9 * 10**18
 """The largest magnitude of an integer time. The bits of much larger ones are not those of a finite float."""
 
 _LEAST_NORMAL = 2**52  # The bits of the smallest normal float. A CPU may flush smaller ones to zero.
-_AS_BITS = ("int64", "date_ns")
+AS_BITS = ("int64", "date_ns")
 
 
 def are_dates(kind: TimeKind | None) -> bool:
@@ -34,7 +28,7 @@ def encode(integers: np.ndarray) -> np.ndarray:
 
 def decode(times: np.ndarray, kind: TimeKind) -> np.ndarray:
     """Return stored times as the user had them: as integers, floats or `datetime64`."""
-    if kind in _AS_BITS:
+    if kind in AS_BITS:
         integers = (np.abs(times).view(np.int64) - _LEAST_NORMAL) * np.where(times < 0, -1, 1)
         return integers.astype("datetime64[ns]") if kind == "date_ns" else integers
     if kind == "date":
@@ -44,14 +38,14 @@ def decode(times: np.ndarray, kind: TimeKind) -> np.ndarray:
 
 def as_numbers(times: np.ndarray, kind: TimeKind) -> np.ndarray:
     """Return stored times as numbers, with dates as Unix seconds."""
-    if kind not in _AS_BITS:
+    if kind not in AS_BITS:
         return times
     return decode(times, "int64") / 1e9 if kind == "date_ns" else decode(times, kind)
 
 
 def elapsed(since: np.ndarray, until: np.ndarray, kind: TimeKind) -> np.ndarray:
     """Return the differences of stored times, with those of dates in seconds. Infinite times give infinity."""
-    if kind not in _AS_BITS:
+    if kind not in AS_BITS:
         return np.asarray(until - since)
     # Two integers of 64 bits may be further apart than one holds, and as floats they would lose their last digits.
     (high, low), (first_high, first_low) = (np.divmod(decode(each, "int64"), 2**32) for each in (until, since))
@@ -61,48 +55,10 @@ def elapsed(since: np.ndarray, until: np.ndarray, kind: TimeKind) -> np.ndarray:
 
 def convert(times: np.ndarray, kind: TimeKind, wanted: TimeKind) -> np.ndarray:
     """Convert stored times from `kind` to `wanted`. Either both kinds are dates, or neither is."""
-    if (kind in _AS_BITS) == (wanted in _AS_BITS):
+    if (kind in AS_BITS) == (wanted in AS_BITS):
         return times
-    if kind in _AS_BITS:
+    if kind in AS_BITS:
         return as_numbers(times, kind).astype(np.float64)
     unit = 1000 if kind == "date" else 1
     whole = np.clip(np.rint(times * 1e6) if kind == "date" else np.ceil(times), -MOST // unit, MOST // unit)
     return np.where(np.isfinite(times), encode(whole.astype(np.int64) * unit), times)
-
-
-def with_one_kind(graph: GraphInput) -> GraphInput:
-    """Convert all of a graph's times to one comparable encoding. Raise if it mixes dates and numbers."""
-    kinds = {f"the edges {each.name.relation}": each.columns.time for each in graph.edges if each.columns.time}
-    kinds |= {f"the type {each.name}": each.time.kind for each in graph.nodes if each.time}
-    kinds |= {graph.labels.origin: graph.labels.time.kind} if graph.labels.time else {}
-    dates, numbers = ([name for name, kind in kinds.items() if are_dates(kind) == each] for each in (True, False))
-    if dates and numbers:
-        raise InputError(
-            f"The times of {dates[0]} are dates, and those of {numbers[0]} are numbers. Give all in one form, or "
-            "list a column that is not to be a time under graph.ignore"
-        )
-    if (finest := next((kind for kind in kinds.values() if kind in _AS_BITS), None)) is None:
-        return graph
-
-    def converted(times: Times | None) -> Times | None:
-        if times is None:
-            return None
-        values = StoredArray.of(times.values).map(partial(convert, kind=times.kind, wanted=finest), np.float64)
-        return Times(values, finest)
-
-    return replace(
-        graph,
-        nodes=[replace(each, time=converted(each.time)) for each in graph.nodes],
-        edges=[
-            each.mapped(
-                partial(_converted_edges, each.columns.time, finest),
-                columns=replace(each.columns, time=each.columns.time and finest),
-            )
-            for each in graph.edges
-        ],
-        labels=replace(graph.labels, time=converted(graph.labels.time)),
-    )
-
-
-def _converted_edges(kind: TimeKind | None, wanted: TimeKind, chunk: EdgeChunk) -> EdgeChunk:
-    return replace(chunk, time=convert(chunk.time, kind, wanted)) if kind and chunk.time is not None else chunk

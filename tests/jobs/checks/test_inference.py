@@ -58,9 +58,11 @@ def test_auto_goes_layer_by_layer_only_where_that_is_what_training_saw(tmp_path,
 
 
 def test_hgt_samples_where_fan_outs_change_the_shares_of_its_edge_types(tmp_path):
-    job = {"model": "hgt", "task": {"name": "node_classification", "target": "item"}, "resources": LOCAL}
-    assert "all edge types at once" in reason_to_sample(job | {"graph": shop()})
-    assert not reason_to_sample(job | {"graph": shop()}, ALL)
+    task = {"name": "node_classification", "target": "item"}
+    store = raygnn.partition(shop(), task=task, resources=LOCAL, output=tmp_path / "shop")
+    job = {"graph": {"store": store.path}, "model": "hgt", "task": task, "resources": LOCAL}
+    assert "all edge types at once" in reason_to_sample(job)
+    assert not reason_to_sample(job, ALL)
     assert not reason_to_sample(random_job(tmp_path, model="hgt", sampler="uniform")[0])
 
 

@@ -55,7 +55,7 @@ def test_a_search_stops_poor_trials_outlives_failed_ones_and_ends_with_the_best_
     assert list(search.to_pandas()["training.lr"]) == [0.03, 1e-6, 1e30]
     printed = capsys.readouterr().out
     assert all(line in printed for line in repr(search).splitlines())
-    assert printed.count("test accuracy") == 1
+    assert "test accuracy" not in printed.partition("Best epoch")[0] and printed.count("Best epoch") == 1
     poor = raygnn.load_run(by_number(search, "path")[1])
     assert (poor.result["status"], poor.result["metrics"], events(poor.path, "predicting")) == ("trained", {}, [])
     assert_same_run(search.best_run, raygnn.train(job, overrides=search.best_params, output=tmp_path / "alone"))

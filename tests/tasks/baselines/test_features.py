@@ -40,7 +40,12 @@ def scores_of(store, task=None):
 @pytest.mark.parametrize("kind", ["class", "labels", "numbers"])
 def test_losses_and_gradients_are_torchs(kind):
     random, mean, weights = np.random.default_rng(0), np.array([0.2, 0.3, 0.5]), np.float32([1, 2, 0.5])
-    x, weight, model, gradient = X[:20].astype(np.float32), random.random(20), mlp.Mlp(6, 4, 3), mlp.Mlp(6, 4, 3)
+    x, weight, model, gradient = (
+        X[:20].astype(np.float32),
+        random.random(20, np.float32),
+        mlp.Mlp(6, 4, 3),
+        mlp.Mlp(6, 4, 3),
+    )
     model.flat[:] = random.standard_normal(len(model.flat))
     first, bias, second = (torch.tensor(each, requires_grad=True) for each in (model.first, model.bias, model.second))
     z = torch.tensor(x) @ first + bias
@@ -116,7 +121,8 @@ def test_an_edge_has_both_ends_its_relation_and_its_own_features_but_no_withheld
     source, target, kind = random.integers(300, size=(3, 2000))
     y = X[source, 0] - X[target, 0] + X[:, 1] + 2 * (kind % 2) + X[:, 2]  # Only the last term cannot be known.
     table = pd.DataFrame({"source": source, "target": target, "kind": kind % 2, "own": X[:, 1], "y": y})
-    edges = {"path": table, "relation": "kind", "features": ["own", "y"], "label": "y"}
+    table["twice"] = 2 * y
+    edges = {"path": table, "relation": "kind", "features": ["own", "twice"], "label": "y"}
     nodes = {"path": pd.DataFrame({"id": range(300), "x": X[:300, 0]}), "features": "x"}
     found = baselines_of(make_store(tmp_path, None, 2, nodes=nodes, edges=edges, task=task, undirected=False), task)
     assert found["features"]["test"]["rmse"] == pytest.approx(X[:, 2].std(), rel=0.1)

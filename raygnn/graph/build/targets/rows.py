@@ -13,6 +13,7 @@ from raygnn.graph.build.targets.labels import TrainingRows, read_labels
 from raygnn.graph.build.targets.links import LinkSplit
 from raygnn.graph.build.targets.splits import OTHER
 from raygnn.graph.build.targets.withholding import withhold
+from raygnn.graph.build.time_kinds import with_one_kind
 from raygnn.graph.dataflow.arrays import StoredArray
 from raygnn.graph.dataflow.shuffle import Columns, Runs, Selection, run_of
 from raygnn.graph.dataflow.steps import Steps
@@ -21,7 +22,6 @@ from raygnn.graph.format import chunks
 from raygnn.graph.format.build_config import BuildConfig
 from raygnn.graph.format.chunks import Array, GraphInput, Labels
 from raygnn.graph.format.manifest import SPLITS, Targets
-from raygnn.graph.format.times import with_one_kind
 from raygnn.spec.task import LabelType, Task
 
 _COUNTING = "counting each node's seeds"
