@@ -19,5 +19,11 @@ task:
   metric: source_recall@20
   k: 20
   predict: embeddings
-model: {name: lightgcn, layers: 2, embeddings: 64}
-training: {mode: full_graph, epochs: 15, batch_size: 32768, lr: 0.04, embedding_weight_decay: 1e-6}
+model: {name: lightgcn, layers: 2, embeddings: 128}
+training:
+  mode: full_graph
+  epochs: 12
+  batch_size: 32768
+  lr: 0.03
+  lr_schedule: cosine
+  embedding_weight_decay: 1e-6

@@ -144,7 +144,8 @@ def _score(
                 {"run": str(scoring.trained_on.run), "store": str(session.store), "rows": rows, "inference": inference}
             )
     noun = "pair" if spec.task.on_edges and not objective.top_k else "node"
-    events.say(f"Predictions for {counted(rows, noun)} are in {folder.location}")
+    relations = len(session.manifest.target_relations) if objective.top_k else 1
+    events.say(f"Predictions for {counted(rows // relations, noun)} are in {folder.location}")
 
 
 def _resolved(place: Location) -> Location:
