@@ -81,6 +81,8 @@ def test_learned_embeddings_outlive_a_trainer_a_partition_and_the_driver(cluster
     task = LINKS | {"negatives": {"in_shard": True}}
     job |= {"graph": shop_tables(tmp_path / "shop") | {"partitions": 2}, "task": task}
     job["model"] |= {"import": "tests.support.models:SteeredByType", "embeddings": 4}
+    job["training"] |= {"optimizer": "nadam", "warmup_steps": 5, "clip_grad_norm": 0.05}
+    job["training"]["lr_schedule"] = {"name": "cosine", "epochs": 30, "factor": 0.1}
     job["training"]["shards"] = job["resources"]["trainers"]["max"] = 2
     victim.job.write_text(yaml.safe_dump(job))
 

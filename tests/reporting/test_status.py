@@ -187,3 +187,13 @@ def test_the_final_pass_has_an_eta_of_its_own(job):
         job.wait(2)
         job.emit("predicting", step=batch, steps=100)
     assert job.statuses()[-1] == "predicting, batch 4/100 | ETA 3m12s"
+
+
+def test_a_terminal_that_has_shown_nothing_for_a_while_gets_a_status_line(capsys, monkeypatch):
+    monkeypatch.setattr("sys.stdout.isatty", lambda: True)
+    job = Job(capsys)
+    job._events.notify("stage", doing="writing the results", rows=2_000_000)
+    job.wait(25)
+    assert not capsys.readouterr().out
+    job.wait(10)
+    assert capsys.readouterr().out.startswith("writing the results, 2,000,000 rows")
