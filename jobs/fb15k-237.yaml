@@ -20,4 +20,4 @@ task:
   metric: mrr
   k: [1, 3, 10]
 model: {layers: 0, embeddings: 128}
-training: {epochs: 20, batch_size: 8192, lr: 0.1, lr_schedule: linear}
+training: {epochs: 8, batch_size: 8192, lr: 0.1, lr_schedule: linear}
