@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from raygnn.graph.format.manifest import SPLITS, Manifest, target_file
 from raygnn.graph.format.store_files import fetched
@@ -65,13 +66,14 @@ def nodes_or_new(ids: pa.Array, key: str, store: Location, manifest: Manifest, n
     with fetched(store, manifest, manifest.id_files([node_type])) as files:
         known = UserIds(files, manifest, node_type)
         nodes, dtype = known.find(ids), known.of_input_ids(np.empty(0, np.int64)).type
+    new, name = ids.filter(nodes < 0), manifest.node_types[node_type].name
+    problem = f"{key}: a new {name} needs an id like the graph's, which are {dtype}."
     try:
-        ids.filter(nodes < 0).cast(dtype)
+        written = new.cast(dtype).cast(new.type)
     except pa.ArrowInvalid as error:
-        name = manifest.node_types[node_type].name
-        raise InputError(
-            f"{key}: a new {name} needs an id like the graph's, which are {dtype}. {excerpt(error, 200)}"
-        ) from None
+        raise InputError(f"{problem} {excerpt(error, 200)}") from None
+    if pa.types.is_integer(dtype) and len(changed := np.flatnonzero(pc.not_equal(written, new))):
+        raise InputError(f"{problem} Write {new[changed[0]].as_py()!r} as {written[changed[0]].as_py()}")
     return nodes
 
 

@@ -21,13 +21,15 @@ from raygnn.spec.tables import EdgeTable, Files
 from raygnn.storage.folders import Location
 from raygnn.storage.inputs.files import list_files
 
+_KEYS = ("source", "target", "relation", "time")
+
 
 @dataclass(frozen=True)
 class Pairs:
     """The pairs to score, with their nodes still as the user's ids."""
 
     texts: dict[str, pa.Array]
-    """The columns `source` and `target` as text, and `relation` if the model has several."""
+    """The columns `source` and `target` as text, and `relation` if the pairs have it."""
     time: Times | None
 
     def resolve(
@@ -86,15 +88,15 @@ def read_pairs(given: Any, spec: EdgeTable, targets: Targets, say: Callable[[str
     assert targets.edges is not None
     needed = ["source", "target", *["relation"] * (targets.edges.relation_count > 1)]
     with local_session() as session:
-        is_file, keys = isinstance(given, str | os.PathLike), (*needed, "time")
         inputs = given
-        if is_file:
+        if isinstance(given, str | os.PathLike):
             inputs = list_files(given_location(given, "pairs"), "pairs")
         elif not isinstance(given, SavedTable):
             inputs = _as_table(given, needed, bool(targets.time))
-        file = session.open(Files(), inputs, [*keys, *(getattr(spec, key) or key for key in keys)], "pairs")
+        file = session.open(Files(), inputs, [*_KEYS, *(getattr(spec, key) or key for key in _KEYS)], "pairs")
         have = {name.lower() for name in file.names}
-        names = {key: own if (own := getattr(spec, key) or key).lower() in have else key for key in (*needed, "time")}
+        names = {key: own if (own := getattr(spec, key) or key).lower() in have else key for key in _KEYS}
+        needed += ["relation"] * (len(needed) == 2 and bool(spec.relation) and names["relation"].lower() in have)
         columns = {key: file.find_ids(names[key], "pairs") for key in needed}
         time = [file.find(names["time"], "pairs")] if targets.time and names["time"].lower() in have else []
         table = file.load([*columns.values(), *time])

@@ -1,6 +1,7 @@
 """Whole-graph training of links and of learned embeddings, and `lightgcn`, against plain PyG. No Ray."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch_geometric.nn as pyg
@@ -156,3 +157,10 @@ def test_lightgcn_refuses_features_and_tasks_on_nodes(tmp_path):
     for task, message in (("link_prediction", "no weights to read features"), (None, "is for tasks on links")):
         with pytest.raises(raygnn.InputError, match=message):
             setup_for(make_store(tmp_path, untidy_graph(), task=task), task=task or {}, model="lightgcn")
+
+
+def test_lightgcn_refuses_a_type_that_only_sends_messages(tmp_path):
+    table = pd.DataFrame(np.random.default_rng(0).integers(20, size=(100, 2)), columns=["source", "target"])
+    edge_types = {"buys": {"path": table, "source_type": "user", "target_type": "item"}}
+    with pytest.raises(raygnn.InputError, match=r"no edge leads to 'user'\. Set graph\.undirected"):
+        setup_for(make_store(tmp_path, task=LINKS, edge_types=edge_types, undirected=False), task=LINKS, model=LIGHT)

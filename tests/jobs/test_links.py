@@ -64,3 +64,34 @@ def test_embeddings_pairs_and_the_top_k_agree_with_the_plain_model(tmp_path):
     np.testing.assert_allclose(scored.to_pandas()["score"], [score(*pair) for pair in pairs.values], atol=1e-5)
     with pytest.raises(raygnn.InputError, match="pairs: the graph has no user 'new'"):
         raygnn.predict(run, output=tmp_path / "none", pairs=[("new", "i1")])
+
+
+def facts():
+    source, target, relation = np.random.default_rng(0).integers([[40], [40], [3]], size=(3, 300))
+    return pd.DataFrame({"source": source, "target": target, "kind": [f"r{each}" for each in relation]})
+
+
+def train_on(table, output, task=(), model=(), **training):
+    return raygnn.train(
+        graph={"edges": {"path": table, "relation": "kind"}, "undirected": False},
+        task={"name": "link_prediction", **dict(task)},
+        model={"layers": 0, "embeddings": 4, **dict(model)},
+        training={"epochs": 1, **training},
+        resources={"executor": "local", "device": "cpu"},
+        output=output,
+    )
+
+
+def test_pairs_of_another_relation_than_the_models_are_refused(tmp_path):
+    (table := facts()).to_csv(tmp_path / "facts.csv", index=False)
+    run = train_on(tmp_path / "facts.csv", tmp_path / "run", {"target": "r2"})
+    assert len(raygnn.predict(run, pairs=table[table.kind == "r2"][:5], output=tmp_path / "own").to_pandas()) == 5
+    with pytest.raises(raygnn.InputError, match=r"pairs: the model has no relation 'r[01]'"):
+        raygnn.predict(run, pairs=table, output=tmp_path / "others")
+
+
+def test_a_warm_start_without_some_relation_keeps_its_metrics(tmp_path, capsys):
+    first = train_on(facts(), tmp_path / "first", model={"name": "gat"}, embedding_lr=0.1)
+    assert "The dot decoder gives a pair the same score in every relation" in capsys.readouterr().out
+    later = train_on(facts().query("kind != 'r1'"), tmp_path / "later", init_from=first.path)
+    assert "ndcg@10" in later.metrics["test"] and later.metrics["test"].keys() == first.metrics["test"].keys()

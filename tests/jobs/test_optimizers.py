@@ -122,12 +122,14 @@ def test_what_would_train_wrongly_is_refused_before_training(store, training, me
         check_fit(job_for(store, training=training), store.manifest)
 
 
-def test_a_model_without_weights_refuses_an_optimiser(tmp_path):
+def test_a_model_without_weights_refuses_an_optimiser_and_weight_decay(tmp_path):
     edges = {"edge_index": untidy_graph()["edge_index"]}
     keys = {"task": {"name": "link_prediction", "decoder": "dot"}, "resources": {"executor": "local"}}
     graph = {"store": make_store(tmp_path, edges, task={"name": "link_prediction"}).path}
     with pytest.raises(raygnn.InputError, match=r"training\.optimizer: this model learns only embeddings"):
         raygnn.train(graph=graph, model={"layers": 0}, training={"optimizer": "sgd"}, output=tmp_path / "run", **keys)
+    with pytest.raises(raygnn.InputError, match=r"training\.weight_decay: .* training\.embedding_weight_decay"):
+        raygnn.train(graph=graph, model={"layers": 0}, training={"weight_decay": 1}, output=tmp_path / "other", **keys)
 
 
 def test_the_plan_counts_the_optimisers_state(store):

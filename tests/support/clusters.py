@@ -168,8 +168,8 @@ class Cluster:
 
 
 def shared_files():
-    """Without the semaphores of `multiprocessing`, which belong to the tests' own pools."""
-    return {file.name for file in Path("/dev/shm").iterdir() if not file.name.startswith("sem.mp-")}
+    """Without the semaphores of `multiprocessing`, which belong to the tests' own pools. joblib's import renames them."""
+    return {file.name for file in Path("/dev/shm").iterdir() if not file.name.startswith(("sem.mp-", "sem.loky-"))}
 
 
 def leftovers():

@@ -74,9 +74,10 @@ def test_every_neighbour_equals_plain_pyg_without_the_steps_links(ranks, stores,
         head, tail, other = store.input_id()[[shard.seeds.node, shard.seeds.target, shard.seeds.negative[:, 0]]]
         relation = np.array(store.manifest.targets.edges.relations)[shard.seeds.relation]
         edge_index, edge_type = edges_of(store)
-        for triple, ends in zip(edge_index, ((head, tail), (tail, head)), strict=True):
+        hidden = [(one * NODES + two) * RELATIONS + relation for one, two in ((head, tail), (tail, head))]
+        for triple in edge_index:
             codes = (edge_index[triple][0] * NODES + edge_index[triple][1]) * RELATIONS + edge_type[triple] % RELATIONS
-            kept = ~np.isin(codes, (ends[0] * NODES + ends[1]) * RELATIONS + relation)
+            kept = ~np.isin(codes, hidden)
             edge_index[triple], edge_type[triple] = edge_index[triple][:, kept], edge_type[triple][kept]
         plain.dropout.key, plain.dropout.depth = shard.key, -1
         h = plain({"node": x}, edge_index, None, edge_type)["node"]

@@ -167,6 +167,41 @@ def test_ranks_count_the_scores_of_all_pairs_but_those_of_the_same_moment(tmp_pa
     assert again.to_pandas().target.tolist() == best.groupby("source").head(3).target.tolist() != top.target.tolist()
 
 
+def test_shared_negatives_are_sampled_just_before_their_links(tmp_path):
+    store, task = store_of(tmp_path, EVENTS), TASK | {"negatives": {"shared": 3, "group": 8}}
+    schedule = setup_for(store, task=task, training={"batch_size": 50, "shards": 2}).schedule
+    sampler, times, rows = store.sampler(schedule), store.seeds("train", "time"), []
+    for seeds in (sampler.shard(step, shard).seeds for step in schedule.steps("train", 0) for shard in range(2)):
+        for own, first in zip(seeds.time, seeds.group_time[seeds.group], strict=True):
+            assert first <= own and np.sum((first < times) & (times < own)) < 8
+        rows += seeds.rows.tolist()
+    assert sorted(rows) == list(range(len(times)))
+
+
+@pytest.mark.parametrize("batch_size", [pytest.param(1, marks=pytest.mark.slow), 16])
+def test_candidates_see_the_held_out_links_before_their_batch(tmp_path, batch_size):
+    table = EVENTS.assign(time=EVENTS.time + np.linspace(0, 0.5, len(EVENTS)))
+    run = raygnn.train(
+        graph=graph_of(table),
+        task=TASK | {"predict": "embeddings"},
+        model={"hidden": 8, "embeddings": 4},
+        training={"epochs": 1, "batch_size": batch_size, "num_neighbors": [2], "sampling": "recent"},
+        resources=LOCAL | {"trainers": 2},
+        output=tmp_path / "run",
+    )
+    learned = pd.read_parquet(run.path / "model/embeddings/node").sort_values("id").embedding
+
+    def outputs(time):
+        latest = table[table.time < time].sort_values("time").groupby("target").tail(2)
+        return run.model(torch.tensor(np.stack(learned)), torch.tensor(latest[["source", "target"]].to_numpy().T))
+
+    test, ranks = table[table.split == "test"].sort_values("time"), []
+    for at, link in enumerate(test.itertuples()):
+        scores = outputs(test.time.iloc[at - at % batch_size]) @ outputs(link.time)[link.source]
+        ranks.append(1 + np.delete((scores > scores[link.target]).numpy(), link.source).sum())
+    assert run.metrics["test"]["mrr"] == pytest.approx(np.mean(1 / np.array(ranks)))
+
+
 def test_ages_are_encoded_as_in_training_on_a_graph_of_another_span(run, tmp_path):
     pairs = EVENTS[EVENTS.split == "test"][["source", "target", "time"]]
     written = run.predictions.to_pandas().query("split == 'test'").score.tolist()

@@ -33,6 +33,8 @@ def check_optimizer(job: Job, setup: TrainerSetup) -> list[str]:
         how = f"Learned embeddings use sparse Adam{'' if chosen.is_default else ' all the same'}"
         how += f", with a learning rate of {setup.learned.lr:g}{' on the same schedule' * rates.varies}."
         notes.append(how + " Each row's gradient is clipped by itself." * (settings.clip_norm is not None))
+    elif keys := [f"training.{key}" for key in ("embedding_lr", "embedding_weight_decay") if getattr(training, key)]:
+        notes.append(f"No node has a learned embedding, so nothing uses {' or '.join(keys)}.")
     return notes
 
 

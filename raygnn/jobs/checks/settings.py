@@ -57,6 +57,11 @@ def check_fit(job: Job, manifest: Manifest, *, resumes: bool = False) -> list[st
         notes += check_optimizer(job, setup)
     if is_new:
         notes += check_model(job, setup) + _notes_on_relations(manifest) * bool(schedule.num_neighbors)
+        if len(manifest.target_relations) > 1 and targets.holds_out_edges and spec.task.decoder in ("dot", "cosine"):
+            notes.append(
+                f"The {spec.task.decoder} decoder gives a pair the same score in every relation. To tell them apart, "
+                "set task.decoder to distmult, complex or transe."
+            )
     *inner, last = (np.max(hop) for hop in schedule.num_neighbors or [0])
     reason = obstacle_to_stored_sum(spec, manifest, schedule, setup.model_config)
     if is_new and reason and last < 0 <= max(inner, default=-1):

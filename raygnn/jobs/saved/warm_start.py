@@ -71,13 +71,14 @@ class WarmStart:
             for key, off in (("norm", "none"), ("residual", False))
         }
         sizes |= {f"the model's {key}": (earlier.get(key), args.get(key)) for key in earlier | args if key != "dropout"}
+        has_no_layers = setup.model_config.is_mlp and settings["import"] == setup.model_config.import_path
         _require_same(
             {"the store's labels": (trained.targets.classes, manifest.targets.classes)}
             | {"the store's scale": (trained.targets.scale, manifest.targets.scale)}
             | {"task.transform": (trained.targets.transform, manifest.targets.transform)}
             | {"model.embeddings": (self.model.dims.learned, setup.dims.learned)}
+            | ({} if has_no_layers else {"model": (settings["built_in"], setup.model_config.built_in)})
             | {
-                "model": (settings["built_in"], setup.model_config.built_in),
                 "task.decoder": (settings["decoder"], setup.objective.decoder.name),
                 "model.edge_age": (settings.get("edge_age", False), setup.schedule.edge_age),
                 "task.pair_history": (settings.get("pair_history", 0), setup.schedule.pair_history),

@@ -50,6 +50,11 @@ class LightGcn(BuiltInModel):
                 f"model.name: lightgcn has no weights to read features with, and {listing(map(repr, typed))} has some. "
                 "Choose sage, or leave them out of the graph"
             )
+        if senders := {source for source, _, _ in dims.edge_types} - {target for _, _, target in dims.edge_types}:
+            raise InputError(
+                f"model.name: lightgcn divides by the in-degrees of an edge's ends, and no edge leads to "
+                f"{min(senders)!r}. Set graph.undirected: true"
+            )
         if len(set(dims.learned)) > 1 or not dims.learned[0]:
             raise InputError("model.embeddings: lightgcn adds up those of all node types. Give them one width, above 0")
         if model.hidden not in (None, dims.learned[0]):

@@ -16,6 +16,7 @@ from raygnn.sampling.known_links import FindLinks
 from raygnn.sampling.pair_history import PairHistory
 from raygnn.sampling.schedule.source_order import SourceOrder
 from raygnn.sampling.schedule.steps import Schedule, Step, node_split, node_type_of
+from raygnn.sampling.schedule.time_order import TimeOrder
 from raygnn.storage.local_copy import LocalArrays
 
 _TRIES = 16  # Attempts to draw an evaluation negative that is not a known link.
@@ -101,10 +102,11 @@ class Seeds:
             for split in SPLITS
         }
         self._arrays |= {} if schedule.asked is None else {"other": without_new_ids(schedule.asked)}
-        ranked = ("val", "test") if schedule.by_source != "never" and schedule.only is None else ()
-        self._by_source = {
-            split: SourceOrder(self._arrays[split]["node"], self._arrays[split]["relation"]) for split in ranked
-        }
+        self._by_time = {split: TimeOrder(each["time"]) for split, each in self._arrays.items() if "time" in each}
+        self._ranked: dict[str, SourceOrder | TimeOrder] = {}
+        for split in ("val", "test") if schedule.by_source != "never" and schedule.only is None else ():
+            by_source = SourceOrder(self._arrays[split]["node"], self._arrays[split]["relation"])
+            self._ranked[split] = self._by_time[split] if schedule.renews_candidates else by_source
         if edges is not None:
             numbering = {each: self._files[global_id_file(each)] for each in self._targets.node_types}
             self._arrays |= {node_split(each): {"node": global_id} for each, global_id in numbering.items()}
@@ -117,9 +119,12 @@ class Seeds:
         nodes, rows = self._arrays[split]["node"], positions if only is None else only[positions]
         return nodes[rows] if isinstance(rows, slice) else self._take(nodes, rows)
 
-    def earliest(self, split: str) -> float:
-        """Return the earliest seed time of a split, or infinity if it has none."""
-        return float(self._arrays[split].get("time", np.empty(0)).min(initial=np.inf))
+    def time_of_candidates(self, step: Step) -> float:
+        """Return the time as of which a ranked step's candidates are sampled. No link of the step is earlier."""
+        schedule, time = self._schedule, self._arrays[step.split].get("time", np.empty(0))
+        if first := step.index - step.index % schedule.steps_with_same_candidates(step.split):
+            time = time[self._by_time[step.split].rows(np.array([first * schedule.batch_size]))]
+        return float(time.min(initial=np.inf))
 
     def order(self, step: Step) -> np.ndarray:
         """Return the positions in their split of a step's seeds, as `nodes` and `take` accept them."""
@@ -127,13 +132,15 @@ class Seeds:
         is_ranked = schedule.by_source == "always" or (schedule.by_source == "at the end" and step.is_final)
         if node_type_of(step.split) is not None or (is_ranked and not step.learns):
             return self.unshuffled(step)
+        if step.learns and schedule.time_run:
+            return self._by_time[step.split].rows_in_runs(schedule.places(step), schedule.time_run, key)
         places = shuffled(schedule.places(step), schedule.sizes[step.split], key)
         return self._balanced(places, key) if step.learns and schedule.balance else places
 
     def unshuffled(self, step: Step) -> np.ndarray:
-        """As `order`, but in the split's own order. Held-out links that are ranked come source by source."""
-        places, by_source = self._schedule.places(step), self._by_source.get(step.split)
-        return places if by_source is None else by_source.rows(places)
+        """As `order`, but in the split's own order. Held-out links that are ranked come by source, or by time."""
+        places, order = self._schedule.places(step), self._ranked.get(step.split)
+        return places if order is None else order.rows(places)
 
     def take(self, split: str, positions: np.ndarray) -> SeedRows:
         only = (self._schedule.only or {}).get(split)
@@ -148,22 +155,23 @@ class Seeds:
         """
         schedule, positions = self._schedule, self.order(step)
         is_grouped, times = step.learns and schedule.shared_negatives > 0, self._arrays[step.split].get("time")
-        if is_grouped and times is not None:
-            positions = positions[np.argsort(self._take(times, positions), kind="stable")]
         if schedule.mixes_shards:
             places = np.arange(len(positions))[part]
         else:
             places = np.sort(np.argsort(self.nodes(step.split, positions), kind="stable")[part])
         if not is_grouped:
             return self.for_step(step, np.sort(positions[places]))
-        groups, group = np.unique(places // schedule.group_size, return_inverse=True)
+        size = schedule.time_run or schedule.group_size
+        before = step.index * schedule.batch_size % size if schedule.time_run else 0  # A step may begin within a run.
+        groups, group = np.unique((before + places) // size, return_inverse=True)
+        firsts = positions[np.maximum(groups * size - before, 0)]
         streams = mixed(derive_key(order_key(schedule, step), "shared", step.index), groups)
         return replace(
             self.for_step(step, positions[places]),
             group=group,
             shared=self._any_of(self._candidates, streams, schedule.shared_negatives),
             shared_source=self._any_sources(streams, schedule.shared_negatives),
-            group_time=None if times is None else self._take(times, positions[groups * schedule.group_size]),
+            group_time=None if times is None else self._take(times, firsts),
         )
 
     def for_step(self, step: Step, positions: np.ndarray) -> SeedRows:

@@ -22,6 +22,7 @@ FanOut = int | list[int]
 """The number of neighbours to sample in one hop: one number for all edge types, or a list with one for each."""
 WhenToRank = Literal["never", "at the end", "always"]
 _NODES = "nodes/"
+_CANDIDATES_PER_LINK = 32  # Candidates are embedded anew only as often as keeps their number below this.
 
 
 def node_split(node_type: int) -> str:
@@ -100,6 +101,10 @@ class Schedule:
     """Whether the `ages` of sampled edges follow their features."""
     pair_history: int = 0
     """How many of a source's latest edges of each type make up its `PairHistory`."""
+    time_run: int = 0
+    """If not 0, training takes the links in runs of this many that follow each other in time, with a group for each."""
+    renews_candidates: bool = False
+    """Whether held-out links are ranked in the order of time, against candidates that see the earlier ones."""
 
     @classmethod
     def of(cls, spec: "JobSpec", manifest: Manifest, shards: int) -> "Schedule":
@@ -110,6 +115,7 @@ class Schedule:
         batch_size = max(sizes.values()) if is_one_step else training.batch_size
         sizes |= {node_split(each): manifest.node_types[each].count for each in targets.node_types if targets.edges}
         needs_mixing = negatives.in_shard or negatives.shared > 0 or training.is_full_graph
+        samples_in_time = manifest.is_timed and spec.num_layers > 0
         return cls(
             spec.seed,
             training.epochs,
@@ -131,6 +137,8 @@ class Schedule:
             ages=AgeEncoding.of(manifest),
             edge_age=spec.model.edge_age,
             pair_history=spec.task.pair_history,
+            time_run=min(negatives.group, batch_size) if samples_in_time and negatives.shared else 0,
+            renews_candidates=samples_in_time and targets.history == "all",
         )
 
     def for_weighted_messages(self, *, linearly: bool) -> "Schedule":
@@ -155,13 +163,23 @@ class Schedule:
 
     def nodes_for(self, edges: int) -> int:
         """Return how many nodes' outputs a shard of this many training edges needs, at most."""
-        groups = 1 + -(-edges // self.group_size) if self.mixes_shards else -(-self.batch_size // self.group_size)
+        groups = 1 + -(-(edges if self.mixes_shards else self.batch_size) // self.group_size)
         drawn = edges * self.uniform_negatives + groups * self.shared_negatives
         return edges * (2 + self.hard_negatives) + drawn * (1 + self.corrupts_sources)
 
     def count(self, split: str) -> int:
         """Return the number of steps in one pass over a split."""
         return -(-self.sizes[split] // self.batch_size)
+
+    def steps_with_same_candidates(self, split: str) -> int:
+        """Return after how many steps of a ranked split its candidates are embedded again."""
+        if not (self.renews_candidates and split in ("val", "test")):
+            return max(1, self.count(split))
+        candidates = sum(size for name, size in self.sizes.items() if node_type_of(name) is not None)
+        return -(-candidates // (_CANDIDATES_PER_LINK * self.batch_size))
+
+    def renews_at(self, step: Step) -> bool:
+        return step.index % self.steps_with_same_candidates(step.split) == 0
 
     def steps(self, split: str, epoch: int | None = None) -> Iterator[Step]:
         return (Step(split, index, epoch) for index in range(self.count(split)))

@@ -127,8 +127,8 @@ class Evaluation:
         return metric_states
 
     def _prepare_rankings(self, step: Step) -> None:
-        """Embed the candidates anew at the first step of a split."""
-        if self._rankings and step.index > 0:
+        """Embed the candidates anew at the first step of a split, and wherever else the schedule says."""
+        if self._rankings and not self._setup.schedule.renews_at(step):
             return
         assert self._ring is not None
         self._rankings, key = {}, self._task.link_decoder.key

@@ -32,6 +32,10 @@ class Optimization:
             raise InputError(
                 "training.optimizer: this model learns only embeddings, which always use sparse Adam. Remove the key"
             )
+        if settings.weight_decay and not any(each.numel() for each in parameters):
+            raise InputError(
+                "training.weight_decay: this model learns only embeddings. Set training.embedding_weight_decay instead"
+            )
         self._optimizers = self._build([each for each in parameters if is_default or each.numel()])
         self._rates = [group.get("lr", settings.lr) for group in self._groups]
 

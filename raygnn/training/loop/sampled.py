@@ -128,7 +128,7 @@ class SampledSteps:
 
         def steps() -> Iterator[Step]:
             for number, step in enumerate(step_range.steps(self._setup.schedule)):
-                if step.split in ranked and 0 in (number, step.index):
+                if step.split in ranked and (number == 0 or self._setup.schedule.renews_at(step)):
                     for node_type in self._setup.objective.candidate_types:
                         yield from self._candidate_steps(step, node_type)
                 yield step
@@ -221,9 +221,9 @@ class SampledSteps:
                 yield Outputs(loaded.seeds, batch.seeds, encoded, embeddings)
 
     def candidates(self, step: Step, node_type: int) -> Candidates:
-        """Compute the outputs of this trainer's share of a type's nodes, once for each split.
+        """Compute the outputs of this trainer's share of a type's nodes, to rank the links of a step.
 
-        On a temporal graph they are sampled as of the split's first link, so that none of them sees the future.
+        On a temporal graph they are sampled as of the first link that they serve, so that none sees the future.
         """
         resources, schedule = self._context.resources, self._setup.schedule
         steps, filled = list(self._candidate_steps(step, node_type)), 0
@@ -254,7 +254,7 @@ class SampledSteps:
             raise Fault(f"A trainer's device ran out of memory, so it no longer holds the graph's {freed}") from None
 
     def _candidate_steps(self, step: Step, node_type: int) -> Iterator[Step]:
-        before = self._context.seeds.earliest(step.split)
+        before = self._context.seeds.time_of_candidates(step)
         steps = self._setup.schedule.steps(node_split(node_type))
         return (replace(each, before=before, is_final=step.is_final) for each in steps)
 

@@ -38,6 +38,9 @@ def test_a_new_id_scores_as_a_node_without_edges(tmp_path, capsys, edges, task, 
     assert new.score.tolist() == pytest.approx(alone.score.tolist(), rel=1e-6)
     assert new.score.nunique() > 10
     assert "targets, the graph has no node '77' (2 such ids in all)" in "".join(capsys.readouterr())
+    for id_, message in (("bob", "which are int64.* 'bob'"), ("012", "Write '012' as 12")):
+        with pytest.raises(InputError, match=message):
+            raygnn.predict(run, pairs=[("7", id_)], output=tmp_path / "refused")
 
 
 def test_only_a_type_without_inputs_may_have_new_ids(tmp_path):

@@ -75,6 +75,7 @@ class Sketches:
         sets = list(map(self._relations.edges, wanted))
         loops = {at for at, e in zip(wanted, sets, strict=True) if not e.undirected and e.name.source == e.name.target}
         self.make(sorted(loops))
+        loops = {at for at in loops if len(self.made[at][FORWARD])}  # A warm start's relation may have no edges.
         return [
             edges.undirected or (at in loops and self.made[at][FORWARD].tobytes() == self.made[at][REVERSED].tobytes())
             for at, edges in zip(wanted, sets, strict=True)
