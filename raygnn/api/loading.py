@@ -12,7 +12,8 @@ from raygnn.jobs.job import Job, read_job
 from raygnn.runtime.backend import backend_for
 from raygnn.sampling.samplers.weighted import AUTO
 from raygnn.spec.errors import InputError, suggest
-from raygnn.spec.job import Model, Trainers
+from raygnn.spec.job import Trainers
+from raygnn.spec.model import Model
 from raygnn.storage.folders import Location
 from raygnn.telemetry.events import Event, EventLog
 from raygnn.training.messages import TrainerSetup

@@ -8,7 +8,7 @@ from raygnn.models.builtin.base import BuiltInModel, all_models, heterogeneous_m
 from raygnn.models.dims import ModelDims
 from raygnn.models.traits import Call, Trimming
 from raygnn.spec.errors import InputError, alternatives, listing
-from raygnn.spec.job import BUILT_IN_DEFAULTS, Model
+from raygnn.spec.model import BUILT_IN_DEFAULTS, Model
 
 if TYPE_CHECKING:
     from raygnn.models.code.sources import Sources

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from raygnn.models.builtin.base import all_models
 from raygnn.spec.errors import InputError, listing
-from raygnn.spec.job import NORMS
+from raygnn.spec.model import NORMS
 
 
 def make_norms(norm: str, count: int, width: int) -> nn.ModuleList:

@@ -10,7 +10,7 @@ from raygnn.sampling.ages import AGE_WIDTH
 from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE
 
 if TYPE_CHECKING:
-    from raygnn.spec.job import Model
+    from raygnn.spec.model import Model
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from typing import Any
 from raygnn.reporting.memory import is_over_budget
 from raygnn.reporting.record import Record
 from raygnn.reporting.step_profile import StepProfile
-from raygnn.spec.job import DEFAULT_WIDTH, MOST_SAMPLERS, MOST_TRAINERS
+from raygnn.spec.job import MOST_SAMPLERS, MOST_TRAINERS
+from raygnn.spec.model import DEFAULT_WIDTH
 
 _LEAST_SHARED = 0.1  # LABOR gains little unless this share of the sampled edges have a repeated source.
 _TRAINERS, _FAN_OUTS = "resources.trainers", "training.num_neighbors"

@@ -74,8 +74,8 @@ class LinkPrediction(BaseTask):
     def baseline(
         self, manifest: Manifest, files: "LocalArrays", schedule: "Schedule", *, ranks: RankingMetrics | None
     ) -> Baseline:
-        from raygnn.tasks.baseline_ranks import link_inputs
-        from raygnn.tasks.popularity import Popularity  # It imports SciPy, which only the driver needs here.
+        from raygnn.tasks.baselines.link_ranks import link_inputs
+        from raygnn.tasks.baselines.popularity import Popularity  # It imports SciPy, which only the driver needs here.
 
         return partial(link_inputs, Popularity(manifest, files, ranks), manifest, files, schedule, ranks)
 

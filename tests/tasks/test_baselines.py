@@ -10,8 +10,8 @@ from raygnn.graph.format.manifest import SPLITS
 from raygnn.sampling.schedule.seeds import Seeds
 from raygnn.sampling.schedule.steps import Step
 from raygnn.spec.task import Task
-from raygnn.tasks import baseline_ranks
-from raygnn.tasks import popularity as popularity_module
+from raygnn.tasks.baselines import link_ranks
+from raygnn.tasks.baselines import popularity as popularity_module
 from raygnn.tasks.metrics import Evaluator
 from tests.support.graphs import make_store, untidy_graph
 from tests.support.ranking import ranking_metrics
@@ -62,8 +62,8 @@ def test_a_constant_is_fitted_on_the_training_rows_alone(tmp_path, kind):
 @pytest.mark.parametrize("rank", ["targets", "both"])
 @pytest.mark.parametrize("kind", ["directed", "undirected", "relations", "two types"])
 def test_popularity_is_ranked_as_a_model_is(tmp_path, monkeypatch, kind, rank):
-    monkeypatch.setattr(baseline_ranks, "_AT_ONCE", 7)
-    monkeypatch.setattr(baseline_ranks, "_AT_ONCE", 7)
+    monkeypatch.setattr(link_ranks, "_AT_ONCE", 7)
+    monkeypatch.setattr(link_ranks, "_AT_ONCE", 7)
     monkeypatch.setattr(popularity_module, "_COUNTED_AT_ONCE", 7)
     random, task = np.random.default_rng(0), {"name": "link_prediction", "k": [1, 5], "rank": rank}
     split = {"val": 0.2, "test": 0.2}

@@ -121,7 +121,7 @@ def test_every_task_loads_without_torch():
     """The import linter cannot follow the registry's strings."""
     code = """
 import sys
-import raygnn.tasks.popularity
+import raygnn.tasks.baselines.popularity
 from raygnn.graph.format.manifest import Targets
 from raygnn.spec.task import TASKS
 from raygnn.tasks.registry import task_for

@@ -21,9 +21,10 @@ from raygnn.spec.defaults.first_release import with_first_defaults, without_firs
 from raygnn.spec.errors import InputError
 from raygnn.spec.fields import Section
 from raygnn.spec.graph import Graph, Split
-from raygnn.spec.job import JobSpec, Model, Training
+from raygnn.spec.job import JobSpec, Training
 from raygnn.spec.loading.loader import load_section
 from raygnn.spec.loading.variables import as_written, changing_text, literal
+from raygnn.spec.model import Model
 from raygnn.spec.task import Negatives
 from raygnn.storage.folders import Location
 from raygnn.storage.locations import open_folder

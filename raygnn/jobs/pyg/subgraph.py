@@ -14,7 +14,7 @@ from raygnn.models.dims import ModelDims
 from raygnn.sampling.neighbors.sampler import Shard
 from raygnn.sampling.neighbors.subgraphs import Subgraph
 from raygnn.spec.graph import EDGE_TYPE, NODE_TYPE
-from raygnn.spec.job import Model
+from raygnn.spec.model import Model
 
 
 def is_plain(manifest: Manifest) -> bool:

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from raygnn.models.dims import ModelDims
     from raygnn.models.linear_layer import LinearLayer
     from raygnn.models.ops.block import Block
-    from raygnn.spec.job import Model
+    from raygnn.spec.model import Model
 
 EdgeDropout = Callable[["Tensor", "Tensor"], "Tensor"]
 """Applies the model's dropout to rows of values, given an id for each row. A row's mask depends only on its id."""

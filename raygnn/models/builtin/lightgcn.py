@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
     from raygnn.models.batch import Features
     from raygnn.models.dims import ModelDims
-    from raygnn.spec.job import Model
+    from raygnn.spec.model import Model
 
 
 class LayerwiseLight(Summing):

@@ -27,8 +27,8 @@ from raygnn.models.config import ModelConfig, PickledCode
 from raygnn.models.dims import ModelDims
 from raygnn.models.user.errors import users_code
 from raygnn.spec.errors import InputError, listing, suggest
-from raygnn.spec.job import DEFAULT_WIDTH
 from raygnn.spec.loading.variables import texts_in
+from raygnn.spec.model import DEFAULT_WIDTH
 from raygnn.storage import fingerprints
 
 

@@ -5,7 +5,8 @@ from typing import Any, TypeVar
 
 from raygnn.spec.fields import Section
 from raygnn.spec.graph import Graph
-from raygnn.spec.job import JobSpec, Model, Training
+from raygnn.spec.job import JobSpec, Training
+from raygnn.spec.model import Model
 from raygnn.spec.tables import EdgeTable, Feature, LabelTable, NodeTable, PairTable, SplitTable
 from raygnn.spec.task import Task
 

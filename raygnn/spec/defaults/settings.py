@@ -10,7 +10,8 @@ from typing import Any
 
 from raygnn.spec.fields import Section
 from raygnn.spec.graph import Split, Synthetic
-from raygnn.spec.job import Model, Training
+from raygnn.spec.job import Training
+from raygnn.spec.model import Model
 from raygnn.spec.tables import EdgeTable, Feature, LabelTable, NodeTable, PairTable, SplitTable
 from raygnn.spec.task import Negatives, Task
 

@@ -13,10 +13,11 @@ from pydantic_core import ErrorDetails
 from raygnn.spec.errors import InputError, counted, excerpt, suggest, without_secrets
 from raygnn.spec.fields import KeyProblem, Section
 from raygnn.spec.graph import Split
-from raygnn.spec.job import JobSpec, Model, NamedCallback, Trainers
+from raygnn.spec.job import JobSpec, NamedCallback, Trainers
 from raygnn.spec.loading import yaml_text
 from raygnn.spec.loading.unknown_keys import advice
 from raygnn.spec.loading.variables import FromEnvironment, expand, expand_argument
+from raygnn.spec.model import Model
 from raygnn.spec.optimizer import LrSchedule, Optimizer
 from raygnn.spec.search import Algorithm
 from raygnn.spec.tables import Table

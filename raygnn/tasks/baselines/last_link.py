@@ -12,7 +12,7 @@ from raygnn.sampling.schedule.steps import Schedule
 from raygnn.storage.local_copy import LocalArrays
 from raygnn.storage.npy import in_blocks
 from raygnn.tasks.base import Baseline
-from raygnn.tasks.baseline_ranks import link_inputs
+from raygnn.tasks.baselines.link_ranks import link_inputs
 from raygnn.tasks.ranks import RankingMetrics
 
 _AT_ONCE = 2**18  # links

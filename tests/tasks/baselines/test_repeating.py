@@ -6,8 +6,7 @@ import pytest
 
 from raygnn.sampling.schedule.seeds import Seeds
 from raygnn.sampling.schedule.steps import Step
-from raygnn.tasks import baseline_ranks
-from raygnn.tasks.baselines import last_label, last_link
+from raygnn.tasks.baselines import last_label, last_link, link_ranks
 from tests.support.baselines import baselines_of
 from tests.support.graphs import make_store
 from tests.support.ranking import ranking_metrics
@@ -31,7 +30,7 @@ def messages(count=150):
     [("train", "directed"), ("all", "directed"), ("train", "undirected"), ("all", "undirected"), ("all", "relations")],
 )
 def test_a_sources_earlier_targets_are_ranked_by_recency(tmp_path, monkeypatch, history, kind):
-    monkeypatch.setattr(baseline_ranks, "_AT_ONCE", 11)
+    monkeypatch.setattr(link_ranks, "_AT_ONCE", 11)
     monkeypatch.setattr(last_link, "_AT_ONCE", 40)
     task = {"name": "link_prediction", "k": [1, 3], "history": history, "rank": "both"}
     edges, undirected = {"path": messages(), "time": "at"}, kind == "undirected"
