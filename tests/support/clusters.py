@@ -168,7 +168,7 @@ class Cluster:
 
 
 def shared_files():
-    """Without the semaphores of `multiprocessing`, which belong to the tests' own pools. joblib's import renames them."""
+    """Without the semaphores of `multiprocessing`, which belong to the tests' own pools. joblib renames them."""
     return {file.name for file in Path("/dev/shm").iterdir() if not file.name.startswith(("sem.mp-", "sem.loky-"))}
 
 

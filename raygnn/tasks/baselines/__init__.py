@@ -1,1 +1,1 @@
-"""The stronger baselines: a model of the features alone, and repeating the past. The driver computes them in NumPy."""
+"""The baselines that need more than a task's own file. The driver computes them in NumPy."""
