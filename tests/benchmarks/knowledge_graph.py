@@ -44,15 +44,15 @@ def score(job, least, goals, folder):
 
 
 class PlainRgcn(torch.nn.Module):
-    """R-GCN on the whole graph, with the edges sorted by relation and their weights computed beforehand."""
+    """R-GCN on the whole graph. The edges are grouped by relation and target beforehand, with one mean for each."""
 
     def __init__(self, head, relation, tail):
         super().__init__()
         nodes, relations = int(max(head.max(), tail.max())) + 1, int(relation.max()) + 1
-        relation, order = torch.cat([relation, relation + relations]).sort()
-        self.source, self.target = torch.cat([head, tail])[order], torch.cat([tail, head])[order]
-        _, group, sizes = (relation * nodes + self.target).unique(return_inverse=True, return_counts=True)
-        self.share, self.counts = 1 / sizes[group, None], relation.bincount().tolist()
+        keys, order = (torch.cat([relation, relation + relations]) * nodes + torch.cat([tail, head])).sort()
+        groups, sizes = keys.unique_consecutive(return_counts=True)
+        self.source, self.starts = torch.cat([head, tail])[order], sizes.cumsum(0) - sizes
+        self.target, self.counts = groups % nodes, (groups // nodes).bincount().tolist()
         self.x = torch.nn.Parameter(torch.randn(nodes, WIDTH) / 10)
         self.weights = torch.nn.ParameterList(torch.randn(2 * relations, WIDTH, WIDTH) / WIDTH for _ in range(LAYERS))
         self.roots = torch.nn.ModuleList(torch.nn.Linear(WIDTH, WIDTH) for _ in range(LAYERS))
@@ -61,8 +61,8 @@ class PlainRgcn(torch.nn.Module):
     def forward(self, head, relation, tail):
         h = self.x
         for weights, root in zip(self.weights, self.roots, strict=True):
-            parts = zip(h.index_select(0, self.source).split(self.counts), weights.unbind(), strict=True)
-            messages = torch.cat([rows @ weight for rows, weight in parts]) * self.share
+            means = F.embedding_bag(self.source, h, self.starts, mode="mean").split(self.counts)
+            messages = torch.cat([rows @ weight for rows, weight in zip(means, weights.unbind(), strict=True)])
             h = root(h).index_add(0, self.target, messages).relu()
         query, other = h[head] * self.relations[relation], torch.randint_like(tail, len(h))
         return (F.softplus(-(query * h[tail]).sum(dim=1)) + F.softplus((query * h[other]).sum(dim=1))).mean()

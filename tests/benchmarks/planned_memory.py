@@ -39,7 +39,7 @@ def with_relations(folder):
     """Return a job on a graph of FB15k-237's size."""
     x = np.random.default_rng(0).normal(size=(14_541, 64)).astype(np.float32)
     graph = random_graph(folder, len(x), 544_230, x, RELATIONS) | {"split": {"train": 0.105, "val": 0.03}}
-    task = {"predict": "val", "inference": "sampled"}  # A layer-wise pass with so many relations takes minutes.
+    task = {"predict": "val", "inference": "sampled"}
     return {"graph": graph, "task": task, "training": {"epochs": 2, "batch_size": 512}}
 
 

@@ -72,7 +72,7 @@ def plain_torch(seed):
 
 def epoch(goals, folder):
     def ours(seed):
-        short = {"training": {"epochs": EPOCHS, "seed": seed}, "task": {"predict": []}}
+        short = {"seed": seed, "training": {"epochs": EPOCHS}, "task": {"predict": []}}
         return raygnn.train(JOB, **short, output=folder / f"epochs-{seed}", resources=LOCAL).result
 
     runs = in_turn({"raygnn": ours, "plain torch": plain_torch}, ROUNDS)
