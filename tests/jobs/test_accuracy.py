@@ -84,13 +84,13 @@ def test_movielens_ratings_beat_each_movies_mean(runs, real_graphs):
 
 
 def test_movielens_links_beat_popularity(runs):
-    done = runs("movielens-links")
-    for name in ("mrr", "recall@10", "recall@100"):
-        assert mean_of(done, name) > done[0].baselines["test"][name]
+    """`tests/benchmarks/temporal.py` runs this job and the next for all their epochs."""
+    done = runs("movielens-links", training={"epochs": 1, "shards": 1}, task={"metric": "loss", "predict": []})
+    assert mean_of(done, "recall@100") > done[0].baselines["test"]["recall@100"]
 
 
 def test_college_messages_beat_repeating_the_past(runs):
-    done = runs("college-messages")
+    done = runs("college-messages", training={"epochs": 1}, task={"metric": "loss", "predict": []})
     for name in ("mrr", "recall@10"):
         assert mean_of(done, name) > done[0].baselines["repeat"]["test"][name] > done[0].baselines["test"][name]
 

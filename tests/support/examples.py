@@ -40,8 +40,8 @@ def example_runs(executor, real_graphs, folder, monkeypatch):
     for name, value in _variables(real_graphs).items():
         monkeypatch.setenv(name, value)
     seeds, resources = range(int(os.environ.get("RAYGNN_TEST_SEEDS", 1))), {"executor": executor, "device": "cpu"}
-    return lambda job: [
-        raygnn.train(JOBS / f"{job}.yaml", output=folder / f"{job}-{seed}", seed=seed, resources=resources)
+    return lambda job, **keys: [
+        raygnn.train(JOBS / f"{job}.yaml", output=folder / f"{job}-{seed}", seed=seed, resources=resources, **keys)
         for seed in seeds
     ]
 

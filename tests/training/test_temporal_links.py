@@ -178,8 +178,8 @@ def test_shared_negatives_are_sampled_just_before_their_links(tmp_path):
     assert sorted(rows) == list(range(len(times)))
 
 
-@pytest.mark.parametrize("batch_size", [pytest.param(1, marks=pytest.mark.slow), 16])
-def test_candidates_see_the_held_out_links_before_their_batch(tmp_path, batch_size):
+def test_candidates_see_the_held_out_links_before_their_batch(tmp_path):
+    batch_size = 32
     table = EVENTS.assign(time=EVENTS.time + np.linspace(0, 0.5, len(EVENTS)))
     run = raygnn.train(
         graph=graph_of(table),

@@ -193,4 +193,5 @@ def test_the_top_k_has_held_out_links_only_if_they_are_asked_for(tmp_path, undir
 
     assert offered("new") == set()
     assert offered("test", predict="test") == pairs(links[links["split"] == "test"], undirected)
-    refused(run, "task.predict: with top_k", None, top_k=3, task={"predict": "train"})
+    assert offered("train", predict="train") == pairs(links[links["split"] == "train"], undirected)
+    refused(run, "task.predict: with top_k", {"edges": links[["source", "target"]]}, top_k=3, task={"predict": "test"})
