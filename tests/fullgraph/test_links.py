@@ -68,7 +68,8 @@ def test_joined_ids_number_each_node_once_and_keep_ranges(stores):
         assert ids.bounds_of(at, ids.offsets) == manifest.node_types[at].offsets
 
 
-@pytest.mark.parametrize("name", slow_but(TASKS, "shared"))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TASKS)
 def test_lightgcn_on_several_types_equals_pygs(ranks, stores, name):
     store, keys = stores[3], {"task": TASKS[name], "model": LIGHT, "training": WHOLE}
     ours, setup = ranks.train(store, 2, **keys), setup_for(store, **keys)

@@ -85,7 +85,7 @@ def test_movielens_ratings_beat_each_movies_mean(runs, real_graphs):
 
 def test_movielens_links_beat_popularity(runs):
     """`tests/benchmarks/temporal.py` runs this job and the next for all their epochs."""
-    done = runs("movielens-links", training={"epochs": 1, "shards": 1}, task={"metric": "loss", "predict": []})
+    done = runs("movielens-links", training={"epochs": 1}, task={"metric": "loss", "predict": []})
     assert mean_of(done, "recall@100") > done[0].baselines["test"]["recall@100"]
 
 

@@ -179,7 +179,7 @@ def test_a_table_of_which_no_relation_is_known_is_refused(tmp_path):
 
 @pytest.mark.parametrize("undirected", [False, True])
 def test_the_top_k_has_held_out_links_only_if_they_are_asked_for(tmp_path, undirected):
-    run = raygnn.train(random_job(tmp_path, "link_prediction", undirected=undirected)[0])
+    run = raygnn.train(job := random_job(tmp_path, "link_prediction", undirected=undirected)[0])
     links = run.predictions.to_pandas()
 
     def pairs(table, both_ways=False):
@@ -194,4 +194,4 @@ def test_the_top_k_has_held_out_links_only_if_they_are_asked_for(tmp_path, undir
     assert offered("new") == set()
     assert offered("test", predict="test") == pairs(links[links["split"] == "test"], undirected)
     assert offered("train", predict="train") == pairs(links[links["split"] == "train"], undirected)
-    refused(run, "task.predict: with top_k", {"edges": links[["source", "target"]]}, top_k=3, task={"predict": "test"})
+    refused(run, "task.predict: with top_k", job["graph"], top_k=3, task={"predict": "test"})
