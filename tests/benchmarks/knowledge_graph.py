@@ -8,8 +8,6 @@ The graph is looked for in RAYGNN_TEST_DATA. Without arguments, all three parts 
 import contextlib
 import io
 import os
-import sys
-import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -22,8 +20,8 @@ import torch.nn.functional as F
 
 import raygnn
 from raygnn.spec.loading.loader import load_spec
-from tests.benchmarks.harness import Goals
-from tests.support.examples import JOBS, use_graphs
+from tests.benchmarks.example_jobs import run_parts
+from tests.support.examples import JOBS
 from tests.support.scored import LOCAL
 
 TEST_TRIPLES, MOST_MINUTES = 20_466, 30
@@ -118,11 +116,4 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    if unknown := set(sys.argv[1:]) - set(PARTS):
-        raise SystemExit(f"There is no part {min(unknown)}. Choose from: {', '.join(PARTS)}")
-    goals = Goals()
-    with tempfile.TemporaryDirectory() as scratch:
-        use_graphs(scratch)
-        for part in sys.argv[1:] or PARTS:
-            PARTS[part](goals, Path(scratch))
-    goals.exit()
+    run_parts(PARTS)

@@ -6,8 +6,6 @@ The graph is looked for in RAYGNN_TEST_DATA. Without arguments, both parts run.
 """
 
 import os
-import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -17,8 +15,9 @@ import torch.nn.functional as F
 
 import raygnn
 from raygnn.spec.loading.loader import load_spec
-from tests.benchmarks.harness import Goals, epoch_s, in_turn
-from tests.support.examples import JOBS, use_graphs
+from tests.benchmarks.example_jobs import run_parts
+from tests.benchmarks.harness import epoch_s, in_turn
+from tests.support.examples import JOBS
 from tests.support.scored import LOCAL
 
 JOB, LEAST_RECALL, MOST_MINUTES = JOBS / "gowalla.yaml", 0.18, 30
@@ -98,9 +97,4 @@ def score(goals, folder):
 PARTS = {"epoch": epoch, "score": score}
 
 if __name__ == "__main__":
-    goals = Goals()
-    with tempfile.TemporaryDirectory() as scratch:
-        use_graphs(scratch)
-        for part in sys.argv[1:] or PARTS:
-            PARTS[part](goals, Path(scratch))
-    goals.exit()
+    run_parts(PARTS)

@@ -14,7 +14,7 @@ from raygnn.runs.predictions import stream
 def test_rows_are_written_once_and_in_order_before_the_end(tmp_path, monkeypatch, seed):
     """Two trainers' rows come out of turn, and some come again, as after a fault."""
     monkeypatch.setattr(stream, "chunk_rows", lambda values: 7)
-    monkeypatch.setattr(stream, "_CHUNKS_PER_FILE", 4)
+    monkeypatch.setattr(stream, "CHUNKS_PER_FILE", 4)
     random, written = np.random.default_rng(seed), []
 
     def table(tags, values):

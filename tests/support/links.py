@@ -4,7 +4,22 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from raygnn.models.ops.dropout import dropout_mask
+from raygnn.sampling.kernels import derive_key
 from raygnn.sampling.schedule.seeds import Seeds
+
+
+class KeyedDropout(torch.nn.Module):
+    """Gives a `TypedGNN` of one node type the masks that raygnn draws, in each copy of a graph of so many `nodes`."""
+
+    def __init__(self, nodes):
+        super().__init__()
+        self.nodes = nodes
+
+    def forward(self, x):
+        self.depth += 1
+        ids = torch.arange(len(x)) % self.nodes
+        return x * dropout_mask(ids, x.shape[1], 0.3, derive_key(self.key, "nodes", self.depth, 0))
 
 
 def logits(decoder, weights, source, target, relation, temperature=0.1):
@@ -55,6 +70,15 @@ def whole_steps(store, schedule):
         yield from (seeds.part_of(step, slice(None)) for step in schedule.steps("train", epoch))
 
 
+def step_all(optimizers, tables):
+    """Step each optimiser. The `tables` of learned embeddings get sparse gradients first, as `SparseAdam` needs."""
+    for table in tables:
+        table.grad = table.grad.to_sparse(1)
+    for optimizer in optimizers:
+        optimizer.step()
+        optimizer.zero_grad()
+
+
 def train_plainly(store, setup, task, tables, module, outputs):
     """Train `module` and the `tables` of learned embeddings. `outputs()` gives `h`. Return each step's loss."""
     width = next(iter(outputs().values())).shape[1]
@@ -63,10 +87,6 @@ def train_plainly(store, setup, task, tables, module, outputs):
     optimizers, losses = [torch.optim.SparseAdam(tables, 0.01), *([torch.optim.Adam(dense, 0.01)] if dense else [])], []
     for seeds in whole_steps(store, setup.schedule):
         (loss := step_loss(store, seeds, task, outputs(), weights)).backward()
-        for table in tables:
-            table.grad = table.grad.to_sparse(1)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        step_all(optimizers, tables)
         losses.append(loss.item())
     return losses

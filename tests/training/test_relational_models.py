@@ -12,10 +12,9 @@ import torch.nn.functional as F
 import raygnn
 from raygnn.jobs.checks.inference import ends_layerwise
 from raygnn.models.building import build_module, build_network
-from raygnn.models.ops.dropout import dropout_mask
 from raygnn.models.weights import split_weights
-from raygnn.sampling.kernels import derive_key
 from tests.support.graphs import make_store
+from tests.support.links import KeyedDropout, step_all
 from tests.support.marks import slow_but
 from tests.support.ranks import Partitions, job_for, setup_for
 from tests.support.scored import LOCAL
@@ -50,14 +49,6 @@ def edges_of(store):
     )
 
 
-class KeyedDropout(torch.nn.Module):
-    """Gives the plain module the masks that raygnn draws. It is called once for each layer."""
-
-    def forward(self, x):
-        self.depth += 1
-        return x * dropout_mask(torch.arange(len(x)), x.shape[1], 0.3, derive_key(self.key, "nodes", self.depth, 0))
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["compgcn", "rgcn"])
 def test_every_neighbour_equals_plain_pyg_without_the_steps_links(ranks, stores, model):
@@ -66,7 +57,7 @@ def test_every_neighbour_equals_plain_pyg_without_the_steps_links(ranks, stores,
     ours, setup = ranks.train(store, **keys), setup_for(store, **keys)
 
     plain = build_network(setup.model_config, setup.dims, 0).module
-    plain.dropout, x = KeyedDropout(), torch.tensor(Partitions(store.path, setup).tables(0)[0], requires_grad=True)
+    plain.dropout, x = KeyedDropout(NODES), torch.tensor(Partitions(store.path, setup).tables(0)[0], requires_grad=True)
     optimizers = torch.optim.Adam(plain.parameters(), 0.002), torch.optim.SparseAdam([x], 0.002)
     sampler, losses = store.sampler(replace(setup.schedule, shards=1)), []
     for step in (step for epoch in range(10) for step in setup.schedule.steps("train", epoch)):
@@ -84,10 +75,7 @@ def test_every_neighbour_equals_plain_pyg_without_the_steps_links(ranks, stores,
         scores = torch.cat([(h[head] * h[each]).sum(dim=1) for each in (tail, other)])
         loss = F.binary_cross_entropy_with_logits(scores, (torch.arange(len(scores)) < len(head)).float())
         loss.backward()
-        x.grad = x.grad.to_sparse(1)
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        step_all(optimizers, [x])
         losses.append(loss.item())
     assert len(losses) >= 100
     np.testing.assert_allclose(ours.losses, losses, atol=1e-4)

@@ -10,10 +10,9 @@ import torch.nn.functional as F
 import raygnn
 from raygnn.models.building import build_module
 from raygnn.models.decoders import HistoryMLP
-from raygnn.models.ops.dropout import dropout_mask
 from raygnn.models.weights import split_weights
 from raygnn.sampling.ages import AGE_WIDTH
-from raygnn.sampling.kernels import derive_key
+from tests.support.links import KeyedDropout
 from tests.support.messages import EVENTS, TASK, USERS, encoded, graph_of, store_of
 from tests.support.ranks import setup_for
 from tests.support.victims import Result
@@ -51,15 +50,6 @@ def test_resumed_equals_uninterrupted(tmp_path):
     assert Result.of(resumed.path) == Result.of(calm.path)
 
 
-class KeyedDropout(torch.nn.Module):
-    """Gives the plain module the masks that raygnn draws, in each of several copies of the graph."""
-
-    def forward(self, x):
-        self.depth += 1
-        ids = torch.arange(len(x)) % USERS
-        return x * dropout_mask(ids, x.shape[1], 0.3, derive_key(self.key, "nodes", self.depth - 1, 0))
-
-
 def test_every_neighbour_equals_plain_pyg_on_the_graph_before_each_link(ranks, tmp_path):
     table = EVENTS.assign(time=EVENTS.time // 10).drop_duplicates(["source", "target", "time"])
     store, training = store_of(tmp_path, table), {"epochs": 10, "batch_size": 27, "num_neighbors": [-1, -1]}
@@ -72,7 +62,7 @@ def test_every_neighbour_equals_plain_pyg_on_the_graph_before_each_link(ranks, t
     plain, history = build_module(setup.model_config), HistoryMLP(2 * AGE_WIDTH, 1)
     plain.load_state_dict(weights)
     torch.nn.ModuleDict({"history": history}).load_state_dict(decoder)
-    plain.dropout = KeyedDropout()
+    plain.dropout = KeyedDropout(USERS)
 
     # Each time has a copy of the nodes, with the edges that are earlier.
     times, edge_index, edge_attr = 1 + table.time[table.split == "train"].max(), [], []
@@ -95,7 +85,7 @@ def test_every_neighbour_equals_plain_pyg_on_the_graph_before_each_link(ranks, t
     for step in (step for epoch in range(10) for step in setup.schedule.steps("train", epoch)):
         shard = sampler.shard(step, 0)
         first, targets = shard.seeds.time.astype(int) * USERS, user[[shard.seeds.target, shard.seeds.negative[:, 0]]]
-        plain.dropout.key, plain.dropout.depth, source = shard.key, 0, first + user[shard.seeds.node]
+        plain.dropout.key, plain.dropout.depth, source = shard.key, -1, first + user[shard.seeds.node]
         h, past = plain(*graph), pasts[source, targets]
         scores = (h[source] * h[first + targets]).sum(dim=2) + history(past)[..., 0] * past.any(dim=2)
         loss = F.binary_cross_entropy_with_logits(scores, torch.tensor([[1.0], [0.0]]).expand_as(scores))

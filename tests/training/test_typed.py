@@ -14,6 +14,7 @@ from raygnn.models.tracing.tracer import NotLayerwise
 from raygnn.models.weights import split_weights
 from raygnn.sampling.kernels import derive_key
 from tests.support.graphs import make_store
+from tests.support.links import step_all
 from tests.support.marks import slow_but
 from tests.support.ranks import Partitions, setup_for
 from tests.support.shops import BUYS, LINKS, shop, stored_graph
@@ -97,12 +98,9 @@ def test_every_neighbour_equals_plain_pyg_without_the_steps_links(ranks, stores,
         scores = torch.cat([(h["user"][user] * h["item"][each]).sum(dim=1) for each in (item, other)])
         loss = F.binary_cross_entropy_with_logits(scores, (torch.arange(len(scores)) < len(user)).float())
         loss.backward()
-        users.grad = users.grad.to_sparse(1)
         for parameter in plain.parameters():
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        for optimizer in optimizers:
-            optimizer.step()
-            optimizer.zero_grad()
+        step_all(optimizers, [users])
         losses.append(loss.item())
     assert len(losses) >= 100
     np.testing.assert_allclose(ours.losses, losses, atol=1e-4)

@@ -13,7 +13,7 @@ from raygnn.planning.memory.footprint import LEAST_ORDERED_ROWS, MOST_ORDERING_P
 from raygnn.spec.units import MB
 from raygnn.storage.npy import in_blocks, take_in_windows
 
-_CHUNK_BYTES, _CHUNKS_PER_FILE = 8 * MB, 64
+_CHUNK_BYTES, CHUNKS_PER_FILE = 8 * MB, 64
 ToTable = Callable[[np.ndarray, np.ndarray], pa.Table]
 """Converts some tags and their values to a table."""
 
@@ -52,9 +52,9 @@ class Spool:
         values = np.memmap(self._files[2], self._none.dtype, "r", shape=(self._filled, self._none.shape[1]))
         step, table = chunk_rows(self._none), self._table
         chunks, schema = self._chunks(rows, step), table(np.empty(0, np.int64), self._none).schema
-        for number in range(-(-self._count // (step * _CHUNKS_PER_FILE))):
+        for number in range(-(-self._count // (step * CHUNKS_PER_FILE))):
             with pq.ParquetWriter(folder / part_name(number), schema) as writer:
-                for _, places in zip(range(_CHUNKS_PER_FILE), chunks, strict=False):
+                for _, places in zip(range(CHUNKS_PER_FILE), chunks, strict=False):
                     if len(places):
                         writer.write_table(table(take_in_windows(tags, places), take_in_windows(values, places)))
                         yield len(places)

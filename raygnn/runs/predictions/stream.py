@@ -7,10 +7,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-from raygnn.runs.predictions.spool import ToTable, chunk_rows, part_name
+from raygnn.runs.predictions.spool import CHUNKS_PER_FILE, ToTable, chunk_rows, part_name
 from raygnn.storage.atomic import draft_in
-
-_CHUNKS_PER_FILE = 64
 
 
 class Stream:
@@ -51,9 +49,9 @@ class Stream:
         for start in range(0, ready, step):
             chunk = order[start : min(start + step, ready)]
             table = self._table(tags[chunk], values[chunk])
-            if self._file is None or self._chunks % _CHUNKS_PER_FILE == 0:
+            if self._file is None or self._chunks % CHUNKS_PER_FILE == 0:
                 self._close_file()
-                self._file = pq.ParquetWriter(self._draft / part_name(self._chunks // _CHUNKS_PER_FILE), table.schema)
+                self._file = pq.ParquetWriter(self._draft / part_name(self._chunks // CHUNKS_PER_FILE), table.schema)
             self._file.write_table(table)
             self._chunks += 1
         rest, self._written = order[ready:], self._written + ready

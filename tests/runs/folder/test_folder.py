@@ -240,7 +240,7 @@ def test_a_run_from_a_later_release_is_refused(tmp_path):
 @pytest.mark.parametrize("splits", [("test", "other", "train", "val"), ("val",), ()])
 def test_predictions_come_out_in_the_order_of_the_input(place, tmp_path, monkeypatch, splits):
     monkeypatch.setattr(spool, "_CHUNK_BYTES", 600)
-    monkeypatch.setattr(spool, "_CHUNKS_PER_FILE", 3)
+    monkeypatch.setattr(spool, "CHUNKS_PER_FILE", 3)
     monkeypatch.setattr(spool, "LEAST_ORDERED_ROWS", 20)
     store, random = make_store(tmp_path, untidy_graph(), 3), np.random.default_rng(0)
     for name, data in contents(open_folder(store.path)).items():
